@@ -1,0 +1,58 @@
+# shellcheck shell=bash
+# Downloads from a Debian suite through a private apt configuration, leaving the system's alone.
+
+KERNEL_SUITE=${SYSPROF_KERNEL_SUITE:-trixie-backports}
+
+# The address of the Debian mirror that this machine uses.
+debian_mirror() {
+    local mirror=${DEBIAN_MIRROR:-}
+    if [[ -z $mirror ]] && command -v apt-get >/dev/null; then
+        # shellcheck disable=SC2016 # apt expands this, not the shell
+        mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | head -n 1)
+    fi
+    [[ -n $mirror ]] || die "this machine's apt sources name no Debian mirror" \
+        "Set DEBIAN_MIRROR to one, or SYSPROF_KERNEL_SOURCE to an unpacked Linux source tree."
+    printf '%s\n' "${mirror%/}"
+}
+
+# suite_apt PROGRAM ARGUMENT..: apt-get or apt-cache, seeing only the kernel suite.
+suite_apt() {
+    local home=$CACHE/apt
+    "$1" -o "Dir::Etc::SourceList=$home/sources.list" -o Dir::Etc::SourceParts=- \
+        -o "Dir::State::Lists=$home/lists" -o "Dir::State::status=$home/status" \
+        -o "Dir::Cache=$home/cache" -o APT::Sandbox::User= -o Acquire::Retries=3 "${@:2}"
+}
+
+suite_update() {
+    local home=$CACHE/apt mirror
+    mirror=$(debian_mirror) || exit
+    mkdir -p "$home/lists/partial" "$home/cache/archives/partial"
+    : >"$home/status"
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $KERNEL_SUITE main" \
+        >"$home/sources.list"
+    suite_apt apt-get update
+}
+
+# suite_unpack DIRECTORY PACKAGE..
+suite_unpack() (
+    set -e
+    into=$1
+    shift
+    downloads=$(mktemp -d)
+    trap 'rm -rf "$downloads"' EXIT
+    mkdir -p "$into"
+    cd "$downloads"
+    suite_apt apt-get download "$@"
+    for deb in *.deb; do dpkg-deb -x "$deb" "$into"; done
+)
+
+# fetch_kernel_source SERIES DIRECTORY
+fetch_kernel_source() (
+    set -e
+    rm -rf "$2.part"
+    suite_update
+    suite_unpack "$2.part" "linux-source-$1"
+    tar -C "$2.part" -I 'xz -T0' -xf "$2.part/usr/src/linux-source-$1.tar.xz"
+    mv "$2.part/linux-source-$1" "$2"
+    rm -rf "$2.part"
+)

@@ -1,0 +1,38 @@
+# shellcheck shell=bash
+# What the kernel's Rust build needs beside rustc: bindgen, libclang and the library's source.
+
+BINDGEN_VERSION=0.72.1
+
+# Prints the folder with the source of `core` for the current rustc, fetching it if need be.
+rust_library_source() {
+    local version own fetched
+    version=$(rustc --version | cut -d ' ' -f 2)
+    own=$(rustc --print sysroot)/lib/rustlib/src/rust/library
+    fetched=$CACHE/rust-src-$version/lib/rustlib/src/rust/library
+    if [[ ! -d $own && ! -d $fetched ]]; then
+        say "==> Fetching the source of Rust $version's library"
+        timeout 120 rustup component add rust-src >/dev/null 2>&1 ||
+            micromamba create -q -y --no-deps -p "$CACHE/rust-src-$version" \
+                -c conda-forge "rust-src=$version" >&2 ||
+            die "the source of Rust $version's library is missing" \
+                "Run 'rustup component add rust-src', or set RUST_LIB_SRC to its 'library' folder."
+    fi
+    if [[ -d $fetched ]]; then echo "$fetched"; else echo "$own"; fi
+}
+
+# Exports the variables by which Kbuild finds these tools.
+use_kernel_toolchain() {
+    local folder
+    if [[ -z ${LIBCLANG_PATH:-} ]]; then
+        for folder in /usr/lib/llvm-*/lib; do
+            if [[ -e $folder/libclang.so ]]; then export LIBCLANG_PATH=$folder; fi
+        done
+    fi
+    if [[ ! -x $CACHE/tools/bin/bindgen ]]; then
+        step "Building bindgen $BINDGEN_VERSION (2 minutes)" \
+            cargo install --locked --root "$CACHE/tools" "bindgen-cli@$BINDGEN_VERSION"
+    fi
+    export PATH=$CACHE/tools/bin:$PATH
+    RUST_LIB_SRC=${RUST_LIB_SRC:-$(rust_library_source)} || exit
+    export RUST_LIB_SRC
+}

@@ -1,0 +1,2 @@
+//! The interface of `/dev/sysprof-trace`.
+#![no_std]

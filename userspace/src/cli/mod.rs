@@ -1,0 +1,45 @@
+//! The command line: turns flags into checked settings, runs a command and picks the exit status.
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::name::Name;
+
+/// A sampling profiler: whole stacks, true names, and an account of what was lost.
+#[derive(Parser)]
+#[command(name = "sysprof-rs", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+/// Runs the command that the process's arguments name.
+pub fn run() -> ExitCode {
+    let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {};
+    match outcome {
+        Ok(status) => status,
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            // Messages quote paths and names, which may hold anything.
+            let message = format!("{error:#}");
+            let lines: Vec<_> = message
+                .lines()
+                .map(|line| Name::new(line).to_string())
+                .collect();
+            eprintln!("sysprof-rs: {}", lines.join("\n  "));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error
+        .chain()
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .any(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+}

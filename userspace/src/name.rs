@@ -1,0 +1,112 @@
+//! Text that came from a profiled program, made safe to print.
+
+use std::fmt::{self, Write};
+use std::ops::Deref;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// Longer names are cut, and end in `…`.
+const MAX_BYTES: usize = 4096;
+
+/// A name with no control characters, in valid UTF-8 and of bounded length.
+///
+/// Everything else is escaped as `\xNN` or `\u{NNNN}` on the way in, so no view can forget to.
+/// Escaping an escaped name changes nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub struct Name(Arc<str>);
+
+impl Name {
+    pub fn new(raw: impl AsRef<[u8]>) -> Self {
+        let raw = raw.as_ref();
+        if raw.len() <= MAX_BYTES
+            && raw.iter().all(|byte| (b' '..=b'~').contains(byte))
+            && let Ok(plain) = str::from_utf8(raw)
+        {
+            return Self(plain.into());
+        }
+        let mut text = String::new();
+        for chunk in raw[..raw.len().min(MAX_BYTES + 4)].utf8_chunks() {
+            for c in chunk.valid().chars() {
+                let _ = match c {
+                    _ if c.is_ascii_control() => write!(text, "\\x{:02x}", u32::from(c)),
+                    _ if disturbs_layout(c) => write!(text, "{}", c.escape_unicode()),
+                    _ => text.write_char(c),
+                };
+            }
+            for byte in chunk.invalid() {
+                let _ = write!(text, "\\x{byte:02x}");
+            }
+        }
+        if text.len() > MAX_BYTES {
+            let room = MAX_BYTES - '…'.len_utf8();
+            text.truncate(
+                (0..=room)
+                    .rfind(|&end| text.is_char_boundary(end))
+                    .unwrap_or(0),
+            );
+            text.push('…');
+        }
+        Self(text.into())
+    }
+}
+
+/// Controls, line separators, direction overrides, and the two characters that XML forbids.
+fn disturbs_layout(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
+}
+
+impl Deref for Name {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+impl From<String> for Name {
+    fn from(text: String) -> Self {
+        Self::new(text)
+    }
+}
+
+impl From<Name> for String {
+    fn from(name: Name) -> Self {
+        name.0.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    #[test]
+    fn controls_and_stray_bytes_are_escaped_and_the_rest_is_kept() {
+        let name = Name::new(b"a\x1b[31m\n\xff caf\xc3\xa9 \xc2\x9b <b>;");
+        assert_eq!(&*name, r"a\x1b[31m\x0a\xff café \u{9b} <b>;");
+    }
+
+    #[test]
+    fn a_huge_name_is_cut() {
+        let name = Name::new("é".repeat(1 << 20));
+        assert!(name.len() <= MAX_BYTES && name.ends_with("é…"));
+    }
+
+    proptest! {
+        #[test]
+        fn escaping_twice_changes_nothing(raw in prop::collection::vec(any::<u8>(), 0..3000)) {
+            let name = Name::new(raw);
+            prop_assert!(!name.chars().any(char::is_control));
+            prop_assert_eq!(Name::new(&*name), name);
+        }
+    }
+}

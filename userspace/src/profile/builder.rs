@@ -1,0 +1,121 @@
+//! Fills in a profile, keeping each thread, file, function, location and stack once.
+
+use std::hash::Hash;
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    File, FileId, FileKind, Frame, Function, FunctionId, Info, Location, LocationId, Node, Profile,
+    StackId, Thread, ThreadId,
+};
+
+#[derive(Default)]
+pub struct Builder {
+    /// Append samples here directly; add to the other tables through the methods.
+    pub profile: Profile,
+    threads: FxHashMap<Thread, ThreadId>,
+    files: FxHashMap<File, FileId>,
+    functions: FxHashMap<Function, FunctionId>,
+    addresses: FxHashMap<(FileId, u64), LocationId>,
+    named: FxHashMap<Frame, LocationId>,
+    stacks: FxHashMap<Node, StackId>,
+}
+
+/// The index of `key`, after adding the row that `make` gives if it is new.
+fn intern<K: Eq + Hash, T>(
+    index: &mut FxHashMap<K, u32>,
+    table: &mut Vec<T>,
+    key: K,
+    make: impl FnOnce(&K) -> T,
+) -> u32 {
+    *index.entry(key).or_insert_with_key(|key| {
+        table.push(make(key));
+        table.len() as u32 - 1
+    })
+}
+
+impl Builder {
+    pub fn new(info: Info) -> Self {
+        Self {
+            profile: Profile {
+                info,
+                ..Profile::default()
+            },
+            ..Self::default()
+        }
+    }
+
+    pub fn thread(&mut self, thread: Thread) -> ThreadId {
+        intern(
+            &mut self.threads,
+            &mut self.profile.threads,
+            thread,
+            Thread::clone,
+        )
+    }
+
+    pub fn file(&mut self, file: File) -> FileId {
+        intern(&mut self.files, &mut self.profile.files, file, File::clone)
+    }
+
+    pub fn function(&mut self, function: Function) -> FunctionId {
+        intern(
+            &mut self.functions,
+            &mut self.profile.functions,
+            function,
+            Function::clone,
+        )
+    }
+
+    /// The location at an offset in a file, to be named later.
+    pub fn location(&mut self, file: FileId, offset: u64) -> LocationId {
+        let unnamed = |_: &_| Location {
+            file,
+            offset,
+            frames: Vec::new(),
+        };
+        intern(
+            &mut self.addresses,
+            &mut self.profile.locations,
+            (file, offset),
+            unnamed,
+        )
+    }
+
+    /// A location known only by its function, as in formats that hold names and no addresses.
+    pub fn named_location(&mut self, function: Function, inlined: bool) -> LocationId {
+        let file = function.file;
+        let frame = Frame {
+            function: self.function(function),
+            inlined,
+            source: None,
+        };
+        let named = |frame: &Frame| Location {
+            file,
+            offset: 0,
+            frames: vec![frame.clone()],
+        };
+        intern(&mut self.named, &mut self.profile.locations, frame, named)
+    }
+
+    /// A location that is a remark, such as [`super::TRUNCATED`].
+    pub fn label(&mut self, text: &str) -> LocationId {
+        let file = File::new(FileKind::Label, text);
+        let function = Function {
+            name: file.name(),
+            file: self.file(file),
+            named: text != "[unknown]",
+        };
+        self.named_location(function, false)
+    }
+
+    /// The stack in which `parent` calls `location`.
+    pub fn stack(&mut self, parent: StackId, location: LocationId) -> StackId {
+        intern(
+            &mut self.stacks,
+            &mut self.profile.stacks,
+            Node { parent, location },
+            Node::clone,
+        )
+    }
+}

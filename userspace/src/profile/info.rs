@@ -1,0 +1,82 @@
+//! Facts about a recording as a whole.
+
+use serde::{Deserialize, Serialize};
+
+use crate::name::Name;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Info {
+    /// `module` or `perf`, or the format that the profile was imported from.
+    pub backend: Name,
+    /// `auto` or `fp`; empty for an import.
+    pub unwind: Name,
+    /// What was recorded: a command line, `pid 12`, `all processes`.
+    pub target: Name,
+    /// Never empty.
+    pub events: Vec<EventKind>,
+    /// Seconds since 1970 at which recording began; 0 if unknown.
+    pub started: u64,
+    /// Microseconds; 0 if the samples have no times.
+    pub duration: u64,
+    pub host: Name,
+    pub kernel: Name,
+    pub machine: Name,
+    pub cpus: u32,
+    /// Tells whether the running kernel is the one whose addresses the profile holds.
+    pub boot_id: Name,
+    pub losses: Losses,
+    /// What a reader of the profile should be told, a sentence each.
+    pub notes: Vec<Name>,
+}
+
+/// One of the things that were sampled.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EventKind {
+    /// `cpu`, `disk`, `off-cpu`, or a perf event's name.
+    pub name: Name,
+    pub unit: Unit,
+    /// The CPU time that one sample stands for, if the event is a clock.
+    pub period_ns: Option<u64>,
+}
+
+/// What a sample's weight counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Unit {
+    Samples,
+    Events,
+    Microseconds,
+}
+
+/// What did not reach the profile.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Losses {
+    /// Samples that found a ring full, or were overwritten before the reader came.
+    pub overrun: u64,
+    /// Samples that interrupted another on the same CPU.
+    pub nested: u64,
+    /// Samples that the reader threw away because unwinding fell too far behind.
+    pub backlog: u64,
+    /// Records of mappings, names, forks and exits; without them frames may lack names.
+    pub side_band: u64,
+    /// Times that the kernel paused sampling because it cost too much.
+    pub throttles: u64,
+}
+
+impl Losses {
+    pub fn samples(&self) -> u64 {
+        self.overrun
+            .saturating_add(self.nested)
+            .saturating_add(self.backlog)
+    }
+
+    pub fn add(&mut self, more: &Self) {
+        self.overrun = self.overrun.saturating_add(more.overrun);
+        self.nested = self.nested.saturating_add(more.nested);
+        self.backlog = self.backlog.saturating_add(more.backlog);
+        self.side_band = self.side_band.saturating_add(more.side_band);
+        self.throttles = self.throttles.saturating_add(more.throttles);
+    }
+}

@@ -1,0 +1,4 @@
+//! Tests of the command line that need neither the module nor root.
+
+#[path = "../support/mod.rs"]
+mod support;

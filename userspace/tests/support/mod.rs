@@ -1,0 +1,73 @@
+//! Drives the real binary, each test in a scratch folder of its own.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::process::{Command, Output, Stdio};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_sysprof-rs");
+
+pub struct Scratch(tempfile::TempDir);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: impl AsRef<OsStr>) -> PathBuf {
+        self.0.path().join(name.as_ref())
+    }
+
+    /// Any program, set to run in this folder.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command
+            .current_dir(self.0.path())
+            .stdin(Stdio::null())
+            .env_remove("DEBUGINFOD_URLS");
+        command
+    }
+
+    pub fn sysprof(&self, arguments: &[&str]) -> Command {
+        let mut command = self.command(BINARY);
+        command.args(arguments);
+        command
+    }
+
+    /// The standard output of a `sysprof-rs` that has to succeed.
+    pub fn run(&self, arguments: &[&str]) -> String {
+        stdout(&mut self.sysprof(arguments))
+    }
+
+    /// The message of a `sysprof-rs` that has to fail, and not by panicking.
+    pub fn fail(&self, arguments: &[&str]) -> String {
+        let output = self.sysprof(arguments).output().unwrap();
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert!(
+            matches!(output.status.code(), Some(1 | 2)),
+            "{}: {message}",
+            output.status
+        );
+        message
+    }
+}
+
+/// Runs a command that has to succeed.
+pub fn succeed(command: &mut Command) -> Output {
+    let output = command.output().unwrap_or_else(|error| {
+        panic!(
+            "cannot run {:?} ({error}); `make setup` installs the tests' tools",
+            command.get_program()
+        )
+    });
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.success(),
+        "{command:?}: {}\n{message}",
+        output.status
+    );
+    output
+}
+
+pub fn stdout(command: &mut Command) -> String {
+    String::from_utf8(succeed(command).stdout).unwrap()
+}
