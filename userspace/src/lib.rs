@@ -1,8 +1,11 @@
 //! A sampling profiler for Linux.
 
+mod analysis;
 mod cli;
+mod formats;
 mod name;
 mod profile;
+mod report;
 
 #[doc(hidden)]
 pub use cli::run as run_command_line;

@@ -1,5 +1,8 @@
 //! The command line: turns flags into checked settings, runs a command and picks the exit status.
 
+mod input;
+mod report;
+
 use std::io;
 use std::process::ExitCode;
 
@@ -16,11 +19,16 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Print where the time went: hot functions, call trees, callers, lines
+    Report(report::Args),
+}
 
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
-    let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {};
+    let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
+        Command::Report(args) => report::run(args),
+    };
     match outcome {
         Ok(status) => status,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,

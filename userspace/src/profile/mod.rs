@@ -55,6 +55,15 @@ impl Profile {
     }
 }
 
+/// How much of a profile a loader has to keep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    /// Samples alike in thread, CPU, event, stack and end may be merged, and lose their times.
+    Totals,
+    /// Every sample, with its time.
+    Timeline,
+}
+
 /// A thread under the names that it had when it was sampled; after `exec` it is another entry.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Thread {

@@ -1,0 +1,194 @@
+//! Self and total by function, and the callers of one function.
+
+use std::cmp::Reverse;
+
+use rustc_hash::FxHashMap;
+
+use super::{Calls, Kind, NodeId, ROOT, Step, SymbolId};
+
+/// The weight that went to a symbol, or to a function through one caller.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cost {
+    pub symbol: SymbolId,
+    /// "Self", which Rust keeps for itself.
+    pub own: u64,
+    pub total: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FunctionCost {
+    pub symbol: SymbolId,
+    /// A wait counts for the innermost user function, since the scheduler's frames say nothing.
+    pub own: u64,
+    pub total: u64,
+    /// The parts of `own` that were spent off the CPU.
+    pub sleeping: u64,
+    pub preempted: u64,
+    /// Read from disk by this function, or from this file.
+    pub bytes: u64,
+}
+
+impl Calls {
+    /// Every symbol on a selected stack, by self and then total, largest first.
+    ///
+    /// Processes and the root are among them; [`Self::functions`] leaves those out.
+    pub fn costs(&self) -> Vec<FunctionCost> {
+        let empty = |symbol| FunctionCost {
+            symbol,
+            ..FunctionCost::default()
+        };
+        let mut costs: Vec<_> = (0..self.symbols.len() as SymbolId).map(empty).collect();
+        let index = |node: NodeId| self.tree[node].call.symbol() as usize;
+        for id in self.tree.ids() {
+            let node = &self.tree[id];
+            if !self.is_recursive(id) {
+                costs[index(id)].total += node.total;
+            }
+            if node.own > 0 {
+                let cost = &mut costs[index(self.charged(id))];
+                cost.own += node.own;
+                match self.symbol_at(id).kind {
+                    Kind::Sleeping => cost.sleeping += node.own,
+                    Kind::Preempted => cost.preempted += node.own,
+                    _ => {}
+                }
+            }
+        }
+        for (&leaf, &bytes) in &self.bytes {
+            let reader = self.charged(leaf);
+            for node in std::iter::once(leaf).chain((reader != leaf).then_some(reader)) {
+                let sum = &mut costs[index(node)].bytes;
+                *sum = sum.saturating_add(bytes);
+            }
+        }
+        costs.retain(|cost| cost.total > 0 || cost.bytes > 0);
+        costs.sort_by_key(|cost| {
+            let symbol = self.symbol(cost.symbol);
+            (Reverse((cost.own, cost.total)), &symbol.name, &symbol.file)
+        });
+        costs
+    }
+
+    /// Self and total of each function, hottest first. The selves add up to [`Self::weight`].
+    pub fn functions(&self) -> Vec<FunctionCost> {
+        let mut costs = self.costs();
+        // A process has self weight only from samples with no frames at all.
+        costs.retain(|cost| {
+            let kind = self.symbol(cost.symbol).kind;
+            cost.own > 0 || !matches!(kind, Kind::Everything | Kind::Process)
+        });
+        costs
+    }
+
+    /// Who calls `symbol` directly, with the part of its self and total that each accounts for.
+    pub fn callers(&self, symbol: SymbolId) -> Vec<Cost> {
+        // With each cost goes the number of such calls on the current path; only the first counts.
+        let mut callers: FxHashMap<SymbolId, (Cost, u32)> = FxHashMap::default();
+        let caller_of = |id: NodeId| {
+            let node = &self.tree[id];
+            (id != ROOT && node.call.symbol() == symbol)
+                .then(|| self.tree[node.parent].call.symbol())
+        };
+        for step in self.tree.walk() {
+            let (Step::Enter(id) | Step::Leave(id)) = step;
+            let node = &self.tree[id];
+            if let Some(caller) = caller_of(id) {
+                let (cost, open) = callers.entry(caller).or_default();
+                cost.symbol = caller;
+                if step == Step::Leave(id) {
+                    *open -= 1;
+                } else {
+                    cost.total += if *open == 0 { node.total } else { 0 };
+                    *open += 1;
+                }
+            }
+            if step == Step::Enter(id)
+                && node.own > 0
+                && let Some(caller) = caller_of(self.charged(id))
+            {
+                callers.entry(caller).or_default().0.own += node.own;
+            }
+        }
+        let mut costs: Vec<_> = callers.into_values().map(|(cost, _)| cost).collect();
+        costs.retain(|cost| cost.total > 0);
+        costs.sort_by_key(|cost| {
+            let name = &self.symbol(cost.symbol).name;
+            (Reverse((cost.total, cost.own)), name, cost.symbol)
+        });
+        costs
+    }
+
+    /// The node that gets the self weight of the stacks that end at `leaf`.
+    fn charged(&self, leaf: NodeId) -> NodeId {
+        if !self.symbol_at(leaf).kind.is_wait() {
+            return leaf;
+        }
+        let in_user_code = |&node: &NodeId| self.symbol_at(node).kind.is_user_code();
+        (self.tree.ancestry(leaf).find(in_user_code)).unwrap_or(self.tree[leaf].parent)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::analysis::{Calls, Filter, Grouping, ROOT, Selection, SymbolId};
+    use crate::formats::folded;
+
+    fn calls(text: &str) -> Calls {
+        let profile = folded::read(text.as_bytes()).unwrap();
+        let selection = Selection::new(&profile, &Filter::default()).unwrap();
+        Calls::new(&selection, Grouping::Function)
+    }
+
+    fn id(calls: &Calls, name: &str) -> SymbolId {
+        let position = calls.symbols.iter().position(|s| &*s.name == name);
+        position.unwrap() as SymbolId
+    }
+
+    fn cost(calls: &Calls, name: &str) -> (u64, u64) {
+        let costs = calls.functions();
+        let cost = costs.iter().find(|cost| cost.symbol == id(calls, name));
+        (cost.unwrap().own, cost.unwrap().total)
+    }
+
+    #[test]
+    fn a_recursive_function_counts_once_in_its_total() {
+        let calls = calls("main;f;g;f;g;f 5\nmain;f;g 2\nmain 1\n");
+        assert_eq!(cost(&calls, "f"), (5, 7));
+        assert_eq!(cost(&calls, "g"), (2, 7));
+        assert_eq!(cost(&calls, "main"), (1, 8));
+    }
+
+    #[test]
+    fn a_caller_counts_once_for_each_stack() {
+        let calls = calls("main;f;g;f;g;f 5\nmain;f 2\nother;f;h 1\n");
+        let callers: Vec<_> = (calls.callers(id(&calls, "f")).iter())
+            .map(|cost| (&*calls.symbol(cost.symbol).name, cost.own, cost.total))
+            .collect();
+        assert_eq!(callers, [("main", 2, 7), ("g", 5, 5), ("other", 0, 1)]);
+    }
+
+    #[test]
+    fn descendants_merge_call_sites_and_fold_recursion() {
+        let calls = calls("a;f;g;f;h 5\nb;f;h 2\nb;f;g 1\nb 9\n");
+        let tree = calls.descendants(id(&calls, "f"));
+        let children: Vec<_> = (tree.heaviest_children(ROOT, 0, &calls.symbols).iter())
+            .map(|&node| {
+                (
+                    &*calls.symbol(tree[node].call.symbol()).name,
+                    tree[node].total,
+                )
+            })
+            .collect();
+        assert_eq!((tree[ROOT].total, tree.ids().len()), (8, 3));
+        assert_eq!(children, [("h", 7), ("g", 1)]);
+    }
+
+    #[test]
+    fn a_wait_is_the_self_time_of_the_innermost_user_function() {
+        let calls = calls("main;nap;schedule_[k];[sleeping] 30\nmain;nap;[preempted] 4\n");
+        let nap = calls.functions()[0];
+        assert_eq!(nap.symbol, id(&calls, "nap"));
+        assert_eq!((nap.own, nap.sleeping, nap.preempted), (34, 30, 4));
+        assert_eq!(cost(&calls, "schedule"), (0, 30));
+    }
+}

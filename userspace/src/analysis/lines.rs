@@ -1,0 +1,81 @@
+//! Where inside a function its weight lies: by source line, or by address where lines are unknown.
+
+use rustc_hash::FxHashMap;
+
+use super::{Kind, Selection};
+use crate::name::Name;
+use crate::profile::{Frame, FunctionId, LocationId, StackId};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Place {
+    /// A source file and a line in it.
+    Line(Name, u32),
+    /// An offset in the function's file; 0 in a profile that holds only names.
+    Offset(u64),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PlaceCost {
+    pub place: Place,
+    pub own: u64,
+    /// With what the place calls.
+    pub total: u64,
+}
+
+/// The places of `function` that the selected stacks pass through, in the order of the source.
+pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PlaceCost> {
+    let profile = selection.profile;
+    let mut stacks: FxHashMap<StackId, u64> = FxHashMap::default();
+    for (sample, weight) in selection.samples() {
+        *stacks.entry(sample.stack).or_default() += weight;
+    }
+    let is_wanted = |frame: &Frame| frame.function == function;
+    let holds: Vec<bool> = (profile.locations.iter())
+        .map(|location| location.frames.iter().any(is_wanted))
+        .collect();
+    let place = |location: LocationId, frame: &Frame| match &frame.source {
+        Some((file, line)) => Place::Line(file.clone(), *line),
+        None => Place::Offset(profile.locations[location as usize].offset),
+    };
+
+    // With self and total goes the last stack counted, so that recursion counts once.
+    let mut costs: FxHashMap<Place, (u64, u64, Option<StackId>)> = FxHashMap::default();
+    for (stack, weight) in stacks {
+        for location in profile.walk(stack).filter(|&id| holds[id as usize]) {
+            for frame in selection.frames(location).filter(|frame| is_wanted(frame)) {
+                let (_, total, counted) = costs.entry(place(location, frame)).or_default();
+                if counted.replace(stack) != Some(stack) {
+                    *total += weight;
+                }
+            }
+        }
+        if let Some((location, frame)) = charged_frame(selection, stack)
+            && is_wanted(frame)
+        {
+            costs.entry(place(location, frame)).or_default().0 += weight;
+        }
+    }
+    let mut costs: Vec<_> = (costs.into_iter())
+        .map(|(place, (own, total, _))| PlaceCost { place, own, total })
+        .collect();
+    costs.sort_by(|a, b| a.place.cmp(&b.place));
+    costs
+}
+
+/// The frame that gets a stack's self weight: the innermost, or for a wait the innermost user one.
+fn charged_frame<'a>(selection: &Selection<'a>, stack: StackId) -> Option<(LocationId, &'a Frame)> {
+    let profile = selection.profile;
+    let kind = |frame: &Frame| Kind::of(profile, &profile.functions[frame.function as usize]);
+    let mut frames = (profile.walk(stack)).flat_map(|location| {
+        (selection.frames(location).rev()).map(move |frame| (location, frame))
+    });
+    let leaf = frames.next()?;
+    if !kind(leaf.1).is_wait() {
+        return Some(leaf);
+    }
+    let caller = frames.next()?;
+    let mut outwards = std::iter::once(caller).chain(frames);
+    outwards
+        .find(|(_, frame)| kind(frame).is_user_code())
+        .or(Some(caller))
+}

@@ -1,0 +1,72 @@
+//! Which of a profile's events a view shows, and in what unit.
+
+use anyhow::{Result, bail};
+
+use crate::name::Name;
+use crate::profile::{Info, Sample, Unit};
+
+const WALL: &str = "wall";
+
+/// One event, or `wall`: `cpu` and `off-cpu` together, in microseconds.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Measure {
+    pub name: Name,
+    pub unit: Unit,
+    /// The CPU time that a weight of one stands for, if the event is a clock.
+    pub period_ns: Option<u64>,
+    /// By event, what its weights are multiplied by; zero leaves the event out.
+    factors: Vec<u64>,
+}
+
+impl Measure {
+    /// All that a profile offers, the default first.
+    pub fn all(info: &Info) -> Vec<Self> {
+        let events = info.events.iter().enumerate().map(|(index, event)| Self {
+            name: event.name.clone(),
+            unit: event.unit,
+            period_ns: event.period_ns,
+            factors: (0..=index).map(|other| u64::from(other == index)).collect(),
+        });
+        Self::wall(info).into_iter().chain(events).collect()
+    }
+
+    fn wall(info: &Info) -> Option<Self> {
+        let find = |name: &str| info.events.iter().position(|event| &*event.name == name);
+        let (on, off) = (find("cpu")?, find("off-cpu")?);
+        let mut factors = vec![0; info.events.len()];
+        factors[on] = (info.events[on].period_ns?.saturating_add(500) / 1000).max(1);
+        factors[off] = 1;
+        Some(Self {
+            name: Name::new(WALL),
+            unit: Unit::Microseconds,
+            period_ns: None,
+            factors,
+        })
+    }
+
+    /// The measure of that name, or the default. `cycles` also finds `cycles:pp`.
+    pub fn pick(info: &Info, name: Option<&str>) -> Result<Self> {
+        let mut all = Self::all(info);
+        let bare = |measure: &Self| measure.name.split(':').next() == name;
+        let index = match name {
+            None => (!all.is_empty()).then_some(0),
+            Some(name) => (all.iter().position(|measure| &*measure.name == name))
+                .or_else(|| all.iter().position(bare)),
+        };
+        let Some(index) = index else {
+            let names: Vec<&str> = all.iter().map(|measure| &*measure.name).collect();
+            bail!(
+                "the profile has no event `{}`; it has: {}",
+                name.unwrap_or_default(),
+                names.join(", ")
+            );
+        };
+        Ok(all.swap_remove(index))
+    }
+
+    /// What the sample weighs in this measure, unless it is of another event.
+    pub fn weigh(&self, sample: &Sample) -> Option<u64> {
+        let factor = *self.factors.get(usize::from(sample.event))?;
+        (factor != 0).then(|| sample.weight.saturating_mul(factor))
+    }
+}

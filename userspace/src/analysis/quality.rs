@@ -1,0 +1,155 @@
+//! How far a profile can be trusted: how many stacks are whole and how many leaves have names.
+
+use std::cmp::Reverse;
+
+use rustc_hash::FxHashMap;
+
+use super::{Kind, Selection};
+use crate::profile::{FileId, Function, LocationId, Profile, StackEnd, StackId};
+
+/// Functions that only the start of a process or a thread calls.
+const ENTRY_POINTS: [&str; 8] = [
+    "main",
+    "start",
+    "libc_start_main",
+    "libc_start_call_main",
+    "start_thread",
+    "clone",
+    "clone3",
+    "runtime.goexit",
+];
+
+/// A reason for which some samples say less than they should.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Gap {
+    /// The leaf is in this file, and has no name.
+    Unnamed(FileId),
+    /// The stack stops short in this file.
+    Cut(StackEnd, Option<FileId>),
+}
+
+/// All figures are numbers of samples.
+#[derive(Clone, Debug, Default)]
+pub struct Quality {
+    pub samples: u64,
+    pub with_user_stack: u64,
+    pub whole: u64,
+    pub named: u64,
+    /// Largest first.
+    pub gaps: Vec<(Gap, u64)>,
+}
+
+impl Quality {
+    pub fn new(selection: &Selection) -> Self {
+        let profile = selection.profile;
+        let outer = outer_ends(profile);
+        let mut quality = Self::default();
+        let mut gaps: FxHashMap<Gap, u64> = FxHashMap::default();
+        for (sample, _) in selection.samples() {
+            let count = selection.count(sample).min(u64::MAX - quality.samples);
+            quality.samples += count;
+            match leaf(profile, sample.stack) {
+                Some(function) if function.named => quality.named += count,
+                Some(function) => *gaps.entry(Gap::Unnamed(function.file)).or_default() += count,
+                None => {}
+            }
+            let Some(&end) = outer.get(sample.stack as usize) else {
+                continue;
+            };
+            let mut ends = profile.walk(end).filter_map(|id| holder(profile, id));
+            let (second, first) = match (ends.next(), ends.next()) {
+                (Some(second), Some(first)) => (Some(second), first),
+                (Some(first), None) => (None, first),
+                _ => continue,
+            };
+            let in_kernel = |function| Kind::of(profile, function) == Kind::Kernel;
+            let whole = match sample.end {
+                StackEnd::NoUserStack => continue,
+                StackEnd::Unknown if in_kernel(first) => continue,
+                // In folded text a kernel thread's name comes before its frames.
+                StackEnd::Unknown if is_nameless_process(profile, sample.thread, second) => {
+                    continue;
+                }
+                StackEnd::Unknown => looks_whole(profile, first, second),
+                end => end == StackEnd::Whole,
+            };
+            quality.with_user_stack += count;
+            if whole {
+                quality.whole += count;
+            } else {
+                let code = [Some(first), second].into_iter().flatten();
+                let mut code = code.filter(|function| Kind::of(profile, function).is_user_code());
+                let file = code.next().map(|function| function.file);
+                let file = file.filter(|_| sample.end == StackEnd::Broken);
+                *gaps.entry(Gap::Cut(sample.end, file)).or_default() += count;
+            }
+        }
+        quality.gaps = gaps.into_iter().collect();
+        quality.gaps.sort_by_key(|&(gap, count)| {
+            let tie = match gap {
+                Gap::Cut(end, file) => (end as u32, file),
+                Gap::Unnamed(file) => (u32::MAX, Some(file)),
+            };
+            (Reverse(count), tie)
+        });
+        quality
+    }
+
+    /// The share of whole stacks among the samples that have a user stack, if any do.
+    pub fn whole_stacks(&self) -> Option<f64> {
+        (self.with_user_stack > 0).then(|| self.whole as f64 / self.with_user_stack as f64)
+    }
+
+    pub fn named_leaves(&self) -> Option<f64> {
+        (self.samples > 0).then(|| self.named as f64 / self.samples as f64)
+    }
+}
+
+/// For each stack, the stack of its two outermost locations.
+fn outer_ends(profile: &Profile) -> Vec<StackId> {
+    let mut ends: Vec<StackId> = Vec::with_capacity(profile.stacks.len());
+    for (id, node) in (0..).zip(&profile.stacks) {
+        let grandparent = (profile.stacks.get(node.parent as usize))
+            .and_then(|parent| profile.stacks.get(parent.parent as usize));
+        ends.push(grandparent.map_or(id, |_| ends[node.parent as usize]));
+    }
+    ends
+}
+
+/// The function that holds a location's instruction.
+fn holder(profile: &Profile, location: LocationId) -> Option<&Function> {
+    let frame = profile.locations[location as usize].frames.first()?;
+    Some(&profile.functions[frame.function as usize])
+}
+
+/// The function that a stack's innermost instruction is in.
+fn leaf(profile: &Profile, stack: StackId) -> Option<&Function> {
+    (profile.walk(stack).filter_map(|id| holder(profile, id)))
+        .find(|function| !Kind::of(profile, function).is_wait())
+}
+
+fn is_nameless_process(profile: &Profile, thread: u32, second: Option<&Function>) -> bool {
+    profile.threads[thread as usize].process.is_empty()
+        && second.is_some_and(|function| Kind::of(profile, function) == Kind::Kernel)
+}
+
+/// Judges a stack by its two outermost functions, where the unwinder could not tell.
+fn looks_whole(profile: &Profile, first: &Function, second: Option<&Function>) -> bool {
+    let in_libc = |function: &Function| {
+        let path = &profile.files[function.file as usize].path;
+        let name = path.file_name().and_then(|name| name.to_str());
+        name.is_some_and(|name| name.starts_with("libc.so") || name.starts_with("libc-"))
+    };
+    // In a stripped libc, the function that calls `main` or a thread's function has no name.
+    is_entry_point(&first.name)
+        || second.is_some_and(|second| {
+            is_entry_point(&second.name) || !first.named && in_libc(first) && !in_libc(second)
+        })
+}
+
+/// Knows glibc's aliases, such as `__GI___clone3` and `__libc_start_main_impl`.
+fn is_entry_point(name: &str) -> bool {
+    let bare = name.split('@').next().unwrap_or(name);
+    let bare = bare.trim_start_matches("__GI_").trim_start_matches('_');
+    name != "start" && ENTRY_POINTS.contains(&bare.trim_end_matches("_impl"))
+}

@@ -1,0 +1,158 @@
+//! The arguments of every command that reads a profile: the filters, and loading with progress.
+
+use std::io::{self, IsTerminal};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::Args;
+use regex_lite::Regex;
+
+use crate::analysis::{Filter, Space};
+use crate::formats;
+use crate::profile::{Detail, Profile};
+
+#[derive(Args)]
+#[command(next_help_heading = "Filters")]
+pub struct InputArgs {
+    /// The event to show [default: the first, or `wall` for cpu with off-cpu]
+    #[arg(short, long)]
+    event: Option<String>,
+    /// Only these processes, by name or id
+    #[arg(
+        short,
+        long,
+        visible_alias = "pid",
+        value_name = "NAME|PID,..",
+        value_delimiter = ','
+    )]
+    process: Vec<String>,
+    /// Only these threads, by name or id
+    #[arg(
+        short,
+        long,
+        visible_alias = "tid",
+        value_name = "NAME|TID,..",
+        value_delimiter = ','
+    )]
+    thread: Vec<String>,
+    /// Only these CPUs, such as 0,2-3
+    #[arg(short = 'C', long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cpus)]
+    cpu: Vec<(u16, u16)>,
+    /// Only this part of the recording, in seconds from its start: 1.5..3, 2.. or ..500ms
+    #[arg(long, value_name = "FROM..TO", value_parser = parse_time_range)]
+    time: Option<Range<u64>>,
+    /// Only the stacks in which a function matches
+    #[arg(long, value_name = "REGEX")]
+    focus: Option<Regex>,
+    /// Leave out the stacks in which a function matches
+    #[arg(long, value_name = "REGEX")]
+    ignore: Option<Regex>,
+    /// Take matching functions out of the stacks; their callers get their time
+    #[arg(long, value_name = "REGEX")]
+    hide: Option<Regex>,
+    /// Only samples taken in the kernel
+    #[arg(long, visible_alias = "kernel-only", conflicts_with = "user")]
+    kernel: bool,
+    /// Only samples taken in user code, and waits without their kernel frames
+    #[arg(long, visible_alias = "user-only")]
+    user: bool,
+}
+
+impl InputArgs {
+    pub fn filter(&self) -> Filter {
+        let space = [(self.kernel, Space::Kernel), (self.user, Space::User)];
+        Filter {
+            event: self.event.clone(),
+            processes: self.process.clone(),
+            threads: self.thread.clone(),
+            cpus: self.cpu.iter().flat_map(|&(from, to)| from..=to).collect(),
+            time: self.time.clone(),
+            focus: self.focus.clone(),
+            ignore: self.ignore.clone(),
+            hide: self.hide.clone(),
+            space: space.iter().find(|(set, _)| *set).map(|&(_, space)| space),
+        }
+    }
+
+    /// Reads a profile with at least `detail`, and more if the filters need it.
+    pub fn load(&self, path: &Path, detail: Detail) -> Result<Profile> {
+        let detail = self.time.as_ref().map_or(detail, |_| Detail::Timeline);
+        with_progress("Reading the profile", || formats::load(path, detail))
+    }
+}
+
+/// Runs `work`; if that takes long, a terminal shows that it goes on.
+pub fn with_progress<T>(activity: &str, work: impl FnOnce() -> T) -> T {
+    if !io::stderr().is_terminal() {
+        return work();
+    }
+    let (done, waiting) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            let start = Instant::now();
+            let mut width = 0;
+            let tick = Duration::from_millis(500);
+            while waiting.recv_timeout(tick) == Err(RecvTimeoutError::Timeout) {
+                let line = format!("{activity}... {:.1} s", start.elapsed().as_secs_f32());
+                eprint!("\r{line}");
+                width = line.len();
+            }
+            if width > 0 {
+                eprint!("\r{:width$}\r", "");
+            }
+        });
+        let _done = done;
+        work()
+    })
+}
+
+pub fn parse_percent(text: &str) -> Result<f64, String> {
+    (text.trim_end_matches('%').parse().ok())
+        .filter(|share| (0.0..=100.0).contains(share))
+        .ok_or_else(|| "expected a number from 0 to 100".into())
+}
+
+fn parse_cpus(text: &str) -> Result<(u16, u16), String> {
+    let (from, to) = text.split_once('-').unwrap_or((text, text));
+    (from.parse().ok().zip(to.parse().ok()))
+        .filter(|(from, to)| from <= to)
+        .ok_or_else(|| "expected a CPU's number or a range such as 2-3".into())
+}
+
+fn parse_time_range(text: &str) -> Result<Range<u64>, String> {
+    let microseconds = |text: &str, open: u64| {
+        if text.is_empty() {
+            return Some(open);
+        }
+        let (number, scale) = match text.strip_suffix("ms") {
+            Some(number) => (number, 1e3),
+            None => (text.strip_suffix('s').unwrap_or(text), 1e6),
+        };
+        let time = number.parse::<f64>().ok().filter(|time| *time >= 0.0)?;
+        Some((time * scale).round() as u64)
+    };
+    (text
+        .split_once("..")
+        .or_else(|| text.split_once([',', '-'])))
+    .and_then(|(from, to)| Some(microseconds(from, 0)?..microseconds(to, u64::MAX)?))
+    .filter(|range| !range.is_empty())
+    .ok_or_else(|| "expected a start before an end, such as 1.5..3, 2.. or ..500ms".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_range_may_be_open_but_not_backwards() {
+        assert_eq!(parse_time_range("1.5..3s"), Ok(1_500_000..3_000_000));
+        assert_eq!(parse_time_range("..500ms"), Ok(0..500_000));
+        assert_eq!(parse_time_range("2.."), Ok(2_000_000..u64::MAX));
+        for bad in ["3..1", "2", "a..b", "nan..1"] {
+            assert!(parse_time_range(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,300 @@
+//! Folded stacks: a line per stack, with its frames root first, joined by `;`, then a weight.
+//!
+//! ```text
+//! app;main;parse_[i];read;ksys_read_[k] 42
+//! ```
+//!
+//! The text does not say whether a first frame is a process, so it is read as a function.
+
+use std::io::{self, BufRead, Read, Write};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustc_hash::FxHashMap;
+
+use super::names::{self, MAX_DEPTH};
+use crate::analysis::{Call, Calls, Kind, NodeId, ROOT};
+use crate::name::Name;
+use crate::profile::{Builder, EMPTY_STACK, FileKind, LocationId, Profile, StackId, Thread};
+
+const MAX_LINE_BYTES: usize = 64 << 20;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// Writes the stacks that weigh at least `floor`, sorted by their frames.
+pub fn write(calls: &Calls, floor: u64, out: &mut dyn Write) -> io::Result<()> {
+    for_each_stack(calls, |stack, weight| match weight >= floor {
+        true => writeln!(out, "{stack} {weight}"),
+        false => Ok(()),
+    })
+}
+
+/// Visits every stack that has weight, as folded text.
+pub fn for_each_stack(
+    calls: &Calls,
+    mut visit: impl FnMut(&str, u64) -> io::Result<()>,
+) -> io::Result<()> {
+    let tree = &calls.tree;
+    let mut line = String::new();
+    // Each node waits with the length that the line has at its parent.
+    let mut pending: Vec<(NodeId, usize)> = vec![(ROOT, 0)];
+    while let Some((node, length)) = pending.pop() {
+        line.truncate(length);
+        if length > 0 {
+            line.push(';');
+        }
+        if node != ROOT {
+            push_frame(calls, tree[node].call, &mut line);
+        }
+        if tree[node].own > 0 {
+            let stack = if line.is_empty() { "[unknown]" } else { &line };
+            visit(stack, tree[node].own)?;
+        }
+        let first = pending.len();
+        pending.extend(tree.children(node).map(|child| (child, line.len())));
+        pending[first..].sort_unstable_by_key(|&(child, _)| {
+            let symbol = calls.symbol_at(child);
+            std::cmp::Reverse((&symbol.name, symbol.kind as u8, tree[child].call.inlined()))
+        });
+    }
+    Ok(())
+}
+
+fn push_frame(calls: &Calls, call: Call, line: &mut String) {
+    let symbol = calls.symbol(call.symbol());
+    match &*symbol.name {
+        "" => line.push_str("[unknown]"),
+        name if name.contains(';') => line.push_str(&name.replace(';', ":")),
+        name => line.push_str(name),
+    }
+    if call.inlined() {
+        line.push_str("_[i]");
+    }
+    match symbol.kind {
+        Kind::Kernel => line.push_str("_[k]"),
+        Kind::Jit => line.push_str("_[j]"),
+        _ => {}
+    }
+}
+
+pub fn read(mut input: impl BufRead) -> Result<Profile> {
+    let mut reader = Reader::new();
+    let mut text = Vec::new();
+    let mut number = 0u64;
+    loop {
+        text.clear();
+        let mut bounded = input.by_ref().take(MAX_LINE_BYTES as u64 + 1);
+        if bounded.read_until(b'\n', &mut text)? == 0 {
+            return reader.finish();
+        }
+        ensure!(
+            text.len() <= MAX_LINE_BYTES,
+            "line {} is longer than the limit of {} MiB",
+            number + 1,
+            MAX_LINE_BYTES >> 20
+        );
+        // A lone carriage return ends a line too.
+        for line in text.trim_ascii_end().split(|&byte| byte == b'\r') {
+            number += 1;
+            // Files that were joined with `cat` have a mark at each seam.
+            let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line);
+            (reader.line(line.trim_ascii(), number)).with_context(|| format!("line {number}"))?;
+        }
+    }
+}
+
+struct Reader {
+    builder: Builder,
+    locations: FxHashMap<Box<[u8]>, LocationId>,
+    /// The last stack's text, and for each of its frames where it ends and the stack up to it.
+    /// Lines are mostly sorted, so this saves looking up most frames.
+    previous: Vec<u8>,
+    path: Vec<(usize, StackId)>,
+    total: u64,
+    lines: u64,
+    /// How many stacks end in a blank and digits, and the first line that does.
+    numbered_leaves: (u64, u64),
+}
+
+impl Reader {
+    fn new() -> Self {
+        let mut builder = Builder::new(names::info("folded"));
+        builder.thread(Thread::default());
+        Self {
+            builder,
+            locations: FxHashMap::default(),
+            previous: Vec::new(),
+            path: Vec::new(),
+            total: 0,
+            lines: 0,
+            numbered_leaves: (0, 0),
+        }
+    }
+
+    fn line(&mut self, line: &[u8], number: u64) -> Result<()> {
+        let (stack, weight) = split_last_word(line);
+        let weight = parse_weight(weight);
+        let is_comment = line.starts_with(b"#")
+            && (weight.is_err() || line.starts_with(b"# ") && !line.contains(&b';'));
+        if line.is_empty() || is_comment {
+            return Ok(());
+        }
+        let weight = weight?;
+        ensure!(
+            !stack.is_empty(),
+            "there is a weight but no stack before it"
+        );
+        self.total = (self.total.checked_add(weight))
+            .filter(|&total| i64::try_from(total).is_ok())
+            .context("the weights add up to more than 2^63: scale them down")?;
+        self.lines += 1;
+        let (before, last_word) = split_last_word(stack);
+        if !before.is_empty() && !before.ends_with(b";") && last_word.iter().all(u8::is_ascii_digit)
+        {
+            let (count, first) = self.numbered_leaves;
+            self.numbered_leaves = (count + 1, if count == 0 { number } else { first });
+        }
+        let stack = self.stack(stack.strip_suffix(b";").unwrap_or(stack))?;
+        names::add_samples(&mut self.builder, 0, stack, weight);
+        Ok(())
+    }
+
+    fn stack(&mut self, text: &[u8]) -> Result<StackId> {
+        let shared = text.iter().zip(&self.previous).take_while(|(a, b)| a == b);
+        let shared = shared.count();
+        let kept = self.path.partition_point(|&(end, _)| end < shared);
+        self.path.truncate(kept);
+        let (mut start, mut stack) =
+            (self.path.last()).map_or((0, EMPTY_STACK), |&(end, stack)| (end + 1, stack));
+        for frame in text[start..].split(|&byte| byte == b';') {
+            ensure!(
+                self.path.len() < MAX_DEPTH,
+                "the stack is deeper than the limit of {MAX_DEPTH} frames"
+            );
+            let location = match self.locations.get(frame) {
+                Some(&location) => location,
+                None => {
+                    let location = locate(&mut self.builder, frame.trim_ascii());
+                    self.locations.insert(frame.into(), location);
+                    location
+                }
+            };
+            stack = names::push(&mut self.builder, stack, location)?;
+            self.path.push((start + frame.len(), stack));
+            start += frame.len() + 1;
+        }
+        self.previous.clear();
+        self.previous.extend_from_slice(text);
+        Ok(stack)
+    }
+
+    fn finish(mut self) -> Result<Profile> {
+        ensure!(self.lines > 0, "it holds no stacks");
+        let (count, first) = self.numbered_leaves;
+        ensure!(
+            count < self.lines || self.lines == 1,
+            "every line ends in two numbers, as in a differential profile: \
+             give the two profiles to `sysprof-rs diff` instead"
+        );
+        if count > 0 {
+            self.builder.profile.info.notes.push(Name::new(format!(
+                "Line {first} ends in two numbers ({count} in all do): the last was read as the \
+                 weight, the other as part of a name."
+            )));
+        }
+        Ok(self.builder.profile)
+    }
+}
+
+fn split_last_word(line: &[u8]) -> (&[u8], &[u8]) {
+    let blank = line.iter().rposition(u8::is_ascii_whitespace);
+    let (before, word) = line.split_at(blank.map_or(0, |blank| blank + 1));
+    (before.trim_ascii_end(), word)
+}
+
+fn parse_weight(word: &[u8]) -> Result<u64> {
+    let text = str::from_utf8(word).unwrap_or_default();
+    // `12.0` is twelve, but `12.000` may be twelve thousand.
+    let whole = match text.split_once('.') {
+        Some((whole, zeros)) if zeros.len() != 3 && zeros.bytes().all(|b| b == b'0') => whole,
+        _ => text,
+    };
+    if let Ok(weight) = whole.parse() {
+        return Ok(weight);
+    }
+    let quoted = Name::new(&word[word.len().saturating_sub(40)..]);
+    if text.contains(|c: char| c.is_ascii_digit())
+        && text
+            .bytes()
+            .all(|byte| b"0123456789.,'_+-eE".contains(&byte))
+    {
+        bail!(
+            "the weight `{quoted}` is not a plain whole number from 0 to 2^63: \
+             write it without separators, and scale fractions up"
+        );
+    }
+    bail!("it ends in `{quoted}`, not in a blank and a weight as `main;work 42` does")
+}
+
+fn locate(builder: &mut Builder, mut frame: &[u8]) -> LocationId {
+    let (mut kind, mut inlined) = (FileKind::Program, false);
+    while let Some((name, suffix)) = frame
+        .split_last_chunk()
+        .filter(|(name, _)| !name.is_empty())
+    {
+        match suffix {
+            b"_[k]" => kind = FileKind::Kernel,
+            b"_[j]" => kind = FileKind::Jit,
+            b"_[i]" => inlined = true,
+            _ => break,
+        }
+        frame = name;
+    }
+    names::locate(builder, frame, kind, inlined)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::formats::testing::{as_folded, survives_mutation};
+
+    fn reread(text: &str) -> String {
+        as_folded(&read(text.as_bytes()).unwrap())
+    }
+
+    fn refusal(text: &str) -> String {
+        format!("{:#}", read(text.as_bytes()).unwrap_err())
+    }
+
+    const CLEAN: &str = "app;main 1\napp;main;f(int, char)_[i];read_[k] 20\napp;mainly;js_[j] 3\n";
+
+    #[test]
+    fn clean_text_comes_back_as_it_was() {
+        assert_eq!(reread(CLEAN), CLEAN);
+    }
+
+    #[test]
+    fn untidy_text_reads_like_clean_text() {
+        let untidy = "\u{feff}# made in 2024\r\n\r\napp;mainly;js_[j]\t3.0 \r\n  app; main; 1\r\
+                      app;main;f(int, char)_[i];read_[k]   12\napp;gone 0\n\
+                      app;main;f(int, char)_[i];read_[k] 8";
+        assert_eq!(reread(untidy), CLEAN);
+    }
+
+    #[test]
+    fn what_is_ambiguous_is_refused_with_its_line() {
+        assert!(refusal("a 1\nb 1,234\n").starts_with("line 2: the weight `1,234`"));
+        assert!(refusal("a 1.000\n").starts_with("line 1: the weight `1.000`"));
+        assert!(refusal("a 1\n\na;b\n").starts_with("line 3: it ends in `a;b`"));
+        assert!(refusal("a 1 2\na;b 3 4\n").contains("differential"));
+    }
+
+    #[test]
+    fn limits_are_enforced() {
+        assert!(refusal(&format!("{}f 1", "f;".repeat(MAX_DEPTH))).contains("deeper"));
+        assert!(refusal(&format!("a {0}\nb {0}\n", i64::MAX)).contains("add up"));
+    }
+
+    #[test]
+    fn mutated_text_never_panics() {
+        survives_mutation(CLEAN.as_bytes(), |bytes| read(bytes));
+    }
+}

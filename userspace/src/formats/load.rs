@@ -1,0 +1,71 @@
+//! Opens a profile of any format, which its first bytes decide.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::folded;
+use crate::profile::{Detail, Profile};
+
+/// Enough of a file to recognise it.
+const HEAD_BYTES: u64 = 4096;
+
+/// UTF-16 is converted in memory, so it has a limit that other text does not.
+const MAX_UTF16_BYTES: u64 = 1 << 30;
+
+const KNOWN: &str = "a sysprof-rs capture, perf.data, .syscap, sysprof 1.x XML or folded stacks";
+
+/// Reads the profile at `path`, or from standard input for `-`.
+pub fn load(path: &Path, detail: Detail) -> Result<Profile> {
+    let read_path = || match path.to_str() {
+        Some("-") => read(io::stdin().lock(), detail),
+        _ => read(File::open(path)?, detail),
+    };
+    read_path().with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn read(mut input: impl Read, _detail: Detail) -> Result<Profile> {
+    let mut head = Vec::new();
+    input.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
+    let input = BufReader::with_capacity(1 << 16, Cursor::new(head.clone()).chain(input));
+    match head[..] {
+        [] => bail!("it is empty"),
+        [0xff, 0xfe, ..] => read_utf16(input, u16::from_le_bytes),
+        [0xfe, 0xff, ..] => read_utf16(input, u16::from_be_bytes),
+        [0x1f, 0x8b, ..] => bail!(
+            "it is compressed with gzip: unpack it first (pprof files are written, but not read)"
+        ),
+        [0x28, 0xb5, 0x2f, 0xfd, ..]
+        | [0xfd, b'7', b'z', b'X', b'Z', ..]
+        | [b'P', b'K', 3, 4, ..] => {
+            bail!("it is compressed: unpack it first")
+        }
+        [0x7f, b'E', b'L', b'F', ..] => {
+            bail!("it is a program, not a profile: record one with `sysprof-rs record -- PROGRAM`")
+        }
+        _ => read_text(&head, input),
+    }
+}
+
+fn read_text(head: &[u8], input: impl BufRead) -> Result<Profile> {
+    ensure!(!head.contains(&0), "it is not {KNOWN}");
+    folded::read(input).context("as folded stacks")
+}
+
+/// Windows PowerShell writes redirected output so.
+fn read_utf16(input: impl Read, unit: fn([u8; 2]) -> u16) -> Result<Profile> {
+    let mut bytes = Vec::new();
+    input.take(MAX_UTF16_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(
+        bytes.len() as u64 <= MAX_UTF16_BYTES,
+        "it is UTF-16 and over the limit of 1 GiB for that: convert it to UTF-8"
+    );
+    let units = bytes.as_chunks().0.iter().skip(1).map(|&pair| unit(pair));
+    let text: String = char::decode_utf16(units)
+        .map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER))
+        .collect();
+    let text = text.as_bytes();
+    read_text(&text[..text.len().min(HEAD_BYTES as usize)], text)
+}

@@ -1,0 +1,73 @@
+//! Builds profiles from the formats that hold names and counts but no addresses.
+
+use anyhow::{Result, ensure};
+
+use crate::analysis::{PREEMPTED, SLEEPING, SWAP};
+use crate::name::Name;
+use crate::profile::{
+    Builder, EventKind, File, FileKind, Function, Info, LocationId, Sample, StackId, TRUNCATED,
+    ThreadId, Unit,
+};
+
+/// The most frames in an imported stack.
+pub const MAX_DEPTH: usize = 16_384;
+
+/// The most nodes in an imported call tree, which bounds memory at a few gigabytes.
+pub const MAX_NODES: usize = 100_000_000;
+
+pub fn info(format: &str) -> Info {
+    Info {
+        backend: Name::new(format),
+        events: vec![EventKind {
+            name: Name::new("samples"),
+            unit: Unit::Samples,
+            period_ns: None,
+        }],
+        ..Info::default()
+    }
+}
+
+/// The location for a frame that is known by its text alone.
+pub fn locate(builder: &mut Builder, text: &[u8], kind: FileKind, inlined: bool) -> LocationId {
+    let name = Name::new(if text.is_empty() { b"[unknown]" } else { text });
+    if kind == FileKind::Program
+        && ["[unknown]", TRUNCATED, SLEEPING, PREEMPTED, SWAP].contains(&&*name)
+    {
+        return builder.label(&name);
+    }
+    let file = file_of_stand_in(&name);
+    let function = Function {
+        named: file.is_none(),
+        file: builder.file(File::new(kind, file.unwrap_or_default())),
+        name,
+    };
+    builder.named_location(function, inlined)
+}
+
+/// If `name` only stands in for a missing one, the file that it mentions.
+fn file_of_stand_in(name: &str) -> Option<&str> {
+    let is_hex = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_hexdigit());
+    if matches!(name, "[unknown]" | "[kernel]") || name.strip_prefix("0x").is_some_and(is_hex) {
+        return Some("");
+    }
+    let with_offset = name.rsplit_once("+0x").filter(|(_, offset)| is_hex(offset));
+    (name.strip_prefix("In file ")).or(with_offset.map(|(file, _)| file))
+}
+
+pub fn push(builder: &mut Builder, parent: StackId, location: LocationId) -> Result<StackId> {
+    ensure!(
+        builder.profile.stacks.len() < MAX_NODES,
+        "the call tree has more than the limit of {MAX_NODES} nodes"
+    );
+    Ok(builder.stack(parent, location))
+}
+
+pub fn add_samples(builder: &mut Builder, thread: ThreadId, stack: StackId, count: u64) {
+    if count > 0 {
+        builder.profile.samples.push(Sample {
+            weight: count,
+            count: count.try_into().unwrap_or(u32::MAX),
+            ..Sample::new(thread, stack)
+        });
+    }
+}

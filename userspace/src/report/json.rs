@@ -1,0 +1,107 @@
+//! The report for scripts. Keys are only ever added; docs/reading.md lists them.
+
+use std::io::Write;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::{summary, table};
+use crate::analysis::{Calls, FunctionCost, Kind, Quality, Selection};
+use crate::profile::{Losses, Unit};
+
+#[derive(Serialize)]
+struct Report<'a> {
+    backend: &'a str,
+    target: &'a str,
+    event: &'a str,
+    events: Vec<&'a str>,
+    unit: Unit,
+    period_ns: Option<u64>,
+    duration_us: u64,
+    samples: u64,
+    weight: u64,
+    lost: u64,
+    losses: Losses,
+    whole_stacks: Option<f64>,
+    named_leaves: Option<f64>,
+    notes: Vec<String>,
+    functions: Vec<Function<'a>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    files: Vec<FileRead<'a>>,
+}
+
+#[derive(Serialize)]
+struct Function<'a> {
+    name: String,
+    file: &'a str,
+    kernel: bool,
+    #[serde(rename = "self")]
+    own: u64,
+    total: u64,
+    #[serde(skip_serializing_if = "is_zero")]
+    sleeping: u64,
+    #[serde(skip_serializing_if = "is_zero")]
+    preempted: u64,
+    #[serde(skip_serializing_if = "is_zero")]
+    bytes: u64,
+}
+
+#[derive(Serialize)]
+struct FileRead<'a> {
+    path: &'a str,
+    events: u64,
+    bytes: u64,
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
+}
+
+pub fn write(
+    selection: &Selection,
+    calls: &Calls,
+    functions: &[FunctionCost],
+    quality: &Quality,
+    out: &mut dyn Write,
+) -> Result<()> {
+    let info = &selection.profile.info;
+    let function = |cost: &FunctionCost| {
+        let symbol = calls.symbol(cost.symbol);
+        Function {
+            name: symbol.title(),
+            file: &symbol.file,
+            kernel: symbol.kind == Kind::Kernel,
+            own: cost.own,
+            total: cost.total,
+            sleeping: cost.sleeping,
+            preempted: cost.preempted,
+            bytes: cost.bytes,
+        }
+    };
+    let file = |cost: &FunctionCost| FileRead {
+        path: &calls.symbol(cost.symbol).name,
+        events: cost.total,
+        bytes: cost.bytes,
+    };
+    let report = Report {
+        backend: &info.backend,
+        target: &info.target,
+        event: &calls.measure.name,
+        events: info.events.iter().map(|event| &*event.name).collect(),
+        unit: calls.measure.unit,
+        period_ns: calls.measure.period_ns,
+        duration_us: info.duration,
+        samples: calls.samples,
+        weight: calls.weight(),
+        lost: info.losses.samples(),
+        losses: info.losses,
+        whole_stacks: quality.whole_stacks(),
+        named_leaves: quality.named_leaves(),
+        notes: summary::advice(selection.profile, quality),
+        functions: functions.iter().map(function).collect(),
+        files: table::files(calls).iter().map(file).collect(),
+    };
+    // As an `io::Error`, a closed pipe is recognised and stays quiet.
+    serde_json::to_writer_pretty(&mut *out, &report).map_err(std::io::Error::from)?;
+    Ok(writeln!(out)?)
+}

@@ -1,0 +1,95 @@
+//! Numbers as people read them.
+
+use crate::profile::Unit;
+
+/// `1,234,567`
+pub fn grouped(number: u64) -> String {
+    let digits = number.to_string();
+    let mut text = String::new();
+    for (index, digit) in digits.chars().enumerate() {
+        if index > 0 && (digits.len() - index).is_multiple_of(3) {
+            text.push(',');
+        }
+        text.push(digit);
+    }
+    text
+}
+
+/// `1 sample`, `2 samples`
+pub fn counted(number: u64, noun: &str) -> String {
+    let plural = if number == 1 { "" } else { "s" };
+    format!("{} {noun}{plural}", grouped(number))
+}
+
+/// `12.3%`. Only all of the whole is `100.0%`.
+pub fn percent(part: u64, whole: u64) -> String {
+    let share = 100.0 * part as f64 / whole.max(1) as f64;
+    format!("{:.1}%", if part < whole { share.min(99.9) } else { share })
+}
+
+/// Like [`percent`], but blank for nothing at all.
+pub fn percent_or_blank(part: u64, whole: u64) -> String {
+    match part {
+        0 => String::new(),
+        _ => percent(part, whole),
+    }
+}
+
+pub fn duration(microseconds: u64) -> String {
+    match microseconds {
+        0..1_000 => format!("{microseconds} µs"),
+        1_000..1_000_000 => format!("{:.1} ms", microseconds as f64 / 1e3),
+        _ => format!("{:.2} s", microseconds as f64 / 1e6),
+    }
+}
+
+pub fn size(bytes: u64) -> String {
+    match bytes {
+        0..0x400 => format!("{bytes} B"),
+        0x400..0x10_0000 => format!("{:.1} KiB", bytes as f64 / 1024.0),
+        0x10_0000..0x4000_0000 => format!("{:.1} MiB", bytes as f64 / 1024f64.powi(2)),
+        _ => format!("{:.2} GiB", bytes as f64 / 1024f64.powi(3)),
+    }
+}
+
+/// A weight for a column that [`unit_name`] heads.
+pub fn amount(weight: u64, unit: Unit) -> String {
+    match unit {
+        Unit::Microseconds => duration(weight),
+        Unit::Samples | Unit::Events => grouped(weight),
+    }
+}
+
+/// A weight with its unit.
+pub fn quantity(weight: u64, unit: Unit) -> String {
+    match unit {
+        Unit::Samples => counted(weight, "sample"),
+        Unit::Events => counted(weight, "event"),
+        Unit::Microseconds => duration(weight),
+    }
+}
+
+pub fn unit_name(unit: Unit) -> &'static str {
+    match unit {
+        Unit::Samples => "Samples",
+        Unit::Events => "Events",
+        Unit::Microseconds => "Time",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn digits_are_grouped_in_threes() {
+        let texts = [0, 999, 1_000, 12_345_678].map(grouped);
+        assert_eq!(texts, ["0", "999", "1,000", "12,345,678"]);
+    }
+
+    #[test]
+    fn nearly_all_is_not_rounded_up_to_all() {
+        assert_eq!(percent(99_999, 100_000), "99.9%");
+        assert_eq!(percent(7, 7), "100.0%");
+    }
+}
