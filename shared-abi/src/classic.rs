@@ -1,0 +1,141 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The trace and the ring of 256 traces, laid out as in 2006.
+//!
+//! One side changes this memory while the other reads it, so both reach it as atomic words through
+//! [`Area`] and [`Trace`]; the structures only say which word is which.
+
+use core::mem::{offset_of, size_of};
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// Slots in a ring.
+pub const N_TRACES: usize = 256;
+/// Addresses in a trace.
+pub const MAX_ADDRESSES: usize = 512;
+/// In a classic session, the first address of a trace that was taken in the kernel.
+pub const KERNEL_MARKER: u64 = 1;
+
+/// One sample's stack.
+#[repr(C)]
+pub struct SysprofStackTrace {
+    /// The process id.
+    pub pid: i32,
+    /// 1 if a frame did not fit.
+    pub truncated: i32,
+    /// How many of `addresses` are in use.
+    pub n_addresses: i32,
+    /// Zero.
+    pub padding: u32,
+    /// The instruction pointer, then return addresses, innermost first.
+    pub addresses: [u64; MAX_ADDRESSES],
+}
+
+/// A ring of traces. It starts on a page boundary.
+#[repr(C)]
+pub struct SysprofMmapArea {
+    /// The next slot to be written.
+    pub head: u32,
+    /// Zero.
+    pub padding: u32,
+    /// The slots.
+    pub traces: [SysprofStackTrace; N_TRACES],
+}
+
+const _: () = {
+    assert!(
+        cfg!(target_endian = "little"),
+        "the views put a word's first field in its low half"
+    );
+    assert!(size_of::<SysprofStackTrace>() == 4112);
+    assert!(offset_of!(SysprofStackTrace, pid) == 0);
+    assert!(offset_of!(SysprofStackTrace, truncated) == 4);
+    assert!(offset_of!(SysprofStackTrace, n_addresses) == 8);
+    assert!(offset_of!(SysprofStackTrace, addresses) == 16);
+    assert!(size_of::<SysprofMmapArea>() == 1_052_680);
+    assert!(offset_of!(SysprofMmapArea, head) == 0);
+    assert!(offset_of!(SysprofMmapArea, traces) == 8);
+};
+
+/// The size of a [`SysprofStackTrace`] in words.
+pub const TRACE_WORDS: usize = size_of::<SysprofStackTrace>() / 8;
+/// The size of a [`SysprofMmapArea`] in words.
+pub const AREA_WORDS: usize = size_of::<SysprofMmapArea>() / 8;
+
+/// A view of a [`SysprofMmapArea`].
+#[derive(Clone, Copy)]
+pub struct Area<'a>(&'a [AtomicU64; AREA_WORDS]);
+
+impl<'a> Area<'a> {
+    /// The area at the start of `words`, if they are enough.
+    #[inline]
+    pub fn new(words: &'a [AtomicU64]) -> Option<Self> {
+        words.first_chunk().map(Self)
+    }
+
+    /// The word that holds `head`.
+    #[inline]
+    pub fn head(self) -> &'a AtomicU64 {
+        &self.0[0]
+    }
+
+    /// The slot for the trace with this number, counting from the session's first.
+    #[inline]
+    pub fn trace(self, number: u64) -> Trace<'a> {
+        let start = 1 + (number as usize % N_TRACES) * TRACE_WORDS;
+        Trace(&self.0[start..start + TRACE_WORDS])
+    }
+}
+
+/// A view of a [`SysprofStackTrace`].
+#[derive(Clone, Copy)]
+pub struct Trace<'a>(&'a [AtomicU64]);
+
+impl<'a> Trace<'a> {
+    /// The trace at the start of `words`, if they are enough.
+    #[inline]
+    pub fn new(words: &'a [AtomicU64]) -> Option<Self> {
+        words.get(..TRACE_WORDS).map(Self)
+    }
+
+    /// The process id.
+    #[inline]
+    pub fn pid(self) -> i32 {
+        self.0[0].load(Relaxed) as i32
+    }
+
+    /// Whether a frame did not fit.
+    #[inline]
+    pub fn truncated(self) -> bool {
+        self.0[0].load(Relaxed) >> 32 != 0
+    }
+
+    /// The addresses that are in use.
+    #[inline]
+    pub fn addresses(self) -> &'a [AtomicU64] {
+        &self.room()[..(self.0[1].load(Relaxed) as usize).min(MAX_ADDRESSES)]
+    }
+
+    /// All of `addresses`, for the writer to fill.
+    #[inline]
+    pub fn room(self) -> &'a [AtomicU64] {
+        &self.0[2..]
+    }
+
+    /// Sets the fields in front of the addresses.
+    #[inline]
+    pub fn set_header(self, pid: i32, truncated: bool, n_addresses: usize) {
+        self.0[0].store(
+            u64::from(pid as u32) | (u64::from(truncated) << 32),
+            Relaxed,
+        );
+        self.0[1].store(n_addresses as u64, Relaxed);
+    }
+
+    /// Makes this trace equal to `other`, but for the addresses that are not in use.
+    pub fn copy_from(self, other: Trace<'_>) {
+        for (to, from) in self.room().iter().zip(other.addresses()) {
+            to.store(from.load(Relaxed), Relaxed);
+        }
+        self.set_header(other.pid(), other.truncated(), other.addresses().len());
+    }
+}

@@ -1,0 +1,120 @@
+//! The ring protocol under every interleaving and memory order that loom can produce, on a ring
+//! small enough for the writer to lap the reader.
+
+use std::sync::atomic::Ordering;
+
+use loom::sync::atomic::{fence, AtomicU64};
+use loom::sync::Arc;
+use sysprof_abi::protocol::{Claim, Cursor, Shared, Word};
+
+#[derive(Default)]
+struct Cell<const FENCED: bool>(AtomicU64);
+
+impl<const FENCED: bool> Word for Cell<FENCED> {
+    fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    fn set(&self, value: u64) {
+        self.0.store(value, Ordering::Relaxed);
+    }
+
+    fn fence(order: Ordering) {
+        if FENCED {
+            fence(order);
+        }
+    }
+}
+
+/// Two slots of one word, and one word of payload: the payload is lapped before the slot is.
+#[derive(Default)]
+struct Tiny<const FENCED: bool> {
+    head: Cell<FENCED>,
+    produced: Cell<FENCED>,
+    reserved: Cell<FENCED>,
+    sequences: [Cell<FENCED>; 2],
+    slots: [Cell<FENCED>; 2],
+    payload: Cell<FENCED>,
+}
+
+impl<const FENCED: bool> Shared for Tiny<FENCED> {
+    type Word = Cell<FENCED>;
+    const SLOTS: u64 = 2;
+
+    fn head(&self) -> &Self::Word {
+        &self.head
+    }
+
+    fn produced(&self) -> &Self::Word {
+        &self.produced
+    }
+
+    fn sequence(&self, number: u64) -> &Self::Word {
+        &self.sequences[number as usize % 2]
+    }
+
+    fn reserved(&self) -> &Self::Word {
+        &self.reserved
+    }
+
+    fn capacity(&self) -> u64 {
+        8
+    }
+}
+
+/// Reads one trace if there is one, and returns whether it was delivered.
+fn read<const F: bool>(ring: &Tiny<F>, cursor: &mut Cursor, with_payload: bool) -> Option<bool> {
+    let number = cursor.peek(ring)?;
+    let slot = ring.slots[number as usize % 2].get();
+    let payload = with_payload.then(|| ring.payload.get());
+    let whole = cursor.confirm(ring, with_payload.then_some(number * 8));
+    assert!(
+        !whole || (slot == 100 + number && payload.is_none_or(|word| word == slot)),
+        "torn"
+    );
+    Some(whole)
+}
+
+fn check<const FENCED: bool>(traces: u64, with_payload: bool) {
+    loom::model(move || {
+        let ring = Arc::new(Tiny::<FENCED>::default());
+        let shared = ring.clone();
+        let reader = loom::thread::spawn(move || {
+            let mut cursor = Cursor::default();
+            let delivered =
+                (0..2).filter(|_| read(&shared, &mut cursor, with_payload) == Some(true));
+            (delivered.count() as u64, cursor)
+        });
+        for _ in 0..traces {
+            let claim = Claim::new(&*ring, if with_payload { 8 } else { 0 });
+            ring.slots[claim.number as usize % 2].set(100 + claim.number);
+            if with_payload {
+                ring.payload.set(100 + claim.number);
+            }
+            claim.publish(&*ring);
+        }
+        let (mut delivered, mut cursor) = reader.join().unwrap();
+        while let Some(whole) = read(&ring, &mut cursor, with_payload) {
+            delivered += u64::from(whole);
+        }
+        assert_eq!(delivered + cursor.lost, traces);
+        assert!(delivered >= 1, "the newest trace is always there");
+        assert_eq!(ring.head.get(), traces % 2);
+    });
+}
+
+#[test]
+fn a_lapped_slot_is_counted_and_never_delivered() {
+    check::<true>(3, false);
+}
+
+#[test]
+fn a_lapped_payload_is_counted_and_never_delivered() {
+    check::<true>(2, true);
+}
+
+#[test]
+#[should_panic = "torn"]
+fn the_model_finds_a_torn_trace_once_the_fences_are_taken_out() {
+    check::<false>(3, false);
+}
