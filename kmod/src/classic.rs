@@ -1,0 +1,176 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The classic ring: every CPU's timer writes into one `SysprofMmapArea`.
+
+use core::sync::atomic::{fence, AtomicBool, AtomicU64, Ordering::*};
+
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+use crate::abi::{Area, Trace, AREA_WORDS, END_FULL, KERNEL_MARKER, N_TRACES, TRACE_WORDS};
+use crate::limits::Share;
+use crate::rings::{user_regs, WINDOW_WORDS};
+use crate::sampler::{self, PerCpuCounters};
+use crate::sys::context::Context;
+use crate::sys::counter::{Attr, Callback, Handler, Overflow};
+use crate::sys::pages::{Page, Pages};
+use crate::sys::spinlock::RawSpinLock;
+use crate::sys::target::Namespace;
+use crate::sys::{hotplug, waker::Waker};
+use crate::walk::Stack;
+use crate::{abi, pace};
+
+/// Each CPU walks into a trace of its own, so that the lock is held only for the copy.
+const SCRATCH_WORDS: usize = TRACE_WORDS + WINDOW_WORDS;
+
+/// Whether a file has news for `poll`.
+pub(crate) struct Signal {
+    raised: AtomicBool,
+    pub(crate) waker: Waker,
+}
+
+impl Signal {
+    /// Safe in any context.
+    pub(crate) fn raise(&self) {
+        self.raised.store(true, Release);
+        self.waker.wake();
+    }
+
+    /// The exchange orders this before the reader's next look at the rings.
+    pub(crate) fn clear(&self) {
+        self.raised.swap(false, AcqRel);
+    }
+
+    pub(crate) fn is_raised(&self) -> bool {
+        self.raised.load(Acquire)
+    }
+}
+
+pub(crate) struct ClassicRing {
+    pub(crate) signal: Arc<Signal>,
+    pub(crate) namespace: Namespace,
+    area: Pages,
+    scratch: Pages,
+    /// Held to change `area` or `produced`.
+    lock: RawSpinLock,
+    produced: AtomicU64,
+    throttled: AtomicU64,
+    period: u64,
+    _memory: Share,
+}
+
+/// The timers of a classic session. Sampling ends when this is dropped.
+pub(crate) struct ClassicSampler {
+    _counters: PerCpuCounters<ClassicRing>,
+    _rate: Share,
+}
+
+impl ClassicRing {
+    /// Makes a ring for the calling process and starts sampling into it.
+    pub(crate) fn start() -> Result<(Arc<Callback<Self>>, ClassicSampler)> {
+        let rate = crate::classic_rate();
+        let scratch_bytes = hotplug::cpu_limit() * SCRATCH_WORDS * 8;
+        let signal = Signal {
+            raised: AtomicBool::new(false),
+            waker: Waker::new()?,
+        };
+        let ring = Callback::new(Self {
+            _memory: Share::memory((AREA_WORDS * 8 + scratch_bytes) as u64)?,
+            signal: Arc::new(signal, GFP_KERNEL)?,
+            namespace: Namespace::current()?,
+            area: Pages::new(AREA_WORDS * 8)?,
+            scratch: Pages::new(scratch_bytes)?,
+            lock: RawSpinLock::new()?,
+            produced: AtomicU64::new(0),
+            throttled: AtomicU64::new(0),
+            period: pace::SECOND.checked_div(rate).ok_or(EINVAL)?,
+        })?;
+        // A timer's handler never runs in an NMI, which the spinlock relies on.
+        let timer = Attr {
+            kind: abi::KIND_SOFTWARE,
+            config: sampler::CPU_CLOCK,
+            period: ring.period,
+            ..Attr::default()
+        };
+        let sampler = ClassicSampler {
+            _rate: Share::rate(rate)?,
+            _counters: PerCpuCounters::start(timer, ring.clone(), |_| true)?,
+        };
+        Ok((ring, sampler))
+    }
+
+    pub(crate) fn page(&self, index: usize) -> Option<Page<'_>> {
+        self.area.page(index)
+    }
+
+    pub(crate) fn produced(&self) -> u64 {
+        self.produced.load(Relaxed)
+    }
+
+    pub(crate) fn throttled(&self) -> u64 {
+        self.throttled.load(Relaxed)
+    }
+
+    /// Copies the oldest trace that is still there and not before `next`, and moves `next` past it.
+    pub(crate) fn take(&self, next: &AtomicU64, into: Trace<'_>) -> Option<()> {
+        let area = Area::new(self.area.words())?;
+        self.lock.with(|| {
+            let produced = self.produced();
+            let number = next
+                .load(Relaxed)
+                .max(produced.saturating_sub(N_TRACES as u64));
+            (number < produced).then(|| {
+                into.copy_from(area.trace(number));
+                next.store(number + 1, Relaxed);
+            })
+        })
+    }
+
+    /// Interrupt context.
+    fn sample(&self, context: &Context, in_kernel: bool) -> Option<()> {
+        let task = context.task(&self.namespace);
+        if task.pid <= 0 {
+            return None;
+        }
+        let scratch = self
+            .scratch
+            .words()
+            .chunks_exact(SCRATCH_WORDS)
+            .nth(context.cpu())?;
+        let trace = Trace::new(scratch)?;
+        let (marker, room) = trace.room().split_at_checked(usize::from(in_kernel))?;
+        marker
+            .iter()
+            .for_each(|word| word.store(KERNEL_MARKER, Relaxed));
+        let window = scratch.get(TRACE_WORDS..)?;
+        let stack = Stack::new(0, &[], window, |address, into| {
+            context.read_user(address, into)
+        });
+        let walked = user_regs(&task).map(|regs| stack.walk(&regs, room));
+        let (count, end) = walked.unwrap_or_default();
+        trace.set_header(task.pid, end == END_FULL, marker.len() + count);
+
+        let area = Area::new(self.area.words())?;
+        self.lock.with(|| {
+            let number = self.produced();
+            area.trace(number).copy_from(trace);
+            let produced = number.wrapping_add(1);
+            self.produced.store(produced, Relaxed);
+            // A reader that sees the new head sees the whole slot.
+            fence(Release);
+            area.head().store(produced % N_TRACES as u64, Relaxed);
+        });
+        self.signal.raise();
+        Some(())
+    }
+}
+
+impl Handler for ClassicRing {
+    fn overflow(&self, context: &Context, overflow: &Overflow) {
+        let began = context.now();
+        self.sample(context, overflow.in_kernel);
+        if pace::schedule(context, overflow, self.period, began) || overflow.throttled {
+            self.throttled.fetch_add(1, Relaxed);
+        }
+    }
+}

@@ -1,0 +1,66 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Turns a read into the page cache into a trace that names the file.
+
+use kernel::page::PAGE_SIZE;
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+use crate::abi::{SysprofSample, SAMPLE_IN_KERNEL};
+use crate::hook::Hook;
+use crate::rings::{Cause, MAX_NAME_BYTES};
+use crate::sys::context::Context;
+use crate::sys::counter::Callback;
+use crate::sys::readahead::{FileRead, Listener};
+
+/// Bounds the time spent on one read. Readahead windows are far smaller.
+const MAX_PAGES: u64 = 1 << 16;
+
+pub(crate) struct FileReads {
+    pub(crate) hook: Arc<Callback<Hook>>,
+    /// Tracepoints fire for every task. The targets, and what inherits from them, are told by an
+    /// idle counter with this hook.
+    pub(crate) only_followed: bool,
+}
+
+impl Listener for FileReads {
+    fn file_read(&self, read: &FileRead) {
+        let is_target = !self.only_followed || self.hook.follows_current();
+        if read.repeated || !is_target || !self.hook.rings.wants_current() {
+            return;
+        }
+        let page_bytes = PAGE_SIZE as u64;
+        let end = read.first_page.saturating_add(read.n_pages.min(MAX_PAGES));
+        let pages = read.first_page..end.min(read.file_bytes.div_ceil(page_bytes));
+        let mut missing = pages.filter(|&page| !read.is_cached(page));
+        let Some(first) = missing.next() else {
+            return;
+        };
+        let weight = (1 + missing.count() as u64) * page_bytes;
+
+        // The filesystem's locks may be held, so this must not wait for memory. Without a buffer the
+        // file is still known by its inode.
+        let mut buffer = KVec::from_elem(0, MAX_NAME_BYTES, GFP_NOWAIT).unwrap_or_default();
+        let name = read.path(&mut buffer).unwrap_or_default();
+        Context::enter(|context| {
+            let sample = SysprofSample {
+                time: context.now(),
+                event: self.hook.event,
+                weight,
+                data_address: first.saturating_mul(page_bytes),
+                device: read.device,
+                inode: read.number,
+                flags: SAMPLE_IN_KERNEL,
+                ..SysprofSample::default()
+            };
+            self.hook.rings.record(
+                context,
+                Cause {
+                    sample,
+                    overflow: None,
+                    name,
+                },
+            );
+        });
+    }
+}

@@ -1,0 +1,57 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What all sessions together may take: open files, samples a second, and memory.
+
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use kernel::prelude::*;
+
+use crate::abi::{MAX_SESSIONS, MAX_TOTAL_RATE};
+use crate::sys::{access, pages};
+
+static SESSIONS: AtomicU64 = AtomicU64::new(0);
+static RATE: AtomicU64 = AtomicU64::new(0);
+static MEMORY: AtomicU64 = AtomicU64::new(0);
+
+/// A part of one of the totals, given back on drop.
+pub(crate) struct Share {
+    total: &'static AtomicU64,
+    amount: u64,
+}
+
+impl Share {
+    fn take(total: &'static AtomicU64, amount: u64, limit: u64) -> Option<Self> {
+        let grow = |used: u64| used.checked_add(amount).filter(|&sum| sum <= limit);
+        total
+            .fetch_update(Relaxed, Relaxed, grow)
+            .ok()
+            .map(|_| Self { total, amount })
+    }
+
+    /// Admits the calling process to a new session.
+    pub(crate) fn session() -> Result<Self> {
+        if !access::may_profile() {
+            return Err(EPERM);
+        }
+        Self::take(&SESSIONS, 1, MAX_SESSIONS).ok_or(EBUSY)
+    }
+
+    pub(crate) fn rate(samples_a_second: u64) -> Result<Self> {
+        Self::take(&RATE, samples_a_second, MAX_TOTAL_RATE).ok_or(EDQUOT)
+    }
+
+    pub(crate) fn memory(bytes: u64) -> Result<Self> {
+        Self::take(&MEMORY, bytes, pages::total_memory() / 4).ok_or(ENOMEM)
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.amount, Relaxed);
+    }
+}
+
+/// The samples a second that all running sessions ask of each CPU.
+pub(crate) fn total_rate() -> u64 {
+    RATE.load(Relaxed)
+}

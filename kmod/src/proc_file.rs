@@ -1,0 +1,64 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `/proc/sysprof-trace`: a classic session that hands out one trace per `read`.
+
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use kernel::prelude::*;
+use kernel::sync::Arc;
+use kernel::uaccess::UserSliceWriter;
+
+use crate::abi::{Trace, TRACE_WORDS};
+use crate::classic::{ClassicRing, ClassicSampler};
+use crate::limits::Share;
+use crate::sys::counter::Callback;
+use crate::sys::device::Readable;
+use crate::sys::waker::Waker;
+
+pub(crate) struct ProcSession {
+    _sampler: ClassicSampler,
+    ring: Arc<Callback<ClassicRing>>,
+    /// The number of the next trace to hand out.
+    next: AtomicU64,
+    _admission: Share,
+}
+
+impl Readable for ProcSession {
+    fn open() -> Result<Pin<KBox<Self>>> {
+        let _admission = Share::session()?;
+        let (ring, _sampler) = ClassicRing::start()?;
+        Ok(KBox::pin(
+            Self {
+                _sampler,
+                ring,
+                next: AtomicU64::new(0),
+                _admission,
+            },
+            GFP_KERNEL,
+        )?)
+    }
+
+    fn read(&self, mut buffer: UserSliceWriter) -> Result<usize> {
+        if buffer.len() < TRACE_WORDS * 8 {
+            return Err(EMSGSIZE);
+        }
+        let mut words = KVec::with_capacity(TRACE_WORDS, GFP_KERNEL)?;
+        for _ in 0..TRACE_WORDS {
+            words.push(AtomicU64::new(0), GFP_KERNEL)?;
+        }
+        let trace = Trace::new(&words).ok_or(EINVAL)?;
+        self.ring.take(&self.next, trace).ok_or(EAGAIN)?;
+        for word in &words {
+            buffer.write(&word.load(Relaxed))?;
+        }
+        Ok(TRACE_WORDS * 8)
+    }
+
+    fn waker(&self) -> &Waker {
+        &self.ring.signal.waker
+    }
+
+    fn is_ready(&self) -> bool {
+        self.next.load(Relaxed) < self.ring.produced()
+    }
+}

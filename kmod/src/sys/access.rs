@@ -1,0 +1,29 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the calling process may do, and the argument that it passes in.
+
+use kernel::prelude::*;
+use kernel::transmute::{AsBytes, FromBytes};
+
+use crate::abi::SysprofConfig;
+
+unsafe extern "C" {
+    safe fn sysprof_perfmon_capable() -> bool;
+    safe fn sysprof_perf_allow_kernel() -> c_int;
+    safe fn sysprof_locked_down() -> c_int;
+}
+
+/// Whether the caller has `CAP_PERFMON` or `CAP_SYS_ADMIN` in the first user namespace.
+pub(crate) fn may_profile() -> bool {
+    sysprof_perfmon_capable()
+}
+
+/// Whether the caller may learn kernel addresses.
+pub(crate) fn may_see_kernel() -> bool {
+    sysprof_perf_allow_kernel() == 0 && sysprof_locked_down() == 0
+}
+
+// SAFETY: The structure holds only integers, for which any bytes are valid.
+unsafe impl FromBytes for SysprofConfig {}
+// SAFETY: It has no padding (the ABI's tests compile it with `-Wpadded`) and no kernel pointers.
+unsafe impl AsBytes for SysprofConfig {}

@@ -1,0 +1,97 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The CPU and the task at the moment of a sample.
+
+use core::marker::PhantomData;
+use core::mem::MaybeUninit;
+use core::sync::atomic::AtomicU64;
+
+use kernel::prelude::*;
+
+use super::target::Namespace;
+
+unsafe extern "C" {
+    fn sysprof_current_task(namespace: *mut c_void, out: *mut Task);
+    safe fn sysprof_now() -> u64;
+    fn sysprof_cpu() -> c_uint;
+    fn sysprof_irq_save() -> usize;
+    fn sysprof_irq_restore(flags: usize);
+    fn sysprof_copy_from_user(to: *mut c_void, from: u64, size: usize) -> usize;
+}
+
+/// `struct sysprof_task`. The registers mean something only for a user task outside `execve`.
+#[repr(C)]
+pub(crate) struct Task {
+    pub(crate) ip: u64,
+    pub(crate) sp: u64,
+    pub(crate) bp: u64,
+    pub(crate) bx: u64,
+    /// The main thread's first stack pointer.
+    pub(crate) start_stack: u64,
+    /// The thread pointer.
+    pub(crate) fs_base: u64,
+    /// 0 for the idle task and for tasks outside the namespace.
+    pub(crate) pid: i32,
+    pub(crate) tid: i32,
+    pub(crate) is_user_task: bool,
+    pub(crate) in_execve: bool,
+    pub(crate) is_64_bit: bool,
+    pub(crate) in_syscall: bool,
+}
+
+/// Proof that interrupts are off, so that the code stays on its CPU and only an NMI can come
+/// between. Whoever has one must not sleep, allocate or panic.
+pub(crate) struct Context(PhantomData<*mut ()>);
+
+impl Context {
+    /// # Safety
+    ///
+    /// Interrupts stay off for as long as the value lives.
+    pub(super) unsafe fn assume() -> Self {
+        Self(PhantomData)
+    }
+
+    pub(crate) fn enter<R>(section: impl FnOnce(&Self) -> R) -> R {
+        // SAFETY: The flags are restored below.
+        let flags = unsafe { sysprof_irq_save() };
+        // SAFETY: Interrupts are off until after the value's last use.
+        let result = section(&unsafe { Self::assume() });
+        // SAFETY: These are the flags that were saved above.
+        unsafe { sysprof_irq_restore(flags) };
+        result
+    }
+
+    pub(crate) fn cpu(&self) -> usize {
+        // SAFETY: With interrupts off, the task cannot move.
+        unsafe { sysprof_cpu() as usize }
+    }
+
+    /// `CLOCK_MONOTONIC` in nanoseconds.
+    pub(crate) fn now(&self) -> u64 {
+        sysprof_now()
+    }
+
+    /// The running task, with the ids that it has in `namespace`.
+    #[inline]
+    pub(crate) fn task(&self, namespace: &Namespace) -> Task {
+        let mut task = MaybeUninit::uninit();
+        // SAFETY: The namespace is alive, and the call fills in every field of `task`. Only the
+        // task itself changes its `mm`, and it is not running anything else now.
+        unsafe {
+            sysprof_current_task(namespace.as_ptr(), task.as_mut_ptr());
+            task.assume_init()
+        }
+    }
+
+    /// Copies the running task's memory up to the first page that is not present, and returns the
+    /// number of whole words that it got.
+    #[inline]
+    pub(crate) fn read_user(&self, address: u64, into: &[AtomicU64]) -> usize {
+        let size = size_of_val(into);
+        // SAFETY: `into` has `size` bytes that may be written through a shared reference. The copy
+        // checks the user address, and neither faults pages in nor sleeps.
+        let left =
+            unsafe { sysprof_copy_from_user(into.as_ptr().cast_mut().cast(), address, size) };
+        size.saturating_sub(left) / 8
+    }
+}

@@ -1,0 +1,174 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Perf's in-kernel counters, with an overflow handler of our own.
+
+use core::ops::Deref;
+use core::ptr;
+use core::sync::atomic::AtomicU64;
+
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+use super::context::Context;
+use super::target::Thread;
+use super::Handle;
+
+unsafe extern "C" {
+    fn sysprof_counter_new(
+        attr: &Attr,
+        cpu: c_int,
+        task: *mut c_void,
+        callback: *const c_void,
+    ) -> *mut c_void;
+    fn sysprof_counter_free(event: *mut c_void);
+    fn sysprof_counter_set_period(event: *mut c_void, nanoseconds: u64);
+    safe fn sysprof_current_has_counter(callback: *const c_void) -> bool;
+    fn sysprof_kernel_stack(regs: *mut c_void, out: *mut u64, room: usize) -> usize;
+}
+
+/// `struct sysprof_counter_attr`: the fields of `perf_event_attr` that vary.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Attr {
+    pub(crate) config: u64,
+    pub(crate) period: u64,
+    pub(crate) kind: u32,
+    pub(crate) is_frequency: bool,
+    pub(crate) inherit: bool,
+    pub(crate) on_exec: bool,
+}
+
+/// `struct sysprof_overflow`.
+///
+/// # Invariants
+///
+/// `event` and `regs` are the arguments of the overflow handler that is running.
+#[repr(C)]
+pub(crate) struct Overflow {
+    event: *mut c_void,
+    regs: *mut c_void,
+    pub(crate) period: u64,
+    pub(crate) address: u64,
+    pub(crate) in_kernel: bool,
+    /// Perf has stopped the counter until the next tick.
+    pub(crate) throttled: bool,
+}
+
+impl Overflow {
+    /// Sets the time to a clock's next overflow.
+    pub(crate) fn set_interval(&self, nanoseconds: u64) {
+        // SAFETY: The event is alive by the invariant, and only its own CPU uses this field now.
+        unsafe { sysprof_counter_set_period(self.event, nanoseconds) };
+    }
+
+    /// Writes the interrupted kernel stack, innermost first, and returns its length.
+    pub(crate) fn kernel_stack(&self, out: &[AtomicU64]) -> usize {
+        if !self.in_kernel || out.is_empty() {
+            return 0;
+        }
+        // SAFETY: The registers are alive by the invariant and are the kernel's. `out` has room for
+        // at least the one word that is always written, and may be written when shared.
+        unsafe { sysprof_kernel_stack(self.regs, out.as_ptr().cast_mut().cast(), out.len()) }
+    }
+}
+
+pub(crate) trait Handler: Send + Sync + 'static {
+    /// Runs with interrupts off: in an NMI for a hardware event, and under the scheduler's locks
+    /// for a context switch.
+    fn overflow(&self, context: &Context, overflow: &Overflow);
+}
+
+/// A handler behind the function pointer that C expects as `struct sysprof_callback`.
+#[repr(C)]
+pub(crate) struct Callback<H> {
+    overflow: unsafe extern "C" fn(*const c_void, *const c_void),
+    handler: H,
+}
+
+impl<H: Handler> Callback<H> {
+    pub(crate) fn new(handler: H) -> Result<Arc<Self>> {
+        Ok(Arc::new(
+            Self {
+                overflow: Self::overflow,
+                handler,
+            },
+            GFP_KERNEL,
+        )?)
+    }
+
+    /// Whether the running task has an enabled counter with this callback, its own or inherited.
+    pub(crate) fn follows_current(&self) -> bool {
+        sysprof_current_has_counter(ptr::from_ref(self).cast())
+    }
+
+    /// # Safety
+    ///
+    /// Only for perf's overflow handler to call, with a live `Self` and `Overflow`.
+    unsafe extern "C" fn overflow(this: *const c_void, overflow: *const c_void) {
+        // SAFETY: The caller vouches for both.
+        let (this, overflow) = unsafe { (&*this.cast::<Self>(), &*overflow.cast::<Overflow>()) };
+        // SAFETY: Perf runs overflow handlers with interrupts off.
+        this.handler
+            .overflow(&unsafe { Context::assume() }, overflow);
+    }
+}
+
+impl<H> Deref for Callback<H> {
+    type Target = H;
+
+    fn deref(&self) -> &H {
+        &self.handler
+    }
+}
+
+/// A running counter.
+///
+/// # Invariants
+///
+/// `event` is a kernel counter that this value owns, and its context is `_callback`. So no call of
+/// the handler outlives the handler, or whatever it holds.
+pub(crate) struct Counter<H> {
+    event: Handle,
+    _callback: Arc<Callback<H>>,
+}
+
+impl<H: Handler> Counter<H> {
+    /// Counts on one CPU. Fails with `ENODEV` if that is offline.
+    pub(crate) fn on_cpu(attr: &Attr, cpu: usize, callback: &Arc<Callback<H>>) -> Result<Self> {
+        Self::new(attr, c_int::try_from(cpu)?, None, callback)
+    }
+
+    /// Counts for one thread. Fails with `ESRCH` if that has ended.
+    pub(crate) fn on_thread(
+        attr: &Attr,
+        thread: &Thread,
+        callback: &Arc<Callback<H>>,
+    ) -> Result<Self> {
+        Self::new(attr, -1, Some(thread), callback)
+    }
+
+    fn new(
+        attr: &Attr,
+        cpu: c_int,
+        thread: Option<&Thread>,
+        callback: &Arc<Callback<H>>,
+    ) -> Result<Self> {
+        let task = thread.map_or(ptr::null_mut(), |thread| thread.0.as_ptr());
+        // SAFETY: The task is null or alive, perf checks the CPU's number, and the callback is kept
+        // alive below.
+        let event = unsafe { sysprof_counter_new(attr, cpu, task, Arc::as_ptr(callback).cast()) };
+        // INVARIANT: `Handle::new` refuses an error.
+        Ok(Self {
+            event: Handle::new(event, EINVAL)?,
+            _callback: callback.clone(),
+        })
+    }
+}
+
+impl<H> Drop for Counter<H> {
+    fn drop(&mut self) {
+        // SAFETY: The event is ours by the invariant. Perf removes it and its inherited copies on
+        // the CPUs where they run, with interrupts off, so no handler is running afterwards.
+        unsafe { sysprof_counter_free(self.event.as_ptr()) };
+    }
+}

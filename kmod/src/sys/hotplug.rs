@@ -1,0 +1,105 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Tells a sampler of CPUs that come online.
+//!
+//! The news arrives from a work queue, not from the hotplug callback itself: creating a software
+//! counter takes the hotplug lock, which is held for writing then. CPUs that go offline need no
+//! news, because perf detaches their counters.
+
+use core::sync::atomic::{AtomicI32, Ordering::Relaxed};
+
+use kernel::error::to_result;
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+use super::Handle;
+
+type Online = unsafe extern "C" fn(*const c_void, c_uint);
+
+unsafe extern "C" {
+    safe fn sysprof_hotplug_setup() -> c_int;
+    fn sysprof_hotplug_remove(state: c_int);
+    fn sysprof_hotplug_watch(state: c_int, online: Online, data: *const c_void) -> *mut c_void;
+    fn sysprof_hotplug_unwatch(watch: *mut c_void);
+    safe fn sysprof_cpu_possible(cpu: c_uint) -> bool;
+}
+
+/// One more than the highest CPU number that this machine can have.
+pub(crate) fn cpu_limit() -> usize {
+    kernel::cpu::nr_cpu_ids() as usize
+}
+
+pub(crate) fn is_possible(cpu: usize) -> bool {
+    c_uint::try_from(cpu).is_ok_and(|cpu| sysprof_cpu_possible(cpu))
+}
+
+/// The number of the module's hotplug state, or 0 while there is none.
+static STATE: AtomicI32 = AtomicI32::new(0);
+
+/// The module's hotplug state. It has to outlive the files, and so every [`Watch`].
+pub(crate) struct State(());
+
+impl State {
+    pub(crate) fn new() -> Result<Self> {
+        let state = sysprof_hotplug_setup();
+        to_result(state)?;
+        STATE.store(state, Relaxed);
+        Ok(Self(()))
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        // SAFETY: `new` set this state up. Watches belong to open files, which hold the module.
+        unsafe { sysprof_hotplug_remove(STATE.swap(0, Relaxed)) };
+    }
+}
+
+pub(crate) trait Listener: Send + Sync + 'static {
+    /// May sleep. The CPU may be offline again already.
+    fn online(&self, cpu: usize);
+}
+
+/// # Invariants
+///
+/// `watch` is from `sysprof_hotplug_watch`, owned by this value, and its data is `listener`.
+pub(crate) struct Watch<L> {
+    watch: Handle,
+    listener: Arc<L>,
+}
+
+impl<L: Listener> Watch<L> {
+    pub(crate) fn new(listener: Arc<L>) -> Result<Self> {
+        let state = STATE.load(Relaxed);
+        if state == 0 {
+            return Err(ENODEV);
+        }
+        // SAFETY: The state is set up, and the listener is kept alive below.
+        let watch =
+            unsafe { sysprof_hotplug_watch(state, Self::online, Arc::as_ptr(&listener).cast()) };
+        // INVARIANT: `Handle::new` refuses an error.
+        Ok(Self {
+            watch: Handle::new(watch, ENOMEM)?,
+            listener,
+        })
+    }
+
+    pub(crate) fn listener(&self) -> &L {
+        &self.listener
+    }
+
+    /// # Safety
+    ///
+    /// `listener` is a live `L`.
+    unsafe extern "C" fn online(listener: *const c_void, cpu: c_uint) {
+        // SAFETY: The caller vouches for it.
+        unsafe { &*listener.cast::<L>() }.online(cpu as usize);
+    }
+}
+
+impl<L> Drop for Watch<L> {
+    fn drop(&mut self) {
+        // SAFETY: The watch is ours by the invariant. This waits for news that is being delivered.
+        unsafe { sysprof_hotplug_unwatch(self.watch.as_ptr()) };
+    }
+}

@@ -1,0 +1,124 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The tracepoints that every read of a file into the page cache passes, but for a lone fault's.
+
+use core::ptr;
+
+use kernel::error::to_result;
+use kernel::prelude::*;
+
+/// The length of `sysprof_tracepoints`.
+const N_TRACEPOINTS: c_uint = 2;
+
+unsafe extern "C" {
+    fn sysprof_probe_register(which: c_uint, probe: *const c_void) -> c_int;
+    fn sysprof_probe_unregister(which: c_uint, probe: *const c_void);
+    safe fn sysprof_probe_synchronize();
+    fn sysprof_page_cached(inode: *mut c_void, index: u64) -> bool;
+    fn sysprof_inode_path(inode: *mut c_void, buffer: *mut u8, size: c_int) -> c_long;
+}
+
+/// `struct sysprof_file_read`: pages that the kernel is about to read, unless it has them.
+///
+/// # Invariants
+///
+/// `inode` is the argument of the probe that is running.
+#[repr(C)]
+pub(crate) struct FileRead {
+    inode: *mut c_void,
+    pub(crate) first_page: u64,
+    pub(crate) n_pages: u64,
+    pub(crate) file_bytes: u64,
+    pub(crate) device: u64,
+    pub(crate) number: u64,
+    /// The same pages will be announced again.
+    pub(crate) repeated: bool,
+    may_sleep: bool,
+}
+
+impl FileRead {
+    pub(crate) fn is_cached(&self, page: u64) -> bool {
+        // SAFETY: The inode is alive by the invariant.
+        unsafe { sysprof_page_cached(self.inode, page) }
+    }
+
+    /// The file's path from the root of its filesystem, if it has one that fits. May sleep.
+    pub(crate) fn path<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+        let size = c_int::try_from(buffer.len())
+            .ok()
+            .filter(|_| self.may_sleep)?;
+        // SAFETY: The inode is alive by the invariant, and the buffer has `size` bytes.
+        let start = unsafe { sysprof_inode_path(self.inode, buffer.as_mut_ptr(), size) };
+        // The last byte is the NUL.
+        buffer.get(usize::try_from(start).ok()?..buffer.len().checked_sub(1)?)
+    }
+}
+
+pub(crate) trait Listener: Send + Sync + 'static {
+    /// Runs in the reading task, possibly with the filesystem's locks held.
+    fn file_read(&self, read: &FileRead);
+}
+
+/// A listener behind the function pointer that C expects as `struct sysprof_probe`.
+#[repr(C)]
+struct Callback<L> {
+    file_read: unsafe extern "C" fn(*const c_void, *const c_void),
+    listener: L,
+}
+
+/// # Invariants
+///
+/// `callback` is the data of our probes on the first `registered` tracepoints.
+pub(crate) struct Probe<L> {
+    callback: KBox<Callback<L>>,
+    registered: c_uint,
+}
+
+impl<L: Listener> Probe<L> {
+    pub(crate) fn new(listener: L) -> Result<Self> {
+        let callback = KBox::new(
+            Callback {
+                file_read: Self::file_read,
+                listener,
+            },
+            GFP_KERNEL,
+        )?;
+        let mut probe = Self {
+            callback,
+            registered: 0,
+        };
+        while probe.registered < N_TRACEPOINTS {
+            // SAFETY: The index is in range, and the box stays until `drop` has unregistered it.
+            to_result(unsafe { sysprof_probe_register(probe.registered, probe.data()) })?;
+            // INVARIANT: One more is registered.
+            probe.registered += 1;
+        }
+        Ok(probe)
+    }
+
+    /// # Safety
+    ///
+    /// Only for the probes to call, with a live `Callback<L>` and `FileRead`.
+    unsafe extern "C" fn file_read(callback: *const c_void, read: *const c_void) {
+        // SAFETY: The caller vouches for both.
+        let (callback, read) = unsafe { (&*callback.cast::<Callback<L>>(), &*read.cast()) };
+        callback.listener.file_read(read);
+    }
+}
+
+impl<L> Probe<L> {
+    fn data(&self) -> *const c_void {
+        ptr::from_ref(&*self.callback).cast()
+    }
+}
+
+impl<L> Drop for Probe<L> {
+    fn drop(&mut self) {
+        for which in 0..self.registered {
+            // SAFETY: It is registered by the invariant.
+            unsafe { sysprof_probe_unregister(which, self.data()) };
+        }
+        // Probes that are running still use the box.
+        sysprof_probe_synchronize();
+    }
+}

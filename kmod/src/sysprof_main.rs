@@ -1,0 +1,78 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The sysprof kernel module: stack traces for `/dev/sysprof-trace` and `/proc/sysprof-trace`.
+//!
+//! ```text
+//! session, proc_file -> sampler -> classic | hook -> rings -> walk
+//! ```
+//!
+//! Locks, outermost first: a session's `sampler`, a sampler's `counters`, the kernel's hotplug and
+//! perf locks, the classic ring's spinlock. `mmap` and page faults take none of them.
+
+#![deny(unsafe_code)]
+
+#[path = "../../shared-abi/src/abi.rs"]
+#[allow(dead_code, unreachable_pub, reason = "the reader's half is here too")]
+mod abi;
+mod classic;
+mod config;
+mod file_read;
+mod hook;
+mod limits;
+mod pace;
+mod proc_file;
+mod rings;
+mod sampler;
+mod session;
+mod sys;
+mod walk;
+
+use kernel::prelude::*;
+
+use sys::device::{MiscDevice, ProcFile};
+
+const VERSION: &str = "0.1.0";
+const FILE_NAME: &CStr = c"sysprof-trace";
+
+module! {
+    type: Sysprof,
+    name: "sysprof",
+    description: "Stack traces for the sysprof profiler",
+    license: "GPL",
+    params: {
+        rate: u32 {
+            default: 200,
+            description: "Samples a second on each CPU in a classic session",
+        },
+    },
+}
+
+/// Fields are dropped in this order: no file can be opened once the hotplug state is gone.
+struct Sysprof {
+    _device: MiscDevice,
+    _proc_file: ProcFile,
+    _hotplug: sys::hotplug::State,
+}
+
+fn classic_rate() -> u64 {
+    // `value` gives a reference in some kernels and a copy in others.
+    use core::borrow::Borrow;
+    let rate = module_parameters::rate.value();
+    u64::from(*Borrow::<u32>::borrow(&rate))
+}
+
+impl kernel::Module for Sysprof {
+    fn init(_: &'static ThisModule) -> Result<Self> {
+        if !(1..=abi::MAX_RATE).contains(&classic_rate()) {
+            pr_err!("rate must be from 1 to {}\n", abi::MAX_RATE);
+            return Err(EINVAL);
+        }
+        let module = Self {
+            _hotplug: sys::hotplug::State::new()?,
+            _proc_file: ProcFile::register::<proc_file::ProcSession>(FILE_NAME)?,
+            _device: MiscDevice::register::<session::Session>(FILE_NAME)?,
+        };
+        pr_info!("loaded ({})\n", VERSION);
+        Ok(module)
+    }
+}

@@ -1,0 +1,131 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The frame-pointer walk over a user stack. It needs `core` alone, and is tested on the host.
+//!
+//! ```text
+//! higher addresses   | return address |   the caller's frame
+//!              .---> | saved bp       | ---> ..
+//!              |     | locals         |
+//!              |     | return address |   the interrupted function's frame
+//!        bp -> `---- | saved bp       |
+//!        sp ->       | locals         |
+//! ```
+//!
+//! Every value on the stack is the program's to choose, so all arithmetic on them is checked.
+//! This runs in interrupt context: nothing here sleeps, allocates or panics.
+
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::abi::{END_FULL, END_NO_PROGRESS, END_OF_CHAIN, END_UNREADABLE};
+
+/// The user registers of a sampled thread.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct UserRegs {
+    pub(crate) ip: u64,
+    pub(crate) sp: u64,
+    pub(crate) bp: u64,
+    pub(crate) bx: u64,
+    pub(crate) is_32_bit: bool,
+}
+
+/// A user stack, seen through one window at a time: a copy costs far more than a word of it does.
+pub(crate) struct Stack<'a, F> {
+    /// The address of the window's first word, a multiple of 8.
+    base: u64,
+    window: &'a [AtomicU64],
+    scratch: &'a [AtomicU64],
+    /// Fills words from an address on, and returns how many it could read.
+    read: F,
+}
+
+impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
+    /// `window` is what has been copied from `base` on already; later windows go into `scratch`.
+    pub(crate) fn new(
+        base: u64,
+        window: &'a [AtomicU64],
+        scratch: &'a [AtomicU64],
+        read: F,
+    ) -> Self {
+        Self {
+            base,
+            window,
+            scratch,
+            read,
+        }
+    }
+
+    /// The saved frame pointer and the return address at `frame`, each of `SIZE` bytes.
+    #[inline(always)]
+    fn frame_in_window<const SIZE: u64>(&self, frame: u64) -> Option<(u64, u64)> {
+        // A frame below the window wraps to an offset far past its end.
+        let index = (frame.wrapping_sub(self.base) / 8) as usize;
+        if SIZE == 4 && frame % 8 == 0 {
+            let both = self.window.get(index)?.load(Relaxed);
+            return Some((both & 0xffff_ffff, both >> 32));
+        }
+        let second = self.window.get(index + 1)?.load(Relaxed);
+        let first = self.window.get(index)?.load(Relaxed);
+        Some(if SIZE == 4 {
+            (first >> 32, second & 0xffff_ffff)
+        } else {
+            (first, second)
+        })
+    }
+
+    #[inline(always)]
+    fn frame<const SIZE: u64>(&mut self, frame: u64) -> Option<(u64, u64)> {
+        self.frame_in_window::<SIZE>(frame).or_else(|| {
+            self.base = frame & !7;
+            let words = (self.read)(self.base, self.scratch);
+            self.window = self.scratch.get(..words)?;
+            self.frame_in_window::<SIZE>(frame)
+        })
+    }
+
+    /// Writes the instruction pointer and the return addresses to `out`. Returns how many there
+    /// are, and which of the ABI's `END_*` stopped the walk.
+    pub(crate) fn walk(mut self, regs: &UserRegs, out: &[AtomicU64]) -> (usize, u8) {
+        let Some(first) = out.first() else {
+            return (0, END_FULL);
+        };
+        first.store(regs.ip, Relaxed);
+        if regs.is_32_bit {
+            self.follow::<4>(regs.sp & 0xffff_ffff, regs.bp & 0xffff_ffff, out)
+        } else {
+            self.follow::<8>(regs.sp, regs.bp, out)
+        }
+    }
+
+    fn follow<const SIZE: u64>(&mut self, sp: u64, bp: u64, out: &[AtomicU64]) -> (usize, u8) {
+        let (mut floor, mut frame, mut count) = (sp, bp, 1);
+        loop {
+            // Callers lie above their callees, so a chain that only climbs cannot loop.
+            if frame < floor || frame % SIZE != 0 {
+                return (
+                    count,
+                    if frame == 0 {
+                        END_OF_CHAIN
+                    } else {
+                        END_NO_PROGRESS
+                    },
+                );
+            }
+            let Some(above) = frame.checked_add(2 * SIZE) else {
+                return (count, END_UNREADABLE);
+            };
+            let Some((next, return_address)) = self.frame::<SIZE>(frame) else {
+                return (count, END_UNREADABLE);
+            };
+            if return_address == 0 {
+                return (count, END_OF_CHAIN);
+            }
+            // Only now is it known that there is a frame which does not fit.
+            let Some(place) = out.get(count) else {
+                return (count, END_FULL);
+            };
+            place.store(return_address, Relaxed);
+            (floor, frame, count) = (above, next, count + 1);
+        }
+    }
+}

@@ -1,0 +1,183 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The module's frame walk, on stacks made of plain bytes.
+
+#[path = "../src/walk.rs"]
+mod walk;
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use proptest::prelude::*;
+use sysprof_abi::{self as abi, END_FULL, END_NO_PROGRESS, END_OF_CHAIN, END_UNREADABLE};
+use walk::{Stack, UserRegs};
+
+const IP: u64 = 0x1234;
+
+/// Readable memory from `base` on, of a program whose words have `size` bytes.
+#[derive(Debug)]
+struct Memory {
+    base: u64,
+    bytes: Vec<u8>,
+    size: usize,
+}
+
+fn words(count: usize) -> Vec<AtomicU64> {
+    (0..count).map(|_| AtomicU64::new(0xdead)).collect()
+}
+
+impl Memory {
+    /// A frame at `base`, and one more after each gap; frame `n` returns to `0x1000 + n`.
+    fn chain(base: u64, size: usize, gaps: &[usize]) -> Self {
+        let mut bytes = Vec::new();
+        for n in 0..=gaps.len() {
+            let gap = gaps.get(n).map(|gap| gap * size);
+            let next = gap.map_or(0, |gap| base + (bytes.len() + 2 * size + gap) as u64);
+            bytes.extend(&next.to_le_bytes()[..size]);
+            bytes.extend(&(0x1000 + n as u64).to_le_bytes()[..size]);
+            bytes.resize(bytes.len() + gap.unwrap_or(0), 0xee);
+        }
+        bytes.resize(bytes.len().next_multiple_of(8), 0xee);
+        Self { base, bytes, size }
+    }
+
+    fn get(&self, address: u64, size: usize) -> Option<u64> {
+        let offset = usize::try_from(address.checked_sub(self.base)?).ok()?;
+        let mut value = [0; 8];
+        value[..size].copy_from_slice(self.bytes.get(offset..)?.get(..size)?);
+        Some(u64::from_le_bytes(value))
+    }
+
+    fn read(&self, address: u64, into: &[AtomicU64]) -> usize {
+        let values = (0..).map_while(|n: u64| self.get(address.checked_add(n * 8)?, 8));
+        into.iter()
+            .zip(values)
+            .map(|(word, value)| word.store(value, Relaxed))
+            .count()
+    }
+
+    /// Walks from `bp`, with a first window and later windows of these many words.
+    fn walk(&self, bp: u64, first: usize, later: usize) -> (Vec<u64>, u8) {
+        let (window, scratch, out) = (words(first), words(later), words(abi::MAX_ADDRESSES));
+        let window = &window[..self.read(self.base, &window)];
+        let regs = UserRegs {
+            ip: IP,
+            sp: self.base,
+            bp,
+            bx: 0,
+            is_32_bit: self.size == 4,
+        };
+        let stack = Stack::new(self.base, window, &scratch, |at, into| self.read(at, into));
+        let (count, end) = stack.walk(&regs, &out);
+        (
+            out[..count].iter().map(|word| word.load(Relaxed)).collect(),
+            end,
+        )
+    }
+
+    /// The same walk without windows.
+    fn expected(&self, mut frame: u64) -> Vec<u64> {
+        let (size, mut floor, mut addresses) = (self.size as u64, self.base, vec![IP]);
+        while frame >= floor && frame % size == 0 && frame.checked_add(2 * size).is_some() {
+            match (
+                self.get(frame, self.size),
+                self.get(frame + size, self.size),
+            ) {
+                (Some(next), Some(to)) if to != 0 => {
+                    addresses.push(to);
+                    (floor, frame) = (frame + 2 * size, next);
+                }
+                _ => break,
+            }
+        }
+        addresses
+    }
+}
+
+#[test]
+fn only_a_frame_that_does_not_fit_truncates() {
+    for size in [4, 8] {
+        for (depth, count, end) in [
+            (511, 511, END_OF_CHAIN),
+            (512, 512, END_OF_CHAIN),
+            (513, 512, END_FULL),
+        ] {
+            // The instruction pointer is one address, and the first frame needs no gap.
+            let (addresses, why) =
+                Memory::chain(0x8000, size, &vec![1; depth - 2]).walk(0x8000, 0, 128);
+            assert_eq!(
+                (addresses.len(), why),
+                (count, end),
+                "{depth} frames of {size} bytes"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_loop_ends_the_walk() {
+    let mut memory = Memory::chain(0x8000, 8, &[0]);
+    memory.bytes[16..24].copy_from_slice(&0x8000_u64.to_le_bytes());
+    assert_eq!(
+        memory.walk(0x8000, 0, 128),
+        (vec![IP, 0x1000, 0x1001], END_NO_PROGRESS)
+    );
+    memory.bytes[..8].copy_from_slice(&0x8000_u64.to_le_bytes());
+    assert_eq!(
+        memory.walk(0x8000, 0, 128),
+        (vec![IP, 0x1000], END_NO_PROGRESS)
+    );
+}
+
+#[test]
+fn a_frame_at_the_end_of_the_address_space_does_not_wrap() {
+    let memory = Memory {
+        base: u64::MAX - 31,
+        bytes: vec![1; 32],
+        size: 8,
+    };
+    assert_eq!(
+        memory.walk(-8_i64 as u64, 4, 128),
+        (vec![IP], END_UNREADABLE)
+    );
+    assert_eq!(
+        memory.walk(-16_i64 as u64, 4, 128),
+        (vec![IP], END_UNREADABLE)
+    );
+}
+
+#[test]
+fn a_32_bit_walk_ignores_the_upper_half_of_registers() {
+    let memory = Memory::chain(0x8000, 4, &[3]);
+    assert_eq!(
+        memory.walk(0xffff_0000_8000, 0, 2),
+        (vec![IP, 0x1000, 0x1001], END_OF_CHAIN)
+    );
+}
+
+proptest! {
+    #[test]
+    fn a_true_chain_is_found_through_any_windows(
+        gaps in prop::collection::vec(0..70_usize, 0..100),
+        size in prop::sample::select(vec![4, 8]),
+        first in 0..300_usize,
+        later in 2..300_usize,
+    ) {
+        let expected = [IP].into_iter().chain(0x1000..=0x1000 + gaps.len() as u64).collect();
+        let found = Memory::chain(0x8000, size, &gaps).walk(0x8000, first, later);
+        prop_assert_eq!(found, (expected, END_OF_CHAIN));
+    }
+
+    #[test]
+    fn garbage_gives_what_a_plain_walk_gives(
+        (size, base) in prop::sample::select(vec![(8, 0), (8, 0x8000), (8, u64::MAX - 511), (4, 0xffff_fe00)]),
+        // Mostly pointers into the stack itself, so that walks get somewhere.
+        values in prop::collection::vec(prop_oneof![4 => (0..140_u64).prop_map(|n| n * 4), 1 => any::<u64>()], 128),
+        first in 0..70_usize,
+        later in 2..70_usize,
+    ) {
+        let bytes = values.iter().flat_map(|value| base.wrapping_add(*value).to_le_bytes().into_iter().take(size));
+        let memory = Memory { base, bytes: bytes.take(512).collect(), size };
+        let bp = memory.get(base, size).unwrap();
+        prop_assert_eq!(memory.walk(bp, first, later).0, memory.expected(bp));
+    }
+}
