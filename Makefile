@@ -1,0 +1,46 @@
+# The module is built for the kernel in KDIR; by default, the running one.
+export KDIR
+
+SHELL_SCRIPTS = $(shell grep -rlE '^\#(!.*(ba| )sh$$| shellcheck shell)' scripts .ci)
+KMOD_SOURCES = kmod/src/sysprof_main.rs
+
+.PHONY: all reader module insert-module demo setup test lint test-host test-guest clean
+.NOTPARALLEL:
+
+all: reader
+
+reader:
+	cargo build --release --locked
+
+module:
+	@scripts/build-module
+
+insert-module:
+	@scripts/insert-module $(PARAMS)
+
+demo:
+	@scripts/setup demo
+	@scripts/demo
+
+setup:
+	@scripts/setup test
+
+test: setup lint test-host test-guest
+
+lint:
+	cargo fmt --all --check
+	rustfmt --edition 2021 --check $(KMOD_SOURCES)
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --test guest -- -D warnings
+	KDIR=$$(scripts/lab/kernel) scripts/build-module CLIPPY=1 KRUSTFLAGS=-Dwarnings KCFLAGS=-Werror
+	shellcheck $(SHELL_SCRIPTS)
+
+test-host:
+	cargo test --locked --workspace
+
+test-guest:
+	scripts/test-guest
+
+clean:
+	cargo clean
+	rm -rf build

@@ -1,0 +1,4 @@
+//! Tests that need the module or the whole machine. `scripts/test-guest` runs them, one at a time.
+
+#[path = "../support/mod.rs"]
+mod support;

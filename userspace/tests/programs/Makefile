@@ -1,0 +1,14 @@
+# The programs that the tests profile. Each FILE.c becomes $(OUT)/FILE; variants are listed below.
+OUT ?= $(error set OUT to a folder)
+CFLAGS = -O1 -Wall -Wextra -Werror -fno-omit-frame-pointer -pthread -I../../../shared-abi/include
+
+PLAIN = $(basename $(wildcard *.c))
+VARIANTS =
+
+all: $(addprefix $(OUT)/,$(PLAIN) $(VARIANTS))
+
+$(OUT)/%: %.c $(wildcard *.h) Makefile | $(OUT)
+	$(CC) $(CFLAGS) $< -o $@
+
+$(OUT):
+	mkdir -p $@
