@@ -6,6 +6,7 @@ mod formats;
 mod name;
 mod profile;
 mod report;
+mod sys;
 
 #[doc(hidden)]
 pub use cli::run as run_command_line;

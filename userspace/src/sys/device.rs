@@ -1,0 +1,94 @@
+//! The module's device: its ioctls, and its mappings as words of shared memory.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+
+use memmap2::{MmapOptions, MmapRaw};
+use sysprof_abi::{self as abi, SysprofConfig};
+
+pub const PATH: &str = "/dev/sysprof-trace";
+
+/// A session.
+pub struct Device(File);
+
+impl Device {
+    pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
+        File::open(path).map(Self)
+    }
+
+    /// Configures the session. The size, version and arrays of `config` are filled in here.
+    pub fn configure(
+        &self,
+        config: &mut SysprofConfig,
+        threads: &[u32],
+        cpu_mask: &[u8],
+    ) -> io::Result<()> {
+        let length = |length| u32::try_from(length).map_err(|_| io::ErrorKind::InvalidInput);
+        (config.size, config.version) = (size_of_val(config) as u32, abi::ABI_VERSION);
+        (config.threads, config.n_threads) = (threads.as_ptr() as u64, length(threads.len())?);
+        (config.cpu_mask, config.cpu_mask_bytes) =
+            (cpu_mask.as_ptr() as u64, length(cpu_mask.len())?);
+        // SAFETY: The module writes only to the structure, whose size it is told, and reads only
+        // that and the two arrays.
+        let status = unsafe {
+            libc::ioctl(
+                self.0.as_raw_fd(),
+                abi::IOCTL_CONFIGURE as _,
+                &raw mut *config,
+            )
+        };
+        Ok(nix::Error::result(status).map(drop)?)
+    }
+
+    pub fn start(&self) -> io::Result<()> {
+        self.command(abi::IOCTL_START)
+    }
+
+    pub fn stop(&self) -> io::Result<()> {
+        self.command(abi::IOCTL_STOP)
+    }
+
+    fn command(&self, number: u32) -> io::Result<()> {
+        // SAFETY: These ioctls take no argument.
+        let status = unsafe { libc::ioctl(self.0.as_raw_fd(), number as _, 0) };
+        Ok(nix::Error::result(status).map(drop)?)
+    }
+
+    /// Makes `poll` wait for news from now on.
+    pub fn mark_seen(&self) -> io::Result<()> {
+        (&self.0).read(&mut [0]).map(drop)
+    }
+
+    /// `offset` is a multiple of the page size.
+    pub fn map(&self, offset: u64, bytes: usize) -> io::Result<Mapping> {
+        if offset % super::page_size() as u64 != 0 {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        MmapOptions::new()
+            .offset(offset)
+            .len(bytes)
+            .map_raw_read_only(&self.0)
+            .map(Mapping)
+    }
+}
+
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Read-only memory that the module writes to. It keeps the session alive.
+pub struct Mapping(MmapRaw);
+
+impl Mapping {
+    /// Only relaxed loads are possible on these; a store ends the process.
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: The mapping is page-aligned and lives as long as `self`, any bytes are a valid
+        // atomic, and the module writes whole words.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / 8) }
+    }
+}
