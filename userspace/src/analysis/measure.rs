@@ -64,6 +64,11 @@ impl Measure {
         Ok(all.swap_remove(index))
     }
 
+    /// The most that one sample of a clock weighs.
+    pub(super) fn coarsest_step(&self) -> u64 {
+        self.factors.iter().copied().max().unwrap_or(1)
+    }
+
     /// What the sample weighs in this measure, unless it is of another event.
     pub fn weigh(&self, sample: &Sample) -> Option<u64> {
         let factor = *self.factors.get(usize::from(sample.event))?;

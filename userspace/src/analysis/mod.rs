@@ -7,6 +7,7 @@
 //! function anywhere on their stack. A recursive function counts once in its total.
 
 mod calls;
+mod diff;
 mod functions;
 mod lines;
 mod measure;
@@ -16,6 +17,7 @@ mod symbol;
 mod tree;
 
 pub use calls::{Calls, Grouping};
+pub use diff::{Change, Comparison, Shift, match_nodes};
 pub use functions::{Cost, FunctionCost};
 pub use lines::{Place, hot_lines};
 pub use measure::Measure;

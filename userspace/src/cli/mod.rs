@@ -1,5 +1,7 @@
 //! The command line: turns flags into checked settings, runs a command and picks the exit status.
 
+mod diff;
+mod export;
 mod input;
 mod report;
 
@@ -22,12 +24,18 @@ struct Cli {
 enum Command {
     /// Print where the time went: hot functions, call trees, callers, lines
     Report(report::Args),
+    /// Write a flame graph, or a profile for pprof, Firefox or Sysprof
+    Export(export::Args),
+    /// Show what got hotter or colder between two profiles
+    Diff(diff::Args),
 }
 
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
     let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
         Command::Report(args) => report::run(args),
+        Command::Export(args) => export::run(args),
+        Command::Diff(args) => diff::run(args),
     };
     match outcome {
         Ok(status) => status,

@@ -21,16 +21,20 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Writes the stacks that weigh at least `floor`, sorted by their frames.
 pub fn write(calls: &Calls, floor: u64, out: &mut dyn Write) -> io::Result<()> {
-    for_each_stack(calls, |stack, weight| match weight >= floor {
-        true => writeln!(out, "{stack} {weight}"),
-        false => Ok(()),
+    for_each_stack(calls, floor.max(1), |node, stack| {
+        match calls.tree[node].own {
+            own if own < floor.max(1) => Ok(()),
+            own if node == ROOT => writeln!(out, "[unknown] {own}"),
+            own => writeln!(out, "{stack} {own}"),
+        }
     })
 }
 
-/// Visits every stack that has weight, as folded text.
+/// Visits every node with a total of at least `floor`, callers first, with its folded stack.
 pub fn for_each_stack(
     calls: &Calls,
-    mut visit: impl FnMut(&str, u64) -> io::Result<()>,
+    floor: u64,
+    mut visit: impl FnMut(NodeId, &str) -> io::Result<()>,
 ) -> io::Result<()> {
     let tree = &calls.tree;
     let mut line = String::new();
@@ -44,12 +48,10 @@ pub fn for_each_stack(
         if node != ROOT {
             push_frame(calls, tree[node].call, &mut line);
         }
-        if tree[node].own > 0 {
-            let stack = if line.is_empty() { "[unknown]" } else { &line };
-            visit(stack, tree[node].own)?;
-        }
+        visit(node, &line)?;
         let first = pending.len();
-        pending.extend(tree.children(node).map(|child| (child, line.len())));
+        let heavy = tree.children(node).filter(|&id| tree[id].total >= floor);
+        pending.extend(heavy.map(|child| (child, line.len())));
         pending[first..].sort_unstable_by_key(|&(child, _)| {
             let symbol = calls.symbol_at(child);
             std::cmp::Reverse((&symbol.name, symbol.kind as u8, tree[child].call.inlined()))

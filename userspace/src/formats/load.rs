@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::folded;
+use super::{classic, folded};
 use crate::profile::{Detail, Profile};
 
 /// Enough of a file to recognise it.
@@ -51,6 +51,9 @@ fn read(mut input: impl Read, _detail: Detail) -> Result<Profile> {
 
 fn read_text(head: &[u8], input: impl BufRead) -> Result<Profile> {
     ensure!(!head.contains(&0), "it is not {KNOWN}");
+    if classic::recognise(head) {
+        return classic::read(input).context("as sysprof 1.x XML");
+    }
     folded::read(input).context("as folded stacks")
 }
 

@@ -1,9 +1,19 @@
 //! The formats that other tools speak, and the recognition of a file by its content.
 
+mod classic;
+mod export;
+mod firefox;
 pub mod folded;
 mod load;
 mod names;
+mod output;
+mod pprof;
+mod quantum;
+pub mod svg;
+mod syscap;
 #[cfg(test)]
 mod testing;
 
+pub use export::{Format, export, export_selection};
 pub use load::load;
+pub use output::write_file;

@@ -1,6 +1,7 @@
 //! The text formats of `report`. Each takes finished numbers and a writer.
 
 mod callers;
+pub mod diff;
 mod json;
 mod lines;
 pub mod numbers;
@@ -18,7 +19,7 @@ use crate::analysis::{Calls, Filter, FunctionCost, Grouping, Kind, Quality, Sele
 use crate::formats::folded;
 use crate::profile::Profile;
 pub use style::Style;
-pub use summary::{headline, quality_lines};
+pub use summary::{headline, other_events, quality_lines};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -80,7 +81,7 @@ pub fn write(selection: &Selection, options: &Options, out: &mut dyn Write) -> R
 
     let style = options.style;
     writeln!(out, "{}", style.bold(headline(selection, &calls)))?;
-    if let Some(line) = summary::other_events(selection) {
+    if let Some(line) = other_events(selection) {
         writeln!(out, "{line}")?;
     }
     // Unless a function was asked for, one with no self weight is no hot spot.

@@ -1,0 +1,73 @@
+//! The XML that sysprof 1.x saves: a table of objects, which are names, and a tree of nodes.
+//!
+//! ```text
+//! <profile> <size/> <call_tree/>                         samples; the first root
+//!   <objects> <object id> <name/> <total/> <self/>       the name is in double quotes
+//!   <nodes>   <node id> <object/> <siblings/> <children/> <parent/> <total/> <self/> <toplevel/>
+//! ```
+//!
+//! Objects and nodes share one space of ids, in which 0 is none. A root named `[x]` is process x.
+
+mod read;
+mod write;
+
+pub use read::{read, recognise};
+pub use write::write;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::{Calls, Filter, Grouping, Selection};
+    use crate::formats::folded;
+    use crate::formats::testing::{as_folded, survives_mutation};
+
+    fn xml_of(stacks: &str) -> String {
+        let profile = folded::read(stacks.as_bytes()).unwrap();
+        let selection = Selection::new(&profile, &Filter::default()).unwrap();
+        let mut xml = Vec::new();
+        write(&Calls::new(&selection, Grouping::Name), &mut xml).unwrap();
+        String::from_utf8(xml).unwrap()
+    }
+
+    fn refusal(xml: &str) -> String {
+        format!("{:#}", read(xml.as_bytes()).unwrap_err())
+    }
+
+    const STACKS: &str = "main 1\nmain;a < b && \"c\" 2\nmain;f;f;g 40\nother 3\n";
+
+    #[test]
+    fn what_is_written_reads_back() {
+        assert_eq!(as_folded(&read(xml_of(STACKS).as_bytes()).unwrap()), STACKS);
+    }
+
+    #[test]
+    fn a_root_in_brackets_is_a_process() {
+        let profile = read(xml_of("[Everything];[app];main 2\n").as_bytes()).unwrap();
+        assert_eq!(as_folded(&profile), "app;main 2\n");
+    }
+
+    #[test]
+    fn other_spellings_of_the_same_xml_read_alike() {
+        let xml = xml_of(STACKS)
+            .replace("\"main\"", "\n <![CDATA[\"ma]]>&#105;<!-- c -->n\" ")
+            .replace("<self>", "<self>\r\n ");
+        let xml = format!("\u{feff}<?xml version='1.0'?>\r\n<!-- saved -->{xml}");
+        assert!(recognise(xml.as_bytes()));
+        assert_eq!(as_folded(&read(xml.as_bytes()).unwrap()), STACKS);
+    }
+
+    #[test]
+    fn damage_is_refused_rather_than_misread() {
+        let xml = xml_of(STACKS);
+        assert!(refusal(&xml[..xml.len() - 12]).contains("cut off"));
+        assert!(refusal(&xml.replace("<self>40<", "<self>4,0<")).contains("`4,0`"));
+        assert!(refusal(&xml.replace("<self>40<", "<self>41<")).contains("add up"));
+        let looped = xml.replace("<children>0<", "<children>1<");
+        assert!(refusal(&looped).contains("twice"));
+    }
+
+    #[test]
+    fn mutated_xml_never_panics() {
+        survives_mutation(xml_of(STACKS).as_bytes(), |bytes| read(bytes));
+    }
+}

@@ -1,0 +1,84 @@
+//! Writes a call tree as sysprof 1.x XML.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use anyhow::Result;
+use quick_xml::escape::partial_escape;
+
+use crate::analysis::{Calls, NodeId, ROOT, SymbolId};
+use crate::formats::quantum::Quantum;
+
+pub fn write(calls: &Calls, out: &mut dyn Write) -> Result<Option<String>> {
+    let tree = &calls.tree;
+    // Counts are C ints.
+    let most = i32::MAX as u64 - 1;
+    let mut quantum = Quantum::new(calls.measure.unit, calls.weight(), 1, most);
+    let own: Vec<u64> = tree.ids().map(|id| quantum.take(tree[id].own)).collect();
+    let mut total = own.clone();
+    for id in tree.ids().skip(1).rev() {
+        total[tree[id].parent as usize] += total[id as usize];
+    }
+    // A node keeps its id, so the root is the null pointer, unless it has weight to show.
+    let shift = u64::from(own[ROOT as usize] > 0);
+    let node_id = |id: NodeId| u64::from(id) + shift;
+    let object_id = |symbol: SymbolId| tree.ids().len() as u64 + 1 + u64::from(symbol);
+    let is_written = |&id: &NodeId| total[id as usize] > 0 && node_id(id) > 0;
+    let nodes = || tree.ids().filter(is_written);
+
+    let mut objects: BTreeMap<SymbolId, (u64, u64)> = BTreeMap::new();
+    let mut next_sibling = vec![0; total.len()];
+    let mut first_child = vec![0; total.len()];
+    for id in nodes().rev() {
+        let sums = objects.entry(tree[id].call.symbol()).or_default();
+        sums.0 += if calls.is_recursive(id) {
+            0
+        } else {
+            total[id as usize]
+        };
+        sums.1 += own[id as usize];
+        if id != ROOT {
+            let first = &mut first_child[tree[id].parent as usize];
+            next_sibling[id as usize] = std::mem::replace(first, node_id(id));
+        }
+    }
+
+    let first_root = nodes().next().map_or(0, node_id);
+    writeln!(out, "<profile>\n  <size>{}</size>", total[ROOT as usize])?;
+    writeln!(out, "  <call_tree>{first_root}</call_tree>\n  <objects>")?;
+    for (&symbol, (total, own)) in &objects {
+        writeln!(
+            out,
+            "    <object id=\"{}\"><name>\"{}\"</name><total>{total}</total><self>{own}</self></object>",
+            object_id(symbol),
+            partial_escape(calls.symbol(symbol).title()),
+        )?;
+    }
+    writeln!(out, "  </objects>\n  <nodes>")?;
+    for id in nodes() {
+        let index = id as usize;
+        let fields = [
+            ("object", object_id(tree[id].call.symbol())),
+            ("siblings", next_sibling[index]),
+            ("children", first_child[index]),
+            (
+                "parent",
+                if id == ROOT {
+                    0
+                } else {
+                    node_id(tree[id].parent)
+                },
+            ),
+            ("total", total[index]),
+            ("self", own[index]),
+            ("toplevel", u64::from(!calls.is_recursive(id))),
+        ];
+        write!(out, "    <node id=\"{}\">", node_id(id))?;
+        for (tag, value) in fields {
+            write!(out, "<{tag}>{value}</{tag}>")?;
+        }
+        writeln!(out, "</node>")?;
+    }
+    writeln!(out, "  </nodes>\n</profile>")?;
+    Ok(quantum.remark())
+}

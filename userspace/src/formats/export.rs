@@ -1,0 +1,102 @@
+//! Writes a profile in a format that another tool reads.
+
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
+use super::{classic, firefox, folded, pprof, svg, syscap, write_file};
+use crate::analysis::{Calls, Filter, Grouping, Selection};
+use crate::profile::{Detail, Profile};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    /// An interactive flame graph that works offline (.svg)
+    Svg,
+    /// For pprof (.pprof, .pb.gz)
+    Pprof,
+    /// For the Firefox Profiler (.json, .json.gz)
+    Firefox,
+    /// For GNOME Sysprof (.syscap)
+    Syscap,
+    /// For sysprof 1.x and gprof2dot (.xml)
+    Classic,
+    /// Folded stacks (.folded)
+    Folded,
+}
+
+impl Format {
+    /// The format that a file's extension asks for.
+    pub fn of_path(path: &Path) -> Option<Self> {
+        let name = path.file_name()?.to_string_lossy().to_lowercase();
+        let endings = [
+            (".svg", Self::Svg),
+            (".pprof", Self::Pprof),
+            (".pprof.gz", Self::Pprof),
+            (".pb", Self::Pprof),
+            (".pb.gz", Self::Pprof),
+            (".json", Self::Firefox),
+            (".json.gz", Self::Firefox),
+            (".syscap", Self::Syscap),
+            (".xml", Self::Classic),
+            (".folded", Self::Folded),
+        ];
+        let found = endings.iter().find(|(ending, _)| name.ends_with(ending));
+        found.map(|&(_, format)| format)
+    }
+
+    pub fn detail(self) -> Detail {
+        match self {
+            Self::Firefox | Self::Syscap => Detail::Timeline,
+            _ => Detail::Totals,
+        }
+    }
+}
+
+/// Writes the default event of a profile. Gives what the user should know of the result, if any.
+pub fn export(profile: &Profile, format: Format, path: &Path) -> Result<Option<String>> {
+    export_selection(&Selection::new(profile, &Filter::default())?, format, path)
+}
+
+/// Like [`export`], for part of a profile.
+pub fn export_selection(
+    selection: &Selection,
+    format: Format,
+    path: &Path,
+) -> Result<Option<String>> {
+    ensure!(
+        selection.samples().any(|(_, weight)| weight > 0),
+        "there are no samples to export: {}",
+        match selection.unfiltered_weight() {
+            0 => "the profile holds none of this event",
+            _ => "none pass the filters",
+        }
+    );
+    let zipped = format == Format::Pprof || path.extension().is_some_and(|ending| ending == "gz");
+    write_file(path, |out| {
+        if !zipped {
+            return write(selection, format, out);
+        }
+        // The encoder is slow with the many small writes of a serialiser.
+        let mut zipped = std::io::BufWriter::new(GzEncoder::new(out, Compression::default()));
+        let remark = write(selection, format, &mut zipped)?;
+        zipped.flush()?;
+        zipped.get_mut().try_finish()?;
+        Ok(remark)
+    })
+}
+
+fn write(selection: &Selection, format: Format, out: &mut dyn Write) -> Result<Option<String>> {
+    let by_name = || Calls::new(selection, Grouping::Name);
+    match format {
+        Format::Svg => svg::write(&by_name(), &selection.profile.info, out)?,
+        Format::Pprof => pprof::write(selection, out)?,
+        Format::Firefox => firefox::write(selection, out)?,
+        Format::Folded => folded::write(&by_name(), 0, out)?,
+        Format::Syscap => return syscap::write(selection, out),
+        Format::Classic => return classic::write(&by_name(), out),
+    }
+    Ok(None)
+}

@@ -1,0 +1,158 @@
+//! The Firefox Profiler's processed profile, with names already in it.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use fxprof_processed_profile::{
+    CategoryColor, CategoryHandle, CpuDelta, Frame, FrameFlags, FrameInfo, Profile,
+    ReferenceTimestamp, SamplingInterval, StackHandle, ThreadHandle, Timestamp, WeightType,
+};
+use rustc_hash::FxHashMap;
+use serde_json::Value;
+
+use crate::analysis::{Kind, Selection};
+use crate::profile::{EMPTY_STACK, Sample, StackId, ThreadId, Unit};
+
+const MILLISECOND_NS: u64 = 1_000_000;
+
+struct Writer<'a> {
+    selection: &'a Selection<'a>,
+    theirs: Profile,
+    /// User, kernel, JIT, waiting.
+    categories: [CategoryHandle; 4],
+    processes: FxHashMap<(u32, &'a str), fxprof_processed_profile::ProcessHandle>,
+    threads: FxHashMap<ThreadId, ThreadHandle>,
+    stacks: FxHashMap<(ThreadId, StackId), Option<StackHandle>>,
+}
+
+pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
+    let (info, measure) = (&selection.profile.info, &selection.measure);
+    let mut theirs = Profile::new(
+        if info.target.is_empty() {
+            "sysprof-rs"
+        } else {
+            &info.target
+        },
+        ReferenceTimestamp::from_millis_since_unix_epoch(info.started as f64 * 1e3),
+        SamplingInterval::from_nanos(measure.period_ns.unwrap_or(MILLISECOND_NS).max(1)),
+    );
+    theirs.set_symbolicated(true);
+    let categories = [
+        ("User", CategoryColor::Yellow),
+        ("Kernel", CategoryColor::Orange),
+        ("JIT", CategoryColor::Green),
+        ("Waiting", CategoryColor::Blue),
+    ];
+    let mut writer = Writer {
+        selection,
+        categories: categories.map(|(name, colour)| theirs.add_category(name, colour)),
+        theirs,
+        processes: FxHashMap::default(),
+        threads: FxHashMap::default(),
+        stacks: FxHashMap::default(),
+    };
+
+    // The library takes 32-bit whole weights, but a wait is in fractions of a millisecond and a
+    // count of cycles is large. So it is given an index, for which the weight is put in afterwards.
+    let mut weights: Vec<Value> = Vec::new();
+    let mut made_up_time = 0u64;
+    for (sample, weight) in selection.samples().filter(|&(_, weight)| weight > 0) {
+        let thread = writer.thread(sample.thread);
+        let stack = writer.stack(thread, sample);
+        let time = match info.duration {
+            0 => made_up_time,
+            _ => sample.time.saturating_mul(1000),
+        };
+        made_up_time += MILLISECOND_NS;
+        let period = info.events[usize::from(sample.event)].period_ns;
+        let busy = period.map_or(0, |period| period.saturating_mul(sample.weight));
+        writer.theirs.add_sample(
+            thread,
+            Timestamp::from_nanos_since_reference(time),
+            stack,
+            CpuDelta::from_nanos(busy),
+            weights
+                .len()
+                .try_into()
+                .context("there are too many samples")?,
+        );
+        weights.push(match measure.unit {
+            Unit::Microseconds => (weight as f64 / 1e3).into(),
+            _ => weight.into(),
+        });
+    }
+    let mut json = serde_json::to_value(&writer.theirs)?;
+    drop(writer);
+    for thread in json["threads"].as_array_mut().into_iter().flatten() {
+        let samples = &mut thread["samples"];
+        for weight in samples["weight"].as_array_mut().into_iter().flatten() {
+            let index = weight.as_u64().context("a sample has lost its index")?;
+            *weight = weights[index as usize].take();
+        }
+        // With CPU use of zero throughout, the viewer would draw no activity at all.
+        if measure.period_ns.is_none() && &*measure.name != "wall" {
+            samples
+                .as_object_mut()
+                .map(|table| table.remove("threadCPUDelta"));
+        }
+    }
+    Ok(serde_json::to_writer(out, &json).map_err(io::Error::from)?)
+}
+
+impl Writer<'_> {
+    fn thread(&mut self, id: ThreadId) -> ThreadHandle {
+        let ours = &self.selection.profile.threads[id as usize];
+        let start = Timestamp::from_nanos_since_reference(0);
+        *self.threads.entry(id).or_insert_with(|| {
+            let name = if ours.process.is_empty() {
+                "all"
+            } else {
+                &*ours.process
+            };
+            let process = *(self.processes.entry((ours.pid, name)))
+                .or_insert_with(|| self.theirs.add_process(name, ours.pid, start));
+            let thread = (self.theirs).add_thread(process, ours.tid, start, ours.pid == ours.tid);
+            let name = if ours.name.is_empty() {
+                name
+            } else {
+                &ours.name
+            };
+            self.theirs.set_thread_name(thread, name);
+            if self.selection.measure.unit == Unit::Microseconds {
+                (self.theirs).set_thread_samples_weight_type(thread, WeightType::TracingMs);
+            }
+            thread
+        })
+    }
+
+    fn stack(&mut self, thread: ThreadHandle, sample: &Sample) -> Option<StackHandle> {
+        let profile = self.selection.profile;
+        let (mut id, mut pending) = (sample.stack, Vec::new());
+        while id != EMPTY_STACK && !self.stacks.contains_key(&(sample.thread, id)) {
+            pending.push(id);
+            id = profile.stacks[id as usize].parent;
+        }
+        let mut stack = self.stacks.get(&(sample.thread, id)).copied().flatten();
+        for &id in pending.iter().rev() {
+            for frame in self.selection.frames(profile.stacks[id as usize].location) {
+                let function = &profile.functions[frame.function as usize];
+                let category = match Kind::of(profile, function) {
+                    Kind::User => self.categories[0],
+                    Kind::Kernel => self.categories[1],
+                    Kind::Jit => self.categories[2],
+                    kind if kind.is_wait() => self.categories[3],
+                    _ => CategoryHandle::OTHER,
+                };
+                let frame = FrameInfo {
+                    frame: Frame::Label(self.theirs.intern_string(&function.name)),
+                    category_pair: category.into(),
+                    flags: FrameFlags::empty(),
+                };
+                let frame = self.theirs.intern_frame(thread, frame);
+                stack = Some(self.theirs.intern_stack(thread, stack, frame));
+            }
+            self.stacks.insert((sample.thread, id), stack);
+        }
+        stack
+    }
+}

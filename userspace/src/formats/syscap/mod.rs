@@ -1,0 +1,30 @@
+//! GNOME Sysprof's capture: a 256-byte header, then frames, each a multiple of 8 bytes long.
+//!
+//! ```text
+//! header  0 magic   4 version   5 flags   8 date as text   72 start   80 end
+//! frame   0 length  2 cpu       4 pid     8 time           16 type    24 body
+//! ```
+//!
+//! A sample's addresses are innermost first, with perf's markers where the context changes.
+
+mod write;
+
+pub use write::write;
+
+pub const MAGIC: [u8; 4] = [0x5e, 0x97, 0xca, 0xfd];
+const HEADER_BYTES: usize = 256;
+const FRAME_HEADER_BYTES: usize = 24;
+
+const SAMPLE: u8 = 2;
+const PROCESS: u8 = 4;
+const JITMAP: u8 = 7;
+const FILE_CHUNK: u8 = 13;
+
+const KERNEL_CONTEXT: u64 = -128i64 as u64;
+const USER_CONTEXT: u64 = -512i64 as u64;
+
+/// A "JIT address" is this plus a counter, and only stands for a name.
+const JITMAP_MARK: u64 = 0xe000_0000_0000_0000;
+
+const KALLSYMS: &str = "/proc/kallsyms";
+const PATH_BYTES: usize = 256;

@@ -1,0 +1,224 @@
+//! Writes a `.syscap` that needs no files from the recorded machine.
+//!
+//! Sysprof has one address map per process, for all time, which `exec` and `dlclose` defeat. So
+//! no real address is written: user frames are JIT names, and kernel frames are entries of a
+//! made-up `/proc/kallsyms`, because JIT names are not looked up in the kernel's context.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use rustc_hash::FxHashMap;
+
+use super::{
+    FILE_CHUNK, FRAME_HEADER_BYTES, HEADER_BYTES, JITMAP, JITMAP_MARK, KALLSYMS, KERNEL_CONTEXT,
+    MAGIC, PATH_BYTES, PROCESS, SAMPLE, USER_CONTEXT,
+};
+use crate::analysis::{Kind, Selection};
+use crate::formats::quantum::Quantum;
+use crate::profile::{StackId, Unit};
+
+/// A sample has no weight, so a heavy one is repeated, up to about this many in all.
+const MOST_REPEATS: u64 = 5_000_000;
+/// A frame's length has 16 bits.
+const MOST_ADDRESSES: usize = 8000;
+const CHUNK_BYTES: usize = 32_000;
+
+/// Zero would mean "no time".
+const START_NS: u64 = 1_000_000_000;
+const KERNEL_BASE: u64 = 0xffff_ffff_8100_0000;
+const KERNEL_SYMBOL_BYTES: u64 = 16;
+/// Above any real process id.
+const MADE_UP_PIDS: u32 = 1 << 22;
+
+#[derive(Clone, Copy)]
+struct Origin {
+    cpu: i16,
+    pid: u32,
+    time: u64,
+}
+
+const NOWHERE: Origin = Origin {
+    cpu: -1,
+    pid: u32::MAX,
+    time: START_NS,
+};
+
+pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<Option<String>> {
+    let (profile, unit) = (selection.profile, selection.measure.unit);
+    let total: u64 = selection.samples().map(|(_, weight)| weight).sum();
+    let count: u64 = selection.samples().map(|(s, _)| u64::from(s.count)).sum();
+    let least = match unit {
+        Unit::Samples => 1,
+        Unit::Events => total / count.max(1),
+        Unit::Microseconds => 1000.min(total / 1000),
+    };
+    let most = MOST_REPEATS.max(profile.samples.len() as u64);
+    let mut quantum = Quantum::new(unit, total, least, most);
+
+    // Samples with no times are spread out, a millisecond apart.
+    let timeless = profile.info.duration == 0;
+    let duration = match timeless {
+        true => total.min(most) * 1000,
+        false => profile.info.duration,
+    };
+    write_header(profile.info.started, duration, out)?;
+    let addresses = write_names(selection, out)?;
+    let mut named = FxHashMap::default();
+    let mut written = 0;
+    for (sample, weight) in selection.samples() {
+        let thread = &profile.threads[sample.thread as usize];
+        let or_made_up = |id: u32| {
+            if id == 0 {
+                MADE_UP_PIDS + sample.thread
+            } else {
+                id
+            }
+        };
+        let mut origin = Origin {
+            cpu: sample.cpu as i16,
+            pid: or_made_up(thread.pid),
+            time: nanoseconds(sample.time),
+        };
+        if named.insert(origin.pid, &thread.process) != Some(&thread.process) {
+            let name = [thread.process.as_bytes(), &[0]].concat();
+            write_frame(PROCESS, origin, &name, out)?;
+        }
+        let chain = chain(selection, sample.stack, &addresses);
+        let mut body = (chain.len() as u32).to_le_bytes().to_vec();
+        body.extend(or_made_up(thread.tid).to_le_bytes());
+        body.extend(chain.iter().flat_map(|address| address.to_le_bytes()));
+        for _ in 0..quantum.take(weight) {
+            if timeless {
+                origin.time = nanoseconds(written * 1000);
+            }
+            write_frame(SAMPLE, origin, &body, out)?;
+            written += 1;
+        }
+    }
+    Ok(quantum.remark())
+}
+
+fn nanoseconds(microseconds: u64) -> u64 {
+    microseconds.saturating_mul(1000).saturating_add(START_NS)
+}
+
+fn write_header(started: u64, duration: u64, out: &mut dyn Write) -> io::Result<()> {
+    let mut header = [0; HEADER_BYTES];
+    header[..4].copy_from_slice(&MAGIC);
+    // Version 1, little-endian.
+    header[4..6].copy_from_slice(&[1, 1]);
+    let date = date(started);
+    header[8..8 + date.len()].copy_from_slice(date.as_bytes());
+    header[72..80].copy_from_slice(&START_NS.to_le_bytes());
+    header[80..88].copy_from_slice(&nanoseconds(duration).to_le_bytes());
+    out.write_all(&header)
+}
+
+/// ISO 8601, in UTC.
+fn date(seconds: u64) -> String {
+    let seconds = seconds.min(u32::MAX.into());
+    let (mut days, mut year, mut month) = (seconds / 86_400, 1970u64, 1);
+    loop {
+        let leap = year.is_multiple_of(4) && year != 2100;
+        let length = match month {
+            2 => 28 + u64::from(leap),
+            4 | 6 | 9 | 11 => 30,
+            _ => 31,
+        };
+        if days < length {
+            break;
+        }
+        days -= length;
+        (year, month) = (year + month / 12, month % 12 + 1);
+    }
+    let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
+    format!(
+        "{year}-{month:02}-{:02}T{hour:02}:{minute:02}:{second:02}Z",
+        days + 1
+    )
+}
+
+/// Writes every function's name, and gives the address that now stands for each.
+fn write_names(selection: &Selection, out: &mut dyn Write) -> io::Result<Vec<u64>> {
+    let profile = selection.profile;
+    let mut addresses = Vec::new();
+    let mut kallsyms = Vec::new();
+    for (number, function) in (1..).zip(&profile.functions) {
+        if Kind::of(profile, function) == Kind::Kernel {
+            let start = KERNEL_BASE + number * KERNEL_SYMBOL_BYTES;
+            writeln!(
+                kallsyms,
+                "{start:x} T {}",
+                function.name.replace(' ', "\u{a0}")
+            )?;
+            addresses.push(start + KERNEL_SYMBOL_BYTES / 2);
+        } else {
+            let address = JITMAP_MARK | number;
+            let pair = [&address.to_le_bytes(), function.name.as_bytes(), &[0]].concat();
+            write_frame(
+                JITMAP,
+                NOWHERE,
+                &[&1u32.to_le_bytes(), &pair[..]].concat(),
+                out,
+            )?;
+            addresses.push(address);
+        }
+    }
+    // A symbol reaches as far as the next one.
+    let end = KERNEL_BASE + (addresses.len() as u64 + 1) * KERNEL_SYMBOL_BYTES;
+    writeln!(kallsyms, "{KERNEL_BASE:x} T _stext\n{end:x} T _etext")?;
+    let mut chunks = kallsyms.chunks(CHUNK_BYTES).peekable();
+    while let Some(chunk) = chunks.next() {
+        let mut body = vec![u8::from(chunks.peek().is_none()), 0];
+        body.extend((chunk.len() as u16).to_le_bytes());
+        body.extend(
+            KALLSYMS
+                .bytes()
+                .chain(std::iter::repeat(0))
+                .take(PATH_BYTES),
+        );
+        body.extend(chunk);
+        write_frame(FILE_CHUNK, NOWHERE, &body, out)?;
+    }
+    Ok(addresses)
+}
+
+fn chain(selection: &Selection, stack: StackId, addresses: &[u64]) -> Vec<u64> {
+    let frames = (selection.profile.walk(stack)).flat_map(|id| selection.frames(id).rev());
+    let (mut chain, mut context) = (Vec::new(), 0);
+    for address in frames.map(|frame| addresses[frame.function as usize]) {
+        let needed = if address >= KERNEL_BASE {
+            KERNEL_CONTEXT
+        } else {
+            USER_CONTEXT
+        };
+        if std::mem::replace(&mut context, needed) != needed {
+            chain.push(needed);
+        }
+        chain.push(address);
+    }
+    chain.truncate(MOST_ADDRESSES);
+    chain
+}
+
+fn write_frame(kind: u8, origin: Origin, body: &[u8], out: &mut dyn Write) -> io::Result<()> {
+    let padded = body.len().next_multiple_of(8);
+    let mut header = [0; FRAME_HEADER_BYTES];
+    header[..2].copy_from_slice(&((FRAME_HEADER_BYTES + padded) as u16).to_le_bytes());
+    header[2..4].copy_from_slice(&origin.cpu.to_le_bytes());
+    header[4..8].copy_from_slice(&origin.pid.to_le_bytes());
+    header[8..16].copy_from_slice(&origin.time.to_le_bytes());
+    header[16] = kind;
+    out.write_all(&header)?;
+    out.write_all(body)?;
+    out.write_all(&[0; 8][..padded - body.len()])
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn dates_are_those_of_the_calendar() {
+        assert_eq!(super::date(0), "1970-01-01T00:00:00Z");
+        assert_eq!(super::date(1_709_251_199), "2024-02-29T23:59:59Z");
+    }
+}
