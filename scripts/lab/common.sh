@@ -51,3 +51,11 @@ as_root() {
 
 # A short, stable name for whatever is on standard input.
 digest() { sha256sum | cut -c 1-10; }
+
+# kernel_compiler CONFIG..: the C compiler for a kernel with this configuration, and for its modules.
+kernel_compiler() {
+    local version
+    grep -qx CONFIG_CC_IS_CLANG=y "$@" || { echo gcc && return; }
+    version=$(sed -n 's/^CONFIG_CLANG_VERSION=\([0-9]*\)[0-9]\{4\}$/\1/p' "$@")
+    if command -v "clang-${version:-19}" >/dev/null; then echo "clang-${version:-19}"; else echo clang; fi
+}
