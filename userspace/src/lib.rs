@@ -7,6 +7,7 @@ mod name;
 mod profile;
 mod report;
 mod sys;
+mod view;
 
 #[doc(hidden)]
 pub use cli::run as run_command_line;

@@ -4,6 +4,7 @@ mod diff;
 mod export;
 mod input;
 mod report;
+mod view;
 
 use std::io;
 use std::process::ExitCode;
@@ -24,6 +25,8 @@ struct Cli {
 enum Command {
     /// Print where the time went: hot functions, call trees, callers, lines
     Report(report::Args),
+    /// Explore a profile in the terminal: three panes and a flame graph
+    View(view::Args),
     /// Write a flame graph, or a profile for pprof, Firefox or Sysprof
     Export(export::Args),
     /// Show what got hotter or colder between two profiles
@@ -34,6 +37,7 @@ enum Command {
 pub fn run() -> ExitCode {
     let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
         Command::Report(args) => report::run(args),
+        Command::View(args) => view::run(args),
         Command::Export(args) => export::run(args),
         Command::Diff(args) => diff::run(args),
     };

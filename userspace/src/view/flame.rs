@@ -1,0 +1,157 @@
+//! The flame graph, with its root at the top and the heaviest callee of each box first.
+
+use ratatui::buffer::Buffer;
+use ratatui::layout::Rect;
+use ratatui::style::Modifier;
+
+use super::keys::Motion;
+use super::list::Cursor;
+use super::paint::{Paint, put};
+use crate::analysis::{Calls, NodeId, ROOT, SymbolId};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Flame {
+    /// The node that has the whole width, as its callers do.
+    pub zoom: NodeId,
+    pub cursor: NodeId,
+    scroll: Cursor,
+    /// As last drawn.
+    area: Rect,
+}
+
+struct Tile {
+    node: NodeId,
+    depth: usize,
+    left: u16,
+    width: u16,
+}
+
+impl Flame {
+    /// The boxes that are at least a column wide: callers first, and then from left to right.
+    fn tiles(&self, calls: &Calls) -> Vec<Tile> {
+        let (tree, width) = (&calls.tree, self.area.width.max(1));
+        let mut callers: Vec<NodeId> = tree.ancestry(self.zoom).skip(1).collect();
+        callers.reverse();
+        let mut tiles: Vec<Tile> = (callers.iter().enumerate())
+            .map(|(depth, &node)| Tile {
+                node,
+                depth,
+                left: 0,
+                width,
+            })
+            .collect();
+        let whole = tree[self.zoom].total.max(1);
+        let column = |weight: u64| (weight as f64 * f64::from(width) / whole as f64).round() as u16;
+        let floor = whole / u64::from(width) / 2;
+        // Each node waits with the weight to its left.
+        let mut pending = vec![(self.zoom, callers.len(), 0)];
+        while let Some((node, depth, start)) = pending.pop() {
+            let (left, right) = (column(start), column(start + tree[node].total));
+            if left == right {
+                continue;
+            }
+            tiles.push(Tile {
+                node,
+                depth,
+                left,
+                width: right - left,
+            });
+            let (first, mut start) = (pending.len(), start);
+            for child in tree.heaviest_children(node, floor, &calls.symbols) {
+                pending.push((child, depth + 1, start));
+                start += tree[child].total;
+            }
+            pending[first..].reverse();
+        }
+        tiles
+    }
+
+    /// Points at the heaviest box of a symbol, unless the cursor is on one already.
+    pub fn point_at(&mut self, symbol: SymbolId, calls: &Calls) {
+        let tree = &calls.tree;
+        if tree[self.cursor].call.symbol() != symbol {
+            let boxes = tree.ids().filter(|&id| tree[id].call.symbol() == symbol);
+            let heaviest = boxes.max_by_key(|&id| (tree[id].total, std::cmp::Reverse(id)));
+            (self.zoom, self.cursor) = (ROOT, heaviest.unwrap_or(ROOT));
+        }
+    }
+
+    pub fn step(&mut self, motion: Motion, calls: &Calls) {
+        let tree = &calls.tree;
+        let callee = |&node: &NodeId| {
+            let towards_zoom =
+                (tree.ancestry(self.zoom)).find(|&id| id != ROOT && tree[id].parent == node);
+            towards_zoom.or_else(|| {
+                tree.heaviest_children(node, 0, &calls.symbols)
+                    .first()
+                    .copied()
+            })
+        };
+        let down = |steps: usize| {
+            std::iter::successors(Some(self.cursor), callee)
+                .take(steps)
+                .last()
+        };
+        let page = usize::from(self.area.height) + 1;
+        let moved = match motion {
+            Motion::Up => Some(tree[self.cursor].parent),
+            Motion::PageUp => tree.ancestry(self.cursor).take(page).last(),
+            Motion::First => Some(ROOT),
+            Motion::Down => down(2),
+            Motion::PageDown => down(page),
+            Motion::Last => down(usize::MAX),
+            Motion::Left | Motion::Right => {
+                let depth = tree.ancestry(self.cursor).count() - 1;
+                let level = self
+                    .tiles(calls)
+                    .into_iter()
+                    .filter(|tile| tile.depth == depth);
+                let mut level: Vec<NodeId> = level.map(|tile| tile.node).collect();
+                if motion == Motion::Left {
+                    level.reverse();
+                }
+                level.into_iter().skip_while(|&id| id != self.cursor).nth(1)
+            }
+        };
+        self.cursor = moved.unwrap_or(self.cursor);
+    }
+
+    pub fn draw(&mut self, area: Rect, paint: &Paint, buffer: &mut Buffer) {
+        let tree = &paint.calls.tree;
+        self.area = area;
+        let mut tiles = self.tiles(paint.calls);
+        if !tiles.iter().any(|tile| tile.node == self.cursor) {
+            // Zoom in on the outermost caller under which the cursor's box has room.
+            let most = tree[self.cursor]
+                .total
+                .saturating_mul(u64::from(area.width / 2));
+            let roomy = tree
+                .ancestry(self.cursor)
+                .take_while(|&id| tree[id].total <= most);
+            self.zoom = roomy.last().unwrap_or(self.cursor);
+            tiles = self.tiles(paint.calls);
+        }
+        let levels = tiles.iter().map(|tile| tile.depth + 1).max().unwrap_or(0);
+        let depth = tree.ancestry(self.cursor).count() - 1;
+        // Scroll to a place below the cursor first, so that some of its callees are in view.
+        for index in [depth + usize::from(area.height / 2), depth] {
+            self.scroll.index = index.min(levels.saturating_sub(1));
+            self.scroll.window(levels, area.height);
+        }
+        let window = self.scroll.window(levels, area.height);
+        for tile in tiles.iter().filter(|tile| window.contains(&tile.depth)) {
+            let y = area.y + (tile.depth - window.start) as u16;
+            let place = Rect::new(area.x + tile.left, y, tile.width, 1);
+            let symbol = tree[tile.node].call.symbol();
+            let mut style = paint.flame(symbol);
+            if tile.node == self.cursor {
+                style = style.add_modifier(Modifier::REVERSED | Modifier::BOLD);
+            }
+            buffer.set_style(place, style);
+            let rest = put(buffer, place, "▏", style);
+            if rest.width > 1 {
+                put(buffer, rest, &paint.calls.symbol(symbol).title(), style);
+            }
+        }
+    }
+}

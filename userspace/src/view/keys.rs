@@ -1,0 +1,112 @@
+//! What each key means, and the help that says so.
+
+use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Motion {
+    Up,
+    Down,
+    Left,
+    Right,
+    PageUp,
+    PageDown,
+    First,
+    Last,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    Move(Motion),
+    NextPane,
+    PreviousPane,
+    Enter,
+    Toggle,
+    Back,
+    Cancel,
+    Search,
+    Sort,
+    Flame,
+    Time,
+    AllTime,
+    Event,
+    Info,
+    Help,
+    Save,
+    Record,
+    Reset,
+    Quit,
+}
+
+pub const HELP: [(&str, &str); 16] = [
+    ("↑ ↓ j k", "move; also PgUp, PgDn, Home, End"),
+    ("Tab", "next pane: functions, descendants, callers"),
+    ("Enter", "go to that function; in the flame graph, zoom"),
+    (
+        "← → Space",
+        "close or open a branch; in the flame graph, move",
+    ),
+    ("Backspace b", "back to where you were"),
+    ("/", "search the names; Esc ends the search"),
+    ("s", "sort by self, total or name"),
+    ("f", "switch between the panes and the flame graph"),
+    ("t", "pick a time range: ← →, Space at one end, Enter"),
+    ("a", "all of the time again"),
+    ("e", "next event"),
+    ("i", "about this profile, and how far to trust it"),
+    ("w", "save: .svg .pprof .json .syscap .xml .folded"),
+    ("r", "with no file: start or stop recording"),
+    ("x", "with no file: reset, dropping the samples"),
+    ("q", "quit"),
+];
+
+pub fn command(key: KeyEvent) -> Option<Command> {
+    if key.modifiers.contains(KeyModifiers::CONTROL) {
+        return Some(match key.code {
+            KeyCode::Char('c') => Command::Quit,
+            KeyCode::Char('f') => Command::Search,
+            KeyCode::Char('h') => Command::Back,
+            KeyCode::Char('d') => Command::Move(Motion::PageDown),
+            KeyCode::Char('u') => Command::Move(Motion::PageUp),
+            _ => return None,
+        });
+    }
+    Some(match key.code {
+        KeyCode::Up | KeyCode::Char('k') => Command::Move(Motion::Up),
+        KeyCode::Down | KeyCode::Char('j') => Command::Move(Motion::Down),
+        KeyCode::Left | KeyCode::Char('h') => Command::Move(Motion::Left),
+        KeyCode::Right | KeyCode::Char('l') => Command::Move(Motion::Right),
+        KeyCode::PageUp => Command::Move(Motion::PageUp),
+        KeyCode::PageDown => Command::Move(Motion::PageDown),
+        KeyCode::Home | KeyCode::Char('g') => Command::Move(Motion::First),
+        KeyCode::End | KeyCode::Char('G') => Command::Move(Motion::Last),
+        KeyCode::Tab => Command::NextPane,
+        KeyCode::BackTab => Command::PreviousPane,
+        KeyCode::Enter => Command::Enter,
+        KeyCode::Char(' ') => Command::Toggle,
+        KeyCode::Backspace | KeyCode::Char('b') => Command::Back,
+        KeyCode::Esc => Command::Cancel,
+        KeyCode::Char('/') => Command::Search,
+        KeyCode::Char('s') => Command::Sort,
+        KeyCode::Char('f') => Command::Flame,
+        KeyCode::Char('t') => Command::Time,
+        KeyCode::Char('a') => Command::AllTime,
+        KeyCode::Char('e') => Command::Event,
+        KeyCode::Char('i') => Command::Info,
+        KeyCode::Char('?') | KeyCode::F(1) => Command::Help,
+        KeyCode::Char('w') => Command::Save,
+        KeyCode::Char('r') => Command::Record,
+        KeyCode::Char('x') => Command::Reset,
+        KeyCode::Char('q') => Command::Quit,
+        _ => return None,
+    })
+}
+
+/// Applies a key that is not Enter or Esc to a line being typed.
+pub fn edit(text: &mut String, key: KeyEvent) {
+    match (key.modifiers.contains(KeyModifiers::CONTROL), key.code) {
+        (true, KeyCode::Char('u')) => text.clear(),
+        (true, KeyCode::Char('h')) | (_, KeyCode::Backspace) => drop(text.pop()),
+        (false, KeyCode::Char(c)) if !c.is_control() => text.push(c),
+        _ => {}
+    }
+}

@@ -1,0 +1,208 @@
+//! Classic sysprof's three panes: functions, and the callers and descendants of the one selected.
+
+use std::cmp::Reverse;
+
+use ratatui::buffer::Buffer;
+use ratatui::layout::{Constraint, Layout, Rect};
+
+use super::keys::Motion;
+use super::list::{Cursor, List, Row};
+use super::outline::Outline;
+use super::paint::Paint;
+use super::search::Search;
+use crate::analysis::{Calls, Cost, FunctionCost, SymbolId};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Pane {
+    #[default]
+    Functions,
+    Descendants,
+    Callers,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Order {
+    #[default]
+    Own,
+    Total,
+    Name,
+}
+
+#[derive(Default)]
+pub struct Panes {
+    pub focus: Pane,
+    order: Order,
+    all: Vec<FunctionCost>,
+    /// Those of `all` that the search admits.
+    listed: Vec<FunctionCost>,
+    cursor: Cursor,
+    /// Worked out only when needed, so that keys typed ahead cost nothing.
+    related: Option<Related>,
+}
+
+/// The two panes that follow the selection.
+struct Related {
+    callers: Vec<Cost>,
+    cursor: Cursor,
+    descendants: Outline,
+}
+
+impl Panes {
+    /// Lists the functions of other calls, keeping the selection if it is among them.
+    pub fn load(&mut self, calls: &Calls, search: &Search) {
+        self.all = calls.costs();
+        self.related = None;
+        self.sort(calls, search);
+    }
+
+    pub fn next_order(&mut self, calls: &Calls, search: &Search) {
+        self.order = match self.order {
+            Order::Own => Order::Total,
+            Order::Total => Order::Name,
+            Order::Name => Order::Own,
+        };
+        self.sort(calls, search);
+    }
+
+    fn sort(&mut self, calls: &Calls, search: &Search) {
+        self.all.sort_by_key(|cost| {
+            let weights = match self.order {
+                Order::Own => (cost.own, cost.total),
+                Order::Total => (cost.total, cost.own),
+                Order::Name => (0, 0),
+            };
+            let name = &calls.symbol(cost.symbol).name;
+            (cost.symbol != calls.everything(), Reverse(weights), name)
+        });
+        self.narrow(search);
+    }
+
+    pub fn narrow(&mut self, search: &Search) {
+        let selected = self.selected();
+        self.listed.clone_from(&self.all);
+        self.listed.retain(|cost| search.admits(cost.symbol));
+        self.select(selected);
+    }
+
+    pub fn selected(&self) -> Option<SymbolId> {
+        self.listed.get(self.cursor.index).map(|cost| cost.symbol)
+    }
+
+    /// Selects the symbol, or the first row if it is not listed.
+    pub fn select(&mut self, symbol: Option<SymbolId>) {
+        let row = (self.listed.iter()).position(|cost| Some(cost.symbol) == symbol);
+        self.cursor.index = row.unwrap_or(0);
+    }
+
+    fn related(&mut self, calls: &Calls) -> Option<&mut Related> {
+        let selected = self.selected()?;
+        (self.related).take_if(|related| related.descendants.root() != selected);
+        Some(self.related.get_or_insert_with(|| Related {
+            callers: calls.callers(selected),
+            cursor: Cursor::default(),
+            descendants: Outline::new(calls, selected),
+        }))
+    }
+
+    /// The symbol under the cursor of the focused pane, with its self and total there.
+    pub fn pointed(&mut self, calls: &Calls) -> Option<(SymbolId, u64, u64)> {
+        match self.focus {
+            Pane::Functions => {
+                let cost = self.listed.get(self.cursor.index)?;
+                Some((cost.symbol, cost.own, cost.total))
+            }
+            Pane::Callers => {
+                let related = self.related(calls)?;
+                let cost = related.callers.get(related.cursor.index)?;
+                Some((cost.symbol, cost.own, cost.total))
+            }
+            Pane::Descendants => Some(self.related(calls)?.descendants.pointed()),
+        }
+    }
+
+    /// All that the function under the cursor cost, if the cursor is in the list of functions.
+    pub fn pointed_function(&self) -> Option<&FunctionCost> {
+        (self.listed.get(self.cursor.index)).filter(|_| self.focus == Pane::Functions)
+    }
+
+    pub fn next_pane(&mut self) {
+        self.focus = match self.focus {
+            Pane::Functions => Pane::Descendants,
+            Pane::Descendants => Pane::Callers,
+            Pane::Callers => Pane::Functions,
+        };
+    }
+
+    pub fn step(&mut self, motion: Motion, calls: &Calls) {
+        match (self.focus, motion) {
+            (Pane::Functions | Pane::Callers, Motion::Right) => self.focus = Pane::Descendants,
+            (Pane::Functions, _) => self.cursor.step(motion, self.listed.len()),
+            (pane, _) => match self.related(calls) {
+                Some(related) if pane == Pane::Descendants => {
+                    related.descendants.step(motion, calls);
+                }
+                Some(related) => related.cursor.step(motion, related.callers.len()),
+                None => {}
+            },
+        }
+    }
+
+    pub fn toggle(&mut self, calls: &Calls) {
+        if self.focus == Pane::Descendants
+            && let Some(related) = self.related(calls)
+        {
+            related.descendants.toggle(calls);
+        }
+    }
+
+    pub fn draw(&mut self, area: Rect, paint: &Paint, buffer: &mut Buffer) {
+        let split = |share| [Constraint::Percentage(share), Constraint::Fill(1)];
+        let [left, right] = Layout::horizontal(split(45)).areas(area);
+        let [upper, lower] = Layout::vertical(split(65)).areas(left);
+        let focus = self.focus;
+        let list = |pane, title, headings, area| List {
+            title,
+            headings,
+            area,
+            focused: pane == focus,
+        };
+        let row = |symbol, own, total| Row {
+            symbol,
+            own,
+            total,
+            prefix: String::new(),
+            suffix: "",
+        };
+        let plain = ["Self", "Total"];
+        let (title, headings) = match self.order {
+            Order::Own => ("Functions", ["↓Self", "Total"]),
+            Order::Total => ("Functions", ["Self", "↓Total"]),
+            Order::Name => ("↓Functions", plain),
+        };
+        let functions = list(Pane::Functions, title, headings, upper);
+        let callers = list(Pane::Callers, "Callers", plain, lower);
+        let descendants = list(Pane::Descendants, "Descendants", plain, right);
+
+        let count = self.listed.len();
+        let window = self.cursor.window(count, functions.height());
+        let function = |index: usize| {
+            let cost = &self.listed[index];
+            row(cost.symbol, cost.own, cost.total)
+        };
+        functions.draw((window, count, self.cursor.index), function, paint, buffer);
+        let Some(related) = self.related(paint.calls) else {
+            for empty in [callers, descendants] {
+                empty.draw((0..0, 0, 0), |_| row(0, 0, 0), paint, buffer);
+            }
+            return;
+        };
+        let count = related.callers.len();
+        let window = related.cursor.window(count, callers.height());
+        let caller = |index: usize| {
+            let cost = &related.callers[index];
+            row(cost.symbol, cost.own, cost.total)
+        };
+        callers.draw((window, count, related.cursor.index), caller, paint, buffer);
+        related.descendants.draw(&descendants, paint, buffer);
+    }
+}

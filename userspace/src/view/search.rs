@@ -1,0 +1,50 @@
+//! The symbols whose names hold a text, whatever its case.
+
+use crate::analysis::{Calls, Kind, SymbolId};
+
+#[derive(Default)]
+pub struct Search {
+    pub text: String,
+    /// By symbol; empty when nothing is searched for.
+    found: Vec<bool>,
+    /// The weight of the stacks that hold a match.
+    pub weight: u64,
+}
+
+impl Search {
+    pub fn new(text: &str, calls: &Calls) -> Self {
+        if text.is_empty() {
+            return Self::default();
+        }
+        let wanted = text.to_lowercase();
+        let found: Vec<bool> = (calls.symbols.iter())
+            .map(|s| s.kind != Kind::Everything && s.title().to_lowercase().contains(&wanted))
+            .collect();
+        let (mut inside, mut weight) = (Vec::new(), 0);
+        for node in calls.tree.ids().map(|id| &calls.tree[id]) {
+            let under_match = inside.get(node.parent as usize) == Some(&true);
+            let holds = under_match || found[node.call.symbol() as usize];
+            weight += if holds { node.own } else { 0 };
+            inside.push(holds);
+        }
+        Self {
+            text: text.into(),
+            found,
+            weight,
+        }
+    }
+
+    pub fn is_active(&self) -> bool {
+        !self.text.is_empty()
+    }
+
+    /// Whether the symbol is to stand out.
+    pub fn marks(&self, symbol: SymbolId) -> bool {
+        self.found.get(symbol as usize) == Some(&true)
+    }
+
+    /// Whether the symbol is to be listed.
+    pub fn admits(&self, symbol: SymbolId) -> bool {
+        !self.is_active() || self.marks(symbol)
+    }
+}

@@ -1,0 +1,102 @@
+//! Takes over the terminal, and gives it back on every way out: return, panic or signal.
+
+use std::io::{self, IsTerminal, Stdout};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use ratatui::backend::CrosstermBackend;
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyEventKind, KeyModifiers};
+use ratatui::crossterm::terminal::{self, EnterAlternateScreen, LeaveAlternateScreen};
+use ratatui::crossterm::{cursor, execute};
+use ratatui::{Frame, Terminal};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
+
+static TAKEN: AtomicBool = AtomicBool::new(false);
+
+/// The whole terminal, in raw mode, until this is dropped.
+pub struct Screen(Terminal<CrosstermBackend<Stdout>>);
+
+impl Screen {
+    /// Fails where [`Self::open`] is bound to, so that a caller can ask before slow work.
+    pub fn check() -> Result<()> {
+        let dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
+        ensure!(
+            io::stdout().is_terminal() && !dumb,
+            "this needs a terminal; `sysprof-rs report` prints a profile as text"
+        );
+        Ok(())
+    }
+
+    /// From here on, a signal to end does end the process, once the terminal is restored.
+    pub fn open() -> Result<Self> {
+        Self::check()?;
+        let report_panic = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            give_back();
+            report_panic(panic);
+        }));
+        // A thread of its own, because reading a terminal that has hung up never returns.
+        let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
+        std::thread::spawn(move || {
+            for signal in &mut signals {
+                let _no_more_drawing = io::stdout().lock();
+                give_back();
+                let _ = emulate_default_handler(signal);
+            }
+        });
+        let screen = Self(Terminal::new(CrosstermBackend::new(io::stdout()))?);
+        take().context("cannot take over the terminal")?;
+        Ok(screen)
+    }
+
+    pub fn draw(&mut self, paint: impl FnOnce(&mut Frame)) -> Result<()> {
+        let _whole_frame = io::stdout().lock();
+        self.0.draw(paint)?;
+        Ok(())
+    }
+
+    /// The next key, or none if `patience` runs out or the screen has to be drawn again.
+    pub fn key(&mut self, patience: Duration) -> Result<Option<KeyEvent>> {
+        if !event::poll(patience)? {
+            return Ok(None);
+        }
+        let Event::Key(key) = event::read()? else {
+            return Ok(None);
+        };
+        match (key.modifiers, key.code) {
+            (KeyModifiers::CONTROL, KeyCode::Char('z')) => {
+                give_back();
+                emulate_default_handler(SIGTSTP)?;
+                take()?;
+            }
+            (KeyModifiers::CONTROL, KeyCode::Char('l')) => {}
+            _ => return Ok((key.kind != KeyEventKind::Release).then_some(key)),
+        }
+        let size = self.0.size()?;
+        self.0.resize(size.into())?;
+        Ok(None)
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        give_back();
+    }
+}
+
+fn take() -> io::Result<()> {
+    TAKEN.store(true, Ordering::SeqCst);
+    terminal::enable_raw_mode()?;
+    execute!(io::stdout(), EnterAlternateScreen)
+}
+
+fn give_back() {
+    if TAKEN.swap(false, Ordering::SeqCst) {
+        // There is nowhere left to report a failure.
+        let _ = terminal::disable_raw_mode();
+        let _ = execute!(io::stdout(), LeaveAlternateScreen, cursor::Show);
+    }
+}
