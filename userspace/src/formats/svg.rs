@@ -16,6 +16,8 @@ const RESOLUTION: u64 = 10_000;
 
 pub fn write(calls: &Calls, info: &Info, out: &mut dyn Write) -> Result<()> {
     let mut palette = PaletteMap::default();
+    // The box that inferno calls `all`.
+    palette.insert("", colour(Kind::Everything, ""));
     let mut lines = Vec::new();
     for_each_box(calls, |node, stack, weight| {
         let frame = stack.rsplit(';').next().unwrap_or(stack);

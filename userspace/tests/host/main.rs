@@ -2,3 +2,9 @@
 
 #[path = "../support/mod.rs"]
 mod support;
+
+mod diff;
+mod export;
+mod report;
+mod stacks;
+mod view;

@@ -1,0 +1,171 @@
+//! `export`, judged by the tools that each format is meant for.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde_json::Value;
+
+use crate::stacks::{self, COSTS, STACKS};
+use crate::support::{self, Scratch};
+
+const READERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/readers");
+
+fn exported(name: &str) -> Scratch {
+    let scratch = stacks::scratch();
+    scratch.run(&["export", "in.folded", "-o", name]);
+    scratch
+}
+
+/// Each function with its self and total, as pprof prints them in `unit`.
+pub fn pprof_top(scratch: &Scratch, file: &str, unit: &str) -> Vec<(String, u64, u64)> {
+    let mut pprof = scratch.command("go");
+    pprof.args([
+        "tool",
+        "pprof",
+        "-top",
+        "-nodefraction=0",
+        "-unit",
+        unit,
+        file,
+    ]);
+    let table = support::stdout(&mut pprof);
+    let row = |line: &str| {
+        let words: Vec<_> = line.split_whitespace().collect();
+        let number = |index: usize| words[index].trim_end_matches(unit).parse().unwrap();
+        (words[5..].join(" "), number(0), number(3))
+    };
+    let rows = table.lines().skip_while(|line| !line.contains("flat%"));
+    rows.skip(1).map(row).collect()
+}
+
+#[test]
+fn pprof_sees_the_same_totals() {
+    stacks::assert_costs(pprof_top(&exported("out.pprof"), "out.pprof", "minimum"));
+}
+
+/// Where `scripts/setup` puts what is not a Debian package.
+fn tools() -> PathBuf {
+    let variable = |name| std::env::var_os(name).map(PathBuf::from);
+    let caches = variable("XDG_CACHE_HOME").or(variable("HOME").map(|home| home.join(".cache")));
+    let cache = variable("SYSPROF_CACHE").or(caches.map(|caches| caches.join("sysprof-rs")));
+    cache.unwrap().join("tools")
+}
+
+#[test]
+fn gprof2dot_sees_the_same_shares() {
+    let scratch = exported("out.xml");
+    let mut gprof2dot = scratch.command("python3");
+    gprof2dot.arg(tools().join("gprof2dot.py"));
+    let graph = support::stdout(gprof2dot.args(["-f", "sysprof", "-n0", "-e0", "out.xml"]));
+    // It draws only the functions that have self time.
+    let drawn = COSTS.iter().filter(|(_, own, _)| *own > 0);
+    assert_eq!(graph.matches("label=").count(), drawn.clone().count());
+    for &(name, own, total) in drawn {
+        let name = name.replace('\\', r"\\").replace('"', r#"\""#);
+        let [own, total] = [own, total].map(|count| count as f64 / 10.0);
+        let label = format!(r#"label="{name}\n{total:.2}%\n({own:.2}%)""#);
+        assert!(graph.contains(&label), "{label} is not in {graph}");
+    }
+}
+
+#[test]
+fn libsysprof_sees_the_same_stacks() {
+    let scratch = exported("out.syscap");
+    let flags =
+        support::stdout(
+            scratch
+                .command("pkg-config")
+                .args(["--cflags", "--libs", "sysprof-4"]),
+        );
+    let mut compile = scratch.command("cc");
+    compile.args([&format!("{READERS}/syscap.c"), "-o", "reader"]);
+    support::succeed(compile.args(flags.split_whitespace()));
+    let theirs = support::stdout(scratch.command(scratch.path("reader")).arg("out.syscap"));
+    fs::write(scratch.path("theirs"), theirs).unwrap();
+    let folded = scratch.run(&["report", "theirs", "--format", "folded"]);
+    assert_eq!(folded, STACKS.replace("_[i]", ""));
+}
+
+#[test]
+fn chromium_zooms_and_searches_the_flame_graph() {
+    let scratch = exported("out.svg");
+    fs::copy(format!("{READERS}/flame.html"), scratch.path("flame.html")).unwrap();
+    let mut chromium = scratch.command("chromium");
+    chromium.args([
+        "--headless",
+        "--disable-gpu",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        "--user-data-dir=browser",
+        "--allow-file-access-from-files",
+        "--virtual-time-budget=5000",
+        "--dump-dom",
+    ]);
+    chromium.args(nix::unistd::geteuid().is_root().then_some("--no-sandbox"));
+    let page = support::stdout(chromium.arg(scratch.path("flame.html")));
+    for line in [
+        "box=all (1,000 samples, 100%)",
+        "box=render (600 samples, 60.00%)",
+        "box=&lt;script&gt;alert(1)&lt;/script&gt; (30 samples, 3.00%)",
+        "box=café &amp; \"x\" (40 samples, 4.00%)",
+        "scripts=0\nwhole=20\nzoomed=50\nunzoomed=20\nsearch=Matched: 15.0%",
+    ] {
+        assert!(page.contains(line), "{line} is not in {page}");
+    }
+}
+
+/// The Firefox Profiler's own list of a file's functions, from its command line.
+pub fn firefox_functions(scratch: &Scratch, file: &str) -> Value {
+    let profiler = |arguments: &[&str]| {
+        let mut command = scratch.command(tools().join("node_modules/.bin/profiler-cli"));
+        command
+            .args(arguments)
+            .env("PROFILER_CLI_SESSION_DIR", scratch.path("session"));
+        command
+    };
+    support::succeed(&mut profiler(&["load", file]));
+    let listed = profiler(&["thread", "functions", "--include-idle", "--json"]).output();
+    support::succeed(&mut profiler(&["stop"]));
+    serde_json::from_slice(&listed.unwrap().stdout).unwrap()
+}
+
+#[test]
+fn the_firefox_profiler_sees_the_same_totals() {
+    let listed = firefox_functions(&exported("out.json.gz"), "out.json.gz");
+    stacks::assert_costs(listed["functions"].as_array().unwrap().iter().map(|row| {
+        let number = |key: &str| row[key].as_u64().unwrap();
+        (
+            row["name"].as_str().unwrap().into(),
+            number("selfSamples"),
+            number("totalSamples"),
+        )
+    }));
+}
+
+#[test]
+fn classic_xml_reads_back() {
+    let folded = exported("out.xml").run(&["report", "out.xml", "--format", "folded"]);
+    assert_eq!(folded, STACKS.replace("_[i]", "").replace("_[k]", ""));
+}
+
+#[test]
+fn a_refusal_leaves_every_file_as_it_was() {
+    let scratch = exported("out.svg");
+    let contents = || ["in.folded", "out.svg"].map(|name| fs::read(scratch.path(name)).unwrap());
+    let before = contents();
+    for (arguments, reason) in [
+        (&["-o", "out.png"][..], "--format"),
+        (&["-o", "./in.folded"], "is the profile being read"),
+        (
+            &["-o", "out.svg", "--focus", "nothing"],
+            "none pass the filters",
+        ),
+        (&["-o", "nowhere/out.svg"], "cannot create a file in"),
+    ] {
+        let message = scratch.fail(&[&["export", "in.folded"], arguments].concat());
+        assert!(message.contains(reason), "{message}");
+    }
+    assert_eq!(contents(), before);
+}

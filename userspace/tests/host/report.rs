@@ -1,0 +1,121 @@
+//! `report`. `INSTA_UPDATE=always cargo test` rewrites the expected outputs.
+
+use std::fs;
+use std::process::Stdio;
+
+use serde_json::Value;
+
+use crate::stacks::{self, STACKS};
+use crate::support::{self, Scratch};
+
+fn json(scratch: &Scratch, arguments: &[&str]) -> Value {
+    let text = scratch.run(&[&["report", "--format", "json"], arguments].concat());
+    serde_json::from_str(&text).unwrap()
+}
+
+#[test]
+fn each_text_format_is_as_expected() {
+    let scratch = stacks::scratch();
+    for format in ["tree", "flat", "callers"] {
+        let text = scratch.run(&["report", "in.folded", "--format", format]);
+        insta::assert_snapshot!(format, text);
+    }
+}
+
+#[test]
+fn folded_output_is_the_input_made_safe() {
+    let folded = stacks::scratch().run(&["report", "in.folded", "--format", "folded"]);
+    assert_eq!(folded, STACKS);
+}
+
+#[test]
+fn json_has_every_function() {
+    let report = json(&stacks::scratch(), &["in.folded"]);
+    assert_eq!(
+        (&report["samples"], &report["lost"]),
+        (&1000.into(), &0.into())
+    );
+    stacks::assert_costs(report["functions"].as_array().unwrap().iter().map(|row| {
+        let number = |key: &str| row[key].as_u64().unwrap();
+        (
+            row["name"].as_str().unwrap().into(),
+            number("self"),
+            number("total"),
+        )
+    }));
+}
+
+#[test]
+fn filters_pick_their_samples() {
+    let scratch = stacks::scratch();
+    for (filter, samples, hottest) in [
+        (&["--focus", "^parse$"][..], 300, "lex"),
+        (&["--ignore", "render"], 400, "lex"),
+        (&["--hide", "paint|measure"], 1000, "render"),
+        (&["--kernel"], 100, "ksys_read"),
+        (&["--user"], 900, "paint"),
+        (&["--process", "app"], 1000, "paint"),
+    ] {
+        let report = json(&scratch, &[&["in.folded"], filter].concat());
+        assert_eq!(report["samples"], samples, "{filter:?}");
+        assert_eq!(report["functions"][0]["name"], hottest, "{filter:?}");
+    }
+    let nothing = scratch.run(&["report", "in.folded", "--process", "other"]);
+    assert!(nothing.contains("No samples pass the filters."));
+}
+
+#[test]
+fn a_wide_and_deep_profile_fits_two_screens() {
+    let scratch = Scratch::new();
+    let line = |n: u32| {
+        let frames: Vec<_> = (0..60)
+            .map(|depth| format!("f{depth}_{}", n % (depth + 1)))
+            .collect();
+        format!("{} {}\n", frames.join(";"), 1 + n % 7)
+    };
+    fs::write(scratch.path("in"), (0..2000).map(line).collect::<String>()).unwrap();
+    assert!((20..=80).contains(&scratch.run(&["report", "in"]).lines().count()));
+}
+
+#[test]
+fn standard_input_is_read() {
+    let scratch = stacks::scratch();
+    let mut command = scratch.sysprof(&["report", "-", "--format", "folded"]);
+    command.stdin(fs::File::open(scratch.path("in.folded")).unwrap());
+    assert_eq!(support::stdout(&mut command), STACKS);
+}
+
+#[test]
+fn a_closed_pipe_is_quiet() {
+    let scratch = stacks::scratch();
+    for format in ["tree", "folded", "json"] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut command = scratch.sysprof(&["report", "in.folded", "--format", format]);
+        let output = support::succeed(command.stdout(writer).stderr(Stdio::piped()));
+        assert_eq!(output.stderr, b"");
+    }
+}
+
+#[test]
+fn what_is_no_profile_is_refused_with_the_reason() {
+    let scratch = stacks::scratch();
+    fs::write(scratch.path("empty"), "").unwrap();
+    fs::write(scratch.path("prose"), "Dear reader,\n").unwrap();
+    for (arguments, reason) in [
+        (&["missing"][..], "No such file"),
+        (&["."], "directory"),
+        (&["empty"], "empty"),
+        (&["prose"], "line 1"),
+        (&[support::BINARY], "a program, not a profile"),
+        (&["in.folded", "-e", "cycles"], "it has: samples"),
+        (&["in.folded", "--time", "1..2"], "no times"),
+        (
+            &["in.folded", "--function", "nothing"],
+            "no sampled function",
+        ),
+    ] {
+        let message = scratch.fail(&[&["report"], arguments].concat());
+        assert!(message.contains(reason), "{message}");
+    }
+}

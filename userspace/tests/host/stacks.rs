@@ -1,0 +1,53 @@
+//! A small profile whose every figure is known, for the tests of the commands that read one.
+
+use std::fs;
+
+use crate::support::Scratch;
+
+/// 1,000 samples, as `report --format folded` writes them.
+pub const STACKS: &str = r#"app;main;load;parse;lex 200
+app;main;load;parse;parse;alloc 100
+app;main;load;read;ksys_read_[k] 100
+app;main;render;<script>alert(1)</script> 30
+app;main;render;café & "x" 40
+app;main;render;layout;alloc 50
+app;main;render;layout;measure_[i] 150
+app;main;render;paint 300
+app;main;render;red\x1b[31m 30
+"#;
+
+/// Each function, with its self and total.
+pub const COSTS: [(&str, u64, u64); 15] = [
+    ("<script>alert(1)</script>", 30, 30),
+    ("alloc", 150, 150),
+    ("app", 0, 1000),
+    ("café & \"x\"", 40, 40),
+    ("ksys_read", 100, 100),
+    ("layout", 0, 200),
+    ("lex", 200, 200),
+    ("load", 0, 400),
+    ("main", 0, 1000),
+    ("measure", 150, 150),
+    ("paint", 300, 300),
+    ("parse", 0, 300),
+    ("read", 0, 100),
+    (r"red\x1b[31m", 30, 30),
+    ("render", 0, 600),
+];
+
+/// A folder that holds the profile as `in.folded`, with a real escape character in it.
+pub fn scratch() -> Scratch {
+    let scratch = Scratch::new();
+    fs::write(scratch.path("in.folded"), STACKS.replace(r"\x1b", "\x1b")).unwrap();
+    scratch
+}
+
+/// Checks figures against [`COSTS`], in whatever order they come.
+pub fn assert_costs(costs: impl IntoIterator<Item = (String, u64, u64)>) {
+    let mut costs: Vec<_> = costs.into_iter().collect();
+    costs.sort();
+    assert_eq!(
+        costs,
+        COSTS.map(|(name, own, total)| (name.to_string(), own, total))
+    );
+}

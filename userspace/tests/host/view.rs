@@ -1,0 +1,82 @@
+//! `view` in a real terminal. Its screens have snapshot tests beside their code.
+
+use std::fs;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::stacks;
+use crate::support::tmux::Terminal;
+
+#[test]
+fn a_profile_is_searched_zoomed_and_saved() {
+    let scratch = stacks::scratch();
+    let terminal = Terminal::run(&scratch, "cat in.folded | $S view - --focus load");
+    terminal.wait_for("Descendants");
+    terminal.press(&["/alloc", "Enter", "Tab", "Tab", "Enter"]);
+    terminal.wait_for("▾ parse");
+    terminal.press(&["f", "Enter"]);
+    terminal.wait_for("▏lex");
+    terminal.press(&["w", "out.folded", "Enter"]);
+    assert!(!terminal.wait_for("Saved out.folded").contains("▏read"));
+    assert_eq!(
+        fs::read_to_string(scratch.path("out.folded"))
+            .unwrap()
+            .lines()
+            .count(),
+        3
+    );
+}
+
+#[test]
+fn the_terminal_is_restored_however_it_ends() {
+    let view = r#"sh -c 'echo $$ >pid; exec $S view in.folded'"#;
+    let command = format!("A=$(stty -g); {view}; [ $(stty -g) = $A ] && echo exit-$((1+1))");
+    for (key, signal) in [
+        ("q", None),
+        ("C-c", None),
+        ("", Some(Signal::SIGTERM)),
+        ("", Some(Signal::SIGHUP)),
+    ] {
+        let scratch = stacks::scratch();
+        let terminal = Terminal::run(&scratch, &command);
+        terminal.wait_for("Descendants");
+        assert!(!terminal.is_restored());
+        let pid = fs::read_to_string(scratch.path("pid")).unwrap();
+        kill(Pid::from_raw(pid.trim().parse().unwrap()), signal).unwrap();
+        terminal.press(&[key]);
+        terminal.wait_for("exit-2");
+        assert!(terminal.is_restored(), "{key} {signal:?}");
+    }
+}
+
+#[test]
+fn it_can_be_suspended_and_resumed() {
+    let scratch = stacks::scratch();
+    let terminal = Terminal::run(&scratch, "$S view in.folded");
+    terminal.wait_for("Descendants");
+    terminal.press(&["C-z"]);
+    terminal.wait_for("Stopped");
+    assert!(terminal.is_restored());
+    terminal.press(&["fg", "Enter"]);
+    terminal.wait_for("Descendants");
+}
+
+#[test]
+fn without_a_terminal_it_points_to_report() {
+    assert!(
+        stacks::scratch()
+            .fail(&["view", "in.folded"])
+            .contains("sysprof-rs report")
+    );
+}
+
+#[test]
+fn a_report_has_colour_on_a_terminal_unless_that_is_refused() {
+    for (setting, coloured) in [("", true), ("NO_COLOR=1", false)] {
+        let scratch = stacks::scratch();
+        let terminal = Terminal::run(&scratch, &format!("{setting} $S report in.folded -f flat"));
+        terminal.wait_for("Quality");
+        assert_eq!(terminal.coloured().contains('\x1b'), coloured);
+    }
+}

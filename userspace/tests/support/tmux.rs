@@ -1,0 +1,71 @@
+//! A terminal of 80x24 with a shell in it, on a tmux server of its own.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use super::{BINARY, Scratch};
+
+pub struct Terminal<'a>(&'a Scratch);
+
+impl<'a> Terminal<'a> {
+    /// Types `command` at the shell, in which `$S` is `sysprof-rs`.
+    pub fn run(scratch: &'a Scratch, command: &str) -> Self {
+        let terminal = Self(scratch);
+        let mut start = terminal.tmux(&["-f/dev/null", "new-session", "-d", "-x80", "-y24", "sh"]);
+        super::succeed(
+            start
+                .env("S", BINARY)
+                .env("PS1", "$ ")
+                .env_remove("NO_COLOR"),
+        );
+        terminal.press(&[command, "Enter"]);
+        terminal
+    }
+
+    fn tmux(&self, arguments: &[&str]) -> Command {
+        let mut command = self.0.command("tmux");
+        command
+            .args(["-u", "-S"])
+            .arg(self.0.path("tmux"))
+            .args(arguments);
+        command
+    }
+
+    /// Each is a key's name, such as `Enter` or `C-c`, or else text to type.
+    pub fn press(&self, keys: &[&str]) {
+        super::succeed(self.tmux(&["send-keys"]).args(keys));
+    }
+
+    /// The screen with its colours, as escape sequences.
+    pub fn coloured(&self) -> String {
+        super::stdout(&mut self.tmux(&["capture-pane", "-p", "-e"]))
+    }
+
+    /// The screen, once it shows `text`.
+    pub fn wait_for(&self, text: &str) -> String {
+        let deadline = Instant::now() + Duration::from_secs(60);
+        loop {
+            let screen = super::stdout(&mut self.tmux(&["capture-pane", "-p"]));
+            if screen.contains(text) {
+                return screen;
+            }
+            assert!(
+                Instant::now() < deadline,
+                "`{text}` never showed on:\n{screen}"
+            );
+            std::thread::sleep(Duration::from_millis(50));
+        }
+    }
+
+    /// Whether the first screen is back, with its cursor.
+    pub fn is_restored(&self) -> bool {
+        let mut ask = self.tmux(&["display-message", "-p", "#{alternate_on} #{cursor_flag}"]);
+        super::stdout(&mut ask) == "0 1\n"
+    }
+}
+
+impl Drop for Terminal<'_> {
+    fn drop(&mut self) {
+        let _ = self.tmux(&["kill-server"]).output();
+    }
+}
