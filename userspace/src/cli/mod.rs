@@ -1,6 +1,10 @@
 //! The command line: turns flags into checked settings, runs a command and picks the exit status.
 
+#[cfg(target_arch = "x86_64")]
+mod abi_check;
 mod diff;
+#[cfg(target_arch = "x86_64")]
+mod dump;
 mod export;
 mod input;
 mod report;
@@ -31,6 +35,12 @@ enum Command {
     Export(export::Args),
     /// Show what got hotter or colder between two profiles
     Diff(diff::Args),
+    /// Check the loaded module against every rule of its ABI
+    #[cfg(target_arch = "x86_64")]
+    AbiCheck(abi_check::Args),
+    /// Print the module's raw traces as they arrive
+    #[cfg(target_arch = "x86_64")]
+    Dump(dump::Args),
 }
 
 /// Runs the command that the process's arguments name.
@@ -40,6 +50,10 @@ pub fn run() -> ExitCode {
         Command::View(args) => view::run(args),
         Command::Export(args) => export::run(args),
         Command::Diff(args) => diff::run(args),
+        #[cfg(target_arch = "x86_64")]
+        Command::AbiCheck(args) => abi_check::run(args),
+        #[cfg(target_arch = "x86_64")]
+        Command::Dump(args) => dump::run(args),
     };
     match outcome {
         Ok(status) => status,

@@ -11,10 +11,11 @@ use sysprof_abi::{self as abi, SysprofConfig};
 
 pub const PATH: &str = "/dev/sysprof-trace";
 
-/// A session.
+/// An open `/dev/sysprof-trace`: a session.
 pub struct Device(File);
 
 impl Device {
+    /// Begins a classic session.
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         File::open(path).map(Self)
     }
@@ -43,10 +44,12 @@ impl Device {
         Ok(nix::Error::result(status).map(drop)?)
     }
 
+    /// Starts a configured session.
     pub fn start(&self) -> io::Result<()> {
         self.command(abi::IOCTL_START)
     }
 
+    /// Stops a configured session; its counts are then final.
     pub fn stop(&self) -> io::Result<()> {
         self.command(abi::IOCTL_STOP)
     }
@@ -64,7 +67,7 @@ impl Device {
 
     /// `offset` is a multiple of the page size.
     pub fn map(&self, offset: u64, bytes: usize) -> io::Result<Mapping> {
-        if offset % super::page_size() as u64 != 0 {
+        if !offset.is_multiple_of(super::page_size() as u64) {
             return Err(io::ErrorKind::InvalidInput.into());
         }
         MmapOptions::new()

@@ -3,6 +3,10 @@
 #![allow(unsafe_code)]
 
 pub mod device;
+#[cfg(target_arch = "x86_64")]
+pub mod fork;
+#[cfg(target_arch = "x86_64")]
+pub mod memory;
 
 use nix::unistd::{SysconfVar, sysconf};
 

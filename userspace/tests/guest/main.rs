@@ -2,3 +2,8 @@
 
 #[path = "../support/mod.rs"]
 mod support;
+
+mod abi_check;
+mod classic;
+mod dump;
+mod kernel;

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod abi_check;
 mod diff;
 mod export;
 mod report;

@@ -1,0 +1,268 @@
+//! Which arguments `CONFIGURE` takes, and its errors.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+
+use nix::sys::mman::ProtFlags;
+use sysprof_abi::SysprofConfig;
+
+use super::prelude::*;
+
+pub const CHECKS: &[Check] = &[
+    check!(size, "`size` below 256 is EINVAL, and above 4,096 E2BIG"),
+    check!(
+        growth,
+        "bytes past the module's structure must be zero, else E2BIG"
+    ),
+    check!(
+        version,
+        "another `version` is EPROTO, and the module writes its own"
+    ),
+    check!(
+        flags,
+        "an unknown flag is EINVAL; INHERIT and ON_EXEC need threads"
+    ),
+    check!(padding, "`padding` must be zero"),
+    check!(stack_bytes, "`stack_bytes` is a multiple of 8 up to 256 kB"),
+    check!(
+        thread_list,
+        "there are up to 32,768 thread ids, in ascending order"
+    ),
+    check!(
+        mask_size,
+        "the CPU mask has up to 1,024 bytes, and at least one CPU"
+    ),
+    check!(event_count, "there are one to eight events"),
+    check!(
+        unreadable,
+        "a structure or array that cannot be reached is EFAULT"
+    ),
+    check!(
+        busy,
+        "a session that was mapped or configured before is EBUSY"
+    ),
+    check!(
+        cgroup_fd,
+        "a `cgroup_fd` that is not a cgroup v2 folder is EBADF"
+    ),
+    check!(
+        failure_changes_nothing,
+        "a CONFIGURE that fails leaves the session classic"
+    ),
+];
+
+pub fn plain() -> SysprofConfig {
+    SysprofConfig {
+        size: 256,
+        version: 1,
+        ..Setup::new(&[clock(RATE)]).config
+    }
+}
+
+/// Configures a new session with the plain structure, changed by `change`.
+fn attempt(cx: &Context, change: impl FnOnce(&mut SysprofConfig)) -> Result<nix::Result<()>> {
+    let (argument, mut config) = (Memory::low(2 * PAGE)?, plain());
+    change(&mut config);
+    argument.store_config(0, config);
+    Ok(argument.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, 0))
+}
+
+pub fn valid(cx: &Context, what: &str, setup: &Setup) -> Result<()> {
+    setup
+        .apply(&cx.open()?)
+        .map(drop)
+        .with_context(|| format!("{what} was refused"))
+}
+
+pub fn invalid(cx: &Context, what: &str, setup: &Setup) -> Result<()> {
+    refused(what, setup.apply(&cx.open()?), Errno::EINVAL)
+}
+
+fn timer() -> Setup {
+    Setup::new(&[clock(RATE)])
+}
+
+fn size(cx: &Context) -> Result<()> {
+    use Errno::{E2BIG, EINVAL};
+    for (size, errno) in [(0, EINVAL), (255, EINVAL), (4097, E2BIG), (u32::MAX, E2BIG)] {
+        refused(
+            &format!("size {size}"),
+            attempt(cx, |config| config.size = size)?,
+            errno,
+        )?;
+    }
+    for size in [256, 257, 4096] {
+        attempt(cx, |config| config.size = size)?.with_context(|| format!("size {size}"))?;
+    }
+    Ok(())
+}
+
+fn growth(cx: &Context) -> Result<()> {
+    let argument = Memory::low(2 * PAGE)?;
+    let configure = |size| {
+        argument.store_config(0, SysprofConfig { size, ..plain() });
+        anyhow::Ok(argument.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, 0))
+    };
+    argument.store(4088, 1 << 56);
+    refused("a last byte of 1", configure(4096)?, Errno::E2BIG)?;
+    configure(4095)?.context("a byte past `size` was read")?;
+    equal("the word that `size` cuts", argument.load(4088), 1 << 56)
+}
+
+fn version(cx: &Context) -> Result<()> {
+    let argument = Memory::low(PAGE)?;
+    for version in [0, 1000, u32::MAX] {
+        argument.store_config(0, SysprofConfig { version, ..plain() });
+        let result = argument.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, 0);
+        refused(&format!("version {version}"), result, Errno::EPROTO)?;
+        equal("`version` afterwards", argument.load(0) >> 32, 1)?;
+    }
+    Ok(())
+}
+
+fn flags(cx: &Context) -> Result<()> {
+    let on_thread = timer().thread(std::process::id() as i32);
+    for bit in 4..32 {
+        invalid(
+            cx,
+            &format!("flag 1 << {bit}"),
+            &on_thread.clone().flags(1 << bit),
+        )?;
+    }
+    for (name, flag) in [
+        ("INHERIT", abi::CONFIG_INHERIT),
+        ("ON_EXEC", abi::CONFIG_ON_EXEC),
+    ] {
+        invalid(cx, &format!("{name} without threads"), &timer().flags(flag))?;
+        valid(cx, name, &on_thread.clone().flags(flag))?;
+    }
+    Ok(())
+}
+
+fn padding(cx: &Context) -> Result<()> {
+    refused(
+        "padding of 1",
+        attempt(cx, |config| config.padding = 1)?,
+        Errno::EINVAL,
+    )
+}
+
+fn stack_bytes(cx: &Context) -> Result<()> {
+    let with = |bytes| anyhow::Ok(timer().cpu(cpus()?[0]).stack_bytes(bytes));
+    for bytes in [4, 4100, (256 << 10) + 8, u32::MAX - 7] {
+        invalid(cx, &format!("{bytes} stack bytes"), &with(bytes)?)?;
+    }
+    valid(cx, "8 stack bytes", &with(8)?)?;
+    valid(cx, "256 kB of stack", &with(256 << 10)?)
+}
+
+fn thread_list(cx: &Context) -> Result<()> {
+    let own = std::process::id();
+    let with = |threads: Vec<u32>| Setup { threads, ..timer() };
+    invalid(cx, "descending ids", &with(vec![own + 1, own]))?;
+    invalid(cx, "an id twice", &with(vec![own, own]))?;
+    valid(cx, "32,768 ids", &with((own..own + 32_768).collect()))?;
+    invalid(cx, "32,769 ids", &with((own..own + 32_769).collect()))
+}
+
+fn mask_size(cx: &Context) -> Result<()> {
+    let with = |cpu_mask| Setup {
+        cpu_mask,
+        ..timer()
+    };
+    valid(cx, "a mask of 1,024 bytes", &with(vec![0xff; 1024]))?;
+    invalid(cx, "a mask of 1,025 bytes", &with(vec![0xff; 1025]))?;
+    invalid(cx, "a mask of zeros", &with(vec![0; 8]))?;
+    let n_cpus = timer().apply(&cx.open()?)?.n_cpus;
+    invalid(
+        cx,
+        "a mask of a CPU that cannot exist",
+        &timer().cpu(n_cpus as usize),
+    )
+}
+
+fn event_count(cx: &Context) -> Result<()> {
+    let mut setup = Setup::new(&[clock(RATE); 8]);
+    valid(cx, "8 events", &setup)?;
+    for count in [0, 9, u32::MAX] {
+        setup.config.n_events = count;
+        invalid(cx, &format!("{count} events"), &setup)?;
+    }
+    Ok(())
+}
+
+fn unreadable(cx: &Context) -> Result<()> {
+    let memory = Memory::low(2 * PAGE)?;
+    let fails_at = |what, offset| {
+        refused(
+            what,
+            memory.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, offset),
+            Errno::EFAULT,
+        )
+    };
+    memory.store_config(0, plain());
+    memory.store_config(PAGE - 256 + 8, plain());
+    memory.protect(1, ProtFlags::PROT_NONE)?;
+    fails_at("an unreadable structure", PAGE)?;
+    fails_at("a structure with an unreadable end", PAGE - 256 + 8)?;
+    memory.protect(0, ProtFlags::PROT_READ)?;
+    fails_at("a read-only structure", 0)?;
+
+    let address = memory.address() + PAGE as u64;
+    let threads = attempt(cx, |config| {
+        (config.threads, config.n_threads) = (address, 1)
+    })?;
+    refused("unreadable threads", threads, Errno::EFAULT)?;
+    let mask = attempt(cx, |config| {
+        (config.cpu_mask, config.cpu_mask_bytes) = (address, 1)
+    })?;
+    refused("an unreadable mask", mask, Errno::EFAULT)
+}
+
+fn busy(cx: &Context) -> Result<()> {
+    let (mapped, configured) = (cx.open()?, cx.open()?);
+    drop(mapped.map(0, PAGE)?);
+    refused(
+        "CONFIGURE after a mapping",
+        timer().apply(&mapped),
+        Errno::EBUSY,
+    )?;
+    timer().apply(&configured)?;
+    refused(
+        "a second CONFIGURE",
+        timer().apply(&configured),
+        Errno::EBUSY,
+    )
+}
+
+fn cgroup_fd(cx: &Context) -> Result<()> {
+    super::target::own_cgroup()?;
+    let folder = File::open("/proc")?;
+    for (what, fd) in [
+        ("a closed descriptor", -1),
+        ("another folder", folder.as_raw_fd()),
+    ] {
+        let change = |config: &mut SysprofConfig| {
+            (config.flags, config.cgroup_fd) = (abi::CONFIG_CGROUP, fd);
+        };
+        refused(what, attempt(cx, change)?, Errno::EBADF)?;
+    }
+    Ok(())
+}
+
+fn failure_changes_nothing(cx: &Context) -> Result<()> {
+    let (device, argument) = (cx.open()?, Memory::low(PAGE)?);
+    // This fails as late as can be: when the module writes its answer.
+    argument.store_config(0, plain());
+    argument.protect(0, ProtFlags::PROT_READ)?;
+    ensure!(
+        argument.ioctl(&device, abi::IOCTL_CONFIGURE, 0).is_err(),
+        "CONFIGURE succeeded"
+    );
+    ensure!(
+        timer().stack_bytes(1).apply(&device).is_err(),
+        "CONFIGURE succeeded"
+    );
+    cx.trace_of(&mut ClassicReader::new(&device)?, &Subject::new(PLAIN)?)
+        .map(drop)
+}

@@ -1,0 +1,113 @@
+//! What all sessions together may take. These checks need to be the module's only user.
+
+use std::fs::File;
+
+use super::prelude::*;
+
+pub const CHECKS: &[Check] = &[
+    check!(open_files, "the 33rd open file is EBUSY"),
+    check!(
+        total_rate,
+        "more than 50,000 samples a second are EDQUOT, from open or START"
+    ),
+    check!(
+        memory,
+        "more than a quarter of the machine's memory is ENOMEM"
+    ),
+    check!(
+        stretching,
+        "costly clocks stretch their intervals, and count that in `throttled`"
+    ),
+];
+
+fn open_files(cx: &Context) -> Result<()> {
+    let (setup, mut sessions) = (Setup::new(&[clock(1)]).cpu(cpus()?[0]), Vec::new());
+    for number in 1..=32 {
+        // Configured and stopped, they take nothing of the total rate.
+        sessions.push(
+            cx.configured(&setup)
+                .with_context(|| format!("session {number}"))?,
+        );
+    }
+    refused(
+        "a 33rd open of the device",
+        File::open(&cx.device),
+        Errno::EBUSY,
+    )?;
+    refused(
+        "a 33rd open, in /proc,",
+        File::open(&cx.proc_file),
+        Errno::EBUSY,
+    )?;
+    sessions.pop();
+    cx.open().map(drop).context("after closing one")
+}
+
+fn total_rate(cx: &Context) -> Result<()> {
+    // A thread that never runs makes the rates cost nothing.
+    let sleeper = held(|| ())?;
+    let at = |rate| cx.configured(&Setup::new(&[clock(rate)]).thread(sleeper.pid()));
+    let (first, second, third) = (at(25_000)?, at(25_000)?, at(1)?);
+    first.start()?;
+    second.start()?;
+    refused(
+        "START of one more sample a second",
+        third.device.start(),
+        Errno::EDQUOT,
+    )?;
+    refused("open", File::open(&cx.device), Errno::EDQUOT)?;
+    second.stop()?;
+    third.start().context("after a STOP")
+}
+
+fn memory(cx: &Context) -> Result<()> {
+    cx.may_disrupt("takes a quarter of the memory")?;
+    let quarter = nix::sys::sysinfo::sysinfo()?.ram_total() / 4;
+    let setup = Setup::new(&[clock(1)]).stack_bytes(256 << 10);
+    let (mut devices, mut each) = (Vec::new(), 0);
+    while devices.len() < 32 {
+        let taken = each * devices.len() as u64;
+        ensure!(
+            taken <= quarter,
+            "the rings have {taken} bytes, and a quarter is {quarter}"
+        );
+        let attempt = crate::sys::device::Device::open(&cx.device)
+            .and_then(|device| Ok((setup.apply(&device)?, device)));
+        let Ok((config, device)) = attempt else {
+            ensure!(
+                each == 0 || taken + each > quarter / 2,
+                "refused with {taken} bytes in use"
+            );
+            return refused("one more session", attempt, Errno::ENOMEM);
+        };
+        each = config.ring_bytes * u64::from(config.n_cpus);
+        devices.push(device);
+    }
+    Err(skip(
+        "32 sessions cannot take a quarter of this machine's memory",
+    ))
+}
+
+fn stretching(cx: &Context) -> Result<()> {
+    // The cost is judged against the total rate, which a thread that never runs can raise.
+    let sleeper = held(|| ())?;
+    let ballast =
+        cx.configured(&Setup::new(&[clock(25_000), clock(20_000)]).thread(sleeper.pid()))?;
+    let subject = Subject::new(Plan {
+        frames: 511,
+        ..PLAIN
+    })?;
+    let session = cx.started(
+        &Setup::new(&[clock(5000)])
+            .thread(subject.pid())
+            .stack_bytes(32 << 10),
+    )?;
+    ballast.start()?;
+    cx.until("a stretched interval", || {
+        ensure!(
+            session.produced() < 10_000,
+            skip("this machine samples too cheaply")
+        );
+        Ok(session.sum(|ring| ring.throttled().get()) > 0)
+    })
+}

@@ -1,0 +1,231 @@
+//! Where a configured session's rings are, and their counts.
+
+use nix::sys::signal::Signal;
+
+use super::mmap::{self, map};
+use super::prelude::*;
+
+pub const CHECKS: &[Check] = &[
+    check!(
+        places,
+        "CPU n's ring is at n * `ring_bytes`; a mapping outside a ring is EINVAL"
+    ),
+    check!(read_only, "rings cannot be mapped for writing or execution"),
+    check!(
+        layout,
+        "the counts are at 0x102000, then a sample for each slot"
+    ),
+    check!(
+        payload_size,
+        "a power of two of payload bytes, or none, start at 0x110000"
+    ),
+    check!(
+        produced_and_head,
+        "trace n is in slot n % 256, and `head` is `produced` % 256"
+    ),
+    check!(
+        kernel_frames,
+        "a trace's first `n_kernel` addresses, at most 128, are kernel frames"
+    ),
+    check!(
+        no_marker,
+        "without KERNEL, a trace taken in the kernel has user frames and no 0x1"
+    ),
+    check!(
+        nested,
+        "a sample that interrupts another is in `nested`, and not in `produced`"
+    ),
+];
+
+fn timer() -> Setup {
+    Setup::new(&[clock(RATE)])
+}
+
+fn places(cx: &Context) -> Result<()> {
+    let session = cx.configured(&timer())?;
+    for cpu in cpus()? {
+        ensure!(
+            session.rings.iter().any(|ring| ring.cpu == cpu),
+            "CPU {cpu} has no ring"
+        );
+    }
+    let (device, bytes) = (&session.device, session.config.ring_bytes);
+    let end = bytes * u64::from(session.config.n_cpus);
+    map(device, abi::CONTROL_OFFSET as u64, PAGE).context("a mapping from inside a ring")?;
+    refused(
+        "a mapping after the last ring",
+        map(device, end, PAGE),
+        Errno::EINVAL,
+    )?;
+    let longer = map(device, 0, end as usize + PAGE)?;
+    let signal = fatal_signal(|| _ = longer.load(end as usize))?;
+    equal(
+        "the signal after the last ring",
+        signal,
+        Some(Signal::SIGBUS),
+    )
+}
+
+fn read_only(cx: &Context) -> Result<()> {
+    let session = cx.configured(&timer())?;
+    mmap::refuses_writable(&session.device)?;
+    mmap::refuses_executable(&session.device)?;
+    mmap::refuses_mprotect(&session.device)
+}
+
+/// Reads by the numbers of the C header, where the other checks use the Rust crate's views.
+fn layout(cx: &Context) -> Result<()> {
+    let cpu = cpus()?[0];
+    let subject = Subject::new(Plan {
+        cpu: Some(cpu),
+        ..PLAIN
+    })?;
+    let setup = Setup::new(&[Faults::EVENT, clock(RATE)])
+        .thread(subject.pid())
+        .cpu(cpu);
+    let mut session = cx.started(&setup.stack_bytes(64))?;
+    let record = cx.records_of(&mut session, &subject, 3)?.swap_remove(2);
+    session.stop()?;
+    ensure!(
+        session.produced() <= 256,
+        skip("the check was held up for too long")
+    );
+    let word = |offset: usize| session.rings[0].mapping.words()[offset / 8].get();
+    equal("`produced`", word(0x102000), produced(&session.device)?)?;
+    equal("`payload_reserved`", word(0x102008), 64 * word(0x102000))?;
+    let start = 0x102000 + 128 + 128 * record.number as usize;
+    let found: Vec<_> = (0..16).map(|index| word(start + 8 * index)).collect();
+    let registers = subject.registers;
+    let mut expected = vec![record.number + 1, record.sample.time];
+    expected.extend([
+        1 << 32 | subject.pid() as u64,
+        64,
+        64 * record.number,
+        1_000_000_000 / RATE,
+    ]);
+    expected.extend([registers.sp, registers.bp, registers.bx]);
+    expected.resize(16, 0);
+    same_words("the sample's words", &found, &expected)?;
+    let first = word(
+        0x110000 + record.sample.payload as usize % (session.config.ring_bytes as usize - 0x110000),
+    );
+    equal(
+        "the payload's first word",
+        first,
+        subject.stack_up_to(PAGE)[0],
+    )
+}
+
+fn payload_size(cx: &Context) -> Result<()> {
+    let plain = timer().cpu(cpus()?[0]);
+    equal(
+        "`ring_bytes` without payloads",
+        plain.apply(&cx.open()?)?.ring_bytes,
+        0x110000,
+    )?;
+    for stack_bytes in [8, 5000, 256 << 10] {
+        let config = plain.clone().stack_bytes(stack_bytes).apply(&cx.open()?)?;
+        let bytes = config.ring_bytes.saturating_sub(0x110000);
+        let is_fit = bytes.is_power_of_two() && bytes >= stack_bytes.into();
+        ensure!(
+            is_fit,
+            "there are {bytes} payload bytes for stacks of {stack_bytes}"
+        );
+    }
+    Ok(())
+}
+
+fn produced_and_head(cx: &Context) -> Result<()> {
+    let session = cx.configured(&Faults::own()?)?;
+    for _ in 0..4 {
+        let faults = Faults::new(150)?;
+        session.start()?;
+        faults.take_all();
+        session.stop()?;
+        let (ring, count) = (session.rings[0].view(), session.produced());
+        equal("`head`", ring.head().get() as u32, (count % 256) as u32)?;
+        for number in count.saturating_sub(256)..count {
+            equal(
+                "a slot's `sequence`",
+                ring.sequence(number).get(),
+                number + 1,
+            )?;
+        }
+    }
+    ensure!(
+        session.produced() >= 600,
+        "`produced` is {} after 600 faults",
+        session.produced()
+    );
+    Ok(())
+}
+
+fn kernel_frames(cx: &Context) -> Result<()> {
+    let mut session = cx.started(&timer().flags(abi::CONFIG_KERNEL))?;
+    ensure!(
+        session.config.flags & abi::CONFIG_KERNEL != 0,
+        skip("KERNEL was not granted")
+    );
+    for (kind, counts) in [(Loop::User, 0..=0), (Loop::Kernel, 1..=128)] {
+        let subject = Subject::new(Plan { kind, ..PLAIN })?;
+        let records = cx.records_of(&mut session, &subject, 10)?;
+        for record in &records {
+            let count = record.sample.n_kernel.into();
+            ensure!(
+                counts.contains(&count),
+                "`n_kernel` is {count}; expected {counts:?}"
+            );
+            let parts = record.trace.addresses.split_at_checked(count);
+            let (kernel, user) = parts.context("`n_kernel` is above `n_addresses`")?;
+            ensure!(
+                kernel.iter().all(|address| address >> 63 != 0),
+                "kernel frames: {kernel:#x?}"
+            );
+            same_words("the user frames", user, &subject.addresses)?;
+        }
+        let is_walked = records.iter().any(|record| record.sample.n_kernel > 1);
+        equal(
+            "whether kernel frames have callers",
+            is_walked,
+            kind == Loop::Kernel,
+        )?;
+    }
+    Ok(())
+}
+
+fn no_marker(cx: &Context) -> Result<()> {
+    let subject = Subject::new(Plan {
+        kind: Loop::Kernel,
+        ..PLAIN
+    })?;
+    let record = cx.record_of(&subject, 0)?;
+    equal("`n_kernel`", record.sample.n_kernel, 0)?;
+    same_words("addresses", &record.trace.addresses, &subject.addresses)
+}
+
+fn nested(cx: &Context) -> Result<()> {
+    let mut setup = Faults::own()?.stack_bytes(1024);
+    (setup.config.events[1], setup.config.n_events) = (clock(2000), 2);
+    let mut session = cx.configured(&setup)?;
+    // The clock interrupts some of the faults' samples, and those have to stay whole.
+    for _ in 0..30 {
+        let faults = Faults::new(30)?;
+        session.start()?;
+        faults.take_all();
+        session.stop()?;
+        let lost = session.lost();
+        let records = faults.among(session.drain()?);
+        if session.lost() == lost {
+            let found: Vec<_> = records
+                .iter()
+                .map(|record| record.sample.data_address)
+                .collect();
+            same_words("the faults' addresses", &found, &faults.addresses())?;
+        }
+    }
+    equal(
+        "the traces read or lost",
+        session.rings[0].cursor.current,
+        session.produced(),
+    )
+}

@@ -1,0 +1,130 @@
+//! A session's life, and its independence of others.
+
+use std::fs;
+
+use super::prelude::*;
+
+pub const CHECKS: &[Check] = &[
+    check!(
+        independent,
+        "reading, configuring or closing a session leaves another as it was"
+    ),
+    check!(fresh, "a new session holds no old traces"),
+    check!(
+        mapping_counts,
+        "a live mapping keeps a session running after close"
+    ),
+    check!(ends, "nothing runs after the last release"),
+    check!(
+        fdinfo_state,
+        "fdinfo gives the session's kind, and whether it runs"
+    ),
+    check!(fdinfo_counts, "fdinfo gives the sums of the rings' counts"),
+];
+
+fn independent(cx: &Context) -> Result<()> {
+    let subject = Subject::new(PLAIN)?;
+    let (first, second) = (cx.open()?, cx.open()?);
+    let mut reader = ClassicReader::new(&first)?;
+    cx.until("news", || Ok(!events(&first, Duration::ZERO)?.is_empty()))?;
+    second.mark_seen()?;
+    ensure!(
+        !events(&first, Duration::ZERO)?.is_empty(),
+        "a read cleared another file's poll"
+    );
+    Setup::new(&[clock(RATE)]).apply(&second)?;
+    second.start()?;
+    second.stop()?;
+    drop(second);
+    reader.drain()?;
+    cx.trace_of(&mut reader, &subject).map(drop)
+}
+
+fn fresh(cx: &Context) -> Result<()> {
+    let subject = Subject::new(PLAIN)?;
+    let mut old = cx.classic()?;
+    cx.trace_of(&mut old, &subject)?;
+    let pid = subject.pid();
+    drop(subject);
+    // The process's last steps come after its parent has heard of its end.
+    std::thread::sleep(Duration::from_millis(50));
+    let beside = cx.classic()?;
+    drop(old);
+    for reader in [beside, cx.classic()?] {
+        for slot in 0..256 {
+            let trace = reader.slot(slot)?;
+            let is_old = trace.pid == pid && trace.addresses.len() > 1;
+            ensure!(!is_old, "slot {slot} has a trace from before `open`");
+        }
+    }
+    Ok(())
+}
+
+fn mapping_counts(cx: &Context) -> Result<()> {
+    let device = cx.open()?;
+    let mut reader = ClassicReader::new(&device)?;
+    drop(device);
+    cx.trace_of(&mut reader, &Subject::new(PLAIN)?).map(drop)
+}
+
+/// How many of perf's timers are armed.
+fn timers() -> Result<usize> {
+    let list = fs::read_to_string("/proc/timer_list");
+    let list = list.map_err(|_| skip("cannot read /proc/timer_list"))?;
+    Ok(list.matches("perf_swevent_hrtimer").count())
+}
+
+fn ends(cx: &Context) -> Result<()> {
+    // A timer is off the list while it fires.
+    let most = || (0..5).try_fold(0, |most, _| timers().map(|count| count.max(most)));
+    let before = most()?;
+    let sessions = (
+        cx.classic()?,
+        cx.open_proc()?,
+        cx.started(&Setup::new(&[clock(RATE)]))?,
+    );
+    ensure!(
+        most()? > before,
+        skip("the module's timers are not in /proc/timer_list")
+    );
+    drop(sessions);
+    equal("the number of armed timers", most()?, before)
+}
+
+fn fdinfo_state(cx: &Context) -> Result<()> {
+    let device = cx.open()?;
+    let expect = |kind: &str, running: &str| {
+        equal(
+            "sysprof-session",
+            fdinfo(&device, "session")?.as_str(),
+            kind,
+        )?;
+        equal(
+            "sysprof-running",
+            fdinfo(&device, "running")?.as_str(),
+            running,
+        )
+    };
+    expect("classic", "1")?;
+    Setup::new(&[clock(RATE)]).apply(&device)?;
+    expect("configured", "0")?;
+    device.start()?;
+    expect("configured", "1")?;
+    device.stop()?;
+    expect("configured", "0")
+}
+
+fn fdinfo_counts(cx: &Context) -> Result<()> {
+    let subject = Subject::new(PLAIN)?;
+    let mut session = cx.started(&Setup::new(&[clock(RATE)]))?;
+    cx.records_of(&mut session, &subject, 20)?;
+    session.stop()?;
+    for (key, sum) in [
+        ("produced", session.produced()),
+        ("nested", session.sum(|ring| ring.nested().get())),
+        ("throttled", session.sum(|ring| ring.throttled().get())),
+    ] {
+        equal(key, fdinfo(&session.device, key)?, sum.to_string())?;
+    }
+    Ok(())
+}

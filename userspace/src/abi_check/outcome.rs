@@ -1,0 +1,130 @@
+//! How a check ends, and how that gets from its process to the suite's.
+
+use std::fmt::{self, Debug};
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::prctl::set_dumpable;
+use nix::sys::signal::Signal;
+use nix::sys::wait::WaitStatus;
+use serde::{Deserialize, Serialize};
+
+use crate::sys::fork::Fork;
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "result", content = "detail", rename_all = "lowercase")]
+pub enum Outcome {
+    Pass,
+    Fail(String),
+    Skip(String),
+}
+
+/// The error by which a check says that this machine cannot run it.
+#[derive(Debug)]
+pub struct Skip(String);
+
+impl fmt::Display for Skip {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Skip {}
+
+pub fn skip(reason: impl Into<String>) -> anyhow::Error {
+    Skip(reason.into()).into()
+}
+
+impl Outcome {
+    pub(super) fn in_child(limit: Duration, body: impl FnOnce() -> Result<()>) -> Result<Self> {
+        let (mut input, mut output) = io::pipe()?;
+        let mut child = Fork::new(move || {
+            let outcome = match body().map_err(anyhow::Error::downcast) {
+                Ok(()) => Self::Pass,
+                Err(Ok(Skip(reason))) => Self::Skip(reason),
+                Err(Err(error)) => Self::Fail(format!("{error:#}")),
+            };
+            let _ = output.write_all(&serde_json::to_vec(&outcome).unwrap_or_default());
+        })?;
+        if events(&input, limit)?.is_empty() {
+            child.abandon();
+            return Ok(Self::Fail(format!("still running after {limit:?}")));
+        }
+        let mut message = Vec::new();
+        input.read_to_end(&mut message)?;
+        Ok(match child.wait()? {
+            WaitStatus::Exited(_, 0) => serde_json::from_slice(&message)?,
+            WaitStatus::Signaled(_, signal, _) => Self::Fail(format!("killed by {signal}")),
+            _ => Self::Fail("the check itself panicked".into()),
+        })
+    }
+
+    pub(super) fn into_result(self) -> Result<()> {
+        match self {
+            Self::Pass => Ok(()),
+            Self::Fail(message) => Err(anyhow!(message)),
+            Self::Skip(reason) => Err(skip(reason)),
+        }
+    }
+}
+
+/// The signal that ends a child which does this, if any.
+pub fn fatal_signal(body: impl FnOnce()) -> Result<Option<Signal>> {
+    let mut child = Fork::new(|| {
+        // A crash that is meant should leave no core file.
+        let _ = set_dumpable(false);
+        body();
+    })?;
+    Ok(match child.wait()? {
+        WaitStatus::Signaled(_, signal, _) => Some(signal),
+        _ => None,
+    })
+}
+
+/// What `poll` says of a file within this time.
+pub fn events(file: impl AsFd, limit: Duration) -> Result<PollFlags> {
+    let wanted = PollFlags::POLLIN | PollFlags::POLLRDNORM | PollFlags::POLLOUT;
+    let mut files = [PollFd::new(file.as_fd(), wanted)];
+    poll(
+        &mut files,
+        PollTimeout::try_from(limit).unwrap_or(PollTimeout::MAX),
+    )?;
+    Ok(files[0].revents().unwrap_or(PollFlags::all()))
+}
+
+/// Requires a call to have failed with this error.
+pub fn refused<T>(what: &str, result: Result<T, impl Into<io::Error>>, errno: Errno) -> Result<()> {
+    let Err(error) = result else {
+        bail!("{what} succeeded; expected {errno:?}");
+    };
+    let found = Errno::from_raw(error.into().raw_os_error().unwrap_or_default());
+    ensure!(found == errno, "{what} gave {found:?}; expected {errno:?}");
+    Ok(())
+}
+
+pub fn equal<T: PartialEq + Debug>(what: &str, found: T, expected: T) -> Result<()> {
+    ensure!(
+        found == expected,
+        "{what} is {found:?}; expected {expected:?}"
+    );
+    Ok(())
+}
+
+/// As [`equal`], for addresses or stack words, of which there may be thousands.
+pub fn same_words(what: &str, found: &[u64], expected: &[u64]) -> Result<()> {
+    for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
+        ensure!(
+            found == expected,
+            "{what}[{index}] is {found:#x}; expected {expected:#x}"
+        );
+    }
+    equal(
+        &format!("the length of {what}"),
+        found.len(),
+        expected.len(),
+    )
+}

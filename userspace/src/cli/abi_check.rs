@@ -1,0 +1,70 @@
+//! `sysprof-rs abi-check`: runs the conformance suite against the loaded module.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::abi_check::{self, Context, Format};
+use crate::raw;
+use crate::sys::device;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Checks or groups to run, such as mmap.offset or proc [default: all]
+    #[arg(value_name = "NAME")]
+    names: Vec<String>,
+    /// Print the checks and their rules, and run nothing
+    #[arg(short, long, conflicts_with = "format")]
+    list: bool,
+    #[arg(short, long, value_enum, default_value_t)]
+    format: Format,
+    /// The module's device
+    #[arg(long, value_name = "PATH", default_value = device::PATH)]
+    device: PathBuf,
+    /// The module's file in /proc
+    #[arg(long, value_name = "PATH", default_value = "/proc/sysprof-trace")]
+    proc_file: PathBuf,
+    /// The module's name in /sys/module
+    #[arg(long, value_name = "NAME", default_value = "sysprof_module")]
+    module: PathBuf,
+    /// A folder on a disk, for the checks of file reads
+    #[arg(long, value_name = "FOLDER", default_value = "/var/tmp")]
+    scratch: PathBuf,
+    /// Also take a CPU offline and fill a quarter of the memory, each for a moment
+    #[arg(long)]
+    disruptive: bool,
+    /// How long to wait for anything that has to happen
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u16).range(1..))]
+    timeout: u16,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let checks = abi_check::select(&args.names)?;
+    if args.list {
+        let mut out = io::stdout().lock();
+        for check in checks {
+            writeln!(out, "{:31} {}", check.name(), check.rule)?;
+        }
+        return Ok(ExitCode::SUCCESS);
+    }
+    // One message with a remedy, in place of a failure from every check.
+    drop(raw::open(&args.device)?);
+    let context = Context {
+        device: args.device,
+        proc_file: args.proc_file,
+        module: Path::new("/sys/module").join(args.module),
+        scratch: args.scratch,
+        patience: Duration::from_secs(args.timeout.into()),
+        is_disruptive: args.disruptive,
+    };
+    match abi_check::run(&checks, &context, args.format, io::stdout()) {
+        Ok(true) => Ok(ExitCode::SUCCESS),
+        Ok(false) => Ok(ExitCode::FAILURE),
+        // A suite that was cut short has not passed.
+        Err(error) if super::is_closed_pipe(&error) => Ok(ExitCode::FAILURE),
+        Err(error) => Err(error),
+    }
+}

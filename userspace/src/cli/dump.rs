@@ -1,0 +1,46 @@
+//! `sysprof-rs dump`: prints the module's traces as they arrive.
+
+use std::io::{self, BufWriter};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use anyhow::Result;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use sysprof_abi::MAX_RATE;
+
+use crate::raw::{self, Dump};
+use crate::sys::device;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Stop after this many traces [default: at Ctrl-C]
+    #[arg(short = 'n', long, value_name = "COUNT")]
+    count: Option<u64>,
+    /// Use a configured session at this rate, which adds times, threads and kernel frames
+    /// [default: a classic session]
+    #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..=MAX_RATE))]
+    frequency: Option<u64>,
+    /// The module's device
+    #[arg(long, value_name = "PATH", default_value = device::PATH)]
+    device: PathBuf,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let device = raw::open(&args.device)?;
+    let interrupted = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, interrupted.clone())?;
+    }
+    let dump = Dump {
+        left: args.count.unwrap_or(u64::MAX),
+        interrupted: &interrupted,
+        out: BufWriter::new(io::stdout().lock()),
+    };
+    match args.frequency {
+        Some(rate) => dump.configured(device, rate)?,
+        None => dump.classic(&device)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,41 @@
+//! Follows the classic ring's `head`.
+
+use std::sync::atomic::{Ordering, fence};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{AREA_BYTES, Trace};
+use crate::sys::device::{Device, Mapping};
+
+pub struct ClassicReader {
+    area: Mapping,
+    current: usize,
+}
+
+impl ClassicReader {
+    pub fn new(device: &Device) -> Result<Self> {
+        let area = device.map(0, AREA_BYTES).context("cannot map the area")?;
+        Ok(Self { area, current: 0 })
+    }
+
+    pub fn head(&self) -> Result<usize> {
+        let head = self.area.words()[0].load(Ordering::Relaxed) as u32;
+        fence(Ordering::Acquire);
+        ensure!(head < 256, "`head` is {head}");
+        Ok(head as usize)
+    }
+
+    pub fn slot(&self, slot: usize) -> Result<Trace> {
+        Trace::in_slot(self.area.words(), slot)
+    }
+
+    /// The traces between the last call's `head` and this one's.
+    pub fn drain(&mut self) -> Result<Vec<Trace>> {
+        let (head, mut traces) = (self.head()?, Vec::new());
+        while self.current != head {
+            traces.push(self.slot(self.current)?);
+            self.current = (self.current + 1) % 256;
+        }
+        Ok(traces)
+    }
+}

@@ -1,0 +1,102 @@
+//! Prints traces as they arrive, one on each line. Lines that begin with `#` tell of losses.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use anyhow::Result;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
+use sysprof_abi as abi;
+
+use super::{ClassicReader, Record, RingReader, Setup, clock, produced};
+use crate::sys::device::Device;
+
+/// A configured session wakes its reader only for every 64th trace.
+const POLL_MILLISECONDS: u16 = 100;
+
+pub struct Dump<'a, W> {
+    /// How many more traces to print.
+    pub left: u64,
+    pub interrupted: &'a AtomicBool,
+    pub out: W,
+}
+
+impl<W: Write> Dump<'_, W> {
+    pub fn classic(mut self, device: &Device) -> Result<()> {
+        let (mut reader, mut passed) = (ClassicReader::new(device)?, 0);
+        while self.wait(device)? {
+            // `head` hides whole laps, and the count in fdinfo does not.
+            let total = produced(device)?;
+            let traces = reader.drain()?;
+            passed += traces.len() as u64;
+            let lost = (total.saturating_sub(passed) + 128) / 256 * 256;
+            passed += lost;
+            self.print(lost, traces)?;
+        }
+        Ok(())
+    }
+
+    pub fn configured(mut self, device: Device, rate: u64) -> Result<()> {
+        let setup = Setup::new(&[clock(rate)]).flags(abi::CONFIG_KERNEL);
+        let mut session = RingReader::new(device, &setup)?;
+        session.start()?;
+        while self.wait(&session.device)? {
+            let lost = session.lost();
+            let mut records = session.drain()?;
+            records.sort_by_key(|record| record.sample.time);
+            self.print(session.lost() - lost, records.iter().map(describe))?;
+        }
+        Ok(())
+    }
+
+    /// Waits for news, and says whether to go on.
+    fn wait(&self, device: &Device) -> Result<bool> {
+        if self.left == 0 {
+            return Ok(false);
+        }
+        match poll(
+            &mut [PollFd::new(device.as_fd(), PollFlags::POLLIN)],
+            POLL_MILLISECONDS,
+        ) {
+            Ok(_) | Err(Errno::EINTR) => device.mark_seen()?,
+            Err(error) => return Err(error.into()),
+        }
+        Ok(!self.interrupted.load(Relaxed))
+    }
+
+    fn print(&mut self, lost: u64, lines: impl IntoIterator<Item: Display>) -> Result<()> {
+        if lost > 0 {
+            writeln!(self.out, "# lost {lost} traces")?;
+        }
+        for line in lines.into_iter().take(self.left.try_into()?) {
+            writeln!(self.out, "{line}")?;
+            self.left -= 1;
+        }
+        Ok(self.out.flush()?)
+    }
+}
+
+fn describe(record: &Record) -> String {
+    let Record {
+        cpu,
+        number,
+        trace,
+        sample,
+        ..
+    } = record;
+    let end = match sample.end {
+        abi::END_OF_CHAIN => "of-chain",
+        abi::END_UNREADABLE => "unreadable",
+        abi::END_NO_PROGRESS => "no-progress",
+        abi::END_FULL => "full",
+        abi::END_NO_USER_STACK => "no-user-stack",
+        _ => "unknown",
+    };
+    let (seconds, nanoseconds) = (sample.time / 1_000_000_000, sample.time % 1_000_000_000);
+    format!(
+        "{seconds}.{nanoseconds:09} cpu={cpu} n={number} tid={} kernel={} end={end} {trace}",
+        sample.tid, sample.n_kernel
+    )
+}

@@ -1,0 +1,56 @@
+//! The device as a file: opening it, with a remedy when that fails, and its `fdinfo`.
+
+use std::fs;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use crate::sys::device::{self, Device};
+
+/// Loads the module if its usual device is missing.
+pub fn open(path: &Path) -> Result<Device> {
+    if path == Path::new(device::PATH) && !path.exists() {
+        let mut modprobe = Command::new("modprobe");
+        modprobe.arg("sysprof-module").stderr(Stdio::null());
+        if modprobe.status().is_ok_and(|status| status.success()) {
+            for _ in (0..50).take_while(|_| !path.exists()) {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
+    }
+    let is_other_file = fs::metadata(path).is_ok_and(|file| !file.file_type().is_char_device());
+    ensure!(
+        !is_other_file,
+        "{} is not a character device",
+        path.display()
+    );
+    Device::open(path).map_err(|error| {
+        let remedy = match error.kind() {
+            io::ErrorKind::NotFound => "\nLoad the module with `make insert-module`.",
+            io::ErrorKind::PermissionDenied => "\nRun this as root.",
+            _ => "",
+        };
+        anyhow!("cannot open {}: {error}{remedy}", path.display())
+    })
+}
+
+/// The value of the line `sysprof-KEY` in a session's `fdinfo`.
+pub fn fdinfo(device: impl AsFd, key: &str) -> Result<String> {
+    let text = fs::read_to_string(format!("/proc/self/fdinfo/{}", device.as_fd().as_raw_fd()))?;
+    let label = format!("sysprof-{key}:");
+    let value = text.lines().find_map(|line| line.strip_prefix(&label));
+    Ok(value
+        .with_context(|| format!("fdinfo has no `{label}`"))?
+        .trim()
+        .to_owned())
+}
+
+/// How many traces a session of either kind has produced.
+pub fn produced(device: impl AsFd) -> Result<u64> {
+    Ok(fdinfo(device, "produced")?.parse()?)
+}

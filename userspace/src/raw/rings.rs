@@ -1,0 +1,198 @@
+//! Configures a session and reads its rings.
+
+use std::io;
+use std::sync::atomic::AtomicU64;
+
+use anyhow::{Context, Result, ensure};
+use sysprof_abi::protocol::{Cursor, Shared, Word};
+use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofEvent, SysprofSample};
+
+use super::Trace;
+use crate::sys::device::{Device, Mapping};
+
+/// The CPU clock, at this many samples a second.
+pub fn clock(rate: u64) -> SysprofEvent {
+    SysprofEvent {
+        kind: abi::KIND_SOFTWARE,
+        flags: abi::EVENT_FREQUENCY,
+        config: 0,
+        period: rate,
+    }
+}
+
+/// A configuration, with the arrays that it points at.
+#[derive(Clone, Default)]
+pub struct Setup {
+    pub config: SysprofConfig,
+    pub threads: Vec<u32>,
+    pub cpu_mask: Vec<u8>,
+}
+
+impl Setup {
+    pub fn new(events: &[SysprofEvent]) -> Self {
+        let mut setup = Self::default();
+        setup.config.events[..events.len()].copy_from_slice(events);
+        setup.config.n_events = events.len() as u32;
+        setup
+    }
+
+    pub fn thread(mut self, tid: i32) -> Self {
+        self.threads.push(tid as u32);
+        self
+    }
+
+    pub fn cpu(mut self, cpu: usize) -> Self {
+        self.cpu_mask
+            .resize(self.cpu_mask.len().max(cpu / 8 + 1), 0);
+        self.cpu_mask[cpu / 8] |= 1 << (cpu % 8);
+        self
+    }
+
+    pub fn flags(mut self, flags: u32) -> Self {
+        self.config.flags |= flags;
+        self
+    }
+
+    pub fn stack_bytes(mut self, bytes: u32) -> Self {
+        self.config.stack_bytes = bytes;
+        self
+    }
+
+    /// Returns the structure as the module left it.
+    pub fn apply(&self, device: &Device) -> io::Result<SysprofConfig> {
+        let mut config = self.config;
+        device.configure(&mut config, &self.threads, &self.cpu_mask)?;
+        Ok(config)
+    }
+}
+
+/// All that a ring holds of one trace.
+#[derive(Clone, Debug)]
+pub struct Record {
+    pub cpu: usize,
+    pub number: u64,
+    pub trace: Trace,
+    pub sample: SysprofSample,
+    pub name: Vec<u8>,
+    pub stack: Vec<u64>,
+}
+
+pub struct CpuRing {
+    pub cpu: usize,
+    pub mapping: Mapping,
+    pub cursor: Cursor,
+}
+
+impl CpuRing {
+    pub fn view(&self) -> Ring<'_> {
+        view(&self.mapping)
+    }
+
+    /// The next whole trace, if there is one.
+    pub fn next(&mut self) -> Result<Option<Record>> {
+        let ring = view(&self.mapping);
+        while let Some(number) = self.cursor.peek(&ring) {
+            let trace = Trace::in_slot(self.mapping.words(), (number % 256) as usize);
+            let sample = ring.sample(number);
+            let name_words = usize::from(sample.name_bytes).div_ceil(8);
+            let bytes = name_words * 8 + sample.stack_bytes as usize;
+            let payload = ring.payload(sample.payload, bytes);
+            let mut words: Vec<_> = payload.iter().map(AtomicU64::get).collect();
+            if !self
+                .cursor
+                .confirm(&ring, (bytes != 0).then_some(sample.payload))
+            {
+                continue;
+            }
+            ensure!(
+                words.len() * 8 == bytes,
+                "a payload of {bytes} bytes at {} does not lie in whole words inside the ring",
+                sample.payload
+            );
+            let stack = words.split_off(name_words);
+            let name = words.into_iter().flat_map(u64::to_le_bytes);
+            let name = name.take(sample.name_bytes.into()).collect();
+            return Ok(Some(Record {
+                cpu: self.cpu,
+                number,
+                trace: trace?,
+                sample,
+                name,
+                stack,
+            }));
+        }
+        Ok(None)
+    }
+}
+
+fn view(mapping: &Mapping) -> Ring<'_> {
+    Ring::new(mapping.words()).expect("`ring_bytes` was checked")
+}
+
+/// A configured session.
+pub struct RingReader {
+    pub device: Device,
+    pub config: SysprofConfig,
+    pub rings: Vec<CpuRing>,
+}
+
+impl RingReader {
+    /// Configures the session and maps the rings that it has. It is still stopped.
+    pub fn new(device: Device, setup: &Setup) -> Result<Self> {
+        let config = setup.apply(&device).context("CONFIGURE failed")?;
+        let bytes = config.ring_bytes;
+        ensure!(
+            bytes >= abi::PAYLOAD_OFFSET as u64,
+            "`ring_bytes` is only {bytes}"
+        );
+        let mut rings = Vec::new();
+        for cpu in 0..config.n_cpus as usize {
+            match device.map(bytes.saturating_mul(cpu as u64), bytes as usize) {
+                Ok(mapping) => rings.push(CpuRing {
+                    cpu,
+                    mapping,
+                    cursor: Cursor::default(),
+                }),
+                Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
+                Err(error) => return Err(error).context(format!("cannot map CPU {cpu}'s ring")),
+            }
+        }
+        ensure!(!rings.is_empty(), "no CPU has a ring");
+        Ok(Self {
+            device,
+            config,
+            rings,
+        })
+    }
+
+    pub fn start(&self) -> Result<()> {
+        self.device.start().context("START failed")
+    }
+
+    pub fn stop(&self) -> Result<()> {
+        self.device.stop().context("STOP failed")
+    }
+
+    /// What each ring holds, ring by ring. Stops after a ring's worth, should the writer be faster.
+    pub fn drain(&mut self) -> Result<Vec<Record>> {
+        let mut records = Vec::new();
+        for ring in &mut self.rings {
+            for record in std::iter::from_fn(|| ring.next().transpose()).take(abi::N_TRACES) {
+                records.push(record?);
+            }
+        }
+        Ok(records)
+    }
+
+    pub fn sum(&self, count: impl Fn(Ring<'_>) -> u64) -> u64 {
+        self.rings.iter().map(|ring| count(ring.view())).sum()
+    }
+
+    pub fn produced(&self) -> u64 {
+        self.sum(|ring| ring.produced().get())
+    }
+
+    pub fn lost(&self) -> u64 {
+        self.rings.iter().map(|ring| ring.cursor.lost).sum()
+    }
+}

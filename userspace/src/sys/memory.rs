@@ -1,0 +1,140 @@
+//! Mappings with any protection, and system calls with raw arguments: what it takes to ask the
+//! module for things that it has to refuse.
+
+use std::ffi::c_void;
+use std::num::NonZeroUsize;
+use std::os::fd::{AsFd, AsRawFd};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use nix::errno::Errno;
+use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
+use sysprof_abi::SysprofConfig;
+
+/// The page size of x86-64, the module's one architecture.
+pub const PAGE: usize = 4096;
+
+/// A mapping that is reached only as atomic words. Using a part that its protection forbids, or
+/// that its file lacks, ends the process by a signal.
+pub struct Memory {
+    start: NonNull<c_void>,
+    bytes: usize,
+}
+
+// SAFETY: A shared reference reaches the memory only through atomics and system calls.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// Untouched private pages of the small size, where 32-bit code can reach them.
+    pub fn low(bytes: usize) -> nix::Result<Self> {
+        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_32BIT;
+        let length = NonZeroUsize::new(bytes).ok_or(Errno::EINVAL)?;
+        let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: The kernel picks a free address.
+        let start = unsafe { mman::mmap_anonymous(None, length, protection, flags) }?;
+        // SAFETY: This advice changes no contents. It fails where there are no huge pages.
+        let _ = unsafe { mman::madvise(start, bytes, MmapAdvise::MADV_NOHUGEPAGE) };
+        Ok(Self { start, bytes })
+    }
+
+    pub fn of_file(
+        file: impl AsFd,
+        offset: u64,
+        bytes: usize,
+        protection: ProtFlags,
+        sharing: MapFlags,
+    ) -> nix::Result<Self> {
+        let length = NonZeroUsize::new(bytes).ok_or(Errno::EINVAL)?;
+        let offset = offset.try_into().map_err(|_| Errno::EINVAL)?;
+        let flags = sharing & (MapFlags::MAP_SHARED | MapFlags::MAP_PRIVATE);
+        // SAFETY: Without `MAP_FIXED`, the kernel picks a free address.
+        let start = unsafe { mman::mmap(None, length, protection, flags, file, offset) }?;
+        Ok(Self { start, bytes })
+    }
+
+    pub fn address(&self) -> u64 {
+        self.start.as_ptr() as u64
+    }
+
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: The mapping is page-aligned and lives as long as `self`; any bytes are an atomic.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr().cast(), self.bytes / 8) }
+    }
+
+    /// Reads a word, even if the value goes unused.
+    pub fn load(&self, offset: usize) -> u64 {
+        std::hint::black_box(self.words()[offset / 8].load(Relaxed))
+    }
+
+    pub fn store(&self, offset: usize, value: u64) {
+        self.words()[offset / 8].store(value, Relaxed);
+    }
+
+    fn page(&self, index: usize) -> NonNull<c_void> {
+        NonNull::from(&self.words()[index * PAGE / 8]).cast()
+    }
+
+    pub fn protect(&self, page: usize, protection: ProtFlags) -> nix::Result<()> {
+        // SAFETY: The page is ours, and the type's description covers forbidden uses.
+        unsafe { mman::mprotect(self.page(page), PAGE, protection) }
+    }
+
+    /// Makes a page absent, as if it had never been touched.
+    pub fn discard(&self, page: usize) -> nix::Result<()> {
+        // SAFETY: The page is ours, and atomics may change under their users.
+        unsafe { mman::madvise(self.page(page), PAGE, MmapAdvise::MADV_DONTNEED) }
+    }
+
+    /// Whether the page cache has this page of a file.
+    pub fn is_resident(&self, page: usize) -> nix::Result<bool> {
+        let mut state = 0;
+        // SAFETY: The page is mapped, and the kernel writes one byte for it.
+        Errno::result(unsafe { libc::mincore(self.page(page).as_ptr(), PAGE, &raw mut state) })?;
+        Ok(state & 1 != 0)
+    }
+
+    pub fn store_config(&self, offset: usize, config: SysprofConfig) {
+        // SAFETY: The structure is integers without padding, and the sizes are checked to agree.
+        let words: [u64; 32] = unsafe { std::mem::transmute(config) };
+        for (index, word) in words.into_iter().enumerate() {
+            self.store(offset + index * 8, word);
+        }
+    }
+
+    /// An ioctl of the sysprof device whose argument is at `offset`. The caller leaves room for
+    /// a `SysprofConfig` there, which is all that the module writes.
+    pub fn ioctl(&self, device: impl AsFd, number: u32, offset: usize) -> nix::Result<()> {
+        let argument = self.words()[offset / 8..][..size_of::<SysprofConfig>() / 8].as_ptr();
+        // SAFETY: What the module may write lies in this mapping, which holds only atomics.
+        let status = unsafe { libc::ioctl(device.as_fd().as_raw_fd(), number as _, argument) };
+        Errno::result(status).map(drop)
+    }
+
+    /// The same from a 32-bit caller. Without 32-bit system calls, this gives `SIGSEGV`.
+    pub fn ioctl_32(&self, device: impl AsFd, number: u32) -> nix::Result<()> {
+        const IOCTL: i32 = 54;
+        let argument = self.words()[..size_of::<SysprofConfig>() / 8].as_ptr() as u64;
+        let argument = u32::try_from(argument).map_err(|_| Errno::EFAULT)?;
+        let status: i32;
+        // SAFETY: As in `ioctl`. The compiler keeps `rbx` to itself, so it is swapped in and out.
+        unsafe {
+            std::arch::asm!(
+                "xchg rbx, {fd}", "int 0x80", "xchg rbx, {fd}",
+                fd = inout(reg) i64::from(device.as_fd().as_raw_fd()) => _,
+                inout("eax") IOCTL => status, in("ecx") number, in("edx") argument,
+                out("r8") _, out("r9") _, out("r10") _, out("r11") _,
+            );
+        }
+        match status {
+            0.. => Ok(()),
+            _ => Err(Errno::from_raw(-status)),
+        }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: The mapping is ours, and nothing borrows from it any more.
+        let _ = unsafe { mman::munmap(self.start, self.bytes) };
+    }
+}

@@ -1,0 +1,54 @@
+//! `abi-check` against the real module. `scripts/test-faults` shows that it can fail.
+
+use std::fs;
+
+use crate::kernel::load_module;
+use crate::support::{Scratch, succeed};
+
+#[test]
+fn the_module_passes_every_check_and_none_is_skipped() {
+    load_module();
+    let scratch = Scratch::new();
+    fs::create_dir(scratch.path("disk")).unwrap();
+    let script = r#"mkfs.ext2 -qF /dev/vda && mount /dev/vda disk && exec "$@""#;
+    let mut command = scratch.command("unshare");
+    command.args(["--mount", "sh", "-c", script, "sh", crate::support::BINARY]);
+    let output = command
+        .args(["abi-check", "--disruptive", "--scratch", "disk"])
+        .output()
+        .unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    let count = scratch.run(&["abi-check", "--list"]).lines().count();
+    assert!(output.status.success(), "{text}{errors}");
+    assert!(
+        text.starts_with(&format!("KTAP version 1\n1..{count}\nok 1 ")),
+        "{text}"
+    );
+    assert!(
+        text.ends_with(&format!("# Totals: pass:{count} fail:0 skip:0\n")),
+        "{text}"
+    );
+}
+
+#[test]
+fn another_node_of_the_device_can_be_named() {
+    load_module();
+    let scratch = Scratch::new();
+    succeed(
+        scratch
+            .command("cp")
+            .args(["-a", "/dev/sysprof-trace", "/dev/sysprof-other"]),
+    );
+    let json = scratch.run(&[
+        "abi-check",
+        "--device",
+        "/dev/sysprof-other",
+        "-f",
+        "json",
+        "mmap",
+    ]);
+    fs::remove_file("/dev/sysprof-other").unwrap();
+    let json: serde_json::Value = serde_json::from_str(&json).unwrap();
+    assert_eq!([&json["pass"], &json["fail"]], [5, 0]);
+}

@@ -1,0 +1,45 @@
+//! Programs that know only the classic interface.
+
+use std::path::Path;
+
+use crate::kernel::{load_module, program};
+use crate::support::{BINARY, Scratch, stdout};
+
+#[test]
+fn a_c_reader_gets_right_traces_in_either_word_size() {
+    load_module();
+    for (reader, bits) in [("classic", 64), ("classic-32", 32)] {
+        for profiled in ["classic", "classic-32"] {
+            let output = stdout(
+                Scratch::new()
+                    .command(program(reader))
+                    .arg(program(profiled)),
+            );
+            assert_eq!(
+                output,
+                format!("300 right traces, read by a {bits}-bit program\n")
+            );
+        }
+    }
+}
+
+#[test]
+fn the_example_prints_traces() {
+    load_module();
+    let example = Path::new(BINARY).with_file_name("examples/classic_reader");
+    let script = r#"while :; do :; done & echo $!; "$0" 30; kill $!"#;
+    let output = stdout(
+        Scratch::new()
+            .command("sh")
+            .args(["-ec", script])
+            .arg(example),
+    );
+    let (pid, traces) = output.split_once('\n').unwrap();
+    assert_eq!(traces.lines().count(), 30);
+    assert!(
+        traces
+            .lines()
+            .any(|line| line.starts_with(&format!("{pid}: 0x"))),
+        "{output}"
+    );
+}

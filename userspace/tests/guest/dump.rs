@@ -1,0 +1,54 @@
+//! `dump`.
+
+use crate::kernel::load_module;
+use crate::support::{BINARY, Scratch, stdout};
+
+/// The pid of a busy shell, and what a script prints meanwhile.
+fn beside_busy_shell(script: &str) -> (String, String) {
+    load_module();
+    let script = format!("while :; do :; done & busy=$!; echo $busy; {script}; kill $busy");
+    let output = stdout(Scratch::new().command("sh").args(["-ec", &script, BINARY]));
+    let (pid, rest) = output.split_once('\n').unwrap();
+    (pid.into(), rest.into())
+}
+
+#[test]
+fn prints_that_many_classic_traces() {
+    let (pid, text) = beside_busy_shell(r#""$0" dump -n 40"#);
+    assert_eq!(text.lines().count(), 40);
+    assert!(
+        text.lines()
+            .any(|line| line.starts_with(&format!("{pid}: 0x"))),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_rate_adds_threads_and_kernel_frames() {
+    let (pid, text) = beside_busy_shell(r#""$0" dump -F 500 -n 100"#);
+    assert_eq!(text.lines().count(), 100);
+    assert!(
+        text.contains(&format!(" tid={pid} kernel=0 end=")),
+        "{text}"
+    );
+}
+
+#[test]
+fn says_what_it_lost_while_stopped() {
+    for options in ["", "-F 1000"] {
+        let (_, text) = beside_busy_shell(&format!(
+            r#"
+            produced() {{ cat /proc/$dump/fdinfo/* | sed -n 's/^sysprof-produced:\t//p'; }}
+            "$0" dump {options} >out & dump=$!
+            until [ -s out ]; do sleep 0.1; done
+            kill -STOP $dump
+            enough=$(($(produced) + 700))
+            until [ $(produced) -gt $enough ]; do sleep 0.1; done
+            kill -CONT $dump
+            timeout 60 sh -c 'until grep "^#" out; do sleep 0.1; done' || true
+            kill $dump
+            wait $dump"#
+        ));
+        assert!(text.starts_with("# lost "), "{options}: {text}");
+    }
+}

@@ -1,0 +1,16 @@
+//! What `scripts/test-guest` has prepared: the module, and the programs of `tests/programs`.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::support::succeed;
+
+pub fn load_module() {
+    succeed(Command::new("modprobe").arg("sysprof-module"));
+}
+
+pub fn program(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR"))
+        .join("programs")
+        .join(name)
+}

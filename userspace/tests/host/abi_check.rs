@@ -1,0 +1,50 @@
+//! `abi-check` and `dump` where there is no module.
+
+use crate::support::Scratch;
+
+#[test]
+fn lists_a_group_with_its_rules() {
+    let list = Scratch::new().run(&["abi-check", "--list", "mmap", "proc.poll"]);
+    assert_eq!(list.lines().count(), 6);
+    assert!(list.contains("SIGBUS"), "{list}");
+}
+
+#[test]
+fn an_unknown_name_is_not_a_pass() {
+    let message = Scratch::new().fail(&["abi-check", "mmap.ofset"]);
+    assert!(
+        message.contains("'mmap.ofset'") && message.contains("--list"),
+        "{message}"
+    );
+}
+
+#[test]
+fn a_missing_or_wrong_device_is_named() {
+    let scratch = Scratch::new();
+    std::fs::write(scratch.path("plain"), "").unwrap();
+    for command in ["abi-check", "dump"] {
+        let message = scratch.fail(&[command, "--device", "absent"]);
+        assert!(message.contains("make insert-module"), "{message}");
+        let message = scratch.fail(&[command, "--device", "plain"]);
+        assert!(message.contains("not a character device"), "{message}");
+    }
+}
+
+#[test]
+fn a_device_that_is_not_the_module_fails_checks() {
+    let arguments = [
+        "abi-check",
+        "--device",
+        "/dev/null",
+        "mmap.offset",
+        "ioctl.on_classic",
+    ];
+    let output = Scratch::new().sysprof(&arguments).output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(
+        text.contains("# seen: START gave ENOTTY; expected EINVAL\nnot ok 2 "),
+        "{text}"
+    );
+    assert!(text.ends_with("# Totals: pass:0 fail:2 skip:0\n"), "{text}");
+}
