@@ -4,7 +4,7 @@ export KDIR
 SHELL_SCRIPTS = $(shell grep -rlE '^\#(!.*(ba| )sh$$| shellcheck shell)' scripts .ci)
 KMOD_SOURCES = kmod/src/sysprof_main.rs
 
-.PHONY: all reader module insert-module demo setup test lint test-host test-guest clean
+.PHONY: all reader module insert-module demo setup test lint test-host test-guest test-faults clean
 .NOTPARALLEL:
 
 all: reader
@@ -25,7 +25,7 @@ demo:
 setup:
 	@scripts/setup test
 
-test: setup lint test-host test-guest
+test: setup lint test-host test-guest test-faults
 
 lint:
 	cargo fmt --all --check
@@ -40,6 +40,9 @@ test-host:
 
 test-guest:
 	scripts/test-guest
+
+test-faults:
+	scripts/test-faults
 
 clean:
 	cargo clean
