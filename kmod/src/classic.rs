@@ -89,7 +89,7 @@ impl ClassicRing {
         let timer = Attr {
             kind: abi::KIND_SOFTWARE,
             config: sampler::CPU_CLOCK,
-            period: ring.period,
+            period: pace::first_interval(ring.period),
             ..Attr::default()
         };
         let sampler = ClassicSampler {

@@ -32,7 +32,10 @@ impl Listener for FileReads {
         let page_bytes = PAGE_SIZE as u64;
         let end = read.first_page.saturating_add(read.n_pages.min(MAX_PAGES));
         let pages = read.first_page..end.min(read.file_bytes.div_ceil(page_bytes));
-        let mut missing = pages.filter(|&page| !read.is_cached(page));
+        let mut missing = pages
+            .map(|page| (!read.is_cached(page)).then_some(page))
+            .take_while(|page| page.is_some() || !read.ends_at_cached)
+            .flatten();
         let Some(first) = missing.next() else {
             return;
         };

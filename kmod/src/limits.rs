@@ -41,6 +41,10 @@ impl Share {
     }
 
     pub(crate) fn memory(bytes: u64) -> Result<Self> {
+        // The kernel would sooner kill a process than fail to allocate a page.
+        if bytes > pages::available_memory() / 2 {
+            return Err(ENOMEM);
+        }
         Self::take(&MEMORY, bytes, pages::total_memory() / 4).ok_or(ENOMEM)
     }
 }

@@ -13,6 +13,15 @@ const HARMLESS_RATE: u64 = 2_000;
 /// Above it, sampling gets at most one part in this many of a CPU.
 const CPU_PARTS: u64 = 4;
 
+/// A clock's interval until its first sample, with which each descendant of a target starts too.
+///
+/// It is close to 13/24 of a period, the mean wait for a sample from a random moment: a whole period
+/// would cost every task half a sample, and hide all that are shorter. It is far from any simple
+/// fraction, because an idle CPU repeats it, and would keep missing work that comes in step.
+pub(crate) fn first_interval(period: u64) -> u64 {
+    period * 54_086 / 100_000
+}
+
 /// Sets the next interval of a clock with this mean `period`, for a sample that began at `began`.
 /// Returns whether it had to be stretched to protect the machine.
 #[inline]

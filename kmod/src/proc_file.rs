@@ -2,7 +2,7 @@
 
 //! `/proc/sysprof-trace`: a classic session that hands out one trace per `read`.
 
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 
 use kernel::prelude::*;
 use kernel::sync::Arc;
@@ -15,6 +15,13 @@ use crate::sys::counter::Callback;
 use crate::sys::device::Readable;
 use crate::sys::waker::Waker;
 
+static IS_ADMITTING: AtomicBool = AtomicBool::new(false);
+
+/// Lets the file be opened, once loading the module can no longer fail.
+pub(crate) fn admit() {
+    IS_ADMITTING.store(true, Release);
+}
+
 pub(crate) struct ProcSession {
     _sampler: ClassicSampler,
     ring: Arc<Callback<ClassicRing>>,
@@ -25,6 +32,9 @@ pub(crate) struct ProcSession {
 
 impl Readable for ProcSession {
     fn open() -> Result<Pin<KBox<Self>>> {
+        if !IS_ADMITTING.load(Acquire) {
+            return Err(ENOENT);
+        }
         let _admission = Share::session()?;
         let (ring, _sampler) = ClassicRing::start()?;
         Ok(KBox::pin(

@@ -152,7 +152,7 @@ impl Rings {
         let cpu = self.cpu(context.cpu())?;
         let ring = Ring::new(cpu.pages.words())?;
         let task = context.task(&self.namespace);
-        if task.pid <= 0 || !self.wants_current() {
+        if task.pid <= 0 || task.tid <= 0 || !self.wants_current() {
             return None;
         }
         if cpu.busy.swap(true, Acquire) {
@@ -214,12 +214,12 @@ impl Rings {
             .map_or(0, |o| o.kernel_stack(kernel_room));
         let (mut n_user, mut end) = (0, abi::END_NO_USER_STACK);
         if let Some(regs) = regs {
-            let copied = copy_stack(context, base, for_stack, is_bounded);
+            let (copied, unbroken) = copy_stack(context, base, for_stack, is_bounded);
             let read = |address, into: &[AtomicU64]| context.read_user(address, into);
             let room = trace.room().get(n_kernel..).unwrap_or_default();
-            (n_user, end) = Stack::new(base, copied, cpu.window.words(), read).walk(&regs, room);
+            (n_user, end) = Stack::new(base, unbroken, cpu.window.words(), read).walk(&regs, room);
             (sample.sp, sample.bp, sample.bx) = (regs.sp, regs.bp, regs.bx);
-            sample.stack_bytes = size_of_val(copied) as u32;
+            sample.stack_bytes = copied as u32 * 8;
             sample.flags |= if regs.is_32_bit {
                 abi::SAMPLE_32_BIT
             } else {
@@ -241,7 +241,8 @@ impl Rings {
     }
 }
 
-/// Copies the stack from `base` on, and returns the part of `into` that it filled.
+/// Copies the stack from `base` on. Returns how many words of `into` it filled, and those of them
+/// that come before any absent page: the walk must not take its zeros for the end of the chain.
 ///
 /// A large local array leaves pages that were never touched. Where the stack's end is known, such a
 /// page reads as zeros and the copy goes on; otherwise it is taken for the end.
@@ -251,18 +252,20 @@ fn copy_stack<'a>(
     base: u64,
     into: &'a [AtomicU64],
     is_bounded: bool,
-) -> &'a [AtomicU64] {
-    let mut done = 0;
-    while let Some(rest) = into.get(done..).filter(|rest| !rest.is_empty()) {
-        done += context.read_user(base.wrapping_add(done as u64 * 8), rest);
-        if !is_bounded {
-            break;
-        }
+) -> (usize, &'a [AtomicU64]) {
+    if into.is_empty() {
+        return (0, into);
+    }
+    let mut done = context.read_user(base, into);
+    let unbroken = into.get(..done).unwrap_or_default();
+    while is_bounded && done < into.len() {
         let in_page = (base as usize).wrapping_add(done * 8) % PAGE_SIZE;
         for word in into.iter().skip(done).take((PAGE_SIZE - in_page) / 8) {
             word.set(0);
             done += 1;
         }
+        let rest = into.get(done..).unwrap_or_default();
+        done += context.read_user(base.wrapping_add(done as u64 * 8), rest);
     }
-    into.get(..done).unwrap_or_default()
+    (done, unbroken)
 }

@@ -11,6 +11,7 @@ use crate::config::{Plan, Source};
 use crate::file_read::FileReads;
 use crate::hook::Hook;
 use crate::limits::Share;
+use crate::pace;
 use crate::rings::Rings;
 use crate::sys::counter::{Attr, Callback, Counter, Handler};
 use crate::sys::hotplug::{self, Listener, Watch};
@@ -118,7 +119,10 @@ impl Sampler {
         let on_threads = !plan.threads.is_empty();
         for (event, &source) in (0..).zip(&plan.sources) {
             let (attr, clock) = match source {
-                Source::Clock(attr) => (attr, Some(attr.period)),
+                Source::Clock(attr) => {
+                    let period = pace::first_interval(attr.period);
+                    (Attr { period, ..attr }, Some(attr.period))
+                }
                 Source::Counter(attr) => (attr, None),
                 Source::FileRead => (
                     Attr {

@@ -143,6 +143,8 @@ impl Device for Session {
             .and_then(|()| vma.try_clear_mayexec())
             .map_err(|_| EPERM)?;
         vma.set_dontdump();
+        // This keeps `mlock` from treating the pages as ones that could be reclaimed.
+        vma.set_dontexpand();
         if let Some(rings) = self.rings.as_ref() {
             return rings.page(first_page).map(|_| ()).ok_or(EINVAL);
         }

@@ -67,11 +67,14 @@ impl kernel::Module for Sysprof {
             pr_err!("rate must be from 1 to {}\n", abi::MAX_RATE);
             return Err(EINVAL);
         }
+        // An open file does not hold a module whose loading fails. So the device, which can be
+        // opened at once, is the last step.
         let module = Self {
             _hotplug: sys::hotplug::State::new()?,
             _proc_file: ProcFile::register::<proc_file::ProcSession>(FILE_NAME)?,
             _device: MiscDevice::register::<session::Session>(FILE_NAME)?,
         };
+        proc_file::admit();
         pr_info!("loaded ({})\n", VERSION);
         Ok(module)
     }

@@ -32,6 +32,7 @@ pub(crate) struct Task {
     pub(crate) fs_base: u64,
     /// 0 for the idle task and for tasks outside the namespace.
     pub(crate) pid: i32,
+    /// 0 for those too, and for a thread that has given up its id at the end of its exit.
     pub(crate) tid: i32,
     pub(crate) is_user_task: bool,
     pub(crate) in_execve: bool,
@@ -90,8 +91,6 @@ impl Context {
         let size = size_of_val(into);
         // SAFETY: `into` has `size` bytes that may be written through a shared reference. The copy
         // checks the user address, and neither faults pages in nor sleeps.
-        let left =
-            unsafe { sysprof_copy_from_user(into.as_ptr().cast_mut().cast(), address, size) };
-        size.saturating_sub(left) / 8
+        unsafe { sysprof_copy_from_user(into.as_ptr().cast_mut().cast(), address, size) / 8 }
     }
 }

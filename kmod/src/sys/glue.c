@@ -42,6 +42,7 @@ int sysprof_locked_down(void) { return security_locked_down(LOCKDOWN_PERF); }
 void *sysprof_vmalloc_user(unsigned long size) { return vmalloc_user(size); }
 void sysprof_vfree(void *start) { vfree(start); }
 unsigned long sysprof_totalram_pages(void) { return totalram_pages(); }
+unsigned long sysprof_available_pages(void) { return si_mem_available(); }
 
 /* device.rs */
 
@@ -80,6 +81,7 @@ void sysprof_proc_remove(struct proc_dir_entry *entry) { proc_remove(entry); }
 struct sysprof_waker {
 	struct irq_work work;
 	wait_queue_head_t queue;
+	struct rcu_head rcu;
 };
 
 static void sysprof_waker_run(struct irq_work *work)
@@ -107,8 +109,12 @@ void sysprof_waker_poll_wait(struct sysprof_waker *waker, struct file *file, pol
 
 void sysprof_waker_free(struct sysprof_waker *waker)
 {
+	/*
+	 * The work can be running on two CPUs at once, and the first to finish ends the wait. The
+	 * other is in an interrupt, or under RCU on PREEMPT_RT; unloading waits for a grace period too.
+	 */
 	irq_work_sync(&waker->work);
-	kfree(waker);
+	kfree_rcu(waker, rcu);
 }
 
 /* spinlock.rs */
@@ -198,9 +204,15 @@ unsigned long sysprof_irq_save(void)
 	return flags;
 }
 
-unsigned long sysprof_copy_from_user(void *to, u64 from, unsigned long size)
+/* Returns the bytes copied. A range that reaches past the user's half would be refused whole. */
+unsigned long sysprof_copy_from_user(void *to, unsigned long from, unsigned long size)
 {
-	return copy_from_user_nmi(to, (const void __user *)from, size);
+	const unsigned long limit = TASK_SIZE_MAX;
+
+	if (from >= limit)
+		return 0;
+	size = min(size, limit - from);
+	return size - copy_from_user_nmi(to, (const void __user *)from, size);
 }
 
 /* counter.rs */
@@ -252,6 +264,8 @@ struct perf_event *sysprof_counter_new(const struct sysprof_counter_attr *wanted
 		.disabled = wanted->on_exec,
 		.enable_on_exec = wanted->on_exec,
 		.exclude_guest = 1,
+		/* An idle CPU has no tick, without which perf takes any rate for too high. */
+		.exclude_idle = 1,
 	};
 
 	return perf_event_create_kernel_counter(&attr, cpu, task, sysprof_overflow, callback);
@@ -265,6 +279,8 @@ bool sysprof_current_has_counter(const void *callback)
 	struct perf_event_context *context;
 	struct perf_event *event;
 
+	/* A context switch may trade this task's context for a relative's. */
+	guard(preempt)();
 	guard(rcu)();
 	context = rcu_dereference(current->perf_event_ctxp);
 	if (!context)
@@ -362,7 +378,7 @@ bool sysprof_cpu_possible(unsigned int cpu) { return cpu < nr_cpu_ids && cpu_pos
 struct sysprof_file_read {
 	struct inode *inode;
 	u64 first_page, n_pages, file_bytes, device, number;
-	bool repeated, may_sleep;
+	bool repeated, ends_at_cached, may_sleep;
 };
 
 struct sysprof_probe {
@@ -370,7 +386,7 @@ struct sysprof_probe {
 };
 
 static void sysprof_file_read(const struct sysprof_probe *probe, struct inode *inode, pgoff_t index,
-			      unsigned long pages, bool repeated)
+			      unsigned long pages, bool by_order)
 {
 	const struct sysprof_file_read read = {
 		.inode = inode,
@@ -379,7 +395,9 @@ static void sysprof_file_read(const struct sysprof_probe *probe, struct inode *i
 		.file_bytes = i_size_read(inode),
 		.device = new_encode_dev(inode->i_sb->s_dev),
 		.number = inode->i_ino,
-		.repeated = repeated,
+		/* What page_cache_ra_order() cannot add, it hands to page_cache_ra_unbounded(). */
+		.repeated = by_order && !mapping_large_folio_support(inode->i_mapping),
+		.ends_at_cached = by_order,
 		.may_sleep = preemptible() || !IS_ENABLED(CONFIG_PREEMPT_COUNT),
 	};
 
@@ -392,12 +410,10 @@ static void sysprof_ra_unbounded(void *probe, struct inode *inode, pgoff_t index
 	sysprof_file_read(probe, inode, index, nr_to_read, false);
 }
 
-/* Without large folios, page_cache_ra_order() hands the whole read to page_cache_ra_unbounded(). */
 static void sysprof_ra_order(void *probe, struct inode *inode, pgoff_t index,
 			     struct file_ra_state *ra)
 {
-	sysprof_file_read(probe, inode, index, ra->size,
-			  !mapping_large_folio_support(inode->i_mapping));
+	sysprof_file_read(probe, inode, index, ra->size, true);
 }
 
 static struct sysprof_tracepoint {
@@ -450,16 +466,30 @@ bool sysprof_page_cached(struct inode *inode, unsigned long index)
 	return entry && !xa_is_value(entry);
 }
 
-/* Writes the path so that it ends with the buffer, and returns its start or an error. */
+/*
+ * Writes the path so that it ends with the buffer, and returns its start or an error.
+ *
+ * This takes no reference to the name. The last one to be put would evict its folder, under the
+ * locks of a read; and a reader inside the filesystem holds no mount, so umount would find it busy.
+ */
 long sysprof_inode_path(struct inode *inode, char *buffer, int size)
 {
-	struct dentry *dentry = d_find_any_alias(inode);
+	struct dentry *alias, *dentry = NULL;
 	char *path;
 
+	guard(rcu)();
+	scoped_guard(spinlock, &inode->i_lock) {
+		for_each_alias(alias, inode) {
+			if (READ_ONCE(alias->d_flags) & DCACHE_NORCU)
+				continue;
+			dentry = alias;
+			if (!d_unhashed(alias))
+				break;
+		}
+	}
 	if (!dentry)
 		return -ENOENT;
 	path = dentry_path_raw(dentry, buffer, size);
-	dput(dentry);
 	return IS_ERR(path) ? PTR_ERR(path) : path - buffer;
 }
 

@@ -13,11 +13,17 @@ unsafe extern "C" {
     safe fn sysprof_vmalloc_user(size: usize) -> *mut c_void;
     fn sysprof_vfree(start: *mut c_void);
     safe fn sysprof_totalram_pages() -> usize;
+    safe fn sysprof_available_pages() -> usize;
 }
 
 /// The machine's memory in bytes.
 pub(crate) fn total_memory() -> u64 {
     sysprof_totalram_pages() as u64 * PAGE_SIZE as u64
+}
+
+/// The bytes that can be had without swapping, as the kernel estimates them.
+pub(crate) fn available_memory() -> u64 {
+    sysprof_available_pages() as u64 * PAGE_SIZE as u64
 }
 
 /// Whole pages that start out zero and hold nothing else.

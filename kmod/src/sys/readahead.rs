@@ -33,6 +33,8 @@ pub(crate) struct FileRead {
     pub(crate) number: u64,
     /// The same pages will be announced again.
     pub(crate) repeated: bool,
+    /// The pages from the first cached one on will be announced again.
+    pub(crate) ends_at_cached: bool,
     may_sleep: bool,
 }
 
@@ -42,7 +44,8 @@ impl FileRead {
         unsafe { sysprof_page_cached(self.inode, page) }
     }
 
-    /// The file's path from the root of its filesystem, if it has one that fits. May sleep.
+    /// The file's path from the root of its filesystem, if it has one that fits.
+    /// Takes locks that sleep on PREEMPT_RT.
     pub(crate) fn path<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         let size = c_int::try_from(buffer.len())
             .ok()

@@ -47,7 +47,7 @@ impl Waker {
 
 impl Drop for Waker {
     fn drop(&mut self) {
-        // SAFETY: Nobody can call `wake` any more, and this waits for a wake-up that is under way.
+        // SAFETY: Nobody can call `wake` any more, and this outlasts any wake-up that is under way.
         unsafe { sysprof_waker_free(self.0.as_ptr()) };
     }
 }
