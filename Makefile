@@ -4,7 +4,7 @@ export KDIR
 SHELL_SCRIPTS = $(shell grep -rlE '^\#(!.*(ba| )sh$$| shellcheck shell)' scripts .ci)
 KMOD_SOURCES = kmod/src/sysprof_main.rs
 
-.PHONY: all reader module insert-module demo setup test lint test-host test-guest test-faults clean
+.PHONY: all reader module insert-module demo setup test lint test-host test-guest test-faults stress clean
 .NOTPARALLEL:
 
 all: reader
@@ -43,6 +43,9 @@ test-guest:
 
 test-faults:
 	scripts/test-faults
+
+stress: setup
+	scripts/stress $(if $(SEED),--seed $(SEED))
 
 clean:
 	cargo clean

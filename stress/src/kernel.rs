@@ -1,0 +1,105 @@
+//! The guest's kernel: loading the module, switching CPUs, and looking for harm.
+
+use std::fs::{self, File};
+use std::io;
+use std::process::Command;
+use std::time::Duration;
+
+use crate::{eventually, sys};
+
+const KMEMLEAK: &str = "/sys/kernel/debug/kmemleak";
+
+pub fn read(path: &str) -> String {
+    fs::read_to_string(path).unwrap_or_else(|error| panic!("{path}: {error}"))
+}
+
+pub fn write(path: &str, text: &str) {
+    fs::write(path, text).unwrap_or_else(|error| panic!("{path}: {error}"));
+}
+
+/// The number after `name` in a file of the kernel's that has one on each line.
+pub fn number(text: &str, name: &str) -> u64 {
+    let rest = text.lines().find_map(|line| line.trim().strip_prefix(name));
+    rest.and_then(|rest| rest.split_whitespace().next()?.parse().ok())
+        .unwrap_or_else(|| panic!("no {name} in {text}"))
+}
+
+pub fn prepare() {
+    for (kind, folder) in [("debugfs", "debug"), ("securityfs", "security")] {
+        // A kernel without one of these fails the scenarios that need it.
+        let _ = Command::new("/run/vm/busybox")
+            .args(["mount", "-t", kind, "none"])
+            .arg(format!("/sys/kernel/{folder}"))
+            .output();
+    }
+}
+
+pub fn module_file() -> File {
+    let release = read("/proc/sys/kernel/osrelease");
+    let path = format!("/lib/modules/{}/extra/sysprof_module.ko", release.trim());
+    File::open(path).expect("the installed module")
+}
+
+pub fn load() -> io::Result<()> {
+    sys::load_module(&module_file())
+}
+
+pub fn unload() -> io::Result<()> {
+    sys::unload_module(c"sysprof_module")
+}
+
+/// Unloads the module once its last file is released, by which time it may hold no ring.
+pub fn unload_for_good() {
+    eventually("the module's last reference", || {
+        read("/sys/module/sysprof_module/refcnt").trim() == "0"
+    });
+    let areas = read("/proc/vmallocinfo");
+    let left = areas.lines().find(|line| line.contains("[sysprof_module]"));
+    assert_eq!(left, None, "memory outlives its session");
+    unload().expect("unloading the module");
+}
+
+pub fn n_cpus() -> usize {
+    let possible = read("/sys/devices/system/cpu/possible");
+    let last = possible.trim().rsplit('-').next().unwrap();
+    last.parse::<usize>().unwrap() + 1
+}
+
+pub fn set_online(cpu: usize, online: bool) {
+    let path = format!("/sys/devices/system/cpu/cpu{cpu}/online");
+    write(&path, if online { "1" } else { "0" });
+}
+
+/// The taints of a bad page, an oops, a warning and a lockup; and lockdep, which gives up at its
+/// first report. `scripts/vm` prints the report itself.
+pub fn assert_unharmed() {
+    let taints: u64 = read("/proc/sys/kernel/tainted").trim().parse().unwrap();
+    let harm = (1 << 5) | (1 << 7) | (1 << 9) | (1 << 14);
+    assert_eq!(taints & harm, 0, "the kernel has reported a fault");
+    if let Ok(text) = fs::read_to_string("/proc/lockdep_stats") {
+        assert_eq!(number(&text, "debug_locks:"), 1, "lockdep has stopped");
+    }
+}
+
+pub fn assert_no_leaks() -> String {
+    if !fs::exists(KMEMLEAK).unwrap() {
+        return "NOT CHECKED: only the debug kernel can".into();
+    }
+    // An object is reported once it is five seconds old and two scans have found it unchanged.
+    write(KMEMLEAK, "scan");
+    std::thread::sleep(Duration::from_secs(6));
+    write(KMEMLEAK, "scan");
+    let leaks = read(KMEMLEAK);
+    assert!(leaks.is_empty(), "{leaks}");
+    "no unreferenced object".into()
+}
+
+pub fn print_blocked_tasks() {
+    let folders = |path| fs::read_dir(path).into_iter().flatten().flatten();
+    for task in folders("/proc".into()).flat_map(|process| folders(process.path().join("task"))) {
+        let read = |name| fs::read_to_string(task.path().join(name)).unwrap_or_default();
+        if read("stat").contains(") D ") {
+            eprintln!("{}{}", read("comm"), read("stack"));
+        }
+    }
+}

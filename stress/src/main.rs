@@ -1,0 +1,113 @@
+//! Tries to hurt the guest through the module. `scripts/stress` runs it; `docs/safety.md` lists
+//! the scenarios.
+//!
+//! Each scenario runs in a process of its own under a deadline, with the module freshly loaded. It
+//! fails by panicking. Afterwards the module has to unload and the kernel has to be unharmed.
+
+mod kernel;
+mod scenarios;
+mod session;
+mod sys;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use sys::process::Child;
+
+/// Far more than any scenario takes in an emulated guest on a busy host.
+const DEADLINE: Duration = Duration::from_secs(3600);
+
+/// What a scenario is told.
+struct Run {
+    seed: u64,
+    is_short: bool,
+    programs: PathBuf,
+}
+
+impl Run {
+    fn size(&self, short: usize, full: usize) -> usize {
+        if self.is_short { short } else { full }
+    }
+
+    /// Random numbers that depend only on the seed and on `stream`.
+    fn random(&self, stream: usize) -> fastrand::Rng {
+        fastrand::Rng::with_seed(self.seed ^ ((stream as u64) << 32))
+    }
+
+    fn program(&self, name: &str) -> PathBuf {
+        self.programs.join(name)
+    }
+}
+
+/// Waits for something that is bound to happen soon, and fails if it does not.
+#[track_caller]
+fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !happened() {
+        assert!(began.elapsed().as_secs() < 300, "gave up waiting: {what}");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// Sleeps for up to `most` microseconds, and as often for a tenth or a hundredth of that.
+fn dawdle(random: &mut fastrand::Rng, most: u64) {
+    let most = most / 10u64.pow(random.u32(..3));
+    std::thread::sleep(Duration::from_micros(random.u64(..=most)));
+}
+
+fn passes(name: &str, body: impl FnOnce() -> String) -> bool {
+    let began = Instant::now();
+    let mut child = Child::fork(|| {
+        let figures = body();
+        println!("{name:<16} {:>4} s  {figures}", began.elapsed().as_secs());
+    });
+    while began.elapsed() < DEADLINE {
+        if let Some(status) = child.try_wait() {
+            return status.success();
+        }
+        std::thread::sleep(Duration::from_millis(250));
+    }
+    eprintln!("{name} hangs");
+    kernel::print_blocked_tasks();
+    std::mem::forget(child);
+    false
+}
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let ([form, seed, programs, names @ ..], true) =
+        (&arguments[..], Path::new("/run/vm/job").exists())
+    else {
+        eprintln!("This program endangers the machine that it runs on: use scripts/stress.");
+        return ExitCode::from(2);
+    };
+    let run = Run {
+        seed: seed.parse().expect("the seed is a number"),
+        is_short: form == "short",
+        programs: programs.into(),
+    };
+    let known = scenarios::ALL.iter().map(|&(name, _)| name);
+    let known: Vec<&str> = known.collect();
+    if let Some(name) = names.iter().find(|name| !known.contains(&name.as_str())) {
+        eprintln!("There is no scenario '{name}', only: {}", known.join(" "));
+        return ExitCode::from(2);
+    }
+
+    kernel::prepare();
+    for &(name, scenario) in scenarios::ALL {
+        let is_chosen = names.is_empty() || names.iter().any(|chosen| chosen == name);
+        let checked = || {
+            kernel::load().expect("loading the module");
+            let figures = scenario(&run);
+            kernel::unload_for_good();
+            kernel::assert_unharmed();
+            figures
+        };
+        if is_chosen && !passes(name, checked) {
+            eprintln!("FAILED: scripts/stress --seed {seed} {name}");
+            return ExitCode::FAILURE;
+        }
+    }
+    ExitCode::from(u8::from(!passes("kmemleak", kernel::assert_no_leaks)))
+}

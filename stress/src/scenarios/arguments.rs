@@ -1,0 +1,165 @@
+//! Random arguments to `ioctl`, `mmap` and `read`, most of them nearly right.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering::Relaxed;
+
+use fastrand::Rng;
+use libc::{E2BIG, EACCES, EAGAIN, EBADF, EBUSY, EDQUOT, EFAULT, EINVAL, EMSGSIZE, ENOENT, ENOMEM};
+use libc::{ENOTTY, EOPNOTSUPP, EOVERFLOW, EPERM, EPROTO, ESRCH, PROT_EXEC, PROT_WRITE};
+use sysprof_abi as abi;
+
+use crate::Run;
+use crate::session::{self, DEVICE, PROC_FILE, Settings, TRACE_BYTES, errno};
+use crate::sys::memory::{PAGE, Region};
+use crate::sys::{self, Target};
+
+/// A number at one of the edges where checks go wrong.
+fn edge(random: &mut Rng) -> u64 {
+    match random.u8(..4) {
+        0 => random.u64(..12),
+        1 => (1u64 << random.u32(..64)).wrapping_add_signed(random.i64(-1..=1)),
+        2 => random.u64(..9).wrapping_neg(),
+        _ => random.u64(..),
+    }
+}
+
+fn target<'a>(random: &mut Rng, buffer: &'a Region) -> Target<'a> {
+    match random.u8(..8) {
+        0 => Target::NULL,
+        1 => Target::wild(edge(random)),
+        2 => Target::inside(buffer, buffer.bytes() - random.usize(..300)),
+        _ => Target::inside(buffer, 0),
+    }
+}
+
+#[track_caller]
+fn among(status: i32, expected: &[i32]) -> bool {
+    assert!(status == 0 || expected.contains(&status), "error {status}");
+    status == 0
+}
+
+fn configure(file: &File, random: &mut Rng, buffer: &Region) -> bool {
+    let settings = Settings::random(random);
+    let mut config = settings.config();
+    if random.u8(..4) == 0 {
+        (config.cpu_mask, config.cpu_mask_bytes) = (buffer.address(), random.u32(..4));
+    }
+    let mut words = sys::config_words(config);
+    for _ in 0..random.u8(..4) {
+        // The fields in use are at the front.
+        let most = if random.u8(..4) == 0 { 32 } else { 12 };
+        let word = &mut words[random.usize(..most)];
+        *word = match random.u8(..3) {
+            0 => edge(random),
+            1 => (*word & 0xffff_ffff) | (edge(random) << 32),
+            _ => (*word & !0xffff_ffff) | (edge(random) & 0xffff_ffff),
+        };
+    }
+    for (to, word) in buffer.words().iter().zip(words) {
+        to.store(word, Relaxed);
+    }
+    let status = errno(sys::ioctl(
+        file,
+        abi::IOCTL_CONFIGURE,
+        target(random, buffer),
+    ));
+    among(
+        status,
+        &[EPROTO, E2BIG, EINVAL, EFAULT, EBUSY, EBADF, ESRCH, ENOMEM],
+    )
+}
+
+fn map(file: &File, random: &mut Rng, memory: &File) -> bool {
+    let offset = match random.u8(..4) {
+        0 => edge(random) & !(PAGE as u64 - 1),
+        1 => (random.usize(..2000) * PAGE) as u64,
+        _ => 0,
+    };
+    let bytes = [random.usize(1..3 << 20), edge(random) as usize][usize::from(random.u8(..5) == 0)];
+    let prot = [libc::PROT_READ, random.i32(0..8)][random.usize(..2)];
+    let extra = [0, libc::MAP_POPULATE, libc::MAP_LOCKED, libc::MAP_GROWSDOWN];
+    let flags = random.i32(1..=3)
+        | if bytes < 3 << 20 {
+            extra[random.usize(..4)]
+        } else {
+            0
+        };
+    let mut region = match Region::of(file, offset, bytes, prot, flags) {
+        Ok(region) => region,
+        error => {
+            let expected = [EINVAL, EPERM, EACCES, ENOMEM, EOVERFLOW, EOPNOTSUPP, EAGAIN];
+            return among(errno(error), &expected);
+        }
+    };
+    assert_eq!(prot & (PROT_WRITE | PROT_EXEC), 0);
+    for forbidden in [PROT_WRITE, PROT_EXEC] {
+        assert!(region.protect(libc::PROT_READ | forbidden).is_err());
+    }
+    // Through this file, a missing page is an error and not a signal; and a debugger can write.
+    let place = region.address() + random.u64(..bytes as u64);
+    let _ = memory.read_at(&mut [0], place);
+    assert!(memory.write_at(&[1], region.address()).is_err());
+    if bytes < 3 << 20 {
+        let _ = region.advise(random.i32(0..26));
+        let _ = region.lock();
+        let _ = region.resize(random.usize(1..3 << 20));
+    }
+    true
+}
+
+pub fn random(run: &Run) -> String {
+    let (files, mut random) = (run.size(20, 300), run.random(0));
+    let (random, buffer) = (&mut random, Region::populated(2));
+    let mut options = File::options();
+    let memory = options
+        .read(true)
+        .write(true)
+        .open("/proc/self/mem")
+        .unwrap();
+    let proc_file = File::open(PROC_FILE).unwrap();
+    let (mut calls, mut configured, mut mapped) = (0, 0, 0);
+    for _ in 0..files {
+        let file = options.write(random.bool()).open(DEVICE).unwrap();
+        let (mut times_configured, may_map_first) = (0, random.u8(..4) == 0);
+        for _ in 0..40 {
+            calls += 1;
+            match random.u8(..8) {
+                0..=2 => times_configured += u32::from(configure(&file, random, &buffer)),
+                3 => {
+                    let number = [
+                        0xd502,
+                        random.u32(0xd502..0xd506),
+                        edge(random) as u32 | 1 << 16,
+                    ];
+                    let number = number[random.usize(..3)];
+                    let status = errno(sys::ioctl(&file, number, Target::wild(edge(random))));
+                    among(status, &[ENOTTY, EINVAL, ENOENT, EOPNOTSUPP, EDQUOT, ESRCH]);
+                }
+                4 | 5 if may_map_first || times_configured > 0 => {
+                    mapped += u32::from(map(&file, random, &memory));
+                }
+                6 => match sys::read(&file, target(random, &buffer), edge(random) as usize) {
+                    Ok(bytes) => assert_eq!(bytes, 0),
+                    error => _ = among(errno(error), &[EFAULT, EINVAL]),
+                },
+                _ => {
+                    let bytes = [TRACE_BYTES, edge(random) as usize][random.usize(..2)];
+                    match sys::read(&proc_file, target(random, &buffer), bytes) {
+                        Ok(bytes) => assert_eq!(bytes, TRACE_BYTES),
+                        error => _ = among(errno(error), &[EFAULT, EINVAL, EAGAIN, EMSGSIZE]),
+                    }
+                    sys::poll(file.as_raw_fd(), 0);
+                }
+            }
+        }
+        let is_configured = session::fdinfo(&file).contains("configured");
+        assert_eq!(times_configured, u32::from(is_configured));
+        configured += times_configured;
+    }
+    assert!(configured > 0 && mapped > 0, "no call was valid");
+    drop(proc_file);
+    session::assert_limits_are_free();
+    format!("{calls} calls; {configured} configurations and {mapped} mappings accepted")
+}

@@ -1,0 +1,178 @@
+//! Memory that is not to be had.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering::Relaxed;
+
+use sysprof_abi as abi;
+
+use crate::session::{self, AREA_BYTES, DEVICE, FAULTS, FILE_READS, PROC_FILE, TRACE_BYTES};
+use crate::session::{Session, Settings, clock, errno};
+use crate::sys::memory::{PAGE, Region};
+use crate::sys::{self, process::Child};
+use crate::{Run, eventually, kernel};
+
+/// Makes this thread's allocations and user copies fail, one at a time.
+struct Injector {
+    control: File,
+    /// In the short form, only every so many is tried.
+    step: usize,
+    next: usize,
+    has_fired: bool,
+    injected: usize,
+    refused: usize,
+}
+
+impl Injector {
+    fn new(step: usize) -> Self {
+        let set = |name: &str, value| kernel::write(&format!("/sys/kernel/debug/{name}"), value);
+        let control = File::options()
+            .read(true)
+            .write(true)
+            .open("/proc/thread-self/fail-nth");
+        let control = control.expect("fault injection, which only the debug kernel has");
+        for kind in ["failslab", "fail_page_alloc", "fail_usercopy"] {
+            set(&format!("{kind}/verbose"), "0");
+        }
+        set("failslab/ignore-gfp-wait", "N");
+        set("fail_page_alloc/ignore-gfp-wait", "N");
+        set("fail_page_alloc/min-order", "0");
+        Self {
+            control,
+            step,
+            next: 0,
+            has_fired: false,
+            injected: 0,
+            refused: 0,
+        }
+    }
+
+    /// Runs `call` with the next of its allocations failing.
+    fn fail<T>(&mut self, call: impl FnOnce() -> io::Result<T>) -> Option<T> {
+        let (order, mut left) = (self.next.to_string(), [0; 2]);
+        self.control.write_all_at(order.as_bytes(), 0).unwrap();
+        let result = call();
+        // If the count has not run out, it may do so in either of these.
+        let _ = self.control.read_at(&mut left, 0);
+        let _ = self.control.write_at(b"0", 0);
+        self.has_fired = left == *b"0\n";
+        assert!(self.has_fired || result.is_ok(), "{:?}", result.err());
+        self.injected += usize::from(self.has_fired);
+        self.refused += usize::from(result.is_err());
+        result.ok()
+    }
+
+    /// Repeats `attempt`, which calls `fail` once, until that call has no allocation left to fail.
+    fn each(&mut self, mut attempt: impl FnMut(&mut Self)) {
+        (self.next, self.has_fired) = (1, true);
+        while self.has_fired {
+            attempt(self);
+            self.next += self.step;
+        }
+    }
+}
+
+pub fn allocations(run: &Run) -> String {
+    let mut injector = Injector::new(run.size(7, 1));
+    for path in [DEVICE, PROC_FILE] {
+        injector.each(|injector| drop(injector.fail(|| File::open(path))));
+    }
+    let mut proc_file = File::open(PROC_FILE).unwrap();
+    let mut trace = [1; TRACE_BYTES];
+    injector.each(|injector| {
+        eventually("a trace", || sys::poll(proc_file.as_raw_fd(), 0));
+        injector.fail(|| proc_file.read(&mut trace));
+    });
+    drop(proc_file);
+    injector.each(|injector| {
+        let file = File::open(DEVICE).unwrap();
+        let first_word = |area: Region| area.words()[0].load(Relaxed);
+        injector.fail(|| Region::read_only(&file, 0, AREA_BYTES).map(first_word));
+    });
+
+    let events = [clock(100), FAULTS, FILE_READS];
+    for settings in [
+        Settings::system(&events).flags(abi::CONFIG_KERNEL),
+        Settings::this_thread(&events).flags(abi::CONFIG_INHERIT),
+    ] {
+        let mut file = File::open(DEVICE).unwrap();
+        injector.each(|injector| match injector.fail(|| settings.apply(&file)) {
+            Some(_) => file = File::open(DEVICE).unwrap(),
+            None => assert!(session::fdinfo(&file).contains("classic")),
+        });
+        drop(file);
+
+        let mut session = Session::new(&settings).unwrap();
+        injector.each(|injector| {
+            let started = injector.fail(|| session::start(&session.file));
+            let is_running = session::count(&session.file, "running") == 1;
+            assert_eq!(is_running, started.is_some());
+            let traces = session.fault_with(Default::default()).len();
+            assert_eq!(traces, usize::from(is_running), "it half started");
+            session.stop();
+        });
+        injector.each(|injector| {
+            session::start(&session.file).unwrap();
+            injector.fail(|| session::stop(&session.file)).unwrap();
+        });
+        session::start(&session.file).unwrap();
+        injector.each(|injector| drop(injector.fail(|| Child::try_fork(|| ()))));
+        let file = File::open(run.program("nothing")).unwrap();
+        injector.each(|injector| {
+            sys::evict(&file);
+            injector.fail(|| file.read_at(&mut [0], 0));
+        });
+    }
+    session::assert_limits_are_free();
+
+    // A load that fails half way must not leave anybody with a file of the module that is gone.
+    kernel::unload_for_good();
+    let early_bird = Child::fork(|| {
+        loop {
+            if let Ok(file) = File::open(PROC_FILE) {
+                assert!(fs::exists("/sys/class/misc/sysprof-trace").unwrap());
+                drop(file);
+                std::thread::sleep(std::time::Duration::from_millis(50));
+            }
+        }
+    });
+    let module = kernel::module_file();
+    injector.each(|injector| {
+        if injector.fail(|| sys::load_module(&module)).is_some() {
+            eventually("rmmod", || kernel::unload().is_ok());
+        }
+        assert!(!fs::exists(PROC_FILE).unwrap());
+    });
+    early_bird.kill();
+    kernel::load().unwrap();
+    let Injector {
+        injected, refused, ..
+    } = injector;
+    assert!(refused > 0);
+    format!("{injected} failures injected, {refused} calls refused")
+}
+
+/// Rings are refused before the largest process, which is this one, is killed to make room.
+pub fn low_memory(_: &Run) -> String {
+    let kilobytes = |name| kernel::number(&kernel::read("/proc/meminfo"), name) as usize;
+    // Half of what the module's own limit would allow.
+    let spare = kilobytes("MemTotal:") / 8;
+    let _hog = Region::populated((kilobytes("MemAvailable:") - spare) * 1024 / PAGE);
+    let mut sessions = Vec::new();
+    let settings = Settings::system(&[FAULTS]).stack(64 << 10);
+    let refusal = loop {
+        match Session::new(&settings) {
+            Ok(session) => sessions.push(session),
+            error => break errno(error),
+        }
+    };
+    assert_eq!(refusal, libc::ENOMEM);
+    assert!(!sessions.is_empty());
+    format!(
+        "{} sessions in {} MB, then ENOMEM",
+        sessions.len(),
+        spare / 1024
+    )
+}

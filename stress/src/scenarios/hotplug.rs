@@ -1,0 +1,99 @@
+//! Every CPU is sampled, and only once, however often it comes and goes.
+
+use std::fs::File;
+use std::sync::atomic::Ordering::Relaxed;
+
+use sysprof_abi::{self as abi, Area};
+
+use crate::session::{AREA_BYTES, DEVICE, FAULTS, Session, Settings, clock};
+use crate::sys::forge::{self, Registers};
+use crate::sys::memory::Region;
+use crate::sys::process::{self, Child};
+use crate::{Run, dawdle, eventually, kernel};
+
+/// A session of each kind, over the whole system.
+struct Witnesses {
+    faults: Session,
+    timer: Session,
+    classic: Region,
+    checks: u64,
+}
+
+impl Witnesses {
+    fn new() -> Self {
+        Self {
+            faults: Session::started(&Settings::system(&[FAULTS])),
+            timer: Session::started(&Settings::system(&[clock(50)])),
+            classic: Region::read_only(&File::open(DEVICE).unwrap(), 0, AREA_BYTES).unwrap(),
+            checks: 0,
+        }
+    }
+
+    fn assert_sampled_once(&mut self, cpu: usize) {
+        process::run_on([cpu]);
+        // The module hears of a new CPU a moment after its arrival.
+        let mut fault = || self.faults.fault_with(Registers::default());
+        eventually("a page fault's trace", || !fault().is_empty());
+        for _ in 0..5 {
+            let cpus: Vec<usize> = fault().iter().map(|trace| trace.cpu).collect();
+            assert_eq!(cpus, [cpu], "the rings that got one page fault");
+        }
+
+        // The classic ring does not say which CPU a trace is from, so the stack has to.
+        self.checks += 1;
+        let (stack, mark) = (Region::populated(1), 0xc0de_0000 + self.checks);
+        stack.words()[1].store(mark, Relaxed);
+        let (sp, bp) = (stack.address(), stack.address());
+        let (area, before) = (
+            Area::new(self.classic.words()).unwrap(),
+            self.timer.produced_on(cpu),
+        );
+        eventually("both timers", || {
+            forge::run_with(Registers { sp, bp, bx: 0 }, &stack.words()[9], 3_000_000);
+            let is_marked = |slot| area.trace(slot).room()[1].load(Relaxed) == mark;
+            (0..abi::N_TRACES as u64).any(is_marked) && self.timer.produced_on(cpu) > before
+        });
+        process::run_on([0]);
+    }
+}
+
+/// `scripts/stress` runs this one in a guest with 64 CPUs too.
+pub fn cpus(_: &Run) -> String {
+    let last = kernel::n_cpus() - 1;
+    kernel::set_online(last, false);
+    let mut witnesses = Witnesses::new();
+    kernel::set_online(last, true);
+    for cpu in 0..=last {
+        witnesses.assert_sampled_once(cpu);
+    }
+    format!("{} CPUs, the last of them a latecomer", last + 1)
+}
+
+pub fn hotplug(run: &Run) -> String {
+    let (rounds, mut random) = (run.size(4, 40), run.random(0));
+    // Other sessions begin and end in the middle of it.
+    let churn = Child::fork(|| {
+        let mut random = run.random(1);
+        loop {
+            let _session = Session::started(&Settings::random(&mut random));
+            dawdle(&mut random, 100_000);
+        }
+    });
+    let mut witnesses = Witnesses::new();
+    for _ in 0..rounds {
+        let mut cpus: Vec<usize> = (1..kernel::n_cpus()).collect();
+        random.shuffle(&mut cpus);
+        cpus.truncate(random.usize(1..=cpus.len().min(3)));
+        // Twice in a row, so that a CPU leaves again before the module has heard of it.
+        for _ in 0..random.u8(1..=2) {
+            for online in [false, true] {
+                cpus.iter().for_each(|&cpu| kernel::set_online(cpu, online));
+            }
+        }
+        for cpu in cpus.into_iter().chain([0]) {
+            witnesses.assert_sampled_once(cpu);
+        }
+    }
+    churn.kill();
+    format!("{rounds} rounds, {} CPUs checked", witnesses.checks)
+}

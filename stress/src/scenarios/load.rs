@@ -1,0 +1,214 @@
+//! Busy machines, idle ones, and more sampling than a machine can bear.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use sysprof_abi as abi;
+
+use super::stacks::chain;
+use crate::session::{self, DEVICE, FAULTS, FILE_READS, MIGRATIONS, SWITCHES};
+use crate::session::{Session, Settings, Trace, clock};
+use crate::sys::memory::{PAGE, Region};
+use crate::sys::process::{self, Child};
+use crate::sys::{self, forge};
+use crate::{Run, eventually, kernel};
+
+/// Processes fork, start threads, `exec` and exit, under every kind of session, while the sessions
+/// that follow them start and stop.
+pub fn storms(run: &Run) -> String {
+    let rounds = run.size(15, 300);
+    let cgroup = File::open("/sys/fs/cgroup").unwrap();
+    let events = [clock(500), SWITCHES, MIGRATIONS, FILE_READS];
+    let system = Settings {
+        cgroup_fd: std::os::fd::AsRawFd::as_raw_fd(&cgroup),
+        ..Settings::system(&events).flags(abi::CONFIG_KERNEL | abi::CONFIG_CGROUP)
+    };
+    let _classic = File::open(DEVICE).unwrap();
+    let mut system = Session::started(&system.stack(2048));
+    let storm = |stream| {
+        let mut random = run.random(stream);
+        let exec = || panic!("{}", Command::new(run.program("nothing")).exec());
+        for _ in 0..rounds {
+            let kind = random.u8(..4);
+            let child = Child::fork(|| match kind {
+                0 => (),
+                1 => exec(),
+                2 => (0..3).for_each(|_| drop(thread::spawn(thread::yield_now))),
+                // The thread takes over its leader's id.
+                _ => thread::scope(|scope| drop(scope.spawn(exec))),
+            });
+            child.join();
+        }
+    };
+    let mut children = [1, 2, 3].map(|stream| Child::fork(move || storm(stream)));
+    let followers = Settings {
+        threads: children.iter().map(|child| child.pid as u32).collect(),
+        ..Settings::system(&[clock(500), FAULTS, FILE_READS]).flags(abi::CONFIG_INHERIT)
+    };
+    let mut followers = Session::new(&followers.stack(2048)).unwrap();
+    let (mut delivered, mut stackless) = (0, 0);
+    let mut check = |trace: &Trace| {
+        let (kernel, user) = trace.addresses.split_at(trace.sample.n_kernel.into());
+        assert!(trace.pid > 0 && trace.sample.tid > 0, "{trace:x?}");
+        assert!(
+            kernel.iter().all(|address| address >> 63 == 1),
+            "{trace:x?}"
+        );
+        assert!(user.first().is_none_or(|ip| ip >> 63 == 0), "{trace:x?}");
+        assert_eq!(user.is_empty(), trace.sample.end == abi::END_NO_USER_STACK);
+        stackless += u64::from(user.is_empty());
+    };
+    while children.iter_mut().any(|child| child.try_wait().is_none()) {
+        let status = session::errno(session::start(&followers.file));
+        assert!(matches!(status, 0 | libc::ESRCH), "START: {status}");
+        for _ in 0..5 {
+            thread::sleep(Duration::from_millis(40));
+            delivered += system.drain(&mut check) + followers.drain(&mut check);
+        }
+        followers.stop();
+    }
+    children.into_iter().for_each(Child::join);
+    system.stop();
+    delivered += system.drain(&mut check) + followers.drain(&mut check);
+    let produced = [&system, &followers].map(|session| session::count(&session.file, "produced"));
+    let lost = system.lost() + followers.lost();
+    assert_eq!(delivered + lost, produced.iter().sum());
+    assert!(stackless > 0 && produced[1] > 0);
+    let processes = 3 * rounds;
+    format!("{processes} processes, {delivered} traces, {stackless} without a user stack")
+}
+
+/// Files are named while their names and folders are being moved and removed.
+pub fn file_reads(run: &Run) -> String {
+    let shell = |line: &str| {
+        let status = Command::new("sh").args(["-ec", line]).status().unwrap();
+        assert!(status.success(), "{line}");
+    };
+    shell("mkfs.ext2 -qF /dev/vda; mkdir -p /tmp/disk; /run/vm/busybox mount /dev/vda /tmp/disk");
+    let mut session = Session::started(&Settings::this_thread(&[FILE_READS]));
+    fs::write("/tmp/disk/data", [1; PAGE]).unwrap();
+    let renamer = Child::fork(|| {
+        loop {
+            fs::create_dir("/tmp/disk/a").unwrap();
+            fs::hard_link("/tmp/disk/data", "/tmp/disk/a/link").unwrap();
+            fs::rename("/tmp/disk/a", "/tmp/disk/b").unwrap();
+            fs::remove_file("/tmp/disk/b/link").unwrap();
+            fs::remove_dir("/tmp/disk/b").unwrap();
+        }
+    });
+    let file = File::open("/tmp/disk/data").unwrap();
+    file.sync_all().unwrap();
+    let (wanted, mut named) = (run.size(50, 1000), 0);
+    eventually("reads from the disk", || {
+        sys::evict(&file);
+        file.read_exact_at(&mut [0], 0).unwrap();
+        session.drain(|trace| {
+            let bytes = trace.payload.iter().flat_map(|word| word.to_le_bytes());
+            let name = bytes.take(trace.sample.name_bytes.into()).collect();
+            let name = String::from_utf8(name).unwrap();
+            assert!(["/data", "/a/link", "/b/link"].contains(&&*name), "{name}");
+            named += 1;
+        });
+        named >= wanted
+    });
+    renamer.kill();
+    drop((file, session));
+    shell("/run/vm/busybox umount /tmp/disk");
+    format!("{named} reads, all named")
+}
+
+/// Keeps every CPU under 500 frames until these sessions have 100 traces each, and then has the
+/// guest do some plain work. Returns how long that took.
+fn bear(sessions: &mut [Session], stride: usize) -> Duration {
+    let stack = Region::populated((500 * stride * 8).div_ceil(PAGE));
+    let spinner = |cpu| {
+        Child::fork(|| {
+            process::run_on([cpu]);
+            let registers = chain(&stack.words()[..500 * stride], stride, 1, 0);
+            loop {
+                forge::run_with(registers, &AtomicU64::new(0), u64::MAX);
+            }
+        })
+    };
+    let spinners: Vec<Child> = (0..kernel::n_cpus()).map(spinner).collect();
+    for session in &*sessions {
+        session::start(&session.file).unwrap();
+    }
+    for session in &mut *sessions {
+        let mut deep = 0;
+        eventually("deep traces", || {
+            session.drain(|trace| deep += u32::from(trace.addresses.len() > 500));
+            deep >= 100
+        });
+    }
+    let began = Instant::now();
+    for _ in 0..10 {
+        Child::fork(|| thread::sleep(Duration::from_millis(1))).join();
+    }
+    let took = began.elapsed();
+    sessions.iter().for_each(Session::stop);
+    spinners.into_iter().for_each(Child::kill);
+    assert!(took.as_secs() < 120, "the guest does not respond");
+    took
+}
+
+pub fn overload(_: &Run) -> String {
+    let new = |rate, window| {
+        let settings = Settings::system(&[clock(rate)]).flags(abi::CONFIG_KERNEL);
+        Session::new(&settings.stack(window)).unwrap()
+    };
+    let share = abi::MAX_TOTAL_RATE / abi::MAX_SESSIONS;
+    let mut figures = Vec::new();
+    // The last has its frames so far apart that each needs a copy of its own.
+    for (count, rate, window, stride) in [
+        (2, abi::MAX_RATE, 8192, 2),
+        (abi::MAX_SESSIONS, share, 0, 2),
+        (1, 2000, abi::MAX_STACK_BYTES, 512),
+    ] {
+        let mut sessions: Vec<Session> = (0..count).map(|_| new(rate, window)).collect();
+        let took = bear(&mut sessions, stride).as_millis();
+        let throttled = |session: &Session| session::count(&session.file, "throttled");
+        let throttled: u64 = sessions.iter().map(throttled).sum();
+        assert!(
+            throttled > 0 || rate * count <= 2000,
+            "no throttling at {count} x {rate} Hz"
+        );
+        figures.push(format!(
+            "{count} x {rate} Hz: {throttled} throttled, 10 forks in {took} ms"
+        ));
+    }
+    figures.join("; ")
+}
+
+/// An idle CPU has no tick, by which perf measures whether a counter fires too often.
+pub fn idle(_: &Run) -> String {
+    let mut session = Session::started(&Settings::system(&[clock(1900)]));
+    thread::sleep(Duration::from_secs(4));
+    session.stop();
+    let mut traces = session.drain(|_| ());
+    traces += session.lost();
+    let throttled = session::count(&session.file, "throttled");
+    assert_eq!(throttled, 0, "idle time counts as throttling");
+    format!("{traces} traces, none throttled")
+}
+
+/// A task that runs for most of a period has to be sampled more often than not.
+pub fn short_task(_: &Run) -> String {
+    let mut session =
+        Session::started(&Settings::this_thread(&[clock(1)]).flags(abi::CONFIG_INHERIT));
+    let page = Region::shared(1);
+    Child::fork(|| {
+        page.words()[0].store(process::tid().into(), Relaxed);
+        while process::cpu_time() < Duration::from_millis(900) {}
+    })
+    .join();
+    let (child, mut samples) = (page.words()[0].load(Relaxed) as i32, 0);
+    session.drain(|trace| samples += u32::from(trace.pid == child));
+    assert_eq!(samples, 1);
+    "0.9 periods, 1 sample".into()
+}

@@ -1,0 +1,148 @@
+//! Readers that cannot keep up, over traces of which every word can be checked.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use sysprof_abi as abi;
+
+use super::stacks::chain;
+use crate::session::{self, FAULTS, Session, Settings, Trace};
+use crate::sys::forge::{self, Registers};
+use crate::sys::memory::{self, PAGE, PAGE_WORDS, Region};
+use crate::sys::process::{self, Child};
+use crate::{Run, dawdle, eventually, kernel};
+
+const WINDOW: u32 = 256;
+const PAGES: u64 = 64;
+
+/// The writer's memory. Its fault number `n` is on page `n % PAGES`, with `n` in `bx`, under a
+/// stack whose depth and return addresses follow from `n`.
+struct Stage {
+    stack: Region,
+    pages: Region,
+}
+
+impl Stage {
+    fn depth(n: u64) -> u64 {
+        WINDOW as u64 / 16 + n % 23
+    }
+
+    fn fault(&self, n: u64) {
+        if n.is_multiple_of(PAGES) {
+            memory::discard(self.pages.words());
+        }
+        let frames = &self.stack.words()[..2 * Self::depth(n) as usize];
+        let registers = Registers {
+            bx: n,
+            ..chain(frames, 2, (n + 1) << 8, 0)
+        };
+        let page = (n % PAGES) as usize;
+        forge::run_with(registers, &self.pages.words()[page * PAGE_WORDS], 0);
+    }
+
+    /// Panics at a torn trace. Returns false for one of the few other faults that the writer takes.
+    fn verify(&self, trace: &Trace, window: u32) -> bool {
+        let (sample, n) = (&trace.sample, trace.sample.bx);
+        let offset = sample.data_address.wrapping_sub(self.pages.address());
+        let is_on_stage = [
+            sample.sp == self.stack.address(),
+            offset < PAGES * PAGE as u64,
+        ];
+        if is_on_stage == [false; 2] {
+            return false;
+        }
+        let returns = || (0..Self::depth(n)).map(|frame| ((n + 1) << 8) + frame);
+        let is_whole = is_on_stage == [true; 2]
+            && offset == n % PAGES * PAGE as u64
+            && sample.end == abi::END_OF_CHAIN
+            && sample.stack_bytes == window
+            && trace.addresses[1..].iter().copied().eq(returns())
+            && (trace.payload.iter().skip(1).step_by(2).copied())
+                .eq(returns().take(window as usize / 16));
+        assert!(is_whole, "torn: {trace:x?}");
+        true
+    }
+}
+
+/// Reads until the writer is done. Leaves what it delivered, verified and lost in `counts`.
+fn read(
+    session: &mut Session,
+    stage: &Stage,
+    mut pause: impl FnMut() -> bool,
+    counts: &[AtomicU64],
+) {
+    let window = session.config.stack_bytes;
+    let (mut delivered, mut verified, mut is_last) = (0, 0, false);
+    while !is_last {
+        is_last = pause();
+        delivered += session.drain(|trace| verified += u64::from(stage.verify(trace, window)));
+    }
+    for (count, value) in counts.iter().zip([delivered, verified, session.lost()]) {
+        count.store(value, Relaxed);
+    }
+}
+
+/// Each of two sessions, one with payloads, has a reader that dawdles and one that is stopped and
+/// continued at any instruction.
+pub fn slow_and_stopped(run: &Run) -> String {
+    const EVENTS: u64 = abi::MAX_EVENTS as u64;
+    let faults = run.size(2000, 64_000) as u64;
+    let stage = Stage {
+        stack: Region::new(1),
+        pages: Region::new(PAGES as usize),
+    };
+    let shared = Region::shared(1);
+    let ([go, done], counts) = shared.words().split_first_chunk().unwrap();
+    let mut writer = Child::fork(|| {
+        eventually("the start", || go.load(Relaxed) != 0);
+        for n in 0..faults {
+            if n % 1000 == 0 {
+                process::run_on([(n / 1000) as usize % kernel::n_cpus()]);
+            }
+            stage.fault(n);
+        }
+    });
+    let settings = Settings {
+        threads: vec![writer.pid as u32],
+        ..Settings::system(&[FAULTS; abi::MAX_EVENTS])
+    };
+    let mut sessions = [0, WINDOW].map(|bytes| Session::started(&settings.clone().stack(bytes)));
+    let reader = |index: usize| {
+        let (mut random, is_slow) = (run.random(index + 1), index.is_multiple_of(2));
+        let pause = || {
+            dawdle(&mut random, if is_slow { 50_000 } else { 2000 });
+            done.load(Relaxed) != 0
+        };
+        let session = &mut sessions[index / 2];
+        Child::fork(|| read(session, &stage, pause, &counts[3 * index..]))
+    };
+    let readers = [0, 1, 2, 3].map(reader);
+
+    let mut random = run.random(0);
+    go.store(1, Relaxed);
+    while writer.try_wait().is_none() {
+        for signal in [libc::SIGSTOP, libc::SIGCONT] {
+            process::signal(readers[1].pid, signal);
+            process::signal(readers[3].pid, signal);
+            dawdle(&mut random, 200_000);
+        }
+    }
+    writer.join();
+    sessions.iter().for_each(Session::stop);
+    done.store(1, Relaxed);
+    readers.into_iter().for_each(Child::join);
+
+    let produced = sessions.map(|session| session::count(&session.file, "produced"));
+    let (mut all_verified, mut all_lost) = (0, 0);
+    for (index, counts) in counts.chunks(3).take(4).enumerate() {
+        let [delivered, verified, lost] = [0, 1, 2].map(|n| counts[n].load(Relaxed));
+        let produced = produced[index / 2];
+        assert_eq!(delivered + lost, produced);
+        assert!(verified > 0 && lost > 0, "the reader was never lapped");
+        // No fault is missing, and no trace of one has passed for something else.
+        let others = produced.checked_sub(faults * EVENTS).expect("all faults");
+        assert!(delivered - verified <= others && others < 200 * EVENTS);
+        (all_verified, all_lost) = (all_verified + verified, all_lost + lost);
+    }
+    let produced: u64 = produced.iter().sum();
+    format!("{produced} produced; two readers of each verified {all_verified} and lost {all_lost}")
+}

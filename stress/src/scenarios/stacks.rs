@@ -1,0 +1,187 @@
+//! Stacks that no compiler would make.
+
+use std::fs::{self, File};
+use std::process::Command;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use sysprof_abi::{self as abi, END_FULL, END_NO_PROGRESS, END_OF_CHAIN, END_UNREADABLE};
+
+use crate::session::{self, DEVICE, FAULTS, Session, Settings, clock};
+use crate::sys::forge::{self, Registers};
+use crate::sys::memory::{self, PAGE, PAGE_WORDS, Region};
+use crate::{Run, eventually};
+
+/// The last page that a process can have, with four levels of page tables.
+const LAST_PAGE: u64 = 0x7fff_ffff_e000;
+const KERNEL_TEXT: u64 = 0xffff_ffff_8100_0000;
+const NOT_CANONICAL: u64 = 1 << 63;
+
+fn address(word: &AtomicU64) -> u64 {
+    word.as_ptr() as u64
+}
+
+fn at(address: u64) -> Registers {
+    Registers {
+        sp: address,
+        bp: address,
+        bx: 0,
+    }
+}
+
+/// Fills `words` with frames that are `stride` words apart. Frame `n` returns to `first + n`, and
+/// the last has `end` for a frame pointer.
+pub fn chain(words: &[AtomicU64], stride: usize, first: u64, end: u64) -> Registers {
+    let mut next = end;
+    for (n, frame) in words.chunks_exact(stride).enumerate().rev() {
+        frame[0].store(next, Relaxed);
+        frame[1].store(first + n as u64, Relaxed);
+        next = address(&frame[0]);
+    }
+    at(next)
+}
+
+/// A stack must be walked alike whether none, some or all of it is copied with the trace.
+struct Walkers(Vec<Session>, usize);
+
+impl Walkers {
+    #[track_caller]
+    fn expect(&mut self, registers: Registers, frames: u64, end: u8) {
+        for session in &mut self.0 {
+            let traces = session.fault_with(registers);
+            let window = session.config.stack_bytes;
+            let [trace] = &traces[..] else {
+                panic!("{} traces of one fault", traces.len());
+            };
+            let found = (trace.addresses[1..].to_vec(), trace.sample.end);
+            let expected = ((1..=frames).collect(), end);
+            assert_eq!(found, expected, "with a window of {window} bytes");
+            assert_eq!(trace.truncated, end == END_FULL);
+            assert_eq!(
+                (trace.sample.sp, trace.sample.bp),
+                (registers.sp, registers.bp)
+            );
+        }
+        self.1 += 1;
+    }
+}
+
+pub fn forged(_: &Run) -> String {
+    let session = |bytes| Session::started(&Settings::this_thread(&[FAULTS]).stack(bytes));
+    let mut walkers = Walkers([0, 64, abi::MAX_STACK_BYTES].map(session).into(), 0);
+    let region = Region::populated(3);
+    let words = region.words();
+
+    walkers.expect(chain(&words[..20], 2, 1, 0), 10, END_OF_CHAIN);
+    walkers.expect(chain(&words[..2 * 511], 2, 1, 0), 511, END_OF_CHAIN);
+    walkers.expect(chain(&words[..2 * 512], 2, 1, 0), 511, END_FULL);
+    let (itself, guard) = (region.address(), region.address() + 3 * PAGE as u64);
+    for (next, end) in [
+        (itself, END_NO_PROGRESS),
+        (itself + 1027, END_NO_PROGRESS),
+        (u64::MAX, END_NO_PROGRESS),
+        (guard - 8, END_UNREADABLE),
+        (guard, END_UNREADABLE),
+        (KERNEL_TEXT, END_UNREADABLE),
+        (NOT_CANONICAL, END_UNREADABLE),
+        (8u64.wrapping_neg(), END_UNREADABLE),
+        (16u64.wrapping_neg(), END_UNREADABLE),
+    ] {
+        walkers.expect(chain(&words[..6], 2, 1, next), 3, end);
+    }
+    for nowhere in [8, guard, KERNEL_TEXT, NOT_CANONICAL, 8u64.wrapping_neg()] {
+        walkers.expect(at(nowhere), 0, END_UNREADABLE);
+    }
+    let before_guard = &words[words.len() - 8..];
+    walkers.expect(chain(before_guard, 2, 1, 0), 4, END_OF_CHAIN);
+
+    // Without address randomisation the main stack ends here, and a window reaches past the limit.
+    let last = Region::page_at(LAST_PAGE).unwrap();
+    let at_the_limit = &last.words()[PAGE_WORDS - 8..];
+    walkers.expect(chain(at_the_limit, 2, 1, 0), 4, END_OF_CHAIN);
+
+    // A page that is swapped out, on a stack whose end is known, must not pass for the chain's end.
+    let local = [const { AtomicU64::new(0) }; 5 * PAGE_WORDS];
+    let pages = &local[local.as_ptr().align_offset(PAGE)..][..4 * PAGE_WORDS];
+    let registers = chain(pages, PAGE_WORDS, 1, 0);
+    memory::discard(&pages[2 * PAGE_WORDS..3 * PAGE_WORDS]);
+    walkers.expect(registers, 2, END_UNREADABLE);
+    pages[PAGE_WORDS].store(address(&pages[3 * PAGE_WORDS]), Relaxed);
+    pages[3 * PAGE_WORDS + 1].store(3, Relaxed);
+    walkers.expect(registers, 3, END_OF_CHAIN);
+
+    // In a file: present, not present, and cut off.
+    let mut options = File::options();
+    let file = options.read(true).write(true).create(true);
+    let file = file.open("/tmp/stack").unwrap();
+    file.set_len(PAGE as u64).unwrap();
+    let prot = libc::PROT_READ | libc::PROT_WRITE;
+    let mapped = Region::of(&file, 0, PAGE, prot, libc::MAP_SHARED).unwrap();
+    let registers = chain(&mapped.words()[..8], 2, 1, 0);
+    walkers.expect(registers, 4, END_OF_CHAIN);
+    memory::discard(mapped.words());
+    walkers.expect(registers, 0, END_UNREADABLE);
+    file.set_len(0).unwrap();
+    walkers.expect(registers, 0, END_UNREADABLE);
+    fs::remove_file("/tmp/stack").unwrap();
+    format!("{} stacks, each with three windows", walkers.1)
+}
+
+/// Timers interrupt random registers over random memory, the module's own rings included.
+pub fn garbage(run: &Run) -> String {
+    let (wanted, mut random) = (run.size(300, 5000) as u64, run.random(0));
+    let classic = File::open(DEVICE).unwrap();
+    let settings = Settings::this_thread(&[clock(1000)]).flags(abi::CONFIG_KERNEL);
+    let mut session = Session::started(&settings.stack(16 << 10));
+    let region = Region::populated(4);
+    let (ring, word) = (session.rings[0].0.address(), AtomicU64::new(0));
+    let mut any = || match random.u8(..8) {
+        0 => random.u64(..),
+        1 => random.u64(..64).wrapping_neg(),
+        2 => ring + 8 * random.u64(..abi::PAYLOAD_OFFSET as u64 / 4),
+        3 => [KERNEL_TEXT, NOT_CANONICAL, LAST_PAGE][random.usize(..3)] + random.u64(..8192),
+        _ => region.address() + 8 * random.u64(..5 * PAGE_WORDS as u64),
+    };
+    let mut delivered = 0;
+    while delivered < wanted {
+        for word in region.words() {
+            word.store(any(), Relaxed);
+        }
+        for _ in 0..20 {
+            let (a, b) = (any(), any());
+            let (sp, bp) = (a.min(b), a.max(b));
+            forge::run_with(Registers { sp, bp, bx: 0 }, &word, 300_000);
+        }
+        delivered += session.drain(|trace| {
+            assert!(trace.addresses.len() > trace.sample.n_kernel.into());
+            assert!(trace.sample.end <= END_FULL && trace.sample.stack_bytes <= 16 << 10);
+        });
+    }
+    let classic = session::count(&classic, "produced");
+    assert!(classic > 0);
+    format!("{delivered} traces, and {classic} classic ones")
+}
+
+pub fn thirty_two_bit(run: &Run) -> String {
+    let settings = Settings::this_thread(&[FAULTS, clock(1000)]).flags(abi::CONFIG_INHERIT);
+    let mut session = Session::started(&settings.stack(8192));
+    let _classic = File::open(DEVICE).unwrap();
+    let (mut deep, mut garbage) = (0, 0);
+    eventually("samples of 32-bit code", || {
+        let mut program = Command::new(run.program("chain32"));
+        assert!(program.status().unwrap().success());
+        session.drain(|trace| {
+            let sample = &trace.sample;
+            if sample.flags & abi::SAMPLE_32_BIT == 0 {
+                return;
+            }
+            assert!(trace.addresses.iter().all(|&address| address >> 32 == 0));
+            if sample.event == 0 && trace.addresses.len() == 101 && sample.end == END_OF_CHAIN {
+                let recursion = &trace.addresses[1..100];
+                deep += u32::from(recursion.iter().all(|&address| address == recursion[0]));
+            }
+            garbage += u32::from(sample.event == 1 && sample.bp >= 0xffff_fff8);
+        });
+        deep > 0 && garbage > 10
+    });
+    format!("{deep} whole stacks of 101 frames, {garbage} at the end of the address space")
+}

@@ -1,0 +1,30 @@
+//! Runs a few instructions with stack registers of the caller's choosing.
+
+use std::arch::asm;
+use std::sync::atomic::AtomicU64;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Registers {
+    pub sp: u64,
+    pub bp: u64,
+    pub bx: u64,
+}
+
+/// With these registers, stores to `word` (a page fault, if its page is untouched) and then spins.
+pub fn run_with(registers: Registers, word: &AtomicU64, spins: u64) {
+    // SAFETY: The registers are put back, nothing between uses a stack, and the only signal
+    // handlers of this program have a stack of their own. The store is an atomic one.
+    unsafe {
+        asm!(
+            "xchg rsp, r8", "xchg rbp, r9", "xchg rbx, r10",
+            "mov qword ptr [rdi], 1",
+            "2:", "sub rcx, 1", "jnc 2b",
+            "mov rsp, r8", "mov rbp, r9", "mov rbx, r10",
+            inout("r8") registers.sp => _,
+            inout("r9") registers.bp => _,
+            inout("r10") registers.bx => _,
+            inout("rcx") spins => _,
+            in("rdi") word.as_ptr(),
+        );
+    }
+}

@@ -1,0 +1,109 @@
+//! The system calls that the standard library lacks: all of this program's `unsafe`.
+
+#![allow(unsafe_code)]
+
+pub mod forge;
+pub mod memory;
+pub mod process;
+
+use std::ffi::CStr;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+
+use sysprof_abi::SysprofConfig;
+
+use memory::Region;
+
+fn check(status: impl Into<i64>) -> io::Result<i64> {
+    match status.into() {
+        -1 => Err(io::Error::last_os_error()),
+        status => Ok(status),
+    }
+}
+
+pub fn load_module(file: &File) -> io::Result<()> {
+    // SAFETY: The parameters are a C string.
+    check(unsafe { libc::syscall(libc::SYS_finit_module, file.as_raw_fd(), c"".as_ptr(), 0) })
+        .map(drop)
+}
+
+pub fn unload_module(name: &CStr) -> io::Result<()> {
+    // SAFETY: The name is a C string.
+    check(unsafe { libc::syscall(libc::SYS_delete_module, name.as_ptr(), libc::O_NONBLOCK) })
+        .map(drop)
+}
+
+/// An address for the kernel to use, where no write can harm this process.
+#[derive(Clone, Copy)]
+pub struct Target<'a>(u64, std::marker::PhantomData<&'a Region>);
+
+impl<'a> Target<'a> {
+    pub const NULL: Self = Self(0, std::marker::PhantomData);
+
+    /// What the kernel writes past the region's end stops at its guard page.
+    pub fn inside(region: &'a Region, offset: usize) -> Self {
+        assert!(offset <= region.bytes());
+        Self(region.address() + offset as u64, std::marker::PhantomData)
+    }
+
+    /// An address that no process can have mapped.
+    pub fn wild(bits: u64) -> Self {
+        Self(bits | (1 << 63), std::marker::PhantomData)
+    }
+}
+
+pub fn ioctl(file: &File, number: u32, argument: Target<'_>) -> io::Result<()> {
+    // SAFETY: See `Target`.
+    check(unsafe { libc::ioctl(file.as_raw_fd(), number as _, argument.0) }).map(drop)
+}
+
+pub fn read(file: &File, into: Target<'_>, bytes: usize) -> io::Result<usize> {
+    // SAFETY: See `Target`.
+    check(unsafe { libc::read(file.as_raw_fd(), into.0 as _, bytes) } as i64).map(|n| n as usize)
+}
+
+pub fn configure(file: &File, config: &mut SysprofConfig) -> io::Result<()> {
+    let number = sysprof_abi::IOCTL_CONFIGURE;
+    // SAFETY: The module writes only to this structure, and any bytes are valid in it.
+    check(unsafe { libc::ioctl(file.as_raw_fd(), number as _, &raw mut *config) }).map(drop)
+}
+
+pub fn config_words(config: SysprofConfig) -> [u64; 32] {
+    // SAFETY: The structure holds only integers, and has no padding.
+    unsafe { std::mem::transmute(config) }
+}
+
+/// Whether the descriptor became readable in time. Another thread may close it meanwhile.
+pub fn poll(fd: RawFd, milliseconds: i32) -> bool {
+    let mut entry = libc::pollfd {
+        fd,
+        events: libc::POLLIN,
+        revents: 0,
+    };
+    // SAFETY: There is one entry.
+    unsafe { libc::poll(&raw mut entry, 1, milliseconds) };
+    entry.revents & libc::POLLIN != 0
+}
+
+/// A new epoll set that watches `file`, and so stays on its wait queue without holding it.
+pub fn epoll(file: &File) -> io::Result<File> {
+    let mut event = libc::epoll_event {
+        events: libc::EPOLLIN as u32,
+        u64: 0,
+    };
+    // SAFETY: The new descriptor has no other owner, and the event is only read.
+    unsafe {
+        let set = check(libc::epoll_create1(libc::EPOLL_CLOEXEC))? as RawFd;
+        let owned = std::os::fd::FromRawFd::from_raw_fd(set);
+        let add = libc::EPOLL_CTL_ADD;
+        check(libc::epoll_ctl(set, add, file.as_raw_fd(), &raw mut event))?;
+        Ok(owned)
+    }
+}
+
+/// Drops a file's clean pages from the page cache.
+pub fn evict(file: &File) {
+    // SAFETY: This takes no memory.
+    unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) };
+}

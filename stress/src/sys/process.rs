@@ -1,0 +1,120 @@
+//! Child processes that run a closure, and the calling thread's identity and CPU.
+
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use super::check;
+
+/// A child, which is killed on drop if it is still there.
+pub struct Child {
+    pub pid: i32,
+    status: Option<ExitStatus>,
+}
+
+impl Child {
+    /// The child exits with 1 if `body` panics, and dies with the thread that made it.
+    pub fn try_fork(body: impl FnOnce()) -> io::Result<Self> {
+        // SAFETY: The C library keeps its allocator usable in a child, and the child shares no
+        // memory but atomics. A lock that another thread held can at worst make it hang.
+        let pid = check(unsafe { libc::fork() })? as i32;
+        if pid == 0 {
+            // SAFETY: This takes no memory.
+            unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
+            let failed = catch_unwind(AssertUnwindSafe(body)).is_err();
+            // SAFETY: The parent's values must not be dropped here.
+            unsafe { libc::_exit(failed.into()) };
+        }
+        Ok(Self { pid, status: None })
+    }
+
+    pub fn fork(body: impl FnOnce()) -> Self {
+        Self::try_fork(body).expect("fork")
+    }
+
+    fn reap(&mut self, flags: i32) -> Option<ExitStatus> {
+        let mut status = 0;
+        // SAFETY: `status` is there to be written.
+        if self.status.is_none() && unsafe { libc::waitpid(self.pid, &raw mut status, flags) } > 0 {
+            self.status = Some(ExitStatus::from_raw(status));
+        }
+        self.status
+    }
+
+    pub fn try_wait(&mut self) -> Option<ExitStatus> {
+        self.reap(libc::WNOHANG)
+    }
+
+    #[track_caller]
+    pub fn join(mut self) {
+        let status = self.reap(0).expect("waitpid");
+        assert!(status.success(), "a child failed: {status}");
+    }
+
+    /// Kills a child that was meant to run for ever.
+    #[track_caller]
+    pub fn kill(mut self) {
+        signal(self.pid, libc::SIGKILL);
+        let status = self.reap(0).expect("waitpid");
+        assert_eq!(status.signal(), Some(libc::SIGKILL), "a child {status}");
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        if self.status.is_none() {
+            signal(self.pid, libc::SIGKILL);
+            self.reap(0);
+        }
+    }
+}
+
+pub fn signal(pid: i32, number: i32) {
+    // SAFETY: This takes no memory.
+    unsafe { libc::kill(pid, number) };
+}
+
+pub fn tid() -> u32 {
+    // SAFETY: This takes no memory.
+    unsafe { libc::gettid() as u32 }
+}
+
+/// Confines the calling thread to these CPUs.
+pub fn run_on(cpus: impl IntoIterator<Item = usize>) {
+    let mut mask = [0u64; 16];
+    for cpu in cpus {
+        mask[cpu / 64] |= 1 << (cpu % 64);
+    }
+    // SAFETY: The mask has the size that is given.
+    check(unsafe { libc::sched_setaffinity(0, size_of_val(&mask), mask.as_ptr().cast()) }).unwrap();
+}
+
+pub fn cpu_time() -> Duration {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: `time` is there to be written.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+pub fn unshare(namespaces: i32) {
+    // SAFETY: This takes no memory.
+    check(unsafe { libc::unshare(namespaces) }).expect("unshare");
+}
+
+/// Becomes this user, with exactly these of the capabilities.
+pub fn become_user(uid: u32, capabilities: u64) {
+    const VERSION_3: u32 = 0x2008_0522;
+    let (low, high) = (capabilities as u32, (capabilities >> 32) as u32);
+    let (mut header, sets) = ([VERSION_3, 0], [low, low, 0, high, high, 0]);
+    // SAFETY: The arrays have the layout of `capset`'s structures.
+    unsafe {
+        check(libc::prctl(libc::PR_SET_KEEPCAPS, 1)).unwrap();
+        check(libc::setuid(uid)).unwrap();
+        check(libc::syscall(libc::SYS_capset, &raw mut header, &sets)).unwrap();
+    }
+}
