@@ -146,8 +146,8 @@ impl App {
                 }
             }
             Command::Enter if self.panes.focus == Pane::Functions => self.panes.next_pane(),
-            Command::Enter => self.go_to_pointed(),
-            Command::Toggle => self.panes.toggle(&self.calls),
+            Command::Enter if self.pointed().is_some() => self.go_to_pointed(),
+            Command::Enter | Command::Toggle => self.panes.toggle(&self.calls),
             Command::NextPane => self.panes.next_pane(),
             Command::PreviousPane => (0..2).for_each(|_| self.panes.next_pane()),
             Command::Cancel if self.search.is_active() => self.look_for(""),

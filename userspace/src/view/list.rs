@@ -47,13 +47,25 @@ impl Cursor {
     }
 }
 
+#[derive(Default)]
 pub struct Row {
-    pub symbol: SymbolId,
+    pub symbol: Option<SymbolId>,
     pub own: u64,
     pub total: u64,
     /// What comes before and after the name.
     pub prefix: String,
     pub suffix: &'static str,
+}
+
+impl Row {
+    pub fn new(symbol: SymbolId, own: u64, total: u64) -> Self {
+        Self {
+            symbol: Some(symbol),
+            own,
+            total,
+            ..Self::default()
+        }
+    }
 }
 
 pub struct List<'a> {
@@ -104,8 +116,10 @@ impl List<'_> {
             let (own, total) = (percent_or_blank(row.own, whole), percent(row.total, whole));
             let figures = format!("{own:>6} {total:>6}  {}", row.prefix);
             let rest = put(buffer, line, &figures, Style::new());
-            let name = paint.calls.symbol(row.symbol).title() + row.suffix;
-            put(buffer, rest, &name, paint.name(row.symbol));
+            if let Some(symbol) = row.symbol {
+                let name = paint.calls.symbol(symbol).title() + row.suffix;
+                put(buffer, rest, &name, paint.name(symbol));
+            }
             if index == cursor {
                 let mark = match self.focused {
                     true => Modifier::REVERSED,

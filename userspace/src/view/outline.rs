@@ -12,38 +12,50 @@ use crate::analysis::{Calls, NodeId, ROOT, SymbolId, Tree};
 
 /// At first the heaviest branches are open, until there are about this many rows.
 const FIRST_ROWS: usize = 40;
-/// A branch with less than one part in this many starts closed.
-const OPEN_SHARE: u64 = 20;
+/// A branch with less than one part in this many of the tree starts closed, and callees with less
+/// than that of their heaviest sibling share a row.
+const SLIGHT: u64 = 20;
 /// Indentation leaves a name at least this many columns.
 const NAME_COLUMNS: usize = 20;
 
 pub struct Outline {
     tree: Tree,
     open: FxHashSet<NodeId>,
-    /// Each with its depth.
-    rows: Vec<(NodeId, usize)>,
+    /// The open nodes whose slight callees have a row each.
+    spread: FxHashSet<NodeId>,
+    rows: Vec<Line>,
     cursor: Cursor,
+}
+
+#[derive(Clone, Copy)]
+struct Line {
+    node: NodeId,
+    depth: usize,
+    /// If the row stands for the slight callees of `node`: their number and their total.
+    slight: Option<(usize, u64)>,
 }
 
 impl Outline {
     pub fn new(calls: &Calls, root: SymbolId) -> Self {
-        let tree = calls.descendants(root);
-        let (mut open, mut rows) = (FxHashSet::default(), 1);
-        let mut closed = BinaryHeap::from([(tree[ROOT].total, ROOT)]);
-        while let Some((total, node)) = closed.pop()
-            && rows < FIRST_ROWS
-            && total >= tree[ROOT].total / OPEN_SHARE
-        {
-            open.insert(node);
-            rows += tree.children(node).count();
-            closed.extend(tree.children(node).map(|child| (tree[child].total, child)));
-        }
         let mut outline = Self {
-            tree,
-            open,
+            tree: calls.descendants(root),
+            open: FxHashSet::default(),
+            spread: FxHashSet::default(),
             rows: Vec::new(),
             cursor: Cursor::default(),
         };
+        let whole = outline.tree[ROOT].total;
+        let (mut closed, mut rows) = (BinaryHeap::from([(whole, ROOT)]), 1);
+        while let Some((total, node)) = closed.pop()
+            && rows < FIRST_ROWS
+            && total >= whole / SLIGHT
+        {
+            outline.open.insert(node);
+            let lines = outline.lines_under(node, 0, calls);
+            rows += lines.len();
+            let callees = lines.iter().filter(|line| line.slight.is_none());
+            closed.extend(callees.map(|line| (outline.tree[line.node].total, line.node)));
+        }
         outline.list_rows(calls);
         outline
     }
@@ -52,35 +64,66 @@ impl Outline {
         self.tree[ROOT].call.symbol()
     }
 
-    fn node(&self) -> NodeId {
-        self.rows[self.cursor.index].0
+    /// The symbol under the cursor, with its self and total at that place.
+    pub fn pointed(&self) -> Option<(SymbolId, u64, u64)> {
+        let line = self.rows[self.cursor.index];
+        let node = &self.tree[line.node];
+        (line.slight.is_none()).then_some((node.call.symbol(), node.own, node.total))
     }
 
-    /// The symbol under the cursor, with its self and total at that place.
-    pub fn pointed(&self) -> (SymbolId, u64, u64) {
-        let node = &self.tree[self.node()];
-        (node.call.symbol(), node.own, node.total)
+    fn lines_under(&self, parent: NodeId, depth: usize, calls: &Calls) -> Vec<Line> {
+        let total = |&node: &NodeId| self.tree[node].total;
+        let children = self.tree.heaviest_children(parent, 0, &calls.symbols);
+        let floor = children.first().map_or(0, total) / SLIGHT;
+        let (heavy, slight) = children.split_at(children.partition_point(|id| total(id) >= floor));
+        let line = |node, slight| Line {
+            node,
+            depth,
+            slight,
+        };
+        if slight.len() < 2 || self.spread.contains(&parent) {
+            return children.iter().map(|&child| line(child, None)).collect();
+        }
+        let rest = line(parent, Some((slight.len(), slight.iter().map(total).sum())));
+        heavy
+            .iter()
+            .map(|&child| line(child, None))
+            .chain([rest])
+            .collect()
     }
 
     fn list_rows(&mut self, calls: &Calls) {
         self.rows.clear();
-        let mut pending = vec![(ROOT, 0)];
-        while let Some((node, depth)) = pending.pop() {
-            self.rows.push((node, depth));
-            if self.open.contains(&node) {
-                let children = self.tree.heaviest_children(node, 0, &calls.symbols);
-                pending.extend(children.iter().rev().map(|&child| (child, depth + 1)));
+        let mut pending = vec![Line {
+            node: ROOT,
+            depth: 0,
+            slight: None,
+        }];
+        while let Some(line) = pending.pop() {
+            self.rows.push(line);
+            if self.is_open(line) == Some(true) {
+                pending.extend(
+                    self.lines_under(line.node, line.depth + 1, calls)
+                        .iter()
+                        .rev(),
+                );
             }
         }
     }
 
-    fn is_branch(&self, node: NodeId) -> bool {
-        (self.tree.children(node)).any(|child| self.tree[child].total > 0)
+    /// Nothing for a row that has nothing under it.
+    fn is_open(&self, line: Line) -> Option<bool> {
+        let is_branch = (self.tree.children(line.node)).any(|child| self.tree[child].total > 0);
+        is_branch.then(|| line.slight.is_none() && self.open.contains(&line.node))
     }
 
     pub fn toggle(&mut self, calls: &Calls) {
-        let node = self.node();
-        if !self.open.remove(&node) {
+        let Line { node, slight, .. } = self.rows[self.cursor.index];
+        if slight.is_some() {
+            self.spread.insert(node);
+        } else if self.open.remove(&node) {
+            self.spread.remove(&node);
+        } else {
             // A chain of only children opens all at once.
             let only_child = |&node: &NodeId| {
                 let mut children = self.tree.children(node);
@@ -92,14 +135,13 @@ impl Outline {
     }
 
     pub fn step(&mut self, motion: Motion, calls: &Calls) {
-        let node = self.node();
-        match (motion, self.is_branch(node), self.open.contains(&node)) {
-            (Motion::Right, true, false) | (Motion::Left, true, true) => self.toggle(calls),
-            (Motion::Right, true, true) => self.cursor.index += 1,
-            (Motion::Left, ..) => {
-                let parent = self.tree[node].parent;
-                let row = self.rows.iter().position(|&(node, _)| node == parent);
-                self.cursor.index = row.unwrap_or(0);
+        let line = self.rows[self.cursor.index];
+        match (motion, self.is_open(line)) {
+            (Motion::Right, Some(false)) | (Motion::Left, Some(true)) => self.toggle(calls),
+            (Motion::Right, Some(true)) => self.cursor.index += 1,
+            (Motion::Left, _) => {
+                let mut above = self.rows[..self.cursor.index].iter();
+                self.cursor.index = above.rposition(|row| row.depth < line.depth).unwrap_or(0);
             }
             _ => self.cursor.step(motion, self.rows.len()),
         }
@@ -109,28 +151,36 @@ impl Outline {
         let window = self.cursor.window(self.rows.len(), list.height());
         // The tree slides left, so that the levels around the cursor stay apart.
         let widest = usize::from(list.room()).saturating_sub(NAME_COLUMNS);
-        let depths = || self.rows[window.clone()].iter().map(|&(_, depth)| depth);
+        let depths = || self.rows[window.clone()].iter().map(|line| line.depth);
         let needed = depths().max().unwrap_or(0).saturating_sub(widest);
-        let around_cursor = self.rows[self.cursor.index].1.saturating_sub(widest / 2);
+        let around_cursor = self.rows[self.cursor.index]
+            .depth
+            .saturating_sub(widest / 2);
         let shift = needed.min(around_cursor.max(depths().min().unwrap_or(0)));
         let row = |index: usize| {
-            let (id, depth) = self.rows[index];
-            let node = &self.tree[id];
-            let mark = match (self.is_branch(id), self.open.contains(&id)) {
-                (false, _) => ' ',
-                (true, true) => '▾',
-                (true, false) => '▸',
+            let line = self.rows[index];
+            let node = &self.tree[line.node];
+            let mark = match self.is_open(line) {
+                None => ' ',
+                Some(true) => '▾',
+                Some(false) => '▸',
             };
-            let indent = depth.saturating_sub(shift).min(widest);
-            Row {
-                symbol: node.call.symbol(),
-                own: node.own,
-                total: node.total,
-                prefix: format!("{:indent$}{mark} ", ""),
-                suffix: if node.call.inlined() {
-                    " (inlined)"
-                } else {
-                    ""
+            let indent = line.depth.saturating_sub(shift).min(widest);
+            let prefix = format!("{:indent$}{mark} ", "");
+            match line.slight {
+                Some((count, total)) => Row {
+                    total,
+                    prefix: format!("{prefix}… {count} more"),
+                    ..Row::default()
+                },
+                None => Row {
+                    prefix,
+                    suffix: if node.call.inlined() {
+                        " (inlined)"
+                    } else {
+                        ""
+                    },
+                    ..Row::new(node.call.symbol(), node.own, node.total)
                 },
             }
         };

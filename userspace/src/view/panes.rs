@@ -116,7 +116,7 @@ impl Panes {
                 let cost = related.callers.get(related.cursor.index)?;
                 Some((cost.symbol, cost.own, cost.total))
             }
-            Pane::Descendants => Some(self.related(calls)?.descendants.pointed()),
+            Pane::Descendants => self.related(calls)?.descendants.pointed(),
         }
     }
 
@@ -166,13 +166,6 @@ impl Panes {
             area,
             focused: pane == focus,
         };
-        let row = |symbol, own, total| Row {
-            symbol,
-            own,
-            total,
-            prefix: String::new(),
-            suffix: "",
-        };
         let plain = ["Self", "Total"];
         let (title, headings) = match self.order {
             Order::Own => ("Functions", ["↓Self", "Total"]),
@@ -187,12 +180,12 @@ impl Panes {
         let window = self.cursor.window(count, functions.height());
         let function = |index: usize| {
             let cost = &self.listed[index];
-            row(cost.symbol, cost.own, cost.total)
+            Row::new(cost.symbol, cost.own, cost.total)
         };
         functions.draw((window, count, self.cursor.index), function, paint, buffer);
         let Some(related) = self.related(paint.calls) else {
             for empty in [callers, descendants] {
-                empty.draw((0..0, 0, 0), |_| row(0, 0, 0), paint, buffer);
+                empty.draw((0..0, 0, 0), |_| Row::default(), paint, buffer);
             }
             return;
         };
@@ -200,7 +193,7 @@ impl Panes {
         let window = related.cursor.window(count, callers.height());
         let caller = |index: usize| {
             let cost = &related.callers[index];
-            row(cost.symbol, cost.own, cost.total)
+            Row::new(cost.symbol, cost.own, cost.total)
         };
         callers.draw((window, count, related.cursor.index), caller, paint, buffer);
         related.descendants.draw(&descendants, paint, buffer);

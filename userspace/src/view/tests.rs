@@ -145,6 +145,14 @@ fn a_box_too_narrow_to_see_is_zoomed_in_on() {
 }
 
 #[test]
+fn slight_callees_share_a_row_until_it_is_opened() {
+    let profile = folded::read(&b"main;hot 96\nmain;a 2\nmain;b 2\n"[..]).unwrap();
+    let mut session = Session::of(profile, 80, 24);
+    assert!(session.press("\tG").contains("4.0%    ▸ … 2 more"));
+    assert!(session.press("\nj").contains("self 2.0%: b"));
+}
+
+#[test]
 fn names_stay_text() {
     let screen = Session::new().press("/<b>\n");
     assert!(
