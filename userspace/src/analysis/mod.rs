@@ -23,5 +23,5 @@ pub use lines::{Place, hot_lines};
 pub use measure::Measure;
 pub use quality::{Gap, Quality};
 pub use selection::{Filter, Selection, Space};
-pub use symbol::{Kind, PREEMPTED, SLEEPING, SWAP, Symbol, SymbolId};
+pub use symbol::{Kind, Symbol, SymbolId};
 pub use tree::{Call, NodeId, ROOT, Step, Tree};

@@ -1,17 +1,10 @@
 //! What a row of a table or a box of a flame graph stands for: a function, or something like one.
 
 use crate::name::Name;
-use crate::profile::{FileKind, Function, Profile};
+use crate::profile::{FileKind, Function, KERNEL, PREEMPTED, Profile, SLEEPING, SWAP};
 
 /// An index into [`super::Calls::symbols`]. A function's is its `FunctionId`.
 pub type SymbolId = u32;
-
-/// The last frame of a thread that gave up the CPU.
-pub const SLEEPING: &str = "[sleeping]";
-/// The last frame of a thread that had the CPU taken from it.
-pub const PREEMPTED: &str = "[preempted]";
-/// The last frame of a fault that read from swap.
-pub const SWAP: &str = "[swap]";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Symbol {
@@ -48,7 +41,7 @@ impl Kind {
                 SLEEPING => Self::Sleeping,
                 PREEMPTED => Self::Preempted,
                 SWAP => Self::Disk,
-                "[kernel]" => Self::Kernel,
+                KERNEL => Self::Kernel,
                 _ => Self::Remark,
             },
         }

@@ -2,17 +2,18 @@
 
 use std::io::{self, IsTerminal};
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use regex_lite::Regex;
 
 use crate::analysis::{Filter, Space};
 use crate::formats;
 use crate::profile::{Detail, Profile};
+use crate::symbols::{Namer, Search};
 
 #[derive(Args)]
 #[command(next_help_heading = "Filters")]
@@ -59,6 +60,42 @@ pub struct InputArgs {
     /// Only samples taken in user code, and waits without their kernel frames
     #[arg(long, visible_alias = "user-only")]
     user: bool,
+    #[command(flatten)]
+    names: NameArgs,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Names")]
+pub struct NameArgs {
+    /// Look for debug files here too; may be repeated
+    #[arg(long, value_name = "FOLDER")]
+    debug_dir: Vec<PathBuf>,
+    /// Take the kernel's names and lines from this file, and not from /proc/kallsyms
+    #[arg(long, value_name = "FILE")]
+    vmlinux: Option<PathBuf>,
+}
+
+impl NameArgs {
+    pub fn search(&self) -> Result<Search> {
+        for folder in &self.debug_dir {
+            ensure!(
+                folder.is_dir(),
+                "--debug-dir: {} is not a folder",
+                folder.display()
+            );
+        }
+        if let Some(file) = &self.vmlinux {
+            ensure!(
+                file.is_file(),
+                "--vmlinux: {} is not a file",
+                file.display()
+            );
+        }
+        Ok(Search {
+            debug_dirs: self.debug_dir.clone(),
+            vmlinux: self.vmlinux.clone(),
+        })
+    }
 }
 
 impl InputArgs {
@@ -80,7 +117,13 @@ impl InputArgs {
     /// Reads a profile with at least `detail`, and more if the filters need it.
     pub fn load(&self, path: &Path, detail: Detail) -> Result<Profile> {
         let detail = self.time.as_ref().map_or(detail, |_| Detail::Timeline);
-        with_progress("Reading the profile", || formats::load(path, detail))
+        let mut namer = Namer::new(self.names.search()?, false);
+        let mut profile = with_progress("Reading the profile", || formats::load(path, detail))?;
+        with_progress("Reading names", || namer.improve(&mut profile));
+        if !profile.info.incomplete.is_empty() {
+            eprintln!("sysprof-rs: warning: {}", profile.info.incomplete);
+        }
+        Ok(profile)
     }
 }
 
@@ -115,7 +158,7 @@ pub fn parse_percent(text: &str) -> Result<f64, String> {
         .ok_or_else(|| "expected a number from 0 to 100".into())
 }
 
-fn parse_cpus(text: &str) -> Result<(u16, u16), String> {
+pub fn parse_cpus(text: &str) -> Result<(u16, u16), String> {
     let (from, to) = text.split_once('-').unwrap_or((text, text));
     (from.parse().ok().zip(to.parse().ok()))
         .filter(|(from, to)| from <= to)

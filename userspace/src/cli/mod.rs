@@ -7,8 +7,11 @@ mod diff;
 mod dump;
 mod export;
 mod input;
+mod record;
 mod report;
+mod sampling;
 mod view;
+mod watch;
 
 use std::io;
 use std::process::ExitCode;
@@ -27,6 +30,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Sample a command, running processes or the whole system into a file
+    Record(record::Args),
     /// Print where the time went: hot functions, call trees, callers, lines
     Report(report::Args),
     /// Explore a profile in the terminal: three panes and a flame graph
@@ -46,6 +51,7 @@ enum Command {
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
     let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
+        Command::Record(args) => record::run(args),
         Command::Report(args) => report::run(args),
         Command::View(args) => view::run(args),
         Command::Export(args) => export::run(args),
@@ -59,16 +65,20 @@ pub fn run() -> ExitCode {
         Ok(status) => status,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            // Messages quote paths and names, which may hold anything.
-            let message = format!("{error:#}");
-            let lines: Vec<_> = message
-                .lines()
-                .map(|line| Name::new(line).to_string())
-                .collect();
-            eprintln!("sysprof-rs: {}", lines.join("\n  "));
+            print_error(&error);
             ExitCode::FAILURE
         }
     }
+}
+
+fn print_error(error: &anyhow::Error) {
+    // Messages quote paths and names, which may hold anything.
+    let message = format!("{error:#}");
+    let lines: Vec<_> = message
+        .lines()
+        .map(|line| Name::new(line).to_string())
+        .collect();
+    eprintln!("sysprof-rs: {}", lines.join("\n  "));
 }
 
 fn is_closed_pipe(error: &anyhow::Error) -> bool {

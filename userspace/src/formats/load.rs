@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{classic, folded};
+use crate::capture;
 use crate::profile::{Detail, Profile};
 
 /// Enough of a file to recognise it.
@@ -26,12 +27,13 @@ pub fn load(path: &Path, detail: Detail) -> Result<Profile> {
     read_path().with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn read(mut input: impl Read, _detail: Detail) -> Result<Profile> {
+fn read(mut input: impl Read, detail: Detail) -> Result<Profile> {
     let mut head = Vec::new();
     input.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
     let input = BufReader::with_capacity(1 << 16, Cursor::new(head.clone()).chain(input));
     match head[..] {
         [] => bail!("it is empty"),
+        _ if head.starts_with(&capture::MAGIC[..head.len().min(8)]) => capture::read(input, detail),
         [0xff, 0xfe, ..] => read_utf16(input, u16::from_le_bytes),
         [0xfe, 0xff, ..] => read_utf16(input, u16::from_be_bytes),
         [0x1f, 0x8b, ..] => bail!(

@@ -2,11 +2,10 @@
 
 use anyhow::{Result, ensure};
 
-use crate::analysis::{PREEMPTED, SLEEPING, SWAP};
 use crate::name::Name;
 use crate::profile::{
-    Builder, EventKind, File, FileKind, Function, Info, LocationId, Sample, StackId, TRUNCATED,
-    ThreadId, Unit,
+    Builder, EventKind, File, FileKind, Function, Info, LocationId, PREEMPTED, SLEEPING, SWAP,
+    Sample, StackId, TRUNCATED, ThreadId, Unit,
 };
 
 /// The most frames in an imported stack.

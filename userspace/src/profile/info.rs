@@ -28,6 +28,9 @@ pub struct Info {
     pub losses: Losses,
     /// What a reader of the profile should be told, a sentence each.
     pub notes: Vec<Name>,
+    /// Why the file gave only a part of the recording; empty if it gave all.
+    #[serde(skip)]
+    pub incomplete: Name,
 }
 
 /// One of the things that were sampled.

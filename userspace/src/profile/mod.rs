@@ -10,15 +10,20 @@
 //! ```
 
 mod builder;
+mod copier;
 mod info;
+mod totals;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 pub use builder::Builder;
+pub use copier::Copier;
 pub use info::{EventKind, Info, Losses, Unit};
+pub use totals::Totals;
 
+use crate::address::Segment;
 use crate::name::Name;
 
 pub type FileId = u32;
@@ -32,6 +37,16 @@ pub const EMPTY_STACK: StackId = u32::MAX;
 
 /// The label at the root of a stack whose outer frames were cut.
 pub const TRUNCATED: &str = "[truncated]";
+/// A frame at an address of which nothing is known.
+pub const UNKNOWN: &str = "[unknown]";
+/// The kernel's file, and its one frame where its addresses are hidden.
+pub const KERNEL: &str = "[kernel]";
+/// The last frame of a thread that gave up the CPU.
+pub const SLEEPING: &str = "[sleeping]";
+/// The last frame of a thread that had the CPU taken from it.
+pub const PREEMPTED: &str = "[preempted]";
+/// The last frame of a fault that read from swap.
+pub const SWAP: &str = "[swap]";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Profile {
@@ -83,6 +98,8 @@ pub struct File {
     pub build_id: Vec<u8>,
     /// Size and modification time in nanoseconds, to recognise a file that has no build id.
     pub stamp: (u64, u64),
+    /// With these, a debug file alone is enough to name an offset.
+    pub segments: Vec<Segment>,
     pub naming: Naming,
 }
 

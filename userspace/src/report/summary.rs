@@ -144,6 +144,7 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
             "The kernel throttled sampling {times}: record at a lower rate (-F)."
         ));
     }
+    lines.extend(Some(profile.info.incomplete.to_string()).filter(|text| !text.is_empty()));
     lines.extend(profile.info.notes.iter().map(|note| note.to_string()));
     lines
 }
@@ -152,13 +153,13 @@ fn why_unnamed(file: &File) -> String {
     const DEBUG_FILES: &str = "install its debug package, set DEBUGINFOD_URLS or pass --debug-dir";
     let name = file.short_name();
     match (file.kind, file.naming) {
-        (FileKind::Label, _) => "end at an address that no known mapping holds".into(),
         (FileKind::Jit, _) => "end in generated code with no name: have the runtime write a perf \
             map (node --perf-basic-prof, java -XX:+DumpPerfMapAtExit)"
             .into(),
         (_, Naming::Hidden) => "end in the kernel, which hides its addresses: record as root, or \
             lower kernel.kptr_restrict"
             .into(),
+        (FileKind::Label, _) => "end at an address that no known mapping holds".into(),
         (FileKind::Kernel, _) => {
             "end in kernel code with no name: pass the kernel that ran with --vmlinux".into()
         }

@@ -2,11 +2,13 @@
 
 #![allow(unsafe_code)]
 
+pub mod child;
 pub mod device;
 #[cfg(target_arch = "x86_64")]
 pub mod fork;
 #[cfg(target_arch = "x86_64")]
 pub mod memory;
+pub mod perf;
 
 use nix::unistd::{SysconfVar, sysconf};
 
@@ -15,4 +17,10 @@ pub fn page_size() -> usize {
         .ok()
         .flatten()
         .expect("Linux has a page size") as usize
+}
+
+/// Sets the calling thread's nice value, if it may.
+pub fn try_to_set_nice(nice: i32) {
+    // SAFETY: The call takes no address.
+    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, nice) };
 }

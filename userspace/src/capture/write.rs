@@ -1,0 +1,271 @@
+//! Writes a capture, a piece at a time as the profile grows.
+
+use std::io::{self, Write};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+
+use rustc_hash::FxHashMap;
+use zstd::bulk::Compressor;
+
+use super::wire::{Out, zigzag};
+use super::{DATA, END, FILE_KINDS, INFO, MAGIC, NAMES, NAMINGS, STACK_ENDS, VERSION};
+use crate::name::Name;
+use crate::profile::{Info, Profile, Sample};
+
+/// A block takes this many entries of a table of numbers, or this many that hold text. That keeps
+/// it below the limit on its size.
+const MOST_NUMBERS: usize = 1 << 16;
+const MOST_TEXTS: usize = 1 << 10;
+/// A block of names is ended once it is this large.
+const NAMES_BYTES: usize = 1 << 20;
+
+/// Building code tables costs more than a small block could gain from them, and negative levels
+/// build none.
+const SMALL_BLOCK_BYTES: usize = 16 << 10;
+const SMALL_BLOCK_LEVEL: i32 = -1;
+const LEVEL: i32 = 1;
+
+pub struct Writer<W> {
+    out: W,
+    compressor: Compressor<'static>,
+    block: Out,
+    packed: Vec<u8>,
+    /// How many entries of each table are in the file.
+    threads: usize,
+    files: usize,
+    locations: usize,
+    stacks: usize,
+}
+
+/// The entries from `*done` on that the next block takes.
+fn next_part(done: &mut usize, length: usize, most: usize) -> Range<usize> {
+    let part = *done..length.min(*done + most);
+    *done = part.end;
+    part
+}
+
+impl<W: Write> Writer<W> {
+    pub fn new(mut out: W, info: &Info) -> io::Result<Self> {
+        out.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
+        let mut writer = Self {
+            out,
+            compressor: Compressor::new(LEVEL)?,
+            block: Out::default(),
+            packed: Vec::new(),
+            threads: 0,
+            files: 0,
+            locations: 0,
+            stacks: 0,
+        };
+        writer.info(info)?;
+        Ok(writer)
+    }
+
+    /// Writes a whole profile.
+    pub fn save(out: W, profile: &Profile) -> io::Result<()> {
+        let mut writer = Self::new(out, &profile.info)?;
+        writer.append(profile)?;
+        writer.finish(profile)
+    }
+
+    pub fn info(&mut self, info: &Info) -> io::Result<()> {
+        serde_json::to_writer(&mut self.block.0, info)?;
+        self.end_block(INFO)
+    }
+
+    /// Writes what the profile's tables have gained since the last call, and all its samples.
+    pub fn append(&mut self, profile: &Profile) -> io::Result<()> {
+        let mut samples = &profile.samples[..];
+        loop {
+            // A table's entries go out only after all those that they can refer to.
+            let is_whole = self.threads_and_files(profile);
+            let is_whole = self.locations(profile, is_whole);
+            let is_whole = self.stacks(profile, is_whole);
+            let part;
+            (part, samples) =
+                samples.split_at(samples.len().min(MOST_NUMBERS * usize::from(is_whole)));
+            self.samples(part);
+            self.end_block(DATA)?;
+            if is_whole && samples.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn threads_and_files(&mut self, profile: &Profile) -> bool {
+        let out = &mut self.block;
+        let part = next_part(&mut self.threads, profile.threads.len(), MOST_TEXTS);
+        out.count(part.len());
+        for thread in &profile.threads[part] {
+            out.number(thread.pid);
+            out.number(thread.tid);
+            out.bytes(&*thread.process);
+            out.bytes(&*thread.name);
+        }
+        let part = next_part(&mut self.files, profile.files.len(), MOST_TEXTS);
+        out.count(part.len());
+        for file in &profile.files[part] {
+            out.choice(&FILE_KINDS, file.kind);
+            out.choice(&NAMINGS, file.naming);
+            out.bytes(file.path.as_os_str().as_bytes());
+            out.bytes(&file.build_id);
+            out.number(file.stamp.0);
+            out.number(file.stamp.1);
+            out.count(file.segments.len());
+            for segment in &file.segments {
+                out.number(segment.offset);
+                out.number(segment.size);
+                out.number(segment.address);
+            }
+        }
+        (self.threads, self.files) == (profile.threads.len(), profile.files.len())
+    }
+
+    fn locations(&mut self, profile: &Profile, is_due: bool) -> bool {
+        let most = MOST_NUMBERS * usize::from(is_due);
+        let part = next_part(&mut self.locations, profile.locations.len(), most);
+        self.block.count(part.len());
+        for location in &profile.locations[part] {
+            self.block.number(location.file);
+            self.block.number(location.offset);
+        }
+        is_due && self.locations == profile.locations.len()
+    }
+
+    fn stacks(&mut self, profile: &Profile, is_due: bool) -> bool {
+        let most = MOST_NUMBERS * usize::from(is_due);
+        let part = next_part(&mut self.stacks, profile.stacks.len(), most);
+        let nodes = &profile.stacks[part.clone()];
+        self.block.count(nodes.len());
+        for (id, node) in part.zip(nodes) {
+            // Counting from one gives the empty stack the number 0.
+            self.block.number(match node.parent.wrapping_add(1) {
+                parent if parent as usize == id => 0,
+                parent => u64::from(parent) + 1,
+            });
+        }
+        nodes
+            .iter()
+            .for_each(|node| self.block.number(node.location));
+        is_due && self.stacks == profile.stacks.len()
+    }
+
+    /// Like values lie together, which compresses better than sample by sample.
+    fn samples(&mut self, samples: &[Sample]) {
+        let out = &mut self.block;
+        out.count(samples.len());
+        let (mut column, mut contexts) = (Out::default(), Out::default());
+        column.0.reserve(samples.len() * 3);
+        let (mut time, mut last) = (0, None);
+        for sample in samples {
+            let Sample {
+                weight,
+                bytes,
+                count,
+                thread,
+                cpu,
+                event,
+                end,
+                ..
+            } = *sample;
+            let context = Some((thread, cpu, event, end, count, weight, bytes));
+            let is_new = context != last;
+            column.number(zigzag(sample.time.wrapping_sub(time)) << 1 | u64::from(is_new));
+            time = sample.time;
+            if is_new {
+                last = context;
+                contexts.number(thread);
+                contexts.number(cpu);
+                contexts.number(event);
+                contexts.choice(&STACK_ENDS, end);
+                contexts.number(count);
+                contexts.number(weight);
+                contexts.number(bytes);
+            }
+        }
+        out.bytes(column.0);
+        out.bytes(contexts.0);
+        // A stack that no sample has had yet comes shortly after the highest that one has.
+        let mut highest = 0;
+        for sample in samples {
+            let stack = u64::from(sample.stack.wrapping_add(1));
+            if stack > highest {
+                out.number((stack - highest) << 1 | 1);
+                highest = stack;
+            } else {
+                out.number(stack << 1);
+            }
+        }
+    }
+
+    /// Writes the final facts and the names, and marks the capture as complete. All of the profile
+    /// must have been appended.
+    pub fn finish(&mut self, profile: &Profile) -> io::Result<()> {
+        self.info(&profile.info)?;
+        let mut sources: FxHashMap<&Name, usize> = FxHashMap::default();
+        let mut functions = 0usize;
+        // A function or a source file is spelled out where it is first used.
+        let mut numbers: Vec<Option<usize>> = vec![None; profile.functions.len()];
+        for location in &profile.locations {
+            let out = &mut self.block;
+            out.count(location.frames.len());
+            for frame in &location.frames {
+                let number = &mut numbers[frame.function as usize];
+                out.count(
+                    number.map_or(0, |number| functions - number) << 1 | usize::from(frame.inlined),
+                );
+                if number.is_none() {
+                    let function = &profile.functions[frame.function as usize];
+                    out.bytes(&*function.name);
+                    out.number(function.file);
+                    out.number(function.named);
+                    *number = Some(functions);
+                    functions += 1;
+                }
+                let Some((path, line)) = &frame.source else {
+                    out.count(0);
+                    continue;
+                };
+                out.count(sources.get(path).map_or(1, |number| number + 2));
+                if !sources.contains_key(path) {
+                    out.bytes(&**path);
+                    sources.insert(path, sources.len());
+                }
+                out.number(*line);
+            }
+            if out.0.len() >= NAMES_BYTES {
+                self.end_block(NAMES)?;
+            }
+        }
+        self.end_block(NAMES)?;
+        (profile.files.iter()).for_each(|file| self.block.choice(&NAMINGS, file.naming));
+        self.end_block(END)?;
+        self.out.flush()
+    }
+
+    fn end_block(&mut self, kind: u8) -> io::Result<()> {
+        let raw = &mut self.block.0;
+        let is_small = raw.len() < SMALL_BLOCK_BYTES;
+        (self.compressor).set_compression_level(if is_small {
+            SMALL_BLOCK_LEVEL
+        } else {
+            LEVEL
+        })?;
+        self.packed.clear();
+        self.packed
+            .reserve(zstd::zstd_safe::compress_bound(raw.len()));
+        self.compressor.compress_to_buffer(raw, &mut self.packed)?;
+        let sizes = [self.packed.len(), raw.len()].map(|size| (size as u32).to_le_bytes());
+        raw.clear();
+        raw.push(kind);
+        raw.extend(sizes.as_flattened());
+        let mut crc = crc32fast::Hasher::new();
+        crc.update(raw);
+        crc.update(&self.packed);
+        raw.extend(crc.finalize().to_le_bytes());
+        raw.extend(&self.packed);
+        let outcome = self.out.write_all(raw);
+        raw.clear();
+        outcome
+    }
+}

@@ -1,0 +1,274 @@
+//! `sysprof-rs record`: samples a target into a file.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{ExitCode, ExitStatus};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
+
+use super::input::with_progress;
+use super::sampling::{TargetArgs, aim_at_command, parse_seconds};
+use super::watch::{News, Watch};
+use crate::formats::{self, Format};
+use crate::name::Name;
+use crate::profile::Profile;
+use crate::record::{Collector, Keep, Output, sudo_caller};
+use crate::report::numbers::{counted, size};
+use crate::report::{Style, write_hottest};
+use crate::sys::child::Child;
+
+pub const DEFAULT_OUTPUT: &str = "profile.sysprof";
+const HOTTEST: usize = 8;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The capture to write. An ending such as .svg or .pprof asks for that format instead
+    #[arg(short, long, value_name = "FILE", default_value = DEFAULT_OUTPUT)]
+    output: PathBuf,
+    /// Stop after this long; a command that still runs then gets SIGTERM
+    #[arg(short, long, value_name = "SECONDS", value_parser = parse_seconds)]
+    duration: Option<Duration>,
+    /// Leave out this much at the start
+    #[arg(long, value_name = "SECONDS", value_parser = parse_delay)]
+    delay: Option<Duration>,
+    /// Keep only the newest samples, in memory, and write them on SIGUSR1 and at the end
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    last: Option<Duration>,
+    /// Print nothing but errors
+    #[arg(short, long)]
+    quiet: bool,
+    /// The command to profile. Beside another target, it only sets how long to record
+    #[arg(trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    target: TargetArgs,
+}
+
+fn parse_delay(text: &str) -> Result<Duration, String> {
+    parse_seconds(text).or_else(|error| {
+        if text == "0" {
+            Ok(Duration::ZERO)
+        } else {
+            Err(error)
+        }
+    })
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let path = &args.output;
+    ensure!(
+        path != Path::new("-"),
+        "the command may need standard output: give -o a file or a named pipe"
+    );
+    let mut settings = args.target.settings()?;
+    let child = (!args.command.is_empty()).then(|| Child::prepare(&args.command, None));
+    let child = child.transpose().context("cannot start a process")?;
+    if let Some(child) = child.as_ref().filter(|_| args.target.target().is_none()) {
+        aim_at_command(&mut settings, child.pid(), &args.command);
+    }
+    // Even if it is written only at the end, now is the time to learn that it cannot be.
+    let output = Output::create(path)?;
+    let mut watch = Watch::new(child, args.last.is_some(), args.quiet)?;
+    let is_stream = args.last.is_none() && Format::of_path(path).is_none();
+    let keep = match args.last {
+        _ if is_stream => Keep::Stream(output.file.try_clone()?),
+        Some(window) => Keep::Last(window),
+        None => Keep::All,
+    };
+    let (target, delay) = (settings.target.clone(), args.delay.unwrap_or_default());
+    let mut collector = Collector::keeping(settings, keep, delay);
+    collector.start()?;
+    args.say(&greeting(&args, &collector));
+    if let Some(Err(error)) = watch.child.as_mut().map(Child::release) {
+        eprintln!(
+            "sysprof-rs: cannot run {}: {error}",
+            Name::new(args.command[0].as_encoded_bytes())
+        );
+        return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
+            127
+        } else {
+            126
+        }));
+    }
+    let deadline = args
+        .duration
+        .map(|duration| Instant::now() + delay + duration);
+    let mut saved = Saved { path, count: 0 };
+    let placed = match is_stream {
+        true => saved.make_room().and_then(|()| output.commit()),
+        false => {
+            drop(output);
+            Ok(())
+        }
+    };
+    let mut news = News::End;
+    while placed.is_ok() {
+        news = watch.next(&collector, &target, deadline)?;
+        let Some(profile) = (news == News::Dump).then(|| collector.snapshot()).flatten() else {
+            break;
+        };
+        match saved.write(&profile) {
+            Ok(()) => args.say(&written(&profile, path)),
+            Err(error) => super::print_error(&error),
+        }
+    }
+    collector.stop();
+    let was_running = watch
+        .child
+        .as_mut()
+        .is_some_and(|child| matches!(child.try_wait(), Ok(None)));
+    let is_ended_by_us = was_running && news == News::TimeUp;
+    if let Some(child) = watch.child.as_ref().filter(|_| is_ended_by_us) {
+        child.signal(Signal::SIGTERM);
+    }
+    let finish = || {
+        placed?;
+        let profile = with_progress("Reading names", || collector.finish()).with_context(|| {
+            format!(
+                "cannot write {}; what it holds so far can be read",
+                path.display()
+            )
+        })?;
+        if !is_stream {
+            saved.write(&profile)?;
+        }
+        anyhow::Ok(profile)
+    };
+    // The command may go on for long, and the user should not have to wait for bad news.
+    let profile = finish().inspect_err(super::print_error);
+    let status = watch.wait_for_child()?.filter(|_| !is_ended_by_us);
+    let Ok(profile) = profile else {
+        return Ok(ExitCode::FAILURE);
+    };
+    if !args.quiet {
+        // A closed standard error must not change the command's status.
+        let _ = summarize(&profile, path);
+    }
+    Ok(status.map_or(ExitCode::SUCCESS, exit_code))
+}
+
+impl Args {
+    fn say(&self, text: &str) {
+        if !self.quiet {
+            let _ = writeln!(io::stderr(), "sysprof-rs: {}", Name::new(text));
+        }
+    }
+}
+
+pub fn exit_code(status: ExitStatus) -> ExitCode {
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    ExitCode::from(code.unwrap_or(1) as u8)
+}
+
+fn greeting(args: &Args, collector: &Collector) -> String {
+    let facts = collector.facts();
+    let mut text = format!("recording with the {} backend", facts.backend);
+    if let Some(why) = &facts.fallback {
+        text += &format!(" ({})", why.split(':').next().unwrap_or(why));
+    }
+    if args.command.is_empty() && args.duration.is_none() {
+        text += "; Ctrl-C ends it";
+    }
+    if args.last.is_some() {
+        text += &format!(
+            "; `kill -USR1 {}` saves the newest samples",
+            std::process::id()
+        );
+    }
+    text
+}
+
+/// The output's path, and how often this run has written to it.
+struct Saved<'a> {
+    path: &'a Path,
+    count: u32,
+}
+
+impl Saved<'_> {
+    /// Moves aside a capture that the user has not asked to replace.
+    fn make_room(&mut self) -> Result<()> {
+        let aside = |ending: String| {
+            let mut name = self.path.file_stem().unwrap_or_default().to_owned();
+            name.extend([
+                ".".as_ref(),
+                ending.as_ref(),
+                ".".as_ref(),
+                self.path.extension().unwrap_or("sysprof".as_ref()),
+            ]);
+            self.path.with_file_name(name)
+        };
+        let to = match self.count {
+            0 if self.path == Path::new(DEFAULT_OUTPUT) => Some(aside("old".into())),
+            0 => None,
+            _ => (1..)
+                .map(|number: u32| aside(number.to_string()))
+                .find(|path| !path.exists()),
+        };
+        self.count += 1;
+        match to.filter(|_| self.path.is_file()) {
+            Some(to) => {
+                fs::rename(self.path, &to).with_context(|| format!("cannot write {}", to.display()))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn write(&mut self, profile: &Profile) -> Result<()> {
+        self.make_room()?;
+        let Some(format) = Format::of_path(self.path) else {
+            return Output::create(self.path)?.save(profile);
+        };
+        if let Some(remark) = formats::export(profile, format, self.path)? {
+            eprintln!("sysprof-rs: {remark}");
+        }
+        if let Some((user, group)) = sudo_caller().filter(|_| self.path.is_file()) {
+            let _ = std::os::unix::fs::lchown(self.path, Some(user), Some(group));
+        }
+        Ok(())
+    }
+}
+
+fn written(profile: &Profile, path: &Path) -> String {
+    let samples = profile.samples.iter().filter(|sample| sample.weight > 0);
+    let count = counted(
+        samples.map(|sample| u64::from(sample.count)).sum(),
+        "sample",
+    );
+    let file = fs::metadata(path).ok().filter(|file| file.is_file());
+    let size = file
+        .map(|file| format!(" ({})", size(file.len())))
+        .unwrap_or_default();
+    format!("wrote {count} to {}{size}", path.display())
+}
+
+fn summarize(profile: &Profile, path: &Path) -> Result<()> {
+    let mut text = Vec::new();
+    writeln!(text, "sysprof-rs: {}", Name::new(written(profile, path)))?;
+    if !profile.samples.is_empty() {
+        writeln!(text)?;
+        write_hottest(profile, HOTTEST, Style::of(&io::stderr()), &mut text)?;
+        let word = Name::new(path.as_os_str().as_encoded_bytes());
+        let is_plain = word
+            .chars()
+            .all(|c| c.is_alphanumeric() || "/._-+".contains(c));
+        let word = if is_plain {
+            word.to_string()
+        } else {
+            format!("'{}'", word.replace('\'', r"'\''"))
+        };
+        match Format::of_path(path) {
+            None => writeln!(
+                text,
+                "Next: sysprof-rs report {word}, or sysprof-rs view {word}"
+            )?,
+            Some(Format::Svg) => writeln!(text, "Next: open {word} in a browser")?,
+            Some(_) => {}
+        }
+    }
+    Ok(io::stderr().write_all(&text)?)
+}

@@ -1,0 +1,178 @@
+//! The arguments of every command that records: the target, the events and where names are.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+
+use super::input::{NameArgs, parse_cpus};
+use crate::collect::{Backend, DEFAULT_RATE, EventSpec, Settings, Target};
+use crate::name::Name;
+
+#[derive(Args)]
+#[command(next_help_heading = "Target")]
+pub struct TargetArgs {
+    /// Every process, and the kernel [the default without a command]
+    #[arg(short, long, group = "target")]
+    all: bool,
+    /// These running processes, with what they start
+    #[arg(
+        short,
+        long,
+        group = "target",
+        value_name = "PID,..",
+        value_delimiter = ','
+    )]
+    pid: Vec<u32>,
+    /// These running threads alone
+    #[arg(
+        short,
+        long,
+        group = "target",
+        value_name = "TID,..",
+        value_delimiter = ','
+    )]
+    tid: Vec<u32>,
+    /// The tasks in or below a cgroup: its folder, or its name in /proc/PID/cgroup
+    #[arg(long, group = "target", value_name = "PATH")]
+    cgroup: Option<PathBuf>,
+    /// Only on these CPUs, such as 0,2-3
+    #[arg(short = 'C', long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cpus)]
+    cpu: Vec<(u16, u16)>,
+    /// Where samples come from
+    #[arg(short, long, value_enum, default_value_t, help_heading = "Sampling")]
+    backend: Backend,
+    /// cpu, disk, off-cpu, or one of perf's events; may be repeated
+    #[arg(
+        short,
+        long,
+        value_name = "EVENT",
+        value_delimiter = ',',
+        default_value = "cpu",
+        help_heading = "Sampling"
+    )]
+    event: Vec<EventSpec>,
+    /// For perf's events, take a sample every so many occurrences, and not at a rate
+    #[arg(short = 'c', long, value_name = "PERIOD", help_heading = "Sampling")]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..=1 << 48))]
+    count: Option<u64>,
+    /// Put the events on the processor's counters together or not at all (perf backend)
+    #[arg(long, help_heading = "Sampling")]
+    group: bool,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+enum Unwind {
+    /// Unwind tables, and frame pointers where there are none
+    #[default]
+    Auto,
+    /// Frame pointers alone: cheaper, but stacks stop in code that is built without them
+    Fp,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sampling")]
+pub struct SamplingArgs {
+    /// Samples a second on each CPU
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = DEFAULT_RATE)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    frequency: u32,
+    /// How callers are found
+    #[arg(long, value_enum, default_value_t)]
+    unwind: Unwind,
+    /// The most stack to copy with a sample, such as 32k [default: 128k, with perf 64k]
+    #[arg(long, value_name = "BYTES", value_parser = parse_stack_size)]
+    stack_size: Option<u32>,
+    #[command(flatten)]
+    names: NameArgs,
+}
+
+impl SamplingArgs {
+    pub fn settings(&self, target: Target) -> Result<Settings> {
+        let mut settings = Settings::new(target).rate(self.frequency);
+        settings.unwinds &= self.unwind == Unwind::Auto;
+        (settings.stack_bytes, settings.search) = (self.stack_size, self.names.search()?);
+        Ok(settings)
+    }
+}
+
+impl TargetArgs {
+    /// The target that a flag names.
+    pub fn target(&self) -> Option<Target> {
+        (self.all.then_some(Target::System))
+            .or((!self.pid.is_empty()).then(|| Target::Processes(self.pid.clone())))
+            .or((!self.tid.is_empty()).then(|| Target::Threads(self.tid.clone())))
+            .or(self.cgroup.clone().map(Target::Cgroup))
+    }
+
+    pub fn settings(&self) -> Result<Settings> {
+        let mut settings = self
+            .sampling
+            .settings(self.target().unwrap_or(Target::System))?;
+        settings.events.clear();
+        for event in &self.event {
+            if !settings.events.contains(event) {
+                settings.events.push(event.clone());
+            }
+        }
+        ensure!(
+            settings.events.len() <= 32,
+            "at most 32 events can be recorded together"
+        );
+        ensure!(
+            self.count.is_none() || self.event.iter().any(EventSpec::takes_period),
+            "-c is for perf's events, such as `-e page-faults`; -F sets the rate of cpu"
+        );
+        settings.cpus = self.cpu.iter().flat_map(|&(from, to)| from..=to).collect();
+        (settings.period, settings.grouped) = (self.count, self.group);
+        Ok(settings.backend(self.backend))
+    }
+}
+
+/// Makes a command that waits for its `exec` the target.
+pub fn aim_at_command(settings: &mut Settings, pid: u32, command: &[OsString]) {
+    /// The kernel's limit on a process's name.
+    const NAME_BYTES: usize = 15;
+    let name = Path::new(&command[0])
+        .file_name()
+        .unwrap_or_default()
+        .as_encoded_bytes();
+    settings.target = Target::Processes(vec![pid]);
+    settings.awaited = Some(Name::new(&name[..name.len().min(NAME_BYTES)]));
+    settings.title = Some(Name::new(command.join(" ".as_ref()).as_encoded_bytes()));
+}
+
+pub fn parse_seconds(text: &str) -> Result<Duration, String> {
+    let units = [
+        ("ms", 1e-3),
+        ("s", 1.0),
+        ("m", 60.0),
+        ("h", 3600.0),
+        ("", 1.0),
+    ];
+    let seconds = |(unit, scale)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * scale);
+    (units.into_iter().find_map(seconds))
+        .filter(|seconds| (1e-3..1e9).contains(seconds))
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| "expected a time above 0, such as 2.5, 500ms or 10m".into())
+}
+
+fn parse_stack_size(text: &str) -> Result<u32, String> {
+    let lower = text.to_ascii_lowercase();
+    let kilobytes = ["kib", "kb", "k"]
+        .iter()
+        .find_map(|unit| lower.strip_suffix(unit));
+    let bytes = match kilobytes {
+        Some(number) => number
+            .parse::<u32>()
+            .ok()
+            .and_then(|it| it.checked_mul(1024)),
+        None => lower.parse().ok(),
+    };
+    (bytes.filter(|bytes| (256..=sysprof_abi::MAX_STACK_BYTES).contains(bytes)))
+        .ok_or_else(|| "expected from 256 bytes to 256k".into())
+}

@@ -1,0 +1,334 @@
+//! The module backend: a configured session of `/dev/sysprof-trace`.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use sysprof_abi::protocol::Cursor;
+use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofEvent, SysprofSample};
+
+use super::event_spec::{CounterSpec, EventSpec, Wanted};
+use super::mounts::Mounts;
+use super::scope::Scope;
+use super::{Facts, Settings};
+use crate::event::{Batch, Cause, FileRead, RawSample, Registers, What};
+use crate::name::Name;
+use crate::sys::device::{self, Device, Mapping};
+
+/// Only the used part is copied, so a large window costs little.
+const DEFAULT_STACK_BYTES: u32 = 128 << 10;
+/// How long udev may take to make the device's node.
+const NODE_WAIT: Duration = Duration::from_millis(500);
+
+struct CpuRing {
+    cpu: u16,
+    mapping: Mapping,
+    cursor: Cursor,
+    /// The counts of lost, nested and throttled that have been passed on.
+    told: [u64; 3],
+}
+
+pub struct ModuleSampler {
+    pub device: Device,
+    rings: Vec<CpuRing>,
+    /// By the session's events: the profile's event, and its counter unless it is of file reads.
+    sources: Vec<(u8, EventSpec, Option<CounterSpec>)>,
+    unwinds: bool,
+    mounts: Mounts,
+}
+
+/// Opens the device, loading the module first if it is installed.
+fn open_device() -> Result<Device> {
+    let is_missing = |outcome: &io::Result<Device>| {
+        let code = outcome.as_ref().err().and_then(io::Error::raw_os_error);
+        matches!(code, Some(libc::ENOENT | libc::ENODEV | libc::ENXIO))
+    };
+    let modprobe = |program| {
+        let mut command = Command::new(program);
+        command
+            .args(["-q", "sysprof-module"])
+            .stdin(Stdio::null())
+            .stderr(Stdio::null())
+            .status()
+    };
+    let mut outcome = Device::open(device::PATH);
+    if is_missing(&outcome)
+        && (modprobe("modprobe").or_else(|_| modprobe("/sbin/modprobe")))
+            .is_ok_and(|it| it.success())
+    {
+        let start = Instant::now();
+        outcome = Device::open(device::PATH);
+        while is_missing(&outcome) && start.elapsed() < NODE_WAIT {
+            std::thread::sleep(Duration::from_millis(10));
+            outcome = Device::open(device::PATH);
+        }
+    }
+    let (path, missing) = (device::PATH, is_missing(&outcome));
+    outcome.map_err(|error| match error.raw_os_error() {
+        _ if missing => anyhow!(
+            "the module is not loaded: there is no {path}. Load it with `sudo make insert-module`, \
+             or use `-b perf`"
+        ),
+        Some(libc::EACCES | libc::EPERM) => anyhow!(
+            "no permission to open {path}: run as root, or with CAP_PERFMON and access to that \
+             file, or use `-b perf`"
+        ),
+        _ => explain(error, None),
+    })
+}
+
+fn explain(error: io::Error, config: Option<&SysprofConfig>) -> anyhow::Error {
+    let version = config.map_or(0, |config| config.version);
+    let ours = abi::ABI_VERSION;
+    match error.raw_os_error().unwrap_or(0) {
+        libc::EPROTO if version > ours => anyhow!(
+            "the module's ABI is too new: it has version {version}, and this reader {ours}. Update sysprof-rs"
+        ),
+        libc::EPROTO | libc::ENOTTY | libc::E2BIG => anyhow!(
+            "the module's ABI is too old: this reader needs version {ours}. Load this release's \
+             module with `sudo make insert-module`"
+        ),
+        libc::EBUSY => anyhow!(
+            "the module is at its limit of {} sessions: end another reader",
+            abi::MAX_SESSIONS
+        ),
+        libc::EDQUOT => anyhow!(
+            "the module is at its limit of {} samples a second for all readers: lower -F, or end another reader",
+            abi::MAX_TOTAL_RATE
+        ),
+        libc::ENOMEM => anyhow!(
+            "the module has no memory for the rings: lower --stack-size, or pick CPUs with -C"
+        ),
+        libc::ESRCH => anyhow!("the target has ended"),
+        libc::ENOENT | libc::EOPNOTSUPP => anyhow!(
+            "this machine cannot sample one of the events; a virtual one often has no hardware counters: try -e cpu"
+        ),
+        _ => anyhow!("the module refused the session: {error}"),
+    }
+}
+
+impl ModuleSampler {
+    pub fn open(settings: &Settings, scope: &Scope, facts: &mut Facts) -> Result<Self> {
+        let device = open_device()?;
+        ensure!(
+            !settings.grouped,
+            "the module has no groups of events: use `-b perf`"
+        );
+        let mut config = SysprofConfig {
+            stack_bytes: settings.window_bytes(DEFAULT_STACK_BYTES),
+            flags: abi::CONFIG_KERNEL
+                | if scope.inherits {
+                    abi::CONFIG_INHERIT
+                } else {
+                    0
+                }
+                | if scope.awaits_exec {
+                    abi::CONFIG_ON_EXEC
+                } else {
+                    0
+                }
+                | if scope.cgroup.is_some() {
+                    abi::CONFIG_CGROUP
+                } else {
+                    0
+                },
+            cgroup_fd: scope.cgroup.as_ref().map_or(0, AsRawFd::as_raw_fd),
+            ..SysprofConfig::default()
+        };
+        let mut sources = Vec::new();
+        for (index, event) in (0..).zip(&settings.events) {
+            let counter = event.counter(settings, false, 1.0);
+            ensure!(
+                counter.kind != crate::sys::perf::abi::PERF_TYPE_TRACEPOINT,
+                "the module does not sample tracepoints: use `-b perf`"
+            );
+            ensure!(
+                counter.rate() <= abi::MAX_RATE,
+                "the module takes at most {} samples a second: lower -F, or use `-b perf`",
+                abi::MAX_RATE
+            );
+            facts.events.push(event.describe(&counter));
+            sources.push((index, event.clone(), Some(counter)));
+            if event.what == Wanted::Disk {
+                sources.push((index, event.clone(), None));
+            }
+        }
+        ensure!(
+            sources.len() <= abi::MAX_EVENTS,
+            "the module takes at most {} events, and disk counts as two",
+            abi::MAX_EVENTS
+        );
+        config.n_events = sources.len() as u32;
+        for (slot, (_, _, counter)) in config.events.iter_mut().zip(&sources) {
+            *slot = session_event(counter.as_ref());
+        }
+        let mut mask = vec![0; scope.cpus.last().map_or(0, |&cpu| usize::from(cpu) / 8 + 1)];
+        scope
+            .cpus
+            .iter()
+            .for_each(|&cpu| mask[usize::from(cpu) / 8] |= 1 << (cpu % 8));
+        let outcome = device.configure(&mut config, &scope.threads, &mask);
+        outcome.map_err(|error| explain(error, Some(&config)))?;
+        let map = |&cpu: &u16| {
+            let mapping = device.map(
+                u64::from(cpu) * config.ring_bytes,
+                config.ring_bytes as usize,
+            )?;
+            Ring::new(mapping.words()).context("a ring is too small")?;
+            anyhow::Ok(CpuRing {
+                cpu,
+                mapping,
+                cursor: Cursor::default(),
+                told: [0; 3],
+            })
+        };
+        let rings = scope.cpus.iter().map(map).collect::<Result<_>>();
+        if config.flags & abi::CONFIG_KERNEL == 0 {
+            facts.notes.push(Name::new(
+                "The kernel is locked down, or closed to this user: its time is shown as [kernel].",
+            ));
+        }
+        Ok(Self {
+            rings: rings.context("cannot map the module's rings")?,
+            device,
+            sources,
+            unwinds: settings.unwinds,
+            mounts: Mounts::default(),
+        })
+    }
+
+    pub fn start(&self) -> Result<()> {
+        self.device.start().map_err(|error| explain(error, None))
+    }
+
+    /// Takes the traces up to the time `until`, following each ring's head with its own cursor.
+    pub fn drain(&mut self, until: u64, batch: &mut Batch) {
+        for CpuRing {
+            cpu,
+            mapping,
+            cursor,
+            told,
+        } in &mut self.rings
+        {
+            let Some(ring) = Ring::new(mapping.words()) else {
+                continue;
+            };
+            while let Some(number) = cursor.peek(&ring) {
+                let sample = ring.sample(number);
+                if super::is_later(sample.time, until) && sample.sequence == number + 1 {
+                    break;
+                }
+                let trace = ring.area.trace(number);
+                let (pid, addresses) = (trace.pid() as u32, trace.addresses());
+                let name_words = usize::from(sample.name_bytes).div_ceil(8);
+                let payload =
+                    ring.payload(sample.payload, 8 * name_words + sample.stack_bytes as usize);
+                let (name, stack) = payload.split_at_checked(name_words).unwrap_or_default();
+                let first_word = batch.words.len();
+                batch
+                    .words
+                    .extend(addresses.iter().map(|word| word.load(Relaxed)));
+                batch
+                    .words
+                    .extend(stack.iter().map(|word| word.load(Relaxed)));
+                let name = (name_words != 0).then(|| bytes(name, sample.name_bytes.into()));
+                let is_whole =
+                    cursor.confirm(&ring, (!payload.is_empty()).then_some(sample.payload));
+                let in_kernel = sample.flags & abi::SAMPLE_IN_KERNEL != 0;
+                let source = self
+                    .sources
+                    .get(usize::from(sample.event))
+                    .filter(|(_, spec, _)| {
+                        is_whole
+                            && if in_kernel {
+                                spec.in_kernel
+                            } else {
+                                spec.in_user
+                            }
+                    });
+                let Some((event, spec, counter)) = source else {
+                    batch.words.truncate(first_word);
+                    continue;
+                };
+                let cause = match counter {
+                    Some(counter) => spec.cause(counter, sample.weight, sample.data_address),
+                    None => file_read(&mut self.mounts, &sample, name.unwrap_or_default()),
+                };
+                let n_kernel = sample.n_kernel.min(addresses.len() as u16);
+                let ip = batch.words.get(first_word + usize::from(n_kernel));
+                let ip = ip.filter(|_| self.unwinds && usize::from(n_kernel) < addresses.len());
+                let raw = RawSample {
+                    event: *event,
+                    cpu: *cpu,
+                    cause,
+                    in_kernel,
+                    first_word,
+                    n_kernel,
+                    n_user: addresses.len() as u16 - n_kernel,
+                    n_stack: stack.len() as u32,
+                    chain_is_cut: sample.end == abi::END_FULL,
+                    registers: ip.map(|&ip| Registers {
+                        ip,
+                        sp: sample.sp,
+                        bp: sample.bp,
+                        bx: sample.bx,
+                        is_32_bit: sample.flags & abi::SAMPLE_32_BIT != 0,
+                    }),
+                    stack_base: sample.sp & !7,
+                };
+                batch.push(sample.time, pid, sample.tid, What::Sample(raw));
+            }
+            let counts = [
+                cursor.lost,
+                ring.nested().load(Relaxed),
+                ring.throttled().load(Relaxed),
+            ];
+            batch.losses.overrun += counts[0] - told[0];
+            batch.losses.nested += counts[1] - told[1];
+            batch.losses.throttles += counts[2] - told[2];
+            *told = counts;
+        }
+    }
+}
+
+fn session_event(counter: Option<&CounterSpec>) -> SysprofEvent {
+    match counter {
+        Some(counter) => SysprofEvent {
+            kind: counter.kind,
+            flags: if counter.is_frequency {
+                abi::EVENT_FREQUENCY
+            } else {
+                0
+            },
+            config: counter.config,
+            period: counter.period,
+        },
+        None => SysprofEvent {
+            kind: abi::KIND_FILE_READ,
+            period: 1,
+            ..SysprofEvent::default()
+        },
+    }
+}
+
+#[cold]
+fn bytes(words: &[AtomicU64], count: usize) -> Vec<u8> {
+    words
+        .iter()
+        .flat_map(|word| word.load(Relaxed).to_ne_bytes())
+        .take(count)
+        .collect()
+}
+
+#[cold]
+fn file_read(mounts: &mut Mounts, sample: &SysprofSample, name: Vec<u8>) -> Cause {
+    Cause::Read(Box::new(FileRead {
+        path: mounts.path(sample.device, sample.inode, name),
+        offset: sample.data_address,
+        bytes: sample.weight,
+        in_fault: sample.flags & abi::SAMPLE_IN_FAULT != 0,
+    }))
+}

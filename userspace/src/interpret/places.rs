@@ -1,0 +1,188 @@
+//! Turns addresses into the profile's locations, and remembers the answers.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use gimli::UnwindContext;
+use rustc_hash::FxHashMap;
+
+use crate::address::{Address, FileOffset};
+use crate::event::Backing;
+use crate::image::{FrameTable, Image, JitMap, Row};
+use crate::profile::{Builder, File, FileId, FileKind, LocationId};
+use crate::symbols::Origin;
+use crate::tracker::AddressSpace;
+use crate::unwind::{Code, Rule, Site};
+
+/// The sites that one process has been seen at.
+pub type Sites = FxHashMap<Address, Site>;
+
+/// A file of code that samples have been in.
+struct Known {
+    file: FileId,
+    origin: Origin,
+    sites: FxHashMap<FileOffset, Site>,
+    /// The numbers of its rows in [`Places::rows`].
+    rows: Vec<u32>,
+}
+
+#[derive(Default)]
+pub struct Places {
+    pub builder: Builder,
+    /// Whether sites need their unwind rules.
+    pub unwinds: bool,
+    /// By the address of the image or map, which the entry keeps from being reused.
+    known: FxHashMap<usize, Known>,
+    rows: FxHashMap<u32, (Arc<Image>, Row)>,
+    last_row: u32,
+    labels: FxHashMap<&'static str, LocationId>,
+    context: UnwindContext<usize>,
+}
+
+impl Places {
+    /// The location of a remark, such as `[truncated]`.
+    pub fn label(&mut self, text: &'static str) -> LocationId {
+        *self.labels.entry(text).or_insert_with(|| {
+            let file = self.builder.file(File::new(FileKind::Label, text));
+            self.builder.location(file, 0)
+        })
+    }
+
+    /// The location of a part of a file that was read.
+    pub fn data(&mut self, path: &Path, offset: u64) -> LocationId {
+        let file = File::new(FileKind::Data, path.as_os_str().as_encoded_bytes());
+        let file = self.builder.file(file);
+        self.builder.location(file, offset)
+    }
+
+    /// Where to read names from, for each file that is held open.
+    pub fn origins(&self) -> impl Iterator<Item = (FileId, Origin)> {
+        (self.known.values()).map(|known| (known.file, known.origin.clone()))
+    }
+
+    /// The files that no process has mapped any more.
+    pub fn unmapped(&self) -> impl Iterator<Item = (FileId, Origin)> {
+        let unmapped = self.known.values().filter(|known| known.is_unmapped());
+        unmapped.map(|known| (known.file, known.origin.clone()))
+    }
+
+    /// Closes the files that [`Self::unmapped`] gives.
+    pub fn close_unmapped(&mut self) {
+        self.known.retain(|_, known| {
+            let keep = !known.is_unmapped();
+            if !keep {
+                known
+                    .rows
+                    .iter()
+                    .for_each(|row| drop(self.rows.remove(row)));
+            }
+            keep
+        });
+    }
+
+    /// Goes on with another builder, in which `renumbered` finds the files that it kept.
+    pub fn replace_builder(
+        &mut self,
+        builder: Builder,
+        renumbered: impl Fn(FileId) -> Option<FileId>,
+    ) {
+        self.builder = builder;
+        self.labels.clear();
+        self.rows.clear();
+        self.known.retain(|_, known| {
+            (known.sites, known.rows) = Default::default();
+            renumbered(known.file)
+                .map(|file| known.file = file)
+                .is_some()
+        });
+    }
+
+    fn in_image(&mut self, image: &Arc<Image>, offset: FileOffset) -> Site {
+        let known = self.known.entry(Arc::as_ptr(image) as usize);
+        let known = known.or_insert_with(|| {
+            Known::new(
+                self.builder.file(image.describe()),
+                Origin::Image(image.clone()),
+            )
+        });
+        if let Some(&site) = known.sites.get(&offset) {
+            return site;
+        }
+        let segments = &self.builder.profile.files[known.file as usize].segments;
+        let rule = match offset.to_elf(segments).filter(|_| self.unwinds) {
+            Some(address) => Rule::find(image, address, &mut self.context, |row| {
+                self.last_row = self.last_row.wrapping_add(1);
+                self.rows.insert(self.last_row, (image.clone(), row));
+                known.rows.push(self.last_row);
+                self.last_row
+            }),
+            None => Rule::FramePointer,
+        };
+        let location = self.builder.location(known.file, offset.0);
+        *known.sites.entry(offset).or_insert(Site { location, rule })
+    }
+
+    fn in_generated(&mut self, map: &Arc<JitMap>, address: Address) -> Site {
+        let known = self.known.entry(Arc::as_ptr(map) as usize);
+        let known = known.or_insert_with(|| {
+            Known::new(self.builder.file(map.describe()), Origin::Jit(map.clone()))
+        });
+        Site {
+            location: self.builder.location(known.file, address.0),
+            rule: Rule::FramePointer,
+        }
+    }
+}
+
+impl Known {
+    fn new(file: FileId, origin: Origin) -> Self {
+        Self {
+            file,
+            origin,
+            sites: FxHashMap::default(),
+            rows: Vec::new(),
+        }
+    }
+
+    fn is_unmapped(&self) -> bool {
+        match &self.origin {
+            Origin::Image(image) => Arc::strong_count(image) == 1 + self.rows.len(),
+            Origin::Jit(map) => Arc::strong_count(map) == 1,
+        }
+    }
+}
+
+/// The code of one process at one moment.
+pub struct ProcessCode<'a> {
+    pub places: &'a mut Places,
+    pub space: &'a AddressSpace,
+    pub sites: &'a mut Sites,
+}
+
+impl ProcessCode<'_> {
+    #[inline(never)]
+    fn new_site(&mut self, address: Address) -> Option<Site> {
+        let site = match self.space.find(address)? {
+            (Backing::Image(image), offset) => self.places.in_image(image, offset),
+            (Backing::Generated(map), _) => self.places.in_generated(map, address),
+            (Backing::Data(_) | Backing::Anonymous, _) => return None,
+        };
+        self.sites.insert(address, site);
+        Some(site)
+    }
+}
+
+impl Code for ProcessCode<'_> {
+    #[inline]
+    fn site(&mut self, address: Address) -> Option<Site> {
+        match self.sites.get(&address) {
+            Some(&site) => Some(site),
+            None => self.new_site(address),
+        }
+    }
+
+    fn row(&self, number: u32) -> Option<(&FrameTable, &Row)> {
+        let (image, row) = self.places.rows.get(&number)?;
+        Some((image.frames()?, row))
+    }
+}

@@ -1,0 +1,103 @@
+//! Copies samples into a new profile, with only those entries of the tables that they need.
+
+use super::{
+    Builder, EMPTY_STACK, File, FileId, FileKind, Frame, Function, LocationId, Naming, Profile,
+    Sample, StackId,
+};
+
+pub struct Copier<'a> {
+    from: &'a Profile,
+    pub builder: Builder,
+    files: Vec<Option<FileId>>,
+    locations: Vec<Option<LocationId>>,
+    stacks: Vec<Option<StackId>>,
+}
+
+impl<'a> Copier<'a> {
+    pub fn new(from: &'a Profile) -> Self {
+        Self {
+            from,
+            builder: Builder::new(from.info.clone()),
+            files: vec![None; from.files.len()],
+            locations: vec![None; from.locations.len()],
+            stacks: vec![None; from.stacks.len()],
+        }
+    }
+
+    /// The sample as it reads in the new profile.
+    pub fn sample(&mut self, sample: &Sample) -> Sample {
+        Sample {
+            thread: (self.builder).thread(self.from.threads[sample.thread as usize].clone()),
+            stack: self.stack(sample.stack),
+            ..*sample
+        }
+    }
+
+    pub fn copied_file(&self, file: FileId) -> Option<FileId> {
+        self.files[file as usize]
+    }
+
+    fn stack(&mut self, mut id: StackId) -> StackId {
+        let mut missing = Vec::new();
+        while self.stacks.get(id as usize) == Some(&None) {
+            missing.push(id as usize);
+            id = self.from.stacks[id as usize].parent;
+        }
+        let mut copy = self
+            .stacks
+            .get(id as usize)
+            .copied()
+            .flatten()
+            .unwrap_or(EMPTY_STACK);
+        for &id in missing.iter().rev() {
+            let location = self.location(self.from.stacks[id].location);
+            copy = self.builder.stack(copy, location);
+            self.stacks[id] = Some(copy);
+        }
+        copy
+    }
+
+    fn location(&mut self, id: LocationId) -> LocationId {
+        if let Some(copy) = self.locations[id as usize] {
+            return copy;
+        }
+        let location = &self.from.locations[id as usize];
+        let frames = location.frames.iter().map(|frame| {
+            let function = &self.from.functions[frame.function as usize];
+            let file = self.file(function.file);
+            Frame {
+                function: self.builder.function(Function {
+                    file,
+                    ..function.clone()
+                }),
+                ..frame.clone()
+            }
+        });
+        let frames = frames.collect();
+        let file = self.file(location.file);
+        let copy = self.builder.location(file, location.offset);
+        self.builder.profile.locations[copy as usize].frames = frames;
+        *self.locations[id as usize].insert(copy)
+    }
+
+    fn file(&mut self, id: FileId) -> FileId {
+        *self.files[id as usize].get_or_insert_with(|| {
+            // It is indexed as it was before its names were looked for, which is how it will be
+            // asked for again.
+            let file = &self.from.files[id as usize];
+            let was_read = file.kind != FileKind::Label
+                && (file.kind != FileKind::Program || !file.segments.is_empty());
+            let naming = if was_read {
+                Naming::Pending
+            } else {
+                file.naming
+            };
+            let copy = self.builder.file(File {
+                naming,
+                ..file.clone()
+            });
+            self.builder.profile.files[copy as usize].naming = file.naming;
+            copy
+        })
+    }
+}

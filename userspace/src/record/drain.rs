@@ -1,0 +1,101 @@
+//! The thread that empties the rings, and hands batches on to be interpreted.
+
+use std::io::PipeReader;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::time::Duration;
+
+use crate::collect::{Source, now};
+use crate::event::{Batch, What};
+
+/// A batch is handed on when it is this old or this large.
+const BATCH_TIME: Duration = Duration::from_millis(200);
+const BATCH_BYTES: usize = 1 << 20;
+/// While more than this waits to be interpreted, samples are counted as lost.
+const MAX_BACKLOG_BYTES: usize = 256 << 20;
+
+/// The drain's end of the queue.
+pub struct Outbox {
+    batches: Sender<(Batch, u64)>,
+    /// Batches that are done with. New memory would cost a page fault for every few samples.
+    spares: Receiver<Batch>,
+    backlog: Arc<AtomicUsize>,
+}
+
+pub struct Inbox {
+    batches: Receiver<(Batch, u64)>,
+    spares: SyncSender<Batch>,
+    backlog: Arc<AtomicUsize>,
+}
+
+pub fn queue() -> (Outbox, Inbox) {
+    let (batches, spares, backlog) = (mpsc::channel(), mpsc::sync_channel(4), Arc::default());
+    let outbox = Outbox {
+        batches: batches.0,
+        spares: spares.1,
+        backlog: Arc::clone(&backlog),
+    };
+    let inbox = Inbox {
+        batches: batches.1,
+        spares: spares.0,
+        backlog,
+    };
+    (outbox, inbox)
+}
+
+impl Outbox {
+    fn send(&self, batch: &mut Batch, until: u64) {
+        let mut batch = std::mem::replace(batch, self.spares.try_recv().unwrap_or_default());
+        if self.backlog.load(Relaxed) > MAX_BACKLOG_BYTES {
+            let before = batch.events.len();
+            batch
+                .events
+                .retain(|event| !matches!(event.what, What::Sample(_)));
+            batch.losses.backlog += (before - batch.events.len()) as u64;
+            batch.events.shrink_to_fit();
+            batch.words = Vec::new();
+        }
+        self.backlog.fetch_add(batch.bytes(), Relaxed);
+        // The other thread is gone only if it has panicked, which joining it will show.
+        let _ = self.batches.send((batch, until));
+    }
+}
+
+impl Inbox {
+    /// Gives `take` each batch, and the time up to which all events have now come.
+    pub fn serve(self, mut take: impl FnMut(&mut Batch, u64)) {
+        for (mut batch, until) in self.batches {
+            let bytes = batch.bytes();
+            take(&mut batch, until);
+            self.backlog.fetch_sub(bytes, Relaxed);
+            batch.clear();
+            let _ = self.spares.try_send(batch);
+        }
+    }
+}
+
+/// Drains until the other end of `stop` is closed. `batch` holds the events so far.
+pub fn run(mut source: Source, mut batch: Batch, stop: &PipeReader, outbox: &Outbox) {
+    let batch_time = BATCH_TIME.as_nanos() as u64;
+    let mut time = now();
+    let mut due = time + batch_time;
+    // The slack lets a wake-up by a ring come first, and so spares one by the clock.
+    while source.wait(
+        Duration::from_nanos(due - time) + BATCH_TIME / 2,
+        stop.as_fd(),
+    ) {
+        time = now();
+        source.drain(time, &mut batch);
+        if time >= due || batch.bytes() >= BATCH_BYTES {
+            outbox.send(&mut batch, time);
+        }
+        if time >= due {
+            source.follow_hotplug(&mut batch);
+            due = time + batch_time;
+        }
+    }
+    let end = source.stop(&mut batch);
+    outbox.send(&mut batch, end);
+}

@@ -1,0 +1,129 @@
+//! Finds the separate files that hold a program's names, and checks that they are its own.
+
+use std::ffi::OsStr;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::{Search, debuginfod};
+use crate::image::{Contents, Elf, open_plain};
+use crate::name::Name;
+
+const SYSTEM_DIR: &str = "/usr/lib/debug";
+/// MiniDebugInfo holds symbols alone.
+const MAX_MINI_BYTES: usize = 256 << 20;
+
+pub fn open_elf(path: &Path) -> Option<Elf> {
+    Elf::parse(open_plain(path).ok()?.into())
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn roots(search: &Search) -> impl Iterator<Item = &Path> {
+    (search.debug_dirs.iter().map(PathBuf::as_path)).chain([Path::new(SYSTEM_DIR)])
+}
+
+fn by_build_id(build_id: &[u8], search: &Search) -> Option<Elf> {
+    let (first, rest) = build_id.split_first()?;
+    let name = format!(".build-id/{first:02x}/{}.debug", hex(rest));
+    roots(search)
+        .find_map(|root| open_elf(&root.join(&name)).filter(|elf| elf.has_build_id(build_id)))
+}
+
+/// The debug file, or an unstripped copy, of the program that was at `path`.
+pub fn find(
+    path: &Path,
+    build_id: &[u8],
+    program: Option<&Elf>,
+    search: &Search,
+    notes: &mut Vec<Name>,
+) -> Option<Elf> {
+    let has_names = |elf: &Elf| elf.section(".symtab").is_some() || super::dwarf::has_dwarf(elf);
+    let by_link = || {
+        let (name, crc) = program?.debuglink()?;
+        let (name, folder) = (
+            Path::new(OsStr::from_bytes(&name)).file_name()?,
+            path.parent()?,
+        );
+        let inside = folder.strip_prefix("/").unwrap_or(folder);
+        let folders = [folder.to_owned(), folder.join(".debug")].into_iter();
+        let folders =
+            folders.chain(roots(search).flat_map(|root| [root.join(inside), root.into()]));
+        folders
+            .filter_map(|folder| open_elf(&folder.join(name)))
+            .find(|elf| {
+                has_names(elf)
+                    && match build_id.is_empty() || elf.build_id.is_empty() {
+                        true => checksum(&elf.contents) == Some(crc),
+                        false => elf.has_build_id(build_id),
+                    }
+            })
+    };
+    let by_name = || {
+        let name = path.file_name()?;
+        let mut with_ending = name.to_owned();
+        with_ending.push(".debug");
+        let paths =
+            (search.debug_dirs.iter()).flat_map(|dir| [dir.join(&with_ending), dir.join(name)]);
+        (paths.filter_map(|path| open_elf(&path)))
+            .find(|elf| elf.has_build_id(build_id) && has_names(elf))
+    };
+    (by_build_id(build_id, search)
+        .or_else(by_link)
+        .or_else(by_name))
+    .or_else(|| debuginfod::fetch(build_id, notes))
+}
+
+/// The file into which dwz moved what several debug files have in common.
+pub fn shared_part(debug: &Elf, search: &Search, notes: &mut Vec<Name>) -> Option<Elf> {
+    let link = debug.read_named(".gnu_debugaltlink")?;
+    let (path, build_id) = link.split_at(link.iter().position(|&byte| byte == 0)?);
+    let (path, build_id) = (Path::new(OsStr::from_bytes(path)), &build_id[1..]);
+    let beside = debug
+        .contents
+        .path()
+        .and_then(|own| Some(own.parent()?.join(path)));
+    let inside = path.strip_prefix(SYSTEM_DIR).unwrap_or(path);
+    let paths = beside
+        .into_iter()
+        .chain(roots(search).map(|root| root.join(inside)));
+    (paths
+        .filter_map(|path| open_elf(&path))
+        .find(|elf| elf.has_build_id(build_id)))
+    .or_else(|| by_build_id(build_id, search))
+    .or_else(|| debuginfod::fetch(build_id, notes))
+}
+
+/// The compressed symbol table that some distributions leave in a stripped program.
+pub fn mini_debug_info(program: &Elf) -> Option<Elf> {
+    let packed = program.read_named(".gnu_debugdata")?;
+    let mut unpacked = Bounded(Vec::new());
+    lzma_rs::xz_decompress(&mut &packed[..], &mut unpacked).ok()?;
+    Elf::parse(Contents::Bytes(unpacked.0.into()))
+}
+
+struct Bounded(Vec<u8>);
+
+impl Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self.0.len() + bytes.len() <= MAX_MINI_BYTES {
+            true => self.0.write(bytes),
+            false => Err(io::ErrorKind::FileTooLarge.into()),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn checksum(contents: &Contents) -> Option<u32> {
+    const PIECE: u64 = 1 << 20;
+    let (mut crc, size) = (crc32fast::Hasher::new(), contents.size());
+    for offset in (0..size).step_by(PIECE as usize) {
+        crc.update(&contents.read(offset, PIECE.min(size - offset))?);
+    }
+    Some(crc.finalize())
+}

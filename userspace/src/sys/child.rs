@@ -1,0 +1,130 @@
+//! A command that waits before its `exec`, so that it can be sampled from its first instruction.
+
+use std::ffi::{CString, OsString};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::sync::OnceLock;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{ForkResult, Pid, fork};
+
+/// The limits on open files that this process began with, and that commands get back.
+static FILE_LIMITS: OnceLock<Option<(libc::rlim_t, libc::rlim_t)>> = OnceLock::new();
+
+/// Allows this process as many open files as it may have, and returns how many.
+pub fn raise_file_limit() -> usize {
+    let limits = FILE_LIMITS.get_or_init(|| getrlimit(Resource::RLIMIT_NOFILE).ok());
+    let raise =
+        |(soft, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
+    limits.map_or(1024, raise).try_into().unwrap_or(usize::MAX)
+}
+
+/// A child process. If this is dropped before [`Child::release`], the command never runs.
+pub struct Child {
+    pid: Pid,
+    /// A byte written to the first lets it go; the second gives the error of a failed `exec`.
+    pipes: Option<(PipeWriter, PipeReader)>,
+    status: Option<ExitStatus>,
+}
+
+impl Child {
+    /// `output` replaces the command's standard output.
+    pub fn prepare(command: &[OsString], output: Option<BorrowedFd<'_>>) -> io::Result<Self> {
+        let words = command.iter().map(|word| CString::new(word.as_bytes()));
+        let words = words.collect::<Result<Vec<_>, _>>()?;
+        let program = words.first().ok_or(io::ErrorKind::InvalidInput)?;
+        let pointers = words.iter().map(|word| word.as_ptr());
+        let pointers: Vec<_> = pointers.chain([std::ptr::null()]).collect();
+        let ((mut gate, go), (verdict, mut failure)) = (io::pipe()?, io::pipe()?);
+        let limits = FILE_LIMITS.get().copied().flatten();
+        // SAFETY: The child makes only system calls, with memory that was allocated before, so it
+        // needs no lock that another thread may have held.
+        if let ForkResult::Parent { child } = unsafe { fork() }? {
+            return Ok(Self {
+                pid: child,
+                pipes: Some((go, verdict)),
+                status: None,
+            });
+        }
+        drop(go);
+        if gate.read_exact(&mut [0]).is_ok() {
+            if let Some((soft, hard)) = limits {
+                let _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
+            }
+            // SAFETY: The descriptor is open. The strings end in NUL and their list in a null
+            // pointer. Rust's runtime ignores SIGPIPE, which the command must not inherit.
+            unsafe {
+                output.map(|fd| libc::dup2(fd.as_raw_fd(), libc::STDOUT_FILENO));
+                libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+                libc::execvp(program.as_ptr(), pointers.as_ptr());
+            }
+            let _ = failure.write_all(&nix::Error::last_raw().to_ne_bytes());
+        }
+        // SAFETY: It ends the child without running the parent's destructors or exit handlers.
+        unsafe { libc::_exit(127) }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid.as_raw() as u32
+    }
+
+    /// Lets the command start, and returns once it has or could not.
+    pub fn release(&mut self) -> io::Result<()> {
+        let Some((mut go, mut verdict)) = self.pipes.take() else {
+            return Ok(());
+        };
+        go.write_all(&[1])?;
+        let mut code = [0; 4];
+        if verdict.read_exact(&mut code).is_err() {
+            return Ok(());
+        }
+        self.wait()?;
+        Err(io::Error::from_raw_os_error(i32::from_ne_bytes(code)))
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        // Until it is reaped, the id cannot be another process's.
+        if self.status.is_none() {
+            let _ = kill(self.pid, signal);
+        }
+    }
+
+    pub fn try_wait(&mut self) -> io::Result<Option<ExitStatus>> {
+        self.reap(libc::WNOHANG)
+    }
+
+    pub fn wait(&mut self) -> io::Result<ExitStatus> {
+        loop {
+            if let Some(status) = self.reap(0)? {
+                return Ok(status);
+            }
+        }
+    }
+
+    fn reap(&mut self, flags: i32) -> io::Result<Option<ExitStatus>> {
+        if self.status.is_none() {
+            let mut status = 0;
+            // SAFETY: The kernel writes one integer to `status`.
+            let reaped = unsafe { libc::waitpid(self.pid.as_raw(), &raw mut status, flags) };
+            match nix::Error::result(reaped) {
+                Ok(0) | Err(nix::Error::EINTR) => {}
+                Ok(_) => self.status = Some(ExitStatus::from_raw(status)),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(self.status)
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        if self.pipes.take().is_some() {
+            self.signal(Signal::SIGKILL);
+            let _ = self.wait();
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! `perf_event_open`: a counter, and the ring that it writes records to.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::mem::offset_of;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memmap2::{MmapOptions, MmapRaw};
+pub use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
+use perf_event_open_sys::{ioctls, perf_event_open};
+
+/// Whose events a counter counts.
+#[derive(Clone, Copy)]
+pub enum Subject<'a> {
+    Everything,
+    Thread(u32),
+    Cgroup(BorrowedFd<'a>),
+}
+
+pub struct Counter(File);
+
+/// What a counter says of itself.
+#[derive(Clone, Copy, Default)]
+pub struct Reading {
+    /// Nanoseconds. It stands still once the counter's CPU has gone offline.
+    pub time_enabled: u64,
+    /// What its samples, and those of its descendants, carry as their identifier.
+    pub id: u64,
+    /// Records that found the ring full. Always 0 before Linux 6.0.
+    pub lost: u64,
+}
+
+impl Counter {
+    pub fn open(
+        mut attr: Attr,
+        subject: Subject<'_>,
+        cpu: u16,
+        group: Option<&Counter>,
+    ) -> io::Result<Self> {
+        let (pid, flags) = match subject {
+            Subject::Everything => (-1, 0),
+            Subject::Thread(tid) => (tid as i32, 0),
+            Subject::Cgroup(folder) => (folder.as_raw_fd(), abi::PERF_FLAG_PID_CGROUP),
+        };
+        let group = group.map_or(-1, |leader| leader.0.as_raw_fd());
+        let flags = (flags | abi::PERF_FLAG_FD_CLOEXEC).into();
+        let mut open = |more: u32| -> io::Result<Self> {
+            attr.size = size_of::<Attr>() as u32;
+            attr.read_format =
+                (abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_ID | more).into();
+            // SAFETY: The kernel reads and writes no more of `attr` than its `size`.
+            let fd = unsafe { perf_event_open(&raw mut attr, pid, cpu.into(), group, flags) };
+            let fd = nix::Error::result(fd)?;
+            // SAFETY: The descriptor is new, and nothing else owns it.
+            Ok(Self(unsafe { File::from_raw_fd(fd) }))
+        };
+        match open(abi::PERF_FORMAT_LOST) {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => open(0),
+            outcome => outcome,
+        }
+    }
+
+    /// Switches the counter and those inherited from it on or off.
+    pub fn set_enabled(&self, enabled: bool) -> io::Result<()> {
+        let ioctl = if enabled {
+            ioctls::ENABLE
+        } else {
+            ioctls::DISABLE
+        };
+        // SAFETY: These ioctls take flags, not an address.
+        Ok(nix::Error::result(unsafe { ioctl(self.0.as_raw_fd(), 0) }).map(drop)?)
+    }
+
+    /// Has this counter write to the ring of `owner`, which is on the same CPU.
+    pub fn share_ring(&self, owner: &Counter) -> io::Result<()> {
+        // SAFETY: This ioctl takes a descriptor, not an address.
+        let status = unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), owner.0.as_raw_fd()) };
+        Ok(nix::Error::result(status).map(drop)?)
+    }
+
+    pub fn read(&self) -> io::Result<Reading> {
+        let mut words = [[0; 8]; 4];
+        let _filled = (&self.0).read(words.as_flattened_mut())?;
+        let [_count, time_enabled, id, lost] = words.map(u64::from_ne_bytes);
+        Ok(Reading {
+            time_enabled,
+            id,
+            lost,
+        })
+    }
+
+    /// Gives the counter a ring. `bytes` is a power of two, and at least a page.
+    pub fn map(&self, bytes: usize) -> io::Result<Ring> {
+        let page = super::page_size();
+        assert!(bytes.is_power_of_two() && bytes >= page);
+        Ok(Ring {
+            memory: MmapOptions::new().len(page + bytes).map_raw(&self.0)?,
+            first_word: page / 8,
+            joined: Vec::new(),
+        })
+    }
+}
+
+impl AsFd for Counter {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// A control page, then records. The kernel leaves those from the tail to the head alone.
+pub struct Ring {
+    memory: MmapRaw,
+    first_word: usize,
+    /// A copy of a record that wraps around the ring's end.
+    joined: Vec<u64>,
+}
+
+impl Ring {
+    /// Shows `visit` each waiting record, header first. One that it answers with `false` stays,
+    /// with all after it.
+    pub fn drain(&mut self, mut visit: impl FnMut(&[u64]) -> bool) {
+        let start = self.memory.as_mut_ptr().cast::<u64>();
+        let n_words = self.memory.len() / 8 - self.first_word;
+        // SAFETY: Both offsets are of aligned words in the control page, which lives as long as
+        // `self`. The kernel accesses them whole.
+        let control = |offset: usize| unsafe { AtomicU64::from_ptr(start.add(offset / 8)) };
+        let head = control(offset_of!(abi::perf_event_mmap_page, data_head));
+        let tail = control(offset_of!(abi::perf_event_mmap_page, data_tail));
+        let words = |from: usize, count: usize| {
+            assert!(from + count <= n_words);
+            // SAFETY: The words are in the mapping, as just checked. Callers ask only for those
+            // between tail and head, and are done with them before they move the tail.
+            unsafe { std::slice::from_raw_parts(start.add(self.first_word + from), count) }
+        };
+        let end = head.load(Ordering::Acquire);
+        let mut position = tail.load(Ordering::Relaxed);
+        while position < end {
+            let at = (position / 8) as usize % n_words;
+            let size = Header::of(words(at, 1)[0]).size;
+            if size < 8 || !size.is_multiple_of(8) || u64::from(size) > end - position {
+                tail.store(end, Ordering::Release);
+                return;
+            }
+            let count = usize::from(size / 8);
+            let mut record = words(at, count.min(n_words - at));
+            if record.len() < count {
+                self.joined.clear();
+                self.joined.extend_from_slice(record);
+                self.joined
+                    .extend_from_slice(words(0, count - record.len()));
+                record = &self.joined;
+            }
+            if !visit(record) {
+                return;
+            }
+            position += u64::from(size);
+            tail.store(position, Ordering::Release);
+        }
+    }
+}
+
+/// A record's first word.
+#[derive(Clone, Copy)]
+pub struct Header {
+    pub kind: u32,
+    pub misc: u32,
+    size: u16,
+}
+
+impl Header {
+    #[inline]
+    pub fn of(word: u64) -> Self {
+        let [a, b, c, d, e, f, g, h] = word.to_ne_bytes();
+        Self {
+            kind: u32::from_ne_bytes([a, b, c, d]),
+            misc: u16::from_ne_bytes([e, f]).into(),
+            size: u16::from_ne_bytes([g, h]),
+        }
+    }
+}
