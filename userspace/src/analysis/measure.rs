@@ -47,7 +47,7 @@ impl Measure {
     /// The measure of that name, or the default. `cycles` also finds `cycles:pp`.
     pub fn pick(info: &Info, name: Option<&str>) -> Result<Self> {
         let mut all = Self::all(info);
-        let bare = |measure: &Self| measure.name.split(':').next() == name;
+        let bare = |measure: &Self| measure.name.split([':', '/']).next() == name;
         let index = match name {
             None => (!all.is_empty()).then_some(0),
             Some(name) => (all.iter().position(|measure| &*measure.name == name))

@@ -114,11 +114,18 @@ impl InputArgs {
         }
     }
 
+    pub fn search(&self) -> Result<Search> {
+        self.names.search()
+    }
+
     /// Reads a profile with at least `detail`, and more if the filters need it.
     pub fn load(&self, path: &Path, detail: Detail) -> Result<Profile> {
         let detail = self.time.as_ref().map_or(detail, |_| Detail::Timeline);
-        let mut namer = Namer::new(self.names.search()?, false);
-        let mut profile = with_progress("Reading the profile", || formats::load(path, detail))?;
+        let search = self.search()?;
+        let mut profile = with_progress("Reading the profile", || {
+            formats::load(path, detail, &search)
+        })?;
+        let mut namer = Namer::new(search, false);
         with_progress("Reading names", || namer.improve(&mut profile));
         if !profile.info.incomplete.is_empty() {
             eprintln!("sysprof-rs: warning: {}", profile.info.incomplete);

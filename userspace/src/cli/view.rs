@@ -1,25 +1,67 @@
-//! `sysprof-rs view`: explores a profile in the terminal.
+//! `sysprof-rs view`: explores a profile in the terminal, or records one there.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Error, Result, ensure};
 
 use super::input::InputArgs;
+use crate::analysis::Filter;
+use crate::collect::{Backend, DEFAULT_RATE, Settings, Target};
 use crate::profile::Detail;
 use crate::view::{self, Screen};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A capture, perf.data, .syscap, sysprof 1.x XML or folded stacks; - for standard input
-    file: PathBuf,
+    /// A capture, perf.data, .syscap, sysprof 1.x XML or folded stacks; - for standard input.
+    /// With none, it records: every process, or the ids in -p or -t, and the events in -e
+    file: Option<PathBuf>,
+    /// With no file, where samples come from
+    #[arg(short, long, value_enum, default_value_t, conflicts_with = "file")]
+    backend: Backend,
+    /// With no file, samples a second on each CPU
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = DEFAULT_RATE, conflicts_with = "file")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    frequency: u32,
     #[command(flatten)]
     input: InputArgs,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
     Screen::check()?;
-    let profile = args.input.load(&args.file, Detail::Timeline)?;
-    view::show(profile, args.input.filter())?;
+    let mut filter = args.input.filter();
+    match &args.file {
+        Some(file) => view::show(args.input.load(file, Detail::Timeline)?, filter)?,
+        None => view::record(settings(&args, &mut filter)?, filter)?,
+    }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Takes out of the filter what says what to record.
+fn settings(args: &Args, filter: &mut Filter) -> Result<Settings> {
+    ensure!(filter.time.is_none(), "--time needs a file");
+    let ids = |list: &mut Vec<String>| {
+        let ids: Vec<u32> = list
+            .iter()
+            .map(|id| id.parse().ok())
+            .collect::<Option<_>>()?;
+        list.clear();
+        Some(ids).filter(|ids| !ids.is_empty())
+    };
+    let target = (ids(&mut filter.threads).map(Target::Threads))
+        .or_else(|| ids(&mut filter.processes).map(Target::Processes));
+    let settings = Settings::new(target.unwrap_or(Target::System));
+    let mut settings = settings.backend(args.backend).rate(args.frequency);
+    settings.search = args.input.search()?;
+    if let Some(events) = filter.event.take() {
+        let events = if events == "wall" {
+            "cpu,off-cpu"
+        } else {
+            &events
+        };
+        let events: Result<_, String> = events.split(',').map(str::parse).collect();
+        settings.events = events.map_err(Error::msg)?;
+        settings.events.dedup();
+    }
+    Ok(settings)
 }

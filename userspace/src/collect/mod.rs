@@ -22,6 +22,7 @@ use event_spec::Wanted;
 use module::ModuleSampler;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::time::{ClockId, clock_gettime};
+pub use opener::file_path;
 use perf::PerfSampler;
 use scope::Scope;
 pub use settings::{Backend, DEFAULT_RATE, Settings, Target};

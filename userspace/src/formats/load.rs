@@ -2,38 +2,65 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{classic, folded};
+use super::{classic, folded, perf_data, syscap};
 use crate::capture;
 use crate::profile::{Detail, Profile};
+use crate::symbols::Search;
 
 /// Enough of a file to recognise it.
 const HEAD_BYTES: u64 = 4096;
+const BUFFER_BYTES: usize = 1 << 16;
 
 /// UTF-16 is converted in memory, so it has a limit that other text does not.
 const MAX_UTF16_BYTES: u64 = 1 << 30;
 
 const KNOWN: &str = "a sysprof-rs capture, perf.data, .syscap, sysprof 1.x XML or folded stacks";
 
-/// Reads the profile at `path`, or from standard input for `-`.
-pub fn load(path: &Path, detail: Detail) -> Result<Profile> {
-    let read_path = || match path.to_str() {
-        Some("-") => read(io::stdin().lock(), detail),
-        _ => read(File::open(path)?, detail),
+/// Reads the profile at `path`, or from standard input for `-`. Its locations may lack names yet.
+pub fn load(path: &Path, detail: Detail, search: &Search) -> Result<Profile> {
+    let file = match path.to_str() {
+        Some("-") => io::stdin().as_fd().try_clone_to_owned().map(File::from),
+        _ => File::open(path),
     };
+    let read_path = || read(&file?, detail, search);
     read_path().with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn read(mut input: impl Read, detail: Detail) -> Result<Profile> {
+/// The file itself or, for a pipe, a temporary copy of all that comes out of it.
+fn seekable(file: &File, mut input: impl Read) -> Result<File> {
+    if file.metadata()?.is_file() {
+        return Ok(file.try_clone()?);
+    }
+    let mut copy = tempfile::tempfile().context("cannot make a temporary file; set TMPDIR")?;
+    io::copy(&mut input, &mut copy).context("cannot copy it to a temporary file; set TMPDIR")?;
+    Ok(copy)
+}
+
+fn read(file: &File, detail: Detail, search: &Search) -> Result<Profile> {
     let mut head = Vec::new();
-    input.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
-    let input = BufReader::with_capacity(1 << 16, Cursor::new(head.clone()).chain(input));
+    file.take(HEAD_BYTES).read_to_end(&mut head)?;
+    let input = BufReader::with_capacity(BUFFER_BYTES, Cursor::new(head.clone()).chain(file));
     match head[..] {
         [] => bail!("it is empty"),
         _ if head.starts_with(&capture::MAGIC[..head.len().min(8)]) => capture::read(input, detail),
+        _ if head.starts_with(perf_data::MAGIC) => match perf_data::is_stream(&head) {
+            true => perf_data::read_stream(input, detail, search),
+            false => perf_data::read_file(seekable(file, input)?, detail, search),
+        }
+        .context("as perf.data"),
+        _ if head.starts_with(perf_data::SWAPPED_MAGIC) => bail!(
+            "it is a perf.data of a big-endian machine, and only little-endian ones are read: \
+             fold the output of `perf script` instead"
+        ),
+        _ if head.starts_with(&syscap::MAGIC) => {
+            let input = BufReader::with_capacity(BUFFER_BYTES, seekable(file, input)?);
+            syscap::read(input, detail).context("as .syscap")
+        }
         [0xff, 0xfe, ..] => read_utf16(input, u16::from_le_bytes),
         [0xfe, 0xff, ..] => read_utf16(input, u16::from_be_bytes),
         [0x1f, 0x8b, ..] => bail!(

@@ -2,11 +2,13 @@
 
 mod classic;
 mod export;
+mod fields;
 mod firefox;
 pub mod folded;
 mod load;
 mod names;
 mod output;
+mod perf_data;
 mod pprof;
 mod quantum;
 pub mod svg;

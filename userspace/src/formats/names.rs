@@ -14,6 +14,9 @@ pub const MAX_DEPTH: usize = 16_384;
 /// The most nodes in an imported call tree, which bounds memory at a few gigabytes.
 pub const MAX_NODES: usize = 100_000_000;
 
+pub const NO_BUILD_IDS: &str =
+    "The recording lacks build ids, so names come from whatever files are now at its paths.";
+
 pub fn info(format: &str) -> Info {
     Info {
         backend: Name::new(format),
@@ -34,10 +37,15 @@ pub fn locate(builder: &mut Builder, text: &[u8], kind: FileKind, inlined: bool)
     {
         return builder.label(&name);
     }
-    let file = file_of_stand_in(&name);
+    let file = File::new(kind, file_of_stand_in(&name).unwrap_or_default());
+    locate_in(builder, name, file, inlined)
+}
+
+/// Like [`locate`], where the file that holds the code is known.
+pub fn locate_in(builder: &mut Builder, name: Name, file: File, inlined: bool) -> LocationId {
     let function = Function {
-        named: file.is_none(),
-        file: builder.file(File::new(kind, file.unwrap_or_default())),
+        named: file_of_stand_in(&name).is_none(),
+        file: builder.file(file),
         name,
     };
     builder.named_location(function, inlined)
@@ -50,7 +58,10 @@ fn file_of_stand_in(name: &str) -> Option<&str> {
         return Some("");
     }
     let with_offset = name.rsplit_once("+0x").filter(|(_, offset)| is_hex(offset));
-    (name.strip_prefix("In file ")).or(with_offset.map(|(file, _)| file))
+    (name
+        .strip_prefix("In file ")
+        .or(name.strip_prefix("In File ")))
+    .or(with_offset.map(|(file, _)| file))
 }
 
 pub fn push(builder: &mut Builder, parent: StackId, location: LocationId) -> Result<StackId> {

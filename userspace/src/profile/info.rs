@@ -9,7 +9,7 @@ use crate::name::Name;
 pub struct Info {
     /// `module` or `perf`, or the format that the profile was imported from.
     pub backend: Name,
-    /// `auto` or `fp`; empty for an import.
+    /// `auto` or `fp`; for an import empty, or `none` if it has no call stacks.
     pub unwind: Name,
     /// What was recorded: a command line, `pid 12`, `all processes`.
     pub target: Name,

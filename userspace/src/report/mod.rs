@@ -8,6 +8,8 @@ pub mod numbers;
 mod style;
 mod summary;
 mod table;
+#[cfg(test)]
+mod tests;
 mod tree;
 
 use std::io::{self, Write};

@@ -39,6 +39,9 @@ pub fn headline(selection: &Selection, calls: &Calls) -> String {
         line += &format!(", recorded over {}", duration(info.duration));
     }
     match &*info.backend {
+        backend @ ("module" | "perf") if info.duration == 0 => {
+            line + &format!(" ({backend} backend)")
+        }
         backend @ ("module" | "perf") => line + &format!(" by the {backend} backend"),
         format => line + &format!(" ({format})"),
     }
@@ -160,6 +163,9 @@ fn why_unnamed(file: &File) -> String {
             lower kernel.kptr_restrict"
             .into(),
         (FileKind::Label, _) => "end at an address that no known mapping holds".into(),
+        (FileKind::Kernel, Naming::Pending) => {
+            "end in kernel code that the profile has no name for".into()
+        }
         (FileKind::Kernel, _) => {
             "end in kernel code with no name: pass the kernel that ran with --vmlinux".into()
         }
@@ -193,6 +199,8 @@ fn why_cut(profile: &Profile, end: StackEnd, file: Option<&File>) -> Option<Stri
             file.map_or("unknown code".into(), |file| file.short_name().to_string())
         ),
         _ => match (&*profile.info.unwind, &*profile.info.backend) {
+            // A note says that no stacks were recorded.
+            ("none", _) => return None,
             ("fp", _) => "have a stack that stops short, as code without frame pointers does: \
                 record with --unwind auto"
                 .into(),

@@ -27,20 +27,20 @@ pub fn boot_id() -> Name {
     )
 }
 
+/// Where the running kernel has a symbol, unless it hides that. Only early ones are quick to find.
+pub fn kernel_address(name: &[u8]) -> Option<u64> {
+    let lines = BufReader::with_capacity(1 << 10, fs::File::open(KALLSYMS).ok()?).split(b'\n');
+    let address = |line: Vec<u8>| {
+        parse(&line)
+            .filter(|it| it.name == name)
+            .map(|it| it.address)
+    };
+    (lines.map_while(Result::ok).find_map(address)).filter(|&address| address != 0)
+}
+
 /// The running kernel's entry for a profile. Its stamp starts with the address of `_stext`.
 pub fn running_kernel() -> File {
-    let mut anchor = 0;
-    if let Ok(file) = fs::File::open(KALLSYMS) {
-        let lines = BufReader::with_capacity(1 << 10, file)
-            .split(b'\n')
-            .map_while(Result::ok);
-        let mut addresses = lines.filter_map(|line| {
-            parse(&line)
-                .filter(|it| it.name == ANCHOR)
-                .map(|it| it.address)
-        });
-        anchor = addresses.next().unwrap_or(0);
-    }
+    let anchor = kernel_address(ANCHOR).unwrap_or(0);
     let notes = fs::read("/sys/kernel/notes").unwrap_or_default();
     File {
         build_id: Elf::build_id_in_notes(&notes).unwrap_or_default(),

@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex};
 use rustc_hash::FxHashMap;
 
 use kernel::KernelNames;
-pub use kernel::{boot_id, running_kernel};
+pub use kernel::{Kallsyms, boot_id, kernel_address, running_kernel};
 use program::ProgramNames;
 
 use crate::address::FileOffset;

@@ -53,7 +53,10 @@ pub const HELP: [(&str, &str); 16] = [
     ("a", "all of the time again"),
     ("e", "next event"),
     ("i", "about this profile, and how far to trust it"),
-    ("w", "save: .svg .pprof .json .syscap .xml .folded"),
+    (
+        "w",
+        "save, as .sysprof .svg .pprof .json .syscap .xml .folded",
+    ),
     ("r", "with no file: start or stop recording"),
     ("x", "with no file: reset, dropping the samples"),
     ("q", "quit"),

@@ -4,6 +4,7 @@ mod app;
 mod flame;
 mod keys;
 mod list;
+mod live;
 mod outline;
 mod paint;
 mod panes;
@@ -14,34 +15,31 @@ mod terminal;
 mod tests;
 mod window;
 
-use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::analysis::Filter;
 use crate::formats::{self, Format};
 use crate::name::Name;
 use crate::profile::Profile;
-use crate::report::Style;
+use crate::record::Output;
 use app::{App, Request};
+pub use live::record;
 pub use terminal::Screen;
 use window::Setting;
 
 /// Shows a profile until the user quits.
 pub fn show(profile: Profile, filter: Filter) -> Result<()> {
     let mut app = App::new(profile, filter)?;
-    let setting = Setting {
-        colour: Style::of(&io::stdout()).has_colour(),
-        ..Setting::default()
-    };
+    let setting = Setting::of_terminal();
     let mut screen = Screen::open()?;
     loop {
         screen.draw(|frame| window::draw(&mut app, &setting, frame))?;
         match next_request(&mut screen, &mut app, Duration::from_secs(3600))? {
             Some(Request::Quit) => return Ok(()),
-            Some(Request::Save(path)) => app.message = Some(outcome(export(&app, &path))),
+            Some(Request::Save(path)) => app.message = Some(save(&app, &path)),
             Some(Request::StartOrStop | Request::Reset) => {
                 app.message = Some("To record, run `sysprof-rs view` with no file.".into());
             }
@@ -64,16 +62,19 @@ fn next_request(
     Ok(None)
 }
 
-/// Writes what is shown, in the format that the name asks for.
-fn export(app: &App, path: &Path) -> Result<String> {
-    let format = Format::of_path(path)
-        .context("end the name in .svg, .pprof, .json, .syscap, .xml or .folded")?;
-    let remark = formats::export_selection(&app.selection()?, format, path)?;
-    let remark = remark.map_or(String::new(), |remark| format!("; {remark}"));
-    Ok(format!("Saved {}{remark}.", path.display()))
-}
-
-fn outcome(result: Result<String>) -> String {
-    let text = result.unwrap_or_else(|error| format!("Not saved: {error:#}"));
-    Name::new(text).to_string()
+/// Exports what is shown if the name asks for a format, and else writes all as a capture.
+/// Gives the line that tells how it went.
+fn save(app: &App, path: &Path) -> String {
+    let outcome = match Format::of_path(path) {
+        Some(format) => {
+            (app.selection()).and_then(|it| formats::export_selection(&it, format, path))
+        }
+        None => (Output::create(path)).and_then(|output| output.save(&app.profile).map(|()| None)),
+    };
+    let line = match outcome {
+        Ok(None) => format!("Saved {}.", path.display()),
+        Ok(Some(remark)) => format!("Saved {}; {remark}.", path.display()),
+        Err(error) => format!("Not saved: {error:#}"),
+    };
+    Name::new(line).to_string()
 }

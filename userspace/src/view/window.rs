@@ -33,6 +33,15 @@ pub struct Setting {
     pub notice: Vec<String>,
 }
 
+impl Setting {
+    pub fn of_terminal() -> Self {
+        Self {
+            colour: crate::report::Style::of(&std::io::stdout()).has_colour(),
+            ..Self::default()
+        }
+    }
+}
+
 pub fn draw(app: &mut App, setting: &Setting, frame: &mut Frame) {
     let area = frame.area();
     if area.width < LEAST_COLUMNS || area.height < LEAST_ROWS {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
+use crate::report::json;
 use crate::stacks::{self, COSTS, STACKS};
 use crate::support::{self, Scratch};
 
@@ -17,7 +18,7 @@ fn exported(name: &str) -> Scratch {
 }
 
 /// Each function with its self and total, as pprof prints them in `unit`.
-pub fn pprof_top(scratch: &Scratch, file: &str, unit: &str) -> Vec<(String, u64, u64)> {
+fn pprof_top(scratch: &Scratch, file: &str, unit: &str) -> Vec<(String, u64, u64)> {
     let mut pprof = scratch.command("go");
     pprof.args([
         "tool",
@@ -117,7 +118,7 @@ fn chromium_zooms_and_searches_the_flame_graph() {
 }
 
 /// The Firefox Profiler's own list of a file's functions, from its command line.
-pub fn firefox_functions(scratch: &Scratch, file: &str) -> Value {
+fn firefox_functions(scratch: &Scratch, file: &str) -> Value {
     let profiler = |arguments: &[&str]| {
         let mut command = scratch.command(tools().join("node_modules/.bin/profiler-cli"));
         command
@@ -142,6 +143,47 @@ fn the_firefox_profiler_sees_the_same_totals() {
             number("totalSamples"),
         )
     }));
+}
+
+#[test]
+fn waits_are_exported_as_time() {
+    let scratch = stacks::with_app();
+    scratch.run(&[
+        "record",
+        "-b",
+        "perf",
+        "-e",
+        "cpu,off-cpu",
+        "-o",
+        "in",
+        "--",
+        "./app",
+        "0.1",
+    ]);
+    let ours = json(&scratch, &["in", "--function", "nap"]);
+    assert_eq!(
+        (&ours["event"], &ours["unit"]),
+        (&"wall".into(), &"microseconds".into())
+    );
+    let napped = ours["functions"][0]["total"].as_u64().unwrap();
+    assert!(napped >= 190_000, "{ours:#}");
+    for name in ["out.pprof", "out.json", "out.svg"] {
+        scratch.run(&["export", "in", "-o", name]);
+    }
+
+    let rows = pprof_top(&scratch, "out.pprof", "us");
+    assert!(
+        rows.iter()
+            .any(|(name, _, total)| (&**name, *total) == ("nap", napped)),
+        "{rows:?}"
+    );
+    let listed = firefox_functions(&scratch, "out.json");
+    assert_eq!(listed["weightType"], "tracing-ms");
+    let mut rows = listed["functions"].as_array().unwrap().iter();
+    let milliseconds = rows.find(|row| row["name"] == "nap").unwrap()["totalSamples"].as_f64();
+    assert_eq!((milliseconds.unwrap() * 1e3).round() as u64, napped);
+    let graph = fs::read_to_string(scratch.path("out.svg")).unwrap();
+    assert!(graph.contains(&format!("nap ({},{:03} µs", napped / 1000, napped % 1000)));
 }
 
 #[test]

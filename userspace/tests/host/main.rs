@@ -6,6 +6,7 @@ mod support;
 mod abi_check;
 mod diff;
 mod export;
+mod import;
 mod report;
 mod stacks;
 mod view;

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::stacks::{self, STACKS};
 use crate::support::{self, Scratch};
 
-fn json(scratch: &Scratch, arguments: &[&str]) -> Value {
+pub fn json(scratch: &Scratch, arguments: &[&str]) -> Value {
     let text = scratch.run(&[&["report", "--format", "json"], arguments].concat());
     serde_json::from_str(&text).unwrap()
 }
@@ -62,6 +62,15 @@ fn filters_pick_their_samples() {
     }
     let nothing = scratch.run(&["report", "in.folded", "--process", "other"]);
     assert!(nothing.contains("No samples pass the filters."));
+}
+
+#[test]
+fn lines_come_with_their_source() {
+    let scratch = stacks::with_app();
+    scratch.run(&["record", "-b", "perf", "-o", "in", "--", "./app", "0.1"]);
+    let text = scratch.run(&["report", "in", "--format", "lines", "--function", "hot"]);
+    let is_it = |line: &str| line.contains("three_to_one.c:") && line.contains("void hot(void)");
+    assert!(text.lines().any(is_it), "{text}");
 }
 
 #[test]

@@ -1,8 +1,9 @@
-//! A small profile whose every figure is known, for the tests of the commands that read one.
+//! A small profile whose every figure is known, and a program to record, for the tests of
+//! the commands that read a profile.
 
 use std::fs;
 
-use crate::support::Scratch;
+use crate::support::{self, Scratch};
 
 /// 1,000 samples, as `report --format folded` writes them.
 pub const STACKS: &str = r#"app;main;load;parse;lex 200
@@ -39,6 +40,15 @@ pub const COSTS: [(&str, u64, u64); 15] = [
 pub fn scratch() -> Scratch {
     let scratch = Scratch::new();
     fs::write(scratch.path("in.folded"), STACKS.replace(r"\x1b", "\x1b")).unwrap();
+    scratch
+}
+
+/// A folder that holds `three_to_one.c`, built as `app`.
+pub fn with_app() -> Scratch {
+    let scratch = Scratch::new();
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/three_to_one.c");
+    let flags = ["-O1", "-g", "-fno-omit-frame-pointer", "-o", "app", source];
+    support::succeed(scratch.command("cc").args(flags));
     scratch
 }
 

@@ -5,6 +5,7 @@ use std::fs;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use crate::report::json;
 use crate::stacks;
 use crate::support::tmux::Terminal;
 
@@ -60,6 +61,33 @@ fn it_can_be_suspended_and_resumed() {
     assert!(terminal.is_restored());
     terminal.press(&["fg", "Enter"]);
     terminal.wait_for("Descendants");
+}
+
+#[test]
+fn with_no_file_it_starts_stops_resets_and_saves() {
+    let scratch = stacks::with_app();
+    let terminal = Terminal::run(&scratch, "./app 60 & $S view -b perf -p $!; kill $!");
+    let record_some = || {
+        while terminal.wait_for("Press r to stop").contains(" 0 samples") {}
+        terminal.press(&["r"]);
+        terminal.wait_for("Descendants");
+    };
+    record_some();
+    terminal.press(&["x"]);
+    terminal.wait_for("No samples. Press r");
+    terminal.press(&["r"]);
+    record_some();
+    terminal.press(&["w", "live.sysprof", "Enter"]);
+    let screen = terminal.wait_for("Saved live.sysprof");
+    terminal.press(&["q"]);
+    let saved = json(&scratch, &["live.sysprof"]);
+    assert_eq!(saved["functions"][0]["name"], "hot");
+    assert!(
+        screen
+            .replace(',', "")
+            .contains(&format!("{} samples of cpu", saved["samples"])),
+        "{screen}"
+    );
 }
 
 #[test]

@@ -7,8 +7,14 @@
 //!
 //! A sample's addresses are innermost first, with perf's markers where the context changes.
 
+mod embedded;
+mod frames;
+mod read;
+#[cfg(test)]
+mod tests;
 mod write;
 
+pub use read::read;
 pub use write::write;
 
 pub const MAGIC: [u8; 4] = [0x5e, 0x97, 0xca, 0xfd];
@@ -16,8 +22,11 @@ const HEADER_BYTES: usize = 256;
 const FRAME_HEADER_BYTES: usize = 24;
 
 const SAMPLE: u8 = 2;
+const MAP: u8 = 3;
 const PROCESS: u8 = 4;
+const FORK: u8 = 5;
 const JITMAP: u8 = 7;
+const LOG: u8 = 12;
 const FILE_CHUNK: u8 = 13;
 
 const KERNEL_CONTEXT: u64 = -128i64 as u64;
@@ -28,3 +37,27 @@ const JITMAP_MARK: u64 = 0xe000_0000_0000_0000;
 
 const KALLSYMS: &str = "/proc/kallsyms";
 const PATH_BYTES: usize = 256;
+
+/// ISO 8601, in UTC.
+fn date(seconds: u64) -> String {
+    let seconds = seconds.min(u32::MAX.into());
+    let (mut days, mut year, mut month) = (seconds / 86_400, 1970u64, 1);
+    loop {
+        let leap = year.is_multiple_of(4) && year != 2100;
+        let length = match month {
+            2 => 28 + u64::from(leap),
+            4 | 6 | 9 | 11 => 30,
+            _ => 31,
+        };
+        if days < length {
+            break;
+        }
+        days -= length;
+        (year, month) = (year + month / 12, month % 12 + 1);
+    }
+    let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
+    format!(
+        "{year}-{month:02}-{:02}T{hour:02}:{minute:02}:{second:02}Z",
+        days + 1
+    )
+}

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     FILE_CHUNK, FRAME_HEADER_BYTES, HEADER_BYTES, JITMAP, JITMAP_MARK, KALLSYMS, KERNEL_CONTEXT,
-    MAGIC, PATH_BYTES, PROCESS, SAMPLE, USER_CONTEXT,
+    LOG, MAGIC, PATH_BYTES, PROCESS, SAMPLE, USER_CONTEXT, date,
 };
 use crate::analysis::{Kind, Selection};
 use crate::formats::quantum::Quantum;
@@ -62,6 +62,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<Option<String
         false => profile.info.duration,
     };
     write_header(profile.info.started, duration, out)?;
+    write_loss(profile.info.losses.samples(), out)?;
     let addresses = write_names(selection, out)?;
     let mut named = FxHashMap::default();
     let mut written = 0;
@@ -114,28 +115,15 @@ fn write_header(started: u64, duration: u64, out: &mut dyn Write) -> io::Result<
     out.write_all(&header)
 }
 
-/// ISO 8601, in UTC.
-fn date(seconds: u64) -> String {
-    let seconds = seconds.min(u32::MAX.into());
-    let (mut days, mut year, mut month) = (seconds / 86_400, 1970u64, 1);
-    loop {
-        let leap = year.is_multiple_of(4) && year != 2100;
-        let length = match month {
-            2 => 28 + u64::from(leap),
-            4 | 6 | 9 | 11 => 30,
-            _ => 31,
-        };
-        if days < length {
-            break;
-        }
-        days -= length;
-        (year, month) = (year + month / 12, month % 12 + 1);
+/// In the words of Sysprof's own sampler.
+fn write_loss(lost: u64, out: &mut dyn Write) -> io::Result<()> {
+    const CRITICAL: u8 = 1 << 3;
+    if lost == 0 {
+        return Ok(());
     }
-    let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
-    format!(
-        "{year}-{month:02}-{:02}T{hour:02}:{minute:02}:{second:02}Z",
-        days + 1
-    )
+    let mut body = vec![CRITICAL, 0, 0, 0, 0, 0, 0, 0];
+    write!(body, "{:\0<32}Lost {lost} samples\0", "Sampler")?;
+    write_frame(LOG, NOWHERE, &body, out)
 }
 
 /// Writes every function's name, and gives the address that now stands for each.
@@ -212,13 +200,4 @@ fn write_frame(kind: u8, origin: Origin, body: &[u8], out: &mut dyn Write) -> io
     out.write_all(&header)?;
     out.write_all(body)?;
     out.write_all(&[0; 8][..padded - body.len()])
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn dates_are_those_of_the_calendar() {
-        assert_eq!(super::date(0), "1970-01-01T00:00:00Z");
-        assert_eq!(super::date(1_709_251_199), "2024-02-29T23:59:59Z");
-    }
 }

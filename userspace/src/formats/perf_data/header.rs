@@ -1,0 +1,303 @@
+//! What a `perf.data` says of itself: its events, and the "features" that describe the recording.
+//!
+//! ```text
+//! 0 magic   8 header size   16 size of an attribute   24 attributes   40 data   72 feature bits
+//! ```
+//!
+//! A section is an offset and a size. Each set feature bit has a section, listed after the data.
+//! A pipe has none of this: its attributes and features come as records.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, Result, ensure};
+use rustc_hash::FxHashMap;
+
+use crate::collect::perf_record::Layout;
+use crate::formats::fields::Fields;
+use crate::name::Name;
+use crate::profile::{EventKind, Info, Unit};
+use crate::sys::perf::abi;
+
+/// A sample's event is stored in a byte.
+const MAX_EVENTS: usize = 256;
+/// For all ids together, and for each feature that is read.
+const MAX_SECTION_BYTES: u64 = 64 << 20;
+const HEADER_BYTES: u64 = 104;
+
+const BUILD_ID: u64 = 2;
+const HOSTNAME: u64 = 3;
+const OSRELEASE: u64 = 4;
+const ARCH: u64 = 6;
+const NRCPUS: u64 = 7;
+const CMDLINE: u64 = 11;
+const EVENT_DESC: u64 = 12;
+const STAT: u64 = 19;
+const DIR_FORMAT: u64 = 24;
+const CLOCK_DATA: u64 = 29;
+
+const HARDWARE: u32 = 0;
+const SOFTWARE: u32 = 1;
+const DUMMY: u64 = 9;
+const FLAG_FREQUENCY: u64 = 1 << 10;
+const FLAG_SAMPLE_ID_ALL: u64 = 1 << 18;
+const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
+/// The default of `kernel.perf_event_max_stack`.
+const USUAL_MAX_STACK: usize = 127;
+
+/// The parts of a `perf_event_attr` that say what an event is and how its records are laid out.
+#[derive(Clone)]
+pub struct Attribute {
+    kind: u32,
+    config: u64,
+    period_or_rate: u64,
+    flags: u64,
+    pub layout: Layout,
+    name: Option<Name>,
+    /// Its place among the profile's events; none for an event that only carries side-band.
+    pub event: Option<u8>,
+}
+
+impl Attribute {
+    /// Older attributes are shorter, and what they lack is zero.
+    fn parse(bytes: &[u8]) -> Self {
+        let word = |at: usize| {
+            Fields(bytes.get(at..).unwrap_or_default())
+                .u64()
+                .unwrap_or(0)
+        };
+        Self {
+            kind: word(0) as u32,
+            config: word(8),
+            period_or_rate: word(16),
+            flags: word(40),
+            layout: Layout {
+                sample_type: word(24),
+                read_format: word(32),
+                branch_sample_type: word(72),
+                user_registers: word(80),
+                max_frames: match (word(104) >> 32) as u16 {
+                    0 => USUAL_MAX_STACK,
+                    most => most.into(),
+                },
+            },
+            name: None,
+            event: None,
+        }
+    }
+
+    /// Whether records other than samples end in the thread, time and id too.
+    pub fn has_sample_id_all(&self) -> bool {
+        self.flags & FLAG_SAMPLE_ID_ALL != 0
+    }
+
+    /// `cpu-clock` or `task-clock`, whose samples all weigh the same.
+    fn is_clock(&self) -> bool {
+        self.kind == SOFTWARE && self.config <= 1
+    }
+
+    /// What a sample weighs, given the period that it carries.
+    pub fn weight(&self, period: Option<u64>) -> u64 {
+        match self.flags & FLAG_FREQUENCY {
+            _ if self.is_clock() => 1,
+            0 => period.unwrap_or(self.period_or_rate.max(1)),
+            _ => period.unwrap_or(1),
+        }
+    }
+
+    fn describe(&self) -> EventKind {
+        let usual_name = || match (self.kind, self.config) {
+            (HARDWARE, 0) => Name::new("cycles"),
+            (HARDWARE, 1) => Name::new("instructions"),
+            (SOFTWARE, 0) => Name::new("cpu-clock"),
+            (SOFTWARE, 1) => Name::new("task-clock"),
+            (SOFTWARE, 2) => Name::new("page-faults"),
+            (kind, config) => Name::new(format!("{kind}/{config:#x}")),
+        };
+        let period = match self.flags & FLAG_FREQUENCY {
+            0 => self.period_or_rate,
+            _ => 1_000_000_000 / self.period_or_rate.max(1),
+        };
+        EventKind {
+            name: self.name.clone().unwrap_or_else(usual_name),
+            unit: if self.is_clock() {
+                Unit::Samples
+            } else {
+                Unit::Events
+            },
+            period_ns: self.is_clock().then_some(period),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Header {
+    pub attributes: Vec<Attribute>,
+    /// By the id in a record, the index of its attribute.
+    pub ids: FxHashMap<u64, usize>,
+    /// By path.
+    pub build_ids: FxHashMap<Vec<u8>, Vec<u8>>,
+    /// All but the events.
+    pub info: Info,
+}
+
+fn section(fields: &mut Fields) -> Option<Range<u64>> {
+    let start = fields.u64()?;
+    Some(start..start.checked_add(fields.u64()?)?)
+}
+
+fn read_section(file: &File, range: Range<u64>) -> Option<Vec<u8>> {
+    let size = range.end - range.start;
+    let fits = size <= MAX_SECTION_BYTES && range.end <= file.metadata().ok()?.len();
+    let mut bytes = fits.then(|| vec![0; size as usize])?;
+    file.read_exact_at(&mut bytes, range.start).ok()?;
+    Some(bytes)
+}
+
+/// A length, then that many bytes of text padded with zeros.
+fn string<'a>(fields: &mut Fields<'a>) -> Option<&'a [u8]> {
+    let length = fields.u32()?;
+    Some(Fields(fields.take(length.into())?).text())
+}
+
+impl Header {
+    /// Reads all but the data, and says where that is. It is empty if perf never finished the file.
+    pub fn read(file: &File) -> Result<(Self, Range<u64>)> {
+        let bytes = read_section(file, 0..HEADER_BYTES).context("it is cut off in its header")?;
+        let mut fields = Fields(&bytes[16..]);
+        let mut parse = || Some((fields.u64()?, section(&mut fields)?, section(&mut fields)?));
+        let (entry_bytes, attributes, data) = parse().context("its header is damaged")?;
+
+        let mut header = Self::default();
+        let table = read_section(file, attributes).filter(|_| entry_bytes > 16);
+        for entry in table
+            .context("its list of events is damaged")?
+            .chunks_exact(entry_bytes as usize)
+        {
+            let (attribute, ids) = entry.split_at(entry.len() - 16);
+            let ids = section(&mut Fields(ids)).and_then(|ids| read_section(file, ids));
+            header.add_attribute(attribute, &ids.context("its list of events is damaged")?)?;
+        }
+        let bits = Fields(&bytes[72..]).u64().filter(|_| !data.is_empty());
+        let features = (0..64).filter(|feature| bits.unwrap_or(0) >> feature & 1 == 1);
+        for (index, feature) in (0u64..).zip(features) {
+            let at = data.end.saturating_add(16 * index);
+            let entry = read_section(file, at..at.saturating_add(16)).unwrap_or_default();
+            let body = section(&mut Fields(&entry)).and_then(|body| read_section(file, body));
+            header.add_feature(feature, &body.unwrap_or_default())?;
+        }
+        Ok((header, data))
+    }
+
+    pub fn add_attribute(&mut self, bytes: &[u8], ids: &[u8]) -> Result<()> {
+        ensure!(
+            self.attributes.len() < MAX_EVENTS,
+            "it has more than the limit of {MAX_EVENTS} events"
+        );
+        ensure!(
+            (self.ids.len() * 8 + ids.len()) as u64 <= MAX_SECTION_BYTES,
+            "its events have too many ids"
+        );
+        let mut attribute = Attribute::parse(bytes);
+        let shown = self.attributes.iter().filter(|other| other.event.is_some());
+        let is_dummy = (attribute.kind, attribute.config) == (SOFTWARE, DUMMY);
+        attribute.event = (!is_dummy).then_some(shown.count() as u8);
+        let index = self.attributes.len();
+        self.ids.extend(Fields(ids).words().map(|id| (id, index)));
+        self.attributes.push(attribute);
+        Ok(())
+    }
+
+    pub fn add_feature(&mut self, feature: u64, body: &[u8]) -> Result<()> {
+        ensure!(
+            feature != STAT,
+            "it holds the counts of `perf stat record`, not samples"
+        );
+        ensure!(
+            feature != DIR_FORMAT,
+            "`perf record --threads` spread it over several files: join them with \
+             `perf inject -i FOLDER -o FILE`"
+        );
+        // A damaged feature costs only what it would have told.
+        self.parse_feature(feature, &mut Fields(body));
+        // Other machines give the numbers of x86's registers another meaning.
+        if !matches!(&*self.info.machine, "" | "x86_64" | "i386" | "i686")
+            && self.has_stack_copies()
+        {
+            let unwinding = u64::from(abi::PERF_SAMPLE_REGS_USER | abi::PERF_SAMPLE_STACK_USER);
+            (self.attributes.iter_mut()).for_each(|it| it.layout.sample_type &= !unwinding);
+            self.info.notes.push(Name::new(
+                "Its stack copies are not unwound: that is done for x86 alone.",
+            ));
+        }
+        Ok(())
+    }
+
+    fn parse_feature(&mut self, feature: u64, fields: &mut Fields) -> Option<()> {
+        match feature {
+            HOSTNAME => self.info.host = Name::new(string(fields)?),
+            OSRELEASE => self.info.kernel = Name::new(string(fields)?),
+            ARCH => self.info.machine = Name::new(string(fields)?),
+            NRCPUS => self.info.cpus = fields.skip(4)?.u32()?,
+            CLOCK_DATA => self.info.started = fields.skip(8)?.u64()? / 1_000_000_000,
+            CMDLINE => {
+                let words: Option<Vec<_>> = (0..fields.u32()?).map(|_| string(fields)).collect();
+                // The first word is perf's own path.
+                let arguments = words?.get(1..)?.join(&b' ');
+                self.info.target = Name::new([b"perf ", &arguments[..]].concat());
+            }
+            BUILD_ID => loop {
+                let (misc, size) = (fields.skip(4)?.u16()?, fields.u16()?);
+                self.add_build_id(misc, fields.take(size.checked_sub(8)?.into())?);
+            },
+            EVENT_DESC => {
+                let (count, attribute_bytes) = (fields.u32()?, fields.u32()?);
+                for index in 0..count as usize {
+                    let ids = fields.skip(attribute_bytes.into())?.u32()?;
+                    self.attributes.get_mut(index)?.name = Some(Name::new(string(fields)?));
+                    fields.skip(8 * u64::from(ids))?;
+                }
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    /// Takes the body of a build-id record: a pid, 24 bytes for the id, and a path.
+    pub fn add_build_id(&mut self, misc: u16, body: &[u8]) -> Option<()> {
+        let mut fields = Fields(body);
+        let id = fields.skip(4)?.take(24)?;
+        let length = if misc & MISC_BUILD_ID_SIZE != 0 {
+            id[20].min(20)
+        } else {
+            20
+        };
+        self.build_ids
+            .insert(fields.text().into(), id[..length.into()].into());
+        Some(())
+    }
+
+    fn samples_have(&self, field: u32) -> bool {
+        (self.attributes.iter()).any(|it| it.layout.sample_type & u64::from(field) != 0)
+    }
+
+    pub fn has_chains(&self) -> bool {
+        self.samples_have(abi::PERF_SAMPLE_CALLCHAIN)
+    }
+
+    pub fn has_stack_copies(&self) -> bool {
+        self.samples_have(abi::PERF_SAMPLE_STACK_USER)
+    }
+
+    /// Whether perf could ask the kernel how many records were lost in all.
+    pub fn sums_losses(&self) -> bool {
+        (self.attributes.iter())
+            .any(|it| it.layout.read_format & u64::from(abi::PERF_FORMAT_LOST) != 0)
+    }
+
+    pub fn events(&self) -> Vec<EventKind> {
+        let shown = self.attributes.iter().filter(|it| it.event.is_some());
+        shown.map(Attribute::describe).collect()
+    }
+}

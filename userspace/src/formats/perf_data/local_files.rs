@@ -1,0 +1,153 @@
+//! Finds, on this machine, the code that a recording speaks of: programs, JIT maps and the kernel.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use rustc_hash::FxHashMap;
+
+use super::header::Header;
+use crate::collect::file_path;
+use crate::collect::perf_record::MapLine;
+use crate::event::{Backing, Mapping};
+use crate::image::{Contents, Image, JitMap, VDSO, open_plain};
+use crate::profile::{FileKind, Info, Naming, Profile};
+use crate::symbols;
+
+/// The kernel's "path". In its mapping, the name of the symbol that places it follows.
+const KALLSYMS: &[u8] = b"[kernel.kallsyms]";
+
+#[derive(Default)]
+pub struct LocalFiles {
+    /// By path and build id.
+    images: FxHashMap<(PathBuf, Vec<u8>), Weak<Image>>,
+    jit_maps: FxHashMap<u32, Arc<JitMap>>,
+    kernel: Option<MapLine>,
+    pub has_build_ids: bool,
+}
+
+/// Whether the host's name and the kernel's release are this machine's, as far as they are given.
+fn is_this_machine(info: &Info) -> bool {
+    let agrees = |theirs: &str, ours: &std::ffi::OsStr| theirs.is_empty() || ours == theirs;
+    nix::sys::utsname::uname()
+        .is_ok_and(|it| agrees(&info.host, it.nodename()) && agrees(&info.kernel, it.release()))
+}
+
+impl LocalFiles {
+    /// Nothing for the mappings of data and of the kernel, which no process's frames are in.
+    pub fn mapping(&mut self, pid: u32, line: MapLine, header: &Header) -> Option<Mapping> {
+        if line.path.starts_with(KALLSYMS) {
+            self.kernel = Some(line);
+            return None;
+        }
+        if !line.is_code || pid == u32::MAX {
+            return None;
+        }
+        let is_vdso = line.path == VDSO.as_bytes();
+        let path = file_path(&line).filter(|_| !line.path.starts_with(b"/memfd:"));
+        let backing = match path.or(is_vdso.then_some(Path::new(VDSO))) {
+            Some(path) => Backing::Image(self.image(path, &line, header)),
+            None => {
+                let new = || Arc::new(JitMap::recorded(pid, header.info.started));
+                Backing::Generated(self.jit_maps.entry(pid).or_insert_with(new).clone())
+            }
+        };
+        Some(Mapping {
+            range: line.start..line.end,
+            offset: line.offset,
+            backing,
+        })
+    }
+
+    fn image(&mut self, path: &Path, line: &MapLine, header: &Header) -> Arc<Image> {
+        let listed = header
+            .build_ids
+            .get(&line.path)
+            .filter(|_| line.build_id.is_empty());
+        let build_id = listed.unwrap_or(&line.build_id).clone();
+        self.has_build_ids |= !build_id.is_empty();
+        let known = self
+            .images
+            .entry((path.into(), build_id.clone()))
+            .or_default();
+        known.upgrade().unwrap_or_else(|| {
+            let image = Arc::new(find(path, build_id, line, &header.info));
+            *known = Arc::downgrade(&image);
+            image
+        })
+    }
+
+    /// Lets the running kernel name the profile's kernel frames, if it is the one that was recorded.
+    pub fn place_kernel(&self, header: &Header, profile: &mut Profile) {
+        let is_kernel = |file: &crate::profile::File| file.kind == FileKind::Kernel;
+        let (Some(id), Some(line)) = (profile.files.iter().position(is_kernel), &self.kernel)
+        else {
+            return;
+        };
+        // The offset is the symbol's address, or 0 where the kernel hid that.
+        let (symbol, then) = (&line.path[KALLSYMS.len()..], line.offset);
+        let file = &mut profile.files[id];
+        file.build_id = header
+            .build_ids
+            .get(KALLSYMS)
+            .unwrap_or(&line.build_id)
+            .clone();
+        file.stamp.0 = then;
+        let running = symbols::running_kernel();
+        let is_running = match file.build_id.is_empty() || running.build_id.is_empty() {
+            true => is_this_machine(&header.info),
+            false => file.build_id.starts_with(&running.build_id),
+        };
+        let now = is_running
+            .then(|| symbols::kernel_address(symbol))
+            .flatten();
+        let Some(now) = now.filter(|_| then != 0) else {
+            return;
+        };
+        file.stamp = running.stamp;
+        profile.info.boot_id = symbols::boot_id();
+        if now != then {
+            // Another boot put the kernel elsewhere, and its modules who knows where.
+            let in_kernel = profile
+                .locations
+                .iter_mut()
+                .filter(|it| it.file as usize == id);
+            for location in in_kernel {
+                let is_core = (line.start..line.end).contains(&location.offset);
+                let moved = location.offset.wrapping_sub(then).wrapping_add(now);
+                location.offset = if is_core { moved } else { 0 };
+            }
+        }
+    }
+}
+
+fn find(path: &Path, build_id: Vec<u8>, line: &MapLine, info: &Info) -> Image {
+    let cached = in_perf_cache(&build_id);
+    let is_unchecked = build_id.is_empty() && !is_this_machine(info);
+    let image = Image::recorded(path.into(), build_id.clone(), (0, 0));
+    if is_unchecked && image.elf().is_ok() && !has_segment(&image, line) {
+        return Image::held(path.into(), Err(Naming::Changed));
+    }
+    let copy = cached
+        .filter(|_| image.elf().is_err())
+        .and_then(|copy| open_plain(copy).ok());
+    let copy = copy.map(|file| Image::held(path.into(), Ok(Contents::from(file))));
+    copy.filter(|copy| copy.elf().is_ok_and(|elf| elf.has_build_id(&build_id)))
+        .unwrap_or(image)
+}
+
+/// perf keeps a copy of each file that was sampled, which outlasts a rebuild.
+fn in_perf_cache(build_id: &[u8]) -> Option<PathBuf> {
+    let (first, rest) = build_id.split_first()?;
+    let rest: String = rest.iter().map(|byte| format!("{byte:02x}")).collect();
+    let path = std::env::home_dir()?.join(format!(".debug/.build-id/{first:02x}/{rest}/elf"));
+    path.exists().then_some(path)
+}
+
+/// With no build id to go by, the same layout is what tells of the same file.
+fn has_segment(image: &Image, line: &MapLine) -> bool {
+    let pages = |bytes: Range<u64>| bytes.start / 4096..bytes.end.div_ceil(4096);
+    let mapped = pages(line.offset..line.offset.saturating_add(line.end - line.start));
+    let mut segments = image.elf().into_iter().flat_map(|elf| &elf.segments);
+    segments.any(|it| pages(it.offset..it.offset.saturating_add(it.size)) == mapped)
+}

@@ -1,0 +1,67 @@
+//! perf's own recordings, as a file or as the stream of `perf record -o -`.
+//!
+//! The records are the kernel's, so they are decoded and interpreted as the perf backend's are.
+
+mod header;
+mod local_files;
+mod records;
+mod replay;
+#[cfg(test)]
+mod tests;
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+
+use anyhow::{Result, ensure};
+
+use crate::name::Name;
+use crate::profile::{Detail, Profile};
+use crate::symbols::Search;
+use header::Header;
+use records::End;
+use replay::Replay;
+
+pub const MAGIC: &[u8; 8] = b"PERFILE2";
+/// The magic of a big-endian machine.
+pub const SWAPPED_MAGIC: &[u8; 8] = b"2ELIFREP";
+const STREAM_HEADER_BYTES: u64 = 16;
+
+/// Whether what starts so is a stream, which can be read without seeking.
+pub fn is_stream(head: &[u8]) -> bool {
+    head.get(8..16) == Some(&STREAM_HEADER_BYTES.to_le_bytes())
+}
+
+pub fn read_stream(mut input: impl Read, detail: Detail, search: &Search) -> Result<Profile> {
+    input.read_exact(&mut [0; STREAM_HEADER_BYTES as usize])?;
+    read_data(Replay::new(Header::default(), detail, search), input, true)
+}
+
+pub fn read_file(mut file: File, detail: Detail, search: &Search) -> Result<Profile> {
+    let (header, data) = Header::read(&file)?;
+    let length = file.metadata()?.len();
+    ensure!(data.start <= length, "it is cut off before its data");
+    file.seek(SeekFrom::Start(data.start))?;
+    // perf fills in the size of the data only as it exits.
+    let size = if data.is_empty() {
+        u64::MAX
+    } else {
+        data.end - data.start
+    };
+    let is_finished = !data.is_empty() && data.end <= length;
+    read_data(
+        Replay::new(header, detail, search),
+        file.take(size),
+        is_finished,
+    )
+}
+
+fn read_data(mut replay: Replay, data: impl Read, is_finished: bool) -> Result<Profile> {
+    let end = records::for_each(data, |record| replay.take(record))?;
+    let mut profile = replay.finish()?;
+    if end == End::Early || !is_finished {
+        profile.info.incomplete = Name::new(
+            "The recording is cut short or damaged, as when perf is killed: this is what comes before.",
+        );
+    }
+    Ok(profile)
+}

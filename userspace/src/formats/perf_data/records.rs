@@ -1,0 +1,170 @@
+//! Splits the data of a `perf.data` into records, and unpacks those that are compressed.
+//!
+//! ```text
+//! record   0 type   4 misc   6 size   8 body
+//! ```
+//!
+//! Compressed records together form one zstd stream of records, cut without regard to their ends.
+
+use std::io::{self, Read};
+
+use anyhow::{Context, Result, ensure};
+use zstd::stream::raw::{DParameter, Decoder, InBuffer, Operation, OutBuffer};
+
+use crate::formats::fields::Fields;
+
+const TRACING_DATA: u32 = 66;
+const AUXTRACE: u32 = 71;
+const COMPRESSED: u32 = 81;
+const COMPRESSED2: u32 = 83;
+
+/// More than the largest record, and little enough to stay in the cache.
+const CHUNK_BYTES: usize = 256 << 10;
+/// Copies of idle stacks, 64 kB each and all alike, shrink to a few thousandths.
+const MAX_RATIO: u64 = 10_000;
+/// perf's highest level needs a window of 128 MiB.
+const MAX_WINDOW_LOG: u32 = 27;
+
+#[derive(Clone, Copy)]
+pub struct Record<'a> {
+    pub kind: u32,
+    pub misc: u16,
+    pub body: &'a [u8],
+}
+
+/// How the data ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Clean,
+    /// Inside a record, or at one that has no valid size.
+    Early,
+}
+
+enum Next<'a> {
+    Whole(Record<'a>),
+    Partial,
+    Invalid,
+}
+
+fn next<'a>(bytes: &mut &'a [u8]) -> Next<'a> {
+    let mut fields = Fields(bytes);
+    let (Some(kind), Some(misc), Some(size)) = (fields.u32(), fields.u16(), fields.u16()) else {
+        return Next::Partial;
+    };
+    let Some(body_bytes) = size.checked_sub(8) else {
+        return Next::Invalid;
+    };
+    let Some(body) = fields.take(body_bytes.into()) else {
+        return Next::Partial;
+    };
+    *bytes = fields.0;
+    Next::Whole(Record { kind, misc, body })
+}
+
+/// Shows `visit` every record, in the order of the file.
+pub fn for_each(mut input: impl Read, mut visit: impl FnMut(Record) -> Result<()>) -> Result<End> {
+    let mut unpacker = Unpacker::new()?;
+    let mut buffer = Vec::with_capacity(2 * CHUNK_BYTES);
+    while input
+        .by_ref()
+        .take(CHUNK_BYTES as u64)
+        .read_to_end(&mut buffer)?
+        > 0
+    {
+        let mut rest = &buffer[..];
+        loop {
+            let record = match next(&mut rest) {
+                Next::Whole(record) => record,
+                Next::Partial => break,
+                Next::Invalid => return Ok(End::Early),
+            };
+            let mut fields = Fields(record.body);
+            match record.kind {
+                COMPRESSED => unpacker.unpack(record.body, &mut visit)?,
+                COMPRESSED2 => {
+                    let packed = fields.u64().and_then(|size| fields.take(size));
+                    unpacker.unpack(
+                        packed.context("a compressed record is damaged")?,
+                        &mut visit,
+                    )?;
+                }
+                // These two are followed by bytes that their size leaves out.
+                TRACING_DATA => skip(fields.u32().map(u64::from), &mut rest, &mut input)?,
+                AUXTRACE => skip(fields.u64(), &mut rest, &mut input)?,
+                _ => visit(record)?,
+            }
+        }
+        buffer.drain(..buffer.len() - rest.len());
+    }
+    match buffer.is_empty() && unpacker.buffer.is_empty() {
+        true => Ok(End::Clean),
+        false => Ok(End::Early),
+    }
+}
+
+fn skip(count: Option<u64>, buffered: &mut &[u8], input: impl Read) -> io::Result<()> {
+    io::copy(
+        &mut buffered.chain(input).take(count.unwrap_or(0)),
+        &mut io::sink(),
+    )
+    .map(drop)
+}
+
+struct Unpacker {
+    decoder: Decoder<'static>,
+    /// Unpacked bytes that do not yet make a record.
+    buffer: Vec<u8>,
+    /// How many more bytes may come out, given how many went in.
+    allowance: u64,
+}
+
+impl Unpacker {
+    fn new() -> Result<Self> {
+        let mut decoder = Decoder::new()?;
+        decoder.set_parameter(DParameter::WindowLogMax(MAX_WINDOW_LOG))?;
+        Ok(Self {
+            decoder,
+            buffer: Vec::new(),
+            allowance: 0,
+        })
+    }
+
+    fn unpack(
+        &mut self,
+        packed: &[u8],
+        visit: &mut impl FnMut(Record) -> Result<()>,
+    ) -> Result<()> {
+        const DAMAGED: &str = "its compressed data is damaged";
+        self.allowance = self
+            .allowance
+            .saturating_add(packed.len() as u64 * MAX_RATIO);
+        let mut input = InBuffer::around(packed);
+        loop {
+            self.buffer.reserve(CHUNK_BYTES);
+            let before = self.buffer.len();
+            let mut output = OutBuffer::around_pos(&mut self.buffer, before);
+            self.decoder.run(&mut input, &mut output).context(DAMAGED)?;
+            let is_drained = input.pos() == packed.len() && output.pos() < output.capacity();
+            let allowance = self
+                .allowance
+                .checked_sub((self.buffer.len() - before) as u64);
+            self.allowance = allowance.with_context(|| {
+                format!("it unpacks to more than the limit of {MAX_RATIO} times its size")
+            })?;
+            let mut rest = &self.buffer[..];
+            loop {
+                match next(&mut rest) {
+                    Next::Whole(record) => visit(record)?,
+                    other => {
+                        ensure!(matches!(other, Next::Partial), DAMAGED);
+                        break;
+                    }
+                }
+            }
+            self.buffer.drain(..self.buffer.len() - rest.len());
+            if is_drained {
+                return Ok(());
+            }
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! Feeds a recording's records to the interpreter, in order of time.
+//!
+//! perf empties one CPU's ring after another, and marks the end of each such round. Whatever is
+//! no later than the last record of one round has been written by the end of the next.
+
+use anyhow::{Context, Result, ensure};
+
+use super::header::{Attribute, Header};
+use super::local_files::LocalFiles;
+use super::records::Record;
+use crate::collect::perf_record::{Dated, Layout, Notice};
+use crate::event::{Batch, Cause, What};
+use crate::formats::fields::Fields;
+use crate::formats::names::{MAX_NODES, NO_BUILD_IDS};
+use crate::interpret::Interpreter;
+use crate::name::Name;
+use crate::profile::{Detail, File, FileKind, Info, KERNEL, Losses, Profile, Totals};
+use crate::symbols::{Namer, Search};
+use crate::sys::perf::abi;
+
+const FIRST_OF_PERF_ITSELF: u32 = 64;
+const HEADER_ATTR: u32 = 64;
+const HEADER_BUILD_ID: u32 = 67;
+const FINISHED_ROUND: u32 = 68;
+const HEADER_FEATURE: u32 = 80;
+/// On a count of samples that a BPF filter dropped on purpose.
+const MISC_FILTERED: u16 = 1 << 15;
+
+/// Old files have no rounds. When this much waits, its older half is taken to be complete.
+const MAX_WAITING_BYTES: usize = 256 << 20;
+/// Compressed samples can take less than a byte each, but not in memory.
+const MAX_SAMPLES: usize = 200_000_000;
+/// Files that no process maps any more stay open up to this number.
+const MOST_IDLE_FILES: usize = 256;
+
+pub struct Replay {
+    header: Header,
+    files: LocalFiles,
+    /// Made at the end of the first round, when the events of a stream are known.
+    interpreter: Option<Interpreter>,
+    namer: Namer,
+    totals: Option<Totals>,
+    waiting: Batch,
+    spare: Batch,
+    /// The record at hand, with its header.
+    words: Vec<u64>,
+    /// The latest time so far, and at the end of the last round.
+    latest: u64,
+    complete: u64,
+    /// The times of the first and the last sample.
+    span: Option<(u64, u64)>,
+    losses: Losses,
+    lost_samples: u64,
+}
+
+impl Replay {
+    pub fn new(header: Header, detail: Detail, search: &Search) -> Self {
+        crate::sys::child::raise_file_limit();
+        let mut waiting = Batch::default();
+        waiting.push(0, 0, 0, What::Rename(Name::new("swapper")));
+        Self {
+            header,
+            files: LocalFiles::default(),
+            interpreter: None,
+            namer: Namer::new(search.clone(), false),
+            totals: (detail == Detail::Totals).then(Totals::default),
+            waiting,
+            spare: Batch::default(),
+            words: Vec::new(),
+            latest: 0,
+            complete: 0,
+            span: None,
+            losses: Losses::default(),
+            lost_samples: 0,
+        }
+    }
+
+    fn note(&mut self, text: &str) {
+        let notes = &mut self.header.info.notes;
+        if !notes.iter().any(|note| &**note == text) {
+            notes.push(Name::new(text));
+        }
+    }
+
+    pub fn take(&mut self, Record { kind, misc, body }: Record) -> Result<()> {
+        let mut fields = Fields(body);
+        match kind {
+            ..FIRST_OF_PERF_ITSELF => {
+                self.words.clear();
+                self.words.push(u64::from(kind) | u64::from(misc) << 32);
+                self.words.extend(fields.words());
+                if self.decode(kind, misc).is_none() && kind == abi::PERF_RECORD_SAMPLE {
+                    self.note("Some of its samples are damaged, and were left out.");
+                }
+                if self.waiting.bytes() > MAX_WAITING_BYTES {
+                    let events = &mut self.waiting.events;
+                    events.sort_by_key(|event| event.time);
+                    let middle = events[events.len() / 2].time;
+                    self.feed(middle)?;
+                }
+            }
+            FINISHED_ROUND => {
+                let until = std::mem::replace(&mut self.complete, self.latest);
+                self.feed(until)?;
+            }
+            HEADER_ATTR => {
+                let size = fields.skip(4).and_then(Fields::u32);
+                let parts = size.and_then(|size| body.split_at_checked(size as usize));
+                let (attribute, ids) = parts.context("one of its events is damaged")?;
+                self.header.add_attribute(attribute, ids)?;
+            }
+            HEADER_FEATURE => self
+                .header
+                .add_feature(fields.u64().unwrap_or(0), fields.0)?,
+            HEADER_BUILD_ID => drop(self.header.add_build_id(misc, body)),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The attribute of the record at hand. All attributes have the id in the same place.
+    fn attribute(&self, is_sample: bool) -> Option<&Attribute> {
+        let first = self.header.attributes.first()?;
+        let count =
+            |fields: u32| (first.layout.sample_type & u64::from(fields)).count_ones() as usize;
+        let before = abi::PERF_SAMPLE_IP
+            | abi::PERF_SAMPLE_TID
+            | abi::PERF_SAMPLE_TIME
+            | abi::PERF_SAMPLE_ADDR;
+        let after = abi::PERF_SAMPLE_STREAM_ID | abi::PERF_SAMPLE_CPU;
+        let (from_start, from_end) = match count(abi::PERF_SAMPLE_IDENTIFIER) {
+            _ if self.header.attributes.len() == 1 => return Some(first),
+            0 if count(abi::PERF_SAMPLE_ID) == 0 => return Some(first),
+            0 => (count(before), count(after)),
+            _ => (0, 0),
+        };
+        let id = match is_sample {
+            true => self.words.get(1 + from_start),
+            false => self.words.iter().nth_back(from_end),
+        };
+        // What perf makes up for the processes that exist already has no id.
+        let index = id.and_then(|id| self.header.ids.get(id));
+        Some(index.map_or(first, |&index| &self.header.attributes[index]))
+    }
+
+    fn decode(&mut self, kind: u32, misc: u16) -> Option<()> {
+        if kind == abi::PERF_RECORD_LOST_SAMPLES && misc & MISC_FILTERED == 0 {
+            self.lost_samples = self.lost_samples.saturating_add(*self.words.get(1)?);
+        }
+        let attribute = self.attribute(kind == abi::PERF_RECORD_SAMPLE)?;
+        if kind == abi::PERF_RECORD_SAMPLE {
+            let (sample, event) = (attribute.layout.sample(&self.words)?, attribute.event?);
+            let cause = Cause::Count(attribute.weight(sample.period));
+            sample.add_to(&mut self.waiting, event, cause);
+            let (first, last) = self.span.unwrap_or((u64::MAX, 0));
+            self.span = Some((first.min(sample.time), last.max(sample.time)));
+            self.latest = self.latest.max(sample.time);
+            return Some(());
+        }
+        let Dated {
+            time,
+            pid,
+            tid,
+            notice,
+        } = match attribute.has_sample_id_all() {
+            true => attribute.layout.notice(&self.words)?,
+            false => Dated {
+                time: self.latest,
+                ..Layout::default().notice(&self.words)?
+            },
+        };
+        match notice {
+            Notice::Map(line) => {
+                let mapping = self.files.mapping(pid, line, &self.header)?;
+                self.waiting.push(time, pid, tid, What::Map(mapping));
+            }
+            Notice::Change(what) => self.waiting.push(time, pid, tid, what),
+            Notice::Lost(count) => self.losses.overrun = self.losses.overrun.saturating_add(count),
+            Notice::Throttled => self.losses.throttles += 1,
+        }
+        Some(())
+    }
+
+    /// Interprets the events up to `until`; the later ones go on waiting.
+    fn feed(&mut self, until: u64) -> Result<()> {
+        let (due, later) = (&mut self.waiting, &mut self.spare);
+        for mut event in due.events.extract_if(.., |event| event.time > until) {
+            if let What::Sample(sample) = &mut event.what {
+                let (kernel, user, stack) = sample.parts(&due.words);
+                sample.first_word = later.words.len();
+                [kernel, user, stack]
+                    .iter()
+                    .for_each(|part| later.words.extend_from_slice(part));
+            }
+            later.events.push(event);
+        }
+        let interpreter = self.interpreter.get_or_insert_with(|| {
+            let kernel = File::new(FileKind::Kernel, KERNEL);
+            Interpreter::new(Info::default(), 0, kernel, self.header.has_stack_copies())
+        });
+        interpreter.feed(due);
+        interpreter.close_files(&mut self.namer, MOST_IDLE_FILES);
+        std::mem::swap(due, later);
+
+        let profile = interpreter.profile();
+        if let Some(totals) = &mut self.totals {
+            profile
+                .samples
+                .drain(..)
+                .for_each(|sample| totals.add(&sample));
+        }
+        let samples = self
+            .totals
+            .as_ref()
+            .map_or(&profile.samples, |totals| &totals.samples);
+        ensure!(
+            samples.len() <= MAX_SAMPLES && profile.stacks.len() <= MAX_NODES,
+            "it has more than the limit of {MAX_SAMPLES} samples or {MAX_NODES} nodes in its call tree"
+        );
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<Profile> {
+        let events = self.header.events();
+        ensure!(
+            !events.is_empty(),
+            "it lists no event that could be sampled"
+        );
+        self.feed(u64::MAX)?;
+        if self.span.is_some() && !self.header.has_chains() {
+            self.header.info.unwind = Name::new("none");
+            self.note("The recording has no call stacks: give `perf record` -g, or use `sysprof-rs record`.");
+        }
+        if self.span.is_some() && !self.files.has_build_ids {
+            self.note(NO_BUILD_IDS);
+        }
+        // Since 6.1, perf ends a file with a sum of what the rings lost, counting that twice.
+        self.losses.overrun = match self.header.sums_losses() {
+            true => self.losses.overrun.max(self.lost_samples),
+            false => self.losses.overrun.saturating_add(self.lost_samples),
+        };
+        let (first, last) = self
+            .span
+            .map_or((0, 0), |(first, last)| (first / 1000, last / 1000));
+        let mut interpreter = self.interpreter.context("it holds no records")?;
+        let profile = interpreter.profile();
+        let earlier_notes = std::mem::take(&mut profile.info.notes);
+        profile.info = Info {
+            backend: Name::new("perf.data"),
+            events,
+            duration: if last == 0 { 0 } else { last - first + 1 },
+            losses: self.losses,
+            ..self.header.info.clone()
+        };
+        profile.info.notes.extend(earlier_notes);
+        match self.totals {
+            Some(totals) => profile.samples = totals.samples,
+            None => profile
+                .samples
+                .iter_mut()
+                .for_each(|sample| sample.time -= first),
+        }
+        self.files.place_kernel(&self.header, profile);
+        interpreter.name(&mut self.namer);
+        Ok(std::mem::take(interpreter.profile()))
+    }
+}

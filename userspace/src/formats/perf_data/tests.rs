@@ -1,0 +1,175 @@
+//! Small recordings put together by hand. The host tests read those of the real perf.
+
+use std::io::Write;
+
+use super::*;
+use crate::formats::testing::{as_folded, survives_mutation};
+use crate::sys::perf::abi;
+
+const SAMPLE_TYPE: u32 = abi::PERF_SAMPLE_IP
+    | abi::PERF_SAMPLE_TID
+    | abi::PERF_SAMPLE_TIME
+    | abi::PERF_SAMPLE_ID
+    | abi::PERF_SAMPLE_PERIOD
+    | abi::PERF_SAMPLE_CALLCHAIN;
+const WHO: u64 = 7 | 7 << 32;
+
+fn words(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+fn record(kind: u32, body: &[u8]) -> Vec<u8> {
+    let header = u64::from(kind) | 2 << 32 | (body.len() as u64 + 8) << 48;
+    [&words(&[header]), body].concat()
+}
+
+/// The hardware event of this number, with `sample_id_all`.
+fn attribute(config: u64) -> Vec<u8> {
+    words(&[64 << 32, config, 100, SAMPLE_TYPE.into(), 0, 1 << 18, 0, 0])
+}
+
+fn notice(kind: u32, time: u64, body: &[u64], text: &str) -> Vec<u8> {
+    let text = format!("{text:\0<16}");
+    record(
+        kind,
+        &[&words(body), text.as_bytes(), &words(&[WHO, time, 1])].concat(),
+    )
+}
+
+fn map(time: u64, path: &str) -> Vec<u8> {
+    notice(abi::PERF_RECORD_MMAP, time, &[WHO, 0x1000, 0x1000, 0], path)
+}
+
+fn sample(time: u64, id: u64, period: u64) -> Vec<u8> {
+    let body = [
+        0x1100,
+        WHO,
+        time,
+        id,
+        period,
+        3,
+        abi::PERF_CONTEXT_USER,
+        0x1100,
+        0x1201,
+    ];
+    record(abi::PERF_RECORD_SAMPLE, &words(&body))
+}
+
+/// The second mapping is written a round after the sample that it precedes.
+fn data() -> Vec<u8> {
+    [
+        notice(abi::PERF_RECORD_COMM, 0, &[WHO], "app"),
+        map(0, "/no/old"),
+        sample(1000, 1, 10),
+        sample(5000, 1, 30),
+        record(68, &[]),
+        map(3000, "/no/new"),
+        sample(4000, 2, 1),
+        notice(abi::PERF_RECORD_LOST, 6000, &[1, 5], ""),
+        record(68, &[]),
+    ]
+    .concat()
+}
+
+const STACKS: &str = "app;new+0x200;new+0x100 30\napp;old+0x200;old+0x100 10\n";
+
+fn stream(data: &[u8]) -> Vec<u8> {
+    let event = |config| record(64, &[attribute(config), words(&[config + 1])].concat());
+    [&MAGIC[..], &words(&[16]), &event(0), &event(1), data].concat()
+}
+
+/// With the host's name as its one feature.
+fn file(data: &[u8]) -> Vec<u8> {
+    let end = 280 + data.len() as u64;
+    let header = words(&[
+        104,
+        80,
+        120,
+        160,
+        280,
+        data.len() as u64,
+        0,
+        0,
+        1 << 3,
+        0,
+        0,
+        0,
+        1,
+        2,
+    ]);
+    let event = |config| [attribute(config), words(&[104 + 8 * config, 8])].concat();
+    let feature = [&words(&[end + 16, 8])[..], b"\x04\0\0\0box\0"].concat();
+    [&MAGIC[..], &header, &event(0), &event(1), data, &feature].concat()
+}
+
+/// Cut into records at places where none of its own ends.
+fn compressed(data: &[u8]) -> Vec<u8> {
+    let packed = zstd::encode_all(data, 1).unwrap();
+    let (first, second) = packed.split_at(packed.len() / 2);
+    let second = [&words(&[second.len() as u64]), second, &[0; 3]].concat();
+    [record(81, first), record(83, &second)].concat()
+}
+
+fn read(bytes: &[u8]) -> Result<Profile> {
+    if is_stream(bytes) {
+        return read_stream(bytes, Detail::Timeline, &Search::default());
+    }
+    let mut file = tempfile::tempfile()?;
+    file.write_all(bytes)?;
+    read_file(file, Detail::Timeline, &Search::default())
+}
+
+#[test]
+fn every_container_gives_the_same_profile() {
+    for bytes in [
+        file(&data()),
+        stream(&data()),
+        file(&compressed(&data())),
+        stream(&compressed(&data())),
+    ] {
+        let profile = read(&bytes).unwrap();
+        assert_eq!(as_folded(&profile), STACKS);
+        let samples: Vec<_> = profile
+            .samples
+            .iter()
+            .map(|it| (it.time, it.event))
+            .collect();
+        assert_eq!(samples, [(0, 0), (3, 1), (4, 0)]);
+        let events: Vec<_> = profile.info.events.iter().map(|it| &*it.name).collect();
+        assert_eq!(
+            (events, profile.info.losses.samples()),
+            (vec!["cycles", "instructions"], 5)
+        );
+        assert_eq!(
+            &*profile.info.host,
+            if is_stream(&bytes) { "" } else { "box" }
+        );
+    }
+}
+
+#[test]
+fn the_file_of_a_killed_perf_is_read_and_says_so() {
+    let mut bytes = file(&data());
+    bytes.truncate(280 + data().len() - 3);
+    bytes[48..56].fill(0);
+    let profile = read(&bytes).unwrap();
+    assert_eq!(as_folded(&profile), STACKS);
+    assert!(profile.info.incomplete.contains("cut short"));
+}
+
+#[test]
+fn what_unpacks_past_the_limit_is_refused() {
+    // The bytes 0x70 make records of an unknown kind, and pack to next to nothing.
+    let error = read(&stream(&compressed(&vec![0x70; 64 << 20]))).unwrap_err();
+    assert!(
+        error.to_string().contains("limit of 10000 times"),
+        "{error}"
+    );
+}
+
+#[test]
+fn a_mutated_recording_never_panics() {
+    for good in [file(&data()), stream(&data()), stream(&compressed(&data()))] {
+        survives_mutation(&good, read);
+    }
+}

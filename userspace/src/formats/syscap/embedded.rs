@@ -1,0 +1,125 @@
+//! The names that a `.syscap` carries: JIT names, `__symbols__` and the kernel's symbols.
+//!
+//! ```text
+//! __symbols__   records of (begin, end, pid, name, tag, 0), one of zeros, then the strings
+//! ```
+
+use std::io::{Cursor, Read};
+
+use anyhow::{Context, Result, ensure};
+use flate2::read::GzDecoder;
+use rustc_hash::FxHashMap;
+
+use super::{KALLSYMS, PATH_BYTES};
+use crate::formats::fields::Fields;
+use crate::name::{self, Name};
+use crate::symbols::Kallsyms;
+
+const SYMBOLS: &str = "__symbols__";
+/// For each embedded file that is used, packed or not. A kallsyms is about 15 MB.
+const MAX_FILE_BYTES: usize = 256 << 20;
+
+/// Gathers the pieces, which may come anywhere in the file.
+#[derive(Default)]
+pub struct Pieces {
+    generated: FxHashMap<u64, Name>,
+    files: FxHashMap<Vec<u8>, Vec<u8>>,
+}
+
+impl Pieces {
+    pub fn add_jit_names(&mut self, mut body: Fields) -> Option<()> {
+        for _ in 0..body.u32()? {
+            self.generated.insert(body.u64()?, Name::new(body.text()));
+        }
+        Some(())
+    }
+
+    pub fn add_chunk(&mut self, mut body: Fields) -> Result<()> {
+        let mut parse = || {
+            let length = body.skip(2)?.u16()?;
+            Some((
+                Fields(body.take(PATH_BYTES as u64)?).text(),
+                body.take(length.into())?,
+            ))
+        };
+        let Some((path, data)) = parse() else {
+            return Ok(());
+        };
+        let plain = path.strip_suffix(b".gz").unwrap_or(path);
+        if plain == SYMBOLS.as_bytes() || plain == KALLSYMS.as_bytes() {
+            let file = self.files.entry(path.into()).or_default();
+            file.extend_from_slice(data);
+            check_size(file)?;
+        }
+        Ok(())
+    }
+
+    fn file(&mut self, path: &str) -> Result<Vec<u8>> {
+        let Some(packed) = self.files.remove(format!("{path}.gz").as_bytes()) else {
+            return Ok(self.files.remove(path.as_bytes()).unwrap_or_default());
+        };
+        let mut bytes = Vec::new();
+        // A file that is cut short still has the names before the cut.
+        let _ =
+            (GzDecoder::new(&packed[..]).take(MAX_FILE_BYTES as u64 + 1)).read_to_end(&mut bytes);
+        check_size(&bytes).with_context(|| format!("in {path}.gz"))?;
+        Ok(bytes)
+    }
+
+    pub fn finish(mut self) -> Result<Embedded> {
+        let strings = self.file(SYMBOLS)?;
+        let record = |bytes| {
+            let mut fields = Fields(bytes);
+            let (begin, end) = (fields.u64()?, fields.u64()?);
+            let (pid, name) = (fields.u32()?, fields.u32()?);
+            ((begin, end, pid, name) != (0, 0, 0, 0)).then_some(((pid, begin), end, name))
+        };
+        let mut symbols: Vec<_> = strings.chunks_exact(32).map_while(record).collect();
+        symbols.sort_unstable();
+        let mut kallsyms = Kallsyms::new(Cursor::new(self.file(KALLSYMS)?));
+        // Has it read to its end in one go.
+        kallsyms.look_up(&[0, u64::MAX]);
+        Ok(Embedded {
+            generated: self.generated,
+            symbols,
+            strings,
+            kallsyms,
+        })
+    }
+}
+
+fn check_size(file: &[u8]) -> Result<()> {
+    ensure!(
+        file.len() <= MAX_FILE_BYTES,
+        "an embedded file is larger than the limit of {} MiB",
+        MAX_FILE_BYTES >> 20
+    );
+    Ok(())
+}
+
+pub struct Embedded {
+    generated: FxHashMap<u64, Name>,
+    /// A process and a first address, a last address, and where the name is in `strings`.
+    symbols: Vec<((u32, u64), u64, u32)>,
+    strings: Vec<u8>,
+    kallsyms: Kallsyms<Cursor<Vec<u8>>>,
+}
+
+impl Embedded {
+    /// The name that Sysprof gave an address when it recorded.
+    pub fn name(&self, pid: u32, address: u64) -> Option<Name> {
+        if let Some(name) = self.generated.get(&address) {
+            return Some(name.clone());
+        }
+        // Up to 3.46 a range includes its end, and later it does not; then the next one wins.
+        let after = (self.symbols).partition_point(|&(begin, ..)| begin <= (pid, address));
+        let ((owner, _), end, name) = self.symbols[after.checked_sub(1)?];
+        let text = self.strings.get(name as usize..)?;
+        let text = Fields(&text[..text.len().min(2 * name::MAX_BYTES)]).text();
+        (owner == pid && address <= end && name != 0).then(|| Name::new(text))
+    }
+
+    pub fn kernel_name(&mut self, address: u64) -> Option<Name> {
+        Some(self.kallsyms.look_up(&[address]).pop()??.0)
+    }
+}

@@ -1,0 +1,290 @@
+//! Reads a `.syscap` in two passes, because names and mappings may follow the samples that need them.
+//!
+//! An address gets the name that the file carries for it. Failing that, it becomes a place in the
+//! file that was mapped there, and is named later like any other.
+
+use std::io::{BufRead, Seek};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustc_hash::FxHashMap;
+
+use super::embedded::{Embedded, Pieces};
+use super::frames::{self, Frame};
+use super::{FILE_CHUNK, FORK, JITMAP, KERNEL_CONTEXT, LOG, MAP, PROCESS, SAMPLE, date};
+use crate::address::Address;
+use crate::event::{Backing, Mapping};
+use crate::formats::fields::Fields;
+use crate::formats::names;
+use crate::name::Name;
+use crate::profile::{
+    Builder, Detail, EMPTY_STACK, File, FileKind, KERNEL, LocationId, Profile, Sample, Thread,
+    Totals, UNKNOWN,
+};
+use crate::tracker::AddressSpace;
+
+/// perf's markers of context are the last few thousand addresses.
+const FIRST_CONTEXT: u64 = -4095i64 as u64;
+/// A process that only forked has no frames of its own; this many ancestors are asked.
+const MOST_ANCESTORS: usize = 64;
+
+#[derive(Default)]
+struct Process {
+    name: Option<Name>,
+    parent: Option<u32>,
+    space: AddressSpace,
+    known: FxHashMap<Spot, LocationId>,
+}
+
+/// An address on a stack.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Spot {
+    address: u64,
+    in_kernel: bool,
+    /// It is a return address.
+    is_caller: bool,
+}
+
+#[derive(Default)]
+struct Reader {
+    builder: Builder,
+    processes: FxHashMap<u32, Process>,
+    build_ids: FxHashMap<Arc<Path>, Vec<u8>>,
+    spots: Vec<Spot>,
+}
+
+pub fn read(mut input: impl BufRead + Seek, detail: Detail) -> Result<Profile> {
+    let header = frames::header(&mut input)?;
+    let mut reader = Reader {
+        builder: Builder::new(names::info("syscap")),
+        ..Reader::default()
+    };
+    let (mut pieces, mut mappings) = (Pieces::default(), Vec::new());
+    let flaw = frames::for_each(&mut input, |mut frame| {
+        match frame.kind {
+            JITMAP => drop(pieces.add_jit_names(frame.body)),
+            FILE_CHUNK => pieces.add_chunk(frame.body)?,
+            MAP => mappings.extend(reader.mapping(frame.body).map(|map| (frame.pid, map))),
+            PROCESS => {
+                let name = &mut reader.process(frame.pid).name;
+                name.get_or_insert(process_name(frame.body));
+            }
+            FORK => {
+                if let Some(child) = frame.body.u32() {
+                    reader.process(child).parent = Some(frame.pid);
+                }
+            }
+            LOG => {
+                let overrun = &mut reader.builder.profile.info.losses.overrun;
+                *overrun = overrun.saturating_add(lost_samples(frame.body).unwrap_or(0));
+            }
+            _ => {}
+        }
+        Ok(())
+    })?;
+    // Until the second pass comes to a mapping of an address, the first that will come holds.
+    for (pid, mapping) in mappings.into_iter().rev() {
+        reader.process(pid).space.map(mapping);
+    }
+
+    let mut embedded = pieces.finish()?;
+    let (mut totals, mut last) = (Totals::default(), 0);
+    frames::for_each(&mut input, |frame| {
+        match frame.kind {
+            PROCESS => reader.process(frame.pid).name = Some(process_name(frame.body)),
+            MAP => {
+                if let Some(mapping) = reader.mapping(frame.body) {
+                    let process = reader.process(frame.pid);
+                    process.space.map(mapping);
+                    process.known = FxHashMap::default();
+                }
+            }
+            SAMPLE => {
+                let time = frame.time.saturating_sub(header.start) / 1000;
+                last = last.max(time + 1);
+                match (reader.sample(frame, &mut embedded)?, detail) {
+                    (Some(sample), Detail::Totals) => totals.add(&sample),
+                    (Some(sample), Detail::Timeline) => {
+                        totals.samples.push(Sample { time, ..sample })
+                    }
+                    (None, _) => reader.note("Some of its samples are damaged, and were left out."),
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    })?;
+
+    let mut profile = reader.builder.profile;
+    if let Some(offset) = flaw {
+        profile.info.incomplete = Name::new(format!(
+            "The file is cut short or damaged at byte {offset}: this is what comes before."
+        ));
+    }
+    profile.samples = totals.samples;
+    profile.info.duration = last.max(header.end.saturating_sub(header.start) / 1000);
+    profile.info.started = seconds_of(&header.date);
+    Ok(profile)
+}
+
+impl Reader {
+    fn process(&mut self, pid: u32) -> &mut Process {
+        self.processes.entry(pid).or_default()
+    }
+
+    /// A process, its parent, and so on.
+    fn lineage(&self, pid: u32) -> impl Iterator<Item = &Process> {
+        let parent = |child: &&Process| self.processes.get(&child.parent?);
+        std::iter::successors(self.processes.get(&pid), parent).take(MOST_ANCESTORS)
+    }
+
+    fn note(&mut self, text: &str) {
+        let notes = &mut self.builder.profile.info.notes;
+        if !notes.iter().any(|note| &**note == text) {
+            notes.push(Name::new(text));
+        }
+    }
+
+    fn mapping(&mut self, mut body: Fields) -> Option<Mapping> {
+        let (range, offset) = (body.u64()?..body.u64()?, body.u64()?);
+        let path = body.skip(8)?.text();
+        let mut backing = Backing::Anonymous;
+        if path == b"[vdso]" || path.starts_with(b"/") && path != b"//anon" {
+            let path: Arc<Path> = File::new(FileKind::Program, path).path.into();
+            if let Some(id) = body.text().strip_prefix(b"@").and_then(from_hex) {
+                self.build_ids.insert(path.clone(), id);
+            }
+            backing = Backing::Data(path);
+        }
+        Some(Mapping {
+            range,
+            offset,
+            backing,
+        })
+    }
+
+    fn sample(&mut self, mut frame: Frame, embedded: &mut Embedded) -> Result<Option<Sample>> {
+        let (pid, body) = (frame.pid, &mut frame.body);
+        let mut parse = || {
+            let (count, tid) = (body.u16()?, body.skip(2)?.u32()?);
+            Some((tid, Fields(body.take(8 * u64::from(count))?)))
+        };
+        let Some((tid, addresses)) = parse() else {
+            return Ok(None);
+        };
+        let (mut in_kernel, mut is_caller) = (false, false);
+        for address in addresses.words() {
+            if address >= FIRST_CONTEXT {
+                (in_kernel, is_caller) = (address == KERNEL_CONTEXT, false);
+            } else {
+                self.spots.push(Spot {
+                    address,
+                    in_kernel,
+                    is_caller,
+                });
+                is_caller = true;
+            }
+        }
+        let mut stack = EMPTY_STACK;
+        while let Some(spot) = self.spots.pop() {
+            let location = match self.process(pid).known.get(&spot) {
+                Some(&location) => location,
+                None => {
+                    let location = self.locate(pid, spot, embedded);
+                    *self.process(pid).known.entry(spot).or_insert(location)
+                }
+            };
+            stack = names::push(&mut self.builder, stack, location)?;
+        }
+        let name = self.lineage(pid).find_map(|process| process.name.clone());
+        let process = name.unwrap_or_else(|| Name::new(format!("pid {pid}")));
+        let name = process.clone();
+        let thread = self.builder.thread(Thread {
+            pid,
+            tid,
+            process,
+            name,
+        });
+        Ok(Some(Sample {
+            cpu: frame.cpu.max(0) as u16,
+            ..Sample::new(thread, stack)
+        }))
+    }
+
+    fn locate(&mut self, pid: u32, spot: Spot, embedded: &mut Embedded) -> LocationId {
+        let instruction = match spot.is_caller {
+            true => Address::of_call(spot.address),
+            false => Address(spot.address),
+        };
+        let name = embedded.name(pid, spot.address);
+        if spot.in_kernel {
+            // Later versions list the kernel's names once, under pid 0.
+            let name = (name.or_else(|| embedded.name(0, spot.address)))
+                .or_else(|| embedded.kernel_name(instruction.0));
+            let kernel = File::new(FileKind::Kernel, KERNEL);
+            return names::locate_in(
+                &mut self.builder,
+                name.unwrap_or(Name::new(KERNEL)),
+                kernel,
+                false,
+            );
+        }
+        let mapped = self
+            .lineage(pid)
+            .find_map(|process| process.space.find(instruction));
+        let Some((Backing::Data(path), offset)) = mapped else {
+            let text = name.as_deref().unwrap_or(UNKNOWN);
+            return names::locate(&mut self.builder, text.as_bytes(), FileKind::Program, false);
+        };
+        let file = File {
+            path: path.to_path_buf(),
+            build_id: self.build_ids.get(path).cloned().unwrap_or_default(),
+            ..File::default()
+        };
+        match name {
+            Some(name) => names::locate_in(&mut self.builder, name, file, false),
+            None => {
+                if file.build_id.is_empty() {
+                    self.note(names::NO_BUILD_IDS);
+                }
+                let file = self.builder.file(file);
+                self.builder.location(file, offset.0)
+            }
+        }
+    }
+}
+
+/// Sysprof stores a command line where it has one, and else the name that the kernel has.
+fn process_name(mut body: Fields) -> Name {
+    let line = body.text();
+    if !line.starts_with(b"/") && !line.starts_with(b"./") {
+        return Name::new(line);
+    }
+    let program = line.split(|&byte| byte == b' ').next().unwrap_or(line);
+    File::new(FileKind::Program, program).short_name()
+}
+
+fn lost_samples(mut body: Fields) -> Option<u64> {
+    let message = str::from_utf8(body.skip(40)?.text()).ok()?;
+    message
+        .strip_prefix("Lost ")?
+        .strip_suffix(" samples")?
+        .parse()
+        .ok()
+}
+
+fn from_hex(text: &[u8]) -> Option<Vec<u8>> {
+    let byte = |pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok();
+    text.chunks(2).map(byte).collect()
+}
+
+/// The inverse of [`date`], whose texts sort as their times do.
+fn seconds_of(text: &str) -> u64 {
+    let with_bit = |seconds: u64, bit: u32| match *date(seconds | 1 << bit) <= *text {
+        true => seconds | 1 << bit,
+        false => seconds,
+    };
+    let seconds = (0..32).rev().fold(0, with_bit);
+    if date(seconds) == text { seconds } else { 0 }
+}

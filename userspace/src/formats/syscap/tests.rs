@@ -1,0 +1,154 @@
+//! Files put together as Sysprof's own recorders write them, and our own read back.
+
+use std::io::{Cursor, Write};
+
+use anyhow::Result;
+use flate2::write::GzEncoder;
+
+use super::*;
+use crate::analysis::{Filter, Selection};
+use crate::formats::folded;
+use crate::formats::testing::{as_folded, survives_mutation};
+use crate::profile::{Detail, Profile};
+use crate::symbols::Namer;
+
+fn named(bytes: &[u8]) -> Result<Profile> {
+    let mut profile = read(Cursor::new(bytes), Detail::Timeline)?;
+    Namer::default().improve(&mut profile);
+    Ok(profile)
+}
+
+fn words(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+fn frame(kind: u8, pid: u64, body: &[u8]) -> Vec<u8> {
+    let length = FRAME_HEADER_BYTES + (body.len() + 1).next_multiple_of(8);
+    let mut frame = [
+        &words(&[length as u64 | pid << 32, 5000, kind.into()]),
+        body,
+    ]
+    .concat();
+    frame.resize(length, 0);
+    frame
+}
+
+fn sample(pid: u64, addresses: &[u64]) -> Vec<u8> {
+    frame(
+        SAMPLE,
+        pid,
+        &words(&[&[addresses.len() as u64 | pid << 32], addresses].concat()),
+    )
+}
+
+fn map(pid: u64, path: &str) -> Vec<u8> {
+    frame(
+        MAP,
+        pid,
+        &[&words(&[0x1000, 0x2000, 0, 0]), path.as_bytes()].concat(),
+    )
+}
+
+fn chunk(path: &str, data: &[u8]) -> Vec<u8> {
+    let sizes = (1 | (data.len() as u32) << 16).to_le_bytes();
+    frame(
+        FILE_CHUNK,
+        0,
+        &[&sizes, format!("{path:\0<256}").as_bytes(), data].concat(),
+    )
+}
+
+fn gzip(data: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(data).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn file(frames: &[Vec<u8>]) -> Vec<u8> {
+    let mut header = [&MAGIC[..], &[1, 1, 0, 0], b"2024-02-29T23:59:59Z"].concat();
+    header.resize(HEADER_BYTES, 0);
+    [header, frames.concat()].concat()
+}
+
+fn recording() -> Vec<u8> {
+    let symbols = [
+        &words(&[0x1100, 0x1180, 7 | 64 << 32, 0, 0, 0, 0, 0])[..],
+        b"main\0",
+    ]
+    .concat();
+    let kallsyms = b"ffffffff81000000 T schedule\nffffffff81000100 T idle\n";
+    file(&[
+        sample(
+            7,
+            &[
+                KERNEL_CONTEXT,
+                0xffffffff81000100,
+                0xffffffff81000100,
+                USER_CONTEXT,
+                0x1180,
+            ],
+        ),
+        frame(PROCESS, 7, b"/usr/bin/app --flag"),
+        map(7, "/nowhere/first.so"),
+        frame(FORK, 7, &words(&[8])),
+        sample(8, &[USER_CONTEXT, 0x1500, 0x1601]),
+        map(7, "/nowhere/second.so"),
+        sample(7, &[USER_CONTEXT, 0x1500, 0x9000]),
+        chunk("__symbols__", &symbols),
+        chunk("/proc/kallsyms.gz", &gzip(kallsyms)),
+    ])
+}
+
+#[test]
+fn names_come_from_the_file_and_else_from_the_mapping_of_the_moment() {
+    let profile = named(&recording()).unwrap();
+    let stacks = "app;[unknown];second.so+0x500 1\n\
+                  app;first.so+0x600;first.so+0x500 1\n\
+                  app;main;schedule_[k];idle_[k] 1\n";
+    assert_eq!(as_folded(&profile), stacks);
+    assert_eq!(
+        (profile.info.started, profile.samples[0].time),
+        (1_709_251_199, 5)
+    );
+}
+
+#[test]
+fn what_is_written_reads_back_with_its_losses() {
+    let stacks = "main;a b;read_[k] 2\nmain;nap;[sleeping] 3\n";
+    let mut profile = folded::read(stacks.as_bytes()).unwrap();
+    profile.info.losses.overrun = 9;
+    let mut bytes = Vec::new();
+    write(
+        &Selection::new(&profile, &Filter::default()).unwrap(),
+        &mut bytes,
+    )
+    .unwrap();
+    let again = named(&bytes).unwrap();
+    assert_eq!(
+        (&*as_folded(&again), again.info.losses.samples()),
+        (stacks, 9)
+    );
+}
+
+#[test]
+fn a_cut_file_gives_what_comes_before_and_says_so() {
+    let bytes = file(&[sample(1, &[1]), sample(1, &[2])]);
+    let profile = named(&bytes[..bytes.len() - 1]).unwrap();
+    assert_eq!(profile.samples.len(), 1);
+    assert!(profile.info.incomplete.contains("cut short"));
+}
+
+#[test]
+fn an_embedded_file_that_unpacks_past_the_limit_is_refused() {
+    let packed = gzip(&vec![0; 257 << 20]);
+    let chunks: Vec<_> = packed
+        .chunks(60_000)
+        .map(|part| chunk("/proc/kallsyms.gz", part))
+        .collect();
+    assert!(format!("{:#}", named(&file(&chunks)).unwrap_err()).contains("limit of 256 MiB"));
+}
+
+#[test]
+fn a_mutated_file_never_panics() {
+    survives_mutation(&recording(), named);
+}
