@@ -5,6 +5,16 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 CACHE=${SYSPROF_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/sysprof-rs}
 export ROOT CACHE
 
+# shellcheck disable=SC2034 # for the scripts that include this one
+{
+    # The versions of Linux on which `make test-stock` runs the module, oldest first.
+    TESTED_SERIES=(7.2 7.3)
+    # Debian's packages for building the module, beside the kernel's headers.
+    MODULE_TOOLS=(make gcc libc6-dev rustc rust-src bindgen flex bison bc xz-utils kmod)
+    WITHOUT_MODULE=("Without the module, 'sysprof-rs record -b perf' does the same job."
+        "To try the module in a guest, run 'make demo' or 'scripts/vm -- COMMAND'.")
+}
+
 say() { printf '%s\n' "$*" >&2; }
 
 # die MESSAGE [REMEDY..]
@@ -54,8 +64,39 @@ digest() { sha256sum | cut -c 1-10; }
 
 # kernel_compiler CONFIG..: the C compiler for a kernel with this configuration, and for its modules.
 kernel_compiler() {
-    local version
-    grep -qx CONFIG_CC_IS_CLANG=y "$@" || { echo gcc && return; }
+    local version name
+    if ! grep -qx CONFIG_CC_IS_CLANG=y "$@"; then
+        name=$(sed -n 's/^CONFIG_CC_VERSION_TEXT="\([^ ]*\) .*/\1/p' "$@")
+        if command -v "$name" >/dev/null; then echo "$name"; else echo gcc; fi
+        return
+    fi
     version=$(sed -n 's/^CONFIG_CLANG_VERSION=\([0-9]*\)[0-9]\{4\}$/\1/p' "$@")
     if command -v "clang-${version:-19}" >/dev/null; then echo "clang-${version:-19}"; else echo clang; fi
+}
+
+# kernel_option KDIR NAME: the value of CONFIG_NAME.
+kernel_option() { sed -n "s/^CONFIG_$2=\"\?\([^\"]*\)\"\?$/\1/p" "$1/.config"; }
+
+# kernel_release KDIR: what `uname -r` says under that kernel.
+kernel_release() { sed -n 's/^#define UTS_RELEASE "\(.*\)"$/\1/p' "$1/include/generated/utsrelease.h"; }
+
+# kernel_series KDIR: such as 7.3.
+kernel_series() { kernel_release "$1" | grep -Eo '^[0-9]+\.[0-9]+'; }
+
+# warn_if_untested SERIES
+warn_if_untested() {
+    [[ " ${TESTED_SERIES[*]} " == *" $1 "* ]] ||
+        say "warning: the module is untested on Linux $1 (tested: ${TESTED_SERIES[*]}); going on"
+}
+
+# find_tool NAME VERSION-TEXT: the copy of a program whose --version says just that.
+find_tool() {
+    local path
+    while read -r path; do
+        if [[ $("$path" --version 2>/dev/null) == "$2" ]]; then echo "$path" && return; fi
+    done < <(
+        type -ap "$1"
+        printf '%s\n' "/usr/bin/$1"{,-[0-9]*} "${RUSTUP_HOME:-$HOME/.rustup}"/toolchains/*/bin/"$1"
+    )
+    return 1
 }

@@ -1,0 +1,74 @@
+# shellcheck shell=bash
+# Debian's unmodified kernels, installed with their headers and compilers in a Debian root in the cache.
+# Needs common.sh and debian.sh.
+
+STOCK_ROOT=$CACHE/debian-${KERNEL_SUITE%%-*}
+
+# in_root FOLDER USER:GROUP COMMAND..: runs in the checkout, which is at its own path in there too.
+in_root() {
+    # shellcheck disable=SC2016 # the inner shell expands these
+    as_root unshare --mount sh -ec '
+        root=$1 user=$2 checkout=$3
+        shift 3
+        mkdir -p "$root$checkout"
+        mount --rbind "$checkout" "$root$checkout"
+        mount --rbind /dev "$root/dev"
+        mount --rbind /proc "$root/proc"
+        exec chroot --userspec "$user" "$root" env -i -C "$checkout" PATH=/usr/sbin:/usr/bin \
+            HOME="/var/tmp/home-${user%:*}" DEBIAN_FRONTEND=noninteractive "$@"' sh "$1" "$2" "$ROOT" "${@:3}"
+}
+
+stock_apt() { in_root "$STOCK_ROOT" 0:0 apt-get -y --no-install-recommends -o Acquire::Retries=3 "$@"; }
+
+make_stock_root() (
+    set -e
+    mirror=$(debian_mirror)
+    as_root rm -rf --one-file-system "$STOCK_ROOT"
+    as_root debootstrap --variant=minbase "${KERNEL_SUITE%%-*}" "$STOCK_ROOT" "$mirror"
+    echo "deb $mirror $KERNEL_SUITE main" | as_root tee -a "$STOCK_ROOT/etc/apt/sources.list"
+    echo force-unsafe-io | as_root tee "$STOCK_ROOT/etc/dpkg/dpkg.cfg.d/unsafe-io"
+    as_root cp /etc/hosts "$STOCK_ROOT/etc/"
+    stock_apt update
+    stock_apt install "${MODULE_TOOLS[@]}"
+    as_root touch "$STOCK_ROOT/complete"
+)
+
+# install_stock_kernel SERIES: the newest, without the package that would make an initramfs.
+install_stock_kernel() (
+    set -e
+    stock_apt update
+    release=$(in_root "$STOCK_ROOT" 0:0 apt-cache pkgnames "linux-binary-unsigned-$1." |
+        sed -n 's/^linux-binary-unsigned-\([^-]*-amd64\)$/\1/p' | sort -V | tail -n 1)
+    [[ -n $release ]] || die "$KERNEL_SUITE has no Linux $1"
+    stock_apt -t "$KERNEL_SUITE" install "linux-"{binary-unsigned,modules,headers}"-$release"
+    stock_apt clean
+    in_root "$STOCK_ROOT" 0:0 depmod "$release"
+    echo "$release" | as_root tee "$STOCK_ROOT/release-$1"
+)
+
+# Prints the release of the stock kernel, installing it if need be.
+stock_release() (
+    series=${SYSPROF_KERNEL_SERIES:-7.3}
+    if [[ ! -e $STOCK_ROOT/release-$series ]]; then
+        [[ -x /usr/sbin/debootstrap ]] || die "debootstrap is not installed" "Run 'scripts/setup stock'."
+        lock stock
+        as_root true || exit # asks for the password now, while there is a terminal
+        [[ -e $STOCK_ROOT/complete ]] || step "Making a Debian root in $STOCK_ROOT (4 minutes, once)" make_stock_root
+        [[ -e $STOCK_ROOT/release-$series ]] || step "Installing Debian's Linux $series" install_stock_kernel "$series"
+    fi
+    cat "$STOCK_ROOT/release-$series"
+)
+
+# in_stock_root COMMAND..: as the calling user, who then owns what is built in the checkout.
+in_stock_root() { in_root "$STOCK_ROOT" "$(id -u):$(id -g)" "$@"; }
+
+# stock_drivers RELEASE FOLDER: unpacks the modules that the guest needs, numbered in loading order.
+stock_drivers() {
+    local path number=10
+    mkdir -p "$2"
+    while read -r path; do
+        xz -dcf "$path" >"$2/$number.ko"
+        number=$((number + 1))
+    done < <(/sbin/modprobe -d "$STOCK_ROOT" -S "$1" -C /dev/null --show-depends \
+        -a 9pnet_virtio 9p overlay virtio_blk ext4 | awk '$1 == "insmod" && !seen[$2]++ { print $2 }')
+}
