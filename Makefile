@@ -1,10 +1,12 @@
 # The module is built for the kernel in KDIR; by default, the running one.
 export KDIR
+export PREFIX DESTDIR SIGN_KEY SIGN_CERT
 
-SHELL_SCRIPTS = $(shell grep -rlE '^\#(!.*(ba| )sh$$| shellcheck shell)' scripts .ci)
+SHELL_SCRIPTS = $(shell grep -rlE '^\#(!.*(ba| )sh$$| shellcheck shell)' scripts packaging .ci)
 KMOD_SOURCES = kmod/src/sysprof_main.rs
 
 .PHONY: all reader module insert-module demo setup test lint test-host test-guest test-faults stress clean
+.PHONY: install install-reader install-module uninstall deb test-stock test-in-tree test-packages
 .NOTPARALLEL:
 
 all: reader
@@ -17,6 +19,21 @@ module:
 
 insert-module:
 	@scripts/insert-module $(PARAMS)
+
+install: install-reader
+	@scripts/install module || echo "Installed without the module; 'sysprof-rs record' will use perf." >&2
+
+install-reader:
+	@scripts/install reader
+
+install-module:
+	@scripts/install module
+
+uninstall:
+	@scripts/install remove
+
+deb:
+	@scripts/build-deb
 
 demo:
 	@scripts/setup demo
@@ -43,6 +60,18 @@ test-guest:
 
 test-faults:
 	scripts/test-faults
+
+# These three are too slow for `make test`.
+test-stock:
+	@scripts/setup stock
+	scripts/test-stock
+
+test-in-tree: setup
+	scripts/test-in-tree
+
+test-packages:
+	@scripts/setup stock
+	scripts/test-packages
 
 stress: setup
 	scripts/stress $(if $(SEED),--seed $(SEED))

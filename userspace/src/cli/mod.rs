@@ -8,6 +8,7 @@ mod dump;
 mod export;
 mod input;
 mod record;
+mod manual;
 mod report;
 mod sampling;
 mod view;
@@ -46,6 +47,11 @@ enum Command {
     /// Print the module's raw traces as they arrive
     #[cfg(target_arch = "x86_64")]
     Dump(dump::Args),
+    /// Print a shell's script for completing these commands
+    Completions(manual::CompletionsArgs),
+    /// Write the manual pages
+    #[command(hide = true)]
+    ManPages(manual::ManPagesArgs),
 }
 
 /// Runs the command that the process's arguments name.
@@ -60,6 +66,8 @@ pub fn run() -> ExitCode {
         Command::AbiCheck(args) => abi_check::run(args),
         #[cfg(target_arch = "x86_64")]
         Command::Dump(args) => dump::run(args),
+        Command::Completions(args) => manual::completions(args),
+        Command::ManPages(args) => manual::man_pages(args),
     };
     match outcome {
         Ok(status) => status,

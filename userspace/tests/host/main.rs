@@ -7,6 +7,7 @@ mod abi_check;
 mod diff;
 mod export;
 mod import;
+mod install;
 mod report;
 mod stacks;
 mod view;

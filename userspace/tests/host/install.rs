@@ -1,0 +1,158 @@
+//! `make install`, and what the module's build says of kernels that cannot have it.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use crate::support::{BINARY, Scratch, stdout, succeed};
+
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+const FIT: &str = "CONFIG_X86_64=y\nCONFIG_MODULES=y\nCONFIG_PERF_EVENTS=y\nCONFIG_RUST=y\n\
+    CONFIG_RUSTC_VERSION_TEXT=\"rustc 1.0.0 (made up)\"\n";
+
+/// A checkout beside made-up kernel headers, whose build writes down its compiler.
+fn lab(release: &str, config: &str) -> Scratch {
+    let scratch = Scratch::new();
+    let write = |name: &str, text: &str| {
+        fs::create_dir_all(scratch.path(name).parent().unwrap()).unwrap();
+        fs::write(scratch.path(name), text).unwrap();
+    };
+    write("linux/.config", config);
+    write(
+        "linux/include/generated/utsrelease.h",
+        &format!("#define UTS_RELEASE \"{release}\"\n"),
+    );
+    write("linux/rust/libkernel.rmeta", "");
+    write(
+        "linux/Makefile",
+        "modules:\n\techo $(RUSTC) >$(MO)/sysprof_module.ko\n",
+    );
+    write("later/rustc", "#!/bin/sh\necho 'rustc 1.0.0 (made up)'\n");
+    fs::set_permissions(
+        scratch.path("later/rustc"),
+        fs::Permissions::from_mode(0o755),
+    )
+    .unwrap();
+    fs::create_dir(scratch.path("checkout")).unwrap();
+    let parts = "Makefile Kbuild COPYING LICENSE-MIT docs kmod packaging scripts shared-abi";
+    let parts = parts.split(' ').map(|part| format!("{ROOT}/{part}"));
+    succeed(scratch.command("cp").arg("-r").args(parts).arg("checkout"));
+    scratch
+}
+
+fn make(scratch: &Scratch, target: &str) -> Command {
+    let path = format!(
+        "{}:{}",
+        std::env::var("PATH").unwrap(),
+        scratch.path("later").display()
+    );
+    let mut command = scratch.command("make");
+    command.args(["-s", "-C", "checkout", target, "PREFIX=/opt/some where"]);
+    command
+        .env("KDIR", scratch.path("linux"))
+        .env("DESTDIR", scratch.path("stage"));
+    command
+        .env("SYSPROF_CACHE", scratch.path("cache"))
+        .env("SYSPROF_READER", BINARY);
+    command
+        .env("PATH", path)
+        .env_remove("RUSTC")
+        .env_remove("SYSPROF_KERNEL_SOURCE");
+    command
+}
+
+fn refusal(scratch: &Scratch) -> String {
+    let output = make(scratch, "module").output().unwrap();
+    assert!(!output.status.success());
+    String::from_utf8(output.stderr).unwrap()
+}
+
+fn staged(scratch: &Scratch) -> String {
+    stdout(scratch.command("find").args(["stage", "-type", "f"]))
+}
+
+#[test]
+fn each_unfit_kernel_is_told_apart() {
+    for (line, cause) in [
+        ("CONFIG_X86_64=y", "not for x86-64"),
+        ("CONFIG_MODULES=y", "no CONFIG_MODULES"),
+        ("CONFIG_RUST=y", "no CONFIG_RUST"),
+        ("made up", "the very same compiler"),
+    ] {
+        let message = refusal(&lab("7.3.1", &FIT.replace(line, "")));
+        assert!(
+            message.contains(cause) && message.contains("-b perf"),
+            "{message}"
+        );
+    }
+    let scratch = lab("7.3.1", FIT);
+    fs::remove_file(scratch.path("linux/rust/libkernel.rmeta")).unwrap();
+    assert!(refusal(&scratch).contains("no Rust metadata"));
+    fs::remove_file(scratch.path("linux/.config")).unwrap();
+    assert!(refusal(&scratch).contains("no kernel headers"));
+}
+
+#[test]
+fn the_kernels_compiler_is_found_behind_another() {
+    let scratch = lab("7.3.1", FIT);
+    let module = stdout(&mut make(&scratch, "module"));
+    let compiler = fs::read_to_string(module.trim_end()).unwrap();
+    assert_eq!(
+        compiler.trim_end(),
+        scratch.path("later/rustc").to_str().unwrap()
+    );
+}
+
+#[test]
+fn another_version_is_called_untested_and_built() {
+    for (release, is_tested) in [("7.2.0+x", true), ("7.3.1", true), ("7.30.1", false)] {
+        let output = succeed(&mut make(&lab(release, FIT), "module"));
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(
+            message.contains("untested on Linux 7.30"),
+            !is_tested,
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn uninstall_removes_all_that_install_put_there() {
+    let scratch = lab("7.3.1", FIT);
+    succeed(&mut make(&scratch, "install"));
+    let files = staged(&scratch);
+    for name in [
+        "/opt/some where/bin/sysprof-rs",
+        "/opt/some where/include/sysprof.h",
+        "/opt/some where/lib/udev/rules.d/60-sysprof-rs.rules",
+        "/opt/some where/share/man/man1/sysprof-rs.1",
+        "/opt/some where/share/man/man1/sysprof-rs-report.1",
+        "/opt/some where/share/zsh/site-functions/_sysprof-rs",
+        "/lib/modules/7.3.1/updates/sysprof_module.ko",
+    ] {
+        assert!(
+            files.contains(&format!("stage{name}\n")),
+            "{name} is not in\n{files}"
+        );
+    }
+    let script = r#". stage/opt/*/share/bash-completion/completions/sysprof-rs
+        function=$(complete -p sysprof-rs | awk '{ print $(NF - 1) }')
+        COMP_WORDS=(sysprof-rs abi-check --dis) COMP_CWORD=2
+        $function sysprof-rs --dis abi-check
+        echo $COMPREPLY"#;
+    let completed = stdout(scratch.command("bash").args(["-c", script]));
+    assert_eq!(completed, "--disruptive\n");
+    succeed(&mut make(&scratch, "uninstall"));
+    assert_eq!(staged(&scratch), "");
+}
+
+#[test]
+fn install_says_when_it_leaves_the_module_out() {
+    let scratch = lab("7.3.1", &FIT.replace("CONFIG_RUST=y", ""));
+    let message = String::from_utf8(succeed(&mut make(&scratch, "install")).stderr).unwrap();
+    assert!(
+        message.contains("no CONFIG_RUST") && message.contains("without the module"),
+        "{message}"
+    );
+    assert!(staged(&scratch).contains("bin/sysprof-rs") && !staged(&scratch).contains(".ko"));
+}
