@@ -8,6 +8,7 @@ mod arch;
 mod capture;
 mod cli;
 mod collect;
+mod doctor;
 mod event;
 mod formats;
 mod image;

@@ -3,12 +3,13 @@
 #[cfg(target_arch = "x86_64")]
 mod abi_check;
 mod diff;
+mod doctor;
 #[cfg(target_arch = "x86_64")]
 mod dump;
 mod export;
 mod input;
-mod record;
 mod manual;
+mod record;
 mod report;
 mod sampling;
 mod view;
@@ -41,6 +42,8 @@ enum Command {
     Export(export::Args),
     /// Show what got hotter or colder between two profiles
     Diff(diff::Args),
+    /// Say what works on this machine, and how to fix what does not
+    Doctor,
     /// Check the loaded module against every rule of its ABI
     #[cfg(target_arch = "x86_64")]
     AbiCheck(abi_check::Args),
@@ -62,6 +65,7 @@ pub fn run() -> ExitCode {
         Command::View(args) => view::run(args),
         Command::Export(args) => export::run(args),
         Command::Diff(args) => diff::run(args),
+        Command::Doctor => doctor::run(),
         #[cfg(target_arch = "x86_64")]
         Command::AbiCheck(args) => abi_check::run(args),
         #[cfg(target_arch = "x86_64")]

@@ -2,9 +2,7 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
-use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use sysprof_abi::protocol::Cursor;
@@ -20,8 +18,6 @@ use crate::sys::device::{self, Device, Mapping};
 
 /// Only the used part is copied, so a large window costs little.
 const DEFAULT_STACK_BYTES: u32 = 128 << 10;
-/// How long udev may take to make the device's node.
-const NODE_WAIT: Duration = Duration::from_millis(500);
 
 struct CpuRing {
     cpu: u16,
@@ -42,34 +38,10 @@ pub struct ModuleSampler {
 
 /// Opens the device, loading the module first if it is installed.
 fn open_device() -> Result<Device> {
-    let is_missing = |outcome: &io::Result<Device>| {
-        let code = outcome.as_ref().err().and_then(io::Error::raw_os_error);
-        matches!(code, Some(libc::ENOENT | libc::ENODEV | libc::ENXIO))
-    };
-    let modprobe = |program| {
-        let mut command = Command::new(program);
-        command
-            .args(["-q", "sysprof-module"])
-            .stdin(Stdio::null())
-            .stderr(Stdio::null())
-            .status()
-    };
-    let mut outcome = Device::open(device::PATH);
-    if is_missing(&outcome)
-        && (modprobe("modprobe").or_else(|_| modprobe("/sbin/modprobe")))
-            .is_ok_and(|it| it.success())
-    {
-        let start = Instant::now();
-        outcome = Device::open(device::PATH);
-        while is_missing(&outcome) && start.elapsed() < NODE_WAIT {
-            std::thread::sleep(Duration::from_millis(10));
-            outcome = Device::open(device::PATH);
-        }
-    }
-    let (path, missing) = (device::PATH, is_missing(&outcome));
-    outcome.map_err(|error| match error.raw_os_error() {
-        _ if missing => anyhow!(
-            "the module is not loaded: there is no {path}. Load it with `sudo make insert-module`, \
+    let path = device::PATH;
+    Device::load_and_open().map_err(|error| match error.raw_os_error() {
+        _ if device::is_missing(&error) => anyhow!(
+            "the module is not loaded: there is no {path}. Load it with `make insert-module`, \
              or use `-b perf`"
         ),
         Some(libc::EACCES | libc::EPERM) => anyhow!(
@@ -89,7 +61,7 @@ fn explain(error: io::Error, config: Option<&SysprofConfig>) -> anyhow::Error {
         ),
         libc::EPROTO | libc::ENOTTY | libc::E2BIG => anyhow!(
             "the module's ABI is too old: this reader needs version {ours}. Load this release's \
-             module with `sudo make insert-module`"
+             module with `make insert-module`"
         ),
         libc::EBUSY => anyhow!(
             "the module is at its limit of {} sessions: end another reader",

@@ -5,8 +5,6 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
@@ -14,24 +12,19 @@ use crate::sys::device::{self, Device};
 
 /// Loads the module if its usual device is missing.
 pub fn open(path: &Path) -> Result<Device> {
-    if path == Path::new(device::PATH) && !path.exists() {
-        let mut modprobe = Command::new("modprobe");
-        modprobe.arg("sysprof-module").stderr(Stdio::null());
-        if modprobe.status().is_ok_and(|status| status.success()) {
-            for _ in (0..50).take_while(|_| !path.exists()) {
-                std::thread::sleep(Duration::from_millis(10));
-            }
-        }
-    }
     let is_other_file = fs::metadata(path).is_ok_and(|file| !file.file_type().is_char_device());
     ensure!(
         !is_other_file,
         "{} is not a character device",
         path.display()
     );
-    Device::open(path).map_err(|error| {
+    let outcome = match path == Path::new(device::PATH) {
+        true => Device::load_and_open(),
+        false => Device::open(path),
+    };
+    outcome.map_err(|error| {
         let remedy = match error.kind() {
-            io::ErrorKind::NotFound => "\nLoad the module with `make insert-module`.",
+            _ if device::is_missing(&error) => "\nLoad the module with `make insert-module`.",
             io::ErrorKind::PermissionDenied => "\nRun this as root.",
             _ => "",
         };

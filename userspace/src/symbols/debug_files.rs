@@ -32,6 +32,16 @@ fn by_build_id(build_id: &[u8], search: &Search) -> Option<Elf> {
         .find_map(|root| open_elf(&root.join(&name)).filter(|elf| elf.has_build_id(build_id)))
 }
 
+/// Whether this machine has the names of all of a program's functions, not only the exported ones.
+pub fn has_local_names(path: &Path) -> bool {
+    open_elf(path).is_some_and(|elf| {
+        elf.section(".symtab")
+            .or(elf.section(".gnu_debugdata"))
+            .is_some()
+            || by_build_id(&elf.build_id, &Search::default()).is_some()
+    })
+}
+
 /// The debug file, or an unstripped copy, of the program that was at `path`.
 pub fn find(
     path: &Path,

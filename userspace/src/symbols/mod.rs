@@ -19,6 +19,7 @@ use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
+pub use debug_files::has_local_names;
 use kernel::KernelNames;
 pub use kernel::{Kallsyms, boot_id, kernel_address, running_kernel};
 use program::ProgramNames;

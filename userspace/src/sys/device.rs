@@ -4,12 +4,36 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
+use std::process::{Command, Stdio};
 use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
 
 use memmap2::{MmapOptions, MmapRaw};
 use sysprof_abi::{self as abi, SysprofConfig};
 
 pub const PATH: &str = "/dev/sysprof-trace";
+/// How long udev may take to make the device's node.
+const NODE_WAIT: Duration = Duration::from_millis(500);
+
+/// Whether this error from `open` means that the module is not loaded.
+pub fn is_missing(error: &io::Error) -> bool {
+    matches!(
+        error.raw_os_error(),
+        Some(libc::ENOENT | libc::ENODEV | libc::ENXIO)
+    )
+}
+
+/// Whether `modprobe`, with these options, succeeds for the module.
+pub fn modprobe(options: &[&str]) -> bool {
+    let run = |program| {
+        let mut command = Command::new(program);
+        command.args(options).args(["-q", "sysprof-module"]);
+        command.stdin(Stdio::null()).stderr(Stdio::null()).status()
+    };
+    run("modprobe")
+        .or_else(|_| run("/sbin/modprobe"))
+        .is_ok_and(|status| status.success())
+}
 
 /// An open `/dev/sysprof-trace`: a session.
 pub struct Device(File);
@@ -18,6 +42,20 @@ impl Device {
     /// Begins a classic session.
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         File::open(path).map(Self)
+    }
+
+    /// Opens `/dev/sysprof-trace`, loading the module first if it is installed.
+    pub fn load_and_open() -> io::Result<Self> {
+        let mut outcome = Self::open(PATH);
+        if outcome.as_ref().is_err_and(is_missing) && modprobe(&[]) {
+            let start = Instant::now();
+            outcome = Self::open(PATH);
+            while outcome.as_ref().is_err_and(is_missing) && start.elapsed() < NODE_WAIT {
+                std::thread::sleep(Duration::from_millis(10));
+                outcome = Self::open(PATH);
+            }
+        }
+        outcome
     }
 
     /// Configures the session. The size, version and arrays of `config` are filled in here.

@@ -5,5 +5,6 @@ mod support;
 
 mod abi_check;
 mod classic;
+mod doctor;
 mod dump;
 mod kernel;

@@ -1,0 +1,19 @@
+//! `sysprof-rs doctor`: says what works on this machine.
+
+use std::io;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::doctor::{self, Machine};
+use crate::report::Style;
+
+/// Fails if neither backend can record.
+pub fn run() -> Result<ExitCode> {
+    let machine = Machine::examine();
+    doctor::write(&machine, Style::of(&io::stdout()), &mut io::stdout().lock())?;
+    Ok(match machine.backend() {
+        Some(_) => ExitCode::SUCCESS,
+        None => ExitCode::FAILURE,
+    })
+}

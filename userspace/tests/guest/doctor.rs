@@ -1,0 +1,93 @@
+//! `doctor`: each remedy that it prints is run, and has to work.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use crate::kernel::load_module;
+use crate::support::{BINARY, Scratch, succeed};
+
+/// What `doctor` tells a user without privileges.
+fn as_user(scratch: &Scratch) -> String {
+    let mut command = scratch.command("setpriv");
+    command.args([
+        "--reuid=65534",
+        "--regid=65534",
+        "--clear-groups",
+        "./sysprof-rs",
+        "doctor",
+    ]);
+    String::from_utf8(command.output().unwrap().stdout).unwrap()
+}
+
+/// Whether a topic works, and its remedies.
+fn finding<'a>(text: &'a str, topic: &str) -> (bool, Vec<&'a str>) {
+    let mut lines = text.lines().skip_while(|line| !line.starts_with(topic));
+    let works = lines.next().unwrap()[topic.len()..]
+        .trim_start()
+        .starts_with("yes");
+    (
+        works,
+        lines
+            .map_while(|line| line.trim_start().strip_prefix("fix: "))
+            .collect(),
+    )
+}
+
+#[test]
+fn root_has_the_module_perf_and_kernel_names() {
+    load_module();
+    let text = Scratch::new().run(&["doctor"]);
+    for topic in ["module", "perf", "whole system", "kernel names"] {
+        assert!(finding(&text, topic).0, "{text}");
+    }
+    let has_counters = fs::exists("/sys/bus/event_source/devices/cpu").unwrap();
+    assert!(
+        has_counters || !finding(&text, "hardware counters").0,
+        "{text}"
+    );
+    assert!(text.ends_with("will use the module.\n"), "{text}");
+}
+
+#[test]
+fn a_users_remedies_work() {
+    load_module();
+    let scratch = Scratch::new();
+    fs::set_permissions(scratch.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    fs::copy(BINARY, scratch.path("sysprof-rs")).unwrap();
+    let set = |setting: &str| {
+        let (name, value) = setting.split_once('=').unwrap();
+        let path = format!("/proc/sys/{}", name.replace('.', "/"));
+        let before = fs::read_to_string(&path).unwrap();
+        fs::write(path, value).unwrap();
+        format!("{name}={before}")
+    };
+    let mut outcomes = Vec::new();
+    for topic in ["whole system", "kernel names"] {
+        let before = [
+            set("kernel.perf_event_paranoid=2"),
+            set("kernel.kptr_restrict=1"),
+        ];
+        let text = as_user(&scratch);
+        for remedy in finding(&text, topic).1 {
+            set(remedy.strip_prefix("sudo sysctl ").unwrap());
+        }
+        outcomes.push((topic, text, as_user(&scratch)));
+        before.iter().for_each(|setting| _ = set(setting));
+    }
+    for (topic, before, after) in outcomes {
+        assert!(
+            !finding(&before, topic).0 && finding(&after, topic).0,
+            "{before}{after}"
+        );
+        assert!(
+            before.contains("may not open its device") && before.ends_with("use perf.\n"),
+            "{before}"
+        );
+    }
+
+    succeed(scratch.command("rmmod").arg("sysprof_module"));
+    assert_eq!(
+        finding(&as_user(&scratch), "module").1,
+        ["sudo modprobe sysprof-module"]
+    );
+}
