@@ -69,6 +69,8 @@ impl PerfSampler {
             );
             let mut attr = sample_attr(event, &counter, stack_bytes);
             attr.set_exclude_kernel((!sees_kernel || !event.in_kernel).into());
+            // Linux 7.3 asks for the right to kernel frames even where no sample can have any.
+            attr.set_exclude_callchain_kernel(attr.exclude_kernel());
             scope.apply(&mut attr);
             let layout = Layout {
                 sample_type: attr.sample_type,

@@ -144,6 +144,7 @@ fn try_perf(kind: u32, subject: Subject<'_>, in_kernel: bool) -> Trial {
     attr.sample_type = perf::abi::PERF_SAMPLE_CALLCHAIN.into();
     attr.set_disabled(1);
     attr.set_exclude_kernel((!in_kernel).into());
+    attr.set_exclude_callchain_kernel(attr.exclude_kernel());
     let cpu = nix::sched::sched_getcpu()? as u16;
     Counter::open(attr, subject, cpu, None)
         .map(drop)

@@ -2,21 +2,34 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
 
 use crate::kernel::load_module;
-use crate::support::{BINARY, Scratch, succeed};
+use crate::support::{BINARY, Scratch, stdout, succeed};
 
-/// What `doctor` tells a user without privileges.
-fn as_user(scratch: &Scratch) -> String {
+/// A folder, with a copy of the reader, that any user may use.
+fn open_scratch() -> Scratch {
+    let scratch = Scratch::new();
+    fs::set_permissions(scratch.path(""), fs::Permissions::from_mode(0o777)).unwrap();
+    fs::copy(BINARY, scratch.path("sysprof-rs")).unwrap();
+    scratch
+}
+
+fn unprivileged(scratch: &Scratch, arguments: &[&str]) -> Command {
     let mut command = scratch.command("setpriv");
     command.args([
         "--reuid=65534",
         "--regid=65534",
         "--clear-groups",
         "./sysprof-rs",
-        "doctor",
     ]);
-    String::from_utf8(command.output().unwrap().stdout).unwrap()
+    command.args(arguments);
+    command
+}
+
+/// What `doctor` tells a user without privileges.
+fn as_user(scratch: &Scratch) -> String {
+    String::from_utf8(unprivileged(scratch, &["doctor"]).output().unwrap().stdout).unwrap()
 }
 
 /// Whether a topic works, and its remedies.
@@ -51,9 +64,7 @@ fn root_has_the_module_perf_and_kernel_names() {
 #[test]
 fn a_users_remedies_work() {
     load_module();
-    let scratch = Scratch::new();
-    fs::set_permissions(scratch.path(""), fs::Permissions::from_mode(0o755)).unwrap();
-    fs::copy(BINARY, scratch.path("sysprof-rs")).unwrap();
+    let scratch = open_scratch();
     let set = |setting: &str| {
         let (name, value) = setting.split_once('=').unwrap();
         let path = format!("/proc/sys/{}", name.replace('.', "/"));
@@ -89,5 +100,28 @@ fn a_users_remedies_work() {
     assert_eq!(
         finding(&as_user(&scratch), "module").1,
         ["sudo modprobe sysprof-module"]
+    );
+}
+
+#[test]
+fn a_user_who_is_promised_perf_can_record() {
+    let scratch = open_scratch();
+    assert_eq!(
+        fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap(),
+        "2\n"
+    );
+    assert!(as_user(&scratch).ends_with("will use perf.\n"));
+    let busy = "i=0; while [ $i -lt 20000 ]; do i=$((i + 1)); done";
+    succeed(&mut unprivileged(
+        &scratch,
+        &["record", "-o", "own", "--", "sh", "-c", busy],
+    ));
+    let stacks = stdout(&mut unprivileged(
+        &scratch,
+        &["report", "own", "-f", "folded"],
+    ));
+    assert!(
+        stacks.starts_with("sh;") && !stacks.contains("_[k]"),
+        "{stacks}"
     );
 }

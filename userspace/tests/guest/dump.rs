@@ -52,3 +52,12 @@ fn says_what_it_lost_while_stopped() {
         assert!(text.starts_with("# lost "), "{options}: {text}");
     }
 }
+
+#[test]
+fn a_rate_past_the_limit_is_refused() {
+    assert!(
+        Scratch::new()
+            .fail(&["dump", "-F", "25001"])
+            .contains("25000")
+    );
+}
