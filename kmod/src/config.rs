@@ -11,7 +11,7 @@ use crate::pace::SECOND;
 use crate::sampler::{CPU_CLOCK, TASK_CLOCK};
 use crate::sys::counter::Attr;
 use crate::sys::target::{Cgroup, Namespace, Thread};
-use crate::sys::{access, hotplug};
+use crate::sys::{access, compat, hotplug};
 
 /// `PERF_COUNT_SW_EMULATION_FAULTS`; the software events after it are not samples of anything.
 const LAST_SOFTWARE_EVENT: u64 = 8;
@@ -72,7 +72,7 @@ pub(crate) fn fetch(argument: UserPtr) -> Result<SysprofConfig> {
         UserSlice::new(argument.wrapping_byte_add(4), 4)
             .writer()
             .write(&abi::ABI_VERSION)?;
-        return Err(EPROTO);
+        return Err(compat::eproto());
     }
     if size > abi::MAX_CONFIG_BYTES {
         return Err(E2BIG);

@@ -7,7 +7,7 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use kernel::prelude::*;
 
 use crate::abi::{MAX_SESSIONS, MAX_TOTAL_RATE};
-use crate::sys::{access, pages};
+use crate::sys::{access, compat, pages};
 
 static SESSIONS: AtomicU64 = AtomicU64::new(0);
 static RATE: AtomicU64 = AtomicU64::new(0);
@@ -37,7 +37,7 @@ impl Share {
     }
 
     pub(crate) fn rate(samples_a_second: u64) -> Result<Self> {
-        Self::take(&RATE, samples_a_second, MAX_TOTAL_RATE).ok_or(EDQUOT)
+        Self::take(&RATE, samples_a_second, MAX_TOTAL_RATE).ok_or_else(compat::edquot)
     }
 
     pub(crate) fn memory(bytes: u64) -> Result<Self> {

@@ -55,10 +55,7 @@ struct Sysprof {
 }
 
 fn classic_rate() -> u64 {
-    // `value` gives a reference in some kernels and a copy in others.
-    use core::borrow::Borrow;
-    let rate = module_parameters::rate.value();
-    u64::from(*Borrow::<u32>::borrow(&rate))
+    sys::compat::parameter(module_parameters::rate.value()).into()
 }
 
 impl kernel::Module for Sysprof {

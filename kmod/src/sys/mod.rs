@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod access;
+pub(crate) mod compat;
 pub(crate) mod context;
 pub(crate) mod counter;
 pub(crate) mod device;
