@@ -21,6 +21,7 @@ mod record;
 mod report;
 mod symbols;
 mod sys;
+mod top;
 mod tracker;
 mod unwind;
 mod view;

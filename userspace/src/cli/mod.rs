@@ -2,6 +2,7 @@
 
 #[cfg(target_arch = "x86_64")]
 mod abi_check;
+mod compare;
 mod diff;
 mod doctor;
 #[cfg(target_arch = "x86_64")]
@@ -12,6 +13,7 @@ mod manual;
 mod record;
 mod report;
 mod sampling;
+mod top;
 mod view;
 mod watch;
 
@@ -44,6 +46,10 @@ enum Command {
     Diff(diff::Args),
     /// Say what works on this machine, and how to fix what does not
     Doctor,
+    /// Show the hottest functions, live
+    Top(top::Args),
+    /// Profile a command with the module and with perf, and set the two side by side
+    Compare(compare::Args),
     /// Check the loaded module against every rule of its ABI
     #[cfg(target_arch = "x86_64")]
     AbiCheck(abi_check::Args),
@@ -66,6 +72,8 @@ pub fn run() -> ExitCode {
         Command::Export(args) => export::run(args),
         Command::Diff(args) => diff::run(args),
         Command::Doctor => doctor::run(),
+        Command::Top(args) => top::run(args),
+        Command::Compare(args) => compare::run(args),
         #[cfg(target_arch = "x86_64")]
         Command::AbiCheck(args) => abi_check::run(args),
         #[cfg(target_arch = "x86_64")]

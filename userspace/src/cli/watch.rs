@@ -68,7 +68,7 @@ impl Watch {
             });
             let has_ended = match &mut self.child {
                 Some(child) => child.try_wait()?.is_some(),
-                None => has_ended(target),
+                None => target.has_ended(),
             };
             if has_ended || collector.has_failed() {
                 break News::End;
@@ -133,16 +133,5 @@ impl Watch {
             let _ = io::stderr().write_all(line.as_bytes());
             *width = text.len();
         }
-    }
-}
-
-pub fn has_ended(target: &Target) -> bool {
-    let is_running = |&tid: &u32| procfs::is_running(tid);
-    match target {
-        Target::Processes(pids) => !pids
-            .iter()
-            .any(|pid| is_running(pid) || procfs::threads(*pid).iter().any(is_running)),
-        Target::Threads(tids) => !tids.iter().any(is_running),
-        Target::System | Target::Cgroup(_) => false,
     }
 }

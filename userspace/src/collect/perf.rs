@@ -178,9 +178,8 @@ fn sample_attr(event: &EventSpec, counter: &CounterSpec, stack_bytes: u32) -> At
     }
     attr.sample_type = fields.into();
     attr.set_exclude_user((!event.in_user).into());
-    // Some processors' drivers refuse these two.
+    // Some processors' drivers refuse this for their own counters.
     attr.set_exclude_idle(counter.is_clock().into());
-    attr.set_exclude_hv(0);
     attr
 }
 

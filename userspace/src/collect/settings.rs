@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use super::EventSpec;
+use super::{EventSpec, procfs};
 use crate::name::Name;
 use crate::symbols::Search;
 
@@ -105,6 +105,19 @@ impl Settings {
         match self.unwinds {
             true => self.stack_bytes.unwrap_or(default).next_multiple_of(8),
             false => 0,
+        }
+    }
+}
+
+impl Target {
+    /// Whether the processes or threads are all gone.
+    pub(crate) fn has_ended(&self) -> bool {
+        let is_running = |&tid: &u32| procfs::is_running(tid);
+        let has_threads = |&pid: &u32| procfs::threads(pid).iter().any(is_running);
+        match self {
+            Self::Processes(pids) => !pids.iter().any(|pid| is_running(pid) || has_threads(pid)),
+            Self::Threads(tids) => !tids.iter().any(is_running),
+            Self::System | Self::Cgroup(_) => false,
         }
     }
 }

@@ -65,6 +65,10 @@ impl Interpreter {
         &mut self.places.builder.profile
     }
 
+    pub fn origin(&self) -> u64 {
+        self.origin
+    }
+
     /// Adds a batch to the profile, and leaves it empty.
     pub fn feed(&mut self, batch: &mut Batch) {
         if !batch.events.is_sorted_by_key(|event| event.time) {
@@ -232,11 +236,7 @@ impl Interpreter {
     /// Drops from the tables all that the profile's present samples do not need.
     pub fn compact(&mut self) {
         let old = std::mem::take(self.profile());
-        let mut copier = Copier::new(&old);
-        for sample in &old.samples {
-            let sample = copier.sample(sample);
-            copier.builder.profile.samples.push(sample);
-        }
+        let mut copier = Copier::new(&old).with_all_samples();
         for sample in self.waits.samples() {
             *sample = copier.sample(sample);
         }

@@ -15,13 +15,26 @@ pub struct Copier<'a> {
 
 impl<'a> Copier<'a> {
     pub fn new(from: &'a Profile) -> Self {
+        Self::onto(Builder::new(from.info.clone()), from)
+    }
+
+    /// Copies into a profile that holds something already.
+    pub fn onto(builder: Builder, from: &'a Profile) -> Self {
         Self {
             from,
-            builder: Builder::new(from.info.clone()),
+            builder,
             files: vec![None; from.files.len()],
             locations: vec![None; from.locations.len()],
             stacks: vec![None; from.stacks.len()],
         }
+    }
+
+    pub fn with_all_samples(mut self) -> Self {
+        for sample in &self.from.samples {
+            let sample = self.sample(sample);
+            self.builder.profile.samples.push(sample);
+        }
+        self
     }
 
     /// The sample as it reads in the new profile.

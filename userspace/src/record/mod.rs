@@ -68,6 +68,15 @@ struct Shared {
     has_failed: AtomicBool,
 }
 
+/// How far a recording has come.
+pub(crate) struct Progress {
+    pub samples: u64,
+    /// The time that those samples cover.
+    pub length: Duration,
+    /// How long ago that time ended.
+    pub lag: Duration,
+}
+
 struct Running {
     /// Closing it stops the drain, and that ends the interpreter.
     stop: PipeWriter,
@@ -190,6 +199,22 @@ impl Collector {
     /// The samples in memory with their names, once the collector has been started.
     pub(crate) fn snapshot(&self) -> Option<Profile> {
         self.shared.with(Store::snapshot)
+    }
+
+    pub(crate) fn progress(&self) -> Progress {
+        let figures = self.shared.with(|store| {
+            (
+                store.sample_count,
+                store.interpreter.origin(),
+                store.horizon,
+            )
+        });
+        let (samples, origin, horizon) = figures.unwrap_or_default();
+        Progress {
+            samples,
+            length: Duration::from_nanos(horizon.saturating_sub(origin)),
+            lag: Duration::from_nanos(collect::now().saturating_sub(horizon.max(origin))),
+        }
     }
 
     pub(crate) fn lost(&self) -> u64 {

@@ -44,7 +44,7 @@ pub struct Store {
     most_files: usize,
     compacted_size: usize,
     /// All events up to this time have been taken.
-    horizon: u64,
+    pub horizon: u64,
     /// Since the last reset.
     pub sample_count: u64,
     /// Why the stream has ended early.
@@ -171,13 +171,10 @@ impl Store {
             return profile.clone();
         };
         let start = profile.info.duration.saturating_sub(window);
-        let mut copier = Copier::new(profile);
-        for sample in &profile.samples {
-            let mut sample = copier.sample(sample);
-            sample.time -= start;
-            copier.builder.profile.samples.push(sample);
-        }
-        let mut copy = copier.builder.profile;
+        let mut copy = Copier::new(profile).with_all_samples().builder.profile;
+        copy.samples
+            .iter_mut()
+            .for_each(|sample| sample.time -= start);
         copy.info.duration -= start;
         copy.info.started += start / 1_000_000;
         copy

@@ -1,6 +1,7 @@
 //! The text formats of `report`. Each takes finished numbers and a writer.
 
 mod callers;
+pub mod compare;
 pub mod diff;
 mod json;
 mod lines;

@@ -1,0 +1,154 @@
+//! `sysprof-rs compare`: runs a command unprofiled and under each backend, in turns.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::os::fd::AsFd;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
+
+use super::sampling::{SamplingArgs, aim_at_command};
+use crate::collect::{Backend, Target};
+use crate::profile::{Builder, Copier, Profile};
+use crate::record::{Collector, Keep};
+use crate::report::Style;
+use crate::report::compare::{self, Contest, Entrant, Run};
+use crate::sys::child::Child;
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum Format {
+    /// Tables, side by side
+    #[default]
+    Text,
+    /// The same figures, for scripts
+    Json,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How often to run the command unprofiled and with each backend, after one run to warm up
+    #[arg(short, long, value_name = "COUNT", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    runs: u32,
+    #[arg(short, long, value_enum, default_value_t)]
+    format: Format,
+    /// The command. Its standard output is discarded
+    #[arg(trailing_var_arg = true, required = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+fn cpu_seconds(who: UsageWho) -> Result<f64> {
+    let usage = getrusage(who)?;
+    Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
+}
+
+impl Args {
+    fn prepare(&self) -> Result<Child> {
+        let nowhere = File::options().write(true).open("/dev/null")?;
+        Child::prepare(&self.command, Some(nowhere.as_fd())).context("cannot start a process")
+    }
+
+    fn time(&self, mut child: Child) -> Result<Run> {
+        let program = self.command[0].display();
+        let (start, cpu) = (Instant::now(), cpu_seconds(UsageWho::RUSAGE_CHILDREN)?);
+        child
+            .release()
+            .with_context(|| format!("cannot run {program}"))?;
+        let status = child.wait()?;
+        let seconds = start.elapsed().as_secs_f64();
+        ensure!(
+            status.success(),
+            "{program} failed ({status}), and only runs that succeed can be compared"
+        );
+        Ok(Run {
+            seconds,
+            cpu_seconds: cpu_seconds(UsageWho::RUSAGE_CHILDREN)? - cpu,
+            reader_cpu_seconds: 0.0,
+        })
+    }
+
+    /// The inner error says why the backend cannot be used.
+    fn profile(&self, backend: Backend) -> Result<Result<(Run, Profile)>> {
+        let child = self.prepare()?;
+        let mut settings = self.sampling.settings(Target::System)?.backend(backend);
+        aim_at_command(&mut settings, child.pid(), &self.command);
+        let before = cpu_seconds(UsageWho::RUSAGE_SELF)?;
+        // Writing the capture is a part of the cost.
+        let capture = tempfile::tempfile().context("cannot create a temporary file: set TMPDIR")?;
+        let mut collector = Collector::keeping(settings, Keep::Stream(capture), Duration::ZERO);
+        if let Err(why) = collector.start() {
+            return Ok(Err(why));
+        }
+        let run = self.time(child)?;
+        let profile = collector
+            .finish()
+            .context("cannot write a temporary file: set TMPDIR")?;
+        let reader_cpu_seconds = cpu_seconds(UsageWho::RUSAGE_SELF)? - before;
+        Ok(Ok((
+            Run {
+                reader_cpu_seconds,
+                ..run
+            },
+            profile,
+        )))
+    }
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let backends = [Backend::Module, Backend::Perf];
+    let mut plain = Vec::new();
+    let mut results = backends.map(|_| Ok(Vec::new()));
+    args.time(args.prepare()?)?;
+    for round in 1..=args.runs {
+        eprintln!("sysprof-rs: round {round} of {}", args.runs);
+        plain.push(args.time(args.prepare()?)?);
+        for (backend, result) in backends.into_iter().zip(&mut results) {
+            if let Ok(runs) = result {
+                match args.profile(backend)? {
+                    Ok(run) => runs.push(run),
+                    Err(why) => *result = Err(format!("{why:#}")),
+                }
+            }
+        }
+        if let [Err(module), Err(perf)] = &results {
+            bail!("neither backend can be used\nmodule: {module}\nperf: {perf}");
+        }
+    }
+    let mut contest = Contest {
+        plain,
+        entrants: Vec::new(),
+        absent: Vec::new(),
+    };
+    for (backend, result) in backends.into_iter().zip(results) {
+        match result {
+            Ok(runs) => contest.entrants.push(merge(runs)),
+            Err(why) => contest.absent.push((backend.to_string(), why)),
+        }
+    }
+    let mut out = BufWriter::new(io::stdout().lock());
+    match args.format {
+        Format::Text => compare::write(&contest, Style::of(&io::stdout()), &mut out)?,
+        Format::Json => compare::write_json(&contest, &mut out)?,
+    }
+    out.flush()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// One backend's runs, with their samples in one profile.
+fn merge(results: Vec<(Run, Profile)>) -> Entrant {
+    let mut builder = Builder::new(results[0].1.info.clone());
+    builder.profile.info.losses = Default::default();
+    for (_, profile) in &results {
+        builder.profile.info.losses.add(&profile.info.losses);
+        builder = Copier::onto(builder, profile).with_all_samples().builder;
+    }
+    Entrant {
+        runs: results.iter().map(|(run, _)| *run).collect(),
+        profile: builder.profile,
+    }
+}

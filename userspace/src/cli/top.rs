@@ -1,0 +1,63 @@
+//! `sysprof-rs top`: the hottest functions, live.
+
+use std::io::{self, BufWriter};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::sampling::{TargetArgs, parse_seconds};
+use crate::analysis::Space;
+use crate::record::{Collector, Keep};
+use crate::top::{Options, Top, WINDOW};
+use crate::view::Screen;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The time between refreshes
+    #[arg(short, long, value_name = "SECONDS", default_value = "1", value_parser = parse_seconds)]
+    delay: Duration,
+    /// Print plain tables [the default without a terminal]
+    #[arg(long)]
+    batch: bool,
+    /// Print this many plain tables, then end
+    #[arg(short = 'n', long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(1..))]
+    iterations: Option<u64>,
+    /// The functions in a plain table
+    #[arg(long, value_name = "COUNT", default_value_t = 20)]
+    rows: usize,
+    /// Leave out functions with fewer samples than this, after fading
+    #[arg(long, value_name = "COUNT", default_value_t = 1)]
+    min_count: u32,
+    /// Only samples taken in the kernel
+    #[arg(long, visible_alias = "kernel-only", conflicts_with = "user")]
+    kernel: bool,
+    /// Only samples taken in user code
+    #[arg(long, visible_alias = "user-only")]
+    user: bool,
+    #[command(flatten)]
+    target: TargetArgs,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let settings = args.target.settings()?;
+    let target = settings.target.clone();
+    let mut collector = Collector::keeping(settings, Keep::Last(WINDOW), Duration::ZERO);
+    collector.start()?;
+    let options = Options {
+        refresh: args.delay,
+        space: (args.kernel.then_some(Space::Kernel)).or(args.user.then_some(Space::User)),
+        least: args.min_count,
+    };
+    let top = Top::new(collector, target, options);
+    if args.batch || args.iterations.is_some() || Screen::check().is_err() {
+        top.print(
+            args.iterations,
+            args.rows,
+            &mut BufWriter::new(io::stdout()),
+        )?;
+    } else {
+        top.show()?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
