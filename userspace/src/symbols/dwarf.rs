@@ -31,9 +31,17 @@ pub struct DebugInfo {
     sources: FxHashMap<String, Name>,
 }
 
-fn section(elf: &Elf, id: SectionId, name: Option<&str>) -> Result<Reader, gimli::Error> {
+fn read(elf: &Elf, name: Option<&str>) -> Result<Reader, gimli::Error> {
     static EMPTY: LazyLock<Arc<[u8]>> = LazyLock::new(Arc::default);
-    // These large sections tell only of variables and macros.
+    let bytes = name.and_then(|name| elf.read_named(name));
+    Ok(Reader::new(
+        bytes.map_or_else(|| EMPTY.clone(), Arc::from),
+        elf.gimli_endian(),
+    ))
+}
+
+/// Leaves out the large sections that tell only of variables, types and macros.
+fn section(elf: &Elf, id: SectionId, name: Option<&str>) -> Result<Reader, gimli::Error> {
     let is_needed = !matches!(
         id,
         SectionId::DebugLoc
@@ -43,13 +51,7 @@ fn section(elf: &Elf, id: SectionId, name: Option<&str>) -> Result<Reader, gimli
             | SectionId::DebugNames
             | SectionId::DebugTypes
     );
-    let bytes = name
-        .filter(|_| is_needed)
-        .and_then(|name| elf.read_named(name));
-    Ok(Reader::new(
-        bytes.map_or_else(|| EMPTY.clone(), Arc::from),
-        elf.gimli_endian(),
-    ))
+    read(elf, name.filter(|_| is_needed))
 }
 
 pub fn has_dwarf(elf: &Elf) -> bool {
@@ -82,7 +84,8 @@ impl DebugInfo {
         let package = folders.iter().find_map(|folder| {
             let elf = open_elf(&folder.join(&package_name))?;
             let empty = Reader::new(Arc::default(), elf.gimli_endian());
-            DwarfPackage::load(|id| section(&elf, id, id.dwo_name()), empty).ok()
+            // Its index has to find every section that it lists.
+            DwarfPackage::load(|id| read(&elf, id.dwo_name()), empty).ok()
         });
         Some(Self {
             context: Context::from_dwarf(dwarf).ok()?,

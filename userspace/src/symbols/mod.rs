@@ -12,6 +12,8 @@ mod kernel;
 mod plt;
 mod program;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::cmp::Reverse;
 use std::path::PathBuf;
@@ -129,6 +131,7 @@ impl Namer {
 
     /// Completes the names of a capture, and betters them from debug files that have turned up.
     pub fn improve(&mut self, profile: &mut Profile) {
+        let mut notes = Vec::new();
         let may_gain = |file: &File| match file.kind {
             // Names from a format that holds no addresses cannot be bettered.
             _ if file.naming == Naming::Pending => false,
@@ -137,11 +140,12 @@ impl Namer {
             {
                 false
             }
-            FileKind::Program => program::may_gain(file, &self.search),
+            FileKind::Program => program::may_gain(file, &self.search, &mut notes),
             FileKind::Kernel => self.search.vmlinux.is_some(),
             _ => false,
         };
         let again: Vec<bool> = profile.files.iter().map(may_gain).collect();
+        add_notes(profile, notes);
         self.name(profile, &FxHashMap::default(), |file, is_named| {
             !is_named || again[file as usize]
         });
@@ -303,10 +307,14 @@ impl Job {
         if is_first_or_better {
             profile.files[self.id as usize].naming = self.file.naming;
         }
-        for note in self.notes {
-            if !profile.info.notes.contains(&note) {
-                profile.info.notes.push(note);
-            }
+        add_notes(profile, self.notes);
+    }
+}
+
+fn add_notes(profile: &mut Profile, notes: Vec<Name>) {
+    for note in notes {
+        if !profile.info.notes.contains(&note) {
+            profile.info.notes.push(note);
         }
     }
 }

@@ -29,7 +29,7 @@ pub fn image_of(file: &File) -> Image {
 }
 
 /// Whether naming the file again could give more than last time.
-pub fn may_gain(file: &File, search: &Search) -> bool {
+pub fn may_gain(file: &File, search: &Search, notes: &mut Vec<Name>) -> bool {
     let image = image_of(file);
     let was_absent = matches!(file.naming, Naming::Missing | Naming::Changed);
     // With nothing to know it by, what is at the path now may be anything.
@@ -40,7 +40,7 @@ pub fn may_gain(file: &File, search: &Search) -> bool {
     // An unstripped build may have taken the place of a stripped one.
     let is_better = |elf: &Elf| was_absent || elf.section(".symtab").is_some();
     file.naming != Naming::Found && elf.is_some_and(is_better)
-        || debug_files::find(&file.path, &file.build_id, elf, search, &mut Vec::new()).is_some()
+        || debug_files::find(&file.path, &file.build_id, elf, search, notes).is_some()
 }
 
 impl ProgramNames {

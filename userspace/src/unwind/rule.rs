@@ -59,10 +59,10 @@ impl Rule {
         else {
             return Self::FramePointer;
         };
-        match image
-            .frames()
-            .and_then(|table| table.row(machine, address, context))
-        {
+        let mut row = |address| image.frames()?.row(machine, address, context);
+        // A signal handler returns to the very start of its trampoline, which no call precedes.
+        let next = ElfAddress(address.0.wrapping_add(1));
+        match row(address).or_else(|| row(next).filter(|row| row.is_signal_frame)) {
             Some(row) if matches!(row.ip, None | Some(RegisterRule::Undefined)) => Self::Outermost,
             Some(row) => Self::plain(&row).unwrap_or_else(|| Self::Interpreted(keep(row))),
             // The dynamic linker's entry point has no row.

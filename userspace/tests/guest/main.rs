@@ -3,8 +3,18 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[path = "../either/mod.rs"]
+mod either;
+
 mod abi_check;
 mod classic;
 mod doctor;
 mod dump;
 mod kernel;
+mod record;
+mod waits;
+
+use kernel::program;
+
+/// The backend that `either` is run with. `record` loads the module itself.
+const BACKEND: &str = "module";

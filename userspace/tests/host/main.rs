@@ -3,11 +3,22 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[path = "../either/mod.rs"]
+mod either;
+
 mod abi_check;
+mod collector;
+mod compare;
 mod diff;
 mod export;
 mod import;
 mod install;
+mod names;
+mod programs;
+mod record;
 mod report;
 mod stacks;
+mod top;
 mod view;
+
+use programs::{BACKEND, program};

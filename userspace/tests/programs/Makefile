@@ -2,8 +2,18 @@
 OUT ?= $(error set OUT to a folder)
 CFLAGS = -O1 -Wall -Wextra -Werror -fno-omit-frame-pointer -pthread -I../../../shared-abi/include
 
-PLAIN = $(basename $(wildcard *.c))
-VARIANTS = classic-32
+PLAIN = $(filter-out plugin,$(basename $(wildcard *.c)))
+VARIANTS = classic-32 shapes-32 $(addprefix shapes-,$(SHAPES)) plugin-first.so plugin-second.so plugin-stripped.so
+
+SHAPES = bare debug lld mold lld-fixed mold-fixed static
+shapes_bare = -O2 -fomit-frame-pointer
+shapes_debug = -O2 -g
+shapes_lld = -fuse-ld=lld -fPIE -pie
+shapes_mold = -fuse-ld=mold -fPIE -pie
+shapes_lld-fixed = -fuse-ld=lld -fno-PIE -no-pie
+shapes_mold-fixed = -fuse-ld=mold -fno-PIE -no-pie
+shapes_static = -static
+plugin_stripped = -s
 
 all: $(addprefix $(OUT)/,$(PLAIN) $(VARIANTS))
 
@@ -12,6 +22,12 @@ $(OUT)/%: %.c $(wildcard *.h) Makefile | $(OUT)
 
 $(OUT)/%-32: %.c $(wildcard *.h) Makefile | $(OUT)
 	$(CC) $(CFLAGS) -m32 $< -o $@
+
+$(addprefix $(OUT)/shapes-,$(SHAPES)): $(OUT)/shapes-%: shapes.c work.h Makefile | $(OUT)
+	$(CC) $(CFLAGS) $(shapes_$*) $< -o $@
+
+$(OUT)/plugin-%.so: plugin.c work.h Makefile | $(OUT)
+	$(CC) $(CFLAGS) -shared -fPIC -fno-toplevel-reorder -DHOT=in_$* $(plugin_$*) $< -o $@
 
 $(OUT):
 	mkdir -p $@

@@ -1,0 +1,5 @@
+//! Workloads with known answers, which either backend must give: perf on the host, and the module
+//! in the guest.
+
+mod lives;
+mod shapes;

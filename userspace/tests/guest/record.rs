@@ -1,0 +1,265 @@
+//! Recording that needs the module, the whole machine or a change to its settings.
+
+use std::fs;
+use std::os::unix::process::CommandExt;
+
+use nix::sys::signal::Signal;
+
+use crate::kernel::load_module;
+use crate::support::recording::{CAPTURE, Running, wait_until};
+use crate::support::{Scratch, stdout, succeed};
+
+pub const BACKENDS: [&str; 2] = ["module", "perf"];
+
+fn scratch() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.install("shapes", "app");
+    scratch
+}
+
+pub fn shell(scratch: &Scratch, line: &str) -> String {
+    stdout(scratch.command("sh").args(["-ec", line]))
+}
+
+/// Gives a file under `/proc/sys/kernel` another value until it is dropped.
+struct Setting(String, Vec<u8>);
+
+impl Setting {
+    fn new(name: &str, value: &str) -> Self {
+        let path = format!("/proc/sys/kernel/{name}");
+        let old = fs::read(&path).unwrap();
+        fs::write(&path, value).unwrap();
+        Self(path, old)
+    }
+}
+
+impl Drop for Setting {
+    fn drop(&mut self) {
+        fs::write(&self.0, &self.1).unwrap();
+    }
+}
+
+#[test]
+fn system_wide_kernel_frames_are_under_the_user_frames_that_called_them() {
+    let scratch = scratch();
+    for (backend, unwind) in [("module", "auto"), ("module", "fp"), ("perf", "auto")] {
+        let command = |_: &str| {
+            scratch.recorder(&["-b", backend, "--unwind", unwind, "-a", "./app", "kernel"])
+        };
+        let stacks = scratch.record_until(10, r"sys_getppid_\[k\]", command);
+        let caller = if unwind == "auto" { "call_kernel;" } else { "" };
+        let whole = format!(
+            r"^app;.*;main;{caller}getppid;entry_SYSCALL_64\w*_\[k\];do_syscall_64_\[k\];.*sys_getppid_"
+        );
+        stacks.assert_always(r"sys_getppid_\[k\]", &whole);
+        stacks.assert_never("^swapper");
+    }
+}
+
+#[test]
+fn a_missing_module_is_loaded_and_each_refusal_has_its_own_remedy() {
+    let scratch = scratch();
+    load_module();
+    shell(&scratch, "cp $(command -v sysprof-rs) tool; chmod 777 .");
+    let as_nobody = |arguments: &[&str]| {
+        let output = scratch
+            .command("./tool")
+            .uid(65534)
+            .arg("record")
+            .args(arguments)
+            .output()
+            .unwrap();
+        assert_eq!(output.status.code(), Some(1));
+        String::from_utf8(output.stderr).unwrap()
+    };
+    assert!(
+        as_nobody(&["-bmodule", "true"])
+            .contains("no permission to open /dev/sysprof-trace: run as root")
+    );
+    assert!(as_nobody(&["-a"]).contains("kernel.perf_event_paranoid=0"));
+    assert!(as_nobody(&["-p1"]).contains("no permission to profile pid 1"));
+    assert!(as_nobody(&["-eoff-cpu", "true"]).contains("kernel.perf_event_paranoid=1"));
+    shell(&scratch, "rmmod sysprof-module");
+    assert!(as_nobody(&["-bmodule", "true"]).contains("the module is not loaded"));
+    // A device that knows no ioctl is what the classic module was.
+    let line =
+        "ln -s null /dev/sysprof-trace; ./tool record -bmodule true 2>&1 || rm /dev/sysprof-trace";
+    assert!(shell(&scratch, line).contains("ABI is too old"));
+    assert!(shell(&scratch, "./tool record true 2>&1").contains("with the module backend"));
+}
+
+#[test]
+fn delivered_and_lost_add_up_to_what_the_module_produced() {
+    let scratch = scratch();
+    let app = Running::ready(scratch.command("./app").arg("forever"));
+    let mut reader = Running::start(&mut scratch.recorder(&["-q", "-F", "4000", "-p", &app.pid()]));
+    wait_until(|| scratch.path(CAPTURE).exists());
+    let produced = || -> u64 {
+        let line = format!(
+            "cat /proc/{}/fdinfo/* 2>/dev/null | sed -n 's/^sysprof-produced://p'",
+            reader.pid()
+        );
+        shell(&scratch, &line).trim().parse().unwrap()
+    };
+    reader.signal(Signal::SIGSTOP);
+    let before = produced();
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    wait_until(|| produced() > before + 600);
+    app.signal(Signal::SIGSTOP);
+    wait_until(|| {
+        fs::read_to_string(format!("/proc/{}/wchan", app.pid())).unwrap() == "do_signal_stop"
+    });
+    let produced = produced();
+    reader.signal(Signal::SIGINT);
+    reader.signal(Signal::SIGCONT);
+    assert!(reader.0.wait().unwrap().success());
+    let report = scratch.json();
+    let [samples, lost] = ["samples", "lost"].map(|key| report[key].as_u64().unwrap());
+    assert!(lost > 0);
+    assert_eq!(samples + lost, produced);
+}
+
+#[test]
+fn a_cgroup_or_a_cpu_narrows_the_whole_system() {
+    let scratch = scratch();
+    scratch.install("shapes", "outsider");
+    shell(
+        &scratch,
+        "mkdir tree; mount -t cgroup2 none tree; mkdir -p tree/group",
+    );
+    let _outsider =
+        Running::ready(
+            scratch
+                .command("taskset")
+                .args(["-c", "1", "./outsider", "forever"]),
+        );
+    let line = "echo $$ >tree/group/cgroup.procs; exec taskset -c 0 ./app spin";
+    for backend in BACKENDS {
+        for target in [["--cgroup", "tree/group"], ["-aC", "0"]] {
+            let command = |_: &str| {
+                scratch.recorder(&["-b", backend, target[0], target[1], "sh", "-c", line])
+            };
+            let stacks = scratch.record_until(20, ";spin;", command);
+            stacks.assert_always(";spin;", "^app;_start;.*;main;spin;");
+            stacks.assert_never("^outsider;");
+        }
+    }
+    shell(&scratch, "rmdir tree/group; umount tree");
+}
+
+#[test]
+fn a_container_that_is_gone_keeps_its_programs_and_generated_names() {
+    let scratch = Scratch::new();
+    let inside = format!(
+        "mount -t tmpfs none /tmp; cp {} /tmp/app; /tmp/app generate",
+        crate::program("lives").display()
+    );
+    let stacks = scratch.record(&["unshare", "--mount", "--pid", "--fork", "sh", "-c", &inside]);
+    stacks.assert_always(
+        r"_\[j\];",
+        r"^app;_start;.*;main;generate;JS:made:here a\.js:1_\[j\];",
+    );
+}
+
+#[test]
+fn hidden_kernel_addresses_give_one_frame_and_a_hint() {
+    let (scratch, _hidden) = (scratch(), Setting::new("kptr_restrict", "2"));
+    let stacks = scratch.record_until(20, r";getppid;\[kernel\];$", |_| {
+        scratch.recorder(&["./app", "kernel"])
+    });
+    stacks.assert_never(r"_\[k\];.*_\[k\];");
+    assert!(
+        scratch
+            .run(&["report", CAPTURE])
+            .contains("lower kernel.kptr_restrict")
+    );
+}
+
+#[test]
+fn a_vmlinux_names_the_kernel_if_it_is_the_one_that_ran() {
+    let scratch = scratch();
+    scratch.record_until(10, "sys_getppid", |_| {
+        scratch.recorder(&["./app", "kernel"])
+    });
+    let _hidden = Setting::new("kptr_restrict", "2");
+    let vmlinux = shell(&scratch, "printf /lib/modules/$(uname -r)/build/vmlinux");
+    let report = |file: &str| scratch.run(&["report", CAPTURE, "-fflat", "--vmlinux", file]);
+    let right = report(&vmlinux);
+    assert!(
+        right.contains("sys_getppid") && !right.contains("is not used"),
+        "{right}"
+    );
+    assert!(report("app").contains("app is not the kernel that ran, and is not used"));
+}
+
+#[test]
+fn a_really_full_disk_leaves_a_capture_that_opens() {
+    let scratch = scratch();
+    let app = Running::ready(scratch.command("./app").arg("forever"));
+    shell(
+        &scratch,
+        "mkdir small; mount -t tmpfs -o size=8k none small",
+    );
+    let message = scratch.fail(&["record", "-o", "small/capture", "-p", &app.pid()]);
+    shell(&scratch, "cp small/capture .; umount small");
+    assert!(message.contains("No space left"), "{message}");
+    scratch.stacks(&[]).assert_always(";spin;", ";main;spin;");
+}
+
+#[test]
+fn compare_sets_the_backends_side_by_side() {
+    let scratch = scratch();
+    let output = succeed(
+        scratch
+            .sysprof(&["compare", "-r2", "-fjson", "./app", "shares"])
+            .env("WORK", "1"),
+    );
+    let result: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(
+        [
+            &result["backends"][0]["backend"],
+            &result["backends"][1]["backend"]
+        ],
+        BACKENDS
+    );
+    let functions = result["functions"].as_array().unwrap();
+    for name in ["six", "three", "one"] {
+        let function = functions
+            .iter()
+            .find(|function| function["name"] == name)
+            .unwrap();
+        assert!(
+            function["self_percent"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .all(|it| it.as_f64() > Some(0.0))
+        );
+        assert!(function["noise_points"].as_f64() > Some(0.0));
+    }
+}
+
+#[test]
+fn top_of_the_whole_system_puts_a_spinning_function_first() {
+    let scratch = scratch();
+    let _app = Running::ready(scratch.command("./app").arg("forever"));
+    for backend in BACKENDS {
+        let text = scratch.run(&[
+            "top",
+            "-b",
+            backend,
+            "-n3",
+            "-d2",
+            "-F200",
+            "-ecpu",
+            "-etask-clock",
+            "--user",
+        ]);
+        let rows = text.rsplit("File\n").next().unwrap();
+        let first: Vec<_> = rows.lines().next().unwrap().split_whitespace().collect();
+        assert!(
+            first[0].ends_with('%') && first[1].ends_with('%') && first[3] == "spin",
+            "{text}"
+        );
+    }
+}

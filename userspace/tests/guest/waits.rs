@@ -1,0 +1,197 @@
+//! `-e disk` and `-e off-cpu`, on both backends.
+
+use std::fs;
+
+use crate::record::{BACKENDS, shell};
+use crate::support::recording::CAPTURE;
+use crate::support::{Scratch, stdout, succeed};
+
+/// A scratch folder with `app`, and the virtio disk mounted at `disk`.
+struct Disk(Scratch);
+
+impl Disk {
+    /// The disk holds `file`, of this many pages.
+    fn new(pages: u32) -> Self {
+        let scratch = Scratch::new();
+        scratch.install("waits", "app");
+        shell(
+            &scratch,
+            "mkfs.ext2 -qF -b 4096 /dev/vda 64M; mkdir disk; mount /dev/vda disk",
+        );
+        fs::write(scratch.path("disk/file"), vec![1; pages as usize * 4096]).unwrap();
+        Self(scratch)
+    }
+
+    fn empty_cache(&self) {
+        shell(&self.0, "umount disk; mount /dev/vda disk");
+    }
+
+    /// The end of a stack that reads the file.
+    fn file(&self) -> String {
+        regex_lite::escape(&format!(";{};", self.0.path("disk/file").display())) + "$"
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        let _ = self.0.command("umount").arg("disk").status();
+    }
+}
+
+fn bytes_read_from_device() -> u64 {
+    let counts = fs::read_to_string("/sys/block/vda/stat").unwrap();
+    512 * counts
+        .split_whitespace()
+        .nth(2)
+        .unwrap()
+        .parse::<u64>()
+        .unwrap()
+}
+
+fn bytes_of_file(scratch: &Scratch) -> u64 {
+    let report = scratch.json();
+    let mut files = report["files"].as_array().unwrap().iter();
+    let file = files.find(|file| file["path"].as_str().unwrap().ends_with("/disk/file"));
+    file.unwrap()["bytes"].as_u64().unwrap()
+}
+
+#[test]
+fn each_cold_page_is_one_event_under_its_function_and_file_and_a_warm_one_is_none() {
+    let disk = Disk::new(1024);
+    for backend in BACKENDS {
+        disk.empty_cache();
+        let record = || {
+            succeed(&mut disk.0.recorder(&[
+                "-b",
+                backend,
+                "-edisk",
+                "./app",
+                "touch",
+                "disk/file",
+            ]));
+            disk.0.stacks(&[])
+        };
+        let cold = record();
+        assert_eq!(
+            cold.count(&format!(";main;touch{}", disk.file())),
+            1024,
+            "{backend}:\n{cold}"
+        );
+        assert_eq!(bytes_of_file(&disk.0), 1024 * 4096);
+        record().assert_never(&disk.file());
+    }
+}
+
+#[test]
+fn the_module_names_the_file_of_a_cold_read_and_counts_its_bytes_and_perf_says_that_it_cannot() {
+    let disk = Disk::new(8192);
+    disk.empty_cache();
+    let before = bytes_read_from_device();
+    succeed(&mut disk.0.recorder(&["-edisk", "./app", "read", "disk/file"]));
+    let by_device = bytes_read_from_device() - before;
+    let stacks = disk.0.stacks(&[]);
+    let all = stacks.count(&disk.file());
+    assert!(
+        all > 0 && stacks.count(&format!(";main;read_all;[^;]*pread[^;]*{}", disk.file())) == all,
+        "{stacks}"
+    );
+    let counted = bytes_of_file(&disk.0);
+    assert!(
+        counted.abs_diff(by_device) * 10 <= by_device,
+        "{counted} against {by_device}"
+    );
+    succeed(
+        &mut disk
+            .0
+            .recorder(&["-bperf", "-edisk", "./app", "read", "disk/file"]),
+    );
+    assert!(disk.0.run(&["report", CAPTURE]).contains("need the module"));
+}
+
+#[test]
+fn a_page_from_swap_is_called_so() {
+    let scratch = Scratch::new();
+    scratch.install("waits", "app");
+    shell(&scratch, "mkswap -q /dev/vda; swapon /dev/vda");
+    let record = |backend| {
+        succeed(&mut scratch.recorder(&["-b", backend, "-edisk", "./app", "swap"]));
+        scratch.stacks(&[])
+    };
+    let results = BACKENDS.map(record);
+    shell(&scratch, "swapoff /dev/vda");
+    for stacks in results {
+        assert!(stacks.count(r";main;touch;\[swap\];$") > 0, "{stacks}");
+    }
+}
+
+#[test]
+fn waits_are_weighed_by_the_microseconds_that_they_took() {
+    let scratch = Scratch::new();
+    scratch.install("waits", "app");
+    for backend in BACKENDS {
+        let times =
+            stdout(&mut scratch.recorder(&["-b", backend, "-ecpu", "-eoff-cpu", "./app", "block"]));
+        let stacks = scratch.stacks(&["-e", "off-cpu"]);
+        for (function, seconds) in ["doze", "contend"]
+            .into_iter()
+            .zip(times.split_whitespace())
+        {
+            let slept = stacks.count(&format!(
+                r";waiter;{function};.*schedule_\[k\];\[sleeping\];$"
+            ));
+            let error = slept as f64 / 1e6 - seconds.parse::<f64>().unwrap();
+            assert!(
+                (-0.1..0.01).contains(&error),
+                "{backend}, {function}: {times}{stacks}"
+            );
+        }
+        assert_eq!(scratch.json()["event"], "wall");
+    }
+}
+
+#[test]
+fn preemption_is_kept_apart_from_sleep() {
+    let scratch = Scratch::new();
+    scratch.install("shapes", "app");
+    for backend in BACKENDS {
+        let line = "./app spin & ./app spin; wait";
+        succeed(&mut scratch.recorder(&[
+            "-b",
+            backend,
+            "-eoff-cpu",
+            "taskset",
+            "-c",
+            "0",
+            "sh",
+            "-c",
+            line,
+        ]));
+        let stacks = scratch.stacks(&[]);
+        stacks.assert_always(";spin;.*preempt", r";main;spin;.*;\[preempted\];$");
+        assert!(
+            stacks.count(r";spin;.*\[preempted\]") > 10 * stacks.count(r";spin;.*\[sleeping\]"),
+            "{stacks}"
+        );
+    }
+}
+
+#[test]
+fn a_burst_of_faults_is_delivered_or_counted() {
+    let scratch = Scratch::new();
+    scratch.install("waits", "app");
+    for backend in BACKENDS {
+        succeed(&mut scratch.recorder(&[
+            "-b",
+            backend,
+            "-epage-faults",
+            "-c1",
+            "./app",
+            "fresh",
+            "100000",
+        ]));
+        let report = scratch.json();
+        let all = report["samples"].as_u64().unwrap() + report["lost"].as_u64().unwrap();
+        // Starting the program takes a few dozen more.
+        assert!((100_000..100_200).contains(&all), "{backend}: {all}");
+    }
+}

@@ -1,0 +1,39 @@
+//! The library's `Collector`.
+
+use sysprof_rs::{Backend, Collector, Settings, Target};
+
+use crate::support::Scratch;
+use crate::support::recording::{CAPTURE, Running, wait_until};
+
+#[test]
+fn it_counts_while_started_and_nothing_older_than_a_reset_appears() {
+    let scratch = Scratch::new();
+    scratch.install("shapes", "old");
+    scratch.install("shapes", "new");
+    let [old, new] =
+        ["./old", "./new"].map(|name| Running::ready(scratch.command(name).arg("forever")));
+    let target = Target::Processes(vec![old.0.id(), new.0.id()]);
+    let mut collector = Collector::new(Settings::new(target).backend(Backend::Perf).rate(500));
+    assert!(collector.save(scratch.path(CAPTURE)).is_err());
+
+    collector.start().unwrap();
+    wait_until(|| collector.sample_count() >= 20);
+    collector.stop();
+    let count = collector.sample_count();
+    old.let_work(0.05);
+    collector.save(scratch.path(CAPTURE)).unwrap();
+    assert_eq!(scratch.stacks(&[]).total(), count);
+
+    collector.start().unwrap();
+    wait_until(|| collector.sample_count() >= count + 20);
+    // Its last samples are still in the ring at the reset.
+    drop(old);
+    collector.reset();
+    wait_until(|| collector.sample_count() >= 20);
+    collector.stop();
+    collector.save(scratch.path(CAPTURE)).unwrap();
+    let stacks = scratch.stacks(&[]);
+    assert_eq!(stacks.count("^new;"), collector.sample_count());
+    stacks.assert_never("^old;");
+    stacks.assert_always(";spin;", ";main;spin;");
+}

@@ -1,0 +1,34 @@
+//! `compare`, where there may be only one backend.
+
+use crate::support::Scratch;
+
+#[test]
+fn each_backend_has_figures_or_a_reason_and_the_commands_output_stays_out() {
+    let scratch = Scratch::new();
+    scratch.install("shapes", "app");
+    let text = scratch.run(&[
+        "compare",
+        "-r2",
+        "-fjson",
+        "--",
+        "sh",
+        "-c",
+        "echo noise; ./app spin",
+    ]);
+    let result: serde_json::Value = serde_json::from_str(&text).unwrap();
+    let list = |name: &str| result[name].as_array().unwrap();
+    assert_eq!(list("backends").len() + list("unavailable").len(), 2);
+    let perf = list("backends").last().unwrap();
+    assert_eq!(perf["backend"], "perf");
+    assert!(perf["whole_stacks"].as_f64() > Some(0.9), "{text}");
+    assert_eq!(result["functions"][0]["name"], "spin");
+}
+
+#[test]
+fn a_command_that_fails_is_not_compared() {
+    assert!(
+        Scratch::new()
+            .fail(&["compare", "false"])
+            .contains("false failed")
+    );
+}

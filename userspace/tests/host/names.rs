@@ -1,0 +1,211 @@
+//! Where names come from when the program itself has none.
+
+use std::fs;
+use std::net::{TcpListener, TcpStream};
+use std::process::Stdio;
+
+use crate::programs::SOURCES;
+use crate::support::recording::{CAPTURE, Running, Stacks, wait_until};
+use crate::support::{Scratch, stdout, succeed};
+
+const INLINED: &str = r";main;outer;middle_\[i\];inner_\[i\];";
+const STRIP: &str = "objcopy --only-keep-debug app app.debug; strip app";
+
+/// Runs a script in which `build FLAG..` makes `app` with debug information.
+fn prepare(script: &str) -> Scratch {
+    let scratch = Scratch::new();
+    shell(&scratch, script);
+    scratch
+}
+
+fn shell(scratch: &Scratch, script: &str) {
+    let build = r#"build() { gcc -O2 -g "$@" -c "$0/shapes.c" -o app.o; gcc "$@" app.o -o app; }"#;
+    succeed(
+        scratch
+            .command("sh")
+            .args(["-ec", &format!("{build}\n{script}"), SOURCES]),
+    );
+}
+
+fn record(scratch: &Scratch) -> Stacks {
+    scratch.record(&["--", "./app", "inline"])
+}
+
+#[track_caller]
+fn assert_named(script: &str) {
+    record(&prepare(script)).assert_always(";inner", INLINED);
+}
+
+#[track_caller]
+fn assert_unnamed(stacks: &Stacks) {
+    stacks.assert_never(";(main|outer|spin);");
+    assert!(
+        stacks.count(r";app\+0x[0-9a-f]+00;$") * 2 > stacks.total(),
+        "{stacks}"
+    );
+}
+
+#[test]
+fn a_debuglink_is_followed_and_checked_by_build_id_or_checksum() {
+    let link = format!("{STRIP}; objcopy --add-gnu-debuglink=app.debug app");
+    assert_named(&format!("build; {link}"));
+    assert_named(&format!(
+        "build -Wl,--build-id=none; {link}; mkdir .debug; mv app.debug .debug"
+    ));
+    for flag in ["", "-Wl,--build-id=none"] {
+        let stale =
+            format!("build {flag}; {link}; mv app kept; build -O1 {flag}; {STRIP}; mv kept app");
+        assert_unnamed(&record(&prepare(&stale)));
+    }
+}
+
+#[test]
+fn compressed_sections_are_read() {
+    for format in ["zlib", "zlib-gnu", "zstd"] {
+        assert_named(&format!(
+            "build; objcopy --compress-debug-sections={format} app"
+        ));
+    }
+}
+
+#[test]
+fn split_dwarf_is_read_from_dwo_and_dwp_files() {
+    assert_named("build -gsplit-dwarf");
+    assert_named("build -gsplit-dwarf -gdwarf-4; llvm-dwp-19 -e app -o app.dwp; rm app.dwo");
+}
+
+#[test]
+fn what_dwz_has_moved_to_a_shared_file_is_found() {
+    assert_named("build; cp app twin; dwz -m shared -r app twin");
+}
+
+#[test]
+fn mini_debug_info_gives_symbols() {
+    let script = "build; objcopy --only-keep-debug app mini; strip -g mini; xz mini; strip app
+        objcopy --add-section .gnu_debugdata=mini.xz app";
+    record(&prepare(script)).assert_always(";spin;", ";main;outer;spin;");
+}
+
+#[test]
+fn a_capture_gets_better_names_later_from_a_debug_file_alone() {
+    let scratch = prepare(&format!("build -Wl,--build-id=0x123456; {STRIP}"));
+    assert_unnamed(&record(&scratch));
+    shell(
+        &scratch,
+        "rm app; mkdir -p d/.build-id/12; mv app.debug d/.build-id/12/3456.debug",
+    );
+    scratch
+        .stacks(&["--debug-dir", "d"])
+        .assert_always(";inner", INLINED);
+    let lines = scratch.run(&[
+        "report",
+        CAPTURE,
+        "--debug-dir",
+        "d",
+        "-f",
+        "lines",
+        "--function",
+        "spin",
+    ]);
+    assert!(lines.contains("void spin(void) { WORK(); }"), "{lines}");
+}
+
+#[test]
+fn debuginfod_is_asked_and_its_answer_cached() {
+    let scratch = prepare(&format!(
+        "build; {STRIP}; mkdir served; mv app.debug served"
+    ));
+    assert_unnamed(&record(&scratch));
+    let address = TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap();
+    let report = || {
+        let mut command = scratch.sysprof(&["report", CAPTURE]);
+        command
+            .env("DEBUGINFOD_URLS", format!("http://{address}/"))
+            .env("no_proxy", "127.0.0.1");
+        stdout(command.env("DEBUGINFOD_CACHE_PATH", scratch.path("cache")))
+    };
+    assert!(report().contains("did not answer"));
+    let mut command = scratch.command("debuginfod");
+    command.args([
+        "-F",
+        "-d:memory:",
+        "-p",
+        &address.port().to_string(),
+        "served",
+    ]);
+    let server = Running::start(command.stderr(Stdio::null()));
+    wait_until(|| TcpStream::connect(address).is_ok());
+    // It answers "not found" until it has scanned its folder.
+    wait_until(|| {
+        let _ = fs::remove_dir_all(scratch.path("cache"));
+        report().contains("inner")
+    });
+    drop(server);
+    assert!(report().contains("inner"));
+}
+
+#[test]
+fn damaged_dwarf_costs_only_what_it_held() {
+    let script =
+        "build; head -c 3000 /bin/sh >noise; objcopy --update-section .debug_info=noise app";
+    record(&prepare(script)).assert_always(";spin;", ";main;outer;spin;");
+}
+
+#[test]
+fn a_file_with_lost_section_headers_is_unwound_and_called_damaged() {
+    let scratch = prepare("build; truncate -s -100 app");
+    let stacks = record(&scratch);
+    assert_unnamed(&stacks);
+    assert!(
+        stacks.count(";__libc_start_main;") * 10 > stacks.total() * 9,
+        "{stacks}"
+    );
+    assert!(
+        scratch
+            .run(&["report", CAPTURE])
+            .contains("end in app, which is damaged")
+    );
+}
+
+#[test]
+fn a_program_overwritten_in_place_does_not_get_the_new_ones_names() {
+    let scratch = prepare("build -Dspin=wrong; mv app update; build; mv app original");
+    let line = "cp original app; ./app spin; cp update app";
+    let stacks = scratch.record(&["--", "sh", "-c", line]);
+    stacks.assert_never("wrong");
+    assert!(
+        scratch
+            .run(&["report", CAPTURE])
+            .contains("has changed since it ran")
+    );
+}
+
+#[test]
+fn javascript_is_named_under_its_callers() {
+    let scratch = Scratch::new();
+    let script =
+        "function leaf(n) { let s = 0; for (let i = 0; i < n; i++) s = (s * 31 + i) | 0; return s }
+        function caller() { while (process.cpuUsage().user < process.env.WORK * 3e6) leaf(1e6) }
+        caller(); require('fs').appendFileSync('pids', process.pid + ' ')";
+    let stacks = scratch.record(&[
+        "--",
+        "node",
+        "--perf-basic-prof",
+        "--no-turbo-inlining",
+        "-e",
+        script,
+    ]);
+    for pid in fs::read_to_string(scratch.path("pids"))
+        .unwrap()
+        .split_whitespace()
+    {
+        fs::remove_file(format!("/tmp/perf-{pid}.map")).unwrap();
+    }
+    stacks.assert_always(
+        r"\*'?leaf [^;]*_\[j\];$",
+        r"^node;_start;.*\*'?leaf [^;]*_\[j\];$",
+    );
+}

@@ -1,0 +1,22 @@
+//! Builds the programs of `tests/programs`, once.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use crate::support::succeed;
+
+/// The backend that `either` is run with.
+pub const BACKEND: &str = "perf";
+
+pub const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
+
+pub fn program(name: &str) -> PathBuf {
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("programs");
+        let out = format!("OUT={}", folder.display());
+        succeed(Command::new("make").args(["-s", "-j2", "-C", SOURCES, &out]));
+        folder
+    });
+    FOLDER.join(name)
+}

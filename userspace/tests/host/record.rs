@@ -1,0 +1,284 @@
+//! `record` as a command: its status, its signals, its file, and what it says.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+
+use crate::support::recording::{CAPTURE, Running, wait_until};
+use crate::support::tmux::Terminal;
+use crate::support::{BINARY, Scratch, stdout, succeed};
+
+const NOBODY: u32 = 65534;
+
+fn scratch() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.install("shapes", "app");
+    scratch
+}
+
+fn stderr(command: &mut Command) -> String {
+    String::from_utf8(succeed(command).stderr).unwrap()
+}
+
+fn files(scratch: &Scratch) -> String {
+    stdout(scratch.command("ls").arg("-A")).replace('\n', " ")
+}
+
+/// A shell command line, run with no privilege. `./tool` is `sysprof-rs`.
+fn unprivileged(scratch: &Scratch, line: &str) -> Command {
+    fs::set_permissions(scratch.path("."), fs::Permissions::from_mode(0o777)).unwrap();
+    succeed(scratch.command("cp").args([BINARY, "tool"]));
+    let mut command = scratch.command("sh");
+    if nix::unistd::geteuid().is_root() {
+        command.uid(NOBODY).gid(NOBODY);
+    }
+    command.args(["-c", line]);
+    command
+}
+
+#[test]
+fn it_names_its_backend_and_ends_with_the_hottest_functions_and_what_to_try() {
+    let scratch = scratch();
+    let text = stderr(&mut scratch.sysprof(&["record", "--", "./app", "spin"]));
+    for part in [
+        "recording with the ",
+        "to profile.sysprof",
+        "spin",
+        "Next: sysprof-rs report profile.sysprof",
+    ] {
+        assert!(text.contains(part), "{text}");
+    }
+    assert_eq!(stderr(&mut scratch.sysprof(&["record", "-q", "true"])), "");
+    assert_eq!(files(&scratch), "app profile.old.sysprof profile.sysprof ");
+    assert_eq!(
+        scratch.path("profile.sysprof").metadata().unwrap().mode() & 0o777,
+        0o600
+    );
+}
+
+#[test]
+fn the_commands_status_becomes_ours() {
+    let scratch = Scratch::new();
+    let status = |line: &str| {
+        scratch
+            .recorder(&["-q", "--", "sh", "-c", line])
+            .status()
+            .unwrap()
+            .code()
+    };
+    assert_eq!(status("exit 7"), Some(7));
+    assert_eq!(status("kill -KILL $$"), Some(137));
+}
+
+#[test]
+fn the_command_gets_the_callers_signals_limits_and_files() {
+    let scratch = Scratch::new();
+    let probe = "grep -E '^Sig(Ign|Blk)' /proc/self/status; ulimit -n; nice; ls /proc/self/fd";
+    let run = |prefix: &str| {
+        let line = format!("ulimit -Sn 200; trap '' HUP; exec {prefix} sh -c \"$1\"");
+        stdout(scratch.command("sh").args(["-c", &line, BINARY, probe]))
+    };
+    assert_eq!(run("\"$0\" record -b perf --"), run(""));
+}
+
+#[test]
+fn a_failed_start_leaves_the_old_capture_and_nothing_else() {
+    let scratch = Scratch::new();
+    fs::write(scratch.path(CAPTURE), "old").unwrap();
+    for (arguments, status, message) in [
+        (&["--", "./absent"][..], 127, "cannot run ./absent"),
+        (&["--", "./capture"], 126, "Permission denied"),
+        (&["-p", "4194305"], 1, "there is no process 4194305"),
+        (&["-C", "9999", "true"], 1, "there is no CPU 9999"),
+        (&["--cgroup", "absent"], 1, "not a cgroup v2 folder"),
+        (&["-F", "2000000", "true"], 1, "lower -F"),
+        (&["-e", "cycle", "true"], 2, "no such event"),
+    ] {
+        let output = scratch.recorder(arguments).output().unwrap();
+        assert_eq!(output.status.code(), Some(status), "{arguments:?}");
+        assert!(
+            String::from_utf8_lossy(&output.stderr).contains(message),
+            "{output:?}"
+        );
+        assert_eq!(fs::read(scratch.path(CAPTURE)).unwrap(), b"old");
+        assert_eq!(files(&scratch), "capture ");
+    }
+    let message = scratch.fail(&["record", "-o", "absent/file", "--", "touch", "ran"]);
+    assert!(message.contains("cannot create a file in") && !scratch.path("ran").exists());
+}
+
+#[test]
+fn sigterm_reaches_the_command_and_leaves_a_whole_file() {
+    let scratch = scratch();
+    let mut reader = Running::ready(&mut scratch.recorder(&["-q", "--", "./app", "forever"]));
+    wait_until(|| scratch.path(CAPTURE).exists() && scratch.stacks(&[]).count(";spin;") > 0);
+    reader.signal(Signal::SIGTERM);
+    assert_eq!(reader.0.wait().unwrap().code(), Some(128 + 15));
+    assert_eq!(stderr(&mut scratch.sysprof(&["report", CAPTURE])), "");
+}
+
+#[test]
+fn on_a_terminal_there_is_a_status_line_and_ctrl_c_ends_it() {
+    let scratch = scratch();
+    let terminal = Terminal::run(
+        &scratch,
+        "$S record -b perf -o capture ./app forever; echo status $?",
+    );
+    terminal.wait_for(" samples, 0 lost]");
+    terminal.press(&["C-c"]);
+    let screen = terminal.wait_for("Next: ");
+    assert!(!screen.contains("lost]"), "{screen}");
+    assert_eq!(stderr(&mut scratch.sysprof(&["report", CAPTURE])), "");
+}
+
+#[test]
+fn after_kill_9_the_capture_opens_with_names_and_a_warning() {
+    let scratch = scratch();
+    let app = Running::ready(scratch.command("./app").arg("forever"));
+    let reader = Running::start(&mut scratch.recorder(&["-q", "-p", &app.pid()]));
+    wait_until(|| scratch.path(CAPTURE).exists() && scratch.stacks(&[]).total() > 200);
+    drop(reader);
+    scratch
+        .stacks(&[])
+        .assert_always(";spin;", "^app;_start;.*;main;spin;");
+    let warning = stderr(&mut scratch.sysprof(&["report", CAPTURE]));
+    assert!(
+        warning.contains("warning: The capture is cut short"),
+        "{warning}"
+    );
+}
+
+#[test]
+fn a_full_disk_is_an_error_and_what_was_written_opens() {
+    let scratch = scratch();
+    let app = Running::ready(scratch.command("./app").arg("forever"));
+    let line = format!(
+        "ulimit -f 16; exec \"$0\" record -b perf -o capture -p {}",
+        app.pid()
+    );
+    let output = scratch
+        .command("sh")
+        .args(["-c", &line, BINARY])
+        .output()
+        .unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(
+        String::from_utf8_lossy(&output.stderr).contains("cannot write capture; what it holds")
+    );
+    scratch.stacks(&[]).assert_always(";spin;", ";main;spin;");
+    assert!(
+        scratch
+            .fail(&["record", "-o", "/dev/full", "true"])
+            .contains("No space left")
+    );
+}
+
+#[test]
+fn a_duration_ends_a_command_and_a_delay_leaves_out_its_start() {
+    let scratch = scratch();
+    succeed(&mut scratch.recorder(&["-d", "0.2", "--", "./app", "forever"]));
+    assert!(scratch.json()["duration_us"].as_u64() >= Some(200_000));
+    succeed(&mut scratch.recorder(&["--delay", "1h", "--", "./app", "spin"]));
+    assert_eq!(scratch.json()["samples"], 0);
+}
+
+#[test]
+fn a_recording_ends_with_its_target_and_a_command_beside_it_is_not_sampled() {
+    let scratch = scratch();
+    let app = Running::ready(scratch.command("./app").arg("forever"));
+    let stacks = scratch.record(&["-p", &app.pid(), "--", "./app", "dive", "1"]);
+    stacks.assert_never(";dive;");
+    fs::remove_file(scratch.path(CAPTURE)).unwrap();
+    let mut reader = Running::start(&mut scratch.recorder(&["-q", "-p", &app.pid()]));
+    wait_until(|| scratch.path(CAPTURE).exists());
+    app.signal(Signal::SIGKILL);
+    assert!(reader.0.wait().unwrap().success());
+}
+
+#[test]
+fn the_flight_recorder_keeps_the_newest_samples_and_every_dump() {
+    let scratch = scratch();
+    let line = "./app dive 1; sleep 1; exec ./app forever";
+    let mut reader =
+        Running::ready(&mut scratch.recorder(&["-q", "--last", "0.5", "--", "sh", "-c", line]));
+    assert!(!scratch.path(CAPTURE).exists());
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    reader.signal(Signal::SIGUSR1);
+    wait_until(|| scratch.path(CAPTURE).exists());
+    let stacks = scratch.stacks(&[]);
+    stacks.assert_always(";spin;", ";main;spin;");
+    stacks.assert_never(";dive;");
+    assert_eq!(scratch.json()["duration_us"], 500_000);
+    reader.signal(Signal::SIGINT);
+    reader.0.wait().unwrap();
+    assert_eq!(files(&scratch), "app capture capture.1.sysprof ");
+}
+
+#[test]
+fn an_ending_asks_for_another_format() {
+    let scratch = scratch();
+    scratch.run(&["record", "-o", "x.svg", "--", "./app", "spin"]);
+    let svg = fs::read_to_string(scratch.path("x.svg")).unwrap();
+    assert!(svg.contains("<svg") && svg.contains("<title>spin"));
+}
+
+#[test]
+fn several_events_are_recorded_together_and_counted_exactly() {
+    let scratch = Scratch::new();
+    scratch.install("waits", "app");
+    let events = [
+        "-e",
+        "cpu",
+        "-e",
+        "page-faults",
+        "-c",
+        "10",
+        "--unwind",
+        "fp",
+    ];
+    succeed(&mut scratch.recorder(&[&events[..], &["--", "./app", "fresh", "5000"]].concat()));
+    // Each CPU that the program visits counts to ten by itself.
+    let faults = scratch.stacks(&["-e", "page-faults"]).count(";touch;");
+    assert!(faults.abs_diff(5000) <= 100, "{faults}");
+    assert_eq!(
+        scratch.json()["events"],
+        serde_json::json!(["cpu", "page-faults"])
+    );
+}
+
+#[test]
+fn an_unprivileged_user_gets_whole_stacks_even_with_no_memory_to_lock() {
+    let scratch = scratch();
+    let line = "ulimit -l 0; exec ./tool record -o capture -- ./app sort";
+    let stacks = scratch.record_until(50, ";spin;", |_| unprivileged(&scratch, line));
+    stacks.assert_always(";spin;", "^app;_start;.*;main;sort;.*;order;spin;");
+    assert_eq!(scratch.json()["backend"], "perf");
+}
+
+#[test]
+fn under_sudo_the_capture_belongs_to_the_caller() {
+    let scratch = Scratch::new();
+    succeed(
+        scratch
+            .recorder(&["true"])
+            .env("SUDO_UID", "1234")
+            .env("SUDO_GID", "567"),
+    );
+    let file = scratch.path(CAPTURE).metadata().unwrap();
+    let ourselves = (
+        nix::unistd::geteuid().as_raw(),
+        nix::unistd::getegid().as_raw(),
+    );
+    let owner = if ourselves.0 == 0 {
+        (1234, 567)
+    } else {
+        ourselves
+    };
+    assert_eq!(
+        ((file.uid(), file.gid()), file.mode() & 0o777),
+        (owner, 0o600)
+    );
+}

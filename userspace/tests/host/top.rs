@@ -1,0 +1,77 @@
+//! `top`, on a process of the test's own.
+
+use crate::support::Scratch;
+use crate::support::recording::Running;
+use crate::support::tmux::Terminal;
+
+fn spinning() -> (Scratch, Running) {
+    let scratch = Scratch::new();
+    scratch.install("shapes-debug", "app");
+    let app = Running::ready(scratch.command("./app").arg("forever"));
+    (scratch, app)
+}
+
+#[test]
+fn plain_tables_put_the_spinning_function_first_with_a_column_for_each_event() {
+    let (scratch, app) = spinning();
+    let text = scratch.run(&[
+        "top",
+        "-bperf",
+        "-n2",
+        "-ecpu",
+        "-etask-clock",
+        "--group",
+        "-p",
+        &app.pid(),
+    ]);
+    let tables: Vec<_> = text.split_terminator("\n\n").collect();
+    assert_eq!(tables.len(), 2, "{text}");
+    let lines = tables[1]
+        .lines()
+        .filter(|line| !line.starts_with("Not keeping up"));
+    let lines: Vec<Vec<_>> = lines
+        .map(|line| line.split_whitespace().collect())
+        .collect();
+    assert_eq!(lines[0][1], "samples/s,");
+    assert_eq!(
+        lines[1],
+        ["*cpu", "task-clock", "Samples", "Function", "File"]
+    );
+    assert_eq!(lines[2][3..], ["spin", "app"], "{text}");
+    for share in &lines[2][..2] {
+        assert!(
+            share.trim_end_matches('%').parse::<f64>().unwrap() > 80.0,
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn the_live_screen_shows_details_filters_pauses_saves_and_restores_the_terminal() {
+    let (scratch, app) = spinning();
+    let terminal = Terminal::run(
+        &scratch,
+        &format!("$S top -b perf -p {}; echo status $?", app.pid()),
+    );
+    terminal.wait_for("  spin  ");
+    terminal.press(&["p", "Enter"]);
+    let screen = terminal.wait_for("Called from");
+    assert!(
+        screen.contains("[paused]")
+            && screen.contains("%  main")
+            && screen.contains("%  shapes.c:"),
+        "{screen}"
+    );
+    terminal.press(&["Enter", "/", "absent", "Enter"]);
+    terminal.wait_for("No samples to show");
+    terminal.press(&["w"]);
+    terminal.wait_for("as top-1.sysprof");
+    terminal.press(&["r", "q"]);
+    terminal.wait_for("status 0");
+    assert!(terminal.is_restored());
+    assert!(
+        scratch
+            .run(&["report", "top-1.sysprof", "-f", "folded"])
+            .contains(";main;spin")
+    );
+}

@@ -1,0 +1,99 @@
+/* Processes whose threads, names and mappings change while they are profiled. */
+#include "work.h"
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/sendfile.h>
+#include <sys/wait.h>
+
+FUNCTION void before(void) { WORK(); }
+FUNCTION void after(void) { WORK(); }
+FUNCTION void *in_thread(void *unused) { WORK(); return unused; }
+FUNCTION void *forever(void *unused) { for (;;) WORK(); return unused; }
+FUNCTION void *renamed(void *unused) { prctl(PR_SET_NAME, "helper"); WORK(); return unused; }
+
+static pthread_t start(void *(*function)(void *))
+{
+    pthread_t thread;
+    NEED(pthread_create(&thread, NULL, function, NULL) == 0);
+    return thread;
+}
+
+/* Returns where the library's function was. */
+FUNCTION void *use(const char *path)
+{
+    void *library = dlopen(path, RTLD_NOW);
+    NEED(library);
+    void (*entry)(void) = (void (*)(void))dlsym(library, "entry");
+    entry();
+    dlclose(library);
+    return (void *)entry;
+}
+
+FUNCTION void run_from_memory(const char *path, char **arguments)
+{
+    int from = open(path, O_RDONLY), copy = memfd_create("copy", MFD_CLOEXEC);
+    while (sendfile(copy, from, NULL, 1 << 20) > 0)
+        ;
+    NEED(fexecve(copy, arguments, environ) == 0);
+}
+
+/* The map is written last, as Java does, and its first line is out of date. */
+FUNCTION void generate(void)
+{
+    /* push %rbp; mov %rsp,%rbp; 1: dec %edi; jnz 1b; pop %rbp; ret */
+    static const unsigned char loop[] = {0x55, 0x48, 0x89, 0xe5, 0xff, 0xcf, 0x75, 0xfc, 0x5d, 0xc3};
+    void *code = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    NEED(code != MAP_FAILED);
+    memcpy(code, loop, sizeof loop);
+    WHILE_WORKING((void (*)(int))code)(1000000);
+    char path[64];
+    snprintf(path, sizeof path, "/tmp/perf-%d.map", getpid());
+    FILE *map = fopen(path, "w");
+    NEED(map);
+    fprintf(map, "%lx 100 outdated\n%lx 10 JS:made;here a.js:1\n", (long)code, (long)code);
+    fclose(map);
+    puts(path);
+}
+
+int main(int argc, char **argv)
+{
+    MODE("fork") {
+        if (fork() == 0)
+            after();
+        else if (wait(NULL) > 0)
+            before();
+    }
+    MODE("exec") {
+        before();
+        NEED(execv(argv[2], argv + 2) == 0);
+    }
+    MODE("brief") for (int i = 0; i < atoi(argv[2]); i++) {
+        if (fork() == 0) {
+            setenv("WORK", "0.003", 1);
+            NEED(execv(argv[3], argv + 3) == 0);
+        }
+        wait(NULL);
+    }
+    MODE("plugins") NEED(use(argv[2]) == use(argv[3]));
+    MODE("memfd") run_from_memory(argv[2], argv + 2);
+    MODE("generate") generate();
+    MODE("orphan") {
+        start(in_thread);
+        pthread_exit(NULL);
+    }
+    MODE("threads") {
+        for (int i = 0; i < atoi(argv[2]); i++)
+            start(forever);
+        say_ready();
+        pause();
+    }
+    MODE("names") {
+        pthread_join(start(renamed), NULL);
+        prctl(PR_SET_NAME, "a;b\n\033[m) \xc3");
+        after();
+    }
+    return 0;
+}

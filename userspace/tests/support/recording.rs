@@ -1,0 +1,174 @@
+//! Records the programs of `tests/programs`, and reads the results.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use regex_lite::Regex;
+
+use super::{Scratch, succeed};
+
+/// The file that [`Scratch::record`] writes.
+pub const CAPTURE: &str = "capture";
+
+/// A folded report.
+pub struct Stacks(pub Vec<(String, u64)>);
+
+impl Stacks {
+    pub fn total(&self) -> u64 {
+        self.count("")
+    }
+
+    /// The weight of the stacks in which a regex is found. Each stack ends in `;`.
+    pub fn count(&self, pattern: &str) -> u64 {
+        let pattern = Regex::new(pattern).unwrap();
+        let found = self.0.iter().filter(|(stack, _)| pattern.is_match(stack));
+        found.map(|(_, weight)| weight).sum()
+    }
+
+    /// Checks that there are stacks with `part`, and that all of them match `whole`. The kernel's
+    /// work on a process that is starting or ending may add a stray one.
+    #[track_caller]
+    pub fn assert_always(&self, part: &str, whole: &str) {
+        let (all, right) = (self.count(part), self.count(whole));
+        assert!(
+            all >= 10 && right * 100 >= all * 98,
+            "{right} of {all} are {whole}:\n{self}"
+        );
+    }
+
+    #[track_caller]
+    pub fn assert_never(&self, pattern: &str) {
+        assert_eq!(self.count(pattern), 0, "{pattern}:\n{self}");
+    }
+}
+
+impl std::fmt::Display for Stacks {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut stacks: Vec<_> = self.0.iter().collect();
+        stacks.sort_by_key(|(_, weight)| std::cmp::Reverse(*weight));
+        (stacks.iter().take(15))
+            .try_for_each(|(stack, weight)| writeln!(f, "{weight} {stack:.600}"))
+    }
+}
+
+impl Scratch {
+    /// Copies a test program here under a name of the test's choice.
+    pub fn install(&self, program: &str, name: impl AsRef<std::ffi::OsStr>) {
+        // Had this process written it, a child of another test could still hold it open for writing.
+        succeed(self.command("cp").arg(crate::program(program)).arg(name));
+    }
+
+    /// `record` with this target's backend, into [`CAPTURE`].
+    pub fn recorder(&self, arguments: &[&str]) -> Command {
+        let mut command = self.sysprof(&["record", "-o", CAPTURE]);
+        if !arguments.contains(&"-b") {
+            command.args(["-b", crate::BACKEND]);
+        }
+        command.args(arguments);
+        command
+    }
+
+    pub fn stacks(&self, filters: &[&str]) -> Stacks {
+        let text = self.run(&[&["report", CAPTURE, "--format", "folded"], filters].concat());
+        let line = |line: &str| {
+            assert!(!line.contains(char::is_control), "{line:?}");
+            let (stack, weight) = line.rsplit_once(' ').unwrap();
+            (format!("{stack};"), weight.parse().unwrap())
+        };
+        Stacks(text.split_terminator('\n').map(line).collect())
+    }
+
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.run(&["report", CAPTURE, "--format", "json"])).unwrap()
+    }
+
+    /// Records with more and more work until `least` samples match `pattern`: a busy or emulated
+    /// machine delivers only a part of the rate.
+    pub fn record_until(
+        &self,
+        least: u64,
+        pattern: &str,
+        mut make: impl FnMut(&str) -> Command,
+    ) -> Stacks {
+        let mut seconds = 0.3;
+        loop {
+            let work = format!("{seconds}");
+            succeed(make(&work).env("WORK", &work));
+            let stacks = self.stacks(&[]);
+            if stacks.count(pattern) >= least {
+                return stacks;
+            }
+            assert!(seconds < 20.0, "too few samples match {pattern}:\n{stacks}");
+            seconds *= 3.0;
+        }
+    }
+
+    /// Records a command until it gives 100 samples that end in its own code.
+    pub fn record(&self, arguments: &[&str]) -> Stacks {
+        self.record_until(100, r"[^\]];$|_\[[ij]\];$", |_| self.recorder(arguments))
+    }
+
+    /// Records a running process with `-p` or `-t`.
+    pub fn attach(&self, flag: &str, id: &str, least: u64) -> Stacks {
+        self.record_until(least, r"[^\]];$", |work| {
+            self.recorder(&[flag, id, "-d", work])
+        })
+    }
+}
+
+/// A process that ends with the test.
+pub struct Running(pub Child);
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        Self(command.spawn().unwrap())
+    }
+
+    /// Returns once the program has printed a line.
+    pub fn ready(command: &mut Command) -> Self {
+        let mut running = Self::start(command.stdout(Stdio::piped()));
+        let mut line = String::new();
+        BufReader::new(running.0.stdout.as_mut().unwrap())
+            .read_line(&mut line)
+            .unwrap();
+        assert_eq!(line, "ready\n");
+        running
+    }
+
+    pub fn pid(&self) -> String {
+        self.0.id().to_string()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.0.id() as i32), signal).unwrap();
+    }
+
+    /// Returns once the process has used this much more CPU time.
+    pub fn let_work(&self, seconds: f64) {
+        let used = || {
+            let clock = nix::time::ClockId::pid_cpu_clock_id(Pid::from_raw(self.0.id() as i32));
+            Duration::from(clock.unwrap().now().unwrap()).as_secs_f64()
+        };
+        let end = used() + seconds;
+        wait_until(|| used() >= end);
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[track_caller]
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    while !condition() {
+        assert!(Instant::now() < deadline, "it never happened");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
