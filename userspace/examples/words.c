@@ -1,0 +1,56 @@
+/* What `make demo` profiles: it makes up a text, sorts its words and counts them, for 3 CPU seconds.
+ * It is built with -O2 and no frame pointers, as most programs are. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#define APART __attribute__((noipa))
+enum { WORDS = 20000, LONGEST = 7 };
+static char text[WORDS][LONGEST + 1];
+
+static inline unsigned next_random(void)
+{
+    static unsigned state = 1;
+    state = state * 1664525 + 1013904223;
+    return state >> 24;
+}
+
+APART static void make_word(char *word)
+{
+    unsigned length = 2 + next_random() % (LONGEST - 1);
+    for (unsigned i = 0; i < length; i++)
+        word[i] = "etaoin"[next_random() % 6];
+    word[length] = 0;
+}
+
+APART static void write_text(void)
+{
+    for (int i = 0; i < WORDS; i++)
+        make_word(text[i]);
+}
+
+APART static int by_length_and_letters(const void *a, const void *b)
+{
+    int longer = (int)strlen(a) - (int)strlen(b);
+    return longer ? longer : strcmp(a, b);
+}
+
+APART static int count_distinct(void)
+{
+    qsort(text, WORDS, sizeof *text, by_length_and_letters);
+    int distinct = 1;
+    for (int i = 1; i < WORDS; i++)
+        distinct += strcmp(text[i - 1], text[i]) != 0;
+    return distinct;
+}
+
+int main(void)
+{
+    int distinct = 0;
+    while (clock() < 3 * CLOCKS_PER_SEC) {
+        write_text();
+        distinct = count_distinct();
+    }
+    printf("%d distinct words in the last text\n", distinct);
+}
