@@ -5,8 +5,8 @@ export PREFIX DESTDIR SIGN_KEY SIGN_CERT
 SHELL_SCRIPTS = $(shell grep -rlE '^\#(!.*(ba| )sh$$| shellcheck shell)' scripts packaging .ci)
 KMOD_SOURCES = kmod/src/sysprof_main.rs
 
-.PHONY: all reader module insert-module demo setup test lint test-host test-guest test-faults stress clean
 .PHONY: install install-reader install-module uninstall deb test-stock test-in-tree test-packages
+.PHONY: all reader module insert-module demo setup test lint test-host test-guest test-faults stress bench clean
 .NOTPARALLEL:
 
 all: reader
@@ -75,6 +75,9 @@ test-packages:
 
 stress: setup
 	scripts/stress $(if $(SEED),--seed $(SEED))
+
+bench: setup
+	scripts/bench $(PARTS)
 
 clean:
 	cargo clean

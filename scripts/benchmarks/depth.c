@@ -1,0 +1,15 @@
+/* Works at the bottom of a stack of fixed depth. A round is a million instructions. */
+#include "timed.h"
+
+APART static void descend(int depth)
+{
+    if (depth > 1)
+        descend(depth - 1);
+    else
+        WORK(166667);
+}
+
+static void one_round(int depth)
+{
+    descend(depth);
+}
