@@ -5,12 +5,18 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
 /// The most that is read in one piece, such as an ELF section, compressed or not.
 pub const MAX_PIECE_BYTES: u64 = 4 << 30;
+
+/// The most that this many stored bytes are believed to hold. Holes and compression let anybody
+/// make a file that is cheap to have and ruinous to read; real ones gain a tenth of this.
+pub(super) fn most_held_by(stored_bytes: u64) -> u64 {
+    stored_bytes.saturating_mul(100).max(64 << 20)
+}
 
 /// Opens a regular file. Anything else is refused unopened, since opening a FIFO can block and
 /// opening a device can have effects.
@@ -81,10 +87,23 @@ impl Contents {
         }
     }
 
+    /// The most bytes that are worth reading, judging by the room that the file takes.
+    pub fn most_to_read(&self) -> u64 {
+        match self {
+            // Some filesystems count no blocks; on the others, an ELF header takes one.
+            Self::File(file) => match file.metadata().map_or(0, |metadata| metadata.blocks()) {
+                0 => u64::MAX,
+                blocks => most_held_by(blocks.saturating_mul(512)),
+            },
+            Self::Bytes(_) => u64::MAX,
+        }
+    }
+
     /// Exactly these bytes.
     pub fn read(&self, offset: u64, size: u64) -> Option<Vec<u8>> {
         let end = offset.checked_add(size)?;
-        if size > MAX_PIECE_BYTES || end > self.size() {
+        let is_inflated = size > most_held_by(0) && size > self.most_to_read();
+        if size > MAX_PIECE_BYTES || is_inflated || end > self.size() {
             return None;
         }
         match self {

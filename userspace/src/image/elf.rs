@@ -7,7 +7,7 @@ use object::read::elf::{
 };
 use object::{CompressedData, CompressionFormat, Endian, Endianness, ReadCache, elf, pod};
 
-use super::contents::{Contents, Cursor, MAX_PIECE_BYTES};
+use super::contents::{Contents, Cursor, MAX_PIECE_BYTES, most_held_by};
 use crate::address::Segment;
 use crate::arch::Machine;
 
@@ -16,8 +16,10 @@ type Header64 = elf::FileHeader64<Endianness>;
 
 /// Real files have notes of tens of bytes, and section names of a few thousand.
 const MAX_SMALL_BYTES: u64 = 16 << 20;
-/// No real debug section shrinks this much.
-const MAX_COMPRESSION_RATIO: u64 = 2000;
+/// Of sections, and of segments. A linked file has dozens.
+const MAX_HEADERS: u64 = 1 << 18;
+/// Symbols share the ends of their names, but not this many times over.
+const MAX_NAME_SHARING: usize = 8;
 
 pub struct Elf {
     pub contents: Contents,
@@ -64,7 +66,7 @@ pub struct Relocation {
 
 fn text_at(strings: &[u8], offset: u32) -> &[u8] {
     let rest = strings.get(offset as usize..).unwrap_or_default();
-    std::ffi::CStr::from_bytes_until_nul(rest).map_or(&[], |text| text.to_bytes())
+    std::ffi::CStr::from_bytes_until_nul(rest).map_or(rest, |text| text.to_bytes())
 }
 
 /// The whole entries in a table, whatever the alignment of its bytes.
@@ -81,7 +83,10 @@ impl Elf {
         let data = &ReadCache::new(Cursor(contents, 0));
         let header = H::parse(data).ok()?;
         let endian = header.endian().ok()?;
-        let programs = header.program_headers(endian, data).unwrap_or_default();
+        let programs = (header.phnum(endian, data).ok())
+            .filter(|&count| u64::from(count) <= MAX_HEADERS)
+            .and_then(|_| header.program_headers(endian, data).ok())
+            .unwrap_or_default();
         let of_kind = |kind| {
             let found = programs.iter().filter(move |p| p.p_type(endian) == kind);
             found.map(|program| Segment {
@@ -91,15 +96,19 @@ impl Elf {
             })
         };
         let small = |(offset, size)| contents.read(offset, u64::min(size, MAX_SMALL_BYTES));
-        let headers = header.section_headers(endian, data);
-        let (has_lost_sections, headers) = (headers.is_err(), headers.unwrap_or_default());
+        let headers = (header.shnum(endian, data).ok())
+            .filter(|&count| u64::from(count) <= MAX_HEADERS)
+            .and_then(|_| header.section_headers(endian, data).ok());
+        let (has_lost_sections, headers) = (headers.is_none(), headers.unwrap_or_default());
         let names = (header.shstrndx(endian, data).ok())
             .and_then(|index| small(headers.get(index as usize)?.file_range(endian)?))
             .unwrap_or_default();
         let section = |section: &H::SectionHeader| {
-            let name = text_at(&names, section.sh_name(endian));
+            let rest = names.get(section.sh_name(endian) as usize..);
+            let rest = rest.unwrap_or_default();
+            let name = text_at(&rest[..rest.len().min(64)], 0);
             Section {
-                name: String::from_utf8_lossy(&name[..name.len().min(64)]).into(),
+                name: String::from_utf8_lossy(name).into(),
                 address: section.sh_addr(endian).into(),
                 size: section.sh_size(endian).into(),
                 entry_size: section.sh_entsize(endian).into(),
@@ -217,13 +226,19 @@ impl Elf {
         strings: &[u8],
         mut visit: impl FnMut(ElfSymbol<'_>),
     ) {
+        let mut allowance = MAX_NAME_SHARING * (strings.len() + table.len());
         for symbol in entries::<H::Sym>(table) {
+            let name = text_at(strings, symbol.st_name(self.endian));
+            let Some(left) = allowance.checked_sub(name.len()) else {
+                return;
+            };
+            allowance = left;
             let may_be_code = [elf::STT_FUNC, elf::STT_GNU_IFUNC, elf::STT_NOTYPE];
             let section = self
                 .sections
                 .get(usize::from(symbol.st_shndx(self.endian).0));
             visit(ElfSymbol {
-                name: text_at(strings, symbol.st_name(self.endian)),
+                name,
                 address: symbol.st_value(self.endian).into(),
                 size: symbol.st_size(self.endian).into(),
                 is_local: symbol.is_local(),
@@ -274,7 +289,7 @@ impl Section {
 }
 
 fn inflate(format: CompressionFormat, data: &[u8], uncompressed_size: u64) -> Option<Vec<u8>> {
-    let most = (data.len() as u64 * MAX_COMPRESSION_RATIO).min(MAX_PIECE_BYTES);
+    let most = most_held_by(data.len() as u64).min(MAX_PIECE_BYTES);
     let compressed = CompressedData {
         format,
         data,

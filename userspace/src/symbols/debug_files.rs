@@ -1,9 +1,11 @@
 //! Finds the separate files that hold a program's names, and checks that they are its own.
 
 use std::ffi::OsStr;
-use std::io::{self, Write};
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+
+use lzma_rust2::XzReader;
 
 use super::{Search, debuginfod};
 use crate::image::{Contents, Elf, open_plain};
@@ -11,7 +13,7 @@ use crate::name::Name;
 
 const SYSTEM_DIR: &str = "/usr/lib/debug";
 /// MiniDebugInfo holds symbols alone.
-const MAX_MINI_BYTES: usize = 256 << 20;
+const MAX_MINI_BYTES: u64 = 256 << 20;
 
 pub fn open_elf(path: &Path) -> Option<Elf> {
     Elf::parse(open_plain(path).ok()?.into())
@@ -109,29 +111,19 @@ pub fn shared_part(debug: &Elf, search: &Search, notes: &mut Vec<Name>) -> Optio
 /// The compressed symbol table that some distributions leave in a stripped program.
 pub fn mini_debug_info(program: &Elf) -> Option<Elf> {
     let packed = program.read_named(".gnu_debugdata")?;
-    let mut unpacked = Bounded(Vec::new());
-    lzma_rs::xz_decompress(&mut &packed[..], &mut unpacked).ok()?;
-    Elf::parse(Contents::Bytes(unpacked.0.into()))
-}
-
-struct Bounded(Vec<u8>);
-
-impl Write for Bounded {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match self.0.len() + bytes.len() <= MAX_MINI_BYTES {
-            true => self.0.write(bytes),
-            false => Err(io::ErrorKind::FileTooLarge.into()),
-        }
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+    let mut input = XzReader::new_mem_limit(&packed[..], false, (MAX_MINI_BYTES >> 10) as u32)
+        .take(MAX_MINI_BYTES);
+    let mut unpacked = Vec::new();
+    input.read_to_end(&mut unpacked).ok()?;
+    (input.limit() > 0).then(|| Elf::parse(Contents::Bytes(unpacked.into())))?
 }
 
 fn checksum(contents: &Contents) -> Option<u32> {
     const PIECE: u64 = 1 << 20;
     let (mut crc, size) = (crc32fast::Hasher::new(), contents.size());
+    if size > contents.most_to_read() {
+        return None;
+    }
     for offset in (0..size).step_by(PIECE as usize) {
         crc.update(&contents.read(offset, PIECE.min(size - offset))?);
     }

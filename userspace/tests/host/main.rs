@@ -13,6 +13,7 @@ mod diff;
 mod export;
 mod import;
 mod install;
+mod limits;
 mod names;
 mod programs;
 mod record;

@@ -1,6 +1,6 @@
 //! Reads sysprof 1.x XML: first its two tables, then the tree that their ids make.
 
-use std::io::BufRead;
+use std::io::{BufRead, Read, Take};
 
 use anyhow::{Context, Result, bail, ensure};
 use quick_xml::escape::resolve_predefined_entity;
@@ -13,6 +13,8 @@ use crate::profile::{Builder, EMPTY_STACK, FileKind, Profile, Thread};
 
 /// The most XML that is read.
 const MAX_BYTES: u64 = 16 << 30;
+/// The most in one tag, comment or text, which has to fit in memory.
+const MAX_PIECE_BYTES: u64 = 16 << 20;
 /// The format nests four elements deep.
 const MAX_NESTING: usize = 16;
 
@@ -48,24 +50,31 @@ struct Tables {
 }
 
 pub fn read(input: impl BufRead) -> Result<Profile> {
-    let mut reader = quick_xml::Reader::from_reader(input.take(MAX_BYTES));
+    let mut reader = quick_xml::Reader::from_reader(input.take(MAX_BYTES).take(0));
     reader.config_mut().expand_empty_elements = true;
     let tables = read_tables(&mut reader);
     let position = reader.buffer_position();
     ensure!(
-        reader.get_ref().limit() > 0,
+        reader.get_ref().get_ref().limit() > 0,
         "it is larger than the limit of {} GiB",
         MAX_BYTES >> 30
     );
     build(tables.with_context(|| format!("at byte {position}"))?)
 }
 
-fn read_tables(reader: &mut quick_xml::Reader<impl BufRead>) -> Result<Tables> {
+fn read_tables(reader: &mut quick_xml::Reader<Take<impl BufRead>>) -> Result<Tables> {
     let mut tables = Tables::default();
     let (mut buffer, mut text) = (Vec::new(), Vec::new());
     let (mut depth, mut id, mut finished, mut latin1) = (0, 0, false, false);
     loop {
         buffer.clear();
+        reader.get_mut().set_limit(MAX_PIECE_BYTES);
+        let event = reader.read_event_into(&mut buffer);
+        ensure!(
+            reader.get_ref().limit() > 0 && text.len() as u64 <= MAX_PIECE_BYTES,
+            "a tag or a text is longer than the limit of {} MiB",
+            MAX_PIECE_BYTES >> 20
+        );
         let mut append = |piece: &[u8]| match latin1 {
             true => text.extend(
                 piece
@@ -76,7 +85,7 @@ fn read_tables(reader: &mut quick_xml::Reader<impl BufRead>) -> Result<Tables> {
             ),
             false => text.extend_from_slice(piece),
         };
-        match reader.read_event_into(&mut buffer)? {
+        match event? {
             Event::Decl(declaration) => {
                 let encoding = declaration.encoding().transpose()?.unwrap_or_default();
                 latin1 = encoding.eq_ignore_ascii_case(b"ISO-8859-1");

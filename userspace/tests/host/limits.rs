@@ -1,0 +1,228 @@
+//! Input that is made to cost all of the machine's memory or time has to cost little of either.
+
+use std::fs;
+use std::io::Write;
+use std::process::Stdio;
+use std::thread;
+use std::time::Duration;
+
+use object::{Object, ObjectSection};
+
+use crate::support::{BINARY, Scratch, succeed};
+
+const MOST_MEGABYTES: u64 = 600;
+/// Of processor time, so that a busy machine changes nothing.
+const MOST_SECONDS: u32 = 30;
+
+/// Runs `sysprof-rs` under both caps. Its input is `head`, and then `endless` for ever unless that
+/// is empty. Returns whether it succeeded, and its messages.
+fn capped(scratch: &Scratch, arguments: &[&str], head: &[u8], endless: &[u8]) -> (bool, String) {
+    let mut child = (scratch.command("sh"))
+        .args([
+            "-c",
+            &format!("ulimit -t {MOST_SECONDS}; exec \"$@\" 2>messages"),
+        ])
+        .args(["sh", BINARY])
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    let mut input = child.stdin.take().unwrap();
+    let (head, endless) = (head.to_vec(), endless.repeat(1 << 16));
+    thread::spawn(move || {
+        let _ = input.write_all(&head);
+        while !endless.is_empty() && input.write_all(&endless).is_ok() {}
+    });
+    let status = loop {
+        let facts = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
+        let peak = facts.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+        let peak = peak.map_or(0, |it| it.trim_end_matches("kB").trim().parse().unwrap());
+        if peak > MOST_MEGABYTES << 10 {
+            child.kill().unwrap();
+            child.wait().unwrap();
+            panic!("it took more than {MOST_MEGABYTES} MB");
+        }
+        match child.try_wait().unwrap() {
+            Some(status) => break status,
+            None => thread::sleep(Duration::from_millis(5)),
+        }
+    };
+    let messages = fs::read_to_string(scratch.path("messages")).unwrap();
+    assert!(matches!(status.code(), Some(0 | 1)), "{status}: {messages}");
+    (status.success(), messages)
+}
+
+#[track_caller]
+fn assert_refused(head: impl AsRef<[u8]>, endless: &[u8], reason: &str) {
+    let (succeeded, messages) = capped(&Scratch::new(), &["report", "-"], head.as_ref(), endless);
+    assert!(!succeeded && messages.contains(reason), "{messages}");
+}
+
+#[test]
+fn folded_stacks_past_a_limit_are_refused() {
+    assert_refused("", b"a", "longer than the limit");
+    assert_refused("a;".repeat(1 << 20) + "a 1\n", b"", "deeper than the limit");
+}
+
+#[test]
+fn xml_past_a_limit_is_refused() {
+    assert_refused("<profile>", b"<a>", "nest too deeply");
+    for start in ["", "<!--", "<![CDATA[", "<a b='", "<"] {
+        assert_refused(format!("<profile>{start}"), b"a", "longer than the limit");
+    }
+    let pieces = format!("{}&amp;", "a".repeat(200));
+    assert_refused("<profile>", pieces.as_bytes(), "longer than the limit");
+    let laughs = "<!DOCTYPE profile [<!ENTITY a '&a;&a;'>]><profile>&a;</profile>";
+    assert_refused(laughs, b"", "&a; is unknown");
+}
+
+/// A capture of these blocks, as `docs/capture.md` describes it.
+fn capture(blocks: &[(u8, &[u8])]) -> Vec<u8> {
+    let mut bytes = b"SYSPROF\x1a\x01\0\0\0".to_vec();
+    for &(kind, raw) in blocks {
+        let packed = zstd::bulk::compress(raw, 1).unwrap();
+        let sizes = [packed.len(), raw.len()].map(|size| (size as u32).to_le_bytes());
+        let header = [&[kind], sizes.as_flattened()].concat();
+        let checksum = crc32fast::hash(&[&header[..], &packed].concat());
+        bytes.extend([&header[..], &checksum.to_le_bytes(), &packed].concat());
+    }
+    bytes
+}
+
+#[test]
+fn a_capture_past_a_limit_is_refused() {
+    const DATA: u8 = 2;
+    let zeros = vec![0; 30 << 20];
+    assert_refused(capture(&[(99, &zeros[..]); 12]), b"", "times its size");
+    // 2^35 threads; then no threads, files or locations, and a chain of 2^21 frames.
+    let threads = [&[0x80, 0x80, 0x80, 0x80, 0x80, 1], &zeros[..]].concat();
+    assert_refused(capture(&[(DATA, &threads)]), b"", "times its size");
+    let chain = [&[0, 0, 0, 0x80, 0x80, 0x80, 1], &zeros[..]].concat();
+    assert_refused(capture(&[(DATA, &chain)]), b"", "deeper than the limit");
+    assert_refused(capture(&[]), b"\xff", "is damaged");
+}
+
+/// A program that runs for a moment, in a file that can be tampered with.
+struct Program(Scratch);
+
+impl Program {
+    fn new() -> Self {
+        let program = Self(Scratch::new());
+        let source = "#include <time.h>
+            int main(void) { while (clock() < 200000) for (volatile int i = 0; i < 1e6; i++); }";
+        fs::write(program.0.path("app.c"), source).unwrap();
+        program.shell("gcc -g -Wl,--build-id=none app.c -o app");
+        program
+    }
+
+    fn shell(&self, line: &str) -> Vec<u8> {
+        succeed(self.0.command("sh").args(["-ec", line])).stdout
+    }
+
+    /// In a process of its own, since a descriptor of ours could be forked into another test's
+    /// child, and would make the program busy.
+    fn patch(&self, offset: u64, bytes: &[u8]) {
+        fs::write(self.0.path("patch"), bytes).unwrap();
+        let options = "bs=1M oflag=seek_bytes conv=notrunc";
+        self.shell(&format!("dd if=patch of=app seek={offset} {options}"));
+    }
+
+    /// Where the file has the header of this section.
+    fn header(&self, name: Option<&str>) -> u64 {
+        let bytes = self.shell("head -c 100000 app");
+        let file = object::File::parse(&bytes[..]).unwrap();
+        let index = name.map_or(0, |name| file.section_by_name(name).unwrap().index().0);
+        u64::from_le_bytes(bytes[0x28..0x30].try_into().unwrap()) + 64 * index as u64
+    }
+
+    fn place(&self, header: u64, offset: u64, size: u64) {
+        self.patch(
+            header + 24,
+            [offset, size].map(u64::to_le_bytes).as_flattened(),
+        );
+    }
+
+    /// The program may lose its names, but not its samples.
+    fn assert_recorded(&self) {
+        let arguments = ["record", "-b", "perf", "-o", "out", "--", "./app"];
+        let (succeeded, messages) = capped(&self.0, &arguments, b"", b"");
+        assert!(succeeded, "{messages}");
+        let folded = self.0.run(&["report", "out", "--format", "folded"]);
+        assert!(
+            folded.contains(";main") || folded.contains(";app+0x"),
+            "{folded}"
+        );
+    }
+}
+
+#[test]
+fn a_program_may_claim_a_hundred_million_sections() {
+    let program = Program::new();
+    program.place(program.header(None), 0, 100_000_000);
+    program.patch(0x3c, &[0, 0]);
+    program.shell("truncate -s 8G app");
+    program.assert_recorded();
+}
+
+#[test]
+fn a_program_may_have_a_section_that_is_one_huge_hole() {
+    let program = Program::new();
+    program.place(program.header(Some(".debug_info")), 1 << 20, 3 << 30);
+    program.shell("truncate -s 4G app");
+    program.assert_recorded();
+}
+
+#[test]
+fn a_program_may_link_to_a_debug_file_that_is_one_huge_hole() {
+    let program = Program::new();
+    program.shell("cp app debug; strip app; objcopy --add-gnu-debuglink=debug app");
+    program.shell("truncate -s 1T debug");
+    program.assert_recorded();
+}
+
+#[test]
+fn a_program_may_have_a_section_that_claims_to_unpack_to_gigabytes() {
+    const COMPRESSED: u64 = 0x800;
+    const ZSTD: u64 = 2;
+    let program = Program::new();
+    let header = program.header(Some(".debug_info"));
+    let mut section = [ZSTD, 2_000_000_000, 1].map(u64::to_le_bytes).concat();
+    section.resize(1 << 20, 1);
+    program.patch(1 << 20, &section);
+    program.patch(header + 8, &COMPRESSED.to_le_bytes());
+    program.place(header, 1 << 20, 1 << 20);
+    program.assert_recorded();
+}
+
+#[test]
+fn a_program_may_have_mini_debug_info_that_unpacks_to_gigabytes() {
+    let program = Program::new();
+    let packed = program.shell("head -c 2000000 /dev/zero | xz -0 -T1");
+    // After the headers comes one LZMA2 chunk, which starts afresh and so can be repeated.
+    let (headers, rest) = packed.split_at(24);
+    let chunk = &rest[..7 + usize::from(u16::from_be_bytes([rest[3], rest[4]]))];
+    fs::write(
+        program.0.path("bomb"),
+        [headers, &chunk.repeat(4000)].concat(),
+    )
+    .unwrap();
+    program.shell("strip app; objcopy --add-section .gnu_debugdata=bomb app");
+    program.assert_recorded();
+}
+
+#[test]
+fn a_program_may_give_a_million_symbols_one_huge_name() {
+    let program = Program::new();
+    let [symbols, names] = [".symtab", ".strtab"].map(|name| program.header(Some(name)));
+    let text = (program.header(Some(".text")) - program.header(None)) / 64;
+    // A global function in `.text`, whose name starts at offset 0.
+    let symbol = [(0x12 << 32) | (text << 48), 0, 1]
+        .map(u64::to_le_bytes)
+        .concat();
+    program.patch(1 << 20, &[vec![b'a'; 16 << 20], vec![0]].concat());
+    program.patch(32 << 20, &symbol.repeat(1_000_000));
+    program.place(names, 1 << 20, (16 << 20) + 1);
+    program.place(symbols, 32 << 20, 24_000_000);
+    program.assert_recorded();
+}
