@@ -75,6 +75,9 @@ impl Injector {
 }
 
 pub fn allocations(run: &Run) -> String {
+    if !fs::exists("/proc/self/fail-nth").unwrap() {
+        return "NOT CHECKED: only the debug kernel can".into();
+    }
     let mut injector = Injector::new(run.size(7, 1));
     for path in [DEVICE, PROC_FILE] {
         injector.each(|injector| drop(injector.fail(|| File::open(path))));

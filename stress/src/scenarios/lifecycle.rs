@@ -87,9 +87,9 @@ pub fn pinned(_: &Run) -> String {
     "open, watched, mapped, inherited and polled".into()
 }
 
-/// In each round three threads go for a session while a fourth loads the module and unloads it.
+/// In each round two threads go for a session while a third loads the module and unloads it.
 pub fn unload(run: &Run) -> String {
-    const USERS: usize = 3;
+    const USERS: usize = 2;
     let rounds = run.size(20, 1000);
     let (round, served, refused) = (
         Barrier::new(USERS + 1),

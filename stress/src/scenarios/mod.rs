@@ -7,6 +7,7 @@ mod hotplug;
 mod lifecycle;
 mod load;
 mod readers;
+mod recorder;
 mod stacks;
 
 use crate::Run;
@@ -33,6 +34,10 @@ pub const ALL: &[(&str, Scenario)] = &[
     ("arguments", arguments::random),
     ("allocations", failures::allocations),
     ("low-memory", failures::low_memory),
+    ("side-band", recorder::side_band),
+    ("hostile-files", recorder::hostile_files),
+    ("impostor", recorder::impostor),
+    ("processes", recorder::processes),
     ("uninitialised", access::uninitialised),
     ("users", access::users),
     ("lockdown", access::lockdown),

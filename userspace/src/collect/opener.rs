@@ -18,10 +18,21 @@ use crate::event::{Backing, Mapping};
 use crate::image::{Contents, Image, JitMap, VDSO, open_plain};
 use crate::profile::Naming;
 
+/// A device and an inode.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key {
+    /// The open file's own.
+    File((u32, u32), u64),
+    /// A mapping's, for which a file of another device was found. That is usual on btrfs and
+    /// overlays, but a process can also arrange it, to choose the names of another's program. So it
+    /// serves only a process whose own file cannot be found.
+    Alias((u32, u32), u64),
+}
+
 #[derive(Default)]
 pub struct Opener {
-    /// By device and inode. While an image lives, its open file keeps the inode from reuse.
-    images: FxHashMap<((u32, u32), u64), Weak<Image>>,
+    /// While an image lives, its open file keeps the inode from reuse.
+    images: FxHashMap<Key, Weak<Image>>,
     /// For 64-bit and for 32-bit processes.
     vdso: [Option<Arc<Image>>; 2],
     jit_maps: FxHashMap<u32, Arc<JitMap>>,
@@ -74,12 +85,17 @@ impl Opener {
         path: &Path,
         is_memfd: bool,
     ) -> Option<Arc<Image>> {
-        let key = (line.device, line.inode);
-        let known = self.images.get(&key).and_then(Weak::upgrade);
-        if let Some(image) = known.filter(|image| image.is_intact()) {
+        let mapped = Key::File(line.device, line.inode);
+        let alias = Key::Alias(line.device, line.inode);
+        if let Some(image) = self.known(mapped) {
             return Some(image);
         }
-        let contents = open(tid, time, line, path, is_memfd).map(Contents::from);
+        let file = open(tid, time, line, path, is_memfd);
+        let metadata = file.as_ref().ok().and_then(|file| file.metadata().ok());
+        let key = metadata.map_or(alias, |it| {
+            Key::File((libc::major(it.dev()), libc::minor(it.dev())), it.ino())
+        });
+        let contents = file.map(Contents::from);
         if is_memfd
             && contents
                 .as_ref()
@@ -87,13 +103,21 @@ impl Opener {
         {
             return None;
         }
-        let image = Arc::new(Image::held(path.into(), contents));
-        if self.images.len() == self.images.capacity() {
+        let image = (self.known(key)).unwrap_or_else(|| Image::held(path.into(), contents).into());
+        if self.images.len() + 1 >= self.images.capacity() {
             self.images.retain(|_, image| image.strong_count() > 0);
             self.images.reserve(self.images.len());
         }
         self.images.insert(key, Arc::downgrade(&image));
+        if key != mapped {
+            self.images.insert(alias, Arc::downgrade(&image));
+        }
         Some(image)
+    }
+
+    fn known(&self, key: Key) -> Option<Arc<Image>> {
+        let image = self.images.get(&key)?.upgrade();
+        image.filter(|image| image.is_intact())
     }
 
     fn vdso(&mut self, tid: u32, line: &MapLine) -> Arc<Image> {

@@ -1,0 +1,45 @@
+/* Spins for a moment in the function NAME, once a line has come in. With the argument "jit" it
+ * spins in generated code instead; with "short" it only makes room for some; with a path it maps
+ * that file as code, spins in the file's first bytes, and cuts the file short. */
+
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+/* mov ecx, 1000000; 1: dec ecx; jnz 1b; ret */
+static const char loop[] = "\xb9\x40\x42\x0f\x00\xff\xc9\x75\xfc\xc3";
+
+static void NAME(void)
+{
+	for (volatile int i = 0; i < 1000000; i++)
+		continue;
+}
+
+int main(int argc, char **argv)
+{
+	void (*spin)(void) = NAME;
+	void *place = (void *)0x10000000;
+	int file = -1;
+	char byte;
+
+	if (argc > 1) {
+		int flags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS;
+
+		if (argv[1][0] == '/') {
+			file = open(argv[1], O_RDWR);
+			flags = MAP_FIXED | MAP_SHARED;
+		}
+		if (mmap(place, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, flags, file, 0) != place)
+			return 1;
+		if (!strcmp(argv[1], "short"))
+			return 0;
+		spin = memcpy(place, loop, sizeof(loop));
+	}
+	if (read(0, &byte, 1) != 1)
+		return 1;
+	for (clock_t end = clock() + CLOCKS_PER_SEC / 3; clock() < end;)
+		spin();
+	return file >= 0 && ftruncate(file, 0);
+}

@@ -1,0 +1,279 @@
+//! `sysprof-rs record`, run as root over processes that do not wish it well.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::process::{self, Command, Stdio};
+use std::thread;
+use std::time::Duration;
+
+use crate::sys::memory::{PAGE, Region};
+use crate::sys::process::{Child, run_on, signal};
+use crate::{Run, eventually, kernel};
+
+const BACKENDS: [&str; 2] = ["module", "perf"];
+const MOST_FILES: usize = 1024;
+
+/// Records the whole system from `start` to `finish`, in the current folder.
+struct Recorder(process::Child);
+
+impl Recorder {
+    fn start(backend: &str) -> Self {
+        let record = "sysprof-rs record -q -a -F 100 -o capture -b $0 -- sh -c 'echo; exec cat'";
+        let mut child = Command::new("sh")
+            .args([
+                "-c",
+                &format!("ulimit -n {MOST_FILES}; exec {record}"),
+                backend,
+            ])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let greeting = child.stdout.as_mut().unwrap().read_exact(&mut [0]);
+        greeting.expect("the recorder starts");
+        Self(child)
+    }
+
+    /// The recorder hears of all that `work` does only when it is over.
+    fn behind_its_back<T>(&self, work: impl FnOnce() -> T) -> T {
+        let pid = self.0.id();
+        signal(pid as i32, libc::SIGSTOP);
+        let is_stopped = || kernel::read(&format!("/proc/{pid}/stat")).contains(") T ");
+        eventually("the stop", is_stopped);
+        let result = work();
+        signal(pid as i32, libc::SIGCONT);
+        thread::sleep(Duration::from_secs(1));
+        result
+    }
+
+    /// Its open files, and its memory in kilobytes.
+    fn usage(&self) -> (usize, u64) {
+        let folder = format!("/proc/{}", self.0.id());
+        let status = kernel::read(&format!("{folder}/status"));
+        let files = fs::read_dir(format!("{folder}/fd")).unwrap().count();
+        (files, kernel::number(&status, "RssAnon:"))
+    }
+
+    fn finish(mut self) -> Stacks {
+        drop(self.0.stdin.take());
+        eventually("the recorder's end", || {
+            self.0.try_wait().unwrap().is_some()
+        });
+        assert!(self.0.wait().unwrap().success());
+        Stacks(shell("sysprof-rs report capture --format folded"))
+    }
+}
+
+struct Stacks(String);
+
+impl Stacks {
+    /// The lines of the process of this name, of which there have to be some.
+    #[track_caller]
+    fn of(&self, process: &str) -> String {
+        let is_its = |line: &&str| line.split(';').next() == Some(process);
+        let lines: Vec<&str> = self.0.lines().filter(is_its).collect();
+        assert!(!lines.is_empty(), "no samples of {process}");
+        lines.join("\n")
+    }
+
+    #[track_caller]
+    fn assert_named(&self, process: &str, function: &str) {
+        let lines = self.of(process);
+        assert!(lines.contains(function), "no {function} in\n{lines}");
+    }
+}
+
+#[track_caller]
+fn shell(line: &str) -> String {
+    let output = Command::new("sh").args(["-ec", line]).output().unwrap();
+    assert!(output.status.success(), "{line}: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Moves to an empty folder with copies of the two programs whose one function has their name.
+fn enter_folder(run: &Run) {
+    let [honest, decoy] = ["honest", "decoy"].map(|name| run.program(name));
+    shell("rm -rf /run/stress; mkdir /run/stress");
+    std::env::set_current_dir("/run/stress").unwrap();
+    fs::copy(honest, "honest").unwrap();
+    fs::copy(decoy, "decoy").unwrap();
+}
+
+/// Runs a copy of `victim.c`. `prepare` gets its process id before it spins.
+fn victim(path: &str, arguments: &[&str], prepare: impl FnOnce(u32)) {
+    let mut command = Command::new(path);
+    let mut child = command
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
+    prepare(child.id());
+    child.stdin.take().unwrap().write_all(b"\n").unwrap();
+    assert!(child.wait().unwrap().success());
+}
+
+fn copy_named(name: &str) -> String {
+    fs::copy("honest", name).unwrap();
+    format!("./{name}")
+}
+
+/// A program that starts on a CPU which has been away gets its names.
+pub fn side_band(run: &Run) -> String {
+    let (rounds, last) = (run.size(1, 3), kernel::n_cpus() - 1);
+    for backend in BACKENDS {
+        enter_folder(run);
+        kernel::set_online(last, false);
+        let recorder = Recorder::start(backend);
+        for round in 0..=rounds {
+            kernel::set_online(last, false);
+            kernel::set_online(last, true);
+            // The recorder looks for new CPUs a few times a second.
+            thread::sleep(Duration::from_secs(2));
+            let program = copy_named(&format!("round{round}"));
+            Child::fork(|| {
+                run_on([last]);
+                victim(&program, &[], |_| ());
+            })
+            .join();
+        }
+        let stacks = recorder.finish();
+        for round in 0..=rounds {
+            stacks.assert_named(&format!("round{round}"), "main;honest");
+        }
+    }
+    format!("{} arrivals with each backend", rounds + 1)
+}
+
+/// What a process may put at the path `$P` in place of a plain file. `$DECOY` has tempting names.
+const TRAPS: [(&str, &str); 6] = [
+    ("fifo", "mkfifo $P"),
+    ("zero", "mknod $P c 1 5"),
+    ("link", "ln -s $DECOY $P"),
+    ("fifolink", "ln -s /run/stress/bait $P"),
+    ("kmsg", "ln -s /proc/kmsg $P"),
+    ("folder", "mkdir $P"),
+];
+
+pub fn hostile_files(run: &Run) -> String {
+    let backends = &BACKENDS[..run.size(1, 2)];
+    for backend in backends {
+        enter_folder(run);
+        shell("mkfifo bait; echo '10000000 1000 decoy' >map");
+        // This comes to an end only if somebody opens the other end.
+        let mut bait = Child::fork(|| drop(File::create("bait")));
+        let recorder = Recorder::start(backend);
+        let jit = |name: &str, line: &str| {
+            let line = |pid| format!("P=/tmp/perf-{pid}.map DECOY=$PWD/map; {line}");
+            victim(&copy_named(name), &["jit"], |pid| drop(shell(&line(pid))));
+        };
+        for (name, trap) in TRAPS {
+            jit(&format!("jit-{name}"), trap);
+            recorder.behind_its_back(|| {
+                victim(&copy_named(name), &[], |_| ());
+                shell(&format!("P={name} DECOY=decoy; rm $P; {trap}"));
+            });
+        }
+        jit("jit-hard", "ln $DECOY $P");
+        jit("jit-other", "cp $DECOY $P; chown 12345 $P");
+        jit("jit-plain", "echo '10000000 1000 generated' >$P");
+        jit(
+            "jit-huge",
+            "(printf '10000000 1000 '; head -c 3000000 /dev/zero | tr '\\0' x) >$P",
+        );
+
+        // A file that is cut short while it is mapped, at a path too long for the kernel to tell.
+        shell("cp honest code");
+        victim(&copy_named("cut"), &["/run/stress/code"], |_| ());
+        Child::fork(|| {
+            for _ in 0..20 {
+                fs::create_dir("n".repeat(255)).unwrap();
+                std::env::set_current_dir("n".repeat(255)).unwrap();
+            }
+            fs::copy("/run/stress/honest", "deep").unwrap();
+            victim("./deep", &[], |_| ());
+        })
+        .join();
+
+        let stacks = recorder.finish();
+        assert!(!stacks.0.contains("decoy"), "misled:\n{}", stacks.0);
+        assert!(bait.try_wait().is_none(), "a FIFO was opened");
+        for (name, _) in TRAPS {
+            stacks.of(&format!("jit-{name}"));
+            stacks.assert_named(name, &format!("{name}+0x"));
+        }
+        for name in ["jit-hard", "jit-other", "deep"] {
+            stacks.of(name);
+        }
+        stacks.assert_named("jit-plain", "generated_[j]");
+        stacks.assert_named("jit-huge", "xxx…_[j]");
+        stacks.assert_named("cut", "code+0x");
+        assert!(stacks.0.lines().all(|line| line.len() < 8192));
+    }
+    format!(
+        "{} traps with {}",
+        2 * TRAPS.len() + 5,
+        backends.join(" and ")
+    )
+}
+
+/// One process must not choose the names of another. It maps the other's program, and has the
+/// recorder find a file of the same inode number at that path.
+pub fn impostor(run: &Run) -> String {
+    enter_folder(run);
+    let mount = "/run/vm/busybox mount";
+    shell(&format!(
+        "mkdir a b; {mount} -t tmpfs a a; {mount} -t tmpfs b b"
+    ));
+    shell("cp honest a/app; cp decoy b/app; test $(stat -c %i a/app) = $(stat -c %i b/app)");
+    let recorder = Recorder::start("module");
+    recorder.behind_its_back(|| {
+        let (file, code) = (
+            File::open("a/app").unwrap(),
+            libc::PROT_READ | libc::PROT_EXEC,
+        );
+        // The recorder is not told of an `munmap`, and so keeps what it has opened.
+        drop(Region::of(&file, 0, 99 * PAGE, code, libc::MAP_PRIVATE).unwrap());
+        shell(&format!("{mount} --bind b a"));
+    });
+    thread::sleep(Duration::from_secs(2));
+    shell("/run/vm/busybox umount -l a");
+    victim("a/app", &[], |_| ());
+    recorder.finish().assert_named("app", "main;honest");
+    shell("/run/vm/busybox umount -l a b");
+    "the other's names are its own".into()
+}
+
+/// Each process maps generated code, and every hundredth is a new program that is deleted at once.
+/// `scripts/stress` runs the full form on the lab kernel, where a process costs far less.
+pub fn processes(run: &Run) -> String {
+    let is_debug = fs::exists("/proc/lockdep").unwrap();
+    let count = run.size(200, if is_debug { 2000 } else { 100_000 });
+    enter_folder(run);
+    let recorder = Recorder::start("module");
+    let spawner = |stream| {
+        Child::fork(move || {
+            for number in 0..count / 2 {
+                let new = (number % 100 == 0).then(|| copy_named(&format!("new{stream}")));
+                let mut command = Command::new(new.as_deref().unwrap_or("./honest"));
+                assert!(command.arg("short").env_clear().status().unwrap().success());
+                new.inspect(|path| fs::remove_file(path).unwrap());
+            }
+        })
+    };
+    let (mut spawners, mut usage) = ([0, 1].map(spawner), Vec::new());
+    while spawners.iter_mut().any(|child| child.try_wait().is_none()) {
+        thread::sleep(Duration::from_millis(500));
+        usage.push(recorder.usage());
+    }
+    spawners.into_iter().for_each(Child::join);
+    victim(&copy_named("last"), &[], |_| ());
+    recorder.finish().assert_named("last", "main;honest");
+    let files = usage.iter().map(|&(files, _)| files).max().unwrap();
+    let memory = usage.iter().map(|&(_, memory)| memory).max().unwrap() / 1024;
+    assert!(
+        files < MOST_FILES - 24,
+        "the recorder ran out of descriptors"
+    );
+    assert!(memory < 64, "the recorder took {memory} MB");
+    format!("{count} processes; at most {files} files and {memory} MB")
+}
