@@ -6,7 +6,7 @@ SHELL_SCRIPTS = $(shell grep -rlE '^\#(!.*(ba| )sh$$| shellcheck shell)' scripts
 KMOD_SOURCES = kmod/src/sysprof_main.rs
 
 .PHONY: install install-reader install-module uninstall deb test-stock test-in-tree test-packages
-.PHONY: all reader module insert-module demo setup test lint test-host test-guest test-faults stress bench clean
+.PHONY: all reader module insert-module demo setup test lint test-host test-guest test-faults stress fuzz bench clean
 .NOTPARALLEL:
 
 all: reader
@@ -47,6 +47,7 @@ test: setup lint test-host test-guest test-faults
 lint:
 	cargo fmt --all --check
 	rustfmt --edition 2021 --check $(KMOD_SOURCES)
+	rustfmt --edition 2024 --check fuzz/parser.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked --test guest -- -D warnings
 	KDIR=$$(scripts/lab/kernel) scripts/build-module CLIPPY=1 KRUSTFLAGS=-Dwarnings KCFLAGS=-Werror
@@ -78,6 +79,9 @@ stress: setup
 
 bench: setup
 	scripts/bench $(PARTS)
+
+fuzz:
+	scripts/fuzz
 
 clean:
 	cargo clean

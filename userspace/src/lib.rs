@@ -11,6 +11,9 @@ mod collect;
 mod doctor;
 mod event;
 mod formats;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod image;
 mod interpret;
 mod name;

@@ -3,7 +3,7 @@
 
 mod event_spec;
 mod module;
-mod mounts;
+pub mod mounts;
 mod opener;
 mod perf;
 pub mod perf_record;

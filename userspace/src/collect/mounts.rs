@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::procfs::unescape;
 
 /// The folder `root` of a filesystem is mounted at `point`.
-struct Mount {
+pub struct Mount {
     root: PathBuf,
     point: PathBuf,
 }
@@ -35,7 +35,7 @@ impl Mounts {
     }
 }
 
-fn of_device(mountinfo: &[u8], numbers: &str) -> Vec<Mount> {
+pub fn of_device(mountinfo: &[u8], numbers: &str) -> Vec<Mount> {
     let mount = |line: &[u8]| {
         let mut words = line.split(|&byte| byte == b' ').skip(2);
         words.next().filter(|&word| word == numbers.as_bytes())?;
@@ -52,7 +52,7 @@ fn of_device(mountinfo: &[u8], numbers: &str) -> Vec<Mount> {
 }
 
 /// The name stays as it is if no mount of ours shows the file.
-fn resolve(mounts: &[Mount], name: PathBuf) -> PathBuf {
+pub fn resolve(mounts: &[Mount], name: PathBuf) -> PathBuf {
     let through = |mount: &Mount| {
         let rest = name.strip_prefix(&mount.root).ok()?;
         Some(mount.point.components().chain(rest.components()).collect())

@@ -88,7 +88,7 @@ pub fn export_selection(
     })
 }
 
-fn write(selection: &Selection, format: Format, out: &mut dyn Write) -> Result<Option<String>> {
+pub fn write(selection: &Selection, format: Format, out: &mut dyn Write) -> Result<Option<String>> {
     let by_name = || Calls::new(selection, Grouping::Name);
     match format {
         Format::Svg => svg::write(&by_name(), &selection.profile.info, out)?,

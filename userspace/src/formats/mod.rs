@@ -1,20 +1,20 @@
 //! The formats that other tools speak, and the recognition of a file by its content.
 
-mod classic;
-mod export;
+pub mod classic;
+pub mod export;
 mod fields;
 mod firefox;
 pub mod folded;
 mod load;
 mod names;
 mod output;
-mod perf_data;
+pub mod perf_data;
 mod pprof;
 mod quantum;
 pub mod svg;
-mod syscap;
+pub mod syscap;
 #[cfg(test)]
-mod testing;
+pub mod testing;
 
 pub use export::{Format, export, export_selection};
 pub use load::load;

@@ -14,25 +14,31 @@ pub fn as_folded(profile: &Profile) -> String {
     String::from_utf8(text).unwrap()
 }
 
+/// A copy with up to three small changes, which the seed decides.
+pub fn mutated(good: &[u8], seed: u64) -> Vec<u8> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut bytes = good.to_vec();
+    for _ in 0..random.usize(1..4) {
+        let at = random.usize(..bytes.len());
+        let end = (at + random.usize(1..=8)).min(bytes.len());
+        match random.u8(..12) {
+            0 => bytes.truncate(at + 1),
+            1 => drop(bytes.splice(at..at, bytes[at..end].to_vec())),
+            2 => drop(bytes.drain(at + 1..end)),
+            3 | 4 => bytes[at..end].fill(random.choice([0, 0xff, b'9']).unwrap()),
+            5..8 => bytes[at] = good[random.usize(..good.len())],
+            _ => bytes[at] = random.u8(..),
+        }
+    }
+    bytes
+}
+
 /// Damages a good file in many ways. Each must be refused, or give a profile whose sums agree.
 pub fn survives_mutation(good: &[u8], read: impl Fn(&[u8]) -> Result<Profile>) {
     read(good).unwrap();
     let rounds = std::env::var("SYSPROF_MUTATIONS").map_or(2000, |text| text.parse().unwrap());
     for seed in 0..rounds {
-        let mut random = fastrand::Rng::with_seed(seed);
-        let mut bytes = good.to_vec();
-        for _ in 0..random.usize(1..4) {
-            let at = random.usize(..bytes.len());
-            let end = (at + random.usize(1..=8)).min(bytes.len());
-            match random.u8(..12) {
-                0 => bytes.truncate(at + 1),
-                1 => drop(bytes.splice(at..at, bytes[at..end].to_vec())),
-                2 => drop(bytes.drain(at + 1..end)),
-                3 | 4 => bytes[at..end].fill(random.choice([0, 0xff, b'9']).unwrap()),
-                5..8 => bytes[at] = good[random.usize(..good.len())],
-                _ => bytes[at] = random.u8(..),
-            }
-        }
+        let bytes = mutated(good, seed);
         let Ok(profile) = read(&bytes) else { continue };
         let selection = Selection::new(&profile, &Filter::default()).unwrap();
         let calls = Calls::new(&selection, Grouping::Function);

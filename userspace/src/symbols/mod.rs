@@ -7,10 +7,10 @@ mod debug_files;
 mod debuginfod;
 mod demangle;
 mod dwarf;
-mod jit;
-mod kernel;
+pub mod jit;
+pub mod kernel;
 mod plt;
-mod program;
+pub mod program;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -52,7 +52,7 @@ pub enum Origin {
 
 /// A frame, before it is entered in a profile.
 #[derive(Clone, Debug, PartialEq)]
-struct Found {
+pub struct Found {
     name: Name,
     named: bool,
     inlined: bool,

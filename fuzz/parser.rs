@@ -1,0 +1,25 @@
+//! Fuzzes the parser that `SYSPROF_FUZZ` names.
+
+#![no_main]
+
+use std::sync::LazyLock;
+
+use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
+use sysprof_rs::fuzzing::Target;
+
+static TARGET: LazyLock<Target> =
+    LazyLock::new(|| Target::named(&std::env::var("SYSPROF_FUZZ").expect("SYSPROF_FUZZ")));
+static SEED: LazyLock<Vec<u8>> = LazyLock::new(TARGET.seed);
+
+fuzz_target!(|bytes: &[u8]| {
+    (TARGET.run)(bytes);
+});
+
+// Now and then it starts over from the valid input, so that no corpus has to be kept.
+fuzz_mutator!(|bytes: &mut [u8], size: usize, most: usize, random: u32| {
+    if random % 64 == 0 && SEED.len() <= most {
+        bytes[..SEED.len()].copy_from_slice(&SEED);
+        return fuzzer_mutate(bytes, SEED.len(), most);
+    }
+    fuzzer_mutate(bytes, size, most)
+});

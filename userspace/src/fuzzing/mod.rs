@@ -1,0 +1,262 @@
+//! Each parser as a function of any bytes, which panics if the parser or what it returns is at
+//! fault. `scripts/fuzz` drives these with libFuzzer, and the test below with seeded mutations.
+
+mod seeds;
+
+use std::io::{self, Cursor, Write};
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::address::FileOffset;
+use crate::analysis::{Calls, Filter, Grouping, Selection};
+use crate::collect::perf_record::Layout;
+use crate::collect::{mounts, procfs};
+use crate::event::{Batch, Cause, What};
+use crate::formats::{self, classic, folded, perf_data, syscap};
+use crate::image::{Contents, Image};
+use crate::name::Name;
+use crate::profile::{Detail, Profile};
+use crate::symbols::{Search, jit, kernel::Kallsyms, program::ProgramNames};
+use crate::unwind::Rule;
+use crate::{capture, report};
+
+/// A parser.
+pub struct Target {
+    name: &'static str,
+    /// Says whether the parser made anything of the bytes.
+    pub run: fn(&[u8]) -> bool,
+    /// Input that it accepts.
+    pub seed: fn() -> Vec<u8>,
+}
+
+const TARGETS: [Target; 10] = [
+    Target::new("capture", capture, seeds::capture),
+    Target::new("perf_records", perf_records, seeds::perf_record),
+    Target::new("perf_data", perf_data, seeds::perf_data),
+    Target::new("syscap", syscap, seeds::syscap),
+    Target::new(
+        "xml",
+        |bytes| shown(classic::read(bytes), bytes),
+        seeds::xml,
+    ),
+    Target::new(
+        "folded",
+        |bytes| shown(folded::read(bytes), bytes),
+        seeds::folded,
+    ),
+    Target::new("maps", maps, seeds::maps),
+    Target::new("kallsyms", kallsyms, seeds::kallsyms),
+    Target::new("jit_map", jit_map, seeds::jit_map),
+    Target::new("elf", elf, seeds::elf),
+];
+
+impl Target {
+    const fn new(name: &'static str, run: fn(&[u8]) -> bool, seed: fn() -> Vec<u8>) -> Self {
+        Self { name, run, seed }
+    }
+
+    /// The target of this name.
+    pub fn named(name: &str) -> Self {
+        let found = TARGETS.into_iter().find(|target| target.name == name);
+        found.expect("a target of that name")
+    }
+}
+
+fn detail(bytes: &[u8]) -> Detail {
+    [Detail::Totals, Detail::Timeline][bytes.len() % 2]
+}
+
+/// A profile that was accepted has to add up, and to survive an output that the input picks.
+fn shown(profile: Result<Profile>, bytes: &[u8]) -> bool {
+    let Ok(mut profile) = profile else {
+        return false;
+    };
+    crate::symbols::Namer::default().improve(&mut profile);
+    let Ok(selection) = Selection::new(&profile, &Filter::default()) else {
+        return false;
+    };
+    let calls = Calls::new(&selection, Grouping::Function);
+    let selves: u64 = calls.functions().iter().map(|cost| cost.own).sum();
+    assert_eq!(selves, calls.weight());
+
+    let (reports, exports) = (
+        report::Format::value_variants(),
+        formats::Format::value_variants(),
+    );
+    let choice = crc32fast::hash(bytes) as usize % (reports.len() + exports.len());
+    let mut text = Vec::new();
+    if let Some(&format) = reports.get(choice) {
+        let options = report::Options {
+            format,
+            function: None,
+            min_percent: None,
+            limit: None,
+            style: report::Style::default(),
+            read_source: |_| None,
+        };
+        // A refusal, as of lines where there are none, is no fault.
+        let _ = report::write(&selection, &options, &mut text);
+        let text = String::from_utf8(text).expect("a report is UTF-8");
+        assert!(
+            !text.contains(|c: char| c.is_control() && c != '\n'),
+            "{text:?}"
+        );
+    } else if calls.weight() > 0 {
+        let _ =
+            formats::export::write(&selection, exports[choice - reports.len()], &mut io::sink());
+    }
+    true
+}
+
+/// The bytes are blocks of a kind, a 16-bit length and the content. They get their compression and
+/// checksum here, or no mutation would get past those.
+fn capture(bytes: &[u8]) -> bool {
+    let (mut file, mut rest) = ([&capture::MAGIC[..], &[1, 0, 0, 0]].concat(), bytes);
+    while let Some((&[kind, low, high], after)) = rest.split_first_chunk()
+        && let Some((raw, after)) = after.split_at_checked(u16::from_le_bytes([low, high]).into())
+    {
+        let packed = zstd::bulk::compress(raw, -5).unwrap();
+        let sizes = [packed.len(), raw.len()].map(|size| (size as u32).to_le_bytes());
+        let header = [&[kind], sizes.as_flattened()].concat();
+        let checksum = crc32fast::hash(&[&header[..], &packed].concat());
+        file.extend([&header[..], &checksum.to_le_bytes(), &packed].concat());
+        rest = after;
+    }
+    file.extend(rest);
+    shown(capture::read(&file[..], detail(bytes)), bytes)
+}
+
+/// Four words of layout, then a record.
+fn perf_records(bytes: &[u8]) -> bool {
+    let words = bytes.as_chunks().0.iter().take(8192);
+    let words: Vec<u64> = words.map(|&word| u64::from_le_bytes(word)).collect();
+    let [
+        sample_type,
+        read_format,
+        branch_sample_type,
+        user_registers,
+        ref record @ ..,
+    ] = words[..]
+    else {
+        return false;
+    };
+    let layout = Layout {
+        sample_type,
+        read_format,
+        branch_sample_type,
+        user_registers,
+        max_frames: 127,
+    };
+    let mut batch = Batch::default();
+    if let Some(sample) = layout.sample(record) {
+        sample.add_to(&mut batch, 0, Cause::Count(1));
+    }
+    for event in &batch.events {
+        if let What::Sample(sample) = &event.what {
+            let (kernel, user, stack) = sample.parts(&batch.words);
+            assert_eq!(kernel.len() + user.len() + stack.len(), batch.words.len());
+        }
+    }
+    layout.notice(record).is_some() || !batch.events.is_empty()
+}
+
+/// What follows the magic.
+fn perf_data(bytes: &[u8]) -> bool {
+    let (whole, search) = ([perf_data::MAGIC, bytes].concat(), Search::default());
+    if perf_data::is_stream(&whole) {
+        return shown(
+            perf_data::read_stream(&whole[..], detail(bytes), &search),
+            bytes,
+        );
+    }
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(&whole).unwrap();
+    shown(perf_data::read_file(file, detail(bytes), &search), bytes)
+}
+
+fn syscap(bytes: &[u8]) -> bool {
+    shown(syscap::read(Cursor::new(bytes), detail(bytes)), bytes)
+}
+
+/// `/proc/PID/maps`, and `mountinfo`.
+fn maps(bytes: &[u8]) -> bool {
+    mounts::resolve(&mounts::of_device(bytes, "8:1"), "/a/b".into());
+    let lines = bytes.split(|&byte| byte == b'\n');
+    let parsed = lines.filter_map(|line| Some((line, procfs::parse_map(line)?)));
+    let checked = parsed.inspect(|(line, map)| assert!(map.path.len() < line.len()));
+    checked.count() > 0
+}
+
+/// Addresses around those of the seeds, and at the ends.
+const ADDRESSES: [u64; 8] = [0, 1, 0x1000, 0x1008, 0x1100, 0x2001, u64::MAX - 1, u64::MAX];
+
+fn assert_printable(name: &Name) {
+    assert!(name.len() <= 4096 && !name.contains(char::is_control));
+}
+
+fn kallsyms(bytes: &[u8]) -> bool {
+    let mut symbols = Kallsyms::new(bytes);
+    symbols.look_up(&ADDRESSES[2..4]);
+    let found = symbols.look_up(&ADDRESSES).into_iter().flatten();
+    found.inspect(|(name, _)| assert_printable(name)).count() > 0
+}
+
+/// An address has the same name whichever others are looked up with it.
+fn jit_map(bytes: &[u8]) -> bool {
+    let names = jit::look_up(bytes, &ADDRESSES);
+    let place = bytes.len() % ADDRESSES.len();
+    assert_eq!(
+        jit::look_up(bytes, &ADDRESSES[place..=place])[0],
+        names[place]
+    );
+    names
+        .iter()
+        .flatten()
+        .inspect(|name| assert_printable(name))
+        .count()
+        > 0
+}
+
+/// Symbols, stubs, debug information and unwind rules, at offsets all over the file.
+fn elf(bytes: &[u8]) -> bool {
+    let contents = Contents::Bytes(bytes.into());
+    let image = std::sync::Arc::new(Image::held(crate::image::VDSO.into(), Ok(contents)));
+    let (file, mut context) = (image.describe(), gimli::UnwindContext::new());
+    let mut names = ProgramNames::new(&file, image.clone(), &Search::default(), &mut Vec::new());
+    for offset in (0..bytes.len() as u64)
+        .step_by(1 + bytes.len() / 32)
+        .map(FileOffset)
+    {
+        assert!(!names.find(offset).is_empty());
+        if let Some(address) = offset.to_elf(&file.segments) {
+            Rule::find(&image, address, &mut context, |_| 0);
+        }
+    }
+    image.elf().is_ok()
+}
+
+#[test]
+fn every_parser_accepts_its_seed_and_survives_mutations_of_it() {
+    for Target { name, run, seed } in TARGETS {
+        let (good, mut accepted) = (seed(), 0);
+        assert!(run(&good), "{name} refuses its seed");
+        for round in 0..1000 {
+            let bytes = formats::testing::mutated(&good, round);
+            let outcome = std::panic::catch_unwind(|| run(&bytes));
+            accepted += u32::from(outcome.unwrap_or_else(|_| panic!("{name}, mutation {round}")));
+        }
+        assert!(accepted > 0, "no mutation gets far into {name}");
+    }
+}
+
+/// Each `fuzz/found/TARGET-*` is input that once made that target fail.
+#[test]
+fn what_the_fuzzer_has_found_stays_fixed() {
+    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../fuzz/found");
+    for entry in folder.read_dir().into_iter().flatten().map(Result::unwrap) {
+        let name = entry.file_name().into_string().unwrap();
+        println!("{name}");
+        (Target::named(name.split_once('-').unwrap().0).run)(&std::fs::read(entry.path()).unwrap());
+    }
+}
