@@ -215,7 +215,12 @@ impl Rings {
         let (mut n_user, mut end) = (0, abi::END_NO_USER_STACK);
         if let Some(regs) = regs {
             let (copied, unbroken) = copy_stack(context, base, for_stack, is_bounded);
-            let read = |address, into: &[AtomicU64]| context.read_user(address, into);
+            let read = |address, into: &[AtomicU64]| {
+                // Most stacks end well within a window. Reading on would be waste, or even a fault.
+                let words = stack_in_use(task, address).map(|bytes| (bytes as usize / 8).max(2));
+                let used = words.and_then(|words| into.get(..words));
+                context.read_user(address, used.unwrap_or(into))
+            };
             let room = trace.room().get(n_kernel..).unwrap_or_default();
             (n_user, end) = Stack::new(base, unbroken, cpu.window.words(), read).walk(&regs, room);
             (sample.sp, sample.bp, sample.bx) = (regs.sp, regs.bp, regs.bx);

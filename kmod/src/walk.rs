@@ -126,6 +126,45 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
             };
             place.store(return_address, Relaxed);
             (floor, frame, count) = (above, next, count + 1);
+            if SIZE == 8 {
+                let room = out.get(count..).unwrap_or_default();
+                count += sprint(self.base, self.window, &mut floor, &mut frame, room);
+            }
         }
     }
+}
+
+/// Follows 64-bit frames for as long as they are plainly sound and in the window, and returns how
+/// many. Whatever stops it is left for [`Stack::follow`] to judge. `floor` is in the window or just
+/// past it.
+///
+/// Most of a sample's cost is here. It is not inlined, so that all its values stay in registers.
+#[inline(never)]
+fn sprint(
+    base: u64,
+    window: &[AtomicU64],
+    floor: &mut u64,
+    frame: &mut u64,
+    out: &[AtomicU64],
+) -> usize {
+    // A frame whose end would wrap around is not to be found here.
+    let usable = window.len().min(((u64::MAX - base) / 8) as usize);
+    let returns = window.get(1..usable).unwrap_or_default();
+    let (mut next, mut count) = (*frame, 0);
+    let mut last = (floor.wrapping_sub(base) / 8).saturating_sub(1) as usize;
+    for place in out {
+        // The rotation turns a misaligned frame, like one below the window, into a huge index.
+        let index = next.wrapping_sub(base).rotate_right(3) as usize;
+        let (Some(return_address), true) = (returns.get(index), index > last) else {
+            break;
+        };
+        let return_address = return_address.load(Relaxed);
+        if return_address == 0 {
+            break;
+        }
+        place.store(return_address, Relaxed);
+        (next, last, count) = (window[index].load(Relaxed), index + 1, count + 1);
+    }
+    (*floor, *frame) = (base.wrapping_add((last as u64 + 1).wrapping_mul(8)), next);
+    count
 }

@@ -12,6 +12,11 @@ impl Out {
     #[inline]
     pub fn number(&mut self, value: impl Into<u64>) {
         let mut value = value.into();
+        if (0x80..0x4000).contains(&value) {
+            return self
+                .0
+                .extend_from_slice(&[value as u8 | 0x80, (value >> 7) as u8]);
+        }
         while value >= 0x80 {
             self.0.push(value as u8 | 0x80);
             value >>= 7;

@@ -156,7 +156,7 @@ impl<W: Write> Writer<W> {
         out.count(samples.len());
         let (mut column, mut contexts) = (Out::default(), Out::default());
         column.0.reserve(samples.len() * 3);
-        let (mut time, mut last) = (0, None);
+        let (mut time, mut last) = (0, None::<&Sample>);
         for sample in samples {
             let Sample {
                 weight,
@@ -168,12 +168,14 @@ impl<W: Write> Writer<W> {
                 end,
                 ..
             } = *sample;
-            let context = Some((thread, cpu, event, end, count, weight, bytes));
-            let is_new = context != last;
+            let is_new = last.is_none_or(|last| {
+                (last.thread, last.cpu, last.event, last.end) != (thread, cpu, event, end)
+                    || (last.count, last.weight, last.bytes) != (count, weight, bytes)
+            });
             column.number(zigzag(sample.time.wrapping_sub(time)) << 1 | u64::from(is_new));
             time = sample.time;
             if is_new {
-                last = context;
+                last = Some(sample);
                 contexts.number(thread);
                 contexts.number(cpu);
                 contexts.number(event);

@@ -150,6 +150,9 @@ impl ModuleSampler {
                 config.ring_bytes as usize,
             )?;
             Ring::new(mapping.words()).context("a ring is too small")?;
+            if scope.is_wide() {
+                mapping.populate();
+            }
             anyhow::Ok(CpuRing {
                 cpu,
                 mapping,

@@ -14,8 +14,31 @@ use crate::symbols::Origin;
 use crate::tracker::AddressSpace;
 use crate::unwind::{Code, Rule, Site};
 
-/// The sites that one process has been seen at.
-pub type Sites = FxHashMap<Address, Site>;
+/// The slots for sites that were seen lately. One that has lost its slot costs a few lookups.
+const RECENT: usize = 1 << 14;
+
+/// By a hash of the address: the version of a process, an address in it, and its site.
+struct Recent(Box<[(u64, Address, Site); RECENT]>);
+
+impl Default for Recent {
+    fn default() -> Self {
+        let site = Site {
+            location: 0,
+            rule: Rule::FramePointer,
+        };
+        let slots = vec![(0, Address(0), site); RECENT].try_into();
+        Self(slots.unwrap_or_else(|_| unreachable!("the length is right")))
+    }
+}
+
+impl Recent {
+    #[inline]
+    fn slot(&mut self, version: u64, address: Address) -> &mut (u64, Address, Site) {
+        // The version keeps processes that share their addresses from sharing their slots.
+        let hash = (address.0 as u32 ^ (version as u32).swap_bytes()).wrapping_mul(0x9e37_79b1);
+        &mut self.0[(hash >> (u32::BITS - RECENT.ilog2())) as usize]
+    }
+}
 
 /// A file of code that samples have been in.
 struct Known {
@@ -35,6 +58,7 @@ pub struct Places {
     known: FxHashMap<usize, Known>,
     rows: FxHashMap<u32, (Arc<Image>, Row)>,
     last_row: u32,
+    recent: Recent,
     labels: FxHashMap<&'static str, LocationId>,
     context: UnwindContext<usize>,
 }
@@ -87,6 +111,7 @@ impl Places {
         renumbered: impl Fn(FileId) -> Option<FileId>,
     ) {
         self.builder = builder;
+        self.recent = Recent::default();
         self.labels.clear();
         self.rows.clear();
         self.known.retain(|_, known| {
@@ -156,10 +181,12 @@ impl Known {
 pub struct ProcessCode<'a> {
     pub places: &'a mut Places,
     pub space: &'a AddressSpace,
-    pub sites: &'a mut Sites,
+    /// The tracker's version of the process.
+    pub version: u64,
 }
 
 impl ProcessCode<'_> {
+    #[cold]
     #[inline(never)]
     fn new_site(&mut self, address: Address) -> Option<Site> {
         let site = match self.space.find(address)? {
@@ -167,17 +194,17 @@ impl ProcessCode<'_> {
             (Backing::Generated(map), _) => self.places.in_generated(map, address),
             (Backing::Data(_) | Backing::Anonymous, _) => return None,
         };
-        self.sites.insert(address, site);
+        *self.places.recent.slot(self.version, address) = (self.version, address, site);
         Some(site)
     }
 }
 
 impl Code for ProcessCode<'_> {
-    #[inline]
+    #[inline(always)]
     fn site(&mut self, address: Address) -> Option<Site> {
-        match self.sites.get(&address) {
-            Some(&site) => Some(site),
-            None => self.new_site(address),
+        match *self.places.recent.slot(self.version, address) {
+            (version, known, site) if known == address && version == self.version => Some(site),
+            _ => self.new_site(address),
         }
     }
 

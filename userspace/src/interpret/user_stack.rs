@@ -19,7 +19,7 @@ pub struct Trail {
 
 impl Trail {
     /// How many of the outermost `keys` are as last time; forgets the stacks of the others.
-    #[inline]
+    #[inline(always)]
     fn rewind(&mut self, root: StackId, keys: &[u64], is_unwound: bool) -> usize {
         if self.stacks.first() != Some(&root) || self.is_unwound != is_unwound {
             self.keys.clear();
@@ -38,15 +38,31 @@ impl Trail {
         shared
     }
 
+    /// The stack of these callers, or nothing if `locate` finds no code for one.
     #[inline]
-    fn top(&self) -> StackId {
-        self.stacks.last().copied().unwrap_or(EMPTY_STACK)
-    }
-
-    #[inline]
-    fn push(&mut self, code: &mut ProcessCode<'_>, location: LocationId) {
-        let stack = code.places.builder.stack(self.top(), location);
-        self.stacks.push(stack);
+    fn follow(
+        &mut self,
+        code: &mut ProcessCode<'_>,
+        (is_cut, is_unwound): (bool, bool),
+        keys: &[u64],
+        locate: impl Fn(&mut ProcessCode<'_>, u64) -> Option<LocationId>,
+    ) -> Option<StackId> {
+        let shared = self.rewind(root(code, is_cut), keys, is_unwound);
+        let mut stack = self.stacks[shared];
+        if shared == keys.len() {
+            return Some(stack);
+        }
+        self.stacks.resize(keys.len() + 1, EMPTY_STACK);
+        let inwards = keys[..keys.len() - shared].iter().rev();
+        for (&key, place) in inwards.zip(&mut self.stacks[shared + 1..]) {
+            let Some(location) = locate(code, key) else {
+                self.stacks.clear();
+                return None;
+            };
+            stack = code.places.builder.stack(stack, location);
+            *place = stack;
+        }
+        Some(stack)
     }
 
     /// The stack of the callers that the unwinder found.
@@ -55,31 +71,22 @@ impl Trail {
         code: &mut ProcessCode<'_>,
         is_cut: bool,
         callers: &[u64],
-    ) -> StackId {
-        let shared = self.rewind(root(code, is_cut), callers, true);
-        for &location in callers[..callers.len() - shared].iter().rev() {
-            self.push(code, location as LocationId);
-        }
-        self.top()
+    ) -> Option<StackId> {
+        self.follow(code, (is_cut, true), callers, |_, location| {
+            Some(location as LocationId)
+        })
     }
 
-    /// The stack of a frame-pointer chain, or nothing if one of its addresses is not of code.
-    #[inline]
+    #[inline(always)]
     fn of_chain(
         &mut self,
         code: &mut ProcessCode<'_>,
         is_cut: bool,
         chain: &[u64],
     ) -> Option<StackId> {
-        let shared = self.rewind(root(code, is_cut), chain, false);
-        for &return_address in chain[..chain.len() - shared].iter().rev() {
-            let Some(site) = code.site(Address::of_call(return_address)) else {
-                self.stacks.clear();
-                return None;
-            };
-            self.push(code, site.location);
-        }
-        Some(self.top())
+        self.follow(code, (is_cut, false), chain, |code, to| {
+            Some(code.site(Address::of_call(to))?.location)
+        })
     }
 }
 
@@ -125,7 +132,12 @@ pub fn user_stack(
         callers.clear();
         let end = stack.unwind(code, rule, callers);
         let is_cut = matches!(end, StackEnd::TooDeep | StackEnd::PastWindow);
-        (trail.of_locations(code, is_cut, callers), end)
+        (
+            trail
+                .of_locations(code, is_cut, callers)
+                .unwrap_or(EMPTY_STACK),
+            end,
+        )
     } else if let Some(stack) = trail.of_chain(code, sample.chain_is_cut, &chain[1..]) {
         match sample.chain_is_cut {
             true => (stack, StackEnd::TooDeep),

@@ -18,7 +18,7 @@ pub struct Builder {
     functions: FxHashMap<Function, FunctionId>,
     addresses: FxHashMap<(FileId, u64), LocationId>,
     named: FxHashMap<Frame, LocationId>,
-    stacks: FxHashMap<Node, StackId>,
+    stacks: FxHashMap<u64, StackId>,
 }
 
 /// The index of `key`, after adding the row that `make` gives if it is new.
@@ -110,12 +110,24 @@ impl Builder {
     }
 
     /// The stack in which `parent` calls `location`.
+    ///
+    /// A new stack's frames are added one after another, so most nodes directly follow their
+    /// parent. Those are found by their place, and only the others are indexed.
+    #[inline]
     pub fn stack(&mut self, parent: StackId, location: LocationId) -> StackId {
-        intern(
-            &mut self.stacks,
-            &mut self.profile.stacks,
-            Node { parent, location },
-            Node::clone,
-        )
+        let (node, next) = (Node { parent, location }, parent.wrapping_add(1));
+        match self.profile.stacks.get(next as usize) {
+            Some(&follower) if follower == node => next,
+            Some(_) => self.indexed_stack(node),
+            None => {
+                self.profile.stacks.push(node);
+                next
+            }
+        }
+    }
+
+    fn indexed_stack(&mut self, node: Node) -> StackId {
+        let key = u64::from(node.parent) << 32 | u64::from(node.location);
+        intern(&mut self.stacks, &mut self.profile.stacks, key, |_| node)
     }
 }

@@ -126,6 +126,12 @@ impl AsFd for Device {
 pub struct Mapping(MmapRaw);
 
 impl Mapping {
+    /// Takes now the page faults that reading would take one by one, while samples come.
+    pub(crate) fn populate(&self) {
+        // A kernel that cannot do so only leaves them for later.
+        let _ = self.0.advise(memmap2::Advice::PopulateRead);
+    }
+
     /// Only relaxed loads are possible on these; a store ends the process.
     pub fn words(&self) -> &[AtomicU64] {
         // SAFETY: The mapping is page-aligned and lives as long as `self`, any bytes are a valid

@@ -1,8 +1,8 @@
 //! Follows processes and threads through their events, which it is given in order of time. So it
 //! always knows the names and the address space that held at the next sample.
 //!
-//! `P` and `T` are what the caller remembers of a process and a thread. They are reset to their
-//! defaults whenever what they may have been derived from changes.
+//! `T` is what the caller remembers of a thread. It is reset to its default whenever what it may
+//! have been derived from changes.
 
 mod space;
 
@@ -17,14 +17,14 @@ use crate::name::Name;
 const AFTERLIFE: u64 = 2_000_000_000;
 
 #[derive(Default)]
-pub struct Process<P> {
+pub struct Process {
     /// The name of the main thread.
     pub name: Name,
     pub space: AddressSpace,
-    /// Changes whenever the process's name or the meaning of a code address does.
-    version: u64,
+    /// Changes whenever the process's name or the meaning of a code address does. It is never 0,
+    /// and no two processes of a tracker ever have the same.
+    pub version: u64,
     n_threads: usize,
-    pub memo: P,
 }
 
 #[derive(Default)]
@@ -38,18 +38,18 @@ pub struct Thread<T> {
 }
 
 #[derive(Default)]
-pub struct Tracker<P, T> {
-    processes: FxHashMap<u32, Process<P>>,
+pub struct Tracker<T> {
+    processes: FxHashMap<u32, Process>,
     threads: FxHashMap<u32, Thread<T>>,
     /// The last version handed out.
     version: u64,
     swept: u64,
 }
 
-impl<P: Default, T: Default> Tracker<P, T> {
+impl<T: Default> Tracker<T> {
     /// A thread and its process, which are made up if no event has told of them.
     #[inline]
-    pub fn find(&mut self, pid: u32, tid: u32) -> (&mut Process<P>, &mut Thread<T>) {
+    pub fn find(&mut self, pid: u32, tid: u32) -> (&mut Process, &mut Thread<T>) {
         if self
             .threads
             .get(&tid)
@@ -71,7 +71,12 @@ impl<P: Default, T: Default> Tracker<P, T> {
 
     #[cold]
     fn add_thread(&mut self, pid: u32, tid: u32, name: Name) {
-        self.processes.entry(pid).or_default().n_threads += 1;
+        let process = self.processes.entry(pid).or_default();
+        process.n_threads += 1;
+        if process.version == 0 {
+            self.version += 1;
+            process.version = self.version;
+        }
         let thread = Thread {
             pid,
             name,
@@ -83,11 +88,11 @@ impl<P: Default, T: Default> Tracker<P, T> {
     }
 
     /// Makes everything remembered of a process and its threads stale.
-    fn renew(&mut self, pid: u32, tid: u32) -> &mut Process<P> {
+    fn renew(&mut self, pid: u32, tid: u32) -> &mut Process {
         self.version += 1;
         let version = self.version;
         let process = self.find(pid, tid).0;
-        (process.version, process.memo) = (version, P::default());
+        process.version = version;
         process
     }
 
@@ -156,14 +161,18 @@ impl<P: Default, T: Default> Tracker<P, T> {
         });
     }
 
+    pub fn forget_processes(&mut self) {
+        self.processes.clear();
+        self.threads.clear();
+    }
+
     /// Resets all that the caller remembers.
     pub fn forget_memos(&mut self) {
-        (self.processes.values_mut()).for_each(|process| process.memo = P::default());
         (self.threads.values_mut()).for_each(|thread| thread.memo = T::default());
     }
 }
 
-fn release<P>(processes: &mut FxHashMap<u32, Process<P>>, pid: u32) {
+fn release(processes: &mut FxHashMap<u32, Process>, pid: u32) {
     if let Some(process) = processes.get_mut(&pid) {
         process.n_threads -= 1;
         if process.n_threads == 0 {
@@ -178,7 +187,7 @@ mod tests {
     use crate::address::Address;
     use crate::event::Backing;
 
-    type Plain = Tracker<(), u32>;
+    type Plain = Tracker<u32>;
 
     fn with_process(pid: u32) -> Plain {
         let mut tracker = Plain::default();

@@ -82,6 +82,12 @@ impl Stack<'_> {
     fn follow(&self, code: &mut impl Code, mut rule: Rule, callers: &mut Vec<u64>) -> StackEnd {
         let (mut registers, window) = (self.registers, &self.window);
         loop {
+            if window.word == 8 {
+                rule = match sprint(code, rule, window, &mut registers, callers) {
+                    Some(rule) => rule,
+                    None => return dead_end(registers.ip),
+                };
+            }
             let mut was_interrupted = false;
             let step = match rule {
                 Rule::Plain {
@@ -125,10 +131,7 @@ impl Stack<'_> {
                 false => Address::of_call(registers.ip),
             };
             let Some(site) = code.site(address) else {
-                return match registers.ip {
-                    0 => StackEnd::Unknown,
-                    _ => StackEnd::Broken,
-                };
+                return dead_end(registers.ip);
             };
             if callers.len() + 1 == MAX_FRAMES {
                 return StackEnd::TooDeep;
@@ -181,6 +184,58 @@ impl Stack<'_> {
             _ => StackEnd::Unknown,
         }
     }
+}
+
+/// How a stack ends whose next address is not of code.
+fn dead_end(ip: u64) -> StackEnd {
+    if ip == 0 {
+        StackEnd::Unknown
+    } else {
+        StackEnd::Broken
+    }
+}
+
+/// Takes 64-bit steps for as long as they are of the commonest kind and plainly sound, and returns
+/// the rule that stopped it; nothing at a [`dead_end`]. Most of the cost of unwinding is here.
+#[inline(never)]
+fn sprint(
+    code: &mut impl Code,
+    mut rule: Rule,
+    &Window { base, words, .. }: &Window<'_>,
+    registers: &mut Registers,
+    callers: &mut Vec<u64>,
+) -> Option<Rule> {
+    // The rotation turns a misaligned address, like one below the copy, into a huge index.
+    let read = |address: u64| {
+        words
+            .get(usize::try_from(address.wrapping_sub(base).rotate_right(3)).ok()?)
+            .copied()
+    };
+    let Registers { mut sp, mut bp, .. } = *registers;
+    while let Rule::Plain {
+        base: from @ (Base::Sp | Base::Bp),
+        offset,
+        bp: saved_bp,
+        bx: saved_bx,
+    } = rule
+        && let cfa = if from == Base::Sp { sp } else { bp }.wrapping_add_signed(offset.into())
+        && cfa > sp
+        && callers.len() + 1 < MAX_FRAMES
+        && let Some(ip) = read(cfa.wrapping_sub(8))
+    {
+        if saved_bp != 0 {
+            bp = read(cfa.wrapping_add_signed(saved_bp.into())).unwrap_or(bp);
+        }
+        if saved_bx != 0 {
+            registers.bx = read(cfa.wrapping_add_signed(saved_bx.into())).unwrap_or(registers.bx);
+        }
+        (registers.ip, sp) = (ip, cfa);
+        let site = code.site(Address::of_call(ip))?;
+        callers.push(site.location.into());
+        rule = site.rule;
+    }
+    (registers.sp, registers.bp) = (sp, bp);
+    Some(rule)
 }
 
 #[cfg(test)]
