@@ -234,7 +234,7 @@ pub fn explain(failure: Failure, settings: &Settings) -> anyhow::Error {
             if matches!(target, Target::Cgroup(_)) && &**event == "cpu" =>
         {
             anyhow!(
-                "perf cannot follow {target}: it needs CONFIG_CGROUP_PERF and a cgroup v2 folder"
+                "perf cannot follow {target}: it needs CONFIG_CGROUP_PERF, and some controller enabled in the root's cgroup.subtree_control; the module needs neither"
             )
         }
         (libc::ENOENT | libc::EOPNOTSUPP | libc::ENODEV, _) => anyhow!(

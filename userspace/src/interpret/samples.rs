@@ -112,7 +112,8 @@ impl Samples {
 
     #[inline(never)]
     fn with_kernel_frames(&mut self, user: StackId, raw: &RawSample, frames: &[u64]) -> StackId {
-        if matches!(raw.cause, Cause::Read(_)) && user != EMPTY_STACK {
+        // A read comes from a tracepoint, which gives no kernel frames.
+        if matches!(raw.cause, Cause::Read(_)) {
             return user;
         }
         if !raw.in_kernel {

@@ -127,6 +127,19 @@ fn a_cgroup_or_a_cpu_narrows_the_whole_system() {
         &scratch,
         "mkdir tree; mount -t cgroup2 none tree; mkdir -p tree/group",
     );
+    // The kernel gives perf its cgroups only once a controller has been enabled or has moved.
+    shell(
+        &scratch,
+        "mkdir v1; mount -t cgroup -o perf_event none v1; umount v1",
+    );
+    wait_until(|| {
+        scratch
+            .recorder(&["-q", "-b", "perf", "--cgroup", "tree/group", "true"])
+            .output()
+            .unwrap()
+            .status
+            .success()
+    });
     let _outsider =
         Running::ready(
             scratch
@@ -164,7 +177,7 @@ fn a_container_that_is_gone_keeps_its_programs_and_generated_names() {
 #[test]
 fn hidden_kernel_addresses_give_one_frame_and_a_hint() {
     let (scratch, _hidden) = (scratch(), Setting::new("kptr_restrict", "2"));
-    let stacks = scratch.record_until(20, r";getppid;\[kernel\];$", |_| {
+    let stacks = scratch.record_until(20, r";getppid;\[kernel\]_\[k\];$", |_| {
         scratch.recorder(&["./app", "kernel"])
     });
     stacks.assert_never(r"_\[k\];.*_\[k\];");

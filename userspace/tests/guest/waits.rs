@@ -103,18 +103,22 @@ fn the_module_names_the_file_of_a_cold_read_and_counts_its_bytes_and_perf_says_t
     succeed(
         &mut disk
             .0
-            .recorder(&["-bperf", "-edisk", "./app", "read", "disk/file"]),
+            .recorder(&["-b", "perf", "-edisk", "./app", "read", "disk/file"]),
     );
     assert!(disk.0.run(&["report", CAPTURE]).contains("need the module"));
 }
 
 #[test]
 fn a_page_from_swap_is_called_so() {
+    const PRESSURE: &str = r"cd /proc/sys/vm; old=$(cat min_free_kbytes); sleep 1
+        free=$(sed -n 's/MemFree: *\([0-9]*\).*/\1/p' /proc/meminfo)
+        echo $((free * 85 / 100)) >min_free_kbytes
+        head -c 20M /dev/zero >/tmp/filler; sleep 3; rm /tmp/filler; echo $old >min_free_kbytes";
     let scratch = Scratch::new();
     scratch.install("waits", "app");
     shell(&scratch, "mkswap -q /dev/vda; swapon /dev/vda");
     let record = |backend| {
-        succeed(&mut scratch.recorder(&["-b", backend, "-edisk", "./app", "swap"]));
+        succeed(&mut scratch.recorder(&["-b", backend, "-edisk", "./app", "swap", PRESSURE]));
         scratch.stacks(&[])
     };
     let results = BACKENDS.map(record);

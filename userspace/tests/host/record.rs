@@ -212,7 +212,7 @@ fn the_flight_recorder_keeps_the_newest_samples_and_every_dump() {
     stacks.assert_always(";spin;", ";main;spin;");
     stacks.assert_never(";dive;");
     assert_eq!(scratch.json()["duration_us"], 500_000);
-    reader.signal(Signal::SIGINT);
+    reader.signal(Signal::SIGTERM);
     reader.0.wait().unwrap();
     assert_eq!(files(&scratch), "app capture capture.1.sysprof ");
 }

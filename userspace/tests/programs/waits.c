@@ -54,12 +54,9 @@ int main(int argc, char **argv)
         char *memory = mmap(NULL, 64 * PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         NEED(memory != MAP_FAILED);
         memset(memory, 1, 64 * PAGE);
-        /* The second round frees the pages that the first has had written. */
-        for (int round = 0; round < 2; round++) {
-            NEED(madvise(memory, 64 * PAGE, MADV_PAGEOUT) == 0);
-            sleep(1);
-            NEED(system("echo 100M >/sys/fs/cgroup/memory.reclaim 2>/dev/null; true") == 0);
-        }
+        NEED(madvise(memory, 64 * PAGE, MADV_PAGEOUT) == 0);
+        /* The pages stay in the swap cache until this command makes memory scarce. */
+        NEED(system(argv[2]) == 0);
         touch(memory, 64);
     }
     MODE("read") read_all(open(argv[2], O_RDONLY));
