@@ -131,3 +131,26 @@ impl Builder {
         intern(&mut self.stacks, &mut self.profile.stacks, key, |_| node)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::profile::EMPTY_STACK;
+
+    proptest! {
+        #[test]
+        fn each_stack_is_kept_once(
+            stacks in prop::collection::vec(prop::collection::vec(0..3u32, 0..6), 0..40),
+        ) {
+            let mut builder = Builder::default();
+            let mut ids = FxHashMap::default();
+            for frames in stacks {
+                let id = frames.iter().rev().fold(EMPTY_STACK, |parent, &at| builder.stack(parent, at));
+                prop_assert!(builder.profile.walk(id).eq(frames.iter().copied()));
+                prop_assert_eq!(*ids.entry(frames).or_insert(id), id);
+            }
+        }
+    }
+}
