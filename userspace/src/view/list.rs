@@ -121,11 +121,7 @@ impl List<'_> {
                 put(buffer, rest, &name, paint.name(symbol));
             }
             if index == cursor {
-                let mark = match self.focused {
-                    true => Modifier::REVERSED,
-                    false => Modifier::UNDERLINED,
-                };
-                buffer.set_style(line, Style::new().add_modifier(mark));
+                buffer.set_style(line, paint.cursor(self.focused));
             }
         }
     }

@@ -31,6 +31,15 @@ impl Paint<'_> {
         self.coloured(Color::Red).add_modifier(Modifier::BOLD)
     }
 
+    /// The row under a pane's cursor.
+    pub fn cursor(&self, focused: bool) -> Style {
+        match (focused, self.colour) {
+            (true, true) => Style::reset().fg(Color::Black).bg(Color::Cyan),
+            (true, false) => Style::new().add_modifier(Modifier::REVERSED),
+            (false, _) => Style::new().add_modifier(Modifier::UNDERLINED),
+        }
+    }
+
     /// A name in a list, in the colours that `report` uses.
     pub fn name(&self, symbol: SymbolId) -> Style {
         match self.calls.symbol(symbol).kind {

@@ -4,6 +4,7 @@ use std::fs;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use regex_lite::Regex;
 
 use crate::report::json;
 use crate::stacks;
@@ -68,7 +69,8 @@ fn with_no_file_it_starts_stops_resets_and_saves() {
     let scratch = stacks::with_app();
     let terminal = Terminal::run(&scratch, "./app 60 & $S view -b perf -p $!; kill $!");
     let record_some = || {
-        while terminal.wait_for("Press r to stop").contains(" 0 samples") {}
+        let hundreds = Regex::new(r"\d{3} samples").unwrap();
+        while !hundreds.is_match(&terminal.wait_for("Press r to stop")) {}
         terminal.press(&["r"]);
         terminal.wait_for("Descendants");
     };

@@ -169,6 +169,7 @@ impl Replay {
                 ..Layout::default().notice(&self.words)?
             },
         };
+        self.latest = self.latest.max(time);
         match notice {
             Notice::Map(line) => {
                 let mapping = self.files.mapping(pid, line, &self.header)?;
