@@ -42,6 +42,10 @@ fn seekable(file: &File, mut input: impl Read) -> Result<File> {
 }
 
 fn read(file: &File, detail: Detail, search: &Search) -> Result<Profile> {
+    ensure!(
+        !file.metadata()?.is_dir(),
+        "it is a directory, and not {KNOWN}"
+    );
     let mut head = Vec::new();
     file.take(HEAD_BYTES).read_to_end(&mut head)?;
     let input = BufReader::with_capacity(BUFFER_BYTES, Cursor::new(head.clone()).chain(file));

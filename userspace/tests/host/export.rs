@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
@@ -121,15 +122,22 @@ fn chromium_zooms_and_searches_the_flame_graph() {
 fn firefox_functions(scratch: &Scratch, file: &str) -> Value {
     let profiler = |arguments: &[&str]| {
         let mut command = scratch.command(tools().join("node_modules/.bin/profiler-cli"));
+        command.args(arguments).args(["--session", "test"]);
+        command.env("PROFILER_CLI_SESSION_DIR", scratch.path("session"));
         command
-            .args(arguments)
-            .env("PROFILER_CLI_SESSION_DIR", scratch.path("session"));
-        command
+            .output()
+            .expect("`make setup` installs the tests' tools")
     };
-    support::succeed(&mut profiler(&["load", file]));
-    let listed = profiler(&["thread", "functions", "--include-idle", "--json"]).output();
-    support::succeed(&mut profiler(&["stop"]));
-    serde_json::from_slice(&listed.unwrap().stdout).unwrap()
+    // `load` waits only half a second for the server that it starts, which comes up all the same.
+    let (loaded, deadline) = (
+        profiler(&["load", file]),
+        Instant::now() + Duration::from_secs(60),
+    );
+    let list = || profiler(&["thread", "functions", "--include-idle", "--json"]);
+    let mut tries = std::iter::repeat_with(list).take_while(|_| Instant::now() < deadline);
+    let listed = tries.find(|output| output.status.success());
+    profiler(&["stop"]);
+    serde_json::from_slice(&listed.unwrap_or_else(|| panic!("{loaded:?}")).stdout).unwrap()
 }
 
 #[test]

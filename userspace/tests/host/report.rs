@@ -107,6 +107,33 @@ fn a_closed_pipe_is_quiet() {
 }
 
 #[test]
+fn endless_input_is_refused_within_a_cap_on_memory_and_time() {
+    for (input, reason) in [
+        ("yes f | tr -d '\\n'", "limit of 64 MiB"),
+        (
+            "yes 'f;' | head -n 99999 | tr -d '\\n'; echo f 1",
+            "limit of 16384 frames",
+        ),
+        ("echo '<profile>'; yes '<a>'", "nest too deeply"),
+        ("echo '<profile><size>'; yes", "limit of 16 MiB"),
+        ("echo '<profile><size>'; yes '&amp;'", "limit of 16 MiB"),
+        ("cat /dev/zero", "it is not a"),
+    ] {
+        let line = format!("ulimit -v 500000; ulimit -t 30; ({input}) | \"$0\" report -");
+        let output = Scratch::new()
+            .command("sh")
+            .args(["-c", &line, support::BINARY])
+            .output()
+            .unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.code() == Some(1) && message.contains(reason),
+            "{input}: {message}"
+        );
+    }
+}
+
+#[test]
 fn what_is_no_profile_is_refused_with_the_reason() {
     let scratch = stacks::scratch();
     fs::write(scratch.path("empty"), "").unwrap();

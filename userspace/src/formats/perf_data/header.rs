@@ -216,8 +216,7 @@ impl Header {
         );
         ensure!(
             feature != DIR_FORMAT,
-            "`perf record --threads` spread it over several files: join them with \
-             `perf inject -i FOLDER -o FILE`"
+            "`perf record --threads` spread it over several files: record without that option"
         );
         // A damaged feature costs only what it would have told.
         self.parse_feature(feature, &mut Fields(body));
@@ -284,6 +283,11 @@ impl Header {
 
     pub fn has_chains(&self) -> bool {
         self.samples_have(abi::PERF_SAMPLE_CALLCHAIN)
+    }
+
+    /// Whether one event's samples carry the counts of its whole group.
+    pub fn has_group_counts(&self) -> bool {
+        self.samples_have(abi::PERF_SAMPLE_READ) && self.events().len() > 1
     }
 
     pub fn has_stack_copies(&self) -> bool {

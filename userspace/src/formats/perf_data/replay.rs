@@ -235,6 +235,9 @@ impl Replay {
         if self.span.is_some() && !self.files.has_build_ids {
             self.note(NO_BUILD_IDS);
         }
+        if self.header.has_group_counts() {
+            self.note("Of a group sampled with :S only the leader is read: record without that to see the others.");
+        }
         // Since 6.1, perf ends a file with a sum of what the rings lost, counting that twice.
         self.losses.overrun = match self.header.sums_losses() {
             true => self.losses.overrun.max(self.lost_samples),
