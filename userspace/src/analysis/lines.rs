@@ -3,14 +3,15 @@
 use rustc_hash::FxHashMap;
 
 use super::{Kind, Selection};
+use crate::address::FileOffset;
 use crate::name::Name;
-use crate::profile::{Frame, FunctionId, LocationId, StackId};
+use crate::profile::{Frame, FunctionId, Location, LocationId, StackId};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Place {
     /// A source file and a line in it.
     Line(Name, u32),
-    /// An offset in the function's file; 0 in a profile that holds only names.
+    /// An address in the function's file, as a disassembler shows it; 0 in a profile that holds only names.
     Offset(u64),
 }
 
@@ -35,7 +36,11 @@ pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PlaceCost> 
         .collect();
     let place = |location: LocationId, frame: &Frame| match &frame.source {
         Some((file, line)) => Place::Line(file.clone(), *line),
-        None => Place::Offset(profile.locations[location as usize].offset),
+        None => {
+            let Location { file, offset, .. } = profile.locations[location as usize];
+            let address = FileOffset(offset).to_elf(&profile.files[file as usize].segments);
+            Place::Offset(address.map_or(offset, |address| address.0))
+        }
     };
 
     // With self and total goes the last stack counted, so that recursion counts once.

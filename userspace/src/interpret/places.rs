@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use crate::address::{Address, FileOffset};
 use crate::event::Backing;
 use crate::image::{FrameTable, Image, JitMap, Row};
-use crate::profile::{Builder, File, FileId, FileKind, LocationId};
+use crate::profile::{Builder, File, FileId, FileKind, LocationId, Node, StackId};
 use crate::symbols::Origin;
 use crate::tracker::AddressSpace;
 use crate::unwind::{Code, Rule, Site};
@@ -186,6 +186,30 @@ pub struct ProcessCode<'a> {
 }
 
 impl ProcessCode<'_> {
+    /// Follows a chain inwards from its end and from `stack`, for as long as each frame is at a
+    /// recent site and is the node after the last, or a new one. Gives the stacks to `out`, and
+    /// returns how many. Most of the cost of a stack that differs from the last is here.
+    #[inline(never)]
+    pub fn retrace(&mut self, stack: StackId, chain: &[u64], out: &mut [StackId]) -> usize {
+        let (version, recent) = (self.version, &mut self.places.recent);
+        let nodes = &mut self.places.builder.profile.stacks;
+        let mut parent = stack;
+        for (&return_address, place) in chain.iter().rev().zip(out) {
+            let address = Address::of_call(return_address);
+            let &mut (its_version, known, Site { location, .. }) = recent.slot(version, address);
+            let node = Node { parent, location };
+            match nodes.get(parent as usize + 1) {
+                _ if known != address || its_version != version => break,
+                Some(&follower) if follower != node => break,
+                Some(_) => {}
+                None => nodes.push(node),
+            }
+            parent += 1;
+            *place = parent;
+        }
+        (parent - stack) as usize
+    }
+
     #[cold]
     #[inline(never)]
     fn new_site(&mut self, address: Address) -> Option<Site> {

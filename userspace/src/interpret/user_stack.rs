@@ -38,45 +38,24 @@ impl Trail {
         shared
     }
 
-    /// The stack of these callers, or nothing if `locate` finds no code for one.
-    #[inline]
-    fn follow(
-        &mut self,
-        code: &mut ProcessCode<'_>,
-        (is_cut, is_unwound): (bool, bool),
-        keys: &[u64],
-        locate: impl Fn(&mut ProcessCode<'_>, u64) -> Option<LocationId>,
-    ) -> Option<StackId> {
-        let shared = self.rewind(root(code, is_cut), keys, is_unwound);
-        let mut stack = self.stacks[shared];
-        if shared == keys.len() {
-            return Some(stack);
-        }
-        self.stacks.resize(keys.len() + 1, EMPTY_STACK);
-        let inwards = keys[..keys.len() - shared].iter().rev();
-        for (&key, place) in inwards.zip(&mut self.stacks[shared + 1..]) {
-            let Some(location) = locate(code, key) else {
-                self.stacks.clear();
-                return None;
-            };
-            stack = code.places.builder.stack(stack, location);
-            *place = stack;
-        }
-        Some(stack)
-    }
-
     /// The stack of the callers that the unwinder found.
     fn of_locations(
         &mut self,
         code: &mut ProcessCode<'_>,
         is_cut: bool,
         callers: &[u64],
-    ) -> Option<StackId> {
-        self.follow(code, (is_cut, true), callers, |_, location| {
-            Some(location as LocationId)
-        })
+    ) -> StackId {
+        let shared = self.rewind(root(code, is_cut), callers, true);
+        let (mut stack, builder) = (self.stacks[shared], &mut code.places.builder);
+        let inwards = callers[..callers.len() - shared].iter().rev();
+        self.stacks.extend(inwards.map(|&location| {
+            stack = builder.stack(stack, location as LocationId);
+            stack
+        }));
+        self.stacks[callers.len()]
     }
 
+    /// The stack of a frame-pointer chain, or nothing if one of its addresses is not of code.
     #[inline(always)]
     fn of_chain(
         &mut self,
@@ -84,9 +63,25 @@ impl Trail {
         is_cut: bool,
         chain: &[u64],
     ) -> Option<StackId> {
-        self.follow(code, (is_cut, false), chain, |code, to| {
-            Some(code.site(Address::of_call(to))?.location)
-        })
+        let mut done = self.rewind(root(code, is_cut), chain, false);
+        if done < chain.len() {
+            self.stacks.resize(chain.len() + 1, EMPTY_STACK);
+        }
+        while done < chain.len() {
+            let Some(site) = code.site(Address::of_call(chain[chain.len() - 1 - done])) else {
+                self.stacks.clear();
+                return None;
+            };
+            let stack = code.places.builder.stack(self.stacks[done], site.location);
+            done += 1;
+            self.stacks[done] = stack;
+            done += code.retrace(
+                stack,
+                &chain[..chain.len() - done],
+                &mut self.stacks[done + 1..],
+            );
+        }
+        Some(self.stacks[done])
     }
 }
 
@@ -132,12 +127,7 @@ pub fn user_stack(
         callers.clear();
         let end = stack.unwind(code, rule, callers);
         let is_cut = matches!(end, StackEnd::TooDeep | StackEnd::PastWindow);
-        (
-            trail
-                .of_locations(code, is_cut, callers)
-                .unwrap_or(EMPTY_STACK),
-            end,
-        )
+        (trail.of_locations(code, is_cut, callers), end)
     } else if let Some(stack) = trail.of_chain(code, sample.chain_is_cut, &chain[1..]) {
         match sample.chain_is_cut {
             true => (stack, StackEnd::TooDeep),
