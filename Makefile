@@ -6,7 +6,7 @@ SHELL_SCRIPTS = $(shell grep -rlE '^\#(!.*(ba| )sh$$| shellcheck shell)' scripts
 KMOD_SOURCES = kmod/src/sysprof_main.rs
 
 .PHONY: install install-reader install-module uninstall deb test-stock test-in-tree test-packages
-.PHONY: all reader module insert-module demo setup test lint test-host test-guest test-faults stress fuzz bench clean
+.PHONY: all reader module insert-module demo setup test lint test-host test-guest test-faults test-stress stress fuzz bench clean
 .NOTPARALLEL:
 
 all: reader
@@ -42,7 +42,7 @@ demo:
 setup:
 	@scripts/setup test
 
-test: setup lint test-host test-guest test-faults
+test: setup lint test-host test-guest test-faults test-stress
 
 lint:
 	cargo fmt --all --check
@@ -73,6 +73,12 @@ test-in-tree: setup
 test-packages:
 	@scripts/setup stock
 	scripts/test-packages
+
+# The debug kernel is slow, so it gets the scenarios in which its checks matter most.
+test-stress:
+	scripts/stress --short --kernel lab
+	scripts/stress --short unload kill shared cpus hotplug stacks garbage 32-bit storms file-reads \
+		readers arguments allocations
 
 stress: setup
 	scripts/stress $(if $(SEED),--seed $(SEED))

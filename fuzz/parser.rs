@@ -9,7 +9,7 @@ use sysprof_rs::fuzzing::Target;
 
 static TARGET: LazyLock<Target> =
     LazyLock::new(|| Target::named(&std::env::var("SYSPROF_FUZZ").expect("SYSPROF_FUZZ")));
-static SEED: LazyLock<Vec<u8>> = LazyLock::new(TARGET.seed);
+static SEED: LazyLock<Vec<u8>> = LazyLock::new(|| (TARGET.seed)());
 
 fuzz_target!(|bytes: &[u8]| {
     (TARGET.run)(bytes);

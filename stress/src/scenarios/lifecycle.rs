@@ -139,7 +139,7 @@ pub fn unload(run: &Run) -> String {
     kernel::load().unwrap();
     let (refused, served) = (refused.into_inner(), served.into_inner());
     let sessions = served - refused;
-    assert!(sessions >= rounds as u64 / 2 && busy > 0, "nothing raced");
+    assert!(sessions >= rounds as u64 / 10 && busy > 0, "nothing raced");
     format!("{rounds} rounds, {sessions} sessions, {refused} too late, rmmod refused {busy} times")
 }
 

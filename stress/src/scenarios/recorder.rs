@@ -173,7 +173,7 @@ pub fn hostile_files(run: &Run) -> String {
                 shell(&format!("P={name} DECOY=decoy; rm $P; {trap}"));
             });
         }
-        jit("jit-hard", "ln $DECOY $P");
+        jit("jit-hard", "cp $DECOY $P; ln $P $P.also");
         jit("jit-other", "cp $DECOY $P; chown 12345 $P");
         jit("jit-plain", "echo '10000000 1000 generated' >$P");
         jit(
