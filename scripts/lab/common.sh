@@ -31,7 +31,8 @@ step() {
     shift
     log=$(mktemp)
     say "==> $title"
-    "$@" >"$log" 2>&1 </dev/null &
+    # A command in the background would ignore Ctrl-C.
+    (trap - INT QUIT && "$@") >"$log" 2>&1 </dev/null &
     pid=$!
     while kill -0 "$pid" 2>/dev/null; do
         sleep 0.1
