@@ -32,6 +32,10 @@ pub const CHECKS: &[Check] = &[
         lockdown,
         "KERNEL is cleared under lockdown for confidentiality, and only then"
     ),
+    check!(
+        handed_over,
+        "whoever is handed the open file can configure it"
+    ),
 ];
 
 /// Gets past a file's mode, which is not the module's doing.
@@ -168,5 +172,21 @@ fn lockdown(cx: &Context) -> Result<()> {
         "KERNEL",
         sees_kernel(cx, PERFMON)?,
         !state.contains("[confidentiality]"),
+    )
+}
+
+fn handed_over(cx: &Context) -> Result<()> {
+    let device = cx.open()?;
+    cx.apart(|| {
+        keep_capabilities(0)?;
+        Setup::new(&[clock(RATE)])
+            .apply(&device)
+            .map(drop)
+            .context("CONFIGURE failed")
+    })?;
+    equal(
+        "the opener's session",
+        fdinfo(&device, "session")?.as_str(),
+        "configured",
     )
 }

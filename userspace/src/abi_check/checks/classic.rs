@@ -9,6 +9,7 @@ use nix::sys::mman::{MapFlags, ProtFlags};
 
 use super::prelude::*;
 use crate::raw::{AREA_BYTES, TRACE_BYTES};
+use crate::sys::perf::{self, Attr, Counter};
 
 pub const CHECKS: &[Check] = &[
     check!(
@@ -114,25 +115,41 @@ fn rate(cx: &Context) -> Result<()> {
         (50..=2000).contains(&rate),
         skip(format!("a rate of {rate} is not measured"))
     );
-    let period = Duration::from_secs(1) / rate as u32;
+    let cpu = cpus()?[0];
     let subject = Subject::new(Plan {
-        cpu: Some(cpus()?[0]),
+        cpu: Some(cpu),
         ..PLAIN
     })?;
+    // A busy machine or an emulator misses timers, so the lower bound is what perf gets meanwhile.
+    let mut attr = Attr {
+        type_: perf::abi::PERF_TYPE_SOFTWARE,
+        ..Attr::default()
+    };
+    (attr.sample_period, attr.sample_type) =
+        (1_000_000_000 / rate, perf::abi::PERF_SAMPLE_IP.into());
+    attr.set_exclude_kernel(1);
     let began = Instant::now();
-    let (mut reader, mut arrivals) = (cx.classic()?, Vec::new());
-    // A busy machine or an emulator delays timers, so the best stretch stands for the lower bound.
-    cx.until("16 traces within 15 periods", || {
-        let count = reader
+    let mut reader = cx.classic()?;
+    let counter = Counter::open(attr, perf::Subject::Everything, cpu as u16, None)
+        .map_err(|error| skip(format!("perf cannot be had to compare with: {error}")))?;
+    let (mut witness, mut found, mut by_perf) = (counter.map(16 * PAGE)?, 0, 0);
+    cx.until("200 samples by perf", || {
+        witness.drain(|record| {
+            by_perf += usize::from(record.get(1) == subject.addresses.first());
+            true
+        });
+        found += reader
             .drain()?
             .iter()
             .filter(|trace| subject.is_in(trace))
             .count();
-        arrivals.extend(std::iter::repeat_n(Instant::now(), count));
-        let is_quick = |run: &[Instant]| run[15] - run[0] <= period * 15;
-        Ok(arrivals.len() >= 150 && arrivals.windows(16).any(is_quick))
+        Ok(by_perf >= 200)
     })?;
-    let found = arrivals.len() as f64 / began.elapsed().as_secs_f64();
+    ensure!(
+        found * 10 >= by_perf * 7,
+        "{found} traces, while perf took {by_perf} at that rate"
+    );
+    let found = found as f64 / began.elapsed().as_secs_f64();
     ensure!(
         found < 1.15 * rate as f64,
         "{found:.0} samples a second; expected {rate}"

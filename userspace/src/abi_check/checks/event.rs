@@ -1,5 +1,7 @@
 //! Events and their periods.
 
+use nix::time::{ClockId, clock_gettime};
+
 use super::config::{invalid, valid};
 use super::prelude::*;
 
@@ -22,6 +24,10 @@ pub const CHECKS: &[Check] = &[
     check!(
         clock_is_random,
         "a clock's intervals vary from a half to one and a half periods"
+    ),
+    check!(
+        first_interval,
+        "a clock's first interval, in each descendant too, is 0.54 periods"
     ),
 ];
 
@@ -175,4 +181,35 @@ fn clock_is_random(cx: &Context) -> Result<()> {
         "the mean interval is {mean} for a period of {PERIOD}"
     );
     Ok(())
+}
+
+fn first_interval(cx: &Context) -> Result<()> {
+    const PERIOD: Duration = Duration::from_millis(200);
+    let setup = software_event(CLOCKS[0], PERIOD.as_nanos() as u64);
+    let setup = setup
+        .thread(std::process::id() as i32)
+        .flags(abi::CONFIG_INHERIT);
+    let attempt = || {
+        let session = cx.started(&setup)?;
+        cx.apart(|| {
+            let spent = || {
+                anyhow::Ok(Duration::from(clock_gettime(
+                    ClockId::CLOCK_THREAD_CPUTIME_ID,
+                )?))
+            };
+            while session.produced() == 0 && spent()? < PERIOD {}
+            let periods = spent()?.div_duration_f64(PERIOD);
+            ensure!(
+                (0.45..0.7).contains(&periods),
+                "the first sample took {periods:.2} periods"
+            );
+            Ok(())
+        })
+    };
+    // A stalled guest can be late a few times, but a wrong interval is wrong every time.
+    if (0..9).any(|_| attempt().is_ok()) {
+        Ok(())
+    } else {
+        attempt()
+    }
 }
