@@ -189,6 +189,11 @@ fn why_unnamed(file: &File) -> String {
 
 fn why_cut(profile: &Profile, end: StackEnd, file: Option<&File>) -> Option<String> {
     Some(match end {
+        StackEnd::PastWindow if &*profile.info.backend == "perf" => {
+            "have a stack larger than the part copied: --stack-size goes up to 64k with perf, its \
+             default, and to 256k with the module"
+                .into()
+        }
         StackEnd::PastWindow => {
             "have a stack larger than the part copied: record with a larger --stack-size".into()
         }

@@ -14,6 +14,9 @@ pub fn demangle(raw: &[u8]) -> Name {
         .position(|&byte| byte == b'@')
         .filter(|&at| at > 0);
     let raw = &raw[..version.unwrap_or(raw.len())];
+    // Link-time optimisation makes local names unique so.
+    let number = raw.windows(6).position(|part| part == b".llvm.");
+    let raw = &raw[..number.unwrap_or(raw.len())];
     let readable = || rust(str::from_utf8(raw).ok()?).or_else(|| cpp(raw));
     let is_mangled = raw.len() <= MAX_BYTES && (raw.starts_with(b"_Z") || raw.starts_with(b"_R"));
     match is_mangled.then(readable).flatten() {
@@ -64,6 +67,7 @@ mod tests {
                 "core::fmt::write",
             ),
             ("_RNvCs1234_7mycrate3run", "mycrate::run"),
+            ("_ZL4helpv.llvm.99", "help()"),
             ("memcpy@@GLIBC_2.14", "memcpy"),
             ("_Z!", "_Z!"),
         ] {
