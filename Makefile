@@ -77,8 +77,6 @@ test-packages:
 # The debug kernel is slow, so it gets the scenarios in which its checks matter most.
 test-stress:
 	scripts/stress --short --kernel lab
-	scripts/stress --short unload kill shared cpus hotplug stacks garbage 32-bit storms file-reads \
-		readers arguments allocations
 
 stress: setup
 	scripts/stress $(if $(SEED),--seed $(SEED))

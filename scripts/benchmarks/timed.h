@@ -1,7 +1,12 @@
-/* The `main` of a workload: PROGRAM ROUNDS [DEPTH] does fixed work and prints its nanoseconds. */
+/* The `main` of a workload: PROGRAM ROUNDS [DEPTH [CPUS]] does fixed work, shared out among so many
+ * CPUs, and prints its nanoseconds. */
+#define _GNU_SOURCE
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/wait.h>
 #include <time.h>
+#include <unistd.h>
 
 #define APART __attribute__((noipa))
 /* The counter is in memory so that a leaf has a frame too. */
@@ -16,11 +21,26 @@ static long long now(void)
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
+static void move_to(int cpu)
+{
+    cpu_set_t set;
+    CPU_ZERO(&set);
+    CPU_SET(cpu, &set);
+    sched_setaffinity(0, sizeof set, &set);
+}
+
 int main(int argc, char **argv)
 {
-    int depth = argc > 2 ? atoi(argv[2]) : 0;
+    int depth = argc > 2 ? atoi(argv[2]) : 0, cpus = argc > 3 ? atoi(argv[3]) : 1, cpu = cpus - 1;
     long long start = now();
-    for (long rounds = atol(argv[1]); rounds > 0; rounds--)
+    while (cpu > 0 && fork() != 0)
+        cpu--;
+    if (cpus > 1)
+        move_to(cpu);
+    for (long rounds = atol(argv[1]) / cpus; rounds > 0; rounds--)
         one_round(depth);
-    printf("%lld\n", now() - start);
+    while (wait(NULL) > 0)
+        ;
+    if (cpu == 0)
+        printf("%lld\n", now() - start);
 }
