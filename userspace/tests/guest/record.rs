@@ -163,11 +163,9 @@ fn a_cgroup_or_a_cpu_narrows_the_whole_system() {
 #[test]
 fn a_container_that_is_gone_keeps_its_programs_and_generated_names() {
     let scratch = Scratch::new();
-    let inside = format!(
-        "mount -t tmpfs none /tmp; cp {} /tmp/app; /tmp/app generate",
-        crate::program("lives").display()
-    );
-    let stacks = scratch.record(&["unshare", "--mount", "--pid", "--fork", "sh", "-c", &inside]);
+    scratch.install("lives", "app");
+    let inside = "mount -t tmpfs none /tmp; cp app /tmp/app; /tmp/app generate";
+    let stacks = scratch.record(&["unshare", "--mount", "--pid", "--fork", "sh", "-c", inside]);
     stacks.assert_always(
         r"_\[j\];",
         r"^app;_start;.*;main;generate;JS:made:here a\.js:1_\[j\];",
