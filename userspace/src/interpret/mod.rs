@@ -5,6 +5,8 @@
 
 mod places;
 mod samples;
+#[cfg(test)]
+mod tests;
 mod user_stack;
 mod waits;
 

@@ -109,26 +109,6 @@ fn the_module_names_the_file_of_a_cold_read_and_counts_its_bytes_and_perf_says_t
 }
 
 #[test]
-fn a_page_from_swap_is_called_so() {
-    const PRESSURE: &str = r"cd /proc/sys/vm; old=$(cat min_free_kbytes); sleep 1
-        free=$(sed -n 's/MemFree: *\([0-9]*\).*/\1/p' /proc/meminfo)
-        echo $((free * 85 / 100)) >min_free_kbytes
-        head -c 20M /dev/zero >/tmp/filler; sleep 3; rm /tmp/filler; echo $old >min_free_kbytes";
-    let scratch = Scratch::new();
-    scratch.install("waits", "app");
-    shell(&scratch, "mkswap -q /dev/vda; swapon /dev/vda");
-    let record = |backend| {
-        succeed(&mut scratch.recorder(&["-b", backend, "-edisk", "./app", "swap", PRESSURE]));
-        scratch.stacks(&[])
-    };
-    let results = BACKENDS.map(record);
-    shell(&scratch, "swapoff /dev/vda");
-    for stacks in results {
-        assert!(stacks.count(r";main;touch;\[swap\];$") > 0, "{stacks}");
-    }
-}
-
-#[test]
 fn waits_are_weighed_by_the_microseconds_that_they_took() {
     let scratch = Scratch::new();
     scratch.install("waits", "app");

@@ -50,15 +50,6 @@ int main(int argc, char **argv)
         madvise(memory, pages * PAGE, MADV_NOHUGEPAGE);
         touch(memory, pages);
     }
-    MODE("swap") {
-        char *memory = mmap(NULL, 64 * PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        NEED(memory != MAP_FAILED);
-        memset(memory, 1, 64 * PAGE);
-        NEED(madvise(memory, 64 * PAGE, MADV_PAGEOUT) == 0);
-        /* The pages stay in the swap cache until this command makes memory scarce. */
-        NEED(system(argv[2]) == 0);
-        touch(memory, 64);
-    }
     MODE("read") read_all(open(argv[2], O_RDONLY));
     MODE("block") {
         pthread_t thread;

@@ -1,0 +1,88 @@
+use std::path::Path;
+
+use super::*;
+use crate::event::{Backing, FileRead, Mapping, RawSample};
+use crate::name::Name;
+
+fn interpreter() -> Interpreter {
+    Interpreter::new(Info::default(), 0, File::default(), false)
+}
+
+fn sample(batch: &mut Batch, pid: u32, cause: Cause) {
+    let sample = RawSample {
+        event: 0,
+        cpu: 0,
+        cause,
+        in_kernel: false,
+        first_word: 0,
+        n_kernel: 0,
+        n_user: 0,
+        n_stack: 0,
+        chain_is_cut: false,
+        registers: None,
+        stack_base: 0,
+    };
+    batch.push(1, pid, pid, What::Sample(sample));
+}
+
+#[test]
+fn a_fault_ends_in_its_file_or_in_swap_and_its_bytes_count_once() {
+    let page = crate::sys::page_size() as u64;
+    let (mut interpreter, mut batch) = (interpreter(), Batch::default());
+    let path: std::sync::Arc<Path> = Path::new("/data").into();
+    for (start, backing) in [
+        (page, Backing::Data(path.clone())),
+        (2 * page, Backing::Anonymous),
+    ] {
+        let (range, offset) = (start..start + page, 7 * page);
+        batch.push(
+            0,
+            1,
+            1,
+            What::Map(Mapping {
+                range,
+                offset,
+                backing,
+            }),
+        );
+    }
+    let read = FileRead {
+        path,
+        offset: 7 * page,
+        bytes: 4 * page,
+        in_fault: true,
+    };
+    sample(&mut batch, 1, Cause::Read(read.into()));
+    sample(&mut batch, 1, Cause::MajorFault(page + 5));
+    sample(&mut batch, 1, Cause::MajorFault(2 * page));
+    interpreter.feed(&mut batch);
+    let profile = &*interpreter.profile();
+    let found = profile.samples.iter().map(|sample| {
+        let last = &profile.locations[profile.walk(sample.stack).next().unwrap() as usize];
+        let file = profile.files[last.file as usize].path.to_str().unwrap();
+        (file, last.offset / page, sample.weight, sample.bytes / page)
+    });
+    let expected = [("/data", 7, 0, 4), ("/data", 7, 1, 0), ("[swap]", 0, 1, 1)];
+    assert_eq!(found.collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn compacting_keeps_only_what_the_remaining_samples_need() {
+    let (mut interpreter, mut batch) = (interpreter(), Batch::default());
+    for pid in 1..=1000 {
+        batch.push(0, pid, pid, What::Exec(Name::new(format!("p{pid}"))));
+        sample(&mut batch, pid, Cause::Count(1));
+    }
+    interpreter.feed(&mut batch);
+    interpreter.profile().samples.drain(..999);
+    interpreter.compact();
+    sample(&mut batch, 5, Cause::Count(1));
+    interpreter.feed(&mut batch);
+    let profile = &*interpreter.profile();
+    let names = profile
+        .samples
+        .iter()
+        .map(|it| &*profile.threads[it.thread as usize].process);
+    assert_eq!(names.collect::<Vec<_>>(), ["p1000", "p5"]);
+    assert_eq!((profile.threads.len(), profile.stacks.len()), (2, 1));
+}
