@@ -14,7 +14,9 @@ use rustc_hash::FxHashMap;
 use super::names::{self, MAX_DEPTH};
 use crate::analysis::{Call, Calls, Kind, NodeId, ROOT};
 use crate::name::Name;
-use crate::profile::{Builder, EMPTY_STACK, FileKind, LocationId, Profile, StackId, Thread};
+use crate::profile::{
+    Builder, EMPTY_STACK, FileKind, LocationId, Profile, StackId, Thread, UNKNOWN,
+};
 
 const MAX_LINE_BYTES: usize = 64 << 20;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -63,7 +65,7 @@ pub fn for_each_stack(
 fn push_frame(calls: &Calls, call: Call, line: &mut String) {
     let symbol = calls.symbol(call.symbol());
     match &*symbol.name {
-        "" => line.push_str("[unknown]"),
+        "" => line.push_str(UNKNOWN),
         name if name.contains(';') => line.push_str(&name.replace(';', ":")),
         name => line.push_str(name),
     }

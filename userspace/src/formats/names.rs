@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 
 use crate::name::Name;
 use crate::profile::{
-    Builder, EventKind, File, FileKind, Function, Info, LocationId, PREEMPTED, SLEEPING, SWAP,
-    Sample, StackId, TRUNCATED, ThreadId, Unit,
+    Builder, EventKind, File, FileKind, Function, Info, KERNEL, LocationId, PREEMPTED, SLEEPING,
+    SWAP, Sample, StackId, TRUNCATED, ThreadId, UNKNOWN, Unit,
 };
 
 /// The most frames in an imported stack.
@@ -31,9 +31,13 @@ pub fn info(format: &str) -> Info {
 
 /// The location for a frame that is known by its text alone.
 pub fn locate(builder: &mut Builder, text: &[u8], kind: FileKind, inlined: bool) -> LocationId {
-    let name = Name::new(if text.is_empty() { b"[unknown]" } else { text });
+    let name = Name::new(if text.is_empty() {
+        UNKNOWN.as_bytes()
+    } else {
+        text
+    });
     if kind == FileKind::Program
-        && ["[unknown]", TRUNCATED, SLEEPING, PREEMPTED, SWAP].contains(&&*name)
+        && [UNKNOWN, TRUNCATED, SLEEPING, PREEMPTED, SWAP].contains(&&*name)
     {
         return builder.label(&name);
     }
@@ -54,7 +58,7 @@ pub fn locate_in(builder: &mut Builder, name: Name, file: File, inlined: bool) -
 /// If `name` only stands in for a missing one, the file that it mentions.
 fn file_of_stand_in(name: &str) -> Option<&str> {
     let is_hex = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_hexdigit());
-    if matches!(name, "[unknown]" | "[kernel]") || name.strip_prefix("0x").is_some_and(is_hex) {
+    if matches!(name, UNKNOWN | KERNEL) || name.strip_prefix("0x").is_some_and(is_hex) {
         return Some("");
     }
     let with_offset = name.rsplit_once("+0x").filter(|(_, offset)| is_hex(offset));

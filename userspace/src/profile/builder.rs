@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     File, FileId, FileKind, Frame, Function, FunctionId, Info, Location, LocationId, Node, Profile,
-    StackId, Thread, ThreadId,
+    StackId, Thread, ThreadId, UNKNOWN,
 };
 
 #[derive(Default)]
@@ -104,7 +104,7 @@ impl Builder {
         let function = Function {
             name: file.name(),
             file: self.file(file),
-            named: text != "[unknown]",
+            named: text != UNKNOWN,
         };
         self.named_location(function, false)
     }

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use super::Style;
 use super::numbers::{amount, percent, size, unit_name};
 use crate::analysis::{Calls, FunctionCost, Kind, Symbol};
+use crate::profile::KERNEL;
 
 /// A name longer than this pushes its own file to the right, not everyone's.
 const WIDEST_NAME: usize = 48;
@@ -65,7 +66,7 @@ impl Table<'_> {
 
 fn file_of(symbol: &Symbol) -> String {
     match symbol.kind {
-        Kind::Kernel if symbol.file.is_empty() => "[kernel]".into(),
+        Kind::Kernel if symbol.file.is_empty() => KERNEL.into(),
         _ => symbol.file.to_string(),
     }
 }

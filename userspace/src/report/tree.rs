@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use super::Style;
 use super::numbers::{percent, percent_or_blank};
 use crate::analysis::{Calls, Kind, NodeId, ROOT, SymbolId, Tree};
+use crate::profile::KERNEL;
 
 /// The most rows of a tree that nobody asked to be longer.
 const SCREENFUL: usize = 56;
@@ -84,7 +85,7 @@ pub fn write(
             (0, style.dim(format!("… {} calls", row.chain)))
         } else {
             let mark = match symbol.kind {
-                Kind::Kernel if &*symbol.name != "[kernel]" => " [k]",
+                Kind::Kernel if &*symbol.name != KERNEL => " [k]",
                 _ if node.call.inlined() => " (inlined)",
                 _ => "",
             };
