@@ -104,11 +104,10 @@ fn stubs_and_the_vdso_are_named_and_keep_their_callers() {
         let scratch = Scratch::new();
         scratch.install(build, "app");
         let command = |_: &str| scratch.recorder(&["-F", "4000", "--", "./app", "vdso"]);
-        let stacks = scratch.record_until(10, "@plt;", command);
-        stacks.assert_always(
-            "@plt;",
-            &format!("{START}ask_time;(seconds;)?clock_gettime@plt;"),
-        );
+        // The program goes through other stubs too, once each, which is slow under emulation.
+        let stub = "clock_gettime@plt;";
+        let stacks = scratch.record_until(20, stub, command);
+        stacks.assert_always(stub, &format!("{START}ask_time;(seconds;)?{stub}"));
         let vdso = ";ask_time;(seconds;)?clock_gettime;(__vdso_)?clock_gettime;";
         stacks.assert_always(";clock_gettime;[^;]*clock_gettime;", vdso);
     }

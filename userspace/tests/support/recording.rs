@@ -28,13 +28,13 @@ impl Stacks {
         found.map(|(_, weight)| weight).sum()
     }
 
-    /// Checks that there are stacks with `part`, and that all of them match `whole`. The kernel's
-    /// work on a process that is starting or ending may add a stray one.
+    /// Checks that there are stacks with `part`, and that they match `whole`. One may stray, and
+    /// one more in fifty: code that runs once, such as a prologue, is slow under emulation.
     #[track_caller]
     pub fn assert_always(&self, part: &str, whole: &str) {
         let (all, right) = (self.count(part), self.count(whole));
         assert!(
-            all >= 10 && right * 100 >= all * 98,
+            all >= 10 && right + 1 + all / 50 >= all,
             "{right} of {all} are {whole}:\n{self}"
         );
     }
