@@ -9,6 +9,7 @@ mod capture;
 mod cli;
 mod collect;
 mod doctor;
+mod draft;
 mod event;
 mod formats;
 #[cfg(any(test, fuzzing))]

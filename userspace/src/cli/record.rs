@@ -22,7 +22,7 @@ use crate::report::numbers::{counted, size};
 use crate::report::{Style, write_hottest};
 use crate::sys::child::Child;
 
-pub const DEFAULT_OUTPUT: &str = "profile.sysprof";
+const DEFAULT_OUTPUT: &str = "profile.sysprof";
 const HOTTEST: usize = 8;
 
 #[derive(clap::Args)]
@@ -76,7 +76,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut watch = Watch::new(child, args.last.is_some(), args.quiet)?;
     let is_stream = args.last.is_none() && Format::of_path(path).is_none();
     let keep = match args.last {
-        _ if is_stream => Keep::Stream(output.file.try_clone()?),
+        _ if is_stream => Keep::Stream(output.file().try_clone()?),
         Some(window) => Keep::Last(window),
         None => Keep::All,
     };
@@ -98,7 +98,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let deadline = args
         .duration
         .map(|duration| Instant::now() + delay + duration);
-    let mut saved = Saved { path, count: 0 };
+    let mut saved = Saved {
+        args: &args,
+        count: 0,
+    };
     let placed = match is_stream {
         true => saved.make_room().and_then(|()| output.commit()),
         false => {
@@ -160,7 +163,7 @@ impl Args {
     }
 }
 
-pub fn exit_code(status: ExitStatus) -> ExitCode {
+fn exit_code(status: ExitStatus) -> ExitCode {
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     ExitCode::from(code.unwrap_or(1) as u8)
 }
@@ -183,36 +186,37 @@ fn greeting(args: &Args, collector: &Collector) -> String {
     text
 }
 
-/// The output's path, and how often this run has written to it.
+/// How often this run has written to its output.
 struct Saved<'a> {
-    path: &'a Path,
+    args: &'a Args,
     count: u32,
 }
 
 impl Saved<'_> {
     /// Moves aside a capture that the user has not asked to replace.
     fn make_room(&mut self) -> Result<()> {
+        let path = &self.args.output;
         let aside = |ending: String| {
-            let mut name = self.path.file_stem().unwrap_or_default().to_owned();
+            let mut name = path.file_stem().unwrap_or_default().to_owned();
             name.extend([
                 ".".as_ref(),
                 ending.as_ref(),
                 ".".as_ref(),
-                self.path.extension().unwrap_or("sysprof".as_ref()),
+                path.extension().unwrap_or("sysprof".as_ref()),
             ]);
-            self.path.with_file_name(name)
+            path.with_file_name(name)
         };
         let to = match self.count {
-            0 if self.path == Path::new(DEFAULT_OUTPUT) => Some(aside("old".into())),
+            0 if path == Path::new(DEFAULT_OUTPUT) => Some(aside("old".into())),
             0 => None,
             _ => (1..)
                 .map(|number: u32| aside(number.to_string()))
                 .find(|path| !path.exists()),
         };
         self.count += 1;
-        match to.filter(|_| self.path.is_file()) {
+        match to.filter(|_| path.is_file()) {
             Some(to) => {
-                fs::rename(self.path, &to).with_context(|| format!("cannot write {}", to.display()))
+                fs::rename(path, &to).with_context(|| format!("cannot write {}", to.display()))
             }
             None => Ok(()),
         }
@@ -220,14 +224,15 @@ impl Saved<'_> {
 
     fn write(&mut self, profile: &Profile) -> Result<()> {
         self.make_room()?;
-        let Some(format) = Format::of_path(self.path) else {
-            return Output::create(self.path)?.save(profile);
+        let path = &self.args.output;
+        let Some(format) = Format::of_path(path) else {
+            return Output::create(path)?.save(profile);
         };
-        if let Some(remark) = formats::export(profile, format, self.path)? {
-            eprintln!("sysprof-rs: {remark}");
+        if let Some(remark) = formats::export(profile, format, path)? {
+            self.args.say(&remark);
         }
-        if let Some((user, group)) = sudo_caller().filter(|_| self.path.is_file()) {
-            let _ = std::os::unix::fs::lchown(self.path, Some(user), Some(group));
+        if let Some((user, group)) = sudo_caller().filter(|_| path.is_file()) {
+            let _ = std::os::unix::fs::lchown(path, Some(user), Some(group));
         }
         Ok(())
     }

@@ -1,7 +1,6 @@
 //! `sysprof-rs report`: prints a profile.
 
-use std::fs;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -9,6 +8,7 @@ use anyhow::{Result, ensure};
 
 use super::input::{InputArgs, parse_percent};
 use crate::analysis::Selection;
+use crate::image::open_plain;
 use crate::profile::Detail;
 use crate::report::{self, Format, Options, Style};
 
@@ -60,7 +60,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 /// The profile chooses the path, so it may name a pipe, a device or something huge.
 fn read_source(path: &str) -> Option<Vec<u8>> {
-    let metadata = fs::metadata(path).ok()?;
-    let is_plain = metadata.is_file() && (1..=MAX_SOURCE_BYTES).contains(&metadata.len());
-    is_plain.then(|| fs::read(path).ok())?
+    let (file, mut text) = (open_plain(path).ok()?, Vec::new());
+    let size =
+        Some(file.metadata().ok()?.len()).filter(|it| (1..=MAX_SOURCE_BYTES).contains(it))?;
+    file.take(size).read_to_end(&mut text).ok()?;
+    Some(text)
 }

@@ -38,18 +38,12 @@ pub struct ModuleSampler {
 
 /// Opens the device, loading the module first if it is installed.
 fn open_device() -> Result<Device> {
-    let path = device::PATH;
-    Device::load_and_open().map_err(|error| match error.raw_os_error() {
-        _ if device::is_missing(&error) => anyhow!(
-            "the module is not loaded: there is no {path}. Load it with `make insert-module`, \
-             or use `-b perf`"
-        ),
-        Some(libc::EACCES | libc::EPERM) => anyhow!(
-            "no permission to open {path}: run as root, or with CAP_PERFMON and access to that \
-             file, or use `-b perf`"
-        ),
-        _ => explain(error, None),
-    })
+    Device::load_and_open().map_err(
+        |error| match device::refusal(device::PATH.as_ref(), &error) {
+            Some(refusal) => anyhow!("{refusal}, or use `-b perf`"),
+            None => explain(error, None),
+        },
+    )
 }
 
 fn explain(error: io::Error, config: Option<&SysprofConfig>) -> anyhow::Error {

@@ -1,11 +1,13 @@
-//! Writes a file so that a failure leaves what was there before.
+//! Where an export goes: a file, whose links and mode are kept, or standard output.
 
-use std::fs::{self, File, Permissions};
+use std::fs;
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+
+use crate::draft::Draft;
 
 /// Has `fill` write the file at `path`, or standard output for `-`.
 pub fn write_file<T>(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
@@ -16,26 +18,14 @@ pub fn write_file<T>(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<T>
         Ok(result)
     };
     let write = || -> Result<T> {
-        let existing = fs::metadata(path).ok();
         if path == Path::new("-") || path == Path::new("/dev/stdout") {
             return buffered(&mut io::stdout().lock());
         }
-        // A pipe or a device is written to, not replaced.
-        if existing.as_ref().is_some_and(|file| !file.is_file()) {
-            return buffered(&mut File::options().write(true).open(path)?);
-        }
-        let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-        let folder = target.parent().unwrap_or(Path::new("/"));
-        let mode = existing.map_or(0o666, |file| file.permissions().mode() & 0o777);
-        let mut draft = tempfile::Builder::new()
-            .prefix(".sysprof-rs")
-            .permissions(Permissions::from_mode(mode))
-            .tempfile_in(folder)
-            // The error would name the draft, which the user has never heard of.
-            .map_err(|error| io::Error::from(error.kind()))
-            .with_context(|| format!("cannot create a file in {}", folder.display()))?;
-        let result = buffered(draft.as_file_mut())?;
-        draft.persist(&target).map_err(|failure| failure.error)?;
+        let mode = fs::metadata(path).map_or(0o666, |file| file.permissions().mode() & 0o777);
+        let target = fs::canonicalize(path);
+        let mut draft = Draft::create(target.as_deref().unwrap_or(path), mode)?;
+        let result = buffered(&mut draft.file)?;
+        draft.commit()?;
         Ok(result)
     };
     write().with_context(|| format!("cannot write {}", path.display()))

@@ -1,7 +1,6 @@
 //! The device as a file: opening it, with a remedy when that fails, and its `fdinfo`.
 
 use std::fs;
-use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
@@ -22,13 +21,9 @@ pub fn open(path: &Path) -> Result<Device> {
         true => Device::load_and_open(),
         false => Device::open(path),
     };
-    outcome.map_err(|error| {
-        let remedy = match error.kind() {
-            _ if device::is_missing(&error) => "\nLoad the module with `make insert-module`.",
-            io::ErrorKind::PermissionDenied => "\nRun this as root.",
-            _ => "",
-        };
-        anyhow!("cannot open {}: {error}{remedy}", path.display())
+    outcome.map_err(|error| match device::refusal(path, &error) {
+        Some(refusal) => anyhow!(refusal),
+        None => anyhow!("cannot open {}: {error}", path.display()),
     })
 }
 

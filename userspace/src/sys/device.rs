@@ -23,6 +23,20 @@ pub fn is_missing(error: &io::Error) -> bool {
     )
 }
 
+/// The cause and the remedy of an error from opening `path`, if it is one of the usual two.
+pub fn refusal(path: &Path, error: &io::Error) -> Option<String> {
+    let path = path.display();
+    match error.kind() {
+        _ if is_missing(error) => Some(format!(
+            "the module is not loaded: there is no {path}. Load it with `make insert-module`"
+        )),
+        io::ErrorKind::PermissionDenied => Some(format!(
+            "no permission to open {path}: run as root, or with CAP_PERFMON and access to that file"
+        )),
+        _ => None,
+    }
+}
+
 /// Whether `modprobe`, with these options, succeeds for the module.
 pub fn modprobe(options: &[&str]) -> bool {
     let run = |program| {
