@@ -6,7 +6,7 @@
 
 use std::f64::consts::FRAC_2_PI;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Calls, Kind, NodeId, ROOT, Symbol};
 use crate::profile::Unit;
@@ -61,11 +61,9 @@ pub struct Comparison {
 impl Comparison {
     /// Both must be grouped by name, since two builds of a program may differ in all else.
     pub fn new(before: &Calls, after: &Calls) -> Self {
-        let renamed = renamed_roots(before, after);
         let mut changes: FxHashMap<_, Change> = FxHashMap::default();
         for (side, calls) in [before, after].into_iter().enumerate() {
-            let root = renamed.map(|roots| calls.tree[roots[side]].call.symbol());
-            for cost in calls.functions().iter().filter(|c| Some(c.symbol) != root) {
+            for cost in calls.functions() {
                 let symbol = calls.symbol(cost.symbol);
                 let change = changes.entry(key(symbol)).or_insert_with(|| Change {
                     symbol: symbol.clone(),
@@ -79,6 +77,8 @@ impl Comparison {
                 }
             }
         }
+        let programs = program_names([before, after]);
+        changes.retain(|name, it| !programs.contains(name) || it.own.before + it.own.after > 0.0);
         let mut changes: Vec<Change> = changes.into_values().collect();
         let sizes = [before, after].map(observations);
         let totals: f64 = changes.iter().map(|c| pooled(&c.total, sizes)).sum();
@@ -157,6 +157,20 @@ fn renamed_roots(before: &Calls, after: &Calls) -> Option<[NodeId; 2]> {
     };
     let (old, new) = (only_root(before)?, only_root(after)?);
     (before.symbol_at(old).name != after.symbol_at(new).name).then_some([old, new])
+}
+
+/// Names that may be a program's and no function's, since folded text does not tell them apart.
+fn program_names(sides: [&Calls; 2]) -> FxHashSet<(&str, bool)> {
+    let renamed = renamed_roots(sides[0], sides[1]);
+    let is_process = |symbol: &&Symbol| symbol.kind == Kind::Process;
+    let mut names = FxHashSet::default();
+    for (side, calls) in sides.into_iter().enumerate() {
+        names.extend(renamed.map(|roots| key(calls.symbol_at(roots[side]))));
+        if !sides[1 - side].symbols.iter().any(|it| is_process(&it)) {
+            names.extend(calls.symbols.iter().filter(is_process).map(key));
+        }
+    }
+    names
 }
 
 /// For each node of `after`, the node of `before` with the same names on its stack.

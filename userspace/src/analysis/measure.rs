@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use crate::name::Name;
 use crate::profile::{Info, Sample, Unit};
 
-const WALL: &str = "wall";
+pub const WALL: &str = "wall";
 
 /// One event, or `wall`: `cpu` and `off-cpu` together, in microseconds.
 #[derive(Clone, Debug, PartialEq)]

@@ -123,7 +123,7 @@ fn holder(profile: &Profile, location: LocationId) -> Option<&Function> {
 }
 
 /// The function that a stack's innermost instruction is in.
-fn leaf(profile: &Profile, stack: StackId) -> Option<&Function> {
+pub fn leaf(profile: &Profile, stack: StackId) -> Option<&Function> {
     (profile.walk(stack).filter_map(|id| holder(profile, id)))
         .find(|function| !Kind::of(profile, function).is_wait())
 }

@@ -8,7 +8,7 @@ use regex_lite::Regex;
 use super::{Kind, Measure};
 use crate::profile::{Frame, FunctionId, LocationId, Profile, Sample, StackId, Thread, Unit};
 
-/// What to look at. The default is all of the first event.
+/// What to look at. The default is all of the first of [`Measure::all`].
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
     pub event: Option<String>,

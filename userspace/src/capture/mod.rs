@@ -6,6 +6,7 @@
 //!
 //! It only ever grows by whole, checksummed blocks, so any prefix of it can be read.
 
+mod growth;
 mod read;
 #[cfg(test)]
 mod tests;

@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use anyhow::{Context, Result, bail, ensure};
 use zstd::bulk::Decompressor;
 
+use super::growth;
 use super::wire::{In, checked_index, unzigzag};
 use super::{
     BLOCK_HEADER_BYTES, DATA, END, FILE_KINDS, INFO, MAGIC, MAX_BLOCK_BYTES, NAMES, NAMINGS,
@@ -72,10 +73,15 @@ pub fn read(mut input: impl Read, detail: Detail) -> Result<Profile> {
             break None;
         }
     };
-    let mut profile = reader.profile;
-    if let Some(totals) = reader.totals {
-        profile.samples = totals.samples;
+    if let Some(totals) = reader.totals.take() {
+        reader.profile.samples = totals.samples;
     }
+    let room = reader.room.saturating_sub(reader.taken);
+    ensure!(
+        growth::call_tree_fits(&reader.profile, room),
+        "the capture's call tree would take more than {MAX_GROWTH} times its size in memory"
+    );
+    let mut profile = reader.profile;
     match flaw {
         Some(flaw) if profile.info.events.is_empty() => {
             bail!("the capture {flaw}, and holds nothing before that")

@@ -113,16 +113,7 @@ impl TargetArgs {
         let mut settings = self
             .sampling
             .settings(self.target().unwrap_or(Target::System))?;
-        settings.events.clear();
-        for event in &self.event {
-            if !settings.events.contains(event) {
-                settings.events.push(event.clone());
-            }
-        }
-        ensure!(
-            settings.events.len() <= 32,
-            "at most 32 events can be recorded together"
-        );
+        settings.events = distinct(&self.event)?;
         ensure!(
             self.count.is_none() || self.event.iter().any(EventSpec::takes_period),
             "-c is for perf's events, such as `-e page-faults`; -F sets the rate of cpu"
@@ -144,6 +135,18 @@ pub fn aim_at_command(settings: &mut Settings, pid: u32, command: &[OsString]) {
     settings.target = Target::Processes(vec![pid]);
     settings.awaited = Some(Name::new(&name[..name.len().min(NAME_BYTES)]));
     settings.title = Some(Name::new(command.join(" ".as_ref()).as_encoded_bytes()));
+}
+
+/// The events in their order, each once.
+pub fn distinct(events: &[EventSpec]) -> Result<Vec<EventSpec>> {
+    let is_first = |&(place, event): &(usize, &EventSpec)| !events[..place].contains(event);
+    let firsts = events.iter().enumerate().filter(is_first);
+    let events: Vec<_> = firsts.map(|(_, event)| event.clone()).collect();
+    ensure!(
+        events.len() <= 32,
+        "at most 32 events can be recorded together"
+    );
+    Ok(events)
 }
 
 pub fn parse_seconds(text: &str) -> Result<Duration, String> {

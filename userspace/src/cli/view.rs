@@ -54,14 +54,13 @@ fn settings(args: &Args, filter: &mut Filter) -> Result<Settings> {
     let mut settings = settings.backend(args.backend).rate(args.frequency);
     settings.search = args.input.search()?;
     if let Some(events) = filter.event.take() {
-        let events = if events == "wall" {
+        let events = if events == crate::analysis::WALL {
             "cpu,off-cpu"
         } else {
             &events
         };
-        let events: Result<_, String> = events.split(',').map(str::parse).collect();
-        settings.events = events.map_err(Error::msg)?;
-        settings.events.dedup();
+        let events: Result<Vec<_>, String> = events.split(',').map(str::parse).collect();
+        settings.events = super::sampling::distinct(&events.map_err(Error::msg)?)?;
     }
     Ok(settings)
 }

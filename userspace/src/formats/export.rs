@@ -74,7 +74,8 @@ pub fn export_selection(
             _ => "none pass the filters",
         }
     );
-    let zipped = format == Format::Pprof || path.extension().is_some_and(|ending| ending == "gz");
+    let ending = path.extension().unwrap_or_default();
+    let zipped = format == Format::Pprof || ending.eq_ignore_ascii_case("gz");
     write_file(path, |out| {
         if !zipped {
             return write(selection, format, out);

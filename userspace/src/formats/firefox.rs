@@ -90,7 +90,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
             *weight = weights[index as usize].take();
         }
         // With CPU use of zero throughout, the viewer would draw no activity at all.
-        if measure.period_ns.is_none() && &*measure.name != "wall" {
+        if measure.period_ns.is_none() && &*measure.name != crate::analysis::WALL {
             samples
                 .as_object_mut()
                 .map(|table| table.remove("threadCPUDelta"));

@@ -258,7 +258,7 @@ impl<'a> Writer<'a> {
             return known;
         }
         let file = &self.selection.profile.files[id as usize];
-        let build_id: String = file.build_id.iter().map(|b| format!("{b:02x}")).collect();
+        let build_id = crate::symbols::hex(&file.build_id);
         let new = self.mappings.len() as u64 + 1;
         let mapping = Mapping {
             id: new,

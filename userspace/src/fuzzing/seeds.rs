@@ -55,8 +55,7 @@ const FIELDS: u64 = (abi::PERF_SAMPLE_IP
     | abi::PERF_SAMPLE_CALLCHAIN
     | abi::PERF_SAMPLE_REGS_USER
     | abi::PERF_SAMPLE_STACK_USER) as u64;
-/// `bx`, `bp`, `sp` and `ip`.
-const REGISTERS: u64 = 0x1c2;
+const REGISTERS: u64 = crate::arch::PERF_REGISTERS;
 const WHO: u64 = 7 | 7 << 32;
 
 fn record(kind: u32, body: &[u64]) -> Vec<u64> {

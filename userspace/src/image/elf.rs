@@ -280,7 +280,7 @@ impl Elf {
 
 impl Section {
     pub fn contains(&self, address: u64) -> bool {
-        address.wrapping_sub(self.address) < self.size
+        (address.checked_sub(self.address)).is_some_and(|into| into < self.size)
     }
 
     pub fn is_plt(&self) -> bool {

@@ -33,6 +33,15 @@ pub struct Info {
     pub incomplete: Name,
 }
 
+impl Info {
+    /// Adds a note, unless it is there already.
+    pub fn note(&mut self, text: &str) {
+        if !self.notes.iter().any(|note| &**note == text) {
+            self.notes.push(Name::new(text));
+        }
+    }
+}
+
 /// One of the things that were sampled.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EventKind {

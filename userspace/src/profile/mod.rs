@@ -84,7 +84,7 @@ pub enum Detail {
 pub struct Thread {
     pub pid: u32,
     pub tid: u32,
-    /// The first frame of a folded stack. Empty where the source names no process.
+    /// Empty where the source names no process, as in folded text.
     pub process: Name,
     pub name: Name,
 }

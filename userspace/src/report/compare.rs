@@ -167,7 +167,11 @@ pub fn write(contest: &Contest, style: Style, out: &mut dyn Write) -> Result<()>
         format!("{title:22}{cells}")
     };
     let signed = |it: Spread| format!("{:+.1}% ± {:.1}", it.mean, it.deviation);
-    let percent = |share: Option<f64>| share.map_or("-".into(), |it| format!("{:.1}%", 100.0 * it));
+    let percent = |share: Option<f64>| {
+        share.map_or("-".into(), |it| {
+            super::numbers::percent((it * 1e9) as u64, 1_000_000_000)
+        })
+    };
     for line in [
         style.bold(row("", &|it| it.backend.into())),
         row("Samples", &|it| grouped(it.samples)),
@@ -216,7 +220,10 @@ pub fn write(contest: &Contest, style: Style, out: &mut dyn Write) -> Result<()>
         .count()
     {
         _ if backends.len() < 2 => {}
-        0 => writeln!(out, "The backends agree within sampling noise.")?,
+        0 => writeln!(
+            out,
+            "The backends agree within a point, or within sampling noise."
+        )?,
         count => writeln!(
             out,
             "* The backends differ by more than sampling noise on {}.",

@@ -38,10 +38,17 @@ pub fn write_text(
     };
     let (hotter, colder) = (with_sign(Some(true)), with_sign(Some(false)));
     if hotter.is_empty() && colder.is_empty() {
-        writeln!(
-            out,
-            "No function changed by more than sampling noise explains.\n"
-        )?;
+        let is_real = |change: &Change| change.real_points(0.0).is_some();
+        match comparison.changes.iter().any(is_real) {
+            true => writeln!(
+                out,
+                "Every change beyond noise is under {least} point(s).\n"
+            )?,
+            false => writeln!(
+                out,
+                "No function changed by more than sampling noise explains.\n"
+            )?,
+        }
     }
     let mut noise = with_sign(None);
     noise.retain(|change| change.own.points().abs() >= 0.05);

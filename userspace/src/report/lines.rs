@@ -26,6 +26,9 @@ pub fn write(
     if places.iter().all(|cost| cost.place == Place::Offset(0)) {
         return writeln!(out, "  The profile holds no lines or addresses for it.\n");
     }
+    let has_lines = places
+        .iter()
+        .any(|cost| matches!(cost.place, Place::Line(..)));
     places.sort_by_key(|cost| Reverse((cost.total, cost.own)));
     places.truncate(match floor {
         Some(floor) => places.partition_point(|cost| cost.total >= floor),
@@ -55,7 +58,7 @@ pub fn write(
         let total = percent(cost.total, calls.weight());
         writeln!(out, " {own:>6}   {total:>6}  {}", place.trim_end())?;
     }
-    if source.is_none() {
+    if !has_lines {
         let advice = "No source lines: build with -g, or install the debug package.";
         writeln!(out, "  {advice}")?;
     }

@@ -1,4 +1,4 @@
-//! The text formats of `report`. Each takes finished numbers and a writer.
+//! The text and JSON of `report`, `diff` and `compare`, made from finished profiles.
 
 mod callers;
 pub mod compare;
@@ -21,7 +21,7 @@ use regex_lite::Regex;
 use crate::analysis::{Calls, Filter, FunctionCost, Grouping, Kind, Quality, Selection, SymbolId};
 use crate::formats::folded;
 use crate::profile::Profile;
-pub use style::Style;
+pub use style::{Style, shortened};
 pub use summary::{headline, other_events, quality_lines};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]

@@ -73,10 +73,16 @@ impl Style {
         const LEAST: usize = 24;
         let room = |width: usize| width.saturating_sub(taken).max(LEAST);
         match self.width.map(room) {
-            Some(room) if text.chars().count() > room => {
-                text.chars().take(room - 1).chain(['…']).collect()
-            }
-            _ => text,
+            Some(room) => shortened(text, room),
+            None => text,
         }
+    }
+}
+
+/// `text`, ending in `…` if it has more than `room` characters.
+pub fn shortened(text: String, room: usize) -> String {
+    match text.chars().count() > room {
+        true => text.chars().take(room - 1).chain(['…']).collect(),
+        false => text,
     }
 }

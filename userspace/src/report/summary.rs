@@ -1,7 +1,7 @@
 //! The sentences around a report: what it shows, and how far it can be trusted.
 
-use super::Style;
 use super::numbers::{counted, duration, grouped, percent, quantity, size};
+use super::{Style, shortened};
 use crate::analysis::{Calls, FunctionCost, Gap, Measure, Quality, Selection};
 use crate::profile::{File, FileKind, Losses, Naming, Profile, StackEnd, Unit};
 
@@ -15,10 +15,7 @@ pub fn headline(selection: &Selection, calls: &Calls) -> String {
     let Measure { name, unit, .. } = &calls.measure;
     let mut line = match &*info.target {
         "" => String::new(),
-        target if target.chars().count() > 60 => {
-            format!("{}…: ", target.chars().take(59).collect::<String>())
-        }
-        target => format!("{target}: "),
+        target => format!("{}: ", shortened(target.into(), 60)),
     };
     line += &quantity(calls.weight(), *unit);
     if &**name != "samples" {

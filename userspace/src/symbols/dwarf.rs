@@ -6,17 +6,16 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
 use addr2line::{Context, LookupContinuation, LookupResult, SplitDwarfLoad};
-use gimli::{Dwarf, DwarfPackage, EndianArcSlice, RunTimeEndian, SectionId};
+use gimli::{Dwarf, DwarfPackage, EndianArcSlice, SectionId};
 use rustc_hash::FxHashMap;
 
 use super::Found;
 use super::debug_files::open_elf;
 use super::demangle::demangle;
+use super::nesting::{self, Guarded as Reader};
 use crate::address::ElfAddress;
 use crate::image::Elf;
 use crate::name::Name;
-
-type Reader = EndianArcSlice<RunTimeEndian>;
 
 /// The most frames of one address, which real code stays far below.
 const MAX_INLINED: usize = 256;
@@ -34,10 +33,8 @@ pub struct DebugInfo {
 fn read(elf: &Elf, name: Option<&str>) -> Result<Reader, gimli::Error> {
     static EMPTY: LazyLock<Arc<[u8]>> = LazyLock::new(Arc::default);
     let bytes = name.and_then(|name| elf.read_named(name));
-    Ok(Reader::new(
-        bytes.map_or_else(|| EMPTY.clone(), Arc::from),
-        elf.gimli_endian(),
-    ))
+    let bytes = bytes.map_or_else(|| EMPTY.clone(), Arc::from);
+    Ok(Reader(EndianArcSlice::new(bytes, elf.gimli_endian())))
 }
 
 /// Leaves out the large sections that tell only of variables, types and macros.
@@ -83,7 +80,7 @@ impl DebugInfo {
         package_name.push(".dwp");
         let package = folders.iter().find_map(|folder| {
             let elf = open_elf(&folder.join(&package_name))?;
-            let empty = Reader::new(Arc::default(), elf.gimli_endian());
+            let empty = read(&elf, None).ok()?;
             // Its index has to find every section that it lists.
             DwarfPackage::load(|id| read(&elf, id.dwo_name()), empty).ok()
         });
@@ -98,23 +95,25 @@ impl DebugInfo {
 
     /// The frames at an address, outermost first. One whose function has no name is not `named`.
     pub fn find(&mut self, address: ElfAddress) -> Vec<Found> {
-        let mut lookup = self.context.find_frames(address.0);
-        let frames = loop {
-            match lookup {
-                LookupResult::Output(frames) => break frames,
-                LookupResult::Load { load, continuation } => {
-                    let unit = split_unit(&load, self.package.as_ref(), &self.folders);
-                    lookup = continuation.resume(unit.map(Arc::new));
+        let frames = nesting::limited(|| {
+            let mut lookup = self.context.find_frames(address.0);
+            loop {
+                match lookup {
+                    LookupResult::Output(frames) => break frames,
+                    LookupResult::Load { load, continuation } => {
+                        let unit = split_unit(&load, self.package.as_ref(), &self.folders);
+                        lookup = continuation.resume(unit.map(Arc::new));
+                    }
                 }
             }
-        };
+        });
         let Ok(mut frames) = frames else {
             return Vec::new();
         };
         let mut found = Vec::new();
         while let Ok(Some(frame)) = frames.next() {
             let name = frame.function.map(|function| {
-                let raw = function.name.bytes();
+                let raw = function.name.0.bytes();
                 self.functions.get(raw).cloned().unwrap_or_else(|| {
                     self.functions
                         .entry(raw.into())
@@ -157,7 +156,7 @@ fn split_unit(
     if let Some(Ok(Some(unit))) = package.map(|it| it.find_cu(load.dwo_id, &load.parent)) {
         return Some(unit);
     }
-    let path = |text: &Reader| PathBuf::from(OsStr::from_bytes(text.bytes()));
+    let path = |text: &Reader| PathBuf::from(OsStr::from_bytes(text.0.bytes()));
     let file = path(load.path.as_ref()?);
     let as_built = load
         .comp_dir

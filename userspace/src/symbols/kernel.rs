@@ -16,6 +16,9 @@ use crate::profile::{File, FileKind, KERNEL, Naming};
 const KALLSYMS: &str = "/proc/kallsyms";
 /// The symbol by which a vmlinux is placed.
 const ANCHOR: &[u8] = b"_stext";
+/// A kernel has a few hundred thousand symbols, with short names. An imported list may be forged.
+const MAX_SYMBOLS: usize = 1 << 21;
+const MAX_LINE_BYTES: usize = 16 << 10;
 /// kallsyms has no sizes. No function is larger than this, so what lies further on is not its own.
 const MAX_FUNCTION_BYTES: u64 = 256 << 10;
 
@@ -118,7 +121,13 @@ impl<R: BufRead> Kallsyms<R> {
             let Ok(1..) = self.input.read_until(b'\n', &mut self.text) else {
                 break;
             };
-            let Some(line) = parse(&self.text[start..]).filter(|line| line.address != 0) else {
+            if self.symbols.len() >= MAX_SYMBOLS {
+                self.text.truncate(start);
+                break;
+            }
+            let text = Some(&self.text[start..]).filter(|text| text.len() <= MAX_LINE_BYTES);
+            let Some(line) = text.and_then(parse).filter(|line| line.address != 0) else {
+                self.text.truncate(start);
                 continue;
             };
             self.is_in_order &= line.module.is_none();
@@ -256,9 +265,15 @@ fn open_vmlinux(
         Naming::Changed => "is not the kernel that ran",
         _ => "is not an uncompressed vmlinux",
     })?;
+    // perf places the kernel by `_text`, which is not `_stext` on every machine.
+    let wanted: &[u8] = if kernel.stamp.1 == 1 {
+        b"_text"
+    } else {
+        ANCHOR
+    };
     let mut anchor = None;
     elf.symbols(".symtab", |symbol| {
-        if symbol.name == ANCHOR {
+        if symbol.name == wanted {
             anchor = Some(symbol.address);
         }
     });
@@ -296,6 +311,18 @@ mod tests {
         assert!(kallsyms.input.starts_with(b"ffffffff81000200"));
         let addresses = [0xffffffff81000100, 0xffffffffa0000050];
         assert_eq!(names(&mut kallsyms, &addresses), ["helper", "early[ext4]"]);
+    }
+
+    #[test]
+    fn a_huge_line_and_symbols_past_the_limit_are_left_out() {
+        let text = format!(
+            "2 T {}\n{}",
+            "x".repeat(MAX_LINE_BYTES),
+            "1 T a\n".repeat(2 * MAX_SYMBOLS)
+        );
+        let mut kallsyms = Kallsyms::new(text.as_bytes());
+        kallsyms.look_up(&[2]);
+        assert_eq!(kallsyms.text.len(), 6 * MAX_SYMBOLS);
     }
 
     #[test]

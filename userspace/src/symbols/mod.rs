@@ -9,6 +9,7 @@ mod demangle;
 mod dwarf;
 pub mod jit;
 pub mod kernel;
+mod nesting;
 mod plt;
 pub mod program;
 mod table;
@@ -21,7 +22,7 @@ use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
-pub use debug_files::has_local_names;
+pub use debug_files::{has_local_names, hex};
 use kernel::KernelNames;
 pub use kernel::{Kallsyms, boot_id, kernel_address, running_kernel};
 use program::ProgramNames;
@@ -145,7 +146,7 @@ impl Namer {
             _ => false,
         };
         let again: Vec<bool> = profile.files.iter().map(may_gain).collect();
-        add_notes(profile, notes);
+        notes.iter().for_each(|note| profile.info.note(note));
         self.name(profile, &FxHashMap::default(), |file, is_named| {
             !is_named || again[file as usize]
         });
@@ -307,15 +308,7 @@ impl Job {
         if is_first_or_better {
             profile.files[self.id as usize].naming = self.file.naming;
         }
-        add_notes(profile, self.notes);
-    }
-}
-
-fn add_notes(profile: &mut Profile, notes: Vec<Name>) {
-    for note in notes {
-        if !profile.info.notes.contains(&note) {
-            profile.info.notes.push(note);
-        }
+        self.notes.iter().for_each(|note| profile.info.note(note));
     }
 }
 

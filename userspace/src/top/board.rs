@@ -6,7 +6,7 @@ use anyhow::Result;
 use rustc_hash::FxHashMap;
 
 use crate::analysis::{
-    Calls, Filter, Grouping, Kind, Place, Selection, Symbol, SymbolId, hot_lines,
+    Calls, Filter, Grouping, Kind, Place, Selection, Symbol, SymbolId, hot_lines, leaf,
 };
 use crate::name::Name;
 use crate::profile::Profile;
@@ -179,12 +179,7 @@ impl Board {
 }
 
 fn ends_in_kernel(profile: &Profile, stack: u32) -> bool {
-    let frames = profile
-        .walk(stack)
-        .filter_map(|id| profile.locations[id as usize].frames.first());
-    let mut kinds =
-        frames.map(|frame| Kind::of(profile, &profile.functions[frame.function as usize]));
-    kinds.find(|kind| !kind.is_wait()) == Some(Kind::Kernel)
+    leaf(profile, stack).is_some_and(|function| Kind::of(profile, function) == Kind::Kernel)
 }
 
 #[cfg(test)]

@@ -10,6 +10,8 @@ use ratatui::widgets::{Block, List, ListState, Paragraph};
 use super::board::{Board, Detail, Row};
 use super::text::{self, Status};
 use crate::analysis::{Kind, Space, Symbol};
+use crate::report::shortened;
+use crate::view::edit;
 
 const KEYS: &str =
     "Enter details  s sort  / filter  k kernel  u user  p pause  r reset  w save  q quit";
@@ -70,8 +72,8 @@ impl State {
             KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => {
                 return Some(Request::Quit);
             }
-            KeyCode::Char(c) if self.is_typing => self.filter.push(c),
-            KeyCode::Backspace if self.is_typing => drop(self.filter.pop()),
+            KeyCode::Char(_) | KeyCode::Backspace if self.is_typing => edit(&mut self.filter, key),
+            KeyCode::Char(_) if key.modifiers.contains(KeyModifiers::CONTROL) => {}
             KeyCode::Enter if self.is_typing => self.is_typing = false,
             KeyCode::Esc | KeyCode::Enter | KeyCode::Backspace if self.opened.is_some() => {
                 self.opened = None
@@ -176,10 +178,7 @@ impl State {
             return frame.render_widget(Line::from("  No samples to show yet."), body);
         }
         let line = |row: &&Row| {
-            let mut name = row.symbol.title();
-            if name.chars().count() > room {
-                name = name.chars().take(room - 1).chain(['…']).collect();
-            }
+            let name = shortened(row.symbol.title(), room);
             let style = match row.symbol.kind {
                 Kind::Kernel => self.coloured(Color::Yellow),
                 Kind::Jit => self.coloured(Color::Green),

@@ -19,6 +19,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
+pub use keys::edit;
 
 use crate::analysis::Filter;
 use crate::formats::{self, Format};

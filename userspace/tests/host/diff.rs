@@ -3,6 +3,7 @@
 use std::fs;
 
 use crate::support::Scratch;
+use crate::support::recording::CAPTURE;
 
 /// `slow` is `before` at twice the samples, with five points moved from `paint` to `lex`.
 fn runs() -> Scratch {
@@ -48,4 +49,29 @@ fn the_flame_graph_shows_the_change() {
     ] {
         assert!(graph.contains(title), "{title}");
     }
+}
+
+#[test]
+fn a_root_that_one_format_has_and_another_lacks_is_no_change() {
+    let scratch = Scratch::new();
+    fs::write(scratch.path("short"), "main;work 1000").unwrap();
+    fs::write(scratch.path("long"), "app;main;work 1000").unwrap();
+    scratch.run(&["diff", "short", "long", "--fail-above", "0"]);
+    scratch.install("shapes", "app");
+    scratch.record(&["--", "./app", "spin"]);
+    let folded = scratch.run(&["report", CAPTURE, "--format", "folded"]);
+    fs::write(scratch.path("folded"), folded).unwrap();
+    scratch.run(&["diff", CAPTURE, "folded", "--fail-above", "0"]);
+}
+
+#[test]
+fn a_change_beyond_noise_is_not_called_noise_for_being_small() {
+    let scratch = Scratch::new();
+    fs::write(scratch.path("old"), "main;a 500000\nmain;b 500000").unwrap();
+    fs::write(scratch.path("new"), "main;a 509000\nmain;b 491000").unwrap();
+    let text = scratch.run(&["diff", "old", "new"]);
+    assert!(
+        text.contains("Every change beyond noise is under 1 point"),
+        "{text}"
+    );
 }

@@ -226,3 +226,29 @@ fn a_program_may_give_a_million_symbols_one_huge_name() {
     program.place(symbols, 32 << 20, 24_000_000);
     program.assert_recorded();
 }
+
+#[test]
+fn a_program_may_nest_a_million_inlined_calls() {
+    let program = Program::new();
+    // A unit and a function that cover all addresses; then calls, each the child of the last.
+    let dwarf = r#"
+        .section .note.GNU-stack
+        .section .debug_abbrev
+        .byte 1, 0x11, 1, 0x11, 1, 0x12, 1, 0, 0
+        .byte 2, 0x2e, 1, 0x11, 1, 0x12, 1, 0, 0
+        .byte 3, 0x1d, 1, 0, 0, 0
+        .section .debug_info
+        .long 1f - 0f
+    0:  .short 4
+        .long 0
+        .byte 8, 1
+        .quad 1, 1 << 40
+        .byte 2
+        .quad 1, 1 << 40
+        .fill 1000000, 1, 3
+    1:
+    "#;
+    fs::write(program.0.path("nest.s"), dwarf).unwrap();
+    program.shell("gcc app.c nest.s -o app");
+    program.assert_recorded();
+}

@@ -111,6 +111,25 @@ fn a_capture_gets_better_names_later_from_a_debug_file_alone() {
 }
 
 #[test]
+fn lines_that_are_all_below_the_least_share_are_not_said_to_be_missing() {
+    let scratch = prepare("build");
+    record(&scratch);
+    let lines = scratch.run(&[
+        "report",
+        CAPTURE,
+        "-flines",
+        "--function",
+        "outer",
+        "--min-percent",
+        "90",
+    ]);
+    assert!(
+        lines.contains("outer") && !lines.contains("No source lines"),
+        "{lines}"
+    );
+}
+
+#[test]
 fn debuginfod_is_asked_and_its_answer_cached() {
     let scratch = prepare(&format!(
         "build; {STRIP}; mkdir served; mv app.debug served"

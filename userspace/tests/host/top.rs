@@ -62,13 +62,13 @@ fn the_live_screen_shows_details_filters_pauses_saves_and_restores_the_terminal(
             && screen.contains("%  shapes.c:"),
         "{screen}"
     );
-    terminal.press(&["Enter", "/", "absent", "Enter"]);
+    terminal.press(&["Enter", "/", "absent", "Enter", "C-w"]);
     terminal.wait_for("No samples to show");
     terminal.press(&["w"]);
     terminal.wait_for("as top-1.sysprof");
     terminal.press(&["r", "q"]);
     terminal.wait_for("status 0");
-    assert!(terminal.is_restored());
+    assert!(terminal.is_restored() && !scratch.path("top-2.sysprof").exists());
     assert!(
         scratch
             .run(&["report", "top-1.sysprof", "-f", "folded"])

@@ -48,7 +48,8 @@ impl LocalFiles {
         let backing = match path.or(is_vdso.then_some(Path::new(VDSO))) {
             Some(path) => Backing::Image(self.image(path, &line, header)),
             None => {
-                let new = || Arc::new(JitMap::recorded(pid, header.info.started));
+                // A recording does not say when its processes started.
+                let new = || Arc::new(JitMap::recorded(pid, 0));
                 Backing::Generated(self.jit_maps.entry(pid).or_insert_with(new).clone())
             }
         };
@@ -92,7 +93,7 @@ impl LocalFiles {
             .get(KALLSYMS)
             .unwrap_or(&line.build_id)
             .clone();
-        file.stamp.0 = then;
+        file.stamp = (then, u64::from(symbol == b"_text"));
         let running = symbols::running_kernel();
         let is_running = match file.build_id.is_empty() || running.build_id.is_empty() {
             true => is_this_machine(&header.info),
@@ -139,7 +140,7 @@ fn find(path: &Path, build_id: Vec<u8>, line: &MapLine, info: &Info) -> Image {
 /// perf keeps a copy of each file that was sampled, which outlasts a rebuild.
 fn in_perf_cache(build_id: &[u8]) -> Option<PathBuf> {
     let (first, rest) = build_id.split_first()?;
-    let rest: String = rest.iter().map(|byte| format!("{byte:02x}")).collect();
+    let rest = symbols::hex(rest);
     let path = std::env::home_dir()?.join(format!(".debug/.build-id/{first:02x}/{rest}/elf"));
     path.exists().then_some(path)
 }

@@ -75,13 +75,6 @@ impl Replay {
         }
     }
 
-    fn note(&mut self, text: &str) {
-        let notes = &mut self.header.info.notes;
-        if !notes.iter().any(|note| &**note == text) {
-            notes.push(Name::new(text));
-        }
-    }
-
     pub fn take(&mut self, Record { kind, misc, body }: Record) -> Result<()> {
         let mut fields = Fields(body);
         match kind {
@@ -90,7 +83,9 @@ impl Replay {
                 self.words.push(u64::from(kind) | u64::from(misc) << 32);
                 self.words.extend(fields.words());
                 if self.decode(kind, misc).is_none() && kind == abi::PERF_RECORD_SAMPLE {
-                    self.note("Some of its samples are damaged, and were left out.");
+                    self.header
+                        .info
+                        .note("Some of its samples are damaged, and were left out.");
                 }
                 if self.waiting.bytes() > MAX_WAITING_BYTES {
                     let events = &mut self.waiting.events;
@@ -230,13 +225,13 @@ impl Replay {
         self.feed(u64::MAX)?;
         if self.span.is_some() && !self.header.has_chains() {
             self.header.info.unwind = Name::new("none");
-            self.note("The recording has no call stacks: give `perf record` -g, or use `sysprof-rs record`.");
+            self.header.info.note("The recording has no call stacks: give `perf record` -g, or use `sysprof-rs record`.");
         }
         if self.span.is_some() && !self.files.has_build_ids {
-            self.note(NO_BUILD_IDS);
+            self.header.info.note(NO_BUILD_IDS);
         }
         if self.header.has_group_counts() {
-            self.note("Of a group sampled with :S only the leader is read: record without that to see the others.");
+            self.header.info.note("Of a group sampled with :S only the leader is read: record without that to see the others.");
         }
         // Since 6.1, perf ends a file with a sum of what the rings lost, counting that twice.
         self.losses.overrun = match self.header.sums_losses() {

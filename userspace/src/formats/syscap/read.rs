@@ -108,7 +108,11 @@ pub fn read(mut input: impl BufRead + Seek, detail: Detail) -> Result<Profile> {
                     (Some(sample), Detail::Timeline) => {
                         totals.samples.push(Sample { time, ..sample })
                     }
-                    (None, _) => reader.note("Some of its samples are damaged, and were left out."),
+                    (None, _) => reader
+                        .builder
+                        .profile
+                        .info
+                        .note("Some of its samples are damaged, and were left out."),
                 }
             }
             _ => {}
@@ -137,13 +141,6 @@ impl Reader {
     fn lineage(&self, pid: u32) -> impl Iterator<Item = &Process> {
         let parent = |child: &&Process| self.processes.get(&child.parent?);
         std::iter::successors(self.processes.get(&pid), parent).take(MOST_ANCESTORS)
-    }
-
-    fn note(&mut self, text: &str) {
-        let notes = &mut self.builder.profile.info.notes;
-        if !notes.iter().any(|note| &**note == text) {
-            notes.push(Name::new(text));
-        }
     }
 
     fn mapping(&mut self, mut body: Fields) -> Option<Mapping> {
@@ -246,7 +243,7 @@ impl Reader {
             Some(name) => names::locate_in(&mut self.builder, name, file, false),
             None => {
                 if file.build_id.is_empty() {
-                    self.note(names::NO_BUILD_IDS);
+                    self.builder.profile.info.note(names::NO_BUILD_IDS);
                 }
                 let file = self.builder.file(file);
                 self.builder.location(file, offset.0)

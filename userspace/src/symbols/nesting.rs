@@ -1,0 +1,88 @@
+//! A reader of DWARF that fails rather than let the stack overflow.
+//!
+//! addr2line recurses for each inlined call inside another, without limit, and a level takes only a
+//! byte of the file. Each level begins with a number, so reading one checks the depth.
+
+use std::borrow::Cow;
+use std::cell::Cell;
+
+use gimli::{EndianArcSlice, Error, Reader, ReaderOffsetId, Result, RunTimeEndian};
+
+/// Enough for hundreds of levels, and a quarter of what a thread has.
+const STACK_BYTES: usize = 512 << 10;
+
+thread_local! {
+    /// The lowest address that the stack may reach.
+    static FLOOR: Cell<usize> = const { Cell::new(0) };
+}
+
+#[inline(always)]
+fn stack_address() -> usize {
+    let local = 0u8;
+    (&raw const local).addr()
+}
+
+/// Runs `work`, in which each [`Guarded`] fails once the stack has grown by [`STACK_BYTES`].
+pub fn limited<T>(work: impl FnOnce() -> T) -> T {
+    let outer = FLOOR.replace(stack_address().saturating_sub(STACK_BYTES));
+    let result = work();
+    FLOOR.set(outer);
+    result
+}
+
+#[derive(Clone, Debug)]
+pub struct Guarded(pub EndianArcSlice<RunTimeEndian>);
+
+macro_rules! forward {
+    ($($name:ident(&mut self $(, $argument:ident: $kind:ty)?) -> $result:ty;)*) => {
+        $(#[inline] fn $name(&mut self $(, $argument: $kind)?) -> $result {
+            self.0.$name($($argument)?)
+        })*
+    };
+    ($($name:ident(&self $(, $argument:ident: $kind:ty)?) -> $result:ty;)*) => {
+        $(#[inline] fn $name(&self $(, $argument: $kind)?) -> $result {
+            Reader::$name(&self.0 $(, $argument)?)
+        })*
+    };
+}
+
+impl Reader for Guarded {
+    type Endian = RunTimeEndian;
+    type Offset = usize;
+
+    forward! {
+        endian(&self) -> RunTimeEndian;
+        len(&self) -> usize;
+        offset_id(&self) -> ReaderOffsetId;
+        lookup_offset_id(&self, id: ReaderOffsetId) -> Option<usize>;
+        find(&self, byte: u8) -> Result<usize>;
+        to_slice(&self) -> Result<Cow<'_, [u8]>>;
+        to_string(&self) -> Result<Cow<'_, str>>;
+        to_string_lossy(&self) -> Result<Cow<'_, str>>;
+    }
+
+    forward! {
+        empty(&mut self) -> ();
+        truncate(&mut self, length: usize) -> Result<()>;
+        skip(&mut self, length: usize) -> Result<()>;
+        read_slice(&mut self, into: &mut [u8]) -> Result<()>;
+    }
+
+    #[inline]
+    fn offset_from(&self, base: &Self) -> usize {
+        Reader::offset_from(&self.0, &base.0)
+    }
+
+    #[inline]
+    fn split(&mut self, length: usize) -> Result<Self> {
+        Reader::split(&mut self.0, length).map(Self)
+    }
+
+    #[inline]
+    fn read_uleb128(&mut self) -> Result<u64> {
+        match stack_address() < FLOOR.get() {
+            true => Err(Error::StackFull),
+            false => self.0.read_uleb128(),
+        }
+    }
+}
