@@ -15,6 +15,10 @@ use crate::sys::device::Device;
 /// The rate of the checks' own clocks: quick, yet not so high that the module may stretch it.
 pub const RATE: u64 = 500;
 
+pub fn timer() -> Setup {
+    Setup::new(&[clock(RATE)])
+}
+
 pub struct Context {
     pub device: PathBuf,
     pub proc_file: PathBuf,
@@ -130,7 +134,7 @@ impl Context {
 
     /// One record of a subject's loop, from a session made for it.
     pub(super) fn record_of(&self, subject: &Subject, stack_bytes: u32) -> Result<Record> {
-        let setup = Setup::new(&[clock(RATE)]).stack_bytes(stack_bytes);
+        let setup = timer().stack_bytes(stack_bytes);
         Ok(self
             .records_of(&mut self.started(&setup)?, subject, 1)?
             .remove(0))
@@ -138,7 +142,7 @@ impl Context {
 
     /// Lets time pass in which a running session would have sampled the busy subject many times.
     pub(super) fn let_run(&self, subject: &Subject) -> Result<()> {
-        let mut witness = self.started(&Setup::new(&[clock(RATE)]))?;
+        let mut witness = self.started(&timer())?;
         self.records_of(&mut witness, subject, 20).map(drop)
     }
 

@@ -69,6 +69,14 @@ pub struct Subject {
 }
 
 impl Subject {
+    /// A plain one that stays on this CPU.
+    pub fn on_cpu(cpu: usize) -> Result<Self> {
+        Self::new(Plan {
+            cpu: Some(cpu),
+            ..PLAIN
+        })
+    }
+
     pub fn new(plan: Plan) -> Result<Self> {
         let stack = Memory::low((STACK_PAGES + 1) * PAGE)?;
         let base = stack.address();

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::event_spec::{CounterSpec, EventSpec, Wanted};
 use super::perf_record::{Layout, Notice};
@@ -56,11 +56,14 @@ impl PerfSampler {
         let max_frames = procfs::setting("perf_event_max_stack").unwrap_or(127) as usize;
         let (mut attrs, mut events, mut rate) = (Vec::new(), Vec::new(), 0);
         for event in &settings.events {
-            let counter = event.counter(settings, has_cycles, settings.detuning);
-            ensure!(
-                counter.rate() <= MAX_RATE,
-                "perf takes at most {MAX_RATE} samples a second: lower -F, or raise -c"
-            );
+            // At the very limit, detuning would overstep it.
+            let counter = [settings.detuning, 1.0]
+                .map(|detuning| event.counter(settings, has_cycles, detuning))
+                .into_iter()
+                .find(|counter| counter.rate() <= MAX_RATE);
+            let counter = counter.with_context(|| {
+                format!("perf takes at most {MAX_RATE} samples a second: lower -F, or raise -c")
+            })?;
             ensure!(
                 sees_kernel || event.in_user && event.what != Wanted::OffCpu,
                 "{} happens in the kernel, which this user may not profile: {}",

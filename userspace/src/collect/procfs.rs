@@ -92,7 +92,7 @@ pub fn identity(tid: u32) -> Option<(u32, u32)> {
 }
 
 /// A field of `/proc/ID/stat`, numbered as in its manual, from the state (3) on.
-fn stat_field(id: u32, number: usize) -> Option<String> {
+pub fn stat_field(id: u32, number: usize) -> Option<String> {
     let stat = text(format!("/proc/{id}/stat"))?;
     Some(
         stat.rsplit_once(')')?

@@ -111,6 +111,17 @@ fn a_failed_start_leaves_the_old_capture_and_nothing_else() {
 }
 
 #[test]
+fn the_highest_rate_is_accepted_however_the_period_is_detuned() {
+    let scratch = Scratch::new();
+    for _ in 0..12 {
+        assert_eq!(
+            stderr(&mut scratch.recorder(&["-q", "-F100000", "true"])),
+            ""
+        );
+    }
+}
+
+#[test]
 fn sigterm_reaches_the_command_and_leaves_a_whole_file() {
     let scratch = scratch();
     let mut reader = Running::ready(&mut scratch.recorder(&["-q", "--", "./app", "forever"]));

@@ -7,6 +7,7 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::stat::{major, minor};
 
 use super::prelude::*;
+use crate::collect::procfs;
 use crate::sys::fork::keep_capabilities;
 
 pub const CHECKS: &[Check] = &[
@@ -93,7 +94,7 @@ fn pid_namespace(cx: &Context) -> Result<()> {
     cx.apart(|| {
         let insider = Subject::new(PLAIN)?;
         let mut reader = cx.classic()?;
-        let mut session = cx.started(&Setup::new(&[clock(RATE)]))?;
+        let mut session = cx.started(&timer())?;
         let mut traces = cx.gather(40, || reader.drain())?;
         for record in cx.gather(40, || session.drain())? {
             equal(
@@ -119,7 +120,7 @@ fn pid_namespace(cx: &Context) -> Result<()> {
 }
 
 fn idle(cx: &Context) -> Result<()> {
-    let (mut reader, mut session) = (cx.classic()?, cx.started(&Setup::new(&[clock(RATE)]))?);
+    let (mut reader, mut session) = (cx.classic()?, cx.started(&timer())?);
     std::thread::sleep(Duration::from_millis(200));
     let configured = session.drain()?.into_iter().map(|record| record.trace);
     for trace in reader.drain()?.into_iter().chain(configured) {
@@ -136,7 +137,7 @@ fn sees_kernel(cx: &Context, capabilities: u64) -> Result<bool> {
     })?;
     let device = cx.open()?;
     keep_capabilities(capabilities)?;
-    let setup = Setup::new(&[clock(RATE)]).flags(abi::CONFIG_KERNEL);
+    let setup = timer().flags(abi::CONFIG_KERNEL);
     let mut session = crate::raw::RingReader::new(device, &setup)?;
     keep_capabilities(PERFMON)?;
     session.start()?;
@@ -156,11 +157,8 @@ fn sees_kernel(cx: &Context, capabilities: u64) -> Result<bool> {
 }
 
 fn kernel_forbidden(cx: &Context) -> Result<()> {
-    let paranoia: i32 = fs::read_to_string("/proc/sys/kernel/perf_event_paranoid")?
-        .trim()
-        .parse()?;
     ensure!(
-        paranoia > 1,
+        procfs::setting("perf_event_paranoid") > Some(1),
         skip("perf_event_paranoid lets everybody profile the kernel")
     );
     equal("KERNEL, without capabilities,", sees_kernel(cx, 0)?, false)
@@ -179,10 +177,7 @@ fn handed_over(cx: &Context) -> Result<()> {
     let device = cx.open()?;
     cx.apart(|| {
         keep_capabilities(0)?;
-        Setup::new(&[clock(RATE)])
-            .apply(&device)
-            .map(drop)
-            .context("CONFIGURE failed")
+        timer().apply(&device).map(drop).context("CONFIGURE failed")
     })?;
     equal(
         "the opener's session",

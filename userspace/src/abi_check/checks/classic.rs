@@ -99,10 +99,7 @@ fn starts_at_open(cx: &Context) -> Result<()> {
 fn every_cpu(cx: &Context) -> Result<()> {
     let mut reader = cx.classic()?;
     for cpu in cpus()? {
-        let subject = Subject::new(Plan {
-            cpu: Some(cpu),
-            ..PLAIN
-        })?;
+        let subject = Subject::on_cpu(cpu)?;
         cx.trace_of(&mut reader, &subject)
             .with_context(|| format!("on CPU {cpu}"))?;
     }
@@ -116,10 +113,7 @@ fn rate(cx: &Context) -> Result<()> {
         skip(format!("a rate of {rate} is not measured"))
     );
     let cpu = cpus()?[0];
-    let subject = Subject::new(Plan {
-        cpu: Some(cpu),
-        ..PLAIN
-    })?;
+    let subject = Subject::on_cpu(cpu)?;
     // A busy machine or an emulator misses timers, so the lower bound is what perf gets meanwhile.
     let mut attr = Attr {
         type_: perf::abi::PERF_TYPE_SOFTWARE,

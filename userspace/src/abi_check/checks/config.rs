@@ -55,7 +55,7 @@ pub fn plain() -> SysprofConfig {
     SysprofConfig {
         size: 256,
         version: 1,
-        ..Setup::new(&[clock(RATE)]).config
+        ..timer().config
     }
 }
 
@@ -76,10 +76,6 @@ pub fn valid(cx: &Context, what: &str, setup: &Setup) -> Result<()> {
 
 pub fn invalid(cx: &Context, what: &str, setup: &Setup) -> Result<()> {
     refused(what, setup.apply(&cx.open()?), Errno::EINVAL)
-}
-
-fn timer() -> Setup {
-    Setup::new(&[clock(RATE)])
 }
 
 fn size(cx: &Context) -> Result<()> {

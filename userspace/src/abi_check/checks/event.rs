@@ -155,12 +155,10 @@ fn clock_limit(cx: &Context) -> Result<()> {
 }
 
 fn clock_is_random(cx: &Context) -> Result<()> {
-    const PERIOD: u64 = 4_000_000;
+    // No multiple of a usual tick: a busy host delivers a guest's timers on its own ticks.
+    const PERIOD: u64 = 6_000_000;
     let cpu = cpus()?[0];
-    let _busy = Subject::new(Plan {
-        cpu: Some(cpu),
-        ..PLAIN
-    })?;
+    let _busy = Subject::on_cpu(cpu)?;
     let mut session = cx.started(&software_event(CLOCKS[0], PERIOD).cpu(cpu))?;
     let records = cx.gather(200, || session.drain())?;
     let gap = |pair: &[crate::raw::Record]| pair[1].sample.time.abs_diff(pair[0].sample.time);

@@ -35,7 +35,7 @@ fn configure(cx: &Context) -> Result<()> {
     let subject = Subject::new(PLAIN)?;
     let device = cx.open()?;
     cx.until("a classic trace", || Ok(produced(&device)? > 0))?;
-    let session = crate::raw::RingReader::new(device, &Setup::new(&[clock(RATE)]))?;
+    let session = crate::raw::RingReader::new(device, &timer())?;
     cx.let_run(&subject)?;
     equal("`produced` before START", session.produced(), 0)?;
     ensure!(
@@ -61,7 +61,7 @@ fn start(cx: &Context) -> Result<()> {
 
 fn stop(cx: &Context) -> Result<()> {
     let subject = Subject::new(PLAIN)?;
-    let system = Setup::new(&[clock(RATE)]);
+    let system = timer();
     for setup in [system.clone(), system.thread(subject.pid())] {
         let mut session = cx.started(&setup)?;
         cx.records_of(&mut session, &subject, 5)?;
@@ -75,11 +75,7 @@ fn stop(cx: &Context) -> Result<()> {
 
 fn stop_descendants(cx: &Context) -> Result<()> {
     let own = std::process::id() as i32;
-    let mut session = cx.started(
-        &Setup::new(&[clock(RATE)])
-            .thread(own)
-            .flags(abi::CONFIG_INHERIT),
-    )?;
+    let mut session = cx.started(&timer().thread(own).flags(abi::CONFIG_INHERIT))?;
     let child = Subject::new(PLAIN)?;
     cx.records_of(&mut session, &child, 5)?;
     session.stop()?;

@@ -104,10 +104,11 @@ fn stretching(cx: &Context) -> Result<()> {
     )?;
     ballast.start()?;
     cx.until("a stretched interval", || {
+        let is_stretched = session.sum(|ring| ring.throttled().get()) > 0;
         ensure!(
-            session.produced() < 10_000,
+            is_stretched || session.produced() < 10_000,
             skip("this machine samples too cheaply")
         );
-        Ok(session.sum(|ring| ring.throttled().get()) > 0)
+        Ok(is_stretched)
     })
 }

@@ -38,7 +38,7 @@ mod prelude {
     pub use sysprof_abi::{self as abi, SysprofEvent};
 
     pub use super::Check;
-    pub use crate::abi_check::context::{Context, RATE};
+    pub use crate::abi_check::context::{Context, RATE, timer};
     pub use crate::abi_check::outcome::{equal, events, fatal_signal, refused, same_words, skip};
     pub use crate::abi_check::subject::{Faults, PLAIN, Plan, Subject, cpus, held, resume};
     pub use crate::raw::{ClassicReader, Setup, clock, fdinfo, produced};

@@ -1,7 +1,5 @@
 //! The copies of the user stack.
 
-use std::fs;
-
 use super::prelude::*;
 use crate::abi_check::subject::STACK_PAGES;
 
@@ -52,10 +50,7 @@ fn stack(cx: &Context) -> Result<()> {
 fn never_wraps(cx: &Context) -> Result<()> {
     const BYTES: usize = 1000;
     let cpu = cpus()?[0];
-    let subject = Subject::new(Plan {
-        cpu: Some(cpu),
-        ..PLAIN
-    })?;
+    let subject = Subject::on_cpu(cpu)?;
     let mut session = cx.started(
         &Setup::new(&[clock(2000)])
             .cpu(cpu)
@@ -75,12 +70,8 @@ fn never_wraps(cx: &Context) -> Result<()> {
 }
 
 fn main_stack_end(cx: &Context) -> Result<()> {
-    // `startstack` is the 26th field after the name.
-    let stat = fs::read_to_string("/proc/self/stat")?;
-    let field = stat
-        .rsplit(") ")
-        .next()
-        .and_then(|fields| fields.split(' ').nth(25));
+    const STARTSTACK: usize = 28;
+    let field = crate::collect::procfs::stat_field(std::process::id(), STARTSTACK);
     let first_sp: u64 = field.context("/proc/self/stat is too short")?.parse()?;
     let (mut session, faults) = (
         cx.configured(&Faults::own()?.stack_bytes(256 << 10))?,

@@ -118,12 +118,16 @@ fn unused_are_zero(cx: &Context) -> Result<()> {
 fn oldest_first(cx: &Context) -> Result<()> {
     let file = cx.open_proc()?;
     let (first, second) = (run_for(cx, 15)?, run_for(cx, 15)?);
-    let traces = drain(&file)?
-        .into_iter()
-        .filter(|(trace, _)| trace.addresses.len() > 1);
-    let mut order: Vec<_> = traces.map(|(trace, _)| trace.pid).collect();
+    let mut traces = drain(&file)?;
+    let has_overflowed = traces.len() >= 256;
+    traces.retain(|(trace, _)| trace.addresses.len() > 1);
+    let mut order: Vec<_> = traces.iter().map(|(trace, _)| trace.pid).collect();
     order.retain(|pid| [first, second].contains(pid));
     order.dedup();
+    // On a busy machine, the oldest traces may be gone.
+    if has_overflowed && [first, second].ends_with(&order) {
+        return Ok(());
+    }
     equal("the order of the processes", order, vec![first, second])
 }
 

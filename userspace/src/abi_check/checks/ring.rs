@@ -37,10 +37,6 @@ pub const CHECKS: &[Check] = &[
     ),
 ];
 
-fn timer() -> Setup {
-    Setup::new(&[clock(RATE)])
-}
-
 fn places(cx: &Context) -> Result<()> {
     let session = cx.configured(&timer())?;
     for cpu in cpus()? {
@@ -75,12 +71,11 @@ fn read_only(cx: &Context) -> Result<()> {
 
 /// Reads by the numbers of the C header, where the other checks use the Rust crate's views.
 fn layout(cx: &Context) -> Result<()> {
+    // Slow, so that the ring does not come round while this process is held up.
+    const SLOW: u64 = 10;
     let cpu = cpus()?[0];
-    let subject = Subject::new(Plan {
-        cpu: Some(cpu),
-        ..PLAIN
-    })?;
-    let setup = Setup::new(&[Faults::EVENT, clock(RATE)])
+    let subject = Subject::on_cpu(cpu)?;
+    let setup = Setup::new(&[Faults::EVENT, clock(SLOW)])
         .thread(subject.pid())
         .cpu(cpu);
     let mut session = cx.started(&setup.stack_bytes(64))?;
@@ -101,7 +96,7 @@ fn layout(cx: &Context) -> Result<()> {
         1 << 32 | subject.pid() as u64,
         64,
         64 * record.number,
-        1_000_000_000 / RATE,
+        1_000_000_000 / SLOW,
     ]);
     expected.extend([registers.sp, registers.bp, registers.bx]);
     expected.resize(16, 0);

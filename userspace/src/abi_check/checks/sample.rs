@@ -129,7 +129,7 @@ fn end(cx: &Context) -> Result<()> {
 }
 
 fn no_user_stack(cx: &Context) -> Result<()> {
-    let mut session = cx.started(&Setup::new(&[clock(RATE)]).stack_bytes(64))?;
+    let mut session = cx.started(&timer().stack_bytes(64))?;
     let record = cx.find("a trace with NO_USER_STACK", || {
         exit_slowly()?;
         Ok(session

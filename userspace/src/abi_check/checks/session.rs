@@ -32,7 +32,7 @@ fn independent(cx: &Context) -> Result<()> {
         !events(&first, Duration::ZERO)?.is_empty(),
         "a read cleared another file's poll"
     );
-    Setup::new(&[clock(RATE)]).apply(&second)?;
+    timer().apply(&second)?;
     second.start()?;
     second.stop()?;
     drop(second);
@@ -78,11 +78,7 @@ fn ends(cx: &Context) -> Result<()> {
     // A timer is off the list while it fires.
     let most = || (0..5).try_fold(0, |most, _| timers().map(|count| count.max(most)));
     let before = most()?;
-    let sessions = (
-        cx.classic()?,
-        cx.open_proc()?,
-        cx.started(&Setup::new(&[clock(RATE)]))?,
-    );
+    let sessions = (cx.classic()?, cx.open_proc()?, cx.started(&timer())?);
     ensure!(
         most()? > before,
         skip("the module's timers are not in /proc/timer_list")
@@ -106,7 +102,7 @@ fn fdinfo_state(cx: &Context) -> Result<()> {
         )
     };
     expect("classic", "1")?;
-    Setup::new(&[clock(RATE)]).apply(&device)?;
+    timer().apply(&device)?;
     expect("configured", "0")?;
     device.start()?;
     expect("configured", "1")?;
@@ -116,7 +112,7 @@ fn fdinfo_state(cx: &Context) -> Result<()> {
 
 fn fdinfo_counts(cx: &Context) -> Result<()> {
     let subject = Subject::new(PLAIN)?;
-    let mut session = cx.started(&Setup::new(&[clock(RATE)]))?;
+    let mut session = cx.started(&timer())?;
     cx.records_of(&mut session, &subject, 20)?;
     session.stop()?;
     for (key, sum) in [

@@ -38,17 +38,10 @@ pub const CHECKS: &[Check] = &[
     ),
 ];
 
-fn timer() -> Setup {
-    Setup::new(&[clock(RATE)])
-}
-
 fn system(cx: &Context) -> Result<()> {
     let mut session = cx.started(&timer())?;
     for cpu in cpus()? {
-        let subject = Subject::new(Plan {
-            cpu: Some(cpu),
-            ..PLAIN
-        })?;
+        let subject = Subject::on_cpu(cpu)?;
         let records = cx.records_of(&mut session, &subject, 1);
         equal(
             "the ring",
@@ -201,12 +194,7 @@ fn cpu_mask(cx: &Context) -> Result<()> {
     let [other, .., chosen] = cpus()?[..] else {
         return Err(skip("needs two CPUs"));
     };
-    let on = |cpu| {
-        Subject::new(Plan {
-            cpu: Some(cpu),
-            ..PLAIN
-        })
-    };
+    let on = |cpu| Subject::on_cpu(cpu);
     let (inside, outside) = (on(chosen)?, on(other)?);
     let mut both = timer().thread(inside.pid()).thread(outside.pid());
     both.threads.sort_unstable();
@@ -233,13 +221,7 @@ fn hotplug(cx: &Context) -> Result<()> {
     let (mut newer, mut classic) = (cx.started(&timer())?, cx.classic()?);
     switch("1")?;
     // A cpuset takes a moment to get the CPU back.
-    let subject = cx.find("the CPU", || {
-        Ok(Subject::new(Plan {
-            cpu: Some(cpu),
-            ..PLAIN
-        })
-        .ok())
-    })?;
+    let subject = cx.find("the CPU", || Ok(Subject::on_cpu(cpu).ok()))?;
     cx.records_of(&mut older, &subject, 1)
         .context("in a session older than the CPU's absence")?;
     cx.records_of(&mut newer, &subject, 1)
