@@ -52,7 +52,7 @@ stock_release() (
     if [[ ! -e $STOCK_ROOT/release-$series ]]; then
         [[ -x /usr/sbin/debootstrap ]] || die "debootstrap is not installed" "Run 'scripts/setup stock'."
         lock stock
-        as_root true || exit # asks for the password now, while there is a terminal
+        as_root true || exit "${FAILURE_STATUS:-1}" # asks for the password now, while there is a terminal
         [[ -e $STOCK_ROOT/complete ]] || step "Making a Debian root in $STOCK_ROOT (4 minutes, once)" make_stock_root
         [[ -e $STOCK_ROOT/release-$series ]] || step "Installing Debian's Linux $series" install_stock_kernel "$series"
     fi
