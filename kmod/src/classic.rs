@@ -2,6 +2,7 @@
 
 //! The classic ring: every CPU's timer writes into one `SysprofMmapArea`.
 
+use core::mem::MaybeUninit;
 use core::sync::atomic::{fence, AtomicBool, AtomicU64, Ordering::*};
 
 use kernel::prelude::*;
@@ -9,7 +10,6 @@ use kernel::sync::Arc;
 
 use crate::abi::{Area, Trace, AREA_WORDS, END_FULL, KERNEL_MARKER, N_TRACES, TRACE_WORDS};
 use crate::limits::Share;
-use crate::rings::{user_regs, WINDOW_WORDS};
 use crate::sampler::{self, PerCpuCounters};
 use crate::sys::context::Context;
 use crate::sys::counter::{Attr, Callback, Handler, Overflow};
@@ -17,6 +17,7 @@ use crate::sys::pages::{Page, Pages};
 use crate::sys::spinlock::RawSpinLock;
 use crate::sys::target::Namespace;
 use crate::sys::{hotplug, waker::Waker};
+use crate::user_stack::{user_regs, WINDOW_WORDS};
 use crate::walk::Stack;
 use crate::{abi, pace};
 
@@ -128,7 +129,8 @@ impl ClassicRing {
 
     /// Interrupt context.
     fn sample(&self, context: &Context, in_kernel: bool) -> Option<()> {
-        let task = context.task(&self.namespace);
+        let mut task = MaybeUninit::uninit();
+        let task = context.task(&self.namespace, &mut task);
         if task.pid <= 0 {
             return None;
         }
@@ -146,7 +148,7 @@ impl ClassicRing {
         let stack = Stack::new(0, &[], window, |address, into| {
             context.read_user(address, into)
         });
-        let walked = user_regs(&task).map(|regs| stack.walk(&regs, room));
+        let walked = user_regs(task).map(|regs| stack.walk(&regs, room));
         let (count, end) = walked.unwrap_or_default();
         trace.set_header(task.pid, end == END_FULL, marker.len() + count);
 

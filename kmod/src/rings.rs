@@ -4,7 +4,8 @@
 //!
 //! `abi::protocol` gives the order of the writes.
 
-use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
+use core::mem::MaybeUninit;
+use core::sync::atomic::{compiler_fence, AtomicBool, AtomicU64, Ordering::*};
 
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
@@ -20,43 +21,14 @@ use crate::sys::counter::Overflow;
 use crate::sys::hotplug;
 use crate::sys::pages::{Page, Pages};
 use crate::sys::target::Namespace;
-use crate::walk::{Stack, UserRegs};
+use crate::user_stack::{has_user_regs, user_regs, walk, Payload, WINDOW_WORDS};
 
-/// How much of the stack the walk copies at a time. Smaller means more calls; larger, more waste.
-pub(crate) const WINDOW_WORDS: usize = 2048 / 8;
 /// The longest file name in a payload.
 pub(crate) const MAX_NAME_BYTES: usize = 4096;
 /// A payload ring holds at least this many of the largest payloads. Most are far smaller.
 const PAYLOADS_PER_RING: usize = 64;
 /// Leaves the user frames most of a trace.
 const MAX_KERNEL_FRAMES: usize = 128;
-/// How far above the main thread's first stack pointer nothing is needed by an unwinder.
-const ABOVE_START_STACK: u64 = 16;
-
-/// The task's user registers, unless it has none that belong to its memory.
-#[inline]
-pub(crate) fn user_regs(task: &Task) -> Option<UserRegs> {
-    let Task { ip, sp, bp, bx, .. } = *task;
-    (task.is_user_task && !task.in_execve).then_some(UserRegs {
-        ip,
-        sp,
-        bp,
-        bx,
-        is_32_bit: !task.is_64_bit,
-    })
-}
-
-/// How many bytes from `base` on the task's stack uses, if that can be told. A main stack ends at
-/// its first stack pointer, and thread libraries put the thread pointer above a thread's stack.
-#[inline]
-fn stack_in_use(task: &Task, base: u64) -> Option<u64> {
-    let main = task
-        .start_stack
-        .saturating_add(ABOVE_START_STACK)
-        .checked_sub(base);
-    let thread = task.fs_base.checked_sub(base);
-    [main, thread].into_iter().flatten().min()
-}
 
 /// Aligned so that no two CPUs write to one cache line.
 #[repr(align(64))]
@@ -147,130 +119,95 @@ impl Rings {
     }
 
     /// Writes a trace of the running task, if the session is to see it. Interrupt context.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn record(&self, context: &Context, cause: Cause<'_>) -> Option<()> {
-        let cpu = self.cpu(context.cpu())?;
-        let ring = Ring::new(cpu.pages.words())?;
-        let task = context.task(&self.namespace);
+        let mut task = MaybeUninit::uninit();
+        let task = context.task(&self.namespace, &mut task);
         if task.pid <= 0 || task.tid <= 0 || !self.wants_current() {
             return None;
         }
-        if cpu.busy.swap(true, Acquire) {
+        let cpu = self.cpu(context.cpu())?;
+        let ring = Ring::new(cpu.pages.words())?;
+        // Only an NMI on this CPU can come between the test and the store, and it ends before that.
+        if cpu.busy.load(Relaxed) {
             ring.nested().fetch_add(1, Relaxed);
             return None;
         }
-        self.write(context, cpu, &ring, &task, cause);
-
-        // A quarter of the slots or of the payload bytes: the reader has three more to come in.
-        let unannounced = ring.reserved().get().wrapping_sub(cpu.woken_at.get());
-        if ring.produced().get() % (Ring::SLOTS / 4) == 0 || unannounced > ring.capacity() / 4 {
-            cpu.woken_at.set(ring.reserved().get());
+        cpu.busy.store(true, Relaxed);
+        compiler_fence(SeqCst);
+        let is_due = self.write(context, cpu, &ring, task, cause);
+        cpu.busy.store(false, Release);
+        if is_due {
             self.signal.raise();
         }
-        cpu.busy.store(false, Release);
         Some(())
     }
 
-    #[inline]
+    /// Returns whether the reader is to be woken.
+    #[inline(always)]
     fn write(
         &self,
         context: &Context,
         cpu: &CpuRing,
         ring: &Ring<'_>,
         task: &Task,
-        cause: Cause<'_>,
-    ) {
-        let Cause {
+        Cause {
             mut sample,
             overflow,
             name,
-        } = cause;
-        let regs = user_regs(task);
-        let base = task.sp & !7;
-        let (mut stack_bytes, mut is_bounded) = (0, false);
-        if regs.is_some() && self.shape.stack_bytes != 0 {
-            let in_use =
-                stack_in_use(task, base).filter(|&bytes| bytes <= self.shape.stack_bytes as u64);
-            stack_bytes = in_use.map_or(self.shape.stack_bytes, |bytes| bytes as usize & !7);
-            is_bounded = in_use.is_some();
-        }
-        let name_words = name.len().div_ceil(8);
-        let claim = Claim::new(ring, (name_words * 8 + stack_bytes) as u64);
-        let payload = ring.payload(claim.payload, name_words * 8 + stack_bytes);
-        let (for_name, for_stack) = payload.split_at_checked(name_words).unwrap_or_default();
-        for (word, bytes) in for_name.iter().zip(name.chunks(8)) {
-            word.set(
-                bytes
-                    .iter()
-                    .rev()
-                    .fold(0, |word, &byte| (word << 8) | u64::from(byte)),
-            );
-        }
-
+        }: Cause<'_>,
+    ) -> bool {
+        let stack_bytes = if has_user_regs(task) {
+            self.shape.stack_bytes
+        } else {
+            0
+        };
+        let has_payload = stack_bytes != 0 || !name.is_empty();
+        let Payload {
+            claim,
+            copied,
+            unbroken,
+        } = match has_payload {
+            true => Payload::write(context, *ring, task, stack_bytes, name),
+            false => Payload {
+                claim: Claim::new(ring, 0),
+                copied: 0,
+                unbroken: &[],
+            },
+        };
         let trace = ring.area.trace(claim.number);
         let kernel_room = trace.room().get(..MAX_KERNEL_FRAMES).unwrap_or_default();
         let n_kernel = overflow
             .filter(|_| self.shape.kernel_frames)
             .map_or(0, |o| o.kernel_stack(kernel_room));
-        let (mut n_user, mut end) = (0, abi::END_NO_USER_STACK);
-        if let Some(regs) = regs {
-            let (copied, unbroken) = copy_stack(context, base, for_stack, is_bounded);
-            let read = |address, into: &[AtomicU64]| {
-                // Most stacks end well within a window. Reading on would be waste, or even a fault.
-                let words = stack_in_use(task, address).map(|bytes| (bytes as usize / 8).max(2));
-                let used = words.and_then(|words| into.get(..words));
-                context.read_user(address, used.unwrap_or(into))
-            };
-            let room = trace.room().get(n_kernel..).unwrap_or_default();
-            (n_user, end) = Stack::new(base, unbroken, cpu.window.words(), read).walk(&regs, room);
-            (sample.sp, sample.bp, sample.bx) = (regs.sp, regs.bp, regs.bx);
-            sample.stack_bytes = copied as u32 * 8;
-            sample.flags |= if regs.is_32_bit {
-                abi::SAMPLE_32_BIT
-            } else {
-                0
-            };
-        }
-        if overflow.is_none() {
-            sample.flags |= if task.in_syscall {
-                0
-            } else {
-                abi::SAMPLE_IN_FAULT
-            };
-        }
-        trace.set_header(task.pid, end == abi::END_FULL, n_kernel + n_user);
-        (sample.tid, sample.n_kernel, sample.end) = (task.tid as u32, n_kernel as u16, end);
-        (sample.payload, sample.name_bytes) = (claim.payload, name.len() as u16);
-        ring.set_sample(claim.number, &sample);
-        claim.publish(ring);
-    }
-}
 
-/// Copies the stack from `base` on. Returns how many words of `into` it filled, and those of them
-/// that come before any absent page: the walk must not take its zeros for the end of the chain.
-///
-/// A large local array leaves pages that were never touched. Where the stack's end is known, such a
-/// page reads as zeros and the copy goes on; otherwise it is taken for the end.
-#[inline]
-fn copy_stack<'a>(
-    context: &Context,
-    base: u64,
-    into: &'a [AtomicU64],
-    is_bounded: bool,
-) -> (usize, &'a [AtomicU64]) {
-    if into.is_empty() {
-        return (0, into);
-    }
-    let mut done = context.read_user(base, into);
-    let unbroken = into.get(..done).unwrap_or_default();
-    while is_bounded && done < into.len() {
-        let in_page = (base as usize).wrapping_add(done * 8) % PAGE_SIZE;
-        for word in into.iter().skip(done).take((PAGE_SIZE - in_page) / 8) {
-            word.set(0);
-            done += 1;
+        if let Some(regs) = user_regs(task) {
+            (sample.sp, sample.bp, sample.bx) = (regs.sp, regs.bp, regs.bx);
+            sample.flags |= u8::from(regs.is_32_bit) * abi::SAMPLE_32_BIT;
         }
-        let rest = into.get(done..).unwrap_or_default();
-        done += context.read_user(base.wrapping_add(done as u64 * 8), rest);
+        sample.flags |= u8::from(overflow.is_none() && !task.in_syscall) * abi::SAMPLE_IN_FAULT;
+        (sample.tid, sample.n_kernel) = (task.tid as u32, n_kernel as u16);
+        (sample.payload, sample.name_bytes) = (claim.payload, name.len() as u16);
+        sample.stack_bytes = copied.wrapping_mul(8) as u32;
+        ring.set_sample(claim.number, &sample);
+
+        let room = trace.room().get(n_kernel..).unwrap_or_default();
+        let (n_user, end) = walk(context, task, unbroken, cpu.window.words(), room);
+        trace.set_header(
+            task.pid,
+            end == abi::END_FULL,
+            n_kernel.wrapping_add(n_user),
+        );
+        ring.set_end(claim.number, end);
+        claim.publish(ring);
+
+        // A quarter of the slots or of the payload bytes: the reader has three more to come in.
+        let unannounced = || ring.reserved().get().wrapping_sub(cpu.woken_at.get());
+        let is_due = ring.produced().get() % (Ring::SLOTS / 4) == 0
+            || has_payload && unannounced() > ring.capacity() / 4;
+        if is_due {
+            cpu.woken_at.set(ring.reserved().get());
+        }
+        is_due
     }
-    (done, unbroken)
 }

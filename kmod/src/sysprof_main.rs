@@ -25,6 +25,7 @@ mod rings;
 mod sampler;
 mod session;
 mod sys;
+mod user_stack;
 mod walk;
 
 use kernel::prelude::*;

@@ -75,16 +75,18 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
 
     #[inline(always)]
     fn frame<const SIZE: u64>(&mut self, frame: u64) -> Option<(u64, u64)> {
-        self.frame_in_window::<SIZE>(frame).or_else(|| {
-            self.base = frame & !7;
-            let words = (self.read)(self.base, self.scratch);
-            self.window = self.scratch.get(..words)?;
-            self.frame_in_window::<SIZE>(frame)
-        })
+        if let Some(found) = self.frame_in_window::<SIZE>(frame) {
+            return Some(found);
+        }
+        self.base = frame & !7;
+        let words = (self.read)(self.base, self.scratch);
+        self.window = self.scratch.get(..words)?;
+        self.frame_in_window::<SIZE>(frame)
     }
 
     /// Writes the instruction pointer and the return addresses to `out`. Returns how many there
     /// are, and which of the ABI's `END_*` stopped the walk.
+    #[inline(always)]
     pub(crate) fn walk(mut self, regs: &UserRegs, out: &[AtomicU64]) -> (usize, u8) {
         let Some(first) = out.first() else {
             return (0, END_FULL);
@@ -97,6 +99,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
         }
     }
 
+    #[inline(always)]
     fn follow<const SIZE: u64>(&mut self, sp: u64, bp: u64, out: &[AtomicU64]) -> (usize, u8) {
         let (mut floor, mut frame, mut count) = (sp, bp, 1);
         loop {
@@ -125,46 +128,60 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
                 return (count, END_FULL);
             };
             place.store(return_address, Relaxed);
-            (floor, frame, count) = (above, next, count + 1);
+            (floor, frame, count) = (above, next, count.wrapping_add(1));
             if SIZE == 8 {
                 let room = out.get(count..).unwrap_or_default();
-                count += sprint(self.base, self.window, &mut floor, &mut frame, room);
+                let mut link = Link { floor, frame };
+                count = count.wrapping_add(sprint(self.base, self.window, &mut link, room));
+                Link { floor, frame } = link;
             }
         }
     }
 }
 
+/// The next frame, and the end of the one before it.
+struct Link {
+    floor: u64,
+    frame: u64,
+}
+
 /// Follows 64-bit frames for as long as they are plainly sound and in the window, and returns how
-/// many. Whatever stops it is left for [`Stack::follow`] to judge. `floor` is in the window or just
-/// past it.
+/// many. Whatever stops it is left for [`Stack::follow`] to judge. The link's `floor` is the end of
+/// a frame in the window.
 ///
 /// Most of a sample's cost is here. It is not inlined, so that all its values stay in registers.
 #[inline(never)]
-fn sprint(
-    base: u64,
-    window: &[AtomicU64],
-    floor: &mut u64,
-    frame: &mut u64,
-    out: &[AtomicU64],
-) -> usize {
+fn sprint(base: u64, window: &[AtomicU64], link: &mut Link, out: &[AtomicU64]) -> usize {
     // A frame whose end would wrap around is not to be found here.
     let usable = window.len().min(((u64::MAX - base) / 8) as usize);
-    let returns = window.get(1..usable).unwrap_or_default();
-    let (mut next, mut count) = (*frame, 0);
-    let mut last = (floor.wrapping_sub(base) / 8).saturating_sub(1) as usize;
-    for place in out {
-        // The rotation turns a misaligned frame, like one below the window, into a huge index.
-        let index = next.wrapping_sub(base).rotate_right(3) as usize;
-        let (Some(return_address), true) = (returns.get(index), index > last) else {
-            break;
-        };
-        let return_address = return_address.load(Relaxed);
-        if return_address == 0 {
-            break;
+    let Some(returns) = window.get(1..usable) else {
+        return 0;
+    };
+    // The rotation turns a misaligned frame, like one below the window, into a huge index.
+    let index_of = |frame: u64| frame.wrapping_sub(base).rotate_right(3) as usize;
+    let address_of = |index: usize| base.wrapping_add((index as u64).rotate_left(3));
+    let link_at = |index, last| Link {
+        floor: address_of(last).wrapping_add(8),
+        frame: address_of(index),
+    };
+    let (mut index, mut last) = (index_of(link.frame), index_of(link.floor).wrapping_sub(1));
+    let mut count = 0usize;
+    // In groups, so that the compiler unrolls the loop and tests for room once in each.
+    for group in out.chunks_exact(8) {
+        for (done, place) in group.iter().enumerate() {
+            let return_address = match returns.get(index) {
+                Some(word) if index > last => word.load(Relaxed),
+                _ => 0,
+            };
+            if return_address == 0 {
+                *link = link_at(index, last);
+                return count.wrapping_add(done);
+            }
+            place.store(return_address, Relaxed);
+            (index, last) = (index_of(window[index].load(Relaxed)), index + 1);
         }
-        place.store(return_address, Relaxed);
-        (next, last, count) = (window[index].load(Relaxed), index + 1, count + 1);
+        count = count.wrapping_add(group.len());
     }
-    (*floor, *frame) = (base.wrapping_add((last as u64 + 1).wrapping_mul(8)), next);
+    *link = link_at(index, last);
     count
 }

@@ -205,6 +205,13 @@ impl<'a> Ring<'a> {
         words[10].set(s.device);
         words[11].set(s.inode);
     }
+
+    /// Fills in `end`, in a sample that was written with 0 there.
+    #[inline]
+    pub fn set_end(&self, number: u64, end: u8) {
+        let sizes = &self.sample_words(number)[3];
+        sizes.set(sizes.get() | (u64::from(end) << 48));
+    }
 }
 
 impl Shared for Ring<'_> {

@@ -72,15 +72,18 @@ impl Context {
         sysprof_now()
     }
 
-    /// The running task, with the ids that it has in `namespace`.
+    /// Fills `place` with the running task, under the ids that it has in `namespace`.
     #[inline]
-    pub(crate) fn task(&self, namespace: &Namespace) -> Task {
-        let mut task = MaybeUninit::uninit();
-        // SAFETY: The namespace is alive, and the call fills in every field of `task`. Only the
-        // task itself changes its `mm`, and it is not running anything else now.
+    pub(crate) fn task<'a>(
+        &self,
+        namespace: &Namespace,
+        place: &'a mut MaybeUninit<Task>,
+    ) -> &'a Task {
+        // SAFETY: The namespace is alive, interrupts are off, and the call fills in every field.
+        // Only the task itself changes its `mm`, and it is not running anything else now.
         unsafe {
-            sysprof_current_task(namespace.as_ptr(), task.as_mut_ptr());
-            task.assume_init()
+            sysprof_current_task(namespace.as_ptr(), place.as_mut_ptr());
+            place.assume_init_ref()
         }
     }
 

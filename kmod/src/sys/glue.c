@@ -179,17 +179,19 @@ void sysprof_current_task(struct pid_namespace *ns, struct sysprof_task *out)
 	struct task_struct *task = current;
 	struct pt_regs *regs = task_pt_regs(task);
 
-	*out = (struct sysprof_task) {
-		.ip = regs->ip, .sp = regs->sp, .bp = regs->bp, .bx = regs->bx,
-		.start_stack = task->mm ? task->mm->start_stack : 0,
-		.fs_base = task->thread.fsbase,
-		.pid = task_tgid_nr_ns(task, ns),
-		.tid = task_pid_nr_ns(task, ns),
-		.is_user_task = is_user_task(task),
-		.in_execve = task->in_execve,
-		.is_64_bit = user_64bit_mode(regs),
-		.in_syscall = syscall_get_nr(task, regs) != -1,
-	};
+	out->ip = regs->ip;
+	out->sp = regs->sp;
+	out->bp = regs->bp;
+	out->bx = regs->bx;
+	out->start_stack = task->mm ? task->mm->start_stack : 0;
+	out->fs_base = task->thread.fsbase;
+	out->is_user_task = is_user_task(task);
+	out->in_execve = task->in_execve;
+	out->is_64_bit = user_64bit_mode(regs);
+	out->in_syscall = syscall_get_nr(task, regs) != -1;
+	/* A struct pid is freed through RCU, which cannot happen while interrupts are off. */
+	out->pid = pid_nr_ns(READ_ONCE(task->signal->pids[PIDTYPE_TGID]), ns);
+	out->tid = pid_nr_ns(READ_ONCE(task->thread_pid), ns);
 }
 
 u64 sysprof_now(void) { return ktime_get_mono_fast_ns(); }
