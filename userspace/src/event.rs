@@ -21,6 +21,7 @@ pub struct Batch {
 }
 
 impl Batch {
+    #[inline(always)]
     pub fn push(&mut self, time: u64, pid: u32, tid: u32, what: What) {
         self.events.push(Event {
             time,

@@ -12,16 +12,39 @@ impl Out {
     #[inline]
     pub fn number(&mut self, value: impl Into<u64>) {
         let mut value = value.into();
-        if (0x80..0x4000).contains(&value) {
-            return self
-                .0
-                .extend_from_slice(&[value as u8 | 0x80, (value >> 7) as u8]);
-        }
         while value >= 0x80 {
             self.0.push(value as u8 | 0x80);
             value >>= 7;
         }
         self.0.push(value as u8);
+    }
+
+    /// Many numbers, at less cost for each.
+    #[inline(always)]
+    pub fn numbers(&mut self, values: impl IntoIterator<Item = u64>) {
+        const LONGEST: usize = 10;
+        let (mut buffer, mut length) = ([0; 256 + LONGEST], 0);
+        for mut value in values {
+            if length >= 256 {
+                self.0
+                    .extend_from_slice(&buffer[..std::mem::take(&mut length)]);
+            }
+            if value < 0x80 {
+                buffer[length] = value as u8;
+                length += 1;
+            } else if value < 0x4000 {
+                (buffer[length], buffer[length + 1]) = (value as u8 | 0x80, (value >> 7) as u8);
+                length += 2;
+            } else {
+                while value >= 0x80 {
+                    buffer[length] = value as u8 | 0x80;
+                    (length, value) = (length + 1, value >> 7);
+                }
+                buffer[length] = value as u8;
+                length += 1;
+            }
+        }
+        self.0.extend_from_slice(&buffer[..length]);
     }
 
     pub fn count(&mut self, count: usize) {

@@ -44,6 +44,17 @@ fn next_part(done: &mut usize, length: usize, most: usize) -> Range<usize> {
     part
 }
 
+#[inline(never)]
+fn write_context(out: &mut Out, sample: &Sample) {
+    out.number(sample.thread);
+    out.number(sample.cpu);
+    out.number(sample.event);
+    out.choice(&STACK_ENDS, sample.end);
+    out.number(sample.count);
+    out.number(sample.weight);
+    out.number(sample.bytes);
+}
+
 impl<W: Write> Writer<W> {
     pub fn new(mut out: W, info: &Info) -> io::Result<Self> {
         out.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
@@ -132,72 +143,57 @@ impl<W: Write> Writer<W> {
         is_due && self.locations == profile.locations.len()
     }
 
+    #[inline(never)]
     fn stacks(&mut self, profile: &Profile, is_due: bool) -> bool {
         let most = MOST_NUMBERS * usize::from(is_due);
         let part = next_part(&mut self.stacks, profile.stacks.len(), most);
         let nodes = &profile.stacks[part.clone()];
         self.block.count(nodes.len());
-        for (id, node) in part.zip(nodes) {
-            // Counting from one gives the empty stack the number 0.
-            self.block.number(match node.parent.wrapping_add(1) {
+        // Counting from one gives the empty stack the number 0.
+        let parents = part
+            .zip(nodes)
+            .map(|(id, node)| match node.parent.wrapping_add(1) {
                 parent if parent as usize == id => 0,
                 parent => u64::from(parent) + 1,
             });
-        }
-        nodes
-            .iter()
-            .for_each(|node| self.block.number(node.location));
+        self.block.numbers(parents);
+        self.block
+            .numbers(nodes.iter().map(|node| node.location.into()));
         is_due && self.stacks == profile.stacks.len()
     }
 
     /// Like values lie together, which compresses better than sample by sample.
+    #[inline(never)]
     fn samples(&mut self, samples: &[Sample]) {
         let out = &mut self.block;
         out.count(samples.len());
         let (mut column, mut contexts) = (Out::default(), Out::default());
         column.0.reserve(samples.len() * 3);
-        let (mut time, mut last) = (0, None::<&Sample>);
-        for sample in samples {
-            let Sample {
-                weight,
-                bytes,
-                count,
-                thread,
-                cpu,
-                event,
-                end,
-                ..
-            } = *sample;
-            let is_new = last.is_none_or(|last| {
-                (last.thread, last.cpu, last.event, last.end) != (thread, cpu, event, end)
-                    || (last.count, last.weight, last.bytes) != (count, weight, bytes)
-            });
-            column.number(zigzag(sample.time.wrapping_sub(time)) << 1 | u64::from(is_new));
+        let figures = |it: &Sample| (it.context(), it.count, it.weight, it.bytes);
+        // No sample has such a context.
+        let (mut time, mut last) = (0, (u64::MAX, 0, 0, 0));
+        column.numbers(samples.iter().map(|sample| {
+            let step = zigzag(sample.time.wrapping_sub(time)) << 1;
             time = sample.time;
-            if is_new {
-                last = Some(sample);
-                contexts.number(thread);
-                contexts.number(cpu);
-                contexts.number(event);
-                contexts.choice(&STACK_ENDS, end);
-                contexts.number(count);
-                contexts.number(weight);
-                contexts.number(bytes);
+            if figures(sample) == last {
+                return step;
             }
-        }
+            last = figures(sample);
+            write_context(&mut contexts, sample);
+            step | 1
+        }));
         out.bytes(column.0);
         out.bytes(contexts.0);
         // A stack that no sample has had yet comes shortly after the highest that one has.
         let mut highest = 0;
-        for sample in samples {
-            let stack = u64::from(sample.stack.wrapping_add(1));
-            if stack > highest {
-                out.number((stack - highest) << 1 | 1);
-                highest = stack;
-            } else {
-                out.number(stack << 1);
-            }
-        }
+        out.numbers(
+            samples
+                .iter()
+                .map(|sample| match u64::from(sample.stack.wrapping_add(1)) {
+                    stack if stack <= highest => stack << 1,
+                    stack => (stack - std::mem::replace(&mut highest, stack)) << 1 | 1,
+                }),
+        );
     }
 
     /// Writes the final facts and the names, and marks the capture as complete. All of the profile

@@ -159,6 +159,16 @@ impl EventSpec {
             Wanted::Perf(..) => Cause::Count(if counter.is_clock() { 1 } else { period }),
         }
     }
+
+    /// Whether a sample that was taken there is of this event.
+    #[inline]
+    pub fn wants(&self, in_kernel: bool) -> bool {
+        if in_kernel {
+            self.in_kernel
+        } else {
+            self.in_user
+        }
+    }
 }
 
 impl FromStr for EventSpec {

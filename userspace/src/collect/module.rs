@@ -2,11 +2,11 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use sysprof_abi::protocol::Cursor;
-use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofEvent, SysprofSample};
+use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofEvent};
 
 use super::event_spec::{CounterSpec, EventSpec, Wanted};
 use super::mounts::Mounts;
@@ -34,6 +34,8 @@ pub struct ModuleSampler {
     sources: Vec<(u8, EventSpec, Option<CounterSpec>)>,
     unwinds: bool,
     mounts: Mounts,
+    /// The file name in the last payload.
+    name: Vec<u8>,
 }
 
 /// Opens the device, loading the module first if it is installed.
@@ -166,6 +168,7 @@ impl ModuleSampler {
             sources,
             unwinds: settings.unwinds,
             mounts: Mounts::default(),
+            name: Vec::new(),
         })
     }
 
@@ -192,43 +195,46 @@ impl ModuleSampler {
                 }
                 let trace = ring.area.trace(number);
                 let (pid, addresses) = (trace.pid() as u32, trace.addresses());
-                let name_words = usize::from(sample.name_bytes).div_ceil(8);
-                let payload =
-                    ring.payload(sample.payload, 8 * name_words + sample.stack_bytes as usize);
-                let (name, stack) = payload.split_at_checked(name_words).unwrap_or_default();
                 let first_word = batch.words.len();
-                batch
-                    .words
-                    .extend(addresses.iter().map(|word| word.load(Relaxed)));
-                batch
-                    .words
-                    .extend(stack.iter().map(|word| word.load(Relaxed)));
-                let name = (name_words != 0).then(|| bytes(name, sample.name_bytes.into()));
-                let is_whole =
-                    cursor.confirm(&ring, (!payload.is_empty()).then_some(sample.payload));
+                device::append_words(&mut batch.words, addresses);
+                let has_payload = sample.stack_bytes != 0 || sample.name_bytes != 0;
+                let n_stack = match has_payload {
+                    true => copy_payload(&ring, number, &mut batch.words, &mut self.name),
+                    false => 0,
+                };
                 let in_kernel = sample.flags & abi::SAMPLE_IN_KERNEL != 0;
-                let source = self
-                    .sources
-                    .get(usize::from(sample.event))
-                    .filter(|(_, spec, _)| {
-                        is_whole
-                            && if in_kernel {
-                                spec.in_kernel
-                            } else {
-                                spec.in_user
-                            }
-                    });
-                let Some((event, spec, counter)) = source else {
+                let is_whole = cursor.confirm(&ring, has_payload.then_some(sample.payload));
+                let source = self.sources.get(usize::from(sample.event));
+                let Some((event, spec, counter)) =
+                    source.filter(|(_, spec, _)| is_whole && spec.wants(in_kernel))
+                else {
                     batch.words.truncate(first_word);
                     continue;
                 };
                 let cause = match counter {
                     Some(counter) => spec.cause(counter, sample.weight, sample.data_address),
-                    None => file_read(&mut self.mounts, &sample, name.unwrap_or_default()),
+                    None => {
+                        let name = &self.name[..if has_payload { self.name.len() } else { 0 }];
+                        let path = self.mounts.path(sample.device, sample.inode, name.into());
+                        Cause::Read(Box::new(FileRead {
+                            path,
+                            offset: sample.data_address,
+                            bytes: sample.weight,
+                            in_fault: sample.flags & abi::SAMPLE_IN_FAULT != 0,
+                        }))
+                    }
                 };
                 let n_kernel = sample.n_kernel.min(addresses.len() as u16);
-                let ip = batch.words.get(first_word + usize::from(n_kernel));
-                let ip = ip.filter(|_| self.unwinds && usize::from(n_kernel) < addresses.len());
+                let n_user = addresses.len() as u16 - n_kernel;
+                let registers = (self.unwinds && n_user != 0).then(|| Registers {
+                    ip: batch.words[first_word + usize::from(n_kernel)],
+                    sp: sample.sp,
+                    bp: sample.bp,
+                    bx: sample.bx,
+                    is_32_bit: sample.flags & abi::SAMPLE_32_BIT != 0,
+                });
+                // With room made first, the event is built in its place.
+                batch.events.reserve(1);
                 let raw = RawSample {
                     event: *event,
                     cpu: *cpu,
@@ -236,16 +242,10 @@ impl ModuleSampler {
                     in_kernel,
                     first_word,
                     n_kernel,
-                    n_user: addresses.len() as u16 - n_kernel,
-                    n_stack: stack.len() as u32,
+                    n_user,
+                    n_stack,
                     chain_is_cut: sample.end == abi::END_FULL,
-                    registers: ip.map(|&ip| Registers {
-                        ip,
-                        sp: sample.sp,
-                        bp: sample.bp,
-                        bx: sample.bx,
-                        is_32_bit: sample.flags & abi::SAMPLE_32_BIT != 0,
-                    }),
+                    registers,
                     stack_base: sample.sp & !7,
                 };
                 batch.push(sample.time, pid, sample.tid, What::Sample(raw));
@@ -283,21 +283,18 @@ fn session_event(counter: Option<&CounterSpec>) -> SysprofEvent {
     }
 }
 
-#[cold]
-fn bytes(words: &[AtomicU64], count: usize) -> Vec<u8> {
-    words
-        .iter()
-        .flat_map(|word| word.load(Relaxed).to_ne_bytes())
-        .take(count)
-        .collect()
-}
-
-#[cold]
-fn file_read(mounts: &mut Mounts, sample: &SysprofSample, name: Vec<u8>) -> Cause {
-    Cause::Read(Box::new(FileRead {
-        path: mounts.path(sample.device, sample.inode, name),
-        offset: sample.data_address,
-        bytes: sample.weight,
-        in_fault: sample.flags & abi::SAMPLE_IN_FAULT != 0,
-    }))
+/// Appends a trace's copy of the stack to `words`, and returns its length. `name` gets its file name.
+#[inline(never)]
+fn copy_payload(ring: &Ring<'_>, number: u64, words: &mut Vec<u64>, name: &mut Vec<u8>) -> u32 {
+    let sample = ring.sample(number);
+    let name_words = usize::from(sample.name_bytes).div_ceil(8);
+    let payload = ring.payload(sample.payload, 8 * name_words + sample.stack_bytes as usize);
+    let (named, stack) = payload.split_at_checked(name_words).unwrap_or_default();
+    name.clear();
+    for word in named {
+        name.extend(word.load(Relaxed).to_ne_bytes());
+    }
+    name.truncate(sample.name_bytes.into());
+    device::append_words(words, stack);
+    stack.len() as u32
 }

@@ -222,7 +222,7 @@ fn jit_map(bytes: &[u8]) -> bool {
 fn elf(bytes: &[u8]) -> bool {
     let contents = Contents::Bytes(bytes.into());
     let image = std::sync::Arc::new(Image::held(crate::image::VDSO.into(), Ok(contents)));
-    let (file, mut context) = (image.describe(), gimli::UnwindContext::new());
+    let (file, mut context) = (image.describe(), crate::image::RowScratch::default());
     let mut names = ProgramNames::new(&file, image.clone(), &Search::default(), &mut Vec::new());
     for offset in (0..bytes.len() as u64)
         .step_by(1 + bytes.len() / 32)

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameHdr, EhFrameOffset, Encoding, EndianSlice,
-    Evaluation, FrameDescriptionEntry, RegisterRule, RunTimeEndian, UnwindContext,
-    UnwindExpression, UnwindSection,
+    Endianity, Evaluation, FrameDescriptionEntry, Register, RegisterRule, RunTimeEndian,
+    UnwindContext, UnwindContextStorage, UnwindExpression, UnwindSection, UnwindTableRow,
 };
 
 use super::Elf;
@@ -35,6 +35,21 @@ pub struct Row {
     pub is_signal_frame: bool,
 }
 
+/// Where rows are worked out. They are copied about, and gimli's own have room for 192 registers.
+#[derive(Default)]
+pub struct RowScratch(UnwindContext<usize, SmallRows>);
+
+struct SmallRows;
+
+impl UnwindContextStorage<usize> for SmallRows {
+    type Rules = [(Register, RegisterRule<usize>); 32];
+    type Stack = Box<[UnwindTableRow<usize, Self>; 4]>;
+}
+
+/// How every linker begins `.eh_frame_hdr`: version 1, then a pointer, a count and a table, all of
+/// 32-bit numbers. Each pair in the table is a function and its entry, from the header's start.
+const USUAL_HEADER: [u8; 4] = [1, 0x1b, 0x03, 0x3b];
+
 impl FrameTable {
     pub fn read(elf: &Elf) -> Option<Self> {
         let (endian, address_size) = (elf.gimli_endian(), if elf.is_64_bit { 8 } else { 4 });
@@ -60,12 +75,23 @@ impl FrameTable {
             bases: bases.set_eh_frame(address),
             index: Vec::new(),
         };
-        if let Some(sorted) = header.as_ref().and_then(|header| header.table()) {
-            let mut entries = sorted.iter(&table.bases);
-            while let Ok(Some((start, entry))) = entries.next() {
-                let offset = entry.pointer().wrapping_sub(address);
-                table.index.push((start.pointer(), offset as usize));
-            }
+        let usual = (header_bytes.as_ref()).and_then(|bytes| bytes.strip_prefix(&USUAL_HEADER));
+        if let (Some([_, count, numbers @ ..]), Some(at)) =
+            (usual.map(|rest| rest.as_chunks::<4>().0), elf.eh_frame_hdr)
+        {
+            let place = |bytes: &[u8; 4]| {
+                at.address
+                    .wrapping_add_signed(endian.read_i32(bytes).into())
+            };
+            let pairs = numbers
+                .as_chunks()
+                .0
+                .iter()
+                .take(endian.read_u32(count) as usize);
+            let entry = |[start, entry]: &[_; 2]| {
+                (place(start), place(entry).wrapping_sub(address) as usize)
+            };
+            table.index = pairs.map(entry).collect();
         }
         if table.index.is_empty() {
             table.index = table.scan();
@@ -111,7 +137,7 @@ impl FrameTable {
         &self,
         machine: Machine,
         address: ElfAddress,
-        context: &mut UnwindContext<usize>,
+        RowScratch(context): &mut RowScratch,
     ) -> Option<Row> {
         let entry = self.entry(address)?;
         let row = entry.unwind_info_for_address(&self.section(), &self.bases, context, address.0);

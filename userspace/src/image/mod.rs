@@ -12,7 +12,7 @@ use std::sync::OnceLock;
 
 pub use contents::{Contents, open_plain};
 pub use elf::{Elf, Section};
-pub use frames::{FrameTable, Row};
+pub use frames::{FrameTable, Row, RowScratch};
 pub use jit_map::JitMap;
 
 use crate::profile::{File, FileKind, Naming};

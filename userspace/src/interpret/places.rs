@@ -3,13 +3,12 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use gimli::UnwindContext;
 use rustc_hash::FxHashMap;
 
 use crate::address::{Address, FileOffset};
 use crate::event::Backing;
-use crate::image::{FrameTable, Image, JitMap, Row};
-use crate::profile::{Builder, File, FileId, FileKind, LocationId, Node, StackId};
+use crate::image::{FrameTable, Image, JitMap, Row, RowScratch};
+use crate::profile::{Builder, File, FileId, FileKind, LocationId};
 use crate::symbols::Origin;
 use crate::tracker::AddressSpace;
 use crate::unwind::{Code, Rule, Site};
@@ -33,10 +32,10 @@ impl Default for Recent {
 
 impl Recent {
     #[inline]
-    fn slot(&mut self, version: u64, address: Address) -> &mut (u64, Address, Site) {
+    fn place(version: u64, address: Address) -> usize {
         // The version keeps processes that share their addresses from sharing their slots.
         let hash = (address.0 as u32 ^ (version as u32).swap_bytes()).wrapping_mul(0x9e37_79b1);
-        &mut self.0[(hash >> (u32::BITS - RECENT.ilog2())) as usize]
+        (hash >> (u32::BITS - RECENT.ilog2())) as usize
     }
 }
 
@@ -60,7 +59,7 @@ pub struct Places {
     last_row: u32,
     recent: Recent,
     labels: FxHashMap<&'static str, LocationId>,
-    context: UnwindContext<usize>,
+    context: RowScratch,
 }
 
 impl Places {
@@ -186,28 +185,28 @@ pub struct ProcessCode<'a> {
 }
 
 impl ProcessCode<'_> {
-    /// Follows a chain inwards from its end and from `stack`, for as long as each frame is at a
-    /// recent site and is the node after the last, or a new one. Gives the stacks to `out`, and
-    /// returns how many. Most of the cost of a stack that differs from the last is here.
+    /// Gives `out` the locations of the calls in a chain, as far as its addresses are of code.
     #[inline(never)]
-    pub fn retrace(&mut self, stack: StackId, chain: &[u64], out: &mut [StackId]) -> usize {
-        let (version, recent) = (self.version, &mut self.places.recent);
-        let nodes = &mut self.places.builder.profile.stacks;
-        let mut parent = stack;
-        for (&return_address, place) in chain.iter().rev().zip(out) {
-            let address = Address::of_call(return_address);
-            let &mut (its_version, known, Site { location, .. }) = recent.slot(version, address);
-            let node = Node { parent, location };
-            match nodes.get(parent as usize + 1) {
-                _ if known != address || its_version != version => break,
-                Some(&follower) if follower != node => break,
-                Some(_) => {}
-                None => nodes.push(node),
+    pub fn calls(&mut self, chain: &[u64], out: &mut Vec<u64>) {
+        out.clear();
+        out.extend_from_slice(chain);
+        let mut done = 0;
+        while done < out.len() {
+            let known_site = self.known_sites();
+            for place in &mut out[done..] {
+                let Some(site) = known_site(Address::of_call(*place)) else {
+                    break;
+                };
+                (*place, done) = (site.location.into(), done + 1);
             }
-            parent += 1;
-            *place = parent;
+            drop(known_site);
+            let missed = chain
+                .get(done)
+                .map(|&to| self.new_site(Address::of_call(to)));
+            if let Some(None) = missed {
+                out.truncate(done);
+            }
         }
-        (parent - stack) as usize
     }
 
     #[cold]
@@ -218,7 +217,7 @@ impl ProcessCode<'_> {
             (Backing::Generated(map), _) => self.places.in_generated(map, address),
             (Backing::Data(_) | Backing::Anonymous, _) => return None,
         };
-        *self.places.recent.slot(self.version, address) = (self.version, address, site);
+        self.places.recent.0[Recent::place(self.version, address)] = (self.version, address, site);
         Some(site)
     }
 }
@@ -226,9 +225,16 @@ impl ProcessCode<'_> {
 impl Code for ProcessCode<'_> {
     #[inline(always)]
     fn site(&mut self, address: Address) -> Option<Site> {
-        match *self.places.recent.slot(self.version, address) {
-            (version, known, site) if known == address && version == self.version => Some(site),
-            _ => self.new_site(address),
+        let known = self.known_sites()(address).copied();
+        known.or_else(|| self.new_site(address))
+    }
+
+    #[inline(always)]
+    fn known_sites<'a>(&'a self) -> impl Fn(Address) -> Option<&'a Site> {
+        let (version, slots) = (self.version, &*self.places.recent.0);
+        move |address| {
+            let (its_version, known, site) = &slots[Recent::place(version, address)];
+            (*known == address && *its_version == version).then_some(site)
         }
     }
 

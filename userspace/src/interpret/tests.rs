@@ -1,8 +1,11 @@
 use std::path::Path;
 
+use proptest::prelude::*;
+
 use super::*;
 use crate::event::{Backing, FileRead, Mapping, RawSample};
 use crate::name::Name;
+use crate::profile::FileKind;
 
 fn interpreter() -> Interpreter {
     Interpreter::new(Info::default(), 0, File::default(), false)
@@ -85,4 +88,44 @@ fn compacting_keeps_only_what_the_remaining_samples_need() {
         .map(|it| &*profile.threads[it.thread as usize].process);
     assert_eq!(names.collect::<Vec<_>>(), ["p1000", "p5"]);
     assert_eq!((profile.threads.len(), profile.stacks.len()), (2, 1));
+}
+
+proptest! {
+    /// Addresses from 100 on are not of code. Few others, so that chains share their outer frames.
+    #[test]
+    fn each_chain_gives_its_own_frames_whatever_came_before(
+        chains in prop::collection::vec(
+            (prop::collection::vec(prop_oneof![20 => 1..3u64, 1 => Just(200)], 0..8), any::<bool>()),
+            1..30,
+        ),
+    ) {
+        let (mut interpreter, mut batch) = (interpreter(), Batch::default());
+        let backing = Backing::Generated(crate::image::JitMap::recorded(1, 0).into());
+        batch.push(0, 1, 1, What::Map(Mapping { range: 0..100, offset: 0, backing }));
+        for (chain, is_cut) in &chains {
+            sample(&mut batch, 1, Cause::Count(1));
+            let Some(Event { what: What::Sample(raw), .. }) = batch.events.last_mut() else {
+                unreachable!()
+            };
+            (raw.first_word, raw.n_user) = (batch.words.len(), 1 + chain.len() as u16);
+            raw.chain_is_cut = *is_cut;
+            batch.words.extend([50].iter().chain(chain));
+        }
+        interpreter.feed(&mut batch);
+        let profile = &*interpreter.profile();
+        prop_assert_eq!(profile.samples.len(), chains.len());
+        let mut ids = std::collections::HashMap::new();
+        for (sample, (chain, is_cut)) in profile.samples.iter().zip(&chains) {
+            let calls = chain.iter().take_while(|&&to| to < 100).map(|to| Some(to - 1));
+            let mut expected: Vec<_> = [Some(50)].into_iter().chain(calls).collect();
+            expected.extend((*is_cut && expected.len() > chain.len()).then_some(None));
+            let found = profile.walk(sample.stack).map(|id| {
+                let location = &profile.locations[id as usize];
+                let is_code = profile.files[location.file as usize].kind == FileKind::Jit;
+                is_code.then_some(location.offset)
+            });
+            prop_assert_eq!(&found.collect::<Vec<_>>(), &expected);
+            prop_assert_eq!(*ids.entry(expected).or_insert(sample.stack), sample.stack);
+        }
+    }
 }

@@ -3,7 +3,7 @@
 use super::places::ProcessCode;
 use crate::address::Address;
 use crate::event::RawSample;
-use crate::profile::{EMPTY_STACK, LocationId, StackEnd, StackId, TRUNCATED, UNKNOWN};
+use crate::profile::{Builder, EMPTY_STACK, LocationId, StackEnd, StackId, TRUNCATED, UNKNOWN};
 use crate::unwind::{Code, Rule, Stack, Window};
 
 /// The callers in a thread's last stack. The next one mostly has the same outer frames, which then
@@ -12,30 +12,53 @@ use crate::unwind::{Code, Rule, Stack, Window};
 pub struct Trail {
     /// Innermost first: locations if the stack was unwound, else return addresses.
     keys: Vec<u64>,
-    /// Outermost first, starting with the root: the stack that ends at each.
-    stacks: Vec<StackId>,
+    /// Outermost first, starting with the root: a depth, and the stack that is so deep. Up to the
+    /// next of these, each frame adds one to the stack's number.
+    runs: Vec<(usize, StackId)>,
     is_unwound: bool,
 }
 
 impl Trail {
-    /// How many of the outermost `keys` are as last time; forgets the stacks of the others.
+    /// The stack of `keys`, if they are as last time.
     #[inline(always)]
+    fn again(&self, root: StackId, keys: &[u64], is_unwound: bool) -> Option<StackId> {
+        let (&(depth, stack), is_alike) = (self.runs.last()?, self.is_alike(root, is_unwound));
+        (is_alike && self.keys == keys).then(|| stack.wrapping_add((keys.len() - depth) as StackId))
+    }
+
+    #[inline(always)]
+    fn is_alike(&self, root: StackId, is_unwound: bool) -> bool {
+        self.runs.first() == Some(&(0, root)) && self.is_unwound == is_unwound
+    }
+
+    /// Takes `keys` for the last ones, and returns how many of the outermost are unchanged.
     fn rewind(&mut self, root: StackId, keys: &[u64], is_unwound: bool) -> usize {
-        if self.stacks.first() != Some(&root) || self.is_unwound != is_unwound {
+        if !self.is_alike(root, is_unwound) {
             self.keys.clear();
-            self.stacks.clear();
-            self.stacks.push(root);
+            self.runs.clear();
+            self.runs.push((0, root));
             self.is_unwound = is_unwound;
-        }
-        if self.keys == keys {
-            return keys.len();
         }
         let pairs = self.keys.iter().rev().zip(keys.iter().rev());
         let shared = pairs.take_while(|(old, new)| old == new).count();
-        self.stacks.truncate(shared + 1);
+        while self.runs.pop_if(|&mut (depth, _)| depth > shared).is_some() {}
         self.keys.clear();
         self.keys.extend_from_slice(keys);
         shared
+    }
+
+    /// Adds the frames that [`Self::rewind`] found changed, and returns the stack of all.
+    fn descend(&mut self, builder: &mut Builder, mut locations: &[u64]) -> StackId {
+        let (depth, stack) = self.runs[self.runs.len() - 1];
+        let mut stack = stack.wrapping_add((self.keys.len() - locations.len() - depth) as StackId);
+        while let [inner @ .., outermost] = locations {
+            stack = builder.stack(stack, *outermost as LocationId);
+            self.runs.push((self.keys.len() - inner.len(), stack));
+            let followed = builder.follow(stack, inner);
+            stack += followed as StackId;
+            locations = &inner[..inner.len() - followed];
+        }
+        stack
     }
 
     /// The stack of the callers that the unwinder found.
@@ -45,43 +68,32 @@ impl Trail {
         is_cut: bool,
         callers: &[u64],
     ) -> StackId {
-        let shared = self.rewind(root(code, is_cut), callers, true);
-        let (mut stack, builder) = (self.stacks[shared], &mut code.places.builder);
-        let inwards = callers[..callers.len() - shared].iter().rev();
-        self.stacks.extend(inwards.map(|&location| {
-            stack = builder.stack(stack, location as LocationId);
-            stack
-        }));
-        self.stacks[callers.len()]
+        let root = root(code, is_cut);
+        self.again(root, callers, true).unwrap_or_else(|| {
+            let shared = self.rewind(root, callers, true);
+            self.descend(&mut code.places.builder, &callers[..callers.len() - shared])
+        })
     }
 
-    /// The stack of a frame-pointer chain, or nothing if one of its addresses is not of code.
-    #[inline(always)]
+    /// The stack of a frame-pointer chain, and whether that was sound to its end.
+    #[inline(never)]
     fn of_chain(
         &mut self,
         code: &mut ProcessCode<'_>,
-        is_cut: bool,
+        root: StackId,
         chain: &[u64],
-    ) -> Option<StackId> {
-        let mut done = self.rewind(root(code, is_cut), chain, false);
-        if done < chain.len() {
-            self.stacks.resize(chain.len() + 1, EMPTY_STACK);
+        callers: &mut Vec<u64>,
+    ) -> (StackId, bool) {
+        let changed = chain.len() - self.rewind(root, chain, false);
+        code.calls(&chain[..changed], callers);
+        if callers.len() == changed {
+            return (self.descend(&mut code.places.builder, callers), true);
         }
-        while done < chain.len() {
-            let Some(site) = code.site(Address::of_call(chain[chain.len() - 1 - done])) else {
-                self.stacks.clear();
-                return None;
-            };
-            let stack = code.places.builder.stack(self.stacks[done], site.location);
-            done += 1;
-            self.stacks[done] = stack;
-            done += code.retrace(
-                stack,
-                &chain[..chain.len() - done],
-                &mut self.stacks[done + 1..],
-            );
-        }
-        Some(self.stacks[done])
+        // Code that uses `bp` for something else sent the walk through data: from the first
+        // address that is not code, all are noise.
+        self.runs.clear();
+        self.rewind(EMPTY_STACK, &chain[..callers.len()], false);
+        (self.descend(&mut code.places.builder, callers), false)
     }
 }
 
@@ -128,18 +140,16 @@ pub fn user_stack(
         let end = stack.unwind(code, rule, callers);
         let is_cut = matches!(end, StackEnd::TooDeep | StackEnd::PastWindow);
         (trail.of_locations(code, is_cut, callers), end)
-    } else if let Some(stack) = trail.of_chain(code, sample.chain_is_cut, &chain[1..]) {
-        match sample.chain_is_cut {
+    } else {
+        let root = root(code, sample.chain_is_cut);
+        let (stack, is_sound) = match trail.again(root, &chain[1..], false) {
+            Some(stack) => (stack, true),
+            None => trail.of_chain(code, root, &chain[1..], callers),
+        };
+        match sample.chain_is_cut && is_sound {
             true => (stack, StackEnd::TooDeep),
             false => (stack, StackEnd::Unknown),
         }
-    } else {
-        // Code that uses `bp` for something else sent the walk through data: from the first
-        // address that is not code, all are noise.
-        let is_code = |address: &&u64| code.site(Address::of_call(**address)).is_some();
-        let sound = chain[1..].iter().take_while(is_code).count();
-        let stack = trail.of_chain(code, false, &chain[1..=sound]);
-        (stack.unwrap_or(EMPTY_STACK), StackEnd::Unknown)
     };
     (code.places.builder.stack(parent, leaf), end)
 }

@@ -126,6 +126,24 @@ impl Builder {
         }
     }
 
+    /// Goes on from `stack` through `locations`, from their end, for as long as each is the node after
+    /// the last or a new one. Returns how many that were, which is what the stack's number gains.
+    #[inline]
+    pub fn follow(&mut self, stack: StackId, locations: &[u64]) -> usize {
+        let nodes = &mut self.profile.stacks;
+        let node = |count: usize| Node {
+            parent: stack + count as StackId,
+            location: locations[locations.len() - 1 - count] as LocationId,
+        };
+        let after = &nodes[stack as usize + 1..];
+        let known = after.len().min(locations.len());
+        if let Some(count) = (0..known).find(|&count| after[count] != node(count)) {
+            return count;
+        }
+        nodes.extend((known..locations.len()).map(node));
+        locations.len()
+    }
+
     fn indexed_stack(&mut self, node: Node) -> StackId {
         let key = u64::from(node.parent) << 32 | u64::from(node.location);
         intern(&mut self.stacks, &mut self.profile.stacks, key, |_| node)

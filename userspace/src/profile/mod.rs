@@ -194,6 +194,8 @@ pub struct Node {
 
 /// One sample, or several alike that were merged because their times are of no interest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// In this order, the fields of the context are one word.
+#[repr(C)]
 pub struct Sample {
     /// Microseconds since the recording began.
     pub time: u64,
@@ -202,8 +204,8 @@ pub struct Sample {
     /// Bytes read from disk, where known.
     pub bytes: u64,
     pub count: u32,
-    pub thread: ThreadId,
     pub stack: StackId,
+    pub thread: ThreadId,
     pub cpu: u16,
     /// An index into [`Info::events`].
     pub event: u8,
@@ -225,6 +227,15 @@ impl Sample {
             event: 0,
             end,
         }
+    }
+
+    /// Its thread, CPU, event and end, as one number.
+    #[inline]
+    pub fn context(&self) -> u64 {
+        u64::from(self.thread)
+            | u64::from(self.cpu) << 32
+            | u64::from(self.event) << 48
+            | (self.end as u64) << 56
     }
 }
 

@@ -11,42 +11,51 @@ pub struct Totals {
     /// By stack, counting from the empty one: the place of its first total, counting from 1. Most
     /// stacks have no other.
     first: Vec<u32>,
-    others: FxHashMap<(u32, u64), u32>,
+    others: FxHashMap<(u32, (u64, bool)), u32>,
 }
 
 /// All that sets a sample apart but its stack and its time.
 #[inline]
-fn context(sample: &Sample) -> u64 {
+fn kind(sample: &Sample) -> (u64, bool) {
     // Samples of no weight only carry bytes, and are not counted with the others.
-    let kind = (sample.end as u64) << 1 | u64::from(sample.weight == 0);
-    u64::from(sample.thread) << 32
-        | u64::from(sample.cpu) << 16
-        | u64::from(sample.event) << 8
-        | kind
+    (sample.context(), sample.weight == 0)
+}
+
+/// Returns false if the total is full.
+#[inline(always)]
+fn merge(total: &mut Sample, sample: &Sample) -> bool {
+    let Some(count) = total.count.checked_add(sample.count) else {
+        return false;
+    };
+    total.count = count;
+    total.weight = total.weight.saturating_add(sample.weight);
+    total.bytes = total.bytes.saturating_add(sample.bytes);
+    true
 }
 
 impl Totals {
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, sample: &Sample) {
+        let place = self.first.get(sample.stack.wrapping_add(1) as usize);
+        let total = place.and_then(|&place| self.samples.get_mut((place as usize).wrapping_sub(1)));
+        if !total.is_some_and(|total| kind(total) == kind(sample) && merge(total, sample)) {
+            self.add_other(sample);
+        }
+    }
+
+    #[inline(never)]
+    fn add_other(&mut self, sample: &Sample) {
         let stack = sample.stack.wrapping_add(1) as usize;
         if stack >= self.first.len() {
             self.first.resize((stack + 1).next_multiple_of(4096), 0);
         }
         let mut place = &mut self.first[stack];
         let total = self.samples.get((*place as usize).wrapping_sub(1));
-        if total.is_some_and(|total| context(total) != context(sample)) {
-            place = self
-                .others
-                .entry((sample.stack, context(sample)))
-                .or_default();
+        if total.is_some_and(|total| kind(total) != kind(sample)) {
+            place = self.others.entry((sample.stack, kind(sample))).or_default();
         }
-        if let Some(total) = self.samples.get_mut((*place as usize).wrapping_sub(1))
-            && let Some(count) = total.count.checked_add(sample.count)
-        {
-            total.count = count;
-            total.weight = total.weight.saturating_add(sample.weight);
-            total.bytes = total.bytes.saturating_add(sample.bytes);
-        } else {
+        let total = self.samples.get_mut((*place as usize).wrapping_sub(1));
+        if !total.is_some_and(|total| merge(total, sample)) {
             self.samples.push(Sample { time: 0, ..*sample });
             *place = self.samples.len() as u32;
         }

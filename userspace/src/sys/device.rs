@@ -153,3 +153,19 @@ impl Mapping {
         unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / 8) }
     }
 }
+
+/// Appends a copy of words of a [`Mapping`]. If the module is rewriting them the copy is torn, which
+/// the ring's protocol tells afterwards.
+#[inline]
+pub fn append_words(to: &mut Vec<u64>, from: &[AtomicU64]) {
+    // The compiler takes a `memcpy` that it knows of for one from memory that stands still.
+    let copy = std::hint::black_box(libc::memcpy as unsafe extern "C" fn(_, _, _) -> _);
+    to.reserve(from.len());
+    let (old, end) = (to.len(), to.spare_capacity_mut().as_mut_ptr());
+    // SAFETY: There is room for `from`, which is readable and no part of `to`. libc only loads from
+    // it, and whatever bytes it finds are valid words.
+    unsafe {
+        copy(end.cast(), from.as_ptr().cast(), size_of_val(from));
+        to.set_len(old + from.len());
+    }
+}

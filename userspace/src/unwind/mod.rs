@@ -34,6 +34,8 @@ pub struct Site {
 pub trait Code {
     /// Nothing if there is no code at the address.
     fn site(&mut self, address: Address) -> Option<Site>;
+    /// Finds the sites that it takes no work to find.
+    fn known_sites<'a>(&'a self) -> impl Fn(Address) -> Option<&'a Site>;
     /// The row of a [`Rule::Interpreted`].
     fn row(&self, number: u32) -> Option<(&FrameTable, &Row)>;
 }
@@ -83,10 +85,7 @@ impl Stack<'_> {
         let (mut registers, window) = (self.registers, &self.window);
         loop {
             if window.word == 8 {
-                rule = match sprint(code, rule, window, &mut registers, callers) {
-                    Some(rule) => rule,
-                    None => return dead_end(registers.ip),
-                };
+                rule = sprint(code, rule, window, &mut registers, callers);
             }
             let mut was_interrupted = false;
             let step = match rule {
@@ -195,47 +194,59 @@ fn dead_end(ip: u64) -> StackEnd {
     }
 }
 
-/// Takes 64-bit steps for as long as they are of the commonest kind and plainly sound, and returns
-/// the rule that stopped it; nothing at a [`dead_end`]. Most of the cost of unwinding is here.
+/// Takes 64-bit steps for as long as they are of the commonest kind, plainly sound and to a known
+/// site, and returns the rule that stopped it. Most of the cost of unwinding is here.
 #[inline(never)]
 fn sprint(
-    code: &mut impl Code,
-    mut rule: Rule,
+    code: &impl Code,
+    first: Rule,
     &Window { base, words, .. }: &Window<'_>,
     registers: &mut Registers,
     callers: &mut Vec<u64>,
-) -> Option<Rule> {
-    // The rotation turns a misaligned address, like one below the copy, into a huge index.
-    let read = |address: u64| {
+) -> Rule {
+    // The rotation turns a misaligned offset, like one below the copy, into a huge index.
+    let read = |offset: u64| {
         words
-            .get(usize::try_from(address.wrapping_sub(base).rotate_right(3)).ok()?)
+            .get(usize::try_from(offset.rotate_right(3)).ok()?)
             .copied()
     };
-    let Registers { mut sp, mut bp, .. } = *registers;
-    while let Rule::Plain {
-        base: from @ (Base::Sp | Base::Bp),
-        offset,
-        bp: saved_bp,
-        bx: saved_bx,
-    } = rule
+    let (known_site, mut rule) = (code.known_sites(), &first);
+    // These two count from the copy's start.
+    let (mut sp, mut bp) = (
+        registers.sp.wrapping_sub(base),
+        registers.bp.wrapping_sub(base),
+    );
+    let (mut locations, mut count) = ([0; 48], 0);
+    let room = locations.len().min(MAX_FRAMES - 1 - callers.len());
+    while count < room
+        && let &Rule::Plain {
+            base: from @ (Base::Sp | Base::Bp),
+            offset,
+            bp: saved_bp,
+            bx: saved_bx,
+        } = rule
         && let cfa = if from == Base::Sp { sp } else { bp }.wrapping_add_signed(offset.into())
         && cfa > sp
-        && callers.len() + 1 < MAX_FRAMES
         && let Some(ip) = read(cfa.wrapping_sub(8))
+        && let Some(site) = known_site(Address::of_call(ip))
     {
-        if saved_bp != 0 {
-            bp = read(cfa.wrapping_add_signed(saved_bp.into())).unwrap_or(bp);
+        if saved_bp != 0
+            && let Some(value) = read(cfa.wrapping_add_signed(saved_bp.into()))
+        {
+            bp = value.wrapping_sub(base);
         }
-        if saved_bx != 0 {
-            registers.bx = read(cfa.wrapping_add_signed(saved_bx.into())).unwrap_or(registers.bx);
+        if saved_bx != 0
+            && let Some(value) = read(cfa.wrapping_add_signed(saved_bx.into()))
+        {
+            registers.bx = value;
         }
-        (registers.ip, sp) = (ip, cfa);
-        let site = code.site(Address::of_call(ip))?;
-        callers.push(site.location.into());
-        rule = site.rule;
+        (registers.ip, sp, rule) = (ip, cfa, &site.rule);
+        locations[count] = site.location.into();
+        count += 1;
     }
-    (registers.sp, registers.bp) = (sp, bp);
-    Some(rule)
+    callers.extend_from_slice(&locations[..count]);
+    (registers.sp, registers.bp) = (sp.wrapping_add(base), bp.wrapping_add(base));
+    *rule
 }
 
 #[cfg(test)]
@@ -259,13 +270,15 @@ mod tests {
     };
 
     /// Function `n` is at `0x100 * (n + 1)` and has the `n`th rule.
-    struct Functions(Vec<Rule>);
+    struct Functions(Vec<Site>);
 
     impl Code for Functions {
         fn site(&mut self, address: Address) -> Option<Site> {
-            let location = (address.0 / 0x100).checked_sub(1)?.try_into().ok()?;
-            let rule = *self.0.get(location as usize)?;
-            Some(Site { location, rule })
+            self.known_sites()(address).copied()
+        }
+
+        fn known_sites<'a>(&'a self) -> impl Fn(Address) -> Option<&'a Site> {
+            |address| self.0.get((address.0 / 0x100).checked_sub(1)? as usize)
         }
 
         fn row(&self, _: u32) -> Option<(&FrameTable, &Row)> {
@@ -290,7 +303,10 @@ mod tests {
             chain_is_cut: false,
         };
         let mut callers = Vec::new();
-        let end = stack.unwind(&mut Functions(rules.to_vec()), rules[0], &mut callers);
+        let sites = (0..)
+            .zip(rules)
+            .map(|(location, &rule)| Site { location, rule });
+        let end = stack.unwind(&mut Functions(sites.collect()), rules[0], &mut callers);
         (callers, end)
     }
 

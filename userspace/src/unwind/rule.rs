@@ -10,13 +10,13 @@
 //! Nearly all rows of `.eh_frame` have this shape, and become a [`Rule::Plain`]. The rest, such as
 //! signal frames and PLT stubs, are kept whole and interpreted.
 
-use gimli::{CfaRule, EvaluationResult, Register, RegisterRule, UnwindContext, UnwindExpression};
+use gimli::{CfaRule, EvaluationResult, Register, RegisterRule, UnwindExpression};
 
 use super::Window;
 use crate::address::ElfAddress;
 use crate::arch::Machine;
 use crate::event::Registers;
-use crate::image::{FrameTable, Image, Row};
+use crate::image::{FrameTable, Image, Row, RowScratch};
 
 /// The start-up code at a file's entry point is shorter than this.
 const ENTRY_CODE_BYTES: u64 = 128;
@@ -52,7 +52,7 @@ impl Rule {
     pub fn find(
         image: &Image,
         address: ElfAddress,
-        context: &mut UnwindContext<usize>,
+        context: &mut RowScratch,
         keep: impl FnOnce(Row) -> u32,
     ) -> Self {
         let Some((elf, machine)) = image.elf().ok().and_then(|elf| Some((elf, elf.machine?)))
