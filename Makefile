@@ -74,9 +74,8 @@ test-packages:
 	@scripts/setup stock
 	scripts/test-packages
 
-# The debug kernel is slow, so it gets the scenarios in which its checks matter most.
 test-stress:
-	scripts/stress --short --kernel lab
+	scripts/stress --short
 
 stress: setup
 	scripts/stress $(if $(SEED),--seed $(SEED))

@@ -1,7 +1,7 @@
 //! The guest's kernel: loading the module, switching CPUs, and looking for harm.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read, Seek, Write};
 use std::process::Command;
 use std::time::Duration;
 
@@ -81,15 +81,23 @@ pub fn assert_unharmed() {
     }
 }
 
-pub fn assert_no_leaks() -> String {
-    if !fs::exists(KMEMLEAK).unwrap() {
+/// Opens kmemleak's file, if the kernel has one. Lockdown would refuse that later.
+pub fn leak_detector() -> Option<File> {
+    let open = || File::options().read(true).write(true).open(KMEMLEAK);
+    fs::exists(KMEMLEAK).unwrap().then(|| open().unwrap())
+}
+
+pub fn assert_no_leaks(detector: Option<File>) -> String {
+    let Some(mut detector) = detector else {
         return "NOT CHECKED: only the debug kernel can".into();
-    }
+    };
     // An object is reported once it is five seconds old and two scans have found it unchanged.
-    write(KMEMLEAK, "scan");
+    detector.write_all(b"scan").expect("kmemleak is enabled");
     std::thread::sleep(Duration::from_secs(6));
-    write(KMEMLEAK, "scan");
-    let leaks = read(KMEMLEAK);
+    detector.write_all(b"scan").unwrap();
+    let mut leaks = String::new();
+    detector.rewind().unwrap();
+    detector.read_to_string(&mut leaks).unwrap();
     assert!(leaks.is_empty(), "{leaks}");
     "no unreferenced object".into()
 }

@@ -17,6 +17,8 @@ use sys::process::Child;
 
 /// Far more than any scenario takes in an emulated guest on a busy host.
 const DEADLINE: Duration = Duration::from_secs(3600);
+/// Asking costs a slow guest as much as what is being waited for, so the naps between grow to this.
+const LONGEST_NAP: Duration = Duration::from_millis(50);
 
 /// What a scenario is told.
 struct Run {
@@ -46,7 +48,11 @@ fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
     let began = Instant::now();
     while !happened() {
         assert!(began.elapsed().as_secs() < 300, "gave up waiting: {what}");
-        std::thread::sleep(Duration::from_millis(1));
+        std::thread::sleep(
+            Duration::from_millis(1)
+                .max(began.elapsed() / 4)
+                .min(LONGEST_NAP),
+        );
     }
 }
 
@@ -87,16 +93,17 @@ fn main() -> ExitCode {
         is_short: form == "short",
         programs: programs.into(),
     };
-    let known = scenarios::ALL.iter().map(|&(name, _)| name);
-    let known: Vec<&str> = known.collect();
+    let known = scenarios::ALL.iter().map(|&(name, ..)| name);
+    let known: Vec<&str> = known.chain(scenarios::GROUPS).collect();
     if let Some(name) = names.iter().find(|name| !known.contains(&name.as_str())) {
         eprintln!("There is no scenario '{name}', only: {}", known.join(" "));
         return ExitCode::from(2);
     }
 
     kernel::prepare();
-    for &(name, scenario) in scenarios::ALL {
-        let is_chosen = names.is_empty() || names.iter().any(|chosen| chosen == name);
+    let detector = kernel::leak_detector();
+    for &(name, group, scenario) in scenarios::ALL {
+        let is_chosen = names.iter().any(|it| it == name || it == group);
         let checked = || {
             kernel::load().expect("loading the module");
             let figures = scenario(&run);
@@ -109,5 +116,6 @@ fn main() -> ExitCode {
             return ExitCode::FAILURE;
         }
     }
-    ExitCode::from(u8::from(!passes("kmemleak", kernel::assert_no_leaks)))
+    let is_tight = passes("kmemleak", || kernel::assert_no_leaks(detector));
+    ExitCode::from(u8::from(!is_tight))
 }

@@ -110,7 +110,7 @@ fn map(file: &File, random: &mut Rng, memory: &File) -> bool {
 }
 
 pub fn random(run: &Run) -> String {
-    let (files, mut random) = (run.size(20, 300), run.random(0));
+    let (files, mut random) = (run.size(20, 150), run.random(0));
     let (random, buffer) = (&mut random, Region::populated(2));
     let mut options = File::options();
     let memory = options

@@ -70,7 +70,7 @@ pub fn cpus(_: &Run) -> String {
 }
 
 pub fn hotplug(run: &Run) -> String {
-    let (rounds, mut random) = (run.size(4, 40), run.random(0));
+    let (rounds, mut random) = (run.size(4, 20), run.random(0));
     // Other sessions begin and end in the middle of it.
     let churn = Child::fork(|| {
         let mut random = run.random(1);

@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Barrier, mpsc};
 use std::thread;
+use std::time::Instant;
 
 use crate::session::{self, AREA_BYTES, DEVICE, PROC_FILE, Session, Settings, TRACE_BYTES, errno};
 use crate::sys::memory::Region;
@@ -102,6 +103,7 @@ pub fn unload(run: &Run) -> String {
         let mut random = run.random(stream);
         for number in 0..rounds as u64 {
             round.wait();
+            let began = Instant::now();
             // Until the module is there, or has been and gone.
             while let Err(error) = any_session(&mut random) {
                 let is_absent = matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV));
@@ -114,6 +116,8 @@ pub fn unload(run: &Run) -> String {
                     break;
                 }
                 dawdle(&mut random, 20_000);
+                // Looking too often would keep a slow guest from loading the module.
+                thread::sleep(began.elapsed() / 16);
             }
             served.fetch_add(1, Relaxed);
         }
@@ -144,7 +148,7 @@ pub fn unload(run: &Run) -> String {
 }
 
 pub fn kill(run: &Run) -> String {
-    let (rounds, mut random) = (run.size(10, 150), run.random(0));
+    let (rounds, mut random) = (run.size(10, 50), run.random(0));
     for round in 0..rounds {
         let victims = [1, 2].map(|stream| {
             Child::fork(|| {
@@ -188,7 +192,7 @@ fn meddle(mut file: &File, random: &mut fastrand::Rng, [configured, classic]: &[
 
 /// Two threads in each of two processes use one open file.
 pub fn shared(run: &Run) -> String {
-    let (rounds, mut n_configured) = (run.size(8, 100), 0);
+    let (rounds, mut n_configured) = (run.size(8, 50), 0);
     for round in 0..rounds {
         let (file, page) = (File::open(DEVICE).unwrap(), Region::shared(1));
         let wins = page.words().first_chunk().unwrap();

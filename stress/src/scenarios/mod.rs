@@ -14,31 +14,37 @@ use crate::Run;
 
 type Scenario = fn(&Run) -> String;
 
-/// In the order in which they run. Lockdown cannot be undone, so it is last.
-pub const ALL: &[(&str, Scenario)] = &[
-    ("pinned", lifecycle::pinned),
-    ("unload", lifecycle::unload),
-    ("kill", lifecycle::kill),
-    ("shared", lifecycle::shared),
-    ("cpus", hotplug::cpus),
-    ("hotplug", hotplug::hotplug),
-    ("stacks", stacks::forged),
-    ("garbage", stacks::garbage),
-    ("32-bit", stacks::thirty_two_bit),
-    ("storms", load::storms),
-    ("file-reads", load::file_reads),
-    ("overload", load::overload),
-    ("idle", load::idle),
-    ("short-task", load::short_task),
-    ("readers", readers::slow_and_stopped),
-    ("arguments", arguments::random),
-    ("allocations", failures::allocations),
-    ("low-memory", failures::low_memory),
-    ("side-band", recorder::side_band),
-    ("hostile-files", recorder::hostile_files),
-    ("impostor", recorder::impostor),
-    ("processes", recorder::processes),
-    ("uninitialised", access::uninitialised),
-    ("users", access::users),
-    ("lockdown", access::lockdown),
+const RACES: &str = "races";
+const MODULE: &str = "module";
+const RECORDER: &str = "recorder";
+pub const GROUPS: [&str; 3] = [RACES, MODULE, RECORDER];
+
+/// With their groups, in the order in which they run. Lockdown cannot be undone, so it is last.
+pub const ALL: &[(&str, &str, Scenario)] = &[
+    ("pinned", MODULE, lifecycle::pinned),
+    ("unload", RACES, lifecycle::unload),
+    ("kill", RACES, lifecycle::kill),
+    ("shared", RACES, lifecycle::shared),
+    ("cpus", MODULE, hotplug::cpus),
+    ("hotplug", RACES, hotplug::hotplug),
+    ("stacks", MODULE, stacks::forged),
+    ("garbage", MODULE, stacks::garbage),
+    ("32-bit", MODULE, stacks::thirty_two_bit),
+    ("storms", RACES, load::storms),
+    ("file-reads", MODULE, load::file_reads),
+    ("overload", MODULE, load::overload),
+    ("idle", MODULE, load::idle),
+    ("short-task", MODULE, load::short_task),
+    ("readers", RACES, readers::slow_and_stopped),
+    ("arguments", MODULE, arguments::random),
+    ("allocations", MODULE, failures::allocations),
+    ("low-memory", MODULE, failures::low_memory),
+    ("side-band", MODULE, recorder::side_band),
+    ("hostile-files", RECORDER, recorder::hostile_files),
+    ("impostor", RECORDER, recorder::impostor),
+    ("processes", RECORDER, recorder::processes),
+    ("marathon", "marathon", recorder::marathon),
+    ("uninitialised", MODULE, access::uninitialised),
+    ("users", MODULE, access::users),
+    ("lockdown", MODULE, access::lockdown),
 ];

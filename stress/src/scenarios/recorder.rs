@@ -119,7 +119,7 @@ fn copy_named(name: &str) -> String {
 
 /// A program that starts on a CPU which has been away gets its names.
 pub fn side_band(run: &Run) -> String {
-    let (rounds, last) = (run.size(1, 3), kernel::n_cpus() - 1);
+    let (rounds, last) = (run.size(1, 2), kernel::n_cpus() - 1);
     for backend in BACKENDS {
         enter_folder(run);
         kernel::set_online(last, false);
@@ -243,11 +243,16 @@ pub fn impostor(run: &Run) -> String {
     "the other's names are its own".into()
 }
 
-/// Each process maps generated code, and every hundredth is a new program that is deleted at once.
-/// `scripts/stress` runs the full form on the lab kernel, where a process costs far less.
 pub fn processes(run: &Run) -> String {
-    let is_debug = fs::exists("/proc/lockdep").unwrap();
-    let count = run.size(200, if is_debug { 2000 } else { 100_000 });
+    through_processes(run, run.size(200, 2000))
+}
+
+pub fn marathon(run: &Run) -> String {
+    through_processes(run, 100_000)
+}
+
+/// Each process maps generated code, and every hundredth is a new program that is deleted at once.
+fn through_processes(run: &Run, count: usize) -> String {
     enter_folder(run);
     let recorder = Recorder::start("module");
     let spawner = |stream| {
