@@ -11,6 +11,9 @@ export HERE BUILT PERFS
 # calc FORMAT EXPRESSION
 calc() { awk "BEGIN { printf \"$1\", $2 }"; }
 
+# The kernel frees a profiler's rings some time after its end, which must not fall into a measurement.
+settle() { sleep 5; }
+
 # row CELL..
 row() { printf '| %s ' "$@" && echo '|'; }
 

@@ -17,6 +17,10 @@ static void one_round(int depth);
 static long long now(void)
 {
     struct timespec time;
+#ifdef __x86_64__
+    /* The mark that count.c looks for. */
+    __asm__ volatile("nopl 0x12345678(%rax)");
+#endif
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
