@@ -8,6 +8,7 @@ use kernel::sync::Arc;
 
 use crate::abi::{SysprofSample, SAMPLE_IN_KERNEL};
 use crate::hook::Hook;
+use crate::missing::missing;
 use crate::rings::{Cause, MAX_NAME_BYTES};
 use crate::sys::context::Context;
 use crate::sys::counter::Callback;
@@ -32,14 +33,11 @@ impl Listener for FileReads {
         let page_bytes = PAGE_SIZE as u64;
         let end = read.first_page.saturating_add(read.n_pages.min(MAX_PAGES));
         let pages = read.first_page..end.min(read.file_bytes.div_ceil(page_bytes));
-        let mut missing = pages
-            .map(|page| (!read.is_cached(page)).then_some(page))
-            .take_while(|page| page.is_some() || !read.ends_at_cached)
-            .flatten();
-        let Some(first) = missing.next() else {
+        let is_cached = |page| read.is_cached(page);
+        let Some((first, count)) = missing(pages, is_cached, read.ends_at_cached) else {
             return;
         };
-        let weight = (1 + missing.count() as u64) * page_bytes;
+        let weight = count * page_bytes;
 
         // The filesystem's locks may be held, so this must not wait for memory. Without a buffer the
         // file is still known by its inode.

@@ -19,6 +19,7 @@ mod config;
 mod file_read;
 mod hook;
 mod limits;
+mod missing;
 mod pace;
 mod proc_file;
 mod rings;

@@ -1,0 +1,22 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The pages that the module counts for a readahead.
+
+#[path = "../src/missing.rs"]
+mod missing;
+
+use missing::missing;
+
+#[test]
+fn cached_pages_are_not_counted() {
+    assert_eq!(missing(0..8, |page| page % 4 == 0, false), Some((1, 6)));
+    assert_eq!(missing(0..8, |_| true, false), None);
+}
+
+#[test]
+fn a_read_of_large_folios_and_its_fallback_count_each_page_once() {
+    let by_folios = missing(0..8, |page| page == 3, true);
+    let fallback = missing(3..8, |page| page <= 3, false);
+    assert_eq!([by_folios, fallback], [Some((0, 3)), Some((4, 4))]);
+    assert_eq!(missing(0..8, |page| page == 0, true), None);
+}
