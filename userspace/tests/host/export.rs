@@ -219,3 +219,11 @@ fn a_refusal_leaves_every_file_as_it_was() {
     }
     assert_eq!(contents(), before);
 }
+
+#[test]
+fn an_ending_in_capitals_means_the_same() {
+    let scratch = stacks::scratch();
+    scratch.run(&["export", "in.folded", "-o", "OUT.JSON.GZ"]);
+    let bytes = fs::read(scratch.path("OUT.JSON.GZ")).unwrap();
+    assert_eq!(bytes[..2], [0x1f, 0x8b]);
+}
