@@ -3,8 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::{Call, Kind, Measure, NodeId, ROOT, Selection, Step, Symbol, SymbolId, Tree};
-use crate::name::Name;
-use crate::profile::{EMPTY_STACK, StackId};
+use crate::profile::{EMPTY_STACK, Name, StackId};
 
 /// Which functions count as the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,9 +3,8 @@
 use rustc_hash::FxHashMap;
 
 use super::{Kind, Selection};
-use crate::address::FileOffset;
-use crate::name::Name;
-use crate::profile::{Frame, FunctionId, Location, LocationId, StackId};
+use crate::code::address::FileOffset;
+use crate::profile::{Frame, FunctionId, Location, LocationId, Name, StackId};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Place {

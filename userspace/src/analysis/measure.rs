@@ -2,8 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use crate::name::Name;
-use crate::profile::{Info, Sample, Unit};
+use crate::profile::{Info, Name, Sample, Unit};
 
 pub const WALL: &str = "wall";
 

@@ -1,7 +1,6 @@
 //! What a row of a table or a box of a flame graph stands for: a function, or something like one.
 
-use crate::name::Name;
-use crate::profile::{FileKind, Function, KERNEL, PREEMPTED, Profile, SLEEPING, SWAP};
+use crate::profile::{FileKind, Function, KERNEL, Name, PREEMPTED, Profile, SLEEPING, SWAP};
 
 /// An index into [`super::Calls::symbols`]. A function's is its `FunctionId`.
 pub type SymbolId = u32;

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::abi_check::{self, Context, Format};
-use crate::raw;
+use crate::diagnose::abi_check::{self, Context, Format};
+use crate::diagnose::raw;
 use crate::sys::device;
 
 #[derive(clap::Args)]

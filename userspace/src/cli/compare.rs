@@ -12,12 +12,12 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
 use super::sampling::{SamplingArgs, aim_at_command};
-use crate::collect::{Backend, Target};
 use crate::profile::{Builder, Copier, Profile};
+use crate::record::source::{Backend, Target};
 use crate::record::{Collector, Keep};
-use crate::report::Style;
-use crate::report::compare::{self, Contest, Entrant, Run};
 use crate::sys::child::Child;
+use crate::ui::report::Style;
+use crate::ui::report::compare::{self, Contest, Entrant, Run};
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 enum Format {

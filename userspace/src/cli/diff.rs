@@ -10,10 +10,9 @@ use super::export::refuse_to_overwrite;
 use super::input::{InputArgs, parse_percent};
 use crate::analysis::{Calls, Change, Comparison, Grouping, Selection};
 use crate::formats::{self, svg};
-use crate::name::Name;
-use crate::profile::Detail;
-use crate::report::Style;
-use crate::report::diff::{Side, write_json, write_text};
+use crate::profile::{Detail, Name};
+use crate::ui::report::Style;
+use crate::ui::report::diff::{Side, write_json, write_text};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,8 +5,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::doctor::{self, Machine};
-use crate::report::Style;
+use crate::diagnose::doctor::{self, Machine};
+use crate::ui::report::Style;
 
 /// Fails if neither backend can record.
 pub fn run() -> Result<ExitCode> {

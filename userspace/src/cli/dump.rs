@@ -10,7 +10,7 @@ use anyhow::Result;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use sysprof_abi::MAX_RATE;
 
-use crate::raw::{self, Dump};
+use crate::diagnose::raw::{self, Dump};
 use crate::sys::device;
 
 #[derive(clap::Args)]

@@ -41,7 +41,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let remark = with_progress("Writing", export)?;
     for line in remark
         .iter()
-        .chain(&crate::report::other_events(&selection))
+        .chain(&crate::ui::report::other_events(&selection))
     {
         eprintln!("sysprof-rs: {line}");
     }

@@ -11,9 +11,9 @@ use clap::Args;
 use regex_lite::Regex;
 
 use crate::analysis::{Filter, Space};
+use crate::code::symbols::{Search, Symbolizer};
 use crate::formats;
 use crate::profile::{Detail, Profile};
-use crate::symbols::{Namer, Search};
 
 #[derive(Args)]
 #[command(next_help_heading = "Filters")]
@@ -125,8 +125,8 @@ impl InputArgs {
         let mut profile = with_progress("Reading the profile", || {
             formats::load(path, detail, &search)
         })?;
-        let mut namer = Namer::new(search, false);
-        with_progress("Reading names", || namer.improve(&mut profile));
+        let mut symbolizer = Symbolizer::new(search, false);
+        with_progress("Reading names", || symbolizer.improve(&mut profile));
         if !profile.info.incomplete.is_empty() {
             eprintln!("sysprof-rs: warning: {}", profile.info.incomplete);
         }

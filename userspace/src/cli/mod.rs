@@ -22,7 +22,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::name::Name;
+use crate::profile::Name;
 
 /// A sampling profiler: whole stacks, true names, and an account of what was lost.
 #[derive(Parser)]

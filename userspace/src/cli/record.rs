@@ -15,12 +15,11 @@ use super::input::with_progress;
 use super::sampling::{TargetArgs, aim_at_command, parse_seconds};
 use super::watch::{News, Watch};
 use crate::formats::{self, Format};
-use crate::name::Name;
-use crate::profile::Profile;
+use crate::profile::{Name, Profile};
 use crate::record::{Collector, Keep, Output, sudo_caller};
-use crate::report::numbers::{counted, size};
-use crate::report::{Style, write_hottest};
 use crate::sys::child::Child;
+use crate::ui::report::numbers::{counted, size};
+use crate::ui::report::{Style, write_hottest};
 
 const DEFAULT_OUTPUT: &str = "profile.sysprof";
 const HOTTEST: usize = 8;

@@ -8,9 +8,9 @@ use anyhow::{Result, ensure};
 
 use super::input::{InputArgs, parse_percent};
 use crate::analysis::Selection;
-use crate::image::open_plain;
+use crate::code::image::open_plain;
 use crate::profile::Detail;
-use crate::report::{self, Format, Options, Style};
+use crate::ui::report::{self, Format, Options, Style};
 
 const MAX_SOURCE_BYTES: u64 = 64 << 20;
 

@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::input::{NameArgs, parse_cpus};
-use crate::collect::{Backend, DEFAULT_RATE, EventSpec, Settings, Target};
-use crate::name::Name;
+use crate::profile::Name;
+use crate::record::source::{Backend, DEFAULT_RATE, EventSpec, Settings, Target};
 
 #[derive(Args)]
 #[command(next_help_heading = "Target")]

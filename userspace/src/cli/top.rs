@@ -9,8 +9,8 @@ use anyhow::Result;
 use super::sampling::{TargetArgs, parse_seconds};
 use crate::analysis::Space;
 use crate::record::{Collector, Keep};
-use crate::top::{Options, Top, WINDOW};
-use crate::view::Screen;
+use crate::ui::top::{Options, Top, WINDOW};
+use crate::ui::view::Screen;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -7,9 +7,9 @@ use anyhow::{Error, Result, ensure};
 
 use super::input::InputArgs;
 use crate::analysis::Filter;
-use crate::collect::{Backend, DEFAULT_RATE, Settings, Target};
 use crate::profile::Detail;
-use crate::view::{self, Screen};
+use crate::record::source::{Backend, DEFAULT_RATE, Settings, Target};
+use crate::ui::view::{self, Screen};
 
 #[derive(clap::Args)]
 pub struct Args {

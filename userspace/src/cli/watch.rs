@@ -11,10 +11,10 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::{Cause, Origin};
 
-use crate::collect::{Target, procfs};
 use crate::record::Collector;
-use crate::report::numbers::{counted, grouped};
+use crate::record::source::{Target, procfs};
 use crate::sys::child::Child;
+use crate::ui::report::numbers::{counted, grouped};
 
 const TICK: Duration = Duration::from_millis(250);
 

@@ -13,9 +13,8 @@ use rustc_hash::FxHashMap;
 
 use super::names::{self, MAX_DEPTH};
 use crate::analysis::{Call, Calls, Kind, NodeId, ROOT};
-use crate::name::Name;
 use crate::profile::{
-    Builder, EMPTY_STACK, FileKind, LocationId, Profile, StackId, Thread, UNKNOWN,
+    Builder, EMPTY_STACK, FileKind, LocationId, Name, Profile, StackId, Thread, UNKNOWN,
 };
 
 const MAX_LINE_BYTES: usize = 64 << 20;

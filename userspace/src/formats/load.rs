@@ -8,9 +8,8 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{classic, folded, perf_data, syscap};
-use crate::capture;
-use crate::profile::{Detail, Profile};
-use crate::symbols::Search;
+use crate::code::symbols::Search;
+use crate::profile::{Detail, Profile, capture};
 
 /// Enough of a file to recognise it.
 const HEAD_BYTES: u64 = 4096;

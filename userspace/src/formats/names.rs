@@ -2,10 +2,9 @@
 
 use anyhow::{Result, ensure};
 
-use crate::name::Name;
 use crate::profile::{
-    Builder, EventKind, File, FileKind, Function, Info, KERNEL, LocationId, PREEMPTED, SLEEPING,
-    SWAP, Sample, StackId, TRUNCATED, ThreadId, UNKNOWN, Unit,
+    Builder, EventKind, File, FileKind, Function, Info, KERNEL, LocationId, Name, PREEMPTED,
+    SLEEPING, SWAP, Sample, StackId, TRUNCATED, ThreadId, UNKNOWN, Unit,
 };
 
 /// The most frames in an imported stack.

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::draft::Draft;
+use crate::sys::atomic_file::AtomicFile;
 
 /// Has `fill` write the file at `path`, or standard output for `-`.
 pub fn write_file<T>(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
@@ -23,7 +23,7 @@ pub fn write_file<T>(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<T>
         }
         let mode = fs::metadata(path).map_or(0o666, |file| file.permissions().mode() & 0o777);
         let target = fs::canonicalize(path);
-        let mut draft = Draft::create(target.as_deref().unwrap_or(path), mode)?;
+        let mut draft = AtomicFile::create(target.as_deref().unwrap_or(path), mode)?;
         let result = buffered(&mut draft.file)?;
         draft.commit()?;
         Ok(result)

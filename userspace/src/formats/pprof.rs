@@ -8,8 +8,7 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 
 use crate::analysis::Selection;
-use crate::name::Name;
-use crate::profile::{FunctionId, LocationId, Unit};
+use crate::profile::{FunctionId, LocationId, Name, Unit};
 
 #[derive(Message)]
 struct Profile {
@@ -258,7 +257,7 @@ impl<'a> Writer<'a> {
             return known;
         }
         let file = &self.selection.profile.files[id as usize];
-        let build_id = crate::symbols::hex(&file.build_id);
+        let build_id = crate::code::symbols::hex(&file.build_id);
         let new = self.mappings.len() as u64 + 1;
         let mapping = Mapping {
             id: new,

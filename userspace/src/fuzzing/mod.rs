@@ -8,18 +8,17 @@ use std::io::{self, Cursor, Write};
 use anyhow::Result;
 use clap::ValueEnum;
 
-use crate::address::FileOffset;
 use crate::analysis::{Calls, Filter, Grouping, Selection};
-use crate::collect::perf_record::Layout;
-use crate::collect::{mounts, procfs};
-use crate::event::{Batch, Cause, What};
+use crate::code::address::FileOffset;
+use crate::code::image::{Contents, Image};
+use crate::code::symbols::{Search, jit, kernel::Kallsyms, program::ProgramNames};
+use crate::code::unwind::Rule;
 use crate::formats::{self, classic, folded, perf_data, syscap};
-use crate::image::{Contents, Image};
-use crate::name::Name;
-use crate::profile::{Detail, Profile};
-use crate::symbols::{Search, jit, kernel::Kallsyms, program::ProgramNames};
-use crate::unwind::Rule;
-use crate::{capture, report};
+use crate::pipeline::event::{Batch, Cause, EventData};
+use crate::pipeline::perf_record::Layout;
+use crate::profile::{Detail, Name, Profile, capture};
+use crate::record::source::{mounts, procfs};
+use crate::ui::report;
 
 /// A parser.
 pub struct Target {
@@ -72,7 +71,7 @@ fn shown(profile: Result<Profile>, bytes: &[u8]) -> bool {
     let Ok(mut profile) = profile else {
         return false;
     };
-    crate::symbols::Namer::default().improve(&mut profile);
+    crate::code::symbols::Symbolizer::default().improve(&mut profile);
     let Ok(selection) = Selection::new(&profile, &Filter::default()) else {
         return false;
     };
@@ -153,7 +152,7 @@ fn perf_records(bytes: &[u8]) -> bool {
         sample.add_to(&mut batch, 0, Cause::Count(1));
     }
     for event in &batch.events {
-        if let What::Sample(sample) = &event.what {
+        if let EventData::Sample(sample) = &event.data {
             let (kernel, user, stack) = sample.parts(&batch.words);
             assert_eq!(kernel.len() + user.len() + stack.len(), batch.words.len());
         }
@@ -221,8 +220,8 @@ fn jit_map(bytes: &[u8]) -> bool {
 /// Symbols, stubs, debug information and unwind rules, at offsets all over the file.
 fn elf(bytes: &[u8]) -> bool {
     let contents = Contents::Bytes(bytes.into());
-    let image = std::sync::Arc::new(Image::held(crate::image::VDSO.into(), Ok(contents)));
-    let (file, mut context) = (image.describe(), crate::image::RowScratch::default());
+    let image = std::sync::Arc::new(Image::held(crate::code::image::VDSO.into(), Ok(contents)));
+    let (file, mut context) = (image.describe(), crate::code::image::RowScratch::default());
     let mut names = ProgramNames::new(&file, image.clone(), &Search::default(), &mut Vec::new());
     for offset in (0..bytes.len() as u64)
         .step_by(1 + bytes.len() / 32)

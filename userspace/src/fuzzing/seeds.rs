@@ -1,10 +1,10 @@
 //! A small, valid input for each target.
 
 use crate::analysis::{Filter, Selection};
-use crate::capture::Writer;
+use crate::code::image::Contents;
 use crate::formats::{self, Format};
-use crate::image::Contents;
 use crate::profile::Profile;
+use crate::profile::capture::Writer;
 use crate::sys::perf::abi;
 
 pub fn folded() -> Vec<u8> {

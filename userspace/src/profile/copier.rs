@@ -1,8 +1,8 @@
 //! Copies samples into a new profile, with only those entries of the tables that they need.
 
 use super::{
-    Builder, EMPTY_STACK, File, FileId, FileKind, Frame, Function, LocationId, Naming, Profile,
-    Sample, StackId,
+    Builder, EMPTY_STACK, File, FileId, FileKind, Frame, Function, LocationId, Profile, Sample,
+    StackId, SymbolStatus,
 };
 
 pub struct Copier<'a> {
@@ -100,16 +100,16 @@ impl<'a> Copier<'a> {
             let file = &self.from.files[id as usize];
             let was_read = file.kind != FileKind::Label
                 && (file.kind != FileKind::Program || !file.segments.is_empty());
-            let naming = if was_read {
-                Naming::Pending
+            let symbol_status = if was_read {
+                SymbolStatus::Pending
             } else {
-                file.naming
+                file.symbol_status
             };
             let copy = self.builder.file(File {
-                naming,
+                symbol_status,
                 ..file.clone()
             });
-            self.builder.profile.files[copy as usize].naming = file.naming;
+            self.builder.profile.files[copy as usize].symbol_status = file.symbol_status;
             copy
         })
     }

@@ -10,8 +10,10 @@
 //! ```
 
 mod builder;
+pub mod capture;
 mod copier;
 mod info;
+pub mod name;
 mod totals;
 
 use std::ffi::OsStr;
@@ -21,10 +23,8 @@ use std::path::PathBuf;
 pub use builder::Builder;
 pub use copier::Copier;
 pub use info::{EventKind, Info, Losses, Unit};
+pub use name::Name;
 pub use totals::Totals;
-
-use crate::address::Segment;
-use crate::name::Name;
 
 pub type FileId = u32;
 pub type FunctionId = u32;
@@ -100,7 +100,15 @@ pub struct File {
     pub stamp: (u64, u64),
     /// With these, a debug file alone is enough to name an offset.
     pub segments: Vec<Segment>,
-    pub naming: Naming,
+    pub symbol_status: SymbolStatus,
+}
+
+/// A `PT_LOAD` program header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Segment {
+    pub offset: u64,
+    pub size: u64,
+    pub address: u64,
 }
 
 impl File {
@@ -143,7 +151,7 @@ pub enum FileKind {
 
 /// How looking for a file's names went.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Naming {
+pub enum SymbolStatus {
     /// Nobody has looked.
     #[default]
     Pending,
@@ -163,7 +171,7 @@ pub struct Function {
     /// Demangled, without any `_[k]` suffix.
     pub name: Name,
     pub file: FileId,
-    /// False for a stand-in such as `libc.so.6+0x27180` or `[unknown]`.
+    /// False for a placeholder such as `libc.so.6+0x27180` or `[unknown]`.
     pub named: bool,
 }
 

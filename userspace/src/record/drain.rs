@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::time::Duration;
 
-use crate::collect::{Source, now};
-use crate::event::{Batch, What};
+use crate::pipeline::event::{Batch, EventData};
+use crate::record::source::{Source, now};
 
 /// A batch is handed on when it is this old or this large.
 const BATCH_TIME: Duration = Duration::from_millis(200);
@@ -52,7 +52,7 @@ impl Outbox {
             let before = batch.events.len();
             batch
                 .events
-                .retain(|event| !matches!(event.what, What::Sample(_)));
+                .retain(|event| !matches!(event.data, EventData::Sample(_)));
             batch.losses.backlog += (before - batch.events.len()) as u64;
             batch.events.shrink_to_fit();
             batch.words = Vec::new();

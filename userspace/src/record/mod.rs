@@ -6,6 +6,7 @@
 
 mod drain;
 mod output;
+pub mod source;
 mod store;
 
 use std::io::{self, PipeWriter};
@@ -20,16 +21,15 @@ pub use output::{Output, sudo_caller};
 pub use store::Keep;
 use store::Store;
 
-use crate::collect::{self, Facts, Settings, Source};
-use crate::event::Batch;
-use crate::interpret::Interpreter;
-use crate::name::Name;
-use crate::profile::{Info, Profile};
-use crate::symbols::{self, Namer};
+use crate::code::symbols::{self, Symbolizer};
+use crate::pipeline::event::Batch;
+use crate::pipeline::interpret::Interpreter;
+use crate::profile::{Info, Name, Profile};
 use crate::sys;
+use source::{Settings, Source, SourceInfo};
 
 /// Files that no process maps any more stay open up to this number; then they are named and closed.
-const MOST_IDLE_FILES: usize = 512;
+const MAX_IDLE_FILES: usize = 512;
 
 /// Records a profile in the background.
 ///
@@ -54,7 +54,7 @@ pub struct Collector {
     keep: Option<Keep>,
     /// The first samples are left out for this long.
     delay: Duration,
-    facts: Facts,
+    facts: SourceInfo,
     shared: Arc<Shared>,
     running: Option<Running>,
 }
@@ -112,7 +112,7 @@ impl Collector {
             settings,
             keep: Some(keep),
             delay,
-            facts: Facts::default(),
+            facts: SourceInfo::default(),
             shared: Arc::default(),
             running: None,
         }
@@ -125,19 +125,19 @@ impl Collector {
         if self.running.is_some() {
             return Ok(());
         }
-        let most_files = MOST_IDLE_FILES.min(sys::child::raise_file_limit() / 4);
+        let max_files = MAX_IDLE_FILES.min(sys::child::raise_file_limit() / 4);
         let (stopped, stop) = io::pipe()?;
         let (mut batch, kernel) = (Batch::default(), symbols::running_kernel());
-        let origin = collect::now().saturating_add(self.delay.as_nanos() as u64);
+        let origin = source::now().saturating_add(self.delay.as_nanos() as u64);
         let (source, facts) = Source::start(&self.settings, &mut batch)?;
         if let Some(keep) = self.keep.take() {
             (self.settings.backend, self.facts) = (facts.backend, facts);
             let interpreter = Interpreter::new(self.info(), origin, kernel, self.settings.unwinds);
-            let namer = Namer::new(
+            let symbolizer = Symbolizer::new(
                 self.settings.search.clone(),
                 !matches!(keep, Keep::Stream(_)),
             );
-            let store = Store::new(interpreter, namer, keep, most_files);
+            let store = Store::new(interpreter, symbolizer, keep, max_files);
             *self.shared.lock() = Some(store.context("cannot write the capture")?);
         }
         let ((outbox, inbox), shared) = (drain::queue(), self.shared.clone());
@@ -177,7 +177,7 @@ impl Collector {
     /// Discards the samples. None that was taken before this call will appear later.
     pub fn reset(&mut self) {
         self.shared.with(|store| {
-            store.interpreter.reset(collect::now());
+            store.interpreter.reset(source::now());
             store.interpreter.profile().info.started = seconds_since_1970();
             store.sample_count = 0;
         });
@@ -213,7 +213,7 @@ impl Collector {
         Progress {
             samples,
             length: Duration::from_nanos(horizon.saturating_sub(origin)),
-            lag: Duration::from_nanos(collect::now().saturating_sub(horizon.max(origin))),
+            lag: Duration::from_nanos(source::now().saturating_sub(horizon.max(origin))),
         }
     }
 
@@ -226,7 +226,7 @@ impl Collector {
         self.shared.has_failed.load(Relaxed)
     }
 
-    pub(crate) fn facts(&self) -> &Facts {
+    pub(crate) fn facts(&self) -> &SourceInfo {
         &self.facts
     }
 
@@ -261,7 +261,7 @@ impl Collector {
             host: fact(|system| system.nodename()),
             kernel: fact(|system| system.release()),
             machine: fact(|system| system.machine()),
-            cpus: collect::procfs::present_cpus().len() as u32,
+            cpus: source::procfs::present_cpus().len() as u32,
             boot_id: symbols::boot_id(),
             notes: self.facts.notes.clone(),
             ..Info::default()

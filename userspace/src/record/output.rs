@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::capture::Writer;
-use crate::draft::Draft;
 use crate::profile::Profile;
+use crate::profile::capture::Writer;
+use crate::sys::atomic_file::AtomicFile;
 
 pub struct Output {
-    draft: Draft,
+    draft: AtomicFile,
     path: PathBuf,
 }
 
@@ -27,7 +27,7 @@ pub fn sudo_caller() -> Option<(u32, u32)> {
 impl Output {
     /// Makes a file of mode 0600 beside `path`, since a capture tells much about a machine.
     pub fn create(path: &Path) -> Result<Self> {
-        let draft = Draft::create(path, 0o600).with_context(|| cannot_write(path))?;
+        let draft = AtomicFile::create(path, 0o600).with_context(|| cannot_write(path))?;
         if let Some((user, group)) = sudo_caller().filter(|_| draft.is_new()) {
             // Some filesystems have no owners.
             let _ = fchown(&draft.file, Some(user), Some(group));

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io;
 use std::time::Duration;
 
-use crate::capture::Writer;
-use crate::event::Batch;
-use crate::interpret::Interpreter;
+use crate::code::symbols::Symbolizer;
+use crate::pipeline::event::Batch;
+use crate::pipeline::interpret::Interpreter;
+use crate::profile::capture::Writer;
 use crate::profile::{Copier, Losses, Profile, Totals, Unit};
-use crate::symbols::Namer;
 
 /// Samples are written once they are this old, in nanoseconds. With the time that they spend in a
 /// ring and in a batch, that keeps what a kill can cost below a second.
@@ -36,12 +36,12 @@ struct Stream {
 
 pub struct Store {
     pub interpreter: Interpreter,
-    namer: Namer,
+    symbolizer: Symbolizer,
     stream: Option<Stream>,
     /// In microseconds.
     window: Option<u64>,
     /// How many files may stay open that no process maps any more.
-    most_files: usize,
+    max_files: usize,
     compacted_size: usize,
     /// All events up to this time have been taken.
     pub horizon: u64,
@@ -54,9 +54,9 @@ pub struct Store {
 impl Store {
     pub fn new(
         mut interpreter: Interpreter,
-        namer: Namer,
+        symbolizer: Symbolizer,
         keep: Keep,
-        most_files: usize,
+        max_files: usize,
     ) -> io::Result<Self> {
         let (stream, window) = match keep {
             Keep::All => (None, None),
@@ -73,10 +73,10 @@ impl Store {
         };
         Ok(Self {
             interpreter,
-            namer,
+            symbolizer,
             stream,
             window,
-            most_files,
+            max_files,
             compacted_size: 0,
             horizon: 0,
             sample_count: 0,
@@ -90,7 +90,7 @@ impl Store {
         self.count_from(before);
         self.horizon = until;
         self.interpreter
-            .close_files(&mut self.namer, self.most_files);
+            .close_files(&mut self.symbolizer, self.max_files);
         if self
             .stream
             .as_ref()
@@ -165,7 +165,7 @@ impl Store {
     /// A named copy of the samples in memory.
     pub fn snapshot(&mut self) -> Profile {
         self.catch_up();
-        self.interpreter.name(&mut self.namer);
+        self.interpreter.name(&mut self.symbolizer);
         let profile = self.interpreter.profile();
         let Some(window) = self.window else {
             return profile.clone();
@@ -187,7 +187,7 @@ impl Store {
         }
         // Naming can take a while, and a kill in that time is to cost no samples.
         self.flush();
-        self.interpreter.name(&mut self.namer);
+        self.interpreter.name(&mut self.symbolizer);
         let mut profile = std::mem::take(self.interpreter.profile());
         if let Some(mut stream) = self.stream {
             self.failure.map_or(Ok(()), Err)?;

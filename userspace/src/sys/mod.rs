@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+pub mod atomic_file;
 pub mod child;
 pub mod device;
 #[cfg(target_arch = "x86_64")]

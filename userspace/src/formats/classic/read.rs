@@ -8,8 +8,7 @@ use quick_xml::events::{BytesStart, Event};
 use rustc_hash::FxHashMap;
 
 use crate::formats::names::{self, MAX_DEPTH, MAX_NODES};
-use crate::name::Name;
-use crate::profile::{Builder, EMPTY_STACK, FileKind, Profile, Thread};
+use crate::profile::{Builder, EMPTY_STACK, FileKind, Name, Profile, Thread};
 
 /// The most XML that is read.
 const MAX_BYTES: u64 = 16 << 30;

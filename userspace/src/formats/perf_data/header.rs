@@ -14,10 +14,9 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
 
-use crate::collect::perf_record::Layout;
 use crate::formats::fields::Fields;
-use crate::name::Name;
-use crate::profile::{EventKind, Info, Unit};
+use crate::pipeline::perf_record::Layout;
+use crate::profile::{EventKind, Info, Name, Unit};
 use crate::sys::perf::abi;
 
 /// A sample's event is stored in a byte.

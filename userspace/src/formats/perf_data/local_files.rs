@@ -7,12 +7,12 @@ use std::sync::{Arc, Weak};
 use rustc_hash::FxHashMap;
 
 use super::header::Header;
-use crate::collect::file_path;
-use crate::collect::perf_record::MapLine;
-use crate::event::{Backing, Mapping};
-use crate::image::{Contents, Image, JitMap, VDSO, open_plain};
-use crate::profile::{FileKind, Info, Naming, Profile};
-use crate::symbols;
+use crate::code::image::{Contents, Image, JitMap, VDSO, open_plain};
+use crate::code::symbols;
+use crate::pipeline::event::{Backing, Mapping};
+use crate::pipeline::perf_record::MapLine;
+use crate::profile::{FileKind, Info, Profile, SymbolStatus};
+use crate::record::source::file_path;
 
 /// The kernel's "path". In its mapping, the name of the symbol that places it follows.
 const KALLSYMS: &[u8] = b"[kernel.kallsyms]";
@@ -127,7 +127,7 @@ fn find(path: &Path, build_id: Vec<u8>, line: &MapLine, info: &Info) -> Image {
     let is_unchecked = build_id.is_empty() && !is_this_machine(info);
     let image = Image::recorded(path.into(), build_id.clone(), (0, 0));
     if is_unchecked && image.elf().is_ok() && !has_segment(&image, line) {
-        return Image::held(path.into(), Err(Naming::Changed));
+        return Image::held(path.into(), Err(SymbolStatus::Changed));
     }
     let copy = cached
         .filter(|_| image.elf().is_err())

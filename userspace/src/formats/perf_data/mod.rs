@@ -14,9 +14,8 @@ use std::io::{Read, Seek, SeekFrom};
 
 use anyhow::{Result, ensure};
 
-use crate::name::Name;
-use crate::profile::{Detail, Profile};
-use crate::symbols::Search;
+use crate::code::symbols::Search;
+use crate::profile::{Detail, Name, Profile};
 use header::Header;
 use records::End;
 use replay::Replay;

@@ -8,14 +8,13 @@ use anyhow::{Context, Result, ensure};
 use super::header::{Attribute, Header};
 use super::local_files::LocalFiles;
 use super::records::Record;
-use crate::collect::perf_record::{Dated, Layout, Notice};
-use crate::event::{Batch, Cause, What};
+use crate::code::symbols::{Search, Symbolizer};
 use crate::formats::fields::Fields;
 use crate::formats::names::{MAX_NODES, NO_BUILD_IDS};
-use crate::interpret::Interpreter;
-use crate::name::Name;
-use crate::profile::{Detail, File, FileKind, Info, KERNEL, Losses, Profile, Totals};
-use crate::symbols::{Namer, Search};
+use crate::pipeline::event::{Batch, Cause, EventData};
+use crate::pipeline::interpret::Interpreter;
+use crate::pipeline::perf_record::{Dated, Layout, Notice};
+use crate::profile::{Detail, File, FileKind, Info, KERNEL, Losses, Name, Profile, Totals};
 use crate::sys::perf::abi;
 
 const FIRST_OF_PERF_ITSELF: u32 = 64;
@@ -31,14 +30,14 @@ const MAX_WAITING_BYTES: usize = 256 << 20;
 /// Compressed samples can take less than a byte each, but not in memory.
 const MAX_SAMPLES: usize = 200_000_000;
 /// Files that no process maps any more stay open up to this number.
-const MOST_IDLE_FILES: usize = 256;
+const MAX_IDLE_FILES: usize = 256;
 
 pub struct Replay {
     header: Header,
     files: LocalFiles,
     /// Made at the end of the first round, when the events of a stream are known.
     interpreter: Option<Interpreter>,
-    namer: Namer,
+    symbolizer: Symbolizer,
     totals: Option<Totals>,
     waiting: Batch,
     spare: Batch,
@@ -57,12 +56,12 @@ impl Replay {
     pub fn new(header: Header, detail: Detail, search: &Search) -> Self {
         crate::sys::child::raise_file_limit();
         let mut waiting = Batch::default();
-        waiting.push(0, 0, 0, What::Rename(Name::new("swapper")));
+        waiting.push(0, 0, 0, EventData::Rename(Name::new("swapper")));
         Self {
             header,
             files: LocalFiles::default(),
             interpreter: None,
-            namer: Namer::new(search.clone(), false),
+            symbolizer: Symbolizer::new(search.clone(), false),
             totals: (detail == Detail::Totals).then(Totals::default),
             waiting,
             spare: Batch::default(),
@@ -168,9 +167,9 @@ impl Replay {
         match notice {
             Notice::Map(line) => {
                 let mapping = self.files.mapping(pid, line, &self.header)?;
-                self.waiting.push(time, pid, tid, What::Map(mapping));
+                self.waiting.push(time, pid, tid, EventData::Map(mapping));
             }
-            Notice::Change(what) => self.waiting.push(time, pid, tid, what),
+            Notice::Change(data) => self.waiting.push(time, pid, tid, data),
             Notice::Lost(count) => self.losses.overrun = self.losses.overrun.saturating_add(count),
             Notice::Throttled => self.losses.throttles += 1,
         }
@@ -181,7 +180,7 @@ impl Replay {
     fn feed(&mut self, until: u64) -> Result<()> {
         let (due, later) = (&mut self.waiting, &mut self.spare);
         for mut event in due.events.extract_if(.., |event| event.time > until) {
-            if let What::Sample(sample) = &mut event.what {
+            if let EventData::Sample(sample) = &mut event.data {
                 let (kernel, user, stack) = sample.parts(&due.words);
                 sample.first_word = later.words.len();
                 [kernel, user, stack]
@@ -195,7 +194,7 @@ impl Replay {
             Interpreter::new(Info::default(), 0, kernel, self.header.has_stack_copies())
         });
         interpreter.feed(due);
-        interpreter.close_files(&mut self.namer, MOST_IDLE_FILES);
+        interpreter.close_files(&mut self.symbolizer, MAX_IDLE_FILES);
         std::mem::swap(due, later);
 
         let profile = interpreter.profile();
@@ -260,7 +259,7 @@ impl Replay {
                 .for_each(|sample| sample.time -= first),
         }
         self.files.place_kernel(&self.header, profile);
-        interpreter.name(&mut self.namer);
+        interpreter.name(&mut self.symbolizer);
         Ok(std::mem::take(interpreter.profile()))
     }
 }

@@ -11,9 +11,9 @@ use flate2::read::GzDecoder;
 use rustc_hash::FxHashMap;
 
 use super::{KALLSYMS, PATH_BYTES};
+use crate::code::symbols::Kallsyms;
 use crate::formats::fields::Fields;
-use crate::name::{self, Name};
-use crate::symbols::Kallsyms;
+use crate::profile::name::{self, Name};
 
 const SYMBOLS: &str = "__symbols__";
 /// For each embedded file that is used, packed or not. A kallsyms is about 15 MB.

@@ -13,21 +13,20 @@ use rustc_hash::FxHashMap;
 use super::embedded::{Embedded, Pieces};
 use super::frames::{self, Frame};
 use super::{FILE_CHUNK, FORK, JITMAP, KERNEL_CONTEXT, LOG, MAP, PROCESS, SAMPLE, date};
-use crate::address::Address;
-use crate::event::{Backing, Mapping};
+use crate::code::address::Address;
 use crate::formats::fields::Fields;
 use crate::formats::names;
-use crate::name::Name;
+use crate::pipeline::event::{Backing, Mapping};
+use crate::pipeline::tracker::AddressSpace;
 use crate::profile::{
-    Builder, Detail, EMPTY_STACK, File, FileKind, KERNEL, LocationId, Profile, Sample, Thread,
-    Totals, UNKNOWN,
+    Builder, Detail, EMPTY_STACK, File, FileKind, KERNEL, LocationId, Name, Profile, Sample,
+    Thread, Totals, UNKNOWN,
 };
-use crate::tracker::AddressSpace;
 
 /// perf's markers of context are the last few thousand addresses.
 const FIRST_CONTEXT: u64 = -4095i64 as u64;
 /// A process that only forked has no frames of its own; this many ancestors are asked.
-const MOST_ANCESTORS: usize = 64;
+const MAX_ANCESTORS: usize = 64;
 
 #[derive(Default)]
 struct Process {
@@ -140,7 +139,7 @@ impl Reader {
     /// A process, its parent, and so on.
     fn lineage(&self, pid: u32) -> impl Iterator<Item = &Process> {
         let parent = |child: &&Process| self.processes.get(&child.parent?);
-        std::iter::successors(self.processes.get(&pid), parent).take(MOST_ANCESTORS)
+        std::iter::successors(self.processes.get(&pid), parent).take(MAX_ANCESTORS)
     }
 
     fn mapping(&mut self, mut body: Fields) -> Option<Mapping> {

@@ -7,14 +7,14 @@ use flate2::write::GzEncoder;
 
 use super::*;
 use crate::analysis::{Filter, Selection};
+use crate::code::symbols::Symbolizer;
 use crate::formats::folded;
 use crate::formats::testing::{as_folded, survives_mutation};
 use crate::profile::{Detail, Profile};
-use crate::symbols::Namer;
 
 fn named(bytes: &[u8]) -> Result<Profile> {
     let mut profile = read(Cursor::new(bytes), Detail::Timeline)?;
-    Namer::default().improve(&mut profile);
+    Symbolizer::default().improve(&mut profile);
     Ok(profile)
 }
 

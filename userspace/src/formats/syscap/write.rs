@@ -18,9 +18,9 @@ use crate::formats::quantum::Quantum;
 use crate::profile::{StackId, Unit};
 
 /// A sample has no weight, so a heavy one is repeated, up to about this many in all.
-const MOST_REPEATS: u64 = 5_000_000;
+const MAX_REPEATS: u64 = 5_000_000;
 /// A frame's length has 16 bits.
-const MOST_ADDRESSES: usize = 8000;
+const MAX_ADDRESSES: usize = 8000;
 const CHUNK_BYTES: usize = 32_000;
 
 /// Zero would mean "no time".
@@ -52,7 +52,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<Option<String
         Unit::Events => total / count.max(1),
         Unit::Microseconds => 1000.min(total / 1000),
     };
-    let most = MOST_REPEATS.max(profile.samples.len() as u64);
+    let most = MAX_REPEATS.max(profile.samples.len() as u64);
     let mut quantum = Quantum::new(unit, total, least, most);
 
     // Samples with no times are spread out, a millisecond apart.
@@ -185,7 +185,7 @@ fn chain(selection: &Selection, stack: StackId, addresses: &[u64]) -> Vec<u64> {
         }
         chain.push(address);
     }
-    chain.truncate(MOST_ADDRESSES);
+    chain.truncate(MAX_ADDRESSES);
     chain
 }
 

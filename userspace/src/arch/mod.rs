@@ -1,0 +1,8 @@
+//! What the unwinder and the symbolizer need to know of a processor, a file for each.
+//!
+//! Unwinding by tables and the naming of stubs exist for x86-64 and i386 code. Elsewhere stacks
+//! come from the kernel's frame-pointer chain.
+
+mod x86;
+
+pub use x86::*;

@@ -1,0 +1,313 @@
+//! An ELF file's headers, and its sections, symbols and relocations on request.
+//!
+//! Each part is read on its own, so damage to one leaves the others usable.
+
+use object::read::elf::{
+    CompressionHeader, FileHeader, NoteIterator, ProgramHeader, Rel, Rela, SectionHeader, Sym,
+};
+use object::{CompressedData, CompressionFormat, Endian, Endianness, ReadCache, elf, pod};
+
+use super::contents::{Contents, Cursor, MAX_PIECE_BYTES, most_held_by};
+use crate::arch::Machine;
+use crate::profile::Segment;
+
+type Header32 = elf::FileHeader32<Endianness>;
+type Header64 = elf::FileHeader64<Endianness>;
+
+/// Real files have notes of tens of bytes, and section names of a few thousand.
+const MAX_SMALL_BYTES: u64 = 16 << 20;
+/// Of sections, and of segments. A linked file has dozens.
+const MAX_HEADERS: u64 = 1 << 18;
+/// Symbols share the ends of their names, but not this many times over.
+const MAX_NAME_SHARING: usize = 8;
+
+pub struct Elf {
+    pub contents: Contents,
+    pub is_64_bit: bool,
+    pub endian: Endianness,
+    pub machine: Option<Machine>,
+    pub entry: u64,
+    pub build_id: Vec<u8>,
+    pub segments: Vec<Segment>,
+    /// The `PT_GNU_EH_FRAME` header.
+    pub eh_frame_hdr: Option<Segment>,
+    pub sections: Vec<Section>,
+    /// The file says that it has section headers, but they cannot be read.
+    pub has_lost_sections: bool,
+}
+
+pub struct Section {
+    pub name: String,
+    pub address: u64,
+    pub size: u64,
+    pub entry_size: u64,
+    pub is_code: bool,
+    kind: elf::SectionType,
+    offset: u64,
+    link: u32,
+    is_compressed: bool,
+}
+
+pub struct ElfSymbol<'a> {
+    pub name: &'a [u8],
+    pub address: u64,
+    pub size: u64,
+    pub is_local: bool,
+    /// The section of a function, or of a label in code.
+    pub code: Option<&'a Section>,
+}
+
+/// A slot that the dynamic linker fills: with a symbol of `.dynsym`, or by calling `addend`.
+pub struct Relocation {
+    pub slot: u64,
+    pub symbol: u32,
+    pub addend: u64,
+}
+
+fn text_at(strings: &[u8], offset: u32) -> &[u8] {
+    let rest = strings.get(offset as usize..).unwrap_or_default();
+    std::ffi::CStr::from_bytes_until_nul(rest).map_or(rest, |text| text.to_bytes())
+}
+
+/// The whole entries in a table, whatever the alignment of its bytes.
+fn entries<T: pod::Pod>(bytes: &[u8]) -> &[T] {
+    pod::slice_from_bytes(bytes, bytes.len() / size_of::<T>()).map_or(&[], |(entries, _)| entries)
+}
+
+impl Elf {
+    pub fn parse(contents: Contents) -> Option<Self> {
+        Self::parse_as::<Header64>(&contents).or_else(|| Self::parse_as::<Header32>(&contents))
+    }
+
+    fn parse_as<H: FileHeader<Endian = Endianness>>(contents: &Contents) -> Option<Self> {
+        let data = &ReadCache::new(Cursor(contents, 0));
+        let header = H::parse(data).ok()?;
+        let endian = header.endian().ok()?;
+        let programs = (header.phnum(endian, data).ok())
+            .filter(|&count| u64::from(count) <= MAX_HEADERS)
+            .and_then(|_| header.program_headers(endian, data).ok())
+            .unwrap_or_default();
+        let of_kind = |kind| {
+            let found = programs.iter().filter(move |p| p.p_type(endian) == kind);
+            found.map(|program| Segment {
+                offset: program.p_offset(endian).into(),
+                size: program.p_filesz(endian).into(),
+                address: program.p_vaddr(endian).into(),
+            })
+        };
+        let small = |(offset, size)| contents.read(offset, u64::min(size, MAX_SMALL_BYTES));
+        let headers = (header.shnum(endian, data).ok())
+            .filter(|&count| u64::from(count) <= MAX_HEADERS)
+            .and_then(|_| header.section_headers(endian, data).ok());
+        let (has_lost_sections, headers) = (headers.is_none(), headers.unwrap_or_default());
+        let names = (header.shstrndx(endian, data).ok())
+            .and_then(|index| small(headers.get(index as usize)?.file_range(endian)?))
+            .unwrap_or_default();
+        let section = |section: &H::SectionHeader| {
+            let rest = names.get(section.sh_name(endian) as usize..);
+            let rest = rest.unwrap_or_default();
+            let name = text_at(&rest[..rest.len().min(64)], 0);
+            Section {
+                name: String::from_utf8_lossy(name).into(),
+                address: section.sh_addr(endian).into(),
+                size: section.sh_size(endian).into(),
+                entry_size: section.sh_entsize(endian).into(),
+                is_code: section.sh_flags(endian).contains(elf::SHF_EXECINSTR),
+                kind: section.sh_type(endian),
+                offset: section.sh_offset(endian).into(),
+                link: section.sh_link(endian),
+                is_compressed: section.sh_flags(endian).contains(elf::SHF_COMPRESSED),
+            }
+        };
+        // A debug file keeps its notes as sections; a file with no sections, as segments.
+        let in_sections = (headers
+            .iter()
+            .filter(|s| s.sh_type(endian) == elf::SHT_NOTE))
+        .filter_map(|s| Some((s.file_range(endian)?, s.sh_addralign(endian))));
+        let in_segments = (programs.iter().filter(|p| p.p_type(endian) == elf::PT_NOTE))
+            .map(|p| (p.file_range(endian), p.p_align(endian)));
+        let build_id = (in_sections.chain(in_segments).take(64))
+            .find_map(|(range, align)| find_build_id::<H>(endian, align, &small(range)?));
+        Some(Self {
+            contents: contents.clone(),
+            is_64_bit: header.is_type_64(),
+            endian,
+            machine: Machine::of_elf(header.e_machine(endian)),
+            entry: header.e_entry(endian).into(),
+            build_id: build_id.unwrap_or_default(),
+            segments: of_kind(elf::PT_LOAD).take(256).collect(),
+            eh_frame_hdr: of_kind(elf::PT_GNU_EH_FRAME).next(),
+            sections: headers.iter().map(section).collect(),
+            has_lost_sections,
+        })
+    }
+
+    /// The build id in the running kernel's notes.
+    pub fn build_id_in_notes(notes: &[u8]) -> Option<Vec<u8>> {
+        find_build_id::<Header32>(Endianness::default(), 4, notes)
+    }
+
+    /// perf pads short build ids with zeros to 20 bytes.
+    pub fn has_build_id(&self, wanted: &[u8]) -> bool {
+        let padding = wanted.strip_prefix(&self.build_id[..]);
+        !self.build_id.is_empty() && padding.is_some_and(|rest| rest.iter().all(|&byte| byte == 0))
+    }
+
+    pub fn gimli_endian(&self) -> gimli::RunTimeEndian {
+        match self.endian {
+            Endianness::Little => gimli::RunTimeEndian::Little,
+            Endianness::Big => gimli::RunTimeEndian::Big,
+        }
+    }
+
+    /// The section of this name, if the file holds its bytes.
+    pub fn section(&self, name: &str) -> Option<&Section> {
+        (self.sections.iter())
+            .find(|section| section.name == name && section.kind != elf::SHT_NOBITS)
+    }
+
+    /// The uncompressed bytes of the section of this name.
+    pub fn read_named(&self, name: &str) -> Option<Vec<u8>> {
+        if let Some(section) = self.section(name) {
+            return self.read(section);
+        }
+        // Before SHF_COMPRESSED, the name and a prefix told of compression.
+        let bytes = self.read(self.section(&format!(".z{}", name.strip_prefix('.')?))?)?;
+        let (size, data) = bytes.strip_prefix(b"ZLIB")?.split_first_chunk()?;
+        inflate(CompressionFormat::Zlib, data, u64::from_be_bytes(*size))
+    }
+
+    pub fn read(&self, section: &Section) -> Option<Vec<u8>> {
+        let bytes = self.contents.read(section.offset, section.size)?;
+        match (section.is_compressed, self.is_64_bit) {
+            (false, _) => Some(bytes),
+            (true, true) => self.decompress::<Header64>(&bytes),
+            (true, false) => self.decompress::<Header32>(&bytes),
+        }
+    }
+
+    fn decompress<H: FileHeader<Endian = Endianness>>(&self, bytes: &[u8]) -> Option<Vec<u8>> {
+        let (header, data) = pod::from_bytes::<H::CompressionHeader>(bytes).ok()?;
+        let format = match header.ch_type(self.endian) {
+            elf::ELFCOMPRESS_ZLIB => CompressionFormat::Zlib,
+            elf::ELFCOMPRESS_ZSTD => CompressionFormat::Zstandard,
+            _ => return None,
+        };
+        inflate(format, data, header.ch_size(self.endian).into())
+    }
+
+    /// The name of the separate debug file, and its CRC-32.
+    pub fn debuglink(&self) -> Option<(Vec<u8>, u32)> {
+        let bytes = self.read_named(".gnu_debuglink")?;
+        let name = text_at(&bytes, 0);
+        let crc = bytes.get((name.len() + 1).next_multiple_of(4)..)?;
+        Some((name.to_vec(), self.endian.read_u32(*crc.first_chunk()?)))
+    }
+
+    /// Shows `visit` each entry of `.symtab` or `.dynsym` in order. False if that cannot be read.
+    pub fn symbols(&self, table: &str, visit: impl FnMut(ElfSymbol<'_>)) -> bool {
+        let read = |table: &Section| {
+            let strings = self.read(self.sections.get(table.link as usize)?)?;
+            Some((self.read(table)?, strings))
+        };
+        let Some((table, strings)) = self.section(table).and_then(read) else {
+            return false;
+        };
+        match self.is_64_bit {
+            true => self.visit_symbols::<Header64>(&table, &strings, visit),
+            false => self.visit_symbols::<Header32>(&table, &strings, visit),
+        }
+        true
+    }
+
+    fn visit_symbols<H: FileHeader<Endian = Endianness>>(
+        &self,
+        table: &[u8],
+        strings: &[u8],
+        mut visit: impl FnMut(ElfSymbol<'_>),
+    ) {
+        let mut allowance = MAX_NAME_SHARING * (strings.len() + table.len());
+        for symbol in entries::<H::Sym>(table) {
+            let name = text_at(strings, symbol.st_name(self.endian));
+            let Some(left) = allowance.checked_sub(name.len()) else {
+                return;
+            };
+            allowance = left;
+            let may_be_code = [elf::STT_FUNC, elf::STT_GNU_IFUNC, elf::STT_NOTYPE];
+            let section = self
+                .sections
+                .get(usize::from(symbol.st_shndx(self.endian).0));
+            visit(ElfSymbol {
+                name,
+                address: symbol.st_value(self.endian).into(),
+                size: symbol.st_size(self.endian).into(),
+                is_local: symbol.is_local(),
+                code: section.filter(|s| s.is_code && may_be_code.contains(&symbol.st_type())),
+            });
+        }
+    }
+
+    /// The relocations of the slots that PLT stubs jump through, among others.
+    pub fn relocations(&self) -> Vec<Relocation> {
+        match self.is_64_bit {
+            true => self.relocations_as::<Header64>(),
+            false => self.relocations_as::<Header32>(),
+        }
+    }
+
+    fn relocations_as<H: FileHeader<Endian = Endianness>>(&self) -> Vec<Relocation> {
+        let endian = self.endian;
+        let mut all = Vec::new();
+        for name in [".rela.plt", ".rela.dyn"] {
+            let bytes = self.read_named(name).unwrap_or_default();
+            all.extend(entries::<H::Rela>(&bytes).iter().map(|entry| Relocation {
+                slot: entry.r_offset(endian).into(),
+                symbol: entry.r_sym(endian, false),
+                addend: Into::<i64>::into(entry.r_addend(endian)) as u64,
+            }));
+        }
+        for name in [".rel.plt", ".rel.dyn"] {
+            let bytes = self.read_named(name).unwrap_or_default();
+            all.extend(entries::<H::Rel>(&bytes).iter().map(|entry| Relocation {
+                slot: entry.r_offset(endian).into(),
+                symbol: entry.r_sym(endian),
+                addend: 0,
+            }));
+        }
+        all
+    }
+}
+
+impl Section {
+    pub fn contains(&self, address: u64) -> bool {
+        (address.checked_sub(self.address)).is_some_and(|into| into < self.size)
+    }
+
+    pub fn is_plt(&self) -> bool {
+        self.name.starts_with(".plt") || self.name == ".iplt"
+    }
+}
+
+fn inflate(format: CompressionFormat, data: &[u8], uncompressed_size: u64) -> Option<Vec<u8>> {
+    let most = most_held_by(data.len() as u64).min(MAX_PIECE_BYTES);
+    let compressed = CompressedData {
+        format,
+        data,
+        uncompressed_size,
+    };
+    (uncompressed_size <= most).then(|| Some(compressed.decompress().ok()?.into_owned()))?
+}
+
+fn find_build_id<H: FileHeader>(
+    endian: H::Endian,
+    align: H::Word,
+    notes: &[u8],
+) -> Option<Vec<u8>> {
+    let mut notes = NoteIterator::<H>::new(endian, align, notes).ok()?;
+    loop {
+        let note = notes.next().ok()??;
+        if note.name() == elf::ELF_NOTE_GNU && note.n_type(endian) == elf::NT_GNU_BUILD_ID {
+            return Some(note.desc().to_vec()).filter(|id| id.len() <= 64);
+        }
+    }
+}

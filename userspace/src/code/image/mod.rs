@@ -1,0 +1,127 @@
+//! The files behind code: held open from the moment they are mapped, and parsed only on demand.
+
+mod contents;
+mod elf;
+mod frames;
+mod jit_map;
+
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+pub use contents::{Contents, open_plain};
+pub use elf::{Elf, Section};
+pub use frames::{FrameTable, Row, RowScratch};
+pub use jit_map::JitMap;
+
+use crate::profile::{File, FileKind, SymbolStatus};
+
+/// The path of the code that the kernel maps into every process.
+pub const VDSO: &str = "[vdso]";
+
+/// A program or library as it was when a process mapped it.
+pub struct Image {
+    pub path: PathBuf,
+    /// What the image must have, if it is known by a record of it and not by an open file.
+    build_id: Vec<u8>,
+    stamp: (u64, u64),
+    contents: OnceLock<Result<Contents, SymbolStatus>>,
+    elf: OnceLock<Result<Elf, SymbolStatus>>,
+    frames: OnceLock<Option<FrameTable>>,
+}
+
+/// A file's size and modification time in nanoseconds.
+pub fn stamp(metadata: &Metadata) -> (u64, u64) {
+    let time = (metadata.mtime() as u64).wrapping_mul(1_000_000_000);
+    (
+        metadata.len(),
+        time.wrapping_add(metadata.mtime_nsec() as u64),
+    )
+}
+
+impl Image {
+    /// An image whose contents are at hand, or are known not to be.
+    pub fn held(path: PathBuf, contents: Result<Contents, SymbolStatus>) -> Self {
+        let stamp = contents.as_ref().ok().and_then(Contents::stamp);
+        Self {
+            contents: contents.into(),
+            ..Self::recorded(path, Vec::new(), stamp.unwrap_or_default())
+        }
+    }
+
+    /// An image known from a recording. What is at `path` now is used only if it has the build id
+    /// or, without one, the stamp. With neither, it is trusted.
+    pub fn recorded(path: PathBuf, build_id: Vec<u8>, stamp: (u64, u64)) -> Self {
+        Self {
+            path,
+            build_id,
+            stamp,
+            contents: OnceLock::new(),
+            elf: OnceLock::new(),
+            frames: OnceLock::new(),
+        }
+    }
+
+    /// Whether the file is open, and has not been written to since.
+    pub fn is_intact(&self) -> bool {
+        matches!(self.contents.get(), Some(Ok(_))) && !self.was_overwritten()
+    }
+
+    /// Whether the file was written to after it was opened, so that it is no longer what ran.
+    pub fn was_overwritten(&self) -> bool {
+        let contents = self.contents.get().and_then(|held| held.as_ref().ok());
+        let is_known_by_stamp = self.build_id.is_empty() && self.stamp != (0, 0);
+        is_known_by_stamp
+            && contents
+                .and_then(Contents::stamp)
+                .is_some_and(|now| now != self.stamp)
+    }
+
+    /// The ELF file, or why it is not to be had.
+    pub fn elf(&self) -> Result<&Elf, SymbolStatus> {
+        self.elf
+            .get_or_init(|| self.parse())
+            .as_ref()
+            .map_err(|&why| why)
+    }
+
+    fn parse(&self) -> Result<Elf, SymbolStatus> {
+        let open = || match self.path == Path::new(VDSO) {
+            // Another kernel's vDSO has other code at the same offsets.
+            true if self.build_id.is_empty() => None,
+            true => Contents::own_vdso(),
+            false => open_plain(&self.path).ok().map(Contents::from),
+        };
+        let contents = self
+            .contents
+            .get_or_init(|| open().ok_or(SymbolStatus::Missing));
+        if self.was_overwritten() {
+            return Err(SymbolStatus::Changed);
+        }
+        let elf = Elf::parse(contents.clone()?).ok_or(SymbolStatus::Damaged)?;
+        match self.build_id.is_empty() || elf.has_build_id(&self.build_id) {
+            true => Ok(elf),
+            false => Err(SymbolStatus::Changed),
+        }
+    }
+
+    /// The unwind tables, read at the first call.
+    pub fn frames(&self) -> Option<&FrameTable> {
+        let read = || FrameTable::read(self.elf().ok()?);
+        self.frames.get_or_init(read).as_ref()
+    }
+
+    /// The entry for a profile's table of files.
+    pub fn describe(&self) -> File {
+        let elf = self.elf();
+        File {
+            kind: FileKind::Program,
+            path: self.path.clone(),
+            build_id: elf.map_or(&self.build_id, |elf| &elf.build_id).clone(),
+            stamp: self.stamp,
+            segments: elf.map(|elf| elf.segments.clone()).unwrap_or_default(),
+            symbol_status: elf.err().unwrap_or(SymbolStatus::Pending),
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! What is known of code, whichever process runs it: addresses, ELF images, symbols and unwinding.
+
+pub mod address;
+pub mod image;
+pub mod symbols;
+pub mod unwind;

@@ -1,0 +1,178 @@
+//! Inlined functions, source files and lines, from DWARF.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+
+use addr2line::{Context, LookupContinuation, LookupResult, SplitDwarfLoad};
+use gimli::{Dwarf, DwarfPackage, EndianArcSlice, SectionId};
+use rustc_hash::FxHashMap;
+
+use super::Found;
+use super::debug_files::open_elf;
+use super::demangle::demangle;
+use super::nesting::{self, Guarded as Reader};
+use crate::code::address::ElfAddress;
+use crate::code::image::Elf;
+use crate::profile::Name;
+
+/// The most frames of one address, which real code stays far below.
+const MAX_INLINED: usize = 256;
+
+pub struct DebugInfo {
+    context: Context<Reader>,
+    package: Option<DwarfPackage<Reader>>,
+    /// Where a `.dwo` file may have gone with its program.
+    folders: Vec<PathBuf>,
+    /// By their raw bytes.
+    functions: FxHashMap<Vec<u8>, Name>,
+    sources: FxHashMap<String, Name>,
+}
+
+fn read(elf: &Elf, name: Option<&str>) -> Result<Reader, gimli::Error> {
+    static EMPTY: LazyLock<Arc<[u8]>> = LazyLock::new(Arc::default);
+    let bytes = name.and_then(|name| elf.read_named(name));
+    let bytes = bytes.map_or_else(|| EMPTY.clone(), Arc::from);
+    Ok(Reader(EndianArcSlice::new(bytes, elf.gimli_endian())))
+}
+
+/// Leaves out the large sections that tell only of variables, types and macros.
+fn section(elf: &Elf, id: SectionId, name: Option<&str>) -> Result<Reader, gimli::Error> {
+    let is_needed = !matches!(
+        id,
+        SectionId::DebugLoc
+            | SectionId::DebugLocLists
+            | SectionId::DebugMacinfo
+            | SectionId::DebugMacro
+            | SectionId::DebugNames
+            | SectionId::DebugTypes
+    );
+    read(elf, name.filter(|_| is_needed))
+}
+
+pub fn has_dwarf(elf: &Elf) -> bool {
+    elf.section(".debug_info")
+        .or(elf.section(".zdebug_info"))
+        .is_some()
+}
+
+impl DebugInfo {
+    /// `shared` is the file into which dwz moved common parts. `program` is the path of the code.
+    pub fn read(
+        elf: &Elf,
+        shared: Option<&Elf>,
+        program: &Path,
+        debug_dirs: &[PathBuf],
+    ) -> Option<Self> {
+        let mut dwarf = Dwarf::load(|id| section(elf, id, Some(id.name()))).ok()?;
+        if let Some(shared) = shared {
+            dwarf
+                .load_sup(|id| section(shared, id, Some(id.name())))
+                .ok()?;
+        }
+        let beside = program.parent().map(Path::to_owned);
+        let folders: Vec<PathBuf> = beside
+            .into_iter()
+            .chain(debug_dirs.iter().cloned())
+            .collect();
+        let mut package_name = program.file_name().unwrap_or_default().to_owned();
+        package_name.push(".dwp");
+        let package = folders.iter().find_map(|folder| {
+            let elf = open_elf(&folder.join(&package_name))?;
+            let empty = read(&elf, None).ok()?;
+            // Its index has to find every section that it lists.
+            DwarfPackage::load(|id| read(&elf, id.dwo_name()), empty).ok()
+        });
+        Some(Self {
+            context: Context::from_dwarf(dwarf).ok()?,
+            package,
+            folders,
+            functions: FxHashMap::default(),
+            sources: FxHashMap::default(),
+        })
+    }
+
+    /// The frames at an address, outermost first. One whose function has no name is not `named`.
+    pub fn find(&mut self, address: ElfAddress) -> Vec<Found> {
+        let frames = nesting::limited(|| {
+            let mut lookup = self.context.find_frames(address.0);
+            loop {
+                match lookup {
+                    LookupResult::Output(frames) => break frames,
+                    LookupResult::Load { load, continuation } => {
+                        let unit = split_unit(&load, self.package.as_ref(), &self.folders);
+                        lookup = continuation.resume(unit.map(Arc::new));
+                    }
+                }
+            }
+        });
+        let Ok(mut frames) = frames else {
+            return Vec::new();
+        };
+        let mut found = Vec::new();
+        while let Ok(Some(frame)) = frames.next() {
+            let name = frame.function.map(|function| {
+                let raw = function.name.0.bytes();
+                self.functions.get(raw).cloned().unwrap_or_else(|| {
+                    self.functions
+                        .entry(raw.into())
+                        .or_insert(demangle(raw))
+                        .clone()
+                })
+            });
+            let source = frame.location.and_then(|location| {
+                let (path, line) = location.file.zip(location.line)?;
+                let path = self.sources.get(path).cloned().unwrap_or_else(|| {
+                    self.sources
+                        .entry(path.into())
+                        .or_insert(Name::new(path))
+                        .clone()
+                });
+                Some((path, line))
+            });
+            let frame =
+                name.map_or_else(|| Found::placeholder(crate::profile::UNKNOWN), Found::named);
+            found.push(Found {
+                source,
+                inlined: true,
+                ..frame
+            });
+        }
+        found.reverse();
+        found.truncate(MAX_INLINED);
+        if let Some(outermost) = found.first_mut() {
+            outermost.inlined = false;
+        }
+        found
+    }
+}
+
+/// The part of a unit that `-gsplit-dwarf` left out of the program.
+fn split_unit(
+    load: &SplitDwarfLoad<Reader>,
+    package: Option<&DwarfPackage<Reader>>,
+    folders: &[PathBuf],
+) -> Option<Dwarf<Reader>> {
+    if let Some(Ok(Some(unit))) = package.map(|it| it.find_cu(load.dwo_id, &load.parent)) {
+        return Some(unit);
+    }
+    let path = |text: &Reader| PathBuf::from(OsStr::from_bytes(text.0.bytes()));
+    let file = path(load.path.as_ref()?);
+    let as_built = load
+        .comp_dir
+        .as_ref()
+        .map(path)
+        .unwrap_or_default()
+        .join(&file);
+    let moved = folders
+        .iter()
+        .filter_map(|folder| Some(folder.join(file.file_name()?)));
+    [as_built].into_iter().chain(moved).find_map(|path| {
+        let elf = open_elf(&path)?;
+        let mut dwarf = Dwarf::load(|id| section(&elf, id, id.dwo_name())).ok()?;
+        dwarf.make_dwo(&load.parent);
+        let unit = dwarf.unit(dwarf.units().next().ok()??).ok()?;
+        (unit.dwo_id == Some(load.dwo_id)).then_some(dwarf)
+    })
+}

@@ -1,0 +1,340 @@
+//! The names of the kernel and its modules, from `/proc/kallsyms` or a vmlinux file.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::sync::Arc;
+
+use super::demangle::demangle;
+use super::program::ProgramNames;
+use super::{Found, Search};
+use crate::code::address::ElfAddress;
+use crate::code::image::{Elf, Image};
+use crate::profile::{File, FileKind, KERNEL, Name, SymbolStatus};
+
+const KALLSYMS: &str = "/proc/kallsyms";
+/// The symbol by which a vmlinux is placed.
+const ANCHOR: &[u8] = b"_stext";
+/// A kernel has a few hundred thousand symbols, with short names. An imported list may be forged.
+const MAX_SYMBOLS: usize = 1 << 21;
+const MAX_LINE_BYTES: usize = 16 << 10;
+/// kallsyms has no sizes. No function is larger than this, so what lies further on is not its own.
+const MAX_FUNCTION_BYTES: u64 = 256 << 10;
+
+pub fn boot_id() -> Name {
+    Name::new(
+        fs::read("/proc/sys/kernel/random/boot_id")
+            .unwrap_or_default()
+            .trim_ascii(),
+    )
+}
+
+/// Where the running kernel has a symbol, unless it hides that. Only early ones are quick to find.
+pub fn kernel_address(name: &[u8]) -> Option<u64> {
+    let lines = BufReader::with_capacity(1 << 10, fs::File::open(KALLSYMS).ok()?).split(b'\n');
+    let address = |line: Vec<u8>| {
+        parse(&line)
+            .filter(|it| it.name == name)
+            .map(|it| it.address)
+    };
+    (lines.map_while(Result::ok).find_map(address)).filter(|&address| address != 0)
+}
+
+/// The running kernel's entry for a profile. Its stamp starts with the address of `_stext`.
+pub fn running_kernel() -> File {
+    let anchor = kernel_address(ANCHOR).unwrap_or(0);
+    let notes = fs::read("/sys/kernel/notes").unwrap_or_default();
+    File {
+        build_id: Elf::build_id_in_notes(&notes).unwrap_or_default(),
+        stamp: (anchor, 0),
+        symbol_status: if anchor == 0 {
+            SymbolStatus::Hidden
+        } else {
+            SymbolStatus::Pending
+        },
+        ..File::new(FileKind::Kernel, KERNEL)
+    }
+}
+
+struct Line<'a> {
+    address: u64,
+    is_code: bool,
+    is_global: bool,
+    name: &'a [u8],
+    module: Option<&'a [u8]>,
+}
+
+fn parse(line: &[u8]) -> Option<Line<'_>> {
+    let mut words = line
+        .split(u8::is_ascii_whitespace)
+        .filter(|word| !word.is_empty());
+    let address = u64::from_str_radix(str::from_utf8(words.next()?).ok()?, 16).ok()?;
+    let (kind, name) = (*words.next()?.first()?, words.next()?);
+    // The end of a section of code is marked by a symbol of the same kind as a function.
+    let is_end = matches!(name, b"_etext" | b"_einittext");
+    Some(Line {
+        address,
+        is_code: matches!(kind, b't' | b'T' | b'w' | b'W') && !is_end,
+        is_global: kind.is_ascii_uppercase(),
+        name,
+        module: words.next(),
+    })
+}
+
+struct Symbol {
+    address: u64,
+    /// The lowest at an address is shown.
+    rank: u8,
+    /// Where its line is in the text.
+    line: usize,
+}
+
+/// A kallsyms file, read only as far as it is needed: the kernel takes long to print it.
+pub struct Kallsyms<R> {
+    input: R,
+    text: Vec<u8>,
+    symbols: Vec<Symbol>,
+    /// The kernel's own symbols come first and in order. These are the first and last so far.
+    covered: Option<(u64, u64)>,
+    is_in_order: bool,
+}
+
+impl<R: BufRead> Kallsyms<R> {
+    pub fn new(input: R) -> Self {
+        Self {
+            input,
+            text: Vec::new(),
+            symbols: Vec::new(),
+            covered: None,
+            is_in_order: true,
+        }
+    }
+
+    fn read_for(&mut self, lowest: u64, highest: u64) {
+        let before = self.symbols.len();
+        while !self
+            .covered
+            .is_some_and(|(from, to)| from <= lowest && highest < to)
+        {
+            let start = self.text.len();
+            let Ok(1..) = self.input.read_until(b'\n', &mut self.text) else {
+                break;
+            };
+            if self.symbols.len() >= MAX_SYMBOLS {
+                self.text.truncate(start);
+                break;
+            }
+            let text = Some(&self.text[start..]).filter(|text| text.len() <= MAX_LINE_BYTES);
+            let Some(line) = text.and_then(parse).filter(|line| line.address != 0) else {
+                self.text.truncate(start);
+                continue;
+            };
+            self.is_in_order &= line.module.is_none();
+            if self.is_in_order && (line.is_code || self.covered.is_some()) {
+                self.covered.get_or_insert((line.address, 0)).1 = line.address;
+            }
+            let is_marker = line.name.ends_with(b"text_start")
+                || line.name.ends_with(b"text_end")
+                || matches!(line.name, b"_text" | b"_stext" | b"_sinittext")
+                || line.name.starts_with(b"__pfx_");
+            let order = [
+                !line.is_code,
+                is_marker,
+                line.name.starts_with(b"_"),
+                !line.is_global,
+            ];
+            self.symbols.push(Symbol {
+                address: line.address,
+                rank: order
+                    .iter()
+                    .fold(0, |rank, &worse| rank << 1 | u8::from(worse)),
+                line: start,
+            });
+        }
+        if self.symbols.len() > before {
+            self.symbols
+                .sort_by_key(|symbol| (symbol.address, symbol.rank));
+            self.symbols.dedup_by_key(|symbol| symbol.address);
+        }
+    }
+
+    /// The function and the module at each address.
+    pub fn look_up(&mut self, addresses: &[u64]) -> Vec<Option<(Name, Option<Name>)>> {
+        if let Some((&lowest, &highest)) = addresses.iter().min().zip(addresses.iter().max()) {
+            self.read_for(lowest, highest);
+        }
+        let find = |&address: &u64| {
+            let after = self
+                .symbols
+                .partition_point(|symbol| symbol.address <= address);
+            let symbol = &self.symbols[after.checked_sub(1)?];
+            let line = parse(
+                self.text[symbol.line..]
+                    .split(|&byte| byte == b'\n')
+                    .next()?,
+            )?;
+            (line.is_code && address - line.address < MAX_FUNCTION_BYTES)
+                .then(|| (demangle(line.name), line.module.map(Name::new)))
+        };
+        addresses.iter().map(find).collect()
+    }
+}
+
+pub struct KernelNames {
+    /// With how far the running kernel was moved from the file's addresses.
+    vmlinux: Option<(ProgramNames, Arc<Image>, u64)>,
+    kallsyms: Option<Kallsyms<BufReader<fs::File>>>,
+}
+
+impl KernelNames {
+    pub fn new(file: &File, search: &Search, is_this_boot: bool, notes: &mut Vec<Name>) -> Self {
+        let vmlinux = search.vmlinux.as_ref().and_then(|path| {
+            let vmlinux = open_vmlinux(path, file, search, notes);
+            let tell = |why| {
+                notes.push(Name::new(format!(
+                    "{} {why}, and is not used.",
+                    path.display()
+                )))
+            };
+            vmlinux.map_err(tell).ok()
+        });
+        let kallsyms = is_this_boot
+            .then(|| fs::File::open(KALLSYMS).ok())
+            .flatten();
+        Self {
+            vmlinux,
+            kallsyms: kallsyms.map(|file| Kallsyms::new(BufReader::new(file))),
+        }
+    }
+
+    pub(super) fn find(&mut self, addresses: &[u64]) -> (SymbolStatus, Vec<Vec<Found>>) {
+        let in_vmlinux = |&address: &u64| {
+            let (names, image, shift) = self.vmlinux.as_mut()?;
+            let address = ElfAddress(address.wrapping_sub(*shift));
+            let frames = names.find(address.to_offset(&image.elf().ok()?.segments)?);
+            frames[0].named.then_some(frames)
+        };
+        let found: Vec<_> = addresses.iter().map(in_vmlinux).collect();
+        let rest = addresses
+            .iter()
+            .zip(&found)
+            .filter(|(_, found)| found.is_none());
+        let rest: Vec<u64> = rest.map(|(&address, _)| address).collect();
+        let mut rest = self
+            .kallsyms
+            .as_mut()
+            .map(|it| it.look_up(&rest))
+            .into_iter()
+            .flatten();
+        let mut in_kallsyms = || match rest.next().flatten() {
+            Some((name, module)) => vec![Found {
+                module,
+                ..Found::named(name)
+            }],
+            None => vec![Found::placeholder(KERNEL)],
+        };
+        let found: Vec<_> = found
+            .into_iter()
+            .map(|it| it.unwrap_or_else(&mut in_kallsyms))
+            .collect();
+        let symbol_status = match &self.kallsyms {
+            _ if self.vmlinux.is_some() || found.iter().any(|frames| frames[0].named) => {
+                SymbolStatus::Found
+            }
+            Some(kallsyms) if kallsyms.symbols.is_empty() => SymbolStatus::Hidden,
+            _ => SymbolStatus::Missing,
+        };
+        (symbol_status, found)
+    }
+}
+
+fn open_vmlinux(
+    path: &Path,
+    kernel: &File,
+    search: &Search,
+    notes: &mut Vec<Name>,
+) -> Result<(ProgramNames, Arc<Image>, u64), &'static str> {
+    let image = Arc::new(Image::recorded(
+        path.into(),
+        kernel.build_id.clone(),
+        (0, 0),
+    ));
+    let elf = image.elf().map_err(|why| match why {
+        SymbolStatus::Missing => "cannot be read",
+        SymbolStatus::Changed => "is not the kernel that ran",
+        _ => "is not an uncompressed vmlinux",
+    })?;
+    // perf places the kernel by `_text`, which is not `_stext` on every machine.
+    let wanted: &[u8] = if kernel.stamp.1 == 1 {
+        b"_text"
+    } else {
+        ANCHOR
+    };
+    let mut anchor = None;
+    elf.symbols(".symtab", |symbol| {
+        if symbol.name == wanted {
+            anchor = Some(symbol.address);
+        }
+    });
+    let anchor = anchor.ok_or("has no kernel symbols")?;
+    let shift = if kernel.stamp.0 == 0 {
+        0
+    } else {
+        kernel.stamp.0.wrapping_sub(anchor)
+    };
+    let names = ProgramNames::new(&image.describe(), image.clone(), search, notes);
+    Ok((names, image, shift))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TEXT: &str = "0000000000000000 A fixed_percpu_data\n\
+        ffffffff81000000 T _stext\nffffffff81000000 T startup\n\
+        ffffffff81000100 t helper\nffffffff81000200 T _etext\nffffffff82000000 D data\n\
+        ffffffffa0000100 t late\t[ext4]\nffffffffa0000000 t early\t[ext4]\n";
+
+    fn names(kallsyms: &mut Kallsyms<&[u8]>, addresses: &[u64]) -> Vec<String> {
+        let text = |found: Option<(Name, Option<Name>)>| {
+            let (name, module) = found.unwrap_or_default();
+            format!("{name}{}", module.unwrap_or_default())
+        };
+        kallsyms.look_up(addresses).into_iter().map(text).collect()
+    }
+
+    #[test]
+    fn it_is_read_no_further_than_needed_and_the_rest_later() {
+        let mut kallsyms = Kallsyms::new(TEXT.as_bytes());
+        assert_eq!(names(&mut kallsyms, &[0xffffffff810000ff]), ["startup"]);
+        assert!(kallsyms.input.starts_with(b"ffffffff81000200"));
+        let addresses = [0xffffffff81000100, 0xffffffffa0000050];
+        assert_eq!(names(&mut kallsyms, &addresses), ["helper", "early[ext4]"]);
+    }
+
+    #[test]
+    fn a_huge_line_and_symbols_past_the_limit_are_left_out() {
+        let text = format!(
+            "2 T {}\n{}",
+            "x".repeat(MAX_LINE_BYTES),
+            "1 T a\n".repeat(2 * MAX_SYMBOLS)
+        );
+        let mut kallsyms = Kallsyms::new(text.as_bytes());
+        kallsyms.look_up(&[2]);
+        assert_eq!(kallsyms.text.len(), 6 * MAX_SYMBOLS);
+    }
+
+    #[test]
+    fn what_is_past_the_code_has_no_name() {
+        let addresses = [
+            5,
+            0xffffffff81000200,
+            0xffffffff82000001,
+            0xffffffffb0000000,
+        ];
+        assert_eq!(
+            names(&mut Kallsyms::new(TEXT.as_bytes()), &addresses),
+            [""; 4]
+        );
+    }
+}

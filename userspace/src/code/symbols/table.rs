@@ -1,0 +1,194 @@
+//! Finds the symbol that holds an address.
+
+use std::ops::Range;
+
+use super::demangle::demangle;
+use crate::code::address::ElfAddress;
+use crate::code::image::Elf;
+use crate::profile::Name;
+
+/// How many earlier symbols are searched for one that encloses a smaller one.
+const NESTING: usize = 16;
+/// As much as can be demangled.
+const MAX_NAME_BYTES: usize = 16 << 10;
+/// Symbols may share the bytes of their names; copied apart, they must stay within this.
+const MAX_TEXT_BYTES: usize = 1 << 30;
+
+struct Symbol {
+    start: u64,
+    /// For a label, the end of its section.
+    end: u64,
+    kind: Kind,
+    /// Among aliases, the lowest is shown: the one that a programmer would call.
+    rank: (bool, u8, u16),
+    name: Range<u32>,
+    demangled: Option<Name>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    Sized,
+    /// No size, in a table that has all symbols: it reaches to the next.
+    Label,
+    /// No size, in a table that leaves most symbols out.
+    LoneLabel,
+}
+
+#[derive(Default)]
+pub struct SymbolTable {
+    symbols: Vec<Symbol>,
+    text: Vec<u8>,
+}
+
+impl SymbolTable {
+    /// Adds the code symbols of `.symtab` or `.dynsym`. Says whether there were any.
+    pub fn add(&mut self, elf: &Elf, table: &str) -> bool {
+        let before = self.symbols.len();
+        elf.symbols(table, |symbol| {
+            // Mapping symbols, local labels, and mold's names for stubs.
+            let is_noise = matches!(symbol.name, [] | [b'$', ..] | [b'.', b'L', ..]);
+            let Some(section) = symbol.code.filter(|section| !is_noise && !section.is_plt()) else {
+                return;
+            };
+            let (end, kind) = match (symbol.size, table) {
+                (0, ".dynsym") => (
+                    section.address.saturating_add(section.size),
+                    Kind::LoneLabel,
+                ),
+                (0, _) => (section.address.saturating_add(section.size), Kind::Label),
+                (size, _) => (symbol.address.saturating_add(size), Kind::Sized),
+            };
+            self.push(symbol.name, symbol.address..end, kind, symbol.is_local);
+        });
+        self.sort();
+        self.symbols.len() > before
+    }
+
+    fn push(&mut self, name: &[u8], range: Range<u64>, kind: Kind, is_local: bool) {
+        let name = &name[..name.len().min(MAX_NAME_BYTES)];
+        let (from, to) = (self.text.len(), self.text.len() + name.len());
+        if to > MAX_TEXT_BYTES {
+            return;
+        }
+        self.text.extend_from_slice(name);
+        let underscores = name
+            .iter()
+            .take(8)
+            .take_while(|&&byte| byte == b'_')
+            .count();
+        let length = name
+            .iter()
+            .position(|&byte| byte == b'@')
+            .unwrap_or(name.len());
+        self.symbols.push(Symbol {
+            start: range.start,
+            end: range.end,
+            kind,
+            rank: (is_local, underscores as u8, length as u16),
+            name: from as u32..to as u32,
+            demangled: None,
+        });
+    }
+
+    fn sort(&mut self) {
+        (self.symbols).sort_unstable_by_key(|it| (it.start, it.kind, it.rank, it.name.start));
+    }
+
+    /// Where a symbol is nothing but a jump to code with no symbol, gives that code its name.
+    pub fn follow_jumps(&mut self, target: impl Fn(Range<u64>) -> Option<u64>) {
+        for index in 0..self.symbols.len() {
+            let Symbol {
+                start,
+                end,
+                ref name,
+                rank,
+                ..
+            } = self.symbols[index];
+            if let Some(target) = target(start..end) {
+                let name = self.text[name.start as usize..name.end as usize].to_vec();
+                self.push(&name, target..u64::MAX, Kind::LoneLabel, rank.0);
+            }
+        }
+        self.sort();
+    }
+
+    /// `function` gives the extent of the function at the address by the unwind tables.
+    pub fn find(
+        &mut self,
+        ElfAddress(address): ElfAddress,
+        function: impl FnOnce() -> Option<Range<u64>>,
+    ) -> Option<Name> {
+        let after = self
+            .symbols
+            .partition_point(|symbol| symbol.start <= address);
+        let near = || (after.saturating_sub(NESTING)..after).rev();
+        let holds = |symbol: &Symbol| address < symbol.end;
+        let sized =
+            near().find(|&at| self.symbols[at].kind == Kind::Sized && holds(&self.symbols[at]));
+        let start = self.symbols[sized.or(near().next())?].start;
+        let first = self.symbols.partition_point(|symbol| symbol.start < start);
+        let aliases = &mut self.symbols[first..after];
+        // Past a function's end, a label at its start holds no more than it does.
+        let has_size = aliases[0].kind == Kind::Sized;
+        let symbol = aliases
+            .iter_mut()
+            .find(|it| holds(it) && (it.kind == Kind::Sized) == has_size)?;
+        let is_its_own = has_size
+            || match function() {
+                Some(function) => function.start <= start,
+                None => symbol.kind == Kind::Label,
+            };
+        let raw = &self.text[symbol.name.start as usize..symbol.name.end as usize];
+        is_its_own.then(|| {
+            symbol
+                .demangled
+                .get_or_insert_with(|| demangle(raw))
+                .clone()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn find(address: u64, function: Option<Range<u64>>) -> Option<String> {
+        let mut table = SymbolTable::default();
+        table.push(b"__libc_malloc", 10..20, Kind::Sized, false);
+        table.push(b"malloc", 10..20, Kind::Sized, false);
+        table.push(b"m", 10..20, Kind::Sized, true);
+        table.push(b"text_start", 10..100, Kind::Label, false);
+        table.push(b"outer", 30..50, Kind::Sized, false);
+        table.push(b"inner_label", 35..100, Kind::Label, true);
+        table.push(b"assembly", 60..100, Kind::Label, false);
+        table.push(b"exported", 80..100, Kind::LoneLabel, false);
+        table.sort();
+        table
+            .find(ElfAddress(address), || function)
+            .map(String::from)
+    }
+
+    #[test]
+    fn of_aliases_the_public_one_is_shown() {
+        assert_eq!(find(19, None).unwrap(), "malloc");
+    }
+
+    #[test]
+    fn a_function_wins_over_a_label_inside_it() {
+        assert_eq!(find(40, None).unwrap(), "outer");
+    }
+
+    #[test]
+    fn a_symbol_with_no_size_reaches_to_the_next_function() {
+        assert_eq!(find(75, None).unwrap(), "assembly");
+        assert_eq!(find(85, Some(80..90)).unwrap(), "exported");
+    }
+
+    #[test]
+    fn a_neighbour_is_never_blamed() {
+        assert_eq!(find(5, None), None);
+        assert_eq!(find(20, None), None);
+        assert_eq!(find(75, Some(70..80)), None);
+        assert_eq!(find(85, None), None);
+    }
+}

@@ -1,0 +1,131 @@
+//! Names, inline chains and lines, against llvm-symbolizer on real binaries.
+
+use std::path::Path;
+use std::process::Command;
+
+use super::demangle::demangle;
+use super::*;
+use crate::code::address::ElfAddress;
+
+const ADDRESSES: u64 = 5000;
+
+fn output(command: &mut Command) -> Vec<u8> {
+    let output = command
+        .output()
+        .expect("`make setup` installs the tests' tools");
+    assert!(output.status.success(), "{output:?}");
+    output.stdout
+}
+
+/// A function's name, its file's name and its line.
+type Place = (Name, String, u64);
+
+fn place(name: Name, path: &str, line: u64) -> Place {
+    let file = path.rsplit('/').next().filter(|_| line != 0);
+    (name, file.unwrap_or_default().into(), line)
+}
+
+fn compare(path: &Path) {
+    let image = Arc::new(Image::recorded(path.into(), Vec::new(), (0, 0)));
+    let (file, elf, search) = (image.describe(), image.elf().unwrap(), Search::default());
+    let mut names = ProgramNames::new(&file, image.clone(), &search, &mut Vec::new());
+    let text = elf.section(".text").unwrap();
+    let addresses = (0..ADDRESSES).map(|step| text.address + step * text.size / ADDRESSES);
+    let debug = debug_files::find(path, &file.build_id, Some(elf), &search, &mut Vec::new());
+    // Given the stripped file, llvm-symbolizer would not read the debug file's symbols.
+    let with_names = debug.as_ref().unwrap_or(elf);
+    let mut command = Command::new("llvm-symbolizer-19");
+    command
+        .args([
+            "--output-style=JSON",
+            "--no-demangle",
+            "--no-debuginfod",
+            "--obj",
+        ])
+        .arg(with_names.contents.path().unwrap());
+    let answers = output(command.args(addresses.clone().map(|address| format!("{address:#x}"))));
+    let answers: Vec<serde_json::Value> = serde_json::from_slice(&answers).unwrap();
+
+    let mut starts: FxHashMap<Name, Vec<u64>> = FxHashMap::default();
+    with_names.symbols(".symtab", |symbol| {
+        starts
+            .entry(demangle(symbol.name))
+            .or_default()
+            .push(symbol.address);
+    });
+    let are_aliases = |a: &Name, b: &Name| {
+        (starts.get(a).zip(starts.get(b)))
+            .is_some_and(|(a, b)| a.iter().any(|start| b.contains(start)))
+    };
+    let (mut compared, mut inlined, mut wrong) = (0, 0, Vec::new());
+    for (address, answer) in addresses.zip(answers) {
+        let theirs = answer["Symbol"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .rev()
+            .map(|frame| {
+                let text = |key: &str| frame[key].as_str().unwrap();
+                place(
+                    demangle(text("FunctionName").as_bytes()),
+                    text("FileName"),
+                    frame["Line"].as_u64().unwrap(),
+                )
+            });
+        let mut theirs: Vec<Place> = theirs.collect();
+        let found = names.find(ElfAddress(address).to_offset(&file.segments).unwrap());
+        // The padding between functions has no name, for either.
+        if !found[0].named
+            && (theirs[0].0.is_empty()
+                || image
+                    .frames()
+                    .unwrap()
+                    .function(ElfAddress(address))
+                    .is_none())
+        {
+            continue;
+        }
+        let ours = found.into_iter().map(|frame| {
+            let (path, line) = frame.source.unwrap_or_default();
+            place(frame.name, &path, line.into())
+        });
+        let ours: Vec<Place> = ours.collect();
+        if are_aliases(&ours[0].0, &theirs[0].0) {
+            theirs[0].0 = ours[0].0.clone();
+        }
+        compared += 1;
+        inlined += usize::from(ours.len() > 1);
+        if ours != theirs {
+            wrong.push((address, ours, theirs));
+        }
+    }
+    assert!(
+        compared > 4000 && inlined > 300,
+        "{compared} compared, {inlined} inlined"
+    );
+    assert!(
+        wrong.is_empty(),
+        "{} of {compared} differ: {:x?}",
+        wrong.len(),
+        &wrong[..wrong.len().min(4)]
+    );
+}
+
+#[test]
+fn libc_with_its_compressed_debug_file_reads_as_to_llvm() {
+    let path = output(Command::new("gcc").arg("-print-file-name=libc.so.6"));
+    compare(Path::new(str::from_utf8(&path).unwrap().trim()));
+}
+
+#[test]
+fn an_optimised_rust_program_reads_as_to_llvm() {
+    let folder = tempfile::tempdir().unwrap();
+    let source = r#"fn main() { let mut all: Vec<_> = std::env::args().collect(); all.sort(); println!("{all:?}") }"#;
+    std::fs::write(folder.path().join("app.rs"), source).unwrap();
+    output(
+        Command::new("rustc")
+            .args(["-O", "-g", "app.rs"])
+            .current_dir(&folder),
+    );
+    compare(&folder.path().join("app"));
+}

@@ -1,0 +1,187 @@
+//! Who may open the files, and what they get to see.
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::stat::{major, minor};
+
+use super::prelude::*;
+use crate::record::source::procfs;
+use crate::sys::fork::keep_capabilities;
+
+pub const CHECKS: &[Check] = &[
+    check!(mode, "the misc device and the file in /proc have mode 0600"),
+    check!(
+        capability,
+        "opening either needs CAP_PERFMON or CAP_SYS_ADMIN, else EPERM"
+    ),
+    check!(
+        user_namespace,
+        "only capabilities in the first user namespace count"
+    ),
+    check!(
+        pid_namespace,
+        "ids are those of the opener's namespace; other tasks are skipped"
+    ),
+    check!(idle, "idle time is skipped"),
+    check!(
+        kernel_forbidden,
+        "KERNEL is cleared for a caller who may not profile the kernel"
+    ),
+    check!(
+        lockdown,
+        "KERNEL is cleared under lockdown for confidentiality, and only then"
+    ),
+    check!(
+        handed_over,
+        "whoever is handed the open file can configure it"
+    ),
+];
+
+/// Gets past a file's mode, which is not the module's doing.
+const DAC_OVERRIDE: u64 = 1 << 1;
+const SYS_ADMIN: u64 = 1 << 21;
+const PERFMON: u64 = 1 << 38;
+
+fn mode(cx: &Context) -> Result<()> {
+    let number = fs::metadata(&cx.device)?.rdev();
+    equal("the device's major number", major(number), 10)?;
+    // A udev rule may have changed the node, so this asks what the module registered.
+    let uevent = fs::read_to_string(format!("/sys/dev/char/10:{}/uevent", minor(number)))?;
+    let mode = uevent
+        .lines()
+        .find_map(|line| line.strip_prefix("DEVMODE="));
+    equal("the device's mode", mode.unwrap_or("0600"), "0600")?;
+    let mode = fs::metadata(&cx.proc_file)?.mode() & 0o7777;
+    equal(
+        "the /proc file's mode",
+        format!("{mode:04o}").as_str(),
+        "0600",
+    )
+}
+
+fn capability(cx: &Context) -> Result<()> {
+    for path in [&cx.device, &cx.proc_file] {
+        for (name, capability) in [("CAP_PERFMON", PERFMON), ("CAP_SYS_ADMIN", SYS_ADMIN)] {
+            keep_capabilities(DAC_OVERRIDE | capability).map_err(|_| skip("needs root"))?;
+            File::open(path).with_context(|| format!("{} with {name}", path.display()))?;
+        }
+        keep_capabilities(DAC_OVERRIDE)?;
+        refused(
+            &format!("opening {}", path.display()),
+            File::open(path),
+            Errno::EPERM,
+        )?;
+    }
+    Ok(())
+}
+
+fn user_namespace(cx: &Context) -> Result<()> {
+    ensure!(nix::unistd::geteuid().is_root(), skip("needs root"));
+    unshare(CloneFlags::CLONE_NEWUSER).map_err(|_| skip("cannot make a user namespace"))?;
+    refused("opening the device", File::open(&cx.device), Errno::EPERM)?;
+    refused(
+        "opening the /proc file",
+        File::open(&cx.proc_file),
+        Errno::EPERM,
+    )
+}
+
+fn pid_namespace(cx: &Context) -> Result<()> {
+    let outsider = Subject::new(PLAIN)?;
+    unshare(CloneFlags::CLONE_NEWPID).map_err(|_| skip("cannot make a pid namespace"))?;
+    cx.apart(|| {
+        let insider = Subject::new(PLAIN)?;
+        let mut reader = cx.classic()?;
+        let mut session = cx.started(&timer())?;
+        let mut traces = cx.gather(40, || reader.drain())?;
+        for record in cx.gather(40, || session.drain())? {
+            equal(
+                "a lone thread's id",
+                record.sample.tid as i32,
+                record.trace.pid,
+            )?;
+            traces.push(record.trace);
+        }
+        for trace in traces {
+            ensure!(
+                !outsider.is_in(&trace),
+                "a task outside the namespace was sampled"
+            );
+            ensure!(
+                [1, insider.pid()].contains(&trace.pid),
+                "a trace has pid {}",
+                trace.pid
+            );
+        }
+        Ok(())
+    })
+}
+
+fn idle(cx: &Context) -> Result<()> {
+    let (mut reader, mut session) = (cx.classic()?, cx.started(&timer())?);
+    std::thread::sleep(Duration::from_millis(200));
+    let configured = session.drain()?.into_iter().map(|record| record.trace);
+    for trace in reader.drain()?.into_iter().chain(configured) {
+        ensure!(trace.pid > 0, "a trace has pid {}", trace.pid);
+    }
+    Ok(())
+}
+
+/// Asks for kernel frames as a caller with these capabilities, and says whether they were granted.
+fn sees_kernel(cx: &Context, capabilities: u64) -> Result<bool> {
+    let subject = Subject::new(Plan {
+        kind: Loop::Kernel,
+        ..PLAIN
+    })?;
+    let device = cx.open()?;
+    keep_capabilities(capabilities)?;
+    let setup = timer().flags(abi::CONFIG_KERNEL);
+    let mut session = crate::diagnose::raw::RingReader::new(device, &setup)?;
+    keep_capabilities(PERFMON)?;
+    session.start()?;
+    let is_granted = session.config.flags & abi::CONFIG_KERNEL != 0;
+    for record in cx.records_of(&mut session, &subject, 10)? {
+        let has_kernel = record
+            .trace
+            .addresses
+            .iter()
+            .any(|address| address >> 63 != 0);
+        ensure!(
+            is_granted || !has_kernel,
+            "KERNEL was cleared, yet a trace has a kernel address"
+        );
+    }
+    Ok(is_granted)
+}
+
+fn kernel_forbidden(cx: &Context) -> Result<()> {
+    ensure!(
+        procfs::setting("perf_event_paranoid") > Some(1),
+        skip("perf_event_paranoid lets everybody profile the kernel")
+    );
+    equal("KERNEL, without capabilities,", sees_kernel(cx, 0)?, false)
+}
+
+fn lockdown(cx: &Context) -> Result<()> {
+    let state = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+    equal(
+        "KERNEL",
+        sees_kernel(cx, PERFMON)?,
+        !state.contains("[confidentiality]"),
+    )
+}
+
+fn handed_over(cx: &Context) -> Result<()> {
+    let device = cx.open()?;
+    cx.apart(|| {
+        keep_capabilities(0)?;
+        timer().apply(&device).map(drop).context("CONFIGURE failed")
+    })?;
+    equal(
+        "the opener's session",
+        fdinfo(&device, "session")?.as_str(),
+        "configured",
+    )
+}

@@ -1,0 +1,214 @@
+//! Events and their periods.
+
+use nix::time::{ClockId, clock_gettime};
+
+use super::config::{invalid, valid};
+use super::prelude::*;
+
+pub const CHECKS: &[Check] = &[
+    check!(kinds, "an unknown kind or event flag is EINVAL"),
+    check!(software, "software events 0 to 8 can be sampled"),
+    check!(
+        hardware,
+        "a hardware event is sampled, or START is ENOENT or EOPNOTSUPP"
+    ),
+    check!(
+        period_limits,
+        "a period is from 1 to 2^48, and a rate from 1 to 25,000"
+    ),
+    check!(period, "`period` is the number of occurrences per sample"),
+    check!(
+        clock_limit,
+        "a clock's period is at least 40,000 nanoseconds"
+    ),
+    check!(
+        clock_is_random,
+        "a clock's intervals vary from a half to one and a half periods"
+    ),
+    check!(
+        first_interval,
+        "a clock's first interval, in each descendant too, is 0.54 periods"
+    ),
+];
+
+const CLOCKS: [u64; 2] = [0, 1];
+
+fn software_event(config: u64, period: u64) -> Setup {
+    Setup::new(&[SysprofEvent {
+        kind: abi::KIND_SOFTWARE,
+        flags: 0,
+        config,
+        period,
+    }])
+}
+
+fn kinds(cx: &Context) -> Result<()> {
+    for kind in [2, 5, 0xff, u32::MAX] {
+        invalid(
+            cx,
+            &format!("kind {kind}"),
+            &Setup::new(&[SysprofEvent {
+                kind,
+                ..clock(RATE)
+            }]),
+        )?;
+    }
+    for kind in [abi::KIND_HARDWARE, abi::KIND_HW_CACHE, abi::KIND_RAW] {
+        valid(
+            cx,
+            &format!("kind {kind}"),
+            &Setup::new(&[SysprofEvent {
+                kind,
+                ..clock(RATE)
+            }]),
+        )?;
+    }
+    let event = SysprofEvent {
+        flags: 1 << 31,
+        ..Faults::EVENT
+    };
+    invalid(
+        cx,
+        "an unknown flag in the second event",
+        &Setup::new(&[clock(RATE), event]),
+    )
+}
+
+fn software(cx: &Context) -> Result<()> {
+    for config in 0..=8 {
+        cx.started(&software_event(config, 1_000_000))
+            .with_context(|| format!("event {config}"))?;
+    }
+    invalid(cx, "software event 9", &software_event(9, 1))?;
+    // Context switches are sampled under the scheduler's locks, unlike anything else here.
+    let own = std::process::id() as i32;
+    let mut session = cx.started(&software_event(3, 1).thread(own))?;
+    cx.gather(100, || session.drain())
+        .map(drop)
+        .context("context switches")
+}
+
+fn hardware(cx: &Context) -> Result<()> {
+    let cycles = SysprofEvent {
+        kind: abi::KIND_HARDWARE,
+        ..clock(RATE)
+    };
+    let mut session = cx.configured(&Setup::new(&[cycles]))?;
+    match session.device.start() {
+        Ok(()) => {
+            let subject = Subject::new(PLAIN)?;
+            let record = cx.records_of(&mut session, &subject, 1)?.remove(0);
+            same_words("addresses", &record.trace.addresses, &subject.addresses)
+        }
+        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(()),
+        result => refused("START", result, Errno::ENOENT),
+    }
+}
+
+fn period_limits(cx: &Context) -> Result<()> {
+    for config in [CLOCKS[0], Faults::EVENT.config] {
+        valid(cx, "a period of 2^48", &software_event(config, 1 << 48))?;
+        for period in [0, (1 << 48) + 1, u64::MAX] {
+            invalid(
+                cx,
+                &format!("a period of {period}"),
+                &software_event(config, period),
+            )?;
+        }
+        let at_rate = |rate| {
+            Setup::new(&[SysprofEvent {
+                config,
+                ..clock(rate)
+            }])
+        };
+        for (fit, unfit) in [(1, 0), (25_000, 25_001)] {
+            valid(cx, &format!("a rate of {fit}"), &at_rate(fit))?;
+            invalid(cx, &format!("a rate of {unfit}"), &at_rate(unfit))?;
+        }
+    }
+    Ok(())
+}
+
+fn period(cx: &Context) -> Result<()> {
+    let (mut setup, faults) = (Faults::own()?, Faults::new(700)?);
+    setup.config.events[0].period = 7;
+    let mut session = cx.started(&setup)?;
+    faults.take_all();
+    session.stop()?;
+    let records = faults.among(session.drain()?);
+    // A few faults elsewhere shift the count.
+    ensure!(
+        records.len().abs_diff(100) <= 3,
+        "700 faults gave {} samples",
+        records.len()
+    );
+    records
+        .iter()
+        .try_for_each(|record| equal("`weight`", record.sample.weight, 7))
+}
+
+fn clock_limit(cx: &Context) -> Result<()> {
+    CLOCKS.into_iter().try_for_each(|config| {
+        valid(cx, "a period of 40,000", &software_event(config, 40_000))?;
+        invalid(cx, "a period of 39,999", &software_event(config, 39_999))
+    })
+}
+
+fn clock_is_random(cx: &Context) -> Result<()> {
+    // No multiple of a usual tick: a busy host delivers a guest's timers on its own ticks.
+    const PERIOD: u64 = 6_000_000;
+    let cpu = cpus()?[0];
+    let _busy = Subject::on_cpu(cpu)?;
+    let mut session = cx.started(&software_event(CLOCKS[0], PERIOD).cpu(cpu))?;
+    let records = cx.gather(200, || session.drain())?;
+    let gap =
+        |pair: &[crate::diagnose::raw::Record]| pair[1].sample.time.abs_diff(pair[0].sample.time);
+    let gaps: Vec<_> = records.windows(2).map(gap).collect();
+    // An even spread puts a fifth of the gaps this near the period.
+    let near = gaps
+        .iter()
+        .filter(|gap| gap.abs_diff(PERIOD) < PERIOD / 10)
+        .count();
+    ensure!(
+        near * 5 < gaps.len() * 2,
+        "{near} of {} intervals are one period",
+        gaps.len()
+    );
+    let mean = gaps.iter().sum::<u64>() / gaps.len() as u64;
+    ensure!(
+        mean > PERIOD * 85 / 100,
+        "the mean interval is {mean} for a period of {PERIOD}"
+    );
+    Ok(())
+}
+
+fn first_interval(cx: &Context) -> Result<()> {
+    const PERIOD: Duration = Duration::from_millis(200);
+    let setup = software_event(CLOCKS[0], PERIOD.as_nanos() as u64);
+    let setup = setup
+        .thread(std::process::id() as i32)
+        .flags(abi::CONFIG_INHERIT);
+    let attempt = || {
+        let session = cx.started(&setup)?;
+        cx.apart(|| {
+            let spent = || {
+                anyhow::Ok(Duration::from(clock_gettime(
+                    ClockId::CLOCK_THREAD_CPUTIME_ID,
+                )?))
+            };
+            while session.produced() == 0 && spent()? < PERIOD {}
+            let periods = spent()?.div_duration_f64(PERIOD);
+            ensure!(
+                (0.45..0.7).contains(&periods),
+                "the first sample took {periods:.2} periods"
+            );
+            Ok(())
+        })
+    };
+    // A stalled guest can be late a few times, but a wrong interval is wrong every time.
+    if (0..9).any(|_| attempt().is_ok()) {
+        Ok(())
+    } else {
+        attempt()
+    }
+}

@@ -1,0 +1,171 @@
+//! The event for reads into the page cache.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use nix::fcntl::{PosixFadviseAdvice as Advice, posix_fadvise};
+use tempfile::NamedTempFile;
+
+use super::config::{invalid, valid};
+use super::mmap::map;
+use super::prelude::*;
+use crate::diagnose::raw::Record;
+
+pub const CHECKS: &[Check] = &[
+    check!(arguments, "FILE_READ takes `config` 0 and `period` 1"),
+    check!(
+        missing_pages,
+        "a trace has the offset and the bytes that the page cache lacks"
+    ),
+    check!(
+        cached_pages,
+        "reading what the page cache has gives no trace"
+    ),
+    check!(
+        identity,
+        "a trace has the file's device, inode and path, before the stack"
+    ),
+    check!(in_fault, "IN_FAULT marks a read that a page fault caused"),
+];
+
+const EVENT: SysprofEvent = SysprofEvent {
+    kind: 0x100,
+    flags: 0,
+    config: 0,
+    period: 1,
+};
+const FILE_BYTES: usize = 64 * PAGE;
+
+/// A file of which the page cache has nothing.
+fn cold_file(cx: &Context) -> Result<NamedTempFile> {
+    let unfit = || {
+        skip(format!(
+            "{} is not on a writable disk: see --scratch",
+            cx.scratch.display()
+        ))
+    };
+    let mut file = NamedTempFile::new_in(&cx.scratch).map_err(|_| unfit())?;
+    file.write_all(&vec![1; FILE_BYTES])?;
+    file.as_file().sync_all()?;
+    posix_fadvise(&file, 0, 0, Advice::POSIX_FADV_DONTNEED)?;
+    ensure!(!map(&file, 0, FILE_BYTES)?.is_resident(0)?, unfit());
+    Ok(file)
+}
+
+/// The traces of `file` that come while this process does `action`.
+fn traces(cx: &Context, file: &File, action: impl FnOnce() -> Result<()>) -> Result<Vec<Record>> {
+    let setup = Setup::new(&[EVENT])
+        .thread(std::process::id() as i32)
+        .stack_bytes(256);
+    let mut session = cx.configured(&setup)?;
+    match session.device.start() {
+        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+            return Err(skip("this kernel has no tracepoints"));
+        }
+        result => result.context("START failed")?,
+    }
+    action()?;
+    session.stop()?;
+    let (inode, mut records) = (file.metadata()?.ino(), session.drain()?);
+    records.retain(|record| record.sample.inode == inode);
+    Ok(records)
+}
+
+/// The traces of a read of whole pages, without any guess at what comes next.
+fn read(cx: &Context, file: &File, first: usize, count: usize) -> Result<Vec<Record>> {
+    posix_fadvise(file, 0, 0, Advice::POSIX_FADV_RANDOM)?;
+    let mut buffer = vec![0; count * PAGE];
+    traces(cx, file, || {
+        Ok(file.read_exact_at(&mut buffer, (first * PAGE) as u64)?)
+    })
+}
+
+fn only(mut records: Vec<Record>) -> Result<Record> {
+    equal(
+        "the number of traces with the file's inode",
+        records.len(),
+        1,
+    )?;
+    Ok(records.remove(0))
+}
+
+fn arguments(cx: &Context) -> Result<()> {
+    valid(cx, "FILE_READ", &Setup::new(&[EVENT]))?;
+    invalid(
+        cx,
+        "`config` 1",
+        &Setup::new(&[SysprofEvent { config: 1, ..EVENT }]),
+    )?;
+    invalid(
+        cx,
+        "`period` 2",
+        &Setup::new(&[SysprofEvent { period: 2, ..EVENT }]),
+    )?;
+    invalid(
+        cx,
+        "a rate",
+        &Setup::new(&[SysprofEvent {
+            flags: abi::EVENT_FREQUENCY,
+            ..EVENT
+        }]),
+    )
+}
+
+fn missing_pages(cx: &Context) -> Result<()> {
+    let file = cold_file(cx)?;
+    // The second read has the first one's pages in its middle.
+    for (first, count, missing) in [(10, 2, 2), (8, 7, 5)] {
+        let sample = only(read(cx, file.as_file(), first, count)?)?.sample;
+        equal("`data_address`", sample.data_address, (first * PAGE) as u64)?;
+        equal("`weight`", sample.weight, missing * PAGE as u64)?;
+    }
+    Ok(())
+}
+
+fn cached_pages(cx: &Context) -> Result<()> {
+    let file = cold_file(cx)?;
+    only(read(cx, file.as_file(), 0, 4)?)?;
+    equal(
+        "the number of traces",
+        read(cx, file.as_file(), 0, 4)?.len(),
+        0,
+    )
+}
+
+fn identity(cx: &Context) -> Result<()> {
+    let file = cold_file(cx)?;
+    let record = only(read(cx, file.as_file(), 0, 1)?)?;
+    equal(
+        "`device`",
+        record.sample.device,
+        file.as_file().metadata()?.dev(),
+    )?;
+    // A bind mount hides where the filesystem's root is, so only the ends can be compared.
+    let ending = [b"/", file.path().file_name().unwrap_or_default().as_bytes()].concat();
+    let is_path = record.name.starts_with(b"/") && record.name.ends_with(&ending);
+    ensure!(is_path, "the path is '{}'", record.name.escape_ascii());
+    equal("`stack_bytes`", record.sample.stack_bytes, 256)
+}
+
+fn in_fault(cx: &Context) -> Result<()> {
+    let is_marked = |record: &Record| record.sample.flags & abi::SAMPLE_IN_FAULT != 0;
+    let file = cold_file(cx)?;
+    equal(
+        "IN_FAULT for a system call",
+        is_marked(&only(read(cx, file.as_file(), 0, 1)?)?),
+        false,
+    )?;
+    let file = cold_file(cx)?;
+    let mapping = map(&file, 0, FILE_BYTES)?;
+    let records = traces(cx, file.as_file(), || {
+        equal("a byte", mapping.load(0) as u8, 1)
+    })?;
+    ensure!(!records.is_empty(), "a page fault gave no trace");
+    equal(
+        "IN_FAULT for a page fault",
+        records.iter().all(is_marked),
+        true,
+    )
+}

@@ -1,0 +1,142 @@
+//! What the three ioctls do.
+
+use nix::sys::signal::Signal;
+
+use super::prelude::*;
+
+pub const CHECKS: &[Check] = &[
+    check!(
+        configure,
+        "CONFIGURE ends classic sampling, and leaves the session stopped"
+    ),
+    check!(
+        start,
+        "START starts sampling, and counts go on from where they were"
+    ),
+    check!(stop, "when STOP returns, the counts are final"),
+    check!(stop_descendants, "STOP stops sampling in descendants too"),
+    check!(
+        repeated,
+        "starting a running session or stopping a stopped one does nothing"
+    ),
+    check!(on_classic, "START and STOP are EINVAL on a classic session"),
+    check!(unknown, "any other ioctl is ENOTTY"),
+    check!(
+        from_32_bit,
+        "a 32-bit program uses the same numbers and structure"
+    ),
+];
+
+const CONFIGURE: u32 = 0xd501;
+const START: u32 = 0xd502;
+const STOP: u32 = 0xd503;
+
+fn configure(cx: &Context) -> Result<()> {
+    let subject = Subject::new(PLAIN)?;
+    let device = cx.open()?;
+    cx.until("a classic trace", || Ok(produced(&device)? > 0))?;
+    let session = crate::diagnose::raw::RingReader::new(device, &timer())?;
+    cx.let_run(&subject)?;
+    equal("`produced` before START", session.produced(), 0)?;
+    ensure!(
+        events(&session.device, Duration::ZERO)?.is_empty(),
+        "poll is ready before START"
+    );
+    Ok(())
+}
+
+fn start(cx: &Context) -> Result<()> {
+    let mut session = cx.configured(&Faults::own()?)?;
+    for _ in 0..3 {
+        let (faults, before) = (Faults::new(10)?, session.produced());
+        session.start()?;
+        faults.take_all();
+        session.stop()?;
+        let records = faults.among(session.drain()?);
+        equal("the number of traces for 10 faults", records.len(), 10)?;
+        ensure!(records[0].number >= before, "the count began anew");
+    }
+    Ok(())
+}
+
+fn stop(cx: &Context) -> Result<()> {
+    let subject = Subject::new(PLAIN)?;
+    let system = timer();
+    for setup in [system.clone(), system.thread(subject.pid())] {
+        let mut session = cx.started(&setup)?;
+        cx.records_of(&mut session, &subject, 5)?;
+        session.stop()?;
+        let count = session.produced();
+        cx.let_run(&subject)?;
+        equal("`produced`, a while after STOP,", session.produced(), count)?;
+    }
+    Ok(())
+}
+
+fn stop_descendants(cx: &Context) -> Result<()> {
+    let own = std::process::id() as i32;
+    let mut session = cx.started(&timer().thread(own).flags(abi::CONFIG_INHERIT))?;
+    let child = Subject::new(PLAIN)?;
+    cx.records_of(&mut session, &child, 5)?;
+    session.stop()?;
+    let count = session.produced();
+    cx.let_run(&child)?;
+    equal("`produced`, a while after STOP,", session.produced(), count)
+}
+
+fn repeated(cx: &Context) -> Result<()> {
+    let (mut session, faults) = (cx.configured(&Faults::own()?)?, Faults::new(20)?);
+    session.stop()?;
+    session.start()?;
+    session.start()?;
+    (0..10).for_each(|page| faults.take(page));
+    session.stop()?;
+    (10..20).for_each(|page| faults.take(page));
+    session.stop()?;
+    equal(
+        "the number of traces for 10 faults",
+        faults.among(session.drain()?).len(),
+        10,
+    )
+}
+
+fn on_classic(cx: &Context) -> Result<()> {
+    let (device, argument) = (cx.open()?, Memory::low(PAGE)?);
+    refused("START", argument.ioctl(&device, START, 0), Errno::EINVAL)?;
+    refused("STOP", argument.ioctl(&device, STOP, 0), Errno::EINVAL)
+}
+
+fn unknown(cx: &Context) -> Result<()> {
+    let (device, argument) = (cx.open()?, Memory::low(PAGE)?);
+    // The last has CONFIGURE's number, with a size and a direction.
+    for number in [0xd500, 0xd5ff, libc::TCGETS as u32, 0xc100_0000 | CONFIGURE] {
+        refused(
+            &format!("ioctl {number:#x}"),
+            argument.ioctl(&device, number, 0),
+            Errno::ENOTTY,
+        )?;
+    }
+    Ok(())
+}
+
+pub fn needs_32_bit(cx: &Context) -> Result<()> {
+    let (device, argument) = (cx.open()?, Memory::low(PAGE)?);
+    let signal = fatal_signal(|| _ = argument.ioctl_32(&device, STOP))?;
+    ensure!(
+        signal != Some(Signal::SIGSEGV),
+        skip("this kernel runs no 32-bit programs")
+    );
+    Ok(())
+}
+
+fn from_32_bit(cx: &Context) -> Result<()> {
+    needs_32_bit(cx)?;
+    let (device, argument) = (cx.open()?, Memory::low(PAGE)?);
+    let _busy = Subject::new(PLAIN)?;
+    argument.store_config(0, super::config::plain());
+    argument.ioctl_32(&device, CONFIGURE).context("CONFIGURE")?;
+    ensure!(argument.load(240) != 0, "`ring_bytes` was not set");
+    argument.ioctl_32(&device, START).context("START")?;
+    cx.until("a trace", || Ok(produced(&device)? > 0))?;
+    argument.ioctl_32(&device, STOP).context("STOP")
+}

@@ -1,0 +1,117 @@
+//! Which mappings the device gives.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+
+use nix::sys::mman::{MapFlags, ProtFlags};
+use nix::sys::signal::Signal;
+
+use super::prelude::*;
+use crate::diagnose::raw::AREA_BYTES;
+
+pub const CHECKS: &[Check] = &[
+    check!(offset, "offset 0 maps the area; any other is EINVAL"),
+    check!(writable, "a writable mapping is EPERM, or EACCES if shared"),
+    check!(executable, "an executable mapping is EPERM"),
+    check!(mprotect, "mprotect cannot add writing or execution"),
+    check!(
+        past_the_end,
+        "a longer mapping succeeds, and gives SIGBUS past the area's last page"
+    ),
+];
+
+const READ: ProtFlags = ProtFlags::PROT_READ;
+const WRITE: ProtFlags = READ.union(ProtFlags::PROT_WRITE);
+const EXECUTE: ProtFlags = READ.union(ProtFlags::PROT_EXEC);
+const SHARINGS: [MapFlags; 2] = [MapFlags::MAP_SHARED, MapFlags::MAP_PRIVATE];
+
+pub fn map(device: impl AsFd, offset: u64, bytes: usize) -> nix::Result<Memory> {
+    Memory::of_file(device, offset, bytes, READ, MapFlags::MAP_SHARED)
+}
+
+pub fn refuses_writable(device: impl AsFd) -> Result<()> {
+    let writable = |sharing| Memory::of_file(&device, 0, PAGE, WRITE, sharing);
+    refused(
+        "a private writable mapping",
+        writable(MapFlags::MAP_PRIVATE),
+        Errno::EPERM,
+    )?;
+    refused(
+        "a shared writable mapping",
+        writable(MapFlags::MAP_SHARED),
+        Errno::EACCES,
+    )
+}
+
+pub fn refuses_executable(device: impl AsFd) -> Result<()> {
+    SHARINGS.into_iter().try_for_each(|sharing| {
+        let mapping = Memory::of_file(&device, 0, PAGE, EXECUTE, sharing);
+        refused("an executable mapping", mapping, Errno::EPERM)
+    })
+}
+
+pub fn refuses_mprotect(device: impl AsFd) -> Result<()> {
+    SHARINGS.into_iter().try_for_each(|sharing| {
+        let mapping = Memory::of_file(&device, 0, PAGE, READ, sharing)?;
+        refused(
+            "adding PROT_WRITE",
+            mapping.protect(0, WRITE),
+            Errno::EACCES,
+        )?;
+        refused(
+            "adding PROT_EXEC",
+            mapping.protect(0, EXECUTE),
+            Errno::EACCES,
+        )
+    })
+}
+
+fn offset(cx: &Context) -> Result<()> {
+    let device = cx.open()?;
+    for offset in [PAGE as u64, abi::CONTROL_OFFSET as u64, 1 << 44] {
+        refused(
+            &format!("offset {offset:#x}"),
+            map(&device, offset, PAGE),
+            Errno::EINVAL,
+        )?;
+    }
+    map(&device, 0, AREA_BYTES).map(drop).context("offset 0")
+}
+
+fn writable(cx: &Context) -> Result<()> {
+    refuses_writable(cx.open()?)?;
+    // With such a file the kernel has no objection of its own.
+    let device = File::options().read(true).write(true).open(&cx.device)?;
+    let mapping = Memory::of_file(&device, 0, PAGE, WRITE, MapFlags::MAP_SHARED);
+    refused(
+        "a writable mapping of a writable file",
+        mapping,
+        Errno::EPERM,
+    )?;
+    refuses_mprotect(device)
+}
+
+fn executable(cx: &Context) -> Result<()> {
+    refuses_executable(cx.open()?)
+}
+
+fn mprotect(cx: &Context) -> Result<()> {
+    refuses_mprotect(cx.open()?)
+}
+
+fn past_the_end(cx: &Context) -> Result<()> {
+    let end = AREA_BYTES.next_multiple_of(PAGE);
+    let mapping = map(cx.open()?, 0, 4 * end).context("a longer mapping")?;
+    let touch = |offset| fatal_signal(|| _ = mapping.load(offset));
+    equal("the signal in the last page", touch(end - 8)?, None)?;
+    equal(
+        "the signal in the next page",
+        touch(end)?,
+        Some(Signal::SIGBUS),
+    )?;
+    equal(
+        "the signal far beyond",
+        touch(4 * end - 8)?,
+        Some(Signal::SIGBUS),
+    )
+}

@@ -1,0 +1,139 @@
+//! The copies of the user stack.
+
+use super::prelude::*;
+use crate::diagnose::abi_check::subject::STACK_PAGES;
+
+pub const CHECKS: &[Check] = &[
+    check!(
+        stack,
+        "the payload is at most `stack_bytes` of stack, from `sp` rounded down to 8"
+    ),
+    check!(
+        never_wraps,
+        "a payload starts at `payload` modulo the size, and never wraps"
+    ),
+    check!(
+        main_stack_end,
+        "a main thread's copy ends at its first stack pointer"
+    ),
+    check!(
+        thread_stack_end,
+        "another thread's copy ends at its thread pointer"
+    ),
+    check!(
+        absent_as_zeros,
+        "before a known end, absent pages are zeros"
+    ),
+    check!(
+        absent_as_end,
+        "without a known end, the copy ends at the first absent page"
+    ),
+];
+
+/// More than a subject's stack.
+const WINDOW: u32 = 32 << 10;
+
+fn stack(cx: &Context) -> Result<()> {
+    let subject = Subject::new(Plan {
+        frames: 300,
+        ..PLAIN
+    })?;
+    for bytes in [0, 8, 5000] {
+        let record = cx.record_of(&subject, bytes)?;
+        let all = subject.stack_up_to(STACK_PAGES * PAGE);
+        same_words("the stack", &record.stack, &all[..bytes as usize / 8])?;
+        same_words("addresses", &record.trace.addresses, &subject.addresses)?;
+    }
+    Ok(())
+}
+
+fn never_wraps(cx: &Context) -> Result<()> {
+    const BYTES: usize = 1000;
+    let cpu = cpus()?[0];
+    let subject = Subject::on_cpu(cpu)?;
+    let mut session = cx.started(
+        &Setup::new(&[clock(2000)])
+            .cpu(cpu)
+            .stack_bytes(BYTES as u32),
+    )?;
+    let (size, expected) = (
+        session.rings[0].view().capacity(),
+        subject.stack_up_to(PAGE),
+    );
+    cx.until("two rounds of the payload bytes", || {
+        let records = cx.records_of(&mut session, &subject, 1)?;
+        for record in &records {
+            same_words("the stack", &record.stack, &expected[..BYTES / 8])?;
+        }
+        Ok(records[0].sample.payload > 2 * size)
+    })
+}
+
+fn main_stack_end(cx: &Context) -> Result<()> {
+    const STARTSTACK: usize = 28;
+    let field = crate::record::source::procfs::stat_field(std::process::id(), STARTSTACK);
+    let first_sp: u64 = field.context("/proc/self/stat is too short")?.parse()?;
+    let (mut session, faults) = (
+        cx.configured(&Faults::own()?.stack_bytes(256 << 10))?,
+        Faults::new(1)?,
+    );
+    session.start()?;
+    faults.take_all();
+    session.stop()?;
+    let records = faults.among(session.drain()?);
+    let sample = records.first().context("the fault gave no trace")?.sample;
+    let end = (sample.sp & !7) + u64::from(sample.stack_bytes);
+    ensure!(
+        (first_sp..=first_sp + 64).contains(&end),
+        "it ends at {end:#x}, not {first_sp:#x}"
+    );
+    Ok(())
+}
+
+fn expect_stack(cx: &Context, plan: Plan, end: usize) -> Result<()> {
+    let subject = Subject::new(Plan {
+        in_thread: true,
+        ..plan
+    })?;
+    same_words(
+        "the stack",
+        &cx.record_of(&subject, WINDOW)?.stack,
+        &subject.stack_up_to(end),
+    )
+}
+
+fn thread_stack_end(cx: &Context) -> Result<()> {
+    let end = 2 * PAGE + 64;
+    expect_stack(
+        cx,
+        Plan {
+            thread_pointer: Some(end),
+            ..PLAIN
+        },
+        end,
+    )
+}
+
+fn absent_as_zeros(cx: &Context) -> Result<()> {
+    let end = 4 * PAGE + 64;
+    expect_stack(
+        cx,
+        Plan {
+            thread_pointer: Some(end),
+            hole: Some(2),
+            ..PLAIN
+        },
+        end,
+    )
+}
+
+fn absent_as_end(cx: &Context) -> Result<()> {
+    expect_stack(
+        cx,
+        Plan {
+            hole: Some(2),
+            ..PLAIN
+        },
+        2 * PAGE,
+    )
+}

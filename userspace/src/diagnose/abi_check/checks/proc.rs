@@ -1,0 +1,205 @@
+//! The file in `/proc`, which gives one trace for each `read`.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+
+use nix::poll::PollFlags;
+
+use super::prelude::*;
+use crate::diagnose::raw::{TRACE_BYTES, Trace};
+
+pub const CHECKS: &[Check] = &[
+    check!(
+        one_trace,
+        "read returns exactly one trace, the same as the device's"
+    ),
+    check!(unused_are_zero, "a trace's unused addresses are zero"),
+    check!(
+        oldest_first,
+        "read returns the oldest trace that this file has not read"
+    ),
+    check!(last_256, "only the last 256 traces are kept"),
+    check!(
+        would_block,
+        "read fails with EWOULDBLOCK when there is no trace"
+    ),
+    check!(
+        short_buffer,
+        "read fails with EMSGSIZE for a shorter buffer"
+    ),
+    check!(
+        poll,
+        "poll gives POLLIN | POLLRDNORM while there is a trace to read"
+    ),
+    check!(
+        holds_module,
+        "the module cannot be unloaded while the file is open"
+    ),
+];
+
+/// The next trace, with all 512 of its addresses.
+fn read(mut file: &File) -> Result<Option<(Trace, Vec<u64>)>> {
+    let mut buffer = [0xaa; 2 * TRACE_BYTES];
+    match file.read(&mut buffer) {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+        result => equal("read's result", result?, TRACE_BYTES)?,
+    }
+    ensure!(
+        buffer[TRACE_BYTES..].iter().all(|&byte| byte == 0xaa),
+        "read wrote past the trace"
+    );
+    let (words, _) = buffer[..TRACE_BYTES].as_chunks();
+    let words: Vec<_> = words.iter().copied().map(u64::from_le_bytes).collect();
+    Ok(Some((
+        Trace::decode(|offset| words[offset / 8])?,
+        words[2..].to_vec(),
+    )))
+}
+
+/// Reads until the file has no more.
+fn drain(file: &File) -> Result<Vec<(Trace, Vec<u64>)>> {
+    let traces: Vec<_> = std::iter::from_fn(|| read(file).transpose())
+        .take(5000)
+        .collect::<Result<_>>()?;
+    ensure!(
+        traces.len() < 5000,
+        "5,000 reads in a row each gave a trace"
+    );
+    Ok(traces)
+}
+
+fn trace_of(cx: &Context, file: &File, subject: &Subject) -> Result<(Trace, Vec<u64>)> {
+    cx.find("a trace of a busy process", || {
+        Ok(drain(file)?
+            .into_iter()
+            .find(|(trace, _)| subject.is_in(trace)))
+    })
+}
+
+/// Runs a subject until a second session has `count` traces of it, and returns its pid.
+fn run_for(cx: &Context, count: usize) -> Result<i32> {
+    let (subject, mut witness) = (Subject::new(PLAIN)?, cx.classic()?);
+    cx.gather(count, || {
+        Ok(witness
+            .drain()?
+            .into_iter()
+            .filter(|trace| subject.is_in(trace))
+            .collect())
+    })?;
+    Ok(subject.pid())
+}
+
+fn one_trace(cx: &Context) -> Result<()> {
+    let subject = Subject::new(Plan {
+        in_thread: true,
+        ..PLAIN
+    })?;
+    let (trace, _) = trace_of(cx, &cx.open_proc()?, &subject)?;
+    equal("`pid`", trace.pid, subject.pid())?;
+    same_words("addresses", &trace.addresses, &subject.addresses)
+}
+
+fn unused_are_zero(cx: &Context) -> Result<()> {
+    let file = cx.open_proc()?;
+    trace_of(
+        cx,
+        &file,
+        &Subject::new(Plan {
+            frames: 500,
+            ..PLAIN
+        })?,
+    )?;
+    let subject = Subject::new(PLAIN)?;
+    let mut expected = subject.addresses.clone();
+    expected.resize(512, 0);
+    same_words("addresses", &trace_of(cx, &file, &subject)?.1, &expected)
+}
+
+fn oldest_first(cx: &Context) -> Result<()> {
+    let file = cx.open_proc()?;
+    let (first, second) = (run_for(cx, 15)?, run_for(cx, 15)?);
+    let mut traces = drain(&file)?;
+    let has_overflowed = traces.len() >= 256;
+    traces.retain(|(trace, _)| trace.addresses.len() > 1);
+    let mut order: Vec<_> = traces.iter().map(|(trace, _)| trace.pid).collect();
+    order.retain(|pid| [first, second].contains(pid));
+    order.dedup();
+    // On a busy machine, the oldest traces may be gone.
+    if has_overflowed && [first, second].ends_with(&order) {
+        return Ok(());
+    }
+    equal("the order of the processes", order, vec![first, second])
+}
+
+fn last_256(cx: &Context) -> Result<()> {
+    let file = cx.open_proc()?;
+    let early = run_for(cx, 10)?;
+    let (busy, witness) = ((Subject::new(PLAIN)?, Subject::new(PLAIN)?), cx.open()?);
+    cx.until("400 traces", || Ok(produced(&witness)? >= 400))?;
+    drop(busy);
+    let traces = drain(&file)?;
+    ensure!(
+        traces.len() >= 256,
+        "only {} traces were kept",
+        traces.len()
+    );
+    ensure!(
+        traces.iter().all(|(trace, _)| trace.pid != early),
+        "an overwritten trace came back"
+    );
+    Ok(())
+}
+
+fn would_block(cx: &Context) -> Result<()> {
+    drain(&cx.open_proc()?).map(drop)
+}
+
+fn short_buffer(cx: &Context) -> Result<()> {
+    let _busy = Subject::new(PLAIN)?;
+    let mut file = cx.open_proc()?;
+    cx.until("a trace", || Ok(!events(&file, Duration::ZERO)?.is_empty()))?;
+    for bytes in [1, TRACE_BYTES - 1] {
+        refused(
+            &format!("reading {bytes} bytes"),
+            file.read(&mut vec![0; bytes]),
+            Errno::EMSGSIZE,
+        )?;
+    }
+    equal(
+        "the result for an exact buffer",
+        file.read(&mut [0; TRACE_BYTES])?,
+        TRACE_BYTES,
+    )
+}
+
+fn poll(cx: &Context) -> Result<()> {
+    let file = cx.open_proc()?;
+    run_for(cx, 15)?;
+    let ready = PollFlags::POLLIN | PollFlags::POLLRDNORM;
+    for _ in 0..2 {
+        equal("poll's answer", events(&file, Duration::ZERO)?, ready)?;
+        ensure!(
+            read(&file)?.is_some(),
+            "poll was ready, and read had no trace"
+        );
+    }
+    cx.until("poll to have nothing", || {
+        drain(&file)?;
+        Ok(events(&file, Duration::ZERO)?.is_empty())
+    })
+}
+
+fn holds_module(cx: &Context) -> Result<()> {
+    let before = cx.module_number("refcnt")?;
+    let file = cx.open_proc()?;
+    ensure!(
+        cx.module_number("refcnt")? > before,
+        "the open file holds no reference"
+    );
+    drop(file);
+    equal(
+        "the module's reference count after close",
+        cx.module_number("refcnt")?,
+        before,
+    )
+}

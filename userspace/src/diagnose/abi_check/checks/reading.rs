@@ -1,0 +1,174 @@
+//! Losses, and when `poll` wakes a reader of the rings.
+
+use nix::poll::PollFlags;
+
+use super::prelude::*;
+use crate::diagnose::raw::RingReader;
+
+pub const CHECKS: &[Check] = &[
+    check!(
+        slots_lost,
+        "the writer never waits, and delivered + lost = `produced`"
+    ),
+    check!(
+        payloads_lost,
+        "`payload_reserved` gives away an overwritten payload"
+    ),
+    check!(
+        never_torn,
+        "a reader that is being lapped keeps no torn trace"
+    ),
+    check!(
+        poll_slots,
+        "poll is ready once a ring has gained a quarter of its slots"
+    ),
+    check!(
+        poll_payload,
+        "poll is ready once a ring has gained a quarter of its payload bytes"
+    ),
+];
+
+/// Takes `count` faults with nobody reading, and returns how many of them can be read afterwards.
+fn overrun(cx: &Context, stack_bytes: u32, count: usize) -> Result<(RingReader, usize)> {
+    let faults = Faults::new(count)?;
+    let mut session = cx.started(&Faults::own()?.stack_bytes(stack_bytes))?;
+    faults.take_all();
+    session.stop()?;
+    let (records, total) = (session.drain()?, session.produced());
+    ensure!(
+        total >= count as u64,
+        "`produced` is {total} after {count} faults"
+    );
+    equal(
+        "delivered + lost",
+        records.len() as u64 + session.lost(),
+        total,
+    )?;
+    let delivered = records.len();
+    let found: Vec<_> = faults
+        .among(records)
+        .iter()
+        .map(|record| record.sample.data_address)
+        .collect();
+    ensure!(!found.is_empty(), "none of the faults was delivered");
+    same_words(
+        "the last faults",
+        &found,
+        &faults.addresses()[count.saturating_sub(found.len())..],
+    )?;
+    Ok((session, delivered))
+}
+
+fn slots_lost(cx: &Context) -> Result<()> {
+    equal(
+        "the number of traces delivered",
+        overrun(cx, 0, 1000)?.1,
+        256,
+    )
+}
+
+fn payloads_lost(cx: &Context) -> Result<()> {
+    let (session, delivered) = overrun(cx, 512, 1000)?;
+    let ring = session.rings[0].view();
+    equal(
+        "`payload_reserved`",
+        ring.reserved().get(),
+        512 * session.produced(),
+    )?;
+    equal(
+        "the number of traces delivered",
+        delivered as u64,
+        (ring.capacity() / 512).min(256),
+    )
+}
+
+fn never_torn(cx: &Context) -> Result<()> {
+    let cpu = cpus()?[0];
+    let on_cpu = |frames| {
+        Subject::new(Plan {
+            cpu: Some(cpu),
+            frames,
+            ..PLAIN
+        })
+    };
+    let subjects = [on_cpu(500)?, on_cpu(400)?];
+    for stack_bytes in [0, 2048] {
+        let mut session =
+            cx.started(&Setup::new(&[clock(2000)]).cpu(cpu).stack_bytes(stack_bytes))?;
+        let (ring, mut delivered) = (&mut session.rings[0], 0);
+        // One trace at a time is slower than the writer, so each is the next to be overwritten.
+        cx.until("100 traces, with the writer a lap ahead", || {
+            let Some(record) = ring.next()? else {
+                return Ok(false);
+            };
+            for subject in subjects
+                .iter()
+                .filter(|subject| subject.is_in_record(&record))
+            {
+                equal("`pid`", record.trace.pid, subject.pid())?;
+                equal("`sp`", record.sample.sp, subject.registers.sp)?;
+                same_words("addresses", &record.trace.addresses, &subject.addresses)?;
+                let stack = subject.stack_up_to(PAGE);
+                same_words(
+                    "the stack",
+                    &record.stack,
+                    &stack[..stack_bytes as usize / 8],
+                )?;
+                delivered += usize::from(ring.cursor.lost > 0);
+            }
+            std::thread::sleep(Duration::from_millis(3));
+            Ok(delivered >= 100)
+        })?;
+    }
+    Ok(())
+}
+
+/// Takes one fault at a time, and requires `poll` to turn ready after about `quarter` traces.
+fn expect_wake_up(session: &RingReader, quarter: u64) -> Result<()> {
+    let faults = Faults::new(256)?;
+    session.start()?;
+    for page in 0..256 {
+        let before = session.produced();
+        let answer = events(&session.device, Duration::ZERO)?;
+        if answer.is_empty() {
+            ensure!(before <= quarter, "poll is not ready after {before} traces");
+            faults.take(page);
+            continue;
+        }
+        session.stop()?;
+        ensure!(
+            session.produced() >= quarter,
+            "poll is ready after {} traces",
+            session.produced()
+        );
+        equal(
+            "poll's answer",
+            answer,
+            PollFlags::POLLIN | PollFlags::POLLRDNORM,
+        )?;
+        equal(
+            "poll's second answer",
+            events(&session.device, Duration::ZERO)?,
+            answer,
+        )?;
+        session.device.mark_seen()?;
+        return equal(
+            "poll's answer after read",
+            events(&session.device, Duration::ZERO)?,
+            PollFlags::empty(),
+        );
+    }
+    anyhow::bail!("256 faults gave {} traces", session.produced())
+}
+
+fn poll_slots(cx: &Context) -> Result<()> {
+    expect_wake_up(&cx.configured(&Faults::own()?)?, 64)
+}
+
+fn poll_payload(cx: &Context) -> Result<()> {
+    let session = cx.configured(&Faults::own()?.stack_bytes(512))?;
+    expect_wake_up(
+        &session,
+        (session.rings[0].view().capacity() / 4 / 512).min(64),
+    )
+}

@@ -1,0 +1,273 @@
+//! Things to sample whose traces are known beforehand.
+//!
+//! A [`Subject`] spins in one instruction with registers and a stack that were made up for it, so
+//! every trace of it must be equal, word for word. [`Faults`] gives an exact number of samples.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sys::mman::ProtFlags;
+use nix::sys::signal::{Signal, raise};
+use nix::sys::wait::WaitStatus;
+use nix::unistd::{Pid, gettid};
+use sysprof_abi::{self as abi, SysprofEvent};
+
+use crate::diagnose::raw::{Record, Setup, Trace};
+use crate::sys::fork::{Fork, Loop, Registers, Spinner};
+use crate::sys::memory::{Memory, PAGE};
+
+/// The stack has this many pages, and an unreadable one above them.
+pub const STACK_PAGES: usize = 6;
+const FRAME_BYTES: usize = 32;
+/// Where the stack pointer is: not on a multiple of 8, as 32-bit code may have it.
+const SP_OFFSET: usize = 12;
+
+/// What the outermost frame has for its caller's frame pointer.
+#[derive(Clone, Copy)]
+pub enum Root {
+    Null,
+    Unreadable,
+    /// The innermost frame.
+    Cycle,
+}
+
+#[derive(Clone, Copy)]
+pub struct Plan {
+    pub kind: Loop,
+    /// How many return addresses the chain has; at least one.
+    pub frames: usize,
+    pub root: Root,
+    pub cpu: Option<usize>,
+    /// Spin in a second thread, while the first sleeps.
+    pub in_thread: bool,
+    /// The offset in the stack of the thread pointer.
+    pub thread_pointer: Option<usize>,
+    /// A page of the stack, above the frames, that is absent.
+    pub hole: Option<usize>,
+}
+
+/// The plan that the checks vary.
+pub const PLAIN: Plan = Plan {
+    kind: Loop::User,
+    frames: 20,
+    root: Root::Null,
+    cpu: None,
+    in_thread: false,
+    thread_pointer: None,
+    hole: None,
+};
+
+/// A busy child process.
+pub struct Subject {
+    pub process: Fork,
+    pub registers: Registers,
+    /// The instruction pointer, then the return addresses.
+    pub addresses: Vec<u64>,
+    stack: Memory,
+    kind: Loop,
+}
+
+impl Subject {
+    /// A plain one that stays on this CPU.
+    pub fn on_cpu(cpu: usize) -> Result<Self> {
+        Self::new(Plan {
+            cpu: Some(cpu),
+            ..PLAIN
+        })
+    }
+
+    pub fn new(plan: Plan) -> Result<Self> {
+        let stack = Memory::low((STACK_PAGES + 1) * PAGE)?;
+        let base = stack.address();
+        for offset in (0..STACK_PAGES * PAGE).step_by(8) {
+            stack.store(offset, !(base + offset as u64));
+        }
+        let spinner = Spinner::new(plan.kind)?;
+        let mut addresses = vec![spinner.ip()];
+        addresses.extend(lay_chain(&stack, &plan));
+        stack.protect(STACK_PAGES, ProtFlags::PROT_NONE)?;
+        stack.discard(plan.hole.unwrap_or(STACK_PAGES))?;
+        let registers = Registers {
+            sp: base + SP_OFFSET as u64,
+            bp: base + FRAME_BYTES as u64,
+            bx: base ^ 0x0b0b_0b0b,
+            thread_pointer: plan.thread_pointer.map_or(0, |offset| base + offset as u64),
+        };
+        let spin = spinner.leak(registers);
+        let process = held(|| {
+            if plan.in_thread {
+                let _ = std::thread::spawn(spin).join();
+            } else {
+                spin();
+            }
+        })?;
+        if let Some(cpu) = plan.cpu {
+            pin(process.pid(), cpu)?;
+        }
+        process.signal(Signal::SIGCONT)?;
+        Ok(Self {
+            process,
+            registers,
+            addresses,
+            stack,
+            kind: plan.kind,
+        })
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.process.pid()
+    }
+
+    /// The id of the second thread, once there is one.
+    pub fn thread(&self) -> Result<Option<i32>> {
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.pid()))?;
+        let mut ids = tasks.filter_map(|task| task.ok()?.file_name().to_str()?.parse().ok());
+        Ok(ids.find(|&id| id != self.pid()))
+    }
+
+    /// The stack's words, from the stack pointer rounded down up to an offset in the stack.
+    pub fn stack_up_to(&self, end: usize) -> Vec<u64> {
+        (SP_OFFSET & !7..end)
+            .step_by(8)
+            .map(|offset| self.stack.load(offset))
+            .collect()
+    }
+
+    /// Whether a classic trace caught the loop in the mode where it spends its time. The other
+    /// mode shows up too: a user loop takes interrupts, and a kernel loop returns.
+    pub fn is_in(&self, trace: &Trace) -> bool {
+        let ip = self.addresses[0];
+        match trace.addresses[..] {
+            [first, ..] if first == ip => self.kind != Loop::Kernel,
+            [_, second, ..] if second == ip => self.kind == Loop::Kernel,
+            _ => false,
+        }
+    }
+
+    /// The same for a configured session.
+    pub fn is_in_record(&self, record: &Record) -> bool {
+        let in_kernel = record.sample.flags & abi::SAMPLE_IN_KERNEL != 0;
+        in_kernel == (self.kind == Loop::Kernel)
+            && record.trace.addresses.contains(&self.addresses[0])
+    }
+}
+
+/// Writes the frames, and returns their return addresses, which no other subject has.
+fn lay_chain(stack: &Memory, plan: &Plan) -> Vec<u64> {
+    let base = stack.address();
+    let mut returns = Vec::new();
+    for frame in 1..=plan.frames {
+        let offset = frame * FRAME_BYTES;
+        let caller = match plan.root {
+            _ if frame < plan.frames => base + (offset + FRAME_BYTES) as u64,
+            Root::Null => 0,
+            Root::Unreadable => base + (STACK_PAGES * PAGE) as u64,
+            Root::Cycle => base + FRAME_BYTES as u64,
+        };
+        let mut address = base + frame as u64;
+        if plan.kind == Loop::User32 {
+            stack.store(offset, address << 32 | caller);
+        } else {
+            address |= 0x5a5a << 32;
+            stack.store(offset, caller);
+            stack.store(offset + 8, address);
+        }
+        returns.push(address);
+    }
+    returns
+}
+
+/// A child that runs `body` once it gets `SIGCONT`.
+pub fn held(body: impl FnOnce()) -> Result<Fork> {
+    let mut child = Fork::new(|| {
+        pause();
+        body();
+    })?;
+    let status = child.wait()?;
+    ensure!(
+        matches!(status, WaitStatus::Stopped(..)),
+        "a child did not start: {status:?}"
+    );
+    Ok(child)
+}
+
+/// Stops the calling child until its parent calls [`resume`].
+pub fn pause() {
+    let _ = raise(Signal::SIGSTOP);
+}
+
+/// Lets a child run until it pauses or ends.
+pub fn resume(child: &mut Fork) -> Result<()> {
+    child.signal(Signal::SIGCONT)?;
+    child.wait()?;
+    Ok(())
+}
+
+/// The CPUs that this process may use.
+pub fn cpus() -> Result<Vec<usize>> {
+    let set = sched_getaffinity(Pid::from_raw(0))?;
+    Ok((0..CpuSet::count())
+        .filter(|&cpu| set.is_set(cpu) == Ok(true))
+        .collect())
+}
+
+/// Keeps a thread on one CPU; 0 is the caller.
+pub fn pin(tid: i32, cpu: usize) -> Result<()> {
+    let mut set = CpuSet::new();
+    set.set(cpu)?;
+    Ok(sched_setaffinity(Pid::from_raw(tid), &set)?)
+}
+
+/// Untouched pages, each good for one page fault at a known address.
+pub struct Faults {
+    memory: Memory,
+    count: usize,
+}
+
+impl Faults {
+    /// A sample for each page fault.
+    pub const EVENT: SysprofEvent = SysprofEvent {
+        kind: abi::KIND_SOFTWARE,
+        flags: 0,
+        config: 2,
+        period: 1,
+    };
+
+    pub fn new(count: usize) -> Result<Self> {
+        Ok(Self {
+            memory: Memory::low(count * PAGE)?,
+            count,
+        })
+    }
+
+    /// Samples the caller's own faults, all into the session's one ring.
+    pub fn own() -> Result<Setup> {
+        let cpu = cpus()?[0];
+        pin(0, cpu)?;
+        Ok(Setup::new(&[Self::EVENT])
+            .thread(gettid().as_raw())
+            .cpu(cpu))
+    }
+
+    pub fn take(&self, page: usize) {
+        self.memory.store(page * PAGE, 1);
+    }
+
+    pub fn take_all(&self) {
+        (0..self.count).for_each(|page| self.take(page));
+    }
+
+    pub fn addresses(&self) -> Vec<u64> {
+        (0..self.count)
+            .map(|page| self.memory.address() + (page * PAGE) as u64)
+            .collect()
+    }
+
+    /// The records of faults on these pages. A process takes others too.
+    pub fn among(&self, mut records: Vec<Record>) -> Vec<Record> {
+        let pages = self.memory.address()..self.memory.address() + (self.count * PAGE) as u64;
+        records.retain(|record| pages.contains(&record.sample.data_address));
+        records
+    }
+}

@@ -1,0 +1,335 @@
+//! Turns the facts of a machine into findings and remedies.
+
+use nix::errno::Errno::{self, EACCES, ENOENT, ENOSYS, EPERM};
+
+use super::Machine;
+use super::machine::Trial;
+
+const OLDEST_LINUX: (u32, u32) = (7, 2);
+const SUDO: &str = "run with sudo";
+
+pub struct Finding {
+    pub works: bool,
+    pub state: String,
+    /// To be done in order.
+    pub remedies: Vec<String>,
+}
+
+fn yes(state: impl Into<String>) -> Finding {
+    Finding {
+        works: true,
+        ..no(state, [])
+    }
+}
+
+fn no<const N: usize>(state: impl Into<String>, remedies: [&str; N]) -> Finding {
+    Finding {
+        works: false,
+        state: state.into(),
+        remedies: remedies.map(String::from).into(),
+    }
+}
+
+pub fn findings(machine: &Machine) -> [(&'static str, Finding); 6] {
+    [
+        ("module", module(machine)),
+        (
+            "perf",
+            perf(machine, machine.perf_own, 2, "your own programs"),
+        ),
+        ("whole system", whole_system(machine)),
+        ("kernel names", kernel_names(machine)),
+        ("hardware counters", hardware(machine)),
+        ("debug files", debug_files(machine)),
+    ]
+}
+
+fn module(machine: &Machine) -> Finding {
+    const WITHOUT_ROOT: &str = "run with sudo, or see \"Without root\" in install.md";
+    match machine.module {
+        Ok(_) => yes(format!(
+            "loaded, with ABI version {}",
+            sysprof_abi::ABI_VERSION
+        )),
+        Err(ENOENT) if machine.can_load_module() => yes("installed; it is loaded on first use"),
+        Err(ENOENT) if machine.is_module_installed => no(
+            "installed, but not loaded",
+            ["sudo modprobe sysprof-module"],
+        ),
+        Err(ENOENT) => missing_module(machine),
+        Err(EACCES) => no(
+            "loaded, but this user may not open its device",
+            [WITHOUT_ROOT],
+        ),
+        Err(EPERM) => no("loaded, but this process lacks CAP_PERFMON", [WITHOUT_ROOT]),
+        Err(Errno::EPROTO | Errno::ENOTTY | Errno::E2BIG) => {
+            no("loaded, but from another release", ["make insert-module"])
+        }
+        Err(Errno::EBUSY | Errno::EDQUOT | Errno::ENOMEM) => {
+            no("loaded, but at one of its limits", ["end another reader"])
+        }
+        Err(errno) => no(
+            format!("loaded, but it fails: {}", errno.desc()),
+            ["sudo dmesg | tail"],
+        ),
+    }
+}
+
+fn missing_module(machine: &Machine) -> Finding {
+    const OTHER_KERNEL: [&str; 1] = ["boot Debian's 7.3 or the like, or try `make demo`"];
+    let mut numbers = machine
+        .release
+        .split(|c: char| !c.is_ascii_digit())
+        .map(str::parse);
+    let is_old = matches!((numbers.next(), numbers.next()),
+        (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < OLDEST_LINUX);
+    if !machine.is_x86_64 {
+        return no("it exists for x86-64 only", []);
+    } else if !machine.loads_modules {
+        return no("this kernel cannot load modules", OTHER_KERNEL);
+    } else if machine.has_rust == Some(false) {
+        return no("this kernel was built without Rust", OTHER_KERNEL);
+    } else if is_old {
+        let (major, minor) = OLDEST_LINUX;
+        return no(
+            format!("it is made for Linux {major}.{minor} and later"),
+            OTHER_KERNEL,
+        );
+    }
+    let mut finding = match machine.needs_signature {
+        true => no(
+            "not installed, and it has to be signed",
+            ["make insert-module  (it explains signing)"],
+        ),
+        false => no("not installed", ["make insert-module"]),
+    };
+    if !machine.has_headers {
+        let headers = match machine.has_apt {
+            true => "sudo apt install linux-headers-$(uname -r)",
+            false => "install this kernel's headers",
+        };
+        finding.remedies.insert(0, headers.into());
+    }
+    finding
+}
+
+/// `level` is the highest `perf_event_paranoid` that allows the trial.
+fn perf(machine: &Machine, trial: Trial, level: i64, what: &str) -> Finding {
+    match (trial, machine.paranoia) {
+        (Ok(()), _) => yes(format!("perf can sample {what}")),
+        (Err(ENOSYS), None) => no(
+            "this kernel has no perf events",
+            ["boot one with CONFIG_PERF_EVENTS"],
+        ),
+        (Err(EACCES | EPERM), Some(found)) if found > level && !machine.is_root => no(
+            format!("kernel.perf_event_paranoid is {found}"),
+            [&format!("sudo sysctl kernel.perf_event_paranoid={level}")],
+        ),
+        (Err(EACCES | EPERM | ENOSYS), _) => no(
+            "a container or security module forbids it",
+            ["give the container CAP_PERFMON"],
+        ),
+        (Err(errno), _) => no(format!("perf_event_open fails: {}", errno.desc()), []),
+    }
+}
+
+fn whole_system(machine: &Machine) -> Finding {
+    match machine.has_module() {
+        true => yes("the module can sample every process"),
+        false => perf(machine, machine.perf_system, 0, "every process"),
+    }
+}
+
+fn kernel_names(machine: &Machine) -> Finding {
+    if machine.is_confidential {
+        return no(
+            "the kernel is locked down",
+            ["boot without lockdown=confidentiality"],
+        );
+    }
+    let mut finding = match machine.module {
+        Ok(true) => yes(""),
+        _ => perf(machine, machine.perf_kernel, 1, ""),
+    };
+    if finding.works && !machine.has_kallsyms {
+        return no("this kernel has no /proc/kallsyms", ["pass --vmlinux FILE"]);
+    }
+    if machine.sees_kallsyms {
+        return if finding.works {
+            yes("from /proc/kallsyms")
+        } else {
+            finding
+        };
+    }
+    if finding.works {
+        finding = no("/proc/kallsyms hides its addresses", []);
+    }
+    // Without CAP_SYSLOG, the addresses take both settings. Level 2 hides them from root too.
+    let highest = i64::from(machine.is_root);
+    if machine.kptr_restrict > Some(highest) {
+        finding
+            .remedies
+            .push(format!("sudo sysctl kernel.kptr_restrict={highest}"));
+    }
+    if finding.remedies.is_empty() {
+        let remedy = if machine.is_root {
+            "give the container CAP_SYSLOG"
+        } else {
+            SUDO
+        };
+        finding.remedies.push(remedy.into());
+    }
+    finding
+}
+
+fn hardware(machine: &Machine) -> Finding {
+    match machine.cycles {
+        Ok(()) => yes("`record -e cycles` works"),
+        Err(ENOENT | Errno::EOPNOTSUPP) => no(
+            "none here; the default event needs none",
+            ["in a guest, turn on the virtual PMU"],
+        ),
+        trial => perf(machine, trial, 2, ""),
+    }
+}
+
+fn debug_files(machine: &Machine) -> Finding {
+    if machine.has_debuginfod && !machine.has_curl {
+        let remedy = if machine.has_apt {
+            "sudo apt install curl"
+        } else {
+            "install curl"
+        };
+        no("DEBUGINFOD_URLS is set, but curl is missing", [remedy])
+    } else if machine.has_libc_names {
+        yes("the C library has its names")
+    } else if machine.has_debuginfod {
+        yes("asked of DEBUGINFOD_URLS when needed")
+    } else {
+        let remedy = match machine.has_apt {
+            true => "sudo apt install libc6-dbg",
+            false => "set DEBUGINFOD_URLS to the distribution's server",
+        };
+        no("the C library has only its exported names", [remedy])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ui::report::Style;
+
+    /// A user on a new installation of Debian.
+    fn newcomer() -> Machine {
+        Machine {
+            release: "7.3.8+deb13-amd64".into(),
+            is_root: false,
+            is_x86_64: true,
+            has_apt: true,
+            module: Err(ENOENT),
+            is_module_installed: false,
+            loads_modules: true,
+            has_headers: false,
+            has_rust: Some(true),
+            needs_signature: false,
+            perf_own: Err(EACCES),
+            perf_system: Err(EACCES),
+            perf_kernel: Err(EACCES),
+            cycles: Err(EACCES),
+            paranoia: Some(3),
+            has_kallsyms: true,
+            sees_kallsyms: false,
+            kptr_restrict: Some(1),
+            is_confidential: false,
+            has_libc_names: false,
+            has_debuginfod: false,
+            has_curl: false,
+        }
+    }
+
+    #[test]
+    fn all_that_is_wrong_fits_one_screen_with_its_remedies() {
+        let mut out = Vec::new();
+        super::super::write(&newcomer(), Style::default(), &mut out).unwrap();
+        let text = String::from_utf8(out).unwrap();
+        assert!(
+            text.lines().count() < 24 && text.lines().all(|line| line.len() <= 80),
+            "{text}"
+        );
+        let remedies: Vec<_> = text
+            .lines()
+            .filter_map(|line| Some(line.split_once("fix: ")?.1))
+            .collect();
+        let expected = [
+            "sudo apt install linux-headers-$(uname -r)",
+            "make insert-module",
+            "sudo sysctl kernel.perf_event_paranoid=2",
+            "sudo sysctl kernel.perf_event_paranoid=0",
+            "sudo sysctl kernel.perf_event_paranoid=1",
+            "sudo sysctl kernel.kptr_restrict=0",
+            "sudo sysctl kernel.perf_event_paranoid=2",
+            "sudo apt install libc6-dbg",
+        ];
+        assert_eq!(remedies, expected);
+        assert!(text.contains("cannot work"), "{text}");
+    }
+
+    #[test]
+    fn a_kernel_that_cannot_have_the_module_is_not_told_to_insert_it() {
+        for (machine, cause) in [
+            (
+                Machine {
+                    loads_modules: false,
+                    ..newcomer()
+                },
+                "cannot load modules",
+            ),
+            (
+                Machine {
+                    has_rust: Some(false),
+                    ..newcomer()
+                },
+                "without Rust",
+            ),
+            (
+                Machine {
+                    release: "6.12.9-amd64".into(),
+                    ..newcomer()
+                },
+                "7.2 and later",
+            ),
+            (
+                Machine {
+                    is_x86_64: false,
+                    ..newcomer()
+                },
+                "x86-64 only",
+            ),
+        ] {
+            let finding = module(&machine);
+            assert!(finding.state.contains(cause), "{}", finding.state);
+            assert!(!finding.remedies.concat().contains("insert-module"));
+        }
+        assert_eq!(
+            module(&Machine {
+                release: "7.10.1".into(),
+                ..newcomer()
+            })
+            .state,
+            "not installed"
+        );
+    }
+
+    #[test]
+    fn root_in_a_container_is_not_sent_to_sysctl() {
+        let machine = Machine {
+            is_root: true,
+            perf_own: Err(EPERM),
+            ..newcomer()
+        };
+        assert_eq!(
+            findings(&machine)[1].1.remedies,
+            ["give the container CAP_PERFMON"]
+        );
+    }
+}

@@ -1,0 +1,164 @@
+//! Finds out what this process may do, mostly by trying. Nothing is loaded, changed or fetched.
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs, io};
+
+use nix::errno::Errno;
+use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent};
+
+use crate::code::symbols;
+use crate::record::source::procfs::setting;
+use crate::sys::device::{self, Device};
+use crate::sys::perf::{self, Attr, Counter, Subject};
+
+/// How a system call went.
+pub type Trial = Result<(), Errno>;
+
+#[derive(Clone)]
+pub struct Machine {
+    pub release: String,
+    pub is_root: bool,
+    pub is_x86_64: bool,
+    /// Whether the distribution is of Debian's family.
+    pub has_apt: bool,
+
+    /// Whether a session could be configured, and was granted kernel frames.
+    pub module: Result<bool, Errno>,
+    pub is_module_installed: bool,
+    pub loads_modules: bool,
+    pub has_headers: bool,
+    /// Unknown without the kernel's configuration.
+    pub has_rust: Option<bool>,
+    pub needs_signature: bool,
+
+    pub perf_own: Trial,
+    pub perf_system: Trial,
+    pub perf_kernel: Trial,
+    pub cycles: Trial,
+    pub paranoia: Option<i64>,
+
+    pub has_kallsyms: bool,
+    pub sees_kallsyms: bool,
+    pub kptr_restrict: Option<i64>,
+    pub is_confidential: bool,
+
+    /// Whether the C library, which stands for the system's libraries, has all its names.
+    pub has_libc_names: bool,
+    pub has_debuginfod: bool,
+    pub has_curl: bool,
+}
+
+impl Machine {
+    pub fn examine() -> Self {
+        let text = |path: &str| fs::read_to_string(path).unwrap_or_default();
+        let release = text("/proc/sys/kernel/osrelease").trim().to_owned();
+        let modules = format!("/lib/modules/{release}");
+        let configs = [
+            format!("{modules}/build/.config"),
+            format!("{modules}/config"),
+            format!("/boot/config-{release}"),
+        ];
+        let config = configs
+            .iter()
+            .find_map(|path| fs::read_to_string(path).ok());
+        let lockdown = text("/sys/kernel/security/lockdown");
+        let own = Subject::Thread(0);
+        let clock = perf::abi::PERF_TYPE_SOFTWARE;
+        Self {
+            is_root: nix::unistd::geteuid().is_root(),
+            is_x86_64: cfg!(target_arch = "x86_64"),
+            has_apt: Path::new("/etc/debian_version").exists(),
+            module: try_module().map_err(|error| match device::is_missing(&error) {
+                true => Errno::ENOENT,
+                false => errno(error),
+            }),
+            is_module_installed: device::modprobe(&["--dry-run"]),
+            loads_modules: Path::new("/proc/modules").exists(),
+            has_headers: Path::new(&configs[0]).exists(),
+            has_rust: config.map(|text| text.lines().any(|line| line == "CONFIG_RUST=y")),
+            needs_signature: text("/sys/module/module/parameters/sig_enforce").starts_with('Y')
+                || !lockdown.is_empty() && !lockdown.contains("[none]"),
+            perf_own: try_perf(clock, own, false),
+            perf_system: try_perf(clock, Subject::Everything, false),
+            perf_kernel: try_perf(clock, own, true),
+            cycles: try_perf(perf::abi::PERF_TYPE_HARDWARE, own, false),
+            paranoia: setting("perf_event_paranoid"),
+            has_kallsyms: Path::new("/proc/kallsyms").exists(),
+            sees_kallsyms: symbols::running_kernel().stamp.0 != 0,
+            kptr_restrict: setting("kptr_restrict"),
+            is_confidential: lockdown.contains("[confidentiality]"),
+            has_libc_names: libc_path(&text("/proc/self/maps"))
+                .is_some_and(symbols::has_local_names),
+            has_debuginfod: env::var("DEBUGINFOD_URLS").is_ok_and(|urls| !urls.trim().is_empty()),
+            has_curl: Command::new("curl").arg("--version").output().is_ok(),
+            release,
+        }
+    }
+
+    /// Whether `record` will be able to load the module.
+    pub fn can_load_module(&self) -> bool {
+        self.module == Err(Errno::ENOENT) && self.is_module_installed && self.is_root
+    }
+
+    pub fn has_module(&self) -> bool {
+        self.module.is_ok() || self.can_load_module()
+    }
+
+    /// The backend that `record` picks by itself.
+    pub fn backend(&self) -> Option<&'static str> {
+        if self.has_module() {
+            return Some("the module");
+        }
+        self.perf_own.is_ok().then_some("perf")
+    }
+}
+
+fn errno(error: io::Error) -> Errno {
+    Errno::from_raw(error.raw_os_error().unwrap_or_default())
+}
+
+fn try_module() -> io::Result<bool> {
+    let mut config = SysprofConfig {
+        flags: abi::CONFIG_KERNEL,
+        n_events: 1,
+        ..SysprofConfig::default()
+    };
+    config.events[0] = SysprofEvent {
+        kind: abi::KIND_SOFTWARE,
+        flags: abi::EVENT_FREQUENCY,
+        config: 0,
+        period: 1,
+    };
+    Device::open(device::PATH)?.configure(&mut config, &[], &[1])?;
+    Ok(config.flags & abi::CONFIG_KERNEL != 0)
+}
+
+/// Opens the first event of a type, the CPU clock or cycles, and never switches it on.
+fn try_perf(kind: u32, subject: Subject<'_>, in_kernel: bool) -> Trial {
+    let mut attr = Attr {
+        type_: kind,
+        ..Attr::default()
+    };
+    attr.sample_period = 1_000_000;
+    attr.sample_type = perf::abi::PERF_SAMPLE_CALLCHAIN.into();
+    attr.set_disabled(1);
+    attr.set_exclude_kernel((!in_kernel).into());
+    attr.set_exclude_callchain_kernel(attr.exclude_kernel());
+    let cpu = nix::sched::sched_getcpu()? as u16;
+    Counter::open(attr, subject, cpu, None)
+        .map(drop)
+        .map_err(errno)
+}
+
+fn libc_path(maps: &str) -> Option<&Path> {
+    let mut paths = maps
+        .lines()
+        .filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
+    paths.find(|path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        ["libc.so", "libc-", "ld-musl-"]
+            .iter()
+            .any(|start| name.starts_with(start))
+    })
+}

@@ -1,0 +1,143 @@
+//! What both backends and the importers of raw addresses produce: samples, and the changes to
+//! processes that give their addresses a meaning.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::arch::Registers;
+use crate::code::image::{Image, JitMap};
+use crate::profile::{Losses, Name};
+
+/// Events of one stretch of time, in any order. No later batch holds an earlier event that matters
+/// to these.
+#[derive(Default)]
+pub struct Batch {
+    pub events: Vec<Event>,
+    /// The addresses and stack copies that the samples refer to.
+    pub words: Vec<u64>,
+    /// What was lost since the batch before.
+    pub losses: Losses,
+}
+
+impl Batch {
+    #[inline(always)]
+    pub fn push(&mut self, time: u64, pid: u32, tid: u32, data: EventData) {
+        self.events.push(Event {
+            time,
+            pid,
+            tid,
+            data,
+        });
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of_val(&self.events[..]) + size_of_val(&self.words[..])
+    }
+
+    pub fn clear(&mut self) {
+        self.events.clear();
+        self.words.clear();
+        self.losses = Losses::default();
+    }
+}
+
+pub struct Event {
+    /// Nanoseconds, on the one clock of all events.
+    pub time: u64,
+    pub pid: u32,
+    pub tid: u32,
+    pub data: EventData,
+}
+
+pub enum EventData {
+    Sample(RawSample),
+    Map(Mapping),
+    /// The thread has this name now.
+    Rename(Name),
+    /// The process runs a new program of this name, and has no mappings.
+    Exec(Name),
+    /// The thread or process is new.
+    Fork {
+        parent_pid: u32,
+        parent_tid: u32,
+    },
+    /// The thread has ended, though a few samples of it may follow.
+    Exit,
+    SwitchOut {
+        preempted: bool,
+    },
+    SwitchIn,
+}
+
+/// A sample before its addresses are looked up.
+pub struct RawSample {
+    /// An index into the profile's events.
+    pub event: u8,
+    pub cpu: u16,
+    pub cause: Cause,
+    pub in_kernel: bool,
+    /// Where its part of [`Batch::words`] starts: kernel frames, user frames, then the stack copy.
+    /// Each list of frames is an instruction pointer and then return addresses.
+    pub first_word: usize,
+    pub n_kernel: u16,
+    pub n_user: u16,
+    pub n_stack: u32,
+    /// The user frames reached the backend's limit.
+    pub chain_is_cut: bool,
+    /// Present if the sample is to be unwound by tables.
+    pub registers: Option<Registers>,
+    /// The address of the stack copy's first byte.
+    pub stack_base: u64,
+}
+
+impl RawSample {
+    /// The kernel frames, the user frames and the stack copy.
+    #[inline]
+    pub fn parts<'a>(&self, words: &'a [u64]) -> (&'a [u64], &'a [u64], &'a [u64]) {
+        let (kernel, rest) = words[self.first_word..].split_at(self.n_kernel.into());
+        let (user, rest) = rest.split_at(self.n_user.into());
+        (kernel, user, &rest[..self.n_stack as usize])
+    }
+}
+
+/// Why a sample was taken.
+pub enum Cause {
+    /// A clock or a counter; the sample has this weight.
+    Count(u64),
+    /// A page fault at this address needed the disk.
+    MajorFault(u64),
+    Read(Box<FileRead>),
+    /// The thread is leaving the CPU. Its next `SwitchIn` gives the weight.
+    Switch,
+}
+
+/// The kernel is about to read a part of a file into the page cache.
+pub struct FileRead {
+    pub path: Arc<Path>,
+    pub offset: u64,
+    pub bytes: u64,
+    /// For a page fault, which has a sample of its own if the thread had to wait.
+    pub in_fault: bool,
+}
+
+/// A range of a process's addresses. It replaces whatever was there.
+#[derive(Clone)]
+pub struct Mapping {
+    pub range: Range<u64>,
+    /// The file offset of the range's start.
+    pub offset: u64,
+    pub backing: Backing,
+}
+
+#[derive(Clone)]
+pub enum Backing {
+    /// Code from a file.
+    Image(Arc<Image>),
+    /// Code that the process generated.
+    Generated(Arc<JitMap>),
+    /// A file that is not mapped as code.
+    Data(Arc<Path>),
+    /// Memory with nothing behind it but swap.
+    Anonymous,
+}

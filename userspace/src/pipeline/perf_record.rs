@@ -1,0 +1,383 @@
+//! Decodes the records of a perf ring or of a `perf.data` file, given as words with their header.
+
+use crate::arch;
+use crate::arch::Registers;
+use crate::pipeline::event::{Batch, Cause, EventData, RawSample};
+use crate::profile::Name;
+use crate::sys::perf::{Header, abi};
+
+/// The parts of a counter's attributes that say what its records hold.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Layout {
+    pub sample_type: u64,
+    pub read_format: u64,
+    pub branch_sample_type: u64,
+    pub user_registers: u64,
+    /// The kernel ends a call chain at this many frames.
+    pub max_frames: usize,
+}
+
+#[derive(Default)]
+pub struct PerfSample<'a> {
+    pub pid: u32,
+    pub tid: u32,
+    pub time: u64,
+    pub cpu: u16,
+    pub period: Option<u64>,
+    pub data_address: u64,
+    pub in_kernel: bool,
+    ip: u64,
+    chain: &'a [u64],
+    max_frames: usize,
+    registers: Option<Registers>,
+    stack: &'a [u64],
+}
+
+/// A mapping as the kernel tells of it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct MapLine {
+    pub start: u64,
+    pub end: u64,
+    pub offset: u64,
+    pub is_code: bool,
+    /// Major and minor.
+    pub device: (u32, u32),
+    pub inode: u64,
+    /// In place of device and inode, if the counter asked for it.
+    pub build_id: Vec<u8>,
+    pub path: Vec<u8>,
+}
+
+/// A record that is not a sample.
+pub enum Notice {
+    Map(MapLine),
+    Change(EventData),
+    /// This many records found the ring full.
+    Lost(u64),
+    Throttled,
+}
+
+pub struct Dated {
+    pub time: u64,
+    pub pid: u32,
+    pub tid: u32,
+    pub notice: Notice,
+}
+
+/// The two 32-bit fields in a word.
+#[inline]
+fn halves(word: u64) -> (u32, u32) {
+    let [a, b, c, d, e, f, g, h] = word.to_ne_bytes();
+    (
+        u32::from_ne_bytes([a, b, c, d]),
+        u32::from_ne_bytes([e, f, g, h]),
+    )
+}
+
+fn bytes(words: &[u64]) -> impl Iterator<Item = u8> {
+    words.iter().flat_map(|word| word.to_ne_bytes())
+}
+
+fn text(words: &[u64]) -> Vec<u8> {
+    bytes(words).take_while(|&byte| byte != 0).collect()
+}
+
+struct Fields<'a>(&'a [u64]);
+
+impl<'a> Fields<'a> {
+    #[inline]
+    fn word(&mut self) -> Option<u64> {
+        self.0.split_off_first().copied()
+    }
+
+    /// A word that may be absent, and is 0 then.
+    #[inline]
+    fn word_if(&mut self, is_present: bool) -> Option<u64> {
+        if is_present { self.word() } else { Some(0) }
+    }
+
+    #[inline]
+    fn words(&mut self, count: u64) -> Option<&'a [u64]> {
+        self.0.split_off(..usize::try_from(count).ok()?)
+    }
+}
+
+impl Layout {
+    #[inline]
+    fn has(&self, field: u32) -> bool {
+        self.sample_type & u64::from(field) != 0
+    }
+
+    /// Decodes a `PERF_RECORD_SAMPLE`.
+    #[inline]
+    pub fn sample<'a>(&self, record: &'a [u64]) -> Option<PerfSample<'a>> {
+        let mut fields = Fields(record);
+        let mode = Header::of(fields.word()?).misc & abi::PERF_RECORD_MISC_CPUMODE_MASK;
+        let mut field = |field| fields.word_if(self.has(field));
+        field(abi::PERF_SAMPLE_IDENTIFIER)?;
+        let mut sample = PerfSample {
+            in_kernel: mode != abi::PERF_RECORD_MISC_USER,
+            ip: field(abi::PERF_SAMPLE_IP)?,
+            max_frames: self.max_frames,
+            ..PerfSample::default()
+        };
+        (sample.pid, sample.tid) = halves(field(abi::PERF_SAMPLE_TID)?);
+        sample.time = field(abi::PERF_SAMPLE_TIME)?;
+        sample.data_address = field(abi::PERF_SAMPLE_ADDR)?;
+        field(abi::PERF_SAMPLE_ID)?;
+        field(abi::PERF_SAMPLE_STREAM_ID)?;
+        sample.cpu = halves(field(abi::PERF_SAMPLE_CPU)?).0 as u16;
+        sample.period = Some(field(abi::PERF_SAMPLE_PERIOD)?).filter(|&period| period != 0);
+        if self.has(abi::PERF_SAMPLE_READ) {
+            self.skip_counts(&mut fields)?;
+        }
+        let count = fields.word_if(self.has(abi::PERF_SAMPLE_CALLCHAIN))?;
+        sample.chain = fields.words(count)?;
+        if self.has(abi::PERF_SAMPLE_RAW) {
+            let size = u64::from(halves(*fields.0.first()?).0);
+            fields.words((size + 4).div_ceil(8))?;
+        }
+        if self.has(abi::PERF_SAMPLE_BRANCH_STACK) {
+            let has = |flag: u32| u64::from(self.branch_sample_type & u64::from(flag) != 0);
+            let each = 3 + has(abi::PERF_SAMPLE_BRANCH_COUNTERS);
+            let count = fields.word()?.checked_mul(each)?;
+            fields.words(count.checked_add(has(abi::PERF_SAMPLE_BRANCH_HW_INDEX))?)?;
+        }
+        let kind = fields.word_if(self.has(abi::PERF_SAMPLE_REGS_USER))?;
+        if kind != 0 {
+            let values = fields.words(self.user_registers.count_ones().into())?;
+            let is_32_bit = kind == u64::from(abi::PERF_SAMPLE_REGS_ABI_32);
+            sample.registers = arch::registers_from_perf(self.user_registers, values, is_32_bit);
+        }
+        let room = fields.word_if(self.has(abi::PERF_SAMPLE_STACK_USER))?;
+        if room != 0 {
+            let stack = fields.words(room / 8)?;
+            sample.stack = stack.get(..usize::try_from(fields.word()? / 8).ok()?)?;
+        }
+        Some(sample)
+    }
+
+    fn skip_counts(&self, fields: &mut Fields<'_>) -> Option<()> {
+        let count = |flags: u32| u64::from((self.read_format & u64::from(flags)).count_ones());
+        let members = match count(abi::PERF_FORMAT_GROUP) {
+            0 => 1,
+            _ => fields.word()?,
+        };
+        fields.words(count(
+            abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_TOTAL_TIME_RUNNING,
+        ))?;
+        fields
+            .words(members.checked_mul(1 + count(abi::PERF_FORMAT_ID | abi::PERF_FORMAT_LOST))?)?;
+        Some(())
+    }
+
+    /// Decodes any other record of interest, from a counter with `sample_id_all`.
+    pub fn notice(&self, record: &[u64]) -> Option<Dated> {
+        let (&header, body) = record.split_first()?;
+        let Header { kind, misc, .. } = Header::of(header);
+        let in_trailer = abi::PERF_SAMPLE_TID
+            | abi::PERF_SAMPLE_TIME
+            | abi::PERF_SAMPLE_ID
+            | abi::PERF_SAMPLE_STREAM_ID
+            | abi::PERF_SAMPLE_CPU
+            | abi::PERF_SAMPLE_IDENTIFIER;
+        let trailer_words = (self.sample_type & u64::from(in_trailer)).count_ones() as usize;
+        let (body, trailer) = body.split_at(body.len().checked_sub(trailer_words)?);
+        let mut trailer = Fields(trailer);
+        let mut ids = halves(trailer.word_if(self.has(abi::PERF_SAMPLE_TID))?);
+        let time = trailer.word_if(self.has(abi::PERF_SAMPLE_TIME))?;
+        let notice = match (kind, body) {
+            (
+                abi::PERF_RECORD_MMAP | abi::PERF_RECORD_MMAP2,
+                &[who, start, size, offset, ref rest @ ..],
+            ) => {
+                ids = halves(who);
+                let mut line = MapLine {
+                    start,
+                    end: start.saturating_add(size),
+                    offset,
+                    is_code: misc & abi::PERF_RECORD_MISC_MMAP_DATA == 0,
+                    ..MapLine::default()
+                };
+                let (identity, path) =
+                    rest.split_at_checked(if kind == abi::PERF_RECORD_MMAP { 0 } else { 4 })?;
+                line.path = text(path);
+                if let &[device, inode, _, _] = identity {
+                    if misc & abi::PERF_RECORD_MISC_MMAP_BUILD_ID == 0 {
+                        (line.device, line.inode) = (halves(device), inode);
+                    } else {
+                        let size = device.to_ne_bytes()[0].min(20);
+                        line.build_id = bytes(identity).skip(4).take(size.into()).collect();
+                    }
+                }
+                Notice::Map(line)
+            }
+            (abi::PERF_RECORD_COMM, [who, name @ ..]) => {
+                ids = halves(*who);
+                let name = Name::new(text(name));
+                Notice::Change(match misc & abi::PERF_RECORD_MISC_COMM_EXEC {
+                    0 => EventData::Rename(name),
+                    _ => EventData::Exec(name),
+                })
+            }
+            (abi::PERF_RECORD_FORK | abi::PERF_RECORD_EXIT, &[pids, tids, ..]) => {
+                let ((pid, parent_pid), (tid, parent_tid)) = (halves(pids), halves(tids));
+                ids = (pid, tid);
+                Notice::Change(match kind {
+                    abi::PERF_RECORD_FORK => EventData::Fork {
+                        parent_pid,
+                        parent_tid,
+                    },
+                    _ => EventData::Exit,
+                })
+            }
+            (abi::PERF_RECORD_SWITCH | abi::PERF_RECORD_SWITCH_CPU_WIDE, _) => {
+                let preempted = misc & abi::PERF_RECORD_MISC_SWITCH_OUT_PREEMPT != 0;
+                Notice::Change(match misc & abi::PERF_RECORD_MISC_SWITCH_OUT {
+                    0 => EventData::SwitchIn,
+                    _ => EventData::SwitchOut { preempted },
+                })
+            }
+            (abi::PERF_RECORD_LOST, &[_, count, ..]) => Notice::Lost(count),
+            (abi::PERF_RECORD_THROTTLE, _) => Notice::Throttled,
+            _ => return None,
+        };
+        let (pid, tid) = ids;
+        Some(Dated {
+            time,
+            pid,
+            tid,
+            notice,
+        })
+    }
+}
+
+impl PerfSample<'_> {
+    #[inline]
+    pub fn add_to(&self, batch: &mut Batch, event: u8, cause: Cause) {
+        let is_marker = |address: &u64| *address >= abi::PERF_CONTEXT_MAX;
+        let context = |marker: u64| {
+            let start = self
+                .chain
+                .iter()
+                .position(|&it| it == marker)
+                .map_or(self.chain.len(), |at| at + 1);
+            let rest = &self.chain[start..];
+            &rest[..rest.iter().position(is_marker).unwrap_or(rest.len())]
+        };
+        let mut kernel = if self.in_kernel {
+            context(abi::PERF_CONTEXT_KERNEL)
+        } else {
+            &[]
+        };
+        let mut user = context(abi::PERF_CONTEXT_USER);
+        let chain_is_cut = !user.is_empty() && kernel.len() + user.len() >= self.max_frames;
+        let interrupted = if self.in_kernel {
+            &mut kernel
+        } else {
+            &mut user
+        };
+        if interrupted.is_empty() {
+            *interrupted = std::slice::from_ref(&self.ip);
+        }
+        let sample = RawSample {
+            event,
+            cpu: self.cpu,
+            cause,
+            in_kernel: self.in_kernel,
+            first_word: batch.words.len(),
+            // A record is at most 64 kB.
+            n_kernel: kernel.len() as u16,
+            n_user: user.len() as u16,
+            n_stack: self.stack.len() as u32,
+            chain_is_cut,
+            registers: self.registers,
+            stack_base: self.registers.map_or(0, |registers| registers.sp),
+        };
+        for part in [kernel, user, self.stack] {
+            batch.words.extend_from_slice(part);
+        }
+        batch.push(self.time, self.pid, self.tid, EventData::Sample(sample));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn header(kind: u32, misc: u32) -> u64 {
+        let bytes = [
+            &kind.to_ne_bytes()[..],
+            &(misc as u16).to_ne_bytes(),
+            &[0, 0],
+        ]
+        .concat();
+        u64::from_ne_bytes(bytes.try_into().unwrap())
+    }
+
+    /// The kernel frames, the user frames and whether they are cut, of a sample at 7.
+    fn frames(mode: u32, chain: &[u64]) -> (Vec<u64>, Vec<u64>, bool) {
+        let layout = Layout {
+            sample_type: (abi::PERF_SAMPLE_IP | abi::PERF_SAMPLE_CALLCHAIN).into(),
+            max_frames: 4,
+            ..Layout::default()
+        };
+        let record = [
+            &[header(abi::PERF_RECORD_SAMPLE, mode), 7, chain.len() as u64],
+            chain,
+        ]
+        .concat();
+        let mut batch = Batch::default();
+        layout
+            .sample(&record)
+            .unwrap()
+            .add_to(&mut batch, 0, Cause::Count(1));
+        let EventData::Sample(sample) = &batch.events[0].data else {
+            unreachable!();
+        };
+        let (kernel, user, _) = sample.parts(&batch.words);
+        (kernel.into(), user.into(), sample.chain_is_cut)
+    }
+
+    #[test]
+    fn markers_divide_a_chain_and_do_not_count_towards_its_limit() {
+        let chain = [abi::PERF_CONTEXT_KERNEL, 7, 8, abi::PERF_CONTEXT_USER, 1, 2];
+        let mode = abi::PERF_RECORD_MISC_KERNEL;
+        assert_eq!(frames(mode, &chain[..5]), (vec![7, 8], vec![1], false));
+        assert_eq!(frames(mode, &chain), (vec![7, 8], vec![1, 2], true));
+    }
+
+    #[test]
+    fn an_empty_chain_leaves_the_instruction_pointer() {
+        assert_eq!(
+            frames(abi::PERF_RECORD_MISC_USER, &[]),
+            (vec![], vec![7], false)
+        );
+        assert_eq!(
+            frames(abi::PERF_RECORD_MISC_KERNEL, &[]),
+            (vec![7], vec![], false)
+        );
+    }
+
+    proptest! {
+        #[test]
+        fn noise_gives_no_more_than_it_holds(
+            (sample_type, read_format, user_registers) in any::<(u64, u64, u64)>(),
+            (kind, misc) in (0..16u32, any::<u32>()),
+            body in prop::collection::vec(prop_oneof![0..4u64, any::<u64>()], 0..40),
+        ) {
+            let layout = Layout { sample_type, read_format, user_registers, ..Layout::default() };
+            let record = [&[header(kind, misc)], &body[..]].concat();
+            let mut batch = Batch::default();
+            if let Some(sample) = layout.sample(&record) {
+                sample.add_to(&mut batch, 0, Cause::Count(1));
+            }
+            prop_assert!(batch.words.len() <= record.len());
+            if let Some(Dated { notice: Notice::Map(line), .. }) = layout.notice(&record) {
+                prop_assert!(line.path.len() <= 8 * body.len());
+            }
+        }
+    }
+}

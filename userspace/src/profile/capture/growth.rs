@@ -1,0 +1,84 @@
+//! How large a capture's call tree will be. Stacks and locations are stored once, however many
+//! processes and stacks share them, so a small file can describe an enormous tree.
+
+use rustc_hash::FxHashMap;
+
+use crate::profile::{Node, Profile};
+
+/// What a view takes for each frame of each stack of each process name.
+const NODE_BYTES: usize = 64;
+
+pub fn call_tree_fits(profile: &Profile, bytes: usize) -> bool {
+    let most = bytes / NODE_BYTES;
+    let frames = |node: &Node| {
+        profile.locations[node.location as usize]
+            .frames
+            .len()
+            .max(1)
+    };
+    let mut numbers = FxHashMap::default();
+    let owners: Vec<usize> = (profile.threads.iter())
+        .map(|thread| {
+            let new = numbers.len();
+            *numbers.entry(&thread.process).or_insert(new)
+        })
+        .collect();
+    let of_one: usize = profile.stacks.iter().map(frames).sum();
+    if of_one.saturating_mul(numbers.len()) <= most {
+        return true;
+    }
+    let mut leaves: Vec<_> = (profile.samples.iter())
+        .map(|sample| (owners[sample.thread as usize], sample.stack as usize))
+        .collect();
+    leaves.sort_unstable();
+    let (mut counted_for, mut count) = (vec![usize::MAX; profile.stacks.len()], 0);
+    leaves.into_iter().all(|(owner, mut stack)| {
+        while let Some(last) = counted_for.get_mut(stack).filter(|last| **last != owner) {
+            *last = owner;
+            count += frames(&profile.stacks[stack]);
+            stack = profile.stacks[stack].parent as usize;
+        }
+        count <= most
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::profile::capture::{Writer, read};
+    use crate::profile::{Builder, Detail, EMPTY_STACK, EventKind, Name, Sample, Thread, Unit};
+
+    /// Whether a capture opens in which so many programs share a deep stack of so many frames a location.
+    fn opens(programs: u32, frames: usize) -> bool {
+        let mut builder = Builder::default();
+        builder.profile.info.events = vec![EventKind {
+            name: Name::new("cpu"),
+            unit: Unit::Samples,
+            period_ns: None,
+        }];
+        let location = builder.label("f");
+        let all = &mut builder.profile.locations[0].frames;
+        *all = vec![all[0].clone(); frames];
+        let stack = (0..16_000).fold(EMPTY_STACK, |parent, _| builder.stack(parent, location));
+        for number in 0..programs {
+            let process = Name::new(number.to_string());
+            let thread = builder.thread(Thread {
+                process,
+                ..Thread::default()
+            });
+            builder.profile.samples.push(Sample::new(thread, stack));
+        }
+        let mut bytes = Vec::new();
+        Writer::save(&mut bytes, &builder.profile).unwrap();
+        let outcome = read(&bytes[..], Detail::Totals);
+        outcome
+            .inspect_err(|error| assert!(error.to_string().contains("call tree")))
+            .is_ok()
+    }
+
+    #[test]
+    fn a_tree_out_of_all_proportion_to_its_file_is_refused() {
+        assert!(opens(10, 10));
+        assert!(!opens(1, 16_000));
+        assert!(!opens(10_000, 1));
+    }
+}

@@ -1,0 +1,177 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::profile::*;
+use crate::profile::{Name, Segment};
+
+/// A profile with every kind of field in use, and `n` samples.
+fn profile(n: u32) -> Profile {
+    let mut builder = Builder::new(Info {
+        backend: Name::new("module"),
+        events: vec![EventKind {
+            name: Name::new("cpu"),
+            unit: Unit::Samples,
+            period_ns: Some(1_000_000),
+        }],
+        duration: 5,
+        ..Info::default()
+    });
+    let file = builder.file(File {
+        build_id: vec![1, 2, 3],
+        stamp: (4, u64::MAX),
+        segments: vec![Segment {
+            offset: 1,
+            size: 2,
+            address: 3,
+        }],
+        symbol_status: SymbolStatus::Stripped,
+        ..File::new(FileKind::Program, b"/a \xff")
+    });
+    let mut stack = EMPTY_STACK;
+    for i in 0..n {
+        let thread = builder.thread(Thread {
+            pid: 1,
+            tid: i / 3,
+            process: Name::new("app"),
+            name: Name::new("é"),
+        });
+        let function = builder.function(Function {
+            name: Name::new(format!("f{}", i % 7)),
+            file,
+            named: i % 7 != 0,
+        });
+        let location = builder.location(file, u64::from(i));
+        builder.profile.locations[location as usize].frames = vec![Frame {
+            function,
+            inlined: i % 2 == 0,
+            source: (i % 3 != 0).then(|| (Name::new(format!("{}.c", i % 5)), i)),
+        }];
+        stack = builder.stack(
+            [stack, stack, stack / 2, EMPTY_STACK][i as usize % 4 * usize::from(i > 2)],
+            location,
+        );
+        builder.profile.samples.push(Sample {
+            time: u64::from(i ^ 1) * 1000,
+            bytes: u64::from(i % 2),
+            cpu: (i / 5) as u16,
+            end: STACK_ENDS[i as usize / 2 % 6],
+            ..Sample::new(thread, [stack, stack / 3, EMPTY_STACK][i as usize % 3])
+        });
+    }
+    builder.profile
+}
+
+fn saved(profile: &Profile) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    Writer::save(&mut bytes, profile).unwrap();
+    bytes
+}
+
+/// A capture whose samples are in blocks of ten, and where each of those ends.
+fn streamed(whole: &Profile) -> (Vec<u8>, Vec<usize>) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut writer = Writer::new(file.as_file(), &whole.info).unwrap();
+    let mut ends = Vec::new();
+    for part in whole.samples.chunks(10) {
+        writer
+            .append(&Profile {
+                samples: part.into(),
+                ..whole.clone()
+            })
+            .unwrap();
+        ends.push(file.as_file().metadata().unwrap().len() as usize);
+    }
+    writer.finish(whole).unwrap();
+    (std::fs::read(file.path()).unwrap(), ends)
+}
+
+#[test]
+fn a_profile_comes_back_as_it_was_even_if_it_needs_many_blocks() {
+    for n in [0, 50, 70_000] {
+        let profile = profile(n);
+        assert!(
+            read(&saved(&profile)[..], Detail::Timeline).unwrap() == profile,
+            "{n}"
+        );
+    }
+}
+
+#[test]
+fn a_capture_of_the_first_format_opens_whole() {
+    let bytes = include_bytes!("../../../tests/captures/format-1.sysprof");
+    assert_eq!(read(&bytes[..], Detail::Timeline).unwrap(), profile(50));
+}
+
+#[test]
+fn cut_at_any_length_it_gives_its_whole_blocks_and_a_warning() {
+    let whole = profile(50);
+    let (bytes, ends) = streamed(&whole);
+    for length in 0..bytes.len() {
+        let expected = 10 * ends.iter().filter(|&&end| end <= length).count();
+        match read(&bytes[..length], Detail::Timeline) {
+            Ok(profile) => {
+                assert_eq!(profile.samples, whole.samples[..expected], "{length}");
+                assert!(profile.info.incomplete.contains("cut short"));
+            }
+            Err(error) => assert!(expected == 0 && error.to_string().contains("cut short")),
+        }
+    }
+}
+
+#[test]
+fn a_change_to_any_byte_is_noticed() {
+    let whole = profile(50);
+    let (bytes, _) = streamed(&whole);
+    for place in 0..bytes.len() {
+        let mut bytes = bytes.clone();
+        bytes[place] ^= 0x10;
+        if let Ok(profile) = read(&bytes[..], Detail::Timeline) {
+            assert!(!profile.info.incomplete.is_empty(), "{place}");
+            assert!(whole.samples.starts_with(&profile.samples));
+        }
+    }
+}
+
+#[test]
+fn a_newer_format_is_named() {
+    let mut bytes = saved(&profile(1));
+    bytes[8] = 2;
+    let message = read(&bytes[..], Detail::Totals).unwrap_err().to_string();
+    assert!(message.contains("format 2") && message.contains("newer sysprof-rs"));
+}
+
+#[test]
+fn totals_take_one_entry_for_samples_that_differ_in_time_alone() {
+    let mut profile = profile(1);
+    profile.samples = (0..1000)
+        .map(|time| Sample {
+            time,
+            ..profile.samples[0]
+        })
+        .collect();
+    let samples = read(&saved(&profile)[..], Detail::Totals).unwrap().samples;
+    assert_eq!(samples.len(), 1);
+    assert_eq!((samples[0].count, samples[0].weight), (1000, 1000));
+}
+
+proptest! {
+    #[test]
+    fn a_block_of_noise_with_a_right_checksum_leaves_every_index_valid(
+        kind in 1..=4u8,
+        raw in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..40),
+    ) {
+        let (mut bytes, ends) = streamed(&profile(10));
+        bytes.truncate(ends[0]);
+        let packed = zstd::bulk::compress(&raw, 1).unwrap();
+        let sizes = [packed.len(), raw.len()].map(|size| (size as u32).to_le_bytes());
+        let head = [&[kind], sizes.as_flattened()].concat();
+        let crc = crc32fast::hash(&[&head[..], &packed].concat());
+        bytes.extend([&head[..], &crc.to_le_bytes(), &packed].concat());
+        if let Ok(profile) = read(&bytes[..], Detail::Timeline) {
+            let mut copier = Copier::new(&profile);
+            for sample in &profile.samples {
+                prop_assert_eq!(copier.sample(sample).weight, sample.weight);
+            }
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! The numbers and strings inside a block.
+
+use anyhow::{Context, Result};
+
+use crate::profile::Name;
+
+#[derive(Default)]
+pub struct Out(pub Vec<u8>);
+
+impl Out {
+    /// LEB128.
+    #[inline]
+    pub fn number(&mut self, value: impl Into<u64>) {
+        let mut value = value.into();
+        while value >= 0x80 {
+            self.0.push(value as u8 | 0x80);
+            value >>= 7;
+        }
+        self.0.push(value as u8);
+    }
+
+    /// Many numbers, at less cost for each.
+    #[inline(always)]
+    pub fn numbers(&mut self, values: impl IntoIterator<Item = u64>) {
+        const LONGEST: usize = 10;
+        let (mut buffer, mut length) = ([0; 256 + LONGEST], 0);
+        for mut value in values {
+            if length >= 256 {
+                self.0
+                    .extend_from_slice(&buffer[..std::mem::take(&mut length)]);
+            }
+            if value < 0x80 {
+                buffer[length] = value as u8;
+                length += 1;
+            } else if value < 0x4000 {
+                (buffer[length], buffer[length + 1]) = (value as u8 | 0x80, (value >> 7) as u8);
+                length += 2;
+            } else {
+                while value >= 0x80 {
+                    buffer[length] = value as u8 | 0x80;
+                    (length, value) = (length + 1, value >> 7);
+                }
+                buffer[length] = value as u8;
+                length += 1;
+            }
+        }
+        self.0.extend_from_slice(&buffer[..length]);
+    }
+
+    pub fn count(&mut self, count: usize) {
+        self.number(count as u64);
+    }
+
+    pub fn bytes(&mut self, bytes: impl AsRef<[u8]>) {
+        self.count(bytes.as_ref().len());
+        self.0.extend_from_slice(bytes.as_ref());
+    }
+
+    /// The place of `value` in `all`.
+    #[inline]
+    pub fn choice<T: PartialEq>(&mut self, all: &[T], value: T) {
+        self.count(
+            all.iter()
+                .position(|it| *it == value)
+                .expect("the list is complete"),
+        );
+    }
+}
+
+/// Maps a wrapped difference to a number that is small if the difference is, in either direction.
+#[inline]
+pub fn zigzag(difference: u64) -> u64 {
+    (difference << 1) ^ ((difference as i64) >> 63) as u64
+}
+
+#[inline]
+pub fn unzigzag(number: u64) -> u64 {
+    (number >> 1) ^ (number & 1).wrapping_neg()
+}
+
+pub struct In<'a>(pub &'a [u8]);
+
+impl<'a> In<'a> {
+    #[inline]
+    pub fn number(&mut self) -> Result<u64> {
+        let mut value = 0;
+        for (place, &byte) in self.0.iter().take(10).enumerate() {
+            value |= u64::from(byte & 0x7f) << (7 * place);
+            if byte < 0x80 {
+                self.0 = &self.0[place + 1..];
+                return Ok(value);
+            }
+        }
+        Err(broken("a number has no end"))
+    }
+
+    #[inline]
+    pub fn small<T: TryFrom<u64>>(&mut self) -> Result<T> {
+        T::try_from(self.number()?).map_err(|_| broken("a number is too large"))
+    }
+
+    /// An index into a table of `length` entries.
+    #[inline]
+    pub fn index(&mut self, length: usize) -> Result<u32> {
+        checked_index(self.number()?, length)
+    }
+
+    pub fn bytes(&mut self) -> Result<&'a [u8]> {
+        let length: usize = self.small()?;
+        self.0.split_off(..length).context("a string has no end")
+    }
+
+    pub fn name(&mut self) -> Result<Name> {
+        self.bytes().map(Name::new)
+    }
+
+    #[inline]
+    pub fn choice<T: Copy>(&mut self, all: &[T]) -> Result<T> {
+        Ok(all[self.index(all.len())? as usize])
+    }
+}
+
+#[inline]
+pub fn checked_index(index: u64, length: usize) -> Result<u32> {
+    match index < length as u64 {
+        true => Ok(index as u32),
+        false => Err(broken("it refers to something that it does not hold")),
+    }
+}
+
+#[cold]
+fn broken(what: &'static str) -> anyhow::Error {
+    anyhow::Error::msg(what)
+}

@@ -1,0 +1,268 @@
+//! Writes a capture, a piece at a time as the profile grows.
+
+use std::io::{self, Write};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+
+use rustc_hash::FxHashMap;
+use zstd::bulk::Compressor;
+
+use super::wire::{Out, zigzag};
+use super::{DATA, END, FILE_KINDS, INFO, MAGIC, NAMES, NAMINGS, STACK_ENDS, VERSION};
+use crate::profile::{Info, Name, Profile, Sample};
+
+/// A block takes this many entries of a table of numbers, or this many that hold text. That keeps
+/// it below the limit on its size.
+const MAX_NUMBERS: usize = 1 << 16;
+const MAX_TEXTS: usize = 1 << 10;
+/// A block of names is ended once it is this large.
+const NAMES_BYTES: usize = 1 << 20;
+
+/// Building code tables costs more than a small block could gain from them, and negative levels
+/// build none.
+const SMALL_BLOCK_BYTES: usize = 16 << 10;
+const SMALL_BLOCK_LEVEL: i32 = -8;
+const LEVEL: i32 = 1;
+
+pub struct Writer<W> {
+    out: W,
+    compressor: Compressor<'static>,
+    block: Out,
+    packed: Vec<u8>,
+    /// How many entries of each table are in the file.
+    threads: usize,
+    files: usize,
+    locations: usize,
+    stacks: usize,
+}
+
+/// The entries from `*done` on that the next block takes.
+fn next_part(done: &mut usize, length: usize, most: usize) -> Range<usize> {
+    let part = *done..length.min(*done + most);
+    *done = part.end;
+    part
+}
+
+#[inline(never)]
+fn write_context(out: &mut Out, sample: &Sample) {
+    out.number(sample.thread);
+    out.number(sample.cpu);
+    out.number(sample.event);
+    out.choice(&STACK_ENDS, sample.end);
+    out.number(sample.count);
+    out.number(sample.weight);
+    out.number(sample.bytes);
+}
+
+impl<W: Write> Writer<W> {
+    pub fn new(mut out: W, info: &Info) -> io::Result<Self> {
+        out.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
+        let mut writer = Self {
+            out,
+            compressor: Compressor::new(LEVEL)?,
+            block: Out::default(),
+            packed: Vec::new(),
+            threads: 0,
+            files: 0,
+            locations: 0,
+            stacks: 0,
+        };
+        writer.info(info)?;
+        Ok(writer)
+    }
+
+    /// Writes a whole profile.
+    pub fn save(out: W, profile: &Profile) -> io::Result<()> {
+        let mut writer = Self::new(out, &profile.info)?;
+        writer.append(profile)?;
+        writer.finish(profile)
+    }
+
+    pub fn info(&mut self, info: &Info) -> io::Result<()> {
+        serde_json::to_writer(&mut self.block.0, info)?;
+        self.end_block(INFO)
+    }
+
+    /// Writes what the profile's tables have gained since the last call, and all its samples.
+    pub fn append(&mut self, profile: &Profile) -> io::Result<()> {
+        let mut samples = &profile.samples[..];
+        loop {
+            // A table's entries go out only after all those that they can refer to.
+            let is_whole = self.threads_and_files(profile);
+            let is_whole = self.locations(profile, is_whole);
+            let is_whole = self.stacks(profile, is_whole);
+            let part;
+            (part, samples) =
+                samples.split_at(samples.len().min(MAX_NUMBERS * usize::from(is_whole)));
+            self.samples(part);
+            self.end_block(DATA)?;
+            if is_whole && samples.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn threads_and_files(&mut self, profile: &Profile) -> bool {
+        let out = &mut self.block;
+        let part = next_part(&mut self.threads, profile.threads.len(), MAX_TEXTS);
+        out.count(part.len());
+        for thread in &profile.threads[part] {
+            out.number(thread.pid);
+            out.number(thread.tid);
+            out.bytes(&*thread.process);
+            out.bytes(&*thread.name);
+        }
+        let part = next_part(&mut self.files, profile.files.len(), MAX_TEXTS);
+        out.count(part.len());
+        for file in &profile.files[part] {
+            out.choice(&FILE_KINDS, file.kind);
+            out.choice(&NAMINGS, file.symbol_status);
+            out.bytes(file.path.as_os_str().as_bytes());
+            out.bytes(&file.build_id);
+            out.number(file.stamp.0);
+            out.number(file.stamp.1);
+            out.count(file.segments.len());
+            for segment in &file.segments {
+                out.number(segment.offset);
+                out.number(segment.size);
+                out.number(segment.address);
+            }
+        }
+        (self.threads, self.files) == (profile.threads.len(), profile.files.len())
+    }
+
+    fn locations(&mut self, profile: &Profile, is_due: bool) -> bool {
+        let most = MAX_NUMBERS * usize::from(is_due);
+        let part = next_part(&mut self.locations, profile.locations.len(), most);
+        self.block.count(part.len());
+        for location in &profile.locations[part] {
+            self.block.number(location.file);
+            self.block.number(location.offset);
+        }
+        is_due && self.locations == profile.locations.len()
+    }
+
+    #[inline(never)]
+    fn stacks(&mut self, profile: &Profile, is_due: bool) -> bool {
+        let most = MAX_NUMBERS * usize::from(is_due);
+        let part = next_part(&mut self.stacks, profile.stacks.len(), most);
+        let nodes = &profile.stacks[part.clone()];
+        self.block.count(nodes.len());
+        // Counting from one gives the empty stack the number 0.
+        let parents = part
+            .zip(nodes)
+            .map(|(id, node)| match node.parent.wrapping_add(1) {
+                parent if parent as usize == id => 0,
+                parent => u64::from(parent) + 1,
+            });
+        self.block.numbers(parents);
+        self.block
+            .numbers(nodes.iter().map(|node| node.location.into()));
+        is_due && self.stacks == profile.stacks.len()
+    }
+
+    /// Like values lie together, which compresses better than sample by sample.
+    #[inline(never)]
+    fn samples(&mut self, samples: &[Sample]) {
+        let out = &mut self.block;
+        out.count(samples.len());
+        let (mut column, mut contexts) = (Out::default(), Out::default());
+        column.0.reserve(samples.len() * 3);
+        let figures = |it: &Sample| (it.context(), it.count, it.weight, it.bytes);
+        // No sample has such a context.
+        let (mut time, mut last) = (0, (u64::MAX, 0, 0, 0));
+        column.numbers(samples.iter().map(|sample| {
+            let step = zigzag(sample.time.wrapping_sub(time)) << 1;
+            time = sample.time;
+            if figures(sample) == last {
+                return step;
+            }
+            last = figures(sample);
+            write_context(&mut contexts, sample);
+            step | 1
+        }));
+        out.bytes(column.0);
+        out.bytes(contexts.0);
+        // A stack that no sample has had yet comes shortly after the highest that one has.
+        let mut highest = 0;
+        out.numbers(
+            samples
+                .iter()
+                .map(|sample| match u64::from(sample.stack.wrapping_add(1)) {
+                    stack if stack <= highest => stack << 1,
+                    stack => (stack - std::mem::replace(&mut highest, stack)) << 1 | 1,
+                }),
+        );
+    }
+
+    /// Writes the final facts and the names, and marks the capture as complete. All of the profile
+    /// must have been appended.
+    pub fn finish(&mut self, profile: &Profile) -> io::Result<()> {
+        self.info(&profile.info)?;
+        let mut sources: FxHashMap<&Name, usize> = FxHashMap::default();
+        let mut functions = 0usize;
+        // A function or a source file is spelled out where it is first used.
+        let mut numbers: Vec<Option<usize>> = vec![None; profile.functions.len()];
+        for location in &profile.locations {
+            let out = &mut self.block;
+            out.count(location.frames.len());
+            for frame in &location.frames {
+                let number = &mut numbers[frame.function as usize];
+                out.count(
+                    number.map_or(0, |number| functions - number) << 1 | usize::from(frame.inlined),
+                );
+                if number.is_none() {
+                    let function = &profile.functions[frame.function as usize];
+                    out.bytes(&*function.name);
+                    out.number(function.file);
+                    out.number(function.named);
+                    *number = Some(functions);
+                    functions += 1;
+                }
+                let Some((path, line)) = &frame.source else {
+                    out.count(0);
+                    continue;
+                };
+                out.count(sources.get(path).map_or(1, |number| number + 2));
+                if !sources.contains_key(path) {
+                    out.bytes(&**path);
+                    sources.insert(path, sources.len());
+                }
+                out.number(*line);
+            }
+            if out.0.len() >= NAMES_BYTES {
+                self.end_block(NAMES)?;
+            }
+        }
+        self.end_block(NAMES)?;
+        (profile.files.iter()).for_each(|file| self.block.choice(&NAMINGS, file.symbol_status));
+        self.end_block(END)?;
+        self.out.flush()
+    }
+
+    fn end_block(&mut self, kind: u8) -> io::Result<()> {
+        let raw = &mut self.block.0;
+        let is_small = raw.len() < SMALL_BLOCK_BYTES;
+        (self.compressor).set_compression_level(if is_small {
+            SMALL_BLOCK_LEVEL
+        } else {
+            LEVEL
+        })?;
+        self.packed.clear();
+        self.packed
+            .reserve(zstd::zstd_safe::compress_bound(raw.len()));
+        self.compressor.compress_to_buffer(raw, &mut self.packed)?;
+        let sizes = [self.packed.len(), raw.len()].map(|size| (size as u32).to_le_bytes());
+        raw.clear();
+        raw.push(kind);
+        raw.extend(sizes.as_flattened());
+        let mut crc = crc32fast::Hasher::new();
+        crc.update(raw);
+        crc.update(&self.packed);
+        raw.extend(crc.finalize().to_le_bytes());
+        raw.extend(&self.packed);
+        let outcome = self.out.write_all(raw);
+        raw.clear();
+        outcome
+    }
+}

@@ -1,0 +1,145 @@
+//! What to record, and how.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use super::{EventSpec, procfs};
+use crate::code::symbols::Search;
+use crate::profile::Name;
+
+pub const DEFAULT_RATE: u32 = 1000;
+
+/// Whose samples are wanted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Target {
+    /// Every process, and the kernel.
+    System,
+    /// These processes, with the threads and processes that they create.
+    Processes(Vec<u32>),
+    /// These threads alone.
+    Threads(Vec<u32>),
+    /// The tasks in or below this cgroup v2 folder.
+    Cgroup(PathBuf),
+}
+
+/// Where samples come from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Backend {
+    /// The module if it can be used, else perf
+    #[default]
+    Auto,
+    /// The sysprof kernel module
+    Module,
+    /// The kernel's perf events, which need no module
+    Perf,
+}
+
+/// What a [`Collector`](crate::Collector) records.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub(crate) target: Target,
+    pub(crate) backend: Backend,
+    pub(crate) events: Vec<EventSpec>,
+    pub(crate) rate: u32,
+    /// Occurrences per sample, in place of the rate.
+    pub(crate) period: Option<u64>,
+    /// The events are on the processor's counters together or not at all.
+    pub(crate) grouped: bool,
+    /// Empty for all.
+    pub(crate) cpus: Vec<u16>,
+    /// Whether stacks are unwound by tables too.
+    pub(crate) unwinds: bool,
+    /// How much of the stack a sample carries for that, if not the backend's default.
+    pub(crate) stack_bytes: Option<u32>,
+    /// The target is a command of this name that is held before its `exec`.
+    pub(crate) awaited: Option<Name>,
+    /// What the profile calls the target, if not what [`Target`] prints.
+    pub(crate) title: Option<Name>,
+    pub(crate) search: Search,
+    /// The perf backend's period is this many times the one asked for, so that work which repeats
+    /// at that one is not always seen in the same phase.
+    pub(crate) detuning: f64,
+}
+
+impl Settings {
+    /// CPU time at 1 kHz with whole stacks, by whichever backend can be used.
+    pub fn new(target: Target) -> Self {
+        let amount = 0.015 + 0.01 * fastrand::f64();
+        Self {
+            target,
+            backend: Backend::Auto,
+            events: vec![EventSpec::cpu()],
+            rate: DEFAULT_RATE,
+            period: None,
+            grouped: false,
+            cpus: Vec::new(),
+            unwinds: crate::arch::UNWINDS,
+            stack_bytes: None,
+            awaited: None,
+            title: None,
+            search: Search::default(),
+            detuning: if fastrand::bool() {
+                1.0 + amount
+            } else {
+                1.0 - amount
+            },
+        }
+    }
+
+    /// Sets the backend.
+    #[must_use]
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend, ..self }
+    }
+
+    /// Sets the samples a second on each CPU.
+    #[must_use]
+    pub fn rate(self, rate: u32) -> Self {
+        Self { rate, ..self }
+    }
+
+    /// The stack bytes of a sample, for a backend with this default.
+    pub(super) fn window_bytes(&self, default: u32) -> u32 {
+        match self.unwinds {
+            true => self.stack_bytes.unwrap_or(default).next_multiple_of(8),
+            false => 0,
+        }
+    }
+}
+
+impl Target {
+    /// Whether the processes or threads are all gone.
+    pub(crate) fn has_ended(&self) -> bool {
+        let is_running = |&tid: &u32| procfs::is_running(tid);
+        let has_threads = |&pid: &u32| procfs::threads(pid).iter().any(is_running);
+        match self {
+            Self::Processes(pids) => !pids.iter().any(|pid| is_running(pid) || has_threads(pid)),
+            Self::Threads(tids) => !tids.iter().any(is_running),
+            Self::System | Self::Cgroup(_) => false,
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list = |ids: &[u32]| ids.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+        match self {
+            Self::System => write!(f, "all processes"),
+            Self::Processes(pids) => write!(f, "pid {}", list(pids)),
+            Self::Threads(tids) => write!(f, "thread {}", list(tids)),
+            Self::Cgroup(path) => write!(f, "cgroup {}", path.display()),
+        }
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Module => "module",
+            Self::Perf => "perf",
+        })
+    }
+}

@@ -1,0 +1,208 @@
+//! The figures of one refresh: each function's share of each event, with old samples fading.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use rustc_hash::FxHashMap;
+
+use crate::analysis::{
+    Calls, Filter, Grouping, Kind, Place, Selection, Symbol, SymbolId, hot_lines, leaf,
+};
+use crate::profile::{Name, Profile};
+
+/// A sample counts half after this long.
+pub const HALF_LIFE: Duration = Duration::from_secs(2);
+/// Weights are whole numbers, so a fresh sample's is multiplied by this before it fades.
+const FRESH: f64 = 1024.0;
+
+pub struct Board {
+    /// With faded weights.
+    profile: Profile,
+    filter: Filter,
+    pub columns: Vec<Column>,
+    pub rows: Vec<Row>,
+    /// The kernel's share of the first event, whatever the filter.
+    pub kernel_share: f64,
+}
+
+pub struct Column {
+    pub event: Name,
+    calls: Calls,
+    /// The faded number of its samples.
+    samples: f64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Row {
+    pub symbol: Symbol,
+    /// By column, from 0 to 1.
+    pub shares: Vec<f64>,
+}
+
+/// What a function's weight in one column is made of, each part with its share of the function.
+#[derive(Default)]
+pub struct Detail {
+    pub callers: Vec<(String, f64)>,
+    pub places: Vec<(String, f64)>,
+}
+
+fn share(part: u64, whole: u64) -> f64 {
+    part as f64 / whole.max(1) as f64
+}
+
+fn fading(age_us: u64) -> f64 {
+    0.5f64.powf(age_us as f64 / HALF_LIFE.as_micros() as f64)
+}
+
+impl Board {
+    pub fn new(mut profile: Profile, filter: Filter) -> Result<Self> {
+        let now = profile.info.duration;
+        let (mut in_kernel, mut all) = (0.0, 0.0);
+        for index in 0..profile.samples.len() {
+            let sample = profile.samples[index];
+            let weight = sample.weight as f64 * FRESH * fading(now.saturating_sub(sample.time));
+            profile.samples[index].weight = weight.ceil() as u64;
+            if sample.event == 0 {
+                all += weight;
+                in_kernel += if ends_in_kernel(&profile, sample.stack) {
+                    weight
+                } else {
+                    0.0
+                };
+            }
+        }
+        let mut board = Self {
+            kernel_share: if all > 0.0 { in_kernel / all } else { 0.0 },
+            profile,
+            filter,
+            columns: Vec::new(),
+            rows: Vec::new(),
+        };
+        let mut places: FxHashMap<(Name, Name, Kind), usize> = FxHashMap::default();
+        let events = board.profile.info.events.clone();
+        for (column, event) in events.iter().enumerate() {
+            let selection = board.select(&event.name)?;
+            let counted = selection.samples().filter(|(_, weight)| *weight > 0);
+            let samples = counted
+                .map(|(sample, _)| fading(now.saturating_sub(sample.time)))
+                .sum();
+            let calls = Calls::new(&selection, Grouping::Function);
+            for cost in calls.functions().iter().filter(|cost| cost.own > 0) {
+                let symbol = calls.symbol(cost.symbol);
+                let key = (symbol.name.clone(), symbol.file.clone(), symbol.kind);
+                let place = *places.entry(key).or_insert_with(|| {
+                    let shares = vec![0.0; events.len()];
+                    board.rows.push(Row {
+                        symbol: symbol.clone(),
+                        shares,
+                    });
+                    board.rows.len() - 1
+                });
+                board.rows[place].shares[column] += share(cost.own, calls.weight());
+            }
+            let event = event.name.clone();
+            board.columns.push(Column {
+                event,
+                calls,
+                samples,
+            });
+        }
+        Ok(board)
+    }
+
+    fn select(&self, event: &str) -> Result<Selection<'_>> {
+        let event = Some(event.into());
+        Selection::new(
+            &self.profile,
+            &Filter {
+                event,
+                ..self.filter.clone()
+            },
+        )
+    }
+
+    /// The faded number of a row's samples in a column.
+    pub fn count(&self, row: &Row, column: usize) -> f64 {
+        row.shares[column] * self.columns[column].samples
+    }
+
+    /// The rows that have `least` samples of some event, the hottest in `column` first.
+    pub fn sorted(&self, column: usize, least: f64) -> Vec<&Row> {
+        let has_enough =
+            |row: &&Row| (0..self.columns.len()).any(|it| self.count(row, it).round() >= least);
+        let mut rows: Vec<_> = self.rows.iter().filter(has_enough).collect();
+        rows.sort_by(|a, b| b.shares[column].total_cmp(&a.shares[column]));
+        rows
+    }
+
+    pub fn detail(&self, symbol: &Symbol, column: usize) -> Result<Detail> {
+        let Column { event, calls, .. } = &self.columns[column];
+        let is_it = |id: SymbolId| calls.symbol(id) == symbol;
+        let Some(cost) = calls
+            .functions()
+            .into_iter()
+            .find(|cost| is_it(cost.symbol))
+        else {
+            return Ok(Detail::default());
+        };
+        let mut detail = Detail::default();
+        for caller in calls
+            .callers(cost.symbol)
+            .iter()
+            .filter(|caller| caller.own > 0)
+        {
+            detail.callers.push((
+                calls.symbol(caller.symbol).title(),
+                share(caller.own, cost.own),
+            ));
+        }
+        if (cost.symbol as usize) < self.profile.functions.len() {
+            for place in hot_lines(&self.select(event)?, cost.symbol)
+                .iter()
+                .filter(|it| it.own > 0)
+            {
+                let text = match &place.place {
+                    Place::Line(file, line) => {
+                        format!("{}:{line}", file.rsplit('/').next().unwrap_or(file))
+                    }
+                    Place::Offset(offset) => format!("{offset:#x}"),
+                };
+                detail.places.push((text, share(place.own, cost.own)));
+            }
+        }
+        for list in [&mut detail.callers, &mut detail.places] {
+            list.sort_by(|a, b| b.1.total_cmp(&a.1));
+        }
+        Ok(detail)
+    }
+}
+
+fn ends_in_kernel(profile: &Profile, stack: u32) -> bool {
+    leaf(profile, stack).is_some_and(|function| Kind::of(profile, function) == Kind::Kernel)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sample_counts_half_after_each_half_life() {
+        let mut profile =
+            crate::formats::folded::read(&b"app;main;old 1\napp;main;new_[k] 1\n"[..]).unwrap();
+        profile.info.duration = 2 * HALF_LIFE.as_micros() as u64;
+        profile.samples[1].time = profile.info.duration;
+        let board = Board::new(profile, Filter::default()).unwrap();
+        let rows = board.sorted(0, 0.0);
+        let shares: Vec<_> = rows
+            .iter()
+            .map(|row| (&*row.symbol.name, row.shares[0]))
+            .collect();
+        assert_eq!(shares, [("new", 0.8), ("old", 0.2)]);
+        assert_eq!(board.kernel_share, 0.8);
+        assert_eq!(board.sorted(0, 1.0).len(), 1);
+        assert_eq!(
+            board.detail(&rows[0].symbol, 0).unwrap().callers,
+            [("main".into(), 1.0)]
+        );
+    }
+}

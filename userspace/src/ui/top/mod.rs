@@ -1,0 +1,187 @@
+//! A table of the hottest functions that follows a running recording: live, or as plain text.
+
+mod board;
+mod screen;
+mod text;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use board::{Board, Detail};
+use screen::{Request, State};
+use text::Status;
+
+use crate::analysis::{Filter, Space};
+use crate::profile::{Name, Profile};
+use crate::record::source::Target;
+use crate::record::{Collector, Output};
+use crate::ui::report::Style;
+use crate::ui::report::numbers::counted;
+use crate::ui::view::Screen;
+
+/// Samples are kept for this long; by then they have faded to 3%.
+pub const WINDOW: Duration = board::HALF_LIFE.saturating_mul(5);
+/// The table is said to be behind when its newest samples are this old.
+const LATE: Duration = Duration::from_secs(2);
+
+pub struct Options {
+    pub refresh: Duration,
+    pub space: Option<Space>,
+    /// Functions with fewer faded samples are left out.
+    pub least: u32,
+}
+
+pub struct Top {
+    collector: Collector,
+    target: Target,
+    options: Options,
+    status: Status,
+    /// The sample count and the recording's length at the last refresh.
+    counted: (u64, Duration),
+}
+
+impl Top {
+    /// `collector` is running, and keeps the last [`WINDOW`].
+    pub fn new(collector: Collector, target: Target, options: Options) -> Self {
+        let status = Status {
+            target: Name::new(target.to_string()).into(),
+            backend: collector.facts().backend.to_string(),
+            ..Status::default()
+        };
+        Self {
+            collector,
+            target,
+            options,
+            status,
+            counted: Default::default(),
+        }
+    }
+
+    fn refresh(&mut self) -> Result<Profile> {
+        let profile = self
+            .collector
+            .snapshot()
+            .context("nothing is being recorded")?;
+        let progress = self.collector.progress();
+        let (samples, length) = self.counted;
+        if progress.length > length {
+            let seconds = (progress.length - length).as_secs_f64();
+            self.status.rate = (progress.samples.saturating_sub(samples) as f64 / seconds) as u64;
+            self.counted = (progress.samples, progress.length);
+        }
+        let lost = profile.info.losses.samples();
+        let newly_lost = lost.saturating_sub(std::mem::replace(&mut self.status.lost, lost));
+        self.status.warning = if newly_lost > 0 {
+            Some(format!(
+                "Not keeping up: {} just lost. Lower -F.",
+                counted(newly_lost, "sample")
+            ))
+        } else if progress.lag > LATE {
+            Some(format!(
+                "Not keeping up: {} s behind. Lower -F.",
+                progress.lag.as_secs()
+            ))
+        } else {
+            self.target
+                .has_ended()
+                .then(|| "The target has ended.".into())
+        };
+        Ok(profile)
+    }
+
+    /// Prints a table of `rows` functions at each refresh, `count` times or until the target ends.
+    pub fn print(mut self, count: Option<u64>, rows: usize, out: &mut impl Write) -> Result<()> {
+        for note in &self.collector.facts().notes {
+            eprintln!("sysprof-rs: {note}");
+        }
+        let mut due = Instant::now();
+        for _ in 0..count.unwrap_or(u64::MAX) {
+            due = Instant::now().max(due + self.options.refresh);
+            std::thread::sleep(due.saturating_duration_since(Instant::now()));
+            let has_ended = self.target.has_ended();
+            let board = Board::new(self.refresh()?, only(self.options.space))?;
+            writeln!(out, "{}", text::header(&self.status, &board))?;
+            if let Some(warning) = &self.status.warning {
+                writeln!(out, "{warning}")?;
+            }
+            writeln!(out, "{}", text::heading(&board, 0, text::NAME_COLUMNS))?;
+            for row in board.sorted(0, self.options.least.into()).iter().take(rows) {
+                let (name, file, width) =
+                    (row.symbol.title(), &row.symbol.file, text::NAME_COLUMNS);
+                let line = format!("{}{name:width$}  {file}", text::figures(&board, row, 0));
+                writeln!(out, "{}", line.trim_end())?;
+            }
+            writeln!(out)?;
+            out.flush()?;
+            if has_ended {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Shows the live screen until the user quits.
+    pub fn show(mut self) -> Result<()> {
+        let mut state = State::default();
+        (state.space, state.least) = (self.options.space, self.options.least.into());
+        state.has_colour = Style::of(&io::stdout()).has_colour();
+        state.message = self.collector.facts().notes.first().map(Name::to_string);
+        let mut screen = Screen::open()?;
+        let mut profile = self.refresh()?;
+        let mut board = Board::new(profile.clone(), only(state.space))?;
+        let mut due = Instant::now() + self.options.refresh.min(Duration::from_millis(500));
+        loop {
+            let detail = state
+                .opened
+                .as_ref()
+                .map(|symbol| board.detail(symbol, state.sorted));
+            let detail = detail.unwrap_or(Ok(Detail::default()))?;
+            screen.draw(|frame| state.draw(frame, &self.status, &board, &detail))?;
+            let key = screen.key(due.saturating_duration_since(Instant::now()))?;
+            let request = key.and_then(|key| state.press(key, &board));
+            let mut is_stale = false;
+            match request {
+                Some(Request::Quit) => return Ok(()),
+                Some(Request::Save) => state.message = Some(Name::new(save(&profile)).into()),
+                Some(Request::Reset) => {
+                    self.collector.reset();
+                    (self.counted, is_stale) = (Default::default(), true);
+                }
+                Some(Request::Recount) | None => {}
+            }
+            if Instant::now() >= due {
+                due = Instant::now() + self.options.refresh;
+                is_stale |= !state.is_paused;
+            }
+            if is_stale {
+                profile = self.refresh()?;
+            }
+            if is_stale || request == Some(Request::Recount) {
+                board = Board::new(profile.clone(), only(state.space))?;
+            }
+        }
+    }
+}
+
+fn only(space: Option<Space>) -> Filter {
+    Filter {
+        space,
+        ..Filter::default()
+    }
+}
+
+/// Saves under a name that is not taken, and says how it went.
+fn save(profile: &Profile) -> String {
+    let mut paths = (1..).map(|number: u64| PathBuf::from(format!("top-{number}.sysprof")));
+    let path = paths.find(|path| !path.exists()).unwrap_or_default();
+    match Output::create(&path).and_then(|output| output.save(profile)) {
+        Ok(()) => format!(
+            "Saved the last {} s as {}.",
+            profile.info.duration.div_ceil(1_000_000),
+            path.display()
+        ),
+        Err(error) => format!("Not saved: {error:#}"),
+    }
+}

@@ -1,0 +1,307 @@
+//! What is on the screen, and how each key changes it. Nothing here touches the terminal.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use ratatui::crossterm::event::{KeyCode, KeyEvent};
+
+use super::flame::Flame;
+use super::keys::{self, Command};
+use super::panes::{Pane, Panes};
+use super::search::Search;
+use super::strip::{Picker, Strip};
+use crate::analysis::{Calls, Filter, Grouping, Measure, Quality, Selection, SymbolId};
+use crate::profile::Profile;
+use crate::ui::report;
+
+/// What a key asks of the world outside the screen.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Request {
+    Save(PathBuf),
+    StartOrStop,
+    Reset,
+    Quit,
+}
+
+/// What the next key goes to.
+pub enum Mode {
+    Browsing,
+    Searching,
+    /// The name of the file to write.
+    Saving(String),
+    Picking(Picker),
+    /// A question, and what `y` does.
+    Confirming(String, Request),
+    /// A title and paragraphs, until any key.
+    Reading(&'static str, Vec<String>),
+}
+
+/// Somewhere to go back to.
+struct Place {
+    event: Option<String>,
+    time: Option<Range<u64>>,
+    selected: Option<SymbolId>,
+    focus: Pane,
+    search: String,
+    flame: Flame,
+    in_flame: bool,
+}
+
+pub struct App {
+    pub profile: Profile,
+    pub filter: Filter,
+    pub calls: Calls,
+    pub headline: String,
+    pub strip: Strip,
+    pub search: Search,
+    pub panes: Panes,
+    pub flame: Flame,
+    pub in_flame: bool,
+    pub mode: Mode,
+    /// Shown until the next key.
+    pub message: Option<String>,
+    history: Vec<Place>,
+}
+
+impl App {
+    pub fn new(profile: Profile, filter: Filter) -> Result<Self> {
+        let (calls, headline) = analyse(&profile, &filter)?;
+        let mut app = Self {
+            strip: activity(&profile, &filter)?,
+            profile,
+            filter,
+            calls,
+            headline,
+            search: Search::default(),
+            panes: Panes::default(),
+            flame: Flame::default(),
+            in_flame: false,
+            mode: Mode::Browsing,
+            message: None,
+            history: Vec::new(),
+        };
+        app.panes.load(&app.calls, &app.search);
+        Ok(app)
+    }
+
+    pub fn selection(&self) -> Result<Selection<'_>> {
+        Selection::new(&self.profile, &self.filter)
+    }
+
+    /// The symbol under the cursor, with its self and total at that place.
+    pub fn pointed(&mut self) -> Option<(SymbolId, u64, u64)> {
+        if !self.in_flame {
+            return self.panes.pointed(&self.calls);
+        }
+        let node = &self.calls.tree[self.flame.cursor];
+        Some((node.call.symbol(), node.own, node.total))
+    }
+
+    pub fn press(&mut self, key: KeyEvent) -> Result<Option<Request>> {
+        self.message = None;
+        let command = keys::command(key);
+        if command == Some(Command::Quit) && key.code != KeyCode::Char('q') {
+            return Ok(Some(Request::Quit));
+        }
+        match (std::mem::replace(&mut self.mode, Mode::Browsing), key.code) {
+            (Mode::Browsing, _) => return command.map_or(Ok(None), |command| self.obey(command)),
+            (Mode::Confirming(_, request), KeyCode::Char('y' | 'Y')) => return Ok(Some(request)),
+            (Mode::Confirming(..) | Mode::Reading(..), _) => {}
+            (Mode::Searching, KeyCode::Esc) => self.back()?,
+            (Mode::Searching, KeyCode::Enter | KeyCode::Down | KeyCode::Tab) => {}
+            (Mode::Searching, _) => {
+                let mut text = self.search.text.clone();
+                keys::edit(&mut text, key);
+                self.look_for(&text);
+                self.panes.select(None);
+                self.mode = Mode::Searching;
+            }
+            (_, KeyCode::Esc) => {}
+            (Mode::Saving(name), KeyCode::Enter) if name.is_empty() => {}
+            (Mode::Saving(name), KeyCode::Enter) => {
+                let path = PathBuf::from(&name);
+                if !path.exists() {
+                    return Ok(Some(Request::Save(path)));
+                }
+                self.mode = Mode::Confirming(format!("Replace {name}?"), Request::Save(path));
+            }
+            (Mode::Saving(mut name), _) => {
+                keys::edit(&mut name, key);
+                self.mode = Mode::Saving(name);
+            }
+            (Mode::Picking(picker), _) => self.pick(picker, command)?,
+        }
+        Ok(None)
+    }
+
+    fn obey(&mut self, command: Command) -> Result<Option<Request>> {
+        match command {
+            Command::Move(motion) if self.in_flame => self.flame.step(motion, &self.calls),
+            Command::Move(motion) => self.panes.step(motion, &self.calls),
+            Command::Enter | Command::Toggle if self.in_flame => {
+                if self.flame.zoom != self.flame.cursor {
+                    self.remember();
+                    self.flame.zoom = self.flame.cursor;
+                }
+            }
+            Command::Enter if self.panes.focus == Pane::Functions => self.panes.next_pane(),
+            Command::Enter if self.pointed().is_some() => self.go_to_pointed(),
+            Command::Enter | Command::Toggle => self.panes.toggle(&self.calls),
+            Command::NextPane => self.panes.next_pane(),
+            Command::PreviousPane => (0..2).for_each(|_| self.panes.next_pane()),
+            Command::Cancel if self.search.is_active() => self.look_for(""),
+            Command::Back | Command::Cancel => self.back()?,
+            Command::Search => {
+                self.remember();
+                self.look_for("");
+                (self.mode, self.panes.focus) = (Mode::Searching, Pane::Functions);
+            }
+            Command::Sort => self.panes.next_order(&self.calls, &self.search),
+            Command::Flame => self.switch_view(),
+            Command::Time if self.strip.has_times() => {
+                self.mode = Mode::Picking(self.strip.picker(self.filter.time.as_ref()));
+            }
+            Command::Time => self.message = Some("This profile has no times.".into()),
+            Command::AllTime => self.change(self.filter.event.clone(), None)?,
+            Command::Event => self.next_event()?,
+            Command::Info => self.mode = Mode::Reading("This profile", self.facts()?),
+            Command::Help => {
+                let lines = keys::HELP.map(|(keys, meaning)| format!("{keys:12} {meaning}"));
+                self.mode = Mode::Reading("Keys", lines.into());
+            }
+            Command::Save => self.mode = Mode::Saving(String::new()),
+            Command::Record => return Ok(Some(Request::StartOrStop)),
+            Command::Reset => return Ok(Some(Request::Reset)),
+            Command::Quit => return Ok(Some(Request::Quit)),
+        }
+        Ok(None)
+    }
+
+    fn pick(&mut self, mut picker: Picker, command: Option<Command>) -> Result<()> {
+        let event = self.filter.event.clone();
+        match command {
+            Some(Command::Move(motion)) => self.strip.step(&mut picker, motion),
+            Some(Command::Toggle) => picker.toggle_anchor(),
+            Some(Command::Enter) => return self.change(event, Some(self.strip.time(picker))),
+            Some(Command::AllTime) => return self.change(event, None),
+            Some(Command::Time | Command::Back | Command::Quit) => return Ok(()),
+            _ => {}
+        }
+        self.mode = Mode::Picking(picker);
+        Ok(())
+    }
+
+    fn look_for(&mut self, text: &str) {
+        self.search = Search::new(text, &self.calls);
+        self.panes.narrow(&self.search);
+    }
+
+    fn go_to_pointed(&mut self) {
+        if let Some((symbol, ..)) = self.pointed()
+            && Some(symbol) != self.panes.selected()
+        {
+            self.remember();
+            if !self.search.admits(symbol) {
+                self.look_for("");
+            }
+            self.panes.select(Some(symbol));
+        }
+    }
+
+    /// The function under the cursor stays under it.
+    fn switch_view(&mut self) {
+        if self.in_flame {
+            self.go_to_pointed();
+        } else if let Some(symbol) = self.panes.selected() {
+            self.flame.point_at(symbol, &self.calls);
+        }
+        self.in_flame = !self.in_flame;
+    }
+
+    fn next_event(&mut self) -> Result<()> {
+        let all = Measure::all(&self.profile.info);
+        if all.len() == 1 {
+            self.message = Some("This profile has only one event.".into());
+            return Ok(());
+        }
+        let current = all.iter().position(|other| *other == self.calls.measure);
+        let next = &all[current.map_or(0, |index| (index + 1) % all.len())];
+        self.change(Some(next.name.to_string()), self.filter.time.clone())
+    }
+
+    fn change(&mut self, event: Option<String>, time: Option<Range<u64>>) -> Result<()> {
+        if (&event, &time) != (&self.filter.event, &self.filter.time) {
+            self.remember();
+        }
+        self.refilter(event, time)
+    }
+
+    fn refilter(&mut self, event: Option<String>, time: Option<Range<u64>>) -> Result<()> {
+        let other_event = event != self.filter.event;
+        if !other_event && time == self.filter.time {
+            return Ok(());
+        }
+        (self.filter.event, self.filter.time) = (event, time);
+        if other_event {
+            self.strip = activity(&self.profile, &self.filter)?;
+        }
+        (self.calls, self.headline) = analyse(&self.profile, &self.filter)?;
+        self.search = Search::new(&self.search.text, &self.calls);
+        self.panes.load(&self.calls, &self.search);
+        self.flame = Flame::default();
+        Ok(())
+    }
+
+    fn remember(&mut self) {
+        self.history.push(Place {
+            event: self.filter.event.clone(),
+            time: self.filter.time.clone(),
+            selected: self.panes.selected(),
+            focus: self.panes.focus,
+            search: self.search.text.clone(),
+            flame: self.flame,
+            in_flame: self.in_flame,
+        });
+    }
+
+    fn back(&mut self) -> Result<()> {
+        let Some(place) = self.history.pop() else {
+            self.message = Some("This is where you began; q quits.".into());
+            return Ok(());
+        };
+        // The same filter gives the same tree, so the flame graph's nodes are valid again.
+        self.refilter(place.event, place.time)?;
+        self.look_for(&place.search);
+        self.panes.select(place.selected);
+        (self.panes.focus, self.flame, self.in_flame) = (place.focus, place.flame, place.in_flame);
+        Ok(())
+    }
+
+    fn facts(&self) -> Result<Vec<String>> {
+        let (selection, info) = (self.selection()?, &self.profile.info);
+        let mut lines = vec![self.headline.clone()];
+        let machine = [&*info.host, &info.kernel, &info.machine].join(" ");
+        lines.extend(Some(machine.trim().to_string()).filter(|text| !text.is_empty()));
+        lines.extend(report::other_events(&selection));
+        lines.push(String::new());
+        let quality = report::quality_lines(&self.profile, &Quality::new(&selection));
+        lines.extend(quality.iter().map(|line| line.trim().to_string()));
+        Ok(lines)
+    }
+}
+
+fn analyse(profile: &Profile, filter: &Filter) -> Result<(Calls, String)> {
+    let selection = Selection::new(profile, filter)?;
+    let calls = Calls::new(&selection, Grouping::Function);
+    let headline = report::headline(&selection, &calls);
+    Ok((calls, headline))
+}
+
+fn activity(profile: &Profile, filter: &Filter) -> Result<Strip> {
+    let all_time = Filter {
+        time: None,
+        ..filter.clone()
+    };
+    Ok(Strip::new(&Selection::new(profile, &all_time)?))
+}

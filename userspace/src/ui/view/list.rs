@@ -1,0 +1,128 @@
+//! A pane that lists symbols with their self and total: its cursor, scrolling and rows.
+
+use std::ops::Range;
+
+use ratatui::buffer::Buffer;
+use ratatui::layout::Rect;
+use ratatui::style::{Modifier, Style};
+use ratatui::widgets::{Block, BorderType, Widget};
+
+use super::keys::Motion;
+use super::paint::{Paint, put};
+use crate::analysis::SymbolId;
+use crate::ui::report::numbers::{percent, percent_or_blank};
+
+/// The columns that self and total take.
+const FIGURES: u16 = 14;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cursor {
+    pub index: usize,
+    top: usize,
+    /// The rows that were last drawn, which make a page.
+    height: usize,
+}
+
+impl Cursor {
+    pub fn step(&mut self, motion: Motion, rows: usize) {
+        let index = match motion {
+            Motion::Up => self.index.saturating_sub(1),
+            Motion::Down => self.index + 1,
+            Motion::PageUp => self.index.saturating_sub(self.height),
+            Motion::PageDown => self.index + self.height,
+            Motion::First => 0,
+            Motion::Last => rows,
+            Motion::Left | Motion::Right => self.index,
+        };
+        self.index = index.min(rows.saturating_sub(1));
+    }
+
+    /// Scrolls no more than it takes to show the cursor, and gives the rows in view.
+    pub fn window(&mut self, rows: usize, height: u16) -> Range<usize> {
+        self.height = usize::from(height).max(1);
+        let least = (self.index + 1).saturating_sub(self.height);
+        let full = rows.saturating_sub(self.height);
+        self.top = self.top.min(full).clamp(least, self.index);
+        self.top..rows.min(self.top + usize::from(height))
+    }
+}
+
+#[derive(Default)]
+pub struct Row {
+    pub symbol: Option<SymbolId>,
+    pub own: u64,
+    pub total: u64,
+    /// What comes before and after the name.
+    pub prefix: String,
+    pub suffix: &'static str,
+}
+
+impl Row {
+    pub fn new(symbol: SymbolId, own: u64, total: u64) -> Self {
+        Self {
+            symbol: Some(symbol),
+            own,
+            total,
+            ..Self::default()
+        }
+    }
+}
+
+pub struct List<'a> {
+    pub title: &'a str,
+    pub headings: [&'a str; 2],
+    pub area: Rect,
+    pub focused: bool,
+}
+
+impl List<'_> {
+    pub fn height(&self) -> u16 {
+        self.area.height.saturating_sub(2)
+    }
+
+    /// The columns that a row has for its name.
+    pub fn room(&self) -> u16 {
+        self.area.width.saturating_sub(FIGURES + 3)
+    }
+
+    /// Draws the frame, and the rows of `window` out of `count`.
+    pub fn draw(
+        &self,
+        (window, count, cursor): (Range<usize>, usize, usize),
+        row: impl Fn(usize) -> Row,
+        paint: &Paint,
+        buffer: &mut Buffer,
+    ) {
+        let (border, frame) = match self.focused {
+            true => (BorderType::Thick, paint.accent()),
+            false => (BorderType::Plain, Style::new().add_modifier(Modifier::DIM)),
+        };
+        let mut block = Block::bordered().border_type(border).border_style(frame);
+        if window.len() < count {
+            let position = format!(" {}/{count} ", cursor + 1);
+            block = block.title_bottom(ratatui::text::Line::from(position).right_aligned());
+        }
+        let inner = block.inner(self.area);
+        block.render(self.area, buffer);
+        let [own, total] = self.headings;
+        let heading = format!("{own:>6} {total:>6}  {} ", self.title);
+        let bold = Style::reset().add_modifier(Modifier::BOLD);
+        let top = Rect::new(inner.x, self.area.y, inner.width, 1);
+        put(buffer, top, &heading, bold);
+
+        let whole = paint.calls.weight();
+        for (index, line) in window.zip(inner.rows()) {
+            let row = row(index);
+            let (own, total) = (percent_or_blank(row.own, whole), percent(row.total, whole));
+            let figures = format!("{own:>6} {total:>6}  {}", row.prefix);
+            let rest = put(buffer, line, &figures, Style::new());
+            if let Some(symbol) = row.symbol {
+                let name = paint.calls.symbol(symbol).title() + row.suffix;
+                put(buffer, rest, &name, paint.name(symbol));
+            }
+            if index == cursor {
+                buffer.set_style(line, paint.cursor(self.focused));
+            }
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The window with no file: it records, with classic sysprof's start, stop, reset and save.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::app::{App, Request};
+use super::window::{self, Setting};
+use super::{Screen, next_request, save};
+use crate::analysis::Filter;
+use crate::profile::Name;
+use crate::record::Collector;
+use crate::record::source::Settings;
+use crate::ui::report::numbers::counted;
+
+/// How often the count of samples is drawn.
+const TICK: Duration = Duration::from_millis(250);
+
+struct Session {
+    collector: Collector,
+    target: String,
+    filter: Filter,
+    is_recording: bool,
+}
+
+/// Records from now on, until the user stops it to look or quits.
+pub fn record(settings: Settings, filter: Filter) -> Result<()> {
+    let mut session = Session {
+        target: settings.target.to_string(),
+        collector: Collector::new(settings),
+        filter,
+        is_recording: true,
+    };
+    // A refusal comes with advice, which belongs on the ordinary screen.
+    session.collector.start()?;
+    let mut app = session.look()?;
+    let mut setting = Setting {
+        live: true,
+        ..Setting::of_terminal()
+    };
+    let mut screen = Screen::open()?;
+    loop {
+        setting.notice = session.notice(&app);
+        screen.draw(|frame| window::draw(&mut app, &setting, frame))?;
+        let request = next_request(&mut screen, &mut app, TICK)?;
+        match request {
+            None => {}
+            Some(Request::Quit) => return Ok(()),
+            Some(Request::StartOrStop) if session.is_recording => {
+                setting.notice = vec!["Reading names…".into()];
+                screen.draw(|frame| window::draw(&mut app, &setting, frame))?;
+                session.collector.stop();
+                session.is_recording = false;
+                app = session.look()?;
+            }
+            Some(Request::StartOrStop) => match session.collector.start() {
+                Ok(()) => session.is_recording = true,
+                Err(error) => app.message = Some(Name::new(format!("{error:#}")).to_string()),
+            },
+            Some(Request::Reset) => {
+                session.collector.reset();
+                app = session.look()?;
+            }
+            Some(Request::Save(path)) => {
+                if session.is_recording {
+                    app = session.look()?;
+                }
+                app.message = Some(save(&app, &path));
+            }
+        }
+    }
+}
+
+impl Session {
+    /// The samples so far.
+    fn look(&self) -> Result<App> {
+        let profile = self.collector.snapshot().context("nothing was recorded")?;
+        App::new(profile, self.filter.clone())
+    }
+
+    /// What to show in place of a profile, if anything.
+    fn notice(&self, app: &App) -> Vec<String> {
+        if !self.is_recording {
+            let idle = "No samples. Press r to record.".to_string();
+            return Vec::from_iter(app.profile.samples.is_empty().then_some(idle));
+        }
+        let (collector, target) = (&self.collector, Name::new(&self.target));
+        vec![
+            format!(
+                "Recording {target} with the {} backend.",
+                collector.facts().backend
+            ),
+            format!(
+                "{}, {} lost.",
+                counted(collector.sample_count(), "sample"),
+                collector.lost()
+            ),
+            String::new(),
+            "Press r to stop and see the profile.".into(),
+        ]
+    }
+}

@@ -1,0 +1,80 @@
+//! Sysprof's window, in a terminal: three panes, a flame graph and an activity strip.
+
+mod app;
+mod flame;
+mod keys;
+mod list;
+mod live;
+mod outline;
+mod paint;
+mod panes;
+mod search;
+mod strip;
+mod terminal;
+#[cfg(test)]
+mod tests;
+mod window;
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+pub use keys::edit;
+
+use crate::analysis::Filter;
+use crate::formats::{self, Format};
+use crate::profile::{Name, Profile};
+use crate::record::Output;
+use app::{App, Request};
+pub use live::record;
+pub use terminal::Screen;
+use window::Setting;
+
+/// Shows a profile until the user quits.
+pub fn show(profile: Profile, filter: Filter) -> Result<()> {
+    let mut app = App::new(profile, filter)?;
+    let setting = Setting::of_terminal();
+    let mut screen = Screen::open()?;
+    loop {
+        screen.draw(|frame| window::draw(&mut app, &setting, frame))?;
+        match next_request(&mut screen, &mut app, Duration::from_secs(3600))? {
+            Some(Request::Quit) => return Ok(()),
+            Some(Request::Save(path)) => app.message = Some(save(&app, &path)),
+            Some(Request::StartOrStop | Request::Reset) => {
+                app.message = Some("To record, run `sysprof-rs view` with no file.".into());
+            }
+            None => {}
+        }
+    }
+}
+
+/// Waits for a key, then takes all that were typed ahead, so that a held key never lags.
+fn next_request(
+    screen: &mut Screen,
+    app: &mut App,
+    mut patience: Duration,
+) -> Result<Option<Request>> {
+    while let Some(key) = screen.key(std::mem::take(&mut patience))? {
+        if let Some(request) = app.press(key)? {
+            return Ok(Some(request));
+        }
+    }
+    Ok(None)
+}
+
+/// Exports what is shown if the name asks for a format, and else writes all as a capture.
+/// Gives the line that tells how it went.
+fn save(app: &App, path: &Path) -> String {
+    let outcome = match Format::of_path(path) {
+        Some(format) => {
+            (app.selection()).and_then(|it| formats::export_selection(&it, format, path))
+        }
+        None => (Output::create(path)).and_then(|output| output.save(&app.profile).map(|()| None)),
+    };
+    let line = match outcome {
+        Ok(None) => format!("Saved {}.", path.display()),
+        Ok(Some(remark)) => format!("Saved {}; {remark}.", path.display()),
+        Err(error) => format!("Not saved: {error:#}"),
+    };
+    Name::new(line).to_string()
+}

@@ -1,0 +1,144 @@
+//! The activity strip: how the weight is spread over time, and the picking of a range from it.
+
+use std::ops::Range;
+
+use ratatui::buffer::Buffer;
+use ratatui::layout::Rect;
+use ratatui::style::{Modifier, Style};
+
+use super::keys::Motion;
+use super::paint::{Paint, put};
+use crate::analysis::Selection;
+use crate::ui::report::numbers::duration;
+
+/// Many more than a terminal has columns, so that each column gets about as many.
+const SLICES: usize = 1 << 14;
+const BARS: [&str; 9] = [" ", "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"];
+const LABEL_COLUMNS: u16 = 10;
+const PAGE: u64 = 10;
+
+#[derive(Default)]
+pub struct Strip {
+    slices: Vec<u64>,
+    /// Microseconds; 0 if the profile has no times.
+    duration: u64,
+    /// As last drawn.
+    columns: u64,
+}
+
+/// A range being picked, in columns.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Picker {
+    cursor: u64,
+    anchor: Option<u64>,
+}
+
+impl Picker {
+    pub fn toggle_anchor(&mut self) {
+        self.anchor = self.anchor.xor(Some(self.cursor));
+    }
+
+    fn columns(self) -> Range<u64> {
+        let anchor = self.anchor.unwrap_or(self.cursor);
+        anchor.min(self.cursor)..anchor.max(self.cursor) + 1
+    }
+}
+
+/// `value` out of `from`, as a part of `to`.
+fn rescale(value: u64, from: u64, to: u64) -> u64 {
+    let scaled = u128::from(value) * u128::from(to) / u128::from(from.max(1));
+    scaled.try_into().unwrap_or(u64::MAX)
+}
+
+impl Strip {
+    pub fn new(selection: &Selection) -> Self {
+        let duration = selection.profile.info.duration;
+        let mut slices = vec![0; SLICES];
+        for (sample, weight) in selection.samples() {
+            let slice = rescale(sample.time, duration, SLICES as u64);
+            slices[slice.min(SLICES as u64 - 1) as usize] += weight;
+        }
+        Self {
+            slices,
+            duration,
+            columns: 1,
+        }
+    }
+
+    pub fn has_times(&self) -> bool {
+        self.duration > 0
+    }
+
+    /// A picker at the start of the range in force.
+    pub fn picker(&self, time: Option<&Range<u64>>) -> Picker {
+        let column = rescale(
+            time.map_or(0, |time| time.start),
+            self.duration,
+            self.columns,
+        );
+        Picker {
+            cursor: column.min(self.columns - 1),
+            anchor: None,
+        }
+    }
+
+    pub fn step(&self, picker: &mut Picker, motion: Motion) {
+        let cursor = match motion {
+            Motion::Left => picker.cursor.saturating_sub(1),
+            Motion::Right => picker.cursor + 1,
+            Motion::Up | Motion::PageUp => picker.cursor.saturating_sub(PAGE),
+            Motion::Down | Motion::PageDown => picker.cursor + PAGE,
+            Motion::First => 0,
+            Motion::Last => self.columns,
+        };
+        picker.cursor = cursor.min(self.columns - 1);
+    }
+
+    /// The microseconds that a picker covers. The last column takes in all that follows.
+    pub fn time(&self, picker: Picker) -> Range<u64> {
+        let Range { start, end } = picker.columns();
+        let time = |column| rescale(column, self.columns, self.duration);
+        time(start)..if end < self.columns {
+            time(end)
+        } else {
+            u64::MAX
+        }
+    }
+
+    pub fn describe(&self, time: &Range<u64>) -> String {
+        let end = time.end.min(self.duration.max(time.start));
+        format!("{} to {}", duration(time.start), duration(end))
+    }
+
+    pub fn draw(
+        &mut self,
+        line: Rect,
+        (time, picker): (Option<&Range<u64>>, Option<Picker>),
+        paint: &Paint,
+        buffer: &mut Buffer,
+    ) {
+        let dim = Style::new().add_modifier(Modifier::DIM);
+        let mut rest = put(buffer, line, "0 ", dim);
+        self.columns = u64::from(rest.width.saturating_sub(LABEL_COLUMNS).max(1));
+        let edge = |column| rescale(column, self.columns, SLICES as u64) as usize;
+        let weights: Vec<u64> = (0..self.columns)
+            .map(|column| self.slices[edge(column)..edge(column + 1)].iter().sum())
+            .collect();
+        let peak = weights.iter().copied().max().unwrap_or(0).max(1);
+        for (column, weight) in (0..).zip(weights) {
+            let height = (weight as f64 / peak as f64 * 8.0).ceil() as usize;
+            let middle = rescale(2 * column + 1, 2 * self.columns, self.duration);
+            let style = match picker {
+                Some(picker) if picker.columns().contains(&column) => {
+                    paint.warning().add_modifier(Modifier::UNDERLINED)
+                }
+                _ if time.is_none_or(|time| time.contains(&middle)) => paint.accent(),
+                _ => dim,
+            };
+            // A full bar would hide both its background and its underline.
+            let is_end = picker.is_some_and(|p| column == p.cursor || Some(column) == p.anchor);
+            rest = put(buffer, rest, if is_end { "┃" } else { BARS[height] }, style);
+        }
+        put(buffer, rest, &format!(" {}", duration(self.duration)), dim);
+    }
+}

@@ -1,0 +1,207 @@
+//! Presses keys and looks at the screen. `INSTA_UPDATE=always cargo test` rewrites the snapshots.
+
+use insta::assert_snapshot;
+use ratatui::Terminal;
+use ratatui::backend::TestBackend;
+use ratatui::crossterm::event::KeyCode;
+use ratatui::style::Color;
+
+use super::app::{App, Request};
+use super::window::{self, Setting};
+use crate::analysis::Filter;
+use crate::formats::folded;
+use crate::profile::{Profile, Sample};
+
+const STACKS: &str = "\
+main;load;parse;lex 200
+main;load;parse;parse;alloc 100
+main;load;read;ksys_read_[k];copy_to_user_[k] 100
+main;render;layout;measure_[i] 150
+main;render;layout;alloc 50
+main;render;paint 398
+main;render;paint;<b>\x1b[31m宽字 1
+main;exit 1
+";
+
+/// One sample a millisecond, in the order of [`STACKS`].
+fn profile() -> Profile {
+    let mut profile = folded::read(STACKS.as_bytes()).unwrap();
+    profile.threads[0].process = crate::profile::Name::new("app");
+    let repeated = |sample: &Sample| vec![Sample::new(0, sample.stack); sample.weight as usize];
+    profile.samples = profile.samples.iter().flat_map(repeated).collect();
+    for (index, sample) in (0..).zip(&mut profile.samples) {
+        sample.time = index * 1000;
+    }
+    profile.info.duration = 1_000_000;
+    profile
+}
+
+struct Session {
+    app: App,
+    terminal: Terminal<TestBackend>,
+    setting: Setting,
+    request: Option<Request>,
+}
+
+impl Session {
+    fn new() -> Self {
+        Self::of(profile(), 80, 24)
+    }
+
+    fn of(profile: Profile, columns: u16, rows: u16) -> Self {
+        Self {
+            app: App::new(profile, Filter::default()).unwrap(),
+            terminal: Terminal::new(TestBackend::new(columns, rows)).unwrap(),
+            setting: Setting::default(),
+            request: None,
+        }
+    }
+
+    fn screen(&mut self) -> String {
+        let draw = |frame: &mut ratatui::Frame| window::draw(&mut self.app, &self.setting, frame);
+        self.terminal.draw(draw).unwrap();
+        self.terminal.backend().to_string()
+    }
+
+    fn press(&mut self, keys: &str) -> String {
+        for key in keys.chars() {
+            self.screen();
+            let code = match key {
+                '\n' => KeyCode::Enter,
+                '\t' => KeyCode::Tab,
+                '\x1b' => KeyCode::Esc,
+                '\x08' => KeyCode::Backspace,
+                key => KeyCode::Char(key),
+            };
+            self.request = self.app.press(code.into()).unwrap();
+        }
+        self.screen()
+    }
+}
+
+#[test]
+fn the_first_screen() {
+    assert_snapshot!(Session::new().screen());
+}
+
+#[test]
+fn a_search_selects_a_function_and_shows_its_callers() {
+    assert_snapshot!(Session::new().press("/ALLO\n"));
+}
+
+#[test]
+fn the_flame_graph() {
+    assert_snapshot!(Session::new().press("f"));
+}
+
+#[test]
+fn the_flame_graph_zoomed() {
+    assert_snapshot!(Session::new().press("fjjjl\n"));
+}
+
+#[test]
+fn a_time_range() {
+    assert_snapshot!(Session::new().press("t jj\n"));
+}
+
+#[test]
+fn the_help() {
+    assert_snapshot!(Session::new().press("?"));
+}
+
+#[test]
+fn sorting_goes_round_and_keeps_the_selection() {
+    let mut session = Session::new();
+    let by_self = session.press("j");
+    for heading in ["↓Total", "↓Functions"] {
+        let screen = session.press("s");
+        assert!(
+            screen.contains(heading) && screen.contains("self 39.8%: paint"),
+            "{screen}"
+        );
+    }
+    session.press("sg");
+    assert_eq!(session.press("j"), by_self);
+}
+
+#[test]
+fn back_retraces_every_step() {
+    let mut session = Session::new();
+    let mut screens = vec![session.screen()];
+    for keys in ["/lex\n", "t jj\n"] {
+        screens.push(session.press(keys));
+    }
+    screens.push(session.press("\t\t"));
+    assert!(session.press("\n").contains("▾ parse"));
+    assert_eq!(session.press("b"), screens[3]);
+    assert_eq!(session.press("b"), screens[1]);
+    assert_eq!(session.press("b"), screens[0]);
+}
+
+#[test]
+fn a_box_too_narrow_to_see_is_zoomed_in_on() {
+    let screen = Session::new().press("/exit\nf");
+    assert!(screen.contains("▏exit  "), "{screen}");
+}
+
+#[test]
+fn slight_callees_share_a_row_until_it_is_opened() {
+    let profile = folded::read(&b"main;hot 96\nmain;a 2\nmain;b 2\n"[..]).unwrap();
+    let mut session = Session::of(profile, 80, 24);
+    assert!(session.press("\tG").contains("4.0%    ▸ … 2 more"));
+    assert!(session.press("\nj").contains("self 2.0%: b"));
+}
+
+#[test]
+fn names_stay_text() {
+    let screen = Session::new().press("/<b>\n");
+    assert!(
+        screen.contains(r"<b>\x1b[31m宽") && !screen.contains('\x1b'),
+        "{screen}"
+    );
+}
+
+#[test]
+fn colour_is_used_only_when_allowed() {
+    for (colour, keys) in [(false, ""), (false, "f"), (true, ""), (true, "f")] {
+        let mut session = Session::new();
+        session.setting.colour = colour;
+        session.press(keys);
+        let mut cells = session.terminal.backend().buffer().content.iter();
+        assert_eq!(
+            cells.any(|c| (c.fg, c.bg) != (Color::Reset, Color::Reset)),
+            colour
+        );
+    }
+}
+
+#[test]
+fn saving_over_a_file_asks_first() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let keys = format!("w{}\n", file.path().display());
+    let mut session = Session::new();
+    assert!(session.press(&keys).contains("Replace"));
+    session.press("n");
+    assert_eq!(session.request, None);
+    session.press(&(keys + "y"));
+    assert_eq!(session.request, Some(Request::Save(file.path().into())));
+}
+
+#[test]
+fn no_keys_panic_at_any_size() {
+    let keys: Vec<char> = "jjkkhhllgG\t\t\n\n  b\x08\x1b/sfftae?i".chars().collect();
+    for seed in 0..60 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut profile = profile();
+        profile
+            .samples
+            .truncate([0, 1, 1000, 1000][seed as usize % 4]);
+        let mut session = Session::of(profile, 80, 24);
+        for _ in 0..10 {
+            let typed: String = (0..12).map(|_| keys[random.usize(..keys.len())]).collect();
+            let screen = session.press(&typed);
+            assert!(!screen.contains('\x1b'), "seed {seed}");
+            (session.terminal.backend_mut()).resize(random.u16(1..140), random.u16(1..40));
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! Lays out the screen.
+//!
+//! ```text
+//! what is shown
+//! activity strip                    (if the samples have times)
+//! the three panes, or the flame graph
+//! the symbol under the cursor, in full
+//! keys, a message, or a line being typed
+//! ```
+
+use ratatui::Frame;
+use ratatui::buffer::Buffer;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Modifier, Style};
+use ratatui::text::Span;
+use ratatui::widgets::{Block, Clear, Padding, Paragraph, Widget, Wrap};
+
+use super::app::{App, Mode};
+use super::paint::{Paint, put};
+use crate::ui::report::numbers::{counted, duration, percent, quantity, size};
+
+const MIN_COLUMNS: u16 = 40;
+const MIN_ROWS: u16 = 10;
+const NOTE_COLUMNS: u16 = 76;
+
+/// What the window shows besides the profile.
+#[derive(Default)]
+pub struct Setting {
+    pub colour: bool,
+    /// Whether it records rather than shows a file.
+    pub live: bool,
+    /// What the recorder is doing, while it has no profile to show.
+    pub notice: Vec<String>,
+}
+
+impl Setting {
+    pub fn of_terminal() -> Self {
+        Self {
+            colour: crate::ui::report::Style::of(&std::io::stdout()).has_colour(),
+            ..Self::default()
+        }
+    }
+}
+
+pub fn draw(app: &mut App, setting: &Setting, frame: &mut Frame) {
+    let area = frame.area();
+    if area.width < MIN_COLUMNS || area.height < MIN_ROWS {
+        let plea = format!("Make this window at least {MIN_COLUMNS}x{MIN_ROWS}.");
+        frame.render_widget(Paragraph::new(plea).wrap(Wrap { trim: true }), area);
+        return;
+    }
+    let heights = [1, u16::from(app.strip.has_times())].map(Constraint::Length);
+    let line = Constraint::Length(1);
+    let [top, strip, body, detail, bottom] =
+        Layout::vertical([heights[0], heights[1], Constraint::Fill(1), line, line]).areas(area);
+    let (details, (prompt, is_typed)) = (details(app), prompt(app, setting.live));
+    let buffer = frame.buffer_mut();
+    let paint = Paint {
+        calls: &app.calls,
+        search: &app.search,
+        colour: setting.colour,
+    };
+
+    if setting.notice.is_empty() {
+        draw_headline(app, top, &paint, buffer);
+        let picker = match app.mode {
+            Mode::Picking(picker) => Some(picker),
+            _ => None,
+        };
+        if app.strip.has_times() {
+            (app.strip).draw(strip, (app.filter.time.as_ref(), picker), &paint, buffer);
+        }
+        if app.calls.weight() == 0 {
+            let lines = ["No samples here: widen the time range (a) or the filters.".into()];
+            draw_note("Nothing to show", &lines, body, buffer);
+        } else if app.in_flame {
+            app.flame.draw(body, &paint, buffer);
+        } else {
+            app.panes.draw(body, &paint, buffer);
+        }
+        put(buffer, detail, &details, Style::new());
+    } else {
+        draw_note("sysprof-rs", &setting.notice, body, buffer);
+    }
+    if let Mode::Reading(title, lines) = &app.mode {
+        draw_note(title, lines, area, buffer);
+    }
+    let rest = put(buffer, bottom, &prompt, paint.accent());
+    if is_typed {
+        frame.set_cursor_position(rest.as_position());
+    }
+}
+
+/// Loss and the time range come first, so that a long command line cannot hide them.
+fn draw_headline(app: &App, mut line: Rect, paint: &Paint, buffer: &mut Buffer) {
+    let lost = app.profile.info.losses.samples();
+    if lost > 0 {
+        let text = format!("{} lost. ", counted(lost, "sample"));
+        line = put(buffer, line, &text, paint.warning());
+    }
+    if let Some(time) = &app.filter.time {
+        let text = format!("{}: ", app.strip.describe(time));
+        line = put(buffer, line, &text, paint.accent());
+    }
+    // The target is the part to give up, since the user knows it best.
+    let fits = Span::raw(&app.headline).width() <= usize::from(line.width);
+    let target = format!("{}: ", app.profile.info.target);
+    let figures = match app.headline.strip_prefix(&target) {
+        Some(figures) => Some(figures),
+        None => app.headline.split_once("…: ").map(|(_, figures)| figures),
+    };
+    let text = figures.filter(|_| !fits).unwrap_or(&app.headline);
+    put(
+        buffer,
+        line,
+        text,
+        Style::new().add_modifier(Modifier::BOLD),
+    );
+}
+
+/// The symbol under the cursor, with what its row has no room for.
+fn details(app: &mut App) -> String {
+    let Some((symbol, own, total)) = app.pointed() else {
+        return String::new();
+    };
+    let (calls, unit) = (&app.calls, app.calls.measure.unit);
+    let symbol = calls.symbol(symbol);
+    let mut parts = vec![format!(
+        "{} ({}), self {}",
+        quantity(total, unit),
+        percent(total, calls.weight()),
+        percent(own, calls.weight()),
+    )];
+    if let Some(cost) = app.panes.pointed_function().filter(|_| !app.in_flame) {
+        let waits = [("asleep", cost.sleeping), ("preempted", cost.preempted)];
+        let waits = waits.iter().filter(|(_, time)| *time > 0);
+        parts.extend(waits.map(|(state, time)| format!("{} {state}", duration(*time))));
+        parts.extend((cost.bytes > 0).then(|| format!("{} read", size(cost.bytes))));
+    }
+    let place = match &*symbol.file {
+        "" => String::new(),
+        file => format!(" in {file}"),
+    };
+    format!("{}: {}{place}", parts.join(", "), symbol.title())
+}
+
+/// The last line, and whether the user is typing on it.
+fn prompt(app: &App, live: bool) -> (String, bool) {
+    let found = || {
+        let share = percent(app.search.weight, app.calls.weight());
+        format!(
+            "`{}` is on {share} of the stacks. Esc ends the search.",
+            app.search.text
+        )
+    };
+    let text = match (&app.mode, &app.message) {
+        (Mode::Searching, _) => return (format!("Search: {}", app.search.text), true),
+        (Mode::Saving(name), _) => return (format!("Save as: {name}"), true),
+        (Mode::Confirming(question, _), _) => return (format!("{question} (y/n) "), true),
+        (Mode::Reading(..), _) => "Any key closes this.".into(),
+        (Mode::Picking(picker), _) => format!(
+            "{}  ←→ move  Space mark an end  Enter show  Esc cancel",
+            app.strip.describe(&app.strip.time(*picker))
+        ),
+        (_, Some(message)) => message.clone(),
+        _ if app.search.is_active() => found(),
+        _ if live => {
+            "r start/stop  x reset  w save  Tab pane  / search  f flame  ? help  q quit".into()
+        }
+        _ if app.in_flame => {
+            "←↓↑→ move  Enter zoom  b back  / search  f panes  t time  ? help  q quit".into()
+        }
+        _ => "Tab pane  Enter go  b back  / search  s sort  f flame  t time  ? help  q quit".into(),
+    };
+    (text, false)
+}
+
+/// Paragraphs in a box in the middle of `area`.
+fn draw_note(title: &str, lines: &[String], area: Rect, buffer: &mut Buffer) {
+    let width = NOTE_COLUMNS.min(area.width);
+    let room = usize::from(width) - 4;
+    // Breaking at blanks leaves the end of a row unused.
+    let rows = |line: &String| match Span::raw(line).width() {
+        length if length <= room => 1,
+        length => length.div_ceil(room * 3 / 4),
+    };
+    let height = (lines.iter().map(rows).sum::<usize>() + 2).min(area.height.into()) as u16;
+    let place = area.centered(Constraint::Length(width), Constraint::Length(height));
+    let block = Block::bordered().title(format!(" {title} "));
+    Clear.render(place, buffer);
+    Paragraph::new(lines.join("\n"))
+        .wrap(Wrap { trim: false })
+        .block(block.padding(Padding::horizontal(1)))
+        .render(place, buffer);
+}
