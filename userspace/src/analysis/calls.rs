@@ -55,29 +55,29 @@ impl Calls {
 
         // Taking one process at a time lets a flat array remember where each stack went.
         let mut picked: Vec<_> = selection.samples().collect();
-        picked.sort_unstable_by_key(|(sample, _)| owners[sample.thread as usize]);
+        picked.sort_unstable_by_key(|(sample, _)| owners[sample.thread.index()]);
         let mut placed = vec![(SymbolId::MAX, ROOT); profile.stacks.len()];
         let mut pending: Vec<StackId> = Vec::new();
         let mut bytes = FxHashMap::default();
         let mut samples = 0u64;
         for (sample, weight) in picked {
-            let owner = owners[sample.thread as usize];
+            let owner = owners[sample.thread.index()];
             let mut stack = sample.stack;
-            while stack != EMPTY_STACK && placed[stack as usize].0 != owner {
+            while stack != EMPTY_STACK && placed[stack.index()].0 != owner {
                 pending.push(stack);
-                stack = profile.stacks[stack as usize].parent;
+                stack = profile.stacks[stack].parent;
             }
-            let mut node = match placed.get(stack as usize) {
+            let mut node = match placed.get(stack.index()) {
                 Some(&(_, node)) => node,
                 None if owner == everything => ROOT,
                 None => tree.child(ROOT, Call::new(owner, false)),
             };
             while let Some(stack) = pending.pop() {
-                for frame in selection.frames(profile.stacks[stack as usize].location) {
-                    let symbol = canonical[frame.function as usize];
+                for frame in selection.frames(profile.stacks[stack].location) {
+                    let symbol = canonical[frame.function.index()];
                     node = tree.child(node, Call::new(symbol, frame.inlined));
                 }
-                placed[stack as usize] = (owner, node);
+                placed[stack.index()] = (owner, node);
             }
             tree.add(node, weight);
             samples = samples.saturating_add(selection.count(sample));

@@ -36,8 +36,8 @@ pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PlaceCost> 
     let place = |location: LocationId, frame: &Frame| match &frame.source {
         Some((file, line)) => Place::Line(file.clone(), *line),
         None => {
-            let Location { file, offset, .. } = profile.locations[location as usize];
-            let address = FileOffset(offset).to_elf(&profile.files[file as usize].segments);
+            let Location { file, offset, .. } = profile.locations[location];
+            let address = FileOffset(offset).to_elf(&profile.files[file].segments);
             Place::Offset(address.map_or(offset, |address| address.0))
         }
     };
@@ -45,7 +45,7 @@ pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PlaceCost> 
     // With self and total goes the last stack counted, so that recursion counts once.
     let mut costs: FxHashMap<Place, (u64, u64, Option<StackId>)> = FxHashMap::default();
     for (stack, weight) in stacks {
-        for location in profile.walk(stack).filter(|&id| holds[id as usize]) {
+        for location in profile.walk(stack).filter(|&id| holds[id.index()]) {
             for frame in selection.frames(location).filter(|frame| is_wanted(frame)) {
                 let (_, total, counted) = costs.entry(place(location, frame)).or_default();
                 if counted.replace(stack) != Some(stack) {
@@ -69,7 +69,7 @@ pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PlaceCost> 
 /// The frame that gets a stack's self weight: the innermost, or for a wait the innermost user one.
 fn charged_frame<'a>(selection: &Selection<'a>, stack: StackId) -> Option<(LocationId, &'a Frame)> {
     let profile = selection.profile;
-    let kind = |frame: &Frame| Kind::of(profile, &profile.functions[frame.function as usize]);
+    let kind = |frame: &Frame| Kind::of(profile, &profile.functions[frame.function]);
     let mut frames = (profile.walk(stack)).flat_map(|location| {
         (selection.frames(location).rev()).map(move |frame| (location, frame))
     });

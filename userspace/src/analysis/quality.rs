@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 
 use super::{Kind, Selection};
-use crate::profile::{FileId, Function, LocationId, Profile, StackEnd, StackId};
+use crate::profile::{FileId, Function, LocationId, Profile, StackEnd, StackId, ThreadId};
 
 /// Functions that only the start of a process or a thread calls.
 const ENTRY_POINTS: [&str; 8] = [
@@ -53,7 +53,7 @@ impl Quality {
                 Some(function) => *gaps.entry(Gap::Unnamed(function.file)).or_default() += count,
                 None => {}
             }
-            let Some(&end) = outer.get(sample.stack as usize) else {
+            let Some(&end) = outer.get(sample.stack.index()) else {
                 continue;
             };
             let mut ends = profile.walk(end).filter_map(|id| holder(profile, id));
@@ -108,18 +108,18 @@ impl Quality {
 /// For each stack, the stack of its two outermost locations.
 fn outer_ends(profile: &Profile) -> Vec<StackId> {
     let mut ends: Vec<StackId> = Vec::with_capacity(profile.stacks.len());
-    for (id, node) in (0..).zip(&profile.stacks) {
-        let grandparent = (profile.stacks.get(node.parent as usize))
-            .and_then(|parent| profile.stacks.get(parent.parent as usize));
-        ends.push(grandparent.map_or(id, |_| ends[node.parent as usize]));
+    for (id, node) in (0..).map(StackId).zip(&profile.stacks) {
+        let grandparent = (profile.stacks.get(node.parent.index()))
+            .and_then(|parent| profile.stacks.get(parent.parent.index()));
+        ends.push(grandparent.map_or(id, |_| ends[node.parent.index()]));
     }
     ends
 }
 
 /// The function that holds a location's instruction.
 fn holder(profile: &Profile, location: LocationId) -> Option<&Function> {
-    let frame = profile.locations[location as usize].frames.first()?;
-    Some(&profile.functions[frame.function as usize])
+    let frame = profile.locations[location].frames.first()?;
+    Some(&profile.functions[frame.function])
 }
 
 /// The function that a stack's innermost instruction is in.
@@ -128,15 +128,15 @@ pub fn leaf(profile: &Profile, stack: StackId) -> Option<&Function> {
         .find(|function| !Kind::of(profile, function).is_wait())
 }
 
-fn is_nameless_process(profile: &Profile, thread: u32, second: Option<&Function>) -> bool {
-    profile.threads[thread as usize].process.is_empty()
+fn is_nameless_process(profile: &Profile, thread: ThreadId, second: Option<&Function>) -> bool {
+    profile.threads[thread].process.is_empty()
         && second.is_some_and(|function| Kind::of(profile, function) == Kind::Kernel)
 }
 
 /// Judges a stack by its two outermost functions, where the unwinder could not tell.
 fn looks_whole(profile: &Profile, first: &Function, second: Option<&Function>) -> bool {
     let in_libc = |function: &Function| {
-        let path = &profile.files[function.file as usize].path;
+        let path = &profile.files[function.file].path;
         let name = path.file_name().and_then(|name| name.to_str());
         name.is_some_and(|name| name.starts_with("libc.so") || name.starts_with("libc-"))
     };

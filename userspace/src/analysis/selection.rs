@@ -106,16 +106,16 @@ impl<'a> Selection<'a> {
 
     /// The frames of a location that are not hidden, outermost first.
     pub fn frames(&self, location: LocationId) -> impl DoubleEndedIterator<Item = &'a Frame> + '_ {
-        let frames = &self.profile.locations[location as usize].frames;
+        let frames = &self.profile.locations[location].frames;
         frames.iter().filter(|frame| self.shows(frame.function))
     }
 
     fn shows(&self, function: FunctionId) -> bool {
-        !self.hidden[function as usize]
+        !self.hidden[function.index()]
     }
 
     fn passes(&self, sample: &Sample) -> bool {
-        let Some(demanded) = self.threads[sample.thread as usize] else {
+        let Some(demanded) = self.threads[sample.thread.index()] else {
             return false;
         };
         let marks = marks_of(&self.marks, sample.stack);
@@ -132,7 +132,7 @@ fn matches(pattern: &Option<Regex>, name: &str) -> bool {
 }
 
 fn marks_of(marks: &[u8], stack: StackId) -> u8 {
-    marks.get(stack as usize).copied().unwrap_or(0)
+    marks.get(stack.index()).copied().unwrap_or(0)
 }
 
 /// The marks that a thread's stacks need to pass, or `None` if none can.
@@ -173,13 +173,13 @@ fn mark_stacks(profile: &Profile, filter: &Filter) -> Vec<u8> {
     let locations: Vec<u8> = (profile.locations.iter())
         .map(|location| {
             let frames = location.frames.iter();
-            frames.fold(0, |marks, frame| marks | functions[frame.function as usize])
+            frames.fold(0, |marks, frame| marks | functions[frame.function.index()])
         })
         .collect();
     let mut marks = Vec::with_capacity(profile.stacks.len());
     for node in &profile.stacks {
-        let own = locations[node.location as usize];
-        marks.push(match marks.get(node.parent as usize) {
+        let own = locations[node.location.index()];
+        marks.push(match marks.get(node.parent.index()) {
             Some(inherited) => inherited | own & !IN_NAMED_PROCESS,
             None => own,
         });

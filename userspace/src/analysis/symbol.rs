@@ -31,7 +31,7 @@ pub enum Kind {
 
 impl Kind {
     pub fn of(profile: &Profile, function: &Function) -> Self {
-        match profile.files[function.file as usize].kind {
+        match profile.files[function.file].kind {
             FileKind::Program => Self::User,
             FileKind::Kernel => Self::Kernel,
             FileKind::Jit => Self::Jit,
@@ -72,7 +72,7 @@ impl Symbol {
             .collect();
         let symbol = |function: &Function| Self {
             name: function.name.clone(),
-            file: files[function.file as usize].clone(),
+            file: files[function.file.index()].clone(),
             kind: Kind::of(profile, function),
         };
         profile.functions.iter().map(symbol).collect()

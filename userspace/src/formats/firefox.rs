@@ -101,7 +101,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
 
 impl Writer<'_> {
     fn thread(&mut self, id: ThreadId) -> ThreadHandle {
-        let ours = &self.selection.profile.threads[id as usize];
+        let ours = &self.selection.profile.threads[id];
         let start = Timestamp::from_nanos_since_reference(0);
         *self.threads.entry(id).or_insert_with(|| {
             let name = if ours.process.is_empty() {
@@ -130,12 +130,12 @@ impl Writer<'_> {
         let (mut id, mut pending) = (sample.stack, Vec::new());
         while id != EMPTY_STACK && !self.stacks.contains_key(&(sample.thread, id)) {
             pending.push(id);
-            id = profile.stacks[id as usize].parent;
+            id = profile.stacks[id].parent;
         }
         let mut stack = self.stacks.get(&(sample.thread, id)).copied().flatten();
         for &id in pending.iter().rev() {
-            for frame in self.selection.frames(profile.stacks[id as usize].location) {
-                let function = &profile.functions[frame.function as usize];
+            for frame in self.selection.frames(profile.stacks[id].location) {
+                let function = &profile.functions[frame.function];
                 let category = match Kind::of(profile, function) {
                     Kind::User => self.categories[0],
                     Kind::Kernel => self.categories[1],

@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 use super::names::{self, MAX_DEPTH};
 use crate::analysis::{Call, Calls, Kind, NodeId, ROOT};
 use crate::profile::{
-    Builder, EMPTY_STACK, FileKind, LocationId, Name, Profile, StackId, Thread, UNKNOWN,
+    Builder, EMPTY_STACK, FileKind, LocationId, Name, Profile, StackId, Thread, ThreadId, UNKNOWN,
 };
 
 const MAX_LINE_BYTES: usize = 64 << 20;
@@ -156,7 +156,7 @@ impl Reader {
             self.numbered_leaves = (count + 1, if count == 0 { number } else { first });
         }
         let stack = self.stack(stack.strip_suffix(b";").unwrap_or(stack))?;
-        names::add_samples(&mut self.builder, 0, stack, weight);
+        names::add_samples(&mut self.builder, ThreadId(0), stack, weight);
         Ok(())
     }
 

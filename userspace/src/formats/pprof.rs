@@ -8,7 +8,7 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 
 use crate::analysis::Selection;
-use crate::profile::{FunctionId, LocationId, Name, Unit};
+use crate::profile::{FileId, FunctionId, LocationId, Name, ThreadId, Unit};
 
 #[derive(Message)]
 struct Profile {
@@ -124,7 +124,7 @@ struct Writer<'a> {
     strings: FxHashMap<String, i64>,
     /// By our id, pprof's; none if all its frames are hidden.
     locations: FxHashMap<LocationId, Option<u64>>,
-    mappings: FxHashMap<u32, u64>,
+    mappings: FxHashMap<FileId, u64>,
     functions: FxHashMap<(FunctionId, Option<&'a Name>), u64>,
 }
 
@@ -208,8 +208,8 @@ impl<'a> Writer<'a> {
         index
     }
 
-    fn labels(&mut self, thread: u32) -> Vec<Label> {
-        let thread = &self.selection.profile.threads[thread as usize];
+    fn labels(&mut self, thread: ThreadId) -> Vec<Label> {
+        let thread = &self.selection.profile.threads[thread];
         let (pid, tid) = (thread.pid.to_string(), thread.tid.to_string());
         let labels = [
             ("process", &*thread.process),
@@ -237,7 +237,7 @@ impl<'a> Writer<'a> {
             })
             .collect();
         let new = (!line.is_empty()).then(|| {
-            let ours = &selection.profile.locations[id as usize];
+            let ours = &selection.profile.locations[id];
             let location = Location {
                 id: self.message.location.len() as u64 + 1,
                 mapping_id: self.mapping(ours.file),
@@ -252,11 +252,11 @@ impl<'a> Writer<'a> {
     }
 
     /// Addresses are file offsets, so every mapping starts at zero.
-    fn mapping(&mut self, id: u32) -> u64 {
+    fn mapping(&mut self, id: FileId) -> u64 {
         if let Some(&known) = self.mappings.get(&id) {
             return known;
         }
-        let file = &self.selection.profile.files[id as usize];
+        let file = &self.selection.profile.files[id];
         let build_id = crate::code::symbols::hex(&file.build_id);
         let new = self.mappings.len() as u64 + 1;
         let mapping = Mapping {
@@ -281,7 +281,7 @@ impl<'a> Writer<'a> {
         let new = self.functions.len() as u64 + 1;
         let function = Function {
             id: new,
-            name: self.string(&self.selection.profile.functions[id as usize].name),
+            name: self.string(&self.selection.profile.functions[id].name),
             filename: self.string(source.map_or("", |path| path)),
         };
         self.message.function.push(function);

@@ -22,15 +22,16 @@ pub struct Builder {
 }
 
 /// The index of `key`, after adding the row that `make` gives if it is new.
-fn intern<K: Eq + Hash, T>(
-    index: &mut FxHashMap<K, u32>,
+fn intern<K: Eq + Hash, T, Id: Copy>(
+    index: &mut FxHashMap<K, Id>,
     table: &mut Vec<T>,
+    id: impl FnOnce(usize) -> Id,
     key: K,
     make: impl FnOnce(&K) -> T,
-) -> u32 {
+) -> Id {
     *index.entry(key).or_insert_with_key(|key| {
         table.push(make(key));
-        table.len() as u32 - 1
+        id(table.len() - 1)
     })
 }
 
@@ -49,19 +50,27 @@ impl Builder {
         intern(
             &mut self.threads,
             &mut self.profile.threads,
+            ThreadId::new,
             thread,
             Thread::clone,
         )
     }
 
     pub fn file(&mut self, file: File) -> FileId {
-        intern(&mut self.files, &mut self.profile.files, file, File::clone)
+        intern(
+            &mut self.files,
+            &mut self.profile.files,
+            FileId::new,
+            file,
+            File::clone,
+        )
     }
 
     pub fn function(&mut self, function: Function) -> FunctionId {
         intern(
             &mut self.functions,
             &mut self.profile.functions,
+            FunctionId::new,
             function,
             Function::clone,
         )
@@ -77,6 +86,7 @@ impl Builder {
         intern(
             &mut self.addresses,
             &mut self.profile.locations,
+            LocationId::new,
             (file, offset),
             unnamed,
         )
@@ -95,7 +105,13 @@ impl Builder {
             offset: 0,
             frames: vec![frame.clone()],
         };
-        intern(&mut self.named, &mut self.profile.locations, frame, named)
+        intern(
+            &mut self.named,
+            &mut self.profile.locations,
+            LocationId::new,
+            frame,
+            named,
+        )
     }
 
     /// A location that is a remark, such as [`super::TRUNCATED`].
@@ -115,8 +131,9 @@ impl Builder {
     /// parent. Those are found by their place, and only the others are indexed.
     #[inline]
     pub fn stack(&mut self, parent: StackId, location: LocationId) -> StackId {
-        let (node, next) = (Node { parent, location }, parent.wrapping_add(1));
-        match self.profile.stacks.get(next as usize) {
+        let node = Node { parent, location };
+        let next = parent.after(1);
+        match self.profile.stacks.get(next.index()) {
             Some(&follower) if follower == node => next,
             Some(_) => self.indexed_stack(node),
             None => {
@@ -132,10 +149,10 @@ impl Builder {
     pub fn follow(&mut self, stack: StackId, locations: &[u64]) -> usize {
         let nodes = &mut self.profile.stacks;
         let node = |count: usize| Node {
-            parent: stack + count as StackId,
-            location: locations[locations.len() - 1 - count] as LocationId,
+            parent: stack.after(count),
+            location: LocationId(locations[locations.len() - 1 - count] as u32),
         };
-        let after = &nodes[stack as usize + 1..];
+        let after = &nodes[stack.index() + 1..];
         let known = after.len().min(locations.len());
         if let Some(count) = (0..known).find(|&count| after[count] != node(count)) {
             return count;
@@ -145,8 +162,14 @@ impl Builder {
     }
 
     fn indexed_stack(&mut self, node: Node) -> StackId {
-        let key = u64::from(node.parent) << 32 | u64::from(node.location);
-        intern(&mut self.stacks, &mut self.profile.stacks, key, |_| node)
+        let key = u64::from(node.parent.0) << 32 | u64::from(node.location.0);
+        intern(
+            &mut self.stacks,
+            &mut self.profile.stacks,
+            StackId::new,
+            key,
+            |_| node,
+        )
     }
 }
 
@@ -160,7 +183,7 @@ mod tests {
     proptest! {
         #[test]
         fn each_stack_is_kept_once(
-            stacks in prop::collection::vec(prop::collection::vec(0..3u32, 0..6), 0..40),
+            stacks in prop::collection::vec(prop::collection::vec((0..3u32).prop_map(LocationId), 0..6), 0..40),
         ) {
             let mut builder = Builder::default();
             let mut ids = FxHashMap::default();

@@ -40,25 +40,25 @@ impl<'a> Copier<'a> {
     /// The sample as it reads in the new profile.
     pub fn sample(&mut self, sample: &Sample) -> Sample {
         Sample {
-            thread: (self.builder).thread(self.from.threads[sample.thread as usize].clone()),
+            thread: (self.builder).thread(self.from.threads[sample.thread].clone()),
             stack: self.stack(sample.stack),
             ..*sample
         }
     }
 
     pub fn copied_file(&self, file: FileId) -> Option<FileId> {
-        self.files[file as usize]
+        self.files[file.index()]
     }
 
     fn stack(&mut self, mut id: StackId) -> StackId {
         let mut missing = Vec::new();
-        while self.stacks.get(id as usize) == Some(&None) {
-            missing.push(id as usize);
-            id = self.from.stacks[id as usize].parent;
+        while self.stacks.get(id.index()) == Some(&None) {
+            missing.push(id.index());
+            id = self.from.stacks[id].parent;
         }
         let mut copy = self
             .stacks
-            .get(id as usize)
+            .get(id.index())
             .copied()
             .flatten()
             .unwrap_or(EMPTY_STACK);
@@ -71,12 +71,12 @@ impl<'a> Copier<'a> {
     }
 
     fn location(&mut self, id: LocationId) -> LocationId {
-        if let Some(copy) = self.locations[id as usize] {
+        if let Some(copy) = self.locations[id.index()] {
             return copy;
         }
-        let location = &self.from.locations[id as usize];
+        let location = &self.from.locations[id];
         let frames = location.frames.iter().map(|frame| {
-            let function = &self.from.functions[frame.function as usize];
+            let function = &self.from.functions[frame.function];
             let file = self.file(function.file);
             Frame {
                 function: self.builder.function(Function {
@@ -89,15 +89,15 @@ impl<'a> Copier<'a> {
         let frames = frames.collect();
         let file = self.file(location.file);
         let copy = self.builder.location(file, location.offset);
-        self.builder.profile.locations[copy as usize].frames = frames;
-        *self.locations[id as usize].insert(copy)
+        self.builder.profile.locations[copy].frames = frames;
+        *self.locations[id.index()].insert(copy)
     }
 
     fn file(&mut self, id: FileId) -> FileId {
-        *self.files[id as usize].get_or_insert_with(|| {
+        *self.files[id.index()].get_or_insert_with(|| {
             // It is indexed as it was before its names were looked for, which is how it will be
             // asked for again.
-            let file = &self.from.files[id as usize];
+            let file = &self.from.files[id];
             let was_read = file.kind != FileKind::Label
                 && (file.kind != FileKind::Program || !file.segments.is_empty());
             let symbol_status = if was_read {
@@ -109,7 +109,7 @@ impl<'a> Copier<'a> {
                 symbol_status,
                 ..file.clone()
             });
-            self.builder.profile.files[copy as usize].symbol_status = file.symbol_status;
+            self.builder.profile.files[copy].symbol_status = file.symbol_status;
             copy
         })
     }

@@ -12,6 +12,7 @@
 mod builder;
 pub mod capture;
 mod copier;
+mod ids;
 mod info;
 pub mod name;
 mod totals;
@@ -22,18 +23,10 @@ use std::path::PathBuf;
 
 pub use builder::Builder;
 pub use copier::Copier;
+pub use ids::{EMPTY_STACK, FileId, FunctionId, LocationId, StackId, ThreadId};
 pub use info::{EventKind, Info, Losses, Unit};
 pub use name::Name;
 pub use totals::Totals;
-
-pub type FileId = u32;
-pub type FunctionId = u32;
-pub type LocationId = u32;
-pub type StackId = u32;
-pub type ThreadId = u32;
-
-/// The stack with no frames, and so the parent of every outermost frame.
-pub const EMPTY_STACK: StackId = u32::MAX;
 
 /// The label at the root of a stack whose outer frames were cut.
 pub const TRUNCATED: &str = "[truncated]";
@@ -64,7 +57,7 @@ pub struct Profile {
 impl Profile {
     /// The locations of a stack, innermost first.
     pub fn walk(&self, stack: StackId) -> impl Iterator<Item = LocationId> + '_ {
-        let node = |id: StackId| self.stacks.get(id as usize);
+        let node = |id: StackId| self.stacks.get(id.index());
         std::iter::successors(node(stack), move |child| node(child.parent))
             .map(|node| node.location)
     }
@@ -240,7 +233,7 @@ impl Sample {
     /// Its thread, CPU, event and end, as one number.
     #[inline]
     pub fn context(&self) -> u64 {
-        u64::from(self.thread)
+        u64::from(self.thread.0)
             | u64::from(self.cpu) << 32
             | u64::from(self.event) << 48
             | (self.end as u64) << 56

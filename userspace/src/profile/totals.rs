@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Sample;
+use super::{Sample, StackId};
 
 /// Takes memory by the number of distinct stacks, however long a recording is.
 #[derive(Default)]
@@ -11,7 +11,7 @@ pub struct Totals {
     /// By stack, counting from the empty one: the place of its first total, counting from 1. Most
     /// stacks have no other.
     first: Vec<u32>,
-    others: FxHashMap<(u32, (u64, bool)), u32>,
+    others: FxHashMap<(StackId, (u64, bool)), u32>,
 }
 
 /// All that sets a sample apart but its stack and its time.
@@ -36,7 +36,7 @@ fn merge(total: &mut Sample, sample: &Sample) -> bool {
 impl Totals {
     #[inline(always)]
     pub fn add(&mut self, sample: &Sample) {
-        let place = self.first.get(sample.stack.wrapping_add(1) as usize);
+        let place = self.first.get(sample.stack.ordinal() as usize);
         let total = place.and_then(|&place| self.samples.get_mut((place as usize).wrapping_sub(1)));
         if !total.is_some_and(|total| kind(total) == kind(sample) && merge(total, sample)) {
             self.add_other(sample);
@@ -45,7 +45,7 @@ impl Totals {
 
     #[inline(never)]
     fn add_other(&mut self, sample: &Sample) {
-        let stack = sample.stack.wrapping_add(1) as usize;
+        let stack = sample.stack.ordinal() as usize;
         if stack >= self.first.len() {
             self.first.resize((stack + 1).next_multiple_of(4096), 0);
         }

@@ -149,7 +149,7 @@ impl Symbolizer {
         let again: Vec<bool> = profile.files.iter().map(may_gain).collect();
         notes.iter().for_each(|note| profile.info.note(note));
         self.name(profile, &FxHashMap::default(), |file, is_named| {
-            !is_named || again[file as usize]
+            !is_named || again[file.index()]
         });
     }
 
@@ -163,7 +163,7 @@ impl Symbolizer {
         for (index, location) in profile.locations.iter().enumerate() {
             if is_wanted(location.file, !location.frames.is_empty()) {
                 let job = jobs.entry(location.file).or_insert_with_key(|&id| {
-                    let file = profile.files[id as usize].clone();
+                    let file = profile.files[id].clone();
                     Job {
                         id,
                         origin: origins.get(&id).cloned(),
@@ -196,7 +196,9 @@ impl Symbolizer {
             job.run(search, is_this_boot);
             job.tables.take_if(|_| !keeps_tables);
         });
-        let mut functions = (profile.functions.iter().cloned()).zip(0..).collect();
+        let mut functions = (profile.functions.iter().cloned())
+            .zip((0..).map(FunctionId))
+            .collect();
         for mut job in jobs {
             if let Some((kept, tables)) = self.kept.as_mut().zip(job.tables.take()) {
                 kept.insert(key(&job.file), tables);
@@ -298,7 +300,7 @@ impl Job {
                 };
                 let function = *functions.entry(function).or_insert_with_key(|function| {
                     profile.functions.push(function.clone());
-                    profile.functions.len() as FunctionId - 1
+                    FunctionId::new(profile.functions.len() - 1)
                 });
                 Frame {
                     function,
@@ -309,7 +311,7 @@ impl Job {
             profile.locations[index].frames = frames.collect();
         }
         if is_first_or_better {
-            profile.files[self.id as usize].symbol_status = self.file.symbol_status;
+            profile.files[self.id].symbol_status = self.file.symbol_status;
         }
         self.notes.iter().for_each(|note| profile.info.note(note));
     }
@@ -317,8 +319,8 @@ impl Job {
 
 fn module_file(files: &mut Vec<File>, module: &str) -> FileId {
     let is_it = |file: &File| file.kind == FileKind::Kernel && file.path.as_os_str() == module;
-    files.iter().rposition(is_it).unwrap_or_else(|| {
+    FileId::new(files.iter().rposition(is_it).unwrap_or_else(|| {
         files.push(File::new(FileKind::Kernel, module));
         files.len() - 1
-    }) as FileId
+    }))
 }

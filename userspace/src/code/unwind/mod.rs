@@ -135,7 +135,7 @@ impl Stack<'_> {
             if callers.len() + 1 == MAX_FRAMES {
                 return StackEnd::TooDeep;
             }
-            callers.push(site.location.into());
+            callers.push(site.location.0.into());
             rule = site.rule;
         }
     }
@@ -173,7 +173,7 @@ impl Stack<'_> {
             if callers.len() + 1 == MAX_FRAMES {
                 return StackEnd::TooDeep;
             }
-            callers.push(site.location.into());
+            callers.push(site.location.0.into());
             rule = site.rule;
         }
         match rule {
@@ -241,7 +241,7 @@ fn unwind_fast(
             registers.bx = value;
         }
         (registers.ip, sp, rule) = (ip, cfa, &site.rule);
-        locations[count] = site.location.into();
+        locations[count] = site.location.0.into();
         count += 1;
     }
     callers.extend_from_slice(&locations[..count]);
@@ -303,9 +303,10 @@ mod tests {
             chain_is_cut: false,
         };
         let mut callers = Vec::new();
-        let sites = (0..)
-            .zip(rules)
-            .map(|(location, &rule)| Site { location, rule });
+        let sites = (0..).zip(rules).map(|(location, &rule)| Site {
+            location: LocationId(location),
+            rule,
+        });
         let end = stack.unwind(&mut Functions(sites.collect()), rules[0], &mut callers);
         (callers, end)
     }

@@ -112,7 +112,7 @@ impl LocalFiles {
             let in_kernel = profile
                 .locations
                 .iter_mut()
-                .filter(|it| it.file as usize == id);
+                .filter(|it| it.file.index() == id);
             for location in in_kernel {
                 let is_core = (line.start..line.end).contains(&location.offset);
                 let moved = location.offset.wrapping_sub(then).wrapping_add(now);

@@ -67,10 +67,10 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<Option<String
     let mut named = FxHashMap::default();
     let mut written = 0;
     for (sample, weight) in selection.samples() {
-        let thread = &profile.threads[sample.thread as usize];
+        let thread = &profile.threads[sample.thread];
         let or_made_up = |id: u32| {
             if id == 0 {
-                MADE_UP_PIDS + sample.thread
+                MADE_UP_PIDS + sample.thread.0
             } else {
                 id
             }
@@ -174,7 +174,7 @@ fn write_names(selection: &Selection, out: &mut dyn Write) -> io::Result<Vec<u64
 fn chain(selection: &Selection, stack: StackId, addresses: &[u64]) -> Vec<u64> {
     let frames = (selection.profile.walk(stack)).flat_map(|id| selection.frames(id).rev());
     let (mut chain, mut context) = (Vec::new(), 0);
-    for address in frames.map(|frame| addresses[frame.function as usize]) {
+    for address in frames.map(|frame| addresses[frame.function.index()]) {
         let needed = if address >= KERNEL_BASE {
             KERNEL_CONTEXT
         } else {

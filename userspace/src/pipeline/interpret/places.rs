@@ -22,7 +22,7 @@ struct Recent(Box<[(u64, Address, Site); RECENT]>);
 impl Default for Recent {
     fn default() -> Self {
         let site = Site {
-            location: 0,
+            location: LocationId(0),
             rule: Rule::FramePointer,
         };
         let slots = vec![(0, Address(0), site); RECENT].try_into();
@@ -132,7 +132,7 @@ impl Places {
         if let Some(&site) = known.sites.get(&offset) {
             return site;
         }
-        let segments = &self.builder.profile.files[known.file as usize].segments;
+        let segments = &self.builder.profile.files[known.file].segments;
         let rule = match offset.to_elf(segments).filter(|_| self.unwinds) {
             Some(address) => Rule::find(image, address, &mut self.context, |row| {
                 self.last_row = self.last_row.wrapping_add(1);
@@ -197,7 +197,7 @@ impl ProcessCode<'_> {
                 let Some(site) = known_site(Address::of_call(*place)) else {
                     break;
                 };
-                (*place, done) = (site.location.into(), done + 1);
+                (*place, done) = (site.location.0.into(), done + 1);
             }
             drop(known_site);
             let missed = chain

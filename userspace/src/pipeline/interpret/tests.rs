@@ -60,8 +60,8 @@ fn a_fault_ends_in_its_file_or_in_swap_and_its_bytes_count_once() {
     interpreter.feed(&mut batch);
     let profile = &*interpreter.profile();
     let found = profile.samples.iter().map(|sample| {
-        let last = &profile.locations[profile.walk(sample.stack).next().unwrap() as usize];
-        let file = profile.files[last.file as usize].path.to_str().unwrap();
+        let last = &profile.locations[profile.walk(sample.stack).next().unwrap().index()];
+        let file = profile.files[last.file].path.to_str().unwrap();
         (file, last.offset / page, sample.weight, sample.bytes / page)
     });
     let expected = [("/data", 7, 0, 4), ("/data", 7, 1, 0), ("[swap]", 0, 1, 1)];
@@ -84,7 +84,7 @@ fn compacting_keeps_only_what_the_remaining_samples_need() {
     let names = profile
         .samples
         .iter()
-        .map(|it| &*profile.threads[it.thread as usize].process);
+        .map(|it| &*profile.threads[it.thread].process);
     assert_eq!(names.collect::<Vec<_>>(), ["p1000", "p5"]);
     assert_eq!((profile.threads.len(), profile.stacks.len()), (2, 1));
 }
@@ -119,8 +119,8 @@ proptest! {
             let mut expected: Vec<_> = [Some(50)].into_iter().chain(calls).collect();
             expected.extend((*is_cut && expected.len() > chain.len()).then_some(None));
             let found = profile.walk(sample.stack).map(|id| {
-                let location = &profile.locations[id as usize];
-                let is_code = profile.files[location.file as usize].kind == FileKind::Jit;
+                let location = &profile.locations[id];
+                let is_code = profile.files[location.file].kind == FileKind::Jit;
                 is_code.then_some(location.offset)
             });
             prop_assert_eq!(&found.collect::<Vec<_>>(), &expected);

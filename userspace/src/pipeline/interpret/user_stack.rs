@@ -23,7 +23,7 @@ impl Trail {
     #[inline(always)]
     fn again(&self, root: StackId, keys: &[u64], is_unwound: bool) -> Option<StackId> {
         let (&(depth, stack), is_alike) = (self.runs.last()?, self.is_alike(root, is_unwound));
-        (is_alike && self.keys == keys).then(|| stack.wrapping_add((keys.len() - depth) as StackId))
+        (is_alike && self.keys == keys).then(|| stack.after(keys.len() - depth))
     }
 
     #[inline(always)]
@@ -50,12 +50,12 @@ impl Trail {
     /// Adds the frames that [`Self::rewind`] found changed, and returns the stack of all.
     fn descend(&mut self, builder: &mut Builder, mut locations: &[u64]) -> StackId {
         let (depth, stack) = self.runs[self.runs.len() - 1];
-        let mut stack = stack.wrapping_add((self.keys.len() - locations.len() - depth) as StackId);
+        let mut stack = stack.after(self.keys.len() - locations.len() - depth);
         while let [inner @ .., outermost] = locations {
-            stack = builder.stack(stack, *outermost as LocationId);
+            stack = builder.stack(stack, LocationId(*outermost as u32));
             self.runs.push((self.keys.len() - inner.len(), stack));
             let followed = builder.follow(stack, inner);
-            stack += followed as StackId;
+            stack = stack.after(followed);
             locations = &inner[..inner.len() - followed];
         }
         stack

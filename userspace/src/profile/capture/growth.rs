@@ -10,12 +10,7 @@ const NODE_BYTES: usize = 64;
 
 pub fn call_tree_fits(profile: &Profile, bytes: usize) -> bool {
     let most = bytes / NODE_BYTES;
-    let frames = |node: &Node| {
-        profile.locations[node.location as usize]
-            .frames
-            .len()
-            .max(1)
-    };
+    let frames = |node: &Node| profile.locations[node.location].frames.len().max(1);
     let mut numbers = FxHashMap::default();
     let owners: Vec<usize> = (profile.threads.iter())
         .map(|thread| {
@@ -28,7 +23,7 @@ pub fn call_tree_fits(profile: &Profile, bytes: usize) -> bool {
         return true;
     }
     let mut leaves: Vec<_> = (profile.samples.iter())
-        .map(|sample| (owners[sample.thread as usize], sample.stack as usize))
+        .map(|sample| (owners[sample.thread.index()], sample.stack.index()))
         .collect();
     leaves.sort_unstable();
     let (mut counted_for, mut count) = (vec![usize::MAX; profile.stacks.len()], 0);
@@ -36,7 +31,7 @@ pub fn call_tree_fits(profile: &Profile, bytes: usize) -> bool {
         while let Some(last) = counted_for.get_mut(stack).filter(|last| **last != owner) {
             *last = owner;
             count += frames(&profile.stacks[stack]);
-            stack = profile.stacks[stack].parent as usize;
+            stack = profile.stacks[stack].parent.index();
         }
         count <= most
     })

@@ -14,8 +14,8 @@ use super::{
     STACK_ENDS, VERSION,
 };
 use crate::profile::{
-    Detail, File, Frame, Function, Info, Location, Name, Node, Profile, Sample, Segment, Thread,
-    Totals,
+    Detail, EMPTY_STACK, File, FileId, Frame, Function, FunctionId, Info, Location, LocationId,
+    Name, Node, Profile, Sample, Segment, StackId, Thread, ThreadId, Totals,
 };
 
 /// Far more than the recorder's 512 user frames and the kernel's.
@@ -249,7 +249,7 @@ impl Reader {
     fn locations_and_stacks(&mut self, input: &mut In<'_>) -> Result<()> {
         for _ in 0..self.charge(input.number()?, size_of::<Location>())? {
             self.profile.locations.push(Location {
-                file: input.index(self.profile.files.len())?,
+                file: FileId(input.index(self.profile.files.len())?),
                 offset: input.number()?,
                 frames: Vec::new(),
             });
@@ -262,13 +262,10 @@ impl Reader {
         );
         for id in first..first + count {
             let parent = match input.index(id + 2)? {
-                0 => (id as u32).wrapping_sub(1),
-                number => number.wrapping_sub(2),
+                0 => StackId::from_ordinal(id as u32),
+                number => StackId::from_ordinal(number - 1),
             };
-            let depth = self
-                .depths
-                .get(parent as usize)
-                .map_or(1, |depth| depth + 1);
+            let depth = self.depths.get(parent.index()).map_or(1, |depth| depth + 1);
             ensure!(
                 depth <= MAX_DEPTH,
                 "a stack is deeper than the limit of {MAX_DEPTH} frames"
@@ -276,11 +273,11 @@ impl Reader {
             self.depths.push(depth);
             stacks.push(Node {
                 parent,
-                location: 0,
+                location: LocationId(0),
             });
         }
         for node in &mut stacks[first..] {
-            node.location = input.index(self.profile.locations.len())?;
+            node.location = LocationId(input.index(self.profile.locations.len())?);
         }
         Ok(())
     }
@@ -289,12 +286,13 @@ impl Reader {
         let count = self.charge(stacks.number()?, size_of::<Sample>())?;
         let (mut times, mut contexts) = (In(stacks.bytes()?), In(stacks.bytes()?));
         let profile = &mut self.profile;
-        let (mut sample, mut highest) = (Sample::new(0, 0), 0);
+        let mut sample = Sample::new(ThreadId(0), EMPTY_STACK);
+        let mut highest = 0;
         for place in 0..count {
             let step = times.number()?;
             sample.time = sample.time.wrapping_add(unzigzag(step >> 1));
             if step & 1 == 1 || place == 0 {
-                sample.thread = contexts.index(profile.threads.len())?;
+                sample.thread = ThreadId(contexts.index(profile.threads.len())?);
                 sample.cpu = contexts.small()?;
                 sample.event = contexts.index(profile.info.events.len())? as u8;
                 sample.end = contexts.choice(&STACK_ENDS)?;
@@ -308,7 +306,7 @@ impl Reader {
                 highest += stack;
                 stack = highest;
             }
-            sample.stack = checked_index(stack, profile.stacks.len() + 1)?.wrapping_sub(1);
+            sample.stack = StackId::from_ordinal(checked_index(stack, profile.stacks.len() + 1)?);
             self.latest = self.latest.max(sample.time);
             match &mut self.totals {
                 Some(totals) => totals.add(&sample),
@@ -329,7 +327,7 @@ impl Reader {
             if number >> 1 == 0 {
                 functions.push(Function {
                     name: input.name()?,
-                    file: input.index(self.profile.files.len())?,
+                    file: FileId(input.index(self.profile.files.len())?),
                     named: input.number()? != 0,
                 });
             }
@@ -343,7 +341,7 @@ impl Reader {
                 known => self.sources.get(known - 2),
             };
             frames.push(Frame {
-                function: functions.len() as u32 - 1 - back,
+                function: FunctionId(functions.len() as u32 - 1 - back),
                 inlined: number & 1 == 1,
                 source: source
                     .map(|path| input.small().map(|line| (path.clone(), line)))

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::profile::*;
-use crate::profile::{Name, Segment};
+use crate::profile::{Name, Segment, StackId};
 
 /// A profile with every kind of field in use, and `n` samples.
 fn profile(n: u32) -> Profile {
@@ -41,13 +41,13 @@ fn profile(n: u32) -> Profile {
             named: i % 7 != 0,
         });
         let location = builder.location(file, u64::from(i));
-        builder.profile.locations[location as usize].frames = vec![Frame {
+        builder.profile.locations[location].frames = vec![Frame {
             function,
             inlined: i % 2 == 0,
             source: (i % 3 != 0).then(|| (Name::new(format!("{}.c", i % 5)), i)),
         }];
         stack = builder.stack(
-            [stack, stack, stack / 2, EMPTY_STACK][i as usize % 4 * usize::from(i > 2)],
+            [stack, stack, StackId(stack.0 / 2), EMPTY_STACK][i as usize % 4 * usize::from(i > 2)],
             location,
         );
         builder.profile.samples.push(Sample {
@@ -55,7 +55,10 @@ fn profile(n: u32) -> Profile {
             bytes: u64::from(i % 2),
             cpu: (i / 5) as u16,
             end: STACK_ENDS[i as usize / 2 % 6],
-            ..Sample::new(thread, [stack, stack / 3, EMPTY_STACK][i as usize % 3])
+            ..Sample::new(
+                thread,
+                [stack, StackId(stack.0 / 3), EMPTY_STACK][i as usize % 3],
+            )
         });
     }
     builder.profile

@@ -45,7 +45,7 @@ fn next_part(done: &mut usize, length: usize, most: usize) -> Range<usize> {
 
 #[inline(never)]
 fn write_context(out: &mut Out, sample: &Sample) {
-    out.number(sample.thread);
+    out.number(sample.thread.0);
     out.number(sample.cpu);
     out.number(sample.event);
     out.choice(&STACK_ENDS, sample.end);
@@ -136,7 +136,7 @@ impl<W: Write> Writer<W> {
         let part = next_part(&mut self.locations, profile.locations.len(), most);
         self.block.count(part.len());
         for location in &profile.locations[part] {
-            self.block.number(location.file);
+            self.block.number(location.file.0);
             self.block.number(location.offset);
         }
         is_due && self.locations == profile.locations.len()
@@ -151,13 +151,13 @@ impl<W: Write> Writer<W> {
         // Counting from one gives the empty stack the number 0.
         let parents = part
             .zip(nodes)
-            .map(|(id, node)| match node.parent.wrapping_add(1) {
+            .map(|(id, node)| match node.parent.ordinal() {
                 parent if parent as usize == id => 0,
                 parent => u64::from(parent) + 1,
             });
         self.block.numbers(parents);
         self.block
-            .numbers(nodes.iter().map(|node| node.location.into()));
+            .numbers(nodes.iter().map(|node| node.location.0.into()));
         is_due && self.stacks == profile.stacks.len()
     }
 
@@ -188,7 +188,7 @@ impl<W: Write> Writer<W> {
         out.numbers(
             samples
                 .iter()
-                .map(|sample| match u64::from(sample.stack.wrapping_add(1)) {
+                .map(|sample| match u64::from(sample.stack.ordinal()) {
                     stack if stack <= highest => stack << 1,
                     stack => (stack - std::mem::replace(&mut highest, stack)) << 1 | 1,
                 }),
@@ -207,14 +207,14 @@ impl<W: Write> Writer<W> {
             let out = &mut self.block;
             out.count(location.frames.len());
             for frame in &location.frames {
-                let number = &mut numbers[frame.function as usize];
+                let number = &mut numbers[frame.function.index()];
                 out.count(
                     number.map_or(0, |number| functions - number) << 1 | usize::from(frame.inlined),
                 );
                 if number.is_none() {
-                    let function = &profile.functions[frame.function as usize];
+                    let function = &profile.functions[frame.function];
                     out.bytes(&*function.name);
-                    out.number(function.file);
+                    out.number(function.file.0);
                     out.number(function.named);
                     *number = Some(functions);
                     functions += 1;

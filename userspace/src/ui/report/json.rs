@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::{summary, table};
+use super::{quality, table};
 use crate::analysis::{Calls, FunctionCost, Kind, Quality, Selection};
 use crate::profile::{Losses, Unit};
 
@@ -97,7 +97,7 @@ pub fn write(
         losses: info.losses,
         whole_stacks: quality.whole_stacks(),
         named_leaves: quality.named_leaves(),
-        notes: summary::advice(selection.profile, quality),
+        notes: quality::advice(selection.profile, quality),
         functions: functions.iter().map(function).collect(),
         files: table::files(calls).iter().map(file).collect(),
     };

@@ -7,6 +7,7 @@ use super::Options;
 use super::numbers::{percent, percent_or_blank};
 use super::summary::function_heading;
 use crate::analysis::{Calls, FunctionCost, Place, Selection, hot_lines};
+use crate::profile::FunctionId;
 use crate::profile::Name;
 
 /// The lines listed when no least share is given.
@@ -22,7 +23,7 @@ pub fn write(
 ) -> io::Result<()> {
     let style = options.style;
     writeln!(out, "{}", function_heading(calls, function, style))?;
-    let mut places = hot_lines(selection, function.symbol);
+    let mut places = hot_lines(selection, FunctionId(function.symbol));
     if places.iter().all(|cost| cost.place == Place::Offset(0)) {
         return writeln!(out, "  The profile holds no lines or addresses for it.\n");
     }

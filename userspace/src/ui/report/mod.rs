@@ -6,6 +6,7 @@ pub mod diff;
 mod json;
 mod lines;
 pub mod numbers;
+mod quality;
 mod style;
 mod summary;
 mod table;
@@ -21,8 +22,9 @@ use regex_lite::Regex;
 use crate::analysis::{Calls, Filter, FunctionCost, Grouping, Kind, Quality, Selection, SymbolId};
 use crate::formats::folded;
 use crate::profile::Profile;
+pub use quality::quality_lines;
 pub use style::{Style, shortened};
-pub use summary::{headline, other_events, quality_lines};
+pub use summary::{headline, other_events};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {

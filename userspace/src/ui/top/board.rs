@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use crate::analysis::{
     Calls, Filter, Grouping, Kind, Place, Selection, Symbol, SymbolId, hot_lines, leaf,
 };
-use crate::profile::{Name, Profile};
+use crate::profile::{FunctionId, Name, Profile, StackId};
 
 /// A sample counts half after this long.
 pub const HALF_LIFE: Duration = Duration::from_secs(2);
@@ -157,7 +157,7 @@ impl Board {
             ));
         }
         if (cost.symbol as usize) < self.profile.functions.len() {
-            for place in hot_lines(&self.select(event)?, cost.symbol)
+            for place in hot_lines(&self.select(event)?, FunctionId(cost.symbol))
                 .iter()
                 .filter(|it| it.own > 0)
             {
@@ -177,7 +177,7 @@ impl Board {
     }
 }
 
-fn ends_in_kernel(profile: &Profile, stack: u32) -> bool {
+fn ends_in_kernel(profile: &Profile, stack: StackId) -> bool {
     leaf(profile, stack).is_some_and(|function| Kind::of(profile, function) == Kind::Kernel)
 }
 

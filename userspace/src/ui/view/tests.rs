@@ -27,7 +27,8 @@ main;exit 1
 fn profile() -> Profile {
     let mut profile = folded::read(STACKS.as_bytes()).unwrap();
     profile.threads[0].process = crate::profile::Name::new("app");
-    let repeated = |sample: &Sample| vec![Sample::new(0, sample.stack); sample.weight as usize];
+    let repeated =
+        |sample: &Sample| vec![Sample::new(sample.thread, sample.stack); sample.weight as usize];
     profile.samples = profile.samples.iter().flat_map(repeated).collect();
     for (index, sample) in (0..).zip(&mut profile.samples) {
         sample.time = index * 1000;

@@ -1,0 +1,70 @@
+//! The indices by which a profile's tables refer to one another. Each indexes only its own table.
+
+use std::ops::{Index, IndexMut};
+
+use super::{File, Function, Location, Node, Thread};
+
+macro_rules! table_id {
+    ($id:ident, $entry:ident) => {
+        #[doc = concat!("The index of a [`", stringify!($entry), "`].")]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $id(pub u32);
+
+        impl $id {
+            /// Every loader refuses tables of 2^32 entries, and no recording reaches that.
+            #[inline]
+            pub fn new(index: usize) -> Self {
+                Self(index as u32)
+            }
+
+            #[inline]
+            pub fn index(self) -> usize {
+                self.0 as usize
+            }
+        }
+
+        impl Index<$id> for Vec<$entry> {
+            type Output = $entry;
+
+            #[inline]
+            fn index(&self, id: $id) -> &$entry {
+                &self[id.index()]
+            }
+        }
+
+        impl IndexMut<$id> for Vec<$entry> {
+            #[inline]
+            fn index_mut(&mut self, id: $id) -> &mut $entry {
+                &mut self[id.index()]
+            }
+        }
+    };
+}
+
+table_id!(FileId, File);
+table_id!(FunctionId, Function);
+table_id!(LocationId, Location);
+table_id!(StackId, Node);
+table_id!(ThreadId, Thread);
+
+/// The stack with no frames, and so the parent of every outermost frame. It has no [`Node`].
+pub const EMPTY_STACK: StackId = StackId(u32::MAX);
+
+impl StackId {
+    /// Its number when the empty stack is 0 and the first node 1.
+    #[inline]
+    pub fn ordinal(self) -> u32 {
+        self.0.wrapping_add(1)
+    }
+
+    #[inline]
+    pub fn from_ordinal(ordinal: u32) -> Self {
+        Self(ordinal.wrapping_sub(1))
+    }
+
+    /// The stack whose node is `count` places after this one's.
+    #[inline]
+    pub fn after(self, count: usize) -> Self {
+        Self(self.0.wrapping_add(count as u32))
+    }
+}

@@ -1,0 +1,147 @@
+//! The Quality lines: how far a profile can be trusted, with the cause and remedy of each gap.
+
+use super::numbers::{counted, grouped, percent};
+use crate::analysis::{Gap, Quality};
+use crate::profile::{File, FileKind, Losses, Profile, StackEnd, SymbolStatus};
+
+/// Gaps smaller than this share of the samples are not worth a line.
+const NOTABLE: f64 = 0.02;
+const MAX_GAPS: usize = 3;
+
+/// The lines that close a report.
+pub fn quality_lines(profile: &Profile, quality: &Quality) -> Vec<String> {
+    let mut figures = Vec::new();
+    if quality.with_user_stack > 0 {
+        let share = percent(quality.whole, quality.with_user_stack);
+        figures.push(format!("{share} whole stacks"));
+    }
+    if quality.samples > 0 {
+        let share = percent(quality.named, quality.samples);
+        figures.push(format!("{share} named leaves"));
+    }
+    figures.push(losses(&profile.info.losses));
+    let advice = advice(profile, quality).into_iter();
+    std::iter::once(format!("Quality: {}.", figures.join(", ")))
+        .chain(advice.map(|line| format!("  {line}")))
+        .collect()
+}
+
+fn losses(losses: &Losses) -> String {
+    let causes: Vec<_> = [
+        (losses.overrun, "to a full ring"),
+        (losses.nested, "inside another sample"),
+        (losses.backlog, "because unwinding fell behind"),
+    ]
+    .iter()
+    .filter(|(count, _)| *count > 0)
+    .map(|(count, cause)| format!("{} {cause}", grouped(*count)))
+    .collect();
+    let lost = format!("{} lost", counted(losses.samples(), "sample"));
+    match causes.is_empty() {
+        true => lost,
+        false => format!("{lost} ({})", causes.join(", ")),
+    }
+}
+
+/// The biggest gaps, each with its cause and remedy, then the recording's own notes.
+pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
+    let notable = |&&(_, count): &&(Gap, u64)| count as f64 >= NOTABLE * quality.samples as f64;
+    let explain = |&(gap, count): &(Gap, u64)| {
+        let file = |id| &profile.files[id];
+        let cause = match gap {
+            Gap::Unnamed(id) => why_unnamed(file(id)),
+            Gap::Cut(end, id) => why_cut(profile, end, id.map(file))?,
+        };
+        let share = percent(count, quality.samples);
+        Some(format!("{share} of samples {cause}."))
+    };
+    let gaps = quality.gaps.iter().filter(notable).filter_map(explain);
+    let mut lines: Vec<String> = gaps.take(MAX_GAPS).collect();
+    let losses = &profile.info.losses;
+    if losses.overrun > 0 || losses.backlog > 0 {
+        lines.push("Shares may be skewed by the lost samples: record at a lower rate (-F).".into());
+    }
+    if losses.side_band > 0 {
+        let records = counted(losses.side_band, "record");
+        lines.push(format!(
+            "{records} of mappings and processes lost: some frames may lack names."
+        ));
+    }
+    if losses.throttles > 0 {
+        let times = counted(losses.throttles, "time");
+        lines.push(format!(
+            "The kernel throttled sampling {times}: record at a lower rate (-F)."
+        ));
+    }
+    lines.extend(Some(profile.info.incomplete.to_string()).filter(|text| !text.is_empty()));
+    lines.extend(profile.info.notes.iter().map(|note| note.to_string()));
+    lines
+}
+
+fn why_unnamed(file: &File) -> String {
+    const DEBUG_FILES: &str = "install its debug package, set DEBUGINFOD_URLS or pass --debug-dir";
+    let name = file.short_name();
+    match (file.kind, file.symbol_status) {
+        (FileKind::Jit, _) => "end in generated code with no name: have the runtime write a perf \
+            map (node --perf-basic-prof, java -XX:+DumpPerfMapAtExit)"
+            .into(),
+        (_, SymbolStatus::Hidden) => {
+            "end in the kernel, which hides its addresses: record as root, or \
+            lower kernel.kptr_restrict"
+                .into()
+        }
+        (FileKind::Label, _) => "end at an address that no known mapping holds".into(),
+        (FileKind::Kernel, SymbolStatus::Pending) => {
+            "end in kernel code that the profile has no name for".into()
+        }
+        (FileKind::Kernel, _) => {
+            "end in kernel code with no name: pass the kernel that ran with --vmlinux".into()
+        }
+        _ if name.is_empty() => "end in code that the profile has no name for".into(),
+        (_, SymbolStatus::Stripped) => format!("end in {name}, which is stripped: {DEBUG_FILES}"),
+        (_, SymbolStatus::Missing) => {
+            format!(
+                "end in {name}, which was not found at {}: {DEBUG_FILES}",
+                file.name()
+            )
+        }
+        (_, SymbolStatus::Changed) => {
+            format!("end in {name}, which has changed since it ran: {DEBUG_FILES}")
+        }
+        (_, SymbolStatus::Damaged) => format!("end in {name}, which is damaged: {DEBUG_FILES}"),
+        (_, SymbolStatus::Found | SymbolStatus::Pending) => {
+            format!("end in code of {name} that has no symbol: {DEBUG_FILES}")
+        }
+    }
+}
+
+fn why_cut(profile: &Profile, end: StackEnd, file: Option<&File>) -> Option<String> {
+    Some(match end {
+        StackEnd::PastWindow if &*profile.info.backend == "perf" => {
+            "have a stack larger than the part copied: --stack-size goes up to 64k with perf, its \
+             default, and to 256k with the module"
+                .into()
+        }
+        StackEnd::PastWindow => {
+            "have a stack larger than the part copied: record with a larger --stack-size".into()
+        }
+        StackEnd::TooDeep => "have more frames than the limit, and are under [truncated]".into(),
+        StackEnd::Broken => format!(
+            "have a stack that stops in {}, where neither unwind tables nor a frame pointer led \
+             on: build it with -fasynchronous-unwind-tables or -fno-omit-frame-pointer",
+            file.map_or("unknown code".into(), |file| file.short_name().to_string())
+        ),
+        _ => match (&*profile.info.unwind, &*profile.info.backend) {
+            // A note says that no stacks were recorded.
+            ("none", _) => return None,
+            ("fp", _) => "have a stack that stops short, as code without frame pointers does: \
+                record with --unwind auto"
+                .into(),
+            (_, "perf.data" | "syscap") => "have a stack that stops short: `sysprof-rs record` \
+                also unwinds code without frame pointers"
+                .into(),
+            // Names from elsewhere may be of a language whose stacks have no `main`.
+            _ => return None,
+        },
+    })
+}
