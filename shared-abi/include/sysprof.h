@@ -34,11 +34,20 @@ typedef struct SysprofMmapArea {
 #define SYSPROF_IOCTL_CONFIGURE 0xd501
 #define SYSPROF_IOCTL_START 0xd502
 #define SYSPROF_IOCTL_STOP 0xd503
+#define SYSPROF_IOCTL_ADD_TABLE 0xd504
+#define SYSPROF_IOCTL_DROP_TABLES 0xd505
 
 #define SYSPROF_CONFIG_INHERIT 0x1
 #define SYSPROF_CONFIG_ON_EXEC 0x2
 #define SYSPROF_CONFIG_KERNEL 0x4
 #define SYSPROF_CONFIG_CGROUP 0x8
+#define SYSPROF_CONFIG_CPU_CLOCKS 0x10
+#define SYSPROF_CONFIG_INTERRUPTS 0x20
+#define SYSPROF_CONFIG_SWITCH_STACKS 0x40
+#define SYSPROF_CONFIG_REGISTERS 0x80
+#define SYSPROF_CONFIG_LATE_RINGS 0x100
+#define SYSPROF_CONFIG_UNWIND 0x200
+#define SYSPROF_CONFIG_COMPARE 0x400
 
 #define SYSPROF_KIND_HARDWARE 0
 #define SYSPROF_KIND_SOFTWARE 1
@@ -56,6 +65,8 @@ typedef struct SysprofMmapArea {
 #define SYSPROF_MAX_TOTAL_RATE 50000
 #define SYSPROF_MAX_SESSIONS 32
 #define SYSPROF_MAX_CONFIG_BYTES 4096
+#define SYSPROF_MAX_PAYLOAD_BYTES 67108864
+#define SYSPROF_DEFAULT_TABLE_BYTES 67108864
 
 typedef struct SysprofEvent {
 	__u32 kind;
@@ -81,6 +92,12 @@ typedef struct SysprofConfig {
 	__u32 padding;
 } SysprofConfig;
 
+typedef struct SysprofExtendedConfig {
+	SysprofConfig base;
+	__u32 payload_bytes;
+	__u32 table_bytes;
+} SysprofExtendedConfig;
+
 /* One CPU's ring: a SysprofMmapArea, a SysprofRingControl, then payload bytes. */
 
 #define SYSPROF_CONTROL_OFFSET 0x102000
@@ -95,6 +112,10 @@ typedef struct SysprofConfig {
 #define SYSPROF_SAMPLE_IN_KERNEL 0x1
 #define SYSPROF_SAMPLE_32_BIT 0x2
 #define SYSPROF_SAMPLE_IN_FAULT 0x4
+#define SYSPROF_SAMPLE_REGISTERS 0x8
+
+#define SYSPROF_N_REGISTERS 17
+#define SYSPROF_CONTROL_N_RINGS 0
 
 typedef struct SysprofSample {
 	__u64 sequence;
@@ -125,5 +146,59 @@ typedef struct SysprofRingControl {
 	__u64 reserved[12];
 	SysprofSample samples[SYSPROF_N_TRACES];
 } SysprofRingControl;
+
+/* Unwinding by tables. A SysprofUnwind lies in a sample's reserved words. */
+
+#define SYSPROF_UNWIND_NONE 0
+#define SYSPROF_UNWIND_OUTERMOST 1
+#define SYSPROF_UNWIND_FULL 2
+#define SYSPROF_UNWIND_NO_TABLE 3
+#define SYSPROF_UNWIND_NO_RULE 4
+#define SYSPROF_UNWIND_BUSY 5
+#define SYSPROF_UNWIND_BROKEN 6
+
+#define SYSPROF_FRAME_INTERRUPTED 0x8000000000000000ULL
+
+typedef struct SysprofUnwind {
+	__u16 n_unwound;
+	__u8 end;
+	__u8 padding[5];
+	__u64 address;
+} SysprofUnwind;
+
+#define SYSPROF_TABLE_PAGE_BYTES 65536
+#define SYSPROF_MAX_TABLE_OFFSET 0x100000000ULL
+#define SYSPROF_MAX_TABLE_FILES 4096
+#define SYSPROF_TABLE_VDSO (-1)
+
+#define SYSPROF_RULE_STOP 0
+#define SYSPROF_RULE_SP 1
+#define SYSPROF_RULE_BP 2
+#define SYSPROF_RULE_BX 3
+#define SYSPROF_RULE_OUTERMOST 4
+#define SYSPROF_RULE_PLT 5
+#define SYSPROF_RULE_SIGNAL 6
+#define SYSPROF_RULE_FRAME_POINTER 7
+#define SYSPROF_RULE_RESTART 8
+
+#define SYSPROF_ROW(start, kind, offset, bp_slot, bx_slot) \
+	((__u64)(offset) << 40 | (__u64)(start) << 24 | (bx_slot) << 16 | (bp_slot) << 8 | (kind))
+
+typedef struct SysprofTablePage {
+	__s32 fd;
+	__u32 n_rows;
+	__u64 rows;
+	__u64 offset;
+	__s64 ctime_seconds;
+	__u32 ctime_nanoseconds;
+	__u32 flags;
+	__u64 table;
+} SysprofTablePage;
+
+typedef struct SysprofTableList {
+	__u64 tables;
+	__u32 n_tables;
+	__u32 flags;
+} SysprofTableList;
 
 #endif

@@ -11,6 +11,8 @@ mod config;
 pub mod protocol;
 #[path = "ring.rs"]
 mod ring;
+#[path = "table.rs"]
+pub mod table;
 
 pub use classic::*;
 pub use config::*;

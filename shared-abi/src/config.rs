@@ -7,7 +7,8 @@ use core::mem::{offset_of, size_of};
 /// The value of [`SysprofConfig::version`] that this source describes.
 pub const ABI_VERSION: u32 = 1;
 
-/// Turns a classic session into a configured one. Takes a [`SysprofConfig`].
+/// Turns a classic session into a configured one. Takes a [`SysprofConfig`], alone or at the start
+/// of a [`SysprofExtendedConfig`].
 ///
 /// The number holds no size, so that the structure can grow.
 pub const IOCTL_CONFIGURE: u32 = 0xd501;
@@ -15,6 +16,10 @@ pub const IOCTL_CONFIGURE: u32 = 0xd501;
 pub const IOCTL_START: u32 = 0xd502;
 /// Stops sampling. When it returns, the counts are final.
 pub const IOCTL_STOP: u32 = 0xd503;
+/// Adds a page to a file's unwind table. Takes a [`SysprofTablePage`](super::table::SysprofTablePage).
+pub const IOCTL_ADD_TABLE: u32 = 0xd504;
+/// Drops tables, and lets their files go. Takes a [`SysprofTableList`](super::table::SysprofTableList).
+pub const IOCTL_DROP_TABLES: u32 = 0xd505;
 
 /// Also sample the threads and processes that the target threads create.
 pub const CONFIG_INHERIT: u32 = 1 << 0;
@@ -24,6 +29,23 @@ pub const CONFIG_ON_EXEC: u32 = 1 << 1;
 pub const CONFIG_KERNEL: u32 = 1 << 2;
 /// Sample only tasks in or below the cgroup `cgroup_fd`.
 pub const CONFIG_CGROUP: u32 = 1 << 3;
+/// Run the clocks on each CPU and keep the targets' samples, so that short threads get their share.
+pub const CONFIG_CPU_CLOCKS: u32 = 1 << 4;
+/// Keep the interrupt work of otherwise idle CPUs, as process 0. The module clears this outside the
+/// first pid namespace.
+pub const CONFIG_INTERRUPTS: u32 = 1 << 5;
+/// Let the frame-pointer walk go on to a stack at a lower address.
+pub const CONFIG_SWITCH_STACKS: u32 = 1 << 6;
+/// Put all general registers in front of a copy of the stack.
+pub const CONFIG_REGISTERS: u32 = 1 << 7;
+/// Make no ring for an offline CPU until it comes online.
+pub const CONFIG_LATE_RINGS: u32 = 1 << 8;
+/// Unwind by the session's tables, and copy the stack only where they fail. The module clears this
+/// if it cannot.
+pub const CONFIG_UNWIND: u32 = 1 << 9;
+/// With [`CONFIG_UNWIND`], also walk and copy each stack from its start, so that a reader can
+/// compare its own unwinding with the module's.
+pub const CONFIG_COMPARE: u32 = 1 << 10;
 
 /// An event's `kind`: `config` is one of perf's `PERF_COUNT_HW_*`.
 pub const KIND_HARDWARE: u32 = 0;
@@ -55,6 +77,11 @@ pub const MAX_TOTAL_RATE: u64 = 50_000;
 pub const MAX_SESSIONS: u64 = 32;
 /// The largest `size` that [`IOCTL_CONFIGURE`] reads.
 pub const MAX_CONFIG_BYTES: u32 = 4096;
+
+/// The largest payload ring.
+pub const MAX_PAYLOAD_BYTES: u32 = 64 << 20;
+/// The memory for a session's tables, unless it asks for another amount.
+pub const DEFAULT_TABLE_BYTES: u32 = 64 << 20;
 
 /// One thing to sample.
 #[repr(C)]
@@ -104,7 +131,24 @@ pub struct SysprofConfig {
     pub padding: u32,
 }
 
+/// A [`SysprofConfig`] and the fields that may follow it. Zero in any of them means the default.
+///
+/// Start from [`Default::default`]: later versions may have more fields.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct SysprofExtendedConfig {
+    /// Its `size` is that of the whole.
+    pub base: SysprofConfig,
+    /// The size of each CPU's payload ring: a power of two, of at least a page and two of the largest
+    /// payloads. By default it holds 64 of them.
+    pub payload_bytes: u32,
+    /// The most memory that the session's tables may take.
+    pub table_bytes: u32,
+}
+
 const _: () = {
+    assert!(size_of::<SysprofExtendedConfig>() == 264);
     assert!(size_of::<SysprofEvent>() == 24);
     assert!(size_of::<SysprofConfig>() == 256);
     assert!(offset_of!(SysprofConfig, version) == 4);

@@ -79,6 +79,14 @@ impl Claim {
     pub fn new<R: Shared>(ring: &R, payload_bytes: u64) -> Self {
         let number = ring.produced().get();
         ring.sequence(number).set(number.wrapping_add(1));
+        let mut claim = Self { number, payload: 0 };
+        claim.reserve(ring, payload_bytes);
+        claim
+    }
+
+    /// Announces a payload for a trace that was claimed with none. The slot may be written before.
+    #[inline]
+    pub fn reserve<R: Shared>(&mut self, ring: &R, payload_bytes: u64) {
         let mut payload = ring.reserved().get();
         if payload_bytes != 0 {
             let before_end = ring.capacity() - (payload & ring.capacity().wrapping_sub(1));
@@ -88,7 +96,7 @@ impl Claim {
             ring.reserved().set(payload.wrapping_add(payload_bytes));
         }
         R::Word::fence(Ordering::Release);
-        Self { number, payload }
+        self.payload = payload;
     }
 
     /// Publishes the trace.

@@ -35,6 +35,35 @@ pub const SAMPLE_IN_KERNEL: u8 = 1 << 0;
 pub const SAMPLE_32_BIT: u8 = 1 << 1;
 /// A file read that a page fault caused, not a system call.
 pub const SAMPLE_IN_FAULT: u8 = 1 << 2;
+/// The payload has [`N_REGISTERS`] words between the name and the stack.
+pub const SAMPLE_REGISTERS: u8 = 1 << 3;
+
+/// The registers in a payload, in the order of x86-64's DWARF numbers, for 32-bit code too: `ax`,
+/// `dx`, `cx`, `bx`, `si`, `di`, `bp`, `sp`, `r8` to `r15`, and `ip`.
+pub const N_REGISTERS: usize = 17;
+
+/// Tables were not tried: the session has none, or the task has no 64-bit user stack.
+pub const UNWIND_NONE: u8 = 0;
+/// Tables led to the outermost frame.
+pub const UNWIND_OUTERMOST: u8 = 1;
+/// A frame did not fit in the trace.
+pub const UNWIND_FULL: u8 = 2;
+/// The code is from a file, and that page of its table is missing or out of date.
+pub const UNWIND_NO_TABLE: u8 = 3;
+/// The row leaves the frame to the reader, or the address is not in a file's code.
+pub const UNWIND_NO_RULE: u8 = 4;
+/// The process's mappings were being changed.
+pub const UNWIND_BUSY: u8 = 5;
+/// The rule led to memory that could not be read, or not up the stack.
+pub const UNWIND_BROKEN: u8 = 6;
+
+/// Set in an unwound frame that a signal interrupted: the rest is no return address, but that of the
+/// next instruction.
+pub const FRAME_INTERRUPTED: u64 = 1 << 63;
+
+/// Which of a [`SysprofRingControl`]'s `reserved` words counts the session's rings, with
+/// [`CONFIG_LATE_RINGS`](super::CONFIG_LATE_RINGS).
+pub const CONTROL_N_RINGS: usize = 0;
 
 /// What is known of a trace beside its addresses.
 #[repr(C)]
@@ -74,8 +103,26 @@ pub struct SysprofSample {
     pub device: u64,
     /// For a file read, the inode number.
     pub inode: u64,
-    /// Zero.
+    /// In a ring, a [`SysprofUnwind`], which [`Ring::unwind`] reads.
     pub reserved: [u64; 4],
+}
+
+/// How far tables got with a sample. It lies in the sample's `reserved` words.
+///
+/// A trace's user frames are `n_unwound` that tables found, and then, unless those are all, a
+/// frame-pointer walk from the frame at which the reader has to go on. The sample's `sp`, `bp`, `bx`
+/// and copy of the stack are of that frame.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SysprofUnwind {
+    /// How many of the addresses after the kernel's were found by tables.
+    pub n_unwound: u16,
+    /// One of `UNWIND_*`.
+    pub end: u8,
+    /// Zero.
+    pub padding: [u8; 5],
+    /// The instruction at which tables ended: for a caller, its return address less one.
+    pub address: u64,
 }
 
 /// A ring's counts, and a [`SysprofSample`] for each of its slots.
@@ -89,7 +136,7 @@ pub struct SysprofRingControl {
     pub nested: u64,
     /// Times that sampling was paused or slowed because it cost too much.
     pub throttled: u64,
-    /// Zero.
+    /// Zero, but for [`CONTROL_N_RINGS`].
     pub reserved: [u64; 12],
     /// The slots.
     pub samples: [SysprofSample; N_TRACES],
@@ -104,6 +151,8 @@ const _: () = {
     assert!(offset_of!(SysprofSample, stack_bytes) == 3 * 8);
     assert!(offset_of!(SysprofSample, payload) == 4 * 8);
     assert!(offset_of!(SysprofSample, inode) == 11 * 8);
+    assert!(offset_of!(SysprofSample, reserved) == 12 * 8);
+    assert!(size_of::<SysprofUnwind>() == 16);
     assert!(offset_of!(SysprofRingControl, samples) == 128);
     assert!(size_of::<SysprofMmapArea>() <= CONTROL_OFFSET);
     assert!(CONTROL_OFFSET + size_of::<SysprofRingControl>() <= PAYLOAD_OFFSET);
@@ -139,6 +188,12 @@ impl<'a> Ring<'a> {
     #[inline]
     pub fn throttled(&self) -> &'a AtomicU64 {
         &self.control[offset_of!(SysprofRingControl, throttled) / 8]
+    }
+
+    /// The word that counts the session's rings.
+    #[inline]
+    pub fn n_rings(&self) -> &'a AtomicU64 {
+        &self.control[offset_of!(SysprofRingControl, reserved) / 8 + CONTROL_N_RINGS]
     }
 
     /// The words of `bytes` payload bytes from `position` on; none if they cross the ring's end.
@@ -204,6 +259,27 @@ impl<'a> Ring<'a> {
         words[9].set(s.data_address);
         words[10].set(s.device);
         words[11].set(s.inode);
+    }
+
+    /// Copies how far tables got with the trace of this number.
+    #[inline]
+    pub fn unwind(&self, number: u64) -> SysprofUnwind {
+        let words = self.sample_words(number);
+        let first = words[12].get();
+        SysprofUnwind {
+            n_unwound: first as u16,
+            end: (first >> 16) as u8,
+            padding: [0; 5],
+            address: words[13].get(),
+        }
+    }
+
+    /// Writes how far tables got with a claimed trace.
+    #[inline]
+    pub fn set_unwind(&self, number: u64, unwind: &SysprofUnwind) {
+        let words = self.sample_words(number);
+        words[12].set(u64::from(unwind.n_unwound) | (u64::from(unwind.end) << 16));
+        words[13].set(unwind.address);
     }
 
     /// Fills in `end`, in a sample that was written with 0 there.

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::mem::{offset_of, size_of};
 use std::process::{Command, Stdio};
 
+use sysprof_abi::table::*;
 use sysprof_abi::*;
 
 const HEADER: &str = include_str!("../include/sysprof.h");
@@ -12,35 +13,37 @@ fn field_size<T, F>(_: fn(&T) -> &F) -> usize {
     size_of::<F>()
 }
 
+macro_rules! layout {
+    ($facts:ident, $name:ident: $($field:ident)*) => {
+        let name = stringify!($name);
+        $facts.push((format!("sizeof({name})"), size_of::<$name>() as u64));
+        $(
+            let field = stringify!($field);
+            let size = field_size(|value: &$name| &value.$field);
+            $facts.push((format!("offsetof({name}, {field})"), offset_of!($name, $field) as u64));
+            $facts.push((format!("sizeof((({name} *)0)->{field})"), size as u64));
+        )*
+    };
+}
+
+macro_rules! constants {
+    ($facts:ident, $($name:ident)*) => {
+        $($facts.push((format!("SYSPROF_{}", stringify!($name)), $name as u64));)*
+    };
+}
+
 /// Pairs of a C expression and the value that Rust gives it.
-fn facts() -> Vec<(String, u64)> {
+fn released_facts() -> Vec<(String, u64)> {
     let mut facts = Vec::new();
-    macro_rules! layout {
-        ($name:ident: $($field:ident)*) => {
-            let name = stringify!($name);
-            facts.push((format!("sizeof({name})"), size_of::<$name>() as u64));
-            $(
-                let field = stringify!($field);
-                let size = field_size(|value: &$name| &value.$field);
-                facts.push((format!("offsetof({name}, {field})"), offset_of!($name, $field) as u64));
-                facts.push((format!("sizeof((({name} *)0)->{field})"), size as u64));
-            )*
-        };
-    }
-    macro_rules! constants {
-        ($($name:ident)*) => {
-            $(facts.push((format!("SYSPROF_{}", stringify!($name)), $name as u64));)*
-        };
-    }
-    layout!(SysprofStackTrace: pid truncated n_addresses padding addresses);
-    layout!(SysprofMmapArea: head padding traces);
-    layout!(SysprofEvent: kind flags config period);
-    layout!(SysprofConfig: size version flags stack_bytes n_events n_threads cpu_mask_bytes cgroup_fd
+    layout!(facts, SysprofStackTrace: pid truncated n_addresses padding addresses);
+    layout!(facts, SysprofMmapArea: head padding traces);
+    layout!(facts, SysprofEvent: kind flags config period);
+    layout!(facts, SysprofConfig: size version flags stack_bytes n_events n_threads cpu_mask_bytes cgroup_fd
         threads cpu_mask events ring_bytes n_cpus padding);
-    layout!(SysprofSample: sequence time tid event n_kernel stack_bytes name_bytes end flags payload
+    layout!(facts, SysprofSample: sequence time tid event n_kernel stack_bytes name_bytes end flags payload
         weight sp bp bx data_address device inode reserved);
-    layout!(SysprofRingControl: produced payload_reserved nested throttled reserved samples);
-    constants!(N_TRACES MAX_ADDRESSES KERNEL_MARKER ABI_VERSION IOCTL_CONFIGURE IOCTL_START IOCTL_STOP
+    layout!(facts, SysprofRingControl: produced payload_reserved nested throttled reserved samples);
+    constants!(facts, N_TRACES MAX_ADDRESSES KERNEL_MARKER ABI_VERSION IOCTL_CONFIGURE IOCTL_START IOCTL_STOP
         CONFIG_INHERIT CONFIG_ON_EXEC CONFIG_KERNEL CONFIG_CGROUP KIND_HARDWARE KIND_SOFTWARE
         KIND_HW_CACHE KIND_RAW KIND_FILE_READ EVENT_FREQUENCY MAX_EVENTS MAX_THREADS
         MAX_CPU_MASK_BYTES MAX_STACK_BYTES MAX_RATE MAX_TOTAL_RATE MAX_SESSIONS MAX_CONFIG_BYTES
@@ -49,11 +52,48 @@ fn facts() -> Vec<(String, u64)> {
     facts
 }
 
+/// The same for what the released header lacks.
+fn later_facts() -> Vec<(String, u64)> {
+    let mut facts = Vec::new();
+    layout!(facts, SysprofExtendedConfig: base payload_bytes table_bytes);
+    layout!(facts, SysprofUnwind: n_unwound end padding address);
+    layout!(facts, SysprofTablePage: fd n_rows rows offset ctime_seconds ctime_nanoseconds flags table);
+    layout!(facts, SysprofTableList: tables n_tables flags);
+    constants!(facts, IOCTL_ADD_TABLE IOCTL_DROP_TABLES CONFIG_CPU_CLOCKS CONFIG_INTERRUPTS
+        CONFIG_SWITCH_STACKS CONFIG_REGISTERS CONFIG_LATE_RINGS CONFIG_UNWIND CONFIG_COMPARE
+        MAX_PAYLOAD_BYTES DEFAULT_TABLE_BYTES SAMPLE_REGISTERS N_REGISTERS CONTROL_N_RINGS UNWIND_NONE
+        UNWIND_OUTERMOST UNWIND_FULL UNWIND_NO_TABLE UNWIND_NO_RULE UNWIND_BUSY UNWIND_BROKEN
+        FRAME_INTERRUPTED TABLE_PAGE_BYTES MAX_TABLE_OFFSET MAX_TABLE_FILES TABLE_VDSO RULE_STOP RULE_SP
+        RULE_BP RULE_BX RULE_OUTERMOST RULE_PLT RULE_SIGNAL RULE_FRAME_POINTER RULE_RESTART);
+    let rule = Rule::Offset {
+        base: Base::Bp,
+        offset: 0xabcdef,
+        bp_slot: 0xfe,
+        bx_slot: 0xfd,
+    };
+    let row = "SYSPROF_ROW(0xfedc, SYSPROF_RULE_BP, 0xabcdef, 0xfe, 0xfd)";
+    facts.push((row.into(), Row::new(0xfedc, rule).0));
+    facts
+}
+
+fn facts() -> Vec<(String, u64)> {
+    [released_facts(), later_facts()].concat()
+}
+
 #[test]
 fn the_header_agrees_for_64_bit_and_32_bit_programs() {
-    let mut source = format!("#include <stddef.h>\n{HEADER}");
-    for (expression, value) in facts() {
-        source += &format!("_Static_assert({expression} == {value}, \"{expression}\");\n");
+    assert_agrees(HEADER, facts());
+}
+
+#[test]
+fn nothing_in_the_released_header_has_changed() {
+    assert_agrees(include_str!("released/sysprof.h"), released_facts());
+}
+
+fn assert_agrees(header: &str, facts: Vec<(String, u64)>) {
+    let mut source = format!("#include <stddef.h>\n{header}");
+    for (expression, value) in facts {
+        source += &format!("_Static_assert({expression} == {value}ULL, \"{expression}\");\n");
     }
     for bits in ["-m64", "-m32"] {
         let mut compiler = Command::new("cc")
@@ -122,6 +162,14 @@ fn the_view_puts_each_field_where_the_structure_has_it() {
     };
     ring.set_sample(256 + 3, &sample);
     assert_eq!(ring.sample(3), sample);
+    let unwind = SysprofUnwind {
+        n_unwound: 17,
+        end: 18,
+        address: 19,
+        ..Default::default()
+    };
+    ring.set_unwind(3, &unwind);
+    assert_eq!(ring.unwind(3), unwind);
 
     let bytes: Vec<u8> = words
         .into_iter()
@@ -135,4 +183,8 @@ fn the_view_puts_each_field_where_the_structure_has_it() {
     }
     check!(time tid event n_kernel stack_bytes name_bytes end flags payload weight sp bp bx
         data_address device inode);
+    let reserved = &bytes[slot + offset_of!(SysprofSample, reserved)..];
+    assert_eq!(reserved[offset_of!(SysprofUnwind, n_unwound)], 17);
+    assert_eq!(reserved[offset_of!(SysprofUnwind, end)], 18);
+    assert_eq!(reserved[offset_of!(SysprofUnwind, address)], 19);
 }

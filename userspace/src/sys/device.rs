@@ -1,15 +1,17 @@
 //! The module's device: its ioctls, and its mappings as words of shared memory.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use memmap2::{MmapOptions, MmapRaw};
-use sysprof_abi::{self as abi, SysprofConfig};
+use sysprof_abi::table::{Row, SysprofTableList, SysprofTablePage, TABLE_VDSO};
+use sysprof_abi::{self as abi, SysprofConfig, SysprofExtendedConfig};
 
 pub const PATH: &str = "/dev/sysprof-trace";
 /// How long udev may take to make the device's node.
@@ -49,6 +51,40 @@ pub fn modprobe(options: &[&str]) -> bool {
         .is_ok_and(|status| status.success())
 }
 
+/// The file that a page of an unwind table is for.
+#[derive(Clone, Copy)]
+pub enum TableFile<'a> {
+    /// A file, with its metadata from before the rows were read from it.
+    Open(BorrowedFd<'a>, &'a Metadata),
+    /// The vDSO of 64-bit processes.
+    Vdso,
+}
+
+/// The module's number for one file's unwind table.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TableId(pub u64);
+
+fn length<T>(array: &[T]) -> io::Result<u32> {
+    u32::try_from(array.len()).map_err(|_| io::ErrorKind::InvalidInput.into())
+}
+
+/// Fills in a configuration's size, version and arrays.
+fn complete(
+    config: &mut SysprofConfig,
+    size: usize,
+    threads: &[u32],
+    cpu_mask: &[u8],
+) -> io::Result<()> {
+    config.size = size as u32;
+    config.version = abi::ABI_VERSION;
+    config.threads = threads.as_ptr() as u64;
+    config.n_threads = length(threads)?;
+    config.cpu_mask = cpu_mask.as_ptr() as u64;
+    config.cpu_mask_bytes = length(cpu_mask)?;
+    Ok(())
+}
+
 /// An open `/dev/sysprof-trace`: a session.
 pub struct Device(File);
 
@@ -79,20 +115,78 @@ impl Device {
         threads: &[u32],
         cpu_mask: &[u8],
     ) -> io::Result<()> {
-        let length = |length| u32::try_from(length).map_err(|_| io::ErrorKind::InvalidInput);
-        (config.size, config.version) = (size_of_val(config) as u32, abi::ABI_VERSION);
-        (config.threads, config.n_threads) = (threads.as_ptr() as u64, length(threads.len())?);
-        (config.cpu_mask, config.cpu_mask_bytes) =
-            (cpu_mask.as_ptr() as u64, length(cpu_mask.len())?);
+        complete(config, size_of::<SysprofConfig>(), threads, cpu_mask)?;
         // SAFETY: The module writes only to the structure, whose size it is told, and reads only
         // that and the two arrays.
-        let status = unsafe {
-            libc::ioctl(
-                self.0.as_raw_fd(),
-                abi::IOCTL_CONFIGURE as _,
-                &raw mut *config,
-            )
+        unsafe { self.ioctl(abi::IOCTL_CONFIGURE, config) }
+    }
+
+    /// The same with the later fields. A module that does not know one refuses all but zero there.
+    pub(crate) fn configure_extended(
+        &self,
+        config: &mut SysprofExtendedConfig,
+        threads: &[u32],
+        cpu_mask: &[u8],
+    ) -> io::Result<()> {
+        let size = size_of_val(config);
+        complete(&mut config.base, size, threads, cpu_mask)?;
+        // SAFETY: As in `configure`.
+        unsafe { self.ioctl(abi::IOCTL_CONFIGURE, config) }
+    }
+
+    /// Gives the module the rows for the 64 kB of a file from `offset` on. It keeps the file open
+    /// until the table is dropped. A page that it has already stays as it is.
+    ///
+    /// All descriptors of one unchanged file give the same table. `docs/abi.md` lists the errors.
+    pub(crate) fn add_table_page(
+        &self,
+        file: TableFile<'_>,
+        offset: u64,
+        rows: &[Row],
+    ) -> io::Result<TableId> {
+        let mut page = SysprofTablePage {
+            fd: TABLE_VDSO,
+            n_rows: length(rows)?,
+            rows: rows.as_ptr() as u64,
+            offset,
+            ..SysprofTablePage::default()
         };
+        if let TableFile::Open(fd, metadata) = file {
+            page.fd = fd.as_raw_fd();
+            page.ctime_seconds = metadata.ctime();
+            page.ctime_nanoseconds = metadata.ctime_nsec() as u32;
+        }
+        // SAFETY: The module writes only to the structure, and reads only that and the rows.
+        unsafe { self.ioctl(abi::IOCTL_ADD_TABLE, &mut page) }?;
+        Ok(TableId(page.table))
+    }
+
+    /// Drops tables and lets their files go, passing over those that are gone already. Each call
+    /// waits some milliseconds for running samples, so many are best dropped at once.
+    pub(crate) fn drop_tables(&self, tables: &[TableId]) -> io::Result<()> {
+        for part in tables.chunks(abi::table::MAX_TABLE_FILES as usize) {
+            let mut list = SysprofTableList {
+                tables: part.as_ptr() as u64,
+                n_tables: length(part)?,
+                flags: 0,
+            };
+            // SAFETY: The module only reads the structure and the numbers.
+            unsafe { self.ioctl(abi::IOCTL_DROP_TABLES, &mut list) }?;
+        }
+        Ok(())
+    }
+
+    /// Another descriptor of the same session, for another thread.
+    pub(crate) fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self)
+    }
+
+    /// # Safety
+    ///
+    /// The ioctl writes to nothing but `argument`, and leaves a valid `T` there.
+    unsafe fn ioctl<T>(&self, number: u32, argument: &mut T) -> io::Result<()> {
+        // SAFETY: The caller vouches for it.
+        let status = unsafe { libc::ioctl(self.0.as_raw_fd(), number as _, &raw mut *argument) };
         Ok(nix::Error::result(status).map(drop)?)
     }
 
@@ -156,16 +250,32 @@ impl Mapping {
 
 /// Appends a copy of words of a [`Mapping`]. If the module is rewriting them the copy is torn, which
 /// the ring's protocol tells afterwards.
+#[cfg(target_arch = "x86_64")]
 #[inline]
 pub fn append_words(to: &mut Vec<u64>, from: &[AtomicU64]) {
-    // The compiler takes a `memcpy` that it knows of for one from memory that stands still.
-    let copy = std::hint::black_box(libc::memcpy as unsafe extern "C" fn(_, _, _) -> _);
     to.reserve(from.len());
-    let (old, end) = (to.len(), to.spare_capacity_mut().as_mut_ptr());
-    // SAFETY: There is room for `from`, which is readable and no part of `to`. libc only loads from
-    // it, and whatever bytes it finds are valid words.
+    let length = to.len() + from.len();
+    let end = to.spare_capacity_mut().as_mut_ptr();
+    // SAFETY: There is room for `from`, which is readable and no part of `to`. A `memcpy` that Rust
+    // calls may not race with a writer. One that assembly calls is only the processor's loads, which
+    // act as relaxed atomic loads of each byte, and any bytes are valid words. Without `nostack` the
+    // stack is ready for a call, and `clobber_abi` covers all that the callee may change.
     unsafe {
-        copy(end.cast(), from.as_ptr().cast(), size_of_val(from));
-        to.set_len(old + from.len());
+        std::arch::asm!(
+            "call {memcpy}",
+            memcpy = in(reg) libc::memcpy as unsafe extern "C" fn(_, _, _) -> _,
+            in("rdi") end,
+            in("rsi") from.as_ptr(),
+            in("rdx") size_of_val(from),
+            clobber_abi("C"),
+        );
+        to.set_len(length);
     }
+}
+
+/// Appends a copy of words of a [`Mapping`], one atomic load at a time.
+#[cfg(not(target_arch = "x86_64"))]
+pub fn append_words(to: &mut Vec<u64>, from: &[AtomicU64]) {
+    use std::sync::atomic::Ordering::Relaxed;
+    to.extend(from.iter().map(|word| word.load(Relaxed)));
 }

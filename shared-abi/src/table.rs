@@ -1,0 +1,387 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Unwind tables: the rules, the pages in which a reader sends them, and the step that they give.
+//!
+//! A page covers 64 kB of a file, by file offset. It is a list of [`Row`]s in ascending order; each
+//! holds from its `start` to the next one's. Tables are for 64-bit x86 code only.
+//!
+//! ```text
+//!  CFA ->  | the caller's frame |    CFA = sp, bp or bx, plus a constant
+//!          | return address     |    slot 1
+//!          | saved bp, bx       |    slots 2 and up, if the function saves them
+//!   sp ->  | locals             |
+//! ```
+//!
+//! The module steps in interrupt context, with rows and stacks that anybody may have made up, so
+//! nothing here can panic.
+
+use core::mem::{offset_of, size_of};
+
+/// How much of a file one page of a table covers.
+pub const TABLE_PAGE_BYTES: u64 = 1 << 16;
+/// Tables cover no more of a file than this.
+pub const MAX_TABLE_OFFSET: u64 = 1 << 32;
+/// Files that have tables, in one session.
+pub const MAX_TABLE_FILES: u32 = 4096;
+/// In place of a descriptor: the vDSO of 64-bit processes.
+pub const TABLE_VDSO: i32 = -1;
+
+/// The kind of [`Rule::Stop`].
+pub const RULE_STOP: u8 = 0;
+/// The kind of a [`Rule::Offset`] from [`Base::Sp`].
+pub const RULE_SP: u8 = 1;
+/// The kind of a [`Rule::Offset`] from [`Base::Bp`].
+pub const RULE_BP: u8 = 2;
+/// The kind of a [`Rule::Offset`] from [`Base::Bx`].
+pub const RULE_BX: u8 = 3;
+/// The kind of [`Rule::Outermost`].
+pub const RULE_OUTERMOST: u8 = 4;
+/// The kind of [`Rule::Plt`].
+pub const RULE_PLT: u8 = 5;
+/// The kind of [`Rule::Signal`].
+pub const RULE_SIGNAL: u8 = 6;
+/// The kind of [`Rule::FramePointer`].
+pub const RULE_FRAME_POINTER: u8 = 7;
+/// The kind of [`Rule::Restart`].
+pub const RULE_RESTART: u8 = 8;
+
+/// The argument of [`IOCTL_ADD_TABLE`](super::IOCTL_ADD_TABLE).
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SysprofTablePage {
+    /// The file, open for reading, or [`TABLE_VDSO`].
+    pub fd: i32,
+    /// How many rows are at `rows`: at least one.
+    pub n_rows: u32,
+    /// The address of the rows.
+    pub rows: u64,
+    /// Where in the file the page starts: a multiple of [`TABLE_PAGE_BYTES`].
+    pub offset: u64,
+    /// The file's `st_ctime`, from before the rows were read from it.
+    pub ctime_seconds: i64,
+    /// The nanoseconds of that.
+    pub ctime_nanoseconds: u32,
+    /// Zero.
+    pub flags: u32,
+    /// On return, the number by which the file's table is dropped. None is used twice.
+    pub table: u64,
+}
+
+/// The argument of [`IOCTL_DROP_TABLES`](super::IOCTL_DROP_TABLES).
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SysprofTableList {
+    /// The address of an array of 64-bit table numbers.
+    pub tables: u64,
+    /// How many there are, up to [`MAX_TABLE_FILES`].
+    pub n_tables: u32,
+    /// Zero.
+    pub flags: u32,
+}
+
+const _: () = {
+    assert!(size_of::<SysprofTablePage>() == 48);
+    assert!(offset_of!(SysprofTablePage, table) == 40);
+    assert!(size_of::<SysprofTableList>() == 16);
+};
+
+/// The register from which a frame's CFA is counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Base {
+    /// `rsp`.
+    Sp,
+    /// `rbp`.
+    Bp,
+    /// `rbx`, which the dynamic linker's resolver uses.
+    Bx,
+}
+
+/// How to get from a frame to its caller's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Rule {
+    /// The reader goes on from this frame, with its `sp`, `bp` and `bx`.
+    Stop,
+    /// The reader needs other registers, so it starts again from the sample's own.
+    Restart,
+    /// The CFA is `base + offset`.
+    Offset {
+        /// The register.
+        base: Base,
+        /// In bytes, below 16 MB.
+        offset: u32,
+        /// How many words below the CFA `bp` was saved; 0 if it was not.
+        bp_slot: u8,
+        /// The same for `bx`.
+        bx_slot: u8,
+    },
+    /// The first function of a process or thread.
+    Outermost,
+    /// A lazy PLT of 16-byte stubs. The CFA is `sp + 8`, and a word more once a stub has pushed.
+    Plt {
+        /// The offset in each stub of the instruction after its push: 11 for most linkers.
+        pushed_from: u8,
+    },
+    /// The trampoline that a signal handler returns to: a `ucontext_t` is at `sp`. Since callers are
+    /// looked up at the return address less one, the row has to start a byte before the code.
+    Signal,
+    /// `bp` points at the caller's `bp` and the return address, on this stack or on another.
+    FramePointer,
+}
+
+/// The registers that tables follow through a stack.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Frame {
+    /// The instruction pointer or return address.
+    pub ip: u64,
+    /// The stack pointer.
+    pub sp: u64,
+    /// `rbp`.
+    pub bp: u64,
+    /// `rbx`.
+    pub bx: u64,
+}
+
+/// Where a step led.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Step {
+    /// To the caller, whose `ip` is a return address.
+    Caller(Frame),
+    /// To code that a signal interrupted, whose `ip` is that of its next instruction.
+    Interrupted(Frame),
+    /// There is no caller.
+    Outermost,
+    /// The rule is [`Rule::Stop`].
+    Stop,
+    /// The rule is [`Rule::Restart`].
+    Restart,
+    /// A word could not be read, or the step would not lead up the stack.
+    Broken,
+}
+
+/// A rule, and the offset in its page from which it holds.
+///
+/// ```text
+/// 63      40 39     24 23      16 15       8 7      0
+/// | offset  |  start  | bx_slot  | bp_slot  |  kind  |
+/// ```
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Row(pub u64);
+
+const OFFSET_LIMIT: u32 = 1 << 24;
+const PLT_STUB_BYTES: u64 = 16;
+
+impl Row {
+    /// A rule whose numbers do not fit is left to the reader: it becomes [`Rule::Stop`].
+    pub fn new(start: u16, rule: Rule) -> Self {
+        let pack = |kind: u8, offset: u32, bp_slot: u8, bx_slot: u8| {
+            let slots = (u64::from(bx_slot) << 16) | (u64::from(bp_slot) << 8);
+            Self((u64::from(offset) << 40) | (u64::from(start) << 24) | slots | u64::from(kind))
+        };
+        match rule {
+            Rule::Offset {
+                base,
+                offset,
+                bp_slot,
+                bx_slot,
+            } if offset < OFFSET_LIMIT => {
+                let kind = match base {
+                    Base::Sp => RULE_SP,
+                    Base::Bp => RULE_BP,
+                    Base::Bx => RULE_BX,
+                };
+                pack(kind, offset, bp_slot, bx_slot)
+            }
+            Rule::Plt { pushed_from } if u64::from(pushed_from) < PLT_STUB_BYTES => {
+                pack(RULE_PLT, pushed_from.into(), 0, 0)
+            }
+            Rule::Stop | Rule::Offset { .. } | Rule::Plt { .. } => pack(RULE_STOP, 0, 0, 0),
+            Rule::Restart => pack(RULE_RESTART, 0, 0, 0),
+            Rule::Outermost => pack(RULE_OUTERMOST, 0, 0, 0),
+            Rule::Signal => pack(RULE_SIGNAL, 0, 0, 0),
+            Rule::FramePointer => pack(RULE_FRAME_POINTER, 0, 0, 0),
+        }
+    }
+
+    /// The offset in the page from which the row holds.
+    #[inline(always)]
+    pub fn start(self) -> u16 {
+        (self.0 >> 24) as u16
+    }
+
+    #[inline(always)]
+    fn kind(self) -> u8 {
+        self.0 as u8
+    }
+
+    #[inline(always)]
+    fn offset(self) -> u64 {
+        self.0 >> 40
+    }
+
+    /// Where `bp` and `bx` were saved.
+    #[inline(always)]
+    fn slots(self) -> [u8; 2] {
+        [(self.0 >> 8) as u8, (self.0 >> 16) as u8]
+    }
+
+    /// The rule; [`Rule::Stop`] for an unknown kind.
+    pub fn rule(self) -> Rule {
+        let [bp_slot, bx_slot] = self.slots();
+        let from = |base| Rule::Offset {
+            base,
+            offset: self.offset() as u32,
+            bp_slot,
+            bx_slot,
+        };
+        match self.kind() {
+            RULE_SP => from(Base::Sp),
+            RULE_BP => from(Base::Bp),
+            RULE_BX => from(Base::Bx),
+            RULE_OUTERMOST => Rule::Outermost,
+            RULE_PLT => Rule::Plt {
+                pushed_from: self.offset() as u8,
+            },
+            RULE_SIGNAL => Rule::Signal,
+            RULE_FRAME_POINTER => Rule::FramePointer,
+            RULE_RESTART => Rule::Restart,
+            _ => Rule::Stop,
+        }
+    }
+
+    /// Steps out of `frame`. `read` gives the word of the stack at an address.
+    #[inline(always)]
+    pub fn step(self, frame: &Frame, mut read: impl FnMut(u64) -> Option<u64>) -> Step {
+        let caller = match self.kind() {
+            RULE_SP | RULE_BP => self.step_common(frame, read),
+            RULE_BX => step_to(
+                frame.bx.wrapping_add(self.offset()),
+                self.slots(),
+                frame,
+                read,
+            ),
+            RULE_PLT => {
+                let has_pushed = frame.ip % PLT_STUB_BYTES >= self.offset();
+                let size = if has_pushed { 16 } else { 8 };
+                step_to(frame.sp.wrapping_add(size), [0, 0], frame, read)
+            }
+            RULE_FRAME_POINTER => follow_frame_pointer(frame, &mut read),
+            RULE_SIGNAL => {
+                return interrupted_frame(frame.sp, read).map_or(Step::Broken, Step::Interrupted)
+            }
+            RULE_OUTERMOST => return Step::Outermost,
+            RULE_RESTART => return Step::Restart,
+            _ => return Step::Stop,
+        };
+        caller.map_or(Step::Broken, Step::Caller)
+    }
+
+    /// The part of [`Self::step`] that nearly all frames need, for a tight loop: the caller, if the
+    /// rule is an offset from `sp` or `bp` and the step succeeds.
+    #[inline(always)]
+    pub fn step_common(self, frame: &Frame, read: impl FnMut(u64) -> Option<u64>) -> Option<Frame> {
+        let base = match self.kind() {
+            RULE_SP => frame.sp,
+            RULE_BP => frame.bp,
+            _ => return None,
+        };
+        step_to(base.wrapping_add(self.offset()), self.slots(), frame, read)
+    }
+}
+
+#[inline(always)]
+fn step_to(
+    cfa: u64,
+    slots: [u8; 2],
+    frame: &Frame,
+    mut read: impl FnMut(u64) -> Option<u64>,
+) -> Option<Frame> {
+    if cfa <= frame.sp {
+        return None;
+    }
+    let mut caller = Frame {
+        ip: read(cfa.wrapping_sub(8))?,
+        sp: cfa,
+        ..*frame
+    };
+    if slots == [0, 0] {
+        return Some(caller);
+    }
+    let mut restore = |slot: u8, current: u64| {
+        let address = cfa.wrapping_sub(u64::from(slot) << 3);
+        // In an epilogue, rows go on naming a slot that was popped. The register has its value back.
+        if slot == 0 || address < frame.sp {
+            return Some(current);
+        }
+        read(address)
+    };
+    caller.bp = restore(slots[0], frame.bp)?;
+    caller.bx = restore(slots[1], frame.bx)?;
+    Some(caller)
+}
+
+/// The caller may be below `sp`: this is the rule for code that switches stacks.
+#[inline(always)]
+fn follow_frame_pointer(frame: &Frame, mut read: impl FnMut(u64) -> Option<u64>) -> Option<Frame> {
+    let caller = Frame {
+        bp: read(frame.bp)?,
+        ip: read(frame.bp.wrapping_add(8))?,
+        sp: frame.bp.wrapping_add(16),
+        bx: frame.bx,
+    };
+    (caller.sp != frame.sp).then_some(caller)
+}
+
+/// The registers in the `ucontext_t` at `context`.
+#[inline(always)]
+fn interrupted_frame(context: u64, mut read: impl FnMut(u64) -> Option<u64>) -> Option<Frame> {
+    // `uc_mcontext` follows five words, and has r8 to r15, di, si, bp, bx, dx, ax, cx, sp, ip.
+    let mut register = |index: u64| read(context.wrapping_add((5 + index) * 8));
+    Some(Frame {
+        bp: register(10)?,
+        bx: register(11)?,
+        sp: register(15)?,
+        ip: register(16)?,
+    })
+}
+
+/// How many bytes of a page one entry of a [`PageIndex`] stands for.
+const BUCKET_BYTES: usize = 256;
+const N_BUCKETS: usize = TABLE_PAGE_BYTES as usize / BUCKET_BYTES;
+
+/// For each 256 bytes of a page, the row that holds at their start. It leaves a few rows to search.
+pub struct PageIndex([u16; N_BUCKETS]);
+
+impl PageIndex {
+    /// The index of these rows, if they are a page: the first starts at 0, each starts after the one
+    /// before, and each is just what [`Row::new`] makes of its rule.
+    pub fn new(rows: &[Row]) -> Option<Self> {
+        let is_canonical = |&row: &Row| row == Row::new(row.start(), row.rule());
+        let ascends = rows
+            .windows(2)
+            .all(|pair| pair[0].start() < pair[1].start());
+        if rows.first()?.start() != 0 || !ascends || !rows.iter().all(is_canonical) {
+            return None;
+        }
+        Some(Self(core::array::from_fn(|bucket| {
+            let begun =
+                rows.partition_point(|row| usize::from(row.start()) <= bucket * BUCKET_BYTES);
+            begun.saturating_sub(1) as u16
+        })))
+    }
+
+    /// The row that holds at an offset in the page, of the `rows` that this is the index of.
+    #[inline]
+    pub fn find(&self, rows: &[Row], offset: u16) -> Option<Row> {
+        let bucket = usize::from(offset) / BUCKET_BYTES;
+        let first = usize::from(*self.0.get(bucket)?);
+        let near = match self.0.get(bucket + 1) {
+            Some(&last) => rows.get(first..usize::from(last) + 1)?,
+            None => rows.get(first..)?,
+        };
+        let begun = near.partition_point(|row| row.start() <= offset);
+        near.get(begun.wrapping_sub(1)).copied()
+    }
+}
