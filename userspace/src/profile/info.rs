@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::profile::Name;
+use crate::profile::{Name, Setup, Usage};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -26,6 +26,10 @@ pub struct Info {
     /// Tells whether the running kernel is the one whose addresses the profile holds.
     pub boot_id: Name,
     pub losses: Losses,
+    #[serde(skip_serializing_if = "Setup::is_unknown")]
+    pub setup: Setup,
+    #[serde(skip_serializing_if = "Usage::is_unknown")]
+    pub usage: Usage,
     /// What a reader of the profile should be told, a sentence each.
     pub notes: Vec<Name>,
     /// Why the file gave only a part of the recording; empty if it gave all.
@@ -67,6 +71,8 @@ pub enum Unit {
 pub struct Losses {
     /// Samples that found a ring full, or were overwritten before the reader came.
     pub overrun: u64,
+    /// Samples that the kernel counted as lost although the ring had room.
+    pub dropped: u64,
     /// Samples that interrupted another on the same CPU.
     pub nested: u64,
     /// Samples that the reader threw away because unwinding fell too far behind.
@@ -80,12 +86,14 @@ pub struct Losses {
 impl Losses {
     pub fn samples(&self) -> u64 {
         self.overrun
+            .saturating_add(self.dropped)
             .saturating_add(self.nested)
             .saturating_add(self.backlog)
     }
 
     pub fn add(&mut self, more: &Self) {
         self.overrun = self.overrun.saturating_add(more.overrun);
+        self.dropped = self.dropped.saturating_add(more.dropped);
         self.nested = self.nested.saturating_add(more.nested);
         self.backlog = self.backlog.saturating_add(more.backlog);
         self.side_band = self.side_band.saturating_add(more.side_band);

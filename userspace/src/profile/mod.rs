@@ -15,6 +15,7 @@ mod copier;
 mod ids;
 mod info;
 pub mod name;
+mod setup;
 mod totals;
 
 use std::ffi::OsStr;
@@ -26,6 +27,7 @@ pub use copier::Copier;
 pub use ids::{EMPTY_STACK, FileId, FunctionId, LocationId, StackId, ThreadId};
 pub use info::{EventKind, Info, Losses, Unit};
 pub use name::Name;
+pub use setup::{Setup, Usage};
 pub use totals::Totals;
 
 /// The label at the root of a stack whose outer frames were cut.
