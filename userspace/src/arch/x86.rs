@@ -3,7 +3,8 @@
 use gimli::{Register, X86, X86_64};
 use object::elf;
 
-/// The user registers that unwinding needs.
+/// A sample's user registers. The four that nearly every step needs are here. The values of the
+/// others are kept apart, so that an event stays small.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Registers {
     pub ip: u64,
@@ -12,27 +13,77 @@ pub struct Registers {
     /// The dynamic linker's resolver keeps its frame here.
     pub bx: u64,
     pub is_32_bit: bool,
+    /// Which values the sample has besides. They may repeat the four above.
+    pub others: RegisterSet,
+}
+
+impl Registers {
+    /// Stands in for `bp` or `bx`. No frame is at this address, so a step from it fails.
+    pub const UNKNOWN: u64 = u64::MAX;
+}
+
+/// A set of registers: bit `n` stands for the one that perf numbers `n`. Their values are listed
+/// lowest bit first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RegisterSet(pub u32);
+
+impl RegisterSet {
+    pub const NONE: Self = Self(0);
+    /// ax, bx, cx, dx, si, di, bp, sp and ip, then r8 to r15. A 32-bit kernel refuses the last eight.
+    pub const GENERAL: Self = Self(if cfg!(target_arch = "x86") {
+        0x1ff
+    } else {
+        0xff_01ff
+    });
+
+    pub fn count(self) -> usize {
+        self.0.count_ones() as usize
+    }
+
+    /// The value of the register that perf numbers `bit`, out of the list for this set.
+    #[inline]
+    fn pick(self, bit: u32, values: &[u64]) -> Option<u64> {
+        let index = Self(self.0 & ((1 << bit) - 1)).count();
+        values
+            .get(index)
+            .copied()
+            .filter(|_| self.0 >> bit & 1 == 1)
+    }
 }
 
 /// Whether this machine's samples can carry registers for the unwinder.
 pub const UNWINDS: bool = cfg!(any(target_arch = "x86_64", target_arch = "x86"));
 
-/// `sample_regs_user` for bx, bp, sp and ip, which perf numbers 1, 6, 7 and 8.
-pub const PERF_REGISTERS: u64 = 1 << 1 | 1 << 6 | 1 << 7 | 1 << 8;
+/// What perf is asked for, as `sample_regs_user`.
+pub const PERF_REGISTERS: u64 = RegisterSet::GENERAL.0 as u64;
 
-/// The registers out of the values that perf gives for `mask`, lowest bit first.
-pub fn registers_from_perf(mask: u64, values: &[u64], is_32_bit: bool) -> Option<Registers> {
-    let value = |bit: u32| {
-        let index = (mask & ((1 << bit) - 1)).count_ones() as usize;
-        values.get(index).copied().filter(|_| mask >> bit & 1 == 1)
+/// The registers out of the values that perf gives for `mask`, and the values of their `others`.
+#[inline]
+pub fn registers_from_perf(
+    mask: u64,
+    values: &[u64],
+    is_32_bit: bool,
+) -> Option<(Registers, &[u64])> {
+    // The bits above these are the vector registers, whose values come last.
+    let others = RegisterSet(mask as u32);
+    let [bx, bp, sp, ip] = match *values {
+        // Our own recordings and `perf record`'s have all of the first nine: no bits need counting.
+        [_, bx, _, _, _, _, bp, sp, ip, ..] if mask & 0x1ff == 0x1ff => [bx, bp, sp, ip],
+        _ => {
+            let value = |bit| others.pick(bit, values);
+            let bx = value(1).unwrap_or(Registers::UNKNOWN);
+            [bx, value(6)?, value(7)?, value(8)?]
+        }
     };
-    Some(Registers {
-        bx: value(1).unwrap_or(0),
-        bp: value(6)?,
-        sp: value(7)?,
-        ip: value(8)?,
+    let registers = Registers {
+        ip,
+        sp,
+        bp,
+        bx,
         is_32_bit,
-    })
+        others,
+    };
+    Some((registers, values.get(..others.count())?))
 }
 
 /// An instruction set that the unwinder knows.

@@ -154,7 +154,12 @@ fn perf_records(bytes: &[u8]) -> bool {
     for event in &batch.events {
         if let EventData::Sample(sample) = &event.data {
             let (kernel, user, stack) = sample.parts(&batch.words);
-            assert_eq!(kernel.len() + user.len() + stack.len(), batch.words.len());
+            let others = sample.other_registers(&batch.words).len();
+            assert_eq!(others, sample.registers.map_or(0, |it| it.others.count()));
+            assert_eq!(
+                kernel.len() + user.len() + stack.len() + others,
+                batch.words.len()
+            );
         }
     }
     layout.notice(record).is_some() || !batch.events.is_empty()

@@ -55,7 +55,8 @@ const FIELDS: u64 = (abi::PERF_SAMPLE_IP
     | abi::PERF_SAMPLE_CALLCHAIN
     | abi::PERF_SAMPLE_REGS_USER
     | abi::PERF_SAMPLE_STACK_USER) as u64;
-const REGISTERS: u64 = crate::arch::PERF_REGISTERS;
+/// bx, bp, sp and ip.
+const REGISTERS: u64 = 1 << 1 | 1 << 6 | 1 << 7 | 1 << 8;
 const WHO: u64 = 7 | 7 << 32;
 
 fn record(kind: u32, body: &[u64]) -> Vec<u64> {

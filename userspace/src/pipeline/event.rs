@@ -77,8 +77,9 @@ pub struct RawSample {
     pub cpu: u16,
     pub cause: Cause,
     pub in_kernel: bool,
-    /// Where its part of [`Batch::words`] starts: kernel frames, user frames, then the stack copy.
-    /// Each list of frames is an instruction pointer and then return addresses.
+    /// Where its part of [`Batch::words`] starts: kernel frames, user frames, the stack copy, then
+    /// the values of [`Registers::others`]. Each list of frames is an instruction pointer and then
+    /// return addresses.
     pub first_word: usize,
     pub n_kernel: u16,
     pub n_user: u16,
@@ -98,6 +99,13 @@ impl RawSample {
         let (kernel, rest) = words[self.first_word..].split_at(self.n_kernel.into());
         let (user, rest) = rest.split_at(self.n_user.into());
         (kernel, user, &rest[..self.n_stack as usize])
+    }
+
+    /// The words that begin with the values of [`Registers::others`].
+    #[inline]
+    pub fn other_registers<'a>(&self, words: &'a [u64]) -> &'a [u64] {
+        let frames = usize::from(self.n_kernel) + usize::from(self.n_user);
+        &words[self.first_word + frames + self.n_stack as usize..]
     }
 }
 

@@ -30,6 +30,7 @@ pub struct PerfSample<'a> {
     chain: &'a [u64],
     max_frames: usize,
     registers: Option<Registers>,
+    other_registers: &'a [u64],
     stack: &'a [u64],
 }
 
@@ -147,7 +148,11 @@ impl Layout {
         if kind != 0 {
             let values = fields.words(self.user_registers.count_ones().into())?;
             let is_32_bit = kind == u64::from(abi::PERF_SAMPLE_REGS_ABI_32);
-            sample.registers = arch::registers_from_perf(self.user_registers, values, is_32_bit);
+            let found = arch::registers_from_perf(self.user_registers, values, is_32_bit);
+            if let Some((registers, others)) = found {
+                sample.registers = Some(registers);
+                sample.other_registers = others;
+            }
         }
         let room = fields.word_if(self.has(abi::PERF_SAMPLE_STACK_USER))?;
         if room != 0 {
@@ -294,7 +299,7 @@ impl PerfSample<'_> {
             registers: self.registers,
             stack_base: self.registers.map_or(0, |registers| registers.sp),
         };
-        for part in [kernel, user, self.stack] {
+        for part in [kernel, user, self.stack, self.other_registers] {
             batch.words.extend_from_slice(part);
         }
         batch.push(self.time, self.pid, self.tid, EventData::Sample(sample));

@@ -12,7 +12,7 @@ use super::event_spec::{CounterSpec, EventSpec, EventType};
 use super::mounts::Mounts;
 use super::scope::Scope;
 use super::{Settings, SourceInfo};
-use crate::arch::Registers;
+use crate::arch::{RegisterSet, Registers};
 use crate::pipeline::event::{Batch, Cause, EventData, FileRead, RawSample};
 use crate::profile::Name;
 use crate::sys::device::{self, Device, Mapping};
@@ -233,6 +233,7 @@ impl ModuleSampler {
                     bp: sample.bp,
                     bx: sample.bx,
                     is_32_bit: sample.flags & abi::SAMPLE_32_BIT != 0,
+                    others: RegisterSet::NONE,
                 });
                 // With room made first, the event is built in its place.
                 batch.events.reserve(1);
