@@ -5,8 +5,8 @@ use std::hash::Hash;
 use rustc_hash::FxHashMap;
 
 use super::{
-    File, FileId, FileKind, Frame, Function, FunctionId, Info, Location, LocationId, Node, Profile,
-    StackId, Thread, ThreadId, UNKNOWN,
+    File, FileId, FileKind, Frame, Function, FunctionId, Info, Location, LocationId, Node, Process,
+    ProcessId, Profile, StackId, Thread, ThreadId, UNKNOWN,
 };
 
 #[derive(Default)]
@@ -14,6 +14,7 @@ pub struct Builder {
     /// Append samples here directly; add to the other tables through the methods.
     pub profile: Profile,
     threads: FxHashMap<Thread, ThreadId>,
+    processes: FxHashMap<(u32, Option<u64>), ProcessId>,
     files: FxHashMap<File, FileId>,
     functions: FxHashMap<Function, FunctionId>,
     addresses: FxHashMap<(FileId, u64), LocationId>,
@@ -54,6 +55,19 @@ impl Builder {
             thread,
             Thread::clone,
         )
+    }
+
+    /// Adds a process, or replaces the one of the same pid and start with what is known now.
+    pub fn process(&mut self, process: Process) -> ProcessId {
+        let id = intern(
+            &mut self.processes,
+            &mut self.profile.processes,
+            ProcessId::new,
+            (process.pid, process.start),
+            |_| Process::default(),
+        );
+        self.profile.processes[id] = process;
+        id
     }
 
     pub fn file(&mut self, file: File) -> FileId {

@@ -2,12 +2,13 @@
 
 use super::{
     Builder, EMPTY_STACK, File, FileId, FileKind, Frame, Function, LocationId, Profile, Sample,
-    StackId, SymbolStatus,
+    StackId, SymbolStatus, Thread, ThreadId, Wake,
 };
 
 pub struct Copier<'a> {
     from: &'a Profile,
     pub builder: Builder,
+    threads: Vec<Option<ThreadId>>,
     files: Vec<Option<FileId>>,
     locations: Vec<Option<LocationId>>,
     stacks: Vec<Option<StackId>>,
@@ -23,16 +24,22 @@ impl<'a> Copier<'a> {
         Self {
             from,
             builder,
+            threads: vec![None; from.threads.len()],
             files: vec![None; from.files.len()],
             locations: vec![None; from.locations.len()],
             stacks: vec![None; from.stacks.len()],
         }
     }
 
+    /// Copies the wakes too.
     pub fn with_all_samples(mut self) -> Self {
         for sample in &self.from.samples {
             let sample = self.sample(sample);
             self.builder.profile.samples.push(sample);
+        }
+        for wake in &self.from.wakes {
+            let wake = self.wake(wake);
+            self.builder.profile.wakes.push(wake);
         }
         self
     }
@@ -40,10 +47,32 @@ impl<'a> Copier<'a> {
     /// The sample as it reads in the new profile.
     pub fn sample(&mut self, sample: &Sample) -> Sample {
         Sample {
-            thread: (self.builder).thread(self.from.threads[sample.thread].clone()),
+            thread: self.thread(sample.thread),
             stack: self.stack(sample.stack),
             ..*sample
         }
+    }
+
+    /// The wake as it reads in the new profile.
+    pub fn wake(&mut self, wake: &Wake) -> Wake {
+        Wake {
+            waker: wake.waker.map(|thread| self.thread(thread)),
+            stack: self.stack(wake.stack),
+            ..*wake
+        }
+    }
+
+    /// Copies a thread, and its process with it.
+    fn thread(&mut self, id: ThreadId) -> ThreadId {
+        *self.threads[id.index()].get_or_insert_with(|| {
+            let thread = &self.from.threads[id];
+            let process = thread.process_id.map(|id| self.from.processes[id].clone());
+            let process_id = process.map(|process| self.builder.process(process));
+            self.builder.thread(Thread {
+                process_id,
+                ..thread.clone()
+            })
+        })
     }
 
     pub fn copied_file(&self, file: FileId) -> Option<FileId> {

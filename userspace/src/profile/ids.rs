@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use super::{File, Function, Location, Node, Thread};
+use super::{File, Function, Location, Node, Process, Thread};
 
 macro_rules! table_id {
     ($id:ident, $entry:ident) => {
@@ -44,6 +44,7 @@ macro_rules! table_id {
 table_id!(FileId, File);
 table_id!(FunctionId, Function);
 table_id!(LocationId, Location);
+table_id!(ProcessId, Process);
 table_id!(StackId, Node);
 table_id!(ThreadId, Thread);
 

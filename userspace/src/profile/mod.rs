@@ -15,6 +15,7 @@ mod copier;
 mod ids;
 mod info;
 pub mod name;
+mod process;
 mod setup;
 mod totals;
 
@@ -24,9 +25,10 @@ use std::path::PathBuf;
 
 pub use builder::Builder;
 pub use copier::Copier;
-pub use ids::{EMPTY_STACK, FileId, FunctionId, LocationId, StackId, ThreadId};
+pub use ids::{EMPTY_STACK, FileId, FunctionId, LocationId, ProcessId, StackId, ThreadId};
 pub use info::{EventKind, Info, Losses, Unit};
 pub use name::Name;
+pub use process::{Process, Wake};
 pub use setup::{Setup, Usage};
 pub use totals::Totals;
 
@@ -54,6 +56,10 @@ pub struct Profile {
     pub stacks: Vec<Node>,
     /// Roughly in order of time.
     pub samples: Vec<Sample>,
+    /// Empty where the source does not tell of them.
+    pub processes: Vec<Process>,
+    /// Roughly in order of time. Like samples, they may be taken away once they are written.
+    pub wakes: Vec<Wake>,
 }
 
 impl Profile {
@@ -69,6 +75,7 @@ impl Profile {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Detail {
     /// Samples alike in thread, CPU, event, stack and end may be merged, and lose their times.
+    /// Wakes may be left out.
     Totals,
     /// Every sample, with its time.
     Timeline,
@@ -82,6 +89,8 @@ pub struct Thread {
     /// Empty where the source names no process, as in folded text.
     pub process: Name,
     pub name: Name,
+    /// Its process's entry, if there is one.
+    pub process_id: Option<ProcessId>,
 }
 
 /// What a location lies in.
@@ -206,6 +215,7 @@ pub struct Sample {
     pub weight: u64,
     /// Bytes read from disk, where known.
     pub bytes: u64,
+    /// Zero for a piece of a wait that goes on from the thread's last piece.
     pub count: u32,
     pub stack: StackId,
     pub thread: ThreadId,

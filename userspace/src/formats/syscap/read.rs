@@ -197,6 +197,7 @@ impl Reader {
         let process = name.unwrap_or_else(|| Name::new(format!("pid {pid}")));
         let name = process.clone();
         let thread = self.builder.thread(Thread {
+            process_id: None,
             pid,
             tid,
             process,

@@ -54,6 +54,7 @@ impl Samples {
                 tid,
                 process,
                 name,
+                process_id: None,
             })
         });
         for (count, event) in events.iter().enumerate() {

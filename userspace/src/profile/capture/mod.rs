@@ -7,6 +7,7 @@
 //! It only ever grows by whole, checksummed blocks, so any prefix of it can be read.
 
 mod growth;
+mod processes;
 mod read;
 #[cfg(test)]
 mod tests;
@@ -30,6 +31,8 @@ const INFO: u8 = 1;
 const DATA: u8 = 2;
 const NAMES: u8 = 3;
 const END: u8 = 4;
+const PROCESSES: u8 = 5;
+const WAKES: u8 = 6;
 
 // A value's number in the file is its place in these lists.
 const FILE_KINDS: [FileKind; 5] = [

@@ -7,15 +7,15 @@ use std::os::unix::ffi::OsStrExt;
 use anyhow::{Context, Result, bail, ensure};
 use zstd::bulk::Decompressor;
 
-use super::growth;
 use super::wire::{In, checked_index, unzigzag};
 use super::{
     BLOCK_HEADER_BYTES, DATA, END, FILE_KINDS, INFO, MAGIC, MAX_BLOCK_BYTES, NAMES, NAMINGS,
-    STACK_ENDS, VERSION,
+    PROCESSES, STACK_ENDS, VERSION, WAKES,
 };
+use super::{growth, processes};
 use crate::profile::{
     Detail, EMPTY_STACK, File, FileId, Frame, Function, FunctionId, Info, Location, LocationId,
-    Name, Node, Profile, Sample, Segment, StackId, Thread, ThreadId, Totals,
+    Name, Node, Process, Profile, Sample, Segment, StackId, Thread, ThreadId, Totals, Wake,
 };
 
 /// Far more than the recorder's 512 user frames and the kernel's.
@@ -198,6 +198,15 @@ impl Reader {
                     file.symbol_status = input.choice(&NAMINGS)?;
                 }
             }
+            PROCESSES => {
+                let count = self.charge(input.number()?, 2 * size_of::<Process>())?;
+                processes::read_processes(input, count, &mut self.profile)?;
+            }
+            // Without the times of the waits, wakes say nothing.
+            WAKES if self.totals.is_none() => {
+                let count = self.charge(input.number()?, size_of::<Wake>())?;
+                processes::read_wakes(input, count, &mut self.profile)?;
+            }
             // A later release may add kinds that can be done without.
             _ => {}
         }
@@ -222,6 +231,7 @@ impl Reader {
                 tid: input.small()?,
                 process: input.name()?,
                 name: input.name()?,
+                process_id: None,
             });
         }
         for _ in 0..self.charge(input.number()?, size_of::<File>())? {

@@ -34,6 +34,7 @@ fn profile(n: u32) -> Profile {
             tid: i / 3,
             process: Name::new("app"),
             name: Name::new("é"),
+            process_id: None,
         });
         let function = builder.function(Function {
             name: Name::new(format!("f{}", i % 7)),
@@ -100,6 +101,47 @@ fn a_profile_comes_back_as_it_was_even_if_it_needs_many_blocks() {
 }
 
 #[test]
+fn processes_and_wakes_come_back_with_what_was_learnt_after_they_were_written() {
+    let mut whole = profile(9);
+    whole.processes.push(Process {
+        pid: 1,
+        parent: 7,
+        start: Some(0),
+        cgroup: Name::new("/a"),
+        ..Process::default()
+    });
+    whole.threads[1].process_id = Some(ProcessId(0));
+    let wake = |time, waker, stack| Wake {
+        time,
+        woken_tid: 2,
+        waker,
+        stack,
+    };
+    whole.wakes = vec![
+        wake(9, Some(ThreadId(1)), StackId(3)),
+        wake(4, None, EMPTY_STACK),
+    ];
+    let mut bytes = Vec::new();
+    let mut writer = Writer::new(&mut bytes, &whole.info).unwrap();
+    writer.append(&whole).unwrap();
+    whole.processes[0].end = Some(8);
+    whole.processes[0].command_line = Name::new("app -v");
+    writer.finish(&whole).unwrap();
+    assert_eq!(read(&bytes[..], Detail::Timeline).unwrap(), whole);
+
+    let copy = Copier::new(&whole).with_all_samples().builder.profile;
+    let waker = &copy.threads[copy.wakes[0].waker.unwrap()];
+    assert_eq!(
+        copy.processes[waker.process_id.unwrap()],
+        whole.processes[0]
+    );
+    assert_eq!(
+        copy.walk(copy.wakes[0].stack).count(),
+        whole.walk(StackId(3)).count()
+    );
+}
+
+#[test]
 fn a_capture_of_the_first_format_opens_whole() {
     let bytes = include_bytes!("../../../tests/captures/format-1.sysprof");
     assert_eq!(read(&bytes[..], Detail::Timeline).unwrap(), profile(50));
@@ -160,7 +202,7 @@ fn totals_take_one_entry_for_samples_that_differ_in_time_alone() {
 proptest! {
     #[test]
     fn a_block_of_noise_with_a_right_checksum_leaves_every_index_valid(
-        kind in 1..=4u8,
+        kind in 1..=6u8,
         raw in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..40),
     ) {
         let (mut bytes, ends) = streamed(&profile(10));

@@ -7,9 +7,12 @@ use std::os::unix::ffi::OsStrExt;
 use rustc_hash::FxHashMap;
 use zstd::bulk::Compressor;
 
+use super::processes::{write_processes, write_wakes};
 use super::wire::{Out, zigzag};
-use super::{DATA, END, FILE_KINDS, INFO, MAGIC, NAMES, NAMINGS, STACK_ENDS, VERSION};
-use crate::profile::{Info, Name, Profile, Sample};
+use super::{
+    DATA, END, FILE_KINDS, INFO, MAGIC, NAMES, NAMINGS, PROCESSES, STACK_ENDS, VERSION, WAKES,
+};
+use crate::profile::{Info, Name, Process, Profile, Sample};
 
 /// A block takes this many entries of a table of numbers, or this many that hold text. That keeps
 /// it below the limit on its size.
@@ -34,6 +37,8 @@ pub struct Writer<W> {
     files: usize,
     locations: usize,
     stacks: usize,
+    /// The processes as the file has them.
+    processes: Vec<Process>,
 }
 
 /// The entries from `*done` on that the next block takes.
@@ -66,6 +71,7 @@ impl<W: Write> Writer<W> {
             files: 0,
             locations: 0,
             stacks: 0,
+            processes: Vec::new(),
         };
         writer.info(info)?;
         Ok(writer)
@@ -83,8 +89,47 @@ impl<W: Write> Writer<W> {
         self.end_block(INFO)
     }
 
-    /// Writes what the profile's tables have gained since the last call, and all its samples.
+    /// Writes what the profile's tables have gained since the last call, and all its samples and wakes.
     pub fn append(&mut self, profile: &Profile) -> io::Result<()> {
+        let first_thread = self.threads;
+        self.data(profile)?;
+        self.processes(profile, self.processes.len(), first_thread)?;
+        for wakes in profile.wakes.chunks(MAX_NUMBERS) {
+            write_wakes(&mut self.block, wakes);
+            self.end_block(WAKES)?;
+        }
+        Ok(())
+    }
+
+    /// Writes the processes from `first` on that are new or have changed, and then the process of
+    /// each thread from `first_thread` on.
+    fn processes(
+        &mut self,
+        profile: &Profile,
+        first: usize,
+        first_thread: usize,
+    ) -> io::Result<()> {
+        let changed: Vec<_> = (profile.processes.iter().enumerate().skip(first))
+            .filter(|&(number, process)| self.processes.get(number) != Some(process))
+            .collect();
+        for part in changed.chunks(MAX_TEXTS) {
+            write_processes(&mut self.block, part, &[]);
+            self.end_block(PROCESSES)?;
+        }
+        self.processes.truncate(first);
+        self.processes
+            .extend_from_slice(&profile.processes[first..]);
+        let threads: Vec<_> = (profile.threads.iter().enumerate().skip(first_thread))
+            .filter_map(|(number, thread)| Some((number, thread.process_id?)))
+            .collect();
+        for part in threads.chunks(MAX_NUMBERS) {
+            write_processes(&mut self.block, &[], part);
+            self.end_block(PROCESSES)?;
+        }
+        Ok(())
+    }
+
+    fn data(&mut self, profile: &Profile) -> io::Result<()> {
         let mut samples = &profile.samples[..];
         loop {
             // A table's entries go out only after all those that they can refer to.
@@ -198,6 +243,8 @@ impl<W: Write> Writer<W> {
     /// Writes the final facts and the names, and marks the capture as complete. All of the profile
     /// must have been appended.
     pub fn finish(&mut self, profile: &Profile) -> io::Result<()> {
+        // A process's end is known only after its entry has been written.
+        self.processes(profile, 0, profile.threads.len())?;
         self.info(&profile.info)?;
         let mut sources: FxHashMap<&Name, usize> = FxHashMap::default();
         let mut functions = 0usize;
