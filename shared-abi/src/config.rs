@@ -36,7 +36,7 @@ pub const CONFIG_CPU_CLOCKS: u32 = 1 << 4;
 pub const CONFIG_INTERRUPTS: u32 = 1 << 5;
 /// Let the frame-pointer walk go on to a stack at a lower address.
 pub const CONFIG_SWITCH_STACKS: u32 = 1 << 6;
-/// Put all general registers in front of a copy of the stack.
+/// Put all general registers after a copy of the stack.
 pub const CONFIG_REGISTERS: u32 = 1 << 7;
 /// Make no ring for an offline CPU until it comes online.
 pub const CONFIG_LATE_RINGS: u32 = 1 << 8;

@@ -35,11 +35,11 @@ pub const SAMPLE_IN_KERNEL: u8 = 1 << 0;
 pub const SAMPLE_32_BIT: u8 = 1 << 1;
 /// A file read that a page fault caused, not a system call.
 pub const SAMPLE_IN_FAULT: u8 = 1 << 2;
-/// The payload has [`N_REGISTERS`] words between the name and the stack.
+/// The payload has [`N_REGISTERS`] words after the stack.
 pub const SAMPLE_REGISTERS: u8 = 1 << 3;
 
-/// The registers in a payload, in the order of x86-64's DWARF numbers, for 32-bit code too: `ax`,
-/// `dx`, `cx`, `bx`, `si`, `di`, `bp`, `sp`, `r8` to `r15`, and `ip`.
+/// The registers in a payload, in perf's order: `ax`, `bx`, `cx`, `dx`, `si`, `di`, `bp`, `sp`, `ip`,
+/// and `r8` to `r15`.
 pub const N_REGISTERS: usize = 17;
 
 /// Tables were not tried: the session has none, or the task has no 64-bit user stack.
@@ -105,6 +105,22 @@ pub struct SysprofSample {
     pub inode: u64,
     /// In a ring, a [`SysprofUnwind`], which [`Ring::unwind`] reads.
     pub reserved: [u64; 4],
+}
+
+impl SysprofSample {
+    /// Whether the trace has a name, a copy of the stack or registers.
+    #[inline]
+    pub fn has_payload(&self) -> bool {
+        self.stack_bytes != 0 || self.name_bytes != 0 || self.flags & SAMPLE_REGISTERS != 0
+    }
+
+    /// The size of the payload: the padded name, the stack and the registers.
+    #[inline]
+    pub fn payload_bytes(&self) -> usize {
+        let has_registers = self.flags & SAMPLE_REGISTERS != 0;
+        let register_words = if has_registers { N_REGISTERS } else { 0 };
+        (usize::from(self.name_bytes).div_ceil(8) + register_words) * 8 + self.stack_bytes as usize
+    }
 }
 
 /// How far tables got with a sample. It lies in the sample's `reserved` words.

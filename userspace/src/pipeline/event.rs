@@ -77,11 +77,13 @@ pub struct RawSample {
     pub cpu: u16,
     pub cause: Cause,
     pub in_kernel: bool,
-    /// Where its part of [`Batch::words`] starts: kernel frames, user frames, the stack copy, then
-    /// the values of [`Registers::others`]. Each list of frames is an instruction pointer and then
-    /// return addresses.
+    /// Where its part of [`Batch::words`] starts: kernel frames, user frames that the module unwound,
+    /// the other user frames, the stack copy, then the values of [`Registers::others`]. Each list of
+    /// frames is an instruction pointer and then return addresses.
     pub first_word: usize,
     pub n_kernel: u16,
+    /// All that follows is of the rest of the user stack, from the frame where the module stopped.
+    pub unwound: Unwound,
     pub n_user: u16,
     pub n_stack: u32,
     /// The user frames reached the backend's limit.
@@ -97,16 +99,49 @@ impl RawSample {
     #[inline]
     pub fn parts<'a>(&self, words: &'a [u64]) -> (&'a [u64], &'a [u64], &'a [u64]) {
         let (kernel, rest) = words[self.first_word..].split_at(self.n_kernel.into());
+        let rest = &rest[self.unwound.n_frames.into()..];
         let (user, rest) = rest.split_at(self.n_user.into());
         (kernel, user, &rest[..self.n_stack as usize])
+    }
+
+    /// The user frames that the module unwound. One that a signal interrupted has the bit
+    /// [`sysprof_abi::FRAME_INTERRUPTED`], and is no return address.
+    #[inline]
+    pub fn unwound_frames<'a>(&self, words: &'a [u64]) -> &'a [u64] {
+        &words[self.first_word + usize::from(self.n_kernel)..][..self.unwound.n_frames.into()]
     }
 
     /// The words that begin with the values of [`Registers::others`].
     #[inline]
     pub fn other_registers<'a>(&self, words: &'a [u64]) -> &'a [u64] {
-        let frames = usize::from(self.n_kernel) + usize::from(self.n_user);
+        let frames = usize::from(self.n_kernel)
+            + usize::from(self.unwound.n_frames)
+            + usize::from(self.n_user);
         &words[self.first_word + frames + self.n_stack as usize..]
     }
+}
+
+/// How far the module got with a sample's user stack by tables.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Unwound {
+    /// After a stop this is 0 if the module chose to hand over the stack from its start.
+    pub n_frames: u16,
+    pub end: UnwindEnd,
+    /// The instruction at which it ended: for a caller, the return address less one.
+    pub address: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum UnwindEnd {
+    #[default]
+    NotTried,
+    Outermost,
+    /// At the limit on frames.
+    TooDeep,
+    /// At code of a file for which the module lacks that page of the table.
+    NoTable,
+    /// At any other frame that is left to the reader.
+    Stopped,
 }
 
 /// Why a sample was taken.

@@ -293,6 +293,7 @@ impl PerfSample<'_> {
             first_word: batch.words.len(),
             // A record is at most 64 kB.
             n_kernel: kernel.len() as u16,
+            unwound: Default::default(),
             n_user: user.len() as u16,
             n_stack: self.stack.len() as u32,
             chain_is_cut,

@@ -18,6 +18,7 @@ fn sample(batch: &mut Batch, pid: u32, cause: Cause) {
         in_kernel: false,
         first_word: 0,
         n_kernel: 0,
+        unwound: Default::default(),
         n_user: 0,
         n_stack: 0,
         chain_is_cut: false,

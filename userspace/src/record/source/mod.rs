@@ -3,6 +3,7 @@
 
 mod event_spec;
 mod module;
+mod module_session;
 pub mod mounts;
 mod opener;
 mod perf;

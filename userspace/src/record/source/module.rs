@@ -1,24 +1,19 @@
-//! The module backend: a configured session of `/dev/sysprof-trace`.
+//! The module backend: drains the rings of a configured session of `/dev/sysprof-trace`.
 
-use std::io;
-use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use sysprof_abi::protocol::Cursor;
-use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofEvent};
+use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofSample, SysprofUnwind};
 
 use super::event_spec::{CounterSpec, EventSpec, EventType};
+use super::module_session::{Session, explain, open_device, session_event};
 use super::mounts::Mounts;
 use super::scope::Scope;
 use super::{Settings, SourceInfo};
 use crate::arch::{RegisterSet, Registers};
-use crate::pipeline::event::{Batch, Cause, EventData, FileRead, RawSample};
-use crate::profile::Name;
+use crate::pipeline::event::{Batch, Cause, EventData, FileRead, RawSample, UnwindEnd, Unwound};
 use crate::sys::device::{self, Device, Mapping};
-
-/// Only the used part is copied, so a large window costs little.
-const DEFAULT_STACK_BYTES: u32 = 128 << 10;
 
 struct CpuRing {
     cpu: u16,
@@ -30,53 +25,16 @@ struct CpuRing {
 
 pub struct ModuleSampler {
     pub device: Device,
+    config: SysprofConfig,
     rings: Vec<CpuRing>,
+    /// The CPUs that have been offline ever since the session began, and so have no ring yet.
+    awaited_cpus: Vec<u16>,
     /// By the session's events: the profile's event, and its counter unless it is of file reads.
     sources: Vec<(u8, EventSpec, Option<CounterSpec>)>,
     unwinds: bool,
     mounts: Mounts,
     /// The file name in the last payload.
     name: Vec<u8>,
-}
-
-/// Opens the device, loading the module first if it is installed.
-fn open_device() -> Result<Device> {
-    Device::load_and_open().map_err(
-        |error| match device::refusal(device::PATH.as_ref(), &error) {
-            Some(refusal) => anyhow!("{refusal}, or use `-b perf`"),
-            None => explain(error, None),
-        },
-    )
-}
-
-fn explain(error: io::Error, config: Option<&SysprofConfig>) -> anyhow::Error {
-    let version = config.map_or(0, |config| config.version);
-    let ours = abi::ABI_VERSION;
-    match error.raw_os_error().unwrap_or(0) {
-        libc::EPROTO if version > ours => anyhow!(
-            "the module's ABI is too new: it has version {version}, and this reader {ours}. Update sysprof-rs"
-        ),
-        libc::EPROTO | libc::ENOTTY | libc::E2BIG => anyhow!(
-            "the module's ABI is too old: this reader needs version {ours}. Load this release's \
-             module with `make insert-module`"
-        ),
-        libc::EBUSY => anyhow!(
-            "the module is at its limit of {} sessions: end another reader",
-            abi::MAX_SESSIONS
-        ),
-        libc::EDQUOT => anyhow!(
-            "the module is at its limit of {} samples a second for all readers: lower -F, or end another reader",
-            abi::MAX_TOTAL_RATE
-        ),
-        libc::ENOMEM => anyhow!(
-            "the module has no memory for the rings: lower --stack-size, or pick CPUs with -C"
-        ),
-        libc::ESRCH => anyhow!("the target has ended"),
-        libc::ENOENT | libc::EOPNOTSUPP => anyhow!(
-            "this machine cannot sample one of the events; a virtual one often has no hardware counters: try -e cpu"
-        ),
-        _ => anyhow!("the module refused the session: {error}"),
-    }
 }
 
 impl ModuleSampler {
@@ -86,27 +44,6 @@ impl ModuleSampler {
             !settings.grouped,
             "the module has no groups of events: use `-b perf`"
         );
-        let mut config = SysprofConfig {
-            stack_bytes: settings.window_bytes(DEFAULT_STACK_BYTES),
-            flags: abi::CONFIG_KERNEL
-                | if scope.inherits {
-                    abi::CONFIG_INHERIT
-                } else {
-                    0
-                }
-                | if scope.awaits_exec {
-                    abi::CONFIG_ON_EXEC
-                } else {
-                    0
-                }
-                | if scope.cgroup.is_some() {
-                    abi::CONFIG_CGROUP
-                } else {
-                    0
-                },
-            cgroup_fd: scope.cgroup.as_ref().map_or(0, AsRawFd::as_raw_fd),
-            ..SysprofConfig::default()
-        };
         let mut sources = Vec::new();
         for (index, event) in (0..).zip(&settings.events) {
             let counter = event.counter(settings, false, 1.0);
@@ -130,47 +67,63 @@ impl ModuleSampler {
             "the module takes at most {} events, and disk counts as two",
             abi::MAX_EVENTS
         );
-        config.n_events = sources.len() as u32;
-        for (slot, (_, _, counter)) in config.events.iter_mut().zip(&sources) {
-            *slot = session_event(counter.as_ref());
-        }
-        let mut mask = vec![0; scope.cpus.last().map_or(0, |&cpu| usize::from(cpu) / 8 + 1)];
-        scope
-            .cpus
-            .iter()
-            .for_each(|&cpu| mask[usize::from(cpu) / 8] |= 1 << (cpu % 8));
-        let outcome = device.configure(&mut config, &scope.threads, &mask);
-        outcome.map_err(|error| explain(error, Some(&config)))?;
-        let map = |&cpu: &u16| {
-            let mapping = device.map(
-                u64::from(cpu) * config.ring_bytes,
-                config.ring_bytes as usize,
-            )?;
-            Ring::new(mapping.words()).context("a ring is too small")?;
-            if scope.is_wide() {
-                mapping.populate();
-            }
-            anyhow::Ok(CpuRing {
-                cpu,
-                mapping,
-                cursor: Cursor::default(),
-                told: [0; 3],
-            })
-        };
-        let rings = scope.cpus.iter().map(map).collect::<Result<_>>();
-        if config.flags & abi::CONFIG_KERNEL == 0 {
-            facts.notes.push(Name::new(
-                "The kernel is locked down, or closed to this user: its time is shown as [kernel].",
-            ));
-        }
-        Ok(Self {
-            rings: rings.context("cannot map the module's rings")?,
+        let counters = sources.iter().map(|(_, _, counter)| counter.as_ref());
+        let events: Vec<_> = counters.map(session_event).collect();
+        let Session { device, config } =
+            Session::configure(device, settings, scope, &events, facts)?;
+        let mut sampler = Self {
             device,
+            config,
+            rings: Vec::new(),
+            awaited_cpus: scope.cpus.clone(),
             sources,
             unwinds: settings.unwinds,
             mounts: Mounts::default(),
             name: Vec::new(),
-        })
+        };
+        sampler
+            .map_rings()
+            .context("cannot map the module's rings")?;
+        if scope.is_wide() {
+            for ring in &sampler.rings {
+                ring.mapping.populate();
+            }
+        }
+        Ok(sampler)
+    }
+
+    /// Maps the rings that the module has made since the last call.
+    fn map_rings(&mut self) -> Result<()> {
+        let bytes = self.config.ring_bytes;
+        for cpu in self.awaited_cpus.clone() {
+            let mapping = match self.device.map(u64::from(cpu) * bytes, bytes as usize) {
+                Err(error) if error.raw_os_error() == Some(libc::ENODEV) => continue,
+                outcome => outcome?,
+            };
+            Ring::new(mapping.words()).context("a ring is too small")?;
+            self.awaited_cpus.retain(|&other| other != cpu);
+            self.rings.push(CpuRing {
+                cpu,
+                mapping,
+                cursor: Cursor::default(),
+                told: [0; 3],
+            });
+        }
+        Ok(())
+    }
+
+    fn may_have_new_rings(&self) -> bool {
+        let first = self
+            .rings
+            .first()
+            .and_then(|it| Ring::new(it.mapping.words()));
+        first.is_none_or(|ring| ring.n_rings().load(Relaxed) > self.rings.len() as u64)
+    }
+
+    /// The session, to add unwind tables to, if it takes them.
+    pub fn tables(&self) -> Option<Device> {
+        let takes_tables = self.config.flags & abi::CONFIG_UNWIND != 0;
+        takes_tables.then(|| self.device.try_clone().ok())?
     }
 
     pub fn start(&self) -> Result<()> {
@@ -179,6 +132,10 @@ impl ModuleSampler {
 
     /// Takes the traces up to the time `until`, following each ring's head with its own cursor.
     pub fn drain(&mut self, until: u64, batch: &mut Batch) {
+        if self.may_have_new_rings() {
+            // A ring that cannot be mapped now is tried again, and its cursor counts what was missed.
+            let _ = self.map_rings();
+        }
         for CpuRing {
             cpu,
             mapping,
@@ -198,10 +155,12 @@ impl ModuleSampler {
                 let (pid, addresses) = (trace.pid() as u32, trace.addresses());
                 let first_word = batch.words.len();
                 device::append_words(&mut batch.words, addresses);
-                let has_payload = sample.stack_bytes != 0 || sample.name_bytes != 0;
-                let n_stack = match has_payload {
-                    true => copy_payload(&ring, number, &mut batch.words, &mut self.name),
-                    false => 0,
+                let summary = ring.unwind(number);
+                let has_payload = sample.has_payload();
+                let n_stack = if has_payload {
+                    copy_payload(&ring, number, &mut batch.words, &mut self.name)
+                } else {
+                    0
                 };
                 let in_kernel = sample.flags & abi::SAMPLE_IN_KERNEL != 0;
                 let is_whole = cursor.confirm(&ring, has_payload.then_some(sample.payload));
@@ -226,15 +185,15 @@ impl ModuleSampler {
                     }
                 };
                 let n_kernel = sample.n_kernel.min(addresses.len() as u16);
-                let n_user = addresses.len() as u16 - n_kernel;
-                let registers = (self.unwinds && n_user != 0).then(|| Registers {
-                    ip: batch.words[first_word + usize::from(n_kernel)],
-                    sp: sample.sp,
-                    bp: sample.bp,
-                    bx: sample.bx,
-                    is_32_bit: sample.flags & abi::SAMPLE_32_BIT != 0,
-                    others: RegisterSet::NONE,
-                });
+                let unwound = unwound(&summary, addresses.len() as u16 - n_kernel);
+                let n_before = n_kernel + unwound.n_frames;
+                let n_user = addresses.len() as u16 - n_before;
+                let registers = if self.unwinds {
+                    let rest = &batch.words[first_word + usize::from(n_before)..];
+                    registers(&sample, n_user, rest)
+                } else {
+                    None
+                };
                 // With room made first, the event is built in its place.
                 batch.events.reserve(1);
                 let raw = RawSample {
@@ -244,6 +203,7 @@ impl ModuleSampler {
                     in_kernel,
                     first_word,
                     n_kernel,
+                    unwound,
                     n_user,
                     n_stack,
                     chain_is_cut: sample.end == abi::END_FULL,
@@ -265,38 +225,58 @@ impl ModuleSampler {
     }
 }
 
-fn session_event(counter: Option<&CounterSpec>) -> SysprofEvent {
-    match counter {
-        Some(counter) => SysprofEvent {
-            kind: counter.kind,
-            flags: if counter.is_frequency {
-                abi::EVENT_FREQUENCY
-            } else {
-                0
-            },
-            config: counter.config,
-            period: counter.period,
+#[inline(always)]
+fn unwound(summary: &SysprofUnwind, n_user: u16) -> Unwound {
+    Unwound {
+        n_frames: summary.n_unwound.min(n_user),
+        end: match summary.end {
+            abi::UNWIND_NONE => UnwindEnd::NotTried,
+            abi::UNWIND_OUTERMOST => UnwindEnd::Outermost,
+            abi::UNWIND_FULL => UnwindEnd::TooDeep,
+            abi::UNWIND_NO_TABLE => UnwindEnd::NoTable,
+            _ => UnwindEnd::Stopped,
         },
-        None => SysprofEvent {
-            kind: abi::KIND_FILE_READ,
-            period: 1,
-            ..SysprofEvent::default()
-        },
+        address: summary.address,
     }
 }
 
-/// Appends a trace's copy of the stack to `words`, and returns its length. `name` gets its file name.
+/// The registers of the frame at which the reader's unwinding starts, if there is one. `words` are
+/// the sample's from that frame on: `n_user` frames, then its payload.
+#[inline(always)]
+fn registers(sample: &SysprofSample, n_user: u16, words: &[u64]) -> Option<Registers> {
+    /// Where the instruction pointer is among a payload's registers.
+    const IP: usize = 8;
+    let (ip, others) = if sample.flags & abi::SAMPLE_REGISTERS != 0 {
+        let values = words.last_chunk::<{ abi::N_REGISTERS }>()?;
+        (values[IP], RegisterSet::GENERAL)
+    } else if n_user != 0 {
+        (*words.first()?, RegisterSet::NONE)
+    } else {
+        return None;
+    };
+    Some(Registers {
+        ip,
+        sp: sample.sp,
+        bp: sample.bp,
+        bx: sample.bx,
+        is_32_bit: sample.flags & abi::SAMPLE_32_BIT != 0,
+        others,
+    })
+}
+
+/// Appends a trace's copy of the stack and its registers to `words`, and returns the length of the
+/// copy. `name` gets its file name.
 #[inline(never)]
 fn copy_payload(ring: &Ring<'_>, number: u64, words: &mut Vec<u64>, name: &mut Vec<u8>) -> u32 {
     let sample = ring.sample(number);
+    let payload = ring.payload(sample.payload, sample.payload_bytes());
     let name_words = usize::from(sample.name_bytes).div_ceil(8);
-    let payload = ring.payload(sample.payload, 8 * name_words + sample.stack_bytes as usize);
-    let (named, stack) = payload.split_at_checked(name_words).unwrap_or_default();
+    let (named, rest) = payload.split_at_checked(name_words).unwrap_or_default();
     name.clear();
     for word in named {
         name.extend(word.load(Relaxed).to_ne_bytes());
     }
     name.truncate(sample.name_bytes.into());
-    device::append_words(words, stack);
-    stack.len() as u32
+    device::append_words(words, rest);
+    (sample.stack_bytes / 8).min(rest.len() as u32)
 }

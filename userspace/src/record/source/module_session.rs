@@ -1,0 +1,234 @@
+//! Configures a session of `/dev/sysprof-trace`, with as much as the loaded module can do.
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use anyhow::{Result, anyhow};
+use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent, SysprofExtendedConfig};
+
+use super::event_spec::CounterSpec;
+use super::scope::Scope;
+use super::{Settings, SourceInfo};
+use crate::profile::Name;
+use crate::sys::device::{self, Device};
+
+/// Only the used part is copied, so a large window costs little.
+const DEFAULT_STACK_BYTES: u32 = 128 << 10;
+/// A payload ring has room for this many of the largest copies when every sample has a copy.
+const COPIES_PER_RING: u32 = 64;
+/// And for this many when only samples that tables cannot unwind have one.
+const FALLBACK_COPIES_PER_RING: u32 = 16;
+/// The longest file name in a payload.
+const NAME_BYTES: u32 = 4096;
+
+/// Whether the module unwinds by tables, if it can.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KernelUnwinding {
+    /// Every stack is copied.
+    Off,
+    On,
+    /// Every stack is both unwound and copied, to compare the two unwinders.
+    Compare,
+}
+
+/// What to ask of the module.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Request {
+    Current(KernelUnwinding),
+    /// Only what the module of release 0.1.0 knows.
+    Released,
+}
+
+impl Request {
+    fn flags(self, scope: &Scope) -> u32 {
+        let has_cgroup = scope.cgroup.is_some();
+        let mut flags = vec![
+            (abi::CONFIG_KERNEL, true),
+            (abi::CONFIG_INHERIT, scope.inherits),
+            (abi::CONFIG_ON_EXEC, scope.awaits_exec),
+            (abi::CONFIG_CGROUP, has_cgroup),
+        ];
+        if let Self::Current(unwinding) = self {
+            flags.extend([
+                // Only a new thread can be too short for a clock of its own.
+                (abi::CONFIG_CPU_CLOCKS, scope.inherits),
+                (abi::CONFIG_INTERRUPTS, scope.is_wide() && !has_cgroup),
+                (abi::CONFIG_SWITCH_STACKS, true),
+                (abi::CONFIG_REGISTERS, true),
+                (abi::CONFIG_LATE_RINGS, true),
+                (abi::CONFIG_UNWIND, unwinding != KernelUnwinding::Off),
+                (abi::CONFIG_COMPARE, unwinding == KernelUnwinding::Compare),
+            ]);
+        }
+        let wanted = flags.into_iter().filter(|&(_, is_wanted)| is_wanted);
+        wanted.fold(0, |all, (flag, _)| all | flag)
+    }
+
+    /// The size of a payload ring for copies of this size, with or without file names.
+    fn payload_bytes(self, stack_bytes: u32, name_bytes: u32) -> u32 {
+        let bytes = match self {
+            // Few samples have a name, so the names need no room of their own.
+            Self::Current(KernelUnwinding::On) => (stack_bytes * FALLBACK_COPIES_PER_RING)
+                .max((4 * name_bytes).max(NAME_BYTES) * FALLBACK_COPIES_PER_RING),
+            _ => (stack_bytes + name_bytes) * COPIES_PER_RING,
+        };
+        if bytes == 0 {
+            0
+        } else {
+            bytes.next_power_of_two()
+        }
+    }
+
+    fn config(
+        self,
+        settings: &Settings,
+        scope: &Scope,
+        events: &[SysprofEvent],
+        _facts: &mut SourceInfo,
+    ) -> Result<SysprofExtendedConfig> {
+        let has_names = events.iter().any(|event| event.kind == abi::KIND_FILE_READ);
+        let name_bytes = if has_names { NAME_BYTES } else { 0 };
+        let stack_bytes = settings.window_bytes(DEFAULT_STACK_BYTES);
+        let mut config = SysprofExtendedConfig::default();
+        config.base = SysprofConfig {
+            stack_bytes,
+            flags: self.flags(scope),
+            cgroup_fd: scope.cgroup.as_ref().map_or(0, AsRawFd::as_raw_fd),
+            n_events: events.len() as u32,
+            ..SysprofConfig::default()
+        };
+        config.base.events[..events.len()].copy_from_slice(events);
+        // For any other request, that is the module's default.
+        if self == Self::Current(KernelUnwinding::On) {
+            config.payload_bytes = self.payload_bytes(stack_bytes, name_bytes);
+        }
+        Ok(config)
+    }
+}
+
+/// A configured session, which is still stopped.
+pub struct Session {
+    pub device: Device,
+    /// As the module left it.
+    pub config: SysprofConfig,
+}
+
+impl Session {
+    pub fn configure(
+        mut device: Device,
+        settings: &Settings,
+        scope: &Scope,
+        events: &[SysprofEvent],
+        facts: &mut SourceInfo,
+    ) -> Result<Self> {
+        let mut mask = vec![0; scope.cpus.last().map_or(0, |&cpu| usize::from(cpu) / 8 + 1)];
+        for &cpu in &scope.cpus {
+            mask[usize::from(cpu) / 8] |= 1 << (cpu % 8);
+        }
+        let mut request = Request::Current(unwinding(settings));
+        loop {
+            // What an attempt notes holds only if it succeeds.
+            let mut noted = facts.clone();
+            let mut config = request.config(settings, scope, events, &mut noted)?;
+            let asked = config.base.flags;
+            let outcome = device.configure_extended(&mut config, &scope.threads, &mask);
+            let config = config.base;
+            let withheld = asked & !config.flags;
+            match outcome {
+                Err(error) if request != Request::Released && is_unknown_to_module(&error) => {
+                    request = Request::Released;
+                }
+                Err(error) => return Err(explain(error, Some(&config))),
+                // These rings are too small for a copy in every sample.
+                Ok(()) if withheld & abi::CONFIG_UNWIND != 0 => {
+                    drop(device);
+                    device = open_device()?;
+                    request = Request::Current(KernelUnwinding::Off);
+                }
+                Ok(()) => {
+                    *facts = noted;
+                    if withheld & abi::CONFIG_KERNEL != 0 {
+                        facts.notes.push(Name::new(
+                            "The kernel is locked down, or closed to this user: its time is shown as [kernel].",
+                        ));
+                    }
+                    return Ok(Self { device, config });
+                }
+            }
+        }
+    }
+}
+
+fn unwinding(settings: &Settings) -> KernelUnwinding {
+    if settings.unwinds {
+        KernelUnwinding::On
+    } else {
+        KernelUnwinding::Off
+    }
+}
+
+/// Whether this is how a module refuses a flag or a field that it does not know.
+fn is_unknown_to_module(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EINVAL | libc::E2BIG))
+}
+
+/// Opens the device, loading the module first if it is installed.
+pub fn open_device() -> Result<Device> {
+    Device::load_and_open().map_err(
+        |error| match device::refusal(device::PATH.as_ref(), &error) {
+            Some(refusal) => anyhow!("{refusal}, or use `-b perf`"),
+            None => explain(error, None),
+        },
+    )
+}
+
+pub fn explain(error: io::Error, config: Option<&SysprofConfig>) -> anyhow::Error {
+    let version = config.map_or(0, |config| config.version);
+    let ours = abi::ABI_VERSION;
+    match error.raw_os_error().unwrap_or(0) {
+        libc::EPROTO if version > ours => anyhow!(
+            "the module's ABI is too new: it has version {version}, and this reader {ours}. Update sysprof-rs"
+        ),
+        libc::EPROTO | libc::ENOTTY | libc::E2BIG => anyhow!(
+            "the module's ABI is too old: this reader needs version {ours}. Load this release's \
+             module with `make insert-module`"
+        ),
+        libc::EBUSY => anyhow!(
+            "the module is at its limit of {} sessions: end another reader",
+            abi::MAX_SESSIONS
+        ),
+        libc::EDQUOT => anyhow!(
+            "the module is at its limit of {} samples a second for all readers: lower -F, or end another reader",
+            abi::MAX_TOTAL_RATE
+        ),
+        libc::ENOMEM => anyhow!(
+            "the module has no memory for the rings: lower --stack-size, or pick CPUs with -C"
+        ),
+        libc::ESRCH => anyhow!("the target has ended"),
+        libc::ENOENT | libc::EOPNOTSUPP => anyhow!(
+            "this machine cannot sample one of the events; a virtual one often has no hardware counters: try -e cpu"
+        ),
+        _ => anyhow!("the module refused the session: {error}"),
+    }
+}
+
+/// The module's event for a counter, or for file reads.
+pub fn session_event(counter: Option<&CounterSpec>) -> SysprofEvent {
+    match counter {
+        Some(counter) => SysprofEvent {
+            kind: counter.kind,
+            flags: if counter.is_frequency {
+                abi::EVENT_FREQUENCY
+            } else {
+                0
+            },
+            config: counter.config,
+            period: counter.period,
+        },
+        None => SysprofEvent {
+            kind: abi::KIND_FILE_READ,
+            period: 1,
+            ..SysprofEvent::default()
+        },
+    }
+}
