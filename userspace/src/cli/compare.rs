@@ -80,7 +80,8 @@ impl Args {
         let before = cpu_seconds(UsageWho::RUSAGE_SELF)?;
         // Writing the capture is a part of the cost.
         let capture = tempfile::tempfile().context("cannot create a temporary file: set TMPDIR")?;
-        let mut collector = Collector::keeping(settings, Keep::Stream(capture), Duration::ZERO);
+        let mut collector =
+            Collector::keeping(settings, Keep::Stream(Box::new(capture)), Duration::ZERO);
         if let Err(why) = collector.start() {
             return Ok(Err(why));
         }
@@ -142,9 +143,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
 /// One backend's runs, with their samples in one profile.
 fn merge(results: Vec<(Run, Profile)>) -> Entrant {
     let mut builder = Builder::new(results[0].1.info.clone());
-    builder.profile.info.losses = Default::default();
+    builder.profile.info.take_tally();
     for (_, profile) in &results {
-        builder.profile.info.losses.add(&profile.info.losses);
+        builder
+            .profile
+            .info
+            .add_tally(&profile.info.clone().take_tally());
         builder = Copier::onto(builder, profile).with_all_samples().builder;
     }
     Entrant {

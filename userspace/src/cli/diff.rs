@@ -11,6 +11,7 @@ use super::input::{InputArgs, parse_percent};
 use crate::analysis::{Calls, Change, Comparison, Grouping, Selection};
 use crate::formats::{self, svg};
 use crate::profile::{Detail, Name};
+use crate::sys::output::{Access, write_file};
 use crate::ui::report::Style;
 use crate::ui::report::diff::{Side, write_json, write_text};
 
@@ -88,10 +89,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
                 Some(formats::Format::Firefox) => Format::Json,
                 _ => Format::Text,
             });
-        formats::write_file(output, |out| write(format, Style::default(), out))?;
+        write_file(output, Access::Usual, |out| {
+            write(format, Style::default(), out)
+        })?;
         printed = Format::Text;
     }
-    let outcome = formats::write_file(stdout, |out| write(printed, Style::of(&io::stdout()), out));
+    let outcome = write_file(stdout, Access::Usual, |out| {
+        write(printed, Style::of(&io::stdout()), out)
+    });
     // The verdict comes first, so that a closed pipe cannot turn a failure into success.
     if let Some(limit) = args.fail_above {
         judge(&comparison, limit)?;

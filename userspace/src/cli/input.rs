@@ -125,7 +125,7 @@ impl InputArgs {
         let mut profile = with_progress("Reading the profile", || {
             formats::load(path, detail, &search)
         })?;
-        let mut symbolizer = Symbolizer::new(search, false);
+        let symbolizer = Symbolizer::new(search);
         with_progress("Reading names", || symbolizer.improve(&mut profile));
         if !profile.info.incomplete.is_empty() {
             eprintln!("sysprof-rs: warning: {}", profile.info.incomplete);

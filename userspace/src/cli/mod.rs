@@ -3,6 +3,7 @@
 #[cfg(target_arch = "x86_64")]
 mod abi_check;
 mod compare;
+mod destination;
 mod diff;
 mod doctor;
 #[cfg(target_arch = "x86_64")]

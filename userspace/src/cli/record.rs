@@ -11,17 +11,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 
+use super::destination::{DEFAULT_OUTPUT, Destination};
 use super::input::with_progress;
 use super::sampling::{TargetArgs, aim_at_command, parse_seconds};
 use super::watch::{News, Watch};
-use crate::formats::{self, Format};
+use crate::formats::Format;
 use crate::profile::{Name, Profile};
-use crate::record::{Collector, Keep, Output, sudo_caller};
+use crate::record::{Collector, Keep};
 use crate::sys::child::Child;
 use crate::ui::report::numbers::{counted, size};
 use crate::ui::report::{Style, write_hottest};
 
-const DEFAULT_OUTPUT: &str = "profile.sysprof";
 const HOTTEST: usize = 8;
 
 #[derive(clap::Args)]
@@ -70,16 +70,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if let Some(child) = child.as_ref().filter(|_| args.target.target().is_none()) {
         aim_at_command(&mut settings, child.pid(), &args.command);
     }
-    // Even if it is written only at the end, now is the time to learn that it cannot be.
-    let output = Output::create(path)?;
+    let mut destination = Destination::open(path)?;
     let mut watch = Watch::new(child, args.last.is_some(), args.quiet)?;
-    let is_stream = args.last.is_none() && Format::of_path(path).is_none();
-    let keep = match args.last {
-        _ if is_stream => Keep::Stream(output.file().try_clone()?),
-        Some(window) => Keep::Last(window),
-        None => Keep::All,
+    Watch::tell_of_ending(&destination.is_ending)?;
+    let keep = match (args.last, destination.detail()) {
+        (Some(window), _) => Keep::Last(window),
+        (None, Some(detail)) => Keep::Memory(detail),
+        (None, None) => Keep::Stream(Box::new(destination.stream()?)),
     };
-    let (target, delay) = (settings.target.clone(), args.delay.unwrap_or_default());
+    let is_stream = matches!(keep, Keep::Stream(_));
+    let target = settings.target.clone();
+    let delay = args.delay.unwrap_or_default();
     let mut collector = Collector::keeping(settings, keep, delay);
     collector.start()?;
     args.say(&greeting(&args, &collector));
@@ -97,16 +98,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let deadline = args
         .duration
         .map(|duration| Instant::now() + delay + duration);
-    let mut saved = Saved {
-        args: &args,
-        count: 0,
-    };
-    let placed = match is_stream {
-        true => saved.make_room().and_then(|()| output.commit()),
-        false => {
-            drop(output);
-            Ok(())
-        }
+    let placed = if is_stream {
+        destination.begin_stream()
+    } else {
+        Ok(())
     };
     let mut news = News::End;
     while placed.is_ok() {
@@ -114,8 +109,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let Some(profile) = (news == News::Dump).then(|| collector.snapshot()).flatten() else {
             break;
         };
-        match saved.write(&profile) {
-            Ok(()) => args.say(&written(&profile, path)),
+        match args.write(&mut destination, &profile) {
+            Ok(path) => args.say(&written(&profile, &path)),
             Err(error) => super::print_error(&error),
         }
     }
@@ -136,25 +131,36 @@ pub fn run(args: Args) -> Result<ExitCode> {
                 path.display()
             )
         })?;
-        if !is_stream {
-            saved.write(&profile)?;
-        }
-        anyhow::Ok(profile)
+        let path = if is_stream {
+            path.clone()
+        } else {
+            args.write(&mut destination, &profile)?
+        };
+        anyhow::Ok((profile, path))
     };
     // The command may go on for long, and the user should not have to wait for bad news.
     let profile = finish().inspect_err(super::print_error);
     let status = watch.wait_for_child()?.filter(|_| !is_ended_by_us);
-    let Ok(profile) = profile else {
+    let Ok((profile, path)) = profile else {
         return Ok(ExitCode::FAILURE);
     };
     if !args.quiet {
         // A closed standard error must not change the command's status.
-        let _ = summarize(&profile, path);
+        let _ = summarize(&profile, &path);
     }
     Ok(status.map_or(ExitCode::SUCCESS, exit_code))
 }
 
 impl Args {
+    /// Returns where the profile went.
+    fn write(&self, destination: &mut Destination, profile: &Profile) -> Result<PathBuf> {
+        let written = destination.write(profile)?;
+        if let Some(remark) = &written.remark {
+            self.say(remark);
+        }
+        Ok(written.path)
+    }
+
     fn say(&self, text: &str) {
         if !self.quiet {
             let _ = writeln!(io::stderr(), "sysprof-rs: {}", Name::new(text));
@@ -183,58 +189,6 @@ fn greeting(args: &Args, collector: &Collector) -> String {
         );
     }
     text
-}
-
-/// How often this run has written to its output.
-struct Saved<'a> {
-    args: &'a Args,
-    count: u32,
-}
-
-impl Saved<'_> {
-    /// Moves aside a capture that the user has not asked to replace.
-    fn make_room(&mut self) -> Result<()> {
-        let path = &self.args.output;
-        let aside = |ending: String| {
-            let mut name = path.file_stem().unwrap_or_default().to_owned();
-            name.extend([
-                ".".as_ref(),
-                ending.as_ref(),
-                ".".as_ref(),
-                path.extension().unwrap_or("sysprof".as_ref()),
-            ]);
-            path.with_file_name(name)
-        };
-        let to = match self.count {
-            0 if path == Path::new(DEFAULT_OUTPUT) => Some(aside("old".into())),
-            0 => None,
-            _ => (1..)
-                .map(|number: u32| aside(number.to_string()))
-                .find(|path| !path.exists()),
-        };
-        self.count += 1;
-        match to.filter(|_| path.is_file()) {
-            Some(to) => {
-                fs::rename(path, &to).with_context(|| format!("cannot write {}", to.display()))
-            }
-            None => Ok(()),
-        }
-    }
-
-    fn write(&mut self, profile: &Profile) -> Result<()> {
-        self.make_room()?;
-        let path = &self.args.output;
-        let Some(format) = Format::of_path(path) else {
-            return Output::create(path)?.save(profile);
-        };
-        if let Some(remark) = formats::export(profile, format, path)? {
-            self.args.say(&remark);
-        }
-        if let Some((user, group)) = sudo_caller().filter(|_| path.is_file()) {
-            let _ = std::os::unix::fs::lchown(path, Some(user), Some(group));
-        }
-        Ok(())
-    }
 }
 
 fn written(profile: &Profile, path: &Path) -> String {

@@ -1,6 +1,8 @@
 //! Waits for the end of a recording: its time, a signal, or the end of its command or target.
 
 use std::io::{self, IsTerminal, Write};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
@@ -54,6 +56,14 @@ impl Watch {
             signals,
             status_width: is_shown.then_some(0),
         })
+    }
+
+    /// Has the signals that end a recording set a flag, for code that cannot call [`Self::next`].
+    pub fn tell_of_ending(flag: &Arc<AtomicBool>) -> io::Result<()> {
+        for signal in [SIGINT, SIGTERM, SIGQUIT] {
+            signal_hook::flag::register(signal, flag.clone())?;
+        }
+        Ok(())
     }
 
     pub fn next(

@@ -1,6 +1,8 @@
 //! What is known of code, whichever process runs it: addresses, ELF images, symbols and unwinding.
 
 pub mod address;
+pub mod address_cache;
+pub mod cache;
 pub mod image;
 pub mod symbols;
 pub mod unwind;

@@ -7,9 +7,10 @@ use anyhow::{Result, ensure};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
-use super::{classic, firefox, folded, pprof, svg, syscap, write_file};
-use crate::analysis::{Calls, Filter, Grouping, Selection};
-use crate::profile::{Detail, Profile};
+use super::{classic, firefox, folded, pprof, svg, syscap};
+use crate::analysis::{Calls, Grouping, Selection};
+use crate::profile::Detail;
+use crate::sys::output::{Access, write_file};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -55,17 +56,20 @@ impl Format {
     }
 }
 
-/// Writes the default event of a profile. Gives what the user should know of the result, if any.
-pub fn export(profile: &Profile, format: Format, path: &Path) -> Result<Option<String>> {
-    export_selection(&Selection::new(profile, &Filter::default())?, format, path)
-}
-
-/// Like [`export`], for part of a profile.
+/// Writes a profile to a file. Gives what the user should know of the result, if anything.
 pub fn export_selection(
     selection: &Selection,
     format: Format,
     path: &Path,
 ) -> Result<Option<String>> {
+    ensure_samples(selection)?;
+    write_file(path, Access::Usual, |out| {
+        write_as_named(selection, format, path, out)
+    })
+}
+
+/// No format can hold an empty profile in a way that its readers accept.
+pub fn ensure_samples(selection: &Selection) -> Result<()> {
     ensure!(
         selection.samples().any(|(_, weight)| weight > 0),
         "there are no samples to export: {}",
@@ -74,19 +78,26 @@ pub fn export_selection(
             _ => "none pass the filters",
         }
     );
+    Ok(())
+}
+
+/// Like [`write`], and compressed if the format or the ending of `path` asks for that.
+pub fn write_as_named(
+    selection: &Selection,
+    format: Format,
+    path: &Path,
+    out: &mut dyn Write,
+) -> Result<Option<String>> {
     let ending = path.extension().unwrap_or_default();
-    let zipped = format == Format::Pprof || ending.eq_ignore_ascii_case("gz");
-    write_file(path, |out| {
-        if !zipped {
-            return write(selection, format, out);
-        }
-        // The encoder is slow with the many small writes of a serialiser.
-        let mut zipped = std::io::BufWriter::new(GzEncoder::new(out, Compression::default()));
-        let remark = write(selection, format, &mut zipped)?;
-        zipped.flush()?;
-        zipped.get_mut().try_finish()?;
-        Ok(remark)
-    })
+    if format != Format::Pprof && !ending.eq_ignore_ascii_case("gz") {
+        return write(selection, format, out);
+    }
+    // The encoder is slow with the many small writes of a serialiser.
+    let mut zipped = std::io::BufWriter::new(GzEncoder::new(out, Compression::default()));
+    let remark = write(selection, format, &mut zipped)?;
+    zipped.flush()?;
+    zipped.get_mut().try_finish()?;
+    Ok(remark)
 }
 
 pub fn write(selection: &Selection, format: Format, out: &mut dyn Write) -> Result<Option<String>> {

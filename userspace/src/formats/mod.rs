@@ -7,7 +7,6 @@ mod firefox;
 pub mod folded;
 mod load;
 mod names;
-mod output;
 pub mod perf_data;
 mod pprof;
 mod quantum;
@@ -16,6 +15,5 @@ pub mod syscap;
 #[cfg(test)]
 pub mod testing;
 
-pub use export::{Format, export, export_selection};
+pub use export::{Format, ensure_samples, export_selection, write_as_named};
 pub use load::load;
-pub use output::write_file;

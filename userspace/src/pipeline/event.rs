@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::arch::Registers;
 use crate::code::image::{Image, JitMap};
-use crate::profile::{Losses, Name};
+use crate::profile::{Losses, Name, Usage};
 
 /// Events of one stretch of time, in any order. No later batch holds an earlier event that matters
 /// to these.
@@ -18,6 +18,10 @@ pub struct Batch {
     pub words: Vec<u64>,
     /// What was lost since the batch before.
     pub losses: Losses,
+    /// The CPU time that was accounted for since the batch before.
+    pub usage: Usage,
+    /// For [`crate::profile::Info::notes`].
+    pub notes: Vec<Name>,
 }
 
 impl Batch {
@@ -39,6 +43,8 @@ impl Batch {
         self.events.clear();
         self.words.clear();
         self.losses = Losses::default();
+        self.usage = Usage::default();
+        self.notes.clear();
     }
 }
 
@@ -53,6 +59,8 @@ pub struct Event {
 pub enum EventData {
     Sample(RawSample),
     Map(Mapping),
+    /// The process has been found to have nothing at these addresses any more.
+    Unmap(Range<u64>),
     /// The thread has this name now.
     Rename(Name),
     /// The process runs a new program of this name, and has no mappings.

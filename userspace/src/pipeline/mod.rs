@@ -1,6 +1,275 @@
-//! Turns events into a profile.
+//! Turns events into profiles. The recorder and the importers of raw addresses share it, whatever
+//! their events came from.
+//!
+//! ```text
+//! Batch -> tracker -> Unwinder -> frames -> Assembler -> profile, with no names
+//!              \         |                      |
+//!               `---- CodeCache          one Builder per cut
+//! ```
+//!
+//! Nothing here waits for a name to be read.
 
+mod assembler;
 pub mod event;
-pub mod interpret;
 pub mod perf_record;
+#[cfg(test)]
+pub mod testing;
+#[cfg(test)]
+mod tests;
 pub mod tracker;
+mod unwinder;
+
+use std::sync::Arc;
+
+use assembler::{Assembler, Subject, ThreadState};
+use event::{Batch, Cause, Event, EventData};
+use rustc_hash::{FxHashMap, FxHashSet};
+use tracker::Tracker;
+use unwinder::{LastCallers, Unwinder};
+
+use crate::code::cache::{CodeCache, IdleLimit};
+use crate::code::symbols::{FileSymbols, NameSource, Symbolizer, UnnamedProfile};
+use crate::profile::{File, FileId, FileKind, Info, Profile};
+
+/// What the two stages remember of a thread. They count frames from the same last stack, so they
+/// are only ever reset together.
+#[derive(Default)]
+struct ThreadMemo {
+    last_callers: LastCallers,
+    state: ThreadState,
+}
+
+pub struct Pipeline {
+    tracker: Tracker<ThreadMemo>,
+    cache: CodeCache,
+    unwinder: Unwinder,
+    assembler: Assembler,
+    /// The names found so far in the files that are open or in the profile.
+    symbols: FxHashMap<File, Arc<FileSymbols>>,
+    /// Samples before this time are left out.
+    first_time: u64,
+}
+
+impl Pipeline {
+    /// The profile begins at the events' time `start`. `kernel` is the entry for kernel frames.
+    /// `unwinds` says whether any sample will carry registers.
+    pub fn new(info: Info, start: u64, kernel: File, unwinds: bool) -> Self {
+        Self {
+            tracker: Tracker::default(),
+            cache: CodeCache::new(unwinds),
+            unwinder: Unwinder::default(),
+            assembler: Assembler::new(info, start, kernel),
+            symbols: FxHashMap::default(),
+            first_time: start,
+        }
+    }
+
+    /// The profile so far. Its samples may be taken away at any time; its tables only grow.
+    pub fn profile(&mut self) -> &mut Profile {
+        self.assembler.profile()
+    }
+
+    /// The time of the start or of the last reset.
+    pub fn first_time(&self) -> u64 {
+        self.first_time
+    }
+
+    /// Adds a batch to the profile. It may put the batch's events in another order.
+    pub fn feed(&mut self, batch: &mut Batch) {
+        // Samples that change nothing can stay as they came, ring by ring: then a thread's samples
+        // follow one another, and it has to be found only once for all of them.
+        let is_inert = |event: &Event| match &event.data {
+            EventData::Sample(sample) => matches!(sample.cause, Cause::Count(_)),
+            _ => false,
+        };
+        if !batch.events.iter().all(is_inert) {
+            batch.events.sort_by_key(|event| event.time);
+        }
+        let mut rest = &batch.events[..];
+        while let [event, ..] = rest {
+            if matches!(event.data, EventData::Sample(_)) {
+                rest = &rest[self.add_samples(rest, &batch.words)..];
+            } else {
+                self.track(event);
+                rest = &rest[1..];
+            }
+        }
+        let last = batch.events.last().map(|event| event.time);
+        let info = &mut self.assembler.profile().info;
+        if last.is_none_or(|now| now >= self.first_time) {
+            info.losses.add(&batch.losses);
+            info.usage.add(&batch.usage);
+        }
+        batch.notes.iter().for_each(|note| info.note(note));
+    }
+
+    fn track(&mut self, event: &Event) {
+        let &Event { time, pid, tid, .. } = event;
+        let cache = &mut self.cache;
+        match &event.data {
+            EventData::Sample(_) => {}
+            EventData::Map(mapping) => self.tracker.map(pid, tid, mapping, cache),
+            EventData::Unmap(range) => self.tracker.unmap(pid, range.clone(), cache),
+            EventData::Rename(name) => self.tracker.rename(pid, tid, name.clone()),
+            EventData::Exec(name) => self.tracker.exec(time, pid, name.clone(), cache),
+            &EventData::Fork {
+                parent_pid,
+                parent_tid,
+            } => self.tracker.fork(pid, tid, (parent_pid, parent_tid), cache),
+            EventData::Exit => {
+                self.tracker.exit(time, tid);
+                self.assembler.exit(tid);
+            }
+            &EventData::SwitchOut { preempted } => self.assembler.switch_out(tid, preempted),
+            EventData::SwitchIn => self.assembler.switch_in(tid, time),
+        }
+    }
+
+    /// Adds the samples of one thread that `events` begins with, and returns how many there were.
+    fn add_samples(&mut self, events: &[Event], words: &[u64]) -> usize {
+        let Event { pid, tid, .. } = events[0];
+        let (process, thread) = self.tracker.find(pid, tid);
+        let has_exited = thread.exited.is_some();
+        let last_callers = &mut thread.memo.last_callers;
+        let mut subject = Subject {
+            process,
+            name: &thread.name,
+            state: &mut thread.memo.state,
+        };
+        for (count, event) in events.iter().enumerate() {
+            let raw = match &event.data {
+                EventData::Sample(raw) if event.tid == tid && event.pid == pid => raw,
+                _ => return count,
+            };
+            // Its memory is being torn down, and its last switch has no waking to end it.
+            let is_dying = has_exited && raw.in_kernel;
+            let is_wanted = match raw.cause {
+                // A wait that began early still counts from the start on.
+                Cause::Switch => !is_dying,
+                _ => event.time >= self.first_time,
+            };
+            if !is_wanted {
+                continue;
+            }
+            let frames = if is_dying {
+                None
+            } else {
+                let cache = &mut self.cache;
+                self.unwinder
+                    .unwind(cache, process, last_callers, raw, words)
+            };
+            self.assembler
+                .add_sample(&self.cache, &mut subject, (event, raw), words, frames);
+        }
+        events.len()
+    }
+
+    /// Counts the time up to `now` of the threads that are off the CPU, and notes the duration.
+    pub fn catch_up(&mut self, now: u64) {
+        self.assembler.catch_up(now);
+    }
+
+    /// Notes the duration alone, and returns it.
+    pub fn note_duration(&mut self, now: u64) -> u64 {
+        self.assembler.note_duration(now)
+    }
+
+    /// Forgets all processes, since no events will tell what they do next.
+    pub fn pause(&mut self) {
+        self.tracker.forget_processes(&mut self.cache);
+        self.assembler.pause();
+    }
+
+    /// Forgets the processes that have ended, and closes the files that none has mapped for a while.
+    /// Those that the profile needs go to the symbolizer's thread, which reads their names first.
+    pub fn advance(&mut self, limit: IdleLimit, now: u64, symbolizer: &Symbolizer) {
+        self.tracker.sweep(now, &mut self.cache);
+        if self.cache.open_files() > limit.files {
+            self.tracker.unmap_exited(&mut self.cache);
+        }
+        let mut needed = FxHashMap::default();
+        for closed in self.cache.close_idle(limit, now) {
+            match self.assembler.close(&closed) {
+                Some(id) => drop(needed.insert(id, (closed, Vec::new()))),
+                None => drop(self.symbols.remove(&closed.entry)),
+            }
+        }
+        if needed.is_empty() {
+            return;
+        }
+        for location in &self.assembler.profile().locations {
+            if let Some((_, offsets)) = needed.get_mut(&location.file) {
+                offsets.push(location.offset);
+            }
+        }
+        for (closed, offsets) in needed.into_values() {
+            let from = NameSource {
+                symbols: self.symbols_of(&closed.entry),
+                source: Some(closed.source),
+            };
+            symbolizer.name_later(closed.entry, from, offsets, limit.files);
+        }
+    }
+
+    fn symbols_of(&mut self, file: &File) -> Arc<FileSymbols> {
+        self.symbols.entry(file.clone()).or_default().clone()
+    }
+
+    /// Adds to the present profile, or to a copy of it, what it takes to name it on any thread.
+    pub fn prepare_naming(&mut self, profile: Profile) -> UnnamedProfile {
+        let open = self.cache.sampled_files();
+        let mut open: FxHashMap<File, _> = open.map(|(a, b)| (a.clone(), b.clone())).collect();
+        let mut files = FxHashMap::default();
+        for (index, file) in profile.files.iter().enumerate() {
+            if !matches!(file.kind, FileKind::Label | FileKind::Data) {
+                let source = NameSource {
+                    symbols: self.symbols_of(file),
+                    source: open.remove(file),
+                };
+                files.insert(FileId::new(index), source);
+            }
+        }
+        UnnamedProfile { profile, files }
+    }
+
+    /// Ends the profile and begins the next, with no sample between the two. All events up to
+    /// `now` must have been fed. What is known of code stays.
+    pub fn cut(&mut self, now: u64) -> UnnamedProfile {
+        let profile = self.assembler.cut(now);
+        let unnamed = self.prepare_naming(profile);
+        self.forget_old_profile();
+        unnamed
+    }
+
+    /// Discards the profile, and all samples from before `now` that are still to come.
+    pub fn reset(&mut self, now: u64) {
+        self.cut(now);
+        self.first_time = now;
+    }
+
+    /// Drops from the tables all that the profile's present samples do not need.
+    pub fn compact(&mut self) {
+        self.assembler.compact();
+        self.forget_old_profile();
+    }
+
+    fn forget_old_profile(&mut self) {
+        self.tracker.forget_memos();
+        self.cache.forget_generated_sites();
+        let open = self.cache.sampled_files().map(|(file, _)| file);
+        let needed: FxHashSet<&File> = open.chain(&self.assembler.profile().files).collect();
+        self.symbols
+            .retain(|file, _| file.kind == FileKind::Kernel || needed.contains(file));
+    }
+}
+
+#[cfg(test)]
+impl Pipeline {
+    pub fn rules_found(&self) -> usize {
+        self.cache.rules_found
+    }
+
+    pub fn open_files(&self) -> usize {
+        self.cache.open_files()
+    }
+}

@@ -80,6 +80,10 @@ impl Builder {
         )
     }
 
+    pub fn find_file(&self, file: &File) -> Option<FileId> {
+        self.files.get(file).copied()
+    }
+
     pub fn function(&mut self, function: Function) -> FunctionId {
         intern(
             &mut self.functions,
@@ -155,24 +159,6 @@ impl Builder {
                 next
             }
         }
-    }
-
-    /// Goes on from `stack` through `locations`, from their end, for as long as each is the node after
-    /// the last or a new one. Returns how many that were, which is what the stack's number gains.
-    #[inline]
-    pub fn follow(&mut self, stack: StackId, locations: &[u64]) -> usize {
-        let nodes = &mut self.profile.stacks;
-        let node = |count: usize| Node {
-            parent: stack.after(count),
-            location: LocationId(locations[locations.len() - 1 - count] as u32),
-        };
-        let after = &nodes[stack.index() + 1..];
-        let known = after.len().min(locations.len());
-        if let Some(count) = (0..known).find(|&count| after[count] != node(count)) {
-            return count;
-        }
-        nodes.extend((known..locations.len()).map(node));
-        locations.len()
     }
 
     fn indexed_stack(&mut self, node: Node) -> StackId {

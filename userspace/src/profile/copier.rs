@@ -1,8 +1,8 @@
 //! Copies samples into a new profile, with only those entries of the tables that they need.
 
 use super::{
-    Builder, EMPTY_STACK, File, FileId, FileKind, Frame, Function, LocationId, Profile, Sample,
-    StackId, SymbolStatus, Thread, ThreadId, Wake,
+    Builder, EMPTY_STACK, FileId, Frame, Function, LocationId, Profile, Sample, StackId, Thread,
+    ThreadId, Wake,
 };
 
 pub struct Copier<'a> {
@@ -75,10 +75,6 @@ impl<'a> Copier<'a> {
         })
     }
 
-    pub fn copied_file(&self, file: FileId) -> Option<FileId> {
-        self.files[file.index()]
-    }
-
     fn stack(&mut self, mut id: StackId) -> StackId {
         let mut missing = Vec::new();
         while self.stacks.get(id.index()) == Some(&None) {
@@ -123,23 +119,7 @@ impl<'a> Copier<'a> {
     }
 
     fn file(&mut self, id: FileId) -> FileId {
-        *self.files[id.index()].get_or_insert_with(|| {
-            // It is indexed as it was before its names were looked for, which is how it will be
-            // asked for again.
-            let file = &self.from.files[id];
-            let was_read = file.kind != FileKind::Label
-                && (file.kind != FileKind::Program || !file.segments.is_empty());
-            let symbol_status = if was_read {
-                SymbolStatus::Pending
-            } else {
-                file.symbol_status
-            };
-            let copy = self.builder.file(File {
-                symbol_status,
-                ..file.clone()
-            });
-            self.builder.profile.files[copy].symbol_status = file.symbol_status;
-            copy
-        })
+        *self.files[id.index()]
+            .get_or_insert_with(|| self.builder.file(self.from.files[id].clone()))
     }
 }

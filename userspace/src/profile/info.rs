@@ -37,7 +37,27 @@ pub struct Info {
     pub incomplete: Name,
 }
 
+/// The figures of an [`Info`] that grow with time, for some stretch of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    losses: Losses,
+    usage: Usage,
+}
+
 impl Info {
+    /// Takes those figures out, and leaves them zero.
+    pub fn take_tally(&mut self) -> Tally {
+        Tally {
+            losses: std::mem::take(&mut self.losses),
+            usage: std::mem::take(&mut self.usage),
+        }
+    }
+
+    pub fn add_tally(&mut self, more: &Tally) {
+        self.losses.add(&more.losses);
+        self.usage.add(&more.usage);
+    }
+
     /// Adds a note, unless it is there already.
     pub fn note(&mut self, text: &str) {
         if !self.notes.iter().any(|note| &**note == text) {

@@ -12,6 +12,7 @@
 mod builder;
 pub mod capture;
 mod copier;
+mod cursor;
 mod ids;
 mod info;
 pub mod name;
@@ -25,8 +26,9 @@ use std::path::PathBuf;
 
 pub use builder::Builder;
 pub use copier::Copier;
+pub use cursor::StackCursor;
 pub use ids::{EMPTY_STACK, FileId, FunctionId, LocationId, ProcessId, StackId, ThreadId};
-pub use info::{EventKind, Info, Losses, Unit};
+pub use info::{EventKind, Info, Losses, Tally, Unit};
 pub use name::Name;
 pub use process::{Process, Wake};
 pub use setup::{Setup, Usage};

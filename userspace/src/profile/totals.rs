@@ -43,6 +43,14 @@ impl Totals {
         }
     }
 
+    /// Moves samples into the totals, and forgets their CPUs: a machine with hundreds would have
+    /// as many totals of each stack.
+    pub fn take_from_all_cpus(&mut self, samples: &mut Vec<Sample>) {
+        for sample in samples.drain(..) {
+            self.add(&Sample { cpu: 0, ..sample });
+        }
+    }
+
     #[inline(never)]
     fn add_other(&mut self, sample: &Sample) {
         let stack = sample.stack.ordinal() as usize;

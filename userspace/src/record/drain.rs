@@ -1,4 +1,4 @@
-//! The thread that empties the rings, and hands batches on to be interpreted.
+//! The thread that empties the rings, and hands batches on to the pipeline thread.
 
 use std::io::PipeReader;
 use std::os::fd::AsFd;
@@ -7,13 +7,16 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::time::Duration;
 
+use super::source::{Source, now};
+use super::unmaps::UnmapWatcher;
 use crate::pipeline::event::{Batch, EventData};
-use crate::record::source::{Source, now};
 
 /// A batch is handed on when it is this old or this large.
 const BATCH_TIME: Duration = Duration::from_millis(200);
 const BATCH_BYTES: usize = 1 << 20;
-/// While more than this waits to be interpreted, samples are counted as lost.
+/// Or when it has this many mappings, each of which may hold a file open.
+const BATCH_MAPPINGS: usize = 128;
+/// While more than this waits in the queue, samples are counted as lost.
 const MAX_BACKLOG_BYTES: usize = 256 << 20;
 
 /// The drain's end of the queue.
@@ -31,7 +34,9 @@ pub struct Inbox {
 }
 
 pub fn queue() -> (Outbox, Inbox) {
-    let (batches, spares, backlog) = (mpsc::channel(), mpsc::sync_channel(4), Arc::default());
+    let batches = mpsc::channel();
+    let spares = mpsc::sync_channel(4);
+    let backlog = Arc::default();
     let outbox = Outbox {
         batches: batches.0,
         spares: spares.1,
@@ -81,18 +86,24 @@ pub fn run(mut source: Source, mut batch: Batch, stop: &PipeReader, outbox: &Out
     let batch_time = BATCH_TIME.as_nanos() as u64;
     let mut time = now();
     let mut due = time + batch_time;
+    let mut unmaps = UnmapWatcher::default();
+    let mut mappings = unmaps.follow(&mut batch, 0, time);
     // The slack lets a wake-up by a ring come first, and so spares one by the clock.
     while source.wait(
         Duration::from_nanos(due - time) + BATCH_TIME / 2,
         stop.as_fd(),
     ) {
         time = now();
+        let first_new = batch.events.len();
         source.drain(time, &mut batch);
-        if time >= due || batch.bytes() >= BATCH_BYTES {
+        mappings += unmaps.follow(&mut batch, first_new, time);
+        if time >= due || batch.bytes() >= BATCH_BYTES || mappings >= BATCH_MAPPINGS {
             outbox.send(&mut batch, time);
+            mappings = 0;
         }
         if time >= due {
             source.follow_hotplug(&mut batch);
+            unmaps.check(now());
             due = time + batch_time;
         }
     }

@@ -2,13 +2,13 @@
 
 #![allow(unsafe_code)]
 
-pub mod atomic_file;
 pub mod child;
 pub mod device;
 #[cfg(target_arch = "x86_64")]
 pub mod fork;
 #[cfg(target_arch = "x86_64")]
 pub mod memory;
+pub mod output;
 pub mod perf;
 
 use nix::unistd::{SysconfVar, sysconf};

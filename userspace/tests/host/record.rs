@@ -293,3 +293,28 @@ fn under_sudo_the_capture_belongs_to_the_caller() {
         (owner, 0o600)
     );
 }
+
+#[test]
+fn more_programs_than_open_files_are_named_in_every_mode() {
+    let scratch = scratch();
+    // Each is deleted when it has run, so its names can only come from the open file.
+    let programs = "for n in $(seq 150); do cp app app$n; WORK=0.004 ./app$n spin; rm app$n; done";
+    for flags in [
+        "-o out.sysprof",
+        "-o out.folded",
+        "--last 1h -o out.sysprof",
+    ] {
+        let line = format!("ulimit -n 96; exec \"$0\" record -b perf {flags} -- sh -c \"$1\"");
+        succeed(scratch.command("sh").args(["-c", &line, BINARY, programs]));
+        let output = flags.rsplit(' ').next().unwrap();
+        let stacks = scratch.run(&["report", output, "--format", "folded"]);
+        let late = stacks.lines().filter(|line| line.starts_with("app1"));
+        let (named, unnamed): (Vec<_>, Vec<_>) = late.partition(|line| line.contains(";spin"));
+        let is_placeholder = |line: &&&str| line[4..].contains(";app1");
+        let unnamed = unnamed.iter().filter(is_placeholder).count();
+        assert!(
+            named.len() > 20 && unnamed < named.len() / 10,
+            "{flags}: {stacks}"
+        );
+    }
+}

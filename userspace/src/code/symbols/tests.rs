@@ -3,7 +3,10 @@
 use std::path::Path;
 use std::process::Command;
 
+use rustc_hash::FxHashMap;
+
 use super::demangle::demangle;
+use super::program::ProgramNames;
 use super::*;
 use crate::code::address::ElfAddress;
 

@@ -15,7 +15,7 @@ pub use window::Window;
 use crate::arch::Registers;
 use crate::code::address::Address;
 use crate::code::image::{FrameTable, Row};
-use crate::profile::{LocationId, StackEnd};
+use crate::profile::StackEnd;
 
 /// The most user frames in a stack.
 pub const MAX_FRAMES: usize = 512;
@@ -23,10 +23,26 @@ pub const MAX_FRAMES: usize = 512;
 /// Assembly with no rows has seldom pushed more words than this.
 const MAX_PUSHED: u64 = 12;
 
+/// An instruction that a sample has been in or returns to, for as long as its file is open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SiteId(pub u32);
+
+impl SiteId {
+    #[inline]
+    pub fn new(index: usize) -> Self {
+        Self(index as u32)
+    }
+
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
 /// What is known of an instruction.
 #[derive(Clone, Copy)]
 pub struct Site {
-    pub location: LocationId,
+    pub id: SiteId,
     pub rule: Rule,
 }
 
@@ -50,13 +66,13 @@ pub struct Stack<'a> {
 
 impl Stack<'_> {
     /// Appends the callers of `leaf`, the site at the instruction pointer, innermost first.
-    pub fn unwind(&self, code: &mut impl Code, leaf: Rule, callers: &mut Vec<u64>) -> StackEnd {
+    pub fn unwind(&self, code: &mut impl Code, leaf: Rule, callers: &mut Vec<SiteId>) -> StackEnd {
         if leaf != Rule::Unlisted {
             return self.follow(code, leaf, callers);
         }
         // Hand-written code, such as `clone` and much of GMP, keeps no frame pointer either. A
         // guess at what it has pushed is believed only if tables lead from there to the very end.
-        let guess = |code: &mut _, pushed: u64, callers: &mut Vec<u64>| {
+        let guess = |code: &mut _, pushed: u64, callers: &mut Vec<SiteId>| {
             callers.clear();
             let rule = Rule::Plain {
                 base: Base::Sp,
@@ -81,7 +97,7 @@ impl Stack<'_> {
         end
     }
 
-    fn follow(&self, code: &mut impl Code, mut rule: Rule, callers: &mut Vec<u64>) -> StackEnd {
+    fn follow(&self, code: &mut impl Code, mut rule: Rule, callers: &mut Vec<SiteId>) -> StackEnd {
         let (mut registers, window) = (self.registers, &self.window);
         loop {
             if window.word == 8 {
@@ -135,7 +151,7 @@ impl Stack<'_> {
             if callers.len() + 1 == MAX_FRAMES {
                 return StackEnd::TooDeep;
             }
-            callers.push(site.location.0.into());
+            callers.push(site.id);
             rule = site.rule;
         }
     }
@@ -148,7 +164,7 @@ impl Stack<'_> {
         mut rule: Rule,
         bp: u64,
         stuck: Stuck,
-        callers: &mut Vec<u64>,
+        callers: &mut Vec<SiteId>,
     ) -> StackEnd {
         let otherwise = match stuck {
             Stuck::Unreadable(address) if self.window.ends_before(address) => StackEnd::PastWindow,
@@ -173,7 +189,7 @@ impl Stack<'_> {
             if callers.len() + 1 == MAX_FRAMES {
                 return StackEnd::TooDeep;
             }
-            callers.push(site.location.0.into());
+            callers.push(site.id);
             rule = site.rule;
         }
         match rule {
@@ -202,7 +218,7 @@ fn unwind_fast(
     first: Rule,
     &Window { base, words, .. }: &Window<'_>,
     registers: &mut Registers,
-    callers: &mut Vec<u64>,
+    callers: &mut Vec<SiteId>,
 ) -> Rule {
     // The rotation turns a misaligned offset, like one below the copy, into a huge index.
     let read = |offset: u64| {
@@ -216,7 +232,7 @@ fn unwind_fast(
         registers.sp.wrapping_sub(base),
         registers.bp.wrapping_sub(base),
     );
-    let (mut locations, mut count) = ([0; 48], 0);
+    let (mut locations, mut count) = ([SiteId(0); 48], 0);
     let room = locations.len().min(MAX_FRAMES - 1 - callers.len());
     while count < room
         && let &Rule::Plain {
@@ -241,7 +257,7 @@ fn unwind_fast(
             registers.bx = value;
         }
         (registers.ip, sp, rule) = (ip, cfa, &site.rule);
-        locations[count] = site.location.0.into();
+        locations[count] = site.id;
         count += 1;
     }
     callers.extend_from_slice(&locations[..count]);
@@ -303,12 +319,12 @@ mod tests {
             chain_is_cut: false,
         };
         let mut callers = Vec::new();
-        let sites = (0..).zip(rules).map(|(location, &rule)| Site {
-            location: LocationId(location),
+        let sites = (0..).zip(rules).map(|(id, &rule)| Site {
+            id: SiteId(id),
             rule,
         });
         let end = stack.unwind(&mut Functions(sites.collect()), rules[0], &mut callers);
-        (callers, end)
+        (callers.iter().map(|id| id.0.into()).collect(), end)
     }
 
     #[test]

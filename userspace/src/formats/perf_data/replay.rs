@@ -1,4 +1,4 @@
-//! Feeds a recording's records to the interpreter, in order of time.
+//! Feeds a recording's records to the pipeline, in order of time.
 //!
 //! perf empties one CPU's ring after another, and marks the end of each such round. Whatever is
 //! no later than the last record of one round has been written by the end of the next.
@@ -8,11 +8,12 @@ use anyhow::{Context, Result, ensure};
 use super::header::{Attribute, Header};
 use super::local_files::LocalFiles;
 use super::records::Record;
-use crate::code::symbols::{Search, Symbolizer};
+use crate::code::cache::IdleLimit;
+use crate::code::symbols::{Patience, Search, Symbolizer};
 use crate::formats::fields::Fields;
 use crate::formats::names::{MAX_NODES, NO_BUILD_IDS};
+use crate::pipeline::Pipeline;
 use crate::pipeline::event::{Batch, Cause, EventData};
-use crate::pipeline::interpret::Interpreter;
 use crate::pipeline::perf_record::{Dated, Layout, Notice};
 use crate::profile::{Detail, File, FileKind, Info, KERNEL, Losses, Name, Profile, Totals};
 use crate::sys::perf::abi;
@@ -30,13 +31,16 @@ const MAX_WAITING_BYTES: usize = 256 << 20;
 /// Compressed samples can take less than a byte each, but not in memory.
 const MAX_SAMPLES: usize = 200_000_000;
 /// Files that no process maps any more stay open up to this number.
-const MAX_IDLE_FILES: usize = 256;
+const IDLE_LIMIT: IdleLimit = IdleLimit {
+    files: 256,
+    nanoseconds: u64::MAX,
+};
 
 pub struct Replay {
     header: Header,
     files: LocalFiles,
     /// Made at the end of the first round, when the events of a stream are known.
-    interpreter: Option<Interpreter>,
+    pipeline: Option<Pipeline>,
     symbolizer: Symbolizer,
     totals: Option<Totals>,
     waiting: Batch,
@@ -60,8 +64,8 @@ impl Replay {
         Self {
             header,
             files: LocalFiles::default(),
-            interpreter: None,
-            symbolizer: Symbolizer::new(search.clone(), false),
+            pipeline: None,
+            symbolizer: Symbolizer::new(search.clone()),
             totals: (detail == Detail::Totals).then(Totals::default),
             waiting,
             spare: Batch::default(),
@@ -176,7 +180,7 @@ impl Replay {
         Some(())
     }
 
-    /// Interprets the events up to `until`; the later ones go on waiting.
+    /// Feeds the events up to `until`; the later ones go on waiting.
     fn feed(&mut self, until: u64) -> Result<()> {
         let (due, later) = (&mut self.waiting, &mut self.spare);
         for mut event in due.events.extract_if(.., |event| event.time > until) {
@@ -189,15 +193,16 @@ impl Replay {
             }
             later.events.push(event);
         }
-        let interpreter = self.interpreter.get_or_insert_with(|| {
+        let pipeline = self.pipeline.get_or_insert_with(|| {
             let kernel = File::new(FileKind::Kernel, KERNEL);
-            Interpreter::new(Info::default(), 0, kernel, self.header.has_stack_copies())
+            Pipeline::new(Info::default(), 0, kernel, self.header.has_stack_copies())
         });
-        interpreter.feed(due);
-        interpreter.close_files(&mut self.symbolizer, MAX_IDLE_FILES);
+        pipeline.feed(due);
+        pipeline.advance(IDLE_LIMIT, until.min(self.latest), &self.symbolizer);
+        due.clear();
         std::mem::swap(due, later);
 
-        let profile = interpreter.profile();
+        let profile = pipeline.profile();
         if let Some(totals) = &mut self.totals {
             profile
                 .samples
@@ -240,8 +245,8 @@ impl Replay {
         let (first, last) = self
             .span
             .map_or((0, 0), |(first, last)| (first / 1000, last / 1000));
-        let mut interpreter = self.interpreter.context("it holds no records")?;
-        let profile = interpreter.profile();
+        let mut pipeline = self.pipeline.context("it holds no records")?;
+        let profile = pipeline.profile();
         let earlier_notes = std::mem::take(&mut profile.info.notes);
         profile.info = Info {
             backend: Name::new("perf.data"),
@@ -259,7 +264,9 @@ impl Replay {
                 .for_each(|sample| sample.time -= first),
         }
         self.files.place_kernel(&self.header, profile);
-        interpreter.name(&mut self.symbolizer);
-        Ok(std::mem::take(interpreter.profile()))
+        let profile = std::mem::take(profile);
+        Ok(self
+            .symbolizer
+            .name(pipeline.prepare_naming(profile), Patience::Final))
     }
 }

@@ -14,10 +14,11 @@ use super::embedded::{Embedded, Pieces};
 use super::frames::{self, Frame};
 use super::{FILE_CHUNK, FORK, JITMAP, KERNEL_CONTEXT, LOG, MAP, PROCESS, SAMPLE, date};
 use crate::code::address::Address;
+use crate::code::cache::CodeCache;
 use crate::formats::fields::Fields;
 use crate::formats::names;
 use crate::pipeline::event::{Backing, Mapping};
-use crate::pipeline::tracker::AddressSpace;
+use crate::pipeline::tracker::{AddressSpace, Content};
 use crate::profile::{
     Builder, Detail, EMPTY_STACK, File, FileKind, KERNEL, LocationId, Name, Profile, Sample,
     Thread, Totals, UNKNOWN,
@@ -82,9 +83,11 @@ pub fn read(mut input: impl BufRead + Seek, detail: Detail) -> Result<Profile> {
         }
         Ok(())
     })?;
+    // The files are mapped as data, since none is opened here; so this stays empty.
+    let mut no_code = CodeCache::default();
     // Until the second pass comes to a mapping of an address, the first that will come holds.
     for (pid, mapping) in mappings.into_iter().rev() {
-        reader.process(pid).space.map(mapping);
+        reader.process(pid).space.map(&mapping, &mut no_code);
     }
 
     let mut embedded = pieces.finish()?;
@@ -95,7 +98,7 @@ pub fn read(mut input: impl BufRead + Seek, detail: Detail) -> Result<Profile> {
             MAP => {
                 if let Some(mapping) = reader.mapping(frame.body) {
                     let process = reader.process(frame.pid);
-                    process.space.map(mapping);
+                    process.space.map(&mapping, &mut no_code);
                     process.known = FxHashMap::default();
                 }
             }
@@ -230,7 +233,7 @@ impl Reader {
         let mapped = self
             .lineage(pid)
             .find_map(|process| process.space.find(instruction));
-        let Some((Backing::Data(path), offset)) = mapped else {
+        let Some((Content::Data(path), offset)) = mapped else {
             let text = name.as_deref().unwrap_or(UNKNOWN);
             return names::locate(&mut self.builder, text.as_bytes(), FileKind::Program, false);
         };

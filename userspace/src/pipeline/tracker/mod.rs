@@ -5,15 +5,21 @@
 //! have been derived from changes.
 
 mod space;
+#[cfg(test)]
+mod tests;
 
-use rustc_hash::FxHashMap;
-pub use space::AddressSpace;
+use std::ops::Range;
 
-use crate::pipeline::event::Mapping;
+use rustc_hash::{FxHashMap, FxHashSet};
+pub use space::{AddressSpace, Content};
+
+use super::event::Mapping;
+use crate::code::address_cache::SpaceVersion;
+use crate::code::cache::CodeCache;
 use crate::profile::Name;
 
-/// How long an ended thread is remembered, in nanoseconds. Its exit is reported before the kernel
-/// tears it down, which is sampled too.
+/// How long an ended thread is remembered. Its exit is reported before the kernel tears it down,
+/// which is sampled too.
 const EXIT_GRACE_NS: u64 = 2_000_000_000;
 
 #[derive(Default)]
@@ -21,9 +27,9 @@ pub struct Process {
     /// The name of the main thread.
     pub name: Name,
     pub space: AddressSpace,
-    /// Changes whenever the process's name or the meaning of a code address does. It is never 0,
-    /// and no two processes of a tracker ever have the same.
-    pub version: u64,
+    /// Changes whenever the process's name or the meaning of a code address does. No two processes
+    /// of a tracker ever have the same.
+    pub version: SpaceVersion,
     n_threads: usize,
 }
 
@@ -33,7 +39,7 @@ pub struct Thread<T> {
     pub name: Name,
     pub exited: Option<u64>,
     /// The process's version that `memo` was made under.
-    version: u64,
+    version: SpaceVersion,
     pub memo: T,
 }
 
@@ -41,20 +47,18 @@ pub struct Thread<T> {
 pub struct Tracker<T> {
     processes: FxHashMap<u32, Process>,
     threads: FxHashMap<u32, Thread<T>>,
-    /// The last version handed out.
-    version: u64,
-    swept: u64,
+    last_version: SpaceVersion,
+    last_sweep: u64,
+    /// The spaces of forgotten processes, until the next sweep takes them out of the cache's counts.
+    dead_spaces: Vec<AddressSpace>,
 }
 
 impl<T: Default> Tracker<T> {
     /// A thread and its process, which are made up if no event has told of them.
     #[inline]
     pub fn find(&mut self, pid: u32, tid: u32) -> (&mut Process, &mut Thread<T>) {
-        if self
-            .threads
-            .get(&tid)
-            .is_none_or(|thread| thread.pid != pid)
-        {
+        let is_known = self.threads.get(&tid).is_some_and(|it| it.pid == pid);
+        if !is_known {
             let name = self.processes.get(&pid).map(|process| process.name.clone());
             self.add_thread(pid, tid, name.unwrap_or_default());
         }
@@ -64,55 +68,80 @@ impl<T: Default> Tracker<T> {
             unreachable!("a thread keeps its process");
         };
         if thread.version != process.version {
-            (thread.version, thread.memo) = (process.version, T::default());
+            thread.version = process.version;
+            thread.memo = T::default();
         }
         (process, thread)
     }
 
     #[cold]
     fn add_thread(&mut self, pid: u32, tid: u32, name: Name) {
-        let process = self.processes.entry(pid).or_default();
+        let process = self.processes.entry(pid).or_insert_with(|| {
+            self.last_version = self.last_version.next();
+            Process {
+                version: self.last_version,
+                ..Process::default()
+            }
+        });
         process.n_threads += 1;
-        if process.version == 0 {
-            self.version += 1;
-            process.version = self.version;
-        }
         let thread = Thread {
             pid,
             name,
             ..Thread::default()
         };
         if let Some(old) = self.threads.insert(tid, thread) {
-            release(&mut self.processes, old.pid);
+            self.release(old.pid);
+        }
+    }
+
+    /// Notes that a thread of the process has been forgotten.
+    fn release(&mut self, pid: u32) {
+        let Some(process) = self.processes.get_mut(&pid) else {
+            return;
+        };
+        process.n_threads -= 1;
+        if process.n_threads == 0 {
+            self.dead_spaces.push(std::mem::take(&mut process.space));
+            self.processes.remove(&pid);
         }
     }
 
     /// Makes everything remembered of a process and its threads stale.
     fn renew(&mut self, pid: u32, tid: u32) -> &mut Process {
-        self.version += 1;
-        let version = self.version;
+        self.last_version = self.last_version.next();
+        let version = self.last_version;
         let process = self.find(pid, tid).0;
         process.version = version;
         process
     }
 
-    pub fn map(&mut self, pid: u32, tid: u32, mapping: Mapping) {
-        if self.find(pid, tid).0.space.map(mapping) {
+    pub fn map(&mut self, pid: u32, tid: u32, mapping: &Mapping, cache: &mut CodeCache) {
+        if self.find(pid, tid).0.space.map(mapping, cache) {
             self.renew(pid, tid);
+        }
+    }
+
+    pub fn unmap(&mut self, pid: u32, range: Range<u64>, cache: &mut CodeCache) {
+        if let Some(process) = self.processes.get_mut(&pid)
+            && process.space.unmap(range, cache)
+        {
+            self.last_version = self.last_version.next();
+            process.version = self.last_version;
         }
     }
 
     pub fn rename(&mut self, pid: u32, tid: u32, name: Name) {
         let (process, thread) = self.find(pid, tid);
         if thread.name != name {
-            (thread.name, thread.memo) = (name.clone(), T::default());
+            thread.name = name.clone();
+            thread.memo = T::default();
         }
         if process.name != name && (pid == tid || process.name.is_empty()) {
             self.renew(pid, tid).name = name;
         }
     }
 
-    pub fn exec(&mut self, time: u64, pid: u32, name: Name) {
+    pub fn exec(&mut self, time: u64, pid: u32, name: Name, cache: &mut CodeCache) {
         // A thread that calls `exec` takes over the main thread's id, and its own gets no exit.
         if self.find(pid, pid).0.n_threads > 1 {
             for thread in self.threads.values_mut().filter(|thread| thread.pid == pid) {
@@ -121,20 +150,23 @@ impl<T: Default> Tracker<T> {
         }
         self.add_thread(pid, pid, name.clone());
         let process = self.renew(pid, pid);
-        (process.name, process.space) = (name, AddressSpace::default());
+        process.name = name;
+        process.space.clear(cache);
     }
 
-    pub fn fork(&mut self, pid: u32, tid: u32, parent_pid: u32, parent_tid: u32) {
-        let name = self
-            .threads
-            .get(&parent_tid)
-            .map(|parent| parent.name.clone());
+    pub fn fork(&mut self, pid: u32, tid: u32, parent: (u32, u32), cache: &mut CodeCache) {
+        let (parent_pid, parent_tid) = parent;
+        let name = self.threads.get(&parent_tid).map(|it| it.name.clone());
         let name = name.unwrap_or_default();
         self.add_thread(pid, tid, name.clone());
         if pid != parent_pid {
-            let space = (self.processes.get(&parent_pid)).map(|parent| parent.space.clone());
+            let parent = self.processes.get(&parent_pid);
+            let space = parent.map(|parent| parent.space.fork(cache));
             let process = self.renew(pid, tid);
-            (process.name, process.space) = (name, space.unwrap_or_default());
+            process.name = name;
+            // The id may have been another process's.
+            process.space.clear(cache);
+            process.space = space.unwrap_or_default();
         }
     }
 
@@ -145,109 +177,48 @@ impl<T: Default> Tracker<T> {
     }
 
     /// Forgets the threads that ended a while before `now`, and the processes left with none.
-    pub fn sweep(&mut self, now: u64) {
-        if now.saturating_sub(self.swept) < EXIT_GRACE_NS / 2 {
-            return;
-        }
-        self.swept = now;
-        self.threads.retain(|_, thread| {
-            let is_past = thread
-                .exited
-                .is_some_and(|at| now.saturating_sub(at) > EXIT_GRACE_NS);
-            if is_past {
-                release(&mut self.processes, thread.pid);
+    pub fn sweep(&mut self, now: u64, cache: &mut CodeCache) {
+        if now.saturating_sub(self.last_sweep) >= EXIT_GRACE_NS / 2 {
+            self.last_sweep = now;
+            let is_past = |_: &u32, thread: &mut Thread<T>| {
+                let exited = thread.exited;
+                exited.is_some_and(|at| now.saturating_sub(at) > EXIT_GRACE_NS)
+            };
+            let pids = self.threads.extract_if(is_past).map(|(_, it)| it.pid);
+            for pid in pids.collect::<Vec<_>>() {
+                self.release(pid);
             }
-            !is_past
-        });
+        }
+        for mut space in self.dead_spaces.drain(..) {
+            space.clear(cache);
+        }
     }
 
-    pub fn forget_processes(&mut self) {
-        self.processes.clear();
+    /// Unmaps all of the processes whose threads have all ended, without waiting for the sweep.
+    /// What samples may still come of them are in the kernel, and need only their names.
+    pub fn unmap_exited(&mut self, cache: &mut CodeCache) {
+        let running = self.threads.values().filter(|it| it.exited.is_none());
+        let running: FxHashSet<u32> = running.map(|thread| thread.pid).collect();
+        for (pid, process) in &mut self.processes {
+            if !running.contains(pid) && !process.space.is_empty() {
+                process.space.clear(cache);
+                self.last_version = self.last_version.next();
+                process.version = self.last_version;
+            }
+        }
+    }
+
+    pub fn forget_processes(&mut self, cache: &mut CodeCache) {
         self.threads.clear();
+        for (_, mut process) in self.processes.drain() {
+            process.space.clear(cache);
+        }
     }
 
     /// Resets all that the caller remembers.
     pub fn forget_memos(&mut self) {
-        (self.threads.values_mut()).for_each(|thread| thread.memo = T::default());
-    }
-}
-
-fn release(processes: &mut FxHashMap<u32, Process>, pid: u32) {
-    if let Some(process) = processes.get_mut(&pid) {
-        process.n_threads -= 1;
-        if process.n_threads == 0 {
-            processes.remove(&pid);
+        for thread in self.threads.values_mut() {
+            thread.memo = T::default();
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::code::address::Address;
-    use crate::pipeline::event::Backing;
-
-    type Plain = Tracker<u32>;
-
-    fn with_process(pid: u32) -> Plain {
-        let mut tracker = Plain::default();
-        tracker.exec(0, pid, Name::new("app"));
-        let mapping = Mapping {
-            range: 0x1000..0x2000,
-            offset: 0,
-            backing: Backing::Anonymous,
-        };
-        tracker.map(pid, pid, mapping);
-        tracker
-    }
-
-    fn state(tracker: &mut Plain, pid: u32, tid: u32) -> (String, bool) {
-        let process = tracker.find(pid, tid).0;
-        let is_mapped = process.space.find(Address(0x1800)).is_some();
-        (process.name.to_string(), is_mapped)
-    }
-
-    #[test]
-    fn fork_inherits_and_exec_resets_the_child_alone() {
-        let mut tracker = with_process(1);
-        tracker.fork(2, 2, 1, 1);
-        assert_eq!(state(&mut tracker, 2, 2), ("app".into(), true));
-        tracker.exec(1, 2, Name::new("new"));
-        assert_eq!(state(&mut tracker, 2, 2), ("new".into(), false));
-        assert_eq!(state(&mut tracker, 1, 1), ("app".into(), true));
-    }
-
-    #[test]
-    fn a_reused_id_keeps_nothing_of_its_last_owner() {
-        let mut tracker = with_process(1);
-        tracker.find(1, 1).1.memo = 7;
-        tracker.exit(1, 1);
-        tracker.rename(9, 9, Name::new("other"));
-        tracker.fork(1, 1, 9, 9);
-        assert_eq!(state(&mut tracker, 1, 1), ("other".into(), false));
-        assert_eq!(tracker.find(1, 1).1.memo, 0);
-    }
-
-    #[test]
-    fn a_process_outlives_its_main_thread_and_is_forgotten_after_its_last() {
-        let mut tracker = with_process(1);
-        tracker.fork(1, 2, 1, 1);
-        tracker.rename(1, 2, Name::new("worker"));
-        tracker.exit(1, 1);
-        tracker.sweep(2 * EXIT_GRACE_NS);
-        assert_eq!(state(&mut tracker, 1, 2), ("app".into(), true));
-        tracker.exit(2 * EXIT_GRACE_NS, 2);
-        tracker.sweep(4 * EXIT_GRACE_NS);
-        assert!(tracker.processes.is_empty() && tracker.threads.is_empty());
-    }
-
-    #[test]
-    fn exec_from_a_second_thread_leaves_no_thread_behind() {
-        let mut tracker = with_process(1);
-        tracker.fork(1, 2, 1, 1);
-        tracker.exit(1, 1);
-        tracker.exec(2, 1, Name::new("new"));
-        tracker.sweep(2 * EXIT_GRACE_NS);
-        assert_eq!(tracker.threads.keys().collect::<Vec<_>>(), [&1]);
     }
 }

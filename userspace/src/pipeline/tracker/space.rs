@@ -1,94 +1,186 @@
 //! What a process has mapped at one moment.
+//!
+//! Every region of code is counted in the [`CodeCache`], which is why all that changes a space
+//! takes the cache, and why a space has to be cleared before it is dropped.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use crate::code::address::{Address, FileOffset};
+use crate::code::cache::{CodeCache, CodeId};
+use crate::code::symbols::CodeSource;
 use crate::pipeline::event::{Backing, Mapping};
 
-/// Mappings that do not overlap, by their start. A clone shares them until either side changes.
-#[derive(Clone, Default)]
-pub struct AddressSpace(Arc<BTreeMap<u64, Mapping>>);
+/// What is mapped at an address.
+#[derive(Clone, PartialEq)]
+pub enum Content {
+    Code(CodeId),
+    /// A file that is not mapped as code.
+    Data(Arc<Path>),
+    /// Memory with nothing behind it but swap.
+    Anonymous,
+}
+
+#[derive(Clone)]
+struct Region {
+    end: u64,
+    /// The file offset less the address, which stays the same when the region is cut.
+    shift: u64,
+    content: Content,
+}
+
+/// Regions that do not overlap, by their start. A fork shares them until either side changes.
+#[derive(Default)]
+pub struct AddressSpace(Arc<BTreeMap<u64, Region>>);
 
 impl AddressSpace {
     /// Adds a mapping, cutting away what it covers. Says whether that changed the meaning of any
     /// address of code.
-    pub fn map(&mut self, new: Mapping) -> bool {
-        if new.range.is_empty() {
+    pub fn map(&mut self, mapping: &Mapping, cache: &mut CodeCache) -> bool {
+        let Range { start, end } = mapping.range;
+        if start >= end {
             return false;
         }
-        let mappings = Arc::make_mut(&mut self.0);
-        let mut code_changed = false;
-        while let Some((&start, old)) = mappings.range(..new.range.end).next_back()
-            && old.range.end > new.range.start
-        {
-            let old = old.clone();
-            mappings.remove(&start);
-            code_changed |= replaces_code(&old, &new);
-            if old.range.end > new.range.end {
-                let above = Mapping {
-                    range: new.range.end..old.range.end,
-                    offset: old.offset.wrapping_add(new.range.end - start),
-                    backing: old.backing.clone(),
-                };
-                mappings.insert(new.range.end, above);
+        let mut shift = mapping.offset.wrapping_sub(start);
+        let content = match &mapping.backing {
+            Backing::Image(image) => Content::Code(cache.add(CodeSource::Image(image.clone()))),
+            Backing::Generated(map) => {
+                // Generated code is known by its address, whatever offset the kernel reports.
+                shift = 0;
+                Content::Code(cache.add(CodeSource::Jit(map.clone())))
             }
-            if start < new.range.start {
-                let range = start..new.range.start;
-                mappings.insert(start, Mapping { range, ..old });
-            }
-        }
-        mappings.insert(new.range.start, new);
+            Backing::Data(path) => Content::Data(path.clone()),
+            Backing::Anonymous => Content::Anonymous,
+        };
+        let new = Region {
+            end,
+            shift,
+            content,
+        };
+        let is_same = |old: &Region| old.content == new.content && old.shift == new.shift;
+        let code_changed = self.cut_out(start..end, cache, is_same);
+        self.insert(start, new, cache);
         code_changed
     }
 
-    pub fn find(&self, address: Address) -> Option<(&Backing, FileOffset)> {
-        let (start, mapping) = self.0.range(..=address.0).next_back()?;
-        let offset = FileOffset(mapping.offset.wrapping_add(address.0 - start));
-        (address.0 < mapping.range.end).then_some((&mapping.backing, offset))
+    /// Removes a range, and says whether there was code in it.
+    pub fn unmap(&mut self, range: Range<u64>, cache: &mut CodeCache) -> bool {
+        !range.is_empty() && self.cut_out(range, cache, |_| false)
     }
-}
 
-fn replaces_code(old: &Mapping, new: &Mapping) -> bool {
-    let shift = |mapping: &Mapping| mapping.offset.wrapping_sub(mapping.range.start);
-    match (&old.backing, &new.backing) {
-        (Backing::Image(a), Backing::Image(b)) => !Arc::ptr_eq(a, b) || shift(old) != shift(new),
-        (Backing::Generated(a), Backing::Generated(b)) => !Arc::ptr_eq(a, b),
-        (Backing::Image(_) | Backing::Generated(_), _) => true,
-        (Backing::Data(_) | Backing::Anonymous, _) => false,
+    /// Says whether the range held code that `comes_back` denies.
+    fn cut_out(
+        &mut self,
+        range: Range<u64>,
+        cache: &mut CodeCache,
+        comes_back: impl Fn(&Region) -> bool,
+    ) -> bool {
+        let mut code_changed = false;
+        while let Some((&start, old)) = self.0.range(..range.end).next_back()
+            && old.end > range.start
+        {
+            let old = old.clone();
+            Arc::make_mut(&mut self.0).remove(&start);
+            if let Content::Code(file) = old.content {
+                cache.remove_mapping(file);
+                code_changed |= !comes_back(&old);
+            }
+            if old.end > range.end {
+                self.insert(range.end, old.clone(), cache);
+            }
+            if start < range.start {
+                let end = range.start;
+                self.insert(start, Region { end, ..old }, cache);
+            }
+        }
+        code_changed
+    }
+
+    fn insert(&mut self, start: u64, region: Region, cache: &mut CodeCache) {
+        if let Content::Code(file) = region.content {
+            cache.add_mapping(file);
+        }
+        Arc::make_mut(&mut self.0).insert(start, region);
+    }
+
+    fn code(&self) -> impl Iterator<Item = CodeId> {
+        self.0.values().filter_map(|region| match region.content {
+            Content::Code(file) => Some(file),
+            Content::Data(_) | Content::Anonymous => None,
+        })
+    }
+
+    /// The space of a child.
+    pub fn fork(&self, cache: &mut CodeCache) -> Self {
+        self.code().for_each(|file| cache.add_mapping(file));
+        Self(self.0.clone())
+    }
+
+    pub fn clear(&mut self, cache: &mut CodeCache) {
+        self.code().for_each(|file| cache.remove_mapping(file));
+        *self = Self::default();
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn find(&self, address: Address) -> Option<(&Content, FileOffset)> {
+        let (_, region) = self.0.range(..=address.0).next_back()?;
+        let offset = FileOffset(address.0.wrapping_add(region.shift));
+        (address.0 < region.end).then_some((&region.content, offset))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
-
     use proptest::prelude::*;
 
     use super::*;
+    use crate::code::cache::IdleLimit;
+    use crate::code::image::Image;
+    use crate::profile::SymbolStatus;
 
     proptest! {
+        /// A step with no offset unmaps its range.
         #[test]
-        fn each_address_is_in_the_last_mapping_that_covered_it(
-            ranges in prop::collection::vec((0..40u64, 0..20u64, 0..1000u64), 0..12),
+        fn each_address_is_in_the_last_mapping_that_covered_it_and_only_those_files_stay_open(
+            steps in prop::collection::vec((0..40u64, 0..20u64, prop::option::of(0..1000u64)), 0..12),
         ) {
+            let mut cache = CodeCache::default();
             let mut space = AddressSpace::default();
-            let mut model = [const { None }; 64];
-            for (number, (start, size, offset)) in ranges.into_iter().enumerate() {
-                let path: Arc<Path> = Path::new(&number.to_string()).into();
+            let mut model = [None; 64];
+            for (start, size, offset) in steps {
+                let range = start..start + size;
+                let image = Arc::new(Image::held("/a".into(), Err(SymbolStatus::Missing)));
+                let file = cache.add(CodeSource::Image(image.clone()));
                 for into in 0..size {
-                    model[(start + into) as usize] = Some((path.clone(), offset + into));
+                    model[(start + into) as usize] = offset.map(|offset| (file, offset + into));
                 }
-                let backing = Backing::Data(path);
-                space.map(Mapping { range: start..start + size, offset, backing });
+                let backing = Backing::Image(image);
+                match offset {
+                    Some(offset) => space.map(&Mapping { range, offset, backing }, &mut cache),
+                    None => space.unmap(range, &mut cache),
+                };
             }
             for (address, expected) in (0..).zip(model) {
                 let found = space.find(Address(address)).map(|found| match found {
-                    (Backing::Data(path), offset) => (path.clone(), offset.0),
+                    (&Content::Code(file), offset) => (file, offset.0),
                     _ => unreachable!(),
                 });
                 prop_assert_eq!(found, expected);
             }
+            let at_once = IdleLimit { files: 0, nanoseconds: 0 };
+            let mut child = space.fork(&mut cache);
+            space.clear(&mut cache);
+            cache.close_idle(at_once, 0);
+            let mapped: std::collections::HashSet<_> = model.iter().flatten().map(|it| it.0).collect();
+            prop_assert_eq!(cache.open_files(), mapped.len());
+            child.clear(&mut cache);
+            cache.close_idle(at_once, 0);
+            prop_assert_eq!(cache.open_files(), 0);
         }
     }
 }

@@ -17,7 +17,10 @@ mod write;
 pub use read::read;
 pub use write::Writer;
 
-use crate::profile::{FileKind, StackEnd, SymbolStatus};
+use std::path::Path;
+
+use crate::profile::{FileKind, Profile, StackEnd, SymbolStatus};
+use crate::sys::output::{Access, write_file};
 
 pub const MAGIC: &[u8; 8] = b"SYSPROF\x1a";
 const VERSION: u32 = 1;
@@ -59,3 +62,8 @@ const STACK_ENDS: [StackEnd; 6] = [
     StackEnd::Broken,
     StackEnd::NoUserStack,
 ];
+
+/// Writes a whole profile to a file that only its owner may read.
+pub fn save(path: &Path, profile: &Profile) -> anyhow::Result<()> {
+    write_file(path, Access::Private, |out| Ok(Writer::save(out, profile)?))
+}

@@ -14,9 +14,9 @@ use screen::{Request, State};
 use text::Status;
 
 use crate::analysis::{Filter, Space};
-use crate::profile::{Name, Profile};
+use crate::profile::{Name, Profile, capture};
+use crate::record::Collector;
 use crate::record::source::Target;
-use crate::record::{Collector, Output};
 use crate::ui::report::Style;
 use crate::ui::report::numbers::counted;
 use crate::ui::view::Screen;
@@ -25,6 +25,8 @@ use crate::ui::view::Screen;
 pub const WINDOW: Duration = board::HALF_LIFE.saturating_mul(5);
 /// The table is said to be behind when its newest samples are this old.
 const LATE: Duration = Duration::from_secs(2);
+/// How long a refresh waits for names. A file that takes longer gets them at a later one.
+const NAMING_TIME: Duration = Duration::from_millis(700);
 
 pub struct Options {
     pub refresh: Duration,
@@ -62,7 +64,7 @@ impl Top {
     fn refresh(&mut self) -> Result<Profile> {
         let profile = self
             .collector
-            .snapshot()
+            .quick_snapshot(NAMING_TIME)
             .context("nothing is being recorded")?;
         let progress = self.collector.progress();
         let (samples, length) = self.counted;
@@ -71,7 +73,7 @@ impl Top {
             self.status.rate = (progress.samples.saturating_sub(samples) as f64 / seconds) as u64;
             self.counted = (progress.samples, progress.length);
         }
-        let lost = profile.info.losses.samples();
+        let lost = progress.lost;
         let newly_lost = lost.saturating_sub(std::mem::replace(&mut self.status.lost, lost));
         self.status.warning = if newly_lost > 0 {
             Some(format!(
@@ -176,7 +178,7 @@ fn only(space: Option<Space>) -> Filter {
 fn save(profile: &Profile) -> String {
     let mut paths = (1..).map(|number: u64| PathBuf::from(format!("top-{number}.sysprof")));
     let path = paths.find(|path| !path.exists()).unwrap_or_default();
-    match Output::create(&path).and_then(|output| output.save(profile)) {
+    match capture::save(&path, profile) {
         Ok(()) => format!(
             "Saved the last {} s as {}.",
             profile.info.duration.div_ceil(1_000_000),

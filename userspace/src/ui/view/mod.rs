@@ -23,8 +23,7 @@ pub use keys::edit;
 
 use crate::analysis::Filter;
 use crate::formats::{self, Format};
-use crate::profile::{Name, Profile};
-use crate::record::Output;
+use crate::profile::{Name, Profile, capture};
 use app::{App, Request};
 pub use live::record;
 pub use terminal::Screen;
@@ -69,7 +68,7 @@ fn save(app: &App, path: &Path) -> String {
         Some(format) => {
             (app.selection()).and_then(|it| formats::export_selection(&it, format, path))
         }
-        None => (Output::create(path)).and_then(|output| output.save(&app.profile).map(|()| None)),
+        None => capture::save(path, &app.profile).map(|()| None),
     };
     let line = match outcome {
         Ok(None) => format!("Saved {}.", path.display()),

@@ -1,0 +1,265 @@
+//! The files of code that processes have mapped, and what has been worked out about their
+//! instructions. None of it belongs to a profile, so it outlives every cut and reset.
+//!
+//! The cache alone holds those files open. It counts each file's mappings; a file with none is
+//! *idle*, and stays open for a while because the same program is often run again.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::address::{Address, FileOffset};
+use super::address_cache::{AddressCache, SpaceVersion};
+use super::image::{FrameTable, Image, Row, RowScratch};
+use super::symbols::CodeSource;
+use super::unwind::{Rule, Site, SiteId};
+use crate::profile::File;
+
+/// A file in the cache. The id of a closed file is never given to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CodeId(u64);
+
+/// Where a site is.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub file: CodeId,
+    /// A file offset; in generated code, an address.
+    pub offset: u64,
+}
+
+/// How many idle files stay open, and for how long.
+#[derive(Clone, Copy)]
+pub struct IdleLimit {
+    pub files: usize,
+    pub nanoseconds: u64,
+}
+
+/// A file that samples have been in, as the cache lets go of it.
+pub struct ClosedFile {
+    pub id: CodeId,
+    pub entry: File,
+    pub source: CodeSource,
+    /// Other instructions will get these ids.
+    pub sites: Vec<SiteId>,
+}
+
+struct OpenFile {
+    source: CodeSource,
+    /// Its entry for a profile. That takes reading its headers, so it waits for the first sample.
+    entry: Option<File>,
+    mappings: usize,
+    /// By [`Place::offset`].
+    sites: FxHashMap<u64, Site>,
+}
+
+#[derive(Default)]
+pub struct CodeCache {
+    /// Whether sites need their unwind rules.
+    finds_rules: bool,
+    files: FxHashMap<CodeId, OpenFile>,
+    /// By [`CodeSource::identity`].
+    ids: FxHashMap<usize, CodeId>,
+    last_id: u64,
+    /// The files with no mapping, and when [`Self::close_idle`] first saw them so.
+    idle: FxHashMap<CodeId, Option<u64>>,
+    /// By [`SiteId`].
+    places: Vec<Place>,
+    free_sites: Vec<SiteId>,
+    /// The rows of the [`Rule::Interpreted`]s.
+    rows: FxHashMap<u32, (Arc<Image>, Row)>,
+    last_row: u32,
+    scratch: RowScratch,
+    addresses: AddressCache,
+    #[cfg(test)]
+    pub rules_found: usize,
+}
+
+impl CodeCache {
+    pub fn new(finds_rules: bool) -> Self {
+        Self {
+            finds_rules,
+            ..Self::default()
+        }
+    }
+
+    /// The id of a file, which is added if it is new. It is idle until [`Self::add_mapping`].
+    pub fn add(&mut self, source: CodeSource) -> CodeId {
+        *self.ids.entry(source.identity()).or_insert_with(|| {
+            self.last_id += 1;
+            let id = CodeId(self.last_id);
+            let file = OpenFile {
+                source,
+                entry: None,
+                mappings: 0,
+                sites: FxHashMap::default(),
+            };
+            self.files.insert(id, file);
+            self.idle.insert(id, None);
+            id
+        })
+    }
+
+    pub fn add_mapping(&mut self, id: CodeId) {
+        let file = self.file_mut(id);
+        file.mappings += 1;
+        if file.mappings == 1 {
+            self.idle.remove(&id);
+        }
+    }
+
+    pub fn remove_mapping(&mut self, id: CodeId) {
+        let file = self.file_mut(id);
+        file.mappings -= 1;
+        if file.mappings == 0 {
+            self.idle.insert(id, None);
+        }
+    }
+
+    fn file_mut(&mut self, id: CodeId) -> &mut OpenFile {
+        self.files.get_mut(&id).expect("a mapped file is open")
+    }
+
+    pub fn open_files(&self) -> usize {
+        self.files.len()
+    }
+
+    pub fn source(&self, id: CodeId) -> &CodeSource {
+        &self.files[&id].source
+    }
+
+    /// The profile's entry for a file that has a site.
+    pub fn entry(&self, id: CodeId) -> &File {
+        let entry = self.files[&id].entry.as_ref();
+        entry.expect("its first site has described the file")
+    }
+
+    /// The open files that samples have been in.
+    pub fn sampled_files(&self) -> impl Iterator<Item = (&File, &CodeSource)> {
+        let files = self.files.values();
+        files.filter_map(|file| Some((file.entry.as_ref()?, &file.source)))
+    }
+
+    pub fn place(&self, site: SiteId) -> Place {
+        self.places[site.index()]
+    }
+
+    pub fn row(&self, number: u32) -> Option<(&FrameTable, &Row)> {
+        let (image, row) = self.rows.get(&number)?;
+        Some((image.frames()?, row))
+    }
+
+    #[inline(always)]
+    pub fn addresses(&self) -> &AddressCache {
+        &self.addresses
+    }
+
+    /// The site at an address that the address cache lacks, and that is mapped from this offset.
+    pub fn find_site(
+        &mut self,
+        version: SpaceVersion,
+        address: Address,
+        id: CodeId,
+        offset: FileOffset,
+    ) -> Site {
+        let file = self.files.get_mut(&id).expect("a mapped file is open");
+        let entry = file.entry.get_or_insert_with(|| file.source.describe());
+        let (image, key) = match &file.source {
+            CodeSource::Image(image) => (Some(image), offset.0),
+            CodeSource::Jit(_) => (None, address.0),
+        };
+        let site = *file.sites.entry(key).or_insert_with(|| {
+            let image = image.filter(|_| self.finds_rules);
+            let rule = match image.and_then(|it| Some((it, offset.to_elf(&entry.segments)?))) {
+                Some((image, address)) => {
+                    #[cfg(test)]
+                    {
+                        self.rules_found += 1;
+                    }
+                    Rule::find(image, address, &mut self.scratch, |row| {
+                        self.last_row = self.last_row.wrapping_add(1);
+                        self.rows.insert(self.last_row, (image.clone(), row));
+                        self.last_row
+                    })
+                }
+                None => Rule::FramePointer,
+            };
+            let place = Place {
+                file: id,
+                offset: key,
+            };
+            let id = match self.free_sites.pop() {
+                Some(id) => {
+                    self.places[id.index()] = place;
+                    id
+                }
+                None => {
+                    self.places.push(place);
+                    SiteId::new(self.places.len() - 1)
+                }
+            };
+            Site { id, rule }
+        });
+        self.addresses.insert(version, address, site);
+        site
+    }
+
+    /// Closes the idle files that are past the limit, and returns those that had samples.
+    pub fn close_idle(&mut self, limit: IdleLimit, now: u64) -> Vec<ClosedFile> {
+        let mut due = Vec::new();
+        let mut kept = Vec::new();
+        for (&id, since) in &mut self.idle {
+            let since = *since.get_or_insert(now);
+            // Nothing has been read from a file with no sample, so keeping it would save nothing.
+            let is_unused = self.files[&id].entry.is_none();
+            if is_unused || now.saturating_sub(since) >= limit.nanoseconds {
+                due.push(id);
+            } else {
+                kept.push((since, id));
+            }
+        }
+        if kept.len() > limit.files {
+            // Half of them at once, since each round of closing costs a pass over the profile.
+            kept.sort_unstable();
+            let excess = kept.len() - limit.files / 2;
+            due.extend(kept[..excess].iter().map(|&(_, id)| id));
+        }
+        due.into_iter().filter_map(|id| self.close(id)).collect()
+    }
+
+    /// The address cache may keep the file's sites: no address space that is left has a version
+    /// under which they were entered.
+    fn close(&mut self, id: CodeId) -> Option<ClosedFile> {
+        self.idle.remove(&id);
+        let file = self.files.remove(&id)?;
+        self.ids.remove(&file.source.identity());
+        let mut sites = Vec::with_capacity(file.sites.len());
+        for site in file.sites.into_values() {
+            if let Rule::Interpreted(number) = site.rule {
+                self.rows.remove(&number);
+            }
+            sites.push(site.id);
+        }
+        self.free_sites.extend(&sites);
+        Some(ClosedFile {
+            id,
+            entry: file.entry?,
+            source: file.source,
+            sites,
+        })
+    }
+
+    /// Forgets the sites in generated code, whose number no file's size bounds. Whoever holds a
+    /// [`SiteId`] has to forget it too.
+    pub fn forget_generated_sites(&mut self) {
+        let before = self.free_sites.len();
+        for file in self.files.values_mut() {
+            if matches!(file.source, CodeSource::Jit(_)) {
+                let sites = std::mem::take(&mut file.sites);
+                self.free_sites.extend(sites.values().map(|site| site.id));
+            }
+        }
+        if self.free_sites.len() > before {
+            self.addresses = AddressCache::default();
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! Names a profile: shares its files out among threads, and enters what they find.
+
+use std::cmp::Reverse;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::file_symbols::{FileSymbols, Request};
+use super::{CodeSource, Found, Search, boot_id, program};
+use crate::profile::{
+    File, FileId, FileKind, Frame, Function, FunctionId, LocationId, Profile, SymbolStatus,
+};
+
+/// Files are read side by side, by at most this many threads.
+const MAX_THREADS: usize = 8;
+/// Stands for code whose file was still being read when [`Patience::Until`] ran out.
+const NOT_YET_NAMED: &str = "[reading names]";
+
+/// A profile whose locations have no names yet, with what it takes to find them.
+pub struct UnnamedProfile {
+    pub profile: Profile,
+    /// A file that is not here is looked for by its path.
+    pub files: FxHashMap<FileId, NameSource>,
+}
+
+#[derive(Clone, Default)]
+pub struct NameSource {
+    pub symbols: Arc<FileSymbols>,
+    /// Present while the file is held open.
+    pub source: Option<CodeSource>,
+}
+
+/// How long naming may take, and whether it will be asked for again.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Patience {
+    /// All names; the files' tables are freed as soon as each is done.
+    Final,
+    /// All names; the tables are kept for the next time.
+    Again,
+    /// The names that are found in this time. Reading goes on, and the next time gets its results.
+    Until(Duration),
+}
+
+#[derive(Default)]
+pub struct Symbolizer {
+    search: Search,
+    /// To the thread that reads closed files, which the first of them starts.
+    closed_files: OnceLock<mpsc::Sender<Arc<FileSymbols>>>,
+    /// How many of those it has not finished.
+    backlog: Arc<AtomicUsize>,
+}
+
+/// One file's share of a profile.
+struct Job {
+    file: FileId,
+    locations: Vec<LocationId>,
+    symbols: Arc<FileSymbols>,
+}
+
+impl Symbolizer {
+    pub fn new(search: Search) -> Self {
+        Self {
+            search,
+            ..Self::default()
+        }
+    }
+
+    pub fn name(&self, unnamed: UnnamedProfile, patience: Patience) -> Profile {
+        let UnnamedProfile { mut profile, files } = unnamed;
+        self.name_locations(&mut profile, files, patience, |_, is_named| !is_named);
+        profile
+    }
+
+    /// Has another thread name these offsets of a file and then close it. It never waits.
+    ///
+    /// If `max_backlog` files are waiting for that thread, this one is closed at once, and is
+    /// looked for by its path when the profile is named.
+    pub fn name_later(&self, file: File, from: NameSource, offsets: Vec<u64>, max_backlog: usize) {
+        if self.backlog.load(Relaxed) >= max_backlog {
+            return;
+        }
+        let queue = self.closed_files.get_or_init(|| {
+            let (queue, files) = mpsc::channel::<Arc<FileSymbols>>();
+            let search = self.search.clone();
+            let backlog = self.backlog.clone();
+            // If there is no thread, the backlog fills up, and naming the profile does the work.
+            let _ = thread::Builder::new()
+                .name("sysprof-names".into())
+                .spawn(move || {
+                    // It would inherit the recorder's priority.
+                    crate::sys::try_to_set_nice(0);
+                    for symbols in files {
+                        symbols.read(&search);
+                        backlog.fetch_sub(1, Relaxed);
+                    }
+                });
+            queue
+        });
+        from.symbols.ask(Request {
+            file,
+            source: from.source,
+            offsets,
+            keeps_tables: false,
+            is_this_boot: true,
+        });
+        self.backlog.fetch_add(1, Relaxed);
+        let _ = queue.send(from.symbols);
+    }
+
+    /// Completes the names of a capture, and betters them from debug files that have turned up.
+    pub fn improve(&self, profile: &mut Profile) {
+        let mut notes = Vec::new();
+        let search = &self.search;
+        let may_gain = |file: &File| match (file.kind, file.symbol_status) {
+            // Names from a format that holds no addresses cannot be bettered.
+            (_, SymbolStatus::Pending) => false,
+            (FileKind::Program, SymbolStatus::Found) if search.debug_dirs.is_empty() => false,
+            (FileKind::Program, _) => program::may_gain(file, search, &mut notes),
+            (FileKind::Kernel, _) => search.vmlinux.is_some(),
+            _ => false,
+        };
+        let again: Vec<bool> = profile.files.iter().map(may_gain).collect();
+        notes.iter().for_each(|note| profile.info.note(note));
+        let is_wanted = |file: FileId, is_named: bool| !is_named || again[file.index()];
+        self.name_locations(profile, FxHashMap::default(), Patience::Final, is_wanted);
+    }
+
+    fn name_locations(
+        &self,
+        profile: &mut Profile,
+        mut sources: FxHashMap<FileId, NameSource>,
+        patience: Patience,
+        is_wanted: impl Fn(FileId, bool) -> bool,
+    ) {
+        let mut wanted: FxHashMap<FileId, Vec<LocationId>> = FxHashMap::default();
+        for (index, location) in profile.locations.iter().enumerate() {
+            if is_wanted(location.file, !location.frames.is_empty()) {
+                let locations = wanted.entry(location.file).or_default();
+                locations.push(LocationId::new(index));
+            }
+        }
+        if wanted.is_empty() {
+            return;
+        }
+        let is_this_boot = boot_id() == profile.info.boot_id;
+        let ask = |(id, locations): (FileId, Vec<LocationId>)| {
+            let NameSource { symbols, source } = sources.remove(&id).unwrap_or_default();
+            let file = profile.files[id].clone();
+            let offsets = locations.iter().map(|&it| profile.locations[it].offset);
+            let offsets: Vec<u64> = offsets.collect();
+            if file.kind == FileKind::Jit && source.is_some() {
+                symbols.prune_generated(&offsets, !matches!(patience, Patience::Until(_)));
+            }
+            let is_open = source.is_some() || file.kind == FileKind::Kernel;
+            symbols.ask(Request {
+                keeps_tables: is_open && patience != Patience::Final,
+                file,
+                source,
+                offsets,
+                is_this_boot,
+            });
+            Job {
+                file: id,
+                locations,
+                symbols,
+            }
+        };
+        let mut jobs: Vec<Job> = wanted.into_iter().map(ask).collect();
+        // The slowest first, so that the threads end together. The kernel is slow to list its names.
+        jobs.sort_by_key(|job| {
+            let is_kernel = profile.files[job.file].kind == FileKind::Kernel;
+            (!is_kernel, Reverse(job.locations.len()), job.file)
+        });
+        let files = jobs.iter().map(|job| job.symbols.clone());
+        match patience {
+            Patience::Final | Patience::Again => read_all(files.collect(), &self.search),
+            Patience::Until(time) => {
+                let files = files.filter(|file| !file.is_being_read()).collect();
+                let search = self.search.clone();
+                let (done, is_done) = mpsc::channel::<()>();
+                let _ = thread::Builder::new().spawn(move || {
+                    read_all(files, &search);
+                    drop(done);
+                });
+                let _ = is_done.recv_timeout(time);
+            }
+        }
+        let known = profile.functions.iter().cloned();
+        let mut functions = known.zip((0..).map(FunctionId)).collect();
+        for job in jobs {
+            job.enter(profile, &mut functions);
+        }
+    }
+}
+
+fn read_all(files: Vec<Arc<FileSymbols>>, search: &Search) {
+    // Two at the least, so that one slow file does not hold up all the others.
+    let cpus = thread::available_parallelism().map_or(1, usize::from);
+    let threads = cpus.clamp(2, MAX_THREADS).min(files.len());
+    let queue = Mutex::new(files.into_iter());
+    let next = || queue.lock().ok()?.next();
+    let worker = || std::iter::from_fn(next).for_each(|file| file.read(search));
+    thread::scope(|scope| {
+        for _ in 1..threads {
+            // If no thread can be had, this one does the work.
+            let _ = thread::Builder::new().spawn_scoped(scope, worker);
+        }
+        worker();
+    });
+}
+
+impl Job {
+    fn enter(self, profile: &mut Profile, functions: &mut FxHashMap<Function, FunctionId>) {
+        let results = self.symbols.results();
+        let not_yet = vec![Found::placeholder(NOT_YET_NAMED)];
+        let mut is_first_or_better = false;
+        for id in self.locations {
+            let location = &profile.locations[id];
+            let found = results.frames.get(&location.offset).unwrap_or(&not_yet);
+            // The file that ran may be gone by now, with names that no debug file has.
+            let old = &location.frames;
+            if !old.is_empty() && (found.len() < old.len() || !found[0].named) {
+                continue;
+            }
+            is_first_or_better = true;
+            let frames = found.iter().map(|found| {
+                let function = Function {
+                    file: match &found.module {
+                        Some(module) => module_file(&mut profile.files, module),
+                        None => self.file,
+                    },
+                    name: found.name.clone(),
+                    named: found.named,
+                };
+                let function = *functions.entry(function).or_insert_with_key(|function| {
+                    profile.functions.push(function.clone());
+                    FunctionId::new(profile.functions.len() - 1)
+                });
+                Frame {
+                    function,
+                    inlined: found.inlined,
+                    source: found.source.clone(),
+                }
+            });
+            profile.locations[id].frames = frames.collect();
+        }
+        if is_first_or_better {
+            profile.files[self.file].symbol_status = results.status;
+        }
+        for note in &results.notes {
+            profile.info.note(note);
+        }
+    }
+}
+
+/// The entry of a kernel module, which is added if it is new.
+fn module_file(files: &mut Vec<File>, module: &str) -> FileId {
+    let is_it = |file: &File| file.kind == FileKind::Kernel && file.path.as_os_str() == module;
+    let index = files.iter().rposition(is_it).unwrap_or_else(|| {
+        files.push(File::new(FileKind::Kernel, module));
+        files.len() - 1
+    });
+    FileId::new(index)
+}

@@ -1,0 +1,254 @@
+//! Builds the profile: a raw sample and its user frames in, a sample with its whole stack out.
+//!
+//! The assembler alone owns the [`Builder`]. Its locations have no names; those are given to what
+//! it hands out.
+
+mod stacks;
+mod waits;
+
+use rustc_hash::FxHashSet;
+use stacks::Stacks;
+use waits::Waits;
+
+use super::event::{Cause, Event, RawSample};
+use super::tracker::{Content, Process};
+use super::unwinder::UserFrames;
+use crate::code::address::Address;
+use crate::code::cache::{ClosedFile, CodeCache};
+use crate::code::symbols::CodeSource;
+use crate::profile::{
+    Builder, Copier, EMPTY_STACK, File, FileId, Info, Name, Profile, SWAP, Sample, StackCursor,
+    StackEnd, Thread, ThreadId, UNKNOWN,
+};
+
+/// What the assembler remembers of a thread. It holds for one profile only.
+#[derive(Default)]
+pub struct ThreadState {
+    id: Option<ThreadId>,
+    /// At the callers of its last user frames.
+    cursor: StackCursor,
+}
+
+/// The thread that a run of samples is of.
+pub struct Subject<'a> {
+    pub process: &'a Process,
+    pub name: &'a Name,
+    pub state: &'a mut ThreadState,
+}
+
+pub struct Assembler {
+    stacks: Stacks,
+    waits: Waits,
+    /// When the profile begins, in microseconds of the events' clock.
+    start: u64,
+    /// The entry for kernel frames.
+    kernel: File,
+    page_bytes: u64,
+    /// The threads that are in a page fault whose bytes have been counted.
+    in_counted_fault: FxHashSet<u32>,
+}
+
+impl Assembler {
+    /// `start` is a time of the events, in nanoseconds.
+    pub fn new(info: Info, start: u64, kernel: File) -> Self {
+        Self {
+            stacks: Stacks::new(Builder::new(info)),
+            waits: Waits::default(),
+            start: start / 1000,
+            kernel,
+            page_bytes: crate::sys::page_size() as u64,
+            in_counted_fault: FxHashSet::default(),
+        }
+    }
+
+    /// The profile so far. Its samples may be taken away at any time; its tables only grow.
+    pub fn profile(&mut self) -> &mut Profile {
+        &mut self.stacks.builder.profile
+    }
+
+    #[inline]
+    pub fn add_sample(
+        &mut self,
+        cache: &CodeCache,
+        thread: &mut Subject<'_>,
+        (event, raw): (&Event, &RawSample),
+        words: &[u64],
+        user: Option<UserFrames<'_>>,
+    ) {
+        let time = event.time / 1000;
+        let mut sample = Sample {
+            // A sample that was being written during a cut is a little older than its profile.
+            time: time.saturating_sub(self.start),
+            weight: 0,
+            bytes: 0,
+            count: 1,
+            thread: match thread.state.id {
+                Some(id) => id,
+                None => self.add_thread(event, thread),
+            },
+            stack: EMPTY_STACK,
+            cpu: raw.cpu,
+            event: raw.event,
+            end: StackEnd::NoUserStack,
+        };
+        if let Some(user) = &user {
+            sample.stack = self
+                .stacks
+                .user_stack(cache, &mut thread.state.cursor, user);
+            sample.end = user.end;
+        }
+        // A read comes from a tracepoint, which gives no kernel frames.
+        if (raw.in_kernel || user.is_none()) && !matches!(raw.cause, Cause::Read(_)) {
+            sample.stack = if raw.in_kernel {
+                let frames = raw.parts(words).0;
+                self.stacks
+                    .with_kernel_frames(sample.stack, &self.kernel, frames)
+            } else {
+                self.stacks.with_label(EMPTY_STACK, UNKNOWN)
+            };
+        }
+        match &raw.cause {
+            &Cause::Count(weight) => sample.weight = weight,
+            Cause::Switch => return self.waits.begin(event.tid, time, sample),
+            cause => sample = self.with_file(sample, cause, event.tid, thread.process, cache),
+        }
+        self.profile().samples.push(sample);
+    }
+
+    #[cold]
+    fn add_thread(&mut self, event: &Event, thread: &mut Subject<'_>) -> ThreadId {
+        let or_pid = |name: &Name| {
+            if name.is_empty() {
+                Name::new(format!("pid {}", event.pid))
+            } else {
+                name.clone()
+            }
+        };
+        let id = self.stacks.builder.thread(Thread {
+            pid: event.pid,
+            tid: event.tid,
+            process: or_pid(&thread.process.name),
+            name: or_pid(thread.name),
+            process_id: None,
+        });
+        *thread.state.id.insert(id)
+    }
+
+    /// Gives a sample of the disk its weight, its bytes and its last frame.
+    #[cold]
+    fn with_file(
+        &mut self,
+        mut sample: Sample,
+        cause: &Cause,
+        tid: u32,
+        process: &Process,
+        cache: &CodeCache,
+    ) -> Sample {
+        match cause {
+            Cause::Count(_) | Cause::Switch => {}
+            &Cause::MajorFault(address) => {
+                sample.weight = 1;
+                if !self.in_counted_fault.remove(&tid) {
+                    sample.bytes = self.page_bytes;
+                }
+                let page = Address(address & !(self.page_bytes - 1));
+                let file = process.space.find(page).and_then(|found| match found {
+                    (&Content::Code(file), offset) => match cache.source(file) {
+                        CodeSource::Image(image) => Some((image.path.as_path(), offset)),
+                        CodeSource::Jit(_) => None,
+                    },
+                    (Content::Data(path), offset) => Some((path, offset)),
+                    (Content::Anonymous, _) => None,
+                });
+                sample.stack = match file {
+                    Some((path, offset)) => self.stacks.with_data(sample.stack, path, offset.0),
+                    // Also where nothing is known: growth of the heap by `mremap` is not reported.
+                    None => self.stacks.with_label(sample.stack, SWAP),
+                };
+            }
+            Cause::Read(read) => {
+                // The fault's own sample follows, and is the one that counts as an event.
+                if read.in_fault {
+                    self.in_counted_fault.insert(tid);
+                } else {
+                    self.in_counted_fault.remove(&tid);
+                    sample.weight = 1;
+                }
+                sample.bytes = read.bytes;
+                sample.stack = self.stacks.with_data(sample.stack, &read.path, read.offset);
+            }
+        }
+        sample
+    }
+
+    pub fn switch_out(&mut self, tid: u32, preempted: bool) {
+        self.waits.switch_out(tid, preempted);
+    }
+
+    pub fn switch_in(&mut self, tid: u32, time: u64) {
+        self.waits
+            .end(tid, time / 1000, self.start, &mut self.stacks);
+    }
+
+    pub fn exit(&mut self, tid: u32) {
+        self.waits.forget(tid);
+        self.in_counted_fault.remove(&tid);
+    }
+
+    /// Counts the time up to `now` of the threads that are off the CPU, and notes the duration.
+    pub fn catch_up(&mut self, now: u64) {
+        self.waits
+            .record_so_far(now / 1000, self.start, &mut self.stacks);
+        self.note_duration(now);
+    }
+
+    pub fn note_duration(&mut self, now: u64) -> u64 {
+        let duration = (now / 1000).saturating_sub(self.start);
+        self.profile().info.duration = duration;
+        duration
+    }
+
+    /// Drops the waits that have begun, since no event will end them.
+    pub fn pause(&mut self) {
+        self.waits.clear();
+    }
+
+    /// Takes note of a file that the cache has closed, and gives its entry in the profile, if any.
+    pub fn close(&mut self, closed: &ClosedFile) -> Option<FileId> {
+        self.stacks.forget(closed);
+        self.stacks.builder.find_file(&closed.entry)
+    }
+
+    /// Ends the profile at `now` and begins the next. A wait in progress is split between the two.
+    /// Every [`ThreadState`] has to be reset.
+    pub fn cut(&mut self, now: u64) -> Profile {
+        self.catch_up(now);
+        let ended = self.rebuild(false);
+        self.start = self.start.max(now / 1000);
+        let info = &mut self.profile().info;
+        info.started += ended.info.duration / 1_000_000;
+        info.duration = 0;
+        info.take_tally();
+        ended
+    }
+
+    /// Drops from the tables all that the profile's present samples do not need. Every
+    /// [`ThreadState`] has to be reset.
+    pub fn compact(&mut self) {
+        self.rebuild(true);
+    }
+
+    /// Goes on with a new builder, and returns the old one's profile.
+    fn rebuild(&mut self, keeps_samples: bool) -> Profile {
+        let old = std::mem::take(self.profile());
+        let mut copier = Copier::new(&old);
+        if keeps_samples {
+            copier = copier.with_all_samples();
+        }
+        for sample in self.waits.samples() {
+            *sample = copier.sample(sample);
+        }
+        self.stacks = Stacks::new(copier.builder);
+        old
+    }
+}

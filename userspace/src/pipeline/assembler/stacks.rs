@@ -1,0 +1,152 @@
+//! Gives frames their locations and their stacks in one profile. All of it is dropped at a cut.
+
+use std::path::Path;
+
+use rustc_hash::FxHashMap;
+
+use crate::code::address::Address;
+use crate::code::cache::{ClosedFile, CodeCache, CodeId};
+use crate::code::unwind::SiteId;
+use crate::pipeline::unwinder::UserFrames;
+use crate::profile::{
+    Builder, EMPTY_STACK, File, FileId, FileKind, KERNEL, LocationId, StackCursor, StackId,
+    SymbolStatus, TRUNCATED, UNKNOWN,
+};
+
+/// Marks a site that has no location in this profile yet.
+const NO_LOCATION: LocationId = LocationId(u32::MAX);
+
+#[derive(Default)]
+pub struct Stacks {
+    pub builder: Builder,
+    /// By [`SiteId`].
+    locations: Vec<LocationId>,
+    files: FxHashMap<CodeId, FileId>,
+    kernel: Option<FileId>,
+    labels: FxHashMap<&'static str, LocationId>,
+    /// The locations of the callers at hand.
+    callers: Vec<LocationId>,
+}
+
+impl Stacks {
+    pub fn new(builder: Builder) -> Self {
+        Self {
+            builder,
+            ..Self::default()
+        }
+    }
+
+    /// `cursor` is at the callers of the thread's last frames, and is moved to those of these.
+    #[inline]
+    pub fn user_stack(
+        &mut self,
+        cache: &CodeCache,
+        cursor: &mut StackCursor,
+        frames: &UserFrames<'_>,
+    ) -> StackId {
+        if frames.shared == 0 {
+            let root = if frames.is_truncated() {
+                self.with_label(EMPTY_STACK, TRUNCATED)
+            } else {
+                EMPTY_STACK
+            };
+            cursor.restart(root);
+        } else {
+            cursor.rewind(frames.shared);
+        }
+        if !frames.callers.is_empty() {
+            self.descend(cache, cursor, frames.callers);
+        }
+        let leaf = match frames.leaf {
+            Some(site) => self.location(cache, site),
+            None => self.label(UNKNOWN),
+        };
+        self.builder.stack(cursor.stack(), leaf)
+    }
+
+    #[inline(never)]
+    fn descend(&mut self, cache: &CodeCache, cursor: &mut StackCursor, sites: &[SiteId]) {
+        let mut callers = std::mem::take(&mut self.callers);
+        callers.clear();
+        callers.extend(sites.iter().rev().map(|&site| self.location(cache, site)));
+        cursor.descend(&mut self.builder, &callers);
+        self.callers = callers;
+    }
+
+    #[inline(always)]
+    fn location(&mut self, cache: &CodeCache, site: SiteId) -> LocationId {
+        match self.locations.get(site.index()) {
+            Some(&location) if location != NO_LOCATION => location,
+            _ => self.new_location(cache, site),
+        }
+    }
+
+    #[cold]
+    fn new_location(&mut self, cache: &CodeCache, site: SiteId) -> LocationId {
+        let place = cache.place(site);
+        let file = self.files.entry(place.file);
+        let file = *file.or_insert_with(|| self.builder.file(cache.entry(place.file).clone()));
+        let location = self.builder.location(file, place.offset);
+        if site.index() >= self.locations.len() {
+            self.locations.resize(2 * site.index() + 1, NO_LOCATION);
+        }
+        self.locations[site.index()] = location;
+        location
+    }
+
+    /// Forgets the ids of a file's sites, which the cache will use again.
+    pub fn forget(&mut self, closed: &ClosedFile) {
+        self.files.remove(&closed.id);
+        for site in &closed.sites {
+            if let Some(location) = self.locations.get_mut(site.index()) {
+                *location = NO_LOCATION;
+            }
+        }
+    }
+
+    /// Goes on from a user stack through an instruction pointer and its return addresses.
+    /// Without them, or if the kernel's status is `Hidden`, the kernel is one frame.
+    #[inline(never)]
+    pub fn with_kernel_frames(&mut self, user: StackId, kernel: &File, frames: &[u64]) -> StackId {
+        let builder = &mut self.builder;
+        let frames = frames.split_first();
+        let Some((&ip, callers)) = frames.filter(|_| kernel.symbol_status != SymbolStatus::Hidden)
+        else {
+            let hidden = builder.file(File {
+                symbol_status: SymbolStatus::Hidden,
+                ..File::new(FileKind::Label, KERNEL)
+            });
+            let location = builder.location(hidden, 0);
+            return builder.stack(user, location);
+        };
+        let file = *self
+            .kernel
+            .get_or_insert_with(|| builder.file(kernel.clone()));
+        let calls = callers.iter().rev().map(|&to| Address::of_call(to).0);
+        calls.chain([ip]).fold(user, |stack, address| {
+            let location = builder.location(file, address);
+            builder.stack(stack, location)
+        })
+    }
+
+    /// Adds a remark, such as `[truncated]`, to a stack.
+    pub fn with_label(&mut self, stack: StackId, text: &'static str) -> StackId {
+        let label = self.label(text);
+        self.builder.stack(stack, label)
+    }
+
+    fn label(&mut self, text: &'static str) -> LocationId {
+        *self.labels.entry(text).or_insert_with(|| {
+            let file = self.builder.file(File::new(FileKind::Label, text));
+            self.builder.location(file, 0)
+        })
+    }
+
+    /// Adds the part of a file that was read to a stack.
+    pub fn with_data(&mut self, stack: StackId, path: &Path, offset: u64) -> StackId {
+        let file = File::new(FileKind::Data, path.as_os_str().as_encoded_bytes());
+        let file = self.builder.file(file);
+        let location = self.builder.location(file, offset);
+        self.builder.stack(stack, location)
+    }
+}

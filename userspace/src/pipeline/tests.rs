@@ -1,0 +1,231 @@
+use std::path::Path;
+
+use proptest::prelude::*;
+
+use super::event::{Backing, FileRead, Mapping};
+use super::testing::{CODE_END, map_code, pipeline, sample, weights};
+use super::*;
+use crate::code::image::{Contents, Image, open_plain};
+use crate::code::symbols::Patience;
+use crate::profile::Name;
+
+const SECOND: u64 = 1_000_000_000;
+
+#[test]
+fn a_fault_ends_in_its_file_or_in_swap_and_its_bytes_count_once() {
+    let page = crate::sys::page_size() as u64;
+    let mut pipeline = pipeline();
+    let mut batch = Batch::default();
+    let path: Arc<Path> = Path::new("/data").into();
+    for (start, backing) in [
+        (page, Backing::Data(path.clone())),
+        (2 * page, Backing::Anonymous),
+    ] {
+        let mapping = Mapping {
+            range: start..start + page,
+            offset: 7 * page,
+            backing,
+        };
+        batch.push(0, 1, 1, EventData::Map(mapping));
+    }
+    let read = FileRead {
+        path,
+        offset: 7 * page,
+        bytes: 4 * page,
+        in_fault: true,
+    };
+    sample(&mut batch, 1, 1, Cause::Read(read.into()), &[]);
+    sample(&mut batch, 1, 1, Cause::MajorFault(page + 5), &[]);
+    sample(&mut batch, 1, 1, Cause::MajorFault(2 * page), &[]);
+    pipeline.feed(&mut batch);
+    let profile = &*pipeline.profile();
+    let found = profile.samples.iter().map(|sample| {
+        let last = &profile.locations[profile.walk(sample.stack).next().unwrap()];
+        let file = profile.files[last.file].path.to_str().unwrap();
+        (file, last.offset / page, sample.weight, sample.bytes / page)
+    });
+    let expected = [("/data", 7, 0, 4), ("/data", 7, 1, 0), ("[swap]", 0, 1, 1)];
+    assert_eq!(found.collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn compacting_keeps_only_what_the_remaining_samples_need() {
+    let mut pipeline = pipeline();
+    let mut batch = Batch::default();
+    for pid in 1..=1000 {
+        batch.push(0, pid, pid, EventData::Exec(Name::new(format!("p{pid}"))));
+        sample(&mut batch, 1, pid, Cause::Count(1), &[]);
+    }
+    pipeline.feed(&mut batch);
+    pipeline.profile().samples.drain(..999);
+    pipeline.compact();
+    batch.clear();
+    sample(&mut batch, 1, 5, Cause::Count(1), &[]);
+    pipeline.feed(&mut batch);
+    let profile = &*pipeline.profile();
+    let threads = profile.samples.iter().map(|it| &profile.threads[it.thread]);
+    let names: Vec<_> = threads.map(|thread| &*thread.process).collect();
+    assert_eq!(names, ["p1000", "p5"]);
+    assert_eq!((profile.threads.len(), profile.stacks.len()), (2, 1));
+}
+
+#[test]
+fn a_sample_that_was_being_written_during_a_cut_counts_and_one_from_before_a_reset_does_not() {
+    let mut pipeline = pipeline();
+    let mut batch = Batch::default();
+    sample(&mut batch, SECOND - 1, 1, Cause::Count(1), &[]);
+    pipeline.cut(SECOND);
+    pipeline.feed(&mut batch);
+    assert_eq!(pipeline.profile().samples.len(), 1);
+    pipeline.reset(2 * SECOND);
+    pipeline.feed(&mut batch);
+    assert_eq!(pipeline.profile().samples.len(), 0);
+}
+
+/// Process `pid` maps a file that no path leads to, is sampled at its entry point, and ends.
+fn run_briefly(batch: &mut Batch, time: u64, pid: u32) -> std::sync::Weak<Image> {
+    let contents = Contents::from(open_plain("/proc/self/exe").unwrap());
+    let image = Arc::new(Image::held(format!("/gone/{pid}").into(), Ok(contents)));
+    let mapping = Mapping {
+        range: 0..1 << 40,
+        offset: 0,
+        backing: Backing::Image(image.clone()),
+    };
+    batch.push(time, pid, pid, EventData::Map(mapping));
+    let elf = image.elf().unwrap();
+    let entry = crate::code::address::ElfAddress(elf.entry).to_offset(&elf.segments);
+    sample(batch, time, pid, Cause::Count(1), &[entry.unwrap().0]);
+    batch.push(time, pid, pid, EventData::Exit);
+    Arc::downgrade(&image)
+}
+
+#[test]
+fn a_file_is_closed_after_its_last_process_and_keeps_its_names() {
+    let mut pipeline = pipeline();
+    let symbolizer = Symbolizer::default();
+    let limit = IdleLimit {
+        files: 8,
+        nanoseconds: SECOND,
+    };
+    let mut batch = Batch::default();
+    let first = run_briefly(&mut batch, SECOND, 1);
+    pipeline.feed(&mut batch);
+    batch.clear();
+    for now in 4..=5 {
+        assert!(first.strong_count() > 0);
+        pipeline.advance(limit, now * SECOND, &symbolizer);
+    }
+    assert_eq!(pipeline.cache.open_files(), 0);
+    // Its sites' ids go to another file.
+    run_briefly(&mut batch, 6 * SECOND, 2);
+    pipeline.feed(&mut batch);
+    let profile = symbolizer.name(pipeline.cut(7 * SECOND), Patience::Final);
+    assert_eq!(first.strong_count(), 0);
+    let leaves = profile.samples.iter().map(|sample| {
+        let location = &profile.locations[profile.walk(sample.stack).next().unwrap()];
+        let function = &profile.functions[location.frames[0].function];
+        format!("{} {}", profile.files[location.file].name(), function.name)
+    });
+    let expected = ["/gone/1 _start", "/gone/2 _start"];
+    assert_eq!(leaves.collect::<Vec<_>>(), expected);
+}
+
+/// What a process does in one step of a made-up recording.
+#[derive(Clone, Debug)]
+enum Step {
+    Sample(Vec<u64>),
+    Sleep(Vec<u64>),
+    Wake,
+    Exec,
+}
+
+/// Few addresses, so that chains share their outer frames, and now and then one that is not code.
+fn chain() -> impl Strategy<Value = Vec<u64>> {
+    prop::collection::vec(prop_oneof![20 => 1..3u64, 1 => Just(2 * CODE_END)], 0..8)
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    prop_oneof![
+        6 => chain().prop_map(Step::Sample),
+        2 => chain().prop_map(Step::Sleep),
+        2 => Just(Step::Wake),
+        1 => Just(Step::Exec),
+    ]
+}
+
+proptest! {
+    #[test]
+    fn cuts_add_up_to_the_uncut_profile(
+        steps in prop::collection::vec((1..3u32, step(), 0..5000u64, any::<bool>()), 0..60),
+    ) {
+        let mut whole = pipeline();
+        let mut pieces = pipeline();
+        let mut cuts = Vec::new();
+        let mut batch = Batch::default();
+        let mut is_asleep = [false; 3];
+        let mut now = 0;
+        (1..3).for_each(|pid| map_code(&mut batch, 0, pid));
+        for (pid, step, pause, is_cut) in steps {
+            now += pause;
+            if std::mem::take(&mut is_asleep[pid as usize]) {
+                batch.push(now, pid, pid, EventData::SwitchIn);
+            }
+            match step {
+                Step::Sample(chain) => {
+                    sample(&mut batch, now, pid, Cause::Count(1), &chain);
+                }
+                Step::Sleep(chain) => {
+                    sample(&mut batch, now, pid, Cause::Switch, &chain);
+                    is_asleep[pid as usize] = true;
+                }
+                Step::Wake => {}
+                Step::Exec => {
+                    batch.push(now, pid, pid, EventData::Exec(Name::new("new")));
+                    map_code(&mut batch, now, pid);
+                }
+            }
+            batch.losses.overrun = pause;
+            whole.feed(&mut batch);
+            pieces.feed(&mut batch);
+            batch.clear();
+            if is_cut {
+                cuts.push(pieces.cut(now).profile);
+            }
+        }
+        cuts.push(pieces.cut(now).profile);
+        let whole = whole.cut(now).profile;
+        prop_assert_eq!(weights(&cuts), weights([&whole]));
+        let sum = |figure: fn(&Info) -> u64| cuts.iter().map(|cut| figure(&cut.info)).sum::<u64>();
+        prop_assert_eq!(sum(|info| info.duration), whole.info.duration);
+        prop_assert_eq!(sum(|info| info.losses.overrun), whole.info.losses.overrun);
+    }
+
+    #[test]
+    fn each_chain_gives_its_own_frames_whatever_came_before(
+        chains in prop::collection::vec((chain(), any::<bool>()), 1..30),
+    ) {
+        let mut pipeline = pipeline();
+        let mut batch = Batch::default();
+        map_code(&mut batch, 0, 1);
+        for (chain, is_cut) in &chains {
+            let chain = [&[50], &chain[..]].concat();
+            sample(&mut batch, 1, 1, Cause::Count(1), &chain).chain_is_cut = *is_cut;
+        }
+        pipeline.feed(&mut batch);
+        let profile = &*pipeline.profile();
+        prop_assert_eq!(profile.samples.len(), chains.len());
+        let mut ids = std::collections::HashMap::new();
+        for (sample, (chain, is_cut)) in profile.samples.iter().zip(&chains) {
+            let calls = chain.iter().take_while(|&&to| to < CODE_END).map(|to| Some(to - 1));
+            let mut expected: Vec<_> = [Some(50)].into_iter().chain(calls).collect();
+            expected.extend((*is_cut && expected.len() > chain.len()).then_some(None));
+            let found = profile.walk(sample.stack).map(|id| {
+                let location = &profile.locations[id];
+                let is_code = profile.files[location.file].kind == FileKind::Jit;
+                is_code.then_some(location.offset)
+            });
+            prop_assert_eq!(&found.collect::<Vec<_>>(), &expected);
+            prop_assert_eq!(*ids.entry(expected).or_insert(sample.stack), sample.stack);
+        }
+    }
+}

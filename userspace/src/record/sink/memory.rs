@@ -1,0 +1,49 @@
+//! Keeps a whole recording in memory: every sample, or one total for each distinct stack.
+
+use super::Sink;
+use crate::pipeline::Pipeline;
+use crate::profile::{Detail, Profile, Totals};
+
+pub struct Memory {
+    /// Without them, the samples stay in the pipeline's profile.
+    totals: Option<Totals>,
+}
+
+impl Memory {
+    pub fn new(detail: Detail) -> Self {
+        let totals = (detail == Detail::Totals).then(Totals::default);
+        Self { totals }
+    }
+}
+
+impl Sink for Memory {
+    fn take(&mut self, pipeline: &mut Pipeline, _now: u64) {
+        if let Some(totals) = &mut self.totals {
+            totals.take_from_all_cpus(&mut pipeline.profile().samples);
+        }
+    }
+
+    fn snapshot(&mut self, pipeline: &mut Pipeline, now: u64) -> Profile {
+        self.take(pipeline, now);
+        let mut profile = pipeline.profile().clone();
+        if let Some(totals) = &self.totals {
+            profile.samples = totals.samples.clone();
+        }
+        profile
+    }
+
+    fn reset(&mut self) {
+        if let Some(totals) = &mut self.totals {
+            *totals = Totals::default();
+        }
+    }
+
+    fn end(&mut self, pipeline: &mut Pipeline, now: u64) -> Profile {
+        self.take(pipeline, now);
+        let mut profile = std::mem::take(pipeline.profile());
+        if let Some(totals) = self.totals.take() {
+            profile.samples = totals.samples;
+        }
+        profile
+    }
+}

@@ -1,0 +1,96 @@
+//! Writes a capture as the samples come, and keeps only their totals, for a summary.
+
+use std::io::{self, Write};
+
+use super::Sink;
+use crate::pipeline::Pipeline;
+use crate::profile::capture::Writer;
+use crate::profile::{Info, Losses, Profile, Totals};
+
+/// Samples are written once they are this old. With the time that they spend in a ring and in a
+/// batch, that keeps what a kill can cost below a second.
+const FLUSH_AFTER_NS: u64 = 380_000_000;
+
+pub struct Stream {
+    /// After an error, the error.
+    writer: io::Result<Writer<Box<dyn Write + Send + Sync>>>,
+    totals: Totals,
+    last_flush: u64,
+    /// The losses and the number of notes that the capture has so far.
+    written: (Losses, usize),
+}
+
+impl Stream {
+    pub fn new(out: Box<dyn Write + Send + Sync>, info: &Info) -> io::Result<Self> {
+        Ok(Self {
+            writer: Ok(Writer::new(out, info)?),
+            totals: Totals::default(),
+            last_flush: 0,
+            written: (info.losses, info.notes.len()),
+        })
+    }
+
+    fn flush(&mut self, profile: &mut Profile) {
+        if let Err(error) = self.write(profile) {
+            self.writer = Err(error);
+        }
+        self.totals.take_from_all_cpus(&mut profile.samples);
+    }
+
+    fn write(&mut self, profile: &Profile) -> io::Result<()> {
+        let Ok(writer) = &mut self.writer else {
+            return Ok(());
+        };
+        // A capture that is cut short has to tell of its losses too.
+        let news = (profile.info.losses, profile.info.notes.len());
+        if self.written != news {
+            self.written = news;
+            writer.info(&profile.info)?;
+        }
+        if !profile.samples.is_empty() {
+            writer.append(profile)?;
+        }
+        Ok(())
+    }
+}
+
+impl Sink for Stream {
+    fn take(&mut self, pipeline: &mut Pipeline, now: u64) {
+        if now >= self.last_flush + FLUSH_AFTER_NS {
+            self.last_flush = now;
+            self.flush(pipeline.profile());
+        }
+    }
+
+    fn snapshot(&mut self, pipeline: &mut Pipeline, _now: u64) -> Profile {
+        self.flush(pipeline.profile());
+        Profile {
+            samples: self.totals.samples.clone(),
+            ..pipeline.profile().clone()
+        }
+    }
+
+    /// What has been written stays, and the ids in it would clash with those of a new profile.
+    fn reset(&mut self) {
+        self.writer = Err(io::Error::other("a stream cannot be reset"));
+    }
+
+    fn end(&mut self, pipeline: &mut Pipeline, _now: u64) -> Profile {
+        // Naming can take a while, and a kill in that time is to cost no samples.
+        self.flush(pipeline.profile());
+        std::mem::take(pipeline.profile())
+    }
+
+    fn finish(self: Box<Self>, named: &mut Profile) -> io::Result<()> {
+        let mut writer = self.writer?;
+        // Naming adds the files of kernel modules.
+        writer.append(named)?;
+        writer.finish(named)?;
+        named.samples = self.totals.samples;
+        Ok(())
+    }
+
+    fn has_failed(&self) -> bool {
+        self.writer.is_err()
+    }
+}

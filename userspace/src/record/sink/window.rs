@@ -1,0 +1,99 @@
+//! Keeps the samples and the losses of the last so long. Times here are the profile's.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::Sink;
+use crate::pipeline::Pipeline;
+use crate::profile::{Copier, Profile, Tally, Unit};
+
+/// The tables are rebuilt when they have doubled, and grown by this many entries.
+const COMPACT_AFTER: usize = 10_000;
+
+pub struct Window {
+    /// In microseconds.
+    length: u64,
+    /// Each batch's tally, with the time at which the batch ended.
+    tallies: VecDeque<(u64, Tally)>,
+    last_trim: u64,
+    compacted_size: usize,
+}
+
+impl Window {
+    pub fn new(length: Duration) -> Self {
+        Self {
+            length: length.as_micros() as u64,
+            tallies: VecDeque::new(),
+            last_trim: 0,
+            compacted_size: 0,
+        }
+    }
+
+    /// Drops what has left the window, and returns when the window starts.
+    fn trim(&mut self, pipeline: &mut Pipeline) -> u64 {
+        let profile = pipeline.profile();
+        self.last_trim = profile.info.duration;
+        let start = profile.info.duration.saturating_sub(self.length);
+        profile.samples.retain_mut(|sample| {
+            let early = start.saturating_sub(sample.time);
+            let is_wait = profile.info.events[usize::from(sample.event)].unit == Unit::Microseconds;
+            if is_wait && early < sample.weight {
+                sample.time += early;
+                sample.weight -= early;
+            }
+            sample.time >= start
+        });
+        self.tallies.retain(|&(end, _)| end >= start);
+        if table_size(profile) > 2 * self.compacted_size + COMPACT_AFTER {
+            pipeline.compact();
+            self.compacted_size = table_size(pipeline.profile());
+        }
+        start
+    }
+}
+
+/// A thread or a file takes several times the memory of a stack.
+fn table_size(profile: &Profile) -> usize {
+    profile.stacks.len() + 4 * (profile.threads.len() + profile.files.len())
+}
+
+impl Sink for Window {
+    fn take(&mut self, pipeline: &mut Pipeline, now: u64) {
+        let time = pipeline.note_duration(now);
+        let tally = pipeline.profile().info.take_tally();
+        if tally != Tally::default() {
+            self.tallies.push_back((time, tally));
+        }
+        // In steps, so that the samples are not moved for every batch.
+        if time.saturating_sub(self.last_trim) > self.length / 8 {
+            self.trim(pipeline);
+        }
+    }
+
+    fn snapshot(&mut self, pipeline: &mut Pipeline, now: u64) -> Profile {
+        self.take(pipeline, now);
+        let start = self.trim(pipeline);
+        let copier = Copier::new(pipeline.profile()).with_all_samples();
+        let mut copy = copier.builder.profile;
+        let mut has_waited = vec![false; copy.threads.len()];
+        for sample in &mut copy.samples {
+            sample.time -= start;
+            let is_wait = copy.info.events[usize::from(sample.event)].unit == Unit::Microseconds;
+            // The piece that counted for the wait may have left the window.
+            if is_wait && !std::mem::replace(&mut has_waited[sample.thread.index()], true) {
+                sample.count = 1;
+            }
+        }
+        for (_, tally) in &self.tallies {
+            copy.info.add_tally(tally);
+        }
+        copy.info.duration -= start;
+        copy.info.started += start / 1_000_000;
+        copy
+    }
+
+    fn reset(&mut self) {
+        self.tallies.clear();
+        self.last_trim = 0;
+    }
+}

@@ -1,0 +1,134 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use super::Keep;
+use super::source::{Backend, Settings, Source, Target, now};
+use super::store::Store;
+use crate::code::cache::IdleLimit;
+use crate::pipeline::Pipeline;
+use crate::pipeline::event::{Batch, Cause};
+use crate::pipeline::testing::{map_code, pipeline, sample, weights};
+use crate::profile::{Detail, File, Info, StackEnd};
+
+const SECOND: u64 = 1_000_000_000;
+
+/// Work whose stacks vary, in this program and in libc.
+fn work() {
+    let mut words: Vec<String> = (0..200).map(|_| fastrand::u64(..).to_string()).collect();
+    words.sort();
+    std::hint::black_box(words);
+}
+
+#[test]
+fn a_hundred_cuts_of_a_running_recording_add_up_to_it_and_find_no_rule_twice() {
+    let is_done = Arc::new(AtomicBool::new(false));
+    let (tell, told) = std::sync::mpsc::channel();
+    let worker = std::thread::spawn({
+        let is_done = is_done.clone();
+        move || {
+            tell.send(nix::unistd::gettid().as_raw() as u32).unwrap();
+            while !is_done.load(Relaxed) {
+                work();
+            }
+        }
+    });
+    let target = Target::Threads(vec![told.recv().unwrap()]);
+    let settings = Settings::new(target).backend(Backend::Perf);
+    let mut batch = Batch::default();
+    let start = now();
+    let (mut source, _) = Source::start(&settings, &mut batch).unwrap();
+    let [mut whole, mut pieces] =
+        [(); 2].map(|()| Pipeline::new(Info::default(), start, File::default(), true));
+    let mut cuts = Vec::new();
+    let mut time = start;
+    while cuts.len() < 100 {
+        std::thread::sleep(Duration::from_millis(5));
+        time = now();
+        source.drain(time, &mut batch);
+        whole.feed(&mut batch);
+        pieces.feed(&mut batch);
+        batch.clear();
+        if !pieces.profile().samples.is_empty() {
+            cuts.push(pieces.cut(time).profile);
+        }
+    }
+    is_done.store(true, Relaxed);
+    worker.join().unwrap();
+    let uncut = whole.cut(time).profile;
+    assert_eq!(weights(&cuts), weights([&uncut]));
+    let unwound = uncut.samples.iter().filter(|it| it.end == StackEnd::Whole);
+    assert!(unwound.count() > 50 && whole.rules_found() > 10);
+    assert_eq!(pieces.rules_found(), whole.rules_found());
+}
+
+fn store(keep: Keep) -> Store {
+    let mut pipeline = pipeline();
+    let sink = keep.into_sink(&pipeline.profile().info).unwrap();
+    let limit = IdleLimit {
+        files: 8,
+        nanoseconds: SECOND,
+    };
+    Store::new(pipeline, sink, Arc::default(), limit)
+}
+
+#[test]
+fn totals_take_memory_by_distinct_stacks_on_any_number_of_cpus() {
+    let stream = Keep::Stream(Box::new(std::io::sink()));
+    for keep in [Keep::Memory(Detail::Totals), stream] {
+        let mut store = store(keep);
+        for second in 1..=20 {
+            let mut batch = Batch::default();
+            if second == 1 {
+                map_code(&mut batch, 0, 1);
+            }
+            for cpu in 0..500 {
+                let chain = [1 + u64::from(cpu % 2)];
+                sample(&mut batch, second * SECOND, 1, Cause::Count(1), &chain).cpu = cpu;
+            }
+            store.take(&mut batch, second * SECOND);
+        }
+        let samples = store.snapshot().profile.samples;
+        let counts: Vec<_> = samples.iter().map(|sample| sample.count).collect();
+        assert_eq!(counts, [5000, 5000]);
+    }
+}
+
+#[test]
+fn a_window_has_only_its_own_losses_and_its_part_of_a_wait() {
+    let mut store = store(Keep::Last(Duration::from_secs(2)));
+    let mut batch = Batch::default();
+    sample(&mut batch, SECOND, 1, Cause::Switch, &[]);
+    for (second, lost) in [(1, 100), (5, 0), (9, 7), (10, 0)] {
+        batch.losses.overrun = lost;
+        store.take(&mut batch, second * SECOND);
+        batch.clear();
+    }
+    let profile = store.snapshot().profile;
+    assert_eq!(profile.info.losses.overrun, 7);
+    assert_eq!(store.counts.lost, 107);
+    let waits: Vec<_> = profile
+        .samples
+        .iter()
+        .map(|it| (it.time, it.weight))
+        .collect();
+    assert_eq!(waits, [(0, 2_000_000)]);
+}
+
+#[test]
+fn a_window_forgets_the_code_and_the_processes_that_have_left_it() {
+    let mut store = store(Keep::Last(Duration::from_secs(1)));
+    let mut batch = Batch::default();
+    for second in 1..=100 {
+        for pid in (0..200).map(|number| 200 * second as u32 + number) {
+            map_code(&mut batch, second * SECOND, pid);
+            sample(&mut batch, second * SECOND, pid, Cause::Count(1), &[1]);
+            let exit = crate::pipeline::event::EventData::Exit;
+            batch.push(second * SECOND, pid, pid, exit);
+        }
+        store.take(&mut batch, second * SECOND);
+        batch.clear();
+    }
+    let (profile, open_files) = store.sizes();
+    assert!(profile < 3000 && open_files <= 8, "{profile} {open_files}");
+}

@@ -1,0 +1,171 @@
+//! Finds out what processes have unmapped, which the kernel does not report.
+//!
+//! Without this, a process that keeps loading and unloading code would have all of it remembered,
+//! and its files held open. So `/proc/PID/maps` is read again of the processes that map things
+//! after their start-up, more rarely the longer they leave their mappings alone.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use super::source::procfs;
+use crate::pipeline::event::{Batch, EventData};
+
+/// What a program maps in this time after its `exec` is its own libraries, which stay.
+const START_UP_NS: u64 = 200_000_000;
+const MIN_INTERVAL_NS: u64 = 1_000_000_000;
+const MAX_INTERVAL_NS: u64 = 32_000_000_000;
+/// Reading a line of the maps takes about a microsecond, and holds up the process's own calls of
+/// `mmap`. This keeps that to a thousandth of the time.
+const INTERVAL_A_LINE_NS: u64 = 1_000_000;
+/// More mappings than this are no start-up, however early they come.
+const START_UP_MAPPINGS: usize = 64;
+
+#[derive(Default)]
+struct Watched {
+    exec_time: Option<u64>,
+    /// What has been mapped since the start-up, and not found to be gone.
+    ranges: Vec<Range<u64>>,
+    early_mappings: usize,
+    next_check: u64,
+    interval: u64,
+}
+
+#[derive(Default)]
+pub struct UnmapWatcher {
+    processes: FxHashMap<u32, Watched>,
+    /// A process, a range that it did not have, and when it was asked.
+    found: Vec<(u32, Range<u64>, u64)>,
+}
+
+impl UnmapWatcher {
+    /// Takes note of the events from `first` on, which complete those up to `now`, and returns how
+    /// many of them were mappings. It adds the events of what the last check found.
+    pub fn follow(&mut self, batch: &mut Batch, first: usize, now: u64) -> usize {
+        let mut mappings = 0;
+        for event in &batch.events[first..] {
+            match &event.data {
+                EventData::Map(mapping) => {
+                    mappings += 1;
+                    self.note_mapping(event.pid, event.time, mapping.range.clone());
+                }
+                EventData::Exec(_) => {
+                    let watched = Watched {
+                        exec_time: Some(event.time),
+                        ..Watched::default()
+                    };
+                    self.processes.insert(event.pid, watched);
+                }
+                EventData::Exit if event.pid == event.tid => {
+                    self.processes.remove(&event.pid);
+                }
+                _ => {}
+            }
+        }
+        // Only now are the samples from before that check at hand, which still need the mappings.
+        for (pid, range, time) in self.found.extract_if(.., |found| found.2 <= now) {
+            batch.push(time, pid, pid, EventData::Unmap(range));
+        }
+        mappings
+    }
+
+    fn note_mapping(&mut self, pid: u32, time: u64, range: Range<u64>) {
+        // The time is 0 for what was there before the recording.
+        if time == 0 {
+            return;
+        }
+        let watched = self.processes.entry(pid).or_default();
+        let is_early = watched.exec_time.is_some_and(|it| time < it + START_UP_NS);
+        if is_early && watched.early_mappings < START_UP_MAPPINGS {
+            watched.early_mappings += 1;
+            return;
+        }
+        if watched.ranges.is_empty() || watched.next_check > time + MIN_INTERVAL_NS {
+            watched.next_check = time + MIN_INTERVAL_NS;
+        }
+        watched.interval = MIN_INTERVAL_NS;
+        watched.ranges.push(range);
+    }
+
+    /// Looks at the processes that are due. `now` must be read just before the call: whatever is
+    /// mapped after it has a later event, which outlasts the unmapping.
+    pub fn check(&mut self, now: u64) {
+        self.check_with(now, |pid| {
+            let lines = procfs::maps(pid).into_iter();
+            lines.map(|line| line.start..line.end).collect()
+        });
+    }
+
+    fn check_with(&mut self, now: u64, maps: impl Fn(u32) -> Vec<Range<u64>>) {
+        self.processes.retain(|&pid, watched| {
+            if watched.ranges.is_empty() {
+                return watched.exec_time.is_some_and(|it| now < it + START_UP_NS);
+            }
+            if now < watched.next_check {
+                return true;
+            }
+            let mapped = maps(pid);
+            // It has ended, or is not ours to look at.
+            if mapped.is_empty() {
+                return false;
+            }
+            watched.ranges.sort_unstable_by_key(|it| (it.start, it.end));
+            watched.ranges.dedup();
+            let is_gone = |range: &mut Range<u64>| {
+                let next = mapped.partition_point(|it| it.end <= range.start);
+                mapped.get(next).is_none_or(|it| it.start >= range.end)
+            };
+            let gone = watched.ranges.extract_if(.., is_gone);
+            self.found.extend(gone.map(|range| (pid, range, now)));
+            watched.interval = (2 * watched.interval).min(MAX_INTERVAL_NS);
+            let for_its_size = mapped.len() as u64 * INTERVAL_A_LINE_NS;
+            watched.next_check = now + watched.interval.max(for_its_size);
+            true
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pipeline::event::{Backing, Mapping};
+    use crate::profile::Name;
+
+    const SECOND: u64 = 1_000_000_000;
+
+    fn map(batch: &mut Batch, time: u64, range: Range<u64>) {
+        let mapping = Mapping {
+            range,
+            offset: 0,
+            backing: Backing::Anonymous,
+        };
+        batch.push(time, 1, 1, EventData::Map(mapping));
+    }
+
+    #[test]
+    fn what_was_mapped_after_the_start_up_and_is_gone_gets_an_event_in_the_next_batch() {
+        let mut watcher = UnmapWatcher::default();
+        let mut batch = Batch::default();
+        batch.push(SECOND, 1, 1, EventData::Exec(Name::new("app")));
+        map(&mut batch, SECOND + 1, 10..20);
+        watcher.follow(&mut batch, 0, SECOND + 1);
+        watcher.check_with(SECOND + 2, |_| panic!("a start-up is no reason to look"));
+
+        batch.clear();
+        map(&mut batch, 2 * SECOND, 30..40);
+        map(&mut batch, 2 * SECOND, 50..60);
+        assert_eq!(watcher.follow(&mut batch, 0, 2 * SECOND), 2);
+        watcher.check_with(4 * SECOND, |_| vec![0..30, 55..56]);
+
+        batch.clear();
+        watcher.follow(&mut batch, 0, 5 * SECOND);
+        let [event] = &batch.events[..] else {
+            panic!("{} events", batch.events.len());
+        };
+        assert!(matches!(&event.data, EventData::Unmap(range) if *range == (30..40)));
+        assert_eq!(event.time, 4 * SECOND);
+
+        watcher.check_with(60 * SECOND, |_| Vec::new());
+        assert!(watcher.processes.is_empty());
+    }
+}

@@ -1,0 +1,299 @@
+//! The one way in which an output is opened, for captures and exports alike.
+//!
+//! A file is written under another name and takes its place only when it is complete, so that a
+//! failure leaves what was there before. A symbolic link is followed, and stays. A pipe, a device
+//! and an open descriptor such as `/dev/stdout` are written to, and never replaced.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::statfs::{PROC_SUPER_MAGIC, statfs};
+use tempfile::TempPath;
+
+/// The kernel's own limit on a chain of symbolic links.
+const MAX_LINKS: usize = 40;
+/// After [`Output::give_up_when`]'s flag is set, a pipe that takes nothing for this long has failed.
+const STALL_MILLISECONDS: u16 = 3000;
+
+/// Who may read a new file.
+#[derive(Clone, Copy)]
+pub enum Access {
+    /// Its owner alone. A capture tells much about a machine.
+    Private,
+    /// Whoever may read the file that it replaces, or else whoever the umask allows.
+    Usual,
+}
+
+pub struct Output {
+    /// As the user gave it.
+    path: PathBuf,
+    sink: OutputFile,
+    /// For a regular file: where it is being written, and where it is to go.
+    draft: Option<(TempPath, PathBuf)>,
+}
+
+/// The open file of an [`Output`].
+pub struct OutputFile {
+    file: File,
+    /// For a pipe: set once the user wants us to end.
+    gives_up: Option<Arc<AtomicBool>>,
+}
+
+impl Output {
+    /// `-` is standard output. For a named pipe, this waits for a reader.
+    pub fn create(path: &Path, access: Access) -> Result<Self> {
+        Self::open(path, access, 0).with_context(|| cannot_write(path))
+    }
+
+    /// Like [`Self::create`], but a named pipe that nobody is reading is an error.
+    pub fn create_without_waiting(path: &Path, access: Access) -> Result<Self> {
+        let output = Self::open(path, access, libc::O_NONBLOCK);
+        output.with_context(|| cannot_write(path))
+    }
+
+    fn open(path: &Path, access: Access, flags: i32) -> Result<Self> {
+        let output = |file, draft| Self {
+            path: path.into(),
+            sink: OutputFile {
+                file,
+                gives_up: None,
+            },
+            draft,
+        };
+        if path == Path::new("-") {
+            return Ok(output(duplicate(io::stdout())?, None));
+        }
+        // The kernel follows the links first, since it may refuse those of other users.
+        let existing = match fs::metadata(path) {
+            Ok(metadata) => Some(metadata),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            Err(error) => return Err(error.into()),
+        };
+        let is_folder = existing.as_ref().is_some_and(|it| it.is_dir());
+        ensure!(!is_folder, "it is a folder: name a file");
+        let Some(target) = follow_links(path)? else {
+            return Ok(output(open_descriptor(path, flags)?, None));
+        };
+        if existing.as_ref().is_some_and(|it| !it.is_file()) {
+            return Ok(output(open_in_place(path, flags)?, None));
+        }
+        let mode = match access {
+            Access::Private => 0o600,
+            Access::Usual => existing.map_or(0o666, |it| it.permissions().mode() & 0o777),
+        };
+        let (file, draft) = create_beside(&target, mode)?;
+        Ok(output(file, Some((draft, target))))
+    }
+
+    /// The regular file that [`Self::commit`] replaces or makes, with links followed.
+    pub fn target(&self) -> Option<&Path> {
+        self.draft.as_ref().map(|(_, target)| target.as_path())
+    }
+
+    pub fn is_pipe(&self) -> bool {
+        let metadata = self.sink.file.metadata();
+        metadata.is_ok_and(|it| it.file_type().is_fifo())
+    }
+
+    /// Keeps a pipe whose reader has stalled from blocking us for ever, once `flag` is set.
+    pub fn give_up_when(&mut self, flag: &Arc<AtomicBool>) {
+        self.sink.gives_up = self.is_pipe().then(|| flag.clone());
+    }
+
+    /// A second handle, for an output that goes on growing after its commit.
+    pub fn file(&self) -> io::Result<OutputFile> {
+        Ok(OutputFile {
+            file: self.sink.file.try_clone()?,
+            gives_up: self.sink.gives_up.clone(),
+        })
+    }
+
+    /// Has `fill` write all of the output.
+    pub fn write<T>(&mut self, fill: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
+        let mut out = BufWriter::with_capacity(1 << 16, &mut self.sink);
+        let result = fill(&mut out).and_then(|value| Ok(out.flush().map(|()| value)?));
+        // Dropping the buffer would try to write it once more.
+        drop(out.into_parts());
+        result.with_context(|| cannot_write(&self.path))
+    }
+
+    /// Puts the file in its place.
+    pub fn commit(self) -> Result<()> {
+        let Some((draft, target)) = self.draft else {
+            return Ok(());
+        };
+        let outcome = draft.persist(target).map_err(|failure| failure.error);
+        outcome.with_context(|| cannot_write(&self.path))
+    }
+}
+
+/// Has `fill` write the output at `path`.
+pub fn write_file<T>(
+    path: &Path,
+    access: Access,
+    fill: impl FnOnce(&mut dyn Write) -> Result<T>,
+) -> Result<T> {
+    let mut output = Output::create(path, access)?;
+    let value = output.write(fill)?;
+    output.commit()?;
+    Ok(value)
+}
+
+impl Write for OutputFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let Some(gives_up) = &self.gives_up else {
+            return self.file.write(bytes);
+        };
+        loop {
+            let is_last_try = gives_up.load(Relaxed);
+            let mut fds = [PollFd::new(self.file.as_fd(), PollFlags::POLLOUT)];
+            match poll(&mut fds, STALL_MILLISECONDS) {
+                Ok(0) if is_last_try => return Err(io::Error::other("its reader has stalled")),
+                Ok(0) | Err(Errno::EINTR) => {}
+                // A pipe that polls as ready takes this much without blocking.
+                Ok(_) => return self.file.write(&bytes[..bytes.len().min(libc::PIPE_BUF)]),
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+/// Where a path's last link leads, which need not exist. Nothing if it leads through `/proc`, whose
+/// links stand for open files and not for names.
+fn follow_links(path: &Path) -> Result<Option<PathBuf>> {
+    let mut path = std::path::absolute(path)?;
+    for _ in 0..=MAX_LINKS {
+        let (Ok(link), Some(folder)) = (fs::read_link(&path), path.parent()) else {
+            return Ok(Some(path));
+        };
+        if statfs(folder).is_ok_and(|it| it.filesystem_type() == PROC_SUPER_MAGIC) {
+            return Ok(None);
+        }
+        path = folder.join(link);
+    }
+    bail!("it leads through too many symbolic links")
+}
+
+fn duplicate(descriptor: impl AsFd) -> io::Result<File> {
+    descriptor.as_fd().try_clone_to_owned().map(File::from)
+}
+
+/// Our standard output and error keep their position, and may be what cannot be opened by name.
+fn open_descriptor(path: &Path, flags: i32) -> Result<File> {
+    let wanted = fs::metadata(path)?;
+    let is_wanted = |file: &File| {
+        let metadata = file.metadata();
+        metadata.is_ok_and(|it| (it.dev(), it.ino()) == (wanted.dev(), wanted.ino()))
+    };
+    let ours = [duplicate(io::stdout()), duplicate(io::stderr())];
+    match ours.into_iter().flatten().find(is_wanted) {
+        Some(file) => Ok(file),
+        None => open_in_place(path, flags),
+    }
+}
+
+fn open_in_place(path: &Path, flags: i32) -> Result<File> {
+    let file = match File::options().append(true).custom_flags(flags).open(path) {
+        Err(error) if error.raw_os_error() == Some(libc::ENXIO) => bail!("nobody is reading it"),
+        file => file?,
+    };
+    // Only the opening was not to wait.
+    fcntl(&file, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
+    Ok(file)
+}
+
+/// Makes a file in the folder of `target`, with what the umask leaves of `mode`.
+fn create_beside(target: &Path, mode: u32) -> Result<(File, TempPath)> {
+    let folder = target.parent().unwrap_or(Path::new("/"));
+    let mut options = File::options();
+    options.write(true).create_new(true).mode(mode);
+    let (file, draft) = tempfile::Builder::new()
+        .prefix(".sysprof-rs")
+        // With its own way of opening, the error would name the draft, which the user has never
+        // heard of.
+        .make_in(folder, |path| options.open(path))
+        .with_context(|| format!("cannot create a file in {}", folder.display()))?
+        .into_parts();
+    if let Some((user, group)) = sudo_caller() {
+        // Some filesystems have no owners.
+        let _ = fchown(&file, Some(user), Some(group));
+    }
+    Ok((file, draft))
+}
+
+/// The user and group that ran sudo.
+fn sudo_caller() -> Option<(u32, u32)> {
+    let id = |name| std::env::var(name).ok()?.parse().ok();
+    let caller = id("SUDO_UID").zip(id("SUDO_GID"));
+    caller.filter(|_| nix::unistd::geteuid().is_root())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    fn write(path: &Path, text: &str) -> Result<()> {
+        write_file(path, Access::Usual, |out| Ok(write!(out, "{text}")?))
+    }
+
+    #[test]
+    fn a_failure_half_way_leaves_the_old_file_and_no_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("out");
+        fs::write(&path, "old").unwrap();
+        let outcome: Result<()> = write_file(&path, Access::Usual, |out| {
+            out.write_all(&[0; 1 << 17])?;
+            bail!("disk full")
+        });
+        assert!(outcome.is_err());
+        assert_eq!(fs::read(&path).unwrap(), b"old");
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn links_stay_and_their_target_is_made_or_replaced() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name| folder.path().join(name);
+        symlink("second", path("first")).unwrap();
+        symlink("target", path("second")).unwrap();
+        for text in ["made", "replaced"] {
+            write(&path("first"), text).unwrap();
+            assert_eq!(fs::read_to_string(path("target")).unwrap(), text);
+            assert!(path("first").is_symlink() && path("second").is_symlink());
+        }
+        symlink("loop", path("loop")).unwrap();
+        assert!(write(&path("loop"), "").is_err());
+    }
+
+    #[test]
+    fn a_link_to_an_open_descriptor_adds_to_its_file() {
+        use std::os::fd::AsRawFd;
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name| folder.path().join(name);
+        let mut file = File::create(path("file")).unwrap();
+        file.write_all(b"before ").unwrap();
+        symlink(format!("/proc/self/fd/{}", file.as_raw_fd()), path("link")).unwrap();
+        write(&path("link"), "after").unwrap();
+        assert_eq!(fs::read_to_string(path("file")).unwrap(), "before after");
+        assert!(path("link").is_symlink());
+    }
+}

@@ -1,0 +1,109 @@
+//! Where `record` and `export` write: links, pipes and open descriptors.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::thread;
+
+use nix::sys::signal::Signal;
+use nix::sys::stat::Mode;
+
+use crate::support::recording::{CAPTURE, Running, wait_until};
+use crate::support::{Scratch, succeed};
+
+fn scratch() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.install("shapes", "app");
+    scratch
+}
+
+fn make_fifo(scratch: &Scratch, name: &str) {
+    nix::unistd::mkfifo(&scratch.path(name), Mode::S_IRWXU).unwrap();
+}
+
+fn assert_has_spin(scratch: &Scratch, name: &str) {
+    let report = scratch.run(&["report", name, "--format", "folded"]);
+    assert!(report.contains(";spin"), "{name}: {report}");
+}
+
+#[test]
+fn a_link_stays_and_its_target_gets_the_profile() {
+    let scratch = scratch();
+    for (link, flags) in [("a", &[][..]), ("b", &["--last", "1h"]), ("c.folded", &[])] {
+        fs::write(scratch.path("target"), "old").unwrap();
+        symlink("target", scratch.path(link)).unwrap();
+        scratch.run(&[&["record", "-o", link], flags, &["--", "./app", "spin"]].concat());
+        assert!(scratch.path(link).is_symlink());
+        assert_has_spin(&scratch, "target");
+    }
+}
+
+/// A link of our own stands in for `/dev/stdout`, which a fault would replace for the whole machine.
+#[test]
+fn a_link_to_standard_output_writes_to_the_file_behind_it() {
+    let scratch = scratch();
+    symlink("/proc/self/fd/1", scratch.path("stdout")).unwrap();
+    let record = ["record", "-o", "stdout", "--", "./app", "spin"];
+    let export = ["export", CAPTURE, "--format", "folded", "-o", "stdout"];
+    for (arguments, file) in [(record, CAPTURE), (export, "exported")] {
+        let out = File::create(scratch.path(file)).unwrap();
+        succeed(scratch.sysprof(&arguments).stdout(out));
+        assert!(scratch.path("stdout").is_symlink());
+        assert_has_spin(&scratch, file);
+    }
+}
+
+#[test]
+fn a_named_pipe_gets_the_profile_in_every_mode() {
+    let scratch = scratch();
+    for (name, flags) in [("a", &[][..]), ("b", &["--last", "1h"]), ("c.folded", &[])] {
+        make_fifo(&scratch, name);
+        let path = scratch.path(name);
+        let reader = thread::spawn(|| fs::read(path).unwrap());
+        scratch.run(&[&["record", "-o", name], flags, &["--", "./app", "spin"]].concat());
+        fs::write(scratch.path("read"), reader.join().unwrap()).unwrap();
+        assert_has_spin(&scratch, "read");
+    }
+}
+
+#[test]
+fn what_a_pipe_does_not_take_goes_to_a_file() {
+    let scratch = scratch();
+    make_fifo(&scratch, "pipe");
+    let path = scratch.path("pipe");
+    let reader = thread::spawn(|| fs::read(path).unwrap());
+    let arguments = ["record", "-qo", "pipe", "--last", "1h", "./app", "forever"];
+    let mut recorder = Running::ready(&mut scratch.sysprof(&arguments));
+    recorder.signal(Signal::SIGUSR1);
+    assert!(reader.join().unwrap().starts_with(b"SYSPROF"));
+    // The pipe has no reader now.
+    let mut dumps = 0;
+    wait_until(|| {
+        recorder.signal(Signal::SIGUSR1);
+        dumps += 1;
+        let name = format!("profile.{dumps}.sysprof");
+        wait_until(|| scratch.path(&name).exists());
+        scratch.run(&["report", &name]).contains("spin")
+    });
+    recorder.signal(Signal::SIGTERM);
+    recorder.0.wait().unwrap();
+    assert_has_spin(&scratch, &format!("profile.{}.sysprof", dumps + 1));
+}
+
+#[test]
+fn a_pipe_whose_reader_has_stalled_does_not_outlast_sigterm() {
+    let scratch = scratch();
+    make_fifo(&scratch, "pipe");
+    let mut options = File::options();
+    options
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK);
+    let mut pipe = options.open(scratch.path("pipe")).unwrap();
+    while std::io::Write::write(&mut pipe, &[0; 4096]).is_ok() {}
+    let line = "./app spin; exec ./app forever";
+    let arguments = ["record", "-qo", "pipe", "--last", "1h", "sh", "-c", line];
+    let mut recorder = Running::ready(&mut scratch.sysprof(&arguments));
+    recorder.signal(Signal::SIGTERM);
+    wait_until(|| recorder.0.try_wait().unwrap().is_some());
+    assert_has_spin(&scratch, "profile.1.sysprof");
+}
