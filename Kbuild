@@ -3,6 +3,13 @@
 # In a kernel tree, Kconfig decides.
 ifneq ($(KBUILD_EXTMOD),)
 CONFIG_SYSPROF := m
+CONFIG_SYSPROF_UNWIND ?= y
+endif
+
+# Without per-VMA locks there is no lockless way to ask what is mapped at an address.
+ifeq ($(CONFIG_SYSPROF_UNWIND)$(CONFIG_PER_VMA_LOCK),yy)
+ccflags-y += -DSYSPROF_UNWIND
+rustflags-y += --cfg sysprof_unwind
 endif
 
 obj-$(CONFIG_SYSPROF) += sysprof_module.o

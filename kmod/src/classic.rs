@@ -3,16 +3,17 @@
 //! The classic ring: every CPU's timer writes into one `SysprofMmapArea`.
 
 use core::mem::MaybeUninit;
-use core::sync::atomic::{fence, AtomicBool, AtomicU64, Ordering::*};
+use core::sync::atomic::{fence, AtomicU64, Ordering::*};
 
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
 use crate::abi::{Area, Trace, AREA_WORDS, END_FULL, KERNEL_MARKER, N_TRACES, TRACE_WORDS};
 use crate::limits::Share;
-use crate::sampler::{self, PerCpuCounters};
+use crate::per_cpu::PerCpuCounters;
+use crate::signal::Signal;
 use crate::sys::context::Context;
-use crate::sys::counter::{Attr, Callback, Handler, Overflow};
+use crate::sys::counter::{Attr, Callback, Handler, Overflow, CPU_CLOCK};
 use crate::sys::pages::{Page, Pages};
 use crate::sys::spinlock::RawSpinLock;
 use crate::sys::target::Namespace;
@@ -24,31 +25,16 @@ use crate::{abi, pace};
 /// Each CPU walks into a trace of its own, so that the lock is held only for the copy.
 const SCRATCH_WORDS: usize = TRACE_WORDS + WINDOW_WORDS;
 
-/// Whether a file has news for `poll`.
-pub(crate) struct Signal {
-    raised: AtomicBool,
-    pub(crate) waker: Waker,
-}
+/// The module's parameter: samples a second on each CPU.
+static RATE: AtomicU64 = AtomicU64::new(0);
 
-impl Signal {
-    /// Safe in any context.
-    pub(crate) fn raise(&self) {
-        self.raised.store(true, Release);
-        self.waker.wake();
-    }
-
-    /// The exchange orders this before the reader's next look at the rings.
-    pub(crate) fn clear(&self) {
-        self.raised.swap(false, AcqRel);
-    }
-
-    pub(crate) fn is_raised(&self) -> bool {
-        self.raised.load(Acquire)
-    }
+/// To be called before any file can be opened.
+pub(crate) fn set_rate(rate: u64) {
+    RATE.store(rate, Relaxed);
 }
 
 pub(crate) struct ClassicRing {
-    pub(crate) signal: Arc<Signal>,
+    pub(crate) signal: Signal,
     pub(crate) namespace: Namespace,
     area: Pages,
     scratch: Pages,
@@ -69,15 +55,11 @@ pub(crate) struct ClassicSampler {
 impl ClassicRing {
     /// Makes a ring for the calling process and starts sampling into it.
     pub(crate) fn start() -> Result<(Arc<Callback<Self>>, ClassicSampler)> {
-        let rate = crate::classic_rate();
+        let rate = RATE.load(Relaxed);
         let scratch_bytes = hotplug::cpu_limit() * SCRATCH_WORDS * 8;
-        let signal = Signal {
-            raised: AtomicBool::new(false),
-            waker: Waker::new()?,
-        };
         let ring = Callback::new(Self {
             _memory: Share::memory((AREA_WORDS * 8 + scratch_bytes) as u64)?,
-            signal: Arc::new(signal, GFP_KERNEL)?,
+            signal: Signal::new(Arc::new(Waker::new()?, GFP_KERNEL)?),
             namespace: Namespace::current()?,
             area: Pages::new(AREA_WORDS * 8)?,
             scratch: Pages::new(scratch_bytes)?,
@@ -89,7 +71,7 @@ impl ClassicRing {
         // A timer's handler never runs in an NMI, which the spinlock relies on.
         let timer = Attr {
             kind: abi::KIND_SOFTWARE,
-            config: sampler::CPU_CLOCK,
+            config: CPU_CLOCK,
             period: pace::first_interval(ring.period),
             ..Attr::default()
         };
@@ -148,7 +130,7 @@ impl ClassicRing {
         let stack = Stack::new(0, &[], window, |address, into| {
             context.read_user(address, into)
         });
-        let walked = user_regs(task).map(|regs| stack.walk(&regs, room));
+        let walked = user_regs(task).map(|regs| stack.walk(&regs, false, room));
         let (count, end) = walked.unwrap_or_default();
         trace.set_header(task.pid, end == END_FULL, marker.len() + count);
 

@@ -2,14 +2,15 @@
 
 //! Reads the argument of `IOCTL_CONFIGURE`, trusting none of it.
 
+use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
+use kernel::transmute::AsBytes;
 use kernel::uaccess::{UserSlice, UserSliceReader};
 
-use crate::abi::{self, SysprofConfig, SysprofEvent};
+use crate::abi::{self, SysprofConfig, SysprofEvent, SysprofExtendedConfig};
 use crate::limits::Share;
 use crate::pace::SECOND;
-use crate::sampler::{CPU_CLOCK, TASK_CLOCK};
-use crate::sys::counter::Attr;
+use crate::sys::counter::{Attr, CPU_CLOCK, TASK_CLOCK};
 use crate::sys::target::{Cgroup, Namespace, Thread};
 use crate::sys::{access, compat, hotplug};
 
@@ -19,6 +20,21 @@ const LAST_SOFTWARE_EVENT: u64 = 8;
 const MAX_PERIOD: u64 = 1 << 48;
 /// About what the kernel allocates for a counter on a thread.
 const COUNTER_BYTES: u64 = 2048;
+/// The longest file name in a payload.
+pub(crate) const MAX_NAME_BYTES: usize = 4096;
+/// By default a payload ring holds this many of the largest payloads. Most are far smaller.
+const PAYLOADS_PER_RING: usize = 64;
+
+/// The flags that any session may have.
+const COMMON_FLAGS: u32 = abi::CONFIG_KERNEL
+    | abi::CONFIG_CGROUP
+    | abi::CONFIG_SWITCH_STACKS
+    | abi::CONFIG_REGISTERS
+    | abi::CONFIG_LATE_RINGS
+    | UNWIND_FLAGS;
+const UNWIND_FLAGS: u32 = abi::CONFIG_UNWIND | abi::CONFIG_COMPARE;
+const THREAD_FLAGS: u32 = abi::CONFIG_INHERIT | abi::CONFIG_ON_EXEC | abi::CONFIG_CPU_CLOCKS;
+const SYSTEM_FLAGS: u32 = abi::CONFIG_INTERRUPTS;
 
 /// One thing to sample.
 #[derive(Clone, Copy)]
@@ -36,6 +52,8 @@ pub(crate) struct Plan {
     pub(crate) threads: KVVec<Thread>,
     pub(crate) inherit: bool,
     pub(crate) on_exec: bool,
+    /// Clocks run on each CPU, even if there are target threads.
+    pub(crate) cpu_clocks: bool,
     /// Samples a second on each CPU, as far as that is known beforehand.
     pub(crate) rate: u64,
     _memory: Share,
@@ -45,7 +63,14 @@ pub(crate) struct Plan {
 pub(crate) struct Shape {
     pub(crate) kernel_frames: bool,
     pub(crate) stack_bytes: usize,
-    pub(crate) file_names: bool,
+    pub(crate) payload_bytes: usize,
+    pub(crate) registers: bool,
+    pub(crate) switches_stacks: bool,
+    pub(crate) interrupts: bool,
+    pub(crate) late_rings: bool,
+    pub(crate) unwinds: bool,
+    pub(crate) compares: bool,
+    pub(crate) table_bytes: u64,
     pub(crate) cgroup: Option<Cgroup>,
     cpu_mask: KVec<u8>,
 }
@@ -64,8 +89,9 @@ fn reader(address: u64, bytes: usize) -> UserSliceReader {
     UserSlice::new(UserPtr::from_addr(address as usize), bytes).reader()
 }
 
-/// Copies the structure in, by the rules that let it grow.
-pub(crate) fn fetch(argument: UserPtr) -> Result<SysprofConfig> {
+/// Copies the structure in, by the rules that let it grow: what the caller lacks is zero, and what
+/// the module lacks has to be.
+pub(crate) fn fetch(argument: UserPtr) -> Result<SysprofExtendedConfig> {
     let mut header = UserSlice::new(argument, 8).reader();
     let (size, version) = (header.read::<u32>()?, header.read::<u32>()?);
     if version != abi::ABI_VERSION {
@@ -81,7 +107,9 @@ pub(crate) fn fetch(argument: UserPtr) -> Result<SysprofConfig> {
         return Err(EINVAL);
     }
     let mut input = UserSlice::new(argument, size as usize).reader();
-    let config = input.read::<SysprofConfig>()?;
+    let mut config = SysprofExtendedConfig::default();
+    let shared_bytes = size_of_val(&config).min(size as usize);
+    input.read_slice(&mut config.as_bytes_mut()[..shared_bytes])?;
     while !input.is_empty() {
         if input.read::<u8>()? != 0 {
             return Err(E2BIG);
@@ -167,17 +195,55 @@ fn threads(config: &SysprofConfig, namespace: &Namespace) -> Result<KVVec<Thread
     Ok(threads)
 }
 
-/// Checks a configuration, and takes from its flags what the caller may not have.
-pub(crate) fn check(config: &mut SysprofConfig, namespace: &Namespace) -> Result<(Plan, Shape)> {
-    let for_threads = abi::CONFIG_INHERIT | abi::CONFIG_ON_EXEC;
-    let known = abi::CONFIG_KERNEL
-        | abi::CONFIG_CGROUP
-        | if config.n_threads == 0 {
-            0
-        } else {
-            for_threads
-        };
-    if config.flags & !known != 0
+/// The size of each CPU's payload ring.
+fn payload_bytes(config: &SysprofExtendedConfig, sources: &[Source]) -> Result<usize> {
+    let has_names = sources.iter().any(|it| matches!(it, Source::FileRead));
+    let name_bytes = if has_names { MAX_NAME_BYTES } else { 0 };
+    let largest = config.base.stack_bytes as usize + name_bytes;
+    let wanted = config.payload_bytes;
+    if wanted == 0 {
+        return Ok(match largest * PAYLOADS_PER_RING {
+            0 => 0,
+            bytes => bytes.next_power_of_two().max(PAGE_SIZE),
+        });
+    }
+    // Twice the largest also leaves room for the registers.
+    let is_enough = wanted as usize >= (2 * largest).max(PAGE_SIZE);
+    if !wanted.is_power_of_two() || !is_enough || wanted > abi::MAX_PAYLOAD_BYTES {
+        return Err(EINVAL);
+    }
+    Ok(wanted as usize)
+}
+
+/// The flags that the caller may not have, or that this build cannot give.
+fn withheld(flags: u32, namespace: &Namespace) -> u32 {
+    let mut withheld = 0;
+    if flags & abi::CONFIG_KERNEL != 0 && !access::may_see_kernel() {
+        withheld |= abi::CONFIG_KERNEL;
+    }
+    // The idle task is outside every other namespace.
+    if !namespace.is_first() {
+        withheld |= abi::CONFIG_INTERRUPTS;
+    }
+    if !cfg!(sysprof_unwind) {
+        withheld |= UNWIND_FLAGS;
+    }
+    withheld
+}
+
+/// Checks a configuration, and takes from its flags what is not granted.
+pub(crate) fn check(
+    extended: &mut SysprofExtendedConfig,
+    namespace: &Namespace,
+) -> Result<(Plan, Shape)> {
+    let config = &mut extended.base;
+    let for_target = if config.n_threads == 0 {
+        SYSTEM_FLAGS
+    } else {
+        THREAD_FLAGS
+    };
+    if config.flags & !(COMMON_FLAGS | for_target) != 0
+        || config.flags & UNWIND_FLAGS == abi::CONFIG_COMPARE
         || config.padding != 0
         || config.n_events == 0
         || config.n_threads > abi::MAX_THREADS
@@ -187,9 +253,8 @@ pub(crate) fn check(config: &mut SysprofConfig, namespace: &Namespace) -> Result
     {
         return Err(EINVAL);
     }
-    if config.flags & abi::CONFIG_KERNEL != 0 && !access::may_see_kernel() {
-        config.flags &= !abi::CONFIG_KERNEL;
-    }
+    config.flags &= !withheld(config.flags, namespace);
+    let config = &extended.base;
     let has = |flag| config.flags & flag != 0;
 
     let (mut sources, mut rate) = (KVec::new(), 0);
@@ -207,9 +272,17 @@ pub(crate) fn check(config: &mut SysprofConfig, namespace: &Namespace) -> Result
     let shape = Shape {
         kernel_frames: has(abi::CONFIG_KERNEL),
         stack_bytes: config.stack_bytes as usize,
-        file_names: sources
-            .iter()
-            .any(|source| matches!(source, Source::FileRead)),
+        payload_bytes: payload_bytes(extended, &sources)?,
+        registers: has(abi::CONFIG_REGISTERS),
+        switches_stacks: has(abi::CONFIG_SWITCH_STACKS),
+        interrupts: has(abi::CONFIG_INTERRUPTS),
+        late_rings: has(abi::CONFIG_LATE_RINGS),
+        unwinds: has(abi::CONFIG_UNWIND),
+        compares: has(abi::CONFIG_COMPARE),
+        table_bytes: match extended.table_bytes {
+            0 => abi::DEFAULT_TABLE_BYTES.into(),
+            bytes => bytes.into(),
+        },
         cgroup: has(abi::CONFIG_CGROUP)
             .then(|| Cgroup::from_fd(config.cgroup_fd))
             .transpose()?,
@@ -225,6 +298,7 @@ pub(crate) fn check(config: &mut SysprofConfig, namespace: &Namespace) -> Result
         threads: threads(config, namespace)?,
         inherit: has(abi::CONFIG_INHERIT),
         on_exec: has(abi::CONFIG_ON_EXEC),
+        cpu_clocks: has(abi::CONFIG_CPU_CLOCKS),
         rate,
     };
     Ok((plan, shape))

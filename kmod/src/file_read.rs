@@ -4,30 +4,24 @@
 
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
-use kernel::sync::Arc;
 
 use crate::abi::{SysprofSample, SAMPLE_IN_KERNEL};
+use crate::config::MAX_NAME_BYTES;
 use crate::hook::Hook;
 use crate::missing::missing;
-use crate::rings::{Cause, MAX_NAME_BYTES};
 use crate::sys::context::Context;
-use crate::sys::counter::Callback;
 use crate::sys::readahead::{FileRead, Listener};
+use crate::trace::{self, Cause};
 
 /// Bounds the time spent on one read. Readahead windows are far smaller.
 const MAX_PAGES: u64 = 1 << 16;
 
-pub(crate) struct FileReads {
-    pub(crate) hook: Arc<Callback<Hook>>,
-    /// Tracepoints fire for every task. The targets, and what inherits from them, are told by an
-    /// idle counter with this hook.
-    pub(crate) only_followed: bool,
-}
+pub(crate) struct FileReads(pub(crate) Hook);
 
 impl Listener for FileReads {
     fn file_read(&self, read: &FileRead) {
-        let is_target = !self.only_followed || self.hook.follows_current();
-        if read.repeated || !is_target || !self.hook.rings.wants_current() {
+        let Self(hook) = self;
+        if read.repeated || !hook.is_target() || !hook.rings.wants_current() {
             return;
         }
         let page_bytes = PAGE_SIZE as u64;
@@ -46,7 +40,7 @@ impl Listener for FileReads {
         Context::enter(|context| {
             let sample = SysprofSample {
                 time: context.now(),
-                event: self.hook.event,
+                event: hook.event,
                 weight,
                 data_address: first.saturating_mul(page_bytes),
                 device: read.device,
@@ -54,14 +48,12 @@ impl Listener for FileReads {
                 flags: SAMPLE_IN_KERNEL,
                 ..SysprofSample::default()
             };
-            self.hook.rings.record(
-                context,
-                Cause {
-                    sample,
-                    overflow: None,
-                    name,
-                },
-            );
+            let cause = Cause {
+                sample,
+                overflow: None,
+                name,
+            };
+            trace::record(&hook.rings, context, cause);
         });
     }
 }

@@ -28,6 +28,11 @@ impl Share {
             .map(|_| Self { total, amount })
     }
 
+    #[cfg(sysprof_unwind)]
+    pub(crate) fn amount(&self) -> u64 {
+        self.amount
+    }
+
     /// Admits the calling process to a new session.
     pub(crate) fn session() -> Result<Self> {
         if !access::may_profile() {

@@ -18,11 +18,14 @@ use crate::config::{self, Plan};
 use crate::limits::Share;
 use crate::rings::Rings;
 use crate::sampler::Sampler;
+use crate::signal::Signal;
+use crate::sys::compat;
 use crate::sys::counter::Callback;
 use crate::sys::device::{Device, Readable};
-use crate::sys::hotplug;
+use crate::sys::hotplug::{self, Watch};
 use crate::sys::pages::Page;
 use crate::sys::waker::Waker;
+use crate::unwind::Unwinder;
 
 /// A session's `kind`. It leaves `UNDECIDED` once, at the first `mmap` or configuration; an atomic
 /// settles their race, since `mmap` may not wait for a lock under which counters are made.
@@ -37,6 +40,7 @@ enum Sampling {
     Configured {
         plan: Plan,
         running: Option<Sampler>,
+        _late_rings: Option<Watch<Rings>>,
     },
 }
 
@@ -51,24 +55,47 @@ pub(crate) struct Session {
     _admission: Share,
 }
 
+/// Makes rings for the CPUs that come online, and for any that have since the first were made.
+fn watch_cpus(rings: &Arc<Rings>) -> Result<Watch<Rings>> {
+    let watch = Watch::new(rings.clone())?;
+    for cpu in 0..hotplug::cpu_limit() {
+        rings.add_ring(cpu)?;
+    }
+    Ok(watch)
+}
+
 impl Session {
+    fn signal(&self) -> &Signal {
+        match self.rings.as_ref() {
+            Some(rings) => &rings.signal,
+            None => &self.classic.signal,
+        }
+    }
+
+    fn unwinder(&self) -> Result<&Unwinder> {
+        let rings = self.rings.as_ref().ok_or(EINVAL)?;
+        rings.unwinder.as_ref().ok_or_else(compat::eopnotsupp)
+    }
+
     fn configure(&self, argument: UserPtr) -> Result {
         let mut config = config::fetch(argument)?;
         if self.kind.load(Relaxed) != UNDECIDED {
             return Err(EBUSY);
         }
         let (plan, shape) = config::check(&mut config, &self.classic.namespace)?;
-        let rings = Rings::new(
-            shape,
-            self.classic.namespace.clone(),
-            self.classic.signal.clone(),
-        )?;
-        (config.ring_bytes, config.n_cpus) = (rings.ring_bytes as u64, hotplug::cpu_limit() as u32);
+        let signal = Signal::new(self.classic.signal.waker.clone());
+        let rings = Rings::new(shape, self.classic.namespace.clone(), signal)?;
         let rings = Arc::new(rings, GFP_KERNEL)?;
+        let wants_late_rings = rings.shape.late_rings;
+        let late_rings = wants_late_rings.then(|| watch_cpus(&rings)).transpose()?;
+        // All that the module answers is in the part that every caller has.
+        let mut answer = config.base;
+        answer.ring_bytes = rings.ring_bytes() as u64;
+        answer.n_cpus = hotplug::cpu_limit() as u32;
         // The last step that can fail for the caller's reasons, while the session is unchanged.
-        UserSlice::new(argument, size_of_val(&config))
+        UserSlice::new(argument, size_of_val(&answer))
             .writer()
-            .write(&config)?;
+            .write(&answer)?;
 
         let mut sampler = self.sampler.lock();
         self.kind
@@ -77,8 +104,8 @@ impl Session {
         *sampler = Sampling::Configured {
             plan,
             running: None,
+            _late_rings: late_rings,
         };
-        self.classic.signal.clear();
         self.rings.populate(rings);
         Ok(())
     }
@@ -86,7 +113,7 @@ impl Session {
     /// Starting a running session, or stopping a stopped one, changes nothing.
     fn set_running(&self, wanted: bool) -> Result {
         let mut sampler = self.sampler.lock();
-        let (Sampling::Configured { plan, running }, Some(rings)) =
+        let (Sampling::Configured { plan, running, .. }, Some(rings)) =
             (&mut *sampler, self.rings.as_ref())
         else {
             return Err(EINVAL);
@@ -115,7 +142,7 @@ impl Readable for Session {
     }
 
     fn read(&self, _: UserSliceWriter) -> Result<usize> {
-        self.classic.signal.clear();
+        self.signal().clear();
         Ok(0)
     }
 
@@ -124,7 +151,7 @@ impl Readable for Session {
     }
 
     fn is_ready(&self) -> bool {
-        self.classic.signal.is_raised()
+        self.signal().is_raised()
     }
 }
 
@@ -134,6 +161,8 @@ impl Device for Session {
             abi::IOCTL_CONFIGURE => self.configure(argument),
             abi::IOCTL_START => self.set_running(true),
             abi::IOCTL_STOP => self.set_running(false),
+            abi::IOCTL_ADD_TABLE => self.unwinder()?.add_table(argument),
+            abi::IOCTL_DROP_TABLES => self.unwinder()?.drop_tables(argument),
             _ => Err(ENOTTY),
         }
     }
@@ -146,7 +175,7 @@ impl Device for Session {
         // This keeps `mlock` from treating the pages as ones that could be reclaimed.
         vma.set_dontexpand();
         if let Some(rings) = self.rings.as_ref() {
-            return rings.page(first_page).map(|_| ()).ok_or(EINVAL);
+            return rings.page(first_page).map(|_| ());
         }
         if first_page != 0 {
             return Err(EINVAL);
@@ -162,7 +191,7 @@ impl Device for Session {
 
     fn page(&self, index: usize) -> Option<Page<'_>> {
         match self.rings.as_ref() {
-            Some(rings) => rings.page(index),
+            Some(rings) => rings.page(index).ok(),
             None => self.classic.page(index),
         }
     }
@@ -175,10 +204,8 @@ impl Device for Session {
         let (produced, nested, throttled) = match self.rings.as_ref() {
             None => (self.classic.produced(), 0, self.classic.throttled()),
             Some(rings) => {
-                let sum = |count: fn(Ring<'_>) -> u64| {
-                    let all = (0..hotplug::cpu_limit()).filter_map(|cpu| rings.ring(cpu));
-                    all.map(count).fold(0, u64::wrapping_add)
-                };
+                let sum =
+                    |count: fn(Ring<'_>) -> u64| rings.all().map(count).fold(0, u64::wrapping_add);
                 (
                     sum(|r| r.produced().get()),
                     sum(|r| r.nested().get()),
@@ -199,5 +226,10 @@ impl Device for Session {
             nested
         );
         seq_print!(out, "sysprof-throttled:\t{}\n", throttled);
+        let n_rings = self.rings.as_ref().map_or(1, |rings| rings.all().count());
+        seq_print!(out, "sysprof-rings:\t{}\n", n_rings);
+        let (n_tables, table_bytes) = self.unwinder().map_or((0, 0), Unwinder::usage);
+        seq_print!(out, "sysprof-tables:\t{}\n", n_tables);
+        seq_print!(out, "sysprof-table-bytes:\t{}\n", table_bytes);
     }
 }

@@ -3,11 +3,15 @@
 //! The sysprof kernel module: stack traces for `/dev/sysprof-trace` and `/proc/sysprof-trace`.
 //!
 //! ```text
-//! session, proc_file -> sampler -> classic | hook -> rings -> walk
+//! session -> sampler -> hook, file_read -> trace -> rings -> unwind -> user_stack -> walk
+//! session, proc_file -> classic -> user_stack -> walk
 //! ```
 //!
+//! Imports follow the arrows, with no circle; `tests/imports.rs` has the whole order.
+//!
 //! Locks, outermost first: a session's `sampler`, a sampler's `counters`, the kernel's hotplug and
-//! perf locks, the classic ring's spinlock. `mmap` and page faults take none of them.
+//! perf locks, the classic ring's spinlock. The tables' mutex is held with none of them. `mmap` and
+//! page faults take no lock.
 
 #![deny(unsafe_code)]
 
@@ -21,11 +25,16 @@ mod hook;
 mod limits;
 mod missing;
 mod pace;
+mod per_cpu;
 mod proc_file;
 mod rings;
 mod sampler;
 mod session;
+mod signal;
 mod sys;
+mod trace;
+#[cfg_attr(not(sysprof_unwind), path = "unwind/absent.rs")]
+mod unwind;
 mod user_stack;
 mod walk;
 
@@ -56,16 +65,14 @@ struct Sysprof {
     _hotplug: sys::hotplug::State,
 }
 
-fn classic_rate() -> u64 {
-    sys::compat::parameter(module_parameters::rate.value()).into()
-}
-
 impl kernel::Module for Sysprof {
     fn init(_: &'static ThisModule) -> Result<Self> {
-        if !(1..=abi::MAX_RATE).contains(&classic_rate()) {
+        let rate = sys::compat::parameter(module_parameters::rate.value()).into();
+        if !(1..=abi::MAX_RATE).contains(&rate) {
             pr_err!("rate must be from 1 to {}\n", abi::MAX_RATE);
             return Err(EINVAL);
         }
+        classic::set_rate(rate);
         // An open file does not hold a module whose loading fails. So the device, which can be
         // opened at once, is the last step.
         let module = Self {

@@ -7,25 +7,47 @@ use core::sync::atomic::AtomicU64;
 use kernel::page::PAGE_SIZE;
 
 use crate::abi::protocol::{Claim, Word};
-use crate::abi::{self, Ring};
+use crate::abi::table::Frame;
+use crate::abi::{Ring, SysprofUnwind, N_REGISTERS};
 use crate::sys::context::{Context, Task};
 use crate::walk::{Stack, UserRegs};
 
 /// How much of the stack the walk copies at a time. Smaller means more calls; larger, more waste.
 pub(crate) const WINDOW_WORDS: usize = 2048 / 8;
+/// Enough for any one step, however near the end of a stack it is.
+const MIN_WINDOW_WORDS: u64 = 8;
 /// How far above the main thread's first stack pointer nothing is needed by an unwinder.
 const ABOVE_START_STACK: u64 = 16;
 
-#[inline(always)]
-pub(crate) fn has_user_regs(task: &Task) -> bool {
-    task.is_user_task && !task.in_execve
+/// How far tables got with a stack.
+pub(crate) struct Unwound {
+    pub(crate) summary: SysprofUnwind,
+    /// The frame from which the reader has to go on, unless tables came to an end.
+    pub(crate) rest: Option<Frame>,
+    /// The reader had better have the whole stack than the rest.
+    pub(crate) wants_restart: bool,
+    /// The reader should hear of this sample at once, so that it sends a table.
+    pub(crate) wakes_reader: bool,
+}
+
+impl From<Frame> for UserRegs {
+    #[inline(always)]
+    fn from(Frame { ip, sp, bp, bx }: Frame) -> Self {
+        Self {
+            ip,
+            sp,
+            bp,
+            bx,
+            is_32_bit: false,
+        }
+    }
 }
 
 /// The task's user registers, unless it has none that belong to its memory.
 #[inline(always)]
 pub(crate) fn user_regs(task: &Task) -> Option<UserRegs> {
     let Task { ip, sp, bp, bx, .. } = *task;
-    has_user_regs(task).then_some(UserRegs {
+    (task.is_user_task && !task.in_execve).then_some(UserRegs {
         ip,
         sp,
         bp,
@@ -38,72 +60,83 @@ pub(crate) fn user_regs(task: &Task) -> Option<UserRegs> {
 /// pointer, and thread libraries put the thread pointer above a thread's stack. For a `base` in
 /// the user's half, an end below it wraps to more than any copy takes.
 #[inline(always)]
-fn stack_in_use(task: &Task, base: u64) -> u64 {
+pub(crate) fn stack_in_use(task: &Task, base: u64) -> u64 {
     let main = task.start_stack.wrapping_add(ABOVE_START_STACK);
     main.wrapping_sub(base).min(task.fs_base.wrapping_sub(base))
 }
 
-/// Walks the user frames into `room`, beginning in the copy of the stack, if there is one.
+/// Fills a walk's window from an address on, and returns how many words it got.
 #[inline(always)]
-pub(crate) fn walk(
+pub(crate) fn read_window(
     context: &Context,
     task: &Task,
-    copy: &[AtomicU64],
-    scratch: &[AtomicU64],
-    room: &[AtomicU64],
-) -> (usize, u8) {
-    let Some(regs) = user_regs(task) else {
-        return (0, abi::END_NO_USER_STACK);
-    };
-    let read = |address, into: &[AtomicU64]| {
-        // Most stacks end well within a window. Reading on would be waste, or even a fault.
-        let words = (stack_in_use(task, address) / 8).max(2) as usize;
-        context.read_user(address, into.get(..words).unwrap_or(into))
-    };
-    Stack::new(task.sp & !7, copy, scratch, read).walk(&regs, room)
+    address: u64,
+    into: &[AtomicU64],
+) -> usize {
+    // Most stacks end well within a window. Reading on would be waste, or even a fault.
+    let words = (stack_in_use(task, address) / 8).max(MIN_WINDOW_WORDS) as usize;
+    context.read_user(address, into.get(..words).unwrap_or(into))
 }
 
-/// A claimed trace whose payload has been written.
+/// The stack for a frame-pointer walk from `regs`. It begins in `copy`, if that has anything.
+#[inline(always)]
+pub(crate) fn stack<'a>(
+    context: &'a Context,
+    task: &'a Task,
+    regs: &UserRegs,
+    copy: &'a [AtomicU64],
+    scratch: &'a [AtomicU64],
+) -> Stack<'a, impl FnMut(u64, &[AtomicU64]) -> usize + 'a> {
+    let read = |address, into: &[AtomicU64]| read_window(context, task, address, into);
+    Stack::new(regs.sp & !7, copy, scratch, read)
+}
+
+/// What goes into a trace's payload, in this order.
 pub(crate) struct Payload<'a> {
-    pub(crate) claim: Claim,
-    /// The words of stack in it.
-    pub(crate) copied: usize,
-    /// Those of them that come before any absent page.
-    pub(crate) unbroken: &'a [AtomicU64],
+    pub(crate) name: &'a [u8],
+    /// Where the copy of the stack starts.
+    pub(crate) sp: u64,
+    pub(crate) max_stack_bytes: usize,
+    pub(crate) has_registers: bool,
 }
 
-impl<'a> Payload<'a> {
-    /// Writes the name, and then up to `most` bytes of the stack.
+impl Payload<'_> {
+    /// Returns how many words of stack were copied, and those that come before any absent page.
     #[inline(never)]
-    pub(crate) fn write(
+    pub(crate) fn write<'a>(
+        &self,
         context: &Context,
-        ring: Ring<'a>,
         task: &Task,
-        most: usize,
-        name: &[u8],
-    ) -> Self {
-        let base = task.sp & !7;
+        ring: Ring<'a>,
+        claim: &mut Claim,
+    ) -> (usize, &'a [AtomicU64]) {
+        let base = self.sp & !7;
         let is_in_kernel_half = (base as i64) < 0;
         let in_use = if is_in_kernel_half {
             u64::MAX
         } else {
             stack_in_use(task, base)
         };
-        let stack_bytes = in_use.min(most as u64) as usize & !7;
-        let name_words = name.len().div_ceil(8);
-        let claim = Claim::new(&ring, (name_words * 8 + stack_bytes) as u64);
-        let payload = ring.payload(claim.payload, name_words * 8 + stack_bytes);
-        let (for_name, for_stack) = payload.split_at_checked(name_words).unwrap_or_default();
+        let max_bytes = self.max_stack_bytes as u64;
+        let stack_bytes = in_use.min(max_bytes) as usize & !7;
+        let name_words = self.name.len().div_ceil(8);
+        let register_words = if self.has_registers { N_REGISTERS } else { 0 };
+        let bytes = (name_words + register_words) * 8 + stack_bytes;
+        claim.reserve(&ring, bytes as u64);
+
+        let payload = ring.payload(claim.payload, bytes);
+        let (for_name, rest) = payload.split_at_checked(name_words).unwrap_or_default();
         let shift_in = |word: u64, &byte: &u8| (word << 8) | u64::from(byte);
-        for (word, bytes) in for_name.iter().zip(name.chunks(8)) {
+        for (word, bytes) in for_name.iter().zip(self.name.chunks(8)) {
             word.set(bytes.iter().rev().fold(0, shift_in));
         }
-        let (copied, unbroken) = copy_stack(context, base, for_stack, in_use <= most as u64);
-        Self {
-            claim,
-            copied,
-            unbroken,
+        let for_stack = rest.get(..stack_bytes / 8).unwrap_or_default();
+        let (copied, unbroken) = copy_stack(context, base, for_stack, in_use <= max_bytes);
+        let for_registers = rest.get(copied..).and_then(|after| after.first_chunk());
+        if let Some(registers) = for_registers.filter(|_| self.has_registers) {
+            context.user_registers(registers);
         }
+        (copied, unbroken)
     }
 }
 

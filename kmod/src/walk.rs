@@ -18,6 +18,11 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::abi::{END_FULL, END_NO_PROGRESS, END_OF_CHAIN, END_UNREADABLE};
 
+/// No stack lies below this, so small numbers that are left in `bp` cost no page fault.
+const LOWEST_STACK: u64 = 64 << 10;
+/// After a switch of stacks, a true frame has its caller's within this distance.
+const LARGEST_FRAME: u64 = 16 << 20;
+
 /// The user registers of a sampled thread.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -85,34 +90,67 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
     }
 
     /// Writes the instruction pointer and the return addresses to `out`. Returns how many there
-    /// are, and which of the ABI's `END_*` stopped the walk.
+    /// are, and which of the ABI's `END_*` stopped the walk. With `may_switch` the chain may go on
+    /// to a lower stack, as that of C code does when Go has called it.
     #[inline(always)]
-    pub(crate) fn walk(mut self, regs: &UserRegs, out: &[AtomicU64]) -> (usize, u8) {
+    pub(crate) fn walk(
+        mut self,
+        regs: &UserRegs,
+        may_switch: bool,
+        out: &[AtomicU64],
+    ) -> (usize, u8) {
         let Some(first) = out.first() else {
             return (0, END_FULL);
         };
         first.store(regs.ip, Relaxed);
         if regs.is_32_bit {
-            self.follow::<4>(regs.sp & 0xffff_ffff, regs.bp & 0xffff_ffff, out)
+            self.follow::<4>(
+                regs.sp & 0xffff_ffff,
+                regs.bp & 0xffff_ffff,
+                may_switch,
+                out,
+            )
         } else {
-            self.follow::<8>(regs.sp, regs.bp, out)
+            self.follow::<8>(regs.sp, regs.bp, may_switch, out)
         }
     }
 
+    /// Whether there seems to be a frame at an address. Code without frame pointers leaves pointers
+    /// to data in `bp`, which mostly lies below the stack too.
+    #[cold]
+    fn is_frame<const SIZE: u64>(&mut self, frame: u64) -> bool {
+        let leads_up =
+            |(next, _): (u64, u64)| (2 * SIZE..LARGEST_FRAME).contains(&next.wrapping_sub(frame));
+        frame >= LOWEST_STACK
+            && frame % SIZE == 0
+            && self.frame::<SIZE>(frame).is_some_and(leads_up)
+    }
+
     #[inline(always)]
-    fn follow<const SIZE: u64>(&mut self, sp: u64, bp: u64, out: &[AtomicU64]) -> (usize, u8) {
-        let (mut floor, mut frame, mut count) = (sp, bp, 1);
+    fn follow<const SIZE: u64>(
+        &mut self,
+        sp: u64,
+        bp: u64,
+        may_switch: bool,
+        out: &[AtomicU64],
+    ) -> (usize, u8) {
+        let mut floor = sp;
+        let mut frame = bp;
+        let mut count = 1;
+        // Where the lowest stack so far begins; 0 if the walk is to stay on one.
+        let mut lowest = if may_switch { sp } else { 0 };
         loop {
-            // Callers lie above their callees, so a chain that only climbs cannot loop.
+            // Callers lie above their callees, so a chain that only climbs cannot loop. Nor can one
+            // whose every switch goes lower than it has ever been.
             if frame < floor || frame % SIZE != 0 {
-                return (
-                    count,
-                    if frame == 0 {
-                        END_OF_CHAIN
-                    } else {
-                        END_NO_PROGRESS
-                    },
-                );
+                if frame == 0 {
+                    return (count, END_OF_CHAIN);
+                }
+                // A switch is believed of a saved frame pointer only, not of the register.
+                if count == 1 || frame >= lowest || !self.is_frame::<SIZE>(frame) {
+                    return (count, END_NO_PROGRESS);
+                }
+                lowest = frame;
             }
             let Some(above) = frame.checked_add(2 * SIZE) else {
                 return (count, END_UNREADABLE);
@@ -128,11 +166,13 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
                 return (count, END_FULL);
             };
             place.store(return_address, Relaxed);
-            (floor, frame, count) = (above, next, count.wrapping_add(1));
+            floor = above;
+            frame = next;
+            count = count.wrapping_add(1);
             if SIZE == 8 {
                 let room = out.get(count..).unwrap_or_default();
                 let mut link = Link { floor, frame };
-                count = count.wrapping_add(sprint(self.base, self.window, &mut link, room));
+                count = count.wrapping_add(follow_fast(self.base, self.window, &mut link, room));
                 Link { floor, frame } = link;
             }
         }
@@ -151,7 +191,7 @@ struct Link {
 ///
 /// Most of a sample's cost is here. It is not inlined, so that all its values stay in registers.
 #[inline(never)]
-fn sprint(base: u64, window: &[AtomicU64], link: &mut Link, out: &[AtomicU64]) -> usize {
+fn follow_fast(base: u64, window: &[AtomicU64], link: &mut Link, out: &[AtomicU64]) -> usize {
     // A frame whose end would wrap around is not to be found here.
     let usable = window.len().min(((u64::MAX - base) / 8) as usize);
     let Some(returns) = window.get(1..usable) else {

@@ -57,17 +57,28 @@ impl Memory {
 
     /// Walks from `bp`, with a first window and later windows of these many words.
     fn walk(&self, bp: u64, first: usize, later: usize) -> (Vec<u64>, u8) {
+        self.walk_from(self.base, bp, false, first, later)
+    }
+
+    fn walk_from(
+        &self,
+        sp: u64,
+        bp: u64,
+        may_switch: bool,
+        first: usize,
+        later: usize,
+    ) -> (Vec<u64>, u8) {
         let (window, scratch, out) = (words(first), words(later), words(abi::MAX_ADDRESSES));
         let window = &window[..self.read(self.base, &window)];
         let regs = UserRegs {
             ip: IP,
-            sp: self.base,
+            sp,
             bp,
             bx: 0,
             is_32_bit: self.size == 4,
         };
         let stack = Stack::new(self.base, window, &scratch, |at, into| self.read(at, into));
-        let (count, end) = stack.walk(&regs, &out);
+        let (count, end) = stack.walk(&regs, may_switch, &out);
         (
             out[..count].iter().map(|word| word.load(Relaxed)).collect(),
             end,
@@ -152,6 +163,30 @@ fn a_32_bit_walk_ignores_the_upper_half_of_registers() {
         memory.walk(0xffff_0000_8000, 0, 2),
         (vec![IP, 0x1000, 0x1001], END_OF_CHAIN)
     );
+}
+
+#[test]
+fn a_chain_goes_on_to_a_lower_stack_only_when_asked_and_never_in_a_circle() {
+    const LOW: u64 = 0x20000;
+    const HIGH: u64 = LOW + 32;
+    let mut memory = Memory::chain(LOW, 8, &[0, 0]);
+    let link = |memory: &mut Memory, frame: u64, to: u64| {
+        memory.bytes[(frame - LOW) as usize..][..8].copy_from_slice(&to.to_le_bytes());
+    };
+    link(&mut memory, HIGH, LOW);
+    link(&mut memory, LOW + 16, 0);
+    let walk = |memory: &Memory, bp, may_switch| memory.walk_from(HIGH, bp, may_switch, 0, 128);
+    let cut = (vec![IP, 0x1002], END_NO_PROGRESS);
+    let both = vec![IP, 0x1002, 0x1000, 0x1001];
+    assert_eq!(walk(&memory, HIGH, false), cut);
+    assert_eq!(walk(&memory, HIGH, true), (both.clone(), END_OF_CHAIN));
+    assert_eq!(walk(&memory, LOW, true), (vec![IP], END_NO_PROGRESS));
+
+    link(&mut memory, LOW + 16, LOW);
+    assert_eq!(walk(&memory, HIGH, true), (both, END_NO_PROGRESS));
+    // Data that `bp` happened to point at.
+    link(&mut memory, LOW, 7);
+    assert_eq!(walk(&memory, HIGH, true), cut);
 }
 
 proptest! {

@@ -221,20 +221,23 @@ impl Row {
         self.0 >> 40
     }
 
-    /// Where `bp` and `bx` were saved.
     #[inline(always)]
-    fn slots(self) -> [u8; 2] {
-        [(self.0 >> 8) as u8, (self.0 >> 16) as u8]
+    fn bp_slot(self) -> u8 {
+        (self.0 >> 8) as u8
+    }
+
+    #[inline(always)]
+    fn bx_slot(self) -> u8 {
+        (self.0 >> 16) as u8
     }
 
     /// The rule; [`Rule::Stop`] for an unknown kind.
     pub fn rule(self) -> Rule {
-        let [bp_slot, bx_slot] = self.slots();
         let from = |base| Rule::Offset {
             base,
             offset: self.offset() as u32,
-            bp_slot,
-            bx_slot,
+            bp_slot: self.bp_slot(),
+            bx_slot: self.bx_slot(),
         };
         match self.kind() {
             RULE_SP => from(Base::Sp),
@@ -253,21 +256,17 @@ impl Row {
 
     /// Steps out of `frame`. `read` gives the word of the stack at an address.
     #[inline(always)]
-    pub fn step(self, frame: &Frame, mut read: impl FnMut(u64) -> Option<u64>) -> Step {
+    pub fn step(self, frame: &Frame, read: impl FnMut(u64) -> Option<u64>) -> Step {
         let caller = match self.kind() {
-            RULE_SP | RULE_BP => self.step_common(frame, read),
-            RULE_BX => step_to(
-                frame.bx.wrapping_add(self.offset()),
-                self.slots(),
-                frame,
-                read,
-            ),
+            RULE_SP => self.step_from(frame.sp, frame, read),
+            RULE_BP => self.step_from(frame.bp, frame, read),
+            RULE_BX => self.step_from(frame.bx, frame, read),
             RULE_PLT => {
                 let has_pushed = frame.ip % PLT_STUB_BYTES >= self.offset();
                 let size = if has_pushed { 16 } else { 8 };
-                step_to(frame.sp.wrapping_add(size), [0, 0], frame, read)
+                step_to(frame.sp.wrapping_add(size), frame, read)
             }
-            RULE_FRAME_POINTER => follow_frame_pointer(frame, &mut read),
+            RULE_FRAME_POINTER => follow_frame_pointer(frame, read),
             RULE_SIGNAL => {
                 return interrupted_frame(frame.sp, read).map_or(Step::Broken, Step::Interrupted)
             }
@@ -278,48 +277,41 @@ impl Row {
         caller.map_or(Step::Broken, Step::Caller)
     }
 
-    /// The part of [`Self::step`] that nearly all frames need, for a tight loop: the caller, if the
-    /// rule is an offset from `sp` or `bp` and the step succeeds.
     #[inline(always)]
-    pub fn step_common(self, frame: &Frame, read: impl FnMut(u64) -> Option<u64>) -> Option<Frame> {
-        let base = match self.kind() {
-            RULE_SP => frame.sp,
-            RULE_BP => frame.bp,
-            _ => return None,
+    fn step_from(
+        self,
+        base: u64,
+        frame: &Frame,
+        mut read: impl FnMut(u64) -> Option<u64>,
+    ) -> Option<Frame> {
+        let cfa = base.wrapping_add(self.offset());
+        let mut caller = step_to(cfa, frame, &mut read)?;
+        let mut restore = |slot: u8, current: u64| {
+            let address = cfa.wrapping_sub(u64::from(slot) << 3);
+            // In an epilogue, rows go on naming a slot that was popped: the register has its value
+            // back.
+            if slot == 0 || address < frame.sp {
+                return Some(current);
+            }
+            read(address)
         };
-        step_to(base.wrapping_add(self.offset()), self.slots(), frame, read)
+        caller.bp = restore(self.bp_slot(), frame.bp)?;
+        caller.bx = restore(self.bx_slot(), frame.bx)?;
+        Some(caller)
     }
 }
 
+/// The caller of a frame with this CFA, but for saved registers.
 #[inline(always)]
-fn step_to(
-    cfa: u64,
-    slots: [u8; 2],
-    frame: &Frame,
-    mut read: impl FnMut(u64) -> Option<u64>,
-) -> Option<Frame> {
+fn step_to(cfa: u64, frame: &Frame, mut read: impl FnMut(u64) -> Option<u64>) -> Option<Frame> {
     if cfa <= frame.sp {
         return None;
     }
-    let mut caller = Frame {
+    Some(Frame {
         ip: read(cfa.wrapping_sub(8))?,
         sp: cfa,
         ..*frame
-    };
-    if slots == [0, 0] {
-        return Some(caller);
-    }
-    let mut restore = |slot: u8, current: u64| {
-        let address = cfa.wrapping_sub(u64::from(slot) << 3);
-        // In an epilogue, rows go on naming a slot that was popped. The register has its value back.
-        if slot == 0 || address < frame.sp {
-            return Some(current);
-        }
-        read(address)
-    };
-    caller.bp = restore(slots[0], frame.bp)?;
-    caller.bx = restore(slots[1], frame.bx)?;
-    Some(caller)
+    })
 }
 
 /// The caller may be below `sp`: this is the rule for code that switches stacks.

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the calling process may do, and the argument that it passes in.
+//! What the calling process may do, and the arguments that it passes in.
 
 use kernel::prelude::*;
 use kernel::transmute::{AsBytes, FromBytes};
 
-use crate::abi::SysprofConfig;
+use crate::abi::table::{SysprofTableList, SysprofTablePage};
+use crate::abi::{SysprofConfig, SysprofExtendedConfig};
 
 unsafe extern "C" {
     safe fn sysprof_perfmon_capable() -> bool;
@@ -23,7 +24,18 @@ pub(crate) fn may_see_kernel() -> bool {
     sysprof_perf_allow_kernel() == 0 && sysprof_locked_down() == 0
 }
 
-// SAFETY: The structure holds only integers, for which any bytes are valid.
-unsafe impl FromBytes for SysprofConfig {}
-// SAFETY: It has no padding (the ABI's tests compile it with `-Wpadded`) and no kernel pointers.
-unsafe impl AsBytes for SysprofConfig {}
+macro_rules! plain_data {
+    ($($type:ty),*) => {$(
+        // SAFETY: The structure holds only integers, for which any bytes are valid.
+        unsafe impl FromBytes for $type {}
+        // SAFETY: It has no padding (the ABI's tests compile it with `-Wpadded`) and no kernel pointers.
+        unsafe impl AsBytes for $type {}
+    )*};
+}
+
+plain_data!(
+    SysprofConfig,
+    SysprofExtendedConfig,
+    SysprofTablePage,
+    SysprofTableList
+);

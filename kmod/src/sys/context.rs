@@ -8,10 +8,14 @@ use core::sync::atomic::AtomicU64;
 
 use kernel::prelude::*;
 
+use super::layout::mirrors;
 use super::target::Namespace;
+use crate::abi::N_REGISTERS;
 
 unsafe extern "C" {
     fn sysprof_current_task(namespace: *mut c_void, out: *mut Task);
+    fn sysprof_user_registers(out: *mut u64);
+    safe fn sysprof_interrupted_an_interrupt() -> bool;
     safe fn sysprof_now() -> u64;
     fn sysprof_cpu() -> c_uint;
     fn sysprof_irq_save() -> usize;
@@ -39,6 +43,8 @@ pub(crate) struct Task {
     pub(crate) is_64_bit: bool,
     pub(crate) in_syscall: bool,
 }
+
+mirrors!(Task = task: ip sp bp bx start_stack fs_base pid tid is_user_task in_execve is_64_bit in_syscall);
 
 /// Proof that interrupts are off, so that the code stays on its CPU and only an NMI can come
 /// between. Whoever has one must not sleep, allocate or panic.
@@ -85,6 +91,18 @@ impl Context {
             sysprof_current_task(namespace.as_ptr(), place.as_mut_ptr());
             place.assume_init_ref()
         }
+    }
+
+    /// Writes the running task's user registers in the ABI's order. Like those of a [`Task`], they
+    /// mean something only for a user task.
+    pub(crate) fn user_registers(&self, out: &[AtomicU64; N_REGISTERS]) {
+        // SAFETY: `out` has room for all, and may be written through a shared reference.
+        unsafe { sysprof_user_registers(out.as_ptr().cast_mut().cast()) };
+    }
+
+    /// Whether the running handler came in the middle of a softirq or of another interrupt's handler.
+    pub(crate) fn interrupted_an_interrupt(&self) -> bool {
+        sysprof_interrupted_an_interrupt()
     }
 
     /// Copies the running task's memory up to the first page that is not present, and returns the

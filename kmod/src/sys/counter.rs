@@ -10,8 +10,16 @@ use kernel::prelude::*;
 use kernel::sync::Arc;
 
 use super::context::Context;
+use super::layout::mirrors;
 use super::target::Thread;
 use super::Handle;
+
+/// `PERF_COUNT_SW_CPU_CLOCK`.
+pub(crate) const CPU_CLOCK: u64 = 0;
+/// `PERF_COUNT_SW_TASK_CLOCK`.
+pub(crate) const TASK_CLOCK: u64 = 1;
+/// `PERF_COUNT_SW_DUMMY`, which never fires.
+pub(crate) const DUMMY: u64 = 9;
 
 unsafe extern "C" {
     fn sysprof_counter_new(
@@ -22,6 +30,7 @@ unsafe extern "C" {
     ) -> *mut c_void;
     fn sysprof_counter_free(event: *mut c_void);
     fn sysprof_counter_set_period(event: *mut c_void, nanoseconds: u64);
+    fn sysprof_counter_restart_rate_limit(event: *mut c_void);
     safe fn sysprof_current_has_counter(callback: *const c_void) -> bool;
     fn sysprof_kernel_stack(regs: *mut c_void, out: *mut u64, room: usize) -> usize;
 }
@@ -36,7 +45,11 @@ pub(crate) struct Attr {
     pub(crate) is_frequency: bool,
     pub(crate) inherit: bool,
     pub(crate) on_exec: bool,
+    /// A clock calls its handler in the idle task too.
+    pub(crate) when_idle: bool,
 }
+
+mirrors!(Attr = counter_attr: config period kind is_frequency inherit on_exec when_idle);
 
 /// `struct sysprof_overflow`.
 ///
@@ -52,13 +65,23 @@ pub(crate) struct Overflow {
     pub(crate) in_kernel: bool,
     /// Perf has stopped the counter until the next tick.
     pub(crate) throttled: bool,
+    /// The CPU has no task to run, though it may be serving an interrupt.
+    pub(crate) is_idle: bool,
 }
+
+mirrors!(Overflow = overflow: event regs period address in_kernel throttled is_idle);
 
 impl Overflow {
     /// Sets the time to a clock's next overflow.
     pub(crate) fn set_interval(&self, nanoseconds: u64) {
         // SAFETY: The event is alive by the invariant, and only its own CPU uses this field now.
         unsafe { sysprof_counter_set_period(self.event, nanoseconds) };
+    }
+
+    /// Makes perf count this counter's overflows from zero again, as a tick would.
+    pub(crate) fn restart_rate_limit(&self) {
+        // SAFETY: As in `set_interval`.
+        unsafe { sysprof_counter_restart_rate_limit(self.event) };
     }
 
     /// Writes the interrupted kernel stack, innermost first, and returns its length.
@@ -78,10 +101,18 @@ pub(crate) trait Handler: Send + Sync + 'static {
     fn overflow(&self, context: &Context, overflow: &Overflow);
 }
 
-/// A handler behind the function pointer that C expects as `struct sysprof_callback`.
+/// `struct sysprof_callback`.
+#[repr(C)]
+struct CallbackHeader {
+    overflow: unsafe extern "C" fn(*const c_void, *const c_void),
+}
+
+mirrors!(CallbackHeader = callback: overflow);
+
+/// A handler behind the header that C expects.
 #[repr(C)]
 pub(crate) struct Callback<H> {
-    overflow: unsafe extern "C" fn(*const c_void, *const c_void),
+    header: CallbackHeader,
     handler: H,
 }
 
@@ -89,7 +120,9 @@ impl<H: Handler> Callback<H> {
     pub(crate) fn new(handler: H) -> Result<Arc<Self>> {
         Ok(Arc::new(
             Self {
-                overflow: Self::overflow,
+                header: CallbackHeader {
+                    overflow: Self::overflow,
+                },
                 handler,
             },
             GFP_KERNEL,

@@ -1,17 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Forwards to the parts of the kernel that have no Rust bindings. The Rust files beside this one
- * declare these functions and state their contracts; what to do with the results is decided there.
+ * The parts of the module that need kernel interfaces with no Rust bindings. Most functions only
+ * forward a call or read a field. The rest are the short routines that C's macros and inline
+ * functions force to be here: the kernel stack walk, the search of a task's counters, the hotplug
+ * work item, the tracepoint probes, the naming of an inode, the lockless lookup of a mapping, and
+ * the pinning of a file.
+ *
+ * What to sample, keep and write is decided in Rust. The Rust files beside this one declare these
+ * functions and state their contracts.
  */
 
 #include <linux/cgroup.h>
 #include <linux/cpuhotplug.h>
+#include <linux/file.h>
 #include <linux/irq_work.h>
 #include <linux/module.h>
 #include <linux/pagemap.h>
 #include <linux/perf_event.h>
 #include <linux/poll.h>
 #include <linux/proc_fs.h>
+#include <linux/random.h>
 #include <linux/security.h>
 #include <linux/tracepoint.h>
 #include <linux/uaccess.h>
@@ -143,6 +151,8 @@ void sysprof_unlock(raw_spinlock_t *lock, unsigned long flags)
 
 /* target.rs */
 
+bool sysprof_namespace_is_first(struct pid_namespace *ns) { return ns->level == 0; }
+
 struct task_struct *sysprof_task_get(int tid, struct pid_namespace *ns)
 {
 	guard(rcu)();
@@ -194,6 +204,23 @@ void sysprof_current_task(struct pid_namespace *ns, struct sysprof_task *out)
 	out->tid = pid_nr_ns(READ_ONCE(task->thread_pid), ns);
 }
 
+void sysprof_user_registers(u64 *out)
+{
+	const struct pt_regs *regs = task_pt_regs(current);
+	const u64 values[] = {
+		regs->ax, regs->bx, regs->cx, regs->dx, regs->si, regs->di, regs->bp, regs->sp, regs->ip,
+		regs->r8, regs->r9, regs->r10, regs->r11, regs->r12, regs->r13, regs->r14, regs->r15,
+	};
+
+	memcpy(out, values, sizeof(values));
+}
+
+/* A timer's or an NMI's handler counts as one hard interrupt itself. */
+bool sysprof_interrupted_an_interrupt(void)
+{
+	return in_serving_softirq() || hardirq_count() > HARDIRQ_OFFSET;
+}
+
 u64 sysprof_now(void) { return ktime_get_mono_fast_ns(); }
 unsigned int sysprof_cpu(void) { return smp_processor_id(); }
 void sysprof_irq_restore(unsigned long flags) { local_irq_restore(flags); }
@@ -219,11 +246,14 @@ unsigned long sysprof_copy_from_user(void *to, unsigned long from, unsigned long
 
 /* counter.rs */
 
+/* MAX_INTERRUPTS, which is private to perf's core. */
+#define SYSPROF_THROTTLED (~0ULL)
+
 struct sysprof_overflow {
 	struct perf_event *event;
 	struct pt_regs *regs;
 	u64 period, address;
-	bool in_kernel, throttled;
+	bool in_kernel, throttled, is_idle;
 };
 
 struct sysprof_callback {
@@ -240,8 +270,8 @@ static void sysprof_overflow(struct perf_event *event, struct perf_sample_data *
 		.period = data->period,
 		.address = data->sample_flags & PERF_SAMPLE_ADDR ? data->addr : 0,
 		.in_kernel = !user_mode(regs),
-		/* MAX_INTERRUPTS, which is private to perf's core. */
-		.throttled = event->hw.interrupts == ~0ULL,
+		.throttled = event->hw.interrupts == SYSPROF_THROTTLED,
+		.is_idle = is_idle_task(current),
 	};
 
 	callback->overflow(callback, &overflow);
@@ -249,8 +279,8 @@ static void sysprof_overflow(struct perf_event *event, struct perf_sample_data *
 
 struct sysprof_counter_attr {
 	u64 config, period;
-	u32 type;
-	bool freq, inherit, on_exec;
+	u32 kind;
+	bool is_frequency, inherit, on_exec, when_idle;
 };
 
 struct perf_event *sysprof_counter_new(const struct sysprof_counter_attr *wanted, int cpu,
@@ -258,16 +288,15 @@ struct perf_event *sysprof_counter_new(const struct sysprof_counter_attr *wanted
 {
 	struct perf_event_attr attr = {
 		.size = sizeof(attr),
-		.type = wanted->type,
+		.type = wanted->kind,
 		.config = wanted->config,
 		.sample_period = wanted->period,
-		.freq = wanted->freq,
+		.freq = wanted->is_frequency,
 		.inherit = wanted->inherit,
 		.disabled = wanted->on_exec,
 		.enable_on_exec = wanted->on_exec,
 		.exclude_guest = 1,
-		/* An idle CPU has no tick, without which perf takes any rate for too high. */
-		.exclude_idle = 1,
+		.exclude_idle = !wanted->when_idle,
 	};
 
 	return perf_event_create_kernel_counter(&attr, cpu, task, sysprof_overflow, callback);
@@ -275,6 +304,12 @@ struct perf_event *sysprof_counter_new(const struct sysprof_counter_attr *wanted
 
 void sysprof_counter_free(struct perf_event *event) { perf_event_release_kernel(event); }
 void sysprof_counter_set_period(struct perf_event *event, u64 ns) { event->hw.sample_period = ns; }
+
+void sysprof_counter_restart_rate_limit(struct perf_event *event)
+{
+	if (event->hw.interrupts != SYSPROF_THROTTLED)
+		event->hw.interrupts = 0;
+}
 
 bool sysprof_current_has_counter(const void *callback)
 {
@@ -321,7 +356,7 @@ struct sysprof_hotplug {
 	struct cpumask pending;
 };
 
-static int sysprof_cpu_online(unsigned int cpu, struct hlist_node *node)
+static int sysprof_cpu_came(unsigned int cpu, struct hlist_node *node)
 {
 	struct sysprof_hotplug *hotplug = container_of(node, struct sysprof_hotplug, node);
 
@@ -342,7 +377,7 @@ static void sysprof_hotplug_run(struct work_struct *work)
 
 int sysprof_hotplug_setup(void)
 {
-	return cpuhp_setup_state_multi(CPUHP_AP_ONLINE_DYN, "sysprof:online", sysprof_cpu_online, NULL);
+	return cpuhp_setup_state_multi(CPUHP_AP_ONLINE_DYN, "sysprof:online", sysprof_cpu_came, NULL);
 }
 
 void sysprof_hotplug_remove(int state) { cpuhp_remove_multi_state(state); }
@@ -374,6 +409,7 @@ void sysprof_hotplug_unwatch(struct sysprof_hotplug *hotplug)
 }
 
 bool sysprof_cpu_possible(unsigned int cpu) { return cpu < nr_cpu_ids && cpu_possible(cpu); }
+bool sysprof_cpu_online(unsigned int cpu) { return cpu < nr_cpu_ids && cpu_online(cpu); }
 
 /* readahead.rs */
 
@@ -495,4 +531,131 @@ long sysprof_inode_path(struct inode *inode, char *buffer, int size)
 	return IS_ERR(path) ? PTR_ERR(path) : path - buffer;
 }
 
+/* space.rs, pinned.rs and rcu.rs, which only the table unwinder uses */
+
+struct sysprof_space {
+	u64 id;
+	u32 sequence;
+};
+
+struct sysprof_mapping {
+	u64 start, end, offset, inode;
+	bool is_executable, is_vdso;
+};
+
+struct sysprof_time {
+	s64 seconds;
+	u32 nanoseconds;
+};
+
+#ifdef SYSPROF_UNWIND
+u64 sysprof_random(void) { return get_random_u64(); }
+void sysprof_synchronize_rcu(void) { synchronize_rcu(); }
+
+void sysprof_current_space(struct sysprof_space *out)
+{
+	struct mm_struct *mm = current->mm;
+
+	if (mm) {
+		out->id = mm->context.ctx_id;
+		out->sequence = raw_read_seqcount(&mm->mm_lock_seq);
+	}
+}
+
+/*
+ * As find_active_uprobe_speculative(). Areas and files are SLAB_TYPESAFE_BY_RCU: either may be
+ * reused while it is read, and the second look at the sequence then discards what was read. If this
+ * has interrupted a writer, the sequence is odd and the half-changed tree is never entered.
+ */
+bool sysprof_find_mapping(unsigned long address, unsigned int sequence, struct sysprof_mapping *out)
+{
+	struct mm_struct *mm = current->mm;
+	struct vm_area_struct *vma;
+	struct file *file;
+	unsigned int found;
+
+	guard(rcu)();
+	if (!mm || !mmap_lock_speculate_try_begin(mm, &found) || found != sequence)
+		return false;
+	vma = vma_lookup(mm, address);
+	if (vma) {
+		file = READ_ONCE(vma->vm_file);
+		out->start = READ_ONCE(vma->vm_start);
+		out->end = READ_ONCE(vma->vm_end);
+		out->offset = file ? READ_ONCE(vma->vm_pgoff) << PAGE_SHIFT : 0;
+		out->inode = file ? (unsigned long)READ_ONCE(file->f_inode) : 0;
+		out->is_executable = data_race(vma->vm_flags) & VM_EXEC;
+		out->is_vdso = !file && out->start == (unsigned long)READ_ONCE(mm->context.vdso);
+	}
+	return !mmap_lock_speculate_retry(mm, sequence);
+}
+
+/* The path keeps the filesystem mounted, as a reference to one of its inodes requires. */
+struct sysprof_pin {
+	struct path path;
+	struct inode *inode;
+};
+
+struct sysprof_pin *sysprof_pin(int fd)
+{
+	struct sysprof_pin *pin;
+	CLASS(fd, opened)(fd);
+
+	if (fd_empty(opened) || !(fd_file(opened)->f_mode & FMODE_READ))
+		return ERR_PTR(-EBADF);
+	if (!S_ISREG(file_inode(fd_file(opened))->i_mode))
+		return ERR_PTR(-EINVAL);
+	pin = kzalloc(sizeof(*pin), GFP_KERNEL);
+	if (pin) {
+		pin->path = fd_file(opened)->f_path;
+		path_get(&pin->path);
+		pin->inode = d_real_inode(pin->path.dentry);
+		ihold(pin->inode);
+	}
+	return pin;
+}
+
+void sysprof_unpin(struct sysprof_pin *pin)
+{
+	iput(pin->inode);
+	path_put(&pin->path);
+	kfree(pin);
+}
+
+static struct sysprof_time sysprof_time(struct timespec64 time)
+{
+	return (struct sysprof_time){ time.tv_sec, time.tv_nsec };
+}
+
+u64 sysprof_pin_inode(struct sysprof_pin *pin) { return (unsigned long)pin->inode; }
+u64 sysprof_pin_bytes(struct sysprof_pin *pin) { return i_size_read(pin->inode); }
+bool sysprof_pin_has_writer(struct sysprof_pin *pin) { return inode_is_open_for_write(pin->inode); }
+
+struct sysprof_time sysprof_pin_ctime(struct sysprof_pin *pin)
+{
+	return sysprof_time(inode_get_ctime(pin->inode));
+}
+
+struct sysprof_time sysprof_pin_next_ctime(struct sysprof_pin *pin)
+{
+	return sysprof_time(current_time(pin->inode));
+}
+
+int sysprof_pin_stat_ctime(struct sysprof_pin *pin, struct sysprof_time *out)
+{
+	struct kstat stat;
+	int error = vfs_getattr(&pin->path, &stat, STATX_CTIME, AT_STATX_SYNC_AS_STAT);
+
+	if (!error)
+		*out = sysprof_time(stat.ctime);
+	return error;
+}
+#endif
+
 __diag_pop();
+
+#define STRUCT(name, size) static_assert(sizeof(struct sysprof_##name) == (size));
+#define FIELD(name, field, offset, size)                                  \
+	static_assert(offsetof(struct sysprof_##name, field) == (offset) && \
+		      sizeof_field(struct sysprof_##name, field) == (size));
+#include "layout.h"

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Tells a sampler of CPUs that come online.
+//! Tells a session of CPUs that come online.
 //!
 //! The news arrives from a work queue, not from the hotplug callback itself: creating a software
 //! counter takes the hotplug lock, which is held for writing then. CPUs that go offline need no
@@ -22,6 +22,7 @@ unsafe extern "C" {
     fn sysprof_hotplug_watch(state: c_int, online: Online, data: *const c_void) -> *mut c_void;
     fn sysprof_hotplug_unwatch(watch: *mut c_void);
     safe fn sysprof_cpu_possible(cpu: c_uint) -> bool;
+    safe fn sysprof_cpu_online(cpu: c_uint) -> bool;
 }
 
 /// One more than the highest CPU number that this machine can have.
@@ -31,6 +32,10 @@ pub(crate) fn cpu_limit() -> usize {
 
 pub(crate) fn is_possible(cpu: usize) -> bool {
     c_uint::try_from(cpu).is_ok_and(|cpu| sysprof_cpu_possible(cpu))
+}
+
+pub(crate) fn is_online(cpu: usize) -> bool {
+    c_uint::try_from(cpu).is_ok_and(|cpu| sysprof_cpu_online(cpu))
 }
 
 /// The number of the module's hotplug state, or 0 while there is none.

@@ -10,8 +10,15 @@ pub(crate) mod context;
 pub(crate) mod counter;
 pub(crate) mod device;
 pub(crate) mod hotplug;
+mod layout;
 pub(crate) mod pages;
+#[cfg(sysprof_unwind)]
+pub(crate) mod pinned;
+#[cfg(sysprof_unwind)]
+pub(crate) mod rcu;
 pub(crate) mod readahead;
+#[cfg(sysprof_unwind)]
+pub(crate) mod space;
 pub(crate) mod spinlock;
 pub(crate) mod target;
 pub(crate) mod waker;
@@ -20,6 +27,15 @@ use core::ptr::NonNull;
 
 use kernel::error::from_err_ptr;
 use kernel::prelude::*;
+
+/// A number that no process can predict.
+#[cfg(sysprof_unwind)]
+pub(crate) fn random() -> u64 {
+    unsafe extern "C" {
+        safe fn sysprof_random() -> u64;
+    }
+    sysprof_random()
+}
 
 /// A kernel object that only C looks into.
 ///

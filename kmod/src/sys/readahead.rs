@@ -7,6 +7,8 @@ use core::ptr;
 use kernel::error::to_result;
 use kernel::prelude::*;
 
+use super::layout::mirrors;
+
 /// The length of `sysprof_tracepoints`.
 const N_TRACEPOINTS: c_uint = 2;
 
@@ -38,6 +40,8 @@ pub(crate) struct FileRead {
     may_sleep: bool,
 }
 
+mirrors!(FileRead = file_read: inode first_page n_pages file_bytes device number repeated ends_at_cached may_sleep);
+
 impl FileRead {
     pub(crate) fn is_cached(&self, page: u64) -> bool {
         // SAFETY: The inode is alive by the invariant.
@@ -62,10 +66,18 @@ pub(crate) trait Listener: Send + Sync + 'static {
     fn file_read(&self, read: &FileRead);
 }
 
-/// A listener behind the function pointer that C expects as `struct sysprof_probe`.
+/// `struct sysprof_probe`.
+#[repr(C)]
+struct CallbackHeader {
+    file_read: unsafe extern "C" fn(*const c_void, *const c_void),
+}
+
+mirrors!(CallbackHeader = probe: file_read);
+
+/// A listener behind the header that C expects.
 #[repr(C)]
 struct Callback<L> {
-    file_read: unsafe extern "C" fn(*const c_void, *const c_void),
+    header: CallbackHeader,
     listener: L,
 }
 
@@ -81,7 +93,9 @@ impl<L: Listener> Probe<L> {
     pub(crate) fn new(listener: L) -> Result<Self> {
         let callback = KBox::new(
             Callback {
-                file_read: Self::file_read,
+                header: CallbackHeader {
+                    file_read: Self::file_read,
+                },
                 listener,
             },
             GFP_KERNEL,

@@ -9,6 +9,7 @@ use kernel::sync::aref::ARef;
 use super::Handle;
 
 unsafe extern "C" {
+    fn sysprof_namespace_is_first(namespace: *mut c_void) -> bool;
     fn sysprof_task_get(tid: c_int, namespace: *mut c_void) -> *mut c_void;
     fn sysprof_task_put(task: *mut c_void);
     safe fn sysprof_cgroup_get(fd: c_int) -> *mut c_void;
@@ -27,6 +28,12 @@ impl Namespace {
 
     pub(super) fn as_ptr(&self) -> *mut c_void {
         self.0.as_ptr().cast()
+    }
+
+    /// Whether this is the machine's own namespace, not a container's.
+    pub(crate) fn is_first(&self) -> bool {
+        // SAFETY: `self` holds a reference to the namespace.
+        unsafe { sysprof_namespace_is_first(self.as_ptr()) }
     }
 
     pub(crate) fn thread(&self, tid: i32) -> Option<Thread> {

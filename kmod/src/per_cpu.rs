@@ -1,0 +1,86 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A counter on each CPU, through hotplug.
+
+use kernel::new_mutex;
+use kernel::prelude::*;
+use kernel::sync::{Arc, Mutex};
+
+use crate::sys::counter::{Attr, Callback, Counter, Handler};
+use crate::sys::hotplug::{self, Listener, Watch};
+
+struct Slot<H> {
+    is_wanted: bool,
+    counter: Option<Counter<H>>,
+}
+
+#[pin_data]
+struct CpuSlots<H: Handler> {
+    attr: Attr,
+    callback: Arc<Callback<H>>,
+    /// By CPU number.
+    #[pin]
+    counters: Mutex<KVVec<Slot<H>>>,
+}
+
+impl<H: Handler> CpuSlots<H> {
+    /// Gives a CPU a new counter: one that has been through hotplug is detached for good.
+    fn renew(&self, cpu: usize) -> Result {
+        let mut counters = self.counters.lock();
+        let Some(slot) = counters.get_mut(cpu).filter(|slot| slot.is_wanted) else {
+            return Ok(());
+        };
+        // The old one goes first, so that the CPU is never sampled twice.
+        slot.counter = None;
+        match Counter::on_cpu(&self.attr, cpu, &self.callback) {
+            Ok(counter) => slot.counter = Some(counter),
+            Err(error) if error == ENODEV => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+}
+
+impl<H: Handler> Listener for CpuSlots<H> {
+    fn online(&self, cpu: usize) {
+        if let Err(error) = self.renew(cpu) {
+            pr_notice!(
+                "CPU {} came online, and cannot be sampled: {:?}\n",
+                cpu,
+                error
+            );
+        }
+    }
+}
+
+/// One counter on each wanted CPU that is online now or later.
+pub(crate) struct PerCpuCounters<H: Handler> {
+    _watch: Watch<CpuSlots<H>>,
+}
+
+impl<H: Handler> PerCpuCounters<H> {
+    pub(crate) fn start(
+        attr: Attr,
+        callback: Arc<Callback<H>>,
+        wanted: impl Fn(usize) -> bool,
+    ) -> Result<Self> {
+        let mut slots = KVVec::with_capacity(hotplug::cpu_limit(), GFP_KERNEL)?;
+        for cpu in 0..hotplug::cpu_limit() {
+            let is_wanted = hotplug::is_possible(cpu) && wanted(cpu);
+            slots.push(
+                Slot {
+                    is_wanted,
+                    counter: None,
+                },
+                GFP_KERNEL,
+            )?;
+        }
+        let slots = pin_init!(CpuSlots { attr, callback, counters <- new_mutex!(slots) });
+        // Watching begins first, so that a CPU which comes online meanwhile is not missed.
+        let watch = Watch::new(Arc::pin_init(slots, GFP_KERNEL)?)?;
+        for cpu in 0..hotplug::cpu_limit() {
+            watch.listener().renew(cpu)?;
+        }
+        Ok(Self { _watch: watch })
+    }
+}

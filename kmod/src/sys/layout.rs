@@ -1,0 +1,65 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Checks at build time that a structure is laid out as `layout.h` says, which `glue.c` does too.
+
+const LAYOUT: &[u8] = include_bytes!("layout.h");
+
+/// Where `prefix` ends in the line of `layout.h` that starts with it.
+const fn find(prefix: &[u8]) -> usize {
+    let mut at = 0;
+    while at < LAYOUT.len() {
+        let mut matched = 0;
+        while matched < prefix.len() && LAYOUT[at + matched] == prefix[matched] {
+            matched += 1;
+        }
+        if matched == prefix.len() && LAYOUT[at + matched] == b',' {
+            return at + matched;
+        }
+        while LAYOUT[at] != b'\n' {
+            at += 1;
+        }
+        at += 1;
+    }
+    panic!("layout.h lacks this line");
+}
+
+/// Whether these numbers follow `prefix` in `layout.h`.
+pub(super) const fn lists(prefix: &str, numbers: &[usize]) -> bool {
+    let mut at = find(prefix.as_bytes());
+    let mut index = 0;
+    while index < numbers.len() {
+        at += ", ".len();
+        let mut value = 0;
+        while LAYOUT[at].is_ascii_digit() {
+            value = value * 10 + (LAYOUT[at] - b'0') as usize;
+            at += 1;
+        }
+        if value != numbers[index] {
+            return false;
+        }
+        index += 1;
+    }
+    LAYOUT[at] == b')'
+}
+
+pub(super) const fn field_size<T, F>(_: fn(&T) -> &F) -> usize {
+    size_of::<F>()
+}
+
+/// `mirrors!(Type = name: every field)`, for the Rust side of `struct sysprof_NAME`.
+macro_rules! mirrors {
+    ($type:ident = $name:ident: $($field:ident)*) => {
+        const _: () = {
+            use $crate::sys::layout::{field_size, lists};
+            // This pattern does not compile if the list leaves a field out.
+            let _ = |$type { $($field: _),* }: $type| ();
+            assert!(lists(concat!("STRUCT(", stringify!($name)), &[size_of::<$type>()]));
+            $(assert!(lists(
+                concat!("FIELD(", stringify!($name), ", ", stringify!($field)),
+                &[core::mem::offset_of!($type, $field), field_size(|it: &$type| &it.$field)],
+            ));)*
+        };
+    };
+}
+
+pub(super) use mirrors;

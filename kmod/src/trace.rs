@@ -1,0 +1,235 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Writes a trace of the running task into its CPU's ring. Interrupt context.
+//!
+//! ```text
+//! | kernel frames | user frames found by tables | the frame-pointer chain of the rest |
+//! ```
+//!
+//! The payload has a copy of the rest's stack. `abi::protocol` gives the order of the writes.
+
+use core::mem::MaybeUninit;
+use core::sync::atomic::{compiler_fence, AtomicU64, Ordering::*};
+
+use crate::abi::protocol::{Claim, Shared, Word};
+use crate::abi::{self, Ring, SysprofSample, SysprofUnwind};
+use crate::rings::{CpuRing, Rings};
+use crate::sys::context::{Context, Task};
+use crate::sys::counter::Overflow;
+use crate::user_stack::{self, user_regs, Payload, Unwound};
+use crate::walk::UserRegs;
+
+/// Leaves the user frames most of a trace.
+const MAX_KERNEL_FRAMES: usize = 128;
+
+/// What a sample's source knows of it.
+pub(crate) struct Cause<'a> {
+    /// The fields that do not come from the task or its stack.
+    pub(crate) sample: SysprofSample,
+    pub(crate) overflow: Option<&'a Overflow>,
+    pub(crate) name: &'a [u8],
+}
+
+/// Writes a trace of the running task, if the session is to see it.
+#[inline(always)]
+pub(crate) fn record(rings: &Rings, context: &Context, cause: Cause<'_>) -> Option<()> {
+    let mut task = MaybeUninit::uninit();
+    let task = context.task(&rings.namespace, &mut task);
+    let is_interrupt_work = || {
+        let is_idle = cause.overflow.is_some_and(|overflow| overflow.is_idle);
+        is_idle && rings.shape.interrupts && context.interrupted_an_interrupt()
+    };
+    let has_ids = task.pid > 0 && task.tid > 0;
+    if !(has_ids || is_interrupt_work()) || !rings.wants_current() {
+        return None;
+    }
+    let cpu = rings.cpu(context.cpu())?;
+    let ring = Ring::new(cpu.pages.words())?;
+    // Only an NMI on this CPU can come between the test and the store, and it ends before that.
+    if cpu.busy.load(Relaxed) {
+        ring.nested().fetch_add(1, Relaxed);
+        return None;
+    }
+    cpu.busy.store(true, Relaxed);
+    compiler_fence(SeqCst);
+    let writer = Writer {
+        rings,
+        context,
+        cpu,
+        ring,
+        task,
+    };
+    let is_due = writer.write(cause);
+    cpu.busy.store(false, Release);
+    if is_due {
+        rings.signal.raise();
+    }
+    Some(())
+}
+
+/// The one writer of a CPU's ring.
+struct Writer<'a> {
+    rings: &'a Rings,
+    context: &'a Context,
+    cpu: &'a CpuRing,
+    ring: Ring<'a>,
+    task: &'a Task,
+}
+
+/// The part of a user stack that tables did not unwind.
+struct Rest {
+    /// The frame at which it starts; none if there is no such part.
+    regs: Option<UserRegs>,
+    /// That is the task's own frame, so all its registers are known.
+    is_whole: bool,
+    /// How many frames come before it in the trace.
+    n_unwound: usize,
+    /// The trace's `END_*` if there is no such part.
+    end: u8,
+    wakes_reader: bool,
+}
+
+impl Writer<'_> {
+    /// Returns whether the reader is to be woken.
+    #[inline(always)]
+    fn write(&self, cause: Cause<'_>) -> bool {
+        let Self { ring, task, .. } = *self;
+        let shape = &self.rings.shape;
+        let mut sample = cause.sample;
+        let mut claim = Claim::new(&ring, 0);
+        let trace = ring.area.trace(claim.number);
+
+        let n_kernel = match cause.overflow {
+            Some(overflow) if shape.kernel_frames => {
+                overflow.kernel_stack(trace.room().get(..MAX_KERNEL_FRAMES).unwrap_or_default())
+            }
+            _ => 0,
+        };
+        let room = trace.room().get(n_kernel..).unwrap_or_default();
+        let rest = self.unwind(claim.number, sample.time, room);
+
+        let stack_bytes = if rest.regs.is_some() {
+            shape.stack_bytes
+        } else {
+            0
+        };
+        let has_payload = stack_bytes != 0 || !cause.name.is_empty();
+        let mut copy: &[AtomicU64] = &[];
+        if has_payload {
+            let payload = Payload {
+                name: cause.name,
+                has_registers: shape.registers && rest.is_whole && stack_bytes != 0,
+                sp: rest.regs.map_or(0, |regs| regs.sp),
+                max_stack_bytes: stack_bytes,
+            };
+            let copied;
+            (copied, copy) = payload.write(self.context, task, ring, &mut claim);
+            sample.stack_bytes = copied.wrapping_mul(8) as u32;
+            sample.name_bytes = cause.name.len() as u16;
+            if payload.has_registers {
+                sample.flags |= abi::SAMPLE_REGISTERS;
+            }
+        }
+
+        if let Some(regs) = rest.regs.or(user_regs(task)) {
+            sample.sp = regs.sp;
+            sample.bp = regs.bp;
+            sample.bx = regs.bx;
+            if regs.is_32_bit {
+                sample.flags |= abi::SAMPLE_32_BIT;
+            }
+        }
+        if cause.overflow.is_none() && !task.in_syscall {
+            sample.flags |= abi::SAMPLE_IN_FAULT;
+        }
+        sample.tid = task.tid as u32;
+        sample.n_kernel = n_kernel as u16;
+        sample.payload = claim.payload;
+        ring.set_sample(claim.number, &sample);
+
+        let (n_chain, end) = match &rest.regs {
+            Some(regs) => {
+                let room = room.get(rest.n_unwound..).unwrap_or_default();
+                let stack = user_stack::stack(self.context, task, regs, copy, self.window());
+                stack.walk(regs, shape.switches_stacks, room)
+            }
+            None => (0, rest.end),
+        };
+        let n_addresses = n_kernel.wrapping_add(rest.n_unwound).wrapping_add(n_chain);
+        trace.set_header(task.pid, end == abi::END_FULL, n_addresses);
+        ring.set_end(claim.number, end);
+        claim.publish(&ring);
+        self.has_gained_a_quarter(has_payload) || rest.wakes_reader
+    }
+
+    #[inline(always)]
+    fn window(&self) -> &[AtomicU64] {
+        self.cpu.window.words()
+    }
+
+    /// Writes to `room` what tables find, if the session has them, and returns what is left.
+    #[inline(always)]
+    fn unwind(&self, number: u64, now: u64, room: &[AtomicU64]) -> Rest {
+        let whole = Rest {
+            regs: user_regs(self.task),
+            is_whole: true,
+            n_unwound: 0,
+            end: abi::END_NO_USER_STACK,
+            wakes_reader: false,
+        };
+        let (Some(unwinder), Some(state)) = (&self.rings.unwinder, &self.cpu.unwinding) else {
+            return whole;
+        };
+        let unwound = match whole.regs {
+            Some(regs) if !regs.is_32_bit => {
+                unwinder.unwind(self.context, state, self.task, now, self.window(), room)
+            }
+            _ => None,
+        };
+        let Some(Unwound {
+            mut summary,
+            rest,
+            wants_restart,
+            wakes_reader,
+        }) = unwound
+        else {
+            self.ring.set_unwind(number, &SysprofUnwind::default());
+            return whole;
+        };
+        let compares = self.rings.shape.compares;
+        if wants_restart && !compares {
+            summary.n_unwound = 0;
+        }
+        self.ring.set_unwind(number, &summary);
+        let is_whole = compares || rest.is_some() && summary.n_unwound == 0;
+        Rest {
+            regs: if is_whole {
+                whole.regs
+            } else {
+                rest.map(UserRegs::from)
+            },
+            is_whole,
+            n_unwound: summary.n_unwound.into(),
+            end: if summary.end == abi::UNWIND_FULL {
+                abi::END_FULL
+            } else {
+                abi::END_OF_CHAIN
+            },
+            wakes_reader,
+        }
+    }
+
+    /// Whether the ring has gained a quarter of its slots or payload bytes since the reader was last
+    /// woken for that. The reader then has three more quarters to come in.
+    #[inline(always)]
+    fn has_gained_a_quarter(&self, has_payload: bool) -> bool {
+        let Self { ring, cpu, .. } = self;
+        let unannounced = || ring.reserved().get().wrapping_sub(cpu.woken_at.get());
+        let is_due = ring.produced().get() % (Ring::SLOTS / 4) == 0
+            || has_payload && unannounced() > ring.capacity() / 4;
+        if is_due {
+            cpu.woken_at.set(ring.reserved().get());
+        }
+        is_due
+    }
+}

@@ -1,0 +1,232 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Unwinds user stacks by tables that the reader sends: the ioctls for those, and what a sample does.
+
+mod cache;
+mod lookup;
+mod store;
+mod walk;
+
+use core::sync::atomic::AtomicU64;
+
+use kernel::prelude::*;
+use kernel::uaccess::UserSlice;
+
+use crate::abi::protocol::Word;
+use crate::abi::table::{self, Frame, Row, SysprofTableList, SysprofTablePage};
+use crate::abi::{self, SysprofUnwind};
+use crate::sys::context::{Context, Task};
+use crate::sys::pinned::{PinnedFile, Time};
+use crate::sys::random;
+use crate::sys::space::Space;
+use crate::user_stack::{self, Unwound};
+use cache::{Entry, RuleCache, N_ENTRIES, SPREAD};
+use lookup::Lookup;
+use store::{FileVersion, Store, TablePage};
+use walk::{End, Stack, Walked};
+
+/// The least time between two wake-ups for missing tables, on one CPU.
+const MIN_WAKE_GAP: u64 = 1_000_000;
+/// While they bring no page, as for a file that the reader cannot open, the gap doubles up to this.
+const MAX_WAKE_GAP: u64 = 128 * MIN_WAKE_GAP;
+/// Cached rows last for 2^this nanoseconds at most. That ends those of a file which is rewritten
+/// under a process that runs it, even if no lookup comes to notice.
+const CACHE_LIFE_BITS: u32 = 32;
+
+/// What one CPU keeps between samples. Only that CPU's sample in progress uses it.
+pub(crate) struct CpuState {
+    entries: KVVec<Entry>,
+    rows: KVVec<AtomicU64>,
+    woken_at: AtomicU64,
+    wake_gap: AtomicU64,
+    /// The store's count of pages at the last wake-up.
+    additions: AtomicU64,
+}
+
+impl CpuState {
+    pub(crate) const BYTES: usize = N_ENTRIES * (size_of::<Entry>() + size_of::<AtomicU64>());
+
+    pub(crate) fn new() -> Result<Self> {
+        let mut entries = KVVec::with_capacity(N_ENTRIES, GFP_KERNEL)?;
+        let mut rows = KVVec::with_capacity(N_ENTRIES, GFP_KERNEL)?;
+        for _ in 0..N_ENTRIES {
+            entries.push(Entry::default(), GFP_KERNEL)?;
+            rows.push(AtomicU64::new(0), GFP_KERNEL)?;
+        }
+        Ok(Self {
+            entries,
+            rows,
+            woken_at: AtomicU64::new(0),
+            wake_gap: AtomicU64::new(0),
+            additions: AtomicU64::new(0),
+        })
+    }
+
+    /// Whether a missing table is to wake the reader now.
+    fn may_wake(&self, now: u64, additions: u64) -> bool {
+        let waited = now.wrapping_sub(self.woken_at.get());
+        let is_fresh = additions != self.additions.get() || waited > 2 * MAX_WAKE_GAP;
+        let gap = if is_fresh {
+            MIN_WAKE_GAP
+        } else {
+            self.wake_gap.get()
+        };
+        if waited < gap {
+            return false;
+        }
+        self.woken_at.set(now);
+        self.wake_gap.set(gap.saturating_mul(2).min(MAX_WAKE_GAP));
+        self.additions.set(additions);
+        true
+    }
+}
+
+pub(crate) struct Unwinder {
+    store: Pin<KBox<Store>>,
+    /// Keeps a process from working out cache keys, and so from planting rows for another.
+    seed: u64,
+    /// The most stack that a sample copies.
+    stack_bytes: u64,
+}
+
+#[inline(always)]
+fn mix(hash: u64, value: u64) -> u64 {
+    let product = (hash ^ value).wrapping_mul(SPREAD);
+    product ^ (product >> 32)
+}
+
+impl Unwinder {
+    pub(crate) fn new(table_bytes: u64, stack_bytes: usize) -> Result<Self> {
+        Ok(Self {
+            store: Store::new(table_bytes)?,
+            seed: random(),
+            stack_bytes: stack_bytes as u64,
+        })
+    }
+
+    /// `IOCTL_ADD_TABLE`.
+    pub(crate) fn add_table(&self, argument: UserPtr) -> Result {
+        let (mut input, mut output) =
+            UserSlice::new(argument, size_of::<SysprofTablePage>()).reader_writer();
+        let mut request = input.read::<SysprofTablePage>()?;
+        if request.flags != 0 || u64::from(request.n_rows) > table::TABLE_PAGE_BYTES {
+            return Err(EINVAL);
+        }
+        // A table whose number cannot be told could not be dropped.
+        UserSlice::new(argument, output.len())
+            .writer()
+            .write(&request)?;
+        let page = TablePage::new(user_array(request.rows, request.n_rows, Row)?)?;
+        let claimed = Time {
+            seconds: request.ctime_seconds,
+            nanoseconds: request.ctime_nanoseconds,
+        };
+        let version = match request.fd {
+            table::TABLE_VDSO => None,
+            fd => Some(FileVersion::new(PinnedFile::new(fd)?, claimed)?),
+        };
+        request.table = self.store.add(version, request.offset, page)?;
+        output.write(&request)
+    }
+
+    /// `IOCTL_DROP_TABLES`.
+    pub(crate) fn drop_tables(&self, argument: UserPtr) -> Result {
+        let mut input = UserSlice::new(argument, size_of::<SysprofTableList>()).reader();
+        let list = input.read::<SysprofTableList>()?;
+        if list.flags != 0 || list.n_tables > table::MAX_TABLE_FILES {
+            return Err(EINVAL);
+        }
+        let numbers = user_array(list.tables, list.n_tables, |number| number)?;
+        self.store.remove(&numbers)
+    }
+
+    /// How many files have tables, and the bytes of those.
+    pub(crate) fn usage(&self) -> (u32, u64) {
+        self.store.usage()
+    }
+
+    /// Writes to `room` the frames of a task that has 64-bit user registers. Interrupt context.
+    #[inline(always)]
+    pub(crate) fn unwind(
+        &self,
+        context: &Context,
+        cpu: &CpuState,
+        task: &Task,
+        now: u64,
+        scratch: &[AtomicU64],
+        room: &[AtomicU64],
+    ) -> Option<Unwound> {
+        let space = Space::current(context);
+        // While a change is under way the rows from before it still hold: code that it maps cannot
+        // be faulted in, and so cannot run, until it is over.
+        let state = (now >> CACHE_LIFE_BITS << 32) | u64::from(space.sequence & !1);
+        let salt = mix(
+            mix(mix(self.seed, space.id), state),
+            self.store.generation(),
+        );
+        let cache = RuleCache {
+            entries: cpu.entries.first_chunk()?,
+            rows: cpu.rows.first_chunk()?,
+            salt,
+        };
+        let mut lookup = Lookup::new(context, &self.store, space);
+        let own = Frame {
+            ip: task.ip,
+            sp: task.sp,
+            bp: task.bp,
+            bx: task.bx,
+        };
+        let stack = Stack::new(scratch, |address, into: &[AtomicU64]| {
+            user_stack::read_window(context, task, address, into)
+        });
+        let walked = stack.unwind(own, &cache, |address| lookup.row(address), room);
+        let has_rest = !matches!(walked.end, End::Outermost | End::Full);
+        Some(Unwound {
+            summary: SysprofUnwind {
+                n_unwound: walked.count as u16,
+                end: abi_end(walked.end),
+                address: walked.address,
+                ..SysprofUnwind::default()
+            },
+            rest: has_rest.then_some(walked.frame),
+            wants_restart: has_rest && self.is_better_whole(task, &walked),
+            wakes_reader: walked.end == End::NoTable && cpu.may_wake(now, self.store.additions()),
+        })
+    }
+
+    /// Whether the reader is better off with the stack from its start. It can follow only there the
+    /// registers that tables do not, and any frame that it has yet to see may need one.
+    fn is_better_whole(&self, task: &Task, walked: &Walked) -> bool {
+        let in_use = user_stack::stack_in_use(task, task.sp);
+        let covered = match walked.end {
+            End::Restart => in_use.min(self.stack_bytes),
+            // These pass soon, so the longer copy costs little in all.
+            End::NoTable | End::Busy if in_use <= self.stack_bytes => in_use,
+            _ => 0,
+        };
+        walked.frame.sp.wrapping_sub(task.sp) < covered
+    }
+}
+
+/// Copies in `count` words from an address of the caller's.
+fn user_array<T>(address: u64, count: u32, make: fn(u64) -> T) -> Result<KVVec<T>> {
+    let count = count as usize;
+    let mut input = UserSlice::new(UserPtr::from_addr(address as usize), count * 8).reader();
+    let mut array = KVVec::with_capacity(count, GFP_KERNEL)?;
+    for _ in 0..count {
+        array.push(make(input.read()?), GFP_KERNEL)?;
+    }
+    Ok(array)
+}
+
+#[inline(always)]
+fn abi_end(end: End) -> u8 {
+    match end {
+        End::Outermost => abi::UNWIND_OUTERMOST,
+        End::Full => abi::UNWIND_FULL,
+        End::NoTable => abi::UNWIND_NO_TABLE,
+        End::NoRule | End::Restart => abi::UNWIND_NO_RULE,
+        End::Busy => abi::UNWIND_BUSY,
+        End::Broken => abi::UNWIND_BROKEN,
+    }
+}

@@ -1,0 +1,53 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The module's imports form no circle.
+
+use std::fs;
+use std::path::Path;
+
+/// Each may import only those before it.
+const ORDER: &str =
+    "abi sys walk missing signal limits pace user_stack config unwind rings trace hook \
+                     file_read per_cpu sampler classic proc_file session sysprof_main";
+
+/// The text of a file, or of all the files in a folder.
+fn source(path: &Path) -> String {
+    match fs::read_dir(path) {
+        Ok(entries) => entries
+            .map(|entry| source(&entry.unwrap().path()))
+            .collect(),
+        Err(_) => fs::read_to_string(path).unwrap(),
+    }
+}
+
+/// The first names of the paths that follow `crate::`, those in braces too.
+fn imports(source: &str) -> Vec<&str> {
+    let first_name = |path: &'_ str| {
+        path.find(|c: char| !c.is_alphanumeric() && c != '_')
+            .unwrap_or(path.len())
+    };
+    let mut names = Vec::new();
+    for rest in source.split("crate::").skip(1) {
+        let paths = match rest.strip_prefix('{') {
+            Some(list) => list.split('}').next().unwrap().split(", ").collect(),
+            None => vec![rest],
+        };
+        names.extend(paths.into_iter().map(|path| &path[..first_name(path)]));
+    }
+    names
+}
+
+#[test]
+fn each_part_imports_only_those_before_it() {
+    let place = |name: &str| {
+        let place = ORDER.split_whitespace().position(|it| it == name);
+        place.unwrap_or_else(|| panic!("{name} is not in the order"))
+    };
+    for entry in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("src")).unwrap() {
+        let path = entry.unwrap().path();
+        let name = path.file_stem().unwrap().to_str().unwrap();
+        for import in imports(&source(&path)) {
+            assert!(place(import) <= place(name), "{name} imports {import}");
+        }
+    }
+}

@@ -1,0 +1,245 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The module's walk by tables, with its windows, cache and tight loop, against bare steps.
+
+#[path = "../src/unwind/cache.rs"]
+mod cache;
+#[path = "../src/unwind/walk.rs"]
+#[expect(dead_code, reason = "only the kernel's lookup ends a walk as busy")]
+mod walk;
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use abi::table::{Base, Frame, Row, Rule, Step};
+use cache::{Entry, RuleCache, N_ENTRIES};
+use proptest::prelude::*;
+use sysprof_abi as abi;
+use walk::{End, Stack, Walked};
+
+/// Function `n` is the 256 bytes from `256 * (n + 1)` on.
+const FUNCTION_BYTES: u64 = 256;
+
+struct Program {
+    rules: Vec<Rule>,
+    base: u64,
+    stack: Vec<u64>,
+}
+
+fn zeros<T: Default>(count: usize) -> Vec<T> {
+    (0..count).map(|_| T::default()).collect()
+}
+
+fn from_sp(offset: u32) -> Rule {
+    Rule::Offset {
+        base: Base::Sp,
+        offset,
+        bp_slot: 0,
+        bx_slot: 0,
+    }
+}
+
+struct Cpu {
+    entries: Vec<Entry>,
+    rows: Vec<AtomicU64>,
+    lookups: usize,
+    words_read: usize,
+}
+
+impl Cpu {
+    fn new() -> Self {
+        Self {
+            entries: zeros(N_ENTRIES),
+            rows: zeros(N_ENTRIES),
+            lookups: 0,
+            words_read: 0,
+        }
+    }
+
+    fn walk(
+        &mut self,
+        program: &Program,
+        frame: Frame,
+        salt: u64,
+        window: usize,
+        room: usize,
+    ) -> (Vec<u64>, Walked) {
+        let cache = RuleCache {
+            entries: self.entries.first_chunk().unwrap(),
+            rows: self.rows.first_chunk().unwrap(),
+            salt,
+        };
+        let scratch = zeros(window);
+        let out: Vec<AtomicU64> = zeros(room);
+        let read = |address: u64, into: &[AtomicU64]| {
+            let values = (0..).map_while(|n: u64| program.word(address.checked_add(n * 8)?));
+            let stores = into
+                .iter()
+                .zip(values)
+                .map(|(word, value)| word.store(value, Relaxed));
+            let count = stores.count();
+            self.words_read += count;
+            count
+        };
+        let find = |address| {
+            self.lookups += 1;
+            program.row(address)
+        };
+        let walked = Stack::new(&scratch, read).unwind(frame, &cache, find, &out);
+        let frames = out[..walked.count].iter().map(|word| word.load(Relaxed));
+        (frames.collect(), walked)
+    }
+}
+
+impl Program {
+    fn word(&self, address: u64) -> Option<u64> {
+        let offset = address.checked_sub(self.base).filter(|it| it % 8 == 0)?;
+        self.stack.get(usize::try_from(offset / 8).ok()?).copied()
+    }
+
+    fn row(&self, address: u64) -> Result<Row, End> {
+        let rule = self
+            .rules
+            .get((address / FUNCTION_BYTES).wrapping_sub(1) as usize);
+        rule.map(|&rule| Row::new(0, rule)).ok_or(End::NoTable)
+    }
+
+    /// The walk with nothing but [`Row::step`].
+    fn expected(&self, mut frame: Frame, room: usize) -> (Vec<u64>, Walked) {
+        let mut frames = Vec::new();
+        let mut address = frame.ip;
+        let mut shown = frame.ip;
+        let end = loop {
+            if frames.len() == room {
+                break End::Full;
+            }
+            let Ok(row) = self.row(address) else {
+                break End::NoTable;
+            };
+            match row.step(&frame, |at| self.word(at)) {
+                Step::Caller(caller) => {
+                    frames.push(shown);
+                    frame = caller;
+                    address = frame.ip.wrapping_sub(1);
+                    shown = frame.ip;
+                }
+                Step::Interrupted(interrupted) => {
+                    frames.push(shown);
+                    frame = interrupted;
+                    address = frame.ip;
+                    shown = frame.ip | abi::FRAME_INTERRUPTED;
+                }
+                Step::Outermost => {
+                    frames.push(shown);
+                    break End::Outermost;
+                }
+                Step::Stop => break End::NoRule,
+                Step::Restart => break End::Restart,
+                _ => break End::Broken,
+            }
+        };
+        let walked = Walked {
+            count: frames.len(),
+            end,
+            frame,
+            address,
+        };
+        (frames, walked)
+    }
+
+    /// `depth` frames of `bytes` each, under an outermost one.
+    fn recursion(depth: usize, bytes: u32) -> (Self, Frame) {
+        let mut stack = vec![0x110; depth * bytes as usize / 8];
+        *stack.last_mut().unwrap() = 0x210;
+        let program = Self {
+            rules: vec![from_sp(bytes), Rule::Outermost],
+            base: 0x10000,
+            stack,
+        };
+        let frame = Frame {
+            ip: 0x100,
+            sp: program.base,
+            ..Frame::default()
+        };
+        (program, frame)
+    }
+}
+
+#[test]
+fn only_a_frame_that_does_not_fit_fills_the_trace() {
+    for (depth, end) in [(511, End::Outermost), (512, End::Full)] {
+        let (program, frame) = Program::recursion(depth, 16);
+        let (frames, walked) = Cpu::new().walk(&program, frame, 1, 256, 512);
+        assert_eq!((frames.len(), walked.end), (512, end));
+    }
+}
+
+#[test]
+fn a_stack_of_megabytes_is_unwound_from_a_few_words_a_frame() {
+    let (program, frame) = Program::recursion(40, 64 << 10);
+    let mut cpu = Cpu::new();
+    let (frames, walked) = cpu.walk(&program, frame, 1, 256, 512);
+    assert_eq!((frames.len(), walked.end), (41, End::Outermost));
+    assert!(cpu.words_read <= 40 * 12, "{}", cpu.words_read);
+}
+
+#[test]
+fn rows_are_looked_up_once_for_each_salt() {
+    let (program, frame) = Program::recursion(30, 16);
+    let mut cpu = Cpu::new();
+    for (salt, lookups) in [(1 << 40, 3), (1 << 40, 3), (2 << 40, 6)] {
+        cpu.walk(&program, frame, salt, 256, 512);
+        assert_eq!(cpu.lookups, lookups);
+    }
+}
+
+fn any_rule() -> impl Strategy<Value = Rule> {
+    let slot = || prop_oneof![3 => Just(0), 4 => 0..8_u8, 1 => any::<u8>()];
+    let base = prop_oneof![8 => Just(Base::Sp), 2 => Just(Base::Bp), 1 => Just(Base::Bx)];
+    let offset =
+        prop_oneof![30 => (1..9_u32).prop_map(|n| n * 8), 1 => 0..3000_u32, 1 => 0..1_u32 << 24];
+    let common =
+        (base, offset, slot(), slot()).prop_map(|(base, offset, bp_slot, bx_slot)| Rule::Offset {
+            base,
+            offset,
+            bp_slot,
+            bx_slot,
+        });
+    let rare = prop::sample::select(vec![
+        Rule::Stop,
+        Rule::Restart,
+        Rule::Outermost,
+        Rule::Signal,
+        Rule::FramePointer,
+        Rule::Plt { pushed_from: 11 },
+    ]);
+    prop_oneof![12 => common, 1 => rare]
+}
+
+proptest! {
+    #[test]
+    fn any_rows_on_any_stack_give_what_bare_steps_give(
+        rules in prop::collection::vec(any_rule(), 6),
+        base in prop::sample::select(vec![0x10000, u64::MAX - 4095]),
+        // Each is a return address, a pointer a little up the stack, or noise.
+        values in prop::collection::vec((0..40_u8, any::<u64>()), 512),
+        window in 8..300_usize,
+        room in 0..200_usize,
+    ) {
+        let word = |(index, &(kind, value)): (usize, &(u8, u64))| match kind {
+            0 => value,
+            1..=6 => base.wrapping_add((index as u64 + value % 16) * 8),
+            _ => FUNCTION_BYTES + value % 24 * 64,
+        };
+        let stack = values.iter().enumerate().map(word).collect();
+        let program = Program { rules, base, stack };
+        // One cache for all, so that later walks take the tight loop.
+        let mut cpu = Cpu::new();
+        for start in (0..512).step_by(13) {
+            let sp = base + start * 8;
+            let ip = FUNCTION_BYTES + start * 3;
+            let frame = Frame { ip, sp, bp: sp.wrapping_add(32), bx: sp.wrapping_add(16) };
+            let found = cpu.walk(&program, frame, 0x1234_5678_9abc_def0, window, room);
+            prop_assert_eq!(found, program.expected(frame, room));
+        }
+    }
+}

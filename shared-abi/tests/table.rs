@@ -1,0 +1,167 @@
+//! Rows, pages and the step.
+
+use sysprof_abi::table::*;
+
+const FRAME: Frame = Frame {
+    ip: 0x1000,
+    sp: 0x8000,
+    bp: 0x8040,
+    bx: 0x8080,
+};
+
+fn offset(base: Base, offset: u32, bp_slot: u8, bx_slot: u8) -> Rule {
+    Rule::Offset {
+        base,
+        offset,
+        bp_slot,
+        bx_slot,
+    }
+}
+
+/// Steps on a stack whose every word is its own address plus one.
+fn step(rule: Rule, frame: Frame) -> Step {
+    Row::new(0, rule).step(&frame, |address| address.checked_add(1))
+}
+
+fn caller(sp: u64) -> Frame {
+    Frame {
+        ip: sp - 8 + 1,
+        sp,
+        ..FRAME
+    }
+}
+
+#[test]
+fn a_row_keeps_its_rule_or_leaves_it_to_the_reader() {
+    let rules = [
+        Rule::Stop,
+        Rule::Restart,
+        Rule::Outermost,
+        Rule::Signal,
+        Rule::FramePointer,
+        Rule::Plt { pushed_from: 15 },
+        offset(Base::Sp, (1 << 24) - 1, 255, 254),
+        offset(Base::Bp, 16, 2, 0),
+        offset(Base::Bx, 32, 0, 4),
+    ];
+    for rule in rules {
+        let row = Row::new(u16::MAX, rule);
+        assert_eq!((row.start(), row.rule()), (u16::MAX, rule));
+    }
+    for unfit in [
+        offset(Base::Sp, 1 << 24, 0, 0),
+        Rule::Plt { pushed_from: 16 },
+    ] {
+        assert_eq!(Row::new(7, unfit), Row::new(7, Rule::Stop));
+    }
+}
+
+#[test]
+fn the_cfa_is_counted_from_the_base() {
+    for (base, cfa) in [(Base::Sp, 0x8010), (Base::Bp, 0x8050), (Base::Bx, 0x8090)] {
+        assert_eq!(
+            step(offset(base, 16, 0, 0), FRAME),
+            Step::Caller(caller(cfa))
+        );
+    }
+}
+
+#[test]
+fn saved_registers_are_restored_unless_they_were_popped() {
+    let both = Frame {
+        bp: 0x8008 + 1,
+        bx: 0x8000 + 1,
+        ..caller(0x8018)
+    };
+    assert_eq!(step(offset(Base::Sp, 24, 2, 3), FRAME), Step::Caller(both));
+    let one = Frame {
+        bp: 0x8000 + 1,
+        ..caller(0x8010)
+    };
+    assert_eq!(step(offset(Base::Sp, 16, 2, 3), FRAME), Step::Caller(one));
+}
+
+#[test]
+fn a_step_has_to_lead_up_a_readable_stack() {
+    assert_eq!(step(offset(Base::Sp, 0, 0, 0), FRAME), Step::Broken);
+    for bp in [0, 0x7ff0, u64::MAX] {
+        let frame = Frame { bp, ..FRAME };
+        assert_eq!(step(offset(Base::Bp, 16, 0, 0), frame), Step::Broken);
+    }
+    let only_the_return_address = |address| (address == 0x8008).then_some(1);
+    let row = Row::new(0, offset(Base::Sp, 16, 2, 0));
+    assert_eq!(row.step(&FRAME, only_the_return_address), Step::Broken);
+}
+
+#[test]
+fn a_stub_that_has_pushed_has_a_word_more() {
+    for (ip, cfa) in [(0x1010, 0x8008), (0x101a, 0x8008), (0x101b, 0x8010)] {
+        let found = step(Rule::Plt { pushed_from: 11 }, Frame { ip, ..FRAME });
+        assert_eq!(found, Step::Caller(caller(cfa)));
+    }
+}
+
+#[test]
+fn a_frame_pointer_may_lead_to_a_lower_stack() {
+    let expected = Frame {
+        bp: 0x4000 + 1,
+        ..caller(0x4010)
+    };
+    let frame = Frame {
+        bp: 0x4000,
+        ..FRAME
+    };
+    assert_eq!(step(Rule::FramePointer, frame), Step::Caller(expected));
+}
+
+#[test]
+fn a_signal_frame_has_the_registers_where_the_c_library_puts_them() {
+    let Step::Interrupted(frame) = step(Rule::Signal, FRAME) else {
+        panic!("no frame");
+    };
+    let mut source = "#define _GNU_SOURCE\n#include <stddef.h>\n#include <ucontext.h>\n".to_owned();
+    for (name, value) in [
+        ("RIP", frame.ip),
+        ("RSP", frame.sp),
+        ("RBP", frame.bp),
+        ("RBX", frame.bx),
+    ] {
+        let offset = value - 1 - FRAME.sp;
+        source += &format!("_Static_assert(offsetof(ucontext_t, uc_mcontext.gregs[REG_{name}]) == {offset}, \"{name}\");\n");
+    }
+    let script = r#"printf '%s' "$0" | cc -m64 -fsyntax-only -xc -"#;
+    let status = std::process::Command::new("sh")
+        .args(["-c", script, &source])
+        .status();
+    assert!(status.unwrap().success());
+}
+
+#[test]
+fn only_ascending_canonical_rows_from_zero_are_a_page() {
+    let row = |start| Row::new(start, Rule::Outermost);
+    assert!(PageIndex::new(&[row(0), row(1)]).is_some());
+    let unfit: [&[Row]; 6] = [
+        &[],
+        &[row(1)],
+        &[row(0), row(0)],
+        &[row(0), row(9), row(8)],
+        &[Row(9)],
+        &[Row(row(0).0 | 1 << 8)],
+    ];
+    for rows in unfit {
+        assert!(PageIndex::new(rows).is_none(), "{rows:x?}");
+    }
+}
+
+#[test]
+fn the_index_finds_the_row_for_every_offset() {
+    for gap in [1, 7, 255, 256, 257, 5000, 65535, 65536] {
+        let row = |start: usize| Row::new(start as u16, Rule::Outermost);
+        let rows: Vec<_> = (0..1 << 16).step_by(gap).map(row).collect();
+        let index = PageIndex::new(&rows).unwrap();
+        for offset in 0..=u16::MAX {
+            let expected = rows[usize::from(offset) / gap];
+            assert_eq!(index.find(&rows, offset), Some(expected));
+        }
+    }
+}
