@@ -1,9 +1,8 @@
-//! The sites that were seen lately, by process and address. Nearly every frame is found here.
+//! What was found lately at each address of each process. Nearly every frame is found here.
 
 use super::address::Address;
-use super::unwind::{Rule, Site, SiteId};
 
-/// A site that has lost its slot costs a few lookups to find again.
+/// An address that has lost its slot costs a few lookups to find again.
 const SLOTS: usize = 1 << 14;
 
 /// One state of one process's code. It changes whenever an address of code changes its meaning,
@@ -19,48 +18,50 @@ impl SpaceVersion {
 }
 
 #[derive(Clone, Copy)]
-struct Slot {
+struct Slot<T> {
     version: SpaceVersion,
     address: Address,
-    site: Site,
+    value: T,
 }
 
 /// Direct-mapped: an address has one slot, and takes it from whichever had it.
-pub struct AddressCache(Box<[Slot; SLOTS]>);
+pub struct AddressCache<T>(Box<[Slot<T>; SLOTS]>);
 
-impl Default for AddressCache {
-    fn default() -> Self {
+impl<T: Copy> AddressCache<T> {
+    /// `filler` is for the empty slots, and is never found.
+    pub fn new(filler: T) -> Self {
         let empty = Slot {
             version: SpaceVersion::default(),
             address: Address(0),
-            site: Site {
-                id: SiteId::new(0),
-                rule: Rule::FramePointer,
-            },
+            value: filler,
         };
         // Through a vector, since the array is too large for a thread's stack.
         let slots = vec![empty; SLOTS].try_into();
         Self(slots.unwrap_or_else(|_| unreachable!("the length is right")))
     }
-}
 
-impl AddressCache {
-    /// Looks up the addresses of one process. It never reads a file.
+    /// Looks up the addresses of one process.
     #[inline(always)]
-    pub fn of_process<'a>(&'a self, version: SpaceVersion) -> impl Fn(Address) -> Option<&'a Site> {
+    pub fn of_process<'a>(&'a self, version: SpaceVersion) -> impl Fn(Address) -> Option<&'a T> {
         let slots = &*self.0;
         move |address| {
             let slot = &slots[slot_index(version, address)];
-            (slot.address == address && slot.version == version).then_some(&slot.site)
+            (slot.address == address && slot.version == version).then_some(&slot.value)
         }
     }
 
-    pub fn insert(&mut self, version: SpaceVersion, address: Address, site: Site) {
+    pub fn insert(&mut self, version: SpaceVersion, address: Address, value: T) {
         self.0[slot_index(version, address)] = Slot {
             version,
             address,
-            site,
+            value,
         };
+    }
+
+    pub fn clear(&mut self) {
+        for slot in &mut *self.0 {
+            slot.version = SpaceVersion::default();
+        }
     }
 }
 

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::address::{Address, FileOffset};
-use super::address_cache::{AddressCache, SpaceVersion};
+use super::address::FileOffset;
+use super::address_cache::AddressCache;
 use super::image::{FrameTable, Image, Row, RowScratch};
 use super::symbols::CodeSource;
 use super::unwind::{Rule, Site, SiteId};
@@ -49,13 +49,37 @@ struct OpenFile {
     entry: Option<File>,
     mappings: usize,
     /// By [`Place::offset`].
-    sites: FxHashMap<u64, Site>,
+    sites: FxHashMap<u64, KnownSite>,
+}
+
+struct KnownSite {
+    id: SiteId,
+    /// Found only once the reader has to step out of this frame. Most never need it: the kernel
+    /// has unwound them, or their callers came by frame pointers.
+    rule: Option<Rule>,
+}
+
+/// The address caches, which are filled by whoever knows the address space.
+pub struct Recent {
+    /// For unwinding.
+    pub sites: AddressCache<Site>,
+    /// For frames whose callers are known. By the word of a chain, as the module writes it.
+    pub ids: AddressCache<SiteId>,
+}
+
+impl Default for Recent {
+    fn default() -> Self {
+        let id = SiteId::new(0);
+        let rule = Rule::FramePointer;
+        Self {
+            sites: AddressCache::new(Site { id, rule }),
+            ids: AddressCache::new(id),
+        }
+    }
 }
 
 #[derive(Default)]
 pub struct CodeCache {
-    /// Whether sites need their unwind rules.
-    finds_rules: bool,
     files: FxHashMap<CodeId, OpenFile>,
     /// By [`CodeSource::identity`].
     ids: FxHashMap<usize, CodeId>,
@@ -69,19 +93,12 @@ pub struct CodeCache {
     rows: FxHashMap<u32, (Arc<Image>, Row)>,
     last_row: u32,
     scratch: RowScratch,
-    addresses: AddressCache,
+    pub recent: Recent,
     #[cfg(test)]
     pub rules_found: usize,
 }
 
 impl CodeCache {
-    pub fn new(finds_rules: bool) -> Self {
-        Self {
-            finds_rules,
-            ..Self::default()
-        }
-    }
-
     /// The id of a file, which is added if it is new. It is idle until [`Self::add_mapping`].
     pub fn add(&mut self, source: CodeSource) -> CodeId {
         *self.ids.entry(source.identity()).or_insert_with(|| {
@@ -148,45 +165,14 @@ impl CodeCache {
         Some((image.frames()?, row))
     }
 
-    #[inline(always)]
-    pub fn addresses(&self) -> &AddressCache {
-        &self.addresses
-    }
-
-    /// The site at an address that the address cache lacks, and that is mapped from this offset.
-    pub fn find_site(
-        &mut self,
-        version: SpaceVersion,
-        address: Address,
-        id: CodeId,
-        offset: FileOffset,
-    ) -> Site {
-        let file = self.files.get_mut(&id).expect("a mapped file is open");
-        let entry = file.entry.get_or_insert_with(|| file.source.describe());
-        let (image, key) = match &file.source {
-            CodeSource::Image(image) => (Some(image), offset.0),
-            CodeSource::Jit(_) => (None, address.0),
-        };
-        let site = *file.sites.entry(key).or_insert_with(|| {
-            let image = image.filter(|_| self.finds_rules);
-            let rule = match image.and_then(|it| Some((it, offset.to_elf(&entry.segments)?))) {
-                Some((image, address)) => {
-                    #[cfg(test)]
-                    {
-                        self.rules_found += 1;
-                    }
-                    Rule::find(image, address, &mut self.scratch, |row| {
-                        self.last_row = self.last_row.wrapping_add(1);
-                        self.rows.insert(self.last_row, (image.clone(), row));
-                        self.last_row
-                    })
-                }
-                None => Rule::FramePointer,
-            };
-            let place = Place {
-                file: id,
-                offset: key,
-            };
+    /// The id of the instruction at a place. It reads no more of the file than its headers.
+    pub fn site_id(&mut self, place: Place) -> SiteId {
+        let file = self
+            .files
+            .get_mut(&place.file)
+            .expect("a mapped file is open");
+        file.entry.get_or_insert_with(|| file.source.describe());
+        let site = file.sites.entry(place.offset).or_insert_with(|| {
             let id = match self.free_sites.pop() {
                 Some(id) => {
                     self.places[id.index()] = place;
@@ -197,10 +183,37 @@ impl CodeCache {
                     SiteId::new(self.places.len() - 1)
                 }
             };
-            Site { id, rule }
+            KnownSite { id, rule: None }
         });
-        self.addresses.insert(version, address, site);
-        site
+        site.id
+    }
+
+    /// The same with its rule, for which the file's unwind tables are read.
+    pub fn site(&mut self, place: Place) -> Site {
+        let id = self.site_id(place);
+        let file = self
+            .files
+            .get_mut(&place.file)
+            .expect("a mapped file is open");
+        let site = file.sites.get_mut(&place.offset).expect("it has an id");
+        let rule = *site.rule.get_or_insert_with(|| {
+            #[cfg(test)]
+            {
+                self.rules_found += 1;
+            }
+            let (CodeSource::Image(image), Some(entry)) = (&file.source, &file.entry) else {
+                return Rule::FramePointer;
+            };
+            let Some(address) = FileOffset(place.offset).to_elf(&entry.segments) else {
+                return Rule::FramePointer;
+            };
+            Rule::find(image, address, &mut self.scratch, |row| {
+                self.last_row = self.last_row.wrapping_add(1);
+                self.rows.insert(self.last_row, (image.clone(), row));
+                self.last_row
+            })
+        });
+        Site { id, rule }
     }
 
     /// Closes the idle files that are past the limit, and returns those that had samples.
@@ -226,7 +239,7 @@ impl CodeCache {
         due.into_iter().filter_map(|id| self.close(id)).collect()
     }
 
-    /// The address cache may keep the file's sites: no address space that is left has a version
+    /// The address caches may keep the file's sites: no address space that is left has a version
     /// under which they were entered.
     fn close(&mut self, id: CodeId) -> Option<ClosedFile> {
         self.idle.remove(&id);
@@ -234,7 +247,7 @@ impl CodeCache {
         self.ids.remove(&file.source.identity());
         let mut sites = Vec::with_capacity(file.sites.len());
         for site in file.sites.into_values() {
-            if let Rule::Interpreted(number) = site.rule {
+            if let Some(Rule::Interpreted(number)) = site.rule {
                 self.rows.remove(&number);
             }
             sites.push(site.id);
@@ -259,7 +272,8 @@ impl CodeCache {
             }
         }
         if self.free_sites.len() > before {
-            self.addresses = AddressCache::default();
+            self.recent.sites.clear();
+            self.recent.ids.clear();
         }
     }
 }

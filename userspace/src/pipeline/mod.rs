@@ -25,9 +25,10 @@ use assembler::{Assembler, Subject, ThreadState};
 use event::{Batch, Cause, Event, EventData};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracker::Tracker;
+pub use unwinder::WantedPages;
 use unwinder::{LastCallers, Unwinder};
 
-use crate::code::cache::{CodeCache, IdleLimit};
+use crate::code::cache::{CodeCache, CodeId, IdleLimit};
 use crate::code::symbols::{FileSymbols, NameSource, Symbolizer, UnnamedProfile};
 use crate::profile::{File, FileId, FileKind, Info, Profile};
 
@@ -52,11 +53,10 @@ pub struct Pipeline {
 
 impl Pipeline {
     /// The profile begins at the events' time `start`. `kernel` is the entry for kernel frames.
-    /// `unwinds` says whether any sample will carry registers.
-    pub fn new(info: Info, start: u64, kernel: File, unwinds: bool) -> Self {
+    pub fn new(info: Info, start: u64, kernel: File) -> Self {
         Self {
             tracker: Tracker::default(),
-            cache: CodeCache::new(unwinds),
+            cache: CodeCache::default(),
             unwinder: Unwinder::default(),
             assembler: Assembler::new(info, start, kernel),
             symbols: FxHashMap::default(),
@@ -67,6 +67,17 @@ impl Pipeline {
     /// The profile so far. Its samples may be taken away at any time; its tables only grow.
     pub fn profile(&mut self) -> &mut Profile {
         self.assembler.profile()
+    }
+
+    /// Has the module's frames checked against the reader's, in samples that come with both.
+    pub fn compare_unwinders(&mut self) {
+        self.unwinder.compares = true;
+    }
+
+    /// The pages of unwind tables that the module should get, and the cache that has their files.
+    /// To be taken before [`Self::advance`] closes any.
+    pub fn take_wanted_pages(&mut self) -> (WantedPages, &CodeCache) {
+        (std::mem::take(&mut self.unwinder.wanted_pages), &self.cache)
     }
 
     /// The time of the start or of the last reset.
@@ -100,6 +111,8 @@ impl Pipeline {
             info.losses.add(&batch.losses);
             info.usage.add(&batch.usage);
         }
+        info.unwinding
+            .add(&std::mem::take(&mut self.unwinder.counts));
         batch.notes.iter().for_each(|note| info.note(note));
     }
 
@@ -156,7 +169,7 @@ impl Pipeline {
             } else {
                 let cache = &mut self.cache;
                 self.unwinder
-                    .unwind(cache, process, last_callers, raw, words)
+                    .unwind(cache, process, last_callers, (event.time, raw), words)
             };
             self.assembler
                 .add_sample(&self.cache, &mut subject, (event, raw), words, frames);
@@ -182,20 +195,24 @@ impl Pipeline {
 
     /// Forgets the processes that have ended, and closes the files that none has mapped for a while.
     /// Those that the profile needs go to the symbolizer's thread, which reads their names first.
-    pub fn advance(&mut self, limit: IdleLimit, now: u64, symbolizer: &Symbolizer) {
+    /// Returns the files that had samples.
+    pub fn advance(&mut self, limit: IdleLimit, now: u64, symbolizer: &Symbolizer) -> Vec<CodeId> {
         self.tracker.sweep(now, &mut self.cache);
+        // Without waiting for the next sweep, if descriptors may run out.
         if self.cache.open_files() > limit.files {
             self.tracker.unmap_exited(&mut self.cache);
         }
         let mut needed = FxHashMap::default();
-        for closed in self.cache.close_idle(limit, now) {
+        let closed = self.cache.close_idle(limit, now);
+        let ids = closed.iter().map(|file| file.id).collect();
+        for closed in closed {
             match self.assembler.close(&closed) {
                 Some(id) => drop(needed.insert(id, (closed, Vec::new()))),
                 None => drop(self.symbols.remove(&closed.entry)),
             }
         }
         if needed.is_empty() {
-            return;
+            return ids;
         }
         for location in &self.assembler.profile().locations {
             if let Some((_, offsets)) = needed.get_mut(&location.file) {
@@ -209,6 +226,7 @@ impl Pipeline {
             };
             symbolizer.name_later(closed.entry, from, offsets, limit.files);
         }
+        ids
     }
 
     fn symbols_of(&mut self, file: &File) -> Arc<FileSymbols> {

@@ -25,7 +25,7 @@ pub fn pipeline() -> Pipeline {
         ],
         ..Info::default()
     };
-    Pipeline::new(info, 0, File::default(), false)
+    Pipeline::new(info, 0, File::default())
 }
 
 pub fn map_code(batch: &mut Batch, time: u64, pid: u32) {

@@ -9,7 +9,7 @@ use crate::profile::{Name, Setup, Usage};
 pub struct Info {
     /// `module` or `perf`, or the format that the profile was imported from.
     pub backend: Name,
-    /// `auto` or `fp`; for an import empty, or `none` if it has no call stacks.
+    /// `auto`, `copy` or `fp`; for an import empty, or `none` if it has no call stacks.
     pub unwind: Name,
     /// What was recorded: a command line, `pid 12`, `all processes`.
     pub target: Name,
@@ -30,6 +30,8 @@ pub struct Info {
     pub setup: Setup,
     #[serde(skip_serializing_if = "Usage::is_unknown")]
     pub usage: Usage,
+    #[serde(skip_serializing_if = "Unwinding::is_unknown")]
+    pub unwinding: Unwinding,
     /// What a reader of the profile should be told, a sentence each.
     pub notes: Vec<Name>,
     /// Why the file gave only a part of the recording; empty if it gave all.
@@ -42,6 +44,7 @@ pub struct Info {
 pub struct Tally {
     losses: Losses,
     usage: Usage,
+    unwinding: Unwinding,
 }
 
 impl Info {
@@ -50,12 +53,26 @@ impl Info {
         Tally {
             losses: std::mem::take(&mut self.losses),
             usage: std::mem::take(&mut self.usage),
+            unwinding: std::mem::take(&mut self.unwinding),
         }
     }
 
     pub fn add_tally(&mut self, more: &Tally) {
         self.losses.add(&more.losses);
         self.usage.add(&more.usage);
+        self.unwinding.add(&more.unwinding);
+    }
+
+    /// The share of the user stacks that the module unwound by its tables, with no copy. Nothing
+    /// where that does not apply: for perf, frame pointers alone, and captures from before.
+    pub fn unwound_in_kernel(&self) -> Option<f64> {
+        let Unwinding {
+            user_stacks,
+            in_kernel,
+            ..
+        } = self.unwinding;
+        let applies = &*self.backend == "module" && &*self.unwind != "fp" && user_stacks > 0;
+        applies.then(|| (in_kernel as f64 / user_stacks as f64).min(1.0))
     }
 
     /// Adds a note, unless it is there already.
@@ -63,6 +80,32 @@ impl Info {
         if !self.notes.iter().any(|note| &**note == text) {
             self.notes.push(Name::new(text));
         }
+    }
+}
+
+/// Who unwound the user stacks, in numbers of samples.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Unwinding {
+    pub user_stacks: u64,
+    /// Unwound to their end by the module's tables.
+    pub in_kernel: u64,
+    /// Unwound by both the module and the reader, as a test of the two.
+    pub compared: u64,
+    /// Those of them on which the two disagree.
+    pub differing: u64,
+}
+
+impl Unwinding {
+    fn is_unknown(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn add(&mut self, more: &Self) {
+        self.user_stacks = self.user_stacks.saturating_add(more.user_stacks);
+        self.in_kernel = self.in_kernel.saturating_add(more.in_kernel);
+        self.compared = self.compared.saturating_add(more.compared);
+        self.differing = self.differing.saturating_add(more.differing);
     }
 }
 

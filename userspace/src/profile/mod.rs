@@ -28,7 +28,7 @@ pub use builder::Builder;
 pub use copier::Copier;
 pub use cursor::StackCursor;
 pub use ids::{EMPTY_STACK, FileId, FunctionId, LocationId, ProcessId, StackId, ThreadId};
-pub use info::{EventKind, Info, Losses, Tally, Unit};
+pub use info::{EventKind, Info, Losses, Tally, Unit, Unwinding};
 pub use name::Name;
 pub use process::{Process, Wake};
 pub use setup::{Setup, Usage};

@@ -20,7 +20,7 @@ use crate::sys;
 
 /// A file that no process maps any more stays open this long, in case its program is run again.
 /// Until then its filesystem cannot be unmounted.
-const IDLE_FILE_NS: u64 = 3_000_000_000;
+const IDLE_FILE_NS: u64 = 2_000_000_000;
 const MAX_IDLE_FILES: usize = 512;
 
 /// Records a profile in the background.
@@ -134,7 +134,7 @@ impl Collector {
             self.facts = facts;
             let info = self.info();
             let sink = keep.into_sink(&info).context("cannot write the capture")?;
-            let pipeline = Pipeline::new(info, start, kernel, self.settings.unwinds);
+            let pipeline = Pipeline::new(info, start, kernel);
             let store = Store::new(pipeline, sink, self.symbolizer.clone(), idle_limit);
             *lock(&self.shared.counts) = store.counts;
             *lock(&self.shared.store) = Some(store);

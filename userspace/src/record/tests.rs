@@ -39,7 +39,7 @@ fn a_hundred_cuts_of_a_running_recording_add_up_to_it_and_find_no_rule_twice() {
     let start = now();
     let (mut source, _) = Source::start(&settings, &mut batch).unwrap();
     let [mut whole, mut pieces] =
-        [(); 2].map(|()| Pipeline::new(Info::default(), start, File::default(), true));
+        [(); 2].map(|()| Pipeline::new(Info::default(), start, File::default()));
     let mut cuts = Vec::new();
     let mut time = start;
     while cuts.len() < 100 {

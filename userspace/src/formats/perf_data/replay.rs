@@ -195,7 +195,7 @@ impl Replay {
         }
         let pipeline = self.pipeline.get_or_insert_with(|| {
             let kernel = File::new(FileKind::Kernel, KERNEL);
-            Pipeline::new(Info::default(), 0, kernel, self.header.has_stack_copies())
+            Pipeline::new(Info::default(), 0, kernel)
         });
         pipeline.feed(due);
         pipeline.advance(IDLE_LIMIT, until.min(self.latest), &self.symbolizer);

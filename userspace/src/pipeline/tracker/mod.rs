@@ -180,6 +180,7 @@ impl<T: Default> Tracker<T> {
     pub fn sweep(&mut self, now: u64, cache: &mut CodeCache) {
         if now.saturating_sub(self.last_sweep) >= EXIT_GRACE_NS / 2 {
             self.last_sweep = now;
+            self.unmap_exited(cache);
             let is_past = |_: &u32, thread: &mut Thread<T>| {
                 let exited = thread.exited;
                 exited.is_some_and(|at| now.saturating_sub(at) > EXIT_GRACE_NS)
@@ -194,8 +195,8 @@ impl<T: Default> Tracker<T> {
         }
     }
 
-    /// Unmaps all of the processes whose threads have all ended, without waiting for the sweep.
-    /// What samples may still come of them are in the kernel, and need only their names.
+    /// Unmaps all of the processes whose threads have all ended. What samples may still come of
+    /// them are in the kernel, and need only their names.
     pub fn unmap_exited(&mut self, cache: &mut CodeCache) {
         let running = self.threads.values().filter(|it| it.exited.is_none());
         let running: FxHashSet<u32> = running.map(|thread| thread.pid).collect();

@@ -1,0 +1,117 @@
+//! The code of one process at one moment: its address space joined to the [`CodeCache`].
+
+use sysprof_abi::FRAME_INTERRUPTED;
+
+use crate::code::address::Address;
+use crate::code::address_cache::SpaceVersion;
+use crate::code::cache::{CodeCache, Place};
+use crate::code::image::{FrameTable, Row};
+use crate::code::unwind::{Code, Site, SiteId};
+use crate::pipeline::tracker::{AddressSpace, Content, Process};
+
+pub struct ProcessCode<'a> {
+    cache: &'a mut CodeCache,
+    space: &'a AddressSpace,
+    version: SpaceVersion,
+}
+
+impl<'a> ProcessCode<'a> {
+    #[inline]
+    pub fn new(cache: &'a mut CodeCache, process: &'a Process) -> Self {
+        Self {
+            cache,
+            space: &process.space,
+            version: process.version,
+        }
+    }
+
+    /// Nothing if there is no code at the address.
+    pub fn place_at(&self, address: Address) -> Option<Place> {
+        match self.space.find(address)? {
+            (&Content::Code(file), offset) => Some(Place {
+                file,
+                offset: offset.0,
+            }),
+            (Content::Data(_) | Content::Anonymous, _) => None,
+        }
+    }
+
+    pub fn place_of(&self, site: SiteId) -> Place {
+        self.cache.place(site)
+    }
+
+    /// The site of a word of a chain: a return address or, with [`FRAME_INTERRUPTED`], the address
+    /// of the instruction itself. The cache is keyed by the word, which spares decoding it.
+    #[inline(always)]
+    pub fn site_id(&mut self, word: u64) -> Option<SiteId> {
+        let known = self.cache.recent.ids.of_process(self.version)(Address(word)).copied();
+        known.or_else(|| self.new_site_id(word))
+    }
+
+    /// Gives `sites` those of a chain, as far as its words are of code. Says whether all were.
+    #[inline(never)]
+    pub fn site_ids(&mut self, chain: &[u64], sites: &mut Vec<SiteId>) -> bool {
+        // Filling in a list of the full length keeps checks of capacity out of the loop.
+        sites.resize(chain.len(), SiteId::new(0));
+        let mut done = 0;
+        loop {
+            let known = self.cache.recent.ids.of_process(self.version);
+            for (slot, &word) in sites[done..].iter_mut().zip(&chain[done..]) {
+                let Some(&id) = known(Address(word)) else {
+                    break;
+                };
+                *slot = id;
+                done += 1;
+            }
+            drop(known);
+            let Some(&missed) = chain.get(done) else {
+                return true;
+            };
+            if self.new_site_id(missed).is_none() {
+                sites.truncate(done);
+                return false;
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn new_site_id(&mut self, word: u64) -> Option<SiteId> {
+        let address = if word & FRAME_INTERRUPTED == 0 {
+            Address::of_call(word)
+        } else {
+            Address(word & !FRAME_INTERRUPTED)
+        };
+        let id = self.cache.site_id(self.place_at(address)?);
+        self.cache
+            .recent
+            .ids
+            .insert(self.version, Address(word), id);
+        Some(id)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn new_site(&mut self, address: Address) -> Option<Site> {
+        let site = self.cache.site(self.place_at(address)?);
+        self.cache.recent.sites.insert(self.version, address, site);
+        Some(site)
+    }
+}
+
+impl Code for ProcessCode<'_> {
+    #[inline(always)]
+    fn site(&mut self, address: Address) -> Option<Site> {
+        let known = self.known_sites()(address).copied();
+        known.or_else(|| self.new_site(address))
+    }
+
+    #[inline(always)]
+    fn known_sites<'a>(&'a self) -> impl Fn(Address) -> Option<&'a Site> {
+        self.cache.recent.sites.of_process(self.version)
+    }
+
+    fn row(&self, number: u32) -> Option<(&FrameTable, &Row)> {
+        self.cache.row(number)
+    }
+}
