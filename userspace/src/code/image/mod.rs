@@ -26,6 +26,8 @@ pub struct Image {
     /// What the image must have, if it is known by a record of it and not by an open file.
     build_id: Vec<u8>,
     stamp: (u64, u64),
+    /// The inode's `ctime` when it was opened, which unlike `mtime` cannot be set back.
+    change_time: Option<ChangeTime>,
     contents: OnceLock<Result<Contents, SymbolStatus>>,
     elf: OnceLock<Result<Elf, SymbolStatus>>,
     frames: OnceLock<Option<FrameTable>>,
@@ -40,11 +42,31 @@ pub fn stamp(metadata: &Metadata) -> (u64, u64) {
     )
 }
 
+#[derive(Clone, Copy, PartialEq)]
+struct ChangeTime {
+    seconds: i64,
+    nanoseconds: i64,
+}
+
+impl ChangeTime {
+    fn of(metadata: &Metadata) -> Self {
+        Self {
+            seconds: metadata.ctime(),
+            nanoseconds: metadata.ctime_nsec(),
+        }
+    }
+}
+
 impl Image {
     /// An image whose contents are at hand, or are known not to be.
     pub fn held(path: PathBuf, contents: Result<Contents, SymbolStatus>) -> Self {
-        let stamp = contents.as_ref().ok().and_then(Contents::stamp);
+        let metadata = match &contents {
+            Ok(Contents::File(file)) => file.metadata().ok(),
+            _ => None,
+        };
+        let stamp = metadata.as_ref().map(stamp);
         Self {
+            change_time: metadata.as_ref().map(ChangeTime::of),
             contents: contents.into(),
             ..Self::recorded(path, Vec::new(), stamp.unwrap_or_default())
         }
@@ -57,15 +79,38 @@ impl Image {
             path,
             build_id,
             stamp,
+            change_time: None,
             contents: OnceLock::new(),
             elf: OnceLock::new(),
             frames: OnceLock::new(),
         }
     }
 
-    /// Whether the file is open, and has not been written to since.
+    /// The file, if it is open and is no copy of memory.
+    pub fn open_file(&self) -> Option<&std::fs::File> {
+        match self.contents.get()? {
+            Ok(Contents::File(file)) => Some(file),
+            _ => None,
+        }
+    }
+
+    /// Whether nothing at all was done to the inode between its opening and `metadata`.
+    pub fn is_unchanged(&self, metadata: &Metadata) -> bool {
+        self.change_time == Some(ChangeTime::of(metadata)) && self.stamp == stamp(metadata)
+    }
+
+    /// The same open file as it is now.
+    pub fn reread(&self) -> Self {
+        let contents = self.contents.get().cloned();
+        Self::held(self.path.clone(), contents.unwrap_or(Err(SymbolStatus::Missing)))
+    }
+
+    /// Whether the contents are at hand, and are surely those of a new mapping of the same inode.
     pub fn is_intact(&self) -> bool {
-        matches!(self.contents.get(), Some(Ok(_))) && !self.was_overwritten()
+        match self.open_file() {
+            Some(file) => file.metadata().is_ok_and(|now| self.is_unchanged(&now)),
+            None => matches!(self.contents.get(), Some(Ok(_))),
+        }
     }
 
     /// Whether the file was written to after it was opened, so that it is no longer what ran.
