@@ -7,6 +7,7 @@
 //! function anywhere on their stack. A recursive function counts once in its total.
 
 mod calls;
+mod coverage;
 mod diff;
 mod functions;
 mod lines;
@@ -17,6 +18,7 @@ mod symbol;
 mod tree;
 
 pub use calls::{Calls, Grouping};
+pub use coverage::{Coverage, Shortfall};
 pub use diff::{Change, Comparison, Shift, match_nodes};
 pub use functions::{Cost, FunctionCost};
 pub use lines::{Place, hot_lines};

@@ -5,7 +5,9 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 
 use super::{Kind, Selection};
-use crate::profile::{FileId, Function, LocationId, Profile, StackEnd, StackId, ThreadId};
+use crate::profile::{
+    FileId, FileKind, Function, LocationId, Profile, StackEnd, StackId, ThreadId,
+};
 
 /// Functions that only the start of a process or a thread calls.
 const ENTRY_POINTS: [&str; 8] = [
@@ -19,6 +21,14 @@ const ENTRY_POINTS: [&str; 8] = [
     "runtime.goexit",
 ];
 
+/// The functions to which a signal's handler returns.
+const SIGNAL_TRAMPOLINES: [&str; 4] = [
+    "__restore_rt",
+    "__restore",
+    "__kernel_rt_sigreturn",
+    "__kernel_sigreturn",
+];
+
 /// A reason for which some samples say less than they should.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Gap {
@@ -26,6 +36,8 @@ pub enum Gap {
     Unnamed(FileId),
     /// The stack stops short in this file.
     Cut(StackEnd, Option<FileId>),
+    /// The stack stops where a signal came, whose handler ran on a stack of its own.
+    SignalStack,
 }
 
 /// All figures are numbers of samples.
@@ -77,11 +89,8 @@ impl Quality {
             if whole {
                 quality.whole += count;
             } else {
-                let code = [Some(first), second].into_iter().flatten();
-                let mut code = code.filter(|function| Kind::of(profile, function).is_user_code());
-                let file = code.next().map(|function| function.file);
-                let file = file.filter(|_| sample.end == StackEnd::Broken);
-                *gaps.entry(Gap::Cut(sample.end, file)).or_default() += count;
+                let gap = cut(profile, sample.end, first, second);
+                *gaps.entry(gap).or_default() += count;
             }
         }
         quality.gaps = gaps.into_iter().collect();
@@ -89,6 +98,7 @@ impl Quality {
             let tie = match gap {
                 Gap::Cut(end, file) => (end as u32, file),
                 Gap::Unnamed(file) => (u32::MAX, Some(file)),
+                Gap::SignalStack => (u32::MAX, None),
             };
             (Reverse(count), tie)
         });
@@ -102,6 +112,24 @@ impl Quality {
 
     pub fn named_leaves(&self) -> Option<f64> {
         (self.samples > 0).then(|| self.named as f64 / self.samples as f64)
+    }
+}
+
+/// The gap of a stack that is not whole, by its two outermost functions.
+fn cut(profile: &Profile, end: StackEnd, first: &Function, second: Option<&Function>) -> Gap {
+    let outermost = || [Some(first), second].into_iter().flatten();
+    let is_trampoline = |function: &Function| SIGNAL_TRAMPOLINES.contains(&&*function.name);
+    // The copy held the signal's frame, with the interrupted instruction, but nothing beyond it.
+    if matches!(end, StackEnd::Broken | StackEnd::PastWindow) && outermost().any(is_trampoline) {
+        return Gap::SignalStack;
+    }
+    let code = outermost().find(|function| Kind::of(profile, function).is_user_code());
+    let file = code.map(|function| function.file);
+    let is_generated = |&file: &FileId| profile.files[file].kind == FileKind::Jit;
+    match end {
+        StackEnd::Broken => Gap::Cut(end, file),
+        StackEnd::Unknown => Gap::Cut(end, file.filter(is_generated)),
+        _ => Gap::Cut(end, None),
     }
 }
 

@@ -20,7 +20,7 @@ use crate::profile::{Name, Profile};
 use crate::record::{Collector, Keep};
 use crate::sys::child::Child;
 use crate::ui::report::numbers::{counted, size};
-use crate::ui::report::{Style, write_hottest};
+use crate::ui::report::{Style, write_advice, write_hottest};
 
 const HOTTEST: usize = 8;
 
@@ -207,7 +207,9 @@ fn written(profile: &Profile, path: &Path) -> String {
 fn summarize(profile: &Profile, path: &Path) -> Result<()> {
     let mut text = Vec::new();
     writeln!(text, "sysprof-rs: {}", Name::new(written(profile, path)))?;
-    if !profile.samples.is_empty() {
+    if profile.samples.is_empty() {
+        write_advice(profile, &mut text)?;
+    } else {
         writeln!(text)?;
         write_hottest(profile, HOTTEST, Style::of(&io::stderr()), &mut text)?;
         let word = Name::new(path.as_os_str().as_encoded_bytes());

@@ -146,6 +146,7 @@ fn perf_records(bytes: &[u8]) -> bool {
         branch_sample_type,
         user_registers,
         max_frames: 127,
+        is_precise: read_format & 1 == 1,
     };
     let mut batch = Batch::default();
     if let Some(sample) = layout.sample(record) {

@@ -78,6 +78,10 @@ pub enum EventData {
     SwitchIn,
 }
 
+/// The one kernel frame of a sample that was taken in a virtual machine's guest, whose addresses
+/// mean nothing on its host. No code is at this address.
+pub const GUEST_FRAME: u64 = u64::MAX;
+
 /// A sample before its addresses are looked up.
 pub struct RawSample {
     /// An index into the profile's events.

@@ -2,7 +2,7 @@
 
 use crate::arch;
 use crate::arch::Registers;
-use crate::pipeline::event::{Batch, Cause, EventData, RawSample};
+use crate::pipeline::event::{Batch, Cause, EventData, GUEST_FRAME, RawSample};
 use crate::profile::Name;
 use crate::sys::perf::{Header, abi};
 
@@ -15,6 +15,8 @@ pub struct Layout {
     pub user_registers: u64,
     /// The kernel ends a call chain at this many frames.
     pub max_frames: usize,
+    /// The counter has `precise_ip`.
+    pub is_precise: bool,
 }
 
 #[derive(Default)]
@@ -26,6 +28,9 @@ pub struct PerfSample<'a> {
     pub period: Option<u64>,
     pub data_address: u64,
     pub in_kernel: bool,
+    in_guest: bool,
+    /// The processor has told which instruction it was. The chain starts where the interrupt came.
+    is_precise: bool,
     ip: u64,
     chain: &'a [u64],
     max_frames: usize,
@@ -113,11 +118,18 @@ impl Layout {
     #[inline]
     pub fn sample<'a>(&self, record: &'a [u64]) -> Option<PerfSample<'a>> {
         let mut fields = Fields(record);
-        let mode = Header::of(fields.word()?).misc & abi::PERF_RECORD_MISC_CPUMODE_MASK;
+        let misc = Header::of(fields.word()?).misc;
+        let mode = misc & abi::PERF_RECORD_MISC_CPUMODE_MASK;
         let mut field = |field| fields.word_if(self.has(field));
         field(abi::PERF_SAMPLE_IDENTIFIER)?;
         let mut sample = PerfSample {
             in_kernel: mode != abi::PERF_RECORD_MISC_USER,
+            in_guest: matches!(
+                mode,
+                abi::PERF_RECORD_MISC_GUEST_KERNEL | abi::PERF_RECORD_MISC_GUEST_USER
+            ),
+            is_precise: self.has(abi::PERF_SAMPLE_IP)
+                && (self.is_precise || misc & abi::PERF_RECORD_MISC_EXACT_IP != 0),
             ip: field(abi::PERF_SAMPLE_IP)?,
             max_frames: self.max_frames,
             ..PerfSample::default()
@@ -258,6 +270,11 @@ impl Layout {
 }
 
 impl PerfSample<'_> {
+    /// Its frames, innermost first, among markers that say whose they are.
+    pub fn chain(&self) -> &[u64] {
+        self.chain
+    }
+
     #[inline]
     pub fn add_to(&self, batch: &mut Batch, event: u8, cause: Cause) {
         let is_marker = |address: &u64| *address >= abi::PERF_CONTEXT_MAX;
@@ -285,12 +302,17 @@ impl PerfSample<'_> {
         if interrupted.is_empty() {
             *interrupted = std::slice::from_ref(&self.ip);
         }
+        if self.in_guest {
+            // What user frames there are belong to the host's thread that runs the guest.
+            kernel = &[GUEST_FRAME];
+        }
+        let first_word = batch.words.len();
         let sample = RawSample {
             event,
             cpu: self.cpu,
             cause,
             in_kernel: self.in_kernel,
-            first_word: batch.words.len(),
+            first_word,
             // A record is at most 64 kB.
             n_kernel: kernel.len() as u16,
             unwound: Default::default(),
@@ -302,6 +324,9 @@ impl PerfSample<'_> {
         };
         for part in [kernel, user, self.stack, self.other_registers] {
             batch.words.extend_from_slice(part);
+        }
+        if self.is_precise && !self.in_guest {
+            batch.words[first_word] = self.ip;
         }
         batch.push(self.time, self.pid, self.tid, EventData::Sample(sample));
     }
@@ -365,6 +390,27 @@ mod tests {
             frames(abi::PERF_RECORD_MISC_KERNEL, &[]),
             (vec![7], vec![], false)
         );
+    }
+
+    #[test]
+    fn a_precise_sample_ends_at_its_own_instruction() {
+        let chain = [abi::PERF_CONTEXT_USER, 9, 2];
+        let mode = abi::PERF_RECORD_MISC_USER;
+        assert_eq!(frames(mode, &chain).1, [9, 2]);
+        let exact = mode | abi::PERF_RECORD_MISC_EXACT_IP;
+        assert_eq!(frames(exact, &chain).1, [7, 2]);
+    }
+
+    #[test]
+    fn a_guests_address_is_not_taken_for_the_hosts() {
+        let chain = [abi::PERF_CONTEXT_KERNEL, 7, abi::PERF_CONTEXT_USER, 1, 2];
+        for mode in [
+            abi::PERF_RECORD_MISC_GUEST_KERNEL,
+            abi::PERF_RECORD_MISC_GUEST_USER,
+        ] {
+            let found = frames(mode, &chain);
+            assert_eq!(found, (vec![GUEST_FRAME], vec![1, 2], false));
+        }
     }
 
     proptest! {

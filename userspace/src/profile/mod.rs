@@ -40,6 +40,8 @@ pub const TRUNCATED: &str = "[truncated]";
 pub const UNKNOWN: &str = "[unknown]";
 /// The kernel's file, and its one frame where its addresses are hidden.
 pub const KERNEL: &str = "[kernel]";
+/// The last frame of a thread that was running a virtual machine's guest.
+pub const GUEST: &str = "[guest]";
 /// The last frame of a thread that gave up the CPU.
 pub const SLEEPING: &str = "[sleeping]";
 /// The last frame of a thread that had the CPU taken from it.

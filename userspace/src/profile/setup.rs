@@ -11,7 +11,7 @@ pub struct Setup {
     pub rate: u32,
     /// `kernel.perf_event_max_sample_rate` at the start; 0 if unknown.
     pub max_rate: u32,
-    /// Whether `-c` set the period of perf's events.
+    /// Whether one of perf's events has a period, as `-c` sets, in place of the rate.
     pub has_period: bool,
     /// The most stack that a sample carries.
     pub stack_bytes: u32,

@@ -127,9 +127,10 @@ impl Collector {
         let (stopped, stop) = io::pipe()?;
         let mut batch = Batch::default();
         let kernel = symbols::running_kernel();
-        let start = source::now().saturating_add(self.delay.as_nanos() as u64);
-        let (source, facts) = Source::start(&self.settings, &mut batch)?;
+        let (mut source, facts) = Source::start(&self.settings, &mut batch)?;
         if let Some(keep) = self.keep.take() {
+            let start = facts.started.saturating_add(self.delay.as_nanos() as u64);
+            source.begin_at(start);
             self.settings.backend = facts.backend;
             self.facts = facts;
             let info = self.info();
@@ -265,6 +266,7 @@ impl Collector {
             machine: fact(|system| system.machine()),
             cpus: source::procfs::present_cpus().len() as u32,
             boot_id: symbols::boot_id(),
+            setup: self.facts.setup,
             notes: self.facts.notes.clone(),
             ..Info::default()
         }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::time::Duration;
 
-use super::source::{Source, now};
+use super::source::{Source, memory, now};
 use super::unmaps::UnmapWatcher;
 use crate::pipeline::event::{Batch, EventData};
 
@@ -16,7 +16,8 @@ const BATCH_TIME: Duration = Duration::from_millis(200);
 const BATCH_BYTES: usize = 1 << 20;
 /// Or when it has this many mappings, each of which may hold a file open.
 const BATCH_MAPPINGS: usize = 128;
-/// While more than this waits in the queue, samples are counted as lost.
+/// While more than this waits in the queue, samples are counted as lost. Where memory is short,
+/// the limit is as much again as the rings may take.
 const MAX_BACKLOG_BYTES: usize = 256 << 20;
 
 /// The drain's end of the queue.
@@ -25,6 +26,7 @@ pub struct Outbox {
     /// Batches that are done with. New memory would cost a page fault for every few samples.
     spares: Receiver<Batch>,
     backlog: Arc<AtomicUsize>,
+    max_backlog: usize,
 }
 
 pub struct Inbox {
@@ -41,6 +43,7 @@ pub fn queue() -> (Outbox, Inbox) {
         batches: batches.0,
         spares: spares.1,
         backlog: Arc::clone(&backlog),
+        max_backlog: MAX_BACKLOG_BYTES.min(memory::ring_budget()),
     };
     let inbox = Inbox {
         batches: batches.1,
@@ -53,7 +56,7 @@ pub fn queue() -> (Outbox, Inbox) {
 impl Outbox {
     fn send(&self, batch: &mut Batch, until: u64) {
         let mut batch = std::mem::replace(batch, self.spares.try_recv().unwrap_or_default());
-        if self.backlog.load(Relaxed) > MAX_BACKLOG_BYTES {
+        if self.backlog.load(Relaxed) > self.max_backlog {
             let before = batch.events.len();
             batch
                 .events

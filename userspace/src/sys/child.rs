@@ -29,6 +29,7 @@ pub struct Child {
     /// A byte written to the first lets it go; the second gives the error of a failed `exec`.
     pipes: Option<(PipeWriter, PipeReader)>,
     status: Option<ExitStatus>,
+    is_reaped: bool,
 }
 
 impl Child {
@@ -48,6 +49,7 @@ impl Child {
                 pid: child,
                 pipes: Some((go, verdict)),
                 status: None,
+                is_reaped: false,
             });
         }
         drop(go);
@@ -88,42 +90,59 @@ impl Child {
 
     pub fn signal(&self, signal: Signal) {
         // Until it is reaped, the id cannot be another process's.
-        if self.status.is_none() {
+        if !self.is_reaped {
             let _ = kill(self.pid, signal);
         }
     }
 
+    /// Its status, if it has ended. It stays a zombie, whose CPU time can still be read.
     pub fn try_wait(&mut self) -> io::Result<Option<ExitStatus>> {
-        self.reap(libc::WNOHANG)
-    }
-
-    pub fn wait(&mut self) -> io::Result<ExitStatus> {
-        loop {
-            if let Some(status) = self.reap(0)? {
-                return Ok(status);
-            }
-        }
-    }
-
-    fn reap(&mut self, flags: i32) -> io::Result<Option<ExitStatus>> {
         if self.status.is_none() {
-            let mut status = 0;
-            // SAFETY: The kernel writes one integer to `status`.
-            let reaped = unsafe { libc::waitpid(self.pid.as_raw(), &raw mut status, flags) };
-            match nix::Error::result(reaped) {
-                Ok(0) | Err(nix::Error::EINTR) => {}
-                Ok(_) => self.status = Some(ExitStatus::from_raw(status)),
-                Err(error) => return Err(error.into()),
-            }
+            self.wait_id(libc::WNOHANG | libc::WNOWAIT)?;
         }
         Ok(self.status)
+    }
+
+    /// Waits for its end, and reaps it.
+    pub fn wait(&mut self) -> io::Result<ExitStatus> {
+        loop {
+            if let Some(status) = self.status.filter(|_| self.is_reaped) {
+                return Ok(status);
+            }
+            self.is_reaped = self.wait_id(0)?;
+        }
+    }
+
+    /// Returns whether it has ended. nix's `waitid` fails for a death by a real-time signal.
+    fn wait_id(&mut self, flags: i32) -> io::Result<bool> {
+        let flags = flags | libc::WEXITED;
+        // SAFETY: Zeros are a valid `siginfo_t`, and the kernel writes no more than one. For a
+        // child that has ended it fills the fields that are read; else they stay zero.
+        let (result, code, pid, value) = unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            let result = libc::waitid(libc::P_PID, self.pid(), &raw mut info, flags);
+            (result, info.si_code, info.si_pid(), info.si_status())
+        };
+        match nix::Error::result(result) {
+            Ok(_) if pid != 0 => {}
+            Ok(_) | Err(nix::Error::EINTR) => return Ok(false),
+            Err(error) => return Err(error.into()),
+        }
+        self.status = Some(ExitStatus::from_raw(match code {
+            libc::CLD_EXITED => libc::W_EXITCODE(value, 0),
+            _ => libc::W_EXITCODE(0, value),
+        }));
+        Ok(true)
     }
 }
 
 impl Drop for Child {
     fn drop(&mut self) {
-        if self.pipes.take().is_some() {
+        let is_held = self.pipes.take().is_some();
+        if is_held {
             self.signal(Signal::SIGKILL);
+        }
+        if is_held || self.status.is_some() {
             let _ = self.wait();
         }
     }

@@ -25,6 +25,9 @@ pub struct Counter(File);
 pub struct Reading {
     /// Nanoseconds. It stands still once the counter's CPU has gone offline.
     pub time_enabled: u64,
+    /// The nanoseconds for which it really counted: its thread ran, on its CPU, and the processor
+    /// had a counter free. Both times include those of its descendants.
+    pub time_running: u64,
     /// What its samples, and those of its descendants, carry as their identifier.
     pub id: u64,
     /// Records that found the ring full. Always 0 before Linux 6.0.
@@ -32,10 +35,11 @@ pub struct Reading {
 }
 
 impl Counter {
+    /// With no `cpu`, a thread is followed on all of them, but an inherited counter can have no ring.
     pub fn open(
         mut attr: Attr,
         subject: Subject<'_>,
-        cpu: u16,
+        cpu: impl Into<Option<u16>>,
         group: Option<&Counter>,
     ) -> io::Result<Self> {
         let (pid, flags) = match subject {
@@ -43,14 +47,15 @@ impl Counter {
             Subject::Thread(tid) => (tid as i32, 0),
             Subject::Cgroup(folder) => (folder.as_raw_fd(), abi::PERF_FLAG_PID_CGROUP),
         };
+        let cpu = cpu.into().map_or(-1, i32::from);
         let group = group.map_or(-1, |leader| leader.0.as_raw_fd());
         let flags = (flags | abi::PERF_FLAG_FD_CLOEXEC).into();
         let mut open = |more: u32| -> io::Result<Self> {
             attr.size = size_of::<Attr>() as u32;
-            attr.read_format =
-                (abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_ID | more).into();
+            let times = abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_TOTAL_TIME_RUNNING;
+            attr.read_format = (times | abi::PERF_FORMAT_ID | more).into();
             // SAFETY: The kernel reads and writes no more of `attr` than its `size`.
-            let fd = unsafe { perf_event_open(&raw mut attr, pid, cpu.into(), group, flags) };
+            let fd = unsafe { perf_event_open(&raw mut attr, pid, cpu, group, flags) };
             let fd = nix::Error::result(fd)?;
             // SAFETY: The descriptor is new, and nothing else owns it.
             Ok(Self(unsafe { File::from_raw_fd(fd) }))
@@ -80,11 +85,12 @@ impl Counter {
     }
 
     pub fn read(&self) -> io::Result<Reading> {
-        let mut words = [[0; 8]; 4];
+        let mut words = [[0; 8]; 5];
         let _filled = (&self.0).read(words.as_flattened_mut())?;
-        let [_count, time_enabled, id, lost] = words.map(u64::from_ne_bytes);
+        let [_count, time_enabled, time_running, id, lost] = words.map(u64::from_ne_bytes);
         Ok(Reading {
             time_enabled,
+            time_running,
             id,
             lost,
         })
@@ -117,16 +123,42 @@ pub struct Ring {
 }
 
 impl Ring {
+    /// The positions up to which the kernel has written, and up to which we have read.
+    fn head_and_tail(memory: &MmapRaw) -> (&AtomicU64, &AtomicU64) {
+        let start = memory.as_mut_ptr().cast::<u64>();
+        // SAFETY: Both offsets are of aligned words in the control page, which lives as long as
+        // `memory`. The kernel accesses them whole.
+        let control = |offset: usize| unsafe { AtomicU64::from_ptr(start.add(offset / 8)) };
+        (
+            control(offset_of!(abi::perf_event_mmap_page, data_head)),
+            control(offset_of!(abi::perf_event_mmap_page, data_tail)),
+        )
+    }
+
+    #[inline]
+    pub fn waiting_bytes(&self) -> u64 {
+        let (head, tail) = Self::head_and_tail(&self.memory);
+        (head.load(Ordering::Relaxed)).wrapping_sub(tail.load(Ordering::Relaxed))
+    }
+
+    /// No record is larger than half of its ring, so an emptier one has not turned any away.
+    #[inline]
+    pub fn is_half_full(&self) -> bool {
+        2 * self.waiting_bytes() >= (self.memory.len() - 8 * self.first_word) as u64
+    }
+
+    /// Frees all waiting records unread.
+    pub fn discard(&mut self) {
+        let (head, tail) = Self::head_and_tail(&self.memory);
+        tail.store(head.load(Ordering::Relaxed), Ordering::Release);
+    }
+
     /// Shows `visit` each waiting record, header first. One that it answers with `false` stays,
     /// with all after it.
     pub fn drain(&mut self, mut visit: impl FnMut(&[u64]) -> bool) {
         let start = self.memory.as_mut_ptr().cast::<u64>();
         let n_words = self.memory.len() / 8 - self.first_word;
-        // SAFETY: Both offsets are of aligned words in the control page, which lives as long as
-        // `self`. The kernel accesses them whole.
-        let control = |offset: usize| unsafe { AtomicU64::from_ptr(start.add(offset / 8)) };
-        let head = control(offset_of!(abi::perf_event_mmap_page, data_head));
-        let tail = control(offset_of!(abi::perf_event_mmap_page, data_tail));
+        let (head, tail) = Self::head_and_tail(&self.memory);
         let words = |from: usize, count: usize| {
             assert!(from + count <= n_words);
             // SAFETY: The words are in the mapping, as just checked. Callers ask only for those

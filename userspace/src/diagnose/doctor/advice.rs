@@ -1,6 +1,6 @@
 //! Turns the facts of a machine into findings and remedies.
 
-use nix::errno::Errno::{self, EACCES, ENOENT, ENOSYS, EPERM};
+use nix::errno::Errno::{self, EACCES, ENOENT, EPERM};
 
 use super::Machine;
 use super::machine::Trial;
@@ -30,7 +30,7 @@ fn no<const N: usize>(state: impl Into<String>, remedies: [&str; N]) -> Finding 
     }
 }
 
-pub fn findings(machine: &Machine) -> [(&'static str, Finding); 6] {
+pub fn findings(machine: &Machine) -> [(&'static str, Finding); 7] {
     [
         ("module", module(machine)),
         (
@@ -40,6 +40,7 @@ pub fn findings(machine: &Machine) -> [(&'static str, Finding); 6] {
         ("whole system", whole_system(machine)),
         ("kernel names", kernel_names(machine)),
         ("hardware counters", hardware(machine)),
+        ("tracepoints", tracepoints(machine)),
         ("debug files", debug_files(machine)),
     ]
 }
@@ -96,17 +97,19 @@ fn missing_module(machine: &Machine) -> Finding {
             OTHER_KERNEL,
         );
     }
-    let mut finding = match machine.needs_signature {
-        true => no(
+    let mut finding = if machine.needs_signature {
+        no(
             "not installed, and it has to be signed",
             ["make insert-module  (it explains signing)"],
-        ),
-        false => no("not installed", ["make insert-module"]),
+        )
+    } else {
+        no("not installed", ["make insert-module"])
     };
     if !machine.has_headers {
-        let headers = match machine.has_apt {
-            true => "sudo apt install linux-headers-$(uname -r)",
-            false => "install this kernel's headers",
+        let headers = if machine.has_apt {
+            "sudo apt install linux-headers-$(uname -r)"
+        } else {
+            "install this kernel's headers"
         };
         finding.remedies.insert(0, headers.into());
     }
@@ -115,28 +118,27 @@ fn missing_module(machine: &Machine) -> Finding {
 
 /// `level` is the highest `perf_event_paranoid` that allows the trial.
 fn perf(machine: &Machine, trial: Trial, level: i64, what: &str) -> Finding {
-    match (trial, machine.paranoia) {
-        (Ok(()), _) => yes(format!("perf can sample {what}")),
-        (Err(ENOSYS), None) => no(
-            "this kernel has no perf events",
-            ["boot one with CONFIG_PERF_EVENTS"],
-        ),
-        (Err(EACCES | EPERM), Some(found)) if found > level && !machine.is_root => no(
-            format!("kernel.perf_event_paranoid is {found}"),
-            [&format!("sudo sysctl kernel.perf_event_paranoid={level}")],
-        ),
-        (Err(EACCES | EPERM | ENOSYS), _) => no(
-            "a container or security module forbids it",
-            ["give the container CAP_PERFMON"],
-        ),
-        (Err(errno), _) => no(format!("perf_event_open fails: {}", errno.desc()), []),
+    let Err(errno) = trial else {
+        return yes(format!("perf can sample {what}"));
+    };
+    match machine.privileges.obstacle(errno, level) {
+        Some(obstacle) => no(obstacle.cause(), [&obstacle.remedy()]),
+        None if errno == Errno::EMFILE => no("out of file descriptors", ["raise `ulimit -n`"]),
+        None => no(format!("perf_event_open fails: {}", errno.desc()), []),
     }
 }
 
 fn whole_system(machine: &Machine) -> Finding {
-    match machine.has_module() {
-        true => yes("the module can sample every process"),
-        false => perf(machine, machine.perf_system, 0, "every process"),
+    if machine.has_module() {
+        return yes("the module can sample every process");
+    }
+    perf(machine, machine.perf_system, 0, "every process")
+}
+
+fn tracepoints(machine: &Machine) -> Finding {
+    match machine.tracefs {
+        Ok(()) => perf(machine, machine.perf_kernel, 1, "them"),
+        Err(why) => no(why.cause(), [why.remedy()]),
     }
 }
 
@@ -186,7 +188,7 @@ fn hardware(machine: &Machine) -> Finding {
     match machine.cycles {
         Ok(()) => yes("`record -e cycles` works"),
         Err(ENOENT | Errno::EOPNOTSUPP) => no(
-            "none here; the default event needs none",
+            "none here; `-e cycles` falls back to the clock",
             ["in a guest, turn on the virtual PMU"],
         ),
         trial => perf(machine, trial, 2, ""),
@@ -206,9 +208,10 @@ fn debug_files(machine: &Machine) -> Finding {
     } else if machine.has_debuginfod {
         yes("asked of DEBUGINFOD_URLS when needed")
     } else {
-        let remedy = match machine.has_apt {
-            true => "sudo apt install libc6-dbg",
-            false => "set DEBUGINFOD_URLS to the distribution's server",
+        let remedy = if machine.has_apt {
+            "sudo apt install libc6-dbg"
+        } else {
+            "set DEBUGINFOD_URLS to the distribution's server"
         };
         no("the C library has only its exported names", [remedy])
     }
@@ -217,6 +220,8 @@ fn debug_files(machine: &Machine) -> Finding {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::record::source::privileges::Privileges;
+    use crate::record::source::tracefs::Unavailable;
     use crate::ui::report::Style;
 
     /// A user on a new installation of Debian.
@@ -236,7 +241,11 @@ mod tests {
             perf_system: Err(EACCES),
             perf_kernel: Err(EACCES),
             cycles: Err(EACCES),
-            paranoia: Some(3),
+            privileges: Privileges {
+                paranoid: Some(3),
+                ..Privileges::default()
+            },
+            tracefs: Err(Unavailable::NotMounted),
             has_kallsyms: true,
             sees_kallsyms: false,
             kptr_restrict: Some(1),
@@ -268,6 +277,7 @@ mod tests {
             "sudo sysctl kernel.perf_event_paranoid=1",
             "sudo sysctl kernel.kptr_restrict=0",
             "sudo sysctl kernel.perf_event_paranoid=2",
+            "sudo mount -t tracefs none /sys/kernel/tracing",
             "sudo apt install libc6-dbg",
         ];
         assert_eq!(remedies, expected);
@@ -321,15 +331,25 @@ mod tests {
     }
 
     #[test]
-    fn root_in_a_container_is_not_sent_to_sysctl() {
-        let machine = Machine {
-            is_root: true,
-            perf_own: Err(EPERM),
-            ..newcomer()
-        };
-        assert_eq!(
-            findings(&machine)[1].1.remedies,
-            ["give the container CAP_PERFMON"]
-        );
+    fn root_in_a_container_is_told_what_it_really_lacks() {
+        for (errno, level, remedy) in [
+            (EPERM, 2, "filter"),
+            (EACCES, 2, "CAP_PERFMON"),
+            (EACCES, 3, "CAP_SYS_ADMIN"),
+        ] {
+            let machine = Machine {
+                is_root: true,
+                perf_system: Err(errno),
+                privileges: Privileges {
+                    paranoid: Some(level),
+                    is_root: true,
+                    has_seccomp_filter: true,
+                    ..Privileges::default()
+                },
+                ..newcomer()
+            };
+            let remedies = whole_system(&machine).remedies;
+            assert!(remedies.concat().contains(remedy), "{remedies:?}");
+        }
     }
 }

@@ -8,7 +8,9 @@ use nix::errno::Errno;
 use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent};
 
 use crate::code::symbols;
+use crate::record::source::privileges::Privileges;
 use crate::record::source::procfs::setting;
+use crate::record::source::tracefs;
 use crate::sys::device::{self, Device};
 use crate::sys::perf::{self, Attr, Counter, Subject};
 
@@ -36,7 +38,8 @@ pub struct Machine {
     pub perf_system: Trial,
     pub perf_kernel: Trial,
     pub cycles: Trial,
-    pub paranoia: Option<i64>,
+    pub privileges: Privileges,
+    pub tracefs: Result<(), tracefs::Unavailable>,
 
     pub has_kallsyms: bool,
     pub sees_kallsyms: bool,
@@ -69,9 +72,11 @@ impl Machine {
             is_root: nix::unistd::geteuid().is_root(),
             is_x86_64: cfg!(target_arch = "x86_64"),
             has_apt: Path::new("/etc/debian_version").exists(),
-            module: try_module().map_err(|error| match device::is_missing(&error) {
-                true => Errno::ENOENT,
-                false => errno(error),
+            module: try_module().map_err(|error| {
+                if device::is_missing(&error) {
+                    return Errno::ENOENT;
+                }
+                errno(error)
             }),
             is_module_installed: device::modprobe(&["--dry-run"]),
             loads_modules: Path::new("/proc/modules").exists(),
@@ -83,7 +88,8 @@ impl Machine {
             perf_system: try_perf(clock, Subject::Everything, false),
             perf_kernel: try_perf(clock, own, true),
             cycles: try_perf(perf::abi::PERF_TYPE_HARDWARE, own, false),
-            paranoia: setting("perf_event_paranoid"),
+            privileges: Privileges::own(),
+            tracefs: tracefs::events_folder().map(drop),
             has_kallsyms: Path::new("/proc/kallsyms").exists(),
             sees_kallsyms: symbols::running_kernel().stamp.0 != 0,
             kptr_restrict: setting("kptr_restrict"),

@@ -80,6 +80,8 @@ impl Attribute {
                     0 => USUAL_MAX_STACK,
                     most => most.into(),
                 },
+                // The two bits of `precise_ip`.
+                is_precise: word(40) >> 15 & 3 != 0,
             },
             name: None,
             event: None,

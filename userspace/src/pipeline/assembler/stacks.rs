@@ -7,9 +7,10 @@ use rustc_hash::FxHashMap;
 use crate::code::address::Address;
 use crate::code::cache::{ClosedFile, CodeCache, CodeId};
 use crate::code::unwind::SiteId;
+use crate::pipeline::event::GUEST_FRAME;
 use crate::pipeline::unwinder::UserFrames;
 use crate::profile::{
-    Builder, EMPTY_STACK, File, FileId, FileKind, KERNEL, LocationId, StackCursor, StackId,
+    Builder, EMPTY_STACK, File, FileId, FileKind, GUEST, KERNEL, LocationId, StackCursor, StackId,
     SymbolStatus, TRUNCATED, UNKNOWN,
 };
 
@@ -108,6 +109,9 @@ impl Stacks {
     /// Without them, or if the kernel's status is `Hidden`, the kernel is one frame.
     #[inline(never)]
     pub fn with_kernel_frames(&mut self, user: StackId, kernel: &File, frames: &[u64]) -> StackId {
+        if frames == [GUEST_FRAME] {
+            return self.with_label(user, GUEST);
+        }
         let builder = &mut self.builder;
         let frames = frames.split_first();
         let Some((&ip, callers)) = frames.filter(|_| kernel.symbol_status != SymbolStatus::Hidden)

@@ -2,7 +2,8 @@
 
 use std::str::FromStr;
 
-use super::Settings;
+use super::clock::SECOND;
+use super::{Settings, tracefs};
 use crate::pipeline::event::Cause;
 use crate::profile::{EventKind, Name, Unit};
 use crate::sys::perf::abi;
@@ -47,7 +48,8 @@ const CACHE_EVENTS: [[&str; 2]; 3] = [
     ["prefetches", "prefetch-misses"],
 ];
 
-const SECOND: u64 = 1_000_000_000;
+/// The samples a second that are assumed of an event with a period.
+const ASSUMED_RATE: u64 = 10_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EventSpec {
@@ -67,6 +69,21 @@ pub enum EventType {
     Perf(u32, u64),
 }
 
+impl EventType {
+    pub const CYCLES: Self = Self::Perf(
+        abi::PERF_TYPE_HARDWARE,
+        abi::PERF_COUNT_HW_CPU_CYCLES as u64,
+    );
+}
+
+/// Whether events of this perf `type` are counted by the processor.
+pub fn is_hardware(kind: u32) -> bool {
+    matches!(
+        kind,
+        abi::PERF_TYPE_HARDWARE | abi::PERF_TYPE_HW_CACHE | abi::PERF_TYPE_RAW
+    )
+}
+
 /// The perf counter behind an event.
 #[derive(Clone, Copy)]
 pub struct CounterSpec {
@@ -84,10 +101,12 @@ impl CounterSpec {
 
     /// About how many samples it gives a second on a busy CPU.
     pub fn rate(&self) -> u64 {
-        match self.is_frequency {
-            true => self.period,
-            false if self.is_clock() => SECOND / self.period.max(1),
-            false => 10_000,
+        if self.is_frequency {
+            self.period
+        } else if self.is_clock() {
+            SECOND / self.period.max(1)
+        } else {
+            ASSUMED_RATE
         }
     }
 }
@@ -107,11 +126,41 @@ impl EventSpec {
         matches!(self.event_type, EventType::Perf(..))
     }
 
-    /// `cpu` is counted by cycles if `has_cycles`. Rates are divided by `detuning`.
-    pub fn counter(&self, settings: &Settings, has_cycles: bool, detuning: f64) -> CounterSpec {
+    pub fn is_hardware(&self) -> bool {
+        matches!(self.event_type, EventType::Perf(kind, _) if is_hardware(kind))
+    }
+
+    pub fn is_tracepoint(&self) -> bool {
+        matches!(
+            self.event_type,
+            EventType::Perf(abi::PERF_TYPE_TRACEPOINT, _)
+        )
+    }
+
+    /// Whether all its samples are taken in the kernel.
+    pub fn needs_kernel(&self) -> bool {
+        !self.in_user || self.event_type == EventType::OffCpu
+    }
+
+    /// `cpu`, with this event's suffix.
+    pub fn by_the_clock(&self) -> Self {
+        let name = match (self.in_user, self.in_kernel) {
+            (true, false) => "cpu:u",
+            (false, true) => "cpu:k",
+            _ => "cpu",
+        };
+        Self {
+            name: Name::new(name),
+            event_type: EventType::Cpu,
+            ..*self
+        }
+    }
+
+    /// Rates are divided by `detuning`.
+    pub fn counter(&self, settings: &Settings, detuning: f64) -> CounterSpec {
         let software = |config: u32| (abi::PERF_TYPE_SOFTWARE, u64::from(config));
         let ((kind, config), period) = match self.event_type {
-            EventType::Cpu if has_cycles => ((abi::PERF_TYPE_HARDWARE, 0), None),
+            // Never by cycles: at a rate, each sample would stand for another amount of time.
             EventType::Cpu => (software(abi::PERF_COUNT_SW_CPU_CLOCK), None),
             EventType::Disk => (software(abi::PERF_COUNT_SW_PAGE_FAULTS_MAJ), Some(1)),
             EventType::OffCpu => (software(abi::PERF_COUNT_SW_CONTEXT_SWITCHES), Some(1)),
@@ -128,7 +177,8 @@ impl EventSpec {
             is_frequency: period.is_none(),
         };
         if counter.is_clock() && counter.is_frequency {
-            (counter.period, counter.is_frequency) = ((SECOND as f64 / rate) as u64, false);
+            counter.period = (SECOND as f64 / rate) as u64;
+            counter.is_frequency = false;
         }
         counter
     }
@@ -138,8 +188,7 @@ impl EventSpec {
         let (unit, period_ns) = match self.event_type {
             EventType::OffCpu => (Unit::Microseconds, None),
             _ if counter.is_clock() => (Unit::Samples, Some(counter.period)),
-            EventType::Cpu => (Unit::Samples, Some(SECOND / counter.period)),
-            EventType::Disk | EventType::Perf(..) => (Unit::Events, None),
+            _ => (Unit::Events, None),
         };
         EventKind {
             name: self.name.clone(),
@@ -220,14 +269,10 @@ fn perf_event(name: &str) -> Result<EventType, String> {
         return Ok(EventType::Perf(kind, config));
     }
     if let Some((group, event)) = name.split_once(':').filter(|_| !name.contains(['/', '.'])) {
-        let path = format!("/sys/kernel/tracing/events/{group}/{event}/id");
-        let id = std::fs::read_to_string(&path).map_err(|error| {
-            format!("no such tracepoint ({path}: {error}); an event's only suffixes are :u and :k")
-        })?;
-        let id = id
-            .trim()
-            .parse()
-            .map_err(|_| format!("{path} holds no number"))?;
+        if perf_event(group).is_ok() || ["cpu", "disk", "off-cpu"].contains(&group) {
+            return Err("an event's only suffixes are :u and :k".into());
+        }
+        let id = tracefs::id(group, event)?;
         return Ok(EventType::Perf(abi::PERF_TYPE_TRACEPOINT, id));
     }
     let first_names = HARDWARE

@@ -1,60 +1,61 @@
-//! Gathers events from a backend and from the side-band. It looks nothing up and parses no file,
-//! so that draining a ring never has to wait.
+//! Gathers events from a backend and from the side-band. It parses no program's file, so that
+//! draining a ring never has to wait.
 
+mod abilities;
+mod accounting;
+mod bell;
+mod blocked;
+mod census;
+mod cgroup;
+mod clock;
+mod descriptors;
 mod event_spec;
+mod kallsyms;
+pub mod memory;
 mod module;
 mod module_session;
 pub mod mounts;
 mod opener;
 mod perf;
 mod perf_rings;
+pub mod privileges;
 pub mod procfs;
+mod refusal;
+mod ring_size;
+mod sampler;
 mod scope;
 mod settings;
 mod side_band;
+mod task_account;
+pub mod tracefs;
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use abilities::Abilities;
+use accounting::Accounting;
+use anyhow::{Result, anyhow, ensure};
+use blocked::Blocked;
+use cgroup::Fate;
+pub use clock::now;
+use clock::{clock, is_later};
 pub use event_spec::EventSpec;
 use event_spec::EventType;
-use module::ModuleSampler;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::time::{ClockId, clock_gettime};
 pub use opener::file_path;
-use perf::PerfSampler;
+use sampler::Sampler;
 use scope::Scope;
 pub use settings::{Backend, DEFAULT_RATE, Settings, Target};
 use side_band::SideBand;
 
-use crate::pipeline::event::{Batch, EventData};
-use crate::profile::{EventKind, Name};
+use crate::pipeline::event::Batch;
+use crate::profile::{EventKind, Name, Setup};
 
-/// After the side-band has woken the reader, it may not do so again for this long.
-const SIDE_BAND_REST: Duration = Duration::from_millis(2);
-/// How soon side-band records are seen that wake nobody.
-const SIDE_BAND_POLL: Duration = Duration::from_millis(20);
-
-fn clock(id: ClockId) -> u64 {
-    clock_gettime(id).map_or(0, |time| Duration::from(time).as_nanos() as u64)
-}
-
-/// The time on the clock of all events, in nanoseconds.
-pub fn now() -> u64 {
-    clock(ClockId::CLOCK_MONOTONIC)
-}
-
-/// Whether a record belongs to a later drain than the one that began at `until`.
-///
-/// What a sample depends on was in its ring before the sample was taken. So a drain that takes
-/// only what is older than its own start misses nothing that those samples need.
-#[inline]
-fn is_later(time: u64, until: u64) -> bool {
-    // In a time namespace our clock may be far behind the kernel's; nothing must wait for it.
-    const ABSURD: u64 = 60_000_000_000;
-    time > until && time - until < ABSURD
-}
+/// With fewer free descriptors than this, reading `/proc` would fail in ways that mislead.
+const MIN_DESCRIPTORS: usize = 8;
+/// How often a cgroup's path is looked at, in nanoseconds, and how often while nothing is there.
+const CGROUP_POLL: u64 = 100_000_000;
+const MISSING_CGROUP_POLL: u64 = 10_000_000;
 
 /// How a source turned out.
 #[derive(Clone, Default)]
@@ -63,196 +64,247 @@ pub struct SourceInfo {
     /// Why the module was not taken, if the choice was ours.
     pub fallback: Option<String>,
     pub events: Vec<EventKind>,
+    pub setup: Setup,
     pub notes: Vec<Name>,
-}
-
-enum Sampler {
-    Module(ModuleSampler),
-    Perf(PerfSampler),
+    /// When sampling began. Getting ready for it can take a while.
+    pub started: u64,
 }
 
 /// Running counters, and the rings that they fill.
 pub struct Source {
-    sampler: Sampler,
+    /// As they were adapted to the machine, with the backend that was taken.
+    settings: Settings,
+    abilities: Abilities,
+    scope: Scope,
+    /// Absent only if a cgroup's successor could not be followed.
+    sampler: Option<Sampler>,
     side_band: SideBand,
-    side_band_rests: bool,
+    accounting: Accounting,
+    /// When to look at the cgroup's path again.
+    cgroup_due: u64,
 }
 
 impl Source {
-    /// Starts sampling. `batch` gets the processes that exist already.
+    /// Starts sampling. `batch` gets the processes that exist already, and their blocked threads.
     pub fn start(settings: &Settings, batch: &mut Batch) -> Result<(Self, SourceInfo)> {
         ensure!(settings.rate > 0, "the rate must be above 0");
-        let scope = Scope::resolve(settings)?;
-        let mut side_band = SideBand::default();
-        let refusal = side_band.open(settings, &scope).err();
-        let mut refusal = refusal.map(|failure| perf::explain(failure, settings));
-        if settings
-            .events
-            .iter()
-            .any(|event| event.event_type == EventType::OffCpu)
-            && let Some(refusal) = refusal.take()
-        {
-            return Err(refusal);
+        if !descriptors::can_open(MIN_DESCRIPTORS) {
+            return Err(descriptors::shortage());
         }
-        let mut is_watching = false;
-        let mut start = |backend| -> Result<(Sampler, SourceInfo)> {
+        let mut common = SourceInfo::default();
+        let mut settings = abilities::adapt(settings, &mut common);
+        let abilities = Abilities::probe();
+        let scope = Scope::resolve(&settings)?;
+        let mut side_band = SideBand::default();
+        let refusal = side_band.open(&settings, &scope).err();
+        let blocked = Blocked::prepare(&settings);
+
+        let mut attempt = |backend| -> Result<(Sampler, Accounting, SourceInfo)> {
+            // Without the side-band, the module alone can go on, and only if it needs no switches.
+            if let Some(refusal) = &refusal
+                && (backend == Backend::Perf || settings.has_event(EventType::OffCpu))
+            {
+                return Err(anyhow!("{refusal}"));
+            }
             let mut facts = SourceInfo {
                 backend,
-                ..SourceInfo::default()
+                ..common.clone()
             };
-            let sampler = match backend {
-                Backend::Perf => match refusal.take() {
-                    Some(refusal) => return Err(refusal),
-                    None => Sampler::Perf(PerfSampler::open(settings, &scope, &mut facts)?),
-                },
-                _ => Sampler::Module(ModuleSampler::open(settings, &scope, &mut facts)?),
-            };
-            if !std::mem::replace(&mut is_watching, true) {
-                watch(&mut side_band, settings, &scope, batch)?;
+            let locked_bytes = side_band.locked_bytes();
+            let sampler = Sampler::open(&settings, &scope, &abilities, locked_bytes, &mut facts)?;
+            if !descriptors::can_open(MIN_DESCRIPTORS) {
+                return Err(descriptors::shortage());
             }
-            match &sampler {
-                Sampler::Module(module) => module.start()?,
-                Sampler::Perf(perf) if !scope.awaits_exec => perf.rings.set_enabled(true)?,
-                Sampler::Perf(_) => {}
-            }
-            Ok((sampler, facts))
+            let mut accounting = Accounting::open(&settings, &scope, &mut facts);
+            side_band.start(&settings, &scope, batch)?;
+            facts.started = now();
+            sampler.start(&scope)?;
+            accounting.read(now());
+            Ok((sampler, accounting, facts))
         };
-        let (sampler, mut facts) = match settings.backend {
-            Backend::Auto => start(Backend::Module).or_else(|why| {
-                let (sampler, facts) = start(Backend::Perf)?;
-                let fallback = Some(why.to_string());
-                anyhow::Ok((sampler, SourceInfo { fallback, ..facts }))
+        let (sampler, accounting, mut facts) = match settings.backend {
+            Backend::Auto => attempt(Backend::Module).or_else(|why| {
+                let (sampler, accounting, mut facts) = attempt(Backend::Perf)?;
+                facts.fallback = Some(why.to_string());
+                anyhow::Ok((sampler, accounting, facts))
             })?,
-            backend => start(backend)?,
+            backend => attempt(backend)?,
         };
-        if side_band.rings.is_none() {
+
+        if let Some(blocked) = blocked {
+            blocked.add_threads(&settings, &scope, batch, &mut facts);
+        }
+        if let Some(refusal) = refusal {
+            facts.notes.push(Name::new(format!(
+                "Mappings were read from /proc, so processes that lived briefly lack names; {refusal}."
+            )));
+        }
+        if settings.target == Target::System && !procfs::is_in_first_pid_namespace() {
             facts.notes.push(Name::new(
-                "perf_event_open is refused here, so mappings were read from /proc: processes \
-                 that lived briefly lack names.",
+                "Only the processes of this pid namespace are seen: record outside the container \
+                 for all.",
             ));
         }
+        settings.backend = facts.backend;
         let source = Self {
-            sampler,
+            settings,
+            abilities,
+            scope,
+            sampler: Some(sampler),
             side_band,
-            side_band_rests: false,
+            accounting,
+            cgroup_due: 0,
         };
         Ok((source, facts))
     }
 
+    /// Leaves the CPU time before `origin` out of the batches' usage, as its samples will be.
+    pub fn begin_at(&mut self, origin: u64) {
+        self.accounting.begin_at(origin);
+    }
+
     /// Waits until a ring needs draining or the time is up. False if `stop` became readable.
-    pub fn wait(&mut self, mut time: Duration, stop: BorrowedFd<'_>) -> bool {
+    pub fn wait(&mut self, time: Duration, stop: BorrowedFd<'_>) -> bool {
+        let cgroup_due = self.scope.cgroup.as_ref().map(|_| self.cgroup_due);
+        let deadlines = [self.accounting.beginning(), cgroup_due]
+            .into_iter()
+            .flatten();
+        // The time-out is cut to whole milliseconds, and must not come early.
+        let left = |due: u64| Duration::from_millis(due.saturating_sub(now()).div_ceil(1_000_000));
+        let limits = deadlines.map(left).chain(self.side_band.arm());
+        let time = limits.fold(time, Duration::min);
+
         let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
         let mut fds = vec![readable(stop)];
-        match &self.sampler {
-            Sampler::Module(module) => fds.push(readable(module.device.as_fd())),
-            Sampler::Perf(perf) => fds.extend(perf.rings.fds().map(readable)),
-        }
-        let first_of_side_band = fds.len();
-        match &self.side_band.rings {
-            Some(_) if self.side_band_rests => time = time.min(SIDE_BAND_REST),
-            Some(rings) => fds.extend(rings.fds().map(readable)),
-            None => time = time.min(SIDE_BAND_POLL),
-        }
-        if !self.side_band.is_urgent {
-            time = time.min(SIDE_BAND_POLL);
-        }
+        fds.extend(self.sampler.iter().flat_map(Sampler::fds).map(readable));
+        fds.extend(self.side_band.fds().map(readable));
+        let timeout = PollTimeout::try_from(time).unwrap_or(PollTimeout::MAX);
         // A signal only makes this drain an early one.
-        let _ = poll(
-            &mut fds,
-            PollTimeout::try_from(time).unwrap_or(PollTimeout::MAX),
-        );
-        let answers: Vec<_> = fds
-            .iter()
-            .map(|fd| fd.revents().unwrap_or(PollFlags::empty()))
-            .collect();
-        let has = |flag| move |answer: &PollFlags| answer.contains(flag);
-        let (of_sampler, of_side_band) = answers.split_at(first_of_side_band);
-        match &mut self.sampler {
-            Sampler::Module(module) if !of_sampler[1].is_empty() => drop(module.device.mark_seen()),
-            Sampler::Module(_) => {}
-            Sampler::Perf(perf) => perf
-                .rings
-                .pass_over(&mut of_sampler[1..].iter().map(has(PollFlags::POLLHUP))),
+        let _ = poll(&mut fds, timeout);
+
+        let answer = |fd: &PollFd<'_>| fd.revents().unwrap_or(PollFlags::empty());
+        let mut answers = fds.iter().map(answer).collect::<Vec<_>>().into_iter();
+        let goes_on = answers.next().is_some_and(|answer| answer.is_empty());
+        if let Some(sampler) = &mut self.sampler {
+            sampler.polled(&mut answers);
         }
-        if let Some(rings) = &mut self.side_band.rings {
-            rings.pass_over(&mut of_side_band.iter().map(has(PollFlags::POLLHUP)));
-        }
-        self.side_band_rests =
-            self.side_band.is_urgent && of_side_band.iter().any(has(PollFlags::POLLIN));
-        answers[0].is_empty()
+        self.side_band.polled(&mut answers);
+        goes_on
     }
 
     /// Adds all events up to the time `until`, which has passed.
     pub fn drain(&mut self, until: u64, batch: &mut Batch) {
-        let first_event = batch.events.len();
-        match &mut self.sampler {
-            Sampler::Module(module) => module.drain(until, batch),
-            Sampler::Perf(perf) => perf.drain(until, batch),
+        let first_sample = batch.events.len();
+        self.take_samples(batch, |sampler, batch| sampler.drain(until, batch));
+        self.take_side_band(until, batch, first_sample);
+        if until >= self.accounting.due() {
+            let began = now();
+            self.take_samples(batch, Sampler::count_drops);
+            batch.usage.add(&self.accounting.read(began));
         }
-        self.side_band.drain(until, batch, first_event);
+        if until >= self.cgroup_due {
+            self.follow_cgroup(until, batch);
+        }
     }
 
-    /// Takes in the CPUs that have come online. The module does that for its own counters.
-    pub fn follow_hotplug(&mut self, batch: &mut Batch) {
-        let time = now();
-        if self
-            .side_band
-            .rings
-            .as_mut()
-            .is_some_and(|rings| rings.follow_hotplug())
-        {
-            self.side_band.snapshot(&procfs::processes(), time, batch);
+    /// Has the sampler add samples or losses, and accounts for them.
+    fn take_samples(&mut self, batch: &mut Batch, take: impl FnOnce(&mut Sampler, &mut Batch)) {
+        let Some(sampler) = &mut self.sampler else {
+            return;
+        };
+        let first_sample = batch.events.len();
+        let lost_before = batch.losses.samples();
+        take(sampler, batch);
+        let lost = batch.losses.samples() - lost_before;
+        (self.accounting).count_samples(&batch.events[first_sample..], lost);
+    }
+
+    fn take_side_band(&mut self, until: u64, batch: &mut Batch, first_sample: usize) {
+        let first_notice = batch.events.len();
+        self.side_band.drain(until, batch, first_sample);
+        self.accounting.observe(&batch.events[first_notice..]);
+    }
+
+    /// Moves the counters to the cgroup that has taken the target's path, if there is one.
+    fn follow_cgroup(&mut self, time: u64, batch: &mut Batch) {
+        let Some(cgroup) = &mut self.scope.cgroup else {
+            self.cgroup_due = u64::MAX;
+            return;
+        };
+        self.cgroup_due = time + CGROUP_POLL;
+        match cgroup::fate(&self.scope.cgroup_path, cgroup) {
+            Fate::Alive => return,
+            Fate::Removed => {
+                self.cgroup_due = time + MISSING_CGROUP_POLL;
+                return;
+            }
+            Fate::Replaced(successor) => {
+                self.accounting.replace_cgroup(&successor);
+                *cgroup = successor;
+            }
         }
-        if let Sampler::Perf(perf) = &mut self.sampler {
-            perf.rings.follow_hotplug();
+        // The old rings go first, as there may be memory for only one set.
+        if let Some(mut old) = self.sampler.take() {
+            old.stop();
+            old.finish(batch);
+        }
+        let note = match self.restart_sampler() {
+            Ok(()) => {
+                "The cgroup was removed and made again. The new one was followed, but for up \
+                       to its first tenth of a second."
+                    .into()
+            }
+            Err(error) => format!("The cgroup was made again, and is not followed: {error}."),
+        };
+        batch.notes.push(Name::new(note));
+    }
+
+    fn restart_sampler(&mut self) -> Result<()> {
+        let mut facts = SourceInfo {
+            backend: self.settings.backend,
+            ..SourceInfo::default()
+        };
+        let sampler = Sampler::open(
+            &self.settings,
+            &self.scope,
+            &self.abilities,
+            self.side_band.locked_bytes(),
+            &mut facts,
+        )?;
+        sampler.start(&self.scope)?;
+        self.sampler = Some(sampler);
+        Ok(())
+    }
+
+    /// Takes in the CPUs that have come online.
+    pub fn follow_hotplug(&mut self, batch: &mut Batch) {
+        self.side_band.follow_hotplug(&self.scope, batch);
+        if let Some(sampler) = &mut self.sampler {
+            sampler.follow_hotplug();
         }
     }
 
     /// Stops sampling, and adds all that is left. Returns when sampling ended.
     pub fn stop(mut self, batch: &mut Batch) -> u64 {
-        // Neither can fail on an open session, and dropping it would end the sampling anyway.
-        let _ = match &self.sampler {
-            Sampler::Module(module) => module.device.stop(),
-            Sampler::Perf(perf) => perf.rings.set_enabled(false),
-        };
-        let end = now();
-        let _ = self
-            .side_band
-            .rings
-            .as_ref()
-            .map(|rings| rings.set_enabled(false));
-        self.drain(u64::MAX, batch);
-        if let Sampler::Perf(perf) = &self.sampler {
-            batch.losses.overrun += perf.rings.untold_losses();
+        if let Some(sampler) = &self.sampler {
+            sampler.stop();
         }
-        batch.losses.side_band += self
-            .side_band
-            .rings
-            .map_or(0, |rings| rings.untold_losses());
+        let end = now();
+        self.side_band.stop();
+        let first_sample = batch.events.len();
+        // The account runs on, so it is read before the samples are, which can take long.
+        self.take_side_band(u64::MAX, batch, first_sample);
+        let totals = self.accounting.totals();
+        let first_sample = batch.events.len();
+        self.take_samples(batch, Sampler::finish);
+        self.side_band.finish(batch, first_sample);
+        batch.usage.add(&self.accounting.increment(totals));
+        if let Some(cgroup) = &self.scope.cgroup
+            && !matches!(cgroup::fate(&self.scope.cgroup_path, cgroup), Fate::Alive)
+        {
+            let note = "The cgroup was removed before the recording ended.";
+            batch.notes.push(Name::new(note));
+        }
         end
     }
-}
-
-/// Starts the side-band, and tells of what came before it.
-fn watch(
-    side_band: &mut SideBand,
-    settings: &Settings,
-    scope: &Scope,
-    batch: &mut Batch,
-) -> Result<()> {
-    if let Some((name, &pid)) = settings.awaited.clone().zip(scope.processes.first()) {
-        // Counters start a little before the kernel tells of the `exec`.
-        batch.push(0, pid, pid, EventData::Exec(name));
-        return Ok(());
-    }
-    if let Some(rings) = &side_band.rings {
-        rings.set_enabled(true).context("cannot follow processes")?;
-        let processes = if scope.is_wide() {
-            procfs::processes()
-        } else {
-            scope.processes.clone()
-        };
-        side_band.snapshot(&processes, 0, batch);
-    }
-    Ok(())
 }

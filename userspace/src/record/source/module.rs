@@ -46,7 +46,7 @@ impl ModuleSampler {
         );
         let mut sources = Vec::new();
         for (index, event) in (0..).zip(&settings.events) {
-            let counter = event.counter(settings, false, 1.0);
+            let counter = event.counter(settings, 1.0);
             ensure!(
                 counter.kind != crate::sys::perf::abi::PERF_TYPE_TRACEPOINT,
                 "the module does not sample tracepoints: use `-b perf`"

@@ -8,7 +8,7 @@ use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent, SysprofExtendedConfi
 
 use super::event_spec::CounterSpec;
 use super::scope::Scope;
-use super::{Settings, SourceInfo};
+use super::{Settings, SourceInfo, descriptors, memory, procfs};
 use crate::profile::Name;
 use crate::sys::device::{self, Device};
 
@@ -20,6 +20,8 @@ const COPIES_PER_RING: u32 = 64;
 const FALLBACK_COPIES_PER_RING: u32 = 16;
 /// The longest file name in a payload.
 const NAME_BYTES: u32 = 4096;
+/// What the module keeps for each CPU beside its ring.
+const SCRATCH_BYTES: usize = 68 << 10;
 
 /// Whether the module unwinds by tables, if it can.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,16 +81,29 @@ impl Request {
         }
     }
 
+    /// How many rings the module makes at once.
+    fn n_rings(self, scope: &Scope) -> usize {
+        let online = procfs::online_cpus();
+        let has_ring = |cpu: &&u16| self == Self::Released || online.contains(cpu);
+        scope.cpus.iter().filter(has_ring).count()
+    }
+
     fn config(
         self,
         settings: &Settings,
         scope: &Scope,
         events: &[SysprofEvent],
-        _facts: &mut SourceInfo,
+        facts: &mut SourceInfo,
     ) -> Result<SysprofExtendedConfig> {
         let has_names = events.iter().any(|event| event.kind == abi::KIND_FILE_READ);
         let name_bytes = if has_names { NAME_BYTES } else { 0 };
-        let stack_bytes = settings.window_bytes(DEFAULT_STACK_BYTES);
+        let ring_bytes = |stack_bytes| {
+            abi::PAYLOAD_OFFSET
+                + SCRATCH_BYTES
+                + self.payload_bytes(stack_bytes, name_bytes) as usize
+        };
+        let wanted = settings.window_bytes(DEFAULT_STACK_BYTES);
+        let stack_bytes = memory::fit_stack(wanted, self.n_rings(scope), ring_bytes, facts)?;
         let mut config = SysprofExtendedConfig::default();
         config.base = SysprofConfig {
             stack_bytes,
@@ -204,6 +219,7 @@ pub fn explain(error: io::Error, config: Option<&SysprofConfig>) -> anyhow::Erro
         libc::ENOMEM => anyhow!(
             "the module has no memory for the rings: lower --stack-size, or pick CPUs with -C"
         ),
+        libc::EMFILE | libc::ENFILE => descriptors::shortage(),
         libc::ESRCH => anyhow!("the target has ended"),
         libc::ENOENT | libc::EOPNOTSUPP => anyhow!(
             "this machine cannot sample one of the events; a virtual one often has no hardware counters: try -e cpu"

@@ -35,29 +35,50 @@ impl Mounts {
     }
 }
 
-pub fn of_device(mountinfo: &[u8], numbers: &str) -> Vec<Mount> {
+/// A line is `ID PARENT DEVICE ROOT POINT OPTIONS [TAG..] - TYPE SOURCE OPTIONS`.
+fn matching(mountinfo: &[u8], is_wanted: impl Fn(&[&[u8]]) -> bool) -> Vec<Mount> {
     let mount = |line: &[u8]| {
-        let mut words = line.split(|&byte| byte == b' ').skip(2);
-        words.next().filter(|&word| word == numbers.as_bytes())?;
-        let mut path = || Some(OsString::from_vec(unescape(words.next()?, b" \t\n\\")).into());
-        Some(Mount {
-            root: path()?,
-            point: path()?,
-        })
+        let words: Vec<_> = line.split(|&byte| byte == b' ').collect();
+        let path = |word: &[u8]| OsString::from_vec(unescape(word, b" \t\n\\")).into();
+        match words[..] {
+            [_, _, _, root, point, ..] if is_wanted(&words) => Some(Mount {
+                root: path(root),
+                point: path(point),
+            }),
+            _ => None,
+        }
     };
-    mountinfo
-        .split(|&byte| byte == b'\n')
-        .filter_map(mount)
-        .collect()
+    let lines = mountinfo.split(|&byte| byte == b'\n');
+    lines.filter_map(mount).collect()
+}
+
+pub fn of_device(mountinfo: &[u8], numbers: &str) -> Vec<Mount> {
+    matching(mountinfo, |words| words[2] == numbers.as_bytes())
+}
+
+/// The mounts of a type of filesystem; with an `option`, only those that have it.
+pub fn of_type(mountinfo: &[u8], wanted: &str, option: Option<&str>) -> Vec<Mount> {
+    matching(mountinfo, |words| {
+        let [.., kind, _source, options] = *words else {
+            return false;
+        };
+        let mut options = options.split(|&byte| byte == b',');
+        kind == wanted.as_bytes()
+            && option.is_none_or(|option| options.any(|it| it == option.as_bytes()))
+    })
+}
+
+/// The path of what has this name in its filesystem, through the first mount that shows it.
+pub fn find(mounts: &[Mount], name: &Path) -> Option<PathBuf> {
+    mounts.iter().find_map(|mount| {
+        let rest = name.strip_prefix(&mount.root).ok()?;
+        Some(mount.point.components().chain(rest.components()).collect())
+    })
 }
 
 /// The name stays as it is if no mount of ours shows the file.
 pub fn resolve(mounts: &[Mount], name: PathBuf) -> PathBuf {
-    let through = |mount: &Mount| {
-        let rest = name.strip_prefix(&mount.root).ok()?;
-        Some(mount.point.components().chain(rest.components()).collect())
-    };
-    mounts.iter().find_map(through).unwrap_or(name)
+    find(mounts, &name).unwrap_or(name)
 }
 
 #[cfg(test)]

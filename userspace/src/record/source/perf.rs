@@ -1,172 +1,273 @@
 //! The perf backend: samples from `perf_event_open`.
 
-use std::io;
+use anyhow::{Result, bail, ensure};
 
-use anyhow::{Context, Result, anyhow, ensure};
-
+use super::abilities::{Abilities, MAX_RATE};
+use super::clock::is_later;
 use super::event_spec::{CounterSpec, EventSpec, EventType};
-use super::perf_rings::{Failure, PerfRings, Plan, lockable_bytes_per_cpu};
+use super::kallsyms::InterruptCode;
+use super::perf_rings::{Failure, PerfRings, Plan};
+use super::ring_size::RingSize;
 use super::scope::Scope;
-use super::{Settings, SourceInfo, Target, procfs, side_band};
+use super::{Settings, SourceInfo, Target, memory, procfs, refusal, side_band};
 use crate::arch;
 use crate::pipeline::event::Batch;
-use crate::pipeline::perf_record::{Layout, Notice};
+use crate::pipeline::perf_record::{Dated, Layout, Notice};
 use crate::profile::Name;
-use crate::sys::perf::{Attr, Counter, Header, Subject, abi};
+use crate::sys::perf::{Attr, Header, abi};
 
 /// A record's size has 16 bits, and the kernel shortens the copy to fit.
 const MAX_STACK_BYTES: u32 = 65_528;
 /// Every sample takes its whole window in the ring, used or not, so this trades against loss.
 const DEFAULT_STACK_BYTES: u32 = MAX_STACK_BYTES;
-/// The kernel's timers go no faster.
-const MAX_RATE: u64 = 100_000;
-/// Rings are sized to hold this much time, within these limits.
-const RING_MILLISECONDS: u64 = 250;
-const MAX_RING_BYTES: usize = 16 << 20;
-const MAX_TOTAL_BYTES: usize = 512 << 20;
+/// An event that was on a counter for less than this share of the time gets a note.
+const FULL_SHARE: f64 = 0.99;
+
+struct SampledEvent {
+    spec: EventSpec,
+    counter: CounterSpec,
+    layout: Layout,
+}
 
 pub struct PerfSampler {
     pub rings: PerfRings,
-    events: Vec<(EventSpec, CounterSpec, Layout)>,
-}
-
-/// Whether this user may count the event on its own threads.
-fn can_count(kind: u32, config: u32, in_kernel: bool) -> bool {
-    let mut attr = side_band::dummy();
-    (attr.type_, attr.config, attr.sample_period) = (kind, config.into(), 1 << 30);
-    attr.set_disabled(1);
-    attr.set_exclude_kernel((!in_kernel).into());
-    Counter::open(attr, Subject::Thread(0), 0, None).is_ok()
+    events: Vec<SampledEvent>,
+    /// Present if idle CPUs are sampled, to tell their work from their rest.
+    interrupt_code: Option<InterruptCode>,
 }
 
 impl PerfSampler {
-    pub fn open(settings: &Settings, scope: &Scope, facts: &mut SourceInfo) -> Result<Self> {
-        let sees_kernel = can_count(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_DUMMY, true);
-        let has_cycles = can_count(
-            abi::PERF_TYPE_HARDWARE,
-            abi::PERF_COUNT_HW_CPU_CYCLES,
-            sees_kernel,
-        ) && !procfs::has_unlike_cpus();
-        let stack_bytes = settings.window_bytes(DEFAULT_STACK_BYTES);
+    pub fn open(
+        settings: &Settings,
+        scope: &Scope,
+        abilities: &Abilities,
+        locked_bytes: usize,
+        facts: &mut SourceInfo,
+    ) -> Result<Self> {
+        let counters = counters(settings, abilities)?;
+        let wanted_stack = settings.window_bytes(DEFAULT_STACK_BYTES);
         ensure!(
-            stack_bytes <= 1 << 16,
+            wanted_stack <= 1 << 16,
             "perf copies at most 64 kB of stack: lower --stack-size, or use the module"
         );
-        let stack_bytes = stack_bytes.min(MAX_STACK_BYTES);
-        let max_frames = procfs::setting("perf_event_max_stack").unwrap_or(127) as usize;
-        let (mut attrs, mut events, mut rate) = (Vec::new(), Vec::new(), 0);
-        for event in &settings.events {
-            // At the very limit, detuning would overstep it.
-            let counter = [settings.detuning, 1.0]
-                .map(|detuning| event.counter(settings, has_cycles, detuning))
-                .into_iter()
-                .find(|counter| counter.rate() <= MAX_RATE);
-            let counter = counter.with_context(|| {
-                format!("perf takes at most {MAX_RATE} samples a second: lower -F, or raise -c")
-            })?;
-            ensure!(
-                sees_kernel || event.in_user && event.event_type != EventType::OffCpu,
-                "{} happens in the kernel, which this user may not profile: {}",
-                event.name,
-                loosen(1)
-            );
-            let mut attr = sample_attr(event, &counter, stack_bytes);
+        let wanted_stack = wanted_stack.min(MAX_STACK_BYTES);
+        let sees_kernel = abilities.kernel.is_ok();
+        // In a pid namespace, the tasks outside it have the id 0 too.
+        let sees_idle = settings.target == Target::System && procfs::is_in_first_pid_namespace();
+        let interrupt_code = (sees_idle && sees_kernel)
+            .then(InterruptCode::find)
+            .flatten();
+        let attr = |(event, counter): (&EventSpec, &CounterSpec), stack_bytes| {
+            let mut attr = sample_attr(event, counter, stack_bytes);
             attr.set_exclude_kernel((!sees_kernel || !event.in_kernel).into());
             // Linux 7.3 asks for the right to kernel frames even where no sample can have any.
             attr.set_exclude_callchain_kernel(attr.exclude_kernel());
+            // Some processors' drivers refuse this for their own counters.
+            attr.set_exclude_idle((counter.is_clock() && interrupt_code.is_none()).into());
             scope.apply(&mut attr);
-            let layout = Layout {
-                sample_type: attr.sample_type,
-                user_registers: attr.sample_regs_user,
-                max_frames,
-                ..Layout::default()
-            };
-            rate += counter.rate();
-            attrs.push(attr);
-            facts.events.push(event.describe(&counter));
-            events.push((event.clone(), counter, layout));
-        }
-        let record_bytes = stack_bytes as usize + 8 * max_frames.min(1024);
-        let wanted = (rate * RING_MILLISECONDS / 1000) as usize * record_bytes;
-        let n_cpus = scope.cpus.len();
-        let most =
-            (lockable_bytes_per_cpu(n_cpus).min(MAX_TOTAL_BYTES / n_cpus)).min(MAX_RING_BYTES);
-        let plan = Plan {
-            attrs,
-            grouped: settings.grouped,
-            subjects: scope.sampled()?,
-            cpus: scope.cpus.clone(),
-            ring_bytes: wanted.next_power_of_two().min(most),
-            min_ring_bytes: 2 * record_bytes.min(1 << 16),
-            is_urgent: false,
+            attr
         };
-        let rings = PerfRings::open(plan).map_err(|failure| explain(failure, settings))?;
-        if !sees_kernel {
-            let note = format!("Time in the kernel is left out: {}.", loosen(1));
-            facts.notes.push(Name::new(note));
+
+        let rate = counters.iter().map(CounterSpec::rate).sum();
+        let is_stack_fixed = settings.stack_bytes.is_some();
+        let mut size = RingSize::new(rate, wanted_stack, is_stack_fixed);
+        size.fit(scope.cpus.len(), locked_bytes)?;
+        let rings = loop {
+            let pairs = settings.events.iter().zip(&counters);
+            let attrs = pairs.map(|pair| attr(pair, size.stack_bytes())).collect();
+            let plan = Plan {
+                grouped: settings.grouped,
+                ring_bytes: size.bytes(),
+                core_kinds: abilities.core_kinds.clone(),
+                ..Plan::new(attrs, scope.sampled()?, scope.cpus.clone())
+            };
+            match PerfRings::open(plan) {
+                Ok(rings) => break rings,
+                // This user's other profilers have a part of the allowance.
+                Err(Failure::Map(error)) if size.halve(&error) => {}
+                Err(failure) => return Err(refusal::explain(failure, settings)),
+            }
+        };
+
+        size.describe(&mut facts.setup);
+        memory::note_stack_size(wanted_stack, size.stack_bytes(), facts);
+        facts.setup.clock_per_thread = !scope.is_wide();
+        facts.setup.user_only = !sees_kernel;
+        let max_frames = procfs::setting("perf_event_max_stack").unwrap_or(127) as usize;
+        let mut events = Vec::new();
+        for ((spec, counter), attr) in settings.events.iter().zip(counters).zip(rings.attrs()) {
+            facts.events.push(spec.describe(&counter));
+            events.push(SampledEvent {
+                spec: spec.clone(),
+                counter,
+                layout: Layout {
+                    sample_type: attr.sample_type,
+                    user_registers: attr.sample_regs_user,
+                    max_frames,
+                    ..Layout::default()
+                },
+            });
         }
-        if settings
-            .events
-            .iter()
-            .any(|event| event.event_type == EventType::Disk)
+        let sampler = Self {
+            rings,
+            events,
+            interrupt_code,
+        };
+        sampler.note_blind_spots(settings, abilities, facts);
+        Ok(sampler)
+    }
+
+    fn note_blind_spots(&self, settings: &Settings, abilities: &Abilities, facts: &mut SourceInfo) {
+        let mut note = |text: String| facts.notes.push(Name::new(text));
+        if let Err(errno) = abilities.kernel {
+            let advice = refusal::kernel_advice(errno);
+            note(format!("Time in the kernel is left out: {advice}."));
+        } else if settings.target == Target::System
+            && self.interrupt_code.is_none()
+            && procfs::is_in_first_pid_namespace()
         {
-            facts.notes.push(Name::new(
-                "perf sees page faults alone, as a page each: reads that miss the cache, and \
-                 readahead, need the module.",
-            ));
+            note(
+                "Interrupts on idle CPUs are left out, as /proc/kallsyms shows no addresses."
+                    .into(),
+            );
         }
-        Ok(Self { rings, events })
+        if settings.has_event(EventType::Disk) {
+            note(
+                "perf sees page faults alone, as a page each: reads that miss the cache, and \
+                 readahead, need the module."
+                    .into(),
+            );
+        }
+        for kind in &abilities.core_kinds {
+            for (index, event) in self.events.iter().enumerate() {
+                if self.rings.lacks(index, &kind.cpus) {
+                    note(format!(
+                        "The {} cores of this processor cannot count {}, so what ran on them is \
+                         missing from it.",
+                        kind.name, event.spec.name
+                    ));
+                }
+            }
+        }
     }
 
     /// Takes the records up to the time `until`.
     pub fn drain(&mut self, until: u64, batch: &mut Batch) {
         for ring in &mut self.rings.rings {
+            ring.check_fill();
             ring.ring.drain(|record| {
                 if Header::of(record[0]).kind != abi::PERF_RECORD_SAMPLE {
-                    match Layout::default().notice(record).map(|dated| dated.notice) {
-                        Some(Notice::Lost(count)) => {
-                            ring.lost += count;
-                            batch.losses.overrun += count;
-                        }
-                        Some(Notice::Throttled) => batch.losses.throttles += 1,
-                        _ => {}
-                    }
+                    ring.lost += take_notice(record, batch);
                     return true;
                 }
                 let Some(&index) = record.get(1).and_then(|id| ring.ids.get(id)) else {
-                    batch.losses.overrun += 1;
+                    batch.losses.dropped += 1;
                     return true;
                 };
-                let (event, counter, layout) = &self.events[usize::from(index)];
-                match layout.sample(record) {
-                    Some(sample) if super::is_later(sample.time, until) => return false,
-                    // Idle time, or a task outside our pid namespace.
-                    Some(sample) if sample.pid == 0 => {}
-                    Some(mut sample) => {
-                        sample.cpu = ring.cpu;
-                        let period = sample.period.unwrap_or(counter.period);
-                        sample.add_to(
-                            batch,
-                            index,
-                            event.cause(counter, period, sample.data_address),
-                        );
-                    }
-                    None => batch.losses.overrun += 1,
+                let event = &self.events[usize::from(index)];
+                let Some(mut sample) = event.layout.sample(record) else {
+                    batch.losses.dropped += 1;
+                    return true;
+                };
+                if is_later(sample.time, until) {
+                    return false;
                 }
+                // The idle task, or a task outside our pid namespace.
+                if sample.pid == 0 {
+                    let is_work = |code: &InterruptCode| code.is_on(sample.chain());
+                    if event.spec.event_type == EventType::OffCpu
+                        || !self.interrupt_code.as_ref().is_some_and(is_work)
+                    {
+                        return true;
+                    }
+                }
+                sample.cpu = ring.cpu;
+                let period = sample.period.unwrap_or(event.counter.period);
+                let cause = (event.spec).cause(&event.counter, period, sample.data_address);
+                sample.add_to(batch, index, cause);
                 true
             });
         }
     }
+
+    /// A note for each event that had to take turns on the processor's counters.
+    pub fn multiplexing_notes(&self) -> Vec<Name> {
+        let shares = self.events.iter().zip(self.rings.running_shares());
+        let short = shares.filter(|(event, share)| event.spec.is_hardware() && *share < FULL_SHARE);
+        let note = |(event, share): (&SampledEvent, f64)| {
+            Name::new(format!(
+                "{} was multiplexed: it had a counter for {:.0}% of the time, and its weights are \
+                 of that part alone. Record fewer events, or end other users of the counters.",
+                event.spec.name,
+                100.0 * share
+            ))
+        };
+        short.map(note).collect()
+    }
 }
+
+/// Counts a record that is no sample, and returns how many samples it says were lost.
+#[cold]
+fn take_notice(record: &[u64], batch: &mut Batch) -> u64 {
+    let trailer = Layout {
+        sample_type: TRAILER.into(),
+        ..Layout::default()
+    };
+    match trailer.notice(record) {
+        Some(Dated {
+            notice: Notice::Lost(count),
+            ..
+        }) => {
+            batch.losses.overrun += count;
+            return count;
+        }
+        // An idle CPU has no tick to reset the kernel's count, and so is throttled at any rate.
+        Some(Dated {
+            notice: Notice::Throttled,
+            pid: 1..,
+            ..
+        }) => batch.losses.throttles += 1,
+        _ => {}
+    }
+    0
+}
+
+/// The counter of each event, if it is within this user's reach.
+fn counters(settings: &Settings, abilities: &Abilities) -> Result<Vec<CounterSpec>> {
+    let counter = |event: &EventSpec| {
+        let counter = event.counter(settings, settings.detuning);
+        ensure!(
+            event.counter(settings, 1.0).rate() <= MAX_RATE.into(),
+            "perf takes at most {MAX_RATE} samples a second: {}",
+            if event.takes_period() && settings.period.is_some() {
+                "raise -c"
+            } else {
+                "lower -F"
+            }
+        );
+        if let Err(errno) = abilities.kernel
+            && event.needs_kernel()
+        {
+            bail!(
+                "{} happens in the kernel, which this user may not profile: {}",
+                event.name,
+                refusal::kernel_advice(errno)
+            );
+        }
+        Ok(counter)
+    };
+    settings.events.iter().map(counter).collect()
+}
+
+/// The fields of a sample that also end every other record.
+const TRAILER: u32 = abi::PERF_SAMPLE_IDENTIFIER | abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME;
 
 fn sample_attr(event: &EventSpec, counter: &CounterSpec, stack_bytes: u32) -> Attr {
     let mut attr = side_band::dummy();
-    (attr.type_, attr.config, attr.sample_period) = (counter.kind, counter.config, counter.period);
-    let mut fields = abi::PERF_SAMPLE_IDENTIFIER
-        | abi::PERF_SAMPLE_IP
-        | abi::PERF_SAMPLE_TID
-        | abi::PERF_SAMPLE_TIME
-        | abi::PERF_SAMPLE_CALLCHAIN;
+    attr.type_ = counter.kind;
+    attr.config = counter.config;
+    attr.sample_period = counter.period;
+    let mut fields = TRAILER | abi::PERF_SAMPLE_IP | abi::PERF_SAMPLE_CALLCHAIN;
     // Asked for its period, a software counter with a fixed one would sample every occurrence.
     if counter.is_frequency {
         attr.set_freq(1);
@@ -177,79 +278,11 @@ fn sample_attr(event: &EventSpec, counter: &CounterSpec, stack_bytes: u32) -> At
     }
     if stack_bytes != 0 {
         fields |= abi::PERF_SAMPLE_REGS_USER | abi::PERF_SAMPLE_STACK_USER;
-        (attr.sample_regs_user, attr.sample_stack_user) = (arch::PERF_REGISTERS, stack_bytes);
+        attr.sample_regs_user = arch::PERF_REGISTERS;
+        attr.sample_stack_user = stack_bytes;
     }
     attr.sample_type = fields.into();
+    attr.set_sample_id_all(1);
     attr.set_exclude_user((!event.in_user).into());
-    // Some processors' drivers refuse this for their own counters.
-    attr.set_exclude_idle(counter.is_clock().into());
     attr
-}
-
-fn loosen(level: i64) -> String {
-    format!("run as root, or `sudo sysctl kernel.perf_event_paranoid={level}`")
-}
-
-/// Says why the kernel refused, and what to change.
-pub fn explain(failure: Failure, settings: &Settings) -> anyhow::Error {
-    let (event, error): (_, io::Error) = match failure {
-        Failure::Open(index, error) => (&settings.events[index].name, error),
-        Failure::Map(error) => {
-            return anyhow!(
-                "cannot lock memory for perf's rings ({error}): raise `ulimit -l` or \
-                 kernel.perf_event_mlock_kb, end other profilers, or lower --stack-size"
-            );
-        }
-    };
-    let paranoid = procfs::setting("perf_event_paranoid");
-    let is_wide = matches!(settings.target, Target::System | Target::Cgroup(_));
-    let (target, needed) = (&settings.target, if is_wide { 0 } else { 2 });
-    let is_root = nix::unistd::geteuid().is_root();
-    match (error.raw_os_error().unwrap_or(0), paranoid) {
-        (libc::ENOSYS, _) | (_, None) => {
-            anyhow!("this kernel has no perf events (CONFIG_PERF_EVENTS)")
-        }
-        (libc::EACCES | libc::EPERM, Some(level)) if level > needed && !is_root => anyhow!(
-            "kernel.perf_event_paranoid is {level}, which forbids profiling {}: {}{}",
-            if is_wide {
-                target.to_string()
-            } else {
-                "even one's own programs".into()
-            },
-            loosen(needed),
-            if is_wide {
-                "; or name a command after `--`"
-            } else {
-                ""
-            }
-        ),
-        (libc::EACCES, _) if !is_wide && !is_root && settings.awaited.is_none() => {
-            anyhow!(
-                "no permission to profile {target}, which is not this user's to inspect: run as root"
-            )
-        }
-        (libc::EACCES | libc::EPERM, _) => anyhow!(
-            "perf_event_open is forbidden here ({error}): a container needs CAP_PERFMON and a \
-             seccomp profile that allows it"
-        ),
-        (libc::ESRCH, _) => anyhow!("{target} has ended"),
-        (libc::ENOENT | libc::EOPNOTSUPP, _)
-            if matches!(target, Target::Cgroup(_)) && &**event == "cpu" =>
-        {
-            anyhow!(
-                "perf cannot follow {target}: it needs CONFIG_CGROUP_PERF, and some controller enabled in the root's cgroup.subtree_control; the module needs neither"
-            )
-        }
-        (libc::ENOENT | libc::EOPNOTSUPP | libc::ENODEV, _) => anyhow!(
-            "this machine cannot sample `{event}`; a virtual one often has no hardware counters: try -e cpu"
-        ),
-        (libc::EMFILE, _) => anyhow!(
-            "perf needs an open file for each thread on each CPU, and the limit is too low: raise \
-             `ulimit -Hn`, or record with -a"
-        ),
-        _ => anyhow!(
-            "the kernel refused to sample `{event}` ({error}); -F may be above \
-             kernel.perf_event_max_sample_rate, or a group too large"
-        ),
-    }
 }

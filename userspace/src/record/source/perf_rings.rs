@@ -4,12 +4,14 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use nix::sys::resource::{Resource, getrlimit};
+use nix::poll::PollFlags;
 use rustc_hash::FxHashMap;
 
-use super::procfs;
+use super::abilities::CoreKind;
+use super::event_spec::is_hardware;
+use super::side_band;
 use crate::sys::page_size;
-use crate::sys::perf::{Attr, Counter, Ring, Subject};
+use crate::sys::perf::{Attr, Counter, Ring, Subject, abi};
 
 /// Whose events are counted.
 pub enum Subjects {
@@ -18,16 +20,30 @@ pub enum Subjects {
     Threads(Vec<u32>),
 }
 
+impl Subjects {
+    pub fn count(&self) -> usize {
+        self.each().len()
+    }
+
+    fn each(&self) -> Vec<Subject<'_>> {
+        match self {
+            Self::Everything => vec![Subject::Everything],
+            Self::Cgroup(folder) => vec![Subject::Cgroup(folder.as_fd())],
+            Self::Threads(tids) => tids.iter().copied().map(Subject::Thread).collect(),
+        }
+    }
+}
+
 pub struct Plan {
     pub attrs: Vec<Attr>,
     pub grouped: bool,
     pub subjects: Subjects,
     pub cpus: Vec<u16>,
-    /// The size of a ring. It is halved, down to the least, until the kernel grants it.
+    /// A power of two, and at least a page.
     pub ring_bytes: usize,
-    pub min_ring_bytes: usize,
     /// Wake the reader for every record, and not only when a quarter of the ring is full.
     pub is_urgent: bool,
+    pub core_kinds: Vec<CoreKind>,
 }
 
 /// What could not be done.
@@ -42,11 +58,18 @@ pub struct CpuRing {
     pub ring: Ring,
     /// By a counter's identifier, the index of its attributes.
     pub ids: FxHashMap<u64, u8>,
-    /// The losses that the ring's records have told of.
+    /// The losses that have been passed on.
     pub lost: u64,
+    /// Whether the ring was near full when it last held records. A record tells of losses only
+    /// once there is room for another.
+    pub may_have_overrun: bool,
     counters: Vec<Counter>,
     /// Any counter can be polled for the ring until its threads have ended. Those before this have.
     polled: usize,
+    /// Counters that run whenever their subjects do, to compare the processor's own with.
+    references: Vec<Counter>,
+    /// Its time runs for as long as it is attached to its CPU. Absent if the first counter's does.
+    cpu_clock: Option<Counter>,
     time_enabled: u64,
     is_dead: bool,
 }
@@ -56,42 +79,39 @@ pub struct PerfRings {
     pub rings: Vec<CpuRing>,
 }
 
-/// How much of the memory that this user may lock falls to each CPU.
-pub fn lockable_bytes_per_cpu(cpus: usize) -> usize {
-    if procfs::may_lock_memory() {
-        return usize::MAX;
-    }
-    let allowance = procfs::setting("perf_event_mlock_kb").unwrap_or(516) as usize * 1024;
-    let limit = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(soft, _)| soft);
-    allowance.saturating_add(usize::try_from(limit).unwrap_or(usize::MAX) / cpus.max(1))
-}
-
 impl PerfRings {
     /// The counters are disabled until [`Self::set_enabled`] or, if they ask for it, an `exec`.
-    pub fn open(mut plan: Plan) -> Result<Self, Failure> {
-        plan.min_ring_bytes = plan.min_ring_bytes.next_power_of_two().max(page_size());
-        plan.ring_bytes = 1 << plan.ring_bytes.max(plan.min_ring_bytes).ilog2();
-        loop {
-            let rings = plan
-                .cpus
-                .iter()
-                .filter_map(|&cpu| plan.open_on(cpu).transpose());
-            match rings.collect::<Result<Vec<_>, _>>() {
-                Ok(rings) if rings.is_empty() => {
-                    let code = if plan.follows_cpus() {
-                        libc::ENODEV
-                    } else {
-                        libc::ESRCH
-                    };
-                    return Err(Failure::Open(0, io::Error::from_raw_os_error(code)));
-                }
-                Ok(rings) => return Ok(Self { plan, rings }),
-                Err(Failure::Map(_)) if plan.ring_bytes > plan.min_ring_bytes => {
-                    plan.ring_bytes /= 2
-                }
-                Err(failure) => return Err(failure),
-            }
+    pub fn open(plan: Plan) -> Result<Self, Failure> {
+        let mut rings = Vec::new();
+        for &cpu in &plan.cpus {
+            rings.extend(plan.open_on(cpu)?);
         }
+        let rings = Self { plan, rings };
+        let is_nowhere = |&index: &usize| !rings.rings.iter().any(|ring| ring.counts(index));
+        let Some(index) = (0..rings.plan.attrs.len()).find(is_nowhere) else {
+            return Ok(rings);
+        };
+        let code = if rings.plan.follows_cpus() || rings.plan.is_hybrid(index) {
+            libc::ENODEV
+        } else {
+            libc::ESRCH
+        };
+        Err(Failure::Open(index, io::Error::from_raw_os_error(code)))
+    }
+
+    pub fn attrs(&self) -> &[Attr] {
+        &self.plan.attrs
+    }
+
+    /// What the rings take of the memory that may be locked.
+    pub fn locked_bytes(&self) -> usize {
+        self.rings.len() * (self.plan.ring_bytes + page_size())
+    }
+
+    /// Whether one of these CPUs is sampled, but not for the attributes of this index.
+    pub fn lacks(&self, index: usize, cpus: &[u16]) -> bool {
+        let counts = |cpu| (self.rings.iter()).any(|ring| ring.cpu == cpu && ring.counts(index));
+        (cpus.iter()).any(|&cpu| self.plan.cpus.contains(&cpu) && !counts(cpu))
     }
 
     pub fn set_enabled(&self, enabled: bool) -> io::Result<()> {
@@ -105,14 +125,16 @@ impl PerfRings {
         (self.rings.iter()).filter_map(|ring| Some(ring.counters.get(ring.polled)?.as_fd()))
     }
 
-    /// Moves on from the counters that have hung up, as given in the order of [`Self::fds`].
-    pub fn pass_over(&mut self, hung_up: &mut impl Iterator<Item = bool>) {
-        let polled = self
-            .rings
-            .iter_mut()
-            .filter(|ring| ring.polled < ring.counters.len());
-        for (ring, hung_up) in polled.zip(hung_up) {
-            ring.polled += usize::from(hung_up);
+    /// Takes what `poll` said of each of [`Self::fds`], and moves on from those that have hung up.
+    pub fn polled(&mut self, answers: &mut impl Iterator<Item = PollFlags>) {
+        let rings = self.rings.iter_mut();
+        for ring in rings.filter(|ring| ring.polled < ring.counters.len()) {
+            if answers
+                .next()
+                .is_some_and(|it| it.contains(PollFlags::POLLHUP))
+            {
+                ring.polled += 1;
+            }
         }
     }
 
@@ -125,18 +147,15 @@ impl PerfRings {
         self.rings.retain(|ring| !ring.is_dead);
         // Going offline detaches a CPU's counters for good. Their ring gets one more drain.
         for ring in &mut self.rings {
-            let now = ring
-                .clock()
-                .read()
-                .map_or(0, |reading| reading.time_enabled);
-            ring.is_dead = std::mem::replace(&mut ring.time_enabled, now) == now;
+            let clock = ring.cpu_clock.as_ref().unwrap_or(&ring.counters[0]);
+            let time_enabled = clock.read().map_or(0, |reading| reading.time_enabled);
+            ring.is_dead = time_enabled == ring.time_enabled;
+            ring.time_enabled = time_enabled;
         }
         let before = self.rings.len();
         for &cpu in &self.plan.cpus {
-            if !self
-                .rings
-                .iter()
-                .any(|ring| ring.cpu == cpu && !ring.is_dead)
+            let is_served = |ring: &CpuRing| ring.cpu == cpu && !ring.is_dead;
+            if !self.rings.iter().any(is_served)
                 && let Ok(Some(ring)) = self.plan.open_on(cpu)
                 && ring.set_enabled(true).is_ok()
             {
@@ -146,70 +165,156 @@ impl PerfRings {
         self.rings.len() > before
     }
 
+    /// The records that the kernel has dropped from rings with room, since the last call.
+    pub fn take_drops(&mut self) -> u64 {
+        let mut drops = 0;
+        for ring in &mut self.rings {
+            let untold = ring.untold_losses();
+            // It may have filled since the drain.
+            if !ring.may_have_overrun && !ring.ring.is_half_full() {
+                ring.lost += untold;
+                drops += untold;
+            }
+        }
+        drops
+    }
+
     /// The losses that no record has told of, because none was written after them.
     pub fn untold_losses(&self) -> u64 {
-        let untold = |ring: &CpuRing| {
-            let readings = ring
-                .counters
-                .iter()
-                .filter_map(|counter| counter.read().ok());
-            readings
-                .map(|reading| reading.lost)
-                .sum::<u64>()
-                .saturating_sub(ring.lost)
+        self.rings.iter().map(CpuRing::untold_losses).sum()
+    }
+
+    /// By attributes, the share of the subjects' time for which they were on a counter.
+    pub fn running_shares(&self) -> Vec<f64> {
+        let mut running = vec![0; self.plan.attrs.len()];
+        let mut possible = running.clone();
+        for ring in self.rings.iter().filter(|ring| !ring.references.is_empty()) {
+            for reading in ring.counters.iter().filter_map(|it| it.read().ok()) {
+                if let Some(&index) = ring.ids.get(&reading.id) {
+                    running[usize::from(index)] += reading.time_running;
+                }
+            }
+            // A counter's own time enabled would include its thread's time on other CPUs.
+            let references = ring.references.iter().filter_map(|it| it.read().ok());
+            let time: u64 = references.map(|reading| reading.time_running).sum();
+            for index in (0..possible.len()).filter(|&index| ring.counts(index)) {
+                possible[index] += time;
+            }
+        }
+        let share = |(running, possible): (u64, u64)| match possible {
+            0 => 1.0,
+            _ => running as f64 / possible as f64,
         };
-        self.rings.iter().map(untold).sum()
+        running.into_iter().zip(possible).map(share).collect()
     }
 }
 
 impl CpuRing {
-    fn set_enabled(&self, enabled: bool) -> io::Result<()> {
-        self.counters
-            .iter()
-            .try_for_each(|counter| counter.set_enabled(enabled))
+    /// Call it before each drain.
+    #[inline]
+    pub fn check_fill(&mut self) {
+        if self.ring.waiting_bytes() > 0 {
+            self.may_have_overrun = self.ring.is_half_full();
+        }
     }
 
-    /// A counter whose time runs for as long as it is attached to its CPU.
-    fn clock(&self) -> &Counter {
-        &self.counters[self.counters.len() - 1]
+    fn counts(&self, index: usize) -> bool {
+        self.ids.values().any(|&it| usize::from(it) == index)
+    }
+
+    fn set_enabled(&self, enabled: bool) -> io::Result<()> {
+        // The references run within the counters' time, so that a full share is never below 1.
+        let (first, second) = if enabled {
+            (&self.counters, &self.references)
+        } else {
+            (&self.references, &self.counters)
+        };
+        (first.iter().chain(second)).try_for_each(|counter| counter.set_enabled(enabled))
+    }
+
+    fn untold_losses(&self) -> u64 {
+        let readings = self.counters.iter().filter_map(|it| it.read().ok());
+        let lost: u64 = readings.map(|reading| reading.lost).sum();
+        lost.saturating_sub(self.lost)
     }
 }
 
 impl Plan {
+    /// With the least ring, which wakes the reader when a quarter of it is full.
+    pub fn new(attrs: Vec<Attr>, subjects: Subjects, cpus: Vec<u16>) -> Self {
+        Self {
+            attrs,
+            grouped: false,
+            subjects,
+            cpus,
+            ring_bytes: page_size(),
+            is_urgent: false,
+            core_kinds: Vec::new(),
+        }
+    }
+
     /// A counter on a thread is not troubled by hotplug.
     fn follows_cpus(&self) -> bool {
         !matches!(self.subjects, Subjects::Threads(_))
     }
 
-    /// Nothing if the CPU is offline, or all the threads have ended.
-    fn open_on(&self, cpu: u16) -> Result<Option<CpuRing>, Failure> {
-        let subjects = match &self.subjects {
-            Subjects::Everything => vec![Subject::Everything],
-            Subjects::Cgroup(folder) => vec![Subject::Cgroup(folder.as_fd())],
-            Subjects::Threads(tids) => tids.iter().copied().map(Subject::Thread).collect(),
+    /// Whether these attributes may mean something to some cores alone.
+    fn is_hybrid(&self, index: usize) -> bool {
+        !self.core_kinds.is_empty() && is_hardware(self.attrs[index].type_)
+    }
+
+    /// Nothing if the CPU is offline or lacks the event, or the thread has ended.
+    fn open_counter(
+        &self,
+        index: usize,
+        subject: Subject<'_>,
+        cpu: u16,
+        group: Option<&Counter>,
+    ) -> io::Result<Option<Counter>> {
+        let mut attr = self.attrs[index];
+        attr.set_disabled(1);
+        attr.set_watermark(1);
+        attr.wakeup_watermark = if self.is_urgent {
+            1
+        } else {
+            (self.ring_bytes / 4) as u32
         };
-        let (mut counters, mut ids, mut ring) = (Vec::new(), FxHashMap::default(), None);
-        for subject in subjects {
+        let mut outcome = Counter::open(attr, subject, cpu, group);
+        let errno = |outcome: &io::Result<Counter>| outcome.as_ref().err()?.raw_os_error();
+        // Left to itself, the kernel may offer an event to the first kind of core alone.
+        if self.is_hybrid(index)
+            && errno(&outcome) == Some(libc::ENOENT)
+            && let Some(kind) = self.core_kinds.iter().find(|it| it.cpus.contains(&cpu))
+        {
+            if attr.type_ == abi::PERF_TYPE_RAW {
+                attr.type_ = kind.pmu;
+            } else {
+                attr.config |= u64::from(kind.pmu) << abi::PERF_PMU_TYPE_SHIFT;
+            }
+            outcome = Counter::open(attr, subject, cpu, group);
+        }
+        match errno(&outcome) {
+            Some(libc::ESRCH | libc::ENODEV) => Ok(None),
+            Some(libc::ENOENT) if self.is_hybrid(index) => Ok(None),
+            _ => outcome.map(Some),
+        }
+    }
+
+    /// Nothing if there is nothing to count there.
+    fn open_on(&self, cpu: u16) -> Result<Option<CpuRing>, Failure> {
+        let mut counters: Vec<Counter> = Vec::new();
+        let mut references = Vec::new();
+        let mut ids = FxHashMap::default();
+        let mut ring = None;
+        for subject in self.subjects.each() {
             let leader = counters.len();
-            for (index, mut attr) in self.attrs.iter().copied().enumerate() {
-                attr.set_disabled(1);
-                attr.set_watermark(1);
-                attr.wakeup_watermark = if self.is_urgent {
-                    1
-                } else {
-                    (self.ring_bytes / 4) as u32
-                };
-                let group = counters.get(leader).filter(|_| self.grouped);
-                let counter = match Counter::open(attr, subject, cpu, group) {
-                    Ok(counter) => counter,
-                    Err(error)
-                        if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENODEV)) =>
-                    {
-                        break;
-                    }
-                    Err(error) => return Err(Failure::Open(index, error)),
-                };
+            for index in 0..self.attrs.len() {
                 let failed = |error| Failure::Open(index, error);
+                let group = counters.get(leader).filter(|_| self.grouped);
+                let opened = self.open_counter(index, subject, cpu, group);
+                let Some(counter) = opened.map_err(failed)? else {
+                    continue;
+                };
                 match counters.first() {
                     Some(owner) => counter.share_ring(owner).map_err(failed)?,
                     None => ring = Some(counter.map(self.ring_bytes).map_err(Failure::Map)?),
@@ -217,19 +322,30 @@ impl Plan {
                 ids.insert(counter.read().map_err(failed)?.id, index as u8);
                 counters.push(counter);
             }
+            if let Some(hardware) = self.attrs.iter().find(|attr| is_hardware(attr.type_)) {
+                let mut attr = side_band::dummy();
+                attr.set_disabled(1);
+                attr.set_inherit(hardware.inherit());
+                attr.set_enable_on_exec(hardware.enable_on_exec());
+                references.extend(Counter::open(attr, subject, cpu, None).ok());
+            }
         }
+        let Some(ring) = ring else {
+            return Ok(None);
+        };
         // A cgroup's time stands still whenever none of its tasks runs.
-        if matches!(self.subjects, Subjects::Cgroup(_)) && ring.is_some() {
-            let clock = Counter::open(super::side_band::dummy(), Subject::Everything, cpu, None);
-            counters.push(clock.map_err(|error| Failure::Open(0, error))?);
-        }
-        Ok(ring.map(|ring| CpuRing {
+        let cpu_clock = matches!(self.subjects, Subjects::Cgroup(_))
+            .then(|| Counter::open(side_band::dummy(), Subject::Everything, cpu, None));
+        Ok(Some(CpuRing {
             cpu,
             ring,
             ids,
             lost: 0,
+            may_have_overrun: false,
             counters,
             polled: 0,
+            references,
+            cpu_clock: cpu_clock.transpose().map_err(|it| Failure::Open(0, it))?,
             time_enabled: 0,
             is_dead: false,
         }))

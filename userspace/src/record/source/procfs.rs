@@ -1,8 +1,13 @@
 //! What `/proc` and `/sys` say of processes and of the machine.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use nix::unistd::{SysconfVar, sysconf};
+use rustc_hash::FxHashMap;
+
+use super::clock::SECOND;
 use crate::pipeline::perf_record::MapLine;
 use crate::profile::Name;
 
@@ -18,32 +23,84 @@ pub fn setting(name: &str) -> Option<i64> {
         .ok()
 }
 
-/// The CPUs that are online or could be brought online. Never empty.
-pub fn present_cpus() -> Vec<u16> {
+/// The number after a key in lines of `KEY NUMBER ..`.
+pub fn keyed_number(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        words.next().filter(|&word| word == key)?;
+        words.next()?.parse().ok()
+    })
+}
+
+/// A list such as `0-3,8`.
+pub fn parse_cpu_list(list: &str) -> Vec<u16> {
     let range = |part: &str| {
         let (from, to) = part.split_once('-').unwrap_or((part, part));
         Some(from.parse::<u16>().ok()?..=to.parse().ok()?)
     };
-    let list = text("/sys/devices/system/cpu/present").unwrap_or_default();
-    let cpus: Vec<u16> = list.trim().split(',').filter_map(range).flatten().collect();
-    let count = || std::thread::available_parallelism().map_or(1, usize::from) as u16;
-    if cpus.is_empty() {
-        (0..count()).collect()
-    } else {
-        cpus
-    }
+    list.trim().split(',').filter_map(range).flatten().collect()
 }
 
-/// Whether there are big and little cores, whose cycles are different events of different worth.
-pub fn has_unlike_cpus() -> bool {
-    let units = fs::read_dir("/sys/bus/event_source/devices")
-        .into_iter()
-        .flatten()
-        .flatten();
-    units
-        .filter(|unit| unit.path().join("cpus").exists())
-        .count()
-        > 1
+/// Never empty.
+fn cpus(state: &str) -> Vec<u16> {
+    let list = text(format!("/sys/devices/system/cpu/{state}")).unwrap_or_default();
+    let cpus = parse_cpu_list(&list);
+    if cpus.is_empty() {
+        let count = std::thread::available_parallelism().map_or(1, usize::from);
+        return (0..count as u16).collect();
+    }
+    cpus
+}
+
+/// The CPUs that are online or could be brought online.
+pub fn present_cpus() -> Vec<u16> {
+    cpus("present")
+}
+
+pub fn online_cpus() -> Vec<u16> {
+    cpus("online")
+}
+
+/// Converts the unit of all times in `/proc`.
+fn ticks_to_ns(ticks: u64) -> u64 {
+    let per_second = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100);
+    ticks.saturating_mul(SECOND / per_second as u64)
+}
+
+/// The nanoseconds that these CPUs, or with none all, have not been idle: in all, and in the kernel.
+pub fn busy_time(cpus: &[u16]) -> Option<(u64, u64)> {
+    let is_wanted = |number: &str| match number.parse() {
+        Ok(cpu) => cpus.contains(&cpu),
+        Err(_) => cpus.is_empty(),
+    };
+    let mut in_user = 0;
+    let mut in_kernel = 0;
+    for line in text("/proc/stat")?.lines() {
+        let mut words = line.split_whitespace();
+        let name = words.next().and_then(|name| name.strip_prefix("cpu"));
+        if !name.is_some_and(is_wanted) {
+            continue;
+        }
+        let ticks: Vec<u64> = words.map_while(|word| word.parse().ok()).collect();
+        let &[user, nice, system, _idle, _iowait, irq, softirq] = ticks.first_chunk()?;
+        in_user += user + nice;
+        in_kernel += system + irq + softirq;
+    }
+    Some((ticks_to_ns(in_user + in_kernel), ticks_to_ns(in_kernel)))
+}
+
+/// The first namespace of each kind has a fixed inode. A kernel without the kind has no other.
+fn is_in_first_namespace(kind: &str, inode: u64) -> bool {
+    let namespace = fs::metadata(format!("/proc/self/ns/{kind}")).ok();
+    namespace.is_none_or(|it| it.ino() == inode)
+}
+
+pub fn is_in_first_user_namespace() -> bool {
+    is_in_first_namespace("user", 0xefff_fffd)
+}
+
+pub fn is_in_first_pid_namespace() -> bool {
+    is_in_first_namespace("pid", 0xefff_fffc)
 }
 
 /// The words of a line of `/proc/ID/status`.
@@ -63,9 +120,14 @@ fn own_bit(field: &str, bit: i32) -> bool {
     mask.is_some_and(|mask| mask >> bit & 1 == 1)
 }
 
-pub fn may_lock_memory() -> bool {
-    const CAP_IPC_LOCK: i32 = 14;
-    own_bit("CapEff", CAP_IPC_LOCK)
+/// In our own user namespace.
+pub fn has_capability(capability: i32) -> bool {
+    own_bit("CapEff", capability)
+}
+
+pub fn has_seccomp_filter() -> bool {
+    let status = text("/proc/self/status").unwrap_or_default();
+    keyed_number(&status, "Seccomp:").is_some_and(|mode| mode != 0)
 }
 
 pub fn ignores_signal(signal: i32) -> bool {
@@ -91,29 +153,109 @@ pub fn identity(tid: u32) -> Option<(u32, u32)> {
     ))
 }
 
+/// The line of `/proc/ID/stat`, from after the name.
+pub struct Stat(String);
+
+impl Stat {
+    pub fn of(id: u32) -> Option<Self> {
+        Self::read(format!("/proc/{id}/stat"))
+    }
+
+    /// Cheaper for a process of many threads, as it adds up none of their times.
+    pub fn of_thread(pid: u32, tid: u32) -> Option<Self> {
+        Self::read(format!("/proc/{pid}/task/{tid}/stat"))
+    }
+
+    fn read(path: String) -> Option<Self> {
+        Some(Self(text(path)?.rsplit_once(')')?.1.into()))
+    }
+
+    /// Numbered as in the manual, from the state (3) on.
+    fn field(&self, number: usize) -> Option<&str> {
+        self.0.split_whitespace().nth(number - 3)
+    }
+
+    fn number(&self, number: usize) -> u64 {
+        let field = self.field(number).and_then(|field| field.parse().ok());
+        field.unwrap_or(0)
+    }
+
+    fn has_ended(&self) -> bool {
+        matches!(self.field(3), Some("Z" | "X"))
+    }
+
+    /// Asleep or stopped.
+    pub fn is_blocked(&self) -> bool {
+        !self.has_ended() && self.field(3) != Some("R")
+    }
+
+    pub fn parent(&self) -> u32 {
+        self.number(4) as u32
+    }
+
+    pub fn system_ns(&self) -> u64 {
+        ticks_to_ns(self.number(15))
+    }
+
+    /// Of the children that it has waited for.
+    pub fn children_user_ns(&self) -> u64 {
+        ticks_to_ns(self.number(16))
+    }
+
+    pub fn children_system_ns(&self) -> u64 {
+        ticks_to_ns(self.number(17))
+    }
+
+    /// From boot to its start.
+    pub fn start_ns(&self) -> u64 {
+        ticks_to_ns(self.number(22))
+    }
+
+    pub fn last_cpu(&self) -> u16 {
+        self.number(39) as u16
+    }
+}
+
 /// A field of `/proc/ID/stat`, numbered as in its manual, from the state (3) on.
 pub fn stat_field(id: u32, number: usize) -> Option<String> {
-    let stat = text(format!("/proc/{id}/stat"))?;
-    Some(
-        stat.rsplit_once(')')?
-            .1
-            .split_whitespace()
-            .nth(number - 3)?
-            .into(),
-    )
+    Stat::of(id)?.field(number).map(String::from)
 }
 
 /// Seconds from boot to the process's start.
 pub fn start_time(pid: u32) -> Option<u64> {
-    let ticks = nix::unistd::sysconf(nix::unistd::SysconfVar::CLK_TCK).ok()??;
-    stat_field(pid, 22)?
-        .parse::<u64>()
-        .ok()?
-        .checked_div(ticks as u64)
+    Some(Stat::of(pid)?.start_ns() / SECOND)
 }
 
 pub fn is_running(tid: u32) -> bool {
-    stat_field(tid, 3).is_some_and(|state| state != "Z" && state != "X")
+    !has_ended(tid, tid)
+}
+
+/// False where that cannot be told, as when descriptors have run out.
+pub fn has_ended(pid: u32, tid: u32) -> bool {
+    match Stat::of_thread(pid, tid) {
+        Some(stat) => stat.has_ended(),
+        None => !Path::new(&format!("/proc/{pid}/task/{tid}")).exists(),
+    }
+}
+
+/// The processes below these, parents first. We and our own children are not among them.
+pub fn descendants(roots: &[u32]) -> Vec<u32> {
+    let mut children: FxHashMap<u32, Vec<u32>> = FxHashMap::default();
+    for pid in processes() {
+        if pid != std::process::id()
+            && !roots.contains(&pid)
+            && let Some(stat) = Stat::of(pid)
+        {
+            children.entry(stat.parent()).or_default().push(pid);
+        }
+    }
+    let mut family = roots.to_vec();
+    let mut next = 0;
+    while let Some(parent) = family.get(next) {
+        family.extend(children.remove(parent).unwrap_or_default());
+        next += 1;
+    }
+    family.split_off(roots.len())
 }
 
 fn numbered_entries(folder: &str) -> Vec<u32> {

@@ -1,25 +1,26 @@
 //! A target, resolved to the threads, CPUs or cgroup that counters are put on.
 
 use std::fs::File;
-use std::path::Path;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, fstatfs};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::perf_rings::Subjects;
-use super::{Settings, Target, procfs};
+use super::{Settings, Target, cgroup, procfs};
 use crate::sys::perf::Attr;
-
-const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 
 pub struct Scope {
     /// The sampled threads in ascending order. Empty if counters are on CPUs.
     pub threads: Vec<u32>,
     /// The processes of those threads.
     pub processes: Vec<u32>,
+    /// The descendants that those have already, and that are not sampled. Parents come first.
+    pub left_out: Vec<u32>,
     pub inherits: bool,
     pub awaits_exec: bool,
     pub cgroup: Option<File>,
+    /// Where that was found.
+    pub cgroup_path: PathBuf,
     /// The sampled CPUs, online or not.
     pub cpus: Vec<u16>,
     pub all_cpus: Vec<u16>,
@@ -30,35 +31,31 @@ impl Scope {
         let all_cpus = procfs::present_cpus();
         let absent = settings.cpus.iter().find(|cpu| !all_cpus.contains(cpu));
         if let Some((cpu, last)) = absent.zip(all_cpus.last()) {
-            anyhow::bail!("there is no CPU {cpu}: this machine's are numbered up to {last}");
+            bail!("there is no CPU {cpu}: this machine's are numbered up to {last}");
         }
         let is_wanted = |cpu: &u16| settings.cpus.is_empty() || settings.cpus.contains(cpu);
         let mut scope = Self {
             threads: Vec::new(),
             processes: Vec::new(),
+            left_out: Vec::new(),
             inherits: matches!(settings.target, Target::Processes(_)),
             awaits_exec: settings.awaited.is_some(),
             cgroup: None,
+            cgroup_path: PathBuf::new(),
             cpus: all_cpus.iter().copied().filter(is_wanted).collect(),
             all_cpus,
         };
         match &settings.target {
             Target::System => {}
-            Target::Cgroup(path) => scope.cgroup = Some(open_cgroup(path)?),
-            Target::Processes(ids) | Target::Threads(ids) => {
-                ensure!(!ids.is_empty(), "the list of ids to profile is empty");
-                for &id in ids {
-                    let kind = if scope.inherits { "process" } else { "thread" };
-                    let pid = procfs::process_of(id)
-                        .with_context(|| format!("there is no {kind} {id}"))?;
-                    scope.processes.push(pid);
-                    scope.threads.extend(if scope.inherits {
-                        procfs::threads(pid)
-                    } else {
-                        vec![id]
-                    });
-                }
-                ensure!(!scope.threads.is_empty(), "{} has ended", settings.target);
+            Target::Cgroup(path) => {
+                let (path, folder) = cgroup::find(path)?;
+                scope.cgroup_path = path;
+                scope.cgroup = Some(folder);
+            }
+            Target::Processes(pids) => scope.add_processes(pids, settings)?,
+            Target::Threads(tids) => {
+                scope.processes = processes_of(tids, "thread")?;
+                scope.threads = tids.clone();
             }
         }
         for ids in [&mut scope.threads, &mut scope.processes] {
@@ -66,6 +63,20 @@ impl Scope {
             ids.dedup();
         }
         Ok(scope)
+    }
+
+    fn add_processes(&mut self, pids: &[u32], settings: &Settings) -> Result<()> {
+        self.processes = processes_of(pids, "process")?;
+        if !self.awaits_exec {
+            self.left_out = procfs::descendants(&self.processes);
+        }
+        if settings.with_children {
+            self.processes.append(&mut self.left_out);
+        }
+        let threads = self.processes.iter().flat_map(|&pid| procfs::threads(pid));
+        self.threads = threads.collect();
+        ensure!(!self.threads.is_empty(), "{} has ended", settings.target);
+        Ok(())
     }
 
     pub fn is_wide(&self) -> bool {
@@ -83,15 +94,11 @@ impl Scope {
     /// Whose mappings and names matter. Any thread of a process can change them, and any process
     /// can be moved into a cgroup.
     pub fn watched(&self) -> Subjects {
-        match self.is_wide() {
-            true => Subjects::Everything,
-            false => Subjects::Threads(
-                self.processes
-                    .iter()
-                    .flat_map(|&pid| procfs::threads(pid))
-                    .collect(),
-            ),
+        if self.is_wide() {
+            return Subjects::Everything;
         }
+        let threads = self.processes.iter().flat_map(|&pid| procfs::threads(pid));
+        Subjects::Threads(threads.collect())
     }
 
     pub fn apply(&self, attr: &mut Attr) {
@@ -100,17 +107,9 @@ impl Scope {
     }
 }
 
-/// Takes a folder, or a cgroup's name as `/proc/PID/cgroup` gives it.
-fn open_cgroup(path: &Path) -> Result<File> {
-    let by_name = Path::new(CGROUP_ROOT).join(path.strip_prefix("/").unwrap_or(path));
-    let open = |path: &Path| {
-        let folder = path.is_dir().then(|| File::open(path).ok())??;
-        (fstatfs(&folder).ok()?.filesystem_type() == CGROUP2_SUPER_MAGIC).then_some(folder)
-    };
-    open(path).or_else(|| open(&by_name)).with_context(|| {
-        format!(
-            "{} is not a cgroup v2 folder, nor the name of one under {CGROUP_ROOT}",
-            path.display()
-        )
-    })
+/// `kind` is what the user takes the ids for.
+fn processes_of(ids: &[u32], kind: &str) -> Result<Vec<u32>> {
+    ensure!(!ids.is_empty(), "the list of ids to profile is empty");
+    let process = |&id| procfs::process_of(id).with_context(|| format!("there is no {kind} {id}"));
+    ids.iter().map(process).collect()
 }

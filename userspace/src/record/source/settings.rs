@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use super::{EventSpec, procfs};
+use super::{EventSpec, EventType, procfs};
 use crate::code::symbols::Search;
 use crate::profile::Name;
 
@@ -40,6 +40,8 @@ pub enum Backend {
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub(crate) target: Target,
+    /// Whether processes are taken with the descendants that they have already.
+    pub(crate) with_children: bool,
     pub(crate) backend: Backend,
     pub(crate) events: Vec<EventSpec>,
     pub(crate) rate: u32,
@@ -69,6 +71,7 @@ impl Settings {
         let amount = 0.015 + 0.01 * fastrand::f64();
         Self {
             target,
+            with_children: false,
             backend: Backend::Auto,
             events: vec![EventSpec::cpu()],
             rate: DEFAULT_RATE,
@@ -102,10 +105,14 @@ impl Settings {
 
     /// The stack bytes of a sample, for a backend with this default.
     pub(super) fn window_bytes(&self, default: u32) -> u32 {
-        match self.unwinds {
-            true => self.stack_bytes.unwrap_or(default).next_multiple_of(8),
-            false => 0,
+        if !self.unwinds {
+            return 0;
         }
+        self.stack_bytes.unwrap_or(default).next_multiple_of(8)
+    }
+
+    pub(super) fn has_event(&self, wanted: EventType) -> bool {
+        self.events.iter().any(|event| event.event_type == wanted)
     }
 }
 

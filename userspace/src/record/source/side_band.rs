@@ -1,23 +1,41 @@
 //! Mappings, names, forks, exits and context switches, for both backends: one look at `/proc`, and
 //! from then on the records of a perf counter that counts nothing.
 
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::poll::PollFlags;
 use rustc_hash::FxHashMap;
 
+use super::bell::Bell;
+use super::census::Census;
+use super::clock::{SECOND, is_later, now};
 use super::event_spec::EventType;
 use super::opener::Opener;
-use super::perf_rings::{Failure, PerfRings, Plan, lockable_bytes_per_cpu};
+use super::perf_rings::{Failure, PerfRings, Plan};
 use super::scope::Scope;
-use super::{Settings, procfs};
+use super::{Settings, Target, descriptors, memory, procfs, refusal};
 use crate::pipeline::event::{Batch, EventData};
 use crate::pipeline::perf_record::{Dated, Layout, Notice};
+use crate::profile::Name;
+use crate::sys::page_size;
 use crate::sys::perf::{Attr, abi};
 
 const FIELDS: u64 = (abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME) as u64;
 const RING_BYTES: usize = 512 << 10;
+/// With a record for each context switch.
+const SWITCH_RING_BYTES: usize = 2 << 20;
+/// Where little may be locked, a ring gets this much if that leaves the samples most of it.
+const MODEST_RING_BYTES: usize = 128 << 10;
 /// A record of a mapping may hold a path of 4 kB.
 const MIN_RING_BYTES: usize = 8 << 10;
+/// How soon records are seen where no bell rings for them.
+const POLL: Duration = Duration::from_millis(20);
 /// Without records, what `/proc` said of a process is trusted for this many nanoseconds.
-const SNAPSHOT_LASTS: u64 = 1_000_000_000;
+const SNAPSHOT_LASTS: u64 = SECOND;
+/// Opening a mapping's file takes up to this many descriptors at once.
+const DESCRIPTORS_TO_OPEN: usize = 3;
 
 /// A counter that counts nothing, needs no privilege and is on the clock of all events.
 pub fn dummy() -> Attr {
@@ -35,25 +53,22 @@ pub fn dummy() -> Attr {
 #[derive(Default)]
 pub struct SideBand {
     /// Absent where `perf_event_open` is refused.
-    pub rings: Option<PerfRings>,
-    /// Whether the reader is woken for each record. Context switches are too many for that.
-    pub is_urgent: bool,
+    rings: Option<PerfRings>,
+    bell: Option<Bell>,
+    is_started: bool,
     wants_data: bool,
     opener: Opener,
+    census: Census,
     /// When `/proc` was last read for each process, if there are no rings.
     looked: FxHashMap<u32, u64>,
+    has_run_out_of_descriptors: bool,
 }
 
 impl SideBand {
     /// On failure it can still be used, and then relies on `/proc`.
-    pub fn open(&mut self, settings: &Settings, scope: &Scope) -> Result<(), Failure> {
-        let has = |wanted| {
-            settings
-                .events
-                .iter()
-                .any(|event| event.event_type == wanted)
-        };
-        (self.wants_data, self.is_urgent) = (has(EventType::Disk), !has(EventType::OffCpu));
+    pub fn open(&mut self, settings: &Settings, scope: &Scope) -> Result<()> {
+        self.wants_data = settings.has_event(EventType::Disk);
+        let wants_switches = settings.has_event(EventType::OffCpu);
         let mut attr = dummy();
         attr.sample_type = FIELDS;
         attr.set_sample_id_all(1);
@@ -63,36 +78,219 @@ impl SideBand {
         attr.set_comm(1);
         attr.set_comm_exec(1);
         attr.set_task(1);
-        attr.set_context_switch(has(EventType::OffCpu).into());
+        attr.set_context_switch(wants_switches.into());
         scope.apply(&mut attr);
         attr.set_inherit((!scope.is_wide()).into());
-        let wanted = if self.is_urgent {
-            RING_BYTES
-        } else {
-            4 * RING_BYTES
-        };
-        // The samples' rings are to have most of what may be locked.
-        let share = lockable_bytes_per_cpu(scope.all_cpus.len()) / 10;
-        let rings = PerfRings::open(Plan {
-            attrs: vec![attr],
-            grouped: false,
-            subjects: scope.watched(),
-            cpus: scope.all_cpus.clone(),
-            ring_bytes: wanted.min(share.max(128 << 10)),
-            min_ring_bytes: MIN_RING_BYTES,
-            is_urgent: self.is_urgent,
-        })?;
-        self.rings = Some(rings);
+        let mut ring_bytes = ring_bytes(wants_switches, scope.all_cpus.len());
+        loop {
+            let plan = Plan {
+                ring_bytes,
+                ..Plan::new(vec![attr], scope.watched(), scope.all_cpus.clone())
+            };
+            match PerfRings::open(plan) {
+                Ok(rings) => {
+                    self.rings = Some(rings);
+                    return Ok(());
+                }
+                Err(Failure::Map(_)) if ring_bytes > MIN_RING_BYTES.max(page_size()) => {
+                    ring_bytes /= 2;
+                }
+                Err(failure) => {
+                    // No event that the user asked for is to blame.
+                    let mut settings = settings.clone();
+                    settings.events = Settings::new(Target::System).events;
+                    return Err(refusal::explain(failure, &settings));
+                }
+            }
+        }
+    }
+
+    /// What it takes, or will, of the memory that may be locked.
+    pub fn locked_bytes(&self) -> usize {
+        let bytes = |it: &PerfRings| it.locked_bytes() + it.rings.len() * Bell::locked_bytes();
+        self.rings.as_ref().map_or(0, bytes)
+    }
+
+    /// Starts the records, and tells of what came before them. A second call does nothing.
+    pub fn start(&mut self, settings: &Settings, scope: &Scope, batch: &mut Batch) -> Result<()> {
+        if std::mem::replace(&mut self.is_started, true) {
+            return Ok(());
+        }
+        self.bell = self.rings.as_ref().and_then(|_| Bell::open(scope));
+        if let Some((name, &pid)) = settings.awaited.clone().zip(scope.processes.first()) {
+            // Counters start a little before the kernel tells of the `exec`.
+            self.tell(0, pid, pid, EventData::Exec(name), batch);
+            return Ok(());
+        }
+        if scope.is_wide() {
+            // The idle task is sampled for the interrupts that it hosts, and is not in `/proc`.
+            batch.push(0, 0, 0, EventData::Rename(Name::new("swapper")));
+        }
+        if let Some(rings) = &self.rings {
+            rings.set_enabled(true).context("cannot follow processes")?;
+            let processes = if scope.is_wide() {
+                procfs::processes()
+            } else {
+                scope.processes.clone()
+            };
+            self.snapshot(&processes, 0, batch);
+        }
         Ok(())
     }
 
+    /// Gets ready for a wait, and returns how long that may last at most.
+    pub fn arm(&mut self) -> Option<Duration> {
+        self.bell.as_mut().map_or(Some(POLL), Bell::arm)
+    }
+
+    /// What to poll.
+    pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let bell = self.bell.as_ref().filter(|bell| !bell.is_busy);
+        let sets = self.rings.iter().chain(bell.map(|bell| &bell.rings));
+        sets.flat_map(PerfRings::fds)
+    }
+
+    /// Takes what `poll` said of each of [`Self::fds`].
+    pub fn polled(&mut self, answers: &mut impl Iterator<Item = PollFlags>) {
+        let bell = self.bell.as_mut().map(|bell| &mut bell.rings);
+        for rings in self.rings.iter_mut().chain(bell) {
+            rings.polled(answers);
+        }
+    }
+
+    /// A CPU that has come online may have run for a while with no records.
+    pub fn follow_hotplug(&mut self, scope: &Scope, batch: &mut Batch) {
+        let time = now();
+        if self.rings.as_mut().is_some_and(PerfRings::follow_hotplug) {
+            self.bell = None;
+            self.bell = Bell::open(scope);
+            self.census.doubt(time);
+            self.snapshot(&procfs::processes(), time, batch);
+        }
+    }
+
+    pub fn stop(&self) {
+        // It cannot fail on open counters.
+        let _ = self.rings.as_ref().map(|rings| rings.set_enabled(false));
+    }
+
+    /// Adds what the last samples need, those from `first_sample` on, and the last losses.
+    pub fn finish(&mut self, batch: &mut Batch, first_sample: usize) {
+        match &self.rings {
+            Some(rings) => batch.losses.side_band += rings.untold_losses(),
+            None => self.look_up_processes(now(), batch, first_sample),
+        }
+    }
+
+    /// Takes the records up to the time `until`. The samples from `first_sample` on are new.
+    pub fn drain(&mut self, until: u64, batch: &mut Batch, first_sample: usize) {
+        let samples = first_sample..batch.events.len();
+        let (notices, may_have_lost) = self.take_records(until, batch);
+        if may_have_lost {
+            self.census.doubt(until);
+        }
+        if self.census.is_in_doubt() {
+            for sample in &batch.events[samples] {
+                self.census.add(sample.pid, sample.tid);
+            }
+        }
+        let mut has_mapped = false;
+        for dated in notices {
+            let Dated { time, pid, tid, .. } = dated;
+            let data = match dated.notice {
+                Notice::Map(line) => {
+                    has_mapped |= super::file_path(&line).is_some() && line.is_code;
+                    EventData::Map(self.opener.mapping(pid, tid, Some(time), &line))
+                }
+                Notice::Change(data) => data,
+                Notice::Lost(_) | Notice::Throttled => continue,
+            };
+            self.tell(time, pid, tid, data, batch);
+        }
+        if has_mapped {
+            self.check_descriptors(batch);
+        }
+        if self.rings.is_none() {
+            self.look_up_processes(until, batch, first_sample);
+        }
+        if until != u64::MAX {
+            for (pid, tid) in self.census.departed(until) {
+                self.tell(until, pid, tid, EventData::Exit, batch);
+            }
+        }
+    }
+
+    /// The records in their order of time, and whether any may be missing.
+    fn take_records(&mut self, until: u64, batch: &mut Batch) -> (Vec<Dated>, bool) {
+        let Some(rings) = &mut self.rings else {
+            return (Vec::new(), true);
+        };
+        let layout = Layout {
+            sample_type: FIELDS,
+            ..Layout::default()
+        };
+        let mut notices = Vec::new();
+        let mut may_have_lost = false;
+        let mut is_busy = false;
+        for ring in &mut rings.rings {
+            may_have_lost |= ring.ring.is_half_full();
+            ring.ring.drain(|record| {
+                let Some(dated) = layout.notice(record) else {
+                    return true;
+                };
+                is_busy |= !matches!(
+                    dated.notice,
+                    Notice::Change(EventData::SwitchIn | EventData::SwitchOut { .. })
+                );
+                if is_later(dated.time, until) {
+                    return false;
+                }
+                if let Notice::Lost(count) = dated.notice {
+                    ring.lost += count;
+                    batch.losses.side_band += count;
+                    may_have_lost = true;
+                } else if dated.pid != 0 {
+                    // Neither the idle task, nor one outside our pid namespace.
+                    notices.push(dated);
+                }
+                true
+            });
+        }
+        if let Some(bell) = &mut self.bell {
+            bell.is_busy = is_busy;
+        }
+        // The opener has to hear of an exec before the mappings that follow it on another CPU.
+        notices.sort_by_key(|dated| dated.time);
+        (notices, may_have_lost)
+    }
+
+    /// Adds an event to the batch, and keeps track of the threads that live.
+    fn tell(&mut self, time: u64, pid: u32, tid: u32, data: EventData, batch: &mut Batch) {
+        match data {
+            EventData::Fork { .. } | EventData::Rename(_) => self.census.add(pid, tid),
+            EventData::Exec(_) => {
+                self.opener.forget(pid);
+                self.census.exec(pid);
+            }
+            EventData::Exit => {
+                if self.census.remove(pid, tid) {
+                    self.opener.forget(pid);
+                }
+            }
+            // The process's start may have been lost.
+            EventData::Map(_) if self.census.is_in_doubt() => self.census.add(pid, tid),
+            _ => {}
+        }
+        batch.push(time, pid, tid, data);
+    }
+
     /// Tells of these processes as they are now, as if at `time`.
-    pub fn snapshot(&mut self, processes: &[u32], time: u64, batch: &mut Batch) {
+    fn snapshot(&mut self, processes: &[u32], time: u64, batch: &mut Batch) {
         for &pid in processes {
             let threads = procfs::threads(pid);
             for &tid in &threads {
                 if let Some(name) = procfs::thread_name(tid) {
-                    batch.push(time, pid, tid, EventData::Rename(name));
+                    self.tell(time, pid, tid, EventData::Rename(name), batch);
                 }
             }
             // A main thread that has ended shows no mappings.
@@ -101,87 +299,45 @@ impl SideBand {
                 .find(|(_, lines)| !lines.is_empty())
                 .unwrap_or_default();
             for line in lines.iter().filter(|line| line.is_code || self.wants_data) {
-                batch.push(
-                    time,
-                    pid,
-                    tid,
-                    EventData::Map(self.opener.mapping(pid, tid, None, line)),
-                );
+                let mapping = self.opener.mapping(pid, tid, None, line);
+                batch.push(time, pid, tid, EventData::Map(mapping));
             }
+        }
+        self.check_descriptors(batch);
+    }
+
+    fn check_descriptors(&mut self, batch: &mut Batch) {
+        if !self.has_run_out_of_descriptors && !descriptors::can_open(DESCRIPTORS_TO_OPEN) {
+            self.has_run_out_of_descriptors = true;
+            batch.notes.push(Name::new(descriptors::note()));
         }
     }
 
-    /// Takes the records up to the time `until`. The samples from `first_event` on are new.
-    pub fn drain(&mut self, until: u64, batch: &mut Batch, first_event: usize) {
-        let Some(rings) = &mut self.rings else {
-            return self.look_up_processes(until, batch, first_event);
-        };
-        let layout = Layout {
-            sample_type: FIELDS,
-            ..Layout::default()
-        };
-        let mut notices = Vec::new();
-        for ring in &mut rings.rings {
-            ring.ring.drain(|record| {
-                match layout.notice(record) {
-                    Some(dated) if super::is_later(dated.time, until) => return false,
-                    Some(Dated {
-                        notice: Notice::Lost(count),
-                        ..
-                    }) => {
-                        ring.lost += count;
-                        batch.losses.side_band += count;
-                    }
-                    // Idle time, or a task outside our pid namespace.
-                    Some(Dated { pid: 0, .. }) | None => {}
-                    Some(dated) => notices.push(dated),
-                }
-                true
-            });
-        }
-        // The opener has to hear of an exec before the mappings that follow it on another CPU.
-        notices.sort_by_key(|dated| dated.time);
-        for Dated {
-            time,
-            pid,
-            tid,
-            notice,
-        } in notices
-        {
-            let data = match notice {
-                Notice::Map(line) => {
-                    EventData::Map(self.opener.mapping(pid, tid, Some(time), &line))
-                }
-                Notice::Change(data) => data,
-                Notice::Lost(_) | Notice::Throttled => continue,
-            };
-            if pid == tid && matches!(data, EventData::Exec(_) | EventData::Exit) {
-                self.opener.forget(pid);
-            }
-            batch.push(time, pid, tid, data);
-        }
-    }
-
-    fn look_up_processes(&mut self, now: u64, batch: &mut Batch, first_event: usize) {
-        for index in first_event..batch.events.len() {
-            let (pid, time) = (batch.events[index].pid, batch.events[index].time);
-            if self
-                .looked
-                .get(&pid)
-                .is_none_or(|&then| time > then + SNAPSHOT_LASTS)
-            {
+    /// Stands in for the records, by reading `/proc` for the process of each new sample.
+    fn look_up_processes(&mut self, now: u64, batch: &mut Batch, first_sample: usize) {
+        for index in first_sample..batch.events.len() {
+            let pid = batch.events[index].pid;
+            let time = batch.events[index].time;
+            let last = self.looked.get(&pid);
+            if last.is_none_or(|&then| time > then + SNAPSHOT_LASTS) {
                 self.looked.insert(pid, time);
                 self.snapshot(&[pid], time - 1, batch);
             }
         }
-        for (pid, _) in self
-            .looked
-            .extract_if(|_, then| *then + 2 * SNAPSHOT_LASTS < now)
-        {
-            self.opener.forget(pid);
-            if !procfs::is_running(pid) {
-                batch.push(super::now(), pid, pid, EventData::Exit);
-            }
-        }
+        (self.looked).retain(|_, then| *then + SNAPSHOT_LASTS >= now);
     }
+}
+
+/// The samples' rings are to have most of the memory, and most of what may be locked.
+fn ring_bytes(wants_switches: bool, n_rings: usize) -> usize {
+    let wanted = if wants_switches {
+        SWITCH_RING_BYTES
+    } else {
+        RING_BYTES
+    };
+    let lockable = memory::lockable() / n_rings;
+    let of_lockable = (lockable / 10).max(MODEST_RING_BYTES.min(lockable / 4));
+    let of_memory = memory::ring_budget() / n_rings / 8;
+    let bytes = wanted.min(of_lockable).min(of_memory);
+    1 << bytes.max(MIN_RING_BYTES).max(page_size()).ilog2()
 }

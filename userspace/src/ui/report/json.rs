@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::{quality, table};
-use crate::analysis::{Calls, FunctionCost, Kind, Quality, Selection};
+use crate::analysis::{Calls, Coverage, FunctionCost, Kind, Quality, Selection};
 use crate::profile::{Losses, Unit};
 
 #[derive(Serialize)]
@@ -22,6 +22,7 @@ struct Report<'a> {
     weight: u64,
     lost: u64,
     losses: Losses,
+    coverage: Option<f64>,
     whole_stacks: Option<f64>,
     named_leaves: Option<f64>,
     notes: Vec<String>,
@@ -95,6 +96,7 @@ pub fn write(
         weight: calls.weight(),
         lost: info.losses.samples(),
         losses: info.losses,
+        coverage: Coverage::of(info).map(|coverage| coverage.share()),
         whole_stacks: quality.whole_stacks(),
         named_leaves: quality.named_leaves(),
         notes: quality::advice(selection.profile, quality),

@@ -5,6 +5,7 @@ pub mod compare;
 pub mod diff;
 mod json;
 mod lines;
+mod loss_advice;
 pub mod numbers;
 mod quality;
 mod style;
@@ -143,6 +144,12 @@ pub fn write_hottest(
     table::write_functions(&calls, &functions, style, out)?;
     table::write_files(&calls, count, style, out)?;
     Ok(write_quality(profile, &Quality::new(&selection), out)?)
+}
+
+/// Writes why a profile has no samples, where that is known.
+pub fn write_advice(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+    let lines = quality::advice(profile, &Quality::default());
+    lines.iter().try_for_each(|line| writeln!(out, "  {line}"))
 }
 
 fn write_quality(profile: &Profile, quality: &Quality, out: &mut dyn Write) -> io::Result<()> {

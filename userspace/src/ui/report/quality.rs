@@ -1,8 +1,9 @@
 //! The Quality lines: how far a profile can be trusted, with the cause and remedy of each gap.
 
+use super::loss_advice;
 use super::numbers::{counted, grouped, percent};
-use crate::analysis::{Gap, Quality};
-use crate::profile::{File, FileKind, Losses, Profile, StackEnd, SymbolStatus};
+use crate::analysis::{Coverage, Gap, Quality};
+use crate::profile::{File, FileKind, Info, Losses, Profile, StackEnd, SymbolStatus};
 
 /// Gaps smaller than this share of the samples are not worth a line.
 const NOTABLE: f64 = 0.02;
@@ -20,6 +21,10 @@ pub fn quality_lines(profile: &Profile, quality: &Quality) -> Vec<String> {
         figures.push(format!("{share} named leaves"));
     }
     figures.push(losses(&profile.info.losses));
+    if let Some(coverage) = Coverage::of(&profile.info).filter(|it| !it.causes.is_empty()) {
+        let share = percent(coverage.sampled_ns, coverage.cpu_ns);
+        figures.push(format!("{share} coverage"));
+    }
     let advice = advice(profile, quality).into_iter();
     std::iter::once(format!("Quality: {}.", figures.join(", ")))
         .chain(advice.map(|line| format!("  {line}")))
@@ -29,6 +34,7 @@ pub fn quality_lines(profile: &Profile, quality: &Quality) -> Vec<String> {
 fn losses(losses: &Losses) -> String {
     let causes: Vec<_> = [
         (losses.overrun, "to a full ring"),
+        (losses.dropped, "dropped by the kernel"),
         (losses.nested, "inside another sample"),
         (losses.backlog, "because unwinding fell behind"),
     ]
@@ -37,10 +43,10 @@ fn losses(losses: &Losses) -> String {
     .map(|(count, cause)| format!("{} {cause}", grouped(*count)))
     .collect();
     let lost = format!("{} lost", counted(losses.samples(), "sample"));
-    match causes.is_empty() {
-        true => lost,
-        false => format!("{lost} ({})", causes.join(", ")),
+    if causes.is_empty() {
+        return lost;
     }
+    format!("{lost} ({})", causes.join(", "))
 }
 
 /// The biggest gaps, each with its cause and remedy, then the recording's own notes.
@@ -50,29 +56,22 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
         let file = |id| &profile.files[id];
         let cause = match gap {
             Gap::Unnamed(id) => why_unnamed(file(id)),
-            Gap::Cut(end, id) => why_cut(profile, end, id.map(file))?,
+            Gap::Cut(end, id) => why_cut(&profile.info, end, id.map(file))?,
+            Gap::SignalStack => "were taken in a signal handler that has a stack of its own \
+                (sigaltstack): only that is copied, so the interrupted code's callers are missing"
+                .into(),
         };
         let share = percent(count, quality.samples);
         Some(format!("{share} of samples {cause}."))
     };
     let gaps = quality.gaps.iter().filter(notable).filter_map(explain);
-    let mut lines: Vec<String> = gaps.take(MAX_GAPS).collect();
-    let losses = &profile.info.losses;
-    if losses.overrun > 0 || losses.backlog > 0 {
-        lines.push("Shares may be skewed by the lost samples: record at a lower rate (-F).".into());
+    // What is missing altogether comes first.
+    let mut lines = Vec::from_iter(loss_advice::elsewhere(profile));
+    if let Some(coverage) = Coverage::of(&profile.info) {
+        lines.extend(loss_advice::shortfall(&profile.info, &coverage));
     }
-    if losses.side_band > 0 {
-        let records = counted(losses.side_band, "record");
-        lines.push(format!(
-            "{records} of mappings and processes lost: some frames may lack names."
-        ));
-    }
-    if losses.throttles > 0 {
-        let times = counted(losses.throttles, "time");
-        lines.push(format!(
-            "The kernel throttled sampling {times}: record at a lower rate (-F)."
-        ));
-    }
+    lines.extend(gaps.take(MAX_GAPS));
+    lines.extend(loss_advice::losses(&profile.info));
     lines.extend(Some(profile.info.incomplete.to_string()).filter(|text| !text.is_empty()));
     lines.extend(profile.info.notes.iter().map(|note| note.to_string()));
     lines
@@ -115,23 +114,53 @@ fn why_unnamed(file: &File) -> String {
     }
 }
 
-fn why_cut(profile: &Profile, end: StackEnd, file: Option<&File>) -> Option<String> {
+fn why_past_window(info: &Info) -> String {
+    let remedy = match (&*info.backend, loss_advice::larger_rings(info)) {
+        (_, Some(larger)) if info.setup.stack_is_shrunk => larger,
+        ("perf", _) => {
+            "--stack-size goes up to 64k with perf, its default, and to 256k with the module"
+        }
+        ("perf.data", _) => {
+            "give `perf record --call-graph dwarf,65528`, or use `sysprof-rs record`"
+        }
+        _ if info.setup.stack_bytes >= sysprof_abi::MAX_STACK_BYTES => {
+            "no more can be copied, but frame pointers (-fno-omit-frame-pointer) lead beyond it"
+        }
+        _ => "record with a larger --stack-size",
+    };
+    format!("have a stack larger than the part copied: {remedy}")
+}
+
+fn why_broken(file: Option<&File>) -> String {
+    let Some(file) = file.filter(|file| file.kind != FileKind::Label) else {
+        return "have a stack that stops at an address that no known mapping holds".into();
+    };
+    let name = file.short_name();
+    let cause = match (file.kind, file.symbol_status) {
+        (FileKind::Jit, _) => {
+            return "have a stack that stops in generated code that keeps no frame pointer: have \
+                the runtime keep one (java -XX:+PreserveFramePointer)"
+                .into();
+        }
+        (_, SymbolStatus::Missing) => "whose file, and so its unwind tables, could not be opened",
+        (_, SymbolStatus::Changed) => "whose file changed before its unwind tables were read",
+        (_, SymbolStatus::Damaged) => "whose file is damaged",
+        _ => {
+            "where neither unwind tables nor a frame pointer led on: build it with \
+             -fasynchronous-unwind-tables or -fno-omit-frame-pointer"
+        }
+    };
+    format!("have a stack that stops in {name}, {cause}")
+}
+
+fn why_cut(info: &Info, end: StackEnd, file: Option<&File>) -> Option<String> {
     Some(match end {
-        StackEnd::PastWindow if &*profile.info.backend == "perf" => {
-            "have a stack larger than the part copied: --stack-size goes up to 64k with perf, its \
-             default, and to 256k with the module"
-                .into()
-        }
-        StackEnd::PastWindow => {
-            "have a stack larger than the part copied: record with a larger --stack-size".into()
-        }
+        StackEnd::PastWindow => why_past_window(info),
         StackEnd::TooDeep => "have more frames than the limit, and are under [truncated]".into(),
-        StackEnd::Broken => format!(
-            "have a stack that stops in {}, where neither unwind tables nor a frame pointer led \
-             on: build it with -fasynchronous-unwind-tables or -fno-omit-frame-pointer",
-            file.map_or("unknown code".into(), |file| file.short_name().to_string())
-        ),
-        _ => match (&*profile.info.unwind, &*profile.info.backend) {
+        StackEnd::Broken => why_broken(file),
+        // Only generated code has a file here. An import's may be the root of its language's stacks.
+        StackEnd::Unknown if file.is_some() && !info.unwind.is_empty() => why_broken(file),
+        _ => match (&*info.unwind, &*info.backend) {
             // A note says that no stacks were recorded.
             ("none", _) => return None,
             ("fp", _) => "have a stack that stops short, as code without frame pointers does: \

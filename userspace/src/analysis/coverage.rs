@@ -1,0 +1,149 @@
+//! How much of the target's CPU time the samples stand for, and where the rest went.
+
+use crate::profile::Info;
+
+/// Less CPU time than this many steps of measurement gives no figure.
+const MIN_STEPS: u64 = 20;
+/// The longest tick of any kernel.
+const TICK_NS: u64 = 10_000_000;
+/// A smaller share that is missing is not worth a line.
+const NOTABLE: f64 = 0.1;
+/// A cause is named if it explains at least one part in so many of what is missing.
+const CAUSE_SHARE: u64 = 4;
+
+/// Why CPU time has no samples.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shortfall {
+    /// It was in the kernel, which the user may not sample.
+    Kernel,
+    /// Counters on threads had let go: see [`crate::profile::Usage::detached_ns`].
+    Detached,
+    /// Threads ended before their clock's period did.
+    ShortThreads,
+    Throttled,
+    /// A timer that fires late skips the periods that it has missed.
+    LateTimer,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Coverage {
+    pub cpu_ns: u64,
+    /// At most `cpu_ns`.
+    pub sampled_ns: u64,
+    pub period_ns: u64,
+    /// Largest first. Empty unless more is missing than chance explains.
+    pub causes: Vec<Shortfall>,
+}
+
+impl Coverage {
+    /// Nothing if there is no account of the CPU time, or too little of it to tell.
+    pub fn of(info: &Info) -> Option<Self> {
+        let period_ns = info.events.iter().find_map(|event| event.period_ns)?;
+        let mut step = period_ns.max(1);
+        if info.setup.accounted_by_ticks {
+            step = step.saturating_add(TICK_NS);
+        }
+        let cpu_ns = info.usage.cpu_ns;
+        if cpu_ns / step < MIN_STEPS {
+            return None;
+        }
+        let mut coverage = Self {
+            cpu_ns,
+            sampled_ns: info.usage.sampled_ns.min(cpu_ns),
+            period_ns,
+            causes: Vec::new(),
+        };
+        // A count of n steps is off by up to the root of n.
+        let noise = (cpu_ns as f64 * step as f64).sqrt();
+        let missing = cpu_ns - coverage.sampled_ns;
+        if missing as f64 > (3.0 * noise).max(NOTABLE * cpu_ns as f64) {
+            coverage.causes = causes(info, missing, period_ns);
+        }
+        Some(coverage)
+    }
+
+    pub fn share(&self) -> f64 {
+        self.sampled_ns as f64 / self.cpu_ns as f64
+    }
+}
+
+/// Gives each cause what it can explain, those that were measured first.
+fn causes(info: &Info, missing: u64, period_ns: u64) -> Vec<Shortfall> {
+    let Info { setup, usage, .. } = info;
+    let mut estimates = Vec::new();
+    let mut detached_ns = usage.detached_ns;
+    if setup.user_only {
+        estimates.push((Shortfall::Kernel, usage.kernel_ns));
+        // A teardown is time in the kernel too.
+        detached_ns = detached_ns.saturating_sub(usage.kernel_ns);
+    }
+    if setup.clock_per_thread {
+        estimates.push((Shortfall::Detached, detached_ns));
+        // A thread leaves up to a period unsampled on each CPU that it has run on, mostly one or two.
+        let most = usage.threads_started.saturating_mul(period_ns);
+        estimates.push((Shortfall::ShortThreads, most.saturating_mul(2)));
+    }
+    // Some targets have no account of their time in the kernel.
+    let rest = if setup.user_only && usage.kernel_ns == 0 {
+        Shortfall::Kernel
+    } else if info.losses.throttles > 0 {
+        Shortfall::Throttled
+    } else {
+        Shortfall::LateTimer
+    };
+    estimates.push((rest, missing));
+
+    let mut left = missing;
+    for (_, estimate) in &mut estimates {
+        *estimate = left.min(*estimate);
+        left -= *estimate;
+    }
+    estimates.retain(|&(_, estimate)| estimate >= missing / CAUSE_SHARE);
+    estimates.sort_by_key(|&(_, estimate)| std::cmp::Reverse(estimate));
+    estimates.into_iter().map(|(cause, _)| cause).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::profile::{EventKind, Name, Unit};
+
+    const MS: u64 = 1_000_000;
+
+    fn info(cpu_ms: u64, sampled_ms: u64) -> Info {
+        let mut info = Info::default();
+        info.events.push(EventKind {
+            name: Name::new("cpu"),
+            unit: Unit::Samples,
+            period_ns: Some(MS),
+        });
+        info.setup.clock_per_thread = true;
+        info.usage.cpu_ns = cpu_ms * MS;
+        info.usage.sampled_ns = sampled_ms * MS;
+        info
+    }
+
+    fn causes(info: &Info) -> Vec<Shortfall> {
+        Coverage::of(info).unwrap().causes
+    }
+
+    #[test]
+    fn chance_gives_no_advice_and_a_moment_no_figure() {
+        assert_eq!(Coverage::of(&info(10, 0)), None);
+        assert_eq!(causes(&info(100, 80)), []);
+        assert_eq!(Coverage::of(&info(100, 104)).unwrap().share(), 1.0);
+    }
+
+    #[test]
+    fn a_cause_is_named_only_if_it_can_explain_the_gap() {
+        let mut info = info(1000, 400);
+        info.usage.threads_started = 8;
+        assert_eq!(causes(&info), [Shortfall::LateTimer]);
+        info.usage.threads_started = 2500;
+        assert_eq!(causes(&info), [Shortfall::ShortThreads]);
+        info.usage.kernel_ns = 400 * MS;
+        assert_eq!(causes(&info), [Shortfall::ShortThreads]);
+        info.setup.user_only = true;
+        assert_eq!(causes(&info), [Shortfall::Kernel, Shortfall::ShortThreads]);
+    }
+}

@@ -1,0 +1,150 @@
+//! What this machine lets this user count, found out by trying, and the settings that fit it.
+
+use std::fs;
+
+use nix::errno::Errno;
+
+use super::event_spec::{EventSpec, EventType};
+use super::{Settings, SourceInfo, procfs, side_band};
+use crate::profile::Name;
+use crate::sys::perf::{Attr, Counter, Subject, abi};
+
+/// The kernel's timers go no faster.
+pub const MAX_RATE: u32 = 100_000;
+
+pub struct Abilities {
+    /// Whether time in the kernel may be sampled with perf.
+    pub kernel: Result<(), Errno>,
+    /// Empty unless the processor has several kinds of core.
+    pub core_kinds: Vec<CoreKind>,
+}
+
+/// One kind of core of a hybrid processor. Each kind has counters of its own.
+#[derive(Clone)]
+pub struct CoreKind {
+    /// Such as `cpu_atom`.
+    pub name: String,
+    /// The `type` that asks for its counters.
+    pub pmu: u32,
+    pub cpus: Vec<u16>,
+}
+
+impl Abilities {
+    pub fn probe() -> Self {
+        let mut attr = side_band::dummy();
+        attr.set_exclude_kernel(0);
+        Self {
+            kernel: try_counter(attr),
+            core_kinds: core_kinds(),
+        }
+    }
+}
+
+/// Opens a counter on our own thread, and never switches it on.
+fn try_counter(mut attr: Attr) -> Result<(), Errno> {
+    attr.set_disabled(1);
+    let outcome = Counter::open(attr, Subject::Thread(0), None, None);
+    let errno = |error: std::io::Error| Errno::from_raw(error.raw_os_error().unwrap_or(0));
+    outcome.map(drop).map_err(errno)
+}
+
+/// Of all units that count, only those of cores list their `cpus`, and only if they are unlike.
+fn core_kinds() -> Vec<CoreKind> {
+    let units = fs::read_dir("/sys/bus/event_source/devices").into_iter();
+    let kind = |unit: fs::DirEntry| {
+        let text = |name| fs::read_to_string(unit.path().join(name)).ok();
+        Some(CoreKind {
+            name: unit.file_name().to_string_lossy().into(),
+            cpus: procfs::parse_cpu_list(&text("cpus")?),
+            pmu: text("type")?.trim().parse().ok()?,
+        })
+    };
+    let kinds: Vec<_> = units.flatten().flatten().filter_map(kind).collect();
+    if kinds.len() > 1 { kinds } else { Vec::new() }
+}
+
+/// Whether the machine is known to have no counter of cycles that can sample.
+fn lacks_cycles() -> bool {
+    let mut attr = side_band::dummy();
+    attr.type_ = abi::PERF_TYPE_HARDWARE;
+    attr.config = abi::PERF_COUNT_HW_CPU_CYCLES.into();
+    attr.sample_period = 1 << 30;
+    matches!(
+        try_counter(attr),
+        Err(Errno::ENOENT | Errno::EOPNOTSUPP | Errno::ENODEV)
+    )
+}
+
+/// The kernel's `perf_event_max_sample_rate`, up to [`MAX_RATE`]. It lowers that by itself when
+/// sampling takes long, refuses a frequency above it, and throttles a clock that goes faster.
+fn max_rate() -> Option<u32> {
+    let try_rate = |rate: u32| {
+        let mut attr = side_band::dummy();
+        attr.set_freq(1);
+        attr.sample_period = rate.into();
+        try_counter(attr)
+    };
+    match try_rate(MAX_RATE) {
+        Ok(()) => return Some(MAX_RATE),
+        Err(Errno::EINVAL) => try_rate(1).ok()?,
+        Err(_) => return None,
+    }
+    let mut allowed = 1;
+    let mut refused = MAX_RATE;
+    while refused - allowed > 1 {
+        let middle = allowed.midpoint(refused);
+        match try_rate(middle) {
+            Ok(()) => allowed = middle,
+            Err(_) => refused = middle,
+        }
+    }
+    Some(allowed)
+}
+
+/// The settings that this machine can meet, with a note for each change.
+pub fn adapt(settings: &Settings, facts: &mut SourceInfo) -> Settings {
+    let mut settings = settings.clone();
+    replace_cycles(&mut settings, facts);
+    let limit = max_rate();
+    // A rate that no kernel allows is a mistake, which the backend refuses.
+    if let Some(limit) = limit
+        && (limit + 1..=MAX_RATE).contains(&settings.rate)
+    {
+        facts.notes.push(Name::new(format!(
+            "The rate is {limit} Hz and not {}, as kernel.perf_event_max_sample_rate allows no more.",
+            settings.rate
+        )));
+        settings.rate = limit;
+    }
+    // Near the limit, only a longer period is left to detune to.
+    if f64::from(settings.rate) / settings.detuning > f64::from(limit.unwrap_or(MAX_RATE)) {
+        settings.detuning = 2.0 - settings.detuning;
+    }
+    facts.setup.rate = settings.rate;
+    facts.setup.max_rate = limit.unwrap_or(0);
+    let has_tracepoint = settings.events.iter().any(EventSpec::is_tracepoint);
+    facts.setup.has_period = settings.period.is_some() || has_tracepoint;
+    settings
+}
+
+/// Where there are no hardware counters, the clock stands in for `cycles`.
+fn replace_cycles(settings: &mut Settings, facts: &mut SourceInfo) {
+    if !settings.has_event(EventType::CYCLES) || !lacks_cycles() {
+        return;
+    }
+    for event in std::mem::take(&mut settings.events) {
+        let event = match event.event_type {
+            EventType::CYCLES => event.by_the_clock(),
+            _ => event,
+        };
+        if !settings.events.contains(&event) {
+            settings.events.push(event);
+        }
+    }
+    if !settings.events.iter().any(EventSpec::takes_period) {
+        settings.period = None;
+    }
+    facts.notes.push(Name::new(
+        "This machine has no counter of cycles, so the clock was sampled instead, as the event cpu.",
+    ));
+}

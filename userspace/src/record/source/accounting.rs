@@ -1,0 +1,214 @@
+//! Compares the samples with the kernel's own account of the target's CPU time, about once a second.
+//!
+//! | Target | Account |
+//! |---|---|
+//! | Threads, processes, a command | [`TaskAccount`] |
+//! | A cgroup | Its `cpu.stat` |
+//! | The whole system, or some of its CPUs | `/proc/stat` |
+
+use std::fs::File;
+
+use super::clock::{SECOND, now};
+use super::scope::Scope;
+use super::task_account::TaskAccount;
+use super::{Settings, SourceInfo, cgroup, procfs};
+use crate::pipeline::event::{Event, EventData};
+use crate::profile::Usage;
+
+/// With very many threads a reading takes long. It may take one part in so many of the time.
+const READING_SHARE: u64 = 200;
+
+enum Account {
+    Tasks(TaskAccount),
+    Cgroup(File),
+    /// Empty for all.
+    Cpus(Vec<u16>),
+}
+
+/// The event whose samples stand for CPU time.
+#[derive(Clone, Copy)]
+struct Clock {
+    event: u8,
+    period_ns: u64,
+    is_alone: bool,
+}
+
+/// What has come since the last reading.
+#[derive(Default)]
+struct Tally {
+    of_clock: u64,
+    of_all_events: u64,
+    lost: u64,
+    threads_started: u64,
+}
+
+pub struct Accounting {
+    /// Absent if no event is a clock, or the target has no account.
+    subject: Option<(Clock, Account)>,
+    tally: Tally,
+    /// The highest totals so far. Absent when the next reading only begins a stretch.
+    totals: Option<Usage>,
+    due: u64,
+    /// When a delayed recording begins, until it has.
+    beginning: Option<u64>,
+}
+
+impl Accounting {
+    /// The account begins with the first [`Self::read`].
+    pub fn open(settings: &Settings, scope: &Scope, facts: &mut SourceInfo) -> Self {
+        let mut events = (0..).zip(&settings.events).zip(&facts.events);
+        let clock = events.find_map(|((event, spec), kind)| {
+            Some(Clock {
+                event,
+                period_ns: kind.period_ns.filter(|_| spec.in_user && spec.in_kernel)?,
+                is_alone: settings.events.len() == 1,
+            })
+        });
+        let subject = clock.and_then(|clock| Some((clock, Account::open(settings, scope)?)));
+        facts.setup.accounted_by_ticks = matches!(subject, Some((_, Account::Cpus(_))));
+        Self {
+            subject,
+            tally: Tally::default(),
+            totals: None,
+            due: 0,
+            beginning: None,
+        }
+    }
+
+    /// Leaves out all that comes before this time.
+    pub fn begin_at(&mut self, time: u64) {
+        if time > now() {
+            self.totals = None;
+            self.due = time;
+            self.beginning = Some(time);
+        }
+    }
+
+    /// Goes on with a new cgroup, all of whose time is to be counted.
+    pub fn replace_cgroup(&mut self, folder: &File) {
+        if let Some((_, Account::Cgroup(old))) = &mut self.subject
+            && let Ok(new) = folder.try_clone()
+        {
+            *old = new;
+            // The old one's last stretch can no longer be read, so its samples go uncompared.
+            self.tally = Tally::default();
+            self.totals = self.totals.map(|_| Usage::default());
+        }
+    }
+
+    /// Takes a drain's samples, and the number of those that were lost.
+    pub fn count_samples(&mut self, samples: &[Event], lost: u64) {
+        let Some((clock, _)) = &self.subject else {
+            return;
+        };
+        for event in samples {
+            if let EventData::Sample(sample) = &event.data {
+                self.tally.of_clock += u64::from(sample.event == clock.event);
+                self.tally.of_all_events += 1;
+            }
+        }
+        self.tally.lost += lost;
+    }
+
+    /// Takes a drain's side-band events, in their order of time.
+    pub fn observe(&mut self, events: &[Event]) {
+        let Some((_, Account::Tasks(tasks))) = &mut self.subject else {
+            return;
+        };
+        for event in events {
+            if matches!(event.data, EventData::Fork { .. }) && tasks.inherits {
+                self.tally.threads_started += 1;
+                if event.pid == event.tid {
+                    tasks.add_process(event.pid);
+                }
+            }
+        }
+    }
+
+    /// When the next reading should be taken.
+    pub fn due(&self) -> u64 {
+        self.due
+    }
+
+    /// A time for which it is worth waking up.
+    pub fn beginning(&self) -> Option<u64> {
+        self.beginning
+    }
+
+    /// The increment since the last reading. The work for this one `began` at that time.
+    pub fn read(&mut self, began: u64) -> Usage {
+        let reading = self.totals();
+        let end = now();
+        self.due = end + SECOND.max(end.saturating_sub(began) * READING_SHARE);
+        self.beginning = None;
+        self.increment(reading)
+    }
+
+    /// The first half of a reading: what the kernel says now.
+    pub fn totals(&mut self) -> Option<Usage> {
+        self.subject.as_mut()?.1.read()
+    }
+
+    /// The second half: it sets that against the samples so far.
+    pub fn increment(&mut self, reading: Option<Usage>) -> Usage {
+        let tally = std::mem::take(&mut self.tally);
+        let (Some(&(clock, _)), Some(reading)) = (self.subject.as_ref(), reading) else {
+            self.totals = None;
+            return Usage::default();
+        };
+        let Some(totals) = &mut self.totals else {
+            self.totals = Some(reading);
+            return Usage::default();
+        };
+        // A total can dip, when a process is gone whose time its parent does not get.
+        let increment = Usage {
+            cpu_ns: reading.cpu_ns.saturating_sub(totals.cpu_ns),
+            kernel_ns: reading.kernel_ns.saturating_sub(totals.kernel_ns),
+            detached_ns: reading.detached_ns.saturating_sub(totals.detached_ns),
+            children_ns: reading.children_ns.saturating_sub(totals.children_ns),
+            sampled_ns: tally.ticks(clock).saturating_mul(clock.period_ns),
+            threads_started: tally.threads_started,
+        };
+        totals.add(&increment);
+        increment
+    }
+}
+
+impl Tally {
+    /// The clock's samples, delivered or lost. A ring that several events share does not say whose
+    /// it lost, so each is taken to have lost its share.
+    fn ticks(&self, clock: Clock) -> u64 {
+        if clock.is_alone {
+            return self.of_clock + self.lost;
+        }
+        self.of_clock + self.lost.saturating_mul(self.of_clock) / self.of_all_events.max(1)
+    }
+}
+
+impl Account {
+    fn open(settings: &Settings, scope: &Scope) -> Option<Self> {
+        if !scope.is_wide() {
+            return TaskAccount::open(settings, scope).map(Self::Tasks);
+        }
+        // Tasks outside our pid namespace are in both accounts, but are not sampled.
+        match &scope.cgroup {
+            Some(folder) if settings.cpus.is_empty() => folder.try_clone().ok().map(Self::Cgroup),
+            None if procfs::is_in_first_pid_namespace() => Some(Self::Cpus(settings.cpus.clone())),
+            _ => None,
+        }
+    }
+
+    /// The totals so far, from any beginning.
+    fn read(&mut self) -> Option<Usage> {
+        let (cpu_ns, kernel_ns) = match self {
+            Self::Tasks(tasks) => return tasks.read(),
+            Self::Cgroup(folder) => cgroup::cpu_time(folder)?,
+            Self::Cpus(cpus) => procfs::busy_time(cpus)?,
+        };
+        Some(Usage {
+            cpu_ns,
+            kernel_ns,
+            ..Usage::default()
+        })
+    }
+}

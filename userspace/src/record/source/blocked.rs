@@ -1,0 +1,207 @@
+//! The threads that are already off the CPU when a recording of waits begins.
+//!
+//! Such a thread gives no sample until it has run and blocks again, which a hung one never does. So
+//! one is made for it from `/proc`, which does not disturb it: `syscall` has its user stack and
+//! instruction pointers, `mem` its user stack, and `stack` its kernel frames.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use rustc_hash::FxHashMap;
+
+use super::clock::now;
+use super::event_spec::EventType;
+use super::kallsyms::Functions;
+use super::procfs::{self, Stat};
+use super::scope::Scope;
+use super::{Settings, SourceInfo, cgroup, memory};
+use crate::arch::{RegisterSet, Registers};
+use crate::pipeline::event::{Batch, Cause, EventData, RawSample, Unwound};
+use crate::pipeline::perf_record::MapLine;
+use crate::profile::Name;
+
+/// No ring limits these copies.
+const DEFAULT_STACK_BYTES: u32 = 128 << 10;
+
+pub struct Blocked {
+    /// The index of `off-cpu`.
+    event: u8,
+    /// Empty unless kernel stacks can be read, which takes `CAP_SYS_ADMIN`.
+    kernel: Functions,
+}
+
+/// Where a thread is in its own code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Position {
+    sp: u64,
+    ip: u64,
+}
+
+impl Blocked {
+    /// Does the slow part, before there are rings to keep up with. Nothing if no thread can matter.
+    pub fn prepare(settings: &Settings) -> Option<Self> {
+        let mut events = settings.events.iter();
+        let event = events.position(|event| event.event_type == EventType::OffCpu)?;
+        if settings.awaited.is_some() {
+            return None;
+        }
+        let kernel = fs::read("/proc/thread-self/stack").map(|_| Functions::read());
+        Some(Self {
+            event: event as u8,
+            kernel: kernel.unwrap_or_default(),
+        })
+    }
+
+    /// Adds a sample for each blocked thread. Call it once switches are recorded, so that a thread
+    /// which has woken meanwhile is seen to.
+    pub fn add_threads(
+        &self,
+        settings: &Settings,
+        scope: &Scope,
+        batch: &mut Batch,
+        facts: &mut SourceInfo,
+    ) {
+        let threads = threads(scope);
+        let most = memory::ring_budget() / threads.len().max(1);
+        let stack_bytes = most.min(settings.window_bytes(DEFAULT_STACK_BYTES) as usize);
+        let mut maps: FxHashMap<u32, Vec<MapLine>> = FxHashMap::default();
+        let mut has_refusals = false;
+        for (pid, tid) in threads {
+            // From this time on, any switch of the thread is later, and ends or replaces the wait.
+            let time = now();
+            let Some(stat) = Stat::of_thread(pid, tid) else {
+                continue;
+            };
+            if !stat.is_blocked() || !scope.cpus.contains(&stat.last_cpu()) {
+                continue;
+            }
+            let position = match position(tid) {
+                Ok(None) => continue,
+                Ok(position) => position.filter(|it| it.sp != 0),
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                    has_refusals = true;
+                    None
+                }
+                Err(_) => continue,
+            };
+            let mut sample = self.kernel_part(tid, stat.last_cpu(), &mut batch.words);
+            if let Some(position) = position {
+                batch.words.push(position.ip);
+                sample.n_user = 1;
+            }
+            if let Some(position) = position.filter(|_| settings.unwinds) {
+                let maps = maps.entry(pid).or_insert_with(|| procfs::maps(tid));
+                let stack = copy_stack(tid, position.sp, stack_bytes, maps);
+                let is_32_bit = maps.last().is_some_and(|last| last.end <= 1 << 32);
+                sample.n_stack = stack.len() as u32;
+                sample.stack_base = position.sp;
+                sample.registers = Some(Registers {
+                    ip: position.ip,
+                    sp: position.sp,
+                    bp: Registers::UNKNOWN,
+                    bx: Registers::UNKNOWN,
+                    is_32_bit,
+                    others: RegisterSet::NONE,
+                });
+                batch.words.extend(stack);
+            }
+            batch.push(time, pid, tid, EventData::Sample(sample));
+        }
+        if has_refusals {
+            facts.notes.push(Name::new(
+                "Threads that were blocked before the recording began have no stacks, as reading \
+                 those takes the right to ptrace them: run as root, or see kernel.yama.ptrace_scope.",
+            ));
+        }
+    }
+
+    /// A sample with the thread's kernel frames, which are appended to `words`.
+    fn kernel_part(&self, tid: u32, cpu: u16, words: &mut Vec<u64>) -> RawSample {
+        let first_word = words.len();
+        // Each line is `[<0>] NAME+0xOFFSET/0xSIZE`, of a return address.
+        let text = fs::read_to_string(format!("/proc/{tid}/stack")).unwrap_or_default();
+        let address = |line: &str| self.kernel.address(line.split(' ').nth(1)?);
+        words.extend(text.lines().map_while(address));
+        // A sample's first frame is an instruction, so this one steps back into its call.
+        if let Some(first) = words.get_mut(first_word) {
+            *first -= 1;
+        }
+        let n_kernel = (words.len() - first_word) as u16;
+        RawSample {
+            event: self.event,
+            cpu,
+            cause: Cause::Switch,
+            in_kernel: n_kernel != 0,
+            first_word,
+            n_kernel,
+            unwound: Unwound::default(),
+            n_user: 0,
+            n_stack: 0,
+            chain_is_cut: false,
+            registers: None,
+            stack_base: 0,
+        }
+    }
+}
+
+/// The process and id of each thread of the target.
+fn threads(scope: &Scope) -> Vec<(u32, u32)> {
+    if scope.cgroup.is_some() {
+        let threads = cgroup::threads(&scope.cgroup_path).into_iter();
+        return threads
+            .filter_map(|tid| Some((procfs::process_of(tid)?, tid)))
+            .collect();
+    }
+    let processes = if scope.is_wide() {
+        procfs::processes()
+    } else {
+        scope.processes.clone()
+    };
+    let of_process = |pid| procfs::threads(pid).into_iter().map(move |tid| (pid, tid));
+    let is_sampled = |tid| scope.inherits || scope.is_wide() || scope.threads.contains(&tid);
+    let threads = processes.into_iter().flat_map(of_process);
+    threads.filter(|&(_, tid)| is_sampled(tid)).collect()
+}
+
+/// Nothing if the thread runs. A kernel thread is at 0.
+fn position(tid: u32) -> io::Result<Option<Position>> {
+    let line = fs::read_to_string(format!("/proc/{tid}/syscall"))?;
+    Ok(parse_position(&line))
+}
+
+/// `NUMBER [ARGUMENT..] SP IP`, or `running`.
+fn parse_position(line: &str) -> Option<Position> {
+    let hex = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
+    let mut words = line.split_whitespace().rev();
+    let ip = hex(words.next()?)?;
+    let sp = hex(words.next()?)?;
+    Some(Position { sp, ip })
+}
+
+/// The stack from `sp` to the end of its mapping, or as much of that as may be had.
+fn copy_stack(tid: u32, sp: u64, most: usize, maps: &[MapLine]) -> Vec<u64> {
+    let mapping = maps.get(maps.partition_point(|line| line.end <= sp));
+    let used = mapping.map_or(0, |line| line.end - sp);
+    let mut bytes = vec![0; used.min(most as u64) as usize];
+    let memory = File::open(format!("/proc/{tid}/mem"));
+    let count = memory.and_then(|memory| memory.read_at(&mut bytes, sp));
+    let (words, _) = bytes[..count.unwrap_or(0)].as_chunks();
+    words.iter().copied().map(u64::from_ne_bytes).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_has_a_position_in_and_outside_a_system_call() {
+        let position = Some(Position { sp: 0x70, ip: 0x41 });
+        assert_eq!(
+            parse_position("7 0x1 0x2 0x3 0x4 0x5 0x6 0x70 0x41\n"),
+            position
+        );
+        assert_eq!(parse_position("-1 0x70 0x41\n"), position);
+        assert_eq!(parse_position("running\n"), None);
+    }
+}

@@ -1,0 +1,100 @@
+//! Knows which threads live, and finds those that are gone without a record of their exit, so that
+//! their processes' mappings and files are not kept for ever.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::clock::SECOND;
+use super::procfs;
+
+/// How long after a loss `/proc` is asked. A thread that was exiting then has ended by now.
+const CHECK_AFTER: u64 = SECOND;
+
+#[derive(Default)]
+pub struct Census {
+    /// By process, the threads that are taken to be alive.
+    processes: FxHashMap<u32, FxHashSet<u32>>,
+    /// When to ask `/proc`, if records have been lost.
+    due: Option<u64>,
+    last_doubt: u64,
+}
+
+impl Census {
+    /// Records may have been lost at about this time.
+    pub fn doubt(&mut self, time: u64) {
+        self.due.get_or_insert(time.saturating_add(CHECK_AFTER));
+        self.last_doubt = time;
+    }
+
+    /// While in doubt, even a thread's start may have been lost, and only its samples tell of it.
+    pub fn is_in_doubt(&self) -> bool {
+        self.due.is_some()
+    }
+
+    pub fn add(&mut self, pid: u32, tid: u32) {
+        // The idle task never ends.
+        if pid != 0 {
+            self.processes.entry(pid).or_default().insert(tid);
+        }
+    }
+
+    /// After an `exec` a process has one thread, with its own id.
+    pub fn exec(&mut self, pid: u32) {
+        self.processes.remove(&pid);
+        self.add(pid, pid);
+    }
+
+    /// Returns whether that was the process's last thread.
+    pub fn remove(&mut self, pid: u32, tid: u32) -> bool {
+        let Some(threads) = self.processes.get_mut(&pid) else {
+            return true;
+        };
+        threads.remove(&tid);
+        threads.is_empty() && self.processes.remove(&pid).is_some()
+    }
+
+    /// The process and id of each thread that has ended and is yet to be removed.
+    pub fn departed(&mut self, now: u64) -> Vec<(u32, u32)> {
+        if self.due.is_none_or(|due| now < due) {
+            return Vec::new();
+        }
+        let is_fresh = self.last_doubt.saturating_add(CHECK_AFTER) > now;
+        self.due = is_fresh.then_some(now.saturating_add(CHECK_AFTER));
+        let processes = self.processes.iter();
+        let threads = processes.flat_map(|(&pid, tids)| tids.iter().map(move |&tid| (pid, tid)));
+        threads
+            .filter(|&(pid, tid)| procfs::has_ended(pid, tid))
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_is_found_to_be_gone_only_after_a_loss() {
+        let own = std::process::id();
+        let ended = std::thread::spawn(nix::unistd::gettid).join().unwrap();
+        let ended = ended.as_raw() as u32;
+        while !procfs::has_ended(own, ended) {
+            std::thread::yield_now();
+        }
+        let mut census = Census::default();
+        census.add(own, own);
+        census.add(own, ended);
+        assert_eq!(census.departed(5 * SECOND), []);
+        census.doubt(5 * SECOND);
+        assert_eq!(census.departed(6 * SECOND), [(own, ended)]);
+        assert!(!census.is_in_doubt());
+    }
+
+    #[test]
+    fn a_process_ends_with_its_last_thread_and_not_with_its_first() {
+        let mut census = Census::default();
+        census.add(1, 1);
+        census.add(1, 2);
+        assert!(!census.remove(1, 1));
+        assert!(census.remove(1, 2));
+        assert!(census.processes.is_empty());
+    }
+}

@@ -1,0 +1,70 @@
+//! A cgroup v2 that is the target.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, fstatfs};
+
+use super::procfs;
+
+const ROOT: &str = "/sys/fs/cgroup";
+
+/// What has become of the cgroup that was opened.
+pub enum Fate {
+    Alive,
+    Removed,
+    /// Another was made at its path, as a service's restart does. Counters stay on the old one.
+    Replaced(File),
+}
+
+/// Takes a folder, or a cgroup's name as `/proc/PID/cgroup` gives it. Returns the folder.
+pub fn find(path: &Path) -> Result<(PathBuf, File)> {
+    let by_name = Path::new(ROOT).join(path.strip_prefix("/").unwrap_or(path));
+    let found = [path, &by_name]
+        .into_iter()
+        .find_map(|path| Some((path.into(), open(path)?)));
+    found.with_context(|| {
+        format!(
+            "{} is not a cgroup v2 folder, nor the name of one under {ROOT}",
+            path.display()
+        )
+    })
+}
+
+fn open(path: &Path) -> Option<File> {
+    let folder = path.is_dir().then(|| File::open(path).ok())??;
+    (fstatfs(&folder).ok()?.filesystem_type() == CGROUP2_SUPER_MAGIC).then_some(folder)
+}
+
+pub fn fate(path: &Path, folder: &File) -> Fate {
+    // A cgroup's inode number is its id, which is never used again.
+    let id = |metadata: fs::Metadata| metadata.ino();
+    match fs::metadata(path).map(id) {
+        Ok(now) if folder.metadata().is_ok_and(|then| id(then) == now) => Fate::Alive,
+        Ok(_) => open(path).map_or(Fate::Removed, Fate::Replaced),
+        Err(_) => Fate::Removed,
+    }
+}
+
+/// The nanoseconds that its tasks have run: in all, and in the kernel.
+pub fn cpu_time(folder: &File) -> Option<(u64, u64)> {
+    let stat = fs::read_to_string(format!("/proc/self/fd/{}/cpu.stat", folder.as_raw_fd())).ok()?;
+    let nanoseconds = |key| procfs::keyed_number(&stat, key)?.checked_mul(1000);
+    nanoseconds("usage_usec").zip(nanoseconds("system_usec"))
+}
+
+/// The threads in or below it.
+pub fn threads(path: &Path) -> Vec<u32> {
+    let mut threads = Vec::new();
+    let mut folders = vec![path.to_owned()];
+    while let Some(folder) = folders.pop() {
+        let list = fs::read_to_string(folder.join("cgroup.threads")).unwrap_or_default();
+        threads.extend(list.lines().filter_map(|line| line.parse::<u32>().ok()));
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        folders.extend(entries.map(|it| it.path()).filter(|it| it.is_dir()));
+    }
+    threads
+}

@@ -1,0 +1,39 @@
+//! Tells when this process has run out of file descriptors.
+//!
+//! A file that cannot be opened looks like one that is missing, to all that read `/proc` or a
+//! program. So the source asks here, and names the real cause.
+
+use std::fs::File;
+
+use anyhow::anyhow;
+use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit};
+
+/// Whether so many more files can be opened.
+pub fn can_open(count: usize) -> bool {
+    let opened: std::io::Result<Vec<File>> = (0..count).map(|_| File::open("/")).collect();
+    let errno = opened.err().and_then(|error| error.raw_os_error());
+    !matches!(
+        errno.map(Errno::from_raw),
+        Some(Errno::EMFILE | Errno::ENFILE)
+    )
+}
+
+fn limit() -> u64 {
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft)
+}
+
+pub fn shortage() -> anyhow::Error {
+    anyhow!(
+        "out of file descriptors, at the limit of {} open files: raise `ulimit -Hn`",
+        limit()
+    )
+}
+
+pub fn note() -> String {
+    format!(
+        "The recorder ran out of file descriptors, at the limit of {} open files, so some code \
+         lacks names and callers: raise `ulimit -Hn`.",
+        limit()
+    )
+}

@@ -1,0 +1,156 @@
+//! The addresses of kernel functions, by name. Naming addresses is the symbolizer's job.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::ops::{ControlFlow, Range};
+
+use rustc_hash::FxHashMap;
+
+/// Shows `visit` each symbol of code, with the addresses up to the next. Shows none if the kernel
+/// hides them. The kernel is slow to print them all, so `visit` may stop early.
+fn scan(input: impl BufRead, mut visit: impl FnMut(&str, Range<u64>) -> ControlFlow<()>) {
+    // Symbols that share an address share their end.
+    let mut names: Vec<String> = Vec::new();
+    let mut start = 0;
+    for line in input.lines().map_while(Result::ok) {
+        let mut words = line.split_ascii_whitespace();
+        let address = words.next().and_then(|it| u64::from_str_radix(it, 16).ok());
+        let (Some(address), Some("t" | "T" | "w" | "W"), Some(name)) =
+            (address, words.next(), words.next())
+        else {
+            continue;
+        };
+        if address == 0 {
+            return;
+        }
+        if address != start {
+            for name in names.drain(..) {
+                if visit(&name, start..address).is_break() {
+                    return;
+                }
+            }
+            start = address;
+        }
+        names.push(name.into());
+    }
+    for name in names {
+        let _ = visit(&name, start..start);
+    }
+}
+
+fn open() -> Option<impl BufRead> {
+    File::open("/proc/kallsyms").ok().map(BufReader::new)
+}
+
+/// The code through which the kernel enters an interrupt or a softirq.
+pub struct InterruptCode(Vec<Range<u64>>);
+
+impl InterruptCode {
+    /// Nothing if the kernel hides its addresses.
+    pub fn find() -> Option<Self> {
+        Self::find_in(open()?)
+    }
+
+    fn find_in(kallsyms: impl BufRead) -> Option<Self> {
+        let mut ranges = Vec::new();
+        let mut entry_start = None;
+        let mut has_entries = false;
+        let mut has_softirqs = false;
+        scan(kallsyms, |name, range| {
+            match name {
+                "__irqentry_text_start" => entry_start = Some(range.start),
+                "__irqentry_text_end" => {
+                    ranges.extend(entry_start.map(|start| start..range.start));
+                    has_entries = true;
+                }
+                // The first has held the loop since Linux 6.9. The second only jumps to it now.
+                "handle_softirqs" | "__do_softirq" => {
+                    ranges.push(range);
+                    has_softirqs = true;
+                }
+                _ => {}
+            }
+            if has_entries && has_softirqs {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        });
+        has_softirqs.then_some(Self(ranges))
+    }
+
+    /// Whether a chain of kernel frames passes through it.
+    pub fn is_on(&self, chain: &[u64]) -> bool {
+        let holds = |address| self.0.iter().any(|range| range.contains(address));
+        chain.iter().any(holds)
+    }
+}
+
+/// All functions. Static ones can share a name.
+#[derive(Default)]
+pub struct Functions(FxHashMap<Box<str>, Vec<Range<u64>>>);
+
+impl Functions {
+    pub fn read() -> Self {
+        open().map(Self::read_from).unwrap_or_default()
+    }
+
+    fn read_from(kallsyms: impl BufRead) -> Self {
+        let mut functions = Self::default();
+        scan(kallsyms, |name, range| {
+            // Every function has one of these before it.
+            if !name.starts_with("__pfx_") && !name.starts_with("__cfi_") {
+                functions.0.entry(name.into()).or_default().push(range);
+            }
+            ControlFlow::Continue(())
+        });
+        functions
+    }
+
+    /// The address that the kernel prints as `NAME+0xOFFSET/0xSIZE`.
+    pub fn address(&self, printed: &str) -> Option<u64> {
+        let (name, numbers) = printed.split_once("+0x")?;
+        let (offset, size) = numbers.split_once("/0x")?;
+        let offset = u64::from_str_radix(offset, 16).ok()?;
+        let size = u64::from_str_radix(size, 16).ok()?;
+        let function = match &self.0.get(name)?[..] {
+            [only] => only,
+            // A module's symbols are in no order, so its sizes are not known here.
+            namesakes => (namesakes.iter()).find(|it| it.end.wrapping_sub(it.start) == size)?,
+        };
+        function.start.checked_add(offset)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KALLSYMS: &str = "0000000000000000 A fixed_percpu_data
+        1000 T __irqentry_text_start
+        1000 T asm_common_interrupt
+        1100 T __irqentry_text_end
+        2000 t wait
+        2040 t handle_softirqs
+        2200 t wait
+        2280 T do_idle
+        9000 t in_module\t[module]";
+
+    #[test]
+    fn only_chains_through_an_interrupt_or_a_softirq_are_work() {
+        let code = InterruptCode::find_in(KALLSYMS.as_bytes()).unwrap();
+        assert!(code.is_on(&[0x9010, 0x1010, 0x2290]));
+        assert!(code.is_on(&[0x21ff, 0x2290]));
+        assert!(!code.is_on(&[0x2200, 0x2290]));
+        assert!(InterruptCode::find_in(&b"0 t handle_softirqs\n0 t next\n"[..]).is_none());
+    }
+
+    #[test]
+    fn functions_of_one_name_are_told_apart_by_size() {
+        let functions = Functions::read_from(KALLSYMS.as_bytes());
+        assert_eq!(functions.address("wait+0x8/0x40"), Some(0x2008));
+        assert_eq!(functions.address("wait+0x8/0x80"), Some(0x2208));
+        assert_eq!(functions.address("wait+0x8/0x10"), None);
+        assert_eq!(functions.address("in_module+0x1/0x20"), Some(0x9001));
+    }
+}

@@ -1,0 +1,172 @@
+//! What stands between this process and `perf_event_open`, for `record`'s errors and for `doctor`.
+
+use nix::errno::Errno::{self, EACCES, ENOSYS, EPERM};
+
+use super::procfs;
+
+const CAP_IPC_LOCK: i32 = 14;
+const CAP_SYS_ADMIN: i32 = 21;
+const CAP_PERFMON: i32 = 38;
+
+/// Above this level of `perf_event_paranoid`, Debian's and Ubuntu's kernels want `CAP_SYS_ADMIN`.
+const HIGHEST_MAINLINE_LEVEL: i64 = 2;
+
+/// Capabilities and root count only in the first user namespace, as they do for perf.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Privileges {
+    /// `kernel.perf_event_paranoid`, which a kernel without perf events lacks.
+    pub paranoid: Option<i64>,
+    pub is_root: bool,
+    pub has_admin: bool,
+    pub has_perfmon: bool,
+    pub has_ipc_lock: bool,
+    pub has_seccomp_filter: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    NoPerfEvents,
+    Seccomp,
+    /// `perf_event_paranoid` is at the level `found`, and `needed` would do.
+    Paranoid {
+        found: i64,
+        needed: i64,
+    },
+    /// Root without its capabilities, as in a container.
+    LacksPerfmon {
+        found: i64,
+    },
+    LacksAdmin {
+        found: i64,
+    },
+    /// All that we can see allows the call.
+    SecurityModule,
+}
+
+impl Privileges {
+    pub fn own() -> Self {
+        let counts = procfs::is_in_first_user_namespace();
+        let has = |capability| counts && procfs::has_capability(capability);
+        Self {
+            paranoid: procfs::setting("perf_event_paranoid"),
+            is_root: counts && nix::unistd::geteuid().is_root(),
+            has_admin: has(CAP_SYS_ADMIN),
+            has_perfmon: has(CAP_PERFMON) || has(CAP_SYS_ADMIN),
+            has_ipc_lock: has(CAP_IPC_LOCK),
+            has_seccomp_filter: procfs::has_seccomp_filter(),
+        }
+    }
+
+    /// Whether perf's rings are free of the limits on locked memory.
+    pub fn may_lock_any_amount(&self) -> bool {
+        self.has_ipc_lock || self.paranoid.is_some_and(|level| level < 0)
+    }
+
+    /// Why a counter was refused that `perf_event_paranoid` allows up to the level `needed`.
+    /// Nothing if the error is no refusal.
+    pub fn obstacle(&self, errno: Errno, needed: i64) -> Option<Obstacle> {
+        // The kernel's own checks answer EACCES; a filter mostly answers one of the other two.
+        let found = match (errno, self.paranoid) {
+            (ENOSYS, None) => return Some(Obstacle::NoPerfEvents),
+            (ENOSYS, _) => return Some(Obstacle::Seccomp),
+            (EPERM, _) if self.has_seccomp_filter => return Some(Obstacle::Seccomp),
+            (EACCES, Some(level)) => level,
+            (EACCES | EPERM, _) => return Some(Obstacle::SecurityModule),
+            _ => return None,
+        };
+        let is_confined = self.is_root || self.has_perfmon;
+        Some(
+            if found > HIGHEST_MAINLINE_LEVEL && is_confined && !self.has_admin {
+                Obstacle::LacksAdmin { found }
+            } else if found <= needed || self.has_perfmon {
+                Obstacle::SecurityModule
+            } else if self.is_root {
+                Obstacle::LacksPerfmon { found }
+            } else {
+                Obstacle::Paranoid { found, needed }
+            },
+        )
+    }
+}
+
+impl Obstacle {
+    pub fn cause(self) -> String {
+        match self {
+            Self::NoPerfEvents => "this kernel has no perf events".into(),
+            Self::Seccomp => "a seccomp filter forbids perf_event_open".into(),
+            Self::SecurityModule => "a security module forbids perf_event_open".into(),
+            Self::Paranoid { found, .. }
+            | Self::LacksPerfmon { found }
+            | Self::LacksAdmin { found } => format!("kernel.perf_event_paranoid is {found}"),
+        }
+    }
+
+    /// A command where there is one.
+    pub fn remedy(self) -> String {
+        match self {
+            Self::NoPerfEvents => "boot one with CONFIG_PERF_EVENTS".into(),
+            Self::Seccomp => "allow it in the container's or service's filter".into(),
+            Self::SecurityModule => "allow perf events in SELinux's or the like's policy".into(),
+            Self::LacksPerfmon { .. } => "give the container CAP_PERFMON".into(),
+            Self::LacksAdmin { .. } => "give it CAP_SYS_ADMIN, which this level asks for".into(),
+            Self::Paranoid { needed, .. } => {
+                format!("sudo sysctl kernel.perf_event_paranoid={needed}")
+            }
+        }
+    }
+
+    /// The remedy as a part of a sentence.
+    pub fn advice(self) -> String {
+        match self {
+            Self::Paranoid { .. } => format!("run as root, or `{}`", self.remedy()),
+            _ => self.remedy(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at_level(level: i64) -> Privileges {
+        Privileges {
+            paranoid: Some(level),
+            ..Privileges::default()
+        }
+    }
+
+    #[test]
+    fn debians_level_3_is_not_met_by_cap_perfmon() {
+        for is_root in [false, true] {
+            let privileges = Privileges {
+                is_root,
+                has_perfmon: !is_root,
+                ..at_level(3)
+            };
+            let remedy = privileges.obstacle(EACCES, 2).unwrap().remedy();
+            assert!(remedy.contains("CAP_SYS_ADMIN"), "{remedy}");
+        }
+    }
+
+    #[test]
+    fn a_filter_is_blamed_only_for_its_own_errors() {
+        let filtered = Privileges {
+            has_seccomp_filter: true,
+            ..at_level(2)
+        };
+        assert_eq!(filtered.obstacle(EPERM, 0), Some(Obstacle::Seccomp));
+        assert_eq!(filtered.obstacle(ENOSYS, 0), Some(Obstacle::Seccomp));
+        let paranoid = Obstacle::Paranoid {
+            found: 2,
+            needed: 0,
+        };
+        assert_eq!(filtered.obstacle(EACCES, 0), Some(paranoid));
+        assert_eq!(filtered.obstacle(Errno::EMFILE, 0), None);
+    }
+
+    #[test]
+    fn the_sysctl_is_not_blamed_for_what_it_allows() {
+        let obstacle = at_level(1).obstacle(EACCES, 2);
+        assert_eq!(obstacle, Some(Obstacle::SecurityModule));
+    }
+}

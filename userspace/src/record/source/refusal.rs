@@ -1,0 +1,93 @@
+//! Says why the kernel refused perf's counters or rings, and what to change.
+
+use std::io;
+
+use anyhow::anyhow;
+use nix::errno::Errno;
+
+use super::perf_rings::Failure;
+use super::privileges::{Obstacle, Privileges};
+use super::{Settings, Target, descriptors};
+
+pub fn explain(failure: Failure, settings: &Settings) -> anyhow::Error {
+    match failure {
+        Failure::Open(index, error) => explain_counter(index, &error, settings),
+        Failure::Map(error) if error.raw_os_error() == Some(libc::ENOMEM) => anyhow!(
+            "there is no memory for perf's rings: free some, raise `ulimit -v`, or pick fewer \
+             CPUs with -C"
+        ),
+        Failure::Map(error) => anyhow!(
+            "cannot lock memory for perf's rings ({error}): raise `ulimit -l` or \
+             kernel.perf_event_mlock_kb, or end other profilers"
+        ),
+    }
+}
+
+/// What would let this user sample the kernel, after a trial that ended in `errno`.
+pub fn kernel_advice(errno: Errno) -> String {
+    let obstacle = Privileges::own().obstacle(errno, 1);
+    obstacle.map_or_else(|| errno.desc().into(), Obstacle::advice)
+}
+
+fn explain_counter(index: usize, error: &io::Error, settings: &Settings) -> anyhow::Error {
+    let errno = Errno::from_raw(error.raw_os_error().unwrap_or(0));
+    let target = &settings.target;
+    let is_wide = matches!(target, Target::System | Target::Cgroup(_));
+    let privileges = Privileges::own();
+    if let Some(obstacle) = privileges.obstacle(errno, if is_wide { 0 } else { 2 }) {
+        // Without CAP_PERFMON, an attach also takes the right to read the process by ptrace.
+        let is_attach = !is_wide && settings.awaited.is_none();
+        if obstacle == Obstacle::SecurityModule && is_attach && !privileges.has_perfmon {
+            return anyhow!(
+                "no permission to profile {target}, which is not this user's to inspect: run as \
+                 root, or with CAP_PERFMON"
+            );
+        }
+        return forbidden(obstacle, is_wide.then_some(target));
+    }
+    // The counters that only serve the events come after them.
+    let event = &settings.events.get(index).unwrap_or(&settings.events[0]);
+    let name = &event.name;
+    match errno {
+        Errno::ESRCH => anyhow!("{target} has ended"),
+        Errno::EMFILE | Errno::ENFILE if is_wide => descriptors::shortage(),
+        Errno::EMFILE | Errno::ENFILE => anyhow!(
+            "{}, or record with -a: perf needs one for each thread on each CPU",
+            descriptors::shortage()
+        ),
+        Errno::ENOMEM => anyhow!("the kernel has no memory for perf's counters"),
+        Errno::ENODEV if !event.is_hardware() => anyhow!("none of the chosen CPUs is online"),
+        Errno::ENOENT | Errno::EOPNOTSUPP | Errno::EINVAL
+            if matches!(target, Target::Cgroup(_)) && !event.is_hardware() =>
+        {
+            anyhow!(
+                "perf cannot follow {target}: it needs CONFIG_CGROUP_PERF, and some controller \
+                 enabled in the root's cgroup.subtree_control; the module needs neither"
+            )
+        }
+        Errno::ENOENT | Errno::EOPNOTSUPP | Errno::ENODEV => anyhow!(
+            "this machine cannot sample `{name}`; a virtual one often has no hardware counters: \
+             try -e cpu"
+        ),
+        Errno::EINVAL if settings.grouped && index > 0 => anyhow!(
+            "`{name}` does not fit on the processor's counters with the events before it: leave \
+             out --group, or an event"
+        ),
+        _ => anyhow!("the kernel refused to sample `{name}`: {error}"),
+    }
+}
+
+fn forbidden(obstacle: Obstacle, wide_target: Option<&Target>) -> anyhow::Error {
+    let cause = obstacle.cause();
+    let advice = obstacle.advice();
+    match (obstacle, wide_target) {
+        (Obstacle::NoPerfEvents | Obstacle::Seccomp | Obstacle::SecurityModule, _) => {
+            anyhow!("{cause}: {advice}")
+        }
+        (Obstacle::Paranoid { found: ..=2, .. }, Some(target)) => anyhow!(
+            "{cause}, which forbids profiling {target}: {advice}; or name a command after `--`"
+        ),
+        (_, Some(target)) => anyhow!("{cause}, which forbids profiling {target}: {advice}"),
+        (_, None) => anyhow!("{cause}, which forbids profiling even one's own programs: {advice}"),
+    }
+}

@@ -1,0 +1,177 @@
+//! The size of the perf backend's rings, and of the stack copy that goes with it.
+//!
+//! Every sample takes its whole copy in the ring, used or not. A small ring with large samples is
+//! full before the reader has woken, so the two shrink together.
+
+use std::io;
+
+use anyhow::Result;
+
+use super::memory::{self, MIN_STACK_BYTES};
+use crate::profile::Setup;
+use crate::sys::page_size;
+
+/// Rings are sized to hold this much time.
+const RING_MILLISECONDS: u64 = 250;
+const MAX_RING_BYTES: usize = 16 << 20;
+/// On many CPUs, rings are smaller so as to stay within this sum. But that costs no stack.
+const MAX_TOTAL_BYTES: usize = 512 << 20;
+const MIN_RING_BYTES: usize = 32 << 10;
+const MAX_RECORD_BYTES: usize = 1 << 16;
+/// A sample apart from its stack copy: a chain of 127 frames at most, and mostly a few.
+const HEADER_BYTES: usize = 1 << 10;
+/// A ring has to hold the samples of this much time, for which the reader may have to wait for a CPU.
+const REACTION_MILLISECONDS: u64 = 32;
+/// But no more than this many: at a high rate, a loss is better than no whole stacks at all.
+const ENOUGH_SAMPLES: u64 = 32;
+/// Most programs' stacks fit into this much. To keep it, a ring may hold half as many samples.
+const COMMON_STACK_BYTES: usize = 16 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Shortage {
+    Memory,
+    LockedMemory,
+}
+
+pub struct RingSize {
+    bytes: usize,
+    shortage: Option<Shortage>,
+    /// Samples a second on each CPU.
+    rate: u64,
+    wanted_stack: u32,
+    /// The user has chosen the size of the copy, which is kept while two samples fit.
+    is_stack_fixed: bool,
+}
+
+impl RingSize {
+    /// The size that is wanted where nothing is short.
+    pub fn new(rate: u64, wanted_stack: u32, is_stack_fixed: bool) -> Self {
+        let samples = (rate * RING_MILLISECONDS / 1000).max(4) as usize;
+        let bytes = samples.saturating_mul(record_bytes(wanted_stack));
+        let bytes = bytes.clamp(MIN_RING_BYTES, MAX_RING_BYTES);
+        Self {
+            bytes: bytes.next_power_of_two().max(page_size()),
+            shortage: None,
+            rate,
+            wanted_stack,
+            is_stack_fixed,
+        }
+    }
+
+    /// Shrinks `n_rings` rings to what is available, and to what may be locked beside `locked_bytes`.
+    pub fn fit(&mut self, n_rings: usize, locked_bytes: usize) -> Result<()> {
+        let lockable = memory::lockable().saturating_sub(locked_bytes);
+        if self.fit_into(n_rings, memory::ring_budget(), lockable) {
+            Ok(())
+        } else {
+            Err(memory::too_little(n_rings))
+        }
+    }
+
+    fn fit_into(&mut self, n_rings: usize, budget: usize, lockable: usize) -> bool {
+        // Each ring has a control page.
+        let share = |total: usize| (total / n_rings.max(1)).saturating_sub(page_size());
+        let of_total = MAX_TOTAL_BYTES / n_rings.max(1);
+        self.limit(
+            of_total.max(ENOUGH_SAMPLES as usize * MAX_RECORD_BYTES),
+            None,
+        );
+        self.limit(share(budget), Some(Shortage::Memory));
+        // Should even the least ring be too much to lock, the kernel says so without harm.
+        self.limit(share(lockable), Some(Shortage::LockedMemory));
+        self.bytes <= share(budget)
+    }
+
+    fn limit(&mut self, most: usize, shortage: Option<Shortage>) {
+        let most = 1 << most.max(MIN_RING_BYTES).max(page_size()).ilog2();
+        if most < self.bytes {
+            self.bytes = most;
+            self.shortage = shortage;
+        }
+    }
+
+    /// Takes the next smaller size after the kernel has refused this one. False if there is none.
+    pub fn halve(&mut self, refusal: &io::Error) -> bool {
+        let shortage = match refusal.raw_os_error() {
+            Some(libc::ENOMEM) => Shortage::Memory,
+            _ => Shortage::LockedMemory,
+        };
+        let before = self.bytes;
+        self.limit(before / 2, Some(shortage));
+        self.bytes < before
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn stack_bytes(&self) -> u32 {
+        let samples = (self.rate * REACTION_MILLISECONDS / 1000).clamp(4, ENOUGH_SAMPLES) as usize;
+        let room = if self.is_stack_fixed {
+            self.bytes / 2
+        } else {
+            let roomy = self.bytes / samples;
+            roomy.max(COMMON_STACK_BYTES.min(2 * roomy))
+        };
+        if self.shortage.is_none() || record_bytes(self.wanted_stack) <= room {
+            return self.wanted_stack;
+        }
+        let whole_kilobytes = (room / 1024 * 1024) as u32;
+        whole_kilobytes.max(MIN_STACK_BYTES).min(self.wanted_stack)
+    }
+
+    pub fn describe(&self, setup: &mut Setup) {
+        setup.short_of_memory = self.shortage == Some(Shortage::Memory);
+        setup.short_of_locked_memory = self.shortage == Some(Shortage::LockedMemory);
+    }
+}
+
+fn record_bytes(stack_bytes: u32) -> usize {
+    (stack_bytes as usize + HEADER_BYTES).min(MAX_RECORD_BYTES)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLENTY: usize = usize::MAX;
+    const WHOLE: u32 = 65_528;
+
+    /// The kilobytes of a ring and of a stack copy, at 1 kHz.
+    fn sizes(n_rings: usize, budget: usize, lockable: usize) -> Option<(usize, u32)> {
+        let mut size = RingSize::new(1000, WHOLE, false);
+        let fits = size.fit_into(n_rings, budget, lockable);
+        fits.then(|| (size.bytes() >> 10, size.stack_bytes().div_ceil(1024)))
+    }
+
+    #[test]
+    fn many_cpus_cost_no_stack_where_there_is_memory() {
+        assert_eq!(sizes(2, PLENTY, PLENTY), Some((16 << 10, 64)));
+        assert_eq!(sizes(1024, PLENTY, PLENTY), Some((2 << 10, 64)));
+    }
+
+    #[test]
+    fn eight_megabytes_of_memlock_on_32_cpus_hold_32_samples_a_ring() {
+        let lockable = (8 << 20) + 32 * ((516 - 140) << 10);
+        assert_eq!(sizes(32, PLENTY, lockable), Some((512, 16)));
+    }
+
+    #[test]
+    fn rings_never_exceed_the_budget() {
+        for budget in (0..40).map(|step| step * step * 30_000) {
+            match sizes(12, budget, PLENTY) {
+                Some((ring, stack)) => {
+                    assert!(12 * ring * 1024 <= budget && ring / stack as usize >= 8);
+                }
+                None => assert!(budget < 12 * (MIN_RING_BYTES + page_size())),
+            }
+        }
+    }
+
+    #[test]
+    fn a_chosen_stack_size_is_kept_while_two_samples_fit() {
+        let mut size = RingSize::new(1000, WHOLE, true);
+        assert!(size.fit_into(1, PLENTY, 300 << 10));
+        assert_eq!(size.stack_bytes(), WHOLE);
+    }
+}

@@ -1,0 +1,118 @@
+//! Either backend, behind one set of calls.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::{Result, ensure};
+use nix::poll::PollFlags;
+
+use super::abilities::Abilities;
+use super::module::ModuleSampler;
+use super::perf::PerfSampler;
+use super::scope::Scope;
+use super::{Backend, EventSpec, Settings, SourceInfo};
+use crate::pipeline::event::Batch;
+use crate::profile::Name;
+
+pub enum Sampler {
+    Module(ModuleSampler),
+    Perf(PerfSampler),
+}
+
+impl Sampler {
+    /// Opens `facts.backend`, stopped. The side-band has `locked_bytes` of what may be locked.
+    pub fn open(
+        settings: &Settings,
+        scope: &Scope,
+        abilities: &Abilities,
+        locked_bytes: usize,
+        facts: &mut SourceInfo,
+    ) -> Result<Self> {
+        if facts.backend == Backend::Perf {
+            let sampler = PerfSampler::open(settings, scope, abilities, locked_bytes, facts)?;
+            return Ok(Self::Perf(sampler));
+        }
+        let sampler = ModuleSampler::open(settings, scope, facts)?;
+        // The module's counter on a thread is bound to no CPU, and so to the first kind of core.
+        let has_hardware = settings.events.iter().any(EventSpec::is_hardware);
+        if has_hardware && !scope.is_wide() && !abilities.core_kinds.is_empty() {
+            ensure!(
+                settings.backend != Backend::Auto,
+                "the module counts on one kind of core"
+            );
+            facts.notes.push(Name::new(
+                "This processor has unlike cores, and the module counts hardware events on one \
+                 kind alone: `-b perf` counts on all.",
+            ));
+        }
+        Ok(Self::Module(sampler))
+    }
+
+    pub fn start(&self, scope: &Scope) -> Result<()> {
+        match self {
+            Self::Module(module) => module.start(),
+            Self::Perf(_) if scope.awaits_exec => Ok(()),
+            Self::Perf(perf) => Ok(perf.rings.set_enabled(true)?),
+        }
+    }
+
+    /// What to poll.
+    pub fn fds(&self) -> Vec<BorrowedFd<'_>> {
+        match self {
+            Self::Module(module) => vec![module.device.as_fd()],
+            Self::Perf(perf) => perf.rings.fds().collect(),
+        }
+    }
+
+    /// Takes what `poll` said of each of [`Self::fds`].
+    pub fn polled(&mut self, answers: &mut impl Iterator<Item = PollFlags>) {
+        match self {
+            Self::Module(module) => {
+                if answers.next().is_some_and(|answer| !answer.is_empty()) {
+                    // It cannot fail on an open session.
+                    let _ = module.device.mark_seen();
+                }
+            }
+            Self::Perf(perf) => perf.rings.polled(answers),
+        }
+    }
+
+    /// Adds the samples up to the time `until`.
+    pub fn drain(&mut self, until: u64, batch: &mut Batch) {
+        match self {
+            Self::Module(module) => module.drain(until, batch),
+            Self::Perf(perf) => perf.drain(until, batch),
+        }
+    }
+
+    /// Adds the losses that only the counters know of. It costs a system call for each.
+    pub fn count_drops(&mut self, batch: &mut Batch) {
+        if let Self::Perf(perf) = self {
+            batch.losses.dropped += perf.rings.take_drops();
+        }
+    }
+
+    /// The module does this for its own counters.
+    pub fn follow_hotplug(&mut self) {
+        if let Self::Perf(perf) = self {
+            perf.rings.follow_hotplug();
+        }
+    }
+
+    pub fn stop(&self) {
+        // Neither can fail on an open session, and dropping it would end the sampling anyway.
+        let _ = match self {
+            Self::Module(module) => module.device.stop(),
+            Self::Perf(perf) => perf.rings.set_enabled(false),
+        };
+    }
+
+    /// Adds all that is left after [`Self::stop`].
+    pub fn finish(&mut self, batch: &mut Batch) {
+        self.drain(u64::MAX, batch);
+        self.count_drops(batch);
+        if let Self::Perf(perf) = self {
+            batch.losses.overrun += perf.rings.untold_losses();
+            batch.notes.extend(perf.multiplexing_notes());
+        }
+    }
+}

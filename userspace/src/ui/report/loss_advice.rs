@@ -1,0 +1,243 @@
+//! Why samples were lost or never taken, and what to change.
+
+use super::numbers::{counted, duration, percent};
+use crate::analysis::{Coverage, Shortfall};
+use crate::profile::{Info, Profile, Unit};
+
+/// Above this rate the module stretches its intervals when sampling costs too much.
+const MODULE_PACED_RATE: u32 = 2000;
+/// The children's CPU time is told from this much on, and from a tenth of the target's.
+const NOTABLE_CHILDREN_NS: u64 = 20_000_000;
+/// A shorter recording may well have no samples of a target that is busy.
+const MIN_IDLE_MICROSECONDS: u64 = 100_000;
+
+const MORE_LOCKED_MEMORY: &str = "raise `ulimit -l` or kernel.perf_event_mlock_kb, or run as root";
+const MORE_MEMORY: &str = "free some memory, or pick CPUs with -C";
+
+/// A sentence for each kind of loss that the recording had.
+pub fn losses(info: &Info) -> Vec<String> {
+    let Info { losses, setup, .. } = info;
+    let mut lines = Vec::new();
+    let mut skewed = |advice: String| {
+        let line = format!("Shares may be skewed by the lost samples: {advice}.");
+        if !lines.contains(&line) {
+            lines.push(line);
+        }
+    };
+    if losses.overrun > 0 {
+        skewed(match (larger_rings(info), sampled_by_count(info)) {
+            (Some(larger), None) => format!("the rings were small; {larger}"),
+            (Some(larger), Some(fewer)) => format!("{fewer}; for larger rings, {larger}"),
+            (None, _) => fewer_samples(info),
+        });
+    }
+    if losses.backlog > 0 {
+        skewed(fewer_samples(info));
+    }
+    if losses.dropped > 0 {
+        lines.push(format!(
+            "The kernel dropped {} although the ring had room, as some kernels do when they come \
+             fast: {}.",
+            counted(losses.dropped, "sample"),
+            fewer_samples(info)
+        ));
+    }
+    if losses.side_band > 0 {
+        let records = counted(losses.side_band, "record");
+        let line = if off_cpu(info) && !setup.is_unknown() {
+            format!(
+                "{records} of switches, mappings and processes lost: some waits are missing, and \
+                 some frames may lack names"
+            )
+        } else {
+            format!("{records} of mappings and processes lost: some frames may lack names")
+        };
+        lines.push(match larger_rings(info) {
+            Some(larger) => format!("{line}; {larger}."),
+            None => format!("{line}."),
+        });
+    }
+    if losses.throttles > 0 {
+        let times = counted(losses.throttles, "time");
+        let cause = why_throttled(info);
+        lines.push(format!("The kernel throttled sampling {times}{cause}."));
+    }
+    lines
+}
+
+/// What would allow larger rings, if they were smaller than wanted.
+pub fn larger_rings(info: &Info) -> Option<&'static str> {
+    if info.setup.short_of_locked_memory {
+        return Some(MORE_LOCKED_MEMORY);
+    }
+    info.setup.short_of_memory.then_some(MORE_MEMORY)
+}
+
+fn off_cpu(info: &Info) -> bool {
+    (info.events.iter()).any(|event| event.unit == Unit::Microseconds)
+}
+
+/// The remedy for too many samples, if some event has them whatever the rate.
+fn sampled_by_count(info: &Info) -> Option<String> {
+    if info.setup.has_period {
+        return Some("take fewer with a larger -c".into());
+    }
+    let cause = if off_cpu(info) {
+        "off-cpu takes one at every context switch"
+    } else if info.events.iter().any(|event| &*event.name == "disk") {
+        "disk takes one for every read"
+    } else {
+        return None;
+    };
+    let cheaper = match info.setup.stack_bytes {
+        0 => "",
+        _ => "make them smaller with --stack-size or --unwind fp, or ",
+    };
+    Some(format!("{cause}, so {cheaper}record fewer threads"))
+}
+
+fn fewer_samples(info: &Info) -> String {
+    let are_clocks = info.events.iter().all(|event| event.unit == Unit::Samples);
+    match sampled_by_count(info) {
+        Some(advice) => advice,
+        // Another tool's file does not say which of the two it was recorded with.
+        None if info.setup.is_unknown() && !are_clocks => {
+            "record at a lower rate (-F), or with a longer period (-c)".into()
+        }
+        None => "record at a lower rate (-F)".into(),
+    }
+}
+
+/// The kernel throttles a counter that overflows too often between two of its CPU's ticks.
+fn why_throttled(info: &Info) -> String {
+    let setup = &info.setup;
+    let is_paced = &*info.backend == "module" && setup.rate > MODULE_PACED_RATE;
+    if setup.is_unknown() || setup.has_period || is_paced {
+        format!(": {}", fewer_samples(info))
+    } else if setup.rate > setup.max_rate / 2 && setup.max_rate > 0 {
+        format!(
+            ": lower -F, or raise kernel.perf_event_max_sample_rate from {}",
+            setup.max_rate
+        )
+    } else if info.events.iter().any(|event| event.unit == Unit::Events) {
+        ", while it sought the period that gives the rate, or after it had lowered its limit: set \
+         a period with -c"
+            .into()
+    } else {
+        ", as it does at any rate on a tickless CPU (idle, or nohz_full): each pause ends at the \
+         next tick, and a higher kernel.perf_event_max_sample_rate makes them rarer"
+            .into()
+    }
+}
+
+/// By how much the samples fall short of the CPU time, why, and what to do.
+pub fn shortfall(info: &Info, coverage: &Coverage) -> Vec<String> {
+    if coverage.causes.is_empty() {
+        return Vec::new();
+    }
+    let time = |nanoseconds: u64| duration(nanoseconds / 1000);
+    let missing = coverage.cpu_ns - coverage.sampled_ns;
+    let amount = format!(
+        "{} of the target's {} of CPU time ({}) has no samples.",
+        time(missing),
+        time(coverage.cpu_ns),
+        percent(missing, coverage.cpu_ns),
+    );
+    let explain = |cause: &Shortfall| match cause {
+        // A note says what would allow it.
+        Shortfall::Kernel => "It spends time in the kernel, which this user may not sample.".into(),
+        Shortfall::Detached => format!(
+            "{} went to the teardown of processes or to set-user-id programs, where perf's \
+             counters do not follow: record with -a.",
+            time(info.usage.detached_ns.min(missing))
+        ),
+        Shortfall::ShortThreads => format!(
+            "It started {}, and perf samples each only after a whole period ({}), so short \
+             threads and processes are missed: record with the module or with -a, or raise -F.",
+            counted(info.usage.threads_started, "thread"),
+            time(coverage.period_ns)
+        ),
+        Shortfall::Throttled => "Sampling was paused while the kernel throttled it.".into(),
+        Shortfall::LateTimer => "The sampling timer came late, as it does in a virtual machine on \
+            a busy host, and in kernel code that keeps interrupts off: a lower -F misses less."
+            .to_owned(),
+    };
+    let causes = coverage.causes.iter().map(explain);
+    std::iter::once(amount).chain(causes).collect()
+}
+
+/// Where to look when the work was not the target's, or there was none.
+pub fn elsewhere(profile: &Profile) -> Option<String> {
+    let info = &profile.info;
+    let usage = &info.usage;
+    if usage.children_ns >= NOTABLE_CHILDREN_NS.max(usage.cpu_ns / 10) {
+        return Some(format!(
+            "The children that the target had before the recording used {} of CPU time, and it {}. \
+             They are not recorded: add --children.",
+            duration(usage.children_ns / 1000),
+            duration(usage.cpu_ns / 1000)
+        ));
+    }
+    let has_clock = info.events.iter().any(|event| event.period_ns.is_some());
+    let is_idle = profile.samples.is_empty()
+        && !info.setup.is_unknown()
+        && info.duration >= MIN_IDLE_MICROSECONDS
+        && usage.cpu_ns / 1000 < info.duration / 100;
+    (is_idle && has_clock && !off_cpu(info))
+        .then(|| "The target hardly ran: `record -e off-cpu` shows where it waits.".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::profile::{EventKind, Name};
+
+    /// The advice on a recording of one event at 1 kHz, once `change` has been made to it.
+    fn advice(event: &str, unit: Unit, change: impl Fn(&mut Info)) -> String {
+        let mut info = Info::default();
+        info.events.push(EventKind {
+            name: Name::new(event),
+            unit,
+            period_ns: None,
+        });
+        info.setup.rate = 1000;
+        info.setup.max_rate = 100_000;
+        info.setup.stack_bytes = 8192;
+        change(&mut info);
+        losses(&info).concat()
+    }
+
+    #[track_caller]
+    fn assert_names(advice: &str, cause: &str) {
+        assert!(advice.contains(cause) && !advice.contains("-F"), "{advice}");
+    }
+
+    #[test]
+    fn the_rate_is_blamed_only_where_it_sets_the_number_of_samples() {
+        let overrun = |info: &mut Info| info.losses.overrun = 5;
+        assert!(advice("cpu", Unit::Samples, overrun).contains("-F"));
+        let waits = advice("off-cpu", Unit::Microseconds, overrun);
+        assert_names(&waits, "every context switch");
+        let faults = advice("faults", Unit::Events, |info| {
+            info.losses.overrun = 5;
+            info.setup.has_period = true;
+        });
+        assert_names(&faults, "larger -c");
+        let locked = advice("cpu", Unit::Samples, |info| {
+            info.losses.overrun = 5;
+            info.setup.short_of_locked_memory = true;
+        });
+        assert_names(&locked, "ulimit -l");
+    }
+
+    #[test]
+    fn throttling_far_below_the_limit_is_put_down_to_a_tickless_cpu() {
+        let tickless = advice("cpu", Unit::Samples, |info| info.losses.throttles = 3);
+        assert_names(&tickless, "tickless");
+        let at_limit = advice("cpu", Unit::Samples, |info| {
+            info.losses.throttles = 3;
+            info.setup.max_rate = 1000;
+        });
+        assert!(at_limit.contains("perf_event_max_sample_rate from 1000"));
+    }
+}
