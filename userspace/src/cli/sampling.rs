@@ -9,7 +9,7 @@ use clap::Args;
 
 use super::input::{NameArgs, parse_cpus};
 use crate::profile::Name;
-use crate::record::source::{Backend, DEFAULT_RATE, EventSpec, Settings, Target};
+use crate::record::source::{Backend, DEFAULT_RATE, EventSpec, Settings, Target, Unwind};
 
 #[derive(Args)]
 #[command(next_help_heading = "Target")]
@@ -65,15 +65,6 @@ pub struct TargetArgs {
     sampling: SamplingArgs,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
-enum Unwind {
-    /// Unwind tables, and frame pointers where there are none
-    #[default]
-    Auto,
-    /// Frame pointers alone: cheaper, but stacks stop in code that is built without them
-    Fp,
-}
-
 #[derive(Args)]
 #[command(next_help_heading = "Sampling")]
 pub struct SamplingArgs {
@@ -94,7 +85,7 @@ pub struct SamplingArgs {
 impl SamplingArgs {
     pub fn settings(&self, target: Target) -> Result<Settings> {
         let mut settings = Settings::new(target).rate(self.frequency);
-        settings.unwinds &= self.unwind == Unwind::Auto;
+        settings.unwind = self.unwind.where_possible();
         (settings.stack_bytes, settings.search) = (self.stack_size, self.names.search()?);
         Ok(settings)
     }

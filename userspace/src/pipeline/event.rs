@@ -8,6 +8,7 @@ use std::sync::Arc;
 use crate::arch::Registers;
 use crate::code::image::{Image, JitMap};
 use crate::profile::{Losses, Name, Usage};
+use crate::sys::device::Device;
 
 /// Events of one stretch of time, in any order. No later batch holds an earlier event that matters
 /// to these.
@@ -22,6 +23,10 @@ pub struct Batch {
     pub usage: Usage,
     /// For [`crate::profile::Info::notes`].
     pub notes: Vec<Name>,
+    /// A session of the module that takes unwind tables, in its first batch.
+    pub table_session: Option<Device>,
+    /// Whether a sample was copied for lack of a table. Until this batch is taken, more will be.
+    pub lacks_tables: bool,
 }
 
 impl Batch {
@@ -45,6 +50,8 @@ impl Batch {
         self.losses = Losses::default();
         self.usage = Usage::default();
         self.notes.clear();
+        self.table_session = None;
+        self.lacks_tables = false;
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 
-use super::source::{self, Settings, Source, SourceInfo};
+use super::source::{self, Settings, Source, SourceInfo, Unwind};
 use super::store::{Counts, Store};
 use super::{Keep, drain};
 use crate::code::cache::IdleLimit;
@@ -135,7 +135,10 @@ impl Collector {
             self.facts = facts;
             let info = self.info();
             let sink = keep.into_sink(&info).context("cannot write the capture")?;
-            let pipeline = Pipeline::new(info, start, kernel);
+            let mut pipeline = Pipeline::new(info, start, kernel);
+            if self.settings.unwind == Unwind::Both {
+                pipeline.compare_unwinders();
+            }
             let store = Store::new(pipeline, sink, self.symbolizer.clone(), idle_limit);
             *lock(&self.shared.counts) = store.counts;
             *lock(&self.shared.store) = Some(store);
@@ -254,7 +257,7 @@ impl Collector {
         let settings = &self.settings;
         Info {
             backend: Name::new(self.facts.backend.to_string()),
-            unwind: Name::new(if settings.unwinds { "auto" } else { "fp" }),
+            unwind: Name::new(settings.unwind.name()),
             target: settings
                 .title
                 .clone()

@@ -100,7 +100,8 @@ pub fn run(mut source: Source, mut batch: Batch, stop: &PipeReader, outbox: &Out
         let first_new = batch.events.len();
         source.drain(time, &mut batch);
         mappings += unmaps.follow(&mut batch, first_new, time);
-        if time >= due || batch.bytes() >= BATCH_BYTES || mappings >= BATCH_MAPPINGS {
+        let is_full = batch.bytes() >= BATCH_BYTES || mappings >= BATCH_MAPPINGS;
+        if time >= due || is_full || batch.lacks_tables {
             outbox.send(&mut batch, time);
             mappings = 0;
         }

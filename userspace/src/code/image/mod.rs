@@ -102,7 +102,10 @@ impl Image {
     /// The same open file as it is now.
     pub fn reread(&self) -> Self {
         let contents = self.contents.get().cloned();
-        Self::held(self.path.clone(), contents.unwrap_or(Err(SymbolStatus::Missing)))
+        Self::held(
+            self.path.clone(),
+            contents.unwrap_or(Err(SymbolStatus::Missing)),
+        )
     }
 
     /// Whether the contents are at hand, and are surely those of a new mapping of the same inode.

@@ -15,7 +15,7 @@ use super::event_spec::EventType;
 use super::kallsyms::Functions;
 use super::procfs::{self, Stat};
 use super::scope::Scope;
-use super::{Settings, SourceInfo, cgroup, memory};
+use super::{Settings, SourceInfo, Unwind, cgroup, memory};
 use crate::arch::{RegisterSet, Registers};
 use crate::pipeline::event::{Batch, Cause, EventData, RawSample, Unwound};
 use crate::pipeline::perf_record::MapLine;
@@ -90,7 +90,7 @@ impl Blocked {
                 batch.words.push(position.ip);
                 sample.n_user = 1;
             }
-            if let Some(position) = position.filter(|_| settings.unwinds) {
+            if let Some(position) = position.filter(|_| settings.unwind != Unwind::Fp) {
                 let maps = maps.entry(pid).or_insert_with(|| procfs::maps(tid));
                 let stack = copy_stack(tid, position.sp, stack_bytes, maps);
                 let is_32_bit = maps.last().is_some_and(|last| last.end <= 1 << 32);

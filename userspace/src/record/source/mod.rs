@@ -45,7 +45,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 pub use opener::file_path;
 use sampler::Sampler;
 use scope::Scope;
-pub use settings::{Backend, DEFAULT_RATE, Settings, Target};
+pub use settings::{Backend, DEFAULT_RATE, Settings, Target, Unwind};
 use side_band::SideBand;
 
 use crate::pipeline::event::Batch;

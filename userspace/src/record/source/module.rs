@@ -10,7 +10,7 @@ use super::event_spec::{CounterSpec, EventSpec, EventType};
 use super::module_session::{Session, explain, open_device, session_event};
 use super::mounts::Mounts;
 use super::scope::Scope;
-use super::{Settings, SourceInfo};
+use super::{Settings, SourceInfo, Unwind};
 use crate::arch::{RegisterSet, Registers};
 use crate::pipeline::event::{Batch, Cause, EventData, FileRead, RawSample, UnwindEnd, Unwound};
 use crate::sys::device::{self, Device, Mapping};
@@ -26,6 +26,8 @@ struct CpuRing {
 pub struct ModuleSampler {
     pub device: Device,
     config: SysprofConfig,
+    /// A second descriptor of a session that takes unwind tables, until the first drain hands it on.
+    table_session: Option<Device>,
     rings: Vec<CpuRing>,
     /// The CPUs that have been offline ever since the session began, and so have no ring yet.
     awaited_cpus: Vec<u16>,
@@ -71,13 +73,15 @@ impl ModuleSampler {
         let events: Vec<_> = counters.map(session_event).collect();
         let Session { device, config } =
             Session::configure(device, settings, scope, &events, facts)?;
+        let takes_tables = config.flags & abi::CONFIG_UNWIND != 0;
         let mut sampler = Self {
+            table_session: takes_tables.then(|| device.try_clone()).transpose()?,
             device,
             config,
             rings: Vec::new(),
             awaited_cpus: scope.cpus.clone(),
             sources,
-            unwinds: settings.unwinds,
+            unwinds: settings.unwind != Unwind::Fp,
             mounts: Mounts::default(),
             name: Vec::new(),
         };
@@ -120,18 +124,15 @@ impl ModuleSampler {
         first.is_none_or(|ring| ring.n_rings().load(Relaxed) > self.rings.len() as u64)
     }
 
-    /// The session, to add unwind tables to, if it takes them.
-    pub fn tables(&self) -> Option<Device> {
-        let takes_tables = self.config.flags & abi::CONFIG_UNWIND != 0;
-        takes_tables.then(|| self.device.try_clone().ok())?
-    }
-
     pub fn start(&self) -> Result<()> {
         self.device.start().map_err(|error| explain(error, None))
     }
 
     /// Takes the traces up to the time `until`, following each ring's head with its own cursor.
     pub fn drain(&mut self, until: u64, batch: &mut Batch) {
+        if self.table_session.is_some() {
+            batch.table_session = self.table_session.take();
+        }
         if self.may_have_new_rings() {
             // A ring that cannot be mapped now is tried again, and its cursor counts what was missed.
             let _ = self.map_rings();
@@ -194,6 +195,9 @@ impl ModuleSampler {
                 } else {
                     None
                 };
+                if unwound.end == UnwindEnd::NoTable {
+                    batch.lacks_tables = true;
+                }
                 // With room made first, the event is built in its place.
                 batch.events.reserve(1);
                 let raw = RawSample {

@@ -8,7 +8,7 @@ use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent, SysprofExtendedConfi
 
 use super::event_spec::CounterSpec;
 use super::scope::Scope;
-use super::{Settings, SourceInfo, descriptors, memory, procfs};
+use super::{Settings, SourceInfo, Unwind, descriptors, memory, procfs};
 use crate::profile::Name;
 use crate::sys::device::{self, Device};
 
@@ -175,10 +175,10 @@ impl Session {
 }
 
 fn unwinding(settings: &Settings) -> KernelUnwinding {
-    if settings.unwinds {
-        KernelUnwinding::On
-    } else {
-        KernelUnwinding::Off
+    match settings.unwind {
+        Unwind::Auto => KernelUnwinding::On,
+        Unwind::Copy | Unwind::Fp => KernelUnwinding::Off,
+        Unwind::Both => KernelUnwinding::Compare,
     }
 }
 

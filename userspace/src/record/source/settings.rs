@@ -36,6 +36,37 @@ pub enum Backend {
     Perf,
 }
 
+/// How callers are found.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Unwind {
+    /// Unwind tables, and frame pointers where there are none; with the module, in the kernel
+    #[default]
+    Auto,
+    /// The same, but always by the reader, from a copy of the stack
+    Copy,
+    /// Frame pointers alone: cheapest, but stacks stop in code that is built without them
+    Fp,
+    /// In the kernel and from a copy, counting where the two disagree. It is for tests.
+    #[value(hide = true)]
+    Both,
+}
+
+impl Unwind {
+    /// Frame pointers, on a processor for which there is no other way.
+    pub fn where_possible(self) -> Self {
+        if crate::arch::UNWINDS { self } else { Self::Fp }
+    }
+
+    /// What a profile calls it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Copy | Self::Both => "copy",
+            Self::Fp => "fp",
+        }
+    }
+}
+
 /// What a [`Collector`](crate::Collector) records.
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -51,9 +82,8 @@ pub struct Settings {
     pub(crate) grouped: bool,
     /// Empty for all.
     pub(crate) cpus: Vec<u16>,
-    /// Whether stacks are unwound by tables too.
-    pub(crate) unwinds: bool,
-    /// How much of the stack a sample carries for that, if not the backend's default.
+    pub(crate) unwind: Unwind,
+    /// How much of the stack a sample carries to be unwound, if not the backend's default.
     pub(crate) stack_bytes: Option<u32>,
     /// The target is a command of this name that is held before its `exec`.
     pub(crate) awaited: Option<Name>,
@@ -78,7 +108,7 @@ impl Settings {
             period: None,
             grouped: false,
             cpus: Vec::new(),
-            unwinds: crate::arch::UNWINDS,
+            unwind: Unwind::Auto.where_possible(),
             stack_bytes: None,
             awaited: None,
             title: None,
@@ -105,7 +135,7 @@ impl Settings {
 
     /// The stack bytes of a sample, for a backend with this default.
     pub(super) fn window_bytes(&self, default: u32) -> u32 {
-        if !self.unwinds {
+        if self.unwind == Unwind::Fp {
             return 0;
         }
         self.stack_bytes.unwrap_or(default).next_multiple_of(8)

@@ -62,6 +62,7 @@ struct Figures<'a> {
     rate: f64,
     lost: u64,
     whole_stacks: Option<f64>,
+    unwound_in_kernel: Option<f64>,
     seconds: Spread,
     slowdown_percent: Spread,
     reader_cpu_seconds: f64,
@@ -107,6 +108,7 @@ fn summarize(contest: &Contest) -> Result<Summary<'_>> {
             rate: quality.samples as f64 / cpu_seconds.max(1e-6),
             lost: profile.info.losses.samples(),
             whole_stacks: quality.whole_stacks(),
+            unwound_in_kernel: profile.info.unwound_in_kernel(),
             seconds: spread(runs.iter().map(|run| run.seconds)),
             slowdown_percent: spread(runs.iter().zip(&contest.plain).map(slowdown)),
             reader_cpu_seconds: spread(runs.iter().map(|run| run.reader_cpu_seconds)).mean,
@@ -180,6 +182,7 @@ pub fn write(contest: &Contest, style: Style, out: &mut dyn Write) -> Result<()>
         ),
         row("Lost", &|it| grouped(it.lost)),
         row("Whole stacks", &|it| percent(it.whole_stacks)),
+        row("Unwound in the kernel", &|it| percent(it.unwound_in_kernel)),
         row("Slowdown", &|it| signed(it.slowdown_percent)),
         row("Reader CPU a run", &|it| {
             format!("{:.3} s", it.reader_cpu_seconds)

@@ -16,6 +16,11 @@ pub fn quality_lines(profile: &Profile, quality: &Quality) -> Vec<String> {
         let share = percent(quality.whole, quality.with_user_stack);
         figures.push(format!("{share} whole stacks"));
     }
+    let unwinding = &profile.info.unwinding;
+    if profile.info.unwound_in_kernel().is_some() && &*profile.info.unwind == "auto" {
+        let share = percent(unwinding.in_kernel, unwinding.user_stacks);
+        figures.push(format!("{share} unwound in the kernel"));
+    }
     if quality.samples > 0 {
         let share = percent(quality.named, quality.samples);
         figures.push(format!("{share} named leaves"));
@@ -72,6 +77,13 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
     }
     lines.extend(gaps.take(MAX_GAPS));
     lines.extend(loss_advice::losses(&profile.info));
+    let unwinding = &profile.info.unwinding;
+    if unwinding.compared > 0 {
+        lines.push(format!(
+            "The module and the reader both unwound {} samples, and disagree on {}.",
+            unwinding.compared, unwinding.differing
+        ));
+    }
     lines.extend(Some(profile.info.incomplete.to_string()).filter(|text| !text.is_empty()));
     lines.extend(profile.info.notes.iter().map(|note| note.to_string()));
     lines
