@@ -23,7 +23,7 @@ heading() { echo && row "$@" && printf '|---%.0s' "$@" && echo '|'; }
 # verdict OURS THEIRS [MOST]: the ratio and the target, as two cells.
 verdict() {
     calc '%.2fx | ' "$1 / $2"
-    [[ -z ${3:-} ]] || calc "$3x, %s" "($1 / $2 <= $3 ? \"met\" : \"missed\")"
+    [[ -z ${3:-} ]] || printf '%sx' "$3"
 }
 
 # median COLUMN FILE

@@ -3,6 +3,10 @@
 
 APART static void descend(int depth)
 {
+#ifdef FRAME_BYTES
+    volatile char locals[FRAME_BYTES];
+    locals[0] = 0;
+#endif
     if (depth > 1)
         descend(depth - 1);
     else

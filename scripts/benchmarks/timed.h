@@ -5,25 +5,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "clock.h"
 
 #define APART __attribute__((noipa))
 /* The counter is in memory so that a leaf has a frame too. */
 #define WORK(turns) for (volatile int left = (turns); left > 0; left--)
 
 static void one_round(int depth);
-
-static long long now(void)
-{
-    struct timespec time;
-#ifdef __x86_64__
-    /* The mark that count.c looks for. */
-    __asm__ volatile("nopl 0x12345678(%rax)");
-#endif
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000LL + time.tv_nsec;
-}
 
 static void move_to(int cpu)
 {
