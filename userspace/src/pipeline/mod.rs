@@ -32,6 +32,11 @@ use crate::code::cache::{CodeCache, CodeId, IdleLimit};
 use crate::code::symbols::{FileSymbols, NameSource, Symbolizer, UnnamedProfile};
 use crate::profile::{File, FileId, FileKind, Info, Profile};
 
+/// This many times as many files as may be idle may wait for their names: they come in bursts.
+const BACKLOG_FACTOR: usize = 4;
+const CLOSED_UNNAMED: &str = "Programs came and went faster than their names could be read, and the \
+    limit on open files let no more of them wait. Some lack names: raise `ulimit -Hn`.";
+
 /// What the two stages remember of a thread. They count frames from the same last stack, so they
 /// are only ever reset together.
 #[derive(Default)]
@@ -220,11 +225,18 @@ impl Pipeline {
             }
         }
         for (closed, offsets) in needed.into_values() {
+            if symbolizer.backlog() >= BACKLOG_FACTOR * limit.files {
+                // It will be looked for by its path at the end.
+                if !closed.entry.path.exists() {
+                    self.profile().info.note(CLOSED_UNNAMED);
+                }
+                continue;
+            }
             let from = NameSource {
                 symbols: self.symbols_of(&closed.entry),
                 source: Some(closed.source),
             };
-            symbolizer.name_later(closed.entry, from, offsets, limit.files);
+            symbolizer.name_later(closed.entry, from, offsets);
         }
         ids
     }

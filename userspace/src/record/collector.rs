@@ -119,7 +119,7 @@ impl Collector {
         if self.running.is_some() {
             return Ok(());
         }
-        // As many again may wait for their names, and the rest are for mapped files and counters.
+        // Half of the descriptors may wait for names, and the rest are for mapped files and counters.
         let idle_limit = IdleLimit {
             files: MAX_IDLE_FILES.min(sys::child::raise_file_limit() / 8),
             nanoseconds: IDLE_FILE_NS,

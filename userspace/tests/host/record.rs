@@ -304,7 +304,7 @@ fn more_programs_than_open_files_are_named_in_every_mode() {
         "-o out.folded",
         "--last 1h -o out.sysprof",
     ] {
-        let line = format!("ulimit -n 96; exec \"$0\" record -b perf {flags} -- sh -c \"$1\"");
+        let line = format!("ulimit -n 128; exec \"$0\" record -b perf {flags} -- sh -c \"$1\"");
         succeed(scratch.command("sh").args(["-c", &line, BINARY, programs]));
         let output = flags.rsplit(' ').next().unwrap();
         let stacks = scratch.run(&["report", output, "--format", "folded"]);

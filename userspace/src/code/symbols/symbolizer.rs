@@ -74,14 +74,13 @@ impl Symbolizer {
         profile
     }
 
+    /// How many files of [`Self::name_later`] are still open.
+    pub fn backlog(&self) -> usize {
+        self.backlog.load(Relaxed)
+    }
+
     /// Has another thread name these offsets of a file and then close it. It never waits.
-    ///
-    /// If `max_backlog` files are waiting for that thread, this one is closed at once, and is
-    /// looked for by its path when the profile is named.
-    pub fn name_later(&self, file: File, from: NameSource, offsets: Vec<u64>, max_backlog: usize) {
-        if self.backlog.load(Relaxed) >= max_backlog {
-            return;
-        }
+    pub fn name_later(&self, file: File, from: NameSource, offsets: Vec<u64>) {
         let queue = self.closed_files.get_or_init(|| {
             let (queue, files) = mpsc::channel::<Arc<FileSymbols>>();
             let search = self.search.clone();
