@@ -255,13 +255,16 @@ fn every_parser_accepts_its_seed_and_survives_mutations_of_it() {
     }
 }
 
-/// Each `fuzz/found/TARGET-*` is input that once made that target fail.
+/// Each `fuzz/found/TARGET-*` is input that has made that target fail, or is at the edge of its limits.
 #[test]
 fn what_the_fuzzer_has_found_stays_fixed() {
     let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../fuzz/found");
-    for entry in folder.read_dir().into_iter().flatten().map(Result::unwrap) {
+    let entries: Vec<_> = folder.read_dir().unwrap().map(Result::unwrap).collect();
+    assert!(!entries.is_empty());
+    for entry in entries {
         let name = entry.file_name().into_string().unwrap();
         println!("{name}");
-        (Target::named(name.split_once('-').unwrap().0).run)(&std::fs::read(entry.path()).unwrap());
+        let target = Target::named(name.split_once('-').unwrap().0);
+        (target.run)(&std::fs::read(entry.path()).unwrap());
     }
 }
