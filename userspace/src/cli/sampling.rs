@@ -8,8 +8,9 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::input::{NameArgs, parse_cpus};
+use crate::analysis::WALL;
 use crate::profile::Name;
-use crate::record::source::{Backend, DEFAULT_RATE, EventSpec, Settings, Target, Unwind};
+use crate::record::source::{Backend, DEFAULT_RATE, EventSpec, Settings, Target, Unwind, procfs};
 
 #[derive(Args)]
 #[command(next_help_heading = "Target")]
@@ -17,15 +18,19 @@ pub struct TargetArgs {
     /// Every process, and the kernel [the default without a command]
     #[arg(short, long, group = "target")]
     all: bool,
-    /// These running processes, with what they start
+    /// These running processes, by id or by name, with what they start
     #[arg(
         short,
         long,
         group = "target",
         value_name = "PID,..",
-        value_delimiter = ','
+        value_delimiter = ',',
+        value_parser = parse_processes
     )]
-    pid: Vec<u32>,
+    pid: Vec<Pids>,
+    /// With -p, also the children that those have already
+    #[arg(long, requires = "pid", conflicts_with_all = ["all", "tid", "cgroup"])]
+    children: bool,
     /// These running threads alone
     #[arg(
         short,
@@ -41,19 +46,23 @@ pub struct TargetArgs {
     /// Only on these CPUs, such as 0,2-3
     #[arg(short = 'C', long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cpus)]
     cpu: Vec<(u16, u16)>,
+    /// Keep no command lines, which can hold passwords and tokens
+    #[arg(long)]
+    no_command_lines: bool,
     /// Where samples come from
     #[arg(short, long, value_enum, default_value_t, help_heading = "Sampling")]
     backend: Backend,
-    /// cpu, disk, off-cpu, or one of perf's events; may be repeated
+    /// cpu, disk, off-cpu, wall (cpu and off-cpu), or one of perf's events; may be repeated
     #[arg(
         short,
         long,
         value_name = "EVENT",
         value_delimiter = ',',
         default_value = "cpu",
+        value_parser = parse_events,
         help_heading = "Sampling"
     )]
-    event: Vec<EventSpec>,
+    event: Vec<Events>,
     /// For perf's events, take a sample every so many occurrences, and not at a rate
     #[arg(short = 'c', long, value_name = "PERIOD", help_heading = "Sampling")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=1 << 48))]
@@ -64,6 +73,11 @@ pub struct TargetArgs {
     #[command(flatten)]
     sampling: SamplingArgs,
 }
+
+/// What one word of `-p` stands for.
+type Pids = Vec<u32>;
+/// What one word of `-e` stands for.
+type Events = Vec<EventSpec>;
 
 #[derive(Args)]
 #[command(next_help_heading = "Sampling")]
@@ -86,7 +100,8 @@ impl SamplingArgs {
     pub fn settings(&self, target: Target) -> Result<Settings> {
         let mut settings = Settings::new(target).rate(self.frequency);
         settings.unwind = self.unwind.where_possible();
-        (settings.stack_bytes, settings.search) = (self.stack_size, self.names.search()?);
+        settings.stack_bytes = self.stack_size;
+        settings.search = self.names.search()?;
         Ok(settings)
     }
 }
@@ -95,7 +110,7 @@ impl TargetArgs {
     /// The target that a flag names.
     pub fn target(&self) -> Option<Target> {
         (self.all.then_some(Target::System))
-            .or((!self.pid.is_empty()).then(|| Target::Processes(self.pid.clone())))
+            .or((!self.pid.is_empty()).then(|| Target::Processes(self.pid.concat())))
             .or((!self.tid.is_empty()).then(|| Target::Threads(self.tid.clone())))
             .or(self.cgroup.clone().map(Target::Cgroup))
     }
@@ -104,28 +119,56 @@ impl TargetArgs {
         let mut settings = self
             .sampling
             .settings(self.target().unwrap_or(Target::System))?;
-        settings.events = distinct(&self.event)?;
+        settings.events = distinct(&self.event.concat())?;
         ensure!(
-            self.count.is_none() || self.event.iter().any(EventSpec::takes_period),
+            self.count.is_none() || settings.events.iter().any(EventSpec::takes_period),
             "-c is for perf's events, such as `-e page-faults`; -F sets the rate of cpu"
         );
         settings.cpus = self.cpu.iter().flat_map(|&(from, to)| from..=to).collect();
-        (settings.period, settings.grouped) = (self.count, self.group);
+        settings.period = self.count;
+        settings.grouped = self.group;
+        settings.with_children = self.children;
+        settings.with_command_lines = !self.no_command_lines;
         Ok(settings.backend(self.backend))
     }
 }
 
 /// Makes a command that waits for its `exec` the target.
 pub fn aim_at_command(settings: &mut Settings, pid: u32, command: &[OsString]) {
-    /// The kernel's limit on a process's name.
-    const NAME_BYTES: usize = 15;
     let name = Path::new(&command[0])
         .file_name()
         .unwrap_or_default()
         .as_encoded_bytes();
     settings.target = Target::Processes(vec![pid]);
-    settings.awaited = Some(Name::new(&name[..name.len().min(NAME_BYTES)]));
-    settings.title = Some(Name::new(command.join(" ".as_ref()).as_encoded_bytes()));
+    settings.awaited = Some(Name::new(&name[..name.len().min(procfs::NAME_BYTES)]));
+    let shown = if settings.with_command_lines {
+        command
+    } else {
+        &command[..1]
+    };
+    settings.title = Some(Name::new(shown.join(" ".as_ref()).as_encoded_bytes()));
+}
+
+fn parse_processes(text: &str) -> Result<Pids, String> {
+    if text.bytes().all(|byte| byte.is_ascii_digit()) {
+        let pid = text
+            .parse()
+            .map_err(|_| "expected a process's id or name")?;
+        return Ok(vec![pid]);
+    }
+    let pids = procfs::processes_named(text);
+    if pids.is_empty() {
+        return Err("no running process has this name; `ps -e` lists them".into());
+    }
+    Ok(pids)
+}
+
+pub fn parse_events(text: &str) -> Result<Events, String> {
+    let names: &[&str] = match text {
+        WALL => &["cpu", "off-cpu"],
+        _ => std::slice::from_ref(&text),
+    };
+    names.iter().map(|name| name.parse()).collect()
 }
 
 /// The events in their order, each once.

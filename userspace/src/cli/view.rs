@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Error, Result, ensure};
 
 use super::input::InputArgs;
+use super::sampling::{distinct, parse_events};
 use crate::analysis::Filter;
 use crate::profile::Detail;
 use crate::record::source::{Backend, DEFAULT_RATE, Settings, Target};
@@ -54,13 +55,8 @@ fn settings(args: &Args, filter: &mut Filter) -> Result<Settings> {
     let mut settings = settings.backend(args.backend).rate(args.frequency);
     settings.search = args.input.search()?;
     if let Some(events) = filter.event.take() {
-        let events = if events == crate::analysis::WALL {
-            "cpu,off-cpu"
-        } else {
-            &events
-        };
-        let events: Result<Vec<_>, String> = events.split(',').map(str::parse).collect();
-        settings.events = super::sampling::distinct(&events.map_err(Error::msg)?)?;
+        let events: Result<Vec<_>, String> = events.split(',').map(parse_events).collect();
+        settings.events = distinct(&events.map_err(Error::msg)?.concat())?;
     }
     Ok(settings)
 }

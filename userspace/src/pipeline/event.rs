@@ -72,6 +72,8 @@ pub enum EventData {
     Rename(Name),
     /// The process runs a new program of this name, and has no mappings.
     Exec(Name),
+    /// What `/proc` said of the process at this time.
+    Describe(Description),
     /// The thread or process is new.
     Fork {
         parent_pid: u32,
@@ -83,6 +85,15 @@ pub enum EventData {
         preempted: bool,
     },
     SwitchIn,
+}
+
+#[derive(Clone, Default)]
+pub struct Description {
+    /// 0 if unknown.
+    pub parent: u32,
+    /// Empty if it is unknown or is left out.
+    pub command_line: Name,
+    pub cgroup: Name,
 }
 
 /// The one kernel frame of a sample that was taken in a virtual machine's guest, whose addresses
@@ -172,6 +183,11 @@ pub enum Cause {
     Read(Box<FileRead>),
     /// The thread is leaving the CPU. Its next `SwitchIn` gives the weight.
     Switch,
+    /// The thread, or an interrupt that came upon it, makes a sleeping one ready to run.
+    Wake {
+        woken_tid: u32,
+        in_interrupt: bool,
+    },
 }
 
 /// The kernel is about to read a part of a file into the page cache.

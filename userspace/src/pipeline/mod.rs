@@ -24,7 +24,7 @@ use std::sync::Arc;
 use assembler::{Assembler, Subject, ThreadState};
 use event::{Batch, Cause, Event, EventData};
 use rustc_hash::{FxHashMap, FxHashSet};
-use tracker::Tracker;
+use tracker::{Life, Tracker};
 pub use unwinder::WantedPages;
 use unwinder::{LastCallers, Unwinder};
 
@@ -110,7 +110,9 @@ impl Pipeline {
                 rest = &rest[1..];
             }
         }
+        // What a recording begins with is told at the time 0, which says nothing of the batch.
         let last = batch.events.last().map(|event| event.time);
+        let last = last.filter(|&time| time != 0);
         let info = &mut self.assembler.profile().info;
         if last.is_none_or(|now| now >= self.first_time) {
             info.losses.add(&batch.losses);
@@ -129,17 +131,42 @@ impl Pipeline {
             EventData::Map(mapping) => self.tracker.map(pid, tid, mapping, cache),
             EventData::Unmap(range) => self.tracker.unmap(pid, range.clone(), cache),
             EventData::Rename(name) => self.tracker.rename(pid, tid, name.clone()),
-            EventData::Exec(name) => self.tracker.exec(time, pid, name.clone(), cache),
+            EventData::Exec(name) => {
+                if let Some(life) = self.tracker.life(pid) {
+                    let ended = Life {
+                        end: Some(time),
+                        ..life.clone()
+                    };
+                    self.assembler.update_process(pid, &ended);
+                }
+                self.tracker.exec(time, pid, name.clone(), cache);
+            }
             &EventData::Fork {
                 parent_pid,
                 parent_tid,
-            } => self.tracker.fork(pid, tid, (parent_pid, parent_tid), cache),
+            } => {
+                self.tracker.fork(pid, tid, (parent_pid, parent_tid), cache);
+                if pid != parent_pid && pid == tid {
+                    self.tracker.set_start(pid, time);
+                }
+            }
+            EventData::Describe(description) => {
+                self.tracker.describe(pid, description);
+                self.update_process(pid);
+            }
             EventData::Exit => {
                 self.tracker.exit(time, tid);
                 self.assembler.exit(tid);
+                self.update_process(pid);
             }
-            &EventData::SwitchOut { preempted } => self.assembler.switch_out(tid, preempted),
+            &EventData::SwitchOut { preempted } => self.assembler.switch_out(tid, time, preempted),
             EventData::SwitchIn => self.assembler.switch_in(tid, time),
+        }
+    }
+
+    fn update_process(&mut self, pid: u32) {
+        if let Some(life) = self.tracker.life(pid) {
+            self.assembler.update_process(pid, life);
         }
     }
 
@@ -164,12 +191,23 @@ impl Pipeline {
             let is_wanted = match raw.cause {
                 // A wait that began early still counts from the start on.
                 Cause::Switch => !is_dying,
+                Cause::Wake { woken_tid, .. } => {
+                    event.time >= self.first_time && self.assembler.awaits_waker(woken_tid)
+                }
                 _ => event.time >= self.first_time,
             };
             if !is_wanted {
                 continue;
             }
-            let frames = if is_dying {
+            // The thread that an interrupt came upon has no part in what that does.
+            let is_bystander = matches!(
+                raw.cause,
+                Cause::Wake {
+                    in_interrupt: true,
+                    ..
+                }
+            );
+            let frames = if is_dying || is_bystander {
                 None
             } else {
                 let cache = &mut self.cache;

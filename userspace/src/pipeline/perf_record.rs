@@ -34,6 +34,8 @@ pub struct PerfSample<'a> {
     ip: u64,
     chain: &'a [u64],
     max_frames: usize,
+    /// A tracepoint's record, after four bytes that give its size.
+    raw: &'a [u64],
     registers: Option<Registers>,
     other_registers: &'a [u64],
     stack: &'a [u64],
@@ -148,7 +150,7 @@ impl Layout {
         sample.chain = fields.words(count)?;
         if self.has(abi::PERF_SAMPLE_RAW) {
             let size = u64::from(halves(*fields.0.first()?).0);
-            fields.words((size + 4).div_ceil(8))?;
+            sample.raw = fields.words((size + 4).div_ceil(8))?;
         }
         if self.has(abi::PERF_SAMPLE_BRANCH_STACK) {
             let has = |flag: u32| u64::from(self.branch_sample_type & u64::from(flag) != 0);
@@ -270,6 +272,16 @@ impl Layout {
 }
 
 impl PerfSample<'_> {
+    /// The bytes at an offset in a tracepoint's record.
+    pub fn raw_bytes<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
+        let mut rest = bytes(self.raw).skip(4 + offset);
+        let mut found = [0; N];
+        for byte in &mut found {
+            *byte = rest.next()?;
+        }
+        Some(found)
+    }
+
     /// Its frames, innermost first, among markers that say whose they are.
     pub fn chain(&self) -> &[u64] {
         self.chain

@@ -70,6 +70,11 @@ impl Builder {
         id
     }
 
+    /// Whether there is an entry that [`Self::process`] would replace.
+    pub fn has_process(&self, process: &Process) -> bool {
+        self.processes.contains_key(&(process.pid, process.start))
+    }
+
     pub fn file(&mut self, file: File) -> FileId {
         intern(
             &mut self.files,

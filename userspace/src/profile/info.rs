@@ -142,6 +142,8 @@ pub struct Losses {
     pub backlog: u64,
     /// Records of mappings, names, forks and exits; without them frames may lack names.
     pub side_band: u64,
+    /// Records of who woke a thread.
+    pub wakes: u64,
     /// Times that the kernel paused sampling because it cost too much.
     pub throttles: u64,
 }
@@ -160,6 +162,7 @@ impl Losses {
         self.nested = self.nested.saturating_add(more.nested);
         self.backlog = self.backlog.saturating_add(more.backlog);
         self.side_band = self.side_band.saturating_add(more.side_band);
+        self.wakes = self.wakes.saturating_add(more.wakes);
         self.throttles = self.throttles.saturating_add(more.throttles);
     }
 }

@@ -1,7 +1,7 @@
 //! What a profile knows beside its samples: the lives of its processes, and who woke whom.
 
 use super::name::MAX_BYTES;
-use super::{Name, StackId, ThreadId};
+use super::{Name, Profile, StackId, ThreadId};
 
 /// One run of one program: from `fork` or `exec` to the next `exec`, or to its exit.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -34,6 +34,16 @@ impl Process {
         // Less than half each, to leave room for the mark and for escapes.
         let kept = MAX_BYTES * 3 / 8;
         Name::new([&line[..kept], " … ".as_bytes(), &line[line.len() - kept..]].concat())
+    }
+}
+
+impl Profile {
+    /// Counts the processes' times from a beginning that is so many microseconds later.
+    pub fn move_processes_back(&mut self, microseconds: u64) {
+        for process in self.processes.iter_mut() {
+            process.start = process.start.and_then(|it| it.checked_sub(microseconds));
+            process.end = process.end.map(|it| it.saturating_sub(microseconds));
+        }
     }
 }
 

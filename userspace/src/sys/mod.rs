@@ -8,6 +8,7 @@ pub mod device;
 pub mod fork;
 #[cfg(target_arch = "x86_64")]
 pub mod memory;
+pub mod mount;
 pub mod output;
 pub mod perf;
 

@@ -263,6 +263,7 @@ impl Replay {
                 .iter_mut()
                 .for_each(|sample| sample.time -= first),
         }
+        profile.move_processes_back(first);
         self.files.place_kernel(&self.header, profile);
         let profile = std::mem::take(profile);
         Ok(self

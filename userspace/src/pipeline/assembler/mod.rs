@@ -11,14 +11,14 @@ use stacks::Stacks;
 use waits::Waits;
 
 use super::event::{Cause, Event, RawSample};
-use super::tracker::{Content, Process};
+use super::tracker::{Content, Life, Process};
 use super::unwinder::UserFrames;
 use crate::code::address::Address;
 use crate::code::cache::{ClosedFile, CodeCache};
 use crate::code::symbols::CodeSource;
 use crate::profile::{
     Builder, Copier, EMPTY_STACK, File, FileId, Info, Name, Profile, SWAP, Sample, StackCursor,
-    StackEnd, Thread, ThreadId, UNKNOWN,
+    StackEnd, Thread, ThreadId, UNKNOWN, Wake,
 };
 
 /// What the assembler remembers of a thread. It holds for one profile only.
@@ -52,8 +52,8 @@ impl Assembler {
     /// `start` is a time of the events, in nanoseconds.
     pub fn new(info: Info, start: u64, kernel: File) -> Self {
         Self {
+            waits: Waits::new(&info, start / 1000),
             stacks: Stacks::new(Builder::new(info)),
-            waits: Waits::default(),
             start: start / 1000,
             kernel,
             page_bytes: crate::sys::page_size() as u64,
@@ -108,11 +108,44 @@ impl Assembler {
             };
         }
         match &raw.cause {
-            &Cause::Count(weight) => sample.weight = weight,
+            &Cause::Count(weight) => {
+                sample.weight = weight;
+                self.waits.note_running(event.tid, raw.event);
+            }
+            &Cause::Wake {
+                woken_tid,
+                in_interrupt,
+            } => return self.add_wake(time, woken_tid, in_interrupt, &sample),
             Cause::Switch => return self.waits.begin(event.tid, time, sample),
             cause => sample = self.with_file(sample, cause, event.tid, thread.process, cache),
         }
         self.profile().samples.push(sample);
+    }
+
+    /// `waker` has the thread that ran, and its stack.
+    #[cold]
+    fn add_wake(&mut self, time: u64, woken_tid: u32, in_interrupt: bool, waker: &Sample) {
+        if let Some(time) = self.waits.wake(woken_tid, time) {
+            let wake = Wake {
+                time: time.saturating_sub(self.start),
+                woken_tid,
+                waker: (!in_interrupt).then_some(waker.thread),
+                stack: waker.stack,
+            };
+            self.profile().wakes.push(wake);
+        }
+    }
+
+    pub fn awaits_waker(&self, tid: u32) -> bool {
+        self.waits.awaits_waker(tid)
+    }
+
+    /// Brings a process's entry up to date. It has one only if it has been sampled.
+    pub fn update_process(&mut self, pid: u32, life: &Life) {
+        let entry = life.entry(pid, self.start);
+        if self.stacks.builder.has_process(&entry) {
+            self.stacks.builder.process(entry);
+        }
     }
 
     #[cold]
@@ -124,12 +157,14 @@ impl Assembler {
                 name.clone()
             }
         };
+        let entry = thread.process.life.entry(event.pid, self.start);
+        let process_id = Some(self.stacks.builder.process(entry));
         let id = self.stacks.builder.thread(Thread {
             pid: event.pid,
             tid: event.tid,
             process: or_pid(&thread.process.name),
             name: or_pid(thread.name),
-            process_id: None,
+            process_id,
         });
         *thread.state.id.insert(id)
     }
@@ -145,7 +180,7 @@ impl Assembler {
         cache: &CodeCache,
     ) -> Sample {
         match cause {
-            Cause::Count(_) | Cause::Switch => {}
+            Cause::Count(_) | Cause::Switch | Cause::Wake { .. } => {}
             &Cause::MajorFault(address) => {
                 sample.weight = 1;
                 if !self.in_counted_fault.remove(&tid) {
@@ -181,8 +216,8 @@ impl Assembler {
         sample
     }
 
-    pub fn switch_out(&mut self, tid: u32, preempted: bool) {
-        self.waits.switch_out(tid, preempted);
+    pub fn switch_out(&mut self, tid: u32, time: u64, preempted: bool) {
+        self.waits.switch_out(tid, time / 1000, preempted);
     }
 
     pub fn switch_in(&mut self, tid: u32, time: u64) {
@@ -223,7 +258,13 @@ impl Assembler {
     /// Every [`ThreadState`] has to be reset.
     pub fn cut(&mut self, now: u64) -> Profile {
         self.catch_up(now);
-        let ended = self.rebuild(false);
+        // The processes of the waits that go on have begun before the next profile.
+        let processes = self.profile().processes.iter_mut();
+        let starts: Vec<_> = processes.map(|process| process.start.take()).collect();
+        let mut ended = self.rebuild(false);
+        for (process, start) in ended.processes.iter_mut().zip(starts) {
+            process.start = start;
+        }
         self.start = self.start.max(now / 1000);
         let info = &mut self.profile().info;
         info.started += ended.info.duration / 1_000_000;

@@ -4,16 +4,18 @@
 //! `T` is what the caller remembers of a thread. It is reset to its default whenever what it may
 //! have been derived from changes.
 
+mod life;
 mod space;
 #[cfg(test)]
 mod tests;
 
 use std::ops::Range;
 
+pub use life::Life;
 use rustc_hash::{FxHashMap, FxHashSet};
 pub use space::{AddressSpace, Content};
 
-use super::event::Mapping;
+use super::event::{Description, Mapping};
 use crate::code::address_cache::SpaceVersion;
 use crate::code::cache::CodeCache;
 use crate::profile::Name;
@@ -30,7 +32,10 @@ pub struct Process {
     /// Changes whenever the process's name or the meaning of a code address does. No two processes
     /// of a tracker ever have the same.
     pub version: SpaceVersion,
+    pub life: Life,
+    /// The threads that are remembered, and those of them that have not exited.
     n_threads: usize,
+    n_running: usize,
 }
 
 #[derive(Default)]
@@ -84,12 +89,18 @@ impl<T: Default> Tracker<T> {
             }
         });
         process.n_threads += 1;
+        process.n_running += 1;
         let thread = Thread {
             pid,
             name,
             ..Thread::default()
         };
         if let Some(old) = self.threads.insert(tid, thread) {
+            if old.exited.is_none()
+                && let Some(process) = self.processes.get_mut(&old.pid)
+            {
+                process.n_running = process.n_running.saturating_sub(1);
+            }
             self.release(old.pid);
         }
     }
@@ -152,6 +163,31 @@ impl<T: Default> Tracker<T> {
         let process = self.renew(pid, pid);
         process.name = name;
         process.space.clear(cache);
+        process.n_running = 1;
+        process.life.start = Some(time);
+        process.life.end = None;
+        process.life.description.command_line = Name::default();
+    }
+
+    pub fn describe(&mut self, pid: u32, description: &Description) {
+        if let Some(process) = self.processes.get_mut(&pid) {
+            // An orphan's parent in `/proc` is whoever has adopted it.
+            let known = &mut process.life.description;
+            let parent = known.parent;
+            *known = description.clone();
+            if parent != 0 {
+                known.parent = parent;
+            }
+        }
+    }
+
+    /// Notes when a process that has just been forked began.
+    pub fn set_start(&mut self, pid: u32, time: u64) {
+        self.find(pid, pid).0.life.start = Some(time);
+    }
+
+    pub fn life(&self, pid: u32) -> Option<&Life> {
+        Some(&self.processes.get(&pid)?.life)
     }
 
     pub fn fork(&mut self, pid: u32, tid: u32, parent: (u32, u32), cache: &mut CodeCache) {
@@ -162,8 +198,13 @@ impl<T: Default> Tracker<T> {
         if pid != parent_pid {
             let parent = self.processes.get(&parent_pid);
             let space = parent.map(|parent| parent.space.fork(cache));
+            let description = parent.map(|parent| parent.life.description.clone());
             let process = self.renew(pid, tid);
             process.name = name;
+            process.n_running = 1;
+            process.life = Life::default();
+            process.life.description = description.unwrap_or_default();
+            process.life.description.parent = parent_pid;
             // The id may have been another process's.
             process.space.clear(cache);
             process.space = space.unwrap_or_default();
@@ -171,8 +212,14 @@ impl<T: Default> Tracker<T> {
     }
 
     pub fn exit(&mut self, time: u64, tid: u32) {
-        if let Some(thread) = self.threads.get_mut(&tid) {
-            thread.exited = Some(time);
+        if let Some(thread) = self.threads.get_mut(&tid)
+            && thread.exited.replace(time).is_none()
+            && let Some(process) = self.processes.get_mut(&thread.pid)
+        {
+            process.n_running = process.n_running.saturating_sub(1);
+            if process.n_running == 0 {
+                process.life.end = Some(time);
+            }
         }
     }
 

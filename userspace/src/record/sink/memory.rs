@@ -20,6 +20,7 @@ impl Sink for Memory {
     fn take(&mut self, pipeline: &mut Pipeline, _now: u64) {
         if let Some(totals) = &mut self.totals {
             totals.take_from_all_cpus(&mut pipeline.profile().samples);
+            pipeline.profile().wakes.clear();
         }
     }
 

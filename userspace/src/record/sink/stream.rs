@@ -35,6 +35,7 @@ impl Stream {
             self.writer = Err(error);
         }
         self.totals.take_from_all_cpus(&mut profile.samples);
+        profile.wakes.clear();
     }
 
     fn write(&mut self, profile: &Profile) -> io::Result<()> {
@@ -47,7 +48,7 @@ impl Stream {
             self.written = news;
             writer.info(&profile.info)?;
         }
-        if !profile.samples.is_empty() {
+        if !profile.samples.is_empty() || !profile.wakes.is_empty() {
             writer.append(profile)?;
         }
         Ok(())

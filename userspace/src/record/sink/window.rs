@@ -43,6 +43,7 @@ impl Window {
             }
             sample.time >= start
         });
+        profile.wakes.retain(|wake| wake.time >= start);
         self.tallies.retain(|&(end, _)| end >= start);
         if table_size(profile) > 2 * self.compacted_size + COMPACT_AFTER {
             pipeline.compact();
@@ -84,6 +85,10 @@ impl Sink for Window {
                 sample.count = 1;
             }
         }
+        for wake in &mut copy.wakes {
+            wake.time -= start;
+        }
+        copy.move_processes_back(start);
         for (_, tally) in &self.tallies {
             copy.info.add_tally(tally);
         }

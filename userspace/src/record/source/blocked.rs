@@ -41,14 +41,13 @@ struct Position {
 impl Blocked {
     /// Does the slow part, before there are rings to keep up with. Nothing if no thread can matter.
     pub fn prepare(settings: &Settings) -> Option<Self> {
-        let mut events = settings.events.iter();
-        let event = events.position(|event| event.event_type == EventType::OffCpu)?;
+        let event = settings.event_index(EventType::OffCpu)?;
         if settings.awaited.is_some() {
             return None;
         }
         let kernel = fs::read("/proc/thread-self/stack").map(|_| Functions::read());
         Some(Self {
-            event: event as u8,
+            event,
             kernel: kernel.unwrap_or_default(),
         })
     }

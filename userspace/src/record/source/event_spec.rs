@@ -280,7 +280,7 @@ fn perf_event(name: &str) -> Result<EventType, String> {
         .chain(&SOFTWARE)
         .filter_map(|names| names.split(' ').next());
     Err(format!(
-        "no such event; there are cpu, disk, off-cpu, {}, cache events such as LLC-load-misses, \
+        "no such event; there are cpu, disk, off-cpu, wall, {}, cache events such as LLC-load-misses, \
          raw ones such as r01c2, and tracepoints such as sched:sched_wakeup",
         first_names.collect::<Vec<_>>().join(", ")
     ))

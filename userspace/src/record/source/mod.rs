@@ -8,6 +8,7 @@ mod blocked;
 mod census;
 mod cgroup;
 mod clock;
+mod describer;
 mod descriptors;
 mod event_spec;
 mod kallsyms;
@@ -28,6 +29,7 @@ mod settings;
 mod side_band;
 mod task_account;
 pub mod tracefs;
+mod wakers;
 
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -43,10 +45,12 @@ pub use event_spec::EventSpec;
 use event_spec::EventType;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 pub use opener::file_path;
+use perf_rings::PerfRings;
 use sampler::Sampler;
 use scope::Scope;
 pub use settings::{Backend, DEFAULT_RATE, Settings, Target, Unwind};
 use side_band::SideBand;
+use wakers::Wakers;
 
 use crate::pipeline::event::Batch;
 use crate::profile::{EventKind, Name, Setup};
@@ -79,6 +83,7 @@ pub struct Source {
     /// Absent only if a cgroup's successor could not be followed.
     sampler: Option<Sampler>,
     side_band: SideBand,
+    wakers: Option<Wakers>,
     accounting: Accounting,
     /// When to look at the cgroup's path again.
     cgroup_due: u64,
@@ -134,6 +139,7 @@ impl Source {
         if let Some(blocked) = blocked {
             blocked.add_threads(&settings, &scope, batch, &mut facts);
         }
+        let wakers = start_wakers(&settings, &scope, &mut facts.notes);
         if let Some(refusal) = refusal {
             facts.notes.push(Name::new(format!(
                 "Mappings were read from /proc, so processes that lived briefly lack names; {refusal}."
@@ -152,6 +158,7 @@ impl Source {
             scope,
             sampler: Some(sampler),
             side_band,
+            wakers,
             accounting,
             cgroup_due: 0,
         };
@@ -177,6 +184,8 @@ impl Source {
         let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
         let mut fds = vec![readable(stop)];
         fds.extend(self.sampler.iter().flat_map(Sampler::fds).map(readable));
+        let waker_rings = self.wakers.iter().map(|wakers| &wakers.rings);
+        fds.extend(waker_rings.flat_map(PerfRings::fds).map(readable));
         fds.extend(self.side_band.fds().map(readable));
         let timeout = PollTimeout::try_from(time).unwrap_or(PollTimeout::MAX);
         // A signal only makes this drain an early one.
@@ -188,6 +197,9 @@ impl Source {
         if let Some(sampler) = &mut self.sampler {
             sampler.polled(&mut answers);
         }
+        if let Some(wakers) = &mut self.wakers {
+            wakers.rings.polled(&mut answers);
+        }
         self.side_band.polled(&mut answers);
         goes_on
     }
@@ -196,6 +208,9 @@ impl Source {
     pub fn drain(&mut self, until: u64, batch: &mut Batch) {
         let first_sample = batch.events.len();
         self.take_samples(batch, |sampler, batch| sampler.drain(until, batch));
+        if let Some(wakers) = &mut self.wakers {
+            wakers.drain(until, batch);
+        }
         self.take_side_band(until, batch, first_sample);
         if until >= self.accounting.due() {
             let began = now();
@@ -248,7 +263,12 @@ impl Source {
             old.stop();
             old.finish(batch);
         }
-        let note = match self.restart_sampler() {
+        if let Some(mut old) = self.wakers.take() {
+            old.finish(batch);
+        }
+        let outcome = self.restart_sampler();
+        self.wakers = start_wakers(&self.settings, &self.scope, &mut batch.notes);
+        let note = match outcome {
             Ok(()) => {
                 "The cgroup was removed and made again. The new one was followed, but for up \
                        to its first tenth of a second."
@@ -282,6 +302,9 @@ impl Source {
         if let Some(sampler) = &mut self.sampler {
             sampler.follow_hotplug();
         }
+        if let Some(wakers) = &mut self.wakers {
+            wakers.rings.follow_hotplug();
+        }
     }
 
     /// Stops sampling, and adds all that is left. Returns when sampling ended.
@@ -297,6 +320,9 @@ impl Source {
         let totals = self.accounting.totals();
         let first_sample = batch.events.len();
         self.take_samples(batch, Sampler::finish);
+        if let Some(wakers) = &mut self.wakers {
+            wakers.finish(batch);
+        }
         self.side_band.finish(batch, first_sample);
         batch.usage.add(&self.accounting.increment(totals));
         if let Some(cgroup) = &self.scope.cgroup
@@ -307,4 +333,12 @@ impl Source {
         }
         end
     }
+}
+
+/// Nothing if no waits are recorded or, with a note, if their wakers cannot be.
+fn start_wakers(settings: &Settings, scope: &Scope, notes: &mut Vec<Name>) -> Option<Wakers> {
+    let event = settings.event_index(EventType::OffCpu)?;
+    let wakers = Wakers::start(settings, scope, event);
+    let note = |why| notes.push(Name::new(format!("Wakers were not recorded; {why}.")));
+    wakers.map_err(note).ok()
 }

@@ -93,7 +93,7 @@ impl PerfSampler {
         memory::note_stack_size(wanted_stack, size.stack_bytes(), facts);
         facts.setup.clock_per_thread = !scope.is_wide();
         facts.setup.user_only = !sees_kernel;
-        let max_frames = procfs::setting("perf_event_max_stack").unwrap_or(127) as usize;
+        let max_frames = procfs::max_chain_frames();
         let mut events = Vec::new();
         for ((spec, counter), attr) in settings.events.iter().zip(counters).zip(rings.attrs()) {
             facts.events.push(spec.describe(&counter));

@@ -11,6 +11,9 @@ use super::clock::SECOND;
 use crate::pipeline::perf_record::MapLine;
 use crate::profile::Name;
 
+/// The kernel's limit on a thread's name.
+pub const NAME_BYTES: usize = 15;
+
 fn text(path: impl AsRef<Path>) -> Option<String> {
     Some(String::from_utf8_lossy(&fs::read(path).ok()?).into())
 }
@@ -21,6 +24,11 @@ pub fn setting(name: &str) -> Option<i64> {
         .trim()
         .parse()
         .ok()
+}
+
+/// The most frames in a chain of perf's.
+pub fn max_chain_frames() -> usize {
+    setting("perf_event_max_stack").unwrap_or(127) as usize
 }
 
 /// The number after a key in lines of `KEY NUMBER ..`.
@@ -276,6 +284,26 @@ pub fn threads(pid: u32) -> Vec<u32> {
 pub fn thread_name(tid: u32) -> Option<Name> {
     let comm = fs::read(format!("/proc/{tid}/comm")).ok()?;
     Some(Name::new(comm.strip_suffix(b"\n").unwrap_or(&comm)))
+}
+
+/// The running processes of this name, other than ours.
+pub fn processes_named(name: &str) -> Vec<u32> {
+    let short = Name::new(&name.as_bytes()[..name.len().min(NAME_BYTES)]);
+    // Programs whose names begin alike are told apart by their file or their first argument.
+    let has_whole_name = |pid: u32| {
+        let file = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
+        let arguments = text(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+        let mut paths = arguments.split('\0').take(2).map(Path::new).chain([&*file]);
+        paths.any(|path| path.file_name().is_some_and(|it| it == name))
+    };
+    let mut found = processes();
+    found.retain(|&pid| {
+        pid != std::process::id()
+            && thread_name(pid).is_some_and(|it| it == short)
+            && (name.len() <= NAME_BYTES || has_whole_name(pid))
+            && threads(pid).into_iter().any(|tid| !has_ended(pid, tid))
+    });
+    found
 }
 
 pub fn maps(tid: u32) -> Vec<MapLine> {

@@ -89,6 +89,8 @@ pub struct Settings {
     pub(crate) awaited: Option<Name>,
     /// What the profile calls the target, if not what [`Target`] prints.
     pub(crate) title: Option<Name>,
+    /// Whether the processes' command lines are kept.
+    pub(crate) with_command_lines: bool,
     pub(crate) search: Search,
     /// The perf backend's period is this many times the one asked for, so that work which repeats
     /// at that one is not always seen in the same phase.
@@ -112,6 +114,7 @@ impl Settings {
             stack_bytes: None,
             awaited: None,
             title: None,
+            with_command_lines: true,
             search: Search::default(),
             detuning: if fastrand::bool() {
                 1.0 + amount
@@ -141,8 +144,14 @@ impl Settings {
         self.stack_bytes.unwrap_or(default).next_multiple_of(8)
     }
 
+    /// The place of an event among the profile's.
+    pub(super) fn event_index(&self, wanted: EventType) -> Option<u8> {
+        let place = self.events.iter().position(|it| it.event_type == wanted)?;
+        place.try_into().ok()
+    }
+
     pub(super) fn has_event(&self, wanted: EventType) -> bool {
-        self.events.iter().any(|event| event.event_type == wanted)
+        self.event_index(wanted).is_some()
     }
 }
 

@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use super::bell::Bell;
 use super::census::Census;
 use super::clock::{SECOND, is_later, now};
+use super::describer::Describer;
 use super::event_spec::EventType;
 use super::opener::Opener;
 use super::perf_rings::{Failure, PerfRings, Plan};
@@ -59,6 +60,7 @@ pub struct SideBand {
     wants_data: bool,
     opener: Opener,
     census: Census,
+    describer: Describer,
     /// When `/proc` was last read for each process, if there are no rings.
     looked: FxHashMap<u32, u64>,
     has_run_out_of_descriptors: bool,
@@ -68,6 +70,7 @@ impl SideBand {
     /// On failure it can still be used, and then relies on `/proc`.
     pub fn open(&mut self, settings: &Settings, scope: &Scope) -> Result<()> {
         self.wants_data = settings.has_event(EventType::Disk);
+        self.describer.with_command_lines = settings.with_command_lines;
         let wants_switches = settings.has_event(EventType::OffCpu);
         let mut attr = dummy();
         attr.sample_type = FIELDS;
@@ -210,6 +213,7 @@ impl SideBand {
         if has_mapped {
             self.check_descriptors(batch);
         }
+        self.describer.drain(until, batch);
         if self.rings.is_none() {
             self.look_up_processes(until, batch, first_sample);
         }
@@ -266,6 +270,7 @@ impl SideBand {
 
     /// Adds an event to the batch, and keeps track of the threads that live.
     fn tell(&mut self, time: u64, pid: u32, tid: u32, data: EventData, batch: &mut Batch) {
+        self.describer.observe(time, pid, tid, &data);
         match data {
             EventData::Fork { .. } | EventData::Rename(_) => self.census.add(pid, tid),
             EventData::Exec(_) => {
@@ -292,6 +297,9 @@ impl SideBand {
                 if let Some(name) = procfs::thread_name(tid) {
                     self.tell(time, pid, tid, EventData::Rename(name), batch);
                 }
+            }
+            if let Some(description) = self.describer.describe(pid) {
+                batch.push(time, pid, pid, EventData::Describe(description));
             }
             // A main thread that has ended shows no mappings.
             let mut maps = threads.iter().take(4).map(|&tid| (tid, procfs::maps(tid)));

@@ -1,8 +1,13 @@
-//! The numbers of tracepoints, which only tracefs tells.
+//! The numbers and formats of tracepoints, which only tracefs tells.
 
 use std::fs;
 use std::io::ErrorKind;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+use crate::sys::mount;
 
 /// The second is inside debugfs, where older systems have it.
 const MOUNT_POINTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
@@ -61,4 +66,44 @@ pub fn id(group: &str, name: &str) -> Result<u64, String> {
     })?;
     let id = text.trim().parse();
     id.map_err(|_| format!("{} holds no number", path.display()))
+}
+
+/// The description of a tracepoint's records. Root gets it even where tracefs is not mounted.
+pub fn format(group: &str, name: &str) -> Result<String> {
+    let private;
+    let folder = match events_folder() {
+        Ok(folder) => folder,
+        Err(why) => {
+            let Ok(root) = mount::detached(c"tracefs") else {
+                bail!("{}: {}", why.cause(), why.remedy());
+            };
+            private = root;
+            format!("/proc/self/fd/{}/events", private.as_raw_fd()).into()
+        }
+    };
+    let text = fs::read_to_string(folder.join(group).join(name).join("format"));
+    text.with_context(|| format!("the tracepoint {group}:{name} cannot be read"))
+}
+
+/// From a format's line `field:TYPE NAME; offset:N; ..`.
+pub fn field_offset(format: &str, name: &str) -> Option<usize> {
+    format.lines().find_map(|line| {
+        let mut parts = line.split(';');
+        let declared = parts.next()?.rsplit(' ').next();
+        declared.filter(|&it| it == name)?;
+        parts.next()?.trim().strip_prefix("offset:")?.parse().ok()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_field_is_found_by_its_whole_name() {
+        let format = "\tfield:int common_pid;\toffset:4;\tsize:4;\tsigned:1;\n\
+                      \tfield:pid_t pid;\toffset:24;\tsize:4;\tsigned:1;\n";
+        assert_eq!(field_offset(format, "pid"), Some(24));
+        assert_eq!(field_offset(format, "prio"), None);
+    }
 }

@@ -57,6 +57,13 @@ pub fn losses(info: &Info) -> Vec<String> {
             None => format!("{line}."),
         });
     }
+    if losses.wakes > 0 {
+        lines.push(format!(
+            "{} of wakers lost, so some waits have none: make them smaller with --stack-size or \
+             --unwind fp.",
+            counted(losses.wakes, "record")
+        ));
+    }
     if losses.throttles > 0 {
         let times = counted(losses.throttles, "time");
         let cause = why_throttled(info);

@@ -1,0 +1,111 @@
+//! Reads each process's command line, parent and cgroup from `/proc`, as no record has them.
+
+use std::fs::{self, File};
+use std::io::Read;
+
+use rustc_hash::FxHashMap;
+
+use super::clock::now;
+use super::procfs::Stat;
+use crate::pipeline::event::{Batch, Description, EventData};
+use crate::profile::{Name, Process};
+
+/// A child is left this long to `exec`, as most do. One that stays may have given itself a title.
+const AFTER_FORK_NS: u64 = 100_000_000;
+/// The kernel tells of an `exec` before it has set up the arguments. They are tried for this long.
+const PATIENCE_NS: u64 = 1_000_000_000;
+/// A longer command line is cut here, before it is shortened further.
+const MAX_ARGUMENT_BYTES: u64 = 256 << 10;
+
+#[derive(Default)]
+pub struct Describer {
+    pub with_command_lines: bool,
+    /// By process, from when on it is to be read.
+    due: FxHashMap<u32, u64>,
+    /// When a process was read, its id, and what was found.
+    found: Vec<(u64, u32, Description)>,
+}
+
+impl Describer {
+    /// Takes note of a side-band event.
+    pub fn observe(&mut self, time: u64, pid: u32, tid: u32, data: &EventData) {
+        match data {
+            // The time is 0 for a command that has yet to run.
+            EventData::Exec(_) if time != 0 => self.due.insert(pid, time),
+            EventData::Fork { .. } if pid == tid => self.due.insert(pid, time + AFTER_FORK_NS),
+            EventData::Exit if pid == tid => self.due.remove(&pid),
+            _ => None,
+        };
+    }
+
+    /// Reads the processes that are due, and adds what was read before `until`.
+    ///
+    /// A description has the time of its reading, and is held back until all earlier events are in.
+    /// So it goes to the program that ran then, even if the process has called `exec` again.
+    pub fn drain(&mut self, until: u64, batch: &mut Batch) {
+        self.due.retain(|&pid, &mut due| {
+            if due > until {
+                return true;
+            }
+            let arguments = arguments(pid);
+            let is_early = arguments.as_ref().is_some_and(Vec::is_empty);
+            if is_early && until.saturating_sub(due) < PATIENCE_NS {
+                return true;
+            }
+            let shown = arguments.filter(|_| self.with_command_lines);
+            if let Some(description) = describe(pid, shown) {
+                self.found.push((now(), pid, description));
+            }
+            false
+        });
+        for (time, pid, description) in self.found.extract_if(.., |found| found.0 <= until) {
+            batch.push(time, pid, pid, EventData::Describe(description));
+        }
+    }
+
+    /// A process as it is now.
+    pub fn describe(&self, pid: u32) -> Option<Description> {
+        let arguments = self.with_command_lines.then(|| arguments(pid));
+        describe(pid, arguments.flatten())
+    }
+}
+
+fn arguments(pid: u32) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let file = File::open(format!("/proc/{pid}/cmdline")).ok()?;
+    file.take(MAX_ARGUMENT_BYTES).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
+fn describe(pid: u32, arguments: Option<Vec<u8>>) -> Option<Description> {
+    let cgroups = fs::read(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+    Some(Description {
+        parent: Stat::of_thread(pid, pid)?.parent(),
+        command_line: Process::command_line(&arguments.unwrap_or_default()),
+        cgroup: cgroup(&cgroups),
+    })
+}
+
+/// From lines of `ID:CONTROLLERS:NAME`: the cgroup v2, or where there is none, systemd's.
+fn cgroup(lines: &[u8]) -> Name {
+    let of = |wanted: &[u8]| {
+        lines.split(|&byte| byte == b'\n').find_map(|line| {
+            let mut parts = line.splitn(3, |&byte| byte == b':').skip(1);
+            parts.next().filter(|&controllers| controllers == wanted)?;
+            parts.next()
+        })
+    };
+    Name::new(of(b"").or_else(|| of(b"name=systemd")).unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_2_is_preferred() {
+        let lines = b"2:cpu:/a\n1:name=systemd:/b\n0::/c:d\n";
+        assert_eq!(&*cgroup(lines), "/c:d");
+        assert_eq!(&*cgroup(&lines[..27]), "/b");
+    }
+}
