@@ -2,4 +2,6 @@
 //! in the guest.
 
 mod lives;
+mod processes;
 mod shapes;
+mod waits;

@@ -28,7 +28,7 @@ fn files(scratch: &Scratch) -> String {
 }
 
 /// A shell command line, run with no privilege. `./tool` is `sysprof-rs`.
-fn unprivileged(scratch: &Scratch, line: &str) -> Command {
+pub fn unprivileged(scratch: &Scratch, line: &str) -> Command {
     fs::set_permissions(scratch.path("."), fs::Permissions::from_mode(0o777)).unwrap();
     succeed(scratch.command("cp").args([BINARY, "tool"]));
     let mut command = scratch.command("sh");

@@ -2,8 +2,8 @@
 OUT ?= $(error set OUT to a folder)
 CFLAGS = -O1 -Wall -Wextra -Werror -fno-omit-frame-pointer -pthread -I../../../shared-abi/include
 
-PLAIN = $(filter-out plugin,$(basename $(wildcard *.c)))
-VARIANTS = classic-32 shapes-32 $(addprefix shapes-,$(SHAPES)) plugin-first.so plugin-second.so plugin-stripped.so
+PLAIN = $(filter-out machine plugin,$(basename $(wildcard *.c)))
+VARIANTS = machine.so classic-32 shapes-32 $(addprefix shapes-,$(SHAPES)) plugin-first.so plugin-second.so plugin-stripped.so
 
 SHAPES = bare debug lld mold lld-fixed mold-fixed static
 shapes_bare = -O2 -fomit-frame-pointer
@@ -28,6 +28,9 @@ $(addprefix $(OUT)/shapes-,$(SHAPES)): $(OUT)/shapes-%: shapes.c work.h Makefile
 
 $(OUT)/plugin-%.so: plugin.c work.h Makefile | $(OUT)
 	$(CC) $(CFLAGS) -shared -fPIC -fno-toplevel-reorder -DHOT=in_$* $(plugin_$*) $< -o $@
+
+$(OUT)/machine.so: machine.c Makefile | $(OUT)
+	$(CC) $(CFLAGS) -shared -fPIC $< -o $@
 
 $(OUT):
 	mkdir -p $@

@@ -85,6 +85,12 @@ impl Scratch {
         serde_json::from_str(&self.run(&["report", CAPTURE, "--format", "json"])).unwrap()
     }
 
+    /// The report's advice and notes, a line each.
+    pub fn notes(&self) -> String {
+        let notes: Vec<String> = serde_json::from_value(self.json()["notes"].take()).unwrap();
+        notes.join("\n")
+    }
+
     /// Records with more and more work until `least` samples match `pattern`: a busy or emulated
     /// machine delivers only a part of the rate.
     pub fn record_until(

@@ -1,0 +1,1 @@
+//! Processes: their command lines, and picking them by name.

@@ -1,0 +1,114 @@
+/* Programs that are hard to sample: their threads are short, blocked or always switching. */
+#include "work.h"
+#include <pthread.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+enum { PAGE = 4096 };
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static int there[2], back[2];
+
+FUNCTION void *for_a_moment(void *unused)
+{
+    double end = seconds(CLOCK_THREAD_CPUTIME_ID) + 0.0002;
+    while (seconds(CLOCK_THREAD_CPUTIME_ID) < end)
+        COUNT(1000);
+    return unused;
+}
+
+FUNCTION void *steadily(void *unused) { WORK(); return unused; }
+FUNCTION void *stuck_on_lock(void *unused) { pthread_mutex_lock(&lock); RETURN_HERE(); return unused; }
+FUNCTION void *stuck_in_sleep(void *unused) { sleep(600); RETURN_HERE(); return unused; }
+FUNCTION void stuck_in_read(void) { char byte; NEED(read(there[0], &byte, 1) == 1); }
+
+FUNCTION void *answer(void *unused)
+{
+    for (char byte; read(there[0], &byte, 1) == 1;)
+        NEED(write(back[1], &byte, 1) == 1);
+    return unused;
+}
+
+/* Two halves of equal time, of which one has all the page faults. */
+FUNCTION void faulting(void)
+{
+    WHILE_WORKING {
+        char *page = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        *(volatile char *)page = 1;
+        munmap(page, PAGE);
+        COUNT(20000);
+    }
+}
+
+static pthread_t start(void *(*function)(void *))
+{
+    pthread_t thread;
+    NEED(pthread_create(&thread, NULL, function, NULL) == 0);
+    return thread;
+}
+
+/* The seconds that the scheduler has counted for this process and its children. */
+static void print_cpu_time(void)
+{
+    struct rusage children;
+    getrusage(RUSAGE_CHILDREN, &children);
+    printf("%f\n", seconds(CLOCK_PROCESS_CPUTIME_ID) + children.ru_utime.tv_sec + children.ru_stime.tv_sec
+                       + (children.ru_utime.tv_usec + children.ru_stime.tv_usec) / 1e6);
+}
+
+int main(int argc, char **argv)
+{
+    NEED(pipe(there) == 0 && pipe(back) == 0);
+    MODE("threads") for (int i = 0; i < atoi(argv[2]); i++)
+        pthread_join(start(for_a_moment), NULL);
+    MODE("children") for (int i = 0; i < atoi(argv[2]); i++) {
+        if (fork() == 0) {
+            for (int j = 0; j < 8; j++)
+                for_a_moment(NULL);
+            _exit(0);
+        }
+        wait(NULL);
+    }
+    MODE("halves") {
+        faulting();
+        steadily(NULL);
+    }
+    MODE("late") {
+        double end = seconds(CLOCK_MONOTONIC) + atof(argv[2]);
+        while (seconds(CLOCK_MONOTONIC) < end)
+            pthread_join(start(for_a_moment), NULL);
+        usleep(1500000 * atof(argv[2]));
+        steadily(NULL);
+    }
+    MODE("maps") for (int i = 0; i < atoi(argv[2]); i++)
+        munmap(mmap(NULL, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), PAGE);
+    MODE("ping-pong") {
+        cpu_set_t one = {0};
+        CPU_SET(sched_getcpu(), &one);
+        sched_setaffinity(0, sizeof one, &one);
+        start(answer);
+        char byte = 0;
+        WHILE_WORKING for (int i = 0; i < 20; i++)
+            NEED(write(there[1], &byte, 1) == 1 && read(back[0], &byte, 1) == 1);
+    }
+    MODE("hang") {
+        pthread_mutex_lock(&lock);
+        start(stuck_on_lock);
+        start(stuck_in_sleep);
+        say_ready();
+        stuck_in_read();
+    }
+    MODE("parent") {
+        pid_t parent = getpid();
+        if (fork() == 0) {
+            while (getppid() == parent)
+                steadily(NULL);
+            _exit(0);
+        }
+        say_ready();
+        wait(NULL);
+    }
+    print_cpu_time();
+    return 0;
+}
