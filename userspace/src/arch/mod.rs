@@ -4,5 +4,7 @@
 //! come from the kernel's frame-pointer chain.
 
 mod x86;
+mod x86_code;
 
 pub use x86::*;
+pub use x86_code::*;

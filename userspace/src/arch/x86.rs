@@ -1,4 +1,4 @@
-//! x86-64 and i386: registers, their DWARF and perf numbers, and the few instructions that we decode.
+//! x86-64 and i386: registers, and their DWARF and perf numbers.
 
 use gimli::{Register, X86, X86_64};
 use object::elf;
@@ -18,8 +18,16 @@ pub struct Registers {
 }
 
 impl Registers {
-    /// Stands in for `bp` or `bx`. No frame is at this address, so a step from it fails.
+    /// Stands in for a register's value. No frame is at this address, so a step from it fails.
     pub const UNKNOWN: u64 = u64::MAX;
+
+    pub fn machine(&self) -> Machine {
+        if self.is_32_bit {
+            Machine::I386
+        } else {
+            Machine::X86_64
+        }
+    }
 }
 
 /// A set of registers: bit `n` stands for the one that perf numbers `n`. Their values are listed
@@ -126,32 +134,36 @@ impl Machine {
         DwarfNumbers { ip, sp, bp, bx }
     }
 
-    /// The address of the slot through which the PLT stub at `address` jumps.
-    pub fn plt_slot(self, stub: &[u8], address: u64, got: u64) -> Option<u64> {
-        (0u64..).zip(stub.windows(6)).find_map(|(at, code)| {
-            let operand = i64::from(i32::from_le_bytes(*code.last_chunk()?));
-            match (self, code[0], code[1]) {
-                (Self::X86_64, 0xff, 0x25) => {
-                    Some(address.wrapping_add(at + 6).wrapping_add_signed(operand))
-                }
-                (Self::I386, 0xff, 0x25) => Some(u64::from(operand as u32)),
-                (Self::I386, 0xff, 0xa3) => Some(got.wrapping_add_signed(operand)),
-                _ => None,
-            }
-        })
+    /// The DWARF numbers of the registers that a function has to preserve, besides `bp` and `bx`.
+    pub fn callee_saved(self) -> &'static [Register] {
+        match self {
+            Self::X86_64 => &[X86_64::R12, X86_64::R13, X86_64::R14, X86_64::R15],
+            Self::I386 => &[X86::ESI, X86::EDI],
+        }
     }
 
-    /// Where the function at `address` goes, if it is nothing but a jump.
-    pub fn jump_target(self, code: &[u8], address: u64) -> Option<u64> {
-        let jump = match code {
-            [0xf3, 0x0f, 0x1e, 0xfa | 0xfb, after_endbr @ ..] => after_endbr,
-            _ => code,
+    /// The values of a sample's general registers by their DWARF numbers, with
+    /// [`Registers::UNKNOWN`] for those that are not in `set`.
+    pub fn by_dwarf_number(self, set: RegisterSet, values: &[u64]) -> [u64; GENERAL_REGISTERS] {
+        let perf_numbers: &[u32] = match self {
+            Self::X86_64 => &[0, 3, 2, 1, 4, 5, 6, 7, 16, 17, 18, 19, 20, 21, 22, 23],
+            Self::I386 => &[0, 2, 3, 1, 7, 6, 4, 5],
         };
-        let distance = match *jump {
-            [0xe9, a, b, c, d] => i64::from(i32::from_le_bytes([a, b, c, d])),
-            [0xeb, a] => i64::from(a as i8),
-            _ => return None,
-        };
-        Some((address.wrapping_add(code.len() as u64)).wrapping_add_signed(distance))
+        let mut all = [Registers::UNKNOWN; GENERAL_REGISTERS];
+        for (place, &bit) in all.iter_mut().zip(perf_numbers) {
+            *place = set.pick(bit, values).unwrap_or(Registers::UNKNOWN);
+        }
+        all
     }
+}
+
+/// DWARF numbers the general registers from 0 up to this.
+pub const GENERAL_REGISTERS: usize = 16;
+
+/// Where the `ucontext_t` that a 64-bit signal handler returns to has the interrupted registers.
+pub mod signal_context {
+    pub const BP: u64 = 120;
+    pub const BX: u64 = 128;
+    pub const SP: u64 = 160;
+    pub const IP: u64 = 168;
 }

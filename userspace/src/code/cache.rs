@@ -4,13 +4,11 @@
 //! The cache alone holds those files open. It counts each file's mappings; a file with none is
 //! *idle*, and stays open for a while because the same program is often run again.
 
-use std::sync::Arc;
-
 use rustc_hash::FxHashMap;
 
 use super::address::FileOffset;
 use super::address_cache::AddressCache;
-use super::image::{FrameTable, Image, Row, RowScratch};
+use super::image::{Row, RowScratch};
 use super::symbols::CodeSource;
 use super::unwind::{Rule, Site, SiteId};
 use crate::profile::File;
@@ -90,7 +88,7 @@ pub struct CodeCache {
     places: Vec<Place>,
     free_sites: Vec<SiteId>,
     /// The rows of the [`Rule::Interpreted`]s.
-    rows: FxHashMap<u32, (Arc<Image>, Row)>,
+    rows: FxHashMap<u32, Row>,
     last_row: u32,
     scratch: RowScratch,
     pub recent: Recent,
@@ -160,9 +158,8 @@ impl CodeCache {
         self.places[site.index()]
     }
 
-    pub fn row(&self, number: u32) -> Option<(&FrameTable, &Row)> {
-        let (image, row) = self.rows.get(&number)?;
-        Some((image.frames()?, row))
+    pub fn row(&self, number: u32) -> Option<&Row> {
+        self.rows.get(&number)
     }
 
     /// The id of the instruction at a place. It reads no more of the file than its headers.
@@ -209,7 +206,7 @@ impl CodeCache {
             };
             Rule::find(image, address, &mut self.scratch, |row| {
                 self.last_row = self.last_row.wrapping_add(1);
-                self.rows.insert(self.last_row, (image.clone(), row));
+                self.rows.insert(self.last_row, row);
                 self.last_row
             })
         });

@@ -2,6 +2,8 @@
 //!
 //! Each part is read on its own, so damage to one leaves the others usable.
 
+use std::ops::Range;
+
 use object::read::elf::{
     CompressionHeader, FileHeader, NoteIterator, ProgramHeader, Rel, Rela, SectionHeader, Sym,
 };
@@ -9,6 +11,7 @@ use object::{CompressedData, CompressionFormat, Endian, Endianness, ReadCache, e
 
 use super::contents::{Contents, Cursor, MAX_PIECE_BYTES, most_held_by};
 use crate::arch::Machine;
+use crate::code::address::ElfAddress;
 use crate::profile::Segment;
 
 type Header32 = elf::FileHeader32<Endianness>;
@@ -29,9 +32,13 @@ pub struct Elf {
     pub entry: u64,
     pub build_id: Vec<u8>,
     pub segments: Vec<Segment>,
+    /// The addresses of the executable segments.
+    pub code: Vec<Range<u64>>,
     /// The `PT_GNU_EH_FRAME` header.
     pub eh_frame_hdr: Option<Segment>,
+    /// For a file with no section headers, those that its dynamic segment tells of.
     pub sections: Vec<Section>,
+    has_section_headers: bool,
     /// The file says that it has section headers, but they cannot be read.
     pub has_lost_sections: bool,
 }
@@ -42,10 +49,10 @@ pub struct Section {
     pub size: u64,
     pub entry_size: u64,
     pub is_code: bool,
-    kind: elf::SectionType,
-    offset: u64,
-    link: u32,
-    is_compressed: bool,
+    pub(super) kind: elf::SectionType,
+    pub(super) offset: u64,
+    pub(super) link: u32,
+    pub(super) is_compressed: bool,
 }
 
 pub struct ElfSymbol<'a> {
@@ -53,6 +60,8 @@ pub struct ElfSymbol<'a> {
     pub address: u64,
     pub size: u64,
     pub is_local: bool,
+    /// An indirect function: the dynamic linker calls it to pick the real one.
+    pub is_chooser: bool,
     /// The section of a function, or of a label in code.
     pub code: Option<&'a Section>,
 }
@@ -64,7 +73,7 @@ pub struct Relocation {
     pub addend: u64,
 }
 
-fn text_at(strings: &[u8], offset: u32) -> &[u8] {
+pub(super) fn text_at(strings: &[u8], offset: u32) -> &[u8] {
     let rest = strings.get(offset as usize..).unwrap_or_default();
     std::ffi::CStr::from_bytes_until_nul(rest).map_or(rest, |text| text.to_bytes())
 }
@@ -99,7 +108,8 @@ impl Elf {
         let headers = (header.shnum(endian, data).ok())
             .filter(|&count| u64::from(count) <= MAX_HEADERS)
             .and_then(|_| header.section_headers(endian, data).ok());
-        let (has_lost_sections, headers) = (headers.is_none(), headers.unwrap_or_default());
+        let has_lost_sections = headers.is_none();
+        let headers = headers.unwrap_or_default();
         let names = (header.shstrndx(endian, data).ok())
             .and_then(|index| small(headers.get(index as usize)?.file_range(endian)?))
             .unwrap_or_default();
@@ -128,7 +138,14 @@ impl Elf {
             .map(|p| (p.file_range(endian), p.p_align(endian)));
         let build_id = (in_sections.chain(in_segments).take(64))
             .find_map(|(range, align)| find_build_id::<H>(endian, align, &small(range)?));
-        Some(Self {
+        let is_code = |program: &&H::ProgramHeader| {
+            program.p_type(endian) == elf::PT_LOAD && program.p_flags(endian).contains(elf::PF_X)
+        };
+        let code = programs.iter().filter(is_code).map(|program| {
+            let start: u64 = program.p_vaddr(endian).into();
+            start..start.saturating_add(program.p_filesz(endian).into())
+        });
+        let mut file = Self {
             contents: contents.clone(),
             is_64_bit: header.is_type_64(),
             endian,
@@ -138,8 +155,40 @@ impl Elf {
             segments: of_kind(elf::PT_LOAD).take(256).collect(),
             eh_frame_hdr: of_kind(elf::PT_GNU_EH_FRAME).next(),
             sections: headers.iter().map(section).collect(),
+            has_section_headers: !headers.is_empty(),
             has_lost_sections,
+            code: code.take(256).collect(),
+        };
+        if !file.has_section_headers
+            && let Some(dynamic) = of_kind(elf::PT_DYNAMIC).next()
+        {
+            file.sections = super::dynamic::sections(&file, dynamic).unwrap_or_default();
+        }
+        Some(file)
+    }
+
+    /// The size of an address in bytes.
+    pub fn word(&self) -> u8 {
+        if self.is_64_bit { 8 } else { 4 }
+    }
+
+    /// The bytes at an address: `size` of them, or as many as its segment still has.
+    pub fn read_at(&self, address: u64, size: u64) -> Option<Vec<u8>> {
+        self.segments.iter().find_map(|segment| {
+            let into = address.checked_sub(segment.address)?;
+            let rest = segment.size.checked_sub(into).filter(|&rest| rest > 0)?;
+            (self.contents).read(segment.offset.checked_add(into)?, rest.min(size))
         })
+    }
+
+    /// The executable segment that holds an address.
+    pub fn code_at(&self, address: u64) -> Option<&Range<u64>> {
+        self.code.iter().find(|code| code.contains(&address))
+    }
+
+    /// The section of stubs that holds an address.
+    pub fn plt_at(&self, address: ElfAddress) -> Option<&Section> {
+        (self.sections.iter()).find(|it| it.contains(address.0) && it.is_plt())
     }
 
     /// The build id in the running kernel's notes.
@@ -179,10 +228,12 @@ impl Elf {
 
     pub fn read(&self, section: &Section) -> Option<Vec<u8>> {
         let bytes = self.contents.read(section.offset, section.size)?;
-        match (section.is_compressed, self.is_64_bit) {
-            (false, _) => Some(bytes),
-            (true, true) => self.decompress::<Header64>(&bytes),
-            (true, false) => self.decompress::<Header32>(&bytes),
+        if !section.is_compressed {
+            Some(bytes)
+        } else if self.is_64_bit {
+            self.decompress::<Header64>(&bytes)
+        } else {
+            self.decompress::<Header32>(&bytes)
         }
     }
 
@@ -213,9 +264,10 @@ impl Elf {
         let Some((table, strings)) = self.section(table).and_then(read) else {
             return false;
         };
-        match self.is_64_bit {
-            true => self.visit_symbols::<Header64>(&table, &strings, visit),
-            false => self.visit_symbols::<Header32>(&table, &strings, visit),
+        if self.is_64_bit {
+            self.visit_symbols::<Header64>(&table, &strings, visit);
+        } else {
+            self.visit_symbols::<Header32>(&table, &strings, visit);
         }
         true
     }
@@ -234,12 +286,19 @@ impl Elf {
             };
             allowance = left;
             let may_be_code = [elf::STT_FUNC, elf::STT_GNU_IFUNC, elf::STT_NOTYPE];
-            let section = self
-                .sections
-                .get(usize::from(symbol.st_shndx(self.endian).0));
+            let address = symbol.st_value(self.endian).into();
+            let index = usize::from(symbol.st_shndx(self.endian).0);
+            let section = if self.has_section_headers {
+                self.sections.get(index)
+            } else {
+                // The number means nothing now, except that 0 is for an import.
+                let mut code = self.sections.iter().filter(|it| it.is_code && index != 0);
+                code.find(|it| it.contains(address))
+            };
             visit(ElfSymbol {
                 name,
-                address: symbol.st_value(self.endian).into(),
+                address,
+                is_chooser: symbol.st_type() == elf::STT_GNU_IFUNC,
                 size: symbol.st_size(self.endian).into(),
                 is_local: symbol.is_local(),
                 code: section.filter(|s| s.is_code && may_be_code.contains(&symbol.st_type())),
@@ -249,9 +308,10 @@ impl Elf {
 
     /// The relocations of the slots that PLT stubs jump through, among others.
     pub fn relocations(&self) -> Vec<Relocation> {
-        match self.is_64_bit {
-            true => self.relocations_as::<Header64>(),
-            false => self.relocations_as::<Header32>(),
+        if self.is_64_bit {
+            self.relocations_as::<Header64>()
+        } else {
+            self.relocations_as::<Header32>()
         }
     }
 

@@ -1,20 +1,24 @@
-//! A file's `.eh_frame`: where each function starts, and how to find its caller's registers.
+//! A file's `.eh_frame` or `.debug_frame`: where each function starts, and how to find its caller's
+//! registers.
 
 use std::ops::Range;
 
 use gimli::{
-    BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameHdr, EhFrameOffset, Encoding, EndianSlice,
-    Endianity, Evaluation, FrameDescriptionEntry, Register, RegisterRule, RunTimeEndian,
-    UnwindContext, UnwindContextStorage, UnwindExpression, UnwindSection, UnwindTableRow,
+    BaseAddresses, CallFrameInstruction, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr,
+    EndianSlice, Endianity, FrameDescriptionEntry, Register, RegisterRule, RunTimeEndian,
+    UnwindContext, UnwindContextStorage, UnwindExpression, UnwindSection, UnwindTableRow, X86_64,
 };
+use rustc_hash::FxHashMap;
 
 use super::Elf;
-use crate::arch::Machine;
+use crate::arch::{GENERAL_REGISTERS, Machine};
 use crate::code::address::ElfAddress;
 
 type Slice<'a> = EndianSlice<'a, RunTimeEndian>;
+type Entry<'a> = FrameDescriptionEntry<Slice<'a>>;
 
 pub struct FrameTable {
+    is_debug_frame: bool,
     bytes: Vec<u8>,
     endian: RunTimeEndian,
     address_size: u8,
@@ -24,13 +28,15 @@ pub struct FrameTable {
 }
 
 /// What the table says at one instruction. The CFA is the caller's stack pointer at its call.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Row {
     pub machine: Machine,
     pub cfa: CfaRule<usize>,
-    pub ip: Option<RegisterRule<usize>>,
-    pub bp: Option<RegisterRule<usize>>,
-    pub bx: Option<RegisterRule<usize>>,
+    pub ip: RegisterRule<usize>,
+    /// The general registers that have a rule.
+    pub registers: Vec<(Register, RegisterRule<usize>)>,
+    /// The bytes that the rules' expressions refer to.
+    pub expressions: Vec<u8>,
     /// The "caller" was interrupted: its `ip` is no return address.
     pub is_signal_frame: bool,
 }
@@ -50,129 +56,257 @@ impl UnwindContextStorage<usize> for SmallRows {
 /// 32-bit numbers. Each pair in the table is a function and its entry, from the header's start.
 const USUAL_HEADER: [u8; 4] = [1, 0x1b, 0x03, 0x3b];
 
+/// Evaluates `$body` with `$section` as whichever of gimli's two types the table is.
+macro_rules! with_section {
+    ($table:expr, $section:ident => $body:expr) => {
+        if $table.is_debug_frame {
+            let mut $section = DebugFrame::new(&$table.bytes, $table.endian);
+            $section.set_address_size($table.address_size);
+            $body
+        } else {
+            let mut $section = EhFrame::new(&$table.bytes, $table.endian);
+            $section.set_address_size($table.address_size);
+            $body
+        }
+    };
+}
+
 impl FrameTable {
-    pub fn read(elf: &Elf) -> Option<Self> {
-        let (endian, address_size) = (elf.gimli_endian(), if elf.is_64_bit { 8 } else { 4 });
-        let header_bytes = (elf.eh_frame_hdr).and_then(|at| elf.contents.read(at.offset, at.size));
-        let bases = BaseAddresses::default();
-        let bases = bases.set_eh_frame_hdr(elf.eh_frame_hdr.map_or(0, |at| at.address));
-        let header = (header_bytes.as_ref()).and_then(|bytes| {
-            EhFrameHdr::new(bytes, endian)
-                .parse(&bases, address_size)
-                .ok()
-        });
+    fn new(elf: &Elf, bytes: Vec<u8>) -> Self {
+        Self {
+            is_debug_frame: false,
+            bytes,
+            endian: elf.gimli_endian(),
+            address_size: elf.word(),
+            bases: BaseAddresses::default(),
+            index: Vec::new(),
+        }
+    }
+
+    pub fn of_eh_frame(elf: &Elf) -> Option<Self> {
+        let header_address = elf.eh_frame_hdr.map_or(0, |at| at.address);
+        let header = (elf.eh_frame_hdr).and_then(|at| elf.contents.read(at.offset, at.size));
+        let header = header.unwrap_or_default();
+        let bases = BaseAddresses::default().set_eh_frame_hdr(header_address);
         let (address, bytes) = match elf.section(".eh_frame") {
             Some(section) => (section.address, elf.read(section)?),
             None => {
-                let address = header.as_ref()?.eh_frame_ptr().direct().ok()?;
-                (address, rest_of_segment(elf, address)?)
+                let parsed = EhFrameHdr::new(&header, elf.gimli_endian()).parse(&bases, elf.word());
+                let address = parsed.ok()?.eh_frame_ptr().direct().ok()?;
+                // With no section headers, the table's end is not known.
+                (address, elf.read_at(address, u64::MAX)?)
             }
         };
-        let mut table = Self {
-            bytes,
-            endian,
-            address_size,
-            bases: bases.set_eh_frame(address),
-            index: Vec::new(),
-        };
-        let usual = (header_bytes.as_ref()).and_then(|bytes| bytes.strip_prefix(&USUAL_HEADER));
-        if let (Some([_, count, numbers @ ..]), Some(at)) =
-            (usual.map(|rest| rest.as_chunks::<4>().0), elf.eh_frame_hdr)
+        let mut table = Self::new(elf, bytes);
+        table.bases = bases.set_eh_frame(address);
+        if let Some(rest) = header.strip_prefix(&USUAL_HEADER)
+            && let [_, count, numbers @ ..] = rest.as_chunks::<4>().0
         {
-            let place = |bytes: &[u8; 4]| {
-                at.address
-                    .wrapping_add_signed(endian.read_i32(bytes).into())
-            };
-            let pairs = numbers
-                .as_chunks()
-                .0
-                .iter()
-                .take(endian.read_u32(count) as usize);
+            let endian = table.endian;
+            let place =
+                |bytes: &[u8; 4]| header_address.wrapping_add_signed(endian.read_i32(bytes).into());
             let entry = |[start, entry]: &[_; 2]| {
                 (place(start), place(entry).wrapping_sub(address) as usize)
             };
-            table.index = pairs.map(entry).collect();
+            let pairs = numbers.as_chunks().0.iter();
+            let count = endian.read_u32(count) as usize;
+            table.index = pairs.take(count).map(entry).collect();
         }
-        if table.index.is_empty() {
-            table.index = table.scan();
+        if table.index.is_empty() || !table.index.is_sorted_by_key(|&(start, _)| start) {
+            table.scan();
         }
         Some(table)
     }
 
-    fn section(&self) -> EhFrame<Slice<'_>> {
-        let mut section = EhFrame::new(&self.bytes, self.endian);
-        section.set_address_size(self.address_size);
-        section
+    /// The rows of code that was built with `-g` but without unwind tables.
+    pub fn of_debug_frame(elf: &Elf) -> Option<Self> {
+        let mut table = Self::new(elf, elf.read_named(".debug_frame")?);
+        table.is_debug_frame = true;
+        table.scan();
+        Some(table)
     }
 
     /// Builds the index that the linker left out.
-    fn scan(&self) -> Vec<(u64, usize)> {
-        let section = self.section();
-        let mut entries = section.entries(&self.bases);
+    fn scan(&mut self) {
         let mut index = Vec::new();
-        while let Ok(Some(entry)) = entries.next() {
-            if let CieOrFde::Fde(partial) = entry
-                && let Ok(function) = partial.parse(EhFrame::cie_from_offset)
-            {
-                index.push((function.initial_address(), function.offset()));
+        with_section!(self, section => {
+            let mut entries = section.entries(&self.bases);
+            while let Ok(Some(entry)) = entries.next() {
+                if let CieOrFde::Fde(partial) = entry
+                    && let Ok(function) = partial.parse(UnwindSection::cie_from_offset)
+                    // The entries of discarded functions stay, moved to address 0.
+                    && function.initial_address() != 0
+                    && function.len() != 0
+                {
+                    index.push((function.initial_address(), function.offset()));
+                }
             }
-        }
+        });
         index.sort_unstable();
-        index
+        self.index = index;
     }
 
-    fn entry(&self, address: ElfAddress) -> Option<FrameDescriptionEntry<Slice<'_>>> {
-        let after = self.index.partition_point(|&(start, _)| start <= address.0);
-        let offset = EhFrameOffset(self.index[after.checked_sub(1)?].1);
-        let entry = (self.section()).fde_from_offset(&self.bases, offset, EhFrame::cie_from_offset);
-        entry.ok().filter(|entry| entry.contains(address.0))
+    /// How many functions start at or before an address.
+    fn count_until(&self, address: ElfAddress) -> usize {
+        self.index.partition_point(|&(start, _)| start <= address.0)
+    }
+
+    /// The entry of the last function that starts at or before an address.
+    fn entry_before(&self, address: ElfAddress) -> Option<Entry<'_>> {
+        let offset = self.index[self.count_until(address).checked_sub(1)?].1;
+        with_section!(self, section => {
+            section.fde_from_offset(&self.bases, offset.into(), UnwindSection::cie_from_offset).ok()
+        })
+    }
+
+    /// The extent of the last function that starts at or before an address.
+    pub fn function_before(&self, address: ElfAddress) -> Option<Range<u64>> {
+        (self.entry_before(address)).map(|entry| entry.initial_address()..entry.end_address())
     }
 
     /// The extent of the function that holds an instruction.
     pub fn function(&self, address: ElfAddress) -> Option<Range<u64>> {
-        (self.entry(address)).map(|entry| entry.initial_address()..entry.end_address())
+        (self.function_before(address)).filter(|function| function.contains(&address.0))
     }
 
-    pub fn row(
+    /// The start of the first function after an address, or `u64::MAX`.
+    pub fn next_function(&self, address: ElfAddress) -> u64 {
+        let next = self.index.get(self.count_until(address));
+        next.map_or(u64::MAX, |&(start, _)| start)
+    }
+
+    /// Shows `visit` each row and its first address, from the start of `range` for as far as the
+    /// function there has rows. Returns where they end, or nothing if there is none at the start.
+    pub fn rows(
         &self,
         machine: Machine,
-        address: ElfAddress,
+        range: Range<u64>,
         RowScratch(context): &mut RowScratch,
-    ) -> Option<Row> {
-        let entry = self.entry(address)?;
-        let row = entry.unwind_info_for_address(&self.section(), &self.bases, context, address.0);
-        let (row, numbers) = (row.ok()?, machine.dwarf());
-        Some(Row {
-            machine,
-            cfa: row.cfa().clone(),
-            ip: row.register(entry.cie().return_address_register()),
-            bp: row.register(numbers.bp),
-            bx: row.register(numbers.bx),
-            is_signal_frame: entry.is_signal_trampoline(),
+        mut visit: impl FnMut(u64, Row),
+    ) -> Option<u64> {
+        let first = ElfAddress(range.start);
+        let entry = self.entry_before(first).filter(|it| it.contains(first.0))?;
+        let end = (range.end.min(entry.end_address())).min(self.next_function(first));
+        let mut next = range.start;
+        with_section!(self, section => {
+            let mut rows = entry.rows(&section, &self.bases, context).ok()?;
+            while next < end && let Ok(Some(row)) = rows.next_row() {
+                if row.contains(next) {
+                    visit(next, self.copy(machine, &entry, row));
+                    next = row.end_address().min(end);
+                }
+            }
+        });
+        (next > range.start).then_some(next)
+    }
+
+    /// The functions within `range`, each with its instructions if its entry is as x86-64 compilers
+    /// write it: they then begin with the CFA at `sp + 8`, and count in bytes and in words. Any
+    /// other function is taken to reach to the next.
+    pub fn entries(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, Option<&[u8]>)> {
+        let first = self.count_until(ElfAddress(range.start)).saturating_sub(1);
+        let count = if self.is_debug_frame {
+            0
+        } else {
+            self.index.len()
+        };
+        // A file has a handful of common entries, which all of its functions share.
+        let mut usual_commons = FxHashMap::default();
+        let numbers = (first..count).take_while(move |&number| self.index[number].0 < range.end);
+        numbers.map(move |number| {
+            let (start, offset) = self.index[number];
+            let next = self
+                .index
+                .get(number + 1)
+                .map_or(u64::MAX, |&(start, _)| start);
+            let mut parse = || {
+                // Its length, the distance to its common entry, its start, its size, and one byte
+                // for the length of the data that comes before its instructions.
+                let (header, rest) = self.bytes.get(offset..)?.split_first_chunk::<17>()?;
+                let field = |index: usize| self.endian.read_u32(&header[4 * index..]) as usize;
+                let common = (offset + 4).checked_sub(field(1))?;
+                let is_usual =
+                    *(usual_commons.entry(common)).or_insert_with(|| self.is_usual_common(common));
+                let instructions = rest.get(usize::from(header[16])..field(0).checked_sub(13)?)?;
+                let end = start.saturating_add(field(3) as u64).min(next);
+                (is_usual && header[16] < 0x80).then_some((start..end, Some(instructions)))
+            };
+            parse().unwrap_or((start..next, None))
         })
     }
 
-    /// An expression of one of this table's rows, ready to run.
-    pub fn evaluation(
-        &self,
-        expression: &UnwindExpression<usize>,
-    ) -> Option<Evaluation<Slice<'_>>> {
-        let encoding = Encoding {
-            address_size: self.address_size,
-            format: gimli::Format::Dwarf32,
-            version: 4,
+    fn is_usual_common(&self, offset: usize) -> bool {
+        let section = EhFrame::new(&self.bytes, self.endian);
+        let Ok(common) = section.cie_from_offset(&self.bases, offset.into()) else {
+            return false;
         };
-        let mut evaluation = expression.get(&self.section()).ok()?.evaluation(encoding);
-        evaluation.set_max_iterations(100);
-        Some(evaluation)
+        let instructions = common.instructions(&section, &self.bases);
+        let instructions = instructions
+            .take(16)
+            .filter(|it| *it != Ok(CallFrameInstruction::Nop));
+        let at_entry = [
+            CallFrameInstruction::DefCfa {
+                register: X86_64::RSP,
+                offset: 8,
+            },
+            CallFrameInstruction::Offset {
+                register: X86_64::RA,
+                factored_offset: 1,
+            },
+        ];
+        common.fde_address_encoding() == Some(gimli::DW_EH_PE_pcrel | gimli::DW_EH_PE_sdata4)
+            && common.code_alignment_factor() == 1
+            && common.data_alignment_factor() == -8
+            && common.return_address_register() == X86_64::RA
+            && !common.is_signal_trampoline()
+            && instructions.eq(at_entry.map(Ok))
+    }
+
+    /// A row that can outlive the table.
+    fn copy(
+        &self,
+        machine: Machine,
+        entry: &Entry<'_>,
+        row: &UnwindTableRow<usize, SmallRows>,
+    ) -> Row {
+        let mut expressions = Vec::new();
+        let mut copy_expression = |expression: &mut UnwindExpression<usize>| {
+            let rest = self.bytes.get(expression.offset..).unwrap_or_default();
+            let bytes = rest.get(..expression.length).unwrap_or_default();
+            expression.offset = expressions.len();
+            expression.length = bytes.len();
+            expressions.extend_from_slice(bytes);
+        };
+        let mut cfa = row.cfa().clone();
+        if let CfaRule::Expression(expression) = &mut cfa {
+            copy_expression(expression);
+        }
+        let mut ip = RegisterRule::Undefined;
+        let mut registers = Vec::new();
+        for (number, mut rule) in row.registers().cloned() {
+            if let RegisterRule::Expression(it) | RegisterRule::ValExpression(it) = &mut rule {
+                copy_expression(it);
+            }
+            if number == entry.cie().return_address_register() {
+                ip = rule;
+            } else if usize::from(number.0) < GENERAL_REGISTERS {
+                registers.push((number, rule));
+            }
+        }
+        Row {
+            machine,
+            cfa,
+            ip,
+            registers,
+            expressions,
+            is_signal_frame: entry.is_signal_trampoline(),
+        }
     }
 }
 
-/// With no section headers, the table's end is not known.
-fn rest_of_segment(elf: &Elf, address: u64) -> Option<Vec<u8>> {
-    elf.segments.iter().find_map(|segment| {
-        let into = address.checked_sub(segment.address)?;
-        let rest = segment.size.checked_sub(into).filter(|&rest| rest > 0)?;
-        elf.contents.read(segment.offset.checked_add(into)?, rest)
-    })
+impl Row {
+    pub fn register(&self, wanted: Register) -> Option<&RegisterRule<usize>> {
+        let found = self.registers.iter().find(|(number, _)| *number == wanted);
+        found.map(|(_, rule)| rule)
+    }
 }

@@ -1,19 +1,26 @@
 //! The files behind code: held open from the moment they are mapped, and parsed only on demand.
 
+mod calls;
 mod contents;
+mod dynamic;
 mod elf;
 mod frames;
+mod go;
 mod jit_map;
+mod plt;
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+pub use calls::{Call, Instructions, Reach};
 pub use contents::{Contents, open_plain};
-pub use elf::{Elf, Section};
+pub use elf::Elf;
 pub use frames::{FrameTable, Row, RowScratch};
+pub use go::{GoFunction, GoTable};
 pub use jit_map::JitMap;
+pub use plt::{SlotTarget, Slots};
 
 use crate::profile::{File, FileKind, SymbolStatus};
 
@@ -31,6 +38,10 @@ pub struct Image {
     contents: OnceLock<Result<Contents, SymbolStatus>>,
     elf: OnceLock<Result<Elf, SymbolStatus>>,
     frames: OnceLock<Option<FrameTable>>,
+    debug_frames: OnceLock<Option<FrameTable>>,
+    go_table: OnceLock<Option<GoTable>>,
+    slots: OnceLock<Slots>,
+    memos: calls::CallMemos,
 }
 
 /// A file's size and modification time in nanoseconds.
@@ -83,7 +94,17 @@ impl Image {
             contents: OnceLock::new(),
             elf: OnceLock::new(),
             frames: OnceLock::new(),
+            debug_frames: OnceLock::new(),
+            go_table: OnceLock::new(),
+            slots: OnceLock::new(),
+            memos: calls::CallMemos::default(),
         }
+    }
+
+    /// Whatever is at `path`.
+    #[cfg(test)]
+    pub fn trusted(path: PathBuf) -> Self {
+        Self::recorded(path, Vec::new(), Default::default())
     }
 
     /// The file, if it is open and is no copy of memory.
@@ -135,11 +156,12 @@ impl Image {
     }
 
     fn parse(&self) -> Result<Elf, SymbolStatus> {
-        let open = || match self.path == Path::new(VDSO) {
+        let open = || {
+            if self.path != Path::new(VDSO) {
+                return open_plain(&self.path).ok().map(Contents::from);
+            }
             // Another kernel's vDSO has other code at the same offsets.
-            true if self.build_id.is_empty() => None,
-            true => Contents::own_vdso(),
-            false => open_plain(&self.path).ok().map(Contents::from),
+            Contents::own_vdso().filter(|_| !self.build_id.is_empty())
         };
         let contents = self
             .contents
@@ -148,16 +170,35 @@ impl Image {
             return Err(SymbolStatus::Changed);
         }
         let elf = Elf::parse(contents.clone()?).ok_or(SymbolStatus::Damaged)?;
-        match self.build_id.is_empty() || elf.has_build_id(&self.build_id) {
-            true => Ok(elf),
-            false => Err(SymbolStatus::Changed),
+        if !self.build_id.is_empty() && !elf.has_build_id(&self.build_id) {
+            return Err(SymbolStatus::Changed);
         }
+        Ok(elf)
     }
 
-    /// The unwind tables, read at the first call.
+    /// `.eh_frame`. Like the tables below, it is read at the first call.
     pub fn frames(&self) -> Option<&FrameTable> {
-        let read = || FrameTable::read(self.elf().ok()?);
+        let read = || FrameTable::of_eh_frame(self.elf().ok()?);
         self.frames.get_or_init(read).as_ref()
+    }
+
+    /// `.debug_frame`, from the file itself or else from its debug file.
+    pub fn debug_frames(&self, debug_file: impl FnOnce() -> Option<Elf>) -> Option<&FrameTable> {
+        let read = || {
+            let own = FrameTable::of_debug_frame(self.elf().ok()?);
+            own.or_else(|| FrameTable::of_debug_frame(&debug_file()?))
+        };
+        self.debug_frames.get_or_init(read).as_ref()
+    }
+
+    pub fn go_table(&self) -> Option<&GoTable> {
+        let read = || GoTable::read(self.elf().ok()?);
+        self.go_table.get_or_init(read).as_ref()
+    }
+
+    pub fn slots(&self) -> Option<&Slots> {
+        let elf = self.elf().ok()?;
+        Some(self.slots.get_or_init(|| Slots::read(elf)))
     }
 
     /// The entry for a profile's table of files.

@@ -52,26 +52,33 @@ pub fn find(
     search: &Search,
     notes: &mut Vec<Name>,
 ) -> Option<Elf> {
+    find_local(path, build_id, program, search).or_else(|| debuginfod::fetch(build_id, notes))
+}
+
+/// Looks only in the usual places and downloads nothing, so the recorder may wait for it.
+pub fn installed_debug_file(path: &Path, program: &Elf) -> Option<Elf> {
+    find_local(path, &program.build_id, Some(program), &Search::default())
+}
+
+fn find_local(path: &Path, build_id: &[u8], program: Option<&Elf>, search: &Search) -> Option<Elf> {
     let has_names = |elf: &Elf| elf.section(".symtab").is_some() || super::dwarf::has_dwarf(elf);
     let by_link = || {
         let (name, crc) = program?.debuglink()?;
-        let (name, folder) = (
-            Path::new(OsStr::from_bytes(&name)).file_name()?,
-            path.parent()?,
-        );
+        let name = Path::new(OsStr::from_bytes(&name)).file_name()?;
+        let folder = path.parent()?;
         let inside = folder.strip_prefix("/").unwrap_or(folder);
         let folders = [folder.to_owned(), folder.join(".debug")].into_iter();
         let folders =
             folders.chain(roots(search).flat_map(|root| [root.join(inside), root.into()]));
-        folders
-            .filter_map(|folder| open_elf(&folder.join(name)))
-            .find(|elf| {
-                has_names(elf)
-                    && match build_id.is_empty() || elf.build_id.is_empty() {
-                        true => checksum(&elf.contents) == Some(crc),
-                        false => elf.has_build_id(build_id),
-                    }
-            })
+        let is_its_own = |elf: &Elf| {
+            if build_id.is_empty() || elf.build_id.is_empty() {
+                checksum(&elf.contents) == Some(crc)
+            } else {
+                elf.has_build_id(build_id)
+            }
+        };
+        let mut files = folders.filter_map(|folder| open_elf(&folder.join(name)));
+        files.find(|elf| has_names(elf) && is_its_own(elf))
     };
     let by_name = || {
         let name = path.file_name()?;
@@ -82,17 +89,17 @@ pub fn find(
         (paths.filter_map(|path| open_elf(&path)))
             .find(|elf| elf.has_build_id(build_id) && has_names(elf))
     };
-    (by_build_id(build_id, search)
+    by_build_id(build_id, search)
         .or_else(by_link)
-        .or_else(by_name))
-    .or_else(|| debuginfod::fetch(build_id, notes))
+        .or_else(by_name)
 }
 
 /// The file into which dwz moved what several debug files have in common.
 pub fn shared_part(debug: &Elf, search: &Search, notes: &mut Vec<Name>) -> Option<Elf> {
     let link = debug.read_named(".gnu_debugaltlink")?;
     let (path, build_id) = link.split_at(link.iter().position(|&byte| byte == 0)?);
-    let (path, build_id) = (Path::new(OsStr::from_bytes(path)), &build_id[1..]);
+    let path = Path::new(OsStr::from_bytes(path));
+    let build_id = &build_id[1..];
     let beside = debug
         .contents
         .path()
@@ -120,7 +127,8 @@ pub fn mini_debug_info(program: &Elf) -> Option<Elf> {
 
 fn checksum(contents: &Contents) -> Option<u32> {
     const PIECE: u64 = 1 << 20;
-    let (mut crc, size) = (crc32fast::Hasher::new(), contents.size());
+    let mut crc = crc32fast::Hasher::new();
+    let size = contents.size();
     if size > contents.most_to_read() {
         return None;
     }

@@ -11,7 +11,6 @@ mod file_symbols;
 pub mod jit;
 pub mod kernel;
 mod nesting;
-mod plt;
 pub mod program;
 mod symbolizer;
 mod table;
@@ -21,7 +20,7 @@ mod tests;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use debug_files::{has_local_names, hex};
+pub use debug_files::{has_local_names, hex, installed_debug_file};
 pub use file_symbols::FileSymbols;
 pub use kernel::{Kallsyms, boot_id, kernel_address, running_kernel};
 pub use symbolizer::{NameSource, Patience, Symbolizer, UnnamedProfile};

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::demangle::demangle;
 use super::dwarf::{DebugInfo, has_dwarf};
-use super::plt::{Slots, Target};
 use super::table::SymbolTable;
 use super::{Found, Search, debug_files};
 use crate::code::address::{ElfAddress, FileOffset};
-use crate::code::image::{Elf, Image, VDSO};
+use crate::code::image::{Elf, GoFunction, Image, SlotTarget, VDSO};
 use crate::profile::{File, Name, Segment, SymbolStatus};
 
 pub struct ProgramNames {
@@ -19,7 +19,6 @@ pub struct ProgramNames {
     segments: Vec<Segment>,
     symbols: SymbolTable,
     debug_info: Option<DebugInfo>,
-    slots: Option<Slots>,
 }
 
 /// The file that a profile's entry describes, if it is still at its path.
@@ -78,7 +77,9 @@ impl ProgramNames {
             DebugInfo::read(elf, shared.as_ref(), &file.path, &search.debug_dirs)
         });
         let symbol_status = match elf {
-            _ if has_names || debug_info.is_some() => SymbolStatus::Found,
+            _ if has_names || debug_info.is_some() || image.go_table().is_some() => {
+                SymbolStatus::Found
+            }
             Ok(elf) if elf.section(".symtab").is_some() || elf.has_lost_sections => {
                 SymbolStatus::Damaged
             }
@@ -92,7 +93,6 @@ impl ProgramNames {
             image,
             symbols,
             debug_info,
-            slots: None,
         }
     }
 
@@ -102,16 +102,17 @@ impl ProgramNames {
         let Some(address) = offset.to_elf(&self.segments) else {
             return vec![placeholder(offset.0)];
         };
+        if let Ok(elf) = self.image.elf()
+            && let Some(function) = self.image.go_table().and_then(|it| it.function(address))
+            // Go's own linker lists C functions too, by name alone.
+            && function.frame_sizes().next().is_some()
+        {
+            return go_frames(elf, &function, address);
+        }
         let function = || self.image.frames()?.function(address);
-        let stub = || {
-            stub_name(
-                self.image.elf().ok()?,
-                &mut self.slots,
-                &mut self.symbols,
-                address,
-            )
-        };
-        let symbol = { stub }().or_else(|| self.symbols.find(address, function));
+        let symbol = stub_name(&self.image, &mut self.symbols, address)
+            .or_else(|| self.symbols.find(address, function))
+            .or_else(|| signal_trampoline(&self.image, &mut self.symbols, address));
         let mut frames = (self.debug_info.as_mut()).map_or_else(Vec::new, |it| it.find(address));
         let outermost = match symbol {
             Some(name) => Found::named(name),
@@ -119,26 +120,32 @@ impl ProgramNames {
             None => placeholder(function().map_or(address.0, |function| function.start)),
         };
         match frames.first_mut() {
-            Some(first) => (first.name, first.named) = (outermost.name, outermost.named),
+            Some(first) => {
+                first.name = outermost.name;
+                first.named = outermost.named;
+            }
             None => frames.push(outermost),
         }
         frames
     }
 }
 
-fn stub_name(
-    elf: &Elf,
-    slots: &mut Option<Slots>,
-    symbols: &mut SymbolTable,
-    address: ElfAddress,
-) -> Option<Name> {
-    let section = (elf.sections.iter()).find(|it| it.contains(address.0) && it.is_plt())?;
-    let name = match slots
-        .get_or_insert_with(|| Slots::read(elf))
-        .target(elf, section, address)
-    {
-        Some(Target::Import(name)) => Some(name.clone()),
-        Some(&Target::Chosen(chooser)) => symbols.find(chooser, || None),
+fn go_frames(elf: &Elf, function: &GoFunction<'_>, address: ElfAddress) -> Vec<Found> {
+    let frames = function.frames(elf, address).into_iter().enumerate();
+    let frames = frames.map(|(depth, frame)| Found {
+        inlined: depth > 0,
+        source: frame.source.map(|(path, line)| (Name::new(path), line)),
+        ..Found::named(Name::new(frame.name))
+    });
+    frames.collect()
+}
+
+fn stub_name(image: &Image, symbols: &mut SymbolTable, address: ElfAddress) -> Option<Name> {
+    let elf = image.elf().ok()?;
+    elf.plt_at(address)?;
+    let name = match image.slots()?.of_stub(elf, address) {
+        Some(SlotTarget::Import(name)) => Some(demangle(name)),
+        Some(&SlotTarget::Chosen(chooser)) => symbols.find(chooser, || None),
         None => None,
     };
     Some(Name::new(
@@ -146,12 +153,29 @@ fn stub_name(
     ))
 }
 
+/// A signal handler returns to the first byte of its trampoline, so the frame, like every caller's,
+/// is at the byte before: in padding, which no symbol holds.
+fn signal_trampoline(
+    image: &Image,
+    symbols: &mut SymbolTable,
+    address: ElfAddress,
+) -> Option<Name> {
+    const NAME: &str = "__restore_rt";
+    let start = ElfAddress(address.0.checked_add(1)?);
+    let is_trampoline = |name: &Name| name.starts_with("__restore") || name.ends_with("sigreturn");
+    symbols
+        .find(start, || None)
+        .filter(is_trampoline)
+        .or_else(|| {
+            let elf = image.elf().ok()?;
+            let code = elf.read_at(start.0, 16)?;
+            elf.machine?.is_sigreturn(&code).then(|| Name::new(NAME))
+        })
+}
+
 /// The vDSO's exported functions jump to code that has no symbol.
 fn jump_target(elf: &Elf, function: Range<u64>) -> Option<u64> {
-    let offset = ElfAddress(function.start).to_offset(&elf.segments)?;
-    let code = elf.contents.read(
-        offset.0,
-        (function.end.checked_sub(function.start)?).min(16),
-    )?;
+    let size = function.end.checked_sub(function.start)?;
+    let code = elf.read_at(function.start, size.min(16))?;
     elf.machine?.jump_target(&code, function.start)
 }

@@ -1,21 +1,23 @@
-//! How to get from a frame's registers to its caller's.
+//! How to get from a frame's registers to its caller's, and where a file says that.
 //!
 //! ```text
 //!  CFA ->  | the caller's frame |    CFA = sp, bp or bx, plus a constant
 //!          | return address     |    always the word below the CFA
-//!          | saved bp, bx       |    at constant offsets, if the function saves them
+//!          | saved registers    |    at constant offsets, if the function saves them
 //!   sp ->  | locals             |
 //! ```
 //!
 //! Nearly all rows of `.eh_frame` have this shape, and become a [`Rule::Plain`]. The rest, such as
 //! signal frames and PLT stubs, are kept whole and interpreted.
 
-use gimli::{CfaRule, EvaluationResult, Register, RegisterRule, UnwindExpression};
+use std::ops::Range;
 
-use super::Window;
-use crate::arch::{Machine, Registers};
+use gimli::{CfaRule, RegisterRule};
+
+use crate::arch::Machine;
 use crate::code::address::ElfAddress;
-use crate::code::image::{FrameTable, Image, Row, RowScratch};
+use crate::code::image::{Elf, GoFunction, Image, Row, RowScratch};
+use crate::code::symbols::installed_debug_file;
 
 /// The start-up code at a file's entry point is shorter than this.
 const ENTRY_CODE_BYTES: u64 = 128;
@@ -35,6 +37,7 @@ pub enum Rule {
         offset: i32,
         bp: i16,
         bx: i16,
+        extra: Extra,
     },
     /// The number under which the caller of [`Rule::find`] keeps the row.
     Interpreted(u32),
@@ -44,41 +47,117 @@ pub enum Rule {
     Unlisted,
     /// Generated code, or a file that cannot be read: only a frame pointer can lead on.
     FramePointer,
+    /// Go code that has moved to another stack without making a frame: `bp` is still its caller's.
+    OnOtherStack,
+}
+
+/// What few steps need to know of a [`Rule::Plain`], packed into the bytes that would be padding.
+///
+/// Each of [`Machine::callee_saved`] has five bits, for how many words below the CFA it is saved.
+/// The top bit marks Go's frames: `bp` is a frame pointer, and may lead to another stack.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Extra([u8; 3]);
+
+/// Where a frame has its caller's value of a register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Saved {
+    Unchanged,
+    WordsBelowCfa(u32),
+    /// Somewhere that [`Extra`] cannot express.
+    Elsewhere,
+}
+
+impl Extra {
+    pub const NONE: Self = Self([0; 3]);
+    pub const FRAME_POINTER: Self = Self([0, 0, 0x80]);
+    const FIELD_BITS: usize = 5;
+    const ELSEWHERE: u32 = (1 << Self::FIELD_BITS) - 1;
+
+    fn of_row(row: &Row) -> Self {
+        let word = i64::from(row.machine.word());
+        let mut bits = 0;
+        for (index, &number) in row.machine.callee_saved().iter().enumerate() {
+            let field = match row.register(number) {
+                None | Some(RegisterRule::SameValue) => 0,
+                Some(&RegisterRule::Offset(offset @ ..0)) if offset % word == 0 => {
+                    (offset / -word).min(Self::ELSEWHERE.into()) as u32
+                }
+                Some(_) => Self::ELSEWHERE,
+            };
+            bits |= field << (Self::FIELD_BITS * index);
+        }
+        let [low, middle, high, _] = bits.to_le_bytes();
+        Self([low, middle, high])
+    }
+
+    /// `index` is the register's in [`Machine::callee_saved`].
+    pub fn saved(self, index: usize) -> Saved {
+        let [low, middle, high] = self.0;
+        let bits = u32::from_le_bytes([low, middle, high, 0]);
+        match bits >> (Self::FIELD_BITS * index) & Self::ELSEWHERE {
+            0 => Saved::Unchanged,
+            Self::ELSEWHERE => Saved::Elsewhere,
+            words => Saved::WordsBelowCfa(words),
+        }
+    }
 }
 
 impl Rule {
+    /// The rule of a function that has this many bytes between `sp` and the CFA, and saves nothing.
+    pub const fn frameless(offset: i32) -> Self {
+        Self::Plain {
+            base: Base::Sp,
+            offset,
+            bp: 0,
+            bx: 0,
+            extra: Extra::NONE,
+        }
+    }
+
+    /// The rule of a function that has pushed `bp` and pointed it there.
+    pub const fn framed(word: u8) -> Self {
+        Self::Plain {
+            base: Base::Bp,
+            offset: 2 * word as i32,
+            bp: -2 * word as i16,
+            bx: 0,
+            extra: Extra::NONE,
+        }
+    }
+
     /// The rule for an instruction. `keep` is given a row that fits no simpler one.
     pub fn find(
         image: &Image,
         address: ElfAddress,
-        context: &mut RowScratch,
-        keep: impl FnOnce(Row) -> u32,
+        scratch: &mut RowScratch,
+        keep: impl FnMut(Row) -> u32,
     ) -> Self {
-        let Some((elf, machine)) = image.elf().ok().and_then(|elf| Some((elf, elf.machine?)))
-        else {
-            return Self::FramePointer;
+        let next = ElfAddress(address.0.saturating_add(1));
+        let runs = Self::runs(image, address..next, scratch, keep);
+        runs.first().map_or(Self::Unlisted, |&(_, rule)| rule)
+    }
+
+    /// The rules for a range of code, each with the first address that it holds for. The first
+    /// starts the range, and neighbours differ.
+    pub fn runs(
+        image: &Image,
+        range: Range<ElfAddress>,
+        scratch: &mut RowScratch,
+        keep: impl FnMut(Row) -> u32,
+    ) -> Vec<(ElfAddress, Self)> {
+        let elf = image.elf().ok();
+        let Some((elf, machine)) = elf.and_then(|elf| Some((elf, elf.machine?))) else {
+            return vec![(range.start, Self::FramePointer)];
         };
-        let mut row = |address| image.frames()?.row(machine, address, context);
-        // A signal handler returns to the very start of its trampoline, which no call precedes.
-        let next = ElfAddress(address.0.wrapping_add(1));
-        match row(address).or_else(|| row(next).filter(|row| row.is_signal_frame)) {
-            Some(row) if matches!(row.ip, None | Some(RegisterRule::Undefined)) => Self::Outermost,
-            Some(row) => Self::plain(&row).unwrap_or_else(|| Self::Interpreted(keep(row))),
-            // The dynamic linker's entry point has no row.
-            None if elf.entry != 0 && address.0.wrapping_sub(elf.entry) < ENTRY_CODE_BYTES => {
-                Self::Outermost
-            }
-            // lld and mold write no rows for their stubs.
-            None if (elf.sections.iter()).any(|it| it.is_plt() && it.contains(address.0)) => {
-                Self::Plain {
-                    base: Base::Sp,
-                    offset: machine.word().into(),
-                    bp: 0,
-                    bx: 0,
-                }
-            }
-            None => Self::Unlisted,
+        let mut list = RunList {
+            runs: Vec::new(),
+            keep,
+        };
+        let mut next = range.start.0;
+        while next < range.end.0 {
+            next = list.extend(image, elf, machine, next..range.end.0, scratch);
         }
+        list.runs
     }
 
     fn plain(row: &Row) -> Option<Self> {
@@ -91,156 +170,203 @@ impl Rule {
             (numbers.bp, Base::Bp),
             (numbers.bx, Base::Bx),
         ];
-        let saved = |rule: &Option<RegisterRule<usize>>| match *rule {
+        let saved = |number| match row.register(number) {
             None | Some(RegisterRule::SameValue | RegisterRule::Undefined) => Some(0),
-            Some(RegisterRule::Offset(offset)) => i16::try_from(offset).ok(),
+            Some(&RegisterRule::Offset(offset)) => i16::try_from(offset).ok(),
             Some(_) => None,
         };
-        let below_cfa = RegisterRule::Offset(-i64::from(row.machine.word()));
-        (row.ip == Some(below_cfa) && !row.is_signal_frame).then_some(Self::Plain {
+        let returns_as_usual = row.ip == RegisterRule::Offset(-i64::from(row.machine.word()))
+            && matches!(
+                row.register(numbers.sp),
+                None | Some(RegisterRule::ValOffset(0))
+            )
+            && !row.is_signal_frame;
+        returns_as_usual.then_some(Self::Plain {
             base: bases.iter().find(|(number, _)| *number == register)?.1,
             offset: offset.try_into().ok()?,
-            bp: saved(&row.bp)?,
-            bx: saved(&row.bx)?,
+            bp: saved(numbers.bp)?,
+            bx: saved(numbers.bx)?,
+            extra: Extra::of_row(row),
         })
     }
 
-    /// Whether `bp` is, or has to be taken for, this frame's frame pointer.
+    /// Whether the rule says that `bp` is this frame's frame pointer.
     pub fn keeps_frame_pointer(self) -> bool {
-        matches!(
-            self,
-            Self::Plain { base: Base::Bp, .. } | Self::Unlisted | Self::FramePointer
-        )
-    }
-}
-
-/// Why a step failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stuck {
-    /// It needs the stack at this address, which was not copied.
-    Unreadable(u64),
-    /// It needs a register that is not known, or would not lead up the stack.
-    Lost,
-}
-
-/// A step by the plain rule, whose CFA is known.
-#[inline]
-pub fn step_to(
-    cfa: u64,
-    (bp, bx): (i16, i16),
-    window: &Window<'_>,
-    registers: &mut Registers,
-) -> Result<(), Stuck> {
-    if cfa <= registers.sp {
-        return Err(Stuck::Lost);
-    }
-    let slot = cfa.wrapping_sub(window.word);
-    registers.ip = window.read(slot).ok_or(Stuck::Unreadable(slot))?;
-    registers.sp = cfa;
-    // In an epilogue, rows go on naming a slot that was popped: it is below the copy, and the
-    // register has its value back.
-    for (register, offset) in [(&mut registers.bp, bp), (&mut registers.bx, bx)] {
-        if offset != 0
-            && let Some(value) = window.read(cfa.wrapping_add_signed(offset.into()))
-        {
-            *register = value;
+        match self {
+            Self::Plain {
+                base: Base::Bp,
+                offset,
+                bp,
+                ..
+            } => offset == -i32::from(bp) && offset <= 16,
+            Self::Plain { extra, .. } => extra == Extra::FRAME_POINTER,
+            _ => false,
         }
     }
-    Ok(())
 }
 
-/// A step by a row of any shape.
-pub fn step_by_row(
-    table: &FrameTable,
-    row: &Row,
-    window: &Window<'_>,
-    registers: &mut Registers,
-) -> Result<(), Stuck> {
-    let frame = Interpreter {
-        table,
-        machine: row.machine,
-        window,
-        registers: *registers,
-    };
-    let cfa = match &row.cfa {
-        CfaRule::RegisterAndOffset { register, offset } => {
-            frame.register(*register)?.wrapping_add_signed(*offset)
+/// The result of [`Rule::runs`], as it grows.
+struct RunList<K> {
+    runs: Vec<(ElfAddress, Rule)>,
+    keep: K,
+}
+
+impl<K: FnMut(Row) -> u32> RunList<K> {
+    fn push(&mut self, start: u64, rule: Rule) {
+        if self.runs.last().is_none_or(|&(_, last)| last != rule) {
+            self.runs.push((ElfAddress(start), rule));
         }
-        CfaRule::Expression(expression) => frame.evaluate(expression, None)?,
-    };
-    // A signal handler may run on a stack of its own, anywhere.
-    if cfa <= registers.sp && !row.is_signal_frame {
-        return Err(Stuck::Lost);
-    }
-    registers.ip = frame.restore(&row.ip, cfa)?;
-    registers.sp = cfa;
-    registers.bp = frame.restore(&row.bp, cfa).unwrap_or(registers.bp);
-    registers.bx = frame.restore(&row.bx, cfa).unwrap_or(registers.bx);
-    Ok(())
-}
-
-struct Interpreter<'a> {
-    table: &'a FrameTable,
-    machine: Machine,
-    window: &'a Window<'a>,
-    registers: Registers,
-}
-
-impl Interpreter<'_> {
-    fn register(&self, number: Register) -> Result<u64, Stuck> {
-        let (numbers, values) = (self.machine.dwarf(), &self.registers);
-        let known = [
-            (numbers.ip, values.ip),
-            (numbers.sp, values.sp),
-            (numbers.bp, values.bp),
-            (numbers.bx, values.bx),
-        ];
-        let found = known.iter().find(|(known, _)| *known == number);
-        found.map(|&(_, value)| value).ok_or(Stuck::Lost)
     }
 
-    fn read(&self, address: u64) -> Result<u64, Stuck> {
-        self.window.read(address).ok_or(Stuck::Unreadable(address))
+    fn push_row(&mut self, start: u64, row: Row) {
+        let rule = if row.ip == RegisterRule::Undefined {
+            Rule::Outermost
+        } else {
+            Rule::plain(&row).unwrap_or_else(|| Rule::Interpreted((self.keep)(row)))
+        };
+        self.push(start, rule);
     }
 
-    fn restore(&self, rule: &Option<RegisterRule<usize>>, cfa: u64) -> Result<u64, Stuck> {
-        match rule.as_ref().ok_or(Stuck::Lost)? {
-            RegisterRule::Offset(offset) => self.read(cfa.wrapping_add_signed(*offset)),
-            RegisterRule::ValOffset(offset) => Ok(cfa.wrapping_add_signed(*offset)),
-            RegisterRule::Register(number) => self.register(*number),
-            RegisterRule::Expression(expression) => {
-                self.read(self.evaluate(expression, Some(cfa))?)
+    /// Adds rules from the start of `range` on, and returns where they end. The sources are asked
+    /// in turn; each that has no answer ends the range where it may have its next.
+    fn extend(
+        &mut self,
+        image: &Image,
+        elf: &Elf,
+        machine: Machine,
+        mut range: Range<u64>,
+        scratch: &mut RowScratch,
+    ) -> u64 {
+        let start = range.start;
+        if let Some(table) = image.frames() {
+            let push = |start, row| self.push_row(start, row);
+            if let Some(end) = table.rows(machine, range.clone(), scratch, push) {
+                return end;
             }
-            RegisterRule::ValExpression(expression) => self.evaluate(expression, Some(cfa)),
-            _ => Err(Stuck::Lost),
+            // A signal handler returns to the very start of its trampoline, which no call precedes.
+            let next = table.next_function(ElfAddress(start));
+            if next == start + 1 {
+                let mut first = None;
+                let only_first = next..next.saturating_add(1);
+                table.rows(machine, only_first, scratch, |_, row| first = Some(row));
+                if let Some(row) = first.filter(|row| row.is_signal_frame) {
+                    self.push_row(start, row);
+                    return next;
+                }
+            }
+            range.end = range.end.min((next - 1).max(start + 1));
         }
+        if let Some(table) = image.go_table() {
+            let function = table.function(ElfAddress(start));
+            if let Some(end) = function.and_then(|it| self.extend_go(&it, machine, range.clone())) {
+                return end;
+            }
+            range.end = range
+                .end
+                .min(table.next_function(ElfAddress(start)).max(start + 1));
+        }
+        if let Some(table) = image.debug_frames(|| installed_debug_file(&image.path, elf)) {
+            let push = |start, row| self.push_row(start, row);
+            if let Some(end) = table.rows(machine, range.clone(), scratch, push) {
+                return end;
+            }
+            range.end = range.end.min(table.next_function(ElfAddress(start)));
+        }
+        // The dynamic linker's entry point has no row, and nor has musl's.
+        let entry = (elf.entry != 0).then(|| (elf.entry, ENTRY_CODE_BYTES, Rule::Outermost));
+        // lld and mold write no rows for their stubs.
+        let stubs = (elf.sections.iter().filter(|it| it.is_plt()))
+            .map(|it| (it.address, it.size, Rule::frameless(machine.word().into())));
+        let mut rule = Rule::Unlisted;
+        for (address, size, its_rule) in entry.into_iter().chain(stubs) {
+            if start < address {
+                range.end = range.end.min(address);
+            } else if start - address < size {
+                range.end = range.end.min(address.saturating_add(size));
+                rule = its_rule;
+                break;
+            }
+        }
+        self.push(start, rule);
+        range.end
     }
 
-    fn evaluate(
-        &self,
-        expression: &UnwindExpression<usize>,
-        cfa: Option<u64>,
-    ) -> Result<u64, Stuck> {
-        let mut evaluation = self.table.evaluation(expression).ok_or(Stuck::Lost)?;
-        if let Some(cfa) = cfa {
-            evaluation.set_initial_value(cfa);
-        }
-        let mut state = evaluation.evaluate();
-        loop {
-            state = match state.map_err(|_| Stuck::Lost)? {
-                EvaluationResult::Complete => break,
-                EvaluationResult::RequiresMemory { address, .. } => {
-                    evaluation.resume_with_memory(gimli::Value::Generic(self.read(address)?))
+    /// Like [`Self::extend`]. Nothing in the padding after the function.
+    fn extend_go(
+        &mut self,
+        function: &GoFunction<'_>,
+        machine: Machine,
+        range: Range<u64>,
+    ) -> Option<u64> {
+        let word = machine.word();
+        // Go keeps frame pointers on 64-bit machines alone.
+        let has_frame_pointers = word == 8;
+        let name = function.name();
+        let mut next = range.start;
+        for (end, size) in function
+            .frame_sizes()
+            .skip_while(|&(end, _)| end <= range.start)
+        {
+            let offset = size.saturating_add(word.into());
+            let has_frame = size > 0 && has_frame_pointers;
+            let rule = match name {
+                _ if function.is_outermost() => Rule::Outermost,
+                // These leave the goroutine for good, and begin the scheduler's stack anew.
+                b"runtime.mcall" | b"runtime.morestack" => Rule::Outermost,
+                // These come back. They have had a frame since Go 1.21.
+                b"runtime.systemstack" | b"runtime.asmcgocall"
+                    if !has_frame && has_frame_pointers =>
+                {
+                    if function.frame_sizes().all(|(_, size)| size == 0) {
+                        Rule::OnOtherStack
+                    } else {
+                        Rule::frameless(offset)
+                    }
                 }
-                EvaluationResult::RequiresRegister { register, .. } => {
-                    evaluation.resume_with_register(gimli::Value::Generic(self.register(register)?))
+                _ if function.switches_stack() && has_frame => Rule::Plain {
+                    base: Base::Bp,
+                    offset: 16,
+                    bp: -16,
+                    bx: 0,
+                    extra: Extra::FRAME_POINTER,
+                },
+                _ if function.switches_stack() => Rule::Unlisted,
+                // A signal handler makes it look as if the interrupted instruction had called these.
+                b"runtime.asyncPreempt" | b"runtime.sigpanic" => {
+                    Rule::Interpreted((self.keep)(interrupting_row(machine, offset, has_frame)))
                 }
-                _ => return Err(Stuck::Lost),
+                _ if has_frame => Rule::Plain {
+                    base: Base::Sp,
+                    offset,
+                    bp: -16,
+                    bx: 0,
+                    extra: Extra::FRAME_POINTER,
+                },
+                _ => Rule::frameless(offset),
             };
+            self.push(next, rule);
+            next = end.min(range.end);
+            if next == range.end {
+                break;
+            }
         }
-        match evaluation.as_result().first().map(|piece| &piece.location) {
-            Some(&gimli::Location::Address { address }) => Ok(address),
-            _ => Err(Stuck::Lost),
-        }
+        (next > range.start).then_some(next)
+    }
+}
+
+/// The row of a Go function whose "return address" is an interrupted instruction.
+fn interrupting_row(machine: Machine, offset: i32, saves_bp: bool) -> Row {
+    let word = i64::from(machine.word());
+    let bp = (machine.dwarf().bp, RegisterRule::Offset(-2 * word));
+    Row {
+        machine,
+        cfa: CfaRule::RegisterAndOffset {
+            register: machine.dwarf().sp,
+            offset: offset.into(),
+        },
+        ip: RegisterRule::Offset(-word),
+        registers: saves_bp.then_some(bp).into_iter().collect(),
+        expressions: Vec::new(),
+        is_signal_frame: true,
     }
 }

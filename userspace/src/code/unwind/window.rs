@@ -1,5 +1,7 @@
 //! The copy of a user stack that came with a sample.
 
+use super::frame::Stuck;
+
 #[derive(Clone, Copy)]
 pub struct Window<'a> {
     /// The address of the first byte.
@@ -14,10 +16,17 @@ impl Window<'_> {
     #[inline]
     pub fn read(&self, address: u64) -> Option<u64> {
         let offset = address.wrapping_sub(self.base);
-        match offset.is_multiple_of(8) && self.word == 8 {
-            true => self.words.get(usize::try_from(offset / 8).ok()?).copied(),
-            false => self.read_across(offset),
+        if offset.is_multiple_of(8) && self.word == 8 {
+            self.words.get(usize::try_from(offset / 8).ok()?).copied()
+        } else {
+            self.read_across(offset)
         }
+    }
+
+    /// Like [`Self::read`], for a value that a step cannot do without.
+    #[inline]
+    pub(super) fn need(&self, address: u64) -> Result<u64, Stuck> {
+        self.read(address).ok_or(Stuck::Unreadable(address))
     }
 
     fn read_across(&self, offset: u64) -> Option<u64> {

@@ -195,6 +195,8 @@ impl Unwinder {
         }
         let stack = Stack {
             registers,
+            other_registers: sample.other_registers(words),
+            starts_at_caller: !inner.is_empty() && sample.unwound.address != registers.ip,
             window: Window {
                 base: sample.stack_base,
                 words: copy,

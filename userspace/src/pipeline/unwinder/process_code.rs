@@ -2,11 +2,12 @@
 
 use sysprof_abi::FRAME_INTERRUPTED;
 
-use crate::code::address::Address;
+use crate::code::address::{Address, FileOffset};
 use crate::code::address_cache::SpaceVersion;
 use crate::code::cache::{CodeCache, Place};
-use crate::code::image::{FrameTable, Row};
-use crate::code::unwind::{Code, Site, SiteId};
+use crate::code::image::{Instructions, Row};
+use crate::code::symbols::CodeSource;
+use crate::code::unwind::{Code, Located, Site, SiteId};
 use crate::pipeline::tracker::{AddressSpace, Content, Process};
 
 pub struct ProcessCode<'a> {
@@ -111,7 +112,19 @@ impl Code for ProcessCode<'_> {
         self.cache.recent.sites.of_process(self.version)
     }
 
-    fn row(&self, number: u32) -> Option<(&FrameTable, &Row)> {
+    fn row(&self, number: u32) -> Option<&Row> {
         self.cache.row(number)
+    }
+
+    fn locate(&self, address: Address) -> Option<Located<'_>> {
+        let place = self.place_at(address)?;
+        let CodeSource::Image(image) = self.cache.source(place.file) else {
+            return Some(Located::Unreadable);
+        };
+        let in_file = || {
+            let address = FileOffset(place.offset).to_elf(&image.elf().ok()?.segments)?;
+            Some(Located::File(Instructions::of(image)?, address))
+        };
+        Some(in_file().unwrap_or(Located::Unreadable))
     }
 }

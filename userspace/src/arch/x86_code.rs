@@ -1,0 +1,378 @@
+//! The few x86 instructions that we recognise: calls, jumps, prologues and epilogues.
+//!
+//! This is no disassembler. Prologues and epilogues are decoded from a known instruction boundary
+//! up to the first instruction of another kind. Calls and jumps are found by their bytes alone, so
+//! each may also be a part of some other instruction, and callers allow for that.
+
+use super::Machine;
+
+/// The longest call: `call *disp32(base, index, scale)`, without its prefixes.
+pub const MAX_CALL_BYTES: u64 = 7;
+
+/// Where a call or a jump goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Branch {
+    Direct(u64),
+    /// To what is stored at this address.
+    ThroughSlot(u64),
+    Indirect,
+}
+
+/// What the code of a function with no unwind rows shows of its frame, at one instruction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FrameShape {
+    /// The bytes between the stack pointer and the return address, as far as the code shows them.
+    pub depth: u64,
+    /// No instruction that was not understood can have changed `depth`.
+    pub is_exact: bool,
+    /// How far below the return address the caller's `bp` is saved.
+    pub saved_bp: Option<u64>,
+    pub has_frame_pointer: bool,
+}
+
+/// An instruction of a prologue or an epilogue.
+enum Instruction {
+    Push {
+        is_bp: bool,
+    },
+    Pop {
+        is_bp: bool,
+    },
+    SubSp(u64),
+    AddSp(u64),
+    SetFramePointer,
+    Return,
+    /// It leaves the stack pointer alone.
+    Neutral,
+}
+
+fn relative(end: u64, distance: [u8; 4]) -> u64 {
+    end.wrapping_add_signed(i32::from_le_bytes(distance).into())
+}
+
+impl Machine {
+    /// The address of the slot through which the PLT stub at `address` jumps.
+    pub fn plt_slot(self, stub: &[u8], address: u64, got: u64) -> Option<u64> {
+        (0u64..).zip(stub.windows(6)).find_map(|(at, code)| {
+            let operand = *code.last_chunk()?;
+            match (self, code[0], code[1]) {
+                (Self::X86_64, 0xff, 0x25) => Some(relative(address.wrapping_add(at + 6), operand)),
+                (Self::I386, 0xff, 0x25) => Some(u32::from_le_bytes(operand).into()),
+                (Self::I386, 0xff, 0xa3) => Some(relative(got, operand)),
+                _ => None,
+            }
+        })
+    }
+
+    /// Where the function at `address` goes, if it is nothing but a jump.
+    pub fn jump_target(self, code: &[u8], address: u64) -> Option<u64> {
+        let jump = match code {
+            [0xf3, 0x0f, 0x1e, 0xfa | 0xfb, after_endbr @ ..] => after_endbr,
+            _ => code,
+        };
+        let end = address.wrapping_add(code.len() as u64);
+        match *jump {
+            [0xe9, a, b, c, d] => Some(relative(end, [a, b, c, d])),
+            [0xeb, distance] => Some(end.wrapping_add_signed((distance as i8).into())),
+            _ => None,
+        }
+    }
+
+    /// The call that `code` ends with. `end` is the address after it, and `is_code` tells a direct
+    /// call from the operand of another instruction.
+    pub fn call_ending(
+        self,
+        code: &[u8],
+        end: u64,
+        is_code: impl Fn(u64) -> bool,
+    ) -> Option<Branch> {
+        match *code {
+            [.., 0xe8, a, b, c, d] if is_code(relative(end, [a, b, c, d])) => {
+                return Some(Branch::Direct(relative(end, [a, b, c, d])));
+            }
+            [.., 0xff, 0x15, a, b, c, d] if self == Self::X86_64 => {
+                return Some(Branch::ThroughSlot(relative(end, [a, b, c, d])));
+            }
+            _ => {}
+        }
+        let is_call = |start: usize| match code[start..] {
+            // Opcode ff with 2 in the middle field of ModRM.
+            [0xff, mod_rm, ref rest @ ..] if mod_rm >> 3 & 7 == 2 => {
+                operand_bytes(mod_rm, rest.first().copied()) == rest.len()
+            }
+            _ => false,
+        };
+        (0..code.len()).any(is_call).then_some(Branch::Indirect)
+    }
+
+    /// The targets of the direct calls within `code`, where they look like starts of functions.
+    pub fn called_functions(self, code: &[u8], address: u64) -> impl Iterator<Item = u64> {
+        (5u64..)
+            .zip(code.windows(5))
+            .filter_map(move |(end, bytes)| {
+                let &[0xe8, a, b, c, d] = bytes else {
+                    return None;
+                };
+                // A call of the next instruction only fetches its address.
+                let target = Some(relative(end, [a, b, c, d])).filter(|&target| target != end)?;
+                let before = code.get(..usize::try_from(target).ok()?)?;
+                let follows_an_end = matches!(
+                    before,
+                    [.., 0xc3 | 0xcc | 0x90] | [.., 0xeb, _] | [.., 0xe8 | 0xe9, _, _, _, _]
+                );
+                let target = address.wrapping_add(target);
+                (follows_an_end || target.is_multiple_of(16)).then_some(target)
+            })
+    }
+
+    /// All that may be jumps in `code`, each with whether it is too short to be told from noise.
+    pub fn jumps(self, code: &[u8], address: u64) -> impl Iterator<Item = (Branch, bool)> {
+        (0..code.len()).filter_map(move |at| {
+            let end = |length: usize| address.wrapping_add((at + length) as u64);
+            // An `ff` after such a byte is mostly the top of a negative distance.
+            let follows_distance = at > 0 && code[at - 1] >= 0xf0;
+            Some(match code[at..] {
+                [0xe9, a, b, c, d, ..] => (Branch::Direct(relative(end(5), [a, b, c, d])), false),
+                [0x0f, 0x80..=0x8f, a, b, c, d, ..] => {
+                    (Branch::Direct(relative(end(6), [a, b, c, d])), false)
+                }
+                [0xeb | 0x70..=0x7f, distance, ..] => {
+                    let target = end(2).wrapping_add_signed((distance as i8).into());
+                    (Branch::Direct(target), true)
+                }
+                [0xff, 0xe0..=0xe7, ..] => (Branch::Indirect, true),
+                [0xff, mod_rm, ..] if mod_rm >> 3 & 7 == 4 && !follows_distance => {
+                    (Branch::Indirect, true)
+                }
+                _ => return None,
+            })
+        })
+    }
+
+    /// Whether `code` starts with the system call to which a signal handler returns.
+    pub fn is_sigreturn(self, code: &[u8]) -> bool {
+        self == Self::X86_64 && code.starts_with(&[0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05])
+    }
+
+    /// Whether `code` ends with the call by which `clone` starts a thread. The ABI has the outermost
+    /// frame clear `bp`, and only that frame pops an argument which it never pushed.
+    pub fn starts_thread(self, code: &[u8]) -> bool {
+        let musl = [0x31, 0xed, 0x5f, 0x41, 0xff, 0xd1];
+        let glibc = [0x31, 0xed, 0x58, 0x5f, 0xff, 0xd0];
+        self == Self::X86_64 && (code.ends_with(&musl) || code.ends_with(&glibc))
+    }
+
+    /// `before` is a function's code from its start, which `reaches` the instruction unless the
+    /// function is long. `after` is the code from the instruction on.
+    pub fn frame_shape(self, before: &[u8], reaches: bool, after: &[u8]) -> FrameShape {
+        if let Some(shape) = self.epilogue(after) {
+            return shape;
+        }
+        let word = u64::from(self.word());
+        let mut shape = FrameShape::default();
+        let mut has_locals = false;
+        let mut rest = before;
+        while let Some((instruction, length)) = self.decode(rest) {
+            match instruction {
+                Instruction::Push { is_bp } => {
+                    shape.depth += word;
+                    if is_bp {
+                        shape.saved_bp.get_or_insert(shape.depth);
+                    }
+                }
+                Instruction::SubSp(bytes) => {
+                    shape.depth += bytes;
+                    has_locals = true;
+                }
+                Instruction::SetFramePointer => shape.has_frame_pointer = shape.depth == word,
+                Instruction::Neutral => {}
+                Instruction::Pop { .. } | Instruction::AddSp(_) | Instruction::Return => break,
+            }
+            rest = &rest[length..];
+        }
+        shape.is_exact = reaches && rest.is_empty();
+        // Compilers move other work, even early returns, ahead of the rest of a prologue.
+        let later = || (0..rest.len()).map(|at| &rest[at..]);
+        shape.has_frame_pointer |= later().any(|code| {
+            code.first() == Some(&0x55)
+                && matches!(
+                    self.decode(&code[1..]),
+                    Some((Instruction::SetFramePointer, _))
+                )
+        });
+        if !has_locals {
+            let locals = later().take(64).find_map(|code| match self.decode(code)? {
+                (Instruction::SubSp(bytes), _) => Some(bytes),
+                _ => None,
+            });
+            shape.depth += locals.unwrap_or(0);
+        }
+        shape
+    }
+
+    /// The shape at an instruction from which nothing but an epilogue leads to the return.
+    fn epilogue(self, mut code: &[u8]) -> Option<FrameShape> {
+        let mut depth = 0;
+        let mut bp_from_sp = None;
+        loop {
+            let (instruction, length) = self.decode(code)?;
+            match instruction {
+                Instruction::AddSp(bytes) => depth += bytes,
+                Instruction::Pop { is_bp } => {
+                    if is_bp {
+                        bp_from_sp = Some(depth);
+                    }
+                    depth += u64::from(self.word());
+                }
+                Instruction::Neutral => {}
+                Instruction::Return => break,
+                _ => return None,
+            }
+            code = &code[length..];
+        }
+        Some(FrameShape {
+            depth,
+            is_exact: true,
+            saved_bp: bp_from_sp.map(|offset| depth - offset),
+            has_frame_pointer: false,
+        })
+    }
+
+    /// The instruction that `code` starts with, and its length.
+    fn decode(self, code: &[u8]) -> Option<(Instruction, usize)> {
+        const SP: u8 = 4;
+        let (rex, body) = match (self, code) {
+            (Self::X86_64, [rex @ 0x40..=0x4f, body @ ..]) => (*rex, body),
+            _ => (0, code),
+        };
+        // The stack pointer is changed only by instructions of its own width.
+        let is_full_width = self == Self::I386 || rex == 0x48;
+        // REX's bit 0 makes the register one of r8 to r15.
+        let is_bp = |opcode: u8| opcode & 7 == 5 && rex & 1 == 0;
+        let (instruction, length) = match *body {
+            [0xf3, 0x0f, 0x1e, 0xfa | 0xfb, ..] => (Instruction::Neutral, 4),
+            [opcode @ 0x50..=0x57, ..] => (
+                Instruction::Push {
+                    is_bp: is_bp(opcode),
+                },
+                1,
+            ),
+            [opcode @ 0x58..=0x5f, ..] => (
+                Instruction::Pop {
+                    is_bp: is_bp(opcode),
+                },
+                1,
+            ),
+            [0xc3, ..] => (Instruction::Return, 1),
+            [0x89, 0xe5, ..] | [0x8b, 0xec, ..] if is_full_width => {
+                (Instruction::SetFramePointer, 2)
+            }
+            [0x83, 0xec, bytes @ ..0x80, ..] if is_full_width => {
+                (Instruction::SubSp(bytes.into()), 3)
+            }
+            [0x83, 0xc4, bytes @ ..0x80, ..] if is_full_width => {
+                (Instruction::AddSp(bytes.into()), 3)
+            }
+            [0x81, mod_rm @ (0xec | 0xc4), a, b, c, 0, ..] if is_full_width => {
+                let bytes = u32::from_le_bytes([a, b, c, 0]).into();
+                if mod_rm == 0xec {
+                    (Instruction::SubSp(bytes), 6)
+                } else {
+                    (Instruction::AddSp(bytes), 6)
+                }
+            }
+            // xor, test and mov, whose destination is ModRM's last field.
+            [0x31 | 0x85 | 0x89, mod_rm, ref rest @ ..]
+                if mod_rm != 0xc0 | mod_rm & 0x38 | SP || rex & 1 == 1 =>
+            {
+                (
+                    Instruction::Neutral,
+                    2 + operand_bytes(mod_rm, rest.first().copied()),
+                )
+            }
+            // movsxd, mov and lea, whose destination is its middle field.
+            [0x63 | 0x8b | 0x8d, mod_rm, ref rest @ ..]
+                if mod_rm >> 3 & 7 != SP || rex & 4 == 4 =>
+            {
+                (
+                    Instruction::Neutral,
+                    2 + operand_bytes(mod_rm, rest.first().copied()),
+                )
+            }
+            _ => return None,
+        };
+        let length = length + usize::from(rex != 0);
+        (length <= code.len()).then_some((instruction, length))
+    }
+}
+
+/// How many bytes of SIB and displacement follow a ModRM byte.
+fn operand_bytes(mod_rm: u8, next: Option<u8>) -> usize {
+    let has_sib = mod_rm & 7 == 4;
+    let base = if has_sib { next.unwrap_or(0) } else { mod_rm } & 7;
+    let displacement = match mod_rm >> 6 {
+        3 => return 0,
+        2 => 4,
+        1 => 1,
+        _ if base == 5 => 4,
+        _ => 0,
+    };
+    usize::from(has_sib) + displacement
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_form_of_call_is_known_by_its_last_bytes() {
+        let call = |code: &[u8]| Machine::X86_64.call_ending(code, 0x1000, |to| to < 0x2000);
+        assert_eq!(
+            call(&[0x90, 0xe8, 0x10, 0, 0, 0]),
+            Some(Branch::Direct(0x1010))
+        );
+        assert_eq!(
+            call(&[0xff, 0x15, 0, 0x20, 0, 0]),
+            Some(Branch::ThroughSlot(0x3000))
+        );
+        let indirect: [&[u8]; 4] = [
+            &[0x41, 0xff, 0xd1],
+            &[0xff, 0x50, 0x18],
+            &[0xff, 0x54, 0x24, 0x08],
+            &[0xff, 0x14, 0xc5, 0, 0x10, 0x40, 0],
+        ];
+        for code in indirect {
+            assert_eq!(call(code), Some(Branch::Indirect), "{code:x?}");
+        }
+        assert_eq!(call(&[0xe8, 0, 0, 0, 0x40]), None);
+        assert_eq!(call(&[0xff, 0xe0]), None);
+        assert_eq!(call(&[0xff, 0xd0, 0x90]), None);
+    }
+
+    #[test]
+    fn prologues_and_epilogues_show_the_frame() {
+        let shape = |before: &[u8], after: &[u8]| {
+            let shape = Machine::X86_64.frame_shape(before, true, after);
+            (
+                shape.depth,
+                shape.is_exact,
+                shape.saved_bp,
+                shape.has_frame_pointer,
+            )
+        };
+        // push %r13; mov %rdi,%r12; push %rbp; sub $0x28,%rsp
+        let frameless = [0x41, 0x55, 0x49, 0x89, 0xfc, 0x55, 0x48, 0x83, 0xec, 0x28];
+        assert_eq!(shape(&frameless[..2], &[]), (8, true, None, false));
+        assert_eq!(shape(&frameless, &[]), (56, true, Some(16), false));
+        // push %rbp; mov %rsp,%rbp; and $-64,%rsp
+        let framed = [0x55, 0x48, 0x89, 0xe5, 0x48, 0x83, 0xe4, 0xc0];
+        assert_eq!(shape(&framed, &[]), (8, false, Some(8), true));
+        // pop %rbp; pop %r13; ret
+        assert_eq!(
+            shape(&framed, &[0x5d, 0x41, 0x5d, 0xc3]),
+            (16, true, Some(16), false)
+        );
+        // mov %rbx,%rsp; ret
+        assert!(!shape(&framed, &[0x48, 0x89, 0xdc, 0xc3]).1);
+    }
+}

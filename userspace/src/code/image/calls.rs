@@ -1,0 +1,249 @@
+//! What a file's instructions tell of calls and frames, for the unwinder to check its guesses by.
+//!
+//! Nothing is read until code with no unwind rows is sampled, and each answer is remembered.
+
+use std::hash::Hash;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use rustc_hash::FxHashMap;
+
+use super::{Elf, Image, SlotTarget};
+use crate::arch::{Branch, FrameShape, MAX_CALL_BYTES, Machine};
+use crate::code::address::ElfAddress;
+
+/// How much of a function is searched for its prologue, and for its tail calls.
+const MAX_PROLOGUE_BYTES: u64 = 4 << 10;
+const MAX_FUNCTION_BYTES: u64 = 64 << 10;
+const MAX_EPILOGUE_BYTES: u64 = 32;
+/// How many functions are followed from one call, through tail calls.
+const MAX_TAIL_CALLED: usize = 16;
+/// How much code of a stripped file is searched for the starts of functions.
+const MAX_SEARCHED_BYTES: u64 = 64 << 20;
+
+/// Why an address may be on a stack as a return address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Call {
+    Direct(ElfAddress),
+    /// Of the function with this mangled name, wherever the dynamic linker finds it.
+    Import(Arc<[u8]>),
+    Indirect,
+    /// The indirect call that a thread begins with.
+    StartsThread,
+    /// No call: the kernel makes a signal handler return here.
+    Sigreturn,
+}
+
+/// Whether a call leads to a function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reach {
+    No,
+    /// It depends on a value that we do not have.
+    Maybe,
+    Yes,
+}
+
+struct Memo<K, V>(Mutex<FxHashMap<K, V>>);
+
+impl<K, V> Default for Memo<K, V> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Eq + Hash, V: Clone> Memo<K, V> {
+    fn get(&self, key: K, work: impl FnOnce() -> V) -> V {
+        let mut answers = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        answers.entry(key).or_insert_with(work).clone()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct CallMemos {
+    /// The sorted addresses at which functions start or end, beyond what the unwind rows say.
+    bounds: OnceLock<Vec<u64>>,
+    /// By mangled name. Nothing for a function that only picks another.
+    exports: OnceLock<FxHashMap<Box<[u8]>, Option<ElfAddress>>>,
+    calls: Memo<u64, Option<Call>>,
+    shapes: Memo<u64, FrameShape>,
+    reaches: Memo<(u64, Option<u64>), Reach>,
+}
+
+/// An image whose instructions can be read.
+#[derive(Clone, Copy)]
+pub struct Instructions<'a> {
+    image: &'a Image,
+    elf: &'a Elf,
+    machine: Machine,
+}
+
+impl<'a> Instructions<'a> {
+    pub fn of(image: &'a Image) -> Option<Self> {
+        let elf = image.elf().ok()?;
+        let machine = elf.machine?;
+        Some(Self {
+            image,
+            elf,
+            machine,
+        })
+    }
+
+    pub fn is_of_same_file(self, other: Self) -> bool {
+        std::ptr::eq(self.image, other.image)
+    }
+
+    fn read(self, start: u64, size: u64) -> Vec<u8> {
+        self.elf.read_at(start, size).unwrap_or_default()
+    }
+
+    /// What made `return_address` one, if anything.
+    pub fn call_before(self, ElfAddress(return_address): ElfAddress) -> Option<Call> {
+        self.image.memos.calls.get(return_address, || {
+            let code = self.elf.code_at(return_address.checked_sub(1)?)?;
+            if self.machine.is_sigreturn(&self.read(return_address, 16)) {
+                return Some(Call::Sigreturn);
+            }
+            let start = return_address
+                .saturating_sub(MAX_CALL_BYTES)
+                .max(code.start);
+            let before = self.read(start, return_address - start);
+            if self.machine.starts_thread(&before) {
+                return Some(Call::StartsThread);
+            }
+            let is_code = |address| self.elf.code_at(address).is_some();
+            let slot = match self.machine.call_ending(&before, return_address, is_code)? {
+                Branch::Direct(to) if self.elf.plt_at(ElfAddress(to)).is_none() => {
+                    return Some(Call::Direct(ElfAddress(to)));
+                }
+                Branch::Direct(stub) => self.image.slots()?.of_stub(self.elf, ElfAddress(stub)),
+                Branch::ThroughSlot(slot) => self.image.slots()?.of_slot(slot),
+                Branch::Indirect => None,
+            };
+            Some(match slot {
+                Some(SlotTarget::Import(name)) => Call::Import(name.clone()),
+                Some(SlotTarget::Chosen(_)) | None => Call::Indirect,
+            })
+        })
+    }
+
+    /// The frame just before the instruction at `next` runs. `within` is an address in the same
+    /// function, which `next` need not be after a call that never returns.
+    pub fn frame_shape(self, within: ElfAddress, ElfAddress(next): ElfAddress) -> FrameShape {
+        self.image.memos.shapes.get(next, || {
+            let function = self.function(within);
+            let size = next.saturating_sub(function.start);
+            let before = self.read(function.start, size.min(MAX_PROLOGUE_BYTES));
+            let left = function.end.saturating_sub(next);
+            let after = self.read(next, left.min(MAX_EPILOGUE_BYTES));
+            (self.machine).frame_shape(&before, before.len() as u64 == size, &after)
+        })
+    }
+
+    /// Whether a call of the import `name` leads to the function that holds `callee`.
+    pub fn import_reaches(self, name: &[u8], callee: ElfAddress) -> Reach {
+        let exports = self.image.memos.exports.get_or_init(|| {
+            let mut exports = FxHashMap::default();
+            self.elf.symbols(".dynsym", |symbol| {
+                if symbol.code.is_some() {
+                    let address = Some(ElfAddress(symbol.address)).filter(|_| !symbol.is_chooser);
+                    // Of several versions of a symbol, we cannot tell which one is called.
+                    let known = exports.entry(symbol.name.into()).or_insert(address);
+                    known.take_if(|known| Some(*known) != address);
+                }
+            });
+            exports
+        });
+        match exports.get(name) {
+            Some(&Some(entry)) => self.reaches(entry, Some(callee)),
+            Some(None) => Reach::Maybe,
+            None => Reach::No,
+        }
+    }
+
+    /// Whether a call of `entry` leads to the function that holds `callee`, at once or by tail
+    /// calls. `None` stands for any function outside this file.
+    pub fn reaches(self, entry: ElfAddress, callee: Option<ElfAddress>) -> Reach {
+        let key = (entry.0, callee.map(|it| it.0));
+        self.image.memos.reaches.get(key, || {
+            let wanted = callee.map_or(0..0, |callee| self.function(callee));
+            let mut reach = Reach::No;
+            let mut entries = vec![entry.0];
+            for index in 0..MAX_TAIL_CALLED {
+                let Some(&entry) = entries.get(index) else {
+                    return reach;
+                };
+                if wanted.contains(&entry) {
+                    return Reach::Yes;
+                }
+                for target in self.tail_calls(entry, &wanted) {
+                    match target {
+                        Some(target) if entries.contains(&target) => {}
+                        Some(target) => entries.push(target),
+                        None => reach = Reach::Maybe,
+                    }
+                }
+            }
+            Reach::Maybe
+        })
+    }
+
+    /// Where the function at `entry` may jump out to. `None` is a place that we cannot know.
+    fn tail_calls(self, entry: u64, wanted: &Range<u64>) -> Vec<Option<u64>> {
+        let function = self.function(ElfAddress(entry));
+        let size = function.end.saturating_sub(function.start);
+        let code = self.read(function.start, size.min(MAX_FUNCTION_BYTES));
+        let target = |(jump, is_short): (Branch, bool)| match jump {
+            Branch::Direct(to) if function.contains(&to) || self.elf.code_at(to).is_none() => None,
+            Branch::Direct(to) if self.elf.plt_at(ElfAddress(to)).is_some() => Some(None),
+            // A function's cold part is entered anywhere. Other such "jumps" are operands' bytes.
+            Branch::Direct(to) if wanted.contains(&to) && !is_short => Some(Some(to)),
+            Branch::Direct(to) => (self.function(ElfAddress(to)).start == to).then_some(Some(to)),
+            Branch::ThroughSlot(_) | Branch::Indirect => Some(None),
+        };
+        let jumps = self.machine.jumps(&code, function.start);
+        jumps.filter_map(target).collect()
+    }
+
+    /// The extent of the function at an address. In a stripped file it takes in the following
+    /// functions that are only called through pointers.
+    fn function(self, address: ElfAddress) -> Range<u64> {
+        let mut extent = self.elf.code_at(address.0).cloned().unwrap_or(0..0);
+        if let Some(table) = self.image.frames() {
+            match table.function_before(address) {
+                Some(function) if function.contains(&address.0) => return function,
+                Some(function) => extent.start = extent.start.max(function.end),
+                None => {}
+            }
+            extent.end = extent.end.min(table.next_function(address));
+        }
+        let bounds = self.image.memos.bounds.get_or_init(|| self.find_bounds());
+        let (before, after) = bounds.split_at(bounds.partition_point(|&it| it <= address.0));
+        extent.start = extent.start.max(before.last().copied().unwrap_or(0));
+        extent.end = extent.end.min(after.first().copied().unwrap_or(u64::MAX));
+        extent
+    }
+
+    fn find_bounds(self) -> Vec<u64> {
+        let mut bounds = vec![self.elf.entry];
+        let mut add = |table| {
+            self.elf.symbols(table, |symbol| {
+                // A local symbol with no size is mostly a label inside a function.
+                if symbol.code.is_some() && (symbol.size != 0 || !symbol.is_local) {
+                    bounds.extend([symbol.address, symbol.address.saturating_add(symbol.size)]);
+                }
+            })
+        };
+        if !add(".symtab") {
+            add(".dynsym");
+            let mut left = MAX_SEARCHED_BYTES;
+            for range in &self.elf.code {
+                let code = self.read(range.start, left);
+                left -= code.len() as u64;
+                bounds.extend(self.machine.called_functions(&code, range.start));
+            }
+        }
+        bounds.sort_unstable();
+        bounds.dedup();
+        bounds
+    }
+}

@@ -1,0 +1,93 @@
+//! Makes up the sections of a file that has no section headers, from what the dynamic linker needs.
+
+use object::{Endian, elf};
+
+use super::elf::{Elf, Section};
+use crate::code::address::ElfAddress;
+use crate::profile::Segment;
+
+const DT_NULL: u64 = 0;
+const DT_HASH: u64 = 4;
+const DT_STRTAB: u64 = 5;
+const DT_SYMTAB: u64 = 6;
+const DT_STRSZ: u64 = 10;
+const DT_SYMENT: u64 = 11;
+const DT_GNU_HASH: u64 = 0x6fff_fef5;
+
+/// A real dynamic segment has a few dozen entries.
+const MAX_DYNAMIC_BYTES: u64 = 64 << 10;
+/// And a bucket of the hash table a few symbols.
+const MAX_CHAIN_BYTES: u64 = 64 << 10;
+
+/// `.dynstr`, `.dynsym`, and a section for each executable segment.
+pub fn sections(file: &Elf, dynamic: Segment) -> Option<Vec<Section>> {
+    let bytes = (file.contents).read(dynamic.offset, dynamic.size.min(MAX_DYNAMIC_BYTES))?;
+    let words: Vec<u64> = if file.is_64_bit {
+        let words = bytes.as_chunks().0.iter();
+        words.map(|&word| file.endian.read_u64(word)).collect()
+    } else {
+        numbers(file, &bytes).map(u64::from).collect()
+    };
+    let value = |wanted| {
+        let mut entries = words
+            .as_chunks()
+            .0
+            .iter()
+            .take_while(|[tag, _]| *tag != DT_NULL);
+        entries
+            .find(|[tag, _]| *tag == wanted)
+            .map(|&[_, value]| value)
+    };
+    let section = |name: &str, address: u64, size: u64| {
+        Some(Section {
+            name: name.into(),
+            address,
+            size,
+            entry_size: 0,
+            is_code: name == ".text",
+            kind: elf::SHT_PROGBITS,
+            offset: ElfAddress(address).to_offset(&file.segments)?.0,
+            // The symbols' strings are the first section.
+            link: 0,
+            is_compressed: false,
+        })
+    };
+    // Only a hash table tells how many symbols there are.
+    let count = match value(DT_HASH) {
+        Some(table) => numbers(file, &file.read_at(table, 8)?).nth(1)?.into(),
+        None => count_by_gnu_hash(file, value(DT_GNU_HASH)?)?,
+    };
+    let mut sections = vec![
+        section(".dynstr", value(DT_STRTAB)?, value(DT_STRSZ)?)?,
+        section(
+            ".dynsym",
+            value(DT_SYMTAB)?,
+            count.checked_mul(value(DT_SYMENT)?)?,
+        )?,
+    ];
+    let code = file.code.iter();
+    sections.extend(code.filter_map(|it| section(".text", it.start, it.end - it.start)));
+    Some(sections)
+}
+
+fn numbers(file: &Elf, bytes: &[u8]) -> impl Iterator<Item = u32> {
+    let words = bytes.as_chunks().0.iter();
+    words.map(|&word| file.endian.read_u32(word))
+}
+
+/// The table is a header, a Bloom filter, each bucket's first symbol, and a word for each symbol
+/// from `first` on, whose low bit ends a bucket. The last bucket ends with the last symbol.
+fn count_by_gnu_hash(file: &Elf, table: u64) -> Option<u64> {
+    let header: Vec<u64> = numbers(file, &file.read_at(table, 12)?)
+        .map(u64::from)
+        .collect();
+    let &[bucket_count, first, filter_words] = &header[..] else {
+        return None;
+    };
+    let buckets = table.checked_add(16 + filter_words * u64::from(file.word()))?;
+    let last_bucket = u64::from(numbers(file, &file.read_at(buckets, 4 * bucket_count)?).max()?);
+    let chain = buckets.checked_add(4 * (bucket_count + last_bucket.checked_sub(first)?))?;
+    let chain = file.read_at(chain, MAX_CHAIN_BYTES)?;
+    let length = numbers(file, &chain).position(|word| word & 1 == 1)?;
+    Some(last_bucket + length as u64 + 1)
+}

@@ -1,0 +1,380 @@
+//! The table in which a Go program describes its functions to its own runtime (`.gopclntab`): each
+//! instruction's frame size, name, line and inlining. Stripping leaves it in.
+//!
+//! The layouts are those of Go 1.18 and of Go 1.20 on, from `runtime/symtab.go`. Older programs are
+//! treated like any other code.
+
+use std::ops::Range;
+
+use super::Elf;
+use super::elf::text_at;
+use crate::code::address::ElfAddress;
+
+const MAGIC_1_18: [u8; 4] = 0xffff_fff0u32.to_le_bytes();
+const MAGIC_1_20: [u8; 4] = 0xffff_fff1u32.to_le_bytes();
+
+/// Offsets of the fields of a `runtime._func`.
+const NAME: usize = 4;
+const FRAME_SIZES: usize = 16;
+const FILES: usize = 20;
+const LINES: usize = 24;
+const TABLE_COUNT: usize = 28;
+const UNIT: usize = 32;
+/// Bits of its flags.
+const TOP_FRAME: u8 = 1;
+const SP_WRITE: u8 = 2;
+/// Which of the tables that follow it gives indices into the inline tree, and which of the data is
+/// that tree.
+const INLINE_INDEX_TABLE: usize = 2;
+const INLINE_TREE_DATA: usize = 3;
+
+/// The word of a `runtime.moduledata` that holds the start of the code.
+const MODULE_TEXT: usize = 22;
+/// Where it may hold the base of the functions' data: new fields keep moving that.
+const MODULE_FUNCTION_DATA: Range<usize> = 38..48;
+
+/// Real code inlines far less deeply. A damaged tree may hold a circle.
+const MAX_INLINED: usize = 256;
+
+pub struct GoTable {
+    bytes: Vec<u8>,
+    /// Go 1.20 added a field to functions, and changed the inline tree.
+    is_1_20: bool,
+    /// The unit of steps between instructions.
+    quantum: u64,
+    count: usize,
+    /// The address from which functions' starts count.
+    text: u64,
+    /// Where the parts begin in `bytes`.
+    names: usize,
+    units: usize,
+    files: usize,
+    runs: usize,
+    functions: usize,
+    /// The address from which inline trees count.
+    function_data: Option<u64>,
+}
+
+pub struct GoFunction<'a> {
+    table: &'a GoTable,
+    pub extent: Range<u64>,
+    /// From its `_func` to the table's end.
+    record: &'a [u8],
+}
+
+pub struct GoFrame<'a> {
+    pub name: &'a [u8],
+    pub source: Option<(&'a [u8], u32)>,
+}
+
+fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
+    Some(u32::from_le_bytes(*bytes.get(offset..)?.first_chunk()?))
+}
+
+fn word_at(bytes: &[u8], index: usize, size: usize) -> Option<u64> {
+    let word = bytes.get(index * size..)?.get(..size)?;
+    Some((word.iter().rev()).fold(0, |value, &byte| value << 8 | u64::from(byte)))
+}
+
+fn varint(bytes: &mut &[u8]) -> Option<u32> {
+    let mut value = 0;
+    for shift in (0..32).step_by(7) {
+        let byte = *bytes.split_off_first()?;
+        value |= u32::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Some(value);
+        }
+    }
+    None
+}
+
+impl GoTable {
+    pub fn read(elf: &Elf) -> Option<Self> {
+        let own_section = (elf.section(".gopclntab")).or(elf.section(".data.rel.ro.gopclntab"));
+        if let Some(section) = own_section {
+            return Self::parse(elf, section.address, elf.read(section)?);
+        }
+        // A C linker merges the table of a position-independent program into its like.
+        elf.section(".go.buildinfo")?;
+        let section = elf.section(".data.rel.ro")?;
+        let bytes = elf.read(section)?;
+        let is_header = |&at: &usize| {
+            matches!(
+                bytes[at..],
+                [0xf0 | 0xf1, 0xff, 0xff, 0xff, 0, 0, 1 | 2 | 4, 4 | 8, ..]
+            )
+        };
+        let mut starts = (0..bytes.len()).step_by(4).filter(is_header).take(4);
+        starts.find_map(|at| {
+            Self::parse(
+                elf,
+                section.address.checked_add(at as u64)?,
+                bytes[at..].to_vec(),
+            )
+        })
+    }
+
+    fn parse(elf: &Elf, address: u64, bytes: Vec<u8>) -> Option<Self> {
+        let (&[a, b, c, d, _, _, quantum, word], header) = bytes.split_first_chunk()?;
+        let magic = [a, b, c, d];
+        if magic != MAGIC_1_18 && magic != MAGIC_1_20 || word != elf.word() {
+            return None;
+        }
+        let field = |index| word_at(header, index, word.into());
+        let part = |index| {
+            usize::try_from(field(index)?)
+                .ok()
+                .filter(|&at| at < bytes.len())
+        };
+        let names = part(3)?;
+        let module = find_module(elf, address, address.wrapping_add(names as u64));
+        // From Go 1.26 on, the header no longer has the start of the code.
+        let text = module.get(MODULE_TEXT).copied().or(field(2));
+        let mut table = Self {
+            is_1_20: magic == MAGIC_1_20,
+            quantum: quantum.into(),
+            count: part(0)?,
+            text: text.filter(|&text| text != 0)?,
+            names,
+            units: part(4)?,
+            files: part(5)?,
+            runs: part(6)?,
+            functions: part(7)?,
+            function_data: None,
+            bytes,
+        };
+        // Each function has 8 bytes in the index, which ends with the end of the last.
+        u32_at(&table.bytes, table.functions + 8 * table.count)?;
+        let mut candidates = module
+            .get(MODULE_FUNCTION_DATA)
+            .into_iter()
+            .flatten()
+            .copied();
+        table.function_data = candidates.find(|&base| table.has_inline_trees_at(elf, base));
+        Some(table)
+    }
+
+    /// Whether the first inline trees make sense if they count from `base`.
+    fn has_inline_trees_at(&self, elf: &Elf, base: u64) -> bool {
+        let functions = (0..self.count).filter_map(|index| self.function_number(index));
+        let mut inlining = functions.filter(|it| it.inline_tree().is_some()).take(16);
+        inlining.all(|function| {
+            function
+                .inlined_call(elf, base, 0)
+                .is_some_and(|(name, call)| {
+                    let starts_a_name =
+                        name > 0 && self.bytes.get(self.names + name as usize - 1) == Some(&0);
+                    starts_a_name && function.extent.contains(&call)
+                })
+        })
+    }
+
+    fn start_of(&self, index: usize) -> u64 {
+        let offset = u32_at(&self.bytes, self.functions + 8 * index).unwrap_or(u32::MAX);
+        self.text.saturating_add(offset.into())
+    }
+
+    /// How many of the functions' starts, and the last one's end, are at or before an address.
+    fn count_until(&self, address: ElfAddress) -> usize {
+        let mut range = 0..self.count + 1;
+        while !range.is_empty() {
+            let middle = range.start.midpoint(range.end);
+            if self.start_of(middle) <= address.0 {
+                range.start = middle + 1;
+            } else {
+                range.end = middle;
+            }
+        }
+        range.start
+    }
+
+    fn function_number(&self, index: usize) -> Option<GoFunction<'_>> {
+        let offset = u32_at(&self.bytes, self.functions + 8 * index + 4)?;
+        (index < self.count).then_some(GoFunction {
+            table: self,
+            extent: self.start_of(index)..self.start_of(index + 1),
+            record: self.bytes.get(self.functions + offset as usize..)?,
+        })
+    }
+
+    /// The function that holds an instruction, or the padding after it.
+    pub fn function(&self, address: ElfAddress) -> Option<GoFunction<'_>> {
+        self.function_number(self.count_until(address).checked_sub(1)?)
+    }
+
+    /// The next address at which a function starts or the last one ends, or `u64::MAX`.
+    pub fn next_function(&self, address: ElfAddress) -> u64 {
+        match self.count_until(address) {
+            next if next <= self.count => self.start_of(next),
+            _ => u64::MAX,
+        }
+    }
+
+    fn name(&self, offset: u32) -> &[u8] {
+        text_at(&self.bytes[self.names..], offset)
+    }
+}
+
+/// The words of the `runtime.moduledata`, which begins with the addresses of the table and of its
+/// names. Empty if it is not found.
+fn find_module(elf: &Elf, table: u64, names: u64) -> Vec<u64> {
+    let size = usize::from(elf.word());
+    let search = |name: &str, relocates: bool| {
+        let section = elf.section(name)?;
+        let bytes = elf.read(section)?;
+        let mut words: Vec<u64> = (0..)
+            .map_while(|index| word_at(&bytes, index, size))
+            .collect();
+        if relocates {
+            for relocation in elf
+                .relocations()
+                .iter()
+                .filter(|it| it.symbol == 0 && it.addend != 0)
+            {
+                let index = relocation.slot.wrapping_sub(section.address) / size as u64;
+                if let Some(word) = words.get_mut(index as usize) {
+                    *word = relocation.addend;
+                }
+            }
+        }
+        let start = words.windows(2).position(|pair| pair == [table, names])?;
+        Some(
+            words[start..]
+                .iter()
+                .take(MODULE_FUNCTION_DATA.end)
+                .copied()
+                .collect(),
+        )
+    };
+    // lld leaves a pointer that needs relocation at 0 in the file.
+    let in_section = |name: &str| search(name, false).or_else(|| search(name, true));
+    let found = [".go.module", ".noptrdata", ".data"]
+        .into_iter()
+        .find_map(in_section);
+    found.unwrap_or_default()
+}
+
+impl<'a> GoFunction<'a> {
+    fn field(&self, offset: usize) -> u32 {
+        u32_at(self.record, offset).unwrap_or(0)
+    }
+
+    /// The size of the fixed part of the `_func`. Its last four bytes are a kind, the flags, padding
+    /// and the count of data.
+    fn fixed_bytes(&self) -> usize {
+        if self.table.is_1_20 { 44 } else { 40 }
+    }
+
+    fn flags(&self) -> u8 {
+        self.field(self.fixed_bytes() - 4).to_le_bytes()[1]
+    }
+
+    pub fn name(&self) -> &'a [u8] {
+        self.table.name(self.field(NAME))
+    }
+
+    /// Whether it is the first function of a goroutine or a thread.
+    pub fn is_outermost(&self) -> bool {
+        self.flags() & TOP_FRAME != 0
+    }
+
+    /// Whether it loads the stack pointer, so that its frame sizes do not tell where its caller is.
+    pub fn switches_stack(&self) -> bool {
+        self.flags() & SP_WRITE != 0
+    }
+
+    /// Runs of instructions, each as its end and the bytes between the stack pointer and the return
+    /// address. The first run begins with the function.
+    pub fn frame_sizes(&self) -> impl Iterator<Item = (u64, i32)> + use<'a> {
+        self.runs(self.field(FRAME_SIZES))
+    }
+
+    /// Decodes pairs of a zigzag-coded change of value and a length. A change of 0 ends them.
+    fn runs(&self, offset: u32) -> impl Iterator<Item = (u64, i32)> + use<'a> {
+        let table = self.table;
+        let start = Some(table.runs + offset as usize).filter(|_| offset != 0);
+        let mut bytes = start
+            .and_then(|at| table.bytes.get(at..))
+            .unwrap_or_default();
+        let Range { start, end: limit } = self.extent;
+        let mut end = start;
+        let mut value = -1i32;
+        std::iter::from_fn(move || {
+            let change = varint(&mut bytes).filter(|&change| change != 0 || end == start)?;
+            value = value.wrapping_add((change >> 1) as i32 ^ -((change & 1) as i32));
+            let length = u64::from(varint(&mut bytes)?) * table.quantum;
+            if end >= limit {
+                return None;
+            }
+            end = end.saturating_add(length).min(limit);
+            Some((end, value))
+        })
+    }
+
+    /// A table's value at an instruction, unless it is negative.
+    fn value(&self, offset: u32, address: u64) -> Option<u32> {
+        let (_, value) = self.runs(offset).find(|&(end, _)| address < end)?;
+        value.try_into().ok()
+    }
+
+    fn source(&self, address: u64) -> Option<(&'a [u8], u32)> {
+        let table = self.table;
+        let number = self.value(self.field(FILES), address)? as usize + self.field(UNIT) as usize;
+        let path = text_at(
+            &table.bytes[table.files..],
+            u32_at(&table.bytes, table.units + 4 * number)?,
+        );
+        let line = self.value(self.field(LINES), address)?;
+        (!path.is_empty()).then_some((path, line))
+    }
+
+    /// The offset of its table of inline indices, and that of its inline tree.
+    fn inline_tree(&self) -> Option<(u32, u32)> {
+        let tables = self.field(TABLE_COUNT) as usize;
+        let data = usize::from(self.field(self.fixed_bytes() - 4).to_le_bytes()[3]);
+        let indices = self.field(self.fixed_bytes() + 4 * INLINE_INDEX_TABLE);
+        let tree = self.field(self.fixed_bytes() + 4 * (tables + INLINE_TREE_DATA));
+        (tables > INLINE_INDEX_TABLE && data > INLINE_TREE_DATA && tree != u32::MAX)
+            .then_some((indices, tree))
+    }
+
+    /// An entry of the inline tree: the offset of the callee's name, and an instruction that has
+    /// the call's place in the source.
+    fn inlined_call(&self, elf: &Elf, base: u64, index: u32) -> Option<(u32, u64)> {
+        let (size, name_at) = if self.table.is_1_20 {
+            (16, 4)
+        } else {
+            (20, 12)
+        };
+        let offset = u64::from(self.inline_tree()?.1) + u64::from(index) * size;
+        let entry = elf.read_at(base.checked_add(offset)?, size)?;
+        let call = self
+            .extent
+            .start
+            .checked_add(u32_at(&entry, name_at + 4)?.into())?;
+        Some((u32_at(&entry, name_at)?, call))
+    }
+
+    /// The frames at an instruction, outermost first.
+    pub fn frames(&self, elf: &Elf, ElfAddress(mut address): ElfAddress) -> Vec<GoFrame<'a>> {
+        let mut frames = Vec::new();
+        while frames.len() < MAX_INLINED
+            && let Some(base) = self.table.function_data
+            && let Some((indices, _)) = self.inline_tree()
+            && let Some(index) = self.value(indices, address)
+            && let Some((name, call)) = self.inlined_call(elf, base, index)
+        {
+            frames.push(GoFrame {
+                name: self.table.name(name),
+                source: self.source(address),
+            });
+            address = call;
+        }
+        frames.push(GoFrame {
+            name: self.name(),
+            source: self.source(address),
+        });
+        frames.reverse();
+        frames
+    }
+}

@@ -1,0 +1,61 @@
+//! Where the stubs and slots lead through which a file calls functions of other files.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::Elf;
+use crate::code::address::ElfAddress;
+
+/// What a slot of the global offset table is filled with.
+pub enum SlotTarget {
+    /// The symbol of this mangled name.
+    Import(Arc<[u8]>),
+    /// What the function at this address picks.
+    Chosen(ElfAddress),
+}
+
+pub struct Slots(FxHashMap<u64, SlotTarget>);
+
+impl Slots {
+    pub fn read(elf: &Elf) -> Self {
+        let tables = [".got", ".got.plt"].map(|name| elf.section(name));
+        let is_in_table = |slot| tables.iter().flatten().any(|table| table.contains(slot));
+        let mut slots_of: FxHashMap<u32, Vec<u64>> = FxHashMap::default();
+        let mut slots = FxHashMap::default();
+        for relocation in elf.relocations().iter().filter(|it| is_in_table(it.slot)) {
+            if relocation.symbol == 0 {
+                let chooser = ElfAddress(relocation.addend);
+                slots.insert(relocation.slot, SlotTarget::Chosen(chooser));
+            } else {
+                let its_slots = slots_of.entry(relocation.symbol).or_default();
+                its_slots.push(relocation.slot);
+            }
+        }
+        let mut number = 0;
+        elf.symbols(".dynsym", |symbol| {
+            if let Some(its_slots) = slots_of.get(&number) {
+                let name: Arc<[u8]> = symbol.name.into();
+                for &slot in its_slots {
+                    slots.insert(slot, SlotTarget::Import(name.clone()));
+                }
+            }
+            number += 1;
+        });
+        Self(slots)
+    }
+
+    pub fn of_slot(&self, slot: u64) -> Option<&SlotTarget> {
+        self.0.get(&slot)
+    }
+
+    /// Where the stub that holds `address` goes.
+    pub fn of_stub(&self, elf: &Elf, address: ElfAddress) -> Option<&SlotTarget> {
+        let section = elf.plt_at(address)?;
+        let size = if section.entry_size == 8 { 8 } else { 16 };
+        let start = address.0 - (address.0 - section.address) % size;
+        let stub = elf.read_at(start, size)?;
+        let got = elf.section(".got.plt").or(elf.section(".got"))?.address;
+        self.of_slot(elf.machine?.plt_slot(&stub, start, got)?)
+    }
+}

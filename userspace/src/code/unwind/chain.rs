@@ -1,0 +1,94 @@
+//! Goes on by the kernel's frame-pointer chain where the copy of the stack ends: past its top, or
+//! on another stack.
+
+use super::frame::{Frame, Stuck};
+use super::guess::{call_before, frame_shape, may_reach};
+use super::{Code, Located, MAX_FRAMES, Rule, SiteId, Stack};
+use crate::code::address::Address;
+use crate::code::image::Call;
+use crate::profile::StackEnd;
+
+impl Stack<'_> {
+    /// Continues from a frame whose caller is not in the copy.
+    #[cold]
+    pub(super) fn go_on_by_chain(
+        &self,
+        code: &mut impl Code,
+        mut rule: Rule,
+        mut frame: Frame,
+        stuck: Stuck,
+        callers: &mut Vec<SiteId>,
+    ) -> StackEnd {
+        let links = std::iter::successors(Some(self.registers.bp), |&at| self.window.read(at));
+        let place = (links.take(self.chain.len())).position(|link| link == frame.registers.bp);
+        let rest = place.map_or(&[][..], |place| &self.chain[place + 1..]);
+        let before = callers.len();
+        let mut rest = rest.iter().copied().peekable();
+        while let Some(&return_address) = rest.peek() {
+            let address = if rule == Rule::OnOtherStack {
+                // The chain leaves out this function's caller, but has the call of that caller.
+                frame.is_interrupted = true;
+                called_function(code, return_address)
+            } else {
+                let is_linked = links_to(code, rule, &frame, return_address);
+                rest.next();
+                frame.is_interrupted = false;
+                frame.registers.ip = return_address;
+                is_linked.then(|| frame.address())
+            };
+            let Some(site) = address.and_then(|address| code.site(address)) else {
+                break;
+            };
+            if callers.len() + 1 >= MAX_FRAMES {
+                return StackEnd::TooDeep;
+            }
+            callers.push(site.id);
+            // The rule at a function's first instruction does not show the frame that it makes.
+            rule = if frame.is_interrupted {
+                Rule::framed(8)
+            } else {
+                site.rule
+            };
+        }
+        let is_past_copy = matches!(stuck, Stuck::Unreadable(at) if self.window.ends_before(at));
+        if callers.len() == before {
+            if is_past_copy {
+                StackEnd::PastWindow
+            } else {
+                StackEnd::Broken
+            }
+        } else if self.is_outermost(code, rule, &frame) {
+            StackEnd::Whole
+        } else if !self.chain_is_cut {
+            StackEnd::Unknown
+        } else if callers.len() + 1 == MAX_FRAMES {
+            StackEnd::TooDeep
+        } else {
+            StackEnd::PastWindow
+        }
+    }
+}
+
+/// Whether the chain's next return address is that of `frame`. The link out of a function that
+/// keeps no frame pointer may skip any number of frames.
+fn links_to(code: &impl Code, rule: Rule, frame: &Frame, return_address: u64) -> bool {
+    match rule {
+        Rule::FramePointer => may_reach(code, return_address, frame.address()),
+        Rule::Unlisted => {
+            frame_shape(code, frame).has_frame_pointer
+                && may_reach(code, return_address, frame.address())
+        }
+        _ => rule.keeps_frame_pointer(),
+    }
+}
+
+/// The start of the function that was called directly from before a return address.
+fn called_function(code: &impl Code, return_address: u64) -> Option<Address> {
+    let call = Address::of_call(return_address);
+    match (call_before(code, return_address)?, code.locate(call)?) {
+        (Call::Direct(entry), Located::File(_, in_file)) => Some(Address(
+            call.0.wrapping_sub(in_file.0).wrapping_add(entry.0),
+        )),
+        _ => None,
+    }
+}

@@ -1,0 +1,260 @@
+//! A frame's registers, and the steps that turn them into its caller's.
+
+use gimli::{CfaRule, EvaluationResult, Register, RegisterRule, UnwindExpression};
+
+use super::Window;
+use super::rule::{Base, Extra, Saved};
+use crate::arch::{GENERAL_REGISTERS, Registers, signal_context};
+use crate::code::address::Address;
+use crate::code::image::Row;
+
+/// Real expressions are a dozen operations with no loop.
+const MAX_OPERATIONS: u32 = 100;
+
+/// Why a step failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stuck {
+    /// It needs the stack at this address, which was not copied.
+    Unreadable(u64),
+    /// It needs one of [`Frame::others`], which this walk does not follow.
+    NeedsOthers,
+    /// It needs a register that is not known, or would not lead up the stack.
+    Lost,
+}
+
+#[derive(Clone, Copy)]
+pub struct Frame {
+    pub registers: Registers,
+    /// The general registers by DWARF number, if the walk follows them. `registers` has the true
+    /// values of those that are in both.
+    pub others: Option<[u64; GENERAL_REGISTERS]>,
+    /// `ip` is the next instruction to run, not a return address.
+    pub is_interrupted: bool,
+    /// A function with no rows may have changed `bp` since it was last read.
+    pub is_bp_in_doubt: bool,
+}
+
+impl Frame {
+    /// An address in the instruction that the frame is at.
+    #[inline]
+    pub fn address(&self) -> Address {
+        if self.is_interrupted {
+            Address(self.registers.ip)
+        } else {
+            Address::of_call(self.registers.ip)
+        }
+    }
+
+    #[inline]
+    pub fn base(&self, base: Base) -> u64 {
+        match base {
+            Base::Sp => self.registers.sp,
+            Base::Bp => self.registers.bp,
+            Base::Bx => self.registers.bx,
+        }
+    }
+
+    /// A step by a plain rule, whose CFA is known. `bp`, `bx` and `extra` are the rule's.
+    #[inline]
+    pub fn step_to(
+        &mut self,
+        cfa: u64,
+        bp: i16,
+        bx: i16,
+        extra: Extra,
+        window: &Window<'_>,
+    ) -> Result<(), Stuck> {
+        let registers = &mut self.registers;
+        if cfa <= registers.sp {
+            return Err(Stuck::Lost);
+        }
+        registers.ip = window.need(cfa.wrapping_sub(window.word))?;
+        registers.sp = cfa;
+        self.is_interrupted = false;
+        // In an epilogue, rows go on naming a slot that was popped: it is below the copy, and the
+        // register has its value back.
+        for (register, offset) in [(&mut registers.bp, bp), (&mut registers.bx, bx)] {
+            if offset != 0
+                && let Some(value) = window.read(cfa.wrapping_add_signed(offset.into()))
+            {
+                *register = value;
+            }
+        }
+        if let Some(others) = &mut self.others {
+            let old = std::mem::replace(others, [Registers::UNKNOWN; GENERAL_REGISTERS]);
+            for (index, number) in registers.machine().callee_saved().iter().enumerate() {
+                let number = usize::from(number.0);
+                others[number] = match extra.saved(index) {
+                    Saved::Unchanged => old[number],
+                    Saved::WordsBelowCfa(words) => {
+                        let slot = cfa.wrapping_sub(u64::from(words) * window.word);
+                        window.read(slot).unwrap_or(old[number])
+                    }
+                    Saved::Elsewhere => Registers::UNKNOWN,
+                };
+            }
+        }
+        Ok(())
+    }
+
+    /// A step out of a function of which only the CFA is known, and perhaps where it saved `bp`.
+    pub fn step_by_guess(
+        &mut self,
+        cfa: u64,
+        saved_bp: Option<u64>,
+        window: &Window<'_>,
+    ) -> Result<(), Stuck> {
+        self.step_to(cfa, 0, 0, Extra::NONE, window)?;
+        let bp = saved_bp.and_then(|slot| window.read(slot));
+        self.registers.bp = bp.unwrap_or(self.registers.bp);
+        self.is_bp_in_doubt = bp.is_none();
+        if let Some(others) = &mut self.others {
+            others.fill(Registers::UNKNOWN);
+        }
+        Ok(())
+    }
+
+    /// A step out of a signal trampoline that has no rows, such as musl's.
+    pub fn step_over_signal(&mut self, window: &Window<'_>) -> Result<(), Stuck> {
+        let context = self.registers.sp;
+        let saved = |offset| window.need(context.wrapping_add(offset));
+        self.registers = Registers {
+            ip: saved(signal_context::IP)?,
+            sp: saved(signal_context::SP)?,
+            bp: saved(signal_context::BP)?,
+            bx: saved(signal_context::BX)?,
+            ..self.registers
+        };
+        self.is_interrupted = true;
+        self.is_bp_in_doubt = false;
+        Ok(())
+    }
+
+    /// A step by a row of any shape.
+    pub fn step_by_row(&mut self, row: &Row, window: &Window<'_>) -> Result<(), Stuck> {
+        let callee = RowEvaluator {
+            row,
+            window,
+            frame: self,
+        };
+        let numbers = row.machine.dwarf();
+        let cfa = match &row.cfa {
+            CfaRule::RegisterAndOffset { register, offset } => {
+                callee.register(*register)?.wrapping_add_signed(*offset)
+            }
+            CfaRule::Expression(expression) => callee.evaluate(expression, None)?,
+        };
+        let mut caller = *self;
+        caller.is_interrupted = row.is_signal_frame;
+        caller.registers.ip = callee.restore(&row.ip, cfa)?;
+        let own_sp = row.register(numbers.sp);
+        caller.registers.sp = own_sp.map_or(Ok(cfa), |rule| callee.restore(rule, cfa))?;
+        // A signal handler may run on a stack of its own, anywhere. `vfork` has popped its return
+        // address, so its frame is empty.
+        let is_in_register = matches!(row.ip, RegisterRule::Register(_));
+        let climbs = cfa > self.registers.sp || cfa == self.registers.sp && is_in_register;
+        if !climbs && !row.is_signal_frame && own_sp.is_none() {
+            return Err(Stuck::Lost);
+        }
+        let restore = |number: Register, old: u64| match row.register(number) {
+            None | Some(RegisterRule::SameValue) => Ok(old),
+            Some(rule) => match callee.restore(rule, cfa) {
+                // As in `step_to`, this is mostly a slot that has been popped.
+                Err(Stuck::Unreadable(_)) => Ok(old),
+                Err(Stuck::Lost) => Ok(Registers::UNKNOWN),
+                result => result,
+            },
+        };
+        caller.registers.bp = restore(numbers.bp, self.registers.bp)?;
+        caller.registers.bx = restore(numbers.bx, self.registers.bx)?;
+        for (number, value) in (0..).map(Register).zip(caller.others.iter_mut().flatten()) {
+            let is_preserved = row.machine.callee_saved().contains(&number);
+            *value = restore(
+                number,
+                if is_preserved {
+                    *value
+                } else {
+                    Registers::UNKNOWN
+                },
+            )?;
+        }
+        *self = caller;
+        Ok(())
+    }
+}
+
+/// Works out the values that a row describes, from the callee's registers.
+struct RowEvaluator<'a> {
+    row: &'a Row,
+    window: &'a Window<'a>,
+    frame: &'a Frame,
+}
+
+impl RowEvaluator<'_> {
+    fn register(&self, number: Register) -> Result<u64, Stuck> {
+        let numbers = self.row.machine.dwarf();
+        let registers = &self.frame.registers;
+        let value = match number {
+            _ if number == numbers.ip => registers.ip,
+            _ if number == numbers.sp => registers.sp,
+            _ if number == numbers.bp => registers.bp,
+            _ if number == numbers.bx => registers.bx,
+            Register(number) => {
+                let others = self.frame.others.as_ref().ok_or(Stuck::NeedsOthers)?;
+                *others.get(usize::from(number)).ok_or(Stuck::Lost)?
+            }
+        };
+        if value == Registers::UNKNOWN {
+            return Err(Stuck::Lost);
+        }
+        Ok(value)
+    }
+
+    fn restore(&self, rule: &RegisterRule<usize>, cfa: u64) -> Result<u64, Stuck> {
+        match rule {
+            RegisterRule::Offset(offset) => self.window.need(cfa.wrapping_add_signed(*offset)),
+            RegisterRule::ValOffset(offset) => Ok(cfa.wrapping_add_signed(*offset)),
+            RegisterRule::Register(number) => self.register(*number),
+            RegisterRule::Expression(expression) => {
+                self.window.need(self.evaluate(expression, Some(cfa))?)
+            }
+            RegisterRule::ValExpression(expression) => self.evaluate(expression, Some(cfa)),
+            _ => Err(Stuck::Lost),
+        }
+    }
+
+    fn evaluate(
+        &self,
+        expression: &UnwindExpression<usize>,
+        cfa: Option<u64>,
+    ) -> Result<u64, Stuck> {
+        let bytes = &self.row.expressions[expression.offset..][..expression.length];
+        let encoding = gimli::Encoding {
+            address_size: self.row.machine.word(),
+            format: gimli::Format::Dwarf32,
+            version: 4,
+        };
+        let bytes = gimli::EndianSlice::new(bytes, gimli::LittleEndian);
+        let mut evaluation = gimli::Expression(bytes).evaluation(encoding);
+        evaluation.set_max_iterations(MAX_OPERATIONS);
+        if let Some(cfa) = cfa {
+            evaluation.set_initial_value(cfa);
+        }
+        let mut state = evaluation.evaluate();
+        loop {
+            state =
+                match state.map_err(|_| Stuck::Lost)? {
+                    EvaluationResult::Complete => break,
+                    EvaluationResult::RequiresMemory { address, .. } => evaluation
+                        .resume_with_memory(gimli::Value::Generic(self.window.need(address)?)),
+                    EvaluationResult::RequiresRegister { register, .. } => evaluation
+                        .resume_with_register(gimli::Value::Generic(self.register(register)?)),
+                    _ => return Err(Stuck::Lost),
+                };
+        }
+        match evaluation.as_result().first().map(|piece| &piece.location) {
+            Some(&gimli::Location::Address { address }) => Ok(address),
+            _ => Err(Stuck::Lost),
+        }
+    }
+}

@@ -1,0 +1,274 @@
+//! Steps out of code that has no unwind rows.
+//!
+//! Its return address is somewhere above the stack pointer, among stale ones that earlier calls
+//! have left there. A word is believed only if the call before it can lead to this function. If
+//! that call is indirect, and so can lead anywhere, the next few frames have to fit as well.
+//! Otherwise the stack is cut: a false caller is worse than none.
+
+use super::frame::{Frame, Stuck};
+use super::rule::Rule;
+use super::{Code, Located, Stack};
+use crate::arch::{FrameShape, Registers};
+use crate::code::address::{Address, ElfAddress};
+use crate::code::image::{Call, Reach};
+
+/// How many words are searched, above what the prologue is known to have put on the stack.
+const MAX_SEARCHED_WORDS: u64 = 256;
+/// The same, for a call that only may lead here. Code seldom pushes more after its prologue.
+const MAX_PUSHED_WORDS: u64 = 12;
+/// How many further steps have to fit, at the least and at the most, to confirm a guess.
+const MIN_CONFIRMING_STEPS: usize = 3;
+const MAX_CONFIRMING_STEPS: usize = 16;
+
+/// Whether a guess that rests on an indirect call is tested by the frames beyond it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lookahead {
+    Wanted,
+    /// This step is itself a part of such a test.
+    Skipped,
+}
+
+/// The call that returns to an address. Nothing if there is none, or the code cannot be read.
+pub fn call_before(code: &impl Code, return_address: u64) -> Option<Call> {
+    match code.locate(Address::of_call(return_address))? {
+        Located::File(file, call) => file.call_before(ElfAddress(call.0.wrapping_add(1))),
+        Located::Unreadable => None,
+    }
+}
+
+/// Whether the call that returns to an address leads to the function that holds `callee`.
+/// Nothing if the word is no return address.
+pub fn reach(code: &impl Code, return_address: u64, callee: Address) -> Option<Reach> {
+    let Located::File(caller, call) = code.locate(Address::of_call(return_address))? else {
+        return Some(Reach::Maybe);
+    };
+    let call = caller.call_before(ElfAddress(call.0.wrapping_add(1)))?;
+    Some(match (call, code.locate(callee)) {
+        (Call::Direct(entry), Some(Located::File(file, callee)))
+            if file.is_of_same_file(caller) =>
+        {
+            caller.reaches(entry, Some(callee))
+        }
+        (Call::Direct(entry), _) => caller.reaches(entry, None),
+        (Call::Import(name), Some(Located::File(file, callee))) => {
+            file.import_reaches(&name, callee)
+        }
+        (Call::Import(_) | Call::Indirect | Call::StartsThread | Call::Sigreturn, _) => {
+            Reach::Maybe
+        }
+    })
+}
+
+pub fn may_reach(code: &impl Code, return_address: u64, callee: Address) -> bool {
+    reach(code, return_address, callee) >= Some(Reach::Maybe)
+}
+
+/// What the instructions of a frame's function show of it.
+pub fn frame_shape(code: &impl Code, frame: &Frame) -> FrameShape {
+    let Some(Located::File(file, within)) = code.locate(frame.address()) else {
+        return FrameShape::default();
+    };
+    let next = within
+        .0
+        .wrapping_add(frame.registers.ip.wrapping_sub(frame.address().0));
+    file.frame_shape(within, ElfAddress(next))
+}
+
+fn is_in_file(code: &impl Code, return_address: u64) -> bool {
+    matches!(
+        code.locate(Address::of_call(return_address)),
+        Some(Located::File(..))
+    )
+}
+
+impl Stack<'_> {
+    /// A step out of a file's code, by what its instructions show.
+    #[cold]
+    pub(super) fn guess(
+        &self,
+        code: &mut impl Code,
+        frame: &mut Frame,
+        lookahead: Lookahead,
+    ) -> Result<(), Stuck> {
+        let window = &self.window;
+        let Registers { ip, sp, bp, .. } = frame.registers;
+        if call_before(code, ip) == Some(Call::Sigreturn) {
+            return frame.step_over_signal(window);
+        }
+        let callee = frame.address();
+        let shape = frame_shape(code, frame);
+        let least = sp.wrapping_add(shape.depth);
+        // `slot` is where the return address is.
+        let caller_at = |slot: u64| {
+            let mut caller = *frame;
+            let saved_bp = shape.saved_bp.map(|below| slot.wrapping_sub(below));
+            caller.step_by_guess(slot.wrapping_add(window.word), saved_bp, window)?;
+            Ok(caller)
+        };
+        let by_frame_pointer = || {
+            let mut caller = *frame;
+            caller.step_by_guess(bp.wrapping_add(2 * window.word), Some(bp), window)?;
+            Ok(caller)
+        };
+        let is_bp_usable = bp != Registers::UNKNOWN && shape.has_frame_pointer;
+        if shape.is_exact || is_bp_usable {
+            match if shape.is_exact {
+                caller_at(least)
+            } else {
+                by_frame_pointer()
+            } {
+                Ok(caller) if may_reach(code, caller.registers.ip, callee) => {
+                    *frame = caller;
+                    return Ok(());
+                }
+                Err(stuck @ Stuck::Unreadable(address)) if window.ends_before(address) => {
+                    return Err(stuck);
+                }
+                _ => {}
+            }
+        }
+        // The lowest return address that was passed over. It may have been the true one.
+        let mut passed = None;
+        for index in 0..MAX_SEARCHED_WORDS {
+            let slot = least.wrapping_add(index * window.word);
+            let Ok(caller) = caller_at(slot) else {
+                break;
+            };
+            let word = caller.registers.ip;
+            let is_believed = match reach(code, word, callee) {
+                None => continue,
+                Some(Reach::Yes) => true,
+                // Any pointer into generated code looks like a return address.
+                Some(Reach::Maybe) if index > 0 && !is_in_file(code, word) => continue,
+                Some(Reach::Maybe) if passed.is_none() && index <= MAX_PUSHED_WORDS => {
+                    lookahead == Lookahead::Skipped || self.is_confirmed(code, caller, None)
+                }
+                Some(Reach::Maybe | Reach::No) => false,
+            };
+            if is_believed {
+                *frame = caller;
+                return Ok(());
+            }
+            passed.get_or_insert(slot);
+        }
+        // An early return may run before a prologue that comes first in the code.
+        let early = caller_at(sp).ok().filter(|_| frame.is_interrupted);
+        let early = early.filter(|it| reach(code, it.registers.ip, callee) == Some(Reach::Yes));
+        // A function may also be jumped to with its frame made, as V8's builtins are.
+        let inherited = || {
+            by_frame_pointer().ok().filter(|caller| {
+                passed.is_none_or(|slot| slot > bp) && may_reach(code, caller.registers.ip, callee)
+            })
+        };
+        *frame = early.or_else(inherited).ok_or(Stuck::Lost)?;
+        Ok(())
+    }
+
+    /// A step out of code that cannot be read. Compilers of such code keep frame pointers, but a
+    /// trampoline between two compiled functions only aligns the stack.
+    pub(super) fn guess_generated(
+        &self,
+        code: &mut impl Code,
+        frame: &mut Frame,
+        lookahead: Lookahead,
+    ) -> Result<(), Stuck> {
+        let window = &self.window;
+        let Registers { sp, bp, .. } = frame.registers;
+        let mut framed = *frame;
+        let by_frame_pointer =
+            framed.step_by_guess(bp.wrapping_add(2 * window.word), Some(bp), window);
+        let is_plausible = match by_frame_pointer {
+            Ok(()) => may_reach(code, framed.registers.ip, frame.address()),
+            Err(Stuck::Unreadable(address)) => window.ends_before(address),
+            Err(_) => false,
+        };
+        // Only an interrupted function can have its return address on top: calls align the stack.
+        let first = u64::from(!frame.is_interrupted);
+        let last = if is_plausible { 1 } else { MAX_PUSHED_WORDS };
+        for index in first..=last {
+            let slot = sp.wrapping_add(index * window.word);
+            let Some(word) = window
+                .read(slot)
+                .filter(|_| slot != bp.wrapping_add(window.word))
+            else {
+                break;
+            };
+            if !is_in_file(code, word) {
+                continue;
+            }
+            let Some(reach) = reach(code, word, frame.address()) else {
+                continue;
+            };
+            let mut caller = *frame;
+            caller.step_by_guess(slot.wrapping_add(window.word), None, window)?;
+            let rival = Some(bp).filter(|_| is_plausible);
+            if reach != Reach::No
+                && (lookahead == Lookahead::Skipped || self.is_confirmed(code, caller, rival))
+            {
+                *frame = caller;
+                return Ok(());
+            }
+            break;
+        }
+        by_frame_pointer?;
+        if !is_plausible {
+            return Err(Stuck::Lost);
+        }
+        *frame = framed;
+        Ok(())
+    }
+
+    /// Whether the frames from `frame` outwards are each called by the next.
+    ///
+    /// `rival` is a frame pointer that may belong to the function that we are stepping out of. Its
+    /// locals may hold whole stale frames, so the test goes on until it is past them.
+    fn is_confirmed(&self, code: &mut impl Code, mut frame: Frame, rival: Option<u64>) -> bool {
+        let word = self.window.word;
+        for steps in 0..MAX_CONFIRMING_STEPS {
+            let callee = frame;
+            let Some(site) = code.site(callee.address()) else {
+                return false;
+            };
+            let is_past_rival = rival.is_none_or(|bp| callee.registers.sp > bp);
+            if self.is_outermost(code, site.rule, &callee)
+                || steps >= MIN_CONFIRMING_STEPS && is_past_rival
+            {
+                return true;
+            }
+            match self.step(code, site.rule, &mut frame, Lookahead::Skipped) {
+                Ok(()) => {}
+                Err(Stuck::Unreadable(address)) => {
+                    return steps > 0 && self.window.ends_before(address);
+                }
+                Err(_) => return false,
+            }
+            let Registers { ip, sp, .. } = frame.registers;
+            if !frame.is_interrupted && !may_reach(code, ip, callee.address()) {
+                return false;
+            }
+            // The rival's frame is being claimed for this function. That always "works" for one
+            // that keeps a frame pointer, so the frame's size has to bear it out.
+            let claims_rival = rival.is_some_and(|bp| bp.wrapping_add(2 * word) == sp);
+            if claims_rival
+                && site.rule.keeps_frame_pointer()
+                && reach(code, ip, callee.address()) != Some(Reach::Yes)
+            {
+                let depth = frame_shape(code, &callee).depth;
+                if callee.registers.sp.wrapping_add(depth + word) != sp {
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    /// Whether a frame is the first of its thread.
+    #[inline]
+    pub(super) fn is_outermost(&self, code: &impl Code, rule: Rule, frame: &Frame) -> bool {
+        match rule {
+            Rule::Outermost => true,
+            Rule::Unlisted => call_before(code, frame.registers.ip) == Some(Call::StartsThread),
+            _ => false,
+        }
+    }
+}

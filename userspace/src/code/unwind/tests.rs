@@ -1,0 +1,258 @@
+//! Walks over made-up stacks. `tests/host/oracle.rs` and `tests/either` have real ones.
+
+use proptest::prelude::*;
+use sysprof_abi::table as abi;
+
+use super::rule::Extra;
+use super::*;
+use crate::code::image::{Image, RowScratch};
+
+const BASE: u64 = 0x7000;
+const FRAMED: Rule = Rule::framed(8);
+const FRAMELESS: Rule = Rule::frameless(8);
+
+/// Function `n` is at `0x100 * (n + 1)` and has the `n`th rule.
+struct Functions(Vec<Site>);
+
+impl Code for Functions {
+    fn site(&mut self, address: Address) -> Option<Site> {
+        self.known_sites()(address).copied()
+    }
+
+    fn known_sites<'a>(&'a self) -> impl Fn(Address) -> Option<&'a Site> {
+        |address| self.0.get((address.0 / 0x100).checked_sub(1)? as usize)
+    }
+
+    fn row(&self, _: u32) -> Option<&Row> {
+        None
+    }
+
+    fn locate(&self, address: Address) -> Option<Located<'_>> {
+        self.known_sites()(address).map(|_| Located::Unreadable)
+    }
+}
+
+fn unwind(rules: &[Rule], bp: u64, words: &[u64], chain: &[u64]) -> (Vec<u64>, StackEnd) {
+    let stack = Stack {
+        registers: Registers {
+            ip: 0x110,
+            sp: BASE,
+            bp,
+            ..Registers::default()
+        },
+        other_registers: &[],
+        starts_at_caller: false,
+        window: Window {
+            base: BASE,
+            words,
+            word: 8,
+        },
+        chain,
+        chain_is_cut: false,
+    };
+    let mut callers = Vec::new();
+    let sites = (0..).zip(rules).map(|(id, &rule)| Site {
+        id: SiteId(id),
+        rule,
+    });
+    let end = stack.unwind(&mut Functions(sites.collect()), rules[0], &mut callers);
+    (callers.iter().map(|id| id.0.into()).collect(), end)
+}
+
+#[test]
+fn a_frameless_leaf_keeps_the_caller_that_the_chain_skips() {
+    let rules = [FRAMELESS, FRAMED, Rule::Outermost];
+    let found = unwind(&rules, BASE + 8, &[0x210, 0, 0x310], &[0x110, 0x310]);
+    assert_eq!(found, (vec![1, 2], StackEnd::Whole));
+}
+
+#[test]
+fn a_call_at_the_very_end_of_a_function_belongs_to_it() {
+    let rules = [FRAMELESS, Rule::Outermost, FRAMED];
+    assert_eq!(unwind(&rules, 0, &[0x300], &[]), (vec![1], StackEnd::Whole));
+}
+
+#[test]
+fn generated_code_is_crossed_by_its_frame_pointer() {
+    let rules = [Rule::FramePointer, FRAMELESS, Rule::Outermost];
+    let found = unwind(&rules, BASE + 8, &[9, 0, 0x210, 0x310], &[]);
+    assert_eq!(found, (vec![1, 2], StackEnd::Whole));
+}
+
+#[test]
+fn the_chain_takes_over_past_the_copy_until_a_function_keeps_no_frame_pointer() {
+    let (words, chain) = ([BASE + 0x900, 0x210], [0x110, 0x210, 0x310, 0x410]);
+    let found = unwind(
+        &[FRAMED, FRAMED, FRAMED, Rule::Outermost],
+        BASE,
+        &words,
+        &chain,
+    );
+    assert_eq!(found, (vec![1, 2, 3], StackEnd::Whole));
+    let found = unwind(&[FRAMED, FRAMED, FRAMELESS, FRAMED], BASE, &words, &chain);
+    assert_eq!(found, (vec![1, 2], StackEnd::Unknown));
+    let found = unwind(&[FRAMED, FRAMELESS, FRAMED, FRAMED], BASE, &words, &chain);
+    assert_eq!(found, (vec![1], StackEnd::PastWindow));
+}
+
+#[test]
+fn a_rule_and_a_site_stay_small() {
+    assert_eq!((size_of::<Rule>(), size_of::<Site>()), (12, 16));
+}
+
+#[test]
+fn a_stack_is_too_deep_only_when_a_frame_does_not_fit() {
+    for (depth, end) in [(512, StackEnd::Whole), (513, StackEnd::TooDeep)] {
+        let mut words = vec![0x110; depth - 2];
+        words.push(0x210);
+        let found = unwind(&[FRAMELESS, Rule::Outermost], 0, &words, &[]);
+        assert_eq!((found.0.len() + 1, found.1), (MAX_FRAMES, end));
+    }
+}
+
+proptest! {
+    #[test]
+    fn garbage_ends_within_the_limit(
+        bp in prop_oneof![BASE..BASE + 200, any::<u64>()],
+        words in prop::collection::vec(prop_oneof![0x100..0x500u64, BASE..BASE + 200, any::<u64>()], 0..30),
+    ) {
+        let rules = [Rule::Unlisted, FRAMED, FRAMELESS, Rule::FramePointer];
+        prop_assert!(unwind(&rules, bp, &words, &words).0.len() < MAX_FRAMES);
+    }
+}
+
+fn any_rule() -> impl Strategy<Value = Rule> {
+    let base = prop_oneof![4 => Just(Base::Sp), 2 => Just(Base::Bp), 1 => Just(Base::Bx)];
+    let slot = || (-4..1i16).prop_map(|words| 8 * words);
+    let offset = prop_oneof![20 => (1..4).prop_map(|words| 8 * words), 1 => -20..40];
+    let plain = (base, offset, slot(), slot()).prop_map(|(base, offset, bp, bx)| Rule::Plain {
+        base,
+        offset,
+        bp,
+        bx,
+        extra: Extra::NONE,
+    });
+    prop_oneof![20 => plain, 1 => Just(Rule::FramePointer), 1 => Just(Rule::Outermost)]
+}
+
+fn any_word() -> impl Strategy<Value = u64> {
+    let on_stack = (0..300u64).prop_map(|words| BASE + 8 * words);
+    prop_oneof![20 => 0x101..0x700u64, 4 => on_stack, 1 => any::<u64>()]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(1000))]
+
+    /// The walk with all registers never enters the fast loop.
+    #[test]
+    fn the_fast_loop_finds_what_single_steps_find(
+        rules in prop::collection::vec(any_rule(), 6),
+        (bp, bx) in (any_word(), any_word()),
+        words in prop::collection::vec(any_word(), 0..300),
+    ) {
+        let stack = Stack {
+            registers: Registers { ip: 0x110, sp: BASE, bp, bx, ..Registers::default() },
+            other_registers: &[],
+            starts_at_caller: false,
+            window: Window { base: BASE, words: &words, word: 8 },
+            chain: &[],
+            chain_is_cut: false,
+        };
+        let sites = (0..).zip(&rules).map(|(id, &rule)| Site { id: SiteId(id), rule });
+        let mut code = Functions(sites.collect());
+        let mut fast = Vec::new();
+        let mut slow = Vec::new();
+        prop_assert_eq!(
+            stack.unwind(&mut code, rules[0], &mut fast),
+            stack.unwind_with_all_registers(&mut code, rules[0], &mut slow)
+        );
+        prop_assert_eq!(fast, slow);
+    }
+}
+
+/// Checks [`Rule::runs`] against [`Rule::find`] at each address around the start of a file's code,
+/// which has the stubs and the entry point, and around its end. Then checks all the module's pages.
+/// Returns the rules other than offsets that they have.
+fn assert_runs_agree(path: &std::path::Path) -> Vec<abi::Rule> {
+    let image = Image::trusted(path.into());
+    let code = image.elf().unwrap().code[0].clone();
+    let mut scratch = RowScratch::default();
+    let mut rows = Vec::new();
+    let mut keep = |row| {
+        let known = rows.iter().position(|it| *it == row);
+        known.unwrap_or_else(|| {
+            rows.push(row);
+            rows.len() - 1
+        }) as u32
+    };
+    for start in [code.start, code.end.saturating_sub(6000)] {
+        let range = ElfAddress(start)..ElfAddress(start + 8000);
+        let runs = Rule::runs(&image, range, &mut scratch, &mut keep);
+        assert!(runs.len() > 5 && runs.is_sorted_by(|a, b| a.0 < b.0 && a.1 != b.1));
+        for address in (start..start + 8000).map(ElfAddress) {
+            let run = runs[runs.partition_point(|run| run.0 <= address) - 1];
+            let found = Rule::find(&image, address, &mut scratch, &mut keep);
+            assert_eq!(run.1, found, "{path:?} at {address:x?}");
+        }
+    }
+    let runs = Rule::runs(
+        &image,
+        ElfAddress(code.start)..ElfAddress(code.end),
+        &mut scratch,
+        &mut keep,
+    );
+    let mut pages = std::collections::HashMap::new();
+    let mut kinds = Vec::new();
+    let ends = runs.iter().skip(1).map(|run| run.0.0).chain([code.end]);
+    for (&(start, rule), end) in runs.iter().zip(ends) {
+        let expected = match rule {
+            Rule::Interpreted(number) => table::of_odd_row(&rows[number as usize]),
+            _ => table::of_rule(rule),
+        };
+        if !matches!(expected, abi::Rule::Offset { .. }) && !kinds.contains(&expected) {
+            kinds.push(expected);
+        }
+        for address in [start.0, start.0.midpoint(end), end - 1] {
+            let offset = ElfAddress(address)
+                .to_offset(&image.elf().unwrap().segments)
+                .unwrap()
+                .0;
+            let (index, page) = pages.entry(offset >> 16).or_insert_with(|| {
+                let page = table_page(&image, offset & !0xffff);
+                (abi::PageIndex::new(&page).unwrap(), page)
+            });
+            let found = index.find(page, offset as u16).unwrap().rule();
+            assert_eq!(found, expected, "{path:?} at {address:x}");
+        }
+    }
+    kinds
+}
+
+#[test]
+fn a_range_has_the_rules_of_its_addresses() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = r#"gcc -O2 -g -fno-asynchronous-unwind-tables -fuse-ld=lld "$0/shapes.c" -o debug-frame
+        ln -s "$(gcc -print-file-name=libc.so.6)" libc
+        ln -s "$(go env GOROOT)/bin/gofmt" go"#;
+    let sources = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
+    let mut shell = std::process::Command::new("sh");
+    let status = shell
+        .args(["-ec", script, sources])
+        .current_dir(&folder)
+        .status();
+    assert!(
+        status.unwrap().success(),
+        "`make setup` installs the tests' tools"
+    );
+    let kinds = |name| assert_runs_agree(&folder.path().join(name));
+    assert!(kinds("debug-frame").contains(&abi::Rule::Outermost));
+    assert!(kinds("go").contains(&abi::Rule::FramePointer));
+    let in_libc = kinds("libc");
+    for kind in [
+        abi::Rule::Signal,
+        abi::Rule::Restart,
+        abi::Rule::Plt { pushed_from: 11 },
+    ] {
+        assert!(in_libc.contains(&kind), "{in_libc:?}");
+    }
+}
