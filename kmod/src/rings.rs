@@ -34,7 +34,8 @@ pub(crate) struct CpuRing {
 }
 
 impl CpuRing {
-    fn bytes(shape: &Shape) -> u64 {
+    /// All the memory that one CPU takes.
+    pub(crate) fn bytes(shape: &Shape) -> u64 {
         let unwinding = if shape.unwinds { CpuState::BYTES } else { 0 };
         (abi::PAYLOAD_OFFSET + shape.payload_bytes + PAGE_SIZE + unwinding) as u64
     }

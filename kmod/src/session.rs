@@ -16,7 +16,7 @@ use crate::abi::{self, Ring};
 use crate::classic::{ClassicRing, ClassicSampler};
 use crate::config::{self, Plan};
 use crate::limits::Share;
-use crate::rings::Rings;
+use crate::rings::{CpuRing, Rings};
 use crate::sampler::Sampler;
 use crate::signal::Signal;
 use crate::sys::compat;
@@ -201,35 +201,25 @@ impl Device for Session {
             Sampling::Classic { .. } => ("classic", true),
             Sampling::Configured { running, .. } => ("configured", running.is_some()),
         };
-        let (produced, nested, throttled) = match self.rings.as_ref() {
-            None => (self.classic.produced(), 0, self.classic.throttled()),
-            Some(rings) => {
-                let sum =
-                    |count: fn(Ring<'_>) -> u64| rings.all().map(count).fold(0, u64::wrapping_add);
-                (
-                    sum(|r| r.produced().get()),
-                    sum(|r| r.nested().get()),
-                    sum(|r| r.throttled().get()),
-                )
-            }
+        seq_print!(out, "sysprof-session:\t{}\n", kind);
+        let print = |key: &str, value: u64| seq_print!(out, "sysprof-{}:\t{}\n", key, value);
+        print("running", running.into());
+        let Some(rings) = self.rings.as_ref() else {
+            print("produced", self.classic.produced());
+            print("nested", 0);
+            print("throttled", self.classic.throttled());
+            return;
         };
-        seq_print!(
-            out,
-            "sysprof-session:\t{}\nsysprof-running:\t{}\n",
-            kind,
-            u8::from(running)
-        );
-        seq_print!(
-            out,
-            "sysprof-produced:\t{}\nsysprof-nested:\t{}\n",
-            produced,
-            nested
-        );
-        seq_print!(out, "sysprof-throttled:\t{}\n", throttled);
-        let n_rings = self.rings.as_ref().map_or(1, |rings| rings.all().count());
-        seq_print!(out, "sysprof-rings:\t{}\n", n_rings);
+        let sum = |count: fn(Ring<'_>) -> u64| rings.all().map(count).fold(0, u64::wrapping_add);
+        print("produced", sum(|ring| ring.produced().get()));
+        print("nested", sum(|ring| ring.nested().get()));
+        print("throttled", sum(|ring| ring.throttled().get()));
+        print("payload-bytes", sum(|ring| ring.reserved().get()));
+        let n_rings = sum(|_| 1);
+        print("rings", n_rings);
+        print("ring-bytes", n_rings * CpuRing::bytes(&rings.shape));
         let (n_tables, table_bytes) = self.unwinder().map_or((0, 0), Unwinder::usage);
-        seq_print!(out, "sysprof-tables:\t{}\n", n_tables);
-        seq_print!(out, "sysprof-table-bytes:\t{}\n", table_bytes);
+        print("tables", n_tables.into());
+        print("table-bytes", table_bytes);
     }
 }

@@ -117,8 +117,12 @@ impl Spinner {
     const BUFFER_BYTES: usize = 64 << 10;
 
     pub fn new(kind: Loop) -> nix::Result<Self> {
+        Self::in_memory(kind, Memory::low(16)?)
+    }
+
+    /// Writes the loop to the start of `code`, which lies below 2 GB.
+    pub fn in_memory(kind: Loop, code: Memory) -> nix::Result<Self> {
         use nix::sys::mman::ProtFlags;
-        let code = Memory::low(16)?;
         let bytes = match kind {
             // jmp .
             Loop::User | Loop::User32 => [0xeb, 0xfe, 0, 0, 0, 0, 0, 0],

@@ -37,6 +37,16 @@ impl Memory {
         Ok(Self { start, bytes })
     }
 
+    /// A private copy of a part of a file, which can be written and run, below 2 GB.
+    pub fn low_code(file: impl AsFd, offset: i64, bytes: usize) -> nix::Result<Self> {
+        let length = NonZeroUsize::new(bytes).ok_or(Errno::EINVAL)?;
+        let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE | ProtFlags::PROT_EXEC;
+        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_32BIT;
+        // SAFETY: The kernel picks a free address.
+        let start = unsafe { mman::mmap(None, length, protection, flags, file, offset) }?;
+        Ok(Self { start, bytes })
+    }
+
     pub fn of_file(
         file: impl AsFd,
         offset: u64,

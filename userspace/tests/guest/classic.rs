@@ -1,4 +1,4 @@
-//! Programs that know only the classic interface.
+//! Programs that know only the classic interface, or only that of an earlier release.
 
 use std::path::Path;
 
@@ -20,6 +20,15 @@ fn a_c_reader_gets_right_traces_in_either_word_size() {
                 format!("300 right traces, read by a {bits}-bit program\n")
             );
         }
+    }
+}
+
+#[test]
+fn a_c_reader_that_was_built_from_the_released_header_still_works() {
+    load_module();
+    for reader in ["released", "released-32"] {
+        let output = stdout(&mut Scratch::new().command(program(reader)));
+        assert_eq!(output, "20 right traces\n");
     }
 }
 

@@ -3,7 +3,7 @@ OUT ?= $(error set OUT to a folder)
 CFLAGS = -O1 -Wall -Wextra -Werror -fno-omit-frame-pointer -pthread -I../../../shared-abi/include
 
 PLAIN = $(filter-out machine plugin,$(basename $(wildcard *.c)))
-VARIANTS = machine.so classic-32 shapes-32 $(addprefix shapes-,$(SHAPES)) plugin-first.so plugin-second.so plugin-stripped.so
+VARIANTS = machine.so classic-32 released-32 shapes-32 $(addprefix shapes-,$(SHAPES)) plugin-first.so plugin-second.so plugin-stripped.so
 
 SHAPES = bare debug lld mold lld-fixed mold-fixed static
 shapes_bare = -O2 -fomit-frame-pointer

@@ -7,6 +7,7 @@ mod checks;
 mod context;
 mod outcome;
 mod output;
+mod scene;
 mod subject;
 
 use std::io::Write;

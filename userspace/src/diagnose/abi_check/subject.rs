@@ -30,7 +30,12 @@ pub enum Root {
     Unreadable,
     /// The innermost frame.
     Cycle,
+    /// Two more frames, on a stack at a lower address.
+    Lower,
 }
+
+/// The return addresses of [`Root::Lower`].
+pub const LOWER_RETURNS: [u64; 2] = [0x10e1, 0x10e2];
 
 #[derive(Clone, Copy)]
 pub struct Plan {
@@ -78,14 +83,22 @@ impl Subject {
     }
 
     pub fn new(plan: Plan) -> Result<Self> {
-        let stack = Memory::low((STACK_PAGES + 1) * PAGE)?;
+        let mut stacks = [
+            Memory::low((STACK_PAGES + 1) * PAGE)?,
+            Memory::low((STACK_PAGES + 1) * PAGE)?,
+        ];
+        stacks.sort_by_key(Memory::address);
+        let [lower, stack] = stacks;
+        lower.store(0, lower.address() + 16);
+        lower.store(8, LOWER_RETURNS[0]);
+        lower.store(24, LOWER_RETURNS[1]);
         let base = stack.address();
         for offset in (0..STACK_PAGES * PAGE).step_by(8) {
             stack.store(offset, !(base + offset as u64));
         }
         let spinner = Spinner::new(plan.kind)?;
         let mut addresses = vec![spinner.ip()];
-        addresses.extend(lay_chain(&stack, &plan));
+        addresses.extend(lay_chain(&stack, &lower, &plan));
         stack.protect(STACK_PAGES, ProtFlags::PROT_NONE)?;
         stack.discard(plan.hole.unwrap_or(STACK_PAGES))?;
         let registers = Registers {
@@ -154,7 +167,7 @@ impl Subject {
 }
 
 /// Writes the frames, and returns their return addresses, which no other subject has.
-fn lay_chain(stack: &Memory, plan: &Plan) -> Vec<u64> {
+fn lay_chain(stack: &Memory, lower: &Memory, plan: &Plan) -> Vec<u64> {
     let base = stack.address();
     let mut returns = Vec::new();
     for frame in 1..=plan.frames {
@@ -163,6 +176,7 @@ fn lay_chain(stack: &Memory, plan: &Plan) -> Vec<u64> {
             _ if frame < plan.frames => base + (offset + FRAME_BYTES) as u64,
             Root::Null => 0,
             Root::Unreadable => base + (STACK_PAGES * PAGE) as u64,
+            Root::Lower => lower.address(),
             Root::Cycle => base + FRAME_BYTES as u64,
         };
         let mut address = base + frame as u64;

@@ -5,7 +5,10 @@ use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result, ensure};
 use sysprof_abi::protocol::{Cursor, Shared, Word};
-use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofEvent, SysprofSample};
+use sysprof_abi::{
+    self as abi, Ring, SysprofConfig, SysprofEvent, SysprofExtendedConfig, SysprofSample,
+    SysprofUnwind,
+};
 
 use super::Trace;
 use crate::sys::device::{Device, Mapping};
@@ -26,6 +29,9 @@ pub struct Setup {
     pub config: SysprofConfig,
     pub threads: Vec<u32>,
     pub cpu_mask: Vec<u8>,
+    /// While these two are 0, the structure has the released size.
+    pub payload_bytes: u32,
+    pub table_bytes: u32,
 }
 
 impl Setup {
@@ -60,9 +66,16 @@ impl Setup {
 
     /// Returns the structure as the module left it.
     pub fn apply(&self, device: &Device) -> io::Result<SysprofConfig> {
-        let mut config = self.config;
-        device.configure(&mut config, &self.threads, &self.cpu_mask)?;
-        Ok(config)
+        let mut config = SysprofExtendedConfig::default();
+        config.base = self.config;
+        config.payload_bytes = self.payload_bytes;
+        config.table_bytes = self.table_bytes;
+        if self.payload_bytes == 0 && self.table_bytes == 0 {
+            device.configure(&mut config.base, &self.threads, &self.cpu_mask)?;
+        } else {
+            device.configure_extended(&mut config, &self.threads, &self.cpu_mask)?;
+        }
+        Ok(config.base)
     }
 }
 
@@ -73,8 +86,10 @@ pub struct Record {
     pub number: u64,
     pub trace: Trace,
     pub sample: SysprofSample,
+    pub unwind: SysprofUnwind,
     pub name: Vec<u8>,
     pub stack: Vec<u64>,
+    pub registers: Vec<u64>,
 }
 
 pub struct CpuRing {
@@ -95,7 +110,8 @@ impl CpuRing {
             let trace = Trace::in_slot(self.mapping.words(), (number % 256) as usize);
             let sample = ring.sample(number);
             let name_words = usize::from(sample.name_bytes).div_ceil(8);
-            let bytes = name_words * 8 + sample.stack_bytes as usize;
+            let bytes = sample.payload_bytes();
+            let unwind = ring.unwind(number);
             let payload = ring.payload(sample.payload, bytes);
             let mut words: Vec<_> = payload.iter().map(AtomicU64::get).collect();
             if !self
@@ -109,6 +125,7 @@ impl CpuRing {
                 "a payload of {bytes} bytes at {} does not lie in whole words inside the ring",
                 sample.payload
             );
+            let registers = words.split_off(name_words + sample.stack_bytes as usize / 8);
             let stack = words.split_off(name_words);
             let name = words.into_iter().flat_map(u64::to_le_bytes);
             let name = name.take(sample.name_bytes.into()).collect();
@@ -117,8 +134,10 @@ impl CpuRing {
                 number,
                 trace: trace?,
                 sample,
+                unwind,
                 name,
                 stack,
+                registers,
             }));
         }
         Ok(None)
@@ -145,24 +164,38 @@ impl RingReader {
             bytes >= abi::PAYLOAD_OFFSET as u64,
             "`ring_bytes` is only {bytes}"
         );
-        let mut rings = Vec::new();
-        for cpu in 0..config.n_cpus as usize {
-            match device.map(bytes.saturating_mul(cpu as u64), bytes as usize) {
-                Ok(mapping) => rings.push(CpuRing {
+        let mut session = Self {
+            device,
+            config,
+            rings: Vec::new(),
+        };
+        session.map_rings()?;
+        ensure!(!session.rings.is_empty(), "no CPU has a ring");
+        Ok(session)
+    }
+
+    /// Maps the rings that are not mapped yet.
+    fn map_rings(&mut self) -> Result<()> {
+        let bytes = self.config.ring_bytes;
+        for cpu in 0..self.config.n_cpus as usize {
+            if self.rings.iter().any(|ring| ring.cpu == cpu) {
+                continue;
+            }
+            match self
+                .device
+                .map(bytes.saturating_mul(cpu as u64), bytes as usize)
+            {
+                Ok(mapping) => self.rings.push(CpuRing {
                     cpu,
                     mapping,
                     cursor: Cursor::default(),
                 }),
-                Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
+                Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENODEV)) => {
+                }
                 Err(error) => return Err(error).context(format!("cannot map CPU {cpu}'s ring")),
             }
         }
-        ensure!(!rings.is_empty(), "no CPU has a ring");
-        Ok(Self {
-            device,
-            config,
-            rings,
-        })
+        Ok(())
     }
 
     pub fn start(&self) -> Result<()> {
@@ -175,6 +208,9 @@ impl RingReader {
 
     /// What each ring holds, ring by ring. Stops after a ring's worth, should the writer be faster.
     pub fn drain(&mut self) -> Result<Vec<Record>> {
+        if self.rings[0].view().n_rings().get() > self.rings.len() as u64 {
+            self.map_rings()?;
+        }
         let mut records = Vec::new();
         for ring in &mut self.rings {
             for record in std::iter::from_fn(|| ring.next().transpose()).take(abi::N_TRACES) {

@@ -15,15 +15,23 @@ pub const CHECKS: &[Check] = &[
         "bytes past the module's structure must be zero, else E2BIG"
     ),
     check!(
+        older_size,
+        "nothing past the caller's `size` is read or written"
+    ),
+    check!(
         version,
         "another `version` is EPROTO, and the module writes its own"
     ),
     check!(
         flags,
-        "an unknown flag is EINVAL; INHERIT and ON_EXEC need threads"
+        "a flag that is unknown, or does not suit the target or the other flags, is EINVAL"
     ),
     check!(padding, "`padding` must be zero"),
     check!(stack_bytes, "`stack_bytes` is a multiple of 8 up to 256 kB"),
+    check!(
+        payload_bytes,
+        "`payload_bytes` is a power of two, from two of the largest payloads to 64 MB"
+    ),
     check!(
         thread_list,
         "there are up to 32,768 thread ids, in ascending order"
@@ -105,6 +113,33 @@ fn growth(cx: &Context) -> Result<()> {
     equal("the word that `size` cuts", argument.load(4088), 1 << 56)
 }
 
+fn older_size(cx: &Context) -> Result<()> {
+    let argument = Memory::low(PAGE)?;
+    // At 260, the size ends after `payload_bytes`.
+    for (size, next_word) in [(256, u64::MAX), (260, u64::MAX << 32)] {
+        argument.store_config(0, SysprofConfig { size, ..plain() });
+        argument.store(256, next_word);
+        let outcome = argument.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, 0);
+        outcome.with_context(|| format!("size {size}"))?;
+        equal("`ring_bytes`", argument.load(240), 0x110000)?;
+        equal("the word at 256", argument.load(256), next_word)?;
+    }
+    Ok(())
+}
+
+fn payload_bytes(cx: &Context) -> Result<()> {
+    let base = timer().cpu(cpus()?[0]).stack_bytes(8192);
+    let with = |payload_bytes| Setup {
+        payload_bytes,
+        ..base.clone()
+    };
+    for bytes in [8192, 3 * 8192, 128 << 20] {
+        invalid(cx, &format!("{bytes} payload bytes"), &with(bytes))?;
+    }
+    let ring_bytes = with(16_384).apply(&cx.open()?)?.ring_bytes;
+    equal("`ring_bytes`", ring_bytes, 0x110000 + 16_384)
+}
+
 fn version(cx: &Context) -> Result<()> {
     let argument = Memory::low(PAGE)?;
     for version in [0, 1000, u32::MAX] {
@@ -128,11 +163,21 @@ fn flags(cx: &Context) -> Result<()> {
     for (name, flag) in [
         ("INHERIT", abi::CONFIG_INHERIT),
         ("ON_EXEC", abi::CONFIG_ON_EXEC),
+        ("CPU_CLOCKS", abi::CONFIG_CPU_CLOCKS),
     ] {
         invalid(cx, &format!("{name} without threads"), &timer().flags(flag))?;
         valid(cx, name, &on_thread.clone().flags(flag))?;
     }
-    Ok(())
+    invalid(
+        cx,
+        "INTERRUPTS with threads",
+        &on_thread.flags(abi::CONFIG_INTERRUPTS),
+    )?;
+    invalid(
+        cx,
+        "COMPARE without UNWIND",
+        &timer().flags(abi::CONFIG_COMPARE),
+    )
 }
 
 fn padding(cx: &Context) -> Result<()> {

@@ -1,4 +1,4 @@
-//! What the three ioctls do.
+//! What CONFIGURE, START and STOP do.
 
 use nix::sys::signal::Signal;
 

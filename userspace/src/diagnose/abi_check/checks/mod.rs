@@ -26,7 +26,9 @@ mod reading;
 mod ring;
 mod sample;
 mod session;
+mod table;
 mod target;
+mod unwind;
 
 /// What every file of checks uses.
 mod prelude {
@@ -84,6 +86,8 @@ pub fn all() -> impl Iterator<Item = Check> {
         sample::CHECKS,
         payload::CHECKS,
         reading::CHECKS,
+        table::CHECKS,
+        unwind::CHECKS,
         limit::CHECKS,
     ];
     groups.into_iter().flatten().copied()

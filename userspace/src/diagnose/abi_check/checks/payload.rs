@@ -28,6 +28,10 @@ pub const CHECKS: &[Check] = &[
         absent_as_end,
         "without a known end, the copy ends at the first absent page"
     ),
+    check!(
+        registers,
+        "with REGISTERS, all general registers follow the copy, in perf's order"
+    ),
 ];
 
 /// More than a subject's stack.
@@ -136,4 +140,47 @@ fn absent_as_end(cx: &Context) -> Result<()> {
         },
         2 * PAGE,
     )
+}
+
+fn registers(cx: &Context) -> Result<()> {
+    // The hole ends the copy before the room that was set aside for it.
+    let subject = Subject::new(Plan {
+        in_thread: true,
+        hole: Some(2),
+        ..PLAIN
+    })?;
+    let setup = timer().stack_bytes(WINDOW).flags(abi::CONFIG_REGISTERS);
+    let record = cx
+        .records_of(&mut cx.started(&setup)?, &subject, 1)?
+        .remove(0);
+    same_words("the stack", &record.stack, &subject.stack_up_to(2 * PAGE))?;
+    let &[
+        ax,
+        bx,
+        _,
+        dx,
+        si,
+        di,
+        bp,
+        sp,
+        ip,
+        r8,
+        r9,
+        _,
+        _,
+        r12,
+        r13,
+        r14,
+        r15,
+    ] = &record.registers[..]
+    else {
+        anyhow::bail!("there are {} registers", record.registers.len());
+    };
+    let given = subject.registers;
+    let expected = [given.sp, given.bp, given.bx, subject.addresses[0]];
+    same_words("sp, bp, bx and ip", &[sp, bp, bx, ip], &expected)?;
+    // What the subject's start-up code leaves in the others.
+    same_words("r9, r13, r14 and r12", &[r9, r13, r14, r12], &expected)?;
+    let expected = [0, 0, 64 << 10, r15, libc::SYS_getrandom as u64];
+    same_words("ax, dx, si, di and r8", &[ax, dx, si, di, r8], &expected)
 }

@@ -3,7 +3,7 @@
 use nix::time::{ClockId, clock_gettime};
 
 use super::prelude::*;
-use crate::diagnose::abi_check::subject::Root;
+use crate::diagnose::abi_check::subject::{LOWER_RETURNS, Root};
 
 pub const CHECKS: &[Check] = &[
     check!(time, "`time` is CLOCK_MONOTONIC in nanoseconds"),
@@ -23,6 +23,10 @@ pub const CHECKS: &[Check] = &[
     check!(
         data_address,
         "`data_address` is the address of a page fault"
+    ),
+    check!(
+        switch_stacks,
+        "with SWITCH_STACKS, and only then, the walk goes on to a lower stack"
     ),
 ];
 
@@ -185,4 +189,17 @@ fn data_address(cx: &Context) -> Result<()> {
         .map(|record| record.sample.data_address)
         .collect();
     same_words("the faults' addresses", &found, &faults.addresses())
+}
+
+fn switch_stacks(cx: &Context) -> Result<()> {
+    let subject = Subject::new(Plan {
+        root: Root::Lower,
+        ..PLAIN
+    })?;
+    let one_stack = cx.record_of(&subject, 0)?;
+    same_words("addresses", &one_stack.trace.addresses, &subject.addresses)?;
+    let mut session = cx.started(&timer().flags(abi::CONFIG_SWITCH_STACKS))?;
+    let both = cx.records_of(&mut session, &subject, 1)?.remove(0);
+    let expected = [&subject.addresses[..], &LOWER_RETURNS].concat();
+    same_words("addresses with the flag", &both.trace.addresses, &expected)
 }

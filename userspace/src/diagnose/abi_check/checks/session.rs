@@ -112,13 +112,21 @@ fn fdinfo_state(cx: &Context) -> Result<()> {
 
 fn fdinfo_counts(cx: &Context) -> Result<()> {
     let subject = Subject::new(PLAIN)?;
-    let mut session = cx.started(&timer())?;
+    let mut session = cx.started(&timer().stack_bytes(64))?;
     cx.records_of(&mut session, &subject, 20)?;
     session.stop()?;
+    let bytes: u64 = fdinfo(&session.device, "ring-bytes")?.parse()?;
+    let mapped = session.rings.len() as u64 * session.config.ring_bytes;
+    ensure!(
+        (mapped..2 * mapped).contains(&bytes),
+        "ring-bytes is {bytes} for rings of {mapped}"
+    );
     for (key, sum) in [
         ("produced", session.produced()),
         ("nested", session.sum(|ring| ring.nested().get())),
         ("throttled", session.sum(|ring| ring.throttled().get())),
+        ("payload-bytes", session.sum(|ring| ring.reserved().get())),
+        ("rings", session.rings.len() as u64),
     ] {
         equal(key, fdinfo(&session.device, key)?, sum.to_string())?;
     }

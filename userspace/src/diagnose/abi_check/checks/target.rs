@@ -1,13 +1,18 @@
 //! Which tasks and CPUs a configured session samples.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use nix::time::{ClockId, clock_gettime};
+
 use super::prelude::*;
-use crate::diagnose::abi_check::subject::pause;
+use crate::diagnose::abi_check::scene::new_file;
+use crate::diagnose::abi_check::subject::{pause, pin};
+use crate::diagnose::raw::Record;
 
 pub const CHECKS: &[Check] = &[
     check!(
@@ -35,6 +40,23 @@ pub const CHECKS: &[Check] = &[
     check!(
         hotplug,
         "the whole system includes CPUs that come online later"
+    ),
+    check!(
+        late_rings,
+        "with LATE_RINGS, an offline CPU's ring is ENODEV until it comes, and is then announced"
+    ),
+    check!(
+        cpu_clocks,
+        "with CPU_CLOCKS, just the targets and their descendants are kept, orphans too"
+    ),
+    check!(cpu_clocks_on_exec, "with CPU_CLOCKS, ON_EXEC holds too"),
+    check!(
+        short_threads,
+        "with CPU_CLOCKS, threads far shorter than a period are sampled"
+    ),
+    check!(
+        interrupts,
+        "with INTERRUPTS, interrupt work on an idle CPU is process 0, and idle time is not"
     ),
 ];
 
@@ -229,4 +251,150 @@ fn hotplug(cx: &Context) -> Result<()> {
     cx.trace_of(&mut classic, &subject)
         .map(drop)
         .context("in a classic session")
+}
+
+fn late_rings(cx: &Context) -> Result<()> {
+    cx.may_disrupt("takes a CPU offline")?;
+    let [_, .., cpu] = cpus()?[..] else {
+        return Err(skip("needs two CPUs"));
+    };
+    let switch = |state| fs::write(format!("/sys/devices/system/cpu/cpu{cpu}/online"), state);
+    let _undo = Undo(|| _ = switch("1"));
+    switch("0").map_err(|_| skip("cannot take a CPU offline"))?;
+    let mut session = cx.started(&timer().flags(abi::CONFIG_LATE_RINGS))?;
+    let mapping = session
+        .device
+        .map(cpu as u64 * session.config.ring_bytes, PAGE);
+    refused("mapping an offline CPU's ring", mapping, Errno::ENODEV)?;
+    let before = session.rings.len();
+    equal(
+        "sysprof-rings",
+        fdinfo(&session.device, "rings")?,
+        before.to_string(),
+    )?;
+    switch("1")?;
+    let subject = cx.find("the CPU", || Ok(Subject::on_cpu(cpu).ok()))?;
+    cx.records_of(&mut session, &subject, 1)?;
+    for ring in &session.rings {
+        let count = ring.mapping.words()[0x102020 / 8].get();
+        equal("the count of rings", count, before as u64 + 1)?;
+    }
+    Ok(())
+}
+
+fn cpu_clocks(cx: &Context) -> Result<()> {
+    const BOTH: u32 = abi::CONFIG_CPU_CLOCKS | abi::CONFIG_INHERIT;
+    let outsider = Subject::new(PLAIN)?;
+    // The shell leaves a busy orphan behind, which ends when this process closes the pipe.
+    let mut shell = Command::new("sh")
+        .args(["-c", "read -r go; (while echo; do i=0; while [ $((i += 1)) -lt 2000 ]; do :; done; done) & echo $!"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let target = shell.id() as i32;
+    let mut inheriting = cx.started(&timer().thread(target).flags(BOTH))?;
+    let mut alone = cx.started(&timer().thread(target).flags(abi::CONFIG_CPU_CLOCKS))?;
+    let mut output = BufReader::new(shell.stdout.take().context("no pipe")?).lines();
+    shell.wait()?;
+    let orphan = output.find_map(|line| line.ok()?.parse().ok());
+    let orphan: i32 = orphan.context("the shell started nothing")?;
+    cx.let_run(&outsider)?;
+    let mut seen = 0;
+    cx.until("traces of the orphan", || {
+        for record in inheriting.drain()? {
+            let pid = record.trace.pid;
+            ensure!(pid == target || pid == orphan, "process {pid} was sampled");
+            seen += usize::from(pid == orphan);
+        }
+        Ok(seen >= 40)
+    })?;
+    let others = alone
+        .drain()?
+        .iter()
+        .filter(|it| it.trace.pid != target)
+        .count();
+    equal("the number of others' traces without INHERIT", others, 0)
+}
+
+fn cpu_clocks_on_exec(cx: &Context) -> Result<()> {
+    let mut target = held(|| {
+        work_for(Duration::from_millis(50));
+        pause();
+        let _ = Command::new("sh")
+            .args(["-c", "while :; do :; done"])
+            .exec();
+    })?;
+    let flags = abi::CONFIG_CPU_CLOCKS | abi::CONFIG_ON_EXEC;
+    let session = cx.started(&timer().thread(target.pid()).flags(flags))?;
+    resume(&mut target)?;
+    equal("`produced` before the exec", session.produced(), 0)?;
+    target.signal(nix::sys::signal::Signal::SIGCONT)?;
+    cx.until("a trace after the exec", || Ok(session.produced() > 0))
+}
+
+/// Keeps the calling thread busy for this much of its CPU time.
+fn work_for(time: Duration) {
+    let used =
+        || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::MAX, Duration::from);
+    let end = used().saturating_add(time);
+    while used() < end {}
+}
+
+fn short_threads(cx: &Context) -> Result<()> {
+    // A clock of a thread's own would first fire after 54 ms.
+    const SLOW: u64 = 10;
+    let own = std::process::id();
+    let flags = abi::CONFIG_CPU_CLOCKS | abi::CONFIG_INHERIT;
+    let mut session = cx.started(&Setup::new(&[clock(SLOW)]).thread(own as i32).flags(flags))?;
+    let of_threads = || {
+        for _ in 0..10 {
+            std::thread::scope(|scope| _ = scope.spawn(|| work_for(Duration::from_millis(4))));
+        }
+        let records = session.drain()?.into_iter();
+        Ok(records.filter(|record| record.sample.tid != own).collect())
+    };
+    cx.gather(5, of_threads).map(drop)
+}
+
+fn interrupts(cx: &Context) -> Result<()> {
+    const FAST: u64 = 2000;
+    let cpu = cpus()?[0];
+    pin(0, cpu)?;
+    let flags = abi::CONFIG_INTERRUPTS | abi::CONFIG_KERNEL;
+    let mut session = cx.started(&Setup::new(&[clock(FAST)]).cpu(cpu).flags(flags))?;
+    ensure!(
+        session.config.flags & flags == flags,
+        skip("INTERRUPTS or KERNEL was not granted")
+    );
+    let mut of_idle_task = |sleep| {
+        std::thread::sleep(Duration::from_millis(sleep));
+        let records = session.drain()?.into_iter();
+        anyhow::Ok(records.filter(|it| it.trace.pid == 0).collect::<Vec<_>>())
+    };
+    // Longer than perf lets a counter fire without a tick.
+    let mut while_quiet = 0;
+    for _ in 0..4 {
+        while_quiet += of_idle_task(100)?.len();
+    }
+    ensure!(
+        while_quiet < 200,
+        "{while_quiet} of 800 idle ticks gave a trace"
+    );
+    // A softirq frees these files' inodes a grace period later, while this process sleeps.
+    let records = cx.gather(1, || {
+        (0..300).try_for_each(|_| new_file().map(drop))?;
+        of_idle_task(50)
+    })?;
+    let Record { sample, trace, .. } = &records[0];
+    equal(
+        "`tid` and `end`",
+        (sample.tid, sample.end),
+        (0, abi::END_NO_USER_STACK),
+    )?;
+    ensure!(sample.n_kernel > 0, "there are no kernel frames");
+    equal(
+        "`n_addresses`",
+        trace.addresses.len(),
+        sample.n_kernel.into(),
+    )
 }

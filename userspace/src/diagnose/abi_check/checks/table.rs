@@ -1,0 +1,301 @@
+//! Adding and dropping unwind tables.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::FileExt;
+
+use sysprof_abi::table::{MAX_TABLE_FILES, Row, Rule, TABLE_PAGE_BYTES};
+use tempfile::{NamedTempFile, TempPath};
+
+use super::prelude::*;
+use super::unwind::{expect_whole, two_callers};
+use crate::diagnose::abi_check::scene::{FILE_BYTES, Scene, add, new_file, page, unwinding};
+use crate::diagnose::raw::RingReader;
+use crate::sys::device::{TableFile, TableId};
+
+pub const CHECKS: &[Check] = &[
+    check!(
+        needs_unwind,
+        "both ioctls are EINVAL on a classic session, and EOPNOTSUPP without UNWIND"
+    ),
+    check!(
+        rows,
+        "a page's rows start at 0, ascend, and have no stray bit"
+    ),
+    check!(offset, "`offset` is a multiple of 64 kB inside the file"),
+    check!(file, "`fd` is a regular file that is open for reading"),
+    check!(
+        arguments,
+        "`flags` must be zero, and the arrays within their limits and readable"
+    ),
+    check!(stale, "a `ctime` that is not the file's is ESTALE"),
+    check!(writer, "a file that is open for writing is ETXTBSY"),
+    check!(
+        one_for_a_file,
+        "all descriptors of a file give one table, whose pages stay as they are"
+    ),
+    check!(private, "tables belong to their session"),
+    check!(
+        dropped,
+        "a dropped table is not used again, nor is its number"
+    ),
+    check!(
+        rewritten,
+        "a file that has been rewritten never meets its old table"
+    ),
+    check!(
+        memory,
+        "past `table_bytes` a page is ENOSPC, until tables are dropped"
+    ),
+    check!(files, "a session has tables for up to 4,096 files"),
+];
+
+fn outermost() -> [Row; 1] {
+    [Row::new(0, Rule::Outermost)]
+}
+
+fn count(session: &RingReader, key: &str) -> Result<u64> {
+    Ok(fdinfo(&session.device, key)?.parse()?)
+}
+
+/// The name of a file on a disk, which nobody has open.
+fn file_on_disk(cx: &Context) -> Result<TempPath> {
+    let file = NamedTempFile::new_in(&cx.scratch).map_err(|_| {
+        skip(format!(
+            "cannot write to {}: see --scratch",
+            cx.scratch.display()
+        ))
+    })?;
+    file.as_file().set_len(FILE_BYTES)?;
+    Ok(file.into_temp_path())
+}
+
+fn expect_no_table(cx: &Context, scene: &Scene, session: &mut RingReader) -> Result<()> {
+    let unwind = scene.record(cx, session)?.unwind;
+    equal("how tables ended", unwind.end, abi::UNWIND_NO_TABLE)?;
+    equal("`address`", unwind.address, scene.ip())
+}
+
+fn needs_unwind(cx: &Context) -> Result<()> {
+    let file = new_file()?;
+    let configured = cx.configured(&timer())?.device;
+    for (device, errno) in [(cx.open()?, Errno::EINVAL), (configured, Errno::EOPNOTSUPP)] {
+        refused("ADD_TABLE", add(&device, &file, 0, &outermost()), errno)?;
+        refused("DROP_TABLES", device.drop_tables(&[TableId(1)]), errno)?;
+    }
+    Ok(())
+}
+
+fn rows(cx: &Context) -> Result<()> {
+    let (session, file) = (unwinding(cx, timer())?, new_file()?);
+    let row = |start| Row::new(start, Rule::Outermost);
+    let unfit: [(&str, &[Row]); 5] = [
+        ("no rows", &[]),
+        ("a first row past 0", &[row(1)]),
+        ("a start twice", &[row(0), row(5), row(5)]),
+        ("an unknown kind", &[Row(9)]),
+        ("a slot in OUTERMOST", &[Row(row(0).0 | 1 << 8)]),
+    ];
+    for (what, rows) in unfit {
+        refused(what, add(&session.device, &file, 0, rows), Errno::EINVAL)?;
+    }
+    equal("sysprof-tables", count(&session, "tables")?, 0)?;
+    let all: Vec<_> = (0..=u16::MAX).map(row).collect();
+    add(&session.device, &file, 0, &all).context("a row for each byte")?;
+    Ok(())
+}
+
+fn offset(cx: &Context) -> Result<()> {
+    let (session, file) = (unwinding(cx, timer())?, new_file()?);
+    for offset in [PAGE as u64, FILE_BYTES, 1 << 32, 1 << 63] {
+        let outcome = add(&session.device, &file, offset, &outermost());
+        refused(&format!("offset {offset:#x}"), outcome, Errno::EINVAL)?;
+    }
+    add(
+        &session.device,
+        &file,
+        FILE_BYTES - TABLE_PAGE_BYTES,
+        &outermost(),
+    )?;
+    Ok(())
+}
+
+fn file(cx: &Context) -> Result<()> {
+    let (session, file) = (unwinding(cx, timer())?, new_file()?);
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    for (what, file, errno) in [
+        ("a folder", File::open("/")?, Errno::EINVAL),
+        ("the device", File::open(&cx.device)?, Errno::EINVAL),
+        (
+            "a file that is not open for reading",
+            File::options().write(true).open(path)?,
+            Errno::EBADF,
+        ),
+    ] {
+        refused(what, add(&session.device, &file, 0, &outermost()), errno)?;
+    }
+    Ok(())
+}
+
+/// Writes the structures by the offsets of the C header.
+fn arguments(cx: &Context) -> Result<()> {
+    const ADD: u32 = 0xd504;
+    const DROP: u32 = 0xd505;
+    const VDSO: u64 = 0xffff_ffff;
+    let session = unwinding(cx, timer())?;
+    let memory = Memory::low(PAGE)?;
+    let zeros = memory.address() + 1024;
+    let call = |number, words: &[u64]| {
+        for (index, &word) in words.iter().enumerate() {
+            memory.store(index * 8, word);
+        }
+        memory.ioctl(&session.device, number, 0)
+    };
+    let add = |fd, n_rows: u64, rows, flags: u64| {
+        call(ADD, &[n_rows << 32 | fd, rows, 0, 0, flags << 32, 0])
+    };
+    refused("a flag of ADD_TABLE", add(VDSO, 1, zeros, 1), Errno::EINVAL)?;
+    refused("65,537 rows", add(VDSO, 65_537, zeros, 0), Errno::EINVAL)?;
+    refused("unreadable rows", add(VDSO, 1, 8, 0), Errno::EFAULT)?;
+    refused(
+        "a closed descriptor",
+        add(VDSO - 1, 1, zeros, 0),
+        Errno::EBADF,
+    )?;
+    add(VDSO, 1, zeros, 0).context("ADD_TABLE")?;
+    memory.store(2048, memory.load(40));
+    refused(
+        "a flag of DROP_TABLES",
+        call(DROP, &[zeros, 1 << 32 | 1]),
+        Errno::EINVAL,
+    )?;
+    refused("4,097 numbers", call(DROP, &[zeros, 4097]), Errno::EINVAL)?;
+    refused("unreadable numbers", call(DROP, &[8, 1]), Errno::EFAULT)?;
+    equal("sysprof-tables", count(&session, "tables")?, 1)?;
+    call(DROP, &[memory.address() + 2048, 1]).context("DROP_TABLES")?;
+    equal("sysprof-tables afterwards", count(&session, "tables")?, 0)
+}
+
+fn stale(cx: &Context) -> Result<()> {
+    let (session, file) = (unwinding(cx, timer())?, new_file()?);
+    let before = file.metadata()?;
+    std::thread::sleep(Duration::from_millis(20));
+    file.write_all_at(&[1], 0)?;
+    let old = TableFile::Open(file.as_fd(), &before);
+    let outcome = session.device.add_table_page(old, 0, &outermost());
+    refused("rows from before a write", outcome, Errno::ESTALE)
+}
+
+fn writer(cx: &Context) -> Result<()> {
+    let (session, path) = (unwinding(cx, timer())?, file_on_disk(cx)?);
+    let (file, writer) = (File::open(&path)?, File::options().write(true).open(&path)?);
+    let attempt = || add(&session.device, &file, 0, &outermost());
+    refused("a file with a writer", attempt(), Errno::ETXTBSY)?;
+    drop(writer);
+    attempt().map(drop).context("once the writer is gone")
+}
+
+fn one_for_a_file(cx: &Context) -> Result<()> {
+    let mut scene = Scene::new()?;
+    let rows = two_callers(&scene, Rule::Outermost);
+    let mut session = scene.run(cx, timer(), &[])?;
+    let other = File::open(format!("/proc/self/fd/{}", scene.file.as_raw_fd()))?;
+    let first = add(&session.device, &other, 0, &rows)?;
+    drop(other);
+    let bytes = count(&session, "table-bytes")?;
+    let second = add(&session.device, &scene.file, 0, &outermost())?;
+    equal("the second number", second, first)?;
+    equal(
+        "sysprof-table-bytes",
+        count(&session, "table-bytes")?,
+        bytes,
+    )?;
+    expect_whole(&scene.record(cx, &mut session)?, &scene.frames(2))
+}
+
+fn private(cx: &Context) -> Result<()> {
+    let mut scene = Scene::new()?;
+    let other = unwinding(cx, timer())?;
+    add(&other.device, &scene.file, 0, &outermost())?;
+    let mut session = scene.run(cx, timer(), &[])?;
+    expect_no_table(cx, &scene, &mut session)
+}
+
+fn dropped(cx: &Context) -> Result<()> {
+    let mut scene = Scene::new()?;
+    let rows = two_callers(&scene, Rule::Outermost);
+    let mut session = scene.run(cx, timer(), &[])?;
+    let old = add(&session.device, &scene.file, 0, &outermost())?;
+    expect_whole(&scene.record(cx, &mut session)?, &scene.frames(0))?;
+    session.device.drop_tables(&[old, old])?;
+    expect_no_table(cx, &scene, &mut session)?;
+    equal("sysprof-table-bytes", count(&session, "table-bytes")?, 0)?;
+    let new = add(&session.device, &scene.file, 0, &rows)?;
+    ensure!(new != old, "a number was used twice");
+    session.device.drop_tables(&[old])?;
+    expect_whole(&scene.record(cx, &mut session)?, &scene.frames(2))
+}
+
+fn rewritten(cx: &Context) -> Result<()> {
+    let path = file_on_disk(cx)?;
+    let mut scene = Scene::with(File::open(&path)?, PAGE)?;
+    let rows = two_callers(&scene, Rule::Outermost);
+    let mut session = scene.run(cx, timer(), &[])?;
+    // No sample may cache a row of the old table: that is allowed to last for some seconds.
+    session.stop()?;
+    let old = add(&session.device, &scene.file, 0, &page(Rule::Outermost, &[]))?;
+    // As `cp -p` would: the size and the time of modification stay.
+    let modified = fs::metadata(&path)?.modified()?;
+    let writer = File::options().write(true).open(&path)?;
+    writer.write_all_at(&[1], 0)?;
+    writer.set_modified(modified)?;
+    drop(writer);
+    session.start()?;
+    expect_no_table(cx, &scene, &mut session)?;
+    let new = add(&session.device, &scene.file, 0, &rows)?;
+    ensure!(new != old, "the table kept its number");
+    equal("sysprof-tables", count(&session, "tables")?, 1)?;
+    expect_whole(&scene.record(cx, &mut session)?, &scene.frames(2))
+}
+
+fn memory(cx: &Context) -> Result<()> {
+    const BYTES: u32 = 12 << 10;
+    let setup = Setup {
+        table_bytes: BYTES,
+        ..timer()
+    };
+    let session = unwinding(cx, setup)?;
+    let rows: Vec<_> = (0..1000)
+        .map(|start| Row::new(start, Rule::Outermost))
+        .collect();
+    let (file, other) = (new_file()?, new_file()?);
+    let table = add(&session.device, &file, 0, &rows)?;
+    let taken = count(&session, "table-bytes")?;
+    ensure!(
+        (8000..=BYTES.into()).contains(&taken),
+        "1,000 rows take {taken} bytes"
+    );
+    let second = add(&session.device, &file, TABLE_PAGE_BYTES, &rows);
+    refused("a second page", second, Errno::ENOSPC)?;
+    refused(
+        "a second file",
+        add(&session.device, &other, 0, &rows),
+        Errno::ENOSPC,
+    )?;
+    session.device.drop_tables(&[table])?;
+    add(&session.device, &other, 0, &rows)
+        .map(drop)
+        .context("after a drop")
+}
+
+fn files(cx: &Context) -> Result<()> {
+    let session = unwinding(cx, timer())?;
+    let add_one = || anyhow::Ok(add(&session.device, &new_file()?, 0, &outermost()));
+    let mut tables = Vec::new();
+    for number in 1..=MAX_TABLE_FILES {
+        tables.push(add_one()?.with_context(|| format!("file {number}"))?);
+    }
+    refused("one more file", add_one()?, Errno::ENOSPC)?;
+    session.device.drop_tables(&tables)?;
+    equal("sysprof-tables", count(&session, "tables")?, 0)
+}

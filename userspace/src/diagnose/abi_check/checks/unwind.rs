@@ -1,0 +1,372 @@
+//! What samples hold when a session has tables.
+
+use sysprof_abi::table::{Base, Row, Rule, TABLE_PAGE_BYTES};
+
+use super::prelude::*;
+use crate::diagnose::abi_check::scene::{
+    FAR, Scene, WINDOW, add, function, new_file, page, saving, unwinding, words,
+};
+use crate::diagnose::raw::Record;
+use crate::sys::device::TableFile;
+
+pub const CHECKS: &[Check] = &[
+    check!(whole, "a stack that tables unwind to its end has no copy"),
+    check!(
+        saved_registers,
+        "the CFA may count from `bp` and `bx`, which are restored from their slots"
+    ),
+    check!(
+        return_address,
+        "a caller's row is that of its return address less one"
+    ),
+    check!(plt, "a stub's frame has a word more once it has pushed"),
+    check!(
+        signal,
+        "a signal frame leads to any stack, and to a frame that is marked and looked up exactly"
+    ),
+    check!(frame_pointer, "FRAME_POINTER leads to any stack"),
+    check!(any_size, "a stack may be far larger than `stack_bytes`"),
+    check!(full, "a trace is truncated only when a frame does not fit"),
+    check!(
+        stop,
+        "after STOP come the chain, registers and stack of the frame that stopped"
+    ),
+    check!(
+        restart,
+        "RESTART gives the sample's own registers and stack"
+    ),
+    check!(
+        no_table,
+        "without a page, a stack that fits is copied whole"
+    ),
+    check!(
+        no_table_large,
+        "without a page, a larger stack is copied from where tables stopped"
+    ),
+    check!(generated, "code outside any file is left to the reader"),
+    check!(
+        broken,
+        "a step to memory that cannot be read is left to the reader"
+    ),
+    check!(vdso, "the vDSO has a table of its own"),
+    check!(
+        not_tried,
+        "32-bit code is walked and copied as without tables"
+    ),
+    check!(other_events, "context switches are unwound like clocks"),
+    check!(
+        compare,
+        "with COMPARE, a stack is both unwound and copied from its start"
+    ),
+    check!(wakes, "a missing page makes `poll` ready at once"),
+];
+
+/// Requires tables to have led through exactly these frames to the outermost one.
+pub fn expect_whole(record: &Record, frames: &[u64]) -> Result<()> {
+    same_words("addresses", &record.trace.addresses, frames)?;
+    equal("how tables ended", record.unwind.end, abi::UNWIND_OUTERMOST)?;
+    equal(
+        "`n_unwound`",
+        usize::from(record.unwind.n_unwound),
+        frames.len(),
+    )?;
+    equal("`end`", record.sample.end, abi::END_OF_CHAIN)?;
+    equal("the payload's size", record.sample.payload_bytes(), 0)
+}
+
+/// Requires tables to have ended so, and the rest to be the stack from word `first` on.
+fn expect_rest(
+    scene: &Scene,
+    record: &Record,
+    end: u8,
+    n_unwound: u16,
+    first: usize,
+) -> Result<()> {
+    equal("how tables ended", record.unwind.end, end)?;
+    equal("`n_unwound`", record.unwind.n_unwound, n_unwound)?;
+    equal("`sp`", record.sample.sp, scene.word(first))?;
+    let rest = scene.stack.words()[first..]
+        .iter()
+        .take(WINDOW as usize / 8);
+    let rest: Vec<_> = rest.map(Word::get).collect();
+    same_words("the stack", &record.stack, &rest)?;
+    equal(
+        "whether there are all registers",
+        !record.registers.is_empty(),
+        first == 0,
+    )
+}
+
+fn record(cx: &Context, scene: &mut Scene, rows: &[Row]) -> Result<Record> {
+    let mut session = scene.run(cx, timer(), rows)?;
+    scene.record(cx, &mut session)
+}
+
+/// A leaf of two words, called by function 0 of three, called by function 1.
+pub fn two_callers(scene: &Scene, outer: Rule) -> Vec<Row> {
+    scene.put(1, scene.caller(0));
+    scene.put(4, scene.caller(1));
+    page(words(2), &[words(3), outer])
+}
+
+fn whole(cx: &Context) -> Result<()> {
+    let mut scene = Scene::new()?;
+    let rows = two_callers(&scene, Rule::Outermost);
+    expect_whole(&record(cx, &mut scene, &rows)?, &scene.frames(2))
+}
+
+fn saved_registers(cx: &Context) -> Result<()> {
+    let mut scene = Scene::new()?;
+    let callers = [
+        saving(Base::Sp, 3, 3, 2),
+        saving(Base::Bp, 2, 0, 0),
+        saving(Base::Bx, 1, 0, 0),
+        Rule::Outermost,
+    ];
+    // The leaf's slot for `bx` is below `sp`, as in an epilogue.
+    let rows = page(saving(Base::Sp, 1, 0, 2), &callers);
+    scene.put(0, scene.caller(0));
+    scene.put(1, scene.word(10));
+    scene.put(2, scene.word(20));
+    scene.put(3, scene.caller(1));
+    scene.put(11, scene.caller(2));
+    scene.put(20, scene.caller(3));
+    expect_whole(&record(cx, &mut scene, &rows)?, &scene.frames(4))
+}
+
+fn return_address(cx: &Context) -> Result<()> {
+    let mut scene = Scene::new()?;
+    let after_last_call = scene.code(function(1));
+    scene.put(0, after_last_call);
+    let rows = page(words(1), &[Rule::Outermost, Rule::Stop]);
+    expect_whole(
+        &record(cx, &mut scene, &rows)?,
+        &[scene.ip(), after_last_call],
+    )
+}
+
+fn plt(cx: &Context) -> Result<()> {
+    // The loop is at the start of a stub.
+    for (pushed_from, index) in [(1, 0), (0, 1)] {
+        let mut scene = Scene::new()?;
+        scene.put(index, scene.caller(0));
+        let rows = page(Rule::Plt { pushed_from }, &[Rule::Outermost]);
+        expect_whole(&record(cx, &mut scene, &rows)?, &scene.frames(1))?;
+    }
+    Ok(())
+}
+
+fn signal(cx: &Context) -> Result<()> {
+    const HANDLER: usize = 100;
+    let mut scene = Scene::new()?;
+    scene.registers.sp = scene.word(HANDLER);
+    scene.put(HANDLER, scene.caller(0));
+    // The first instruction of function 2, which as a return address would be in function 1.
+    let interrupted = scene.code(function(2));
+    let registers = HANDLER + 1 + std::mem::offset_of!(libc::ucontext_t, uc_mcontext) / 8;
+    scene.put(registers + 10, scene.word(4));
+    scene.put(registers + 15, scene.word(2));
+    scene.put(registers + 16, interrupted);
+    scene.put(5, scene.caller(3));
+    let framed = saving(Base::Bp, 2, 2, 0);
+    let rows = page(
+        words(1),
+        &[Rule::Signal, Rule::Stop, framed, Rule::Outermost],
+    );
+    let mut frames = scene.frames(1);
+    frames.extend([interrupted | 1 << 63, scene.caller(3)]);
+    expect_whole(&record(cx, &mut scene, &rows)?, &frames)
+}
+
+fn frame_pointer(cx: &Context) -> Result<()> {
+    let mut scene = Scene::new()?;
+    scene.registers.sp = scene.word(100);
+    scene.registers.bp = scene.word(2);
+    scene.put(3, scene.caller(0));
+    scene.put(4, scene.caller(1));
+    let rows = page(Rule::FramePointer, &[words(1), Rule::Outermost]);
+    expect_whole(&record(cx, &mut scene, &rows)?, &scene.frames(2))
+}
+
+/// `depth` frames of function 0, each of so many words, between the loop and function 1.
+fn recursion(depth: usize, frame_words: usize) -> Result<(Scene, Vec<Row>, Vec<u64>)> {
+    let stack_bytes = (8 + depth * frame_words * 8).next_multiple_of(PAGE);
+    let scene = Scene::with(new_file()?, stack_bytes)?;
+    let mut frames = vec![scene.ip()];
+    for level in 0..=depth {
+        let caller = scene.caller(u16::from(level == depth));
+        scene.put(level * frame_words, caller);
+        frames.push(caller);
+    }
+    let rows = page(words(1), &[words(frame_words as u32), Rule::Outermost]);
+    Ok((scene, rows, frames))
+}
+
+fn any_size(cx: &Context) -> Result<()> {
+    let (mut scene, rows, frames) = recursion(32, 8193)?;
+    expect_whole(&record(cx, &mut scene, &rows)?, &frames)
+}
+
+fn full(cx: &Context) -> Result<()> {
+    let (mut scene, rows, frames) = recursion(510, 3)?;
+    let fits = record(cx, &mut scene, &rows)?;
+    expect_whole(&fits, &frames)?;
+    equal("`truncated` for 512 frames", fits.trace.truncated, false)?;
+    let (mut scene, rows, frames) = recursion(511, 3)?;
+    let cut = record(cx, &mut scene, &rows)?;
+    same_words("addresses", &cut.trace.addresses, &frames[..512])?;
+    equal("how tables ended", cut.unwind.end, abi::UNWIND_FULL)?;
+    equal("`truncated` for 513 frames", cut.trace.truncated, true)
+}
+
+fn stop(cx: &Context) -> Result<()> {
+    let mut scene = Scene::new()?;
+    scene.put(0, 0xb0b0);
+    scene.put(1, scene.word(8));
+    scene.put(2, scene.caller(0));
+    scene.put(9, 0xc4a1);
+    let rows = page(saving(Base::Sp, 3, 2, 3), &[Rule::Stop]);
+    let record = record(cx, &mut scene, &rows)?;
+    expect_rest(&scene, &record, abi::UNWIND_NO_RULE, 1, 3)?;
+    equal("`address`", record.unwind.address, scene.caller(0) - 1)?;
+    let registers = [record.sample.bp, record.sample.bx];
+    same_words("`bp` and `bx`", &registers, &[scene.word(8), 0xb0b0])?;
+    let addresses = [scene.ip(), scene.caller(0), 0xc4a1];
+    same_words("addresses", &record.trace.addresses, &addresses)
+}
+
+fn restart(cx: &Context) -> Result<()> {
+    let mut scene = Scene::new()?;
+    let rows = two_callers(&scene, Rule::Restart);
+    let record = record(cx, &mut scene, &rows)?;
+    expect_rest(&scene, &record, abi::UNWIND_NO_RULE, 0, 0)
+}
+
+/// A scene whose loop is called from a page that has no rows.
+fn called_from_far(stack_bytes: usize) -> Result<(Scene, Vec<Row>)> {
+    let scene = Scene::with(new_file()?, stack_bytes)?;
+    scene.put(1, scene.code(FAR));
+    Ok((scene, page(words(2), &[])))
+}
+
+fn no_table(cx: &Context) -> Result<()> {
+    let (mut scene, rows) = called_from_far(PAGE)?;
+    let mut session = scene.run(cx, timer(), &rows)?;
+    let record = scene.record(cx, &mut session)?;
+    expect_rest(&scene, &record, abi::UNWIND_NO_TABLE, 0, 0)?;
+    equal("`address`", record.unwind.address, scene.code(FAR) - 1)?;
+    let rows = [Row::new(0, Rule::Outermost)];
+    add(&session.device, &scene.file, TABLE_PAGE_BYTES, &rows)?;
+    expect_whole(
+        &scene.record(cx, &mut session)?,
+        &[scene.ip(), scene.code(FAR)],
+    )
+}
+
+fn no_table_large(cx: &Context) -> Result<()> {
+    let (mut scene, rows) = called_from_far(2 * WINDOW as usize)?;
+    for index in 2..scene.stack.words().len() {
+        scene.put(index, index as u64);
+    }
+    let record = record(cx, &mut scene, &rows)?;
+    expect_rest(&scene, &record, abi::UNWIND_NO_TABLE, 1, 2)
+}
+
+fn generated(cx: &Context) -> Result<()> {
+    let subject = Subject::on_cpu(cpus()?[0])?;
+    let mut session = unwinding(cx, timer().stack_bytes(64))?;
+    session.start()?;
+    let record = cx.records_of(&mut session, &subject, 1)?.remove(0);
+    let unwind = (record.unwind.end, record.unwind.n_unwound);
+    equal(
+        "how tables ended, and `n_unwound`,",
+        unwind,
+        (abi::UNWIND_NO_RULE, 0),
+    )?;
+    same_words("addresses", &record.trace.addresses, &subject.addresses)?;
+    same_words("the stack", &record.stack, &subject.stack_up_to(PAGE)[..8])
+}
+
+fn broken(cx: &Context) -> Result<()> {
+    let mut scene = Scene::new()?;
+    scene.registers.bp = u64::MAX - 23;
+    let rows = two_callers(&scene, saving(Base::Bp, 2, 2, 0));
+    let record = record(cx, &mut scene, &rows)?;
+    expect_rest(&scene, &record, abi::UNWIND_BROKEN, 2, 5)
+}
+
+fn vdso(cx: &Context) -> Result<()> {
+    let maps = std::fs::read_to_string("/proc/self/maps")?;
+    let line = maps.lines().find(|line| line.ends_with("[vdso]"));
+    let start = line.and_then(|line| u64::from_str_radix(line.split('-').next()?, 16).ok());
+    let caller = start.ok_or_else(|| skip("processes have no vDSO"))? + 0x108;
+    let mut scene = Scene::new()?;
+    scene.put(0, caller);
+    let mut session = scene.run(cx, timer(), &page(words(1), &[]))?;
+    let end = scene.record(cx, &mut session)?.unwind.end;
+    equal("how tables ended without it", end, abi::UNWIND_NO_TABLE)?;
+    let rows = [Row::new(0, Rule::Stop), Row::new(0x100, Rule::Outermost)];
+    session.device.add_table_page(TableFile::Vdso, 0, &rows)?;
+    expect_whole(&scene.record(cx, &mut session)?, &[scene.ip(), caller])
+}
+
+fn not_tried(cx: &Context) -> Result<()> {
+    super::ioctl::needs_32_bit(cx)?;
+    let subject = Subject::new(Plan {
+        kind: Loop::User32,
+        cpu: Some(cpus()?[0]),
+        ..PLAIN
+    })?;
+    let mut session = unwinding(cx, timer().stack_bytes(64))?;
+    session.start()?;
+    let record = cx.records_of(&mut session, &subject, 1)?.remove(0);
+    equal("the SysprofUnwind", record.unwind, Default::default())?;
+    same_words("addresses", &record.trace.addresses, &subject.addresses)?;
+    same_words("the stack", &record.stack, &subject.stack_up_to(PAGE)[..8])
+}
+
+fn other_events(cx: &Context) -> Result<()> {
+    let switches = SysprofEvent {
+        config: 3,
+        ..Faults::EVENT
+    };
+    let _rival = Subject::on_cpu(cpus()?[0])?;
+    let mut scene = Scene::new()?;
+    let rows = two_callers(&scene, Rule::Outermost);
+    let mut session = scene.run(cx, Setup::new(&[switches]), &rows)?;
+    expect_whole(&scene.record(cx, &mut session)?, &scene.frames(2))
+}
+
+fn compare(cx: &Context) -> Result<()> {
+    let mut scene = Scene::new()?;
+    let rows = two_callers(&scene, Rule::Outermost);
+    let mut session = scene.run(cx, timer().flags(abi::CONFIG_COMPARE), &rows)?;
+    let record = scene.record(cx, &mut session)?;
+    expect_rest(&scene, &record, abi::UNWIND_OUTERMOST, 3, 0)?;
+    let addresses = [scene.frames(2), vec![scene.ip()]].concat();
+    same_words("addresses", &record.trace.addresses, &addresses)
+}
+
+fn wakes(cx: &Context) -> Result<()> {
+    let mut session = unwinding(cx, Faults::own()?)?;
+    let faults = Faults::new(1)?;
+    session.start()?;
+    faults.take_all();
+    session.stop()?;
+    let records = faults.among(session.drain()?);
+    let end = records
+        .first()
+        .context("the fault gave no trace")?
+        .unwind
+        .end;
+    equal("how tables ended", end, abi::UNWIND_NO_TABLE)?;
+    ensure!(
+        session.produced() < 64,
+        skip("other faults filled a quarter of the ring")
+    );
+    ensure!(
+        !events(&session.device, Duration::ZERO)?.is_empty(),
+        "poll is not ready"
+    );
+    Ok(())
+}

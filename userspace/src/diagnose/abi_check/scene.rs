@@ -1,0 +1,188 @@
+//! A process that spins in the code of a file, on a stack that a check has written, so that the
+//! check can give the module any table for that file and know what has to come of it.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::signal::Signal;
+use nix::time::{ClockId, clock_gettime};
+use sysprof_abi as abi;
+use sysprof_abi::table::{Base, Row, Rule, TABLE_PAGE_BYTES};
+
+use super::context::Context;
+use super::outcome::{equal, skip};
+use super::subject::{cpus, held, pin};
+use crate::diagnose::raw::{Record, RingReader, Setup};
+use crate::sys::device::{Device, TableFile, TableId};
+use crate::sys::fork::{Fork, Loop, Registers, Spinner};
+use crate::sys::memory::{Memory, PAGE};
+
+pub const FILE_BYTES: u64 = 2 * TABLE_PAGE_BYTES;
+/// The file offset of the loop. The mapping starts there, so that its offset is not 0.
+pub const LEAF: u16 = PAGE as u16;
+/// An offset in the file's second page, for which checks send no rows at first.
+pub const FAR: u64 = TABLE_PAGE_BYTES + 0x100;
+/// The most stack that a sample copies.
+pub const WINDOW: u32 = 16 << 10;
+
+/// The file offset of a caller's code. Each has 256 bytes.
+pub const fn function(number: u16) -> u16 {
+    0x4000 + number * 0x100
+}
+
+/// The rule of a frame of so many words, the return address included.
+pub fn words(count: u32) -> Rule {
+    saving(Base::Sp, count, 0, 0)
+}
+
+pub fn saving(base: Base, count: u32, bp_slot: u8, bx_slot: u8) -> Rule {
+    Rule::Offset {
+        base,
+        offset: count * 8,
+        bp_slot,
+        bx_slot,
+    }
+}
+
+/// A page with the rule of the loop, and then those of functions 0, 1 and so on.
+pub fn page(leaf: Rule, callers: &[Rule]) -> Vec<Row> {
+    let mut rows = vec![Row::new(0, Rule::Stop), Row::new(LEAF, leaf)];
+    rows.extend(
+        (0..)
+            .zip(callers)
+            .map(|(n, &rule)| Row::new(function(n), rule)),
+    );
+    rows
+}
+
+/// A file that exists only in memory.
+pub fn new_file() -> Result<File> {
+    let file = File::from(memfd_create(c"abi-check", MFdFlags::MFD_CLOEXEC)?);
+    file.set_len(FILE_BYTES)?;
+    Ok(file)
+}
+
+/// Adds a page for a file as it is now, waiting out the tick in which it was changed.
+pub fn add(device: &Device, file: &File, offset: u64, rows: &[Row]) -> io::Result<TableId> {
+    let metadata = file.metadata()?;
+    let attempt = || device.add_table_page(TableFile::Open(file.as_fd(), &metadata), offset, rows);
+    // The coarsest filesystems count in steps of two seconds.
+    for _ in 0..300 {
+        match attempt() {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            outcome => return outcome,
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    attempt()
+}
+
+/// A stopped session that takes tables.
+pub fn unwinding(cx: &Context, setup: Setup) -> Result<RingReader> {
+    let session = cx.configured(&setup.cpu(cpus()?[0]).flags(abi::CONFIG_UNWIND))?;
+    ensure!(
+        session.config.flags & abi::CONFIG_UNWIND != 0,
+        skip("the module was built without the table unwinder")
+    );
+    Ok(session)
+}
+
+pub struct Scene {
+    pub file: File,
+    pub stack: Memory,
+    pub registers: Registers,
+    /// Where the file's first byte would be.
+    origin: u64,
+    spinner: Option<Spinner>,
+    process: Option<Fork>,
+}
+
+impl Scene {
+    pub fn new() -> Result<Self> {
+        Self::with(new_file()?, PAGE)
+    }
+
+    /// The loop's `sp` is the stack's first word, and the stack's end is known to the module.
+    pub fn with(file: File, stack_bytes: usize) -> Result<Self> {
+        let code = Memory::low_code(&file, LEAF.into(), FILE_BYTES as usize - PAGE)
+            .map_err(|error| skip(format!("cannot map a file as code: {error}")))?;
+        let stack = Memory::low(stack_bytes)?;
+        Ok(Self {
+            file,
+            registers: Registers {
+                sp: stack.address(),
+                bp: 0xb9,
+                bx: 0xb8,
+                thread_pointer: stack.address() + stack_bytes as u64,
+            },
+            stack,
+            origin: code.address() - u64::from(LEAF),
+            spinner: Some(Spinner::in_memory(Loop::User, code)?),
+            process: None,
+        })
+    }
+
+    /// The address of a file offset.
+    pub fn code(&self, offset: impl Into<u64>) -> u64 {
+        self.origin + offset.into()
+    }
+
+    pub fn ip(&self) -> u64 {
+        self.code(LEAF)
+    }
+
+    /// A return address in the middle of a function.
+    pub fn caller(&self, number: u16) -> u64 {
+        self.code(function(number) + 0x80)
+    }
+
+    /// The loop's address, then return addresses in the first `count` functions.
+    pub fn frames(&self, count: u16) -> Vec<u64> {
+        let callers = (0..count).map(|number| self.caller(number));
+        [self.ip()].into_iter().chain(callers).collect()
+    }
+
+    /// The address of a word of the stack.
+    pub fn word(&self, index: usize) -> u64 {
+        self.stack.address() + index as u64 * 8
+    }
+
+    pub fn put(&self, index: usize, value: u64) {
+        self.stack.store(index * 8, value);
+    }
+
+    /// Starts the process, with the stack and registers as they are now, and a session on it that
+    /// has these rows for the file's first page, unless there are none.
+    pub fn run(&mut self, cx: &Context, setup: Setup, rows: &[Row]) -> Result<RingReader> {
+        let spinner = self.spinner.take().context("the scene runs already")?;
+        let process = held(spinner.leak(self.registers))?;
+        pin(process.pid(), cpus()?[0])?;
+        let setup = setup.thread(process.pid()).stack_bytes(WINDOW);
+        let session = unwinding(cx, setup.flags(abi::CONFIG_REGISTERS))?;
+        if !rows.is_empty() {
+            add(&session.device, &self.file, 0, rows).context("ADD_TABLE failed")?;
+        }
+        process.signal(Signal::SIGCONT)?;
+        self.process = Some(process);
+        session.start()?;
+        Ok(session)
+    }
+
+    /// A trace of the loop from now on. The next has to be alike, though its rows are cached.
+    pub fn record(&self, cx: &Context, session: &mut RingReader) -> Result<Record> {
+        let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64;
+        let is_wanted = |record: &Record| {
+            record.sample.time > now && record.trace.addresses.first() == Some(&self.ip())
+        };
+        let mut records = cx.gather(2, || {
+            Ok(session.drain()?.into_iter().filter(is_wanted).collect())
+        })?;
+        let outline = |it: &Record| (it.trace.addresses.clone(), it.unwind, it.sample.sp);
+        equal("a second trace", outline(&records[1]), outline(&records[0]))?;
+        Ok(records.swap_remove(0))
+    }
+}
