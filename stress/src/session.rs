@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use sysprof_abi::protocol::{Cursor, Shared, Word};
-use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofEvent, SysprofSample};
+use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofEvent, SysprofSample, SysprofUnwind};
 
 use crate::kernel;
 use crate::sys::forge::{self, Registers};
@@ -17,6 +17,9 @@ pub const DEVICE: &str = "/dev/sysprof-trace";
 pub const PROC_FILE: &str = "/proc/sysprof-trace";
 pub const AREA_BYTES: usize = abi::AREA_WORDS * 8;
 pub const TRACE_BYTES: usize = abi::TRACE_WORDS * 8;
+
+/// The flags with which the reader unwinds in the module.
+pub const UNWINDING: u32 = abi::CONFIG_UNWIND | abi::CONFIG_REGISTERS | abi::CONFIG_SWITCH_STACKS;
 
 const fn every(kind: u32, config: u64) -> SysprofEvent {
     SysprofEvent {
@@ -82,11 +85,18 @@ impl Settings {
         let events: Vec<_> = (0..random.usize(1..=2))
             .map(|_| choice[random.usize(..choice.len())])
             .collect();
-        let settings = match random.u8(..3) {
-            0 => Self::system(&events).flags(abi::CONFIG_KERNEL),
-            1 => Self::this_thread(&events).flags(abi::CONFIG_INHERIT),
-            _ => Self::this_thread(&events),
+        let (mut settings, optional) = match random.u8(..3) {
+            0 => (
+                Self::system(&events).flags(abi::CONFIG_KERNEL),
+                abi::CONFIG_INTERRUPTS,
+            ),
+            1 => (
+                Self::this_thread(&events).flags(abi::CONFIG_INHERIT),
+                abi::CONFIG_CPU_CLOCKS,
+            ),
+            _ => (Self::this_thread(&events), abi::CONFIG_CPU_CLOCKS),
         };
+        settings.flags |= random.u32(..) & (optional | UNWINDING);
         settings.stack([0, 8, 1024][random.usize(..3)])
     }
 
@@ -141,6 +151,7 @@ pub struct Trace {
     pub pid: i32,
     pub truncated: bool,
     pub sample: SysprofSample,
+    pub unwind: SysprofUnwind,
     pub addresses: Vec<u64>,
     pub payload: Vec<u64>,
 }
@@ -188,10 +199,10 @@ impl Session {
             let end = ring.produced().get();
             while let Some(number) = cursor.peek(&ring).filter(|&number| number < end) {
                 let (slot, sample) = (ring.area.trace(number), ring.sample(number));
-                let bytes = usize::from(sample.name_bytes).next_multiple_of(8)
-                    + sample.stack_bytes as usize;
+                let bytes = sample.payload_bytes();
                 (trace.cpu, trace.pid, trace.truncated) = (cpu, slot.pid(), slot.truncated());
                 trace.sample = sample;
+                trace.unwind = ring.unwind(number);
                 copy(&mut trace.addresses, slot.addresses());
                 copy(&mut trace.payload, ring.payload(sample.payload, bytes));
                 if cursor.confirm(&ring, (bytes != 0).then_some(sample.payload)) {

@@ -130,12 +130,15 @@ pub fn random(run: &Run) -> String {
                 3 => {
                     let number = [
                         0xd502,
-                        random.u32(0xd502..0xd506),
+                        random.u32(0xd502..0xd508),
                         edge(random) as u32 | 1 << 16,
                     ];
                     let number = number[random.usize(..3)];
                     let status = errno(sys::ioctl(&file, number, Target::wild(edge(random))));
-                    among(status, &[ENOTTY, EINVAL, ENOENT, EOPNOTSUPP, EDQUOT, ESRCH]);
+                    among(
+                        status,
+                        &[ENOTTY, EINVAL, ENOENT, EOPNOTSUPP, EDQUOT, ESRCH, EFAULT],
+                    );
                 }
                 4 | 5 if may_map_first || times_configured > 0 => {
                     mapped += u32::from(map(&file, random, &memory));

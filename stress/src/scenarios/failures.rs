@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sysprof_abi as abi;
+use sysprof_abi::table::{Row, Rule};
 
 use crate::session::{self, AREA_BYTES, DEVICE, FAULTS, FILE_READS, PROC_FILE, TRACE_BYTES};
 use crate::session::{Session, Settings, clock, errno};
@@ -74,6 +75,32 @@ impl Injector {
     }
 }
 
+/// A table is there whole or not at all, whichever allocation fails.
+fn failing_tables(injector: &mut Injector) {
+    let settings = Settings::this_thread(&[FAULTS]).flags(abi::CONFIG_UNWIND);
+    let program = super::tables::own_program();
+    let device = Session::started(&settings).file;
+    let add = || sys::add_table(&device, &program, 0, &[Row::new(0, Rule::Outermost)]);
+    let assert_none_is_left = || {
+        sys::drop_tables(&device, &[add().unwrap()]).unwrap();
+        assert_eq!(session::count(&device, "tables"), 0);
+        assert_eq!(session::count(&device, "table-bytes"), 0);
+    };
+    injector.each(|injector| {
+        injector.fail(add);
+        assert_none_is_left();
+    });
+    injector.each(|injector| {
+        let table = add().unwrap();
+        let dropped = injector.fail(|| sys::drop_tables(&device, &[table]));
+        assert_eq!(
+            session::count(&device, "tables"),
+            u64::from(dropped.is_none())
+        );
+        assert_none_is_left();
+    });
+}
+
 pub fn allocations(run: &Run) -> String {
     if !fs::exists("/proc/self/fail-nth").unwrap() {
         return "NOT CHECKED: only the debug kernel can".into();
@@ -99,6 +126,8 @@ pub fn allocations(run: &Run) -> String {
     for settings in [
         Settings::system(&events).flags(abi::CONFIG_KERNEL),
         Settings::this_thread(&events).flags(abi::CONFIG_INHERIT),
+        Settings::this_thread(&events)
+            .flags(abi::CONFIG_CPU_CLOCKS | abi::CONFIG_LATE_RINGS | abi::CONFIG_UNWIND),
     ] {
         let mut file = File::open(DEVICE).unwrap();
         injector.each(|injector| match injector.fail(|| settings.apply(&file)) {
@@ -128,6 +157,7 @@ pub fn allocations(run: &Run) -> String {
             injector.fail(|| file.read_at(&mut [0], 0));
         });
     }
+    failing_tables(&mut injector);
     session::assert_limits_are_free();
 
     // A load that fails half way must not leave anybody with a file of the module that is gone.

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use sysprof_abi::{self as abi, Area};
 
-use crate::session::{AREA_BYTES, DEVICE, FAULTS, Session, Settings, clock};
+use crate::session::{self, AREA_BYTES, DEVICE, FAULTS, Session, Settings, clock};
 use crate::sys::forge::{self, Registers};
 use crate::sys::memory::Region;
 use crate::sys::process::{self, Child};
@@ -96,4 +96,39 @@ pub fn hotplug(run: &Run) -> String {
     }
     churn.kill();
     format!("{rounds} rounds, {} CPUs checked", witnesses.checks)
+}
+
+/// Sessions are made and ended while a CPU comes and goes. Each that lasts gets that CPU's ring.
+pub fn late_rings(run: &Run) -> String {
+    let rounds = run.size(3, 30);
+    let n_cpus = kernel::n_cpus();
+    let flags = abi::CONFIG_LATE_RINGS | abi::CONFIG_UNWIND;
+    let settings = Settings::system(&[clock(100)]).flags(flags);
+    let started = || {
+        let file = File::open(DEVICE).unwrap();
+        settings.apply(&file).unwrap();
+        session::start(&file).unwrap();
+        file
+    };
+    let brief = Child::fork(|| {
+        loop {
+            drop(started());
+        }
+    });
+    for _ in 0..rounds {
+        kernel::set_online(n_cpus - 1, false);
+        let early = started();
+        assert_eq!(session::count(&early, "rings"), n_cpus as u64 - 1);
+        let racing = std::thread::scope(|scope| {
+            scope.spawn(|| kernel::set_online(n_cpus - 1, true));
+            started()
+        });
+        for file in [early, racing] {
+            eventually("the ring", || {
+                session::count(&file, "rings") == n_cpus as u64
+            });
+        }
+    }
+    brief.kill();
+    format!("{rounds} rounds")
 }

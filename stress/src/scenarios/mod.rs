@@ -9,6 +9,7 @@ mod load;
 mod readers;
 mod recorder;
 mod stacks;
+mod tables;
 
 use crate::Run;
 
@@ -27,9 +28,13 @@ pub const ALL: &[(&str, &str, Scenario)] = &[
     ("shared", RACES, lifecycle::shared),
     ("cpus", MODULE, hotplug::cpus),
     ("hotplug", RACES, hotplug::hotplug),
+    ("late-rings", RACES, hotplug::late_rings),
     ("stacks", MODULE, stacks::forged),
     ("garbage", MODULE, stacks::garbage),
     ("32-bit", MODULE, stacks::thirty_two_bit),
+    ("random-tables", MODULE, tables::random),
+    ("dropped-tables", RACES, tables::dropped),
+    ("remapped", RACES, tables::remapped),
     ("storms", RACES, load::storms),
     ("file-reads", MODULE, load::file_reads),
     ("overload", MODULE, load::overload),

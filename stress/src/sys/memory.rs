@@ -85,6 +85,23 @@ impl Region {
         check(unsafe { libc::mprotect(self.address as _, self.bytes, prot) }).map(drop)
     }
 
+    /// Maps the start of another file in this place.
+    pub fn replace(&mut self, file: &File, prot: i32) -> io::Result<()> {
+        let flags = libc::MAP_PRIVATE | libc::MAP_FIXED;
+        // SAFETY: The mapping that this replaces is ours, and nothing borrows it.
+        let address = unsafe {
+            libc::mmap(
+                self.address as _,
+                self.bytes,
+                prot,
+                flags,
+                file.as_raw_fd(),
+                0,
+            )
+        };
+        check(address as i64).map(drop)
+    }
+
     pub fn advise(&mut self, advice: i32) -> io::Result<()> {
         // SAFETY: The mapping is ours, and nothing borrows it.
         check(unsafe { libc::madvise(self.address as _, self.bytes, advice) }).map(drop)

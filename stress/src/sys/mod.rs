@@ -10,8 +10,10 @@ use std::ffi::CStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::MetadataExt;
 
 use sysprof_abi::SysprofConfig;
+use sysprof_abi::table::{Row, SysprofTableList, SysprofTablePage};
 
 use memory::Region;
 
@@ -67,6 +69,35 @@ pub fn configure(file: &File, config: &mut SysprofConfig) -> io::Result<()> {
     let number = sysprof_abi::IOCTL_CONFIGURE;
     // SAFETY: The module writes only to this structure, and any bytes are valid in it.
     check(unsafe { libc::ioctl(file.as_raw_fd(), number as _, &raw mut *config) }).map(drop)
+}
+
+/// Adds a page to the table of a file as it is now, and returns the table's number.
+pub fn add_table(device: &File, file: &File, offset: u64, rows: &[Row]) -> io::Result<u64> {
+    let metadata = file.metadata()?;
+    let mut page = SysprofTablePage {
+        fd: file.as_raw_fd(),
+        n_rows: rows.len() as u32,
+        rows: rows.as_ptr() as u64,
+        offset,
+        ctime_seconds: metadata.ctime(),
+        ctime_nanoseconds: metadata.ctime_nsec() as u32,
+        ..SysprofTablePage::default()
+    };
+    let number = sysprof_abi::IOCTL_ADD_TABLE;
+    // SAFETY: The module writes only to this structure, and any bytes are valid in it.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), number as _, &raw mut page) })?;
+    Ok(page.table)
+}
+
+pub fn drop_tables(device: &File, tables: &[u64]) -> io::Result<()> {
+    let list = SysprofTableList {
+        tables: tables.as_ptr() as u64,
+        n_tables: tables.len() as u32,
+        flags: 0,
+    };
+    let number = sysprof_abi::IOCTL_DROP_TABLES;
+    // SAFETY: The module only reads.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), number as _, &raw const list) }).map(drop)
 }
 
 pub fn config_words(config: SysprofConfig) -> [u64; 32] {

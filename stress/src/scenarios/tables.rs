@@ -1,0 +1,339 @@
+//! Unwind tables that are nonsense, that come and go, and whose files are mapped and unmapped.
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
+use std::thread;
+
+use fastrand::Rng;
+use sysprof_abi::table::{Base, Row, Rule, TABLE_PAGE_BYTES};
+use sysprof_abi::{self as abi, SysprofUnwind};
+
+use crate::session::{self, FAULTS, FILE_READS, SWITCHES, Session, Settings, Trace, clock, errno};
+use crate::sys::forge::{self, Registers};
+use crate::sys::memory::{self, PAGE, PAGE_WORDS, Region};
+use crate::sys::{self, process::Child};
+use crate::{Run, dawdle, eventually};
+
+const CALLED_FROM_SP: Rule = Rule::Offset {
+    base: Base::Sp,
+    offset: 8,
+    bp_slot: 0,
+    bx_slot: 0,
+};
+
+pub fn own_program() -> File {
+    File::open("/proc/self/exe").unwrap()
+}
+
+/// Gives every page of a file the rows that `rows` makes, and returns the table's number.
+fn add_all(session: &File, file: &File, mut rows: impl FnMut() -> Vec<Row>) -> u64 {
+    let mut table = 0;
+    for offset in (0..file.metadata().unwrap().len()).step_by(TABLE_PAGE_BYTES as usize) {
+        let rows = rows();
+        eventually("the tick after a file's last change", || {
+            match sys::add_table(session, file, offset, &rows) {
+                Ok(number) => table = number,
+                Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => return false,
+                Err(error) => panic!("ADD_TABLE: {error}"),
+            }
+            true
+        });
+    }
+    table
+}
+
+fn add_rule(session: &File, file: &File, rule: Rule) -> u64 {
+    add_all(session, file, || vec![Row::new(0, rule)])
+}
+
+/// What has to hold of a trace, whatever the tables say.
+fn check(trace: &Trace) {
+    let SysprofUnwind { n_unwound, end, .. } = trace.unwind;
+    let user = &trace.addresses[trace.sample.n_kernel.into()..];
+    let (unwound, rest) = user.split_at(n_unwound.into());
+    let is_user_code = |address: &u64| address & !abi::FRAME_INTERRUPTED < 1 << 47;
+    assert!(unwound.iter().all(is_user_code), "{trace:x?}");
+    match end {
+        abi::UNWIND_NONE => assert!(unwound.is_empty(), "{trace:x?}"),
+        abi::UNWIND_OUTERMOST => assert!(!unwound.is_empty() && rest.is_empty(), "{trace:x?}"),
+        abi::UNWIND_FULL => assert!(trace.truncated && rest.is_empty(), "{trace:x?}"),
+        abi::UNWIND_NO_TABLE..=abi::UNWIND_BROKEN => assert!(!rest.is_empty(), "{trace:x?}"),
+        _ => panic!("{trace:x?}"),
+    }
+}
+
+fn random_rule(random: &mut Rng) -> Rule {
+    let mut slot = || [0, 0, random.u8(..6), random.u8(..)][random.usize(..4)];
+    let (bp_slot, bx_slot) = (slot(), slot());
+    let (base, offset) = match random.u8(..64) {
+        0 => return Rule::Stop,
+        1 => return Rule::Restart,
+        2 => return Rule::Outermost,
+        3..=5 => return Rule::Signal,
+        6..=8 => return Rule::FramePointer,
+        9 => {
+            return Rule::Plt {
+                pushed_from: random.u8(..16),
+            };
+        }
+        10 => (Base::Sp, random.u32(..1 << 24)),
+        11 => (Base::Bx, random.u32(..64)),
+        12..=15 => (Base::Bp, random.u32(..8) * 8),
+        _ => (Base::Sp, random.u32(1..8) * 8),
+    };
+    Rule::Offset {
+        base,
+        offset,
+        bp_slot,
+        bx_slot,
+    }
+}
+
+fn random_page(random: &mut Rng) -> Vec<Row> {
+    let gap = 1 << random.u32(4..12);
+    let starts = (0..=u16::MAX).step_by(gap);
+    starts
+        .map(|start| Row::new(start, random_rule(random)))
+        .collect()
+}
+
+/// Random rows meet random stacks.
+pub fn random(run: &Run) -> String {
+    let mut random = run.random(0);
+    let program = own_program();
+    let code = Region::of(
+        &program,
+        0,
+        32 * PAGE,
+        libc::PROT_READ | libc::PROT_EXEC,
+        libc::MAP_PRIVATE,
+    )
+    .unwrap();
+    let stack = Region::populated(2);
+    let settings = Settings::this_thread(&[FAULTS, clock(200)]).stack(4096);
+    let mut session = Session::started(&settings.flags(session::UNWINDING));
+    let mut ends = [0; abi::UNWIND_BROKEN as usize + 1];
+    let mut deepest = 0;
+    for _ in 0..run.size(8, 100) {
+        let mut spoiled = random_page(&mut random);
+        let victim = random.usize(..spoiled.len());
+        spoiled[victim].0 ^= 1 << random.u32(..64);
+        let status = errno(sys::add_table(&session.file, &program, 0, &spoiled));
+        assert!(matches!(status, 0 | libc::EINVAL), "error {status}");
+        let table = add_all(&session.file, &program, || random_page(&mut random));
+        for _ in 0..25 {
+            let value = |random: &mut Rng, in_code| match random.u8(..32) {
+                0 => random.u64(..),
+                1 => random.u64(..40).wrapping_neg(),
+                kind if kind < in_code => code.address() + random.u64(..code.bytes() as u64),
+                _ => stack.address() + random.u64(..=stack.words().len() as u64) * 8,
+            };
+            for word in stack.words() {
+                word.store(value(&mut random, 28), Relaxed);
+            }
+            let [sp, bp, bx] = [(); 3].map(|()| value(&mut random, 0));
+            let traces = session.fault_with(Registers { sp, bp, bx });
+            assert_eq!(traces.len(), 1);
+            check(&traces[0]);
+            ends[usize::from(traces[0].unwind.end)] += 1;
+            deepest = deepest.max(traces[0].unwind.n_unwound);
+        }
+        sys::drop_tables(&session.file, &[table]).unwrap();
+    }
+    assert!(deepest > 2, "no walk got anywhere");
+    assert_eq!(session::count(&session.file, "table-bytes"), 0);
+
+    // A signal frame that leads to itself has to end at the limit on frames.
+    add_rule(&session.file, &program, Rule::Signal);
+    stack.words()[20].store(stack.address(), Relaxed);
+    stack.words()[21].store(code.address(), Relaxed);
+    let traces = session.fault_with(Registers {
+        sp: stack.address(),
+        ..Registers::default()
+    });
+    assert_eq!(traces[0].unwind.end, abi::UNWIND_FULL);
+    format!("ends {ends:?}, up to {deepest} frames")
+}
+
+fn busybox(arguments: &[&str]) -> bool {
+    let output = Command::new("/run/vm/busybox").args(arguments).output();
+    output.unwrap().status.success()
+}
+
+/// A filesystem is busy for just as long as one of its files has a table.
+fn assert_files_are_let_go() {
+    const FOLDER: &str = "/tmp/tables";
+    fs::create_dir_all(FOLDER).unwrap();
+    for is_dropped in [true, false] {
+        assert!(busybox(&["mount", "-t", "tmpfs", "none", FOLDER]));
+        let path = format!("{FOLDER}/code");
+        fs::write(&path, [0; 100]).unwrap();
+        let settings = Settings::this_thread(&[clock(100)]).flags(abi::CONFIG_UNWIND);
+        let session = Session::started(&settings);
+        let table = add_rule(&session.file, &File::open(path).unwrap(), Rule::Stop);
+        assert!(!busybox(&["umount", FOLDER]), "the file is not held");
+        if is_dropped {
+            sys::drop_tables(&session.file, &[table]).unwrap();
+        } else {
+            drop(session);
+        }
+        assert!(busybox(&["umount", FOLDER]), "the file is still held");
+    }
+}
+
+/// Two threads add and drop the table of a program that every CPU is sampled in.
+pub fn dropped(run: &Run) -> String {
+    let rounds = run.size(15, 300);
+    let settings = Settings::system(&[clock(500), SWITCHES]).stack(1024);
+    let mut session = Session::started(&settings.flags(session::UNWINDING));
+    let device = session.file.try_clone().unwrap();
+    // Each mapping voids the cache of rows, so that samples keep looking into the tables.
+    let busy = [(); 2].map(|()| {
+        Child::fork(|| {
+            loop {
+                let page = Region::new(1);
+                forge::run_with(Registers::default(), &page.words()[0], 200_000);
+            }
+        })
+    });
+    let churn = |stream| {
+        let mut random = run.random(stream);
+        let program = own_program();
+        for _ in 0..rounds {
+            let table = add_rule(&device, &program, Rule::Outermost);
+            dawdle(&mut random, 50_000);
+            sys::drop_tables(&device, &[table, random.u64(..), table]).unwrap();
+        }
+    };
+    let (mut whole, mut missed) = (0, 0);
+    thread::scope(|scope| {
+        let threads = [1, 2].map(|stream| scope.spawn(move || churn(stream)));
+        while !threads.iter().all(|thread| thread.is_finished()) {
+            thread::sleep(std::time::Duration::from_millis(20));
+            session.drain(|trace| {
+                check(trace);
+                assert!(trace.unwind.n_unwound <= 1, "{trace:x?}");
+                whole += u32::from(trace.unwind.end == abi::UNWIND_OUTERMOST);
+                missed += u32::from(trace.unwind.end == abi::UNWIND_NO_TABLE);
+            });
+        }
+    });
+    busy.into_iter().for_each(Child::kill);
+    assert!(whole > 0 && missed > 0, "{whole} whole, {missed} missed");
+    assert_eq!(session::count(&device, "tables"), 0);
+    assert_eq!(session::count(&device, "table-bytes"), 0);
+    session.stop();
+    assert_files_are_let_go();
+    format!(
+        "{} drops; {whole} samples had the table, {missed} had none",
+        2 * rounds
+    )
+}
+
+/// Forks, execs and exits, with threads that map and unmap meanwhile, until it is killed.
+fn storm(run: &Run, mut random: Rng) {
+    loop {
+        let has_thread = random.bool();
+        let does_exec = random.bool();
+        let child = Child::fork(|| {
+            if has_thread {
+                thread::spawn(|| {
+                    loop {
+                        drop(Region::read_only(&own_program(), 0, PAGE));
+                    }
+                });
+                thread::yield_now();
+            }
+            if does_exec {
+                panic!("{}", Command::new(run.program("nothing")).exec());
+            }
+        });
+        child.join();
+    }
+}
+
+/// One thread maps two files in turn at one address, which another's stack returns to. Whenever no
+/// change overlaps a sample, that has to get the row of the file which is there.
+pub fn remapped(run: &Run) -> String {
+    let files = ["/tmp/outermost", "/tmp/stop"].map(|path| {
+        fs::write(path, [0; PAGE]).unwrap();
+        File::open(path).unwrap()
+    });
+    let expected = [abi::UNWIND_OUTERMOST, abi::UNWIND_NO_RULE];
+    let events = [clock(300), SWITCHES, FILE_READS];
+    let mut system = Session::started(&Settings::system(&events).flags(session::UNWINDING));
+    let mut own = Session::started(&Settings::this_thread(&[FAULTS]).flags(session::UNWINDING));
+    for session in [&system, &own] {
+        add_rule(&session.file, &own_program(), CALLED_FROM_SP);
+        add_rule(
+            &session.file,
+            &File::open(run.program("nothing")).unwrap(),
+            CALLED_FROM_SP,
+        );
+        add_rule(&session.file, &files[0], Rule::Outermost);
+        add_rule(&session.file, &files[1], Rule::Stop);
+    }
+    let storm = Child::fork(|| storm(run, run.random(1)));
+    let executable = libc::PROT_READ | libc::PROT_EXEC;
+    let mut code = Region::of(&files[0], 0, PAGE, executable, libc::MAP_PRIVATE).unwrap();
+    let memory = Region::populated(2);
+    let (stack, page) = memory.words().split_at(PAGE_WORDS);
+    stack[0].store(code.address() + 8, Relaxed);
+    let registers = Registers {
+        sp: memory.address(),
+        ..Registers::default()
+    };
+    // Odd during a change; half of it is the number of changes.
+    let epoch = AtomicU64::new(0);
+    let is_over = AtomicBool::new(false);
+    let (mut judged, mut busy, mut others) = ([0; 2], 0, 0);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut random = run.random(2);
+            while !is_over.load(Relaxed) {
+                let next = epoch.fetch_add(1, SeqCst) as usize / 2 + 1;
+                code.replace(&files[next % 2], executable).unwrap();
+                epoch.fetch_add(1, SeqCst);
+                dawdle(&mut random, 30_000);
+            }
+        });
+        let _over = SetOnDrop(&is_over);
+        while judged.iter().any(|&count| count < run.size(40, 1500)) {
+            // This takes no lock for writing, so the last sample's rows stay cached.
+            memory::discard(page);
+            let before = epoch.load(SeqCst);
+            forge::run_with(registers, &page[0], 0);
+            let is_settled = before.is_multiple_of(2) && epoch.load(SeqCst) == before;
+            let file = before as usize / 2 % 2;
+            own.drain(|trace| {
+                check(trace);
+                if trace.sample.data_address != page[0].as_ptr() as u64
+                    || trace.sample.sp < memory.address()
+                {
+                    return;
+                }
+                if trace.unwind.end == abi::UNWIND_BUSY {
+                    busy += 1;
+                } else if is_settled {
+                    assert_eq!(trace.unwind.end, expected[file], "{trace:x?}");
+                    judged[file] += 1;
+                }
+            });
+            others += system.drain(check);
+        }
+    });
+    storm.kill();
+    let changes = epoch.into_inner() / 2;
+    format!("{changes} changes; {judged:?} samples judged, {busy} busy, {others} of other tasks")
+}
+
+/// Ends a helper thread even if the scenario fails.
+struct SetOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
