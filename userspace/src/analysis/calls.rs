@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::short_name::shorten;
 use super::{Call, Kind, Measure, NodeId, ROOT, Selection, Step, Symbol, SymbolId, Tree};
 use crate::profile::{EMPTY_STACK, Name, StackId};
 
@@ -97,6 +98,15 @@ impl Calls {
         }
     }
 
+    /// Like [`Self::new`], for people: with short names, unless the filter asks for full ones.
+    pub fn readable(selection: &Selection, grouping: Grouping) -> Self {
+        let mut calls = Self::new(selection, grouping);
+        if !selection.filter().full_names {
+            shorten(&mut calls.symbols);
+        }
+        calls
+    }
+
     /// The weight of all that was selected.
     pub fn weight(&self) -> u64 {
         self.tree[ROOT].total
@@ -144,6 +154,24 @@ impl Calls {
             placed.push(place);
         }
         folded.summed()
+    }
+
+    /// The callers of `symbol`, their callers and so on to `depth`, as a tree with `symbol` at its root.
+    ///
+    /// Each node's total is the part of the symbol's that came that way. Of a recursion only the
+    /// outermost call counts, so that no weight counts twice.
+    pub fn ancestors(&self, symbol: SymbolId, depth: usize) -> Tree {
+        let mut inverted = Tree::new(symbol);
+        let is_outermost =
+            |&id: &NodeId| self.tree[id].call.symbol() == symbol && !self.is_recursive(id);
+        for id in self.tree.ids().filter(is_outermost) {
+            let callers = self.tree.ancestry(id).skip(1).filter(|&it| it != ROOT);
+            let last = (callers.take(depth)).fold(ROOT, |callee, caller| {
+                inverted.child(callee, self.tree[caller].call)
+            });
+            inverted.add(last, self.tree[id].total);
+        }
+        inverted.summed().without_self()
     }
 }
 

@@ -1,98 +1,275 @@
-//! What changed between two profiles, and whether sampling noise could explain it.
+//! What changed between two sets of runs, and whether noise could explain it.
 //!
-//! Each function's share of its profile is compared, by a two-proportion z-test. Thousands of
+//! Each function is compared twice: by its time, and by its share of its own profile. Thousands of
 //! such tests would raise false alarms, so they split one chance of [`FALSE_ALARMS`] among them,
 //! each in proportion to its function's share: a hot function gets the keenest test.
 
-use std::f64::consts::FRAC_2_PI;
-
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Calls, Kind, NodeId, ROOT, Symbol};
+use super::noise::{Sampling, deviations, mean};
+use super::short_name::shorten;
+use super::{Calls, Kind, NodeId, ROOT, Shift, Symbol};
 use crate::profile::Unit;
 
 /// The chance that noise alone gets any function flagged.
 const FALSE_ALARMS: f64 = 0.01;
 /// The part of that chance that goes to self; the rest goes to total.
 const FOR_SELF: f64 = 0.8;
+/// The whole is one test, and gets the usual 95% interval.
+const Z_OF_WHOLE: f64 = 1.96;
 
-/// A share before and after, in percent.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Shift {
-    pub before: f64,
-    pub after: f64,
-    /// The largest change, in points, that noise explains.
-    pub noise: f64,
+/// One recording. Its calls must be grouped by name, since two builds may differ in all else.
+#[derive(Clone, Copy)]
+pub struct Run<'a> {
+    pub calls: &'a Calls,
+    /// What its weights are multiplied by to make up for lost samples; 1 if none were.
+    pub correction: f64,
 }
 
-impl Shift {
-    pub fn points(&self) -> f64 {
-        self.after - self.before
-    }
+/// What amounts are counted in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scale {
+    Microseconds,
+    /// Where a profile does not say how long a sample is.
+    Samples,
+    Events,
+}
 
-    /// Whether the change is beyond noise, and of at least `least` points.
-    pub fn is_real(&self, least: f64) -> bool {
-        self.points().abs() > self.noise && self.points().abs() >= least
-    }
+/// What functions are compared by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basis {
+    Amount,
+    Share,
 }
 
 #[derive(Clone, Debug)]
 pub struct Change {
     pub symbol: Symbol,
+    /// Shares, in percent.
     pub own: Shift,
     pub total: Shift,
+    /// In the comparison's [`Scale`].
+    pub own_amount: Shift,
+    pub total_amount: Shift,
 }
 
 impl Change {
-    /// The change that counts, in points: of self if that is real, or else of total.
-    pub fn real_points(&self, least: f64) -> Option<f64> {
-        let real = [self.own, self.total]
-            .into_iter()
-            .find(|s| s.is_real(least));
-        real.map(|shift| shift.points())
+    /// Self and total.
+    pub fn shifts(&self, basis: Basis) -> [Shift; 2] {
+        match basis {
+            Basis::Amount => [self.own_amount, self.total_amount],
+            Basis::Share => [self.own, self.total],
+        }
+    }
+
+    /// The change that counts: of self if that is real, or else of total.
+    pub fn real_change(&self, basis: Basis, least: f64) -> Option<f64> {
+        let real = self.shifts(basis).into_iter().find(|it| it.is_real(least));
+        real.map(|shift| shift.change())
     }
 }
 
+#[derive(Clone)]
 pub struct Comparison {
-    /// Every function of either profile, by the size of its change in self, then in total.
+    /// `None` if the two sides count different things, so that only shares compare.
+    pub scale: Option<Scale>,
+    /// The amount of all functions together.
+    pub whole: Shift,
+    /// Every function of either side, by the size of the change in its share.
     pub changes: Vec<Change>,
+    runs: Runs,
+}
+
+/// The runs of both sides, those before first.
+#[derive(Clone)]
+struct Runs {
+    before: usize,
+    /// By run: its whole amount, and how many independent samples that is worth.
+    amounts: Vec<f64>,
+    observations: Vec<f64>,
 }
 
 impl Comparison {
-    /// Both must be grouped by name, since two builds of a program may differ in all else.
+    /// Of one run a side.
     pub fn new(before: &Calls, after: &Calls) -> Self {
-        let mut changes: FxHashMap<_, Change> = FxHashMap::default();
-        for (side, calls) in [before, after].into_iter().enumerate() {
+        let run = |calls| Run {
+            calls,
+            correction: 1.0,
+        };
+        Self::of_runs(&[run(before)], &[run(after)])
+    }
+
+    /// Neither side may be empty.
+    pub fn of_runs(before: &[Run], after: &[Run]) -> Self {
+        let all = [before, after].concat();
+        let scale = common_scale(&all);
+        let runs = Runs {
+            before: before.len(),
+            amounts: all.iter().map(|run| amount(run, scale, &all)).collect(),
+            observations: all.iter().map(|run| observations(run.calls)).collect(),
+        };
+        // By function, its self and its total in each run, as fractions.
+        let mut functions: FxHashMap<_, (&Symbol, Vec<f64>, Vec<f64>)> = FxHashMap::default();
+        for (index, Run { calls, .. }) in all.iter().enumerate() {
+            let whole = calls.weight().max(1) as f64;
             for cost in calls.functions() {
                 let symbol = calls.symbol(cost.symbol);
-                let change = changes.entry(key(symbol)).or_insert_with(|| Change {
-                    symbol: symbol.clone(),
-                    own: Shift::default(),
-                    total: Shift::default(),
-                });
-                for (shift, part) in [(&mut change.own, cost.own), (&mut change.total, cost.total)]
-                {
-                    let share = 100.0 * part as f64 / calls.weight().max(1) as f64;
-                    *[&mut shift.before, &mut shift.after][side] += share;
-                }
+                let zeros = || (symbol, vec![0.0; all.len()], vec![0.0; all.len()]);
+                let (_, own, total) = functions.entry(key(symbol)).or_insert_with(zeros);
+                own[index] += cost.own as f64 / whole;
+                total[index] += cost.total as f64 / whole;
             }
         }
-        let programs = program_names([before, after]);
-        changes.retain(|name, it| !programs.contains(name) || it.own.before + it.own.after > 0.0);
-        let mut changes: Vec<Change> = changes.into_values().collect();
-        let sizes = [before, after].map(observations);
-        let totals: f64 = changes.iter().map(|c| pooled(&c.total, sizes)).sum();
-        for Change { own, total, .. } in &mut changes {
-            own.noise = noise(own, sizes, FALSE_ALARMS * FOR_SELF);
-            total.noise = noise(total, sizes, FALSE_ALARMS * (1.0 - FOR_SELF) / totals);
-        }
-        changes.sort_by(|a, b| {
-            let larger = |a: &Shift, b: &Shift| b.points().abs().total_cmp(&a.points().abs());
-            (larger(&a.own, &b.own).then(larger(&a.total, &b.total)))
+        let programs = program_names([before[0].calls, after[0].calls]);
+        functions.retain(|name, (_, own, _)| !programs.contains(name) || mean(own) > 0.0);
+
+        let totals: f64 = functions.values().map(|it| runs.pooled(&it.2)).sum();
+        let compare = |(symbol, own, total): (&Symbol, Vec<f64>, Vec<f64>)| {
+            let own_z = deviations(FALSE_ALARMS * FOR_SELF * runs.pooled(&own));
+            let total_z =
+                deviations(FALSE_ALARMS * (1.0 - FOR_SELF) * runs.pooled(&total) / totals);
+            Change {
+                symbol: symbol.clone(),
+                own: runs.share(&own, own_z),
+                total: runs.share(&total, total_z),
+                own_amount: runs.amount(&own, own_z),
+                total_amount: runs.amount(&total, total_z),
+            }
+        };
+        let mut comparison = Self {
+            scale,
+            whole: runs.amount(&vec![1.0; all.len()], Z_OF_WHOLE),
+            changes: functions.into_values().map(compare).collect(),
+            runs,
+        };
+        comparison.sort(Basis::Share);
+        comparison
+    }
+
+    /// Orders the changes by their size in self, then in total. Of a chain of callers that all
+    /// changed alike, the innermost comes first.
+    pub fn sort(&mut self, basis: Basis) {
+        self.changes.sort_by(|a, b| {
+            let larger = |a: Shift, b: Shift| b.change().abs().total_cmp(&a.change().abs());
+            let [a_own, a_total] = a.shifts(basis);
+            let [b_own, b_total] = b.shifts(basis);
+            (larger(a_own, b_own).then(larger(a_total, b_total)))
+                .then(a_total.after.total_cmp(&b_total.after))
                 .then_with(|| key(&a.symbol).cmp(&key(&b.symbol)))
         });
-        Self { changes }
     }
+
+    /// For each node of `shape`, how its total has changed. `runs` are those that were compared,
+    /// those before first.
+    pub fn node_shifts(&self, runs: &[Run], shape: &Calls, basis: Basis) -> Vec<Shift> {
+        /// A picture has hundreds of boxes, of which hardly one should be coloured by chance.
+        const Z: f64 = 3.3;
+        let partners: Vec<_> = runs.iter().map(|it| match_nodes(it.calls, shape)).collect();
+        let shift = |node: NodeId| {
+            let fraction = |(Run { calls, .. }, partners): (&Run, &Vec<Option<NodeId>>)| {
+                let total = partners[node as usize].map_or(0, |it| calls.tree[it].total);
+                total as f64 / calls.weight().max(1) as f64
+            };
+            let fractions: Vec<f64> = runs.iter().zip(&partners).map(fraction).collect();
+            match basis {
+                Basis::Amount => self.runs.amount(&fractions, Z),
+                Basis::Share => self.runs.share(&fractions, Z),
+            }
+        };
+        shape.tree.ids().map(shift).collect()
+    }
+
+    pub fn shorten_names(&mut self) {
+        shorten(self.changes.iter_mut().map(|change| &mut change.symbol));
+    }
+
+    /// `percent` of the whole before, in the unit of `basis`.
+    pub fn threshold(&self, basis: Basis, percent: f64) -> f64 {
+        match basis {
+            Basis::Amount => self.whole.before * percent / 100.0,
+            Basis::Share => percent,
+        }
+    }
+}
+
+impl Runs {
+    /// A function's share of all runs together, as a fraction.
+    fn pooled(&self, fractions: &[f64]) -> f64 {
+        let counts = fractions.iter().zip(&self.observations).map(|(a, b)| a * b);
+        (counts.sum::<f64>() / self.observations.iter().sum::<f64>()).min(1.0)
+    }
+
+    /// The variance of the difference between the two sides' means, given each run's.
+    fn variance(&self, of_run: impl Fn(usize) -> f64) -> f64 {
+        let sides = [0..self.before, self.before..self.amounts.len()];
+        let of_mean = |side: std::ops::Range<usize>| {
+            side.clone().map(&of_run).sum::<f64>() / (side.len() as f64).powi(2)
+        };
+        sides.into_iter().map(of_mean).sum()
+    }
+
+    /// A two-proportion test.
+    fn share(&self, fractions: &[f64], z: f64) -> Shift {
+        let share = self.pooled(fractions);
+        let spread = self.variance(|run| 1.0 / self.observations[run]);
+        let sampling = Sampling {
+            variance: 100.0 * 100.0 * share * (1.0 - share) * spread,
+            rounding: if share > 0.0 { 50.0 * spread } else { 0.0 },
+        };
+        let percents: Vec<f64> = fractions.iter().map(|it| 100.0 * it).collect();
+        let (before, after) = percents.split_at(self.before);
+        Shift::of_runs(before, after, sampling, z)
+    }
+
+    /// A function's samples are taken as a Poisson count.
+    fn amount(&self, fractions: &[f64], z: f64) -> Shift {
+        let amounts = fractions.iter().zip(&self.amounts).map(|(a, b)| a * b);
+        let amounts: Vec<f64> = amounts.collect();
+        let step = |run: usize| self.amounts[run] / self.observations[run];
+        let is_sampled = mean(&amounts) > 0.0;
+        let sampling = Sampling {
+            variance: self.variance(|run| amounts[run] * step(run)),
+            rounding: if is_sampled {
+                self.variance(step) / 2.0
+            } else {
+                0.0
+            },
+        };
+        let (before, after) = amounts.split_at(self.before);
+        Shift::of_runs(before, after, sampling, z)
+    }
+}
+
+/// What all runs can be counted in, if they measure the same thing.
+fn common_scale(runs: &[Run]) -> Option<Scale> {
+    let measures = || runs.iter().map(|run| &run.calls.measure);
+    let first = measures().next()?;
+    if measures().all(|it| it.unit == Unit::Samples) {
+        let are_clocks = measures().all(|it| it.period_ns.is_some());
+        return Some(if are_clocks {
+            Scale::Microseconds
+        } else {
+            Scale::Samples
+        });
+    }
+    let are_alike = measures().all(|it| (&it.name, it.unit) == (&first.name, first.unit));
+    are_alike.then_some(match first.unit {
+        Unit::Microseconds => Scale::Microseconds,
+        _ => Scale::Events,
+    })
+}
+
+/// A run's whole weight in the scale of all.
+fn amount(run: &Run, scale: Option<Scale>, all: &[Run]) -> f64 {
+    let is_clock = |run: &Run| run.calls.measure.period_ns.is_some();
+    let weight = run.calls.weight() as f64;
+    let amount = match (scale, run.calls.measure.period_ns) {
+        (Some(Scale::Microseconds), Some(period)) => weight * period as f64 / 1000.0,
+        // Beside a capture, folded text that weighs its samples by their period has to count them.
+        (Some(Scale::Samples), _) if all.iter().any(is_clock) => observations(run.calls),
+        _ => weight,
+    };
+    amount * run.correction
 }
 
 /// Some formats do not tell JIT code or remarks from other code.
@@ -129,26 +306,6 @@ fn common_period(calls: &Calls) -> u64 {
     }
 }
 
-/// The share in both profiles together, as a fraction.
-fn pooled(shift: &Shift, [before, after]: [f64; 2]) -> f64 {
-    ((shift.before * before + shift.after * after) / (before + after) / 100.0).min(1.0)
-}
-
-/// The change in points that noise exceeds with a chance of `budget` times the pooled share.
-fn noise(shift: &Shift, sizes: [f64; 2], budget: f64) -> f64 {
-    let share = pooled(shift, sizes);
-    if share == 0.0 {
-        return 0.0;
-    }
-    // Solves P(|Z| > z) = chance. Out here that tail is just under sqrt(2/pi) exp(-z^2/2) / z.
-    let chance = budget * share;
-    let step = |z: f64, _| (2.0 * (FRAC_2_PI.sqrt() / (chance * z)).ln()).sqrt();
-    let z = (0..5).fold(3.0, step);
-    let spread = 1.0 / sizes[0] + 1.0 / sizes[1];
-    // The second term corrects for counts being whole numbers.
-    100.0 * (z * (share * (1.0 - share) * spread).sqrt() + spread / 2.0)
-}
-
 /// The only root of each tree, where these differ in name alone: one program, built twice.
 fn renamed_roots(before: &Calls, after: &Calls) -> Option<[NodeId; 2]> {
     let only_root = |calls: &Calls| {
@@ -174,7 +331,7 @@ fn program_names(sides: [&Calls; 2]) -> FxHashSet<(&str, bool)> {
 }
 
 /// For each node of `after`, the node of `before` with the same names on its stack.
-pub fn match_nodes(before: &Calls, after: &Calls) -> Vec<Option<NodeId>> {
+fn match_nodes(before: &Calls, after: &Calls) -> Vec<Option<NodeId>> {
     fn edge(calls: &Calls, parent: NodeId, node: NodeId) -> (NodeId, (&str, bool), bool) {
         (
             parent,
@@ -222,7 +379,7 @@ mod tests {
 
     fn flagged(before: &Calls, after: &Calls) -> Vec<String> {
         let changes = Comparison::new(before, after).changes.into_iter();
-        let real = changes.filter(|change| change.real_points(0.0).is_some());
+        let real = changes.filter(|change| change.real_change(Basis::Share, 0.0).is_some());
         real.map(|change| change.symbol.title()).collect()
     }
 
@@ -230,6 +387,41 @@ mod tests {
     fn noise_alone_is_rarely_flagged() {
         let alarm = |&seed: &u64| !flagged(&run(seed, 0.2), &run(seed + 1000, 0.2)).is_empty();
         assert!((0..300).filter(alarm).count() <= 6);
+    }
+
+    /// A program whose `load` takes `load` samples, give or take a tenth from run to run.
+    fn memory_bound(seed: u64, load: f64) -> Calls {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let normal: f64 = (0..12).map(|_| random.f64() - 0.5).sum();
+        let load = (load * (1.0 + 0.1 * normal)) as u64;
+        let text = format!("main;load {load}\nmain;sum 2500\n");
+        let profile = folded::read(text.as_bytes()).unwrap();
+        let selection = Selection::new(&profile, &Filter::default()).unwrap();
+        Calls::new(&selection, Grouping::Name)
+    }
+
+    #[test]
+    fn several_runs_tell_what_varies_between_runs_from_a_change() {
+        let alarms = |runs: usize, load_after: f64| {
+            let is_flagged = |&pair: &u64| {
+                let side = |first: u64, load: f64| -> Vec<Calls> {
+                    let seeds = (100 * pair + first..).take(runs);
+                    seeds.map(|seed| memory_bound(seed, load)).collect()
+                };
+                let calls = [side(0, 2500.0), side(50, load_after)].concat();
+                let run = |calls| Run {
+                    calls,
+                    correction: 1.0,
+                };
+                let all: Vec<Run> = calls.iter().map(run).collect();
+                let changes = Comparison::of_runs(&all[..runs], &all[runs..]).changes;
+                (changes.iter()).any(|it| it.real_change(Basis::Amount, 0.0).is_some())
+            };
+            (0..200).filter(is_flagged).count()
+        };
+        assert!(alarms(1, 2500.0) > 50);
+        assert!(alarms(5, 2500.0) <= 4);
+        assert!(alarms(5, 4000.0) >= 190);
     }
 
     #[test]

@@ -184,6 +184,29 @@ mod tests {
     }
 
     #[test]
+    fn ancestors_go_to_any_depth_and_count_a_recursion_once() {
+        let calls = calls("main;a;f;g;f 5\nmain;b;a;f 2\nmain;b;f 1\n");
+        let paths = |depth| {
+            let tree = calls.ancestors(id(&calls, "f"), depth);
+            let path = |node| {
+                let names = tree
+                    .ancestry(node)
+                    .map(|it| &*calls.symbol(tree[it].call.symbol()).name);
+                format!(
+                    "{} {}",
+                    names.collect::<Vec<_>>().join(";"),
+                    tree[node].total
+                )
+            };
+            let mut paths: Vec<_> = tree.ids().map(path).collect();
+            paths.sort();
+            paths
+        };
+        assert_eq!(paths(1), ["a;f 7", "b;f 1", "f 8"]);
+        assert!(paths(usize::MAX).contains(&"main;b;a;f 2".to_string()));
+    }
+
+    #[test]
     fn a_wait_is_the_self_time_of_the_innermost_user_function() {
         let calls = calls("main;nap;schedule_[k];[sleeping] 30\nmain;nap;[preempted] 4\n");
         let nap = calls.functions()[0];

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Kind, Selection};
+use super::Selection;
 use crate::code::address::FileOffset;
 use crate::profile::{Frame, FunctionId, Location, LocationId, Name, StackId};
 
@@ -25,10 +25,6 @@ pub struct PlaceCost {
 /// The places of `function` that the selected stacks pass through, in the order of the source.
 pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PlaceCost> {
     let profile = selection.profile;
-    let mut stacks: FxHashMap<StackId, u64> = FxHashMap::default();
-    for (sample, weight) in selection.samples() {
-        *stacks.entry(sample.stack).or_default() += weight;
-    }
     let is_wanted = |frame: &Frame| frame.function == function;
     let holds: Vec<bool> = (profile.locations.iter())
         .map(|location| location.frames.iter().any(is_wanted))
@@ -44,7 +40,7 @@ pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PlaceCost> 
 
     // With self and total goes the last stack counted, so that recursion counts once.
     let mut costs: FxHashMap<Place, (u64, u64, Option<StackId>)> = FxHashMap::default();
-    for (stack, weight) in stacks {
+    for (stack, weight) in selection.stack_weights() {
         for location in profile.walk(stack).filter(|&id| holds[id.index()]) {
             for frame in selection.frames(location).filter(|frame| is_wanted(frame)) {
                 let (_, total, counted) = costs.entry(place(location, frame)).or_default();
@@ -53,7 +49,7 @@ pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PlaceCost> 
                 }
             }
         }
-        if let Some((location, frame)) = charged_frame(selection, stack)
+        if let Some((location, frame)) = selection.charged_frame(stack)
             && is_wanted(frame)
         {
             costs.entry(place(location, frame)).or_default().0 += weight;
@@ -64,22 +60,4 @@ pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PlaceCost> 
         .collect();
     costs.sort_by(|a, b| a.place.cmp(&b.place));
     costs
-}
-
-/// The frame that gets a stack's self weight: the innermost, or for a wait the innermost user one.
-fn charged_frame<'a>(selection: &Selection<'a>, stack: StackId) -> Option<(LocationId, &'a Frame)> {
-    let profile = selection.profile;
-    let kind = |frame: &Frame| Kind::of(profile, &profile.functions[frame.function]);
-    let mut frames = (profile.walk(stack)).flat_map(|location| {
-        (selection.frames(location).rev()).map(move |frame| (location, frame))
-    });
-    let leaf = frames.next()?;
-    if !kind(leaf.1).is_wait() {
-        return Some(leaf);
-    }
-    let caller = frames.next()?;
-    let mut outwards = std::iter::once(caller).chain(frames);
-    outwards
-        .find(|(_, frame)| kind(frame).is_user_code())
-        .or(Some(caller))
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use crate::profile::{Info, Name, Sample, Unit};
+use crate::profile::{Info, Name, Profile, Sample, Unit};
 
 pub const WALL: &str = "wall";
 
@@ -18,7 +18,7 @@ pub struct Measure {
 }
 
 impl Measure {
-    /// All that a profile offers, the default first.
+    /// All that a profile offers, in the order in which they are tried for the default.
     pub fn all(info: &Info) -> Vec<Self> {
         let events = info.events.iter().enumerate().map(|(index, event)| Self {
             name: event.name.clone(),
@@ -43,12 +43,20 @@ impl Measure {
         })
     }
 
-    /// The measure of that name, or the default. `cycles` also finds `cycles:pp`.
-    pub fn pick(info: &Info, name: Option<&str>) -> Result<Self> {
-        let mut all = Self::all(info);
+    /// The measure of that name, or else the first that has samples. `cycles` also finds `cycles:pp`.
+    pub fn pick(profile: &Profile, name: Option<&str>) -> Result<Self> {
+        let mut all = Self::all(&profile.info);
+        let has_samples = |measure: &Self| {
+            let mut samples = profile.samples.iter();
+            samples.any(|it| {
+                measure
+                    .weigh(it)
+                    .is_some_and(|weight| weight > 0 || it.bytes > 0)
+            })
+        };
         let bare = |measure: &Self| measure.name.split([':', '/']).next() == name;
         let index = match name {
-            None => (!all.is_empty()).then_some(0),
+            None => (all.iter().position(has_samples)).or((!all.is_empty()).then_some(0)),
             Some(name) => (all.iter().position(|measure| &*measure.name == name))
                 .or_else(|| all.iter().position(bare)),
         };

@@ -6,24 +6,34 @@
 //! *Self* is the weight of the samples taken in a function, *total* that of the samples with the
 //! function anywhere on their stack. A recursive function counts once in its total.
 
+mod annotation;
 mod calls;
 mod coverage;
 mod diff;
 mod functions;
+mod groups;
 mod lines;
 mod measure;
+mod noise;
 mod quality;
 mod selection;
+mod short_name;
 mod symbol;
 mod tree;
+mod waits;
 
+pub use annotation::{Annotation, Annotator, InstructionCost, hosts};
 pub use calls::{Calls, Grouping};
 pub use coverage::{Coverage, Shortfall};
-pub use diff::{Change, Comparison, Shift, match_nodes};
+pub use diff::{Basis, Change, Comparison, Run, Scale};
 pub use functions::{Cost, FunctionCost};
-pub use lines::{Place, hot_lines};
+pub use groups::{By, Group, busiest, groups};
+pub use lines::{Place, PlaceCost, hot_lines};
 pub use measure::{Measure, WALL};
+pub use noise::Shift;
 pub use quality::{Gap, Quality, leaf};
 pub use selection::{Filter, Selection, Space};
+pub use short_name::{bare_name, cut_scope};
 pub use symbol::{Kind, Symbol, SymbolId};
 pub use tree::{Call, NodeId, ROOT, Step, Tree};
+pub use waits::{WaitPlace, wait_places};

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use regex_lite::Regex;
+use rustc_hash::FxHashMap;
 
-use super::{Kind, Measure};
+use super::{Kind, Measure, bare_name};
 use crate::profile::{Frame, FunctionId, LocationId, Profile, Sample, StackId, Thread, Unit};
 
 /// What to look at. The default is all of the first of [`Measure::all`].
@@ -16,7 +17,7 @@ pub struct Filter {
     pub processes: Vec<String>,
     pub threads: Vec<String>,
     pub cpus: Vec<u16>,
-    /// Microseconds since the recording began.
+    /// Microseconds since the recording began. A wait counts with the part of it that lies inside.
     pub time: Option<Range<u64>>,
     /// Keeps the stacks in which a function matches.
     pub focus: Option<Regex>,
@@ -25,6 +26,10 @@ pub struct Filter {
     /// Takes matching functions out of their stacks, so that their callers get their time.
     pub hide: Option<Regex>,
     pub space: Option<Space>,
+    /// Takes inlined functions out of their stacks.
+    pub no_inline: bool,
+    /// Keeps names from being shortened for people to read.
+    pub full_names: bool,
 }
 
 /// Where a sample was taken.
@@ -60,14 +65,18 @@ impl<'a> Selection<'a> {
             filter.time.is_none() || profile.info.duration > 0,
             "this profile has no times, so a time range cannot be picked from it"
         );
-        let hidden = profile.functions.iter().map(|function| {
-            matches(&filter.hide, &function.name)
+        let hidden = profile
+            .functions
+            .iter()
+            .zip(matching(profile, &filter.hide));
+        let hidden = hidden.map(|(function, is_matched)| {
+            is_matched
                 || filter.space == Some(Space::User) && Kind::of(profile, function) == Kind::Kernel
         });
         let threads = profile.threads.iter();
         Ok(Self {
             profile,
-            measure: Measure::pick(&profile.info, filter.event.as_deref())?,
+            measure: Measure::pick(profile, filter.event.as_deref())?,
             threads: threads.map(|thread| demands(filter, thread)).collect(),
             marks: mark_stacks(profile, filter),
             hidden: hidden.collect(),
@@ -79,12 +88,47 @@ impl<'a> Selection<'a> {
     pub fn samples(&self) -> impl Iterator<Item = (&'a Sample, u64)> + '_ {
         let mut room = u64::MAX;
         self.profile.samples.iter().filter_map(move |sample| {
-            let weight = self.measure.weigh(sample)?.min(room);
+            let mut weight = self.measure.weigh(sample)?.min(room);
+            if let Some(time) = &self.filter.time {
+                weight = self.weight_within(time, sample, weight)?;
+            }
             self.passes(sample).then(|| {
                 room -= weight;
                 (sample, weight)
             })
         })
+    }
+
+    fn weight_within(&self, time: &Range<u64>, sample: &Sample, weight: u64) -> Option<u64> {
+        if !self.is_wait(sample) {
+            return time.contains(&sample.time).then_some(weight);
+        }
+        let end = sample.time.saturating_add(weight).min(time.end);
+        Some(end.saturating_sub(self.start(sample))).filter(|&inside| inside > 0)
+    }
+
+    pub fn filter(&self) -> &Filter {
+        &self.filter
+    }
+
+    /// Whether the sample is a stretch of time, which lasts as long as it weighs.
+    pub fn is_wait(&self, sample: &Sample) -> bool {
+        self.profile.info.events[usize::from(sample.event)].unit == Unit::Microseconds
+    }
+
+    /// When the selected part of the sample begins.
+    pub fn start(&self, sample: &Sample) -> u64 {
+        let earliest = self.filter.time.as_ref().map_or(0, |time| time.start);
+        sample.time.max(earliest)
+    }
+
+    /// The weight of each stack.
+    pub fn stack_weights(&self) -> FxHashMap<StackId, u64> {
+        let mut stacks: FxHashMap<StackId, u64> = FxHashMap::default();
+        for (sample, weight) in self.samples() {
+            *stacks.entry(sample.stack).or_default() += weight;
+        }
+        stacks
     }
 
     /// How many samples `sample` stands for.
@@ -93,8 +137,14 @@ impl<'a> Selection<'a> {
             // An imported count may be too large for `Sample::count`.
             Unit::Samples => sample.weight,
             _ if sample.weight == 0 => 0,
+            // The first piece of this wait, which has the count, is outside the time range.
+            _ if sample.count == 0 && self.holds_start_of_range(sample) => 1,
             _ => sample.count.into(),
         }
+    }
+
+    fn holds_start_of_range(&self, sample: &Sample) -> bool {
+        (self.filter.time.as_ref()).is_some_and(|time| sample.time <= time.start)
     }
 
     /// The weight of the whole event, before any other filter.
@@ -107,11 +157,36 @@ impl<'a> Selection<'a> {
     /// The frames of a location that are not hidden, outermost first.
     pub fn frames(&self, location: LocationId) -> impl DoubleEndedIterator<Item = &'a Frame> + '_ {
         let frames = &self.profile.locations[location].frames;
-        frames.iter().filter(|frame| self.shows(frame.function))
+        frames.iter().filter(|frame| self.shows(frame))
     }
 
-    fn shows(&self, function: FunctionId) -> bool {
-        !self.hidden[function.index()]
+    /// The functions of a stack that are not hidden, outermost first.
+    pub fn functions(&self, stack: StackId) -> Vec<FunctionId> {
+        let frames = (self.profile.walk(stack)).flat_map(|location| self.frames(location).rev());
+        let mut functions: Vec<_> = frames.map(|frame| frame.function).collect();
+        functions.reverse();
+        functions
+    }
+
+    /// The frame that gets a stack's self weight: the innermost, or for a wait the innermost user one.
+    pub fn charged_frame(&self, stack: StackId) -> Option<(LocationId, &'a Frame)> {
+        let profile = self.profile;
+        let kind = |frame: &Frame| Kind::of(profile, &profile.functions[frame.function]);
+        let mut frames = (profile.walk(stack))
+            .flat_map(|location| (self.frames(location).rev()).map(move |frame| (location, frame)));
+        let leaf = frames.next()?;
+        if !kind(leaf.1).is_wait() {
+            return Some(leaf);
+        }
+        let caller = frames.next()?;
+        let mut outwards = std::iter::once(caller).chain(frames);
+        outwards
+            .find(|(_, frame)| kind(frame).is_user_code())
+            .or(Some(caller))
+    }
+
+    fn shows(&self, frame: &Frame) -> bool {
+        !(self.hidden[frame.function.index()] || frame.inlined && self.filter.no_inline)
     }
 
     fn passes(&self, sample: &Sample) -> bool {
@@ -123,12 +198,21 @@ impl<'a> Selection<'a> {
         marks & (demanded | IGNORED) == demanded
             && (filter.space != Some(Space::User) || marks & (KERNEL | WAIT) != KERNEL)
             && (filter.cpus.is_empty() || filter.cpus.contains(&sample.cpu))
-            && (filter.time.as_ref()).is_none_or(|time| time.contains(&sample.time))
     }
 }
 
-fn matches(pattern: &Option<Regex>, name: &str) -> bool {
-    pattern.as_ref().is_some_and(|regex| regex.is_match(name))
+/// By function, whether it matches. A pattern that fits no full name may have been copied from a
+/// report, so it is then tried on the short ones.
+fn matching(profile: &Profile, pattern: &Option<Regex>) -> Vec<bool> {
+    let Some(regex) = pattern else {
+        return vec![false; profile.functions.len()];
+    };
+    let names = profile.functions.iter().map(|function| &function.name);
+    let in_full: Vec<bool> = names.clone().map(|name| regex.is_match(name)).collect();
+    if in_full.contains(&true) {
+        return in_full;
+    }
+    names.map(|name| regex.is_match(&bare_name(name))).collect()
 }
 
 fn marks_of(marks: &[u8], stack: StackId) -> u8 {
@@ -160,11 +244,13 @@ fn mark_stacks(profile: &Profile, filter: &Filter) -> Vec<u8> {
         return Vec::new();
     }
     let bit = |bit: u8, set: bool| if set { bit } else { 0 };
-    let functions: Vec<u8> = (profile.functions.iter())
-        .map(|function| {
+    let focused = matching(profile, &filter.focus);
+    let ignored = matching(profile, &filter.ignore);
+    let functions: Vec<u8> = (profile.functions.iter().enumerate())
+        .map(|(index, function)| {
             let (name, kind) = (&*function.name, Kind::of(profile, function));
-            bit(FOCUSED, matches(&filter.focus, name))
-                | bit(IGNORED, matches(&filter.ignore, name))
+            bit(FOCUSED, focused[index])
+                | bit(IGNORED, ignored[index])
                 | bit(KERNEL, kind == Kind::Kernel)
                 | bit(WAIT, kind.is_wait())
                 | bit(IN_NAMED_PROCESS, filter.processes.iter().any(|p| p == name))

@@ -1,17 +1,43 @@
 //! What a row of a table or a box of a flame graph stands for: a function, or something like one.
 
+use super::short_name::{ShortName, cut_scope};
 use crate::profile::{FileKind, Function, KERNEL, Name, PREEMPTED, Profile, SLEEPING, SWAP};
 
 /// An index into [`super::Calls::symbols`]. A function's is its `FunctionId`.
 pub type SymbolId = u32;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Symbol {
     pub name: Name,
     /// The short name of the file that holds the code; empty if there is none.
     pub file: Name,
     pub kind: Kind,
+    /// `None` where names are shown in full.
+    pub(super) short: Option<ShortName>,
 }
+
+/// A short name depends on what other symbols there are, so it is no part of a symbol's identity.
+impl PartialEq for Symbol {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.name, &self.file, self.kind) == (&other.name, &other.file, other.kind)
+    }
+}
+
+/// How the files of the C and C++ runtimes begin.
+const RUNTIME_FILES: [&str; 8] = [
+    "libc.",
+    "libc-",
+    "libpthread",
+    "ld-",
+    "libstdc++",
+    "libc++",
+    "libgcc_s",
+    "[vdso]",
+];
+/// How the names of runtimes' functions begin, where those are linked or inlined into a program.
+const RUNTIME_NAMES: [&str; 9] = [
+    "_", "std::", "core::", "alloc::", "<std::", "<core::", "<alloc::", "runtime.", "pthread_",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -59,7 +85,12 @@ impl Kind {
 impl Symbol {
     pub(super) fn without_file(kind: Kind, name: Name) -> Self {
         let file = Name::default();
-        Self { name, file, kind }
+        Self {
+            name,
+            file,
+            kind,
+            short: None,
+        }
     }
 
     /// One for each of the profile's functions, in their order.
@@ -74,11 +105,38 @@ impl Symbol {
             name: function.name.clone(),
             file: files[function.file.index()].clone(),
             kind: Kind::of(profile, function),
+            short: None,
         };
         profile.functions.iter().map(symbol).collect()
     }
 
-    /// The name as tables and trees show it: a process is in brackets, as in classic sysprof.
+    /// Whether this is the profiled program's own code, and not a runtime's or the kernel's.
+    pub fn is_program_code(&self) -> bool {
+        self.kind.is_user_code()
+            && !RUNTIME_FILES.iter().any(|it| self.file.starts_with(it))
+            && !RUNTIME_NAMES.iter().any(|it| self.name.starts_with(it))
+    }
+
+    /// The name to show where there is `room` for so many characters. A full name is never cut.
+    pub fn label(&self, room: usize) -> String {
+        match &self.short {
+            Some(short) => short.fit(room),
+            None => self.title(),
+        }
+    }
+
+    /// Like [`Self::label`], for a screen, where even a full name has to fit.
+    pub fn label_within(&self, room: usize) -> String {
+        cut_scope(&self.label(room), room)
+    }
+
+    /// Whether `text` is its name, in full or as it may be shown.
+    pub fn is_called(&self, text: &str) -> bool {
+        let is_short = |short: &ShortName| short.is_shown_as(text);
+        self.title() == text || self.short.as_ref().is_some_and(is_short)
+    }
+
+    /// The full name: a process is in brackets, as in classic sysprof.
     pub fn title(&self) -> String {
         match self.kind {
             Kind::Process => format!("[{}]", self.name),

@@ -131,6 +131,12 @@ impl Tree {
         self
     }
 
+    /// In a tree of callers, where a path ends says nothing of self weight.
+    pub(super) fn without_self(mut self) -> Self {
+        self.nodes.iter_mut().for_each(|node| node.own = 0);
+        self
+    }
+
     /// Every node, parents first.
     pub fn ids(&self) -> std::ops::Range<NodeId> {
         0..self.nodes.len() as NodeId

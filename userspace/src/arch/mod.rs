@@ -3,8 +3,10 @@
 //! Unwinding by tables and the naming of stubs exist for x86-64 and i386 code. Elsewhere stacks
 //! come from the kernel's frame-pointer chain.
 
+mod disassembly;
 mod x86;
 mod x86_code;
 
+pub use disassembly::{Decoded, disassemble};
 pub use x86::*;
 pub use x86_code::*;

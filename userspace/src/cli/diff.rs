@@ -1,4 +1,4 @@
-//! `sysprof-rs diff`: compares two profiles.
+//! `sysprof-rs diff`: compares two profiles, or two sets of runs.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -8,29 +8,39 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::export::refuse_to_overwrite;
 use super::input::{InputArgs, parse_percent};
-use crate::analysis::{Calls, Change, Comparison, Grouping, Selection};
+use crate::analysis::{Basis, Calls, Change, Comparison, Grouping, Measure, Run, Selection};
 use crate::formats::{self, svg};
-use crate::profile::{Detail, Name};
+use crate::profile::{Detail, Name, Profile};
 use crate::sys::output::{Access, write_file};
 use crate::ui::report::Style;
-use crate::ui::report::diff::{Side, write_json, write_text};
+use crate::ui::report::diff::{Diff, Recording};
 
 #[derive(clap::Args)]
+#[command(override_usage = "sysprof-rs diff [OPTIONS] BEFORE AFTER
+       sysprof-rs diff [OPTIONS] BEFORE.. --vs AFTER..")]
 pub struct Args {
-    /// The earlier profile, in any format that `report` reads
-    before: PathBuf,
-    /// The later profile
-    after: PathBuf,
+    /// The earlier profile and the later one, in any format that `report` reads
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    /// The later runs; every FILE is then an earlier one. Several a side show how much runs differ
+    #[arg(long, value_name = "AFTER", num_args = 1..)]
+    vs: Vec<PathBuf>,
     /// [default: what the output's extension says, or text]
     #[arg(short, long, value_enum)]
     format: Option<Format>,
     /// Write to this file, and print the table as well
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
-    /// Fail if a function's self or total rose by more than this many points, and beyond noise
+    /// Compare each function's share of its own profile, and not its time
+    #[arg(long)]
+    shares: bool,
+    /// Fail if the whole time rose by more than this, and beyond noise
+    #[arg(long, value_name = "PERCENT", value_parser = parse_rise)]
+    fail_slower: Option<f64>,
+    /// Fail if a function's self or total share rose by more than this many points, and beyond noise
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     fail_above: Option<f64>,
-    /// Set changes of fewer points apart, with the noise
+    /// Set changes of less than this part of the whole apart, with the noise
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent, default_value_t = 1.0)]
     min_percent: f64,
     /// List at most this many functions in each table
@@ -40,9 +50,9 @@ pub struct Args {
     input: InputArgs,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
-    /// Tables of what got hotter and colder
+    /// Tables of what got slower and faster
     Text,
     /// Every function's change and noise
     Json,
@@ -50,85 +60,189 @@ enum Format {
     Svg,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
-    let (before, after) = (load(&args, &args.before)?, load(&args, &args.after)?);
-    let sides = [&before, &after].map(|(name, calls, lost)| Side {
-        name,
-        calls,
-        lost: *lost,
-    });
-    let comparison = Comparison::new(sides[0].calls, sides[1].calls);
-    let events = sides.each_ref().map(|side| &*side.calls.measure.name);
-    // Folded text and classic XML do not say what was sampled.
-    if events[0] != events[1] && !events.contains(&"samples") {
-        let [before, after] = events;
-        eprintln!("sysprof-rs: comparing {before} with {after}; -e picks an event from both");
+fn parse_rise(text: &str) -> Result<f64, String> {
+    let percent = text.trim_end_matches('%').parse::<f64>().ok();
+    (percent.filter(|it| it.is_finite() && *it >= 0.0))
+        .ok_or_else(|| "expected a number from 0 up".into())
+}
+
+impl Args {
+    /// How many of [`Self::paths`] are of the side before.
+    fn count_before(&self) -> Result<usize> {
+        if !self.vs.is_empty() {
+            return Ok(self.files.len());
+        }
+        ensure!(
+            self.files.len() == 2,
+            "diff takes two profiles, or several runs a side as in `diff a1 a2 --vs b1 b2`"
+        );
+        Ok(1)
     }
 
-    let least = args.min_percent.min(args.fail_above.unwrap_or(f64::MAX));
-    let write = |format: Format, style: Style, out: &mut dyn Write| match format {
-        Format::Text => Ok(write_text(
-            &sides,
-            &comparison,
-            (least, args.limit),
-            style,
-            out,
-        )?),
-        Format::Json => Ok(write_json(&sides, &comparison, least, out)?),
-        Format::Svg => svg::write_difference(sides[0].calls, sides[1].calls, out),
+    fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.files.iter().chain(&self.vs)
+    }
+
+    /// The file to write, if there is one, and its format.
+    fn output(&self) -> Option<(&Path, Format)> {
+        let path = self.output.as_deref().filter(|&it| it != Path::new("-"))?;
+        let by_name = match formats::Format::of_path(path) {
+            Some(formats::Format::Svg) => Format::Svg,
+            Some(formats::Format::Firefox) => Format::Json,
+            _ => Format::Text,
+        };
+        Some((path, self.format.unwrap_or(by_name)))
+    }
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let count_before = args.count_before()?;
+    if let Some((output, _)) = args.output() {
+        (args.paths()).try_for_each(|path| refuse_to_overwrite(path, output))?;
+    }
+    let format = args.output().map(|(_, format)| format).or(args.format);
+    let (mut recordings, mut corrections, mut drawn) = (Vec::new(), Vec::new(), Vec::new());
+    for (place, path) in args.paths().enumerate() {
+        let profile = args.input.load(path, Detail::Totals)?;
+        recordings.push(recording(&args, path, &profile)?);
+        corrections.push(correction(&profile));
+        if place >= count_before && format == Some(Format::Svg) {
+            drawn.push(profile);
+        }
+    }
+    warn_of_unlike_events(&recordings);
+    let runs: Vec<Run> = (recordings.iter().zip(corrections))
+        .map(|(Recording { calls, .. }, correction)| Run { calls, correction })
+        .collect();
+    let mut comparison = Comparison::of_runs(&runs[..count_before], &runs[count_before..]);
+    let by_shares = args.shares || comparison.scale.is_none();
+    let basis = if by_shares {
+        Basis::Share
+    } else {
+        Basis::Amount
     };
-    let stdout = Path::new("-");
+    if !args.input.filter().full_names {
+        comparison.shorten_names();
+    }
+    // JSON keeps the order of shares.
+    let json_order = comparison.clone();
+    comparison.sort(basis);
+    let diff = Diff {
+        sides: recordings.split_at(count_before).into(),
+        comparison: &comparison,
+        basis,
+        least: args.min_percent.min(args.fail_above.unwrap_or(f64::MAX)),
+        most: args.limit,
+    };
+
+    let mut write = |format: Format, style: Style, out: &mut dyn Write| match format {
+        Format::Text => Ok(diff.write_text(style, out)?),
+        Format::Json => Ok(Diff {
+            comparison: &json_order,
+            ..diff
+        }
+        .write_json(out)?),
+        Format::Svg => {
+            let after = formats::merge(std::mem::take(&mut drawn))?;
+            let after = Selection::new(&after, &args.input.filter())?;
+            let shape = Calls::readable(&after, Grouping::Name);
+            let shifts = comparison.node_shifts(&runs, &shape, basis);
+            let title = match basis {
+                Basis::Amount => diff.headline(),
+                Basis::Share => "Changes in each stack's share of its own profile".into(),
+            };
+            svg::write_difference(&shape, &shifts, &title, out)
+        }
+    };
     let mut printed = args.format.unwrap_or(Format::Text);
-    if let Some(output) = args.output.as_deref().filter(|&path| path != stdout) {
-        refuse_to_overwrite(&args.before, output)?;
-        refuse_to_overwrite(&args.after, output)?;
-        let format = args
-            .format
-            .unwrap_or(match formats::Format::of_path(output) {
-                Some(formats::Format::Svg) => Format::Svg,
-                Some(formats::Format::Firefox) => Format::Json,
-                _ => Format::Text,
-            });
+    if let Some((output, format)) = args.output() {
         write_file(output, Access::Usual, |out| {
             write(format, Style::default(), out)
         })?;
         printed = Format::Text;
     }
+    let stdout = Path::new("-");
     let outcome = write_file(stdout, Access::Usual, |out| {
         write(printed, Style::of(&io::stdout()), out)
     });
-    // The verdict comes first, so that a closed pipe cannot turn a failure into success.
+    // The verdicts come first, so that a closed pipe cannot turn a failure into success.
+    if let Some(limit) = args.fail_slower {
+        judge_time(&diff, limit)?;
+    }
     if let Some(limit) = args.fail_above {
-        judge(&comparison, limit)?;
+        judge_shares(&json_order, limit)?;
     }
     outcome.map(|()| ExitCode::SUCCESS)
 }
 
-/// A profile's name, its calls and how many samples it lost.
-fn load(args: &Args, path: &Path) -> Result<(Name, Calls, u64)> {
-    let name = Name::new(path.as_os_str().as_encoded_bytes());
-    let profile = args.input.load(path, Detail::Totals)?;
-    let selection = Selection::new(&profile, &args.input.filter()).context(name.clone())?;
+fn recording(args: &Args, path: &Path, profile: &Profile) -> Result<Recording> {
+    let name = Name::new(path.as_os_str().as_encoded_bytes()).to_string();
+    let selection = Selection::new(profile, &args.input.filter()).context(name.clone())?;
     let calls = Calls::new(&selection, Grouping::Name);
     ensure!(
         calls.weight() > 0,
         "{name} has no samples to compare, or none pass the filters"
     );
-    Ok((name, calls, profile.info.losses.samples()))
+    ensure!(
+        args.fail_slower.is_none() || profile.info.incomplete.is_empty(),
+        "{name} holds only a part of its recording, so --fail-slower cannot judge its time"
+    );
+    let lost = profile.info.losses.samples();
+    Ok(Recording { name, calls, lost })
 }
 
-fn judge(comparison: &Comparison, limit: f64) -> Result<()> {
+/// A run must not look faster for having lost samples. Those are taken to be like the others.
+fn correction(profile: &Profile) -> f64 {
+    let kept: f64 = profile.samples.iter().map(|it| f64::from(it.count)).sum();
+    1.0 + profile.info.losses.samples() as f64 / kept.max(1.0)
+}
+
+fn warn_of_unlike_events(recordings: &[Recording]) {
+    let measures = recordings.iter().map(|it| &it.calls.measure);
+    // Folded text and classic XML do not say what was sampled.
+    let mut known = measures.filter(|measure| &*measure.name != "samples");
+    let Some(first) = known.next() else { return };
+    let is_like_first =
+        |it: &Measure| it.name == first.name || it.period_ns.is_some() && first.period_ns.is_some();
+    if let Some(other) = known.find(|it| !is_like_first(it)) {
+        eprintln!(
+            "sysprof-rs: comparing {} with {}; -e picks an event from both",
+            first.name, other.name
+        );
+    }
+}
+
+fn judge_time(diff: &Diff, limit: f64) -> Result<()> {
+    ensure!(
+        diff.comparison.scale.is_some(),
+        "--fail-slower cannot judge sides that count different things: pick one event with -e"
+    );
+    let whole = diff.comparison.whole;
+    let rise = whole.percent(whole.change());
+    if rise <= limit {
+        return Ok(());
+    }
+    let verdict = format!(
+        "{} rose by {rise:.1}%, more than the {limit}% allowed",
+        diff.subject()
+    );
+    ensure!(!whole.is_real(0.0), verdict);
+    eprintln!("sysprof-rs: warning: {verdict}, but within noise: record longer, or more runs");
+    Ok(())
+}
+
+fn judge_shares(comparison: &Comparison, limit: f64) -> Result<()> {
     let rise = |change: &Change| {
         [("self", change.own), ("total", change.total)]
             .into_iter()
-            .find(|(_, shift)| shift.is_real(limit) && shift.points() > limit)
+            .find(|(_, shift)| shift.is_real(limit) && shift.change() > limit)
     };
     for change in &comparison.changes {
         if let Some((what, shift)) = rise(change) {
             bail!(
                 "the {what} share of {} rose by {:.1} points, more than the {limit} allowed",
                 change.symbol.title(),
-                shift.points()
+                shift.change()
             );
         }
     }

@@ -7,14 +7,16 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 
-use super::input::{InputArgs, with_progress};
+use super::input::{DEFAULT_FILE, InputArgs, with_progress};
 use crate::analysis::Selection;
 use crate::formats::{self, Format};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A capture, perf.data, .syscap, sysprof 1.x XML or folded stacks; - for standard input
-    file: PathBuf,
+    /// Captures, perf.data, `perf script` text, pprof, .syscap, sysprof 1.x XML or folded stacks,
+    /// compressed or not; - for standard input. Several are merged [default: profile.sysprof]
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
     /// [default: what the output's extension says]
     #[arg(short, long, value_enum)]
     format: Option<Format>,
@@ -34,8 +36,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
             args.output.display()
         )
     })?;
-    refuse_to_overwrite(&args.file, &args.output)?;
-    let profile = args.input.load(&args.file, format.detail())?;
+    let inputs = args.files.iter().map(PathBuf::as_path);
+    for input in inputs.chain(args.files.is_empty().then_some(Path::new(DEFAULT_FILE))) {
+        refuse_to_overwrite(input, &args.output)?;
+    }
+    let profile = args.input.load_all(&args.files, format.detail())?;
     let selection = Selection::new(&profile, &args.input.filter())?;
     let export = || formats::export_selection(&selection, format, &args.output);
     let remark = with_progress("Writing", export)?;

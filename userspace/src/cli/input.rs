@@ -15,10 +15,13 @@ use crate::code::symbols::{Search, Symbolizer};
 use crate::formats;
 use crate::profile::{Detail, Profile};
 
+/// What `record` writes unless it is told otherwise.
+pub const DEFAULT_FILE: &str = "profile.sysprof";
+
 #[derive(Args)]
 #[command(next_help_heading = "Filters")]
 pub struct InputArgs {
-    /// The event to show [default: the first, or `wall` for cpu with off-cpu]
+    /// The event to show [default: the first with samples, or `wall` for cpu with off-cpu]
     #[arg(short, long)]
     event: Option<String>,
     /// Only these processes, by name or id
@@ -60,6 +63,12 @@ pub struct InputArgs {
     /// Only samples taken in user code, and waits without their kernel frames
     #[arg(long, visible_alias = "user-only")]
     user: bool,
+    /// Count inlined functions as a part of the function that they were inlined into
+    #[arg(long)]
+    no_inline: bool,
+    /// Show C++ and Rust names with their template arguments and parameters
+    #[arg(long, help_heading = "Names")]
+    full_names: bool,
     #[command(flatten)]
     names: NameArgs,
 }
@@ -111,11 +120,26 @@ impl InputArgs {
             ignore: self.ignore.clone(),
             hide: self.hide.clone(),
             space: space.iter().find(|(set, _)| *set).map(|&(_, space)| space),
+            no_inline: self.no_inline,
+            full_names: self.full_names,
         }
     }
 
     pub fn search(&self) -> Result<Search> {
         self.names.search()
+    }
+
+    /// Reads profiles and merges them; with no path, the one that `record` writes by default.
+    pub fn load_all(&self, paths: &[PathBuf], detail: Detail) -> Result<Profile> {
+        if paths.is_empty() {
+            ensure!(
+                Path::new(DEFAULT_FILE).exists(),
+                "there is no {DEFAULT_FILE} here: name a profile, or make one with `sysprof-rs record`"
+            );
+            return self.load(Path::new(DEFAULT_FILE), detail);
+        }
+        let profiles = paths.iter().map(|path| self.load(path, detail));
+        formats::merge(profiles.collect::<Result<_>>()?)
     }
 
     /// Reads a profile with at least `detail`, and more if the filters need it.

@@ -1,32 +1,39 @@
 //! `sysprof-rs report`: prints a profile.
 
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 
 use super::input::{InputArgs, parse_percent};
-use crate::analysis::Selection;
-use crate::code::image::open_plain;
-use crate::profile::Detail;
+use crate::analysis::{By, Selection};
 use crate::ui::report::{self, Format, Options, Style};
-
-const MAX_SOURCE_BYTES: u64 = 64 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A capture, perf.data, .syscap, sysprof 1.x XML or folded stacks; - for standard input
-    file: PathBuf,
+    /// Captures, perf.data, `perf script` text, pprof, .syscap, sysprof 1.x XML or folded stacks,
+    /// compressed or not; - for standard input. Several are merged [default: profile.sysprof]
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
     #[arg(short, long, value_enum, default_value_t)]
     format: Format,
-    /// Show this function's descendants, callers or lines: a name, or else a regex
+    /// Give JSON, with what --format or --by shows as a part of it
+    #[arg(long)]
+    json: bool,
+    /// Break the samples down by this, and not by function
+    #[arg(long, value_enum, value_name = "WHAT", conflicts_with = "function")]
+    by: Option<By>,
+    /// Show a tree of callers with this many levels, or `all`
+    #[arg(long, value_name = "LEVELS", value_parser = parse_depth)]
+    depth: Option<usize>,
+    /// Show this function's descendants, callers, lines, code or waits: a name, or else a regex
     #[arg(long, value_name = "NAME")]
     function: Option<String>,
     /// Leave out what is below this share [default: what fits a screen or two]
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     min_percent: Option<f64>,
-    /// List at most this many functions
+    /// List at most this many functions, groups or places
     #[arg(short = 'n', long, value_name = "COUNT")]
     limit: Option<usize>,
     #[command(flatten)]
@@ -38,15 +45,31 @@ pub fn run(args: Args) -> Result<ExitCode> {
         args.format != Format::Folded || args.function.is_none() && args.limit.is_none(),
         "folded output lists stacks, not functions: narrow it with --focus or --min-percent"
     );
-    let profile = args.input.load(&args.file, Detail::Totals)?;
+    ensure!(
+        args.format != Format::Folded || !args.json,
+        "folded output is no JSON: leave out one of the two"
+    );
+    ensure!(
+        args.by.is_none() || matches!(args.format, Format::Tree | Format::Flat | Format::Json),
+        "--by makes a table of its own: leave out --format, or narrow this one with -p, -t or -C"
+    );
+    ensure!(
+        args.depth.is_none() || args.format == Format::Callers,
+        "--depth is for --format callers"
+    );
+    let profile = args.input.load_all(&args.files, args.format.detail())?;
     let selection = Selection::new(&profile, &args.input.filter())?;
     let options = Options {
         format: args.format,
+        json: args.json,
+        by: args.by,
+        depth: args.depth.unwrap_or(1),
         function: args.function,
         min_percent: args.min_percent,
         limit: args.limit,
         style: Style::of(&io::stdout()),
-        read_source,
+        read_source: report::read_source,
+        search: args.input.search()?,
     };
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     report::write(&selection, &options, &mut out)?;
@@ -58,11 +81,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// The profile chooses the path, so it may name a pipe, a device or something huge.
-fn read_source(path: &str) -> Option<Vec<u8>> {
-    let (file, mut text) = (open_plain(path).ok()?, Vec::new());
-    let size =
-        Some(file.metadata().ok()?.len()).filter(|it| (1..=MAX_SOURCE_BYTES).contains(it))?;
-    file.take(size).read_to_end(&mut text).ok()?;
-    Some(text)
+fn parse_depth(text: &str) -> Result<usize, String> {
+    let depth = if text == "all" {
+        Some(usize::MAX)
+    } else {
+        text.parse().ok()
+    };
+    (depth.filter(|&depth| depth > 0)).ok_or_else(|| "expected a number from 1, or `all`".into())
 }

@@ -14,14 +14,16 @@ use crate::ui::view::{self, Screen};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A capture, perf.data, .syscap, sysprof 1.x XML or folded stacks; - for standard input.
+    /// Captures, perf.data, `perf script` text, pprof, .syscap, sysprof 1.x XML or folded stacks,
+    /// compressed or not; - for standard input. Several are merged.
     /// With none, it records: every process, or the ids in -p or -t, and the events in -e
-    file: Option<PathBuf>,
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
     /// With no file, where samples come from
-    #[arg(short, long, value_enum, default_value_t, conflicts_with = "file")]
+    #[arg(short, long, value_enum, default_value_t, conflicts_with = "files")]
     backend: Backend,
     /// With no file, samples a second on each CPU
-    #[arg(short = 'F', long, value_name = "HZ", default_value_t = DEFAULT_RATE, conflicts_with = "file")]
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = DEFAULT_RATE, conflicts_with = "files")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     frequency: u32,
     #[command(flatten)]
@@ -31,9 +33,11 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     Screen::check()?;
     let mut filter = args.input.filter();
-    match &args.file {
-        Some(file) => view::show(args.input.load(file, Detail::Timeline)?, filter)?,
-        None => view::record(settings(&args, &mut filter)?, filter)?,
+    if args.files.is_empty() {
+        view::record(settings(&args, &mut filter)?, filter)?;
+    } else {
+        let profile = args.input.load_all(&args.files, Detail::Timeline)?;
+        view::show(profile, filter, args.input.search()?)?;
     }
     Ok(ExitCode::SUCCESS)
 }

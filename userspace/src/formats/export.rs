@@ -103,7 +103,10 @@ pub fn write_as_named(
 pub fn write(selection: &Selection, format: Format, out: &mut dyn Write) -> Result<Option<String>> {
     let by_name = || Calls::new(selection, Grouping::Name);
     match format {
-        Format::Svg => svg::write(&by_name(), &selection.profile.info, out)?,
+        Format::Svg => {
+            let calls = Calls::readable(selection, Grouping::Name);
+            svg::write(&calls, &selection.profile.info, out)?;
+        }
         Format::Pprof => pprof::write(selection, out)?,
         Format::Firefox => firefox::write(selection, out)?,
         Format::Folded => folded::write(&by_name(), 0, out)?,

@@ -11,16 +11,19 @@ use rustc_hash::FxHashMap;
 use serde_json::Value;
 
 use crate::analysis::{Kind, Selection};
-use crate::profile::{EMPTY_STACK, Sample, StackId, ThreadId, Unit};
+use crate::profile::{EMPTY_STACK, ProcessId, Sample, StackId, ThreadId, Unit};
 
 const MILLISECOND_NS: u64 = 1_000_000;
+/// A wait as long as the whole recording is cut into this many samples.
+const WAIT_PIECES: u64 = 500;
 
 struct Writer<'a> {
     selection: &'a Selection<'a>,
     theirs: Profile,
     /// User, kernel, JIT, waiting.
     categories: [CategoryHandle; 4],
-    processes: FxHashMap<(u32, &'a str), fxprof_processed_profile::ProcessHandle>,
+    processes:
+        FxHashMap<(u32, Option<ProcessId>, &'a str), fxprof_processed_profile::ProcessHandle>,
     threads: FxHashMap<ThreadId, ThreadHandle>,
     stacks: FxHashMap<(ThreadId, StackId), Option<StackHandle>>,
 }
@@ -56,30 +59,40 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     // count of cycles is large. So it is given an index, for which the weight is put in afterwards.
     let mut weights: Vec<Value> = Vec::new();
     let mut made_up_time = 0u64;
+    let longest_piece = (info.duration / WAIT_PIECES).max(1000);
     for (sample, weight) in selection.samples().filter(|&(_, weight)| weight > 0) {
         let thread = writer.thread(sample.thread);
         let stack = writer.stack(thread, sample);
-        let time = match info.duration {
+        let start = match info.duration {
             0 => made_up_time,
-            _ => sample.time.saturating_mul(1000),
+            _ => selection.start(sample).saturating_mul(1000),
         };
         made_up_time += MILLISECOND_NS;
         let period = info.events[usize::from(sample.event)].period_ns;
         let busy = period.map_or(0, |period| period.saturating_mul(sample.weight));
-        writer.theirs.add_sample(
-            thread,
-            Timestamp::from_nanos_since_reference(time),
-            stack,
-            CpuDelta::from_nanos(busy),
-            weights
-                .len()
-                .try_into()
-                .context("there are too many samples")?,
-        );
-        weights.push(match measure.unit {
-            Unit::Microseconds => (weight as f64 / 1e3).into(),
-            _ => weight.into(),
-        });
+        // The viewer counts a sample wholly at its time, so a long wait has to come in pieces.
+        let is_timed_wait = info.duration > 0 && selection.is_wait(sample);
+        let piece = if is_timed_wait {
+            longest_piece.max(weight / WAIT_PIECES)
+        } else {
+            weight
+        };
+        for done in (0..weight).step_by(piece as usize) {
+            let time = start.saturating_add(done.saturating_mul(1000));
+            let index = weights.len().try_into();
+            writer.theirs.add_sample(
+                thread,
+                Timestamp::from_nanos_since_reference(time),
+                stack,
+                CpuDelta::from_nanos(busy),
+                index.context("there are too many samples")?,
+            );
+            let weight = piece.min(weight - done);
+            weights.push(match measure.unit {
+                Unit::Microseconds => (weight as f64 / 1e3).into(),
+                _ => weight.into(),
+            });
+        }
     }
     let mut json = serde_json::to_value(&writer.theirs)?;
     drop(writer);
@@ -101,17 +114,29 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
 
 impl Writer<'_> {
     fn thread(&mut self, id: ThreadId) -> ThreadHandle {
-        let ours = &self.selection.profile.threads[id];
-        let start = Timestamp::from_nanos_since_reference(0);
+        let profile = self.selection.profile;
+        let ours = &profile.threads[id];
+        let life = ours.process_id.map(|id| &profile.processes[id]);
+        let timestamp =
+            |time: u64| Timestamp::from_nanos_since_reference(time.saturating_mul(1000));
+        let start = timestamp(life.and_then(|it| it.start).unwrap_or(0));
+        let end = life.and_then(|it| it.end).map(timestamp);
         *self.threads.entry(id).or_insert_with(|| {
             let name = if ours.process.is_empty() {
                 "all"
             } else {
                 &*ours.process
             };
-            let process = *(self.processes.entry((ours.pid, name)))
-                .or_insert_with(|| self.theirs.add_process(name, ours.pid, start));
+            // The viewer has no place for a command line but the process's name.
+            let line = life.map(|it| &*it.command_line).filter(|it| !it.is_empty());
+            let title = line.unwrap_or(name);
+            let process = *(self.processes.entry((ours.pid, ours.process_id, title)))
+                .or_insert_with(|| self.theirs.add_process(title, ours.pid, start));
             let thread = (self.theirs).add_thread(process, ours.tid, start, ours.pid == ours.tid);
+            if let Some(end) = end {
+                self.theirs.set_process_end_time(process, end);
+                self.theirs.set_thread_end_time(thread, end);
+            }
             let name = if ours.name.is_empty() {
                 name
             } else {

@@ -6,37 +6,46 @@
 //!
 //! The text does not say whether a first frame is a process, so it is read as a function.
 
-use std::io::{self, BufRead, Read, Write};
+use std::io::{self, BufRead, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustc_hash::FxHashMap;
 
 use super::names::{self, MAX_DEPTH};
-use crate::analysis::{Call, Calls, Kind, NodeId, ROOT};
+use super::text::for_each_line;
+use crate::analysis::{Calls, Kind, NodeId, ROOT};
 use crate::profile::{
-    Builder, EMPTY_STACK, FileKind, LocationId, Name, Profile, StackId, Thread, ThreadId, UNKNOWN,
+    Builder, EMPTY_STACK, FileKind, LocationId, Name, Profile, Sample, StackId, Thread, ThreadId,
+    Totals, UNKNOWN,
 };
-
-const MAX_LINE_BYTES: usize = 64 << 20;
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Writes the stacks that weigh at least `floor`, sorted by their frames.
 pub fn write(calls: &Calls, floor: u64, out: &mut dyn Write) -> io::Result<()> {
-    for_each_stack(calls, floor.max(1), |node, stack| {
-        match calls.tree[node].own {
-            own if own < floor.max(1) => Ok(()),
-            own if node == ROOT => writeln!(out, "[unknown] {own}"),
-            own => writeln!(out, "{stack} {own}"),
-        }
-    })
+    let push_node = |node: NodeId, line: &mut String| {
+        let symbol = calls.symbol_at(node);
+        push_frame(
+            &symbol.name,
+            symbol.kind,
+            calls.tree[node].call.inlined(),
+            line,
+        );
+    };
+    let write_line = |node: NodeId, stack: &str| match calls.tree[node].own {
+        own if own < floor.max(1) => Ok(()),
+        own if node == ROOT => writeln!(out, "[unknown] {own}"),
+        own => writeln!(out, "{stack} {own}"),
+    };
+    for_each_stack(calls, floor.max(1), push_node, write_line)
 }
 
 /// Visits every node with a total of at least `floor`, callers first, with its folded stack.
-pub fn for_each_stack(
+/// `push_node` adds a node's frame to a line.
+pub fn for_each_stack<E>(
     calls: &Calls,
     floor: u64,
-    mut visit: impl FnMut(NodeId, &str) -> io::Result<()>,
-) -> io::Result<()> {
+    mut push_node: impl FnMut(NodeId, &mut String),
+    mut visit: impl FnMut(NodeId, &str) -> Result<(), E>,
+) -> Result<(), E> {
     let tree = &calls.tree;
     let mut line = String::new();
     // Each node waits with the length that the line has at its parent.
@@ -47,7 +56,7 @@ pub fn for_each_stack(
             line.push(';');
         }
         if node != ROOT {
-            push_frame(calls, tree[node].call, &mut line);
+            push_node(node, &mut line);
         }
         visit(node, &line)?;
         let first = pending.len();
@@ -61,51 +70,32 @@ pub fn for_each_stack(
     Ok(())
 }
 
-fn push_frame(calls: &Calls, call: Call, line: &mut String) {
-    let symbol = calls.symbol(call.symbol());
-    match &*symbol.name {
+pub fn push_frame(name: &str, kind: Kind, inlined: bool, line: &mut String) {
+    match name {
         "" => line.push_str(UNKNOWN),
         name if name.contains(';') => line.push_str(&name.replace(';', ":")),
         name => line.push_str(name),
     }
-    if call.inlined() {
+    if inlined {
         line.push_str("_[i]");
     }
-    match symbol.kind {
+    match kind {
         Kind::Kernel => line.push_str("_[k]"),
         Kind::Jit => line.push_str("_[j]"),
         _ => {}
     }
 }
 
-pub fn read(mut input: impl BufRead) -> Result<Profile> {
+pub fn read(input: impl BufRead) -> Result<Profile> {
     let mut reader = Reader::new();
-    let mut text = Vec::new();
-    let mut number = 0u64;
-    loop {
-        text.clear();
-        let mut bounded = input.by_ref().take(MAX_LINE_BYTES as u64 + 1);
-        if bounded.read_until(b'\n', &mut text)? == 0 {
-            return reader.finish();
-        }
-        ensure!(
-            text.len() <= MAX_LINE_BYTES,
-            "line {} is longer than the limit of {} MiB",
-            number + 1,
-            MAX_LINE_BYTES >> 20
-        );
-        // A lone carriage return ends a line too.
-        for line in text.trim_ascii_end().split(|&byte| byte == b'\r') {
-            number += 1;
-            // Files that were joined with `cat` have a mark at each seam.
-            let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line);
-            (reader.line(line.trim_ascii(), number)).with_context(|| format!("line {number}"))?;
-        }
-    }
+    for_each_line(input, |line, number| reader.line(line, number))?;
+    reader.finish()
 }
 
 struct Reader {
     builder: Builder,
+    /// Lines of one stack are merged, so that memory follows the number of distinct stacks.
+    totals: Totals,
     locations: FxHashMap<Box<[u8]>, LocationId>,
     /// The last stack's text, and for each of its frames where it ends and the stack up to it.
     /// Lines are mostly sorted, so this saves looking up most frames.
@@ -123,6 +113,7 @@ impl Reader {
         builder.thread(Thread::default());
         Self {
             builder,
+            totals: Totals::default(),
             locations: FxHashMap::default(),
             previous: Vec::new(),
             path: Vec::new(),
@@ -133,7 +124,9 @@ impl Reader {
     }
 
     fn line(&mut self, line: &[u8], number: u64) -> Result<()> {
-        let (stack, weight) = split_last_word(line);
+        let is_indented = line.first().is_some_and(u8::is_ascii_whitespace);
+        let line = line.trim_ascii_start();
+        let (mut stack, weight) = split_last_word(line);
         let weight = parse_weight(weight);
         let is_comment = line.starts_with(b"#")
             && (weight.is_err() || line.starts_with(b"# ") && !line.contains(&b';'));
@@ -141,10 +134,11 @@ impl Reader {
             return Ok(());
         }
         let weight = weight?;
-        ensure!(
-            !stack.is_empty(),
-            "there is a weight but no stack before it"
-        );
+        if stack.is_empty() {
+            // py-spy writes a blank and a count for the samples that had no Python frame.
+            ensure!(is_indented, "there is a weight but no stack before it");
+            stack = UNKNOWN.as_bytes();
+        }
         self.total = (self.total.checked_add(weight))
             .filter(|&total| i64::try_from(total).is_ok())
             .context("the weights add up to more than 2^63: scale them down")?;
@@ -156,7 +150,13 @@ impl Reader {
             self.numbered_leaves = (count + 1, if count == 0 { number } else { first });
         }
         let stack = self.stack(stack.strip_suffix(b";").unwrap_or(stack))?;
-        names::add_samples(&mut self.builder, ThreadId(0), stack, weight);
+        if weight > 0 {
+            self.totals.add(&Sample {
+                weight,
+                count: weight.try_into().unwrap_or(u32::MAX),
+                ..Sample::new(ThreadId(0), stack)
+            });
+        }
         Ok(())
     }
 
@@ -203,6 +203,7 @@ impl Reader {
                  weight, the other as part of a name."
             )));
         }
+        self.builder.profile.samples = self.totals.samples;
         Ok(self.builder.profile)
     }
 }
@@ -280,6 +281,16 @@ mod tests {
                       app;main;f(int, char)_[i];read_[k]   12\napp;gone 0\n\
                       app;main;f(int, char)_[i];read_[k] 8";
         assert_eq!(reread(untidy), CLEAN);
+    }
+
+    #[test]
+    fn py_spys_samples_with_no_frame_count() {
+        let text = "<module> (a.py:3);work (a.py:1) 9\n 2\n";
+        assert_eq!(
+            reread(text),
+            "<module> (a.py:3);work (a.py:1) 9\n[unknown] 2\n"
+        );
+        assert!(refusal("a 1\n2\n").contains("no stack"));
     }
 
     #[test]

@@ -7,90 +7,141 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{classic, folded, perf_data, syscap};
+use super::unpack::{Allowance, Compression};
+use super::{classic, folded, perf_data, perf_script, pprof, syscap};
 use crate::code::symbols::Search;
 use crate::profile::{Detail, Profile, capture};
 
 /// Enough of a file to recognise it.
 const HEAD_BYTES: u64 = 4096;
 const BUFFER_BYTES: usize = 1 << 16;
+/// A pprof file is gzipped already when somebody compresses a folder of them.
+const MAX_LAYERS: usize = 2;
 
 /// UTF-16 is converted in memory, so it has a limit that other text does not.
 const MAX_UTF16_BYTES: u64 = 1 << 30;
 
-const KNOWN: &str = "a sysprof-rs capture, perf.data, .syscap, sysprof 1.x XML or folded stacks";
+const KNOWN: &str = "a sysprof-rs capture, perf.data, the text of `perf script`, pprof, .syscap, \
+    sysprof 1.x XML or folded stacks";
 
 /// Reads the profile at `path`, or from standard input for `-`. Its locations may lack names yet.
 pub fn load(path: &Path, detail: Detail, search: &Search) -> Result<Profile> {
-    let file = match path.to_str() {
-        Some("-") => io::stdin().as_fd().try_clone_to_owned().map(File::from),
-        _ => File::open(path),
+    let read_path = || {
+        let file = match path.to_str() {
+            Some("-") => io::stdin().as_fd().try_clone_to_owned().map(File::from)?,
+            _ => File::open(path)?,
+        };
+        let metadata = file.metadata()?;
+        ensure!(!metadata.is_dir(), "it is a directory, and not {KNOWN}");
+        read(&file, metadata.is_file().then_some(&file), detail, search)
     };
-    let read_path = || read(&file?, detail, search);
     read_path().with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// The file itself or, for a pipe, a temporary copy of all that comes out of it.
-fn seekable(file: &File, mut input: impl Read) -> Result<File> {
-    if file.metadata()?.is_file() {
+#[cfg(any(test, fuzzing))]
+pub fn read_bytes(bytes: &[u8], detail: Detail) -> Result<Profile> {
+    read(bytes, None, detail, &Search::default())
+}
+
+/// `file` is what `input` reads from, if that can be read at any place.
+fn read<'a>(
+    input: impl Read + 'a,
+    file: Option<&File>,
+    detail: Detail,
+    search: &Search,
+) -> Result<Profile> {
+    let (allowance, input) = Allowance::for_file(input);
+    let mut input: Box<dyn Read + 'a> = Box::new(input);
+    let mut layers = Vec::new();
+    loop {
+        let mut head = Vec::new();
+        let outcome = input.by_ref().take(HEAD_BYTES).read_to_end(&mut head);
+        let whole = Cursor::new(head.clone()).chain(input);
+        if let Some(compression) = Compression::of(&head) {
+            ensure!(
+                layers.len() < MAX_LAYERS,
+                "it is compressed more than {MAX_LAYERS} times over: unpack it first"
+            );
+            layers.push(compression.name());
+            input = allowance.unpack(compression, whole)?;
+            continue;
+        }
+        let file = file.filter(|_| layers.is_empty());
+        let whole = BufReader::with_capacity(BUFFER_BYTES, whole);
+        let profile = (outcome.map_err(anyhow::Error::from))
+            .and_then(|_| read_unpacked(&head, whole, file, detail, search));
+        return match layers.last() {
+            Some(layer) => profile.with_context(|| format!("inside {layer}")),
+            None => profile,
+        };
+    }
+}
+
+/// The file itself or, if there is none, a temporary copy of all that comes out of `input`.
+fn seekable(file: Option<&File>, mut input: impl Read) -> Result<File> {
+    if let Some(file) = file {
         return Ok(file.try_clone()?);
     }
     let mut copy = tempfile::tempfile().context("cannot make a temporary file; set TMPDIR")?;
-    io::copy(&mut input, &mut copy).context("cannot copy it to a temporary file; set TMPDIR")?;
+    io::copy(&mut input, &mut copy).context("cannot copy it to a temporary file in TMPDIR")?;
     Ok(copy)
 }
 
-fn read(file: &File, detail: Detail, search: &Search) -> Result<Profile> {
-    ensure!(
-        !file.metadata()?.is_dir(),
-        "it is a directory, and not {KNOWN}"
-    );
-    let mut head = Vec::new();
-    file.take(HEAD_BYTES).read_to_end(&mut head)?;
-    let input = BufReader::with_capacity(BUFFER_BYTES, Cursor::new(head.clone()).chain(file));
-    match head[..] {
+fn read_unpacked(
+    head: &[u8],
+    input: impl BufRead,
+    file: Option<&File>,
+    detail: Detail,
+    search: &Search,
+) -> Result<Profile> {
+    match head {
         [] => bail!("it is empty"),
         _ if head.starts_with(&capture::MAGIC[..head.len().min(8)]) => capture::read(input, detail),
-        _ if head.starts_with(perf_data::MAGIC) => match perf_data::is_stream(&head) {
-            true => perf_data::read_stream(input, detail, search),
-            false => perf_data::read_file(seekable(file, input)?, detail, search),
+        _ if head.starts_with(perf_data::MAGIC) && perf_data::is_stream(head) => {
+            perf_data::read_stream(input, detail, search).context("as perf.data")
         }
-        .context("as perf.data"),
+        _ if head.starts_with(perf_data::MAGIC) => {
+            perf_data::read_file(seekable(file, input)?, detail, search).context("as perf.data")
+        }
         _ if head.starts_with(perf_data::SWAPPED_MAGIC) => bail!(
             "it is a perf.data of a big-endian machine, and only little-endian ones are read: \
-             fold the output of `perf script` instead"
+             give the output of `perf script` instead"
         ),
         _ if head.starts_with(&syscap::MAGIC) => {
             let input = BufReader::with_capacity(BUFFER_BYTES, seekable(file, input)?);
             syscap::read(input, detail).context("as .syscap")
         }
-        [0xff, 0xfe, ..] => read_utf16(input, u16::from_le_bytes),
-        [0xfe, 0xff, ..] => read_utf16(input, u16::from_be_bytes),
-        [0x1f, 0x8b, ..] => bail!(
-            "it is compressed with gzip: unpack it first (pprof files are written, but not read)"
-        ),
-        [0x28, 0xb5, 0x2f, 0xfd, ..]
-        | [0xfd, b'7', b'z', b'X', b'Z', ..]
-        | [b'P', b'K', 3, 4, ..] => {
-            bail!("it is compressed: unpack it first")
+        [0xff, 0xfe, ..] => read_utf16(input, u16::from_le_bytes, detail),
+        [0xfe, 0xff, ..] => read_utf16(input, u16::from_be_bytes, detail),
+        [b'P', b'K', 3, 4, ..] | [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => {
+            bail!("it is compressed, and not with gzip, zstd or xz: unpack it first")
         }
+        _ if head.get(257..262) == Some(b"ustar") => bail!("it is a tar archive: unpack it first"),
         [0x7f, b'E', b'L', b'F', ..] => {
             bail!("it is a program, not a profile: record one with `sysprof-rs record -- PROGRAM`")
         }
-        _ => read_text(&head, input),
+        _ if pprof::recognise(head) => pprof::read(input).context("as pprof"),
+        _ => read_text(head, input, detail),
     }
 }
 
-fn read_text(head: &[u8], input: impl BufRead) -> Result<Profile> {
+fn read_text(head: &[u8], input: impl BufRead, detail: Detail) -> Result<Profile> {
     ensure!(!head.contains(&0), "it is not {KNOWN}");
+    ensure!(
+        !head.trim_ascii_start().starts_with(b"{\""),
+        "it is JSON, and not {KNOWN}"
+    );
     if classic::recognise(head) {
         return classic::read(input).context("as sysprof 1.x XML");
+    }
+    if perf_script::recognise(head) {
+        return perf_script::read(input, detail).context("as the text of `perf script`");
     }
     folded::read(input).context("as folded stacks")
 }
 
 /// Windows PowerShell writes redirected output so.
-fn read_utf16(input: impl Read, unit: fn([u8; 2]) -> u16) -> Result<Profile> {
+fn read_utf16(input: impl Read, unit: fn([u8; 2]) -> u16, detail: Detail) -> Result<Profile> {
     let mut bytes = Vec::new();
     input.take(MAX_UTF16_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(
@@ -102,5 +153,5 @@ fn read_utf16(input: impl Read, unit: fn([u8; 2]) -> u16) -> Result<Profile> {
         .map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER))
         .collect();
     let text = text.as_bytes();
-    read_text(&text[..text.len().min(HEAD_BYTES as usize)], text)
+    read_text(&text[..text.len().min(HEAD_BYTES as usize)], text, detail)
 }

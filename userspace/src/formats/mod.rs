@@ -1,19 +1,28 @@
 //! The formats that other tools speak, and the recognition of a file by its content.
 
 pub mod classic;
+mod date;
 pub mod export;
 mod fields;
 mod firefox;
 pub mod folded;
 mod load;
+mod merge;
 mod names;
 pub mod perf_data;
-mod pprof;
+pub mod perf_script;
+pub mod pprof;
 mod quantum;
 pub mod svg;
 pub mod syscap;
 #[cfg(test)]
 pub mod testing;
+mod text;
+mod unpack;
 
+pub use date::iso_date;
 pub use export::{Format, ensure_samples, export_selection, write_as_named};
 pub use load::load;
+#[cfg(any(test, fuzzing))]
+pub use load::read_bytes;
+pub use merge::merge;

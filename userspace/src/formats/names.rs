@@ -1,5 +1,7 @@
 //! Builds profiles from the formats that hold names and counts but no addresses.
 
+use std::borrow::Cow;
+
 use anyhow::{Result, ensure};
 
 use crate::profile::{
@@ -12,6 +14,12 @@ pub const MAX_DEPTH: usize = 16_384;
 
 /// The most nodes in an imported call tree, which bounds memory at a few gigabytes.
 pub const MAX_NODES: usize = 100_000_000;
+
+/// Compressed samples can take less than a byte each, but not in memory.
+pub const MAX_SAMPLES: usize = 200_000_000;
+
+pub const NO_CALL_STACKS: &str =
+    "The recording has no call stacks: give `perf record` -g, or use `sysprof-rs record`.";
 
 pub const NO_BUILD_IDS: &str =
     "The recording lacks build ids, so names come from whatever files are now at its paths.";
@@ -28,6 +36,31 @@ pub fn info(format: &str) -> Info {
     }
 }
 
+/// A perf event's name without the kind of core that counted it: `cpu_atom/cycles/u` is `cycles:u`.
+pub fn without_core_kind(name: &str) -> Cow<'_, str> {
+    let Some((counter, rest)) = name.split_once('/') else {
+        return name.into();
+    };
+    // Intel's are `cpu_core`, `cpu_atom` and `cpu_lowpower`; Arm's are named after each core.
+    let is_of_core = ["cpu_", "armv8_", "armv9_"]
+        .iter()
+        .any(|it| counter.starts_with(it));
+    match rest.rsplit_once('/').filter(|_| is_of_core) {
+        None => name.into(),
+        Some((event, "")) => event.into(),
+        Some((event, modifiers)) => format!("{event}:{modifiers}").into(),
+    }
+}
+
+/// Whether a frame of this name is a remark, and no code.
+pub fn is_label(name: &str) -> bool {
+    [UNKNOWN, TRUNCATED, SLEEPING, PREEMPTED, SWAP].contains(&name)
+}
+
+pub fn is_placeholder(name: &str) -> bool {
+    file_of_placeholder(name).is_some()
+}
+
 /// The location for a frame that is known by its text alone.
 pub fn locate(builder: &mut Builder, text: &[u8], kind: FileKind, inlined: bool) -> LocationId {
     let name = Name::new(if text.is_empty() {
@@ -35,19 +68,17 @@ pub fn locate(builder: &mut Builder, text: &[u8], kind: FileKind, inlined: bool)
     } else {
         text
     });
-    if kind == FileKind::Program
-        && [UNKNOWN, TRUNCATED, SLEEPING, PREEMPTED, SWAP].contains(&&*name)
-    {
+    if kind == FileKind::Program && is_label(&name) {
         return builder.label(&name);
     }
-    let file = File::new(kind, file_of_stand_in(&name).unwrap_or_default());
+    let file = File::new(kind, file_of_placeholder(&name).unwrap_or_default());
     locate_in(builder, name, file, inlined)
 }
 
 /// Like [`locate`], where the file that holds the code is known.
 pub fn locate_in(builder: &mut Builder, name: Name, file: File, inlined: bool) -> LocationId {
     let function = Function {
-        named: file_of_stand_in(&name).is_none(),
+        named: file_of_placeholder(&name).is_none(),
         file: builder.file(file),
         name,
     };
@@ -55,7 +86,7 @@ pub fn locate_in(builder: &mut Builder, name: Name, file: File, inlined: bool) -
 }
 
 /// If `name` only stands in for a missing one, the file that it mentions.
-fn file_of_stand_in(name: &str) -> Option<&str> {
+fn file_of_placeholder(name: &str) -> Option<&str> {
     let is_hex = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_hexdigit());
     if matches!(name, UNKNOWN | KERNEL) || name.strip_prefix("0x").is_some_and(is_hex) {
         return Some("");

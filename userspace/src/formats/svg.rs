@@ -1,92 +1,179 @@
 //! Flame graphs, drawn by inferno from folded lines that are prepared to suit it.
 
 use std::borrow::Cow;
-use std::io::{self, Write};
+use std::io::Write;
 
 use anyhow::Result;
 use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
 use inferno::flamegraph::{self, Options, TextTruncateDirection};
 
-use super::folded;
-use crate::analysis::{Calls, Kind, NodeId, ROOT, match_nodes};
+use super::{folded, iso_date};
+use crate::analysis::{Calls, Kind, NodeId, ROOT, Shift};
 use crate::profile::{Info, Unit};
 
 /// Boxes narrower than one part in this many are left out: a tenth of a pixel, until zoomed.
 const RESOLUTION: u64 = 10_000;
+/// Stands in the subtitle where the key goes, which inferno cannot draw. No name holds it.
+const KEY_MARK: &str = "\u{2028}";
 
+/// The kinds of code in the key, with the words for them.
+const KINDS: [(Kind, &str); 6] = [
+    (Kind::User, "user"),
+    (Kind::Kernel, "kernel"),
+    (Kind::Jit, "generated"),
+    (Kind::Sleeping, "waiting"),
+    (Kind::Preempted, "waiting"),
+    (Kind::Disk, "disk"),
+];
+
+const fn rgb(r: u8, g: u8, b: u8) -> Color {
+    Color { r, g, b }
+}
+
+/// The colours of a change, from the largest fall to the largest rise.
+const CHANGES: [(Color, &str); 5] = [
+    (rgb(80, 150, 240), "down by 25% or more"),
+    (rgb(165, 205, 250), "down"),
+    (rgb(215, 215, 215), "within noise"),
+    (rgb(252, 175, 160), "up"),
+    (rgb(245, 95, 80), "up by 25% or more"),
+];
+
+/// `calls` is grouped by name; its short names are shown if it has them.
 pub fn write(calls: &Calls, info: &Info, out: &mut dyn Write) -> Result<()> {
-    let mut palette = PaletteMap::default();
-    // The box that inferno calls `all`.
-    palette.insert("", colour(Kind::Everything, ""));
-    let mut lines = Vec::new();
-    for_each_box(calls, |node, stack, weight| {
-        let frame = stack.rsplit(';').next().unwrap_or(stack);
-        palette.insert(frame, colour(calls.symbol_at(node).kind, frame));
-        if weight > 0 {
-            lines.push(format!("{stack} {weight}"));
-        }
-    })?;
+    let mut key = Vec::new();
+    let boxes = Boxes::new(calls, |node, label| {
+        let kind = calls.symbol_at(node).kind;
+        key.extend(KINDS.iter().position(|&(other, _)| other == kind));
+        let colour = colour(kind, &label);
+        (label, colour)
+    });
+    key.sort_unstable();
+    key.dedup_by_key(|place| KINDS[*place].1);
+    let entry = |place: usize| (colour(KINDS[place].0, ""), KINDS[place].1);
+    let key: Vec<_> = key.into_iter().map(entry).collect();
     let mut options = options(calls);
-    options.palette_map = Some(&mut palette);
     if !info.target.is_empty() {
         options.title = info.target.chars().take(120).collect();
     }
+    let mut facts = format!("{} samples", calls.samples);
+    if &*calls.measure.name != "samples" {
+        facts += &format!(" of {}", calls.measure.name);
+    }
+    if info.duration > 0 {
+        facts += &format!(" over {:.2} s", info.duration as f64 / 1e6);
+    }
+    if info.started > 0 {
+        facts += &format!(", {}", iso_date(info.started));
+    }
     options.subtitle = Some(format!(
-        "{}, {} samples lost. Click to zoom; Ctrl+F to search.",
-        calls.measure.name,
+        "{facts}, {} samples lost. Click to zoom; Ctrl+F to search. {KEY_MARK}",
         info.losses.samples()
     ));
-    draw(options, &lines, out)
+    boxes.draw(options, &key, out)
 }
 
-/// The shape of `after`, coloured by how each box's share of self weight differs from `before`.
-pub fn write_difference(before: &Calls, after: &Calls, out: &mut dyn Write) -> Result<()> {
-    let partners = match_nodes(before, after);
-    let scale = after.weight() as f64 / before.weight().max(1) as f64;
-    let mut lines = Vec::new();
-    for_each_box(after, |node, stack, weight| {
-        let was = partners[node as usize].map_or(0, |partner| before.tree[partner].own);
-        let was = (was as f64 * scale).round() as u64;
-        // What was too narrow to draw is in `weight`, and has to cancel out.
-        let narrow = weight - after.tree[node].own;
-        let was = was.saturating_add(narrow).min(i64::MAX as u64);
-        lines.push(format!("{stack} {was} {}", weight.min(i64::MAX as u64)));
-    })?;
-    let mut options = options(after);
-    options.title = "Differential flame graph".into();
-    options.subtitle = Some(
-        "Widths are the second profile's. Red has more self time than before, blue less.".into(),
-    );
-    draw(options, &lines, out)
-}
-
-/// Visits each box that is wide enough, with its folded stack and the weight that no child covers.
-fn for_each_box(calls: &Calls, mut visit: impl FnMut(NodeId, &str, u64)) -> io::Result<()> {
-    let tree = &calls.tree;
-    let floor = (calls.weight() / RESOLUTION).max(1);
-    folded::for_each_stack(calls, floor, |node, stack| {
-        let totals = tree.children(node).map(|child| tree[child].total);
-        let weight = tree[node].total - totals.filter(|&total| total >= floor).sum::<u64>();
-        match node {
-            ROOT if weight == 0 => {}
-            ROOT => visit(ROOT, "[other]", weight),
-            _ => visit(node, &disarm(stack), weight),
+/// The shape of `after`, with each box coloured by how its total has changed. `shifts` is by node.
+pub fn write_difference(
+    after: &Calls,
+    shifts: &[Shift],
+    title: &str,
+    out: &mut dyn Write,
+) -> Result<()> {
+    let boxes = Boxes::new(after, |node, label| {
+        let shift = shifts[node as usize];
+        if !shift.is_real(0.0) {
+            return (label, CHANGES[2].0);
         }
-        Ok(())
-    })
+        if shift.before == 0.0 {
+            return (format!("{label} [new]"), CHANGES[4].0);
+        }
+        let percent = shift.percent(shift.change());
+        let step = match percent {
+            ..=-25.0 => 0,
+            ..0.0 => 1,
+            ..25.0 => 3,
+            _ => 4,
+        };
+        (format!("{label} [{percent:+.0}%]"), CHANGES[step].0)
+    });
+    let mut options = options(after);
+    options.title = title.into();
+    options.subtitle = Some(format!("Widths are those after the change. {KEY_MARK}"));
+    boxes.draw(options, &CHANGES, out)
+}
+
+/// What inferno draws from: folded lines, and the colour of each text in them.
+struct Boxes {
+    lines: Vec<String>,
+    palette: PaletteMap,
+}
+
+impl Boxes {
+    /// Those that are wide enough. `paint` turns a node and its name into its box's text and colour.
+    fn new(calls: &Calls, mut paint: impl FnMut(NodeId, String) -> (String, Color)) -> Self {
+        let tree = &calls.tree;
+        let floor = (calls.weight() / RESOLUTION).max(1);
+        let mut lines = Vec::new();
+        let mut palette = PaletteMap::default();
+        // The box that inferno calls `all`.
+        palette.insert("", colour(Kind::Everything, ""));
+        palette.insert("[other]", colour(Kind::Everything, ""));
+        let push_frame = |node: NodeId, line: &mut String| {
+            let symbol = calls.symbol_at(node);
+            let name = match symbol.kind {
+                Kind::Process => symbol.name.to_string(),
+                _ => symbol.label(usize::MAX),
+            };
+            let (text, colour) = paint(node, name);
+            let mut frame = String::new();
+            folded::push_frame(&text, symbol.kind, tree[node].call.inlined(), &mut frame);
+            let frame = disarm(&frame);
+            palette.insert(&frame, colour);
+            line.push_str(&frame);
+        };
+        let add_line = |node: NodeId, stack: &str| {
+            let totals = tree.children(node).map(|child| tree[child].total);
+            let uncovered = tree[node].total - totals.filter(|&it| it >= floor).sum::<u64>();
+            let stack = if node == ROOT { "[other]" } else { stack };
+            if uncovered > 0 {
+                lines.push(format!("{stack} {uncovered}"));
+            }
+            Ok::<(), std::convert::Infallible>(())
+        };
+        let Ok(()) = folded::for_each_stack(calls, floor, push_frame, add_line);
+        Self { lines, palette }
+    }
+
+    fn draw(mut self, options: Options, key: &[(Color, &str)], out: &mut dyn Write) -> Result<()> {
+        let mut options = options;
+        options.palette_map = Some(&mut self.palette);
+        // A flame chart reads its lines from last to first.
+        let lines = self.lines.iter().rev().map(String::as_str);
+        let mut svg = Vec::new();
+        flamegraph::from_lines(&mut options, lines, &mut svg)?;
+        let swatch = |(Color { r, g, b }, words): &(Color, &str)| {
+            format!(r#"<tspan dx="10" fill="rgb({r},{g},{b})">█</tspan> {words}"#)
+        };
+        let key: String = key.iter().map(swatch).collect();
+        Ok(out.write_all(
+            String::from_utf8(svg)?
+                .replacen(KEY_MARK, &key, 1)
+                .as_bytes(),
+        )?)
+    }
 }
 
 /// inferno would take the end of `worker 2` for a weight, and `# x` for a comment.
-fn disarm(stack: &str) -> String {
+fn disarm(frame: &str) -> Cow<'_, str> {
     const NO_BREAK_SPACE: &str = "\u{a0}";
     let is_number = |word: &str| word.bytes().all(|b| b.is_ascii_digit() || b == b'.');
-    let frames = stack.split(';').map(|frame| match frame.rsplit_once(' ') {
+    match frame.rsplit_once(' ') {
         Some((_, last)) if is_number(last) || frame.starts_with("# ") => {
-            Cow::from(frame.replace(' ', NO_BREAK_SPACE))
+            frame.replace(' ', NO_BREAK_SPACE).into()
         }
-        _ => Cow::from(frame),
-    });
-    frames.collect::<Vec<_>>().join(";")
+        _ => frame.into(),
+    }
 }
 
 fn options<'a>(calls: &Calls) -> Options<'a> {
@@ -103,12 +190,6 @@ fn options<'a>(calls: &Calls) -> Options<'a> {
     // Keeps our order. inferno's own sorting puts `f.cold` between `f` and `f;g`, and splits `f`.
     options.flame_chart = true;
     options
-}
-
-fn draw(mut options: Options, lines: &[String], out: &mut dyn Write) -> Result<()> {
-    // A flame chart reads its lines from last to first.
-    let lines = lines.iter().rev().map(String::as_str);
-    Ok(flamegraph::from_lines(&mut options, lines, out)?)
 }
 
 /// A hue for each kind of code, and a shade of it that a name always keeps.

@@ -8,12 +8,12 @@ use std::io::{self, Cursor, Write};
 use anyhow::Result;
 use clap::ValueEnum;
 
-use crate::analysis::{Calls, Filter, Grouping, Selection};
+use crate::analysis::{By, Calls, Filter, Grouping, Selection};
 use crate::code::address::FileOffset;
 use crate::code::image::{Contents, Image};
 use crate::code::symbols::{Search, jit, kernel::Kallsyms, program::ProgramNames};
 use crate::code::unwind::Rule;
-use crate::formats::{self, classic, folded, perf_data, syscap};
+use crate::formats::{self, classic, folded, perf_data, perf_script, pprof, syscap};
 use crate::pipeline::event::{Batch, Cause, EventData};
 use crate::pipeline::perf_record::Layout;
 use crate::profile::{Detail, Name, Profile, capture};
@@ -29,7 +29,7 @@ pub struct Target {
     pub seed: fn() -> Vec<u8>,
 }
 
-const TARGETS: [Target; 10] = [
+const TARGETS: [Target; 13] = [
     Target::new("capture", capture, seeds::capture),
     Target::new("perf_records", perf_records, seeds::perf_record),
     Target::new("perf_data", perf_data, seeds::perf_data),
@@ -43,6 +43,21 @@ const TARGETS: [Target; 10] = [
         "folded",
         |bytes| shown(folded::read(bytes), bytes),
         seeds::folded,
+    ),
+    Target::new(
+        "pprof",
+        |bytes| shown(pprof::read(bytes), bytes),
+        seeds::pprof,
+    ),
+    Target::new(
+        "perf_script",
+        |bytes| shown(perf_script::read(bytes, detail(bytes)), bytes),
+        seeds::perf_script,
+    ),
+    Target::new(
+        "packed",
+        |bytes| shown(formats::read_bytes(bytes, detail(bytes)), bytes),
+        seeds::packed,
     ),
     Target::new("maps", maps, seeds::maps),
     Target::new("kallsyms", kallsyms, seeds::kallsyms),
@@ -86,13 +101,16 @@ fn shown(profile: Result<Profile>, bytes: &[u8]) -> bool {
     let choice = crc32fast::hash(bytes) as usize % (reports.len() + exports.len());
     let mut text = Vec::new();
     if let Some(&format) = reports.get(choice) {
+        let breakdowns = By::value_variants();
         let options = report::Options {
             format,
-            function: None,
-            min_percent: None,
-            limit: None,
-            style: report::Style::default(),
-            read_source: |_| None,
+            json: bytes.len() % 3 == 0,
+            by: breakdowns
+                .get(bytes.len() % (4 * breakdowns.len()))
+                .copied(),
+            depth: 1 + bytes.len() % 5,
+            style: report::Style::plain((bytes.len() % 90) as u16),
+            ..report::Options::default()
         };
         // A refusal, as of lines where there are none, is no fault.
         let _ = report::write(&selection, &options, &mut text);

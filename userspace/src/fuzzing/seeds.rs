@@ -31,6 +31,26 @@ pub fn syscap() -> Vec<u8> {
     exported(Format::Syscap)
 }
 
+pub fn pprof() -> Vec<u8> {
+    exported(Format::Pprof)
+}
+
+pub fn perf_script() -> Vec<u8> {
+    "# note\nmy app 7/8 [001] 1.000001: 250000 cpu-clock:u:\n\tffffffff81000010 read+0x10 \
+     ([kernel.kallsyms])\n\t1190 f (inlined)\n\t1190 _Z1gi (/no/app)\n\napp 7 1.5000000: 9 cycles: \
+     10 [unknown] (/no/a.so)\n"
+        .into()
+}
+
+/// Folded text inside zstd inside gzip.
+pub fn packed() -> Vec<u8> {
+    let inner = zstd::encode_all(&folded()[..], 1).unwrap();
+    let mut outer = flate2::read::GzEncoder::new(&inner[..], flate2::Compression::none());
+    let mut bytes = Vec::new();
+    std::io::copy(&mut outer, &mut bytes).unwrap();
+    bytes
+}
+
 pub fn capture() -> Vec<u8> {
     let (mut file, mut blocks) = (Vec::new(), Vec::new());
     Writer::save(&mut file, &profile()).unwrap();

@@ -22,12 +22,12 @@ fn runs() -> Scratch {
 #[test]
 fn noise_is_set_apart() {
     let text = runs().run(&["diff", "before", "again", "--fail-above", "0"]);
-    assert!(text.contains("No function changed by more than sampling noise explains."));
+    assert!(text.contains("No function changed by more than noise explains."));
 }
 
 #[test]
 fn a_change_is_shown_in_points() {
-    insta::assert_snapshot!(runs().run(&["diff", "before", "slow"]));
+    insta::assert_snapshot!(runs().run(&["diff", "before", "slow", "--shares"]));
 }
 
 #[test]
@@ -41,14 +41,108 @@ fn only_a_rise_above_the_limit_fails() {
 #[test]
 fn the_flame_graph_shows_the_change() {
     let scratch = runs();
-    scratch.run(&["diff", "before", "slow", "-o", "out.svg"]);
-    let graph = fs::read_to_string(scratch.path("out.svg")).unwrap();
-    for title in [
-        "lex (5,000 samples, 25.00%; +5.00%)",
-        "paint (9,000 samples, 45.00%; -5.00%)",
+    let graph = |options: &[&str]| {
+        scratch.run(&[&["diff", "before", "slow", "-o", "out.svg"], options].concat());
+        fs::read_to_string(scratch.path("out.svg")).unwrap()
+    };
+    let in_time = graph(&[]);
+    for text in [
+        "Samples +100%",
+        "lex [+150%] (5,000 samples",
+        "</tspan> within noise",
     ] {
-        assert!(graph.contains(title), "{title}");
+        assert!(in_time.contains(text), "{text}");
     }
+    let in_shares = graph(&["--shares"]);
+    for title in ["lex [+25%] (5,000", "paint [-10%] (9,000", "alloc (6,000"] {
+        assert!(in_shares.contains(title), "{title}");
+    }
+}
+
+/// The text of `perf script` for so many milliseconds in `parse` and in `paint`.
+fn timed(scratch: &Scratch, name: &str, period_us: u64, [parse, paint]: [u64; 2]) {
+    let samples = |function: &str, milliseconds: u64| {
+        let sample =
+            format!("app 7 {period_us}000 cpu-clock:\n\t1 {function} (/a)\n\t2 main (/a)\n\n");
+        sample.repeat((milliseconds * 1000 / period_us) as usize)
+    };
+    let parse = samples(
+        "doc::Reader<char, std::allocator<char> >::parse(char const*, bool)",
+        parse,
+    );
+    fs::write(scratch.path(name), parse + &samples("paint", paint)).unwrap();
+}
+
+#[test]
+fn half_the_time_is_an_improvement_whatever_the_rates() {
+    let scratch = Scratch::new();
+    timed(&scratch, "old", 1000, [823, 400]);
+    timed(&scratch, "new", 250, [245, 405]);
+    let mut command = scratch.sysprof(&["diff", "old", "new", "--fail-slower", "5"]);
+    let text = crate::support::stdout(command.env("COLUMNS", "80"));
+    assert!(
+        text.lines().all(|line| line.chars().count() <= 80),
+        "{text}"
+    );
+    insta::assert_snapshot!(text);
+    let message = scratch.fail(&["diff", "new", "old", "--fail-slower", "5"]);
+    assert!(message.contains("CPU time rose by 88.2%"), "{message}");
+    // The share of `paint` has risen, which is all that this flag has ever meant.
+    scratch.fail(&["diff", "old", "new", "--fail-above", "5"]);
+    let json = scratch.run(&["diff", "old", "new", "--format", "json"]);
+    let json: serde_json::Value = serde_json::from_str(&json).unwrap();
+    assert_eq!(json["time"]["change"], -573_000.0);
+}
+
+#[test]
+fn what_runs_of_one_side_differ_by_is_noise() {
+    let scratch = Scratch::new();
+    for (name, load) in [
+        ("a1", 9000),
+        ("a2", 11500),
+        ("a3", 9500),
+        ("b1", 11000),
+        ("b2", 9200),
+        ("b3", 11700),
+    ] {
+        fs::write(
+            scratch.path(name),
+            format!("main;load {load}\nmain;sum 5000"),
+        )
+        .unwrap();
+    }
+    scratch.fail(&["diff", "a1", "b1", "--fail-slower", "2"]);
+    let text = scratch.run(&[
+        "diff",
+        "a1",
+        "a2",
+        "a3",
+        "--vs",
+        "b1",
+        "b2",
+        "b3",
+        "--fail-slower",
+        "2",
+    ]);
+    assert!(
+        text.contains("within noise") && text.contains("No function changed"),
+        "{text}"
+    );
+    assert!(scratch.fail(&["diff", "a1", "a2", "b1"]).contains("--vs"));
+}
+
+#[test]
+fn lost_samples_do_not_make_a_run_faster() {
+    let scratch = Scratch::new();
+    timed(&scratch, "old", 1000, [1000, 0]);
+    let lossy =
+        fs::read_to_string(scratch.path("old")).unwrap() + "app 7 PERF_RECORD_LOST lost 500\n";
+    fs::write(scratch.path("new"), lossy).unwrap();
+    assert!(
+        scratch
+            .fail(&["diff", "old", "new", "--fail-slower", "5"])
+            .contains("50.0%")
+    );
 }
 
 #[test]
@@ -69,7 +163,7 @@ fn a_change_beyond_noise_is_not_called_noise_for_being_small() {
     let scratch = Scratch::new();
     fs::write(scratch.path("old"), "main;a 500000\nmain;b 500000").unwrap();
     fs::write(scratch.path("new"), "main;a 509000\nmain;b 491000").unwrap();
-    let text = scratch.run(&["diff", "old", "new"]);
+    let text = scratch.run(&["diff", "old", "new", "--shares"]);
     assert!(
         text.contains("Every change beyond noise is under 1 point"),
         "{text}"

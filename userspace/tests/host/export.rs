@@ -19,7 +19,7 @@ fn exported(name: &str) -> Scratch {
 }
 
 /// Each function with its self and total, as pprof prints them in `unit`.
-fn pprof_top(scratch: &Scratch, file: &str, unit: &str) -> Vec<(String, u64, u64)> {
+pub fn pprof_top(scratch: &Scratch, file: &str, unit: &str) -> Vec<(String, u64, u64)> {
     let mut pprof = scratch.command("go");
     pprof.args([
         "tool",
@@ -86,6 +86,18 @@ fn libsysprof_sees_the_same_stacks() {
     fs::write(scratch.path("theirs"), theirs).unwrap();
     let folded = scratch.run(&["report", "theirs", "--format", "folded"]);
     assert_eq!(folded, STACKS.replace("_[i]", ""));
+}
+
+#[test]
+fn the_flame_graph_has_its_count_and_a_key() {
+    let graph = fs::read_to_string(exported("out.svg").path("out.svg")).unwrap();
+    for text in [
+        ">1000 samples, 0 samples lost.",
+        "</tspan> user",
+        "</tspan> kernel",
+    ] {
+        assert!(graph.contains(text), "{text}");
+    }
 }
 
 #[test]

@@ -131,3 +131,153 @@ fn a_time_range_picks_its_share() {
         "{early} {late}"
     );
 }
+
+#[test]
+fn the_text_of_perf_script_gives_what_its_recording_does() {
+    let scratch = record("-e cpu-clock:u -g");
+    let binary = json(&scratch, &["perf.data"]);
+    for options in [
+        "",
+        "--header -F +pid --ns --show-mmap-events --show-task-events",
+    ] {
+        shell(&scratch, &format!("perf script {options} >text"));
+        let text = json(&scratch, &["text"]);
+        for key in ["samples", "period_ns"] {
+            assert_eq!(text[key], binary[key], "{key} with `{options}`");
+        }
+        for function in ["hot", "warm"] {
+            assert_eq!(
+                cost(&text, function, "self"),
+                cost(&binary, function, "self")
+            );
+        }
+    }
+}
+
+#[test]
+fn the_hot_instruction_of_an_inlined_loop_is_the_one_that_perf_annotates() {
+    let scratch = Scratch::new();
+    let source = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/tests/programs/inlined_loop.cpp"
+    );
+    support::succeed(
+        scratch
+            .command("c++")
+            .args(["-O2", "-g", "-o", "app", source]),
+    );
+    shell(
+        &scratch,
+        "perf record -q -F 1000 -e cpu-clock:u --call-graph dwarf,1024 ./app 0.3",
+    );
+    let theirs = shell(&scratch, "perf annotate --stdio --no-source -n -d app");
+    // `   57 :   12f4:   mov %rdx,%rax`, for each instruction of the hottest function.
+    let counts = |line: &str| {
+        let mut fields = line.split(':').map(str::trim);
+        let count: u64 = fields.next()?.parse().ok()?;
+        Some((u64::from_str_radix(fields.next()?, 16).ok()?, count))
+    };
+    let hottest = theirs.split("Source code & Disassembly").nth(1).unwrap();
+    let mut theirs: Vec<_> = hottest.lines().filter_map(counts).collect();
+    theirs.retain(|&(_, count)| count > 0);
+
+    let annotate = |function: &str| {
+        let arguments = [
+            "report",
+            "perf.data",
+            "-f",
+            "annotate",
+            "--json",
+            "--function",
+            function,
+        ];
+        let report: Value = serde_json::from_str(&scratch.run(&arguments)).unwrap();
+        report["annotations"][0]["instructions"]
+            .as_array()
+            .unwrap()
+            .clone()
+    };
+    let instructions = annotate("remainder_of");
+    let count = |it: &Value| {
+        let address = it["address"].as_str()?.strip_prefix("0x")?;
+        Some((u64::from_str_radix(address, 16).ok()?, it["self"].as_u64()?))
+    };
+    let mut ours: Vec<_> = instructions.iter().filter_map(count).collect();
+    ours.retain(|&(_, count)| count > 0);
+    assert!(!ours.is_empty());
+    assert_eq!(ours, theirs);
+    let division = instructions
+        .iter()
+        .find(|it| it["text"].as_str().unwrap().starts_with("div"));
+    assert_eq!(division.unwrap()["source"], "    return a % b;");
+    assert!(
+        division.unwrap()["inlined"]
+            .to_string()
+            .contains("remainder_of")
+    );
+
+    let calls = annotate("main");
+    let heaviest = calls.iter().max_by_key(|it| it["total"].as_u64()).unwrap();
+    assert!(
+        heaviest["target"]
+            .as_str()
+            .unwrap()
+            .contains("geo::digest<"),
+        "{heaviest}"
+    );
+    assert!(calls.iter().any(|it| it["target"] == "clock@plt"));
+}
+
+#[test]
+fn any_input_may_be_compressed_and_several_are_merged() {
+    let scratch = crate::stacks::scratch();
+    scratch.run(&["export", "in.folded", "-o", "in.syscap"]);
+    scratch.run(&["export", "in.folded", "-o", "in.pprof"]);
+    let plain = |file| scratch.run(&["report", file, "--format", "folded"]);
+    for file in ["in.folded", "in.syscap", "in.pprof"] {
+        let bytes = fs::read(scratch.path(file)).unwrap();
+        fs::write(
+            scratch.path("zstd"),
+            zstd::encode_all(&bytes[..], 1).unwrap(),
+        )
+        .unwrap();
+        shell(&scratch, &format!("gzip <{file} >gzip; xz -0 <{file} >xz"));
+        for packed in ["gzip", "zstd", "xz"] {
+            assert_eq!(plain(packed), plain(file), "{file} in {packed}");
+        }
+    }
+    let merged = json(&scratch, &["in.folded", "in.pprof", "xz"]);
+    assert_eq!(merged["samples"], 3000);
+
+    shell(&scratch, "gzip <in.folded | head -c 60 >cut");
+    assert!(scratch.fail(&["report", "cut"]).contains("inside gzip"));
+    let line = format!("#{}\n", "x".repeat(1 << 20));
+    let frame = zstd::encode_all(line.as_bytes(), 1).unwrap();
+    fs::write(scratch.path("bomb"), frame.repeat(1000)).unwrap();
+    assert!(scratch.fail(&["report", "bomb"]).contains("times its size"));
+}
+
+#[test]
+fn a_profile_of_gos_runtime_gives_what_pprof_shows() {
+    const PROGRAM: &str = r#"package main
+import ("os"; "runtime/pprof")
+var sum int
+//go:noinline
+func spin() { for i := 0; i < 400000000; i++ { sum += i } }
+func main() { pprof.StartCPUProfile(os.Stdout); spin(); pprof.StopCPUProfile() }
+"#;
+    let scratch = Scratch::new();
+    fs::write(scratch.path("main.go"), PROGRAM).unwrap();
+    let output = support::succeed(scratch.command("go").args(["run", "main.go"]));
+    fs::write(scratch.path("cpu.pprof"), output.stdout).unwrap();
+    let ours = json(&scratch, &["cpu.pprof"]);
+    assert_eq!(ours["period_ns"], 10_000_000);
+    assert_eq!(ours["functions"][0]["name"], "main.spin");
+    for (name, own, total) in crate::export::pprof_top(&scratch, "cpu.pprof", "ms") {
+        let name = name.trim_end_matches(" (inline)");
+        assert_eq!(
+            [own, total],
+            ["self", "total"].map(|key| 10 * cost(&ours, name, key))
+        );
+    }
+}

@@ -74,6 +74,103 @@ fn lines_come_with_their_source() {
 }
 
 #[test]
+fn source_that_was_edited_after_the_build_is_not_shown() {
+    let scratch = Scratch::new();
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/three_to_one.c");
+    let text = fs::read_to_string(source).unwrap();
+    fs::write(scratch.path("app.c"), &text).unwrap();
+    support::succeed(
+        scratch
+            .command("cc")
+            .args(["-O1", "-g", "-o", "app", "app.c"]),
+    );
+    scratch.run(&["record", "-b", "perf", "--", "./app", "0.1"]);
+    // With no file named, the one that was just recorded is read.
+    let report = |format| scratch.run(&["report", "--format", format, "--function", "hot"]);
+    assert!(report("annotate").contains("void hot(void)"));
+    fs::write(scratch.path("app.c"), "// a new line\n".repeat(50) + &text).unwrap();
+    for text in ["lines", "annotate"].map(report) {
+        assert!(
+            text.contains("app.c has changed since app was built"),
+            "{text}"
+        );
+        assert!(
+            text.contains("app.c:") && !text.contains("a new line"),
+            "{text}"
+        );
+    }
+    support::succeed(
+        scratch
+            .command("cc")
+            .args(["-O2", "-g", "-o", "app", "app.c"]),
+    );
+    assert!(report("annotate").contains("app has changed since it ran"));
+}
+
+#[test]
+fn long_names_are_shortened_to_their_columns_and_stay_apart() {
+    const STRING: &str =
+        "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char> >";
+    let compare = format!("{STRING}::compare({STRING} const&) const");
+    let find = |key: &str| format!("app::Index<{key}, std::less<{key}> >::find({key} const&)");
+    let stacks = format!(
+        "main;{};{compare}_[i] 60\nmain;{} 40\n",
+        find(STRING),
+        find("int")
+    );
+    let scratch = Scratch::new();
+    fs::write(scratch.path("in"), stacks).unwrap();
+    for columns in [80, 120] {
+        for format in ["tree", "flat", "callers"] {
+            let mut command = scratch.sysprof(&["report", "in", "--format", format]);
+            let text = support::stdout(command.env("COLUMNS", columns.to_string()));
+            assert!(
+                text.lines().all(|it| it.chars().count() <= columns),
+                "{text}"
+            );
+            for name in [
+                "std::string::compare",
+                "find(std::string const&)",
+                "find(int const&)",
+            ] {
+                assert!(text.contains(name), "{text}");
+            }
+        }
+    }
+    assert!(
+        scratch
+            .run(&["report", "in", "--full-names"])
+            .contains(&compare)
+    );
+    assert!(
+        scratch
+            .run(&["export", "in", "-f", "svg", "-o", "-"])
+            .contains("<title>std::string::compare (")
+    );
+    for option in ["--function", "--focus"] {
+        let report = json(&scratch, &["in", option, "std::string::compare"]);
+        assert_eq!(report["functions"][0]["name"], *compare);
+    }
+    let without_inlining = json(&scratch, &["in", "--no-inline"]);
+    assert_eq!(without_inlining["functions"][0]["name"], *find(STRING));
+}
+
+#[test]
+fn callers_go_to_any_depth() {
+    let arguments = [
+        "report",
+        "in.folded",
+        "-f",
+        "callers",
+        "--function",
+        "alloc",
+        "--depth",
+        "all",
+    ];
+    insta::assert_snapshot!(stacks::scratch().run(&arguments));
+}
+
+#[test]
 fn a_wide_and_deep_profile_fits_two_screens() {
     let scratch = Scratch::new();
     let line = |n: u32| {
@@ -118,6 +215,14 @@ fn endless_input_is_refused_within_a_cap_on_memory_and_time() {
         ("echo '<profile><size>'; yes", "limit of 16 MiB"),
         ("echo '<profile><size>'; yes '&amp;'", "limit of 16 MiB"),
         ("cat /dev/zero", "it is not a"),
+        (
+            "echo 'a 1 cycles:'; yes '\t1 f (/a)'",
+            "limit of 16384 frames",
+        ),
+        (
+            "printf '\\12\\2\\10\\1'; yes \"$(printf '\\22\\1')\"",
+            "limit of 128 MiB",
+        ),
     ] {
         let line = format!("ulimit -v 500000; ulimit -t 30; ({input}) | \"$0\" report -");
         let output = Scratch::new()
@@ -141,6 +246,9 @@ fn what_is_no_profile_is_refused_with_the_reason() {
     for (arguments, reason) in [
         (&["missing"][..], "No such file"),
         (&["."], "directory"),
+        (&[], "no profile.sysprof here"),
+        (&["in.folded", "--format", "waits"], "record with -e wall"),
+        (&["in.folded", "--by", "cpu", "-f", "folded"], "--by makes"),
         (&["empty"], "empty"),
         (&["prose"], "line 1"),
         (&[support::BINARY], "a program, not a profile"),

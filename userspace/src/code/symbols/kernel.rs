@@ -248,7 +248,7 @@ impl KernelNames {
     }
 }
 
-fn open_vmlinux(
+pub(super) fn open_vmlinux(
     path: &Path,
     kernel: &File,
     search: &Search,

@@ -10,6 +10,7 @@ mod dwarf;
 mod file_symbols;
 pub mod jit;
 pub mod kernel;
+pub mod listing;
 mod nesting;
 pub mod program;
 mod symbolizer;
@@ -21,6 +22,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use debug_files::{has_local_names, hex, installed_debug_file};
+pub use demangle::demangle;
 pub use file_symbols::FileSymbols;
 pub use kernel::{Kallsyms, boot_id, kernel_address, running_kernel};
 pub use symbolizer::{NameSource, Patience, Symbolizer, UnnamedProfile};

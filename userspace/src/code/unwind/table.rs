@@ -272,7 +272,9 @@ pub(super) fn of_odd_row(row: &Row) -> abi::Rule {
     let bytes = |it: &gimli::UnwindExpression<usize>| &row.expressions[it.offset..][..it.length];
     // The offset in `DW_OP_breg7 OFFSET`, which is `sp` plus that.
     let above_sp = |expression: &[u8]| match *expression {
-        [0x77, low @ 0x80..=0xff, high @ 0..0x40] => Some(u64::from(low & 0x7f) | u64::from(high) << 7),
+        [0x77, low @ 0x80..=0xff, high @ 0..0x40] => {
+            Some(u64::from(low & 0x7f) | u64::from(high) << 7)
+        }
         _ => None,
     };
     let slot = |rule: Option<&RegisterRule<usize>>| match rule {

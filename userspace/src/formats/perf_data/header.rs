@@ -14,6 +14,7 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
 
+use super::events::{SOFTWARE, join_halves, usual_name};
 use crate::formats::fields::Fields;
 use crate::pipeline::perf_record::Layout;
 use crate::profile::{EventKind, Info, Name, Unit};
@@ -36,8 +37,6 @@ const STAT: u64 = 19;
 const DIR_FORMAT: u64 = 24;
 const CLOCK_DATA: u64 = 29;
 
-const HARDWARE: u32 = 0;
-const SOFTWARE: u32 = 1;
 const DUMMY: u64 = 9;
 const FLAG_FREQUENCY: u64 = 1 << 10;
 const FLAG_SAMPLE_ID_ALL: u64 = 1 << 18;
@@ -107,15 +106,14 @@ impl Attribute {
         }
     }
 
+    /// A number for the counters that the event is on. A standard event names them in the upper
+    /// half of its config, and any other by its type.
+    fn core_kind(&self) -> u64 {
+        self.config & !0xffff_ffff | u64::from(self.kind)
+    }
+
     fn describe(&self) -> EventKind {
-        let usual_name = || match (self.kind, self.config) {
-            (HARDWARE, 0) => Name::new("cycles"),
-            (HARDWARE, 1) => Name::new("instructions"),
-            (SOFTWARE, 0) => Name::new("cpu-clock"),
-            (SOFTWARE, 1) => Name::new("task-clock"),
-            (SOFTWARE, 2) => Name::new("page-faults"),
-            (kind, config) => Name::new(format!("{kind}/{config:#x}")),
-        };
+        let usual_name = || Name::new(usual_name(self.kind, self.config));
         let period = match self.flags & FLAG_FREQUENCY {
             0 => self.period_or_rate,
             _ => 1_000_000_000 / self.period_or_rate.max(1),
@@ -288,7 +286,7 @@ impl Header {
 
     /// Whether one event's samples carry the counts of its whole group.
     pub fn has_group_counts(&self) -> bool {
-        self.samples_have(abi::PERF_SAMPLE_READ) && self.events().len() > 1
+        self.samples_have(abi::PERF_SAMPLE_READ) && self.events().0.len() > 1
     }
 
     pub fn has_stack_copies(&self) -> bool {
@@ -301,8 +299,11 @@ impl Header {
             .any(|it| it.layout.read_format & u64::from(abi::PERF_FORMAT_LOST) != 0)
     }
 
-    pub fn events(&self) -> Vec<EventKind> {
+    /// The profile's events and, for each [`Attribute::event`], its place among them.
+    pub fn events(&self) -> (Vec<EventKind>, Vec<u8>) {
         let shown = self.attributes.iter().filter(|it| it.event.is_some());
-        shown.map(Attribute::describe).collect()
+        let events: Vec<_> = shown.clone().map(Attribute::describe).collect();
+        let cores: Vec<_> = shown.map(Attribute::core_kind).collect();
+        join_halves(&events, &cores)
     }
 }

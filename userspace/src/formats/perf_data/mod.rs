@@ -2,6 +2,7 @@
 //!
 //! The records are the kernel's, so they are decoded and interpreted as the perf backend's are.
 
+mod events;
 mod header;
 mod local_files;
 mod records;

@@ -11,7 +11,7 @@ use super::records::Record;
 use crate::code::cache::IdleLimit;
 use crate::code::symbols::{Patience, Search, Symbolizer};
 use crate::formats::fields::Fields;
-use crate::formats::names::{MAX_NODES, NO_BUILD_IDS};
+use crate::formats::names::{MAX_NODES, MAX_SAMPLES, NO_BUILD_IDS, NO_CALL_STACKS};
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::{Batch, Cause, EventData};
 use crate::pipeline::perf_record::{Dated, Layout, Notice};
@@ -28,8 +28,6 @@ const MISC_FILTERED: u16 = 1 << 15;
 
 /// Old files have no rounds. When this much waits, its older half is taken to be complete.
 const MAX_WAITING_BYTES: usize = 256 << 20;
-/// Compressed samples can take less than a byte each, but not in memory.
-const MAX_SAMPLES: usize = 200_000_000;
 /// Files that no process maps any more stay open up to this number.
 const IDLE_LIMIT: IdleLimit = IdleLimit {
     files: 256,
@@ -221,7 +219,7 @@ impl Replay {
     }
 
     pub fn finish(mut self) -> Result<Profile> {
-        let events = self.header.events();
+        let (events, places) = self.header.events();
         ensure!(
             !events.is_empty(),
             "it lists no event that could be sampled"
@@ -229,7 +227,7 @@ impl Replay {
         self.feed(u64::MAX)?;
         if self.span.is_some() && !self.header.has_chains() {
             self.header.info.unwind = Name::new("none");
-            self.header.info.note("The recording has no call stacks: give `perf record` -g, or use `sysprof-rs record`.");
+            self.header.info.note(NO_CALL_STACKS);
         }
         if self.span.is_some() && !self.files.has_build_ids {
             self.header.info.note(NO_BUILD_IDS);
@@ -264,6 +262,9 @@ impl Replay {
                 .for_each(|sample| sample.time -= first),
         }
         profile.move_processes_back(first);
+        for sample in &mut profile.samples {
+            sample.event = places[usize::from(sample.event)];
+        }
         self.files.place_kernel(&self.header, profile);
         let profile = std::mem::take(profile);
         Ok(self

@@ -148,6 +148,17 @@ fn every_container_gives_the_same_profile() {
 }
 
 #[test]
+fn the_halves_of_a_hybrid_processors_event_are_one() {
+    let event = |config, id| record(64, &[attribute(config), words(&[id])].concat());
+    // Instructions, which have no samples, and then cycles on two kinds of core.
+    let events = [event(1, 3), event(8 << 32, 1), event(4 << 32, 2)].concat();
+    let profile = read(&[&MAGIC[..], &words(&[16]), &events, &data()].concat()).unwrap();
+    let names: Vec<_> = profile.info.events.iter().map(|it| &*it.name).collect();
+    assert_eq!(names, ["instructions", "cycles"]);
+    assert_eq!(as_folded(&profile), STACKS.replace("30", "31"));
+}
+
+#[test]
 fn the_file_of_a_killed_perf_is_read_and_says_so() {
     let mut bytes = file(&data());
     bytes.truncate(280 + data().len() - 3);

@@ -12,10 +12,11 @@ use rustc_hash::FxHashMap;
 
 use super::embedded::{Embedded, Pieces};
 use super::frames::{self, Frame};
-use super::{FILE_CHUNK, FORK, JITMAP, KERNEL_CONTEXT, LOG, MAP, PROCESS, SAMPLE, date};
+use super::{FILE_CHUNK, FORK, JITMAP, KERNEL_CONTEXT, LOG, MAP, PROCESS, SAMPLE};
 use crate::code::address::Address;
 use crate::code::cache::CodeCache;
 use crate::formats::fields::Fields;
+use crate::formats::iso_date;
 use crate::formats::names;
 use crate::pipeline::event::{Backing, Mapping};
 use crate::pipeline::tracker::{AddressSpace, Content};
@@ -279,12 +280,16 @@ fn from_hex(text: &[u8]) -> Option<Vec<u8>> {
     text.chunks(2).map(byte).collect()
 }
 
-/// The inverse of [`date`], whose texts sort as their times do.
+/// The inverse of [`iso_date`], whose texts sort as their times do.
 fn seconds_of(text: &str) -> u64 {
-    let with_bit = |seconds: u64, bit: u32| match *date(seconds | 1 << bit) <= *text {
+    let with_bit = |seconds: u64, bit: u32| match *iso_date(seconds | 1 << bit) <= *text {
         true => seconds | 1 << bit,
         false => seconds,
     };
     let seconds = (0..32).rev().fold(0, with_bit);
-    if date(seconds) == text { seconds } else { 0 }
+    if iso_date(seconds) == text {
+        seconds
+    } else {
+        0
+    }
 }

@@ -152,3 +152,21 @@ fn an_embedded_file_that_unpacks_past_the_limit_is_refused() {
 fn a_mutated_file_never_panics() {
     survives_mutation(&recording(), named);
 }
+
+#[test]
+fn a_stack_too_deep_for_sysprof_keeps_its_inner_frames_and_is_marked() {
+    use crate::analysis::{Filter, Selection};
+    let text = format!("main;{}leaf 1", "f;".repeat(3000));
+    let profile = crate::formats::folded::read(text.as_bytes()).unwrap();
+    let mut bytes = Vec::new();
+    write(
+        &Selection::new(&profile, &Filter::default()).unwrap(),
+        &mut bytes,
+    )
+    .unwrap();
+    let reread = super::read(std::io::Cursor::new(bytes), crate::profile::Detail::Totals).unwrap();
+    let folded = crate::formats::testing::as_folded(&reread);
+    assert!(folded.contains("[truncated];f;") && folded.ends_with(";f;leaf 1\n"));
+    // Two of the 1,024 addresses are markers.
+    assert_eq!(reread.walk(reread.samples[0].stack).count(), 1022);
+}

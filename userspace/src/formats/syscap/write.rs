@@ -11,16 +11,17 @@ use rustc_hash::FxHashMap;
 
 use super::{
     FILE_CHUNK, FRAME_HEADER_BYTES, HEADER_BYTES, JITMAP, JITMAP_MARK, KALLSYMS, KERNEL_CONTEXT,
-    LOG, MAGIC, PATH_BYTES, PROCESS, SAMPLE, USER_CONTEXT, date,
+    LOG, MAGIC, PATH_BYTES, PROCESS, SAMPLE, USER_CONTEXT,
 };
 use crate::analysis::{Kind, Selection};
+use crate::formats::iso_date;
 use crate::formats::quantum::Quantum;
-use crate::profile::{StackId, Unit};
+use crate::profile::{StackId, TRUNCATED, Unit};
 
 /// A sample has no weight, so a heavy one is repeated, up to about this many in all.
 const MAX_REPEATS: u64 = 5_000_000;
-/// A frame's length has 16 bits.
-const MAX_ADDRESSES: usize = 8000;
+/// Sysprof leaves a sample with more out of its call graph. The markers of contexts count.
+const MAX_ADDRESSES: usize = 1024;
 const CHUNK_BYTES: usize = 32_000;
 
 /// Zero would mean "no time".
@@ -78,7 +79,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<Option<String
         let mut origin = Origin {
             cpu: sample.cpu as i16,
             pid: or_made_up(thread.pid),
-            time: nanoseconds(sample.time),
+            time: nanoseconds(selection.start(sample)),
         };
         if named.insert(origin.pid, &thread.process) != Some(&thread.process) {
             let name = [thread.process.as_bytes(), &[0]].concat();
@@ -88,10 +89,14 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<Option<String
         let mut body = (chain.len() as u32).to_le_bytes().to_vec();
         body.extend(or_made_up(thread.tid).to_le_bytes());
         body.extend(chain.iter().flat_map(|address| address.to_le_bytes()));
-        for _ in 0..quantum.take(weight) {
-            if timeless {
-                origin.time = nanoseconds(written * 1000);
-            }
+        let repeats = quantum.take(weight);
+        // A wait's samples are spread over it, so that any range of time gets its part.
+        let length = if selection.is_wait(sample) { weight } else { 0 };
+        for repeat in 0..repeats {
+            let time = selection
+                .start(sample)
+                .saturating_add(length / repeats * repeat);
+            origin.time = nanoseconds(if timeless { written * 1000 } else { time });
             write_frame(SAMPLE, origin, &body, out)?;
             written += 1;
         }
@@ -108,7 +113,7 @@ fn write_header(started: u64, duration: u64, out: &mut dyn Write) -> io::Result<
     header[..4].copy_from_slice(&MAGIC);
     // Version 1, little-endian.
     header[4..6].copy_from_slice(&[1, 1]);
-    let date = date(started);
+    let date = iso_date(started);
     header[8..8 + date.len()].copy_from_slice(date.as_bytes());
     header[72..80].copy_from_slice(&START_NS.to_le_bytes());
     header[80..88].copy_from_slice(&nanoseconds(duration).to_le_bytes());
@@ -141,17 +146,11 @@ fn write_names(selection: &Selection, out: &mut dyn Write) -> io::Result<Vec<u64
             )?;
             addresses.push(start + KERNEL_SYMBOL_BYTES / 2);
         } else {
-            let address = JITMAP_MARK | number;
-            let pair = [&address.to_le_bytes(), function.name.as_bytes(), &[0]].concat();
-            write_frame(
-                JITMAP,
-                NOWHERE,
-                &[&1u32.to_le_bytes(), &pair[..]].concat(),
-                out,
-            )?;
-            addresses.push(address);
+            write_jit_name(JITMAP_MARK | number, &function.name, out)?;
+            addresses.push(JITMAP_MARK | number);
         }
     }
+    write_jit_name(truncated_address(&addresses), TRUNCATED, out)?;
     // A symbol reaches as far as the next one.
     let end = KERNEL_BASE + (addresses.len() as u64 + 1) * KERNEL_SYMBOL_BYTES;
     writeln!(kallsyms, "{KERNEL_BASE:x} T _stext\n{end:x} T _etext")?;
@@ -171,6 +170,17 @@ fn write_names(selection: &Selection, out: &mut dyn Write) -> io::Result<Vec<u64
     Ok(addresses)
 }
 
+fn write_jit_name(address: u64, name: &str, out: &mut dyn Write) -> io::Result<()> {
+    let count = 1u32.to_le_bytes();
+    let body = [&count[..], &address.to_le_bytes(), name.as_bytes(), &[0]].concat();
+    write_frame(JITMAP, NOWHERE, &body, out)
+}
+
+/// The address that stands for the frames that a stack has lost, after those of the functions.
+fn truncated_address(addresses: &[u64]) -> u64 {
+    JITMAP_MARK | (addresses.len() as u64 + 1)
+}
+
 fn chain(selection: &Selection, stack: StackId, addresses: &[u64]) -> Vec<u64> {
     let frames = (selection.profile.walk(stack)).flat_map(|id| selection.frames(id).rev());
     let (mut chain, mut context) = (Vec::new(), 0);
@@ -185,7 +195,10 @@ fn chain(selection: &Selection, stack: StackId, addresses: &[u64]) -> Vec<u64> {
         }
         chain.push(address);
     }
-    chain.truncate(MAX_ADDRESSES);
+    if chain.len() > MAX_ADDRESSES {
+        chain.truncate(MAX_ADDRESSES - 2);
+        chain.extend([USER_CONTEXT, truncated_address(addresses)]);
+    }
     chain
 }
 

@@ -1,23 +1,29 @@
-//! The direct callers of a function, as in classic sysprof's lower left pane.
+//! The callers of a function: the direct ones, as in classic sysprof's lower left pane, or a tree of them.
 
 use std::io::{self, Write};
 
-use super::Style;
 use super::numbers::{counted, percent};
 use super::summary::function_heading;
 use super::table::Table;
-use crate::analysis::{Calls, Cost, FunctionCost};
+use super::{Report, tree};
+use crate::analysis::{Cost, FunctionCost};
 
 /// The callers listed when no least share is given.
 const MOST: usize = 10;
 
-pub fn write(
-    calls: &Calls,
-    function: &FunctionCost,
-    floor: Option<u64>,
-    style: Style,
-    out: &mut dyn Write,
-) -> io::Result<()> {
+pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> io::Result<()> {
+    let Report {
+        calls,
+        options,
+        floor,
+        ..
+    } = *report;
+    let style = options.style;
+    if options.depth > 1 {
+        writeln!(out, "{}", function_heading(calls, function, style))?;
+        let ancestors = calls.ancestors(function.symbol, options.depth);
+        return tree::write_ancestors(calls, &ancestors, floor, style, out);
+    }
     let callers = calls.callers(function.symbol);
     let shown = match floor {
         Some(floor) => callers.partition_point(|cost| cost.total >= floor),

@@ -2,133 +2,284 @@
 
 use std::io::{self, Write};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Style;
-use super::numbers::{counted, quantity};
+use super::numbers::{counted, grouped, quantity};
 use super::table::Table;
-use crate::analysis::{Calls, Change, Comparison, Shift};
+use crate::analysis::{Basis, Calls, Change, Comparison, Scale, Shift, WALL};
 
 /// Of the changes within noise, the largest few are shown, to give the scale of it.
 const MAX_NOISE: usize = 5;
+/// Every caller of a function that changed has changed in total. A few say where it was called.
+const MAX_CALLERS: usize = 5;
 
-/// One of the two profiles.
-pub struct Side<'a> {
-    pub name: &'a str,
-    pub calls: &'a Calls,
+/// One of the recordings of a side.
+pub struct Recording {
+    pub name: String,
+    pub calls: Calls,
     pub lost: u64,
 }
 
-/// Changes below `least` points are set apart with the noise; `most` limits each table.
-pub fn write_text(
-    sides: &[Side; 2],
-    comparison: &Comparison,
-    (least, most): (f64, usize),
-    style: Style,
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    for (label, Side { name, calls, lost }) in ["Before:", "After: "].iter().zip(sides) {
-        let amount = quantity(calls.weight(), calls.measure.unit);
-        writeln!(out, "{} {name}, {amount}, {lost} lost", style.bold(label))?;
-    }
-    writeln!(out, "Changes are in points of each profile's own 100%.\n")?;
-    let with_sign = |sign: Option<bool>| -> Vec<&Change> {
-        let fits = |change: &&Change| change.real_points(least).map(|p| p > 0.0) == sign;
-        comparison.changes.iter().filter(fits).collect()
-    };
-    let (hotter, colder) = (with_sign(Some(true)), with_sign(Some(false)));
-    if hotter.is_empty() && colder.is_empty() {
-        let is_real = |change: &Change| change.real_points(0.0).is_some();
-        match comparison.changes.iter().any(is_real) {
-            true => writeln!(
-                out,
-                "Every change beyond noise is under {least} point(s).\n"
-            )?,
-            false => writeln!(
-                out,
-                "No function changed by more than sampling noise explains.\n"
-            )?,
+/// What to show of a comparison.
+#[derive(Clone, Copy)]
+pub struct Diff<'a> {
+    /// Before and after; neither is empty.
+    pub sides: [&'a [Recording]; 2],
+    pub comparison: &'a Comparison,
+    pub basis: Basis,
+    /// Changes under this many percent of the whole are set apart with the noise.
+    pub least: f64,
+    /// The most rows of a table.
+    pub most: usize,
+}
+
+impl Diff<'_> {
+    /// What the amounts are of.
+    pub fn subject(&self) -> String {
+        let measure = &self.sides[0][0].calls.measure;
+        match self.comparison.scale {
+            Some(Scale::Microseconds) if measure.period_ns.is_some() => "CPU time".into(),
+            Some(Scale::Microseconds) if &*measure.name == WALL => "Wall time".into(),
+            Some(Scale::Microseconds) => format!("{} time", measure.name),
+            Some(Scale::Events) => measure.name.to_string(),
+            Some(Scale::Samples) | None => "Samples".into(),
         }
     }
-    let mut noise = with_sign(None);
-    noise.retain(|change| change.own.points().abs() >= 0.05);
-    let apart = style.dim(format!("Within noise, or under {least} point(s)"));
-    for (title, changes, most) in [
-        (style.hot("Hotter"), hotter, most),
-        (style.cold("Colder"), colder, most),
-        (apart, noise, most.min(MAX_NOISE)),
-    ] {
-        if changes.is_empty() {
-            continue;
+
+    /// An amount in three figures or so, with its unit.
+    fn amount(&self, amount: f64) -> String {
+        let (number, unit) = match self.comparison.scale {
+            Some(Scale::Microseconds) if amount == 0.0 => (0.0, ""),
+            Some(Scale::Microseconds) if amount < 999.5 => (amount, " µs"),
+            Some(Scale::Microseconds) if amount < 999.5e3 => (amount / 1e3, " ms"),
+            Some(Scale::Microseconds) => (amount / 1e6, " s"),
+            _ if amount < 1e6 => return grouped(amount.round() as u64),
+            _ if amount < 999.5e6 => (amount / 1e6, " M"),
+            _ => (amount / 1e9, " G"),
+        };
+        let decimals = match unit {
+            "" | " µs" => 0,
+            _ if number >= 99.95 => 0,
+            _ if number >= 9.995 || unit == " ms" => 1,
+            _ => 2,
+        };
+        format!("{number:.decimals$}{unit}")
+    }
+
+    fn signed_amount(&self, change: f64) -> String {
+        match self.amount(change.abs()) {
+            zero if zero == "0" => zero,
+            size if change < 0.0 => format!("-{size}"),
+            size => format!("+{size}"),
         }
+    }
+
+    /// The change of the whole: `CPU time -47%: 1.22 s → 650 ms (noise ±7%)`.
+    pub fn headline(&self) -> String {
+        let whole = self.comparison.whole;
+        if self.comparison.scale.is_none() {
+            return "The two sides count different things, so only their shares are compared."
+                .into();
+        }
+        let percent = whole.percent(whole.change());
+        let decimals = if percent.abs() < 9.95 { 1 } else { 0 };
+        format!(
+            "{} {percent:+.decimals$}%: {} → {} ({}noise ±{:.1}%)",
+            self.subject(),
+            self.amount(whole.before),
+            self.amount(whole.after),
+            if whole.is_real(0.0) { "" } else { "within " },
+            whole.percent(whole.noise),
+        )
+    }
+
+    fn write_heading(&self, style: Style, out: &mut dyn Write) -> io::Result<()> {
+        writeln!(out, "{}", style.bold(style.wrap(&self.headline())))?;
+        for (label, side) in ["Before:", "After: "].into_iter().zip(self.sides) {
+            let name = match side.len() {
+                1 => side[0].name.clone(),
+                runs => format!("{runs} runs from {}", side[0].name),
+            };
+            let weight = quantity(
+                sum(side, |it| it.calls.weight()),
+                side[0].calls.measure.unit,
+            );
+            let lost = grouped(sum(side, |it| it.lost));
+            writeln!(
+                out,
+                "{}",
+                style.wrap(&format!("{label} {name}, {weight}, {lost} lost"))
+            )?;
+        }
+        let mut remarks = Vec::new();
+        if self.comparison.scale == Some(Scale::Samples) {
+            remarks.push("Samples stand for time only if both sides were sampled at one rate.");
+        }
+        if self.basis == Basis::Share {
+            remarks.push("Changes are in points of each profile's own 100%.");
+        }
+        remarks.push(match self.sides.map(<[_]>::len) {
+            [1, 1] => "Noise is that of sampling alone; several runs a side (--vs) show the rest.",
+            _ => "Figures are means of the runs, and noise includes how much they differ.",
+        });
+        for remark in remarks {
+            writeln!(out, "{}", style.dim(style.wrap(remark)))?;
+        }
+        writeln!(out)
+    }
+
+    pub fn write_text(&self, style: Style, out: &mut dyn Write) -> io::Result<()> {
+        self.write_heading(style, out)?;
+        let Self {
+            comparison, basis, ..
+        } = *self;
+        let least = comparison.threshold(basis, self.least);
+        let with_sign = |sign: Option<bool>| -> Vec<&Change> {
+            let fits = |it: &&Change| it.real_change(basis, least).map(|by| by > 0.0) == sign;
+            comparison.changes.iter().filter(fits).collect()
+        };
+        let (more, less, small) = match basis {
+            Basis::Amount if comparison.scale == Some(Scale::Events) => {
+                ("More", "Fewer", format!("{}% of the whole", self.least))
+            }
+            Basis::Amount => ("Slower", "Faster", format!("{}% of the whole", self.least)),
+            Basis::Share => ("Hotter", "Colder", format!("{} point(s)", self.least)),
+        };
+        let mut tables = [
+            (style.hot(more), with_sign(Some(true))),
+            (style.cold(less), with_sign(Some(false))),
+        ];
+        // What explains the change of the whole comes first.
+        if basis == Basis::Amount && comparison.whole.change() < 0.0 {
+            tables.reverse();
+        }
+        if tables.iter().all(|(_, changes)| changes.is_empty()) {
+            let is_real = |change: &Change| change.real_change(basis, 0.0).is_some();
+            if comparison.changes.iter().any(is_real) {
+                writeln!(out, "Every change beyond noise is under {small}.\n")?;
+            } else {
+                writeln!(out, "No function changed by more than noise explains.\n")?;
+            }
+        }
+        for (title, changes) in tables {
+            let in_itself = |change: &&Change| change.shifts(basis)[0].is_real(least);
+            let (own, callers): (Vec<_>, Vec<_>) = changes.into_iter().partition(in_itself);
+            self.write_table(&title, &own, self.most, style, out)?;
+            let title = format!("{title} in what they call");
+            self.write_table(&title, &callers, self.most.min(MAX_CALLERS), style, out)?;
+        }
+        let visible = comparison.threshold(basis, 0.05);
+        let mut noise = with_sign(None);
+        noise.retain(|change| change.shifts(basis)[0].change().abs() >= visible);
+        let title = style.dim(format!("Within noise, or under {small}"));
+        self.write_table(&title, &noise, self.most.min(MAX_NOISE), style, out)
+    }
+
+    fn write_table(
+        &self,
+        title: &str,
+        changes: &[&Change],
+        most: usize,
+        style: Style,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
         let shown = &changes[..changes.len().min(most)];
         let all = counted(changes.len() as u64, "function");
-        match shown.len() < changes.len() {
-            true => writeln!(out, "{title}: the first {} of {all}", shown.len())?,
-            false => writeln!(out, "{title}: {all}")?,
+        match shown.len() {
+            0 => return Ok(()),
+            count if count < changes.len() => writeln!(out, "{title}: the first {count} of {all}")?,
+            _ => writeln!(out, "{title}: {all}")?,
         }
-        let rows = shown.iter().map(|change| (cells(change), &change.symbol));
+        let rows = shown.iter().map(|it| (self.cells(it), &it.symbol));
         let table = Table {
-            headings: vec![
-                "Self was",
-                "is",
-                "Change",
-                "Noise",
-                "Total was",
-                "is",
-                "Change",
-            ],
+            headings: vec!["Self was", "is", "Change", "Noise", "Total"],
             subject: "Function",
             rows: rows.collect(),
         };
-        table.write(style, out)?;
+        table.write(style, out)
     }
-    Ok(())
+
+    /// Self before and after, its change and noise, and the change of total.
+    fn cells(&self, change: &Change) -> Vec<String> {
+        let [own, total] = change.shifts(self.basis);
+        match self.basis {
+            Basis::Amount => vec![
+                self.amount(own.before),
+                self.amount(own.after),
+                self.signed_amount(own.change()),
+                format!("±{}", self.amount(own.noise)),
+                self.signed_amount(total.change()),
+            ],
+            Basis::Share => vec![
+                format!("{:.1}%", own.before),
+                format!("{:.1}%", own.after),
+                format!("{:+.1}", own.change()),
+                format!("±{:.1}", own.noise),
+                format!("{:+.1}", total.change()),
+            ],
+        }
+    }
+
+    pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {
+        let comparison = self.comparison;
+        let side = |side: &[Recording]| {
+            json!({
+                "file": side[0].name,
+                "files": side.iter().map(|it| &it.name).collect::<Vec<_>>(),
+                "samples": sum(side, |it| it.calls.samples),
+                "weight": sum(side, |it| it.calls.weight()),
+                "lost": sum(side, |it| it.lost),
+            })
+        };
+        let least_amount = comparison.threshold(Basis::Amount, self.least);
+        let function = |change: &Change| {
+            let time = comparison.scale.map(|_| {
+                json!({
+                    "self": shift(&change.own_amount),
+                    "total": shift(&change.total_amount),
+                    "significant": change.real_change(Basis::Amount, least_amount).is_some(),
+                })
+            });
+            json!({
+                "name": change.symbol.title(),
+                "self": shift(&change.own),
+                "total": shift(&change.total),
+                "significant": change.real_change(Basis::Share, self.least).is_some(),
+                "time": time,
+            })
+        };
+        let time = comparison.scale.map(|scale| {
+            let whole = comparison.whole;
+            let mut time = shift(&whole);
+            time["unit"] = json!(match scale {
+                Scale::Microseconds => "microseconds",
+                Scale::Samples => "samples",
+                Scale::Events => "events",
+            });
+            time["percent"] = json!(whole.percent(whole.change()));
+            time["significant"] = json!(whole.is_real(0.0));
+            time
+        });
+        let report = json!({
+            "before": side(self.sides[0]),
+            "after": side(self.sides[1]),
+            "time": time,
+            "functions": comparison.changes.iter().map(function).collect::<Vec<_>>(),
+        });
+        writeln!(out, "{report:#}")
+    }
 }
 
-fn cells(Change { own, total, .. }: &Change) -> Vec<String> {
-    let figures = |shift: &Shift| {
-        [
-            format!("{:.1}%", shift.before),
-            format!("{:.1}%", shift.after),
-            format!("{:+.1}", shift.points()),
-        ]
-    };
-    [
-        &figures(own)[..],
-        &[format!("±{:.1}", own.noise)],
-        &figures(total),
-    ]
-    .concat()
+fn sum(side: &[Recording], figure: impl Fn(&Recording) -> u64) -> u64 {
+    side.iter().map(figure).fold(0, u64::saturating_add)
 }
 
-pub fn write_json(
-    sides: &[Side; 2],
-    comparison: &Comparison,
-    least: f64,
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    let side = |Side { name, calls, lost }: &Side| json!({"file": name, "samples": calls.samples, "weight": calls.weight(), "lost": lost});
-    let shift = |shift: &Shift| {
-        let Shift {
-            before,
-            after,
-            noise,
-        } = shift;
-        json!({"before": before, "after": after, "change": shift.points(), "noise": noise})
-    };
-    let function = |change: &Change| {
-        json!({
-            "name": change.symbol.title(),
-            "self": shift(&change.own),
-            "total": shift(&change.total),
-            "significant": change.real_points(least).is_some(),
-        })
-    };
-    let report = json!({
-        "before": side(&sides[0]),
-        "after": side(&sides[1]),
-        "functions": comparison.changes.iter().map(function).collect::<Vec<_>>(),
-    });
-    writeln!(out, "{report:#}")
+fn shift(shift: &Shift) -> Value {
+    json!({
+        "before": shift.before,
+        "after": shift.after,
+        "change": shift.change(),
+        "noise": shift.noise,
+    })
 }

@@ -5,18 +5,19 @@ use std::io::Write;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::{quality, table};
-use crate::analysis::{Calls, Coverage, FunctionCost, Kind, Quality, Selection};
+use super::{Report, json_parts, quality, table};
+use crate::analysis::{Coverage, FunctionCost, Kind, Quality};
 use crate::profile::{Losses, Unit};
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct Json<'a> {
     backend: &'a str,
     target: &'a str,
     event: &'a str,
     events: Vec<&'a str>,
     unit: Unit,
     period_ns: Option<u64>,
+    started: Option<u64>,
     duration_us: u64,
     samples: u64,
     weight: u64,
@@ -30,6 +31,8 @@ struct Report<'a> {
     functions: Vec<Function<'a>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     files: Vec<FileRead<'a>>,
+    #[serde(flatten)]
+    parts: serde_json::Map<String, serde_json::Value>,
 }
 
 #[derive(Serialize)]
@@ -59,13 +62,10 @@ fn is_zero(number: &u64) -> bool {
     *number == 0
 }
 
-pub fn write(
-    selection: &Selection,
-    calls: &Calls,
-    functions: &[FunctionCost],
-    quality: &Quality,
-    out: &mut dyn Write,
-) -> Result<()> {
+pub fn write(report: &Report, quality: &Quality, out: &mut dyn Write) -> Result<()> {
+    let Report {
+        selection, calls, ..
+    } = *report;
     let info = &selection.profile.info;
     let function = |cost: &FunctionCost| {
         let symbol = calls.symbol(cost.symbol);
@@ -85,13 +85,14 @@ pub fn write(
         events: cost.total,
         bytes: cost.bytes,
     };
-    let report = Report {
+    let json = Json {
         backend: &info.backend,
         target: &info.target,
         event: &calls.measure.name,
         events: info.events.iter().map(|event| &*event.name).collect(),
         unit: calls.measure.unit,
         period_ns: calls.measure.period_ns,
+        started: Some(info.started).filter(|&seconds| seconds > 0),
         duration_us: info.duration,
         samples: calls.samples,
         weight: calls.weight(),
@@ -102,10 +103,11 @@ pub fn write(
         whole_stacks: quality.whole_stacks(),
         named_leaves: quality.named_leaves(),
         notes: quality::advice(selection.profile, quality),
-        functions: functions.iter().map(function).collect(),
+        functions: report.first(usize::MAX).iter().map(function).collect(),
         files: table::files(calls).iter().map(file).collect(),
+        parts: json_parts::parts(report),
     };
     // As an `io::Error`, a closed pipe is recognised and stays quiet.
-    serde_json::to_writer_pretty(&mut *out, &report).map_err(std::io::Error::from)?;
+    serde_json::to_writer_pretty(&mut *out, &json).map_err(std::io::Error::from)?;
     Ok(writeln!(out)?)
 }

@@ -3,27 +3,31 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
-use super::Options;
+use super::Report;
 use super::numbers::{percent, percent_or_blank};
+use super::sources::Sources;
 use super::summary::function_heading;
-use crate::analysis::{Calls, FunctionCost, Place, Selection, hot_lines};
-use crate::profile::FunctionId;
-use crate::profile::Name;
+use crate::analysis::{FunctionCost, Place, PlaceCost, cut_scope, hot_lines};
+use crate::profile::{FunctionId, Name};
 
 /// The lines listed when no least share is given.
 const MOST: usize = 20;
 
-pub fn write(
-    selection: &Selection,
-    calls: &Calls,
-    function: &FunctionCost,
-    floor: Option<u64>,
-    options: &Options,
-    out: &mut dyn Write,
-) -> io::Result<()> {
+/// The places of a symbol; none for one that is no function, such as a process.
+pub fn places(report: &Report, function: &FunctionCost) -> Vec<PlaceCost> {
+    hot_lines(report.selection, FunctionId(function.symbol))
+}
+
+pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> io::Result<()> {
+    let Report {
+        calls,
+        options,
+        floor,
+        ..
+    } = *report;
     let style = options.style;
     writeln!(out, "{}", function_heading(calls, function, style))?;
-    let mut places = hot_lines(selection, FunctionId(function.symbol));
+    let mut places = places(report, function);
     if places.iter().all(|cost| cost.place == Place::Offset(0)) {
         return writeln!(out, "  The profile holds no lines or addresses for it.\n");
     }
@@ -38,19 +42,21 @@ pub fn write(
     places.sort_by(|a, b| a.place.cmp(&b.place));
 
     writeln!(out, "{}", style.bold("   Self    Total  Line"))?;
-    let mut source: Option<(&Name, Option<Vec<u8>>)> = None;
+    let mut sources = Sources::new(report, FunctionId(function.symbol));
+    let mut last_path: Option<&Name> = None;
     for cost in &places {
         let place = match &cost.place {
             Place::Offset(offset) => format!("{}+{offset:#x}", calls.symbol(function.symbol).file),
             Place::Line(path, line) => {
-                if source.as_ref().is_none_or(|(open, _)| *open != path) {
-                    source = Some((path, (options.read_source)(path)));
-                    writeln!(out, "{:18}{}", "", style.dim(path))?;
+                if last_path.replace(path) != Some(path) {
+                    writeln!(
+                        out,
+                        "{:18}{}",
+                        "",
+                        style.dim(cut_scope(path, style.room(18)))
+                    )?;
                 }
-                let text = source.as_ref().and_then(|(_, text)| text.as_deref());
-                let text = text
-                    .and_then(|text| line_of(text, *line))
-                    .unwrap_or_default();
+                let text = sources.line(path, *line).unwrap_or_default();
                 let name = path.rsplit('/').next().unwrap_or(path);
                 style.fit(format!("{name}:{line:<5} {text}"), 18)
             }
@@ -63,13 +69,6 @@ pub fn write(
         let advice = "No source lines: build with -g, or install the debug package.";
         writeln!(out, "  {advice}")?;
     }
+    sources.write_warnings(style, out)?;
     writeln!(out)
-}
-
-/// Line `number`, counted from 1, made safe to print.
-fn line_of(text: &[u8], number: u32) -> Option<Name> {
-    let index = number.checked_sub(1)? as usize;
-    let line = text.split(|&byte| byte == b'\n').nth(index)?;
-    let pieces: Vec<_> = line.trim_ascii_end().split(|&byte| byte == b'\t').collect();
-    Some(Name::new(pieces.join(&b"    "[..])))
 }

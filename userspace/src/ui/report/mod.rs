@@ -1,31 +1,44 @@
 //! The text and JSON of `report`, `diff` and `compare`, made from finished profiles.
 
+mod annotate;
+mod call_path;
 mod callers;
 pub mod compare;
 pub mod diff;
+mod groups;
 mod json;
+mod json_parts;
 mod lines;
+#[cfg(test)]
+mod lives_tests;
 mod loss_advice;
 pub mod numbers;
 mod quality;
+mod sources;
 mod style;
 mod summary;
 mod table;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod waits;
 
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, ensure};
 use regex_lite::Regex;
 
-use crate::analysis::{Calls, Filter, FunctionCost, Grouping, Kind, Quality, Selection, SymbolId};
+use crate::analysis::{
+    By, Calls, Filter, FunctionCost, Grouping, Kind, Quality, Selection, SymbolId,
+};
+use crate::code::symbols::Search;
 use crate::formats::folded;
-use crate::profile::Profile;
+use crate::profile::{Detail, Profile};
+pub use annotate::HOTTEST_MARK;
 pub use quality::quality_lines;
+pub use sources::{SourceReader, read_source};
 pub use style::{Style, shortened};
-pub use summary::{headline, other_events};
+pub use summary::{headline, other_events, recorded};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -38,25 +51,61 @@ pub enum Format {
     Callers,
     /// The hot source lines of the hottest functions, or of --function
     Lines,
+    /// The instructions of the hottest functions, or of --function, with their source
+    Annotate,
+    /// Where threads block, for how long, and who woke them
+    Waits,
     /// One line per stack, for flame graph tools
     Folded,
     /// Totals, quality and every function, for scripts
     Json,
 }
 
-/// Gives the text of a source file, if it is there.
-pub type SourceReader = fn(&str) -> Option<Vec<u8>>;
+impl Format {
+    pub fn detail(self) -> Detail {
+        match self {
+            Self::Waits => Detail::Timeline,
+            _ => Detail::Totals,
+        }
+    }
+}
 
+#[derive(Clone)]
 pub struct Options {
     pub format: Format,
+    /// Gives what the format shows as a part of the JSON report.
+    pub json: bool,
+    pub by: Option<By>,
     /// The name of the function to look at, or a pattern.
     pub function: Option<String>,
     /// Rows below this share of the selection are left out.
     pub min_percent: Option<f64>,
-    /// The most functions to list.
+    /// The most functions, groups or places to list.
     pub limit: Option<usize>,
+    /// The levels of callers to show.
+    pub depth: usize,
     pub style: Style,
     pub read_source: SourceReader,
+    /// Where the files of code and their names are, for `annotate`.
+    pub search: Search,
+}
+
+/// A plain tree, which reads no source files.
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            format: Format::default(),
+            json: false,
+            by: None,
+            function: None,
+            min_percent: None,
+            limit: None,
+            depth: 1,
+            style: Style::default(),
+            read_source: |_| None,
+            search: Search::default(),
+        }
+    }
 }
 
 /// The functions above the default call tree.
@@ -64,69 +113,150 @@ const HOTTEST: usize = 15;
 /// The functions whose callers or lines are shown.
 const DETAILED: usize = 5;
 
+/// What every format is made from.
+pub struct Report<'a> {
+    selection: &'a Selection<'a>,
+    calls: &'a Calls,
+    options: &'a Options,
+    /// Those that were asked for, or else all, hottest first.
+    functions: Vec<FunctionCost>,
+    is_narrowed: bool,
+    /// The least weight to show, if one was asked for.
+    floor: Option<u64>,
+}
+
 pub fn write(selection: &Selection, options: &Options, out: &mut dyn Write) -> Result<()> {
-    let grouping = match options.format {
-        Format::Folded => Grouping::Name,
-        _ => Grouping::Function,
-    };
-    let calls = Calls::new(selection, grouping);
-    let floor = options.min_percent.map(|share| floor(&calls, share));
     if options.format == Format::Folded {
-        return Ok(folded::write(&calls, floor.unwrap_or(0), out)?);
+        let calls = Calls::new(selection, Grouping::Name);
+        let floor = options.min_percent.map_or(0, |share| floor(&calls, share));
+        return Ok(folded::write(&calls, floor, out)?);
     }
+    let is_json = options.json || options.format == Format::Json;
+    // JSON has full names, but --function takes short ones too.
+    let calls = if is_json && options.function.is_none() {
+        Calls::new(selection, Grouping::Function)
+    } else {
+        Calls::readable(selection, Grouping::Function)
+    };
+    let report = Report::new(selection, &calls, options)?;
     let quality = Quality::new(selection);
-    let mut functions = calls.functions();
-    if let Some(wanted) = &options.function {
-        functions = find(&calls, wanted)?;
+    if is_json {
+        return json::write(&report, &quality, out);
     }
-    functions.retain(|cost| cost.total >= floor.unwrap_or(0));
-    let first = |most: usize| &functions[..functions.len().min(options.limit.unwrap_or(most))];
-    if options.format == Format::Json {
-        return json::write(selection, &calls, first(usize::MAX), &quality, out);
+    report.write_heading(out)?;
+    report.write_body(out)?;
+    Ok(write_quality(
+        selection.profile,
+        &quality,
+        options.style,
+        out,
+    )?)
+}
+
+impl<'a> Report<'a> {
+    pub fn new(selection: &'a Selection, calls: &'a Calls, options: &'a Options) -> Result<Self> {
+        if options.format == Format::Waits {
+            waits::check(selection)?;
+        }
+        let floor = options.min_percent.map(|share| floor(calls, share));
+        let mut functions = match &options.function {
+            Some(wanted) => find(calls, wanted)?,
+            None => calls.functions(),
+        };
+        functions.retain(|cost| cost.total >= floor.unwrap_or(0));
+        Ok(Self {
+            selection,
+            calls,
+            options,
+            functions,
+            is_narrowed: options.function.is_some(),
+            floor,
+        })
     }
 
-    let style = options.style;
-    writeln!(out, "{}", style.bold(headline(selection, &calls)))?;
-    if let Some(line) = other_events(selection) {
-        writeln!(out, "{line}")?;
+    /// The report of one function.
+    pub fn only(mut self, symbol: SymbolId) -> Self {
+        self.functions = self.calls.costs();
+        self.functions.retain(|cost| cost.symbol == symbol);
+        self.is_narrowed = true;
+        self
     }
-    // Unless a function was asked for, one with no self weight is no hot spot.
-    let hot = |most: usize| -> Vec<FunctionCost> {
-        let is_hot = |cost: &&FunctionCost| cost.own > 0 || options.function.is_some();
-        first(most).iter().filter(is_hot).copied().collect()
-    };
-    writeln!(out)?;
-    match options.format {
-        _ if calls.weight() == 0 && calls.bytes.is_empty() => {
-            writeln!(out, "{}\n", summary::why_empty(selection))?;
+
+    /// As many of the functions as were asked for, or else `usual`.
+    fn first(&self, usual: usize) -> &[FunctionCost] {
+        let count = self.options.limit.unwrap_or(usual);
+        &self.functions[..self.functions.len().min(count)]
+    }
+
+    /// Like [`Self::first`]. Unless a function was asked for, one with no self weight is no hot spot.
+    fn hot(&self, usual: usize) -> Vec<FunctionCost> {
+        let is_hot = |cost: &&FunctionCost| cost.own > 0 || self.is_narrowed;
+        self.first(usual).iter().filter(is_hot).copied().collect()
+    }
+
+    fn write_heading(&self, out: &mut dyn Write) -> io::Result<()> {
+        let Self {
+            selection, options, ..
+        } = *self;
+        let style = options.style;
+        writeln!(
+            out,
+            "{}",
+            style.bold(style.wrap(&headline(selection, self.calls)))
+        )?;
+        let is_overview = options.format == Format::Tree && options.by.is_none();
+        let busiest = is_overview.then(|| summary::busiest_line(selection, self.calls.weight()));
+        let lines = [
+            recorded(&selection.profile.info),
+            other_events(selection),
+            busiest.flatten(),
+        ];
+        for line in lines.into_iter().flatten() {
+            writeln!(out, "{}", style.wrap(&line))?;
         }
-        Format::Tree => {
-            table::write_functions(&calls, &hot(HOTTEST), style, out)?;
-            table::write_files(&calls, options.limit.unwrap_or(HOTTEST), style, out)?;
-            let roots: Vec<SymbolId> = match options.function {
-                Some(_) => hot(DETAILED).iter().map(|cost| cost.symbol).collect(),
-                None => vec![calls.everything()],
-            };
-            for root in roots {
-                tree::write(&calls, root, floor, style, out)?;
+        writeln!(out)
+    }
+
+    /// All that lies between the heading and the Quality lines.
+    pub fn write_body(&self, out: &mut dyn Write) -> io::Result<()> {
+        let Self {
+            calls,
+            options,
+            floor,
+            ..
+        } = *self;
+        let style = options.style;
+        if calls.weight() == 0 && calls.bytes.is_empty() {
+            return writeln!(out, "{}\n", summary::why_empty(self.selection));
+        }
+        if let Some(by) = options.by {
+            return groups::write(self, by, out);
+        }
+        match options.format {
+            Format::Tree => {
+                table::write_functions(calls, &self.hot(HOTTEST), style, out)?;
+                table::write_files(calls, options.limit.unwrap_or(HOTTEST), style, out)?;
+                let roots: Vec<SymbolId> = match options.function {
+                    Some(_) => self.hot(DETAILED).iter().map(|cost| cost.symbol).collect(),
+                    None => vec![calls.everything()],
+                };
+                let write = |root| tree::write_descendants(calls, root, floor, style, out);
+                roots.into_iter().try_for_each(write)
             }
-        }
-        Format::Callers => {
-            for cost in hot(DETAILED) {
-                callers::write(&calls, &cost, floor, style, out)?;
+            Format::Callers => {
+                (self.hot(DETAILED).iter()).try_for_each(|cost| callers::write(self, cost, out))
             }
-        }
-        Format::Lines => {
-            for cost in hot(DETAILED) {
-                lines::write(selection, &calls, &cost, floor, options, out)?;
+            Format::Lines => {
+                (self.hot(DETAILED).iter()).try_for_each(|cost| lines::write(self, cost, out))
             }
-        }
-        _ => {
-            table::write_functions(&calls, first(usize::MAX), style, out)?;
-            table::write_files(&calls, options.limit.unwrap_or(usize::MAX), style, out)?;
+            Format::Annotate => annotate::write(self, out),
+            Format::Waits => waits::write(self, out),
+            Format::Flat | Format::Folded | Format::Json => {
+                table::write_functions(calls, self.first(usize::MAX), style, out)?;
+                table::write_files(calls, options.limit.unwrap_or(usize::MAX), style, out)
+            }
         }
     }
-    Ok(write_quality(selection.profile, &quality, out)?)
 }
 
 /// Writes the `count` hottest functions of a profile's default event, and how far to trust them.
@@ -137,13 +267,18 @@ pub fn write_hottest(
     out: &mut dyn Write,
 ) -> Result<()> {
     let selection = Selection::new(profile, &Filter::default())?;
-    let calls = Calls::new(&selection, Grouping::Function);
+    let calls = Calls::readable(&selection, Grouping::Function);
     let mut functions = calls.functions();
     functions.retain(|cost| cost.own > 0);
     functions.truncate(count);
     table::write_functions(&calls, &functions, style, out)?;
     table::write_files(&calls, count, style, out)?;
-    Ok(write_quality(profile, &Quality::new(&selection), out)?)
+    Ok(write_quality(
+        profile,
+        &Quality::new(&selection),
+        style,
+        out,
+    )?)
 }
 
 /// Writes why a profile has no samples, where that is known.
@@ -152,8 +287,14 @@ pub fn write_advice(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     lines.iter().try_for_each(|line| writeln!(out, "  {line}"))
 }
 
-fn write_quality(profile: &Profile, quality: &Quality, out: &mut dyn Write) -> io::Result<()> {
-    (quality_lines(profile, quality).iter()).try_for_each(|line| writeln!(out, "{line}"))
+fn write_quality(
+    profile: &Profile,
+    quality: &Quality,
+    style: Style,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    (quality_lines(profile, quality).iter())
+        .try_for_each(|line| writeln!(out, "{}", style.wrap(line)))
 }
 
 /// The least weight that makes up `percent` of the selection.
@@ -161,7 +302,7 @@ fn floor(calls: &Calls, percent: f64) -> u64 {
     (calls.weight() as f64 * percent / 100.0).ceil() as u64
 }
 
-/// The functions of that name or, if there is none, those that match it as a pattern.
+/// The functions of that full or short name or, if there is none, those that match it as a pattern.
 fn find(calls: &Calls, wanted: &str) -> Result<Vec<FunctionCost>> {
     let mut found = calls.costs();
     found.retain(|cost| calls.symbol(cost.symbol).kind != Kind::Everything);
@@ -171,13 +312,19 @@ fn find(calls: &Calls, wanted: &str) -> Result<Vec<FunctionCost>> {
         found.retain(|cost| name(cost) == wanted);
         return Ok(found);
     }
+    let is_called = |cost: &FunctionCost| calls.symbol(cost.symbol).is_called(wanted);
+    if found.iter().any(is_called) {
+        found.retain(is_called);
+        return Ok(found);
+    }
     let missing = || {
         format!(
             "no sampled function is called `{wanted}` or matches it; `--format flat` lists them"
         )
     };
     let pattern = Regex::new(wanted).with_context(missing)?;
-    found.retain(|cost| pattern.is_match(&name(cost)));
+    let label = |cost: &FunctionCost| calls.symbol(cost.symbol).label(usize::MAX);
+    found.retain(|cost| pattern.is_match(&name(cost)) || pattern.is_match(&label(cost)));
     ensure!(!found.is_empty(), missing());
     Ok(found)
 }

@@ -1,4 +1,4 @@
-//! Colour and width, which only a terminal gets.
+//! Colour and width, as suits a terminal or a pipe.
 
 use std::fmt::Display;
 use std::io::IsTerminal;
@@ -14,19 +14,51 @@ pub struct Style {
     width: Option<usize>,
 }
 
+/// What text is laid out for where nothing limits its width.
+const USUAL_COLUMNS: usize = 100;
+
 impl Style {
-    /// What suits a stream, given `NO_COLOR` and `TERM`.
+    /// What suits a stream, given `NO_COLOR` and `TERM`. `COLUMNS` sets the width of what is no terminal.
     pub fn of(stream: &impl IsTerminal) -> Self {
         if !stream.is_terminal() {
-            return Self::default();
+            let columns = std::env::var("COLUMNS").ok();
+            return Self::plain(columns.and_then(|it| it.parse().ok()).unwrap_or(0));
         }
         let refused = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
         let dumb = std::env::var_os("TERM").is_some_and(|value| value == "dumb");
-        let columns = terminal::size().map_or(0, |(columns, _)| usize::from(columns));
         Self {
             colour: !refused && !dumb,
-            width: (columns > 0).then_some(columns),
+            ..Self::plain(terminal::size().map_or(0, |(columns, _)| columns))
         }
+    }
+
+    /// With no colour; 0 columns are no limit.
+    pub fn plain(columns: u16) -> Self {
+        Self {
+            colour: false,
+            width: (columns > 0).then_some(columns.into()),
+        }
+    }
+
+    /// The part of a line that `taken` columns leave, though never too little for a name.
+    pub fn room(self, taken: usize) -> usize {
+        const LEAST: usize = 16;
+        (self.width).map_or(usize::MAX, |width| width.saturating_sub(taken).max(LEAST))
+    }
+
+    /// Like [`Self::room`], for text that is better broken than left as one long line.
+    pub fn room_to_fill(self, taken: usize) -> usize {
+        let width = Some(self.width.unwrap_or(USUAL_COLUMNS));
+        Self { width, ..self }.room(taken)
+    }
+
+    /// A sentence, broken at blanks to fit the width. Its further lines are indented.
+    pub fn wrap(self, sentence: &str) -> String {
+        let text = sentence.trim_start();
+        let indent = " ".repeat(sentence.len() - text.len());
+        let words = text.split(' ').map(String::from);
+        let lines = fill(words, " ", self.room(indent.len() + 2));
+        format!("{indent}{}", lines.join(&format!("\n{indent}  ")))
     }
 
     pub fn has_colour(self) -> bool {
@@ -70,13 +102,25 @@ impl Style {
 
     /// Shortens `text` to the part of a terminal's line that `taken` columns leave.
     pub fn fit(self, text: String, taken: usize) -> String {
-        const LEAST: usize = 24;
-        let room = |width: usize| width.saturating_sub(taken).max(LEAST);
-        match self.width.map(room) {
-            Some(room) => shortened(text, room),
-            None => text,
+        shortened(text, self.room(taken))
+    }
+}
+
+/// Packs `items` into lines of `room` characters, with `joint` between them. A joint that is more
+/// than a blank also starts each further line.
+pub fn fill(items: impl IntoIterator<Item = String>, joint: &str, room: usize) -> Vec<String> {
+    let length = |text: &str| text.chars().count();
+    let mut lines: Vec<String> = Vec::new();
+    for item in items {
+        match lines.last_mut() {
+            Some(line) if length(line) + length(joint) + length(&item) <= room => {
+                line.extend([joint, &item]);
+            }
+            Some(_) => lines.push(format!("{}{item}", joint.trim_start())),
+            None => lines.push(item),
         }
     }
+    lines
 }
 
 /// `text`, ending in `…` if it has more than `room` characters.

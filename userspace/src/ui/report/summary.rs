@@ -1,8 +1,12 @@
 //! The sentences that say what a report shows.
 
+use super::numbers::grouped;
 use super::numbers::{counted, duration, percent, quantity, size};
+use super::table::length;
 use super::{Style, shortened};
-use crate::analysis::{Calls, FunctionCost, Measure, Selection};
+use crate::analysis::{By, Calls, FunctionCost, Group, Measure, Selection, busiest};
+use crate::formats::iso_date;
+use crate::profile::Info;
 use crate::profile::Unit;
 
 /// What was recorded, how, and how much of it is shown.
@@ -40,6 +44,51 @@ pub fn headline(selection: &Selection, calls: &Calls) -> String {
     }
 }
 
+/// When and where it was recorded, if the profile says when.
+pub fn recorded(info: &Info) -> Option<String> {
+    let date = (info.started > 0).then(|| iso_date(info.started))?;
+    let date = date.replace('T', " ").replace('Z', " UTC");
+    Some(match &*info.host {
+        "" => format!("Recorded {date}."),
+        host => format!("Recorded {date} on {host}."),
+    })
+}
+
+/// Names the busiest processes or threads, if more than one of them matters.
+pub fn busiest_line(selection: &Selection, whole: u64) -> Option<String> {
+    /// One that has this many percent of the weight makes the others no matter.
+    const DOMINANT: u64 = 90;
+    const MOST: usize = 3;
+    if selection.profile.threads.len() < 2 {
+        return None;
+    }
+    let line = |(by, noun, plural): (By, &str, &str)| {
+        let groups = busiest(selection, by);
+        if u128::from(groups.first()?.weight) * 100 >= u128::from(whole) * u128::from(DOMINANT) {
+            return None;
+        }
+        let share = |group: &Group| {
+            let name = match by {
+                By::Process => group.process_name.as_ref().unwrap_or(&group.name),
+                _ => &group.name,
+            };
+            format!("{name} {}", percent(group.weight, whole))
+        };
+        let shares: Vec<_> = groups.iter().take(MOST).map(share).collect();
+        let more = if groups.len() > MOST { ", …" } else { "" };
+        let count = grouped(groups.len() as u64);
+        Some(format!(
+            "{count} {plural}, for --by {noun}: {}{more}",
+            shares.join(", ")
+        ))
+    };
+    let kinds = [
+        (By::Process, "process", "processes"),
+        (By::Thread, "thread", "threads"),
+    ];
+    kinds.into_iter().find_map(line)
+}
+
 /// Names the events that are not shown.
 pub fn other_events(selection: &Selection) -> Option<String> {
     let profile = selection.profile;
@@ -67,10 +116,10 @@ pub fn function_heading(calls: &Calls, function: &FunctionCost, style: Style) ->
         "" => String::new(),
         file => format!(" in {file}"),
     };
-    format!(
-        "{}{file}: self {}, total {}",
-        style.bold(symbol.title()),
+    let figures = format!(
+        "{file}: self {}, total {}",
         percent(function.own, calls.weight()),
         percent(function.total, calls.weight()),
-    )
+    );
+    style.bold(symbol.label(style.room(length(&figures)))) + &figures
 }

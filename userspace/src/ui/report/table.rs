@@ -2,13 +2,47 @@
 
 use std::io::{self, Write};
 
-use super::Style;
 use super::numbers::{amount, percent, size, unit_name};
+use super::{Style, shortened};
 use crate::analysis::{Calls, FunctionCost, Kind, Symbol};
 use crate::profile::KERNEL;
 
-/// A name longer than this pushes its own file to the right, not everyone's.
-const WIDEST_NAME: usize = 48;
+/// With no limit on the width, a longer name than this pushes its own file to the right, not everyone's.
+const WIDEST_NAME: usize = 60;
+/// Files give way until names have this much room, and are left out if they would have less than that.
+const ROOM_FOR_NAMES: usize = 32;
+const ROOM_FOR_FILES: usize = 9;
+
+pub fn length(text: &str) -> usize {
+    text.chars().count()
+}
+
+/// Columns of right-aligned figures.
+pub struct Figures(Vec<usize>);
+
+impl Figures {
+    pub fn new<'a>(headings: &[&str], rows: impl Iterator<Item = &'a Vec<String>>) -> Self {
+        let mut widths: Vec<usize> = headings.iter().map(|it| length(it).max(6)).collect();
+        for cells in rows {
+            for (width, cell) in widths.iter_mut().zip(cells) {
+                *width = length(cell).max(*width);
+            }
+        }
+        Self(widths)
+    }
+
+    /// The width of a line.
+    pub fn width(&self) -> usize {
+        self.0.iter().map(|width| width + 2).sum::<usize>() + 1
+    }
+
+    /// A row's figures, with the blanks that part them from the text that follows.
+    pub fn line(&self, cells: &[impl AsRef<str>]) -> String {
+        let cells = cells.iter().map(AsRef::as_ref).zip(&self.0);
+        let padded = cells.map(|(cell, width)| format!(" {cell:>width$} "));
+        padded.chain([" ".into()]).collect()
+    }
+}
 
 /// Right-aligned figures, then a symbol and its file.
 pub struct Table<'a> {
@@ -23,44 +57,54 @@ impl Table<'_> {
         if self.rows.is_empty() {
             return Ok(());
         }
-        let length = |text: &str| text.chars().count();
-        let widths: Vec<usize> = (self.headings.iter().enumerate())
-            .map(|(column, heading)| {
-                let cells = self.rows.iter().map(|(cells, _)| length(&cells[column]));
-                cells.fold(length(heading).max(6), usize::max)
-            })
-            .collect();
-        let figures = |cells: &mut dyn Iterator<Item = &str>| -> String {
-            (cells.zip(&widths))
-                .map(|(cell, width)| format!(" {cell:>width$} "))
-                .collect()
-        };
-        let symbols = || self.rows.iter().map(|&(_, symbol)| symbol);
-        let files = symbols().map(|s| length(&file_of(s))).max().unwrap_or(0);
-        let taken = widths.iter().map(|width| width + 2).sum::<usize>() + files + 3;
-        let title = |symbol: &Symbol| style.fit(symbol.title(), taken);
-        let names = symbols().map(|symbol| length(&title(symbol)));
-        let names = names.fold(length(self.subject), usize::max);
-        let names = names.min(WIDEST_NAME);
-
+        let figures = Figures::new(&self.headings, self.rows.iter().map(|(cells, _)| cells));
+        let (names, files) = self.widths(style.room(figures.width()));
+        let room = style.room(figures.width() + if files > 0 { files + 2 } else { 0 });
         let heading = format!(
-            "{} {:names$}  {}",
-            figures(&mut self.headings.iter().copied()),
+            "{}{:names$}  {}",
+            figures.line(&self.headings),
             self.subject,
             if files > 0 { "File" } else { "" }
         );
         writeln!(out, "{}", style.bold(heading.trim_end()))?;
         for (cells, symbol) in &self.rows {
-            let (name, file) = (title(symbol), file_of(symbol));
-            let cells = figures(&mut cells.iter().map(String::as_str));
-            write!(out, "{cells} {}", style.symbol(symbol, &name))?;
-            if !file.is_empty() {
+            let name = symbol.label(room);
+            write!(
+                out,
+                "{}{}",
+                figures.line(cells),
+                style.symbol(symbol, &name)
+            )?;
+            let file = file_of(symbol);
+            if files > 0 && !file.is_empty() {
                 let gap = names.saturating_sub(length(&name));
-                write!(out, "{:gap$}  {}", "", style.dim(file))?;
+                write!(out, "{:gap$}  {}", "", style.dim(shortened(file, files)))?;
             }
             writeln!(out)?;
         }
         writeln!(out)
+    }
+
+    /// How `room` is shared between names and files.
+    fn widths(&self, room: usize) -> (usize, usize) {
+        let symbols = || self.rows.iter().map(|&(_, symbol)| symbol);
+        let names = symbols().map(|symbol| length(&symbol.label(room)));
+        let names = names.fold(length(self.subject), usize::max);
+        let wanted = symbols().map(|it| length(&file_of(it))).max().unwrap_or(0);
+        let wanted = if wanted > 0 {
+            wanted.max("File".len())
+        } else {
+            0
+        };
+        let files = wanted.min(room.saturating_sub(names.min(ROOM_FOR_NAMES) + 2));
+        if files < wanted.min(ROOM_FOR_FILES) {
+            return (0, 0);
+        }
+        let widest = match room {
+            usize::MAX => WIDEST_NAME,
+            _ => room - files - 2,
+        };
+        (names.min(widest), files)
     }
 }
 

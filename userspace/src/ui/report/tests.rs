@@ -66,11 +66,7 @@ fn profile(events: &[(&str, Unit)], samples: &[(u8, &str, u64, u64)]) -> Profile
 fn report(profile: &Profile, format: Format) -> String {
     let options = Options {
         format,
-        function: None,
-        min_percent: None,
-        limit: None,
-        style: Style::default(),
-        read_source: |_| None,
+        ..Options::default()
     };
     let mut text = Vec::new();
     write(

@@ -1,16 +1,15 @@
-//! The descendants of a function as an indented tree, pruned until it fits a screen.
+//! The descendants or the callers of a function as an indented tree, pruned until it fits a screen.
 
 use std::io::{self, Write};
 
-use super::Style;
 use super::numbers::{percent, percent_or_blank};
-use crate::analysis::{Calls, Kind, NodeId, ROOT, SymbolId, Tree};
-use crate::profile::KERNEL;
+use super::{Style, call_path};
+use crate::analysis::{Calls, NodeId, ROOT, SymbolId, Tree};
 
-/// The most rows of a tree that nobody asked to be longer.
+/// The most lines of a tree that nobody asked to be longer.
 const SCREENFUL: usize = 56;
 
-/// Ever harsher ways to prune: the least share in percent, and whether to shorten chains.
+/// Ever harsher ways to prune: the least share in percent, and whether to collapse chains.
 const PRUNINGS: [(f64, bool); 11] = [
     (0.5, false),
     (1.0, false),
@@ -25,119 +24,207 @@ const PRUNINGS: [(f64, bool); 11] = [
     (33.0, true),
 ];
 
-/// Deeper rows are not indented further.
+/// Deeper rows are not indented further, nor so far that a name has less room than this.
 const DEEPEST_INDENT: usize = 100;
+const NAME_COLUMNS: usize = 26;
+/// The most lines of one collapsed chain.
+const CHAIN_LINES: usize = 3;
 
 struct Row {
     node: NodeId,
     depth: usize,
     last_child: bool,
-    /// When not zero, the row stands for this many calls in a chain, from `node` on.
-    chain: usize,
+    /// If the row stands for a chain of calls from `node` on, the lines that name them.
+    chain: Vec<String>,
+}
+
+struct Printer<'a> {
+    calls: &'a Calls,
+    tree: &'a Tree,
+    style: Style,
+    /// Whether a node's children are its callers.
+    is_inverted: bool,
 }
 
 /// Writes the tree under `root`: all that weighs `floor`, or else as much as fits.
-pub fn write(
+pub fn write_descendants(
     calls: &Calls,
     root: SymbolId,
     floor: Option<u64>,
     style: Style,
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let tree = calls.descendants(root);
-    let mut pruning = (floor.unwrap_or(0), false);
-    let mut rows = Vec::new();
-    if floor.is_some() {
-        rows = prune(calls, &tree, pruning, usize::MAX);
-    } else {
-        for (share, shorten) in PRUNINGS {
-            let floor = (tree[ROOT].total as f64 * share / 100.0).ceil() as u64;
-            pruning = (floor, shorten);
-            rows = prune(calls, &tree, pruning, SCREENFUL + 1);
-            if rows.len() <= SCREENFUL {
+    let printer = Printer {
+        calls,
+        tree: &calls.descendants(root),
+        style,
+        is_inverted: false,
+    };
+    printer.write(floor, out)
+}
+
+/// Like [`write_descendants`], for a tree of [`Calls::ancestors`].
+pub fn write_ancestors(
+    calls: &Calls,
+    tree: &Tree,
+    floor: Option<u64>,
+    style: Style,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let printer = Printer {
+        calls,
+        tree,
+        style,
+        is_inverted: true,
+    };
+    printer.write(floor, out)
+}
+
+impl Printer<'_> {
+    fn figures(&self, total: &str, own: &str) -> String {
+        if self.is_inverted {
+            format!(" {total:>6}  ")
+        } else {
+            format!(" {total:>6}   {own:>6}  ")
+        }
+    }
+
+    fn deepest_indent(&self) -> usize {
+        let room = self.style.room(self.figures("", "").len());
+        (room.saturating_sub(NAME_COLUMNS) / 2).clamp(1, DEEPEST_INDENT)
+    }
+
+    /// The columns before the name of a row at `depth`.
+    fn taken(&self, depth: usize) -> usize {
+        self.figures("", "").len() + 2 * depth.min(self.deepest_indent())
+    }
+
+    /// The rows of the mildest pruning that fits, and its floor.
+    fn fitting_rows(&self) -> (Vec<Row>, u64) {
+        let mut pruned = (Vec::new(), 0);
+        for (share, collapses) in PRUNINGS {
+            let floor = (self.tree[ROOT].total as f64 * share / 100.0).ceil() as u64;
+            let rows = self.prune(floor, collapses, SCREENFUL + 1);
+            let lines: usize = rows.iter().map(|row| row.chain.len().max(1)).sum();
+            let is_too_deep = rows.iter().any(|row| row.depth > self.deepest_indent());
+            pruned = (rows, floor);
+            if lines <= SCREENFUL && (collapses || !is_too_deep) {
                 break;
             }
         }
+        pruned
     }
 
-    let whole = calls.weight();
-    let mut heading = style.bold("  Total     Self  Call tree");
-    let shown: u64 = rows.iter().map(|row| tree[row.node].own).sum();
-    if floor.is_none() && shown < tree[ROOT].total {
-        let least = percent(pruning.0, whole);
-        heading += &style.dim(format!(" (down to {least}; --min-percent 0 shows all)"));
-    }
-    writeln!(out, "{heading}")?;
-    // For each depth down to the current row's, whether more rows follow at it.
-    let mut open: Vec<bool> = Vec::new();
-    for row in rows {
-        open.truncate(row.depth);
-        let mut guide: String = (open.iter().skip(1).take(DEEPEST_INDENT))
-            .map(|&more| if more { "│ " } else { "  " })
-            .collect();
-        if row.depth > 0 {
-            guide += if row.last_child { "└ " } else { "├ " };
-        }
-        open.push(!row.last_child);
-        let node = &tree[row.node];
-        let symbol = calls.symbol(node.call.symbol());
-        let (own, name) = if row.chain > 0 {
-            (0, style.dim(format!("… {} calls", row.chain)))
-        } else {
-            let mark = match symbol.kind {
-                Kind::Kernel if &*symbol.name != KERNEL => " [k]",
-                _ if node.call.inlined() => " (inlined)",
-                _ => "",
-            };
-            let name = style.fit(symbol.title(), 18 + guide.chars().count() + mark.len());
-            (node.own, style.symbol(symbol, name + mark))
+    fn write(&self, floor: Option<u64>, out: &mut dyn Write) -> io::Result<()> {
+        let Self {
+            calls, tree, style, ..
+        } = *self;
+        let (rows, least) = match floor {
+            Some(floor) => (self.prune(floor, false, usize::MAX), floor),
+            None => self.fitting_rows(),
         };
-        let (total, own) = (percent(node.total, whole), percent_or_blank(own, whole));
-        writeln!(out, " {total:>6}   {own:>6}  {}{name}", style.dim(guide))?;
-    }
-    writeln!(out)
-}
-
-/// The rows that a pruning leaves, but no more than `most`.
-fn prune(calls: &Calls, tree: &Tree, (floor, shorten): (u64, bool), most: usize) -> Vec<Row> {
-    let children = |node| tree.heaviest_children(node, floor, &calls.symbols);
-    // A node that only hands its weight on to one callee.
-    let passes_to = |node: NodeId| match children(node)[..] {
-        [only] if tree[node].own < floor => Some(only),
-        _ => None,
-    };
-    let rows_for = |nodes: Vec<NodeId>, depth: usize| {
-        (nodes.into_iter().rev().enumerate()).map(move |(rank, node)| Row {
-            node,
-            depth,
-            last_child: rank == 0,
-            chain: 0,
-        })
-    };
-    let is_everything = tree[ROOT].call.symbol() == calls.everything();
-    let tops = match is_everything && tree[ROOT].own == 0 {
-        true => children(ROOT),
-        false => vec![ROOT],
-    };
-    let mut pending: Vec<Row> = rows_for(tops, 0).collect();
-    let mut rows = Vec::new();
-    while let Some(row) = pending.pop().filter(|_| rows.len() < most) {
-        let (mut node, mut depth) = (row.node, row.depth + 1);
-        rows.push(row);
-        if shorten {
-            // Keep the chain's head, and its last two links: they say the most.
-            let chain: Vec<_> = std::iter::successors(passes_to(node), |&n| passes_to(n)).collect();
-            if let [first, _, .., last_skipped, _, _] = chain[..] {
-                rows.push(Row {
-                    node: first,
-                    depth,
-                    last_child: true,
-                    chain: chain.len() - 2,
-                });
-                (node, depth) = (last_skipped, depth + 1);
+        let whole = calls.weight();
+        let subject = if self.is_inverted {
+            "Called from"
+        } else {
+            "Call tree"
+        };
+        let mut heading = style.bold(self.figures("Total", "Self") + subject);
+        let is_left_out = |id: NodeId| (1..least).contains(&tree[id].total);
+        let is_collapsed = rows.iter().any(|row| !row.chain.is_empty());
+        if floor.is_none() && (is_collapsed || tree.ids().any(is_left_out)) {
+            let least = percent(least, whole);
+            heading += &style.dim(format!(" (down to {least}; --min-percent 0 shows all)"));
+        }
+        writeln!(out, "{heading}")?;
+        // For each depth down to the current row's, whether more rows follow at it.
+        let mut open: Vec<bool> = Vec::new();
+        for row in rows {
+            open.truncate(row.depth);
+            let levels = open.iter().skip(1).take(self.deepest_indent() - 1);
+            let guide: String = levels.map(|&more| if more { "│ " } else { "  " }).collect();
+            let branch = match row.depth {
+                0 => "",
+                _ if row.last_child => "└ ",
+                _ => "├ ",
+            };
+            open.push(!row.last_child);
+            let node = &tree[row.node];
+            let symbol = calls.symbol(node.call.symbol());
+            let (own, name) = match row.chain.first() {
+                Some(first) => (0, first.clone()),
+                None => {
+                    let room = style.room(self.taken(row.depth));
+                    let name = call_path::marked(symbol, node.call.inlined(), room);
+                    (node.own, style.symbol(symbol, name))
+                }
+            };
+            let figures = self.figures(&percent(node.total, whole), &percent_or_blank(own, whole));
+            writeln!(
+                out,
+                "{figures}{}{name}",
+                style.dim(format!("{guide}{branch}"))
+            )?;
+            for line in row.chain.iter().skip(1) {
+                writeln!(out, "{}{}  {line}", self.figures("", ""), style.dim(&guide))?;
             }
         }
-        pending.extend(rows_for(children(node), depth));
+        writeln!(out)
     }
-    rows
+
+    /// The rows that a pruning leaves, but no more than `most`.
+    fn prune(&self, floor: u64, collapses: bool, most: usize) -> Vec<Row> {
+        let Self { calls, tree, .. } = *self;
+        let children = |node| tree.heaviest_children(node, floor, &calls.symbols);
+        // A node that only hands its weight on to one callee.
+        let passes_to = |node: NodeId| match children(node)[..] {
+            [only] if tree[node].own < floor => Some(only),
+            _ => None,
+        };
+        let rows_for = |nodes: Vec<NodeId>, depth: usize| {
+            (nodes.into_iter().rev().enumerate()).map(move |(rank, node)| Row {
+                node,
+                depth,
+                last_child: rank == 0,
+                chain: Vec::new(),
+            })
+        };
+        let is_everything = tree[ROOT].call.symbol() == calls.everything();
+        let tops = if is_everything && tree[ROOT].own == 0 {
+            children(ROOT)
+        } else {
+            vec![ROOT]
+        };
+        let mut pending: Vec<Row> = rows_for(tops, 0).collect();
+        let mut rows = Vec::new();
+        while let Some(row) = pending.pop().filter(|_| rows.len() < most) {
+            let mut node = row.node;
+            let mut depth = row.depth + 1;
+            rows.push(row);
+            if collapses {
+                // The chain's last link keeps a row of its own: it has self weight, or it branches.
+                let chain: Vec<_> =
+                    std::iter::successors(passes_to(node), |&n| passes_to(n)).collect();
+                if let [first, .., last_collapsed, _] = chain[..] {
+                    rows.push(Row {
+                        node: first,
+                        depth,
+                        last_child: true,
+                        chain: self.chain_lines(&chain[..chain.len() - 1], depth),
+                    });
+                    node = last_collapsed;
+                    depth += 1;
+                }
+            }
+            pending.extend(rows_for(children(node), depth));
+        }
+        rows
+    }
+
+    fn chain_lines(&self, chain: &[NodeId], depth: usize) -> Vec<String> {
+        let symbol = |&node: &NodeId| self.calls.symbol(self.tree[node].call.symbol());
+        let path: Vec<_> = chain.iter().map(symbol).collect();
+        let room = self.style.room_to_fill(self.taken(depth));
+        call_path::lines(&path, self.is_inverted, room, CHAIN_LINES)
+    }
 }

@@ -86,7 +86,7 @@ impl Board {
             let samples = counted
                 .map(|(sample, _)| fading(now.saturating_sub(sample.time)))
                 .sum();
-            let calls = Calls::new(&selection, Grouping::Function);
+            let calls = Calls::readable(&selection, Grouping::Function);
             for cost in calls.functions().iter().filter(|cost| cost.own > 0) {
                 let symbol = calls.symbol(cost.symbol);
                 let key = (symbol.name.clone(), symbol.file.clone(), symbol.kind);
@@ -152,7 +152,7 @@ impl Board {
             .filter(|caller| caller.own > 0)
         {
             detail.callers.push((
-                calls.symbol(caller.symbol).title(),
+                calls.symbol(caller.symbol).label(usize::MAX),
                 share(caller.own, cost.own),
             ));
         }

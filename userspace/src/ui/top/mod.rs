@@ -110,8 +110,11 @@ impl Top {
             }
             writeln!(out, "{}", text::heading(&board, 0, text::NAME_COLUMNS))?;
             for row in board.sorted(0, self.options.least.into()).iter().take(rows) {
-                let (name, file, width) =
-                    (row.symbol.title(), &row.symbol.file, text::NAME_COLUMNS);
+                let (name, file, width) = (
+                    row.symbol.label(text::NAME_COLUMNS),
+                    &row.symbol.file,
+                    text::NAME_COLUMNS,
+                );
                 let line = format!("{}{name:width$}  {file}", text::figures(&board, row, 0));
                 writeln!(out, "{}", line.trim_end())?;
             }

@@ -10,7 +10,6 @@ use ratatui::widgets::{Block, List, ListState, Paragraph};
 use super::board::{Board, Detail, Row};
 use super::text::{self, Status};
 use crate::analysis::{Kind, Space, Symbol};
-use crate::ui::report::shortened;
 use crate::ui::view::edit;
 
 const KEYS: &str =
@@ -178,7 +177,7 @@ impl State {
             return frame.render_widget(Line::from("  No samples to show yet."), body);
         }
         let line = |row: &&Row| {
-            let name = shortened(row.symbol.title(), room);
+            let name = row.symbol.label_within(room);
             let style = match row.symbol.kind {
                 Kind::Kernel => self.coloured(Color::Yellow),
                 Kind::Jit => self.coloured(Color::Green),

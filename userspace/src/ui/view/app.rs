@@ -4,14 +4,18 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use clap::ValueEnum;
 use ratatui::crossterm::event::{KeyCode, KeyEvent};
+use ratatui::layout::Rect;
 
 use super::flame::Flame;
 use super::keys::{self, Command};
+use super::page::{Page, Subject};
 use super::panes::{Pane, Panes};
 use super::search::Search;
 use super::strip::{Picker, Strip};
-use crate::analysis::{Calls, Filter, Grouping, Measure, Quality, Selection, SymbolId};
+use crate::analysis::{By, Calls, Filter, Grouping, Measure, Quality, Selection, SymbolId};
+use crate::code::symbols;
 use crate::profile::Profile;
 use crate::ui::report;
 
@@ -35,6 +39,7 @@ pub enum Mode {
     Confirming(String, Request),
     /// A title and paragraphs, until any key.
     Reading(&'static str, Vec<String>),
+    Paging(Page),
 }
 
 /// Somewhere to go back to.
@@ -61,6 +66,10 @@ pub struct App {
     pub mode: Mode,
     /// Shown until the next key.
     pub message: Option<String>,
+    /// Where the files of code and their names are.
+    pub debug_files: symbols::Search,
+    /// Where the panes were last drawn, which a page is laid out for.
+    pub body: Rect,
     history: Vec<Place>,
 }
 
@@ -79,6 +88,8 @@ impl App {
             in_flame: false,
             mode: Mode::Browsing,
             message: None,
+            debug_files: symbols::Search::default(),
+            body: Rect::default(),
             history: Vec::new(),
         };
         app.panes.load(&app.calls, &app.search);
@@ -131,6 +142,7 @@ impl App {
                 self.mode = Mode::Saving(name);
             }
             (Mode::Picking(picker), _) => self.pick(picker, command)?,
+            (Mode::Paging(page), _) => self.turn(page, command),
         }
         Ok(None)
     }
@@ -159,6 +171,13 @@ impl App {
             }
             Command::Sort => self.panes.next_order(&self.calls, &self.search),
             Command::Flame => self.switch_view(),
+            Command::Invert => {
+                self.in_flame = false;
+                self.panes.invert();
+            }
+            Command::Instructions | Command::Lines => self.open_function(command),
+            Command::Groups => self.open(Subject::Groups(By::Process)),
+            Command::Waits => self.open(Subject::Waits),
             Command::Time if self.strip.has_times() => {
                 self.mode = Mode::Picking(self.strip.picker(self.filter.time.as_ref()));
             }
@@ -190,6 +209,53 @@ impl App {
         }
         self.mode = Mode::Picking(picker);
         Ok(())
+    }
+
+    fn open(&mut self, subject: Subject) {
+        let page = self.selection().and_then(|selection| {
+            Page::new(
+                subject,
+                &selection,
+                &self.calls,
+                &self.debug_files,
+                self.body,
+            )
+        });
+        match page {
+            Ok(page) => self.mode = Mode::Paging(page),
+            Err(error) => self.message = Some(format!("Nothing to show: {error}.")),
+        }
+    }
+
+    /// Opens the instructions or the lines of the function under the cursor.
+    fn open_function(&mut self, command: Command) {
+        let symbol = self.pointed().map(|(symbol, ..)| symbol);
+        match symbol.filter(|&it| (it as usize) < self.profile.functions.len()) {
+            Some(symbol) if command == Command::Lines => self.open(Subject::Lines(symbol)),
+            Some(symbol) => self.open(Subject::Instructions(symbol)),
+            None => self.message = Some("Move to a function first.".into()),
+        }
+    }
+
+    /// A key on a page.
+    fn turn(&mut self, mut page: Page, command: Option<Command>) {
+        match (command, page.subject) {
+            (Some(Command::Move(motion)), _) => page.step(motion),
+            (Some(Command::Groups | Command::NextPane), Subject::Groups(by)) => {
+                let all = By::value_variants().iter();
+                let next = all.skip_while(|&&other| other != by).nth(1);
+                return self.open(Subject::Groups(next.copied().unwrap_or(By::Process)));
+            }
+            (Some(Command::Instructions), Subject::Lines(symbol)) => {
+                return self.open(Subject::Instructions(symbol));
+            }
+            (Some(Command::Lines), Subject::Instructions(symbol)) => {
+                return self.open(Subject::Lines(symbol));
+            }
+            (Some(Command::Back | Command::Quit), _) => return,
+            _ => {}
+        }
+        self.mode = Mode::Paging(page);
     }
 
     fn look_for(&mut self, text: &str) {
@@ -283,6 +349,7 @@ impl App {
         let mut lines = vec![self.headline.clone()];
         let machine = [&*info.host, &info.kernel, &info.machine].join(" ");
         lines.extend(Some(machine.trim().to_string()).filter(|text| !text.is_empty()));
+        lines.extend(report::recorded(info));
         lines.extend(report::other_events(&selection));
         lines.push(String::new());
         let quality = report::quality_lines(&self.profile, &Quality::new(&selection));
@@ -293,7 +360,7 @@ impl App {
 
 fn analyse(profile: &Profile, filter: &Filter) -> Result<(Calls, String)> {
     let selection = Selection::new(profile, filter)?;
-    let calls = Calls::new(&selection, Grouping::Function);
+    let calls = Calls::readable(&selection, Grouping::Function);
     let headline = report::headline(&selection, &calls);
     Ok((calls, headline))
 }

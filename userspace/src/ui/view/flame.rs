@@ -150,7 +150,8 @@ impl Flame {
             buffer.set_style(place, style);
             let rest = put(buffer, place, "▏", style);
             if rest.width > 1 {
-                put(buffer, rest, &paint.calls.symbol(symbol).title(), style);
+                let name = paint.calls.symbol(symbol).label_within(rest.width.into());
+                put(buffer, rest, &name, style);
             }
         }
     }

@@ -26,6 +26,11 @@ pub enum Command {
     Search,
     Sort,
     Flame,
+    Invert,
+    Instructions,
+    Lines,
+    Groups,
+    Waits,
     Time,
     AllTime,
     Event,
@@ -37,7 +42,7 @@ pub enum Command {
     Quit,
 }
 
-pub const HELP: [(&str, &str); 16] = [
+pub const HELP: [(&str, &str); 20] = [
     ("↑ ↓ j k", "move; also PgUp, PgDn, Home, End"),
     ("Tab", "next pane: functions, descendants, callers"),
     ("Enter", "go to that function; in the flame graph, zoom"),
@@ -49,6 +54,16 @@ pub const HELP: [(&str, &str); 16] = [
     ("/", "search the names; Esc ends the search"),
     ("s", "sort by self, total or name"),
     ("f", "switch between the panes and the flame graph"),
+    (
+        "c",
+        "switch between descendants and the tree of all callers",
+    ),
+    ("d L", "the function's instructions; its source lines"),
+    (
+        "p",
+        "by process; again, by thread, library, source, CPU, cgroup",
+    ),
+    ("W", "waits: where threads block, and who woke them"),
     ("t", "pick a time range: ← →, Space at one end, Enter"),
     ("a", "all of the time again"),
     ("e", "next event"),
@@ -91,6 +106,11 @@ pub fn command(key: KeyEvent) -> Option<Command> {
         KeyCode::Char('/') => Command::Search,
         KeyCode::Char('s') => Command::Sort,
         KeyCode::Char('f') => Command::Flame,
+        KeyCode::Char('c') => Command::Invert,
+        KeyCode::Char('d') => Command::Instructions,
+        KeyCode::Char('L') => Command::Lines,
+        KeyCode::Char('p') => Command::Groups,
+        KeyCode::Char('W') => Command::Waits,
         KeyCode::Char('t') => Command::Time,
         KeyCode::Char('a') => Command::AllTime,
         KeyCode::Char('e') => Command::Event,

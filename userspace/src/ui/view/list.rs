@@ -117,7 +117,11 @@ impl List<'_> {
             let figures = format!("{own:>6} {total:>6}  {}", row.prefix);
             let rest = put(buffer, line, &figures, Style::new());
             if let Some(symbol) = row.symbol {
-                let name = paint.calls.symbol(symbol).title() + row.suffix;
+                let room = usize::from(rest.width);
+                let name = paint.calls.symbol(symbol).label_within(room);
+                // The name matters more than its mark.
+                let fits = name.chars().count() + row.suffix.len() <= room;
+                let name = if fits { name + row.suffix } else { name };
                 put(buffer, rest, &name, paint.name(symbol));
             }
             if index == cursor {

@@ -8,6 +8,7 @@ use super::app::{App, Request};
 use super::window::{self, Setting};
 use super::{Screen, next_request, save};
 use crate::analysis::Filter;
+use crate::code::symbols::Search;
 use crate::profile::Name;
 use crate::record::Collector;
 use crate::record::source::Settings;
@@ -20,6 +21,7 @@ struct Session {
     collector: Collector,
     target: String,
     filter: Filter,
+    debug_files: Search,
     is_recording: bool,
 }
 
@@ -27,6 +29,7 @@ struct Session {
 pub fn record(settings: Settings, filter: Filter) -> Result<()> {
     let mut session = Session {
         target: settings.target.to_string(),
+        debug_files: settings.search.clone(),
         collector: Collector::new(settings),
         filter,
         is_recording: true,
@@ -75,7 +78,9 @@ impl Session {
     /// The samples so far.
     fn look(&self) -> Result<App> {
         let profile = self.collector.snapshot().context("nothing was recorded")?;
-        App::new(profile, self.filter.clone())
+        let mut app = App::new(profile, self.filter.clone())?;
+        app.debug_files = self.debug_files.clone();
+        Ok(app)
     }
 
     /// What to show in place of a profile, if anything.

@@ -6,6 +6,7 @@ mod keys;
 mod list;
 mod live;
 mod outline;
+mod page;
 mod paint;
 mod panes;
 mod search;
@@ -22,6 +23,7 @@ use anyhow::Result;
 pub use keys::edit;
 
 use crate::analysis::Filter;
+use crate::code::symbols::Search;
 use crate::formats::{self, Format};
 use crate::profile::{Name, Profile, capture};
 use app::{App, Request};
@@ -30,8 +32,9 @@ pub use terminal::Screen;
 use window::Setting;
 
 /// Shows a profile until the user quits.
-pub fn show(profile: Profile, filter: Filter) -> Result<()> {
+pub fn show(profile: Profile, filter: Filter, debug_files: Search) -> Result<()> {
     let mut app = App::new(profile, filter)?;
+    app.debug_files = debug_files;
     let setting = Setting::of_terminal();
     let mut screen = Screen::open()?;
     loop {

@@ -1,4 +1,4 @@
-//! The descendants pane: a tree whose branches open and close.
+//! The pane of descendants, or of all callers: a tree whose branches open and close.
 
 use std::collections::BinaryHeap;
 
@@ -36,9 +36,9 @@ struct Line {
 }
 
 impl Outline {
-    pub fn new(calls: &Calls, root: SymbolId) -> Self {
+    pub fn new(calls: &Calls, tree: Tree) -> Self {
         let mut outline = Self {
-            tree: calls.descendants(root),
+            tree,
             open: FxHashSet::default(),
             spread: FxHashSet::default(),
             rows: Vec::new(),

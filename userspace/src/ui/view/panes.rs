@@ -32,6 +32,8 @@ enum Order {
 pub struct Panes {
     pub focus: Pane,
     order: Order,
+    /// Whether the tree is of callers, and not of descendants.
+    is_inverted: bool,
     all: Vec<FunctionCost>,
     /// Those of `all` that the search admits.
     listed: Vec<FunctionCost>,
@@ -100,7 +102,14 @@ impl Panes {
         Some(self.related.get_or_insert_with(|| Related {
             callers: calls.callers(selected),
             cursor: Cursor::default(),
-            descendants: Outline::new(calls, selected),
+            descendants: Outline::new(
+                calls,
+                if self.is_inverted {
+                    calls.ancestors(selected, usize::MAX)
+                } else {
+                    calls.descendants(selected)
+                },
+            ),
         }))
     }
 
@@ -123,6 +132,11 @@ impl Panes {
     /// All that the function under the cursor cost, if the cursor is in the list of functions.
     pub fn pointed_function(&self) -> Option<&FunctionCost> {
         (self.listed.get(self.cursor.index)).filter(|_| self.focus == Pane::Functions)
+    }
+
+    pub fn invert(&mut self) {
+        self.is_inverted = !self.is_inverted;
+        self.related = None;
     }
 
     pub fn next_pane(&mut self) {
@@ -174,7 +188,11 @@ impl Panes {
         };
         let functions = list(Pane::Functions, title, headings, upper);
         let callers = list(Pane::Callers, "Callers", plain, lower);
-        let descendants = list(Pane::Descendants, "Descendants", plain, right);
+        let descendants = if self.is_inverted {
+            list(Pane::Descendants, "All callers", ["", "Total"], right)
+        } else {
+            list(Pane::Descendants, "Descendants", plain, right)
+        };
 
         let count = self.listed.len();
         let window = self.cursor.window(count, functions.height());

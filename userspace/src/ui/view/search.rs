@@ -18,7 +18,11 @@ impl Search {
         }
         let wanted = text.to_lowercase();
         let found: Vec<bool> = (calls.symbols.iter())
-            .map(|s| s.kind != Kind::Everything && s.title().to_lowercase().contains(&wanted))
+            .map(|symbol| {
+                let names = [symbol.title(), symbol.label(usize::MAX)];
+                let holds_it = |name: &String| name.to_lowercase().contains(&wanted);
+                symbol.kind != Kind::Everything && names.iter().any(holds_it)
+            })
             .collect();
         let (mut inside, mut weight) = (Vec::new(), 0);
         for node in calls.tree.ids().map(|id| &calls.tree[id]) {

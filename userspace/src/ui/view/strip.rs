@@ -19,7 +19,7 @@ const PAGE: u64 = 10;
 
 #[derive(Default)]
 pub struct Strip {
-    slices: Vec<u64>,
+    slices: Vec<f64>,
     /// Microseconds; 0 if the profile has no times.
     duration: u64,
     /// As last drawn.
@@ -53,11 +53,25 @@ fn rescale(value: u64, from: u64, to: u64) -> u64 {
 impl Strip {
     pub fn new(selection: &Selection) -> Self {
         let duration = selection.profile.info.duration;
-        let mut slices = vec![0; SLICES];
+        let mut steps = vec![0.0; SLICES + 1];
         for (sample, weight) in selection.samples() {
-            let slice = rescale(sample.time, duration, SLICES as u64);
-            slices[slice.min(SLICES as u64 - 1) as usize] += weight;
+            let slice =
+                |time| rescale(time, duration, SLICES as u64).min(SLICES as u64 - 1) as usize;
+            let length = if selection.is_wait(sample) { weight } else { 0 };
+            let first = slice(sample.time);
+            let last = slice(sample.time.saturating_add(length.saturating_sub(1)));
+            // A wait is spread evenly over its slices, by a step up at its start and down after its end.
+            let level = weight as f64 / (last + 1 - first) as f64;
+            steps[first] += level;
+            steps[last + 1] -= level;
         }
+        let mut level = 0.0;
+        let slices = steps[..SLICES].iter().map(|step| {
+            level += step;
+            // Rounding leaves a trace where the steps should cancel.
+            if level > 1e-3 { level } else { 0.0 }
+        });
+        let slices = slices.collect();
         Self {
             slices,
             duration,
@@ -121,12 +135,12 @@ impl Strip {
         let mut rest = put(buffer, line, "0 ", dim);
         self.columns = u64::from(rest.width.saturating_sub(LABEL_COLUMNS).max(1));
         let edge = |column| rescale(column, self.columns, SLICES as u64) as usize;
-        let weights: Vec<u64> = (0..self.columns)
+        let weights: Vec<f64> = (0..self.columns)
             .map(|column| self.slices[edge(column)..edge(column + 1)].iter().sum())
             .collect();
-        let peak = weights.iter().copied().max().unwrap_or(0).max(1);
+        let peak = weights.iter().copied().fold(f64::MIN_POSITIVE, f64::max);
         for (column, weight) in (0..).zip(weights) {
-            let height = (weight as f64 / peak as f64 * 8.0).ceil() as usize;
+            let height = (weight / peak * 8.0).ceil() as usize;
             let middle = rescale(2 * column + 1, 2 * self.columns, self.duration);
             let style = match picker {
                 Some(picker) if picker.columns().contains(&column) => {

@@ -154,6 +154,52 @@ fn slight_callees_share_a_row_until_it_is_opened() {
 }
 
 #[test]
+fn pages_open_on_their_keys_and_close_again() {
+    let mut session = Session::new();
+    let panes = session.press("j");
+    for (keys, text) in [
+        ("p", "Process"),
+        ("p", "Thread"),
+        ("bd", "holds no addresses"),
+        ("L", "holds no lines"),
+        ("bW", "holds no waits"),
+    ] {
+        let screen = session.press(keys);
+        assert!(screen.contains(text), "{screen}");
+    }
+    assert_eq!(session.press("jk"), panes);
+}
+
+#[test]
+fn the_tree_of_all_callers() {
+    assert_snapshot!(Session::new().press("/alloc\nc"));
+}
+
+#[test]
+fn the_detail_line_has_the_whole_of_a_long_name() {
+    let name = format!("app::Map<{}>::find(End)", "Key, ".repeat(30));
+    let profile = folded::read(format!("main;{name} 1").as_bytes()).unwrap();
+    let screen = Session::of(profile, 80, 24).press("j");
+    assert!(
+        screen.contains(" app::Map::find ") && screen.contains(">::find(End)"),
+        "{screen}"
+    );
+}
+
+#[test]
+fn a_wait_fills_the_strip_for_as_long_as_it_lasts() {
+    let mut profile = profile();
+    profile.info.events[0].unit = crate::profile::Unit::Microseconds;
+    profile.samples.truncate(1);
+    profile.samples[0].weight = 500_000;
+    let screen = Session::of(profile, 80, 24).screen();
+    assert!(
+        screen.contains(&format!("0 {}  ", "█".repeat(34))),
+        "{screen}"
+    );
+}
+
+#[test]
 fn names_stay_text() {
     let screen = Session::new().press("/<b>\n");
     assert!(
@@ -190,7 +236,9 @@ fn saving_over_a_file_asks_first() {
 
 #[test]
 fn no_keys_panic_at_any_size() {
-    let keys: Vec<char> = "jjkkhhllgG\t\t\n\n  b\x08\x1b/sfftae?i".chars().collect();
+    let keys: Vec<char> = "jjkkhhllgG\t\t\n\n  b\x08\x1b/sfftae?icdLpW"
+        .chars()
+        .collect();
     for seed in 0..60 {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut profile = profile();

@@ -16,6 +16,7 @@ use ratatui::text::Span;
 use ratatui::widgets::{Block, Clear, Padding, Paragraph, Widget, Wrap};
 
 use super::app::{App, Mode};
+use super::page::Subject;
 use super::paint::{Paint, put};
 use crate::ui::report::numbers::{counted, duration, percent, quantity, size};
 
@@ -50,10 +51,14 @@ pub fn draw(app: &mut App, setting: &Setting, frame: &mut Frame) {
         return;
     }
     let heights = [1, u16::from(app.strip.has_times())].map(Constraint::Length);
+    let (details, (prompt, is_typed)) = (details(app), prompt(app, setting.live));
+    // A long C++ name takes rows from the panes, since this is where it is shown in full.
+    let rows = rows_for(&details, area.width.into()).min(usize::from(area.height / 4));
+    let detail = Constraint::Length(rows as u16);
     let line = Constraint::Length(1);
     let [top, strip, body, detail, bottom] =
-        Layout::vertical([heights[0], heights[1], Constraint::Fill(1), line, line]).areas(area);
-    let (details, (prompt, is_typed)) = (details(app), prompt(app, setting.live));
+        Layout::vertical([heights[0], heights[1], Constraint::Fill(1), detail, line]).areas(area);
+    app.body = body;
     let buffer = frame.buffer_mut();
     let paint = Paint {
         calls: &app.calls,
@@ -73,12 +78,17 @@ pub fn draw(app: &mut App, setting: &Setting, frame: &mut Frame) {
         if app.calls.weight() == 0 {
             let lines = ["No samples here: widen the time range (a) or the filters.".into()];
             draw_note("Nothing to show", &lines, body, buffer);
+        } else if let Mode::Paging(page) = &mut app.mode {
+            page.draw(body.union(detail), &paint, buffer);
         } else if app.in_flame {
             app.flame.draw(body, &paint, buffer);
         } else {
             app.panes.draw(body, &paint, buffer);
         }
-        put(buffer, detail, &details, Style::new());
+        if !matches!(app.mode, Mode::Paging(_)) {
+            let lines = Paragraph::new(details).wrap(Wrap { trim: false });
+            lines.render(detail, buffer);
+        }
     } else {
         draw_note("sysprof-rs", &setting.notice, body, buffer);
     }
@@ -158,6 +168,12 @@ fn prompt(app: &App, live: bool) -> (String, bool) {
         (Mode::Saving(name), _) => return (format!("Save as: {name}"), true),
         (Mode::Confirming(question, _), _) => return (format!("{question} (y/n) "), true),
         (Mode::Reading(..), _) => "Any key closes this.".into(),
+        (Mode::Paging(page), _) => match page.subject {
+            Subject::Groups(_) => "↑↓ scroll  p next breakdown  b back".into(),
+            Subject::Instructions(_) => "↑↓ scroll  L source lines  b back".into(),
+            Subject::Lines(_) => "↑↓ scroll  d instructions  b back".into(),
+            Subject::Waits => "↑↓ scroll  b back".into(),
+        },
         (Mode::Picking(picker), _) => format!(
             "{}  ←→ move  Space mark an end  Enter show  Esc cancel",
             app.strip.describe(&app.strip.time(*picker))
@@ -170,20 +186,25 @@ fn prompt(app: &App, live: bool) -> (String, bool) {
         _ if app.in_flame => {
             "←↓↑→ move  Enter zoom  b back  / search  f panes  t time  ? help  q quit".into()
         }
-        _ => "Tab pane  Enter go  b back  / search  s sort  f flame  t time  ? help  q quit".into(),
+        _ => "Tab pane  Enter go  b back  / search  f flame  d code  t time  ? help  q quit".into(),
     };
     (text, false)
+}
+
+/// The rows that `text` may take when it is wrapped.
+fn rows_for(text: &str, room: usize) -> usize {
+    match Span::raw(text).width() {
+        length if length <= room => 1,
+        // Breaking at blanks leaves the end of a row unused.
+        length => length.div_ceil(room * 3 / 4),
+    }
 }
 
 /// Paragraphs in a box in the middle of `area`.
 fn draw_note(title: &str, lines: &[String], area: Rect, buffer: &mut Buffer) {
     let width = NOTE_COLUMNS.min(area.width);
     let room = usize::from(width) - 4;
-    // Breaking at blanks leaves the end of a row unused.
-    let rows = |line: &String| match Span::raw(line).width() {
-        length if length <= room => 1,
-        length => length.div_ceil(room * 3 / 4),
-    };
+    let rows = |line: &String| rows_for(line, room);
     let height = (lines.iter().map(rows).sum::<usize>() + 2).min(area.height.into()) as u16;
     let place = area.centered(Constraint::Length(width), Constraint::Length(height));
     let block = Block::bordered().title(format!(" {title} "));

@@ -1,4 +1,4 @@
-//! pprof's `profile.proto`. The caller compresses it.
+//! Writes a pprof profile. The caller compresses it.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -7,116 +7,10 @@ use anyhow::Result;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
+use super::messages::{Function, Label, Line, Location, Mapping, Profile, Sample, ValueType};
 use crate::analysis::Selection;
+use crate::profile::FileKind;
 use crate::profile::{FileId, FunctionId, LocationId, Name, ThreadId, Unit};
-
-#[derive(Message)]
-struct Profile {
-    #[prost(message, repeated, tag = 1)]
-    sample_type: Vec<ValueType>,
-    #[prost(message, repeated, tag = 2)]
-    sample: Vec<Sample>,
-    #[prost(message, repeated, tag = 3)]
-    mapping: Vec<Mapping>,
-    #[prost(message, repeated, tag = 4)]
-    location: Vec<Location>,
-    #[prost(message, repeated, tag = 5)]
-    function: Vec<Function>,
-    #[prost(string, repeated, tag = 6)]
-    string_table: Vec<String>,
-    #[prost(int64, tag = 9)]
-    time_nanos: i64,
-    #[prost(int64, tag = 10)]
-    duration_nanos: i64,
-    #[prost(message, optional, tag = 11)]
-    period_type: Option<ValueType>,
-    #[prost(int64, tag = 12)]
-    period: i64,
-    #[prost(int64, repeated, tag = 13)]
-    comment: Vec<i64>,
-    #[prost(int64, tag = 14)]
-    default_sample_type: i64,
-}
-
-#[derive(Clone, Copy, Message)]
-struct ValueType {
-    #[prost(int64, tag = 1)]
-    r#type: i64,
-    #[prost(int64, tag = 2)]
-    unit: i64,
-}
-
-#[derive(Message)]
-struct Sample {
-    /// Innermost first.
-    #[prost(uint64, repeated, tag = 1)]
-    location_id: Vec<u64>,
-    #[prost(int64, repeated, tag = 2)]
-    value: Vec<i64>,
-    #[prost(message, repeated, tag = 3)]
-    label: Vec<Label>,
-}
-
-#[derive(Message)]
-struct Label {
-    #[prost(int64, tag = 1)]
-    key: i64,
-    #[prost(int64, tag = 2)]
-    str: i64,
-}
-
-#[derive(Message)]
-struct Mapping {
-    #[prost(uint64, tag = 1)]
-    id: u64,
-    #[prost(uint64, tag = 3)]
-    memory_limit: u64,
-    #[prost(int64, tag = 5)]
-    filename: i64,
-    #[prost(int64, tag = 6)]
-    build_id: i64,
-    /// Keeps pprof from looking for names itself.
-    #[prost(bool, tag = 7)]
-    has_functions: bool,
-    #[prost(bool, tag = 8)]
-    has_filenames: bool,
-    #[prost(bool, tag = 9)]
-    has_line_numbers: bool,
-    #[prost(bool, tag = 10)]
-    has_inline_frames: bool,
-}
-
-#[derive(Message)]
-struct Location {
-    #[prost(uint64, tag = 1)]
-    id: u64,
-    #[prost(uint64, tag = 2)]
-    mapping_id: u64,
-    #[prost(uint64, tag = 3)]
-    address: u64,
-    /// Innermost first.
-    #[prost(message, repeated, tag = 4)]
-    line: Vec<Line>,
-}
-
-#[derive(Message)]
-struct Line {
-    #[prost(uint64, tag = 1)]
-    function_id: u64,
-    #[prost(int64, tag = 2)]
-    line: i64,
-}
-
-/// It has no `system_name`: given one equal to `name`, pprof strips what is in `<>` and `()`.
-#[derive(Message)]
-struct Function {
-    #[prost(uint64, tag = 1)]
-    id: u64,
-    #[prost(int64, tag = 2)]
-    name: i64,
-    #[prost(int64, tag = 4)]
-    filename: i64,
-}
 
 struct Writer<'a> {
     selection: &'a Selection<'a>,
@@ -139,6 +33,10 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         functions: FxHashMap::default(),
     };
     writer.string("");
+    // pprof takes the first mapping for the main program, and heads its pages with it.
+    if let Some(program) = main_program(selection) {
+        writer.mapping(program);
+    }
 
     let mut sums: BTreeMap<_, [u64; 3]> = BTreeMap::new();
     for (sample, weight) in selection.samples() {
@@ -193,6 +91,29 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     Ok(out.write_all(&writer.message.encode_to_vec())?)
 }
 
+/// The file that is on the most stacks, of those that are no library if there are any.
+fn main_program(selection: &Selection) -> Option<FileId> {
+    let profile = selection.profile;
+    // With each weight goes the last stack counted, so that a file counts once on a stack.
+    let mut weights = vec![(0u64, None); profile.files.len()];
+    for (stack, weight) in selection.stack_weights() {
+        for location in profile.walk(stack) {
+            let (sum, counted) = &mut weights[profile.locations[location].file.index()];
+            if counted.replace(stack) != Some(stack) {
+                *sum += weight;
+            }
+        }
+    }
+    let is_candidate =
+        |&id: &FileId| profile.files[id].kind == FileKind::Program && weights[id.index()].0 > 0;
+    let files = (0..profile.files.len()).map(FileId::new);
+    files.filter(is_candidate).max_by_key(|&id| {
+        let name = profile.files[id].short_name();
+        let is_library = name.contains(".so") || name.starts_with('[');
+        (!is_library, weights[id.index()].0)
+    })
+}
+
 fn signed(number: u64) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }
@@ -221,6 +142,7 @@ impl<'a> Writer<'a> {
             .map(|(key, text)| Label {
                 key: self.string(key),
                 str: self.string(text),
+                num: 0,
             })
             .collect()
     }
@@ -261,7 +183,9 @@ impl<'a> Writer<'a> {
         let new = self.mappings.len() as u64 + 1;
         let mapping = Mapping {
             id: new,
+            memory_start: 0,
             memory_limit: u64::MAX,
+            file_offset: 0,
             filename: self.string(&file.name()),
             build_id: self.string(&build_id),
             has_functions: true,

@@ -1,0 +1,159 @@
+//! A function's machine code, with the weight that fell on each instruction.
+//!
+//! An inlined function has no code of its own. It is shown within its *hosts*, the functions that
+//! it was inlined into.
+
+use std::cmp::Reverse;
+
+use rustc_hash::FxHashMap;
+
+use super::Selection;
+use crate::code::symbols::Search;
+use crate::code::symbols::listing::{Instruction, Listing, NoCode};
+use crate::profile::{FileId, FunctionId, LocationId, Profile, StackId};
+
+pub struct Annotation {
+    pub function: FunctionId,
+    /// The weight taken at the function's instructions, those of what was inlined into it included.
+    pub own: u64,
+    /// With what they call.
+    pub total: u64,
+    pub instructions: Result<Vec<InstructionCost>, NoCode>,
+}
+
+pub struct InstructionCost {
+    pub instruction: Instruction,
+    pub own: u64,
+    /// With what it calls, or what interrupted it.
+    pub total: u64,
+}
+
+impl Annotation {
+    /// The instruction with the most self weight or, if none has any, the most total.
+    pub fn hottest(&self) -> Option<&InstructionCost> {
+        let instructions = self.instructions.as_ref().ok()?.iter();
+        instructions.min_by_key(|cost| Reverse((cost.own, cost.total)))
+    }
+}
+
+fn host_at(profile: &Profile, location: LocationId) -> Option<FunctionId> {
+    let outermost = profile.locations[location].frames.first();
+    outermost.map(|frame| frame.function)
+}
+
+/// The functions that hold the code of `function`, heaviest first; with none given, those that hold
+/// the most self weight.
+pub fn hosts(selection: &Selection, function: Option<FunctionId>) -> Vec<FunctionId> {
+    let profile = selection.profile;
+    let holds_it = |&location: &LocationId| {
+        let mut frames = profile.locations[location].frames.iter();
+        frames.any(|frame| Some(frame.function) == function)
+    };
+    let mut weights: FxHashMap<FunctionId, u64> = FxHashMap::default();
+    for (stack, weight) in selection.stack_weights() {
+        let location = match function {
+            Some(_) => profile.walk(stack).find(holds_it),
+            None => selection.charged_frame(stack).map(|(location, _)| location),
+        };
+        if let Some(host) = location.and_then(|location| host_at(profile, location)) {
+            *weights.entry(host).or_default() += weight;
+        }
+    }
+    let mut hosts: Vec<_> = weights.into_iter().collect();
+    hosts.sort_by_key(|&(host, weight)| (Reverse(weight), host));
+    hosts.into_iter().map(|(host, _)| host).collect()
+}
+
+/// Self and total, and the last stack that was counted, so that recursion counts once.
+#[derive(Default)]
+struct Sums {
+    own: u64,
+    total: u64,
+    counted: Option<StackId>,
+}
+
+impl Sums {
+    fn add(&mut self, stack: StackId, weight: u64, is_own: bool) {
+        if self.counted.replace(stack) != Some(stack) {
+            self.total += weight;
+        }
+        if is_own {
+            self.own += weight;
+        }
+    }
+}
+
+/// Annotates functions, reading each file of code once.
+pub struct Annotator<'a> {
+    search: &'a Search,
+    listings: FxHashMap<FileId, Result<Listing, NoCode>>,
+}
+
+impl<'a> Annotator<'a> {
+    pub fn new(search: &'a Search) -> Self {
+        let listings = FxHashMap::default();
+        Self { search, listings }
+    }
+
+    /// `function` is one of [`hosts`].
+    pub fn annotate(&mut self, selection: &Selection, function: FunctionId) -> Annotation {
+        let profile = selection.profile;
+        let mut whole = Sums::default();
+        let mut sampled: FxHashMap<LocationId, Sums> = FxHashMap::default();
+        for (stack, weight) in selection.stack_weights() {
+            // In a recursion the charged location comes again further out, as a caller.
+            let mut charged = selection.charged_frame(stack).map(|(location, _)| location);
+            for location in profile.walk(stack) {
+                let is_own = charged.take_if(|it| *it == location).is_some();
+                if host_at(profile, location) == Some(function) {
+                    whole.add(stack, weight, is_own);
+                    let sums = sampled.entry(location).or_default();
+                    sums.add(stack, weight, is_own);
+                }
+            }
+        }
+        Annotation {
+            function,
+            own: whole.own,
+            total: whole.total,
+            instructions: self.instructions(profile, function, &sampled),
+        }
+    }
+
+    fn instructions(
+        &mut self,
+        profile: &Profile,
+        function: FunctionId,
+        sampled: &FxHashMap<LocationId, Sums>,
+    ) -> Result<Vec<InstructionCost>, NoCode> {
+        let offsets = sampled.keys().map(|&id| profile.locations[id].offset);
+        let offsets: Vec<u64> = offsets.collect();
+        let file = profile.functions[function].file;
+        // A kernel module's function has the module as its file, but its locations have the kernel.
+        if sampled.keys().any(|&id| profile.locations[id].file != file) {
+            return Err(NoCode::KernelModule);
+        }
+        if offsets.iter().all(|&offset| offset == 0) {
+            return Err(NoCode::NoAddresses);
+        }
+        let listing = (self.listings.entry(file))
+            .or_insert_with(|| Listing::open(&profile.files[file], self.search));
+        let listing = listing.as_mut().map_err(|why| *why)?;
+        let unweighted = |instruction| InstructionCost {
+            instruction,
+            own: 0,
+            total: 0,
+        };
+        let instructions = listing.functions_at(&offsets)?.into_iter();
+        let mut costs: Vec<_> = instructions.map(unweighted).collect();
+        for (&location, sums) in sampled {
+            // A caller's location is the last byte of its call, so take the instruction around it.
+            let address = listing.address(profile.locations[location].offset);
+            let after = costs.partition_point(|cost| Some(cost.instruction.address) <= address);
+            let cost = &mut costs[after.checked_sub(1).ok_or(NoCode::NoExtent)?];
+            cost.own += sums.own;
+            cost.total = cost.total.saturating_add(sums.total);
+        }
+        Ok(costs)
+    }
+}

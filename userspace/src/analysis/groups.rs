@@ -1,0 +1,192 @@
+//! Breaks a selection down by something other than the function: process, thread, library and so on.
+//!
+//! Each sample counts for one group, so the groups add up to the selection.
+
+use std::cmp::Reverse;
+
+use rustc_hash::FxHashMap;
+
+use super::{Kind, Selection};
+use crate::profile::{
+    FileKind, Frame, FunctionId, KERNEL, Name, Process, ProcessId, Profile, Sample, StackId,
+    UNKNOWN,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum By {
+    /// With its command line, and when it ran
+    Process,
+    Thread,
+    /// The program, library or kernel module that a sample was taken in
+    Library,
+    /// The source file that a sample was taken in
+    Source,
+    Cpu,
+    Cgroup,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Group<'a> {
+    /// Of a process, its command line if that is known.
+    pub name: Name,
+    pub weight: u64,
+    pub samples: u64,
+    /// The function with the most self weight in the group, and that weight.
+    pub hottest: Option<(FunctionId, u64)>,
+    /// For a process or a thread: the process's id and name, and its entry if it has one.
+    pub pid: Option<u32>,
+    pub process_name: Option<Name>,
+    pub process: Option<&'a Process>,
+    pub tid: Option<u32>,
+}
+
+/// What the samples of one group have in common.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Key {
+    Process(u32, Result<ProcessId, Name>),
+    Thread(u32, u32, Name),
+    Cpu(u16),
+    Named(Name),
+}
+
+/// The groups, heaviest first.
+pub fn groups<'a>(selection: &Selection<'a>, by: By) -> Vec<Group<'a>> {
+    // Merging first leaves the slower work to be done once for each distinct stack.
+    let mut merged: FxHashMap<(u32, StackId), (&Sample, u64, u64)> = FxHashMap::default();
+    for (sample, weight) in selection.samples() {
+        let owner = match by {
+            By::Process | By::Thread | By::Cgroup => sample.thread.0,
+            By::Cpu => sample.cpu.into(),
+            By::Library | By::Source => 0,
+        };
+        let sums = merged
+            .entry((owner, sample.stack))
+            .or_insert((sample, 0, 0));
+        sums.1 += weight;
+        sums.2 = sums.2.saturating_add(selection.count(sample));
+    }
+    let mut groups: FxHashMap<Key, (Group, FxHashMap<FunctionId, u64>)> = FxHashMap::default();
+    for (sample, weight, count) in merged.into_values().filter(|sums| sums.1 > 0) {
+        let frame = selection.charged_frame(sample.stack).map(|(_, it)| it);
+        let key = key(selection.profile, by, sample, frame);
+        let (group, functions) = groups.entry(key).or_insert_with_key(|key| {
+            (describe(selection.profile, key, sample), Default::default())
+        });
+        group.weight += weight;
+        group.samples = group.samples.saturating_add(count);
+        if let Some(frame) = frame {
+            *functions.entry(frame.function).or_default() += weight;
+        }
+    }
+    let mut groups: Vec<_> = groups.into_iter().collect();
+    groups.sort_by(|(a_key, (a, _)), (b_key, (b, _))| (b.weight, a_key).cmp(&(a.weight, b_key)));
+    let finish = |(_, (group, functions)): (Key, (Group<'a>, FxHashMap<FunctionId, u64>))| Group {
+        hottest: (functions.into_iter()).max_by_key(|&(id, weight)| (weight, Reverse(id))),
+        ..group
+    };
+    groups.into_iter().map(finish).collect()
+}
+
+/// Like [`groups`] for processes or threads, at less cost and with no counts or hottest functions.
+pub fn busiest<'a>(selection: &Selection<'a>, by: By) -> Vec<Group<'a>> {
+    let mut threads: Vec<Option<(&Sample, u64)>> = vec![None; selection.profile.threads.len()];
+    for (sample, weight) in selection.samples() {
+        threads[sample.thread.index()].get_or_insert((sample, 0)).1 += weight;
+    }
+    let mut groups: std::collections::BTreeMap<Key, Group> = Default::default();
+    for (sample, weight) in threads.into_iter().flatten() {
+        let entry = groups.entry(key(selection.profile, by, sample, None));
+        let group = entry.or_insert_with_key(|key| describe(selection.profile, key, sample));
+        group.weight += weight;
+    }
+    let mut groups: Vec<_> = groups.into_values().collect();
+    groups.sort_by_key(|group| Reverse(group.weight));
+    groups
+}
+
+fn key(profile: &Profile, by: By, sample: &Sample, frame: Option<&Frame>) -> Key {
+    let thread = &profile.threads[sample.thread];
+    match by {
+        // With no entry, the name is all that tells a process from itself before `exec`.
+        By::Process => Key::Process(
+            thread.pid,
+            thread.process_id.ok_or_else(|| thread.process.clone()),
+        ),
+        By::Thread => Key::Thread(thread.pid, thread.tid, thread.name.clone()),
+        By::Cpu => Key::Cpu(sample.cpu),
+        By::Cgroup => {
+            let process = thread.process_id.map(|id| &profile.processes[id]);
+            Key::Named(or_unknown(process.map(|it| it.cgroup.clone())))
+        }
+        By::Library => Key::Named(or_unknown(frame.map(|frame| library(profile, frame)))),
+        By::Source => Key::Named(or_unknown(frame.map(|frame| source(profile, frame)))),
+    }
+}
+
+fn or_unknown(name: Option<Name>) -> Name {
+    let known = name.filter(|name| !name.is_empty());
+    known.unwrap_or_else(|| Name::new(UNKNOWN))
+}
+
+fn library(profile: &Profile, frame: &Frame) -> Name {
+    let function = &profile.functions[frame.function];
+    let file = &profile.files[function.file];
+    match file.kind {
+        FileKind::Kernel if file.path.as_os_str().is_empty() => Name::new(KERNEL),
+        // Every process has a map of its own, which would make a row of each.
+        FileKind::Jit => Name::new("[generated code]"),
+        _ => file.name(),
+    }
+}
+
+fn source(profile: &Profile, frame: &Frame) -> Name {
+    if let Some((path, _)) = &frame.source {
+        return path.clone();
+    }
+    let function = &profile.functions[frame.function];
+    let holder = match Kind::of(profile, function) {
+        Kind::Kernel => Name::new("the kernel"),
+        Kind::Jit => Name::new("generated code"),
+        Kind::User => profile.files[function.file].short_name(),
+        _ => Name::default(),
+    };
+    match &*holder {
+        "" => Name::new("[no source]"),
+        holder => Name::new(format!("[no source: {holder}]")),
+    }
+}
+
+/// The group of `key`, which `sample` is in, with no weight yet.
+fn describe<'a>(profile: &'a Profile, key: &Key, sample: &Sample) -> Group<'a> {
+    let thread = &profile.threads[sample.thread];
+    let process = thread.process_id.map(|id| &profile.processes[id]);
+    let of_process = Group {
+        pid: Some(thread.pid).filter(|_| thread.pid != 0 || !thread.name.is_empty()),
+        process_name: Some(thread.process.clone()).filter(|name| !name.is_empty()),
+        process,
+        ..Group::default()
+    };
+    match key {
+        Key::Process(..) => {
+            let line = process.map(|it| it.command_line.clone());
+            let line = line.filter(|line| !line.is_empty());
+            Group {
+                name: or_unknown(line.or(of_process.process_name.clone())),
+                ..of_process
+            }
+        }
+        Key::Thread(_, tid, name) => Group {
+            name: or_unknown(Some(name.clone())),
+            tid: of_process.pid.map(|_| *tid),
+            ..of_process
+        },
+        Key::Cpu(cpu) => Group {
+            name: Name::new(cpu.to_string()),
+            ..Group::default()
+        },
+        Key::Named(name) => Group {
+            name: name.clone(),
+            ..Group::default()
+        },
+    }
+}

@@ -1,0 +1,283 @@
+//! Merges several profiles into one. Their times are laid end to end, in the order of their starts.
+
+use anyhow::{Result, ensure};
+use rustc_hash::FxHashMap;
+
+use super::quantum::Quantum;
+use crate::profile::{
+    Builder, EMPTY_STACK, EventKind, FileId, Frame, Function, Info, Location, LocationId, Name,
+    Process, ProcessId, Profile, Sample, StackId, Thread, ThreadId, Unit, Wake,
+};
+
+const MAX_EVENTS: usize = 255;
+
+#[derive(Default)]
+struct Merger {
+    builder: Builder,
+    /// An imported location may have no offset, so its frames are a part of its identity.
+    locations: FxHashMap<(FileId, u64, Vec<Frame>), LocationId>,
+    /// By pid, the processes that were still running when the last profile ended.
+    running: FxHashMap<u32, ProcessId>,
+}
+
+/// The profiles must have their names already, since each may be of another boot or build.
+pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
+    if profiles.len() == 1 {
+        return Ok(profiles.remove(0));
+    }
+    profiles.sort_by_key(|profile| profile.info.started);
+    let mut merger = Merger::default();
+    merger.builder.profile.info = merged_info(&profiles)?;
+    let mut start = 0u64;
+    for profile in profiles {
+        merger.add(&profile, start);
+        start = start.saturating_add(profile.info.duration);
+    }
+    Ok(merger.builder.profile)
+}
+
+/// perf's `cpu-clock` and our `cpu` are one thing, whatever their rates.
+fn is_same_event(a: &EventKind, b: &EventKind) -> bool {
+    let are_clocks = a.period_ns.is_some() && b.period_ns.is_some();
+    a.unit == b.unit && (a.name == b.name || are_clocks)
+}
+
+/// For each of a profile's events its place among `all`, which gains those that it lacks. Two events
+/// of one profile never share a place, or their samples would count twice.
+fn place_events(all: &mut Vec<EventKind>, events: &[EventKind]) -> Vec<usize> {
+    let mut places = Vec::new();
+    for event in events {
+        let is_free =
+            |&place: &usize| is_same_event(&all[place], event) && !places.contains(&place);
+        let place = (0..all.len()).find(is_free).unwrap_or_else(|| {
+            all.push(event.clone());
+            all.len() - 1
+        });
+        all[place].period_ns = all[place].period_ns.min(event.period_ns);
+        places.push(place);
+    }
+    places
+}
+
+fn merged_info(profiles: &[Profile]) -> Result<Info> {
+    let infos = || profiles.iter().map(|profile| &profile.info);
+    let first = &profiles[0].info;
+    let if_common = |field: fn(&Info) -> &Name| {
+        let is_common = infos().all(|info| field(info) == field(first));
+        is_common.then(|| field(first).clone())
+    };
+    let several = || Name::new(format!("{} files", profiles.len()));
+    let mut merged = Info {
+        backend: if_common(|it| &it.backend).unwrap_or_else(|| Name::new("merged")),
+        unwind: if_common(|it| &it.unwind).unwrap_or_default(),
+        target: if_common(|it| &it.target).unwrap_or_else(several),
+        host: if_common(|it| &it.host).unwrap_or_default(),
+        kernel: if_common(|it| &it.kernel).unwrap_or_default(),
+        machine: if_common(|it| &it.machine).unwrap_or_default(),
+        boot_id: if_common(|it| &it.boot_id).unwrap_or_default(),
+        started: first.started,
+        cpus: infos().map(|info| info.cpus).max().unwrap_or(0),
+        ..Info::default()
+    };
+    if infos().all(|info| info.setup == first.setup) {
+        merged.setup = first.setup;
+    }
+    let has_times = infos().all(|info| info.duration > 0);
+    for info in infos() {
+        place_events(&mut merged.events, &info.events);
+        ensure!(
+            merged.events.len() <= MAX_EVENTS,
+            "together the files have more than the limit of {MAX_EVENTS} events"
+        );
+        if has_times {
+            merged.duration = merged.duration.saturating_add(info.duration);
+        }
+        merged.add_tally(&info.clone().take_tally());
+        info.notes.iter().for_each(|note| merged.note(note));
+        if merged.incomplete.is_empty() {
+            merged.incomplete = info.incomplete.clone();
+        }
+    }
+    let times = if has_times {
+        ", with their times laid end to end"
+    } else {
+        ""
+    };
+    merged.note(&format!("This is {} files merged{times}.", profiles.len()));
+    Ok(merged)
+}
+
+impl Merger {
+    /// `start` is where the profile's times begin among the merged ones.
+    fn add(&mut self, from: &Profile, start: u64) {
+        let threads = self.threads(from, start);
+        let stacks = self.stacks(from);
+        let stack = |id: StackId| stacks.get(id.index()).copied().unwrap_or(EMPTY_STACK);
+        let profile = &mut self.builder.profile;
+        let places = place_events(&mut profile.info.events, &from.info.events);
+        let mut events = Vec::new();
+        for (theirs, place) in from.info.events.iter().zip(places) {
+            let periods = theirs.period_ns.zip(profile.info.events[place].period_ns);
+            let (theirs, ours) = periods.unwrap_or((1, 1));
+            if theirs != ours {
+                let note = "The files' rates differ: a sample of a lower rate counts as several.";
+                profile.info.note(note);
+            }
+            events.push((place as u8, theirs, Quantum::new(Unit::Samples, 0, ours, 1)));
+        }
+        for sample in &from.samples {
+            let (event, period, quantum) = &mut events[usize::from(sample.event)];
+            profile.samples.push(Sample {
+                time: sample.time.saturating_add(start),
+                weight: quantum.take(sample.weight.saturating_mul(*period)),
+                thread: threads[sample.thread.index()],
+                stack: stack(sample.stack),
+                event: *event,
+                ..*sample
+            });
+        }
+        profile.wakes.extend(from.wakes.iter().map(|wake| Wake {
+            time: wake.time.saturating_add(start),
+            woken_tid: wake.woken_tid,
+            waker: wake.waker.map(|thread| threads[thread.index()]),
+            stack: stack(wake.stack),
+        }));
+    }
+
+    /// By the profile's ids, the merged ones.
+    fn threads(&mut self, from: &Profile, start: u64) -> Vec<ThreadId> {
+        let mut earlier = std::mem::take(&mut self.running);
+        let all = &mut self.builder.profile.processes;
+        let mut processes = Vec::new();
+        for process in &from.processes {
+            let later = |time: Option<u64>| time.map(|time| time.saturating_add(start));
+            // Files that were cut from one recording share their long-lived processes.
+            let known = earlier.remove(&process.pid);
+            let goes_on = |&id: &ProcessId| {
+                process.start.is_none() && all[id].command_line == process.command_line
+            };
+            let id = known.filter(goes_on).unwrap_or_else(|| {
+                all.push(Process {
+                    start: later(process.start),
+                    ..process.clone()
+                });
+                ProcessId::new(all.len() - 1)
+            });
+            all[id].end = later(process.end);
+            if process.end.is_none() {
+                self.running.insert(process.pid, id);
+            }
+            processes.push(id);
+        }
+        let copy = |thread: &Thread| {
+            self.builder.thread(Thread {
+                process_id: thread.process_id.map(|id| processes[id.index()]),
+                ..thread.clone()
+            })
+        };
+        from.threads.iter().map(copy).collect()
+    }
+
+    /// By the profile's ids, the merged ones.
+    fn stacks(&mut self, from: &Profile) -> Vec<StackId> {
+        let builder = &mut self.builder;
+        let files: Vec<FileId> = from
+            .files
+            .iter()
+            .map(|it| builder.file(it.clone()))
+            .collect();
+        let copy = |function: &Function| {
+            builder.function(Function {
+                file: files[function.file.index()],
+                ..function.clone()
+            })
+        };
+        let functions: Vec<_> = from.functions.iter().map(copy).collect();
+        let mut locations = Vec::new();
+        for location in &from.locations {
+            let frames = location.frames.iter().map(|frame| Frame {
+                function: functions[frame.function.index()],
+                ..frame.clone()
+            });
+            let key = (
+                files[location.file.index()],
+                location.offset,
+                frames.collect(),
+            );
+            let entry = self.locations.entry(key);
+            locations.push(*entry.or_insert_with_key(|(file, offset, frames)| {
+                builder.profile.locations.push(Location {
+                    file: *file,
+                    offset: *offset,
+                    frames: frames.clone(),
+                });
+                LocationId::new(builder.profile.locations.len() - 1)
+            }));
+        }
+        let mut stacks: Vec<StackId> = Vec::with_capacity(from.stacks.len());
+        for node in &from.stacks {
+            let parent = stacks
+                .get(node.parent.index())
+                .copied()
+                .unwrap_or(EMPTY_STACK);
+            stacks.push(builder.stack(parent, locations[node.location.index()]));
+        }
+        stacks
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::formats::folded;
+    use crate::formats::testing::as_folded;
+
+    /// A second of a clock.
+    fn clocked(text: &str, name: &str, period_ns: u64, started: u64) -> Profile {
+        let mut profile = folded::read(text.as_bytes()).unwrap();
+        profile.info.events[0].name = Name::new(name);
+        profile.info.events[0].period_ns = Some(period_ns);
+        profile.info.started = started;
+        profile.info.duration = 1_000_000;
+        profile.info.losses.overrun = 2;
+        profile
+    }
+
+    #[test]
+    fn time_is_kept_where_the_rates_differ() {
+        let later = clocked("main;a 10\nmain;b 1\n", "cpu-clock", 1_000_000, 9);
+        let earlier = clocked("main;c 3\nmain;a 8\n", "cpu", 250_000, 5);
+        let merged = merge(vec![later, earlier]).unwrap();
+        assert_eq!(as_folded(&merged), "main;a 48\nmain;b 4\nmain;c 3\n");
+        let times: Vec<_> = merged.samples.iter().map(|it| it.time).collect();
+        assert_eq!(times, [0, 0, 1_000_000, 1_000_000]);
+        let info = merged.info;
+        assert_eq!(
+            (info.started, info.duration, info.losses.samples()),
+            (5, 2_000_000, 4)
+        );
+        assert_eq!(info.events[0].period_ns, Some(250_000));
+    }
+
+    #[test]
+    fn a_process_that_runs_through_two_files_is_one() {
+        let part = |start, end| {
+            let mut profile = clocked("main 1\n", "cpu", 1, 0);
+            profile.processes.push(Process {
+                pid: 7,
+                start,
+                end,
+                ..Process::default()
+            });
+            profile
+        };
+        let parts = vec![
+            part(Some(5), None),
+            part(None, Some(6)),
+            part(Some(7), None),
+        ];
+        let processes = merge(parts).unwrap().processes;
+        let lives: Vec<_> = processes.iter().map(|it| (it.start, it.end)).collect();
+        assert_eq!(lives, [(Some(5), Some(1_000_006)), (Some(2_000_007), None)]);
+    }
+}

@@ -1,0 +1,10 @@
+//! pprof's `profile.proto`, without the gzip that is usually around it.
+
+mod messages;
+mod read;
+#[cfg(test)]
+mod tests;
+mod write;
+
+pub use read::{read, recognise};
+pub use write::write;

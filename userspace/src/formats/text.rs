@@ -1,0 +1,37 @@
+//! The lines of a text file, whatever its line endings and byte order marks.
+
+use std::io::{BufRead, Read};
+
+use anyhow::{Context, Result, ensure};
+
+const MAX_LINE_BYTES: usize = 64 << 20;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// Shows `visit` each line, with its indentation but not its ending, and its number from 1.
+pub fn for_each_line(
+    mut input: impl BufRead,
+    mut visit: impl FnMut(&[u8], u64) -> Result<()>,
+) -> Result<()> {
+    let mut text = Vec::new();
+    let mut number = 0u64;
+    loop {
+        text.clear();
+        let mut bounded = input.by_ref().take(MAX_LINE_BYTES as u64 + 1);
+        if bounded.read_until(b'\n', &mut text)? == 0 {
+            return Ok(());
+        }
+        ensure!(
+            text.len() <= MAX_LINE_BYTES,
+            "line {} is longer than the limit of {} MiB",
+            number + 1,
+            MAX_LINE_BYTES >> 20
+        );
+        // A lone carriage return ends a line too.
+        for line in text.trim_ascii_end().split(|&byte| byte == b'\r') {
+            number += 1;
+            // Files that were joined with `cat` have a mark at each seam.
+            let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line);
+            visit(line.trim_ascii_end(), number).with_context(|| format!("line {number}"))?;
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! A function's instructions among its source lines, with each one's share.
+
+use std::io::{self, Write};
+
+use super::Report;
+use super::numbers::{counted, percent, percent_or_blank, quantity};
+use super::sources::Sources;
+use super::table::length;
+use crate::analysis::{Annotation, Annotator, InstructionCost, bare_name, cut_scope, hosts};
+use crate::code::symbols::listing::{Instruction, NoCode};
+use crate::profile::{File, FunctionId, Name, SymbolStatus};
+
+/// The functions that are shown when no number is given.
+const MOST: usize = 3;
+/// A function of more instructions is shown only around those that have this share of it.
+const WHOLE_UP_TO: usize = 60;
+const NOTABLE_PERCENT: f64 = 1.0;
+const CONTEXT: usize = 5;
+/// What the two shares take.
+const FIGURE_COLUMNS: usize = 16;
+
+/// The annotations of the functions that were asked for, or else of the hottest.
+pub fn chosen(report: &Report) -> Vec<Annotation> {
+    let Report {
+        selection, options, ..
+    } = *report;
+    let most = options.limit.unwrap_or(MOST);
+    let mut functions = Vec::new();
+    let asked = report
+        .first(MOST)
+        .iter()
+        .map(|it| Some(FunctionId(it.symbol)));
+    let wanted: Vec<_> = if report.is_narrowed {
+        asked.collect()
+    } else {
+        vec![None]
+    };
+    for host in wanted.into_iter().flat_map(|it| hosts(selection, it)) {
+        if functions.len() < most && !functions.contains(&host) {
+            functions.push(host);
+        }
+    }
+    let mut annotator = Annotator::new(&options.search);
+    let annotate = |function| annotator.annotate(selection, function);
+    let mut annotations: Vec<_> = functions.into_iter().map(annotate).collect();
+    if !report.is_narrowed && options.limit.is_none() {
+        let least = report.calls.weight() / 100;
+        let notable = annotations.iter().take_while(|it| it.own >= least).count();
+        annotations.truncate(notable.max(1));
+    }
+    annotations
+}
+
+pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
+    let annotations = chosen(report);
+    if annotations.is_empty() {
+        return writeln!(out, "That is no function, and has no instructions.\n");
+    }
+    (annotations.iter()).try_for_each(|annotation| write_function(report, annotation, out))
+}
+
+fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write) -> io::Result<()> {
+    let Report { calls, options, .. } = *report;
+    let style = options.style;
+    let symbol = calls.symbol(annotation.function.0);
+    let figures = format!(
+        "{}: self {} ({}), total {}",
+        if symbol.file.is_empty() {
+            String::new()
+        } else {
+            format!(" in {}", symbol.file)
+        },
+        percent(annotation.own, calls.weight()),
+        quantity(annotation.own, calls.measure.unit),
+        percent(annotation.total, calls.weight()),
+    );
+    let name = symbol.label(style.room(length(&figures)));
+    writeln!(out, "{}{figures}", style.bold(name))?;
+    let costs = match &annotation.instructions {
+        Ok(costs) => costs,
+        Err(why) => {
+            let why = why_not(report, annotation, *why);
+            return writeln!(out, "{}\n", style.wrap(&format!("  {why}")));
+        }
+    };
+    let heading = style.bold("   Self   Calls  Instruction");
+    writeln!(
+        out,
+        "{heading}{}",
+        style.dim(" (shares of this function's self, and total)")
+    )?;
+    let hottest = annotation.hottest().map(|cost| cost.instruction.address);
+    let mut sources = Sources::new(report, annotation.function);
+    let mut last_source = None;
+    let mut skipped = 0;
+    for (cost, is_shown) in costs.iter().zip(shown(report, annotation, costs)) {
+        if !is_shown {
+            skipped += 1;
+            continue;
+        }
+        if skipped > 0 {
+            write_gap(report, std::mem::take(&mut skipped), out)?;
+            last_source = None;
+        }
+        let instruction = &cost.instruction;
+        let source = (&instruction.source, &instruction.inlined);
+        if last_source.replace(source) != Some(source) {
+            write_source(report, instruction, &mut sources, out)?;
+        }
+        let is_hottest = Some(instruction.address) == hottest;
+        let line = instruction_line(report, annotation, cost, is_hottest);
+        let is_hot = cost.own > 0 && cost.own >= annotation.own / 20;
+        writeln!(out, "{}", if is_hot { style.hot(line) } else { line })?;
+    }
+    if skipped > 0 {
+        write_gap(report, skipped, out)?;
+    }
+    if costs.iter().all(|cost| cost.instruction.source.is_none()) {
+        writeln!(
+            out,
+            "  No source lines: build with -g, or install the debug package."
+        )?;
+    }
+    sources.write_warnings(style, out)?;
+    writeln!(out)
+}
+
+/// By instruction, whether it is shown.
+fn shown(report: &Report, annotation: &Annotation, costs: &[InstructionCost]) -> Vec<bool> {
+    let least = report.options.min_percent;
+    if least == Some(0.0) || least.is_none() && costs.len() <= WHOLE_UP_TO {
+        return vec![true; costs.len()];
+    }
+    let least = least.unwrap_or(NOTABLE_PERCENT) / 100.0;
+    let is_notable = |part: u64, whole: u64| part > 0 && part as f64 >= least * whole as f64;
+    let hottest = annotation.hottest().map(|cost| cost.instruction.address);
+    let mut shown = vec![false; costs.len()];
+    for (place, cost) in costs.iter().enumerate() {
+        if is_notable(cost.own, annotation.own)
+            || is_notable(cost.total, annotation.total)
+            || Some(cost.instruction.address) == hottest
+        {
+            let end = (place + CONTEXT + 1).min(costs.len());
+            shown[place.saturating_sub(CONTEXT)..end].fill(true);
+        }
+    }
+    shown
+}
+
+fn write_gap(report: &Report, count: u64, out: &mut dyn Write) -> io::Result<()> {
+    let text = format!(
+        "… {}; --min-percent 0 shows all",
+        counted(count, "instruction")
+    );
+    writeln!(
+        out,
+        "{:FIGURE_COLUMNS$} {}",
+        "",
+        report.options.style.dim(text)
+    )
+}
+
+fn label(report: &Report, name: &Name) -> Name {
+    if report.selection.filter().full_names {
+        return name.clone();
+    }
+    bare_name(name)
+}
+
+/// `file.c:12 inlined: text`, above the instructions that came from that line.
+fn write_source(
+    report: &Report,
+    instruction: &Instruction,
+    sources: &mut Sources,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let Some((path, line)) = &instruction.source else {
+        return Ok(());
+    };
+    let style = report.options.style;
+    let mut place = format!("{}:{line}", path.rsplit('/').next().unwrap_or(path));
+    if let Some(inlined) = &instruction.inlined {
+        let room = style.room(FIGURE_COLUMNS) / 3;
+        place += &format!(" in {}", cut_scope(&label(report, inlined), room));
+    }
+    let text = sources.line(path, *line).unwrap_or_default();
+    let line = style.fit(
+        format!("{place}  {}", text.trim_start()),
+        FIGURE_COLUMNS + 1,
+    );
+    writeln!(
+        out,
+        "{:FIGURE_COLUMNS$} {}",
+        "",
+        style.cold(line.trim_end())
+    )
+}
+
+/// The mark of a function's hottest instruction.
+pub const HOTTEST_MARK: char = '▶';
+
+fn instruction_line(
+    report: &Report,
+    annotation: &Annotation,
+    cost: &InstructionCost,
+    is_hottest: bool,
+) -> String {
+    let Instruction {
+        address,
+        text,
+        target,
+        ..
+    } = &cost.instruction;
+    let mut line = format!(
+        " {:>6}  {:>6}  {} {:x}  {text}",
+        percent_or_blank(cost.own, annotation.own),
+        percent_or_blank(cost.total.saturating_sub(cost.own), annotation.total),
+        if is_hottest { HOTTEST_MARK } else { ' ' },
+        address.0,
+    );
+    if let Some(target) = target {
+        let room = report.options.style.room(length(&line) + 3);
+        line += &format!(" <{}>", cut_scope(&label(report, target), room));
+    }
+    line
+}
+
+/// Why there are no instructions, and what to do.
+pub fn why_not(report: &Report, annotation: &Annotation, why: NoCode) -> String {
+    let profile = report.selection.profile;
+    let file: &File = &profile.files[profile.functions[annotation.function].file];
+    let path = file.name();
+    match why {
+        NoCode::NoAddresses => "The profile holds no addresses for it.".into(),
+        NoCode::NoFile => "Its code was in no file, and a profile keeps no code.".into(),
+        NoCode::File(SymbolStatus::Missing) => format!("{path} is not there: put it back."),
+        NoCode::File(SymbolStatus::Changed) => {
+            format!("{path} has changed since it ran: put that build back, or record again.")
+        }
+        NoCode::File(SymbolStatus::Pending) => format!(
+            "Nothing shows that {path} is the file that ran: link it with --build-id, and record again."
+        ),
+        NoCode::File(_) => format!("{path} is damaged."),
+        NoCode::OtherProcessor => "Only x86 code is disassembled.".into(),
+        NoCode::NeedsVmlinux => {
+            "For the kernel's code, pass the kernel that ran with --vmlinux.".into()
+        }
+        NoCode::BadVmlinux(why) => format!("The file given with --vmlinux {why}."),
+        NoCode::KernelModule => "The code of kernel modules is not read.".into(),
+        NoCode::NoExtent => {
+            "No symbol or unwind table says where it starts; -f lines shows its hot addresses."
+                .into()
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! The table of `--by`: processes with their command lines, threads, libraries and so on.
+
+use std::io::{self, Write};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::numbers::{amount, duration, grouped, percent, unit_name};
+use super::table::{Figures, length};
+use super::{Report, shortened};
+use crate::analysis::{By, Group, cut_scope, groups};
+use crate::profile::{Info, UNKNOWN};
+
+/// The groups listed when neither a number nor a least share is given.
+const MOST: usize = 30;
+/// The hottest function is shown only where it has this much room.
+const FUNCTION_COLUMNS: usize = 18;
+
+/// The groups that the options leave, and how many there are in all.
+pub fn chosen<'a>(report: &Report<'a>, by: By, usual: usize) -> (Vec<Group<'a>>, usize) {
+    let mut groups = groups(report.selection, by);
+    let count = groups.len();
+    groups.retain(|group| group.weight >= report.floor.unwrap_or(0));
+    let usual = report.floor.map_or(usual, |_| usize::MAX);
+    groups.truncate(report.options.limit.unwrap_or(usual));
+    (groups, count)
+}
+
+pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
+    let Report { calls, options, .. } = *report;
+    let style = options.style;
+    let (groups, count) = chosen(report, by, MOST);
+    let has_lives = by == By::Process && groups.iter().any(|group| group.process.is_some());
+    let (id_heading, subject) = match by {
+        By::Process => (Some("PID"), "Process"),
+        By::Thread => (Some("TID"), "Thread"),
+        By::Library => (None, "Library"),
+        By::Source => (None, "Source file"),
+        By::Cpu => (None, "CPU"),
+        By::Cgroup => (None, "Cgroup"),
+    };
+    let mut headings = vec!["Share", unit_name(calls.measure.unit)];
+    headings.extend(id_heading);
+    if has_lives {
+        headings.extend(["From", "To"]);
+    }
+    let cells = |group: &Group| {
+        let share = percent(group.weight, calls.weight());
+        let mut cells = vec![share, amount(group.weight, calls.measure.unit)];
+        let id = group.tid.or(group.pid).map(|id| id.to_string());
+        cells.extend(id_heading.map(|_| id.unwrap_or_default()));
+        if has_lives {
+            let life = group.process.map_or([None; 2], |it| [it.start, it.end]);
+            cells.extend(life.map(|time| time.map_or("-".into(), duration)));
+        }
+        cells
+    };
+    let rows: Vec<Vec<String>> = groups.iter().map(cells).collect();
+    let figures = Figures::new(&headings, rows.iter());
+    let room = style.room_to_fill(figures.width());
+    let names = names(&groups, by, room);
+    let width = names.iter().map(|name| length(name));
+    let width = width.fold(length(subject), usize::max);
+    // With no limit on the width there is always room.
+    let left = style.room(figures.width()).saturating_sub(width + 2);
+    let last_heading = if left >= FUNCTION_COLUMNS {
+        "Hottest function"
+    } else {
+        ""
+    };
+
+    let heading = format!(
+        "{}{subject:width$}  {last_heading}",
+        figures.line(&headings)
+    );
+    writeln!(out, "{}", style.bold(heading.trim_end()))?;
+    for ((group, cells), name) in groups.iter().zip(&rows).zip(&names) {
+        match group.hottest.filter(|_| left >= FUNCTION_COLUMNS) {
+            Some((function, _)) => {
+                let function = style.dim(calls.symbol(function.0).label(left));
+                writeln!(out, "{}{name:width$}  {function}", figures.line(cells))?;
+            }
+            None => writeln!(out, "{}{name}", figures.line(cells))?,
+        }
+    }
+    if groups.len() < count {
+        let rest = calls.weight() - groups.iter().map(|group| group.weight).sum::<u64>();
+        let more = grouped((count - groups.len()) as u64);
+        let share = percent(rest, calls.weight());
+        writeln!(
+            out,
+            " {share:>6}  in {more} more; --min-percent 0 shows all"
+        )?;
+    }
+    if let Some(remark) = remark(&report.selection.profile.info, by, &groups) {
+        writeln!(out, "{}", style.wrap(&format!("  {remark}")))?;
+    }
+    writeln!(out)
+}
+
+/// What the profile lacks for this breakdown.
+pub fn remark(info: &Info, by: By, groups: &[Group]) -> Option<&'static str> {
+    let is_only = |name: &str| matches!(groups, [only] if *only.name == *name);
+    let is_imported = !matches!(&*info.backend, "module" | "perf");
+    let has_line = |group: &Group| group.process.is_some_and(|it| !it.command_line.is_empty());
+    let lacks_source = |group: &Group| group.name.starts_with("[no source");
+    Some(match by {
+        By::Process | By::Thread if is_only(UNKNOWN) => {
+            "The profile names no processes or threads."
+        }
+        By::Process if !groups.iter().any(has_line) => "The profile holds no command lines.",
+        By::Cgroup if is_only(UNKNOWN) => "The profile holds no cgroups.",
+        By::Library if is_only(UNKNOWN) => "The profile names no files of code.",
+        By::Cpu if is_imported && is_only("0") => {
+            "A file that holds no CPUs reads as all on CPU 0. perf records them with --sample-cpu."
+        }
+        By::Source if groups.iter().all(lacks_source) => {
+            "No source lines: build with -g, or install the debug package."
+        }
+        _ => return None,
+    })
+}
+
+/// Each group's name in at most `room` characters.
+fn names(groups: &[Group], by: By, room: usize) -> Vec<String> {
+    let mut uses: FxHashMap<&str, usize> = FxHashMap::default();
+    for group in groups.iter().filter(|_| by == By::Process) {
+        let words: FxHashSet<&str> = group.name.split(' ').collect();
+        for word in words {
+            *uses.entry(word).or_default() += 1;
+        }
+    }
+    let name = |group: &Group| match by {
+        By::Process if group.process.is_some() => fit_command_line(&group.name, &uses, room),
+        By::Thread => match &group.process_name {
+            Some(process) if *process != group.name => {
+                shortened(format!("{} ({process})", group.name), room)
+            }
+            _ => shortened(group.name.to_string(), room),
+        },
+        // Half of the room is left for the hottest function.
+        _ => cut_scope(&group.name, (room * 3 / 5).max(32).min(room)),
+    };
+    groups.iter().map(name).collect()
+}
+
+/// The program's name, and the arguments that best tell this command line from the others, in
+/// their order. `uses` says how many of the lines hold each word.
+fn fit_command_line(line: &str, uses: &FxHashMap<&str, usize>, room: usize) -> String {
+    if length(line) <= room {
+        return line.into();
+    }
+    let words: Vec<&str> = line.split(' ').filter(|word| !word.is_empty()).collect();
+    let Some((program, arguments)) = words.split_first() else {
+        return String::new();
+    };
+    let program = shortened(
+        program.rsplit('/').next().unwrap_or(program).into(),
+        room - 2,
+    );
+    let mut order: Vec<usize> = (0..arguments.len()).collect();
+    // An input says more than an option or an output, and than a compiler's temporary file.
+    order.sort_by_key(|&place| {
+        let word = arguments[place];
+        let is_output = place > 0 && matches!(arguments[place - 1], "-o" | "-MF" | "-MT" | "-MD");
+        let says_little = word.starts_with('-') || is_output || word.starts_with("/tmp/cc");
+        (says_little, uses.get(word).copied(), !word.contains('.'))
+    });
+    let mut shown: Vec<Option<String>> = vec![None; arguments.len()];
+    let join = |shown: &[Option<String>]| {
+        let mut parts: Vec<&str> = shown
+            .iter()
+            .map(|it| it.as_deref().unwrap_or("…"))
+            .collect();
+        parts.dedup_by(|a, b| *a == "…" && *b == "…");
+        format!("{program} {}", parts.join(" "))
+            .trim_end()
+            .to_string()
+    };
+    let longest = room.saturating_sub(length(&program) + " … ".len());
+    let mut seen = FxHashSet::default();
+    for place in order.into_iter().filter(|&it| seen.insert(arguments[it])) {
+        shown[place] = Some(cut_scope(arguments[place], longest));
+        if length(&join(&shown)) > room {
+            shown[place] = None;
+            break;
+        }
+    }
+    join(&shown)
+}

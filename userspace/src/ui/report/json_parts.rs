@@ -1,0 +1,190 @@
+//! The keys of the JSON report that are there only on request: groups, callers, lines, instructions, waits.
+
+use serde_json::{Map, Value, json};
+
+use super::sources::Sources;
+use super::{DETAILED, Format, Report, annotate, groups, lines, waits};
+use crate::analysis::{
+    Annotation, FunctionCost, Group, InstructionCost, NodeId, Place, PlaceCost, ROOT, WaitPlace,
+};
+use crate::profile::{FunctionId, ThreadId};
+
+pub fn parts(report: &Report) -> Map<String, Value> {
+    let mut parts = Map::new();
+    if let Some(by) = report.options.by {
+        let (all, _) = groups::chosen(report, by, usize::MAX);
+        let all = all.iter().map(|it| group(report, it));
+        parts.insert("groups".into(), all.collect());
+    }
+    let functions = report.hot(DETAILED);
+    let (key, part) = match report.options.format {
+        Format::Callers => (
+            "callers",
+            functions.iter().map(|it| callers(report, it)).collect(),
+        ),
+        Format::Lines => (
+            "lines",
+            functions.iter().map(|it| hot_lines(report, it)).collect(),
+        ),
+        Format::Annotate => {
+            let all = annotate::chosen(report);
+            (
+                "annotations",
+                all.iter().map(|it| annotation(report, it)).collect(),
+            )
+        }
+        Format::Waits => {
+            let (all, _) = waits::chosen(report, usize::MAX);
+            (
+                "waits",
+                all.iter().map(|it| wait_place(report, it)).collect(),
+            )
+        }
+        Format::Tree | Format::Flat | Format::Folded | Format::Json => return parts,
+    };
+    parts.insert(key.into(), part);
+    parts
+}
+
+/// An object without the keys that do not apply to it.
+fn without_nulls(mut object: Value) -> Value {
+    if let Some(keys) = object.as_object_mut() {
+        keys.retain(|_, value| !value.is_null());
+    }
+    object
+}
+
+fn name(report: &Report, function: FunctionId) -> String {
+    report.calls.symbol(function.0).title()
+}
+
+fn group(report: &Report, group: &Group) -> Value {
+    let process = group.process;
+    let known = |text: &str| (!text.is_empty()).then(|| text.to_string());
+    without_nulls(json!({
+        "name": group.name,
+        "weight": group.weight,
+        "samples": group.samples,
+        "hottest": group.hottest.map(|(function, _)| name(report, function)),
+        "pid": group.pid,
+        "tid": group.tid,
+        "process": group.process_name,
+        "parent": process.map(|it| it.parent).filter(|&pid| pid != 0),
+        "start_us": process.and_then(|it| it.start),
+        "end_us": process.and_then(|it| it.end),
+        "command_line": process.and_then(|it| known(&it.command_line)),
+        "cgroup": process.and_then(|it| known(&it.cgroup)),
+    }))
+}
+
+/// The tree is a flat list, callees first: a reader of JSON may not follow a nesting of thousands.
+fn callers(report: &Report, function: &FunctionCost) -> Value {
+    let calls = report.calls;
+    let title = |symbol| calls.symbol(symbol).title();
+    let list: Vec<Value> = if report.options.depth > 1 {
+        let tree = calls.ancestors(function.symbol, report.options.depth);
+        let caller = |id: NodeId| {
+            let node = &tree[id];
+            let callee = (node.parent != ROOT).then(|| node.parent - 1);
+            json!({"name": title(node.call.symbol()), "total": node.total, "callee": callee})
+        };
+        tree.ids().skip(1).map(caller).collect()
+    } else {
+        let direct = calls.callers(function.symbol).into_iter();
+        direct
+            .map(|it| json!({"name": title(it.symbol), "self": it.own, "total": it.total}))
+            .collect()
+    };
+    json!({"function": title(function.symbol), "callers": list})
+}
+
+fn hot_lines(report: &Report, function: &FunctionCost) -> Value {
+    let line = |cost: PlaceCost| match cost.place {
+        Place::Line(file, line) => {
+            json!({"file": file, "line": line, "self": cost.own, "total": cost.total})
+        }
+        Place::Offset(address) => {
+            json!({"address": format!("{address:#x}"), "self": cost.own, "total": cost.total})
+        }
+    };
+    let lines: Vec<_> = lines::places(report, function)
+        .into_iter()
+        .map(line)
+        .collect();
+    json!({"function": report.calls.symbol(function.symbol).title(), "lines": lines})
+}
+
+fn annotation(report: &Report, annotation: &Annotation) -> Value {
+    let mut sources = Sources::new(report, annotation.function);
+    let instruction = |cost: &InstructionCost| {
+        let instruction = &cost.instruction;
+        let source = instruction.source.as_ref();
+        without_nulls(json!({
+            // A kernel's addresses are too large for JavaScript's numbers.
+            "address": format!("{:#x}", instruction.address.0),
+            "text": instruction.text,
+            "self": cost.own,
+            "total": cost.total,
+            "target": instruction.target,
+            "inlined": instruction.inlined,
+            "file": source.map(|(file, _)| file),
+            "line": source.map(|(_, line)| line),
+            "source": source.and_then(|(file, line)| sources.line(file, *line)),
+        }))
+    };
+    let instructions: Vec<_> = annotation
+        .instructions
+        .iter()
+        .flatten()
+        .map(instruction)
+        .collect();
+    let mut notes = sources.warnings;
+    let missing = annotation.instructions.as_ref().err();
+    notes.extend(missing.map(|&why| annotate::why_not(report, annotation, why)));
+    json!({
+        "function": name(report, annotation.function),
+        "self": annotation.own,
+        "total": annotation.total,
+        "instructions": instructions,
+        "notes": notes,
+    })
+}
+
+fn wait_place(report: &Report, place: &WaitPlace) -> Value {
+    let names = |functions: &[FunctionId]| -> Vec<String> {
+        functions.iter().map(|&id| name(report, id)).collect()
+    };
+    let thread = |id: ThreadId| {
+        let thread = &report.selection.profile.threads[id];
+        json!({"name": thread.name, "pid": thread.pid, "tid": thread.tid})
+    };
+    let wakers = place.wakers.iter().map(|waker| {
+        json!({
+            "thread": waker.thread.map(thread),
+            "stack": names(&waker.functions),
+            "count": waker.count,
+            "total_us": waker.total,
+            "longest_us": waker.longest,
+        })
+    });
+    let longest = &place.longest;
+    let waker = longest.wake.map(|wake| {
+        let stack = names(&report.selection.functions(wake.stack));
+        json!({"thread": wake.waker.map(thread), "stack": stack})
+    });
+    json!({
+        "stack": names(&place.functions),
+        "preempted": place.preempted,
+        "count": place.count,
+        "total_us": place.total,
+        "median_us": place.median,
+        "stall": place.has_outlier(),
+        "longest": {
+            "start_us": longest.start,
+            "duration_us": longest.length,
+            "thread": thread(longest.thread),
+            "waker": waker,
+        },
+        "wakers": wakers.collect::<Vec<_>>(),
+    })
+}

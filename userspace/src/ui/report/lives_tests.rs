@@ -1,0 +1,369 @@
+//! Reports of processes, threads and waits, from profiles with times.
+
+use insta::assert_snapshot;
+use serde_json::Value;
+
+use super::*;
+use crate::formats::export::{self, Format as Export};
+use crate::profile::{
+    Builder, EMPTY_STACK, EventKind, File, FileKind, Function, Name, Process, Sample, StackEnd,
+    StackId, Thread, ThreadId, Unit, Wake,
+};
+
+const CPU: u8 = 0;
+const OFF_CPU: u8 = 1;
+const SECOND: u64 = 1_000_000;
+
+struct Recording(Builder);
+
+impl Recording {
+    fn new() -> Self {
+        let event = |name, unit, period_ns| EventKind {
+            name: Name::new(name),
+            unit,
+            period_ns,
+        };
+        let mut builder = Builder::default();
+        let info = &mut builder.profile.info;
+        info.backend = Name::new("module");
+        info.duration = 3 * SECOND;
+        info.started = 1_700_000_000;
+        info.events = vec![
+            event("cpu", Unit::Samples, Some(1_000_000)),
+            event("off-cpu", Unit::Microseconds, None),
+        ];
+        Self(builder)
+    }
+
+    fn thread(&mut self, tid: u32, name: &str) -> ThreadId {
+        self.0.thread(Thread {
+            pid: 10,
+            tid,
+            process: Name::new("server"),
+            name: Name::new(name),
+            process_id: None,
+        })
+    }
+
+    /// A frame is a function of `server`, a `[label]`, or `k:` or `c:` and one of the kernel or libc.
+    fn stack(&mut self, frames: &str) -> StackId {
+        frames.split(';').fold(EMPTY_STACK, |parent, frame| {
+            let (name, file) = match frame.split_once(':') {
+                Some(("k", name)) => (name, File::new(FileKind::Kernel, "[kernel]")),
+                Some(("c", name)) => (name, File::new(FileKind::Program, "/lib/libc.so.6")),
+                _ if frame.starts_with('[') => (frame, File::new(FileKind::Label, frame)),
+                _ => (frame, File::new(FileKind::Program, "/bin/server")),
+            };
+            let function = Function {
+                name: Name::new(name),
+                file: self.0.file(file),
+                named: true,
+            };
+            let location = self.0.named_location(function, false);
+            self.0.stack(parent, location)
+        })
+    }
+
+    fn add(
+        &mut self,
+        thread: ThreadId,
+        event: u8,
+        time: u64,
+        weight: u64,
+        frames: &str,
+    ) -> &mut Sample {
+        let sample = Sample {
+            time,
+            weight,
+            event,
+            end: StackEnd::Whole,
+            ..Sample::new(thread, self.stack(frames))
+        };
+        self.0.profile.samples.push(sample);
+        self.0.profile.samples.last_mut().unwrap()
+    }
+
+    fn wake(&mut self, time: u64, woken_tid: u32, waker: Option<ThreadId>, frames: &str) {
+        let stack = self.stack(frames);
+        self.0.profile.wakes.push(Wake {
+            time,
+            woken_tid,
+            waker,
+            stack,
+        });
+    }
+
+    fn text(&self, filter: Filter, options: Options) -> String {
+        let options = Options {
+            style: Style::plain(80),
+            ..options
+        };
+        let mut text = Vec::new();
+        write(
+            &Selection::new(&self.0.profile, &filter).unwrap(),
+            &options,
+            &mut text,
+        )
+        .unwrap();
+        let text = String::from_utf8(text).unwrap();
+        assert!(
+            options.json || text.lines().all(|it| it.chars().count() <= 80),
+            "{text}"
+        );
+        text
+    }
+
+    fn json(&self, filter: Filter, options: Options) -> Value {
+        let options = Options {
+            json: true,
+            ..options
+        };
+        serde_json::from_str(&self.text(filter, options)).unwrap()
+    }
+}
+
+const SLEEP: &str = "k:do_syscall_64;k:__x64_sys_futex;k:futex_wait;k:schedule;[sleeping]";
+const WAKE: &str = "c:pthread_mutex_unlock;k:__x64_sys_futex;k:futex_wake;k:try_to_wake_up";
+
+/// A worker takes a lock 8,001 times and is held up once, while the main thread sleeps in two pieces.
+fn server() -> Recording {
+    let mut it = Recording::new();
+    let main = it.thread(10, "server");
+    let worker = it.thread(11, "worker-1");
+    let other = it.thread(12, "worker-2");
+    let compactor = it.thread(13, "compactor");
+    let nap = "main;c:sleep;k:__x64_sys_nanosleep;k:schedule;[sleeping]";
+    it.add(main, OFF_CPU, 0, SECOND / 2, nap);
+    it.add(main, OFF_CPU, SECOND / 2, 5 * SECOND / 2, nap).count = 0;
+    it.wake(
+        3 * SECOND - 5,
+        10,
+        None,
+        "k:hrtimer_interrupt;k:hrtimer_wakeup",
+    );
+    let lock = format!("c:start_thread;serve;lookup;c:pthread_mutex_lock;{SLEEP}");
+    for time in (0..8000).map(|number| 100 * number) {
+        it.add(worker, OFF_CPU, time, 40, &lock);
+        it.wake(
+            time + 35,
+            11,
+            Some(other),
+            &format!("c:start_thread;serve;lookup;{WAKE}"),
+        );
+    }
+    it.add(worker, OFF_CPU, 1_234_000, 80_000, &lock);
+    it.wake(
+        1_313_990,
+        11,
+        Some(compactor),
+        &format!("c:start_thread;compact;rebuild;{WAKE}"),
+    );
+    it.add(
+        worker,
+        OFF_CPU,
+        1_400_000,
+        300,
+        "c:start_thread;serve;k:schedule;[preempted]",
+    );
+    it.add(worker, CPU, 2 * SECOND, 700, "c:start_thread;serve;parse")
+        .cpu = 1;
+    it.add(
+        compactor,
+        CPU,
+        1_250_000,
+        80,
+        "c:start_thread;compact;rebuild;c:memcpy",
+    );
+    it
+}
+
+fn format(format: Format) -> Options {
+    Options {
+        format,
+        ..Options::default()
+    }
+}
+
+fn by(by: By) -> Options {
+    Options {
+        by: Some(by),
+        ..Options::default()
+    }
+}
+
+fn during(start: u64, end: u64) -> Filter {
+    Filter {
+        time: Some(start..end),
+        ..Filter::default()
+    }
+}
+
+fn cpu_only() -> Filter {
+    Filter {
+        event: Some("cpu".into()),
+        ..Filter::default()
+    }
+}
+
+#[test]
+fn one_stall_stands_out_with_its_waker() {
+    assert_snapshot!(server().text(Filter::default(), format(Format::Waits)));
+}
+
+#[test]
+fn pieces_are_one_wait_and_a_wake_ends_only_its_own() {
+    let mut server = server();
+    let waits = &server.json(Filter::default(), format(Format::Waits))["waits"];
+    assert_eq!(
+        (&waits[0]["count"], &waits[0]["total_us"]),
+        (&1.into(), &(3 * SECOND).into())
+    );
+    assert_eq!(waits[0]["longest"]["waker"]["thread"], Value::Null);
+    assert_eq!(waits[1]["longest"]["waker"]["thread"]["name"], "compactor");
+    // With the stall's wake lost, the one before it must not take the blame.
+    server.0.profile.wakes.pop();
+    let waits = &server.json(Filter::default(), format(Format::Waits))["waits"];
+    assert_eq!(waits[1]["longest"]["waker"], Value::Null);
+    server.0.profile.wakes.clear();
+    let text = server.text(Filter::default(), format(Format::Waits));
+    assert!(text.contains("does not say who woke") && !text.contains("Woken by"));
+}
+
+#[test]
+fn a_time_range_takes_the_part_of_each_wait_that_is_inside() {
+    let server = server();
+    let report = server.json(during(1_300_000, 1_350_000), format(Format::Waits));
+    assert_eq!(report["weight"], 50_000 + 14_000);
+    assert_eq!(report["samples"], 2);
+    let stall = &report["waits"][1]["longest"];
+    assert_eq!(
+        (&stall["start_us"], &stall["duration_us"]),
+        (&1_300_000.into(), &14_000.into())
+    );
+    let weight = |filter| {
+        server.json(filter, Options::default())["weight"]
+            .as_u64()
+            .unwrap()
+    };
+    let parts = weight(during(0, 1_250_000)) + weight(during(1_250_000, u64::MAX));
+    assert_eq!(parts, weight(Filter::default()));
+}
+
+#[test]
+fn exports_spread_a_wait_over_its_part_of_the_range() {
+    let server = server();
+    let filter = Filter {
+        threads: vec!["server".into()],
+        ..during(SECOND, 2 * SECOND)
+    };
+    let exported = |format| {
+        let (selection, mut bytes) = (Selection::new(&server.0.profile, &filter), Vec::new());
+        export::write(&selection.unwrap(), format, &mut bytes).unwrap();
+        bytes
+    };
+    let firefox: Value = serde_json::from_slice(&exported(Export::Firefox)).unwrap();
+    let column = |key: &str| -> Vec<f64> {
+        serde_json::from_value(firefox["threads"][0]["samples"][key].clone()).unwrap()
+    };
+    assert_eq!(column("weight").iter().sum::<f64>(), 1000.0);
+    assert_eq!(column("timeDeltas")[..2], [1000.0, 6.0]);
+
+    let syscap = std::io::Cursor::new(exported(Export::Syscap));
+    let samples = crate::formats::syscap::read(syscap, Detail::Timeline)
+        .unwrap()
+        .samples;
+    assert_eq!(
+        (samples.len(), samples[999].time - samples[0].time),
+        (1000, 999_000)
+    );
+}
+
+#[test]
+fn every_breakdown_adds_up() {
+    let server = server();
+    for (what, first) in [
+        (By::Process, "server"),
+        (By::Thread, "worker-1"),
+        (By::Library, "/bin/server"),
+        (By::Source, "[no source: server]"),
+        (By::Cpu, "1"),
+        (By::Cgroup, "[unknown]"),
+    ] {
+        let report = server.json(cpu_only(), by(what));
+        let groups = report["groups"].as_array().unwrap();
+        let weights = groups.iter().map(|group| group["weight"].as_u64().unwrap());
+        assert_eq!(
+            (weights.sum::<u64>(), &groups[0]["name"]),
+            (780, &first.into())
+        );
+    }
+    assert!(
+        server
+            .text(cpu_only(), by(By::Cgroup))
+            .contains("holds no cgroups")
+    );
+    let overview = server.text(cpu_only(), Options::default());
+    assert!(overview.contains("2 threads, for --by thread: worker-1 89.7%, compactor 10.3%"));
+}
+
+/// Three compilations, of which the first and the last have one pid.
+fn build() -> Recording {
+    let mut it = Recording::new();
+    for (pid, start, source, weight) in [
+        (7, 0, "lex", 300),
+        (8, 100, "parser", 2500),
+        (7, 900, "main", 20),
+    ] {
+        let line = format!(
+            "/usr/lib/gcc/x86_64-linux-gnu/12/cc1plus -quiet -imultiarch x86_64-linux-gnu \
+             -D_GNU_SOURCE src/{source}.cpp -quiet -dumpbase {source}.cpp -O2 -o /tmp/cc{start}.s"
+        );
+        let process = it.0.process(Process {
+            pid,
+            parent: 2,
+            start: Some(start * 1000),
+            end: Some((start + weight) * 1000),
+            command_line: Name::new(line),
+            cgroup: Name::new("/build"),
+        });
+        let thread = it.0.thread(Thread {
+            pid,
+            tid: pid,
+            process: Name::new("cc1plus"),
+            name: Name::new("cc1plus"),
+            process_id: Some(process),
+        });
+        it.add(thread, CPU, start * 1000, weight, "main;compile");
+    }
+    it
+}
+
+#[test]
+fn a_build_shows_which_compilation_took_the_time_and_when() {
+    let build = build();
+    assert_snapshot!(build.text(cpu_only(), by(By::Process)));
+    assert_eq!(
+        build.json(cpu_only(), by(By::Cgroup))["groups"][0]["name"],
+        "/build"
+    );
+
+    let (selection, mut bytes) = (Selection::new(&build.0.profile, &cpu_only()), Vec::new());
+    export::write(&selection.unwrap(), Export::Firefox, &mut bytes).unwrap();
+    let firefox: Value = serde_json::from_slice(&bytes).unwrap();
+    let mut threads = firefox["threads"].as_array().unwrap().iter();
+    let parser = threads.find(|it| it["processName"].as_str().unwrap().contains("parser.cpp"));
+    assert_eq!(parser.unwrap()["processShutdownTime"], 2600.0);
+}
+
+#[test]
+fn a_collapsed_run_of_calls_keeps_the_programs_names() {
+    let mut it = Recording::new();
+    let thread = it.thread(10, "server");
+    let kernel: String = (0..30).map(|depth| format!("k:inner_{depth};")).collect();
+    let frames = format!(
+        "c:_start;main;ExecModifyTable;heap_update;XactLockTableWait;LockAcquire;WaitLatch;\
+         c:epoll_wait;k:do_syscall_64;k:__x64_sys_epoll_wait;{kernel}k:schedule;[sleeping]"
+    );
+    it.add(thread, OFF_CPU, 0, SECOND, &frames);
+    assert_snapshot!(it.text(Filter::default(), Options::default()));
+}

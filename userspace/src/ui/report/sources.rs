@@ -1,0 +1,108 @@
+//! The text of source files, where it can still be the text that was compiled.
+//!
+//! Debug information holds only paths and line numbers. So a file that was modified after the
+//! program was built, or after it was recorded, is not shown: its lines may have moved.
+
+use std::io::{self, Read, Write};
+
+use rustc_hash::FxHashMap;
+
+use super::{Report, Style};
+use crate::code::image::{open_plain, stamp};
+use crate::profile::{FileKind, FunctionId, Name};
+
+const MAX_SOURCE_BYTES: u64 = 64 << 20;
+const SECOND_NS: u64 = 1_000_000_000;
+
+pub struct SourceFile {
+    pub text: Vec<u8>,
+    /// Nanoseconds since 1970.
+    pub modified: u64,
+}
+
+/// Gives a source file, if it is there.
+pub type SourceReader = fn(&str) -> Option<SourceFile>;
+
+/// The profile chooses the path, so it may name a pipe, a device or something huge.
+pub fn read_source(path: &str) -> Option<SourceFile> {
+    let file = open_plain(path).ok()?;
+    let (size, modified) = stamp(&file.metadata().ok()?);
+    if !(1..=MAX_SOURCE_BYTES).contains(&size) {
+        return None;
+    }
+    let mut text = Vec::new();
+    file.take(size).read_to_end(&mut text).ok()?;
+    Some(SourceFile { text, modified })
+}
+
+/// The source files of one function.
+pub struct Sources {
+    read: SourceReader,
+    /// The latest that a file may have been modified, and what happened then.
+    deadline: Option<(u64, String)>,
+    /// Each file's text and where its lines start; `None` if it is absent or has changed.
+    files: FxHashMap<Name, Option<(Vec<u8>, Vec<usize>)>>,
+    pub warnings: Vec<String>,
+}
+
+impl Sources {
+    pub fn new(report: &Report, function: FunctionId) -> Self {
+        let profile = report.selection.profile;
+        let file = &profile.files[profile.functions[function].file];
+        let modified = |path| Some(stamp(&std::fs::metadata(path).ok()?).1);
+        let built = match (file.kind, file.stamp) {
+            // perf.data has no times of files. The one at the path is no older than the one that ran.
+            (FileKind::Program, (0, 0)) => modified(&file.path),
+            (FileKind::Program, (_, time)) => Some(time),
+            (FileKind::Kernel, _) => report.options.search.vmlinux.as_ref().and_then(modified),
+            _ => None,
+        };
+        // Reproducible builds and some images give their files the time 0 or 1, which says nothing.
+        let built = built.filter(|&time| time > SECOND_NS);
+        let built = built.map(|time| (time, format!("{} was built", file.short_name())));
+        // The start is in whole seconds.
+        let started = Some(profile.info.started).filter(|&seconds| seconds > 0);
+        let started = started.map(|it| it.saturating_add(1).saturating_mul(SECOND_NS));
+        let recorded = started.map(|time| (time, "the recording".to_string()));
+        Self {
+            read: report.options.read_source,
+            deadline: built.into_iter().chain(recorded).min(),
+            files: FxHashMap::default(),
+            warnings: Vec::new(),
+        }
+    }
+
+    /// Line `number`, counted from 1, made safe to print.
+    pub fn line(&mut self, path: &Name, number: u32) -> Option<Name> {
+        if !self.files.contains_key(path) {
+            let file = self.open(path);
+            self.files.insert(path.clone(), file);
+        }
+        let (text, starts) = self.files[path].as_ref()?;
+        let start = *starts.get(number.checked_sub(1)? as usize)?;
+        let line = text[start..].split(|&byte| byte == b'\n').next()?;
+        let pieces: Vec<_> = line.trim_ascii_end().split(|&byte| byte == b'\t').collect();
+        Some(Name::new(pieces.join(&b"    "[..])))
+    }
+
+    fn open(&mut self, path: &Name) -> Option<(Vec<u8>, Vec<usize>)> {
+        let SourceFile { text, modified } = (self.read)(path)?;
+        if let Some((_, event)) = self.deadline.as_ref().filter(|(time, _)| modified > *time) {
+            self.warnings.push(format!(
+                "{path} has changed since {event}, by its time of modification, so its text is \
+                 not shown: build and record again."
+            ));
+            return None;
+        }
+        let ends = (1..).zip(&text).filter(|(_, byte)| **byte == b'\n');
+        let starts = std::iter::once(0)
+            .chain(ends.map(|(next, _)| next))
+            .collect();
+        Some((text, starts))
+    }
+
+    pub fn write_warnings(&self, style: Style, out: &mut dyn Write) -> io::Result<()> {
+        let write = |warning| writeln!(out, "{}", style.wrap(&format!("  {warning}")));
+        self.warnings.iter().try_for_each(write)
+    }
+}

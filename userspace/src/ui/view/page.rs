@@ -1,0 +1,108 @@
+//! A report that fills the window and scrolls: breakdowns, instructions, source lines or waits.
+
+use anyhow::Result;
+use ratatui::buffer::Buffer;
+use ratatui::layout::Rect;
+use ratatui::style::{Modifier, Style};
+
+use super::keys::Motion;
+use super::paint::{Paint, put};
+use crate::analysis::{By, Calls, Selection, SymbolId};
+use crate::code::symbols::Search;
+use crate::ui::report::{self, Format, HOTTEST_MARK, Options, Report};
+
+/// The most groups or places on a page.
+const MOST_ROWS: usize = 1000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Subject {
+    Groups(By),
+    Instructions(SymbolId),
+    Lines(SymbolId),
+    Waits,
+}
+
+pub struct Page {
+    pub subject: Subject,
+    lines: Vec<String>,
+    /// The first line in view.
+    top: usize,
+    /// As last drawn.
+    height: usize,
+}
+
+impl Page {
+    /// The text that `report` gives for the subject, laid out for `area`.
+    pub fn new(
+        subject: Subject,
+        selection: &Selection,
+        calls: &Calls,
+        search: &Search,
+        area: Rect,
+    ) -> Result<Self> {
+        let mut options = Options {
+            style: report::Style::plain(area.width),
+            read_source: report::read_source,
+            search: search.clone(),
+            min_percent: Some(0.0),
+            ..Options::default()
+        };
+        match subject {
+            Subject::Groups(by) => {
+                options.by = Some(by);
+                options.limit = Some(MOST_ROWS);
+            }
+            Subject::Instructions(_) => options.format = Format::Annotate,
+            Subject::Lines(_) => options.format = Format::Lines,
+            Subject::Waits => {
+                options.format = Format::Waits;
+                options.min_percent = None;
+            }
+        }
+        let mut report = Report::new(selection, calls, &options);
+        if let Subject::Instructions(symbol) | Subject::Lines(symbol) = subject {
+            report = report.map(|report| report.only(symbol));
+        }
+        let mut text = Vec::new();
+        report?.write_body(&mut text)?;
+        let text = String::from_utf8(text)?;
+        let lines: Vec<String> = text.trim_end().lines().map(String::from).collect();
+        let height = usize::from(area.height);
+        let hottest = lines.iter().position(|line| line.contains(HOTTEST_MARK));
+        let far_down = hottest.filter(|&line| line >= height);
+        Ok(Self {
+            subject,
+            top: far_down.map_or(0, |line| line - height / 2),
+            lines,
+            height,
+        })
+    }
+
+    pub fn step(&mut self, motion: Motion) {
+        self.top = match motion {
+            Motion::Up => self.top.saturating_sub(1),
+            Motion::Down => self.top + 1,
+            Motion::PageUp => self.top.saturating_sub(self.height),
+            Motion::PageDown => self.top + self.height,
+            Motion::First => 0,
+            Motion::Last => self.lines.len(),
+            Motion::Left | Motion::Right => self.top,
+        };
+        self.top = self.top.min(self.lines.len().saturating_sub(self.height));
+    }
+
+    /// The first line, which is the heading, stays in view.
+    pub fn draw(&mut self, area: Rect, paint: &Paint, buffer: &mut Buffer) {
+        self.height = area.height.into();
+        let numbers = std::iter::once(0).chain(self.top + 1..);
+        let lines = numbers.map_while(|number| Some((number, self.lines.get(number)?)));
+        for ((number, line), row) in lines.zip(area.rows()) {
+            let style = match number {
+                0 => Style::new().add_modifier(Modifier::BOLD),
+                _ if line.contains(HOTTEST_MARK) => paint.warning(),
+                _ => Style::new(),
+            };
+            put(buffer, row, line, style);
+        }
+    }
+}
