@@ -4,6 +4,7 @@ use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
 
+use super::node_index::NodeIndex;
 use super::{
     File, FileId, FileKind, Frame, Function, FunctionId, Info, Location, LocationId, Node, Process,
     ProcessId, Profile, StackId, Thread, ThreadId, UNKNOWN,
@@ -19,7 +20,7 @@ pub struct Builder {
     functions: FxHashMap<Function, FunctionId>,
     addresses: FxHashMap<(FileId, u64), LocationId>,
     named: FxHashMap<Frame, LocationId>,
-    stacks: FxHashMap<u64, StackId>,
+    stacks: NodeIndex,
 }
 
 /// The index of `key`, after adding the row that `make` gives if it is new.
@@ -154,27 +155,17 @@ impl Builder {
     /// parent. Those are found by their place, and only the others are indexed.
     #[inline]
     pub fn stack(&mut self, parent: StackId, location: LocationId) -> StackId {
+        let nodes = &mut self.profile.stacks;
         let node = Node { parent, location };
         let next = parent.after(1);
-        match self.profile.stacks.get(next.index()) {
+        match nodes.get(next.index()) {
             Some(&follower) if follower == node => next,
-            Some(_) => self.indexed_stack(node),
+            Some(_) => self.stacks.intern(nodes, node),
             None => {
-                self.profile.stacks.push(node);
+                nodes.push(node);
                 next
             }
         }
-    }
-
-    fn indexed_stack(&mut self, node: Node) -> StackId {
-        let key = u64::from(node.parent.0) << 32 | u64::from(node.location.0);
-        intern(
-            &mut self.stacks,
-            &mut self.profile.stacks,
-            StackId::new,
-            key,
-            |_| node,
-        )
     }
 }
 
@@ -184,6 +175,18 @@ mod tests {
 
     use super::*;
     use crate::profile::EMPTY_STACK;
+
+    #[test]
+    fn the_index_keeps_its_stacks_as_it_grows() {
+        let mut builder = Builder::default();
+        let mut roots = || {
+            (0..20_000)
+                .map(|it| builder.stack(EMPTY_STACK, LocationId(it)))
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(roots(), roots());
+        assert_eq!(builder.profile.stacks.len(), 20_000);
+    }
 
     proptest! {
         #[test]

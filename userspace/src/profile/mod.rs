@@ -16,6 +16,7 @@ mod cursor;
 mod ids;
 mod info;
 pub mod name;
+mod node_index;
 mod process;
 mod setup;
 mod totals;
