@@ -12,6 +12,7 @@ mod drain;
 mod sink;
 pub mod source;
 mod store;
+mod tables;
 #[cfg(test)]
 mod tests;
 mod unmaps;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::sink::Sink;
+use super::tables::TableSender;
 use crate::code::cache::IdleLimit;
 use crate::code::symbols::{Symbolizer, UnnamedProfile};
 use crate::pipeline::Pipeline;
@@ -24,6 +25,8 @@ pub struct Counts {
 pub struct Store {
     pipeline: Pipeline,
     sink: Box<dyn Sink>,
+    /// While a session of the module is running that unwinds by tables.
+    tables: Option<TableSender>,
     symbolizer: Arc<Symbolizer>,
     idle_limit: IdleLimit,
     pub counts: Counts,
@@ -43,6 +46,7 @@ impl Store {
         Self {
             pipeline,
             sink,
+            tables: None,
             symbolizer,
             idle_limit,
             counts,
@@ -53,8 +57,19 @@ impl Store {
     pub fn take(&mut self, batch: &mut Batch, until: u64) {
         self.counting(|pipeline| pipeline.feed(batch));
         self.counts.horizon = until;
-        self.pipeline
+        if let Some(session) = batch.table_session.take() {
+            self.tables = Some(TableSender::new(session));
+        }
+        let (wanted, cache) = self.pipeline.take_wanted_pages();
+        if let Some(tables) = &mut self.tables {
+            tables.send(wanted, cache);
+        }
+        let closed = self
+            .pipeline
             .advance(self.idle_limit, until, &self.symbolizer);
+        if let Some(tables) = &mut self.tables {
+            tables.drop_tables(&closed);
+        }
         self.sink.take(&mut self.pipeline, until);
         self.counts.has_failed = self.sink.has_failed();
     }
@@ -79,6 +94,8 @@ impl Store {
     pub fn pause(&mut self) {
         self.catch_up();
         self.pipeline.pause();
+        // This is the last descriptor of the session, whose end frees its rings and its tables.
+        self.tables = None;
     }
 
     /// Discards the samples so far, and those from before `now` that are still to come.

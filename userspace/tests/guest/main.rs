@@ -12,6 +12,7 @@ mod doctor;
 mod dump;
 mod kernel;
 mod record;
+mod tables;
 mod waits;
 
 use kernel::program;

@@ -23,6 +23,7 @@ mod programs;
 mod record;
 mod report;
 mod stacks;
+mod stalls;
 mod top;
 mod view;
 

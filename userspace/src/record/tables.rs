@@ -1,0 +1,173 @@
+//! Gives the module the pages of unwind tables that its samples lacked, and takes them back when
+//! their files are closed.
+//!
+//! Nothing depends on a page arriving: until it has, samples come with a copy of the stack.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use sysprof_abi::table::{MAX_TABLE_OFFSET, TABLE_PAGE_BYTES};
+
+use super::source::now;
+use crate::code::cache::{CodeCache, CodeId};
+use crate::code::image::{Image, VDSO};
+use crate::code::symbols::CodeSource;
+use crate::code::unwind::table_page;
+use crate::pipeline::WantedPages;
+use crate::sys::device::{Device, TableFile, TableId};
+
+/// A page that the module refused, or lacks although it was sent, is sent again at most this often.
+const RESEND_AFTER_NS: u64 = 250_000_000;
+/// A file in which this many pages have been missed is a large program that runs all over its code,
+/// such as a compiler. Each further miss would cost a copied sample, so it brings more pages along.
+const MISSES_BEFORE_READAHEAD: u32 = 24;
+const READAHEAD_PAGES: usize = 7;
+/// When the module is full, half of the tables are dropped, but no more often than this: if more
+/// code runs than fits, it is cheaper to copy some samples than to keep sending the same pages.
+const EVICT_AFTER_NS: u64 = 10_000_000_000;
+
+/// What has been sent of one file.
+#[derive(Default)]
+struct SentFile {
+    table: Option<TableId>,
+    /// By offset, when each page was last sent or refused.
+    pages: FxHashMap<u64, u64>,
+    misses: u32,
+    last_miss: u64,
+    /// The same open file, read afresh because it may have changed since its process mapped it.
+    reread: Option<Arc<Image>>,
+}
+
+pub struct TableSender {
+    device: Device,
+    files: FxHashMap<CodeId, SentFile>,
+    last_eviction: Option<u64>,
+}
+
+impl TableSender {
+    pub fn new(device: Device) -> Self {
+        Self {
+            device,
+            files: FxHashMap::default(),
+            last_eviction: None,
+        }
+    }
+
+    pub fn send(&mut self, wanted: WantedPages, cache: &CodeCache) {
+        let mut readahead = Vec::new();
+        for ((id, offset), missed_at) in wanted {
+            let CodeSource::Image(image) = cache.source(id) else {
+                continue;
+            };
+            let file = self.files.entry(id).or_default();
+            let is_due = match (file.pages.get(&offset), missed_at) {
+                (None, _) => true,
+                // The module has dropped it, as it does when the file's inode changes.
+                (Some(&sent), Some(missed)) => missed > sent + RESEND_AFTER_NS,
+                (Some(_), None) => false,
+            };
+            if !is_due {
+                continue;
+            }
+            file.last_miss = now();
+            file.misses += u32::from(missed_at.is_some());
+            if missed_at.is_some() && file.misses > MISSES_BEFORE_READAHEAD {
+                readahead.push((id, image, offset));
+            }
+            self.send_page(id, image, offset);
+        }
+        for (id, image, missed) in readahead {
+            for offset in self.unsent_neighbours(id, image, missed) {
+                self.send_page(id, image, offset);
+            }
+        }
+    }
+
+    /// The pages that have not been sent of the segment that holds `missed`, nearest first.
+    fn unsent_neighbours(&self, id: CodeId, image: &Image, missed: u64) -> Vec<u64> {
+        let (Ok(elf), Some(file)) = (image.elf(), self.files.get(&id)) else {
+            return Vec::new();
+        };
+        let pages = elf.segments.iter().map(|segment| {
+            let end = segment.offset.saturating_add(segment.size);
+            segment.offset & !(TABLE_PAGE_BYTES - 1)..end.min(MAX_TABLE_OFFSET)
+        });
+        let around = pages.filter(|pages| pages.contains(&missed));
+        let all = around.flat_map(|pages| pages.step_by(TABLE_PAGE_BYTES as usize));
+        let mut unsent: Vec<u64> = all.filter(|it| !file.pages.contains_key(it)).collect();
+        unsent.sort_unstable_by_key(|offset| offset.abs_diff(missed));
+        unsent.truncate(READAHEAD_PAGES);
+        unsent
+    }
+
+    fn send_page(&mut self, id: CodeId, image: &Arc<Image>, offset: u64) {
+        let file = self.files.entry(id).or_default();
+        match file.add_page(&self.device, image, offset) {
+            Ok(table) => {
+                // A new number means that the module has begun the file's table anew.
+                if file.table.replace(table).is_some_and(|old| old != table) {
+                    file.pages.clear();
+                }
+            }
+            Err(error) if error.raw_os_error() == Some(libc::ENOSPC) => self.evict(),
+            // The file is being written, say. The next sample in it asks again.
+            Err(_) => {}
+        }
+        let file = self.files.entry(id).or_default();
+        file.pages.insert(offset, now());
+    }
+
+    /// Drops the tables of the files in which nothing has been missed for longest.
+    fn evict(&mut self) {
+        let time = now();
+        if self
+            .last_eviction
+            .is_some_and(|it| time < it + EVICT_AFTER_NS)
+        {
+            return;
+        }
+        self.last_eviction = Some(time);
+        let mut files: Vec<_> = self
+            .files
+            .iter()
+            .map(|(&id, it)| (it.last_miss, id))
+            .collect();
+        files.sort_unstable();
+        let older = files[..files.len().div_ceil(2)].iter().map(|&(_, id)| id);
+        self.drop_tables(&older.collect::<Vec<_>>());
+    }
+
+    /// Has the module let go of these files.
+    pub fn drop_tables(&mut self, files: &[CodeId]) {
+        let sent = files.iter().filter_map(|id| self.files.remove(id)?.table);
+        // It can fail only for lack of memory, and then the session's end lets them go.
+        let _ = self.device.drop_tables(&sent.collect::<Vec<_>>());
+    }
+}
+
+impl SentFile {
+    fn add_page(
+        &mut self,
+        device: &Device,
+        mapped: &Arc<Image>,
+        offset: u64,
+    ) -> std::io::Result<TableId> {
+        let Some(file) = mapped.open_file() else {
+            let is_vdso = mapped.path.as_os_str() == VDSO;
+            if is_vdso && mapped.elf().is_ok_and(|elf| elf.is_64_bit) {
+                return device.add_table_page(TableFile::Vdso, offset, &table_page(mapped, offset));
+            }
+            return Err(std::io::ErrorKind::NotFound.into());
+        };
+        // The module takes the rows only if the inode is still as it is now. So rows that come from
+        // an image of this state are those of the code that runs, whatever was done to the file.
+        let metadata = file.metadata()?;
+        let mut image = self.reread.as_ref().unwrap_or(mapped);
+        if !image.is_unchanged(&metadata) {
+            image = self.reread.insert(mapped.reread().into());
+        }
+        let rows = table_page(image, offset);
+        device.add_table_page(TableFile::Open(file.as_fd(), &metadata), offset, &rows)
+    }
+}

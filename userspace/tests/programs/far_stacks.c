@@ -1,0 +1,46 @@
+/* Stacks that no copy from the stack pointer on can hold, in code without frame pointers. */
+#pragma GCC optimize("omit-frame-pointer")
+#include "work.h"
+#include <signal.h>
+
+FUNCTION void spin(void) { WORK(); }
+
+/* 32 of these frames are 2 MB. */
+FUNCTION void wide(int depth)
+{
+    volatile char locals[65536];
+    locals[0] = 0;
+    if (depth > 1)
+        wide(depth - 1);
+    else
+        spin();
+    (void)locals[0];
+}
+
+FUNCTION void handler(int signal) { spin(); (void)signal; RETURN_HERE(); }
+FUNCTION void interrupted(void)
+{
+    stack_t stack = {.ss_sp = malloc(1 << 20), .ss_size = 1 << 20};
+    struct sigaction action = {.sa_handler = handler, .sa_flags = SA_ONSTACK};
+    NEED(sigaltstack(&stack, NULL) == 0 && sigaction(SIGUSR1, &action, NULL) == 0);
+    raise(SIGUSR1);
+    RETURN_HERE();
+}
+
+FUNCTION void nap(void) { usleep(1000); RETURN_HERE(); }
+FUNCTION void wide_naps(void)
+{
+    volatile char locals[1 << 20];
+    locals[0] = 0;
+    for (int left = 1000 * work(); left > 0; left--)
+        nap();
+    (void)locals[0];
+}
+
+int main(int argc, char **argv)
+{
+    MODE("wide") wide(32);
+    MODE("signal") interrupted();
+    MODE("naps") wide_naps();
+    return 0;
+}
