@@ -1,1 +1,68 @@
-//! Processes: their command lines, and picking them by name.
+//! Processes: their command lines and lives, and picking them by name.
+
+use serde_json::Value;
+
+use crate::support::Scratch;
+use crate::support::recording::{CAPTURE, Running};
+
+fn processes(scratch: &Scratch) -> Vec<Value> {
+    let text = scratch.run(&["report", CAPTURE, "--by", "process", "-f", "json"]);
+    let mut report: Value = serde_json::from_str(&text).unwrap();
+    serde_json::from_value(report["groups"].take()).unwrap()
+}
+
+fn with_line<'a>(processes: &'a [Value], line: &str) -> &'a Value {
+    let found = processes.iter().find(|it| it["command_line"] == line);
+    found.unwrap_or_else(|| panic!("no `{line}` in {processes:#?}"))
+}
+
+#[test]
+fn each_program_that_ran_has_its_own_command_line_and_times() {
+    let scratch = Scratch::new();
+    scratch.install("lives", "app");
+    scratch.install("shapes", "next");
+    scratch.record(&["sh", "-c", "./app exec ./next spin one; ./next spin two; :"]);
+    let processes = processes(&scratch);
+    let [first, second, third] = [
+        "./app exec ./next spin one",
+        "./next spin one",
+        "./next spin two",
+    ]
+    .map(|line| with_line(&processes, line));
+    assert_eq!(first["pid"], second["pid"]);
+    assert_eq!(first["end_us"], second["start_us"]);
+    assert_eq!(second["parent"], third["parent"]);
+    let time = |process: &Value, key: &str| process[key].as_u64().unwrap();
+    assert!(time(first, "start_us") < time(first, "end_us"));
+    assert!(time(second, "end_us") <= time(third, "start_us"));
+    assert!(time(third, "start_us") < time(third, "end_us"));
+}
+
+#[test]
+fn a_process_is_found_by_its_name_and_its_command_line_can_be_left_out() {
+    let scratch = Scratch::new();
+    // Longer than the kernel's limit on names, and unlike that of any other test.
+    let name = format!("a-long-name-of-{}", std::process::id());
+    scratch.install("shapes", &name);
+    let app = Running::ready(
+        scratch
+            .command(format!("./{name}"))
+            .args(["forever", "secret"]),
+    );
+    scratch.attach("-p", &name, 10);
+    let all = processes(&scratch);
+    let process = with_line(&all, &format!("./{name} forever secret"));
+    assert_eq!(process["pid"].to_string(), app.pid());
+    assert_eq!(process["parent"], std::process::id());
+    assert!(process["start_us"].is_null() && process["end_us"].is_null());
+    let message = scratch.fail(&["record", "-p", &format!("{name}0")]);
+    assert!(message.contains("no running process"), "{message}");
+    drop(app);
+
+    scratch.record(&["--no-command-lines", &format!("./{name}"), "spin", "secret"]);
+    let text = scratch.run(&["report", CAPTURE, "--by", "process", "-f", "json"]);
+    assert!(
+        text.contains("end_us") && !text.contains("secret"),
+        "{text}"
+    );
+}

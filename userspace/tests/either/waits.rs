@@ -1,6 +1,6 @@
 //! Threads that wait.
 
-use crate::support::recording::{Running, wait_until};
+use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{Scratch, succeed};
 
 fn scratch() -> Option<Scratch> {
@@ -59,4 +59,17 @@ fn threads_that_take_turns_have_no_more_wall_time_than_there_was() {
     let [wall, duration] = ["weight", "duration_us"].map(|key| report[key].as_u64().unwrap());
     assert_eq!(report["event"], "wall");
     assert!(wall <= 2 * duration, "{wall} in {duration}");
+}
+
+#[test]
+fn a_wait_for_a_lock_has_the_stack_that_let_go_of_it() {
+    let Some(scratch) = scratch() else { return };
+    succeed(&mut scratch.recorder(&["-e", "off-cpu", "./app", "hold"]));
+    let text = scratch.run(&["report", CAPTURE, "-f", "waits", "--json"]);
+    let report: serde_json::Value = serde_json::from_str(&text).unwrap();
+    let mut places = report["waits"].as_array().unwrap().iter();
+    let place = places.find(|place| place["stack"].to_string().contains("stuck_on_lock"));
+    let waker = &place.unwrap()["longest"]["waker"];
+    assert!(waker["stack"].to_string().contains("hold_lock"), "{text}");
+    assert_eq!(waker["thread"]["pid"], waker["thread"]["tid"]);
 }

@@ -11,6 +11,7 @@ mod classic;
 mod doctor;
 mod dump;
 mod kernel;
+mod machines;
 mod record;
 mod tables;
 mod waits;

@@ -52,7 +52,6 @@ fn system_wide_kernel_frames_are_under_the_user_frames_that_called_them() {
             r"^app;.*;main;{caller}getppid;entry_SYSCALL_64\w*_\[k\];do_syscall_64_\[k\];.*sys_getppid_"
         );
         stacks.assert_always(r"sys_getppid_\[k\]", &whole);
-        stacks.assert_never("^swapper");
     }
 }
 

@@ -1,9 +1,12 @@
 //! Recording on machines unlike this one, and within limits. `programs/machine.c` stands in for them.
 
 use std::fs;
-use std::process::Command;
+use std::io::BufRead;
+use std::process::{Command, Stdio};
 
-use crate::support::recording::{CAPTURE, Running};
+use nix::sys::signal::Signal;
+
+use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{BINARY, Scratch, succeed};
 
 fn scratch() -> Scratch {
@@ -223,13 +226,36 @@ fn running_out_of_descriptors_is_said_as_that() {
     scratch.install("lives", "threads");
     let mut threads = scratch.command("./threads");
     let threads = Running::ready(threads.args(["threads", "20"]));
-    threads.signal(nix::sys::signal::Signal::SIGSTOP);
+    threads.signal(Signal::SIGSTOP);
     let line = format!(
         "ulimit -n 40; exec \"$0\" record -b perf -p {}",
         threads.pid()
     );
     let message = failure(scratch.command("sh").args(["-c", &line, BINARY]));
     assert!(message.contains("out of file descriptors"), "{message}");
+}
+
+#[test]
+fn a_process_whose_exit_was_lost_is_let_go_of() {
+    let scratch = scratch();
+    let mut app = Running::ready(scratch.command("./app").arg("vanish").stdin(Stdio::piped()));
+    let mut reader = Running::start(&mut scratch.recorder(&["-q", "--children", "-p", &app.pid()]));
+    // The folder of a process's perf map is held open for as long as its generated code is known.
+    let holds_folder = |reader: &Running| {
+        let files = fs::read_dir(format!("/proc/{}/fd", reader.pid())).unwrap();
+        let mut paths = files.filter_map(|file| fs::read_link(file.ok()?.path()).ok());
+        paths.any(|path| path.as_os_str() == "/tmp")
+    };
+    wait_until(|| scratch.path(CAPTURE).exists() && holds_folder(&reader));
+    reader.signal(Signal::SIGSTOP);
+    drop(app.0.stdin.take());
+    let mut output = std::io::BufReader::new(app.0.stdout.as_mut().unwrap());
+    output.read_line(&mut String::new()).unwrap();
+    reader.signal(Signal::SIGCONT);
+    wait_until(|| !holds_folder(&reader));
+    reader.signal(Signal::SIGINT);
+    assert!(reader.0.wait().unwrap().success());
+    assert!(scratch.json()["losses"]["side_band"].as_u64() > Some(0));
 }
 
 #[test]

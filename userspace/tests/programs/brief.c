@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 
@@ -48,6 +49,28 @@ static pthread_t start(void *(*function)(void *))
     return thread;
 }
 
+FUNCTION void hold_lock(void)
+{
+    pthread_mutex_lock(&lock);
+    pthread_t thread = start(stuck_on_lock);
+    usleep(500000);
+    pthread_mutex_unlock(&lock);
+    pthread_join(thread, NULL);
+}
+
+static void map_code(int times)
+{
+    for (int i = 0; i < times; i++)
+        munmap(mmap(NULL, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), PAGE);
+}
+
+static void stay_on_one_cpu(void)
+{
+    cpu_set_t one = {0};
+    CPU_SET(sched_getcpu(), &one);
+    sched_setaffinity(0, sizeof one, &one);
+}
+
 /* The seconds that the scheduler has counted for this process and its children. */
 static void print_cpu_time(void)
 {
@@ -81,12 +104,31 @@ int main(int argc, char **argv)
         usleep(1500000 * atof(argv[2]));
         steadily(NULL);
     }
-    MODE("maps") for (int i = 0; i < atoi(argv[2]); i++)
-        munmap(mmap(NULL, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), PAGE);
+    MODE("maps") map_code(atoi(argv[2]));
+    MODE("hold") hold_lock();
+    /* A child with generated code fills the ring of its records at the end of the input, and exits. */
+    MODE("vanish") {
+        if (fork() == 0) {
+            stay_on_one_cpu();
+            mmap(NULL, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+            say_ready();
+            getchar();
+            for (int i = 0; i < 30000; i++)
+                prctl(PR_SET_NAME, "again");
+            _exit(0);
+        }
+        wait(NULL);
+        say_ready();
+        pause();
+    }
+    /* The kernel frees the pipes in a softirq, by when the CPU is idle. */
+    MODE("deferred") WHILE_WORKING {
+        for (int i = 0, ends[2]; i < 50; i++)
+            NEED(pipe(ends) == 0 && close(ends[0]) == 0 && close(ends[1]) == 0);
+        usleep(20000);
+    }
     MODE("ping-pong") {
-        cpu_set_t one = {0};
-        CPU_SET(sched_getcpu(), &one);
-        sched_setaffinity(0, sizeof one, &one);
+        stay_on_one_cpu();
         start(answer);
         char byte = 0;
         WHILE_WORKING for (int i = 0; i < 20; i++)

@@ -42,6 +42,7 @@ struct Tally {
     threads_started: u64,
 }
 
+#[derive(Default)]
 pub struct Accounting {
     /// Absent if no event is a clock, or the target has no account.
     subject: Option<(Clock, Account)>,
@@ -68,10 +69,7 @@ impl Accounting {
         facts.setup.accounted_by_ticks = matches!(subject, Some((_, Account::Cpus(_))));
         Self {
             subject,
-            tally: Tally::default(),
-            totals: None,
-            due: 0,
-            beginning: None,
+            ..Self::default()
         }
     }
 

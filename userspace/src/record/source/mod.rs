@@ -97,72 +97,99 @@ impl Source {
             return Err(descriptors::shortage());
         }
         let mut common = SourceInfo::default();
-        let mut settings = abilities::adapt(settings, &mut common);
-        let abilities = Abilities::probe();
-        let scope = Scope::resolve(&settings)?;
-        let mut side_band = SideBand::default();
-        let refusal = side_band.open(&settings, &scope).err();
-        let blocked = Blocked::prepare(&settings);
-
-        let mut attempt = |backend| -> Result<(Sampler, Accounting, SourceInfo)> {
-            // Without the side-band, the module alone can go on, and only if it needs no switches.
-            if let Some(refusal) = &refusal
-                && (backend == Backend::Perf || settings.has_event(EventType::OffCpu))
-            {
-                return Err(anyhow!("{refusal}"));
-            }
-            let mut facts = SourceInfo {
-                backend,
-                ..common.clone()
-            };
-            let locked_bytes = side_band.locked_bytes();
-            let sampler = Sampler::open(&settings, &scope, &abilities, locked_bytes, &mut facts)?;
-            if !descriptors::can_open(MIN_DESCRIPTORS) {
-                return Err(descriptors::shortage());
-            }
-            let mut accounting = Accounting::open(&settings, &scope, &mut facts);
-            side_band.start(&settings, &scope, batch)?;
-            facts.started = now();
-            sampler.start(&scope)?;
-            accounting.read(now());
-            Ok((sampler, accounting, facts))
+        let settings = abilities::adapt(settings, &mut common);
+        let mut source = Self {
+            abilities: Abilities::probe(),
+            scope: Scope::resolve(&settings)?,
+            settings,
+            sampler: None,
+            side_band: SideBand::default(),
+            wakers: None,
+            accounting: Accounting::default(),
+            cgroup_due: 0,
         };
-        let (sampler, accounting, mut facts) = match settings.backend {
+        let refusal = source.side_band.open(&source.settings, &source.scope).err();
+        let blocked = Blocked::prepare(&source.settings);
+        let needs_switches = source.settings.has_event(EventType::OffCpu);
+        let wanted = source.settings.backend;
+
+        let mut attempt = |backend| match &refusal {
+            // Without the side-band, the module alone can go on, and only if it needs no switches.
+            Some(refusal) if backend == Backend::Perf || needs_switches => {
+                Err(anyhow!("{refusal}"))
+            }
+            _ => source.start_backend(backend, common.clone(), batch),
+        };
+        let mut facts = match wanted {
             Backend::Auto => attempt(Backend::Module).or_else(|why| {
-                let (sampler, accounting, mut facts) = attempt(Backend::Perf)?;
-                facts.fallback = Some(why.to_string());
-                anyhow::Ok((sampler, accounting, facts))
+                let fallback = Some(why.to_string());
+                attempt(Backend::Perf).map(|facts| SourceInfo { fallback, ..facts })
             })?,
             backend => attempt(backend)?,
         };
 
         if let Some(blocked) = blocked {
-            blocked.add_threads(&settings, &scope, batch, &mut facts);
+            blocked.add_threads(&source.settings, &source.scope, batch, &mut facts);
         }
-        let wakers = start_wakers(&settings, &scope, &mut facts.notes);
         if let Some(refusal) = refusal {
             facts.notes.push(Name::new(format!(
                 "Mappings were read from /proc, so processes that lived briefly lack names; {refusal}."
             )));
         }
-        if settings.target == Target::System && !procfs::is_in_first_pid_namespace() {
+        if source.settings.target == Target::System && !procfs::is_in_first_pid_namespace() {
             facts.notes.push(Name::new(
                 "Only the processes of this pid namespace are seen: record outside the container \
                  for all.",
             ));
         }
-        settings.backend = facts.backend;
-        let source = Self {
-            settings,
-            abilities,
-            scope,
-            sampler: Some(sampler),
-            side_band,
-            wakers,
-            accounting,
-            cgroup_due: 0,
-        };
+        source.settings.backend = facts.backend;
         Ok((source, facts))
+    }
+
+    /// Opens all that goes with a backend, and then starts it. After a failure another can be tried.
+    fn start_backend(
+        &mut self,
+        backend: Backend,
+        mut facts: SourceInfo,
+        batch: &mut Batch,
+    ) -> Result<SourceInfo> {
+        facts.backend = backend;
+        let (sampler, wakers) = self.open_counters(&mut facts)?;
+        self.accounting = Accounting::open(&self.settings, &self.scope, &mut facts);
+        // Mappings have to be known from before the first sample on.
+        self.side_band.start(&self.settings, &self.scope, batch)?;
+        facts.started = now();
+        self.start_counters(sampler, wakers)?;
+        self.accounting.read(now());
+        Ok(facts)
+    }
+
+    /// For `facts.backend`. If wakers cannot be recorded, that is only noted.
+    fn open_counters(&self, facts: &mut SourceInfo) -> Result<(Sampler, Option<Wakers>)> {
+        let Self {
+            settings, scope, ..
+        } = self;
+        let locked_bytes = self.side_band.locked_bytes();
+        let sampler = Sampler::open(settings, scope, &self.abilities, locked_bytes, facts)?;
+        let wakers = Wakers::open(settings, scope).unwrap_or_else(|why| {
+            let note = format!("Wakers were not recorded; {why}.");
+            facts.notes.push(Name::new(note));
+            None
+        });
+        if !descriptors::can_open(MIN_DESCRIPTORS) {
+            return Err(descriptors::shortage());
+        }
+        Ok((sampler, wakers))
+    }
+
+    fn start_counters(&mut self, sampler: Sampler, wakers: Option<Wakers>) -> Result<()> {
+        sampler.start(&self.scope)?;
+        if let Some(wakers) = wakers.as_ref().filter(|_| !self.scope.awaits_exec) {
+            wakers.rings.set_enabled(true)?;
+        }
+        self.sampler = Some(sampler);
+        self.wakers = wakers;
+        Ok(())
     }
 
     /// Leaves the CPU time before `origin` out of the batches' usage, as its samples will be.
@@ -266,8 +293,12 @@ impl Source {
         if let Some(mut old) = self.wakers.take() {
             old.finish(batch);
         }
-        let outcome = self.restart_sampler();
-        self.wakers = start_wakers(&self.settings, &self.scope, &mut batch.notes);
+        let mut facts = SourceInfo {
+            backend: self.settings.backend,
+            ..SourceInfo::default()
+        };
+        let opened = self.open_counters(&mut facts);
+        let outcome = opened.and_then(|(sampler, wakers)| self.start_counters(sampler, wakers));
         let note = match outcome {
             Ok(()) => {
                 "The cgroup was removed and made again. The new one was followed, but for up \
@@ -277,23 +308,6 @@ impl Source {
             Err(error) => format!("The cgroup was made again, and is not followed: {error}."),
         };
         batch.notes.push(Name::new(note));
-    }
-
-    fn restart_sampler(&mut self) -> Result<()> {
-        let mut facts = SourceInfo {
-            backend: self.settings.backend,
-            ..SourceInfo::default()
-        };
-        let sampler = Sampler::open(
-            &self.settings,
-            &self.scope,
-            &self.abilities,
-            self.side_band.locked_bytes(),
-            &mut facts,
-        )?;
-        sampler.start(&self.scope)?;
-        self.sampler = Some(sampler);
-        Ok(())
     }
 
     /// Takes in the CPUs that have come online.
@@ -333,12 +347,4 @@ impl Source {
         }
         end
     }
-}
-
-/// Nothing if no waits are recorded or, with a note, if their wakers cannot be.
-fn start_wakers(settings: &Settings, scope: &Scope, notes: &mut Vec<Name>) -> Option<Wakers> {
-    let event = settings.event_index(EventType::OffCpu)?;
-    let wakers = Wakers::start(settings, scope, event);
-    let note = |why| notes.push(Name::new(format!("Wakers were not recorded; {why}.")));
-    wakers.map_err(note).ok()
 }

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use nix::errno::Errno;
 
 use super::clock::is_later;
+use super::event_spec::EventType;
 use super::perf_rings::{Failure, PerfRings, Plan};
 use super::privileges::Privileges;
 use super::ring_size::RingSize;
@@ -39,8 +40,11 @@ pub struct Wakers {
 }
 
 impl Wakers {
-    /// Opens the counters and starts them. An error says what would allow that.
-    pub fn start(settings: &Settings, scope: &Scope, event: u8) -> Result<Self> {
+    /// Opens the counters, stopped, if waits are recorded. An error says what would allow that.
+    pub fn open(settings: &Settings, scope: &Scope) -> Result<Option<Self>> {
+        let Some(event) = settings.event_index(EventType::OffCpu) else {
+            return Ok(None);
+        };
         ensure!(
             procfs::is_in_first_pid_namespace(),
             "the tracepoint's thread ids are not those of this pid namespace"
@@ -71,9 +75,6 @@ impl Wakers {
                 Err(failure) => return Err(explain(failure, settings)),
             }
         };
-        if !scope.awaits_exec {
-            rings.set_enabled(true)?;
-        }
         let attr = &rings.attrs()[0];
         let layout = Layout {
             sample_type: attr.sample_type,
@@ -81,12 +82,12 @@ impl Wakers {
             max_frames: procfs::max_chain_frames(),
             ..Layout::default()
         };
-        Ok(Self {
+        Ok(Some(Self {
             rings,
             layout,
             event,
             woken_offset,
-        })
+        }))
     }
 
     /// Takes the wakings up to the time `until`.

@@ -158,8 +158,8 @@ fn why_broken(file: Option<&File>) -> String {
         (_, SymbolStatus::Changed) => "whose file changed before its unwind tables were read",
         (_, SymbolStatus::Damaged) => "whose file is damaged",
         _ => {
-            "where neither unwind tables nor a frame pointer led on: build it with \
-             -fasynchronous-unwind-tables or -fno-omit-frame-pointer"
+            "where neither unwind tables nor a frame pointer led on: unless that is hand-written \
+             assembly, build it with -fasynchronous-unwind-tables or -fno-omit-frame-pointer"
         }
     };
     format!("have a stack that stops in {name}, {cause}")
