@@ -11,7 +11,7 @@ use clap::Args;
 use regex_lite::Regex;
 
 use crate::analysis::{Filter, Space};
-use crate::code::symbols::{Search, Symbolizer};
+use crate::code::symbols::{Downloads, Search, Symbolizer};
 use crate::formats;
 use crate::profile::{Detail, Profile};
 
@@ -82,6 +82,9 @@ pub struct NameArgs {
     /// Take the kernel's names and lines from this file, and not from /proc/kallsyms
     #[arg(long, value_name = "FILE")]
     vmlinux: Option<PathBuf>,
+    /// Download no debug files, whatever DEBUGINFOD_URLS says
+    #[arg(long)]
+    no_debuginfod: bool,
 }
 
 impl NameArgs {
@@ -103,6 +106,7 @@ impl NameArgs {
         Ok(Search {
             debug_dirs: self.debug_dir.clone(),
             vmlinux: self.vmlinux.clone(),
+            downloads: Downloads::new(self.no_debuginfod),
         })
     }
 }
@@ -146,11 +150,13 @@ impl InputArgs {
     pub fn load(&self, path: &Path, detail: Detail) -> Result<Profile> {
         let detail = self.time.as_ref().map_or(detail, |_| Detail::Timeline);
         let search = self.search()?;
-        let mut profile = with_progress("Reading the profile", || {
+        let mut profile = with_downloads("Reading the profile", &search.downloads, || {
             formats::load(path, detail, &search)
         })?;
-        let symbolizer = Symbolizer::new(search);
-        with_progress("Reading names", || symbolizer.improve(&mut profile));
+        let symbolizer = Symbolizer::new(search.clone());
+        with_downloads("Reading names", &search.downloads, || {
+            symbolizer.improve(&mut profile)
+        });
         if !profile.info.incomplete.is_empty() {
             eprintln!("sysprof-rs: warning: {}", profile.info.incomplete);
         }
@@ -160,7 +166,14 @@ impl InputArgs {
 
 /// Runs `work`; if that takes long, a terminal shows that it goes on.
 pub fn with_progress<T>(activity: &str, work: impl FnOnce() -> T) -> T {
-    if !io::stderr().is_terminal() {
+    with_downloads(activity, &Downloads::new(true), work)
+}
+
+/// The same for work that may download debug files.
+pub fn with_downloads<T>(activity: &str, downloads: &Downloads, work: impl FnOnce() -> T) -> T {
+    let is_asked_for =
+        downloads.are_possible() && std::env::var_os("DEBUGINFOD_PROGRESS").is_some();
+    if !io::stderr().is_terminal() && !is_asked_for {
         return work();
     }
     let (done, waiting) = mpsc::channel::<()>();
@@ -170,9 +183,13 @@ pub fn with_progress<T>(activity: &str, work: impl FnOnce() -> T) -> T {
             let mut width = 0;
             let tick = Duration::from_millis(500);
             while waiting.recv_timeout(tick) == Err(RecvTimeoutError::Timeout) {
-                let line = format!("{activity}... {:.1} s", start.elapsed().as_secs_f32());
-                eprint!("\r{line}");
-                width = line.len();
+                let mut line = format!("{activity}... {:.1} s", start.elapsed().as_secs_f32());
+                if let (running @ 1.., bytes) = downloads.progress() {
+                    let megabytes = bytes as f64 / 1e6;
+                    line += &format!(", downloading debug files: {running} now, {megabytes:.1} MB");
+                }
+                width = width.max(line.len());
+                eprint!("\r{line:width$}");
             }
             if width > 0 {
                 eprint!("\r{:width$}\r", "");

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 
 use super::destination::{DEFAULT_OUTPUT, Destination};
-use super::input::with_progress;
+use super::input::with_downloads;
 use super::sampling::{TargetArgs, aim_at_command, parse_seconds};
 use super::watch::{News, Watch};
 use crate::formats::Format;
@@ -65,6 +65,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         "the command may need standard output: give -o a file or a named pipe"
     );
     let mut settings = args.target.settings()?;
+    let downloads = settings.search.downloads.clone();
     let child = (!args.command.is_empty()).then(|| Child::prepare(&args.command, None));
     let child = child.transpose().context("cannot start a process")?;
     if let Some(child) = child.as_ref().filter(|_| args.target.target().is_none()) {
@@ -125,12 +126,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     let finish = || {
         placed?;
-        let profile = with_progress("Reading names", || collector.finish()).with_context(|| {
-            format!(
-                "cannot write {}; what it holds so far can be read",
-                path.display()
-            )
-        })?;
+        // From here on a signal gives up only the downloads: the capture is still written.
+        Watch::tell_of_ending(&downloads.is_interrupted)?;
+        let profile = with_downloads("Reading names", &downloads, || collector.finish())
+            .with_context(|| {
+                format!(
+                    "cannot write {}; what it holds so far can be read",
+                    path.display()
+                )
+            })?;
         let path = if is_stream {
             path.clone()
         } else {

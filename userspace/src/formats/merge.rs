@@ -76,6 +76,9 @@ fn merged_info(profiles: &[Profile]) -> Result<Info> {
         machine: if_common(|it| &it.machine).unwrap_or_default(),
         boot_id: if_common(|it| &it.boot_id).unwrap_or_default(),
         started: first.started,
+        kernel_starts: infos()
+            .flat_map(|info| info.kernel_starts.clone())
+            .collect(),
         cpus: infos().map(|info| info.cpus).max().unwrap_or(0),
         ..Info::default()
     };

@@ -1,5 +1,7 @@
 //! Facts about a recording as a whole.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::profile::{Name, Setup, Usage};
@@ -32,6 +34,9 @@ pub struct Info {
     pub usage: Usage,
     #[serde(skip_serializing_if = "Unwinding::is_unknown")]
     pub unwinding: Unwinding,
+    /// The kernel's functions that are in the profile, and the address at which each starts.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub kernel_starts: BTreeSet<(Name, u64)>,
     /// What a reader of the profile should be told, a sentence each.
     pub notes: Vec<Name>,
     /// Why the file gave only a part of the recording; empty if it gave all.
@@ -73,6 +78,15 @@ impl Info {
         } = self.unwinding;
         let applies = &*self.backend == "module" && &*self.unwind != "fp" && user_stacks > 0;
         applies.then(|| (in_kernel as f64 / user_stacks as f64).min(1.0))
+    }
+
+    /// A kernel address as the kernel's own messages and tools write it, such as `schedule+0x1f`.
+    /// Unlike the address, that is the same at each boot.
+    pub fn kernel_place(&self, function: &Name, address: u64) -> Option<String> {
+        let mut starts =
+            (self.kernel_starts).range((function.clone(), 0)..=(function.clone(), address));
+        let (_, start) = starts.next_back()?;
+        Some(format!("{function}+{:#x}", address - start))
     }
 
     /// Adds a note, unless it is there already.

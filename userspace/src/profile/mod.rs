@@ -19,6 +19,7 @@ pub mod name;
 mod node_index;
 mod process;
 mod setup;
+mod stamp;
 mod totals;
 
 use std::ffi::OsStr;
@@ -33,6 +34,7 @@ pub use info::{EventKind, Info, Losses, Tally, Unit, Unwinding};
 pub use name::Name;
 pub use process::{Process, Wake};
 pub use setup::{Setup, Usage};
+pub use stamp::{Anchor, Stamp};
 pub use totals::Totals;
 
 /// The label at the root of a stack whose outer frames were cut.
@@ -105,8 +107,7 @@ pub struct File {
     /// Raw bytes, for opening. Print [`File::name`] or [`File::short_name`].
     pub path: PathBuf,
     pub build_id: Vec<u8>,
-    /// Size and modification time in nanoseconds, to recognise a file that has no build id.
-    pub stamp: (u64, u64),
+    pub stamp: Stamp,
     /// With these, a debug file alone is enough to name an offset.
     pub segments: Vec<Segment>,
     pub symbol_status: SymbolStatus,

@@ -9,6 +9,8 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::profile::Stamp;
+
 /// The most that is read in one piece, such as an ELF section, compressed or not.
 pub const MAX_PIECE_BYTES: u64 = 4 << 30;
 
@@ -36,13 +38,14 @@ pub(super) fn open_checked(path: &Path, flags: i32) -> io::Result<File> {
 
 #[derive(Clone)]
 pub enum Contents {
-    File(Arc<File>),
+    /// A file from this offset on.
+    File(Arc<File>, u64),
     Bytes(Arc<[u8]>),
 }
 
 impl From<File> for Contents {
     fn from(file: File) -> Self {
-        Self::File(Arc::new(file))
+        Self::File(Arc::new(file), 0)
     }
 }
 
@@ -64,25 +67,33 @@ impl Contents {
         Self::of_memory("self", hex(start)?, hex(end)?)
     }
 
-    /// A file's present [`super::stamp`].
-    pub fn stamp(&self) -> Option<(u64, u64)> {
+    /// The file as it is now.
+    pub fn metadata(&self) -> Option<fs::Metadata> {
         match self {
-            Self::File(file) => file.metadata().ok().as_ref().map(super::stamp),
+            Self::File(file, _) => file.metadata().ok(),
             Self::Bytes(_) => None,
         }
+    }
+
+    pub fn stamp(&self) -> Option<Stamp> {
+        self.metadata().as_ref().map(Stamp::of_file)
     }
 
     /// Where the file is now, with links resolved.
     pub fn path(&self) -> Option<std::path::PathBuf> {
         match self {
-            Self::File(file) => fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok(),
+            Self::File(file, _) => {
+                fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+            }
             Self::Bytes(_) => None,
         }
     }
 
     pub fn size(&self) -> u64 {
         match self {
-            Self::File(file) => file.metadata().map_or(0, |metadata| metadata.len()),
+            Self::File(_, start) => self
+                .metadata()
+                .map_or(0, |it| it.len().saturating_sub(*start)),
             Self::Bytes(bytes) => bytes.len() as u64,
         }
     }
@@ -91,7 +102,7 @@ impl Contents {
     pub fn most_to_read(&self) -> u64 {
         match self {
             // Some filesystems count no blocks; on the others, an ELF header takes one.
-            Self::File(file) => match file.metadata().map_or(0, |metadata| metadata.blocks()) {
+            Self::File(file, _) => match file.metadata().map_or(0, |metadata| metadata.blocks()) {
                 0 => u64::MAX,
                 blocks => most_held_by(blocks.saturating_mul(512)),
             },
@@ -107,9 +118,9 @@ impl Contents {
             return None;
         }
         match self {
-            Self::File(file) => {
+            Self::File(file, start) => {
                 let mut bytes = vec![0; usize::try_from(size).ok()?];
-                file.read_exact_at(&mut bytes, offset).ok()?;
+                file.read_exact_at(&mut bytes, start + offset).ok()?;
                 Some(bytes)
             }
             Self::Bytes(bytes) => Some(bytes[offset as usize..end as usize].to_vec()),
@@ -118,30 +129,38 @@ impl Contents {
 }
 
 /// Lets `object` read headers piece by piece.
-pub(super) struct Cursor<'a>(pub &'a Contents, pub u64);
+pub(super) struct Cursor<'a> {
+    pub contents: &'a Contents,
+    pub position: u64,
+}
 
 impl object::ReadCacheOps for Cursor<'_> {
     fn len(&mut self) -> Result<u64, ()> {
-        Ok(self.0.size())
+        Ok(self.contents.size())
     }
 
     fn seek(&mut self, position: u64) -> Result<u64, ()> {
-        self.1 = position;
+        self.position = position;
         Ok(position)
     }
 
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize, ()> {
         let size = self
-            .0
+            .contents
             .size()
-            .saturating_sub(self.1)
+            .saturating_sub(self.position)
             .min(buffer.len() as u64) as usize;
         self.read_exact(&mut buffer[..size]).map(|()| size)
     }
 
     fn read_exact(&mut self, buffer: &mut [u8]) -> Result<(), ()> {
-        buffer.copy_from_slice(&self.0.read(self.1, buffer.len() as u64).ok_or(())?);
-        self.1 += buffer.len() as u64;
+        buffer.copy_from_slice(
+            &self
+                .contents
+                .read(self.position, buffer.len() as u64)
+                .ok_or(())?,
+        );
+        self.position += buffer.len() as u64;
         Ok(())
     }
 }

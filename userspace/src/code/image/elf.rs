@@ -89,7 +89,10 @@ impl Elf {
     }
 
     fn parse_as<H: FileHeader<Endian = Endianness>>(contents: &Contents) -> Option<Self> {
-        let data = &ReadCache::new(Cursor(contents, 0));
+        let data = &ReadCache::new(Cursor {
+            contents,
+            position: 0,
+        });
         let header = H::parse(data).ok()?;
         let endian = header.endian().ok()?;
         let programs = (header.phnum(endian, data).ok())

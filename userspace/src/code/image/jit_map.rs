@@ -1,4 +1,4 @@
-//! The `perf-PID.map` in which a process names the code that it generates.
+//! The `perf-PID.map` or `jit-PID.dump` in which a process names the code that it generates.
 //!
 //! The process may be in a container that is gone before its names are needed, and may write the
 //! file only as it exits. So its `/tmp` is held open from its first generated code on.
@@ -7,10 +7,10 @@ use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::contents::open_checked;
-use crate::profile::{self, FileKind};
+use crate::profile::{self, FileKind, Stamp};
 
 /// File times are coarse, and so is a process's start time.
 const CLOCK_SLACK_SECONDS: u64 = 2;
@@ -26,6 +26,20 @@ pub struct JitMap {
     /// Sets this process apart from others with the same `pid`.
     serial: u64,
     file: Mutex<Option<Arc<File>>>,
+    /// The dump, and how much of it was written before the recording.
+    dump: OnceLock<(File, u64)>,
+}
+
+/// Whether a mapping of this file announces a jitdump. It maps no code, though it is executable.
+pub fn is_jitdump(path: &Path) -> bool {
+    let name = path
+        .file_name()
+        .and_then(|name| name.to_str())
+        .unwrap_or_default();
+    let number = name
+        .strip_prefix("jit-")
+        .and_then(|it| it.strip_suffix(".dump"));
+    number.is_some_and(|it| it.starts_with(|first: char| first.is_ascii_digit()))
 }
 
 impl JitMap {
@@ -50,20 +64,35 @@ impl JitMap {
             started,
             serial: 0,
             file: Mutex::new(None),
+            dump: OnceLock::new(),
         }
     }
 
     /// The map that [`Self::describe`] gave this entry for.
     pub fn described_by(file: &profile::File) -> Option<Self> {
         let pid = file.path.file_stem()?.to_str()?.strip_prefix("perf-")?;
-        Some(Self::recorded(pid.parse().ok()?, file.stamp.1))
+        let started = match file.stamp {
+            Stamp::Process { started, .. } => started,
+            _ => 0,
+        };
+        Some(Self::recorded(pid.parse().ok()?, started))
     }
 
     pub fn describe(&self) -> profile::File {
         profile::File {
-            stamp: (self.serial, self.started),
+            stamp: Stamp::from_numbers(FileKind::Jit, [self.serial, self.started]),
             ..profile::File::new(FileKind::Jit, format!("/tmp/perf-{}.map", self.pid))
         }
+    }
+
+    /// The first `old_bytes` of the dump tell of code that may have been gone before the recording.
+    pub fn add_dump(&self, dump: File, old_bytes: u64) {
+        // The process may map its dump again.
+        let _ = self.dump.set((dump, old_bytes));
+    }
+
+    pub fn dump(&self) -> Option<&(File, u64)> {
+        self.dump.get()
     }
 
     /// The file as it is now or, if it is gone, as it was at an earlier call.

@@ -4,6 +4,7 @@ mod calls;
 mod contents;
 mod dynamic;
 mod elf;
+mod embedded;
 mod frames;
 mod go;
 mod jit_map;
@@ -17,12 +18,13 @@ use std::sync::OnceLock;
 pub use calls::{Call, Instructions, Reach};
 pub use contents::{Contents, open_plain};
 pub use elf::Elf;
+pub use embedded::{elf_around, embedded_path};
 pub use frames::{FrameTable, Row, RowScratch};
 pub use go::{GoFunction, GoTable};
-pub use jit_map::JitMap;
+pub use jit_map::{JitMap, is_jitdump};
 pub use plt::{SlotTarget, Slots};
 
-use crate::profile::{File, FileKind, SymbolStatus};
+use crate::profile::{File, FileKind, Stamp, SymbolStatus};
 
 /// The path of the code that the kernel maps into every process.
 pub const VDSO: &str = "[vdso]";
@@ -32,7 +34,7 @@ pub struct Image {
     pub path: PathBuf,
     /// What the image must have, if it is known by a record of it and not by an open file.
     build_id: Vec<u8>,
-    stamp: (u64, u64),
+    stamp: Stamp,
     /// The inode's `ctime` when it was opened, which unlike `mtime` cannot be set back.
     change_time: Option<ChangeTime>,
     contents: OnceLock<Result<Contents, SymbolStatus>>,
@@ -42,15 +44,6 @@ pub struct Image {
     go_table: OnceLock<Option<GoTable>>,
     slots: OnceLock<Slots>,
     memos: calls::CallMemos,
-}
-
-/// A file's size and modification time in nanoseconds.
-pub fn stamp(metadata: &Metadata) -> (u64, u64) {
-    let time = (metadata.mtime() as u64).wrapping_mul(1_000_000_000);
-    (
-        metadata.len(),
-        time.wrapping_add(metadata.mtime_nsec() as u64),
-    )
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,11 +64,8 @@ impl ChangeTime {
 impl Image {
     /// An image whose contents are at hand, or are known not to be.
     pub fn held(path: PathBuf, contents: Result<Contents, SymbolStatus>) -> Self {
-        let metadata = match &contents {
-            Ok(Contents::File(file)) => file.metadata().ok(),
-            _ => None,
-        };
-        let stamp = metadata.as_ref().map(stamp);
+        let metadata = contents.as_ref().ok().and_then(Contents::metadata);
+        let stamp = metadata.as_ref().map(Stamp::of_file);
         Self {
             change_time: metadata.as_ref().map(ChangeTime::of),
             contents: contents.into(),
@@ -85,7 +75,7 @@ impl Image {
 
     /// An image known from a recording. What is at `path` now is used only if it has the build id
     /// or, without one, the stamp. With neither, it is trusted.
-    pub fn recorded(path: PathBuf, build_id: Vec<u8>, stamp: (u64, u64)) -> Self {
+    pub fn recorded(path: PathBuf, build_id: Vec<u8>, stamp: Stamp) -> Self {
         Self {
             path,
             build_id,
@@ -104,20 +94,20 @@ impl Image {
     /// Whatever is at `path`.
     #[cfg(test)]
     pub fn trusted(path: PathBuf) -> Self {
-        Self::recorded(path, Vec::new(), Default::default())
+        Self::recorded(path, Vec::new(), Stamp::Unknown)
     }
 
-    /// The file, if it is open and is no copy of memory.
+    /// The file, if it is open and the image is all of it.
     pub fn open_file(&self) -> Option<&std::fs::File> {
         match self.contents.get()? {
-            Ok(Contents::File(file)) => Some(file),
+            Ok(Contents::File(file, 0)) => Some(file),
             _ => None,
         }
     }
 
     /// Whether nothing at all was done to the inode between its opening and `metadata`.
     pub fn is_unchanged(&self, metadata: &Metadata) -> bool {
-        self.change_time == Some(ChangeTime::of(metadata)) && self.stamp == stamp(metadata)
+        self.change_time == Some(ChangeTime::of(metadata)) && self.stamp == Stamp::of_file(metadata)
     }
 
     /// The same open file as it is now.
@@ -131,20 +121,26 @@ impl Image {
 
     /// Whether the contents are at hand, and are surely those of a new mapping of the same inode.
     pub fn is_intact(&self) -> bool {
-        match self.open_file() {
-            Some(file) => file.metadata().is_ok_and(|now| self.is_unchanged(&now)),
-            None => matches!(self.contents.get(), Some(Ok(_))),
-        }
+        let contents = self.contents.get().and_then(|held| held.as_ref().ok());
+        contents.is_some_and(|it| it.metadata().is_none_or(|now| self.is_unchanged(&now)))
     }
 
     /// Whether the file was written to after it was opened, so that it is no longer what ran.
     pub fn was_overwritten(&self) -> bool {
-        let contents = self.contents.get().and_then(|held| held.as_ref().ok());
-        let is_known_by_stamp = self.build_id.is_empty() && self.stamp != (0, 0);
-        is_known_by_stamp
-            && contents
-                .and_then(Contents::stamp)
-                .is_some_and(|now| now != self.stamp)
+        let Some(Ok(contents)) = self.contents.get() else {
+            return false;
+        };
+        if !self.build_id.is_empty() || self.stamp == Stamp::Unknown {
+            return false;
+        }
+        if contents.stamp().is_some_and(|now| now != self.stamp) {
+            return true;
+        }
+        // A writer can set the time back. `ctime` shows that, but so it does a mere `chmod` or `rm`.
+        let Some(Ok(before)) = self.elf.get().filter(|_| !self.is_intact()) else {
+            return false;
+        };
+        Elf::parse(contents.clone()).is_none_or(|now| now.build_id != before.build_id)
     }
 
     /// The ELF file, or why it is not to be had.
@@ -158,7 +154,11 @@ impl Image {
     fn parse(&self) -> Result<Elf, SymbolStatus> {
         let open = || {
             if self.path != Path::new(VDSO) {
-                return open_plain(&self.path).ok().map(Contents::from);
+                let whole = open_plain(&self.path).ok().map(Contents::from);
+                return whole.or_else(|| {
+                    let (outer, start) = embedded::split_embedded_path(&self.path)?;
+                    Some(Contents::File(open_plain(outer).ok()?.into(), start))
+                });
             }
             // Another kernel's vDSO has other code at the same offsets.
             Contents::own_vdso().filter(|_| !self.build_id.is_empty())

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use lzma_rust2::XzReader;
 
-use super::{Search, debuginfod};
+use super::Search;
 use crate::code::image::{Contents, Elf, open_plain};
 use crate::profile::Name;
 
@@ -52,7 +52,7 @@ pub fn find(
     search: &Search,
     notes: &mut Vec<Name>,
 ) -> Option<Elf> {
-    find_local(path, build_id, program, search).or_else(|| debuginfod::fetch(build_id, notes))
+    find_local(path, build_id, program, search).or_else(|| search.downloads.fetch(build_id, notes))
 }
 
 /// Looks only in the usual places and downloads nothing, so the recorder may wait for it.
@@ -112,7 +112,7 @@ pub fn shared_part(debug: &Elf, search: &Search, notes: &mut Vec<Name>) -> Optio
         .filter_map(|path| open_elf(&path))
         .find(|elf| elf.has_build_id(build_id)))
     .or_else(|| by_build_id(build_id, search))
-    .or_else(|| debuginfod::fetch(build_id, notes))
+    .or_else(|| search.downloads.fetch(build_id, notes))
 }
 
 /// The compressed symbol table that some distributions leave in a stripped program.

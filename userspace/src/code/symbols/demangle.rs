@@ -1,11 +1,13 @@
 //! Turns a linker's name into the one in the source.
 
-use cpp_demangle::DemangleOptions;
+use cpp_demangle::{DemangleOptions, ParseOptions};
 
 use crate::profile::Name;
 
 /// Longer names are left alone; so are those that would grow longer than this.
 const MAX_BYTES: usize = 16 << 10;
+/// cpp_demangle's own limit refuses some names of real templates.
+const MAX_NESTING: u32 = 160;
 
 pub fn demangle(raw: &[u8]) -> Name {
     // `memcpy@@GLIBC_2.14` is `memcpy`.
@@ -17,12 +19,71 @@ pub fn demangle(raw: &[u8]) -> Name {
     // Link-time optimisation makes local names unique so.
     let number = raw.windows(6).position(|part| part == b".llvm.");
     let raw = &raw[..number.unwrap_or(raw.len())];
-    let readable = || rust(str::from_utf8(raw).ok()?).or_else(|| cpp(raw));
-    let is_mangled = raw.len() <= MAX_BYTES && (raw.starts_with(b"_Z") || raw.starts_with(b"_R"));
-    match is_mangled.then(readable).flatten() {
-        Some(name) => Name::new(name),
-        None => Name::new(raw),
+    let readable = match raw {
+        _ if raw.len() > MAX_BYTES => None,
+        [b'_', b'Z' | b'R', ..] => (str::from_utf8(raw).ok().and_then(rust))
+            .or_else(|| cpp(raw))
+            .or_else(|| cpp(&without_old_scopes(raw)?)),
+        [b'c', b'a', b'm', b'l', b'A'..=b'Z', ..] => ocaml(&raw[4..]),
+        _ => None,
+    };
+    readable.map_or_else(|| Name::new(raw), Name::new)
+}
+
+/// OCaml joins modules and the function with `__`, or from 5.1 on ends the modules with a dot, and
+/// writes an operator's bytes as `$` and two hex digits. The number at the end tells apart functions
+/// of the same name, so it stays.
+fn ocaml(raw: &[u8]) -> Option<String> {
+    let mut name = Vec::with_capacity(raw.len());
+    let mut rest = raw;
+    let mut is_in_module = true;
+    while let Some(&byte) = rest.split_off_first() {
+        let escaped = || u8::from_str_radix(str::from_utf8(rest.get(..2)?).ok()?, 16).ok();
+        if byte == b'$'
+            && let Some(byte) = escaped()
+        {
+            name.push(byte);
+            rest = &rest[2..];
+        } else if is_in_module && (byte == b'.' || byte == b'_' && rest.starts_with(b"_")) {
+            name.push(b'.');
+            rest = &rest[usize::from(byte == b'_')..];
+            is_in_module = rest.first().is_some_and(u8::is_ascii_uppercase);
+        } else {
+            name.push(byte);
+        }
     }
+    // With no module, it is some C function's name.
+    String::from_utf8(name).ok().filter(|_| !is_in_module)
+}
+
+/// gcc writes `Type::value` in a template's signature as `sr`, the type and the name, which the ABI
+/// has since changed and cpp_demangle does not read. `sc`, a cast, has the same operands, and so
+/// leaves later back references right. It is nearly always in the return type, which is not shown.
+fn without_old_scopes(raw: &[u8]) -> Option<Vec<u8>> {
+    let mut changed = raw.to_vec();
+    let mut at = 0;
+    while at < raw.len() {
+        let count = |from: usize, test: fn(&u8) -> bool| {
+            raw[from..].iter().take_while(|it| test(it)).count()
+        };
+        at += match raw[at..] {
+            [b's', b'r', ..] => {
+                changed[at + 1] = b'c';
+                2
+            }
+            // The digits in back references and literals are no lengths.
+            [b'S' | b'T', b'0'..=b'9', ..] => 1 + count(at + 1, u8::is_ascii_alphanumeric),
+            [b'L', b'a'..=b'z', ..] => 2 + count(at + 2, u8::is_ascii_digit),
+            // An identifier, which may well hold "sr".
+            [b'1'..=b'9', ..] => {
+                let digits = count(at, u8::is_ascii_digit);
+                let length: u16 = str::from_utf8(&raw[at..at + digits]).ok()?.parse().ok()?;
+                digits + usize::from(length)
+            }
+            _ => 1,
+        };
+    }
+    (changed != raw).then_some(changed)
 }
 
 fn rust(raw: &str) -> Option<String> {
@@ -34,11 +95,16 @@ fn rust(raw: &str) -> Option<String> {
 
 fn cpp(raw: &[u8]) -> Option<String> {
     let mut text = Bounded(String::new());
-    let options = DemangleOptions::new().no_return_type();
-    cpp_demangle::Symbol::new(raw)
-        .ok()?
-        .structured_demangle(&mut text, &options)
-        .ok()?;
+    let options = DemangleOptions::new()
+        .no_return_type()
+        .recursion_limit(MAX_NESTING);
+    cpp_demangle::Symbol::new_with_options(
+        raw,
+        &ParseOptions::default().recursion_limit(MAX_NESTING),
+    )
+    .ok()?
+    .structured_demangle(&mut text, &options)
+    .ok()?;
     Some(text.0)
 }
 
@@ -70,8 +136,23 @@ mod tests {
             ("_ZL4helpv.llvm.99", "help()"),
             ("memcpy@@GLIBC_2.14", "memcpy"),
             ("_Z!", "_Z!"),
+            ("camlShapes__$3e$3e$3d_168", "Shapes.>>=_168"),
+            ("camlStdlib__List__sort__by_2", "Stdlib.List.sort__by_2"),
+            ("camlStdlib__List.map_333", "Stdlib.List.map_333"),
+            ("camlParse", "camlParse"),
+            ("caml_alloc", "caml_alloc"),
         ] {
             assert_eq!(&*demangle(raw.as_bytes()), name);
         }
+    }
+
+    #[test]
+    fn a_return_type_in_the_form_that_gcc_writes_does_not_spoil_the_name() {
+        let raw = "_ZSteqIcEN9__gnu_cxx11__enable_ifIXsrSt9__is_charIT_E7__valueEbE6__typeE\
+            RKNSt7__cxx1112basic_stringIS3_St11char_traitsIS3_ESaIS3_EEESE_";
+        let string =
+            "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char> >";
+        let name = format!("std::operator==<char>({string} const&, {string} const&)");
+        assert_eq!(&*demangle(raw.as_bytes()), name);
     }
 }

@@ -13,6 +13,7 @@ use super::Found;
 use super::debug_files::open_elf;
 use super::demangle::demangle;
 use super::nesting::{self, Guarded as Reader};
+use super::scopes::Scopes;
 use crate::code::address::ElfAddress;
 use crate::code::image::Elf;
 use crate::profile::Name;
@@ -28,6 +29,7 @@ pub struct DebugInfo {
     /// By their raw bytes.
     functions: FxHashMap<Vec<u8>, Name>,
     sources: FxHashMap<String, Name>,
+    scopes: Scopes,
 }
 
 fn read(elf: &Elf, name: Option<&str>) -> Result<Reader, gimli::Error> {
@@ -90,23 +92,14 @@ impl DebugInfo {
             folders,
             functions: FxHashMap::default(),
             sources: FxHashMap::default(),
+            scopes: Scopes::default(),
         })
     }
 
     /// The frames at an address, outermost first. One whose function has no name is not `named`.
     pub fn find(&mut self, address: ElfAddress) -> Vec<Found> {
-        let frames = nesting::limited(|| {
-            let mut lookup = self.context.find_frames(address.0);
-            loop {
-                match lookup {
-                    LookupResult::Output(frames) => break frames,
-                    LookupResult::Load { load, continuation } => {
-                        let unit = split_unit(&load, self.package.as_ref(), &self.folders);
-                        lookup = continuation.resume(unit.map(Arc::new));
-                    }
-                }
-            }
-        });
+        let load = |unit: &_| split_unit(unit, self.package.as_ref(), &self.folders).map(Arc::new);
+        let frames = nesting::limited(|| complete(self.context.find_frames(address.0), load));
         let Ok(mut frames) = frames else {
             return Vec::new();
         };
@@ -114,6 +107,16 @@ impl DebugInfo {
         while let Ok(Some(frame)) = frames.next() {
             let name = frame.function.map(|function| {
                 let raw = function.name.0.bytes();
+                if !raw.starts_with(b"_Z")
+                    && function.language.is_some_and(is_cpp)
+                    && let Some(offset) = frame.dw_die_offset
+                    && let Some(unit) = nesting::limited(|| {
+                        complete(self.context.find_dwarf_and_unit(address.0), load)
+                    })
+                    && let Some(name) = self.scopes.name(unit, offset)
+                {
+                    return Name::new(name);
+                }
                 self.functions.get(raw).cloned().unwrap_or_else(|| {
                     self.functions
                         .entry(raw.into())
@@ -146,6 +149,25 @@ impl DebugInfo {
         }
         found
     }
+}
+
+/// Runs a lookup to its end, and gives it the split units that it asks for.
+fn complete<L: LookupContinuation<Buf = Reader>>(
+    mut lookup: LookupResult<L>,
+    load_unit: impl Fn(&SplitDwarfLoad<Reader>) -> Option<Arc<Dwarf<Reader>>>,
+) -> L::Output {
+    loop {
+        match lookup {
+            LookupResult::Output(output) => return output,
+            LookupResult::Load { load, continuation } => {
+                lookup = continuation.resume(load_unit(&load))
+            }
+        }
+    }
+}
+
+fn is_cpp(language: gimli::DwLang) -> bool {
+    (language.static_string()).is_some_and(|name| name.contains("C_plus_plus"))
 }
 
 /// The part of a unit that `-gsplit-dwarf` left out of the program.

@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Seek};
 
-use super::Found;
+use super::{Found, jitdump};
 use crate::code::image::JitMap;
 use crate::profile::{Name, SymbolStatus, UNKNOWN};
 
@@ -15,9 +15,24 @@ pub fn names(map: Option<&JitMap>, addresses: &[u64]) -> (SymbolStatus, Vec<Vec<
     let file = map
         .and_then(JitMap::hold)
         .filter(|file| (&**file).rewind().is_ok());
-    let (symbol_status, names) = match &file {
-        Some(file) => (SymbolStatus::Found, look_up(&**file, addresses)),
-        None => (SymbolStatus::Missing, vec![None; addresses.len()]),
+    let dump = map.and_then(JitMap::dump);
+    let mut names = match &file {
+        Some(file) => look_up(&**file, addresses),
+        None => vec![None; addresses.len()],
+    };
+    if let Some((dump, old_bytes)) = dump {
+        // The dump knows which of its records are stale, so it is believed before the map.
+        for (name, in_dump) in names
+            .iter_mut()
+            .zip(jitdump::look_up(dump, *old_bytes, addresses))
+        {
+            *name = in_dump.or(name.take());
+        }
+    }
+    let symbol_status = if file.is_some() || dump.is_some() {
+        SymbolStatus::Found
+    } else {
+        SymbolStatus::Missing
     };
     let found =
         |name: Option<Name>| vec![name.map_or_else(|| Found::placeholder(UNKNOWN), Found::named)];
@@ -49,7 +64,8 @@ pub fn look_up(map: impl Read, addresses: &[u64]) -> Vec<Option<Name>> {
         let Some((start, size, name)) = parse(&line) else {
             continue;
         };
-        let (mut from, mut to) = (leaf(start), leaf(start.saturating_add(size)));
+        let mut from = leaf(start);
+        let mut to = leaf(start.saturating_add(size));
         let claim = (from < to).then(|| (number, Name::new(name)));
         while from < to {
             if from % 2 == 1 {
@@ -58,7 +74,8 @@ pub fn look_up(map: impl Read, addresses: &[u64]) -> Vec<Option<Name>> {
             if to % 2 == 1 {
                 claims[to - 1] = claim.clone();
             }
-            (from, to) = (from.div_ceil(2), to / 2);
+            from = from.div_ceil(2);
+            to /= 2;
         }
     }
     let latest = |&address: &u64| {

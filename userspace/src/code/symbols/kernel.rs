@@ -10,11 +10,9 @@ use super::program::ProgramNames;
 use super::{Found, Search};
 use crate::code::address::ElfAddress;
 use crate::code::image::{Elf, Image};
-use crate::profile::{File, FileKind, KERNEL, Name, SymbolStatus};
+use crate::profile::{Anchor, File, FileKind, KERNEL, Name, Stamp, SymbolStatus};
 
 const KALLSYMS: &str = "/proc/kallsyms";
-/// The symbol by which a vmlinux is placed.
-const ANCHOR: &[u8] = b"_stext";
 /// A kernel has a few hundred thousand symbols, with short names. An imported list may be forged.
 const MAX_SYMBOLS: usize = 1 << 21;
 const MAX_LINE_BYTES: usize = 16 << 10;
@@ -40,13 +38,13 @@ pub fn kernel_address(name: &[u8]) -> Option<u64> {
     (lines.map_while(Result::ok).find_map(address)).filter(|&address| address != 0)
 }
 
-/// The running kernel's entry for a profile. Its stamp starts with the address of `_stext`.
+/// The running kernel's entry for a profile.
 pub fn running_kernel() -> File {
-    let anchor = kernel_address(ANCHOR).unwrap_or(0);
+    let anchor = kernel_address(Anchor::Stext.symbol()).unwrap_or(0);
     let notes = fs::read("/sys/kernel/notes").unwrap_or_default();
     File {
         build_id: Elf::build_id_in_notes(&notes).unwrap_or_default(),
-        stamp: (anchor, 0),
+        stamp: Stamp::of_kernel(Anchor::Stext, anchor),
         symbol_status: if anchor == 0 {
             SymbolStatus::Hidden
         } else {
@@ -178,6 +176,14 @@ impl<R: BufRead> Kallsyms<R> {
         };
         addresses.iter().map(find).collect()
     }
+
+    /// Where the symbol starts that [`Self::look_up`] has found for an address.
+    fn start_of(&self, address: u64) -> Option<u64> {
+        let after = self
+            .symbols
+            .partition_point(|symbol| symbol.address <= address);
+        Some(self.symbols[after.checked_sub(1)?].address)
+    }
 }
 
 pub struct KernelNames {
@@ -226,16 +232,16 @@ impl KernelNames {
             .map(|it| it.look_up(&rest))
             .into_iter()
             .flatten();
-        let mut in_kallsyms = || match rest.next().flatten() {
+        let mut in_kallsyms = |address: u64| match rest.next().flatten() {
             Some((name, module)) => vec![Found {
                 module,
+                kernel_start: self.kallsyms.as_ref().and_then(|it| it.start_of(address)),
                 ..Found::named(name)
             }],
             None => vec![Found::placeholder(KERNEL)],
         };
-        let found: Vec<_> = found
-            .into_iter()
-            .map(|it| it.unwrap_or_else(&mut in_kallsyms))
+        let found: Vec<_> = (found.into_iter().zip(addresses))
+            .map(|(frames, &address)| frames.unwrap_or_else(|| in_kallsyms(address)))
             .collect();
         let symbol_status = match &self.kallsyms {
             _ if self.vmlinux.is_some() || found.iter().any(|frames| frames[0].named) => {
@@ -257,18 +263,16 @@ pub(super) fn open_vmlinux(
     let image = Arc::new(Image::recorded(
         path.into(),
         kernel.build_id.clone(),
-        (0, 0),
+        Stamp::Unknown,
     ));
     let elf = image.elf().map_err(|why| match why {
         SymbolStatus::Missing => "cannot be read",
         SymbolStatus::Changed => "is not the kernel that ran",
         _ => "is not an uncompressed vmlinux",
     })?;
-    // perf places the kernel by `_text`, which is not `_stext` on every machine.
-    let wanted: &[u8] = if kernel.stamp.1 == 1 {
-        b"_text"
-    } else {
-        ANCHOR
+    let (wanted, running_at) = match kernel.stamp {
+        Stamp::Kernel { anchor, address } => (anchor.symbol(), Some(address)),
+        _ => (Anchor::Stext.symbol(), None),
     };
     let mut anchor = None;
     elf.symbols(".symtab", |symbol| {
@@ -277,11 +281,7 @@ pub(super) fn open_vmlinux(
         }
     });
     let anchor = anchor.ok_or("has no kernel symbols")?;
-    let shift = if kernel.stamp.0 == 0 {
-        0
-    } else {
-        kernel.stamp.0.wrapping_sub(anchor)
-    };
+    let shift = running_at.map_or(0, |address| address.wrapping_sub(anchor));
     let names = ProgramNames::new(&image.describe(), image.clone(), search, notes);
     Ok((names, image, shift))
 }

@@ -9,8 +9,8 @@ use super::program::{ProgramNames, image_of};
 use super::{Search, debug_files, demangle, kernel};
 use crate::arch::{Decoded, disassemble};
 use crate::code::address::{ElfAddress, FileOffset};
-use crate::code::image::{Elf, Image, SlotTarget, stamp};
-use crate::profile::{File, FileKind, Name, SymbolStatus};
+use crate::code::image::{Elf, Image, SlotTarget};
+use crate::profile::{File, FileKind, Name, Stamp, SymbolStatus};
 
 /// The most code that is listed for one function. Generated parsers reach a tenth of it.
 const MAX_CODE_BYTES: u64 = 4 << 20;
@@ -157,7 +157,8 @@ impl Listing {
 fn image_that_ran(file: &File) -> Result<Image, NoCode> {
     let image = image_of(file);
     image.elf().map_err(NoCode::File)?;
-    let has_its_stamp = || std::fs::metadata(&file.path).is_ok_and(|it| stamp(&it) == file.stamp);
+    let has_its_stamp =
+        || std::fs::metadata(&file.path).is_ok_and(|it| Stamp::of_file(&it) == file.stamp);
     if file.build_id.is_empty() && !has_its_stamp() {
         return Err(NoCode::File(SymbolStatus::Pending));
     }

@@ -9,10 +9,12 @@ mod demangle;
 mod dwarf;
 mod file_symbols;
 pub mod jit;
+mod jitdump;
 pub mod kernel;
 pub mod listing;
 mod nesting;
 pub mod program;
+mod scopes;
 mod symbolizer;
 mod table;
 #[cfg(test)]
@@ -22,6 +24,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use debug_files::{has_local_names, hex, installed_debug_file};
+pub use debuginfod::Downloads;
 pub use demangle::demangle;
 pub use file_symbols::FileSymbols;
 pub use kernel::{Kallsyms, boot_id, kernel_address, running_kernel};
@@ -35,6 +38,7 @@ use crate::profile::{File, Name};
 pub struct Search {
     pub debug_dirs: Vec<PathBuf>,
     pub vmlinux: Option<PathBuf>,
+    pub downloads: Downloads,
 }
 
 /// A file of code that has been held open since it was mapped.
@@ -71,6 +75,8 @@ pub struct Found {
     source: Option<(Name, u32)>,
     /// The kernel module that holds the function.
     module: Option<Name>,
+    /// The address at which a kernel function starts.
+    kernel_start: Option<u64>,
 }
 
 impl Found {
@@ -81,6 +87,7 @@ impl Found {
             inlined: false,
             source: None,
             module: None,
+            kernel_start: None,
         }
     }
 

@@ -80,9 +80,9 @@ impl Reader for Guarded {
 
     #[inline]
     fn read_uleb128(&mut self) -> Result<u64> {
-        match stack_address() < FLOOR.get() {
-            true => Err(Error::StackFull),
-            false => self.0.read_uleb128(),
+        if stack_address() < FLOOR.get() {
+            return Err(Error::StackFull);
         }
+        self.0.read_uleb128()
     }
 }

@@ -10,7 +10,7 @@ use super::table::SymbolTable;
 use super::{Found, Search, debug_files};
 use crate::code::address::{ElfAddress, FileOffset};
 use crate::code::image::{Elf, GoFunction, Image, SlotTarget, VDSO};
-use crate::profile::{File, Name, Segment, SymbolStatus};
+use crate::profile::{File, Name, Segment, Stamp, SymbolStatus};
 
 pub struct ProgramNames {
     pub symbol_status: SymbolStatus,
@@ -37,7 +37,7 @@ pub fn may_gain(file: &File, search: &Search, notes: &mut Vec<Name>) -> bool {
     let elf = image
         .elf()
         .ok()
-        .filter(|_| !file.build_id.is_empty() || file.stamp != (0, 0));
+        .filter(|_| !file.build_id.is_empty() || file.stamp != Stamp::Unknown);
     // An unstripped build may have taken the place of a stripped one.
     let is_better = |elf: &Elf| was_absent || elf.section(".symtab").is_some();
     file.symbol_status != SymbolStatus::Found && elf.is_some_and(is_better)
@@ -46,7 +46,7 @@ pub fn may_gain(file: &File, search: &Search, notes: &mut Vec<Name>) -> bool {
 
 impl ProgramNames {
     pub fn new(file: &File, image: Arc<Image>, search: &Search, notes: &mut Vec<Name>) -> Self {
-        let is_unknown = file.build_id.is_empty() && file.stamp == (0, 0);
+        let is_unknown = file.build_id.is_empty() && file.stamp == Stamp::Unknown;
         let image = match file.symbol_status {
             // What the recorder could not open is not to be replaced by whatever has its path.
             why @ (SymbolStatus::Missing | SymbolStatus::Changed) if is_unknown => {

@@ -111,18 +111,35 @@ impl Symbolizer {
 
     /// Completes the names of a capture, and betters them from debug files that have turned up.
     pub fn improve(&self, profile: &mut Profile) {
-        let mut notes = Vec::new();
         let search = &self.search;
+        let notes = Mutex::new(Vec::new());
         let may_gain = |file: &File| match (file.kind, file.symbol_status) {
             // Names from a format that holds no addresses cannot be bettered.
             (_, SymbolStatus::Pending) => false,
             (FileKind::Program, SymbolStatus::Found) if search.debug_dirs.is_empty() => false,
-            (FileKind::Program, _) => program::may_gain(file, search, &mut notes),
+            (FileKind::Program, _) => {
+                let mut its_notes = Vec::new();
+                let may_gain = program::may_gain(file, search, &mut its_notes);
+                notes
+                    .lock()
+                    .expect("it is held only to add")
+                    .extend(its_notes);
+                may_gain
+            }
             (FileKind::Kernel, _) => search.vmlinux.is_some(),
             _ => false,
         };
-        let again: Vec<bool> = profile.files.iter().map(may_gain).collect();
-        notes.iter().for_each(|note| profile.info.note(note));
+        let mut again = vec![false; profile.files.len()];
+        let threads = if search.downloads.are_possible() {
+            MAX_THREADS
+        } else {
+            1
+        };
+        let files = profile.files.iter().zip(&mut again).collect();
+        in_parallel(files, threads, |(file, again)| *again = may_gain(file));
+        for note in notes.into_inner().unwrap_or_default() {
+            profile.info.note(&note);
+        }
         let is_wanted = |file: FileId, is_named: bool| !is_named || again[file.index()];
         self.name_locations(profile, FxHashMap::default(), Patience::Final, is_wanted);
     }
@@ -196,12 +213,22 @@ impl Symbolizer {
 }
 
 fn read_all(files: Vec<Arc<FileSymbols>>, search: &Search) {
-    // Two at the least, so that one slow file does not hold up all the others.
-    let cpus = thread::available_parallelism().map_or(1, usize::from);
-    let threads = cpus.clamp(2, MAX_THREADS).min(files.len());
-    let queue = Mutex::new(files.into_iter());
+    let threads = if search.downloads.are_possible() {
+        // Most of them will be waiting for a server.
+        MAX_THREADS
+    } else {
+        // Two at the least, so that one slow file does not hold up all the others.
+        let cpus = thread::available_parallelism().map_or(1, usize::from);
+        cpus.clamp(2, MAX_THREADS)
+    };
+    in_parallel(files, threads, |file| file.read(search));
+}
+
+fn in_parallel<T: Send>(items: Vec<T>, threads: usize, work: impl Fn(T) + Sync) {
+    let threads = threads.min(items.len());
+    let queue = Mutex::new(items.into_iter());
     let next = || queue.lock().ok()?.next();
-    let worker = || std::iter::from_fn(next).for_each(|file| file.read(search));
+    let worker = || std::iter::from_fn(next).for_each(&work);
     thread::scope(|scope| {
         for _ in 1..threads {
             // If no thread can be had, this one does the work.
@@ -225,6 +252,12 @@ impl Job {
                 continue;
             }
             is_first_or_better = true;
+            if let Some(start) = found[0].kernel_start {
+                profile
+                    .info
+                    .kernel_starts
+                    .insert((found[0].name.clone(), start));
+            }
             let frames = found.iter().map(|found| {
                 let function = Function {
                     file: match &found.module {

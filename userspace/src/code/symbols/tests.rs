@@ -29,7 +29,7 @@ fn place(name: Name, path: &str, line: u64) -> Place {
 }
 
 fn compare(path: &Path) {
-    let image = Arc::new(Image::recorded(path.into(), Vec::new(), (0, 0)));
+    let image = Arc::new(Image::trusted(path.into()));
     let (file, elf, search) = (image.describe(), image.elf().unwrap(), Search::default());
     let mut names = ProgramNames::new(&file, image.clone(), &search, &mut Vec::new());
     let text = elf.section(".text").unwrap();

@@ -8,6 +8,7 @@ use nix::errno::Errno;
 use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent};
 
 use crate::code::symbols;
+use crate::profile::Stamp;
 use crate::record::source::privileges::Privileges;
 use crate::record::source::procfs::setting;
 use crate::record::source::tracefs;
@@ -91,7 +92,7 @@ impl Machine {
             privileges: Privileges::own(),
             tracefs: tracefs::events_folder().map(drop),
             has_kallsyms: Path::new("/proc/kallsyms").exists(),
-            sees_kallsyms: symbols::running_kernel().stamp.0 != 0,
+            sees_kallsyms: symbols::running_kernel().stamp != Stamp::Unknown,
             kptr_restrict: setting("kptr_restrict"),
             is_confidential: lockdown.contains("[confidentiality]"),
             has_libc_names: libc_path(&text("/proc/self/maps"))

@@ -7,11 +7,11 @@ use std::sync::{Arc, Weak};
 use rustc_hash::FxHashMap;
 
 use super::header::Header;
-use crate::code::image::{Contents, Image, JitMap, VDSO, open_plain};
+use crate::code::image::{Contents, Image, JitMap, VDSO, is_jitdump, open_plain};
 use crate::code::symbols;
 use crate::pipeline::event::{Backing, Mapping};
 use crate::pipeline::perf_record::MapLine;
-use crate::profile::{FileKind, Info, Profile, SymbolStatus};
+use crate::profile::{Anchor, FileKind, Info, Profile, Stamp, SymbolStatus};
 use crate::record::source::file_path;
 
 /// The kernel's "path". In its mapping, the name of the symbol that places it follows.
@@ -45,13 +45,21 @@ impl LocalFiles {
         }
         let is_vdso = line.path == VDSO.as_bytes();
         let path = file_path(&line).filter(|_| !line.path.starts_with(b"/memfd:"));
+        // A recording does not say when its processes started.
+        let new_map = || Arc::new(JitMap::recorded(pid, 0));
         let backing = match path.or(is_vdso.then_some(Path::new(VDSO))) {
-            Some(path) => Backing::Image(self.image(path, &line, header)),
-            None => {
-                // A recording does not say when its processes started.
-                let new = || Arc::new(JitMap::recorded(pid, 0));
-                Backing::Generated(self.jit_maps.entry(pid).or_insert_with(new).clone())
+            Some(path) if is_jitdump(path) => {
+                let dump = open_plain(path)
+                    .ok()
+                    .filter(|_| is_this_machine(&header.info))?;
+                self.jit_maps
+                    .entry(pid)
+                    .or_insert_with(new_map)
+                    .add_dump(dump, 0);
+                return None;
             }
+            Some(path) => Backing::Image(self.image(path, &line, header)),
+            None => Backing::Generated(self.jit_maps.entry(pid).or_insert_with(new_map).clone()),
         };
         Some(Mapping {
             range: line.start..line.end,
@@ -93,7 +101,12 @@ impl LocalFiles {
             .get(KALLSYMS)
             .unwrap_or(&line.build_id)
             .clone();
-        file.stamp = (then, u64::from(symbol == b"_text"));
+        let anchor = if symbol == Anchor::Text.symbol() {
+            Anchor::Text
+        } else {
+            Anchor::Stext
+        };
+        file.stamp = Stamp::of_kernel(anchor, then);
         let running = symbols::running_kernel();
         let is_running = match file.build_id.is_empty() || running.build_id.is_empty() {
             true => is_this_machine(&header.info),
@@ -125,7 +138,7 @@ impl LocalFiles {
 fn find(path: &Path, build_id: Vec<u8>, line: &MapLine, info: &Info) -> Image {
     let cached = in_perf_cache(&build_id);
     let is_unchecked = build_id.is_empty() && !is_this_machine(info);
-    let image = Image::recorded(path.into(), build_id.clone(), (0, 0));
+    let image = Image::recorded(path.into(), build_id.clone(), Stamp::Unknown);
     if is_unchecked && image.elf().is_ok() && !has_segment(&image, line) {
         return Image::held(path.into(), Err(SymbolStatus::Changed));
     }

@@ -15,7 +15,7 @@ use super::{
 use super::{growth, processes};
 use crate::profile::{
     Detail, EMPTY_STACK, File, FileId, Frame, Function, FunctionId, Info, Location, LocationId,
-    Name, Node, Process, Profile, Sample, Segment, StackId, Thread, ThreadId, Totals, Wake,
+    Name, Node, Process, Profile, Sample, Segment, StackId, Stamp, Thread, ThreadId, Totals, Wake,
 };
 
 /// Far more than the recorder's 512 user frames and the kernel's.
@@ -235,12 +235,13 @@ impl Reader {
             });
         }
         for _ in 0..self.charge(input.number()?, size_of::<File>())? {
+            let kind = input.choice(&FILE_KINDS)?;
             let mut file = File {
-                kind: input.choice(&FILE_KINDS)?,
+                kind,
                 symbol_status: input.choice(&NAMINGS)?,
                 path: OsStr::from_bytes(input.bytes()?).into(),
                 build_id: input.bytes()?.into(),
-                stamp: (input.number()?, input.number()?),
+                stamp: Stamp::from_numbers(kind, [input.number()?, input.number()?]),
                 segments: Vec::new(),
             };
             for _ in 0..input.index(257)? {

@@ -18,7 +18,10 @@ fn profile(n: u32) -> Profile {
     });
     let file = builder.file(File {
         build_id: vec![1, 2, 3],
-        stamp: (4, u64::MAX),
+        stamp: Stamp::File {
+            size: 4,
+            modified: u64::MAX,
+        },
         segments: vec![Segment {
             offset: 1,
             size: 2,

@@ -164,8 +164,9 @@ impl<W: Write> Writer<W> {
             out.choice(&NAMINGS, file.symbol_status);
             out.bytes(file.path.as_os_str().as_bytes());
             out.bytes(&file.build_id);
-            out.number(file.stamp.0);
-            out.number(file.stamp.1);
+            for number in file.stamp.to_numbers() {
+                out.number(number);
+            }
             out.count(file.segments.len());
             for segment in &file.segments {
                 out.number(segment.offset);

@@ -16,6 +16,7 @@ pub mod memory;
 mod module;
 mod module_session;
 pub mod mounts;
+mod moved_text;
 mod opener;
 mod perf;
 mod perf_rings;

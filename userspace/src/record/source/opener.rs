@@ -1,22 +1,26 @@
 //! Opens the file behind each mapping of code at once, before it can be deleted or replaced, or
-//! its mount namespace be gone. Nothing is parsed here.
+//! its mount namespace be gone. Only the first page of an ordinary file is read here.
 
 use std::ffi::OsStr;
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
-use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
+use nix::sys::statfs::{HUGETLBFS_MAGIC, OVERLAYFS_SUPER_MAGIC, fstatfs, statfs};
 use nix::time::ClockId;
 use rustc_hash::FxHashMap;
 
+use super::moved_text::{FileMappings, offset_in_file};
 use super::{clock, procfs};
-use crate::code::image::{Contents, Image, JitMap, VDSO, open_plain};
+use crate::code::image::{
+    Contents, Image, JitMap, VDSO, elf_around, embedded_path, is_jitdump, open_plain,
+};
 use crate::pipeline::event::{Backing, Mapping};
 use crate::pipeline::perf_record::MapLine;
-use crate::profile::SymbolStatus;
+use crate::profile::{Stamp, SymbolStatus};
 
 /// A device and an inode.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -29,13 +33,22 @@ enum Key {
     Alias((u32, u32), u64),
 }
 
+/// An image, and the offsets of the mapped file that it stands for.
+#[derive(Clone)]
+struct Part {
+    offsets: Range<u64>,
+    image: Weak<Image>,
+}
+
 #[derive(Default)]
 pub struct Opener {
     /// While an image lives, its open file keeps the inode from reuse.
-    images: FxHashMap<Key, Weak<Image>>,
+    images: FxHashMap<Key, Vec<Part>>,
     /// For 64-bit and for 32-bit processes.
     vdso: [Option<Arc<Image>>; 2],
     jit_maps: FxHashMap<u32, Arc<JitMap>>,
+    /// Of processes that map anonymous code, since each last loaded a file.
+    file_mappings: FxHashMap<u32, FileMappings>,
 }
 
 /// The path of the file behind a mapping, unless it is only memory.
@@ -47,86 +60,182 @@ pub fn file_path(line: &MapLine) -> Option<&Path> {
     (!is_memory).then(|| Path::new(OsStr::from_bytes(path)))
 }
 
+/// Whether a mapping is of a nameless file that was made only to have huge pages.
+pub(super) fn is_huge_page_file(line: &MapLine) -> bool {
+    let is_on_hugetlbfs =
+        |path: &Path| statfs(path).is_ok_and(|it| it.filesystem_type() == HUGETLBFS_MAGIC);
+    line.path.ends_with(b" (deleted)")
+        && file_path(line)
+            .and_then(Path::parent)
+            .is_some_and(is_on_hugetlbfs)
+}
+
 impl Opener {
     /// `time` is when the mapping was made, if that is known.
     pub fn mapping(&mut self, pid: u32, tid: u32, time: Option<u64>, line: &MapLine) -> Mapping {
         let path = file_path(line);
         let is_memfd = line.path.starts_with(b"/memfd:");
+        let mut offset = line.offset;
         let backing = match path {
             Some(path) if !line.is_code && !is_memfd => Backing::Data(path.into()),
             _ if !line.is_code || line.path == b"[vsyscall]" => Backing::Anonymous,
             None if line.path == VDSO.as_bytes() => Backing::Image(self.vdso(tid, line)),
-            None => Backing::Generated(self.jit_map(pid, tid)),
-            Some(path) => match self.image(tid, time, line, path, is_memfd) {
-                Some(image) => Backing::Image(image),
-                None => Backing::Generated(self.jit_map(pid, tid)),
-            },
+            Some(path) if is_jitdump(path) => {
+                if let Ok(dump) = open(tid, time, line, path) {
+                    let old = dump.metadata().ok().filter(|_| time.is_none());
+                    self.jit_map(pid, tid)
+                        .add_dump(dump, old.map_or(0, |it| it.len()));
+                }
+                Backing::Data(path.into())
+            }
+            _ => {
+                let in_file = self.image(tid, time, line);
+                if in_file.is_some() {
+                    self.file_mappings.remove(&pid);
+                }
+                match in_file.or_else(|| self.moved_text(pid, tid, line)) {
+                    Some((image, in_image)) => {
+                        offset = in_image;
+                        Backing::Image(image)
+                    }
+                    None => Backing::Generated(self.jit_map(pid, tid)),
+                }
+            }
         };
         Mapping {
             range: line.start..line.end,
-            offset: line.offset,
+            offset,
             backing,
         }
     }
 
     /// The process has ended, or has become another program.
     pub fn forget(&mut self, pid: u32) {
+        self.file_mappings.remove(&pid);
         if let Some(map) = self.jit_maps.remove(&pid) {
             map.hold();
         }
     }
 
-    /// Nothing for a memfd that holds generated code.
-    fn image(
-        &mut self,
-        tid: u32,
-        time: Option<u64>,
-        line: &MapLine,
-        path: &Path,
-        is_memfd: bool,
-    ) -> Option<Arc<Image>> {
+    /// The image that is mapped, and the mapping's offset in it. Nothing for mere memory, even if a
+    /// memfd or a file of huge pages is behind it.
+    fn image(&mut self, tid: u32, time: Option<u64>, line: &MapLine) -> Option<(Arc<Image>, u64)> {
+        let path = file_path(line).filter(|_| !is_huge_page_file(line))?;
         let mapped = Key::File(line.device, line.inode);
         let alias = Key::Alias(line.device, line.inode);
-        if let Some(image) = self.known(mapped) {
-            return Some(image);
+        if let Some(known) = self.known(mapped, line.offset) {
+            return Some(known);
         }
-        let file = open(tid, time, line, path, is_memfd);
+        let file = open(tid, time, line, path).map(Arc::new);
         let metadata = file.as_ref().ok().and_then(|file| file.metadata().ok());
         let key = metadata.map_or(alias, |it| {
             Key::File((libc::major(it.dev()), libc::minor(it.dev())), it.ino())
         });
-        let contents = file.map(Contents::from);
-        if is_memfd
-            && contents
-                .as_ref()
-                .is_ok_and(|it| it.read(0, 4).as_deref() != Some(b"\x7fELF"))
-        {
+        let whole = file.clone().map(|file| Contents::File(file, 0));
+        let is_memfd = line.path.starts_with(b"/memfd:");
+        // A JIT maps its memfd thousands of times, and each search through it would be long.
+        let searched_from = if is_memfd { 0 } else { line.offset };
+        let elf = whole
+            .as_ref()
+            .ok()
+            .and_then(|it| elf_around(it, searched_from));
+        if file.is_ok() && elf.is_none() && is_memfd {
             return None;
         }
-        let image = (self.known(key)).unwrap_or_else(|| Image::held(path.into(), contents).into());
-        if self.images.len() + 1 >= self.images.capacity() {
-            self.images.retain(|_, image| image.strong_count() > 0);
-            self.images.reserve(self.images.len());
-        }
-        self.images.insert(key, Arc::downgrade(&image));
+        let offsets = elf.unwrap_or(0..u64::MAX);
+        let (image, offset) = self.known(key, line.offset).unwrap_or_else(|| {
+            let image = match offsets.start {
+                0 => Image::held(path.into(), whole),
+                start => Image::held(
+                    embedded_path(path, start),
+                    file.map(|file| Contents::File(file, start)),
+                ),
+            };
+            (image.into(), line.offset - offsets.start)
+        });
+        let part = Part {
+            offsets,
+            image: Arc::downgrade(&image),
+        };
         if key != mapped {
-            self.images.insert(alias, Arc::downgrade(&image));
+            self.remember(alias, part.clone());
         }
-        Some(image)
+        self.remember(key, part);
+        Some((image, offset))
     }
 
-    fn known(&self, key: Key) -> Option<Arc<Image>> {
-        let image = self.images.get(&key)?.upgrade();
-        image.filter(|image| image.is_intact())
+    fn remember(&mut self, key: Key, part: Part) {
+        // Closed files are swept out only when the table would have to grow.
+        if self.images.len() + 1 >= self.images.capacity() {
+            let is_open = |part: &Part| part.image.strong_count() > 0;
+            self.images.retain(|_, parts| parts.iter().any(is_open));
+            self.images.reserve(self.images.len());
+        }
+        let parts = self.images.entry(key).or_default();
+        parts.retain(|old| old.offsets.start != part.offsets.start && old.image.strong_count() > 0);
+        parts.push(part);
+    }
+
+    fn known(&self, key: Key, offset: u64) -> Option<(Arc<Image>, u64)> {
+        let part = (self.images.get(&key)?.iter()).find(|part| part.offsets.contains(&offset))?;
+        let image = part.image.upgrade().filter(|image| image.is_intact())?;
+        Some((image, offset - part.offsets.start))
+    }
+
+    /// Like [`Self::image`], for memory into which a file's code has been moved.
+    fn moved_text(&mut self, pid: u32, tid: u32, line: &MapLine) -> Option<(Arc<Image>, u64)> {
+        // A JIT maps code very often, so `/proc` is read again only if the last reading has a match.
+        // That may be of a library which has been unloaded since.
+        let is_fresh = !self.file_mappings.contains_key(&pid);
+        let mappings = self
+            .file_mappings
+            .entry(pid)
+            .or_insert_with(|| FileMappings::read(tid));
+        let neighbours: Vec<MapLine> = mappings.around(line).cloned().collect();
+        for neighbour in &neighbours {
+            let image = self.loaded_image(tid, neighbour);
+            let Some(elf) = image.as_ref().and_then(|image| image.elf().ok()) else {
+                self.file_mappings.get_mut(&pid)?.remove(neighbour);
+                continue;
+            };
+            let Some(offset) = offset_in_file(elf, neighbour, line) else {
+                continue;
+            };
+            if !is_fresh {
+                self.file_mappings.remove(&pid);
+                return self.moved_text(pid, tid, line);
+            }
+            // If the file is mapped there now, it came after this memory had gone.
+            let is_hole = neighbours
+                .iter()
+                .all(|it| it.end <= line.start || line.end <= it.start);
+            return image.filter(|_| is_hole).map(|image| (image, offset));
+        }
+        None
+    }
+
+    /// The image of a mapping that need not be of code, if it is of an ordinary ELF file.
+    fn loaded_image(&mut self, tid: u32, line: &MapLine) -> Option<Arc<Image>> {
+        if let Some((image, offset)) = self.known(Key::File(line.device, line.inode), line.offset) {
+            return (offset == line.offset).then_some(image);
+        }
+        let start = MapLine {
+            offset: 0,
+            ..line.clone()
+        };
+        Some(self.image(tid, None, &start)?.0)
     }
 
     fn vdso(&mut self, tid: u32, line: &MapLine) -> Arc<Image> {
         let is_32_bit = line.end <= 1 << 32;
         let held = &mut self.vdso[usize::from(is_32_bit)];
         held.take_if(|image| !image.is_intact());
-        let read = || match is_32_bit == cfg!(target_pointer_width = "32") {
-            true => Contents::own_vdso(),
-            false => Contents::of_memory(&tid.to_string(), line.start, line.end),
+        let read = || {
+            if is_32_bit == cfg!(target_pointer_width = "32") {
+                Contents::own_vdso()
+            } else {
+                Contents::of_memory(&tid.to_string(), line.start, line.end)
+            }
         };
         held.get_or_insert_with(|| {
             Image::held(VDSO.into(), read().ok_or(SymbolStatus::Missing)).into()
@@ -151,13 +260,8 @@ impl Opener {
 }
 
 /// Tries each way to the mapped file, and takes the first that leads to that very file.
-fn open(
-    tid: u32,
-    time: Option<u64>,
-    line: &MapLine,
-    path: &Path,
-    is_memfd: bool,
-) -> Result<File, SymbolStatus> {
+fn open(tid: u32, time: Option<u64>, line: &MapLine, path: &Path) -> Result<File, SymbolStatus> {
+    let is_memfd = line.path.starts_with(b"/memfd:");
     let process = PathBuf::from(format!("/proc/{tid}"));
     let by_path = [
         process
@@ -199,13 +303,14 @@ fn open(
             || fstatfs(&file).is_ok_and(|it| it.filesystem_type() == OVERLAYFS_SUPER_MAGIC);
         let is_same = metadata.ino() == line.inode || is_by_path && is_overlay();
         // A new file may well get the inode of the one that it replaces.
-        let written = crate::code::image::stamp(&metadata).1;
+        let written = Stamp::modified(&metadata);
         let is_newer = time.is_some_and(|time| {
-            let age = clock(ClockId::CLOCK_MONOTONIC).saturating_sub(time);
+            let age = super::now().saturating_sub(time);
             let now = clock(ClockId::CLOCK_REALTIME);
             (now.saturating_sub(age) + 1..now).contains(&written)
         });
-        if is_same && !(is_by_path && is_newer) {
+        // A dump is written to all the time.
+        if is_same && !(is_by_path && is_newer && !is_jitdump(path)) {
             return Ok(file);
         }
         if is_by_path {

@@ -46,7 +46,15 @@ pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> i
     let mut last_path: Option<&Name> = None;
     for cost in &places {
         let place = match &cost.place {
-            Place::Offset(offset) => format!("{}+{offset:#x}", calls.symbol(function.symbol).file),
+            Place::Offset(offset) => {
+                let profile = report.selection.profile;
+                let name = &profile.functions[FunctionId(function.symbol)].name;
+                let in_file = || format!("{}+{offset:#x}", calls.symbol(function.symbol).file);
+                profile
+                    .info
+                    .kernel_place(name, *offset)
+                    .unwrap_or_else(in_file)
+            }
             Place::Line(path, line) => {
                 if last_path.replace(path) != Some(path) {
                     writeln!(

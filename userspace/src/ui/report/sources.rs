@@ -8,8 +8,8 @@ use std::io::{self, Read, Write};
 use rustc_hash::FxHashMap;
 
 use super::{Report, Style};
-use crate::code::image::{open_plain, stamp};
-use crate::profile::{FileKind, FunctionId, Name};
+use crate::code::image::open_plain;
+use crate::profile::{FileKind, FunctionId, Name, Stamp};
 
 const MAX_SOURCE_BYTES: u64 = 64 << 20;
 const SECOND_NS: u64 = 1_000_000_000;
@@ -26,7 +26,9 @@ pub type SourceReader = fn(&str) -> Option<SourceFile>;
 /// The profile chooses the path, so it may name a pipe, a device or something huge.
 pub fn read_source(path: &str) -> Option<SourceFile> {
     let file = open_plain(path).ok()?;
-    let (size, modified) = stamp(&file.metadata().ok()?);
+    let metadata = file.metadata().ok()?;
+    let size = metadata.len();
+    let modified = Stamp::modified(&metadata);
     if !(1..=MAX_SOURCE_BYTES).contains(&size) {
         return None;
     }
@@ -49,11 +51,11 @@ impl Sources {
     pub fn new(report: &Report, function: FunctionId) -> Self {
         let profile = report.selection.profile;
         let file = &profile.files[profile.functions[function].file];
-        let modified = |path| Some(stamp(&std::fs::metadata(path).ok()?).1);
+        let modified = |path| Some(Stamp::modified(&std::fs::metadata(path).ok()?));
         let built = match (file.kind, file.stamp) {
             // perf.data has no times of files. The one at the path is no older than the one that ran.
-            (FileKind::Program, (0, 0)) => modified(&file.path),
-            (FileKind::Program, (_, time)) => Some(time),
+            (FileKind::Program, Stamp::Unknown) => modified(&file.path),
+            (_, Stamp::File { modified, .. }) => Some(modified),
             (FileKind::Kernel, _) => report.options.search.vmlinux.as_ref().and_then(modified),
             _ => None,
         };

@@ -157,7 +157,10 @@ impl Board {
             ));
         }
         if (cost.symbol as usize) < self.profile.functions.len() {
-            for place in hot_lines(&self.select(event)?, FunctionId(cost.symbol))
+            let selection = self.select(event)?;
+            let profile = selection.profile;
+            let name = &profile.functions[FunctionId(cost.symbol)].name;
+            for place in hot_lines(&selection, FunctionId(cost.symbol))
                 .iter()
                 .filter(|it| it.own > 0)
             {
@@ -165,7 +168,8 @@ impl Board {
                     Place::Line(file, line) => {
                         format!("{}:{line}", file.rsplit('/').next().unwrap_or(file))
                     }
-                    Place::Offset(offset) => format!("{offset:#x}"),
+                    Place::Offset(offset) => (profile.info.kernel_place(name, *offset))
+                        .unwrap_or_else(|| format!("{offset:#x}")),
                 };
                 detail.places.push((text, share(place.own, cost.own)));
             }

@@ -1,0 +1,108 @@
+//! The `DEBUGINFOD_*` variables, as elfutils reads them.
+
+use std::env;
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+const DEFAULT_TIMEOUT_SECONDS: u64 = 90;
+const DEFAULT_MISS_SECONDS: u64 = 600;
+
+pub struct Server {
+    /// Without a closing slash.
+    pub url: String,
+    /// It is listed under `ima:enforcing`.
+    pub needs_signature: bool,
+}
+
+pub struct Config {
+    pub servers: Vec<Server>,
+    pub cache: PathBuf,
+    /// How long the cache remembers that no server has a file.
+    pub miss_lasts: Duration,
+    /// A server that sends less than 100 kB in this many seconds is given up.
+    pub timeout: Option<u64>,
+    pub max_seconds: Option<u64>,
+    pub max_bytes: Option<u64>,
+    /// Lines of `Name: value`. They may hold secrets.
+    pub headers: Vec<String>,
+}
+
+fn path(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable)
+        .filter(|value| !value.is_empty())
+        .map(PathBuf::from)
+}
+
+/// Zero or less means no limit.
+fn limit(variable: &str, default: Option<u64>) -> Result<Option<u64>, String> {
+    let text = env::var_os(variable).unwrap_or_default();
+    match text.to_string_lossy().trim() {
+        "" => Ok(default),
+        text => match text.parse::<i64>() {
+            Ok(number) => Ok(number.try_into().ok().filter(|&number| number > 0)),
+            Err(_) => Err(format!(
+                "{variable} is not a whole number, so no debug file is downloaded."
+            )),
+        },
+    }
+}
+
+pub fn servers() -> Vec<Server> {
+    let mut needs_signature = false;
+    let mut servers = Vec::new();
+    for word in env::var("DEBUGINFOD_URLS")
+        .unwrap_or_default()
+        .split_whitespace()
+    {
+        match word {
+            "ima:enforcing" => needs_signature = true,
+            "ima:ignore" => needs_signature = false,
+            _ if word.starts_with("ima:") => {}
+            _ => servers.push(Server {
+                url: word.trim_end_matches('/').into(),
+                needs_signature,
+            }),
+        }
+    }
+    servers
+}
+
+fn cache() -> Option<PathBuf> {
+    let home = || path("HOME");
+    let deprecated = || Some(home()?.join(".debuginfod_client_cache")).filter(|it| it.is_dir());
+    let caches = || path("XDG_CACHE_HOME").or_else(|| Some(home()?.join(".cache")));
+    (path("DEBUGINFOD_CACHE_PATH").or_else(deprecated))
+        .or_else(|| Some(caches()?.join("debuginfod_client")))
+}
+
+fn headers() -> Result<Vec<String>, String> {
+    let Some(file) = path("DEBUGINFOD_HEADERS_FILE") else {
+        return Ok(Vec::new());
+    };
+    let text = fs::read_to_string(file).map_err(|error| {
+        format!("DEBUGINFOD_HEADERS_FILE cannot be read ({error}), so no debug file is downloaded.")
+    })?;
+    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    // To curl, a "header" that starts with `@` is a file to send.
+    let headers = lines.filter(|line| line.contains(':') && !line.starts_with('@'));
+    Ok(headers.map(String::from).collect())
+}
+
+impl Config {
+    /// The error is a note for the report.
+    pub fn read() -> Result<Self, String> {
+        let cache = cache().ok_or("debuginfod has no cache folder: set DEBUGINFOD_CACHE_PATH.")?;
+        let miss_seconds = fs::read_to_string(cache.join("cache_miss_s")).ok();
+        let miss_seconds = miss_seconds.and_then(|text| text.trim().parse().ok());
+        Ok(Self {
+            servers: servers(),
+            cache,
+            miss_lasts: Duration::from_secs(miss_seconds.unwrap_or(DEFAULT_MISS_SECONDS)),
+            timeout: limit("DEBUGINFOD_TIMEOUT", Some(DEFAULT_TIMEOUT_SECONDS))?,
+            max_seconds: limit("DEBUGINFOD_MAXTIME", None)?,
+            max_bytes: limit("DEBUGINFOD_MAXSIZE", None)?,
+            headers: headers()?,
+        })
+    }
+}

@@ -1,0 +1,157 @@
+//! Fetches debug files from the servers in `DEBUGINFOD_URLS`, into the cache that gdb shares.
+//!
+//! The variables and the cache are those of elfutils: see debuginfod-client-config(7).
+
+mod config;
+mod transfer;
+
+use std::fs::{self, File};
+use std::io::{self, Seek};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use config::Config;
+use transfer::Failure;
+
+use super::debug_files::{hex, open_elf};
+use crate::code::image::{Contents, Elf};
+use crate::profile::Name;
+
+/// The downloads of one command. Clones share their state.
+#[derive(Clone, Debug, Default)]
+pub struct Downloads {
+    /// No server is asked, and the cache is not read.
+    pub is_off: bool,
+    /// Once it is set, running downloads end and no more begin.
+    pub is_interrupted: Arc<AtomicBool>,
+    shared: Arc<Shared>,
+}
+
+#[derive(Debug, Default)]
+struct Shared {
+    running: AtomicU64,
+    bytes: AtomicU64,
+    /// Servers that did not answer, and are not asked again.
+    unreachable: Mutex<Vec<String>>,
+}
+
+impl Downloads {
+    pub fn new(is_off: bool) -> Self {
+        Self {
+            is_off,
+            ..Self::default()
+        }
+    }
+
+    /// Whether there are servers to ask.
+    pub fn are_possible(&self) -> bool {
+        !self.is_off && !config::servers().is_empty()
+    }
+
+    /// How many downloads are running, and how many bytes all have brought so far.
+    pub fn progress(&self) -> (u64, u64) {
+        (
+            self.shared.running.load(Relaxed),
+            self.shared.bytes.load(Relaxed),
+        )
+    }
+
+    /// The debug file with this build id. `notes` is told why there is none, unless no server has it.
+    pub(super) fn fetch(&self, build_id: &[u8], notes: &mut Vec<Name>) -> Option<Elf> {
+        if build_id.is_empty() || !self.are_possible() {
+            return None;
+        }
+        let fetched = Config::read().and_then(|config| self.fetch_with(&config, build_id));
+        fetched.unwrap_or_else(|note| {
+            notes.push(Name::new(note));
+            None
+        })
+    }
+
+    fn fetch_with(&self, config: &Config, build_id: &[u8]) -> Result<Option<Elf>, String> {
+        let folder = config.cache.join(hex(build_id));
+        let path = folder.join("debuginfo");
+        if let Some(elf) = open_elf(&path).filter(|elf| elf.has_build_id(build_id)) {
+            return Ok(Some(elf));
+        }
+        // An empty file says that no server had it.
+        let is_recent = |file: &fs::Metadata| {
+            let age = file.modified().ok().and_then(|time| time.elapsed().ok());
+            age.unwrap_or_default() < config.miss_lasts
+        };
+        if fs::metadata(&path).is_ok_and(|file| file.len() == 0 && is_recent(&file)) {
+            return Ok(None);
+        }
+        let unwritable = |error: io::Error| {
+            format!("The debuginfod cache cannot be written ({error}): set DEBUGINFOD_CACHE_PATH.")
+        };
+        fs::create_dir_all(&folder).map_err(unwritable)?;
+        let mut first_failure = None;
+        for server in &config.servers {
+            // It has no name until it is checked, so a kill leaves nothing behind.
+            let draft = Arc::new(tempfile::tempfile_in(&folder).map_err(unwritable)?);
+            let checked = self
+                .download(config, server, build_id, &draft)
+                .and_then(|()| {
+                    let elf = Elf::parse(Contents::File(draft.clone(), 0));
+                    elf.filter(|elf| elf.has_build_id(build_id))
+                        .ok_or(Failure::WrongFile)
+                });
+            match checked {
+                // The cache's copy has a path, which dwz's links to its shared file count from.
+                Ok(elf) => {
+                    return Ok(store(&draft, &path)
+                        .ok()
+                        .and_then(|()| open_elf(&path))
+                        .or(Some(elf)));
+                }
+                Err(Failure::NotFound) => {}
+                Err(failure) => first_failure = first_failure.or(Some(failure)),
+            }
+        }
+        // gdb would believe this too, so only a plain "no" from every server is remembered.
+        if let Some(failure) = first_failure {
+            return Err(failure.note());
+        }
+        let _ = tempfile::NamedTempFile::new_in(&folder).map(|miss| miss.persist(&path));
+        Ok(None)
+    }
+
+    fn download(
+        &self,
+        config: &Config,
+        server: &config::Server,
+        build_id: &[u8],
+        to: &File,
+    ) -> Result<(), Failure> {
+        let unreachable = || {
+            self.shared
+                .unreachable
+                .lock()
+                .expect("it is held only for a look")
+        };
+        if server.needs_signature {
+            return Err(Failure::NeedsSignature);
+        }
+        if unreachable().contains(&server.url) {
+            return Err(Failure::NoAnswer);
+        }
+        let url = format!("{}/buildid/{}/debuginfo", server.url, hex(build_id));
+        self.shared.running.fetch_add(1, Relaxed);
+        let result = transfer::download(&url, config, to, &self.shared.bytes, &self.is_interrupted);
+        self.shared.running.fetch_sub(1, Relaxed);
+        if result == Err(Failure::NoAnswer) {
+            unreachable().push(server.url.clone());
+        }
+        result
+    }
+}
+
+fn store(mut draft: &File, path: &Path) -> io::Result<()> {
+    let mut named = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    draft.rewind()?;
+    io::copy(&mut draft, named.as_file_mut())?;
+    named.persist(path)?;
+    Ok(())
+}

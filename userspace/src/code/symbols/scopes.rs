@@ -1,0 +1,212 @@
+//! The full names of C++ functions to which the compiler gave no linkage name.
+//!
+//! gcc leaves it out for lambdas and for all with internal linkage. Their entry says only `run` or
+//! `operator()`; the namespace, class or function is the entry that it is nested in.
+
+use std::hash::{BuildHasher, BuildHasherDefault};
+use std::sync::Arc;
+
+use gimli::{AttributeValue, Dwarf, Unit, UnitHeader, UnitOffset, UnitRef};
+use rustc_hash::{FxHashMap, FxHasher};
+
+use super::demangle::demangle;
+use super::nesting::Guarded as Reader;
+
+/// How many references and enclosing scopes are followed for one name.
+const MAX_STEPS: u32 = 64;
+
+/// An entry that is or may hold a function.
+#[derive(Clone, Copy)]
+struct Nested {
+    offset: UnitOffset,
+    /// Nothing at the unit's top level.
+    parent: Option<UnitOffset>,
+    /// For a class with no name, how many such its parent has up to and with this one.
+    number: u32,
+}
+
+/// A function's parent, and a hash of its name.
+type Overloads = (Option<UnitOffset>, u64);
+
+/// What nests in what, in one unit. DWARF has no links to parents.
+#[derive(Default)]
+struct Nesting {
+    /// In order of offset.
+    entries: Vec<Nested>,
+    /// The line of the function of each name, or nothing if there are several.
+    lines: FxHashMap<Overloads, Option<u64>>,
+}
+
+/// The address of a unit's `Dwarf`, and its offset there.
+type UnitKey = (usize, usize);
+
+#[derive(Default)]
+pub struct Scopes {
+    nestings: FxHashMap<UnitKey, Nesting>,
+    /// For references between units, which link-time optimisation and dwz make.
+    headers: FxHashMap<usize, Vec<UnitHeader<Reader>>>,
+    units: FxHashMap<UnitKey, Arc<Unit<Reader>>>,
+}
+
+fn address_of(dwarf: &Dwarf<Reader>) -> usize {
+    std::ptr::from_ref(dwarf).addr()
+}
+
+fn hash(name: &[u8]) -> u64 {
+    BuildHasherDefault::<FxHasher>::default().hash_one(name)
+}
+
+fn is_class(tag: gimli::DwTag) -> bool {
+    matches!(
+        tag,
+        gimli::DW_TAG_class_type | gimli::DW_TAG_structure_type | gimli::DW_TAG_union_type
+    )
+}
+
+impl Scopes {
+    /// The name of the function, or of the inlined call, at this entry.
+    pub fn name(&mut self, unit: UnitRef<'_, Reader>, offset: UnitOffset) -> Option<String> {
+        self.qualify(unit, offset, false, MAX_STEPS)
+    }
+
+    /// `is_lambda` says that the entry is the parent of an `operator()`.
+    fn qualify(
+        &mut self,
+        unit: UnitRef<'_, Reader>,
+        offset: UnitOffset,
+        is_lambda: bool,
+        steps: u32,
+    ) -> Option<String> {
+        let steps = steps.checked_sub(1)?;
+        let entry = unit.entry(offset).ok()?;
+        let text = |name| unit.attr_string(entry.attr_value(name)?).ok();
+        if entry.tag() == gimli::DW_TAG_subprogram
+            && let Some(mangled) = text(gimli::DW_AT_linkage_name)
+        {
+            return Some(demangle(mangled.0.bytes()).to_string());
+        }
+        // Only the declaration is nested in its scope.
+        let origin = entry.attr_value(gimli::DW_AT_abstract_origin);
+        match origin.or(entry.attr_value(gimli::DW_AT_specification)) {
+            Some(AttributeValue::UnitRef(other)) => {
+                return self.qualify(unit, other, is_lambda, steps);
+            }
+            Some(AttributeValue::DebugInfoRef(other)) => {
+                return self.qualify_elsewhere(unit.dwarf, other, steps);
+            }
+            Some(AttributeValue::DebugInfoRefSup(other)) => {
+                return self.qualify_elsewhere(unit.dwarf.sup()?, other, steps);
+            }
+            _ => {}
+        }
+        let key = (address_of(unit.dwarf), unit.header.offset().0);
+        let nesting = self
+            .nestings
+            .entry(key)
+            .or_insert_with(|| Nesting::read(unit));
+        let found = nesting
+            .entries
+            .binary_search_by_key(&offset, |it| it.offset);
+        let Nested { parent, number, .. } = nesting.entries[found.ok()?];
+        let name = text(gimli::DW_AT_name);
+        let name = name.as_ref().map(|name| name.0.bytes());
+        let own = match name {
+            Some(name) if nesting.lines.get(&(parent, hash(name))) == Some(&None) => {
+                // Its parameters' types would tell overloads apart too, but take a printer of types.
+                let line = entry.attr_value(gimli::DW_AT_decl_line)?.udata_value()?;
+                format!("{}[line {line}]", String::from_utf8_lossy(name))
+            }
+            Some(name) => String::from_utf8_lossy(name).into_owned(),
+            None if entry.tag() == gimli::DW_TAG_namespace => "(anonymous namespace)".into(),
+            None if is_lambda => format!("{{lambda#{number}}}"),
+            None => format!("{{unnamed type#{number}}}"),
+        };
+        let is_call_operator = name.is_some_and(|name| name.starts_with(b"operator()"));
+        let scope = parent.and_then(|parent| self.qualify(unit, parent, is_call_operator, steps));
+        Some(scope.map_or_else(|| own.clone(), |scope| format!("{scope}::{own}")))
+    }
+
+    fn qualify_elsewhere(
+        &mut self,
+        dwarf: &Dwarf<Reader>,
+        offset: gimli::DebugInfoOffset,
+        steps: u32,
+    ) -> Option<String> {
+        let headers = self.headers.entry(address_of(dwarf));
+        let headers = headers.or_insert_with(|| dwarf.units().map_while(Result::ok).collect());
+        let after = headers.partition_point(|header| header.offset().0 <= offset.0);
+        let header = &headers[after.checked_sub(1)?];
+        let offset = offset.to_unit_offset(header)?;
+        let key = (address_of(dwarf), header.offset().0);
+        if !self.units.contains_key(&key) {
+            self.units
+                .insert(key, dwarf.unit(header.clone()).ok()?.into());
+        }
+        let unit = self.units[&key].clone();
+        self.qualify(unit.unit_ref(dwarf), offset, false, steps)
+    }
+}
+
+impl Nesting {
+    fn read(unit: UnitRef<'_, Reader>) -> Self {
+        let mut nesting = Self::default();
+        // What is read before any damage is still of use.
+        let _ = nesting.add_all(unit);
+        nesting
+    }
+
+    fn add_all(&mut self, unit: UnitRef<'_, Reader>) -> gimli::Result<()> {
+        // The scopes that are open: each one's depth, offset and count of unnamed classes.
+        let mut open: Vec<(isize, Option<UnitOffset>, u32)> = vec![(isize::MIN, None, 0)];
+        let mut entries = unit.entries_raw(None)?;
+        while !entries.is_empty() {
+            let depth = entries.next_depth();
+            let offset = entries.next_offset();
+            let Some(abbreviation) = entries.read_abbreviation()? else {
+                continue;
+            };
+            while open.pop_if(|scope| scope.0 >= depth).is_some() {}
+            let tag = abbreviation.tag();
+            if !is_class(tag) && tag != gimli::DW_TAG_namespace && tag != gimli::DW_TAG_subprogram {
+                entries.skip_attributes(abbreviation.attributes())?;
+                continue;
+            }
+            let mut name = None;
+            let mut line = None;
+            let mut is_mangled = false;
+            for &specification in abbreviation.attributes() {
+                let attribute = entries.read_attribute(specification)?;
+                match attribute.name() {
+                    gimli::DW_AT_name => name = Some(attribute.value()),
+                    gimli::DW_AT_decl_line => line = attribute.udata_value(),
+                    gimli::DW_AT_linkage_name => is_mangled = true,
+                    _ => {}
+                }
+            }
+            let Some((_, parent, unnamed)) = open.last_mut() else {
+                break;
+            };
+            if is_class(tag) && name.is_none() {
+                *unnamed += 1;
+            }
+            self.entries.push(Nested {
+                offset,
+                parent: *parent,
+                number: *unnamed,
+            });
+            if tag == gimli::DW_TAG_subprogram
+                && !is_mangled
+                && line.is_some()
+                && let Some(Ok(name)) = name.map(|name| unit.attr_string(name))
+            {
+                let known = self
+                    .lines
+                    .entry((*parent, hash(name.0.bytes())))
+                    .or_insert(line);
+                known.take_if(|known| Some(*known) != line);
+            }
+            open.push((depth, Some(offset), 0));
+        }
+        Ok(())
+    }
+}

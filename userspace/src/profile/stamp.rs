@@ -1,0 +1,76 @@
+//! What tells a profile's file from others of the same path. A capture stores it as two numbers.
+
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+
+use super::FileKind;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Stamp {
+    #[default]
+    Unknown,
+    /// It recognises a program that has no build id. The time is in nanoseconds since 1970.
+    File { size: u64, modified: u64 },
+    /// Where the kernel had a symbol, which places a vmlinux.
+    Kernel { anchor: Anchor, address: u64 },
+    /// The process that generated code: a number of its own, and its start in seconds since 1970.
+    Process { serial: u64, started: u64 },
+}
+
+/// perf places the kernel by `_text`, which is not `_stext` on every machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Anchor {
+    Stext,
+    Text,
+}
+
+impl Anchor {
+    pub fn symbol(self) -> &'static [u8] {
+        match self {
+            Self::Stext => b"_stext",
+            Self::Text => b"_text",
+        }
+    }
+}
+
+impl Stamp {
+    pub fn of_file(metadata: &Metadata) -> Self {
+        Self::File {
+            size: metadata.len(),
+            modified: Self::modified(metadata),
+        }
+    }
+
+    /// A file's modification time in nanoseconds since 1970.
+    pub fn modified(metadata: &Metadata) -> u64 {
+        let seconds = (metadata.mtime() as u64).wrapping_mul(1_000_000_000);
+        seconds.wrapping_add(metadata.mtime_nsec() as u64)
+    }
+
+    /// Nothing is known of a kernel that hides its addresses.
+    pub fn of_kernel(anchor: Anchor, address: u64) -> Self {
+        match address {
+            0 => Self::Unknown,
+            _ => Self::Kernel { anchor, address },
+        }
+    }
+
+    pub fn to_numbers(self) -> [u64; 2] {
+        match self {
+            Self::Unknown => [0, 0],
+            Self::File { size, modified } => [size, modified],
+            Self::Kernel { anchor, address } => [address, u64::from(anchor == Anchor::Text)],
+            Self::Process { serial, started } => [serial, started],
+        }
+    }
+
+    pub fn from_numbers(kind: FileKind, numbers: [u64; 2]) -> Self {
+        match (kind, numbers) {
+            (_, [0, 0]) => Self::Unknown,
+            (FileKind::Kernel, [address, 1]) => Self::of_kernel(Anchor::Text, address),
+            (FileKind::Kernel, [address, _]) => Self::of_kernel(Anchor::Stext, address),
+            (FileKind::Jit, [serial, started]) => Self::Process { serial, started },
+            (_, [size, modified]) => Self::File { size, modified },
+        }
+    }
+}
