@@ -26,6 +26,8 @@ pub struct InstructionCost {
     pub own: u64,
     /// With what it calls, or what interrupted it.
     pub total: u64,
+    /// The profile's locations that lie in it.
+    pub locations: Vec<LocationId>,
 }
 
 impl Annotation {
@@ -120,6 +122,17 @@ impl<'a> Annotator<'a> {
         }
     }
 
+    /// The instructions of `function`, with no weights. `locations` are some that it holds.
+    pub fn instructions_at(
+        &mut self,
+        profile: &Profile,
+        function: FunctionId,
+        locations: &[LocationId],
+    ) -> Result<Vec<InstructionCost>, NoCode> {
+        let unweighted = locations.iter().map(|&id| (id, Sums::default()));
+        self.instructions(profile, function, &unweighted.collect())
+    }
+
     fn instructions(
         &mut self,
         profile: &Profile,
@@ -143,6 +156,7 @@ impl<'a> Annotator<'a> {
             instruction,
             own: 0,
             total: 0,
+            locations: Vec::new(),
         };
         let instructions = listing.functions_at(&offsets)?.into_iter();
         let mut costs: Vec<_> = instructions.map(unweighted).collect();
@@ -151,6 +165,7 @@ impl<'a> Annotator<'a> {
             let address = listing.address(profile.locations[location].offset);
             let after = costs.partition_point(|cost| Some(cost.instruction.address) <= address);
             let cost = &mut costs[after.checked_sub(1).ok_or(NoCode::NoExtent)?];
+            cost.locations.push(location);
             cost.own += sums.own;
             cost.total = cost.total.saturating_add(sums.total);
         }

@@ -36,4 +36,4 @@ pub use selection::{Filter, Selection, Space};
 pub use short_name::{bare_name, cut_scope};
 pub use symbol::{Kind, Symbol, SymbolId};
 pub use tree::{Call, NodeId, ROOT, Step, Tree};
-pub use waits::{WaitPlace, wait_places};
+pub use waits::{WaitPlace, wait_places, whole_waits};

@@ -103,7 +103,7 @@ fn sum_up(preempted: bool, mut waits: Vec<Wait>, paths: &mut Paths) -> WaitPlace
 }
 
 /// The selected waits, each with its pieces joined and with the wake that ended it.
-fn whole_waits(selection: &Selection) -> Vec<Wait> {
+pub fn whole_waits(selection: &Selection) -> Vec<Wait> {
     let profile = selection.profile;
     let mut pieces: Vec<_> = selection.samples().collect();
     pieces.retain(|&(sample, weight)| weight > 0 && selection.is_wait(sample));

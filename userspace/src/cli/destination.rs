@@ -11,10 +11,11 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Context, Result};
 
 use crate::analysis::{Filter, Selection};
-use crate::formats::{self, Format};
 use crate::profile::capture::Writer;
 use crate::profile::{Detail, Name, Profile};
 use crate::sys::output::{Access, Output, OutputFile};
+use crate::ui::export::Format;
+use crate::ui::page;
 
 pub const DEFAULT_OUTPUT: &str = "profile.sysprof";
 
@@ -22,6 +23,7 @@ pub struct Destination {
     path: PathBuf,
     /// Nothing for a capture.
     format: Option<Format>,
+    page: page::Options,
     /// Until the first profile has been written.
     first: Option<Output>,
     is_file: bool,
@@ -38,7 +40,7 @@ pub struct Written {
 }
 
 impl Destination {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, page: page::Options) -> Result<Self> {
         let format = Format::of_path(path);
         let is_ending = Arc::default();
         let mut output = Output::create(path, access(format))?;
@@ -46,6 +48,7 @@ impl Destination {
         Ok(Self {
             path: path.into(),
             format,
+            page,
             is_file: output.target().is_some(),
             is_pipe: output.is_pipe(),
             first: Some(output),
@@ -73,8 +76,8 @@ impl Destination {
     /// Writes a profile. If the output is no file and does not take it, a new file does.
     pub fn write(&mut self, profile: &Profile) -> Result<Written> {
         let selection = Selection::new(profile, &Filter::default())?;
-        if self.format.is_some() {
-            formats::ensure_samples(&selection)?;
+        if let Some(format) = self.format {
+            format.check(&selection)?;
         }
         let is_first = self.first.is_some();
         let outcome = self.next_output().and_then(|mut output| {
@@ -116,7 +119,7 @@ impl Destination {
 
     fn fill(&self, output: &mut Output, selection: &Selection) -> Result<Option<String>> {
         output.write(|out| match self.format {
-            Some(format) => formats::write_as_named(selection, format, &self.path, out),
+            Some(format) => format.write(selection, &self.page, &self.path, out),
             None => Ok(Writer::save(out, selection.profile).map(|()| None)?),
         })
     }

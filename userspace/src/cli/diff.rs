@@ -8,12 +8,14 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::export::refuse_to_overwrite;
 use super::input::{InputArgs, parse_percent};
+use super::page::PageArgs;
 use crate::analysis::{Basis, Calls, Change, Comparison, Grouping, Measure, Run, Selection};
 use crate::formats::{self, svg};
 use crate::profile::{Detail, Name, Profile};
 use crate::sys::output::{Access, write_file};
 use crate::ui::report::Style;
 use crate::ui::report::diff::{Diff, Recording};
+use crate::ui::{export, page};
 
 #[derive(clap::Args)]
 #[command(override_usage = "sysprof-rs diff [OPTIONS] BEFORE AFTER
@@ -47,6 +49,8 @@ pub struct Args {
     #[arg(short = 'n', long, value_name = "COUNT", default_value_t = 20)]
     limit: usize,
     #[command(flatten)]
+    page: PageArgs,
+    #[command(flatten)]
     input: InputArgs,
 }
 
@@ -58,6 +62,8 @@ enum Format {
     Json,
     /// A differential flame graph
     Svg,
+    /// A page with the changes, and every view of each side
+    Html,
 }
 
 fn parse_rise(text: &str) -> Result<f64, String> {
@@ -86,9 +92,10 @@ impl Args {
     /// The file to write, if there is one, and its format.
     fn output(&self) -> Option<(&Path, Format)> {
         let path = self.output.as_deref().filter(|&it| it != Path::new("-"))?;
-        let by_name = match formats::Format::of_path(path) {
-            Some(formats::Format::Svg) => Format::Svg,
-            Some(formats::Format::Firefox) => Format::Json,
+        let by_name = match export::Format::of_path(path) {
+            Some(export::Format::Html) => Format::Html,
+            Some(export::Format::Foreign(formats::Format::Svg)) => Format::Svg,
+            Some(export::Format::Foreign(formats::Format::Firefox)) => Format::Json,
             _ => Format::Text,
         };
         Some((path, self.format.unwrap_or(by_name)))
@@ -102,11 +109,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     let format = args.output().map(|(_, format)| format).or(args.format);
     let (mut recordings, mut corrections, mut drawn) = (Vec::new(), Vec::new(), Vec::new());
+    let is_page = format == Some(Format::Html);
+    let detail = if is_page {
+        Detail::Timeline
+    } else {
+        Detail::Totals
+    };
     for (place, path) in args.paths().enumerate() {
-        let profile = args.input.load(path, Detail::Totals)?;
+        let profile = args.input.load(path, detail)?;
         recordings.push(recording(&args, path, &profile)?);
         corrections.push(correction(&profile));
-        if place >= count_before && format == Some(Format::Svg) {
+        if is_page || place >= count_before && format == Some(Format::Svg) {
             drawn.push(profile);
         }
     }
@@ -142,6 +155,18 @@ pub fn run(args: Args) -> Result<ExitCode> {
             ..diff
         }
         .write_json(out)?),
+        Format::Html => {
+            let after = formats::merge(drawn.split_off(count_before))?;
+            let before = formats::merge(std::mem::take(&mut drawn))?;
+            let before = Selection::new(&before, &args.input.filter())?;
+            let after = Selection::new(&after, &args.input.filter())?;
+            let options = args.page.options(args.input.search()?);
+            let sides = [&before, &after];
+            if let Some(remark) = page::write_difference(&diff, &runs, sides, &options, out)? {
+                eprintln!("sysprof-rs: {remark}");
+            }
+            Ok(())
+        }
         Format::Svg => {
             let after = formats::merge(std::mem::take(&mut drawn))?;
             let after = Selection::new(&after, &args.input.filter())?;

@@ -1,4 +1,4 @@
-//! `sysprof-rs export`: writes a profile for another tool.
+//! `sysprof-rs export`: writes a profile as a page, or for another tool.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -8,8 +8,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 
 use super::input::{DEFAULT_FILE, InputArgs, with_progress};
+use super::page::PageArgs;
 use crate::analysis::Selection;
-use crate::formats::{self, Format};
+use crate::ui::export::Format;
+use crate::ui::report::other_events;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,6 +26,8 @@ pub struct Args {
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
     #[command(flatten)]
+    page: PageArgs,
+    #[command(flatten)]
     input: InputArgs,
 }
 
@@ -31,8 +35,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let format = args.format.or_else(|| Format::of_path(&args.output));
     let format = format.with_context(|| {
         format!(
-            "the name {} does not say which format to write: end it in .svg, .pprof, .json, \
-             .syscap, .xml or .folded, or give --format",
+            "the name {} does not say which format to write: end it in .html, .svg, .pprof, \
+             .json, .syscap, .xml or .folded, or give --format",
             args.output.display()
         )
     })?;
@@ -42,12 +46,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     let profile = args.input.load_all(&args.files, format.detail())?;
     let selection = Selection::new(&profile, &args.input.filter())?;
-    let export = || formats::export_selection(&selection, format, &args.output);
+    let options = args.page.options(args.input.search()?);
+    let export = || format.export(&selection, &options, &args.output);
     let remark = with_progress("Writing", export)?;
-    for line in remark
-        .iter()
-        .chain(&crate::ui::report::other_events(&selection))
-    {
+    // The page holds every event.
+    let other_events = other_events(&selection).filter(|_| format != Format::Html);
+    for line in remark.iter().chain(&other_events) {
         eprintln!("sysprof-rs: {line}");
     }
     Ok(ExitCode::SUCCESS)

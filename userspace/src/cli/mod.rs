@@ -11,6 +11,7 @@ mod dump;
 mod export;
 mod input;
 mod manual;
+mod page;
 mod record;
 mod report;
 mod sampling;

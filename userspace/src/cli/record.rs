@@ -13,12 +13,14 @@ use nix::sys::signal::Signal;
 
 use super::destination::{DEFAULT_OUTPUT, Destination};
 use super::input::with_downloads;
+use super::page::PageArgs;
 use super::sampling::{TargetArgs, aim_at_command, parse_seconds};
 use super::watch::{News, Watch};
-use crate::formats::Format;
+use crate::formats::Format::Svg;
 use crate::profile::{Name, Profile};
 use crate::record::{Collector, Keep};
 use crate::sys::child::Child;
+use crate::ui::export::Format;
 use crate::ui::report::numbers::{counted, size};
 use crate::ui::report::{Style, write_advice, write_hottest};
 
@@ -26,7 +28,7 @@ const HOTTEST: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The capture to write. An ending such as .svg or .pprof asks for that format instead
+    /// The capture to write. An ending such as .html, .svg or .pprof asks for that format instead
     #[arg(short, long, value_name = "FILE", default_value = DEFAULT_OUTPUT)]
     output: PathBuf,
     /// Stop after this long; a command that still runs then gets SIGTERM
@@ -44,6 +46,8 @@ pub struct Args {
     /// The command to profile. Beside another target, it only sets how long to record
     #[arg(trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
+    #[command(flatten)]
+    page: PageArgs,
     #[command(flatten)]
     target: TargetArgs,
 }
@@ -71,7 +75,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if let Some(child) = child.as_ref().filter(|_| args.target.target().is_none()) {
         aim_at_command(&mut settings, child.pid(), &args.command);
     }
-    let mut destination = Destination::open(path)?;
+    let mut destination = Destination::open(path, args.page.options(settings.search.clone()))?;
     let mut watch = Watch::new(child, args.last.is_some(), args.quiet)?;
     Watch::tell_of_ending(&destination.is_ending)?;
     let keep = match (args.last, destination.detail()) {
@@ -230,7 +234,9 @@ fn summarize(profile: &Profile, path: &Path) -> Result<()> {
                 text,
                 "Next: sysprof-rs report {word}, or sysprof-rs view {word}"
             )?,
-            Some(Format::Svg) => writeln!(text, "Next: open {word} in a browser")?,
+            Some(Format::Html | Format::Foreign(Svg)) => {
+                writeln!(text, "Next: open {word} in a browser")?
+            }
             Some(_) => {}
         }
     }

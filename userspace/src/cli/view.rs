@@ -6,8 +6,9 @@ use std::process::ExitCode;
 use anyhow::{Error, Result, ensure};
 
 use super::input::InputArgs;
+use super::page::{PageArgs, open_in_browser};
 use super::sampling::{distinct, parse_events};
-use crate::analysis::Filter;
+use crate::analysis::{Filter, Selection};
 use crate::profile::Detail;
 use crate::record::source::{Backend, DEFAULT_RATE, Settings, Target};
 use crate::ui::view::{self, Screen};
@@ -26,11 +27,23 @@ pub struct Args {
     #[arg(short = 'F', long, value_name = "HZ", default_value_t = DEFAULT_RATE, conflicts_with = "files")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     frequency: u32,
+    /// Write the profile as a page, and open that in a browser [default FILE: profile.sysprof]
+    #[arg(long, conflicts_with_all = ["backend", "frequency"])]
+    browser: bool,
+    #[command(flatten)]
+    page: PageArgs,
     #[command(flatten)]
     input: InputArgs,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    if args.browser {
+        let profile = args.input.load_all(&args.files, Detail::Timeline)?;
+        let selection = Selection::new(&profile, &args.input.filter())?;
+        open_in_browser(&selection, &args.page.options(args.input.search()?))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    ensure!(!args.page.no_source, "--no-source is for --browser");
     Screen::check()?;
     let mut filter = args.input.filter();
     if args.files.is_empty() {

@@ -10,7 +10,6 @@ use flate2::write::GzEncoder;
 use super::{classic, firefox, folded, pprof, svg, syscap};
 use crate::analysis::{Calls, Grouping, Selection};
 use crate::profile::Detail;
-use crate::sys::output::{Access, write_file};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -54,18 +53,6 @@ impl Format {
             _ => Detail::Totals,
         }
     }
-}
-
-/// Writes a profile to a file. Gives what the user should know of the result, if anything.
-pub fn export_selection(
-    selection: &Selection,
-    format: Format,
-    path: &Path,
-) -> Result<Option<String>> {
-    ensure_samples(selection)?;
-    write_file(path, Access::Usual, |out| {
-        write_as_named(selection, format, path, out)
-    })
 }
 
 /// No format can hold an empty profile in a way that its readers accept.

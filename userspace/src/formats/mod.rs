@@ -21,7 +21,7 @@ mod text;
 mod unpack;
 
 pub use date::iso_date;
-pub use export::{Format, ensure_samples, export_selection, write_as_named};
+pub use export::{Format, ensure_samples, write_as_named};
 pub use load::load;
 #[cfg(any(test, fuzzing))]
 pub use load::read_bytes;

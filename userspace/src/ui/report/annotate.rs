@@ -79,7 +79,7 @@ fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write)
     let costs = match &annotation.instructions {
         Ok(costs) => costs,
         Err(why) => {
-            let why = why_not(report, annotation, *why);
+            let why = why_no_code(report, annotation.function, *why);
             return writeln!(out, "{}\n", style.wrap(&format!("  {why}")));
         }
     };
@@ -226,9 +226,9 @@ fn instruction_line(
 }
 
 /// Why there are no instructions, and what to do.
-pub fn why_not(report: &Report, annotation: &Annotation, why: NoCode) -> String {
+pub fn why_no_code(report: &Report, function: FunctionId, why: NoCode) -> String {
     let profile = report.selection.profile;
-    let file: &File = &profile.files[profile.functions[annotation.function].file];
+    let file: &File = &profile.files[profile.functions[function].file];
     let path = file.name();
     match why {
         NoCode::NoAddresses => "The profile holds no addresses for it.".into(),

@@ -94,6 +94,22 @@ impl Diff<'_> {
         )
     }
 
+    /// How to read the figures.
+    pub fn remarks(&self) -> Vec<&'static str> {
+        let mut remarks = Vec::new();
+        if self.comparison.scale == Some(Scale::Samples) {
+            remarks.push("Samples stand for time only if both sides were sampled at one rate.");
+        }
+        if self.basis == Basis::Share {
+            remarks.push("Changes are in points of each profile's own 100%.");
+        }
+        remarks.push(match self.sides.map(<[_]>::len) {
+            [1, 1] => "Noise is that of sampling alone; several runs a side (--vs) show the rest.",
+            _ => "Figures are means of the runs, and noise includes how much they differ.",
+        });
+        remarks
+    }
+
     fn write_heading(&self, style: Style, out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, "{}", style.bold(style.wrap(&self.headline())))?;
         for (label, side) in ["Before:", "After: "].into_iter().zip(self.sides) {
@@ -112,18 +128,7 @@ impl Diff<'_> {
                 style.wrap(&format!("{label} {name}, {weight}, {lost} lost"))
             )?;
         }
-        let mut remarks = Vec::new();
-        if self.comparison.scale == Some(Scale::Samples) {
-            remarks.push("Samples stand for time only if both sides were sampled at one rate.");
-        }
-        if self.basis == Basis::Share {
-            remarks.push("Changes are in points of each profile's own 100%.");
-        }
-        remarks.push(match self.sides.map(<[_]>::len) {
-            [1, 1] => "Noise is that of sampling alone; several runs a side (--vs) show the rest.",
-            _ => "Figures are means of the runs, and noise includes how much they differ.",
-        });
-        for remark in remarks {
+        for remark in self.remarks() {
             writeln!(out, "{}", style.dim(style.wrap(remark)))?;
         }
         writeln!(out)

@@ -140,7 +140,7 @@ fn annotation(report: &Report, annotation: &Annotation) -> Value {
         .collect();
     let mut notes = sources.warnings;
     let missing = annotation.instructions.as_ref().err();
-    notes.extend(missing.map(|&why| annotate::why_not(report, annotation, why)));
+    notes.extend(missing.map(|&why| annotate::why_no_code(report, annotation.function, why)));
     json!({
         "function": name(report, annotation.function),
         "self": annotation.own,

@@ -34,9 +34,9 @@ use crate::analysis::{
 use crate::code::symbols::Search;
 use crate::formats::folded;
 use crate::profile::{Detail, Profile};
-pub use annotate::HOTTEST_MARK;
+pub use annotate::{HOTTEST_MARK, why_no_code};
 pub use quality::quality_lines;
-pub use sources::{SourceReader, read_source};
+pub use sources::{SourceReader, Sources, read_source};
 pub use style::{Style, shortened};
 pub use summary::{headline, other_events, recorded};
 

@@ -70,7 +70,7 @@ pub const HELP: [(&str, &str); 20] = [
     ("i", "about this profile, and how far to trust it"),
     (
         "w",
-        "save, as .sysprof .svg .pprof .json .syscap .xml .folded",
+        "save, as .sysprof .html .svg .pprof .json .syscap .xml .folded",
     ),
     ("r", "with no file: start or stop recording"),
     ("x", "with no file: reset, dropping the samples"),

@@ -24,8 +24,8 @@ pub use keys::edit;
 
 use crate::analysis::Filter;
 use crate::code::symbols::Search;
-use crate::formats::{self, Format};
 use crate::profile::{Name, Profile, capture};
+use crate::ui::export::Format;
 use app::{App, Request};
 pub use live::record;
 pub use terminal::Screen;
@@ -69,7 +69,11 @@ fn next_request(
 fn save(app: &App, path: &Path) -> String {
     let outcome = match Format::of_path(path) {
         Some(format) => {
-            (app.selection()).and_then(|it| formats::export_selection(&it, format, path))
+            let options = crate::ui::page::Options {
+                no_source: false,
+                search: app.debug_files.clone(),
+            };
+            (app.selection()).and_then(|it| format.export(&it, &options, path))
         }
         None => capture::save(path, &app.profile).map(|()| None),
     };

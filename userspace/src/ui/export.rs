@@ -1,0 +1,96 @@
+//! All that a profile can be exported as: another tool's format, or our own page.
+
+use std::io::Write;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use clap::builder::PossibleValue;
+
+use crate::analysis::Selection;
+use crate::formats;
+use crate::profile::Detail;
+use crate::sys::output::{Access, write_file};
+use crate::ui::page;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Html,
+    Foreign(formats::Format),
+}
+
+impl ValueEnum for Format {
+    fn value_variants<'a>() -> &'a [Self] {
+        static ALL: LazyLock<Vec<Format>> = LazyLock::new(|| {
+            let foreign = formats::Format::value_variants().iter().copied();
+            std::iter::once(Format::Html)
+                .chain(foreign.map(Format::Foreign))
+                .collect()
+        });
+        &ALL
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        match self {
+            Self::Html => {
+                let help = "Every view in one page that works offline (.html)";
+                Some(PossibleValue::new("html").help(help))
+            }
+            Self::Foreign(format) => format.to_possible_value(),
+        }
+    }
+}
+
+impl Format {
+    /// The format that a file's extension asks for.
+    pub fn of_path(path: &Path) -> Option<Self> {
+        let ending = path.extension().unwrap_or_default();
+        if ending.eq_ignore_ascii_case("html") || ending.eq_ignore_ascii_case("htm") {
+            return Some(Self::Html);
+        }
+        formats::Format::of_path(path).map(Self::Foreign)
+    }
+
+    pub fn detail(self) -> Detail {
+        match self {
+            Self::Html => Detail::Timeline,
+            Self::Foreign(format) => format.detail(),
+        }
+    }
+
+    /// Refuses what the format cannot hold. The page can show that a profile is empty, and why.
+    pub fn check(self, selection: &Selection) -> Result<()> {
+        match self {
+            Self::Html => Ok(()),
+            Self::Foreign(_) => formats::ensure_samples(selection),
+        }
+    }
+
+    /// Writes what is to become the file `path`. Gives what the user should know of it, if anything.
+    pub fn write(
+        self,
+        selection: &Selection,
+        options: &page::Options,
+        path: &Path,
+        out: &mut dyn Write,
+    ) -> Result<Option<String>> {
+        match self {
+            Self::Html => page::write(selection, options, out),
+            Self::Foreign(format) => formats::write_as_named(selection, format, path, out),
+        }
+    }
+
+    /// Like [`Self::check`] and [`Self::write`], to the file itself.
+    pub fn export(
+        self,
+        selection: &Selection,
+        options: &page::Options,
+        path: &Path,
+    ) -> Result<Option<String>> {
+        self.check(selection)?;
+        write_file(path, Access::Usual, |out| {
+            self.write(selection, options, path, out)
+        })
+    }
+}

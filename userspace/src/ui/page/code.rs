@@ -1,0 +1,173 @@
+//! The source and the instructions of the hottest functions, for the page to carry.
+//!
+//! They come with no weights: the page works those out for the range that is picked.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::tables::Tables;
+use crate::analysis::{Annotator, Calls, InstructionCost, Selection, bare_name, hosts};
+use crate::code::symbols::Search;
+use crate::profile::{FunctionId, LocationId, Name};
+use crate::ui::report::{self, Report, Sources, why_no_code};
+
+/// Source is carried for this many functions by self, and as many by total.
+const MAX_SOURCES: usize = 100;
+/// Instructions are carried for this many functions of each event.
+const MAX_LISTINGS: usize = 30;
+/// Of a longer function, only the instructions near a sample are carried.
+const MAX_INSTRUCTIONS: usize = 2000;
+/// How many lines or instructions before and after a sampled one are near it.
+const CONTEXT: u32 = 6;
+
+#[derive(Default, Serialize)]
+pub struct Code {
+    symbol: u64,
+    /// The number of a path, a line in it, and that line's text.
+    text: Vec<(u64, u32, Name)>,
+    instructions: Vec<Value>,
+    /// Why text is missing.
+    notes: Vec<String>,
+    #[serde(rename = "whyNoInstructions")]
+    why_no_instructions: Option<String>,
+}
+
+impl Code {
+    pub fn holds_any(&self) -> bool {
+        !self.text.is_empty() || !self.instructions.is_empty()
+    }
+}
+
+/// Where a function was seen on the page's stacks.
+#[derive(Default)]
+struct Places {
+    /// Those in its own machine code; none if it was always inlined.
+    locations: Vec<LocationId>,
+    /// With their context.
+    lines: BTreeSet<(Name, u32)>,
+}
+
+/// The tables must hold the page's locations already.
+pub fn encode(
+    selection: &Selection,
+    calls: &Calls,
+    events: &[&Selection],
+    search: &Search,
+    tables: &mut Tables,
+) -> Result<Vec<Code>> {
+    let profile = selection.profile;
+    let options = report::Options {
+        read_source: report::read_source,
+        search: search.clone(),
+        ..report::Options::default()
+    };
+    let report = Report::new(selection, calls, &options)?;
+    let hottest_hosts = |event: &&Selection| hosts(event, None).into_iter().take(MAX_LISTINGS);
+    let listed: BTreeSet<FunctionId> = events.iter().flat_map(hottest_hosts).collect();
+    let chosen = &listed | &hottest(calls);
+    let mut places = find_places(selection, &chosen, &tables.locations.items);
+
+    let mut annotator = Annotator::new(search);
+    let mut all = Vec::new();
+    for function in chosen {
+        let Some(mut places) = places.remove(&function) else {
+            continue;
+        };
+        let mut code = Code {
+            symbol: tables.symbols.number(function.0),
+            ..Code::default()
+        };
+        if listed.contains(&function) {
+            match annotator.instructions_at(profile, function, &places.locations) {
+                Ok(listing) => {
+                    for (cost, skipped) in near_samples(&listing) {
+                        places.lines.extend(cost.instruction.source.clone());
+                        let instruction = encode_instruction(cost, skipped, tables);
+                        code.instructions.push(instruction);
+                    }
+                }
+                Err(why) => code.why_no_instructions = Some(why_no_code(&report, function, why)),
+            }
+        }
+        let mut sources = Sources::new(&report, function);
+        for (path, line) in places.lines {
+            if let Some(text) = sources.line(&path, line) {
+                code.text.push((tables.paths.number(path), line, text));
+            }
+        }
+        code.notes = sources.warnings;
+        all.push(code);
+    }
+    Ok(all)
+}
+
+fn hottest(calls: &Calls) -> BTreeSet<FunctionId> {
+    let by_self = calls.functions();
+    let mut by_total = by_self.clone();
+    by_total.sort_by_key(|cost| Reverse(cost.total));
+    let first = [by_self, by_total].map(|costs| costs.into_iter().take(MAX_SOURCES));
+    let costs = first.into_iter().flatten();
+    costs.map(|cost| FunctionId(cost.symbol)).collect()
+}
+
+fn find_places(
+    selection: &Selection,
+    functions: &BTreeSet<FunctionId>,
+    locations: &[LocationId],
+) -> FxHashMap<FunctionId, Places> {
+    let mut all: FxHashMap<FunctionId, Places> = FxHashMap::default();
+    for &location in locations {
+        let host = selection.profile.locations[location].frames.first();
+        if let Some(host) = host.filter(|it| functions.contains(&it.function)) {
+            let places = all.entry(host.function).or_default();
+            places.locations.push(location);
+        }
+        let frames = selection.frames(location);
+        for frame in frames.filter(|it| functions.contains(&it.function)) {
+            let places = all.entry(frame.function).or_default();
+            if let Some((path, line)) = &frame.source {
+                let near = line.saturating_sub(CONTEXT)..=line.saturating_add(CONTEXT);
+                places.lines.extend(near.map(|line| (path.clone(), line)));
+            }
+        }
+    }
+    all
+}
+
+/// The instructions to carry, each with the number that were left out before it.
+fn near_samples(listing: &[InstructionCost]) -> Vec<(&InstructionCost, usize)> {
+    let context = CONTEXT as usize;
+    let mut kept = Vec::new();
+    let mut skipped = 0;
+    for (place, cost) in listing.iter().enumerate() {
+        let near = &listing[place.saturating_sub(context)..listing.len().min(place + context + 1)];
+        if listing.len() <= MAX_INSTRUCTIONS || near.iter().any(|it| !it.locations.is_empty()) {
+            kept.push((cost, std::mem::take(&mut skipped)));
+        } else {
+            skipped += 1;
+        }
+    }
+    kept
+}
+
+fn encode_instruction(cost: &InstructionCost, skipped: usize, tables: &mut Tables) -> Value {
+    let instruction = &cost.instruction;
+    let locations = cost.locations.iter().map(|&id| tables.locations.number(id));
+    let source = instruction.source.as_ref();
+    json!({
+        // A kernel's addresses are too large for JavaScript's numbers.
+        "address": format!("{:x}", instruction.address.0),
+        "text": instruction.text,
+        "target": instruction.target.as_ref().map(bare_name),
+        "inlined": instruction.inlined.as_ref().map(bare_name),
+        "path": source.map(|(path, _)| tables.paths.number(path.clone())),
+        "line": source.map_or(0, |&(_, line)| line),
+        "locations": locations.collect::<Value>(),
+        "skipped": skipped,
+    })
+}

@@ -1,0 +1,82 @@
+//! The page: a profile and the program that shows it, in one HTML file that needs no network.
+//!
+//! Rust picks the samples and prepares all that needs files or judgement: names, Quality lines,
+//! wakers, code and comparisons. The scripts in `web/` add up the samples of the range and threads
+//! that the reader picks. `web/data.js` describes the data that passes between the two.
+
+mod code;
+mod columns;
+mod comparison;
+mod document;
+mod recording;
+mod rows;
+mod tables;
+
+use std::io::Write;
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::analysis::{Run, Selection};
+use crate::code::symbols::Search;
+use crate::ui::report::diff::Diff;
+use columns::Columns;
+use recording::Encoded;
+
+#[derive(Clone, Default)]
+pub struct Options {
+    /// Leaves out the text of source files, and disassembly.
+    pub no_source: bool,
+    /// Where the files of code and their names are.
+    pub search: Search,
+}
+
+/// Writes the page of a profile. Gives what the user should know before passing it on, if anything.
+pub fn write(
+    selection: &Selection,
+    options: &Options,
+    out: &mut dyn Write,
+) -> Result<Option<String>> {
+    let mut columns = Columns::default();
+    let recording = recording::encode(selection, options, &mut columns)?;
+    let data = json!({"recordings": [&recording.data], "comparison": null});
+    document::write(&data, &columns, out)?;
+    Ok(remark(&[recording]))
+}
+
+/// Writes the page of a comparison. `runs` are those that were compared, and `sides` hold all the
+/// runs before and all those after.
+pub fn write_difference(
+    diff: &Diff,
+    runs: &[Run],
+    sides: [&Selection; 2],
+    options: &Options,
+    out: &mut dyn Write,
+) -> Result<Option<String>> {
+    let mut columns = Columns::default();
+    let before = recording::encode(sides[0], options, &mut columns)?;
+    let after = recording::encode(sides[1], options, &mut columns)?;
+    let data = json!({
+        "recordings": [&before.data, &after.data],
+        "comparison": comparison::encode(diff, runs, sides),
+    });
+    document::write(&data, &columns, out)?;
+    Ok(remark(&[before, after]))
+}
+
+fn remark(recordings: &[Encoded]) -> Option<String> {
+    let mut remarks = Vec::new();
+    if recordings.iter().any(|it| it.has_code) {
+        remarks.push(
+            "the page holds source or disassembly of the hottest functions, which --no-source \
+             leaves out",
+        );
+    }
+    if recordings.iter().any(|it| it.is_thinned) {
+        remarks.push(
+            "the profile is too large for a page, so its samples were thinned and its figures are \
+             estimates: a part of it, picked with --time or -p, stays exact",
+        );
+    }
+    (!remarks.is_empty()).then(|| remarks.join("; "))
+}

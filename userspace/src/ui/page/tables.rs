@@ -1,0 +1,179 @@
+//! The tables that a page's rows refer to. They hold only what the rows use, so a page that was
+//! narrowed by a filter gives away no other process's names.
+
+use std::hash::Hash;
+
+use rustc_hash::FxHashMap;
+use serde_json::{Value, json};
+
+use super::columns::Columns;
+use super::rows::{Row, used_stacks};
+use crate::analysis::{Calls, Kind, Selection, Symbol, SymbolId};
+use crate::profile::{Frame, LocationId, Name, Profile, StackId, ThreadId};
+
+/// A short name has at most this many characters.
+const NAME_ROOM: usize = 100;
+
+/// Numbers things from 0, in the order in which they are first seen.
+pub struct Numbering<T> {
+    pub items: Vec<T>,
+    numbers: FxHashMap<T, u64>,
+}
+
+impl<T> Default for Numbering<T> {
+    fn default() -> Self {
+        Self {
+            items: Vec::new(),
+            numbers: FxHashMap::default(),
+        }
+    }
+}
+
+impl<T: Clone + Eq + Hash> Numbering<T> {
+    pub fn number(&mut self, item: T) -> u64 {
+        *self.numbers.entry(item).or_insert_with_key(|item| {
+            self.items.push(item.clone());
+            self.items.len() as u64 - 1
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Tables {
+    pub symbols: Numbering<SymbolId>,
+    pub locations: Numbering<LocationId>,
+    pub paths: Numbering<Name>,
+    threads: Numbering<ThreadId>,
+    /// By the profile's stack, its number in the page. There 0 is the empty stack.
+    stacks: Vec<u32>,
+}
+
+impl Tables {
+    /// The root is symbol 0.
+    pub fn new(calls: &Calls) -> Self {
+        let mut tables = Self::default();
+        tables.symbols.number(calls.everything());
+        tables
+    }
+
+    fn stack(&self, stack: StackId) -> u64 {
+        self.stacks.get(stack.index()).map_or(0, |&it| it.into())
+    }
+
+    pub fn encode_stacks(&mut self, profile: &Profile, rows: &[Row], out: &mut Columns) -> Value {
+        let mut distances = Vec::new();
+        let mut locations = Vec::new();
+        for (node, is_used) in profile.stacks.iter().zip(used_stacks(profile, rows)) {
+            if is_used {
+                // A parent is mostly the node just before, so its distance packs well.
+                let number = distances.len() as u64 + 1;
+                distances.push(number - self.stack(node.parent));
+                locations.push(self.locations.number(node.location));
+            }
+            self.stacks.push(distances.len() as u32);
+        }
+        json!({"parentDistance": out.add(distances), "location": out.add(locations)})
+    }
+
+    /// The stacks must have been encoded.
+    pub fn encode_rows(&mut self, rows: &[Row], out: &mut Columns) -> Value {
+        let samples = || rows.iter().map(|row| &row.sample);
+        let mut last_time = 0;
+        let delays = samples().map(|it| it.time - std::mem::replace(&mut last_time, it.time));
+        let woken = || (0..).zip(rows).filter_map(|(n, row)| Some((n, row.wake?)));
+        let mut thread = |id| self.threads.number(id);
+        let threads = out.add(samples().map(|it| thread(it.thread)));
+        let wakers = out.add(woken().map(|(_, it)| it.waker.map_or(0, |id| thread(id) + 1)));
+        json!({
+            "delay": out.add(delays),
+            "thread": threads,
+            "event": out.add(samples().map(|it| it.event.into())),
+            "stack": out.add(samples().map(|it| self.stack(it.stack))),
+            "weight": out.add(samples().map(|it| it.weight)),
+            "bytes": out.add(samples().map(|it| it.bytes)),
+            "scale": out.add(rows.iter().map(|row| row.scale.into())),
+            "wakeRow": out.add(woken().map(|(row, _)| row as u64)),
+            "wakeAfter": out.add(woken().map(|(row, it)| it.time - rows[row].sample.time)),
+            "wakeThread": wakers,
+            "wakeStack": out.add(woken().map(|(_, it)| self.stack(it.stack))),
+        })
+    }
+
+    /// The frames of the stacks' locations, without those that the filter hides.
+    pub fn encode_frames(&mut self, selection: &Selection, out: &mut Columns) -> Value {
+        let locations = || self.locations.items.iter().map(|&id| selection.frames(id));
+        let frames: Vec<&Frame> = locations().flatten().collect();
+        let call = |it: &&Frame| self.symbols.number(it.function.0) << 1 | u64::from(it.inlined);
+        let sources = || frames.iter().map(|frame| frame.source.as_ref());
+        let paths = sources().map(|it| it.map_or(0, |it| self.paths.number(it.0.clone()) + 1));
+        json!({
+            "count": out.add(locations().map(|frames| frames.count() as u64)),
+            "call": out.add(frames.iter().map(call)),
+            "path": out.add(paths),
+            "line": out.add(sources().map(|it| it.map_or(0, |it| it.1.into()))),
+        })
+    }
+
+    /// The rows must have been encoded.
+    pub fn encode_threads(&mut self, profile: &Profile, calls: &Calls) -> Value {
+        let owners: FxHashMap<&Name, SymbolId> = ((0..).zip(&calls.symbols))
+            .filter(|(_, symbol)| symbol.kind == Kind::Process)
+            .map(|(id, symbol)| (&symbol.name, id))
+            .collect();
+        let mut keys = Numbering::default();
+        let mut processes = Vec::new();
+        let mut threads = Vec::new();
+        for &id in &self.threads.items {
+            let thread = &profile.threads[id];
+            // With no entry, the name is all that tells a process from itself before `exec`.
+            let number = keys.number((thread.pid, thread.process_id.ok_or(&thread.process)));
+            if number == processes.len() as u64 {
+                let entry = thread.process_id.map(|id| &profile.processes[id]);
+                processes.push(json!({
+                    "pid": thread.pid,
+                    "name": thread.process,
+                    "commandLine": entry.map_or("", |it| &it.command_line),
+                    "start": entry.and_then(|it| it.start),
+                    "end": entry.and_then(|it| it.end),
+                }));
+            }
+            let owner = owners.get(&thread.process);
+            threads.push(json!({
+                "tid": thread.tid,
+                "name": thread.name,
+                "process": number,
+                "owner": owner.map_or(0, |&id| self.symbols.number(id)),
+            }));
+        }
+        json!({"processes": processes, "threads": threads})
+    }
+
+    /// Comes last, since the other tables add symbols.
+    pub fn encode_symbols(&self, calls: &Calls) -> Value {
+        let symbols = self.symbols.items.iter();
+        symbols.map(|&id| encode_symbol(calls.symbol(id))).collect()
+    }
+}
+
+pub fn encode_symbol(symbol: &Symbol) -> Value {
+    let kind = match symbol.kind {
+        Kind::Everything => "everything",
+        Kind::Process => "process",
+        Kind::User => "user",
+        Kind::Kernel => "kernel",
+        Kind::Jit => "jit",
+        Kind::Remark => "remark",
+        Kind::Sleeping => "sleeping",
+        Kind::Preempted => "preempted",
+        Kind::Disk => "disk",
+    };
+    json!({
+        "name": symbol.title(),
+        "short": symbol.label(NAME_ROOM),
+        "file": symbol.file,
+        "kind": kind,
+        "isWait": symbol.kind.is_wait(),
+        "isUserCode": symbol.kind.is_user_code(),
+        "isProgramCode": symbol.is_program_code(),
+    })
+}

@@ -1,0 +1,86 @@
+// What each colour means. The colours themselves are in theme.css, under the same names.
+
+import { el } from "./dom.js";
+import { entry } from "./memo.js";
+
+/** @import { Shift, Sym } from "./data.js" */
+
+/** @type {Record<string, string>} By colour. */
+const MEANINGS = {
+  user: "User",
+  inlined: "Inlined",
+  python: "Python",
+  jit: "JIT",
+  kernel: "Kernel",
+  preempted: "Waiting for a CPU",
+  sleeping: "Asleep",
+  disk: "Disk",
+  "much-less": "−25% or more",
+  less: "Less",
+  same: "Within noise",
+  more: "More",
+  "much-more": "+25% or more, or new",
+};
+
+/**
+ * @param {Sym} symbol
+ * @param {boolean} isInlined
+ */
+export function colorOf({ kind }, isInlined = false) {
+  if (kind === "user" && isInlined) return "inlined";
+  return kind in MEANINGS ? kind : "other";
+}
+
+/** @param {Shift} shift */
+export function colorOfShift({ before, after, isReal }) {
+  if (!isReal) return "same";
+  const size = Math.abs(after - before) >= before / 4 ? "much-" : "";
+  return size + (after > before ? "more" : "less");
+}
+
+/** @param {string} color */
+export function swatch(color) {
+  const element = el("span", { class: "swatch", title: MEANINGS[color] ?? "" });
+  element.style.background = `var(--${color})`;
+  return element;
+}
+
+/** @param {Set<string>} colors */
+export function legend(colors) {
+  const shown = Object.keys(MEANINGS).filter((color) => colors.has(color));
+  return shown.map((color) => el("span", "key", swatch(color), MEANINGS[color]));
+}
+
+const darkSystem = matchMedia("(prefers-color-scheme: dark)");
+/** @type {Map<string, string>} */
+const resolvedColors = new Map();
+let onThemeChange = () => {};
+
+/**
+ * A colour of the current theme, in a form that a canvas takes.
+ * @param {string} color
+ */
+export function paint(color) {
+  return entry(resolvedColors, color, () => {
+    const probe = document.body.appendChild(swatch(color));
+    const resolved = getComputedStyle(probe).backgroundColor;
+    probe.remove();
+    return resolved;
+  });
+}
+
+/** @param {() => void} redraw */
+export function watchTheme(redraw) {
+  onThemeChange = () => {
+    resolvedColors.clear();
+    redraw();
+  };
+  darkSystem.addEventListener("change", onThemeChange);
+}
+
+export function switchTheme() {
+  const { style } = document.documentElement;
+  const isDark = style.colorScheme ? style.colorScheme === "dark" : darkSystem.matches;
+  style.colorScheme = isDark ? "light" : "dark";
+  onThemeChange();
+}

@@ -1,0 +1,275 @@
+// A flame graph on a canvas, with its root at the top. It lays out, draws and finds boxes, and
+// leaves what they mean to its source.
+
+import { paint } from "./colors.js";
+import { el, fill, prepareCanvas } from "./dom.js";
+import { navigate, respond, state } from "./state.js";
+
+/** @import { Branch } from "./branches.js" */
+/** @import { Sym } from "./data.js" */
+/** @import { Child } from "./dom.js" */
+
+/**
+ * @typedef {object} FlameSource
+ * @property {Branch} root
+ * @property {Sym[]} symbols
+ * @property {number} symbol The selected one, or -1.
+ * @property {boolean[] | null} matches
+ * @property {(branch: Branch) => string} color
+ * @property {(branch: Branch) => string} figure Goes after the name, where there is room.
+ * @property {(branch: Branch) => Child[]} describe
+ */
+
+/** @typedef {{branch: Branch, parent: Box | null, depth: number, x: number, width: number}} Box */
+
+const BOX_PIXELS = 20;
+const MIN_BOX_PIXELS = 1;
+const PADDING_PIXELS = 5;
+
+export class Flame {
+  /** @type {FlameSource | undefined} */
+  #source;
+  /** @type {Box[][]} By depth, from left to right. */
+  #levels = [];
+  /** @type {number[]} The calls that lead to the box that the keys move from. */
+  #cursorPath = [];
+  #zoomDepth = 0;
+  #canvas = el("canvas");
+  #extent = el("div", "extent", this.#canvas);
+  #tooltip = el("div", { class: "tooltip", role: "status", hidden: true });
+  element = el("div", {
+    id: "flame",
+    tabindex: 0,
+    role: "application",
+    "aria-label": "Flame graph",
+  });
+
+  constructor() {
+    const { element } = this;
+    element.append(this.#extent, this.#tooltip);
+    element.addEventListener("scroll", () => this.#draw());
+    element.addEventListener("keydown", (event) => this.#onKey(event));
+    element.addEventListener("blur", () => this.#describe(undefined, 0, 0));
+    const canvas = this.#canvas;
+    canvas.addEventListener("mouseleave", () => this.#describe(undefined, 0, 0));
+    canvas.addEventListener("mousemove", (event) => {
+      this.#describe(this.#boxAt(event), event.clientX, event.clientY);
+    });
+    canvas.addEventListener("click", (event) => this.#select(this.#boxAt(event), event));
+    canvas.addEventListener("dblclick", (event) => this.#zoom(this.#boxAt(event)));
+    new ResizeObserver(() => this.#source && this.show(this.#source)).observe(element);
+  }
+
+  /** @param {FlameSource} source */
+  show(source) {
+    this.#source = source;
+    this.#tooltip.hidden = true;
+    this.#layOut(source.root, this.#extent.clientWidth);
+    this.#extent.style.height = `${this.#levels.length * BOX_PIXELS}px`;
+    this.#draw();
+  }
+
+  /**
+   * @param {Branch} root
+   * @param {number} width
+   */
+  #layOut(root, width) {
+    /** @type {Box} */
+    let zoomed = { branch: root, parent: null, depth: 0, x: 0, width };
+    this.#levels = [[zoomed]];
+    // In a new range the path may end early.
+    for (const call of state.zoom) {
+      const branch = zoomed.branch.children.find((child) => child.call === call);
+      if (!branch) break;
+      zoomed = { branch, parent: zoomed, depth: zoomed.depth + 1, x: 0, width };
+      this.#levels.push([zoomed]);
+    }
+    this.#zoomDepth = zoomed.depth;
+    const pixelsPerWeight = width / zoomed.branch.total;
+    for (let level = [zoomed]; level.length > 0; ) {
+      /** @type {Box[]} */
+      const next = [];
+      for (const parent of level) {
+        let { x } = parent;
+        for (const branch of parent.branch.children) {
+          const width = branch.total * pixelsPerWeight;
+          if (width < MIN_BOX_PIXELS) break;
+          next.push({ branch, parent, depth: parent.depth + 1, x, width });
+          x += width;
+        }
+      }
+      if (next.length > 0) this.#levels.push(next);
+      level = next;
+    }
+  }
+
+  #draw() {
+    const source = this.#source;
+    if (!source) return;
+    const { scrollTop, clientHeight } = this.element;
+    const height = Math.min(clientHeight, this.#levels.length * BOX_PIXELS);
+    const context = prepareCanvas(this.#canvas, this.#extent.clientWidth, height);
+    context.font = `12px ${getComputedStyle(this.element).fontFamily}`;
+    context.textBaseline = "middle";
+    context.translate(0, -scrollTop);
+    const first = Math.floor(scrollTop / BOX_PIXELS);
+    const cursor = this.#cursor();
+    for (const level of this.#levels.slice(first, first + Math.ceil(height / BOX_PIXELS) + 1)) {
+      for (const box of level) this.#drawBox(context, source, box, box === cursor);
+    }
+  }
+
+  /**
+   * @param {CanvasRenderingContext2D} context
+   * @param {FlameSource} source
+   * @param {Box} box
+   * @param {boolean} isCursor
+   */
+  #drawBox(context, source, { branch, depth, x, width }, isCursor) {
+    const symbol = branch.call >> 1;
+    const isSelected = symbol === source.symbol;
+    const isFaded = source.matches ? !source.matches[symbol] : depth < this.#zoomDepth;
+    const y = depth * BOX_PIXELS;
+    const left = Math.round(x);
+    const inner = Math.max(Math.round(x + width) - left - 1, 0.6);
+    context.beginPath();
+    context.roundRect(left, y, inner, BOX_PIXELS - 1, inner > 6 ? 3 : 0);
+    // A shade of its own sets a function apart from its neighbours.
+    const shade = branch.shift ? 1 : 0.8 + 0.05 * ((symbol * 7) % 5);
+    context.globalAlpha = isSelected ? 1 : isFaded ? 0.22 : shade;
+    context.fillStyle = paint(isSelected ? "accent" : source.color(branch));
+    context.fill();
+    if (isSelected && isCursor) {
+      context.lineWidth = 2;
+      context.strokeStyle = paint("text");
+      context.strokeRect(left + 1, y + 1, Math.max(inner - 2, 0), BOX_PIXELS - 3);
+    }
+
+    const room = inner - 2 * PADDING_PIXELS;
+    if (room < 16) return;
+    const name = fitName(context, source.symbols[symbol].short, room);
+    const middle = y + BOX_PIXELS / 2;
+    context.globalAlpha = isFaded && !isSelected ? 0.55 : 1;
+    context.fillStyle = paint(isSelected ? "on-accent" : "on-box");
+    context.fillText(name, left + PADDING_PIXELS, middle);
+    const figure = source.figure(branch);
+    const figureX = context.measureText(name).width + 8;
+    if (figureX + context.measureText(figure).width > room) return;
+    context.globalAlpha *= 0.7;
+    context.fillText(figure, left + PADDING_PIXELS + figureX, middle);
+  }
+
+  /** @param {MouseEvent} event */
+  #boxAt({ clientX, clientY }) {
+    const { left, top } = this.#extent.getBoundingClientRect();
+    const level = this.#levels[Math.floor((clientY - top) / BOX_PIXELS)];
+    return level?.find(({ x, width }) => clientX - left >= x && clientX - left < x + width);
+  }
+
+  /** The box that was last picked here or, if another view has moved on, the function's widest. */
+  #cursor() {
+    const symbol = this.#source?.symbol;
+    /** @param {Box} box */
+    const isSelected = (box) => box.branch.call >> 1 === symbol;
+    const path = this.#cursorPath.join();
+    const level = this.#levels[this.#cursorPath.length] ?? [];
+    const picked = level.find((box) => isSelected(box) && pathTo(box).join() === path);
+    const all = () => this.#levels.flatMap((level) => level.filter(isSelected));
+    return picked ?? all().sort((a, b) => b.width - a.width)[0];
+  }
+
+  /**
+   * @param {Box | undefined} box
+   * @param {Event} event
+   */
+  #select(box, event) {
+    this.#cursorPath = box ? pathTo(box) : [];
+    respond(event, { symbol: box ? box.branch.call >> 1 : -1 });
+  }
+
+  /** @param {Box | undefined} box */
+  #zoom(box) {
+    if (box) navigate({ zoom: pathTo(box) });
+  }
+
+  /**
+   * @param {Box | undefined} box
+   * @param {number} x
+   * @param {number} y
+   */
+  #describe(box, x, y) {
+    const tooltip = this.#tooltip;
+    tooltip.hidden = !box;
+    if (!box || !this.#source) return;
+    fill(tooltip, ...this.#source.describe(box.branch));
+    const { offsetWidth, offsetHeight } = tooltip;
+    const fitsBelow = y + 18 + offsetHeight < innerHeight;
+    tooltip.style.left = `${Math.min(x + 12, innerWidth - offsetWidth - 8)}px`;
+    tooltip.style.top = `${fitsBelow ? y + 18 : y - offsetHeight - 14}px`;
+  }
+
+  /** @param {KeyboardEvent} event */
+  #onKey(event) {
+    if (event.altKey) return;
+    const from = this.#cursor();
+    if (event.key === "Enter") {
+      this.#zoom(from);
+    } else if (event.key === "Backspace") {
+      navigate({ zoom: state.zoom.slice(0, Math.max(this.#zoomDepth - 1, 0)) });
+    } else if (event.key.startsWith("Arrow")) {
+      const to = from
+        ? (this.#neighbor(from, event.key) ?? from)
+        : this.#levels[this.#zoomDepth][0];
+      this.#select(to, event);
+      const { element } = this;
+      const y = to.depth * BOX_PIXELS;
+      const earliest = y + 2 * BOX_PIXELS - element.clientHeight;
+      element.scrollTop = Math.min(Math.max(element.scrollTop, earliest), y);
+      const { left, top } = this.#extent.getBoundingClientRect();
+      this.#describe(to, left + to.x, top + y + BOX_PIXELS / 2);
+    } else {
+      return;
+    }
+    event.preventDefault();
+  }
+
+  /**
+   * @param {Box} box
+   * @param {string} key
+   */
+  #neighbor(box, key) {
+    if (key === "ArrowUp") return box.parent;
+    if (key === "ArrowDown") return this.#levels[box.depth + 1]?.find((it) => it.parent === box);
+    const level = this.#levels[box.depth];
+    return level[level.indexOf(box) + (key === "ArrowLeft" ? -1 : 1)];
+  }
+}
+
+/** @param {Box} innermost */
+function pathTo(innermost) {
+  const calls = [];
+  for (let box = innermost; box.parent; box = box.parent) calls.push(box.branch.call);
+  return calls.reverse();
+}
+
+/**
+ * A name that is too wide loses its scopes first, since its last part says the most.
+ * @param {CanvasRenderingContext2D} context
+ * @param {string} name
+ * @param {number} room
+ */
+function fitName(context, name, room) {
+  /** @param {string} text */
+  const fits = (text) => context.measureText(text).width <= room;
+  let rest = name;
+  if (fits(rest)) return rest;
+  // A `::` after a bracket may be one of an argument's.
+  for (let scope = /^[^<(]*?::/.exec(rest); scope; scope = /^[^<(]*?::/.exec(rest)) {
+    rest = rest.slice(scope[0].length);
+    if (fits(`…${rest}`)) return `…${rest}`;
+  }
+  if (fits(rest)) return rest;
+  let length = Math.floor((rest.length * room) / context.measureText(rest).width);
+  while (length > 0 && !fits(`${rest.slice(0, length)}…`)) length--;
+  return length > 1 ? `${rest.slice(0, length)}…` : "";
+}

@@ -1,0 +1,145 @@
+// Self and total by function, callers and descendants, by the rules of analysis/functions.rs and
+// analysis/calls.rs. The tests hold the two to the same figures.
+
+import { entry, memo } from "./memo.js";
+import { ROOT, sumUp, Tree } from "./tree.js";
+
+/** @import { Calls } from "./profile.js" */
+/** @import { Selection } from "./selection.js" */
+
+/** @typedef {{symbol: number, self: number, total: number}} Cost */
+/** @typedef {Cost & {waiting: number, bytes: number}} FunctionCost `waiting` is a part of self. */
+
+/** By symbol. */
+export const costsOf = memo((/** @type {Selection} */ selection) => {
+  const { calls, own, total } = selection;
+  const { tree, charged, isRecursive } = calls;
+  /** @type {FunctionCost[]} */
+  const costs = selection.profile.symbols.map((_, symbol) => {
+    return { symbol, self: 0, total: 0, waiting: 0, bytes: 0 };
+  });
+  for (let node = 0; node < tree.size; node++) {
+    if (total[node] === 0) continue;
+    if (!isRecursive[node]) costs[tree.symbol(node)].total += total[node];
+    if (own[node] === 0) continue;
+    const cost = costs[tree.symbol(charged[node])];
+    cost.self += own[node];
+    const { kind } = calls.symbolAt(node);
+    if (kind === "sleeping" || kind === "preempted") cost.waiting += own[node];
+  }
+  for (const [leaf, bytes] of selection.bytes) {
+    for (const node of new Set([leaf, charged[leaf]])) costs[tree.symbol(node)].bytes += bytes;
+  }
+  return costs;
+});
+
+/** The functions on the selected stacks, hottest first. */
+export const functionsOf = memo((/** @type {Selection} */ selection) => {
+  /** @param {FunctionCost} cost */
+  const isListed = ({ symbol, self, total, bytes }) => {
+    const { kind } = selection.profile.symbols[symbol];
+    // A process has self weight only from samples with no frames at all.
+    if (kind === "everything" || kind === "process") return self > 0;
+    return total > 0 || bytes > 0;
+  };
+  return costsOf(selection)
+    .filter(isListed)
+    .sort((a, b) => b.self - a.self || b.total - a.total);
+});
+
+/**
+ * Who calls `symbol` directly, with the part of its self and total that each accounts for.
+ * @param {Selection} selection
+ * @param {number} symbol
+ */
+export function callersOf(selection, symbol) {
+  const { tree, charged, isRecursive } = selection.calls;
+  /** @type {Map<number, Cost>} */
+  const callers = new Map();
+  /** @param {number} node */
+  const callerOf = (node) => tree.symbol(tree.parent[node]);
+  /** @param {number} node */
+  const costOf = (node) => {
+    const caller = callerOf(node);
+    return entry(callers, caller, () => ({ symbol: caller, self: 0, total: 0 }));
+  };
+  /** @param {number} node Whether the same caller made the same call further out. */
+  const repeats = (node) => {
+    for (let outer = tree.parent[node]; outer !== ROOT; outer = tree.parent[outer]) {
+      if (tree.symbol(outer) === symbol && callerOf(outer) === callerOf(node)) return true;
+    }
+    return false;
+  };
+  for (let node = ROOT + 1; node < tree.size; node++) {
+    if (selection.total[node] === 0) continue;
+    if (tree.symbol(node) === symbol && !(isRecursive[node] && repeats(node))) {
+      costOf(node).total += selection.total[node];
+    }
+    if (
+      selection.own[node] > 0 &&
+      charged[node] !== ROOT &&
+      tree.symbol(charged[node]) === symbol
+    ) {
+      costOf(charged[node]).self += selection.own[node];
+    }
+  }
+  return [...callers.values()];
+}
+
+/** @typedef {{tree: Tree, own: Float64Array, total: Float64Array}} WeighedTree */
+
+/**
+ * All that `symbol` calls, wherever it was called from, as a tree with `symbol` at its root.
+ * Recursion is folded: a call to a function that is already on the path goes back up to it.
+ * @param {Selection} selection
+ * @param {number} symbol
+ * @returns {WeighedTree}
+ */
+export function descendantsOf(selection, symbol) {
+  const { calls } = selection;
+  const { tree } = calls;
+  const folded = new Tree(symbol);
+  const own = new Float64Array(tree.size);
+  const placed = new Int32Array(tree.size).fill(-1);
+  for (let node = 0; node < tree.size; node++) {
+    if (selection.total[node] === 0) continue;
+    const parent = node === ROOT ? -1 : placed[tree.parent[node]];
+    let place = -1;
+    if (parent >= 0) {
+      // Two `[unknown]` frames need not be one function.
+      const folds = calls.isRecursive[node] && calls.symbolAt(node).kind !== "remark";
+      if (folds) place = findOnPath(folded, parent, tree.symbol(node));
+      if (place < 0) place = folded.child(parent, tree.call[node]);
+    } else if (tree.symbol(node) === symbol) {
+      place = ROOT;
+    }
+    if (place >= 0) own[place] += selection.own[node];
+    placed[node] = place;
+  }
+  return { tree: folded, own, total: sumUp(folded.parent, own.subarray(0, folded.size)) };
+}
+
+/**
+ * @param {Tree} tree
+ * @param {number} innermost
+ * @param {number} symbol
+ */
+function findOnPath(tree, innermost, symbol) {
+  for (let node = innermost; ; node = tree.parent[node]) {
+    if (tree.symbol(node) === symbol) return node;
+    if (node === ROOT) return -1;
+  }
+}
+
+/**
+ * By node, whether a wanted symbol is on its stack.
+ * @param {Calls} calls
+ * @param {(symbol: number) => boolean} isWanted
+ */
+export function markStacks({ tree }, isWanted) {
+  const marks = new Uint8Array(tree.size);
+  for (let node = 0; node < tree.size; node++) {
+    marks[node] = marks[tree.parent[node]] || isWanted(tree.symbol(node)) ? 1 : 0;
+  }
+  return marks;
+}

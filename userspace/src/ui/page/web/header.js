@@ -1,0 +1,67 @@
+// The head of the page: what was recorded, when and for how long, and how far to trust it.
+
+import { byId, choice, el, fill } from "./dom.js";
+import { counted, duration, percent } from "./numbers.js";
+import { navigate } from "./state.js";
+
+/** @import { Comparison } from "./data.js" */
+/** @import { Scene } from "./scene.js" */
+
+/**
+ * @param {string} title
+ * @param {(string | false | null)[]} facts
+ * @param {string[]} advice
+ */
+function showHead(title, facts, advice) {
+  document.title = `${title} – sysprof-rs`;
+  byId("title").textContent = title;
+  byId("title").title = title;
+  fill(
+    byId("facts"),
+    ...facts.map((fact) => (fact ? el("span", {}, fact.replace(/\.$/, "")) : null)),
+  );
+  fill(byId("advice"), ...advice.map((line) => el("li", {}, line.trim())));
+}
+
+/** @param {Scene} scene */
+export function showHeader({ profile, whole }) {
+  const { recording } = profile;
+  const { backend, thinning, measures } = recording;
+  const [quality, ...advice] = whole.measure.quality;
+  if (thinning > 1) {
+    advice.unshift(
+      `Too large for a page, so thinned to about 1 sample in ${thinning}: figures are estimates. ` +
+        "report gives exact ones, as does a page of a part (--time, -p).",
+    );
+  }
+  const isOurs = backend === "module" || backend === "perf";
+  const { unfiltered } = whole.measure;
+  const isFiltered = thinning === 1 && whole.weight < unfiltered;
+  const facts = [
+    recording.recorded,
+    profile.hasTimes && duration(recording.duration),
+    isOurs ? `${backend} backend` : backend,
+    recording.kernel && `Linux ${recording.kernel}`,
+    recording.cpus > 0 && counted(recording.cpus, "CPU"),
+    isFiltered && `Filtered on export to ${percent(whole.weight, unfiltered)} of all`,
+    recording.hasCode && "Holds code of the hottest functions",
+  ];
+  showHead(recording.target || "Profile", facts, advice);
+  byId("quality").textContent = quality;
+  byId("quality").className = advice.length > 0 ? "warned" : "sound";
+  const options = measures.map(({ name }) => /** @type {[string, string]} */ ([name, name]));
+  const pick = (/** @type {string} */ event) => navigate({ event });
+  fill(byId("events"), options.length > 1 && choice("Event", options, whole.measure.name, pick));
+}
+
+/** @param {Comparison} comparison */
+export function showComparisonHeader({ headline, files, remarks }) {
+  const sides = files.map((names, side) => {
+    const runs = names.length > 1 ? `${names.length} runs from ` : "";
+    return `${side === 0 ? "Before" : "After"}: ${runs}${names[0]}`;
+  });
+  showHead(headline, sides, []);
+  byId("quality").textContent = remarks.join(" ");
+  byId("quality").className = "";
+  fill(byId("events"));
+}

@@ -1,0 +1,216 @@
+// Starts the page, shows the views that the state asks for, and takes the keys that work everywhere.
+
+import { ChangedFlameView, ChangesView } from "./changes-view.js";
+import { switchTheme, watchTheme } from "./colors.js";
+import { unpack } from "./data.js";
+import { button, byId, choice, el, fill, keepingFocus } from "./dom.js";
+import { FlameView } from "./flame-view.js";
+import { FunctionsView } from "./functions-view.js";
+import { showComparisonHeader, showHeader } from "./header.js";
+import { entry } from "./memo.js";
+import { Profile } from "./profile.js";
+import { sceneOf } from "./scene.js";
+import { SourceView } from "./source-view.js";
+import { adjust, navigate, state, watchState } from "./state.js";
+import { toggleTimeZoom } from "./time-range.js";
+import { TimelineView } from "./timeline-view.js";
+import { showComparisonToolbar, showToolbar } from "./toolbar.js";
+import { WaitsView } from "./waits-view.js";
+
+/** @import { Comparison, Data } from "./data.js" */
+/** @import { Scene } from "./scene.js" */
+
+const VIEW_TITLES = {
+  flame: "Flame graph",
+  functions: "Functions",
+  source: "Source",
+  waits: "Waits",
+};
+const SIDES = ["before", "after"];
+const searchField = /** @type {HTMLInputElement} */ (byId("search"));
+
+class Page {
+  /** @type {Map<number, Profile>} Each is decoded when it is first shown. */
+  #profiles = new Map();
+  #timeline = new TimelineView();
+  #views = {
+    flame: new FlameView(),
+    functions: new FunctionsView(),
+    source: new SourceView(),
+    waits: new WaitsView(),
+  };
+  #changeViews = { flame: new ChangedFlameView(), functions: new ChangesView() };
+
+  /** @param {Data} data */
+  constructor(data) {
+    this.data = data;
+    byId("timeline").append(this.#timeline.element, this.#timeline.range.controls);
+  }
+
+  show() {
+    const { comparison, recordings, bytes } = this.data;
+    const side = comparison ? SIDES.indexOf(state.side) : 0;
+    if (searchField.value !== state.search) searchField.value = state.search;
+    if (comparison) this.#showSides(comparison);
+    if (comparison && side < 0) {
+      this.#showComparison(comparison);
+    } else {
+      const decode = () => new Profile(recordings[side], bytes);
+      this.#showScene(sceneOf(entry(this.#profiles, side, decode)));
+    }
+  }
+
+  /** @param {Scene} scene */
+  #showScene(scene) {
+    const { profile, selection } = scene;
+    showHeader(scene);
+    const hasTracks = profile.rows.count > 0 && (profile.hasTimes || profile.threads.length > 1);
+    byId("timeline").hidden = !hasTracks;
+    this.#timeline.range.controls.hidden = !profile.hasTimes;
+    if (hasTracks) this.#timeline.show(scene);
+    const hasWaits = profile.hasTimes && profile.isWaitEvent.includes(true);
+    const name = showTabs(
+      hasWaits ? ["flame", "functions", "source", "waits"] : ["flame", "functions", "source"],
+    );
+    showToolbar(scene, name);
+    if (selection.weight === 0 && selection.bytes.size === 0) {
+      mount(el("p", "note", whyEmpty(scene)));
+    } else {
+      mount(this.#views[name].element);
+      this.#views[name].show(scene);
+    }
+  }
+
+  /** @param {Comparison} comparison */
+  #showComparison(comparison) {
+    showComparisonHeader(comparison);
+    byId("timeline").hidden = true;
+    const name = showTabs(["flame", "functions"]);
+    showComparisonToolbar(comparison, name);
+    mount(this.#changeViews[name].element);
+    this.#changeViews[name].show(comparison);
+  }
+
+  /** @param {Comparison} comparison */
+  #showSides(comparison) {
+    /** @param {string} side */
+    const symbolsOf = (side) => (this.data.recordings[SIDES.indexOf(side)] ?? comparison).symbols;
+    /** @param {string} side Each has its own numbers, so only the function's name carries over. */
+    const pick = (side) => {
+      const name = symbolsOf(state.side)[state.symbol]?.name;
+      const symbol = symbolsOf(side).findIndex((it) => it.name === name);
+      navigate({ side, symbol, range: [], window: [], tracks: [], zoom: [], place: -1 });
+    };
+    /** @type {[string, string][]} */
+    const options = [
+      ["", "Change"],
+      ["before", "Before"],
+      ["after", "After"],
+    ];
+    fill(byId("sides"), choice("Side", options, state.side, pick));
+  }
+}
+
+/** @param {Scene} scene */
+function whyEmpty({ whole }) {
+  if (whole.measure.unfiltered === 0) return "No samples were recorded for this event.";
+  if (whole.weight === 0) return "No samples pass the filters that the page was written with.";
+  return "No samples lie in the range and tracks that are picked.";
+}
+
+/**
+ * Gives the view to show.
+ * @template {keyof typeof VIEW_TITLES} Name
+ * @param {Name[]} names
+ */
+function showTabs(names) {
+  const current = names.find((name) => name === state.view) ?? names[0];
+  const tab = (/** @type {Name} */ view) =>
+    button(VIEW_TITLES[view], () => navigate({ view }), { "aria-pressed": view === current });
+  fill(byId("tabs"), ...names.map(tab));
+  return current;
+}
+
+/** @param {HTMLElement} view */
+function mount(view) {
+  if (!view.isConnected) fill(byId("view"), view);
+}
+
+function focusView() {
+  /** @type {HTMLElement | null} */ (document.querySelector("#view [tabindex]"))?.focus();
+}
+
+/** @param {string} id Presses the button after the pressed one, in the choice inside this element. */
+function pressNext(id) {
+  const buttons = [...byId(id).querySelectorAll("button")];
+  const pressed = buttons.findIndex((it) => it.ariaPressed === "true");
+  buttons[(pressed + 1) % buttons.length]?.click();
+}
+
+/** Undoes one thing that narrows the page, the smallest first. */
+function clearOne() {
+  if (state.search) navigate({ search: "" });
+  else if (state.zoom.length > 0) navigate({ zoom: [] });
+  else if (state.symbol >= 0) navigate({ symbol: -1 });
+  else navigate({ range: [], window: [], tracks: [] });
+}
+
+const helpDialog = /** @type {HTMLDialogElement} */ (byId("help"));
+
+/** @type {Record<string, () => void>} The help in page.html lists them. */
+const KEYS = {
+  "/": () => searchField.select(),
+  "?": () => helpDialog.showModal(),
+  Escape: clearOne,
+  c: () => pressNext("sides"),
+  d: switchTheme,
+  e: () => pressNext("events"),
+  i: () => document.getElementById("inverted")?.click(),
+  r: () => byId("from").focus(),
+  t: () => byId("tracks").focus(),
+  z: toggleTimeZoom,
+};
+
+/** @param {KeyboardEvent} event */
+function onPageKey(event) {
+  if (event.ctrlKey || event.metaKey || event.altKey || helpDialog.open) return;
+  const tab = byId("tabs").querySelectorAll("button")[Number(event.key) - 1];
+  if (event.target instanceof HTMLInputElement) {
+    if (event.key === "Escape" || event.key === "Enter") focusView();
+    if (event.key === "Escape" && event.target === searchField) navigate({ search: "" });
+    return;
+  }
+  if (tab) {
+    tab.click();
+    focusView();
+  } else if (event.key in KEYS) {
+    KEYS[event.key]();
+  } else {
+    return;
+  }
+  event.preventDefault();
+}
+
+async function start() {
+  const page = new Page(await unpack(byId("data").textContent ?? ""));
+  const show = () => keepingFocus(() => page.show());
+  watchState(show);
+  watchTheme(show);
+  addEventListener("resize", show);
+  addEventListener("keydown", onPageKey);
+  searchField.addEventListener("input", () => {
+    // Starting a search is a step of history, and each further letter is not.
+    (state.search ? adjust : navigate)({ search: searchField.value });
+  });
+  byId("theme").addEventListener("click", switchTheme);
+  byId("keys").addEventListener("click", () => helpDialog.showModal());
+  show();
+  focusView();
+  document.body.ariaBusy = "false";
+}
+
+start().catch((error) => {
+  const cause = "The file may be cut short, or the browser older than 2024.";
+  fill(byId("view"), el("p", "note", `The profile cannot be shown (${error}). ${cause}`));
+  throw error;
+});

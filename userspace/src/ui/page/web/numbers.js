@@ -1,0 +1,73 @@
+// Numbers as people read them, worded as in `report`.
+
+/** @import { Unit } from "./data.js" */
+
+/** @param {number} number */
+export function grouped(number) {
+  return Math.round(number)
+    .toString()
+    .replace(/\B(?=(\d{3})+$)/g, ",");
+}
+
+/**
+ * @param {number} number
+ * @param {string} noun
+ */
+export function counted(number, noun, plural = `${noun}s`) {
+  return `${grouped(number)} ${number === 1 ? noun : plural}`;
+}
+
+/**
+ * Like `toFixed`, but a tie goes to the even digit, as it does in Rust and so in `report`.
+ * @param {number} number
+ * @param {number} decimals
+ */
+function fixed(number, decimals) {
+  const exact = number.toFixed(decimals + 30);
+  const isTieAfterEven = /[02468]50{29}$/.test(exact);
+  return isTieAfterEven ? exact.slice(0, -30) : number.toFixed(decimals);
+}
+
+/**
+ * Only all of the whole is `100.0%`.
+ * @param {number} part
+ * @param {number} whole
+ */
+export function percent(part, whole) {
+  const share = (100 * part) / Math.max(whole, 1);
+  return `${fixed(part < whole ? Math.min(share, 99.9) : share, 1)}%`;
+}
+
+/** @param {number} microseconds */
+export function duration(microseconds) {
+  if (microseconds < 1e3) return `${Math.round(microseconds)} µs`;
+  if (microseconds < 1e6) return `${fixed(microseconds / 1e3, 1)} ms`;
+  return `${fixed(microseconds / 1e6, 2)} s`;
+}
+
+/** @param {number} bytes */
+export function size(bytes) {
+  if (bytes < 2 ** 10) return `${bytes} B`;
+  if (bytes < 2 ** 20) return `${fixed(bytes / 2 ** 10, 1)} KiB`;
+  if (bytes < 2 ** 30) return `${fixed(bytes / 2 ** 20, 1)} MiB`;
+  return `${fixed(bytes / 2 ** 30, 2)} GiB`;
+}
+
+/**
+ * A weight for a column.
+ * @param {number} weight
+ * @param {Unit} unit
+ */
+export function amount(weight, unit) {
+  return unit === "microseconds" ? duration(weight) : grouped(weight);
+}
+
+/**
+ * A weight with its unit.
+ * @param {number} weight
+ * @param {Unit} unit
+ */
+export function quantity(weight, unit) {
+  if (unit === "microseconds") return duration(weight);
+  return counted(weight, unit === "samples" ? "sample" : "event");
+}

@@ -1,0 +1,187 @@
+// A recording, decoded: its rows, its stacks, and the tree of calls that they merge into.
+//
+// A *row* is a sample or a whole wait. Its stack is a chain of *locations*, and a location has a
+// *frame* for the function that holds it and for each that was inlined there.
+
+import { readColumn, readIndices } from "./data.js";
+import { entry, memo } from "./memo.js";
+import { ROOT, Tree } from "./tree.js";
+
+/** @import { Recording } from "./data.js" */
+/** @typedef {{time: number, thread: number, stack: number}} Wake An interrupt is thread -1. */
+
+export class Profile {
+  /**
+   * @param {Recording} recording
+   * @param {Uint8Array} bytes
+   */
+  constructor(recording, bytes) {
+    const { rows, stacks, frames } = recording;
+    this.recording = recording;
+    this.symbols = recording.symbols;
+    this.threads = recording.tasks.threads;
+    this.hasTimes = recording.duration > 0;
+    /** By event, whether its rows last as long as they weigh. */
+    this.isWaitEvent = recording.events.map((event) => event.unit === "microseconds");
+    this.rows = {
+      count: rows.delay[1],
+      time: runningSums(readColumn(bytes, rows.delay)),
+      thread: readIndices(bytes, rows.thread),
+      event: readIndices(bytes, rows.event),
+      stack: readIndices(bytes, rows.stack),
+      weight: readColumn(bytes, rows.weight),
+      bytes: readColumn(bytes, rows.bytes),
+      scale: readIndices(bytes, rows.scale),
+    };
+    this.stacks = {
+      parent: withZeroFirst(readIndices(bytes, stacks.parentDistance)).map((by, id) => id - by),
+      location: withZeroFirst(readIndices(bytes, stacks.location)),
+    };
+    this.frames = {
+      /** By location; the next one's is its end. Frames run from the outermost inwards. */
+      first: runningSums(withZeroFirst(readIndices(bytes, frames.count))),
+      call: readIndices(bytes, frames.call),
+      /** -1 where the source is unknown. */
+      path: readIndices(bytes, frames.path).map((path) => path - 1),
+      line: readColumn(bytes, frames.line),
+    };
+    this.hasInlined = this.frames.call.some((call) => call & 1);
+    /** @type {Map<number, Wake>} By the row of the wait that it ended. */
+    this.wakes = new Map();
+    const after = readColumn(bytes, rows.wakeAfter);
+    const thread = readIndices(bytes, rows.wakeThread);
+    const stack = readIndices(bytes, rows.wakeStack);
+    readIndices(bytes, rows.wakeRow).forEach((row, index) => {
+      const time = this.rows.time[row] + after[index];
+      this.wakes.set(row, { time, thread: thread[index] - 1, stack: stack[index] });
+    });
+    this.threadRows = groupByThread(this.rows.thread, this.threads.length);
+    const end = Math.max(recording.duration, (this.rows.time.at(-1) ?? 0) + 1);
+    /** The start and end of all its time. */
+    this.span = [recording.from, Math.max(Math.min(recording.to ?? end, end), recording.from + 1)];
+    this.calls = memo((/** @type {boolean} */ withInlined) => new Calls(this, withInlined));
+  }
+}
+
+/** The rows' stacks as one tree: the root, its processes, their functions. */
+export class Calls {
+  /**
+   * @param {Profile} profile
+   * @param {boolean} withInlined
+   */
+  constructor(profile, withInlined) {
+    this.profile = profile;
+    this.withInlined = withInlined;
+    this.tree = new Tree(0);
+    /** By row, the node at which its stack ends. */
+    this.leaf = new Int32Array(profile.rows.count);
+    this.#placeRows();
+    this.isRecursive = this.tree.findRecursion(profile.symbols.length);
+    /** By node, the node that gets the self weight of the stacks that end there. */
+    this.charged = new Int32Array(this.tree.size).map((_, node) => this.#findCharged(node));
+  }
+
+  #placeRows() {
+    const { rows, stacks, frames, threads, threadRows } = this.profile;
+    /** @type {Map<number, Int32Array[]>} */
+    const byOwner = new Map();
+    threads.forEach(({ owner }, thread) => {
+      entry(byOwner, owner, () => []).push(threadRows[thread]);
+    });
+    // Taking one owner at a time lets flat arrays remember where each stack went.
+    const placedFor = new Int32Array(stacks.parent.length).fill(-1);
+    const placedAt = new Int32Array(stacks.parent.length);
+    /** @type {number[]} */
+    const pending = [];
+    for (const [owner, lists] of byOwner) {
+      placedFor[0] = owner;
+      placedAt[0] = owner === 0 ? ROOT : this.tree.child(ROOT, owner << 1);
+      for (const list of lists) {
+        for (const row of list) {
+          let stack = rows.stack[row];
+          for (; placedFor[stack] !== owner; stack = stacks.parent[stack]) pending.push(stack);
+          let node = placedAt[stack];
+          for (let next = pending.pop(); next !== undefined; next = pending.pop()) {
+            const location = stacks.location[next];
+            for (let frame = frames.first[location]; frame < frames.first[location + 1]; frame++) {
+              if (this.shows(frame)) node = this.tree.child(node, frames.call[frame]);
+            }
+            placedFor[next] = owner;
+            placedAt[next] = node;
+          }
+          this.leaf[row] = node;
+        }
+      }
+    }
+  }
+
+  /**
+   * A wait counts for the innermost user function, since the scheduler's frames say nothing.
+   * @param {number} leaf
+   */
+  #findCharged(leaf) {
+    if (!this.symbolAt(leaf).isWait) return leaf;
+    for (let node = leaf; node !== ROOT; node = this.tree.parent[node]) {
+      if (this.symbolAt(node).isUserCode) return node;
+    }
+    return this.tree.parent[leaf];
+  }
+
+  /** @param {number} node */
+  symbolAt(node) {
+    return this.profile.symbols[this.tree.symbol(node)];
+  }
+
+  /** @param {number} frame */
+  shows(frame) {
+    return this.withInlined || (this.profile.frames.call[frame] & 1) === 0;
+  }
+
+  /**
+   * The symbols of a stack, outermost first.
+   * @param {number} innermost
+   */
+  symbolsOf(innermost) {
+    const { stacks, frames } = this.profile;
+    const symbols = [];
+    for (let stack = innermost; stack !== 0; stack = stacks.parent[stack]) {
+      const location = stacks.location[stack];
+      for (let frame = frames.first[location + 1] - 1; frame >= frames.first[location]; frame--) {
+        if (this.shows(frame)) symbols.push(frames.call[frame] >> 1);
+      }
+    }
+    return symbols.reverse();
+  }
+}
+
+/**
+ * @template {Float64Array | Int32Array} Numbers
+ * @param {Numbers} numbers Changed in place.
+ */
+function runningSums(numbers) {
+  for (let index = 1; index < numbers.length; index++) numbers[index] += numbers[index - 1];
+  return numbers;
+}
+
+/** @param {Int32Array} numbers */
+function withZeroFirst(numbers) {
+  const longer = new Int32Array(numbers.length + 1);
+  longer.set(numbers, 1);
+  return longer;
+}
+
+/**
+ * By thread, its rows.
+ * @param {Int32Array} threadOfRow
+ * @param {number} threadCount
+ */
+function groupByThread(threadOfRow, threadCount) {
+  const counts = new Int32Array(threadCount);
+  for (const thread of threadOfRow) counts[thread]++;
+  const lists = Array.from(counts, (count) => new Int32Array(count));
+  for (let row = threadOfRow.length - 1; row >= 0; row--) {
+    const thread = threadOfRow[row];
+    lists[thread][--counts[thread]] = row;
+  }
+  return lists;
+}

@@ -1,0 +1,86 @@
+// Turns the state into what the views draw, and drops any part of it that names nothing.
+
+import { memo } from "./memo.js";
+import { Selection } from "./selection.js";
+import { state } from "./state.js";
+import { pickThreads, tracksOf } from "./tracks.js";
+
+/** @import { Measure, Sym } from "./data.js" */
+/** @import { Calls, Profile } from "./profile.js" */
+/** @import { Track } from "./tracks.js" */
+
+/**
+ * @typedef {object} Scene
+ * @property {Profile} profile
+ * @property {Selection} selection
+ * @property {Selection} whole The same event, at all times and in all threads.
+ * @property {number[] | null} range
+ * @property {number[]} window
+ * @property {Track[]} tracks
+ * @property {number} symbol -1 if none is selected.
+ * @property {boolean[] | null} matches By symbol, if there is a search.
+ */
+
+const selectAll = memo((/** @type {Calls} */ calls, /** @type {Measure} */ measure) => {
+  return new Selection(calls, measure, 0, Infinity, pickThreads(calls.profile, []));
+});
+
+const selectPart = memo(
+  /**
+   * @param {Selection} whole
+   * @param {number} from
+   * @param {number} to
+   * @param {string} trackIds As text, which `memo` can compare.
+   */
+  ({ calls, measure, profile }, from, to, trackIds) => {
+    const ids = new Set(trackIds.split(","));
+    const tracks = tracksOf(profile).all.filter((track) => ids.has(String(track.id)));
+    return new Selection(calls, measure, from, to, pickThreads(profile, tracks));
+  },
+);
+
+/**
+ * @param {Profile} profile
+ * @returns {Scene}
+ */
+export function sceneOf(profile) {
+  const { measures, measure: usual } = profile.recording;
+  /** @param {string} name */
+  const named = (name) => measures.find((measure) => measure.name === name);
+  const whole = selectAll(
+    profile.calls(state.inlined),
+    named(state.event) ?? named(usual) ?? measures[0],
+  );
+  /** @param {number[]} times */
+  const checked = ([from, to]) => (profile.hasTimes && from < to ? [from, to] : null);
+  const range = checked(state.range);
+  const tracks = state.tracks.flatMap((id) => tracksOf(profile).all[id] ?? []);
+  const [from, to] = range ?? [0, Infinity];
+  const trackIds = tracks.map((track) => track.id).join();
+  return {
+    profile,
+    selection: range || trackIds ? selectPart(whole, from, to, trackIds) : whole,
+    whole,
+    range,
+    window: checked(state.window) ?? profile.span,
+    tracks,
+    symbol: selectedSymbol(profile.symbols),
+    matches: matchesOf(profile.symbols, state.search),
+  };
+}
+
+/** @param {Sym[]} symbols */
+export function selectedSymbol(symbols) {
+  return state.symbol < symbols.length ? state.symbol : -1;
+}
+
+export const matchesOf = memo((/** @type {Sym[]} */ symbols, /** @type {string} */ search) => {
+  // Names are full of characters that a pattern would have to escape, so only `|` is special.
+  const words = search.split("|").map((word) => word.trim().toLowerCase());
+  const wanted = words.filter((word) => word !== "");
+  if (wanted.length === 0) return null;
+  return symbols.map(({ name, short, file }) => {
+    const text = `${name}\n${short}\n${file}`.toLowerCase();
+    return wanted.some((word) => text.includes(word));
+  });
+});

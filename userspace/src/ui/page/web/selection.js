@@ -1,0 +1,58 @@
+// The weights of the rows that lie in the picked time and threads, as in analysis/selection.rs.
+
+import { ROOT, sumUp } from "./tree.js";
+
+/** @import { Measure } from "./data.js" */
+/** @import { Calls } from "./profile.js" */
+
+export class Selection {
+  /**
+   * @param {Calls} calls
+   * @param {Measure} measure
+   * @param {number} from
+   * @param {number} to Infinite if no range is picked.
+   * @param {Uint8Array} isPicked By thread.
+   */
+  constructor(calls, measure, from, to, isPicked) {
+    const { profile, tree } = calls;
+    const { rows } = profile;
+    this.profile = profile;
+    this.calls = calls;
+    this.measure = measure;
+    this.from = from;
+    /** By row; 0 for one that is not selected. */
+    this.rowWeight = new Float64Array(rows.count);
+    /** By thread, picked or not: its weight in the range. */
+    this.threadWeight = new Float64Array(profile.threads.length);
+    /** By node, the weight of the stacks that end there. */
+    this.own = new Float64Array(tree.size);
+    /** @type {Map<number, number>} By node, the bytes that those stacks read from disk. */
+    this.bytes = new Map();
+
+    for (let row = 0; row < rows.count && rows.time[row] < to; row++) {
+      const factor = measure.factors[rows.event[row]];
+      if (factor === 0) continue;
+      const time = rows.time[row];
+      let weight = rows.weight[row] * factor;
+      if (profile.isWaitEvent[rows.event[row]]) {
+        // A wait counts with the part of it that lies inside.
+        weight = Math.min(time + weight, to) - Math.max(time, from);
+        if (weight <= 0) continue;
+      } else if (time < from) {
+        continue;
+      }
+      weight *= rows.scale[row];
+      this.threadWeight[rows.thread[row]] += weight;
+      if (!isPicked[rows.thread[row]]) continue;
+      const leaf = calls.leaf[row];
+      this.rowWeight[row] = weight;
+      this.own[leaf] += weight;
+      if (rows.bytes[row] > 0) {
+        this.bytes.set(leaf, (this.bytes.get(leaf) ?? 0) + rows.bytes[row] * rows.scale[row]);
+      }
+    }
+    /** By node, the weight of the stacks that pass through it or end there. */
+    this.total = sumUp(tree.parent, this.own);
+    this.weight = this.total[ROOT];
+  }
+}

@@ -1,0 +1,225 @@
+// A function's source beside its instructions, each line with its share.
+
+import { shareColumn } from "./cells.js";
+import { el, fill } from "./dom.js";
+import { functionsOf } from "./functions.js";
+import { FunctionList } from "./functions-view.js";
+import { hostsOf, instructionsOf, lineKey, linesOf, splitLineKey } from "./lines.js";
+import { counted } from "./numbers.js";
+import { Table } from "./table.js";
+
+/** @import { Code } from "./data.js" */
+/** @import { Figures } from "./lines.js" */
+/** @import { Scene } from "./scene.js" */
+/** @import { Selection } from "./selection.js" */
+
+/**
+ * A line of source, an instruction, or a heading among them.
+ * @typedef {object} CodeText
+ * @property {"code" | "heading"} kind
+ * @property {string} number A line's number, or an address.
+ * @property {string} text
+ * @property {number[]} lines The `lineKey`s that it belongs to, by which the two panes are linked.
+ */
+
+/** @typedef {CodeText & Figures} CodeRow */
+
+/**
+ * @param {string} text
+ * @returns {CodeRow}
+ */
+function headingRow(text, number = "") {
+  return { kind: "heading", number, text, lines: [], self: 0, total: 0 };
+}
+
+/**
+ * @param {Selection} selection
+ * @param {number} symbol
+ * @param {Code | undefined} code
+ */
+function sourceRows(selection, symbol, code) {
+  const figures = linesOf(selection, symbol);
+  const texts = new Map(code?.text.map(([path, line, text]) => [lineKey(path, line), text]));
+  // The text also holds lines of what was inlined, which only the instructions need.
+  const keys = new Set();
+  for (const key of figures.keys()) {
+    keys.add(key);
+    for (const step of [-1, 1]) {
+      for (let near = key + step; texts.has(near) && !keys.has(near); near += step) keys.add(near);
+    }
+  }
+  /** @type {CodeRow[]} */
+  const rows = [];
+  let last = { path: -1, line: 0 };
+  for (const key of [...keys].sort((a, b) => a - b)) {
+    const here = splitLineKey(key);
+    if (here.path !== last.path)
+      rows.push(headingRow(selection.profile.recording.paths[here.path]));
+    else if (here.line > last.line + 1 && texts.size > 0) rows.push(headingRow("", "⋮"));
+    const text = texts.get(key) ?? "";
+    const { self = 0, total = 0 } = figures.get(key) ?? {};
+    rows.push({ kind: "code", number: String(here.line), text, lines: [key], self, total });
+    last = here;
+  }
+  return rows;
+}
+
+/**
+ * @param {Selection} selection
+ * @param {Code} code
+ */
+function instructionRows(selection, code) {
+  const { frames, recording } = selection.profile;
+  const figures = instructionsOf(selection, code.instructions);
+  const texts = new Map(code.text.map(([path, line, text]) => [lineKey(path, line), text]));
+  /** @type {CodeRow[]} */
+  const rows = [];
+  let lastKey = -1;
+  code.instructions.forEach((instruction, index) => {
+    const { address, target, inlined, path, line, skipped } = instruction;
+    if (skipped > 0) rows.push(headingRow(counted(skipped, "instruction"), "⋮"));
+    const key = path === null ? -1 : lineKey(path, line);
+    if (path !== null && (key !== lastKey || skipped > 0)) {
+      const place = `${recording.paths[path].split("/").at(-1)}:${line}`;
+      const source = texts.get(key)?.trim() ?? "";
+      rows.push(headingRow(`${place}${inlined ? ` in ${inlined}` : ""}  ${source}`));
+    }
+    lastKey = key;
+    // A sampled instruction also belongs to the lines that its function was inlined at.
+    const lines = [key];
+    for (const location of instruction.locations) {
+      for (let frame = frames.first[location]; frame < frames.first[location + 1]; frame++) {
+        lines.push(lineKey(frames.path[frame], frames.line[frame]));
+      }
+    }
+    const text = target ? `${instruction.text} <${target}>` : instruction.text;
+    const { self = 0, total = 0 } = figures.get(index) ?? {};
+    rows.push({ kind: "code", number: address, text, lines, self, total });
+  });
+  return rows;
+}
+
+class CodePane {
+  /** @type {number[]} The lines that the other pane's cursor is on. */
+  #linked = [];
+  #peak = 1;
+  #notes = el("div", "notes");
+
+  /**
+   * @param {string} id
+   * @param {(row: CodeRow) => void} onSelect
+   */
+  constructor(id, onSelect) {
+    /** @type {Table<CodeRow>} */
+    this.table = new Table({
+      id,
+      label: id,
+      rowHeight: 20,
+      onSelect,
+      attributes: (row) => ({ class: `${row.kind} ${this.#isLinked(row) ? "linked" : ""}` }),
+    });
+    this.element = el("div", "code-pane", this.#notes, this.table.element);
+  }
+
+  /** @param {CodeRow} row */
+  #isLinked(row) {
+    return row.lines.some((line) => line >= 0 && this.#linked.includes(line));
+  }
+
+  /** @param {(row: CodeRow) => boolean} isWanted */
+  #revealHottest(isWanted) {
+    const { rows } = this.table;
+    const [hottest] = rows.filter(isWanted).sort((a, b) => b.self - a.self || b.total - a.total);
+    this.table.reveal(rows.indexOf(hottest));
+    this.table.draw();
+  }
+
+  /** @param {number[]} lines */
+  link(lines) {
+    this.#linked = lines;
+    this.#revealHottest((row) => this.#isLinked(row));
+  }
+
+  /**
+   * @param {Selection} selection
+   * @param {string} title
+   * @param {CodeRow[]} rows
+   * @param {string} whyEmpty
+   * @param {string[]} notes
+   */
+  show(selection, title, rows, whyEmpty, notes) {
+    /** @param {(row: CodeRow) => number} figure */
+    const most = (figure) => rows.reduce((all, row) => Math.max(all, figure(row)), 1);
+    this.#peak = most((row) => row.total);
+    this.#linked = [];
+    const digits = most((row) => row.number.length);
+    const least = 160 + 7.5 * (digits + most((row) => row.text.length));
+    this.table.element.style.setProperty("--least-width", `${least}px`);
+    /** @param {CodeRow} row */
+    const cell = ({ number, text, total }) => {
+      const line = el("span", "line", el("span", "dim", number.padStart(digits)), "  ", text);
+      line.style.setProperty("--heat", `${total > 0 ? 6 + (50 * total) / this.#peak : 0}%`);
+      return line;
+    };
+    this.table.setColumns([
+      { ...shareColumn("Self", selection, false), key: undefined },
+      { ...shareColumn("Total", selection, false), key: undefined },
+      { title, cell },
+    ]);
+    fill(this.#notes, ...notes.map((note) => el("p", {}, note)));
+    this.table.setRows(rows, -1, whyEmpty);
+    this.#revealHottest(() => true);
+  }
+}
+
+export class SourceView {
+  #functions = new FunctionList({ id: "hottest" });
+  /** @type {CodePane} */
+  #source = new CodePane("source", (row) => this.#instructions.link(row.lines));
+  /** @type {CodePane} */
+  #instructions = new CodePane("instructions", (row) => this.#source.link(row.lines));
+  element = el(
+    "div",
+    "panes code",
+    this.#functions.table.element,
+    this.#source.element,
+    this.#instructions.element,
+  );
+
+  /** @param {Scene} scene */
+  show(scene) {
+    const { selection, profile } = scene;
+    const { code: all, noSource } = profile.recording;
+    const symbol = scene.symbol >= 0 ? scene.symbol : (functionsOf(selection)[0]?.symbol ?? 0);
+    this.#functions.show(scene, [shareColumn("Self", selection, false)], symbol);
+    /** @param {number} wanted */
+    const codeOf = (wanted) => all.find((code) => code.symbol === wanted);
+    /** @param {string} format */
+    const whyAbsent = (format) =>
+      noSource
+        ? "The page was written with --no-source."
+        : `The page holds this only for the hottest functions: try report -f ${format} --function.`;
+
+    const code = codeOf(symbol);
+    const lines = sourceRows(selection, symbol, code);
+    const hosts = hostsOf(selection, symbol).flatMap((host) => codeOf(host) ?? []);
+    const host = hosts.find((it) => it.instructions.length > 0);
+    const lacksText = lines.length > 0 && !code?.text.length;
+    const whyNoText = code ? "The source file was not found, or has changed." : whyAbsent("lines");
+    const notes = lacksText && !code?.notes.length ? [whyNoText] : [];
+    this.#source.show(
+      selection,
+      `Source of ${profile.symbols[symbol].short}`,
+      lines,
+      "The profile has no source lines for it: build with -g, or install the debug package.",
+      lines.length > 0 ? [...notes, ...(code?.notes ?? [])] : [],
+    );
+    this.#instructions.show(
+      selection,
+      `Instructions of ${profile.symbols[host?.symbol ?? symbol].short}`,
+      host ? instructionRows(selection, host) : [],
+      hosts[0]?.whyNoInstructions ?? whyAbsent("annotate"),
+      [],
+    );
+  }
+}

@@ -1,0 +1,136 @@
+// Picking a range of time: the axis, dragging over the tracks, and the fields that take it as text.
+
+import { button, el, fill } from "./dom.js";
+import { duration } from "./numbers.js";
+import { navigate, state } from "./state.js";
+
+/** @import { Scene } from "./scene.js" */
+
+const MIN_TICK_PIXELS = 80;
+/** A drag that starts this near to an end of the range moves that end. A shorter one is a click. */
+const GRIP_PIXELS = 4;
+
+/**
+ * The labels of the axis.
+ * @param {number[]} window
+ * @param {number} width
+ */
+export function ticks([from, to], width) {
+  const least = Math.max(((to - from) / width) * MIN_TICK_PIXELS, 1);
+  const power = 10 ** Math.floor(Math.log10(least));
+  const step = power * ([1, 2, 5].find((factor) => factor * power >= least) ?? 10);
+  const [unit, scale] = to < 1e6 ? ["ms", 1e3] : ["s", 1e6];
+  const decimals = Math.max(Math.ceil(Math.log10(scale / step)), 0);
+  const first = Math.ceil(from / step);
+  const count = Math.min(Math.ceil(to / step - 0.5) - first, width / MIN_TICK_PIXELS + 1);
+  return Array.from({ length: count }, (_, index) => {
+    const time = (first + index) * step;
+    const tick = el("span", "tick", `${(time / scale).toFixed(decimals)} ${unit}`);
+    tick.style.left = `${(100 * (time - from)) / (to - from)}%`;
+    return tick;
+  });
+}
+
+/** Zooms the timeline to the range, or back out. */
+export function toggleTimeZoom() {
+  const canZoomIn = state.range.length > 0 && state.range.join() !== state.window.join();
+  navigate({ window: canZoomIn ? state.range : [] });
+}
+
+export class TimeRange {
+  /** @type {Scene | undefined} */
+  #scene;
+  #fields = ["From", "To"].map((end) =>
+    el("input", {
+      id: end.toLowerCase(),
+      inputmode: "decimal",
+      "aria-label": `${end}, in seconds`,
+    }),
+  );
+  #length = el("span", "dim");
+  #actions = el("span", "actions");
+  controls = el("div", "range", "Range", this.#fields[0], "to", this.#fields[1], "s");
+
+  /** @param {HTMLElement} area Holds the elements of class `graph`, over which one can drag. */
+  constructor(area) {
+    this.area = area;
+    this.controls.append(this.#length, this.#actions);
+    area.addEventListener("pointerdown", (event) => this.#drag(event));
+    for (const field of this.#fields) field.addEventListener("change", () => this.#takeFields());
+  }
+
+  /** @param {Scene} scene */
+  show(scene) {
+    this.#scene = scene;
+    this.#preview(scene.range);
+    this.#fields.forEach((field, end) => {
+      field.placeholder = String(Number((scene.profile.span[end] / 1e6).toFixed(3)));
+    });
+    const isZoomed = scene.window !== scene.profile.span;
+    const canZoomIn = scene.range !== null && scene.range.join() !== scene.window.join();
+    const zoom = { "data-focus": "time zoom", title: "z" };
+    fill(
+      this.#actions,
+      (canZoomIn || isZoomed) && button(canZoomIn ? "Zoom in" : "Zoom out", toggleTimeZoom, zoom),
+    );
+  }
+
+  /** @param {number[] | null} range */
+  #preview(range) {
+    if (!this.#scene) return;
+    const [from, to] = this.#scene.window;
+    this.area.classList.toggle("has-range", range !== null);
+    this.#length.textContent = range ? duration(range[1] - range[0]) : "Drag over the tracks";
+    this.#fields.forEach((field, end) => {
+      field.value = range ? String(range[end] / 1e6) : "";
+      const share = range ? Math.min(Math.max((range[end] - from) / (to - from), 0), 1) : end;
+      this.area.style.setProperty(end === 0 ? "--from" : "--to", `${100 * share}%`);
+    });
+  }
+
+  #takeFields() {
+    if (!this.#scene) return;
+    const { span } = this.#scene.profile;
+    const texts = this.#fields.map((field) => field.value.trim().replace(",", "."));
+    const [from, to] = texts.map((text, end) =>
+      text ? Math.round(Number(text) * 1e6) : span[end],
+    );
+    const isValid = from >= 0 && from < to && Number.isSafeInteger(to);
+    this.#length.textContent = isValid ? "" : "Give seconds, the start before the end";
+    if (isValid) navigate({ range: texts.join("") === "" ? [] : [from, to] });
+  }
+
+  /** @param {PointerEvent} down */
+  #drag(down) {
+    const graph = down.target instanceof Element ? down.target.closest(".graph") : null;
+    if (!graph || !this.#scene || down.button !== 0) return;
+    const { left, width } = graph.getBoundingClientRect();
+    const { range, window } = this.#scene;
+    const perPixel = (window[1] - window[0]) / width;
+    // Digits finer than a pixel would only clutter the fields and the link.
+    const step = 10 ** Math.max(Math.floor(Math.log10(perPixel)), 0);
+    /** @param {PointerEvent} event */
+    const timeAt = (event) => {
+      const x = Math.min(Math.max(event.clientX - left, 0), width);
+      return (x < width ? Math.round : Math.ceil)((window[0] + x * perPixel) / step) * step;
+    };
+    /** @param {number} end */
+    const isGripped = (end) => Math.abs(end - timeAt(down)) <= GRIP_PIXELS * perPixel;
+    let anchor = timeAt(down);
+    if (range && isGripped(range[0])) anchor = range[1];
+    else if (range && isGripped(range[1])) anchor = range[0];
+    /** @param {PointerEvent} event */
+    const rangeAt = (event) => {
+      const isDrag = Math.abs(event.clientX - down.clientX) >= GRIP_PIXELS;
+      return isDrag ? [anchor, timeAt(event)].sort((a, b) => a - b) : null;
+    };
+
+    const drag = new AbortController();
+    const { area } = this;
+    area.setPointerCapture(down.pointerId);
+    area.addEventListener("pointermove", (event) => this.#preview(rangeAt(event) ?? range), drag);
+    area.addEventListener("pointerup", (event) => navigate({ range: rangeAt(event) ?? [] }), drag);
+    area.addEventListener("pointercancel", () => this.#preview(range), drag);
+    area.addEventListener("lostpointercapture", () => drag.abort(), drag);
+  }
+}

@@ -1,0 +1,205 @@
+// The timeline: a table of tracks, in which one picks processes, threads and a range of time.
+
+import { shareCell, twisty } from "./cells.js";
+import { el } from "./dom.js";
+import { memo } from "./memo.js";
+import { navigate } from "./state.js";
+import { Table } from "./table.js";
+import { TimeRange, ticks } from "./time-range.js";
+import { TrackGraphs } from "./track-graph.js";
+import { tracksOf } from "./tracks.js";
+
+/** @import { Scene } from "./scene.js" */
+/** @import { TableColumn } from "./table.js" */
+/** @import { Track } from "./tracks.js" */
+
+const TRACK_PIXELS = 28;
+/** With more processes than this, their threads are folded away at first. */
+const MAX_OPEN_PROCESSES = 3;
+
+const graphsOf = memo(
+  (/** @type {ConstructorParameters<typeof TrackGraphs>} */ ...all) => new TrackGraphs(...all),
+);
+
+export class TimelineView {
+  /** @type {Scene | undefined} */
+  #scene;
+  /** @type {Set<Track>} The processes that were opened, or closed, against the default. */
+  #toggled = new Set();
+  #axis = el("div", "graph axis");
+  /** @type {Table<Track>} */
+  #table = new Table({
+    id: "tracks",
+    label: "Processes and threads",
+    sortedBy: "Share",
+    rowHeight: TRACK_PIXELS,
+    onSelect: (track, event) => event instanceof MouseEvent && this.#onClick(track, event),
+    onKey: (track, event) => this.#onKey(track, event),
+    attributes: (track) => ({ class: this.#classOf(track) }),
+  });
+  element = this.#table.element;
+  range = new TimeRange(this.element);
+
+  /** @param {Scene} scene */
+  show(scene) {
+    this.#scene = scene;
+    const { processes, everything } = tracksOf(scene.profile);
+    const table = this.#table;
+    const current = table.rows[table.cursor];
+    table.setColumns(this.#columns(scene));
+    const rows = table
+      .sorted(processes)
+      .flatMap((track) => [track, ...(this.#isOpen(track) ? table.sorted(track.children) : [])]);
+    if (processes.length > 1) rows.unshift(everything);
+    table.setRows(rows, rows.indexOf(current));
+    // Only now is it known whether a scroll bar takes some of the width.
+    this.#axis.replaceChildren(...ticks(scene.window, this.#axis.clientWidth));
+    this.range.show(scene);
+  }
+
+  /**
+   * @param {Scene} scene
+   * @returns {TableColumn<Track>[]}
+   */
+  #columns(scene) {
+    const { selection, whole } = scene;
+    /**
+     * @param {Track} track
+     * @param {Float64Array} weights
+     */
+    const sum = (track, weights) => track.threads.reduce((all, it) => all + weights[it], 0);
+    const inRange = sum(tracksOf(scene.profile).everything, selection.threadWeight);
+    const ofAll = { ...selection, weight: inRange };
+    /** @type {TableColumn<Track>[]} */
+    const columns = [
+      {
+        title: "Process or thread",
+        width: scene.profile.hasTimes ? "var(--track-label)" : undefined,
+        key: (track) => track.name.toLowerCase(),
+        cell: (track) => this.#label(track),
+      },
+      {
+        title: "Share",
+        width: "72px",
+        isFigure: true,
+        // By the whole recording, so that tracks keep their places while the range changes.
+        key: (track) => sum(track, whole.threadWeight),
+        cell: (track) => shareCell(sum(track, selection.threadWeight), ofAll, false),
+      },
+    ];
+    if (!scene.profile.hasTimes) return columns;
+    const cell = (/** @type {Track} */ track) => this.#graph(scene, track);
+    return [
+      ...columns,
+      { title: "Start", width: "54px", key: (track) => track.start, cell: startCell },
+      { title: "", heading: this.#axis, cell },
+    ];
+  }
+
+  /** @param {Track} track */
+  #label(track) {
+    const { name, number, commandLine } = track;
+    const isPicked = this.#scene?.tracks.includes(track) ?? false;
+    return el(
+      "span",
+      { class: "name", title: `${name} ${number}\n${commandLine}`.trim() },
+      el("span", {
+        class: "check",
+        role: "checkbox",
+        "aria-checked": isPicked,
+        "aria-label": name,
+      }),
+      twisty(track.children.length > 0 ? this.#isOpen(track) : undefined, track.isThread ? 1 : 0),
+      el("span", "text", name),
+      el("span", "number", number),
+      commandLine.includes(" ") && argumentsOf(commandLine),
+    );
+  }
+
+  /**
+   * @param {Scene} scene
+   * @param {Track} track
+   */
+  #graph({ selection, window, symbol }, track) {
+    const canvas = el("canvas");
+    const width = this.#axis.clientWidth;
+    if (width > 0) {
+      const { calls, measure } = selection;
+      const graphs = graphsOf(calls, measure, window[0], window[1], width, symbol);
+      graphs.draw(canvas, track, TRACK_PIXELS - 4);
+    }
+    return el("div", "graph", canvas);
+  }
+
+  /** @param {Track} track */
+  #classOf(track) {
+    const picked = this.#scene?.tracks ?? [];
+    const isRelated = (/** @type {Track} */ it) =>
+      it === track || it.children.includes(track) || track.children.includes(it);
+    const isLeftOut = picked.length > 0 && !picked.some(isRelated);
+    return `${track.isThread ? "thread" : "process"} ${isLeftOut ? "left-out" : ""}`;
+  }
+
+  /** @param {Track} track */
+  #isOpen(track) {
+    const count = this.#scene ? tracksOf(this.#scene.profile).processes.length : 0;
+    return count <= MAX_OPEN_PROCESSES !== this.#toggled.has(track);
+  }
+
+  /** @param {Track} track */
+  #toggleOpen(track) {
+    if (!this.#toggled.delete(track)) this.#toggled.add(track);
+    if (this.#scene) this.show(this.#scene);
+  }
+
+  /**
+   * @param {Track} track
+   * @param {boolean} keepsOthers
+   */
+  #pick(track, keepsOthers) {
+    const picked = this.#scene?.tracks ?? [];
+    const others = picked.filter((it) => it !== track);
+    const wasPicked = picked.includes(track) && (keepsOthers || others.length === 0);
+    const tracks = [...(keepsOthers ? others : []), ...(wasPicked ? [] : [track])];
+    navigate({ tracks: track.id < 0 ? [] : tracks.map((it) => it.id) });
+  }
+
+  /**
+   * @param {Track} track
+   * @param {MouseEvent} event
+   */
+  #onClick(track, event) {
+    const target = /** @type {Element} */ (event.target);
+    if (target.matches(".twisty")) this.#toggleOpen(track);
+    else this.#pick(track, target.matches(".check") || event.ctrlKey || event.metaKey);
+  }
+
+  /**
+   * @param {Track} track
+   * @param {KeyboardEvent} event
+   */
+  #onKey(track, { key }) {
+    if (key === " " || key === "Enter") this.#pick(track, key === " ");
+    else if (key === (this.#isOpen(track) ? "ArrowLeft" : "ArrowRight")) this.#toggleOpen(track);
+    else return false;
+    return true;
+  }
+}
+
+/** @param {Track} track */
+function startCell({ start }) {
+  return el("span", "figure dim", (start / 1e6).toFixed(2));
+}
+
+/**
+ * A command line without its program. What tells one compilation from the next is most often a
+ * source file far down the line, so that goes first.
+ * @param {string} commandLine
+ */
+function argumentsOf(commandLine) {
+  const words = commandLine.split(" ").slice(1);
+  const source = words.findIndex((word) =>
+    /^[^-].*\.(c|cc|cpp|cxx|rs|go|s|java|py|js)$/i.test(word),
+  );
+  return el("span", "aside", source > 0 ? `… ${words.slice(source).join(" ")}` : words.join(" "));
+}

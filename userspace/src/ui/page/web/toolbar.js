@@ -1,0 +1,136 @@
+// The bar above the views, with what is picked, and the bar below them, with the selected function.
+
+import { figure } from "./cells.js";
+import { describeShift } from "./changes-view.js";
+import { colorOf, legend, swatch } from "./colors.js";
+import { button, byId, choice, el, fill } from "./dom.js";
+import { costsOf, markStacks } from "./functions.js";
+import { memo } from "./memo.js";
+import { counted, percent, quantity } from "./numbers.js";
+import { navigate, state } from "./state.js";
+
+/** @import { Comparison, Sym } from "./data.js" */
+/** @import { Child } from "./dom.js" */
+/** @import { Profile } from "./profile.js" */
+/** @import { Scene } from "./scene.js" */
+/** @import { Selection } from "./selection.js" */
+/** @import { State } from "./state.js" */
+
+/**
+ * @param {string} text
+ * @param {Partial<State>} undo
+ */
+function chip(text, undo) {
+  return button(text, () => navigate(undo), { class: "chip", title: "Undo this" });
+}
+
+function zoomChip() {
+  return state.zoom.length > 0 && chip("Zoomed", { zoom: [] });
+}
+
+/**
+ * @param {string} text
+ * @param {"inverted" | "inlined"} flag
+ */
+function toggle(text, flag) {
+  // The path of a zoom, and the number of a place, mean nothing in another tree.
+  const flip = () => navigate({ [flag]: !state[flag], zoom: [], place: -1 });
+  return button(text, flip, { id: flag, class: "toggle", "aria-pressed": state[flag] });
+}
+
+/** The weight of the stacks on which a function matches the search. */
+const matchedWeight = memo(
+  (/** @type {Selection} */ selection, /** @type {boolean[]} */ matches) => {
+    const marks = markStacks(selection.calls, (symbol) => matches[symbol]);
+    return selection.own.reduce((sum, weight, node) => sum + weight * marks[node], 0);
+  },
+);
+
+const colorsOf = memo((/** @type {Profile} */ { frames, symbols }) => {
+  const calls = [...new Set(frames.call)];
+  return new Set(calls.map((call) => colorOf(symbols[call >> 1], (call & 1) === 1)));
+});
+
+/**
+ * @param {Scene} scene
+ * @param {string} view
+ */
+export function showToolbar({ profile, selection, whole, range, tracks, matches, symbol }, view) {
+  const { weight, measure } = selection;
+  const names = tracks.length > 1 ? counted(tracks.length, "track") : tracks[0]?.name;
+  fill(
+    byId("picked"),
+    figure(weight, quantity(weight, measure.unit)),
+    selection !== whole && el("span", "dim", `${percent(weight, whole.weight)} of all`),
+    range !== null && chip("Range", { range: [], window: [] }),
+    tracks.length > 0 && chip(names, { tracks: [] }),
+    view === "flame" && zoomChip(),
+  );
+  fill(
+    byId("options"),
+    view === "flame" && toggle("Inverted", "inverted"),
+    profile.hasInlined && toggle("Inlined", "inlined"),
+  );
+  const matched = matches ? matchedWeight(selection, matches) : 0;
+  fill(byId("matched"), matches && figure(matched, percent(matched, weight)));
+  fill(byId("legend"), ...legend(colorsOf(profile)));
+
+  const cost = costsOf(selection)[symbol];
+  /** @param {number} part */
+  const share = (part) => `${percent(part, weight)} (${quantity(part, measure.unit)})`;
+  const figures = cost ? [`Self ${share(cost.self)}, total ${share(cost.total)}`] : [];
+  showSelected(profile.symbols[symbol], figures, view);
+}
+
+/**
+ * @param {Comparison} comparison
+ * @param {string} view
+ */
+export function showComparisonToolbar(comparison, view) {
+  const isFlame = view === "flame";
+  /** @type {[string, string][]} */
+  const shapes = [
+    ["before", "Widths before"],
+    ["after", "Widths after"],
+  ];
+  const pick = (/** @type {string} */ shape) => navigate({ shape });
+  fill(byId("picked"), isFlame && zoomChip());
+  fill(byId("options"), isFlame && choice("Widths", shapes, state.shape, pick));
+  fill(byId("matched"));
+  const colors = isFlame ? ["much-less", "less", "same", "more", "much-more"] : [];
+  fill(byId("legend"), ...legend(new Set(colors)));
+  const change = comparison.changes.find(({ symbol }) => symbol === state.symbol);
+  const figures = change ? ["Total ", ...describeShift(comparison, change.total)] : [];
+  showSelected(comparison.symbols[state.symbol], figures, view);
+}
+
+/** @type {Record<string, string>} By view. */
+const HINTS = {
+  flame: "Click a box to select its function, and double-click to zoom.",
+  functions: "Click a function to select it, and a heading to sort.",
+  source: "Click a line to find its instructions.",
+  waits: "Click a place to see its longest wait.",
+};
+
+/**
+ * @param {Sym | undefined} symbol
+ * @param {Child[]} figures
+ * @param {string} view
+ */
+function showSelected(symbol, figures, view) {
+  if (!symbol) {
+    fill(byId("selected"), el("span", "dim", HINTS[view]));
+    return;
+  }
+  fill(
+    byId("selected"),
+    el(
+      "div",
+      "full-name",
+      swatch(colorOf(symbol)),
+      symbol.name,
+      el("span", "dim", ` ${symbol.file}`),
+    ),
+    el("div", "figures", ...figures),
+  );
+}

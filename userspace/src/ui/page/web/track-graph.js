@@ -1,0 +1,186 @@
+// Draws a track: time on a CPU by the kind of code, waiting for a CPU on top, and sleep as a line.
+
+import { paint } from "./colors.js";
+import { prepareCanvas } from "./dom.js";
+import { markStacks } from "./functions.js";
+import { entry, memo } from "./memo.js";
+import { tracksOf } from "./tracks.js";
+
+/** @import { Measure } from "./data.js" */
+/** @import { Calls } from "./profile.js" */
+/** @import { Track } from "./tracks.js" */
+
+/** The colours that are stacked, from the bottom. */
+const STACKED = ["user", "python", "jit", "kernel", "disk", "preempted"];
+const ASLEEP = STACKED.length;
+/** The parts of the stacked layers, and of sleep, that the selected function is on the stack of. */
+const SELECTED = ASLEEP + 1;
+const SELECTED_ASLEEP = ASLEEP + 2;
+
+const BIN_PIXELS = 2;
+const SLEEP_PIXELS = 4;
+
+/** By node, the layer of the stacks that end there. */
+const layersOf = memo((/** @type {Calls} */ calls) => {
+  const bySymbol = calls.profile.symbols.map(({ kind }) =>
+    kind === "sleeping" ? ASLEEP : Math.max(STACKED.indexOf(kind), 0),
+  );
+  return new Uint8Array(calls.tree.size).map((_, node) => bySymbol[calls.tree.symbol(node)]);
+});
+
+/** The graphs of one stretch of time. Each is worked out when it is first drawn. */
+export class TrackGraphs {
+  /** @type {Map<Track, Float32Array[]>} By layer and bin: how many threads were doing that. */
+  #bins = new Map();
+
+  /**
+   * @param {Calls} calls
+   * @param {Measure} measure
+   * @param {number} from
+   * @param {number} to
+   * @param {number} width
+   * @param {number} symbol The selected one, or -1.
+   */
+  constructor(calls, measure, from, to, width, symbol) {
+    this.calls = calls;
+    this.measure = measure;
+    this.from = from;
+    this.width = width;
+    this.binCount = Math.ceil(width / BIN_PIXELS);
+    this.binTime = ((to - from) / width) * BIN_PIXELS;
+    this.marks = symbol > 0 ? markStacks(calls, (other) => other === symbol) : null;
+    const { events } = calls.profile.recording;
+    this.periods = events.map((event) => (event.period_ns ?? 0) / 1000);
+    this.isTime = events.every(
+      (event, index) => !measure.factors[index] || event.period_ns || event.unit === "microseconds",
+    );
+  }
+
+  /** @param {Track} track */
+  #binsOf(track) {
+    return entry(this.#bins, track, () => {
+      const bins = Array.from(
+        { length: SELECTED_ASLEEP + 1 },
+        () => new Float32Array(this.binCount),
+      );
+      for (const thread of track.threads)
+        this.#addRows(this.calls.profile.threadRows[thread], bins);
+      return bins;
+    });
+  }
+
+  /**
+   * @param {Int32Array} list
+   * @param {Float32Array[]} bins
+   */
+  #addRows(list, bins) {
+    const { rows, isWaitEvent } = this.calls.profile;
+    const { binTime, marks, periods } = this;
+    const layers = layersOf(this.calls);
+    for (const row of list) {
+      const event = rows.event[row];
+      if (!this.measure.factors[event]) continue;
+      let start = (rows.time[row] - this.from) / binTime;
+      let end = start;
+      let height = 1;
+      if (isWaitEvent[event]) {
+        end += rows.weight[row] / binTime;
+        height = rows.scale[row];
+      } else if (periods[event] > 0) {
+        // A sample stands for the period before it. Spreading it keeps a busy thread's graph level.
+        start -= (rows.weight[row] * rows.scale[row] * periods[event]) / binTime;
+      } else {
+        start = Math.floor(start);
+        end = start + 1;
+        height = rows.weight[row] * rows.scale[row];
+      }
+      const leaf = this.calls.leaf[row];
+      cover(bins[layers[leaf]], start, end, height);
+      if (marks?.[leaf]) {
+        cover(bins[layers[leaf] === ASLEEP ? SELECTED_ASLEEP : SELECTED], start, end, height);
+      }
+    }
+  }
+
+  /**
+   * What the full height of a track stands for: whole CPUs, or for counts the peak of all tracks.
+   * @param {Track} track
+   */
+  #capacity(track) {
+    const bins = this.#binsOf(this.isTime ? track : tracksOf(this.calls.profile).everything);
+    const heights = bins[0].map((_, bin) => STACKED.reduce((sum, _, at) => sum + bins[at][bin], 0));
+    const peak = Math.max(...heights);
+    return Math.max(this.isTime ? Math.min(Math.round(peak), track.threads.length) : peak, 1);
+  }
+
+  /**
+   * @param {HTMLCanvasElement} canvas
+   * @param {Track} track
+   * @param {number} height
+   */
+  draw(canvas, track, height) {
+    const context = prepareCanvas(canvas, this.width, height);
+    const bins = this.#binsOf(track);
+    const hasWaits = this.measure.unit === "microseconds";
+    const floor = hasWaits ? height - SLEEP_PIXELS - 1 : height;
+    const capacity = this.#capacity(track);
+    const x = (/** @type {number} */ time) => ((time - this.from) / this.binTime) * BIN_PIXELS;
+    context.fillStyle = paint("life");
+    context.fillRect(x(track.start), 0, Math.max(x(track.end) - x(track.start), 1), floor);
+
+    /**
+     * @param {Float32Array} layer
+     * @param {string} color
+     * @param {Float32Array} below The pixels that each bin has filled; this adds to them.
+     */
+    const stack = (layer, color, below) => {
+      context.fillStyle = paint(color);
+      layer.forEach((value, bin) => {
+        if (value === 0) return;
+        const pixels = Math.max((value / capacity) * floor, 0.5);
+        below[bin] += pixels;
+        context.fillRect(bin * BIN_PIXELS, floor - below[bin], BIN_PIXELS, pixels);
+      });
+    };
+    /**
+     * The line is as strong as the share of the track's living threads that sleep.
+     * @param {Float32Array} layer
+     * @param {string} color
+     * @param {number} strength
+     */
+    const underline = (layer, color, strength) => {
+      context.fillStyle = paint(color);
+      layer.forEach((value, bin) => {
+        if (value === 0) return;
+        const living = STACKED.reduce((sum, _, at) => sum + bins[at][bin], bins[ASLEEP][bin]);
+        context.globalAlpha = (strength * value) / Math.max(living, 1);
+        context.fillRect(bin * BIN_PIXELS, height - SLEEP_PIXELS, BIN_PIXELS, SLEEP_PIXELS);
+      });
+      context.globalAlpha = 1;
+    };
+
+    const strength = this.marks ? 0.45 : 1;
+    const below = new Float32Array(this.binCount);
+    context.globalAlpha = strength;
+    STACKED.forEach((color, layer) => {
+      stack(bins[layer], color, below);
+    });
+    underline(bins[ASLEEP], "sleeping", strength);
+    stack(bins[SELECTED], "accent", below.fill(0));
+    underline(bins[SELECTED_ASLEEP], "accent", 1);
+  }
+}
+
+/**
+ * Adds `height` to each bin, for as much of it as lies between `start` and `end`.
+ * @param {Float32Array} layer
+ * @param {number} start
+ * @param {number} end
+ * @param {number} height
+ */
+function cover(layer, start, end, height) {
+  const last = Math.min(end, layer.length);
+  for (let bin = Math.max(Math.floor(start), 0); bin < last; bin++) {
+    layer[bin] += height * (Math.min(end, bin + 1) - Math.max(start, bin));
+  }
+}

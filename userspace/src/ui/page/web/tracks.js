@@ -1,0 +1,96 @@
+// The timeline's tracks: one for each process, and below it one for each of its threads.
+
+import { entry, memo } from "./memo.js";
+
+/** @import { Profile } from "./profile.js" */
+
+/**
+ * @typedef {object} Track
+ * @property {number} id -1 for the track of everything.
+ * @property {string} name
+ * @property {string} number Its pid or tid, or how many processes it has.
+ * @property {string} commandLine
+ * @property {number[]} threads
+ * @property {Track[]} children Empty for a thread, and for a process that is its one thread.
+ * @property {boolean} isThread
+ * @property {number} start With `end`, its life as far as that is known.
+ * @property {number} end
+ */
+
+export const tracksOf = memo((/** @type {Profile} */ profile) => {
+  const { rows, threads, threadRows } = profile;
+  /** @type {Track[]} By id. */
+  const all = [];
+  /**
+   * @param {string} name
+   * @param {number} number
+   * @param {number[]} members
+   */
+  const add = (name, number, members) => {
+    /** @type {Track} */
+    const track = {
+      id: all.length,
+      name: name || "[unknown]",
+      number: number > 0 ? String(number) : "",
+      commandLine: "",
+      threads: members,
+      children: [],
+      isThread: true,
+      start: Infinity,
+      end: 0,
+    };
+    for (const list of members.map((thread) => threadRows[thread]).filter((it) => it.length)) {
+      track.start = Math.min(track.start, rows.time[list[0]]);
+      track.end = Math.max(track.end, rows.time[list[list.length - 1]]);
+    }
+    all.push(track);
+    return track;
+  };
+
+  /** @type {Map<number, Map<string, number[]>>} By process, and in it by thread id and name. */
+  const members = new Map();
+  threads.forEach(({ process, tid, name }, thread) => {
+    // A thread that only ever woke others has no rows.
+    if (threadRows[thread].length === 0) return;
+    const ofProcess = entry(members, process, () => new Map());
+    entry(ofProcess, `${tid} ${name}`, () => /** @type {number[]} */ ([])).push(thread);
+  });
+  const processes = [...members].map(([index, ofProcess]) => {
+    const process = profile.recording.tasks.processes[index];
+    const groups = [...ofProcess.values()];
+    const track = add(process.name, process.pid, groups.flat());
+    track.isThread = false;
+    track.commandLine = process.commandLine;
+    track.start = Math.min(track.start, process.start ?? Infinity);
+    track.end = Math.max(track.end, process.end ?? 0);
+    if (groups.length > 1 || threads[groups[0][0]].name !== process.name) {
+      track.children = groups.map((it) => add(threads[it[0]].name, threads[it[0]].tid, it));
+    }
+    return track;
+  });
+
+  /** @type {Track} */
+  const everything = {
+    id: -1,
+    name: "All processes",
+    number: String(processes.length),
+    commandLine: "",
+    threads: threads.map((_, thread) => thread),
+    children: [],
+    isThread: false,
+    start: profile.span[0],
+    end: profile.span[1],
+  };
+  return { all, processes, everything };
+});
+
+/**
+ * By thread, whether it is in one of the tracks. With no track, all are.
+ * @param {Profile} profile
+ * @param {Track[]} tracks
+ */
+export function pickThreads(profile, tracks) {
+  const isPicked = new Uint8Array(profile.threads.length).fill(tracks.length === 0 ? 1 : 0);
+  for (const track of tracks) for (const thread of track.threads) isPicked[thread] = 1;
+  return isPicked;
+}

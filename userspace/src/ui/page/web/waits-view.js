@@ -1,0 +1,193 @@
+// The places where threads block, and for the selected one its longest wait and its wakers.
+
+import { figure, nameCell } from "./cells.js";
+import { swatch } from "./colors.js";
+import { button, el, fill } from "./dom.js";
+import { counted, duration, grouped, percent } from "./numbers.js";
+import { navigate, respond, state } from "./state.js";
+import { Table } from "./table.js";
+import { placesOf, wakersOf } from "./waits.js";
+
+/** @import { Profile } from "./profile.js" */
+/** @import { Scene } from "./scene.js" */
+/** @import { TableColumn } from "./table.js" */
+/** @import { Place } from "./waits.js" */
+
+const MAX_WAKERS = 5;
+
+/**
+ * The program's innermost function on a stack or, failing that, the nearest thing to it.
+ * @param {Profile} profile
+ * @param {number[]} stack
+ */
+function tellingFrame({ symbols }, stack) {
+  const found = [
+    stack.findLastIndex((symbol) => symbols[symbol].isProgramCode),
+    stack.findLastIndex((symbol) => symbols[symbol].isUserCode),
+  ];
+  return found.find((frame) => frame >= 0) ?? 0;
+}
+
+/**
+ * @param {Profile} profile
+ * @param {Place} place
+ */
+function placeTitle(profile, { isPreemption, symbols: stack }) {
+  if (isPreemption) return "Waiting for a CPU";
+  const frame = tellingFrame(profile, stack);
+  const caller = stack.slice(0, frame).findLast((symbol) => profile.symbols[symbol].isProgramCode);
+  const names = [caller, stack[frame]].flatMap((it) => profile.symbols[it ?? -1]?.short ?? []);
+  return names.join(" → ") || "[unknown]";
+}
+
+/**
+ * @param {Profile} profile
+ * @param {number} thread -1 for an interrupt.
+ */
+function threadName({ threads }, thread) {
+  return thread < 0 ? "an interrupt" : `${threads[thread].name} (${threads[thread].tid})`;
+}
+
+/**
+ * A stack from the inside out. What lies inside the program's own code is folded into one line.
+ * @param {Scene} scene
+ * @param {number[]} stack
+ */
+function stackList({ profile, symbol: selected }, stack) {
+  const frames = stack.filter((symbol) => !profile.symbols[symbol].isWait);
+  const items = frames.map((symbol) => {
+    const attributes = { "data-focus": `frame ${symbol}`, "aria-pressed": symbol === selected };
+    const item = button("", () => navigate({ symbol }), attributes);
+    item.append(nameCell(profile.symbols[symbol]));
+    return item;
+  });
+  const hasUserCode = frames.some((symbol) => profile.symbols[symbol].isUserCode);
+  const inner = hasUserCode ? items.splice(tellingFrame(profile, frames) + 2).reverse() : [];
+  const summary = el("summary", "dim", counted(inner.length, "inner frame"));
+  const folded = inner.length > 0 && el("details", {}, summary, ...inner);
+  return el("div", "stack", folded, ...items.reverse());
+}
+
+/**
+ * @param {Scene} scene
+ * @param {Place} place
+ */
+function describeWaits(scene, place) {
+  const { profile, selection } = scene;
+  const { row, start, length, wake } = place.waits[0];
+  const thread = threadName(profile, profile.rows.thread[row]);
+  const window = [Math.max(start - 2 * length, 0), start + 3 * length];
+  const show = () => navigate({ range: [start, start + length], window });
+  const wakers = wakersOf(selection.calls, place);
+  const ratio = `, ${grouped(Math.floor(length / Math.max(place.median, 1)))} × the median`;
+  const isOneWaker = wakers.length === 1 && wakers[0].count === place.count;
+  const others = wakers.slice(0, isOneWaker ? 0 : MAX_WAKERS).map((waker) => {
+    const share = `${percent(waker.total, place.total)} of the time, ${counted(waker.count, "wait")}`;
+    const summary = el("summary", {}, `${share}: ${threadName(profile, waker.thread)}`);
+    return el("details", "waker", summary, stackList(scene, waker.symbols));
+  });
+  const noWakers =
+    "The recording does not say who woke the threads. The module records that, and perf does " +
+    "where it may use the scheduler's tracepoints.";
+  return [
+    el(
+      "p",
+      "longest",
+      el("strong", {}, `Longest: ${duration(length)}`),
+      ` at ${(start / 1e6).toFixed(3)} s in ${thread}${place.hasStall ? ratio : ""} `,
+      button("Pick as the range", show),
+    ),
+    el(
+      "div",
+      "stacks",
+      el("section", {}, el("h2", {}, "Waited in"), stackList(scene, place.symbols)),
+      !place.isPreemption &&
+        el(
+          "section",
+          { id: "wakers" },
+          el("h2", {}, wake ? `Woken by ${threadName(profile, wake.thread)}` : "Woken by"),
+          wake
+            ? stackList(scene, selection.calls.symbolsOf(wake.stack))
+            : el("p", "dim", profile.wakes.size > 0 ? "Nothing that was recorded." : noWakers),
+          others.length > 0 && el("h2", {}, "Wakers of all its waits"),
+          ...others,
+        ),
+    ),
+  ];
+}
+
+export class WaitsView {
+  /** @type {Profile | undefined} */
+  #profile;
+  /** @type {Table<Place>} */
+  #table = new Table({
+    id: "waits",
+    label: "Places where threads wait",
+    sortedBy: "Total",
+    onSelect: ({ id, symbols, isPreemption }, event) => {
+      const frame = isPreemption || !this.#profile ? -1 : tellingFrame(this.#profile, symbols);
+      respond(event, { place: id, symbol: symbols.at(frame) ?? -1 });
+    },
+  });
+  #details = el("div", { id: "wait-details", tabindex: 0 });
+  element = el("div", "panes two", this.#table.element, this.#details);
+
+  /** @param {Scene} scene */
+  show(scene) {
+    const { profile, selection, matches, symbol } = scene;
+    this.#profile = profile;
+    this.#table.setColumns(waitColumns(profile));
+    const isFound = (/** @type {Place} */ place) =>
+      place.symbols.some((it) => matches?.[it] ?? true);
+    const rows = this.#table.sorted(placesOf(selection).filter((it) => !matches || isFound(it)));
+    const holdsSymbol = (/** @type {Place} */ place) => place.symbols.includes(symbol);
+    const picked = rows.find((place) => place.id === state.place);
+    const wakes =
+      picked && wakersOf(selection.calls, picked).some((it) => it.symbols.includes(symbol));
+    // A function that was selected in another view leads to a place that it is in.
+    const isStillPicked = picked && (wakes || holdsSymbol(picked));
+    const place = isStillPicked ? picked : (rows.find(holdsSymbol) ?? picked ?? rows[0]);
+    const whyEmpty =
+      selection.measure.unit === "microseconds"
+        ? "No waits pass the filters."
+        : `${selection.measure.name} has no waits: pick wall or off-cpu above.`;
+    this.#table.setRows(rows, rows.indexOf(place), whyEmpty);
+    fill(this.#details, ...(place ? describeWaits(scene, place) : []));
+  }
+}
+
+/**
+ * @param {Profile} profile
+ * @returns {TableColumn<Place>[]}
+ */
+function waitColumns(profile) {
+  /**
+   * @param {string} title
+   * @param {(place: Place) => number} key
+   * @param {(value: number) => string} format
+   * @returns {TableColumn<Place>}
+   */
+  const column = (title, key, format) => {
+    const cell = (/** @type {Place} */ place) => figure(key(place), format(key(place)));
+    return { title, width: "78px", isFigure: true, key, cell };
+  };
+  const stall = { class: "badge", title: "One wait was far longer than is usual at this place" };
+  return [
+    column("Total", (place) => place.total, duration),
+    column("Waits", (place) => place.count, grouped),
+    column("Median", (place) => place.median, duration),
+    column("Longest", (place) => place.waits[0].length, duration),
+    {
+      title: "Place",
+      key: (place) => placeTitle(profile, place),
+      cell: (place) =>
+        el(
+          "span",
+          { class: "name", title: placeTitle(profile, place) },
+          swatch(place.isPreemption ? "preempted" : "sleeping"),
+          place.hasStall && el("span", stall, "stall"),
+          el("span", "text", placeTitle(profile, place)),
+        ),
+    },
+  ];
+}

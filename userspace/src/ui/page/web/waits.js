@@ -1,0 +1,125 @@
+// Where threads block, for how long, and who woke them, as in analysis/waits.rs.
+//
+// A *place* is a stack of functions that ends in a sleep. All preemption is one place.
+
+import { entry, memo } from "./memo.js";
+
+/** @import { Calls, Wake } from "./profile.js" */
+/** @import { Selection } from "./selection.js" */
+
+/** The longest wait of a place is a stall if it is this many times the median, and this long. */
+const STALL_RATIO = 20;
+const STALL_MICROSECONDS = 1000;
+const PREEMPTION = 0;
+
+/**
+ * @typedef {object} Wait
+ * @property {number} row
+ * @property {number} start With `length`, the part of it that is in the range.
+ * @property {number} length
+ * @property {Wake | undefined} wake
+ */
+
+/**
+ * @typedef {object} Place
+ * @property {number} id The same in every range.
+ * @property {boolean} isPreemption
+ * @property {number[]} symbols Outermost first.
+ * @property {Wait[]} waits Longest first.
+ * @property {number} count
+ * @property {number} total
+ * @property {number} median
+ * @property {boolean} hasStall
+ */
+
+/** @typedef {{thread: number, symbols: number[], count: number, total: number}} Waker */
+
+/** Numbers stacks so that those of the same functions share a number, whatever their addresses. */
+const pathNumbers = memo((/** @type {Calls} */ calls) => {
+  /** @type {Map<number, number>} */
+  const byStack = new Map();
+  /** @type {Map<string, number>} */
+  const bySymbols = new Map();
+  /** @param {number} stack */
+  const add = (stack) => {
+    const key = calls.symbolsOf(stack).join();
+    byStack.set(
+      stack,
+      entry(bySymbols, key, () => bySymbols.size + 1),
+    );
+  };
+  const { rows, wakes, isWaitEvent } = calls.profile;
+  for (let row = 0; row < rows.count; row++) {
+    if (isWaitEvent[rows.event[row]] && !byStack.has(rows.stack[row])) add(rows.stack[row]);
+  }
+  for (const { stack } of wakes.values()) if (!byStack.has(stack)) add(stack);
+  return byStack;
+});
+
+/** The places of the selected waits. */
+export const placesOf = memo((/** @type {Selection} */ selection) => {
+  const { calls, profile } = selection;
+  const { rows } = profile;
+  const numbers = pathNumbers(calls);
+  /** @type {Map<number, Wait[]>} */
+  const places = new Map();
+  for (let row = 0; row < rows.count; row++) {
+    if (selection.rowWeight[row] === 0 || !profile.isWaitEvent[rows.event[row]]) continue;
+    const isPreempted = calls.symbolAt(calls.leaf[row]).kind === "preempted";
+    const id = isPreempted ? PREEMPTION : (numbers.get(rows.stack[row]) ?? PREEMPTION);
+    const start = Math.max(rows.time[row], selection.from);
+    const length = selection.rowWeight[row] / rows.scale[row];
+    const wake = profile.wakes.get(row);
+    const wait = { row, start, length, wake: wake && wake.time >= start ? wake : undefined };
+    entry(places, id, () => []).push(wait);
+  }
+  return [...places].map(([id, waits]) => describePlace(calls, id, waits));
+});
+
+/**
+ * @param {Calls} calls
+ * @param {number} id
+ * @param {Wait[]} waits
+ * @returns {Place}
+ */
+function describePlace(calls, id, waits) {
+  const { scale, stack } = calls.profile.rows;
+  waits.sort((a, b) => b.length - a.length || a.start - b.start);
+  const count = waits.reduce((sum, wait) => sum + scale[wait.row], 0);
+  let middle = 0;
+  for (let longer = scale[waits[0].row]; longer <= count / 2; longer += scale[waits[middle].row]) {
+    middle++;
+  }
+  const median = waits[middle].length;
+  return {
+    id,
+    isPreemption: id === PREEMPTION,
+    symbols: calls.symbolsOf(stack[waits[0].row]),
+    waits,
+    count,
+    total: waits.reduce((sum, wait) => sum + wait.length * scale[wait.row], 0),
+    median,
+    hasStall: waits[0].length >= Math.max(median * STALL_RATIO, STALL_MICROSECONDS),
+  };
+}
+
+/**
+ * The stacks that ended a place's waits, by the time that was spent waiting for each. Each has the
+ * thread that ended the longest of them.
+ * @param {Calls} calls
+ * @param {Place} place
+ */
+export function wakersOf(calls, place) {
+  /** @type {Map<string, Waker>} */
+  const wakers = new Map();
+  for (const { row, length, wake } of place.waits) {
+    if (!wake) continue;
+    const { thread, stack } = wake;
+    const waker = entry(wakers, `${thread < 0} ${pathNumbers(calls).get(stack)}`, () => {
+      return { thread, symbols: calls.symbolsOf(stack), count: 0, total: 0 };
+    });
+    waker.count += calls.profile.rows.scale[row];
+    waker.total += calls.profile.rows.scale[row] * length;
+  }
+  return [...wakers.values()].sort((a, b) => b.total - a.total);
+}
