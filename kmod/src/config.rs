@@ -31,6 +31,7 @@ const COMMON_FLAGS: u32 = abi::CONFIG_KERNEL
     | abi::CONFIG_SWITCH_STACKS
     | abi::CONFIG_REGISTERS
     | abi::CONFIG_LATE_RINGS
+    | abi::CONFIG_PYTHON
     | UNWIND_FLAGS;
 const UNWIND_FLAGS: u32 = abi::CONFIG_UNWIND | abi::CONFIG_COMPARE;
 const THREAD_FLAGS: u32 = abi::CONFIG_INHERIT | abi::CONFIG_ON_EXEC | abi::CONFIG_CPU_CLOCKS;
@@ -70,6 +71,7 @@ pub(crate) struct Shape {
     pub(crate) late_rings: bool,
     pub(crate) unwinds: bool,
     pub(crate) compares: bool,
+    pub(crate) python: bool,
     pub(crate) table_bytes: u64,
     pub(crate) cgroup: Option<Cgroup>,
     cpu_mask: KVec<u8>,
@@ -201,14 +203,19 @@ fn payload_bytes(config: &SysprofExtendedConfig, sources: &[Source]) -> Result<u
     let name_bytes = if has_names { MAX_NAME_BYTES } else { 0 };
     let largest = config.base.stack_bytes as usize + name_bytes;
     let wanted = config.payload_bytes;
+    let least = if config.base.flags & abi::CONFIG_PYTHON != 0 {
+        abi::python::MIN_PYTHON_PAYLOAD_BYTES as usize
+    } else {
+        0
+    };
     if wanted == 0 {
-        return Ok(match largest * PAYLOADS_PER_RING {
+        return Ok(match (largest * PAYLOADS_PER_RING).max(least) {
             0 => 0,
             bytes => bytes.next_power_of_two().max(PAGE_SIZE),
         });
     }
     // Twice the largest also leaves room for the registers.
-    let is_enough = wanted as usize >= (2 * largest).max(PAGE_SIZE);
+    let is_enough = wanted as usize >= (2 * largest).max(least).max(PAGE_SIZE);
     if !wanted.is_power_of_two() || !is_enough || wanted > abi::MAX_PAYLOAD_BYTES {
         return Err(EINVAL);
     }
@@ -279,6 +286,7 @@ pub(crate) fn check(
         late_rings: has(abi::CONFIG_LATE_RINGS),
         unwinds: has(abi::CONFIG_UNWIND),
         compares: has(abi::CONFIG_COMPARE),
+        python: has(abi::CONFIG_PYTHON),
         table_bytes: match extended.table_bytes {
             0 => abi::DEFAULT_TABLE_BYTES.into(),
             bytes => bytes.into(),

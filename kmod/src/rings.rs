@@ -11,6 +11,7 @@ use kernel::sync::SetOnce;
 use crate::abi::{self, Ring};
 use crate::config::Shape;
 use crate::limits::Share;
+use crate::python::{Interpreters, WORKSPACE_BYTES};
 use crate::signal::Signal;
 use crate::sys::hotplug::{self, Listener};
 use crate::sys::pages::{Page, Pages};
@@ -25,6 +26,8 @@ pub(crate) struct CpuRing {
     /// For the part of a user stack that a walk is looking at.
     pub(crate) window: Pages,
     pub(crate) unwinding: Option<CpuState>,
+    /// For walks over Python's frames.
+    pub(crate) python: Option<Pages>,
     /// Set while a trace is being written, against an NMI that would write another.
     pub(crate) busy: AtomicBool,
     /// `payload_reserved` when the reader was last woken.
@@ -37,7 +40,8 @@ impl CpuRing {
     /// All the memory that one CPU takes.
     pub(crate) fn bytes(shape: &Shape) -> u64 {
         let unwinding = if shape.unwinds { CpuState::BYTES } else { 0 };
-        (abi::PAYLOAD_OFFSET + shape.payload_bytes + PAGE_SIZE + unwinding) as u64
+        let python = if shape.python { WORKSPACE_BYTES } else { 0 };
+        (abi::PAYLOAD_OFFSET + shape.payload_bytes + PAGE_SIZE + unwinding + python) as u64
     }
 
     fn new(shape: &Shape, memory: Option<Share>) -> Result<Self> {
@@ -45,6 +49,7 @@ impl CpuRing {
             pages: Pages::new(abi::PAYLOAD_OFFSET + shape.payload_bytes)?,
             window: Pages::new(WINDOW_WORDS * 8)?,
             unwinding: shape.unwinds.then(CpuState::new).transpose()?,
+            python: (shape.python.then(|| Pages::new(WORKSPACE_BYTES))).transpose()?,
             busy: AtomicBool::new(false),
             woken_at: AtomicU64::new(0),
             _memory: memory,
@@ -60,6 +65,7 @@ pub(crate) struct Rings {
     pub(crate) namespace: Namespace,
     pub(crate) signal: Signal,
     pub(crate) unwinder: Option<Unwinder>,
+    pub(crate) interpreters: Interpreters,
     _memory: Share,
 }
 
@@ -83,6 +89,7 @@ impl Rings {
             cpus,
             n_rings: AtomicU64::new(n_rings),
             unwinder: shape.unwinds.then(new_unwinder).transpose()?,
+            interpreters: Interpreters::new(),
             shape,
             namespace,
             signal,

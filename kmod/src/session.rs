@@ -110,6 +110,16 @@ impl Session {
         Ok(())
     }
 
+    fn set_python(&self, argument: UserPtr) -> Result {
+        let rings = self.rings.as_ref().ok_or(EINVAL)?;
+        if !rings.shape.python {
+            return Err(compat::eopnotsupp());
+        }
+        let request = crate::python::fetch(argument)?;
+        let _one_at_a_time = self.sampler.lock();
+        rings.interpreters.set(request)
+    }
+
     /// Starting a running session, or stopping a stopped one, changes nothing.
     fn set_running(&self, wanted: bool) -> Result {
         let mut sampler = self.sampler.lock();
@@ -163,6 +173,7 @@ impl Device for Session {
             abi::IOCTL_STOP => self.set_running(false),
             abi::IOCTL_ADD_TABLE => self.unwinder()?.add_table(argument),
             abi::IOCTL_DROP_TABLES => self.unwinder()?.drop_tables(argument),
+            abi::IOCTL_SET_PYTHON => self.set_python(argument),
             _ => Err(ENOTTY),
         }
     }

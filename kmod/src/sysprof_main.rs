@@ -27,6 +27,7 @@ mod missing;
 mod pace;
 mod per_cpu;
 mod proc_file;
+mod python;
 mod rings;
 mod sampler;
 mod session;

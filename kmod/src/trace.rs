@@ -108,6 +108,12 @@ impl Writer<'_> {
         let room = trace.room().get(n_kernel..).unwrap_or_default();
         let rest = self.unwind(claim.number, sample.time, room);
 
+        let has_python = self.rings.interpreters.is_in_use()
+            && self.write_python(sample.time, &mut claim).is_some();
+        if has_python {
+            sample.flags |= abi::SAMPLE_PYTHON;
+        }
+
         let stack_bytes = if rest.regs.is_some() {
             shape.stack_bytes
         } else {
@@ -159,7 +165,14 @@ impl Writer<'_> {
         trace.set_header(task.pid, end == abi::END_FULL, n_addresses);
         ring.set_end(claim.number, end);
         claim.publish(&ring);
-        self.has_gained_a_quarter(has_payload) || rest.wakes_reader
+        self.has_gained_a_quarter(has_payload || has_python) || rest.wakes_reader
+    }
+
+    #[inline(always)]
+    fn write_python(&self, now: u64, claim: &mut Claim) -> Option<()> {
+        let workspace = self.cpu.python.as_ref()?;
+        let interpreters = &self.rings.interpreters;
+        interpreters.write(self.context, self.task, now, workspace, self.ring, claim)
     }
 
     #[inline(always)]

@@ -36,6 +36,7 @@ typedef struct SysprofMmapArea {
 #define SYSPROF_IOCTL_STOP 0xd503
 #define SYSPROF_IOCTL_ADD_TABLE 0xd504
 #define SYSPROF_IOCTL_DROP_TABLES 0xd505
+#define SYSPROF_IOCTL_SET_PYTHON 0xd506
 
 #define SYSPROF_CONFIG_INHERIT 0x1
 #define SYSPROF_CONFIG_ON_EXEC 0x2
@@ -48,6 +49,7 @@ typedef struct SysprofMmapArea {
 #define SYSPROF_CONFIG_LATE_RINGS 0x100
 #define SYSPROF_CONFIG_UNWIND 0x200
 #define SYSPROF_CONFIG_COMPARE 0x400
+#define SYSPROF_CONFIG_PYTHON 0x800
 
 #define SYSPROF_KIND_HARDWARE 0
 #define SYSPROF_KIND_SOFTWARE 1
@@ -113,6 +115,7 @@ typedef struct SysprofExtendedConfig {
 #define SYSPROF_SAMPLE_32_BIT 0x2
 #define SYSPROF_SAMPLE_IN_FAULT 0x4
 #define SYSPROF_SAMPLE_REGISTERS 0x8
+#define SYSPROF_SAMPLE_PYTHON 0x10
 
 #define SYSPROF_N_REGISTERS 17
 #define SYSPROF_CONTROL_N_RINGS 0
@@ -200,5 +203,78 @@ typedef struct SysprofTableList {
 	__u32 n_tables;
 	__u32 flags;
 } SysprofTableList;
+
+/* Python's frames. A SysprofPythonPart lies in a sample's last two reserved words. */
+
+#define SYSPROF_MAX_PYTHON_PROCESSES 4096
+#define SYSPROF_MAX_PYTHON_FRAMES 512
+#define SYSPROF_MAX_PYTHON_BYTES 65536
+#define SYSPROF_MIN_PYTHON_PAYLOAD_BYTES 262144
+#define SYSPROF_MAX_PYTHON_OBJECT_BYTES 256
+#define SYSPROF_PYTHON_DESCRIPTION_NS 0x40000000
+
+#define SYSPROF_PYTHON_NONE 0
+#define SYSPROF_PYTHON_FRAME_OBJECTS 1
+#define SYSPROF_PYTHON_ENTRY_FLAG 2
+#define SYSPROF_PYTHON_ENTRY_FRAME 3
+
+#define SYSPROF_PYTHON_INDIRECT 0x1
+
+#define SYSPROF_N_PYTHON_OFFSETS 24
+#define SYSPROF_FIELD_FIRST_INTERPRETER 0
+#define SYSPROF_FIELD_NEXT_INTERPRETER 1
+#define SYSPROF_FIELD_FIRST_THREAD 2
+#define SYSPROF_FIELD_NEXT_THREAD 3
+#define SYSPROF_FIELD_THREAD_ID 4
+#define SYSPROF_FIELD_THREAD_FRAME 5
+#define SYSPROF_FIELD_CFRAME_FRAME 6
+#define SYSPROF_FIELD_FRAME_PREVIOUS 7
+#define SYSPROF_FIELD_FRAME_CODE 8
+#define SYSPROF_FIELD_FRAME_INSTRUCTION 9
+#define SYSPROF_FIELD_FRAME_MARK 10
+#define SYSPROF_FIELD_CODE_NAME 11
+#define SYSPROF_FIELD_CODE_FILE 12
+#define SYSPROF_FIELD_CODE_LINES 13
+#define SYSPROF_FIELD_CODE_FIRST_LINE 14
+#define SYSPROF_FIELD_CODE_INSTRUCTIONS 15
+#define SYSPROF_FIELD_ASCII_TEXT 16
+#define SYSPROF_FIELD_WIDE_TEXT 17
+
+typedef struct SysprofPython {
+	__u32 pid;
+	__u32 style;
+	__u32 flags;
+	__u32 padding;
+	__u64 runtime;
+	__u64 code_type;
+	__u64 salt;
+	__u16 offsets[SYSPROF_N_PYTHON_OFFSETS];
+} SysprofPython;
+
+#define SYSPROF_PYTHON_END_WHOLE 0
+#define SYSPROF_PYTHON_END_FULL 1
+#define SYSPROF_PYTHON_END_BROKEN 2
+
+#define SYSPROF_PYTHON_IS_ENTRY 0x100000000ULL
+#define SYSPROF_PYTHON_NO_CODE 0x200000000ULL
+
+typedef struct SysprofPythonPart {
+	__u64 payload;
+	__u32 description_bytes;
+	__u16 n_frames;
+	__u8 end;
+	__u8 padding;
+} SysprofPythonPart;
+
+typedef struct SysprofPythonCode {
+	__u64 key;
+	__u32 first_line;
+	__u16 style;
+	__u8 name_width;
+	__u8 file_width;
+	__u16 name_bytes;
+	__u16 file_bytes;
+	__u32 line_bytes;
+} SysprofPythonCode;
 
 #endif

@@ -9,6 +9,11 @@ mod classic;
 mod config;
 #[path = "protocol.rs"]
 pub mod protocol;
+#[path = "python.rs"]
+pub mod python;
+#[doc(hidden)]
+#[path = "python_walk.rs"]
+pub mod python_walk;
 #[path = "ring.rs"]
 mod ring;
 #[path = "table.rs"]

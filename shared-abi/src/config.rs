@@ -20,6 +20,9 @@ pub const IOCTL_STOP: u32 = 0xd503;
 pub const IOCTL_ADD_TABLE: u32 = 0xd504;
 /// Drops tables, and lets their files go. Takes a [`SysprofTableList`](super::table::SysprofTableList).
 pub const IOCTL_DROP_TABLES: u32 = 0xd505;
+/// Says where a process's Python interpreter is, or that it has none. Takes a
+/// [`SysprofPython`](super::python::SysprofPython).
+pub const IOCTL_SET_PYTHON: u32 = 0xd506;
 
 /// Also sample the threads and processes that the target threads create.
 pub const CONFIG_INHERIT: u32 = 1 << 0;
@@ -46,6 +49,8 @@ pub const CONFIG_UNWIND: u32 = 1 << 9;
 /// With [`CONFIG_UNWIND`], also walk and copy each stack from its start, so that a reader can
 /// compare its own unwinding with the module's.
 pub const CONFIG_COMPARE: u32 = 1 << 10;
+/// Add Python's frames to the traces of the processes that [`IOCTL_SET_PYTHON`] names.
+pub const CONFIG_PYTHON: u32 = 1 << 11;
 
 /// An event's `kind`: `config` is one of perf's `PERF_COUNT_HW_*`.
 pub const KIND_HARDWARE: u32 = 0;

@@ -11,6 +11,7 @@ use core::mem::{offset_of, size_of};
 use core::sync::atomic::AtomicU64;
 
 use super::protocol::{Shared, Word};
+use super::python::SysprofPythonPart;
 use super::{Area, SysprofMmapArea, N_TRACES};
 
 /// Where a ring's [`SysprofRingControl`] is.
@@ -37,6 +38,8 @@ pub const SAMPLE_32_BIT: u8 = 1 << 1;
 pub const SAMPLE_IN_FAULT: u8 = 1 << 2;
 /// The payload has [`N_REGISTERS`] words after the stack.
 pub const SAMPLE_REGISTERS: u8 = 1 << 3;
+/// The trace has Python's frames: [`Ring::python`] says where.
+pub const SAMPLE_PYTHON: u8 = 1 << 4;
 
 /// The registers in a payload, in perf's order: `ax`, `bx`, `cx`, `dx`, `si`, `di`, `bp`, `sp`, `ip`,
 /// and `r8` to `r15`.
@@ -103,7 +106,7 @@ pub struct SysprofSample {
     pub device: u64,
     /// For a file read, the inode number.
     pub inode: u64,
-    /// In a ring, a [`SysprofUnwind`], which [`Ring::unwind`] reads.
+    /// In a ring, a [`SysprofUnwind`], which [`Ring::unwind`] reads, and a [`SysprofPythonPart`].
     pub reserved: [u64; 4],
 }
 
@@ -296,6 +299,32 @@ impl<'a> Ring<'a> {
         let words = self.sample_words(number);
         words[12].set(u64::from(unwind.n_unwound) | (u64::from(unwind.end) << 16));
         words[13].set(unwind.address);
+    }
+
+    /// Copies where the Python part is, of a trace that has [`SAMPLE_PYTHON`].
+    #[inline]
+    pub fn python(&self, number: u64) -> SysprofPythonPart {
+        let words = self.sample_words(number);
+        let sizes = words[15].get();
+        SysprofPythonPart {
+            payload: words[14].get(),
+            description_bytes: sizes as u32,
+            n_frames: (sizes >> 32) as u16,
+            end: (sizes >> 48) as u8,
+            padding: 0,
+        }
+    }
+
+    /// Writes where a claimed trace's Python part is.
+    #[inline]
+    pub fn set_python(&self, number: u64, part: &SysprofPythonPart) {
+        let words = self.sample_words(number);
+        words[14].set(part.payload);
+        words[15].set(
+            u64::from(part.description_bytes)
+                | (u64::from(part.n_frames) << 32)
+                | (u64::from(part.end) << 48),
+        );
     }
 
     /// Fills in `end`, in a sample that was written with 0 there.

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::mem::{offset_of, size_of};
 use std::process::{Command, Stdio};
 
+use sysprof_abi::python::*;
 use sysprof_abi::table::*;
 use sysprof_abi::*;
 
@@ -76,8 +77,41 @@ fn later_facts() -> Vec<(String, u64)> {
     facts
 }
 
+fn python_facts() -> Vec<(String, u64)> {
+    let mut facts = Vec::new();
+    layout!(facts, SysprofPython: pid style flags padding runtime code_type salt offsets);
+    layout!(facts, SysprofPythonPart: payload description_bytes n_frames end padding);
+    layout!(facts, SysprofPythonCode: key first_line style name_width file_width name_bytes file_bytes line_bytes);
+    constants!(facts, IOCTL_SET_PYTHON CONFIG_PYTHON SAMPLE_PYTHON MAX_PYTHON_PROCESSES MAX_PYTHON_FRAMES
+        MAX_PYTHON_BYTES MIN_PYTHON_PAYLOAD_BYTES MAX_PYTHON_OBJECT_BYTES PYTHON_DESCRIPTION_NS PYTHON_NONE
+        PYTHON_FRAME_OBJECTS PYTHON_ENTRY_FLAG PYTHON_ENTRY_FRAME PYTHON_INDIRECT N_PYTHON_OFFSETS
+        PYTHON_END_WHOLE PYTHON_END_FULL PYTHON_END_BROKEN PYTHON_IS_ENTRY PYTHON_NO_CODE);
+    let fields = [
+        ("FIRST_INTERPRETER", Field::FirstInterpreter),
+        ("NEXT_INTERPRETER", Field::NextInterpreter),
+        ("FIRST_THREAD", Field::FirstThread),
+        ("NEXT_THREAD", Field::NextThread),
+        ("THREAD_ID", Field::ThreadId),
+        ("THREAD_FRAME", Field::ThreadFrame),
+        ("CFRAME_FRAME", Field::CFrameFrame),
+        ("FRAME_PREVIOUS", Field::FramePrevious),
+        ("FRAME_CODE", Field::FrameCode),
+        ("FRAME_INSTRUCTION", Field::FrameInstruction),
+        ("FRAME_MARK", Field::FrameMark),
+        ("CODE_NAME", Field::CodeName),
+        ("CODE_FILE", Field::CodeFile),
+        ("CODE_LINES", Field::CodeLines),
+        ("CODE_FIRST_LINE", Field::CodeFirstLine),
+        ("CODE_INSTRUCTIONS", Field::CodeInstructions),
+        ("ASCII_TEXT", Field::AsciiText),
+        ("WIDE_TEXT", Field::WideText),
+    ];
+    facts.extend(fields.map(|(name, field)| (format!("SYSPROF_FIELD_{name}"), field as u64)));
+    facts
+}
+
 fn facts() -> Vec<(String, u64)> {
-    [released_facts(), later_facts()].concat()
+    [released_facts(), later_facts(), python_facts()].concat()
 }
 
 #[test]

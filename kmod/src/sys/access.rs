@@ -5,6 +5,7 @@
 use kernel::prelude::*;
 use kernel::transmute::{AsBytes, FromBytes};
 
+use super::context::Context;
 use crate::abi::table::{SysprofTableList, SysprofTablePage};
 use crate::abi::{SysprofConfig, SysprofExtendedConfig};
 
@@ -12,6 +13,9 @@ unsafe extern "C" {
     safe fn sysprof_perfmon_capable() -> bool;
     safe fn sysprof_perf_allow_kernel() -> c_int;
     safe fn sysprof_locked_down() -> c_int;
+    safe fn sysprof_ptrace_capable() -> bool;
+    safe fn sysprof_current_uid() -> u32;
+    safe fn sysprof_current_belongs_to(uid: u32) -> bool;
 }
 
 /// Whether the caller has `CAP_PERFMON` or `CAP_SYS_ADMIN` in the first user namespace.
@@ -22,6 +26,27 @@ pub(crate) fn may_profile() -> bool {
 /// Whether the caller may learn kernel addresses.
 pub(crate) fn may_see_kernel() -> bool {
     sysprof_perf_allow_kernel() == 0 && sysprof_locked_down() == 0
+}
+
+/// Whose memory a session's owner may read, much as `ptrace` would decide it.
+pub(crate) struct Inspector {
+    /// Nothing if the owner may read any process.
+    only_uid: Option<u32>,
+}
+
+impl Inspector {
+    /// The calling process.
+    pub(crate) fn current() -> Self {
+        Self {
+            only_uid: (!sysprof_ptrace_capable()).then(|| sysprof_current_uid()),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn may_read_current(&self, _: &Context) -> bool {
+        self.only_uid
+            .is_none_or(|uid| sysprof_current_belongs_to(uid))
+    }
 }
 
 macro_rules! plain_data {

@@ -27,6 +27,15 @@
 #include <asm/syscall.h>
 #include <asm/unwind.h>
 
+/* Later kernels keep a process's dumpability apart from its memory. */
+#if __has_include(<linux/sched/exec_state.h>)
+#include <linux/sched/exec_state.h>
+#define sysprof_is_dumpable() \
+	(READ_ONCE(rcu_dereference(current->exec_state)->dumpable) == TASK_DUMPABLE_OWNER)
+#else
+#define sysprof_is_dumpable() (current->mm && get_dumpable(current->mm) == SUID_DUMP_USER)
+#endif
+
 #ifndef CONFIG_X86_64
 #error "the sysprof module supports x86-64 only; use the perf backend"
 #endif
@@ -44,6 +53,21 @@ __diag_ignore_all("-Wmissing-declarations", "declared in Rust");
 bool sysprof_perfmon_capable(void) { return perfmon_capable(); }
 int sysprof_perf_allow_kernel(void) { return perf_allow_kernel(); }
 int sysprof_locked_down(void) { return security_locked_down(LOCKDOWN_PERF); }
+bool sysprof_ptrace_capable(void) { return ns_capable_noaudit(&init_user_ns, CAP_SYS_PTRACE); }
+u32 sysprof_current_uid(void) { return __kuid_val(current_uid()); }
+
+/* Whether the task is this user's, and has no privilege that the user may lack. */
+bool sysprof_current_belongs_to(u32 user)
+{
+	const struct cred *cred = current_cred();
+	const kuid_t uid = KUIDT_INIT(user);
+
+	guard(rcu)();
+	return uid_eq(cred->uid, uid) && uid_eq(cred->euid, uid) && uid_eq(cred->suid, uid) &&
+	       gid_eq(cred->gid, cred->egid) && gid_eq(cred->gid, cred->sgid) &&
+	       (cred->user_ns != &init_user_ns || cap_isclear(cred->cap_permitted)) &&
+	       sysprof_is_dumpable();
+}
 
 /* pages.rs */
 

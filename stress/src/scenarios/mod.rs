@@ -6,6 +6,7 @@ mod failures;
 mod hotplug;
 mod lifecycle;
 mod load;
+mod python;
 mod readers;
 mod recorder;
 mod stacks;
@@ -35,6 +36,8 @@ pub const ALL: &[(&str, &str, Scenario)] = &[
     ("random-tables", MODULE, tables::random),
     ("dropped-tables", RACES, tables::dropped),
     ("remapped", RACES, tables::remapped),
+    ("python-garbage", MODULE, python::garbage),
+    ("python-exits", RACES, python::exits),
     ("storms", RACES, load::storms),
     ("file-reads", MODULE, load::file_reads),
     ("overload", MODULE, load::overload),

@@ -1,0 +1,170 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Python's frames: the processes that the reader says have an interpreter, and what a sample of one
+//! of them adds to its trace. `abi::python_walk` does the walking.
+
+use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+
+use kernel::prelude::*;
+use kernel::sync::SetOnce;
+use kernel::uaccess::UserSlice;
+
+use crate::abi::protocol::{Claim, Word};
+use crate::abi::python::{self, SysprofPython, SysprofPythonPart, PYTHON_WORDS};
+use crate::abi::python_walk::{Walk, WORKSPACE_WORDS};
+use crate::abi::Ring;
+use crate::limits::Share;
+use crate::sys::access::Inspector;
+use crate::sys::context::{Context, Task};
+use crate::sys::pages::Pages;
+
+/// What each CPU needs for its walks.
+pub(crate) const WORKSPACE_BYTES: usize = WORKSPACE_WORDS * 8;
+
+/// A process's entry is in the set that its id picks.
+const WAYS: usize = 8;
+const N_SETS: usize = python::MAX_PYTHON_PROCESSES / WAYS;
+const FREE: u32 = 0;
+
+/// Samples read the entries with no lock. One that is half rewritten does no harm: the walk takes
+/// any offsets, as it takes any memory.
+struct Table {
+    pids: KVVec<[AtomicU32; WAYS]>,
+    /// A [`SysprofPython`] for each place in `pids`.
+    entries: Pages,
+    _memory: Share,
+}
+
+impl Table {
+    fn new() -> Result<Self> {
+        let bytes = python::MAX_PYTHON_PROCESSES * size_of::<SysprofPython>();
+        let _memory = Share::memory((bytes + N_SETS * size_of::<[AtomicU32; WAYS]>()) as u64)?;
+        let mut pids = KVVec::with_capacity(N_SETS, GFP_KERNEL)?;
+        for _ in 0..N_SETS {
+            pids.push(Default::default(), GFP_KERNEL)?;
+        }
+        Ok(Self {
+            pids,
+            entries: Pages::new(bytes)?,
+            _memory,
+        })
+    }
+
+    /// The first place that `is_wanted` accepts in a process's set, and its entry.
+    #[inline(always)]
+    fn find(
+        &self,
+        pid: u32,
+        is_wanted: impl FnMut(&AtomicU32) -> bool,
+    ) -> Option<(&AtomicU32, &[AtomicU64; PYTHON_WORDS])> {
+        let set = pid as usize % N_SETS;
+        let places = self.pids.get(set)?;
+        let way = places.iter().position(is_wanted)?;
+        let first_word = (set * WAYS + way) * PYTHON_WORDS;
+        let entry = self.entries.words().get(first_word..)?.first_chunk()?;
+        Some((places.get(way)?, entry))
+    }
+}
+
+/// A session's Python processes.
+pub(crate) struct Interpreters {
+    /// Made for the first of them, so that other sessions' samples look nothing up.
+    table: SetOnce<Table>,
+    inspector: Inspector,
+}
+
+impl Interpreters {
+    pub(crate) fn new() -> Self {
+        Self {
+            table: SetOnce::new(),
+            inspector: Inspector::current(),
+        }
+    }
+
+    /// `IOCTL_SET_PYTHON`. Only one call may be under way at a time.
+    pub(crate) fn set(&self, words: [u64; PYTHON_WORDS]) -> Result {
+        let request = SysprofPython::from_words(words);
+        if !request.is_valid() {
+            return Err(EINVAL);
+        }
+        let pid = request.pid;
+        let old = self.table.as_ref();
+        if let Some((place, _)) = old.and_then(|it| it.find(pid, |it| it.load(Relaxed) == pid)) {
+            place.store(FREE, Relaxed);
+        }
+        if request.style == python::PYTHON_NONE {
+            return Ok(());
+        }
+        if old.is_none() {
+            self.table.populate(Table::new()?);
+        }
+        let table = self.table.as_ref().ok_or(ENOMEM)?;
+        let free = table.find(pid, |place| place.load(Relaxed) == FREE);
+        let (place, entry) = free.ok_or(ENOSPC)?;
+        for (to, word) in entry.iter().zip(words) {
+            to.set(word);
+        }
+        place.store(pid, Release);
+        Ok(())
+    }
+
+    /// Whether any process has ever been set.
+    #[inline(always)]
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.table.as_ref().is_some()
+    }
+
+    /// Gives a claimed trace its Python part, if the running task has one. Interrupt context.
+    #[inline(never)]
+    pub(crate) fn write(
+        &self,
+        context: &Context,
+        task: &Task,
+        now: u64,
+        workspace: &Pages,
+        ring: Ring<'_>,
+        claim: &mut Claim,
+    ) -> Option<()> {
+        if !task.is_user_task || task.in_execve || !task.is_64_bit {
+            return None;
+        }
+        let pid = task.pid as u32;
+        let table = self.table.as_ref()?;
+        let (_, entry) = table.find(pid, |place| place.load(Acquire) == pid)?;
+        // The reader chooses the addresses, and the process may have gained privileges since.
+        if !self.inspector.may_read_current(context) {
+            return None;
+        }
+        let layout = SysprofPython::from_words(entry.each_ref().map(Word::get));
+        let read = |address, into: &[AtomicU64]| context.read_user(address, into);
+        let walked = Walk::new(&layout, workspace.words(), now, read)?.of_thread(task.fs_base)?;
+
+        let mut part = SysprofPythonPart {
+            n_frames: (walked.frames.len() / 2) as u16,
+            description_bytes: size_of_val(walked.descriptions) as u32,
+            end: walked.end,
+            ..SysprofPythonPart::default()
+        };
+        claim.reserve(&ring, part.bytes() as u64);
+        part.payload = claim.payload;
+        let payload = ring.payload(part.payload, part.bytes());
+        let (for_frames, for_descriptions) = payload.split_at_checked(walked.frames.len())?;
+        copy(walked.frames, for_frames);
+        copy(walked.descriptions, for_descriptions);
+        ring.set_python(claim.number, &part);
+        Some(())
+    }
+}
+
+/// The argument of `IOCTL_SET_PYTHON`.
+pub(crate) fn fetch(argument: UserPtr) -> Result<[u64; PYTHON_WORDS]> {
+    let mut input = UserSlice::new(argument, size_of::<SysprofPython>()).reader();
+    input.read()
+}
+
+#[inline(always)]
+fn copy(from: &[AtomicU64], to: &[AtomicU64]) {
+    for (to, word) in to.iter().zip(from) {
+        to.set(word.get());
+    }
+}

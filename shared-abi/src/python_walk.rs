@@ -1,0 +1,416 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The walk over one thread's CPython frames.
+//!
+//! ```text
+//! _PyRuntime -> interpreter -> thread state -> frame -> frame -> ..
+//!                   |               |            `-> code object -> name, file, line table
+//!                  next            next
+//! ```
+//!
+//! The module runs it in interrupt context, on the thread itself, which therefore stands still. The
+//! process chooses every value that is read: each loop has a bound, and nothing here can panic.
+
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::python::*;
+
+/// Interpreters and thread states that one search looks at.
+pub const MAX_SEARCH_STEPS: usize = 1024;
+/// The rest of a longer name is left out.
+const MAX_TEXT_BYTES: usize = 512;
+/// The rest of a longer line table is left out.
+const MAX_LINE_BYTES: usize = 16 << 10;
+
+const OBJECT_WORDS: usize = MAX_PYTHON_OBJECT_BYTES as usize / 8;
+const STRING_WORDS: usize = OBJECT_WORDS + MAX_TEXT_BYTES / 8;
+const FRAME_WORDS: usize = 2 * MAX_PYTHON_FRAMES;
+const DESCRIPTION_WORDS: usize = MAX_PYTHON_BYTES / 8 - FRAME_WORDS;
+const SENT_SLOTS: usize = 4096;
+const THREAD_SLOTS: usize = 64;
+/// Of the code objects, and of the files' names, that one walk remembers.
+const MEMO_SLOTS: usize = 8;
+
+// These are the same in every version: `scripts/python-offsets` asserts it.
+const TYPE_OFFSET: usize = 8;
+const SIZE_OFFSET: usize = 16;
+const STRING_STATE_OFFSET: usize = 32;
+const BYTES_DATA_OFFSET: u64 = 32;
+const STRING_IS_COMPACT: u64 = 1 << 5;
+const STRING_IS_ASCII: u64 = 1 << 6;
+const FIRST_ENTRY_OWNER: u8 = 3;
+
+/// Most names are no longer, and so come with their string's header in one copy.
+const USUAL_NAME_WORDS: usize = 3;
+const USUAL_FILE_WORDS: usize = 8;
+
+/// The words that walks on one CPU work in and keep between them. They start out zero.
+pub const WORKSPACE_WORDS: usize =
+    OBJECT_WORDS + STRING_WORDS + FRAME_WORDS + DESCRIPTION_WORDS + SENT_SLOTS + THREAD_SLOTS;
+
+/// What a walk found.
+pub struct Walked<'a> {
+    /// Two words for each frame.
+    pub frames: &'a [AtomicU64],
+    /// Of the code objects that this workspace has not described lately.
+    pub descriptions: &'a [AtomicU64],
+    /// One of `PYTHON_END_*`.
+    pub end: u8,
+}
+
+/// One walk. `read` fills words from an address on, and returns how many it could.
+pub struct Walk<'a, F> {
+    layout: &'a SysprofPython,
+    read: F,
+    /// Changes when all code is due to be described again.
+    epoch: u64,
+    object: &'a [AtomicU64; OBJECT_WORDS],
+    string: &'a [AtomicU64; STRING_WORDS],
+    frames: &'a [AtomicU64; FRAME_WORDS],
+    descriptions: &'a [AtomicU64; DESCRIPTION_WORDS],
+    /// How many words of `descriptions` are filled.
+    described: usize,
+    /// The keys that have been described, each mixed with its epoch.
+    sent: &'a [AtomicU64; SENT_SLOTS],
+    /// Where threads' states were last found.
+    threads: &'a [AtomicU64; THREAD_SLOTS],
+    /// Nothing that this thread's frames refer to can be freed during the walk, so within it an
+    /// address is enough to know an object again.
+    codes: Memo,
+    files: Memo,
+}
+
+/// Hashes by address.
+#[derive(Default)]
+struct Memo([(u64, u64); MEMO_SLOTS]);
+
+impl Memo {
+    #[inline(always)]
+    fn slot(&mut self, address: u64) -> &mut (u64, u64) {
+        &mut self.0[slot(address, MEMO_SLOTS)]
+    }
+}
+
+/// The text of a string.
+struct Text<'a> {
+    /// The last is padded with zeros.
+    words: &'a [AtomicU64],
+    bytes: usize,
+    width: u8,
+}
+
+/// The fields of a code object that describe it.
+#[derive(Clone, Copy)]
+struct Code {
+    name: u64,
+    file: u64,
+    lines: u64,
+    first_line: u32,
+}
+
+const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+
+#[inline(always)]
+fn mix(hash: u64, value: u64) -> u64 {
+    let product = (hash ^ value).wrapping_mul(SPREAD);
+    product ^ (product >> 32)
+}
+
+#[inline(always)]
+fn slot(value: u64, slots: usize) -> usize {
+    (value.wrapping_mul(SPREAD) >> 40) as usize % slots
+}
+
+/// The word at an offset in an object's copy, or what is left of it if the offset is unaligned.
+#[inline(always)]
+fn field(object: &[AtomicU64; OBJECT_WORDS], offset: usize) -> u64 {
+    object[offset / 8 % OBJECT_WORDS].load(Relaxed) >> (offset % 8 * 8)
+}
+
+/// Fills the start of `room`, and returns the rest.
+fn append<'a>(room: &'a [AtomicU64], words: &[AtomicU64]) -> Option<&'a [AtomicU64]> {
+    let (places, rest) = room.split_at_checked(words.len())?;
+    for (place, word) in places.iter().zip(words) {
+        place.store(word.load(Relaxed), Relaxed);
+    }
+    Some(rest)
+}
+
+impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
+    /// Nothing unless `workspace` has [`WORKSPACE_WORDS`]. `now` is in nanoseconds.
+    #[inline(always)]
+    pub fn new(
+        layout: &'a SysprofPython,
+        workspace: &'a [AtomicU64],
+        now: u64,
+        read: F,
+    ) -> Option<Self> {
+        let (object, rest) = workspace.get(..WORKSPACE_WORDS)?.split_first_chunk()?;
+        let (string, rest) = rest.split_first_chunk()?;
+        let (threads, rest) = rest.split_first_chunk()?;
+        let (frames, rest) = rest.split_first_chunk()?;
+        let (descriptions, rest) = rest.split_first_chunk()?;
+        Some(Self {
+            layout,
+            read,
+            epoch: now / PYTHON_DESCRIPTION_NS,
+            object,
+            string,
+            frames,
+            descriptions,
+            described: 0,
+            sent: rest.first_chunk()?,
+            threads,
+            codes: Memo::default(),
+            files: Memo::default(),
+        })
+    }
+
+    /// The frames of the thread with this thread pointer. Nothing if it runs no Python.
+    #[inline(always)]
+    pub fn of_thread(mut self, thread: u64) -> Option<Walked<'a>> {
+        let hint = &self.threads[slot(thread ^ self.layout.salt, THREAD_SLOTS)];
+        let hinted = self.thread_state(hint.load(Relaxed), thread);
+        let innermost = match hinted.and_then(|(_, frame)| frame) {
+            Some(frame) => frame,
+            None => {
+                let (state, frame) = self.search(thread)?;
+                hint.store(state, Relaxed);
+                frame
+            }
+        };
+        let (words, end) = self.frames(innermost).unwrap_or_else(|| {
+            // The hint may be of a thread state that has been freed.
+            hint.store(0, Relaxed);
+            (0, PYTHON_END_BROKEN)
+        });
+        Some(Walked {
+            frames: self.frames.get(..words)?,
+            // Even after a broken walk, since they count as sent.
+            descriptions: self.descriptions.get(..self.described)?,
+            end,
+        })
+    }
+
+    /// Copies an object to `self.object`, as far as the field at the offset `last`.
+    #[inline(always)]
+    fn load(&mut self, address: u64, last: usize) -> Option<()> {
+        let into = &self.object[..=last / 8 % OBJECT_WORDS];
+        (address != 0 && (self.read)(address, into) == into.len()).then_some(())
+    }
+
+    #[inline(always)]
+    fn get(&self, name: Field) -> u64 {
+        field(self.object, self.layout.offset(name))
+    }
+
+    #[inline(always)]
+    fn last_of<const N: usize>(&self, fields: [Field; N]) -> usize {
+        let offsets = fields.into_iter().map(|name| self.layout.offset(name));
+        offsets.fold(0, usize::max)
+    }
+
+    /// One pointer in a structure that may be large.
+    #[inline(always)]
+    fn follow(&mut self, address: u64, name: Field) -> Option<u64> {
+        self.load(address.wrapping_add(self.layout.offset(name) as u64), 0)?;
+        Some(field(self.object, 0))
+    }
+
+    /// The next thread state, and this one's innermost frame if it is the thread's and has any.
+    #[inline(always)]
+    fn thread_state(&mut self, state: u64, thread: u64) -> Option<(u64, Option<u64>)> {
+        let last = self.last_of([Field::NextThread, Field::ThreadId, Field::ThreadFrame]);
+        self.load(state, last)?;
+        let next = self.get(Field::NextThread);
+        if self.get(Field::ThreadId) != thread {
+            return Some((next, None));
+        }
+        let mut frame = Some(self.get(Field::ThreadFrame));
+        if self.layout.flags & PYTHON_INDIRECT != 0 {
+            frame = self.follow(self.get(Field::ThreadFrame), Field::CFrameFrame);
+        }
+        Some((next, frame.filter(|&frame| frame != 0)))
+    }
+
+    /// The thread's state and innermost frame. A state with no frame is passed over: until a new
+    /// thread runs, its state has the id of the thread that made it.
+    #[inline(never)]
+    fn search(&mut self, thread: u64) -> Option<(u64, u64)> {
+        let mut interpreter = self.follow(self.layout.runtime, Field::FirstInterpreter)?;
+        let mut state = 0;
+        for _ in 0..MAX_SEARCH_STEPS {
+            if state != 0 {
+                match self.thread_state(state, thread)? {
+                    (_, Some(frame)) => return Some((state, frame)),
+                    (next, None) => state = next,
+                }
+            } else if interpreter != 0 {
+                state = self.follow(interpreter, Field::FirstThread)?;
+                interpreter = self.follow(interpreter, Field::NextInterpreter)?;
+            } else {
+                break;
+            }
+        }
+        None
+    }
+
+    /// Writes the frames from `frame` outwards. Returns how many words they take, and their end.
+    #[inline(always)]
+    fn frames(&mut self, mut frame: u64) -> Option<(usize, u8)> {
+        use Field::*;
+        let style = self.layout.style;
+        let last = self.last_of([FramePrevious, FrameCode, FrameInstruction, FrameMark]);
+        let out = self.frames;
+        for index in 0..MAX_PYTHON_FRAMES {
+            self.load(frame, last)?;
+            frame = self.get(FramePrevious);
+            let code = self.get(FrameCode) & !3;
+            let instruction = self.get(FrameInstruction);
+            let mark = self.get(FrameMark) as u8;
+            let (key, place) = if style == PYTHON_ENTRY_FRAME && mark >= FIRST_ENTRY_OWNER {
+                (0, PYTHON_IS_ENTRY | PYTHON_NO_CODE)
+            } else {
+                let first = code.wrapping_add(self.layout.offset(CodeInstructions) as u64);
+                let (offset, is_entry) = match style {
+                    PYTHON_FRAME_OBJECTS => (instruction << 1, true),
+                    PYTHON_ENTRY_FLAG => (instruction.wrapping_sub(first), mark != 0),
+                    _ => (instruction.wrapping_sub(first), false),
+                };
+                let flags = if is_entry { PYTHON_IS_ENTRY } else { 0 };
+                (self.key(code)?, u64::from(offset as u32) | flags)
+            };
+            out[2 * index].store(key, Relaxed);
+            out[2 * index + 1].store(place, Relaxed);
+            if frame == 0 {
+                return Some((2 * index + 2, PYTHON_END_WHOLE));
+            }
+        }
+        Some((FRAME_WORDS, PYTHON_END_FULL))
+    }
+
+    /// The key of a code object, which is described if it is new. Nothing if it is no code object.
+    #[inline(always)]
+    fn key(&mut self, address: u64) -> Option<u64> {
+        use Field::*;
+        let (known, key) = *self.codes.slot(address);
+        if known == address && address != 0 {
+            return Some(key);
+        }
+        let last = self.last_of([CodeName, CodeFile, CodeLines, CodeFirstLine]);
+        self.load(address, last.max(SIZE_OFFSET))?;
+        if field(self.object, TYPE_OFFSET) != self.layout.code_type {
+            return None;
+        }
+        let code = Code {
+            name: self.get(CodeName),
+            file: self.get(CodeFile),
+            lines: self.get(CodeLines),
+            first_line: self.get(CodeFirstLine) as u32,
+        };
+        // The number of instructions; in 3.10, of arguments.
+        let size = field(self.object, SIZE_OFFSET);
+        let key = self.identify(code, size).unwrap_or(0);
+        *self.codes.slot(address) = (address, key);
+        Some(key)
+    }
+
+    /// The allocator gives a new code object, and its strings, the very addresses of the last one
+    /// that was freed. So the key is made of the text of both names, read anew in every walk.
+    #[inline(always)]
+    fn identify(&mut self, code: Code, size: u64) -> Option<u64> {
+        let (known, mut of_file) = *self.files.slot(code.file);
+        if known != code.file {
+            of_file = self.hash(self.layout.salt, code.file, USUAL_FILE_WORDS)?;
+            *self.files.slot(code.file) = (code.file, of_file);
+        }
+        let shape = (size << 32) | u64::from(code.first_line);
+        let seed = mix(mix(of_file, shape), code.lines);
+        let key = self.hash(seed, code.name, USUAL_NAME_WORDS)? | 1;
+        // With one place for each, two keys of one stack could evict each other in every walk.
+        let index = slot(key, SENT_SLOTS);
+        let [newer, older] = [index & !1, index | 1].map(|index| &self.sent[index]);
+        let tag = key.wrapping_add(self.epoch << 1);
+        let is_sent = newer.load(Relaxed) == tag || older.load(Relaxed) == tag;
+        if !is_sent && self.describe(key, code).is_some() {
+            older.store(newer.load(Relaxed), Relaxed);
+            newer.store(tag, Relaxed);
+        }
+        Some(key)
+    }
+
+    #[inline(always)]
+    fn hash(&mut self, seed: u64, string: u64, usual_words: usize) -> Option<u64> {
+        let text = self.text(string, usual_words)?;
+        let words = text.words.iter().map(|word| word.load(Relaxed));
+        Some(words.fold(seed, mix))
+    }
+
+    /// Copies a string to `self.string`. Only a subclass of `str` is not compact.
+    #[inline(always)]
+    fn text(&mut self, address: u64, usual_words: usize) -> Option<Text<'a>> {
+        let ascii_start = self.layout.offset(Field::AsciiText) / 8;
+        let copied = (self.read)(address, self.string.get(..ascii_start + usual_words)?);
+        let header = self.string.get(..copied)?;
+        let state = header.get(STRING_STATE_OFFSET / 8)?.load(Relaxed);
+        let length = header.get(SIZE_OFFSET / 8)?.load(Relaxed);
+        let width = (state >> 2) & 7;
+        if state & STRING_IS_COMPACT == 0 || !width.is_power_of_two() {
+            return None;
+        }
+        let start = if state & STRING_IS_ASCII != 0 {
+            ascii_start
+        } else {
+            self.layout.offset(Field::WideText) / 8
+        };
+        let bytes = length.saturating_mul(width).min(MAX_TEXT_BYTES as u64) as usize;
+        let whole = self.string.get(..start + bytes.div_ceil(8))?;
+        if whole.len() > copied && (self.read)(address, whole) != whole.len() {
+            return None;
+        }
+        let words = whole.get(start..)?;
+        if let Some(last) = words.last().filter(|_| bytes % 8 != 0) {
+            let text_bits = !(u64::MAX << (bytes % 8 * 8));
+            last.store(last.load(Relaxed) & text_bits, Relaxed);
+        }
+        Some(Text {
+            words,
+            bytes,
+            width: width as u8,
+        })
+    }
+
+    /// Adds a description, if there is room for it. If there is none, a later walk does.
+    #[cold]
+    #[inline(never)]
+    fn describe(&mut self, key: u64, code: Code) -> Option<()> {
+        let room = self.descriptions.get(self.described..)?;
+        let (header, room) = room.split_first_chunk::<PYTHON_CODE_WORDS>()?;
+        let name = self.text(code.name, USUAL_NAME_WORDS)?;
+        let room = append(room, name.words)?;
+        let file = self.text(code.file, USUAL_FILE_WORDS)?;
+        let room = append(room, file.words)?;
+
+        // The process may never have touched the table, whose page is then absent.
+        let has_lines = self.load(code.lines, SIZE_OFFSET).is_some();
+        let size = field(self.object, SIZE_OFFSET).min(MAX_LINE_BYTES as u64) as usize;
+        let wanted = if has_lines { size } else { 0 };
+        let into = room.get(..wanted.div_ceil(8))?;
+        let copied = (self.read)(code.lines.wrapping_add(BYTES_DATA_OFFSET), into).min(into.len());
+        let description = SysprofPythonCode {
+            key,
+            first_line: code.first_line,
+            style: self.layout.style as u16,
+            name_width: name.width,
+            file_width: file.width,
+            name_bytes: name.bytes as u16,
+            file_bytes: file.bytes as u16,
+            line_bytes: wanted.min(copied * 8) as u32,
+        };
+        for (place, word) in header.iter().zip(description.to_words()) {
+            place.store(word, Relaxed);
+        }
+        self.described = DESCRIPTION_WORDS - room.len() + copied;
+        Some(())
+    }
+}
