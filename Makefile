@@ -5,7 +5,7 @@ export PREFIX DESTDIR SIGN_KEY SIGN_CERT
 SHELL_SCRIPTS = $(shell grep -rlE '^\#(!.*(ba| )sh$$| shellcheck shell)' scripts packaging .ci)
 KMOD_SOURCES = kmod/src/sysprof_main.rs
 
-.PHONY: install install-reader install-module uninstall deb test-stock test-in-tree test-packages
+.PHONY: install install-reader install-module uninstall deb test-stock test-in-tree test-packages test-pythons
 .PHONY: all reader module insert-module demo setup test lint test-host test-guest test-faults test-stress stress fuzz bench clean
 .NOTPARALLEL:
 
@@ -58,6 +58,11 @@ test-host:
 
 test-guest:
 	scripts/test-guest
+
+# With the interpreters that SYSPROF_PYTHONS lists, beside the system's.
+test-pythons:
+	cargo test --locked --lib --test host python
+	scripts/test-guest -- python::
 
 test-faults:
 	scripts/test-faults

@@ -147,6 +147,7 @@ fn source(profile: &Profile, frame: &Frame) -> Name {
     let holder = match Kind::of(profile, function) {
         Kind::Kernel => Name::new("the kernel"),
         Kind::Jit => Name::new("generated code"),
+        Kind::Python => return profile.files[function.file].name(),
         Kind::User => profile.files[function.file].short_name(),
         _ => Name::default(),
     };

@@ -15,6 +15,7 @@ mod groups;
 mod lines;
 mod measure;
 mod noise;
+mod plumbing;
 mod quality;
 mod selection;
 mod short_name;

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use regex_lite::Regex;
 use rustc_hash::FxHashMap;
 
+use super::plumbing::python_plumbing;
 use super::{Kind, Measure, bare_name};
 use crate::profile::{Frame, FunctionId, LocationId, Profile, Sample, StackId, Thread, Unit};
 
@@ -30,6 +31,8 @@ pub struct Filter {
     pub no_inline: bool,
     /// Keeps names from being shortened for people to read.
     pub full_names: bool,
+    /// Keeps the plumbing of Python's interpreter from being folded into Python's functions.
+    pub interpreter: bool,
 }
 
 /// Where a sample was taken.
@@ -73,13 +76,19 @@ impl<'a> Selection<'a> {
             is_matched
                 || filter.space == Some(Space::User) && Kind::of(profile, function) == Kind::Kernel
         });
+        let mut hidden: Vec<bool> = hidden.collect();
+        if !filter.interpreter {
+            for (hidden, is_plumbing) in hidden.iter_mut().zip(python_plumbing(profile)) {
+                *hidden |= is_plumbing;
+            }
+        }
         let threads = profile.threads.iter();
         Ok(Self {
             profile,
             measure: Measure::pick(profile, filter.event.as_deref())?,
             threads: threads.map(|thread| demands(filter, thread)).collect(),
             marks: mark_stacks(profile, filter),
-            hidden: hidden.collect(),
+            hidden,
             filter: filter.clone(),
         })
     }
@@ -105,6 +114,15 @@ impl<'a> Selection<'a> {
         }
         let end = sample.time.saturating_add(weight).min(time.end);
         Some(end.saturating_sub(self.start(sample))).filter(|&inside| inside > 0)
+    }
+
+    /// The same samples with the plumbing of Python's interpreter.
+    pub fn with_interpreter(&self) -> Result<Self> {
+        let filter = Filter {
+            interpreter: true,
+            ..self.filter.clone()
+        };
+        Self::new(self.profile, &filter)
     }
 
     pub fn filter(&self) -> &Filter {

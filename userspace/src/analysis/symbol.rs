@@ -47,6 +47,7 @@ pub enum Kind {
     User,
     Kernel,
     Jit,
+    Python,
     /// `[truncated]`, `[unknown]` and the like.
     Remark,
     Sleeping,
@@ -61,6 +62,7 @@ impl Kind {
             FileKind::Program => Self::User,
             FileKind::Kernel => Self::Kernel,
             FileKind::Jit => Self::Jit,
+            FileKind::Python => Self::Python,
             FileKind::Data => Self::Disk,
             FileKind::Label => match &*function.name {
                 SLEEPING => Self::Sleeping,
@@ -78,7 +80,7 @@ impl Kind {
     }
 
     pub fn is_user_code(self) -> bool {
-        matches!(self, Self::User | Self::Jit)
+        matches!(self, Self::User | Self::Jit | Self::Python)
     }
 }
 
@@ -112,9 +114,10 @@ impl Symbol {
 
     /// Whether this is the profiled program's own code, and not a runtime's or the kernel's.
     pub fn is_program_code(&self) -> bool {
-        self.kind.is_user_code()
-            && !RUNTIME_FILES.iter().any(|it| self.file.starts_with(it))
-            && !RUNTIME_NAMES.iter().any(|it| self.name.starts_with(it))
+        self.kind == Kind::Python
+            || self.kind.is_user_code()
+                && !RUNTIME_FILES.iter().any(|it| self.file.starts_with(it))
+                && !RUNTIME_NAMES.iter().any(|it| self.name.starts_with(it))
     }
 
     /// The name to show where there is `room` for so many characters. A full name is never cut.

@@ -66,6 +66,9 @@ pub struct InputArgs {
     /// Count inlined functions as a part of the function that they were inlined into
     #[arg(long)]
     no_inline: bool,
+    /// Show the frames of Python's interpreter that are folded into Python's functions
+    #[arg(long)]
+    interpreter: bool,
     /// Show C++ and Rust names with their template arguments and parameters
     #[arg(long, help_heading = "Names")]
     full_names: bool,
@@ -125,6 +128,7 @@ impl InputArgs {
             hide: self.hide.clone(),
             space: space.iter().find(|(set, _)| *set).map(|&(_, space)| space),
             no_inline: self.no_inline,
+            interpreter: self.interpreter,
             full_names: self.full_names,
         }
     }

@@ -18,6 +18,8 @@ use super::sampling::{TargetArgs, aim_at_command, parse_seconds};
 use super::watch::{News, Watch};
 use crate::formats::Format::Svg;
 use crate::profile::{Name, Profile};
+use crate::record::runtimes::{Launch, Runtimes};
+use crate::record::source::Backend;
 use crate::record::{Collector, Keep};
 use crate::sys::child::Child;
 use crate::ui::export::Format;
@@ -70,7 +72,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
     );
     let mut settings = args.target.settings()?;
     let downloads = settings.search.downloads.clone();
-    let child = (!args.command.is_empty()).then(|| Child::prepare(&args.command, None));
+    // Beside another target, the command only sets how long to record.
+    let runtimes = match args.target.target() {
+        None => settings.runtimes,
+        Some(_) => Runtimes::Off,
+    };
+    let mut launch = Launch::new(&args.command, runtimes);
+    let prepare = || Child::prepare_with(&launch.command, None, launch.variable_for_perf());
+    let child = (!args.command.is_empty()).then(prepare);
     let child = child.transpose().context("cannot start a process")?;
     if let Some(child) = child.as_ref().filter(|_| args.target.target().is_none()) {
         aim_at_command(&mut settings, child.pid(), &args.command);
@@ -89,6 +98,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut collector = Collector::keeping(settings, keep, delay);
     collector.start()?;
     args.say(&greeting(&args, &collector));
+    let command_pid = watch.child.as_ref().map(Child::pid);
+    if let Some(child) = &mut watch.child
+        && collector.facts().backend == Backend::Perf
+        && launch.variable_for_perf().is_some()
+    {
+        child.set_variable();
+        launch.note_variable();
+    }
     if let Some(Err(error)) = watch.child.as_mut().map(Child::release) {
         eprintln!(
             "sysprof-rs: cannot run {}: {error}",
@@ -125,8 +142,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
         .as_mut()
         .is_some_and(|child| matches!(child.try_wait(), Ok(None)));
     let is_ended_by_us = was_running && news == News::TimeUp;
-    if let Some(child) = watch.child.as_ref().filter(|_| is_ended_by_us) {
-        child.signal(Signal::SIGTERM);
+    let end_command = || {
+        if let Some(child) = watch.child.as_ref().filter(|_| is_ended_by_us) {
+            child.signal(Signal::SIGTERM);
+        }
+    };
+    if !launch.rewrites_map_at_exit() {
+        end_command();
     }
     let finish = || {
         placed?;
@@ -148,7 +170,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     // The command may go on for long, and the user should not have to wait for bad news.
     let profile = finish().inspect_err(super::print_error);
+    if launch.rewrites_map_at_exit() {
+        end_command();
+    }
     let status = watch.wait_for_child()?.filter(|_| !is_ended_by_us);
+    if let Some(pid) = command_pid {
+        launch.remove_maps(pid, profile.as_ref().ok().map(|(profile, _)| profile));
+    }
     let Ok((profile, path)) = profile else {
         return Ok(ExitCode::FAILURE);
     };

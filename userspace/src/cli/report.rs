@@ -58,7 +58,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
         "--depth is for --format callers"
     );
     let profile = args.input.load_all(&args.files, args.format.detail())?;
-    let selection = Selection::new(&profile, &args.input.filter())?;
+    let mut filter = args.input.filter();
+    filter.interpreter |= args.json || matches!(args.format, Format::Folded | Format::Json);
+    let selection = Selection::new(&profile, &filter)?;
     let options = Options {
         format: args.format,
         json: args.json,

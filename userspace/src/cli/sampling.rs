@@ -10,6 +10,7 @@ use clap::Args;
 use super::input::{NameArgs, parse_cpus};
 use crate::analysis::WALL;
 use crate::profile::Name;
+use crate::record::runtimes::Runtimes;
 use crate::record::source::{Backend, DEFAULT_RATE, EventSpec, Settings, Target, Unwind, procfs};
 
 #[derive(Args)]
@@ -89,6 +90,9 @@ pub struct SamplingArgs {
     /// How callers are found
     #[arg(long, value_enum, default_value_t)]
     unwind: Unwind,
+    /// Whether Python, Node and the JVM get their own functions shown
+    #[arg(long, value_enum, default_value_t)]
+    runtimes: Runtimes,
     /// The most stack to copy with a sample, such as 32k [default: 128k, with perf 64k]
     #[arg(long, value_name = "BYTES", value_parser = parse_stack_size)]
     stack_size: Option<u32>,
@@ -100,6 +104,7 @@ impl SamplingArgs {
     pub fn settings(&self, target: Target) -> Result<Settings> {
         let mut settings = Settings::new(target).rate(self.frequency);
         settings.unwind = self.unwind.where_possible();
+        settings.runtimes = self.runtimes;
         settings.stack_bytes = self.stack_size;
         settings.search = self.names.search()?;
         Ok(settings)

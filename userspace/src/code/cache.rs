@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 use super::address::FileOffset;
 use super::address_cache::AddressCache;
 use super::image::{Row, RowScratch};
+use super::python::Trampolines;
 use super::symbols::CodeSource;
 use super::unwind::{Rule, Site, SiteId};
 use crate::profile::File;
@@ -48,6 +49,8 @@ struct OpenFile {
     mappings: usize,
     /// By [`Place::offset`].
     sites: FxHashMap<u64, KnownSite>,
+    /// Python's, in generated code. They need not keep a frame pointer.
+    trampolines: Trampolines,
 }
 
 struct KnownSite {
@@ -107,6 +110,7 @@ impl CodeCache {
                 entry: None,
                 mappings: 0,
                 sites: FxHashMap::default(),
+                trampolines: Trampolines::default(),
             };
             self.files.insert(id, file);
             self.idle.insert(id, None);
@@ -197,6 +201,10 @@ impl CodeCache {
             #[cfg(test)]
             {
                 self.rules_found += 1;
+            }
+            if let CodeSource::Jit(map) = &file.source {
+                let frame = file.trampolines.frame_at(place.offset, || map.hold());
+                return frame.map_or(Rule::FramePointer, |frame| frame.rule());
             }
             let (CodeSource::Image(image), Some(entry)) = (&file.source, &file.entry) else {
                 return Rule::FramePointer;

@@ -96,7 +96,10 @@ pub fn write(selection: &Selection, format: Format, out: &mut dyn Write) -> Resu
         }
         Format::Pprof => pprof::write(selection, out)?,
         Format::Firefox => firefox::write(selection, out)?,
-        Format::Folded => folded::write(&by_name(), 0, out)?,
+        Format::Folded => {
+            let calls = Calls::new(&selection.with_interpreter()?, Grouping::Name);
+            folded::write(&calls, 0, out)?;
+        }
         Format::Syscap => return syscap::write(selection, out),
         Format::Classic => return classic::write(&by_name(), out),
     }

@@ -21,7 +21,7 @@ struct Writer<'a> {
     selection: &'a Selection<'a>,
     theirs: Profile,
     /// User, kernel, JIT, waiting.
-    categories: [CategoryHandle; 4],
+    categories: [CategoryHandle; 5],
     processes:
         FxHashMap<(u32, Option<ProcessId>, &'a str), fxprof_processed_profile::ProcessHandle>,
     threads: FxHashMap<ThreadId, ThreadHandle>,
@@ -45,6 +45,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         ("Kernel", CategoryColor::Orange),
         ("JIT", CategoryColor::Green),
         ("Waiting", CategoryColor::Blue),
+        ("Python", CategoryColor::Purple),
     ];
     let mut writer = Writer {
         selection,
@@ -165,6 +166,7 @@ impl Writer<'_> {
                     Kind::User => self.categories[0],
                     Kind::Kernel => self.categories[1],
                     Kind::Jit => self.categories[2],
+                    Kind::Python => self.categories[4],
                     kind if kind.is_wait() => self.categories[3],
                     _ => CategoryHandle::OTHER,
                 };

@@ -82,6 +82,7 @@ pub fn push_frame(name: &str, kind: Kind, inlined: bool, line: &mut String) {
     match kind {
         Kind::Kernel => line.push_str("_[k]"),
         Kind::Jit => line.push_str("_[j]"),
+        Kind::Python => line.push_str("_[p]"),
         _ => {}
     }
 }
@@ -247,6 +248,7 @@ fn locate(builder: &mut Builder, mut frame: &[u8]) -> LocationId {
         match suffix {
             b"_[k]" => kind = FileKind::Kernel,
             b"_[j]" => kind = FileKind::Jit,
+            b"_[p]" => kind = FileKind::Python,
             b"_[i]" => inlined = true,
             _ => break,
         }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::profile::{
     Builder, EventKind, File, FileKind, Function, Info, KERNEL, LocationId, Name, PREEMPTED,
-    SLEEPING, SWAP, Sample, StackId, TRUNCATED, ThreadId, UNKNOWN, Unit,
+    SLEEPING, SWAP, Sample, StackId, TRUNCATED, ThreadId, UNKNOWN, Unit, python,
 };
 
 /// The most frames in an imported stack.
@@ -71,7 +71,10 @@ pub fn locate(builder: &mut Builder, text: &[u8], kind: FileKind, inlined: bool)
     if kind == FileKind::Program && is_label(&name) {
         return builder.label(&name);
     }
-    let file = File::new(kind, file_of_placeholder(&name).unwrap_or_default());
+    let file = match kind {
+        FileKind::Python => python::source_file(python::file_in_name(&name).unwrap_or_default()),
+        _ => File::new(kind, file_of_placeholder(&name).unwrap_or_default()),
+    };
     locate_in(builder, name, file, inlined)
 }
 

@@ -17,10 +17,11 @@ const RESOLUTION: u64 = 10_000;
 const KEY_MARK: &str = "\u{2028}";
 
 /// The kinds of code in the key, with the words for them.
-const KINDS: [(Kind, &str); 6] = [
+const KINDS: [(Kind, &str); 7] = [
     (Kind::User, "user"),
     (Kind::Kernel, "kernel"),
     (Kind::Jit, "generated"),
+    (Kind::Python, "Python"),
     (Kind::Sleeping, "waiting"),
     (Kind::Preempted, "waiting"),
     (Kind::Disk, "disk"),
@@ -199,6 +200,7 @@ pub fn colour(kind: Kind, name: &str) -> Color {
         Kind::User => (245, 135 + shade + shade / 2, 70 + shade / 2),
         Kind::Kernel => (110 + shade, 165 + shade, 240),
         Kind::Jit => (110 + shade, 205 + shade / 2, 110 + shade),
+        Kind::Python => (95 + shade, 210 + shade / 3, 195 + shade / 2),
         Kind::Sleeping | Kind::Preempted | Kind::Disk => (190 + shade / 2, 160 + shade, 235),
         Kind::Everything | Kind::Process | Kind::Remark => (200, 200, 200),
     };

@@ -27,6 +27,8 @@ pub struct Batch {
     pub table_session: Option<Device>,
     /// Whether a sample was copied for lack of a table. Until this batch is taken, more will be.
     pub lacks_tables: bool,
+    /// Descriptions of Python's code objects, as the module writes them.
+    pub python_code: Vec<u64>,
 }
 
 impl Batch {
@@ -52,6 +54,7 @@ impl Batch {
         self.notes.clear();
         self.table_session = None;
         self.lacks_tables = false;
+        self.python_code.clear();
     }
 }
 
@@ -141,6 +144,14 @@ impl RawSample {
         &words[self.first_word + usize::from(self.n_kernel)..][..self.unwound.n_frames.into()]
     }
 
+    #[inline]
+    pub fn python_frames<'a>(&self, words: &'a [u64]) -> PythonFrames<'a> {
+        let PythonSpan { n_frames, is_cut } = self.unwound.python;
+        let first = self.first_word - 2 * usize::from(n_frames);
+        let frames = words[first..self.first_word].as_chunks().0;
+        PythonFrames { frames, is_cut }
+    }
+
     /// The words that begin with the values of [`Registers::others`].
     #[inline]
     pub fn other_registers<'a>(&self, words: &'a [u64]) -> &'a [u64] {
@@ -157,6 +168,7 @@ pub struct Unwound {
     /// After a stop this is 0 if the module chose to hand over the stack from its start.
     pub n_frames: u16,
     pub end: UnwindEnd,
+    pub python: PythonSpan,
     /// The instruction at which it ended: for a caller, the return address less one.
     pub address: u64,
 }
@@ -172,6 +184,21 @@ pub enum UnwindEnd {
     NoTable,
     /// At any other frame that is left to the reader.
     Stopped,
+}
+
+/// The Python frames that the module walked. They lie just before the sample's first word.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PythonSpan {
+    pub n_frames: u16,
+    /// The outermost ones did not fit.
+    pub is_cut: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct PythonFrames<'a> {
+    /// Innermost first: a code object's key, and a place in it.
+    pub frames: &'a [[u64; 2]],
+    pub is_cut: bool,
 }
 
 /// Why a sample was taken.

@@ -101,6 +101,13 @@ impl Pipeline {
         if !batch.events.iter().all(is_inert) {
             batch.events.sort_by_key(|event| event.time);
         }
+        if let Some(event) = batch
+            .events
+            .last()
+            .filter(|_| !batch.python_code.is_empty())
+        {
+            self.assembler.learn_python(&batch.python_code, event.time);
+        }
         let mut rest = &batch.events[..];
         while let [event, ..] = rest {
             if matches!(event.data, EventData::Sample(_)) {
@@ -289,7 +296,10 @@ impl Pipeline {
         let mut open: FxHashMap<File, _> = open.map(|(a, b)| (a.clone(), b.clone())).collect();
         let mut files = FxHashMap::default();
         for (index, file) in profile.files.iter().enumerate() {
-            if !matches!(file.kind, FileKind::Label | FileKind::Data) {
+            if !matches!(
+                file.kind,
+                FileKind::Label | FileKind::Data | FileKind::Python
+            ) {
                 let source = NameSource {
                     symbols: self.symbols_of(file),
                     source: open.remove(file),

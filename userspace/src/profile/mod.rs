@@ -18,6 +18,7 @@ mod info;
 pub mod name;
 mod node_index;
 mod process;
+pub mod python;
 mod setup;
 mod stamp;
 mod totals;
@@ -106,6 +107,7 @@ pub struct File {
     pub kind: FileKind,
     /// Raw bytes, for opening. Print [`File::name`] or [`File::short_name`].
     pub path: PathBuf,
+    /// For a Python function, its qualified name.
     pub build_id: Vec<u8>,
     pub stamp: Stamp,
     /// With these, a debug file alone is enough to name an offset.
@@ -157,6 +159,8 @@ pub enum FileKind {
     Label,
     /// A file that was read from disk, as the last frame. Offsets are file offsets.
     Data,
+    /// Python's source, as [`python`] describes it. Offsets are lines.
+    Python,
 }
 
 /// How looking for a file's names went.

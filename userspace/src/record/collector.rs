@@ -8,11 +8,12 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 
+use super::runtimes::{self, JvmMaps, Runtimes};
 use super::source::{self, Settings, Source, SourceInfo, Unwind};
 use super::store::{Counts, Store};
 use super::{Keep, drain};
 use crate::code::cache::IdleLimit;
-use crate::code::symbols::{self, Patience, Symbolizer};
+use crate::code::symbols::{self, Patience, Symbolizer, UnnamedProfile};
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::Batch;
 use crate::profile::{Detail, Info, Name, Profile, capture};
@@ -206,7 +207,19 @@ impl Collector {
 
     fn snapshot_with(&self, patience: Patience) -> Option<Profile> {
         let unnamed = self.shared.with(Store::snapshot)?;
-        Some(self.symbolizer.name(unnamed, patience))
+        Some(self.name(unnamed, patience))
+    }
+
+    /// Unless time is short, runtimes are asked for their names too.
+    fn name(&self, mut unnamed: UnnamedProfile, patience: Patience) -> Profile {
+        if matches!(patience, Patience::Until(_)) {
+            return self.symbolizer.name(unnamed, patience);
+        }
+        let runtimes = self.settings.runtimes;
+        let _maps = (runtimes == Runtimes::Auto).then(|| JvmMaps::request(&mut unnamed.profile));
+        let mut profile = self.symbolizer.name(unnamed, patience);
+        runtimes::advise(&mut profile, runtimes);
+        profile
     }
 
     pub(crate) fn progress(&self) -> Progress {
@@ -238,7 +251,7 @@ impl Collector {
         self.stop();
         let store = lock(&self.shared.store).take();
         let (unnamed, sink) = store.ok_or(io::ErrorKind::NotConnected)?.end();
-        let mut profile = self.symbolizer.name(unnamed, Patience::Final);
+        let mut profile = self.name(unnamed, Patience::Final);
         sink.finish(&mut profile)?;
         Ok(profile)
     }

@@ -9,6 +9,7 @@
 
 mod collector;
 mod drain;
+pub mod runtimes;
 mod sink;
 pub mod source;
 mod store;

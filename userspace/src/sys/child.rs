@@ -1,6 +1,6 @@
 //! A command that waits before its `exec`, so that it can be sampled from its first instruction.
 
-use std::ffi::{CString, OsString};
+use std::ffi::{CStr, CString, OsString};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -23,6 +23,10 @@ pub fn raise_file_limit() -> usize {
     limits.map_or(1024, raise).try_into().unwrap_or(usize::MAX)
 }
 
+/// What the byte that lets a child go says.
+const RUN: u8 = 1;
+const RUN_WITH_VARIABLE: u8 = 2;
+
 /// A child process. If this is dropped before [`Child::release`], the command never runs.
 pub struct Child {
     pid: Pid,
@@ -30,11 +34,31 @@ pub struct Child {
     pipes: Option<(PipeWriter, PipeReader)>,
     status: Option<ExitStatus>,
     is_reaped: bool,
+    order: u8,
 }
 
 impl Child {
     /// `output` replaces the command's standard output.
     pub fn prepare(command: &[OsString], output: Option<BorrowedFd<'_>>) -> io::Result<Self> {
+        Self::prepare_with(command, output, None)
+    }
+
+    /// Like [`Self::prepare`], with a `NAME=VALUE` that [`Self::set_variable`] may yet give it.
+    pub fn prepare_with(
+        command: &[OsString],
+        output: Option<BorrowedFd<'_>>,
+        variable: Option<&CStr>,
+    ) -> io::Result<Self> {
+        let entry = |(name, value): (OsString, OsString)| {
+            CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())
+        };
+        let inherited = std::env::vars_os().map(entry);
+        let inherited = inherited.collect::<Result<Vec<_>, _>>()?;
+        let entries = inherited.iter().map(CString::as_c_str).chain(variable);
+        let environment: Vec<_> = entries
+            .map(CStr::as_ptr)
+            .chain([std::ptr::null()])
+            .collect();
         let words = command.iter().map(|word| CString::new(word.as_bytes()));
         let words = words.collect::<Result<Vec<_>, _>>()?;
         let program = words.first().ok_or(io::ErrorKind::InvalidInput)?;
@@ -50,19 +74,25 @@ impl Child {
                 pipes: Some((go, verdict)),
                 status: None,
                 is_reaped: false,
+                order: RUN,
             });
         }
         drop(go);
-        if gate.read_exact(&mut [0]).is_ok() {
+        let mut order = [0];
+        if gate.read_exact(&mut order).is_ok() {
             if let Some((soft, hard)) = limits {
                 let _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
             }
-            // SAFETY: The descriptor is open. The strings end in NUL and their list in a null
+            // SAFETY: The descriptor is open. The strings end in NUL and their lists in a null
             // pointer. Rust's runtime ignores SIGPIPE, which the command must not inherit.
             unsafe {
                 output.map(|fd| libc::dup2(fd.as_raw_fd(), libc::STDOUT_FILENO));
                 libc::signal(libc::SIGPIPE, libc::SIG_DFL);
-                libc::execvp(program.as_ptr(), pointers.as_ptr());
+                if order == [RUN_WITH_VARIABLE] {
+                    libc::execvpe(program.as_ptr(), pointers.as_ptr(), environment.as_ptr());
+                } else {
+                    libc::execvp(program.as_ptr(), pointers.as_ptr());
+                }
             }
             let _ = failure.write_all(&nix::Error::last_raw().to_ne_bytes());
         }
@@ -74,12 +104,17 @@ impl Child {
         self.pid.as_raw() as u32
     }
 
+    /// Has the command start with the variable that it was prepared with.
+    pub fn set_variable(&mut self) {
+        self.order = RUN_WITH_VARIABLE;
+    }
+
     /// Lets the command start, and returns once it has or could not.
     pub fn release(&mut self) -> io::Result<()> {
         let Some((mut go, mut verdict)) = self.pipes.take() else {
             return Ok(());
         };
-        go.write_all(&[1])?;
+        go.write_all(&[self.order])?;
         let mut code = [0; 4];
         if verdict.read_exact(&mut code).is_err() {
             return Ok(());

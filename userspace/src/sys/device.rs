@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use memmap2::{MmapOptions, MmapRaw};
+use sysprof_abi::python::SysprofPython;
 use sysprof_abi::table::{Row, SysprofTableList, SysprofTablePage, TABLE_VDSO};
 use sysprof_abi::{self as abi, SysprofConfig, SysprofExtendedConfig};
 
@@ -174,6 +175,12 @@ impl Device {
             unsafe { self.ioctl(abi::IOCTL_DROP_TABLES, &mut list) }?;
         }
         Ok(())
+    }
+
+    /// Tells the module where a process's interpreter is, or that it has none.
+    pub(crate) fn set_python(&self, mut process: SysprofPython) -> io::Result<()> {
+        // SAFETY: The module only reads the structure.
+        unsafe { self.ioctl(abi::IOCTL_SET_PYTHON, &mut process) }
     }
 
     /// Another descriptor of the same session, for another thread.

@@ -12,6 +12,7 @@ mod doctor;
 mod dump;
 mod kernel;
 mod machines;
+mod python;
 mod record;
 mod tables;
 mod waits;

@@ -22,6 +22,7 @@ mod outputs;
 mod programs;
 mod record;
 mod report;
+mod runtimes;
 mod stacks;
 mod stalls;
 mod top;

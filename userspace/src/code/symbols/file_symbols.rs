@@ -12,7 +12,7 @@ use super::program::{self, ProgramNames};
 use super::{CodeSource, Found, Search, jit};
 use crate::code::address::FileOffset;
 use crate::code::image::JitMap;
-use crate::profile::{File, FileKind, KERNEL, Name, SymbolStatus, UNKNOWN};
+use crate::profile::{File, FileKind, KERNEL, Name, SymbolStatus, UNKNOWN, python};
 
 /// Offsets to be named.
 pub(super) struct Request {
@@ -125,6 +125,18 @@ impl Request {
                     ..Found::named(name)
                 };
                 return (file.symbol_status, vec![vec![found]; self.offsets.len()]);
+            }
+            (FileKind::Python, _) => {
+                let name = python::function_name(&file.build_id, file);
+                let at_line = |&line: &u64| {
+                    let line = u32::try_from(line).ok().filter(|&line| line != 0);
+                    vec![Found {
+                        source: line.map(|line| (file.name(), line)),
+                        ..Found::named(name.clone())
+                    }]
+                };
+                let frames = self.offsets.iter().map(at_line).collect();
+                return (SymbolStatus::Found, frames);
             }
             (FileKind::Jit, Some(CodeSource::Jit(map))) => {
                 return jit::names(Some(map), &self.offsets);

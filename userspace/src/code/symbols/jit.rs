@@ -89,7 +89,8 @@ pub fn look_up(map: impl Read, addresses: &[u64]) -> Vec<Option<Name>> {
     addresses.iter().map(latest).collect()
 }
 
-fn parse(line: &[u8]) -> Option<(u64, u64, &[u8])> {
+/// The start, size and name in a line of a map.
+pub fn parse(line: &[u8]) -> Option<(u64, u64, &[u8])> {
     let mut rest = line
         .strip_prefix("\u{feff}".as_bytes())
         .unwrap_or(line)

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::file_symbols::{FileSymbols, Request};
 use super::{CodeSource, Found, Search, boot_id, program};
+use crate::code::python::trampoline_function;
 use crate::profile::{
     File, FileId, FileKind, Frame, Function, FunctionId, LocationId, Profile, SymbolStatus,
 };
@@ -243,6 +244,7 @@ impl Job {
         let results = self.symbols.results();
         let not_yet = vec![Found::placeholder(NOT_YET_NAMED)];
         let mut is_first_or_better = false;
+        let is_generated = profile.files[self.file].kind == FileKind::Jit;
         for id in self.locations {
             let location = &profile.locations[id];
             let found = results.frames.get(&location.offset).unwrap_or(&not_yet);
@@ -259,7 +261,7 @@ impl Job {
                     .insert((found[0].name.clone(), start));
             }
             let frames = found.iter().map(|found| {
-                let function = Function {
+                let mut function = Function {
                     file: match &found.module {
                         Some(module) => module_file(&mut profile.files, module),
                         None => self.file,
@@ -267,6 +269,10 @@ impl Job {
                     name: found.name.clone(),
                     named: found.named,
                 };
+                if is_generated && let Some((name, source)) = trampoline_function(&found.name) {
+                    function.name = name;
+                    function.file = python_file(&mut profile.files, source);
+                }
                 let function = *functions.entry(function).or_insert_with_key(|function| {
                     profile.functions.push(function.clone());
                     FunctionId::new(profile.functions.len() - 1)
@@ -286,6 +292,15 @@ impl Job {
             profile.info.note(note);
         }
     }
+}
+
+/// The entry of a Python source file, which is added if it is new.
+fn python_file(files: &mut Vec<File>, source: File) -> FileId {
+    let index = files.iter().rposition(|it| *it == source);
+    FileId::new(index.unwrap_or_else(|| {
+        files.push(source);
+        files.len() - 1
+    }))
 }
 
 /// The entry of a kernel module, which is added if it is new.

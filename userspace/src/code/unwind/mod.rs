@@ -18,8 +18,7 @@ mod window;
 use fast::unwind_fast;
 use frame::{Frame, Stuck};
 use guess::Lookahead;
-use rule::Base;
-pub use rule::Rule;
+pub use rule::{Base, Extra, Rule};
 pub use table::table_page;
 pub use window::Window;
 

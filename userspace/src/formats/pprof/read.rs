@@ -136,6 +136,10 @@ impl Reader<'_> {
             path if path.contains("/perf-") && path.ends_with(".map") => {
                 File::new(FileKind::Jit, path)
             }
+            // Code with no file has a remark in its place, such as `<frozen os>`.
+            path if path.ends_with(".py") || path.starts_with('<') => {
+                crate::profile::python::source_file(path)
+            }
             path => File {
                 build_id: from_hex(&build_id).unwrap_or_default(),
                 ..File::new(FileKind::Program, path)

@@ -179,7 +179,10 @@ impl<'a> Writer<'a> {
             return known;
         }
         let file = &self.selection.profile.files[id];
-        let build_id = crate::code::symbols::hex(&file.build_id);
+        let build_id = match file.kind {
+            FileKind::Python => String::new(),
+            _ => crate::code::symbols::hex(&file.build_id),
+        };
         let new = self.mappings.len() as u64 + 1;
         let mapping = Mapping {
             id: new,

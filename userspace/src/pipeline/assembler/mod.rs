@@ -3,9 +3,11 @@
 //! The assembler alone owns the [`Builder`]. Its locations have no names; those are given to what
 //! it hands out.
 
+mod python;
 mod stacks;
 mod waits;
 
+use python::{PythonThread, Splicer};
 use rustc_hash::FxHashSet;
 use stacks::Stacks;
 use waits::Waits;
@@ -27,6 +29,8 @@ pub struct ThreadState {
     id: Option<ThreadId>,
     /// At the callers of its last user frames.
     cursor: StackCursor,
+    /// Takes the cursor's place from the thread's first Python frames on.
+    python: Option<Box<PythonThread>>,
 }
 
 /// The thread that a run of samples is of.
@@ -39,6 +43,7 @@ pub struct Subject<'a> {
 pub struct Assembler {
     stacks: Stacks,
     waits: Waits,
+    splicer: Splicer,
     /// When the profile begins, in microseconds of the events' clock.
     start: u64,
     /// The entry for kernel frames.
@@ -54,6 +59,7 @@ impl Assembler {
         Self {
             waits: Waits::new(&info, start / 1000),
             stacks: Stacks::new(Builder::new(info)),
+            splicer: Splicer::default(),
             start: start / 1000,
             kernel,
             page_bytes: crate::sys::page_size() as u64,
@@ -92,10 +98,17 @@ impl Assembler {
             end: StackEnd::NoUserStack,
         };
         if let Some(user) = &user {
-            sample.stack = self
-                .stacks
-                .user_stack(cache, &mut thread.state.cursor, user);
-            sample.end = user.end;
+            let ThreadState { cursor, python, .. } = &mut *thread.state;
+            let stacks = &mut self.stacks;
+            if raw.unwound.python.n_frames == 0 && python.is_none() {
+                sample.stack = stacks.user_stack(cache, cursor, user);
+                sample.end = user.end;
+            } else {
+                let python = python.get_or_insert_with(|| PythonThread::new(stacks, cursor));
+                let frames = raw.python_frames(words);
+                (sample.stack, sample.end) =
+                    self.splicer.user_stack(stacks, cache, python, user, frames);
+            }
         }
         // A read comes from a tracepoint, which gives no kernel frames.
         if (raw.in_kernel || user.is_none()) && !matches!(raw.cause, Cause::Read(_)) {
@@ -216,6 +229,11 @@ impl Assembler {
         sample
     }
 
+    /// Takes in descriptions of Python's code objects, before the samples that need them.
+    pub fn learn_python(&mut self, descriptions: &[u64], now: u64) {
+        self.splicer.learn(descriptions, now);
+    }
+
     pub fn switch_out(&mut self, tid: u32, time: u64, preempted: bool) {
         self.waits.switch_out(tid, time / 1000, preempted);
     }
@@ -290,6 +308,7 @@ impl Assembler {
             *sample = copier.sample(sample);
         }
         self.stacks = Stacks::new(copier.builder);
+        self.splicer.forget_profile();
         old
     }
 }

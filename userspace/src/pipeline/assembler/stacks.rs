@@ -75,7 +75,7 @@ impl Stacks {
     }
 
     #[inline(always)]
-    fn location(&mut self, cache: &CodeCache, site: SiteId) -> LocationId {
+    pub fn location(&mut self, cache: &CodeCache, site: SiteId) -> LocationId {
         match self.locations.get(site.index()) {
             Some(&location) if location != NO_LOCATION => location,
             _ => self.new_location(cache, site),
@@ -139,7 +139,7 @@ impl Stacks {
         self.builder.stack(stack, label)
     }
 
-    fn label(&mut self, text: &'static str) -> LocationId {
+    pub fn label(&mut self, text: &'static str) -> LocationId {
         *self.labels.entry(text).or_insert_with(|| {
             let file = self.builder.file(File::new(FileKind::Label, text));
             self.builder.location(file, 0)

@@ -252,6 +252,7 @@ impl Reader {
                     address: input.number()?,
                 });
             }
+            crate::profile::python::restore(&mut file);
             self.profile.files.push(file);
         }
         Ok(())

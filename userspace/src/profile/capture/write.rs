@@ -12,7 +12,7 @@ use super::wire::{Out, zigzag};
 use super::{
     DATA, END, FILE_KINDS, INFO, MAGIC, NAMES, NAMINGS, PROCESSES, STACK_ENDS, VERSION, WAKES,
 };
-use crate::profile::{Info, Name, Process, Profile, Sample};
+use crate::profile::{Info, Name, Process, Profile, Sample, python};
 
 /// A block takes this many entries of a table of numbers, or this many that hold text. That keeps
 /// it below the limit on its size.
@@ -160,11 +160,12 @@ impl<W: Write> Writer<W> {
         let part = next_part(&mut self.files, profile.files.len(), MAX_TEXTS);
         out.count(part.len());
         for file in &profile.files[part] {
-            out.choice(&FILE_KINDS, file.kind);
+            let (kind, stamp) = python::stored(file);
+            out.choice(&FILE_KINDS, kind);
             out.choice(&NAMINGS, file.symbol_status);
             out.bytes(file.path.as_os_str().as_bytes());
             out.bytes(&file.build_id);
-            for number in file.stamp.to_numbers() {
+            for number in stamp.to_numbers() {
                 out.number(number);
             }
             out.count(file.segments.len());

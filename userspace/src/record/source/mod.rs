@@ -22,6 +22,7 @@ mod perf;
 mod perf_rings;
 pub mod privileges;
 pub mod procfs;
+mod python;
 mod refusal;
 mod ring_size;
 mod sampler;
@@ -47,6 +48,7 @@ use event_spec::EventType;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 pub use opener::file_path;
 use perf_rings::PerfRings;
+use python::PythonWatcher;
 use sampler::Sampler;
 use scope::Scope;
 pub use settings::{Backend, DEFAULT_RATE, Settings, Target, Unwind};
@@ -84,6 +86,7 @@ pub struct Source {
     /// Absent only if a cgroup's successor could not be followed.
     sampler: Option<Sampler>,
     side_band: SideBand,
+    python: Option<PythonWatcher>,
     wakers: Option<Wakers>,
     accounting: Accounting,
     /// When to look at the cgroup's path again.
@@ -106,6 +109,7 @@ impl Source {
             sampler: None,
             side_band: SideBand::default(),
             wakers: None,
+            python: None,
             accounting: Accounting::default(),
             cgroup_due: 0,
         };
@@ -159,6 +163,10 @@ impl Source {
         self.accounting = Accounting::open(&self.settings, &self.scope, &mut facts);
         // Mappings have to be known from before the first sample on.
         self.side_band.start(&self.settings, &self.scope, batch)?;
+        self.python = sampler.python_session().and_then(PythonWatcher::start);
+        if let Some(python) = &mut self.python {
+            python.observe(&batch.events);
+        }
         facts.started = now();
         self.start_counters(sampler, wakers)?;
         self.accounting.read(now());
@@ -184,6 +192,9 @@ impl Source {
     }
 
     fn start_counters(&mut self, sampler: Sampler, wakers: Option<Wakers>) -> Result<()> {
+        if let Some((python, session)) = self.python.as_ref().zip(sampler.python_session()) {
+            python.move_to(session);
+        }
         sampler.start(&self.scope)?;
         if let Some(wakers) = wakers.as_ref().filter(|_| !self.scope.awaits_exec) {
             wakers.rings.set_enabled(true)?;
@@ -266,6 +277,9 @@ impl Source {
         let first_notice = batch.events.len();
         self.side_band.drain(until, batch, first_sample);
         self.accounting.observe(&batch.events[first_notice..]);
+        if let Some(python) = &mut self.python {
+            python.observe(&batch.events[first_notice..]);
+        }
     }
 
     /// Moves the counters to the cgroup that has taken the target's path, if there is one.

@@ -9,10 +9,13 @@ use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofSample, SysprofUnwind
 use super::event_spec::{CounterSpec, EventSpec, EventType};
 use super::module_session::{Session, explain, open_device, session_event};
 use super::mounts::Mounts;
+use super::python;
 use super::scope::Scope;
 use super::{Settings, SourceInfo, Unwind};
 use crate::arch::{RegisterSet, Registers};
-use crate::pipeline::event::{Batch, Cause, EventData, FileRead, RawSample, UnwindEnd, Unwound};
+use crate::pipeline::event::{
+    Batch, Cause, EventData, FileRead, PythonSpan, RawSample, UnwindEnd, Unwound,
+};
 use crate::sys::device::{self, Device, Mapping};
 
 struct CpuRing {
@@ -37,6 +40,8 @@ pub struct ModuleSampler {
     mounts: Mounts,
     /// The file name in the last payload.
     name: Vec<u8>,
+    /// The descriptions in the last Python part.
+    python_code: Vec<u64>,
 }
 
 impl ModuleSampler {
@@ -84,6 +89,7 @@ impl ModuleSampler {
             unwinds: settings.unwind != Unwind::Fp,
             mounts: Mounts::default(),
             name: Vec::new(),
+            python_code: Vec::new(),
         };
         sampler
             .map_rings()
@@ -124,6 +130,12 @@ impl ModuleSampler {
         first.is_none_or(|ring| ring.n_rings().load(Relaxed) > self.rings.len() as u64)
     }
 
+    /// A second descriptor of the session, if it takes Python's interpreters.
+    pub fn python_session(&self) -> Option<Device> {
+        let takes_python = self.config.flags & abi::CONFIG_PYTHON != 0;
+        takes_python.then(|| self.device.try_clone().ok())?
+    }
+
     pub fn start(&self) -> Result<()> {
         self.device.start().map_err(|error| explain(error, None))
     }
@@ -154,6 +166,9 @@ impl ModuleSampler {
                 }
                 let trace = ring.area.trace(number);
                 let (pid, addresses) = (trace.pid() as u32, trace.addresses());
+                let python = (sample.flags & abi::SAMPLE_PYTHON != 0).then(|| {
+                    python::copy_part(&ring, number, &mut batch.words, &mut self.python_code)
+                });
                 let first_word = batch.words.len();
                 device::append_words(&mut batch.words, addresses);
                 let summary = ring.unwind(number);
@@ -164,7 +179,20 @@ impl ModuleSampler {
                     0
                 };
                 let in_kernel = sample.flags & abi::SAMPLE_IN_KERNEL != 0;
-                let is_whole = cursor.confirm(&ring, has_payload.then_some(sample.payload));
+                let (python, is_whole) = match python {
+                    None => {
+                        let payload = has_payload.then_some(sample.payload);
+                        (PythonSpan::default(), cursor.confirm(&ring, payload))
+                    }
+                    // Python's part comes first, and so is the first to be overwritten.
+                    Some((span, payload)) => {
+                        let is_whole = cursor.confirm(&ring, Some(payload));
+                        if is_whole {
+                            batch.python_code.append(&mut self.python_code);
+                        }
+                        (span, is_whole)
+                    }
+                };
                 let source = self.sources.get(usize::from(sample.event));
                 let Some((event, spec, counter)) =
                     source.filter(|(_, spec, _)| is_whole && spec.wants(in_kernel))
@@ -186,7 +214,7 @@ impl ModuleSampler {
                     }
                 };
                 let n_kernel = sample.n_kernel.min(addresses.len() as u16);
-                let unwound = unwound(&summary, addresses.len() as u16 - n_kernel);
+                let unwound = unwound(&summary, addresses.len() as u16 - n_kernel, python);
                 let n_before = n_kernel + unwound.n_frames;
                 let n_user = addresses.len() as u16 - n_before;
                 let registers = if self.unwinds {
@@ -230,8 +258,9 @@ impl ModuleSampler {
 }
 
 #[inline(always)]
-fn unwound(summary: &SysprofUnwind, n_user: u16) -> Unwound {
+fn unwound(summary: &SysprofUnwind, n_user: u16, python: PythonSpan) -> Unwound {
     Unwound {
+        python,
         n_frames: summary.n_unwound.min(n_user),
         end: match summary.end {
             abi::UNWIND_NONE => UnwindEnd::NotTried,

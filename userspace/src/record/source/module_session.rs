@@ -4,12 +4,15 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use anyhow::{Result, anyhow};
+use sysprof_abi::python::MIN_PYTHON_PAYLOAD_BYTES;
+use sysprof_abi::python_walk::WORKSPACE_WORDS;
 use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent, SysprofExtendedConfig};
 
 use super::event_spec::CounterSpec;
 use super::scope::Scope;
 use super::{Settings, SourceInfo, Unwind, descriptors, memory, procfs};
 use crate::profile::Name;
+use crate::record::runtimes::Runtimes;
 use crate::sys::device::{self, Device};
 
 /// Only the used part is copied, so a large window costs little.
@@ -97,17 +100,32 @@ impl Request {
     ) -> Result<SysprofExtendedConfig> {
         let has_names = events.iter().any(|event| event.kind == abi::KIND_FILE_READ);
         let name_bytes = if has_names { NAME_BYTES } else { 0 };
+        let walks_python = self != Self::Released && settings.runtimes == Runtimes::Auto;
+        let (python_flag, least_payload, workspace_bytes) = if walks_python {
+            (
+                abi::CONFIG_PYTHON,
+                MIN_PYTHON_PAYLOAD_BYTES,
+                WORKSPACE_WORDS * 8,
+            )
+        } else {
+            (0, 0, 0)
+        };
+        let payload_bytes = |stack_bytes| {
+            self.payload_bytes(stack_bytes, name_bytes)
+                .max(least_payload)
+        };
         let ring_bytes = |stack_bytes| {
             abi::PAYLOAD_OFFSET
                 + SCRATCH_BYTES
-                + self.payload_bytes(stack_bytes, name_bytes) as usize
+                + workspace_bytes
+                + payload_bytes(stack_bytes) as usize
         };
         let wanted = settings.window_bytes(DEFAULT_STACK_BYTES);
         let stack_bytes = memory::fit_stack(wanted, self.n_rings(scope), ring_bytes, facts)?;
         let mut config = SysprofExtendedConfig::default();
         config.base = SysprofConfig {
             stack_bytes,
-            flags: self.flags(scope),
+            flags: self.flags(scope) | python_flag,
             cgroup_fd: scope.cgroup.as_ref().map_or(0, AsRawFd::as_raw_fd),
             n_events: events.len() as u32,
             ..SysprofConfig::default()
@@ -115,7 +133,7 @@ impl Request {
         config.base.events[..events.len()].copy_from_slice(events);
         // For any other request, that is the module's default.
         if self == Self::Current(KernelUnwinding::On) {
-            config.payload_bytes = self.payload_bytes(stack_bytes, name_bytes);
+            config.payload_bytes = payload_bytes(stack_bytes);
         }
         Ok(config)
     }

@@ -47,6 +47,13 @@ impl Sampler {
         Ok(Self::Module(sampler))
     }
 
+    pub fn python_session(&self) -> Option<crate::sys::device::Device> {
+        match self {
+            Self::Module(sampler) => sampler.python_session(),
+            Self::Perf(_) => None,
+        }
+    }
+
     pub fn start(&self, scope: &Scope) -> Result<()> {
         match self {
             Self::Module(module) => module.start(),

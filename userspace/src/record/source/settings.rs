@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use super::{EventSpec, EventType, procfs};
 use crate::code::symbols::Search;
 use crate::profile::Name;
+use crate::record::runtimes::Runtimes;
 
 pub const DEFAULT_RATE: u32 = 1000;
 
@@ -91,6 +92,7 @@ pub struct Settings {
     pub(crate) title: Option<Name>,
     /// Whether the processes' command lines are kept.
     pub(crate) with_command_lines: bool,
+    pub(crate) runtimes: Runtimes,
     pub(crate) search: Search,
     /// The perf backend's period is this many times the one asked for, so that work which repeats
     /// at that one is not always seen in the same phase.
@@ -115,6 +117,7 @@ impl Settings {
             awaited: None,
             title: None,
             with_command_lines: true,
+            runtimes: Runtimes::Auto,
             search: Search::default(),
             detuning: if fastrand::bool() {
                 1.0 + amount

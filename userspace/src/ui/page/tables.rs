@@ -162,6 +162,7 @@ pub fn encode_symbol(symbol: &Symbol) -> Value {
         Kind::User => "user",
         Kind::Kernel => "kernel",
         Kind::Jit => "jit",
+        Kind::Python => "python",
         Kind::Remark => "remark",
         Kind::Sleeping => "sleeping",
         Kind::Preempted => "preempted",

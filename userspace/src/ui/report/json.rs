@@ -40,6 +40,8 @@ struct Function<'a> {
     name: String,
     file: &'a str,
     kernel: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    python: bool,
     #[serde(rename = "self")]
     own: u64,
     total: u64,
@@ -73,6 +75,7 @@ pub fn write(report: &Report, quality: &Quality, out: &mut dyn Write) -> Result<
             name: symbol.title(),
             file: &symbol.file,
             kernel: symbol.kind == Kind::Kernel,
+            python: symbol.kind == Kind::Python,
             own: cost.own,
             total: cost.total,
             sleeping: cost.sleeping,

@@ -94,7 +94,8 @@ fn why_unnamed(file: &File) -> String {
     let name = file.short_name();
     match (file.kind, file.symbol_status) {
         (FileKind::Jit, _) => "end in generated code with no name: have the runtime write a perf \
-            map (node --perf-basic-prof, java -XX:+DumpPerfMapAtExit)"
+            map (node --perf-basic-prof --interpreted-frames-native-stack; java \
+            -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit -XX:+PreserveFramePointer)"
             .into(),
         (_, SymbolStatus::Hidden) => {
             "end in the kernel, which hides its addresses: record as root, or \

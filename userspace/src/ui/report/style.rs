@@ -95,6 +95,7 @@ impl Style {
             Kind::Everything | Kind::Process => self.bold(text),
             Kind::Kernel => self.paint(33, text),
             Kind::Jit => self.paint(32, text),
+            Kind::Python => self.paint(35, text),
             Kind::Remark => self.dim(text),
             Kind::Sleeping | Kind::Preempted | Kind::Disk => self.paint(36, text),
         }

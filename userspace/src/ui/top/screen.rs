@@ -181,6 +181,7 @@ impl State {
             let style = match row.symbol.kind {
                 Kind::Kernel => self.coloured(Color::Yellow),
                 Kind::Jit => self.coloured(Color::Green),
+                Kind::Python => self.coloured(Color::Magenta),
                 _ => Style::new(),
             };
             Line::from_iter([

@@ -50,6 +50,7 @@ impl Paint<'_> {
             Kind::Everything | Kind::Process => Style::new().add_modifier(Modifier::BOLD),
             Kind::Kernel => self.coloured(Color::Yellow),
             Kind::Jit => self.coloured(Color::Green),
+            Kind::Python => self.coloured(Color::Magenta),
             Kind::Remark => Style::new().add_modifier(Modifier::DIM),
             Kind::Sleeping | Kind::Preempted | Kind::Disk => self.coloured(Color::Cyan),
         }
@@ -72,6 +73,7 @@ impl Paint<'_> {
             Kind::User => &[208, 209, 214, 215, 216, 221, 222],
             Kind::Kernel => &[75, 111, 117, 153],
             Kind::Jit => &[114, 120, 150],
+            Kind::Python => &[79, 80, 86, 122],
             Kind::Sleeping | Kind::Preempted | Kind::Disk => &[147, 183],
             Kind::Everything | Kind::Process | Kind::Remark => &[250],
         };

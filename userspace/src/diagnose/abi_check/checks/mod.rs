@@ -22,6 +22,7 @@ mod limit;
 mod mmap;
 mod payload;
 mod proc;
+mod python;
 mod reading;
 mod ring;
 mod sample;
@@ -88,6 +89,7 @@ pub fn all() -> impl Iterator<Item = Check> {
         reading::CHECKS,
         table::CHECKS,
         unwind::CHECKS,
+        python::CHECKS,
         limit::CHECKS,
     ];
     groups.into_iter().flatten().copied()

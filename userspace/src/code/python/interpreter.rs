@@ -1,0 +1,243 @@
+//! Tells whether a program or a library holds CPython, whatever it is called and however stripped.
+
+use std::fmt;
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+use sysprof_abi::python::{self as abi, SysprofPython};
+
+use super::layouts::{LAYOUTS, Offset};
+use crate::code::address::ElfAddress;
+use crate::code::image::{Elf, Image};
+use crate::profile::python::EVAL_LOOP;
+
+/// From 3.10 on `_PyRuntime` has a section of its own, so that tools can find it.
+const RUNTIME_SECTION: &str = ".PyRuntime";
+/// The start of the interpreter's own table of offsets: this, its version, and whether it is
+/// free-threaded.
+const TABLE_COOKIE: u64 = u64::from_le_bytes(*b"xdebugpy");
+const TABLE_FREE_THREADED: usize = 16;
+/// A real eval loop has some 60 kB.
+const MAX_EVAL_BYTES: u64 = 4 << 20;
+
+/// An interpreter whose frames the module can walk.
+#[derive(Clone, Debug)]
+pub struct Interpreter {
+    /// With ELF addresses, and no process.
+    layout: SysprofPython,
+    minor_version: u8,
+    eval_loop: Range<u64>,
+    /// The file offset of the eval loop's start.
+    eval_offset: u64,
+}
+
+/// Why an interpreter's frames cannot be walked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unsupported {
+    /// It is older than 3.10, or it is no interpreter at all.
+    NoRuntime,
+    /// This minor version.
+    TooNew(u8),
+    FreeThreaded,
+    Not64Bit,
+    NoSymbols,
+    /// Its own table of offsets is not as that of its version should be.
+    OddTable,
+}
+
+/// The code of an interpreter's eval loop, by file offset.
+pub struct EvalLoop {
+    pub start: u64,
+    parts: Vec<Range<u64>>,
+}
+
+#[derive(Default)]
+struct Symbols {
+    eval_loop: Option<Range<u64>>,
+    code_type: Option<u64>,
+    /// Exported from 3.11 on.
+    version: Option<u64>,
+}
+
+impl Symbols {
+    fn of(elf: &Elf) -> Self {
+        let mut found = Self::default();
+        // A program that embeds Python need not export it.
+        for table in [".dynsym", ".symtab"] {
+            elf.symbols(table, |symbol| match symbol.name {
+                _ if symbol.address == 0 => {}
+                b"PyCode_Type" => found.code_type = Some(symbol.address),
+                b"Py_Version" => found.version = Some(symbol.address),
+                name if name == EVAL_LOOP.as_bytes() => {
+                    let size = symbol.size.min(MAX_EVAL_BYTES);
+                    found.eval_loop = Some(symbol.address..symbol.address.saturating_add(size));
+                }
+                _ => {}
+            });
+            if found.eval_loop.is_some() && found.code_type.is_some() {
+                break;
+            }
+        }
+        found
+    }
+}
+
+/// What the file holds for an address.
+fn word_at(elf: &Elf, address: u64) -> Option<u64> {
+    let offset = ElfAddress(address).to_offset(&elf.segments)?;
+    let bytes = elf.contents.read(offset.0, 8)?;
+    Some(u64::from_le_bytes(*bytes.first_chunk()?))
+}
+
+impl Interpreter {
+    /// For any other file, this reads no more than the headers.
+    pub fn of(image: &Image) -> Result<Self, Unsupported> {
+        let elf = image.elf().map_err(|_| Unsupported::NoRuntime)?;
+        let runtime = elf.sections.iter().find(|it| it.name == RUNTIME_SECTION);
+        let runtime = runtime.ok_or(Unsupported::NoRuntime)?.address;
+        if !elf.is_64_bit {
+            return Err(Unsupported::Not64Bit);
+        }
+        let symbols = Symbols::of(elf);
+        let (Some(eval_loop), Some(code_type)) = (symbols.eval_loop, symbols.code_type) else {
+            return Err(Unsupported::NoSymbols);
+        };
+        let in_table = |at: usize| word_at(elf, runtime.wrapping_add(at as u64));
+        let has_table = in_table(0) == Some(TABLE_COOKIE);
+        if has_table && in_table(TABLE_FREE_THREADED) != Some(0) {
+            return Err(Unsupported::FreeThreaded);
+        }
+        let version = if has_table {
+            in_table(8)
+        } else {
+            symbols.version.and_then(|address| word_at(elf, address))
+        };
+        let minor = version.map_or(10, |version| (version >> 16) as u8);
+        let fields = LAYOUTS.iter().find(|&&(known, _)| known == minor);
+        let (_, fields) = fields.ok_or(Unsupported::TooNew(minor))?;
+
+        let mut layout = SysprofPython {
+            // Any process, for the check below.
+            pid: 1,
+            style: match minor {
+                10 => abi::PYTHON_FRAME_OBJECTS,
+                11 => abi::PYTHON_ENTRY_FLAG,
+                _ => abi::PYTHON_ENTRY_FRAME,
+            },
+            runtime,
+            code_type,
+            ..SysprofPython::default()
+        };
+        for &(field, offset) in *fields {
+            if field == abi::Field::CFrameFrame {
+                layout.flags |= abi::PYTHON_INDIRECT;
+            }
+            layout.offsets[field as usize] = match offset {
+                Offset::Fixed(offset) => offset,
+                Offset::InTable(at) => (in_table(at).filter(|_| has_table))
+                    .and_then(|offset| offset.try_into().ok())
+                    .ok_or(Unsupported::OddTable)?,
+            };
+        }
+        if !layout.is_valid() {
+            return Err(Unsupported::OddTable);
+        }
+        let eval_offset = ElfAddress(eval_loop.start).to_offset(&elf.segments);
+        Ok(Self {
+            layout,
+            minor_version: minor,
+            eval_offset: eval_offset.ok_or(Unsupported::NoSymbols)?.0,
+            eval_loop,
+        })
+    }
+
+    /// Whether it can put its functions on the C stack for perf.
+    pub fn has_trampolines(&self) -> bool {
+        self.minor_version >= 12
+    }
+
+    /// What to tell the module of a process that has the file from `offset` on at these addresses.
+    /// Nothing unless that part has the eval loop.
+    pub fn in_process(&self, pid: u32, mapped: &Range<u64>, offset: u64) -> Option<SysprofPython> {
+        let eval_loop = (mapped.start).checked_add(self.eval_offset.checked_sub(offset)?)?;
+        let bias = eval_loop.wrapping_sub(self.eval_loop.start);
+        mapped.contains(&eval_loop).then(|| SysprofPython {
+            pid,
+            runtime: self.layout.runtime.wrapping_add(bias),
+            code_type: self.layout.code_type.wrapping_add(bias),
+            salt: fastrand::u64(..),
+            ..self.layout
+        })
+    }
+
+    /// The eval loop, with the parts that the compiler has moved out of it for being seldom run.
+    pub fn eval_loop(&self, image: &Image) -> EvalLoop {
+        let mut parts = self.cold_parts(image).unwrap_or_default();
+        parts.push(self.eval_loop.clone());
+        let segments = image.elf().map_or(&[][..], |elf| &elf.segments);
+        let in_file = |part: Range<u64>| {
+            let start = ElfAddress(part.start).to_offset(segments)?.0;
+            Some(start..start.saturating_add(part.end.saturating_sub(part.start)))
+        };
+        EvalLoop {
+            start: self.eval_offset,
+            parts: parts.into_iter().filter_map(in_file).collect(),
+        }
+    }
+
+    /// A stripped file has no name for them. But they have their own unwind entries, and the loop
+    /// jumps into their middle, as it does into no other function's.
+    fn cold_parts(&self, image: &Image) -> Option<Vec<Range<u64>>> {
+        let Range { start, end } = self.eval_loop;
+        let code = (image.elf().ok()?.contents).read(self.eval_offset, end - start)?;
+        let frames = image.frames()?;
+        let mut targets: Vec<u64> = conditional_jumps(&code, start)
+            .filter(|target| !self.eval_loop.contains(target))
+            .collect();
+        targets.sort_unstable();
+        targets.dedup();
+        let mut entries: FxHashMap<Range<u64>, usize> = FxHashMap::default();
+        for target in targets {
+            if let Some(function) = frames.function(ElfAddress(target)) {
+                *entries.entry(function).or_default() += 1;
+            }
+        }
+        // Bytes that only look like a jump hardly ever lead into a function, let alone thrice.
+        entries.retain(|_, count| *count >= 3);
+        Some(entries.into_keys().collect())
+    }
+}
+
+/// Where x86's `jcc rel32` would lead, at each place in the code that reads as one.
+fn conditional_jumps(code: &[u8], address: u64) -> impl Iterator<Item = u64> {
+    code.windows(6).zip(6u64..).filter_map(move |(bytes, end)| {
+        let [0x0f, 0x80..=0x8f, distance @ ..] = bytes else {
+            return None;
+        };
+        let distance = i32::from_le_bytes(distance.try_into().ok()?);
+        Some(
+            address
+                .wrapping_add(end)
+                .wrapping_add_signed(distance.into()),
+        )
+    })
+}
+
+impl EvalLoop {
+    pub fn contains(&self, offset: u64) -> bool {
+        self.parts.iter().any(|part| part.contains(&offset))
+    }
+}
+
+impl fmt::Display for Unsupported {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoRuntime => write!(f, "is older than Python 3.10"),
+            Self::TooNew(minor) => write!(f, "is Python 3.{minor}, which is too new"),
+            Self::FreeThreaded => write!(f, "is a free-threaded build"),
+            Self::Not64Bit => write!(f, "is a 32-bit build"),
+            Self::NoSymbols => write!(f, "has none of Python's symbols"),
+            Self::OddTable => write!(f, "is a build whose layout is not known"),
+        }
+    }
+}

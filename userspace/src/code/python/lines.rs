@@ -1,0 +1,97 @@
+//! Decodes a code object's `co_linetable`. Offsets count bytes from its first instruction.
+//!
+//! An instruction that the compiler made up has no line of its own, and gets the one before it.
+
+/// The table of 3.10: pairs of a number of bytes and a change of line.
+pub fn in_line_table(table: &[u8], first_line: u32, offset: u32) -> Option<u32> {
+    const NO_LINE: i8 = -128;
+    let mut line = i64::from(first_line);
+    let mut end = 0;
+    for &[bytes, change] in table.as_chunks().0 {
+        if change as i8 != NO_LINE {
+            line += i64::from(change as i8);
+        }
+        end += u64::from(bytes);
+        if u64::from(offset) < end {
+            return line.try_into().ok();
+        }
+    }
+    None
+}
+
+/// The table of 3.11 and later. Only an entry's first byte has the top bit:
+///
+/// ```text
+/// | 1 | form: 4 bits | two-byte units, less one: 3 bits |  then lines and columns, by the form
+/// ```
+pub fn in_location_table(table: &[u8], first_line: u32, offset: u32) -> Option<u32> {
+    let mut line = i64::from(first_line);
+    let mut end = 0;
+    for entry in table.chunk_by(|_, next| next & 0x80 == 0) {
+        let (&first, rest) = entry.split_first()?;
+        line += match first >> 3 & 15 {
+            form @ 10..=12 => i64::from(form - 10),
+            13 | 14 => signed_number(rest)?,
+            _ => 0,
+        };
+        end += 2 * (u64::from(first & 7) + 1);
+        if u64::from(offset) < end {
+            return line.try_into().ok();
+        }
+    }
+    None
+}
+
+/// Six bits a byte, lowest first, while bit 6 is set. The lowest bit of all is the sign.
+fn signed_number(bytes: &[u8]) -> Option<i64> {
+    let last = bytes.iter().take(6).position(|byte| byte & 0x40 == 0)?;
+    let digits = bytes[..=last].iter().rev();
+    let number = digits.fold(0, |number, byte| number << 6 | i64::from(byte & 0x3f));
+    let size = number >> 1;
+    Some(if number & 1 == 1 { -size } else { size })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_line_table_goes_up_and_down_and_ends() {
+        let table = [4, 1, 0, 127, 2, 3, 2, 0x80, 2, -100i8 as u8];
+        let lines = [0, 2, 4, 6, 8, 10].map(|offset| in_line_table(&table, 10, offset));
+        let known = [11, 11, 141, 141, 41].map(Some);
+        assert_eq!(lines[..5], known);
+        assert_eq!(lines[5], None);
+    }
+
+    #[test]
+    fn a_location_table_has_entries_of_every_form() {
+        let short = &[0x80, 0x00][..];
+        let next_line_for_two_units = &[0xd9, 4, 9];
+        let long_100_on = &[0xf0, 0x48, 0x03, 0, 1, 1];
+        let none = &[0xf8];
+        let no_columns_2_back = &[0xe8, 0x05];
+        let table = [
+            short,
+            next_line_for_two_units,
+            long_100_on,
+            none,
+            no_columns_2_back,
+        ]
+        .concat();
+        let lines = [0, 2, 4, 6, 8, 10, 12].map(|offset| in_location_table(&table, 7, offset));
+        assert_eq!(lines[..6], [7, 8, 8, 108, 108, 106].map(Some));
+        assert_eq!(lines[6], None);
+    }
+
+    proptest! {
+        #[test]
+        fn any_bytes_can_be_decoded(table: Vec<u8>, first_line: u32, offset: u32) {
+            let lines = [in_line_table, in_location_table].map(|find| find(&table, first_line, offset));
+            // No entry covers more than 255 bytes.
+            prop_assert!(offset as usize <= 255 * table.len() || lines == [None, None]);
+        }
+    }
+}

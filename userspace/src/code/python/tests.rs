@@ -1,0 +1,118 @@
+//! The module's walk and the layouts, against the memory of real interpreters.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::FileExt;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use sysprof_abi::python::{PYTHON_END_WHOLE, PYTHON_IS_ENTRY, PYTHON_NO_CODE, SysprofPython};
+use sysprof_abi::python_walk::{WORKSPACE_WORDS, Walk};
+
+use super::{Description, Interpreter, Unsupported};
+use crate::code::image::{Image, open_plain};
+
+/// On one line, it prints its thread and its own idea of its stack, and waits.
+const SCRIPT: &str = "
+import os, sys, threading
+
+def frames(frame):
+    while frame:
+        name = getattr(frame.f_code, 'co_qualname', frame.f_code.co_name)
+        yield f'{name}:{frame.f_code.co_filename}:{frame.f_lineno}'
+        frame = frame.f_back
+
+def 等(item):
+    print(threading.get_ident(), *frames(sys._getframe()), flush=True); os.read(0, 1)
+
+class Größe:
+    def __init__(self):
+        sorted(
+            [1],
+            key=等)
+
+def produce():
+    yield Größe()
+
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+next(produce())
+";
+
+fn image(path: &str) -> Option<Image> {
+    Some(Image::held(path.into(), Ok(open_plain(path).ok()?.into())))
+}
+
+fn layout(pid: u32) -> SysprofPython {
+    let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+    let in_line = |line: &str| {
+        let [range, "r-xp", offset, _, _, path] = line.split_whitespace().collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        let number = |text| u64::from_str_radix(text, 16).unwrap();
+        let (start, end) = range.split_once('-')?;
+        let interpreter = Interpreter::of(&image(path)?).ok()?;
+        interpreter.in_process(pid, &(number(start)..number(end)), number(offset))
+    };
+    maps.lines().find_map(in_line).unwrap()
+}
+
+/// The thread's frames as the script prints them, and the number of calls of the eval loop.
+fn walk(pid: u32, thread: u64) -> Option<(Vec<String>, usize)> {
+    let memory = File::open(format!("/proc/{pid}/mem")).unwrap();
+    let read = |address, into: &[AtomicU64]| {
+        let mut bytes = vec![0; size_of_val(into)];
+        let size = memory.read_at(&mut bytes, address).unwrap_or(0);
+        let pairs = into.iter().zip(bytes[..size].as_chunks().0);
+        let stores = pairs.map(|(to, &word)| to.store(u64::from_le_bytes(word), Relaxed));
+        stores.count()
+    };
+    let layout = layout(pid);
+    let workspace: Vec<_> = (0..WORKSPACE_WORDS).map(|_| AtomicU64::new(0)).collect();
+    let walked = Walk::new(&layout, &workspace, 0, read)?.of_thread(thread)?;
+    (walked.end == PYTHON_END_WHOLE).then_some(())?;
+    let copy = |words: &[AtomicU64]| words.iter().map(|it| it.load(Relaxed)).collect::<Vec<_>>();
+    let described = copy(walked.descriptions);
+    let mut rest = &described[..];
+    let descriptions: Vec<_> = std::iter::from_fn(|| Description::take(&mut rest)).collect();
+    let mut texts = Vec::new();
+    let mut calls = 0;
+    for &[key, place] in copy(walked.frames).as_chunks().0 {
+        calls += usize::from(place & PYTHON_IS_ENTRY != 0);
+        if place & PYTHON_NO_CODE == 0 {
+            let code = descriptions.iter().find(|code| code.key == key)?;
+            texts.push(format!("{}:{}:{}", code.name, code.path, code.line(place)?));
+        }
+    }
+    Some((texts, calls))
+}
+
+/// The system's interpreter, and those that `SYSPROF_PYTHONS` lists.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn the_walk_finds_the_frames_that_python_itself_reports() {
+    let more = std::env::var("SYSPROF_PYTHONS").unwrap_or_default();
+    for python in std::iter::once("/usr/bin/python3").chain(more.split_whitespace()) {
+        let mut command = Command::new(python);
+        command.args(["-ISXutf8", "-c", SCRIPT]);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        let mut line = String::new();
+        let mut output = BufReader::new(child.stdout.take().unwrap());
+        output.read_line(&mut line).unwrap();
+        let mut words = line.split_whitespace().map(String::from);
+        let thread = words.next().unwrap().parse().unwrap();
+        let found = walk(child.id(), thread);
+        let of_stranger = walk(child.id(), thread + 8);
+        // That closes its input.
+        assert!(child.wait().unwrap().success());
+        assert_eq!(found, Some((words.collect(), 4)), "{python}");
+        assert_eq!(of_stranger, None);
+    }
+}
+
+#[test]
+fn another_program_is_no_interpreter() {
+    let outcome = Interpreter::of(&image("/proc/self/exe").unwrap());
+    assert_eq!(outcome.unwrap_err(), Unsupported::NoRuntime);
+}

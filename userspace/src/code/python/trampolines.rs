@@ -1,0 +1,156 @@
+//! The trampolines that Python 3.12 and later can put on the C stack, one for each function.
+//!
+//! Its perf map has a line `START SIZE py::QUALNAME:PATH` for each, written before it first runs.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use crate::code::symbols::jit;
+use crate::code::unwind::{Base, Extra, Rule};
+use crate::profile::{self, Name, python};
+
+const PREFIX: &str = "py::";
+const READ_BYTES: usize = 64 << 10;
+/// The rest of a longer map is not read.
+const MAX_MAP_BYTES: u64 = 256 << 20;
+/// `endbr64`, with which a trampoline may begin.
+const LANDING_BYTES: u64 = 4;
+
+/// The name and the source file of the function that a line of a perf map is for, if it is Python's.
+pub fn trampoline_function(symbol: &str) -> Option<(Name, profile::File)> {
+    let (qualified_name, path) = symbol.strip_prefix(PREFIX)?.split_once(':')?;
+    let file = python::source_file(path);
+    Some((
+        python::function_name(qualified_name.as_bytes(), &file),
+        file,
+    ))
+}
+
+/// One process's trampolines, as far as its map has been read.
+#[derive(Default)]
+pub struct Trampolines {
+    /// By their start.
+    sizes: BTreeMap<u64, u64>,
+    read_bytes: u64,
+    /// There is no map, or it is another runtime's.
+    is_foreign: bool,
+}
+
+/// A trampoline's frame at one of its instructions.
+#[derive(Debug, PartialEq, Eq)]
+pub struct TrampolineFrame {
+    /// With the return address.
+    bytes: i32,
+    /// Whether the word below the return address is the caller's `bp`.
+    has_saved_bp: bool,
+}
+
+impl TrampolineFrame {
+    pub fn rule(&self) -> Rule {
+        Rule::Plain {
+            base: Base::Sp,
+            offset: self.bytes,
+            bp: if self.has_saved_bp { -16 } else { 0 },
+            bx: 0,
+            extra: Extra::NONE,
+        }
+    }
+}
+
+impl Trampolines {
+    /// The frame at an address, if a trampoline is there. `map` opens the process's perf map.
+    pub fn frame_at<F: AsRef<File>>(
+        &mut self,
+        address: u64,
+        map: impl FnOnce() -> Option<F>,
+    ) -> Option<TrampolineFrame> {
+        if !self.is_foreign && self.find(address).is_none() {
+            match map() {
+                Some(map) => self.read_on(map.as_ref()),
+                None => self.is_foreign = true,
+            }
+        }
+        let (into, size) = self.find(address)?;
+        frame(into, size)
+    }
+
+    fn find(&self, address: u64) -> Option<(u64, u64)> {
+        let (&start, &size) = self.sizes.range(..=address).next_back()?;
+        (address - start < size).then_some((address - start, size))
+    }
+
+    /// Takes in the whole lines that the map has gained.
+    fn read_on(&mut self, map: &File) {
+        let mut buffer = vec![0; READ_BYTES];
+        while !self.is_foreign && self.read_bytes < MAX_MAP_BYTES {
+            let size = map.read_at(&mut buffer, self.read_bytes).unwrap_or(0);
+            let Some(last) = buffer[..size].iter().rposition(|&byte| byte == b'\n') else {
+                return;
+            };
+            self.read_bytes += last as u64 + 1;
+            let lines = buffer[..last].split(|&byte| byte == b'\n');
+            for (start, size, name) in lines.filter_map(jit::parse) {
+                if name.starts_with(PREFIX.as_bytes()) {
+                    self.sizes.insert(start, size);
+                }
+            }
+            self.is_foreign = self.sizes.is_empty();
+        }
+    }
+}
+
+/// The two forms of x86-64's trampoline differ in size:
+///
+/// ```text
+/// sub $8,%rsp; call *%rcx; add $8,%rsp; ret            4 + 2 + 4 + 1 bytes
+/// push %rbp; mov %rsp,%rbp; call *%rcx; pop %rbp; ret  1 + 3 + 2 + 1 + 1 bytes
+/// ```
+fn frame(into: u64, size: u64) -> Option<TrampolineFrame> {
+    let (first, pushes_bp) = match size {
+        _ if !cfg!(target_arch = "x86_64") => return None,
+        11 => (0, false),
+        15 => (LANDING_BYTES, false),
+        8 => (0, true),
+        12 => (LANDING_BYTES, true),
+        _ => return None,
+    };
+    let has_frame = first < into && into < size - 1;
+    Some(TrampolineFrame {
+        bytes: if has_frame { 16 } else { 8 },
+        has_saved_bp: has_frame && pushes_bp,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::sync::Arc;
+
+    use super::*;
+
+    #[test]
+    fn a_trampoline_is_named_like_the_modules_frames() {
+        let (name, file) = trampoline_function("py::A.b.<locals>.c:/x/y:z/app.py").unwrap();
+        assert_eq!(&*name, "A.b.<locals>.c (app.py)");
+        assert_eq!(&*file.name(), "/x/y:z/app.py");
+        assert!(trampoline_function("JS:*f a.js:1").is_none());
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn the_map_is_followed_as_it_grows() {
+        let map = Arc::new(tempfile::tempfile().unwrap());
+        let mut trampolines = Trampolines::default();
+        let mut bytes_at = |address| {
+            let frame = trampolines.frame_at(address, || Some(map.clone()));
+            frame.map(|frame| frame.bytes)
+        };
+        write!(&*map, "100 b py::f:a.py\n200 b other\n110 b py::g").unwrap();
+        let in_f = [0x100, 0x104, 0x105, 0x106, 0x10a].map(&mut bytes_at);
+        assert_eq!(in_f, [8, 16, 16, 16, 8].map(Some));
+        assert_eq!([0x10b, 0x204, 0x114].map(&mut bytes_at), [None; 3]);
+        writeln!(&*map, ":a.py").unwrap();
+        assert_eq!(bytes_at(0x114), Some(16));
+    }
+}

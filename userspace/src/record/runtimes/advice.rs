@@ -1,0 +1,74 @@
+//! Says what Python's frames cost, or why a profile lacks them.
+
+use super::Runtimes;
+use crate::code::python::{Interpreter, Unsupported};
+use crate::code::symbols::program;
+use crate::profile::python::{self, SeenInterpreter};
+use crate::profile::{File, Profile};
+
+/// An interpreter with fewer stacks may have ended before the module heard of it.
+const MIN_STACKS_FOR_BLAME: usize = 40;
+
+/// Adds notes to a profile that has its names.
+pub fn advise(profile: &mut Profile, runtimes: Runtimes) {
+    let has_module = &*profile.info.backend == "module";
+    for seen in python::interpreters(profile) {
+        let file = &profile.files[seen.file];
+        let note = if has_module {
+            with_module(file, seen, runtimes)
+        } else {
+            Some(with_perf(file, seen))
+        };
+        if let Some(note) = note {
+            profile.info.note(&note);
+        }
+    }
+}
+
+/// Nothing if the file is not to be had any more.
+fn examine(file: &File) -> Option<Result<Interpreter, Unsupported>> {
+    let image = program::image_of(file);
+    image.elf().ok()?;
+    Some(Interpreter::of(&image))
+}
+
+fn with_module(file: &File, seen: SeenInterpreter, runtimes: Runtimes) -> Option<String> {
+    if seen.has_python_frames {
+        return None;
+    }
+    let name = file.short_name();
+    let cause = match examine(file) {
+        Some(Err(why)) => {
+            format!("{name} {why}; the module reads 64-bit CPython 3.10 to 3.14 with the GIL")
+        }
+        _ if runtimes == Runtimes::Off => "record without `--runtimes off`".into(),
+        _ if seen.stacks < MIN_STACKS_FOR_BLAME => return None,
+        _ => format!(
+            "the module could not read the frames of {name}. That takes this release's module, \
+             CPython 3.10 to 3.14, and root for another user's process"
+        ),
+    };
+    Some(format!("Python's functions are not shown: {cause}."))
+}
+
+fn with_perf(file: &File, seen: SeenInterpreter) -> String {
+    if seen.has_python_frames {
+        return "Python's names come from its trampolines for perf, which can double the time of \
+                a call and give no lines; the module needs none."
+            .into();
+    }
+    let has_trampolines = examine(file).map(|interpreter| match interpreter {
+        Ok(interpreter) => interpreter.has_trampolines(),
+        Err(why) => matches!(why, Unsupported::TooNew(_) | Unsupported::FreeThreaded),
+    });
+    let name = file.short_name();
+    let remedy = match has_trampolines {
+        Some(true) => "use the module, or start Python with `-X perf`".into(),
+        Some(false) => format!(
+            "they need the module (Python 3.10 or later), or with perf Python 3.12 or later, \
+             which {name} is not"
+        ),
+        None => "they need the module, or Python 3.12 or later with `-X perf`".into(),
+    };
+    format!("Python's functions are not shown: {remedy}.")
+}

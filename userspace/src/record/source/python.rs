@@ -1,0 +1,230 @@
+//! Tells the module which processes have a Python interpreter, and takes its frames out of a ring.
+//!
+//! Telling an interpreter means reading its file, which the drain must not wait for. Nor can that
+//! wait for the pipeline, whose batches are as old as a short script's whole life. So it has a
+//! thread of its own, which hears only of files that it has not seen and of Python's processes.
+
+use std::ops::Range;
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, OnceLock, Weak};
+use std::thread::{self, JoinHandle};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use sysprof_abi::Ring;
+use sysprof_abi::python::{PYTHON_END_FULL, PYTHON_NONE, SysprofPython};
+
+use crate::code::image::Image;
+use crate::code::python::Interpreter;
+use crate::pipeline::event::{Backing, Event, EventData, Mapping, PythonSpan};
+use crate::sys::device::{self, Device};
+
+/// Even an interpreter that is built for size has more code than this. Few other files do.
+const MIN_CODE_BYTES: u64 = 1 << 20;
+
+/// What a file has turned out to be.
+type Verdict = Arc<OnceLock<Option<Interpreter>>>;
+
+enum Message {
+    Map {
+        pid: u32,
+        range: Range<u64>,
+        offset: u64,
+        image: Arc<Image>,
+        verdict: Verdict,
+    },
+    Fork {
+        pid: u32,
+        parent: u32,
+    },
+    /// The process has ended, or has become another program.
+    Forget(u32),
+    /// A session takes the place of the last.
+    Session(Device),
+}
+
+pub struct PythonWatcher {
+    /// Absent only while this is dropped.
+    worker: Option<(Sender<Message>, JoinHandle<()>)>,
+    /// By the image's address, which the weak reference keeps from being used again.
+    verdicts: FxHashMap<usize, (Weak<Image>, Verdict)>,
+    /// The processes that the thread has heard of.
+    followed: FxHashSet<u32>,
+}
+
+impl PythonWatcher {
+    pub fn start(session: Device) -> Option<Self> {
+        let (sender, messages) = mpsc::channel();
+        let work = move || {
+            // The frames of a script's first samples are missed for as long as this has to wait.
+            crate::sys::try_to_set_nice(-10);
+            let mut processes = Processes {
+                session,
+                layouts: FxHashMap::default(),
+            };
+            for message in messages {
+                processes.take(message);
+            }
+        };
+        let thread = thread::Builder::new().name("sysprof-python".into());
+        Some(Self {
+            worker: Some((sender, thread.spawn(work).ok()?)),
+            verdicts: FxHashMap::default(),
+            followed: FxHashSet::default(),
+        })
+    }
+
+    pub fn move_to(&self, session: Device) {
+        self.send(Message::Session(session));
+    }
+
+    /// Takes the side-band's news, which come ring by ring.
+    pub fn observe(&mut self, events: &[Event]) {
+        let matters = |event: &&Event| match &event.data {
+            EventData::Map(Mapping { range, .. }) => {
+                range.end.saturating_sub(range.start) >= MIN_CODE_BYTES
+            }
+            EventData::Exec(_) => true,
+            EventData::Fork { .. } | EventData::Exit { .. } => event.pid == event.tid,
+            _ => false,
+        };
+        let mut events: Vec<&Event> = events.iter().filter(matters).collect();
+        events.sort_by_key(|event| event.time);
+        for &Event { pid, ref data, .. } in events {
+            match data {
+                EventData::Map(mapping) => self.map(pid, mapping),
+                &EventData::Fork { parent_pid, .. } if self.followed.contains(&parent_pid) => {
+                    self.followed.insert(pid);
+                    let parent = parent_pid;
+                    self.send(Message::Fork { pid, parent });
+                }
+                _ => {
+                    if self.followed.remove(&pid) {
+                        self.send(Message::Forget(pid));
+                    }
+                }
+            }
+        }
+    }
+
+    fn map(&mut self, pid: u32, mapping: &Mapping) {
+        let Backing::Image(image) = &mapping.backing else {
+            return;
+        };
+        if self.verdicts.len() == self.verdicts.capacity() {
+            (self.verdicts).retain(|_, (image, _)| image.strong_count() > 0);
+            self.verdicts.reserve(self.verdicts.len());
+        }
+        let entry = self.verdicts.entry(Arc::as_ptr(image) as usize);
+        let (_, verdict) = entry.or_insert_with(|| (Arc::downgrade(image), Verdict::default()));
+        if matches!(verdict.get(), Some(None)) {
+            return;
+        }
+        let message = Message::Map {
+            pid,
+            range: mapping.range.clone(),
+            offset: mapping.offset,
+            image: image.clone(),
+            verdict: verdict.clone(),
+        };
+        self.followed.insert(pid);
+        self.send(message);
+    }
+
+    fn send(&self, message: Message) {
+        if let Some((sender, _)) = &self.worker {
+            // The thread is gone only if it has panicked, and has said so.
+            let _ = sender.send(message);
+        }
+    }
+}
+
+impl Drop for PythonWatcher {
+    /// The thread holds the session open.
+    fn drop(&mut self) {
+        if let Some((sender, thread)) = self.worker.take() {
+            drop(sender);
+            let _ = thread.join();
+        }
+    }
+}
+
+/// The processes that have an interpreter.
+struct Processes {
+    session: Device,
+    layouts: FxHashMap<u32, SysprofPython>,
+}
+
+impl Processes {
+    fn take(&mut self, message: Message) {
+        match message {
+            Message::Map {
+                pid,
+                range,
+                offset,
+                image,
+                verdict,
+            } => {
+                let interpreter = verdict.get_or_init(|| Interpreter::of(&image).ok());
+                let layout =
+                    (interpreter.as_ref()).and_then(|it| it.in_process(pid, &range, offset));
+                // An extension may pull in a libpython that the program's own overrides.
+                if let Some(layout) = layout.filter(|_| !self.layouts.contains_key(&pid)) {
+                    self.add(layout);
+                }
+            }
+            Message::Fork { pid, parent } => {
+                if let Some(&layout) = self.layouts.get(&parent) {
+                    let salt = fastrand::u64(..);
+                    self.add(SysprofPython {
+                        pid,
+                        salt,
+                        ..layout
+                    });
+                }
+            }
+            Message::Forget(pid) => {
+                if let Some(layout) = self.layouts.remove(&pid) {
+                    let style = PYTHON_NONE;
+                    self.tell(SysprofPython { style, ..layout });
+                }
+            }
+            Message::Session(session) => {
+                self.session = session;
+                self.layouts.values().for_each(|&layout| self.tell(layout));
+            }
+        }
+    }
+
+    fn add(&mut self, layout: SysprofPython) {
+        self.layouts.insert(layout.pid, layout);
+        self.tell(layout);
+    }
+
+    fn tell(&self, layout: SysprofPython) {
+        // A process for which the module has no room keeps its native stacks.
+        let _ = self.session.set_python(layout);
+    }
+}
+
+/// Appends a trace's Python frames to `words`, and makes `descriptions` its descriptions. Returns
+/// where in the payload ring they began: the copies count only once that has been confirmed.
+#[inline(never)]
+pub fn copy_part(
+    ring: &Ring<'_>,
+    number: u64,
+    words: &mut Vec<u64>,
+    descriptions: &mut Vec<u64>,
+) -> (PythonSpan, u64) {
+    let part = ring.python(number);
+    let payload = ring.payload(part.payload, part.bytes());
+    let frame_words = 2 * usize::from(part.n_frames);
+    let (frames, described) = payload.split_at_checked(frame_words).unwrap_or_default();
+    device::append_words(words, frames);
+    descriptions.clear();
+    device::append_words(descriptions, described);
+    let span = PythonSpan {
+        n_frames: (frames.len() / 2) as u16,
+        is_cut: part.end == PYTHON_END_FULL,
+    };
+    (span, part.payload)
+}
