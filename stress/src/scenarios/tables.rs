@@ -300,7 +300,9 @@ pub fn remapped(run: &Run) -> String {
             }
         });
         let _over = SetOnDrop(&is_over);
-        while judged.iter().any(|&count| count < run.size(40, 1500)) {
+        let wanted = run.size(60, 1500);
+        while judged.iter().any(|&count| count < wanted) || epoch.load(Relaxed) < 2 * wanted as u64
+        {
             // This takes no lock for writing, so the last sample's rows stay cached.
             memory::discard(page);
             let before = epoch.load(SeqCst);

@@ -22,6 +22,9 @@ pub struct Args {
     /// [default: a classic session]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..=MAX_RATE))]
     frequency: Option<u64>,
+    /// Have the module unwind by tables, and show how far it gets
+    #[arg(long, requires = "frequency")]
+    unwind: bool,
     /// The module's device
     #[arg(long, value_name = "PATH", default_value = device::PATH)]
     device: PathBuf,
@@ -39,7 +42,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         out: BufWriter::new(io::stdout().lock()),
     };
     match args.frequency {
-        Some(rate) => dump.configured(device, rate)?,
+        Some(rate) => dump.configured(device, rate, args.unwind)?,
         None => dump.classic(&device)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -34,6 +34,17 @@ fn a_rate_adds_threads_and_kernel_frames() {
 }
 
 #[test]
+fn with_tables_a_program_without_frame_pointers_comes_to_be_unwound_whole() {
+    let (_, text) = beside_busy_shell(
+        r#"timeout 120 "$0" dump -F 200 --unwind | grep -m 1 " tid=$busy .* tables=outermost ""#,
+    );
+    let unwound = text.split_once("unwound=").unwrap().1.split(' ').next();
+    let frames: usize = unwound.unwrap().parse().unwrap();
+    // At the least `_start`, two of libc's, `main` and the shell's loop.
+    assert!(frames >= 5, "{text}");
+}
+
+#[test]
 fn says_what_it_lost_while_stopped() {
     for options in ["", "-F 1000"] {
         let (_, text) = beside_busy_shell(&format!(

@@ -5,11 +5,12 @@ use std::io::Write;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use sysprof_abi as abi;
 
+use super::tables::Tables;
 use super::{ClassicReader, Record, RingReader, Setup, clock, produced};
 use crate::sys::device::Device;
 
@@ -38,14 +39,31 @@ impl<W: Write> Dump<'_, W> {
         Ok(())
     }
 
-    pub fn configured(mut self, device: Device, rate: u64) -> Result<()> {
+    /// With `unwinds`, the module unwinds by tables, and is sent those that it lacks.
+    pub fn configured(mut self, device: Device, rate: u64, unwinds: bool) -> Result<()> {
         let setup = Setup::new(&[clock(rate)]).flags(abi::CONFIG_KERNEL);
-        let mut session = RingReader::new(device, &setup)?;
+        let mut session = if unwinds {
+            let session = RingReader::new(device, &setup.flags(abi::CONFIG_UNWIND))
+                .context("cannot unwind by tables; a module of release 0.1.0 has none")?;
+            ensure!(
+                session.config.flags & abi::CONFIG_UNWIND != 0,
+                "the module was built without the table unwinder: leave out --unwind"
+            );
+            session
+        } else {
+            RingReader::new(device, &setup)?
+        };
+        let mut tables = Tables::default();
         session.start()?;
         while self.wait(&session.device)? {
             let lost = session.lost();
             let mut records = session.drain()?;
             records.sort_by_key(|record| record.sample.time);
+            // Only the newest, so that sending never keeps the rings waiting for long.
+            let lacks_table = |record: &&Record| record.unwind.end == abi::UNWIND_NO_TABLE;
+            if let Some(record) = records.iter().rfind(lacks_table) {
+                tables.send(&session.device, record.sample.tid, record.unwind.address);
+            }
             self.print(session.lost() - lost, records.iter().map(describe))?;
         }
         Ok(())
@@ -84,6 +102,7 @@ fn describe(record: &Record) -> String {
         number,
         trace,
         sample,
+        unwind,
         ..
     } = record;
     let end = match sample.end {
@@ -94,9 +113,21 @@ fn describe(record: &Record) -> String {
         abi::END_NO_USER_STACK => "no-user-stack",
         _ => "unknown",
     };
+    let tables_end = match unwind.end {
+        abi::UNWIND_NONE => None,
+        abi::UNWIND_OUTERMOST => Some("outermost"),
+        abi::UNWIND_FULL => Some("full"),
+        abi::UNWIND_NO_TABLE => Some("no-table"),
+        abi::UNWIND_NO_RULE => Some("no-rule"),
+        abi::UNWIND_BUSY => Some("busy"),
+        abi::UNWIND_BROKEN => Some("broken"),
+        _ => Some("unknown"),
+    };
+    let unwound = tables_end.map(|end| format!(" unwound={} tables={end}", unwind.n_unwound));
+    let unwound = unwound.unwrap_or_default();
     let (seconds, nanoseconds) = (sample.time / 1_000_000_000, sample.time % 1_000_000_000);
     format!(
-        "{seconds}.{nanoseconds:09} cpu={cpu} n={number} tid={} kernel={} end={end} {trace}",
+        "{seconds}.{nanoseconds:09} cpu={cpu} n={number} tid={} kernel={} end={end}{unwound} {trace}",
         sample.tid, sample.n_kernel
     )
 }

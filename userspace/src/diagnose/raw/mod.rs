@@ -4,6 +4,7 @@ mod classic;
 mod dump;
 mod file;
 mod rings;
+mod tables;
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

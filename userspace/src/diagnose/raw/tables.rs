@@ -1,0 +1,57 @@
+//! Sends the module the pages of unwind tables that `dump`'s traces lack.
+
+use std::collections::HashMap;
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+
+use sysprof_abi::table::TABLE_PAGE_BYTES;
+
+use crate::code::image::{Image, open_plain};
+use crate::code::unwind::table_page;
+use crate::record::source::procfs;
+use crate::sys::device::{Device, TableFile, TableId};
+
+/// Past this many files all are let go, since nothing here tells which are still in use.
+const MAX_FILES: usize = 128;
+
+#[derive(Default)]
+pub struct Tables {
+    /// By device, inode and `ctime`.
+    images: HashMap<(u64, u64, i64, i64), Image>,
+    sent: Vec<TableId>,
+}
+
+impl Tables {
+    /// Sends the page for an address of a thread. Does nothing if the thread or its file is gone.
+    pub fn send(&mut self, device: &Device, tid: u32, address: u64) -> Option<()> {
+        if self.images.len() >= MAX_FILES {
+            self.images.clear();
+            device.drop_tables(&std::mem::take(&mut self.sent)).ok()?;
+        }
+        let maps = procfs::maps(tid);
+        let line = maps
+            .iter()
+            .find(|it| (it.start..it.end).contains(&address))?;
+        let path = format!("/proc/{tid}/map_files/{:x}-{:x}", line.start, line.end);
+        let file = open_plain(&path).ok()?;
+        let metadata = file.metadata().ok()?;
+        let version = (
+            metadata.dev(),
+            metadata.ino(),
+            metadata.ctime(),
+            metadata.ctime_nsec(),
+        );
+        let copy = file.try_clone().ok()?;
+        let image = self.images.entry(version);
+        let image = image.or_insert_with(|| Image::held(path.into(), Ok(copy.into())));
+        let offset = (address - line.start).checked_add(line.offset)? & !(TABLE_PAGE_BYTES - 1);
+        let rows = table_page(image, offset);
+        let table = device
+            .add_table_page(TableFile::Open(file.as_fd(), &metadata), offset, &rows)
+            .ok()?;
+        if !self.sent.contains(&table) {
+            self.sent.push(table);
+        }
+        Some(())
+    }
+}
