@@ -15,7 +15,7 @@ use crate::walk::{Stack, UserRegs};
 /// How much of the stack the walk copies at a time. Smaller means more calls; larger, more waste.
 pub(crate) const WINDOW_WORDS: usize = 2048 / 8;
 /// Enough for any one step, however near the end of a stack it is.
-const MIN_WINDOW_WORDS: u64 = 8;
+const MIN_WINDOW_WORDS: usize = 8;
 /// How far above the main thread's first stack pointer nothing is needed by an unwinder.
 const ABOVE_START_STACK: u64 = 16;
 
@@ -71,11 +71,14 @@ pub(crate) fn read_window(
     context: &Context,
     task: &Task,
     address: u64,
-    into: &[AtomicU64],
+    mut into: &[AtomicU64],
 ) -> usize {
-    // Most stacks end well within a window. Reading on would be waste, or even a fault.
-    let words = (stack_in_use(task, address) / 8).max(MIN_WINDOW_WORDS) as usize;
-    context.read_user(address, into.get(..words).unwrap_or(into))
+    if into.len() > MIN_WINDOW_WORDS {
+        // Most stacks end well within a window. Reading on would be waste, or even a fault.
+        let words = ((stack_in_use(task, address) / 8) as usize).max(MIN_WINDOW_WORDS);
+        into = into.get(..words).unwrap_or(into);
+    }
+    context.read_user(address, into)
 }
 
 /// The stack for a frame-pointer walk from `regs`. It begins in `copy`, if that has anything.

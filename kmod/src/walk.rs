@@ -119,11 +119,16 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
     /// to data in `bp`, which mostly lies below the stack too.
     #[cold]
     fn is_frame<const SIZE: u64>(&mut self, frame: u64) -> bool {
-        let leads_up =
-            |(next, _): (u64, u64)| (2 * SIZE..LARGEST_FRAME).contains(&next.wrapping_sub(frame));
-        frame >= LOWEST_STACK
-            && frame % SIZE == 0
-            && self.frame::<SIZE>(frame).is_some_and(leads_up)
+        if frame < LOWEST_STACK || frame % SIZE != 0 {
+            return false;
+        }
+        // Two words are all that this needs, and mostly there is no stack here to walk.
+        self.base = frame & !7;
+        let two = self.scratch.get(..2).unwrap_or_default();
+        self.window = two.get(..(self.read)(self.base, two)).unwrap_or_default();
+        let distance = |(next, _): (u64, u64)| next.wrapping_sub(frame);
+        let distance = self.frame_in_window::<SIZE>(frame).map(distance);
+        distance.is_some_and(|bytes| (2 * SIZE..LARGEST_FRAME).contains(&bytes))
     }
 
     #[inline(always)]

@@ -179,7 +179,7 @@ fn a_stack_of_megabytes_is_unwound_from_a_few_words_a_frame() {
     let mut cpu = Cpu::new();
     let (frames, walked) = cpu.walk(&program, frame, 1, 256, 512);
     assert_eq!((frames.len(), walked.end), (41, End::Outermost));
-    assert!(cpu.words_read <= 40 * 12, "{}", cpu.words_read);
+    assert!(cpu.words_read <= 2 * 12 + 38, "{}", cpu.words_read);
 }
 
 #[test]
@@ -195,8 +195,7 @@ fn rows_are_looked_up_once_for_each_salt() {
 fn any_rule() -> impl Strategy<Value = Rule> {
     let slot = || prop_oneof![3 => Just(0), 4 => 0..8_u8, 1 => any::<u8>()];
     let base = prop_oneof![8 => Just(Base::Sp), 2 => Just(Base::Bp), 1 => Just(Base::Bx)];
-    let offset =
-        prop_oneof![30 => (1..9_u32).prop_map(|n| n * 8), 1 => 0..3000_u32, 1 => 0..1_u32 << 24];
+    let offset = prop_oneof![30 => (1..9_u32).prop_map(|n| n * 8), 4 => (90..110_u32).prop_map(|n| n * 8), 1 => 0..3000_u32, 1 => 0..1_u32 << 24];
     let common =
         (base, offset, slot(), slot()).prop_map(|(base, offset, bp_slot, bx_slot)| Rule::Offset {
             base,

@@ -22,6 +22,11 @@ const MAX_WINDOW_WORDS: usize = 256;
 const NOT_FROM_SP: u32 = u32::MAX;
 const NOT_SAVED: u8 = u8::MAX;
 
+/// From this size on, copying a whole frame costs more than a copy of its own for the top of it.
+pub(crate) const LARGE_FRAME_WORDS: u32 = 96;
+/// The return address, and all the registers that a function can save below it.
+const TOP_WORDS: usize = 7;
+
 /// A key, and its row in the form that the tight loop wants.
 #[derive(Default)]
 #[repr(C, align(16))]
@@ -152,6 +157,78 @@ impl RuleCache<'_> {
         }
         frame.ip = ip;
         frame.sp = base.wrapping_add((index as u64).wrapping_add(1) << 3);
+        count
+    }
+
+    /// The same for a run of large frames, each from a copy of just the words that the step needs.
+    /// `read` fills words from an address on, and returns how many it could read.
+    #[inline(always)]
+    pub(crate) fn unwind_large(
+        &self,
+        read: &mut impl FnMut(u64, &[AtomicU64]) -> usize,
+        frame: &mut Frame,
+        out: &[AtomicU64],
+    ) -> usize {
+        match self.large_entry(frame.ip) {
+            Some(first) => self.unwind_large_from(first, read, frame, out),
+            None => 0,
+        }
+    }
+
+    #[inline(always)]
+    fn large_entry(&self, return_address: u64) -> Option<&Entry> {
+        let key = return_address.wrapping_add(self.salt).wrapping_sub(1);
+        let entry = &self.entries[place_of(key)];
+        let is_large = (LARGE_FRAME_WORDS..NOT_FROM_SP).contains(&entry.sp_words.load(Relaxed));
+        (is_large && entry.key.load(Relaxed) == key).then_some(entry)
+    }
+
+    #[inline(never)]
+    fn unwind_large_from<'a>(
+        &'a self,
+        mut entry: &'a Entry,
+        read: &mut impl FnMut(u64, &[AtomicU64]) -> usize,
+        frame: &mut Frame,
+        out: &[AtomicU64],
+    ) -> usize {
+        let buffer: [AtomicU64; TOP_WORDS] = Default::default();
+        let mut count = 0;
+        while let Some(place) = out.get(count) {
+            // `NOT_SAVED` wraps to slot 0.
+            let [bp_slot, bx_slot] = entry
+                .depths
+                .load(Relaxed)
+                .to_le_bytes()
+                .map(|depth| depth.wrapping_add(1));
+            let Some(top) = buffer.get(..usize::from(bp_slot.max(bx_slot).max(1))) else {
+                break;
+            };
+            let Some(cfa) = frame
+                .sp
+                .checked_add(u64::from(entry.sp_words.load(Relaxed)) << 3)
+            else {
+                break;
+            };
+            if read(cfa.wrapping_sub(size_of_val(top) as u64), top) != top.len() {
+                break;
+            }
+            place.store(frame.ip, Relaxed);
+            count += 1;
+            frame.sp = cfa;
+            for (slot, register) in [
+                (1, &mut frame.ip),
+                (bp_slot, &mut frame.bp),
+                (bx_slot, &mut frame.bx),
+            ] {
+                if let Some(word) = top.get(top.len().wrapping_sub(slot.into())) {
+                    *register = word.load(Relaxed);
+                }
+            }
+            match self.large_entry(frame.ip) {
+                Some(next) => entry = next,
+                None => break,
+            }
+        }
         count
     }
 }

@@ -7,14 +7,14 @@
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::cache::RuleCache;
+use super::cache::{RuleCache, LARGE_FRAME_WORDS};
 use crate::abi::table::{Frame, Row, Step};
 use crate::abi::FRAME_INTERRUPTED;
 
 /// A step reads the return address first, and then saved registers up to this far below it.
 const SAVED_BYTES: u64 = 48;
 /// After a frame of this size the next is likely as large, and copying what lies between is waste.
-const LARGE_FRAME_BYTES: u64 = 1024;
+const LARGE_FRAME_BYTES: u64 = LARGE_FRAME_WORDS as u64 * 8;
 /// What is copied then.
 const SMALL_WINDOW_WORDS: usize = 12;
 const PAGE_BYTES: u64 = 4096;
@@ -124,6 +124,9 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
                     let room = out.get(count..).unwrap_or_default();
                     let more = cache.unwind_fast(self.base, self.window, &mut frame, room);
                     count = count.wrapping_add(more);
+                    let room = out.get(count..).unwrap_or_default();
+                    count =
+                        count.wrapping_add(cache.unwind_large(&mut self.read, &mut frame, room));
                     // A call may be its function's last instruction, so it is not looked up by
                     // what follows it.
                     address = frame.ip.wrapping_sub(1);
