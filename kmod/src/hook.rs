@@ -45,6 +45,7 @@ impl Hook {
 }
 
 impl Handler for Hook {
+    #[inline(always)]
     fn overflow(&self, context: &Context, overflow: &Overflow) {
         let time = context.now();
         if self.is_target() {

@@ -59,7 +59,11 @@ pub(crate) fn record(rings: &Rings, context: &Context, cause: Cause<'_>) -> Opti
         ring,
         task,
     };
-    let is_due = writer.write(cause);
+    let is_due = if ring.capacity() == 0 && rings.unwinder.is_none() {
+        writer.write::<true>(cause)
+    } else {
+        writer.write::<false>(cause)
+    };
     cpu.busy.store(false, Release);
     if is_due {
         rings.signal.raise();
@@ -90,9 +94,10 @@ struct Rest {
 }
 
 impl Writer<'_> {
-    /// Returns whether the reader is to be woken.
+    /// Returns whether the reader is to be woken. `IS_PLAIN` says that the session has neither
+    /// payloads nor tables; that copy of the function is far shorter.
     #[inline(always)]
-    fn write(&self, cause: Cause<'_>) -> bool {
+    fn write<const IS_PLAIN: bool>(&self, cause: Cause<'_>) -> bool {
         let Self { ring, task, .. } = *self;
         let shape = &self.rings.shape;
         let mut sample = cause.sample;
@@ -106,9 +111,14 @@ impl Writer<'_> {
             _ => 0,
         };
         let room = trace.room().get(n_kernel..).unwrap_or_default();
-        let rest = self.unwind(claim.number, sample.time, room);
+        let rest = if IS_PLAIN {
+            self.whole_stack()
+        } else {
+            self.unwind(claim.number, sample.time, room)
+        };
 
-        let has_python = self.rings.interpreters.is_in_use()
+        let has_python = !IS_PLAIN
+            && self.rings.interpreters.is_in_use()
             && self.write_python(sample.time, &mut claim).is_some();
         if has_python {
             sample.flags |= abi::SAMPLE_PYTHON;
@@ -121,7 +131,7 @@ impl Writer<'_> {
         };
         let has_payload = stack_bytes != 0 || !cause.name.is_empty();
         let mut copy: &[AtomicU64] = &[];
-        if has_payload {
+        if has_payload && !IS_PLAIN {
             let payload = Payload {
                 name: cause.name,
                 has_registers: shape.registers && rest.is_whole && stack_bytes != 0,
@@ -165,7 +175,7 @@ impl Writer<'_> {
         trace.set_header(task.pid, end == abi::END_FULL, n_addresses);
         ring.set_end(claim.number, end);
         claim.publish(&ring);
-        self.has_gained_a_quarter(has_payload || has_python) || rest.wakes_reader
+        self.has_gained_a_quarter(has_payload && !IS_PLAIN || has_python) || rest.wakes_reader
     }
 
     #[inline(always)]
@@ -180,16 +190,21 @@ impl Writer<'_> {
         self.cpu.window.words()
     }
 
-    /// Writes to `room` what tables find, if the session has them, and returns what is left.
     #[inline(always)]
-    fn unwind(&self, number: u64, now: u64, room: &[AtomicU64]) -> Rest {
-        let whole = Rest {
+    fn whole_stack(&self) -> Rest {
+        Rest {
             regs: user_regs(self.task),
             is_whole: true,
             n_unwound: 0,
             end: abi::END_NO_USER_STACK,
             wakes_reader: false,
-        };
+        }
+    }
+
+    /// Writes to `room` what tables find, if the session has them, and returns what is left.
+    #[inline(always)]
+    fn unwind(&self, number: u64, now: u64, room: &[AtomicU64]) -> Rest {
+        let whole = self.whole_stack();
         let (Some(unwinder), Some(state)) = (&self.rings.unwinder, &self.cpu.unwinding) else {
             return whole;
         };

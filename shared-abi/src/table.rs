@@ -343,6 +343,22 @@ fn interrupted_frame(context: u64, mut read: impl FnMut(u64) -> Option<u64>) -> 
 const BUCKET_BYTES: usize = 256;
 const N_BUCKETS: usize = TABLE_PAGE_BYTES as usize / BUCKET_BYTES;
 
+/// By the low half of a row's kind, the bits that [`Row::new`] never sets.
+static STRAY_BITS: [u64; 16] = {
+    const KIND_AND_START: u64 = (0xffff << 24) | 0xf;
+    let mut stray = [u64::MAX; 16];
+    let mut kind = RULE_STOP;
+    while kind <= RULE_RESTART {
+        stray[kind as usize] = match kind {
+            RULE_SP | RULE_BP | RULE_BX => 0xf0,
+            RULE_PLT => !(KIND_AND_START | ((PLT_STUB_BYTES - 1) << 40)),
+            _ => !KIND_AND_START,
+        };
+        kind += 1;
+    }
+    stray
+};
+
 /// For each 256 bytes of a page, the row that holds at their start. It leaves a few rows to search.
 pub struct PageIndex([u16; N_BUCKETS]);
 
@@ -350,17 +366,25 @@ impl PageIndex {
     /// The index of these rows, if they are a page: the first starts at 0, each starts after the one
     /// before, and each is just what [`Row::new`] makes of its rule.
     pub fn new(rows: &[Row]) -> Option<Self> {
-        let is_canonical = |&row: &Row| row == Row::new(row.start(), row.rule());
-        let ascends = rows
-            .windows(2)
-            .all(|pair| pair[0].start() < pair[1].start());
-        if rows.first()?.start() != 0 || !ascends || !rows.iter().all(is_canonical) {
+        if rows.first()?.start() != 0 {
             return None;
         }
+        // A page has thousands of rows, so this is one pass. Each row is first noted at the next
+        // bucket that begins at or after it, where a later row may replace it.
+        let mut index = [0; N_BUCKETS + 1];
+        let mut previous = -1;
+        for (number, row) in rows.iter().enumerate() {
+            let start = i32::from(row.start());
+            if row.0 & STRAY_BITS[usize::from(row.kind() % 16)] != 0 || start <= previous {
+                return None;
+            }
+            previous = start;
+            index[usize::from(row.start()).div_ceil(BUCKET_BYTES)] = number as u16;
+        }
+        let mut holding = 0;
         Some(Self(core::array::from_fn(|bucket| {
-            let begun =
-                rows.partition_point(|row| usize::from(row.start()) <= bucket * BUCKET_BYTES);
-            begun.saturating_sub(1) as u16
+            holding = index[bucket].max(holding);
+            holding
         })))
     }
 

@@ -154,6 +154,17 @@ fn only_ascending_canonical_rows_from_zero_are_a_page() {
 }
 
 #[test]
+fn a_row_is_accepted_just_if_its_rule_gives_it_back() {
+    for kind in 0..=255 {
+        for bit in (8..24).chain(40..64).map(|bit| 1 << bit).chain([0]) {
+            let row = Row(kind | bit);
+            let is_canonical = row == Row::new(0, row.rule());
+            assert_eq!(PageIndex::new(&[row]).is_some(), is_canonical, "{row:x?}");
+        }
+    }
+}
+
+#[test]
 fn the_index_finds_the_row_for_every_offset() {
     for gap in [1, 7, 255, 256, 257, 5000, 65535, 65536] {
         let row = |start: usize| Row::new(start as u16, Rule::Outermost);

@@ -6,7 +6,7 @@ use kernel::prelude::*;
 use kernel::transmute::{AsBytes, FromBytes};
 
 use super::context::Context;
-use crate::abi::table::{SysprofTableList, SysprofTablePage};
+use crate::abi::table::{Row, SysprofTableList, SysprofTablePage};
 use crate::abi::{SysprofConfig, SysprofExtendedConfig};
 
 unsafe extern "C" {
@@ -59,6 +59,7 @@ macro_rules! plain_data {
 }
 
 plain_data!(
+    Row,
     SysprofConfig,
     SysprofExtendedConfig,
     SysprofTablePage,

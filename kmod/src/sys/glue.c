@@ -208,6 +208,13 @@ struct sysprof_task {
 	bool is_user_task, in_execve, is_64_bit, in_syscall;
 };
 
+/* A struct pid is freed through RCU, which cannot happen while interrupts are off. */
+static noinline void sysprof_current_ids(struct pid_namespace *ns, struct sysprof_task *out)
+{
+	out->pid = pid_nr_ns(READ_ONCE(current->signal->pids[PIDTYPE_TGID]), ns);
+	out->tid = pid_nr_ns(READ_ONCE(current->thread_pid), ns);
+}
+
 void sysprof_current_task(struct pid_namespace *ns, struct sysprof_task *out)
 {
 	struct task_struct *task = current;
@@ -223,9 +230,15 @@ void sysprof_current_task(struct pid_namespace *ns, struct sysprof_task *out)
 	out->in_execve = task->in_execve;
 	out->is_64_bit = user_64bit_mode(regs);
 	out->in_syscall = syscall_get_nr(task, regs) != -1;
-	/* A struct pid is freed through RCU, which cannot happen while interrupts are off. */
-	out->pid = pid_nr_ns(READ_ONCE(task->signal->pids[PIDTYPE_TGID]), ns);
-	out->tid = pid_nr_ns(READ_ONCE(task->thread_pid), ns);
+	if (likely(!ns->level)) {
+		/* A task keeps its ids of the first namespace in itself, even after giving them up. */
+		bool has_ids = READ_ONCE(task->thread_pid);
+
+		out->pid = has_ids ? task->tgid : 0;
+		out->tid = has_ids ? task->pid : 0;
+	} else {
+		sysprof_current_ids(ns, out);
+	}
 }
 
 void sysprof_user_registers(u64 *out)

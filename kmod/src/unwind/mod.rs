@@ -10,6 +10,7 @@ mod walk;
 use core::sync::atomic::AtomicU64;
 
 use kernel::prelude::*;
+use kernel::transmute::{AsBytes, FromBytes};
 use kernel::uaccess::UserSlice;
 
 use crate::abi::protocol::Word;
@@ -116,7 +117,7 @@ impl Unwinder {
         UserSlice::new(argument, output.len())
             .writer()
             .write(&request)?;
-        let page = TablePage::new(user_array(request.rows, request.n_rows, Row)?)?;
+        let page = TablePage::new(user_array::<Row>(request.rows, request.n_rows)?)?;
         let claimed = Time {
             seconds: request.ctime_seconds,
             nanoseconds: request.ctime_nanoseconds,
@@ -136,7 +137,7 @@ impl Unwinder {
         if list.flags != 0 || list.n_tables > table::MAX_TABLE_FILES {
             return Err(EINVAL);
         }
-        let numbers = user_array(list.tables, list.n_tables, |number| number)?;
+        let numbers = user_array::<u64>(list.tables, list.n_tables)?;
         self.store.remove(&numbers)
     }
 
@@ -208,14 +209,15 @@ impl Unwinder {
     }
 }
 
-/// Copies in `count` words from an address of the caller's.
-fn user_array<T>(address: u64, count: u32, make: fn(u64) -> T) -> Result<KVVec<T>> {
-    let count = count as usize;
-    let mut input = UserSlice::new(UserPtr::from_addr(address as usize), count * 8).reader();
-    let mut array = KVVec::with_capacity(count, GFP_KERNEL)?;
-    for _ in 0..count {
-        array.push(make(input.read()?), GFP_KERNEL)?;
-    }
+/// Copies in an array from an address of the caller's.
+fn user_array<T>(address: u64, count: u32) -> Result<KVVec<T>>
+where
+    T: AsBytes + FromBytes + Clone + Default,
+{
+    let mut array = KVVec::from_elem(T::default(), count as usize, GFP_KERNEL)?;
+    let bytes = array.as_mut_slice().as_bytes_mut();
+    let input = UserSlice::new(UserPtr::from_addr(address as usize), bytes.len());
+    input.reader().read_slice(bytes)?;
     Ok(array)
 }
 
