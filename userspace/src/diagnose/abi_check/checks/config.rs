@@ -153,7 +153,7 @@ fn version(cx: &Context) -> Result<()> {
 
 fn flags(cx: &Context) -> Result<()> {
     let on_thread = timer().thread(std::process::id() as i32);
-    for bit in 11..32 {
+    for bit in 12..32 {
         invalid(
             cx,
             &format!("flag 1 << {bit}"),
