@@ -54,6 +54,8 @@ pub struct Pipeline {
     symbols: FxHashMap<File, Arc<FileSymbols>>,
     /// Samples before this time are left out.
     first_time: u64,
+    /// A process for whose sake no unwind tables are wanted.
+    untabled: Option<u32>,
 }
 
 impl Pipeline {
@@ -66,6 +68,7 @@ impl Pipeline {
             assembler: Assembler::new(info, start, kernel),
             symbols: FxHashMap::default(),
             first_time: start,
+            untabled: None,
         }
     }
 
@@ -77,6 +80,12 @@ impl Pipeline {
     /// Has the module's frames checked against the reader's, in samples that come with both.
     pub fn compare_unwinders(&mut self) {
         self.unwinder.compares = true;
+    }
+
+    /// Leaves a process's samples to be copied. A page of a table costs as much as some thirty
+    /// copies, which the recorder's own few and scattered samples would never repay.
+    pub fn want_no_tables_for(&mut self, pid: u32) {
+        self.untabled = Some(pid);
     }
 
     /// The pages of unwind tables that the module should get, and the cache that has their files.
@@ -181,6 +190,7 @@ impl Pipeline {
     fn add_samples(&mut self, events: &[Event], words: &[u64]) -> usize {
         let Event { pid, tid, .. } = events[0];
         let (process, thread) = self.tracker.find(pid, tid);
+        self.unwinder.skips_tables = self.untabled == Some(pid);
         let has_exited = thread.exited.is_some();
         let last_callers = &mut thread.memo.last_callers;
         let mut subject = Subject {

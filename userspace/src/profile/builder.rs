@@ -149,6 +149,30 @@ impl Builder {
         self.named_location(function, false)
     }
 
+    /// Goes on from `stack` through `locations` for as long as each is known and its stack is the
+    /// node after the last, or a new one at the table's end. Returns how many that were.
+    #[inline(always)]
+    pub fn follow(
+        &mut self,
+        stack: StackId,
+        mut locations: impl Iterator<Item = Option<LocationId>>,
+    ) -> usize {
+        let nodes = &mut self.profile.stacks;
+        let mut parent = stack;
+        let count = |parent: StackId| parent.0.wrapping_sub(stack.0) as usize;
+        for node in &nodes[stack.ordinal() as usize..] {
+            if node.parent != parent || locations.next() != Some(Some(node.location)) {
+                return count(parent);
+            }
+            parent = parent.after(1);
+        }
+        for location in locations.map_while(|location| location) {
+            nodes.push(Node { parent, location });
+            parent = parent.after(1);
+        }
+        count(parent)
+    }
+
     /// The stack in which `parent` calls `location`.
     ///
     /// A new stack's frames are added one after another, so most nodes directly follow their

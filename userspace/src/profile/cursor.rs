@@ -3,35 +3,75 @@
 
 use super::{Builder, EMPTY_STACK, LocationId, StackId};
 
-/// The stacks from a root to the cursor, each one frame deeper than the one before.
+/// A stretch of the cursor's path in which each frame adds one to the stack's number.
+#[derive(Clone, Copy)]
+struct Run {
+    /// How many frames below the root it starts, and the stack that is so deep.
+    depth: usize,
+    stack: StackId,
+}
+
+/// The path from a root to the cursor.
 #[derive(Default)]
-pub struct StackCursor(Vec<StackId>);
+pub struct StackCursor {
+    /// Outermost first, starting with the root.
+    runs: Vec<Run>,
+    depth: usize,
+}
 
 impl StackCursor {
     #[inline]
     pub fn restart(&mut self, root: StackId) {
-        self.0.clear();
-        self.0.push(root);
+        self.runs.clear();
+        self.runs.push(Run {
+            depth: 0,
+            stack: root,
+        });
+        self.depth = 0;
     }
 
     /// Goes back to this many frames below the root.
     #[inline]
     pub fn rewind(&mut self, depth: usize) {
-        self.0.truncate(depth + 1);
+        if depth < self.depth {
+            while self.runs.pop_if(|run| run.depth > depth).is_some() {}
+            self.depth = depth;
+        }
     }
 
-    /// Goes on through these locations, outermost first, adding the stacks that are new.
+    /// Goes on through `frames`, from their end, and adds the stacks that are new. It stops at a
+    /// frame whose location `locate` does not know, and returns the frames from there on.
     #[inline]
-    pub fn descend(&mut self, builder: &mut Builder, locations: &[LocationId]) {
+    pub fn descend<'a, T: Copy>(
+        &mut self,
+        builder: &mut Builder,
+        mut frames: &'a [T],
+        locate: impl Fn(T) -> Option<LocationId>,
+    ) -> &'a [T] {
         let mut stack = self.stack();
-        self.0.extend(locations.iter().map(|&location| {
-            stack = builder.stack(stack, location);
-            stack
-        }));
+        loop {
+            let followed = builder.follow(stack, frames.iter().rev().map(|&it| locate(it)));
+            frames = &frames[..frames.len() - followed];
+            self.depth += followed;
+            let [inner @ .., outermost] = frames else {
+                return frames;
+            };
+            let Some(location) = locate(*outermost) else {
+                return frames;
+            };
+            stack = builder.stack(stack.after(followed), location);
+            frames = inner;
+            self.depth += 1;
+            self.runs.push(Run {
+                depth: self.depth,
+                stack,
+            });
+        }
     }
 
     #[inline]
     pub fn stack(&self) -> StackId {
-        self.0.last().copied().unwrap_or(EMPTY_STACK)
+        let last = self.runs.last();
+        last.map_or(EMPTY_STACK, |run| run.stack.after(self.depth - run.depth))
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 
 use super::runtimes::{self, JvmMaps, Runtimes};
-use super::source::{self, Settings, Source, SourceInfo, Unwind};
+use super::source::{self, Settings, Source, SourceInfo, Target, Unwind};
 use super::store::{Counts, Store};
 use super::{Keep, drain};
 use crate::code::cache::IdleLimit;
@@ -137,6 +137,9 @@ impl Collector {
             let info = self.info();
             let sink = keep.into_sink(&info).context("cannot write the capture")?;
             let mut pipeline = Pipeline::new(info, start, kernel);
+            if matches!(self.settings.target, Target::System | Target::Cgroup(_)) {
+                pipeline.want_no_tables_for(std::process::id());
+            }
             if self.settings.unwind == Unwind::Both {
                 pipeline.compare_unwinders();
             }

@@ -133,9 +133,9 @@ impl Splicer {
         let shared = pairs.take_while(|(old, new)| old == new).count();
         std::mem::swap(&mut thread.frames, &mut self.frames);
         self.frames.clear();
-        self.frames.extend(thread.frames.iter().rev().skip(shared));
+        let changed = &thread.frames[..thread.frames.len() - shared];
         thread.cursor.rewind(shared);
-        thread.cursor.descend(&mut stacks.builder, &self.frames);
+        thread.cursor.descend(&mut stacks.builder, changed, Some);
         let end = if python.is_cut {
             StackEnd::TooDeep
         } else {

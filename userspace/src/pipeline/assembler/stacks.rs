@@ -17,6 +17,12 @@ use crate::profile::{
 /// Marks a site that has no location in this profile yet.
 const NO_LOCATION: LocationId = LocationId(u32::MAX);
 
+#[inline(always)]
+fn known(locations: &[LocationId], site: SiteId) -> Option<LocationId> {
+    let location = locations.get(site.index()).copied();
+    location.filter(|&location| location != NO_LOCATION)
+}
+
 #[derive(Default)]
 pub struct Stacks {
     pub builder: Builder,
@@ -25,8 +31,6 @@ pub struct Stacks {
     files: FxHashMap<CodeId, FileId>,
     kernel: Option<FileId>,
     labels: FxHashMap<&'static str, LocationId>,
-    /// The locations of the callers at hand.
-    callers: Vec<LocationId>,
 }
 
 impl Stacks {
@@ -66,20 +70,20 @@ impl Stacks {
     }
 
     #[inline(never)]
-    fn descend(&mut self, cache: &CodeCache, cursor: &mut StackCursor, sites: &[SiteId]) {
-        let mut callers = std::mem::take(&mut self.callers);
-        callers.clear();
-        callers.extend(sites.iter().rev().map(|&site| self.location(cache, site)));
-        cursor.descend(&mut self.builder, &callers);
-        self.callers = callers;
+    fn descend(&mut self, cache: &CodeCache, cursor: &mut StackCursor, mut sites: &[SiteId]) {
+        loop {
+            let locations = &self.locations[..];
+            sites = cursor.descend(&mut self.builder, sites, |site| known(locations, site));
+            let Some(&site) = sites.last() else {
+                return;
+            };
+            self.new_location(cache, site);
+        }
     }
 
     #[inline(always)]
     pub fn location(&mut self, cache: &CodeCache, site: SiteId) -> LocationId {
-        match self.locations.get(site.index()) {
-            Some(&location) if location != NO_LOCATION => location,
-            _ => self.new_location(cache, site),
-        }
+        known(&self.locations, site).unwrap_or_else(|| self.new_location(cache, site))
     }
 
     #[cold]

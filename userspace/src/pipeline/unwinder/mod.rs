@@ -88,6 +88,8 @@ pub struct Unwinder {
     /// Counts since the last time that they were taken.
     pub counts: Unwinding,
     pub wanted_pages: WantedPages,
+    /// Whether the sample at hand is of a process for whose sake no tables are wanted.
+    pub skips_tables: bool,
     /// The frames at hand, innermost first.
     callers: Vec<SiteId>,
     /// Those of them that the module unwound, if it did not get to the end.
@@ -215,7 +217,7 @@ impl Unwinder {
         if self.compares && !by_module.is_empty() {
             self.compare(code, by_module, sample.unwound.end, leaf, end);
         }
-        if sample.unwound.end == UnwindEnd::NoTable {
+        if sample.unwound.end == UnwindEnd::NoTable && !self.skips_tables {
             self.want_pages(code, Address(sample.unwound.address), time, leaf);
         }
         last.set_truncated(matches!(end, StackEnd::TooDeep | StackEnd::PastWindow));

@@ -24,7 +24,7 @@ const NAMES_BYTES: usize = 1 << 20;
 /// Building code tables costs more than a small block could gain from them, and negative levels
 /// build none.
 const SMALL_BLOCK_BYTES: usize = 16 << 10;
-const SMALL_BLOCK_LEVEL: i32 = -8;
+const SMALL_BLOCK_LEVEL: i32 = -48;
 const LEVEL: i32 = 1;
 
 pub struct Writer<W> {
