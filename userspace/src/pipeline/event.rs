@@ -29,6 +29,8 @@ pub struct Batch {
     pub lacks_tables: bool,
     /// Descriptions of Python's code objects, as the module writes them.
     pub python_code: Vec<u64>,
+    /// How many of the events came by [`Self::push_plain`].
+    plain_samples: usize,
 }
 
 impl Batch {
@@ -42,12 +44,48 @@ impl Batch {
         });
     }
 
+    /// Adds a sample whose cause is [`Cause::Count`]. Most batches have nothing else, and knowing
+    /// that spares several passes over them.
+    #[inline(always)]
+    pub fn push_plain(&mut self, time: u64, pid: u32, tid: u32, sample: RawSample) {
+        debug_assert!(matches!(sample.cause, Cause::Count(_)));
+        // Unlike `push`, this makes room first, so the event is built in its place.
+        self.events.extend(std::iter::once_with(|| Event {
+            time,
+            pid,
+            tid,
+            data: EventData::Sample(sample),
+        }));
+        self.plain_samples += 1;
+    }
+
+    /// Whether all events are known to be samples of a clock or a counter.
+    pub fn is_plain(&self) -> bool {
+        self.plain_samples == self.events.len()
+    }
+
+    /// Leaves only the events that are no samples, and frees the rest. Returns how many there were.
+    pub fn discard_samples(&mut self) -> usize {
+        let before = self.events.len();
+        self.events
+            .retain(|event| !matches!(event.data, EventData::Sample(_)));
+        self.events.shrink_to_fit();
+        self.words = Vec::new();
+        self.plain_samples = 0;
+        before - self.events.len()
+    }
+
     pub fn bytes(&self) -> usize {
         size_of_val(&self.events[..]) + size_of_val(&self.words[..])
     }
 
     pub fn clear(&mut self) {
+        if self.is_plain() {
+            // These own no memory, so nothing is lost by not looking at each.
+            self.events.drain(..).for_each(std::mem::forget);
+        }
         self.events.clear();
+        self.plain_samples = 0;
         self.words.clear();
         self.losses = Losses::default();
         self.usage = Usage::default();

@@ -107,7 +107,7 @@ impl Pipeline {
             EventData::Sample(sample) => matches!(sample.cause, Cause::Count(_)),
             _ => false,
         };
-        if !batch.events.iter().all(is_inert) {
+        if !batch.is_plain() && !batch.events.iter().all(is_inert) {
             batch.events.sort_by_key(|event| event.time);
         }
         if let Some(event) = batch

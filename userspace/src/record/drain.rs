@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::source::{Source, memory, now};
 use super::unmaps::UnmapWatcher;
-use crate::pipeline::event::{Batch, EventData};
+use crate::pipeline::event::Batch;
 
 /// A batch is handed on when it is this old or this large.
 const BATCH_TIME: Duration = Duration::from_millis(200);
@@ -57,13 +57,7 @@ impl Outbox {
     fn send(&self, batch: &mut Batch, until: u64) {
         let mut batch = std::mem::replace(batch, self.spares.try_recv().unwrap_or_default());
         if self.backlog.load(Relaxed) > self.max_backlog {
-            let before = batch.events.len();
-            batch
-                .events
-                .retain(|event| !matches!(event.data, EventData::Sample(_)));
-            batch.losses.backlog += (before - batch.events.len()) as u64;
-            batch.events.shrink_to_fit();
-            batch.words = Vec::new();
+            batch.losses.backlog += batch.discard_samples() as u64;
         }
         self.backlog.fetch_add(batch.bytes(), Relaxed);
         // The other thread is gone only if it has panicked, which joining it will show.

@@ -43,6 +43,11 @@ impl UnmapWatcher {
     /// many of them were mappings. It adds the events of what the last check found.
     pub fn follow(&mut self, batch: &mut Batch, first: usize, now: u64) -> usize {
         let mut mappings = 0;
+        let first = if batch.is_plain() {
+            batch.events.len()
+        } else {
+            first
+        };
         for event in &batch.events[first..] {
             match &event.data {
                 EventData::Map(mapping) => {

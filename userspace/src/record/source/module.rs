@@ -36,6 +36,8 @@ pub struct ModuleSampler {
     awaited_cpus: Vec<u16>,
     /// By the session's events: the profile's event, and its counter unless it is of file reads.
     sources: Vec<(u8, EventSpec, Option<CounterSpec>)>,
+    /// By the session's events: the profile's event, if it is a clock whose samples all count.
+    clocks: [Option<u8>; abi::MAX_EVENTS],
     unwinds: bool,
     mounts: Mounts,
     /// The file name in the last payload.
@@ -78,6 +80,11 @@ impl ModuleSampler {
         let events: Vec<_> = counters.map(session_event).collect();
         let Session { device, config } =
             Session::configure(device, settings, scope, &events, facts)?;
+        let clocks = std::array::from_fn(|index| {
+            let (event, spec, counter) = sources.get(index)?;
+            let is_clock = counter.is_some_and(|counter| counter.is_clock());
+            (is_clock && spec.wants(true) && spec.wants(false)).then_some(*event)
+        });
         let takes_tables = config.flags & abi::CONFIG_UNWIND != 0;
         let mut sampler = Self {
             table_session: takes_tables.then(|| device.try_clone()).transpose()?,
@@ -86,6 +93,7 @@ impl ModuleSampler {
             rings: Vec::new(),
             awaited_cpus: scope.cpus.clone(),
             sources,
+            clocks,
             unwinds: settings.unwind != Unwind::Fp,
             mounts: Mounts::default(),
             name: Vec::new(),
@@ -159,7 +167,13 @@ impl ModuleSampler {
             let Some(ring) = Ring::new(mapping.words()) else {
                 continue;
             };
-            while let Some(number) = cursor.peek(&ring) {
+            let plain = PlainTraces {
+                ring,
+                cpu: *cpu,
+                clocks: self.clocks,
+                unwinds: self.unwinds,
+            };
+            while let Some(number) = plain.take(cursor, until, batch) {
                 let sample = ring.sample(number);
                 if super::is_later(sample.time, until) && sample.sequence == number + 1 {
                     break;
@@ -226,8 +240,6 @@ impl ModuleSampler {
                 if unwound.end == UnwindEnd::NoTable {
                     batch.lacks_tables = true;
                 }
-                // With room made first, the event is built in its place.
-                batch.events.reserve(1);
                 let raw = RawSample {
                     event: *event,
                     cpu: *cpu,
@@ -253,6 +265,71 @@ impl ModuleSampler {
             batch.losses.nested += counts[1] - told[1];
             batch.losses.throttles += counts[2] - told[2];
             *told = counts;
+        }
+    }
+}
+
+/// Takes the traces that nearly all are: of a clock, with all their frames and no payload. In a
+/// loop of their own they cost a third less than in the general one.
+struct PlainTraces<'a> {
+    ring: Ring<'a>,
+    cpu: u16,
+    clocks: [Option<u8>; abi::MAX_EVENTS],
+    unwinds: bool,
+}
+
+impl PlainTraces<'_> {
+    /// Returns the number of the first trace that is of another kind, or later than `until`.
+    #[inline(never)]
+    fn take(&self, cursor: &mut Cursor, until: u64, batch: &mut Batch) -> Option<u64> {
+        let ring = self.ring;
+        loop {
+            let number = cursor.peek(&ring)?;
+            let sample = ring.sample(number);
+            let Some(&Some(event)) = self.clocks.get(usize::from(sample.event)) else {
+                return Some(number);
+            };
+            if sample.time > until || sample.has_payload() || sample.flags & abi::SAMPLE_PYTHON != 0
+            {
+                return Some(number);
+            }
+            let trace = ring.area.trace(number);
+            let pid = trace.pid() as u32;
+            let addresses = trace.addresses();
+            let n_kernel = sample.n_kernel.min(addresses.len() as u16);
+            let n_rest = addresses.len() as u16 - n_kernel;
+            let (end, n_frames, n_user) = if !self.unwinds {
+                (UnwindEnd::NotTried, 0, n_rest)
+            } else if ring.unwind(number).end == abi::UNWIND_OUTERMOST {
+                (UnwindEnd::Outermost, n_rest, 0)
+            } else {
+                return Some(number);
+            };
+            let first_word = batch.words.len();
+            device::append_words(&mut batch.words, addresses);
+            if !cursor.confirm(&ring, None) {
+                batch.words.truncate(first_word);
+                continue;
+            }
+            let raw = RawSample {
+                event,
+                cpu: self.cpu,
+                cause: Cause::Count(1),
+                in_kernel: sample.flags & abi::SAMPLE_IN_KERNEL != 0,
+                first_word,
+                n_kernel,
+                unwound: Unwound {
+                    n_frames,
+                    end,
+                    ..Unwound::default()
+                },
+                n_user,
+                n_stack: 0,
+                chain_is_cut: sample.end == abi::END_FULL,
+                registers: None,
+                stack_base: 0,
+            };
+            batch.push_plain(sample.time, pid, sample.tid, raw);
         }
     }
 }
