@@ -14,6 +14,7 @@ mod kernel;
 mod machines;
 mod python;
 mod record;
+mod sessions;
 mod tables;
 mod waits;
 

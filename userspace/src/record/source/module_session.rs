@@ -24,7 +24,7 @@ const FALLBACK_COPIES_PER_RING: u32 = 16;
 /// The longest file name in a payload.
 const NAME_BYTES: u32 = 4096;
 /// What the module keeps for each CPU beside its ring.
-const SCRATCH_BYTES: usize = 68 << 10;
+const SCRATCH_BYTES: usize = 100 << 10;
 
 /// Whether the module unwinds by tables, if it can.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,0 +1,34 @@
+/*
+ * Preloaded into the reader, makes the module seem to be another. With MODULE=released it refuses
+ * what release 0.1.0 did not know; with any other value it withholds the table unwinder.
+ */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "sysprof.h"
+
+static int refuse(int error)
+{
+    errno = error;
+    return -1;
+}
+
+int ioctl(int fd, unsigned long number, void *argument)
+{
+    SysprofExtendedConfig *config = argument;
+
+    if (number == SYSPROF_IOCTL_ADD_TABLE)
+        abort();
+    if (number == SYSPROF_IOCTL_CONFIGURE && strcmp(getenv("MODULE"), "released") == 0) {
+        if (config->base.size > sizeof(config->base) && (config->payload_bytes || config->table_bytes))
+            return refuse(E2BIG);
+        if (config->base.flags >= SYSPROF_CONFIG_CPU_CLOCKS)
+            return refuse(EINVAL);
+    } else if (number == SYSPROF_IOCTL_CONFIGURE) {
+        config->base.flags &= ~(SYSPROF_CONFIG_UNWIND | SYSPROF_CONFIG_COMPARE);
+    }
+    return syscall(SYS_ioctl, fd, number, argument);
+}
