@@ -147,10 +147,13 @@ impl Ring {
         2 * self.waiting_bytes() >= (self.memory.len() - 8 * self.first_word) as u64
     }
 
-    /// Frees all waiting records unread.
-    pub fn discard(&mut self) {
+    /// For a ring whose records are never read: lets the kernel write about so many more bytes, and
+    /// no more. Returns whether it had less room than that.
+    pub fn leave_room(&mut self, bytes: usize) -> bool {
         let (head, tail) = Self::head_and_tail(&self.memory);
-        tail.store(head.load(Ordering::Relaxed), Ordering::Release);
+        let filled = (self.memory.len() - 8 * self.first_word - bytes) as u64;
+        let position = head.load(Ordering::Relaxed).wrapping_sub(filled);
+        tail.swap(position, Ordering::Release) != position
     }
 
     /// Shows `visit` each waiting record, header first. One that it answers with `false` stays,

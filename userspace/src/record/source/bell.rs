@@ -3,9 +3,9 @@
 //! A program's file has to be opened before it is deleted, so the first record after a quiet time
 //! is urgent. But a wake-up costs the mapping thread an interrupt, which doubles the price of an
 //! `mmap`, and a ring's watermark cannot be changed. So the side-band's rings wake nobody until they
-//! fill, and a second counter writes the same records to a ring of one page, which wakes for each.
-//! While records keep coming, the reader comes back by the clock and leaves that page full; a
-//! record that finds no room wakes nobody.
+//! fill, and a second counter writes the same records to a ring that wakes for each, but has room
+//! for only a few. While records keep coming, the reader comes back by the clock and leaves that
+//! ring full; a record that finds no room wakes nobody.
 
 use std::time::Duration;
 
@@ -16,6 +16,8 @@ use crate::sys::page_size;
 
 /// How soon the reader comes back while records keep coming.
 const BUSY_POLL: Duration = Duration::from_millis(2);
+/// Room for a record with a long path, or for ten of anonymous memory.
+const ROOM_BYTES: usize = 768;
 /// More counters than this cost too many descriptors, and too much of a process's `fork`.
 const MAX_COUNTERS: usize = 1024;
 /// The programs' files have the better claim to the last descriptors.
@@ -41,6 +43,7 @@ impl Bell {
         }
         let mut attr = side_band::dummy();
         attr.set_mmap(1);
+        attr.set_mmap2(1);
         attr.set_inherit((!scope.is_wide()).into());
         let plan = Plan {
             ring_bytes: page_size(),
@@ -63,8 +66,7 @@ impl Bell {
         let mut was_silenced = false;
         for cpu_ring in &mut self.rings.rings {
             // A record that came since the last drain may have found no room.
-            was_silenced |= cpu_ring.ring.waiting_bytes() > 0;
-            cpu_ring.ring.discard();
+            was_silenced |= cpu_ring.ring.leave_room(ROOM_BYTES);
         }
         was_silenced.then_some(BUSY_POLL)
     }
