@@ -64,7 +64,8 @@ impl Child {
         let program = words.first().ok_or(io::ErrorKind::InvalidInput)?;
         let pointers = words.iter().map(|word| word.as_ptr());
         let pointers: Vec<_> = pointers.chain([std::ptr::null()]).collect();
-        let ((mut gate, go), (verdict, mut failure)) = (io::pipe()?, io::pipe()?);
+        let (mut gate, go) = io::pipe()?;
+        let (verdict, mut failure) = io::pipe()?;
         let limits = FILE_LIMITS.get().copied().flatten();
         // SAFETY: The child makes only system calls, with memory that was allocated before, so it
         // needs no lock that another thread may have held.

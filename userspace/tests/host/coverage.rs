@@ -1,4 +1,4 @@
-//! `coverage` agrees with the scheduler's account, and the report says why it falls short.
+//! `coverage` agrees with the scheduler's account, and the report says why a profile falls short.
 
 use crate::support::recording::{CAPTURE, Running};
 use crate::support::{Scratch, stdout, succeed};
@@ -122,4 +122,27 @@ fn a_storm_of_mappings_does_not_wake_the_reader_for_each() {
     succeed(&mut scratch.recorder(&["./app", "maps", "100000"]));
     let count = interrupts().unwrap() - before;
     assert!(count < 50_000, "{count} interrupts");
+}
+
+#[test]
+fn the_teardown_of_processes_is_in_the_account_though_no_counter_sees_it() {
+    let scratch = scratch();
+    succeed(&mut scratch.recorder(&["./app", "teardown", "80"]));
+    let notes = scratch.notes();
+    assert!(
+        notes.contains("went to the teardown of processes"),
+        "{notes}"
+    );
+}
+
+#[test]
+fn a_signal_handlers_own_stack_is_named_as_the_cause_of_a_cut() {
+    let scratch = Scratch::new();
+    scratch.install("far_stacks", "app");
+    scratch.record(&["./app", "signal"]);
+    let notes = scratch.notes();
+    assert!(
+        notes.contains("sigaltstack") && !notes.contains("build it"),
+        "{notes}"
+    );
 }

@@ -93,6 +93,18 @@ int main(int argc, char **argv)
         }
         wait(NULL);
     }
+    /* Each child has only its copy of the page tables to free. */
+    MODE("teardown") {
+        enum { SIZE = 128 << 20 };
+        char *memory = mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        madvise(memory, SIZE, MADV_NOHUGEPAGE);
+        memset(memory, 1, SIZE);
+        for (int i = 0; i < atoi(argv[2]); i++) {
+            if (fork() == 0)
+                _exit(0);
+            wait(NULL);
+        }
+    }
     MODE("halves") {
         faulting();
         steadily(NULL);

@@ -14,7 +14,8 @@ const TOPIC_WIDTH: usize = 19;
 
 pub fn write(machine: &Machine, style: Style, out: &mut impl Write) -> io::Result<()> {
     let user = if machine.is_root { "root" } else { "a user" };
-    let (version, release) = (env!("CARGO_PKG_VERSION"), Name::new(&machine.release));
+    let version = env!("CARGO_PKG_VERSION");
+    let release = Name::new(&machine.release);
     writeln!(out, "sysprof-rs {version} on Linux {release}, as {user}\n")?;
     for (topic, finding) in advice::findings(machine) {
         let mark = if finding.works {

@@ -5,6 +5,8 @@
 
 mod python;
 mod stacks;
+#[cfg(test)]
+mod tests;
 mod waits;
 
 use python::{PythonThread, Splicer};

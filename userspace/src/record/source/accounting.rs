@@ -150,7 +150,7 @@ impl Accounting {
     /// The second half: it sets that against the samples so far.
     pub fn increment(&mut self, reading: Option<Usage>) -> Usage {
         let tally = std::mem::take(&mut self.tally);
-        let (Some(&(clock, _)), Some(reading)) = (self.subject.as_ref(), reading) else {
+        let Some((&(clock, _), reading)) = self.subject.as_ref().zip(reading) else {
             self.totals = None;
             return Usage::default();
         };

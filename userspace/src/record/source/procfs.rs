@@ -319,7 +319,8 @@ pub fn parse_map(line: &[u8]) -> Option<MapLine> {
     let mut word = || str::from_utf8(words.next()?).ok();
     let hex = |text| u64::from_str_radix(text, 16).ok();
     let (start, end) = word()?.split_once('-')?;
-    let (is_code, offset) = (word()?.contains('x'), hex(word()?)?);
+    let is_code = word()?.contains('x');
+    let offset = hex(word()?)?;
     let (major, minor) = word()?.split_once(':')?;
     Some(MapLine {
         start: hex(start)?,

@@ -187,3 +187,26 @@ fn why_cut(info: &Info, end: StackEnd, file: Option<&File>) -> Option<String> {
         },
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_file_that_was_read_and_can_be_built_is_to_be_built_otherwise() {
+        let library = File::new(FileKind::Program, "libz.so");
+        assert!(why_broken(Some(&library)).contains("-fasynchronous-unwind-tables"));
+        let gone = File {
+            symbol_status: SymbolStatus::Missing,
+            ..library
+        };
+        let generated = File::new(FileKind::Jit, "/tmp/perf-1.map");
+        for (file, cause) in [(gone, "not be opened"), (generated, "the runtime")] {
+            let advice = why_broken(Some(&file));
+            assert!(
+                advice.contains(cause) && !advice.contains("build"),
+                "{advice}"
+            );
+        }
+    }
+}

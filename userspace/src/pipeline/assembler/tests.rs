@@ -1,0 +1,90 @@
+use crate::pipeline::Pipeline;
+use crate::pipeline::event::{Batch, Cause, EventData, GUEST_FRAME};
+use crate::pipeline::testing::{map_code, pipeline, sample, weights};
+use crate::profile::{File, GUEST, Info};
+
+const MICROSECOND: u64 = 1000;
+const PERIOD: u64 = 1000;
+
+#[test]
+fn a_guest_is_one_frame_under_the_code_that_runs_it() {
+    let mut pipeline = pipeline();
+    let mut batch = Batch::default();
+    map_code(&mut batch, 0, 1);
+    let raw = sample(&mut batch, 1, 1, Cause::Count(1), &[GUEST_FRAME, 0x10]);
+    raw.in_kernel = true;
+    raw.n_kernel = 1;
+    raw.n_user = 1;
+    pipeline.feed(&mut batch);
+    let (_, _, _, frames) = weights([&*pipeline.profile()]).into_keys().next().unwrap();
+    assert_eq!(frames[0].0.as_os_str(), GUEST);
+    assert_eq!(frames[1].1, 0x10);
+}
+
+/// A thread's timeline, in microseconds.
+struct Thread {
+    batch: Batch,
+    now: u64,
+}
+
+impl Thread {
+    fn new() -> Self {
+        let mut batch = Batch::default();
+        map_code(&mut batch, 0, 1);
+        Self { batch, now: 1 }
+    }
+
+    fn run(&mut self, time: u64, samples: u64) {
+        self.now += time;
+        for _ in 0..samples {
+            let time = self.now * MICROSECOND;
+            sample(&mut self.batch, time, 1, Cause::Count(1), &[0x10]);
+        }
+    }
+
+    fn wait(&mut self, length: u64) {
+        let time = self.now * MICROSECOND;
+        sample(&mut self.batch, time, 1, Cause::Switch, &[0x20]);
+        let out = EventData::SwitchOut { preempted: false };
+        self.batch.push(time, 1, 1, out);
+        self.now += length;
+        (self.batch).push(self.now * MICROSECOND, 1, 1, EventData::SwitchIn);
+    }
+
+    /// Its CPU time, and the lengths of its waits.
+    fn profile(&mut self) -> (u64, Vec<u64>) {
+        let mut info: Info = pipeline().profile().info.clone();
+        info.events[0].period_ns = Some(PERIOD * MICROSECOND);
+        let mut pipeline = Pipeline::new(info, 0, File::default());
+        pipeline.feed(&mut self.batch);
+        let samples = &pipeline.profile().samples;
+        let of = |event| samples.iter().filter(move |it| it.event == event);
+        let waits = of(1).map(|wait| wait.weight).collect();
+        (PERIOD * of(0).count() as u64, waits)
+    }
+}
+
+#[test]
+fn the_time_of_a_switch_is_not_counted_twice() {
+    let mut thread = Thread::new();
+    // The clock takes each turn for 25 µs, of which 5 are within the waits.
+    for turn in 1..=4000 {
+        thread.run(20, u64::from(turn % 40 == 0));
+        thread.wait(30);
+    }
+    let (cpu, waits) = thread.profile();
+    let wall = cpu + waits.iter().sum::<u64>();
+    assert!(
+        (thread.now - 3 * PERIOD..=thread.now).contains(&wall),
+        "{wall}"
+    );
+}
+
+#[test]
+fn a_surplus_of_samples_hardly_shortens_a_stall() {
+    let mut thread = Thread::new();
+    thread.wait(5000);
+    thread.run(100_000, 130);
+    thread.wait(80_000);
+    assert_eq!(thread.profile().1, [5000, 80_000 - PERIOD / 4]);
+}
