@@ -36,18 +36,21 @@ const ENTER: &str = "echo $$ >tree/group/cgroup.procs";
 #[test]
 fn the_rings_keep_within_the_recorders_memory_cgroup() {
     let Tree(scratch) = &Tree::new("shapes");
-    shell(scratch, "echo 24M >tree/group/memory.max");
+    // The limit is lifted before names are read, which takes more than this.
+    let command = "cat /proc/$PPID/maps >maps; echo max >tree/group/memory.max";
     for backend in BACKENDS {
-        let line = format!("{ENTER}; exec \"$0\" record -b {backend} -o {CAPTURE} ./app spin");
-        let command = |_: &str| {
-            let mut command = scratch.command("sh");
-            command.args(["-ec", &line, BINARY]);
-            command
+        shell(scratch, "echo 24M >tree/group/memory.max");
+        let line = format!(r#"{ENTER}; exec "$0" record -C 0,1 -b {backend} sh -c "$1""#);
+        succeed(scratch.command("sh").args(["-ec", &line, BINARY, command]));
+        let maps = fs::read_to_string(scratch.path("maps")).unwrap();
+        let is_ring = |line: &&str| line.contains("perf_event") || line.contains("sysprof-trace");
+        let size = |line: &str| {
+            let mut ends = line.split(['-', ' ']);
+            let mut end = || u64::from_str_radix(ends.next().unwrap(), 16).unwrap();
+            end().abs_diff(end())
         };
-        let stacks = scratch.record_until(20, ";spin;", command);
-        stacks.assert_always(";spin;", "^app;_start;.*;main;spin;");
-        let events = fs::read_to_string(scratch.path("tree/group/memory.events")).unwrap();
-        assert!(events.contains("oom_kill 0"), "{backend}: {events}");
+        let bytes: u64 = maps.lines().filter(is_ring).map(size).sum();
+        assert!((1..8 << 20).contains(&bytes), "{backend}: {bytes}");
     }
 }
 
