@@ -13,6 +13,8 @@ pub struct Setup {
     pub max_rate: u32,
     /// Whether one of perf's events has a period, as `-c` sets, in place of the rate.
     pub has_period: bool,
+    /// Whether `-C` picked the CPUs.
+    pub has_cpu_list: bool,
     /// The most stack that a sample carries.
     pub stack_bytes: u32,
     /// Whether the stack copy was made smaller to fit the rings.

@@ -93,9 +93,10 @@ fn delivered_and_lost_add_up_to_what_the_module_produced() {
     let app = Running::ready(scratch.command("./app").arg("forever"));
     let mut reader = Running::start(&mut scratch.recorder(&["-q", "-F", "4000", "-p", &app.pid()]));
     wait_until(|| scratch.path(CAPTURE).exists());
+    // The reader has a second descriptor of the session, for its tables.
     let produced = || -> u64 {
         let line = format!(
-            "cat /proc/{}/fdinfo/* 2>/dev/null | sed -n 's/^sysprof-produced://p'",
+            "cat /proc/{}/fdinfo/* 2>/dev/null | sed -n 's/^sysprof-produced://p' | head -1",
             reader.pid()
         );
         shell(&scratch, &line).trim().parse().unwrap()

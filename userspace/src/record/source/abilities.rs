@@ -122,6 +122,7 @@ pub fn adapt(settings: &Settings, facts: &mut SourceInfo) -> Settings {
     }
     facts.setup.rate = settings.rate;
     facts.setup.max_rate = limit.unwrap_or(0);
+    facts.setup.has_cpu_list = !settings.cpus.is_empty();
     let has_tracepoint = settings.events.iter().any(EventSpec::is_tracepoint);
     facts.setup.has_period = settings.period.is_some() || has_tracepoint;
     settings

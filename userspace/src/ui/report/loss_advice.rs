@@ -190,8 +190,12 @@ pub fn elsewhere(profile: &Profile) -> Option<String> {
         && !info.setup.is_unknown()
         && info.duration >= MIN_IDLE_MICROSECONDS
         && usage.cpu_ns / 1000 < info.duration / 100;
-    (is_idle && has_clock && !off_cpu(info))
-        .then(|| "The target hardly ran: `record -e off-cpu` shows where it waits.".into())
+    let advice = if info.setup.has_cpu_list {
+        "The target hardly ran on the CPUs that -C picked."
+    } else {
+        "The target hardly ran: `record -e off-cpu` shows where it waits."
+    };
+    (is_idle && has_clock && !off_cpu(info)).then(|| advice.into())
 }
 
 #[cfg(test)]
