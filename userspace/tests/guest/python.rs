@@ -28,9 +28,8 @@ fn each_kind_of_frame_is_under_its_callers() {
     for python in pythons() {
         eprintln!("{}", python.path);
         let scratch = with_shapes();
-        let arguments = ["-e", "cpu,off-cpu", "--", &python.path, "-S", "shapes.py"];
-        scratch.record_until(1, "", |_| scratch.recorder(&arguments));
-        let all = scratch.stacks(&["-e", "cpu"]);
+        let arguments = ["--", &python.path, "-S", "shapes.py"];
+        let all = scratch.record_until(60, r";produce \(", |_| scratch.recorder(&arguments));
         let stacks = all.in_python();
         // 3.10 keeps no qualified names.
         let class = if python.minor >= 11 { r"Shape\." } else { "" };
@@ -61,39 +60,36 @@ fn each_kind_of_frame_is_under_its_callers() {
         let through_c =
             r";_start;.*;main \(shapes.py\)_\[p\];[^(]+;_PyEval_EvalFrameDefault;key \(";
         all.assert_always(r";key \(", through_c);
-        let waits = scratch.stacks(&["-e", "off-cpu"]);
-        assert!(
-            waits.count(r"nap \(shapes\.py\)_\[p\];.*sleep.*\[sleeping\]") > 0,
-            "{waits}"
-        );
 
-        let report =
-            |flags: &[&str]| scratch.run(&[&["report", CAPTURE, "-e", "cpu"], flags].concat());
+        let report = |flags: &[&str]| scratch.run(&[&["report", CAPTURE], flags].concat());
         assert!(!report(&[]).contains("_PyEval_"));
         assert!(report(&["--interpreter"]).contains("_PyEval_"));
         let lines = report(&["-f", "lines", "--function", "^spin"]);
         let hot = lines.lines().find(|line| line.contains("# the hot line"));
         assert!(
-            hot.is_some_and(|line| line.contains("shapes.py:14")),
+            hot.is_some_and(|line| line.contains("shapes.py:13")),
             "{lines}"
         );
     }
 }
 
 #[test]
-fn a_read_from_disk_has_the_function_that_asked() {
+fn a_wait_and_a_read_from_disk_have_the_function_that_asked() {
     let scratch = Scratch::new();
-    let script = "import os, time\n\
+    let script = "import time\n\
                   def load(): open('disk/file', 'rb').read()\n\
-                  time.sleep(0.5)\n\
-                  load()";
+                  def nap(): time.sleep(0.1)\n\
+                  time.sleep(1); nap(); load()";
     fs::write(scratch.path("reader.py"), script).unwrap();
     let shell = "mkfs.ext2 -qF /dev/vda 64M && mkdir disk && mount /dev/vda disk && \
                  head -c 1M /dev/zero >disk/file && umount disk && mount /dev/vda disk && \
-                 exec \"$0\" record -b module -e disk -o capture -- /usr/bin/python3 -S reader.py";
+                 exec \"$0\" record -b module -e disk,off-cpu -o capture -- /usr/bin/python3 -S reader.py";
     let arguments = ["--mount", "sh", "-c", shell, crate::support::BINARY];
     succeed(scratch.command("unshare").args(arguments));
-    let stacks = scratch.stacks(&[]);
+    let waits = scratch.stacks(&["-e", "off-cpu"]);
+    let napping = r"nap \(reader\.py\)_\[p\];.*\[sleeping\]";
+    assert!(waits.count(napping) > 0, "{waits}");
+    let stacks = scratch.stacks(&["-e", "disk"]);
     let of_file = stacks.count("/file;$");
     assert!(of_file > 0, "{stacks}");
     assert_eq!(

@@ -65,10 +65,6 @@ def call_odd(function): function()
 def call_evn(function): function()
 
 
-def nap():
-    time.sleep(WORK)
-
-
 def main():
     sorted([1], key=key)
     list(produce())
@@ -79,7 +75,6 @@ def main():
     Shape().größe()
     descend(700)
     reuse()
-    nap()
     if not os.fork():
         in_child()
     os.wait()
