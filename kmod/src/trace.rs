@@ -59,7 +59,10 @@ pub(crate) fn record(rings: &Rings, context: &Context, cause: Cause<'_>) -> Opti
         ring,
         task,
     };
-    let is_due = if ring.capacity() == 0 && rings.unwinder.is_none() {
+    // A session that could walk Python's frames has a payload ring, which may never be used.
+    let has_payloads =
+        rings.shape.stack_bytes != 0 || !cause.name.is_empty() || rings.interpreters.is_in_use();
+    let is_due = if !has_payloads && rings.unwinder.is_none() {
         writer.write::<true>(cause)
     } else {
         writer.write::<false>(cause)
@@ -94,8 +97,8 @@ struct Rest {
 }
 
 impl Writer<'_> {
-    /// Returns whether the reader is to be woken. `IS_PLAIN` says that the session has neither
-    /// payloads nor tables; that copy of the function is far shorter.
+    /// Returns whether the reader is to be woken. `IS_PLAIN` says that the trace can have neither
+    /// a payload nor tables; that copy of the function is far shorter.
     #[inline(always)]
     fn write<const IS_PLAIN: bool>(&self, cause: Cause<'_>) -> bool {
         let Self { ring, task, .. } = *self;

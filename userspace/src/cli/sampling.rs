@@ -10,8 +10,9 @@ use clap::Args;
 use super::input::{NameArgs, parse_cpus};
 use crate::analysis::WALL;
 use crate::profile::Name;
-use crate::record::runtimes::Runtimes;
-use crate::record::source::{Backend, DEFAULT_RATE, EventSpec, Settings, Target, Unwind, procfs};
+use crate::record::source::{
+    Backend, DEFAULT_RATE, EventSpec, Runtimes, Settings, Target, Unwind, procfs,
+};
 
 #[derive(Args)]
 #[command(next_help_heading = "Target")]

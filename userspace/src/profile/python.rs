@@ -11,6 +11,9 @@ use super::{File, FileId, FileKind, LocationId, Name, Profile, Stamp};
 /// The C function that runs Python's bytecode.
 pub const EVAL_LOOP: &str = "_PyEval_EvalFrameDefault";
 
+/// In a perf map, a function's trampoline is `py::QUALNAME:PATH`.
+pub const TRAMPOLINE_PREFIX: &str = "py::";
+
 /// Format 1 has no such kind of file, so a capture has generated code with this stamp in its place.
 const STAMP: Stamp = Stamp::Process {
     serial: u64::MAX,
@@ -36,6 +39,13 @@ pub fn function_name(qualified_name: &[u8], source: &File) -> Name {
     // Code that has no file has a remark there, such as `<frozen os>`.
     let short = path.rsplit(|&byte| byte == b'/').next().unwrap_or(path);
     Name::new([qualified_name, b" (", short, b")"].concat())
+}
+
+/// The name and the source file of the function that a line of a perf map is for, if it is Python's.
+pub fn trampoline_function(symbol: &str) -> Option<(Name, File)> {
+    let (qualified_name, path) = symbol.strip_prefix(TRAMPOLINE_PREFIX)?.split_once(':')?;
+    let file = source_file(path);
+    Some((function_name(qualified_name.as_bytes(), &file), file))
 }
 
 /// The `FILE.py` in a function's name.

@@ -8,8 +8,8 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 
-use super::runtimes::{self, JvmMaps, Runtimes};
-use super::source::{self, Settings, Source, SourceInfo, Target, Unwind};
+use super::runtimes::{self, JvmMaps};
+use super::source::{self, Runtimes, Settings, Source, SourceInfo, Target, Unwind};
 use super::store::{Counts, Store};
 use super::{Keep, drain};
 use crate::code::cache::IdleLimit;

@@ -29,8 +29,7 @@ fn python_has_its_functions_from_3_12_on_and_advice_before() {
             continue;
         }
         let scratch = Scratch::new();
-        scratch.install_script("chains.py");
-        let stacks = scratch.record(&["--", &python.path, "-S", "chains.py"]);
+        let stacks = scratch.record(&["--", &python.path, "-Sc", "for _ in range(10**7): pass"]);
         stacks.assert_never(r"_\[p\]");
         let notes = scratch.notes();
         assert!(

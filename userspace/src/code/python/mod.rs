@@ -11,4 +11,4 @@ mod trampolines;
 
 pub use description::Description;
 pub use interpreter::{EvalLoop, Interpreter, Unsupported};
-pub use trampolines::{Trampolines, trampoline_function};
+pub use trampolines::Trampolines;

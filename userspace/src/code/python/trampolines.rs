@@ -8,24 +8,13 @@ use std::os::unix::fs::FileExt;
 
 use crate::code::symbols::jit;
 use crate::code::unwind::{Base, Extra, Rule};
-use crate::profile::{self, Name, python};
+use crate::profile::python::TRAMPOLINE_PREFIX;
 
-const PREFIX: &str = "py::";
 const READ_BYTES: usize = 64 << 10;
 /// The rest of a longer map is not read.
 const MAX_MAP_BYTES: u64 = 256 << 20;
 /// `endbr64`, with which a trampoline may begin.
 const LANDING_BYTES: u64 = 4;
-
-/// The name and the source file of the function that a line of a perf map is for, if it is Python's.
-pub fn trampoline_function(symbol: &str) -> Option<(Name, profile::File)> {
-    let (qualified_name, path) = symbol.strip_prefix(PREFIX)?.split_once(':')?;
-    let file = python::source_file(path);
-    Some((
-        python::function_name(qualified_name.as_bytes(), &file),
-        file,
-    ))
-}
 
 /// One process's trampolines, as far as its map has been read.
 #[derive(Default)]
@@ -91,7 +80,7 @@ impl Trampolines {
             self.read_bytes += last as u64 + 1;
             let lines = buffer[..last].split(|&byte| byte == b'\n');
             for (start, size, name) in lines.filter_map(jit::parse) {
-                if name.starts_with(PREFIX.as_bytes()) {
+                if name.starts_with(TRAMPOLINE_PREFIX.as_bytes()) {
                     self.sizes.insert(start, size);
                 }
             }
@@ -128,6 +117,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
+    use crate::profile::python::trampoline_function;
 
     #[test]
     fn a_trampoline_is_named_like_the_modules_frames() {

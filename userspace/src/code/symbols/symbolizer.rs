@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::file_symbols::{FileSymbols, Request};
 use super::{CodeSource, Found, Search, boot_id, program};
-use crate::code::python::trampoline_function;
+use crate::profile::python::trampoline_function;
 use crate::profile::{
     File, FileId, FileKind, Frame, Function, FunctionId, LocationId, Profile, SymbolStatus,
 };

@@ -1,10 +1,10 @@
 //! Says what Python's frames cost, or why a profile lacks them.
 
-use super::Runtimes;
 use crate::code::python::{Interpreter, Unsupported};
 use crate::code::symbols::program;
 use crate::profile::python::{self, SeenInterpreter};
 use crate::profile::{File, Profile};
+use crate::record::source::Runtimes;
 
 /// An interpreter with fewer stacks may have ended before the module heard of it.
 const MIN_STACKS_FOR_BLAME: usize = 40;

@@ -9,9 +9,9 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::Runtimes;
 use crate::code::image::open_plain;
 use crate::profile::Profile;
+use crate::record::source::Runtimes;
 
 /// Unlike `-X perf`, it passes through a version manager's wrapper and on to child processes.
 /// Python before 3.12 ignores it.

@@ -51,7 +51,7 @@ use perf_rings::PerfRings;
 use python::PythonWatcher;
 use sampler::Sampler;
 use scope::Scope;
-pub use settings::{Backend, DEFAULT_RATE, Settings, Target, Unwind};
+pub use settings::{Backend, DEFAULT_RATE, Runtimes, Settings, Target, Unwind};
 use side_band::SideBand;
 use wakers::Wakers;
 

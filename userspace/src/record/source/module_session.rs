@@ -10,9 +10,9 @@ use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent, SysprofExtendedConfi
 
 use super::event_spec::CounterSpec;
 use super::scope::Scope;
+use super::settings::Runtimes;
 use super::{Settings, SourceInfo, Unwind, descriptors, memory, procfs};
 use crate::profile::Name;
-use crate::record::runtimes::Runtimes;
 use crate::sys::device::{self, Device};
 
 /// Only the used part is copied, so a large window costs little.

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use super::{EventSpec, EventType, procfs};
 use crate::code::symbols::Search;
 use crate::profile::Name;
-use crate::record::runtimes::Runtimes;
 
 pub const DEFAULT_RATE: u32 = 1000;
 
@@ -66,6 +65,16 @@ impl Unwind {
             Self::Fp => "fp",
         }
     }
+}
+
+/// Whether runtimes get any special treatment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Runtimes {
+    /// Show Python's functions, and have Node and the JVM name their code
+    #[default]
+    Auto,
+    /// Change nothing in the command, and read nothing of a runtime
+    Off,
 }
 
 /// What a [`Collector`](crate::Collector) records.
