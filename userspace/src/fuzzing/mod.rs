@@ -104,7 +104,7 @@ fn shown(profile: Result<Profile>, bytes: &[u8]) -> bool {
         let breakdowns = By::value_variants();
         let options = report::Options {
             format,
-            json: bytes.len() % 3 == 0,
+            json: bytes.len().is_multiple_of(3),
             by: breakdowns
                 .get(bytes.len() % (4 * breakdowns.len()))
                 .copied(),

@@ -3,6 +3,7 @@
 //! gcc leaves it out for lambdas and for all with internal linkage. Their entry says only `run` or
 //! `operator()`; the namespace, class or function is the entry that it is nested in.
 
+use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, BuildHasherDefault};
 use std::sync::Arc;
 
@@ -138,11 +139,10 @@ impl Scopes {
         let header = &headers[after.checked_sub(1)?];
         let offset = offset.to_unit_offset(header)?;
         let key = (address_of(dwarf), header.offset().0);
-        if !self.units.contains_key(&key) {
-            self.units
-                .insert(key, dwarf.unit(header.clone()).ok()?.into());
-        }
-        let unit = self.units[&key].clone();
+        let unit = match self.units.entry(key) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => new.insert(dwarf.unit(header.clone()).ok()?.into()).clone(),
+        };
         self.qualify(unit.unit_ref(dwarf), offset, false, steps)
     }
 }

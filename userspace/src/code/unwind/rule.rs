@@ -273,7 +273,7 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
             range.end = range.end.min(table.next_function(ElfAddress(start)));
         }
         // The dynamic linker's entry point has no row, and nor has musl's.
-        let entry = (elf.entry != 0).then(|| (elf.entry, ENTRY_CODE_BYTES, Rule::Outermost));
+        let entry = (elf.entry != 0).then_some((elf.entry, ENTRY_CODE_BYTES, Rule::Outermost));
         // lld and mold write no rows for their stubs.
         let stubs = (elf.sections.iter().filter(|it| it.is_plt()))
             .map(|it| (it.address, it.size, Rule::frameless(machine.word().into())));

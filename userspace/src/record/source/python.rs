@@ -84,7 +84,7 @@ impl PythonWatcher {
                 range.end.saturating_sub(range.start) >= MIN_CODE_BYTES
             }
             EventData::Exec(_) => true,
-            EventData::Fork { .. } | EventData::Exit { .. } => event.pid == event.tid,
+            EventData::Fork { .. } | EventData::Exit => event.pid == event.tid,
             _ => false,
         };
         let mut events: Vec<&Event> = events.iter().filter(matters).collect();

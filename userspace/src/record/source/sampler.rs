@@ -14,8 +14,8 @@ use crate::pipeline::event::Batch;
 use crate::profile::Name;
 
 pub enum Sampler {
-    Module(ModuleSampler),
-    Perf(PerfSampler),
+    Module(Box<ModuleSampler>),
+    Perf(Box<PerfSampler>),
 }
 
 impl Sampler {
@@ -29,7 +29,7 @@ impl Sampler {
     ) -> Result<Self> {
         if facts.backend == Backend::Perf {
             let sampler = PerfSampler::open(settings, scope, abilities, locked_bytes, facts)?;
-            return Ok(Self::Perf(sampler));
+            return Ok(Self::Perf(sampler.into()));
         }
         let sampler = ModuleSampler::open(settings, scope, facts)?;
         // The module's counter on a thread is bound to no CPU, and so to the first kind of core.
@@ -44,7 +44,7 @@ impl Sampler {
                  kind alone: `-b perf` counts on all.",
             ));
         }
-        Ok(Self::Module(sampler))
+        Ok(Self::Module(sampler.into()))
     }
 
     pub fn python_session(&self) -> Option<crate::sys::device::Device> {

@@ -278,7 +278,8 @@ impl SideBand {
                 self.census.exec(pid);
             }
             EventData::Exit => {
-                if self.census.remove(pid, tid) {
+                let was_the_last = self.census.remove(pid, tid);
+                if was_the_last {
                     self.opener.forget(pid);
                 }
             }

@@ -37,13 +37,16 @@ pub fn read_source(path: &str) -> Option<SourceFile> {
     Some(SourceFile { text, modified })
 }
 
+/// A file's text, and where its lines start.
+type SourceText = (Vec<u8>, Vec<usize>);
+
 /// The source files of one function.
 pub struct Sources {
     read: SourceReader,
     /// The latest that a file may have been modified, and what happened then.
     deadline: Option<(u64, String)>,
-    /// Each file's text and where its lines start; `None` if it is absent or has changed.
-    files: FxHashMap<Name, Option<(Vec<u8>, Vec<usize>)>>,
+    /// `None` if it is absent or has changed.
+    files: FxHashMap<Name, Option<SourceText>>,
     pub warnings: Vec<String>,
 }
 
