@@ -129,12 +129,12 @@ fn names_outlive_a_killed_script_and_a_killed_recorder() {
             .env("WORK", "1"),
     );
     let recorder = Running::start(&mut scratch.recorder(&["-q", "-p", &script.pid()]));
-    wait_until(|| {
-        let output = scratch
-            .sysprof(&["report", CAPTURE, "-f", "folded"])
-            .output();
-        String::from_utf8_lossy(&output.unwrap().stdout).contains("_[p]")
-    });
+    let size = || fs::metadata(scratch.path(CAPTURE)).map_or(0, |file| file.len());
+    // The first blocks may be from before the interpreter was recognised.
+    for _ in 0..6 {
+        let before = size();
+        wait_until(|| size() > before);
+    }
     recorder.signal(Signal::SIGKILL);
     drop(recorder);
     drop(script);
