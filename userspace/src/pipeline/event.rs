@@ -190,6 +190,14 @@ impl RawSample {
         PythonFrames { frames, is_cut }
     }
 
+    /// All user frames of a sample that has no registers. They came either by the module's tables
+    /// or by frame pointers, never by both.
+    #[inline]
+    pub fn user_chain<'a>(&self, words: &'a [u64]) -> &'a [u64] {
+        let first = self.first_word + usize::from(self.n_kernel);
+        &words[first..first + usize::from(self.unwound.n_frames) + usize::from(self.n_user)]
+    }
+
     /// The words that begin with the values of [`Registers::others`].
     #[inline]
     pub fn other_registers<'a>(&self, words: &'a [u64]) -> &'a [u64] {

@@ -6,8 +6,8 @@ use rustc_hash::FxHashMap;
 
 use super::node_index::NodeIndex;
 use super::{
-    File, FileId, FileKind, Frame, Function, FunctionId, Info, Location, LocationId, Node, Process,
-    ProcessId, Profile, StackId, Thread, ThreadId, UNKNOWN,
+    File, FileId, FileKind, Frame, Function, FunctionId, Info, Location, LocationId, NO_LOCATION,
+    Node, Process, ProcessId, Profile, StackId, Thread, ThreadId, UNKNOWN,
 };
 
 #[derive(Default)]
@@ -149,28 +149,40 @@ impl Builder {
         self.named_location(function, false)
     }
 
-    /// Goes on from `stack` through `locations` for as long as each is known and its stack is the
-    /// node after the last, or a new one at the table's end. Returns how many that were.
+    /// Goes on from `stack` through `frames`, from their end, for as long as each has a location
+    /// and its stack is the node after the last, or a new one at the table's end. Returns how many
+    /// that were.
     #[inline(always)]
-    pub fn follow(
+    pub fn follow<T: Copy>(
         &mut self,
         stack: StackId,
-        mut locations: impl Iterator<Item = Option<LocationId>>,
+        frames: &[T],
+        locate: impl Fn(T) -> LocationId,
     ) -> usize {
         let nodes = &mut self.profile.stacks;
-        let mut parent = stack;
-        let count = |parent: StackId| parent.0.wrapping_sub(stack.0) as usize;
-        for node in &nodes[stack.ordinal() as usize..] {
-            if node.parent != parent || locations.next() != Some(Some(node.location)) {
-                return count(parent);
+        let after = &nodes[stack.ordinal() as usize..];
+        let known = after.len().min(frames.len());
+        let (new_frames, known_frames) = frames.split_at(frames.len() - known);
+        let after = &after[..known];
+        for count in 0..known {
+            // No node has `NO_LOCATION`, so that needs no test of its own.
+            let location = locate(known_frames[known - 1 - count]);
+            if after[count].location != location || after[count].parent != stack.after(count) {
+                return count;
             }
-            parent = parent.after(1);
         }
-        for location in locations.map_while(|location| location) {
+        let mut count = known;
+        nodes.reserve(new_frames.len());
+        for &frame in new_frames.iter().rev() {
+            let location = locate(frame);
+            if location == NO_LOCATION {
+                break;
+            }
+            let parent = stack.after(count);
             nodes.push(Node { parent, location });
-            parent = parent.after(1);
+            count += 1;
         }
-        count(parent)
+        count
     }
 
     /// The stack in which `parent` calls `location`.

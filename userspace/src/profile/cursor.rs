@@ -1,7 +1,7 @@
 //! A place in a profile's tree of stacks, from which the next stack of the same thread is found
 //! without going through the outer frames that the two share.
 
-use super::{Builder, EMPTY_STACK, LocationId, StackId};
+use super::{Builder, EMPTY_STACK, LocationId, NO_LOCATION, StackId};
 
 /// A stretch of the cursor's path in which each frame adds one to the stack's number.
 #[derive(Clone, Copy)]
@@ -40,25 +40,26 @@ impl StackCursor {
     }
 
     /// Goes on through `frames`, from their end, and adds the stacks that are new. It stops at a
-    /// frame whose location `locate` does not know, and returns the frames from there on.
+    /// frame for which `locate` gives [`NO_LOCATION`], and returns the frames from there on.
     #[inline]
     pub fn descend<'a, T: Copy>(
         &mut self,
         builder: &mut Builder,
         mut frames: &'a [T],
-        locate: impl Fn(T) -> Option<LocationId>,
+        locate: impl Fn(T) -> LocationId,
     ) -> &'a [T] {
         let mut stack = self.stack();
         loop {
-            let followed = builder.follow(stack, frames.iter().rev().map(|&it| locate(it)));
+            let followed = builder.follow(stack, frames, &locate);
             frames = &frames[..frames.len() - followed];
             self.depth += followed;
             let [inner @ .., outermost] = frames else {
                 return frames;
             };
-            let Some(location) = locate(*outermost) else {
+            let location = locate(*outermost);
+            if location == NO_LOCATION {
                 return frames;
-            };
+            }
             stack = builder.stack(stack.after(followed), location);
             frames = inner;
             self.depth += 1;

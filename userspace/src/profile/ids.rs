@@ -51,6 +51,9 @@ table_id!(ThreadId, Thread);
 /// The stack with no frames, and so the parent of every outermost frame. It has no [`Node`].
 pub const EMPTY_STACK: StackId = StackId(u32::MAX);
 
+/// Stands for a location that is not known yet, where an `Option` would cost too much.
+pub const NO_LOCATION: LocationId = LocationId(u32::MAX);
+
 impl StackId {
     /// Its number when the empty stack is 0 and the first node 1.
     #[inline]

@@ -30,7 +30,9 @@ use std::path::PathBuf;
 pub use builder::Builder;
 pub use copier::Copier;
 pub use cursor::StackCursor;
-pub use ids::{EMPTY_STACK, FileId, FunctionId, LocationId, ProcessId, StackId, ThreadId};
+pub use ids::{
+    EMPTY_STACK, FileId, FunctionId, LocationId, NO_LOCATION, ProcessId, StackId, ThreadId,
+};
 pub use info::{EventKind, Info, Losses, Tally, Unit, Unwinding};
 pub use name::Name;
 pub use process::{Process, Wake};

@@ -8,6 +8,8 @@
 //! Each call of the eval loop runs a stretch of Python frames, whose outermost one is marked. Calls
 //! and stretches are paired from the inner end, since the outer end of either may be missing.
 
+use std::convert::identity;
+
 use rustc_hash::FxHashMap;
 use sysprof_abi::python::{PYTHON_DESCRIPTION_NS, PYTHON_IS_ENTRY, PYTHON_NO_CODE};
 
@@ -135,7 +137,9 @@ impl Splicer {
         self.frames.clear();
         let changed = &thread.frames[..thread.frames.len() - shared];
         thread.cursor.rewind(shared);
-        thread.cursor.descend(&mut stacks.builder, changed, Some);
+        thread
+            .cursor
+            .descend(&mut stacks.builder, changed, identity);
         let end = if python.is_cut {
             StackEnd::TooDeep
         } else {

@@ -10,17 +10,13 @@ use crate::code::unwind::SiteId;
 use crate::pipeline::event::GUEST_FRAME;
 use crate::pipeline::unwinder::UserFrames;
 use crate::profile::{
-    Builder, EMPTY_STACK, File, FileId, FileKind, GUEST, KERNEL, LocationId, StackCursor, StackId,
-    SymbolStatus, TRUNCATED, UNKNOWN,
+    Builder, EMPTY_STACK, File, FileId, FileKind, GUEST, KERNEL, LocationId, NO_LOCATION,
+    StackCursor, StackId, SymbolStatus, TRUNCATED, UNKNOWN,
 };
 
-/// Marks a site that has no location in this profile yet.
-const NO_LOCATION: LocationId = LocationId(u32::MAX);
-
 #[inline(always)]
-fn known(locations: &[LocationId], site: SiteId) -> Option<LocationId> {
-    let location = locations.get(site.index()).copied();
-    location.filter(|&location| location != NO_LOCATION)
+fn known(locations: &[LocationId], site: SiteId) -> LocationId {
+    locations.get(site.index()).copied().unwrap_or(NO_LOCATION)
 }
 
 #[derive(Default)]
@@ -83,7 +79,10 @@ impl Stacks {
 
     #[inline(always)]
     pub fn location(&mut self, cache: &CodeCache, site: SiteId) -> LocationId {
-        known(&self.locations, site).unwrap_or_else(|| self.new_location(cache, site))
+        match known(&self.locations, site) {
+            NO_LOCATION => self.new_location(cache, site),
+            location => location,
+        }
     }
 
     #[cold]

@@ -108,21 +108,17 @@ impl Unwinder {
         words: &[u64],
     ) -> Option<UserFrames<'_>> {
         let mut code = ProcessCode::new(cache, process);
-        let (chain, end) = match (sample.registers, sample.unwound.end) {
-            (Some(registers), _) => {
-                return self.unwind_copy(&mut code, last, (time, sample), registers, words);
-            }
-            (None, UnwindEnd::Outermost) => (sample.unwound_frames(words), StackEnd::Whole),
-            (None, UnwindEnd::TooDeep) => (sample.unwound_frames(words), StackEnd::TooDeep),
-            (None, UnwindEnd::NoTable | UnwindEnd::Stopped) => {
-                (sample.unwound_frames(words), StackEnd::Broken)
-            }
-            (None, UnwindEnd::NotTried) if sample.chain_is_cut => {
-                (sample.parts(words).1, StackEnd::TooDeep)
-            }
-            (None, UnwindEnd::NotTried) => (sample.parts(words).1, StackEnd::Unknown),
+        if let Some(registers) = sample.registers {
+            return self.unwind_copy(&mut code, last, (time, sample), registers, words);
+        }
+        let end = match sample.unwound.end {
+            UnwindEnd::Outermost => StackEnd::Whole,
+            UnwindEnd::TooDeep => StackEnd::TooDeep,
+            UnwindEnd::NoTable | UnwindEnd::Stopped => StackEnd::Broken,
+            UnwindEnd::NotTried if sample.chain_is_cut => StackEnd::TooDeep,
+            UnwindEnd::NotTried => StackEnd::Unknown,
         };
-        let (&ip, return_addresses) = chain.split_first()?;
+        let (&ip, return_addresses) = sample.user_chain(words).split_first()?;
         let leaf = code.site_id(ip | FRAME_INTERRUPTED);
         if leaf.is_none() && sample.in_kernel {
             // During `exec` the registers are still those of the program that is gone.
@@ -154,12 +150,15 @@ impl Unwinder {
         chain: &[u64],
         end: StackEnd,
     ) -> (usize, StackEnd) {
-        self.callers.clear();
         last.set_truncated(end == StackEnd::TooDeep);
         last.sites.clear();
         let shared = replace_counting_shared(&mut last.addresses, chain);
         let changed = &chain[..chain.len() - shared];
-        if changed.is_empty() || code.site_ids(changed, &mut self.callers) {
+        if changed.is_empty() {
+            self.callers.clear();
+            return (shared, end);
+        }
+        if code.site_ids(changed, &mut self.callers) {
             return (shared, end);
         }
         // Code that uses `bp` for something else sent the walk through data, or the record of a

@@ -57,11 +57,9 @@ impl<'a> ProcessCode<'a> {
         let mut done = 0;
         loop {
             let known = self.cache.recent.ids.of_process(self.version);
-            for (slot, &word) in sites[done..].iter_mut().zip(&chain[done..]) {
-                let Some(&id) = known(Address(word)) else {
-                    break;
-                };
-                *slot = id;
+            let slots = &mut sites[..chain.len()];
+            while let Some(&id) = chain.get(done).and_then(|&word| known(Address(word))) {
+                slots[done] = id;
                 done += 1;
             }
             drop(known);
