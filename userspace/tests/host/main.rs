@@ -10,6 +10,7 @@ mod abi_check;
 mod collector;
 mod compare;
 mod coverage;
+mod debuginfod;
 mod diff;
 mod export;
 mod import;

@@ -4,6 +4,7 @@ CFLAGS = -O1 -Wall -Wextra -Werror -fno-omit-frame-pointer -pthread -I../../../s
 
 PLAIN = $(filter-out machine plugin,$(basename $(wildcard *.c)))
 VARIANTS = machine.so classic-32 released-32 shapes-32 $(addprefix shapes-,$(SHAPES)) plugin-first.so plugin-second.so plugin-stripped.so
+VARIANTS += $(addprefix callers-,$(CALLERS)) payload.so payload-headerless.so scopes scopes-lto gopher
 
 SHAPES = bare debug lld mold lld-fixed mold-fixed static
 shapes_bare = -O2 -fomit-frame-pointer
@@ -14,6 +15,13 @@ shapes_lld-fixed = -fuse-ld=lld -fno-PIE -no-pie
 shapes_mold-fixed = -fuse-ld=mold -fno-PIE -no-pie
 shapes_static = -static
 plugin_stripped = -s
+
+CALLERS = bare rowless debug-frame musl musl-static
+callers_bare = -O2 -fomit-frame-pointer
+callers_rowless = $(callers_bare) -fno-asynchronous-unwind-tables
+callers_debug-frame = $(callers_rowless) -g
+callers_musl = $(callers_bare)
+callers_musl-static = $(callers_bare) -static
 
 all: $(addprefix $(OUT)/,$(PLAIN) $(VARIANTS))
 
@@ -31,6 +39,21 @@ $(OUT)/plugin-%.so: plugin.c work.h Makefile | $(OUT)
 
 $(OUT)/machine.so: machine.c Makefile | $(OUT)
 	$(CC) $(CFLAGS) -shared -fPIC $< -o $@
+
+$(addprefix $(OUT)/callers-,$(CALLERS)): $(OUT)/callers-%: callers.c work.h Makefile | $(OUT)
+	$(if $(findstring musl,$*),musl-gcc,$(CC)) $(CFLAGS) $(callers_$*) $< -o $@
+
+$(OUT)/payload.so: others/payload.c Makefile | $(OUT)
+	$(CC) -O2 -shared -fPIC -nostdlib -Wl,-Bsymbolic,-e,payload_entry $< -o $@
+
+$(OUT)/payload-headerless.so: $(OUT)/payload.so
+	llvm-objcopy-19 --strip-sections $< $@
+
+$(OUT)/scopes $(OUT)/scopes-lto: others/scopes.cpp work.h Makefile | $(OUT)
+	$(CXX) -O2 -g -U_GNU_SOURCE $(if $(findstring lto,$(@F)),-flto) $< -o $@
+
+$(OUT)/gopher: others/gopher.go | $(OUT)
+	GOCACHE=$(abspath $(OUT))/go-cache CGO_ENABLED=1 go build -buildvcs=false -ldflags='-s -w' -o $@ $<
 
 $(OUT):
 	mkdir -p $@

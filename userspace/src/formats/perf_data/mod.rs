@@ -2,6 +2,8 @@
 //!
 //! The records are the kernel's, so they are decoded and interpreted as the perf backend's are.
 
+#[cfg(test)]
+mod against_elfutils;
 mod events;
 mod header;
 mod local_files;

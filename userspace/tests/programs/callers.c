@@ -1,0 +1,125 @@
+/* Code whose callers are hard to find, or whose names are. */
+#include "work.h"
+#include <elf.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdint.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+
+FUNCTION void spin(void) { WORK(); }
+FUNCTION void middle(void) { spin(); RETURN_HERE(); }
+
+/* It leaves return addresses behind, where the locals of `roomy` will be. */
+FUNCTION void stale(int depth) { if (depth > 0) stale(depth - 1); else getppid(); RETURN_HERE(); }
+FUNCTION void roomy(void) { char unused[600]; __asm__ volatile("" : : "r"(unused)); WORK(); }
+FUNCTION void by_pointer(void (*function)(void)) { stale(20); function(); RETURN_HERE(); }
+
+FUNCTION void *in_thread(void *unused) { middle(); return unused; }
+FUNCTION void handler(int number) { (void)number; spin(); RETURN_HERE(); }
+FUNCTION void interrupted(void) { raise(SIGUSR1); RETURN_HERE(); }
+
+/* Each aligns the stack and keeps the old pointer in a register, as crypto code does. The first is
+ * a leaf and uses a scratch register. The second calls a function that saves and reuses its own. */
+void in_r11(void), in_r12(void);
+__asm__(".text\n"
+        ".type in_r11, @function; in_r11: .cfi_startproc\n"
+        "  mov %rsp, %r11; .cfi_def_cfa_register %r11\n"
+        "  sub $200, %rsp; and $-64, %rsp\n"
+        "  mov $200000, %ecx; 1: dec %ecx; jnz 1b\n"
+        "  mov %r11, %rsp; .cfi_def_cfa_register %rsp\n"
+        "  ret; .cfi_endproc; .size in_r11, . - in_r11\n"
+        ".type in_r12, @function; in_r12: .cfi_startproc\n"
+        "  push %r12; .cfi_def_cfa_offset 16; .cfi_offset %r12, -16\n"
+        "  mov %rsp, %r12; .cfi_def_cfa_register %r12\n"
+        "  sub $200, %rsp; and $-64, %rsp; call reuses_r12\n"
+        "  mov %r12, %rsp; .cfi_def_cfa_register %rsp\n"
+        "  pop %r12; .cfi_def_cfa_offset 8; .cfi_restore %r12\n"
+        "  ret; .cfi_endproc; .size in_r12, . - in_r12\n");
+FUNCTION void reuses_r12(void) { __asm__ volatile("xor %%r12d, %%r12d" : : : "r12"); COUNT(200000); }
+FUNCTION void in_registers(void) { WHILE_WORKING { in_r11(); in_r12(); } }
+
+FUNCTION void spawn(void)
+{
+    pid_t child = vfork();
+    if (child == 0) {
+        usleep(20000);
+        _exit(0);
+    }
+    NEED(waitpid(child, NULL, 0) == child);
+}
+
+static char *generate(const char *code, size_t size)
+{
+    char *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    NEED(page != MAP_FAILED);
+    return memcpy(page, code, size);
+}
+
+/* Generates `sub $8, %rsp; call *%rdi; add $8, %rsp; ret`, as CPython does for each function, and
+ * names it in a jitdump. */
+static void (*trampoline(const char *name))(void (*)(void))
+{
+    static const char code[] = "\x48\x83\xec\x08\xff\xd7\x48\x83\xc4\x08\xc3";
+    static int dump, count;
+    if (count++ == 0) {
+        char path[32];
+        snprintf(path, sizeof path, "jit-%d.dump", getpid());
+        uint32_t header[10] = { 0x4a695444, 1, sizeof header, EM_X86_64, 0, getpid() };
+        dump = open(path, O_CREAT | O_TRUNC | O_RDWR, 0600);
+        NEED(write(dump, header, sizeof header) > 0);
+        NEED(mmap(NULL, 4096, PROT_READ | PROT_EXEC, MAP_PRIVATE, dump, 0) != MAP_FAILED);
+    }
+    char *start = generate(code, sizeof code);
+    uint64_t size = 7 * 8 + strlen(name) + 1 + sizeof code;
+    uint64_t load[7] = { size << 32, 0, 0, (size_t)start, (size_t)start, sizeof code, count };
+    NEED(write(dump, load, sizeof load) > 0 && write(dump, name, strlen(name) + 1) > 0);
+    NEED(write(dump, code, sizeof code) > 0);
+    return (void (*)(void (*)(void)))start;
+}
+FUNCTION void evaluate(void) { trampoline("script_inner")(spin); RETURN_HERE(); }
+
+/* It has a page to itself, so that the page can be replaced while the rest runs. */
+__attribute__((noipa, aligned(4096), section("movable"))) void moved(void) { WORK(); }
+__asm__(".pushsection movable, \"ax\"; .subsection 1; .balign 4096; .popsection");
+
+static void move_text(void)
+{
+    static char copy[4096];
+    memcpy(copy, (void *)moved, sizeof copy);
+    NEED(mmap(moved, sizeof copy, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == moved);
+    memcpy((void *)moved, copy, sizeof copy);
+    NEED(mprotect(moved, sizeof copy, PROT_READ | PROT_EXEC) == 0);
+}
+
+/* Runs the entry point of the ELF file that starts at `start` in another. */
+FUNCTION void run_embedded(const char *path, long start)
+{
+    int file = open(path, O_RDONLY);
+    char *base = mmap(NULL, 1 << 16, PROT_READ, MAP_PRIVATE, file, start);
+    NEED(base != MAP_FAILED);
+    Elf64_Ehdr *header = (Elf64_Ehdr *)base;
+    Elf64_Phdr *code = (Elf64_Phdr *)(base + header->e_phoff);
+    while (code->p_type != PT_LOAD || !(code->p_flags & PF_X))
+        code++;
+    int flags = MAP_PRIVATE | MAP_FIXED;
+    NEED(mmap(base + code->p_vaddr, code->p_filesz, PROT_READ | PROT_EXEC, flags, file, start + code->p_offset) != MAP_FAILED);
+    WHILE_WORKING ((void (*)(void))(base + header->e_entry))();
+}
+
+int main(int argc, char **argv)
+{
+    pthread_t thread;
+    MODE("direct") middle();
+    MODE("stale") by_pointer(roomy);
+    MODE("thread") NEED(pthread_create(&thread, NULL, in_thread, NULL) == 0 && pthread_join(thread, NULL) == 0);
+    MODE("signal") signal(SIGUSR1, handler), interrupted();
+    MODE("registers") in_registers();
+    MODE("vfork") for (int turn = 0; turn < 10; turn++) spawn();
+    MODE("trampolines") trampoline("script_outer")(evaluate);
+    MODE("moved") move_text(), moved();
+    MODE("moved-ready") for (move_text(), say_ready();;) moved();
+    MODE("embedded") run_embedded(argv[2], atol(argv[3]));
+    return 0;
+}
