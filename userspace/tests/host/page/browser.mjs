@@ -1,0 +1,97 @@
+// Opens pages in headless Chromium, and reads what they show. SYSPROF_TOOLS is where `make setup`
+// has installed Playwright.
+
+import { execFileSync } from "node:child_process";
+import { createRequire } from "node:module";
+import { pathToFileURL } from "node:url";
+
+const { chromium } = createRequire(`${process.env.SYSPROF_TOOLS}/`)("playwright-core");
+
+export class Browser {
+  /** Console messages, errors, dialogs, and requests for anything but the page itself. */
+  complaints = [];
+
+  static async launch(options = {}) {
+    const browser = new Browser();
+    browser.process = await chromium.launch({
+      executablePath: execFileSync("sh", ["-c", "command -v chromium"]).toString().trim(),
+      args: ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND"],
+    });
+    const viewport = { width: 1280, height: 800 };
+    const page = await browser.process.newPage({ viewport, ...options });
+    const complain = (text) => browser.complaints.push(text);
+    page.setDefaultTimeout(120_000);
+    page.on("console", (message) => complain(`console: ${message.text()}`));
+    page.on("pageerror", (error) => complain(error.stack));
+    page.on("dialog", (dialog) => complain(`dialog: ${dialog.message()}`) && dialog.dismiss());
+    page.on("request", (request) => {
+      const isPage = request.isNavigationRequest() && request.url().startsWith("file:");
+      if (!isPage) complain(`request: ${request.url()}`);
+    });
+    browser.page = page;
+    return browser;
+  }
+
+  /** Loads a file afresh, even if only the fragment differs. */
+  async open(file, fragment = "") {
+    await this.page.goto("about:blank");
+    await this.page.goto(`${pathToFileURL(file)}${fragment}`);
+    await this.page.waitForSelector("body[aria-busy=false]");
+  }
+
+  async press(...keys) {
+    for (const key of keys) await this.page.keyboard.press(key);
+  }
+
+  /** Clicks with the mouse on the first element that matches, without Playwright's slow waits. */
+  async click(selector, options = {}) {
+    const { x, y, width, height } = await this.page.locator(selector).first().boundingBox();
+    await this.page.mouse.click(x + width / 2, y + height / 2, options);
+  }
+
+  text(selector) {
+    return this.page.textContent(selector);
+  }
+
+  /** The exact values of the figures inside an element. */
+  figures(selector) {
+    const read = (all) => all.map((figure) => Number(figure.dataset.value));
+    return this.page.$$eval(`${selector} [data-value]`, read);
+  }
+
+  /** Every row of a table, found by scrolling through it. */
+  rows(id) {
+    return this.page.$eval(`#${id}`, (table) => {
+      const rows = [];
+      const scrolled = table.scrollTop;
+      for (let top = 0; top < table.scrollHeight; top += table.clientHeight) {
+        table.scrollTop = top;
+        table.dispatchEvent(new Event("scroll"));
+        for (const row of table.querySelectorAll(".body > .row")) {
+          const figures = [...row.querySelectorAll("[data-value]")];
+          rows[row.ariaRowIndex - 2] = {
+            name: row.querySelector(".name")?.title,
+            short: row.querySelector(".text")?.textContent,
+            line: row.matches(".code") ? row.querySelector(".line").textContent.trim() : undefined,
+            figures: figures.map((figure) => Number(figure.dataset.value)),
+            shown: figures.map((figure) => figure.querySelector(".percent")?.textContent ?? ""),
+            level: Number(row.ariaLevel),
+            isSelected: row.ariaSelected === "true",
+          };
+        }
+      }
+      table.scrollTop = scrolled;
+      table.dispatchEvent(new Event("scroll"));
+      return rows;
+    });
+  }
+
+  /** Drags over the timeline, between two fractions of its width. */
+  async drag(from, to) {
+    const { x, y, width } = await this.page.locator("#tracks .body .graph").first().boundingBox();
+    await this.page.mouse.move(x + from * width, y + 10);
+    await this.page.mouse.down();
+    await this.page.mouse.move(x + to * width, y + 10);
+    await this.page.mouse.up();
+  }
+}
