@@ -166,7 +166,7 @@ pub fn cut_scope(name: &str, room: usize) -> String {
     }
     let room = room.saturating_sub(1);
     let scopes = name.match_indices("::").map(|(at, _)| at + 2);
-    let folders = name.match_indices('/').map(|(at, _)| at + 1);
+    let folders = name.match_indices('/').map(|(at, _)| at);
     let starts = scopes.chain(folders);
     let fitting = starts.clone().filter(|&at| length(&name[at..]) <= room);
     if let Some(start) = fitting.min() {
@@ -236,7 +236,7 @@ fn strip_into(name: &str, keep: Keep, nesting: usize, short: &mut String) -> Opt
             } else {
                 rest = &after[qualifiers..];
             }
-        } else if follows_name && !inside.starts_with('/') {
+        } else if follows_name {
             short.truncate(before.len());
             if keep.arguments {
                 push_group(group, nesting, short)?;
@@ -255,7 +255,8 @@ fn strip_into(name: &str, keep: Keep, nesting: usize, short: &mut String) -> Opt
                 push_group(group, nesting, short)?;
             }
         } else {
-            short.push_str(group);
+            // No C++ or Rust name has such brackets.
+            return None;
         }
     }
     // gcc's `f() [clone .cold]` reads as it does in C: `f.cold`.
@@ -390,7 +391,7 @@ mod tests {
             "run (app.py:12)",
             "<module> (app.py)",
             "Lapp/Main;::<init>",
-            "<script>x</script>",
+            "<script>alert(1)</script>",
             "a < b",
         ] {
             assert_eq!(labels(&[name], 80), [name]);

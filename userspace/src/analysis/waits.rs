@@ -5,14 +5,16 @@
 
 use std::cmp::Reverse;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Kind, Selection};
 use crate::profile::{FunctionId, Profile, StackId, ThreadId, Wake};
 
-/// The longest wait of a place stands out if it is this many times the median, and this long.
+/// The longest wait of a place stands out if it is this many times the median, and this long. Of
+/// fewer waits than this, the median says nothing.
 const OUTLIER_RATIO: u64 = 20;
 const OUTLIER_US: u64 = 1000;
+const OUTLIER_COUNT: u64 = 5;
 
 #[derive(Clone, Debug)]
 pub struct Wait {
@@ -29,6 +31,8 @@ pub struct Wait {
 pub struct Waker {
     /// The thread that ended the longest of them; `None` for an interrupt.
     pub thread: Option<ThreadId>,
+    /// How many other threads ended some of them, from the same stack.
+    pub other_threads: usize,
     /// Outermost first.
     pub functions: Vec<FunctionId>,
     pub count: u64,
@@ -53,7 +57,7 @@ impl WaitPlace {
     /// Whether its longest wait is a stall among many that are far shorter.
     pub fn has_outlier(&self) -> bool {
         let least = self.median.saturating_mul(OUTLIER_RATIO).max(OUTLIER_US);
-        self.longest.length >= least
+        self.count >= OUTLIER_COUNT && self.longest.length >= least
     }
 }
 
@@ -76,16 +80,21 @@ pub fn wait_places(selection: &Selection) -> Vec<WaitPlace> {
 fn sum_up(preempted: bool, mut waits: Vec<Wait>, paths: &mut Paths) -> WaitPlace {
     waits.sort_unstable_by_key(|wait| (Reverse(wait.length), wait.start));
     let mut wakers: FxHashMap<(bool, usize), Waker> = FxHashMap::default();
+    let mut others = FxHashSet::default();
     for wait in &waits {
         let Some(wake) = wait.wake else { continue };
         let key = (wake.waker.is_some(), paths.number(wake.stack));
         let waker = wakers.entry(key).or_insert_with(|| Waker {
             thread: wake.waker,
+            other_threads: 0,
             functions: paths.selection.functions(wake.stack),
             count: 0,
             total: 0,
             longest: wait.length,
         });
+        if wake.waker != waker.thread && others.insert((key, wake.waker)) {
+            waker.other_threads += 1;
+        }
         waker.count += 1;
         waker.total += wait.length;
     }

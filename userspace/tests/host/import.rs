@@ -28,12 +28,14 @@ fn record(options: &str) -> Scratch {
     scratch
 }
 
+/// Of all functions of this name: both a program and its loader have a `_start`.
 fn cost(report: &Value, function: &str, key: &str) -> u64 {
-    let mut rows = report["functions"].as_array().unwrap().iter();
-    let row = rows.find(|row| row["name"] == function);
-    row.unwrap_or_else(|| panic!("no {function} in {report:#}"))[key]
-        .as_u64()
-        .unwrap()
+    let rows = report["functions"].as_array().unwrap().iter();
+    let rows = rows.filter(|row| row["name"] == function);
+    let sum = rows
+        .map(|row| row[key].as_u64().unwrap())
+        .reduce(|a, b| a + b);
+    sum.unwrap_or_else(|| panic!("no {function} in {report:#}"))
 }
 
 /// Checks the count of samples, and that of the hot functions, against `perf report`.
@@ -168,9 +170,12 @@ fn the_hot_instruction_of_an_inlined_loop_is_the_one_that_perf_annotates() {
     );
     shell(
         &scratch,
-        "perf record -q -F 1000 -e cpu-clock:u --call-graph dwarf,1024 ./app 0.3",
+        "perf record -q -F 1000 -e cpu-clock:u --call-graph dwarf,1024 -o perf.data ./app 0.3",
     );
-    let theirs = shell(&scratch, "perf annotate --stdio --no-source -n -d app");
+    let theirs = shell(
+        &scratch,
+        "perf annotate -i perf.data --stdio --no-source -n -d app",
+    );
     // `   57 :   12f4:   mov %rdx,%rax`, for each instruction of the hottest function.
     let counts = |line: &str| {
         let mut fields = line.split(':').map(str::trim);
@@ -272,7 +277,7 @@ func main() { pprof.StartCPUProfile(os.Stdout); spin(); pprof.StopCPUProfile() }
     fs::write(scratch.path("cpu.pprof"), output.stdout).unwrap();
     let ours = json(&scratch, &["cpu.pprof"]);
     assert_eq!(ours["period_ns"], 10_000_000);
-    assert_eq!(ours["functions"][0]["name"], "main.spin");
+    assert!(cost(&ours, "main.spin", "total") > 0);
     for (name, own, total) in crate::export::pprof_top(&scratch, "cpu.pprof", "ms") {
         let name = name.trim_end_matches(" (inline)");
         assert_eq!(

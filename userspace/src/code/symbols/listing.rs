@@ -126,7 +126,9 @@ impl Listing {
     fn extent(&self, address: ElfAddress) -> Option<Range<u64>> {
         let around = self.extents.iter().filter(|it| it.contains(&address.0));
         let smallest = around.min_by_key(|it| it.end - it.start).cloned();
-        smallest.or_else(|| self.image.frames()?.function(address))
+        let in_go = || Some(self.image.go_table()?.function(address)?.extent);
+        let in_frames = || self.image.frames()?.function(address);
+        smallest.or_else(in_go).or_else(in_frames)
     }
 
     fn describe(&mut self, decoded: Decoded, extent: &Range<u64>, elf: &Elf) -> Instruction {

@@ -108,9 +108,11 @@ impl LocalFiles {
         };
         file.stamp = Stamp::of_kernel(anchor, then);
         let running = symbols::running_kernel();
-        let is_running = match file.build_id.is_empty() || running.build_id.is_empty() {
-            true => is_this_machine(&header.info),
-            false => file.build_id.starts_with(&running.build_id),
+        let is_running = if file.build_id.is_empty() || running.build_id.is_empty() {
+            // An old stream does not say which kernel it is of, and then it could be any.
+            !header.info.kernel.is_empty() && is_this_machine(&header.info)
+        } else {
+            file.build_id.starts_with(&running.build_id)
         };
         let now = is_running
             .then(|| symbols::kernel_address(symbol))

@@ -159,6 +159,22 @@ fn the_halves_of_a_hybrid_processors_event_are_one() {
 }
 
 #[test]
+fn a_kernel_that_is_not_identified_is_not_named_by_the_running_one() {
+    const TEXT: u64 = 0xffff_ffff_8100_0000;
+    let body = [u64::from(u32::MAX), TEXT, 1 << 24, TEXT];
+    let map = notice(abi::PERF_RECORD_MMAP, 0, &body, "[kernel.kallsyms]_stext\0");
+    let ip = TEXT + 0x10_0000;
+    let mut sample = record(
+        abi::PERF_RECORD_SAMPLE,
+        &words(&[ip, WHO, 1000, 1, 1, 2, abi::PERF_CONTEXT_KERNEL, ip]),
+    );
+    sample[4] = abi::PERF_RECORD_MISC_KERNEL as u8;
+    let profile = read(&stream(&[map, sample].concat())).unwrap();
+    assert!(profile.info.boot_id.is_empty());
+    assert!(profile.functions.iter().all(|function| !function.named));
+}
+
+#[test]
 fn the_file_of_a_killed_perf_is_read_and_says_so() {
     let mut bytes = file(&data());
     bytes.truncate(280 + data().len() - 3);

@@ -1,7 +1,7 @@
 //! A run of calls on a few lines: `main → commit → XactLockTableWait → … → __x64_sys_futex [k]`.
 //!
-//! Where not all names fit, those that say least go first: the kernel's inner functions, then the
-//! runtime's, and the program's own last.
+//! The program's own functions say the most, and then how it entered a runtime and the kernel. The
+//! inner functions of those are shown only where there is nothing else.
 
 use super::style::fill;
 use crate::analysis::{Kind, Symbol};
@@ -13,8 +13,9 @@ enum Rank {
     Program,
     /// What the program called in a runtime, or the system call that this made.
     Entry,
-    Runtime,
-    Kernel,
+    /// The kernel's innermost function, which tells a fault on a file from one on swap, say.
+    Cause,
+    Inner,
     /// The start of a thread, and the scheduler: every stack has them, so they go unmarked.
     Everywhere,
 }
@@ -59,15 +60,15 @@ fn ranks(path: &[&Symbol]) -> Vec<Rank> {
         |symbol: &Symbol| KERNEL_PLUMBING.iter().any(|it| symbol.name.starts_with(it));
     let is_kernel_work = |symbol: &&Symbol| symbol.kind == Kind::Kernel && !is_plumbing(symbol);
     let kernel_entry = path.iter().position(is_kernel_work);
-    let last_own = path.iter().rposition(|symbol| symbol.is_program_code());
+    let kernel_end = path.iter().rposition(is_kernel_work);
     let rank = |(place, symbol): (usize, &&Symbol)| match symbol.kind {
         _ if starts_thread(symbol) => Rank::Everywhere,
         _ if symbol.is_program_code() => Rank::Program,
         Kind::Kernel if is_plumbing(symbol) => Rank::Everywhere,
         Kind::Kernel if Some(place) == kernel_entry => Rank::Entry,
-        Kind::Kernel => Rank::Kernel,
-        _ if last_own.is_some_and(|last| place == last + 1) => Rank::Entry,
-        _ => Rank::Runtime,
+        Kind::Kernel if Some(place) == kernel_end => Rank::Cause,
+        _ if place > 0 && path[place - 1].is_program_code() => Rank::Entry,
+        _ => Rank::Inner,
     };
     path.iter().enumerate().map(rank).collect()
 }
@@ -85,7 +86,13 @@ pub fn lines(path: &[&Symbol], is_inverted: bool, room: usize, most: usize) -> V
     // Within a rank the outer names go first: the inner ones are nearer to what happened.
     let mut kept: Vec<usize> = (0..path.len()).collect();
     kept.sort_by_key(|&place| (ranks[place], std::cmp::Reverse(place)));
-    let telling = kept.partition_point(|&place| ranks[place] < Rank::Everywhere);
+    let has_own = ranks.contains(&Rank::Program);
+    let too_little = if has_own {
+        Rank::Inner
+    } else {
+        Rank::Everywhere
+    };
+    let telling = kept.partition_point(|&place| ranks[place] < too_little);
     kept.truncate(telling.max(1).min(most * NAMES_A_LINE));
     loop {
         let mut places = kept.clone();

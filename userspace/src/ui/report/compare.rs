@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Style;
 use super::numbers::{counted, grouped};
-use crate::analysis::{Calls, Comparison, Filter, Grouping, Quality, Selection};
+use crate::analysis::{Calls, Comparison, Filter, Grouping, Quality, Selection, Symbol};
 use crate::profile::{Name, Profile};
 
 /// The text lists this many functions, and any other on which the backends disagree.
@@ -78,6 +78,8 @@ struct Absent<'a> {
 #[derive(Serialize)]
 struct Function {
     name: String,
+    #[serde(skip)]
+    symbol: Symbol,
     /// In the order of `backends`.
     self_percent: Vec<f64>,
     noise_points: Option<f64>,
@@ -116,13 +118,16 @@ fn summarize(contest: &Contest) -> Result<Summary<'_>> {
         });
         calls.push(Calls::new(&selection, Grouping::Name));
     }
-    let changes = Comparison::new(&calls[0], &calls[calls.len() - 1]).changes;
-    let changes = changes
+    let mut comparison = Comparison::new(&calls[0], &calls[calls.len() - 1]);
+    comparison.shorten_names();
+    let changes = comparison
+        .changes
         .iter()
         .filter(|change| change.own.before + change.own.after > 0.0);
     let mut functions: Vec<_> = changes
         .map(|change| Function {
             name: change.symbol.title(),
+            symbol: change.symbol.clone(),
             self_percent: [change.own.before, change.own.after][..calls.len()].into(),
             noise_points: (calls.len() > 1).then_some(change.own.noise),
             differs: change.own.is_real(MIN_POINTS),
@@ -210,7 +215,7 @@ pub fn write(contest: &Contest, style: Style, out: &mut dyn Write) -> Result<()>
             writeln!(
                 out,
                 "{shares}  {mark} {}",
-                style.fit(function.name.clone(), 20)
+                function.symbol.label(style.room(20))
             )?;
         }
     }

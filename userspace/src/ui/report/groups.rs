@@ -157,14 +157,20 @@ fn fit_command_line(line: &str, uses: &FxHashMap<&str, usize>, room: usize) -> S
         program.rsplit('/').next().unwrap_or(program).into(),
         room - 2,
     );
-    let mut order: Vec<usize> = (0..arguments.len()).collect();
     // An input says more than an option or an output, and than a compiler's temporary file.
-    order.sort_by_key(|&place| {
+    let says_little = |place: usize| {
         let word = arguments[place];
         let is_output = place > 0 && matches!(arguments[place - 1], "-o" | "-MF" | "-MT" | "-MD");
-        let says_little = word.starts_with('-') || is_output || word.starts_with("/tmp/cc");
-        (says_little, uses.get(word).copied(), !word.contains('.'))
-    });
+        is_output || word.starts_with('-') || word.starts_with("/tmp/cc")
+    };
+    let uses_of = |place: usize| uses.get(arguments[place]).copied().unwrap_or(0);
+    let mut order: Vec<usize> = (0..arguments.len()).collect();
+    order.sort_by_key(|&it| (says_little(it), uses_of(it), !arguments[it].contains('.')));
+    // Where some arguments are this line's alone, the others would only bury them.
+    let is_telling = |&place: &usize| !says_little(place) && uses_of(place) == 1;
+    if order.iter().any(is_telling) {
+        order.retain(is_telling);
+    }
     let mut shown: Vec<Option<String>> = vec![None; arguments.len()];
     let join = |shown: &[Option<String>]| {
         let mut parts: Vec<&str> = shown
@@ -178,7 +184,8 @@ fn fit_command_line(line: &str, uses: &FxHashMap<&str, usize>, room: usize) -> S
     };
     let longest = room.saturating_sub(length(&program) + " … ".len());
     let mut seen = FxHashSet::default();
-    for place in order.into_iter().filter(|&it| seen.insert(arguments[it])) {
+    let is_new = |&place: &usize| seen.insert(arguments[place].rsplit('/').next());
+    for place in order.into_iter().filter(is_new) {
         shown[place] = Some(cut_scope(arguments[place], longest));
         if length(&join(&shown)) > room {
             shown[place] = None;

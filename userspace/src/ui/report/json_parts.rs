@@ -161,6 +161,7 @@ fn wait_place(report: &Report, place: &WaitPlace) -> Value {
     let wakers = place.wakers.iter().map(|waker| {
         json!({
             "thread": waker.thread.map(thread),
+            "other_threads": waker.other_threads,
             "stack": names(&waker.functions),
             "count": waker.count,
             "total_us": waker.total,

@@ -226,7 +226,7 @@ fn pieces_are_one_wait_and_a_wake_ends_only_its_own() {
     assert_eq!(waits[1]["longest"]["waker"], Value::Null);
     server.0.profile.wakes.clear();
     let text = server.text(Filter::default(), format(Format::Waits));
-    assert!(text.contains("does not say who woke") && !text.contains("Woken by"));
+    assert!(text.contains("none was recorded") && !text.contains("Woken by"));
 }
 
 #[test]

@@ -99,9 +99,13 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
             "     ! marks a stall: a wait far longer than is usual at its place."
         )?;
     }
-    if report.selection.profile.wakes.is_empty() {
-        let remark = "The recording does not say who woke the threads. The module records that, \
-            and perf does where it may use the scheduler's tracepoints.";
+    // The recording's own notes say why, if it could not record wakers at all.
+    if places
+        .iter()
+        .any(|it| !it.preempted && it.longest.wake.is_none())
+    {
+        let remark = "Where no waker is shown, none was recorded, as for a timer, or for a thread \
+            outside the target.";
         writeln!(out, "{}", style.wrap(&format!("     {remark}")))?;
     }
     writeln!(out)?;
@@ -193,9 +197,13 @@ fn write_place(
         return writeln!(out);
     }
     for (rank, waker) in place.wakers.iter().take(MOST_WAKERS).enumerate() {
+        let others = match waker.other_threads {
+            0 => String::new(),
+            count => format!(" and {count} more"),
+        };
         writeln!(
             out,
-            "  {:10}{} of the time, {}: {}",
+            "  {:10}{} of the time, {}: {}{others}",
             if rank == 0 { "Wakers" } else { "" },
             percent(waker.total, place.total),
             counted(waker.count, "wait"),
