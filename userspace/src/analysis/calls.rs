@@ -100,11 +100,23 @@ impl Calls {
 
     /// Like [`Self::new`], for people: with short names, unless the filter asks for full ones.
     pub fn readable(selection: &Selection, grouping: Grouping) -> Self {
-        let mut calls = Self::new(selection, grouping);
-        if !selection.filter().full_names {
-            shorten(&mut calls.symbols);
+        if selection.filter().full_names {
+            return Self::new(selection, grouping);
         }
-        calls
+        let short_names = || {
+            let mut symbols = Symbol::of_functions(selection.profile);
+            shorten(&mut symbols);
+            symbols
+        };
+        // Thousands of C++ names take about as long as the tree does, so the two run side by side.
+        std::thread::scope(|scope| {
+            let helper = std::thread::Builder::new().spawn_scoped(scope, short_names);
+            let mut calls = Self::new(selection, grouping);
+            let symbols = helper.ok().and_then(|helper| helper.join().ok());
+            let symbols = symbols.unwrap_or_else(short_names);
+            calls.symbols.splice(..symbols.len(), symbols);
+            calls
+        })
     }
 
     /// The weight of all that was selected.

@@ -7,6 +7,7 @@
 //! function anywhere on their stack. A recursive function counts once in its total.
 
 mod annotation;
+mod brackets;
 mod calls;
 mod coverage;
 mod diff;

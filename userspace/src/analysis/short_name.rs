@@ -5,21 +5,18 @@
 
 use rustc_hash::FxHashMap;
 
+use super::brackets::{Keep, strip};
 use super::{Kind, Symbol};
 use crate::profile::Name;
 
 /// A name that needs more than this to stand apart gets a number instead, however much room there is.
 const LONGEST_DISTINCT: usize = 80;
 
+/// Of more namesakes than this, as of a container's method, each just gets its number.
+const MOST_DISTINCT: usize = 32;
+
 /// With less room, a name that is cut keeps its start alone.
 const LEAST_FOR_TAIL: usize = 12;
-
-/// What is kept of the brackets in a name. Brackets inside those are always left out.
-#[derive(Clone, Copy, Default)]
-struct Keep {
-    parameters: bool,
-    arguments: bool,
-}
 
 /// The ways to tell functions of one bare name apart, shortest first.
 const DISTINCTIONS: [Keep; 3] = [
@@ -37,31 +34,6 @@ const DISTINCTIONS: [Keep; 3] = [
     },
 ];
 
-/// Spellings that only a compiler uses, and what the source has in their place.
-const SPELLINGS: [(&str, &str); 9] = [
-    ("std::__cxx11::", "std::"),
-    ("std::__1::", "std::"),
-    ("std::__ndk1::", "std::"),
-    ("(anonymous namespace)::", ""),
-    ("[abi:cxx11]", ""),
-    (
-        "std::basic_string<char, std::char_traits<char>, std::allocator<char> >",
-        "std::string",
-    ),
-    (
-        "std::basic_string_view<char, std::char_traits<char> >",
-        "std::string_view",
-    ),
-    (
-        "std::basic_ostream<char, std::char_traits<char> >",
-        "std::ostream",
-    ),
-    (
-        "std::basic_istream<char, std::char_traits<char> >",
-        "std::istream",
-    ),
-];
-
 /// How a symbol is shown where its name is not given in full.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ShortName {
@@ -69,7 +41,11 @@ pub struct ShortName {
     bare: Name,
     /// With enough of them to differ from every other function's, if that is not too long.
     distinct: Option<Name>,
-    /// Its place among the functions of this bare name, from 1; 0 if it is the only one.
+    /// Whether another function has the same bare name.
+    has_namesake: bool,
+    /// The most bytes at the end of `bare` that another bare name ends in too.
+    shared_tail: usize,
+    /// Its place, from 1, among the functions whose bare names have the same last part.
     number: usize,
 }
 
@@ -82,10 +58,14 @@ impl ShortName {
 
     /// The most telling form of at most `room` characters.
     pub fn fit(&self, room: usize) -> String {
-        if self.number == 0 {
-            return cut_scope(&self.bare, room);
-        }
-        if let Some(distinct) = &self.distinct
+        if !self.has_namesake {
+            let cut = cut_scope(&self.bare, room);
+            // With the `::` before it, what is left of the name may be the end of another's.
+            let is_ambiguous = |tail: &str| tail.len() + 2 <= self.shared_tail;
+            if !cut.strip_prefix('…').is_some_and(is_ambiguous) {
+                return cut;
+            }
+        } else if let Some(distinct) = &self.distinct
             && distinct.chars().count() <= room
         {
             return distinct.to_string();
@@ -97,35 +77,56 @@ impl ShortName {
 
 /// Gives each symbol its short name.
 pub fn shorten<'a>(symbols: impl IntoIterator<Item = &'a mut Symbol>) {
-    let mut by_bare_name: FxHashMap<Name, Vec<&mut Symbol>> = FxHashMap::default();
-    for symbol in symbols {
-        let bare = match symbol.kind {
-            Kind::User | Kind::Kernel => bare_name(&symbol.name),
-            Kind::Process => Name::new(symbol.title()),
-            _ => symbol.name.clone(),
-        };
-        by_bare_name.entry(bare).or_default().push(symbol);
-    }
-    for (bare, symbols) in by_bare_name {
+    let with_bare_name = |symbol: &'a mut Symbol| match symbol.kind {
+        Kind::User | Kind::Kernel => (bare_name(&symbol.name), symbol),
+        Kind::Process => (Name::new(symbol.title()), symbol),
+        _ => (symbol.name.clone(), symbol),
+    };
+    let mut all: Vec<_> = symbols.into_iter().map(with_bare_name).collect();
+    // Sorted from their ends, the names that could be mistaken for one another are neighbours.
+    all.sort_by_cached_key(|(bare, _)| bare.bytes().rev().collect::<Vec<u8>>());
+    let mut groups = all.chunk_by_mut(|a, b| a.0 == b.0).peekable();
+    let mut previous = Name::default();
+    let mut numbered = 0;
+    while let Some(group) = groups.next() {
+        let bare = group[0].0.clone();
+        let next = groups.peek().map_or("", |next| &*next[0].0);
+        let shared_tail = common_tail(&bare, &previous).max(common_tail(&bare, next));
+        if last_part(&bare) != last_part(&previous) {
+            numbered = 0;
+        }
         // One function may be in several files, which the column of files tells apart.
-        let mut names: Vec<Name> = symbols.iter().map(|it| it.name.clone()).collect();
-        names.sort();
+        let mut names: Vec<Name> = group.iter().map(|(_, it)| it.name.clone()).collect();
+        names.sort_unstable();
         names.dedup();
-        let has_namesakes = names.len() > 1;
-        let distinct = if has_namesakes {
+        let has_namesake = names.len() > 1;
+        let distinct = if has_namesake {
             distinct_names(&names)
         } else {
-            vec![None]
+            Vec::new()
         };
-        for symbol in symbols {
+        for (_, symbol) in group {
             let place = names.partition_point(|name| *name < symbol.name);
             symbol.short = Some(ShortName {
                 bare: bare.clone(),
-                distinct: distinct[place].clone(),
-                number: if has_namesakes { place + 1 } else { 0 },
+                distinct: distinct.get(place).cloned().flatten(),
+                has_namesake,
+                shared_tail,
+                number: numbered + place + 1,
             });
         }
+        numbered += names.len();
+        previous = bare;
     }
+}
+
+fn common_tail(a: &str, b: &str) -> usize {
+    let pairs = a.bytes().rev().zip(b.bytes().rev());
+    pairs.take_while(|(a, b)| a == b).count()
+}
+
+fn last_part(name: &str) -> &str {
+    name.rsplit(':').next().unwrap_or(name)
 }
 
 /// A function's name with no template arguments or parameters.
@@ -136,6 +137,9 @@ pub fn bare_name(name: &Name) -> Name {
 /// For each of `names`, the shortest form that none of the others has.
 fn distinct_names(names: &[Name]) -> Vec<Option<Name>> {
     let mut distinct = vec![None; names.len()];
+    if names.len() > MOST_DISTINCT {
+        return distinct;
+    }
     let stripped = DISTINCTIONS.into_iter().map(Some);
     for keep in stripped.chain([None]) {
         let form = |name: &Name| {
@@ -180,165 +184,6 @@ pub fn cut_scope(name: &str, room: usize) -> String {
     format!("{head}…{tail}")
 }
 
-/// A C++ or Rust name without its brackets; `None` for a name that has none, or is of another language.
-fn strip(name: &str, keep: Keep) -> Option<String> {
-    if !name.contains(['<', '(', '[']) {
-        return None;
-    }
-    let mut name = name.to_string();
-    for (theirs, ours) in SPELLINGS {
-        if name.contains(theirs) {
-            name = name.replace(theirs, ours);
-        }
-    }
-    let mut short = String::new();
-    strip_into(&name, keep, 0, &mut short)?;
-    (!short.is_empty()).then_some(short)
-}
-
-/// Rust nests `<A as B>` a few deep. A forged name must not exhaust the stack.
-const MAX_NESTING: usize = 16;
-
-fn strip_into(name: &str, keep: Keep, nesting: usize, short: &mut String) -> Option<()> {
-    if nesting > MAX_NESTING {
-        return None;
-    }
-    let mut rest = name;
-    while let Some(at) = rest.find(['<', '(']) {
-        short.push_str(&rest[..at]);
-        rest = &rest[at..];
-        if let Some(length) = operator_length(short, rest) {
-            short.push_str(&rest[..length]);
-            rest = &rest[length..];
-            continue;
-        }
-        let Some(end) = closing(rest) else {
-            // A name that was cut at the limit on its size ends inside its brackets.
-            return name.ends_with('…').then(|| short.push('…'));
-        };
-        let (group, after) = rest.split_at(end + 1);
-        let inside = &group[1..end];
-        rest = after;
-        let before = short.trim_end_matches(' ');
-        let follows_name = short.ends_with(|c: char| c.is_alphanumeric() || "_>]".contains(c))
-            || ends_in_operator(before);
-        if group.starts_with('(') {
-            // Go has `main.(*Server).Run`, and Python `run (app.py)`.
-            if !follows_name || after.starts_with('.') {
-                short.push_str(group);
-                continue;
-            }
-            // Those of a function that only encloses a lambda say little.
-            let qualifiers = qualifiers_length(after);
-            let is_last = !after[qualifiers..].starts_with([':', '#']);
-            if keep.parameters && is_last {
-                push_group(group, nesting, short)?;
-            } else {
-                rest = &after[qualifiers..];
-            }
-        } else if follows_name {
-            short.truncate(before.len());
-            if keep.arguments {
-                push_group(group, nesting, short)?;
-            }
-        } else if after.starts_with("::") && (short.is_empty() || inside.starts_with("impl ")) {
-            // Rust's `<Type as Trait>::f`, `<Type>::f` and `module::<impl Trait for Type>::f`.
-            if keep.arguments {
-                push_group(group, nesting, short)?;
-            } else {
-                strip_into(implementor(inside), keep, nesting + 1, short)?;
-            }
-        } else if short.ends_with("::") && name.matches("::").count() > 1 {
-            // Rust's `f::<T>`. Java's `Class::<init>` has only the one `::`.
-            short.truncate(short.len() - 2);
-            if keep.arguments {
-                push_group(group, nesting, short)?;
-            }
-        } else {
-            // No C++ or Rust name has such brackets.
-            return None;
-        }
-    }
-    // gcc's `f() [clone .cold]` reads as it does in C: `f.cold`.
-    match rest.split_once(" [clone ") {
-        Some((before, clones)) => {
-            short.push_str(before);
-            short.push_str(&clones.replace(" [clone ", "").replace(']', ""));
-        }
-        None => short.push_str(rest),
-    }
-    Some(())
-}
-
-/// Adds a pair of brackets with what they hold, but without the brackets inside that.
-fn push_group(group: &str, nesting: usize, short: &mut String) -> Option<()> {
-    let end = group.len() - 1;
-    let mut inside = String::new();
-    strip_into(&group[1..end], Keep::default(), nesting + 1, &mut inside)?;
-    // A container's default allocator tells it from no other.
-    let inside = inside.replace(", std::allocator", "");
-    short.extend([&group[..1], inside.trim_end(), &group[end..]]);
-    Some(())
-}
-
-/// Where the bracket that `text` starts with is closed.
-fn closing(text: &str) -> Option<usize> {
-    let bytes = text.as_bytes();
-    // Comparisons in template arguments are in parentheses, so angles count only outside those.
-    let (mut parentheses, mut angles) = (0usize, 0usize);
-    for (at, &byte) in bytes.iter().enumerate() {
-        match byte {
-            b'(' => parentheses += 1,
-            b')' => parentheses = parentheses.checked_sub(1)?,
-            b'<' if parentheses == 0 => angles += 1,
-            b'>' if parentheses == 0 && bytes[at - 1] != b'-' => angles = angles.checked_sub(1)?,
-            _ => continue,
-        }
-        if parentheses == 0 && angles == 0 {
-            return Some(at);
-        }
-    }
-    None
-}
-
-/// If the bracket that `rest` starts with is a part of an operator's name, the length of that part.
-fn operator_length(before: &str, rest: &str) -> Option<usize> {
-    let scope = before.strip_suffix("operator")?;
-    if scope.ends_with(|c: char| c.is_alphanumeric() || c == '_') {
-        return None;
-    }
-    let operators = ["()", "<=>", "<<=", "<<", "<=", "<"];
-    let operator = operators.into_iter().find(|it| rest.starts_with(it))?;
-    Some(operator.len())
-}
-
-fn ends_in_operator(name: &str) -> bool {
-    let word = name.trim_end_matches(|c: char| c.is_ascii_punctuation() && c != ':' && c != '_');
-    word.len() < name.len() && word.ends_with("operator")
-}
-
-/// The length of the ` const &` and the like that follow a member function's parameters.
-fn qualifiers_length(after: &str) -> usize {
-    let qualifiers = [" const", " volatile", " &&", " &", " noexcept"];
-    let mut rest = after;
-    while let Some(shorter) = qualifiers.iter().find_map(|it| rest.strip_prefix(it)) {
-        rest = shorter;
-    }
-    after.len() - rest.len()
-}
-
-/// The type in Rust's `Type as Trait`, `impl Trait for Type` or `impl Type`.
-fn implementor(inside: &str) -> &str {
-    let outside_brackets = |word: &str| {
-        let mut places = inside.match_indices(word).map(|(at, _)| at);
-        places.find(|&at| inside[..at].matches('<').count() <= inside[..at].matches('>').count())
-    };
-    match inside.strip_prefix("impl ") {
-        Some(only_type) => outside_brackets(" for ").map_or(only_type, |at| &inside[at + 5..]),
-        None => outside_brackets(" as ").map_or(inside, |at| &inside[..at]),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -378,7 +223,7 @@ mod tests {
                 "alloc::vec::Vec::drop",
             ),
             ("core::ptr::drop::<fn() -> a::B<u8>>", "core::ptr::drop"),
-            ("a::<impl b::C for d::E<T>>::f", "a::d::E::f"),
+            ("a::<impl b::C for d::E<T>>::f", "d::E::f"),
         ] {
             assert_eq!(labels(&[full], 80), [short]);
         }
@@ -420,6 +265,15 @@ mod tests {
     #[test]
     fn a_narrow_column_keeps_the_method() {
         assert_eq!(labels(&["a::long_scope::Map::find"], 12), ["…Map::find"]);
+        let alike = [
+            "first_scope::Map::find",
+            "other::Map::find",
+            "third_scope::Set::find",
+        ];
+        assert_eq!(
+            labels(&alike, 14),
+            ["…Map::find #1", "…Map::find #2", "…Set::find"]
+        );
         assert_eq!(labels(&["a_very_long_name.cold"], 16), ["a_very_lon….cold"]);
     }
 

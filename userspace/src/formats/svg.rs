@@ -186,7 +186,15 @@ fn options<'a>(calls: &Calls) -> Options<'a> {
     }
     .into();
     options.bgcolors = Some(BackgroundColor::Grey);
-    options.text_truncate_direction = TextTruncateDirection::Right;
+    // Where most names have a scope, a narrow box has to keep their ends.
+    let is_scoped = |id: &NodeId| calls.symbol_at(*id).name.contains("::");
+    let user_boxes = (calls.tree.ids()).filter(|&id| calls.symbol_at(id).kind == Kind::User);
+    let scoped = user_boxes.clone().filter(is_scoped).count();
+    options.text_truncate_direction = if 2 * scoped > user_boxes.count() {
+        TextTruncateDirection::Left
+    } else {
+        TextTruncateDirection::Right
+    };
     options.min_width = 0.0;
     // Keeps our order. inferno's own sorting puts `f.cold` between `f` and `f;g`, and splits `f`.
     options.flame_chart = true;

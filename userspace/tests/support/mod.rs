@@ -30,6 +30,7 @@ impl Scratch {
         command
             .current_dir(self.0.path())
             .stdin(Stdio::null())
+            .env_remove("COLUMNS")
             .env_remove("DEBUGINFOD_URLS");
         command
     }

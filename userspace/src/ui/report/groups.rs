@@ -120,13 +120,20 @@ pub fn remark(info: &Info, by: By, groups: &[Group]) -> Option<&'static str> {
     })
 }
 
+/// By a program and a word, how many of that program's command lines hold the word.
+type Uses<'a> = FxHashMap<(&'a str, &'a str), usize>;
+
+fn first_word(line: &str) -> &str {
+    line.split(' ').next().unwrap_or(line)
+}
+
 /// Each group's name in at most `room` characters.
 fn names(groups: &[Group], by: By, room: usize) -> Vec<String> {
-    let mut uses: FxHashMap<&str, usize> = FxHashMap::default();
+    let mut uses = Uses::default();
     for group in groups.iter().filter(|_| by == By::Process) {
         let words: FxHashSet<&str> = group.name.split(' ').collect();
         for word in words {
-            *uses.entry(word).or_default() += 1;
+            *uses.entry((first_word(&group.name), word)).or_default() += 1;
         }
     }
     let name = |group: &Group| match by {
@@ -144,8 +151,8 @@ fn names(groups: &[Group], by: By, room: usize) -> Vec<String> {
 }
 
 /// The program's name, and the arguments that best tell this command line from the others, in
-/// their order. `uses` says how many of the lines hold each word.
-fn fit_command_line(line: &str, uses: &FxHashMap<&str, usize>, room: usize) -> String {
+/// their order.
+fn fit_command_line(line: &str, uses: &Uses, room: usize) -> String {
     if length(line) <= room {
         return line.into();
     }
@@ -160,10 +167,18 @@ fn fit_command_line(line: &str, uses: &FxHashMap<&str, usize>, room: usize) -> S
     // An input says more than an option or an output, and than a compiler's temporary file.
     let says_little = |place: usize| {
         let word = arguments[place];
-        let is_output = place > 0 && matches!(arguments[place - 1], "-o" | "-MF" | "-MT" | "-MD");
+        let is_output = place > 0
+            && matches!(
+                arguments[place - 1],
+                "-o" | "-MF" | "-MT" | "-MD" | "-dumpbase-ext"
+            );
         is_output || word.starts_with('-') || word.starts_with("/tmp/cc")
     };
-    let uses_of = |place: usize| uses.get(arguments[place]).copied().unwrap_or(0);
+    let uses_of = |place: usize| {
+        uses.get(&(first_word(line), arguments[place]))
+            .copied()
+            .unwrap_or(0)
+    };
     let mut order: Vec<usize> = (0..arguments.len()).collect();
     order.sort_by_key(|&it| (says_little(it), uses_of(it), !arguments[it].contains('.')));
     // Where some arguments are this line's alone, the others would only bury them.

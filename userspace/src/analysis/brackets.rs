@@ -1,0 +1,218 @@
+//! Takes template arguments and parameters out of a demangled C++ or Rust name.
+
+use std::borrow::Cow;
+
+/// What is kept of the brackets in a name. Brackets inside those are always left out.
+#[derive(Clone, Copy, Default)]
+pub struct Keep {
+    pub parameters: bool,
+    pub arguments: bool,
+}
+
+/// Spellings that only a compiler uses, and what the source has in their place.
+const SPELLINGS: [(&str, &str); 9] = [
+    ("std::__cxx11::", "std::"),
+    ("std::__1::", "std::"),
+    ("std::__ndk1::", "std::"),
+    ("(anonymous namespace)::", ""),
+    ("[abi:cxx11]", ""),
+    (
+        "std::basic_string<char, std::char_traits<char>, std::allocator<char> >",
+        "std::string",
+    ),
+    (
+        "std::basic_string_view<char, std::char_traits<char> >",
+        "std::string_view",
+    ),
+    (
+        "std::basic_ostream<char, std::char_traits<char> >",
+        "std::ostream",
+    ),
+    (
+        "std::basic_istream<char, std::char_traits<char> >",
+        "std::istream",
+    ),
+];
+
+/// A C++ or Rust name without its brackets; `None` for a name that has none, or is of another language.
+pub fn strip(name: &str, keep: Keep) -> Option<String> {
+    let first = name.bytes().position(|byte| b"<([".contains(&byte))?;
+    // Every name in a profile comes here, and most are plain `scope::function(parameters)`.
+    let (plain, rest) = name.split_at(first);
+    if !keep.parameters && is_plain_function(plain, rest) {
+        return Some(plain.into());
+    }
+    let mut name = Cow::from(name);
+    if ["std::", "(anon", "[abi"]
+        .iter()
+        .any(|it| name.contains(it))
+    {
+        for (theirs, ours) in SPELLINGS {
+            if name.contains(theirs) {
+                name = name.replace(theirs, ours).into();
+            }
+        }
+    }
+    let mut short = String::with_capacity(name.len());
+    strip_into(&name, keep, 0, &mut short)?;
+    (!short.is_empty()).then_some(short)
+}
+
+/// Whether `rest` is nothing but the parameters of the function `name`, which needs no respelling.
+fn is_plain_function(name: &str, rest: &str) -> bool {
+    let ends_name = |end: usize| qualifiers_length(&rest[end + 1..]) == rest.len() - end - 1;
+    rest.starts_with('(')
+        && name.ends_with(|c: char| c.is_alphanumeric() || c == '_')
+        && !name.ends_with("operator")
+        && !name.starts_with("std::")
+        && closing(rest).is_some_and(ends_name)
+}
+
+/// Rust nests `<A as B>` a few deep. A forged name must not exhaust the stack.
+const MAX_NESTING: usize = 16;
+
+fn strip_into(name: &str, keep: Keep, nesting: usize, short: &mut String) -> Option<()> {
+    if nesting > MAX_NESTING {
+        return None;
+    }
+    let mut rest = name;
+    while let Some(at) = rest.bytes().position(|byte| byte == b'<' || byte == b'(') {
+        short.push_str(&rest[..at]);
+        rest = &rest[at..];
+        if let Some(length) = operator_length(short, rest) {
+            short.push_str(&rest[..length]);
+            rest = &rest[length..];
+            continue;
+        }
+        let Some(end) = closing(rest) else {
+            // A name that was cut at the limit on its size ends inside its brackets.
+            return name.ends_with('…').then(|| short.push('…'));
+        };
+        let (group, after) = rest.split_at(end + 1);
+        let inside = &group[1..end];
+        rest = after;
+        let before = short.trim_end_matches(' ');
+        let follows_name = short.ends_with(|c: char| c.is_alphanumeric() || "_>]".contains(c))
+            || ends_in_operator(before);
+        if group.starts_with('(') {
+            // Go has `main.(*Server).Run`, and Python `run (app.py)`.
+            if !follows_name || after.starts_with('.') {
+                short.push_str(group);
+                continue;
+            }
+            // Those of a function that only encloses a lambda say little.
+            let qualifiers = qualifiers_length(after);
+            let is_last = !after[qualifiers..].starts_with([':', '#']);
+            if keep.parameters && is_last {
+                push_group(group, nesting, short)?;
+            } else {
+                rest = &after[qualifiers..];
+            }
+        } else if follows_name {
+            short.truncate(before.len());
+            if keep.arguments {
+                push_group(group, nesting, short)?;
+            }
+        } else if after.starts_with("::") && (short.is_empty() || inside.starts_with("impl ")) {
+            // Rust's `<Type as Trait>::f`, `<Type>::f` and `module::<impl Trait for Type>::f`.
+            if keep.arguments {
+                push_group(group, nesting, short)?;
+            } else {
+                let implementor = implementor(inside);
+                // A type's own path says more than that of the module with its `impl`.
+                if implementor.contains("::") {
+                    let is_path = |c: char| c.is_alphanumeric() || "_:".contains(c);
+                    short.truncate(short.trim_end_matches(is_path).len());
+                }
+                strip_into(implementor, keep, nesting + 1, short)?;
+            }
+        } else if short.ends_with("::") && name.matches("::").count() > 1 {
+            // Rust's `f::<T>`. Java's `Class::<init>` has only the one `::`.
+            short.truncate(short.len() - 2);
+            if keep.arguments {
+                push_group(group, nesting, short)?;
+            }
+        } else {
+            // No C++ or Rust name has such brackets.
+            return None;
+        }
+    }
+    // gcc's `f() [clone .cold]` reads as it does in C: `f.cold`.
+    match rest.split_once(" [clone ") {
+        Some((before, clones)) => {
+            short.push_str(before);
+            short.push_str(&clones.replace(" [clone ", "").replace(']', ""));
+        }
+        None => short.push_str(rest),
+    }
+    Some(())
+}
+
+/// Adds a pair of brackets with what they hold, but without the brackets inside that.
+fn push_group(group: &str, nesting: usize, short: &mut String) -> Option<()> {
+    let end = group.len() - 1;
+    let mut inside = String::new();
+    strip_into(&group[1..end], Keep::default(), nesting + 1, &mut inside)?;
+    // A container's default allocator tells it from no other.
+    let inside = inside.replace(", std::allocator", "");
+    short.extend([&group[..1], inside.trim_end(), &group[end..]]);
+    Some(())
+}
+
+/// Where the bracket that `text` starts with is closed.
+fn closing(text: &str) -> Option<usize> {
+    let bytes = text.as_bytes();
+    // Comparisons in template arguments are in parentheses, so angles count only outside those.
+    let (mut parentheses, mut angles) = (0usize, 0usize);
+    for (at, &byte) in bytes.iter().enumerate() {
+        match byte {
+            b'(' => parentheses += 1,
+            b')' => parentheses = parentheses.checked_sub(1)?,
+            b'<' if parentheses == 0 => angles += 1,
+            b'>' if parentheses == 0 && bytes[at - 1] != b'-' => angles = angles.checked_sub(1)?,
+            _ => continue,
+        }
+        if parentheses == 0 && angles == 0 {
+            return Some(at);
+        }
+    }
+    None
+}
+
+/// If the bracket that `rest` starts with is a part of an operator's name, the length of that part.
+fn operator_length(before: &str, rest: &str) -> Option<usize> {
+    let scope = before.strip_suffix("operator")?;
+    if scope.ends_with(|c: char| c.is_alphanumeric() || c == '_') {
+        return None;
+    }
+    let operators = ["()", "<=>", "<<=", "<<", "<=", "<"];
+    let operator = operators.into_iter().find(|it| rest.starts_with(it))?;
+    Some(operator.len())
+}
+
+fn ends_in_operator(name: &str) -> bool {
+    let word = name.trim_end_matches(|c: char| c.is_ascii_punctuation() && c != ':' && c != '_');
+    word.len() < name.len() && word.ends_with("operator")
+}
+
+/// The length of the ` const &` and the like that follow a member function's parameters.
+fn qualifiers_length(after: &str) -> usize {
+    let qualifiers = [" const", " volatile", " &&", " &", " noexcept"];
+    let mut rest = after;
+    while let Some(shorter) = qualifiers.iter().find_map(|it| rest.strip_prefix(it)) {
+        rest = shorter;
+    }
+    after.len() - rest.len()
+}
+
+/// The type in Rust's `Type as Trait`, `impl Trait for Type` or `impl Type`.
+fn implementor(inside: &str) -> &str {
+    let outside_brackets = |word: &str| {
+        let mut places = inside.match_indices(word).map(|(at, _)| at);
+        places.find(|&at| inside[..at].matches('<').count() <= inside[..at].matches('>').count())
+    };
+    match inside.strip_prefix("impl ") {
+        Some(only_type) => outside_brackets(" for ").map_or(only_type, |at| &inside[at + 5..]),
+        None => outside_brackets(" as ").map_or(inside, |at| &inside[..at]),
+    }
+}
