@@ -170,7 +170,12 @@ pub fn cut_scope(name: &str, room: usize) -> String {
     }
     let room = room.saturating_sub(1);
     let scopes = name.match_indices("::").map(|(at, _)| at + 2);
-    let folders = name.match_indices('/').map(|(at, _)| at);
+    // In Python's `run (lib/app.py:3)` the path is what may go.
+    let is_path = !name.contains(' ');
+    let folders = name
+        .match_indices('/')
+        .filter(|_| is_path)
+        .map(|(at, _)| at);
     let starts = scopes.chain(folders);
     let fitting = starts.clone().filter(|&at| length(&name[at..]) <= room);
     if let Some(start) = fitting.min() {
@@ -274,6 +279,7 @@ mod tests {
             labels(&alike, 14),
             ["…Map::find #1", "…Map::find #2", "…Set::find"]
         );
+        assert_eq!(labels(&["run (lib/app.py:3)"], 16), ["run (lib/a…py:3)"]);
         assert_eq!(labels(&["a_very_long_name.cold"], 16), ["a_very_lon….cold"]);
     }
 

@@ -9,7 +9,9 @@ use anyhow::{Context, Result, bail, ensure};
 use super::export::refuse_to_overwrite;
 use super::input::{InputArgs, parse_percent};
 use super::page::PageArgs;
-use crate::analysis::{Basis, Calls, Change, Comparison, Grouping, Measure, Run, Selection};
+use crate::analysis::{
+    Basis, Calls, Change, Comparison, Coverage, Grouping, Measure, Run, Selection,
+};
 use crate::formats::{self, svg};
 use crate::profile::{Detail, Name, Profile};
 use crate::sys::output::{Access, write_file};
@@ -212,6 +214,13 @@ fn recording(args: &Args, path: &Path, profile: &Profile) -> Result<Recording> {
         args.fail_slower.is_none() || profile.info.incomplete.is_empty(),
         "{name} holds only a part of its recording, so --fail-slower cannot judge its time"
     );
+    if let Some(coverage) = Coverage::of(&profile.info).filter(|it| !it.causes.is_empty()) {
+        eprintln!(
+            "sysprof-rs: warning: the samples of {name} stand for only {:.0}% of its CPU time, \
+             so it looks faster than it was; its report says why",
+            100.0 * coverage.share()
+        );
+    }
     let lost = profile.info.losses.samples();
     Ok(Recording { name, calls, lost })
 }

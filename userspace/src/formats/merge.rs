@@ -36,10 +36,16 @@ pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
     Ok(merger.builder.profile)
 }
 
-/// perf's `cpu-clock` and our `cpu` are one thing, whatever their rates.
+/// Whether it is the event of a format that does not say what was sampled, such as folded text.
+fn is_nameless(event: &EventKind) -> bool {
+    &*event.name == "samples"
+}
+
+/// perf's `cpu-clock` and our `cpu` are one thing, whatever their rates. Nameless samples are taken
+/// to be that too.
 fn is_same_event(a: &EventKind, b: &EventKind) -> bool {
-    let are_clocks = a.period_ns.is_some() && b.period_ns.is_some();
-    a.unit == b.unit && (a.name == b.name || are_clocks)
+    let may_be_clock = |event: &EventKind| event.period_ns.is_some() || is_nameless(event);
+    a.unit == b.unit && (a.name == b.name || may_be_clock(a) && may_be_clock(b))
 }
 
 /// For each of a profile's events its place among `all`, which gains those that it lacks. Two events
@@ -53,7 +59,11 @@ fn place_events(all: &mut Vec<EventKind>, events: &[EventKind]) -> Vec<usize> {
             all.push(event.clone());
             all.len() - 1
         });
-        all[place].period_ns = all[place].period_ns.min(event.period_ns);
+        match (all[place].period_ns, event.period_ns) {
+            (Some(known), Some(new)) => all[place].period_ns = Some(known.min(new)),
+            (None, Some(_)) => all[place] = event.clone(),
+            (_, None) => {}
+        }
         places.push(place);
     }
     places
@@ -120,7 +130,13 @@ impl Merger {
         let places = place_events(&mut profile.info.events, &from.info.events);
         let mut events = Vec::new();
         for (theirs, place) in from.info.events.iter().zip(places) {
-            let periods = theirs.period_ns.zip(profile.info.events[place].period_ns);
+            let merged_period = profile.info.events[place].period_ns;
+            if theirs.period_ns.is_none() && merged_period.is_some() {
+                let note =
+                    "A file does not state its rate, and is taken to have that of the others.";
+                profile.info.note(note);
+            }
+            let periods = theirs.period_ns.zip(merged_period);
             let (theirs, ours) = periods.unwrap_or((1, 1));
             if theirs != ours {
                 let note = "The files' rates differ: a sample of a lower rate counts as several.";
@@ -260,6 +276,24 @@ mod tests {
             (5, 2_000_000, 4)
         );
         assert_eq!(info.events[0].period_ns, Some(250_000));
+    }
+
+    #[test]
+    fn samples_of_no_stated_rate_join_a_clock_with_a_note() {
+        let folded = folded::read(&b"main;a 2\n"[..]).unwrap();
+        let merged = merge(vec![clocked("main;a 5\n", "cpu", 1000, 9), folded]).unwrap();
+        assert_eq!(as_folded(&merged), "main;a 7\n");
+        assert_eq!(
+            (&*merged.info.events[0].name, merged.info.duration),
+            ("cpu", 0)
+        );
+        assert!(
+            merged
+                .info
+                .notes
+                .iter()
+                .any(|it| it.contains("does not state its rate"))
+        );
     }
 
     #[test]

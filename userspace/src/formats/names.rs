@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use anyhow::{Result, ensure};
 
 use crate::profile::{
-    Builder, EventKind, File, FileKind, Function, Info, KERNEL, LocationId, Name, PREEMPTED,
+    Builder, EventKind, File, FileKind, Function, GUEST, Info, KERNEL, LocationId, Name, PREEMPTED,
     SLEEPING, SWAP, Sample, StackId, TRUNCATED, ThreadId, UNKNOWN, Unit, python,
 };
 
@@ -54,7 +54,7 @@ pub fn without_core_kind(name: &str) -> Cow<'_, str> {
 
 /// Whether a frame of this name is a remark, and no code.
 pub fn is_label(name: &str) -> bool {
-    [UNKNOWN, TRUNCATED, SLEEPING, PREEMPTED, SWAP].contains(&name)
+    [UNKNOWN, TRUNCATED, SLEEPING, PREEMPTED, SWAP, GUEST].contains(&name)
 }
 
 pub fn is_placeholder(name: &str) -> bool {

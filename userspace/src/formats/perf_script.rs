@@ -192,7 +192,7 @@ impl Reader {
             self.end_sample()?;
             return self.begin_sample(&heading);
         }
-        if line.starts_with('#') {
+        if line.starts_with('#') || line.starts_with("PERF_RECORD_") {
             return Ok(());
         }
         if !raw.starts_with([' ', '\t']) {
@@ -410,6 +410,7 @@ app     7/7 [000] 10.000500123:     250000 cpu-clock:u:
 \t            1060 f(int (*)(char))+0x1 (/opt/app)
 
 app     7/7 [000] 10.000600: PERF_RECORD_LOST lost 3
+PERF_RECORD_FINISHED_ROUND
 app     7/7 [000] 10.000900:         40 cpu_atom/cycles/:      1060 main (/opt/app)
 app     7/7 [001] 10.000999:         60 cpu_core/cycles/:      1060 main (/opt/app)
 ";

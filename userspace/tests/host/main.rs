@@ -20,6 +20,7 @@ mod limits;
 mod machines;
 mod names;
 mod outputs;
+mod page;
 mod programs;
 mod record;
 mod report;

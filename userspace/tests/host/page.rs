@@ -57,14 +57,19 @@ fn every_view_has_the_figures_of_report() {
     node.env("SYSPROF_TOOLS", tools());
     let output = node.output().expect("`make setup` installs Node");
     let text = [output.stdout, output.stderr].concat();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&text));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&text)
+    );
 }
 
 #[test]
 fn view_hands_a_private_page_to_the_browser() {
     let scratch = stacks::scratch();
     let mut view = scratch.sysprof(&["view", "--browser", "in.folded"]);
-    view.env("PATH", scratch.path("")).env("TMPDIR", scratch.path(""));
+    view.env("PATH", scratch.path(""))
+        .env("TMPDIR", scratch.path(""));
     let failure = view.output().unwrap();
     assert!(String::from_utf8_lossy(&failure.stderr).contains("open that file in a browser"));
     assert!(!failure.status.success());
@@ -73,6 +78,13 @@ fn view_hands_a_private_page_to_the_browser() {
     std::os::unix::fs::symlink("/bin/echo", scratch.path("xdg-open")).unwrap();
     let opened = support::stdout(&mut view);
     let opened = opened.trim_end();
-    assert!(fs::read_to_string(opened).unwrap().starts_with("<!doctype html>"));
-    assert_eq!(fs::metadata(opened).unwrap().permissions().mode() & 0o077, 0);
+    assert!(
+        fs::read_to_string(opened)
+            .unwrap()
+            .starts_with("<!doctype html>")
+    );
+    assert_eq!(
+        fs::metadata(opened).unwrap().permissions().mode() & 0o077,
+        0
+    );
 }

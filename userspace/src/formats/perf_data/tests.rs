@@ -175,6 +175,26 @@ fn a_kernel_that_is_not_identified_is_not_named_by_the_running_one() {
 }
 
 #[test]
+fn a_precise_sample_ends_at_its_ip_and_a_guests_in_the_guest() {
+    let mut precise = attribute(0);
+    // The lower of the two bits of `precise_ip`.
+    precise[41] |= 0x80;
+    let event = record(64, &[precise, words(&[1])].concat());
+    let mut skidded = sample(1000, 1, 10);
+    skidded[8..16].copy_from_slice(&words(&[0x1080]));
+    let mut in_guest = sample(2000, 1, 30);
+    in_guest[4] = abi::PERF_RECORD_MISC_GUEST_KERNEL as u8;
+    let name = notice(abi::PERF_RECORD_COMM, 0, &[WHO], "app");
+    let data = [event, name, map(0, "/no/a"), skidded, in_guest].concat();
+    let profile = read(&[&MAGIC[..], &words(&[16]), &data].concat()).unwrap();
+    let folded = as_folded(&profile);
+    assert!(
+        folded.contains("app;a+0x200;a+0x80 10\n") && folded.contains(";[guest] 30\n"),
+        "{folded}"
+    );
+}
+
+#[test]
 fn the_file_of_a_killed_perf_is_read_and_says_so() {
     let mut bytes = file(&data());
     bytes.truncate(280 + data().len() - 3);

@@ -63,14 +63,22 @@ fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write)
     let Report { calls, options, .. } = *report;
     let style = options.style;
     let symbol = calls.symbol(annotation.function.0);
+    // Its self is then more than in the table of functions.
+    let mut costs = annotation.instructions.iter().flatten();
+    let has_inlined_weight = costs.any(|it| it.own > 0 && it.instruction.inlined.is_some());
     let figures = format!(
-        "{}: self {} ({}), total {}",
+        "{}: self {}{} ({}), total {}",
         if symbol.file.is_empty() {
             String::new()
         } else {
             format!(" in {}", symbol.file)
         },
         percent(annotation.own, calls.weight()),
+        if has_inlined_weight {
+            " with inlined code"
+        } else {
+            ""
+        },
         quantity(annotation.own, calls.measure.unit),
         percent(annotation.total, calls.weight()),
     );

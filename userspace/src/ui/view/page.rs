@@ -11,8 +11,9 @@ use crate::analysis::{By, Calls, Selection, SymbolId};
 use crate::code::symbols::Search;
 use crate::ui::report::{self, Format, HOTTEST_MARK, Options, Report};
 
-/// The most groups or places on a page.
+/// The most groups, and the most places of waits, on a page.
 const MOST_ROWS: usize = 1000;
+const MOST_PLACES: usize = 100;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Subject {
@@ -56,7 +57,7 @@ impl Page {
             Subject::Lines(_) => options.format = Format::Lines,
             Subject::Waits => {
                 options.format = Format::Waits;
-                options.min_percent = None;
+                options.limit = Some(MOST_PLACES);
             }
         }
         let mut report = Report::new(selection, calls, &options);
@@ -72,7 +73,7 @@ impl Page {
         let far_down = hottest.filter(|&line| line >= height);
         Ok(Self {
             subject,
-            top: far_down.map_or(0, |line| line - height / 2),
+            top: far_down.map_or(0, |line| (line - height / 2).min(lines.len() - height)),
             lines,
             height,
         })
@@ -91,10 +92,15 @@ impl Page {
         self.top = self.top.min(self.lines.len().saturating_sub(self.height));
     }
 
-    /// The first line, which is the heading, stays in view.
     pub fn draw(&mut self, area: Rect, paint: &Paint, buffer: &mut Buffer) {
         self.height = area.height.into();
-        let numbers = std::iter::once(0).chain(self.top + 1..);
+        // The headings of the columns stay in view.
+        let headings = match self.subject {
+            Subject::Waits => 0,
+            Subject::Groups(_) => 1,
+            Subject::Instructions(_) | Subject::Lines(_) => 2,
+        };
+        let numbers = (0..headings).chain(self.top + headings..);
         let lines = numbers.map_while(|number| Some((number, self.lines.get(number)?)));
         for ((number, line), row) in lines.zip(area.rows()) {
             let style = match number {
