@@ -52,6 +52,7 @@ lint:
 	cargo clippy --locked --test guest -- -D warnings
 	KDIR=$$(scripts/lab/kernel) scripts/build-module CLIPPY=1 KRUSTFLAGS=-Dwarnings KCFLAGS=-Werror
 	shellcheck $(SHELL_SCRIPTS)
+	scripts/lint-page
 
 test-host:
 	cargo test --locked --workspace
