@@ -46,7 +46,7 @@ fn pprof_sees_the_same_totals() {
 }
 
 /// Where `scripts/setup` puts what is not a Debian package.
-fn tools() -> PathBuf {
+pub fn tools() -> PathBuf {
     let variable = |name| std::env::var_os(name).map(PathBuf::from);
     let caches = variable("XDG_CACHE_HOME").or(variable("HOME").map(|home| home.join(".cache")));
     let cache = variable("SYSPROF_CACHE").or(caches.map(|caches| caches.join("sysprof-rs")));

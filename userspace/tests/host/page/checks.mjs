@@ -101,7 +101,10 @@ test("the header tells what was recorded, and the tracks what ran", async () => 
   assert.match(await browser.text("#facts"), /^Recorded 20.*perf backend.*Holds code/);
   const text = run("report", "wall.sysprof").replace(/\s+/g, " ");
   assert.ok(text.includes(await browser.text("#quality")));
-  assert.deepEqual(await page.locator("#advice li").allTextContents(), report("wall.sysprof").notes);
+  assert.deepEqual(
+    await page.locator("#advice li").allTextContents(),
+    report("wall.sysprof").notes,
+  );
 
   const [process, ...threads] = await browser.rows("tracks");
   assert.match(process.name, /\n.*indexer 300$/);
