@@ -14,7 +14,6 @@ use crate::abi::python::{self, SysprofPython, SysprofPythonPart, PYTHON_WORDS};
 use crate::abi::python_walk::{Walk, WORKSPACE_WORDS};
 use crate::abi::Ring;
 use crate::limits::Share;
-use crate::sys::access::Inspector;
 use crate::sys::context::{Context, Task};
 use crate::sys::pages::Pages;
 
@@ -70,14 +69,12 @@ impl Table {
 pub(crate) struct Interpreters {
     /// Made for the first of them, so that other sessions' samples look nothing up.
     table: SetOnce<Table>,
-    inspector: Inspector,
 }
 
 impl Interpreters {
     pub(crate) fn new() -> Self {
         Self {
             table: SetOnce::new(),
-            inspector: Inspector::current(),
         }
     }
 
@@ -131,10 +128,6 @@ impl Interpreters {
         let pid = task.pid as u32;
         let table = self.table.as_ref()?;
         let (_, entry) = table.find(pid, |place| place.load(Acquire) == pid)?;
-        // The reader chooses the addresses, and the process may have gained privileges since.
-        if !self.inspector.may_read_current(context) {
-            return None;
-        }
         let layout = SysprofPython::from_words(entry.each_ref().map(Word::get));
         let read = |address, into: &[AtomicU64]| context.read_user(address, into);
         let walked = Walk::new(&layout, workspace.words(), now, read)?.of_thread(task.fs_base)?;

@@ -13,6 +13,7 @@ use crate::config::Shape;
 use crate::limits::Share;
 use crate::python::{Interpreters, WORKSPACE_BYTES};
 use crate::signal::Signal;
+use crate::sys::access::Inspector;
 use crate::sys::hotplug::{self, Listener};
 use crate::sys::pages::{Page, Pages};
 use crate::sys::target::Namespace;
@@ -66,6 +67,9 @@ pub(crate) struct Rings {
     pub(crate) signal: Signal,
     pub(crate) unwinder: Option<Unwinder>,
     pub(crate) interpreters: Interpreters,
+    /// Tables and Python's offsets choose the addresses that a sample reads, so they apply only to
+    /// the tasks that this allows.
+    pub(crate) inspector: Inspector,
     _memory: Share,
 }
 
@@ -90,6 +94,7 @@ impl Rings {
             n_rings: AtomicU64::new(n_rings),
             unwinder: shape.unwinds.then(new_unwinder).transpose()?,
             interpreters: Interpreters::new(),
+            inspector: Inspector::current(),
             shape,
             namespace,
             signal,

@@ -183,9 +183,15 @@ impl Writer<'_> {
 
     #[inline(always)]
     fn write_python(&self, now: u64, claim: &mut Claim) -> Option<()> {
-        let workspace = self.cpu.python.as_ref()?;
+        let workspace = self.cpu.python.as_ref().filter(|_| self.may_inspect())?;
         let interpreters = &self.rings.interpreters;
         interpreters.write(self.context, self.task, now, workspace, self.ring, claim)
+    }
+
+    /// Asked for each sample, since a process may gain privileges at any time.
+    #[inline(always)]
+    fn may_inspect(&self) -> bool {
+        self.rings.inspector.may_read_current(self.context)
     }
 
     #[inline(always)]
@@ -212,7 +218,7 @@ impl Writer<'_> {
             return whole;
         };
         let unwound = match whole.regs {
-            Some(regs) if !regs.is_32_bit => {
+            Some(regs) if !regs.is_32_bit && self.may_inspect() => {
                 unwinder.unwind(self.context, state, self.task, now, self.window(), room)
             }
             _ => None,

@@ -17,6 +17,12 @@ use super::python::*;
 
 /// Interpreters and thread states that one search looks at.
 pub const MAX_SEARCH_STEPS: usize = 1024;
+/// The most copies of one walk: enough for a full search and the deepest stack.
+pub const MAX_COPIES: usize = 4096;
+/// A copy that meets an absent page takes a fault, and counts as this many.
+pub const FAILED_COPY_COST: usize = 64;
+/// Descriptions can wait for a later walk, and leave this many copies to the frames.
+const KEPT_FOR_FRAMES: usize = 4 * MAX_PYTHON_FRAMES;
 /// The rest of a longer name is left out.
 const MAX_TEXT_BYTES: usize = 512;
 /// The rest of a longer line table is left out.
@@ -62,6 +68,7 @@ pub struct Walked<'a> {
 pub struct Walk<'a, F> {
     layout: &'a SysprofPython,
     read: F,
+    copies_left: usize,
     /// Changes when all code is due to be described again.
     epoch: u64,
     object: &'a [AtomicU64; OBJECT_WORDS],
@@ -153,6 +160,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         Some(Self {
             layout,
             read,
+            copies_left: MAX_COPIES,
             epoch: now / PYTHON_DESCRIPTION_NS,
             object,
             string,
@@ -192,11 +200,25 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         })
     }
 
+    /// Once the walk has used up its copies, no memory can be read, and it ends as broken.
+    #[inline(always)]
+    fn copy(&mut self, address: u64, into: &[AtomicU64]) -> usize {
+        let Some(left) = self.copies_left.checked_sub(1) else {
+            return 0;
+        };
+        self.copies_left = left;
+        let copied = (self.read)(address, into);
+        if copied < into.len() {
+            self.copies_left = left.saturating_sub(FAILED_COPY_COST - 1);
+        }
+        copied
+    }
+
     /// Copies an object to `self.object`, as far as the field at the offset `last`.
     #[inline(always)]
     fn load(&mut self, address: u64, last: usize) -> Option<()> {
         let into = &self.object[..=last / 8 % OBJECT_WORDS];
-        (address != 0 && (self.read)(address, into) == into.len()).then_some(())
+        (address != 0 && self.copy(address, into) == into.len()).then_some(())
     }
 
     #[inline(always)]
@@ -332,7 +354,8 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         let [newer, older] = [index & !1, index | 1].map(|index| &self.sent[index]);
         let tag = key.wrapping_add(self.epoch << 1);
         let is_sent = newer.load(Relaxed) == tag || older.load(Relaxed) == tag;
-        if !is_sent && self.describe(key, code).is_some() {
+        let may_describe = self.copies_left > KEPT_FOR_FRAMES;
+        if !is_sent && may_describe && self.describe(key, code).is_some() {
             older.store(newer.load(Relaxed), Relaxed);
             newer.store(tag, Relaxed);
         }
@@ -350,7 +373,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
     #[inline(always)]
     fn text(&mut self, address: u64, usual_words: usize) -> Option<Text<'a>> {
         let ascii_start = self.layout.offset(Field::AsciiText) / 8;
-        let copied = (self.read)(address, self.string.get(..ascii_start + usual_words)?);
+        let copied = self.copy(address, self.string.get(..ascii_start + usual_words)?);
         let header = self.string.get(..copied)?;
         let state = header.get(STRING_STATE_OFFSET / 8)?.load(Relaxed);
         let length = header.get(SIZE_OFFSET / 8)?.load(Relaxed);
@@ -365,7 +388,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         };
         let bytes = length.saturating_mul(width).min(MAX_TEXT_BYTES as u64) as usize;
         let whole = self.string.get(..start + bytes.div_ceil(8))?;
-        if whole.len() > copied && (self.read)(address, whole) != whole.len() {
+        if whole.len() > copied && self.copy(address, whole) != whole.len() {
             return None;
         }
         let words = whole.get(start..)?;
@@ -396,7 +419,9 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         let size = field(self.object, SIZE_OFFSET).min(MAX_LINE_BYTES as u64) as usize;
         let wanted = if has_lines { size } else { 0 };
         let into = room.get(..wanted.div_ceil(8))?;
-        let copied = (self.read)(code.lines.wrapping_add(BYTES_DATA_OFFSET), into).min(into.len());
+        let copied = self
+            .copy(code.lines.wrapping_add(BYTES_DATA_OFFSET), into)
+            .min(into.len());
         let description = SysprofPythonCode {
             key,
             first_line: code.first_line,

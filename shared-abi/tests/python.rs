@@ -4,7 +4,9 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use sysprof_abi::python::*;
-use sysprof_abi::python_walk::{Walk, MAX_SEARCH_STEPS, WORKSPACE_WORDS};
+use sysprof_abi::python_walk::{
+    Walk, FAILED_COPY_COST, MAX_COPIES, MAX_SEARCH_STEPS, WORKSPACE_WORDS,
+};
 
 const BASE: u64 = 0x10_0000;
 const THREAD: u64 = 0x7f00_1234;
@@ -234,6 +236,39 @@ fn cycles_end() {
     assert!(heap.reads.get() <= 2 * MAX_SEARCH_STEPS + 2);
 }
 
+/// The deepest stack, each of whose frames has code of its own that `change` has seen.
+fn deepest(change: impl Fn(&mut Heap, u64)) -> Heap {
+    let mut heap = Heap::new();
+    let mut frame = 0;
+    for number in 0..MAX_PYTHON_FRAMES {
+        let code = heap.code(&format!("f{number}"));
+        change(&mut heap, code);
+        frame = heap.frame(frame, code, 0);
+    }
+    heap.thread(THREAD, frame);
+    heap.add(&[0; 64]);
+    heap
+}
+
+#[test]
+fn the_deepest_stack_of_new_code_is_whole_within_the_limit_on_copies() {
+    let heap = deepest(|_, _| {});
+    let found = heap.walk().unwrap();
+    assert_eq!(found.end, PYTHON_END_WHOLE);
+    assert!(found.frames.iter().all(|&[key, _]| key != 0));
+    assert!(heap.reads.get() <= MAX_COPIES);
+}
+
+#[test]
+fn a_walk_that_keeps_meeting_absent_pages_gives_up() {
+    let heap = deepest(|heap, code| {
+        let name = code + heap.layout.offset(Field::CodeName) as u64;
+        *heap.word(name) = 8;
+    });
+    assert_eq!(heap.walk().unwrap().end, PYTHON_END_BROKEN);
+    assert!(heap.reads.get() <= 4 * MAX_COPIES / FAILED_COPY_COST + 8);
+}
+
 #[test]
 fn code_that_finds_no_room_is_described_by_later_walks() {
     let mut heap = Heap::new();
@@ -281,7 +316,7 @@ fn no_heap_and_no_layout_makes_it_panic_or_run_on() {
             assert!(found.frames.len() * 16 + found.descriptions.len() * 8 <= MAX_PYTHON_BYTES);
             ends[usize::from(found.end)] += 1;
         }
-        assert!(heap.reads.get() <= 3 * MAX_SEARCH_STEPS + 12 * MAX_PYTHON_FRAMES);
+        assert!(heap.reads.get() <= MAX_COPIES);
     }
     assert!(ends.iter().all(|&count| count > 0), "{ends:?}");
 }

@@ -15,7 +15,9 @@ unsafe extern "C" {
     safe fn sysprof_locked_down() -> c_int;
     safe fn sysprof_ptrace_capable() -> bool;
     safe fn sysprof_current_uid() -> u32;
-    safe fn sysprof_current_belongs_to(uid: u32) -> bool;
+    safe fn sysprof_current_gid() -> u32;
+    safe fn sysprof_current_capabilities() -> u64;
+    safe fn sysprof_current_belongs_to(uid: u32, gid: u32, capabilities: u64) -> bool;
 }
 
 /// Whether the caller has `CAP_PERFMON` or `CAP_SYS_ADMIN` in the first user namespace.
@@ -30,22 +32,26 @@ pub(crate) fn may_see_kernel() -> bool {
 
 /// Whose memory a session's owner may read, much as `ptrace` would decide it.
 pub(crate) struct Inspector {
-    /// Nothing if the owner may read any process.
-    only_uid: Option<u32>,
+    may_read_any: bool,
+    uid: u32,
+    gid: u32,
+    capabilities: u64,
 }
 
 impl Inspector {
     /// The calling process.
     pub(crate) fn current() -> Self {
         Self {
-            only_uid: (!sysprof_ptrace_capable()).then(|| sysprof_current_uid()),
+            may_read_any: sysprof_ptrace_capable(),
+            uid: sysprof_current_uid(),
+            gid: sysprof_current_gid(),
+            capabilities: sysprof_current_capabilities(),
         }
     }
 
     #[inline]
     pub(crate) fn may_read_current(&self, _: &Context) -> bool {
-        self.only_uid
-            .is_none_or(|uid| sysprof_current_belongs_to(uid))
+        self.may_read_any || sysprof_current_belongs_to(self.uid, self.gid, self.capabilities)
     }
 }
 

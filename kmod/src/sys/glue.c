@@ -23,6 +23,7 @@
 #include <linux/security.h>
 #include <linux/tracepoint.h>
 #include <linux/uaccess.h>
+#include <linux/user_namespace.h>
 #include <linux/vmalloc.h>
 #include <asm/syscall.h>
 #include <asm/unwind.h>
@@ -55,17 +56,30 @@ int sysprof_perf_allow_kernel(void) { return perf_allow_kernel(); }
 int sysprof_locked_down(void) { return security_locked_down(LOCKDOWN_PERF); }
 bool sysprof_ptrace_capable(void) { return ns_capable_noaudit(&init_user_ns, CAP_SYS_PTRACE); }
 u32 sysprof_current_uid(void) { return __kuid_val(current_uid()); }
+u32 sysprof_current_gid(void) { return __kgid_val(current_gid()); }
 
-/* Whether the task is this user's, and has no privilege that the user may lack. */
-bool sysprof_current_belongs_to(u32 user)
+u64 sysprof_current_capabilities(void)
 {
-	const struct cred *cred = current_cred();
-	const kuid_t uid = KUIDT_INIT(user);
+	return current_user_ns() == &init_user_ns ? current_cred()->cap_permitted.val : 0;
+}
 
+/*
+ * Whether such a user could trace the task, as __ptrace_may_access() and commoncap decide it. The
+ * real credentials count: overlayfs lends a task those of its mounter.
+ */
+bool sysprof_current_belongs_to(u32 user, u32 group, u64 capabilities)
+{
+	const struct cred *cred = current_real_cred();
+	const struct user_namespace *ns = cred->user_ns;
+	const kuid_t uid = KUIDT_INIT(user);
+	const kgid_t gid = KGIDT_INIT(group);
+
+	while (ns->level > 1)
+		ns = ns->parent;
 	guard(rcu)();
 	return uid_eq(cred->uid, uid) && uid_eq(cred->euid, uid) && uid_eq(cred->suid, uid) &&
-	       gid_eq(cred->gid, cred->egid) && gid_eq(cred->gid, cred->sgid) &&
-	       (cred->user_ns != &init_user_ns || cap_isclear(cred->cap_permitted)) &&
+	       gid_eq(cred->gid, gid) && gid_eq(cred->egid, gid) && gid_eq(cred->sgid, gid) &&
+	       (ns->level ? uid_eq(ns->owner, uid) : !(cred->cap_permitted.val & ~capabilities)) &&
 	       sysprof_is_dumpable();
 }
 
@@ -666,7 +680,12 @@ static struct sysprof_time sysprof_time(struct timespec64 time)
 
 u64 sysprof_pin_inode(struct sysprof_pin *pin) { return (unsigned long)pin->inode; }
 u64 sysprof_pin_bytes(struct sysprof_pin *pin) { return i_size_read(pin->inode); }
-bool sysprof_pin_has_writer(struct sysprof_pin *pin) { return inode_is_open_for_write(pin->inode); }
+
+/* A memfd's first descriptor does not count as a writer, but its mappings do. */
+bool sysprof_pin_has_writer(struct sysprof_pin *pin)
+{
+	return inode_is_open_for_write(pin->inode) || mapping_writably_mapped(pin->inode->i_mapping);
+}
 
 struct sysprof_time sysprof_pin_ctime(struct sysprof_pin *pin)
 {

@@ -21,9 +21,9 @@ use crate::sys::pinned::{PinnedFile, Time};
 use crate::sys::random;
 use crate::sys::space::Space;
 use crate::user_stack::{self, Unwound};
-use cache::{Entry, RuleCache, N_ENTRIES, SPREAD};
+use cache::{Entry, RuleCache, N_ENTRIES};
 use lookup::Lookup;
-use store::{FileVersion, Store, TablePage};
+use store::{mix, FileVersion, Store, TablePage};
 use walk::{End, Stack, Walked};
 
 /// The least time between two wake-ups for missing tables, on one CPU.
@@ -88,12 +88,6 @@ pub(crate) struct Unwinder {
     seed: u64,
     /// The most stack that a sample copies.
     stack_bytes: u64,
-}
-
-#[inline(always)]
-fn mix(hash: u64, value: u64) -> u64 {
-    let product = (hash ^ value).wrapping_mul(SPREAD);
-    product ^ (product >> 32)
 }
 
 impl Unwinder {

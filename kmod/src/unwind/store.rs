@@ -14,6 +14,7 @@ use crate::limits::Share;
 use crate::sys::compat;
 use crate::sys::context::Context;
 use crate::sys::pinned::{PinnedFile, Time};
+use crate::sys::random;
 use crate::sys::rcu::RcuArray;
 
 /// The key of the vDSO, which is no inode's address.
@@ -127,17 +128,18 @@ pub(super) struct Store {
     /// How many pages have been added.
     additions: AtomicU64,
     max_bytes: u64,
+    /// A table's number shows its slot, which must not tell of the inode's address.
+    seed: u64,
     /// Held to change the tables.
     #[pin]
     usage: Mutex<Usage>,
     _memory: Share,
 }
 
-/// The slots in which the file with this key may be.
-#[inline]
-fn slots_of(key: u64) -> impl Iterator<Item = usize> {
-    let first = (key.wrapping_mul(SPREAD) >> (64 - SLOT_BITS)) as usize;
-    (first..first + MAX_PROBES).map(|slot| slot % N_SLOTS)
+#[inline(always)]
+pub(super) fn mix(hash: u64, value: u64) -> u64 {
+    let product = (hash ^ value).wrapping_mul(SPREAD);
+    product ^ (product >> 32)
 }
 
 impl Store {
@@ -149,10 +151,18 @@ impl Store {
             generation: AtomicU64::new(0),
             additions: AtomicU64::new(0),
             max_bytes,
+            seed: random(),
             usage <- new_mutex!(Usage::default()),
             _memory: memory,
         });
         KBox::pin_init(store, GFP_KERNEL)
+    }
+
+    /// The slots in which the file with this key may be.
+    #[inline]
+    fn slots_of(&self, key: u64) -> impl Iterator<Item = usize> {
+        let first = (mix(mix(self.seed, key), self.seed) >> (64 - SLOT_BITS)) as usize;
+        (first..first + MAX_PROBES).map(|slot| slot % N_SLOTS)
     }
 
     /// Whoever sees a generation no longer finds the tables that went before it.
@@ -173,7 +183,8 @@ impl Store {
 
     /// The table of the file with this key, unless the file has changed. Interrupt context.
     pub(super) fn find<'a>(&'a self, context: &'a Context, key: u64) -> Option<&'a Table> {
-        let table = slots_of(key)
+        let table = self
+            .slots_of(key)
             .filter_map(|slot| self.slots.get(context, slot))
             .find(|table| table.key == key)?;
         if table.is_current() {
@@ -202,7 +213,8 @@ impl Store {
             return Err(EINVAL);
         }
         let mut usage = self.usage.lock();
-        let mut known = slots_of(key)
+        let mut known = self
+            .slots_of(key)
             .filter_map(|slot| self.slots.cloned(slot))
             .find(|table| table.key == key);
         if let Some(old) = known.take_if(|table| !table.is_current()) {
@@ -245,7 +257,7 @@ impl Store {
             return Err(ENOSPC);
         }
         let is_free = |&slot: &usize| self.slots.cloned(slot).is_none();
-        let slot = slots_of(key).find(is_free).ok_or(ENOSPC)?;
+        let slot = self.slots_of(key).find(is_free).ok_or(ENOSPC)?;
         let memory = Share::memory(bytes)?;
         let mut pages = KVVec::with_capacity(n_pages, GFP_KERNEL)?;
         for _ in 0..n_pages {

@@ -108,6 +108,10 @@ impl Scene {
 
     /// The loop's `sp` is the stack's first word, and the stack's end is known to the module.
     pub fn with(file: File, stack_bytes: usize) -> Result<Self> {
+        ensure!(
+            nix::sys::prctl::get_dumpable()?,
+            skip("tables do not apply to a child of a program that was given capabilities")
+        );
         let code = Memory::low_code(&file, LEAF.into(), FILE_BYTES as usize - PAGE)
             .map_err(|error| skip(format!("cannot map a file as code: {error}")))?;
         let stack = Memory::low(stack_bytes)?;

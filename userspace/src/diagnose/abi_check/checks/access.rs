@@ -40,9 +40,9 @@ pub const CHECKS: &[Check] = &[
 ];
 
 /// Gets past a file's mode, which is not the module's doing.
-const DAC_OVERRIDE: u64 = 1 << 1;
+pub const DAC_OVERRIDE: u64 = 1 << 1;
 const SYS_ADMIN: u64 = 1 << 21;
-const PERFMON: u64 = 1 << 38;
+pub const PERFMON: u64 = 1 << 38;
 
 fn mode(cx: &Context) -> Result<()> {
     let number = fs::metadata(&cx.device)?.rdev();

@@ -1,13 +1,16 @@
 //! What samples hold when a session has tables.
 
+use nix::sys::prctl;
 use sysprof_abi::table::{Base, Row, Rule, TABLE_PAGE_BYTES};
 
+use super::access::{DAC_OVERRIDE, PERFMON};
 use super::prelude::*;
 use crate::diagnose::abi_check::scene::{
     FAR, Scene, WINDOW, add, function, new_file, page, saving, unwinding, words,
 };
 use crate::diagnose::raw::Record;
 use crate::sys::device::TableFile;
+use crate::sys::fork::keep_capabilities;
 
 pub const CHECKS: &[Check] = &[
     check!(whole, "a stack that tables unwind to its end has no copy"),
@@ -52,6 +55,10 @@ pub const CHECKS: &[Check] = &[
     check!(
         not_tried,
         "32-bit code is walked and copied as without tables"
+    ),
+    check!(
+        not_traceable,
+        "without CAP_SYS_PTRACE, a task that is not dumpable is walked and copied as without tables"
     ),
     check!(other_events, "context switches are unwound like clocks"),
     check!(
@@ -113,6 +120,20 @@ fn whole(cx: &Context) -> Result<()> {
     let mut scene = Scene::new()?;
     let rows = two_callers(&scene, Rule::Outermost);
     expect_whole(&record(cx, &mut scene, &rows)?, &scene.frames(2))
+}
+
+fn not_traceable(cx: &Context) -> Result<()> {
+    let (mut open, mut closed) = (Scene::new()?, Scene::new()?);
+    keep_capabilities(DAC_OVERRIDE | PERFMON).map_err(|_| skip("needs root"))?;
+    let rows = two_callers(&open, Rule::Outermost);
+    expect_whole(&record(cx, &mut open, &rows)?, &open.frames(2))?;
+    drop(open);
+
+    // The scene's process inherits this.
+    prctl::set_dumpable(false)?;
+    let rows = two_callers(&closed, Rule::Outermost);
+    let record = record(cx, &mut closed, &rows)?;
+    expect_rest(&closed, &record, abi::UNWIND_NONE, 0, 0)
 }
 
 fn saved_registers(cx: &Context) -> Result<()> {
