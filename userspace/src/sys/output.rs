@@ -72,7 +72,6 @@ impl Output {
         if path == Path::new("-") {
             return Ok(output(duplicate(io::stdout())?, None));
         }
-        // The kernel follows the links first, since it may refuse those of other users.
         let existing = match fs::metadata(path) {
             Ok(metadata) => Some(metadata),
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
@@ -186,9 +185,22 @@ fn follow_links(path: &Path) -> Result<Option<PathBuf>> {
         if statfs(folder).is_ok_and(|it| it.filesystem_type() == PROC_SUPER_MAGIC) {
             return Ok(None);
         }
+        ensure!(
+            may_follow(&path, folder)?,
+            "{} is another user's link in a shared folder: name another file",
+            path.display()
+        );
         path = folder.join(link);
     }
     bail!("it leads through too many symbolic links")
+}
+
+/// The rule of `fs.protected_symlinks`, which reading a link does not apply.
+fn may_follow(link: &Path, folder: &Path) -> io::Result<bool> {
+    const SHARED: u32 = libc::S_ISVTX | libc::S_IWOTH;
+    let (link, folder) = (fs::symlink_metadata(link)?, fs::metadata(folder)?);
+    let trusted = [folder.uid(), nix::unistd::geteuid().as_raw()];
+    Ok(folder.mode() & SHARED != SHARED || trusted.contains(&link.uid()))
 }
 
 fn duplicate(descriptor: impl AsFd) -> io::Result<File> {
@@ -210,7 +222,10 @@ fn open_descriptor(path: &Path, flags: i32) -> Result<File> {
 }
 
 fn open_in_place(path: &Path, flags: i32) -> Result<File> {
-    let file = match File::options().append(true).custom_flags(flags).open(path) {
+    let mut options = File::options();
+    // Only to an open that may create does `fs.protected_fifos` refuse another user's pipe in /tmp.
+    options.append(true).create(true).mode(0o600);
+    let file = match options.custom_flags(flags).open(path) {
         Err(error) if error.raw_os_error() == Some(libc::ENXIO) => bail!("nobody is reading it"),
         file => file?,
     };
