@@ -6,7 +6,10 @@
 mod disassembly;
 mod x86;
 mod x86_code;
+mod x86_frame;
+mod x86_functions;
 
 pub use disassembly::{Decoded, disassemble};
 pub use x86::*;
 pub use x86_code::*;
+pub use x86_frame::{FrameShape, FrameShapes};

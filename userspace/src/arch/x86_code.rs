@@ -1,8 +1,7 @@
-//! The few x86 instructions that we recognise: calls, jumps, prologues and epilogues.
+//! Calls and jumps in x86 code, found by their bytes alone.
 //!
-//! This is no disassembler. Prologues and epilogues are decoded from a known instruction boundary
-//! up to the first instruction of another kind. Calls and jumps are found by their bytes alone, so
-//! each may also be a part of some other instruction, and callers allow for that.
+//! That works backwards from a return address too. But each may also be a part of some other
+//! instruction, and callers allow for that.
 
 use super::Machine;
 
@@ -16,34 +15,6 @@ pub enum Branch {
     /// To what is stored at this address.
     ThroughSlot(u64),
     Indirect,
-}
-
-/// What the code of a function with no unwind rows shows of its frame, at one instruction.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct FrameShape {
-    /// The bytes between the stack pointer and the return address, as far as the code shows them.
-    pub depth: u64,
-    /// No instruction that was not understood can have changed `depth`.
-    pub is_exact: bool,
-    /// How far below the return address the caller's `bp` is saved.
-    pub saved_bp: Option<u64>,
-    pub has_frame_pointer: bool,
-}
-
-/// An instruction of a prologue or an epilogue.
-enum Instruction {
-    Push {
-        is_bp: bool,
-    },
-    Pop {
-        is_bp: bool,
-    },
-    SubSp(u64),
-    AddSp(u64),
-    SetFramePointer,
-    Return,
-    /// It leaves the stack pointer alone.
-    Neutral,
 }
 
 fn relative(end: u64, distance: [u8; 4]) -> u64 {
@@ -161,149 +132,6 @@ impl Machine {
         let glibc = [0x31, 0xed, 0x58, 0x5f, 0xff, 0xd0];
         self == Self::X86_64 && (code.ends_with(&musl) || code.ends_with(&glibc))
     }
-
-    /// `before` is a function's code from its start, which `reaches` the instruction unless the
-    /// function is long. `after` is the code from the instruction on.
-    pub fn frame_shape(self, before: &[u8], reaches: bool, after: &[u8]) -> FrameShape {
-        if let Some(shape) = self.epilogue(after) {
-            return shape;
-        }
-        let word = u64::from(self.word());
-        let mut shape = FrameShape::default();
-        let mut has_locals = false;
-        let mut rest = before;
-        while let Some((instruction, length)) = self.decode(rest) {
-            match instruction {
-                Instruction::Push { is_bp } => {
-                    shape.depth += word;
-                    if is_bp {
-                        shape.saved_bp.get_or_insert(shape.depth);
-                    }
-                }
-                Instruction::SubSp(bytes) => {
-                    shape.depth += bytes;
-                    has_locals = true;
-                }
-                Instruction::SetFramePointer => shape.has_frame_pointer = shape.depth == word,
-                Instruction::Neutral => {}
-                Instruction::Pop { .. } | Instruction::AddSp(_) | Instruction::Return => break,
-            }
-            rest = &rest[length..];
-        }
-        shape.is_exact = reaches && rest.is_empty();
-        // Compilers move other work, even early returns, ahead of the rest of a prologue.
-        let later = || (0..rest.len()).map(|at| &rest[at..]);
-        shape.has_frame_pointer |= later().any(|code| {
-            code.first() == Some(&0x55)
-                && matches!(
-                    self.decode(&code[1..]),
-                    Some((Instruction::SetFramePointer, _))
-                )
-        });
-        if !has_locals {
-            let locals = later().take(64).find_map(|code| match self.decode(code)? {
-                (Instruction::SubSp(bytes), _) => Some(bytes),
-                _ => None,
-            });
-            shape.depth += locals.unwrap_or(0);
-        }
-        shape
-    }
-
-    /// The shape at an instruction from which nothing but an epilogue leads to the return.
-    fn epilogue(self, mut code: &[u8]) -> Option<FrameShape> {
-        let mut depth = 0;
-        let mut bp_from_sp = None;
-        loop {
-            let (instruction, length) = self.decode(code)?;
-            match instruction {
-                Instruction::AddSp(bytes) => depth += bytes,
-                Instruction::Pop { is_bp } => {
-                    if is_bp {
-                        bp_from_sp = Some(depth);
-                    }
-                    depth += u64::from(self.word());
-                }
-                Instruction::Neutral => {}
-                Instruction::Return => break,
-                _ => return None,
-            }
-            code = &code[length..];
-        }
-        Some(FrameShape {
-            depth,
-            is_exact: true,
-            saved_bp: bp_from_sp.map(|offset| depth - offset),
-            has_frame_pointer: false,
-        })
-    }
-
-    /// The instruction that `code` starts with, and its length.
-    fn decode(self, code: &[u8]) -> Option<(Instruction, usize)> {
-        const SP: u8 = 4;
-        let (rex, body) = match (self, code) {
-            (Self::X86_64, [rex @ 0x40..=0x4f, body @ ..]) => (*rex, body),
-            _ => (0, code),
-        };
-        // The stack pointer is changed only by instructions of its own width.
-        let is_full_width = self == Self::I386 || rex == 0x48;
-        // REX's bit 0 makes the register one of r8 to r15.
-        let is_bp = |opcode: u8| opcode & 7 == 5 && rex & 1 == 0;
-        let (instruction, length) = match *body {
-            [0xf3, 0x0f, 0x1e, 0xfa | 0xfb, ..] => (Instruction::Neutral, 4),
-            [opcode @ 0x50..=0x57, ..] => (
-                Instruction::Push {
-                    is_bp: is_bp(opcode),
-                },
-                1,
-            ),
-            [opcode @ 0x58..=0x5f, ..] => (
-                Instruction::Pop {
-                    is_bp: is_bp(opcode),
-                },
-                1,
-            ),
-            [0xc3, ..] => (Instruction::Return, 1),
-            [0x89, 0xe5, ..] | [0x8b, 0xec, ..] if is_full_width => {
-                (Instruction::SetFramePointer, 2)
-            }
-            [0x83, 0xec, bytes @ ..0x80, ..] if is_full_width => {
-                (Instruction::SubSp(bytes.into()), 3)
-            }
-            [0x83, 0xc4, bytes @ ..0x80, ..] if is_full_width => {
-                (Instruction::AddSp(bytes.into()), 3)
-            }
-            [0x81, mod_rm @ (0xec | 0xc4), a, b, c, 0, ..] if is_full_width => {
-                let bytes = u32::from_le_bytes([a, b, c, 0]).into();
-                if mod_rm == 0xec {
-                    (Instruction::SubSp(bytes), 6)
-                } else {
-                    (Instruction::AddSp(bytes), 6)
-                }
-            }
-            // xor, test and mov, whose destination is ModRM's last field.
-            [0x31 | 0x85 | 0x89, mod_rm, ref rest @ ..]
-                if mod_rm != 0xc0 | mod_rm & 0x38 | SP || rex & 1 == 1 =>
-            {
-                (
-                    Instruction::Neutral,
-                    2 + operand_bytes(mod_rm, rest.first().copied()),
-                )
-            }
-            // movsxd, mov and lea, whose destination is its middle field.
-            [0x63 | 0x8b | 0x8d, mod_rm, ref rest @ ..]
-                if mod_rm >> 3 & 7 != SP || rex & 4 == 4 =>
-            {
-                (
-                    Instruction::Neutral,
-                    2 + operand_bytes(mod_rm, rest.first().copied()),
-                )
-            }
-            _ => return None,
-        };
-        let length = length + usize::from(rex != 0);
-        (length <= code.len()).then_some((instruction, length))
-    }
 }
 
 /// How many bytes of SIB and displacement follow a ModRM byte.
@@ -347,32 +175,5 @@ mod tests {
         assert_eq!(call(&[0xe8, 0, 0, 0, 0x40]), None);
         assert_eq!(call(&[0xff, 0xe0]), None);
         assert_eq!(call(&[0xff, 0xd0, 0x90]), None);
-    }
-
-    #[test]
-    fn prologues_and_epilogues_show_the_frame() {
-        let shape = |before: &[u8], after: &[u8]| {
-            let shape = Machine::X86_64.frame_shape(before, true, after);
-            (
-                shape.depth,
-                shape.is_exact,
-                shape.saved_bp,
-                shape.has_frame_pointer,
-            )
-        };
-        // push %r13; mov %rdi,%r12; push %rbp; sub $0x28,%rsp
-        let frameless = [0x41, 0x55, 0x49, 0x89, 0xfc, 0x55, 0x48, 0x83, 0xec, 0x28];
-        assert_eq!(shape(&frameless[..2], &[]), (8, true, None, false));
-        assert_eq!(shape(&frameless, &[]), (56, true, Some(16), false));
-        // push %rbp; mov %rsp,%rbp; and $-64,%rsp
-        let framed = [0x55, 0x48, 0x89, 0xe5, 0x48, 0x83, 0xe4, 0xc0];
-        assert_eq!(shape(&framed, &[]), (8, false, Some(8), true));
-        // pop %rbp; pop %r13; ret
-        assert_eq!(
-            shape(&framed, &[0x5d, 0x41, 0x5d, 0xc3]),
-            (16, true, Some(16), false)
-        );
-        // mov %rbx,%rsp; ret
-        assert!(!shape(&framed, &[0x48, 0x89, 0xdc, 0xc3]).1);
     }
 }

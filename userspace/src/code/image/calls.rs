@@ -9,13 +9,11 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use rustc_hash::FxHashMap;
 
 use super::{Elf, Image, SlotTarget};
-use crate::arch::{Branch, FrameShape, MAX_CALL_BYTES, Machine};
+use crate::arch::{Branch, FrameShape, FrameShapes, MAX_CALL_BYTES, Machine};
 use crate::code::address::ElfAddress;
 
-/// How much of a function is searched for its prologue, and for its tail calls.
-const MAX_PROLOGUE_BYTES: u64 = 4 << 10;
+/// How much of a function is read.
 const MAX_FUNCTION_BYTES: u64 = 64 << 10;
-const MAX_EPILOGUE_BYTES: u64 = 32;
 /// How many functions are followed from one call, through tail calls.
 const MAX_TAIL_CALLED: usize = 16;
 /// How much code of a stripped file is searched for the starts of functions.
@@ -58,14 +56,29 @@ impl<K: Eq + Hash, V: Clone> Memo<K, V> {
     }
 }
 
+/// Where functions start or end, beyond what the unwind rows say.
+struct Bounds {
+    sorted: Vec<u64>,
+    /// They come from a symbol table that has every function.
+    are_all: bool,
+}
+
+/// Narrows `extent` to the nearest of the sorted `bounds` on either side of `address`.
+fn narrow(extent: &mut Range<u64>, bounds: &[u64], address: u64) {
+    let (before, after) = bounds.split_at(bounds.partition_point(|&it| it <= address));
+    extent.start = extent.start.max(before.last().copied().unwrap_or(0));
+    extent.end = extent.end.min(after.first().copied().unwrap_or(u64::MAX));
+}
+
 #[derive(Default)]
 pub(super) struct CallMemos {
-    /// The sorted addresses at which functions start or end, beyond what the unwind rows say.
-    bounds: OnceLock<Vec<u64>>,
+    bounds: OnceLock<Bounds>,
+    /// In a stripped file: by the start of a stretch between two bounds, the functions that follow.
+    unlisted_starts: Memo<u64, Arc<[u64]>>,
     /// By mangled name. Nothing for a function that only picks another.
     exports: OnceLock<FxHashMap<Box<[u8]>, Option<ElfAddress>>>,
     calls: Memo<u64, Option<Call>>,
-    shapes: Memo<u64, FrameShape>,
+    shapes: Memo<u64, Arc<FrameShapes>>,
     reaches: Memo<(u64, Option<u64>), Reach>,
 }
 
@@ -94,6 +107,11 @@ impl<'a> Instructions<'a> {
 
     fn read(self, start: u64, size: u64) -> Vec<u8> {
         self.elf.read_at(start, size).unwrap_or_default()
+    }
+
+    fn code_of(self, function: &Range<u64>) -> Vec<u8> {
+        let size = function.end.saturating_sub(function.start);
+        self.read(function.start, size.min(MAX_FUNCTION_BYTES))
     }
 
     /// What made `return_address` one, if anything.
@@ -126,17 +144,14 @@ impl<'a> Instructions<'a> {
         })
     }
 
-    /// The frame just before the instruction at `next` runs. `within` is an address in the same
-    /// function, which `next` need not be after a call that never returns.
-    pub fn frame_shape(self, within: ElfAddress, ElfAddress(next): ElfAddress) -> FrameShape {
-        self.image.memos.shapes.get(next, || {
-            let function = self.function(within);
-            let size = next.saturating_sub(function.start);
-            let before = self.read(function.start, size.min(MAX_PROLOGUE_BYTES));
-            let left = function.end.saturating_sub(next);
-            let after = self.read(next, left.min(MAX_EPILOGUE_BYTES));
-            (self.machine).frame_shape(&before, before.len() as u64 == size, &after)
-        })
+    /// The frame just before the instruction that holds `address` runs.
+    pub fn frame_shape(self, address: ElfAddress) -> FrameShape {
+        let function = self.function(address);
+        let shapes = self.image.memos.shapes.get(function.start, || {
+            let code = self.code_of(&function);
+            Arc::new(self.machine.frame_shapes(&code, function.start))
+        });
+        shapes.at(address.0)
     }
 
     /// Whether a call of the import `name` leads to the function that holds `callee`.
@@ -190,8 +205,7 @@ impl<'a> Instructions<'a> {
     /// Where the function at `entry` may jump out to. `None` is a place that we cannot know.
     fn tail_calls(self, entry: u64, wanted: &Range<u64>) -> Vec<Option<u64>> {
         let function = self.function(ElfAddress(entry));
-        let size = function.end.saturating_sub(function.start);
-        let code = self.read(function.start, size.min(MAX_FUNCTION_BYTES));
+        let code = self.code_of(&function);
         let target = |(jump, is_short): (Branch, bool)| match jump {
             Branch::Direct(to) if function.contains(&to) || self.elf.code_at(to).is_none() => None,
             Branch::Direct(to) if self.elf.plt_at(ElfAddress(to)).is_some() => Some(None),
@@ -204,8 +218,7 @@ impl<'a> Instructions<'a> {
         jumps.filter_map(target).collect()
     }
 
-    /// The extent of the function at an address. In a stripped file it takes in the following
-    /// functions that are only called through pointers.
+    /// The extent of the function at an address.
     fn function(self, address: ElfAddress) -> Range<u64> {
         let mut extent = self.elf.code_at(address.0).cloned().unwrap_or(0..0);
         if let Some(table) = self.image.frames() {
@@ -217,13 +230,19 @@ impl<'a> Instructions<'a> {
             extent.end = extent.end.min(table.next_function(address));
         }
         let bounds = self.image.memos.bounds.get_or_init(|| self.find_bounds());
-        let (before, after) = bounds.split_at(bounds.partition_point(|&it| it <= address.0));
-        extent.start = extent.start.max(before.last().copied().unwrap_or(0));
-        extent.end = extent.end.min(after.first().copied().unwrap_or(u64::MAX));
+        narrow(&mut extent, &bounds.sorted, address.0);
+        if !bounds.are_all {
+            // No call shows the start of a function that is only reached through a pointer.
+            let starts = self.image.memos.unlisted_starts.get(extent.start, || {
+                let code = self.code_of(&extent);
+                self.machine.function_starts(&code, extent.start).into()
+            });
+            narrow(&mut extent, &starts, address.0);
+        }
         extent
     }
 
-    fn find_bounds(self) -> Vec<u64> {
+    fn find_bounds(self) -> Bounds {
         let mut bounds = vec![self.elf.entry];
         let mut add = |table| {
             self.elf.symbols(table, |symbol| {
@@ -233,7 +252,8 @@ impl<'a> Instructions<'a> {
                 }
             })
         };
-        if !add(".symtab") {
+        let are_all = add(".symtab");
+        if !are_all {
             add(".dynsym");
             let mut left = MAX_SEARCHED_BYTES;
             for range in &self.elf.code {
@@ -244,6 +264,9 @@ impl<'a> Instructions<'a> {
         }
         bounds.sort_unstable();
         bounds.dedup();
-        bounds
+        Bounds {
+            sorted: bounds,
+            are_all,
+        }
     }
 }

@@ -12,9 +12,9 @@ use crate::arch::{FrameShape, Registers};
 use crate::code::address::{Address, ElfAddress};
 use crate::code::image::{Call, Reach};
 
-/// How many words are searched, above what the prologue is known to have put on the stack.
+/// How many words are searched, above what the function is known to have put on the stack.
 const MAX_SEARCHED_WORDS: u64 = 256;
-/// The same, for a call that only may lead here. Code seldom pushes more after its prologue.
+/// The same, for a call that only may lead here. Code seldom pushes more than is known.
 const MAX_PUSHED_WORDS: u64 = 12;
 /// How many further steps have to fit, at the least and at the most, to confirm a guess.
 const MIN_CONFIRMING_STEPS: usize = 3;
@@ -68,10 +68,7 @@ pub fn frame_shape(code: &impl Code, frame: &Frame) -> FrameShape {
     let Some(Located::File(file, within)) = code.locate(frame.address()) else {
         return FrameShape::default();
     };
-    let next = within
-        .0
-        .wrapping_add(frame.registers.ip.wrapping_sub(frame.address().0));
-    file.frame_shape(within, ElfAddress(next))
+    file.frame_shape(within)
 }
 
 fn is_in_file(code: &impl Code, return_address: u64) -> bool {
@@ -112,11 +109,12 @@ impl Stack<'_> {
         };
         let is_bp_usable = bp != Registers::UNKNOWN && shape.has_frame_pointer;
         if shape.is_exact || is_bp_usable {
-            match if shape.is_exact {
-                caller_at(least)
-            } else {
+            let caller = if is_bp_usable {
                 by_frame_pointer()
-            } {
+            } else {
+                caller_at(least)
+            };
+            match caller {
                 Ok(caller) if may_reach(code, caller.registers.ip, callee) => {
                     *frame = caller;
                     return Ok(());
@@ -151,16 +149,11 @@ impl Stack<'_> {
             }
             passed.get_or_insert(slot);
         }
-        // An early return may run before a prologue that comes first in the code.
-        let early = caller_at(sp).ok().filter(|_| frame.is_interrupted);
-        let early = early.filter(|it| reach(code, it.registers.ip, callee) == Some(Reach::Yes));
         // A function may also be jumped to with its frame made, as V8's builtins are.
-        let inherited = || {
-            by_frame_pointer().ok().filter(|caller| {
-                passed.is_none_or(|slot| slot > bp) && may_reach(code, caller.registers.ip, callee)
-            })
-        };
-        *frame = early.or_else(inherited).ok_or(Stuck::Lost)?;
+        let inherited = by_frame_pointer().ok().filter(|caller| {
+            passed.is_none_or(|slot| slot > bp) && may_reach(code, caller.registers.ip, callee)
+        });
+        *frame = inherited.ok_or(Stuck::Lost)?;
         Ok(())
     }
 

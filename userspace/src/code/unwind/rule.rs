@@ -273,7 +273,11 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
             range.end = range.end.min(table.next_function(ElfAddress(start)));
         }
         // The dynamic linker's entry point has no row, and nor has musl's.
-        let entry = (elf.entry != 0).then_some((elf.entry, ENTRY_CODE_BYTES, Rule::Outermost));
+        let of_entry = image
+            .frames()
+            .and_then(|it| it.function_before(ElfAddress(elf.entry)));
+        let lacks_row = elf.entry != 0 && !of_entry.is_some_and(|it| it.contains(&elf.entry));
+        let entry = lacks_row.then_some((elf.entry, ENTRY_CODE_BYTES, Rule::Outermost));
         // lld and mold write no rows for their stubs.
         let stubs = (elf.sections.iter().filter(|it| it.is_plt()))
             .map(|it| (it.address, it.size, Rule::frameless(machine.word().into())));

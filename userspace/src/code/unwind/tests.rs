@@ -209,6 +209,11 @@ fn assert_runs_agree(path: &std::path::Path) -> Vec<abi::Rule> {
             Rule::Interpreted(number) => table::of_odd_row(&rows[number as usize]),
             _ => table::of_rule(rule),
         };
+        let expected = match expected {
+            // Go has frames of 16 MB and more, which no row can hold.
+            abi::Rule::Offset { offset, .. } if offset >= 1 << 24 => abi::Rule::Stop,
+            rule => rule,
+        };
         if !matches!(expected, abi::Rule::Offset { .. }) && !kinds.contains(&expected) {
             kinds.push(expected);
         }

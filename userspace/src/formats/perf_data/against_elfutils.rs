@@ -51,7 +51,8 @@ fn folder_with_unwinder() -> TempDir {
 
 /// Records a command of one process as `perf.data`, and returns elfutils' stacks.
 fn record(folder: &Path, environment: &str, command: &str) -> Vec<Stack> {
-    let perf = "perf record -q -N --no-bpf-event --per-thread -e cpu-clock:u -c 500000 --call-graph dwarf,32768";
+    let perf = "perf record -q -N -o perf.data --no-bpf-event --per-thread \
+        -e cpu-clock:u -c 500000 --call-graph dwarf,32768";
     let lines = shell(
         folder,
         &format!("{environment} {perf} -- {command} >&2; ./unwind perf.data"),
