@@ -49,7 +49,7 @@ lint:
 	rustfmt --edition 2021 --check $(KMOD_SOURCES)
 	rustfmt --edition 2024 --check fuzz/parser.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	cargo clippy --locked --test guest -- -D warnings
+	cargo clippy --locked --workspace --test guest -- -D warnings
 	KDIR=$$(scripts/lab/kernel) scripts/build-module CLIPPY=1 KRUSTFLAGS=-Dwarnings KCFLAGS=-Werror
 	shellcheck $(SHELL_SCRIPTS)
 	scripts/lint-page
@@ -62,7 +62,7 @@ test-guest:
 
 # With the interpreters that SYSPROF_PYTHONS lists, beside the system's.
 test-pythons:
-	cargo test --locked --lib --test host python
+	cargo test --locked --workspace --lib --test host python
 	scripts/test-guest -- python::
 
 test-faults:

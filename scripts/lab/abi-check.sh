@@ -2,7 +2,7 @@
 # Runs abi-check in a guest, for the tests of other kernels than the lab's own.
 
 use_debug_reader() {
-    cargo build --locked --quiet
+    build_debug
     export SYSPROF_READER=${CARGO_TARGET_DIR:-$ROOT/target}/debug/sysprof-rs
 }
 

@@ -101,3 +101,6 @@ find_tool() {
     )
     return 1
 }
+
+# With fewer targets than these, dependencies get other features than in the tests, and all is built twice.
+build_debug() { cargo build --locked --quiet --manifest-path "$ROOT/Cargo.toml" --workspace --bins --examples; }
