@@ -1,7 +1,8 @@
 //! Who woke a sleeping thread, and from where: the tracepoint `sched_waking`, for both backends.
 //!
 //! It fires in the waker, so it is counted on the target's threads, and a wait that was ended from
-//! outside the target has no waker.
+//! outside the target has no waker. Older kernels, 6.18 among them, also tell the woken thread's
+//! counters, which gives such a waker without its names, and the others twice.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::errno::Errno;

@@ -68,10 +68,7 @@ pub const HELP: [(&str, &str); 20] = [
     ("a", "all of the time again"),
     ("e", "next event"),
     ("i", "about this profile, and how far to trust it"),
-    (
-        "w",
-        "save, as .sysprof .html .svg .pprof .json .syscap .xml .folded",
-    ),
+    ("w", "save, as .sysprof, .html, .svg or any other export"),
     ("r", "with no file: start or stop recording"),
     ("x", "with no file: reset, dropping the samples"),
     ("q", "quit"),
