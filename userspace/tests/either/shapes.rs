@@ -83,7 +83,7 @@ fn a_stack_past_the_limit_keeps_its_inner_frames_and_is_marked() {
 
 #[test]
 fn a_large_frame_is_crossed_by_the_copy_or_by_the_chain_or_else_is_marked() {
-    let small = ["--stack-size", "4k"];
+    let small = ["--unwind", "copy", "--stack-size", "4k"];
     record("shapes-bare", &[], &["large"]).assert_always(";spin;", &format!("{START}large;spin;"));
     record("shapes", &small, &["large"]).assert_always(";spin;$", ";main;large;spin;$");
     record("shapes-bare", &small, &["large"])

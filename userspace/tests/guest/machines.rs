@@ -102,3 +102,16 @@ fn the_whole_system_has_a_coverage() {
         assert!(report["coverage"].as_f64() > Some(0.3), "{report}");
     }
 }
+
+/// The allowance is shared by all of a user's processes, so this cannot run beside other tests.
+#[test]
+fn root_of_a_user_namespace_keeps_to_the_limit_on_locked_memory() {
+    let scratch = Scratch::new();
+    scratch.install("brief", "app");
+    let line = format!(r#"ulimit -l 0; exec "$0" record -b perf -o {CAPTURE} ./app halves"#);
+    scratch.record_until(20, ";_start;.*;main;steadily;", |_| {
+        let mut command = scratch.command("unshare");
+        command.args(["-Ur", "sh", "-c", &line, BINARY]);
+        command
+    });
+}

@@ -18,11 +18,15 @@ fn a_stack_of_megabytes_and_a_handler_on_its_own_stack_are_whole() {
     let wide = "^app;_start;.*;main;(wide;){32}spin;";
     let signal = "^app;_start;.*;main;interrupted;.*;handler;spin;";
     for (mode, whole) in [("wide", wide), ("signal", signal)] {
-        // The samples before the first tables arrive are cut, and a slow guest takes long over that.
         let command = |_: &str| scratch.recorder(&["-F", "200", "./app", mode]);
-        let stacks = scratch.record_until(1000, ";spin;", command);
+        let stacks = scratch.record_until(400, ";spin;", command);
+        // The samples before the first tables arrive are cut, and a slow guest takes long over that.
+        let middle = format!("{}..", figure(&scratch, "duration_us") / 2e6);
+        let late = scratch.stacks(&["--time", &middle]);
+        assert_eq!(late.count(whole), late.count(";spin;"), "{late}");
         let (all, right) = (stacks.count(";spin;"), stacks.count(whole));
-        assert!(100 * right >= 99 * all, "{right} of {all}:\n{stacks}");
+        assert!(2 * right > all, "{right} of {all}:
+{stacks}");
         assert_eq!(
             stacks.count(r"^app;\[truncated\].*;spin;|^app;[^;]*handler;spin;") + right,
             all,

@@ -202,7 +202,7 @@ fn the_hot_instruction_of_an_inlined_loop_is_the_one_that_perf_annotates() {
             .unwrap()
             .clone()
     };
-    let instructions = annotate("remainder_of");
+    let instructions = annotate("geo::digest");
     let count = |it: &Value| {
         let address = it["address"].as_str()?.strip_prefix("0x")?;
         Some((u64::from_str_radix(address, 16).ok()?, it["self"].as_u64()?))

@@ -87,7 +87,7 @@ fn the_rate_is_clamped_to_the_kernels_limit() {
         &scratch,
         &limit,
         &[],
-        &["-ecpu,cycles", "true"],
+        &["-ecpu,cycles", "./app", "halves"],
     ));
     assert_noted(&scratch, "437 Hz and not 1000");
     assert!(scratch.json()["period_ns"].as_u64().unwrap() >= 1_000_000_000 / 437);
@@ -166,15 +166,15 @@ fn rings_and_stack_copies_shrink_with_the_memory_or_are_refused() {
 }
 
 /// `record` of `./app halves` through `unshare`, unless this machine allows no such namespaces.
-fn unshared(scratch: &Scratch, options: &[&str], before: &str) -> Option<Command> {
+fn unshared(scratch: &Scratch, options: &[&str]) -> Option<Command> {
     let mut trial = scratch.command("unshare");
     if !trial.args(options).arg("true").status().unwrap().success() {
         eprintln!("skipped: `unshare {}` is refused", options.join(" "));
         return None;
     }
-    let line = format!("{before} exec \"$0\" record -b perf -o {CAPTURE} ./app halves");
     let mut command = scratch.command("unshare");
-    command.args(options).args(["sh", "-c", &line, BINARY]);
+    command.args(options).arg(BINARY);
+    command.args(["record", "-b", "perf", "-o", CAPTURE, "./app", "halves"]);
     Some(command)
 }
 
@@ -182,7 +182,7 @@ fn unshared(scratch: &Scratch, options: &[&str], before: &str) -> Option<Command
 fn a_time_namespace_changes_nothing() {
     let scratch = scratch();
     for offset in ["--monotonic=1000", "--monotonic=-10"] {
-        let Some(mut command) = unshared(&scratch, &["-UrT", offset, "--fork"], "") else {
+        let Some(mut command) = unshared(&scratch, &["-UrT", offset, "--fork"]) else {
             return;
         };
         succeed(&mut command);
@@ -190,16 +190,6 @@ fn a_time_namespace_changes_nothing() {
         let early = scratch.stacks(&["--time", "0..0.000001"]);
         assert_eq!(early.total(), 0, "{early}");
     }
-}
-
-#[test]
-fn root_of_a_user_namespace_keeps_to_the_limit_on_locked_memory() {
-    let scratch = scratch();
-    let Some(mut command) = unshared(&scratch, &["-Ur"], "ulimit -l 0;") else {
-        return;
-    };
-    succeed(&mut command);
-    assert!(scratch.stacks(&[]).count(";_start;.*;main;steadily;") >= 20);
 }
 
 #[test]

@@ -118,7 +118,10 @@ test("the header tells what was recorded, and the tracks what ran", async () => 
       probe.style.color = `var(--${color})`;
       const wanted = getComputedStyle(probe).color.match(/\d+/g).map(Number);
       return canvases.some((canvas) => {
-        const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+        // Chromium warns of a canvas that is read twice, so a copy is read.
+        const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
+        copy.drawImage(canvas, 0, 0);
+        const { data } = copy.getImageData(0, 0, canvas.width, canvas.height);
         return data.some((_, at) => at % 4 === 0 && wanted.every((it, n) => data[at + n] === it));
       });
     });
