@@ -50,12 +50,14 @@ export function shareColumn(title, selection, withAmount) {
  * @param {Sym} symbol
  */
 export function nameCell(symbol, isInlined = false) {
+  // The name of a Python function ends with its file.
+  const file = symbol.short.endsWith(`(${symbol.file})`) ? "" : symbol.file;
   return el(
     "span",
     { class: "name", title: symbol.name },
     swatch(colorOf(symbol, isInlined)),
     el("span", "text", symbol.short),
-    el("span", "aside", isInlined ? "inlined" : symbol.file),
+    el("span", "aside", isInlined ? "inlined" : file),
   );
 }
 
