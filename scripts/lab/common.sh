@@ -9,6 +9,8 @@ export ROOT CACHE
 {
     # The versions of Linux on which `make test-stock` runs the module, oldest first.
     TESTED_SERIES=(7.2 7.3)
+    # Older kernels lack Rust interfaces that the module imports. `doctor` has this number too.
+    OLDEST_SERIES=7.2
     # Debian's packages for building the module, beside the kernel's headers.
     MODULE_TOOLS=(make gcc libc6-dev rustc rust-src bindgen flex bison bc xz-utils kmod)
     WITHOUT_MODULE=("Without the module, 'sysprof-rs record -b perf' does the same job."
@@ -75,6 +77,37 @@ kernel_compiler() {
     if command -v "clang-${version:-19}" >/dev/null; then echo "clang-${version:-19}"; else echo clang; fi
 }
 
+# kernel_tools CONFIG..: Kbuild's variables for the tools that build such a kernel, a line each.
+# With LTO the objects are bitcode, which only LLVM's own linker and binutils can read.
+kernel_tools() {
+    local compiler suffix
+    compiler=$(kernel_compiler "$@")
+    if ! grep -qx CONFIG_LD_IS_LLD=y "$@"; then
+        echo "CC=$compiler"
+    elif ! grep -qx CONFIG_CC_IS_CLANG=y "$@"; then
+        printf '%s\n' "CC=$compiler" LD=ld.lld
+    else
+        suffix=${compiler#clang}
+        echo "LLVM=${LLVM:-${suffix:-1}}"
+    fi
+    if grep -qx CONFIG_CC_IS_CLANG=y "$@" && grep -qx CONFIG_AS_IS_GNU=y "$@"; then echo LLVM_IAS=0; fi
+}
+
+# missing_tools VARIABLE..: those of the programs that `kernel_tools` has named that are not installed.
+missing_tools() {
+    local variable value program programs=() llvm=(clang ld.lld llvm-{ar,nm,objcopy})
+    for variable; do
+        value=${variable#*=}
+        case $variable in
+            CC=* | LD=*) programs+=("$value") ;;
+            LLVM=*/) programs+=("${llvm[@]/#/$value}") ;;
+            LLVM=-*) programs+=("${llvm[@]/%/$value}") ;;
+            LLVM=*) programs+=("${llvm[@]}") ;;
+        esac
+    done
+    for program in "${programs[@]}"; do command -v "$program" >/dev/null || echo "$program"; done
+}
+
 # kernel_option KDIR NAME: the value of CONFIG_NAME.
 kernel_option() { sed -n "s/^CONFIG_$2=\"\?\([^\"]*\)\"\?$/\1/p" "$1/.config"; }
 
@@ -83,6 +116,13 @@ kernel_release() { sed -n 's/^#define UTS_RELEASE "\(.*\)"$/\1/p' "$1/include/ge
 
 # kernel_series KDIR: such as 7.3.
 kernel_series() { kernel_release "$1" | grep -Eo '^[0-9]+\.[0-9]+'; }
+
+# refuse_if_too_old SERIES
+refuse_if_too_old() {
+    printf '%s\n' "$OLDEST_SERIES" "$1" | sort -CV ||
+        die "the module needs Linux $OLDEST_SERIES or later, and this is $1" \
+            "Boot a newer kernel; Debian 13 has them in trixie-backports." "${WITHOUT_MODULE[@]}"
+}
 
 # warn_if_untested SERIES
 warn_if_untested() {

@@ -7,11 +7,19 @@ use std::process::Command;
 use crate::support::{BINARY, Scratch, stdout, succeed};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-const FIT: &str = "CONFIG_X86_64=y\nCONFIG_MODULES=y\nCONFIG_PERF_EVENTS=y\nCONFIG_RUST=y\n\
+pub const FIT: &str = "CONFIG_X86_64=y\nCONFIG_MODULES=y\nCONFIG_PERF_EVENTS=y\nCONFIG_RUST=y\n\
     CONFIG_RUSTC_VERSION_TEXT=\"rustc 1.0.0 (made up)\"\n";
 
+/// Writes a script. [`make`] has the folders `earlier` and `later` around its `PATH`.
+pub fn program(scratch: &Scratch, name: &str, line: &str) {
+    let path = scratch.path(name);
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(&path, format!("#!/bin/sh\n{line}\n")).unwrap();
+    fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+}
+
 /// A checkout beside made-up kernel headers, whose build writes down its compiler.
-fn lab(release: &str, config: &str) -> Scratch {
+pub fn lab(release: &str, config: &str) -> Scratch {
     let scratch = Scratch::new();
     let write = |name: &str, text: &str| {
         fs::create_dir_all(scratch.path(name).parent().unwrap()).unwrap();
@@ -27,12 +35,7 @@ fn lab(release: &str, config: &str) -> Scratch {
         "linux/Makefile",
         "modules:\n\techo $(RUSTC) >$(MO)/sysprof_module.ko\n",
     );
-    write("later/rustc", "#!/bin/sh\necho 'rustc 1.0.0 (made up)'\n");
-    fs::set_permissions(
-        scratch.path("later/rustc"),
-        fs::Permissions::from_mode(0o755),
-    )
-    .unwrap();
+    program(&scratch, "later/rustc", "echo 'rustc 1.0.0 (made up)'");
     fs::create_dir(scratch.path("checkout")).unwrap();
     let parts = "Makefile Kbuild COPYING LICENSE-MIT docs kmod packaging scripts shared-abi";
     let parts = parts.split(' ').map(|part| format!("{ROOT}/{part}"));
@@ -40,9 +43,10 @@ fn lab(release: &str, config: &str) -> Scratch {
     scratch
 }
 
-fn make(scratch: &Scratch, target: &str) -> Command {
+pub fn make(scratch: &Scratch, target: &str) -> Command {
     let path = format!(
-        "{}:{}",
+        "{}:{}:{}",
+        scratch.path("earlier").display(),
         std::env::var("PATH").unwrap(),
         scratch.path("later").display()
     );
@@ -61,7 +65,7 @@ fn make(scratch: &Scratch, target: &str) -> Command {
     command
 }
 
-fn refusal(scratch: &Scratch) -> String {
+pub fn refusal(scratch: &Scratch) -> String {
     let output = make(scratch, "module").output().unwrap();
     assert!(!output.status.success());
     String::from_utf8(output.stderr).unwrap()

@@ -12,6 +12,7 @@ mod compare;
 mod coverage;
 mod debuginfod;
 mod diff;
+mod distributions;
 mod export;
 mod import;
 mod install;

@@ -78,6 +78,7 @@ fn module(machine: &Machine) -> Finding {
 
 fn missing_module(machine: &Machine) -> Finding {
     const OTHER_KERNEL: [&str; 1] = ["boot Debian's 7.3 or the like, or try `make demo`"];
+    let kernel = &machine.kernel;
     let mut numbers = machine
         .release
         .split(|c: char| !c.is_ascii_digit())
@@ -86,33 +87,38 @@ fn missing_module(machine: &Machine) -> Finding {
         (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < OLDEST_LINUX);
     if !machine.is_x86_64 {
         return no("it exists for x86-64 only", []);
-    } else if !machine.loads_modules {
+    } else if !kernel.loads_modules {
         return no("this kernel cannot load modules", OTHER_KERNEL);
-    } else if machine.has_rust == Some(false) {
-        return no("this kernel was built without Rust", OTHER_KERNEL);
     } else if is_old {
         let (major, minor) = OLDEST_LINUX;
         return no(
             format!("it is made for Linux {major}.{minor} and later"),
             OTHER_KERNEL,
         );
+    } else if let Some(option) = kernel.missing_option {
+        return no(
+            format!("this kernel was built without {option}"),
+            OTHER_KERNEL,
+        );
     }
-    let mut finding = if machine.needs_signature {
-        no(
-            "not installed, and it has to be signed",
-            ["make insert-module  (it explains signing)"],
-        )
+    let state = if !kernel.has_config {
+        "not installed; it takes a kernel with CONFIG_RUST"
+    } else if machine.needs_signature {
+        "not installed; this kernel can take it, if signed"
     } else {
-        no("not installed", ["make insert-module"])
+        "not installed; this kernel can take it"
     };
-    if !machine.has_headers {
-        let headers = if machine.has_apt {
-            "sudo apt install linux-headers-$(uname -r)"
-        } else {
-            "install this kernel's headers"
-        };
-        finding.remedies.insert(0, headers.into());
+    let mut finding = no(state, []);
+    finding.remedies.clone_from(&kernel.installations);
+    if kernel.is_closed_to_modules {
+        let reboot = "reboot without kernel.modules_disabled";
+        finding.remedies.push(reboot.into());
     }
+    finding.remedies.push(if machine.needs_signature {
+        "make insert-module  (it explains signing)".into()
+    } else {
+        "make insert-module".into()
+    });
     finding
 }
 
@@ -219,6 +225,7 @@ fn debug_files(machine: &Machine) -> Finding {
 
 #[cfg(test)]
 mod tests {
+    use super::super::kernel::Kernel;
     use super::*;
     use crate::record::source::privileges::Privileges;
     use crate::record::source::tracefs::Unavailable;
@@ -233,9 +240,13 @@ mod tests {
             has_apt: true,
             module: Err(ENOENT),
             is_module_installed: false,
-            loads_modules: true,
-            has_headers: false,
-            has_rust: Some(true),
+            kernel: Kernel {
+                loads_modules: true,
+                is_closed_to_modules: false,
+                has_config: true,
+                missing_option: None,
+                installations: vec!["sudo apt install linux-headers-$(uname -r)".into()],
+            },
             needs_signature: false,
             perf_own: Err(EACCES),
             perf_system: Err(EACCES),
@@ -289,14 +300,20 @@ mod tests {
         for (machine, cause) in [
             (
                 Machine {
-                    loads_modules: false,
+                    kernel: Kernel {
+                        loads_modules: false,
+                        ..newcomer().kernel
+                    },
                     ..newcomer()
                 },
                 "cannot load modules",
             ),
             (
                 Machine {
-                    has_rust: Some(false),
+                    kernel: Kernel {
+                        missing_option: Some("Rust"),
+                        ..newcomer().kernel
+                    },
                     ..newcomer()
                 },
                 "without Rust",
@@ -326,8 +343,11 @@ mod tests {
                 ..newcomer()
             })
             .state,
-            "not installed"
+            "not installed; this kernel can take it"
         );
+        let mut unknown = newcomer();
+        unknown.kernel.has_config = false;
+        assert!(!module(&unknown).state.contains("can take"));
     }
 
     #[test]

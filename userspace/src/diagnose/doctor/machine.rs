@@ -7,6 +7,7 @@ use std::{env, fs, io};
 use nix::errno::Errno;
 use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent};
 
+use super::kernel::Kernel;
 use crate::code::symbols;
 use crate::profile::Stamp;
 use crate::record::source::privileges::Privileges;
@@ -29,10 +30,7 @@ pub struct Machine {
     /// Whether a session could be configured, and was granted kernel frames.
     pub module: Result<bool, Errno>,
     pub is_module_installed: bool,
-    pub loads_modules: bool,
-    pub has_headers: bool,
-    /// Unknown without the kernel's configuration.
-    pub has_rust: Option<bool>,
+    pub kernel: Kernel,
     pub needs_signature: bool,
 
     pub perf_own: Trial,
@@ -57,15 +55,6 @@ impl Machine {
     pub fn examine() -> Self {
         let text = |path: &str| fs::read_to_string(path).unwrap_or_default();
         let release = text("/proc/sys/kernel/osrelease").trim().to_owned();
-        let modules = format!("/lib/modules/{release}");
-        let configs = [
-            format!("{modules}/build/.config"),
-            format!("{modules}/config"),
-            format!("/boot/config-{release}"),
-        ];
-        let config = configs
-            .iter()
-            .find_map(|path| fs::read_to_string(path).ok());
         let lockdown = text("/sys/kernel/security/lockdown");
         let own = Subject::Thread(0);
         let clock = perf::abi::PERF_TYPE_SOFTWARE;
@@ -80,9 +69,7 @@ impl Machine {
                 errno(error)
             }),
             is_module_installed: device::modprobe(&["--dry-run"]),
-            loads_modules: Path::new("/proc/modules").exists(),
-            has_headers: Path::new(&configs[0]).exists(),
-            has_rust: config.map(|text| text.lines().any(|line| line == "CONFIG_RUST=y")),
+            kernel: Kernel::examine(Path::new("/"), &release),
             needs_signature: text("/sys/module/module/parameters/sig_enforce").starts_with('Y')
                 || !lockdown.is_empty() && !lockdown.contains("[none]"),
             perf_own: try_perf(clock, own, false),

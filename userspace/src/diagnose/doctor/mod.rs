@@ -1,6 +1,7 @@
 //! What works on this machine, and for what does not, the command that fixes it.
 
 mod advice;
+mod kernel;
 mod machine;
 
 use std::io::{self, Write};

@@ -1,0 +1,145 @@
+//! Whether the running kernel could take the module, and which packages building it would need.
+//!
+//! `scripts/lab/distribution.sh` tells the distributions apart by the same signs.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use flate2::read::GzDecoder;
+
+use crate::profile::Name;
+
+/// The options that the module needs, each with its name in a sentence.
+const OPTIONS: [(&str, &str); 2] = [
+    ("CONFIG_RUST=y", "Rust"),
+    ("CONFIG_PERF_EVENTS=y", "perf events"),
+];
+
+#[derive(Clone)]
+pub struct Kernel {
+    pub loads_modules: bool,
+    /// Loading has been switched off until the next boot.
+    pub is_closed_to_modules: bool,
+    /// Whether its configuration was found. Without that, no option is known to be missing.
+    pub has_config: bool,
+    pub missing_option: Option<&'static str>,
+    /// The commands that install its headers and Rust metadata, where those are missing.
+    pub installations: Vec<String>,
+}
+
+impl Kernel {
+    /// `root` is the folder that holds `proc`, `boot` and the rest.
+    pub fn examine(root: &Path, release: &str) -> Self {
+        let text = |path: &str| fs::read_to_string(root.join(path)).ok();
+        let exists = |path: &str| root.join(path).exists();
+        let modules = format!("lib/modules/{release}");
+        let in_headers = format!("{modules}/build/.config");
+        let config = File::open(root.join("proc/config.gz"))
+            .and_then(|file| io::read_to_string(GzDecoder::new(file)))
+            .ok()
+            .or_else(|| text(&in_headers))
+            .or_else(|| text(&format!("{modules}/config")))
+            .or_else(|| text(&format!("boot/config-{release}")));
+        let has_line = |start| {
+            let mut lines = config.iter().flat_map(|config| config.lines());
+            lines.any(|line| line.starts_with(start))
+        };
+
+        let mut installations = Vec::new();
+        if !exists(&in_headers) {
+            installations.push(if let Some(package) = text(&format!("{modules}/pkgbase")) {
+                format!("sudo pacman -S {}-headers", Name::new(package.trim()))
+            } else if release.contains(".fc") {
+                "sudo dnf install kernel-devel-$(uname -r)".into()
+            } else if exists("etc/debian_version") {
+                "sudo apt install linux-headers-$(uname -r)".into()
+            } else {
+                "install this kernel's headers".into()
+            });
+        }
+        let has_metadata = exists(&format!("{modules}/build/rust/libkernel.rmeta"))
+            || exists(&format!(
+                "usr/src/linux-lib-rust-{release}/rust/libkernel.rmeta"
+            ));
+        if !has_metadata && has_line("CONFIG_VERSION_SIGNATURE=\"Ubuntu") {
+            installations.push("sudo apt install linux-lib-rust-$(uname -r)".into());
+        }
+
+        let missing = OPTIONS.iter().find(|(line, _)| !has_line(line));
+        let disabled = text("proc/sys/kernel/modules_disabled");
+        Self {
+            loads_modules: exists("proc/modules"),
+            is_closed_to_modules: disabled.is_some_and(|value| value.trim() == "1"),
+            has_config: config.is_some(),
+            missing_option: config.as_ref().and(missing).map(|&(_, name)| name),
+            installations,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    const FIT: &str = "CONFIG_PERF_EVENTS=y\nCONFIG_RUST=y\n";
+
+    /// A kernel in a tree of these files, with `@` for its release in their paths.
+    fn examine(release: &str, files: &[(&str, &[u8])]) -> Kernel {
+        let root = tempfile::tempdir().unwrap();
+        for (path, bytes) in files {
+            let path = root.path().join(path.replace('@', release));
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, bytes).unwrap();
+        }
+        Kernel::examine(root.path(), release)
+    }
+
+    #[test]
+    fn each_distribution_is_told_its_own_packages() {
+        let config =
+            format!("{FIT}CONFIG_VERSION_SIGNATURE=\"Ubuntu 7.0.0-15.15-generic 7.0.0\"\n");
+        let mut ubuntu = vec![
+            ("etc/debian_version", &b""[..]),
+            ("boot/config-@", config.as_bytes()),
+        ];
+        assert_eq!(
+            examine("7.0.0-15-generic", &ubuntu).installations,
+            [
+                "sudo apt install linux-headers-$(uname -r)",
+                "sudo apt install linux-lib-rust-$(uname -r)"
+            ]
+        );
+        ubuntu.push(("lib/modules/@/build/.config", config.as_bytes()));
+        ubuntu.push(("usr/src/linux-lib-rust-@/rust/libkernel.rmeta", b""));
+        assert!(
+            examine("7.0.0-15-generic", &ubuntu)
+                .installations
+                .is_empty()
+        );
+
+        let arch = examine("6.18.9-1-lts", &[("lib/modules/@/pkgbase", b"linux-lts\n")]);
+        assert_eq!(arch.installations, ["sudo pacman -S linux-lts-headers"]);
+        assert_eq!(
+            examine("7.2.4-200.fc44.x86_64", &[]).installations,
+            ["sudo dnf install kernel-devel-$(uname -r)"]
+        );
+    }
+
+    #[test]
+    fn an_option_is_missing_only_if_a_configuration_says_so() {
+        let unknown = examine("7.3.1", &[]);
+        assert_eq!((unknown.has_config, unknown.missing_option), (false, None));
+        let fit = examine("7.3.1", &[("boot/config-@", FIT.as_bytes())]);
+        assert_eq!((fit.has_config, fit.missing_option), (true, None));
+
+        let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        packed
+            .write_all(b"CONFIG_PERF_EVENTS=y\nCONFIG_RUST_IS_AVAILABLE=y\n")
+            .unwrap();
+        let without = examine("7.3.1", &[("proc/config.gz", &packed.finish().unwrap())]);
+        assert_eq!(without.missing_option, Some("Rust"));
+    }
+}

@@ -1,0 +1,167 @@
+//! The module's build on stand-ins for other distributions' kernel packages.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use crate::install::{FIT, lab, make, program, refusal};
+use crate::support::{Scratch, stdout};
+
+const UBUNTU: &str = "CONFIG_VERSION_SIGNATURE=\"Ubuntu 7.3.0-15.15-generic 7.3.0\"\n";
+const LLVM: &str = "CONFIG_CC_IS_CLANG=y\nCONFIG_CLANG_VERSION=990107\nCONFIG_LD_IS_LLD=y\n";
+/// A build that writes down the variables that it was given.
+const TELLING_MAKEFILE: &str = "modules:\n\techo LLVM=$(LLVM) IAS=$(LLVM_IAS) CC=$(CC) LD=$(LD) \
+    $(RUSTFLAGS_MODULE) >$(MO)/sysprof_module.ko\n";
+
+fn without_metadata(release: &str, config: &str) -> Scratch {
+    let scratch = lab(release, config);
+    fs::remove_dir_all(scratch.path("linux/rust")).unwrap();
+    scratch
+}
+
+/// Makes it seem that a Debian package owns the headers, as on Debian and Ubuntu.
+fn add_dpkg(scratch: &Scratch) {
+    program(scratch, "earlier/dpkg-query", "echo linux-headers: /");
+}
+
+/// Kbuild's variables in the build that `command` makes.
+fn variables(scratch: &Scratch, command: &mut Command) -> String {
+    fs::write(scratch.path("linux/Makefile"), TELLING_MAKEFILE).unwrap();
+    let module = stdout(command.env_remove("CC").env_remove("LLVM"));
+    fs::read_to_string(module.trim_end()).unwrap()
+}
+
+#[test]
+fn ubuntus_metadata_is_asked_for_and_then_found_past_a_dangling_link() {
+    let scratch = without_metadata("7.3.0-15-generic", &format!("{FIT}{UBUNTU}"));
+    add_dpkg(&scratch);
+    let hwe = "../linux-hwe-7.3-lib-rust-7.3.0-15-generic/rust";
+    symlink(hwe, scratch.path("linux/rust")).unwrap();
+    let message = refusal(&scratch);
+    assert!(
+        message.contains("apt install linux-lib-rust-7.3.0-15-generic'")
+            && !message.contains("apt update"),
+        "{message}"
+    );
+
+    let folder = scratch.path("linux-lib-rust-7.3.0-15-generic/rust");
+    fs::create_dir_all(&folder).unwrap();
+    fs::write(folder.join("libkernel.rmeta"), "").unwrap();
+    let given = variables(&scratch, &mut make(&scratch, "module"));
+    assert!(
+        given.ends_with(&format!(" -L{}\n", folder.display())),
+        "{given}"
+    );
+}
+
+#[test]
+fn arch_is_told_its_package_and_fedora_its_recipe() {
+    let arch = without_metadata("7.3.1-1-lts", FIT);
+    fs::write(arch.path("pkgbase"), "linux-lts\n").unwrap();
+    assert!(refusal(&arch).contains("pacman -S linux-lts-headers"));
+
+    let message = refusal(&without_metadata("7.3.1-200.fc44.x86_64", FIT));
+    for step in [
+        "download-build --arch=src kernel-7.3.1-200.fc44\n",
+        "-name linux-7.3.1-200.fc44.x86_64)",
+        "mrproper",
+    ] {
+        assert!(message.contains(step), "{message}");
+    }
+}
+
+#[test]
+fn missing_headers_are_named_unless_the_kernel_is_too_old() {
+    let scratch = lab("7.3.1", FIT);
+    fs::create_dir_all(scratch.path("modules/7.3.1-zen1")).unwrap();
+    fs::write(scratch.path("modules/7.3.1-zen1/pkgbase"), "linux-zen\n").unwrap();
+    for (release, advice) in [
+        ("7.3.1-zen1", "pacman -S linux-zen-headers"),
+        (
+            "7.3.1-200.fc44.x86_64",
+            "dnf install kernel-devel-7.3.1-200.fc44.x86_64",
+        ),
+        ("6.8.0-31-generic", "or later, and this is 6.8"),
+    ] {
+        let headers = scratch.path(&format!("modules/{release}/build"));
+        let output = make(&scratch, "module").env("KDIR", headers).output();
+        let message = String::from_utf8(output.unwrap().stderr).unwrap();
+        assert!(message.contains(advice), "{message}");
+    }
+}
+
+#[test]
+fn a_kernel_that_is_too_old_is_refused_for_that() {
+    let message = refusal(&lab(
+        "6.12.57+deb13-amd64",
+        &FIT.replace("CONFIG_RUST=y", ""),
+    ));
+    assert!(
+        message.contains("or later, and this is 6.12") && message.contains("-b perf"),
+        "{message}"
+    );
+}
+
+#[test]
+fn a_missing_rustc_is_traced_to_its_maker() {
+    const TARBALL: &str = " (built from a source tarball)";
+    for (maker, config, has_dpkg, advice) in [
+        (
+            " (Fedora 1.2.3-1.fc44)",
+            "",
+            false,
+            "--arch=noarch rust-1.2.3-1.fc44'",
+        ),
+        (
+            " (Arch Linux rust 1:1.2.3-1)",
+            "",
+            false,
+            "rust 1:1.2.3-1 from",
+        ),
+        (TARBALL, UBUNTU, true, "apt install rustc-1.2'"),
+        (TARBALL, "", true, "snapshot archive"),
+        (TARBALL, "", false, "Install that one"),
+        ("", "", true, "rustup toolchain install 1.2.3 "),
+    ] {
+        let version = format!("1.2.3 (0123abcde 2026-01-01){maker}");
+        let scratch = lab(
+            "7.3.1",
+            &(FIT.replace("1.0.0 (made up)", &version) + config),
+        );
+        if has_dpkg {
+            add_dpkg(&scratch);
+        }
+        let message = refusal(&scratch);
+        assert!(message.contains(advice), "{message}");
+    }
+}
+
+#[test]
+fn a_module_is_built_with_its_kernels_tools() {
+    let scratch = lab("7.3.1", &format!("{FIT}{LLVM}"));
+    program(&scratch, "later/clang-99", "");
+    let message = refusal(&scratch);
+    assert!(
+        message.contains("missing: ld.lld-99 llvm-ar-99")
+            && message.contains("apt install clang-99 lld-99 llvm-99"),
+        "{message}"
+    );
+    for tool in ["ld.lld", "llvm-ar", "llvm-nm", "llvm-objcopy"] {
+        program(&scratch, &format!("later/{tool}-99"), "");
+    }
+    for (config, expected) in [
+        (LLVM.into(), "LLVM=-99 IAS= "),
+        (
+            LLVM.replace("LD_IS_LLD", "AS_IS_GNU"),
+            "LLVM= IAS=0 CC=clang-99 LD=ld\n",
+        ),
+        (
+            "CONFIG_LD_IS_LLD=y\n".into(),
+            "LLVM= IAS= CC=gcc LD=ld.lld\n",
+        ),
+    ] {
+        fs::write(scratch.path("linux/.config"), format!("{FIT}{config}")).unwrap();
+        let given = variables(&scratch, &mut make(&scratch, "module"));
+        assert!(given.starts_with(expected), "{given}");
+    }
+}
