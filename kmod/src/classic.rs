@@ -53,11 +53,11 @@ pub(crate) struct ClassicSampler {
 }
 
 impl ClassicRing {
-    /// Makes a ring for the calling process and starts sampling into it.
-    pub(crate) fn start() -> Result<(Arc<Callback<Self>>, ClassicSampler)> {
+    /// Makes a ring for the calling process. It stays empty until a sampler is started.
+    pub(crate) fn new() -> Result<Arc<Callback<Self>>> {
         let rate = RATE.load(Relaxed);
         let scratch_bytes = hotplug::cpu_limit() * SCRATCH_WORDS * 8;
-        let ring = Callback::new(Self {
+        Callback::new(Self {
             _memory: Share::memory((AREA_WORDS * 8 + scratch_bytes) as u64)?,
             signal: Signal::new(Arc::new(Waker::new()?, GFP_KERNEL)?),
             namespace: Namespace::current()?,
@@ -67,7 +67,10 @@ impl ClassicRing {
             produced: AtomicU64::new(0),
             throttled: AtomicU64::new(0),
             period: pace::SECOND.checked_div(rate).ok_or(EINVAL)?,
-        })?;
+        })
+    }
+
+    pub(crate) fn start(ring: &Arc<Callback<Self>>) -> Result<ClassicSampler> {
         // A timer's handler never runs in an NMI, which the spinlock relies on.
         let timer = Attr {
             kind: abi::KIND_SOFTWARE,
@@ -75,11 +78,10 @@ impl ClassicRing {
             period: pace::first_interval(ring.period),
             ..Attr::default()
         };
-        let sampler = ClassicSampler {
-            _rate: Share::rate(rate)?,
+        Ok(ClassicSampler {
+            _rate: Share::rate(RATE.load(Relaxed))?,
             _counters: PerCpuCounters::start(timer, ring.clone(), |_| true)?,
-        };
-        Ok((ring, sampler))
+        })
     }
 
     pub(crate) fn page(&self, index: usize) -> Option<Page<'_>> {

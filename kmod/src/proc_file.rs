@@ -31,12 +31,13 @@ pub(crate) struct ProcSession {
 }
 
 impl Readable for ProcSession {
-    fn open() -> Result<Pin<KBox<Self>>> {
+    fn open(_: u32) -> Result<Pin<KBox<Self>>> {
         if !IS_ADMITTING.load(Acquire) {
             return Err(ENOENT);
         }
         let _admission = Share::session()?;
-        let (ring, _sampler) = ClassicRing::start()?;
+        let ring = ClassicRing::new()?;
+        let _sampler = ClassicRing::start(&ring)?;
         Ok(KBox::pin(
             Self {
                 _sampler,

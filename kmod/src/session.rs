@@ -1,9 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! `/dev/sysprof-trace`: each open file is a session, classic until an ioctl configures it.
+//!
+//! With `O_EXCL` it is idle until then, for a reader that must not put a timer on every CPU.
 
 use core::sync::atomic::{AtomicU8, Ordering::*};
 
+use kernel::fs::file::flags::O_EXCL;
 use kernel::mm::virt::VmaNew;
 use kernel::prelude::*;
 use kernel::seq_file::SeqFile;
@@ -34,6 +37,7 @@ const CLASSIC: u8 = 1;
 const CONFIGURED: u8 = 2;
 
 enum Sampling {
+    Idle,
     Classic {
         _timers: ClassicSampler,
     },
@@ -49,6 +53,8 @@ pub(crate) struct Session {
     #[pin]
     sampler: Mutex<Sampling>,
     kind: AtomicU8,
+    /// The classic ring is never written, and so may not be mapped.
+    began_idle: bool,
     classic: Arc<Callback<ClassicRing>>,
     /// Set soon after `kind` becomes `CONFIGURED`.
     rings: SetOnce<Arc<Rings>>,
@@ -138,12 +144,20 @@ impl Session {
 }
 
 impl Readable for Session {
-    fn open() -> Result<Pin<KBox<Self>>> {
+    fn open(flags: u32) -> Result<Pin<KBox<Self>>> {
         let admission = Share::session()?;
-        let (classic, _timers) = ClassicRing::start()?;
+        let classic = ClassicRing::new()?;
+        let began_idle = flags & O_EXCL != 0;
+        let sampling = if began_idle {
+            Sampling::Idle
+        } else {
+            let _timers = ClassicRing::start(&classic)?;
+            Sampling::Classic { _timers }
+        };
         let session = pin_init!(Self {
-            sampler <- new_mutex!(Sampling::Classic { _timers }),
+            sampler <- new_mutex!(sampling),
             kind: AtomicU8::new(UNDECIDED),
+            began_idle,
             classic,
             rings: SetOnce::new(),
             _admission: admission,
@@ -188,7 +202,7 @@ impl Device for Session {
         if let Some(rings) = self.rings.as_ref() {
             return rings.page(first_page).map(|_| ());
         }
-        if first_page != 0 {
+        if first_page != 0 || self.began_idle {
             return Err(EINVAL);
         }
         match self
@@ -209,6 +223,7 @@ impl Device for Session {
 
     fn fdinfo(&self, out: &SeqFile) {
         let (kind, running) = match &*self.sampler.lock() {
+            Sampling::Idle => ("idle", false),
             Sampling::Classic { .. } => ("classic", true),
             Sampling::Configured { running, .. } => ("configured", running.is_some()),
         };

@@ -27,7 +27,7 @@ typedef struct SysprofMmapArea {
 	SysprofStackTrace traces[SYSPROF_N_TRACES];
 } SysprofMmapArea;
 
-/* Configuring a session. */
+/* Configuring a session. A file that is opened with O_EXCL starts no timer before that. */
 
 #define SYSPROF_ABI_VERSION 1
 

@@ -36,7 +36,8 @@ unsafe extern "C" {
 
 /// An open file. It is dropped at the last release, after the last mapping is gone.
 pub(crate) trait Readable: Sized + Send + Sync + 'static {
-    fn open() -> Result<Pin<KBox<Self>>>;
+    /// `flags` are those of `open(2)`.
+    fn open(flags: u32) -> Result<Pin<KBox<Self>>>;
     fn read(&self, buffer: UserSliceWriter) -> Result<usize>;
     /// What pollers wait on: always the same one, alive as long as `self`.
     fn waker(&self) -> &Waker;
@@ -76,7 +77,9 @@ impl<T: Readable> Entry<T> {
     ///
     /// See [`Entry`].
     unsafe extern "C" fn open(_: *mut inode, file: *mut file) -> c_int {
-        status(T::open().map(|state| {
+        // SAFETY: The file is not shared yet.
+        let flags = unsafe { (*file).f_flags };
+        status(T::open(flags).map(|state| {
             // SAFETY: The file is not shared yet. The state is never moved out of its box.
             unsafe {
                 (*file).private_data = KBox::into_raw(Pin::into_inner_unchecked(state)).cast()

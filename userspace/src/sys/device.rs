@@ -3,7 +3,7 @@
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::AtomicU64;
@@ -95,15 +95,28 @@ impl Device {
         File::open(path).map(Self)
     }
 
+    /// Begins a session that starts no timer until it is configured. A module of release 0.1.0
+    /// ignores the flag, and begins a classic one.
+    pub(crate) fn open_idle(path: impl AsRef<Path>) -> io::Result<Self> {
+        let mut options = File::options();
+        options.read(true).custom_flags(libc::O_EXCL);
+        options.open(path).map(Self)
+    }
+
     /// Opens `/dev/sysprof-trace`, loading the module first if it is installed.
     pub fn load_and_open() -> io::Result<Self> {
-        let mut outcome = Self::open(PATH);
+        Self::load_and(|| Self::open(PATH))
+    }
+
+    /// Calls `open`. If the device is missing, it loads the module and calls it again.
+    pub(crate) fn load_and(open: impl Fn() -> io::Result<Self>) -> io::Result<Self> {
+        let mut outcome = open();
         if outcome.as_ref().is_err_and(is_missing) && modprobe(&[]) {
             let start = Instant::now();
-            outcome = Self::open(PATH);
+            outcome = open();
             while outcome.as_ref().is_err_and(is_missing) && start.elapsed() < NODE_WAIT {
                 std::thread::sleep(Duration::from_millis(10));
-                outcome = Self::open(PATH);
+                outcome = open();
             }
         }
         outcome

@@ -10,6 +10,7 @@ mod abi_check;
 mod classic;
 mod doctor;
 mod dump;
+mod isolation;
 mod kernel;
 mod machines;
 mod python;

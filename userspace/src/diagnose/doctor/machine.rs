@@ -124,7 +124,7 @@ fn try_module() -> io::Result<bool> {
         config: 0,
         period: 1,
     };
-    Device::open(device::PATH)?.configure(&mut config, &[], &[1])?;
+    Device::open_idle(device::PATH)?.configure(&mut config, &[], &[1])?;
     Ok(config.flags & abi::CONFIG_KERNEL != 0)
 }
 

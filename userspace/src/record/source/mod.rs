@@ -329,10 +329,10 @@ impl Source {
     pub fn follow_hotplug(&mut self, batch: &mut Batch) {
         self.side_band.follow_hotplug(&self.scope, batch);
         if let Some(sampler) = &mut self.sampler {
-            sampler.follow_hotplug();
+            sampler.follow_hotplug(&self.scope.cpus);
         }
         if let Some(wakers) = &mut self.wakers {
-            wakers.rings.follow_hotplug();
+            wakers.rings.follow_hotplug(&self.scope.cpus);
         }
     }
 

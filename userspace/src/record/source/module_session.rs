@@ -55,8 +55,12 @@ impl Request {
         ];
         if let Self::Current(unwinding) = self {
             flags.extend([
-                // Only a new thread can be too short for a clock of its own.
-                (abi::CONFIG_CPU_CLOCKS, scope.inherits),
+                // Only a new thread can be too short for a clock of its own. And a thread's own
+                // clock would go with it to the CPUs that are not to be disturbed.
+                (
+                    abi::CONFIG_CPU_CLOCKS,
+                    scope.inherits || !scope.is_wide() && scope.cpus != scope.all_cpus,
+                ),
                 (abi::CONFIG_INTERRUPTS, scope.is_wide() && !has_cgroup),
                 (abi::CONFIG_SWITCH_STACKS, true),
                 (abi::CONFIG_REGISTERS, true),
@@ -207,12 +211,12 @@ fn is_unknown_to_module(error: &io::Error) -> bool {
 
 /// Opens the device, loading the module first if it is installed.
 pub fn open_device() -> Result<Device> {
-    Device::load_and_open().map_err(
-        |error| match device::refusal(device::PATH.as_ref(), &error) {
+    Device::load_and(|| Device::open_idle(device::PATH)).map_err(|error| {
+        match device::refusal(device::PATH.as_ref(), &error) {
             Some(refusal) => anyhow!("{refusal}, or use `-b perf`"),
             None => explain(error, None),
-        },
-    )
+        }
+    })
 }
 
 pub fn explain(error: io::Error, config: Option<&SysprofConfig>) -> anyhow::Error {

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::abilities::CoreKind;
 use super::event_spec::is_hardware;
-use super::side_band;
+use super::{procfs, side_band};
 use crate::sys::page_size;
 use crate::sys::perf::{Attr, Counter, Ring, Subject, abi};
 
@@ -71,6 +71,8 @@ pub struct CpuRing {
     /// Its time runs for as long as it is attached to its CPU. Absent if the first counter's does.
     cpu_clock: Option<Counter>,
     time_enabled: u64,
+    /// The CPU's [`procfs::hotplug_stamp`] from before the counters were last known to be attached.
+    stamp: Option<u64>,
     is_dead: bool,
 }
 
@@ -139,18 +141,15 @@ impl PerfRings {
     }
 
     /// Opens counters on the CPUs that have come online, and says whether there were any. Call it
-    /// after a drain, and only while enabled.
-    pub fn follow_hotplug(&mut self) -> bool {
+    /// after a drain, and only while enabled. It interrupts only the `sampled` CPUs.
+    pub fn follow_hotplug(&mut self, sampled: &[u16]) -> bool {
         if !self.plan.follows_cpus() {
             return false;
         }
         self.rings.retain(|ring| !ring.is_dead);
         // Going offline detaches a CPU's counters for good. Their ring gets one more drain.
         for ring in &mut self.rings {
-            let clock = ring.cpu_clock.as_ref().unwrap_or(&ring.counters[0]);
-            let time_enabled = clock.read().map_or(0, |reading| reading.time_enabled);
-            ring.is_dead = time_enabled == ring.time_enabled;
-            ring.time_enabled = time_enabled;
+            ring.check_attachment(sampled.contains(&ring.cpu));
         }
         let before = self.rings.len();
         for &cpu in &self.plan.cpus {
@@ -216,6 +215,24 @@ impl CpuRing {
         if self.ring.waiting_bytes() > 0 {
             self.may_have_overrun = self.ring.is_half_full();
         }
+    }
+
+    /// Finds out whether the counters' time still runs. Reading that interrupts the CPU, so one that
+    /// is not sampled is asked only after sysfs has shown a hotplug. That misses an attempt to go
+    /// offline that fails halfway.
+    fn check_attachment(&mut self, is_sampled: bool) {
+        let clock = self.cpu_clock.as_ref().unwrap_or(&self.counters[0]);
+        let time_enabled = || clock.read().map_or(0, |reading| reading.time_enabled);
+        if !is_sampled && self.stamp.is_some() {
+            let stamp = procfs::hotplug_stamp(self.cpu);
+            if stamp == self.stamp {
+                return;
+            }
+            self.stamp = stamp;
+            self.time_enabled = time_enabled();
+        }
+        let before = std::mem::replace(&mut self.time_enabled, time_enabled());
+        self.is_dead = self.time_enabled == before;
     }
 
     fn counts(&self, index: usize) -> bool {
@@ -306,6 +323,7 @@ impl Plan {
         let mut references = Vec::new();
         let mut ids = FxHashMap::default();
         let mut ring = None;
+        let stamp = procfs::hotplug_stamp(cpu);
         for subject in self.subjects.each() {
             let leader = counters.len();
             for index in 0..self.attrs.len() {
@@ -347,6 +365,7 @@ impl Plan {
             references,
             cpu_clock: cpu_clock.transpose().map_err(|it| Failure::Open(0, it))?,
             time_enabled: 0,
+            stamp,
             is_dead: false,
         }))
     }

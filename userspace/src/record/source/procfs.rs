@@ -69,6 +69,13 @@ pub fn online_cpus() -> Vec<u16> {
     cpus("online")
 }
 
+/// A number that changes whenever a CPU goes offline, however briefly: the kernel then removes this
+/// folder, and a new one gets another inode. Nothing while the CPU is offline, or without sysfs.
+pub fn hotplug_stamp(cpu: u16) -> Option<u64> {
+    let folder = fs::metadata(format!("/sys/devices/system/cpu/cpu{cpu}/topology"));
+    folder.ok().map(|folder| folder.ino())
+}
+
 /// Converts the unit of all times in `/proc`.
 fn ticks_to_ns(ticks: u64) -> u64 {
     let per_second = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100);

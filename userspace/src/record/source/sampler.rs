@@ -99,9 +99,9 @@ impl Sampler {
     }
 
     /// The module does this for its own counters.
-    pub fn follow_hotplug(&mut self) {
+    pub fn follow_hotplug(&mut self, sampled: &[u16]) {
         if let Self::Perf(perf) = self {
-            perf.rings.follow_hotplug();
+            perf.rings.follow_hotplug(sampled);
         }
     }
 

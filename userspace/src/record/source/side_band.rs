@@ -164,7 +164,11 @@ impl SideBand {
     /// A CPU that has come online may have run for a while with no records.
     pub fn follow_hotplug(&mut self, scope: &Scope, batch: &mut Batch) {
         let time = now();
-        if self.rings.as_mut().is_some_and(PerfRings::follow_hotplug) {
+        if self
+            .rings
+            .as_mut()
+            .is_some_and(|rings| rings.follow_hotplug(&scope.cpus))
+        {
             self.bell = None;
             self.bell = Bell::open(scope);
             self.census.doubt(time);

@@ -3,6 +3,8 @@
 use std::fs;
 
 use super::prelude::*;
+use crate::diagnose::raw::RingReader;
+use crate::sys::device::Device;
 
 pub const CHECKS: &[Check] = &[
     check!(
@@ -15,6 +17,10 @@ pub const CHECKS: &[Check] = &[
         "a live mapping keeps a session running after close"
     ),
     check!(ends, "nothing runs after the last release"),
+    check!(
+        idle,
+        "with O_EXCL, nothing runs or can be mapped before CONFIGURE"
+    ),
     check!(
         fdinfo_state,
         "fdinfo gives the session's kind, and whether it runs"
@@ -85,6 +91,27 @@ fn ends(cx: &Context) -> Result<()> {
     );
     drop(sessions);
     equal("the number of armed timers", most()?, before)
+}
+
+fn idle(cx: &Context) -> Result<()> {
+    let subject = Subject::new(PLAIN)?;
+    let device = Device::open_idle(&cx.device)?;
+    // In this time a classic session would have had a trace too.
+    cx.trace_of(&mut cx.classic()?, &subject)?;
+    equal(
+        "sysprof-produced",
+        fdinfo(&device, "produced")?.as_str(),
+        "0",
+    )?;
+    equal(
+        "sysprof-session",
+        fdinfo(&device, "session")?.as_str(),
+        "idle",
+    )?;
+    refused("mmap", device.map(0, 1), Errno::EINVAL)?;
+    let mut session = RingReader::new(device, &timer())?;
+    session.start()?;
+    cx.records_of(&mut session, &subject, 1).map(drop)
 }
 
 fn fdinfo_state(cx: &Context) -> Result<()> {

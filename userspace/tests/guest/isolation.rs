@@ -1,0 +1,94 @@
+//! `-C` leaves the other CPUs alone, and still hears of what is mapped there.
+
+use std::fs;
+
+use nix::sys::signal::Signal;
+
+use crate::record::{BACKENDS, shell};
+use crate::support::recording::{CAPTURE, Running, wait_until};
+use crate::support::{BINARY, Scratch, succeed};
+
+/// The handler of perf's clocks, and what reading a counter makes its CPU run.
+const DISTURBANCES: [&str; 2] = ["function=perf_swevent_hrtimer", "func=__perf_event_read"];
+
+/// The kernel's own trace of timers and of calls from other CPUs, in a scratch folder with `app`.
+struct Tracer(Scratch);
+
+impl Tracer {
+    fn new() -> Self {
+        let scratch = Scratch::new();
+        scratch.install("shapes", "app");
+        shell(
+            &scratch,
+            "mkdir tracing; mount -t tracefs none tracing; mkdir tracing/instances/isolation
+             cd tracing/instances/isolation; echo 2 >tracing_cpumask
+             echo timer:hrtimer_start csd:csd_function_entry >set_event",
+        );
+        Self(scratch)
+    }
+
+    /// Which of [`DISTURBANCES`] CPU 1 meets during a recording.
+    fn disturbances(&self, arguments: &[&str]) -> [bool; 2] {
+        let Self(scratch) = self;
+        let trace = scratch.path("tracing/instances/isolation/trace");
+        fs::write(&trace, "").unwrap();
+        // A reader on CPU 1 would read its counters with no call.
+        let mut reader = scratch.command("taskset");
+        reader.args(["1", BINARY, "record", "-o", CAPTURE, "-F100", "-d1.5"]);
+        succeed(reader.args(arguments));
+        let trace = fs::read_to_string(trace).unwrap();
+        DISTURBANCES.map(|name| trace.contains(name))
+    }
+}
+
+impl Drop for Tracer {
+    fn drop(&mut self) {
+        let line = "rmdir tracing/instances/isolation; umount tracing";
+        let _ = self.0.command("sh").args(["-c", line]).status();
+    }
+}
+
+fn spin_on_cpu_1(scratch: &Scratch) -> Running {
+    Running::ready(scratch.command("taskset").args(["2", "./app", "forever"]))
+}
+
+#[test]
+fn a_cpu_that_is_not_sampled_gets_no_timer_and_is_not_polled() {
+    let tracer = Tracer::new();
+    let app = spin_on_cpu_1(&tracer.0);
+    let pid = app.pid();
+    for backend in BACKENDS {
+        for target in [&["-a"][..], &["-p", &pid], &["-t", &pid]] {
+            let arguments = [&["-b", backend, "-C0"], target].concat();
+            assert_eq!(tracer.disturbances(&arguments), [false; 2], "{arguments:?}");
+        }
+    }
+    // This shows that the trace would have told.
+    assert_eq!(tracer.disturbances(&["-a"]), [true; 2]);
+}
+
+#[test]
+fn what_is_mapped_on_such_a_cpu_is_known_after_its_hotplug() {
+    let scratch = Scratch::new();
+    scratch.install("shapes", "app");
+    for backend in BACKENDS {
+        let _ = fs::remove_file(scratch.path(CAPTURE));
+        let mut reader = Running::start(&mut scratch.recorder(&["-q", "-b", backend, "-a", "-C0"]));
+        wait_until(|| scratch.path(CAPTURE).exists());
+        // The reader is stopped, so that it never sees the CPU offline.
+        reader.signal(Signal::SIGSTOP);
+        shell(
+            &scratch,
+            "cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online",
+        );
+        reader.signal(Signal::SIGCONT);
+        let app = spin_on_cpu_1(&scratch);
+        app.let_work(1.0);
+        shell(&scratch, &format!("taskset -p 1 {}", app.pid()));
+        app.let_work(1.0);
+        reader.signal(Signal::SIGINT);
+        assert!(reader.0.wait().unwrap().success());
+        let stacks = scratch.stacks(&[]);
+        stacks.assert_always(";spin;", "^app;_start;.*;main;spin;");
+    }
+}
