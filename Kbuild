@@ -12,5 +12,10 @@ ccflags-y += -DSYSPROF_UNWIND
 rustflags-y += --cfg sysprof_unwind
 endif
 
+# For kmod/src/sys/compat.rs.
+ifeq ($(VERSION),6)
+rustflags-y += --cfg sysprof_linux_6
+endif
+
 obj-$(CONFIG_SYSPROF) += sysprof_module.o
 sysprof_module-y := kmod/src/sysprof_main.o kmod/src/sys/glue.o

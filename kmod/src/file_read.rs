@@ -35,7 +35,8 @@ impl Listener for FileReads {
 
         // The filesystem's locks may be held, so this must not wait for memory. Without a buffer the
         // file is still known by its inode.
-        let mut buffer = KVec::from_elem(0, MAX_NAME_BYTES, GFP_NOWAIT).unwrap_or_default();
+        let allocate = || KVec::from_elem(0, MAX_NAME_BYTES, GFP_NOWAIT).unwrap_or_default();
+        let mut buffer = read.may_lock.then(allocate).unwrap_or_default();
         let name = read.path(&mut buffer).unwrap_or_default();
         Context::enter(|context| {
             let sample = SysprofSample {

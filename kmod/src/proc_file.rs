@@ -11,6 +11,7 @@ use kernel::uaccess::UserSliceWriter;
 use crate::abi::{Trace, TRACE_WORDS};
 use crate::classic::{ClassicRing, ClassicSampler};
 use crate::limits::Share;
+use crate::sys::compat;
 use crate::sys::counter::Callback;
 use crate::sys::device::Readable;
 use crate::sys::waker::Waker;
@@ -51,7 +52,7 @@ impl Readable for ProcSession {
 
     fn read(&self, mut buffer: UserSliceWriter) -> Result<usize> {
         if buffer.len() < TRACE_WORDS * 8 {
-            return Err(EMSGSIZE);
+            return Err(compat::emsgsize());
         }
         let mut words = KVec::with_capacity(TRACE_WORDS, GFP_KERNEL)?;
         for _ in 0..TRACE_WORDS {

@@ -6,7 +6,6 @@
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
 use kernel::prelude::*;
-use kernel::sync::SetOnce;
 use kernel::uaccess::UserSlice;
 
 use crate::abi::protocol::{Claim, Word};
@@ -14,6 +13,7 @@ use crate::abi::python::{self, SysprofPython, SysprofPythonPart, PYTHON_WORDS};
 use crate::abi::python_walk::{Walk, WORKSPACE_WORDS};
 use crate::abi::Ring;
 use crate::limits::Share;
+use crate::sys::compat::SetOnce;
 use crate::sys::context::{Context, Task};
 use crate::sys::pages::Pages;
 

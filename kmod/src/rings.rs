@@ -6,7 +6,6 @@ use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
-use kernel::sync::SetOnce;
 
 use crate::abi::{self, Ring};
 use crate::config::Shape;
@@ -14,6 +13,7 @@ use crate::limits::Share;
 use crate::python::{Interpreters, WORKSPACE_BYTES};
 use crate::signal::Signal;
 use crate::sys::access::Inspector;
+use crate::sys::compat::SetOnce;
 use crate::sys::hotplug::{self, Listener};
 use crate::sys::pages::{Page, Pages};
 use crate::sys::target::Namespace;

@@ -10,7 +10,7 @@ use kernel::fs::file::flags::O_EXCL;
 use kernel::mm::virt::VmaNew;
 use kernel::prelude::*;
 use kernel::seq_file::SeqFile;
-use kernel::sync::{Arc, Mutex, SetOnce};
+use kernel::sync::{Arc, Mutex};
 use kernel::uaccess::{UserSlice, UserSliceWriter};
 use kernel::{new_mutex, seq_print};
 
@@ -22,7 +22,7 @@ use crate::limits::Share;
 use crate::rings::{CpuRing, Rings};
 use crate::sampler::Sampler;
 use crate::signal::Signal;
-use crate::sys::compat;
+use crate::sys::compat::{self, SetOnce};
 use crate::sys::counter::Callback;
 use crate::sys::device::{Device, Readable};
 use crate::sys::hotplug::{self, Watch};

@@ -41,22 +41,16 @@ mod walk;
 
 use kernel::prelude::*;
 
+use sys::compat::{self, FILE_NAME};
 use sys::device::{MiscDevice, ProcFile};
 
 const VERSION: &str = "0.1.0";
-const FILE_NAME: &CStr = c"sysprof-trace";
 
 module! {
     type: Sysprof,
     name: "sysprof",
     description: "Stack traces for the sysprof profiler",
     license: "GPL",
-    params: {
-        rate: u32 {
-            default: 200,
-            description: "Samples a second on each CPU in a classic session",
-        },
-    },
 }
 
 /// Fields are dropped in this order: no file can be opened once the hotplug state is gone.
@@ -68,7 +62,7 @@ struct Sysprof {
 
 impl kernel::Module for Sysprof {
     fn init(_: &'static ThisModule) -> Result<Self> {
-        let rate = sys::compat::parameter(module_parameters::rate.value()).into();
+        let rate = compat::rate_parameter().into();
         if !(1..=abi::MAX_RATE).contains(&rate) {
             pr_err!("rate must be from 1 to {}\n", abi::MAX_RATE);
             return Err(EINVAL);

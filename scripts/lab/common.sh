@@ -10,7 +10,7 @@ export ROOT CACHE
     # The versions of Linux on which `make test-stock` runs the module, oldest first.
     TESTED_SERIES=(7.2 7.3)
     # Older kernels lack Rust interfaces that the module imports. `doctor` has this number too.
-    OLDEST_SERIES=7.2
+    OLDEST_SERIES=6.18
     # Debian's packages for building the module, beside the kernel's headers.
     MODULE_TOOLS=(make gcc libc6-dev rustc rust-src bindgen flex bison bc xz-utils kmod)
     WITHOUT_MODULE=("Without the module, 'sysprof-rs record -b perf' does the same job."

@@ -28,7 +28,7 @@ suite_update() {
     mirror=$(debian_mirror) || exit
     mkdir -p "$home/lists/partial" "$home/cache/archives/partial"
     : >"$home/status"
-    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $KERNEL_SUITE main" \
+    printf '%s\n' deb{,-src}" [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $KERNEL_SUITE main" \
         >"$home/sources.list"
     suite_apt apt-get update
 }
@@ -51,8 +51,22 @@ fetch_kernel_source() (
     set -e
     rm -rf "$2.part"
     suite_update
-    suite_unpack "$2.part" "linux-source-$1"
-    tar -C "$2.part" -I 'xz -T0' -xf "$2.part/usr/src/linux-source-$1.tar.xz"
-    mv "$2.part/linux-source-$1" "$2"
+    mkdir -p "$2.part/tree"
+    cd "$2.part"
+    if suite_apt apt-cache pkgnames linux-source- | grep -xF "linux-source-$1"; then
+        suite_unpack "$PWD" "linux-source-$1"
+        archive=(usr/src/"linux-source-$1.tar.xz")
+    else
+        # Of an older series the suite keeps only the source package. Its tarball lacks Debian's patches.
+        version=$(suite_apt apt-cache showsrc --only-source linux |
+            sed -n "s/^Version: \(${1/./\\.}[.-].*\)/\1/p" | sort -V | tail -n 1)
+        [[ -n $version ]] || die "$KERNEL_SUITE has no source of Linux $1" "Set SYSPROF_KERNEL_SOURCE to a tree."
+        suite_apt apt-get source --download-only --only-source "linux=$version"
+        archive=(linux_*.orig.tar.xz)
+    fi
+    tar -C tree --strip-components 1 -I 'xz -T0' -xf "${archive[0]}"
+    # Debian's last 6.18 is older than Rust 1.95, which asks for these bounds.
+    [[ $1 != 6.18 ]] || sed -i "s/\(_callback<T: \(Threaded\)\?Handler\)>/\1 + 'static>/" tree/rust/kernel/irq/request.rs
+    mv tree "$2"
     rm -rf "$2.part"
 )

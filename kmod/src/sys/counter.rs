@@ -4,7 +4,7 @@
 
 use core::ops::Deref;
 use core::ptr;
-use core::sync::atomic::AtomicU64;
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use kernel::prelude::*;
 use kernel::sync::Arc;
@@ -12,7 +12,8 @@ use kernel::sync::Arc;
 use super::context::Context;
 use super::layout::mirrors;
 use super::target::Thread;
-use super::Handle;
+use super::{compat, Handle};
+use crate::abi::KIND_SOFTWARE;
 
 /// `PERF_COUNT_SW_CPU_CLOCK`.
 pub(crate) const CPU_CLOCK: u64 = 0;
@@ -114,6 +115,16 @@ mirrors!(CallbackHeader = callback: overflow);
 pub(crate) struct Callback<H> {
     header: CallbackHeader,
     handler: H,
+    /// A counter of software events, other than a clock's ticks, has had this callback.
+    has_software_events: AtomicBool,
+}
+
+impl<H> Drop for Callback<H> {
+    fn drop(&mut self) {
+        if *self.has_software_events.get_mut() {
+            compat::wait_for_software_handlers();
+        }
+    }
 }
 
 impl<H: Handler> Callback<H> {
@@ -124,6 +135,7 @@ impl<H: Handler> Callback<H> {
                     overflow: Self::overflow,
                 },
                 handler,
+                has_software_events: AtomicBool::new(false),
             },
             GFP_KERNEL,
         )?)
@@ -140,7 +152,7 @@ impl<H: Handler> Callback<H> {
     unsafe extern "C" fn overflow(this: *const c_void, overflow: *const c_void) {
         // SAFETY: The caller vouches for both.
         let (this, overflow) = unsafe { (&*this.cast::<Self>(), &*overflow.cast::<Overflow>()) };
-        // SAFETY: Perf runs overflow handlers with interrupts off.
+        // SAFETY: Perf runs overflow handlers with interrupts off, or else `compat.h` has.
         this.handler
             .overflow(&unsafe { Context::assume() }, overflow);
     }
@@ -187,6 +199,9 @@ impl<H: Handler> Counter<H> {
         callback: &Arc<Callback<H>>,
     ) -> Result<Self> {
         let task = thread.map_or(ptr::null_mut(), |thread| thread.0.as_ptr());
+        if attr.kind == KIND_SOFTWARE && !matches!(attr.config, CPU_CLOCK | TASK_CLOCK | DUMMY) {
+            callback.has_software_events.store(true, Relaxed);
+        }
         // SAFETY: The task is null or alive, perf checks the CPU's number, and the callback is kept
         // alive below.
         let event = unsafe { sysprof_counter_new(attr, cpu, task, Arc::as_ptr(callback).cast()) };
@@ -202,6 +217,7 @@ impl<H> Drop for Counter<H> {
     fn drop(&mut self) {
         // SAFETY: The event is ours by the invariant. Perf removes it and its inherited copies on
         // the CPUs where they run, with interrupts off, so no handler is running afterwards.
+        // On kernels where one may be, the callback waits for it when it is dropped.
         unsafe { sysprof_counter_free(self.event.as_ptr()) };
     }
 }

@@ -28,14 +28,7 @@
 #include <asm/syscall.h>
 #include <asm/unwind.h>
 
-/* Later kernels keep a process's dumpability apart from its memory. */
-#if __has_include(<linux/sched/exec_state.h>)
-#include <linux/sched/exec_state.h>
-#define sysprof_is_dumpable() \
-	(READ_ONCE(rcu_dereference(current->exec_state)->dumpable) == TASK_DUMPABLE_OWNER)
-#else
-#define sysprof_is_dumpable() (current->mm && get_dumpable(current->mm) == SUID_DUMP_USER)
-#endif
+#include "compat.h"
 
 #ifndef CONFIG_X86_64
 #error "the sysprof module supports x86-64 only; use the perf backend"
@@ -48,6 +41,22 @@
 __diag_push();
 __diag_ignore_all("-Wmissing-prototypes", "declared in Rust");
 __diag_ignore_all("-Wmissing-declarations", "declared in Rust");
+
+/* compat.rs */
+
+#undef MODULE_PARAM_PREFIX
+#ifdef MODULE
+#define MODULE_PARAM_PREFIX
+#else
+#define MODULE_PARAM_PREFIX "sysprof."
+#endif
+
+static unsigned int rate = 200;
+module_param(rate, uint, 0444);
+MODULE_PARM_DESC(rate, "Samples a second on each CPU in a classic session");
+
+unsigned int sysprof_rate_parameter(void) { return rate; }
+void sysprof_synchronize_rcu(void) { synchronize_rcu(); }
 
 /* access.rs */
 
@@ -325,6 +334,7 @@ static void sysprof_overflow(struct perf_event *event, struct perf_sample_data *
 		.is_idle = is_idle_task(current),
 	};
 
+	sysprof_guard_overflow();
 	callback->overflow(callback, &overflow);
 }
 
@@ -467,7 +477,7 @@ bool sysprof_cpu_online(unsigned int cpu) { return cpu < nr_cpu_ids && cpu_onlin
 struct sysprof_file_read {
 	struct inode *inode;
 	u64 first_page, n_pages, file_bytes, device, number;
-	bool repeated, ends_at_cached, may_sleep;
+	bool repeated, ends_at_cached, may_lock;
 };
 
 struct sysprof_probe {
@@ -487,7 +497,8 @@ static void sysprof_file_read(const struct sysprof_probe *probe, struct inode *i
 		/* What page_cache_ra_order() cannot add, it hands to page_cache_ra_unbounded(). */
 		.repeated = by_order && !mapping_large_folio_support(inode->i_mapping),
 		.ends_at_cached = by_order,
-		.may_sleep = preemptible() || !IS_ENABLED(CONFIG_PREEMPT_COUNT),
+		/* Before 7.0, probes run with preemption off. */
+		.may_lock = preemptible() || !IS_ENABLED(CONFIG_PREEMPT_RT),
 	};
 
 	probe->file_read(probe, &read);
@@ -601,7 +612,6 @@ struct sysprof_time {
 
 #ifdef SYSPROF_UNWIND
 u64 sysprof_random(void) { return get_random_u64(); }
-void sysprof_synchronize_rcu(void) { synchronize_rcu(); }
 
 void sysprof_current_space(struct sysprof_space *out)
 {

@@ -49,7 +49,7 @@ FIELD(file_read, device, 32, 8)
 FIELD(file_read, number, 40, 8)
 FIELD(file_read, repeated, 48, 1)
 FIELD(file_read, ends_at_cached, 49, 1)
-FIELD(file_read, may_sleep, 50, 1)
+FIELD(file_read, may_lock, 50, 1)
 
 STRUCT(probe, 8)
 FIELD(probe, file_read, 0, 8)

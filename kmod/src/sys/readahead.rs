@@ -37,10 +37,11 @@ pub(crate) struct FileRead {
     pub(crate) repeated: bool,
     /// The pages from the first cached one on will be announced again.
     pub(crate) ends_at_cached: bool,
-    may_sleep: bool,
+    /// Spinlocks may be taken, the allocator's too. On PREEMPT_RT they sleep.
+    pub(crate) may_lock: bool,
 }
 
-mirrors!(FileRead = file_read: inode first_page n_pages file_bytes device number repeated ends_at_cached may_sleep);
+mirrors!(FileRead = file_read: inode first_page n_pages file_bytes device number repeated ends_at_cached may_lock);
 
 impl FileRead {
     pub(crate) fn is_cached(&self, page: u64) -> bool {
@@ -53,7 +54,7 @@ impl FileRead {
     pub(crate) fn path<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         let size = c_int::try_from(buffer.len())
             .ok()
-            .filter(|_| self.may_sleep)?;
+            .filter(|_| self.may_lock)?;
         // SAFETY: The inode is alive by the invariant, and the buffer has `size` bytes.
         let start = unsafe { sysprof_inode_path(self.inode, buffer.as_mut_ptr(), size) };
         // The last byte is the NUL.

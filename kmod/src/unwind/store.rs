@@ -6,12 +6,12 @@ use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 
 use kernel::new_mutex;
 use kernel::prelude::*;
-use kernel::sync::{Arc, Mutex, SetOnce};
+use kernel::sync::{Arc, Mutex};
 
 use super::cache::SPREAD;
 use crate::abi::table::{PageIndex, Row, MAX_TABLE_FILES, MAX_TABLE_OFFSET, TABLE_PAGE_BYTES};
 use crate::limits::Share;
-use crate::sys::compat;
+use crate::sys::compat::{self, SetOnce};
 use crate::sys::context::Context;
 use crate::sys::pinned::{PinnedFile, Time};
 use crate::sys::random;

@@ -5,7 +5,7 @@ use nix::errno::Errno::{self, EACCES, ENOENT, EPERM};
 use super::Machine;
 use super::machine::Trial;
 
-const OLDEST_LINUX: (u32, u32) = (7, 2);
+const OLDEST_LINUX: (u32, u32) = (6, 18);
 const SUDO: &str = "run with sudo";
 
 pub struct Finding {
@@ -323,7 +323,7 @@ mod tests {
                     release: "6.12.9-amd64".into(),
                     ..newcomer()
                 },
-                "7.2 and later",
+                "6.18 and later",
             ),
             (
                 Machine {
