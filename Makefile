@@ -51,6 +51,7 @@ lint:
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked --workspace --test guest -- -D warnings
 	KDIR=$$(scripts/lab/kernel) scripts/build-module CLIPPY=1 KRUSTFLAGS=-Dwarnings KCFLAGS=-Werror
+	scripts/check-arm64
 	shellcheck $(SHELL_SCRIPTS)
 	scripts/lint-page
 
