@@ -5,7 +5,7 @@ export PREFIX DESTDIR SIGN_KEY SIGN_CERT
 SHELL_SCRIPTS = $(shell grep -rlE '^\#(!.*(ba| )sh$$| shellcheck shell)' scripts packaging .ci)
 KMOD_SOURCES = kmod/src/sysprof_main.rs
 
-.PHONY: install install-reader install-module uninstall deb test-stock test-in-tree test-packages test-pythons
+.PHONY: install install-reader install-module uninstall deb test-stock test-in-tree test-packages test-pythons test-servers soak
 .PHONY: all reader module insert-module demo setup test lint test-host test-guest test-faults test-stress stress fuzz bench clean
 .NOTPARALLEL:
 
@@ -69,7 +69,7 @@ test-pythons:
 test-faults:
 	scripts/test-faults
 
-# These three are too slow for `make test`.
+# These five are too slow for `make test`.
 test-stock:
 	@scripts/setup stock
 	scripts/test-stock
@@ -80,6 +80,12 @@ test-in-tree: setup
 test-packages:
 	@scripts/setup stock
 	scripts/test-packages
+
+test-servers: setup
+	scripts/test-servers
+
+soak: setup
+	scripts/soak
 
 test-stress:
 	scripts/stress --short

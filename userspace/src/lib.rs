@@ -1,5 +1,6 @@
 //! A sampling profiler for Linux. A program records with a [`Collector`].
 
+mod agent;
 mod analysis;
 mod arch;
 mod cli;
@@ -9,6 +10,7 @@ mod formats;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;
+mod http;
 mod pipeline;
 mod profile;
 mod record;

@@ -9,8 +9,11 @@ use rustc_hash::FxHashMap;
 use super::{Kind, Selection};
 use crate::profile::{
     FileKind, Frame, FunctionId, KERNEL, Name, Process, ProcessId, Profile, Sample, StackId,
-    UNKNOWN,
+    UNKNOWN, labels_as_text,
 };
+
+/// The group of the samples that are in no unit or container, or lack a label.
+const NONE: &str = "[none]";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum By {
@@ -23,6 +26,13 @@ pub enum By {
     Source,
     Cpu,
     Cgroup,
+    /// The systemd service or scope
+    Unit,
+    /// The container's id
+    Container,
+    Host,
+    /// The agent's labels: all of them, or with label=KEY one
+    Label,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -49,15 +59,15 @@ enum Key {
     Named(Name),
 }
 
-/// The groups, heaviest first.
-pub fn groups<'a>(selection: &Selection<'a>, by: By) -> Vec<Group<'a>> {
+/// The groups, heaviest first. `label` narrows [`By::Label`] to that key.
+pub fn groups<'a>(selection: &Selection<'a>, by: By, label: Option<&str>) -> Vec<Group<'a>> {
     // Merging first leaves the slower work to be done once for each distinct stack.
     let mut merged: FxHashMap<(u32, StackId), (&Sample, u64, u64)> = FxHashMap::default();
     for (sample, weight) in selection.samples() {
         let owner = match by {
-            By::Process | By::Thread | By::Cgroup => sample.thread.0,
             By::Cpu => sample.cpu.into(),
             By::Library | By::Source => 0,
+            _ => sample.thread.0,
         };
         let sums = merged
             .entry((owner, sample.stack))
@@ -68,7 +78,7 @@ pub fn groups<'a>(selection: &Selection<'a>, by: By) -> Vec<Group<'a>> {
     let mut groups: FxHashMap<Key, (Group, FxHashMap<FunctionId, u64>)> = FxHashMap::default();
     for (sample, weight, count) in merged.into_values().filter(|sums| sums.1 > 0) {
         let frame = selection.charged_frame(sample.stack).map(|(_, it)| it);
-        let key = key(selection.profile, by, sample, frame);
+        let key = key(selection.profile, by, label, sample, frame);
         let (group, functions) = groups.entry(key).or_insert_with_key(|key| {
             (describe(selection.profile, key, sample), Default::default())
         });
@@ -95,7 +105,7 @@ pub fn busiest<'a>(selection: &Selection<'a>, by: By) -> Vec<Group<'a>> {
     }
     let mut groups: std::collections::BTreeMap<Key, Group> = Default::default();
     for (sample, weight) in threads.into_iter().flatten() {
-        let entry = groups.entry(key(selection.profile, by, sample, None));
+        let entry = groups.entry(key(selection.profile, by, None, sample, None));
         let group = entry.or_insert_with_key(|key| describe(selection.profile, key, sample));
         group.weight += weight;
     }
@@ -104,8 +114,20 @@ pub fn busiest<'a>(selection: &Selection<'a>, by: By) -> Vec<Group<'a>> {
     groups
 }
 
-fn key(profile: &Profile, by: By, sample: &Sample, frame: Option<&Frame>) -> Key {
+fn key(
+    profile: &Profile,
+    by: By,
+    label: Option<&str>,
+    sample: &Sample,
+    frame: Option<&Frame>,
+) -> Key {
     let thread = &profile.threads[sample.thread];
+    let of = profile.labels_of(thread);
+    let or = |name: &str, otherwise| {
+        Key::Named(Name::new(if name.is_empty() { otherwise } else { name }))
+    };
+    // Without its cgroup, nothing says that a process is in no unit or container.
+    let outside = if of.cgroup.is_empty() { UNKNOWN } else { NONE };
     match by {
         // With no entry, the name is all that tells a process from itself before `exec`.
         By::Process => Key::Process(
@@ -114,10 +136,14 @@ fn key(profile: &Profile, by: By, sample: &Sample, frame: Option<&Frame>) -> Key
         ),
         By::Thread => Key::Thread(thread.pid, thread.tid, thread.name.clone()),
         By::Cpu => Key::Cpu(sample.cpu),
-        By::Cgroup => {
-            let process = thread.process_id.map(|id| &profile.processes[id]);
-            Key::Named(or_unknown(process.map(|it| it.cgroup.clone())))
-        }
+        By::Cgroup => or(of.cgroup, UNKNOWN),
+        By::Unit => or(of.unit(), outside),
+        By::Container => or(of.container(), outside),
+        By::Host => or(of.host, UNKNOWN),
+        By::Label => match label {
+            Some(key) => or(of.get(key), NONE),
+            None => or(&labels_as_text(of.labels), NONE),
+        },
         By::Library => Key::Named(or_unknown(frame.map(|frame| library(profile, frame)))),
         By::Source => Key::Named(or_unknown(frame.map(|frame| source(profile, frame)))),
     }

@@ -20,13 +20,20 @@ pub struct Measure {
 impl Measure {
     /// All that a profile offers, in the order in which they are tried for the default.
     pub fn all(info: &Info) -> Vec<Self> {
-        let events = info.events.iter().enumerate().map(|(index, event)| Self {
+        Self::wall(info)
+            .into_iter()
+            .chain(Self::of_events(info))
+            .collect()
+    }
+
+    /// One for each event.
+    pub fn of_events(info: &Info) -> impl Iterator<Item = Self> {
+        info.events.iter().enumerate().map(|(index, event)| Self {
             name: event.name.clone(),
             unit: event.unit,
             period_ns: event.period_ns,
             factors: (0..=index).map(|other| u64::from(other == index)).collect(),
-        });
-        Self::wall(info).into_iter().chain(events).collect()
+        })
     }
 
     fn wall(info: &Info) -> Option<Self> {

@@ -7,7 +7,7 @@ use regex_lite::Regex;
 use rustc_hash::FxHashMap;
 
 use super::plumbing::python_plumbing;
-use super::{Kind, Measure, bare_name};
+use super::{Kind, LabelFilter, Measure, bare_name};
 use crate::profile::{Frame, FunctionId, LocationId, Profile, Sample, StackId, Thread, Unit};
 
 /// What to look at. The default is all of the first of [`Measure::all`].
@@ -18,6 +18,7 @@ pub struct Filter {
     pub processes: Vec<String>,
     pub threads: Vec<String>,
     pub cpus: Vec<u16>,
+    pub labels: LabelFilter,
     /// Microseconds since the recording began. A wait counts with the part of it that lies inside.
     pub time: Option<Range<u64>>,
     /// Keeps the stacks in which a function matches.
@@ -82,11 +83,13 @@ impl<'a> Selection<'a> {
                 *hidden |= is_plumbing;
             }
         }
-        let threads = profile.threads.iter();
+        let threads = profile.threads.iter().map(|thread| {
+            demands(filter, thread).filter(|_| filter.labels.passes(&profile.labels_of(thread)))
+        });
         Ok(Self {
             profile,
             measure: Measure::pick(profile, filter.event.as_deref())?,
-            threads: threads.map(|thread| demands(filter, thread)).collect(),
+            threads: threads.collect(),
             marks: mark_stacks(profile, filter),
             hidden,
             filter: filter.clone(),
@@ -123,6 +126,20 @@ impl<'a> Selection<'a> {
             ..self.filter.clone()
         };
         Self::new(self.profile, &filter)
+    }
+
+    /// The same filter on each of the profile's events, unless it names one.
+    pub fn of_each_event(&self) -> Result<Vec<Self>> {
+        if self.filter.event.is_some() {
+            return Ok(vec![Self::new(self.profile, &self.filter)?]);
+        }
+        let of = |measure| {
+            Ok(Self {
+                measure,
+                ..Self::new(self.profile, &self.filter)?
+            })
+        };
+        Measure::of_events(&self.profile.info).map(of).collect()
     }
 
     pub fn filter(&self) -> &Filter {

@@ -6,22 +6,25 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::clock_time::parse_clock_time;
 use super::export::refuse_to_overwrite;
 use super::input::{InputArgs, parse_percent};
 use super::page::PageArgs;
 use crate::analysis::{
     Basis, Calls, Change, Comparison, Coverage, Grouping, Measure, Run, Selection,
 };
-use crate::formats::{self, svg};
+use crate::formats::{self, Period, svg};
 use crate::profile::{Detail, Name, Profile};
 use crate::sys::output::{Access, write_file};
 use crate::ui::report::Style;
 use crate::ui::report::diff::{Diff, Recording};
+use crate::ui::report::numbers::duration;
 use crate::ui::{export, page};
 
 #[derive(clap::Args)]
 #[command(override_usage = "sysprof-rs diff [OPTIONS] BEFORE AFTER
-       sysprof-rs diff [OPTIONS] BEFORE.. --vs AFTER..")]
+       sysprof-rs diff [OPTIONS] BEFORE.. --vs AFTER..
+       sysprof-rs diff [OPTIONS] FOLDER --before-since TIME --before-until TIME --since TIME")]
 pub struct Args {
     /// The earlier profile and the later one, in any format that `report` reads
     #[arg(value_name = "FILE", required = true)]
@@ -29,6 +32,12 @@ pub struct Args {
     /// The later runs; every FILE is then an earlier one. Several a side show how much runs differ
     #[arg(long, value_name = "AFTER", num_args = 1..)]
     vs: Vec<PathBuf>,
+    /// Where the earlier side begins. With this or --before-until, --since and --until are for the later side alone
+    #[arg(long, value_name = "TIME", value_parser = parse_clock_time, allow_hyphen_values = true)]
+    before_since: Option<u64>,
+    /// Where the earlier side ends [default: at --since]
+    #[arg(long, value_name = "TIME", value_parser = parse_clock_time, allow_hyphen_values = true)]
+    before_until: Option<u64>,
     /// [default: what the output's extension says, or text]
     #[arg(short, long, value_enum)]
     format: Option<Format>,
@@ -82,9 +91,27 @@ impl Args {
         }
         ensure!(
             self.files.len() == 2,
-            "diff takes two profiles, or several runs a side as in `diff a1 a2 --vs b1 b2`"
+            "diff takes two profiles, or several runs a side as in `diff a1 a2 --vs b1 b2`, \
+             or one folder with --before-since and --since"
         );
         Ok(1)
+    }
+
+    fn has_two_periods(&self) -> bool {
+        self.before_since.or(self.before_until).is_some()
+    }
+
+    /// Those of the side before and of the side after.
+    fn periods(&self) -> (Period, Period) {
+        let after = self.input.period();
+        if !self.has_two_periods() {
+            return (after, after);
+        }
+        let before = Period {
+            since: self.before_since,
+            until: self.before_until.or(after.since),
+        };
+        (before, after)
     }
 
     fn paths(&self) -> impl Iterator<Item = &PathBuf> {
@@ -104,7 +131,16 @@ impl Args {
     }
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(mut args: Args) -> Result<ExitCode> {
+    let (period_before, period_after) = args.periods();
+    if args.has_two_periods() && args.vs.is_empty() && args.files.len() == 1 {
+        ensure!(
+            !period_after.is_all(),
+            "the later side needs a period too: give --since"
+        );
+        args.vs = args.files.clone();
+    }
+    let mut lengths = Vec::new();
     let count_before = args.count_before()?;
     if let Some((output, _)) = args.output() {
         (args.paths()).try_for_each(|path| refuse_to_overwrite(path, output))?;
@@ -118,14 +154,29 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Detail::Totals
     };
     for (place, path) in args.paths().enumerate() {
-        let profile = args.input.load(path, detail)?;
-        recordings.push(recording(&args, path, &profile)?);
+        let period = if place < count_before {
+            period_before
+        } else {
+            period_after
+        };
+        let profile = args.input.load(path, period, detail)?;
+        let mut name = Name::new(path.as_os_str().as_encoded_bytes()).to_string();
+        if args.has_two_periods() {
+            name += &format!(" {period}");
+        }
+        if path.is_dir() || !period.is_all() {
+            lengths.push(profile.info.duration);
+        }
+        recordings.push(recording(&args, name, &profile)?);
         corrections.push(correction(&profile));
         if is_page || place >= count_before && format == Some(Format::Svg) {
             drawn.push(profile);
         }
     }
     warn_of_unlike_events(&recordings);
+    if !args.shares {
+        warn_of_unlike_lengths(&lengths);
+    }
     let runs: Vec<Run> = (recordings.iter().zip(corrections))
         .map(|(Recording { calls, .. }, correction)| Run { calls, correction })
         .collect();
@@ -202,8 +253,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     outcome.map(|()| ExitCode::SUCCESS)
 }
 
-fn recording(args: &Args, path: &Path, profile: &Profile) -> Result<Recording> {
-    let name = Name::new(path.as_os_str().as_encoded_bytes()).to_string();
+fn recording(args: &Args, name: String, profile: &Profile) -> Result<Recording> {
     let selection = Selection::new(profile, &args.input.filter()).context(name.clone())?;
     let calls = Calls::new(&selection, Grouping::Name);
     ensure!(
@@ -242,6 +292,19 @@ fn warn_of_unlike_events(recordings: &[Recording]) {
         eprintln!(
             "sysprof-rs: comparing {} with {}; -e picks an event from both",
             first.name, other.name
+        );
+    }
+}
+
+/// A longer stretch of the same load would look slower. The lengths are in microseconds.
+fn warn_of_unlike_lengths(lengths: &[u64]) {
+    if let Some((&shortest, &longest)) = lengths.iter().min().zip(lengths.iter().max())
+        && longest - shortest > longest / 20
+    {
+        eprintln!(
+            "sysprof-rs: warning: comparing the time used in {} with that in {}; --shares ignores the lengths",
+            duration(shortest),
+            duration(longest)
         );
     }
 }

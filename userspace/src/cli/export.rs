@@ -10,12 +10,13 @@ use anyhow::{Context, Result, ensure};
 use super::input::{DEFAULT_FILE, InputArgs, with_progress};
 use super::page::PageArgs;
 use crate::analysis::Selection;
+use crate::formats::Format::Otlp;
 use crate::ui::export::Format;
 use crate::ui::report::other_events;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Captures, perf.data, `perf script` text, pprof, .syscap, sysprof 1.x XML or folded stacks,
+    /// Captures, folders of them, perf.data, `perf script` text, pprof, .syscap, sysprof 1.x XML or folded stacks,
     /// compressed or not; - for standard input. Several are merged [default: profile.sysprof]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
@@ -36,7 +37,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let format = format.with_context(|| {
         format!(
             "the name {} does not say which format to write: end it in .html, .svg, .pprof, \
-             .json, .syscap, .xml or .folded, or give --format",
+             .json, .syscap, .xml, .folded or .otlp, or give --format",
             args.output.display()
         )
     })?;
@@ -49,8 +50,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let options = args.page.options(args.input.search()?);
     let export = || format.export(&selection, &options, &args.output);
     let remark = with_progress("Writing", export)?;
-    // The page holds every event.
-    let other_events = other_events(&selection).filter(|_| format != Format::Html);
+    let holds_all_events = match format {
+        Format::Html => true,
+        Format::Foreign(format) => format == Otlp && selection.filter().event.is_none(),
+    };
+    let other_events = other_events(&selection).filter(|_| !holds_all_events);
     for line in remark.iter().chain(&other_events) {
         eprintln!("sysprof-rs: {line}");
     }

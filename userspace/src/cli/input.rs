@@ -8,12 +8,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use clap::builder::NonEmptyStringValueParser;
 use regex_lite::Regex;
 
-use crate::analysis::{Filter, Space};
+use super::clock_time::parse_clock_time;
+use crate::analysis::{Filter, LabelFilter, Space};
 use crate::code::symbols::{Downloads, Search, Symbolizer};
-use crate::formats;
-use crate::profile::{Detail, Profile};
+use crate::formats::{self, Period};
+use crate::profile::{Detail, Name, Profile};
 
 /// What `record` writes unless it is told otherwise.
 pub const DEFAULT_FILE: &str = "profile.sysprof";
@@ -45,6 +47,27 @@ pub struct InputArgs {
     /// Only these CPUs, such as 0,2-3
     #[arg(short = 'C', long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cpus)]
     cpu: Vec<(u16, u16)>,
+    /// Only the processes in or below these cgroups
+    #[arg(long, value_name = "PATH", value_parser = NonEmptyStringValueParser::new())]
+    cgroup: Vec<String>,
+    /// Only these systemd units
+    #[arg(long, value_name = "NAME,..", value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
+    unit: Vec<String>,
+    /// Only the containers whose ids begin so
+    #[arg(long, value_name = "ID,..", value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
+    container: Vec<String>,
+    /// Only these hosts
+    #[arg(long, value_name = "NAME,..", value_delimiter = ',')]
+    host: Vec<String>,
+    /// Only what an agent has given this label; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+    label: Vec<(Name, Name)>,
+    /// Only from this clock time on: 03:10, '2026-05-04 03:10', or so long ago, as in 15m or 7d
+    #[arg(long, value_name = "TIME", value_parser = parse_clock_time, allow_hyphen_values = true)]
+    since: Option<u64>,
+    /// Only before this clock time
+    #[arg(long, value_name = "TIME", value_parser = parse_clock_time, allow_hyphen_values = true)]
+    until: Option<u64>,
     /// Only this part of the recording, in seconds from its start: 1.5..3, 2.. or ..500ms
     #[arg(long, value_name = "FROM..TO", value_parser = parse_time_range)]
     time: Option<Range<u64>>,
@@ -110,6 +133,7 @@ impl NameArgs {
             debug_dirs: self.debug_dir.clone(),
             vmlinux: self.vmlinux.clone(),
             downloads: Downloads::new(self.no_debuginfod),
+            max_debug_info: None,
         })
     }
 }
@@ -122,6 +146,13 @@ impl InputArgs {
             processes: self.process.clone(),
             threads: self.thread.clone(),
             cpus: self.cpu.iter().flat_map(|&(from, to)| from..=to).collect(),
+            labels: LabelFilter {
+                hosts: self.host.clone(),
+                cgroups: self.cgroup.clone(),
+                units: self.unit.clone(),
+                containers: self.container.clone(),
+                labels: self.label.clone(),
+            },
             time: self.time.clone(),
             focus: self.focus.clone(),
             ignore: self.ignore.clone(),
@@ -137,6 +168,13 @@ impl InputArgs {
         self.names.search()
     }
 
+    pub fn period(&self) -> Period {
+        Period {
+            since: self.since,
+            until: self.until,
+        }
+    }
+
     /// Reads profiles and merges them; with no path, the one that `record` writes by default.
     pub fn load_all(&self, paths: &[PathBuf], detail: Detail) -> Result<Profile> {
         if paths.is_empty() {
@@ -144,18 +182,34 @@ impl InputArgs {
                 Path::new(DEFAULT_FILE).exists(),
                 "there is no {DEFAULT_FILE} here: name a profile, or make one with `sysprof-rs record`"
             );
-            return self.load(Path::new(DEFAULT_FILE), detail);
+            return self.load(Path::new(DEFAULT_FILE), self.period(), detail);
         }
-        let profiles = paths.iter().map(|path| self.load(path, detail));
+        if is_series(paths, self.period()) {
+            return self.load_named(paths, self.period(), detail);
+        }
+        let profiles = paths.iter().map(|it| self.load(it, self.period(), detail));
         formats::merge(profiles.collect::<Result<_>>()?)
     }
 
-    /// Reads a profile with at least `detail`, and more if the filters need it.
-    pub fn load(&self, path: &Path, detail: Detail) -> Result<Profile> {
+    /// Reads a file or a folder with at least `detail`, and more if the filters need it.
+    pub fn load(&self, path: &Path, period: Period, detail: Detail) -> Result<Profile> {
+        self.load_named(&[path.into()], period, detail)
+    }
+
+    /// `paths` are a series, or else one file.
+    fn load_named(&self, paths: &[PathBuf], period: Period, detail: Detail) -> Result<Profile> {
+        ensure!(
+            (period.since.zip(period.until)).is_none_or(|(since, until)| since < until),
+            "the period {period} ends before it begins"
+        );
         let detail = self.time.as_ref().map_or(detail, |_| Detail::Timeline);
         let search = self.search()?;
         let mut profile = with_downloads("Reading the profile", &search.downloads, || {
-            formats::load(path, detail, &search)
+            if is_series(paths, period) {
+                formats::load_series(paths, period, detail, &search)
+            } else {
+                formats::load(&paths[0], detail, &search)
+            }
         })?;
         let symbolizer = Symbolizer::new(search.clone());
         with_downloads("Reading names", &search.downloads, || {
@@ -166,6 +220,11 @@ impl InputArgs {
         }
         Ok(profile)
     }
+}
+
+/// Whether the recordings keep their places on the clock.
+fn is_series(paths: &[PathBuf], period: Period) -> bool {
+    !period.is_all() || paths.iter().any(|path| path.is_dir())
 }
 
 /// Runs `work`; if that takes long, a terminal shows that it goes on.
@@ -202,6 +261,24 @@ pub fn with_downloads<T>(activity: &str, downloads: &Downloads, work: impl FnOnc
         let _done = done;
         work()
     })
+}
+
+/// Keys are such as every profile server takes, and those that begin with `__` are the servers' own.
+pub fn parse_label(text: &str) -> Result<(Name, Name), String> {
+    let (key, value) = text
+        .split_once('=')
+        .ok_or("expected KEY=VALUE, such as env=prod")?;
+    let is_sound = key.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+        && key
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
+        && !key.starts_with("__");
+    if !is_sound {
+        return Err(
+            "a key has letters, digits and `_.-`, and begins with a letter or one `_`".into(),
+        );
+    }
+    Ok((Name::new(key), Name::new(value)))
 }
 
 pub fn parse_percent(text: &str) -> Result<f64, String> {

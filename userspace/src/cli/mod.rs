@@ -2,6 +2,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod abi_check;
+mod agent;
+mod clock_time;
 mod compare;
 mod destination;
 mod diff;
@@ -16,6 +18,7 @@ mod record;
 mod report;
 mod sampling;
 mod top;
+mod units;
 mod view;
 mod watch;
 
@@ -38,6 +41,8 @@ struct Cli {
 enum Command {
     /// Sample a command, running processes or the whole system into a file
     Record(record::Args),
+    /// Sample all the time, into a folder of captures and to a profile server
+    Agent(agent::Args),
     /// Print where the time went: hot functions, call trees, callers, lines
     Report(report::Args),
     /// Explore a profile in the terminal: three panes and a flame graph
@@ -69,6 +74,7 @@ enum Command {
 pub fn run() -> ExitCode {
     let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
         Command::Record(args) => record::run(args),
+        Command::Agent(args) => agent::run(args),
         Command::Report(args) => report::run(args),
         Command::View(args) => view::run(args),
         Command::Export(args) => export::run(args),

@@ -14,12 +14,13 @@ use nix::sys::signal::Signal;
 use super::destination::{DEFAULT_OUTPUT, Destination};
 use super::input::with_downloads;
 use super::page::PageArgs;
-use super::sampling::{TargetArgs, aim_at_command, parse_seconds};
+use super::sampling::{TargetArgs, aim_at_command};
+use super::units::parse_seconds;
 use super::watch::{News, Watch};
 use crate::formats::Format::Svg;
 use crate::profile::{Name, Profile};
 use crate::record::runtimes::Launch;
-use crate::record::source::{Backend, Runtimes};
+use crate::record::source::{Backend, Runtimes, Settings};
 use crate::record::{Collector, Keep};
 use crate::sys::child::Child;
 use crate::ui::export::Format;
@@ -72,18 +73,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     );
     let mut settings = args.target.settings()?;
     let downloads = settings.search.downloads.clone();
-    // Beside another target, the command only sets how long to record.
-    let runtimes = match args.target.target() {
-        None => settings.runtimes,
-        Some(_) => Runtimes::Off,
-    };
-    let mut launch = Launch::new(&args.command, runtimes);
-    let prepare = || Child::prepare_with(&launch.command, None, launch.variable_for_perf());
-    let child = (!args.command.is_empty()).then(prepare);
-    let child = child.transpose().context("cannot start a process")?;
-    if let Some(child) = child.as_ref().filter(|_| args.target.target().is_none()) {
-        aim_at_command(&mut settings, child.pid(), &args.command);
-    }
+    let (mut launch, child) = prepare_command(&args.command, &args.target, &mut settings)?;
     let mut destination = Destination::open(path, args.page.options(settings.search.clone()))?;
     let mut watch = Watch::new(child, args.last.is_some(), args.quiet)?;
     Watch::tell_of_ending(&destination.is_ending)?;
@@ -99,23 +89,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     collector.start()?;
     args.say(&greeting(&args, &collector));
     let command_pid = watch.child.as_ref().map(Child::pid);
-    if let Some(child) = &mut watch.child
-        && collector.facts().backend == Backend::Perf
-        && launch.variable_for_perf().is_some()
-    {
-        child.set_variable();
-        launch.note_variable();
-    }
-    if let Some(Err(error)) = watch.child.as_mut().map(Child::release) {
-        eprintln!(
-            "sysprof-rs: cannot run {}: {error}",
-            Name::new(args.command[0].as_encoded_bytes())
-        );
-        return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
-            127
-        } else {
-            126
-        }));
+    if let Some(failure) = release_command(&mut watch, &mut launch, &collector, &args.command) {
+        return Ok(failure);
     }
     let deadline = args
         .duration
@@ -187,6 +162,50 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(status.map_or(ExitCode::SUCCESS, exit_code))
 }
 
+/// Starts the command, if there is one, and holds it before its `exec`. It becomes the target
+/// unless a flag names one.
+pub fn prepare_command(
+    command: &[OsString],
+    target: &TargetArgs,
+    settings: &mut Settings,
+) -> Result<(Launch, Option<Child>)> {
+    // Beside another target, the command only sets how long to record.
+    let runtimes = match target.target() {
+        None => settings.runtimes,
+        Some(_) => Runtimes::Off,
+    };
+    let launch = Launch::new(command, runtimes);
+    let prepare = || Child::prepare_with(&launch.command, None, launch.variable_for_perf());
+    let child = (!command.is_empty()).then(prepare);
+    let child = child.transpose().context("cannot start a process")?;
+    if let Some(child) = child.as_ref().filter(|_| target.target().is_none()) {
+        aim_at_command(settings, child.pid(), command);
+    }
+    Ok((launch, child))
+}
+
+/// Lets that command run. If it cannot, this says why and gives the status that a shell would.
+pub fn release_command(
+    watch: &mut Watch,
+    launch: &mut Launch,
+    collector: &Collector,
+    command: &[OsString],
+) -> Option<ExitCode> {
+    let child = watch.child.as_mut()?;
+    if collector.facts().backend == Backend::Perf && launch.variable_for_perf().is_some() {
+        child.set_variable();
+        launch.note_variable();
+    }
+    let error = child.release().err()?;
+    let name = Name::new(command[0].as_encoded_bytes());
+    eprintln!("sysprof-rs: cannot run {name}: {error}");
+    Some(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
+        127
+    } else {
+        126
+    }))
+}
+
 impl Args {
     /// Returns where the profile went.
     fn write(&self, destination: &mut Destination, profile: &Profile) -> Result<PathBuf> {
@@ -204,7 +223,7 @@ impl Args {
     }
 }
 
-fn exit_code(status: ExitStatus) -> ExitCode {
+pub fn exit_code(status: ExitStatus) -> ExitCode {
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     ExitCode::from(code.unwrap_or(1) as u8)
 }
@@ -228,11 +247,7 @@ fn greeting(args: &Args, collector: &Collector) -> String {
 }
 
 fn written(profile: &Profile, path: &Path) -> String {
-    let samples = profile.samples.iter().filter(|sample| sample.weight > 0);
-    let count = counted(
-        samples.map(|sample| u64::from(sample.count)).sum(),
-        "sample",
-    );
+    let count = counted(profile.sample_count(), "sample");
     let file = fs::metadata(path).ok().filter(|file| file.is_file());
     let size = file
         .map(|file| format!(" ({})", size(file.len())))

@@ -1,10 +1,13 @@
 //! `sysprof-rs report`: prints a profile.
 
+use std::ffi::OsStr;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use clap::builder::{EnumValueParser, PossibleValue, TypedValueParser};
 
 use super::input::{InputArgs, parse_percent};
 use crate::analysis::{By, Selection};
@@ -12,7 +15,7 @@ use crate::ui::report::{self, Format, Options, Style};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Captures, perf.data, `perf script` text, pprof, .syscap, sysprof 1.x XML or folded stacks,
+    /// Captures, folders of them, perf.data, `perf script` text, pprof, .syscap, sysprof 1.x XML or folded stacks,
     /// compressed or not; - for standard input. Several are merged [default: profile.sysprof]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
@@ -22,8 +25,8 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     /// Break the samples down by this, and not by function
-    #[arg(long, value_enum, value_name = "WHAT", conflicts_with = "function")]
-    by: Option<By>,
+    #[arg(long, value_parser = BreakdownParser, value_name = "WHAT", conflicts_with = "function")]
+    by: Option<Breakdown>,
     /// Show a tree of callers with this many levels, or `all`
     #[arg(long, value_name = "LEVELS", value_parser = parse_depth)]
     depth: Option<usize>,
@@ -38,6 +41,40 @@ pub struct Args {
     limit: Option<usize>,
     #[command(flatten)]
     input: InputArgs,
+}
+
+#[derive(Clone)]
+struct Breakdown {
+    by: By,
+    label: Option<String>,
+}
+
+/// Takes `label=KEY` beside the plain values.
+#[derive(Clone)]
+struct BreakdownParser;
+
+impl TypedValueParser for BreakdownParser {
+    type Value = Breakdown;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        arg: Option<&clap::Arg>,
+        value: &OsStr,
+    ) -> Result<Breakdown, clap::Error> {
+        let label = value.to_str().and_then(|it| it.strip_prefix("label="));
+        let by = match label {
+            Some(_) => By::Label,
+            None => EnumValueParser::new().parse_ref(command, arg, value)?,
+        };
+        let label = label.map(String::from);
+        Ok(Breakdown { by, label })
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        let all = By::value_variants().iter();
+        Some(Box::new(all.filter_map(By::to_possible_value)))
+    }
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -64,7 +101,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let options = Options {
         format: args.format,
         json: args.json,
-        by: args.by,
+        by: args.by.as_ref().map(|it| it.by),
+        by_label: args.by.and_then(|it| it.label),
         depth: args.depth.unwrap_or(1),
         function: args.function,
         min_percent: args.min_percent,

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -187,21 +186,6 @@ pub fn distinct(events: &[EventSpec]) -> Result<Vec<EventSpec>> {
         "at most 32 events can be recorded together"
     );
     Ok(events)
-}
-
-pub fn parse_seconds(text: &str) -> Result<Duration, String> {
-    let units = [
-        ("ms", 1e-3),
-        ("s", 1.0),
-        ("m", 60.0),
-        ("h", 3600.0),
-        ("", 1.0),
-    ];
-    let seconds = |(unit, scale)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * scale);
-    (units.into_iter().find_map(seconds))
-        .filter(|seconds| (1e-3..1e9).contains(seconds))
-        .map(Duration::from_secs_f64)
-        .ok_or_else(|| "expected a time above 0, such as 2.5, 500ms or 10m".into())
 }
 
 fn parse_stack_size(text: &str) -> Result<u32, String> {

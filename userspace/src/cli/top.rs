@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::sampling::{TargetArgs, parse_seconds};
+use super::sampling::TargetArgs;
+use super::units::parse_seconds;
 use crate::analysis::Space;
 use crate::record::{Collector, Keep};
 use crate::ui::top::{Options, Top, WINDOW};

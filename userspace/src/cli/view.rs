@@ -15,7 +15,7 @@ use crate::ui::view::{self, Screen};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Captures, perf.data, `perf script` text, pprof, .syscap, sysprof 1.x XML or folded stacks,
+    /// Captures, folders of them, perf.data, `perf script` text, pprof, .syscap, sysprof 1.x XML or folded stacks,
     /// compressed or not; - for standard input. Several are merged.
     /// With none, it records: every process, or the ids in -p or -t, and the events in -e
     #[arg(value_name = "FILE")]
@@ -58,6 +58,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
 /// Takes out of the filter what says what to record.
 fn settings(args: &Args, filter: &mut Filter) -> Result<Settings> {
     ensure!(filter.time.is_none(), "--time needs a file");
+    ensure!(
+        args.input.period().is_all(),
+        "--since and --until need a file or a folder"
+    );
     let ids = |list: &mut Vec<String>| {
         let ids: Vec<u32> = list
             .iter()

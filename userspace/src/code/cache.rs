@@ -266,15 +266,28 @@ impl CodeCache {
         })
     }
 
+    /// How many instructions have an id.
+    pub fn known_sites(&self) -> usize {
+        self.places.len() - self.free_sites.len()
+    }
+
     /// Forgets the sites in generated code, whose number no file's size bounds. Whoever holds a
     /// [`SiteId`] has to forget it too.
     pub fn forget_generated_sites(&mut self) {
+        self.forget_sites_in(|source| matches!(source, CodeSource::Jit(_)));
+    }
+
+    /// The same for all code.
+    pub fn forget_all_sites(&mut self) {
+        self.forget_sites_in(|_| true);
+        self.rows.clear();
+    }
+
+    fn forget_sites_in(&mut self, is_meant: impl Fn(&CodeSource) -> bool) {
         let before = self.free_sites.len();
-        for file in self.files.values_mut() {
-            if matches!(file.source, CodeSource::Jit(_)) {
-                let sites = std::mem::take(&mut file.sites);
-                self.free_sites.extend(sites.values().map(|site| site.id));
-            }
+        for file in self.files.values_mut().filter(|it| is_meant(&it.source)) {
+            let sites = std::mem::take(&mut file.sites);
+            self.free_sites.extend(sites.values().map(|site| site.id));
         }
         if self.free_sites.len() > before {
             self.recent.sites.clear();

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
-use super::{classic, firefox, folded, pprof, svg, syscap};
+use super::{classic, firefox, folded, otlp, pprof, svg, syscap};
 use crate::analysis::{Calls, Grouping, Selection};
 use crate::profile::Detail;
 
@@ -25,6 +25,8 @@ pub enum Format {
     Classic,
     /// Folded stacks (.folded)
     Folded,
+    /// An OpenTelemetry request, as the agent pushes it (.otlp)
+    Otlp,
 }
 
 impl Format {
@@ -42,6 +44,8 @@ impl Format {
             (".syscap", Self::Syscap),
             (".xml", Self::Classic),
             (".folded", Self::Folded),
+            (".otlp", Self::Otlp),
+            (".otlp.gz", Self::Otlp),
         ];
         let found = endings.iter().find(|(ending, _)| name.ends_with(ending));
         found.map(|&(_, format)| format)
@@ -95,6 +99,7 @@ pub fn write(selection: &Selection, format: Format, out: &mut dyn Write) -> Resu
             svg::write(&calls, &selection.profile.info, out)?;
         }
         Format::Pprof => pprof::write(selection, out)?,
+        Format::Otlp => out.write_all(&otlp::request(selection)?)?,
         Format::Firefox => firefox::write(selection, out)?,
         Format::Folded => {
             let calls = Calls::new(&selection.with_interpreter()?, Grouping::Name);

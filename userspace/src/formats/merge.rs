@@ -1,4 +1,7 @@
-//! Merges several profiles into one. Their times are laid end to end, in the order of their starts.
+//! Merges several profiles into one. They are added one by one, so only the result has to fit in
+//! memory.
+
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use rustc_hash::FxHashMap;
@@ -6,34 +9,47 @@ use rustc_hash::FxHashMap;
 use super::quantum::Quantum;
 use crate::profile::{
     Builder, EMPTY_STACK, EventKind, FileId, Frame, Function, Info, Location, LocationId, Name,
-    Process, ProcessId, Profile, Sample, StackId, Thread, ThreadId, Unit, Wake,
+    Origin, Process, ProcessId, Profile, Sample, StackId, Thread, ThreadId, Unit, Wake,
 };
 
 const MAX_EVENTS: usize = 255;
 
 #[derive(Default)]
-struct Merger {
-    builder: Builder,
+pub(super) struct Merger {
+    pub builder: Builder,
     /// An imported location may have no offset, so its frames are a part of its identity.
     locations: FxHashMap<(FileId, u64, Vec<Frame>), LocationId>,
-    /// By pid, the processes that were still running when the last profile ended.
-    running: FxHashMap<u32, ProcessId>,
+    /// By boot and origin and then by pid, the processes that have not been seen to end.
+    running: FxHashMap<(Name, Origin), FxHashMap<u32, ProcessId>>,
+    /// Whether the profiles differ in their hosts or labels.
+    has_origins: bool,
 }
 
-/// The profiles must have their names already, since each may be of another boot or build.
+/// Lays the profiles' times end to end, in the order of their starts. They must have their names
+/// already, since each may be of another boot or build.
 pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
     if profiles.len() == 1 {
         return Ok(profiles.remove(0));
     }
-    profiles.sort_by_key(|profile| profile.info.started);
-    let mut merger = Merger::default();
-    merger.builder.profile.info = merged_info(&profiles)?;
+    profiles.sort_by_key(|profile| profile.info.start_time());
+    let infos: Vec<&Info> = profiles.iter().map(|profile| &profile.info).collect();
+    let has_times = infos.iter().all(|info| info.duration > 0);
+    let mut merger = Merger::new(&infos)?;
+    let times = if has_times {
+        ", with their times laid end to end"
+    } else {
+        ""
+    };
+    let note = format!("This is {} files merged{times}.", profiles.len());
     let mut start = 0u64;
     for profile in profiles {
-        merger.add(&profile, start);
+        merger.add(&profile, start)?;
         start = start.saturating_add(profile.info.duration);
     }
-    Ok(merger.builder.profile)
+    let mut merged = merger.builder.profile;
+    merged.info.duration = if has_times { start } else { 0 };
+    merged.info.note(&note);
+    Ok(merged)
 }
 
 /// Whether it is the event of a format that does not say what was sampled, such as folded text.
@@ -69,65 +85,81 @@ fn place_events(all: &mut Vec<EventKind>, events: &[EventKind]) -> Vec<usize> {
     places
 }
 
-fn merged_info(profiles: &[Profile]) -> Result<Info> {
-    let infos = || profiles.iter().map(|profile| &profile.info);
-    let first = &profiles[0].info;
+/// What the profiles have in common, and all their events.
+fn common_info(infos: &[&Info]) -> Result<Info> {
+    let first = infos[0];
     let if_common = |field: fn(&Info) -> &Name| {
-        let is_common = infos().all(|info| field(info) == field(first));
+        let is_common = infos.iter().all(|info| field(info) == field(first));
         is_common.then(|| field(first).clone())
     };
-    let several = || Name::new(format!("{} files", profiles.len()));
+    let several = || Name::new(format!("{} files", infos.len()));
     let mut merged = Info {
         backend: if_common(|it| &it.backend).unwrap_or_else(|| Name::new("merged")),
         unwind: if_common(|it| &it.unwind).unwrap_or_default(),
         target: if_common(|it| &it.target).unwrap_or_else(several),
         host: if_common(|it| &it.host).unwrap_or_default(),
+        labels: first.labels.clone(),
         kernel: if_common(|it| &it.kernel).unwrap_or_default(),
         machine: if_common(|it| &it.machine).unwrap_or_default(),
         boot_id: if_common(|it| &it.boot_id).unwrap_or_default(),
         started: first.started,
-        kernel_starts: infos()
-            .flat_map(|info| info.kernel_starts.clone())
-            .collect(),
-        cpus: infos().map(|info| info.cpus).max().unwrap_or(0),
+        started_fraction: first.started_fraction,
+        cpus: infos.iter().map(|info| info.cpus).max().unwrap_or(0),
         ..Info::default()
     };
-    if infos().all(|info| info.setup == first.setup) {
+    if infos.iter().all(|info| info.setup == first.setup) {
         merged.setup = first.setup;
     }
-    let has_times = infos().all(|info| info.duration > 0);
-    for info in infos() {
+    for info in infos {
+        (merged.labels).retain(|key, value| info.labels.get(key) == Some(value));
         place_events(&mut merged.events, &info.events);
-        ensure!(
-            merged.events.len() <= MAX_EVENTS,
-            "together the files have more than the limit of {MAX_EVENTS} events"
-        );
-        if has_times {
-            merged.duration = merged.duration.saturating_add(info.duration);
-        }
-        merged.add_tally(&info.clone().take_tally());
-        info.notes.iter().for_each(|note| merged.note(note));
-        if merged.incomplete.is_empty() {
-            merged.incomplete = info.incomplete.clone();
-        }
+        check_events(&merged)?;
     }
-    let times = if has_times {
-        ", with their times laid end to end"
-    } else {
-        ""
-    };
-    merged.note(&format!("This is {} files merged{times}.", profiles.len()));
     Ok(merged)
 }
 
+fn check_events(merged: &Info) -> Result<()> {
+    ensure!(
+        merged.events.len() <= MAX_EVENTS,
+        "together the files have more than the limit of {MAX_EVENTS} events"
+    );
+    Ok(())
+}
+
 impl Merger {
-    /// `start` is where the profile's times begin among the merged ones.
-    fn add(&mut self, from: &Profile, start: u64) {
+    /// Takes the facts of all the profiles that will be added, of which there is at least one.
+    pub fn new(infos: &[&Info]) -> Result<Self> {
+        let differs = |info: &&Info| info.host != infos[0].host || info.labels != infos[0].labels;
+        Ok(Self {
+            builder: Builder::new(common_info(infos)?),
+            has_origins: infos.iter().any(differs),
+            ..Self::default()
+        })
+    }
+
+    fn add_info(&mut self, from: &Info) {
+        let info = &mut self.builder.profile.info;
+        info.losses.add(&from.losses);
+        info.usage.add(&from.usage);
+        info.unwinding.add(&from.unwinding);
+        info.kernel_starts
+            .extend(from.kernel_starts.iter().cloned());
+        from.notes.iter().for_each(|note| info.note(note));
+        if info.incomplete.is_empty() {
+            info.incomplete = from.incomplete.clone();
+        }
+    }
+
+    /// `start` is where the profile's times begin among the merged ones. The merged duration is
+    /// left to the caller.
+    pub fn add(&mut self, from: &Profile, start: u64) -> Result<()> {
+        self.add_info(&from.info);
         let threads = self.threads(from, start);
         let stacks = self.stacks(from);
         let stack = |id: StackId| stacks.get(id.index()).copied().unwrap_or(EMPTY_STACK);
         let profile = &mut self.builder.profile;
         let places = place_events(&mut profile.info.events, &from.info.events);
+        check_events(&profile.info)?;
         let mut events = Vec::new();
         for (theirs, place) in from.info.events.iter().zip(places) {
             let merged_period = profile.info.events[place].period_ns;
@@ -161,40 +193,74 @@ impl Merger {
             waker: wake.waker.map(|thread| threads[thread.index()]),
             stack: stack(wake.stack),
         }));
+        Ok(())
     }
 
     /// By the profile's ids, the merged ones.
     fn threads(&mut self, from: &Profile, start: u64) -> Vec<ThreadId> {
-        let mut earlier = std::mem::take(&mut self.running);
+        let origin = Origin {
+            host: from.info.host.clone(),
+            labels: from.info.labels.clone(),
+        };
+        let running = self
+            .running
+            .entry((from.info.boot_id.clone(), origin.clone()));
+        let running = running.or_default();
+        let origin = self.has_origins.then(|| Arc::new(origin));
         let all = &mut self.builder.profile.processes;
-        let mut processes = Vec::new();
-        for process in &from.processes {
+        let mut add = |process: &Process| {
             let later = |time: Option<u64>| time.map(|time| time.saturating_add(start));
+            let origin = process.origin.clone().or(origin.clone());
             // Files that were cut from one recording share their long-lived processes.
-            let known = earlier.remove(&process.pid);
             let goes_on = |&id: &ProcessId| {
-                process.start.is_none() && all[id].command_line == process.command_line
+                let known: &Process = &all[id];
+                process.start.is_none()
+                    && known.command_line == process.command_line
+                    && known.cgroup == process.cgroup
+                    && known.origin == origin
             };
-            let id = known.filter(goes_on).unwrap_or_else(|| {
+            let known = running.remove(&process.pid).filter(goes_on);
+            let id = known.unwrap_or_else(|| {
                 all.push(Process {
                     start: later(process.start),
+                    origin,
                     ..process.clone()
                 });
                 ProcessId::new(all.len() - 1)
             });
             all[id].end = later(process.end);
             if process.end.is_none() {
-                self.running.insert(process.pid, id);
+                running.insert(process.pid, id);
             }
-            processes.push(id);
-        }
-        let copy = |thread: &Thread| {
+            id
+        };
+        let processes: Vec<ProcessId> = from.processes.iter().map(&mut add).collect();
+        // Only an entry can keep the origin of a thread that comes with none.
+        let keeps_origins = self.has_origins && !from.info.host.is_empty();
+        let mut made_up = FxHashMap::default();
+        let mut process_of = |thread: &Thread| match thread.process_id {
+            Some(id) => Some(processes[id.index()]),
+            None if !keeps_origins => None,
+            None => Some(
+                *made_up
+                    .entry((thread.pid, thread.process.clone()))
+                    .or_insert_with(|| {
+                        add(&Process {
+                            pid: thread.pid,
+                            command_line: thread.process.clone(),
+                            ..Process::default()
+                        })
+                    }),
+            ),
+        };
+        let ids: Vec<_> = from.threads.iter().map(&mut process_of).collect();
+        let copy = |(thread, process_id): (&Thread, _)| {
             self.builder.thread(Thread {
-                process_id: thread.process_id.map(|id| processes[id.index()]),
+                process_id,
                 ..thread.clone()
             })
         };
-        from.threads.iter().map(copy).collect()
+        from.threads.iter().zip(ids).map(copy).collect()
     }
 
     /// By the profile's ids, the merged ones.
@@ -294,6 +360,26 @@ mod tests {
                 .iter()
                 .any(|it| it.contains("does not state its rate"))
         );
+    }
+
+    #[test]
+    fn samples_keep_their_hosts_and_the_profile_the_labels_that_all_share() {
+        let of = |host: &str| {
+            let mut profile = clocked("main 1\n", "cpu", 1, 0);
+            profile.info.host = Name::new(host);
+            let labels = [("env", "prod"), ("rack", host)];
+            profile.info.labels = labels.map(|(k, v)| (Name::new(k), Name::new(v))).into();
+            profile
+        };
+        let merged = merge(vec![of("a"), of("b"), of("a")]).unwrap();
+        let labels = |it: &Sample| merged.labels_of(&merged.threads[it.thread]);
+        let places = merged
+            .samples
+            .iter()
+            .map(labels)
+            .map(|it| (it.host, it.get("rack")));
+        assert!(places.eq([("a", "a"), ("b", "b"), ("a", "a")]));
+        assert_eq!((merged.info.labels.len(), merged.processes.len()), (1, 2));
     }
 
     #[test]

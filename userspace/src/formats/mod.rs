@@ -9,10 +9,16 @@ pub mod folded;
 mod load;
 mod merge;
 mod names;
+pub mod otlp;
 pub mod perf_data;
 pub mod perf_script;
+mod period;
 pub mod pprof;
+pub mod pyroscope;
 mod quantum;
+mod series;
+mod server;
+mod sums;
 pub mod svg;
 pub mod syscap;
 #[cfg(test)]
@@ -26,3 +32,5 @@ pub use load::load;
 #[cfg(any(test, fuzzing))]
 pub use load::read_bytes;
 pub use merge::merge;
+pub use period::Period;
+pub use series::{CAPTURE_ENDING, is_not_found, load_series};

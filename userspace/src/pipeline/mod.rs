@@ -22,7 +22,7 @@ mod unwinder;
 use std::sync::Arc;
 
 use assembler::{Assembler, Subject, ThreadState};
-use event::{Batch, Cause, Event, EventData};
+use event::{Batch, Cause, Description, Event, EventData};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracker::{Life, Tracker};
 pub use unwinder::WantedPages;
@@ -30,12 +30,25 @@ use unwinder::{LastCallers, Unwinder};
 
 use crate::code::cache::{CodeCache, CodeId, IdleLimit};
 use crate::code::symbols::{FileSymbols, NameSource, Symbolizer, UnnamedProfile};
-use crate::profile::{File, FileId, FileKind, Info, Profile};
+use crate::profile::{File, FileId, FileKind, Info, Name, Profile};
 
 /// This many times as many files as may be idle may wait for their names: they come in bursts.
 const BACKLOG_FACTOR: usize = 4;
 const CLOSED_UNNAMED: &str = "Programs came and went faster than their names could be read, and the \
     limit on open files let no more of them wait. Some lack names: raise `ulimit -Hn`.";
+
+/// A cut frees the symbol tables of a file that has had no sample for this long.
+const UNUSED_SYMBOLS_NS: u64 = 600_000_000_000;
+/// A cut forgets the instructions and their names once there are this many. Over weeks, samples
+/// find nearly every instruction of a large program.
+const MAX_SITES: usize = 1 << 17;
+
+#[derive(Default)]
+struct KeptSymbols {
+    symbols: Arc<FileSymbols>,
+    /// The time of the last cut that had the file.
+    last_used: u64,
+}
 
 /// What the two stages remember of a thread. They count frames from the same last stack, so they
 /// are only ever reset together.
@@ -51,7 +64,7 @@ pub struct Pipeline {
     unwinder: Unwinder,
     assembler: Assembler,
     /// The names found so far in the files that are open or in the profile.
-    symbols: FxHashMap<File, Arc<FileSymbols>>,
+    symbols: FxHashMap<File, KeptSymbols>,
     /// Samples before this time are left out.
     first_time: u64,
     /// A process for whose sake no unwind tables are wanted.
@@ -297,7 +310,8 @@ impl Pipeline {
     }
 
     fn symbols_of(&mut self, file: &File) -> Arc<FileSymbols> {
-        self.symbols.entry(file.clone()).or_default().clone()
+        let kept = self.symbols.entry(file.clone()).or_default();
+        kept.symbols.clone()
     }
 
     /// Adds to the present profile, or to a copy of it, what it takes to name it on any thread.
@@ -326,7 +340,42 @@ impl Pipeline {
         let profile = self.assembler.cut(now);
         let unnamed = self.prepare_naming(profile);
         self.forget_old_profile();
+        self.expire_symbols(&unnamed.profile, now);
         unnamed
+    }
+
+    /// Bounds what is kept from cut to cut.
+    fn expire_symbols(&mut self, ended: &Profile, now: u64) {
+        if self.cache.known_sites() > MAX_SITES {
+            self.cache.forget_all_sites();
+            self.symbols.clear();
+        }
+        for file in &ended.files {
+            if let Some(kept) = self.symbols.get_mut(file) {
+                kept.last_used = now;
+            }
+        }
+        // Generated code is named anew, since other code may have its addresses by the next cut.
+        self.symbols.retain(|file, kept| {
+            file.kind != FileKind::Jit
+                && now.saturating_sub(kept.last_used) < UNUSED_SYMBOLS_NS
+                && kept.symbols.known_offsets() <= MAX_SITES
+        });
+    }
+
+    /// Takes note that a running process is in another cgroup than was known.
+    pub fn move_to_cgroup(&mut self, pid: u32, cgroup: &Name) {
+        if let Some(life) = self.tracker.life(pid)
+            && life.end.is_none()
+            && life.description.cgroup != *cgroup
+        {
+            let description = Description {
+                cgroup: cgroup.clone(),
+                ..life.description.clone()
+            };
+            self.tracker.describe(pid, &description);
+            self.update_process(pid);
+        }
     }
 
     /// Discards the profile, and all samples from before `now` that are still to come.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::profile::{Name, Setup, Usage};
+use crate::profile::{Labels, Name, Setup, Usage};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -19,9 +19,14 @@ pub struct Info {
     pub events: Vec<EventKind>,
     /// Seconds since 1970 at which recording began; 0 if unknown.
     pub started: u64,
+    /// The microseconds to add to `started`, where they are known.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub started_fraction: u32,
     /// Microseconds; 0 if the samples have no times.
     pub duration: u64,
     pub host: Name,
+    #[serde(skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
     pub kernel: Name,
     pub machine: Name,
     pub cpus: u32,
@@ -44,6 +49,10 @@ pub struct Info {
     pub incomplete: Name,
 }
 
+fn is_zero(number: &u32) -> bool {
+    *number == 0
+}
+
 /// The figures of an [`Info`] that grow with time, for some stretch of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
@@ -53,6 +62,17 @@ pub struct Tally {
 }
 
 impl Info {
+    /// When recording began, in microseconds since 1970.
+    pub fn start_time(&self) -> u64 {
+        let whole = self.started.saturating_mul(1_000_000);
+        whole.saturating_add(self.started_fraction.into())
+    }
+
+    pub fn set_start_time(&mut self, microseconds: u64) {
+        self.started = microseconds / 1_000_000;
+        self.started_fraction = (microseconds % 1_000_000) as u32;
+    }
+
     /// Takes those figures out, and leaves them zero.
     pub fn take_tally(&mut self) -> Tally {
         Tally {

@@ -15,6 +15,7 @@ mod copier;
 mod cursor;
 mod ids;
 mod info;
+mod labels;
 pub mod name;
 mod node_index;
 mod process;
@@ -34,6 +35,7 @@ pub use ids::{
     EMPTY_STACK, FileId, FunctionId, LocationId, NO_LOCATION, ProcessId, StackId, ThreadId,
 };
 pub use info::{EventKind, Info, Losses, Tally, Unit, Unwinding};
+pub use labels::{Labels, Origin, ThreadLabels, labels_as_text};
 pub use name::Name;
 pub use process::{Process, Wake};
 pub use setup::{Setup, Usage};
@@ -73,6 +75,12 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// How many samples it holds, of all events.
+    pub fn sample_count(&self) -> u64 {
+        let weighed = self.samples.iter().filter(|sample| sample.weight > 0);
+        weighed.map(|sample| u64::from(sample.count)).sum()
+    }
+
     /// The locations of a stack, innermost first.
     pub fn walk(&self, stack: StackId) -> impl Iterator<Item = LocationId> + '_ {
         let node = |id: StackId| self.stacks.get(id.index());

@@ -1,7 +1,9 @@
 //! What a profile knows beside its samples: the lives of its processes, and who woke whom.
 
+use std::sync::Arc;
+
 use super::name::MAX_BYTES;
-use super::{Name, Profile, StackId, ThreadId};
+use super::{Name, Origin, Profile, StackId, ThreadId};
 
 /// One run of one program: from `fork` or `exec` to the next `exec`, or to its exit.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,6 +20,8 @@ pub struct Process {
     pub command_line: Name,
     /// Its path in the cgroup hierarchy, such as `/system.slice/cron.service`; empty if unknown.
     pub cgroup: Name,
+    /// Takes the place of the profile's host and labels. A capture does not store it.
+    pub origin: Option<Arc<Origin>>,
 }
 
 impl Process {

@@ -1,6 +1,6 @@
 //! The handle of a recording: it starts and stops the threads, and hands out profiles.
 
-use std::io::{self, PipeWriter};
+use std::io::{self, PipeReader, PipeWriter};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
@@ -8,15 +8,17 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 
+use super::drain::{self, Outbox};
 use super::runtimes::{self, JvmMaps};
+use super::sink::Cutter;
 use super::source::{self, Runtimes, Settings, Source, SourceInfo, Target, Unwind};
 use super::store::{Counts, Store};
-use super::{Keep, drain};
+use super::{Cuts, Keep, Replay};
 use crate::code::cache::IdleLimit;
 use crate::code::symbols::{self, Patience, Symbolizer, UnnamedProfile};
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::Batch;
-use crate::profile::{Detail, Info, Name, Profile, capture};
+use crate::profile::{Detail, File, Info, Name, Profile, capture};
 use crate::sys;
 
 /// A file that no process maps any more stays open this long, in case its program is run again.
@@ -47,6 +49,7 @@ pub struct Collector {
     keep: Option<Keep>,
     /// The first samples are left out for this long.
     delay: Duration,
+    batch_time: Duration,
     facts: SourceInfo,
     symbolizer: Arc<Symbolizer>,
     shared: Arc<Shared>,
@@ -54,7 +57,7 @@ pub struct Collector {
 }
 
 #[derive(Default)]
-struct Shared {
+pub(super) struct Shared {
     store: Mutex<Option<Store>>,
     /// A copy of the store's, which may be locked for long while unwind tables are read.
     counts: Mutex<Counts>,
@@ -82,7 +85,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Shared {
     /// Works on the store, if there is one yet.
-    fn with<T>(&self, work: impl FnOnce(&mut Store) -> T) -> Option<T> {
+    pub(super) fn with<T>(&self, work: impl FnOnce(&mut Store) -> T) -> Option<T> {
         let mut store = lock(&self.store);
         let store = store.as_mut()?;
         let result = work(store);
@@ -107,10 +110,23 @@ impl Collector {
             settings,
             keep: Some(keep),
             delay,
+            batch_time: drain::BATCH_TIME,
             facts: SourceInfo::default(),
             shared: Arc::default(),
             running: None,
         }
+    }
+
+    /// A collector that keeps nothing, and the cuts that it will end at this interval. The last of
+    /// them comes with [`Self::finish`].
+    pub(crate) fn cutting(settings: Settings, every: Duration) -> (Self, Cuts) {
+        let runtimes = settings.runtimes;
+        let (cutter, cuts) = Cutter::new(every);
+        let mut collector = Self::keeping(settings, Keep::Cuts(cutter), Duration::ZERO);
+        // A cut can end only with a batch.
+        collector.batch_time = collector.batch_time.min(every / 2);
+        let (symbolizer, shared) = (collector.symbolizer.clone(), collector.shared.clone());
+        (collector, Cuts::new(cuts, symbolizer, shared, runtimes))
     }
 
     /// Starts sampling, or goes on after a stop. It raises the process's limit on open files.
@@ -120,33 +136,60 @@ impl Collector {
         if self.running.is_some() {
             return Ok(());
         }
-        // Half of the descriptors may wait for names, and the rest are for mapped files and counters.
-        let idle_limit = IdleLimit {
-            files: MAX_IDLE_FILES.min(sys::child::raise_file_limit() / 8),
-            nanoseconds: IDLE_FILE_NS,
-        };
-        let (stopped, stop) = io::pipe()?;
+        // Before the counters are opened, which may be many.
+        let idle_limit = idle_limit();
         let mut batch = Batch::default();
         let kernel = symbols::running_kernel();
         let (mut source, facts) = Source::start(&self.settings, &mut batch)?;
         if let Some(keep) = self.keep.take() {
             let start = facts.started.saturating_add(self.delay.as_nanos() as u64);
             source.begin_at(start);
-            self.settings.backend = facts.backend;
-            self.facts = facts;
-            let info = self.info();
-            let sink = keep.into_sink(&info).context("cannot write the capture")?;
-            let mut pipeline = Pipeline::new(info, start, kernel);
-            if matches!(self.settings.target, Target::System | Target::Cgroup(_)) {
-                pipeline.want_no_tables_for(std::process::id());
-            }
-            if self.settings.unwind == Unwind::Both {
-                pipeline.compare_unwinders();
-            }
-            let store = Store::new(pipeline, sink, self.symbolizer.clone(), idle_limit);
-            *lock(&self.shared.counts) = store.counts;
-            *lock(&self.shared.store) = Some(store);
+            self.open_store(keep, facts, kernel, idle_limit)?;
         }
+        let batch_time = self.batch_time;
+        self.spawn_threads(move |stop, outbox| drain::run(source, batch, stop, outbox, batch_time))
+    }
+
+    /// Like the first [`Self::start`], with a replay in place of the counters.
+    pub(crate) fn start_replay(&mut self, replay: Replay) -> Result<()> {
+        let keep = self.keep.take().context("it has been started before")?;
+        let facts = replay.facts();
+        let start = facts.started;
+        self.open_store(keep, facts, symbols::running_kernel(), idle_limit())?;
+        self.spawn_threads(move |stop, outbox| replay.run(start, stop, outbox))
+    }
+
+    fn open_store(
+        &mut self,
+        keep: Keep,
+        facts: SourceInfo,
+        kernel: File,
+        idle_limit: IdleLimit,
+    ) -> Result<()> {
+        let start = facts.started.saturating_add(self.delay.as_nanos() as u64);
+        self.settings.backend = facts.backend;
+        self.facts = facts;
+        let info = self.info();
+        let sink = keep.into_sink(&info).context("cannot write the capture")?;
+        let mut pipeline = Pipeline::new(info, start, kernel);
+        if matches!(self.settings.target, Target::System | Target::Cgroup(_)) {
+            pipeline.want_no_tables_for(std::process::id());
+        }
+        if self.settings.unwind == Unwind::Both {
+            pipeline.compare_unwinders();
+        }
+        let store = Store::new(pipeline, sink, self.symbolizer.clone(), idle_limit);
+        *lock(&self.shared.counts) = store.counts;
+        *lock(&self.shared.store) = Some(store);
+        Ok(())
+    }
+
+    /// `drain` sends batches until its pipe becomes readable.
+    fn spawn_threads(
+        &mut self,
+        drain: impl FnOnce(&PipeReader, &Outbox) + Send + 'static,
+    ) -> Result<()> {
+        let (stopped, stop) = io::pipe()?;
         let (outbox, inbox) = drain::queue();
         let shared = self.shared.clone();
         let feed = move || {
@@ -156,9 +199,7 @@ impl Collector {
         };
         let threads = [
             spawn("sysprof-unwind", -5, feed)?,
-            spawn("sysprof-drain", -15, move || {
-                drain::run(source, batch, &stopped, &outbox)
-            })?,
+            spawn("sysprof-drain", -15, move || drain(&stopped, &outbox))?,
         ];
         self.running = Some(Running { stop, threads });
         Ok(())
@@ -245,6 +286,11 @@ impl Collector {
         self.shared.counts().has_failed
     }
 
+    /// Whether it has been started, and none of its threads has ended.
+    pub(crate) fn is_running(&self) -> bool {
+        (self.running.as_ref()).is_some_and(|it| !it.threads.iter().any(JoinHandle::is_finished))
+    }
+
     pub(crate) fn facts(&self) -> &SourceInfo {
         &self.facts
     }
@@ -297,6 +343,15 @@ impl Drop for Collector {
         if !thread::panicking() {
             self.stop();
         }
+    }
+}
+
+/// It raises the process's limit on open files.
+fn idle_limit() -> IdleLimit {
+    // Half of the descriptors may wait for names, and the rest are for mapped files and counters.
+    IdleLimit {
+        files: MAX_IDLE_FILES.min(sys::child::raise_file_limit() / 8),
+        nanoseconds: IDLE_FILE_NS,
     }
 }
 

@@ -12,7 +12,7 @@ use super::unmaps::UnmapWatcher;
 use crate::pipeline::event::Batch;
 
 /// A batch is handed on when it is this old or this large.
-const BATCH_TIME: Duration = Duration::from_millis(200);
+pub const BATCH_TIME: Duration = Duration::from_millis(200);
 const BATCH_BYTES: usize = 1 << 20;
 /// Or when it has this many mappings, each of which may hold a file open.
 const BATCH_MAPPINGS: usize = 128;
@@ -54,7 +54,7 @@ pub fn queue() -> (Outbox, Inbox) {
 }
 
 impl Outbox {
-    fn send(&self, batch: &mut Batch, until: u64) {
+    pub fn send(&self, batch: &mut Batch, until: u64) {
         let mut batch = std::mem::replace(batch, self.spares.try_recv().unwrap_or_default());
         if self.backlog.load(Relaxed) > self.max_backlog {
             batch.losses.backlog += batch.discard_samples() as u64;
@@ -79,17 +79,21 @@ impl Inbox {
 }
 
 /// Drains until the other end of `stop` is closed. `batch` holds the events so far.
-pub fn run(mut source: Source, mut batch: Batch, stop: &PipeReader, outbox: &Outbox) {
-    let batch_time = BATCH_TIME.as_nanos() as u64;
+pub fn run(
+    mut source: Source,
+    mut batch: Batch,
+    stop: &PipeReader,
+    outbox: &Outbox,
+    batch_time: Duration,
+) {
+    let slack = batch_time / 2;
+    let batch_time = batch_time.as_nanos() as u64;
     let mut time = now();
     let mut due = time + batch_time;
     let mut unmaps = UnmapWatcher::default();
     let mut mappings = unmaps.follow(&mut batch, 0, time);
     // The slack lets a wake-up by a ring come first, and so spares one by the clock.
-    while source.wait(
-        Duration::from_nanos(due - time) + BATCH_TIME / 2,
-        stop.as_fd(),
-    ) {
+    while source.wait(Duration::from_nanos(due - time) + slack, stop.as_fd()) {
         time = now();
         let first_new = batch.events.len();
         source.drain(time, &mut batch);

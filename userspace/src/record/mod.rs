@@ -8,7 +8,9 @@
 //! Names are read by whoever asks for a profile, after the pipeline's lock has been released.
 
 mod collector;
+mod cuts;
 mod drain;
+mod replay;
 pub mod runtimes;
 mod sink;
 pub mod source;
@@ -19,4 +21,6 @@ mod tests;
 mod unmaps;
 
 pub use collector::Collector;
+pub use cuts::Cuts;
+pub use replay::Replay;
 pub use sink::Keep;

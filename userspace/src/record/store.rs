@@ -8,6 +8,7 @@ use crate::code::cache::IdleLimit;
 use crate::code::symbols::{Symbolizer, UnnamedProfile};
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::Batch;
+use crate::profile::Name;
 
 /// How far a recording has come since its last reset.
 #[derive(Clone, Copy, Default)]
@@ -108,6 +109,10 @@ impl Store {
             horizon: self.counts.horizon,
             ..Counts::default()
         };
+    }
+
+    pub fn move_to_cgroup(&mut self, pid: u32, cgroup: &Name) {
+        self.pipeline.move_to_cgroup(pid, cgroup);
     }
 
     /// A copy of the samples in memory.

@@ -21,6 +21,15 @@ pub fn page_size() -> usize {
         .expect("Linux has a page size") as usize
 }
 
+/// Gives the heap's free pages back to the kernel. glibc would keep those of a past peak.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: The call takes no address, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// Sets the calling thread's nice value, if it may.
 pub fn try_to_set_nice(nice: i32) {
     // SAFETY: The call takes no address.

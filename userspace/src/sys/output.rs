@@ -19,6 +19,8 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::statfs::{PROC_SUPER_MAGIC, statfs};
 use tempfile::TempPath;
 
+/// How the name of a file begins while it is being written.
+pub const DRAFT_PREFIX: &str = ".sysprof-rs";
 /// The kernel's own limit on a chain of symbolic links.
 const MAX_LINKS: usize = 40;
 /// After [`Output::give_up_when`]'s flag is set, a pipe that takes nothing for this long has failed.
@@ -123,6 +125,11 @@ impl Output {
         // Dropping the buffer would try to write it once more.
         drop(out.into_parts());
         result.with_context(|| cannot_write(&self.path))
+    }
+
+    /// Waits until a regular file is on the disk.
+    pub fn sync(&self) -> Result<()> {
+        (self.sink.file.sync_data()).with_context(|| cannot_write(&self.path))
     }
 
     /// Puts the file in its place.
@@ -240,7 +247,7 @@ fn create_beside(target: &Path, mode: u32) -> Result<(File, TempPath)> {
     let mut options = File::options();
     options.write(true).create_new(true).mode(mode);
     let (file, draft) = tempfile::Builder::new()
-        .prefix(".sysprof-rs")
+        .prefix(DRAFT_PREFIX)
         // With its own way of opening, the error would name the draft, which the user has never
         // heard of.
         .make_in(folder, |path| options.open(path))

@@ -1,6 +1,7 @@
 //! Workloads with known answers, which either backend must give: perf on the host, and the module
 //! in the guest.
 
+mod agent;
 mod callers;
 mod lives;
 mod processes;

@@ -7,6 +7,7 @@ mod support;
 mod either;
 
 mod abi_check;
+mod agent;
 mod classic;
 mod doctor;
 mod dump;

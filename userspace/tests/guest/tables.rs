@@ -25,8 +25,11 @@ fn a_stack_of_megabytes_and_a_handler_on_its_own_stack_are_whole() {
         let late = scratch.stacks(&["--time", &middle]);
         assert_eq!(late.count(whole), late.count(";spin;"), "{late}");
         let (all, right) = (stacks.count(";spin;"), stacks.count(whole));
-        assert!(2 * right > all, "{right} of {all}:
-{stacks}");
+        assert!(
+            2 * right > all,
+            "{right} of {all}:
+{stacks}"
+        );
         assert_eq!(
             stacks.count(r"^app;\[truncated\].*;spin;|^app;[^;]*handler;spin;") + right,
             all,

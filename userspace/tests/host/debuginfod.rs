@@ -120,7 +120,7 @@ fn limits_and_failures_are_named_and_never_cached_as_a_miss() {
         command.env("DEBUGINFOD_MAXSIZE", "1000"),
         &requests,
         |request, stream| {
-            assert!(request.contains("X-DEBUGINFOD-MAXSIZE: 1000"), "{request}");
+            assert!(request.contains("x-debuginfod-maxsize: 1000"), "{request}");
             send_debug_file(&scratch, stream);
         },
     );
@@ -163,7 +163,7 @@ fn headers_are_sent_and_are_on_no_command_line() {
     command.env("DEBUGINFOD_HEADERS_FILE", "headers");
     let output = exchange(&mut command, &requests, |request, stream| {
         assert!(
-            request.contains(&format!("\nX-Key: {secret}\nX-More: 1")),
+            request.contains(&format!("\nx-key: {secret}\nx-more: 1")),
             "{request}"
         );
         let processes = fs::read_dir("/proc").unwrap().flatten();
@@ -174,7 +174,7 @@ fn headers_are_sent_and_are_on_no_command_line() {
             .filter_map(|it| fs::read_to_string(it.path().join("cmdline")).ok())
             .collect();
         assert!(
-            lines.contains("curl") && !lines.contains("X-Key") && !lines.contains("127.0.0.1"),
+            lines.contains("report") && !lines.contains("X-Key") && !lines.contains("127.0.0.1"),
             "{lines}"
         );
         send_debug_file(&scratch, stream);

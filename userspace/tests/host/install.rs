@@ -129,6 +129,8 @@ fn uninstall_removes_all_that_install_put_there() {
         "/opt/some where/bin/sysprof-rs",
         "/opt/some where/include/sysprof.h",
         "/opt/some where/lib/udev/rules.d/60-sysprof-rs.rules",
+        "/opt/some where/etc/default/sysprof-rs",
+        "/opt/some where/lib/systemd/system/sysprof-rs-agent.service",
         "/opt/some where/share/man/man1/sysprof-rs.1",
         "/opt/some where/share/man/man1/sysprof-rs-report.1",
         "/opt/some where/share/zsh/site-functions/_sysprof-rs",
@@ -148,6 +150,36 @@ fn uninstall_removes_all_that_install_put_there() {
     assert_eq!(completed, "--disruptive\n");
     succeed(&mut make(&scratch, "uninstall"));
     assert_eq!(staged(&scratch), "");
+}
+
+#[test]
+fn the_agents_unit_names_its_files_and_changed_settings_are_kept() {
+    let scratch = lab("7.3.1", FIT);
+    succeed(&mut make(&scratch, "install-reader"));
+    let top = scratch.path("stage/opt/some where");
+    let unit = fs::read_to_string(top.join("lib/systemd/system/sysprof-rs-agent.service")).unwrap();
+    assert!(
+        unit.contains("\nExecStart=\"/opt/some where/bin/sysprof-rs\" agent "),
+        "{unit}"
+    );
+    assert!(
+        unit.contains("\nEnvironmentFile=-/opt/some where/etc/default/sysprof-rs\n"),
+        "{unit}"
+    );
+    let settings = top.join("etc/default/sysprof-rs");
+    let examples = fs::read_to_string(&settings).unwrap();
+    let help = scratch.run(&["agent", "--help"]);
+    let flags = regex_lite::Regex::new(r"(?m)^#SYSPROF.*").unwrap();
+    let words = flags
+        .find_iter(&examples)
+        .flat_map(|it| it.as_str().split([' ', '"']));
+    for flag in words.filter(|word| word.starts_with("--")) {
+        assert!(help.contains(flag), "{flag}");
+    }
+    fs::write(&settings, "mine").unwrap();
+    succeed(&mut make(&scratch, "install-reader"));
+    succeed(&mut make(&scratch, "uninstall"));
+    assert_eq!(fs::read_to_string(settings).unwrap(), "mine");
 }
 
 #[test]

@@ -7,9 +7,9 @@ use std::path::Path;
 
 use regex_lite::Regex;
 
-const LAYERS: [&str; 11] = [
-    "sys", "arch", "profile", "code", "pipeline", "record", "analysis", "formats", "ui",
-    "diagnose", "cli",
+const LAYERS: [&str; 13] = [
+    "sys", "http", "arch", "profile", "code", "pipeline", "record", "analysis", "formats", "agent",
+    "ui", "diagnose", "cli",
 ];
 
 /// The source of a file, or of all in a folder, without tests and comments.

@@ -7,6 +7,7 @@ mod support;
 mod either;
 
 mod abi_check;
+mod agent;
 mod collector;
 mod compare;
 mod coverage;
@@ -23,6 +24,7 @@ mod names;
 mod outputs;
 mod page;
 mod programs;
+mod push;
 mod record;
 mod report;
 mod runtimes;

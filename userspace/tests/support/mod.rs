@@ -1,6 +1,8 @@
 //! Drives the real binary, each test in a scratch folder of its own.
 
 #[allow(dead_code, reason = "each test target uses a part")]
+pub mod agent;
+#[allow(dead_code, reason = "each test target uses a part")]
 pub mod python;
 #[allow(dead_code, reason = "each test target uses a part")]
 pub mod recording;

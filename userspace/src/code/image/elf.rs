@@ -229,6 +229,18 @@ impl Elf {
         inflate(CompressionFormat::Zlib, data, u64::from_be_bytes(*size))
     }
 
+    /// About the size that [`Self::read_named`] would give, without reading anything.
+    pub fn rough_size(&self, name: &str) -> u64 {
+        /// What zlib gains on DWARF.
+        const RATIO: u64 = 3;
+        if let Some(section) = self.section(name).filter(|it| !it.is_compressed) {
+            return section.size;
+        }
+        let old_name = format!(".z{}", name.trim_start_matches('.'));
+        let compressed = self.section(name).or(self.section(&old_name));
+        compressed.map_or(0, |section| section.size.saturating_mul(RATIO))
+    }
+
     pub fn read(&self, section: &Section) -> Option<Vec<u8>> {
         let bytes = self.contents.read(section.offset, section.size)?;
         if !section.is_compressed {

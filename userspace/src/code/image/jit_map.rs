@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::contents::open_checked;
@@ -27,7 +28,7 @@ pub struct JitMap {
     serial: u64,
     file: Mutex<Option<Arc<File>>>,
     /// The dump, and how much of it was written before the recording.
-    dump: OnceLock<(File, u64)>,
+    dump: OnceLock<(File, AtomicU64)>,
 }
 
 /// Whether a mapping of this file announces a jitdump. It maps no code, though it is executable.
@@ -88,11 +89,19 @@ impl JitMap {
     /// The first `old_bytes` of the dump tell of code that may have been gone before the recording.
     pub fn add_dump(&self, dump: File, old_bytes: u64) {
         // The process may map its dump again.
-        let _ = self.dump.set((dump, old_bytes));
+        let _ = self.dump.set((dump, old_bytes.into()));
     }
 
-    pub fn dump(&self) -> Option<&(File, u64)> {
-        self.dump.get()
+    pub fn dump(&self) -> Option<(&File, u64)> {
+        let (dump, old_bytes) = self.dump.get()?;
+        Some((dump, old_bytes.load(Relaxed)))
+    }
+
+    /// Takes all that the dump holds by now for old, as another recording begins.
+    pub fn age_dump(&self) {
+        if let Some((dump, old_bytes)) = self.dump.get() {
+            old_bytes.fetch_max(dump.metadata().map_or(0, |it| it.len()), Relaxed);
+        }
     }
 
     /// The file as it is now or, if it is gone, as it was at an earlier call.

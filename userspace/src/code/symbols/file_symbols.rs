@@ -83,6 +83,21 @@ impl FileSymbols {
         frames.retain(|offset, frames| wanted.contains(offset) && (frames[0].named || !retries));
     }
 
+    /// Of the kernel, forgets all but its own code: the addresses of modules and of BPF programs
+    /// are used again.
+    pub(super) fn forget_loadable_code(&self) {
+        if let Some(Tables::Kernel(names)) = &mut *lock(&self.tables) {
+            names.is_stale = true;
+        }
+        let frames = &mut self.results().frames;
+        frames.retain(|_, frames| frames[0].named && frames[0].module.is_none());
+    }
+
+    /// How many offsets have been looked up.
+    pub fn known_offsets(&self) -> usize {
+        self.results().frames.len()
+    }
+
     /// Looks up all that has been asked for. If another thread is at it, this waits for that.
     pub(super) fn read(&self, search: &Search) {
         let mut tables = lock(&self.tables);

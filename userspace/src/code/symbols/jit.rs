@@ -24,7 +24,7 @@ pub fn names(map: Option<&JitMap>, addresses: &[u64]) -> (SymbolStatus, Vec<Vec<
         // The dump knows which of its records are stale, so it is believed before the map.
         for (name, in_dump) in names
             .iter_mut()
-            .zip(jitdump::look_up(dump, *old_bytes, addresses))
+            .zip(jitdump::look_up(dump, old_bytes, addresses))
         {
             *name = in_dump.or(name.take());
         }

@@ -108,12 +108,14 @@ impl<R: BufRead> Kallsyms<R> {
         }
     }
 
+    /// Whether the address is in the kernel itself, as far as that has been read.
+    fn covers(&self, address: u64) -> bool {
+        (self.covered).is_some_and(|(from, to)| (from..to).contains(&address))
+    }
+
     fn read_for(&mut self, lowest: u64, highest: u64) {
         let before = self.symbols.len();
-        while !self
-            .covered
-            .is_some_and(|(from, to)| from <= lowest && highest < to)
-        {
+        while !(self.covers(lowest) && self.covers(highest)) {
             let start = self.text.len();
             let Ok(1..) = self.input.read_until(b'\n', &mut self.text) else {
                 break;
@@ -190,6 +192,8 @@ pub struct KernelNames {
     /// With how far the running kernel was moved from the file's addresses.
     vmlinux: Option<(ProgramNames, Arc<Image>, u64)>,
     kallsyms: Option<Kallsyms<BufReader<fs::File>>>,
+    /// Modules and BPF programs may have come and gone since it was read.
+    pub(super) is_stale: bool,
 }
 
 impl KernelNames {
@@ -210,6 +214,7 @@ impl KernelNames {
         Self {
             vmlinux,
             kallsyms: kallsyms.map(|file| Kallsyms::new(BufReader::new(file))),
+            is_stale: false,
         }
     }
 
@@ -226,6 +231,14 @@ impl KernelNames {
             .zip(&found)
             .filter(|(_, found)| found.is_none());
         let rest: Vec<u64> = rest.map(|(&address, _)| address).collect();
+        if let Some(kallsyms) = &mut self.kallsyms
+            && self.is_stale
+            && !rest.iter().all(|&address| kallsyms.covers(address))
+            && let Ok(file) = fs::File::open(KALLSYMS)
+        {
+            *kallsyms = Kallsyms::new(BufReader::new(file));
+            self.is_stale = false;
+        }
         let mut rest = self
             .kallsyms
             .as_mut()

@@ -39,6 +39,8 @@ pub struct Search {
     pub debug_dirs: Vec<PathBuf>,
     pub vmlinux: Option<PathBuf>,
     pub downloads: Downloads,
+    /// A file with a larger `.debug_info` is named by its symbols alone.
+    pub max_debug_info: Option<u64>,
 }
 
 /// A file of code that has been held open since it was mapped.

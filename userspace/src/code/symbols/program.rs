@@ -73,6 +73,15 @@ impl ProgramNames {
             }
         }
         let debug_info = sources.find(|elf| has_dwarf(elf)).and_then(|elf| {
+            let size = elf.rough_size(".debug_info");
+            if search.max_debug_info.is_some_and(|most| size > most) {
+                notes.push(Name::new(format!(
+                    "{} has no lines or inlined functions: they take `--max-debug-info {}M`.",
+                    file.short_name(),
+                    size.div_ceil(1 << 20)
+                )));
+                return None;
+            }
             let shared = debug_files::shared_part(elf, search, notes);
             DebugInfo::read(elf, shared.as_ref(), &file.path, &search.debug_dirs)
         });

@@ -75,6 +75,23 @@ impl Symbolizer {
         profile
     }
 
+    /// Names one of a series of cuts. Code that has taken an address since the last one gets its
+    /// own name.
+    pub fn name_cut(&self, cut: UnnamedProfile) -> Profile {
+        let mut maps = Vec::new();
+        for (&id, from) in &cut.files {
+            if cut.profile.files[id].kind == FileKind::Kernel {
+                from.symbols.forget_loadable_code();
+            }
+            if let Some(CodeSource::Jit(map)) = &from.source {
+                maps.push(map.clone());
+            }
+        }
+        let profile = self.name(cut, Patience::Again);
+        maps.iter().for_each(|map| map.age_dump());
+        profile
+    }
+
     /// How many files of [`Self::name_later`] are still open.
     pub fn backlog(&self) -> usize {
         self.backlog.load(Relaxed)

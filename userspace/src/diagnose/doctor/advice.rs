@@ -202,14 +202,7 @@ fn hardware(machine: &Machine) -> Finding {
 }
 
 fn debug_files(machine: &Machine) -> Finding {
-    if machine.has_debuginfod && !machine.has_curl {
-        let remedy = if machine.has_apt {
-            "sudo apt install curl"
-        } else {
-            "install curl"
-        };
-        no("DEBUGINFOD_URLS is set, but curl is missing", [remedy])
-    } else if machine.has_libc_names {
+    if machine.has_libc_names {
         yes("the C library has its names")
     } else if machine.has_debuginfod {
         yes("asked of DEBUGINFOD_URLS when needed")
@@ -263,7 +256,6 @@ mod tests {
             is_confidential: false,
             has_libc_names: false,
             has_debuginfod: false,
-            has_curl: false,
         }
     }
 

@@ -1,7 +1,6 @@
 //! Finds out what this process may do, mostly by trying. Nothing is loaded, changed or fetched.
 
 use std::path::Path;
-use std::process::Command;
 use std::{env, fs, io};
 
 use nix::errno::Errno;
@@ -48,7 +47,6 @@ pub struct Machine {
     /// Whether the C library, which stands for the system's libraries, has all its names.
     pub has_libc_names: bool,
     pub has_debuginfod: bool,
-    pub has_curl: bool,
 }
 
 impl Machine {
@@ -85,7 +83,6 @@ impl Machine {
             has_libc_names: libc_path(&text("/proc/self/maps"))
                 .is_some_and(symbols::has_local_names),
             has_debuginfod: env::var("DEBUGINFOD_URLS").is_ok_and(|urls| !urls.trim().is_empty()),
-            has_curl: Command::new("curl").arg("--version").output().is_ok(),
             release,
         }
     }

@@ -7,4 +7,5 @@ mod tests;
 mod write;
 
 pub use read::{read, recognise};
+pub(super) use write::for_pyroscope;
 pub use write::write;

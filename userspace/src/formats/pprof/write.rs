@@ -1,6 +1,5 @@
 //! Writes a pprof profile. The caller compresses it.
 
-use std::collections::BTreeMap;
 use std::io::Write;
 
 use anyhow::Result;
@@ -9,6 +8,8 @@ use rustc_hash::FxHashMap;
 
 use super::messages::{Function, Label, Line, Location, Mapping, Profile, Sample, ValueType};
 use crate::analysis::Selection;
+use crate::formats::server::identifier;
+use crate::formats::sums::{Sum, signed, sums};
 use crate::profile::FileKind;
 use crate::profile::{FileId, FunctionId, LocationId, Name, ThreadId, Unit};
 
@@ -22,7 +23,24 @@ struct Writer<'a> {
     functions: FxHashMap<(FunctionId, Option<&'a Name>), u64>,
 }
 
+/// Who will read the profile.
+#[derive(Clone, Copy, PartialEq)]
+enum Reader {
+    Pprof,
+    /// It makes a series of each distinct set of labels, so there are none for ids and threads.
+    Pyroscope,
+}
+
 pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
+    Ok(out.write_all(&encode(selection, &sums(selection), Reader::Pprof))?)
+}
+
+/// A profile of some of the selection's sums.
+pub fn for_pyroscope(selection: &Selection, sums: &[Sum]) -> Vec<u8> {
+    encode(selection, sums, Reader::Pyroscope)
+}
+
+fn encode(selection: &Selection, sums: &[Sum], reader: Reader) -> Vec<u8> {
     let (profile, measure) = (selection.profile, &selection.measure);
     let mut writer = Writer {
         selection,
@@ -34,27 +52,28 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     };
     writer.string("");
     // pprof takes the first mapping for the main program, and heads its pages with it.
-    if let Some(program) = main_program(selection) {
+    if reader == Reader::Pprof
+        && let Some(program) = main_program(selection)
+    {
         writer.mapping(program);
     }
 
-    let mut sums: BTreeMap<_, [u64; 3]> = BTreeMap::new();
-    for (sample, weight) in selection.samples() {
-        let sum = sums.entry((sample.thread, sample.stack)).or_default();
-        let parts = [selection.count(sample), weight, sample.bytes];
-        *sum = [0, 1, 2].map(|index| sum[index].saturating_add(parts[index]));
-    }
+    // Pyroscope refuses a type with a `-` in it, and separates the parts of one by `:`.
+    let event = match reader {
+        Reader::Pprof => measure.name.to_string(),
+        Reader::Pyroscope => identifier(&measure.name),
+    };
     // Each column has a name, a unit, the sum that it shows and a factor. The last is the default.
     let mut columns = Vec::new();
-    if sums.values().any(|&[_, _, bytes]| bytes > 0) {
+    if sums.iter().any(|sum| sum.bytes > 0) {
         columns.push(("read", "bytes", 2, 1));
     }
     columns.push(("samples", "count", 0, 1));
     columns.extend(match (measure.unit, measure.period_ns) {
-        (Unit::Samples, Some(period)) => Some((&*measure.name, "nanoseconds", 1, period)),
+        (Unit::Samples, Some(period)) => Some((&*event, "nanoseconds", 1, period)),
         (Unit::Samples, None) => None,
-        (Unit::Events, _) => Some((&*measure.name, "count", 1, 1)),
-        (Unit::Microseconds, _) => Some((&*measure.name, "microseconds", 1, 1)),
+        (Unit::Events, _) => Some((&*event, "count", 1, 1)),
+        (Unit::Microseconds, _) => Some((&*event, "microseconds", 1, 1)),
     });
     for &(name, unit, _, factor) in &columns {
         let (r#type, unit) = (writer.string(name), writer.string(unit));
@@ -65,7 +84,9 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         message.default_sample_type = r#type;
     }
 
-    for ((thread, stack), sum) in sums {
+    for sum in sums {
+        let Sum { thread, stack, .. } = *sum;
+        let sum = [sum.count, sum.weight, sum.bytes];
         let value = |&(_, _, index, factor): &(_, _, usize, u64)| sum[index].saturating_mul(factor);
         let sample = Sample {
             location_id: profile
@@ -73,7 +94,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
                 .filter_map(|id| writer.location(id))
                 .collect(),
             value: columns.iter().map(value).map(signed).collect(),
-            label: writer.labels(thread),
+            label: writer.labels(thread, reader),
         };
         writer.message.sample.push(sample);
     }
@@ -86,9 +107,9 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         let comment = writer.string(comment);
         writer.message.comment.push(comment);
     }
-    writer.message.time_nanos = signed(info.started.saturating_mul(1_000_000_000));
+    writer.message.time_nanos = signed(info.start_time().saturating_mul(1000));
     writer.message.duration_nanos = signed(info.duration.saturating_mul(1000));
-    Ok(out.write_all(&writer.message.encode_to_vec())?)
+    writer.message.encode_to_vec()
 }
 
 /// The file that is on the most stacks, of those that are no library if there are any.
@@ -114,10 +135,6 @@ fn main_program(selection: &Selection) -> Option<FileId> {
     })
 }
 
-fn signed(number: u64) -> i64 {
-    number.try_into().unwrap_or(i64::MAX)
-}
-
 impl<'a> Writer<'a> {
     fn string(&mut self, text: &str) -> i64 {
         if let Some(&index) = self.strings.get(text) {
@@ -129,7 +146,7 @@ impl<'a> Writer<'a> {
         index
     }
 
-    fn labels(&mut self, thread: ThreadId) -> Vec<Label> {
+    fn labels(&mut self, thread: ThreadId, reader: Reader) -> Vec<Label> {
         let thread = &self.selection.profile.threads[thread];
         let (pid, tid) = (thread.pid.to_string(), thread.tid.to_string());
         let labels = [
@@ -138,6 +155,10 @@ impl<'a> Writer<'a> {
             ("pid", if thread.pid == 0 { "" } else { &pid }),
             ("tid", if thread.tid == 0 { "" } else { &tid }),
         ];
+        let labels = match reader {
+            Reader::Pprof => &labels[..],
+            Reader::Pyroscope => &labels[..1],
+        };
         (labels.iter().filter(|(_, text)| !text.is_empty()))
             .map(|(key, text)| Label {
                 key: self.string(key),

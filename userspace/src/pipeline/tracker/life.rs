@@ -24,6 +24,7 @@ impl Life {
             end: self.end.map(|time| (time / 1000).saturating_sub(origin)),
             command_line: self.description.command_line.clone(),
             cgroup: self.description.cgroup.clone(),
+            origin: None,
         }
     }
 }

@@ -14,7 +14,7 @@ mod tests;
 mod wire;
 mod write;
 
-pub use read::read;
+pub use read::{read, read_first_info};
 pub use write::Writer;
 
 use std::path::Path;

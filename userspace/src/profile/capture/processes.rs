@@ -48,6 +48,7 @@ pub fn read_processes(mut input: In<'_>, count: usize, profile: &mut Profile) ->
             end: read_optional(&mut input)?,
             command_line: input.name()?,
             cgroup: input.name()?,
+            origin: None,
         };
         match profile.processes.get_mut(number) {
             Some(earlier) => *earlier = process,

@@ -27,29 +27,8 @@ const ALLOWANCE_BYTES: usize = 256 << 20;
 
 /// Reads a capture. If it is cut short or damaged, the profile holds what comes before, with a
 /// note that says so, and its locations may have no names.
-pub fn read(mut input: impl Read, detail: Detail) -> Result<Profile> {
-    let mut header = Vec::new();
-    input.by_ref().take(12).read_to_end(&mut header)?;
-    let version = header
-        .strip_prefix(MAGIC)
-        .and_then(|rest| rest.try_into().ok());
-    let version = u32::from_le_bytes(version.context("the capture is cut short in its header")?);
-    ensure!(
-        version == VERSION,
-        "it is a capture of format {version}, and this sysprof-rs reads format {VERSION}: {}",
-        if version > VERSION {
-            "use a newer sysprof-rs"
-        } else {
-            "it is damaged"
-        }
-    );
-    let mut blocks = Blocks {
-        input,
-        position: header.len(),
-        decompressor: Decompressor::new()?,
-        packed: Vec::new(),
-        raw: Vec::new(),
-    };
+pub fn read(input: impl Read, detail: Detail) -> Result<Profile> {
+    let mut blocks = Blocks::open(input)?;
     let mut reader = Reader {
         totals: (detail == Detail::Totals).then(Totals::default),
         ..Reader::default()
@@ -95,6 +74,17 @@ pub fn read(mut input: impl Read, detail: Detail) -> Result<Profile> {
     Ok(profile)
 }
 
+/// The facts that a capture begins with. One that was written as its samples came has no duration
+/// in them.
+pub fn read_first_info(input: impl Read) -> Result<Info> {
+    let mut blocks = Blocks::open(input)?;
+    ensure!(
+        matches!(blocks.next()?, Block::Whole(INFO)),
+        "the capture is cut short or damaged in its first block"
+    );
+    serde_json::from_slice(&blocks.raw).context("the capture's first block is malformed")
+}
+
 enum Block {
     Whole(u8),
     Cut,
@@ -110,6 +100,33 @@ struct Blocks<R> {
 }
 
 impl<R: Read> Blocks<R> {
+    /// Reads the header.
+    fn open(mut input: R) -> Result<Self> {
+        let mut header = Vec::new();
+        input.by_ref().take(12).read_to_end(&mut header)?;
+        let version = header
+            .strip_prefix(MAGIC)
+            .and_then(|rest| rest.try_into().ok());
+        let version =
+            u32::from_le_bytes(version.context("the capture is cut short in its header")?);
+        ensure!(
+            version == VERSION,
+            "it is a capture of format {version}, and this sysprof-rs reads format {VERSION}: {}",
+            if version > VERSION {
+                "use a newer sysprof-rs"
+            } else {
+                "it is damaged"
+            }
+        );
+        Ok(Self {
+            input,
+            position: header.len(),
+            decompressor: Decompressor::new()?,
+            packed: Vec::new(),
+            raw: Vec::new(),
+        })
+    }
+
     fn fill(&mut self, size: usize) -> Result<bool> {
         self.packed.clear();
         self.position += (self.input.by_ref().take(size as u64)).read_to_end(&mut self.packed)?;

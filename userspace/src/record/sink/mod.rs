@@ -1,11 +1,15 @@
-//! Where the pipeline's samples go: to a file, into memory, or into a window of the newest.
+//! Where the pipeline's samples go: to a file, into memory, into a window of the newest, or into a
+//! series of cuts.
 
+mod cutter;
 mod memory;
 mod stream;
 mod window;
 
 use std::io::{self, Write};
 use std::time::Duration;
+
+pub(super) use cutter::{Cutter, RawCut, Ticket};
 
 use crate::pipeline::Pipeline;
 use crate::profile::{Detail, Info, Profile};
@@ -18,6 +22,8 @@ pub enum Keep {
     Last(Duration),
     /// In a capture that is written as the samples come.
     Stream(Box<dyn Write + Send + Sync>),
+    /// Nothing: it is handed on in cuts.
+    Cuts(Cutter),
 }
 
 impl Keep {
@@ -26,6 +32,10 @@ impl Keep {
             Self::Memory(detail) => Box::new(memory::Memory::new(detail)),
             Self::Last(length) => Box::new(window::Window::new(length)),
             Self::Stream(out) => Box::new(stream::Stream::new(out, info)?),
+            Self::Cuts(mut cutter) => {
+                cutter.lasting_notes = info.notes.len();
+                Box::new(cutter)
+            }
         })
     }
 }

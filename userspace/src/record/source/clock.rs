@@ -40,6 +40,17 @@ pub fn now() -> u64 {
     clock(ClockId::CLOCK_MONOTONIC).saturating_add_signed(-*NAMESPACE_OFFSET)
 }
 
+/// How far the wall clock is ahead of the events' clock, in nanoseconds.
+pub fn wall_clock_offset() -> i64 {
+    // Of a few readings, the quickest is one that nothing has interrupted.
+    let reading = |_| {
+        let before = now();
+        let wall = clock(ClockId::CLOCK_REALTIME);
+        (now() - before, wall as i64 - before as i64)
+    };
+    (0..3).map(reading).min().map_or(0, |(_, offset)| offset)
+}
+
 /// Whether a record belongs to a later drain than the one that began at `until`.
 ///
 /// What a sample depends on was in its ring before the sample was taken. So a drain that takes

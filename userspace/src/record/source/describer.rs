@@ -6,7 +6,7 @@ use std::io::Read;
 use rustc_hash::FxHashMap;
 
 use super::clock::now;
-use super::procfs::Stat;
+use super::procfs::{self, Stat};
 use crate::pipeline::event::{Batch, Description, EventData};
 use crate::profile::{Name, Process};
 
@@ -78,12 +78,22 @@ fn arguments(pid: u32) -> Option<Vec<u8>> {
 }
 
 fn describe(pid: u32, arguments: Option<Vec<u8>>) -> Option<Description> {
-    let cgroups = fs::read(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+    let cgroup = read_cgroup(pid);
     Some(Description {
         parent: Stat::of_thread(pid, pid)?.parent(),
         command_line: Process::command_line(&arguments.unwrap_or_default()),
-        cgroup: cgroup(&cgroups),
+        cgroup,
     })
+}
+
+fn read_cgroup(pid: u32) -> Name {
+    cgroup(&fs::read(format!("/proc/{pid}/cgroup")).unwrap_or_default())
+}
+
+/// The cgroup that a process is in now. Nothing if it has ended.
+pub fn cgroup_of(pid: u32) -> Option<Name> {
+    // A zombie's cgroup may have been removed, and under version 1 it reads as the root.
+    Some(read_cgroup(pid)).filter(|name| !name.is_empty() && procfs::is_running(pid))
 }
 
 /// From lines of `ID:CONTROLLERS:NAME`: the cgroup v2, or where there is none, systemd's.

@@ -14,10 +14,12 @@ use crate::profile::{Info, UNKNOWN};
 const MOST: usize = 30;
 /// The hottest function is shown only where it has this much room.
 const FUNCTION_COLUMNS: usize = 18;
+/// The digits of a container's id that its runtime shows.
+const SHORT_ID: usize = 12;
 
 /// The groups that the options leave, and how many there are in all.
 pub fn chosen<'a>(report: &Report<'a>, by: By, usual: usize) -> (Vec<Group<'a>>, usize) {
-    let mut groups = groups(report.selection, by);
+    let mut groups = groups(report.selection, by, report.options.by_label.as_deref());
     let count = groups.len();
     groups.retain(|group| group.weight >= report.floor.unwrap_or(0));
     let usual = report.floor.map_or(usual, |_| usize::MAX);
@@ -37,6 +39,10 @@ pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
         By::Source => (None, "Source file"),
         By::Cpu => (None, "CPU"),
         By::Cgroup => (None, "Cgroup"),
+        By::Unit => (None, "Unit"),
+        By::Container => (None, "Container"),
+        By::Host => (None, "Host"),
+        By::Label => (None, options.by_label.as_deref().unwrap_or("Labels")),
     };
     let mut headings = vec!["Share", unit_name(calls.measure.unit)];
     headings.extend(id_heading);
@@ -108,7 +114,9 @@ pub fn remark(info: &Info, by: By, groups: &[Group]) -> Option<&'static str> {
             "The profile names no processes or threads."
         }
         By::Process if !groups.iter().any(has_line) => "The profile holds no command lines.",
-        By::Cgroup if is_only(UNKNOWN) => "The profile holds no cgroups.",
+        By::Cgroup | By::Unit | By::Container if is_only(UNKNOWN) => {
+            "The profile holds no cgroups."
+        }
         By::Library if is_only(UNKNOWN) => "The profile names no files of code.",
         By::Cpu if is_imported && is_only("0") => {
             "A file that holds no CPUs reads as all on CPU 0. perf records them with --sample-cpu."
@@ -144,6 +152,8 @@ fn names(groups: &[Group], by: By, room: usize) -> Vec<String> {
             }
             _ => shortened(group.name.to_string(), room),
         },
+        // An id is known by its beginning, and `--container` takes that.
+        By::Container => group.name.chars().take(SHORT_ID).collect(),
         // Half of the room is left for the hottest function.
         _ => cut_scope(&group.name, (room * 3 / 5).max(32).min(room)),
     };

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{Report, json_parts, quality, table};
 use crate::analysis::{Coverage, FunctionCost, Kind, Quality};
-use crate::profile::{Losses, Unit};
+use crate::profile::{Labels, Losses, Unit};
 
 #[derive(Serialize)]
 struct Json<'a> {
@@ -19,6 +19,10 @@ struct Json<'a> {
     period_ns: Option<u64>,
     started: Option<u64>,
     duration_us: u64,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    host: &'a str,
+    #[serde(skip_serializing_if = "Labels::is_empty")]
+    labels: &'a Labels,
     samples: u64,
     weight: u64,
     lost: u64,
@@ -97,6 +101,8 @@ pub fn write(report: &Report, quality: &Quality, out: &mut dyn Write) -> Result<
         period_ns: calls.measure.period_ns,
         started: Some(info.started).filter(|&seconds| seconds > 0),
         duration_us: info.duration,
+        host: &info.host,
+        labels: &info.labels,
         samples: calls.samples,
         weight: calls.weight(),
         lost: info.losses.samples(),

@@ -325,6 +325,7 @@ fn build() -> Recording {
             end: Some((start + weight) * 1000),
             command_line: Name::new(line),
             cgroup: Name::new("/build"),
+            origin: None,
         });
         let thread = it.0.thread(Thread {
             pid,

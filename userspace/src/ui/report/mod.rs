@@ -76,6 +76,8 @@ pub struct Options {
     /// Gives what the format shows as a part of the JSON report.
     pub json: bool,
     pub by: Option<By>,
+    /// The one label that [`By::Label`] goes by.
+    pub by_label: Option<String>,
     /// The name of the function to look at, or a pattern.
     pub function: Option<String>,
     /// Rows below this share of the selection are left out.
@@ -97,6 +99,7 @@ impl Default for Options {
             format: Format::default(),
             json: false,
             by: None,
+            by_label: None,
             function: None,
             min_percent: None,
             limit: None,

@@ -6,8 +6,7 @@ use super::table::length;
 use super::{Style, shortened};
 use crate::analysis::{By, Calls, FunctionCost, Group, Measure, Selection, busiest};
 use crate::formats::iso_date;
-use crate::profile::Info;
-use crate::profile::Unit;
+use crate::profile::{Info, Unit, labels_as_text};
 
 /// What was recorded, how, and how much of it is shown.
 pub fn headline(selection: &Selection, calls: &Calls) -> String {
@@ -48,10 +47,14 @@ pub fn headline(selection: &Selection, calls: &Calls) -> String {
 pub fn recorded(info: &Info) -> Option<String> {
     let date = (info.started > 0).then(|| iso_date(info.started))?;
     let date = date.replace('T', " ").replace('Z', " UTC");
-    Some(match &*info.host {
-        "" => format!("Recorded {date}."),
-        host => format!("Recorded {date} on {host}."),
-    })
+    let mut line = format!("Recorded {date}");
+    if !info.host.is_empty() {
+        line += &format!(" on {}", info.host);
+    }
+    if !info.labels.is_empty() {
+        line += &format!(" ({})", labels_as_text(&info.labels));
+    }
+    Some(line + ".")
 }
 
 /// Names the busiest processes or threads, if more than one of them matters.

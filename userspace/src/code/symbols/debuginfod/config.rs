@@ -5,9 +5,12 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::http::{self, Header};
+
 const DEFAULT_TIMEOUT_SECONDS: u64 = 90;
 const DEFAULT_MISS_SECONDS: u64 = 600;
 
+#[derive(Clone)]
 pub struct Server {
     /// Without a closing slash.
     pub url: String,
@@ -15,6 +18,7 @@ pub struct Server {
     pub needs_signature: bool,
 }
 
+#[derive(Clone)]
 pub struct Config {
     pub servers: Vec<Server>,
     pub cache: PathBuf,
@@ -24,8 +28,8 @@ pub struct Config {
     pub timeout: Option<u64>,
     pub max_seconds: Option<u64>,
     pub max_bytes: Option<u64>,
-    /// Lines of `Name: value`. They may hold secrets.
-    pub headers: Vec<String>,
+    /// They may hold secrets.
+    pub headers: Vec<Header>,
 }
 
 fn path(variable: &str) -> Option<PathBuf> {
@@ -76,17 +80,15 @@ fn cache() -> Option<PathBuf> {
         .or_else(|| Some(caches()?.join("debuginfod_client")))
 }
 
-fn headers() -> Result<Vec<String>, String> {
+fn headers() -> Result<Vec<Header>, String> {
     let Some(file) = path("DEBUGINFOD_HEADERS_FILE") else {
         return Ok(Vec::new());
     };
     let text = fs::read_to_string(file).map_err(|error| {
         format!("DEBUGINFOD_HEADERS_FILE cannot be read ({error}), so no debug file is downloaded.")
     })?;
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
-    // To curl, a "header" that starts with `@` is a file to send.
-    let headers = lines.filter(|line| line.contains(':') && !line.starts_with('@'));
-    Ok(headers.map(String::from).collect())
+    // elfutils skips what is no header too.
+    Ok(http::header_lines(&text).flatten().collect())
 }
 
 impl Config {

@@ -1,26 +1,30 @@
-//! One download. curl does it, so the user's proxies and certificates apply.
+//! One download, over HTTP or from a folder.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::process::{Command, Stdio};
+use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
 use std::time::{Duration, Instant};
 
+use percent_encoding::percent_decode_str;
+use ureq::config::RedirectAuthHeaders;
+use ureq::http::Uri;
+
 use super::config::Config;
+use crate::http;
 
 /// A host that drops our packets is not waited for as long as a slow server is.
-const CONNECT_SECONDS: u64 = 5;
+const CONNECT_TIME: Duration = Duration::from_secs(5);
 /// What a server has to send within [`Config::timeout`].
 const LEAST_BYTES: u64 = 100 << 10;
 /// How often a download looks whether it has been interrupted.
 const POLL: Duration = Duration::from_millis(50);
+const CHUNK_BYTES: usize = 64 << 10;
 
-/// curl's exit statuses.
-const HTTP_ERROR: i32 = 22;
-const TIMED_OUT: i32 = 28;
-const NO_SUCH_FILE: i32 = 37;
-const TOO_LARGE: i32 = 63;
+/// A piece of the file. An empty one is its end.
+type Chunk = Result<Vec<u8>, Failure>;
 
 #[derive(Debug, PartialEq)]
 pub enum Failure {
@@ -33,7 +37,8 @@ pub enum Failure {
     Interrupted,
     WrongFile,
     NeedsSignature,
-    NoCurl,
+    BadUrl,
+    Tls(String),
     Io(String),
 }
 
@@ -68,132 +73,136 @@ impl Failure {
                  (`debuginfod-find debuginfo FILE` fills the cache)"
                     .into()
             }
-            Self::NoCurl => "DEBUGINFOD_URLS is set, but curl is not installed".into(),
+            Self::BadUrl => {
+                "DEBUGINFOD_URLS has an entry that is no http, https or file URL".into()
+            }
+            Self::Tls(why) => format!("A server in DEBUGINFOD_URLS is not used ({why})"),
             Self::Io(error) => format!("A debug file could not be downloaded ({error})"),
         };
         format!("{cause}, so names may be missing.")
     }
 }
 
-/// The request, as a file of curl's options. It goes through a pipe because anybody can read a
-/// command line.
-fn request(url: &str, config: &Config) -> String {
-    let mut text = String::new();
-    let mut option = |name: &str, value: &dyn std::fmt::Display| {
-        let quoted = value.to_string().replace('\\', r"\\").replace('"', "\\\"");
-        text += &format!("{name} = \"{quoted}\"\n");
-    };
-    option("url", &url);
-    option("proto", &"=http,https,file");
-    option("proto-redir", &"=http,https");
-    option("write-out", &"%{stderr}%{http_code}");
-    option("connect-timeout", &CONNECT_SECONDS);
-    if let Some(seconds) = config.timeout {
-        option("speed-time", &seconds);
-        option("speed-limit", &LEAST_BYTES.div_ceil(seconds));
-    }
-    if let Some(seconds) = config.max_seconds {
-        option("max-time", &seconds);
-    }
-    if let Some(bytes) = config.max_bytes {
-        option("max-filesize", &bytes);
-        // With this the server refuses at once, before it unpacks the file.
-        option("header", &format_args!("X-DEBUGINFOD-MAXSIZE: {bytes}"));
-    }
-    for header in &config.headers {
-        option("header", header);
-    }
-    text
-}
-
 /// Copies what is at `url` into `to`, and adds its bytes to `progress` as they come.
 pub fn download(
     url: &str,
     config: &Config,
-    to: &File,
+    mut to: &File,
     progress: &AtomicU64,
     is_interrupted: &AtomicBool,
 ) -> Result<(), Failure> {
     if is_interrupted.load(Relaxed) {
         return Err(Failure::Interrupted);
     }
-    let started = Instant::now();
-    let mut command = Command::new("curl");
-    // `--disable` skips `~/.curlrc`, and has to come first.
-    command.args([
-        "--disable",
-        "--silent",
-        "--fail",
-        "--location",
-        "--globoff",
-        "--config",
-        "-",
-    ]);
-    command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    let mut curl = command.spawn().map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound => Failure::NoCurl,
-        _ => error.into(),
-    })?;
-    // If this fails, curl has ended, and its status tells why.
-    let _ = (curl.stdin.take().expect("it is piped")).write_all(request(url, config).as_bytes());
-    let body = curl.stdout.take().expect("it is piped");
-    let copied = std::thread::scope(|scope| {
-        let (sender, result) = mpsc::channel();
-        let copier = move || sender.send(copy(body, to, config.max_bytes, progress));
-        let copied = match std::thread::Builder::new().spawn_scoped(scope, copier) {
-            Err(error) => Err(error.into()),
-            Ok(_) => loop {
-                match result.recv_timeout(POLL) {
-                    Ok(copied) => break copied,
-                    Err(RecvTimeoutError::Timeout) if !is_interrupted.load(Relaxed) => {}
-                    Err(_) => break Err(Failure::Interrupted),
-                }
-            },
-        };
-        if copied.is_err() {
-            // That also ends the copier, which the scope waits for.
-            let _ = curl.kill();
+    // A read cannot be interrupted, so it has a thread of its own, which is not waited for.
+    let (sender, chunks) = mpsc::sync_channel(4);
+    let (its_url, its_config) = (url.to_owned(), config.clone());
+    std::thread::Builder::new().spawn(move || {
+        if let Err(failure) = receive(&its_url, &its_config, &sender) {
+            let _ = sender.send(Err(failure));
         }
-        copied
-    });
-    let output = curl.wait_with_output()?;
-    copied?;
-    let status = String::from_utf8_lossy(&output.stderr)
-        .trim()
-        .parse()
-        .unwrap_or(0);
-    let is_overdue = config
-        .max_seconds
-        .is_some_and(|most| started.elapsed().as_secs() >= most);
-    match (output.status.code(), status) {
-        (Some(0), _) => Ok(()),
-        (Some(HTTP_ERROR), 404) | (Some(NO_SUCH_FILE), _) => Err(Failure::NotFound),
-        (Some(HTTP_ERROR), 406) | (Some(TOO_LARGE), _) => Err(Failure::TooLarge),
-        (Some(HTTP_ERROR), _) => Err(Failure::Refused(status)),
-        (Some(TIMED_OUT), _) if is_overdue => Err(Failure::TooSlow),
-        (Some(_), _) => Err(Failure::NoAnswer),
-        // The terminal sends Ctrl-C to curl too.
-        (None, _) => Err(Failure::Interrupted),
+    })?;
+    let is_past = |since: Instant, seconds: Option<u64>| {
+        seconds.is_some_and(|seconds| since.elapsed().as_secs() >= seconds)
+    };
+    let started = Instant::now();
+    let mut bytes = 0;
+    // When the server had last sent enough, and how much it had sent by then.
+    let mut milestone = (started, 0);
+    loop {
+        match chunks.recv_timeout(POLL) {
+            Ok(chunk) => {
+                let chunk = chunk?;
+                if chunk.is_empty() {
+                    return Ok(());
+                }
+                bytes += chunk.len() as u64;
+                if config.max_bytes.is_some_and(|most| bytes > most) {
+                    return Err(Failure::TooLarge);
+                }
+                to.write_all(&chunk)?;
+                progress.fetch_add(chunk.len() as u64, Relaxed);
+            }
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return Err(Failure::NoAnswer),
+        }
+        if bytes >= milestone.1 + LEAST_BYTES {
+            milestone = (Instant::now(), bytes);
+        }
+        if is_interrupted.load(Relaxed) {
+            return Err(Failure::Interrupted);
+        } else if is_past(started, config.max_seconds) {
+            return Err(Failure::TooSlow);
+        } else if is_past(milestone.0, config.timeout) {
+            return Err(Failure::NoAnswer);
+        }
     }
 }
 
-/// curl holds a server only to the size that it announces, so the bytes are counted here too.
-fn copy(
-    mut body: impl Read,
-    mut to: &File,
-    max_bytes: Option<u64>,
-    progress: &AtomicU64,
-) -> Result<(), Failure> {
-    let mut left = max_bytes.unwrap_or(u64::MAX);
+/// Sends the file in chunks, for as long as they are taken.
+fn receive(url: &str, config: &Config, chunks: &SyncSender<Chunk>) -> Result<(), Failure> {
+    let mut body = match url.strip_prefix("file://") {
+        Some(path) => open_file(path)?,
+        None => request(url, config)?,
+    };
     loop {
-        let bytes = io::copy(&mut body.by_ref().take(64 << 10), &mut to)?;
-        if bytes == 0 {
+        let mut chunk = vec![0; CHUNK_BYTES];
+        let bytes = match body.read(&mut chunk) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            outcome => outcome.map_err(|_| Failure::NoAnswer)?,
+        };
+        chunk.truncate(bytes);
+        if chunks.send(Ok(chunk)).is_err() || bytes == 0 {
             return Ok(());
         }
-        left = left.checked_sub(bytes).ok_or(Failure::TooLarge)?;
-        progress.fetch_add(bytes, Relaxed);
+    }
+}
+
+fn open_file(path: &str) -> Result<Box<dyn Read>, Failure> {
+    let path: Vec<u8> =
+        percent_decode_str(path.strip_prefix("localhost").unwrap_or(path)).collect();
+    match File::open(OsStr::from_bytes(&path)) {
+        Ok(file) => Ok(Box::new(file)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Failure::NotFound),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn request(url: &str, config: &Config) -> Result<Box<dyn Read>, Failure> {
+    // elfutils takes a bare host name too.
+    let scheme = if url.contains("://") { "" } else { "http://" };
+    let uri = format!("{scheme}{url}").parse::<Uri>().ok();
+    let uri = uri.filter(|it| matches!(it.scheme_str(), Some("http" | "https")));
+    let uri = uri.ok_or(Failure::BadUrl)?;
+    // These only end a thread that nobody waits for any more, so they come a little later.
+    let later = |seconds: u64| Duration::from_secs(seconds.min(u32::MAX.into()) + 1);
+    let client = http::client(&uri)
+        .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+        .timeout_connect(Some(CONNECT_TIME))
+        .timeout_per_read(config.timeout.map(later))
+        .timeout_global(config.max_seconds.map(later));
+    let mut request = client.build().new_agent().get(uri);
+    if let Some(bytes) = config.max_bytes {
+        // With this the server refuses at once, before it unpacks the file.
+        request = request.header("X-DEBUGINFOD-MAXSIZE", bytes);
+    }
+    for (name, value) in &config.headers {
+        request = request.header(name, value);
+    }
+    let response = request.call();
+    let response =
+        response.map_err(|it| http::tls_failure(&it).map_or(Failure::NoAnswer, Failure::Tls))?;
+    let length = response.body().content_length();
+    match response.status().as_u16() {
+        200 if length
+            .zip(config.max_bytes)
+            .is_some_and(|(length, most)| length > most) =>
+        {
+            Err(Failure::TooLarge)
+        }
+        200 => Ok(Box::new(response.into_body().into_reader())),
+        404 => Err(Failure::NotFound),
+        406 => Err(Failure::TooLarge),
+        status => Err(Failure::Refused(status)),
     }
 }

@@ -1,0 +1,370 @@
+//! The folder of cuts, which is also the queue of those to be pushed.
+//!
+//! A cut is named `20260504T031000Z-000123.sysprof`, after its start and its number. The numbers
+//! give the order, since the clock may be set back. Files of other names are never touched.
+
+use std::collections::VecDeque;
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use chrono::{DateTime, NaiveDateTime};
+use nix::time::ClockId;
+
+use super::Log;
+use super::ledger::Ledger;
+use crate::formats::CAPTURE_ENDING;
+use crate::sys::output::{Access, DRAFT_PREFIX, Output};
+
+/// The folder within it for the cuts that the server has refused.
+const REFUSED: &str = "refused";
+const TIME_FORMAT: &str = "%Y%m%dT%H%M%SZ";
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub bytes: u64,
+    pub age: Duration,
+}
+
+#[derive(Clone, Copy)]
+pub enum Limit {
+    Size,
+    Age,
+}
+
+#[derive(Clone, Copy)]
+struct Entry {
+    number: u64,
+    /// In seconds since 1970.
+    started: i64,
+    bytes: u64,
+    /// In seconds since the boot, so that a step of the wall clock cannot make all cuts look old.
+    written: f64,
+    is_refused: bool,
+}
+
+pub struct Folder {
+    path: PathBuf,
+    limits: Limits,
+    ledger: Ledger,
+    log: Log,
+    has_queue: bool,
+    /// By number.
+    cuts: VecDeque<Entry>,
+    last_number: u64,
+    pub bytes: u64,
+    /// By [`Limit`], the cuts that it has removed, and those of them that were still in the queue.
+    pub removed: [u64; 2],
+    pub dropped: [u64; 2],
+}
+
+fn since_boot() -> f64 {
+    let time = ClockId::CLOCK_BOOTTIME.now();
+    time.map_or(0.0, |time| Duration::from(time).as_secs_f64())
+}
+
+impl Entry {
+    fn name(&self) -> String {
+        let time = DateTime::from_timestamp(self.started, 0).unwrap_or_default();
+        format!(
+            "{}-{:06}.{CAPTURE_ENDING}",
+            time.format(TIME_FORMAT),
+            self.number
+        )
+    }
+
+    /// Nothing if the file is not a cut.
+    fn of(file: &fs::DirEntry, is_refused: bool) -> Option<Self> {
+        let name = file.file_name().into_string().ok()?;
+        let (time, number) = name.split_once('.')?.0.split_once('-')?;
+        let time = NaiveDateTime::parse_from_str(time, TIME_FORMAT).ok()?;
+        let metadata = file.metadata().ok().filter(|it| it.is_file())?;
+        let age = SystemTime::now().duration_since(metadata.modified().ok()?);
+        let entry = Self {
+            number: number.parse().ok().filter(|&it| it < u64::MAX / 2)?,
+            started: time.and_utc().timestamp(),
+            bytes: metadata.len(),
+            written: since_boot() - age.unwrap_or_default().as_secs_f64(),
+            is_refused,
+        };
+        (entry.name() == name).then_some(entry)
+    }
+}
+
+impl Folder {
+    pub fn open(path: &Path, limits: Limits, has_queue: bool, log: Log) -> Result<Self> {
+        fs::create_dir_all(path)
+            .with_context(|| format!("cannot make the folder {}", path.display()))?;
+        let mut ledger = Ledger::open(path)?;
+        if std::mem::replace(&mut ledger.is_running, true) {
+            log.warn("the last agent did not end cleanly, so the cut that it had in hand is lost");
+        }
+        let mut cuts = Vec::new();
+        let files =
+            fs::read_dir(path).with_context(|| format!("cannot list {}", path.display()))?;
+        for file in files.flatten() {
+            if (file.file_name().as_encoded_bytes()).starts_with(DRAFT_PREFIX.as_bytes()) {
+                let _ = fs::remove_file(file.path());
+            }
+            cuts.extend(Entry::of(&file, false));
+        }
+        let refused = fs::read_dir(path.join(REFUSED))
+            .into_iter()
+            .flatten()
+            .flatten();
+        cuts.extend(refused.filter_map(|file| Entry::of(&file, true)));
+        cuts.sort_by_key(|cut| cut.number);
+        let folder = Self {
+            path: path.into(),
+            limits,
+            log,
+            has_queue,
+            last_number: cuts.last().map_or(0, |it| it.number).max(ledger.pushed),
+            bytes: cuts.iter().map(|cut| cut.bytes).sum(),
+            cuts: cuts.into(),
+            ledger,
+            removed: [0; 2],
+            dropped: [0; 2],
+        };
+        folder.save_ledger();
+        Ok(folder)
+    }
+
+    fn path_of(&self, cut: &Entry) -> PathBuf {
+        let below = if cut.is_refused { REFUSED } else { "" };
+        self.path.join(below).join(cut.name())
+    }
+
+    pub fn cuts(&self) -> usize {
+        self.cuts.len()
+    }
+
+    /// Writes a capture that began at this second, after making room for it.
+    pub fn add(&mut self, started: u64, capture: &[u8]) -> Result<()> {
+        let bytes = capture.len() as u64;
+        let fits = bytes <= self.limits.bytes;
+        self.make_room(if fits { bytes } else { 0 });
+        ensure!(
+            fits,
+            "its {bytes} bytes are more than --max-size: raise that, or lower --every"
+        );
+        let cut = Entry {
+            number: self.last_number + 1,
+            started: started as i64,
+            bytes,
+            written: since_boot(),
+            is_refused: false,
+        };
+        // Somebody may have removed the folder to be rid of the old cuts.
+        if !self.path.exists() {
+            fs::create_dir_all(&self.path)?;
+            let pushed = self.ledger.pushed;
+            self.ledger = Ledger::open(&self.path)?;
+            self.ledger.is_running = true;
+            self.set_pushed(pushed);
+            self.cuts.clear();
+            self.bytes = 0;
+        }
+        let mut output = Output::create(&self.path_of(&cut), Access::Private)?;
+        output.write(|out| Ok(out.write_all(capture)?))?;
+        output.sync()?;
+        output.commit()?;
+        self.last_number = cut.number;
+        self.bytes += bytes;
+        self.cuts.push_back(cut);
+        Ok(())
+    }
+
+    /// Removes the cuts that are too old, and the oldest until so many more bytes fit.
+    fn make_room(&mut self, bytes: u64) {
+        let oldest = since_boot() - self.limits.age.as_secs_f64();
+        while let Some(&cut) = self.cuts.front() {
+            let (limit, flag) = if cut.written < oldest {
+                (Limit::Age, "--max-age")
+            } else if self.bytes + bytes > self.limits.bytes {
+                (Limit::Size, "--max-size")
+            } else {
+                return;
+            };
+            let path = self.path_of(&cut);
+            if let Err(error) = fs::remove_file(&path)
+                && error.kind() != io::ErrorKind::NotFound
+            {
+                self.log
+                    .warn(&format!("cannot remove {}: {error}", path.display()));
+            }
+            self.cuts.pop_front();
+            self.bytes -= cut.bytes;
+            self.removed[limit as usize] += 1;
+            if self.is_queued(&cut) {
+                self.dropped[limit as usize] += 1;
+                let name = cut.name();
+                self.log
+                    .warn(&format!("{flag} dropped {name} before it was pushed"));
+            }
+        }
+    }
+
+    fn is_queued(&self, cut: &Entry) -> bool {
+        self.has_queue && cut.number > self.ledger.pushed && !cut.is_refused
+    }
+
+    fn queued(&self) -> impl Iterator<Item = &Entry> {
+        let first = if self.has_queue {
+            (self.cuts).partition_point(|cut| cut.number <= self.ledger.pushed)
+        } else {
+            self.cuts.len()
+        };
+        self.cuts.range(first..).filter(|cut| self.is_queued(cut))
+    }
+
+    /// How many cuts wait to be pushed, and their bytes.
+    pub fn queue_size(&self) -> (u64, u64) {
+        (self.queued()).fold((0, 0), |(cuts, bytes), cut| (cuts + 1, bytes + cut.bytes))
+    }
+
+    /// The number and the file of the oldest cut in the queue.
+    pub fn next_to_push(&self) -> Option<(u64, PathBuf)> {
+        let cut = self.queued().next()?;
+        Some((cut.number, self.path_of(cut)))
+    }
+
+    /// Takes the cuts up to this one out of the queue.
+    pub fn set_pushed(&mut self, number: u64) {
+        self.ledger.pushed = number;
+        self.save_ledger();
+    }
+
+    /// The same for one that the server will never take. It can still be read, and is kept as long.
+    pub fn set_aside(&mut self, number: u64) {
+        if let Ok(place) = self.cuts.binary_search_by_key(&number, |cut| cut.number) {
+            let cut = self.cuts[place];
+            let refused = Entry {
+                is_refused: true,
+                ..cut
+            };
+            let moved = fs::create_dir_all(self.path.join(REFUSED))
+                .and_then(|()| fs::rename(self.path_of(&cut), self.path_of(&refused)));
+            match moved {
+                Ok(()) => self.cuts[place] = refused,
+                Err(error) => self.log.warn(&format!(
+                    "cannot move {} to {REFUSED}/: {error}",
+                    cut.name()
+                )),
+            }
+        }
+        self.set_pushed(number);
+    }
+
+    /// Notes that the agent has ended cleanly.
+    pub fn close(&mut self) {
+        self.ledger.is_running = false;
+        self.save_ledger();
+    }
+
+    fn save_ledger(&self) {
+        if let Err(error) = self.ledger.save() {
+            let folder = self.path.display();
+            self.log.warn(&format!(
+                "cannot note the agent's state in {folder}: {error}"
+            ));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DAY: Duration = Duration::from_secs(86_400);
+
+    fn open(path: &Path) -> Result<Folder> {
+        let limits = Limits {
+            bytes: 30,
+            age: DAY,
+        };
+        Folder::open(path, limits, true, Log { is_quiet: true })
+    }
+
+    fn names(path: &Path) -> Vec<String> {
+        let names = path.read_dir().unwrap().map(|it| it.unwrap().file_name());
+        let mut names: Vec<_> = names.map(|it| it.into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    #[test]
+    fn the_first_written_goes_first_whatever_the_clock_said_and_other_files_stay() {
+        let scratch = tempfile::tempdir().unwrap();
+        let path = scratch.path();
+        for name in ["mine.sysprof", ".sysprof-rsDRAFT"] {
+            fs::write(path.join(name), [0; 100]).unwrap();
+        }
+        let mut folder = open(path).unwrap();
+        for started in [3600, 0, 60] {
+            folder.add(started, &[0; 10]).unwrap();
+        }
+        drop(folder);
+        let mut folder = open(path).unwrap();
+        folder.add(120, &[0; 10]).unwrap();
+        assert!(folder.add(180, &[0; 31]).is_err());
+        let kept = [
+            ".agent",
+            "19700101T000000Z-000002.sysprof",
+            "19700101T000100Z-000003.sysprof",
+            "19700101T000200Z-000004.sysprof",
+            "mine.sysprof",
+        ];
+        assert_eq!(names(path), kept);
+        assert_eq!((folder.removed, folder.dropped), ([1, 0], [1, 0]));
+    }
+
+    #[test]
+    fn the_queue_and_the_numbers_outlast_a_restart_and_the_cuts() {
+        let scratch = tempfile::tempdir().unwrap();
+        let path = scratch.path();
+        let mut folder = open(path).unwrap();
+        (0..3).for_each(|_| folder.add(0, &[0; 10]).unwrap());
+        folder.set_pushed(1);
+        folder.set_aside(2);
+        assert!(open(path).is_err_and(|it| it.to_string().contains("another agent")));
+        drop(folder);
+        let mut folder = open(path).unwrap();
+        assert_eq!((folder.bytes, folder.queue_size()), (30, (1, 10)));
+        folder.set_pushed(3);
+        folder.make_room(30);
+        assert_eq!(
+            (names(&path.join(REFUSED)).len(), folder.dropped),
+            (0, [0, 0])
+        );
+        drop(folder);
+        let mut folder = open(path).unwrap();
+        folder.add(0, &[0]).unwrap();
+        assert_eq!(folder.next_to_push().unwrap().0, 4);
+    }
+
+    #[test]
+    fn a_cut_past_the_age_is_removed() {
+        let scratch = tempfile::tempdir().unwrap();
+        let old = fs::File::create(scratch.path().join("19700101T000000Z-000001.sysprof"));
+        old.unwrap()
+            .set_modified(SystemTime::now() - 2 * DAY)
+            .unwrap();
+        let mut folder = open(scratch.path()).unwrap();
+        folder.add(0, &[0]).unwrap();
+        assert_eq!((folder.cuts(), folder.removed), (1, [0, 1]));
+    }
+
+    #[test]
+    fn a_folder_that_has_been_removed_is_made_again() {
+        let scratch = tempfile::tempdir().unwrap();
+        let path = scratch.path().join("cuts");
+        let mut folder = open(&path).unwrap();
+        folder.add(0, &[0]).unwrap();
+        fs::remove_dir_all(&path).unwrap();
+        folder.add(0, &[0]).unwrap();
+        assert_eq!(names(&path), [".agent", "19700101T000000Z-000002.sysprof"]);
+    }
+}

@@ -1,0 +1,157 @@
+//! The agent's own counts, in Prometheus's text format.
+
+use std::fmt::{Display, Write};
+use std::fs;
+use std::time::Duration;
+
+use nix::time::ClockId;
+
+use super::folder::{Folder, Limit};
+use crate::record::source::procfs;
+
+/// Since the agent started.
+#[derive(Clone, Copy, Default)]
+pub struct Counts {
+    /// Those that were written, and the samples in them.
+    pub cuts: u64,
+    pub samples: u64,
+    pub written_bytes: u64,
+    /// With the samples of the cuts that could not be written.
+    pub lost: u64,
+    pub unwritten_cuts: u64,
+    /// Of the last cut, if it has a figure.
+    pub coverage: Option<f64>,
+    /// When the last cut that was written ended, in seconds since 1970.
+    pub last_cut: u64,
+    pub pushed_cuts: u64,
+    pub pushed_bytes: u64,
+    pub refused_cuts: u64,
+    pub push_failures: u64,
+}
+
+#[derive(Default)]
+struct Text(String);
+
+impl Text {
+    /// Prometheus's convention has the names of counters end in `_total`.
+    fn heading(&mut self, name: &str, help: &str) {
+        let kind = if name.ends_with("_total") {
+            "counter"
+        } else {
+            "gauge"
+        };
+        let _ = writeln!(self.0, "# HELP sysprof_agent_{name} {help}");
+        let _ = writeln!(self.0, "# TYPE sysprof_agent_{name} {kind}");
+    }
+
+    fn add(&mut self, name: &str, help: &str, value: impl Display) {
+        self.heading(name, help);
+        let _ = writeln!(self.0, "sysprof_agent_{name} {value}");
+    }
+
+    fn add_by_limit(&mut self, name: &str, help: &str, values: [u64; 2]) {
+        self.heading(name, help);
+        for (limit, label) in [(Limit::Size, "size"), (Limit::Age, "age")] {
+            let value = values[limit as usize];
+            let _ = writeln!(self.0, "sysprof_agent_{name}{{limit=\"{label}\"}} {value}");
+        }
+    }
+}
+
+pub fn text(counts: &Counts, folder: &Folder) -> String {
+    let mut text = Text::default();
+    let (queued_cuts, queued_bytes) = folder.queue_size();
+    for (name, help, value) in [
+        (
+            "samples_total",
+            "Samples in the cuts written.",
+            counts.samples,
+        ),
+        (
+            "lost_samples_total",
+            "Samples that are in no cut.",
+            counts.lost,
+        ),
+        ("cuts_total", "Cuts written.", counts.cuts),
+        ("written_bytes_total", "Their size.", counts.written_bytes),
+        (
+            "unwritten_cuts_total",
+            "Cuts that could not be written.",
+            counts.unwritten_cuts,
+        ),
+        (
+            "last_cut_timestamp_seconds",
+            "When the last cut ended.",
+            counts.last_cut,
+        ),
+        ("folder_cuts", "Cuts in the folder.", folder.cuts() as u64),
+        ("folder_bytes", "Their size.", folder.bytes),
+        ("queue_cuts", "Cuts that wait to be pushed.", queued_cuts),
+        ("queue_bytes", "Their size.", queued_bytes),
+        (
+            "pushed_cuts_total",
+            "Cuts that the server took.",
+            counts.pushed_cuts,
+        ),
+        (
+            "pushed_bytes_total",
+            "The size of their requests' bodies.",
+            counts.pushed_bytes,
+        ),
+        (
+            "refused_cuts_total",
+            "Cuts that were set aside.",
+            counts.refused_cuts,
+        ),
+        (
+            "push_failures_total",
+            "Pushes that will be tried again.",
+            counts.push_failures,
+        ),
+    ] {
+        text.add(name, help, value);
+    }
+    text.add_by_limit(
+        "removed_cuts_total",
+        "Cuts that a limit removed.",
+        folder.removed,
+    );
+    text.add_by_limit(
+        "dropped_cuts_total",
+        "Those of them that were still queued.",
+        folder.dropped,
+    );
+    if let Some(coverage) = counts.coverage {
+        let help = "The share of the CPU time that the last cut's samples and losses stand for.";
+        text.add("coverage_ratio", help, coverage);
+    }
+    add_own_use(&mut text);
+    text.0
+}
+
+fn add_own_use(text: &mut Text) {
+    if let Ok(time) = ClockId::CLOCK_PROCESS_CPUTIME_ID.now() {
+        let seconds = Duration::from(time).as_secs_f64();
+        text.add("cpu_seconds_total", "The agent's CPU time.", seconds);
+    }
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    for (key, name, help) in [
+        (
+            "VmRSS:",
+            "resident_memory_bytes",
+            "The agent's memory, with the rings.",
+        ),
+        ("VmHWM:", "peak_memory_bytes", "The most that it has been."),
+    ] {
+        if let Some(kilobytes) = procfs::keyed_number(&status, key) {
+            text.add(name, help, kilobytes * 1024);
+        }
+    }
+    if let Ok(descriptors) = fs::read_dir("/proc/self/fd") {
+        text.add(
+            "open_fds",
+            "The agent's open descriptors.",
+            descriptors.count(),
+        );
+    }
+}

@@ -1,0 +1,99 @@
+//! Keeps the cuts of a recording that never ends, and sends them to a server.
+//!
+//! ```text
+//! collector -> cuts -> writer thread -> folder -> push thread -> server
+//!                            `-> metrics file <-------'
+//! ```
+//!
+//! The folder is all that the two threads share, so a server can hold up nothing but its queue.
+
+mod folder;
+mod ledger;
+mod log;
+mod metrics;
+mod push;
+mod server;
+mod state;
+mod writer;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use folder::Folder;
+pub use folder::Limits;
+pub use log::Log;
+pub use server::{Protocol, Server};
+use state::Shared;
+
+use crate::profile::Labels;
+use crate::record::Cuts;
+
+/// At the end, the queue gets this long to empty. What is left is sent after the next start.
+const LAST_PUSH_TIME: Duration = Duration::from_secs(5);
+const METRICS_FILE: &str = "metrics.prom";
+
+pub struct Options {
+    pub folder: PathBuf,
+    pub limits: Limits,
+    pub labels: Labels,
+    pub server: Option<Server>,
+    /// By default in the folder.
+    pub metrics: Option<PathBuf>,
+    pub log: Log,
+}
+
+pub struct Agent {
+    shared: Arc<Shared>,
+    writer: JoinHandle<()>,
+    pusher: Option<JoinHandle<()>>,
+}
+
+impl Agent {
+    /// Takes over the folder, and waits for cuts.
+    pub fn start(options: Options, cuts: Cuts) -> Result<Self> {
+        let Options { log, labels, .. } = options;
+        let folder = Folder::open(
+            &options.folder,
+            options.limits,
+            options.server.is_some(),
+            log,
+        )?;
+        let metrics = (options.metrics).unwrap_or(options.folder.join(METRICS_FILE));
+        let shared = Arc::new(Shared::new(folder, metrics, log));
+        let spawn = |name: &str, work: Box<dyn FnOnce(&Shared) + Send>| {
+            let shared = shared.clone();
+            let thread = thread::Builder::new().name(name.into());
+            (thread.spawn(move || work(&shared))).context("cannot start a thread")
+        };
+        let write = move |shared: &Shared| writer::run(shared, cuts, &labels);
+        let push = |server| {
+            spawn(
+                "sysprof-push",
+                Box::new(move |shared| push::run(shared, &server)),
+            )
+        };
+        Ok(Self {
+            writer: spawn("sysprof-write", Box::new(write))?,
+            pusher: options.server.map(push).transpose()?,
+            shared,
+        })
+    }
+
+    /// Whether a thread has ended before its time. [`Self::finish`] then fails.
+    pub fn has_failed(&self) -> bool {
+        self.writer.is_finished() || self.pusher.as_ref().is_some_and(JoinHandle::is_finished)
+    }
+
+    /// To be called once the collector has finished. It waits for the last cut to be written.
+    pub fn finish(self) -> Result<()> {
+        (self.writer.join()).map_err(|_| anyhow!("the thread that writes the cuts has failed"))?;
+        if let Some(pusher) = self.pusher.filter(|it| it.is_finished()) {
+            (pusher.join()).map_err(|_| anyhow!("the thread that pushes the cuts has failed"))?;
+        }
+        self.shared.end(LAST_PUSH_TIME);
+        Ok(())
+    }
+}

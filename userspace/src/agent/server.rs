@@ -1,0 +1,299 @@
+//! One request to a profile server, and what its answer means for the cut.
+
+use std::io::{Read, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use chrono::{DateTime, Utc};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use percent_encoding::percent_decode_str;
+use ureq::http::Uri;
+
+use crate::analysis::Selection;
+use crate::formats::{otlp, pyroscope};
+use crate::http::{self, Header};
+
+/// Lines of `Name: value`, as in the file.
+const HEADERS_VARIABLE: &str = "SYSPROF_PUSH_HEADERS";
+/// OpenTelemetry's own: `name=value,..`, with the values percent-encoded.
+const OTLP_HEADERS_VARIABLE: &str = "OTEL_EXPORTER_OTLP_HEADERS";
+/// A server that asks for more patience is tried after this long all the same.
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
+const MAX_ANSWER_BYTES: u64 = 64 << 10;
+/// This much of a server's explanation is logged.
+const MAX_QUOTED_CHARS: usize = 300;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Protocol {
+    Pyroscope,
+    Otlp,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Failure {
+    /// The server will never take this cut.
+    Refused(String),
+    /// The server or the settings are at fault, and another attempt may succeed.
+    Passing {
+        cause: String,
+        retry_after: Duration,
+    },
+}
+
+impl Failure {
+    pub fn passing(cause: String) -> Self {
+        let retry_after = Duration::ZERO;
+        Self::Passing { cause, retry_after }
+    }
+}
+
+pub struct Server {
+    pub protocol: Protocol,
+    uri: Uri,
+    client: ureq::Agent,
+    headers_file: Option<PathBuf>,
+}
+
+impl Protocol {
+    pub fn body(self, selection: &Selection) -> Result<Vec<u8>> {
+        match self {
+            // The profiles in it are compressed already.
+            Self::Pyroscope => pyroscope::request(selection),
+            Self::Otlp => {
+                let mut zipped = GzEncoder::new(Vec::new(), Compression::new(3));
+                zipped.write_all(&otlp::request(selection)?)?;
+                Ok(zipped.finish()?)
+            }
+        }
+    }
+
+    fn path(self) -> &'static str {
+        match self {
+            Self::Pyroscope => pyroscope::PATH,
+            Self::Otlp => otlp::PATH,
+        }
+    }
+
+    fn headers(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::Pyroscope => &[
+                ("content-type", "application/proto"),
+                ("connect-protocol-version", "1"),
+            ],
+            Self::Otlp => &[
+                ("content-type", "application/x-protobuf"),
+                ("content-encoding", "gzip"),
+            ],
+        }
+    }
+}
+
+impl Server {
+    /// `root` is the server's URL without the protocol's path. No error quotes it, in case it holds
+    /// a password.
+    pub fn new(
+        protocol: Protocol,
+        root: &str,
+        headers_file: Option<PathBuf>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        ensure!(
+            !root.contains(['@', '?', '#']),
+            "the URL of --push may hold no user, password or query, since `ps` shows it: \
+             put credentials in the file of --push-headers, or in {HEADERS_VARIABLE}"
+        );
+        let root = root.trim_end_matches('/').trim_end_matches(protocol.path());
+        let uri = format!("{root}{}", protocol.path()).parse::<Uri>().ok();
+        let uri = uri.filter(|it| {
+            matches!(it.scheme_str(), Some("http" | "https"))
+                && it.host().is_some_and(|it| !it.is_empty())
+        });
+        let uri =
+            uri.context("--push needs the server's URL, which begins with http:// or https://")?;
+        // A redirect would take the credentials elsewhere. A connection that is kept from cut to
+        // cut may be closed under a request, which would then have to be sent twice.
+        let client = http::client(&uri).max_redirects(0).max_idle_connections(0);
+        let server = Self {
+            protocol,
+            uri,
+            client: client.timeout_global(Some(timeout)).build().new_agent(),
+            headers_file,
+        };
+        server.own_headers()?;
+        Ok(server)
+    }
+
+    /// The user's headers. The file is read for each request, since tokens expire.
+    fn own_headers(&self) -> Result<Vec<Header>> {
+        let mut headers = Vec::new();
+        if self.protocol == Protocol::Otlp {
+            let list = env::var(OTLP_HEADERS_VARIABLE).unwrap_or_default();
+            for pair in list.split(',').filter(|it| !it.trim().is_empty()) {
+                let header = pair.split_once('=').and_then(|(name, value)| {
+                    http::header(name, &percent_decode_str(value).collect::<Vec<_>>())
+                });
+                headers.push(header.with_context(|| {
+                    format!("{OTLP_HEADERS_VARIABLE} is not a list of NAME=VALUE")
+                })?);
+            }
+        }
+        let mut texts = vec![(
+            HEADERS_VARIABLE.to_string(),
+            env::var(HEADERS_VARIABLE).unwrap_or_default(),
+        )];
+        if let Some(path) = &self.headers_file {
+            let text = fs::read_to_string(path);
+            let text =
+                text.with_context(|| format!("cannot read the headers in {}", path.display()))?;
+            texts.push((path.display().to_string(), text));
+        }
+        for (source, text) in texts {
+            for header in http::header_lines(&text) {
+                let header = header
+                    .map_err(|line| anyhow!("line {line} of {source} is not `Name: value`"))?;
+                headers.retain(|(name, _)| *name != header.0);
+                headers.push(header);
+            }
+        }
+        Ok(headers)
+    }
+
+    pub fn send(&self, body: &[u8]) -> Result<(), Failure> {
+        let secrets =
+            (self.own_headers()).map_err(|error| Failure::passing(format!("{error:#}")))?;
+        let mut request = self.client.post(&self.uri);
+        for &(name, value) in self.protocol.headers() {
+            request = request.header(name, value);
+        }
+        for (name, value) in &secrets {
+            request = request.header(name, value);
+        }
+        let response = request
+            .send(body)
+            .map_err(|it| Failure::passing(http::explain(&it)))?;
+        let status = response.status().as_u16();
+        let retry_after = response.headers().get("retry-after");
+        let retry_after = retry_after.and_then(|it| retry_delay(it.to_str().ok()?, Utc::now()));
+        // The status has said whether the cut was taken, even if the rest is lost.
+        let mut answer = Vec::new();
+        let _ =
+            (response.into_body().into_reader().take(MAX_ANSWER_BYTES)).read_to_end(&mut answer);
+        judge(
+            self.protocol,
+            status,
+            &answer,
+            retry_after.unwrap_or_default(),
+            &secrets,
+        )
+    }
+}
+
+fn judge(
+    protocol: Protocol,
+    status: u16,
+    answer: &[u8],
+    retry_after: Duration,
+    secrets: &[Header],
+) -> Result<(), Failure> {
+    let is_otlp = protocol == Protocol::Otlp;
+    let advice = match status {
+        200..=299 => {
+            return match otlp::rejected(answer).filter(|_| is_otlp) {
+                Some((count, why)) => Err(Failure::Refused(format!(
+                    "the server rejected {count} of its profiles{}",
+                    quote(&why, secrets)
+                ))),
+                None => Ok(()),
+            };
+        }
+        // These would meet every cut alike, so the queue is kept until somebody has mended them.
+        300..=399 => "; redirects are not followed, so give --push the final URL",
+        401 | 403 | 407 => "; check the credentials in --push-headers",
+        404 | 405 | 415 if is_otlp => {
+            "; check the URL, and that the server has a pipeline for profiles"
+        }
+        404 | 405 | 415 => "; check the URL",
+        408 | 425 | 429 | 500.. => "",
+        _ => {
+            let why = otlp::status_message(answer).filter(|_| is_otlp);
+            let why = why.unwrap_or_else(|| String::from_utf8_lossy(answer).into());
+            let why = quote(&why, secrets);
+            return Err(Failure::Refused(format!(
+                "the server refused it with HTTP {status}{why}"
+            )));
+        }
+    };
+    let cause = format!("the server answers HTTP {status}{advice}");
+    Err(Failure::Passing { cause, retry_after })
+}
+
+/// A server's explanation, to go at the end of a message. One that repeats a word of a header is
+/// left out.
+fn quote(text: &str, secrets: &[Header]) -> String {
+    let values = secrets
+        .iter()
+        .map(|(_, value)| String::from_utf8_lossy(value.as_bytes()));
+    let repeats = |value: &str| {
+        // Servers escape what they quote, so only the plain parts are looked for.
+        let mut words = value.split(|c: char| !c.is_ascii_alphanumeric());
+        text.contains(value) || words.any(|word| word.len() >= 6 && text.contains(word))
+    };
+    if text.trim().is_empty() || values.filter(|it| !it.is_empty()).any(|it| repeats(&it)) {
+        return String::new();
+    }
+    let shown: String = text.trim().chars().take(MAX_QUOTED_CHARS).collect();
+    format!(": {shown}")
+}
+
+/// `Retry-After` is a number of seconds or a date.
+fn retry_delay(text: &str, now: DateTime<Utc>) -> Option<Duration> {
+    let delay = match text.trim().parse() {
+        Ok(seconds) => Duration::from_secs(seconds),
+        Err(_) => (DateTime::parse_from_rfc2822(text.trim()).ok()?.to_utc() - now)
+            .to_std()
+            .ok()?,
+    };
+    Some(delay.min(MAX_RETRY_AFTER))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date_and_at_most_an_hour() {
+        let now = DateTime::from_timestamp(0, 0).unwrap();
+        let seconds = |text| retry_delay(text, now).map(|it| it.as_secs());
+        assert_eq!(seconds("7"), Some(7));
+        assert_eq!(seconds("Thu, 01 Jan 1970 00:01:30 GMT"), Some(90));
+        assert_eq!(seconds("99999999999"), Some(3600));
+        assert_eq!(seconds("soon"), None);
+    }
+
+    #[test]
+    fn only_an_answer_about_the_cut_itself_sets_it_aside() {
+        let is_refused = |status, answer: &[u8]| {
+            let outcome = judge(Protocol::Otlp, status, answer, Duration::ZERO, &[]);
+            outcome.err().map(|it| matches!(it, Failure::Refused(_)))
+        };
+        for status in [301, 401, 404, 429, 500, 503] {
+            assert_eq!(is_refused(status, b""), Some(false), "{status}");
+        }
+        for status in [400, 413, 422] {
+            assert_eq!(is_refused(status, b""), Some(true), "{status}");
+        }
+        // A partial success with no profile rejected, and with two.
+        assert_eq!(is_refused(200, b"\x0a\x00"), None);
+        assert_eq!(is_refused(200, b"\x0a\x02\x08\x02"), Some(true));
+    }
+
+    #[test]
+    fn an_answer_that_repeats_a_header_is_not_quoted() {
+        let secrets = [http::header("authorization", b"Basic c2VjcmV0/+==").unwrap()];
+        assert_eq!(quote("too old\n", &secrets), ": too old");
+        assert_eq!(quote(r"bad token c2VjcmV0\/+", &secrets), "");
+    }
+}

@@ -1,0 +1,51 @@
+//! The thread that takes each cut, labels it and writes it into the folder.
+
+use anyhow::Result;
+
+use super::state::{Shared, State};
+use crate::analysis::Coverage;
+use crate::profile::{Labels, Profile, capture};
+use crate::record::Cuts;
+use crate::sys;
+
+pub fn run(shared: &Shared, cuts: Cuts, labels: &Labels) {
+    let mut last_notes = Vec::new();
+    for mut cut in cuts {
+        let profile = &mut cut.profile;
+        profile.info.labels = labels.clone();
+        for note in (profile.info.notes.iter()).filter(|it| !last_notes.contains(*it)) {
+            shared.log.info(note);
+        }
+        last_notes = profile.info.notes.clone();
+        shared.update(|state| {
+            state.counts.lost += profile.info.losses.samples();
+            state.counts.coverage = Coverage::of(&profile.info).map(|it| it.share());
+            if let Err(error) = write(state, profile) {
+                let samples = profile.sample_count();
+                state.counts.lost += samples;
+                state.counts.unwritten_cuts += 1;
+                (shared.log).warn(&format!("a cut of {samples} samples is lost: {error:#}"));
+            }
+        });
+        drop(cut);
+        sys::release_free_memory();
+    }
+}
+
+fn write(state: &mut State, profile: &Profile) -> Result<()> {
+    let info = &profile.info;
+    // The last cut has no length if the agent is ended just as it begins.
+    if info.duration == 0 && profile.samples.is_empty() {
+        return Ok(());
+    }
+    // Its size has to be known, to make room for it.
+    let mut bytes = Vec::new();
+    capture::Writer::save(&mut bytes, profile)?;
+    state.folder.add(info.started, &bytes)?;
+    let counts = &mut state.counts;
+    counts.cuts += 1;
+    counts.samples += profile.sample_count();
+    counts.written_bytes += bytes.len() as u64;
+    counts.last_cut = (info.start_time() + info.duration) / 1_000_000;
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! Picks samples by where they ran: host, cgroup, unit, container and the user's labels.
+
+use crate::profile::{Name, ThreadLabels};
+
+/// A sample has to match one entry of each list that is not empty.
+#[derive(Clone, Debug, Default)]
+pub struct LabelFilter {
+    pub hosts: Vec<String>,
+    /// Each stands for the cgroups below it too.
+    pub cgroups: Vec<String>,
+    /// `.service` may be left out.
+    pub units: Vec<String>,
+    /// Ids, or their beginnings.
+    pub containers: Vec<String>,
+    /// Keys and values. Each key is a list of its own.
+    pub labels: Vec<(Name, Name)>,
+}
+
+impl LabelFilter {
+    pub fn passes(&self, of: &ThreadLabels) -> bool {
+        let any = |list: &[String], matches: &dyn Fn(&str) -> bool| {
+            list.is_empty() || list.iter().any(|wanted| matches(wanted))
+        };
+        let is_in_cgroup = |wanted: &str| {
+            let mut parts = of.cgroup.split('/').filter(|part| !part.is_empty());
+            let mut wanted = wanted.split('/').filter(|part| !part.is_empty());
+            !of.cgroup.is_empty() && wanted.all(|part| parts.next() == Some(part))
+        };
+        let is_unit =
+            |wanted: &str| matches!(of.unit().strip_prefix(wanted), Some("" | ".service"));
+        let has_label = |(key, _): &(Name, Name)| {
+            let mut labels = self.labels.iter();
+            labels.any(|(its, value)| its == key && of.get(key) == &**value)
+        };
+        any(&self.hosts, &|wanted| of.host == wanted)
+            && any(&self.cgroups, &is_in_cgroup)
+            && any(&self.units, &is_unit)
+            && any(&self.containers, &|wanted| {
+                of.container().starts_with(wanted)
+            })
+            && self.labels.iter().all(has_label)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pairs(text: &str) -> Vec<(Name, Name)> {
+        let pairs = text.split(' ').filter_map(|pair| pair.split_once('='));
+        pairs.map(|(k, v)| (Name::new(k), Name::new(v))).collect()
+    }
+
+    fn passes(change: impl FnOnce(&mut LabelFilter)) -> bool {
+        let mut filter = LabelFilter::default();
+        change(&mut filter);
+        filter.passes(&ThreadLabels {
+            host: "web1",
+            labels: &pairs("env=prod zone=b").into_iter().collect(),
+            cgroup: "/system.slice/cron.service",
+        })
+    }
+
+    #[test]
+    fn values_of_one_key_are_alternatives_and_keys_are_not() {
+        assert!(passes(|it| it.labels = pairs("env=test env=prod zone=b")));
+        assert!(!passes(|it| it.labels = pairs("env=prod zone=a")));
+    }
+
+    #[test]
+    fn cgroups_and_units_match_by_whole_names() {
+        assert!(passes(|it| it.cgroups = vec!["system.slice/".into()]));
+        assert!(!passes(|it| it.cgroups = vec!["/system".into()]));
+        assert!(passes(|it| it.units = vec!["cron".into()]));
+        assert!(!passes(|it| it.units = vec!["cro".into()]));
+        assert!(!passes(|it| it.containers = vec!["ab".into()]));
+    }
+}

@@ -1,0 +1,119 @@
+//! Reads the times of `--since` and `--until`.
+
+use chrono::{DateTime, Local, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta, TimeZone};
+
+use super::units::parse_seconds;
+
+const EXPECTED: &str = "expected a local time such as 03:10, 2026-05-04 or '2026-05-04 03:10:30', \
+    one with a zone such as 2026-05-04T03:10:30Z, a time ago such as 15m or 7d, or @SECONDS since 1970";
+
+/// In microseconds since 1970.
+pub fn parse_clock_time(text: &str) -> Result<u64, String> {
+    parse_at(text, Local::now())
+}
+
+fn parse_at<Zone: TimeZone>(text: &str, now: DateTime<Zone>) -> Result<u64, String> {
+    let text = text.trim();
+    let time = match in_any_zone(text, &now) {
+        Some(time) => time,
+        None => {
+            let local = local_time(text, now.naive_local()).ok_or(EXPECTED)?;
+            // Of an hour that comes twice, the first is meant.
+            let time = now.timezone().from_local_datetime(&local);
+            let times = [time.clone().earliest(), time.latest()];
+            let times = times.into_iter().flatten().map(|it| it.timestamp_micros());
+            times
+                .min()
+                .ok_or("the clocks skipped this time, as summer time began")?
+        }
+    };
+    Ok(time.max(0) as u64)
+}
+
+/// The forms that need no local zone.
+fn in_any_zone<Zone: TimeZone>(text: &str, now: &DateTime<Zone>) -> Option<i64> {
+    if text == "now" {
+        return Some(now.timestamp_micros());
+    }
+    // A small number with no unit is more likely a mistake than a day in 1970.
+    let bare = Some(text).filter(|text| text.split('.').next().is_some_and(|it| it.len() >= 9));
+    if let Some(Ok(seconds)) = text.strip_prefix('@').or(bare).map(str::parse::<f64>) {
+        return seconds
+            .is_finite()
+            .then_some((seconds * 1e6).round() as i64);
+    }
+    let ago = text
+        .trim_start_matches('-')
+        .trim_end_matches("ago")
+        .trim_end();
+    if ago.ends_with(char::is_alphabetic)
+        && let Ok(ago) = parse_seconds(ago)
+    {
+        return Some(now.timestamp_micros() - ago.as_micros() as i64);
+    }
+    // As reports print it, too.
+    let text = text.replace(" UTC", "Z").replacen(' ', "T", 1);
+    let formats = ["%Y-%m-%dT%H:%M:%S%.f%#z", "%Y-%m-%dT%H:%M%#z"];
+    let time = formats
+        .iter()
+        .find_map(|it| DateTime::parse_from_str(&text, it).ok());
+    time.map(|time| time.timestamp_micros())
+}
+
+fn local_time(text: &str, now: NaiveDateTime) -> Option<NaiveDateTime> {
+    let time_of_day = |text: &str| {
+        let mut formats = ["%H:%M:%S%.f", "%H:%M"].into_iter();
+        formats.find_map(|format| NaiveTime::parse_from_str(text, format).ok())
+    };
+    if let Some(time) = time_of_day(text) {
+        // The last time that the clock showed this.
+        let today = now.date().and_time(time);
+        return Some(today - TimeDelta::days((today > now).into()));
+    }
+    let (day, time) = text.split_once([' ', 'T']).unwrap_or((text, "00:00"));
+    let day = match day {
+        "today" => now.date(),
+        "yesterday" => now.date().pred_opt()?,
+        _ => NaiveDate::parse_from_str(day, "%Y-%m-%d").ok()?,
+    };
+    Some(day.and_time(time_of_day(time.trim())?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<String, String> {
+        let now = DateTime::parse_from_rfc3339("2026-05-04T12:00:00+02:00").unwrap();
+        parse_at(text, now).map(|time| crate::formats::iso_date(time / 1_000_000))
+    }
+
+    #[test]
+    fn every_form_gives_its_time() {
+        for (text, time) in [
+            ("03:10", "2026-05-04T01:10:00Z"),
+            ("23:10:05", "2026-05-03T21:10:05Z"),
+            ("yesterday 03:10", "2026-05-03T01:10:00Z"),
+            ("2026-05-01", "2026-04-30T22:00:00Z"),
+            ("2026-05-01T03:10", "2026-05-01T01:10:00Z"),
+            ("2026-05-01T03:10Z", "2026-05-01T03:10:00Z"),
+            ("2026-05-01 03:10:30 UTC", "2026-05-01T03:10:30Z"),
+            ("2026-05-01T03:10:30.5-01:00", "2026-05-01T04:10:30Z"),
+            ("15m", "2026-05-04T09:45:00Z"),
+            ("-7d", "2026-04-27T10:00:00Z"),
+            ("2h ago", "2026-05-04T08:00:00Z"),
+            ("@60", "1970-01-01T00:01:00Z"),
+            ("1700000000.5", "2023-11-14T22:13:20Z"),
+            ("now", "2026-05-04T10:00:00Z"),
+        ] {
+            assert_eq!(parse(text).as_deref(), Ok(time), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_is_no_time_is_refused() {
+        for text in ["", "10", "25:00", "2026-02-30", "@nan", "soon"] {
+            assert_eq!(parse(text), Err(EXPECTED.into()), "{text}");
+        }
+    }
+}

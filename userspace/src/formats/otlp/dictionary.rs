@@ -1,0 +1,167 @@
+//! Fills in the tables that all profiles of a message share, with each value once.
+
+use std::hash::Hash;
+
+use rustc_hash::FxHashMap;
+
+use super::messages::{
+    AnyValue, Attribute, Dictionary, Function, Line, Link, Location, Mapping, Stack,
+};
+use crate::analysis::Selection;
+use crate::code::symbols::hex;
+use crate::profile::{FileId, FileKind, Frame, LocationId, StackId};
+
+/// The zero value has the index 0.
+struct Table<T>(FxHashMap<T, i32>);
+
+impl<T: Default + Eq + Hash> Default for Table<T> {
+    fn default() -> Self {
+        Self([(T::default(), 0)].into_iter().collect())
+    }
+}
+
+impl<T: Eq + Hash> Table<T> {
+    fn index(&mut self, value: T) -> i32 {
+        let next = self.0.len() as i32;
+        *self.0.entry(value).or_insert(next)
+    }
+
+    fn into_list(self) -> Vec<T> {
+        let mut entries: Vec<_> = self.0.into_iter().collect();
+        entries.sort_unstable_by_key(|&(_, index)| index);
+        entries.into_iter().map(|(value, _)| value).collect()
+    }
+}
+
+pub fn text(value: &str) -> AnyValue {
+    AnyValue {
+        string_value: Some(value.into()),
+        int_value: None,
+    }
+}
+
+pub fn number(value: i64) -> AnyValue {
+    AnyValue {
+        string_value: None,
+        int_value: Some(value),
+    }
+}
+
+pub struct Tables<'a> {
+    selection: &'a Selection<'a>,
+    strings: Table<String>,
+    attributes: Table<Attribute>,
+    mappings: Table<Mapping>,
+    functions: Table<Function>,
+    locations: Table<Location>,
+    stacks: Table<Stack>,
+    /// By our ids, the indices so far. A location has 0 if all its frames are hidden.
+    known_files: Vec<Option<i32>>,
+    known_locations: Vec<Option<i32>>,
+}
+
+impl<'a> Tables<'a> {
+    pub fn new(selection: &'a Selection<'a>) -> Self {
+        Self {
+            selection,
+            strings: Table::default(),
+            attributes: Table::default(),
+            mappings: Table::default(),
+            functions: Table::default(),
+            locations: Table::default(),
+            stacks: Table::default(),
+            known_files: vec![None; selection.profile.files.len()],
+            known_locations: vec![None; selection.profile.locations.len()],
+        }
+    }
+
+    pub fn string(&mut self, text: &str) -> i32 {
+        let known = self.strings.0.get(text).copied();
+        known.unwrap_or_else(|| self.strings.index(text.into()))
+    }
+
+    pub fn attribute(&mut self, key: &str, value: AnyValue) -> i32 {
+        let key_strindex = self.string(key);
+        self.attributes.index(Attribute {
+            key_strindex,
+            value: Some(value),
+        })
+    }
+
+    pub fn stack(&mut self, stack: StackId) -> i32 {
+        let locations = self.selection.profile.walk(stack);
+        let indices = locations.map(|id| self.location(id)).filter(|&it| it != 0);
+        let location_indices = indices.collect();
+        self.stacks.index(Stack { location_indices })
+    }
+
+    fn location(&mut self, id: LocationId) -> i32 {
+        let index = self.known_locations[id.index()].unwrap_or_else(|| self.new_location(id));
+        *self.known_locations[id.index()].insert(index)
+    }
+
+    fn new_location(&mut self, id: LocationId) -> i32 {
+        let (selection, profile) = (self.selection, self.selection.profile);
+        let Some(outermost) = selection.frames(id).next() else {
+            return 0;
+        };
+        // The values of the semantic conventions. Nothing says which runtime generated code.
+        let frame_type = match profile.files[profile.functions[outermost.function].file].kind {
+            FileKind::Program => Some("native"),
+            FileKind::Kernel => Some("kernel"),
+            FileKind::Python => Some("cpython"),
+            FileKind::Jit | FileKind::Label | FileKind::Data => None,
+        };
+        let frame_type = frame_type.map(|it| self.attribute("profile.frame.type", text(it)));
+        let location = Location {
+            mapping_index: self.mapping(profile.locations[id].file),
+            address: profile.locations[id].offset,
+            lines: selection.frames(id).rev().map(|it| self.line(it)).collect(),
+            attribute_indices: frame_type.into_iter().collect(),
+        };
+        self.locations.index(location)
+    }
+
+    fn line(&mut self, frame: &Frame) -> Line {
+        let (path, line) = (frame.source.as_ref()).map_or(("", 0), |(path, line)| (path, *line));
+        let function = Function {
+            name_strindex: self.string(&self.selection.profile.functions[frame.function].name),
+            filename_strindex: self.string(path),
+        };
+        Line {
+            function_index: self.functions.index(function),
+            line: line.into(),
+        }
+    }
+
+    /// Addresses are file offsets, so every mapping starts at zero.
+    fn mapping(&mut self, id: FileId) -> i32 {
+        if let Some(index) = self.known_files[id.index()] {
+            return index;
+        }
+        let file = &self.selection.profile.files[id];
+        let has_build_id = file.kind != FileKind::Python && !file.build_id.is_empty();
+        let build_id = has_build_id.then(|| {
+            let build_id = text(&hex(&file.build_id));
+            self.attribute("process.executable.build_id.gnu", build_id)
+        });
+        let mapping = Mapping {
+            memory_limit: u64::MAX,
+            filename_strindex: self.string(&file.name()),
+            attribute_indices: build_id.into_iter().collect(),
+        };
+        *self.known_files[id.index()].insert(self.mappings.index(mapping))
+    }
+
+    pub fn into_dictionary(self) -> Dictionary {
+        Dictionary {
+            mapping_table: self.mappings.into_list(),
+            location_table: self.locations.into_list(),
+            function_table: self.functions.into_list(),
+            link_table: vec![Link {}],
+            string_table: self.strings.into_list(),
+            attribute_table: self.attributes.into_list(),
+            stack_table: self.stacks.into_list(),
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! A stretch of clock time, and the part of a profile that lies in it.
+
+use std::ops::Range;
+
+use super::iso_date;
+use crate::profile::{Copier, Info, Profile, Unit};
+
+/// In microseconds since 1970. `until` is not a part of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Period {
+    pub since: Option<u64>,
+    pub until: Option<u64>,
+}
+
+impl Period {
+    pub fn is_all(self) -> bool {
+        self == Self::default()
+    }
+
+    /// Its part of a recording, in that recording's own time. It may be empty.
+    pub(super) fn within(self, info: &Info) -> Range<u64> {
+        let own = |time: u64| time.saturating_sub(info.start_time());
+        self.since.map_or(0, own)..self.until.map_or(u64::MAX, own).min(info.duration)
+    }
+
+    pub(super) fn holds_all_of(self, info: &Info) -> bool {
+        self.within(info) == (0..info.duration)
+    }
+
+    /// The profile must have the times of its samples. Of a wait, the part inside is kept.
+    pub(super) fn clip(self, mut profile: Profile) -> Profile {
+        let Range { start, end } = self.within(&profile.info);
+        let info = &mut profile.info;
+        // A sample may be a moment later than the end of its recording.
+        let limit = if end == info.duration { u64::MAX } else { end };
+        profile.samples.retain_mut(|sample| {
+            if info.events[usize::from(sample.event)].unit == Unit::Microseconds {
+                let wait_end = sample.time.saturating_add(sample.weight).min(limit);
+                if sample.time < start {
+                    // The piece that counted for the wait may be outside.
+                    sample.count = sample.count.max(1);
+                    sample.time = start;
+                }
+                sample.weight = wait_end.saturating_sub(sample.time);
+                return sample.weight > 0;
+            }
+            (start..limit).contains(&sample.time)
+        });
+        profile.wakes.retain(|it| (start..limit).contains(&it.time));
+        profile.samples.iter_mut().for_each(|it| it.time -= start);
+        profile.wakes.iter_mut().for_each(|it| it.time -= start);
+        // Losses have no times, so they are taken to be spread evenly.
+        let share = end.saturating_sub(start) as f64 / info.duration.max(1) as f64;
+        let losses = &mut info.losses;
+        for lost in [
+            &mut losses.overrun,
+            &mut losses.dropped,
+            &mut losses.nested,
+            &mut losses.backlog,
+        ] {
+            *lost = (*lost as f64 * share).ceil() as u64;
+        }
+        info.set_start_time(info.start_time().saturating_add(start));
+        info.duration = end.saturating_sub(start);
+        let mut clipped = Copier::new(&profile).with_all_samples().builder.profile;
+        clipped.move_processes_back(start);
+        clipped
+    }
+}
+
+impl std::fmt::Display for Period {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let date = |time: u64| iso_date(time / 1_000_000);
+        match (self.since.map(date), self.until.map(date)) {
+            (Some(since), Some(until)) => write!(f, "from {since} to {until}"),
+            (Some(since), None) => write!(f, "since {since}"),
+            (None, Some(until)) => write!(f, "before {until}"),
+            (None, None) => write!(f, "of any time"),
+        }
+    }
+}

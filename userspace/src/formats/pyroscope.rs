@@ -1,0 +1,116 @@
+//! The body of Pyroscope's `push.v1.PusherService/Push`, from its `api/push/v1/push.proto`: for
+//! each service and cgroup, a series of labels with a pprof profile.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use anyhow::Result;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use prost::Message;
+
+use super::pprof;
+use super::server::{identifier, profile_id, service_name};
+use super::sums::{Sum, sums};
+use crate::analysis::Selection;
+use crate::code::symbols::hex;
+use crate::profile::ThreadLabels;
+
+pub const PATH: &str = "/push.v1.PusherService/Push";
+/// The server's default limit. A longer value would have it refuse the series.
+const MAX_VALUE_BYTES: usize = 2048;
+
+#[derive(Message)]
+struct PushRequest {
+    #[prost(message, repeated, tag = 1)]
+    series: Vec<RawProfileSeries>,
+}
+
+#[derive(Message)]
+struct RawProfileSeries {
+    #[prost(message, repeated, tag = 1)]
+    labels: Vec<LabelPair>,
+    #[prost(message, repeated, tag = 2)]
+    samples: Vec<RawSample>,
+}
+
+#[derive(Message)]
+struct LabelPair {
+    #[prost(string, tag = 1)]
+    name: String,
+    #[prost(string, tag = 2)]
+    value: String,
+}
+
+#[derive(Message)]
+struct RawSample {
+    #[prost(bytes = "vec", tag = 1)]
+    raw_profile: Vec<u8>,
+    /// A UUID.
+    #[prost(string, tag = 2)]
+    id: String,
+}
+
+/// It holds each of the profile's events, unless the filter names one.
+pub fn request(selection: &Selection) -> Result<Vec<u8>> {
+    let profile = selection.profile;
+    let mut request = PushRequest::default();
+    for selection in selection.of_each_event()? {
+        let mut groups: BTreeMap<_, Vec<Sum>> = BTreeMap::new();
+        for sums in sums(&selection).chunk_by(|a, b| a.thread == b.thread) {
+            let thread = &profile.threads[sums[0].thread];
+            let key = (service_name(profile, thread), profile.labels_of(thread));
+            groups.entry(key).or_default().extend(sums);
+        }
+        // Grafana looks for CPU time under this name.
+        let name = match &*selection.measure.name {
+            "cpu" => "process_cpu".into(),
+            event => identifier(event),
+        };
+        for ((service, of), sums) in groups {
+            let mut zipped = GzEncoder::new(Vec::new(), Compression::new(3));
+            zipped.write_all(&pprof::for_pyroscope(&selection, &sums))?;
+            let total = sums.iter().map(|sum| sum.weight).sum();
+            let sample = RawSample {
+                raw_profile: zipped.finish()?,
+                id: uuid(profile_id(&profile.info, request.series.len(), total)),
+            };
+            request.series.push(RawProfileSeries {
+                labels: labels(&name, service, &of),
+                samples: vec![sample],
+            });
+        }
+    }
+    Ok(request.encode_to_vec())
+}
+
+/// In the order of their names, each once. The user's take the place of ours.
+fn labels(name: &str, service: &str, of: &ThreadLabels) -> Vec<LabelPair> {
+    let ours = [
+        ("__name__", name),
+        ("service_name", service),
+        ("host", of.host),
+        ("cgroup", of.cgroup),
+        ("unit", of.unit()),
+        ("container_id", of.container()),
+    ];
+    let users = of.labels.iter().map(|(key, value)| (&**key, &**value));
+    let known = ours.into_iter().chain(users).filter(|it| !it.1.is_empty());
+    let all: BTreeMap<_, _> = known.map(|(key, value)| (identifier(key), value)).collect();
+    let pair = |(name, value): (String, &str)| {
+        let ends = (0..=value.len().min(MAX_VALUE_BYTES)).rev();
+        let end = ends.into_iter().find(|&end| value.is_char_boundary(end));
+        let value = value[..end.unwrap_or(0)].into();
+        LabelPair { name, value }
+    };
+    all.into_iter().map(pair).collect()
+}
+
+/// Of version 8, whose bits are the maker's own.
+fn uuid(mut id: [u8; 16]) -> String {
+    id[6] = id[6] & 0x0f | 0x80;
+    id[8] = id[8] & 0x3f | 0x80;
+    [0..4, 4..6, 6..8, 8..10, 10..16]
+        .map(|part| hex(&id[part]))
+        .join("-")
+}

@@ -1,0 +1,322 @@
+//! Reads folders of captures, and other recordings, as one profile on the wall clock.
+//!
+//! Only the first block of each capture is read to find those of the period. They are then merged
+//! one at a time, so that a week takes the memory of its distinct stacks.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Error, Result, bail, ensure};
+
+use super::merge::Merger;
+use super::{Period, load};
+use crate::code::symbols::{Search, Symbolizer};
+use crate::profile::{Detail, Info, Name, Profile, Totals, capture};
+
+/// The ending of the files that are read from a folder.
+pub const CAPTURE_ENDING: &str = "sysprof";
+/// Less time than this without a recording is not worth a mention, in microseconds.
+const NOTABLE_GAP: u64 = 1_000_000;
+
+/// One recording that has a part in the period.
+struct Part {
+    path: PathBuf,
+    info: Info,
+    /// Present if all of it had to be read to know its times.
+    profile: Option<Profile>,
+}
+
+struct Reader<'a> {
+    period: Period,
+    search: &'a Search,
+    parts: Vec<Part>,
+    /// From the start of the first recording to the end of the last, in the period or not.
+    extent: Option<(u64, u64)>,
+    /// Why files in a folder were left out.
+    failures: Vec<Error>,
+}
+
+/// `paths` are files, or folders whose captures are read at any depth.
+pub fn load_series(
+    paths: &[PathBuf],
+    period: Period,
+    detail: Detail,
+    search: &Search,
+) -> Result<Profile> {
+    let mut reader = Reader {
+        period,
+        search,
+        parts: Vec::new(),
+        extent: None,
+        failures: Vec::new(),
+    };
+    for path in paths {
+        if path.is_dir() {
+            reader.add_folder(path)?;
+        } else {
+            let profile = load(path, Detail::Timeline, search)?;
+            reader.add(path, profile.info.clone(), Some(profile))?;
+        }
+    }
+    if reader.parts.is_empty() {
+        let place = paths.iter().map(|path| path.display().to_string());
+        let place = place.take(3).collect::<Vec<_>>().join(", ");
+        let Some((since, until)) = reader.extent else {
+            return Err(reader.failures.pop().unwrap_or_else(|| {
+                anyhow::anyhow!(
+                    "{place} is a directory with no captures, named *.{CAPTURE_ENDING}, in it"
+                )
+            }));
+        };
+        let held = Period {
+            since: Some(since),
+            until: Some(until),
+        };
+        bail!("nothing was recorded {period}: the recordings in {place} go {held}");
+    }
+    reader.merge(detail)
+}
+
+impl Reader<'_> {
+    fn add_folder(&mut self, folder: &Path) -> Result<()> {
+        let cannot_list = || format!("cannot list {}", folder.display());
+        for entry in fs::read_dir(folder).with_context(cannot_list)? {
+            let entry = entry.with_context(cannot_list)?;
+            let path = entry.path();
+            // Links to folders are not followed, since they may lead in a circle.
+            let outcome = if entry.file_type().is_ok_and(|it| it.is_dir()) {
+                if entry.file_name() == "lost+found" {
+                    continue;
+                }
+                self.add_folder(&path)
+            } else if path.extension().is_some_and(|it| it == CAPTURE_ENDING) && path.is_file() {
+                self.add_capture(&path)
+            } else {
+                continue;
+            };
+            // The agent removes its oldest cuts at any time.
+            (self.failures).extend(outcome.err().filter(|error| !is_not_found(error)));
+        }
+        Ok(())
+    }
+
+    fn add_capture(&mut self, path: &Path) -> Result<()> {
+        let info = (File::open(path).map_err(Error::from)).and_then(capture::read_first_info);
+        let info = info.with_context(|| format!("cannot read {}", path.display()))?;
+        if info.duration > 0 {
+            return self.add(path, info, None);
+        }
+        let profile = load(path, Detail::Timeline, self.search)?;
+        if profile.samples.is_empty() && profile.info.duration == 0 {
+            return Ok(());
+        }
+        self.add(path, profile.info.clone(), Some(profile))
+    }
+
+    fn add(&mut self, path: &Path, mut info: Info, profile: Option<Profile>) -> Result<()> {
+        ensure!(
+            info.started > 0 && info.duration > 0,
+            "{} does not say when it was recorded, so it has no place among clock times",
+            path.display()
+        );
+        let start = info.start_time();
+        let end = start.saturating_add(info.duration);
+        let (first, last) = self.extent.unwrap_or((start, end));
+        self.extent = Some((first.min(start), last.max(end)));
+        if !self.period.within(&info).is_empty() {
+            // These are large, and come again with the profile.
+            info.kernel_starts.clear();
+            info.notes.clear();
+            let path = path.into();
+            self.parts.push(Part {
+                path,
+                info,
+                profile,
+            });
+        }
+        Ok(())
+    }
+
+    /// The part of a recording that is in the period, with names.
+    fn read(&self, part: Part, detail: Detail) -> Result<Profile> {
+        let is_whole = self.period.holds_all_of(&part.info);
+        let detail = if is_whole { detail } else { Detail::Timeline };
+        let mut profile = match part.profile {
+            Some(profile) => profile,
+            None => load(&part.path, detail, self.search)?,
+        };
+        if profile.locations.iter().any(|it| it.frames.is_empty()) {
+            Symbolizer::new(self.search.clone()).improve(&mut profile);
+        }
+        if !profile.info.incomplete.is_empty() {
+            let (path, why) = (part.path.display(), &profile.info.incomplete);
+            profile.info.incomplete = Name::new(format!("{path}: {why}"));
+        }
+        Ok(if is_whole {
+            profile
+        } else {
+            self.period.clip(profile)
+        })
+    }
+
+    fn merge(mut self, detail: Detail) -> Result<Profile> {
+        let mut parts = std::mem::take(&mut self.parts);
+        parts.sort_by(|a, b| (a.info.start_time(), &a.path).cmp(&(b.info.start_time(), &b.path)));
+        let mut merger = Merger::new(&parts.iter().map(|it| &it.info).collect::<Vec<_>>())?;
+        let mut totals = Totals::default();
+        let mut first = None;
+        let (mut end, mut recorded, mut count) = (0u64, 0, 0);
+        for part in parts {
+            let profile = match self.read(part, detail) {
+                Ok(profile) => profile,
+                Err(error) => {
+                    self.failures.push(error);
+                    continue;
+                }
+            };
+            let time = profile.info.start_time();
+            let start = time.saturating_sub(*first.get_or_insert(time));
+            merger.add(&profile, start)?;
+            if detail == Detail::Totals {
+                let samples = merger.builder.profile.samples.drain(..);
+                samples.for_each(|sample| totals.add(&sample));
+            }
+            // Those of several hosts overlap.
+            let its_end = start.saturating_add(profile.info.duration);
+            recorded += its_end.saturating_sub(start.max(end));
+            end = end.max(its_end);
+            count += 1;
+        }
+        let Some(first) = first else {
+            return Err(self.failures.remove(0));
+        };
+        let mut profile = merger.builder.profile;
+        profile.samples.append(&mut totals.samples);
+        let info = &mut profile.info;
+        info.set_start_time(first);
+        info.duration = end;
+        let covered = Period {
+            since: Some(first),
+            until: Some(first.saturating_add(end)),
+        };
+        let files = if count == 1 { "file" } else { "files" };
+        let mut note = format!("This is {count} {files}, {covered}");
+        if end - recorded >= NOTABLE_GAP {
+            let seconds = (end - recorded) / 1_000_000;
+            note += &format!("; {seconds} s of that time were not recorded");
+        }
+        info.note(&(note + "."));
+        if let Some(error) = self.failures.first() {
+            let count = self.failures.len();
+            info.incomplete = Name::new(format!("Files left out: {count}. The first: {error:#}."));
+        }
+        Ok(profile)
+    }
+}
+
+pub fn is_not_found(error: &Error) -> bool {
+    let cause = error.downcast_ref::<io::Error>();
+    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::NotFound)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::formats::folded;
+    use crate::formats::testing::as_folded;
+    use crate::profile::{EventKind, Sample, Unit};
+
+    const SECOND: u64 = 1_000_000;
+
+    /// Ten seconds from `start` on, with a sample in each.
+    fn cut(function: &str, start: u64) -> Profile {
+        let mut profile = folded::read(format!("{function} 1\n").as_bytes()).unwrap();
+        let sample = profile.samples[0];
+        let at = |second| Sample {
+            time: second * SECOND,
+            ..sample
+        };
+        profile.samples = (0..10).map(at).collect();
+        profile.info.set_start_time(start * SECOND);
+        profile.info.duration = 10 * SECOND;
+        profile.info.losses.overrun = 10;
+        profile
+    }
+
+    fn folder() -> tempfile::TempDir {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("below")).unwrap();
+        for (name, function, start) in [("z", "a", 100), ("below/y", "b", 110), ("x", "c", 130)] {
+            let path = folder.path().join(format!("{name}.sysprof"));
+            capture::save(&path, &cut(function, start)).unwrap();
+        }
+        fs::write(folder.path().join("notes.txt"), "no capture").unwrap();
+        folder
+    }
+
+    fn read(
+        folder: &Path,
+        since: Option<u64>,
+        until: Option<u64>,
+        detail: Detail,
+    ) -> Result<Profile> {
+        let [since, until] = [since, until].map(|time| time.map(|it| it * SECOND));
+        load_series(
+            &[folder.into()],
+            Period { since, until },
+            detail,
+            &Search::default(),
+        )
+    }
+
+    #[test]
+    fn a_period_takes_its_part_of_the_cuts_at_its_ends_and_keeps_their_gaps() {
+        let folder = folder();
+        for detail in [Detail::Totals, Detail::Timeline] {
+            let profile = read(folder.path(), Some(107), Some(132), detail).unwrap();
+            assert_eq!(as_folded(&profile), "a 3\nb 10\nc 2\n");
+            let info = &profile.info;
+            assert_eq!((info.started, info.duration), (107, 25 * SECOND));
+            assert_eq!(info.losses.overrun, 15);
+            assert!(info.notes[0].contains("10 s of that time were not recorded"));
+            if detail == Detail::Timeline {
+                assert_eq!(profile.samples.last().unwrap().time, 24 * SECOND);
+            }
+        }
+    }
+
+    #[test]
+    fn a_period_with_no_recording_is_told_what_there_is() {
+        let error = read(folder().path(), Some(120), Some(130), Detail::Totals).unwrap_err();
+        let held = "go from 1970-01-01T00:01:40Z to 1970-01-01T00:02:20Z";
+        assert!(error.to_string().ends_with(held), "{error}");
+    }
+
+    #[test]
+    fn a_damaged_capture_costs_only_itself_and_is_named() {
+        let folder = folder();
+        fs::write(folder.path().join("x.sysprof"), "").unwrap();
+        let profile = read(folder.path(), None, None, Detail::Totals).unwrap();
+        assert_eq!(as_folded(&profile), "a 10\nb 10\n");
+        assert!(profile.info.incomplete.contains("x.sysprof"));
+    }
+
+    #[test]
+    fn a_wait_counts_with_its_part_of_the_period() {
+        let mut profile = cut("wait", 100);
+        profile.info.events[0] = EventKind {
+            name: Name::new("off-cpu"),
+            unit: Unit::Microseconds,
+            period_ns: None,
+        };
+        profile.samples.truncate(1);
+        profile.samples[0].weight = 9 * SECOND;
+        let period = Period {
+            since: Some(102 * SECOND),
+            until: Some(105 * SECOND),
+        };
+        let wait = period.clip(profile).samples[0];
+        assert_eq!((wait.time, wait.weight), (0, 3 * SECOND));
+    }
+}

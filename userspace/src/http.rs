@@ -1,0 +1,113 @@
+//! What every HTTP request shares: the system's certificates, the user's proxy, and headers that
+//! may hold secrets. No message from here quotes a URL or a header's value.
+
+use std::net::IpAddr;
+use std::sync::{Arc, LazyLock};
+
+use ureq::config::ConfigBuilder;
+use ureq::http::{HeaderName, HeaderValue, Uri};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::typestate::AgentScope;
+use ureq::{Agent, Error, Proxy};
+
+pub type Header = (HeaderName, HeaderValue);
+
+/// `SSL_CERT_FILE` and `SSL_CERT_DIR` take the place of the system's store.
+static TLS: LazyLock<TlsConfig> = LazyLock::new(|| {
+    let found = rustls_native_certs::load_native_certs().certs;
+    let roots = found.iter().map(|it| Certificate::from_der(it).to_owned());
+    #[expect(
+        deprecated,
+        reason = "ring has no post-quantum key exchange, but is far smaller than aws-lc"
+    )]
+    let provider = rustls::crypto::ring::default_provider();
+    TlsConfig::builder()
+        .root_certs(RootCerts::Specific(Arc::new(roots.collect())))
+        .unversioned_rustls_crypto_provider(Arc::new(provider))
+        .build()
+});
+
+/// The settings of a client for requests to `uri`. Any status is an answer, and no error.
+pub fn client(uri: &Uri) -> ConfigBuilder<AgentScope> {
+    Agent::config_builder()
+        .http_status_as_error(false)
+        .user_agent(concat!("sysprof-rs/", env!("CARGO_PKG_VERSION")))
+        .tls_config(TLS.clone())
+        .proxy(proxy(uri))
+}
+
+/// As curl picks it. The library would take any scheme's proxy for all.
+fn proxy(uri: &Uri) -> Option<Proxy> {
+    let host = uri.host()?.trim_matches(['[', ']']);
+    let is_local = host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
+    if is_local || Proxy::try_from_env()?.is_no_proxy(uri) {
+        return None;
+    }
+    let own: &[&str] = match uri.scheme_str() {
+        Some("https") => &["https_proxy", "HTTPS_PROXY"],
+        _ => &["http_proxy"],
+    };
+    let mut variables = own.iter().chain(&["all_proxy", "ALL_PROXY"]);
+    variables.find_map(|name| Proxy::new(&std::env::var(name).ok()?).ok())
+}
+
+pub fn header(name: &str, value: &[u8]) -> Option<Header> {
+    let name = HeaderName::from_bytes(name.trim().as_bytes()).ok()?;
+    let mut value = HeaderValue::from_bytes(value.trim_ascii()).ok()?;
+    value.set_sensitive(true);
+    Some((name, value))
+}
+
+/// Reads lines of `Name: value`. Blank lines and those that begin with `#` are skipped. For a line
+/// that is no header, it gives that line's number.
+pub fn header_lines(text: &str) -> impl Iterator<Item = Result<Header, usize>> {
+    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    let lines = (1..)
+        .zip(lines)
+        .filter(|(_, it)| !it.is_empty() && !it.starts_with('#'));
+    lines.map(|(number, line)| {
+        let parts = line.split_once(':');
+        (parts.and_then(|(name, value)| header(name, value.as_bytes()))).ok_or(number)
+    })
+}
+
+/// Why the connection could not be made secure, if that is what went wrong.
+pub fn tls_failure(error: &Error) -> Option<String> {
+    let cause = match error {
+        Error::Rustls(cause) => cause,
+        Error::Io(error) => error.get_ref()?.downcast_ref()?,
+        _ => return None,
+    };
+    Some(match cause {
+        rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer) => {
+            "its certificate is not trusted; SSL_CERT_FILE names a private authority".into()
+        }
+        rustls::Error::InvalidCertificate(_) => {
+            "its certificate is not valid for this name or at this time".into()
+        }
+        cause => format!("TLS failed: {cause}"),
+    })
+}
+
+/// Why a request got no answer.
+pub fn explain(error: &Error) -> String {
+    tls_failure(error).unwrap_or_else(|| match error {
+        Error::Timeout(_) => "it did not answer in time".into(),
+        Error::Io(error) => error.to_string(),
+        Error::BadUri(_) => "its URL is not valid".into(),
+        Error::Protocol(_) => "its answer is not HTTP".into(),
+        other => other.to_string(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn headers_read_alike_with_crlf_blank_lines_and_comments() {
+        let text = "\u{feff}# a comment\r\n\r\n X-Key :  a: b \r\nno header\n";
+        let lines: Vec<_> = header_lines(text).collect();
+        assert_eq!(lines, [Ok(header("x-key", b"a: b").unwrap()), Err(4)]);
+    }
+}

@@ -1,0 +1,125 @@
+//! What a sample is labelled with: its host and the user's labels, and its process's cgroup, with
+//! the systemd unit and the container that follow from that.
+
+use std::collections::BTreeMap;
+
+use super::{Name, Profile, Thread};
+
+/// The user's labels, by key.
+pub type Labels = BTreeMap<Name, Name>;
+
+/// Where a process ran, in a profile that was merged from recordings which differ in that.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Origin {
+    pub host: Name,
+    pub labels: Labels,
+}
+
+/// The labels of one thread's samples. What is unknown is empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ThreadLabels<'a> {
+    pub host: &'a str,
+    pub labels: &'a Labels,
+    pub cgroup: &'a str,
+}
+
+const CONTAINER_ID_DIGITS: usize = 64;
+
+impl Profile {
+    pub fn labels_of<'a>(&'a self, thread: &Thread) -> ThreadLabels<'a> {
+        let process = thread.process_id.map(|id| &self.processes[id]);
+        let (host, labels) = match process.and_then(|it| it.origin.as_deref()) {
+            Some(origin) => (&origin.host, &origin.labels),
+            None => (&self.info.host, &self.info.labels),
+        };
+        ThreadLabels {
+            host,
+            labels,
+            cgroup: process.map_or("", |it| &it.cgroup),
+        }
+    }
+}
+
+impl<'a> ThreadLabels<'a> {
+    /// The innermost service or scope, so that a user's units are told apart within `user@.service`.
+    pub fn unit(&self) -> &'a str {
+        const KINDS: [&str; 5] = [".service", ".scope", ".socket", ".mount", ".swap"];
+        let is_unit = |part: &&str| KINDS.iter().any(|kind| part.ends_with(kind));
+        self.cgroup.rsplit('/').find(is_unit).unwrap_or_default()
+    }
+
+    /// Runtimes name a container's cgroup `ID`, or under systemd `RUNTIME-ID.scope`. There may be
+    /// more cgroups below it.
+    pub fn container(&self) -> &'a str {
+        let id = |part: &'a str| {
+            // This is the container's monitor, which runs outside it.
+            if part.contains("-conmon-") {
+                return None;
+            }
+            let part = part.strip_suffix(".scope").unwrap_or(part);
+            let id = part.rsplit(['-', ':']).next()?;
+            let is_hex = id.bytes().all(|byte| byte.is_ascii_hexdigit());
+            (id.len() == CONTAINER_ID_DIGITS && is_hex).then_some(id)
+        };
+        self.cgroup.rsplit('/').find_map(id).unwrap_or_default()
+    }
+
+    /// The value of one of the user's labels.
+    pub fn get(&self, key: &str) -> &'a str {
+        let found = self.labels.iter().find(|(its, _)| ***its == *key);
+        found.map_or("", |(_, value)| value)
+    }
+}
+
+/// Such as `env=prod, zone=b`.
+pub fn labels_as_text(labels: &Labels) -> String {
+    let pairs = labels.iter().map(|(key, value)| format!("{key}={value}"));
+    pairs.collect::<Vec<_>>().join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn units_and_containers_are_found_as_systemd_and_the_runtimes_name_them() {
+        let id = "0123456789abcdef".repeat(4);
+        for (cgroup, unit, is_container) in [
+            ("/", "", false),
+            ("/system.slice/cron.service/sub", "cron.service", false),
+            (
+                "/user.slice/user@7.service/app.slice/a.scope",
+                "a.scope",
+                false,
+            ),
+            ("/docker/ID", "", true),
+            ("/docker/ID0", "", false),
+            ("/system.slice/docker-ID.scope", "docker-ID.scope", true),
+            (
+                "/kubepods/pod1/cri-containerd-ID.scope",
+                "cri-containerd-ID.scope",
+                true,
+            ),
+            ("/a.service/pod1.slice:cri-containerd:ID", "a.service", true),
+            (
+                "/machine.slice/libpod-ID.scope/container",
+                "libpod-ID.scope",
+                true,
+            ),
+            (
+                "/machine.slice/libpod-conmon-ID.scope",
+                "libpod-conmon-ID.scope",
+                false,
+            ),
+        ] {
+            let labels = ThreadLabels {
+                host: "",
+                labels: &Labels::new(),
+                cgroup: &cgroup.replace("ID", &id),
+            };
+            assert_eq!(labels.unit(), unit.replace("ID", &id));
+            let container = if is_container { &*id } else { "" };
+            assert_eq!(labels.container(), container, "{cgroup}");
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! The receiving end of a recording that is cut at intervals. It names each cut, dates it by the
+//! wall clock, and brings its cgroups up to date.
+
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+
+use rustc_hash::FxHashMap;
+
+use super::collector::Shared;
+use super::runtimes::{self, JvmMaps};
+use super::sink::{RawCut, Ticket};
+use super::source::{self, Runtimes, procfs};
+use crate::code::symbols::Symbolizer;
+use crate::profile::Profile;
+
+/// The two clocks are slewed alike, so they move apart by this much only if one is set or stopped.
+const CLOCK_STEP_NS: i64 = 100_000_000;
+
+/// It ends once the collector has finished.
+pub struct Cuts {
+    receiver: Receiver<RawCut>,
+    symbolizer: Arc<Symbolizer>,
+    shared: Arc<Shared>,
+    runtimes: Runtimes,
+    /// How far the wall clock is ahead of the events' clock, in nanoseconds.
+    clock_offset: i64,
+    online_cpus: Vec<u16>,
+}
+
+pub struct Cut {
+    pub profile: Profile,
+    /// While this lives, the next cut is not ended unless it is full.
+    _ticket: Ticket,
+}
+
+impl Cuts {
+    pub(super) fn new(
+        receiver: Receiver<RawCut>,
+        symbolizer: Arc<Symbolizer>,
+        shared: Arc<Shared>,
+        runtimes: Runtimes,
+    ) -> Self {
+        Self {
+            receiver,
+            symbolizer,
+            shared,
+            runtimes,
+            clock_offset: source::wall_clock_offset(),
+            online_cpus: procfs::online_cpus(),
+        }
+    }
+
+    fn date(&mut self, profile: &mut Profile, start: u64) {
+        let offset = source::wall_clock_offset();
+        let step = offset - self.clock_offset;
+        // Otherwise the old offset stays, so that each cut begins just where the last one ended.
+        if step.abs() >= CLOCK_STEP_NS {
+            self.clock_offset = offset;
+            let seconds = step as f64 / 1e9;
+            let or_sleep = if step > 0 {
+                ", or the machine slept"
+            } else {
+                ""
+            };
+            profile.info.note(&format!(
+                "The clock was stepped by {seconds:+.1} s{or_sleep}. The cut is dated by the new time."
+            ));
+        }
+        let time = (start / 1000).saturating_add_signed(self.clock_offset / 1000);
+        profile.info.set_start_time(time);
+    }
+
+    fn note_hotplug(&mut self, profile: &mut Profile) {
+        let online = procfs::online_cpus();
+        let before = std::mem::replace(&mut self.online_cpus, online.clone());
+        for (these, others, what) in [
+            (&before, &online, "went offline"),
+            (&online, &before, "came online"),
+        ] {
+            for cpu in these.iter().filter(|cpu| !others.contains(cpu)) {
+                profile.info.note(&format!("CPU {cpu} {what}."));
+            }
+        }
+    }
+
+    /// No event tells of a move to another cgroup. Parents are looked at too, since a process that
+    /// ends before it can be read is taken to be in its parent's.
+    fn follow_cgroups(&self, profile: &mut Profile) {
+        let mut cgroups = FxHashMap::default();
+        for process in profile.processes.iter_mut() {
+            let parent = process.parent;
+            (cgroups.entry(parent)).or_insert_with(|| source::cgroup_of(parent));
+            // A cgroup that is unknown says that this pid has never been seen in `/proc`.
+            if process.end.is_some() || process.cgroup.is_empty() {
+                continue;
+            }
+            let cgroup = cgroups.entry(process.pid);
+            if let Some(cgroup) = cgroup.or_insert_with(|| source::cgroup_of(process.pid)) {
+                process.cgroup = cgroup.clone();
+            }
+        }
+        self.shared.with(|store| {
+            for (&pid, cgroup) in &cgroups {
+                if let Some(cgroup) = cgroup {
+                    store.move_to_cgroup(pid, cgroup);
+                }
+            }
+        });
+    }
+}
+
+impl Iterator for Cuts {
+    type Item = Cut;
+
+    fn next(&mut self) -> Option<Cut> {
+        let RawCut {
+            mut unnamed,
+            start,
+            ticket,
+        } = self.receiver.recv().ok()?;
+        self.date(&mut unnamed.profile, start);
+        self.note_hotplug(&mut unnamed.profile);
+        self.follow_cgroups(&mut unnamed.profile);
+        let asks_jvms = self.runtimes == Runtimes::Auto;
+        let _maps = asks_jvms.then(|| JvmMaps::request(&mut unnamed.profile));
+        let mut profile = self.symbolizer.name_cut(unnamed);
+        runtimes::advise(&mut profile, self.runtimes);
+        Some(Cut {
+            profile,
+            _ticket: ticket,
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! Plays a capture's stacks as the module's samples of many busy CPUs, in real time. It is for
+//! measuring what a larger machine would cost.
+//!
+//! Each CPU runs a process of its own, which is the worst case for the caches by address.
+
+use std::io::PipeReader;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use nix::poll::{PollFd, PollFlags, poll};
+
+use super::drain::Outbox;
+use super::source::{Backend, SourceInfo, now};
+use crate::code::symbols::program;
+use crate::pipeline::event::{
+    Backing, Batch, Cause, EventData, Mapping, RawSample, UnwindEnd, Unwound,
+};
+use crate::profile::{EventKind, FileKind, Name, Profile, Unit};
+
+/// Each file gets this much of a made-up address space.
+const FILE_SPAN: u64 = 1 << 32;
+/// Above the kernel's highest, so that no real process is taken for one of these.
+const FIRST_PID: u32 = 1 << 23;
+/// The module wakes its reader at a quarter of a ring of 256 slots.
+const DRAIN_MILLISECONDS: u16 = 64;
+
+pub struct Replay {
+    mappings: Vec<Mapping>,
+    /// Each sample's user frames, as the module writes them, end to end.
+    words: Vec<u64>,
+    /// Where each sample's frames begin, and where the last one's end.
+    starts: Vec<usize>,
+    cpus: u16,
+    period_ns: u64,
+}
+
+impl Replay {
+    pub fn new(profile: &Profile, cpus: u16, rate: u32) -> Result<Self> {
+        let base = |index: usize| (index as u64 + 1) * FILE_SPAN;
+        let files = profile.files.iter().enumerate();
+        let mappings = files
+            .filter(|(_, file)| file.kind == FileKind::Program)
+            .map(|(index, file)| Mapping {
+                range: base(index)..base(index + 1),
+                offset: 0,
+                backing: Backing::Image(Arc::new(program::image_of(file))),
+            });
+        let (mut words, mut starts) = (Vec::new(), vec![0]);
+        for sample in &profile.samples {
+            let locations = profile.walk(sample.stack).map(|id| &profile.locations[id]);
+            let in_programs =
+                locations.filter(|it| profile.files[it.file].kind == FileKind::Program);
+            let before = words.len();
+            // A caller's offset is that of the byte before its return address.
+            words.extend(in_programs.enumerate().map(|(depth, location)| {
+                base(location.file.index()) + location.offset % FILE_SPAN + u64::from(depth > 0)
+            }));
+            if words.len() > before {
+                starts.push(words.len());
+            }
+        }
+        ensure!(
+            !words.is_empty(),
+            "the capture has no user stacks to replay"
+        );
+        Ok(Self {
+            mappings: mappings.collect(),
+            words,
+            starts,
+            cpus,
+            period_ns: (1_000_000_000 / u64::from(rate)).max(1),
+        })
+    }
+
+    pub(super) fn facts(&self) -> SourceInfo {
+        SourceInfo {
+            backend: Backend::Module,
+            events: vec![EventKind {
+                name: Name::new("cpu"),
+                unit: Unit::Samples,
+                period_ns: Some(self.period_ns),
+            }],
+            notes: vec![Name::new("This is a replay, and no recording.")],
+            started: now(),
+            ..SourceInfo::default()
+        }
+    }
+
+    /// Sends the samples from the time `start` on, until `stop` becomes readable.
+    pub(super) fn run(self, start: u64, stop: &PipeReader, outbox: &Outbox) {
+        let mut batch = Batch::default();
+        for pid in FIRST_PID..FIRST_PID + u32::from(self.cpus) {
+            batch.push(0, pid, pid, EventData::Rename(Name::new("replay")));
+            for mapping in &self.mappings {
+                batch.push(0, pid, pid, EventData::Map(mapping.clone()));
+            }
+        }
+        outbox.send(&mut batch, start);
+        let mut chains = self.starts.windows(2).cycle();
+        let mut done = 0;
+        let mut fds = [PollFd::new(stop.as_fd(), PollFlags::POLLIN)];
+        while !matches!(poll(&mut fds, DRAIN_MILLISECONDS), Ok(1..)) {
+            let until = now();
+            let ticks = (until - start) / self.period_ns;
+            for cpu in 0..self.cpus {
+                for (tick, ends) in (done..ticks).zip(&mut chains) {
+                    let time = start + tick * self.period_ns;
+                    add_sample(&mut batch, time, cpu, &self.words[ends[0]..ends[1]]);
+                }
+            }
+            done = ticks;
+            outbox.send(&mut batch, until);
+        }
+    }
+}
+
+fn add_sample(batch: &mut Batch, time: u64, cpu: u16, chain: &[u64]) {
+    let sample = RawSample {
+        event: 0,
+        cpu,
+        cause: Cause::Count(1),
+        in_kernel: false,
+        first_word: batch.words.len(),
+        n_kernel: 0,
+        unwound: Unwound {
+            n_frames: chain.len() as u16,
+            end: UnwindEnd::Outermost,
+            ..Unwound::default()
+        },
+        n_user: 0,
+        n_stack: 0,
+        chain_is_cut: false,
+        registers: None,
+        stack_base: 0,
+    };
+    batch.words.extend_from_slice(chain);
+    let pid = FIRST_PID + u32::from(cpu);
+    batch.push_plain(time, pid, pid, sample);
+}

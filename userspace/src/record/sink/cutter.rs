@@ -1,0 +1,176 @@
+//! Ends the profile at intervals, and hands each cut to another thread. It never waits for that.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
+
+use super::Sink;
+use crate::code::symbols::UnnamedProfile;
+use crate::pipeline::Pipeline;
+use crate::profile::Profile;
+
+/// A cut is ended early at this many samples and nodes of its call tree, to bound its memory.
+const MAX_ENTRIES: usize = 1 << 20;
+
+pub struct RawCut {
+    pub unnamed: UnnamedProfile,
+    /// In nanoseconds on the events' clock.
+    pub start: u64,
+    pub ticket: Ticket,
+}
+
+/// Counts a cut as being worked on, until it is dropped.
+pub struct Ticket(Arc<AtomicUsize>);
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+pub struct Cutter {
+    every: Duration,
+    cuts: Sender<RawCut>,
+    tickets: Arc<AtomicUsize>,
+    /// When the cut in hand began and when it is due, once the first batch has come.
+    times: Option<(u64, u64)>,
+    /// How many notes are about the recording as a whole, and so belong in every cut.
+    pub(super) lasting_notes: usize,
+}
+
+impl Cutter {
+    pub fn new(every: Duration) -> (Self, Receiver<RawCut>) {
+        let (cuts, receiver) = mpsc::channel();
+        let cutter = Self {
+            every,
+            cuts,
+            tickets: Arc::default(),
+            times: None,
+            lasting_notes: 0,
+        };
+        (cutter, receiver)
+    }
+
+    fn times(&mut self, pipeline: &Pipeline) -> (u64, u64) {
+        let first = pipeline.first_time();
+        *(self.times).get_or_insert((first, first + self.every.as_nanos() as u64))
+    }
+
+    fn cut(&mut self, pipeline: &mut Pipeline, now: u64) -> RawCut {
+        let (start, mut due) = self.times(pipeline);
+        if now >= due {
+            // Counting from the last due time keeps late batches from adding up to a drift.
+            let every = self.every.as_nanos() as u64;
+            due += ((now - due) / every + 1) * every;
+        }
+        self.times = Some((now.max(start), due));
+        let unnamed = pipeline.cut(now);
+        pipeline.profile().info.notes.truncate(self.lasting_notes);
+        self.tickets.fetch_add(1, Relaxed);
+        RawCut {
+            unnamed,
+            start,
+            ticket: Ticket(self.tickets.clone()),
+        }
+    }
+}
+
+impl Sink for Cutter {
+    fn take(&mut self, pipeline: &mut Pipeline, now: u64) {
+        let (_, due) = self.times(pipeline);
+        let profile = pipeline.profile();
+        let is_full = profile.samples.len() + profile.stacks.len() >= MAX_ENTRIES;
+        // While the other thread is behind, the cut in hand goes on for as long as it has room.
+        match (self.tickets.load(Relaxed), is_full) {
+            (0, false) if now < due => {}
+            (0, _) | (1, true) => {
+                let cut = self.cut(pipeline, now);
+                let _ = self.cuts.send(cut);
+            }
+            (_, false) => {}
+            (_, true) => {
+                let dropped = self.cut(pipeline, now).unnamed.profile;
+                let losses = &mut pipeline.profile().info.losses;
+                losses.add(&dropped.info.losses);
+                losses.backlog += dropped.sample_count();
+            }
+        }
+    }
+
+    fn snapshot(&mut self, pipeline: &mut Pipeline, _now: u64) -> Profile {
+        pipeline.profile().clone()
+    }
+
+    fn reset(&mut self) {
+        self.times = None;
+    }
+
+    /// The last cut goes the way of the others, and leaves an empty profile.
+    fn end(&mut self, pipeline: &mut Pipeline, now: u64) -> Profile {
+        let cut = self.cut(pipeline, now);
+        let _ = self.cuts.send(cut);
+        Profile::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pipeline::event::{Batch, Cause};
+    use crate::pipeline::testing::{map_code, pipeline, sample};
+
+    const SECOND: u64 = 1_000_000_000;
+
+    fn feed(cutter: &mut Cutter, pipeline: &mut Pipeline, now: u64, samples: usize) {
+        let mut batch = Batch::default();
+        map_code(&mut batch, 0, 1);
+        for _ in 0..samples {
+            sample(&mut batch, now, 1, Cause::Count(1), &[1]);
+        }
+        pipeline.feed(&mut batch);
+        cutter.take(pipeline, now);
+    }
+
+    #[test]
+    fn cuts_follow_one_another_with_no_gap_and_no_drift() {
+        let (mut cutter, cuts) = Cutter::new(Duration::from_secs(1));
+        let mut pipeline = pipeline();
+        let mut seen = Vec::new();
+        for step in 1..=10 {
+            feed(&mut cutter, &mut pipeline, step * 3 * SECOND / 10, 1);
+            seen.extend(cuts.try_iter().map(|cut| {
+                let profile = &cut.unnamed.profile;
+                (
+                    cut.start / 1000,
+                    profile.info.duration,
+                    profile.sample_count(),
+                )
+            }));
+        }
+        let expected = [
+            (0, 1_200_000, 4),
+            (1_200_000, 900_000, 3),
+            (2_100_000, 900_000, 3),
+        ];
+        assert_eq!(seen, expected);
+    }
+
+    #[test]
+    fn a_stalled_writer_makes_a_cut_longer_and_only_then_costs_samples_which_are_counted() {
+        let (mut cutter, cuts) = Cutter::new(Duration::from_secs(1));
+        let mut pipeline = pipeline();
+        let half = MAX_ENTRIES / 2;
+        for (second, samples) in (1..).zip([5, half, half, half, half, 7]) {
+            feed(&mut cutter, &mut pipeline, second * SECOND, samples);
+        }
+        cutter.end(&mut pipeline, 7 * SECOND);
+        let counts = |cut: RawCut| {
+            let profile = cut.unnamed.profile;
+            (profile.sample_count(), profile.info.losses.backlog)
+        };
+        let full = MAX_ENTRIES as u64;
+        let seen: Vec<_> = cuts.try_iter().map(counts).collect();
+        assert_eq!(seen, [(5, 0), (full, 0), (7, full)]);
+    }
+}

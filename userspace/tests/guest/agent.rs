@@ -1,0 +1,154 @@
+//! The agent on a whole machine: cgroups, its unit's capabilities, and what goes wrong over weeks.
+
+use std::fs;
+
+use crate::kernel::load_module;
+use crate::record::{BACKENDS, shell};
+use crate::support::recording::{CAPTURE, Running, wait_until};
+use crate::support::{BINARY, Scratch};
+
+const UNIT: &str = include_str!("../../../packaging/sysprof-rs-agent.service");
+
+/// Runs a line of the shell when it is dropped.
+struct Undo<'a>(&'a Scratch, String);
+
+impl Drop for Undo<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.command("sh").args(["-c", &self.1]).status();
+    }
+}
+
+#[test]
+fn with_its_units_capabilities_it_follows_another_users_process_from_a_unit_into_a_container() {
+    load_module();
+    let scratch = Scratch::new();
+    scratch.install("shapes", "app");
+    let id = "0123456789abcdef".repeat(4);
+    let [unit, container] =
+        ["web.service", &format!("docker-{id}.scope")].map(|it| format!("/sys/fs/cgroup/{it}"));
+    shell(&scratch, &format!("mkdir {unit} {container}; chmod 755 ."));
+    let _undo = Undo(&scratch, format!("rmdir {unit} {container}"));
+    let line = format!("echo $$ >{unit}/cgroup.procs; exec setpriv --reuid 1 ./app forever");
+    let app = Running::ready(scratch.command("sh").args(["-ec", &line]));
+    // Only the process's own mapping leads to its file now.
+    fs::remove_file(scratch.path("app")).unwrap();
+
+    let lists = UNIT
+        .lines()
+        .filter_map(|it| it.strip_prefix("CapabilityBoundingSet="));
+    let kept: String = lists
+        .flat_map(str::split_whitespace)
+        .map(|it| it.replace("CAP_", ",+"))
+        .collect();
+    let mut command = scratch.command("setpriv");
+    command.args([
+        "--nnp",
+        &format!("--bounding-set=-all{}", kept.to_lowercase()),
+        BINARY,
+    ]);
+    command.args([
+        "agent",
+        "-q",
+        "-b",
+        "module",
+        "-F50",
+        "--max-debug-info=1k",
+        "--every",
+        "0.3",
+        "--dir",
+        CAPTURE,
+    ]);
+    let mut agent = Running::start(&mut command);
+    app.let_work(1.0);
+    scratch.wait_for_more("cuts_total", 3);
+    shell(
+        &scratch,
+        &format!("echo {} >{container}/cgroup.procs", app.pid()),
+    );
+    app.let_work(1.0);
+    scratch.wait_for_more("cuts_total", 3);
+    agent.end();
+
+    let in_unit = scratch.stacks(&["--unit", "web"]);
+    let in_container = scratch.stacks(&["--container", &id[..12]]);
+    for stacks in [&in_unit, &in_container] {
+        stacks.assert_always("", "^app;_start;.*;main;spin;");
+    }
+    assert_eq!(
+        in_unit.total() + in_container.total(),
+        scratch.stacks(&["-p", &app.pid()]).total()
+    );
+    assert!(
+        scratch
+            .groups(&[CAPTURE, "--by", "unit"])
+            .contains(&("web.service".into(), in_unit.total()))
+    );
+    assert!(
+        scratch
+            .groups(&[CAPTURE, "--by", "container"])
+            .contains(&(id, in_container.total()))
+    );
+    assert!(scratch.stacks(&[]).count(r"syscall\w*_\[k\]") > 0);
+}
+
+#[test]
+fn a_full_disk_a_step_of_the_clock_and_a_cpu_going_offline_are_logged_and_outlived() {
+    const CPU: &str = "/sys/devices/system/cpu/cpu1/online";
+    for backend in BACKENDS {
+        let scratch = Scratch::new();
+        scratch.install("shapes", "app");
+        shell(
+            &scratch,
+            &format!("mkdir {CAPTURE}; mount -t tmpfs -o size=4m none {CAPTURE}"),
+        );
+        let _undo = Undo(&scratch, format!("umount {CAPTURE}; echo 1 >{CPU}"));
+        let app = Running::ready(scratch.command("./app").arg("forever"));
+        let mut agent = Running::start(&mut scratch.agent(&format!(
+            "-b {backend} -F 50 --max-age 1h --max-debug-info 1k"
+        )));
+        scratch.wait_for_more("cuts_total", 1);
+        let first = scratch.cuts().remove(0);
+        let outlives = |line: &str, logged: &str| {
+            shell(&scratch, line);
+            wait_until(|| scratch.log().contains(logged));
+        };
+        outlives(
+            &format!("cat /dev/zero >{CAPTURE}/ballast || true"),
+            "samples is lost",
+        );
+        assert!(scratch.log().contains("No space left"), "{}", scratch.log());
+        fs::remove_file(scratch.path(CAPTURE).join("ballast")).unwrap();
+        {
+            let _undo = Undo(&scratch, "date -s '-2 days' >/dev/null".into());
+            outlives("date -s '+2 days'", "The clock was stepped by +172");
+            scratch.wait_for_more("cuts_total", 1);
+        }
+        outlives(&format!("echo 0 >{CPU}"), "CPU 1 went offline");
+        outlives(&format!("echo 1 >{CPU}"), "CPU 1 came online");
+        let since = shell(
+            &scratch,
+            &format!("taskset -pc 1 {} >/dev/null; date +@%s.%N", app.pid()),
+        );
+        app.let_work(0.8);
+        agent.end();
+
+        assert!(first.exists() && scratch.metric("unwritten_cuts_total") > 0.0);
+        assert_eq!(
+            scratch.stacks(&[]).total() as f64,
+            scratch.metric("samples_total")
+        );
+        let tomorrow = shell(&scratch, "date -d tomorrow +@%s");
+        assert!(scratch.stacks(&["--since", tomorrow.trim()]).total() > 0);
+        let last = scratch.stacks(&[
+            "-C",
+            "1",
+            "-p",
+            "app",
+            "--since",
+            since.trim(),
+            "--until",
+            "now",
+        ]);
+        last.assert_always("", "^app;_start;.*;main;spin;");
+    }
+}

@@ -1,0 +1,168 @@
+//! The agent's folder, and the commands that read it.
+
+use std::fs;
+use std::time::SystemTime;
+
+use crate::support::recording::{CAPTURE, Running};
+use crate::support::{Scratch, succeed};
+
+/// A scratch folder, and a program that spins until the test ends.
+pub fn spinning() -> (Scratch, Running) {
+    let scratch = Scratch::new();
+    scratch.install("shapes", "app");
+    let app = Running::ready(scratch.command("./app").arg("forever"));
+    (scratch, app)
+}
+
+fn now() -> String {
+    format!(
+        "@{:.6}",
+        SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64()
+    )
+}
+
+#[test]
+fn every_reading_command_takes_a_period_of_the_folder() {
+    let scratch = Scratch::new();
+    scratch.install("shapes", "app");
+    let start = now();
+    let script = "./app spin; date +@%s.%N >middle; ./app sort";
+    succeed(scratch.agent("--every 0.25 --").args(["sh", "-c", script]));
+    let middle = fs::read_to_string(scratch.path("middle")).unwrap();
+    let middle = middle.trim();
+    let before = scratch.stacks(&["--since", &start, "--until", middle]);
+    let after = scratch.stacks(&["--since", middle]);
+    assert!(
+        before.count(";main;spin;") > 20 && after.count("qsort") > 20,
+        "{before}{after}"
+    );
+    before.assert_never("qsort");
+    after.assert_never(";main;spin;");
+    assert_eq!(
+        before.total() + after.total(),
+        scratch.stacks(&["--since", "-1h"]).total()
+    );
+
+    let diff = scratch.run(&["diff", CAPTURE, "--before-since", &start, "--since", middle]);
+    assert!(
+        diff.contains("spin") && diff.contains("capture since 2"),
+        "{diff}"
+    );
+    for output in ["out.html", "out.folded"] {
+        scratch.run(&["export", CAPTURE, "--until", middle, "-o", output]);
+    }
+    let exported = fs::read_to_string(scratch.path("out.folded")).unwrap();
+    assert!(exported.contains(";spin") && !exported.contains("qsort"));
+    let message = scratch.fail(&["report", CAPTURE, "--until", "2d"]);
+    assert!(message.contains("nothing was recorded before"), "{message}");
+}
+
+#[test]
+fn labels_break_down_and_filter_the_folders_of_several_agents() {
+    let (scratch, app) = spinning();
+    let mut totals = Vec::new();
+    fs::create_dir(scratch.path("fleet")).unwrap();
+    for zone in ["a", "b"] {
+        let arguments = format!("-p {} --label env=prod --label zone={zone}", app.pid());
+        let mut agent = Running::start(&mut scratch.agent(&arguments));
+        scratch.wait_for_more("samples_total", 10);
+        agent.end();
+        totals.push((zone.to_string(), scratch.stacks(&[]).total()));
+        fs::rename(scratch.path(CAPTURE), scratch.path("fleet").join(zone)).unwrap();
+    }
+    let mut zones = scratch.groups(&["fleet", "--by", "label=zone"]);
+    zones.sort();
+    assert_eq!(zones, totals);
+    let host = nix::unistd::gethostname().unwrap().into_string().unwrap();
+    let of_b = scratch.groups(&[
+        "fleet", "--by", "host", "--label", "zone=b", "--host", &host,
+    ]);
+    assert_eq!(of_b, [(host, totals[1].1)]);
+    let labels = scratch.groups(&["fleet/a", "--by", "label"]);
+    assert_eq!(labels, [("env=prod, zone=a".into(), totals[0].1)]);
+    assert!(scratch.run(&["report", "fleet"]).contains("(env=prod)."));
+}
+
+#[test]
+fn the_folder_keeps_within_its_size_and_has_one_agent() {
+    let (scratch, app) = spinning();
+    let arguments = format!("-p {} --every 0.05 --max-size 6k", app.pid());
+    let mut agent = Running::start(&mut scratch.agent(&arguments));
+    scratch.wait_for_more("removed_cuts_total{limit=\"size\"}", 3);
+    assert!(!scratch.agent(&arguments).status().unwrap().success());
+    assert!(scratch.log().contains("another agent is using"));
+    agent.end();
+    let bytes: u64 = (scratch.cuts().iter())
+        .map(|it| it.metadata().unwrap().len())
+        .sum();
+    assert!((1..=6 << 10).contains(&bytes), "{bytes}");
+    assert_eq!(bytes as f64, scratch.metric("folder_bytes"));
+}
+
+#[test]
+fn a_file_with_too_much_debug_information_keeps_its_functions_and_is_named() {
+    let scratch = Scratch::new();
+    scratch.install("shapes-debug", "app");
+    succeed(&mut scratch.agent("--max-debug-info 1k -- ./app inline"));
+    let stacks = scratch.stacks(&[]);
+    assert!(stacks.count(";main;") > 10, "{stacks}");
+    stacks.assert_never(r"_\[i\]");
+    assert!(
+        scratch.notes().contains("app has no lines"),
+        "{}",
+        scratch.log()
+    );
+}
+
+#[test]
+fn a_replay_gives_each_cpu_its_rate_and_the_captures_stacks() {
+    let scratch = Scratch::new();
+    scratch.install("shapes", "app");
+    scratch.record(&["./app", "spin"]);
+    fs::rename(scratch.path(CAPTURE), scratch.path("played")).unwrap();
+    succeed(&mut scratch.agent("--replay played --replay-cpus 4 -d 0.5"));
+    scratch
+        .stacks(&[])
+        .assert_always(";spin;", "^replay;_start;.*;main;spin;");
+    let seconds = scratch.json()["duration_us"].as_f64().unwrap() / 1e6;
+    let cpus = scratch.groups(&[CAPTURE, "--by", "cpu"]);
+    let is_at_rate = |(_, samples): &(String, u64)| (*samples as f64 - 500.0 * seconds).abs() < 2.0;
+    assert!(
+        cpus.len() == 4 && cpus.iter().all(is_at_rate),
+        "{cpus:?} in {seconds} s"
+    );
+}
+
+#[test]
+fn bad_settings_are_refused_before_anything_is_made_and_no_password_is_repeated() {
+    let scratch = Scratch::new();
+    fs::write(scratch.path("headers"), "\nBearer hunter2\n").unwrap();
+    for (arguments, cause) in [
+        ("--label env", "KEY=VALUE"),
+        ("--label __name__=x", "begins with a letter"),
+        ("--label a=1 --label a=2", "twice"),
+        ("--max-size lots", "such as 500M"),
+        ("--every 1ms", "at least 50ms"),
+        (
+            "--push https://me:hunter2@127.0.0.1:1",
+            "pyroscope=URL or otlp=URL",
+        ),
+        (
+            "--push otlp=https://me:hunter2@127.0.0.1:1",
+            "--push-headers",
+        ),
+        ("--push otlp=127.0.0.1:1", "http://"),
+        (
+            "--push otlp=http://127.0.0.1:1 --push-headers headers",
+            "line 2 of headers",
+        ),
+    ] {
+        let line = format!("agent --dir {CAPTURE} {arguments} -- true");
+        let message = scratch.fail(&line.split(' ').collect::<Vec<_>>());
+        assert!(
+            message.contains(cause) && !message.contains("hunter2"),
+            "{message}"
+        );
+        assert!(!scratch.path(CAPTURE).exists());
+    }
+}

@@ -1,0 +1,425 @@
+//! Pushing cuts, to servers of the tests' own on the loopback interface.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::process::Stdio;
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use flate2::read::GzDecoder;
+use regex_lite::Regex;
+
+use crate::agent::spinning;
+use crate::export::pprof_top;
+use crate::support::recording::{CAPTURE, Running, wait_until};
+use crate::support::{Scratch, stdout, succeed};
+
+const READERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/readers");
+const PATIENCE: Duration = Duration::from_secs(120);
+
+struct Request {
+    /// In lower case.
+    head: String,
+    body: Vec<u8>,
+    stream: TcpStream,
+}
+
+impl Request {
+    fn read(stream: TcpStream) -> Option<Self> {
+        let mut input = BufReader::new(&stream);
+        let lines = input.by_ref().lines().map_while(Result::ok);
+        let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+        let head = head.join("\n").to_lowercase();
+        let length = head
+            .lines()
+            .find_map(|it| it.strip_prefix("content-length: "))?;
+        let mut body = vec![0; length.parse().ok()?];
+        input.read_exact(&mut body).ok()?;
+        Some(Self { head, body, stream })
+    }
+
+    /// `status` may go on with more lines of headers. Returns the request's body.
+    fn answer(mut self, status: &str, text: &str) -> Vec<u8> {
+        let length = text.len();
+        let _ = write!(
+            self.stream,
+            "HTTP/1.1 {status}\r\nContent-Length: {length}\r\n\r\n{text}"
+        );
+        self.body
+    }
+
+    fn accept(self) -> Vec<u8> {
+        self.answer("200 OK", "")
+    }
+}
+
+struct Server {
+    url: String,
+    requests: Receiver<Request>,
+}
+
+impl Server {
+    fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let (sender, requests) = mpsc::channel();
+        std::thread::spawn(move || {
+            let mut requests = listener.incoming().flatten().filter_map(Request::read);
+            requests.try_for_each(|request| sender.send(request).map_err(drop))
+        });
+        Self { url, requests }
+    }
+
+    fn next(&self) -> Request {
+        self.requests.recv_timeout(PATIENCE).expect("a request")
+    }
+
+    /// Accepts all until the agent has ended, and gives the bodies.
+    fn serve(&self, agent: &mut Running) -> Vec<Vec<u8>> {
+        let mut bodies = Vec::new();
+        wait_until(|| {
+            bodies.extend(self.requests.try_iter().map(Request::accept));
+            agent.0.try_wait().unwrap().is_some()
+        });
+        bodies
+    }
+}
+
+fn unzip(bytes: &[u8]) -> Vec<u8> {
+    let mut plain = Vec::new();
+    GzDecoder::new(bytes).read_to_end(&mut plain).unwrap();
+    plain
+}
+
+/// Nothing for a cut with no samples, which is not pushed either.
+fn as_otlp(scratch: &Scratch, cut: &Path) -> Option<Vec<u8>> {
+    let mut export = scratch.sysprof(&["export", "--format", "otlp", "-o", "-"]);
+    let output = export.arg(cut).output().unwrap();
+    output.status.success().then_some(output.stdout)
+}
+
+#[test]
+fn every_cut_arrives_once_through_failures_a_stall_and_a_kill() {
+    let (scratch, app) = spinning();
+    let server = Server::start();
+    let arguments = format!("-p {} --every 0.4 --push otlp={}", app.pid(), server.url);
+    let agent = Running::start(&mut scratch.agent(&arguments));
+    let first = server.next().answer("503 Busy\r\nRetry-After: 2", "");
+    let refused_at = Instant::now();
+    let again = server.next();
+    // The agent's own first delay is at most a second.
+    assert!(refused_at.elapsed() > Duration::from_millis(1500));
+    assert!(
+        again
+            .head
+            .starts_with("post /v1development/profiles http/1.1")
+    );
+    let mut arrived = vec![again.accept()];
+    assert_eq!(arrived[0], first);
+
+    server.next().answer("500 Broken", "");
+    let stalled = server.next();
+    scratch.wait_for_more("cuts_total", 2);
+    assert!(scratch.metric("queue_cuts") >= 3.0);
+    drop(agent);
+
+    let mut agent = Running::start(&mut scratch.agent(&format!("{arguments} --push-timeout 1")));
+    let timed_out = server.next();
+    assert_eq!(timed_out.body, stalled.body);
+    arrived.push(server.next().accept());
+    agent.signal(nix::sys::signal::Signal::SIGTERM);
+    arrived.extend(server.serve(&mut agent));
+    // On a busy machine some may be left for a third run.
+    let mut agent =
+        Running::start(&mut scratch.agent(&format!("--push otlp={} -- true", server.url)));
+    arrived.extend(server.serve(&mut agent));
+
+    let arrived: Vec<_> = arrived.iter().map(|body| unzip(body)).collect();
+    let cuts = scratch.cuts();
+    let written: Vec<_> = cuts
+        .iter()
+        .filter_map(|cut| as_otlp(&scratch, cut))
+        .collect();
+    let log = scratch.log();
+    assert!(
+        arrived == written && written.len() >= 5,
+        "{} of {}: {log}",
+        arrived.len(),
+        written.len()
+    );
+    for line in [
+        "HTTP 503",
+        "HTTP 500",
+        "did not end cleanly",
+        "not answer in time",
+        "takes cuts again",
+    ] {
+        assert!(log.contains(line), "{line}: {log}");
+    }
+}
+
+#[test]
+fn a_refused_cut_is_set_aside_and_secrets_go_only_to_the_server() {
+    let (scratch, app) = spinning();
+    let server = Server::start();
+    let write_token = |token| {
+        fs::write(
+            scratch.path("headers"),
+            format!("\r\nAuthorization: Bearer {token}\r\n"),
+        )
+    };
+    write_token("hunter2old").unwrap();
+    let arguments = format!(
+        "-p {} --push otlp={}/ --push-headers headers",
+        app.pid(),
+        server.url
+    );
+    let mut command = scratch.agent(&arguments);
+    command.env("SYSPROF_PUSH_HEADERS", "X-Scope-OrgID: hunter2org");
+    command.env("OTEL_EXPORTER_OTLP_HEADERS", "x-key=hunter2%20key");
+    let mut agent = Running::start(&mut command);
+    let expired = server.next();
+    for line in [
+        "authorization: bearer hunter2old",
+        "x-scope-orgid: hunter2org",
+        "x-key: hunter2 key",
+    ] {
+        assert!(expired.head.contains(line), "{}", expired.head);
+    }
+    write_token("hunter2new").unwrap();
+    let first = expired.answer("401 Unauthorized", "hunter2old has expired");
+    let renewed = server.next();
+    assert!(renewed.head.contains("bearer hunter2new"));
+    assert_eq!(
+        renewed.answer("400 Bad Request", "no use, hunter2new"),
+        first
+    );
+    assert_ne!(
+        server.next().answer("413 Too Large", "over the limit"),
+        first
+    );
+    agent.signal(nix::sys::signal::Signal::SIGTERM);
+    server.serve(&mut agent);
+
+    assert_eq!(
+        scratch
+            .path(CAPTURE)
+            .join("refused")
+            .read_dir()
+            .unwrap()
+            .count(),
+        2
+    );
+    assert_eq!(scratch.metric("refused_cuts_total"), 2.0);
+    assert_eq!(
+        scratch.stacks(&[]).total() as f64,
+        scratch.metric("samples_total")
+    );
+    let log = scratch.log();
+    assert!(
+        log.contains("HTTP 413: over the limit") && log.contains("check the credentials"),
+        "{log}"
+    );
+    let report = scratch.run(&["report", CAPTURE, "--json", "--by", "process"]);
+    assert!(!(log + &report).contains("hunter2"));
+}
+
+#[test]
+fn what_the_size_limit_drops_from_the_queue_is_counted() {
+    let (scratch, app) = spinning();
+    let server = Server::start();
+    let arguments = format!(
+        "-p {} --every 0.05 --max-size 6k --push pyroscope={}",
+        app.pid(),
+        server.url
+    );
+    let mut agent = Running::start(&mut scratch.agent(&arguments));
+    server.next().answer("429 Later\r\nRetry-After: 600", "");
+    scratch.wait_for_more("dropped_cuts_total{limit=\"size\"}", 3);
+    agent.end();
+    let dropped = scratch.metric("dropped_cuts_total{limit=\"size\"}");
+    assert_eq!(
+        scratch.log().matches("before it was pushed").count() as f64,
+        dropped
+    );
+    assert_eq!(scratch.metric("queue_cuts"), scratch.cuts().len() as f64);
+}
+
+/// The bytes of a string as protoc prints it.
+fn unescape(text: &str) -> Vec<u8> {
+    let piece = Regex::new(r"\\[0-7]{3}|\\.|.").unwrap();
+    let byte = |piece: &str| match piece.as_bytes() {
+        b"\\n" => b'\n',
+        b"\\r" => b'\r',
+        b"\\t" => b'\t',
+        [byte] | [_, byte] => *byte,
+        _ => u8::from_str_radix(&piece[1..], 8).unwrap(),
+    };
+    piece.find_iter(text).map(|it| byte(it.as_str())).collect()
+}
+
+#[test]
+fn protoc_and_pprof_read_the_request_to_pyroscope() {
+    let scratch = Scratch::new();
+    scratch.install("shapes", "app");
+    let server = Server::start();
+    let arguments = format!(
+        "--every 600 -e cpu,off-cpu --label k8s.zone=b --label service.name=shop --push pyroscope={} -- ./app shares",
+        server.url
+    );
+    let _agent = Running::start(&mut scratch.agent(&arguments));
+    let request = server.next();
+    assert!(
+        request
+            .head
+            .starts_with("post /push.v1.pusherservice/push http/1.1")
+    );
+    assert!(request.head.contains("content-type: application/proto\n"));
+    fs::write(scratch.path("body"), request.accept()).unwrap();
+    let mut protoc = scratch.command("protoc");
+    protoc.args(["-I", READERS, "--decode", "PushRequest", "push.proto"]);
+    let text = stdout(protoc.stdin(File::open(scratch.path("body")).unwrap()));
+    assert!(
+        !Regex::new(r"(?m)^ *\d+[: ]").unwrap().is_match(&text),
+        "an unknown field: {text}"
+    );
+
+    let series = text.split("series {").nth(1).unwrap();
+    let pair = Regex::new(r#"name: "(.*)"\s+value: "(.*)""#).unwrap();
+    let labels: Vec<_> = pair
+        .captures_iter(series)
+        .map(|it| format!("{}={}", &it[1], &it[2]))
+        .collect();
+    assert!(labels.is_sorted() && labels.iter().any(|it| it.starts_with("host=")));
+    for label in ["__name__=process_cpu", "k8s_zone=b", "service_name=shop"] {
+        assert_eq!(
+            labels.iter().filter(|it| *it == label).count(),
+            1,
+            "{labels:?}"
+        );
+    }
+    assert!(
+        Regex::new(r#"ID: "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}""#)
+            .unwrap()
+            .is_match(series)
+    );
+    let raw = Regex::new(r#"raw_profile: "(.*)""#)
+        .unwrap()
+        .captures(series)
+        .unwrap();
+    fs::write(scratch.path("pushed.pprof"), unescape(&raw[1])).unwrap();
+
+    let report = scratch.run(&["report", CAPTURE, "-e", "cpu", "--json"]);
+    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+    let rows = pprof_top(&scratch, "pushed.pprof", "ns");
+    let period = report["period_ns"].as_u64().unwrap();
+    for name in ["most", "rest", "main"] {
+        let mut functions = report["functions"].as_array().unwrap().iter();
+        let ours = functions.find(|it| it["name"] == name).unwrap();
+        let time = |key: &str| ours[key].as_u64().unwrap() * period;
+        assert!(
+            rows.contains(&(name.into(), time("self"), time("total"))),
+            "{ours}: {rows:?}"
+        );
+    }
+}
+
+#[test]
+fn a_certificate_is_checked_against_the_authorities_that_the_user_names() {
+    let scratch = Scratch::new();
+    scratch.install("shapes", "app");
+    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem \
+        -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
+    succeed(scratch.command("openssl").args(request.split_whitespace()));
+    let mut server = scratch.command("python3");
+    server.args([&format!("{READERS}/sink.py"), "port", "cert.pem", "key.pem"]);
+    let _server = Running::ready(server.stderr(Stdio::null()));
+    let port = fs::read_to_string(scratch.path("port")).unwrap();
+    let arguments = format!("--every 600 --push otlp=https://127.0.0.1:{port} -- ./app spin");
+    succeed(&mut scratch.agent(&arguments));
+    assert!(
+        scratch.log().contains("certificate is not trusted"),
+        "{}",
+        scratch.log()
+    );
+    succeed(scratch.agent(&arguments).env("SSL_CERT_FILE", "cert.pem"));
+    assert_eq!(
+        scratch.metric("pushed_cuts_total"),
+        2.0,
+        "{}",
+        scratch.log()
+    );
+}
+
+#[test]
+#[ignore = "it needs the Collector that `make test-servers` builds"]
+fn a_collector_gives_back_the_stacks_totals_and_labels() {
+    let scratch = Scratch::new();
+    scratch.install("shapes-debug", "app");
+    let free = TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap();
+    let mut collector = scratch.command(std::env::var_os("SYSPROF_OTELCOL").unwrap());
+    let _collector = Running::ready(collector.args([&free.to_string(), "received"]));
+    let arguments =
+        format!("-e cpu,off-cpu --label env=prod --label note=café --push otlp=http://{free} --");
+    let script = "./app inline; ./app kernel; ./app dive 50; sleep 0.3";
+    succeed(scratch.agent(&arguments).args(["sh", "-c", script]));
+    assert!(
+        scratch.metric("pushed_cuts_total") >= 3.0 && scratch.metric("queue_cuts") == 0.0,
+        "{}",
+        scratch.log()
+    );
+
+    let host = nix::unistd::gethostname().unwrap().into_string().unwrap();
+    let cgroup = &scratch.groups(&[CAPTURE, "--by", "cgroup"])[0].0;
+    let mut received = BTreeMap::new();
+    for line in fs::read_to_string(scratch.path("received"))
+        .unwrap()
+        .lines()
+    {
+        let sample: serde_json::Value = serde_json::from_str(line).unwrap();
+        let labels = [
+            ("env", "prod"),
+            ("note", "café"),
+            ("host.name", &host),
+            ("process.linux.cgroup", cgroup),
+        ];
+        assert!(
+            labels
+                .iter()
+                .all(|(key, value)| sample["resource"][key] == *value),
+            "{sample}"
+        );
+        assert!(sample["attributes"]["process.pid"].is_u64(), "{sample}");
+        let text = |value: &serde_json::Value| value.as_str().unwrap().to_string();
+        let stack = format!(
+            "{};{}",
+            text(&sample["attributes"]["process.executable.name"]),
+            text(&sample["stack"])
+        );
+        *received.entry((text(&sample["type"]), stack)).or_insert(0) +=
+            sample["value"].as_u64().unwrap();
+    }
+    let mut written = BTreeMap::new();
+    let suffix = Regex::new(r"_\[[ki]\];").unwrap();
+    for (event, kind, factor) in [
+        ("cpu", "samples/count", 1),
+        ("off-cpu", "off_cpu/nanoseconds", 1000),
+    ] {
+        for (stack, weight) in scratch.stacks(&["-e", event]).0 {
+            let stack = suffix.replace_all(&stack, ";").into_owned();
+            *written.entry((kind.to_string(), stack)).or_insert(0) += weight * factor;
+        }
+    }
+    assert_eq!(received, written);
+    println!(
+        "{} stacks of {} cuts are the same",
+        written.len(),
+        scratch.cuts().len()
+    );
+}

@@ -1,0 +1,111 @@
+/* What comes and goes under an agent. */
+#include "work.h"
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/sendfile.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+
+/* push %rbp; mov %rsp,%rbp; 1: dec %edi; jnz 1b; pop %rbp; ret */
+static const unsigned char loop[] = {0x55, 0x48, 0x89, 0xe5, 0xff, 0xcf, 0x75, 0xfc, 0x5d, 0xc3};
+
+static char *map_code(size_t bytes)
+{
+    char *code = mmap(NULL, bytes, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    NEED(code != MAP_FAILED);
+    return code;
+}
+
+static void generate(char *code, const char *name, long number)
+{
+    char path[64];
+    memcpy(code, loop, sizeof loop);
+    snprintf(path, sizeof path, "/tmp/perf-%d.map", getpid());
+    FILE *map = fopen(path, "a");
+    NEED(map);
+    fprintf(map, "%lx 10 %s_%ld\n", (long)code, name, number);
+    fclose(map);
+}
+
+/* Runs generated code at one address, which gets another name once the file `again` exists. */
+FUNCTION void reuse(void)
+{
+    char *code = map_code(4096);
+    generate(code, "made", 1);
+    say_ready();
+    while (access("again", F_OK) != 0)
+        ((void (*)(int))code)(1000000);
+    generate(code, "made", 2);
+    for (;;)
+        ((void (*)(int))code)(1000000);
+}
+
+/* Takes this many page faults, and a little time after each hundred. */
+FUNCTION void touch(int pages)
+{
+    for (int i = 0; i < pages; i++) {
+        volatile char *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        *page = 1;
+        if (i % 100 == 0)
+            usleep(30000);
+    }
+}
+
+/* Moves into a new cgroup that is named as a container's, and removes the last. */
+static void enter_container(long number)
+{
+    static char last[128];
+    char folder[128], file[160];
+    snprintf(folder, sizeof folder, "/sys/fs/cgroup/docker-%064lx.scope", number);
+    snprintf(file, sizeof file, "%s/cgroup.procs", folder);
+    NEED(mkdir(folder, 0755) == 0);
+    int procs = open(file, O_WRONLY);
+    NEED(write(procs, "0", 1) == 1);
+    close(procs);
+    rmdir(last);
+    strcpy(last, folder);
+}
+
+/* Makes `copy` a new file of this program. */
+static void replace_program(void)
+{
+    unlink("copy");
+    int from = open("/proc/self/exe", O_RDONLY), to = open("copy", O_WRONLY | O_CREAT, 0755);
+    while (sendfile(to, from, NULL, 1 << 20) > 0)
+        ;
+    close(from);
+    close(to);
+}
+
+/* Runs short processes for ever, and keeps their count in the file `processes`. Every 20 get a new
+ * cgroup and a new file of their program, and each goes with generated code at a new address. */
+FUNCTION void churn(void)
+{
+    char *code = map_code(16 << 20);
+    int count = open("processes", O_WRONLY | O_CREAT, 0644);
+    for (long number = 0;; number++) {
+        if (number % 20 == 0) {
+            enter_container(number);
+            replace_program();
+        }
+        if (vfork() == 0) {
+            execl("./copy", "copy", "brief", NULL);
+            _exit(127);
+        }
+        int status;
+        NEED(wait(&status) > 0 && status == 0);
+        char *place = code + number % (1 << 20) * 16;
+        generate(place, "made", number);
+        ((void (*)(int))place)(300000);
+        lseek(count, 0, SEEK_SET);
+        dprintf(count, "%ld\n", number + 1);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    MODE("reuse") reuse();
+    MODE("touch") touch(atoi(argv[2]));
+    MODE("churn") churn();
+    MODE("brief") COUNT(100000);
+}

@@ -1,0 +1,84 @@
+//! Runs the agent, and reads what it leaves in its folder.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+
+use super::Scratch;
+use super::recording::{CAPTURE, Running, wait_until};
+
+/// The agent's standard error, from all its runs.
+const LOG: &str = "log";
+
+impl Scratch {
+    /// Its folder is [`CAPTURE`], so [`Scratch::stacks`] reads it. The arguments are split at blanks.
+    pub fn agent(&self, arguments: &str) -> Command {
+        let mut command = self.sysprof(&["agent", "--dir", CAPTURE]);
+        for default in [["-b", crate::BACKEND], ["--every", "0.2"], ["-F", "500"]] {
+            if !arguments.split(' ').any(|word| word == default[0]) {
+                command.args(default);
+            }
+        }
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(self.path(LOG));
+        command
+            .args(arguments.split_whitespace())
+            .stderr(log.unwrap());
+        command
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.path(LOG)).unwrap()
+    }
+
+    /// The cuts that have not been set aside, oldest first.
+    pub fn cuts(&self) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.path(CAPTURE)).into_iter().flatten();
+        let mut cuts: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
+        cuts.retain(|path| path.extension().is_some_and(|it| it == "sysprof"));
+        cuts.sort();
+        cuts
+    }
+
+    /// 0 until the agent has written it.
+    pub fn metric(&self, name: &str) -> f64 {
+        let text = fs::read_to_string(self.path(CAPTURE).join("metrics.prom")).unwrap_or_default();
+        let prefix = format!("sysprof_agent_{name} ");
+        let value = text.lines().find_map(|line| line.strip_prefix(&prefix));
+        value.map_or(0.0, |value| value.parse().unwrap())
+    }
+
+    /// Returns once a metric has risen by this much.
+    #[track_caller]
+    pub fn wait_for_more(&self, name: &str, rise: u32) {
+        let goal = self.metric(name) + f64::from(rise);
+        wait_until(|| self.metric(name) >= goal);
+    }
+
+    /// The names and weights of `report --by`, heaviest first.
+    pub fn groups(&self, arguments: &[&str]) -> Vec<(String, u64)> {
+        let text = self.run(&[&["report", "--json"], arguments].concat());
+        let report: serde_json::Value = serde_json::from_str(&text).unwrap();
+        let groups = report["groups"].as_array().unwrap().iter();
+        groups
+            .map(|it| {
+                (
+                    it["name"].as_str().unwrap().into(),
+                    it["weight"].as_u64().unwrap(),
+                )
+            })
+            .collect()
+    }
+}
+
+impl Running {
+    /// Ends it as systemd would, and checks its status.
+    pub fn end(&mut self) {
+        self.signal(Signal::SIGTERM);
+        assert!(self.0.wait().unwrap().success());
+    }
+}
