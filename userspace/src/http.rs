@@ -4,6 +4,10 @@
 use std::net::IpAddr;
 use std::sync::{Arc, LazyLock};
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use ipnet::IpNet;
+use percent_encoding::percent_decode_str;
 use ureq::config::ConfigBuilder;
 use ureq::http::{HeaderName, HeaderValue, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
@@ -40,7 +44,8 @@ pub fn client(uri: &Uri) -> ConfigBuilder<AgentScope> {
 fn proxy(uri: &Uri) -> Option<Proxy> {
     let host = uri.host()?.trim_matches(['[', ']']);
     let is_local = host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
-    if is_local || Proxy::try_from_env()?.is_no_proxy(uri) {
+    let exempt = std::env::var("no_proxy").or_else(|_| std::env::var("NO_PROXY"));
+    if is_local || is_listed(host, &exempt.unwrap_or_default()) {
         return None;
     }
     let own: &[&str] = match uri.scheme_str() {
@@ -49,6 +54,36 @@ fn proxy(uri: &Uri) -> Option<Proxy> {
     };
     let mut variables = own.iter().chain(&["all_proxy", "ALL_PROXY"]);
     variables.find_map(|name| Proxy::new(&std::env::var(name).ok()?).ok())
+}
+
+/// Whether a `no_proxy` list has the host, a domain above it or its network. The library's own
+/// matching knows neither of the last two.
+fn is_listed(host: &str, list: &str) -> bool {
+    let address = host.parse::<IpAddr>().ok();
+    let dotted = format!(".{}", host.trim_end_matches('.').to_ascii_lowercase());
+    let mut entries = list.split([',', ' ']).filter(|it| !it.is_empty());
+    entries.any(|entry| match address {
+        _ if entry == "*" => true,
+        Some(address) => {
+            entry.parse() == Ok(address)
+                || entry.parse().is_ok_and(|it: IpNet| it.contains(&address))
+        }
+        None => {
+            let domain = entry.trim_matches(['*', '.']).to_ascii_lowercase();
+            dotted.ends_with(&format!(".{domain}"))
+        }
+    })
+}
+
+/// The header for a URL's `user:password@`. The library would send them still percent-encoded.
+pub fn basic_authorization(uri: &Uri) -> Option<Header> {
+    let (credentials, _) = uri.authority()?.as_str().rsplit_once('@')?;
+    let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
+    let pair: Vec<u8> = percent_decode_str(&format!("{user}:{password}")).collect();
+    header(
+        "authorization",
+        format!("Basic {}", STANDARD.encode(pair)).as_bytes(),
+    )
 }
 
 pub fn header(name: &str, value: &[u8]) -> Option<Header> {
@@ -103,6 +138,46 @@ pub fn explain(error: &Error) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_proxy_takes_domains_addresses_and_networks() {
+        let list = "Corp.example, .inner.test,10.0.0.0/8,192.0.2.1";
+        for host in [
+            "corp.example",
+            "a.corp.example",
+            "inner.test",
+            "10.1.2.3",
+            "192.0.2.1",
+        ] {
+            assert!(is_listed(host, list), "{host}");
+        }
+        for host in ["notcorp.example", "example", "11.1.2.3", "192.0.2.10"] {
+            assert!(!is_listed(host, list), "{host}");
+        }
+        assert!(is_listed("any.example", "*") && !is_listed("any.example", ""));
+    }
+
+    #[test]
+    fn a_password_in_a_url_is_decoded() {
+        let of = |url: &str| basic_authorization(&url.parse().unwrap());
+        assert_eq!(
+            of("http://me:p%40ss@host.example"),
+            header("authorization", b"Basic bWU6cEBzcw==")
+        );
+        assert_eq!(of("http://host.example/a@b"), None);
+    }
+
+    #[test]
+    fn a_socks_proxy_that_is_down_is_an_error() {
+        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = port.local_addr().unwrap();
+        let hang_up = std::thread::spawn(move || drop(port.accept()));
+        let uri = format!("http://{address}").parse().unwrap();
+        let proxy = Proxy::new(&format!("socks5h://{address}")).ok();
+        let client = client(&uri).proxy(proxy).build().new_agent();
+        assert!(client.get(uri).call().is_err());
+        hang_up.join().unwrap();
+    }
 
     #[test]
     fn headers_read_alike_with_crlf_blank_lines_and_comments() {

@@ -16,7 +16,7 @@ use nix::time::ClockId;
 use super::Log;
 use super::ledger::Ledger;
 use crate::formats::CAPTURE_ENDING;
-use crate::sys::output::{Access, DRAFT_PREFIX, Output};
+use crate::sys::output::{Access, Output, is_draft};
 
 /// The folder within it for the cuts that the server has refused.
 const REFUSED: &str = "refused";
@@ -105,7 +105,7 @@ impl Folder {
         let files =
             fs::read_dir(path).with_context(|| format!("cannot list {}", path.display()))?;
         for file in files.flatten() {
-            if (file.file_name().as_encoded_bytes()).starts_with(DRAFT_PREFIX.as_bytes()) {
+            if is_draft(&file.file_name()) {
                 let _ = fs::remove_file(file.path());
             }
             cuts.extend(Entry::of(&file, false));
@@ -157,15 +157,16 @@ impl Folder {
             written: since_boot(),
             is_refused: false,
         };
-        // Somebody may have removed the folder to be rid of the old cuts.
-        if !self.path.exists() {
+        // Somebody may have removed or emptied the folder to be rid of the old cuts.
+        if self.ledger.is_removed() {
             fs::create_dir_all(&self.path)?;
             let pushed = self.ledger.pushed;
             self.ledger = Ledger::open(&self.path)?;
             self.ledger.is_running = true;
             self.set_pushed(pushed);
-            self.cuts.clear();
-            self.bytes = 0;
+            let cuts = std::mem::take(&mut self.cuts).into_iter();
+            self.cuts = cuts.filter(|it| self.path_of(it).exists()).collect();
+            self.bytes = self.cuts.iter().map(|it| it.bytes).sum();
         }
         let mut output = Output::create(&self.path_of(&cut), Access::Private)?;
         output.write(|out| Ok(out.write_all(capture)?))?;
@@ -299,7 +300,7 @@ mod tests {
     fn the_first_written_goes_first_whatever_the_clock_said_and_other_files_stay() {
         let scratch = tempfile::tempdir().unwrap();
         let path = scratch.path();
-        for name in ["mine.sysprof", ".sysprof-rsDRAFT"] {
+        for name in ["mine.sysprof", ".sysprof-rs.headers", ".sysprof-rs-draft-x"] {
             fs::write(path.join(name), [0; 100]).unwrap();
         }
         let mut folder = open(path).unwrap();
@@ -312,6 +313,7 @@ mod tests {
         assert!(folder.add(180, &[0; 31]).is_err());
         let kept = [
             ".agent",
+            ".sysprof-rs.headers",
             "19700101T000000Z-000002.sysprof",
             "19700101T000100Z-000003.sysprof",
             "19700101T000200Z-000004.sysprof",
@@ -366,5 +368,10 @@ mod tests {
         fs::remove_dir_all(&path).unwrap();
         folder.add(0, &[0]).unwrap();
         assert_eq!(names(&path), [".agent", "19700101T000000Z-000002.sysprof"]);
+        fs::remove_dir_all(&path).unwrap();
+        fs::create_dir(&path).unwrap();
+        folder.add(0, &[0]).unwrap();
+        assert!(open(&path).is_err_and(|it| it.to_string().contains("another agent")));
+        assert_eq!(folder.cuts(), 1);
     }
 }

@@ -6,7 +6,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -49,6 +49,10 @@ impl Ledger {
             pushed: words.next().and_then(|it| it.parse().ok()).unwrap_or(0),
             file,
         })
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.file.metadata().is_ok_and(|it| it.nlink() == 0)
     }
 
     pub fn save(&self) -> io::Result<()> {

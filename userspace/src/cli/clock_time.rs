@@ -1,6 +1,6 @@
 //! Reads the times of `--since` and `--until`.
 
-use chrono::{DateTime, Local, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta, TimeZone};
+use chrono::{DateTime, Datelike, Days, Local, NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
 
 use super::units::parse_seconds;
 
@@ -14,19 +14,24 @@ pub fn parse_clock_time(text: &str) -> Result<u64, String> {
 
 fn parse_at<Zone: TimeZone>(text: &str, now: DateTime<Zone>) -> Result<u64, String> {
     let text = text.trim();
-    let time = match in_any_zone(text, &now) {
-        Some(time) => time,
-        None => {
-            let local = local_time(text, now.naive_local()).ok_or(EXPECTED)?;
-            // Of an hour that comes twice, the first is meant.
-            let time = now.timezone().from_local_datetime(&local);
-            let times = [time.clone().earliest(), time.latest()];
-            let times = times.into_iter().flatten().map(|it| it.timestamp_micros());
-            times
-                .min()
-                .ok_or("the clocks skipped this time, as summer time began")?
-        }
+    if let Some(time) = in_any_zone(text, &now) {
+        return Ok(time.max(0) as u64);
+    }
+    let instants = |local: NaiveDateTime| {
+        let time = now.timezone().from_local_datetime(&local);
+        let times = [time.clone().earliest(), time.latest()];
+        times.into_iter().flatten().map(|it| it.timestamp_micros())
     };
+    let time = if let Some(time) = time_of_day(text) {
+        // The last time that the clock showed this.
+        let days = (0..3).map(|back| now.date_naive() - Days::new(back));
+        let times = days.flat_map(|day| instants(day.and_time(time)));
+        times.filter(|&it| it <= now.timestamp_micros()).max()
+    } else {
+        // Of an hour that comes twice, the first is meant.
+        instants(local_time(text, now.date_naive()).ok_or(EXPECTED)?).min()
+    };
+    let time = time.ok_or("the clocks skipped this time, as summer time began")?;
     Ok(time.max(0) as u64)
 }
 
@@ -35,8 +40,9 @@ fn in_any_zone<Zone: TimeZone>(text: &str, now: &DateTime<Zone>) -> Option<i64> 
     if text == "now" {
         return Some(now.timestamp_micros());
     }
-    // A small number with no unit is more likely a mistake than a day in 1970.
-    let bare = Some(text).filter(|text| text.split('.').next().is_some_and(|it| it.len() >= 9));
+    // A number of another length is no time near ours: it is milliseconds, say, or a date.
+    let bare =
+        Some(text).filter(|text| matches!(text.split('.').next().map(str::len), Some(9 | 10)));
     if let Some(Ok(seconds)) = text.strip_prefix('@').or(bare).map(str::parse::<f64>) {
         return seconds
             .is_finite()
@@ -57,26 +63,23 @@ fn in_any_zone<Zone: TimeZone>(text: &str, now: &DateTime<Zone>) -> Option<i64> 
     let time = formats
         .iter()
         .find_map(|it| DateTime::parse_from_str(&text, it).ok());
-    time.map(|time| time.timestamp_micros())
+    (time.filter(|time| time.year() >= 1970)).map(|time| time.timestamp_micros())
 }
 
-fn local_time(text: &str, now: NaiveDateTime) -> Option<NaiveDateTime> {
-    let time_of_day = |text: &str| {
-        let mut formats = ["%H:%M:%S%.f", "%H:%M"].into_iter();
-        formats.find_map(|format| NaiveTime::parse_from_str(text, format).ok())
-    };
-    if let Some(time) = time_of_day(text) {
-        // The last time that the clock showed this.
-        let today = now.date().and_time(time);
-        return Some(today - TimeDelta::days((today > now).into()));
-    }
+fn time_of_day(text: &str) -> Option<NaiveTime> {
+    let mut formats = ["%H:%M:%S%.f", "%H:%M"].into_iter();
+    formats.find_map(|format| NaiveTime::parse_from_str(text, format).ok())
+}
+
+fn local_time(text: &str, today: NaiveDate) -> Option<NaiveDateTime> {
     let (day, time) = text.split_once([' ', 'T']).unwrap_or((text, "00:00"));
     let day = match day {
-        "today" => now.date(),
-        "yesterday" => now.date().pred_opt()?,
+        "today" => today,
+        "yesterday" => today.pred_opt()?,
         _ => NaiveDate::parse_from_str(day, "%Y-%m-%d").ok()?,
     };
-    Some(day.and_time(time_of_day(time.trim())?))
+    // `%Y` also takes the two digits of a short year.
+    (day.year() >= 1970).then_some(day.and_time(time_of_day(time.trim())?))
 }
 
 #[cfg(test)]
@@ -112,7 +115,17 @@ mod tests {
 
     #[test]
     fn what_is_no_time_is_refused() {
-        for text in ["", "10", "25:00", "2026-02-30", "@nan", "soon"] {
+        for text in [
+            "",
+            "10",
+            "25:00",
+            "2026-02-30",
+            "@nan",
+            "soon",
+            "202605040310",
+            "26-05-04",
+            "26-05-04T03:10Z",
+        ] {
             assert_eq!(parse(text), Err(EXPECTED.into()), "{text}");
         }
     }

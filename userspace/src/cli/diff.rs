@@ -135,8 +135,13 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     let (period_before, period_after) = args.periods();
     if args.has_two_periods() && args.vs.is_empty() && args.files.len() == 1 {
         ensure!(
-            !period_after.is_all(),
+            period_after.since.is_some(),
             "the later side needs a period too: give --since"
+        );
+        ensure!(
+            !period_before.overlaps(period_after),
+            "the periods {period_before} and {period_after} overlap, so both sides would have \
+             the same samples: set --before-until to --since or earlier"
         );
         args.vs = args.files.clone();
     }
@@ -164,9 +169,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         if args.has_two_periods() {
             name += &format!(" {period}");
         }
-        if path.is_dir() || !period.is_all() {
-            lengths.push(profile.info.duration);
-        }
+        lengths.extend(profile.info.summed_duration);
         recordings.push(recording(&args, name, &profile)?);
         corrections.push(correction(&profile));
         if is_page || place >= count_before && format == Some(Format::Svg) {
@@ -302,7 +305,7 @@ fn warn_of_unlike_lengths(lengths: &[u64]) {
         && longest - shortest > longest / 20
     {
         eprintln!(
-            "sysprof-rs: warning: comparing the time used in {} with that in {}; --shares ignores the lengths",
+            "sysprof-rs: warning: comparing the time used in {} of recording with that in {}; --shares ignores the lengths",
             duration(shortest),
             duration(longest)
         );

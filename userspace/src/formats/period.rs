@@ -17,6 +17,11 @@ impl Period {
         self == Self::default()
     }
 
+    pub fn overlaps(self, other: Self) -> bool {
+        let [until, other_until] = [self.until, other.until].map(|it| it.unwrap_or(u64::MAX));
+        self.since.max(other.since).unwrap_or(0) < until.min(other_until)
+    }
+
     /// Its part of a recording, in that recording's own time. It may be empty.
     pub(super) fn within(self, info: &Info) -> Range<u64> {
         let own = |time: u64| time.saturating_sub(info.start_time());
@@ -49,7 +54,7 @@ impl Period {
         profile.wakes.retain(|it| (start..limit).contains(&it.time));
         profile.samples.iter_mut().for_each(|it| it.time -= start);
         profile.wakes.iter_mut().for_each(|it| it.time -= start);
-        // Losses have no times, so they are taken to be spread evenly.
+        // Losses and CPU time have no times, so they are taken to be spread evenly.
         let share = end.saturating_sub(start) as f64 / info.duration.max(1) as f64;
         let losses = &mut info.losses;
         for lost in [
@@ -60,6 +65,7 @@ impl Period {
         ] {
             *lost = (*lost as f64 * share).ceil() as u64;
         }
+        info.usage.scale(share);
         info.set_start_time(info.start_time().saturating_add(start));
         info.duration = end.saturating_sub(start);
         let mut clipped = Copier::new(&profile).with_all_samples().builder.profile;

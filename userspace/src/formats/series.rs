@@ -166,7 +166,7 @@ impl Reader<'_> {
         let mut merger = Merger::new(&parts.iter().map(|it| &it.info).collect::<Vec<_>>())?;
         let mut totals = Totals::default();
         let mut first = None;
-        let (mut end, mut recorded, mut count) = (0u64, 0, 0);
+        let (mut end, mut recorded, mut summed, mut count) = (0u64, 0, 0u64, 0);
         for part in parts {
             let profile = match self.read(part, detail) {
                 Ok(profile) => profile,
@@ -186,6 +186,7 @@ impl Reader<'_> {
             let its_end = start.saturating_add(profile.info.duration);
             recorded += its_end.saturating_sub(start.max(end));
             end = end.max(its_end);
+            summed = summed.saturating_add(profile.info.duration);
             count += 1;
         }
         let Some(first) = first else {
@@ -196,6 +197,7 @@ impl Reader<'_> {
         let info = &mut profile.info;
         info.set_start_time(first);
         info.duration = end;
+        info.summed_duration = Some(summed);
         let covered = Period {
             since: Some(first),
             until: Some(first.saturating_add(end)),
@@ -241,6 +243,7 @@ mod tests {
         profile.info.set_start_time(start * SECOND);
         profile.info.duration = 10 * SECOND;
         profile.info.losses.overrun = 10;
+        profile.info.usage.cpu_ns = 1000;
         profile
     }
 
@@ -278,7 +281,8 @@ mod tests {
             assert_eq!(as_folded(&profile), "a 3\nb 10\nc 2\n");
             let info = &profile.info;
             assert_eq!((info.started, info.duration), (107, 25 * SECOND));
-            assert_eq!(info.losses.overrun, 15);
+            assert_eq!(info.summed_duration, Some(15 * SECOND));
+            assert_eq!((info.losses.overrun, info.usage.cpu_ns), (15, 1500));
             assert!(info.notes[0].contains("10 s of that time were not recorded"));
             if detail == Detail::Timeline {
                 assert_eq!(profile.samples.last().unwrap().time, 24 * SECOND);

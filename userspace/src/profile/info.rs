@@ -24,6 +24,10 @@ pub struct Info {
     pub started_fraction: u32,
     /// Microseconds; 0 if the samples have no times.
     pub duration: u64,
+    /// For recordings that were merged on the clock, the sum of their durations: it leaves out the
+    /// gaps, and counts each host.
+    #[serde(skip)]
+    pub summed_duration: Option<u64>,
     pub host: Name,
     #[serde(skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,

@@ -62,6 +62,19 @@ impl Usage {
         *self == Self::default()
     }
 
+    pub fn scale(&mut self, share: f64) {
+        for figure in [
+            &mut self.cpu_ns,
+            &mut self.sampled_ns,
+            &mut self.kernel_ns,
+            &mut self.detached_ns,
+            &mut self.threads_started,
+            &mut self.children_ns,
+        ] {
+            *figure = (*figure as f64 * share).round() as u64;
+        }
+    }
+
     pub fn add(&mut self, more: &Self) {
         self.cpu_ns = self.cpu_ns.saturating_add(more.cpu_ns);
         self.sampled_ns = self.sampled_ns.saturating_add(more.sampled_ns);

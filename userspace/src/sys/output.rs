@@ -20,11 +20,16 @@ use nix::sys::statfs::{PROC_SUPER_MAGIC, statfs};
 use tempfile::TempPath;
 
 /// How the name of a file begins while it is being written.
-pub const DRAFT_PREFIX: &str = ".sysprof-rs";
+const DRAFT_PREFIX: &str = ".sysprof-rs-draft-";
 /// The kernel's own limit on a chain of symbolic links.
 const MAX_LINKS: usize = 40;
 /// After [`Output::give_up_when`]'s flag is set, a pipe that takes nothing for this long has failed.
 const STALL_MILLISECONDS: u16 = 3000;
+
+/// Whether a file of this name is one that was being written.
+pub fn is_draft(name: &std::ffi::OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(DRAFT_PREFIX.as_bytes())
+}
 
 /// Who may read a new file.
 #[derive(Clone, Copy)]

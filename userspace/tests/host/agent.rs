@@ -48,6 +48,9 @@ fn every_reading_command_takes_a_period_of_the_folder() {
         diff.contains("spin") && diff.contains("capture since 2"),
         "{diff}"
     );
+    let overlapping = ["--before-until", "now", "--since", middle];
+    let message = scratch.fail(&[&["diff", CAPTURE], &overlapping[..]].concat());
+    assert!(message.contains("overlap"), "{message}");
     for output in ["out.html", "out.folded"] {
         scratch.run(&["export", CAPTURE, "--until", middle, "-o", output]);
     }

@@ -181,12 +181,14 @@ fn request(url: &str, config: &Config) -> Result<Box<dyn Read>, Failure> {
         .timeout_connect(Some(CONNECT_TIME))
         .timeout_per_read(config.timeout.map(later))
         .timeout_global(config.max_seconds.map(later));
+    let is_replaced = |(name, _): &http::Header| config.headers.iter().any(|it| it.0 == *name);
+    let authorization = http::basic_authorization(&uri).filter(|it| !is_replaced(it));
     let mut request = client.build().new_agent().get(uri);
     if let Some(bytes) = config.max_bytes {
         // With this the server refuses at once, before it unpacks the file.
         request = request.header("X-DEBUGINFOD-MAXSIZE", bytes);
     }
-    for (name, value) in &config.headers {
+    for (name, value) in config.headers.iter().chain(&authorization) {
         request = request.header(name, value);
     }
     let response = request.call();
