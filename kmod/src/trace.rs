@@ -93,6 +93,8 @@ struct Rest {
     n_unwound: usize,
     /// The trace's `END_*` if there is no such part.
     end: u8,
+    /// Tables stopped only for the moment.
+    awaits_rows: bool,
     wakes_reader: bool,
 }
 
@@ -140,10 +142,16 @@ impl Writer<'_> {
                 has_registers: shape.registers && rest.is_whole && stack_bytes != 0,
                 sp: rest.regs.map_or(0, |regs| regs.sp),
                 max_stack_bytes: stack_bytes,
+                wants_both_ends: rest.awaits_rows,
             };
-            let copied;
-            (copied, copy) = payload.write(self.context, task, ring, &mut claim);
-            sample.stack_bytes = copied.wrapping_mul(8) as u32;
+            let copied = payload.write(self.context, task, ring, &mut claim);
+            copy = copied.unbroken;
+            if copied.gap != 0 {
+                let mut summary = ring.unwind(claim.number);
+                summary.stack_gap = copied.gap;
+                ring.set_unwind(claim.number, &summary);
+            }
+            sample.stack_bytes = copied.words.wrapping_mul(8) as u32;
             sample.name_bytes = cause.name.len() as u16;
             if payload.has_registers {
                 sample.flags |= abi::SAMPLE_REGISTERS;
@@ -206,6 +214,7 @@ impl Writer<'_> {
             is_whole: true,
             n_unwound: 0,
             end: abi::END_NO_USER_STACK,
+            awaits_rows: false,
             wakes_reader: false,
         }
     }
@@ -252,6 +261,7 @@ impl Writer<'_> {
             } else {
                 abi::END_OF_CHAIN
             },
+            awaits_rows: matches!(summary.end, abi::UNWIND_NO_TABLE | abi::UNWIND_BUSY),
             wakes_reader,
         }
     }

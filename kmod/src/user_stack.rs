@@ -101,10 +101,21 @@ pub(crate) struct Payload<'a> {
     pub(crate) sp: u64,
     pub(crate) max_stack_bytes: usize,
     pub(crate) has_registers: bool,
+    /// Of a stack that does not fit, half of the copy is to be its outer end. A stack is mostly too
+    /// large because of one frame, which the reader can then step across.
+    pub(crate) wants_both_ends: bool,
+}
+
+/// What a payload got of the stack.
+pub(crate) struct Copied<'a> {
+    pub(crate) words: usize,
+    /// The words from its start up to any absent page or gap.
+    pub(crate) unbroken: &'a [AtomicU64],
+    /// The bytes that are left out between its halves.
+    pub(crate) gap: u32,
 }
 
 impl Payload<'_> {
-    /// Returns how many words of stack were copied, and those that come before any absent page.
     #[inline(never)]
     pub(crate) fn write<'a>(
         &self,
@@ -112,7 +123,7 @@ impl Payload<'_> {
         task: &Task,
         ring: Ring<'a>,
         claim: &mut Claim,
-    ) -> (usize, &'a [AtomicU64]) {
+    ) -> Copied<'a> {
         let base = self.sp & !7;
         let is_in_kernel_half = (base as i64) < 0;
         let in_use = if is_in_kernel_half {
@@ -134,17 +145,37 @@ impl Payload<'_> {
             word.set(bytes.iter().rev().fold(0, shift_in));
         }
         let for_stack = rest.get(..stack_bytes / 8).unwrap_or_default();
-        let (copied, unbroken) = copy_stack(context, base, for_stack, in_use <= max_bytes);
-        let for_registers = rest.get(copied..).and_then(|after| after.first_chunk());
+        // A larger excess is no stack's: the task runs on one whose end is unknown.
+        let excess = u32::try_from((in_use & !7).saturating_sub(max_bytes));
+        let copied = match excess {
+            Ok(gap @ 1..) if self.wants_both_ends => copy_ends(context, base, for_stack, gap),
+            _ => copy_stack(context, base, for_stack, in_use <= max_bytes),
+        };
+        let for_registers = rest
+            .get(copied.words..)
+            .and_then(|after| after.first_chunk());
         if let Some(registers) = for_registers.filter(|_| self.has_registers) {
             context.user_registers(registers);
         }
-        (copied, unbroken)
+        copied
     }
 }
 
-/// Copies the stack from `base` on. Returns how many words of `into` it filled, and those of them
-/// that come before any absent page: the walk must not take its zeros for the end of the chain.
+/// Fills the first half of `into` from `base` on, and the second from `gap` bytes farther up.
+#[cold]
+fn copy_ends<'a>(context: &Context, base: u64, into: &'a [AtomicU64], gap: u32) -> Copied<'a> {
+    let (inner, outer) = into.split_at_checked(into.len() / 2).unwrap_or_default();
+    let skipped = (size_of_val(inner) as u64).wrapping_add(gap.into());
+    copy_stack(context, base.wrapping_add(skipped), outer, true);
+    Copied {
+        words: into.len(),
+        unbroken: copy_stack(context, base, inner, true).unbroken,
+        gap,
+    }
+}
+
+/// Copies the stack from `base` on. The walk must not take the zeros of an absent page for the end
+/// of its chain, and so gets only the unbroken words.
 ///
 /// A large local array leaves pages that were never touched. Where the stack's end is known, such a
 /// page reads as zeros and the copy goes on; otherwise it is taken for the end.
@@ -154,11 +185,12 @@ fn copy_stack<'a>(
     base: u64,
     into: &'a [AtomicU64],
     is_bounded: bool,
-) -> (usize, &'a [AtomicU64]) {
-    if into.is_empty() {
-        return (0, into);
-    }
-    let mut done = context.read_user(base, into);
+) -> Copied<'a> {
+    let mut done = if into.is_empty() {
+        0
+    } else {
+        context.read_user(base, into)
+    };
     let unbroken = into.get(..done).unwrap_or_default();
     while is_bounded && done < into.len() {
         let in_page = (base as usize).wrapping_add(done * 8) % PAGE_SIZE;
@@ -169,5 +201,9 @@ fn copy_stack<'a>(
         let rest = into.get(done..).unwrap_or_default();
         done += context.read_user(base.wrapping_add(done as u64 * 8), rest);
     }
-    (done, unbroken)
+    Copied {
+        words: done,
+        unbroken,
+        gap: 0,
+    }
 }

@@ -95,17 +95,17 @@ kernel_tools() {
 
 # missing_tools VARIABLE..: those of the programs that `kernel_tools` has named that are not installed.
 missing_tools() {
-    local variable value program programs=() llvm=(clang ld.lld llvm-{ar,nm,objcopy})
+    local variable value program needed=() llvm=(clang ld.lld llvm-{ar,nm,objcopy})
     for variable; do
         value=${variable#*=}
         case $variable in
-            CC=* | LD=*) programs+=("$value") ;;
-            LLVM=*/) programs+=("${llvm[@]/#/$value}") ;;
-            LLVM=-*) programs+=("${llvm[@]/%/$value}") ;;
-            LLVM=*) programs+=("${llvm[@]}") ;;
+            CC=* | LD=*) needed+=("$value") ;;
+            LLVM=*/) needed+=("${llvm[@]/#/$value}") ;;
+            LLVM=-*) needed+=("${llvm[@]/%/$value}") ;;
+            LLVM=*) needed+=("${llvm[@]}") ;;
         esac
     done
-    for program in "${programs[@]}"; do command -v "$program" >/dev/null || echo "$program"; done
+    for program in "${needed[@]}"; do command -v "$program" >/dev/null || echo "$program"; done
 }
 
 # kernel_option KDIR NAME: the value of CONFIG_NAME.

@@ -165,7 +165,8 @@ typedef struct SysprofRingControl {
 typedef struct SysprofUnwind {
 	__u16 n_unwound;
 	__u8 end;
-	__u8 padding[5];
+	__u8 padding;
+	__u32 stack_gap;
 	__u64 address;
 } SysprofUnwind;
 

@@ -233,7 +233,7 @@ pub const PYTHON_CODE_WORDS: usize = size_of::<SysprofPythonCode>() / 8;
 impl SysprofPythonCode {
     /// Its memory.
     #[inline]
-    pub fn to_words(&self) -> [u64; PYTHON_CODE_WORDS] {
+    pub fn to_words(self) -> [u64; PYTHON_CODE_WORDS] {
         [
             self.key,
             u64::from(self.first_line)

@@ -139,7 +139,9 @@ pub struct SysprofUnwind {
     /// One of `UNWIND_*`.
     pub end: u8,
     /// Zero.
-    pub padding: [u8; 5],
+    pub padding: u8,
+    /// The bytes of stack that are left out between the two halves of the copy.
+    pub stack_gap: u32,
     /// The instruction at which tables ended: for a caller, its return address less one.
     pub address: u64,
 }
@@ -288,7 +290,8 @@ impl<'a> Ring<'a> {
         SysprofUnwind {
             n_unwound: first as u16,
             end: (first >> 16) as u8,
-            padding: [0; 5],
+            padding: 0,
+            stack_gap: (first >> 32) as u32,
             address: words[13].get(),
         }
     }
@@ -297,7 +300,8 @@ impl<'a> Ring<'a> {
     #[inline]
     pub fn set_unwind(&self, number: u64, unwind: &SysprofUnwind) {
         let words = self.sample_words(number);
-        words[12].set(u64::from(unwind.n_unwound) | (u64::from(unwind.end) << 16));
+        let low = u64::from(unwind.n_unwound) | (u64::from(unwind.end) << 16);
+        words[12].set(low | (u64::from(unwind.stack_gap) << 32));
         words[13].set(unwind.address);
     }
 

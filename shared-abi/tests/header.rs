@@ -57,7 +57,7 @@ fn released_facts() -> Vec<(String, u64)> {
 fn later_facts() -> Vec<(String, u64)> {
     let mut facts = Vec::new();
     layout!(facts, SysprofExtendedConfig: base payload_bytes table_bytes);
-    layout!(facts, SysprofUnwind: n_unwound end padding address);
+    layout!(facts, SysprofUnwind: n_unwound end padding stack_gap address);
     layout!(facts, SysprofTablePage: fd n_rows rows offset ctime_seconds ctime_nanoseconds flags table);
     layout!(facts, SysprofTableList: tables n_tables flags);
     constants!(facts, IOCTL_ADD_TABLE IOCTL_DROP_TABLES CONFIG_CPU_CLOCKS CONFIG_INTERRUPTS
@@ -200,6 +200,7 @@ fn the_view_puts_each_field_where_the_structure_has_it() {
         n_unwound: 17,
         end: 18,
         address: 19,
+        stack_gap: 20,
         ..Default::default()
     };
     ring.set_unwind(3, &unwind);
@@ -221,4 +222,5 @@ fn the_view_puts_each_field_where_the_structure_has_it() {
     assert_eq!(reserved[offset_of!(SysprofUnwind, n_unwound)], 17);
     assert_eq!(reserved[offset_of!(SysprofUnwind, end)], 18);
     assert_eq!(reserved[offset_of!(SysprofUnwind, address)], 19);
+    assert_eq!(reserved[offset_of!(SysprofUnwind, stack_gap)], 20);
 }

@@ -215,6 +215,8 @@ pub struct Unwound {
     pub n_frames: u16,
     pub end: UnwindEnd,
     pub python: PythonSpan,
+    /// The bytes of stack that are left out between the two halves of the copy.
+    pub stack_gap: u32,
     /// The instruction at which it ended: for a caller, the return address less one.
     pub address: u64,
 }

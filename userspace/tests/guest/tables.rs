@@ -39,7 +39,7 @@ fn a_stack_of_megabytes_and_a_handler_on_its_own_stack_are_whole() {
 }
 
 #[test]
-fn waits_are_unwound_by_the_same_tables() {
+fn waits_below_a_frame_of_a_megabyte_are_whole_from_the_first() {
     let scratch = Scratch::new();
     scratch.install("far_stacks", "app");
     succeed(
@@ -48,8 +48,9 @@ fn waits_are_unwound_by_the_same_tables() {
             .env("WORK", "2"),
     );
     let stacks = scratch.stacks(&[]);
+    // Those from before the tables arrived are whole too, by the outer half of their copy.
     let whole = stacks.count("^app;_start;.*;main;wide_naps;nap;");
-    assert!(2 * whole > stacks.count(";nap;"), "{stacks}");
+    assert!(whole > 0 && whole == stacks.count(";nap;"), "{stacks}");
 }
 
 #[test]

@@ -83,7 +83,7 @@ fn missing_headers_are_named_unless_the_kernel_is_too_old() {
         ),
         ("6.8.0-31-generic", "or later, and this is 6.8"),
     ] {
-        let headers = scratch.path(&format!("modules/{release}/build"));
+        let headers = scratch.path(format!("modules/{release}/build"));
         let output = make(&scratch, "module").env("KDIR", headers).output();
         let message = String::from_utf8(output.unwrap().stderr).unwrap();
         assert!(message.contains(advice), "{message}");

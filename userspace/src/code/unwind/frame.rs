@@ -71,13 +71,9 @@ impl Frame {
         registers.ip = window.need(cfa.wrapping_sub(window.word))?;
         registers.sp = cfa;
         self.is_interrupted = false;
-        // In an epilogue, rows go on naming a slot that was popped: it is below the copy, and the
-        // register has its value back.
         for (register, offset) in [(&mut registers.bp, bp), (&mut registers.bx, bx)] {
-            if offset != 0
-                && let Some(value) = window.read(cfa.wrapping_add_signed(offset.into()))
-            {
-                *register = value;
+            if offset != 0 {
+                *register = window.restore(cfa.wrapping_add_signed(offset.into()), *register);
             }
         }
         if let Some(others) = &mut self.others {
@@ -88,7 +84,7 @@ impl Frame {
                     Saved::Unchanged => old[number],
                     Saved::WordsBelowCfa(words) => {
                         let slot = cfa.wrapping_sub(u64::from(words) * window.word);
-                        window.read(slot).unwrap_or(old[number])
+                        window.restore(slot, old[number])
                     }
                     Saved::Elsewhere => Registers::UNKNOWN,
                 };
@@ -159,8 +155,7 @@ impl Frame {
         let restore = |number: Register, old: u64| match row.register(number) {
             None | Some(RegisterRule::SameValue) => Ok(old),
             Some(rule) => match callee.restore(rule, cfa) {
-                // As in `step_to`, this is mostly a slot that has been popped.
-                Err(Stuck::Unreadable(_)) => Ok(old),
+                Err(Stuck::Unreadable(slot)) => Ok(window.restore(slot, old)),
                 Err(Stuck::Lost) => Ok(Registers::UNKNOWN),
                 result => result,
             },

@@ -33,6 +33,10 @@ impl Code for Functions {
 }
 
 fn unwind(rules: &[Rule], bp: u64, words: &[u64], chain: &[u64]) -> (Vec<u64>, StackEnd) {
+    unwind_window(rules, bp, Window::new(BASE, words, 8, 0), chain)
+}
+
+fn unwind_window(rules: &[Rule], bp: u64, window: Window, chain: &[u64]) -> (Vec<u64>, StackEnd) {
     let stack = Stack {
         registers: Registers {
             ip: 0x110,
@@ -42,11 +46,7 @@ fn unwind(rules: &[Rule], bp: u64, words: &[u64], chain: &[u64]) -> (Vec<u64>, S
         },
         other_registers: &[],
         starts_at_caller: false,
-        window: Window {
-            base: BASE,
-            words,
-            word: 8,
-        },
+        window,
         chain,
         chain_is_cut: false,
     };
@@ -64,6 +64,28 @@ fn a_frameless_leaf_keeps_the_caller_that_the_chain_skips() {
     let rules = [FRAMELESS, FRAMED, Rule::Outermost];
     let found = unwind(&rules, BASE + 8, &[0x210, 0, 0x310], &[0x110, 0x310]);
     assert_eq!(found, (vec![1, 2], StackEnd::Whole));
+}
+
+#[test]
+fn a_large_frame_is_crossed_only_if_its_return_address_is_past_the_gap() {
+    let across = |frame_bytes| {
+        let large = Rule::Plain {
+            base: rule::Base::Sp,
+            offset: frame_bytes,
+            bp: -16,
+            bx: 0,
+            extra: Extra::NONE,
+        };
+        let rules = [large, FRAMED, Rule::Outermost, Rule::Outermost];
+        // The outer half begins at 1000. The leaf's own `bp` would lead to the stale 0x410.
+        let outer = [0x210, BASE + 1024, 0x210, 0, 0x310, 0x410];
+        let copy = [[0; 6], outer].concat();
+        let window = Window::new(BASE, &copy, 8, 1000 - 48);
+        unwind_window(&rules, BASE + 1032, window, &[])
+    };
+    assert_eq!(across(1024), (vec![1, 2], StackEnd::Whole));
+    assert_eq!(across(1008), (vec![1], StackEnd::Unknown));
+    assert_eq!(across(1000), (vec![], StackEnd::PastWindow));
 }
 
 #[test]
@@ -154,7 +176,7 @@ proptest! {
             registers: Registers { ip: 0x110, sp: BASE, bp, bx, ..Registers::default() },
             other_registers: &[],
             starts_at_caller: false,
-            window: Window { base: BASE, words: &words, word: 8 },
+            window: Window::new(BASE, &words, 8, 0),
             chain: &[],
             chain_is_cut: false,
         };

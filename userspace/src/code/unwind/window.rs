@@ -1,6 +1,7 @@
 //! The copy of a user stack that came with a sample.
 
 use super::frame::Stuck;
+use crate::arch::Registers;
 
 #[derive(Clone, Copy)]
 pub struct Window<'a> {
@@ -9,18 +10,58 @@ pub struct Window<'a> {
     pub words: &'a [u64],
     /// The size of an address in bytes: 4 or 8.
     pub word: u64,
+    /// The bytes of stack that are missing between `words` and `outer`.
+    gap: u64,
+    /// The outer end of a 64-bit stack that was too large to be copied whole.
+    outer: &'a [u64],
 }
 
-impl Window<'_> {
+impl<'a> Window<'a> {
+    /// Unless `gap` is 0, so many bytes are left out between the halves of `copy`.
+    pub fn new(base: u64, copy: &'a [u64], word: u64, gap: u32) -> Self {
+        let (words, outer) = copy.split_at(copy.len() / if gap == 0 { 1 } else { 2 });
+        let gap = gap.into();
+        Self {
+            base,
+            words,
+            word,
+            gap,
+            outer,
+        }
+    }
+
     /// The address-sized value at an address.
     #[inline]
     pub fn read(&self, address: u64) -> Option<u64> {
         let offset = address.wrapping_sub(self.base);
         if offset.is_multiple_of(8) && self.word == 8 {
-            self.words.get(usize::try_from(offset / 8).ok()?).copied()
+            let inner = self.words.get(usize::try_from(offset / 8).ok()?);
+            inner.copied().or_else(|| self.read_outer(offset))
         } else {
             self.read_across(offset)
         }
+    }
+
+    #[cold]
+    fn read_outer(&self, offset: u64) -> Option<u64> {
+        let offset = offset.checked_sub(size_of_val(self.words) as u64 + self.gap)?;
+        self.outer.get(usize::try_from(offset / 8).ok()?).copied()
+    }
+
+    /// The caller's value of a register that has the value `own`, and was saved at `slot`. In an
+    /// epilogue, rows go on naming a slot that was popped: it is below the copy, and the register
+    /// has its value back.
+    #[inline]
+    pub(super) fn restore(&self, slot: u64, own: u64) -> u64 {
+        self.read(slot).unwrap_or_else(|| {
+            let past_words =
+                (slot.wrapping_sub(self.base)).wrapping_sub(size_of_val(self.words) as u64);
+            if past_words < self.gap {
+                Registers::UNKNOWN
+            } else {
+                own
+            }
+        })
     }
 
     /// Like [`Self::read`], for a value that a step cannot do without.

@@ -124,7 +124,10 @@ fn describe(record: &Record) -> String {
         _ => Some("unknown"),
     };
     let unwound = tables_end.map(|end| format!(" unwound={} tables={end}", unwind.n_unwound));
-    let unwound = unwound.unwrap_or_default();
+    let mut unwound = unwound.unwrap_or_default();
+    if unwind.stack_gap != 0 {
+        unwound += &format!(" stack-gap={}", unwind.stack_gap);
+    }
     let (seconds, nanoseconds) = (sample.time / 1_000_000_000, sample.time % 1_000_000_000);
     format!(
         "{seconds}.{nanoseconds:09} cpu={cpu} n={number} tid={} kernel={} end={end}{unwound} {trace}",

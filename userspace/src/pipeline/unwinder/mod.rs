@@ -194,15 +194,12 @@ impl Unwinder {
             // During `exec` the registers are still those of the program that is gone.
             return None;
         }
+        let word = if registers.is_32_bit { 4 } else { 8 };
         let stack = Stack {
             registers,
             other_registers: sample.other_registers(words),
             starts_at_caller: !inner.is_empty() && sample.unwound.address != registers.ip,
-            window: Window {
-                base: sample.stack_base,
-                words: copy,
-                word: if registers.is_32_bit { 4 } else { 8 },
-            },
+            window: Window::new(sample.stack_base, copy, word, sample.unwound.stack_gap),
             chain,
             chain_is_cut: sample.chain_is_cut,
         };

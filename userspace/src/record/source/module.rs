@@ -346,6 +346,7 @@ fn unwound(summary: &SysprofUnwind, n_user: u16, python: PythonSpan) -> Unwound 
             abi::UNWIND_NO_TABLE => UnwindEnd::NoTable,
             _ => UnwindEnd::Stopped,
         },
+        stack_gap: summary.stack_gap,
         address: summary.address,
     }
 }

@@ -44,7 +44,7 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         no_table_large,
-        "without a page, a larger stack is copied from where tables stopped"
+        "without a page, half the copy of a larger stack is from where tables stopped, and half is its end"
     ),
     check!(generated, "code outside any file is left to the reader"),
     check!(
@@ -92,6 +92,7 @@ fn expect_rest(
     equal("how tables ended", record.unwind.end, end)?;
     equal("`n_unwound`", record.unwind.n_unwound, n_unwound)?;
     equal("`sp`", record.sample.sp, scene.word(first))?;
+    equal("`stack_gap`", record.unwind.stack_gap, 0)?;
     let rest = scene.stack.words()[first..]
         .iter()
         .take(WINDOW as usize / 8);
@@ -290,7 +291,17 @@ fn no_table_large(cx: &Context) -> Result<()> {
         scene.put(index, index as u64);
     }
     let record = record(cx, &mut scene, &rows)?;
-    expect_rest(&scene, &record, abi::UNWIND_NO_TABLE, 1, 2)
+    let unwind = (record.unwind.end, record.unwind.n_unwound);
+    equal(
+        "how tables ended, and `n_unwound`,",
+        unwind,
+        (abi::UNWIND_NO_TABLE, 1),
+    )?;
+    equal("`sp`", record.sample.sp, scene.word(2))?;
+    equal("`stack_gap`", record.unwind.stack_gap, WINDOW - 16)?;
+    let (half, end) = (u64::from(WINDOW) / 16, scene.stack.words().len() as u64);
+    let halves: Vec<_> = (2..2 + half).chain(end - half..end).collect();
+    same_words("the stack", &record.stack, &halves)
 }
 
 fn generated(cx: &Context) -> Result<()> {
