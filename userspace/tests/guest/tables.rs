@@ -17,24 +17,22 @@ fn a_stack_of_megabytes_and_a_handler_on_its_own_stack_are_whole() {
     scratch.install("far_stacks", "app");
     let wide = "^app;_start;.*;main;(wide;){32}spin;";
     let signal = "^app;_start;.*;main;interrupted;.*;handler;spin;";
+    let cut = r"^app;\[truncated\].*;spin;|^app;([^;]*kill[^;]*;)?(__restore_rt;)?handler;spin;";
     for (mode, whole) in [("wide", wide), ("signal", signal)] {
         let command = |_: &str| scratch.recorder(&["-F", "200", "./app", mode]);
         let stacks = scratch.record_until(400, ";spin;", command);
         // The samples before the first tables arrive are cut, and a slow guest takes long over that.
         let middle = format!("{}..", figure(&scratch, "duration_us") / 2e6);
         let late = scratch.stacks(&["--time", &middle]);
-        assert_eq!(late.count(whole), late.count(";spin;"), "{late}");
-        let (all, right) = (stacks.count(";spin;"), stacks.count(whole));
-        assert!(
-            2 * right > all,
-            "{right} of {all}:
-{stacks}"
-        );
+        // The first sample in the vDSO, which `spin` calls now and then, may come at any time.
         assert_eq!(
-            stacks.count(r"^app;\[truncated\].*;spin;|^app;[^;]*handler;spin;") + right,
-            all,
-            "{stacks}"
+            late.count(&format!("{whole}$")),
+            late.count(";spin;$"),
+            "{late}"
         );
+        let (all, right) = (stacks.count(";spin;"), stacks.count(whole));
+        assert!(2 * right > all, "{right} of {all}:\n{stacks}");
+        assert_eq!(stacks.count(cut) + right, all, "{stacks}");
     }
 }
 
