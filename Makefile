@@ -42,7 +42,8 @@ demo:
 setup:
 	@scripts/setup test
 
-test: setup lint test-host test-guest test-faults test-stress
+test: setup lint
+	@scripts/lab/while-building debug $(MAKE) --no-print-directory test-host test-guest test-faults test-stress
 
 lint:
 	cargo fmt --all --check

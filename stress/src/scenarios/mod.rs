@@ -47,7 +47,7 @@ pub const ALL: &[(&str, &str, Scenario)] = &[
     ("arguments", MODULE, arguments::random),
     ("allocations", MODULE, failures::allocations),
     ("low-memory", MODULE, failures::low_memory),
-    ("side-band", MODULE, recorder::side_band),
+    ("side-band", RECORDER, recorder::side_band),
     ("hostile-files", RECORDER, recorder::hostile_files),
     ("impostor", RECORDER, recorder::impostor),
     ("processes", RECORDER, recorder::processes),

@@ -61,11 +61,12 @@ struct Page {
 
 impl Page {
     /// Addresses come in order. A rule replaces an earlier one for the same address.
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, address: u64, rule: abi::Rule) {
         let start = address.wrapping_sub(self.origin) as u16;
-        if abi::Row::new(0, rule) != self.last {
-            self.last = abi::Row::new(0, rule);
+        let row = abi::Row::new(0, rule);
+        if row != self.last {
+            self.last = row;
             self.rows.pop_if(|last| last.start() == start);
             self.rows.push(abi::Row::new(start, rule));
         }
