@@ -59,8 +59,7 @@ impl Scratch {
         wait_until(|| self.metric(name) >= goal);
     }
 
-    /// The names and samples of `report --by`, heaviest first. Weights would differ from run to
-    /// run, with the period that perf is given.
+    /// The names and weights of `report --by`, heaviest first.
     pub fn groups(&self, arguments: &[&str]) -> Vec<(String, u64)> {
         let text = self.run(&[&["report", "--json"], arguments].concat());
         let report: serde_json::Value = serde_json::from_str(&text).unwrap();
@@ -69,7 +68,7 @@ impl Scratch {
             .map(|it| {
                 (
                     it["name"].as_str().unwrap().into(),
-                    it["samples"].as_u64().unwrap(),
+                    it["weight"].as_u64().unwrap(),
                 )
             })
             .collect()
