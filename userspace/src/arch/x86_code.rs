@@ -78,22 +78,18 @@ impl Machine {
 
     /// The targets of the direct calls within `code`, where they look like starts of functions.
     pub fn called_functions(self, code: &[u8], address: u64) -> impl Iterator<Item = u64> {
-        (5u64..)
-            .zip(code.windows(5))
-            .filter_map(move |(end, bytes)| {
-                let &[0xe8, a, b, c, d] = bytes else {
-                    return None;
-                };
-                // A call of the next instruction only fetches its address.
-                let target = Some(relative(end, [a, b, c, d])).filter(|&target| target != end)?;
-                let before = code.get(..usize::try_from(target).ok()?)?;
-                let follows_an_end = matches!(
-                    before,
-                    [.., 0xc3 | 0xcc | 0x90] | [.., 0xeb, _] | [.., 0xe8 | 0xe9, _, _, _, _]
-                );
-                let target = address.wrapping_add(target);
-                (follows_an_end || target.is_multiple_of(16)).then_some(target)
-            })
+        memchr::memchr_iter(0xe8, code).filter_map(move |at| {
+            let (end, &distance) = (at as u64 + 5, code[at + 1..].first_chunk()?);
+            // A call of the next instruction only fetches its address.
+            let target = Some(relative(end, distance)).filter(|&target| target != end)?;
+            let before = code.get(..usize::try_from(target).ok()?)?;
+            let follows_an_end = matches!(
+                before,
+                [.., 0xc3 | 0xcc | 0x90] | [.., 0xeb, _] | [.., 0xe8 | 0xe9, _, _, _, _]
+            );
+            let target = address.wrapping_add(target);
+            (follows_an_end || target.is_multiple_of(16)).then_some(target)
+        })
     }
 
     /// All that may be jumps in `code`, each with whether it is too short to be told from noise.
