@@ -4,11 +4,13 @@
 //! Each CPU runs a process of its own, which is the worst case for the caches by address.
 
 use std::io::PipeReader;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use nix::poll::{PollFd, PollFlags, poll};
+use rustc_hash::FxHashMap;
 
 use super::drain::Outbox;
 use super::source::{Backend, SourceInfo, now};
@@ -27,10 +29,10 @@ const DRAIN_MILLISECONDS: u16 = 64;
 
 pub struct Replay {
     mappings: Vec<Mapping>,
-    /// Each sample's user frames, as the module writes them, end to end.
+    /// Each distinct stack's user frames, as the module writes them, end to end.
     words: Vec<u64>,
-    /// Where each sample's frames begin, and where the last one's end.
-    starts: Vec<usize>,
+    /// Each sample's part of `words`.
+    chains: Vec<Range<u32>>,
     cpus: u16,
     period_ns: u64,
 }
@@ -46,20 +48,22 @@ impl Replay {
                 offset: 0,
                 backing: Backing::Image(Arc::new(program::image_of(file))),
             });
-        let (mut words, mut starts) = (Vec::new(), vec![0]);
-        for sample in &profile.samples {
-            let locations = profile.walk(sample.stack).map(|id| &profile.locations[id]);
+        let mut words = Vec::new();
+        let mut add = |stack| {
+            let locations = profile.walk(stack).map(|id| &profile.locations[id]);
             let in_programs =
                 locations.filter(|it| profile.files[it.file].kind == FileKind::Program);
-            let before = words.len();
+            let before = words.len() as u32;
             // A caller's offset is that of the byte before its return address.
             words.extend(in_programs.enumerate().map(|(depth, location)| {
                 base(location.file.index()) + location.offset % FILE_SPAN + u64::from(depth > 0)
             }));
-            if words.len() > before {
-                starts.push(words.len());
-            }
-        }
+            before..words.len() as u32
+        };
+        let mut known = FxHashMap::default();
+        let stacks = profile.samples.iter().map(|sample| sample.stack);
+        let chains = stacks.map(|stack| known.entry(stack).or_insert_with(|| add(stack)).clone());
+        let chains = chains.filter(|chain| !chain.is_empty()).collect();
         ensure!(
             !words.is_empty(),
             "the capture has no user stacks to replay"
@@ -67,7 +71,7 @@ impl Replay {
         Ok(Self {
             mappings: mappings.collect(),
             words,
-            starts,
+            chains,
             cpus,
             period_ns: (1_000_000_000 / u64::from(rate)).max(1),
         })
@@ -97,16 +101,17 @@ impl Replay {
             }
         }
         outbox.send(&mut batch, start);
-        let mut chains = self.starts.windows(2).cycle();
+        let mut chains = self.chains.iter().cycle();
         let mut done = 0;
         let mut fds = [PollFd::new(stop.as_fd(), PollFlags::POLLIN)];
         while !matches!(poll(&mut fds, DRAIN_MILLISECONDS), Ok(1..)) {
             let until = now();
             let ticks = (until - start) / self.period_ns;
             for cpu in 0..self.cpus {
-                for (tick, ends) in (done..ticks).zip(&mut chains) {
+                for (tick, chain) in (done..ticks).zip(&mut chains) {
                     let time = start + tick * self.period_ns;
-                    add_sample(&mut batch, time, cpu, &self.words[ends[0]..ends[1]]);
+                    let words = &self.words[chain.start as usize..chain.end as usize];
+                    add_sample(&mut batch, time, cpu, words);
                 }
             }
             done = ticks;

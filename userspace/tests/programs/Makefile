@@ -28,6 +28,9 @@ all: $(addprefix $(OUT)/,$(PLAIN) $(VARIANTS))
 $(OUT)/%: %.c $(wildcard *.h) Makefile | $(OUT)
 	$(CC) $(CFLAGS) $< -o $@
 
+# Under emulation, the dynamic linker would take most of the time of its short processes.
+$(OUT)/churn: CFLAGS += -static
+
 $(OUT)/%-32: %.c $(wildcard *.h) Makefile | $(OUT)
 	$(CC) $(CFLAGS) -m32 $< -o $@
 
