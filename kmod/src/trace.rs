@@ -142,7 +142,7 @@ impl Writer<'_> {
                 has_registers: shape.registers && rest.is_whole && stack_bytes != 0,
                 sp: rest.regs.map_or(0, |regs| regs.sp),
                 max_stack_bytes: stack_bytes,
-                wants_both_ends: rest.awaits_rows,
+                wants_both_ends: rest.awaits_rows && stack_bytes != 0,
             };
             let copied = payload.write(self.context, task, ring, &mut claim);
             copy = copied.unbroken;

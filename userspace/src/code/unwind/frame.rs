@@ -101,9 +101,10 @@ impl Frame {
         window: &Window<'_>,
     ) -> Result<(), Stuck> {
         self.step_to(cfa, 0, 0, Extra::NONE, window)?;
-        let bp = saved_bp.and_then(|slot| window.read(slot));
-        self.registers.bp = bp.unwrap_or(self.registers.bp);
-        self.is_bp_in_doubt = bp.is_none();
+        if let Some(slot) = saved_bp {
+            self.registers.bp = window.restore(slot, self.registers.bp);
+        }
+        self.is_bp_in_doubt = saved_bp.and_then(|slot| window.read(slot)).is_none();
         if let Some(others) = &mut self.others {
             others.fill(Registers::UNKNOWN);
         }

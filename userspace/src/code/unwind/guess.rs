@@ -125,11 +125,13 @@ impl Stack<'_> {
                 _ => {}
             }
         }
-        // The lowest return address that was passed over. It may have been the true one.
+        // The lowest slot that was passed over or could not be read. It may hold the true return
+        // address.
         let mut passed = None;
         for index in 0..MAX_SEARCHED_WORDS {
             let slot = least.wrapping_add(index * window.word);
             let Ok(caller) = caller_at(slot) else {
+                passed.get_or_insert(slot);
                 break;
             };
             let word = caller.registers.ip;
@@ -153,7 +155,8 @@ impl Stack<'_> {
         let inherited = by_frame_pointer().ok().filter(|caller| {
             passed.is_none_or(|slot| slot > bp) && may_reach(code, caller.registers.ip, callee)
         });
-        *frame = inherited.ok_or(Stuck::Lost)?;
+        let in_gap = passed.filter(|&slot| window.is_in_gap(slot));
+        *frame = inherited.ok_or(in_gap.map_or(Stuck::Lost, Stuck::Unreadable))?;
         Ok(())
     }
 

@@ -89,6 +89,24 @@ fn a_large_frame_is_crossed_only_if_its_return_address_is_past_the_gap() {
 }
 
 #[test]
+fn a_guess_does_not_skip_the_frames_in_the_gap() {
+    // `bp` is an ancestor's, and the leaf's own return address is in the gap.
+    let copy = [0, 0, 0, 0, 0, 0x210];
+    let window = Window::new(BASE, &copy, 8, 1000 - 24);
+    let found = unwind_window(&[Rule::Unlisted, Rule::Outermost], BASE + 1008, window, &[]);
+    assert_eq!(found, (vec![], StackEnd::PastWindow));
+}
+
+#[test]
+fn a_frame_pointer_that_was_saved_in_the_gap_doubles_no_frame() {
+    let rules = [Rule::FramePointer, FRAMED, Rule::Outermost];
+    let copy = [0, 0, 0, 0x210, 0, 0x310];
+    let window = Window::new(BASE, &copy, 8, 1000 - 24);
+    let found = unwind_window(&rules, BASE + 992, window, &[0x110, 0x210, 0x310]);
+    assert_eq!(found, (vec![1], StackEnd::Unknown));
+}
+
+#[test]
 fn a_call_at_the_very_end_of_a_function_belongs_to_it() {
     let rules = [FRAMELESS, Rule::Outermost, FRAMED];
     assert_eq!(unwind(&rules, 0, &[0x300], &[]), (vec![1], StackEnd::Whole));

@@ -54,14 +54,18 @@ impl<'a> Window<'a> {
     #[inline]
     pub(super) fn restore(&self, slot: u64, own: u64) -> u64 {
         self.read(slot).unwrap_or_else(|| {
-            let past_words =
-                (slot.wrapping_sub(self.base)).wrapping_sub(size_of_val(self.words) as u64);
-            if past_words < self.gap {
+            if self.is_in_gap(slot) {
                 Registers::UNKNOWN
             } else {
                 own
             }
         })
+    }
+
+    #[inline]
+    pub(super) fn is_in_gap(&self, address: u64) -> bool {
+        let offset = address.wrapping_sub(self.base);
+        offset.wrapping_sub(size_of_val(self.words) as u64) < self.gap
     }
 
     /// Like [`Self::read`], for a value that a step cannot do without.
