@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Safe wrappers over the kernel: all of the module's `unsafe`, and its calls into `glue.c`.
+//! Safe wrappers over the kernel: all of the module's `unsafe`, and its calls into the C in `glue/`.
 
 #![allow(unsafe_code)]
 

@@ -1,0 +1,82 @@
+// SPDX-License-Identifier: GPL-2.0
+/* For context.rs: the interrupted task, its registers and its memory. */
+
+struct sysprof_task {
+	u64 ip, sp, bp, bx;
+	u64 start_stack, fs_base;
+	s32 pid, tid;
+	bool is_user_task, in_execve, is_64_bit, in_syscall;
+};
+
+/* A struct pid is freed through RCU, which cannot happen while interrupts are off. */
+static noinline void sysprof_current_ids(struct pid_namespace *ns, struct sysprof_task *out)
+{
+	out->pid = pid_nr_ns(READ_ONCE(current->signal->pids[PIDTYPE_TGID]), ns);
+	out->tid = pid_nr_ns(READ_ONCE(current->thread_pid), ns);
+}
+
+void sysprof_current_task(struct pid_namespace *ns, struct sysprof_task *out)
+{
+	struct task_struct *task = current;
+	struct pt_regs *regs = task_pt_regs(task);
+
+	out->ip = regs->ip;
+	out->sp = regs->sp;
+	out->bp = regs->bp;
+	out->bx = regs->bx;
+	out->start_stack = task->mm ? task->mm->start_stack : 0;
+	out->fs_base = task->thread.fsbase;
+	out->is_user_task = is_user_task(task);
+	out->in_execve = task->in_execve;
+	out->is_64_bit = user_64bit_mode(regs);
+	out->in_syscall = syscall_get_nr(task, regs) != -1;
+	if (likely(!ns->level)) {
+		/* A task keeps its ids of the first namespace in itself, even after giving them up. */
+		bool has_ids = READ_ONCE(task->thread_pid);
+
+		out->pid = has_ids ? task->tgid : 0;
+		out->tid = has_ids ? task->pid : 0;
+	} else {
+		sysprof_current_ids(ns, out);
+	}
+}
+
+void sysprof_user_registers(u64 *out)
+{
+	const struct pt_regs *regs = task_pt_regs(current);
+	const u64 values[] = {
+		regs->ax, regs->bx, regs->cx, regs->dx, regs->si, regs->di, regs->bp, regs->sp, regs->ip,
+		regs->r8, regs->r9, regs->r10, regs->r11, regs->r12, regs->r13, regs->r14, regs->r15,
+	};
+
+	memcpy(out, values, sizeof(values));
+}
+
+/* A timer's or an NMI's handler counts as one hard interrupt itself. */
+bool sysprof_interrupted_an_interrupt(void)
+{
+	return in_serving_softirq() || hardirq_count() > HARDIRQ_OFFSET;
+}
+
+u64 sysprof_now(void) { return ktime_get_mono_fast_ns(); }
+unsigned int sysprof_cpu(void) { return smp_processor_id(); }
+void sysprof_irq_restore(unsigned long flags) { local_irq_restore(flags); }
+
+unsigned long sysprof_irq_save(void)
+{
+	unsigned long flags;
+
+	local_irq_save(flags);
+	return flags;
+}
+
+/* Returns the bytes copied. A range that reaches past the user's half would be refused whole. */
+unsigned long sysprof_copy_from_user(void *to, unsigned long from, unsigned long size)
+{
+	const unsigned long limit = TASK_SIZE_MAX;
+
+	if (from >= limit)
+		return 0;
+	size = min(size, limit - from);
+	return size - copy_from_user_nmi(to, (const void __user *)from, size);
+}

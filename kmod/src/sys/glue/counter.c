@@ -1,0 +1,102 @@
+// SPDX-License-Identifier: GPL-2.0
+/* For counter.rs: perf events, the search of a task's counters, and the kernel stack walk. */
+
+/* MAX_INTERRUPTS, which is private to perf's core. */
+#define SYSPROF_THROTTLED (~0ULL)
+
+struct sysprof_overflow {
+	struct perf_event *event;
+	struct pt_regs *regs;
+	u64 period, address;
+	bool in_kernel, throttled, is_idle;
+};
+
+struct sysprof_callback {
+	void (*overflow)(const void *callback, const void *overflow);
+};
+
+static void sysprof_overflow(struct perf_event *event, struct perf_sample_data *data,
+			     struct pt_regs *regs)
+{
+	const struct sysprof_callback *callback = event->overflow_handler_context;
+	const struct sysprof_overflow overflow = {
+		.event = event,
+		.regs = regs,
+		.period = data->period,
+		.address = data->sample_flags & PERF_SAMPLE_ADDR ? data->addr : 0,
+		.in_kernel = !user_mode(regs),
+		.throttled = event->hw.interrupts == SYSPROF_THROTTLED,
+		.is_idle = is_idle_task(current),
+	};
+
+	sysprof_guard_overflow();
+	callback->overflow(callback, &overflow);
+}
+
+struct sysprof_counter_attr {
+	u64 config, period;
+	u32 kind;
+	bool is_frequency, inherit, on_exec, when_idle;
+};
+
+struct perf_event *sysprof_counter_new(const struct sysprof_counter_attr *wanted, int cpu,
+				       struct task_struct *task, void *callback)
+{
+	struct perf_event_attr attr = {
+		.size = sizeof(attr),
+		.type = wanted->kind,
+		.config = wanted->config,
+		.sample_period = wanted->period,
+		.freq = wanted->is_frequency,
+		.inherit = wanted->inherit,
+		.disabled = wanted->on_exec,
+		.enable_on_exec = wanted->on_exec,
+		.exclude_guest = 1,
+		.exclude_idle = !wanted->when_idle,
+	};
+
+	return perf_event_create_kernel_counter(&attr, cpu, task, sysprof_overflow, callback);
+}
+
+void sysprof_counter_free(struct perf_event *event) { perf_event_release_kernel(event); }
+void sysprof_counter_set_period(struct perf_event *event, u64 ns) { event->hw.sample_period = ns; }
+
+void sysprof_counter_restart_rate_limit(struct perf_event *event)
+{
+	if (event->hw.interrupts != SYSPROF_THROTTLED)
+		event->hw.interrupts = 0;
+}
+
+bool sysprof_current_has_counter(const void *callback)
+{
+	struct perf_event_context *context;
+	struct perf_event *event;
+
+	/* A context switch may trade this task's context for a relative's. */
+	guard(preempt)();
+	guard(rcu)();
+	context = rcu_dereference(current->perf_event_ctxp);
+	if (!context)
+		return false;
+	list_for_each_entry_rcu(event, &context->event_list, event_entry)
+		if (event->overflow_handler_context == callback)
+			return READ_ONCE(event->state) >= PERF_EVENT_STATE_INACTIVE;
+	return false;
+}
+
+/* As perf_callchain_kernel(), which is not exported. Software events have only some registers. */
+unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long room)
+{
+	struct unwind_state state;
+	unsigned long count = 0, address;
+
+	if (regs->flags & X86_EFLAGS_FIXED) {
+		out[count++] = regs->ip;
+		unwind_start(&state, current, regs, NULL);
+	} else {
+		unwind_start(&state, current, NULL, (void *)regs->sp);
+	}
+	for (; count < room && (address = unwind_get_return_address(&state)); unwind_next_frame(&state))
+		out[count++] = address;
+	return count;
+}

@@ -1,0 +1,7 @@
+// SPDX-License-Identifier: GPL-2.0
+/* For pages.rs: memory that user space can map, and how much the machine has. */
+
+void *sysprof_vmalloc_user(unsigned long size) { return vmalloc_user(size); }
+void sysprof_vfree(void *start) { vfree(start); }
+unsigned long sysprof_totalram_pages(void) { return totalram_pages(); }
+unsigned long sysprof_available_pages(void) { return si_mem_available(); }

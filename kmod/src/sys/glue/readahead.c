@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: GPL-2.0
+/* For readahead.rs: the probes on the page cache's tracepoints, and the naming of an inode. */
+
+struct sysprof_file_read {
+	struct inode *inode;
+	u64 first_page, n_pages, file_bytes, device, number;
+	bool repeated, ends_at_cached, may_lock;
+};
+
+struct sysprof_probe {
+	void (*file_read)(const void *probe, const void *read);
+};
+
+static void sysprof_file_read(const struct sysprof_probe *probe, struct inode *inode, pgoff_t index,
+			      unsigned long pages, bool by_order)
+{
+	const struct sysprof_file_read read = {
+		.inode = inode,
+		.first_page = index,
+		.n_pages = pages,
+		.file_bytes = i_size_read(inode),
+		.device = new_encode_dev(inode->i_sb->s_dev),
+		.number = inode->i_ino,
+		/* What page_cache_ra_order() cannot add, it hands to page_cache_ra_unbounded(). */
+		.repeated = by_order && !mapping_large_folio_support(inode->i_mapping),
+		.ends_at_cached = by_order,
+		/* Before 7.0, probes run with preemption off. */
+		.may_lock = preemptible() || !IS_ENABLED(CONFIG_PREEMPT_RT),
+	};
+
+	probe->file_read(probe, &read);
+}
+
+static void sysprof_ra_unbounded(void *probe, struct inode *inode, pgoff_t index,
+				 unsigned long nr_to_read, unsigned long lookahead_size)
+{
+	sysprof_file_read(probe, inode, index, nr_to_read, false);
+}
+
+static void sysprof_ra_order(void *probe, struct inode *inode, pgoff_t index,
+			     struct file_ra_state *ra)
+{
+	sysprof_file_read(probe, inode, index, ra->size, true);
+}
+
+static struct sysprof_tracepoint {
+	const char *name;
+	void *function;
+	struct tracepoint *found;
+} sysprof_tracepoints[] = {
+	{ "page_cache_ra_unbounded", sysprof_ra_unbounded },
+	{ "page_cache_ra_order", sysprof_ra_order },
+};
+
+#ifdef CONFIG_TRACEPOINTS
+static void sysprof_match_tracepoint(struct tracepoint *tracepoint, void *wanted)
+{
+	if (!strcmp(tracepoint->name, ((struct sysprof_tracepoint *)wanted)->name))
+		WRITE_ONCE(((struct sysprof_tracepoint *)wanted)->found, tracepoint);
+}
+
+int sysprof_probe_register(unsigned int which, void *probe)
+{
+	struct sysprof_tracepoint *wanted = &sysprof_tracepoints[which];
+
+	for_each_kernel_tracepoint(sysprof_match_tracepoint, wanted);
+	if (!wanted->found)
+		return -EOPNOTSUPP;
+	return tracepoint_probe_register(wanted->found, wanted->function, probe);
+}
+
+void sysprof_probe_unregister(unsigned int which, void *probe)
+{
+	tracepoint_probe_unregister(sysprof_tracepoints[which].found,
+				    sysprof_tracepoints[which].function, probe);
+}
+#else
+int sysprof_probe_register(unsigned int which, void *probe)
+{
+	(void)sysprof_tracepoints;
+	return -EOPNOTSUPP;
+}
+
+void sysprof_probe_unregister(unsigned int which, void *probe) { }
+#endif
+
+void sysprof_probe_synchronize(void) { tracepoint_synchronize_unregister(); }
+
+bool sysprof_page_cached(struct inode *inode, unsigned long index)
+{
+	void *entry = xa_load(&inode->i_mapping->i_pages, index);
+
+	return entry && !xa_is_value(entry);
+}
+
+/*
+ * Writes the path so that it ends with the buffer, and returns its start or an error.
+ *
+ * This takes no reference to the name. The last one to be put would evict its folder, under the
+ * locks of a read; and a reader inside the filesystem holds no mount, so umount would find it busy.
+ */
+long sysprof_inode_path(struct inode *inode, char *buffer, int size)
+{
+	struct dentry *alias, *dentry = NULL;
+	char *path;
+
+	guard(rcu)();
+	scoped_guard(spinlock, &inode->i_lock) {
+		for_each_alias(alias, inode) {
+			if (READ_ONCE(alias->d_flags) & DCACHE_NORCU)
+				continue;
+			dentry = alias;
+			if (!d_unhashed(alias))
+				break;
+		}
+	}
+	if (!dentry)
+		return -ENOENT;
+	path = dentry_path_raw(dentry, buffer, size);
+	return IS_ERR(path) ? PTR_ERR(path) : path - buffer;
+}
