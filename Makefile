@@ -5,7 +5,7 @@ export PREFIX DESTDIR SIGN_KEY SIGN_CERT
 SHELL_SCRIPTS = $(shell grep -rlE '^\#(!.*(ba| )sh$$| shellcheck shell)' scripts packaging .ci)
 KMOD_SOURCES = kmod/src/sysprof_main.rs
 
-.PHONY: install install-reader install-module uninstall deb test-stock test-in-tree test-packages test-pythons test-servers soak
+.PHONY: install install-reader install-module uninstall deb test-kernels test-old-kernels test-arm64 test-stock test-in-tree test-packages test-pythons test-servers soak
 .PHONY: all reader module insert-module demo setup test lint test-host test-guest test-faults test-stress stress fuzz bench clean
 .NOTPARALLEL:
 
@@ -70,7 +70,17 @@ test-pythons:
 test-faults:
 	scripts/test-faults
 
-# These five are too slow for `make test`.
+# From here to `soak`, the tests are too slow for `make test`.
+test-kernels: setup
+	scripts/test-kernels
+
+test-old-kernels: setup
+	scripts/test-old-kernels
+
+test-arm64:
+	@scripts/setup test-arm64
+	scripts/test-arm64
+
 test-stock:
 	@scripts/setup stock
 	scripts/test-stock

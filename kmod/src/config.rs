@@ -204,8 +204,8 @@ fn payload_bytes(config: &SysprofExtendedConfig, sources: &[Source]) -> Result<u
     let largest = config.base.stack_bytes as usize + name_bytes;
     let wanted = config.payload_bytes;
     let least = if config.base.flags & abi::CONFIG_PYTHON != 0 {
-        // A trace's stack must not come round to its own Python part. The page is for the registers.
-        let of_one_trace = abi::python::MAX_PYTHON_BYTES + 2 * largest + PAGE_SIZE;
+        // A trace's stack must not come round to its own Python part. The 4 kB are for the registers.
+        let of_one_trace = abi::python::MAX_PYTHON_BYTES + 2 * largest + 4096;
         of_one_trace.max(abi::python::MIN_PYTHON_PAYLOAD_BYTES as usize)
     } else {
         0

@@ -18,6 +18,7 @@
 #[path = "../../shared-abi/src/abi.rs"]
 #[allow(dead_code, unreachable_pub, reason = "the reader's half is here too")]
 mod abi;
+mod arch;
 mod classic;
 mod config;
 mod file_read;
@@ -68,6 +69,7 @@ impl kernel::Module for Sysprof {
             return Err(EINVAL);
         }
         classic::set_rate(rate);
+        arch::set_address_mask(sys::context::user_address_mask());
         // An open file does not hold a module whose loading fails. So the device, which can be
         // opened at once, is the last step.
         let module = Self {

@@ -17,6 +17,7 @@
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::abi::{END_FULL, END_NO_PROGRESS, END_OF_CHAIN, END_UNREADABLE};
+use crate::arch;
 
 /// No stack lies below this, so small numbers that are left in `bp` cost no page fault.
 const LOWEST_STACK: u64 = 64 << 10;
@@ -111,7 +112,14 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
                 out,
             )
         } else {
-            self.follow::<8>(regs.sp, regs.bp, may_switch, out)
+            let floor = regs.sp.saturating_sub(arch::RECORD_BELOW_SP);
+            let (count, end) = self.follow::<8>(floor, regs.bp, may_switch, out);
+            if arch::HAS_LINK_REGISTER {
+                for place in out.get(1..count).unwrap_or_default() {
+                    place.store(arch::unsigned(place.load(Relaxed)), Relaxed);
+                }
+            }
+            (count, end)
         }
     }
 

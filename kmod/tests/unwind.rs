@@ -2,6 +2,9 @@
 
 //! The module's walk by tables, with its windows, cache and tight loop, against bare steps.
 
+#[path = "../src/arch.rs"]
+#[expect(dead_code, reason = "each walk uses a part")]
+mod arch;
 #[path = "../src/unwind/cache.rs"]
 mod cache;
 #[path = "../src/unwind/walk.rs"]
@@ -210,6 +213,9 @@ fn any_rule() -> impl Strategy<Value = Rule> {
         Rule::Signal,
         Rule::FramePointer,
         Rule::Plt { pushed_from: 11 },
+        Rule::LinkSignal,
+        Rule::Link { is_from_bp: false, offset: 0, saved_at: 0, saves_bp: false },
+        Rule::Link { is_from_bp: false, offset: 32, saved_at: 24, saves_bp: true },
     ]);
     prop_oneof![12 => common, 1 => rare]
 }

@@ -2,6 +2,9 @@
 
 //! The module's frame walk, on stacks made of plain bytes.
 
+#[path = "../src/arch.rs"]
+#[expect(dead_code, reason = "each walk uses a part")]
+mod arch;
 #[path = "../src/walk.rs"]
 mod walk;
 

@@ -7,8 +7,10 @@ export ROOT CACHE
 
 # shellcheck disable=SC2034 # for the scripts that include this one
 {
-    # The versions of Linux on which `make test-stock` runs the module, oldest first.
-    TESTED_SERIES=(7.2 7.3)
+    # The versions of Linux on which `make test-kernels` runs the module, oldest first.
+    TESTED_SERIES=(6.18 7.0 7.2 7.3)
+    # Those of which Debian has headers, for `make test-stock`.
+    STOCK_SERIES=(7.2 7.3)
     # Older kernels lack Rust interfaces that the module imports. `doctor` has this number too.
     OLDEST_SERIES=6.18
     # Debian's packages for building the module, beside the kernel's headers.
@@ -140,6 +142,17 @@ find_tool() {
         printf '%s\n' "/usr/bin/$1"{,-[0-9]*} "${RUSTUP_HOME:-$HOME/.rustup}"/toolchains/*/bin/"$1"
     )
     return 1
+}
+
+# use_rust_target TARGET: installs Rust's library for it, if that is missing.
+use_rust_target() {
+    [[ -d $(rustc --print target-libdir --target "$1") ]] || step "Installing Rust's library for $1" rustup target add "$1"
+}
+
+# build_tests NAME: builds one of the reader's test programs, and prints its path.
+build_tests() {
+    cargo test --locked --manifest-path "$ROOT/Cargo.toml" --workspace --test "$1" --no-run \
+        --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\/'"$1"'-[0-9a-f]*\)".*/\1/p'
 }
 
 # With fewer targets than these, dependencies get other features than in the tests, and all is built twice.

@@ -2,6 +2,7 @@
 # Downloads from a Debian suite through a private apt configuration, leaving the system's alone.
 
 KERNEL_SUITE=${SYSPROF_KERNEL_SUITE:-trixie-backports}
+APT_HOME=$CACHE/apt APT_ARCH=''
 
 # The address of the Debian mirror that this machine uses.
 debian_mirror() {
@@ -17,14 +18,15 @@ debian_mirror() {
 
 # suite_apt PROGRAM ARGUMENT..: apt-get or apt-cache, seeing only the kernel suite.
 suite_apt() {
-    local home=$CACHE/apt
+    local home=$APT_HOME
     "$1" -o "Dir::Etc::SourceList=$home/sources.list" -o Dir::Etc::SourceParts=- \
         -o "Dir::State::Lists=$home/lists" -o "Dir::State::status=$home/status" \
-        -o "Dir::Cache=$home/cache" -o APT::Sandbox::User= -o Acquire::Retries=3 "${@:2}"
+        -o "Dir::Cache=$home/cache" -o APT::Sandbox::User= -o Acquire::Retries=3 \
+        ${APT_ARCH:+-o "APT::Architecture=$APT_ARCH" -o "APT::Architectures=$APT_ARCH"} "${@:2}"
 }
 
 suite_update() {
-    local home=$CACHE/apt mirror
+    local home=$APT_HOME mirror
     mirror=$(debian_mirror) || exit
     mkdir -p "$home/lists/partial" "$home/cache/archives/partial"
     : >"$home/status"

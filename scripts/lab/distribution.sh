@@ -73,7 +73,7 @@ rustc_remedy() {
     case $(kernel_maker "$1"):$text in
         *'(Fedora '*)
             echo "Run 'sudo dnf install rust-$build'. If the archive has dropped that, upgrade the kernel," \
-                "or fetch it with 'koji download-build --arch=x86_64 --arch=noarch rust-$build'."
+                "or fetch it with 'koji download-build --arch=$(uname -m) --arch=noarch rust-$build'."
             ;;
         *'(Arch Linux '*)
             echo "Upgrade the kernel and rust together, or install rust $build from /var/cache/pacman/pkg" \

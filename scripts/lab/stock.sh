@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Debian's unmodified kernels, installed with their headers and compilers in a Debian root in the cache.
-# Needs common.sh and debian.sh.
+# Needs common.sh, arch.sh and debian.sh.
 
 STOCK_ROOT=$CACHE/debian-${KERNEL_SUITE%%-*}
 
@@ -38,7 +38,7 @@ install_stock_kernel() (
     set -e
     stock_apt update
     release=$(in_root "$STOCK_ROOT" 0:0 apt-cache pkgnames "linux-binary-unsigned-$1." |
-        sed -n 's/^linux-binary-unsigned-\([^-]*-amd64\)$/\1/p' | sort -V | tail -n 1)
+        sed -n 's/^linux-binary-unsigned-\([^-]*-'"$DEBIAN_ARCH"'\)$/\1/p' | sort -V | tail -n 1)
     [[ -n $release ]] || die "$KERNEL_SUITE has no Linux $1"
     stock_apt -t "$KERNEL_SUITE" install "linux-"{binary-unsigned,modules,headers}"-$release"
     stock_apt clean
@@ -70,5 +70,33 @@ stock_drivers() {
         xz -dcf "$path" >"$2/$number.ko"
         number=$((number + 1))
     done < <(/sbin/modprobe -d "$STOCK_ROOT" -S "$1" -C /dev/null --show-depends \
-        -a 9pnet_virtio 9p overlay virtio_blk ext4 | awk '$1 == "insmod" && !seen[$2]++ { print $2 }')
+        -a virtio_pci virtio_console 9pnet_virtio 9p overlay virtio_blk ext4 | awk '$1 == "insmod" && !seen[$2]++ { print $2 }')
 }
+
+# Prints the Debian release whose kernel is of a series that is too old for the module, if there is one.
+old_suite() {
+    case ${SYSPROF_KERNEL_SERIES:-} in
+        5.10) echo bullseye ;;
+        6.1) echo bookworm ;;
+    esac
+}
+
+unpack_old_kernel() (
+    set -e
+    KERNEL_SUITE=$(old_suite) APT_HOME=$1.part/apt
+    rm -rf "$1.part"
+    suite_update
+    package=$(suite_apt apt-cache depends "linux-image-$DEBIAN_ARCH" | sed -n 's/^ *Depends: //p')
+    suite_unpack "$1.part/root" "$package"
+    /sbin/depmod -b "$1.part/root" "${package#linux-image-}"
+    mv "$1.part/root" "$1"
+    rm -rf "$1.part"
+)
+
+# Prints the folder with such a kernel and its drivers, unpacking it if need be.
+old_kernel_root() (
+    folder=$CACHE/stock-$SYSPROF_KERNEL_SERIES
+    [[ -d $folder ]] || lock "${folder##*/}"
+    [[ -d $folder ]] || step "Unpacking Debian's Linux $SYSPROF_KERNEL_SERIES" unpack_old_kernel "$folder"
+    echo "$folder"
+)

@@ -117,7 +117,11 @@ typedef struct SysprofExtendedConfig {
 #define SYSPROF_SAMPLE_REGISTERS 0x8
 #define SYSPROF_SAMPLE_PYTHON 0x10
 
+#if defined(__aarch64__) || defined(__arm__)
+#define SYSPROF_N_REGISTERS 33
+#else
 #define SYSPROF_N_REGISTERS 17
+#endif
 #define SYSPROF_CONTROL_N_RINGS 0
 
 typedef struct SysprofSample {
@@ -184,6 +188,14 @@ typedef struct SysprofUnwind {
 #define SYSPROF_RULE_SIGNAL 6
 #define SYSPROF_RULE_FRAME_POINTER 7
 #define SYSPROF_RULE_RESTART 8
+#define SYSPROF_RULE_LINK_SP 9
+#define SYSPROF_RULE_LINK_BP 10
+#define SYSPROF_RULE_LINK_SIGNAL 11
+
+/* A LINK_SP or LINK_BP row has these in place of the two slots, the low byte first. */
+#define SYSPROF_LINK_WORDS 0x3fff
+#define SYSPROF_LINK_FROM_BASE 0x4000
+#define SYSPROF_LINK_SAVES_BP 0x8000
 
 #define SYSPROF_ROW(start, kind, offset, bp_slot, bx_slot) \
 	((__u64)(offset) << 40 | (__u64)(start) << 24 | (bx_slot) << 16 | (bp_slot) << 8 | (kind))

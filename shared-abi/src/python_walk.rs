@@ -15,6 +15,13 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::python::*;
 
+/// A thread's id is the address of its `struct pthread`. On x86-64 that is the thread pointer. On
+/// arm64 the structure ends there, and is smaller than this in glibc and musl; no two are so near.
+const MAX_ID_BELOW_THREAD_POINTER: u64 = if cfg!(target_arch = "aarch64") {
+    3072
+} else {
+    0
+};
 /// Interpreters and thread states that one search looks at.
 pub const MAX_SEARCH_STEPS: usize = 1024;
 /// The most copies of one walk: enough for a full search and the deepest stack.
@@ -245,7 +252,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         let last = self.last_of([Field::NextThread, Field::ThreadId, Field::ThreadFrame]);
         self.load(state, last)?;
         let next = self.get(Field::NextThread);
-        if self.get(Field::ThreadId) != thread {
+        if thread.wrapping_sub(self.get(Field::ThreadId)) > MAX_ID_BELOW_THREAD_POINTER {
             return Some((next, None));
         }
         let mut frame = Some(self.get(Field::ThreadFrame));

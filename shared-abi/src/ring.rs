@@ -41,9 +41,13 @@ pub const SAMPLE_REGISTERS: u8 = 1 << 3;
 /// The trace has Python's frames: [`Ring::python`] says where.
 pub const SAMPLE_PYTHON: u8 = 1 << 4;
 
-/// The registers in a payload, in perf's order: `ax`, `bx`, `cx`, `dx`, `si`, `di`, `bp`, `sp`, `ip`,
-/// and `r8` to `r15`.
-pub const N_REGISTERS: usize = 17;
+/// The registers in a payload, in perf's order. On x86: `ax`, `bx`, `cx`, `dx`, `si`, `di`, `bp`, `sp`,
+/// `ip`, and `r8` to `r15`. On Arm: `x0` to `x30`, `sp` and `pc`.
+pub const N_REGISTERS: usize = if cfg!(any(target_arch = "aarch64", target_arch = "arm")) {
+    33
+} else {
+    17
+};
 
 /// Tables were not tried: the session has none, or the task has no 64-bit user stack.
 pub const UNWIND_NONE: u8 = 0;
@@ -98,7 +102,7 @@ pub struct SysprofSample {
     pub sp: u64,
     /// The user frame pointer.
     pub bp: u64,
-    /// The user `rbx`, by which the dynamic linker's frames are unwound.
+    /// The user `rbx`, by which the dynamic linker's frames are unwound. On arm64, the link register.
     pub bx: u64,
     /// The address of a page fault; for a file read, the offset in the file.
     pub data_address: u64,

@@ -3,7 +3,9 @@
 //! Unwind tables: the rules, the pages in which a reader sends them, and the step that they give.
 //!
 //! A page covers 64 kB of a file, by file offset. It is a list of [`Row`]s in ascending order; each
-//! holds from its `start` to the next one's. Tables are for 64-bit x86 code only.
+//! holds from its `start` to the next one's. Tables are for 64-bit code only.
+//!
+//! On x86-64 a call pushes its return address:
 //!
 //! ```text
 //!  CFA ->  | the caller's frame |    CFA = sp, bp or bx, plus a constant
@@ -11,6 +13,9 @@
 //!          | saved bp, bx       |    slots 2 and up, if the function saves them
 //!   sp ->  | locals             |
 //! ```
+//!
+//! On arm64 a call leaves it in the link register, which the function may save anywhere in its frame.
+//! [`Rule::Link`] describes that. There, `bp` stands for `x29`, and `bx` for the link register.
 //!
 //! The module steps in interrupt context, with rows and stacks that anybody may have made up, so
 //! nothing here can panic.
@@ -44,6 +49,19 @@ pub const RULE_SIGNAL: u8 = 6;
 pub const RULE_FRAME_POINTER: u8 = 7;
 /// The kind of [`Rule::Restart`].
 pub const RULE_RESTART: u8 = 8;
+/// The kind of a [`Rule::Link`] whose CFA counts from `sp`.
+pub const RULE_LINK_SP: u8 = 9;
+/// The kind of a [`Rule::Link`] whose CFA counts from `bp`.
+pub const RULE_LINK_BP: u8 = 10;
+/// The kind of [`Rule::LinkSignal`].
+pub const RULE_LINK_SIGNAL: u8 = 11;
+
+/// In the `link` field of a row: the words to the saved link register.
+pub const LINK_WORDS: u16 = 0x3fff;
+/// In `link`: the words count up from the base register, not down from the CFA.
+pub const LINK_FROM_BASE: u16 = 0x4000;
+/// In `link`: the word below the saved link register is the caller's `bp`.
+pub const LINK_SAVES_BP: u16 = 0x8000;
 
 /// The argument of [`IOCTL_ADD_TABLE`](super::IOCTL_ADD_TABLE).
 #[repr(C)]
@@ -127,6 +145,20 @@ pub enum Rule {
     Signal,
     /// `bp` points at the caller's `bp` and the return address, on this stack or on another.
     FramePointer,
+    /// arm64: the CFA is `sp` or `bp`, plus `offset`. From `bp`, it may be on another stack.
+    Link {
+        /// The CFA counts from `bp`.
+        is_from_bp: bool,
+        /// In bytes, below 16 MB.
+        offset: u32,
+        /// How many bytes below the CFA the return address is; 0 if it is still in the link register.
+        /// It has to be within 128 kB of either end of the frame.
+        saved_at: u32,
+        /// The word below that is the caller's `bp`.
+        saves_bp: bool,
+    },
+    /// arm64's [`Rule::Signal`]: a `siginfo_t` and a `ucontext_t` are at `sp`.
+    LinkSignal,
 }
 
 /// The registers that tables follow through a stack.
@@ -136,9 +168,9 @@ pub struct Frame {
     pub ip: u64,
     /// The stack pointer.
     pub sp: u64,
-    /// `rbp`.
+    /// `rbp`, or `x29`.
     pub bp: u64,
-    /// `rbx`.
+    /// `rbx`, or the link register. That is 0 in a frame that has made a call.
     pub bx: u64,
 }
 
@@ -165,6 +197,7 @@ pub enum Step {
 /// ```text
 /// 63      40 39     24 23      16 15       8 7      0
 /// | offset  |  start  | bx_slot  | bp_slot  |  kind  |
+/// | offset  |  start  |        link         |  kind  |
 /// ```
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -197,6 +230,17 @@ impl Row {
             Rule::Plt { pushed_from } if u64::from(pushed_from) < PLT_STUB_BYTES => {
                 pack(RULE_PLT, pushed_from.into(), 0, 0)
             }
+            Rule::Link {
+                is_from_bp,
+                offset,
+                saved_at,
+                saves_bp,
+            } => match link_field(offset, saved_at, saves_bp).map(u16::to_le_bytes) {
+                Some([low, high]) if is_from_bp => pack(RULE_LINK_BP, offset, low, high),
+                Some([low, high]) => pack(RULE_LINK_SP, offset, low, high),
+                None => pack(RULE_STOP, 0, 0, 0),
+            },
+            Rule::LinkSignal => pack(RULE_LINK_SIGNAL, 0, 0, 0),
             Rule::Stop | Rule::Offset { .. } | Rule::Plt { .. } => pack(RULE_STOP, 0, 0, 0),
             Rule::Restart => pack(RULE_RESTART, 0, 0, 0),
             Rule::Outermost => pack(RULE_OUTERMOST, 0, 0, 0),
@@ -231,6 +275,22 @@ impl Row {
         (self.0 >> 16) as u8
     }
 
+    #[inline(always)]
+    fn link(self) -> u16 {
+        (self.0 >> 8) as u16
+    }
+
+    /// How many bytes below the CFA the link register is saved.
+    #[inline(always)]
+    fn link_saved_at(self) -> u64 {
+        let bytes = u64::from(self.link() & LINK_WORDS) << 3;
+        if self.link() & LINK_FROM_BASE != 0 {
+            self.offset().saturating_sub(bytes)
+        } else {
+            bytes
+        }
+    }
+
     /// The rule; [`Rule::Stop`] for an unknown kind.
     pub fn rule(self) -> Rule {
         let from = |base| Rule::Offset {
@@ -250,6 +310,13 @@ impl Row {
             RULE_SIGNAL => Rule::Signal,
             RULE_FRAME_POINTER => Rule::FramePointer,
             RULE_RESTART => Rule::Restart,
+            RULE_LINK_SP | RULE_LINK_BP => Rule::Link {
+                is_from_bp: self.kind() == RULE_LINK_BP,
+                offset: self.offset() as u32,
+                saved_at: self.link_saved_at() as u32,
+                saves_bp: self.link() & LINK_SAVES_BP != 0,
+            },
+            RULE_LINK_SIGNAL => Rule::LinkSignal,
             _ => Rule::Stop,
         }
     }
@@ -267,9 +334,10 @@ impl Row {
                 step_to(frame.sp.wrapping_add(size), frame, read)
             }
             RULE_FRAME_POINTER => follow_frame_pointer(frame, read),
-            RULE_SIGNAL => {
-                return interrupted_frame(frame.sp, read).map_or(Step::Broken, Step::Interrupted)
-            }
+            RULE_LINK_SP => self.step_by_link(frame.sp, frame, read),
+            RULE_LINK_BP => self.step_by_link(frame.bp, frame, read),
+            RULE_SIGNAL => return interrupted_frame(frame.sp, &X86_64_SIGNAL_FRAME, read),
+            RULE_LINK_SIGNAL => return interrupted_frame(frame.sp, &ARM64_SIGNAL_FRAME, read),
             RULE_OUTERMOST => return Step::Outermost,
             RULE_RESTART => return Step::Restart,
             _ => return Step::Stop,
@@ -299,6 +367,45 @@ impl Row {
         caller.bx = restore(self.bx_slot(), frame.bx)?;
         Some(caller)
     }
+
+    #[inline(always)]
+    fn step_by_link(
+        self,
+        base: u64,
+        frame: &Frame,
+        mut read: impl FnMut(u64) -> Option<u64>,
+    ) -> Option<Frame> {
+        let cfa = base.checked_add(self.offset())?;
+        let mut caller = Frame {
+            ip: frame.bx,
+            sp: cfa,
+            bp: frame.bp,
+            bx: 0,
+        };
+        let saved_at = self.link_saved_at();
+        if saved_at == 0 {
+            // Such a frame may be empty. Its caller's is not, so no two steps stay in place.
+            return (caller.ip != 0).then_some(caller);
+        }
+        let slot = cfa.wrapping_sub(saved_at);
+        caller.ip = read(slot)?;
+        if self.link() & LINK_SAVES_BP != 0 {
+            caller.bp = read(slot.wrapping_sub(8))?;
+        }
+        (cfa != frame.sp).then_some(caller)
+    }
+}
+
+/// The `link` field of a [`Rule::Link`], if its numbers fit.
+fn link_field(offset: u32, saved_at: u32, saves_bp: bool) -> Option<u16> {
+    let words = |bytes: u32| {
+        let words = u16::try_from(bytes / 8).ok()?;
+        (bytes % 8 == 0 && words <= LINK_WORDS).then_some(words)
+    };
+    let from_base = || Some(words(offset.checked_sub(saved_at)?)? | LINK_FROM_BASE);
+    let place = words(saved_at).or_else(from_base)?;
+    let fits = offset < OFFSET_LIMIT && (saved_at != 0 || !saves_bp);
+    fits.then_some(place | if saves_bp { LINK_SAVES_BP } else { 0 })
 }
 
 /// The caller of a frame with this CFA, but for saved registers.
@@ -326,17 +433,38 @@ fn follow_frame_pointer(frame: &Frame, mut read: impl FnMut(u64) -> Option<u64>)
     (caller.sp != frame.sp).then_some(caller)
 }
 
-/// The registers in the `ucontext_t` at `context`.
+/// How far above `sp` x86-64's signal trampoline has the interrupted registers. `uc_mcontext` follows
+/// five words, and has r8 to r15, di, si, bp, bx, dx, ax, cx, sp, ip.
+#[doc(hidden)]
+pub const X86_64_SIGNAL_FRAME: Frame = Frame {
+    bp: 120,
+    bx: 128,
+    sp: 160,
+    ip: 168,
+};
+
+/// The same for arm64. `uc_mcontext` follows 128 bytes of `siginfo_t` and 176 of `ucontext_t`, and
+/// has the fault's address, x0 to x30, sp, pc.
+#[doc(hidden)]
+pub const ARM64_SIGNAL_FRAME: Frame = Frame {
+    bp: 544,
+    bx: 552,
+    sp: 560,
+    ip: 568,
+};
+
 #[inline(always)]
-fn interrupted_frame(context: u64, mut read: impl FnMut(u64) -> Option<u64>) -> Option<Frame> {
-    // `uc_mcontext` follows five words, and has r8 to r15, di, si, bp, bx, dx, ax, cx, sp, ip.
-    let mut register = |index: u64| read(context.wrapping_add((5 + index) * 8));
-    Some(Frame {
-        bp: register(10)?,
-        bx: register(11)?,
-        sp: register(15)?,
-        ip: register(16)?,
-    })
+fn interrupted_frame(sp: u64, places: &Frame, mut read: impl FnMut(u64) -> Option<u64>) -> Step {
+    let mut register = |offset: u64| read(sp.wrapping_add(offset));
+    let mut frame = || {
+        Some(Frame {
+            bp: register(places.bp)?,
+            bx: register(places.bx)?,
+            sp: register(places.sp)?,
+            ip: register(places.ip)?,
+        })
+    };
+    frame().map_or(Step::Broken, Step::Interrupted)
 }
 
 /// How many bytes of a page one entry of a [`PageIndex`] stands for.
@@ -348,9 +476,9 @@ static STRAY_BITS: [u64; 16] = {
     const KIND_AND_START: u64 = (0xffff << 24) | 0xf;
     let mut stray = [u64::MAX; 16];
     let mut kind = RULE_STOP;
-    while kind <= RULE_RESTART {
+    while kind <= RULE_LINK_SIGNAL {
         stray[kind as usize] = match kind {
-            RULE_SP | RULE_BP | RULE_BX => 0xf0,
+            RULE_SP | RULE_BP | RULE_BX | RULE_LINK_SP | RULE_LINK_BP => 0xf0,
             RULE_PLT => !(KIND_AND_START | ((PLT_STUB_BYTES - 1) << 40)),
             _ => !KIND_AND_START,
         };
@@ -364,7 +492,7 @@ pub struct PageIndex([u16; N_BUCKETS]);
 
 impl PageIndex {
     /// The index of these rows, if they are a page: the first starts at 0, each starts after the one
-    /// before, and each is just what [`Row::new`] makes of its rule.
+    /// before, and each has a known kind and zero in the fields that its kind does not use.
     pub fn new(rows: &[Row]) -> Option<Self> {
         if rows.first()?.start() != 0 {
             return None;

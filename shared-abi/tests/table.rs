@@ -18,6 +18,15 @@ fn offset(base: Base, offset: u32, bp_slot: u8, bx_slot: u8) -> Rule {
     }
 }
 
+fn link(is_from_bp: bool, offset: u32, saved_at: u32) -> Rule {
+    Rule::Link {
+        is_from_bp,
+        offset,
+        saved_at,
+        saves_bp: saved_at != 0,
+    }
+}
+
 /// Steps on a stack whose every word is its own address plus one.
 fn step(rule: Rule, frame: Frame) -> Step {
     Row::new(0, rule).step(&frame, |address| address.checked_add(1))
@@ -43,6 +52,10 @@ fn a_row_keeps_its_rule_or_leaves_it_to_the_reader() {
         offset(Base::Sp, (1 << 24) - 1, 255, 254),
         offset(Base::Bp, 16, 2, 0),
         offset(Base::Bx, 32, 0, 4),
+        Rule::LinkSignal,
+        link(false, 0, 0),
+        link(true, 1 << 23, 8),
+        link(false, 1 << 23, (1 << 23) - 8),
     ];
     for rule in rules {
         let row = Row::new(u16::MAX, rule);
@@ -51,6 +64,9 @@ fn a_row_keeps_its_rule_or_leaves_it_to_the_reader() {
     for unfit in [
         offset(Base::Sp, 1 << 24, 0, 0),
         Rule::Plt { pushed_from: 16 },
+        link(false, 1 << 24, 8),
+        link(false, 1 << 23, 1 << 22),
+        link(false, 32, 12),
     ] {
         assert_eq!(Row::new(7, unfit), Row::new(7, Rule::Stop));
     }
@@ -91,6 +107,34 @@ fn a_step_has_to_lead_up_a_readable_stack() {
     let only_the_return_address = |address| (address == 0x8008).then_some(1);
     let row = Row::new(0, offset(Base::Sp, 16, 2, 0));
     assert_eq!(row.step(&FRAME, only_the_return_address), Step::Broken);
+}
+
+#[test]
+fn the_link_register_serves_for_one_step_only() {
+    let Step::Caller(first) = step(link(false, 0, 0), FRAME) else {
+        panic!("no frame");
+    };
+    assert_eq!((first.ip, first.sp, first.bx), (FRAME.bx, FRAME.sp, 0));
+    assert_eq!(step(link(false, 16, 0), first), Step::Broken);
+    assert_eq!(step(link(false, 0, 8), first), Step::Broken);
+}
+
+#[test]
+fn a_frame_record_may_be_at_either_end_of_a_frame() {
+    const SIZE: u32 = 1 << 20;
+    for (is_from_bp, base) in [(false, FRAME.sp), (true, FRAME.bp)] {
+        let cfa = base + u64::from(SIZE);
+        for (saved_at, record) in [(8, cfa - 16), (SIZE - 8, base)] {
+            let expected = Frame {
+                ip: record + 8 + 1,
+                sp: cfa,
+                bp: record + 1,
+                bx: 0,
+            };
+            let found = step(link(is_from_bp, SIZE, saved_at), FRAME);
+            assert_eq!(found, Step::Caller(expected));
+        }
+    }
 }
 
 #[test]
@@ -145,7 +189,7 @@ fn only_ascending_canonical_rows_from_zero_are_a_page() {
         &[row(1)],
         &[row(0), row(0)],
         &[row(0), row(9), row(8)],
-        &[Row(9)],
+        &[Row(12)],
         &[Row(row(0).0 | 1 << 8)],
     ];
     for rows in unfit {
@@ -158,7 +202,9 @@ fn a_row_is_accepted_just_if_its_rule_gives_it_back() {
     for kind in 0..=255 {
         for bit in (8..24).chain(40..64).map(|bit| 1 << bit).chain([0]) {
             let row = Row(kind | bit);
-            let is_canonical = row == Row::new(0, row.rule());
+            // Every bit of a link row has a meaning, though some say the same in two ways.
+            let is_link = matches!(row.rule(), Rule::Link { .. });
+            let is_canonical = is_link || row == Row::new(0, row.rule());
             assert_eq!(PageIndex::new(&[row]).is_some(), is_canonical, "{row:x?}");
         }
     }

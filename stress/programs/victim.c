@@ -8,8 +8,13 @@
 #include <time.h>
 #include <unistd.h>
 
+#ifdef __aarch64__
+/* mov w0, 0x100000; 1: subs w0, w0, 1; b.ne 1b; ret */
+static const char loop[] = "\x00\x02\xa0\x52\x00\x04\x00\x71\xe1\xff\xff\x54\xc0\x03\x5f\xd6";
+#else
 /* mov ecx, 1000000; 1: dec ecx; jnz 1b; ret */
 static const char loop[] = "\xb9\x40\x42\x0f\x00\xff\xc9\x75\xfc\xc3";
+#endif
 
 static void NAME(void)
 {
@@ -36,6 +41,7 @@ int main(int argc, char **argv)
 		if (!strcmp(argv[1], "short"))
 			return 0;
 		spin = memcpy(place, loop, sizeof(loop));
+		__builtin___clear_cache(place, (char *)place + sizeof(loop));
 	}
 	if (read(0, &byte, 1) != 1)
 		return 1;

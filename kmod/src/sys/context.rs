@@ -16,6 +16,7 @@ unsafe extern "C" {
     fn sysprof_current_task(namespace: *mut c_void, out: *mut Task);
     fn sysprof_user_registers(out: *mut u64);
     safe fn sysprof_interrupted_an_interrupt() -> bool;
+    safe fn sysprof_user_address_mask() -> u64;
     safe fn sysprof_now() -> u64;
     fn sysprof_cpu() -> c_uint;
     fn sysprof_irq_save() -> usize;
@@ -29,11 +30,11 @@ pub(crate) struct Task {
     pub(crate) ip: u64,
     pub(crate) sp: u64,
     pub(crate) bp: u64,
+    /// On arm64, the link register.
     pub(crate) bx: u64,
     /// The main thread's first stack pointer.
     pub(crate) start_stack: u64,
-    /// The thread pointer.
-    pub(crate) fs_base: u64,
+    pub(crate) thread_pointer: u64,
     /// 0 for the idle task and for tasks outside the namespace.
     pub(crate) pid: i32,
     /// 0 for those too, and for a thread that has given up its id at the end of its exit.
@@ -44,7 +45,12 @@ pub(crate) struct Task {
     pub(crate) in_syscall: bool,
 }
 
-mirrors!(Task = task: ip sp bp bx start_stack fs_base pid tid is_user_task in_execve is_64_bit in_syscall);
+mirrors!(Task = task: ip sp bp bx start_stack thread_pointer pid tid is_user_task in_execve is_64_bit in_syscall);
+
+/// The bits that a user address can have.
+pub(crate) fn user_address_mask() -> u64 {
+    sysprof_user_address_mask()
+}
 
 /// Proof that interrupts are off, so that the code stays on its CPU and only an NMI can come
 /// between. Whoever has one must not sleep, allocate or panic.

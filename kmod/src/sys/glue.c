@@ -24,13 +24,9 @@
 #include <linux/user_namespace.h>
 #include <linux/vmalloc.h>
 #include <asm/syscall.h>
-#include <asm/unwind.h>
 
 #include "compat.h"
 
-#ifndef CONFIG_X86_64
-#error "the sysprof module supports x86-64 only; use the perf backend"
-#endif
 #ifndef CONFIG_PERF_EVENTS
 #error "the sysprof module needs CONFIG_PERF_EVENTS"
 #endif

@@ -10,6 +10,7 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::cache::{RuleCache, LARGE_FRAME_WORDS};
 use crate::abi::table::{Frame, Row, Step};
 use crate::abi::FRAME_INTERRUPTED;
+use crate::arch;
 
 /// A step reads the return address first, and then saved registers up to this far below it.
 const SAVED_BYTES: u64 = 48;
@@ -17,6 +18,7 @@ const SAVED_BYTES: u64 = 48;
 const LARGE_FRAME_BYTES: u64 = LARGE_FRAME_WORDS as u64 * 8;
 /// What is copied then.
 const SMALL_WINDOW_WORDS: usize = 12;
+/// The smallest page.
 const PAGE_BYTES: u64 = 4096;
 
 /// Why a walk ended.
@@ -121,12 +123,16 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
                 Step::Caller(caller) => {
                     frame = caller;
                     count = count.wrapping_add(1);
-                    let room = out.get(count..).unwrap_or_default();
-                    let more = cache.unwind_fast(self.base, self.window, &mut frame, room);
-                    count = count.wrapping_add(more);
-                    let room = out.get(count..).unwrap_or_default();
-                    count =
-                        count.wrapping_add(cache.unwind_large(&mut self.read, &mut frame, room));
+                    frame.ip = arch::unsigned(frame.ip);
+                    // The tight loops know only of return addresses that a call has pushed.
+                    if !arch::HAS_LINK_REGISTER {
+                        let room = out.get(count..).unwrap_or_default();
+                        let more = cache.unwind_fast(self.base, self.window, &mut frame, room);
+                        count = count.wrapping_add(more);
+                        let room = out.get(count..).unwrap_or_default();
+                        let more = cache.unwind_large(&mut self.read, &mut frame, room);
+                        count = count.wrapping_add(more);
+                    }
                     // A call may be its function's last instruction, so it is not looked up by
                     // what follows it.
                     address = frame.ip.wrapping_sub(1);

@@ -6,6 +6,7 @@ mod failures;
 mod hotplug;
 mod lifecycle;
 mod load;
+mod nmi;
 mod python;
 mod readers;
 mod recorder;
@@ -52,6 +53,7 @@ pub const ALL: &[(&str, &str, Scenario)] = &[
     ("impostor", RECORDER, recorder::impostor),
     ("processes", RECORDER, recorder::processes),
     ("marathon", "marathon", recorder::marathon),
+    ("nmi", "nmi", nmi::nested),
     ("uninitialised", MODULE, access::uninitialised),
     ("users", MODULE, access::users),
     ("lockdown", MODULE, access::lockdown),

@@ -12,7 +12,11 @@ use crate::sys::memory::{self, PAGE, PAGE_WORDS, Region};
 use crate::{Run, eventually};
 
 /// The last page that a process can have, with four levels of page tables.
-const LAST_PAGE: u64 = 0x7fff_ffff_e000;
+const LAST_PAGE: u64 = if cfg!(target_arch = "aarch64") {
+    0xffff_ffff_f000
+} else {
+    0x7fff_ffff_e000
+};
 const KERNEL_TEXT: u64 = 0xffff_ffff_8100_0000;
 const NOT_CANONICAL: u64 = 1 << 63;
 

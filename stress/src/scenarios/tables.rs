@@ -16,7 +16,7 @@ use crate::sys::memory::{self, PAGE, PAGE_WORDS, Region};
 use crate::sys::{self, process::Child};
 use crate::{Run, dawdle, eventually};
 
-const CALLED_FROM_SP: Rule = Rule::Offset {
+pub const CALLED_FROM_SP: Rule = Rule::Offset {
     base: Base::Sp,
     offset: 8,
     bp_slot: 0,
@@ -44,16 +44,16 @@ fn add_all(session: &File, file: &File, mut rows: impl FnMut() -> Vec<Row>) -> u
     table
 }
 
-fn add_rule(session: &File, file: &File, rule: Rule) -> u64 {
+pub fn add_rule(session: &File, file: &File, rule: Rule) -> u64 {
     add_all(session, file, || vec![Row::new(0, rule)])
 }
 
 /// What has to hold of a trace, whatever the tables say.
-fn check(trace: &Trace) {
+pub fn check(trace: &Trace) {
     let SysprofUnwind { n_unwound, end, .. } = trace.unwind;
     let user = &trace.addresses[trace.sample.n_kernel.into()..];
     let (unwound, rest) = user.split_at(n_unwound.into());
-    let is_user_code = |address: &u64| address & !abi::FRAME_INTERRUPTED < 1 << 47;
+    let is_user_code = |address: &u64| address & !abi::FRAME_INTERRUPTED < 1 << 48;
     assert!(unwound.iter().all(is_user_code), "{trace:x?}");
     match end {
         abi::UNWIND_NONE => assert!(unwound.is_empty(), "{trace:x?}"),
@@ -79,6 +79,16 @@ fn random_rule(random: &mut Rng) -> Rule {
             };
         }
         10 => (Base::Sp, random.u32(..1 << 24)),
+        16..=17 => return Rule::LinkSignal,
+        18..=31 => {
+            let words = random.u32(..8);
+            return Rule::Link {
+                is_from_bp: random.u8(..4) == 0,
+                offset: [8 * words, 8 * words, random.u32(..1 << 24)][random.usize(..3)],
+                saved_at: 8 * random.u32(..=words),
+                saves_bp: random.bool(),
+            };
+        }
         11 => (Base::Bx, random.u32(..64)),
         12..=15 => (Base::Bp, random.u32(..8) * 8),
         _ => (Base::Sp, random.u32(1..8) * 8),

@@ -15,6 +15,23 @@ pub fn run_with(registers: Registers, word: &AtomicU64, spins: u64) {
     // SAFETY: The registers are put back, nothing between uses a stack, and the only signal
     // handlers of this program have a stack of their own. The store is an atomic one.
     unsafe {
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "mov x12, sp", "mov x13, x29",
+            "mov sp, x8", "mov x29, x9",
+            "str x14, [x11]",
+            "2:", "subs x10, x10, 1", "b.cs 2b",
+            "mov sp, x12", "mov x29, x13",
+            in("x8") registers.sp,
+            in("x9") registers.bp,
+            inout("x30") registers.bx => _,
+            inout("x10") spins => _,
+            in("x11") word.as_ptr(),
+            in("x14") 1_u64,
+            out("x12") _,
+            out("x13") _,
+        );
+        #[cfg(target_arch = "x86_64")]
         asm!(
             "xchg rsp, r8", "xchg rbp, r9", "xchg rbx, r10",
             "mov qword ptr [rdi], 1",

@@ -1,15 +1,32 @@
-//! What the unwinder and the symbolizer need to know of a processor, a file for each.
+//! What the unwinder and the symbolizer need to know of a processor, a folder for each.
 //!
-//! Unwinding by tables and the naming of stubs exist for x86-64 and i386 code. Elsewhere stacks
-//! come from the kernel's frame-pointer chain.
+//! Every build reads the files of x86-64, i386 and arm64. On any other processor, stacks come from the
+//! kernel's frame-pointer chain.
 
-mod disassembly;
+mod arm64;
+mod facts;
+mod frame_shape;
+mod instruction_set;
+mod machine;
+mod registers;
 mod x86;
-mod x86_code;
-mod x86_frame;
-mod x86_functions;
 
-pub use disassembly::{Decoded, disassemble};
-pub use x86::*;
-pub use x86_code::*;
-pub use x86_frame::{FrameShape, FrameShapes};
+pub use facts::{GENERAL_REGISTERS, RegisterSet};
+pub use frame_shape::{FrameShape, FrameShapes};
+pub use instruction_set::{Branch, Decoded, InstructionSet, MAX_CALL_BYTES};
+pub use machine::Machine;
+pub use registers::Registers;
+
+/// Whether this machine's samples can carry registers for the unwinder.
+pub const UNWINDS: bool = cfg!(any(
+    target_arch = "x86_64",
+    target_arch = "x86",
+    target_arch = "aarch64"
+));
+
+/// What perf is asked for, as `sample_regs_user`: all general registers. The module gives the same.
+pub const PERF_REGISTERS: u64 = if cfg!(target_arch = "aarch64") {
+    arm64::PERF_REGISTERS
+} else {
+    x86::PERF_REGISTERS
+};

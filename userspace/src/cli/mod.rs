@@ -1,6 +1,6 @@
 //! The command line: turns flags into checked settings, runs a command and picks the exit status.
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod abi_check;
 mod agent;
 mod clock_time;
@@ -8,7 +8,7 @@ mod compare;
 mod destination;
 mod diff;
 mod doctor;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod dump;
 mod export;
 mod input;
@@ -58,10 +58,10 @@ enum Command {
     /// Profile a command with the module and with perf, and set the two side by side
     Compare(compare::Args),
     /// Check the loaded module against every rule of its ABI
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     AbiCheck(abi_check::Args),
     /// Print the module's raw traces as they arrive
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     Dump(dump::Args),
     /// Print a shell's script for completing these commands
     Completions(manual::CompletionsArgs),
@@ -82,9 +82,9 @@ pub fn run() -> ExitCode {
         Command::Doctor => doctor::run(),
         Command::Top(args) => top::run(args),
         Command::Compare(args) => compare::run(args),
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         Command::AbiCheck(args) => abi_check::run(args),
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         Command::Dump(args) => dump::run(args),
         Command::Completions(args) => manual::completions(args),
         Command::ManPages(args) => manual::man_pages(args),

@@ -203,8 +203,8 @@ impl CodeCache {
                 self.rules_found += 1;
             }
             if let CodeSource::Jit(map) = &file.source {
-                let frame = file.trampolines.frame_at(place.offset, || map.hold());
-                return frame.map_or(Rule::FramePointer, |frame| frame.rule());
+                let rule = file.trampolines.rule_at(place.offset, || map.hold());
+                return rule.unwrap_or(Rule::FramePointer);
             }
             let (CodeSource::Image(image), Some(entry)) = (&file.source, &file.entry) else {
                 return Rule::FramePointer;

@@ -9,6 +9,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use crate::analysis::{By, Calls, Filter, Grouping, Selection};
+use crate::arch::Machine;
 use crate::code::address::FileOffset;
 use crate::code::image::{Contents, Image};
 use crate::code::symbols::{Search, jit, kernel::Kallsyms, program::ProgramNames};
@@ -163,6 +164,7 @@ fn perf_records(bytes: &[u8]) -> bool {
         read_format,
         branch_sample_type,
         user_registers,
+        machine: [Machine::X86_64, Machine::Arm64][(read_format >> 1 & 1) as usize],
         max_frames: 127,
         is_precise: read_format & 1 == 1,
     };

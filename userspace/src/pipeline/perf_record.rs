@@ -1,7 +1,6 @@
 //! Decodes the records of a perf ring or of a `perf.data` file, given as words with their header.
 
-use crate::arch;
-use crate::arch::Registers;
+use crate::arch::{Machine, Registers};
 use crate::pipeline::event::{Batch, Cause, EventData, GUEST_FRAME, RawSample};
 use crate::profile::Name;
 use crate::sys::perf::{Header, abi};
@@ -13,6 +12,8 @@ pub struct Layout {
     pub read_format: u64,
     pub branch_sample_type: u64,
     pub user_registers: u64,
+    /// The kernel's, which numbers those registers.
+    pub machine: Machine,
     /// The kernel ends a call chain at this many frames.
     pub max_frames: usize,
     /// The counter has `precise_ip`.
@@ -162,7 +163,9 @@ impl Layout {
         if kind != 0 {
             let values = fields.words(self.user_registers.count_ones().into())?;
             let is_32_bit = kind == u64::from(abi::PERF_SAMPLE_REGS_ABI_32);
-            let found = arch::registers_from_perf(self.user_registers, values, is_32_bit);
+            let machine = self.machine.of_task(is_32_bit);
+            let found =
+                machine.and_then(|it| Registers::from_perf(it, self.user_registers, values));
             if let Some((registers, others)) = found {
                 sample.registers = Some(registers);
                 sample.other_registers = others;

@@ -1,5 +1,4 @@
-//! Child processes that run a closure, and what only such a child can afford to do: give up its
-//! capabilities, or its registers.
+//! Child processes that run a closure, and can afford to give up their capabilities.
 
 use std::fs;
 use std::io;
@@ -7,11 +6,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use nix::errno::Errno;
 use nix::sys::prctl::set_pdeathsig;
-use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
-
-use super::memory::Memory;
 
 /// A copy of this process. It is killed when this value or its parent goes.
 pub struct Fork {
@@ -86,92 +83,4 @@ pub fn keep_capabilities(mask: u64) -> nix::Result<()> {
     // SAFETY: As above.
     Errno::result(unsafe { libc::syscall(libc::SYS_capset, &raw mut header, &raw const sets) })
         .map(drop)
-}
-
-/// An endless loop that touches no memory of its own.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Loop {
-    User,
-    User32,
-    /// Spends nearly all its time in a system call.
-    Kernel,
-}
-
-/// The registers with which a loop runs. They need not point at anything.
-#[derive(Clone, Copy, Default)]
-pub struct Registers {
-    pub sp: u64,
-    pub bp: u64,
-    pub bx: u64,
-    pub thread_pointer: u64,
-}
-
-/// A loop's machine code, ready to run.
-pub struct Spinner {
-    kind: Loop,
-    code: Memory,
-    buffer: Memory,
-}
-
-impl Spinner {
-    const BUFFER_BYTES: usize = 64 << 10;
-
-    pub fn new(kind: Loop) -> nix::Result<Self> {
-        Self::in_memory(kind, Memory::low(16)?)
-    }
-
-    /// Writes the loop to the start of `code`, which lies below 2 GB.
-    pub fn in_memory(kind: Loop, code: Memory) -> nix::Result<Self> {
-        use nix::sys::mman::ProtFlags;
-        let bytes = match kind {
-            // jmp .
-            Loop::User | Loop::User32 => [0xeb, 0xfe, 0, 0, 0, 0, 0, 0],
-            // mov eax, r8d; syscall; jmp start
-            Loop::Kernel => [0x44, 0x89, 0xc0, 0x0f, 0x05, 0xeb, 0xf9, 0],
-        };
-        code.store(0, u64::from_le_bytes(bytes));
-        // A far pointer to the loop, whose segment sets the word size. An `iretq` would do as well,
-        // but QEMU 7 emulates that wrongly in user mode.
-        let segment = if kind == Loop::User32 { 0x23 } else { 0x33 };
-        code.store(8, segment << 32 | code.address());
-        code.protect(0, ProtFlags::PROT_READ | ProtFlags::PROT_EXEC)?;
-        Ok(Self {
-            kind,
-            code,
-            buffer: Memory::low(Self::BUFFER_BYTES)?,
-        })
-    }
-
-    /// The user instruction pointer that samples of the loop have.
-    pub fn ip(&self) -> u64 {
-        self.code.address() + if self.kind == Loop::Kernel { 5 } else { 0 }
-    }
-
-    /// A function that turns its thread into the loop.
-    pub fn leak(self, registers: Registers) -> impl FnOnce() + Send {
-        const SET_FS: u64 = 0x1002;
-        let (code, buffer) = (self.code.address(), self.buffer.address());
-        std::mem::forget(self);
-        move || {
-            SigSet::all()
-                .thread_block()
-                .expect("signals can be blocked");
-            // SAFETY: The thread never returns to Rust or runs a handler, so nothing depends on its
-            // registers. The code and the buffer that it fills stay mapped for ever.
-            unsafe {
-                std::arch::asm!(
-                    "syscall",
-                    "mov rsp, r9", "mov rbp, r13", "mov rbx, r14", "mov rdi, r15", "mov esi, {bytes}",
-                    "jmp fword ptr [r12 + 8]",
-                    bytes = const Self::BUFFER_BYTES,
-                    in("rax") libc::SYS_arch_prctl, in("rdi") SET_FS,
-                    in("rsi") registers.thread_pointer,
-                    in("r9") registers.sp, in("r12") code,
-                    in("r13") registers.bp, in("r14") registers.bx,
-                    in("r8") libc::SYS_getrandom, in("r15") buffer, in("rdx") 0_u64,
-                    options(noreturn),
-                )
-            }
-        }
-    }
 }

@@ -11,8 +11,7 @@ use nix::errno::Errno;
 use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
 use sysprof_abi::SysprofConfig;
 
-/// The page size of x86-64, the module's one architecture.
-pub const PAGE: usize = 4096;
+use super::{page_size, processor};
 
 /// A mapping that is reached only as atomic words. Using a part that its protection forbids, or
 /// that its file lacks, ends the process by a signal.
@@ -25,9 +24,9 @@ pub struct Memory {
 unsafe impl Sync for Memory {}
 
 impl Memory {
-    /// Untouched private pages of the small size, where 32-bit code can reach them.
+    /// Untouched private pages of the small size, where 32-bit x86 code can reach them.
     pub fn low(bytes: usize) -> nix::Result<Self> {
-        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_32BIT;
+        let flags = MapFlags::MAP_PRIVATE | processor::LOW_MAPPING;
         let length = NonZeroUsize::new(bytes).ok_or(Errno::EINVAL)?;
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: The kernel picks a free address.
@@ -37,11 +36,11 @@ impl Memory {
         Ok(Self { start, bytes })
     }
 
-    /// A private copy of a part of a file, which can be written and run, below 2 GB.
+    /// A private copy of a part of a file, which can be written and run, as low.
     pub fn low_code(file: impl AsFd, offset: i64, bytes: usize) -> nix::Result<Self> {
         let length = NonZeroUsize::new(bytes).ok_or(Errno::EINVAL)?;
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE | ProtFlags::PROT_EXEC;
-        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_32BIT;
+        let flags = MapFlags::MAP_PRIVATE | processor::LOW_MAPPING;
         // SAFETY: The kernel picks a free address.
         let start = unsafe { mman::mmap(None, length, protection, flags, file, offset) }?;
         Ok(Self { start, bytes })
@@ -81,26 +80,37 @@ impl Memory {
     }
 
     fn page(&self, index: usize) -> NonNull<c_void> {
-        NonNull::from(&self.words()[index * PAGE / 8]).cast()
+        NonNull::from(&self.words()[index * page_size() / 8]).cast()
     }
 
     pub fn protect(&self, page: usize, protection: ProtFlags) -> nix::Result<()> {
         // SAFETY: The page is ours, and the type's description covers forbidden uses.
-        unsafe { mman::mprotect(self.page(page), PAGE, protection) }
+        unsafe { mman::mprotect(self.page(page), page_size(), protection) }
     }
 
     /// Makes a page absent, as if it had never been touched.
     pub fn discard(&self, page: usize) -> nix::Result<()> {
         // SAFETY: The page is ours, and atomics may change under their users.
-        unsafe { mman::madvise(self.page(page), PAGE, MmapAdvise::MADV_DONTNEED) }
+        unsafe { mman::madvise(self.page(page), page_size(), MmapAdvise::MADV_DONTNEED) }
     }
 
     /// Whether the page cache has this page of a file.
     pub fn is_resident(&self, page: usize) -> nix::Result<bool> {
         let mut state = 0;
         // SAFETY: The page is mapped, and the kernel writes one byte for it.
-        Errno::result(unsafe { libc::mincore(self.page(page).as_ptr(), PAGE, &raw mut state) })?;
+        Errno::result(unsafe {
+            libc::mincore(self.page(page).as_ptr(), page_size(), &raw mut state)
+        })?;
         Ok(state & 1 != 0)
+    }
+
+    /// Reads each page that is present. A fork marks a child's pages as not accessed, and where the
+    /// processor does not mark them itself, a sample cannot read them until the child has.
+    pub fn access(&self) {
+        let pages = 0..self.bytes.div_ceil(page_size());
+        for page in pages.filter(|&page| self.is_resident(page) == Ok(true)) {
+            self.load(page * page_size());
+        }
     }
 
     pub fn store_config(&self, offset: usize, config: SysprofConfig) {
@@ -120,25 +130,12 @@ impl Memory {
         Errno::result(status).map(drop)
     }
 
-    /// The same from a 32-bit caller. Without 32-bit system calls, this gives `SIGSEGV`.
+    /// The same from a 32-bit caller. Without 32-bit system calls, this gives `SIGSEGV` or fails.
     pub fn ioctl_32(&self, device: impl AsFd, number: u32) -> nix::Result<()> {
-        const IOCTL: i32 = 54;
         let argument = self.words()[..size_of::<SysprofConfig>() / 8].as_ptr() as u64;
         let argument = u32::try_from(argument).map_err(|_| Errno::EFAULT)?;
-        let status: i32;
-        // SAFETY: As in `ioctl`. The compiler keeps `rbx` to itself, so it is swapped in and out.
-        unsafe {
-            std::arch::asm!(
-                "xchg rbx, {fd}", "int 0x80", "xchg rbx, {fd}",
-                fd = inout(reg) i64::from(device.as_fd().as_raw_fd()) => _,
-                inout("eax") IOCTL => status, in("ecx") number, in("edx") argument,
-                out("r8") _, out("r9") _, out("r10") _, out("r11") _,
-            );
-        }
-        match status {
-            0.. => Ok(()),
-            _ => Err(Errno::from_raw(-status)),
-        }
+        // SAFETY: As in `ioctl`.
+        unsafe { processor::ioctl_32(device.as_fd().as_raw_fd(), number, argument) }
     }
 }
 

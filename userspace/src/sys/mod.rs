@@ -4,13 +4,17 @@
 
 pub mod child;
 pub mod device;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub mod fork;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub mod memory;
 pub mod mount;
 pub mod output;
 pub mod perf;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub mod processor;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub mod spinner;
 
 use nix::unistd::{SysconfVar, sysconf};
 

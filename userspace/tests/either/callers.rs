@@ -27,8 +27,10 @@ fn assert_all(stacks: &Stacks, part: &str, whole: &str) {
 fn a_frame_may_be_found_through_any_register() {
     let (stacks, _) = record("callers-bare", &["registers"]);
     assert_all(&stacks, ";in_r11;", &format!("{START}in_registers;in_r11;"));
-    let through_r12 = format!("{START}in_registers;in_r12;reuses_r12;");
-    assert_all(&stacks, ";reuses_r12;", &through_r12);
+    if cfg!(target_arch = "x86_64") {
+        let through_r12 = format!("{START}in_registers;in_r12;reuses_r12;");
+        assert_all(&stacks, ";reuses_r12;", &through_r12);
+    }
 }
 
 #[test]
@@ -83,7 +85,8 @@ fn musl_has_no_rows_and_yet_whole_stacks() {
 fn the_signal_trampoline_has_its_name_and_is_crossed_without_rows() {
     for build in ["callers-bare", "callers-musl-static"] {
         let (stacks, _) = record(build, &["signal"]);
-        let whole = ";main;interrupted;([^;]+;)+__restore_rt;handler;spin;$";
+        let whole =
+            ";main;interrupted;([^;]+;)+(__restore_rt|__kernel_rt_sigreturn);handler;spin;$";
         assert_all(&stacks, ";spin;$", whole);
     }
 }

@@ -50,6 +50,7 @@ fn every_linker_gives_the_same_stack() {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
 fn a_32_bit_program_is_unwound_both_ways() {
     let stacks = record("shapes-32", &[], &["sort"]);
     stacks.assert_always(";spin;", &format!("{START}sort;([^;]+;)+order;spin;"));
@@ -92,7 +93,7 @@ fn a_large_frame_is_crossed_by_the_copy_or_by_the_chain_or_else_is_marked() {
 
 #[test]
 fn a_signal_handler_is_under_what_it_interrupted() {
-    for build in ["shapes-bare", "shapes-32"] {
+    for build in crate::support::with_32_bit("shapes-bare", "shapes-32") {
         let stacks = record(build, &[], &["signal"]);
         stacks.assert_always(";spin;", &format!("{START}interrupted;[^;]+;handler;spin;"));
     }
@@ -108,7 +109,7 @@ fn stubs_and_the_vdso_are_named_and_keep_their_callers() {
         let stub = "clock_gettime@plt;";
         let stacks = scratch.record_until(20, stub, command);
         stacks.assert_always(stub, &format!("{START}ask_time;(seconds;)?{stub}"));
-        let vdso = ";ask_time;(seconds;)?clock_gettime;(__vdso_)?clock_gettime;";
+        let vdso = ";ask_time;(seconds;)?clock_gettime;(__vdso_|__kernel_)?clock_gettime;";
         stacks.assert_always(";clock_gettime;[^;]*clock_gettime;", vdso);
     }
 }

@@ -25,8 +25,12 @@ fn the_module_passes_every_check_and_none_is_skipped() {
         text.starts_with(&format!("KTAP version 1\n1..{count}\nok 1 ")),
         "{text}"
     );
+    // Four checks need 32-bit code in a 64-bit process.
+    let skipped = if cfg!(target_arch = "x86_64") { 0 } else { 4 };
+    assert_eq!(text.matches("# SKIP only on x86-64").count(), skipped);
+    let passed = count - skipped;
     assert!(
-        text.ends_with(&format!("# Totals: pass:{count} fail:0 skip:0\n")),
+        text.ends_with(&format!("# Totals: pass:{passed} fail:0 skip:{skipped}\n")),
         "{text}"
     );
 }

@@ -3,13 +3,14 @@
 use std::path::Path;
 
 use crate::kernel::{load_module, program};
+use crate::support::with_32_bit;
 use crate::support::{BINARY, Scratch, stdout};
 
 #[test]
 fn a_c_reader_gets_right_traces_in_either_word_size() {
     load_module();
-    for (reader, bits) in [("classic", 64), ("classic-32", 32)] {
-        for profiled in ["classic", "classic-32"] {
+    for (reader, bits) in with_32_bit(("classic", 64), ("classic-32", 32)) {
+        for profiled in with_32_bit("classic", "classic-32") {
             let output = stdout(
                 Scratch::new()
                     .command(program(reader))
@@ -26,7 +27,7 @@ fn a_c_reader_gets_right_traces_in_either_word_size() {
 #[test]
 fn a_c_reader_that_was_built_from_the_released_header_still_works() {
     load_module();
-    for reader in ["released", "released-32"] {
+    for reader in with_32_bit("released", "released-32") {
         let output = stdout(&mut Scratch::new().command(program(reader)));
         assert_eq!(output, "20 right traces\n");
     }

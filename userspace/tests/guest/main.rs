@@ -9,6 +9,9 @@ mod either;
 mod abi_check;
 mod agent;
 mod classic;
+// QEMU emulates the counters of arm64 alone.
+#[cfg(target_arch = "aarch64")]
+mod counters;
 mod doctor;
 mod dump;
 mod isolation;

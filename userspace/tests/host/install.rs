@@ -78,7 +78,7 @@ fn staged(scratch: &Scratch) -> String {
 #[test]
 fn each_unfit_kernel_is_told_apart() {
     for (line, cause) in [
-        ("CONFIG_X86_64=y", "not for x86-64"),
+        ("CONFIG_X86_64=y", "neither x86-64 nor arm64"),
         ("CONFIG_MODULES=y", "no CONFIG_MODULES"),
         ("CONFIG_RUST=y", "no CONFIG_RUST"),
         ("made up", "the very same compiler"),

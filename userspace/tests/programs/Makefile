@@ -1,10 +1,15 @@
 # The programs that the tests profile. Each FILE.c becomes $(OUT)/FILE; variants are listed below.
 OUT ?= $(error set OUT to a folder)
+MACHINE ?= $(shell uname -m)
+MUSL_CC ?= musl-gcc
 CFLAGS = -O1 -Wall -Wextra -Werror -fno-omit-frame-pointer -pthread -I../../../shared-abi/include
 
 PLAIN = $(filter-out machine plugin,$(basename $(wildcard *.c)))
-VARIANTS = machine.so classic-32 released-32 shapes-32 $(addprefix shapes-,$(SHAPES)) plugin-first.so plugin-second.so plugin-stripped.so
+VARIANTS = machine.so $(addprefix shapes-,$(SHAPES)) plugin-first.so plugin-second.so plugin-stripped.so
 VARIANTS += $(addprefix callers-,$(CALLERS)) payload.so payload-headerless.so scopes scopes-lto gopher
+ifeq ($(MACHINE),x86_64)
+VARIANTS += classic-32 released-32 shapes-32
+endif
 
 SHAPES = bare debug lld mold lld-fixed mold-fixed static
 shapes_bare = -O2 -fomit-frame-pointer
@@ -44,7 +49,7 @@ $(OUT)/machine.so: machine.c Makefile | $(OUT)
 	$(CC) $(CFLAGS) -shared -fPIC $< -o $@
 
 $(addprefix $(OUT)/callers-,$(CALLERS)): $(OUT)/callers-%: callers.c work.h Makefile | $(OUT)
-	$(if $(findstring musl,$*),musl-gcc,$(CC)) $(CFLAGS) $(callers_$*) $< -o $@
+	$(if $(findstring musl,$*),$(MUSL_CC),$(CC)) $(CFLAGS) $(callers_$*) $< -o $@
 
 $(OUT)/payload.so: others/payload.c Makefile | $(OUT)
 	$(CC) -O2 -shared -fPIC -nostdlib -Wl,-Bsymbolic,-e,payload_entry $< -o $@

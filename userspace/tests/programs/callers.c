@@ -23,6 +23,20 @@ FUNCTION void interrupted(void) { raise(SIGUSR1); RETURN_HERE(); }
 /* Each aligns the stack and keeps the old pointer in a register, as crypto code does. The first is
  * a leaf and uses a scratch register. The second calls a function that saves and reuses its own. */
 void in_r11(void), in_r12(void);
+#ifdef __aarch64__
+/* There, code that calls another function keeps its frame in the frame pointer. */
+__asm__(".text\n"
+        ".type in_r11, @function; in_r11: .cfi_startproc\n"
+        "  mov x11, sp; .cfi_def_cfa_register x11\n"
+        "  sub x9, sp, 200; and sp, x9, -64\n"
+        "  mov x9, 0x30000; 1: subs x9, x9, 1; b.ne 1b\n"
+        "  mov sp, x11; .cfi_def_cfa_register sp\n"
+        "  ret; .cfi_endproc; .size in_r11, . - in_r11\n");
+FUNCTION void in_registers(void) { WHILE_WORKING in_r11(); }
+#define MACHINE EM_AARCH64
+/* stp x29, x30, [sp, -16]!; mov x29, sp; blr x0; ldp x29, x30, [sp], 16; ret */
+#define TRAMPOLINE "\xfd\x7b\xbf\xa9\xfd\x03\x00\x91\x00\x00\x3f\xd6\xfd\x7b\xc1\xa8\xc0\x03\x5f\xd6"
+#else
 __asm__(".text\n"
         ".type in_r11, @function; in_r11: .cfi_startproc\n"
         "  mov %rsp, %r11; .cfi_def_cfa_register %r11\n"
@@ -39,6 +53,10 @@ __asm__(".text\n"
         "  ret; .cfi_endproc; .size in_r12, . - in_r12\n");
 FUNCTION void reuses_r12(void) { __asm__ volatile("xor %%r12d, %%r12d" : : : "r12"); COUNT(200000); }
 FUNCTION void in_registers(void) { WHILE_WORKING { in_r11(); in_r12(); } }
+#define MACHINE EM_X86_64
+/* sub $8, %rsp; call *%rdi; add $8, %rsp; ret */
+#define TRAMPOLINE "\x48\x83\xec\x08\xff\xd7\x48\x83\xc4\x08\xc3"
+#endif
 
 FUNCTION void spawn(void)
 {
@@ -54,19 +72,21 @@ static char *generate(const char *code, size_t size)
 {
     char *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     NEED(page != MAP_FAILED);
-    return memcpy(page, code, size);
+    memcpy(page, code, size);
+    __builtin___clear_cache(page, page + size);
+    return page;
 }
 
-/* Generates `sub $8, %rsp; call *%rdi; add $8, %rsp; ret`, as CPython does for each function, and
- * names it in a jitdump. */
+/* Generates code that calls its argument, as CPython does for each function, and names it in a
+ * jitdump. */
 static void (*trampoline(const char *name))(void (*)(void))
 {
-    static const char code[] = "\x48\x83\xec\x08\xff\xd7\x48\x83\xc4\x08\xc3";
+    static const char code[] = TRAMPOLINE;
     static int dump, count;
     if (count++ == 0) {
         char path[32];
         snprintf(path, sizeof path, "jit-%d.dump", getpid());
-        uint32_t header[10] = { 0x4a695444, 1, sizeof header, EM_X86_64, 0, getpid() };
+        uint32_t header[10] = { 0x4a695444, 1, sizeof header, MACHINE, 0, getpid() };
         dump = open(path, O_CREAT | O_TRUNC | O_RDWR, 0600);
         NEED(write(dump, header, sizeof header) > 0);
         NEED(mmap(NULL, 4096, PROT_READ | PROT_EXEC, MAP_PRIVATE, dump, 0) != MAP_FAILED);

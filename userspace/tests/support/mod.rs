@@ -61,6 +61,13 @@ impl Scratch {
     }
 }
 
+/// A thing for 64-bit programs and, on x86-64, its like for 32-bit ones.
+#[allow(dead_code, reason = "each test target uses a part")]
+pub fn with_32_bit<T>(of_64_bit: T, of_32_bit: T) -> impl Iterator<Item = T> {
+    let count = if cfg!(target_arch = "x86_64") { 2 } else { 1 };
+    [of_64_bit, of_32_bit].into_iter().take(count)
+}
+
 /// Runs a command that has to succeed.
 pub fn succeed(command: &mut Command) -> Output {
     let output = command.output().unwrap_or_else(|error| {

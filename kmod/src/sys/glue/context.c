@@ -3,10 +3,18 @@
 
 struct sysprof_task {
 	u64 ip, sp, bp, bx;
-	u64 start_stack, fs_base;
+	u64 start_stack, thread_pointer;
 	s32 pid, tid;
 	bool is_user_task, in_execve, is_64_bit, in_syscall;
 };
+
+#if defined(CONFIG_X86_64)
+#include "x86.c"
+#elif defined(CONFIG_ARM64)
+#include "arm64.c"
+#else
+#error "the sysprof module supports x86-64 and arm64 only; use the perf backend"
+#endif
 
 /* A struct pid is freed through RCU, which cannot happen while interrupts are off. */
 static noinline void sysprof_current_ids(struct pid_namespace *ns, struct sysprof_task *out)
@@ -20,15 +28,10 @@ void sysprof_current_task(struct pid_namespace *ns, struct sysprof_task *out)
 	struct task_struct *task = current;
 	struct pt_regs *regs = task_pt_regs(task);
 
-	out->ip = regs->ip;
-	out->sp = regs->sp;
-	out->bp = regs->bp;
-	out->bx = regs->bx;
+	sysprof_arch_task(regs, out);
 	out->start_stack = task->mm ? task->mm->start_stack : 0;
-	out->fs_base = task->thread.fsbase;
 	out->is_user_task = is_user_task(task);
 	out->in_execve = task->in_execve;
-	out->is_64_bit = user_64bit_mode(regs);
 	out->in_syscall = syscall_get_nr(task, regs) != -1;
 	if (likely(!ns->level)) {
 		/* A task keeps its ids of the first namespace in itself, even after giving them up. */
@@ -39,17 +42,6 @@ void sysprof_current_task(struct pid_namespace *ns, struct sysprof_task *out)
 	} else {
 		sysprof_current_ids(ns, out);
 	}
-}
-
-void sysprof_user_registers(u64 *out)
-{
-	const struct pt_regs *regs = task_pt_regs(current);
-	const u64 values[] = {
-		regs->ax, regs->bx, regs->cx, regs->dx, regs->si, regs->di, regs->bp, regs->sp, regs->ip,
-		regs->r8, regs->r9, regs->r10, regs->r11, regs->r12, regs->r13, regs->r14, regs->r15,
-	};
-
-	memcpy(out, values, sizeof(values));
 }
 
 /* A timer's or an NMI's handler counts as one hard interrupt itself. */
@@ -77,6 +69,5 @@ unsigned long sysprof_copy_from_user(void *to, unsigned long from, unsigned long
 
 	if (from >= limit)
 		return 0;
-	size = min(size, limit - from);
-	return size - copy_from_user_nmi(to, (const void __user *)from, size);
+	return sysprof_arch_copy(to, from, min(size, limit - from));
 }

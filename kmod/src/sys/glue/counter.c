@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* For counter.rs: perf events, the search of a task's counters, and the kernel stack walk. */
+/* For counter.rs: perf events, and the search of a task's counters. */
 
 /* MAX_INTERRUPTS, which is private to perf's core. */
 #define SYSPROF_THROTTLED (~0ULL)
@@ -82,21 +82,4 @@ bool sysprof_current_has_counter(const void *callback)
 		if (event->overflow_handler_context == callback)
 			return READ_ONCE(event->state) >= PERF_EVENT_STATE_INACTIVE;
 	return false;
-}
-
-/* As perf_callchain_kernel(), which is not exported. Software events have only some registers. */
-unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long room)
-{
-	struct unwind_state state;
-	unsigned long count = 0, address;
-
-	if (regs->flags & X86_EFLAGS_FIXED) {
-		out[count++] = regs->ip;
-		unwind_start(&state, current, regs, NULL);
-	} else {
-		unwind_start(&state, current, NULL, (void *)regs->sp);
-	}
-	for (; count < room && (address = unwind_get_return_address(&state)); unwind_next_frame(&state))
-		out[count++] = address;
-	return count;
 }

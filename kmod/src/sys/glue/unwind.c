@@ -27,7 +27,7 @@ void sysprof_current_space(struct sysprof_space *out)
 	struct mm_struct *mm = current->mm;
 
 	if (mm) {
-		out->id = mm->context.ctx_id;
+		out->id = sysprof_arch_space_id(mm);
 		out->sequence = raw_read_seqcount(&mm->mm_lock_seq);
 	}
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use rustc_hash::FxHashMap;
 
 use super::{Elf, Image, SlotTarget};
-use crate::arch::{Branch, FrameShape, FrameShapes, MAX_CALL_BYTES, Machine};
+use crate::arch::{Branch, FrameShape, FrameShapes, InstructionSet, MAX_CALL_BYTES};
 use crate::code::address::ElfAddress;
 
 /// How much of a function is read.
@@ -87,18 +87,14 @@ pub(super) struct CallMemos {
 pub struct Instructions<'a> {
     image: &'a Image,
     elf: &'a Elf,
-    machine: Machine,
+    set: &'static dyn InstructionSet,
 }
 
 impl<'a> Instructions<'a> {
     pub fn of(image: &'a Image) -> Option<Self> {
         let elf = image.elf().ok()?;
-        let machine = elf.machine?;
-        Some(Self {
-            image,
-            elf,
-            machine,
-        })
+        let set = elf.machine?.instructions();
+        Some(Self { image, elf, set })
     }
 
     pub fn is_of_same_file(self, other: Self) -> bool {
@@ -118,18 +114,18 @@ impl<'a> Instructions<'a> {
     pub fn call_before(self, ElfAddress(return_address): ElfAddress) -> Option<Call> {
         self.image.memos.calls.get(return_address, || {
             let code = self.elf.code_at(return_address.checked_sub(1)?)?;
-            if self.machine.is_sigreturn(&self.read(return_address, 16)) {
+            if self.set.is_sigreturn(&self.read(return_address, 16)) {
                 return Some(Call::Sigreturn);
             }
             let start = return_address
                 .saturating_sub(MAX_CALL_BYTES)
                 .max(code.start);
             let before = self.read(start, return_address - start);
-            if self.machine.starts_thread(&before) {
+            if self.set.starts_thread(&before) {
                 return Some(Call::StartsThread);
             }
             let is_code = |address| self.elf.code_at(address).is_some();
-            let slot = match self.machine.call_ending(&before, return_address, is_code)? {
+            let slot = match self.set.call_ending(&before, return_address, &is_code)? {
                 Branch::Direct(to) if self.elf.plt_at(ElfAddress(to)).is_none() => {
                     return Some(Call::Direct(ElfAddress(to)));
                 }
@@ -149,7 +145,7 @@ impl<'a> Instructions<'a> {
         let function = self.function(address);
         let shapes = self.image.memos.shapes.get(function.start, || {
             let code = self.code_of(&function);
-            Arc::new(self.machine.frame_shapes(&code, function.start))
+            Arc::new(self.set.frame_shapes(&code, function.start))
         });
         shapes.at(address.0)
     }
@@ -214,8 +210,8 @@ impl<'a> Instructions<'a> {
             Branch::Direct(to) => (self.function(ElfAddress(to)).start == to).then_some(Some(to)),
             Branch::ThroughSlot(_) | Branch::Indirect => Some(None),
         };
-        let jumps = self.machine.jumps(&code, function.start);
-        jumps.filter_map(target).collect()
+        let jumps = self.set.jumps(&code, function.start);
+        jumps.into_iter().filter_map(target).collect()
     }
 
     /// The extent of the function at an address.
@@ -235,7 +231,7 @@ impl<'a> Instructions<'a> {
             // No call shows the start of a function that is only reached through a pointer.
             let starts = self.image.memos.unlisted_starts.get(extent.start, || {
                 let code = self.code_of(&extent);
-                self.machine.function_starts(&code, extent.start).into()
+                self.set.function_starts(&code, extent.start).into()
             });
             narrow(&mut extent, &starts, address.0);
         }
@@ -259,7 +255,7 @@ impl<'a> Instructions<'a> {
             for range in &self.elf.code {
                 let code = self.read(range.start, left);
                 left -= code.len() as u64;
-                bounds.extend(self.machine.called_functions(&code, range.start));
+                bounds.extend(self.set.called_functions(&code, range.start));
             }
         }
         bounds.sort_unstable();

@@ -310,13 +310,17 @@ impl Elf {
                 let mut code = self.sections.iter().filter(|it| it.is_code && index != 0);
                 code.find(|it| it.contains(address))
             };
+            // Arm's assemblers mark where code and data begin.
+            let is_mapping = matches!(name, [b'$', b'x' | b'd'] | [b'$', b'x' | b'd', b'.', ..]);
             visit(ElfSymbol {
                 name,
                 address,
                 is_chooser: symbol.st_type() == elf::STT_GNU_IFUNC,
                 size: symbol.st_size(self.endian).into(),
                 is_local: symbol.is_local(),
-                code: section.filter(|s| s.is_code && may_be_code.contains(&symbol.st_type())),
+                code: section.filter(|s| {
+                    s.is_code && may_be_code.contains(&symbol.st_type()) && !is_mapping
+                }),
             });
         }
     }

@@ -6,7 +6,8 @@ use std::ops::Range;
 use gimli::{
     BaseAddresses, CallFrameInstruction, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr,
     EndianSlice, Endianity, FrameDescriptionEntry, Register, RegisterRule, RunTimeEndian,
-    UnwindContext, UnwindContextStorage, UnwindExpression, UnwindSection, UnwindTableRow, X86_64,
+    UnwindContext, UnwindContextStorage, UnwindExpression, UnwindSection, UnwindTableRow, Vendor,
+    X86_64,
 };
 use rustc_hash::FxHashMap;
 
@@ -22,6 +23,8 @@ pub struct FrameTable {
     bytes: Vec<u8>,
     endian: RunTimeEndian,
     address_size: u8,
+    /// arm64 has an instruction of its own, for signed return addresses.
+    vendor: Vendor,
     bases: BaseAddresses,
     /// Each function's start and the offset of its entry, in order of address.
     index: Vec<(u64, usize)>,
@@ -62,10 +65,12 @@ macro_rules! with_section {
         if $table.is_debug_frame {
             let mut $section = DebugFrame::new(&$table.bytes, $table.endian);
             $section.set_address_size($table.address_size);
+            $section.set_vendor($table.vendor);
             $body
         } else {
             let mut $section = EhFrame::new(&$table.bytes, $table.endian);
             $section.set_address_size($table.address_size);
+            $section.set_vendor($table.vendor);
             $body
         }
     };
@@ -78,6 +83,10 @@ impl FrameTable {
             bytes,
             endian: elf.gimli_endian(),
             address_size: elf.word(),
+            vendor: match elf.machine {
+                Some(Machine::Arm64) => Vendor::AArch64,
+                _ => Vendor::Default,
+            },
             bases: BaseAddresses::default(),
             index: Vec::new(),
         }
@@ -281,14 +290,24 @@ impl FrameTable {
         if let CfaRule::Expression(expression) = &mut cfa {
             copy_expression(expression);
         }
-        let mut ip = RegisterRule::Undefined;
+        let return_column = entry.cie().return_address_register();
+        let unsaved = if machine.has_link_register() {
+            RegisterRule::Register(return_column)
+        } else {
+            RegisterRule::Undefined
+        };
+        let mut ip = unsaved.clone();
         let mut registers = Vec::new();
         for (number, mut rule) in row.registers().cloned() {
             if let RegisterRule::Expression(it) | RegisterRule::ValExpression(it) = &mut rule {
                 copy_expression(it);
             }
-            if number == entry.cie().return_address_register() {
-                ip = rule;
+            if number == return_column {
+                ip = if rule == RegisterRule::SameValue {
+                    unsaved.clone()
+                } else {
+                    rule
+                };
             } else if usize::from(number.0) < GENERAL_REGISTERS {
                 registers.push((number, rule));
             }

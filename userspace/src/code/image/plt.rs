@@ -1,5 +1,6 @@
 //! Where the stubs and slots lead through which a file calls functions of other files.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -52,10 +53,11 @@ impl Slots {
     /// Where the stub that holds `address` goes.
     pub fn of_stub(&self, elf: &Elf, address: ElfAddress) -> Option<&SlotTarget> {
         let section = elf.plt_at(address)?;
-        let size = if section.entry_size == 8 { 8 } else { 16 };
-        let start = address.0 - (address.0 - section.address) % size;
-        let stub = elf.read_at(start, size)?;
+        let set = elf.machine?.instructions();
+        let plt = section.address..section.address.saturating_add(section.size);
+        let Range { start, end } = set.stub_extent(plt, section.entry_size, address.0);
+        let stub = elf.read_at(start, end.checked_sub(start)?)?;
         let got = elf.section(".got.plt").or(elf.section(".got"))?.address;
-        self.of_slot(elf.machine?.plt_slot(&stub, start, got)?)
+        self.of_slot(set.plt_slot(&stub, start, address.0, got)?)
     }
 }

@@ -191,9 +191,9 @@ impl Interpreter {
         let Range { start, end } = self.eval_loop;
         let code = (image.elf().ok()?.contents).read(self.eval_offset, end - start)?;
         let frames = image.frames()?;
-        let mut targets: Vec<u64> = conditional_jumps(&code, start)
-            .filter(|target| !self.eval_loop.contains(target))
-            .collect();
+        let set = image.elf().ok()?.machine?.instructions();
+        let mut targets = set.far_conditional_jumps(&code, start);
+        targets.retain(|target| !self.eval_loop.contains(target));
         targets.sort_unstable();
         targets.dedup();
         let mut entries: FxHashMap<Range<u64>, usize> = FxHashMap::default();
@@ -202,25 +202,11 @@ impl Interpreter {
                 *entries.entry(function).or_default() += 1;
             }
         }
-        // Bytes that only look like a jump hardly ever lead into a function, let alone thrice.
+        // Bytes that only look like a jump hardly ever lead into a function, let alone thrice. Tail
+        // calls all lead to one place.
         entries.retain(|_, count| *count >= 3);
         Some(entries.into_keys().collect())
     }
-}
-
-/// Where x86's `jcc rel32` would lead, at each place in the code that reads as one.
-fn conditional_jumps(code: &[u8], address: u64) -> impl Iterator<Item = u64> {
-    code.windows(6).zip(6u64..).filter_map(move |(bytes, end)| {
-        let [0x0f, 0x80..=0x8f, distance @ ..] = bytes else {
-            return None;
-        };
-        let distance = i32::from_le_bytes(distance.try_into().ok()?);
-        Some(
-            address
-                .wrapping_add(end)
-                .wrapping_add_signed(distance.into()),
-        )
-    })
 }
 
 impl EvalLoop {

@@ -6,8 +6,9 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use crate::arch::Machine;
 use crate::code::symbols::jit;
-use crate::code::unwind::{Base, Extra, Rule};
+use crate::code::unwind::{Base, Extra, Link, Rule};
 use crate::profile::python::TRAMPOLINE_PREFIX;
 
 const READ_BYTES: usize = 64 << 10;
@@ -26,34 +27,13 @@ pub struct Trampolines {
     is_foreign: bool,
 }
 
-/// A trampoline's frame at one of its instructions.
-#[derive(Debug, PartialEq, Eq)]
-pub struct TrampolineFrame {
-    /// With the return address.
-    bytes: i32,
-    /// Whether the word below the return address is the caller's `bp`.
-    has_saved_bp: bool,
-}
-
-impl TrampolineFrame {
-    pub fn rule(&self) -> Rule {
-        Rule::Plain {
-            base: Base::Sp,
-            offset: self.bytes,
-            bp: if self.has_saved_bp { -16 } else { 0 },
-            bx: 0,
-            extra: Extra::NONE,
-        }
-    }
-}
-
 impl Trampolines {
-    /// The frame at an address, if a trampoline is there. `map` opens the process's perf map.
-    pub fn frame_at<F: AsRef<File>>(
+    /// The rule at an address, if a trampoline is there. `map` opens the process's perf map.
+    pub fn rule_at<F: AsRef<File>>(
         &mut self,
         address: u64,
         map: impl FnOnce() -> Option<F>,
-    ) -> Option<TrampolineFrame> {
+    ) -> Option<Rule> {
         if !self.is_foreign && self.find(address).is_none() {
             match map() {
                 Some(map) => self.read_on(map.as_ref()),
@@ -61,7 +41,11 @@ impl Trampolines {
             }
         }
         let (into, size) = self.find(address)?;
-        frame(into, size)
+        match Machine::NATIVE {
+            Machine::Arm64 => arm64_rule(into, size),
+            _ if cfg!(target_arch = "x86_64") => x86_64_rule(into, size),
+            _ => None,
+        }
     }
 
     fn find(&self, address: u64) -> Option<(u64, u64)> {
@@ -95,9 +79,8 @@ impl Trampolines {
 /// sub $8,%rsp; call *%rcx; add $8,%rsp; ret            4 + 2 + 4 + 1 bytes
 /// push %rbp; mov %rsp,%rbp; call *%rcx; pop %rbp; ret  1 + 3 + 2 + 1 + 1 bytes
 /// ```
-fn frame(into: u64, size: u64) -> Option<TrampolineFrame> {
+fn x86_64_rule(into: u64, size: u64) -> Option<Rule> {
     let (first, pushes_bp) = match size {
-        _ if !cfg!(target_arch = "x86_64") => return None,
         11 => (0, false),
         15 => (LANDING_BYTES, false),
         8 => (0, true),
@@ -105,10 +88,31 @@ fn frame(into: u64, size: u64) -> Option<TrampolineFrame> {
         _ => return None,
     };
     let has_frame = first < into && into < size - 1;
-    Some(TrampolineFrame {
-        bytes: if has_frame { 16 } else { 8 },
-        has_saved_bp: has_frame && pushes_bp,
+    Some(Rule::Plain {
+        base: Base::Sp,
+        offset: if has_frame { 16 } else { 8 },
+        bp: if has_frame && pushes_bp { -16 } else { 0 },
+        bx: 0,
+        extra: Extra::NONE,
     })
+}
+
+/// arm64's has five instructions, or two more that sign and check the return address:
+///
+/// ```text
+/// stp x29, x30, [sp, #-16]!; mov x29, sp; blr x3; ldp x29, x30, [sp], #16; ret
+/// ```
+fn arm64_rule(into: u64, size: u64) -> Option<Rule> {
+    let first = match size {
+        20 => 0,
+        28 => 4,
+        _ => return None,
+    };
+    Some(Rule::Linked(if (first + 4..first + 16).contains(&into) {
+        Link::with_record(16, 8)
+    } else {
+        Link::leaf(0)
+    }))
 }
 
 #[cfg(test)]
@@ -132,9 +136,9 @@ mod tests {
     fn the_map_is_followed_as_it_grows() {
         let map = Arc::new(tempfile::tempfile().unwrap());
         let mut trampolines = Trampolines::default();
-        let mut bytes_at = |address| {
-            let frame = trampolines.frame_at(address, || Some(map.clone()));
-            frame.map(|frame| frame.bytes)
+        let mut bytes_at = |address| match trampolines.rule_at(address, || Some(map.clone()))? {
+            Rule::Plain { offset, .. } => Some(offset),
+            rule => panic!("{rule:?}"),
         };
         write!(&*map, "100 b py::f:a.py\n200 b other\n110 b py::g").unwrap();
         let in_f = [0x100, 0x104, 0x105, 0x106, 0x10a].map(&mut bytes_at);

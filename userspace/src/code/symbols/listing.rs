@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::program::{ProgramNames, image_of};
 use super::{Search, debug_files, demangle, kernel};
-use crate::arch::{Decoded, disassemble};
+use crate::arch::Decoded;
 use crate::code::address::{ElfAddress, FileOffset};
 use crate::code::image::{Elf, Image, SlotTarget};
 use crate::profile::{File, FileKind, Name, Stamp, SymbolStatus};
@@ -109,13 +109,14 @@ impl Listing {
         }
         let image = self.image.clone();
         let elf = image.elf().map_err(NoCode::File)?;
+        let set = elf.machine.ok_or(NoCode::OtherProcessor)?.instructions();
         let (mut instructions, mut room) = (Vec::new(), MAX_CODE_BYTES);
         for extent in extents {
             let size = extent.end - extent.start;
             room = room.checked_sub(size).ok_or(NoCode::NoExtent)?;
             let code = elf.read_at(extent.start, size);
             let code = code.ok_or(NoCode::File(SymbolStatus::Damaged))?;
-            for decoded in disassemble(&code, extent.start, elf.is_64_bit) {
+            for decoded in set.disassemble(&code, extent.start) {
                 instructions.push(self.describe(decoded, &extent, elf));
             }
         }

@@ -178,7 +178,10 @@ fn signal_trampoline(
         .or_else(|| {
             let elf = image.elf().ok()?;
             let code = elf.read_at(start.0, 16)?;
-            elf.machine?.is_sigreturn(&code).then(|| Name::new(NAME))
+            elf.machine?
+                .instructions()
+                .is_sigreturn(&code)
+                .then(|| Name::new(NAME))
         })
 }
 
@@ -186,5 +189,7 @@ fn signal_trampoline(
 fn jump_target(elf: &Elf, function: Range<u64>) -> Option<u64> {
     let size = function.end.checked_sub(function.start)?;
     let code = elf.read_at(function.start, size.min(16))?;
-    elf.machine?.jump_target(&code, function.start)
+    elf.machine?
+        .instructions()
+        .jump_target(&code, function.start)
 }

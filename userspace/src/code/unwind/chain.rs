@@ -78,6 +78,10 @@ fn links_to(code: &impl Code, rule: Rule, frame: &Frame, return_address: u64) ->
             frame_shape(code, frame).has_frame_pointer
                 && may_reach(code, return_address, frame.address())
         }
+        // GCC's rows count from `sp` even where there is a frame pointer.
+        Rule::Linked(link) => {
+            link.saves_bp && (link.is_from_bp || frame_shape(code, frame).has_frame_pointer)
+        }
         _ => rule.keeps_frame_pointer(),
     }
 }

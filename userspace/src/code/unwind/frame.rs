@@ -4,7 +4,7 @@ use gimli::{CfaRule, EvaluationResult, Register, RegisterRule, UnwindExpression}
 
 use super::Window;
 use super::rule::{Base, Extra, Saved};
-use crate::arch::{GENERAL_REGISTERS, Registers, signal_context};
+use crate::arch::{GENERAL_REGISTERS, Registers};
 use crate::code::address::Address;
 use crate::code::image::Row;
 
@@ -32,6 +32,8 @@ pub struct Frame {
     pub is_interrupted: bool,
     /// A function with no rows may have changed `bp` since it was last read.
     pub is_bp_in_doubt: bool,
+    /// `sp` may be too low: it was worked out from a frame pointer on arm64.
+    pub is_sp_in_doubt: bool,
 }
 
 impl Frame {
@@ -78,7 +80,7 @@ impl Frame {
         }
         if let Some(others) = &mut self.others {
             let old = std::mem::replace(others, [Registers::UNKNOWN; GENERAL_REGISTERS]);
-            for (index, number) in registers.machine().callee_saved().iter().enumerate() {
+            for (index, number) in registers.machine.callee_saved().iter().enumerate() {
                 let number = usize::from(number.0);
                 others[number] = match extra.saved(index) {
                     Saved::Unchanged => old[number],
@@ -111,19 +113,23 @@ impl Frame {
         Ok(())
     }
 
-    /// A step out of a signal trampoline that has no rows, such as musl's.
+    /// A step out of a signal trampoline that has no rows, such as musl's and that of arm64's vDSO.
     pub fn step_over_signal(&mut self, window: &Window<'_>) -> Result<(), Stuck> {
-        let context = self.registers.sp;
+        let (context, places) = (
+            self.registers.sp,
+            &self.registers.machine.facts().signal_frame,
+        );
         let saved = |offset| window.need(context.wrapping_add(offset));
         self.registers = Registers {
-            ip: saved(signal_context::IP)?,
-            sp: saved(signal_context::SP)?,
-            bp: saved(signal_context::BP)?,
-            bx: saved(signal_context::BX)?,
+            ip: saved(places.ip)?,
+            sp: saved(places.sp)?,
+            bp: saved(places.bp)?,
+            bx: saved(places.bx)?,
             ..self.registers
         };
         self.is_interrupted = true;
         self.is_bp_in_doubt = false;
+        self.is_sp_in_doubt = false;
         Ok(())
     }
 
@@ -143,7 +149,7 @@ impl Frame {
         };
         let mut caller = *self;
         caller.is_interrupted = row.is_signal_frame;
-        caller.registers.ip = callee.restore(&row.ip, cfa)?;
+        caller.registers.ip = window.unsigned(callee.restore(&row.ip, cfa)?);
         let own_sp = row.register(numbers.sp);
         caller.registers.sp = own_sp.map_or(Ok(cfa), |rule| callee.restore(rule, cfa))?;
         // A signal handler may run on a stack of its own, anywhere. `vfork` has popped its return
@@ -162,7 +168,12 @@ impl Frame {
             },
         };
         caller.registers.bp = restore(numbers.bp, self.registers.bp)?;
-        caller.registers.bx = restore(numbers.bx, self.registers.bx)?;
+        let unsaved_bx = if row.machine.has_link_register() {
+            Registers::UNKNOWN
+        } else {
+            self.registers.bx
+        };
+        caller.registers.bx = restore(numbers.bx, unsaved_bx)?;
         for (number, value) in (0..).map(Register).zip(caller.others.iter_mut().flatten()) {
             let is_preserved = row.machine.callee_saved().contains(&number);
             *value = restore(
@@ -174,6 +185,7 @@ impl Frame {
                 },
             )?;
         }
+        caller.is_sp_in_doubt = false;
         *self = caller;
         Ok(())
     }
@@ -192,6 +204,7 @@ impl RowEvaluator<'_> {
         let registers = &self.frame.registers;
         let value = match number {
             _ if number == numbers.ip => registers.ip,
+            _ if number == numbers.sp && self.frame.is_sp_in_doubt => Registers::UNKNOWN,
             _ if number == numbers.sp => registers.sp,
             _ if number == numbers.bp => registers.bp,
             _ if number == numbers.bx => registers.bx,

@@ -1,4 +1,4 @@
-//! Steps out of code that has no unwind rows.
+//! Steps out of x86 code that has no unwind rows. `link.rs` does that for arm64.
 //!
 //! Its return address is somewhere above the stack pointer, among stale ones that earlier calls
 //! have left there. A word is believed only if the call before it can lead to this function. If
@@ -71,7 +71,7 @@ pub fn frame_shape(code: &impl Code, frame: &Frame) -> FrameShape {
     file.frame_shape(within)
 }
 
-fn is_in_file(code: &impl Code, return_address: u64) -> bool {
+pub fn is_in_file(code: &impl Code, return_address: u64) -> bool {
     matches!(
         code.locate(Address::of_call(return_address)),
         Some(Located::File(..))
@@ -91,6 +91,9 @@ impl Stack<'_> {
         let Registers { ip, sp, bp, .. } = frame.registers;
         if call_before(code, ip) == Some(Call::Sigreturn) {
             return frame.step_over_signal(window);
+        }
+        if frame.registers.machine.has_link_register() {
+            return self.guess_by_shape(code, frame).map(|it| *frame = it);
         }
         let callee = frame.address();
         let shape = frame_shape(code, frame);

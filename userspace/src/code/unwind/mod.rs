@@ -9,6 +9,9 @@ mod chain;
 mod fast;
 mod frame;
 mod guess;
+mod link;
+#[cfg(test)]
+mod link_tests;
 mod rule;
 mod table;
 #[cfg(test)]
@@ -18,11 +21,11 @@ mod window;
 use fast::unwind_fast;
 use frame::{Frame, Stuck};
 use guess::Lookahead;
-pub use rule::{Base, Extra, Rule};
+pub use rule::{Base, Extra, Link, Rule};
 pub use table::table_page;
 pub use window::Window;
 
-use crate::arch::Registers;
+use crate::arch::{Machine, Registers};
 use crate::code::address::{Address, ElfAddress};
 use crate::code::image::{Instructions, Row};
 use crate::profile::StackEnd;
@@ -89,18 +92,24 @@ impl Stack<'_> {
     /// first.
     pub fn unwind(&self, code: &mut impl Code, first: Rule, callers: &mut Vec<SiteId>) -> StackEnd {
         let before = callers.len();
-        let mut frame = Frame {
-            registers: self.registers,
-            others: None,
-            is_interrupted: !self.starts_at_caller,
-            is_bp_in_doubt: false,
-        };
+        let mut frame = self.first_frame();
         if let Some(end) = self.walk(code, first, &mut frame, callers) {
             return end;
         }
         // Few stacks need more than four registers, so the others are followed only on a second try.
         callers.truncate(before);
         self.unwind_with_all_registers(code, first, callers)
+    }
+
+    #[inline]
+    fn first_frame(&self) -> Frame {
+        Frame {
+            registers: self.registers,
+            others: None,
+            is_interrupted: !self.starts_at_caller,
+            is_bp_in_doubt: false,
+            is_sp_in_doubt: false,
+        }
     }
 
     #[cold]
@@ -110,12 +119,9 @@ impl Stack<'_> {
         first: Rule,
         callers: &mut Vec<SiteId>,
     ) -> StackEnd {
-        let machine = self.registers.machine();
         let mut frame = Frame {
-            registers: self.registers,
-            others: Some(machine.by_dwarf_number(self.registers.others, self.other_registers)),
-            is_interrupted: !self.starts_at_caller,
-            is_bp_in_doubt: false,
+            others: Some(self.registers.by_dwarf_number(self.other_registers)),
+            ..self.first_frame()
         };
         let end = self.walk(code, first, &mut frame, callers);
         end.unwrap_or(StackEnd::Broken)
@@ -134,7 +140,8 @@ impl Stack<'_> {
         loop {
             // The fast loop counts from the copy's start, and a signal frame can lead below that.
             let is_in_copy = frame.registers.sp >= window.base;
-            if window.word == 8 && frame.others.is_none() && !frame.is_bp_in_doubt && is_in_copy {
+            let is_x86_64 = frame.registers.machine == Machine::X86_64;
+            if is_x86_64 && frame.others.is_none() && !frame.is_bp_in_doubt && is_in_copy {
                 let before = callers.len();
                 rule = unwind_fast(code, rule, window, &mut frame.registers, callers);
                 frame.is_interrupted &= callers.len() == before;
@@ -202,10 +209,15 @@ impl Stack<'_> {
                 frame.is_bp_in_doubt &= bp == 0;
                 Ok(())
             }
+            Rule::Linked(link) => self.step_by_link(code, link, frame).map(|it| *frame = it),
+            Rule::Signal => frame.step_over_signal(&self.window),
             Rule::Interpreted(number) => {
                 frame.step_by_row(code.row(number).ok_or(Stuck::Lost)?, &self.window)
             }
             Rule::Unlisted => self.guess(code, frame, lookahead),
+            Rule::FramePointer if frame.registers.machine.has_link_register() => {
+                self.guess_by_record(code, frame).map(|it| *frame = it)
+            }
             Rule::FramePointer => self.guess_generated(code, frame, lookahead),
             // Only the chain reaches the stack that it came from.
             Rule::OnOtherStack | Rule::Outermost => Err(Stuck::Lost),

@@ -7,8 +7,8 @@
 //!   sp ->  | locals             |
 //! ```
 //!
-//! Nearly all rows of `.eh_frame` have this shape, and become a [`Rule::Plain`]. The rest, such as
-//! signal frames and PLT stubs, are kept whole and interpreted.
+//! Nearly all rows of x86's `.eh_frame` have this shape, and become a [`Rule::Plain`]; arm64's become
+//! a [`Rule::Linked`]. The rest, such as signal frames and PLT stubs, are kept whole and interpreted.
 
 use std::ops::Range;
 
@@ -16,7 +16,7 @@ use gimli::{CfaRule, RegisterRule};
 
 use crate::arch::Machine;
 use crate::code::address::ElfAddress;
-use crate::code::image::{Elf, GoFunction, Image, Row, RowScratch};
+use crate::code::image::{Elf, GoFunction, Image, Row, RowScratch, VDSO};
 use crate::code::symbols::installed_debug_file;
 
 /// The start-up code at a file's entry point is shorter than this.
@@ -39,6 +39,9 @@ pub enum Rule {
         bx: i16,
         extra: Extra,
     },
+    Linked(Link),
+    /// A signal trampoline that has no rows.
+    Signal,
     /// The number under which the caller of [`Rule::find`] keeps the row.
     Interpreted(u32),
     /// The first function of a process or thread.
@@ -49,6 +52,68 @@ pub enum Rule {
     FramePointer,
     /// Go code that has moved to another stack without making a frame: `bp` is still its caller's.
     OnOtherStack,
+}
+
+/// How to leave a frame on arm64.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C, packed(2))]
+pub struct Link {
+    /// From `sp` or `bp` to the CFA.
+    pub offset: u32,
+    /// How far below the CFA the return address is; 0 if it is in the link register.
+    pub saved_at: u32,
+    pub is_from_bp: bool,
+    /// The word below the return address is the caller's `bp`.
+    pub saves_bp: bool,
+}
+
+impl Link {
+    /// A frame of so many bytes that saves nothing.
+    pub const fn leaf(offset: u32) -> Self {
+        Self {
+            offset,
+            saved_at: 0,
+            is_from_bp: false,
+            saves_bp: false,
+        }
+    }
+
+    /// A frame of so many bytes, whose return address is `saved_at` in a frame record.
+    pub const fn with_record(offset: u32, saved_at: u32) -> Self {
+        Self {
+            saved_at,
+            saves_bp: true,
+            ..Self::leaf(offset)
+        }
+    }
+
+    fn of_row(row: &Row) -> Option<Self> {
+        let numbers = row.machine.dwarf();
+        let CfaRule::RegisterAndOffset { register, offset } = row.cfa else {
+            return None;
+        };
+        let saved_at = match row.ip {
+            RegisterRule::Register(register) if register == numbers.bx => 0,
+            RegisterRule::Offset(offset @ ..0) => offset.unsigned_abs().try_into().ok()?,
+            _ => return None,
+        };
+        let saves_bp = match row.register(numbers.bp) {
+            None | Some(RegisterRule::SameValue | RegisterRule::Undefined) => false,
+            Some(&RegisterRule::Offset(it)) if saved_at != 0 && it == -i64::from(saved_at) - 8 => {
+                true
+            }
+            Some(_) => return None,
+        };
+        let is_usual = [numbers.sp, numbers.bp].contains(&register)
+            && row.register(numbers.sp).is_none()
+            && !row.is_signal_frame;
+        is_usual.then_some(Self {
+            offset: offset.try_into().ok()?,
+            saved_at,
+            is_from_bp: register == numbers.bp,
+            saves_bp,
+        })
+    }
 }
 
 /// What few steps need to know of a [`Rule::Plain`], packed into the bytes that would be padding.
@@ -160,7 +225,19 @@ impl Rule {
         list.runs
     }
 
+    /// The rule at a function's first instruction.
+    fn at_entry(machine: Machine) -> Self {
+        if machine.has_link_register() {
+            Self::Linked(Link::leaf(0))
+        } else {
+            Self::frameless(machine.word().into())
+        }
+    }
+
     fn plain(row: &Row) -> Option<Self> {
+        if row.machine.has_link_register() {
+            return Link::of_row(row).map(Self::Linked);
+        }
         let numbers = row.machine.dwarf();
         let CfaRule::RegisterAndOffset { register, offset } = row.cfa else {
             return None;
@@ -278,11 +355,30 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
             .and_then(|it| it.function_before(ElfAddress(elf.entry)));
         let lacks_row = elf.entry != 0 && !of_entry.is_some_and(|it| it.contains(&elf.entry));
         let entry = lacks_row.then_some((elf.entry, ENTRY_CODE_BYTES, Rule::Outermost));
-        // lld and mold write no rows for their stubs.
-        let stubs = (elf.sections.iter().filter(|it| it.is_plt()))
-            .map(|it| (it.address, it.size, Rule::frameless(machine.word().into())));
+        // lld and mold write no rows for their stubs, and no linker does on arm64.
+        let plts = elf.sections.iter().filter(|it| it.is_plt());
+        let lazy_stubs = plts
+            .clone()
+            .filter(|_| machine.has_link_register())
+            .map(|it| {
+                let code = elf.read_at(it.address, 8).unwrap_or_default();
+                let pushed = machine.instructions().lazy_stub_frame(&code, it.address);
+                (
+                    pushed.start,
+                    pushed.end - pushed.start,
+                    Rule::Linked(Link::leaf(16)),
+                )
+            });
+        let stubs = plts.map(|it| (it.address, it.size, Rule::at_entry(machine)));
+        // Its rule begins a byte early, where a caller's is looked up.
+        let trampoline = vdso_trampoline(image, elf, machine).map(|it| (it - 1, 9, Rule::Signal));
         let mut rule = Rule::Unlisted;
-        for (address, size, its_rule) in entry.into_iter().chain(stubs) {
+        let known = entry
+            .into_iter()
+            .chain(trampoline)
+            .chain(lazy_stubs)
+            .chain(stubs);
+        for (address, size, its_rule) in known {
             if start < address {
                 range.end = range.end.min(address);
             } else if start - address < size {
@@ -317,6 +413,7 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
                 _ if function.is_outermost() => Rule::Outermost,
                 // These leave the goroutine for good, and begin the scheduler's stack anew.
                 b"runtime.mcall" | b"runtime.morestack" => Rule::Outermost,
+                _ if machine.has_link_register() => self.go_rule_with_link(function, machine, size),
                 // These come back. They have had a frame since Go 1.21.
                 b"runtime.systemstack" | b"runtime.asmcgocall"
                     if !has_frame && has_frame_pointers =>
@@ -356,6 +453,69 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
         }
         (next > range.start).then_some(next)
     }
+
+    /// On arm64 a frame has its return address at `sp`, and the caller's `bp` in the word below that.
+    fn go_rule_with_link(
+        &mut self,
+        function: &GoFunction<'_>,
+        machine: Machine,
+        size: i32,
+    ) -> Rule {
+        let Ok(size) = u32::try_from(size) else {
+            return Rule::Unlisted;
+        };
+        let link = match function.name() {
+            // A signal handler has pushed the link register, and put the interrupted `ip` in it.
+            b"runtime.asyncPreempt" | b"runtime.sigpanic" => {
+                return Rule::Interpreted((self.keep)(interrupting_link_row(machine, size)));
+            }
+            // These point `bp` at a goroutine's frame for as long as they are on the system's stack.
+            b"runtime.systemstack" | b"runtime.asmcgocall" if size > 0 => Link {
+                is_from_bp: true,
+                ..Link::with_record(size + 8, size)
+            },
+            _ if function.switches_stack() => return Rule::Unlisted,
+            _ if size > 0 => Link::with_record(size, size),
+            _ => Link::leaf(0),
+        };
+        Rule::Linked(link)
+    }
+}
+
+/// Where arm64's vDSO has the code that signal handlers return to.
+fn vdso_trampoline(image: &Image, elf: &Elf, machine: Machine) -> Option<u64> {
+    if !machine.has_link_register() || image.path.as_os_str() != VDSO {
+        return None;
+    }
+    let mut found = None;
+    elf.symbols(".dynsym", |symbol| {
+        if symbol.name == b"__kernel_rt_sigreturn" && symbol.address != 0 {
+            found = Some(symbol.address);
+        }
+    });
+    found
+}
+
+/// [`interrupting_row`] for arm64, of a function whose frame has this size.
+fn interrupting_link_row(machine: Machine, size: u32) -> Row {
+    let (numbers, offset) = (machine.dwarf(), i64::from(size) + 16);
+    let mut row = Row {
+        machine,
+        cfa: CfaRule::RegisterAndOffset {
+            register: numbers.sp,
+            offset,
+        },
+        ip: RegisterRule::Register(numbers.bx),
+        registers: vec![(numbers.bx, RegisterRule::Offset(-16))],
+        expressions: Vec::new(),
+        is_signal_frame: true,
+    };
+    if size > 0 {
+        row.ip = RegisterRule::Offset(-offset);
+        row.registers
+            .push((numbers.bp, RegisterRule::Offset(-offset - 8)));
+    }
+    row
 }
 
 /// The row of a Go function whose "return address" is an interrupted instruction.

@@ -1,16 +1,16 @@
 //! A file's rules in the form in which the module takes them, a page at a time.
 //!
 //! A large program has tens of thousands of rows, and a recording pays for each that it sends. So
-//! the entries that compilers write are decoded here directly. All else goes the general way,
+//! the entries that compilers write for x86-64 are decoded here directly. All else goes the general way,
 //! through [`Rule::runs`].
 
 use std::ops::Range;
 
 use gimli::{CfaRule, RegisterRule, X86_64, constants as dw};
-use sysprof_abi::table::{self as abi, TABLE_PAGE_BYTES};
+use sysprof_abi::table::{self as abi, TABLE_PAGE_BYTES, X86_64_SIGNAL_FRAME};
 
 use super::rule::{Base, Extra, Rule};
-use crate::arch::{Machine, signal_context};
+use crate::arch::Machine;
 use crate::code::address::{ElfAddress, FileOffset};
 use crate::code::image::{Image, Row, RowScratch};
 
@@ -26,7 +26,8 @@ pub fn table_page(image: &Image, page_offset: u64) -> Vec<abi::Row> {
         scratch: RowScratch::default(),
     };
     let elf = image.elf().ok();
-    let Some(elf) = elf.filter(|it| it.machine == Some(Machine::X86_64) && it.is_64_bit) else {
+    let Some(elf) = elf.filter(|it| it.machine.is_some_and(|it| it.word() == 8) && it.is_64_bit)
+    else {
         return page.rows;
     };
     let mut done = page_offset;
@@ -262,6 +263,13 @@ pub(super) fn of_rule(rule: Rule) -> abi::Rule {
                 bx_slot,
             }
         }
+        Rule::Linked(link) => abi::Rule::Link {
+            is_from_bp: link.is_from_bp,
+            offset: link.offset,
+            saved_at: link.saved_at,
+            saves_bp: link.saves_bp,
+        },
+        Rule::Signal => abi::Rule::LinkSignal,
         Rule::Outermost => abi::Rule::Outermost,
         // The reader crosses it by the frame-pointer chain of the whole sample.
         Rule::OnOtherStack => abi::Rule::Restart,
@@ -270,6 +278,17 @@ pub(super) fn of_rule(rule: Rule) -> abi::Rule {
 }
 
 pub(super) fn of_odd_row(row: &Row) -> abi::Rule {
+    if let Some(rule) = x86_64_rule(row).filter(|_| row.machine == Machine::X86_64) {
+        rule
+    } else if needs_other_registers(row) {
+        abi::Rule::Restart
+    } else {
+        abi::Rule::Stop
+    }
+}
+
+/// The rule for the row of a signal trampoline or of a PLT.
+fn x86_64_rule(row: &Row) -> Option<abi::Rule> {
     let bytes = |it: &gimli::UnwindExpression<usize>| &row.expressions[it.offset..][..it.length];
     // The offset in `DW_OP_breg7 OFFSET`, which is `sp` plus that.
     let above_sp = |expression: &[u8]| match *expression {
@@ -283,11 +302,11 @@ pub(super) fn of_odd_row(row: &Row) -> abi::Rule {
         _ => None,
     };
     if row.is_signal_frame
-        && slot(Some(&row.ip)) == Some(signal_context::IP)
-        && slot(row.register(X86_64::RSP)) == Some(signal_context::SP)
-        && slot(row.register(X86_64::RBP)) == Some(signal_context::BP)
+        && slot(Some(&row.ip)) == Some(X86_64_SIGNAL_FRAME.ip)
+        && slot(row.register(X86_64::RSP)) == Some(X86_64_SIGNAL_FRAME.sp)
+        && slot(row.register(X86_64::RBP)) == Some(X86_64_SIGNAL_FRAME.bp)
     {
-        return abi::Rule::Signal;
+        return Some(abi::Rule::Signal);
     }
     // sp + 8 + ((ip & 15) >= N) * 8, where `DW_OP_litN` is 0x30 + N.
     if let CfaRule::Expression(expression) = &row.cfa
@@ -307,21 +326,17 @@ pub(super) fn of_odd_row(row: &Row) -> abi::Rule {
         && row.ip == RegisterRule::Offset(-8)
         && row.registers.is_empty()
     {
-        return abi::Rule::Plt {
+        return Some(abi::Rule::Plt {
             pushed_from: literal - 0x30,
-        };
+        });
     }
-    if needs_other_registers(row) {
-        abi::Rule::Restart
-    } else {
-        abi::Rule::Stop
-    }
+    None
 }
 
 /// Whether the reader may need more than `sp`, `bp` and `bx` for a step by this row.
 fn needs_other_registers(row: &Row) -> bool {
-    let is_other =
-        |register: gimli::Register| base(register.0.into()).is_none() && register != X86_64::RA;
+    let four = row.machine.dwarf();
+    let is_other = |register| ![four.ip, four.sp, four.bp, four.bx].contains(&register);
     let mut rules = row.registers.iter().map(|(_, rule)| rule).chain([&row.ip]);
     // An operand may look like `DW_OP_bregN` too, which costs only a larger sample.
     let is_other_in_expression = |&byte: &u8| match byte {

@@ -7,7 +7,7 @@ use super::rule::Extra;
 use super::*;
 use crate::code::image::{Image, RowScratch};
 
-const BASE: u64 = 0x7000;
+pub const BASE: u64 = 0x7000;
 const FRAMED: Rule = Rule::framed(8);
 const FRAMELESS: Rule = Rule::frameless(8);
 
@@ -37,12 +37,26 @@ fn unwind(rules: &[Rule], bp: u64, words: &[u64], chain: &[u64]) -> (Vec<u64>, S
 }
 
 fn unwind_window(rules: &[Rule], bp: u64, window: Window, chain: &[u64]) -> (Vec<u64>, StackEnd) {
+    let registers = Registers {
+        bp,
+        machine: Machine::X86_64,
+        ..Registers::default()
+    };
+    unwind_from(rules, registers, window, chain)
+}
+
+/// The frames from function 0 outwards, with `sp` at the window's start.
+pub fn unwind_from(
+    rules: &[Rule],
+    registers: Registers,
+    window: Window,
+    chain: &[u64],
+) -> (Vec<u64>, StackEnd) {
     let stack = Stack {
         registers: Registers {
             ip: 0x110,
             sp: BASE,
-            bp,
-            ..Registers::default()
+            ..registers
         },
         other_registers: &[],
         starts_at_caller: false,
@@ -213,7 +227,7 @@ proptest! {
 /// Checks [`Rule::runs`] against [`Rule::find`] at each address around the start of a file's code,
 /// which has the stubs and the entry point, and around its end. Then checks all the module's pages.
 /// Returns the rules other than offsets that they have.
-fn assert_runs_agree(path: &std::path::Path) -> Vec<abi::Rule> {
+pub fn assert_runs_agree(path: &std::path::Path) -> Vec<abi::Rule> {
     let image = Image::trusted(path.into());
     let code = image.elf().unwrap().code[0].clone();
     let mut scratch = RowScratch::default();
@@ -249,12 +263,11 @@ fn assert_runs_agree(path: &std::path::Path) -> Vec<abi::Rule> {
             Rule::Interpreted(number) => table::of_odd_row(&rows[number as usize]),
             _ => table::of_rule(rule),
         };
-        let expected = match expected {
-            // Go has frames of 16 MB and more, which no row can hold.
-            abi::Rule::Offset { offset, .. } if offset >= 1 << 24 => abi::Rule::Stop,
-            rule => rule,
-        };
-        if !matches!(expected, abi::Rule::Offset { .. }) && !kinds.contains(&expected) {
+        // Go has frames of 16 MB and more, which no row can hold.
+        let expected = abi::Row::new(0, expected).rule();
+        if !matches!(expected, abi::Rule::Offset { .. } | abi::Rule::Link { .. })
+            && !kinds.contains(&expected)
+        {
             kinds.push(expected);
         }
         for address in [start.0, start.0.midpoint(end), end - 1] {

@@ -14,6 +14,8 @@ pub struct Window<'a> {
     gap: u64,
     /// The outer end of a 64-bit stack that was too large to be copied whole.
     outer: &'a [u64],
+    /// The bits that an address of the process can have.
+    pub address_mask: u64,
 }
 
 impl<'a> Window<'a> {
@@ -27,7 +29,14 @@ impl<'a> Window<'a> {
             word,
             gap,
             outer,
+            address_mask: u64::MAX,
         }
+    }
+
+    /// A return address without the signature of pointer authentication.
+    #[inline]
+    pub fn unsigned(&self, return_address: u64) -> u64 {
+        return_address & self.address_mask
     }
 
     /// The address-sized value at an address.

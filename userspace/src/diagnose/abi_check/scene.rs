@@ -18,12 +18,17 @@ use super::outcome::{equal, skip};
 use super::subject::{cpus, held, pin};
 use crate::diagnose::raw::{Record, RingReader, Setup};
 use crate::sys::device::{Device, TableFile, TableId};
-use crate::sys::fork::{Fork, Loop, Registers, Spinner};
-use crate::sys::memory::{Memory, PAGE};
+use crate::sys::fork::Fork;
+use crate::sys::memory::Memory;
+use crate::sys::page_size;
+use crate::sys::processor::{Loop, Registers};
+use crate::sys::spinner::Spinner;
 
 pub const FILE_BYTES: u64 = 2 * TABLE_PAGE_BYTES;
-/// The file offset of the loop. The mapping starts there, so that its offset is not 0.
-pub const LEAF: u16 = PAGE as u16;
+/// The file offset of the loop. The mapping starts in its page, so that its offset is mostly not 0.
+pub const LEAF: u16 = 0x4000;
+/// The size of most scenes' stacks.
+pub const STACK_BYTES: usize = 4096;
 /// An offset in the file's second page, for which checks send no rows at first.
 pub const FAR: u64 = TABLE_PAGE_BYTES + 0x100;
 /// The most stack that a sample copies.
@@ -31,7 +36,7 @@ pub const WINDOW: u32 = 16 << 10;
 
 /// The file offset of a caller's code. Each has 256 bytes.
 pub const fn function(number: u16) -> u16 {
-    0x4000 + number * 0x100
+    0x8000 + number * 0x100
 }
 
 /// The rule of a frame of so many words, the return address included.
@@ -103,7 +108,7 @@ pub struct Scene {
 
 impl Scene {
     pub fn new() -> Result<Self> {
-        Self::with(new_file()?, PAGE)
+        Self::with(new_file()?, STACK_BYTES)
     }
 
     /// The loop's `sp` is the stack's first word, and the stack's end is known to the module.
@@ -112,7 +117,9 @@ impl Scene {
             nix::sys::prctl::get_dumpable()?,
             skip("tables do not apply to a child of a program that was given capabilities")
         );
-        let code = Memory::low_code(&file, LEAF.into(), FILE_BYTES as usize - PAGE)
+        let into_page = usize::from(LEAF) % page_size();
+        let start = usize::from(LEAF) - into_page;
+        let code = Memory::low_code(&file, start as i64, FILE_BYTES as usize - start)
             .map_err(|error| skip(format!("cannot map a file as code: {error}")))?;
         let stack = Memory::low(stack_bytes)?;
         Ok(Self {
@@ -124,8 +131,8 @@ impl Scene {
                 thread_pointer: stack.address() + stack_bytes as u64,
             },
             stack,
-            origin: code.address() - u64::from(LEAF),
-            spinner: Some(Spinner::in_memory(Loop::User, code)?),
+            origin: code.address() - start as u64,
+            spinner: Some(Spinner::in_memory(Loop::User, code, into_page)?),
             process: None,
         })
     }
@@ -163,7 +170,11 @@ impl Scene {
     /// has these rows for the file's first page, unless there are none.
     pub fn run(&mut self, cx: &Context, setup: Setup, rows: &[Row]) -> Result<RingReader> {
         let spinner = self.spinner.take().context("the scene runs already")?;
-        let process = held(spinner.leak(self.registers))?;
+        let spin = spinner.leak(self.registers);
+        let process = held(|| {
+            self.stack.access();
+            spin();
+        })?;
         pin(process.pid(), cpus()?[0])?;
         let setup = setup.thread(process.pid()).stack_bytes(WINDOW);
         let session = unwinding(cx, setup.flags(abi::CONFIG_REGISTERS))?;

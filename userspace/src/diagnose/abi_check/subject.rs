@@ -14,8 +14,11 @@ use nix::unistd::{Pid, gettid};
 use sysprof_abi::{self as abi, SysprofEvent};
 
 use crate::diagnose::raw::{Record, Setup, Trace};
-use crate::sys::fork::{Fork, Loop, Registers, Spinner};
-use crate::sys::memory::{Memory, PAGE};
+use crate::sys::fork::Fork;
+use crate::sys::memory::Memory;
+use crate::sys::page_size;
+use crate::sys::processor::{Loop, Registers};
+use crate::sys::spinner::Spinner;
 
 /// The stack has this many pages, and an unreadable one above them.
 pub const STACK_PAGES: usize = 6;
@@ -69,6 +72,8 @@ pub struct Subject {
     pub registers: Registers,
     /// The instruction pointer, then the return addresses.
     pub addresses: Vec<u64>,
+    /// Each with its place in a payload.
+    pub known_registers: Vec<(usize, u64)>,
     stack: Memory,
     kind: Loop,
 }
@@ -84,8 +89,8 @@ impl Subject {
 
     pub fn new(plan: Plan) -> Result<Self> {
         let mut stacks = [
-            Memory::low((STACK_PAGES + 1) * PAGE)?,
-            Memory::low((STACK_PAGES + 1) * PAGE)?,
+            Memory::low((STACK_PAGES + 1) * page_size())?,
+            Memory::low((STACK_PAGES + 1) * page_size())?,
         ];
         stacks.sort_by_key(Memory::address);
         let [lower, stack] = stacks;
@@ -93,7 +98,7 @@ impl Subject {
         lower.store(8, LOWER_RETURNS[0]);
         lower.store(24, LOWER_RETURNS[1]);
         let base = stack.address();
-        for offset in (0..STACK_PAGES * PAGE).step_by(8) {
+        for offset in (0..STACK_PAGES * page_size()).step_by(8) {
             stack.store(offset, !(base + offset as u64));
         }
         let spinner = Spinner::new(plan.kind)?;
@@ -107,8 +112,11 @@ impl Subject {
             bx: base ^ 0x0b0b_0b0b,
             thread_pointer: plan.thread_pointer.map_or(0, |offset| base + offset as u64),
         };
+        let known_registers = spinner.known_registers(registers);
         let spin = spinner.leak(registers);
         let process = held(|| {
+            stack.access();
+            lower.access();
             if plan.in_thread {
                 let _ = std::thread::spawn(spin).join();
             } else {
@@ -123,6 +131,7 @@ impl Subject {
             process,
             registers,
             addresses,
+            known_registers,
             stack,
             kind: plan.kind,
         })
@@ -175,7 +184,7 @@ fn lay_chain(stack: &Memory, lower: &Memory, plan: &Plan) -> Vec<u64> {
         let caller = match plan.root {
             _ if frame < plan.frames => base + (offset + FRAME_BYTES) as u64,
             Root::Null => 0,
-            Root::Unreadable => base + (STACK_PAGES * PAGE) as u64,
+            Root::Unreadable => base + (STACK_PAGES * page_size()) as u64,
             Root::Lower => lower.address(),
             Root::Cycle => base + FRAME_BYTES as u64,
         };
@@ -183,7 +192,8 @@ fn lay_chain(stack: &Memory, lower: &Memory, plan: &Plan) -> Vec<u64> {
         if plan.kind == Loop::User32 {
             stack.store(offset, address << 32 | caller);
         } else {
-            address |= 0x5a5a << 32;
+            // Within the smallest address space of arm64, where higher bits are a signature.
+            address ^= 0xa << 32;
             stack.store(offset, caller);
             stack.store(offset + 8, address);
         }
@@ -250,7 +260,7 @@ impl Faults {
 
     pub fn new(count: usize) -> Result<Self> {
         Ok(Self {
-            memory: Memory::low(count * PAGE)?,
+            memory: Memory::low(count * page_size())?,
             count,
         })
     }
@@ -265,7 +275,7 @@ impl Faults {
     }
 
     pub fn take(&self, page: usize) {
-        self.memory.store(page * PAGE, 1);
+        self.memory.store(page * page_size(), 1);
     }
 
     pub fn take_all(&self) {
@@ -274,13 +284,14 @@ impl Faults {
 
     pub fn addresses(&self) -> Vec<u64> {
         (0..self.count)
-            .map(|page| self.memory.address() + (page * PAGE) as u64)
+            .map(|page| self.memory.address() + (page * page_size()) as u64)
             .collect()
     }
 
     /// The records of faults on these pages. A process takes others too.
     pub fn among(&self, mut records: Vec<Record>) -> Vec<Record> {
-        let pages = self.memory.address()..self.memory.address() + (self.count * PAGE) as u64;
+        let pages =
+            self.memory.address()..self.memory.address() + (self.count * page_size()) as u64;
         records.retain(|record| pages.contains(&record.sample.data_address));
         records
     }

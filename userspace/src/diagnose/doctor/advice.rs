@@ -85,8 +85,8 @@ fn missing_module(machine: &Machine) -> Finding {
         .map(str::parse);
     let is_old = matches!((numbers.next(), numbers.next()),
         (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < OLDEST_LINUX);
-    if !machine.is_x86_64 {
-        return no("it exists for x86-64 only", []);
+    if !machine.has_known_processor {
+        return no("it exists for x86-64 and arm64 only", []);
     } else if !kernel.loads_modules {
         return no("this kernel cannot load modules", OTHER_KERNEL);
     } else if is_old {
@@ -229,7 +229,7 @@ mod tests {
         Machine {
             release: "7.3.8+deb13-amd64".into(),
             is_root: false,
-            is_x86_64: true,
+            has_known_processor: true,
             has_apt: true,
             module: Err(ENOENT),
             is_module_installed: false,
@@ -319,10 +319,10 @@ mod tests {
             ),
             (
                 Machine {
-                    is_x86_64: false,
+                    has_known_processor: false,
                     ..newcomer()
                 },
-                "x86-64 only",
+                "arm64 only",
             ),
         ] {
             let finding = module(&machine);

@@ -22,7 +22,7 @@ pub type Trial = Result<(), Errno>;
 pub struct Machine {
     pub release: String,
     pub is_root: bool,
-    pub is_x86_64: bool,
+    pub has_known_processor: bool,
     /// Whether the distribution is of Debian's family.
     pub has_apt: bool,
 
@@ -58,7 +58,7 @@ impl Machine {
         let clock = perf::abi::PERF_TYPE_SOFTWARE;
         Self {
             is_root: nix::unistd::geteuid().is_root(),
-            is_x86_64: cfg!(target_arch = "x86_64"),
+            has_known_processor: cfg!(any(target_arch = "x86_64", target_arch = "aarch64")),
             has_apt: Path::new("/etc/debian_version").exists(),
             module: try_module().map_err(|error| {
                 if device::is_missing(&error) {

@@ -15,6 +15,7 @@ use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
 
 use super::events::{SOFTWARE, join_halves, usual_name};
+use crate::arch::Machine;
 use crate::formats::fields::Fields;
 use crate::pipeline::perf_record::Layout;
 use crate::profile::{EventKind, Info, Name, Unit};
@@ -71,6 +72,7 @@ impl Attribute {
             period_or_rate: word(16),
             flags: word(40),
             layout: Layout {
+                machine: Machine::default(),
                 sample_type: word(24),
                 read_format: word(32),
                 branch_sample_type: word(72),
@@ -219,14 +221,14 @@ impl Header {
         );
         // A damaged feature costs only what it would have told.
         self.parse_feature(feature, &mut Fields(body));
-        // Other machines give the numbers of x86's registers another meaning.
-        if !matches!(&*self.info.machine, "" | "x86_64" | "i386" | "i686")
-            && self.has_stack_copies()
-        {
+        // Each processor gives the numbers of the registers its own meaning.
+        if let Some(machine) = Machine::of_kernel(&self.info.machine) {
+            (self.attributes.iter_mut()).for_each(|it| it.layout.machine = machine);
+        } else if !self.info.machine.is_empty() && self.has_stack_copies() {
             let unwinding = u64::from(abi::PERF_SAMPLE_REGS_USER | abi::PERF_SAMPLE_STACK_USER);
             (self.attributes.iter_mut()).for_each(|it| it.layout.sample_type &= !unwinding);
             self.info.notes.push(Name::new(
-                "Its stack copies are not unwound: that is done for x86 alone.",
+                "Its stack copies are not unwound: that is done for x86 and arm64 alone.",
             ));
         }
         Ok(())

@@ -162,8 +162,11 @@ fn in_perf_cache(build_id: &[u8]) -> Option<PathBuf> {
 
 /// With no build id to go by, the same layout is what tells of the same file.
 fn has_segment(image: &Image, line: &MapLine) -> bool {
-    let pages = |bytes: Range<u64>| bytes.start / 4096..bytes.end.div_ceil(4096);
-    let mapped = pages(line.offset..line.offset.saturating_add(line.end - line.start));
-    let mut segments = image.elf().into_iter().flat_map(|elf| &elf.segments);
-    segments.any(|it| pages(it.offset..it.offset.saturating_add(it.size)) == mapped)
+    // The file does not say how large its machine's pages were.
+    [4 << 10, 16 << 10, 64 << 10].into_iter().any(|page| {
+        let pages = |bytes: Range<u64>| bytes.start / page..bytes.end.div_ceil(page);
+        let mapped = pages(line.offset..line.offset.saturating_add(line.end - line.start));
+        let mut segments = image.elf().into_iter().flat_map(|elf| &elf.segments);
+        segments.any(|it| pages(it.offset..it.offset.saturating_add(it.size)) == mapped)
+    })
 }

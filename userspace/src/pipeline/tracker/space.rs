@@ -65,6 +65,11 @@ impl AddressSpace {
         code_changed
     }
 
+    /// The start of the last mapping, or 0.
+    pub fn highest_address(&self) -> u64 {
+        self.0.last_key_value().map_or(0, |(&start, _)| start)
+    }
+
     /// Removes a range, and says whether there was code in it.
     pub fn unmap(&mut self, range: Range<u64>, cache: &mut CodeCache) -> bool {
         !range.is_empty() && self.cut_out(range, cache, |_| false)

@@ -194,12 +194,16 @@ impl Unwinder {
             // During `exec` the registers are still those of the program that is gone.
             return None;
         }
-        let word = if registers.is_32_bit { 4 } else { 8 };
+        let word = registers.machine.word().into();
+        let mut window = Window::new(sample.stack_base, copy, word, sample.unwound.stack_gap);
+        if registers.machine.has_link_register() {
+            window.address_mask = code.address_mask();
+        }
         let stack = Stack {
             registers,
             other_registers: sample.other_registers(words),
             starts_at_caller: !inner.is_empty() && sample.unwound.address != registers.ip,
-            window: Window::new(sample.stack_base, copy, word, sample.unwound.stack_gap),
+            window,
             chain,
             chain_is_cut: sample.chain_is_cut,
         };

@@ -37,6 +37,13 @@ impl<'a> ProcessCode<'a> {
         }
     }
 
+    /// The bits that an address can have, where the kernel leaves those above to pointer
+    /// authentication. It maps the dynamic linker and the vDSO in the top half of that range.
+    pub fn address_mask(&self) -> u64 {
+        const SMALLEST: u64 = (1 << 36) - 1;
+        u64::MAX >> (self.space.highest_address() | SMALLEST).leading_zeros()
+    }
+
     pub fn place_of(&self, site: SiteId) -> Place {
         self.cache.place(site)
     }

@@ -16,7 +16,7 @@ use super::kallsyms::Functions;
 use super::procfs::{self, Stat};
 use super::scope::Scope;
 use super::{Settings, SourceInfo, Unwind, cgroup, memory};
-use crate::arch::{RegisterSet, Registers};
+use crate::arch::{Machine, RegisterSet, Registers};
 use crate::pipeline::event::{Batch, Cause, EventData, RawSample, Unwound};
 use crate::pipeline::perf_record::MapLine;
 use crate::profile::Name;
@@ -95,12 +95,12 @@ impl Blocked {
                 let is_32_bit = maps.last().is_some_and(|last| last.end <= 1 << 32);
                 sample.n_stack = stack.len() as u32;
                 sample.stack_base = position.sp;
-                sample.registers = Some(Registers {
+                sample.registers = Machine::NATIVE.of_task(is_32_bit).map(|machine| Registers {
                     ip: position.ip,
                     sp: position.sp,
                     bp: Registers::UNKNOWN,
                     bx: Registers::UNKNOWN,
-                    is_32_bit,
+                    machine,
                     others: RegisterSet::NONE,
                 });
                 batch.words.extend(stack);

@@ -12,7 +12,7 @@ use super::mounts::Mounts;
 use super::python;
 use super::scope::Scope;
 use super::{Settings, SourceInfo, Unwind};
-use crate::arch::{RegisterSet, Registers};
+use crate::arch::{self, Machine, RegisterSet, Registers};
 use crate::pipeline::event::{
     Batch, Cause, EventData, FileRead, PythonSpan, RawSample, UnwindEnd, Unwound,
 };
@@ -355,23 +355,18 @@ fn unwound(summary: &SysprofUnwind, n_user: u16, python: PythonSpan) -> Unwound 
 /// the sample's from that frame on: `n_user` frames, then its payload.
 #[inline(always)]
 fn registers(sample: &SysprofSample, n_user: u16, words: &[u64]) -> Option<Registers> {
-    /// Where the instruction pointer is among a payload's registers.
-    const IP: usize = 8;
-    let (ip, others) = if sample.flags & abi::SAMPLE_REGISTERS != 0 {
+    let machine = Machine::NATIVE.of_task(sample.flags & abi::SAMPLE_32_BIT != 0)?;
+    if sample.flags & abi::SAMPLE_REGISTERS != 0 {
         let values = words.last_chunk::<{ abi::N_REGISTERS }>()?;
-        (values[IP], RegisterSet::GENERAL)
-    } else if n_user != 0 {
-        (*words.first()?, RegisterSet::NONE)
-    } else {
-        return None;
-    };
+        return Some(Registers::from_perf(machine, arch::PERF_REGISTERS, values)?.0);
+    }
     Some(Registers {
-        ip,
+        ip: *words.first().filter(|_| n_user != 0)?,
         sp: sample.sp,
         bp: sample.bp,
         bx: sample.bx,
-        is_32_bit: sample.flags & abi::SAMPLE_32_BIT != 0,
-        others,
+        machine,
+        others: RegisterSet::NONE,
     })
 }
 

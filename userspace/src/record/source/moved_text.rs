@@ -11,8 +11,6 @@ use crate::code::address::{ElfAddress, FileOffset};
 use crate::code::image::Elf;
 use crate::pipeline::perf_record::MapLine;
 
-/// The smallest page of any machine.
-const PAGE_BYTES: u64 = 4096;
 /// A program's segments are aligned to huge pages at the most, so its mappings lie this close.
 const MAX_GAP_BYTES: u64 = 2 << 20;
 
@@ -43,10 +41,10 @@ impl FileMappings {
 /// The file offset that the start of `line` stands for, if it takes the place of code of `elf`.
 /// `neighbour` is a mapping of that file.
 pub fn offset_in_file(elf: &Elf, neighbour: &MapLine, line: &MapLine) -> Option<u64> {
+    let page = crate::sys::page_size() as u64;
     // A page may be in two segments, and so be mapped at two addresses: each is tried.
     let mut segments = elf.segments.iter().filter(|segment| {
-        let pages =
-            segment.offset / PAGE_BYTES * PAGE_BYTES..segment.offset.saturating_add(segment.size);
+        let pages = segment.offset / page * page..segment.offset.saturating_add(segment.size);
         pages.contains(&neighbour.offset)
     });
     segments.find_map(|segment| {
@@ -64,9 +62,7 @@ pub fn offset_in_file(elf: &Elf, neighbour: &MapLine, line: &MapLine) -> Option<
             .iter()
             .map(|it| it.address.saturating_add(it.size))
             .max()?;
-        if start < elf.segments[0].address / PAGE_BYTES * PAGE_BYTES
-            || end / PAGE_BYTES > loaded_end.div_ceil(PAGE_BYTES)
-        {
+        if start < elf.segments[0].address / page * page || end / page > loaded_end.div_ceil(page) {
             return None;
         }
         let is_neighbour_code = own_pages.start < code.end && code.start < own_pages.end;

@@ -232,7 +232,7 @@ impl Stat {
 }
 
 /// A field of `/proc/ID/stat`, numbered as in its manual, from the state (3) on.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub fn stat_field(id: u32, number: usize) -> Option<String> {
     Stat::of(id)?.field(number).map(String::from)
 }

@@ -249,7 +249,7 @@ pub fn why_no_code(report: &Report, function: FunctionId, why: NoCode) -> String
             "Nothing shows that {path} is the file that ran: link it with --build-id, and record again."
         ),
         NoCode::File(_) => format!("{path} is damaged."),
-        NoCode::OtherProcessor => "Only x86 code is disassembled.".into(),
+        NoCode::OtherProcessor => "Only x86 and arm64 code is disassembled.".into(),
         NoCode::NeedsVmlinux => {
             "For the kernel's code, pass the kernel that ran with --vmlinux.".into()
         }

@@ -126,7 +126,7 @@ fn rate(cx: &Context) -> Result<()> {
     let mut reader = cx.classic()?;
     let counter = Counter::open(attr, perf::Subject::Everything, cpu as u16, None)
         .map_err(|error| skip(format!("perf cannot be had to compare with: {error}")))?;
-    let (mut witness, mut found, mut by_perf) = (counter.map(16 * PAGE)?, 0, 0);
+    let (mut witness, mut found, mut by_perf) = (counter.map(16 * page_size())?, 0, 0);
     cx.until("200 samples by perf", || {
         witness.drain(|record| {
             by_perf += usize::from(record.get(1) == subject.addresses.first());

@@ -69,7 +69,7 @@ pub fn plain() -> SysprofConfig {
 
 /// Configures a new session with the plain structure, changed by `change`.
 fn attempt(cx: &Context, change: impl FnOnce(&mut SysprofConfig)) -> Result<nix::Result<()>> {
-    let (argument, mut config) = (Memory::low(2 * PAGE)?, plain());
+    let (argument, mut config) = (Memory::low(2 * page_size())?, plain());
     change(&mut config);
     argument.store_config(0, config);
     Ok(argument.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, 0))
@@ -102,7 +102,7 @@ fn size(cx: &Context) -> Result<()> {
 }
 
 fn growth(cx: &Context) -> Result<()> {
-    let argument = Memory::low(2 * PAGE)?;
+    let argument = Memory::low(2 * page_size())?;
     let configure = |size| {
         argument.store_config(0, SysprofConfig { size, ..plain() });
         anyhow::Ok(argument.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, 0))
@@ -114,7 +114,7 @@ fn growth(cx: &Context) -> Result<()> {
 }
 
 fn older_size(cx: &Context) -> Result<()> {
-    let argument = Memory::low(PAGE)?;
+    let argument = Memory::low(page_size())?;
     // At 260, the size ends after `payload_bytes`.
     for (size, next_word) in [(256, u64::MAX), (260, u64::MAX << 32)] {
         argument.store_config(0, SysprofConfig { size, ..plain() });
@@ -141,7 +141,7 @@ fn payload_bytes(cx: &Context) -> Result<()> {
 }
 
 fn version(cx: &Context) -> Result<()> {
-    let argument = Memory::low(PAGE)?;
+    let argument = Memory::low(page_size())?;
     for version in [0, 1000, u32::MAX] {
         argument.store_config(0, SysprofConfig { version, ..plain() });
         let result = argument.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, 0);
@@ -233,7 +233,7 @@ fn event_count(cx: &Context) -> Result<()> {
 }
 
 fn unreadable(cx: &Context) -> Result<()> {
-    let memory = Memory::low(2 * PAGE)?;
+    let memory = Memory::low(2 * page_size())?;
     let fails_at = |what, offset| {
         refused(
             what,
@@ -242,14 +242,14 @@ fn unreadable(cx: &Context) -> Result<()> {
         )
     };
     memory.store_config(0, plain());
-    memory.store_config(PAGE - 256 + 8, plain());
+    memory.store_config(page_size() - 256 + 8, plain());
     memory.protect(1, ProtFlags::PROT_NONE)?;
-    fails_at("an unreadable structure", PAGE)?;
-    fails_at("a structure with an unreadable end", PAGE - 256 + 8)?;
+    fails_at("an unreadable structure", page_size())?;
+    fails_at("a structure with an unreadable end", page_size() - 256 + 8)?;
     memory.protect(0, ProtFlags::PROT_READ)?;
     fails_at("a read-only structure", 0)?;
 
-    let address = memory.address() + PAGE as u64;
+    let address = memory.address() + page_size() as u64;
     let threads = attempt(cx, |config| {
         (config.threads, config.n_threads) = (address, 1)
     })?;
@@ -262,7 +262,7 @@ fn unreadable(cx: &Context) -> Result<()> {
 
 fn busy(cx: &Context) -> Result<()> {
     let (mapped, configured) = (cx.open()?, cx.open()?);
-    drop(mapped.map(0, PAGE)?);
+    drop(mapped.map(0, page_size())?);
     refused(
         "CONFIGURE after a mapping",
         timer().apply(&mapped),
@@ -292,7 +292,7 @@ fn cgroup_fd(cx: &Context) -> Result<()> {
 }
 
 fn failure_changes_nothing(cx: &Context) -> Result<()> {
-    let (device, argument) = (cx.open()?, Memory::low(PAGE)?);
+    let (device, argument) = (cx.open()?, Memory::low(page_size())?);
     // This fails as late as can be: when the module writes its answer.
     argument.store_config(0, plain());
     argument.protect(0, ProtFlags::PROT_READ)?;

@@ -36,7 +36,9 @@ const EVENT: SysprofEvent = SysprofEvent {
     config: 0,
     period: 1,
 };
-const FILE_BYTES: usize = 64 * PAGE;
+fn file_bytes() -> usize {
+    64 * page_size()
+}
 
 /// A file of which the page cache has nothing.
 fn cold_file(cx: &Context) -> Result<NamedTempFile> {
@@ -47,10 +49,10 @@ fn cold_file(cx: &Context) -> Result<NamedTempFile> {
         ))
     };
     let mut file = NamedTempFile::new_in(&cx.scratch).map_err(|_| unfit())?;
-    file.write_all(&vec![1; FILE_BYTES])?;
+    file.write_all(&vec![1; file_bytes()])?;
     file.as_file().sync_all()?;
     posix_fadvise(&file, 0, 0, Advice::POSIX_FADV_DONTNEED)?;
-    ensure!(!map(&file, 0, FILE_BYTES)?.is_resident(0)?, unfit());
+    ensure!(!map(&file, 0, file_bytes())?.is_resident(0)?, unfit());
     Ok(file)
 }
 
@@ -76,9 +78,9 @@ fn traces(cx: &Context, file: &File, action: impl FnOnce() -> Result<()>) -> Res
 /// The traces of a read of whole pages, without any guess at what comes next.
 fn read(cx: &Context, file: &File, first: usize, count: usize) -> Result<Vec<Record>> {
     posix_fadvise(file, 0, 0, Advice::POSIX_FADV_RANDOM)?;
-    let mut buffer = vec![0; count * PAGE];
+    let mut buffer = vec![0; count * page_size()];
     traces(cx, file, || {
-        Ok(file.read_exact_at(&mut buffer, (first * PAGE) as u64)?)
+        Ok(file.read_exact_at(&mut buffer, (first * page_size()) as u64)?)
     })
 }
 
@@ -118,8 +120,12 @@ fn missing_pages(cx: &Context) -> Result<()> {
     // The second read has the first one's pages in its middle.
     for (first, count, missing) in [(10, 2, 2), (8, 7, 5)] {
         let sample = only(read(cx, file.as_file(), first, count)?)?.sample;
-        equal("`data_address`", sample.data_address, (first * PAGE) as u64)?;
-        equal("`weight`", sample.weight, missing * PAGE as u64)?;
+        equal(
+            "`data_address`",
+            sample.data_address,
+            (first * page_size()) as u64,
+        )?;
+        equal("`weight`", sample.weight, missing * page_size() as u64)?;
     }
     Ok(())
 }
@@ -158,7 +164,7 @@ fn in_fault(cx: &Context) -> Result<()> {
         false,
     )?;
     let file = cold_file(cx)?;
-    let mapping = map(&file, 0, FILE_BYTES)?;
+    let mapping = map(&file, 0, file_bytes())?;
     let records = traces(cx, file.as_file(), || {
         equal("a byte", mapping.load(0) as u8, 1)
     })?;

@@ -101,13 +101,13 @@ fn repeated(cx: &Context) -> Result<()> {
 }
 
 fn on_classic(cx: &Context) -> Result<()> {
-    let (device, argument) = (cx.open()?, Memory::low(PAGE)?);
+    let (device, argument) = (cx.open()?, Memory::low(page_size())?);
     refused("START", argument.ioctl(&device, START, 0), Errno::EINVAL)?;
     refused("STOP", argument.ioctl(&device, STOP, 0), Errno::EINVAL)
 }
 
 fn unknown(cx: &Context) -> Result<()> {
-    let (device, argument) = (cx.open()?, Memory::low(PAGE)?);
+    let (device, argument) = (cx.open()?, Memory::low(page_size())?);
     // The last has CONFIGURE's number, with a size and a direction.
     for number in [0xd500, 0xd5ff, libc::TCGETS as u32, 0xc100_0000 | CONFIGURE] {
         refused(
@@ -120,7 +120,11 @@ fn unknown(cx: &Context) -> Result<()> {
 }
 
 pub fn needs_32_bit(cx: &Context) -> Result<()> {
-    let (device, argument) = (cx.open()?, Memory::low(PAGE)?);
+    ensure!(
+        cfg!(target_arch = "x86_64"),
+        skip("only on x86-64 can this program run 32-bit code")
+    );
+    let (device, argument) = (cx.open()?, Memory::low(page_size())?);
     let signal = fatal_signal(|| _ = argument.ioctl_32(&device, STOP))?;
     ensure!(
         signal != Some(Signal::SIGSEGV),
@@ -131,7 +135,7 @@ pub fn needs_32_bit(cx: &Context) -> Result<()> {
 
 fn from_32_bit(cx: &Context) -> Result<()> {
     needs_32_bit(cx)?;
-    let (device, argument) = (cx.open()?, Memory::low(PAGE)?);
+    let (device, argument) = (cx.open()?, Memory::low(page_size())?);
     let _busy = Subject::new(PLAIN)?;
     argument.store_config(0, super::config::plain());
     argument.ioctl_32(&device, CONFIGURE).context("CONFIGURE")?;

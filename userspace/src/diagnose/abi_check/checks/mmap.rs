@@ -30,7 +30,7 @@ pub fn map(device: impl AsFd, offset: u64, bytes: usize) -> nix::Result<Memory> 
 }
 
 pub fn refuses_writable(device: impl AsFd) -> Result<()> {
-    let writable = |sharing| Memory::of_file(&device, 0, PAGE, WRITE, sharing);
+    let writable = |sharing| Memory::of_file(&device, 0, page_size(), WRITE, sharing);
     refused(
         "a private writable mapping",
         writable(MapFlags::MAP_PRIVATE),
@@ -45,14 +45,14 @@ pub fn refuses_writable(device: impl AsFd) -> Result<()> {
 
 pub fn refuses_executable(device: impl AsFd) -> Result<()> {
     SHARINGS.into_iter().try_for_each(|sharing| {
-        let mapping = Memory::of_file(&device, 0, PAGE, EXECUTE, sharing);
+        let mapping = Memory::of_file(&device, 0, page_size(), EXECUTE, sharing);
         refused("an executable mapping", mapping, Errno::EPERM)
     })
 }
 
 pub fn refuses_mprotect(device: impl AsFd) -> Result<()> {
     SHARINGS.into_iter().try_for_each(|sharing| {
-        let mapping = Memory::of_file(&device, 0, PAGE, READ, sharing)?;
+        let mapping = Memory::of_file(&device, 0, page_size(), READ, sharing)?;
         refused(
             "adding PROT_WRITE",
             mapping.protect(0, WRITE),
@@ -68,10 +68,10 @@ pub fn refuses_mprotect(device: impl AsFd) -> Result<()> {
 
 fn offset(cx: &Context) -> Result<()> {
     let device = cx.open()?;
-    for offset in [PAGE as u64, abi::CONTROL_OFFSET as u64, 1 << 44] {
+    for offset in [page_size() as u64, 0x10_0000, 1 << 44] {
         refused(
             &format!("offset {offset:#x}"),
-            map(&device, offset, PAGE),
+            map(&device, offset, page_size()),
             Errno::EINVAL,
         )?;
     }
@@ -82,7 +82,7 @@ fn writable(cx: &Context) -> Result<()> {
     refuses_writable(cx.open()?)?;
     // With such a file the kernel has no objection of its own.
     let device = File::options().read(true).write(true).open(&cx.device)?;
-    let mapping = Memory::of_file(&device, 0, PAGE, WRITE, MapFlags::MAP_SHARED);
+    let mapping = Memory::of_file(&device, 0, page_size(), WRITE, MapFlags::MAP_SHARED);
     refused(
         "a writable mapping of a writable file",
         mapping,
@@ -100,7 +100,7 @@ fn mprotect(cx: &Context) -> Result<()> {
 }
 
 fn past_the_end(cx: &Context) -> Result<()> {
-    let end = AREA_BYTES.next_multiple_of(PAGE);
+    let end = AREA_BYTES.next_multiple_of(page_size());
     let mapping = map(cx.open()?, 0, 4 * end).context("a longer mapping")?;
     let touch = |offset| fatal_signal(|| _ = mapping.load(offset));
     equal("the signal in the last page", touch(end - 8)?, None)?;

@@ -19,6 +19,7 @@ mod event;
 mod file_read;
 mod ioctl;
 mod limit;
+mod link;
 mod mmap;
 mod payload;
 mod proc;
@@ -49,8 +50,9 @@ mod prelude {
         Faults, PLAIN, Plan, Subject, cpus, held, resume,
     };
     pub use crate::diagnose::raw::{ClassicReader, Setup, clock, fdinfo, produced};
-    pub use crate::sys::fork::Loop;
-    pub use crate::sys::memory::{Memory, PAGE};
+    pub use crate::sys::memory::Memory;
+    pub use crate::sys::page_size;
+    pub use crate::sys::processor::Loop;
 }
 
 #[derive(Clone, Copy)]
@@ -89,6 +91,7 @@ pub fn all() -> impl Iterator<Item = Check> {
         reading::CHECKS,
         table::CHECKS,
         unwind::CHECKS,
+        link::CHECKS,
         python::CHECKS,
         limit::CHECKS,
     ];

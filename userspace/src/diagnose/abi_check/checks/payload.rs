@@ -34,8 +34,10 @@ pub const CHECKS: &[Check] = &[
     ),
 ];
 
-/// More than a subject's stack.
-const WINDOW: u32 = 32 << 10;
+/// More than any check expects in a copy.
+fn window() -> u32 {
+    4 * page_size() as u32
+}
 
 fn stack(cx: &Context) -> Result<()> {
     let subject = Subject::new(Plan {
@@ -44,7 +46,7 @@ fn stack(cx: &Context) -> Result<()> {
     })?;
     for bytes in [0, 8, 5000] {
         let record = cx.record_of(&subject, bytes)?;
-        let all = subject.stack_up_to(STACK_PAGES * PAGE);
+        let all = subject.stack_up_to(STACK_PAGES * page_size());
         same_words("the stack", &record.stack, &all[..bytes as usize / 8])?;
         same_words("addresses", &record.trace.addresses, &subject.addresses)?;
     }
@@ -62,7 +64,7 @@ fn never_wraps(cx: &Context) -> Result<()> {
     )?;
     let (size, expected) = (
         session.rings[0].view().capacity(),
-        subject.stack_up_to(PAGE),
+        subject.stack_up_to(page_size()),
     );
     cx.until("two rounds of the payload bytes", || {
         let records = cx.records_of(&mut session, &subject, 1)?;
@@ -101,13 +103,13 @@ fn expect_stack(cx: &Context, plan: Plan, end: usize) -> Result<()> {
     })?;
     same_words(
         "the stack",
-        &cx.record_of(&subject, WINDOW)?.stack,
+        &cx.record_of(&subject, window())?.stack,
         &subject.stack_up_to(end),
     )
 }
 
 fn thread_stack_end(cx: &Context) -> Result<()> {
-    let end = 2 * PAGE + 64;
+    let end = 2 * page_size() + 64;
     expect_stack(
         cx,
         Plan {
@@ -119,7 +121,7 @@ fn thread_stack_end(cx: &Context) -> Result<()> {
 }
 
 fn absent_as_zeros(cx: &Context) -> Result<()> {
-    let end = 4 * PAGE + 64;
+    let end = 3 * page_size() + 64;
     expect_stack(
         cx,
         Plan {
@@ -138,7 +140,7 @@ fn absent_as_end(cx: &Context) -> Result<()> {
             hole: Some(2),
             ..PLAIN
         },
-        2 * PAGE,
+        2 * page_size(),
     )
 }
 
@@ -149,38 +151,26 @@ fn registers(cx: &Context) -> Result<()> {
         hole: Some(2),
         ..PLAIN
     })?;
-    let setup = timer().stack_bytes(WINDOW).flags(abi::CONFIG_REGISTERS);
+    let setup = timer().stack_bytes(window()).flags(abi::CONFIG_REGISTERS);
     let record = cx
         .records_of(&mut cx.started(&setup)?, &subject, 1)?
         .remove(0);
-    same_words("the stack", &record.stack, &subject.stack_up_to(2 * PAGE))?;
-    let &[
-        ax,
-        bx,
-        _,
-        dx,
-        si,
-        di,
-        bp,
-        sp,
-        ip,
-        r8,
-        r9,
-        _,
-        _,
-        r12,
-        r13,
-        r14,
-        r15,
-    ] = &record.registers[..]
-    else {
-        anyhow::bail!("there are {} registers", record.registers.len());
-    };
-    let given = subject.registers;
-    let expected = [given.sp, given.bp, given.bx, subject.addresses[0]];
-    same_words("sp, bp, bx and ip", &[sp, bp, bx, ip], &expected)?;
-    // What the subject's start-up code leaves in the others.
-    same_words("r9, r13, r14 and r12", &[r9, r13, r14, r12], &expected)?;
-    let expected = [0, 0, 64 << 10, r15, libc::SYS_getrandom as u64];
-    same_words("ax, dx, si, di and r8", &[ax, dx, si, di, r8], &expected)
+    same_words(
+        "the stack",
+        &record.stack,
+        &subject.stack_up_to(2 * page_size()),
+    )?;
+    equal(
+        "the number of registers",
+        record.registers.len(),
+        abi::N_REGISTERS,
+    )?;
+    for &(place, value) in &subject.known_registers {
+        same_words(
+            &format!("register {place}"),
+            &[record.registers[place]],
+            &[value],
+        )?;
+    }
+    Ok(())
 }

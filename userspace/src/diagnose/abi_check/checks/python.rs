@@ -65,12 +65,12 @@ fn with_python() -> Setup {
 
 /// A busy process that is two frames deep in one made-up function, and its layout.
 fn interpreter() -> Result<(Subject, SysprofPython)> {
-    /// Where in its stack the subject's thread pointer is.
-    const THREAD_OFFSET: usize = 2 * PAGE;
-    let heap = Memory::low(PAGE)?;
+    // Where in its stack the subject's thread pointer is.
+    let thread_offset = 2 * page_size();
+    let heap = Memory::low(page_size())?;
     let at = |object: u64| heap.address() + 64 * object;
     let plan = Plan {
-        thread_pointer: Some(THREAD_OFFSET),
+        thread_pointer: Some(thread_offset),
         ..PLAIN
     };
     let subject = Subject::new(plan)?;

@@ -108,7 +108,7 @@ fn never_torn(cx: &Context) -> Result<()> {
                 equal("`pid`", record.trace.pid, subject.pid())?;
                 equal("`sp`", record.sample.sp, subject.registers.sp)?;
                 same_words("addresses", &record.trace.addresses, &subject.addresses)?;
-                let stack = subject.stack_up_to(PAGE);
+                let stack = subject.stack_up_to(page_size());
                 same_words(
                     "the stack",
                     &record.stack,

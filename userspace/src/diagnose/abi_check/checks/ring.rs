@@ -47,13 +47,13 @@ fn places(cx: &Context) -> Result<()> {
     }
     let (device, bytes) = (&session.device, session.config.ring_bytes);
     let end = bytes * u64::from(session.config.n_cpus);
-    map(device, abi::CONTROL_OFFSET as u64, PAGE).context("a mapping from inside a ring")?;
+    map(device, 0x10_0000, page_size()).context("a mapping from inside a ring")?;
     refused(
         "a mapping after the last ring",
-        map(device, end, PAGE),
+        map(device, end, page_size()),
         Errno::EINVAL,
     )?;
-    let longer = map(device, 0, end as usize + PAGE)?;
+    let longer = map(device, 0, end as usize + page_size())?;
     let signal = fatal_signal(|| _ = longer.load(end as usize))?;
     equal(
         "the signal after the last ring",
@@ -107,7 +107,7 @@ fn layout(cx: &Context) -> Result<()> {
     equal(
         "the payload's first word",
         first,
-        subject.stack_up_to(PAGE)[0],
+        subject.stack_up_to(page_size())[0],
     )
 }
 

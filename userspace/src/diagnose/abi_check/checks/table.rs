@@ -9,7 +9,9 @@ use tempfile::{NamedTempFile, TempPath};
 
 use super::prelude::*;
 use super::unwind::{expect_whole, two_callers};
-use crate::diagnose::abi_check::scene::{FILE_BYTES, Scene, add, new_file, page, unwinding};
+use crate::diagnose::abi_check::scene::{
+    FILE_BYTES, STACK_BYTES, Scene, add, new_file, page, unwinding,
+};
 use crate::diagnose::raw::RingReader;
 use crate::sys::device::{TableFile, TableId};
 
@@ -107,7 +109,7 @@ fn rows(cx: &Context) -> Result<()> {
 
 fn offset(cx: &Context) -> Result<()> {
     let (session, file) = (unwinding(cx, timer())?, new_file()?);
-    for offset in [PAGE as u64, FILE_BYTES, 1 << 32, 1 << 63] {
+    for offset in [4096, FILE_BYTES, 1 << 32, 1 << 63] {
         let outcome = add(&session.device, &file, offset, &outermost());
         refused(&format!("offset {offset:#x}"), outcome, Errno::EINVAL)?;
     }
@@ -143,7 +145,7 @@ fn arguments(cx: &Context) -> Result<()> {
     const DROP: u32 = 0xd505;
     const VDSO: u64 = 0xffff_ffff;
     let session = unwinding(cx, timer())?;
-    let memory = Memory::low(PAGE)?;
+    let memory = Memory::low(page_size())?;
     let zeros = memory.address() + 1024;
     let call = |number, words: &[u64]| {
         for (index, &word) in words.iter().enumerate() {
@@ -238,7 +240,7 @@ fn dropped(cx: &Context) -> Result<()> {
 
 fn rewritten(cx: &Context) -> Result<()> {
     let path = file_on_disk(cx)?;
-    let mut scene = Scene::with(File::open(&path)?, PAGE)?;
+    let mut scene = Scene::with(File::open(&path)?, STACK_BYTES)?;
     let rows = two_callers(&scene, Rule::Outermost);
     let mut session = scene.run(cx, timer(), &[])?;
     // No sample may cache a row of the old table: that is allowed to last for some seconds.

@@ -264,7 +264,7 @@ fn late_rings(cx: &Context) -> Result<()> {
     let mut session = cx.started(&timer().flags(abi::CONFIG_LATE_RINGS))?;
     let mapping = session
         .device
-        .map(cpu as u64 * session.config.ring_bytes, PAGE);
+        .map(cpu as u64 * session.config.ring_bytes, page_size());
     refused("mapping an offline CPU's ring", mapping, Errno::ENODEV)?;
     let before = session.rings.len();
     equal(

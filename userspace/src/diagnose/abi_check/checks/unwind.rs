@@ -6,7 +6,7 @@ use sysprof_abi::table::{Base, Row, Rule, TABLE_PAGE_BYTES};
 use super::access::{DAC_OVERRIDE, PERFMON};
 use super::prelude::*;
 use crate::diagnose::abi_check::scene::{
-    FAR, Scene, WINDOW, add, function, new_file, page, saving, unwinding, words,
+    FAR, STACK_BYTES, Scene, WINDOW, add, function, new_file, page, saving, unwinding, words,
 };
 use crate::diagnose::raw::Record;
 use crate::sys::device::TableFile;
@@ -82,7 +82,7 @@ pub fn expect_whole(record: &Record, frames: &[u64]) -> Result<()> {
 }
 
 /// Requires tables to have ended so, and the rest to be the stack from word `first` on.
-fn expect_rest(
+pub fn expect_rest(
     scene: &Scene,
     record: &Record,
     end: u8,
@@ -105,7 +105,7 @@ fn expect_rest(
     )
 }
 
-fn record(cx: &Context, scene: &mut Scene, rows: &[Row]) -> Result<Record> {
+pub fn record(cx: &Context, scene: &mut Scene, rows: &[Row]) -> Result<Record> {
     let mut session = scene.run(cx, timer(), rows)?;
     scene.record(cx, &mut session)
 }
@@ -180,12 +180,14 @@ fn plt(cx: &Context) -> Result<()> {
 
 fn signal(cx: &Context) -> Result<()> {
     const HANDLER: usize = 100;
+    // Where x86-64's `ucontext_t` has its `uc_mcontext`.
+    const MCONTEXT_WORDS: usize = 5;
     let mut scene = Scene::new()?;
     scene.registers.sp = scene.word(HANDLER);
     scene.put(HANDLER, scene.caller(0));
     // The first instruction of function 2, which as a return address would be in function 1.
     let interrupted = scene.code(function(2));
-    let registers = HANDLER + 1 + std::mem::offset_of!(libc::ucontext_t, uc_mcontext) / 8;
+    let registers = HANDLER + 1 + MCONTEXT_WORDS;
     scene.put(registers + 10, scene.word(4));
     scene.put(registers + 15, scene.word(2));
     scene.put(registers + 16, interrupted);
@@ -212,7 +214,7 @@ fn frame_pointer(cx: &Context) -> Result<()> {
 
 /// `depth` frames of function 0, each of so many words, between the loop and function 1.
 fn recursion(depth: usize, frame_words: usize) -> Result<(Scene, Vec<Row>, Vec<u64>)> {
-    let stack_bytes = (8 + depth * frame_words * 8).next_multiple_of(PAGE);
+    let stack_bytes = (8 + depth * frame_words * 8).next_multiple_of(STACK_BYTES);
     let scene = Scene::with(new_file()?, stack_bytes)?;
     let mut frames = vec![scene.ip()];
     for level in 0..=depth {
@@ -272,7 +274,7 @@ fn called_from_far(stack_bytes: usize) -> Result<(Scene, Vec<Row>)> {
 }
 
 fn no_table(cx: &Context) -> Result<()> {
-    let (mut scene, rows) = called_from_far(PAGE)?;
+    let (mut scene, rows) = called_from_far(STACK_BYTES)?;
     let mut session = scene.run(cx, timer(), &rows)?;
     let record = scene.record(cx, &mut session)?;
     expect_rest(&scene, &record, abi::UNWIND_NO_TABLE, 0, 0)?;
@@ -316,7 +318,11 @@ fn generated(cx: &Context) -> Result<()> {
         (abi::UNWIND_NO_RULE, 0),
     )?;
     same_words("addresses", &record.trace.addresses, &subject.addresses)?;
-    same_words("the stack", &record.stack, &subject.stack_up_to(PAGE)[..8])
+    same_words(
+        "the stack",
+        &record.stack,
+        &subject.stack_up_to(STACK_BYTES)[..8],
+    )
 }
 
 fn broken(cx: &Context) -> Result<()> {
@@ -354,7 +360,11 @@ fn not_tried(cx: &Context) -> Result<()> {
     let record = cx.records_of(&mut session, &subject, 1)?.remove(0);
     equal("the SysprofUnwind", record.unwind, Default::default())?;
     same_words("addresses", &record.trace.addresses, &subject.addresses)?;
-    same_words("the stack", &record.stack, &subject.stack_up_to(PAGE)[..8])
+    same_words(
+        "the stack",
+        &record.stack,
+        &subject.stack_up_to(STACK_BYTES)[..8],
+    )
 }
 
 fn other_events(cx: &Context) -> Result<()> {

@@ -5,18 +5,8 @@ use std::collections::VecDeque;
 
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
-use super::Machine;
-
-/// What the code of a function shows of its frame, before one instruction.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct FrameShape {
-    /// The bytes between the stack pointer and the return address; the least, unless it is exact.
-    pub depth: u64,
-    pub is_exact: bool,
-    /// How far below the return address the caller's `bp` is saved.
-    pub saved_bp: Option<u64>,
-    pub has_frame_pointer: bool,
-}
+use super::functions::instructions;
+use crate::arch::frame_shape::{FrameShape, FrameShapes};
 
 fn is_sp(register: Register) -> bool {
     matches!(register, Register::RSP | Register::ESP)
@@ -82,32 +72,10 @@ impl FrameShape {
         }
         Some(self)
     }
-
-    const AT_ENTRY: Self = Self {
-        depth: 0,
-        is_exact: true,
-        saved_bp: None,
-        has_frame_pointer: false,
-    };
-}
-
-/// The shapes of one function's frame.
-#[derive(Default)]
-pub struct FrameShapes {
-    /// Each holds from its address up to the next one's.
-    runs: Vec<(u64, FrameShape)>,
-}
-
-impl FrameShapes {
-    /// The shape before the instruction that holds `address`.
-    pub fn at(&self, address: u64) -> FrameShape {
-        let before = &self.runs[..self.runs.partition_point(|run| run.0 <= address)];
-        before.last().map_or(FrameShape::default(), |run| run.1)
-    }
 }
 
 struct Flow {
-    machine: Machine,
+    word: u64,
     instructions: Vec<Instruction>,
     shapes: Vec<Option<FrameShape>>,
     /// At the deepest jump through a register: a `switch`, whose cases no direct jump leads to.
@@ -120,7 +88,7 @@ struct Flow {
 impl Flow {
     /// Gives a shape to all that can be reached from the instruction at `first`.
     fn follow(&mut self, first: usize, shape: FrameShape) {
-        let word = u64::from(self.machine.word());
+        let word = self.word;
         // Each entry says whether it follows a call. Those come last, as a call may never return.
         let mut pending = VecDeque::from([(first, shape, false)]);
         while let Some((index, shape, follows_call)) = pending.pop_front() {
@@ -166,36 +134,25 @@ impl Flow {
     }
 }
 
-impl Machine {
-    /// `code` is a function from its entry at `address` on.
-    pub fn frame_shapes(self, code: &[u8], address: u64) -> FrameShapes {
-        let instructions: Vec<_> = self.instructions(code, address).collect();
-        let mut flow = Flow {
-            machine: self,
-            shapes: vec![None; instructions.len()],
-            instructions,
-            at_switch: None,
-            is_inconsistent: false,
-        };
-        flow.follow(0, FrameShape::AT_ENTRY);
-        for index in 0..flow.shapes.len() {
-            if let (None, Some(shape)) = (flow.shapes[index], flow.at_switch) {
-                flow.follow(index, shape);
-            }
+/// `code` is a function from its entry at `address` on.
+pub fn shapes(bits: u32, code: &[u8], address: u64) -> FrameShapes {
+    let instructions: Vec<_> = instructions(bits, code, address).collect();
+    let mut flow = Flow {
+        word: (bits / 8).into(),
+        shapes: vec![None; instructions.len()],
+        instructions,
+        at_switch: None,
+        is_inconsistent: false,
+    };
+    flow.follow(0, FrameShape::AT_ENTRY);
+    for index in 0..flow.shapes.len() {
+        if let (None, Some(shape)) = (flow.shapes[index], flow.at_switch) {
+            flow.follow(index, shape);
         }
-        let runs = (flow.instructions.iter().zip(&flow.shapes)).map(|(instruction, shape)| {
-            let mut shape = shape.unwrap_or_default();
-            shape.is_exact &= !flow.is_inconsistent;
-            (instruction.ip(), shape)
-        });
-        let end = (
-            address.saturating_add(code.len() as u64),
-            FrameShape::default(),
-        );
-        let mut runs: Vec<_> = runs.chain([end]).collect();
-        runs.dedup_by_key(|run| run.1);
-        FrameShapes { runs }
     }
+    let end = address.saturating_add(code.len() as u64);
+    let addresses = flow.instructions.iter().map(Instruction::ip);
+    FrameShapes::new(addresses.zip(flow.shapes), end, !flow.is_inconsistent)
 }
 
 #[cfg(test)]
@@ -204,7 +161,7 @@ mod tests {
 
     /// The depth before each instruction, or nothing where it is not exact.
     fn depths(instructions: &[&[u8]]) -> Vec<Option<u64>> {
-        let shapes = Machine::X86_64.frame_shapes(&instructions.concat(), 0x100);
+        let shapes = shapes(64, &instructions.concat(), 0x100);
         let mut address = 0x100;
         let depth = |bytes: &&[u8]| {
             let shape = shapes.at(address);
@@ -251,7 +208,7 @@ mod tests {
             depths(&code),
             [Some(0), Some(8), Some(8), None, None, Some(0)]
         );
-        let at_call = Machine::X86_64.frame_shapes(&code.concat(), 0).at(8);
+        let at_call = shapes(64, &code.concat(), 0).at(8);
         assert_eq!(
             (at_call.has_frame_pointer, at_call.saved_bp),
             (true, Some(8))

@@ -1,25 +1,16 @@
-//! Machine code as text, in the syntax of `objdump` and `perf annotate`.
+//! x86 code as text, in the syntax of `objdump` and `perf annotate`.
 
 use iced_x86::{Decoder, DecoderOptions, Formatter, GasFormatter, Mnemonic, OpKind};
 
-pub struct Decoded {
-    pub address: u64,
-    pub text: String,
-    /// Where a direct call or jump goes.
-    pub target: Option<u64>,
-    /// The slot in memory that an indirect call or jump takes its target from, if that is fixed.
-    pub slot: Option<u64>,
-}
+use crate::arch::instruction_set::Decoded;
 
-/// Decodes x86 code that starts at `address`. Bytes that are no instruction read `(bad)`.
-pub fn disassemble(code: &[u8], address: u64, is_64_bit: bool) -> Vec<Decoded> {
+pub fn disassemble(bits: u32, code: &[u8], address: u64) -> Vec<Decoded> {
     let mut formatter = GasFormatter::new();
     let options = formatter.options_mut();
     options.set_uppercase_hex(false);
     options.set_first_operand_char_index(7);
     options.set_branch_leading_zeros(false);
     options.set_rip_relative_addresses(true);
-    let bits = if is_64_bit { 64 } else { 32 };
     let decoder = Decoder::with_ip(bits, code, address, DecoderOptions::NONE);
     let decode = |instruction: iced_x86::Instruction| {
         let mut text = String::new();
@@ -47,7 +38,7 @@ mod tests {
     #[test]
     fn instructions_have_their_text_and_calls_their_targets() {
         let code = b"\x48\x01\xd0\xe8\x08\x00\x00\x00\xff\x15\x02\x01\x00\x00";
-        let decoded = disassemble(code, 0x1000, true);
+        let decoded = disassemble(64, code, 0x1000);
         let decoded: Vec<_> = (decoded.iter())
             .map(|it| (it.address, &*it.text, it.target, it.slot))
             .collect();

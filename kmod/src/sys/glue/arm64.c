@@ -1,0 +1,92 @@
+// SPDX-License-Identifier: GPL-2.0
+/* All that the other C files need to know of arm64. x86.c has the same functions. */
+
+#include <linux/stacktrace.h>
+
+#ifndef CONFIG_STACKTRACE
+#error "on arm64 the sysprof module needs CONFIG_STACKTRACE"
+#endif
+
+/* Pointer authentication signs a return address in the bits above these. */
+u64 sysprof_user_address_mask(void) { return TASK_SIZE_64 - 1; }
+
+/*
+ * 32-bit Arm code has several layouts of a frame, and nothing says which. So it gets no frame pointer.
+ * A program sets its thread pointer by itself, and the task has a copy only once it has been switched.
+ */
+static inline void sysprof_arch_task(struct pt_regs *regs, struct sysprof_task *out)
+{
+	const bool is_64_bit = !compat_user_mode(regs);
+
+	out->ip = regs->pc;
+	out->sp = user_stack_pointer(regs);
+	out->bp = is_64_bit ? regs->regs[29] : 0;
+	out->bx = procedure_link_pointer(regs);
+	out->thread_pointer = is_64_bit ? read_sysreg(tpidr_el0) : current->thread.uw.tp_value;
+	out->is_64_bit = is_64_bit;
+}
+
+void sysprof_user_registers(u64 *out)
+{
+	struct pt_regs *regs = task_pt_regs(current);
+
+	memcpy(out, regs->regs, sizeof(regs->regs));
+	out[31] = user_stack_pointer(regs);
+	out[32] = regs->pc;
+}
+
+/*
+ * A context switch changes the page tables before it changes `current`, and an NMI can come between.
+ * x86 has nmi_uaccess_okay() for that. Where PAN is emulated, each copy loads the task's own tables.
+ */
+static bool sysprof_has_own_page_tables(void)
+{
+	const u64 address_bits = GENMASK_ULL(47, 1);
+	struct mm_struct *mm = current->mm;
+
+	if (!mm)
+		return false;
+	return system_uses_ttbr0_pan() ||
+	       !((read_sysreg(ttbr0_el1) ^ phys_to_ttbr(virt_to_phys(mm->pgd))) & address_bits);
+}
+
+/*
+ * Returns the bytes copied: all that lie before the first page that cannot be read. A copy that
+ * faults may stop short of the page at fault, so each page has its own.
+ */
+static inline unsigned long sysprof_arch_copy(void *to, unsigned long from, unsigned long size)
+{
+	unsigned long done = 0;
+
+	if (!sysprof_has_own_page_tables())
+		return 0;
+	while (done < size) {
+		const unsigned long part = min(size - done, PAGE_SIZE - offset_in_page(from + done));
+
+		if (copy_from_user_nofault(to + done, (const void __user *)(from + done), part))
+			break;
+		done += part;
+	}
+	return done;
+}
+
+/* The ASID and its generation. No ASID is given out twice in one generation. */
+static inline u64 sysprof_arch_space_id(struct mm_struct *mm) { return atomic64_read(&mm->context.id); }
+
+/*
+ * Only a walk that starts here is exported, so the frames of the handler are dropped from it. An
+ * interrupt's `pc` is in such a walk, and a software event's is a return address.
+ */
+unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long room)
+{
+	const unsigned long walked = stack_trace_save((unsigned long *)out, room, 0);
+	unsigned long first = 0, count;
+
+	while (first < walked && out[first] != regs->pc)
+		first++;
+	count = max(walked - first, 1UL);
+	out[0] = regs->pc;
+	for (unsigned long index = 1; index < walked; index++)
+		out[index] = index < count ? out[first + index] : 0;
+	return count;
+}

@@ -1,0 +1,52 @@
+// SPDX-License-Identifier: GPL-2.0
+/* All that the other C files need to know of x86-64. arm64.c has the same functions. */
+
+#include <asm/unwind.h>
+
+u64 sysprof_user_address_mask(void) { return U64_MAX; }
+
+static inline void sysprof_arch_task(struct pt_regs *regs, struct sysprof_task *out)
+{
+	out->ip = regs->ip;
+	out->sp = regs->sp;
+	out->bp = regs->bp;
+	out->bx = regs->bx;
+	out->thread_pointer = current->thread.fsbase;
+	out->is_64_bit = user_64bit_mode(regs);
+}
+
+void sysprof_user_registers(u64 *out)
+{
+	const struct pt_regs *regs = task_pt_regs(current);
+	const u64 values[] = {
+		regs->ax, regs->bx, regs->cx, regs->dx, regs->si, regs->di, regs->bp, regs->sp, regs->ip,
+		regs->r8, regs->r9, regs->r10, regs->r11, regs->r12, regs->r13, regs->r14, regs->r15,
+	};
+
+	memcpy(out, values, sizeof(values));
+}
+
+/* Returns the bytes copied: all that lie before the first page that cannot be read. */
+static inline unsigned long sysprof_arch_copy(void *to, unsigned long from, unsigned long size)
+{
+	return size - copy_from_user_nmi(to, (const void __user *)from, size);
+}
+
+static inline u64 sysprof_arch_space_id(struct mm_struct *mm) { return mm->context.ctx_id; }
+
+/* As perf_callchain_kernel(), which is not exported. Software events have only some registers. */
+unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long room)
+{
+	struct unwind_state state;
+	unsigned long count = 0, address;
+
+	if (regs->flags & X86_EFLAGS_FIXED) {
+		out[count++] = regs->ip;
+		unwind_start(&state, current, regs, NULL);
+	} else {
+		unwind_start(&state, current, NULL, (void *)regs->sp);
+	}
+	for (; count < room && (address = unwind_get_return_address(&state)); unwind_next_frame(&state))
+		out[count++] = address;
+	return count;
+}

@@ -1,0 +1,98 @@
+//! Samples that a counter takes in an NMI, in the middle of other samples. It needs hardware
+//! counters, which QEMU emulates on arm64.
+
+use std::ops::Range;
+
+use sysprof_abi::{self as abi, SysprofEvent};
+
+use super::tables::{CALLED_FROM_SP, add_rule, check, own_program};
+use crate::session::{self, FAULTS, SWITCHES, Session, Settings, clock};
+use crate::sys::forge::{self, Registers};
+use crate::sys::memory::Region;
+use crate::sys::{self, process::Child};
+use crate::{Run, dawdle, kernel};
+
+const fn cycles(period: u64) -> SysprofEvent {
+    SysprofEvent {
+        kind: abi::KIND_HARDWARE,
+        flags: 0,
+        config: 0,
+        period,
+    }
+}
+
+/// The addresses of one of the kernel's functions.
+fn function(name: &str) -> Range<u64> {
+    let text = kernel::read("/proc/kallsyms");
+    let symbols = text.lines().filter_map(|line| {
+        let mut fields = line.split_whitespace();
+        let address = u64::from_str_radix(fields.next()?, 16).ok()?;
+        Some((address, fields.nth(1)?)).filter(|(_, name)| !name.starts_with('$'))
+    });
+    let start = symbols.clone().find(|it| it.1 == name).expect(name).0;
+    let later = symbols.map(|it| it.0).filter(|&address| address > start);
+    start..later.min().expect("a later symbol")
+}
+
+/// One session has cycles beside events that come with interrupts off, and so drops the samples that
+/// nest. A second has cycles alone: it unwinds in the middle of the first one's lookups, and of the
+/// changes to the mappings, while tables come and go.
+pub fn nested(run: &Run) -> String {
+    let flags = session::UNWINDING | abi::CONFIG_KERNEL;
+    let started = |events| Session::started(&Settings::system(events).stack(1024).flags(flags));
+    let mixed = [cycles(1_700_000), FAULTS, SWITCHES, clock(300)];
+    let alone = [cycles(1_100_000)];
+    let mut sessions = [started(&mixed[..]), started(&alone[..])];
+    let [lookup, mapping] = ["sysprof_find_mapping", "do_mmap"].map(function);
+    // Each mapping voids the cache of rows. The stack leads through two files.
+    let code = [check as *const () as u64, libc::getpid as *const () as u64];
+    let busy = [(); 2].map(|()| {
+        Child::fork(|| {
+            let stack = Region::populated(1);
+            for (index, word) in stack.words().iter().enumerate() {
+                let address = code[usize::from(index > 30)] + 4 * index as u64;
+                word.store(address, std::sync::atomic::Ordering::Relaxed);
+            }
+            let registers = Registers {
+                sp: stack.address(),
+                ..Registers::default()
+            };
+            loop {
+                forge::run_with(registers, &Region::new(1).words()[0], 2000);
+            }
+        })
+    });
+    let (wanted, mut random) = (run.size(20, 1000) as u64, run.random(0));
+    let (mut in_lookup, mut in_mmap, mut delivered) = (0, 0, [0; 2]);
+    let nested = |session: &Session| session::count(&session.file, "nested");
+    while in_lookup < wanted || in_mmap < wanted || nested(&sessions[0]) < wanted {
+        for (index, session) in sessions.iter_mut().enumerate() {
+            let table = add_rule(&session.file, &own_program(), CALLED_FROM_SP);
+            dawdle(&mut random, 200_000);
+            delivered[index] += session.drain(|trace| {
+                check(trace);
+                let kernel = &trace.addresses[..trace.sample.n_kernel.into()];
+                let is_in = |function: &Range<u64>| kernel.iter().any(|it| function.contains(it));
+                let is_cycles = trace.sample.event == 0;
+                // The first session's own lookups are a part of its samples.
+                in_lookup += u64::from(index == 1 && is_in(&lookup));
+                in_mmap += u64::from(is_cycles && is_in(&mapping));
+            });
+            if random.u8(..4) == 0 {
+                sys::drop_tables(&session.file, &[table]).unwrap();
+            }
+        }
+    }
+    busy.into_iter().for_each(Child::kill);
+    for (session, delivered) in sessions.iter_mut().zip(&mut delivered) {
+        session.stop();
+        *delivered += session.drain(check);
+        let produced = session::count(&session.file, "produced");
+        assert_eq!(*delivered + session.lost(), produced);
+    }
+    assert_eq!(nested(&sessions[1]), 0, "an NMI interrupted an NMI");
+    format!(
+        "{delivered:?} traces; {} nested, {in_lookup} in a lookup, {in_mmap} in mmap",
+        nested(&sessions[0])
+    )
+}

@@ -1,0 +1,134 @@
+//! The few kinds of arm64 instructions that matter to calls and frames. The masks are those of the
+//! Arm Architecture Reference Manual's index by encoding.
+
+pub const FRAME_POINTER: u8 = 29;
+pub const LINK: u8 = 30;
+/// As a base or in arithmetic; elsewhere this number is the zero register.
+pub const SP: u8 = 31;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Instruction {
+    /// Nothing for the target of one that goes through a register.
+    Call(Option<u64>),
+    Jump(Option<u64>),
+    ConditionalJump(u64),
+    Return,
+    Trap,
+    /// `nop`, `bti`, and the signing and checking of the link register.
+    Hint,
+    /// `add` or `sub` with a constant, which `mov` to and from `sp` is too.
+    Add {
+        to: u8,
+        from: u8,
+        amount: i64,
+    },
+    /// Any other change of `sp`.
+    SetsSp,
+    /// A load or store at `sp` plus `offset`, after which `sp` has changed by `step`.
+    Stack {
+        is_store: bool,
+        /// The 64-bit general registers that it moves, by ascending address.
+        registers: [Option<u8>; 2],
+        offset: i64,
+        step: i64,
+    },
+    /// `adrp`.
+    Page {
+        to: u8,
+        page: u64,
+    },
+    /// A 64-bit `ldr` from another base than `sp`.
+    Load {
+        base: u8,
+        offset: u64,
+    },
+    Other,
+}
+
+/// The instructions of `code`, each with its address.
+pub fn decode_all(code: &[u8], address: u64) -> impl Iterator<Item = (u64, Instruction)> {
+    (0u64..).zip(code.as_chunks().0).map(move |(index, &word)| {
+        let address = address.wrapping_add(4 * index);
+        (address, decode(u32::from_le_bytes(word), address))
+    })
+}
+
+pub fn decode(word: u32, address: u64) -> Instruction {
+    let is = |mask: u32, value: u32| word & mask == value;
+    let field = |low: u32, bits: u32| word >> low & ((1 << bits) - 1);
+    let signed = |low: u32, bits: u32| i64::from((word << (32 - low - bits)) as i32 >> (32 - bits));
+    let target = |low, bits| address.wrapping_add_signed(4 * signed(low, bits));
+    let (first, base) = (field(0, 5) as u8, field(5, 5) as u8);
+    match () {
+        _ if is(0xfc00_0000, 0x9400_0000) => Instruction::Call(Some(target(0, 26))),
+        _ if is(0xfc00_0000, 0x1400_0000) => Instruction::Jump(Some(target(0, 26))),
+        // b.cond, then cbz and cbnz, then tbz and tbnz.
+        _ if is(0xff00_0000, 0x5400_0000) || is(0x7e00_0000, 0x3400_0000) => {
+            Instruction::ConditionalJump(target(5, 19))
+        }
+        _ if is(0x7e00_0000, 0x3600_0000) => Instruction::ConditionalJump(target(5, 14)),
+        // br, blr and ret, each also in the forms that check a signature.
+        _ if is(0xfeff_f000, 0xd61f_0000) => Instruction::Jump(None),
+        _ if is(0xfeff_f000, 0xd63f_0000) => Instruction::Call(None),
+        _ if is(0xffff_f000, 0xd65f_0000) => Instruction::Return,
+        // brk and udf.
+        _ if is(0xffe0_001f, 0xd420_0000) || is(0xffff_0000, 0) => Instruction::Trap,
+        _ if is(0xffff_f01f, 0xd503_201f) => Instruction::Hint,
+        _ if is(0xbf80_0000, 0x9100_0000) => {
+            let amount = i64::from(field(10, 12) << (12 * field(22, 1)));
+            Instruction::Add {
+                to: first,
+                from: base,
+                amount: if field(30, 1) == 1 { -amount } else { amount },
+            }
+        }
+        // add and sub of a register, `and` with a constant, and SVE's addvl and addpl.
+        _ if first == SP
+            && (is(0xbfe0_0000, 0x8b20_0000)
+                || is(0xff80_0000, 0x9200_0000)
+                || is(0xffa0_f800, 0x0420_5000)) =>
+        {
+            Instruction::SetsSp
+        }
+        _ if is(0x9f00_0000, 0x9000_0000) => {
+            let pages = signed(5, 19) << 2 | i64::from(field(29, 2));
+            Instruction::Page {
+                to: first,
+                page: (address & !0xfff).wrapping_add_signed(pages << 12),
+            }
+        }
+        _ if base != SP && is(0xffc0_0000, 0xf940_0000) => Instruction::Load {
+            base,
+            offset: u64::from(field(10, 12)) * 8,
+        },
+        _ if base != SP => Instruction::Other,
+        // ldp and stp.
+        _ if is(0x3a00_0000, 0x2800_0000) => {
+            let (size, is_vector) = (field(30, 2), field(26, 1) == 1);
+            let scale = 2 + if is_vector { size } else { size >> 1 };
+            let pair =
+                [first, field(10, 5) as u8].map(|it| (size == 2 && !is_vector).then_some(it));
+            on_stack(word, pair, signed(15, 7) << scale, field(23, 2))
+        }
+        // ldr and str with a signed offset, of any register.
+        _ if is(0x3b20_0000, 0x3800_0000) => {
+            let register = is(0xc480_0000, 0xc000_0000).then_some(first);
+            on_stack(word, [register, None], signed(12, 9), field(10, 2))
+        }
+        // The same with an unsigned offset, of a 64-bit general register.
+        _ if is(0xff80_0000, 0xf900_0000) => {
+            on_stack(word, [Some(first), None], i64::from(field(10, 12)) * 8, 0)
+        }
+        _ => Instruction::Other,
+    }
+}
+
+/// `mode` is 1 where `sp` changes after the access, and 3 where it does before.
+fn on_stack(word: u32, registers: [Option<u8>; 2], distance: i64, mode: u32) -> Instruction {
+    Instruction::Stack {
+        is_store: word >> 22 & 1 == 0,
+        registers,
+        offset: if mode == 1 { 0 } else { distance },
+        step: if mode & 1 == 1 { distance } else { 0 },
+    }
+}

@@ -1,0 +1,38 @@
+//! arm64: its registers' DWARF and perf numbers, and what its code tells.
+
+mod code;
+mod decode;
+mod frame;
+
+use gimli::AArch64;
+use sysprof_abi::table::ARM64_SIGNAL_FRAME;
+
+use super::facts::{Facts, Four};
+
+/// x0 to x30, sp and pc.
+pub const PERF_REGISTERS: u64 = (1 << 33) - 1;
+
+pub static FACTS: Facts = Facts {
+    word: 8,
+    dwarf: Four {
+        ip: AArch64::PC,
+        sp: AArch64::SP,
+        bp: AArch64::X29,
+        bx: AArch64::X30,
+    },
+    perf: Four {
+        ip: 32,
+        sp: 31,
+        bp: 29,
+        bx: 30,
+    },
+    perf_numbers: &[
+        0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24,
+        25, 26, 27, 28, 29, 30, 31,
+    ],
+    // Compilers count a CFA from another register only while they probe the stack, and so never in
+    // a caller.
+    callee_saved: &[],
+    signal_frame: ARM64_SIGNAL_FRAME,
+    instructions: &code::Code,
+};

@@ -1,0 +1,83 @@
+//! A sample's user registers.
+
+use super::facts::{GENERAL_REGISTERS, RegisterSet, pick};
+use super::machine::Machine;
+
+/// The four that nearly every step needs are here. The values of the others are kept apart, so that
+/// an event stays small.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Registers {
+    pub ip: u64,
+    pub sp: u64,
+    /// The frame pointer.
+    pub bp: u64,
+    /// On x86 the dynamic linker's resolver keeps its frame here. On arm64 it is the link register.
+    pub bx: u64,
+    pub machine: Machine,
+    /// Which values the sample has besides. They may repeat the four above.
+    pub others: RegisterSet,
+}
+
+impl Registers {
+    /// Stands in for a register's value. No frame is at this address, so a step from it fails.
+    pub const UNKNOWN: u64 = u64::MAX;
+
+    /// The registers out of the values that perf gives for `mask`, and the values of their `others`.
+    #[inline]
+    pub fn from_perf(machine: Machine, mask: u64, values: &[u64]) -> Option<(Self, &[u64])> {
+        // The bits above these are of vector registers and of arm64's `pc`, whose values come last.
+        let others = RegisterSet(mask as u32);
+        let [bx, bp, sp, ip] = match *values {
+            // Our own recordings and `perf record`'s have x86's first nine: no bits need counting.
+            [_, bx, _, _, _, _, bp, sp, ip, ..]
+                if mask & 0x1ff == 0x1ff && machine != Machine::Arm64 =>
+            {
+                [bx, bp, sp, ip]
+            }
+            _ => {
+                let (value, bits) = (|bit| pick(mask, bit, values), &machine.facts().perf);
+                let bx = value(bits.bx).unwrap_or(Self::UNKNOWN);
+                [bx, value(bits.bp)?, value(bits.sp)?, value(bits.ip)?]
+            }
+        };
+        let registers = Self {
+            ip,
+            sp,
+            bp,
+            bx,
+            machine,
+            others,
+        };
+        Some((registers, values.get(..others.count())?))
+    }
+
+    /// The general registers by their DWARF numbers, out of the `values` of [`Self::others`].
+    pub fn by_dwarf_number(&self, values: &[u64]) -> [u64; GENERAL_REGISTERS] {
+        let mut all = [Self::UNKNOWN; GENERAL_REGISTERS];
+        for (place, &bit) in all.iter_mut().zip(self.machine.facts().perf_numbers) {
+            *place = pick(self.others.0.into(), bit, values).unwrap_or(Self::UNKNOWN);
+        }
+        all
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_machine_has_its_own_order_of_registers() {
+        let values: Vec<u64> = (100..134).collect();
+        let four = |machine, mask| {
+            let (it, others) = Registers::from_perf(machine, mask, &values)?;
+            Some(([it.ip, it.sp, it.bp, it.bx], others.len()))
+        };
+        let x86 = four(Machine::X86_64, 0xff_01ff);
+        assert_eq!(x86, Some(([108, 107, 106, 101], 17)));
+        // With SVE, `perf record` also asks for the vector length.
+        let arm = four(Machine::Arm64, 0x1_ffff_ffff | 1 << 46);
+        assert_eq!(arm, Some(([132, 131, 129, 130], 32)));
+        // For `--call-graph fp` it asks for the link register alone.
+        assert_eq!(four(Machine::Arm64, 1 << 30), None);
+    }
+}

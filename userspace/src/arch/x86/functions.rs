@@ -1,0 +1,64 @@
+//! Finds where one x86 function ends and the next begins, in code that has no symbols and no rows.
+
+use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
+
+/// Whether execution never goes on from `last` to `next`, the first instruction after any padding.
+fn ends_flow(before_last: Mnemonic, last: &Instruction, next: &Instruction) -> bool {
+    let is_end = |it| {
+        matches!(
+            it,
+            Mnemonic::Ret | Mnemonic::Jmp | Mnemonic::Ud2 | Mnemonic::Hlt
+        )
+    };
+    let is_padded = last.next_ip() != next.ip();
+    let begins = is_padded && matches!(next.mnemonic(), Mnemonic::Push | Mnemonic::Endbr64);
+    // A call that never returns is mostly a block of its own, as that of `__stack_chk_fail` is.
+    is_end(last.mnemonic()) || last.mnemonic() == Mnemonic::Call && (is_end(before_last) || begins)
+}
+
+/// The instructions of `code`, without the padding between them.
+pub fn instructions(bits: u32, code: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
+    let decoder = Decoder::with_ip(bits, code, address, DecoderOptions::NONE);
+    let is_padding = |it: &Instruction| matches!(it.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
+    decoder.into_iter().filter(move |it| !is_padding(it))
+}
+
+/// Where further functions begin in `code`, which begins with one.
+pub fn starts(bits: u32, code: &[u8], address: u64) -> Vec<u64> {
+    let end = address.saturating_add(code.len() as u64);
+    let mut starts = Vec::new();
+    let mut farthest_target = address;
+    let (mut before_last, mut last) = (Mnemonic::INVALID, Instruction::default());
+    for next in instructions(bits, code, address) {
+        if next.ip() > farthest_target && ends_flow(before_last, &last, &next) {
+            starts.push(next.ip());
+        }
+        let target = next.near_branch_target();
+        // A jump to the start of a function is a tail call.
+        let is_inner = (address.saturating_add(1)..end).contains(&target)
+            && next.mnemonic() != Mnemonic::Call
+            && starts.binary_search(&target).is_err();
+        if is_inner {
+            farthest_target = farthest_target.max(target);
+            starts.truncate(starts.partition_point(|&start| start <= target));
+        }
+        (before_last, last) = (last.mnemonic(), next);
+    }
+    starts
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_return_ends_a_function_unless_a_jump_crosses_it() {
+        let starts = |code: &[u8]| starts(64, code, 0x100);
+        // push %rbx; pop %rbx; ret; nop; then xor %eax, %eax; ret
+        assert_eq!(starts(&[0x53, 0x5b, 0xc3, 0x90, 0x31, 0xc0, 0xc3]), [0x104]);
+        // je over the ret
+        assert!(starts(&[0x74, 0x01, 0xc3, 0x31, 0xc0, 0xc3]).is_empty());
+        // A case of a switch, which jumps back to the epilogue.
+        assert!(starts(&[0x53, 0x5b, 0xc3, 0x31, 0xc0, 0xeb, 0xfa]).is_empty());
+    }
+}

@@ -1,0 +1,55 @@
+//! x86-64 and i386: their registers' DWARF and perf numbers, and what their code tells.
+
+mod code;
+mod disassembly;
+mod frame;
+mod functions;
+
+use gimli::{X86, X86_64};
+use sysprof_abi::table::X86_64_SIGNAL_FRAME;
+
+use super::facts::{Facts, Four};
+
+/// ax, bx, cx, dx, si, di, bp, sp and ip, then r8 to r15. A 32-bit kernel refuses the last eight.
+pub const PERF_REGISTERS: u64 = if cfg!(target_arch = "x86") {
+    0x1ff
+} else {
+    0xff_01ff
+};
+
+const PERF: Four<u32> = Four {
+    ip: 8,
+    sp: 7,
+    bp: 6,
+    bx: 1,
+};
+
+pub static X86_64_FACTS: Facts = Facts {
+    word: 8,
+    dwarf: Four {
+        ip: X86_64::RA,
+        sp: X86_64::RSP,
+        bp: X86_64::RBP,
+        bx: X86_64::RBX,
+    },
+    perf: PERF,
+    perf_numbers: &[0, 3, 2, 1, 4, 5, 6, 7, 16, 17, 18, 19, 20, 21, 22, 23],
+    callee_saved: &[X86_64::R12, X86_64::R13, X86_64::R14, X86_64::R15],
+    signal_frame: X86_64_SIGNAL_FRAME,
+    instructions: &code::Code { bits: 64 },
+};
+
+pub static I386_FACTS: Facts = Facts {
+    word: 4,
+    dwarf: Four {
+        ip: X86::RA,
+        sp: X86::ESP,
+        bp: X86::EBP,
+        bx: X86::EBX,
+    },
+    perf: PERF,
+    perf_numbers: &[0, 2, 3, 1, 7, 6, 4, 5],
+    callee_saved: &[X86::ESI, X86::EDI],
+    signal_frame: X86_64_SIGNAL_FRAME,
+    instructions: &code::Code { bits: 32 },
+};

@@ -1,0 +1,132 @@
+//! arm64's rules, guesses and stubs, on every host: against its C library, and on made-up stacks.
+
+use super::tests::{BASE, assert_runs_agree, unwind_from};
+use super::*;
+use crate::code::image::{Image, RowScratch, SlotTarget};
+
+/// `make setup` installs this.
+const LIBC: &str = "/usr/aarch64-linux-gnu/lib/libc.so.6";
+
+const LEAF: Rule = Rule::Linked(Link::leaf(0));
+/// GCC's frame of 32 bytes, whose record is at its bottom.
+const FRAMED: Rule = Rule::Linked(Link::with_record(32, 24));
+
+fn unwind(rules: &[Rule], bp: u64, link: u64, words: &[u64]) -> (Vec<u64>, StackEnd) {
+    let registers = Registers {
+        bp,
+        bx: link,
+        machine: Machine::Arm64,
+        ..Registers::default()
+    };
+    let mut window = Window::new(BASE, words, 8, 0);
+    window.address_mask = (1 << 39) - 1;
+    unwind_from(rules, registers, window, &[])
+}
+
+#[test]
+fn a_leaf_returns_by_the_link_register_and_signatures_are_stripped() {
+    let words = [0, 0x310 | 0x2a << 48, 0, 0];
+    let found = unwind(
+        &[LEAF, FRAMED, Rule::Outermost],
+        BASE,
+        0x210 | 1 << 39,
+        &words,
+    );
+    assert_eq!(found, (vec![1, 2], StackEnd::Whole));
+}
+
+#[test]
+fn a_caller_or_an_unknown_link_register_gives_no_frame() {
+    let rules = [LEAF, LEAF, Rule::Outermost];
+    assert_eq!(unwind(&rules, 0, 0x210, &[]), (vec![1], StackEnd::Broken));
+    let found = unwind(&rules, 0, Registers::UNKNOWN, &[0, 0x310]);
+    assert_eq!(found, (vec![], StackEnd::Broken));
+}
+
+#[test]
+fn generated_code_is_crossed_by_its_record() {
+    let words = [9, 9, BASE + 32, 0x210, 0, 0x310, 0, 0];
+    let rules = [Rule::FramePointer, FRAMED, Rule::Outermost];
+    let found = unwind(&rules, BASE + 16, 0x120, &words);
+    assert_eq!(found, (vec![1, 2], StackEnd::Whole));
+}
+
+#[test]
+fn a_signal_frame_gives_a_leaf_its_link_register_back() {
+    let mut words = [0; 80];
+    words[68..72].copy_from_slice(&[0, 0x410, BASE + 600, 0x300]);
+    let found = unwind(
+        &[LEAF, Rule::Signal, LEAF, Rule::Outermost],
+        0,
+        0x210,
+        &words,
+    );
+    assert_eq!(found, (vec![1, 2, 3], StackEnd::Whole));
+}
+
+#[test]
+fn the_modules_pages_have_the_rules_of_the_c_library() {
+    let kinds = assert_runs_agree(LIBC.as_ref());
+    assert!(kinds.contains(&sysprof_abi::table::Rule::Outermost));
+}
+
+/// The compiler's rows are the reference for what the instructions are read to say.
+#[test]
+fn frames_that_are_read_from_instructions_agree_with_the_rows() {
+    let image = Image::trusted(LIBC.into());
+    let file = Instructions::of(&image).unwrap();
+    let code = image.elf().unwrap().section(".text").unwrap();
+    let range = ElfAddress(code.address)..ElfAddress(code.address + code.size);
+    let runs = Rule::runs(&image, range, &mut RowScratch::default(), |_| 0);
+    let (mut all, mut known, mut wrong) = (0, 0, Vec::new());
+    for pair in runs.windows(2) {
+        let (start, Rule::Linked(link)) = pair[0] else {
+            continue;
+        };
+        for address in (start.0..pair[1].0.0).step_by(4) {
+            let shape = file.frame_shape(ElfAddress(address));
+            let (offset, saved_at) = (u64::from(link.offset), u64::from(link.saved_at));
+            // A row may lag behind a store, or a load, for as long as the register is good too.
+            let is_link_right = saved_at == 0 || shape.saved_link.is_none_or(|it| it == saved_at);
+            let is_cfa_right = if link.is_from_bp {
+                !shape.has_frame_pointer || shape.saved_bp == Some(offset)
+            } else {
+                !shape.is_exact || shape.depth == offset
+            };
+            all += 1;
+            known += u32::from(shape.is_exact || shape.has_frame_pointer);
+            if !(is_link_right && is_cfa_right) {
+                wrong.push(address);
+            }
+        }
+    }
+    println!("{known} of {all} known, {} wrong", wrong.len());
+    assert!(all > 200_000 && known > all / 100 * 95, "{known} of {all}");
+    // Assembly has a few rows that are a step late.
+    assert!(wrong.len() < all as usize / 1000, "{wrong:x?}");
+}
+
+#[test]
+fn each_instruction_of_a_stub_has_its_slot_and_its_rule() {
+    let image = Image::trusted(LIBC.into());
+    let elf = image.elf().unwrap();
+    let plt = elf.section(".plt").unwrap();
+    let rule = |offset| {
+        let address = ElfAddress(plt.address + offset);
+        Rule::find(&image, address, &mut RowScratch::default(), |_| 0)
+    };
+    let pushed = Rule::Linked(Link::leaf(16));
+    assert_eq!([0, 8, 28, 32].map(rule), [LEAF, pushed, pushed, LEAF]);
+    let name = |offset| match image
+        .slots()?
+        .of_stub(elf, ElfAddress(plt.address + offset))?
+    {
+        SlotTarget::Import(name) => Some(String::from_utf8_lossy(name).into_owned()),
+        SlotTarget::Chosen(address) => Some(format!("{address:x?}")),
+    };
+    let stubs: Vec<_> = (32..plt.size).step_by(16).collect();
+    for &stub in &stubs {
+        assert!(name(stub).is_some() && [4, 8, 12].iter().all(|it| name(stub + it) == name(stub)));
+    }
+    assert!(stubs.iter().any(|&it| name(it).unwrap() == "malloc"));
+}

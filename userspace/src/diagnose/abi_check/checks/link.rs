@@ -1,0 +1,120 @@
+//! The rules for arm64's frames. The module takes them on every processor.
+
+use sysprof_abi::table::Rule;
+
+use super::prelude::*;
+use super::unwind::{expect_rest, expect_whole, record};
+use crate::diagnose::abi_check::scene::{Scene, function, new_file, page};
+
+pub const CHECKS: &[Check] = &[
+    check!(
+        register,
+        "a leaf's return address may be in the link register, and a caller's may not"
+    ),
+    check!(
+        saved,
+        "the return address and `bp` may be saved at either end of a frame of any size"
+    ),
+    check!(
+        signal,
+        "arm64's signal frame gives the interrupted code its link register back"
+    ),
+    check!(signed, "a return address loses its signature"),
+];
+
+fn link(words: u32, saved_words: u32) -> Rule {
+    Rule::Link {
+        is_from_bp: false,
+        offset: 8 * words,
+        saved_at: 8 * saved_words,
+        saves_bp: saved_words != 0,
+    }
+}
+
+/// A frame that ends with its record, and is found by that.
+const FRAMED: Rule = Rule::Link {
+    is_from_bp: true,
+    offset: 16,
+    saved_at: 8,
+    saves_bp: true,
+};
+
+fn register(cx: &Context) -> Result<()> {
+    let run = |caller| {
+        let mut scene = Scene::new()?;
+        scene.registers.bx = scene.caller(0);
+        let record = record(cx, &mut scene, &page(link(0, 0), &[caller]))?;
+        anyhow::Ok((scene, record))
+    };
+    let (scene, record) = run(Rule::Outermost)?;
+    expect_whole(&record, &scene.frames(1))?;
+    drop(scene);
+    let (scene, record) = run(link(2, 0))?;
+    let summary = (record.unwind.end, record.unwind.n_unwound);
+    equal(
+        "how tables ended, and `n_unwound`,",
+        summary,
+        (abi::UNWIND_BROKEN, 1),
+    )?;
+    equal("the caller's `bx`", record.sample.bx, 0)?;
+    equal("its `sp`", record.sample.sp, scene.word(0))
+}
+
+fn saved(cx: &Context) -> Result<()> {
+    const LARGE: usize = 1 << 17;
+    let mut scene = Scene::with(new_file()?, 8 * (2 * LARGE + 16))?;
+    let large = LARGE as u32;
+    let callers = [link(large, 1), FRAMED, Rule::Stop];
+    scene.put(1, scene.caller(0));
+    scene.put(2 * LARGE - 2, scene.word(2 * LARGE + 4));
+    scene.put(2 * LARGE - 1, scene.caller(1));
+    scene.put(2 * LARGE + 5, scene.caller(2));
+    let record = record(cx, &mut scene, &page(link(large, large - 1), &callers))?;
+    same_words("addresses", &record.trace.addresses, &scene.frames(3))?;
+    expect_rest(&scene, &record, abi::UNWIND_NO_RULE, 3, 2 * LARGE + 6)
+}
+
+fn signal(cx: &Context) -> Result<()> {
+    const TRAMPOLINE: usize = 100;
+    // After the `siginfo_t`, the start of the `ucontext_t` and the fault's address.
+    const X0: usize = TRAMPOLINE + 16 + 22 + 1;
+    let mut scene = Scene::new()?;
+    scene.registers.sp = scene.word(TRAMPOLINE);
+    scene.registers.bx = scene.caller(0);
+    let interrupted = scene.code(function(2));
+    scene.put(X0 + 29, scene.word(4));
+    scene.put(X0 + 30, scene.caller(3));
+    scene.put(X0 + 31, scene.word(2));
+    scene.put(X0 + 32, interrupted);
+    scene.put(5, scene.caller(4));
+    let callers = [
+        Rule::LinkSignal,
+        Rule::Stop,
+        link(0, 0),
+        FRAMED,
+        Rule::Outermost,
+    ];
+    let mut frames = scene.frames(1);
+    frames.extend([interrupted | 1 << 63, scene.caller(3), scene.caller(4)]);
+    expect_whole(
+        &record(cx, &mut scene, &page(link(0, 0), &callers))?,
+        &frames,
+    )
+}
+
+fn signed(cx: &Context) -> Result<()> {
+    // Every address space of arm64 leaves these bits to a signature. No other processor has one.
+    let signature = if cfg!(target_arch = "aarch64") {
+        5 << 52
+    } else {
+        0
+    };
+    let mut scene = Scene::new()?;
+    scene.registers.bx = scene.caller(0) | signature;
+    scene.put(0, scene.word(6));
+    scene.put(1, scene.caller(1) | signature);
+    // Tables stop at function 1, and the chain goes on.
+    scene.put(7, scene.caller(2) | signature);
+    let record = record(cx, &mut scene, &page(link(0, 0), &[link(2, 1), Rule::Stop]))?;
+    same_words("addresses", &record.trace.addresses, &scene.frames(3))
+}

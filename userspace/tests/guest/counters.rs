@@ -1,0 +1,67 @@
+//! Overflows of a hardware counter, which the lab kernel takes as NMIs.
+
+use crate::support::Scratch;
+use crate::support::recording::Stacks;
+
+const BACKENDS: [&str; 2] = ["module", "perf"];
+
+fn record(scratch: &Scratch, flags: &[&str], mode: &str, least: u64, pattern: &str) -> Stacks {
+    let command = |_: &str| scratch.recorder(&[flags, &["--", "./app", mode]].concat());
+    scratch.record_until(least, pattern, command)
+}
+
+#[test]
+fn cycles_and_the_clock_give_the_same_shares() {
+    let scratch = Scratch::new();
+    scratch.install("shapes-bare", "app");
+    for backend in BACKENDS {
+        let [clock, cycles] = ["cpu", "cycles"].map(|event| {
+            let flags = ["-b", backend, "-e", event];
+            let stacks = record(&scratch, &flags, "shares", 4000, ";(six|three|one);");
+            let share = |path| {
+                let whole = stacks.count(&format!("^app;_start;.*;main;{path};"));
+                100.0 * whole as f64 / stacks.count(";(six|three|one);") as f64
+            };
+            ["most;six", "rest;three", "rest;one"].map(share)
+        });
+        println!("{backend}: {clock:.1?} by the clock, {cycles:.1?} by cycles");
+        // Four standard deviations of a difference, at 4,000 samples each.
+        for ((clock, cycles), truth) in clock.into_iter().zip(cycles).zip([60.0, 30.0, 10.0]) {
+            assert!((clock - cycles).abs() < 4.5 && (cycles - truth).abs() < 7.0);
+        }
+    }
+}
+
+/// A timer's handler runs with interrupts off, and so does the switch of tasks.
+#[test]
+fn cycles_are_sampled_where_interrupts_are_off_and_a_clock_cannot_be() {
+    const MASKED: &str = r";hrtimer_interrupt_\[k\];";
+    let scratch = Scratch::new();
+    scratch.install("shapes-bare", "app");
+    for backend in BACKENDS {
+        let flags = ["-b", backend, "-e", "cycles", "-F", "2000"];
+        let stacks = record(&scratch, &flags, "spin", 30, &format!(";spin;.*{MASKED}"));
+        let whole = format!(r"^app;_start;.*;main;spin;.*el0t_64_irq_\[k\].*{MASKED}");
+        assert!(stacks.count(&whole) >= 20, "{stacks}");
+        let work = 2 * stacks.total();
+        let by_clock = record(&scratch, &["-b", backend], "spin", work.min(3000), "");
+        by_clock.assert_never(MASKED);
+    }
+}
+
+#[test]
+fn a_sample_that_interrupts_another_is_counted_as_nested() {
+    let scratch = Scratch::new();
+    scratch.install("shapes-bare", "app");
+    let mut command = scratch.recorder(&["-e", "cycles", "-e", "cpu", "-F", "2000"]);
+    command
+        .args(["--", "./app", "dive", "400"])
+        .env("WORK", "5");
+    crate::support::succeed(&mut command);
+    let report = scratch.json();
+    println!("{} of {} samples", report["lost"], report["samples"]);
+    assert!(
+        scratch.notes().contains("inside another sample"),
+        "{report}"
+    );
+}
