@@ -111,7 +111,7 @@ impl Writer<'_> {
 
         let n_kernel = match cause.overflow {
             Some(overflow) if shape.kernel_frames => {
-                overflow.kernel_stack(trace.room().get(..MAX_KERNEL_FRAMES).unwrap_or_default())
+                overflow.kernel_stack(trace.room(), MAX_KERNEL_FRAMES)
             }
             _ => 0,
         };

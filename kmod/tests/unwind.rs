@@ -214,8 +214,18 @@ fn any_rule() -> impl Strategy<Value = Rule> {
         Rule::FramePointer,
         Rule::Plt { pushed_from: 11 },
         Rule::LinkSignal,
-        Rule::Link { is_from_bp: false, offset: 0, saved_at: 0, saves_bp: false },
-        Rule::Link { is_from_bp: false, offset: 32, saved_at: 24, saves_bp: true },
+        Rule::Link {
+            is_from_bp: false,
+            offset: 0,
+            saved_at: 0,
+            saves_bp: false,
+        },
+        Rule::Link {
+            is_from_bp: false,
+            offset: 32,
+            saved_at: 24,
+            saves_bp: true,
+        },
     ]);
     prop_oneof![12 => common, 1 => rare]
 }

@@ -145,7 +145,7 @@ pub enum Rule {
     Signal,
     /// `bp` points at the caller's `bp` and the return address, on this stack or on another.
     FramePointer,
-    /// arm64: the CFA is `sp` or `bp`, plus `offset`. From `bp`, it may be on another stack.
+    /// arm64: the CFA is `sp` or `bp`, plus `offset`.
     Link {
         /// The CFA counts from `bp`.
         is_from_bp: bool,
@@ -385,14 +385,14 @@ impl Row {
         let saved_at = self.link_saved_at();
         if saved_at == 0 {
             // Such a frame may be empty. Its caller's is not, so no two steps stay in place.
-            return (caller.ip != 0).then_some(caller);
+            return (caller.ip != 0 && cfa >= frame.sp).then_some(caller);
         }
         let slot = cfa.wrapping_sub(saved_at);
         caller.ip = read(slot)?;
         if self.link() & LINK_SAVES_BP != 0 {
             caller.bp = read(slot.wrapping_sub(8))?;
         }
-        (cfa != frame.sp).then_some(caller)
+        (cfa > frame.sp).then_some(caller)
     }
 }
 

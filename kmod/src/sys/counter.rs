@@ -33,7 +33,7 @@ unsafe extern "C" {
     fn sysprof_counter_set_period(event: *mut c_void, nanoseconds: u64);
     fn sysprof_counter_restart_rate_limit(event: *mut c_void);
     safe fn sysprof_current_has_counter(callback: *const c_void) -> bool;
-    fn sysprof_kernel_stack(regs: *mut c_void, out: *mut u64, room: usize) -> usize;
+    fn sysprof_kernel_stack(regs: *mut c_void, out: *mut u64, room: usize, most: usize) -> usize;
 }
 
 /// `struct sysprof_counter_attr`: the fields of `perf_event_attr` that vary.
@@ -85,14 +85,17 @@ impl Overflow {
         unsafe { sysprof_counter_restart_rate_limit(self.event) };
     }
 
-    /// Writes the interrupted kernel stack, innermost first, and returns its length.
-    pub(crate) fn kernel_stack(&self, out: &[AtomicU64]) -> usize {
-        if !self.in_kernel || out.is_empty() {
+    /// Writes up to `most` frames of the interrupted kernel stack, innermost first, and returns how
+    /// many. The rest of `out` may be overwritten.
+    pub(crate) fn kernel_stack(&self, out: &[AtomicU64], most: usize) -> usize {
+        if !self.in_kernel || !(1..=out.len()).contains(&most) {
             return 0;
         }
+        let words = out.as_ptr().cast_mut().cast();
         // SAFETY: The registers are alive by the invariant and are the kernel's. `out` has room for
-        // at least the one word that is always written, and may be written when shared.
-        unsafe { sysprof_kernel_stack(self.regs, out.as_ptr().cast_mut().cast(), out.len()) }
+        // `most` words, which is at least the one that is always written, and may be written when
+        // shared.
+        unsafe { sysprof_kernel_stack(self.regs, words, out.len(), most) }
     }
 }
 

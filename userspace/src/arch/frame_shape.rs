@@ -9,8 +9,8 @@ pub struct FrameShape {
     pub is_exact: bool,
     /// How far below the top the caller's `bp` is saved.
     pub saved_bp: Option<u64>,
-    /// The same for the link register.
-    pub saved_link: Option<u64>,
+    /// The same for the link register. Assembly may have it above, in its caller's frame.
+    pub saved_link: Option<i64>,
     /// `bp` points at the caller's `bp`, and the return address is the next word.
     pub has_frame_pointer: bool,
 }

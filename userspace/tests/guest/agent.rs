@@ -88,7 +88,7 @@ fn with_its_units_capabilities_it_follows_another_users_process_from_a_unit_into
             .groups(&[CAPTURE, "--by", "container"])
             .contains(&(id, in_container.total()))
     );
-    assert!(scratch.stacks(&[]).count(r"syscall\w*_\[k\]") > 0);
+    assert!(scratch.stacks(&[]).count(r"(syscall|el0_svc)\w*_\[k\]") > 0);
 }
 
 #[test]

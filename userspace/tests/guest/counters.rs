@@ -1,8 +1,12 @@
 //! Overflows of a hardware counter, which the lab kernel takes as NMIs.
 
-use crate::support::Scratch;
-use crate::support::recording::Stacks;
+use regex_lite::Regex;
 
+use crate::support::Scratch;
+use crate::support::recording::{CAPTURE, Stacks};
+
+/// The emulated counter has a cycle a nanosecond.
+const CYCLES_A_SAMPLE: u64 = 1_000_000;
 const BACKENDS: [&str; 2] = ["module", "perf"];
 
 fn record(scratch: &Scratch, flags: &[&str], mode: &str, least: u64, pattern: &str) -> Stacks {
@@ -15,9 +19,15 @@ fn cycles_and_the_clock_give_the_same_shares() {
     let scratch = Scratch::new();
     scratch.install("shapes-bare", "app");
     for backend in BACKENDS {
-        let [clock, cycles] = ["cpu", "cycles"].map(|event| {
+        let [clock, cycles] = [("cpu", 1), ("cycles", CYCLES_A_SAMPLE)].map(|(event, weight)| {
             let flags = ["-b", backend, "-e", event];
-            let stacks = record(&scratch, &flags, "shares", 4000, ";(six|three|one);");
+            let stacks = record(
+                &scratch,
+                &flags,
+                "shares",
+                4000 * weight,
+                ";(six|three|one);",
+            );
             let share = |path| {
                 let whole = stacks.count(&format!("^app;_start;.*;main;{path};"));
                 100.0 * whole as f64 / stacks.count(";(six|three|one);") as f64
@@ -39,12 +49,20 @@ fn cycles_are_sampled_where_interrupts_are_off_and_a_clock_cannot_be() {
     let scratch = Scratch::new();
     scratch.install("shapes-bare", "app");
     for backend in BACKENDS {
-        let flags = ["-b", backend, "-e", "cycles", "-F", "2000"];
-        let stacks = record(&scratch, &flags, "spin", 30, &format!(";spin;.*{MASKED}"));
+        let flags = ["-b", backend, "-e", "cycles", "-c", "300007"];
+        let stacks = record(
+            &scratch,
+            &flags,
+            "spin",
+            30 * 300_007,
+            &format!(";spin;.*{MASKED}"),
+        );
         let whole = format!(r"^app;_start;.*;main;spin;.*el0t_64_irq_\[k\].*{MASKED}");
-        assert!(stacks.count(&whole) >= 20, "{stacks}");
-        let work = 2 * stacks.total();
-        let by_clock = record(&scratch, &["-b", backend], "spin", work.min(3000), "");
+        assert!(
+            stacks.count(&whole) * 10 > stacks.count(MASKED) * 8,
+            "{stacks}"
+        );
+        let by_clock = record(&scratch, &["-b", backend], "spin", 3000, "");
         by_clock.assert_never(MASKED);
     }
 }
@@ -58,10 +76,8 @@ fn a_sample_that_interrupts_another_is_counted_as_nested() {
         .args(["--", "./app", "dive", "400"])
         .env("WORK", "5");
     crate::support::succeed(&mut command);
-    let report = scratch.json();
-    println!("{} of {} samples", report["lost"], report["samples"]);
-    assert!(
-        scratch.notes().contains("inside another sample"),
-        "{report}"
-    );
+    let report = scratch.run(&["report", CAPTURE]);
+    let nested = Regex::new(r"[1-9][0-9,]*\s+inside\s+another\s+sample").unwrap();
+    let found = nested.find(&report).unwrap_or_else(|| panic!("{report}"));
+    println!("{}", found.as_str());
 }

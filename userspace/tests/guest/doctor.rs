@@ -53,7 +53,9 @@ fn root_has_the_module_perf_and_kernel_names() {
     for topic in ["module", "perf", "whole system", "kernel names"] {
         assert!(finding(&text, topic).0, "{text}");
     }
-    let has_counters = fs::exists("/sys/bus/event_source/devices/cpu").unwrap();
+    let has_counters = ["cpu", "armv8_pmuv3"]
+        .iter()
+        .any(|unit| fs::exists(format!("/sys/bus/event_source/devices/{unit}")).unwrap());
     assert!(
         has_counters || !finding(&text, "hardware counters").0,
         "{text}"

@@ -1,4 +1,5 @@
 # The programs that the tests profile. Each FILE.c becomes $(OUT)/FILE; variants are listed below.
+.DEFAULT_GOAL = all
 OUT ?= $(error set OUT to a folder)
 MACHINE ?= $(shell uname -m)
 MUSL_CC ?= musl-gcc
@@ -9,6 +10,9 @@ VARIANTS = machine.so $(addprefix shapes-,$(SHAPES)) plugin-first.so plugin-seco
 VARIANTS += $(addprefix callers-,$(CALLERS)) payload.so payload-headerless.so scopes scopes-lto gopher
 ifeq ($(MACHINE),x86_64)
 VARIANTS += classic-32 released-32 shapes-32
+else
+# It looks for a return address in a copy of the stack, where that keeps its signature.
+$(OUT)/released: CFLAGS += -mbranch-protection=none
 endif
 
 SHAPES = bare debug lld mold lld-fixed mold-fixed static

@@ -2,6 +2,7 @@
 /* All that the other C files need to know of arm64. x86.c has the same functions. */
 
 #include <linux/stacktrace.h>
+#include <asm/irq_regs.h>
 
 #ifndef CONFIG_STACKTRACE
 #error "on arm64 the sysprof module needs CONFIG_STACKTRACE"
@@ -10,9 +11,22 @@
 /* Pointer authentication signs a return address in the bits above these. */
 u64 sysprof_user_address_mask(void) { return TASK_SIZE_64 - 1; }
 
+/* Only such an NMI can come in the middle of a context switch. */
+static bool sysprof_is_nmi_with_irqs_off(void)
+{
+	return in_nmi() && (!get_irq_regs() || regs_irqs_disabled(get_irq_regs()));
+}
+
+/* An NMI that comes with interrupts on is first entered as an interrupt. */
+static inline unsigned int sysprof_arch_own_hardirqs(void)
+{
+	return in_nmi() && !sysprof_is_nmi_with_irqs_off() ? 2 : 1;
+}
+
 /*
  * 32-bit Arm code has several layouts of a frame, and nothing says which. So it gets no frame pointer.
  * A program sets its thread pointer by itself, and the task has a copy only once it has been switched.
+ * In the middle of a switch, that copy is right and the register may be the next task's.
  */
 static inline void sysprof_arch_task(struct pt_regs *regs, struct sysprof_task *out)
 {
@@ -21,8 +35,9 @@ static inline void sysprof_arch_task(struct pt_regs *regs, struct sysprof_task *
 	out->ip = regs->pc;
 	out->sp = user_stack_pointer(regs);
 	out->bp = is_64_bit ? regs->regs[29] : 0;
-	out->bx = procedure_link_pointer(regs);
-	out->thread_pointer = is_64_bit ? read_sysreg(tpidr_el0) : current->thread.uw.tp_value;
+	out->bx = is_64_bit ? regs->regs[30] : regs->compat_lr;
+	out->thread_pointer = is_64_bit && !sysprof_is_nmi_with_irqs_off() ?
+		read_sysreg(tpidr_el0) : current->thread.uw.tp_value;
 	out->is_64_bit = is_64_bit;
 }
 
@@ -33,11 +48,16 @@ void sysprof_user_registers(u64 *out)
 	memcpy(out, regs->regs, sizeof(regs->regs));
 	out[31] = user_stack_pointer(regs);
 	out[32] = regs->pc;
+	if (compat_user_mode(regs)) {
+		out[15] = regs->pc;
+		out[30] = regs->compat_lr;
+	}
 }
 
 /*
  * A context switch changes the page tables before it changes `current`, and an NMI can come between.
- * x86 has nmi_uaccess_okay() for that. Where PAN is emulated, each copy loads the task's own tables.
+ * x86 has nmi_uaccess_okay() for that. Where PAN is emulated, each copy loads the task's own tables,
+ * under an ASID that it may just have lost.
  */
 static bool sysprof_has_own_page_tables(void)
 {
@@ -46,9 +66,15 @@ static bool sysprof_has_own_page_tables(void)
 
 	if (!mm)
 		return false;
-	return system_uses_ttbr0_pan() ||
-	       !((read_sysreg(ttbr0_el1) ^ phys_to_ttbr(virt_to_phys(mm->pgd))) & address_bits);
+	if (system_uses_ttbr0_pan())
+		return !sysprof_is_nmi_with_irqs_off();
+	return !((read_sysreg(ttbr0_el1) ^ phys_to_ttbr(virt_to_phys(mm->pgd))) & address_bits);
 }
+
+static inline unsigned long sysprof_arch_untagged(unsigned long address) { return untagged_addr(address); }
+
+/* While this bit of PSTATE is set, memory tags are not checked. */
+#define SYSPROF_TCO sys_reg(3, 3, 4, 2, 7)
 
 /*
  * Returns the bytes copied: all that lie before the first page that cannot be read. A copy that
@@ -56,10 +82,14 @@ static bool sysprof_has_own_page_tables(void)
  */
 static inline unsigned long sysprof_arch_copy(void *to, unsigned long from, unsigned long size)
 {
-	unsigned long done = 0;
+	unsigned long done = 0, tco = 0;
 
 	if (!sysprof_has_own_page_tables())
 		return 0;
+	if (system_supports_mte()) {
+		tco = read_sysreg_s(SYSPROF_TCO);
+		write_sysreg_s(PSR_TCO_BIT, SYSPROF_TCO);
+	}
 	while (done < size) {
 		const unsigned long part = min(size - done, PAGE_SIZE - offset_in_page(from + done));
 
@@ -67,6 +97,8 @@ static inline unsigned long sysprof_arch_copy(void *to, unsigned long from, unsi
 			break;
 		done += part;
 	}
+	if (system_supports_mte())
+		write_sysreg_s(tco, SYSPROF_TCO);
 	return done;
 }
 
@@ -77,14 +109,14 @@ static inline u64 sysprof_arch_space_id(struct mm_struct *mm) { return atomic64_
  * Only a walk that starts here is exported, so the frames of the handler are dropped from it. An
  * interrupt's `pc` is in such a walk, and a software event's is a return address.
  */
-unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long room)
+unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long room, unsigned long most)
 {
 	const unsigned long walked = stack_trace_save((unsigned long *)out, room, 0);
 	unsigned long first = 0, count;
 
 	while (first < walked && out[first] != regs->pc)
 		first++;
-	count = max(walked - first, 1UL);
+	count = clamp(walked - first, 1UL, most);
 	out[0] = regs->pc;
 	for (unsigned long index = 1; index < walked; index++)
 		out[index] = index < count ? out[first + index] : 0;

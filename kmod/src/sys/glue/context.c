@@ -44,10 +44,10 @@ void sysprof_current_task(struct pid_namespace *ns, struct sysprof_task *out)
 	}
 }
 
-/* A timer's or an NMI's handler counts as one hard interrupt itself. */
+/* A timer's or an NMI's handler counts as a hard interrupt itself. */
 bool sysprof_interrupted_an_interrupt(void)
 {
-	return in_serving_softirq() || hardirq_count() > HARDIRQ_OFFSET;
+	return in_serving_softirq() || hardirq_count() > sysprof_arch_own_hardirqs() * HARDIRQ_OFFSET;
 }
 
 u64 sysprof_now(void) { return ktime_get_mono_fast_ns(); }
@@ -67,6 +67,7 @@ unsigned long sysprof_copy_from_user(void *to, unsigned long from, unsigned long
 {
 	const unsigned long limit = TASK_SIZE_MAX;
 
+	from = sysprof_arch_untagged(from);
 	if (from >= limit)
 		return 0;
 	return sysprof_arch_copy(to, from, min(size, limit - from));

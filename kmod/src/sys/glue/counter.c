@@ -52,7 +52,8 @@ struct perf_event *sysprof_counter_new(const struct sysprof_counter_attr *wanted
 		.disabled = wanted->on_exec,
 		.enable_on_exec = wanted->on_exec,
 		.exclude_guest = 1,
-		.exclude_idle = !wanted->when_idle,
+		/* Arm's counters refuse this, and x86's ignore it. */
+		.exclude_idle = wanted->kind == PERF_TYPE_SOFTWARE && !wanted->when_idle,
 	};
 
 	return perf_event_create_kernel_counter(&attr, cpu, task, sysprof_overflow, callback);

@@ -26,6 +26,9 @@ void sysprof_user_registers(u64 *out)
 	memcpy(out, values, sizeof(values));
 }
 
+static inline unsigned int sysprof_arch_own_hardirqs(void) { return 1; }
+static inline unsigned long sysprof_arch_untagged(unsigned long address) { return address; }
+
 /* Returns the bytes copied: all that lie before the first page that cannot be read. */
 static inline unsigned long sysprof_arch_copy(void *to, unsigned long from, unsigned long size)
 {
@@ -35,7 +38,7 @@ static inline unsigned long sysprof_arch_copy(void *to, unsigned long from, unsi
 static inline u64 sysprof_arch_space_id(struct mm_struct *mm) { return mm->context.ctx_id; }
 
 /* As perf_callchain_kernel(), which is not exported. Software events have only some registers. */
-unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long room)
+unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long room, unsigned long most)
 {
 	struct unwind_state state;
 	unsigned long count = 0, address;
@@ -46,7 +49,7 @@ unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long
 	} else {
 		unwind_start(&state, current, NULL, (void *)regs->sp);
 	}
-	for (; count < room && (address = unwind_get_return_address(&state)); unwind_next_frame(&state))
+	for (; count < most && (address = unwind_get_return_address(&state)); unwind_next_frame(&state))
 		out[count++] = address;
 	return count;
 }

@@ -35,7 +35,7 @@ impl InstructionSet for Code {
         for (address, instruction) in decode_all(code, address) {
             match instruction {
                 Instruction::Page { to, page: value } => page = Some((to, value)),
-                Instruction::Load { base, offset } => {
+                Instruction::Load { base, offset, .. } => {
                     let page = page.filter(|&(register, _)| register == base);
                     slot = page.map(|(_, page)| page.wrapping_add(offset));
                 }
@@ -241,6 +241,9 @@ mod tests {
     fn a_return_ends_a_function_unless_a_jump_crosses_it() {
         let (ret, nop, over_next) = (0xd65f_03c0, 0xd503_201f, 0xb400_0040);
         assert_eq!(Code.function_starts(&bytes(&[ret, nop, ret]), 0), [8]);
-        assert_eq!(Code.function_starts(&bytes(&[over_next, ret, ret]), 0), []);
+        assert!(
+            Code.function_starts(&bytes(&[over_next, ret, ret]), 0)
+                .is_empty()
+        );
     }
 }

@@ -39,6 +39,7 @@ pub enum Instruction {
     },
     /// A 64-bit `ldr` from another base than `sp`.
     Load {
+        to: u8,
         base: u8,
         offset: u64,
     },
@@ -98,6 +99,7 @@ pub fn decode(word: u32, address: u64) -> Instruction {
             }
         }
         _ if base != SP && is(0xffc0_0000, 0xf940_0000) => Instruction::Load {
+            to: first,
             base,
             offset: u64::from(field(10, 12)) * 8,
         },
@@ -105,7 +107,12 @@ pub fn decode(word: u32, address: u64) -> Instruction {
         // ldp and stp.
         _ if is(0x3a00_0000, 0x2800_0000) => {
             let (size, is_vector) = (field(30, 2), field(26, 1) == 1);
-            let scale = 2 + if is_vector { size } else { size >> 1 };
+            let scale = match size {
+                _ if is_vector => 2 + size,
+                // stgp, which also stores a tag.
+                1 if field(22, 1) == 0 => 4,
+                _ => 2 + size / 2,
+            };
             let pair =
                 [first, field(10, 5) as u8].map(|it| (size == 2 && !is_vector).then_some(it));
             on_stack(word, pair, signed(15, 7) << scale, field(23, 2))

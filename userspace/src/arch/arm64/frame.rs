@@ -6,11 +6,24 @@ use std::collections::VecDeque;
 use super::decode::{FRAME_POINTER, Instruction, LINK, SP, decode_all};
 use crate::arch::frame_shape::{FrameShape, FrameShapes};
 
+/// Notes a store or a load of a register at `slot`, if that is known. Says whether the register has
+/// its caller's value back.
+fn follow<T: Copy + PartialEq>(saved: &mut Option<T>, is_store: bool, slot: Option<T>) -> bool {
+    if is_store {
+        *saved = saved.or(slot);
+        return false;
+    }
+    saved
+        .take_if(|saved| slot.is_none_or(|slot| slot == *saved))
+        .is_some()
+}
+
 /// The shape after an instruction. Nothing if that takes more off the stack than was put there.
 fn after(mut shape: FrameShape, instruction: Instruction) -> Option<FrameShape> {
     // How far below the CFA an address is that lies so far above `sp`.
     let (depth, is_exact) = (shape.depth, shape.is_exact);
-    let below_cfa = |offset: i64| depth.checked_add_signed(-offset).filter(|_| is_exact);
+    let below_cfa = |offset: i64| is_exact.then_some(depth as i64 - offset);
+    let in_frame = |offset: i64| u64::try_from(below_cfa(offset)?).ok();
     match instruction {
         Instruction::Stack {
             is_store,
@@ -19,17 +32,12 @@ fn after(mut shape: FrameShape, instruction: Instruction) -> Option<FrameShape> 
             step,
         } => {
             for (register, offset) in registers.into_iter().zip([offset, offset + 8]) {
-                let saved = match register {
-                    Some(FRAME_POINTER) => &mut shape.saved_bp,
-                    Some(LINK) => &mut shape.saved_link,
-                    _ => continue,
+                let is_restored = match register {
+                    Some(FRAME_POINTER) => follow(&mut shape.saved_bp, is_store, in_frame(offset)),
+                    Some(LINK) => follow(&mut shape.saved_link, is_store, below_cfa(offset)),
+                    _ => false,
                 };
-                if is_store {
-                    *saved = saved.or(below_cfa(offset));
-                } else if !is_exact || *saved == below_cfa(offset) {
-                    *saved = None;
-                    shape.has_frame_pointer = false;
-                }
+                shape.has_frame_pointer &= !is_restored;
             }
             shape.depth = depth.checked_add_signed(-step)?;
         }
@@ -41,13 +49,17 @@ fn after(mut shape: FrameShape, instruction: Instruction) -> Option<FrameShape> 
             }
             (SP, _) => shape.is_exact = false,
             (FRAME_POINTER, _) => {
-                let record = below_cfa(amount).filter(|_| from == SP);
+                let record = in_frame(amount).filter(|_| from == SP);
                 shape.has_frame_pointer = record.is_some()
                     && shape.saved_bp == record
-                    && shape.saved_link.map(|link| link + 8) == record;
+                    && shape.saved_link == below_cfa(amount + 8);
             }
             _ => {}
         },
+        // Go does so when it switches stacks.
+        Instruction::Load {
+            to: FRAME_POINTER, ..
+        } => shape.has_frame_pointer = false,
         Instruction::SetsSp => shape.is_exact = false,
         // The return address is lost: the function never returns, or keeps it in another register.
         Instruction::Call(_) if shape.saved_link.is_none() => shape.is_exact = false,

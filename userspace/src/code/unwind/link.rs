@@ -32,8 +32,10 @@ impl Stack<'_> {
     ) -> Result<Frame, Stuck> {
         let Registers { sp, bp, bx, .. } = frame.registers;
         let return_address = match link_slot {
-            Some(slot) if cfa > sp => self.window.need(slot)?,
-            None if frame.is_interrupted && bx != Registers::UNKNOWN && cfa >= sp => bx,
+            // Only an interrupted frame may be empty, so no two steps stay in place.
+            _ if cfa < sp || cfa == sp && !frame.is_interrupted => return Err(Stuck::Lost),
+            Some(slot) => self.window.need(slot)?,
+            None if frame.is_interrupted && bx != Registers::UNKNOWN => bx,
             _ => return Err(Stuck::Lost),
         };
         let saved = |slot| self.window.read(slot).unwrap_or(Registers::UNKNOWN);
@@ -89,12 +91,13 @@ impl Stack<'_> {
         let bp_slot = (link_slot.filter(|_| link.saves_bp)).map(|slot| slot.wrapping_sub(8));
         if frame.is_sp_in_doubt && !link.is_from_bp && bp_slot != Some(bp) {
             let shape = frame_shape(code, frame);
-            let caller = if shape.has_frame_pointer {
-                self.caller_by_record(frame, shape.saved_bp)
-            } else {
-                self.linked_caller(frame, cfa, link_slot, bp_slot)
-            };
-            return checked(code, frame, caller?, Reach::Maybe);
+            if shape.has_frame_pointer {
+                let caller = self.caller_by_record(frame, shape.saved_bp)?;
+                return checked(code, frame, caller, Reach::Maybe);
+            }
+            // If `sp` is too low, the word is one of the callee's locals, and may be a stale address.
+            let caller = self.linked_caller(frame, cfa, link_slot, bp_slot)?;
+            return checked(code, frame, caller, Reach::Yes);
         }
         self.linked_caller(frame, cfa, link_slot, bp_slot)
     }
@@ -110,9 +113,11 @@ impl Stack<'_> {
         }
         if shape.is_exact && !frame.is_sp_in_doubt {
             let cfa = sp.wrapping_add(shape.depth);
-            let slot = |below: Option<u64>| below.map(|below| cfa.wrapping_sub(below));
-            let caller =
-                self.linked_caller(frame, cfa, slot(shape.saved_link), slot(shape.saved_bp))?;
+            let link_slot = shape
+                .saved_link
+                .map(|below| cfa.wrapping_add_signed(-below));
+            let bp_slot = shape.saved_bp.map(|below| cfa.wrapping_sub(below));
+            let caller = self.linked_caller(frame, cfa, link_slot, bp_slot)?;
             return checked(code, frame, caller, Reach::Maybe);
         }
         let by_register = self.caller_by_register(frame);

@@ -87,7 +87,8 @@ fn frames_that_are_read_from_instructions_agree_with_the_rows() {
             let shape = file.frame_shape(ElfAddress(address));
             let (offset, saved_at) = (u64::from(link.offset), u64::from(link.saved_at));
             // A row may lag behind a store, or a load, for as long as the register is good too.
-            let is_link_right = saved_at == 0 || shape.saved_link.is_none_or(|it| it == saved_at);
+            let is_link_right =
+                saved_at == 0 || shape.saved_link.is_none_or(|it| it == saved_at as i64);
             let is_cfa_right = if link.is_from_bp {
                 !shape.has_frame_pointer || shape.saved_bp == Some(offset)
             } else {

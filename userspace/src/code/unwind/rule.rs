@@ -469,11 +469,6 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
             b"runtime.asyncPreempt" | b"runtime.sigpanic" => {
                 return Rule::Interpreted((self.keep)(interrupting_link_row(machine, size)));
             }
-            // These point `bp` at a goroutine's frame for as long as they are on the system's stack.
-            b"runtime.systemstack" | b"runtime.asmcgocall" if size > 0 => Link {
-                is_from_bp: true,
-                ..Link::with_record(size + 8, size)
-            },
             _ if function.switches_stack() => return Rule::Unlisted,
             _ if size > 0 => Link::with_record(size, size),
             _ => Link::leaf(0),

@@ -229,7 +229,13 @@ proptest! {
 /// Returns the rules other than offsets that they have.
 pub fn assert_runs_agree(path: &std::path::Path) -> Vec<abi::Rule> {
     let image = Image::trusted(path.into());
-    let code = image.elf().unwrap().code[0].clone();
+    // On arm64 the executable segment begins and ends with data.
+    let sections = image.elf().unwrap().sections.iter().filter(|it| it.is_code);
+    let (first, last) = (
+        sections.clone().next().unwrap(),
+        sections.clone().next_back().unwrap(),
+    );
+    let code = first.address..last.address + last.size;
     let mut scratch = RowScratch::default();
     let mut rows = Vec::new();
     let mut keep = |row| {

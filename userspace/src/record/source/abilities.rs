@@ -64,7 +64,7 @@ fn core_kinds() -> Vec<CoreKind> {
 }
 
 /// Whether the machine is known to have no counter of cycles that can sample.
-fn lacks_cycles() -> bool {
+pub fn lacks_cycles() -> bool {
     let mut attr = side_band::dummy();
     attr.type_ = abi::PERF_TYPE_HARDWARE;
     attr.config = abi::PERF_COUNT_HW_CPU_CYCLES.into();

@@ -1,7 +1,7 @@
 //! Gathers events from a backend and from the side-band. It parses no program's file, so that
 //! draining a ring never has to wait.
 
-mod abilities;
+pub mod abilities;
 mod accounting;
 mod bell;
 mod blocked;

@@ -100,6 +100,9 @@ fn hardware(cx: &Context) -> Result<()> {
             let record = cx.records_of(&mut session, &subject, 1)?.remove(0);
             same_words("addresses", &record.trace.addresses, &subject.addresses)
         }
+        Err(error) if !crate::record::source::abilities::lacks_cycles() => {
+            Err(error).context("START failed, though perf can sample cycles")
+        }
         Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(()),
         result => refused("START", result, Errno::ENOENT),
     }
