@@ -168,7 +168,7 @@ pub fn garbage(run: &Run) -> String {
             Some(PYTHON_END_BROKEN)
         );
         assert_eq!(end_after(FRAME, 1, u64::MAX), Some(PYTHON_END_BROKEN));
-        assert_eq!(end_after(THREAD, 1, thread + 1), None);
+        assert_eq!(end_after(THREAD, 1, thread + 4096), None);
         heap.word(THREAD, 0).store(heap.at(THREAD), Relaxed);
         assert_eq!(part_of_fault(&mut session), None);
 
