@@ -3,7 +3,7 @@
 # Needs common.sh, arch.sh and debian.sh.
 
 FOREIGN_PACKAGES=(base-files base-passwd bash dash coreutils sed grep mawk findutils diffutils tar gzip procps
-    util-linux mount kmod sysvinit-utils e2fsprogs ncurses-base python3 sqlite3 tmux gcc libc6-dev musl-dev)
+    util-linux mount kmod sysvinit-utils e2fsprogs ncurses-base python3 sqlite3 tmux gcc libc6-dev libc6-dbg musl-dev)
 FOREIGN_ROOT=$CACHE/root-arm64
 FOREIGN_TARGET=aarch64-unknown-linux-gnu
 

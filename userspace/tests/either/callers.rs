@@ -71,6 +71,11 @@ fn musl_has_no_rows_and_yet_whole_stacks() {
     for build in ["callers-musl", "callers-musl-static"] {
         for (mode, outer) in [("direct", "main;middle"), ("thread", "in_thread;middle")] {
             let (stacks, whole) = record(build, &[mode]);
+            // On arm64 musl jumps from its entry to the caller of `main`, whose return address is 0.
+            if cfg!(target_arch = "aarch64") && mode == "direct" {
+                assert_all(&stacks, ";spin;$", &format!("^app;[^;]+;{outer};spin;$"));
+                continue;
+            }
             assert_all(
                 &stacks,
                 ";spin;$",
@@ -86,7 +91,7 @@ fn the_signal_trampoline_has_its_name_and_is_crossed_without_rows() {
     for build in ["callers-bare", "callers-musl-static"] {
         let (stacks, _) = record(build, &["signal"]);
         let whole =
-            ";main;interrupted;([^;]+;)+(__restore_rt|__kernel_rt_sigreturn);handler;spin;$";
+            ";main;interrupted;([^;]+;)+(__restore(_rt)?|__kernel_rt_sigreturn);handler;spin;$";
         assert_all(&stacks, ";spin;$", whole);
     }
 }

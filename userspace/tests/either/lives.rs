@@ -74,7 +74,7 @@ fn a_thread_outlives_the_main_one() {
     let stacks = scratch().record(&["--", "./app", "orphan"]);
     stacks.assert_always(
         ";in_thread;",
-        "^app;[^;]*clone[^;]*;start_thread;in_thread;",
+        "^app;([^;]*clone[^;]*|thread_start);start_thread;in_thread;",
     );
 }
 
@@ -180,5 +180,6 @@ fn a_reader_that_is_stopped_for_a_second_says_what_it_lost() {
         report["samples"].as_u64() > Some(0) && report["lost"].as_u64() > Some(0),
         "{report}"
     );
-    assert!(scratch.run(&["report", CAPTURE]).contains("to a full ring"));
+    let report = scratch.run(&["report", CAPTURE]);
+    assert!(report.contains("to a full ring"), "{report}");
 }

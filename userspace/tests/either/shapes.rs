@@ -87,8 +87,14 @@ fn a_large_frame_is_crossed_by_the_copy_or_by_the_chain_or_else_is_marked() {
     let small = ["--unwind", "copy", "--stack-size", "4k"];
     record("shapes-bare", &[], &["large"]).assert_always(";spin;", &format!("{START}large;spin;"));
     record("shapes", &small, &["large"]).assert_always(";spin;$", ";main;large;spin;$");
+    // On arm64, GCC puts the return address below the large array.
+    let last = if cfg!(target_arch = "aarch64") {
+        "main;large"
+    } else {
+        "large"
+    };
     record("shapes-bare", &small, &["large"])
-        .assert_always(";spin;", r"^app;\[truncated\];large;spin;");
+        .assert_always(";spin;", &format!(r"^app;\[truncated\];{last};spin;"));
 }
 
 #[test]

@@ -6,7 +6,9 @@ use crate::support::{BINARY, Scratch, stdout};
 /// The pid of a busy shell, and what a script prints meanwhile.
 fn beside_busy_shell(script: &str) -> (String, String) {
     load_module();
-    let script = format!("while :; do :; done & busy=$!; echo $busy; {script}; kill $busy");
+    // A shell of its own: on some arm64 cores, samples cannot read what a fork has not touched.
+    let start = "sh -c 'while :; do :; done' & busy=$!; trap 'kill $busy' EXIT";
+    let script = format!("{start}; echo $busy; {script}");
     let output = stdout(Scratch::new().command("sh").args(["-ec", &script, BINARY]));
     let (pid, rest) = output.split_once('\n').unwrap();
     (pid.into(), rest.into())

@@ -43,6 +43,10 @@ fn each_kind_of_frame_is_under_its_callers() {
             "reuse;call_odd;made_odd",
             "reuse;call_evn;made_evn",
         ] {
+            // The arm64 guest has no hardware access flag: see the limits in docs/stacks.md.
+            if calls == "in_child" && cfg!(target_arch = "aarch64") {
+                continue;
+            }
             let innermost = calls.rsplit(';').next().unwrap();
             let whole = format!("^<module>;main;{calls};spin;$");
             stacks.assert_always(&format!("{innermost};spin;"), &whole);

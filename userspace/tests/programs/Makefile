@@ -11,6 +11,7 @@ VARIANTS += $(addprefix callers-,$(CALLERS)) payload.so payload-headerless.so sc
 ifeq ($(MACHINE),x86_64)
 VARIANTS += classic-32 released-32 shapes-32
 else
+CFLAGS += -mno-omit-leaf-frame-pointer
 # It looks for a return address in a copy of the stack, where that keeps its signature.
 $(OUT)/released: CFLAGS += -mbranch-protection=none
 endif

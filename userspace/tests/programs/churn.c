@@ -6,8 +6,7 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
-/* push %rbp; mov %rsp,%rbp; 1: dec %edi; jnz 1b; pop %rbp; ret */
-static const unsigned char loop[] = {0x55, 0x48, 0x89, 0xe5, 0xff, 0xcf, 0x75, 0xfc, 0x5d, 0xc3};
+static const LOOP_CODE(loop);
 
 static char *map_code(size_t bytes)
 {
@@ -23,7 +22,7 @@ static void generate(char *code, const char *name, long number)
     snprintf(path, sizeof path, "/tmp/perf-%d.map", getpid());
     FILE *map = fopen(path, "a");
     NEED(map);
-    fprintf(map, "%lx 10 %s_%ld\n", (long)code, name, number);
+    fprintf(map, "%lx %zx %s_%ld\n", (long)code, sizeof loop, name, number);
     fclose(map);
 }
 

@@ -43,8 +43,7 @@ FUNCTION void run_from_memory(const char *path, char **arguments)
 /* The map is written last, as Java does, and its first line is out of date. */
 FUNCTION void generate(void)
 {
-    /* push %rbp; mov %rsp,%rbp; 1: dec %edi; jnz 1b; pop %rbp; ret */
-    static const unsigned char loop[] = {0x55, 0x48, 0x89, 0xe5, 0xff, 0xcf, 0x75, 0xfc, 0x5d, 0xc3};
+    static const LOOP_CODE(loop);
     void *code = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     NEED(code != MAP_FAILED);
     memcpy(code, loop, sizeof loop);
@@ -53,7 +52,7 @@ FUNCTION void generate(void)
     snprintf(path, sizeof path, "/tmp/perf-%d.map", getpid());
     FILE *map = fopen(path, "w");
     NEED(map);
-    fprintf(map, "%lx 100 outdated\n%lx 10 JS:made;here a.js:1\n", (long)code, (long)code);
+    fprintf(map, "%lx 100 outdated\n%lx %zx JS:made;here a.js:1\n", (long)code, (long)code, sizeof loop);
     fclose(map);
     puts(path);
 }

@@ -18,6 +18,13 @@
 #define WORK() WHILE_WORKING COUNT(200000)
 #define MODE(name) if (argc > 1 && strcmp(argv[1], name) == 0)
 
+/* The machine code of a function that makes a frame and counts its argument down. */
+#ifdef __aarch64__
+#define LOOP_CODE(name) unsigned name[] = {0xa9bf7bfd, 0x910003fd, 0x71000400, 0x54ffffe1, 0xa8c17bfd, 0xd65f03c0}
+#else
+#define LOOP_CODE(name) unsigned char name[] = {0x55, 0x48, 0x89, 0xe5, 0xff, 0xcf, 0x75, 0xfc, 0x5d, 0xc3}
+#endif
+
 static inline double work(void)
 {
     return getenv("WORK") ? atof(getenv("WORK")) : 0.3;

@@ -140,6 +140,19 @@ impl<'a> Instructions<'a> {
         })
     }
 
+    /// The return addresses of the calls in the function at `entry`, where instructions are words.
+    pub fn return_addresses(self, entry: ElfAddress) -> Vec<ElfAddress> {
+        let function = self.function(entry);
+        let code = self.code_of(&function);
+        let ends = (1..=code.len() / 4).map(|count| 4 * count);
+        let after_call = |end: usize| {
+            let address = function.start.wrapping_add(end as u64);
+            self.set.call_ending(&code[..end], address, &|_| true)?;
+            Some(ElfAddress(address))
+        };
+        ends.filter_map(after_call).collect()
+    }
+
     /// The frame just before the instruction that holds `address` runs.
     pub fn frame_shape(self, address: ElfAddress) -> FrameShape {
         let function = self.function(address);

@@ -120,6 +120,7 @@ impl ProgramNames {
         }
         let function = || self.image.frames()?.function(address);
         let symbol = stub_name(&self.image, &mut self.symbols, address)
+            .or_else(|| unpadded_trampoline(&self.image, &mut self.symbols, address))
             .or_else(|| self.symbols.find(address, function))
             .or_else(|| signal_trampoline(&self.image, &mut self.symbols, address));
         let mut frames = (self.debug_info.as_mut()).map_or_else(Vec::new, |it| it.find(address));
@@ -183,6 +184,22 @@ fn signal_trampoline(
                 .is_sigreturn(&code)
                 .then(|| Name::new(NAME))
         })
+}
+
+/// On arm64 the byte before the trampoline may be another function's last. No instruction begins
+/// there, so it can only stand for the trampoline.
+fn unpadded_trampoline(
+    image: &Image,
+    symbols: &mut SymbolTable,
+    address: ElfAddress,
+) -> Option<Name> {
+    let elf = image.elf().ok().filter(|_| address.0 % 4 == 3)?;
+    let machine = elf.machine.filter(|it| it.has_link_register())?;
+    let next = ElfAddress(address.0.checked_add(1)?);
+    let begins_symbol = symbols.find(next, || None) != symbols.find(address, || None);
+    let code = begins_symbol.then(|| elf.read_at(next.0, 8))??;
+    let is_trampoline = machine.instructions().is_sigreturn(&code);
+    is_trampoline.then(|| signal_trampoline(image, symbols, address))?
 }
 
 /// The vDSO's exported functions jump to code that has no symbol.

@@ -87,7 +87,7 @@ fn links_to(code: &impl Code, rule: Rule, frame: &Frame, return_address: u64) ->
 }
 
 /// The start of the function that was called directly from before a return address.
-fn called_function(code: &impl Code, return_address: u64) -> Option<Address> {
+pub fn called_function(code: &impl Code, return_address: u64) -> Option<Address> {
     let call = Address::of_call(return_address);
     match (call_before(code, return_address)?, code.locate(call)?) {
         (Call::Direct(entry), Located::File(_, in_file)) => Some(Address(

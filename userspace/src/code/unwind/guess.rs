@@ -13,7 +13,7 @@ use crate::code::address::{Address, ElfAddress};
 use crate::code::image::{Call, Reach};
 
 /// How many words are searched, above what the function is known to have put on the stack.
-const MAX_SEARCHED_WORDS: u64 = 256;
+pub const MAX_SEARCHED_WORDS: u64 = 256;
 /// The same, for a call that only may lead here. Code seldom pushes more than is known.
 const MAX_PUSHED_WORDS: u64 = 12;
 /// How many further steps have to fit, at the least and at the most, to confirm a guess.
@@ -221,7 +221,12 @@ impl Stack<'_> {
     ///
     /// `rival` is a frame pointer that may belong to the function that we are stepping out of. Its
     /// locals may hold whole stale frames, so the test goes on until it is past them.
-    fn is_confirmed(&self, code: &mut impl Code, mut frame: Frame, rival: Option<u64>) -> bool {
+    pub(super) fn is_confirmed(
+        &self,
+        code: &mut impl Code,
+        mut frame: Frame,
+        rival: Option<u64>,
+    ) -> bool {
         let word = self.window.word;
         for steps in 0..MAX_CONFIRMING_STEPS {
             let callee = frame;

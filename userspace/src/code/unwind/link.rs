@@ -11,10 +11,11 @@
 //! So a frame pointer gives the caller's `ip` and `bp`, but not its `sp`. After such a step `sp` is in
 //! doubt, until a frame's own pointer has shown where that frame ends.
 
+use super::chain::called_function;
 use super::frame::{Frame, Stuck};
-use super::guess::{frame_shape, is_in_file, may_reach, reach};
+use super::guess::{Lookahead, MAX_SEARCHED_WORDS, frame_shape, is_in_file, may_reach, reach};
 use super::rule::Link;
-use super::{Code, Stack};
+use super::{Code, Located, Stack};
 use crate::arch::Registers;
 use crate::code::image::Reach;
 
@@ -78,9 +79,10 @@ impl Stack<'_> {
     #[inline]
     pub(super) fn step_by_link(
         &self,
-        code: &impl Code,
+        code: &mut impl Code,
         link: Link,
         frame: &Frame,
+        lookahead: Lookahead,
     ) -> Result<Frame, Stuck> {
         let Registers { sp, bp, .. } = frame.registers;
         if link.is_from_bp && bp == Registers::UNKNOWN {
@@ -97,9 +99,58 @@ impl Stack<'_> {
             }
             // If `sp` is too low, the word is one of the callee's locals, and may be a stale address.
             let caller = self.linked_caller(frame, cfa, link_slot, bp_slot)?;
-            return checked(code, frame, caller, Reach::Yes);
+            let is_believed = match reach(code, caller.registers.ip, frame.address()) {
+                Some(Reach::Yes) => true,
+                Some(Reach::Maybe) => {
+                    lookahead == Lookahead::Skipped || self.is_confirmed(code, caller, None)
+                }
+                Some(Reach::No) | None => false,
+            };
+            return is_believed.then_some(caller).ok_or(Stuck::Lost);
+        }
+        if link_slot.is_none() && frame.is_interrupted && frame.registers.bx == Registers::UNKNOWN {
+            return self.caller_of_leaf(code, frame, cfa).ok_or(Stuck::Lost);
         }
         self.linked_caller(frame, cfa, link_slot, bp_slot)
+    }
+
+    /// The caller of a leaf whose link register is not known, as for a thread that `/proc` tells of.
+    ///
+    /// The caller's own return address is on the stack, after a call that names the caller. That is
+    /// believed if the function so named calls the leaf at just one place, if its frame there holds
+    /// that very address, and if the frames beyond fit too.
+    #[cold]
+    fn caller_of_leaf(&self, code: &mut impl Code, leaf: &Frame, cfa: u64) -> Option<Frame> {
+        for index in 0..MAX_SEARCHED_WORDS {
+            let word = self
+                .window
+                .unsigned(self.window.read(cfa.wrapping_add(8 * index))?);
+            let Some(entry) = called_function(code, word) else {
+                continue;
+            };
+            let Some(Located::File(file, in_file)) = code.locate(entry) else {
+                continue;
+            };
+            let mut callers = Vec::new();
+            for after_call in file.return_addresses(in_file) {
+                let mut leaf = *leaf;
+                leaf.registers.bx = after_call.0.wrapping_add(entry.0.wrapping_sub(in_file.0));
+                let caller = self.linked_caller(&leaf, cfa, None, None).ok()?;
+                callers.extend(checked(code, &leaf, caller, Reach::Yes));
+            }
+            callers.retain(|caller| {
+                let mut outer = *caller;
+                let rule = code.site(caller.address()).map(|site| site.rule);
+                rule.is_some_and(|it| self.step(code, it, &mut outer, Lookahead::Skipped).is_ok())
+                    && outer.registers.ip == word
+            });
+            match callers[..] {
+                [] => {}
+                [caller] => return self.is_confirmed(code, caller, None).then_some(caller),
+                _ => return None,
+            }
+        }
+        None
     }
 
     /// A step out of a file's code, by what its instructions show.

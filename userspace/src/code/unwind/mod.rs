@@ -209,7 +209,9 @@ impl Stack<'_> {
                 frame.is_bp_in_doubt &= bp == 0;
                 Ok(())
             }
-            Rule::Linked(link) => self.step_by_link(code, link, frame).map(|it| *frame = it),
+            Rule::Linked(link) => self
+                .step_by_link(code, link, frame, lookahead)
+                .map(|it| *frame = it),
             Rule::Signal => frame.step_over_signal(&self.window),
             Rule::Interpreted(number) => {
                 frame.step_by_row(code.row(number).ok_or(Stuck::Lost)?, &self.window)
