@@ -48,9 +48,12 @@ fn system_wide_kernel_frames_are_under_the_user_frames_that_called_them() {
         };
         let stacks = scratch.record_until(10, r"sys_getppid_\[k\]", command);
         let caller = if unwind == "auto" { "call_kernel;" } else { "" };
-        let whole = format!(
-            r"^app;.*;main;{caller}getppid;entry_SYSCALL_64\w*_\[k\];do_syscall_64_\[k\];.*sys_getppid_"
-        );
+        let entry = if cfg!(target_arch = "aarch64") {
+            r"el0t_64_sync_\[k\];el0t_64_sync_handler_\[k\];el0_svc_\[k\]"
+        } else {
+            r"entry_SYSCALL_64\w*_\[k\];do_syscall_64_\[k\]"
+        };
+        let whole = format!("^app;.*;main;{caller}getppid;{entry};.*sys_getppid_");
         stacks.assert_always(r"sys_getppid_\[k\]", &whole);
     }
 }

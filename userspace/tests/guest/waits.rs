@@ -84,6 +84,8 @@ fn each_cold_page_is_one_event_under_its_function_and_file_and_a_warm_one_is_non
 
 #[test]
 fn the_module_names_the_file_of_a_cold_read_and_counts_its_bytes_and_perf_says_that_it_cannot() {
+    // From glibc 2.41 on, it jumps to functions that make any call which can be cancelled.
+    const PREAD: &str = "([^;]*pread[^;]*|__syscall_cancel;[^;]*syscall_cancel)";
     let disk = Disk::new(8192);
     disk.empty_cache();
     let before = bytes_read_from_device();
@@ -92,7 +94,7 @@ fn the_module_names_the_file_of_a_cold_read_and_counts_its_bytes_and_perf_says_t
     let stacks = disk.0.stacks(&[]);
     let all = stacks.count(&disk.file());
     assert!(
-        all > 0 && stacks.count(&format!(";main;read_all;[^;]*pread[^;]*{}", disk.file())) == all,
+        all > 0 && stacks.count(&format!(";main;read_all;{PREAD}{}", disk.file())) == all,
         "{stacks}"
     );
     let counted = bytes_of_file(&disk.0);
