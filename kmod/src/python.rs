@@ -130,7 +130,8 @@ impl Interpreters {
         let (_, entry) = table.find(pid, |place| place.load(Acquire) == pid)?;
         let layout = SysprofPython::from_words(entry.each_ref().map(Word::get));
         let read = |address, into: &[AtomicU64]| context.read_user(address, into);
-        let walked = Walk::new(&layout, workspace.words(), now, read)?.of_thread(task.thread_pointer)?;
+        let walked =
+            Walk::new(&layout, workspace.words(), now, read)?.of_thread(task.thread_pointer)?;
 
         let mut part = SysprofPythonPart {
             n_frames: (walked.frames.len() / 2) as u16,

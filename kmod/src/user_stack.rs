@@ -62,7 +62,8 @@ pub(crate) fn user_regs(task: &Task) -> Option<UserRegs> {
 #[inline(always)]
 pub(crate) fn stack_in_use(task: &Task, base: u64) -> u64 {
     let main = task.start_stack.wrapping_add(ABOVE_START_STACK);
-    main.wrapping_sub(base).min(task.thread_pointer.wrapping_sub(base))
+    main.wrapping_sub(base)
+        .min(task.thread_pointer.wrapping_sub(base))
 }
 
 /// Fills a walk's window from an address on, and returns how many words it got.

@@ -83,6 +83,7 @@ old_suite() {
 
 unpack_old_kernel() (
     set -e
+    # shellcheck disable=SC2034 # for debian.sh
     KERNEL_SUITE=$(old_suite) APT_HOME=$1.part/apt
     rm -rf "$1.part"
     suite_update

@@ -2,6 +2,8 @@
 
 //! Checks at build time that a structure is laid out as `layout.h` says, which `glue.c` does too.
 
+#![allow(dead_code, reason = "Rust 1.85 sees no use in a `const _`")]
+
 const LAYOUT: &[u8] = include_bytes!("layout.h");
 
 /// Where `prefix` ends in the line of `layout.h` that starts with it.
