@@ -13,7 +13,8 @@
 
 #include "../../../shared-abi/tests/released/sysprof.h"
 
-enum { PAGE = 4096, FAULTS = 20, PAGE_FAULT_EVENT = 2, STACK_BYTES = 256 };
+#define PAGE ((size_t)getpagesize())
+enum { FAULTS = 20, PAGE_FAULT_EVENT = 2, STACK_BYTES = 256 };
 
 #define REQUIRE(condition) \
 	do { \

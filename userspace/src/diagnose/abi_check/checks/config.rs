@@ -136,8 +136,9 @@ fn payload_bytes(cx: &Context) -> Result<()> {
     for bytes in [8192, 3 * 8192, 128 << 20] {
         invalid(cx, &format!("{bytes} payload bytes"), &with(bytes))?;
     }
-    let ring_bytes = with(16_384).apply(&cx.open()?)?.ring_bytes;
-    equal("`ring_bytes`", ring_bytes, 0x110000 + 16_384)
+    let least = page_size().max(16_384) as u32;
+    let ring_bytes = with(least).apply(&cx.open()?)?.ring_bytes;
+    equal("`ring_bytes`", ring_bytes, 0x110000 + u64::from(least))
 }
 
 fn version(cx: &Context) -> Result<()> {

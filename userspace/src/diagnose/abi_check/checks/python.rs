@@ -104,7 +104,11 @@ fn next_part(
 ) -> Result<Option<(SysprofPythonPart, Vec<u64>)>> {
     session.drain()?;
     session.start()?;
-    let record = cx.records_of(session, subject, 1)?.remove(0);
+    // The first may have caught it in the kernel, and only the first describes the code.
+    let record = cx.find("a trace of a busy process", || {
+        let mut records = session.drain()?.into_iter();
+        Ok(records.find(|it| it.trace.addresses.contains(&subject.addresses[0])))
+    })?;
     session.stop()?;
     let ring = session.rings.iter().find(|ring| ring.cpu == record.cpu);
     let ring = ring.context("a record's CPU has no ring")?.view();
