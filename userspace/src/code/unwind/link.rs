@@ -108,7 +108,9 @@ impl Stack<'_> {
             };
             return is_believed.then_some(caller).ok_or(Stuck::Lost);
         }
-        if link_slot.is_none() && frame.is_interrupted && frame.registers.bx == Registers::UNKNOWN {
+        let lacks_link = frame.is_interrupted && frame.registers.bx == Registers::UNKNOWN;
+        // The search looks ahead itself, and a forged signal frame could lead it back here.
+        if link_slot.is_none() && lacks_link && lookahead == Lookahead::Wanted {
             return self.caller_of_leaf(code, frame, cfa).ok_or(Stuck::Lost);
         }
         self.linked_caller(frame, cfa, link_slot, bp_slot)
