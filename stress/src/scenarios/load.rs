@@ -104,6 +104,11 @@ pub fn file_reads(run: &Run) -> String {
     let file = File::open("/tmp/disk/data").unwrap();
     file.sync_all().unwrap();
     let (wanted, mut named) = (run.size(50, 300), 0);
+    // Code that runs for the first time is read from its file too.
+    let own_code = fs::read_to_string("/proc/self/maps").unwrap();
+    let own_code: Vec<&str> = (own_code.lines())
+        .filter_map(|line| Some(&line[line.find('/')?..]))
+        .collect();
     eventually("reads from the disk", || {
         sys::evict(&file);
         file.read_exact_at(&mut [0], 0).unwrap();
@@ -111,8 +116,10 @@ pub fn file_reads(run: &Run) -> String {
             let bytes = trace.payload.iter().flat_map(|word| word.to_le_bytes());
             let name = bytes.take(trace.sample.name_bytes.into()).collect();
             let name = String::from_utf8(name).unwrap();
-            assert!(["/data", "/a/link", "/b/link"].contains(&&*name), "{name}");
-            named += 1;
+            if !own_code.contains(&&*name) {
+                assert!(["/data", "/a/link", "/b/link"].contains(&&*name), "{name}");
+                named += 1;
+            }
         });
         named >= wanted
     });
