@@ -214,6 +214,7 @@ fn any_rule() -> impl Strategy<Value = Rule> {
         Rule::FramePointer,
         Rule::Plt { pushed_from: 11 },
         Rule::LinkSignal,
+        Rule::LinkGoroutine { size: 16 },
         Rule::Link {
             is_from_bp: false,
             offset: 0,

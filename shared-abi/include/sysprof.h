@@ -191,6 +191,7 @@ typedef struct SysprofUnwind {
 #define SYSPROF_RULE_LINK_SP 9
 #define SYSPROF_RULE_LINK_BP 10
 #define SYSPROF_RULE_LINK_SIGNAL 11
+#define SYSPROF_RULE_LINK_GOROUTINE 12
 
 /* A LINK_SP or LINK_BP row has these in place of the two slots, the low byte first. */
 #define SYSPROF_LINK_WORDS 0x3fff

@@ -55,6 +55,8 @@ pub const RULE_LINK_SP: u8 = 9;
 pub const RULE_LINK_BP: u8 = 10;
 /// The kind of [`Rule::LinkSignal`].
 pub const RULE_LINK_SIGNAL: u8 = 11;
+/// The kind of [`Rule::LinkGoroutine`].
+pub const RULE_LINK_GOROUTINE: u8 = 12;
 
 /// In the `link` field of a row: the words to the saved link register.
 pub const LINK_WORDS: u16 = 0x3fff;
@@ -159,6 +161,14 @@ pub enum Rule {
     },
     /// arm64's [`Rule::Signal`]: a `siginfo_t` and a `ucontext_t` are at `sp`.
     LinkSignal,
+    /// arm64: Go's `asmcgocall`, at its call of C code on another stack. The word at `sp` is the
+    /// goroutine, whose second word is the top of its stack, and the next says how far below that
+    /// this function's frame is. With a null goroutine, the next is the frame's address.
+    LinkGoroutine {
+        /// The frame's size in bytes, below 16 MB. It starts with the return address, and the word
+        /// below it is the caller's `bp`.
+        size: u32,
+    },
 }
 
 /// The registers that tables follow through a stack.
@@ -241,7 +251,12 @@ impl Row {
                 None => pack(RULE_STOP, 0, 0, 0),
             },
             Rule::LinkSignal => pack(RULE_LINK_SIGNAL, 0, 0, 0),
-            Rule::Stop | Rule::Offset { .. } | Rule::Plt { .. } => pack(RULE_STOP, 0, 0, 0),
+            Rule::LinkGoroutine { size } if size < OFFSET_LIMIT => {
+                pack(RULE_LINK_GOROUTINE, size, 0, 0)
+            }
+            Rule::Stop | Rule::Offset { .. } | Rule::Plt { .. } | Rule::LinkGoroutine { .. } => {
+                pack(RULE_STOP, 0, 0, 0)
+            }
             Rule::Restart => pack(RULE_RESTART, 0, 0, 0),
             Rule::Outermost => pack(RULE_OUTERMOST, 0, 0, 0),
             Rule::Signal => pack(RULE_SIGNAL, 0, 0, 0),
@@ -317,6 +332,9 @@ impl Row {
                 saves_bp: self.link() & LINK_SAVES_BP != 0,
             },
             RULE_LINK_SIGNAL => Rule::LinkSignal,
+            RULE_LINK_GOROUTINE => Rule::LinkGoroutine {
+                size: self.offset() as u32,
+            },
             _ => Rule::Stop,
         }
     }
@@ -336,6 +354,7 @@ impl Row {
             RULE_FRAME_POINTER => follow_frame_pointer(frame, read),
             RULE_LINK_SP => self.step_by_link(frame.sp, frame, read),
             RULE_LINK_BP => self.step_by_link(frame.bp, frame, read),
+            RULE_LINK_GOROUTINE => return_to_goroutine(self.offset(), frame, read),
             RULE_SIGNAL => return interrupted_frame(frame.sp, &X86_64_SIGNAL_FRAME, read),
             RULE_LINK_SIGNAL => return interrupted_frame(frame.sp, &ARM64_SIGNAL_FRAME, read),
             RULE_OUTERMOST => return Step::Outermost,
@@ -433,6 +452,27 @@ fn follow_frame_pointer(frame: &Frame, mut read: impl FnMut(u64) -> Option<u64>)
     (caller.sp != frame.sp).then_some(caller)
 }
 
+/// Does what `asmcgocall` does when its call returns, and then leaves its frame of `size` bytes.
+#[inline(always)]
+fn return_to_goroutine(
+    size: u64,
+    frame: &Frame,
+    mut read: impl FnMut(u64) -> Option<u64>,
+) -> Option<Frame> {
+    let (goroutine, place) = (read(frame.sp)?, read(frame.sp.wrapping_add(8))?);
+    let sp = match goroutine {
+        0 => place,
+        _ => read(goroutine.wrapping_add(8))?.checked_sub(place)?,
+    };
+    let caller = Frame {
+        ip: read(sp)?,
+        sp: sp.checked_add(size)?,
+        bp: read(sp.wrapping_sub(8))?,
+        bx: 0,
+    };
+    (caller.sp != frame.sp).then_some(caller)
+}
+
 /// How far above `sp` x86-64's signal trampoline has the interrupted registers. `uc_mcontext` follows
 /// five words, and has r8 to r15, di, si, bp, bx, dx, ax, cx, sp, ip.
 #[doc(hidden)]
@@ -476,10 +516,11 @@ static STRAY_BITS: [u64; 16] = {
     const KIND_AND_START: u64 = (0xffff << 24) | 0xf;
     let mut stray = [u64::MAX; 16];
     let mut kind = RULE_STOP;
-    while kind <= RULE_LINK_SIGNAL {
+    while kind <= RULE_LINK_GOROUTINE {
         stray[kind as usize] = match kind {
             RULE_SP | RULE_BP | RULE_BX | RULE_LINK_SP | RULE_LINK_BP => 0xf0,
             RULE_PLT => !(KIND_AND_START | ((PLT_STUB_BYTES - 1) << 40)),
+            RULE_LINK_GOROUTINE => !(KIND_AND_START | (u64::MAX << 40)),
             _ => !KIND_AND_START,
         };
         kind += 1;

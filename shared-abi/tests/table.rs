@@ -53,6 +53,7 @@ fn a_row_keeps_its_rule_or_leaves_it_to_the_reader() {
         offset(Base::Bp, 16, 2, 0),
         offset(Base::Bx, 32, 0, 4),
         Rule::LinkSignal,
+        Rule::LinkGoroutine { size: 1 << 23 },
         link(false, 0, 0),
         link(true, 1 << 23, 8),
         link(false, 1 << 23, (1 << 23) - 8),

@@ -79,7 +79,12 @@ fn random_rule(random: &mut Rng) -> Rule {
             };
         }
         10 => (Base::Sp, random.u32(..1 << 24)),
-        16..=17 => return Rule::LinkSignal,
+        16 => return Rule::LinkSignal,
+        17 => {
+            return Rule::LinkGoroutine {
+                size: 8 * random.u32(..8),
+            };
+        }
         18..=31 => {
             let words = random.u32(..8);
             return Rule::Link {
