@@ -39,6 +39,12 @@ pub trait InstructionSet: Sync {
         address..address
     }
 
+    /// The calls in Go's `asmcgocall` that have the way back to their goroutine on top of the stack,
+    /// where the frame pointer does not lead there.
+    fn cgo_calls(&self, _code: &[u8], _address: u64) -> Vec<Range<u64>> {
+        Vec::new()
+    }
+
     /// Where the function goes, if it is nothing but a jump.
     fn jump_target(&self, code: &[u8], address: u64) -> Option<u64>;
 

@@ -5,7 +5,9 @@
 
 mod arm64;
 mod facts;
+mod flow;
 mod frame_shape;
+mod function_starts;
 mod instruction_set;
 mod machine;
 mod registers;

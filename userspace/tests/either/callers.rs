@@ -155,8 +155,8 @@ fn a_stripped_go_program_has_names_inlining_and_whole_stacks_through_cgo() {
         &format!(r"{work}main\.inlined_\[i\];main\.leaf;$"),
     );
     let into_c = r"main\._Cfunc_c_leaf;runtime\.cgocall;runtime\.asmcgocall;";
-    if cfg!(target_arch = "aarch64") {
-        // There Go replaces the frame pointer as it switches stacks, so the stack is cut.
+    if cfg!(target_arch = "aarch64") && crate::BACKEND == "perf" {
+        // There Go replaces the frame pointer as it switches stacks, and only the module can go back.
         let cut = r"^app;runtime\.asmcgocall;";
         assert!(stacks.count(cut) >= 10, "{stacks}");
         return;

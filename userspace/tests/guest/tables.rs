@@ -17,7 +17,12 @@ fn a_stack_of_megabytes_and_a_handler_on_its_own_stack_are_whole() {
     scratch.install("far_stacks", "app");
     let wide = "^app;_start;.*;main;(wide;){32}spin;";
     let signal = "^app;_start;.*;main;interrupted;.*;handler;spin;";
-    let cut = r"^app;\[truncated\].*;spin;|^app;([^;]*kill[^;]*;)?(__restore_rt;|__kernel_rt_sigreturn;)?handler;spin;";
+    let cut = concat!(
+        r"^app;\[truncated\].*;spin;|",
+        "^app;([^;]*kill[^;]*;)?(__restore_rt;|__kernel_rt_sigreturn;)?handler;spin;|",
+        // On arm64 the C library keeps frame records, so the chain leads a little further.
+        "^app;interrupted;raise;[^;]*kill[^;]*;__kernel_rt_sigreturn;handler;spin;",
+    );
     for (mode, whole) in [("wide", wide), ("signal", signal)] {
         let command = |_: &str| scratch.recorder(&["-F", "200", "./app", mode]);
         let stacks = scratch.record_until(400, ";spin;", command);

@@ -8,6 +8,7 @@ use yaxpeax_arm::armv8::a64::InstDecoder;
 use super::decode::{Instruction, decode, decode_all};
 use super::frame::frame_shapes;
 use crate::arch::frame_shape::FrameShapes;
+use crate::arch::function_starts::{self, Candidate};
 use crate::arch::instruction_set::{Branch, Decoded, InstructionSet};
 
 /// A stub has four instructions, or six with a landing pad or a check of a signature.
@@ -20,6 +21,8 @@ const LAZY_PUSH: u32 = 0xa9bf_7bf0;
 const SIGRETURN: [u32; 2] = [0xd280_1168, 0xd400_0001];
 /// `ldp x1, x0, [sp], #16; blr x1`, of musl's `clone`. glibc's has rows.
 const THREAD_START: [u32; 2] = [0xa8c1_03e1, 0xd63f_0020];
+/// `str xN, [sp, #8]; blr x1`, without N: Go's `asmcgocall` notes its way back, and calls.
+const CGO_CALL: [u32; 2] = [0xf900_07e0, 0xd63f_0020];
 
 pub struct Code;
 
@@ -56,6 +59,19 @@ impl InstructionSet for Code {
             }
             None => address..address,
         }
+    }
+
+    fn cgo_calls(&self, code: &[u8], address: u64) -> Vec<Range<u64>> {
+        let pairs = code.as_chunks().0.windows(2).zip((4..).step_by(4));
+        let calls = pairs.filter(|(pair, _)| {
+            [
+                u32::from_le_bytes(pair[0]) & !31,
+                u32::from_le_bytes(pair[1]),
+            ] == CGO_CALL
+        });
+        let extent =
+            |(_, offset)| address.saturating_add(offset)..address.saturating_add(offset + 4);
+        calls.map(extent).collect()
     }
 
     fn jump_target(&self, code: &[u8], address: u64) -> Option<u64> {
@@ -115,30 +131,25 @@ impl InstructionSet for Code {
 
     fn function_starts(&self, code: &[u8], address: u64) -> Vec<u64> {
         const NOP: u32 = 0xd503_201f;
-        let inside = address.saturating_add(1)..address.saturating_add(code.len() as u64);
-        let (mut starts, mut farthest_target, mut has_ended) = (Vec::new(), address, false);
-        for ((address, instruction), &word) in decode_all(code, address).zip(code.as_chunks().0) {
-            if matches!(u32::from_le_bytes(word), NOP | 0) {
-                continue;
+        let instructions = decode_all(code, address).zip(code.as_chunks().0);
+        let is_padding = |&word: &[u8; 4]| matches!(u32::from_le_bytes(word), NOP | 0);
+        let mut has_ended = false;
+        let candidate = |((address, instruction), _)| {
+            let (is_end, jump) = match instruction {
+                Instruction::Jump(target) => (true, target),
+                Instruction::ConditionalJump(target) => (false, Some(target)),
+                Instruction::Return | Instruction::Trap => (true, None),
+                _ => (false, None),
+            };
+            Candidate {
+                address,
+                follows_end: std::mem::replace(&mut has_ended, is_end),
+                jump,
             }
-            if has_ended && address > farthest_target {
-                starts.push(address);
-            }
-            // A jump to the start of a function is a tail call.
-            if let Instruction::Jump(Some(target)) | Instruction::ConditionalJump(target) =
-                instruction
-                && inside.contains(&target)
-                && starts.binary_search(&target).is_err()
-            {
-                farthest_target = farthest_target.max(target);
-                starts.truncate(starts.partition_point(|&start| start <= target));
-            }
-            has_ended = matches!(
-                instruction,
-                Instruction::Jump(_) | Instruction::Return | Instruction::Trap
-            );
-        }
-        starts
+        };
+        let candidates = instructions.filter(|it| !is_padding(it.1)).map(candidate);
+        let end = address.saturating_add(code.len() as u64);
+        function_starts::find(address..end, candidates)
     }
 
     fn frame_shapes(&self, code: &[u8], address: u64) -> FrameShapes {
@@ -235,6 +246,14 @@ mod tests {
             let slot = Code.plt_slot(code, extent.start, 0x1000 + offset, 0);
             assert_eq!(slot, Some(0x2008 + offset / 24 * 8), "{offset}");
         }
+    }
+
+    #[test]
+    fn a_cgo_call_follows_the_store_of_its_way_back() {
+        // str x4, [sp, #8]; blr x1; str x4, [sp, #16]; blr x1; str x2, [sp, #8]; blr x1
+        let call = 0xd63f_0020;
+        let code = bytes(&[0xf900_07e4, call, 0xf900_0be4, call, 0xf900_07e2, call]);
+        assert_eq!(Code.cgo_calls(&code, 0x100), [0x104..0x108, 0x114..0x118]);
     }
 
     #[test]

@@ -1,9 +1,7 @@
-//! Works out the frame of an arm64 function that has no unwind rows, as those of the vDSO, by
-//! following its instructions from its entry along every branch.
-
-use std::collections::VecDeque;
+//! What arm64 instructions do to the frame of a function that has no unwind rows, as in the vDSO.
 
 use super::decode::{FRAME_POINTER, Instruction, LINK, SP, decode_all};
+use crate::arch::flow::{self, FrameInstruction, Successor};
 use crate::arch::frame_shape::{FrameShape, FrameShapes};
 
 /// Notes a store or a load of a register at `slot`, if that is known. Says whether the register has
@@ -68,71 +66,33 @@ fn after(mut shape: FrameShape, instruction: Instruction) -> Option<FrameShape> 
     Some(shape)
 }
 
-struct Flow {
-    address: u64,
-    instructions: Vec<Instruction>,
-    shapes: Vec<Option<FrameShape>>,
-    /// At the deepest jump through a register: a `switch`, whose cases no direct jump leads to.
-    at_switch: Option<FrameShape>,
-    /// Unless so, the code is entered with a frame already made, as a function's cold part is.
-    is_consistent: bool,
-}
+impl FrameInstruction for (u64, Instruction) {
+    fn address(&self) -> u64 {
+        self.0
+    }
 
-impl Flow {
-    /// Gives a shape to all that can be reached from the instruction at `first`.
-    fn follow(&mut self, first: usize, shape: FrameShape) {
-        // Each entry says whether it follows a call. Those come last, as a call may never return.
-        let mut pending = VecDeque::from([(first, shape, false)]);
-        while let Some((index, shape, follows_call)) = pending.pop_front() {
-            let Some(&instruction) = self.instructions.get(index) else {
-                continue;
-            };
-            if let Some(known) = self.shapes[index] {
-                self.is_consistent &= follows_call || known.depth == shape.depth;
-                continue;
-            }
-            self.shapes[index] = Some(shape);
-            let after = after(shape, instruction);
-            self.is_consistent &= after.is_some();
-            let after = after.unwrap_or_default();
-            let index_of = |target: u64| (target.wrapping_sub(self.address) / 4) as usize;
-            match instruction {
-                Instruction::Call(_) => pending.push_back((index + 1, after, true)),
-                Instruction::Jump(Some(to)) => pending.push_front((index_of(to), after, false)),
-                Instruction::ConditionalJump(to) => {
-                    pending.push_front((index + 1, after, false));
-                    pending.push_front((index_of(to), after, false));
-                }
-                Instruction::Jump(None) => {
-                    if self.at_switch.is_none_or(|it| it.depth < after.depth) {
-                        self.at_switch = Some(after);
-                    }
-                }
-                Instruction::Return => self.is_consistent &= !shape.is_exact || shape.depth == 0,
-                Instruction::Trap => {}
-                _ => pending.push_front((index + 1, after, false)),
-            }
+    fn successor(&self) -> Successor {
+        match self.1 {
+            Instruction::Call(_) => Successor::AfterCall,
+            Instruction::Jump(Some(target)) => Successor::Jump(target),
+            Instruction::Jump(None) => Successor::IndirectJump,
+            Instruction::ConditionalJump(target) => Successor::NextOrJump(target),
+            Instruction::Return | Instruction::Trap => Successor::Nowhere,
+            _ => Successor::Next,
         }
+    }
+
+    fn after(&self, before: FrameShape) -> Option<FrameShape> {
+        after(before, self.1)
+    }
+
+    fn allows_depth(&self, depth: u64) -> bool {
+        self.1 != Instruction::Return || depth == 0
     }
 }
 
 /// `code` is a function from its entry at `address` on.
 pub fn frame_shapes(code: &[u8], address: u64) -> FrameShapes {
-    let (addresses, instructions): (Vec<_>, Vec<_>) = decode_all(code, address).unzip();
-    let mut flow = Flow {
-        address,
-        shapes: vec![None; instructions.len()],
-        instructions,
-        at_switch: None,
-        is_consistent: true,
-    };
-    flow.follow(0, FrameShape::AT_ENTRY);
-    for index in 0..flow.shapes.len() {
-        if let (None, Some(shape)) = (flow.shapes[index], flow.at_switch) {
-            flow.follow(index, shape);
-        }
-    }
-    let end = address.saturating_add(code.len() as u64);
-    let shapes = addresses.into_iter().zip(flow.shapes);
-    FrameShapes::new(shapes, end, flow.is_consistent)
+    let instructions: Vec<_> = decode_all(code, address).collect();
+    flow::follow(&instructions, address.saturating_add(code.len() as u64))
 }

@@ -1,11 +1,9 @@
-//! Works out the frame of an x86 function that has no unwind rows, by following its instructions
-//! from its entry along every branch.
-
-use std::collections::VecDeque;
+//! What x86 instructions do to the frame of a function that has no unwind rows.
 
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
 use super::functions::instructions;
+use crate::arch::flow::{self, FrameInstruction, Successor};
 use crate::arch::frame_shape::{FrameShape, FrameShapes};
 
 fn is_sp(register: Register) -> bool {
@@ -74,85 +72,44 @@ impl FrameShape {
     }
 }
 
-struct Flow {
-    word: u64,
-    instructions: Vec<Instruction>,
-    shapes: Vec<Option<FrameShape>>,
-    /// At the deepest jump through a register: a `switch`, whose cases no direct jump leads to.
-    at_switch: Option<FrameShape>,
-    /// The paths disagree with each other or with the ABI. So the code is entered with a frame
-    /// already made, as a function's cold part is, or pushes in a loop.
-    is_inconsistent: bool,
-}
+/// An instruction, and the size of an address in bytes.
+struct WithWord(Instruction, u64);
 
-impl Flow {
-    /// Gives a shape to all that can be reached from the instruction at `first`.
-    fn follow(&mut self, first: usize, shape: FrameShape) {
-        let word = self.word;
-        // Each entry says whether it follows a call. Those come last, as a call may never return.
-        let mut pending = VecDeque::from([(first, shape, false)]);
-        while let Some((index, shape, follows_call)) = pending.pop_front() {
-            let Some(instruction) = self.instructions.get(index) else {
-                continue;
-            };
-            if let Some(known) = self.shapes[index] {
-                self.is_inconsistent |= !follows_call && known.depth != shape.depth;
-                continue;
-            }
-            self.shapes[index] = Some(shape);
-            let after = shape.after(instruction, word);
-            let breaks_abi = match instruction.mnemonic() {
-                Mnemonic::Ret => shape.depth != 0,
-                Mnemonic::Call => word == 8 && shape.depth % 16 != 8,
-                _ => false,
-            };
-            self.is_inconsistent |= after.is_none() || shape.is_exact && breaks_abi;
-            let after = after.unwrap_or_default();
-            let target = instruction.near_branch_target();
-            let jump = self
-                .instructions
-                .binary_search_by_key(&target, Instruction::ip);
-            match instruction.mnemonic() {
-                Mnemonic::Call => {
-                    pending.push_back((index + 1, after, true));
-                    continue;
-                }
-                Mnemonic::Jmp
-                    if matches!(instruction.op0_kind(), OpKind::Register | OpKind::Memory) =>
-                {
-                    if self.at_switch.is_none_or(|it| it.depth < after.depth) {
-                        self.at_switch = Some(after);
-                    }
-                }
-                Mnemonic::Jmp | Mnemonic::Ret | Mnemonic::Ud2 | Mnemonic::Hlt => {}
-                _ => pending.push_front((index + 1, after, false)),
-            }
-            if let Ok(target) = jump {
-                pending.push_front((target, after, false));
-            }
+impl FrameInstruction for WithWord {
+    fn address(&self) -> u64 {
+        self.0.ip()
+    }
+
+    fn successor(&self) -> Successor {
+        let is_indirect = matches!(self.0.op0_kind(), OpKind::Register | OpKind::Memory);
+        match (self.0.mnemonic(), self.0.near_branch_target()) {
+            (Mnemonic::Call, _) => Successor::AfterCall,
+            (Mnemonic::Jmp, _) if is_indirect => Successor::IndirectJump,
+            (Mnemonic::Jmp, target) => Successor::Jump(target),
+            (Mnemonic::Ret | Mnemonic::Ud2 | Mnemonic::Hlt, _) => Successor::Nowhere,
+            (_, 0) => Successor::Next,
+            (_, target) => Successor::NextOrJump(target),
+        }
+    }
+
+    fn after(&self, before: FrameShape) -> Option<FrameShape> {
+        before.after(&self.0, self.1)
+    }
+
+    fn allows_depth(&self, depth: u64) -> bool {
+        match self.0.mnemonic() {
+            Mnemonic::Ret => depth == 0,
+            Mnemonic::Call => self.1 != 8 || depth % 16 == 8,
+            _ => true,
         }
     }
 }
 
 /// `code` is a function from its entry at `address` on.
 pub fn shapes(bits: u32, code: &[u8], address: u64) -> FrameShapes {
-    let instructions: Vec<_> = instructions(bits, code, address).collect();
-    let mut flow = Flow {
-        word: (bits / 8).into(),
-        shapes: vec![None; instructions.len()],
-        instructions,
-        at_switch: None,
-        is_inconsistent: false,
-    };
-    flow.follow(0, FrameShape::AT_ENTRY);
-    for index in 0..flow.shapes.len() {
-        if let (None, Some(shape)) = (flow.shapes[index], flow.at_switch) {
-            flow.follow(index, shape);
-        }
-    }
+    let instructions = instructions(bits, code, address).map(|it| WithWord(it, (bits / 8).into()));
     let end = address.saturating_add(code.len() as u64);
-    let addresses = flow.instructions.iter().map(Instruction::ip);
-    FrameShapes::new(addresses.zip(flow.shapes), end, !flow.is_inconsistent)
+    flow::follow(&instructions.collect::<Vec<_>>(), end)
 }
 
 #[cfg(test)]

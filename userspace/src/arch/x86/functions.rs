@@ -2,6 +2,8 @@
 
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
 
+use crate::arch::function_starts::{self, Candidate};
+
 /// Whether execution never goes on from `last` to `next`, the first instruction after any padding.
 fn ends_flow(before_last: Mnemonic, last: &Instruction, next: &Instruction) -> bool {
     let is_end = |it| {
@@ -26,25 +28,17 @@ pub fn instructions(bits: u32, code: &[u8], address: u64) -> impl Iterator<Item 
 /// Where further functions begin in `code`, which begins with one.
 pub fn starts(bits: u32, code: &[u8], address: u64) -> Vec<u64> {
     let end = address.saturating_add(code.len() as u64);
-    let mut starts = Vec::new();
-    let mut farthest_target = address;
     let (mut before_last, mut last) = (Mnemonic::INVALID, Instruction::default());
-    for next in instructions(bits, code, address) {
-        if next.ip() > farthest_target && ends_flow(before_last, &last, &next) {
-            starts.push(next.ip());
-        }
-        let target = next.near_branch_target();
-        // A jump to the start of a function is a tail call.
-        let is_inner = (address.saturating_add(1)..end).contains(&target)
-            && next.mnemonic() != Mnemonic::Call
-            && starts.binary_search(&target).is_err();
-        if is_inner {
-            farthest_target = farthest_target.max(target);
-            starts.truncate(starts.partition_point(|&start| start <= target));
-        }
+    let candidates = instructions(bits, code, address).map(|next| {
+        let follows_end = ends_flow(before_last, &last, &next);
         (before_last, last) = (last.mnemonic(), next);
-    }
-    starts
+        Candidate {
+            address: next.ip(),
+            follows_end,
+            jump: (next.mnemonic() != Mnemonic::Call).then(|| next.near_branch_target()),
+        }
+    });
+    function_starts::find(address..end, candidates)
 }
 
 #[cfg(test)]

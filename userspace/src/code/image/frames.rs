@@ -7,7 +7,6 @@ use gimli::{
     BaseAddresses, CallFrameInstruction, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr,
     EndianSlice, Endianity, FrameDescriptionEntry, Register, RegisterRule, RunTimeEndian,
     UnwindContext, UnwindContextStorage, UnwindExpression, UnwindSection, UnwindTableRow, Vendor,
-    X86_64,
 };
 use rustc_hash::FxHashMap;
 
@@ -42,6 +41,24 @@ pub struct Row {
     pub expressions: Vec<u8>,
     /// The "caller" was interrupted: its `ip` is no return address.
     pub is_signal_frame: bool,
+}
+
+/// A function's entry as compilers write it: its instructions begin with nothing saved, and the CFA
+/// counting from `sp`.
+#[derive(Clone, Copy)]
+pub struct UsualEntry<'a> {
+    pub instructions: &'a [u8],
+    pub common: UsualCommon,
+}
+
+/// What such entries share, in bytes.
+#[derive(Clone, Copy)]
+pub struct UsualCommon {
+    /// From `sp` to the CFA at a function's first instruction.
+    pub first_offset: u8,
+    pub code_unit: u8,
+    /// Saved registers are a number of these below the CFA.
+    pub data_unit: u8,
 }
 
 /// Where rows are worked out. They are copied about, and gimli's own have room for 192 registers.
@@ -209,10 +226,13 @@ impl FrameTable {
         (next > range.start).then_some(next)
     }
 
-    /// The functions within `range`, each with its instructions if its entry is as x86-64 compilers
-    /// write it: they then begin with the CFA at `sp + 8`, and count in bytes and in words. Any
-    /// other function is taken to reach to the next.
-    pub fn entries(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, Option<&[u8]>)> {
+    /// The functions within `range`, each with its entry if that is a usual one. Any other function
+    /// is taken to reach to the next.
+    pub fn entries(
+        &self,
+        machine: Machine,
+        range: Range<u64>,
+    ) -> impl Iterator<Item = (Range<u64>, Option<UsualEntry<'_>>)> {
         let first = self.count_until(ElfAddress(range.start)).saturating_sub(1);
         let count = if self.is_debug_frame {
             0
@@ -234,41 +254,60 @@ impl FrameTable {
                 let (header, rest) = self.bytes.get(offset..)?.split_first_chunk::<17>()?;
                 let field = |index: usize| self.endian.read_u32(&header[4 * index..]) as usize;
                 let common = (offset + 4).checked_sub(field(1))?;
-                let is_usual =
-                    *(usual_commons.entry(common)).or_insert_with(|| self.is_usual_common(common));
+                let known = usual_commons.entry(common);
+                let common = (*known.or_insert_with(|| self.usual_common(machine, common)))?;
                 let instructions = rest.get(usize::from(header[16])..field(0).checked_sub(13)?)?;
                 let end = start.saturating_add(field(3) as u64).min(next);
-                (is_usual && header[16] < 0x80).then_some((start..end, Some(instructions)))
+                (header[16] < 0x80).then_some((
+                    start..end,
+                    Some(UsualEntry {
+                        instructions,
+                        common,
+                    }),
+                ))
             };
             parse().unwrap_or((start..next, None))
         })
     }
 
-    fn is_usual_common(&self, offset: usize) -> bool {
+    fn usual_common(&self, machine: Machine, offset: usize) -> Option<UsualCommon> {
         let section = EhFrame::new(&self.bytes, self.endian);
-        let Ok(common) = section.cie_from_offset(&self.bases, offset.into()) else {
-            return false;
+        let common = section.cie_from_offset(&self.bases, offset.into()).ok()?;
+        let (numbers, has_link) = (machine.dwarf(), machine.has_link_register());
+        let (first_offset, returns_by) = if has_link {
+            (0, numbers.bx)
+        } else {
+            (8, numbers.ip)
         };
-        let instructions = common.instructions(&section, &self.bases);
-        let instructions = instructions
-            .take(16)
-            .filter(|it| *it != Ok(CallFrameInstruction::Nop));
-        let at_entry = [
-            CallFrameInstruction::DefCfa {
-                register: X86_64::RSP,
-                offset: 8,
-            },
-            CallFrameInstruction::Offset {
-                register: X86_64::RA,
-                factored_offset: 1,
-            },
-        ];
-        common.fde_address_encoding() == Some(gimli::DW_EH_PE_pcrel | gimli::DW_EH_PE_sdata4)
-            && common.code_alignment_factor() == 1
-            && common.data_alignment_factor() == -8
-            && common.return_address_register() == X86_64::RA
+        // On arm64 GCC counts in instructions and words, and LLVM in bytes and half words.
+        let (code_unit, data_unit) = match (
+            common.code_alignment_factor(),
+            common.data_alignment_factor(),
+        ) {
+            (1, -8) => (1, 8),
+            (code @ (1 | 4), data @ (-4 | -8)) if has_link => (code as u8, -data as u8),
+            _ => return None,
+        };
+        let cfa = CallFrameInstruction::DefCfa {
+            register: numbers.sp,
+            offset: first_offset.into(),
+        };
+        let pushed = (!has_link).then_some(CallFrameInstruction::Offset {
+            register: returns_by,
+            factored_offset: 1,
+        });
+        let instructions = common.instructions(&section, &self.bases).take(16);
+        let instructions = instructions.filter(|it| *it != Ok(CallFrameInstruction::Nop));
+        let is_usual = common.fde_address_encoding()
+            == Some(gimli::DW_EH_PE_pcrel | gimli::DW_EH_PE_sdata4)
+            && common.return_address_register() == returns_by
             && !common.is_signal_trampoline()
-            && instructions.eq(at_entry.map(Ok))
+            && instructions.eq([cfa].into_iter().chain(pushed).map(Ok));
+        is_usual.then_some(UsualCommon {
+            first_offset,
+            code_unit,
+            data_unit,
+        })
     }
 
     /// A row that can outlive the table.

@@ -19,7 +19,7 @@ pub use calls::{Call, Instructions, Reach};
 pub use contents::{Contents, open_plain};
 pub use elf::Elf;
 pub use embedded::{elf_around, embedded_path};
-pub use frames::{FrameTable, Row, RowScratch};
+pub use frames::{FrameTable, Row, RowScratch, UsualEntry};
 pub use go::{GoFunction, GoTable};
 pub use jit_map::{JitMap, is_jitdump};
 pub use plt::{SlotTarget, Slots};

@@ -74,7 +74,7 @@ impl Stack<'_> {
 fn links_to(code: &impl Code, rule: Rule, frame: &Frame, return_address: u64) -> bool {
     match rule {
         Rule::FramePointer => may_reach(code, return_address, frame.address()),
-        Rule::Unlisted => {
+        Rule::Unlisted | Rule::LeftGoroutine(_) => {
             frame_shape(code, frame).has_frame_pointer
                 && may_reach(code, return_address, frame.address())
         }

@@ -1,6 +1,11 @@
 //! arm64's rules, guesses and stubs, on every host: against its C library, and on made-up stacks.
 
-use super::tests::{BASE, assert_runs_agree, unwind_from};
+use std::path::Path;
+
+use sysprof_abi::table as abi;
+
+use super::tests::{BASE, assert_runs_agree, run_script, unwind_from};
+use super::usual_rows::{Arm64, UsualRows};
 use super::*;
 use crate::code::image::{Image, RowScratch, SlotTarget};
 
@@ -67,7 +72,43 @@ fn a_signal_frame_gives_a_leaf_its_link_register_back() {
 #[test]
 fn the_modules_pages_have_the_rules_of_the_c_library() {
     let kinds = assert_runs_agree(LIBC.as_ref());
-    assert!(kinds.contains(&sysprof_abi::table::Rule::Outermost));
+    assert!(kinds.contains(&abi::Rule::Outermost));
+    assert_mostly_usual(LIBC.as_ref());
+}
+
+/// Any other entry takes the slow way into a page.
+fn assert_mostly_usual(path: &Path) {
+    let image = Image::trusted(path.into());
+    let entries = image.frames().unwrap().entries(Machine::Arm64, 0..u64::MAX);
+    let is_decoded = |(_, entry): (_, Option<_>)| {
+        let mut rows = entry.into_iter().flat_map(UsualRows::<Arm64>::new);
+        rows.any(|(length, _)| length == u64::MAX)
+    };
+    let (usual, other): (Vec<_>, Vec<_>) = entries.map(is_decoded).partition(|&it| it);
+    assert!(
+        usual.len() > 20 * other.len(),
+        "{} and {}",
+        usual.len(),
+        other.len()
+    );
+}
+
+#[test]
+fn the_modules_pages_have_the_rules_of_llvm_and_of_go() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = r#"clang-19 --target=aarch64-linux-gnu -isystem /usr/aarch64-linux-gnu/include -D_GNU_SOURCE \
+            -w -O2 -mbranch-protection=standard -fPIC -shared -nostdlib -fuse-ld=lld "$0/shapes.c" -o llvm
+        echo 'package main; func main() {}' >main.go
+        GOCACHE=$PWD/cache GOARCH=arm64 CGO_ENABLED=0 go build -o go main.go"#;
+    run_script(script, folder.path());
+    let path = |name| folder.path().join(name);
+    assert_runs_agree(&path("llvm"));
+    assert_mostly_usual(&path("llvm"));
+    let kinds = assert_runs_agree(&path("go"));
+    assert!(
+        kinds.contains(&abi::Rule::LinkGoroutine { size: 16 }),
+        "{kinds:?}"
+    );
 }
 
 /// The compiler's rows are the reference for what the instructions are read to say.

@@ -8,14 +8,17 @@
 mod chain;
 mod fast;
 mod frame;
+mod go;
 mod guess;
 mod link;
 #[cfg(test)]
 mod link_tests;
 mod rule;
+mod runs;
 mod table;
 #[cfg(test)]
 mod tests;
+mod usual_rows;
 mod window;
 
 use fast::unwind_fast;
@@ -216,7 +219,7 @@ impl Stack<'_> {
             Rule::Interpreted(number) => {
                 frame.step_by_row(code.row(number).ok_or(Stuck::Lost)?, &self.window)
             }
-            Rule::Unlisted => self.guess(code, frame, lookahead),
+            Rule::Unlisted | Rule::LeftGoroutine(_) => self.guess(code, frame, lookahead),
             Rule::FramePointer if frame.registers.machine.has_link_register() => {
                 self.guess_by_record(code, frame).map(|it| *frame = it)
             }

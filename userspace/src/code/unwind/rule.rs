@@ -1,4 +1,4 @@
-//! How to get from a frame's registers to its caller's, and where a file says that.
+//! How to get from a frame's registers to its caller's.
 //!
 //! ```text
 //!  CFA ->  | the caller's frame |    CFA = sp, bp or bx, plus a constant
@@ -10,17 +10,10 @@
 //! Nearly all rows of x86's `.eh_frame` have this shape, and become a [`Rule::Plain`]; arm64's become
 //! a [`Rule::Linked`]. The rest, such as signal frames and PLT stubs, are kept whole and interpreted.
 
-use std::ops::Range;
-
 use gimli::{CfaRule, RegisterRule};
 
 use crate::arch::Machine;
-use crate::code::address::ElfAddress;
-use crate::code::image::{Elf, GoFunction, Image, Row, RowScratch, VDSO};
-use crate::code::symbols::installed_debug_file;
-
-/// The start-up code at a file's entry point is shorter than this.
-const ENTRY_CODE_BYTES: u64 = 128;
+use crate::code::image::Row;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Base {
@@ -52,6 +45,9 @@ pub enum Rule {
     FramePointer,
     /// Go code that has moved to another stack without making a frame: `bp` is still its caller's.
     OnOtherStack,
+    /// arm64: Go's call of C code, from a frame of so many bytes on the goroutine's stack. Only the
+    /// module can read that stack; for the reader this is like [`Self::Unlisted`].
+    LeftGoroutine(u32),
 }
 
 /// How to leave a frame on arm64.
@@ -190,43 +186,8 @@ impl Rule {
         }
     }
 
-    /// The rule for an instruction. `keep` is given a row that fits no simpler one.
-    pub fn find(
-        image: &Image,
-        address: ElfAddress,
-        scratch: &mut RowScratch,
-        keep: impl FnMut(Row) -> u32,
-    ) -> Self {
-        let next = ElfAddress(address.0.saturating_add(1));
-        let runs = Self::runs(image, address..next, scratch, keep);
-        runs.first().map_or(Self::Unlisted, |&(_, rule)| rule)
-    }
-
-    /// The rules for a range of code, each with the first address that it holds for. The first
-    /// starts the range, and neighbours differ.
-    pub fn runs(
-        image: &Image,
-        range: Range<ElfAddress>,
-        scratch: &mut RowScratch,
-        keep: impl FnMut(Row) -> u32,
-    ) -> Vec<(ElfAddress, Self)> {
-        let elf = image.elf().ok();
-        let Some((elf, machine)) = elf.and_then(|elf| Some((elf, elf.machine?))) else {
-            return vec![(range.start, Self::FramePointer)];
-        };
-        let mut list = RunList {
-            runs: Vec::new(),
-            keep,
-        };
-        let mut next = range.start.0;
-        while next < range.end.0 {
-            next = list.extend(image, elf, machine, next..range.end.0, scratch);
-        }
-        list.runs
-    }
-
     /// The rule at a function's first instruction.
-    fn at_entry(machine: Machine) -> Self {
+    pub(super) fn at_entry(machine: Machine) -> Self {
         if machine.has_link_register() {
             Self::Linked(Link::leaf(0))
         } else {
@@ -234,7 +195,7 @@ impl Rule {
         }
     }
 
-    fn plain(row: &Row) -> Option<Self> {
+    pub(super) fn plain(row: &Row) -> Option<Self> {
         if row.machine.has_link_register() {
             return Link::of_row(row).map(Self::Linked);
         }
@@ -279,253 +240,5 @@ impl Rule {
             Self::Plain { extra, .. } => extra == Extra::FRAME_POINTER,
             _ => false,
         }
-    }
-}
-
-/// The result of [`Rule::runs`], as it grows.
-struct RunList<K> {
-    runs: Vec<(ElfAddress, Rule)>,
-    keep: K,
-}
-
-impl<K: FnMut(Row) -> u32> RunList<K> {
-    fn push(&mut self, start: u64, rule: Rule) {
-        if self.runs.last().is_none_or(|&(_, last)| last != rule) {
-            self.runs.push((ElfAddress(start), rule));
-        }
-    }
-
-    fn push_row(&mut self, start: u64, row: Row) {
-        let rule = if row.ip == RegisterRule::Undefined {
-            Rule::Outermost
-        } else {
-            Rule::plain(&row).unwrap_or_else(|| Rule::Interpreted((self.keep)(row)))
-        };
-        self.push(start, rule);
-    }
-
-    /// Adds rules from the start of `range` on, and returns where they end. The sources are asked
-    /// in turn; each that has no answer ends the range where it may have its next.
-    fn extend(
-        &mut self,
-        image: &Image,
-        elf: &Elf,
-        machine: Machine,
-        mut range: Range<u64>,
-        scratch: &mut RowScratch,
-    ) -> u64 {
-        let start = range.start;
-        if let Some(table) = image.frames() {
-            let push = |start, row| self.push_row(start, row);
-            if let Some(end) = table.rows(machine, range.clone(), scratch, push) {
-                return end;
-            }
-            // A signal handler returns to the very start of its trampoline, which no call precedes.
-            let next = table.next_function(ElfAddress(start));
-            if next == start + 1 {
-                let mut first = None;
-                let only_first = next..next.saturating_add(1);
-                table.rows(machine, only_first, scratch, |_, row| first = Some(row));
-                if let Some(row) = first.filter(|row| row.is_signal_frame) {
-                    self.push_row(start, row);
-                    return next;
-                }
-            }
-            range.end = range.end.min((next - 1).max(start + 1));
-        }
-        if let Some(table) = image.go_table() {
-            let function = table.function(ElfAddress(start));
-            if let Some(end) = function.and_then(|it| self.extend_go(&it, machine, range.clone())) {
-                return end;
-            }
-            range.end = range
-                .end
-                .min(table.next_function(ElfAddress(start)).max(start + 1));
-        }
-        if let Some(table) = image.debug_frames(|| installed_debug_file(&image.path, elf)) {
-            let push = |start, row| self.push_row(start, row);
-            if let Some(end) = table.rows(machine, range.clone(), scratch, push) {
-                return end;
-            }
-            range.end = range.end.min(table.next_function(ElfAddress(start)));
-        }
-        // The dynamic linker's entry point has no row, and nor has musl's.
-        let of_entry = image
-            .frames()
-            .and_then(|it| it.function_before(ElfAddress(elf.entry)));
-        let lacks_row = elf.entry != 0 && !of_entry.is_some_and(|it| it.contains(&elf.entry));
-        let entry = lacks_row.then_some((elf.entry, ENTRY_CODE_BYTES, Rule::Outermost));
-        // lld and mold write no rows for their stubs, and no linker does on arm64.
-        let plts = elf.sections.iter().filter(|it| it.is_plt());
-        let lazy_stubs = plts
-            .clone()
-            .filter(|_| machine.has_link_register())
-            .map(|it| {
-                let code = elf.read_at(it.address, 8).unwrap_or_default();
-                let pushed = machine.instructions().lazy_stub_frame(&code, it.address);
-                (
-                    pushed.start,
-                    pushed.end - pushed.start,
-                    Rule::Linked(Link::leaf(16)),
-                )
-            });
-        let stubs = plts.map(|it| (it.address, it.size, Rule::at_entry(machine)));
-        // Its rule begins a byte early, where a caller's is looked up.
-        let trampoline = vdso_trampoline(image, elf, machine).map(|it| (it - 1, 9, Rule::Signal));
-        let mut rule = Rule::Unlisted;
-        let known = entry
-            .into_iter()
-            .chain(trampoline)
-            .chain(lazy_stubs)
-            .chain(stubs);
-        for (address, size, its_rule) in known {
-            if start < address {
-                range.end = range.end.min(address);
-            } else if start - address < size {
-                range.end = range.end.min(address.saturating_add(size));
-                rule = its_rule;
-                break;
-            }
-        }
-        self.push(start, rule);
-        range.end
-    }
-
-    /// Like [`Self::extend`]. Nothing in the padding after the function.
-    fn extend_go(
-        &mut self,
-        function: &GoFunction<'_>,
-        machine: Machine,
-        range: Range<u64>,
-    ) -> Option<u64> {
-        let word = machine.word();
-        // Go keeps frame pointers on 64-bit machines alone.
-        let has_frame_pointers = word == 8;
-        let name = function.name();
-        let mut next = range.start;
-        for (end, size) in function
-            .frame_sizes()
-            .skip_while(|&(end, _)| end <= range.start)
-        {
-            let offset = size.saturating_add(word.into());
-            let has_frame = size > 0 && has_frame_pointers;
-            let rule = match name {
-                _ if function.is_outermost() => Rule::Outermost,
-                // These leave the goroutine for good, and begin the scheduler's stack anew.
-                b"runtime.mcall" | b"runtime.morestack" => Rule::Outermost,
-                _ if machine.has_link_register() => self.go_rule_with_link(function, machine, size),
-                // These come back. They have had a frame since Go 1.21.
-                b"runtime.systemstack" | b"runtime.asmcgocall"
-                    if !has_frame && has_frame_pointers =>
-                {
-                    if function.frame_sizes().all(|(_, size)| size == 0) {
-                        Rule::OnOtherStack
-                    } else {
-                        Rule::frameless(offset)
-                    }
-                }
-                _ if function.switches_stack() && has_frame => Rule::Plain {
-                    base: Base::Bp,
-                    offset: 16,
-                    bp: -16,
-                    bx: 0,
-                    extra: Extra::FRAME_POINTER,
-                },
-                _ if function.switches_stack() => Rule::Unlisted,
-                // A signal handler makes it look as if the interrupted instruction had called these.
-                b"runtime.asyncPreempt" | b"runtime.sigpanic" => {
-                    Rule::Interpreted((self.keep)(interrupting_row(machine, offset, has_frame)))
-                }
-                _ if has_frame => Rule::Plain {
-                    base: Base::Sp,
-                    offset,
-                    bp: -16,
-                    bx: 0,
-                    extra: Extra::FRAME_POINTER,
-                },
-                _ => Rule::frameless(offset),
-            };
-            self.push(next, rule);
-            next = end.min(range.end);
-            if next == range.end {
-                break;
-            }
-        }
-        (next > range.start).then_some(next)
-    }
-
-    /// On arm64 a frame has its return address at `sp`, and the caller's `bp` in the word below that.
-    fn go_rule_with_link(
-        &mut self,
-        function: &GoFunction<'_>,
-        machine: Machine,
-        size: i32,
-    ) -> Rule {
-        let Ok(size) = u32::try_from(size) else {
-            return Rule::Unlisted;
-        };
-        let link = match function.name() {
-            // A signal handler has pushed the link register, and put the interrupted `ip` in it.
-            b"runtime.asyncPreempt" | b"runtime.sigpanic" => {
-                return Rule::Interpreted((self.keep)(interrupting_link_row(machine, size)));
-            }
-            _ if function.switches_stack() => return Rule::Unlisted,
-            _ if size > 0 => Link::with_record(size, size),
-            _ => Link::leaf(0),
-        };
-        Rule::Linked(link)
-    }
-}
-
-/// Where arm64's vDSO has the code that signal handlers return to.
-fn vdso_trampoline(image: &Image, elf: &Elf, machine: Machine) -> Option<u64> {
-    if !machine.has_link_register() || image.path.as_os_str() != VDSO {
-        return None;
-    }
-    let mut found = None;
-    elf.symbols(".dynsym", |symbol| {
-        if symbol.name == b"__kernel_rt_sigreturn" && symbol.address != 0 {
-            found = Some(symbol.address);
-        }
-    });
-    found
-}
-
-/// [`interrupting_row`] for arm64, of a function whose frame has this size.
-fn interrupting_link_row(machine: Machine, size: u32) -> Row {
-    let (numbers, offset) = (machine.dwarf(), i64::from(size) + 16);
-    let mut row = Row {
-        machine,
-        cfa: CfaRule::RegisterAndOffset {
-            register: numbers.sp,
-            offset,
-        },
-        ip: RegisterRule::Register(numbers.bx),
-        registers: vec![(numbers.bx, RegisterRule::Offset(-16))],
-        expressions: Vec::new(),
-        is_signal_frame: true,
-    };
-    if size > 0 {
-        row.ip = RegisterRule::Offset(-offset);
-        row.registers
-            .push((numbers.bp, RegisterRule::Offset(-offset - 8)));
-    }
-    row
-}
-
-/// The row of a Go function whose "return address" is an interrupted instruction.
-fn interrupting_row(machine: Machine, offset: i32, saves_bp: bool) -> Row {
-    let word = i64::from(machine.word());
-    let bp = (machine.dwarf().bp, RegisterRule::Offset(-2 * word));
-    Row {
-        machine,
-        cfa: CfaRule::RegisterAndOffset {
-            register: machine.dwarf().sp,
-            offset: offset.into(),
-        },
-        ip: RegisterRule::Offset(-word),
-        registers: saves_bp.then_some(bp).into_iter().collect(),
-        expressions: Vec::new(),
-        is_signal_frame: true,
     }
 }

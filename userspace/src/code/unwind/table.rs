@@ -1,7 +1,7 @@
 //! A file's rules in the form in which the module takes them, a page at a time.
 //!
 //! A large program has tens of thousands of rows, and a recording pays for each that it sends. So
-//! the entries that compilers write for x86-64 are decoded here directly. All else goes the general way,
+//! the entries that compilers write are decoded by [`UsualRows`]. All else goes the general way,
 //! through [`Rule::runs`].
 
 use std::ops::Range;
@@ -10,9 +10,10 @@ use gimli::{CfaRule, RegisterRule, X86_64, constants as dw};
 use sysprof_abi::table::{self as abi, TABLE_PAGE_BYTES, X86_64_SIGNAL_FRAME};
 
 use super::rule::{Base, Extra, Rule};
+use super::usual_rows::{Arm64, State, UsualRows, X86};
 use crate::arch::Machine;
 use crate::code::address::{ElfAddress, FileOffset};
-use crate::code::image::{Image, Row, RowScratch};
+use crate::code::image::{Image, Row, RowScratch, UsualEntry};
 
 /// A gap between two functions that is shorter than this is not looked into: it is padding.
 const MAX_PADDING_BYTES: u64 = 16;
@@ -25,8 +26,9 @@ pub fn table_page(image: &Image, page_offset: u64) -> Vec<abi::Row> {
         origin: 0,
         scratch: RowScratch::default(),
     };
-    let elf = image.elf().ok();
-    let Some(elf) = elf.filter(|it| it.machine.is_some_and(|it| it.word() == 8) && it.is_64_bit)
+    let elf = image.elf().ok().filter(|it| it.is_64_bit);
+    let Some((elf, machine)) =
+        elf.and_then(|it| Some((it, it.machine.filter(|it| it.word() == 8)?)))
     else {
         return page.rows;
     };
@@ -41,7 +43,7 @@ pub fn table_page(image: &Image, page_offset: u64) -> Vec<abi::Row> {
         if start < end {
             let addresses = code.start + (start - offset)..code.start + (end - offset);
             page.origin = addresses.start.wrapping_sub(start - page_offset);
-            page.add_code(image, addresses.clone());
+            page.add_code(image, machine, addresses.clone());
             if end < page_end {
                 page.push(addresses.end, abi::Rule::Stop);
             }
@@ -73,19 +75,23 @@ impl Page {
         }
     }
 
-    fn add_code(&mut self, image: &Image, range: Range<u64>) {
+    fn add_code(&mut self, image: &Image, machine: Machine, range: Range<u64>) {
         let mut done = range.start;
         let entries = image.frames().into_iter();
-        for (function, instructions) in entries.flat_map(|it| it.entries(range.clone())) {
+        for (function, usual) in entries.flat_map(|it| it.entries(machine, range.clone())) {
             if function.start.saturating_sub(done) >= MAX_PADDING_BYTES {
                 self.add_in_general(image, done..function.start);
             } else if done < function.start {
                 self.push(done, abi::Rule::Stop);
             }
             let wanted = function.start.max(done)..function.end.min(range.end);
-            done = instructions.map_or(wanted.start, |it| {
-                self.add_usual(function.start, it, wanted.clone())
-            });
+            done = match usual {
+                Some(it) if machine.has_link_register() => {
+                    self.add_usual::<Arm64>(function.start, it, wanted.clone())
+                }
+                Some(it) => self.add_usual::<X86>(function.start, it, wanted.clone()),
+                None => wanted.start,
+            };
             if done < wanted.end {
                 self.add_in_general(image, done..wanted.end);
                 done = wanted.end;
@@ -114,120 +120,25 @@ impl Page {
 
     /// Runs the instructions of the function at `address` for as long as they are of the usual
     /// kinds. Adds the rows for `wanted`, and returns the address that they reach.
-    fn add_usual(&mut self, mut address: u64, mut code: &[u8], wanted: Range<u64>) -> u64 {
-        let mut state = State::AT_ENTRY;
-        let mut remembered = None;
+    fn add_usual<S: State>(
+        &mut self,
+        mut address: u64,
+        entry: UsualEntry,
+        wanted: Range<u64>,
+    ) -> u64 {
+        let mut rows = UsualRows::<S>::new(entry);
         let mut done = wanted.start;
         while done < wanted.end {
-            let Some(length) = state.run_to_next_row(&mut code, &mut remembered) else {
+            let Some((length, rule)) = rows.next() else {
                 break;
             };
             address = address.saturating_add(length);
             if address > done {
-                self.push(done, state.rule());
+                self.push(done, rule);
                 done = address.min(wanted.end);
             }
         }
         done
-    }
-}
-
-/// The part of a row that the module follows.
-#[derive(Clone, Copy)]
-struct State {
-    base: abi::Base,
-    offset: u32,
-    bp_slot: u8,
-    bx_slot: u8,
-}
-
-impl State {
-    const AT_ENTRY: Self = Self {
-        base: abi::Base::Sp,
-        offset: 8,
-        bp_slot: 0,
-        bx_slot: 0,
-    };
-
-    fn rule(self) -> abi::Rule {
-        abi::Rule::Offset {
-            base: self.base,
-            offset: self.offset,
-            bp_slot: self.bp_slot,
-            bx_slot: self.bx_slot,
-        }
-    }
-
-    /// Completes a row, and returns how many bytes of code it holds for. Nothing at an instruction
-    /// of an unusual kind.
-    #[inline]
-    fn run_to_next_row(&mut self, code: &mut &[u8], remembered: &mut Option<Self>) -> Option<u64> {
-        while let Some(&opcode) = code.split_off_first() {
-            // Three instructions have their first operand in the low six bits.
-            let operand = opcode & 0x3f;
-            match gimli::DwCfa(if opcode >= 0x40 {
-                opcode & 0xc0
-            } else {
-                opcode
-            }) {
-                dw::DW_CFA_advance_loc => return Some(operand.into()),
-                dw::DW_CFA_advance_loc1 => return Some(u8::from_le_bytes(take(code)?).into()),
-                dw::DW_CFA_advance_loc2 => return Some(u16::from_le_bytes(take(code)?).into()),
-                dw::DW_CFA_advance_loc4 => return Some(u32::from_le_bytes(take(code)?).into()),
-                dw::DW_CFA_def_cfa_offset => self.offset = number(code)?,
-                dw::DW_CFA_def_cfa_register => self.base = base(number(code)?)?,
-                dw::DW_CFA_def_cfa => {
-                    self.base = base(number(code)?)?;
-                    self.offset = number(code)?;
-                }
-                dw::DW_CFA_offset => self.save(operand, number(code)?.try_into().ok()?)?,
-                dw::DW_CFA_restore => self.save(operand, 0)?,
-                dw::DW_CFA_remember_state if remembered.is_none() => *remembered = Some(*self),
-                dw::DW_CFA_restore_state => *self = remembered.take()?,
-                dw::DW_CFA_GNU_args_size => drop(number(code)?),
-                dw::DW_CFA_nop => {}
-                _ => return None,
-            }
-        }
-        Some(u64::MAX)
-    }
-
-    #[inline]
-    fn save(&mut self, register: u8, slot: u8) -> Option<()> {
-        match gimli::Register(register.into()) {
-            X86_64::RBP => self.bp_slot = slot,
-            X86_64::RBX => self.bx_slot = slot,
-            X86_64::RSP | X86_64::RA => return None,
-            _ => {}
-        }
-        Some(())
-    }
-}
-
-fn take<const N: usize>(code: &mut &[u8]) -> Option<[u8; N]> {
-    code.split_off(..N)?.try_into().ok()
-}
-
-/// An unsigned LEB128 number of up to three bytes.
-#[inline]
-fn number(code: &mut &[u8]) -> Option<u32> {
-    let mut value = 0;
-    for shift in [0, 7, 14] {
-        let byte = *code.split_off_first()?;
-        value |= u32::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            return Some(value);
-        }
-    }
-    None
-}
-
-fn base(register: u32) -> Option<abi::Base> {
-    match gimli::Register(register.try_into().ok()?) {
-        X86_64::RSP => Some(abi::Base::Sp),
-        X86_64::RBP => Some(abi::Base::Bp),
-        X86_64::RBX => Some(abi::Base::Bx),
-        _ => None,
     }
 }
 
@@ -270,6 +181,7 @@ pub(super) fn of_rule(rule: Rule) -> abi::Rule {
             saves_bp: link.saves_bp,
         },
         Rule::Signal => abi::Rule::LinkSignal,
+        Rule::LeftGoroutine(size) => abi::Rule::LinkGoroutine { size },
         Rule::Outermost => abi::Rule::Outermost,
         // The reader crosses it by the frame-pointer chain of the whole sample.
         Rule::OnOtherStack => abi::Rule::Restart,

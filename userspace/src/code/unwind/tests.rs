@@ -292,22 +292,27 @@ pub fn assert_runs_agree(path: &std::path::Path) -> Vec<abi::Rule> {
     kinds
 }
 
+/// `$0` is the folder with the test programs' sources.
+pub fn run_script(script: &str, folder: &std::path::Path) {
+    let sources = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
+    let mut shell = std::process::Command::new("sh");
+    let status = shell
+        .args(["-ec", script, sources])
+        .current_dir(folder)
+        .status();
+    assert!(
+        status.unwrap().success(),
+        "`make setup` installs the tests' tools"
+    );
+}
+
 #[test]
 fn a_range_has_the_rules_of_its_addresses() {
     let folder = tempfile::tempdir().unwrap();
     let script = r#"gcc -O2 -g -fno-asynchronous-unwind-tables -fuse-ld=lld "$0/shapes.c" -o debug-frame
         ln -s "$(gcc -print-file-name=libc.so.6)" libc
         ln -s "$(go env GOROOT)/bin/gofmt" go"#;
-    let sources = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
-    let mut shell = std::process::Command::new("sh");
-    let status = shell
-        .args(["-ec", script, sources])
-        .current_dir(&folder)
-        .status();
-    assert!(
-        status.unwrap().success(),
-        "`make setup` installs the tests' tools"
-    );
+    run_script(script, folder.path());
     let kinds = |name| assert_runs_agree(&folder.path().join(name));
     assert!(kinds("debug-frame").contains(&abi::Rule::Outermost));
     assert!(kinds("go").contains(&abi::Rule::FramePointer));

@@ -1,0 +1,167 @@
+//! The rules for Go's code, from the frame sizes in its own table.
+
+use std::ops::Range;
+
+use gimli::{CfaRule, RegisterRule};
+
+use super::rule::{Base, Extra, Link, Rule};
+use super::runs::RunList;
+use crate::arch::Machine;
+use crate::code::image::{Elf, GoFunction, Row};
+
+const CGO_CALLER: &[u8] = b"runtime.asmcgocall";
+/// That function is shorter than this.
+const MAX_CGO_CALLER_BYTES: u64 = 4096;
+
+impl<K: FnMut(Row) -> u32> RunList<K> {
+    /// Adds rules from the start of `range` on, and returns where they end. Nothing in the padding
+    /// after the function.
+    pub fn extend_go(
+        &mut self,
+        elf: &Elf,
+        function: &GoFunction<'_>,
+        machine: Machine,
+        mut range: Range<u64>,
+    ) -> Option<u64> {
+        if let Some((calls, size)) = cgo_calls(elf, function, machine)
+            && let Some(call) = calls.into_iter().find(|it| it.end > range.start)
+        {
+            if call.start <= range.start {
+                self.push(range.start, Rule::LeftGoroutine(size));
+                return Some(call.end.min(range.end));
+            }
+            range.end = range.end.min(call.start);
+        }
+        let word = machine.word();
+        // Go keeps frame pointers on 64-bit machines alone.
+        let has_frame_pointers = word == 8;
+        let name = function.name();
+        let mut next = range.start;
+        for (end, size) in function
+            .frame_sizes()
+            .skip_while(|&(end, _)| end <= range.start)
+        {
+            let offset = size.saturating_add(word.into());
+            let has_frame = size > 0 && has_frame_pointers;
+            let rule = match name {
+                _ if function.is_outermost() => Rule::Outermost,
+                // These leave the goroutine for good, and begin the scheduler's stack anew.
+                b"runtime.mcall" | b"runtime.morestack" => Rule::Outermost,
+                _ if machine.has_link_register() => self.go_rule_with_link(function, machine, size),
+                // These come back. They have had a frame since Go 1.21.
+                b"runtime.systemstack" | b"runtime.asmcgocall"
+                    if !has_frame && has_frame_pointers =>
+                {
+                    if function.frame_sizes().all(|(_, size)| size == 0) {
+                        Rule::OnOtherStack
+                    } else {
+                        Rule::frameless(offset)
+                    }
+                }
+                _ if function.switches_stack() && has_frame => Rule::Plain {
+                    base: Base::Bp,
+                    offset: 16,
+                    bp: -16,
+                    bx: 0,
+                    extra: Extra::FRAME_POINTER,
+                },
+                _ if function.switches_stack() => Rule::Unlisted,
+                // A signal handler makes it look as if the interrupted instruction had called these.
+                b"runtime.asyncPreempt" | b"runtime.sigpanic" => {
+                    Rule::Interpreted((self.keep)(interrupting_row(machine, offset, has_frame)))
+                }
+                _ if has_frame => Rule::Plain {
+                    base: Base::Sp,
+                    offset,
+                    bp: -16,
+                    bx: 0,
+                    extra: Extra::FRAME_POINTER,
+                },
+                _ => Rule::frameless(offset),
+            };
+            self.push(next, rule);
+            next = end.min(range.end);
+            if next == range.end {
+                break;
+            }
+        }
+        (next > range.start).then_some(next)
+    }
+
+    /// On arm64 a frame has its return address at `sp`, and the caller's `bp` in the word below that.
+    fn go_rule_with_link(
+        &mut self,
+        function: &GoFunction<'_>,
+        machine: Machine,
+        size: i32,
+    ) -> Rule {
+        let Ok(size) = u32::try_from(size) else {
+            return Rule::Unlisted;
+        };
+        let link = match function.name() {
+            // A signal handler has pushed the link register, and put the interrupted `ip` in it.
+            b"runtime.asyncPreempt" | b"runtime.sigpanic" => {
+                return Rule::Interpreted((self.keep)(interrupting_link_row(machine, size)));
+            }
+            _ if function.switches_stack() => return Rule::Unlisted,
+            _ if size > 0 => Link::with_record(size, size),
+            _ => Link::leaf(0),
+        };
+        Rule::Linked(link)
+    }
+}
+
+/// If this is the function that calls C code, its calls and the size of its frame.
+fn cgo_calls(
+    elf: &Elf,
+    function: &GoFunction<'_>,
+    machine: Machine,
+) -> Option<(Vec<Range<u64>>, u32)> {
+    if function.name() != CGO_CALLER {
+        return None;
+    }
+    let (_, size) = function.frame_sizes().find(|&(_, size)| size > 0)?;
+    let Range { start, end } = function.extent;
+    let code = elf.read_at(start, end.checked_sub(start)?.min(MAX_CGO_CALLER_BYTES))?;
+    let calls = machine.instructions().cgo_calls(&code, start);
+    Some((calls, size.unsigned_abs()))
+}
+
+/// [`interrupting_row`] for arm64, of a function whose frame has this size.
+fn interrupting_link_row(machine: Machine, size: u32) -> Row {
+    let (numbers, offset) = (machine.dwarf(), i64::from(size) + 16);
+    let mut row = Row {
+        machine,
+        cfa: CfaRule::RegisterAndOffset {
+            register: numbers.sp,
+            offset,
+        },
+        ip: RegisterRule::Register(numbers.bx),
+        registers: vec![(numbers.bx, RegisterRule::Offset(-16))],
+        expressions: Vec::new(),
+        is_signal_frame: true,
+    };
+    if size > 0 {
+        row.ip = RegisterRule::Offset(-offset);
+        row.registers
+            .push((numbers.bp, RegisterRule::Offset(-offset - 8)));
+    }
+    row
+}
+
+/// The row of a Go function whose "return address" is an interrupted instruction.
+fn interrupting_row(machine: Machine, offset: i32, saves_bp: bool) -> Row {
+    let word = i64::from(machine.word());
+    let bp = (machine.dwarf().bp, RegisterRule::Offset(-2 * word));
+    Row {
+        machine,
+        cfa: CfaRule::RegisterAndOffset {
+            register: machine.dwarf().sp,
+            offset: offset.into(),
+        },
+        ip: RegisterRule::Offset(-word),
+        registers: saves_bp.then_some(bp).into_iter().collect(),
+        expressions: Vec::new(),
+        is_signal_frame: true,
+    }
+}

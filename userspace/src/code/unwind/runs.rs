@@ -1,0 +1,177 @@
+//! Where a file says how its frames are left: in its rows, in Go's table, or by the kind of code.
+
+use std::ops::Range;
+
+use gimli::RegisterRule;
+
+use super::rule::{Link, Rule};
+use crate::arch::Machine;
+use crate::code::address::ElfAddress;
+use crate::code::image::{Elf, Image, Row, RowScratch, VDSO};
+use crate::code::symbols::installed_debug_file;
+
+/// The start-up code at a file's entry point is shorter than this.
+const ENTRY_CODE_BYTES: u64 = 128;
+
+impl Rule {
+    /// The rule for an instruction. `keep` is given a row that fits no simpler one.
+    pub fn find(
+        image: &Image,
+        address: ElfAddress,
+        scratch: &mut RowScratch,
+        keep: impl FnMut(Row) -> u32,
+    ) -> Self {
+        let next = ElfAddress(address.0.saturating_add(1));
+        let runs = Self::runs(image, address..next, scratch, keep);
+        runs.first().map_or(Self::Unlisted, |&(_, rule)| rule)
+    }
+
+    /// The rules for a range of code, each with the first address that it holds for. The first
+    /// starts the range, and neighbours differ.
+    pub fn runs(
+        image: &Image,
+        range: Range<ElfAddress>,
+        scratch: &mut RowScratch,
+        keep: impl FnMut(Row) -> u32,
+    ) -> Vec<(ElfAddress, Self)> {
+        let elf = image.elf().ok();
+        let Some((elf, machine)) = elf.and_then(|elf| Some((elf, elf.machine?))) else {
+            return vec![(range.start, Self::FramePointer)];
+        };
+        let mut list = RunList {
+            runs: Vec::new(),
+            keep,
+        };
+        let mut next = range.start.0;
+        while next < range.end.0 {
+            next = list.extend(image, elf, machine, next..range.end.0, scratch);
+        }
+        list.runs
+    }
+}
+
+/// The result of [`Rule::runs`], as it grows.
+pub(super) struct RunList<K> {
+    runs: Vec<(ElfAddress, Rule)>,
+    pub keep: K,
+}
+
+impl<K: FnMut(Row) -> u32> RunList<K> {
+    pub fn push(&mut self, start: u64, rule: Rule) {
+        if self.runs.last().is_none_or(|&(_, last)| last != rule) {
+            self.runs.push((ElfAddress(start), rule));
+        }
+    }
+
+    fn push_row(&mut self, start: u64, row: Row) {
+        let rule = if row.ip == RegisterRule::Undefined {
+            Rule::Outermost
+        } else {
+            Rule::plain(&row).unwrap_or_else(|| Rule::Interpreted((self.keep)(row)))
+        };
+        self.push(start, rule);
+    }
+
+    /// Adds rules from the start of `range` on, and returns where they end. The sources are asked
+    /// in turn; each that has no answer ends the range where it may have its next.
+    fn extend(
+        &mut self,
+        image: &Image,
+        elf: &Elf,
+        machine: Machine,
+        mut range: Range<u64>,
+        scratch: &mut RowScratch,
+    ) -> u64 {
+        let start = range.start;
+        if let Some(table) = image.frames() {
+            let push = |start, row| self.push_row(start, row);
+            if let Some(end) = table.rows(machine, range.clone(), scratch, push) {
+                return end;
+            }
+            // A signal handler returns to the very start of its trampoline, which no call precedes.
+            let next = table.next_function(ElfAddress(start));
+            if next == start + 1 {
+                let mut first = None;
+                let only_first = next..next.saturating_add(1);
+                table.rows(machine, only_first, scratch, |_, row| first = Some(row));
+                if let Some(row) = first.filter(|row| row.is_signal_frame) {
+                    self.push_row(start, row);
+                    return next;
+                }
+            }
+            range.end = range.end.min((next - 1).max(start + 1));
+        }
+        if let Some(table) = image.go_table() {
+            let function = table.function(ElfAddress(start));
+            if let Some(end) =
+                function.and_then(|it| self.extend_go(elf, &it, machine, range.clone()))
+            {
+                return end;
+            }
+            range.end = range
+                .end
+                .min(table.next_function(ElfAddress(start)).max(start + 1));
+        }
+        if let Some(table) = image.debug_frames(|| installed_debug_file(&image.path, elf)) {
+            let push = |start, row| self.push_row(start, row);
+            if let Some(end) = table.rows(machine, range.clone(), scratch, push) {
+                return end;
+            }
+            range.end = range.end.min(table.next_function(ElfAddress(start)));
+        }
+        // The dynamic linker's entry point has no row, and nor has musl's.
+        let of_entry = image
+            .frames()
+            .and_then(|it| it.function_before(ElfAddress(elf.entry)));
+        let lacks_row = elf.entry != 0 && !of_entry.is_some_and(|it| it.contains(&elf.entry));
+        let entry = lacks_row.then_some((elf.entry, ENTRY_CODE_BYTES, Rule::Outermost));
+        // lld and mold write no rows for their stubs, and no linker does on arm64.
+        let plts = elf.sections.iter().filter(|it| it.is_plt());
+        let lazy_stubs = plts
+            .clone()
+            .filter(|it| machine.has_link_register() && start.wrapping_sub(it.address) < it.size)
+            .map(|it| {
+                let code = elf.read_at(it.address, 8).unwrap_or_default();
+                let pushed = machine.instructions().lazy_stub_frame(&code, it.address);
+                (
+                    pushed.start,
+                    pushed.end - pushed.start,
+                    Rule::Linked(Link::leaf(16)),
+                )
+            });
+        let stubs = plts.map(|it| (it.address, it.size, Rule::at_entry(machine)));
+        // Its rule begins a byte early, where a caller's is looked up.
+        let trampoline = vdso_trampoline(image, elf, machine).map(|it| (it - 1, 9, Rule::Signal));
+        let mut rule = Rule::Unlisted;
+        let known = entry
+            .into_iter()
+            .chain(trampoline)
+            .chain(lazy_stubs)
+            .chain(stubs);
+        for (address, size, its_rule) in known {
+            if start < address {
+                range.end = range.end.min(address);
+            } else if start - address < size {
+                range.end = range.end.min(address.saturating_add(size));
+                rule = its_rule;
+                break;
+            }
+        }
+        self.push(start, rule);
+        range.end
+    }
+}
+
+/// Where arm64's vDSO has the code that signal handlers return to.
+fn vdso_trampoline(image: &Image, elf: &Elf, machine: Machine) -> Option<u64> {
+    if !machine.has_link_register() || image.path.as_os_str() != VDSO {
+        return None;
+    }
+    let mut found = None;
+    elf.symbols(".dynsym", |symbol| {
+        if symbol.name == b"__kernel_rt_sigreturn" && symbol.address != 0 {
+            found = Some(symbol.address);
+        }
+    });
+    found
+}
