@@ -1,5 +1,6 @@
 //! arm64's rules, guesses and stubs, on every host: against its C library, and on made-up stacks.
 
+use std::cell::Cell;
 use std::path::Path;
 
 use sysprof_abi::table as abi;
@@ -46,6 +47,62 @@ fn a_caller_or_an_unknown_link_register_gives_no_frame() {
     assert_eq!(unwind(&rules, 0, 0x210, &[]), (vec![1], StackEnd::Broken));
     let found = unwind(&rules, 0, Registers::UNKNOWN, &[0, 0x310]);
     assert_eq!(found, (vec![], StackEnd::Broken));
+}
+
+/// Counts the words that a search has tried as return addresses.
+struct Searched(Cell<usize>);
+
+impl Code for Searched {
+    fn site(&mut self, _: Address) -> Option<Site> {
+        None
+    }
+
+    fn known_sites<'a>(&'a self) -> impl Fn(Address) -> Option<&'a Site> {
+        |_| None
+    }
+
+    fn row(&self, _: u32) -> Option<&Row> {
+        None
+    }
+
+    fn locate(&self, _: Address) -> Option<Located<'_>> {
+        self.0.update(|count| count + 1);
+        None
+    }
+}
+
+/// The search looks ahead, so the two would call each other for as long as forged frames last.
+#[test]
+fn a_lookahead_does_not_search_for_a_leafs_caller() {
+    let searched = |lookahead| {
+        let registers = Registers {
+            sp: BASE,
+            bx: Registers::UNKNOWN,
+            machine: Machine::Arm64,
+            ..Registers::default()
+        };
+        let stack = Stack {
+            registers,
+            other_registers: &[],
+            starts_at_caller: false,
+            window: Window::new(BASE, &[0x210, 0x310], 8, 0),
+            chain: &[],
+            chain_is_cut: false,
+        };
+        let leaf = Frame {
+            registers,
+            others: None,
+            is_interrupted: true,
+            is_bp_in_doubt: false,
+            is_sp_in_doubt: false,
+        };
+        let mut code = Searched(Cell::new(0));
+        let caller = stack.step_by_link(&mut code, Link::leaf(0), &leaf, lookahead);
+        assert!(caller.is_err());
+        code.0.get()
+    };
+    assert_eq!(searched(Lookahead::Wanted), 2);
+    assert_eq!(searched(Lookahead::Skipped), 0);
 }
 
 #[test]
