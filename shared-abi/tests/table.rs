@@ -190,7 +190,7 @@ fn only_ascending_canonical_rows_from_zero_are_a_page() {
         &[row(1)],
         &[row(0), row(0)],
         &[row(0), row(9), row(8)],
-        &[Row(12)],
+        &[Row(15)],
         &[Row(row(0).0 | 1 << 8)],
     ];
     for rows in unfit {

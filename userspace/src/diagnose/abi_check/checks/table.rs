@@ -95,7 +95,7 @@ fn rows(cx: &Context) -> Result<()> {
         ("no rows", &[]),
         ("a first row past 0", &[row(1)]),
         ("a start twice", &[row(0), row(5), row(5)]),
-        ("an unknown kind", &[Row(12)]),
+        ("an unknown kind", &[Row(15)]),
         ("a slot in OUTERMOST", &[Row(row(0).0 | 1 << 8)]),
     ];
     for (what, rows) in unfit {
