@@ -165,8 +165,8 @@ pub enum Rule {
     /// goroutine, whose second word is the top of its stack, and the next says how far below that
     /// this function's frame is. With a null goroutine, the next is the frame's address.
     LinkGoroutine {
-        /// The frame's size in bytes, below 16 MB. It starts with the return address, and the word
-        /// below it is the caller's `bp`.
+        /// The frame's size in bytes, below 16 MB. It starts with the return address, and the
+        /// caller's `bp` points at its last word.
         size: u32,
     },
 }
@@ -464,10 +464,12 @@ fn return_to_goroutine(
         0 => place,
         _ => read(goroutine.wrapping_add(8))?.checked_sub(place)?,
     };
+    let end = sp.checked_add(size)?;
     let caller = Frame {
         ip: read(sp)?,
-        sp: sp.checked_add(size)?,
-        bp: read(sp.wrapping_sub(8))?,
+        sp: end,
+        // Go keeps `bp` a word below `sp`. Its saved copy is overwritten if there is no goroutine.
+        bp: end.wrapping_sub(8),
         bx: 0,
     };
     (caller.sp != frame.sp).then_some(caller)

@@ -110,31 +110,31 @@ fn goroutine(cx: &Context) -> Result<()> {
     const ON_TOP: usize = 100;
     const GOROUTINE: usize = 60;
     const FRAME: usize = 20;
-    for has_switched in [true, false] {
+    let by_sp = Rule::Link {
+        is_from_bp: false,
+        offset: 16,
+        saved_at: 16,
+        saves_bp: false,
+    };
+    for (has_switched, caller) in [true, false]
+        .into_iter()
+        .flat_map(|s| [(s, by_sp), (s, FRAMED)])
+    {
         let mut scene = Scene::new()?;
-        scene.registers.sp = scene.word(ON_TOP);
         if has_switched {
+            scene.registers.sp = scene.word(ON_TOP);
             scene.put(ON_TOP, scene.word(GOROUTINE));
             scene.put(ON_TOP + 1, 8 * 30);
             scene.put(GOROUTINE + 1, scene.word(FRAME + 30));
         } else {
-            scene.put(ON_TOP, 0);
-            scene.put(ON_TOP + 1, scene.word(FRAME));
+            scene.registers.sp = scene.word(FRAME - 2);
+            scene.put(FRAME - 2, 0);
+            scene.put(FRAME - 1, scene.word(FRAME));
         }
-        scene.put(FRAME - 1, scene.word(FRAME + 8));
         scene.put(FRAME, scene.caller(0));
-        // The caller is left by `sp`, and its own caller by `bp`.
         scene.put(FRAME + 2, scene.caller(1));
-        scene.put(FRAME + 9, scene.caller(2));
-        let keeps_bp = Rule::Link {
-            is_from_bp: false,
-            offset: 16,
-            saved_at: 16,
-            saves_bp: false,
-        };
-        let callers = [keeps_bp, FRAMED, Rule::Outermost];
-        let rows = page(Rule::LinkGoroutine { size: 16 }, &callers);
-        expect_whole(&record(cx, &mut scene, &rows)?, &scene.frames(3))?;
+        let rows = page(Rule::LinkGoroutine { size: 16 }, &[caller, Rule::Outermost]);
+        expect_whole(&record(cx, &mut scene, &rows)?, &scene.frames(2))?;
     }
     Ok(())
 }
