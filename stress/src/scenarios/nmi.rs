@@ -2,6 +2,7 @@
 //! counters, which QEMU emulates on arm64.
 
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use sysprof_abi::{self as abi, SysprofEvent};
 
@@ -65,7 +66,13 @@ pub fn nested(run: &Run) -> String {
     let (wanted, mut random) = (run.size(20, 1000) as u64, run.random(0));
     let (mut in_lookup, mut in_mmap, mut delivered) = (0, 0, [0; 2]);
     let nested = |session: &Session| session::count(&session.file, "nested");
+    let (began, patience) = (Instant::now(), Duration::from_secs(wanted * 30));
     while in_lookup < wanted || in_mmap < wanted || nested(&sessions[0]) < wanted {
+        assert!(
+            began.elapsed() < patience,
+            "gave up waiting: {} nested, {in_lookup} in a lookup, {in_mmap} in mmap",
+            nested(&sessions[0])
+        );
         for (index, session) in sessions.iter_mut().enumerate() {
             let table = add_rule(&session.file, &own_program(), CALLED_FROM_SP);
             dawdle(&mut random, 200_000);
