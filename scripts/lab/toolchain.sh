@@ -29,8 +29,10 @@ use_kernel_toolchain() {
         done
     fi
     if [[ ! -x $CACHE/tools/bin/bindgen ]]; then
-        step "Building bindgen $BINDGEN_VERSION (2 minutes)" \
-            cargo install --locked --root "$CACHE/tools" "bindgen-cli@$BINDGEN_VERSION"
+        # A kernel's build runs it a few times, which does not repay the time to optimize it fully.
+        step "Building bindgen $BINDGEN_VERSION (a minute)" env CARGO_PROFILE_RELEASE_OPT_LEVEL=1 \
+            cargo install --locked --no-default-features --features runtime \
+            --root "$CACHE/tools" "bindgen-cli@$BINDGEN_VERSION"
     fi
     export PATH=$CACHE/tools/bin:$PATH
     RUST_LIB_SRC=${RUST_LIB_SRC:-$(rust_library_source)} || exit
