@@ -43,11 +43,18 @@ fn every_reading_command_takes_a_period_of_the_folder() {
         scratch.stacks(&["--since", "-1h"]).total()
     );
 
-    let diff = scratch.run(&["diff", CAPTURE, "--before-since", &start, "--since", middle]);
-    assert!(
-        diff.contains("spin") && diff.contains("capture since 2"),
-        "{diff}"
-    );
+    let periods = ["diff", CAPTURE, "--before-since", &start, "--since", middle];
+    let text = scratch.run(&periods);
+    assert!(text.contains("capture since 2"), "{text}");
+    // Both periods spend the same time in `spin`, so the tables may leave it out. JSON does not.
+    let text = scratch.run(&[&periods[..], &["-f", "json"]].concat());
+    let diff: serde_json::Value = serde_json::from_str(&text).unwrap();
+    assert_eq!(diff["before"]["weight"], before.total());
+    assert_eq!(diff["after"]["weight"], after.total());
+    let mut functions = diff["functions"].as_array().unwrap().iter();
+    let sort = functions.find(|it| it["name"] == "sort").unwrap();
+    assert_eq!(sort["total"]["before"], 0.0);
+    assert_eq!(sort["significant"], true, "{text}");
     let overlapping = ["--before-until", "now", "--since", middle];
     let message = scratch.fail(&[&["diff", CAPTURE], &overlapping[..]].concat());
     assert!(message.contains("overlap"), "{message}");
