@@ -145,8 +145,14 @@ fn a_library_with_no_section_headers_has_its_exported_names() {
 fn a_stripped_go_program_has_names_inlining_and_whole_stacks_through_cgo() {
     let scratch = Scratch::new();
     scratch.install("gopher", "app");
-    // Under emulation the runtime's start alone gives a hundred samples.
-    let stacks = scratch.record_until(40, r";main\.leaf;$", |_| scratch.recorder(&["./app"]));
+    // Under emulation the runtime's start alone gives a hundred samples. On arm64 the stacks in C
+    // are also cut until the module has the program's table, which takes a few hundred more.
+    let least = if cfg!(target_arch = "aarch64") {
+        1000
+    } else {
+        40
+    };
+    let stacks = scratch.record_until(least, r";main\.leaf;$", |_| scratch.recorder(&["./app"]));
     let whole = scratch.json()["whole_stacks"].as_f64().unwrap();
     let work = r"^app;runtime\.goexit;runtime\.main;main\.main;main\.work;";
     assert_all(
