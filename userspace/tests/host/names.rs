@@ -111,6 +111,17 @@ fn a_capture_gets_better_names_later_from_a_debug_file_alone() {
 }
 
 #[test]
+fn functions_that_the_linker_discarded_give_no_frames_and_no_lines() {
+    let scratch = Scratch::new();
+    scratch.install("discarded", "app");
+    let stacks = scratch.record(&["--", "./app", "spin"]);
+    stacks.assert_never(";dead");
+    stacks.assert_always(";spin;", ";main;spin;");
+    let lines = scratch.run(&["report", CAPTURE, "-flines", "--function", "spin"]);
+    assert!(!lines.contains("discarded.c"), "{lines}");
+}
+
+#[test]
 fn lines_that_are_all_below_the_least_share_are_not_said_to_be_missing() {
     let scratch = prepare("build");
     record(&scratch);

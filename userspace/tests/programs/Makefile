@@ -7,7 +7,7 @@ CFLAGS = -O1 -Wall -Wextra -Werror -fno-omit-frame-pointer -pthread -I../../../s
 
 PLAIN = $(filter-out machine plugin,$(basename $(wildcard *.c)))
 VARIANTS = machine.so $(addprefix shapes-,$(SHAPES)) plugin-first.so plugin-second.so plugin-stripped.so
-VARIANTS += $(addprefix callers-,$(CALLERS)) payload.so payload-headerless.so scopes scopes-lto gopher
+VARIANTS += $(addprefix callers-,$(CALLERS)) payload.so payload-headerless.so scopes scopes-lto gopher discarded
 ifeq ($(MACHINE),x86_64)
 VARIANTS += classic-32 released-32 shapes-32
 else
@@ -64,6 +64,10 @@ $(OUT)/payload-headerless.so: $(OUT)/payload.so
 
 $(OUT)/scopes $(OUT)/scopes-lto: others/scopes.cpp work.h Makefile | $(OUT)
 	$(CXX) -O2 -g -U_GNU_SOURCE $(if $(findstring lto,$(@F)),-flto) $< -o $@
+
+$(OUT)/discarded: others/discarded.c shapes.c work.h Makefile | $(OUT)
+	$(CC) -O1 -g -ffunction-sections -fno-reorder-functions -c $< -o $@.o
+	$(CC) $(CFLAGS) -Wl,--gc-sections shapes.c $@.o -o $@
 
 $(OUT)/gopher: others/gopher.go | $(OUT)
 	GOCACHE=$(abspath $(OUT))/go-cache CGO_ENABLED=1 go build -buildvcs=false -ldflags='-s -w' -o $@ $<

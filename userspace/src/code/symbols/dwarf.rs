@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
 use addr2line::{Context, LookupContinuation, LookupResult, SplitDwarfLoad};
-use gimli::{Dwarf, DwarfPackage, EndianArcSlice, SectionId};
+use gimli::{Dwarf, DwarfPackage, EndianArcSlice, SectionId, UnitOffset, UnitRef};
 use rustc_hash::FxHashMap;
 
 use super::Found;
 use super::debug_files::open_elf;
 use super::demangle::demangle;
-use super::nesting::{self, Guarded as Reader};
+use super::nesting::{self, Guarded as Reader, Zero};
 use super::scopes::Scopes;
 use crate::code::address::ElfAddress;
 use crate::code::image::Elf;
@@ -36,7 +36,12 @@ fn read(elf: &Elf, name: Option<&str>) -> Result<Reader, gimli::Error> {
     static EMPTY: LazyLock<Arc<[u8]>> = LazyLock::new(Arc::default);
     let bytes = name.and_then(|name| elf.read_named(name));
     let bytes = bytes.map_or_else(|| EMPTY.clone(), Arc::from);
-    Ok(Reader(EndianArcSlice::new(bytes, elf.gimli_endian())))
+    // In the other sections, 0 is also the base of a unit's ranges.
+    let zero = match name {
+        Some(".debug_line") => Zero::Discarded,
+        _ => Zero::Address,
+    };
+    Ok(Reader(EndianArcSlice::new(bytes, elf.gimli_endian()), zero))
 }
 
 /// Leaves out the large sections that tell only of variables, types and macros.
@@ -103,16 +108,17 @@ impl DebugInfo {
         let Ok(mut frames) = frames else {
             return Vec::new();
         };
+        let unit = nesting::limited(|| complete(self.context.find_dwarf_and_unit(address.0), load));
         let mut found = Vec::new();
+        let mut outermost = None;
         while let Ok(Some(frame)) = frames.next() {
+            outermost = frame.dw_die_offset;
             let name = frame.function.map(|function| {
                 let raw = function.name.0.bytes();
                 if !raw.starts_with(b"_Z")
                     && function.language.is_some_and(is_cpp)
                     && let Some(offset) = frame.dw_die_offset
-                    && let Some(unit) = nesting::limited(|| {
-                        complete(self.context.find_dwarf_and_unit(address.0), load)
-                    })
+                    && let Some(unit) = unit
                     && let Some(name) = self.scopes.name(unit, offset)
                 {
                     return Name::new(name);
@@ -142,6 +148,16 @@ impl DebugInfo {
                 ..frame
             });
         }
+        if let Some((unit, function)) = unit.zip(outermost)
+            && is_discarded(unit, function) == Ok(true)
+        {
+            // The innermost line is from the line table, and holds.
+            let source = found.swap_remove(0).source;
+            return vec![Found {
+                source,
+                ..Found::placeholder(crate::profile::UNKNOWN)
+            }];
+        }
         found.reverse();
         found.truncate(MAX_INLINED);
         if let Some(outermost) = found.first_mut() {
@@ -164,6 +180,13 @@ fn complete<L: LookupContinuation<Buf = Reader>>(
             }
         }
     }
+}
+
+/// The entry of a function that the linker left out stays, moved to address 0. A long one reaches
+/// into the program's first code.
+fn is_discarded(unit: UnitRef<'_, Reader>, function: UnitOffset) -> gimli::Result<bool> {
+    let first = unit.die_ranges(&unit.entry(function)?)?.next()?;
+    Ok(first.is_some_and(|range| range.begin == 0))
 }
 
 fn is_cpp(language: gimli::DwLang) -> bool {

@@ -31,7 +31,15 @@ pub fn limited<T>(work: impl FnOnce() -> T) -> T {
 }
 
 #[derive(Clone, Debug)]
-pub struct Guarded(pub EndianArcSlice<RunTimeEndian>);
+pub struct Guarded(pub EndianArcSlice<RunTimeEndian>, pub Zero);
+
+/// What an address of 0 means in a section.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Zero {
+    Address,
+    /// Code that the linker left out. It is read as DWARF's tombstone, which gimli skips.
+    Discarded,
+}
 
 macro_rules! forward {
     ($($name:ident(&mut self $(, $argument:ident: $kind:ty)?) -> $result:ty;)*) => {
@@ -75,7 +83,15 @@ impl Reader for Guarded {
 
     #[inline]
     fn split(&mut self, length: usize) -> Result<Self> {
-        Reader::split(&mut self.0, length).map(Self)
+        Reader::split(&mut self.0, length).map(|part| Self(part, self.1))
+    }
+
+    #[inline]
+    fn read_address(&mut self, size: u8) -> Result<u64> {
+        Ok(match self.0.read_address(size)? {
+            0 if self.1 == Zero::Discarded => u64::MAX,
+            address => address,
+        })
     }
 
     #[inline]
