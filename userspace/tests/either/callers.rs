@@ -147,11 +147,8 @@ fn a_stripped_go_program_has_names_inlining_and_whole_stacks_through_cgo() {
     scratch.install("gopher", "app");
     // Under emulation the runtime's start alone gives a hundred samples. On arm64 the stacks in C
     // are also cut until the module has the program's table, which takes a few hundred more.
-    let least = if cfg!(target_arch = "aarch64") {
-        1000
-    } else {
-        40
-    };
+    let awaits_table = cfg!(target_arch = "aarch64") && crate::BACKEND == "module";
+    let least = if awaits_table { 1000 } else { 40 };
     let stacks = scratch.record_until(least, r";main\.leaf;$", |_| scratch.recorder(&["./app"]));
     let whole = scratch.json()["whole_stacks"].as_f64().unwrap();
     let work = r"^app;runtime\.goexit;runtime\.main;main\.main;main\.work;";

@@ -106,18 +106,21 @@ fn a_signal_handler_is_under_what_it_interrupted() {
 }
 
 #[test]
-fn stubs_and_the_vdso_are_named_and_keep_their_callers() {
-    for build in ["shapes-bare", "shapes-lld", "shapes-mold"] {
-        let scratch = Scratch::new();
-        scratch.install(build, "app");
-        let command = |_: &str| scratch.recorder(&["-F", "4000", "--", "./app", "vdso"]);
-        // The program goes through other stubs too, once each, which is slow under emulation.
-        let stub = "clock_gettime@plt;";
-        let stacks = scratch.record_until(20, stub, command);
-        stacks.assert_always(stub, &format!("{START}ask_time;(seconds;)?{stub}"));
-        let vdso = ";ask_time;(seconds;)?clock_gettime;(__vdso_|__kernel_)?clock_gettime;";
-        stacks.assert_always(";clock_gettime;[^;]*clock_gettime;", vdso);
+fn each_linkers_stub_is_named_and_keeps_its_callers() {
+    for build in ["stub-bfd", "stub-lld", "stub-mold"] {
+        let stacks = record(build, &[], &[]);
+        stacks.assert_always(";getpgrp@plt;", &format!("{START}call_stub;getpgrp@plt;"));
     }
+}
+
+#[test]
+fn the_vdso_is_named_and_keeps_its_callers() {
+    let scratch = Scratch::new();
+    scratch.install("shapes-bare", "app");
+    let inside = ";clock_gettime;[^;]*clock_gettime;";
+    let stacks = scratch.record_until(100, inside, |_| scratch.recorder(&["./app", "vdso"]));
+    let whole = ";ask_time;(seconds;)?clock_gettime;(__vdso_|__kernel_)?clock_gettime;";
+    stacks.assert_always(inside, whole);
 }
 
 #[test]

@@ -46,7 +46,6 @@ fn every_reading_command_takes_a_period_of_the_folder() {
     let periods = ["diff", CAPTURE, "--before-since", &start, "--since", middle];
     let text = scratch.run(&periods);
     assert!(text.contains("capture since 2"), "{text}");
-    // Both periods spend the same time in `spin`, so the tables may leave it out. JSON does not.
     let text = scratch.run(&[&periods[..], &["-f", "json"]].concat());
     let diff: serde_json::Value = serde_json::from_str(&text).unwrap();
     assert_eq!(diff["before"]["weight"], before.total());

@@ -29,7 +29,8 @@ fn python_has_its_functions_from_3_12_on_and_advice_before() {
             continue;
         }
         let scratch = Scratch::new();
-        let stacks = scratch.record(&["--", &python.path, "-Sc", "for _ in range(10**7): pass"]);
+        let script = "import os\nfor _ in range(int(float(os.environ['WORK']) * 3e7)): pass";
+        let stacks = scratch.record(&["--", &python.path, "-Sc", script]);
         stacks.assert_never(r"_\[p\]");
         let notes = scratch.notes();
         assert!(

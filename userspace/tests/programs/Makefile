@@ -8,6 +8,7 @@ CFLAGS = -O1 -Wall -Wextra -Werror -fno-omit-frame-pointer -pthread -I../../../s
 PLAIN = $(filter-out machine plugin,$(basename $(wildcard *.c)))
 VARIANTS = machine.so $(addprefix shapes-,$(SHAPES)) plugin-first.so plugin-second.so plugin-stripped.so
 VARIANTS += $(addprefix callers-,$(CALLERS)) payload.so payload-headerless.so scopes scopes-lto gopher discarded
+VARIANTS += $(addprefix stub-,$(LINKERS))
 ifeq ($(MACHINE),x86_64)
 VARIANTS += classic-32 released-32 shapes-32
 else
@@ -25,6 +26,8 @@ shapes_lld-fixed = -fuse-ld=lld -fno-PIE -no-pie
 shapes_mold-fixed = -fuse-ld=mold -fno-PIE -no-pie
 shapes_static = -static
 plugin_stripped = -s
+
+LINKERS = bfd lld mold
 
 CALLERS = bare rowless debug-frame musl musl-static
 callers_bare = -O2 -fomit-frame-pointer
@@ -55,6 +58,9 @@ $(OUT)/machine.so: machine.c Makefile | $(OUT)
 
 $(addprefix $(OUT)/callers-,$(CALLERS)): $(OUT)/callers-%: callers.c work.h Makefile | $(OUT)
 	$(if $(findstring musl,$*),$(MUSL_CC),$(CC)) $(CFLAGS) $(callers_$*) $< -o $@
+
+$(addprefix $(OUT)/stub-,$(LINKERS)): $(OUT)/stub-%: others/stub.c work.h Makefile | $(OUT)
+	$(CC) $(CFLAGS) $(shapes_bare) -fuse-ld=$* -fPIE -pie $< -o $@
 
 $(OUT)/payload.so: others/payload.c Makefile | $(OUT)
 	$(CC) -O2 -shared -fPIC -nostdlib -Wl,-Bsymbolic,-e,payload_entry $< -o $@
