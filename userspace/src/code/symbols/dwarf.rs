@@ -5,18 +5,18 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
-use addr2line::{Context, LookupContinuation, LookupResult, SplitDwarfLoad};
+use addr2line::{Context, Frame, LookupContinuation, LookupResult, SplitDwarfLoad};
 use gimli::{Dwarf, DwarfPackage, EndianArcSlice, SectionId, UnitOffset, UnitRef};
 use rustc_hash::FxHashMap;
 
 use super::Found;
 use super::debug_files::open_elf;
 use super::demangle::demangle;
-use super::nesting::{self, Guarded as Reader, Zero};
+use super::dwarf_reader::{Guarded as Reader, Zero, limited};
 use super::scopes::Scopes;
 use crate::code::address::ElfAddress;
 use crate::code::image::Elf;
-use crate::profile::Name;
+use crate::profile::{Name, UNKNOWN};
 
 /// The most frames of one address, which real code stays far below.
 const MAX_INLINED: usize = 256;
@@ -26,6 +26,12 @@ pub struct DebugInfo {
     package: Option<DwarfPackage<Reader>>,
     /// Where a `.dwo` file may have gone with its program.
     folders: Vec<PathBuf>,
+    names: Names,
+}
+
+/// The names that have been made, to be shared by the frames of other addresses.
+#[derive(Default)]
+struct Names {
     /// By their raw bytes.
     functions: FxHashMap<Vec<u8>, Name>,
     sources: FxHashMap<String, Name>,
@@ -95,75 +101,71 @@ impl DebugInfo {
             context: Context::from_dwarf(dwarf).ok()?,
             package,
             folders,
-            functions: FxHashMap::default(),
-            sources: FxHashMap::default(),
-            scopes: Scopes::default(),
+            names: Names::default(),
         })
     }
 
     /// The frames at an address, outermost first. One whose function has no name is not `named`.
     pub fn find(&mut self, address: ElfAddress) -> Vec<Found> {
         let load = |unit: &_| split_unit(unit, self.package.as_ref(), &self.folders).map(Arc::new);
-        let frames = nesting::limited(|| complete(self.context.find_frames(address.0), load));
-        let Ok(mut frames) = frames else {
+        let Ok(mut lookup) = limited(|| complete(self.context.find_frames(address.0), load)) else {
             return Vec::new();
         };
-        let unit = nesting::limited(|| complete(self.context.find_dwarf_and_unit(address.0), load));
-        let mut found = Vec::new();
-        let mut outermost = None;
-        while let Ok(Some(frame)) = frames.next() {
-            outermost = frame.dw_die_offset;
-            let name = frame.function.map(|function| {
-                let raw = function.name.0.bytes();
-                if !raw.starts_with(b"_Z")
-                    && function.language.is_some_and(is_cpp)
-                    && let Some(offset) = frame.dw_die_offset
-                    && let Some(unit) = unit
-                    && let Some(name) = self.scopes.name(unit, offset)
-                {
-                    return Name::new(name);
-                }
-                self.functions.get(raw).cloned().unwrap_or_else(|| {
-                    self.functions
-                        .entry(raw.into())
-                        .or_insert(demangle(raw))
-                        .clone()
-                })
-            });
-            let source = frame.location.and_then(|location| {
-                let (path, line) = location.file.zip(location.line)?;
-                let path = self.sources.get(path).cloned().unwrap_or_else(|| {
-                    self.sources
-                        .entry(path.into())
-                        .or_insert(Name::new(path))
-                        .clone()
-                });
-                Some((path, line))
-            });
-            let frame =
-                name.map_or_else(|| Found::placeholder(crate::profile::UNKNOWN), Found::named);
-            found.push(Found {
-                source,
-                inlined: true,
-                ..frame
-            });
-        }
-        if let Some((unit, function)) = unit.zip(outermost)
-            && is_discarded(unit, function) == Ok(true)
+        let innermost_first: Vec<_> = std::iter::from_fn(|| lookup.next().ok()?).collect();
+        let entry = innermost_first.last().and_then(|frame| frame.dw_die_offset);
+        let unit = entry
+            .and_then(|_| limited(|| complete(self.context.find_dwarf_and_unit(address.0), load)));
+        if let Some((unit, entry)) = unit.zip(entry)
+            && is_discarded(unit, entry) == Ok(true)
         {
             // The innermost line is from the line table, and holds.
-            let source = found.swap_remove(0).source;
             return vec![Found {
-                source,
-                ..Found::placeholder(crate::profile::UNKNOWN)
+                source: self.names.source(&innermost_first[0]),
+                ..Found::placeholder(UNKNOWN)
             }];
         }
-        found.reverse();
-        found.truncate(MAX_INLINED);
-        if let Some(outermost) = found.first_mut() {
-            outermost.inlined = false;
+        let frames = innermost_first.iter().rev().take(MAX_INLINED).enumerate();
+        let found = frames.map(|(depth, frame)| Found {
+            source: self.names.source(frame),
+            inlined: depth > 0,
+            ..(self.names.function(frame, unit))
+                .map_or_else(|| Found::placeholder(UNKNOWN), Found::named)
+        });
+        found.collect()
+    }
+}
+
+impl Names {
+    fn function(
+        &mut self,
+        frame: &Frame<'_, Reader>,
+        unit: Option<UnitRef<'_, Reader>>,
+    ) -> Option<Name> {
+        let function = frame.function.as_ref()?;
+        let raw = function.name.0.bytes();
+        if !raw.starts_with(b"_Z")
+            && function.language.is_some_and(is_cpp)
+            && let Some((unit, entry)) = unit.zip(frame.dw_die_offset)
+            && let Some(name) = self.scopes.name(unit, entry)
+        {
+            return Some(Name::new(name));
         }
-        found
+        let known = self.functions.get(raw).cloned();
+        Some(known.unwrap_or_else(|| {
+            let entry = self.functions.entry(raw.into());
+            entry.or_insert(demangle(raw)).clone()
+        }))
+    }
+
+    fn source(&mut self, frame: &Frame<'_, Reader>) -> Option<(Name, u32)> {
+        let location = frame.location.as_ref()?;
+        let (path, line) = location.file.zip(location.line)?;
+        let known = self.sources.get(path).cloned();
+        let path = known.unwrap_or_else(|| {
+            let entry = self.sources.entry(path.into());
+            entry.or_insert(Name::new(path)).clone()
+        });
+        Some((path, line))
     }
 }
 

@@ -11,7 +11,7 @@ use gimli::{AttributeValue, Dwarf, Unit, UnitHeader, UnitOffset, UnitRef};
 use rustc_hash::{FxHashMap, FxHasher};
 
 use super::demangle::demangle;
-use super::nesting::Guarded as Reader;
+use super::dwarf_reader::Guarded as Reader;
 
 /// How many references and enclosing scopes are followed for one name.
 const MAX_STEPS: u32 = 64;

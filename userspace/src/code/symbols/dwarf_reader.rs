@@ -1,7 +1,8 @@
-//! A reader of DWARF that fails rather than let the stack overflow.
+//! The bytes of DWARF as addr2line reads them, with two guards that it has no option for.
 //!
-//! addr2line recurses for each inlined call inside another, without limit, and a level takes only a
-//! byte of the file. Each level begins with a number, so reading one checks the depth.
+//! - It recurses for each inlined call inside another, without limit, and a level takes only a byte
+//!   of the file. Each level begins with a number, so reading one checks the depth.
+//! - It takes the lines of discarded code for those of the program's first code: see [`Zero`].
 
 use std::borrow::Cow;
 use std::cell::Cell;
