@@ -76,12 +76,39 @@ impl Period {
 
 impl std::fmt::Display for Period {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let date = |time: u64| iso_date(time / 1_000_000);
+        const SECOND: u64 = 1_000_000;
+        // Whole seconds would show these two ends as one time.
+        let is_brief = (self.since.zip(self.until)).is_some_and(|(a, b)| a / SECOND == b / SECOND);
+        let date = |time: u64| match iso_date(time / SECOND) {
+            date if is_brief => date.replace('Z', &format!(".{:06}Z", time % SECOND)),
+            date => date,
+        };
         match (self.since.map(date), self.until.map(date)) {
             (Some(since), Some(until)) => write!(f, "from {since} to {until}"),
             (Some(since), None) => write!(f, "since {since}"),
             (None, Some(until)) => write!(f, "before {until}"),
             (None, None) => write!(f, "of any time"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Period;
+
+    #[test]
+    fn ends_within_one_second_are_shown_apart() {
+        let text = |since, until| {
+            let [since, until] = [since, until].map(Some);
+            Period { since, until }.to_string()
+        };
+        assert_eq!(
+            text(1_250_000, 1_750_000),
+            "from 1970-01-01T00:00:01.250000Z to 1970-01-01T00:00:01.750000Z"
+        );
+        assert_eq!(
+            text(1_250_000, 9_750_000),
+            "from 1970-01-01T00:00:01Z to 1970-01-01T00:00:09Z"
+        );
     }
 }
