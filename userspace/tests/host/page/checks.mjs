@@ -168,8 +168,14 @@ test("a stall leads to its time, and the keyboard alone picks a range and tracks
 
   await browser.press("Escape", "r");
   await page.keyboard.type("0.05");
-  await browser.press("Enter", "t", "End", "Space", "ArrowUp", "Space", "2");
-  const names = (await browser.rows("tracks")).slice(-2).map((row) => row.short);
+  await browser.press("Enter", "t");
+  // Not the main thread's name: a worker has that too, if it is sampled before it takes its own.
+  const names = ["parser", "ranker"];
+  const fromEnd = (await browser.rows("tracks")).map((row) => row.short).reverse();
+  for (const name of names) {
+    await browser.press("End", ...Array(fromEnd.indexOf(name)).fill("ArrowUp"), "Space");
+  }
+  await browser.press("2");
   await assertFunctions("wall.sysprof", ...(await rangeFlags()), "-t", names.join());
 });
 
