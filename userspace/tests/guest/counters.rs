@@ -53,16 +53,16 @@ fn cycles_are_sampled_where_interrupts_are_off_and_a_clock_cannot_be() {
         let stacks = record(
             &scratch,
             &flags,
-            "spin",
+            "timers",
             30 * 300_007,
-            &format!(";spin;.*{MASKED}"),
+            &format!(";await_timers;.*{MASKED}"),
         );
-        let whole = format!(r"^app;_start;.*;main;spin;.*el0t_64_irq_\[k\].*{MASKED}");
+        let whole = format!(r"^app;_start;.*;main;await_timers;.*el0t_64_irq_\[k\].*{MASKED}");
         assert!(
             stacks.count(&whole) * 10 > stacks.count(MASKED) * 8,
             "{stacks}"
         );
-        let by_clock = record(&scratch, &["-b", backend], "spin", 3000, "");
+        let by_clock = record(&scratch, &["-b", backend], "timers", 3000, "");
         by_clock.assert_never(MASKED);
     }
 }

@@ -46,15 +46,15 @@ fn system_wide_kernel_frames_are_under_the_user_frames_that_called_them() {
         let command = |_: &str| {
             scratch.recorder(&["-b", backend, "--unwind", unwind, "-a", "./app", "kernel"])
         };
-        let stacks = scratch.record_until(10, r"sys_getppid_\[k\]", command);
+        let stacks = scratch.record_until(10, r"sys_mincore_\[k\]", command);
         let caller = if unwind == "auto" { "call_kernel;" } else { "" };
         let entry = if cfg!(target_arch = "aarch64") {
             r"el0t_64_sync_\[k\];el0t_64_sync_handler_\[k\];el0_svc_\[k\]"
         } else {
             r"entry_SYSCALL_64\w*_\[k\];do_syscall_64_\[k\]"
         };
-        let whole = format!("^app;.*;main;{caller}getppid;{entry};.*sys_getppid_");
-        stacks.assert_always(r"sys_getppid_\[k\]", &whole);
+        let whole = format!("^app;.*;main;{caller}mincore;{entry};.*sys_mincore_");
+        stacks.assert_always(r"sys_mincore_\[k\]", &whole);
     }
 }
 
@@ -178,7 +178,7 @@ fn a_container_that_is_gone_keeps_its_programs_and_generated_names() {
 #[test]
 fn hidden_kernel_addresses_give_one_frame_and_a_hint() {
     let (scratch, _hidden) = (scratch(), Setting::new("kptr_restrict", "2"));
-    let stacks = scratch.record_until(20, r";getppid;\[kernel\]_\[k\];$", |_| {
+    let stacks = scratch.record_until(20, r";mincore;\[kernel\]_\[k\];$", |_| {
         scratch.recorder(&["./app", "kernel"])
     });
     stacks.assert_never(r"_\[k\];.*_\[k\];");
@@ -192,7 +192,7 @@ fn hidden_kernel_addresses_give_one_frame_and_a_hint() {
 #[test]
 fn a_vmlinux_names_the_kernel_if_it_is_the_one_that_ran() {
     let scratch = scratch();
-    scratch.record_until(10, "sys_getppid", |_| {
+    scratch.record_until(10, "sys_mincore", |_| {
         scratch.recorder(&["./app", "kernel"])
     });
     let _hidden = Setting::new("kptr_restrict", "2");
@@ -200,7 +200,7 @@ fn a_vmlinux_names_the_kernel_if_it_is_the_one_that_ran() {
     let report = |file: &str| scratch.run(&["report", CAPTURE, "-fflat", "--vmlinux", file]);
     let right = report(&vmlinux);
     assert!(
-        right.contains("sys_getppid") && !right.contains("is not used"),
+        right.contains("sys_mincore") && !right.contains("is not used"),
         "{right}"
     );
     assert!(report("app").contains("app is not the kernel that ran, and is not used"));

@@ -1,6 +1,8 @@
 /* Call stacks of known shapes. */
 #include "work.h"
 #include <signal.h>
+#include <sys/mman.h>
+#include <sys/timerfd.h>
 
 FUNCTION void six(void) { COUNT(60000); }
 FUNCTION void three(void) { COUNT(30000); }
@@ -52,7 +54,31 @@ FUNCTION void ask_time(void)
     WHILE_WORKING COUNT(20000) clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
 }
 
-FUNCTION void call_kernel(void) { WHILE_WORKING COUNT(2000) getppid(); }
+/* A long system call: an emulator may deliver its interrupts only as a short one begins or ends. */
+FUNCTION void call_kernel(void)
+{
+    enum { SIZE = 256 << 20 };
+    static unsigned char resident[SIZE / 4096];
+    void *memory = mmap(NULL, SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    WHILE_WORKING COUNT(10) NEED(mincore(memory, SIZE, resident) == 0);
+}
+
+/* Many timers expire at once, which makes for a long time in their interrupt. */
+FUNCTION void await_timers(void)
+{
+    enum { TIMERS = 500 };
+    static int timers[TIMERS];
+    for (int i = 0; i < TIMERS; i++)
+        NEED((timers[i] = timerfd_create(CLOCK_MONOTONIC, 0)) >= 0);
+    WHILE_WORKING {
+        double due = seconds(CLOCK_MONOTONIC) + 0.05;
+        struct itimerspec setting = {.it_value = {due, (due - (time_t)due) * 1e9}};
+        for (int i = 0; i < TIMERS; i++)
+            NEED(timerfd_settime(timers[i], TFD_TIMER_ABSTIME, &setting, NULL) == 0);
+        while (seconds(CLOCK_MONOTONIC) < due)
+            COUNT(200000);
+    }
+}
 
 #define INLINED static inline __attribute__((always_inline))
 INLINED void inner(void) { WORK(); }
@@ -80,6 +106,7 @@ int main(int argc, char **argv)
     MODE("signal") interrupted();
     MODE("vdso") ask_time();
     MODE("kernel") call_kernel();
+    MODE("timers") await_timers();
     MODE("inline") outer();
     MODE("periodic") periodic();
     MODE("forever") for (say_ready();;) spin();
