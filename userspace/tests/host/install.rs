@@ -37,7 +37,8 @@ pub fn lab(release: &str, config: &str) -> Scratch {
     );
     program(&scratch, "later/rustc", "echo 'rustc 1.0.0 (made up)'");
     fs::create_dir(scratch.path("checkout")).unwrap();
-    let parts = "Makefile Kbuild COPYING LICENSE-MIT docs kmod packaging scripts shared-abi";
+    let parts =
+        "Makefile Kbuild CHANGELOG.md COPYING LICENSE-MIT docs kmod packaging scripts shared-abi";
     let parts = parts.split(' ').map(|part| format!("{ROOT}/{part}"));
     succeed(scratch.command("cp").arg("-r").args(parts).arg("checkout"));
     scratch
@@ -180,6 +181,37 @@ fn the_agents_unit_names_its_files_and_changed_settings_are_kept() {
     succeed(&mut make(&scratch, "install-reader"));
     succeed(&mut make(&scratch, "uninstall"));
     assert_eq!(fs::read_to_string(settings).unwrap(), "mine");
+}
+
+#[test]
+fn a_module_that_does_not_build_never_fails_a_kernels_installation() {
+    let settings = fs::read_to_string(format!("{ROOT}/packaging/dkms.conf")).unwrap();
+    assert!(
+        !settings.contains("AUTOINSTALL="),
+        "DKMS's own hook would fail"
+    );
+    let scratch = Scratch::new();
+    for (status, build, expected) in [
+        (
+            "sysprof-rs: added",
+            10,
+            "install 7.4\nsysprof-rs: Linux 7.4 gets no module",
+        ),
+        ("sysprof-rs: added", 0, "install 7.4\n"),
+        ("sysprof-rs, 7.4, x86_64: installed", 0, ""),
+        // The package has been removed, and has left its hook.
+        ("", 3, ""),
+    ] {
+        let dkms = format!(
+            r#"dkms() {{ [ $1 = status ] && printf '{status}' && return; echo $1 $7; return {build}; }}"#
+        );
+        let script = format!("{dkms}; . \"$0\"");
+        let hook = format!("{ROOT}/packaging/kernel-hook");
+        let output = succeed(scratch.command("sh").args(["-c", &script, &hook, "7.4"]));
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(said.split(',').next().unwrap(), expected);
+        assert_eq!(output.stdout, b"");
+    }
 }
 
 #[test]
