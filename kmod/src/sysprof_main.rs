@@ -45,7 +45,7 @@ use kernel::prelude::*;
 use sys::compat::{self, FILE_NAME};
 use sys::device::{MiscDevice, ProcFile};
 
-const VERSION: &str = "0.1.0";
+const VERSION: &str = "0.2.0";
 
 module! {
     type: Sysprof,

@@ -1,5 +1,11 @@
 //! A sampling profiler for Linux. A program records with a [`Collector`].
 
+// These macros panic when their stream is closed.
+#![cfg_attr(
+    not(any(test, fuzzing)),
+    deny(clippy::print_stderr, clippy::print_stdout)
+)]
+
 mod agent;
 mod analysis;
 mod arch;

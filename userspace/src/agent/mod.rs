@@ -25,7 +25,7 @@ use anyhow::{Context, Result, anyhow};
 use folder::Folder;
 pub use folder::Limits;
 pub use log::Log;
-pub use server::{Protocol, Server};
+pub use server::{HEADERS_VARIABLE, OTLP_HEADERS_VARIABLE, Protocol, Server};
 use state::Shared;
 
 use crate::profile::Labels;

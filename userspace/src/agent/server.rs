@@ -17,9 +17,9 @@ use crate::formats::{otlp, pyroscope};
 use crate::http::{self, Header};
 
 /// Lines of `Name: value`, as in the file.
-const HEADERS_VARIABLE: &str = "SYSPROF_PUSH_HEADERS";
+pub const HEADERS_VARIABLE: &str = "SYSPROF_PUSH_HEADERS";
 /// OpenTelemetry's own: `name=value,..`, with the values percent-encoded.
-const OTLP_HEADERS_VARIABLE: &str = "OTEL_EXPORTER_OTLP_HEADERS";
+pub const OTLP_HEADERS_VARIABLE: &str = "OTEL_EXPORTER_OTLP_HEADERS";
 /// A server that asks for more patience is tried after this long all the same.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
 const MAX_ANSWER_BYTES: u64 = 64 << 10;

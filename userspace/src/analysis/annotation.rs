@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::Selection;
 use crate::code::symbols::Search;
 use crate::code::symbols::listing::{Instruction, Listing, NoCode};
-use crate::profile::{FileId, FunctionId, LocationId, Profile, StackId};
+use crate::profile::{FileId, FunctionId, LocationId, Name, Profile, StackId};
 
 pub struct Annotation {
     pub function: FunctionId,
@@ -133,6 +133,22 @@ impl<'a> Annotator<'a> {
         self.instructions(profile, function, &unweighted.collect())
     }
 
+    /// The source files of a location, by the local program that has the recorded build id.
+    pub fn source_paths(&mut self, profile: &Profile, location: LocationId) -> Vec<Name> {
+        let location = &profile.locations[location];
+        let listing = self.listing(profile, location.file);
+        listing.map_or(Vec::new(), |it| it.source_paths(location.offset))
+    }
+
+    fn listing(&mut self, profile: &Profile, file: FileId) -> Result<&mut Listing, NoCode> {
+        let open = || Listing::open(&profile.files[file], self.search);
+        self.listings
+            .entry(file)
+            .or_insert_with(open)
+            .as_mut()
+            .map_err(|why| *why)
+    }
+
     fn instructions(
         &mut self,
         profile: &Profile,
@@ -149,9 +165,7 @@ impl<'a> Annotator<'a> {
         if offsets.iter().all(|&offset| offset == 0) {
             return Err(NoCode::NoAddresses);
         }
-        let listing = (self.listings.entry(file))
-            .or_insert_with(|| Listing::open(&profile.files[file], self.search));
-        let listing = listing.as_mut().map_err(|why| *why)?;
+        let listing = self.listing(profile, file)?;
         let unweighted = |instruction| InstructionCost {
             instruction,
             own: 0,

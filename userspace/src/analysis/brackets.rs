@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use crate::profile::name::ALTERNATIVE;
+
 /// What is kept of the brackets in a name. Brackets inside those are always left out.
 #[derive(Clone, Copy, Default)]
 pub struct Keep {
@@ -37,6 +39,12 @@ const SPELLINGS: [(&str, &str); 9] = [
 /// A C++ or Rust name without its brackets; `None` for a name that has none, or is of another language.
 pub fn strip(name: &str, keep: Keep) -> Option<String> {
     let first = name.bytes().position(|byte| b"<([".contains(&byte))?;
+    if name.contains(ALTERNATIVE) {
+        let short = |part: &str| strip(part, keep).unwrap_or_else(|| part.into());
+        let mut parts: Vec<_> = name.split(ALTERNATIVE).map(short).collect();
+        parts.dedup();
+        return Some(parts.join(ALTERNATIVE));
+    }
     // Every name in a profile comes here, and most are plain `scope::function(parameters)`.
     let (plain, rest) = name.split_at(first);
     if !keep.parameters && is_plain_function(plain, rest) {

@@ -8,8 +8,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::noise::{Sampling, deviations, mean};
 use super::short_name::shorten;
-use super::{Calls, Kind, NodeId, ROOT, Shift, Symbol};
-use crate::profile::Unit;
+use super::{Account, Calls, Kind, NodeId, ROOT, Run, Shift, Symbol};
+use crate::profile::{Name, Unit};
 
 /// The chance that noise alone gets any function flagged.
 const FALSE_ALARMS: f64 = 0.01;
@@ -18,13 +18,10 @@ const FOR_SELF: f64 = 0.8;
 /// The whole is one test, and gets the usual 95% interval.
 const Z_OF_WHOLE: f64 = 1.96;
 
-/// One recording. Its calls must be grouped by name, since two builds may differ in all else.
-#[derive(Clone, Copy)]
-pub struct Run<'a> {
-    pub calls: &'a Calls,
-    /// What its weights are multiplied by to make up for lost samples; 1 if none were.
-    pub correction: f64,
-}
+/// The row of the CPU time that the kernel counted and no sample stands for.
+const UNSAMPLED: &str = "[unsampled]";
+/// The row of the time for which threads were preempted.
+const CPU_WAIT: &str = "[waiting for a CPU]";
 
 /// What amounts are counted in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +51,17 @@ pub struct Change {
 }
 
 impl Change {
+    /// Of time that is in no function, and so has no share of the profile.
+    fn outside_functions(name: &str, amount: Shift) -> Self {
+        Self {
+            symbol: Symbol::without_file(Kind::Remark, Name::new(name)),
+            own: Shift::default(),
+            total: Shift::default(),
+            own_amount: amount,
+            total_amount: amount,
+        }
+    }
+
     /// Self and total.
     pub fn shifts(&self, basis: Basis) -> [Shift; 2] {
         match basis {
@@ -73,8 +81,12 @@ impl Change {
 pub struct Comparison {
     /// `None` if the two sides count different things, so that only shares compare.
     pub scale: Option<Scale>,
-    /// The amount of all functions together.
+    /// The amount of all functions together, and the unsampled time if that is known.
     pub whole: Shift,
+    /// Whether it is: the CPU time in the whole is then the kernel's count.
+    pub is_accounted: bool,
+    /// Where waits are compared. It tells of the machine's load, and is no part of the whole.
+    pub cpu_wait: Option<Change>,
     /// Every function of either side, by the size of the change in its share.
     pub changes: Vec<Change>,
     runs: Runs,
@@ -92,10 +104,8 @@ struct Runs {
 impl Comparison {
     /// Of one run a side.
     pub fn new(before: &Calls, after: &Calls) -> Self {
-        let run = |calls| Run {
-            calls,
-            correction: 1.0,
-        };
+        let account = Account::default();
+        let run = |calls| Run { calls, account };
         Self::of_runs(&[run(before)], &[run(after)])
     }
 
@@ -139,11 +149,66 @@ impl Comparison {
         let mut comparison = Self {
             scale,
             whole: runs.amount(&vec![1.0; all.len()], Z_OF_WHOLE),
+            is_accounted: false,
+            cpu_wait: None,
             changes: functions.into_values().map(compare).collect(),
             runs,
         };
+        if scale == Some(Scale::Microseconds) {
+            comparison.add_unsampled(&all);
+            comparison.add_cpu_wait(&all);
+        }
         comparison.sort(Basis::Share);
         comparison
+    }
+
+    fn add_unsampled(&mut self, all: &[Run]) {
+        let unsampled: Option<Vec<f64>> = all.iter().map(|run| run.account.unsampled).collect();
+        let Some(unsampled) = unsampled else { return };
+        let runs = &self.runs;
+        let of_sampled = |part: fn(f64) -> f64| -> Vec<f64> {
+            let parts = unsampled.iter().zip(&runs.amounts);
+            parts
+                .map(|(unsampled, sampled)| part(unsampled / sampled))
+                .collect()
+        };
+        // The kernel's count has no sampling error, but a run varies no less than its samples would.
+        self.whole = runs.amount(&of_sampled(|it| 1.0 + it), Z_OF_WHOLE);
+        let mut row = runs.amount(&of_sampled(|it| it.max(0.0)), Z_OF_WHOLE);
+        row.noise = row.noise.max(self.whole.noise);
+        self.changes.push(Change::outside_functions(UNSAMPLED, row));
+        self.is_accounted = true;
+    }
+
+    fn add_cpu_wait(&mut self, all: &[Run]) {
+        if all.iter().any(|run| run.account.preempted.is_none()) {
+            return;
+        }
+        let shift = |figure: fn(&Account) -> f64| {
+            let figures: Vec<f64> = all.iter().map(|run| figure(&run.account)).collect();
+            let (before, after) = figures.split_at(self.runs.before);
+            let (before, after) = (mean(before), mean(after));
+            let noise = (after - before).abs();
+            Shift {
+                before,
+                after,
+                noise,
+            }
+        };
+        let preempted = shift(|it| it.preempted.unwrap_or(0.0));
+        // While a thread is preempted, each of the others may be asleep waiting for it.
+        let others = all
+            .iter()
+            .map(|run| run.account.threads.saturating_sub(1))
+            .max();
+        let most = preempted.change() * others.unwrap_or(0) as f64;
+        let caused = shift(|it| it.sleeping)
+            .change()
+            .clamp(most.min(0.0), most.max(0.0));
+        if caused * self.whole.change() > 0.0 {
+            self.whole.noise += caused.abs();
+        }
+        self.cpu_wait = Some(Change::outside_functions(CPU_WAIT, preempted));
     }
 
     /// Orders the changes by their size in self, then in total. Of a chain of callers that all
@@ -269,7 +334,8 @@ fn amount(run: &Run, scale: Option<Scale>, all: &[Run]) -> f64 {
         (Some(Scale::Samples), _) if all.iter().any(is_clock) => observations(run.calls),
         _ => weight,
     };
-    amount * run.correction
+    // A run must not look faster for having lost samples. Those are taken to be like the others.
+    amount * (1.0 + run.account.lost)
 }
 
 /// Some formats do not tell JIT code or remarks from other code.
@@ -411,7 +477,7 @@ mod tests {
                 let calls = [side(0, 2500.0), side(50, load_after)].concat();
                 let run = |calls| Run {
                     calls,
-                    correction: 1.0,
+                    account: Account::default(),
                 };
                 let all: Vec<Run> = calls.iter().map(run).collect();
                 let changes = Comparison::of_runs(&all[..runs], &all[runs..]).changes;

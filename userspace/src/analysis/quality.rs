@@ -1,9 +1,11 @@
 //! How far a profile can be trusted: how many stacks are whole and how many leaves have names.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
+use super::runtimes::{GeneratedCode, Runtime, generated_code};
 use super::{Kind, Selection};
 use crate::profile::{
     FileId, FileKind, Function, LocationId, Profile, StackEnd, StackId, ThreadId,
@@ -49,13 +51,17 @@ pub struct Quality {
     pub named: u64,
     /// Largest first.
     pub gaps: Vec<(Gap, u64)>,
+    pub generated: BTreeMap<Runtime, GeneratedCode>,
 }
 
 impl Quality {
     pub fn new(selection: &Selection) -> Self {
         let profile = selection.profile;
         let outer = outer_ends(profile);
-        let mut quality = Self::default();
+        let mut quality = Self {
+            generated: generated_code(selection),
+            ..Self::default()
+        };
         let mut gaps: FxHashMap<Gap, u64> = FxHashMap::default();
         for (sample, _) in selection.samples() {
             let count = selection.count(sample).min(u64::MAX - quality.samples);

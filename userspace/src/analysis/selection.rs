@@ -52,6 +52,7 @@ const WAIT: u8 = 8;
 const IN_NAMED_PROCESS: u8 = 16;
 
 /// A profile seen through a filter.
+#[derive(Clone)]
 pub struct Selection<'a> {
     pub profile: &'a Profile,
     pub measure: Measure,
@@ -126,6 +127,27 @@ impl<'a> Selection<'a> {
             ..self.filter.clone()
         };
         Self::new(self.profile, &filter)
+    }
+
+    /// The same samples, but for those of threads that were preempted.
+    pub fn without_preemption(&self) -> Self {
+        let profile = self.profile;
+        let mut marks = self.marks.clone();
+        marks.resize(profile.stacks.len(), 0);
+        let is_preempted =
+            |it: &Frame| Kind::of(profile, &profile.functions[it.function]) == Kind::Preempted;
+        let locations: Vec<bool> = (profile.locations.iter())
+            .map(|it| it.frames.iter().any(is_preempted))
+            .collect();
+        for (marks, node) in marks.iter_mut().zip(&profile.stacks) {
+            if locations[node.location.index()] {
+                *marks |= IGNORED;
+            }
+        }
+        Self {
+            marks,
+            ..self.clone()
+        }
     }
 
     /// The same filter on each of the profile's events, unless it names one.

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use super::brackets::{Keep, strip};
 use super::{Kind, Symbol};
 use crate::profile::Name;
+use crate::profile::name::ALTERNATIVE;
 
 /// A name that needs more than this to stand apart gets a number instead, however much room there is.
 const LONGEST_DISTINCT: usize = 80;
@@ -169,7 +170,9 @@ pub fn cut_scope(name: &str, room: usize) -> String {
         return name.into();
     }
     let room = room.saturating_sub(1);
-    let scopes = name.match_indices("::").map(|(at, _)| at + 2);
+    // What is left of `a::f or b::g` must not read as `g`.
+    let first = name.split(ALTERNATIVE).next().unwrap_or(name);
+    let scopes = first.match_indices("::").map(|(at, _)| at + 2);
     // In Python's `run (lib/app.py:3)` the path is what may go.
     let is_path = !name.contains(' ');
     let folders = name

@@ -7,19 +7,19 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::sys::signal::Signal;
 
 use super::input::parse_label;
 use super::record::{exit_code, prepare_command, release_command};
 use super::sampling::TargetArgs;
 use super::units::{parse_seconds, parse_size};
 use super::watch::{News, Watch};
-use crate::agent::{Agent, Limits, Log, Options, Protocol, Server};
+use crate::agent::{
+    Agent, HEADERS_VARIABLE, Limits, Log, OTLP_HEADERS_VARIABLE, Options, Protocol, Server,
+};
 use crate::formats;
 use crate::profile::{Detail, Labels, Name};
 use crate::record::source::Settings;
 use crate::record::{Collector, Replay};
-use crate::sys::child::Child;
 
 /// A prime, so as not to keep step with work that repeats at a round rate.
 const RATE: &str = "19";
@@ -125,6 +125,13 @@ impl Args {
         Server::new(protocol, url, self.push_headers.clone(), self.push_timeout)
     }
 
+    /// The variables that hold our credentials, which are not the command's business.
+    fn credentials(&self) -> Vec<&str> {
+        let is_otlp = self.push.as_ref().is_some_and(|it| it.starts_with("otlp="));
+        let of_otlp = is_otlp.then_some(OTLP_HEADERS_VARIABLE);
+        [HEADERS_VARIABLE].into_iter().chain(of_otlp).collect()
+    }
+
     fn replay(&self, settings: &Settings) -> Result<Option<Replay>> {
         let Some((path, cpus)) = self.replay.as_ref().zip(self.replay_cpus) else {
             return Ok(None);
@@ -154,8 +161,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let options = args.options()?;
     let (log, folder) = (options.log, options.folder.clone());
     let replay = args.replay(&settings)?;
-    let (mut launch, child) = prepare_command(&args.command, &args.target, &mut settings)?;
-    let command_pid = child.as_ref().map(Child::pid);
+    let child = prepare_command(
+        &args.command,
+        &args.target,
+        &args.credentials(),
+        &mut settings,
+    )?;
     let mut watch = Watch::new(child, false, true)?;
     let (target, rate) = (settings.target.clone(), settings.rate);
     let (mut collector, cuts) = Collector::cutting(settings, args.every);
@@ -171,7 +182,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         folder.display(),
         args.every
     ));
-    let failure = release_command(&mut watch, &mut launch, &collector, &args.command);
+    let failure = release_command(&mut watch, &args.command);
     let deadline = args.duration.map(|duration| Instant::now() + duration);
     let mut is_time_up = false;
     while failure.is_none() && !is_time_up && !agent.has_failed() && collector.is_running() {
@@ -182,17 +193,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
         is_time_up = Some(next) == deadline;
     }
-    collector.finish()?;
-    let outcome = agent.finish();
-    if let Some(child) = watch.child.as_ref().filter(|_| is_time_up) {
-        child.signal(Signal::SIGTERM);
-    }
-    outcome?;
-    let status = watch.wait_for_child()?.filter(|_| !is_time_up);
-    if let Some(pid) = command_pid {
-        launch.remove_maps(pid, None);
-    }
+    collector.stop();
+    let is_ended_by_us = watch.end_child(is_time_up)?;
+    let outcome = collector.finish().and_then(|_| agent.finish());
+    // Whatever has failed, the command is not left behind.
+    let has_failed = outcome.inspect_err(super::print_error).is_err();
+    let status = watch
+        .wait_for_child(None)?
+        .filter(|it| !is_ended_by_us && !it.success());
     Ok(failure
         .or(status.map(exit_code))
-        .unwrap_or(ExitCode::SUCCESS))
+        .unwrap_or(ExitCode::from(u8::from(has_failed))))
 }

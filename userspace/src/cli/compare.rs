@@ -14,8 +14,9 @@ use nix::sys::time::TimeValLike;
 use super::sampling::{SamplingArgs, aim_at_command};
 use crate::profile::{Builder, Copier, Profile};
 use crate::record::source::{Backend, Target};
-use crate::record::{Collector, Keep};
+use crate::record::{Collector, Finished, Keep};
 use crate::sys::child::Child;
+use crate::sys::stderr;
 use crate::ui::report::Style;
 use crate::ui::report::compare::{self, Contest, Entrant, Run};
 
@@ -50,7 +51,7 @@ fn cpu_seconds(who: UsageWho) -> Result<f64> {
 impl Args {
     fn prepare(&self) -> Result<Child> {
         let nowhere = File::options().write(true).open("/dev/null")?;
-        Child::prepare(&self.command, Some(nowhere.as_fd())).context("cannot start a process")
+        Child::prepare(&self.command, Some(nowhere.as_fd()), &[]).context("cannot start a process")
     }
 
     fn time(&self, mut child: Child) -> Result<Run> {
@@ -86,9 +87,10 @@ impl Args {
             return Ok(Err(why));
         }
         let run = self.time(child)?;
-        let profile = collector
-            .finish()
-            .context("cannot write a temporary file: set TMPDIR")?;
+        let Finished {
+            profile, written, ..
+        } = collector.finish()?;
+        written.context("cannot write a temporary file: set TMPDIR")?;
         let reader_cpu_seconds = cpu_seconds(UsageWho::RUSAGE_SELF)? - before;
         Ok(Ok((
             Run {
@@ -106,7 +108,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut results = backends.map(|_| Ok(Vec::new()));
     args.time(args.prepare()?)?;
     for round in 1..=args.runs {
-        eprintln!("sysprof-rs: round {round} of {}", args.runs);
+        stderr::say(format!("round {round} of {}", args.runs));
         plain.push(args.time(args.prepare()?)?);
         for (backend, result) in backends.into_iter().zip(&mut results) {
             if let Ok(runs) = result {

@@ -4,16 +4,19 @@
 //! and a bad path costs no recording.
 
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result};
 
+use super::rescue::{MovableCapture, unused_name, with_infix, write_elsewhere};
 use crate::analysis::{Filter, Selection};
-use crate::profile::capture::Writer;
-use crate::profile::{Detail, Name, Profile};
-use crate::sys::output::{Access, Output, OutputFile};
+use crate::profile::capture::{self, Writer};
+use crate::profile::{Detail, Profile};
+use crate::record::Finished;
+use crate::sys::output::{Access, Output};
 use crate::ui::export::Format;
 use crate::ui::page;
 
@@ -26,6 +29,8 @@ pub struct Destination {
     page: page::Options,
     /// Until the first profile has been written.
     first: Option<Output>,
+    /// While a capture is streamed to a regular file.
+    streamed: Option<MovableCapture>,
     is_file: bool,
     is_pipe: bool,
     /// Set once the user wants the recording to end.
@@ -34,6 +39,7 @@ pub struct Destination {
 
 /// How a profile was written.
 pub struct Written {
+    /// Not the path that was asked for, if that failed.
     pub path: PathBuf,
     /// What the format could not hold.
     pub remark: Option<String>,
@@ -52,6 +58,7 @@ impl Destination {
             is_file: output.target().is_some(),
             is_pipe: output.is_pipe(),
             first: Some(output),
+            streamed: None,
             is_ending,
         })
     }
@@ -61,44 +68,86 @@ impl Destination {
         self.format.map(Format::detail)
     }
 
-    /// The file to which a capture is written while it is recorded.
-    pub fn stream(&self) -> Result<OutputFile> {
-        let output = self.first.as_ref().context("the output is taken")?;
-        Ok(output.file()?)
+    /// What a capture is written to while it is recorded.
+    pub fn stream(&mut self) -> Result<Box<dyn Write + Send + Sync>> {
+        let file = self.first.as_ref().context("the output is taken")?.file()?;
+        if !self.is_file {
+            return Ok(Box::new(file));
+        }
+        let capture = MovableCapture::new(file.into());
+        Ok(Box::new(self.streamed.insert(capture).clone()))
     }
 
     /// Puts the file of [`Self::stream`] in its place.
-    pub fn begin_stream(&mut self) -> Result<()> {
-        let output = self.first.take().context("the output is taken")?;
-        self.commit(output, true)
+    pub fn begin_stream(&mut self) {
+        let Some((output, capture)) = self.first.take().zip(self.streamed.as_ref()) else {
+            return;
+        };
+        let outcome = self.commit(output, true);
+        capture.set_path(self.path.clone());
+        if outcome.is_err() {
+            // If this fails too, the end of the stream tries again and says why.
+            let _ = capture.settle();
+        }
     }
 
-    /// Writes a profile. If the output is no file and does not take it, a new file does.
-    pub fn write(&mut self, profile: &Profile) -> Result<Written> {
+    /// Completes the stream. If that has failed, the profile's totals go to a new file.
+    pub fn end_stream(&self, finished: &mut Finished) -> Result<Written> {
+        let written = std::mem::replace(&mut finished.written, Ok(()));
+        let written = written.with_context(|| format!("cannot write {}", self.path.display()));
+        let path = written.and_then(|()| match &self.streamed {
+            Some(capture) => capture.settle(),
+            None => Ok(self.path.clone()),
+        });
+        let path = match path {
+            Ok(path) => path,
+            Err(why) => return keep_as_capture(&mut finished.profile, Detail::Totals, why),
+        };
+        // Until this has succeeded, the capture has all the names of a reused address.
+        if let Some(capture) = self
+            .streamed
+            .as_ref()
+            .filter(|_| !finished.reuse.is_empty())
+            && let Ok(mut profile) = capture.read()
+        {
+            finished.reuse.split(&mut profile);
+            if capture::save(&path, &profile).is_ok() {
+                finished.profile = profile;
+            }
+        }
+        Ok(Written { path, remark: None })
+    }
+
+    /// Writes a profile. If the output does not take it, a new file does.
+    pub fn write(&mut self, profile: &mut Profile) -> Result<Written> {
         let selection = Selection::new(profile, &Filter::default())?;
         if let Some(format) = self.format {
             format.check(&selection)?;
         }
         let is_first = self.first.is_some();
+        let mut remark = None;
         let outcome = self.next_output().and_then(|mut output| {
-            let remark = self.fill(&mut output, &selection)?;
-            self.commit(output, is_first)?;
-            Ok(remark)
+            remark = output.write(|out| self.fill(out, &selection))?;
+            self.commit(output, is_first)
         });
-        let (path, remark) = match outcome {
-            Ok(remark) => (self.path.clone(), remark),
-            Err(error) if self.is_file => return Err(error),
-            Err(error) => {
-                let path = unused_name(&self.spare_name());
-                let message = format!("{error:#}; writing {} instead", path.display());
-                eprintln!("sysprof-rs: {}", Name::new(message));
-                let mut output = Output::create(&path, access(self.format))?;
-                let remark = self.fill(&mut output, &selection)?;
-                output.commit()?;
-                (path, remark)
-            }
+        let Err(why) = outcome else {
+            let path = self.path.clone();
+            return Ok(Written { path, remark });
         };
-        Ok(Written { path, remark })
+        // A format's own refusal would be the same in every folder.
+        let is_output = !self.is_file || why.chain().any(|it| it.is::<std::io::Error>());
+        if let Some(name) = self
+            .path
+            .file_name()
+            .filter(|_| self.format.is_some() && is_output)
+            && let Some((path, _)) = write_elsewhere(name.as_ref(), &why, |out| {
+                remark = self.fill(out, &selection)?;
+                Ok(())
+            })
+        {
+            return Ok(Written { path, remark });
+        }
+        keep_as_capture(profile, self.detail().unwrap_or(Detail::Timeline), why)
     }
 
     fn next_output(&mut self) -> Result<Output> {
@@ -117,11 +166,11 @@ impl Destination {
         Ok(output)
     }
 
-    fn fill(&self, output: &mut Output, selection: &Selection) -> Result<Option<String>> {
-        output.write(|out| match self.format {
+    fn fill(&self, out: &mut dyn Write, selection: &Selection) -> Result<Option<String>> {
+        match self.format {
             Some(format) => format.write(selection, &self.page, &self.path, out),
             None => Ok(Writer::save(out, selection.profile).map(|()| None)?),
-        })
+        }
     }
 
     /// Moves aside a file that the user has not asked to replace, and puts the output in its place.
@@ -139,12 +188,20 @@ impl Destination {
         }
         output.commit()
     }
+}
 
-    /// A name in the current folder, with the ending of the format.
-    fn spare_name(&self) -> PathBuf {
-        let name = self.path.file_name().filter(|_| self.format.is_some());
-        name.unwrap_or(DEFAULT_OUTPUT.as_ref()).into()
+/// The last resort for a profile that could not be written because of `why`.
+fn keep_as_capture(profile: &mut Profile, detail: Detail, why: anyhow::Error) -> Result<Written> {
+    if detail == Detail::Totals {
+        // That says that its samples have no times.
+        profile.info.duration = 0;
     }
+    let kept = write_elsewhere(DEFAULT_OUTPUT.as_ref(), &why, |out| {
+        Ok(Writer::save(out, profile)?)
+    });
+    let (path, _) =
+        kept.ok_or_else(|| anyhow::anyhow!("{why:#}; no other folder took it either"))?;
+    Ok(Written { path, remark: None })
 }
 
 fn access(format: Option<Format>) -> Access {
@@ -152,19 +209,4 @@ fn access(format: Option<Format>) -> Access {
         Some(_) => Access::Usual,
         None => Access::Private,
     }
-}
-
-/// `a.old.svg` for `a.svg`.
-fn with_infix(path: &Path, infix: &str) -> PathBuf {
-    let mut name = path.file_stem().unwrap_or_default().to_owned();
-    name.push(format!(".{infix}."));
-    name.push(path.extension().unwrap_or("sysprof".as_ref()));
-    path.with_file_name(name)
-}
-
-/// The first of `a.1.svg`, `a.2.svg` and so on that is free.
-fn unused_name(path: &Path) -> PathBuf {
-    let mut names = (1..).map(|number: u64| with_infix(path, &number.to_string()));
-    let name = names.find(|name| name.symlink_metadata().is_err());
-    name.expect("the numbers do not end")
 }

@@ -10,12 +10,14 @@ use super::clock_time::parse_clock_time;
 use super::export::refuse_to_overwrite;
 use super::input::{InputArgs, parse_percent};
 use super::page::PageArgs;
+use super::signals::remove_draft_when_killed;
 use crate::analysis::{
-    Basis, Calls, Change, Comparison, Coverage, Grouping, Measure, Run, Selection,
+    Account, Basis, Calls, Change, Comparison, Coverage, Grouping, Measure, Run, Selection,
 };
 use crate::formats::{self, Period, svg};
 use crate::profile::{Detail, Name, Profile};
 use crate::sys::output::{Access, write_file};
+use crate::sys::stderr;
 use crate::ui::report::Style;
 use crate::ui::report::diff::{Diff, Recording};
 use crate::ui::report::numbers::duration;
@@ -47,7 +49,7 @@ pub struct Args {
     /// Compare each function's share of its own profile, and not its time
     #[arg(long)]
     shares: bool,
-    /// Fail if the whole time rose by more than this, and beyond noise
+    /// Fail if the whole time rose by more than this, and beyond noise. Waiting for a CPU does not count
     #[arg(long, value_name = "PERCENT", value_parser = parse_rise)]
     fail_slower: Option<f64>,
     /// Fail if a function's self or total share rose by more than this many points, and beyond noise
@@ -148,10 +150,11 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     let mut lengths = Vec::new();
     let count_before = args.count_before()?;
     if let Some((output, _)) = args.output() {
+        remove_draft_when_killed()?;
         (args.paths()).try_for_each(|path| refuse_to_overwrite(path, output))?;
     }
     let format = args.output().map(|(_, format)| format).or(args.format);
-    let (mut recordings, mut corrections, mut drawn) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut recordings, mut drawn) = (Vec::new(), Vec::new());
     let is_page = format == Some(Format::Html);
     let detail = if is_page {
         Detail::Timeline
@@ -164,15 +167,15 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         } else {
             period_after
         };
-        let profile = args.input.load(path, period, detail)?;
+        let mut profile = args.input.load(path, period, detail)?;
         let mut name = Name::new(path.as_os_str().as_encoded_bytes()).to_string();
         if args.has_two_periods() {
             name += &format!(" {period}");
         }
         lengths.extend(profile.info.summed_duration);
         recordings.push(recording(&args, name, &profile)?);
-        corrections.push(correction(&profile));
         if is_page || place >= count_before && format == Some(Format::Svg) {
+            args.page.redact(&mut profile);
             drawn.push(profile);
         }
     }
@@ -180,10 +183,14 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     if !args.shares {
         warn_of_unlike_lengths(&lengths);
     }
-    let runs: Vec<Run> = (recordings.iter().zip(corrections))
-        .map(|(Recording { calls, .. }, correction)| Run { calls, correction })
+    let runs: Vec<Run> = (recordings.iter())
+        .map(|it| Run {
+            calls: &it.calls,
+            account: it.account,
+        })
         .collect();
     let mut comparison = Comparison::of_runs(&runs[..count_before], &runs[count_before..]);
+    warn_of_unsampled_time(&recordings, &comparison);
     let by_shares = args.shares || comparison.scale.is_none();
     let basis = if by_shares {
         Basis::Share
@@ -219,14 +226,14 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
             let options = args.page.options(args.input.search()?);
             let sides = [&before, &after];
             if let Some(remark) = page::write_difference(&diff, &runs, sides, &options, out)? {
-                eprintln!("sysprof-rs: {remark}");
+                stderr::say(remark);
             }
             Ok(())
         }
         Format::Svg => {
             let after = formats::merge(std::mem::take(&mut drawn))?;
             let after = Selection::new(&after, &args.input.filter())?;
-            let shape = Calls::readable(&after, Grouping::Name);
+            let shape = Calls::readable(&after.without_preemption(), Grouping::Name);
             let shifts = comparison.node_shifts(&runs, &shape, basis);
             let title = match basis {
                 Basis::Amount => diff.headline(),
@@ -258,7 +265,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
 
 fn recording(args: &Args, name: String, profile: &Profile) -> Result<Recording> {
     let selection = Selection::new(profile, &args.input.filter()).context(name.clone())?;
-    let calls = Calls::new(&selection, Grouping::Name);
+    let (calls, account) = Account::of(&selection);
     ensure!(
         calls.weight() > 0,
         "{name} has no samples to compare, or none pass the filters"
@@ -267,21 +274,35 @@ fn recording(args: &Args, name: String, profile: &Profile) -> Result<Recording> 
         args.fail_slower.is_none() || profile.info.incomplete.is_empty(),
         "{name} holds only a part of its recording, so --fail-slower cannot judge its time"
     );
-    if let Some(coverage) = Coverage::of(&profile.info).filter(|it| !it.causes.is_empty()) {
-        eprintln!(
-            "sysprof-rs: warning: the samples of {name} stand for only {:.0}% of its CPU time, \
-             so it looks faster than it was; its report says why",
-            100.0 * coverage.share()
-        );
-    }
+    let shortfall = Coverage::of(&profile.info).filter(|it| !it.causes.is_empty());
+    let shortfall = shortfall.map(|it| it.share());
     let lost = profile.info.losses.samples();
-    Ok(Recording { name, calls, lost })
+    Ok(Recording {
+        name,
+        calls,
+        account,
+        lost,
+        shortfall,
+    })
 }
 
-/// A run must not look faster for having lost samples. Those are taken to be like the others.
-fn correction(profile: &Profile) -> f64 {
-    let kept: f64 = profile.samples.iter().map(|it| f64::from(it.count)).sum();
-    1.0 + profile.info.losses.samples() as f64 / kept.max(1.0)
+fn warn_of_unsampled_time(recordings: &[Recording], comparison: &Comparison) {
+    for Recording {
+        name, shortfall, ..
+    } in recordings
+    {
+        let Some(coverage) = shortfall else { continue };
+        let effect = if comparison.is_accounted {
+            "and the rest is under [unsampled]"
+        } else {
+            "so it looks faster than it was"
+        };
+        stderr::say(format!(
+            "warning: the samples of {name} stand for only {:.0}% of its CPU time, {effect}; its \
+             report says why",
+            100.0 * coverage
+        ));
+    }
 }
 
 fn warn_of_unlike_events(recordings: &[Recording]) {
@@ -292,10 +313,10 @@ fn warn_of_unlike_events(recordings: &[Recording]) {
     let is_like_first =
         |it: &Measure| it.name == first.name || it.period_ns.is_some() && first.period_ns.is_some();
     if let Some(other) = known.find(|it| !is_like_first(it)) {
-        eprintln!(
-            "sysprof-rs: comparing {} with {}; -e picks an event from both",
+        stderr::say(format!(
+            "comparing {} with {}; -e picks an event from both",
             first.name, other.name
-        );
+        ));
     }
 }
 
@@ -304,11 +325,11 @@ fn warn_of_unlike_lengths(lengths: &[u64]) {
     if let Some((&shortest, &longest)) = lengths.iter().min().zip(lengths.iter().max())
         && longest - shortest > longest / 20
     {
-        eprintln!(
-            "sysprof-rs: warning: comparing the time used in {} of recording with that in {}; --shares ignores the lengths",
+        stderr::say(format!(
+            "warning: comparing the time used in {} of recording with that in {}; --shares ignores the lengths",
             duration(shortest),
             duration(longest)
-        );
+        ));
     }
 }
 
@@ -327,7 +348,9 @@ fn judge_time(diff: &Diff, limit: f64) -> Result<()> {
         diff.subject()
     );
     ensure!(!whole.is_real(0.0), verdict);
-    eprintln!("sysprof-rs: warning: {verdict}, but within noise: record longer, or more runs");
+    stderr::say(format!(
+        "warning: {verdict}, but within noise: record longer, or more runs"
+    ));
     Ok(())
 }
 

@@ -9,8 +9,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::input::{DEFAULT_FILE, InputArgs, with_progress};
 use super::page::PageArgs;
+use super::signals::remove_draft_when_killed;
 use crate::analysis::Selection;
 use crate::formats::Format::Otlp;
+use crate::sys::stderr;
 use crate::ui::export::Format;
 use crate::ui::report::other_events;
 
@@ -45,7 +47,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     for input in inputs.chain(args.files.is_empty().then_some(Path::new(DEFAULT_FILE))) {
         refuse_to_overwrite(input, &args.output)?;
     }
-    let profile = args.input.load_all(&args.files, format.detail())?;
+    remove_draft_when_killed()?;
+    let mut profile = args.input.load_all(&args.files, format.detail())?;
+    args.page.redact(&mut profile);
     let selection = Selection::new(&profile, &args.input.filter())?;
     let options = args.page.options(args.input.search()?);
     let export = || format.export(&selection, &options, &args.output);
@@ -56,7 +60,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     let other_events = other_events(&selection).filter(|_| !holds_all_events);
     for line in remark.iter().chain(&other_events) {
-        eprintln!("sysprof-rs: {line}");
+        stderr::say(line);
     }
     Ok(ExitCode::SUCCESS)
 }

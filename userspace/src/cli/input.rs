@@ -13,9 +13,10 @@ use regex_lite::Regex;
 
 use super::clock_time::parse_clock_time;
 use crate::analysis::{Filter, LabelFilter, Space};
-use crate::code::symbols::{Downloads, Search, Symbolizer};
+use crate::code::symbols::{self, Downloads, Search, Symbolizer};
 use crate::formats::{self, Period};
 use crate::profile::{Detail, Name, Profile};
+use crate::sys::{output, stderr};
 
 /// What `record` writes unless it is told otherwise.
 pub const DEFAULT_FILE: &str = "profile.sysprof";
@@ -211,12 +212,17 @@ impl InputArgs {
                 formats::load(&paths[0], detail, &search)
             }
         })?;
+        // A stranger can write any host's name into a file, but cannot guess the boot's id.
+        let boot_id = &profile.info.boot_id;
+        profile.info.is_own = !boot_id.is_empty()
+            && *boot_id == symbols::boot_id()
+            && paths.iter().all(|path| output::is_ours(path));
         let symbolizer = Symbolizer::new(search.clone());
         with_downloads("Reading names", &search.downloads, || {
             symbolizer.improve(&mut profile)
         });
         if !profile.info.incomplete.is_empty() {
-            eprintln!("sysprof-rs: warning: {}", profile.info.incomplete);
+            stderr::say(format!("warning: {}", profile.info.incomplete));
         }
         Ok(profile)
     }
@@ -252,10 +258,10 @@ pub fn with_downloads<T>(activity: &str, downloads: &Downloads, work: impl FnOnc
                     line += &format!(", downloading debug files: {running} now, {megabytes:.1} MB");
                 }
                 width = width.max(line.len());
-                eprint!("\r{line:width$}");
+                stderr::write(format!("\r{line:width$}"));
             }
             if width > 0 {
-                eprint!("\r{:width$}\r", "");
+                stderr::write(format!("\r{:width$}\r", ""));
             }
         });
         let _done = done;

@@ -16,7 +16,9 @@ mod manual;
 mod page;
 mod record;
 mod report;
+mod rescue;
 mod sampling;
+mod signals;
 mod top;
 mod units;
 mod view;
@@ -28,6 +30,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use crate::profile::Name;
+use crate::sys::stderr;
 
 /// A sampling profiler: whole stacks, true names, and an account of what was lost.
 #[derive(Parser)]
@@ -106,7 +109,7 @@ fn print_error(error: &anyhow::Error) {
         .lines()
         .map(|line| Name::new(line).to_string())
         .collect();
-    eprintln!("sysprof-rs: {}", lines.join("\n  "));
+    stderr::say(lines.join("\n  "));
 }
 
 fn is_closed_pipe(error: &anyhow::Error) -> bool {

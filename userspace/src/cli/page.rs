@@ -1,4 +1,4 @@
-//! What the commands that can write the page share: its flag, and opening it in a browser.
+//! What the commands that export share: the flags for what is given away, and opening a browser.
 
 use std::process::{Command, Stdio};
 
@@ -7,6 +7,8 @@ use anyhow::{Context, Result, ensure};
 use super::input::with_progress;
 use crate::analysis::Selection;
 use crate::code::symbols::Search;
+use crate::profile::Profile;
+use crate::sys::stderr;
 use crate::ui::page::{self, Options};
 
 #[derive(clap::Args)]
@@ -14,9 +16,19 @@ pub struct PageArgs {
     /// Leave source text and disassembly out of an HTML page
     #[arg(long)]
     pub no_source: bool,
+    /// Export whole command lines, which can hold passwords and tokens [default: programs and their source files]
+    #[arg(long)]
+    pub command_lines: bool,
 }
 
 impl PageArgs {
+    /// To be called on every profile that is exported.
+    pub fn redact(&self, profile: &mut Profile) {
+        if !self.command_lines {
+            profile.redact_arguments();
+        }
+    }
+
     pub fn options(&self, search: Search) -> Options {
         let no_source = self.no_source;
         Options { no_source, search }
@@ -30,9 +42,9 @@ pub fn open_in_browser(selection: &Selection, options: &Options) -> Result<()> {
     let mut file = file.context("cannot make a temporary file")?;
     let remark = with_progress("Writing", || page::write(selection, options, &mut file))?;
     let (_, path) = file.keep()?;
-    eprintln!("sysprof-rs: wrote {}", path.display());
+    stderr::say(format!("wrote {}", path.display()));
     if let Some(remark) = remark {
-        eprintln!("sysprof-rs: {remark}");
+        stderr::say(remark);
     }
     let advice = "open that file in a browser yourself";
     let mut opener = Command::new("xdg-open");

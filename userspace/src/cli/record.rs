@@ -9,9 +9,8 @@ use std::process::{ExitCode, ExitStatus};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::Signal;
 
-use super::destination::{DEFAULT_OUTPUT, Destination};
+use super::destination::{DEFAULT_OUTPUT, Destination, Written};
 use super::input::with_downloads;
 use super::page::PageArgs;
 use super::sampling::{TargetArgs, aim_at_command};
@@ -19,10 +18,10 @@ use super::units::parse_seconds;
 use super::watch::{News, Watch};
 use crate::formats::Format::Svg;
 use crate::profile::{Name, Profile};
-use crate::record::runtimes::Launch;
-use crate::record::source::{Backend, Runtimes, Settings};
+use crate::record::source::Settings;
 use crate::record::{Collector, Keep};
 use crate::sys::child::Child;
+use crate::sys::stderr;
 use crate::ui::export::Format;
 use crate::ui::report::numbers::{counted, size};
 use crate::ui::report::{Style, write_advice, write_hottest};
@@ -73,14 +72,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
     );
     let mut settings = args.target.settings()?;
     let downloads = settings.search.downloads.clone();
-    let (mut launch, child) = prepare_command(&args.command, &args.target, &mut settings)?;
+    let child = prepare_command(&args.command, &args.target, &[], &mut settings)?;
     let mut destination = Destination::open(path, args.page.options(settings.search.clone()))?;
     let mut watch = Watch::new(child, args.last.is_some(), args.quiet)?;
     Watch::tell_of_ending(&destination.is_ending)?;
     let keep = match (args.last, destination.detail()) {
         (Some(window), _) => Keep::Last(window),
         (None, Some(detail)) => Keep::Memory(detail),
-        (None, None) => Keep::Stream(Box::new(destination.stream()?)),
+        (None, None) => Keep::Stream(destination.stream()?),
     };
     let is_stream = matches!(keep, Keep::Stream(_));
     let target = settings.target.clone();
@@ -88,117 +87,73 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut collector = Collector::keeping(settings, keep, delay);
     collector.start()?;
     args.say(&greeting(&args, &collector));
-    let command_pid = watch.child.as_ref().map(Child::pid);
-    if let Some(failure) = release_command(&mut watch, &mut launch, &collector, &args.command) {
+    if let Some(failure) = release_command(&mut watch, &args.command) {
         return Ok(failure);
     }
     let deadline = args
         .duration
         .map(|duration| Instant::now() + delay + duration);
-    let placed = if is_stream {
-        destination.begin_stream()
-    } else {
-        Ok(())
-    };
-    let mut news = News::End;
-    while placed.is_ok() {
-        news = watch.next(&collector, &target, deadline)?;
-        let Some(profile) = (news == News::Dump).then(|| collector.snapshot()).flatten() else {
-            break;
-        };
-        match args.write(&mut destination, &profile) {
-            Ok(path) => args.say(&written(&profile, &path)),
+    if is_stream {
+        destination.begin_stream();
+    }
+    let mut news = watch.next(&collector, &target, deadline)?;
+    while let Some(mut profile) = (news == News::Dump).then(|| collector.snapshot()).flatten() {
+        match args.write(&mut destination, &mut profile) {
+            Ok(it) => args.say(&written(&profile, &it.path)),
             Err(error) => super::print_error(&error),
         }
+        news = watch.next(&collector, &target, deadline)?;
     }
     collector.stop();
-    let was_running = watch
-        .child
-        .as_mut()
-        .is_some_and(|child| matches!(child.try_wait(), Ok(None)));
-    let is_ended_by_us = was_running && news == News::TimeUp;
-    let end_command = || {
-        if let Some(child) = watch.child.as_ref().filter(|_| is_ended_by_us) {
-            child.signal(Signal::SIGTERM);
-        }
-    };
-    if !launch.rewrites_map_at_exit() {
-        end_command();
-    }
+    let is_ended_by_us = watch.end_child(news == News::TimeUp)?;
     let finish = || {
-        placed?;
         // From here on a signal gives up only the downloads: the capture is still written.
         Watch::tell_of_ending(&downloads.is_interrupted)?;
-        let profile = with_downloads("Reading names", &downloads, || collector.finish())
-            .with_context(|| {
-                format!(
-                    "cannot write {}; what it holds so far can be read",
-                    path.display()
-                )
-            })?;
-        let path = if is_stream {
-            path.clone()
+        let mut finished = with_downloads("Reading names", &downloads, || collector.finish())?;
+        let written = if is_stream {
+            destination.end_stream(&mut finished)?
         } else {
-            args.write(&mut destination, &profile)?
+            args.write(&mut destination, &mut finished.profile)?
         };
-        anyhow::Ok((profile, path))
+        anyhow::Ok((finished.profile, written.path))
     };
     // The command may go on for long, and the user should not have to wait for bad news.
-    let profile = finish().inspect_err(super::print_error);
-    if launch.rewrites_map_at_exit() {
-        end_command();
-    }
-    let status = watch.wait_for_child()?.filter(|_| !is_ended_by_us);
-    if let Some(pid) = command_pid {
-        launch.remove_maps(pid, profile.as_ref().ok().map(|(profile, _)| profile));
-    }
-    let Ok((profile, path)) = profile else {
-        return Ok(ExitCode::FAILURE);
-    };
-    if !args.quiet {
+    let outcome = finish().inspect_err(super::print_error);
+    let status = watch.wait_for_child(None)?.filter(|_| !is_ended_by_us);
+    if let Some((profile, path)) = outcome.as_ref().ok().filter(|_| !args.quiet) {
         // A closed standard error must not change the command's status.
-        let _ = summarize(&profile, &path);
+        let _ = summarize(profile, path);
     }
-    Ok(status.map_or(ExitCode::SUCCESS, exit_code))
+    let is_in_place = outcome.is_ok_and(|(_, written)| written == *path);
+    Ok(match status.filter(|status| !status.success()) {
+        Some(status) => exit_code(status),
+        None if is_in_place => ExitCode::SUCCESS,
+        None => ExitCode::FAILURE,
+    })
 }
 
 /// Starts the command, if there is one, and holds it before its `exec`. It becomes the target
-/// unless a flag names one.
+/// unless a flag names one. It does not get the variables in `withheld`.
 pub fn prepare_command(
     command: &[OsString],
     target: &TargetArgs,
+    withheld: &[&str],
     settings: &mut Settings,
-) -> Result<(Launch, Option<Child>)> {
-    // Beside another target, the command only sets how long to record.
-    let runtimes = match target.target() {
-        None => settings.runtimes,
-        Some(_) => Runtimes::Off,
-    };
-    let launch = Launch::new(command, runtimes);
-    let prepare = || Child::prepare_with(&launch.command, None, launch.variable_for_perf());
-    let child = (!command.is_empty()).then(prepare);
+) -> Result<Option<Child>> {
+    let child = (!command.is_empty()).then(|| Child::prepare(command, None, withheld));
     let child = child.transpose().context("cannot start a process")?;
+    // Beside another target, the command only sets how long to record.
     if let Some(child) = child.as_ref().filter(|_| target.target().is_none()) {
         aim_at_command(settings, child.pid(), command);
     }
-    Ok((launch, child))
+    Ok(child)
 }
 
 /// Lets that command run. If it cannot, this says why and gives the status that a shell would.
-pub fn release_command(
-    watch: &mut Watch,
-    launch: &mut Launch,
-    collector: &Collector,
-    command: &[OsString],
-) -> Option<ExitCode> {
-    let child = watch.child.as_mut()?;
-    if collector.facts().backend == Backend::Perf && launch.variable_for_perf().is_some() {
-        child.set_variable();
-        launch.note_variable();
-    }
-    let error = child.release().err()?;
+pub fn release_command(watch: &mut Watch, command: &[OsString]) -> Option<ExitCode> {
+    let error = watch.child.as_mut()?.release().err()?;
     let name = Name::new(command[0].as_encoded_bytes());
-    eprintln!("sysprof-rs: cannot run {name}: {error}");
+    stderr::say(format!("cannot run {name}: {error}"));
     Some(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
         127
     } else {
@@ -207,18 +162,20 @@ pub fn release_command(
 }
 
 impl Args {
-    /// Returns where the profile went.
-    fn write(&self, destination: &mut Destination, profile: &Profile) -> Result<PathBuf> {
+    fn write(&self, destination: &mut Destination, profile: &mut Profile) -> Result<Written> {
+        if destination.detail().is_some() {
+            self.page.redact(profile);
+        }
         let written = destination.write(profile)?;
         if let Some(remark) = &written.remark {
             self.say(remark);
         }
-        Ok(written.path)
+        Ok(written)
     }
 
     fn say(&self, text: &str) {
         if !self.quiet {
-            let _ = writeln!(io::stderr(), "sysprof-rs: {}", Name::new(text));
+            stderr::say(Name::new(text));
         }
     }
 }

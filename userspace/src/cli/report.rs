@@ -11,6 +11,7 @@ use clap::builder::{EnumValueParser, PossibleValue, TypedValueParser};
 
 use super::input::{InputArgs, parse_percent};
 use crate::analysis::{By, Selection};
+use crate::sys::stderr;
 use crate::ui::report::{self, Format, Options, Style};
 
 #[derive(clap::Args)]
@@ -116,7 +117,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     out.flush()?;
     let lost = profile.info.losses.samples();
     if args.format == Format::Folded && lost > 0 {
-        eprintln!("sysprof-rs: {lost} lost samples are not among these stacks");
+        stderr::say(format!("{lost} lost samples are not among these stacks"));
     }
     Ok(ExitCode::SUCCESS)
 }

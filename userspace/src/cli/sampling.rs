@@ -47,7 +47,7 @@ pub struct TargetArgs {
     /// Only on these CPUs, such as 0,2-3
     #[arg(short = 'C', long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cpus)]
     cpu: Vec<(u16, u16)>,
-    /// Keep no command lines, which can hold passwords and tokens
+    /// Keep no command lines even in a capture, which only its owner can read
     #[arg(long)]
     no_command_lines: bool,
     /// Where samples come from
@@ -90,7 +90,7 @@ pub struct SamplingArgs {
     /// How callers are found
     #[arg(long, value_enum, default_value_t)]
     unwind: Unwind,
-    /// Whether Python, Node and the JVM get their own functions shown
+    /// Whether to show a runtime's own functions. A perf map or a jitdump is read either way
     #[arg(long, value_enum, default_value_t)]
     runtimes: Runtimes,
     /// The most stack to copy with a sample, such as 32k [default: 128k, with perf 64k]

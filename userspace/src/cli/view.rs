@@ -38,12 +38,16 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     if args.browser {
-        let profile = args.input.load_all(&args.files, Detail::Timeline)?;
+        let mut profile = args.input.load_all(&args.files, Detail::Timeline)?;
+        args.page.redact(&mut profile);
         let selection = Selection::new(&profile, &args.input.filter())?;
         open_in_browser(&selection, &args.page.options(args.input.search()?))?;
         return Ok(ExitCode::SUCCESS);
     }
-    ensure!(!args.page.no_source, "--no-source is for --browser");
+    ensure!(
+        !args.page.no_source && !args.page.command_lines,
+        "--no-source and --command-lines are for --browser"
+    );
     Screen::check()?;
     let mut filter = args.input.filter();
     if args.files.is_empty() {

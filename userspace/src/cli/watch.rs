@@ -1,23 +1,24 @@
 //! Waits for the end of a recording: its time, a signal, or the end of its command or target.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
+use std::process::ExitStatus;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nix::sys::signal::Signal;
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
-use signal_hook::iterator::SignalsInfo;
-use signal_hook::iterator::exfiltrator::WithOrigin;
-use signal_hook::low_level::siginfo::{Cause, Origin};
+use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 
+use super::signals::{ENDING, Signals};
 use crate::record::Collector;
 use crate::record::source::{Target, procfs};
 use crate::sys::child::Child;
+use crate::sys::stderr;
 use crate::ui::report::numbers::{counted, grouped};
 
+/// Names are read once a command that was told to end has done so, or after this long. A JVM writes
+/// its perf map as it exits, and V8 flushes its jitdump.
+const EXIT_TIME: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_millis(250);
 
 /// Why [`Watch::next`] returned.
@@ -32,28 +33,28 @@ pub enum News {
 
 pub struct Watch {
     pub child: Option<Child>,
-    signals: Receiver<Origin>,
+    signals: Signals,
+    /// Whether SIGUSR1 and SIGUSR2 are for us.
+    dumps: bool,
+    /// Under nohup, a hang-up is to end nothing.
+    ignores_hangup: bool,
     /// Whether a terminal shows a status line, and how wide it was last time.
     status_width: Option<usize>,
 }
 
 impl Watch {
-    /// Takes over the signals. The child must exist already, so that it has the caller's.
+    /// Takes over the signals.
     pub fn new(child: Option<Child>, dumps: bool, quiet: bool) -> Result<Self> {
-        let mut wanted = vec![SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGXFSZ];
-        // Under nohup, a hang-up is to end nothing.
-        wanted.extend((!procfs::ignores_signal(SIGHUP)).then_some(SIGHUP));
-        wanted.extend([SIGUSR1, SIGUSR2].into_iter().filter(|_| dumps));
-        let mut source = SignalsInfo::<WithOrigin>::new(wanted)?;
-        let (sender, signals) = mpsc::channel();
-        std::thread::Builder::new()
-            .spawn(move || source.forever().try_for_each(|it| sender.send(it)))?;
+        let ignores_hangup = procfs::ignores_signal(SIGHUP);
+        let signals = Signals::catch(child.is_some())?;
         let is_shown = !quiet
             && io::stderr().is_terminal()
             && std::env::var("TERM").is_ok_and(|it| it != "dumb");
         Ok(Self {
             child,
             signals,
+            dumps,
+            ignores_hangup,
             status_width: is_shown.then_some(0),
         })
     }
@@ -89,9 +90,7 @@ impl Watch {
             // With nothing to show or to poll, waking up would only disturb what is measured.
             let is_idle = self.child.is_some() && self.status_width.is_none();
             match self.signal(left.min(if is_idle { 4 * TICK } else { TICK })) {
-                Some(SIGUSR1 | SIGUSR2) => break News::Dump,
-                Some(SIGCHLD | SIGXFSZ) => {}
-                Some(_) => break News::End,
+                Some(news) => break news,
                 None => {
                     let samples = counted(collector.sample_count(), "sample");
                     self.show(&format!(
@@ -105,31 +104,45 @@ impl Watch {
         Ok(news)
     }
 
+    /// Gives the command a moment to exit, after a SIGTERM if its time is up. Returns whether it
+    /// got that signal.
+    pub fn end_child(&mut self, is_time_up: bool) -> Result<bool> {
+        let mut is_ended_by_us = false;
+        if let Some(child) = self.child.as_mut().filter(|_| is_time_up)
+            && child.try_wait()?.is_none()
+        {
+            child.signal(SIGTERM);
+            is_ended_by_us = true;
+        }
+        self.wait_for_child(Some(Instant::now() + EXIT_TIME))?;
+        Ok(is_ended_by_us)
+    }
+
     /// Waits for the command, passing on the signals that come meanwhile.
-    pub fn wait_for_child(&mut self) -> Result<Option<std::process::ExitStatus>> {
+    pub fn wait_for_child(&mut self, deadline: Option<Instant>) -> Result<Option<ExitStatus>> {
         while let Some(child) = &mut self.child {
-            if let Some(status) = child.try_wait()? {
-                return Ok(Some(status));
+            let status = child.try_wait()?;
+            if status.is_some() || deadline.is_some_and(|it| it <= Instant::now()) {
+                return Ok(status);
             }
             self.signal(TICK);
         }
         Ok(None)
     }
 
-    /// The next signal. One that says to stop reaches the command too.
-    fn signal(&self, patience: Duration) -> Option<i32> {
-        let origin = self.signals.recv_timeout(patience).ok()?;
-        // What the terminal sends goes to the command anyway.
-        if matches!(origin.signal, SIGINT | SIGTERM | SIGHUP | SIGQUIT)
-            && origin.cause != Cause::Kernel
-            && let Some((child, signal)) = self
-                .child
-                .as_ref()
-                .zip(Signal::try_from(origin.signal).ok())
+    /// Takes the next signal, sees that the command gets it once, and returns what it means for us.
+    fn signal(&mut self, timeout: Duration) -> Option<News> {
+        let signal = self.signals.next(timeout)?;
+        if self.dumps && [SIGUSR1, SIGUSR2].contains(&signal) {
+            return Some(News::Dump);
+        }
+        if let Some(child) = &self.child
+            && !(self.signals.was_broadcast(signal) && child.is_in_our_process_group())
         {
             child.signal(signal);
         }
-        Some(origin.signal)
+        let is_ignored = signal == SIGHUP && self.ignores_hangup;
+        (ENDING.contains(&signal) && !is_ignored).then_some(News::End)
     }
 
     /// Writes at the right edge and puts the cursor back, to stay out of the command's way.
@@ -140,7 +153,7 @@ impl Watch {
             && is_in_front()
         {
             let line = format!("\x1b7\x1b[999C\x1b[{columns}D{text:>columns$}\x1b8");
-            let _ = io::stderr().write_all(line.as_bytes());
+            stderr::write(line);
             *width = text.len();
         }
     }

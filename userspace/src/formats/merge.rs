@@ -102,6 +102,7 @@ fn common_info(infos: &[&Info]) -> Result<Info> {
         kernel: if_common(|it| &it.kernel).unwrap_or_default(),
         machine: if_common(|it| &it.machine).unwrap_or_default(),
         boot_id: if_common(|it| &it.boot_id).unwrap_or_default(),
+        is_own: infos.iter().all(|info| info.is_own),
         started: first.started,
         started_fraction: first.started_fraction,
         cpus: infos.iter().map(|info| info.cpus).max().unwrap_or(0),

@@ -229,12 +229,13 @@ fn kallsyms(bytes: &[u8]) -> bool {
 
 /// An address has the same name whichever others are looked up with it.
 fn jit_map(bytes: &[u8]) -> bool {
-    let names = jit::look_up(bytes, &ADDRESSES);
+    let look_up = |addresses| {
+        let histories = jit::perf_map::look_up(bytes, &[], addresses).into_iter();
+        Vec::from_iter(histories.map(|it| it.name(it.candidates(0..=0))))
+    };
+    let names = look_up(&ADDRESSES);
     let place = bytes.len() % ADDRESSES.len();
-    assert_eq!(
-        jit::look_up(bytes, &ADDRESSES[place..=place])[0],
-        names[place]
-    );
+    assert_eq!(look_up(&ADDRESSES[place..=place])[0], names[place]);
     names
         .iter()
         .flatten()

@@ -29,7 +29,7 @@ pub use unwinder::WantedPages;
 use unwinder::{LastCallers, Unwinder};
 
 use crate::code::cache::{CodeCache, CodeId, IdleLimit};
-use crate::code::symbols::{FileSymbols, NameSource, Symbolizer, UnnamedProfile};
+use crate::code::symbols::{CodeSource, FileSymbols, NameSource, Symbolizer, UnnamedProfile};
 use crate::profile::{File, FileId, FileKind, Info, Name, Profile};
 
 /// This many times as many files as may be idle may wait for their names: they come in bursts.
@@ -69,6 +69,7 @@ pub struct Pipeline {
     first_time: u64,
     /// A process for whose sake no unwind tables are wanted.
     untabled: Option<u32>,
+    names_need_times: bool,
 }
 
 impl Pipeline {
@@ -82,6 +83,7 @@ impl Pipeline {
             symbols: FxHashMap::default(),
             first_time: start,
             untabled: None,
+            names_need_times: false,
         }
     }
 
@@ -105,6 +107,11 @@ impl Pipeline {
     /// To be taken before [`Self::advance`] closes any.
     pub fn take_wanted_pages(&mut self) -> (WantedPages, &CodeCache) {
         (std::mem::take(&mut self.unwinder.wanted_pages), &self.cache)
+    }
+
+    /// Whether samples have to keep their times: there is generated code, whose names depend on them.
+    pub fn names_need_times(&self) -> bool {
+        self.names_need_times
     }
 
     /// The time of the start or of the last reset.
@@ -270,6 +277,11 @@ impl Pipeline {
     /// Those that the profile needs go to the symbolizer's thread, which reads their names first.
     /// Returns the files that had samples.
     pub fn advance(&mut self, limit: IdleLimit, now: u64, symbolizer: &Symbolizer) -> Vec<CodeId> {
+        for (_, source) in self.cache.sampled_files() {
+            if let CodeSource::Jit(map) = source {
+                self.names_need_times |= map.poll();
+            }
+        }
         self.tracker.sweep(now, &mut self.cache);
         // Without waiting for the next sweep, if descriptors may run out.
         if self.cache.open_files() > limit.files {
@@ -314,8 +326,9 @@ impl Pipeline {
         kept.symbols.clone()
     }
 
-    /// Adds to the present profile, or to a copy of it, what it takes to name it on any thread.
-    pub fn prepare_naming(&mut self, profile: Profile) -> UnnamedProfile {
+    /// Adds to the present profile, or to a copy of it, what it takes to name it on any thread. The
+    /// profile ends at the events' time `end`.
+    pub fn prepare_naming(&mut self, profile: Profile, end: u64) -> UnnamedProfile {
         let open = self.cache.sampled_files();
         let mut open: FxHashMap<File, _> = open.map(|(a, b)| (a.clone(), b.clone())).collect();
         let mut files = FxHashMap::default();
@@ -331,14 +344,19 @@ impl Pipeline {
                 files.insert(FileId::new(index), source);
             }
         }
-        UnnamedProfile { profile, files }
+        let origin = (end / 1000).saturating_sub(profile.info.duration) * 1000;
+        UnnamedProfile {
+            profile,
+            files,
+            origin,
+        }
     }
 
     /// Ends the profile and begins the next, with no sample between the two. All events up to
     /// `now` must have been fed. What is known of code stays.
     pub fn cut(&mut self, now: u64) -> UnnamedProfile {
         let profile = self.assembler.cut(now);
-        let unnamed = self.prepare_naming(profile);
+        let unnamed = self.prepare_naming(profile, now);
         self.forget_old_profile();
         self.expire_symbols(&unnamed.profile, now);
         unnamed

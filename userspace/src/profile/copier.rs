@@ -111,10 +111,16 @@ impl<'a> Copier<'a> {
                 ..frame.clone()
             }
         });
-        let frames = frames.collect();
+        let frames: Vec<Frame> = frames.collect();
         let file = self.file(location.file);
-        let copy = self.builder.location(file, location.offset);
-        self.builder.profile.locations[copy].frames = frames;
+        let mut copy = self.builder.location(file, location.offset);
+        let locations = &mut self.builder.profile.locations;
+        // An address in generated code has a location for each name that it has had.
+        if !locations[copy].frames.is_empty() && locations[copy].frames != frames {
+            locations.push(locations[copy].clone());
+            copy = LocationId::new(locations.len() - 1);
+        }
+        locations[copy].frames = frames;
         *self.locations[id.index()].insert(copy)
     }
 

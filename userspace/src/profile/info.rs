@@ -51,6 +51,9 @@ pub struct Info {
     /// Why the file gave only a part of the recording; empty if it gave all.
     #[serde(skip)]
     pub incomplete: Name,
+    /// This user recorded it on this machine, so the paths in it are not of a stranger's choosing.
+    #[serde(skip)]
+    pub is_own: bool,
 }
 
 fn is_zero(number: &u32) -> bool {

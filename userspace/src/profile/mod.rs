@@ -20,6 +20,7 @@ pub mod name;
 mod node_index;
 mod process;
 pub mod python;
+mod redaction;
 mod setup;
 mod stamp;
 mod totals;

@@ -84,6 +84,31 @@ impl From<Name> for String {
     }
 }
 
+/// Joins the names of code that may be any of several functions.
+pub const ALTERNATIVE: &str = " or ";
+
+/// `a or b`: the first few of these names that differ.
+pub fn any_of(names: impl IntoIterator<Item = impl std::borrow::Borrow<Name>>) -> Option<Name> {
+    const MOST: usize = 3;
+    let mut distinct: Vec<Name> = Vec::new();
+    for name in names {
+        let name = name.borrow();
+        if distinct.contains(name) {
+            continue;
+        }
+        if distinct.len() == MOST {
+            distinct.push(Name::new(".."));
+            break;
+        }
+        distinct.push(name.clone());
+    }
+    if distinct.len() <= 1 {
+        return distinct.pop();
+    }
+    let parts: Vec<&str> = distinct.iter().map(|name| &**name).collect();
+    Some(Name::new(parts.join(ALTERNATIVE)))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -11,6 +11,9 @@ use super::{File, FileId, FileKind, LocationId, Name, Profile, Stamp};
 /// The C function that runs Python's bytecode.
 pub const EVAL_LOOP: &str = "_PyEval_EvalFrameDefault";
 
+/// How the note begins that says why a profile lacks Python's frames.
+pub const NOT_SHOWN: &str = "Python's functions are not shown";
+
 /// In a perf map, a function's trampoline is `py::QUALNAME:PATH`.
 pub const TRAMPOLINE_PREFIX: &str = "py::";
 

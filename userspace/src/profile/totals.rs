@@ -51,6 +51,12 @@ impl Totals {
         }
     }
 
+    /// Puts the totals before the samples that were not merged.
+    pub fn prepend_to(mut self, samples: &mut Vec<Sample>) {
+        self.samples.append(samples);
+        *samples = self.samples;
+    }
+
     #[inline(never)]
     fn add_other(&mut self, sample: &Sample) {
         let stack = sample.stack.ordinal() as usize;

@@ -9,13 +9,14 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 
 use super::drain::{self, Outbox};
-use super::runtimes::{self, JvmMaps};
+use super::python_advice;
 use super::sink::Cutter;
-use super::source::{self, Runtimes, Settings, Source, SourceInfo, Target, Unwind};
+use super::source::{self, Settings, Source, SourceInfo, Target, Unwind};
 use super::store::{Counts, Store};
 use super::{Cuts, Keep, Replay};
 use crate::code::cache::IdleLimit;
-use crate::code::symbols::{self, Patience, Symbolizer, UnnamedProfile};
+use crate::code::symbols::jit::Reuse;
+use crate::code::symbols::{self, Patience, Symbolizer};
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::Batch;
 use crate::profile::{Detail, File, Info, Name, Profile, capture};
@@ -71,6 +72,16 @@ pub(crate) struct Progress {
     pub length: Duration,
     /// How long ago that time ended.
     pub lag: Duration,
+}
+
+/// A recording that has ended.
+pub(crate) struct Finished {
+    /// Of a stream it has only totals.
+    pub profile: Profile,
+    /// What a stream's samples still have to be split by.
+    pub reuse: Reuse,
+    /// Whether a stream has all of the recording.
+    pub written: io::Result<()>,
 }
 
 struct Running {
@@ -251,19 +262,11 @@ impl Collector {
 
     fn snapshot_with(&self, patience: Patience) -> Option<Profile> {
         let unnamed = self.shared.with(Store::snapshot)?;
-        Some(self.name(unnamed, patience))
-    }
-
-    /// Unless time is short, runtimes are asked for their names too.
-    fn name(&self, mut unnamed: UnnamedProfile, patience: Patience) -> Profile {
-        if matches!(patience, Patience::Until(_)) {
-            return self.symbolizer.name(unnamed, patience);
-        }
-        let runtimes = self.settings.runtimes;
-        let _maps = (runtimes == Runtimes::Auto).then(|| JvmMaps::request(&mut unnamed.profile));
         let mut profile = self.symbolizer.name(unnamed, patience);
-        runtimes::advise(&mut profile, runtimes);
-        profile
+        if !matches!(patience, Patience::Until(_)) {
+            python_advice::advise(&mut profile, self.settings.runtimes);
+        }
+        Some(profile)
     }
 
     pub(crate) fn progress(&self) -> Progress {
@@ -296,13 +299,19 @@ impl Collector {
     }
 
     /// Stops, completes a stream, and gives the named profile.
-    pub(crate) fn finish(mut self) -> io::Result<Profile> {
+    pub(crate) fn finish(mut self) -> Result<Finished> {
         self.stop();
         let store = lock(&self.shared.store).take();
-        let (unnamed, sink) = store.ok_or(io::ErrorKind::NotConnected)?.end();
-        let mut profile = self.name(unnamed, Patience::Final);
-        sink.finish(&mut profile)?;
-        Ok(profile)
+        let (unnamed, sink) = store.context("nothing has been recorded")?.end();
+        let (mut profile, reuse) = self.symbolizer.name_unsplit(unnamed, Patience::Final);
+        reuse.split(&mut profile);
+        python_advice::advise(&mut profile, self.settings.runtimes);
+        let written = sink.finish(&mut profile);
+        Ok(Finished {
+            profile,
+            reuse,
+            written,
+        })
     }
 
     fn info(&self) -> Info {
@@ -333,6 +342,7 @@ impl Collector {
             boot_id: symbols::boot_id(),
             setup: self.facts.setup,
             notes: self.facts.notes.clone(),
+            is_own: true,
             ..Info::default()
         }
     }
@@ -350,7 +360,7 @@ impl Drop for Collector {
 fn idle_limit() -> IdleLimit {
     // Half of the descriptors may wait for names, and the rest are for mapped files and counters.
     IdleLimit {
-        files: MAX_IDLE_FILES.min(sys::child::raise_file_limit() / 8),
+        files: MAX_IDLE_FILES.min(sys::inherited::raise_file_limit() / 8),
         nanoseconds: IDLE_FILE_NS,
     }
 }

@@ -7,7 +7,7 @@ use std::sync::mpsc::Receiver;
 use rustc_hash::FxHashMap;
 
 use super::collector::Shared;
-use super::runtimes::{self, JvmMaps};
+use super::python_advice;
 use super::sink::{RawCut, Ticket};
 use super::source::{self, Runtimes, procfs};
 use crate::code::symbols::Symbolizer;
@@ -121,10 +121,8 @@ impl Iterator for Cuts {
         self.date(&mut unnamed.profile, start);
         self.note_hotplug(&mut unnamed.profile);
         self.follow_cgroups(&mut unnamed.profile);
-        let asks_jvms = self.runtimes == Runtimes::Auto;
-        let _maps = asks_jvms.then(|| JvmMaps::request(&mut unnamed.profile));
         let mut profile = self.symbolizer.name_cut(unnamed);
-        runtimes::advise(&mut profile, self.runtimes);
+        python_advice::advise(&mut profile, self.runtimes);
         Some(Cut {
             profile,
             _ticket: ticket,

@@ -10,8 +10,8 @@
 mod collector;
 mod cuts;
 mod drain;
+mod python_advice;
 mod replay;
-pub mod runtimes;
 mod sink;
 pub mod source;
 mod store;
@@ -21,6 +21,7 @@ mod tests;
 mod unmaps;
 
 pub use collector::Collector;
+pub(crate) use collector::Finished;
 pub use cuts::Cuts;
 pub use replay::Replay;
 pub use sink::Keep;

@@ -119,13 +119,16 @@ impl Store {
     pub fn snapshot(&mut self) -> UnnamedProfile {
         self.catch_up();
         let profile = self.sink.snapshot(&mut self.pipeline, self.counts.horizon);
-        self.pipeline.prepare_naming(profile)
+        self.pipeline.prepare_naming(profile, self.counts.horizon)
     }
 
     /// The whole profile, and the sink that waits for its names.
     pub fn end(mut self) -> (UnnamedProfile, Box<dyn Sink>) {
         let profile = self.sink.end(&mut self.pipeline, self.counts.horizon);
-        (self.pipeline.prepare_naming(profile), self.sink)
+        (
+            self.pipeline.prepare_naming(profile, self.counts.horizon),
+            self.sink,
+        )
     }
 }
 

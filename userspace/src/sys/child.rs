@@ -1,31 +1,15 @@
 //! A command that waits before its `exec`, so that it can be sampled from its first instruction.
 
-use std::ffi::{CStr, CString, OsString};
+use std::ffi::{CString, OsString};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::sync::OnceLock;
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::{ForkResult, Pid, fork};
+use nix::unistd::{ForkResult, Pid, fork, getpgid, getpgrp};
 
-/// The limits on open files that this process began with, and that commands get back.
-static FILE_LIMITS: OnceLock<Option<(libc::rlim_t, libc::rlim_t)>> = OnceLock::new();
-
-/// Allows this process as many open files as it may have, and returns how many.
-pub fn raise_file_limit() -> usize {
-    let limits = FILE_LIMITS.get_or_init(|| getrlimit(Resource::RLIMIT_NOFILE).ok());
-    let raise =
-        |(soft, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
-    limits.map_or(1024, raise).try_into().unwrap_or(usize::MAX)
-}
-
-/// What the byte that lets a child go says.
-const RUN: u8 = 1;
-const RUN_WITH_VARIABLE: u8 = 2;
+use super::inherited;
 
 /// A child process. If this is dropped before [`Child::release`], the command never runs.
 pub struct Child {
@@ -34,39 +18,31 @@ pub struct Child {
     pipes: Option<(PipeWriter, PipeReader)>,
     status: Option<ExitStatus>,
     is_reaped: bool,
-    order: u8,
+}
+
+fn null_terminated(strings: &[CString]) -> Vec<*const libc::c_char> {
+    let pointers = strings.iter().map(|string| string.as_ptr());
+    pointers.chain([std::ptr::null()]).collect()
 }
 
 impl Child {
-    /// `output` replaces the command's standard output.
-    pub fn prepare(command: &[OsString], output: Option<BorrowedFd<'_>>) -> io::Result<Self> {
-        Self::prepare_with(command, output, None)
-    }
-
-    /// Like [`Self::prepare`], with a `NAME=VALUE` that [`Self::set_variable`] may yet give it.
-    pub fn prepare_with(
+    /// `output` replaces the command's standard output. It gets our environment, but for the
+    /// variables in `withheld`.
+    pub fn prepare(
         command: &[OsString],
         output: Option<BorrowedFd<'_>>,
-        variable: Option<&CStr>,
+        withheld: &[&str],
     ) -> io::Result<Self> {
-        let entry = |(name, value): (OsString, OsString)| {
-            CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())
-        };
-        let inherited = std::env::vars_os().map(entry);
-        let inherited = inherited.collect::<Result<Vec<_>, _>>()?;
-        let entries = inherited.iter().map(CString::as_c_str).chain(variable);
-        let environment: Vec<_> = entries
-            .map(CStr::as_ptr)
-            .chain([std::ptr::null()])
-            .collect();
+        let variables = std::env::vars_os()
+            .filter(|(name, _)| withheld.iter().all(|it| name != it))
+            .map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()));
+        let variables = variables.collect::<Result<Vec<_>, _>>()?;
         let words = command.iter().map(|word| CString::new(word.as_bytes()));
         let words = words.collect::<Result<Vec<_>, _>>()?;
         let program = words.first().ok_or(io::ErrorKind::InvalidInput)?;
-        let pointers = words.iter().map(|word| word.as_ptr());
-        let pointers: Vec<_> = pointers.chain([std::ptr::null()]).collect();
+        let (argv, envp) = (null_terminated(&words), null_terminated(&variables));
         let (mut gate, go) = io::pipe()?;
         let (verdict, mut failure) = io::pipe()?;
-        let limits = FILE_LIMITS.get().copied().flatten();
         // SAFETY: The child makes only system calls, with memory that was allocated before, so it
         // needs no lock that another thread may have held.
         if let ForkResult::Parent { child } = unsafe { fork() }? {
@@ -75,25 +51,16 @@ impl Child {
                 pipes: Some((go, verdict)),
                 status: None,
                 is_reaped: false,
-                order: RUN,
             });
         }
         drop(go);
-        let mut order = [0];
-        if gate.read_exact(&mut order).is_ok() {
-            if let Some((soft, hard)) = limits {
-                let _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
-            }
-            // SAFETY: The descriptor is open. The strings end in NUL and their lists in a null
-            // pointer. Rust's runtime ignores SIGPIPE, which the command must not inherit.
+        if gate.read_exact(&mut [0]).is_ok() {
+            // SAFETY: Only `exec` or `_exit` follows. The descriptor is open. The strings end in
+            // NUL and their lists in a null pointer.
             unsafe {
+                inherited::restore();
                 output.map(|fd| libc::dup2(fd.as_raw_fd(), libc::STDOUT_FILENO));
-                libc::signal(libc::SIGPIPE, libc::SIG_DFL);
-                if order == [RUN_WITH_VARIABLE] {
-                    libc::execvpe(program.as_ptr(), pointers.as_ptr(), environment.as_ptr());
-                } else {
-                    libc::execvp(program.as_ptr(), pointers.as_ptr());
-                }
+                libc::execvpe(program.as_ptr(), argv.as_ptr(), envp.as_ptr());
             }
             let _ = failure.write_all(&nix::Error::last_raw().to_ne_bytes());
         }
@@ -105,9 +72,8 @@ impl Child {
         self.pid.as_raw() as u32
     }
 
-    /// Has the command start with the variable that it was prepared with.
-    pub fn set_variable(&mut self) {
-        self.order = RUN_WITH_VARIABLE;
+    pub fn is_in_our_process_group(&self) -> bool {
+        getpgid(Some(self.pid)) == Ok(getpgrp())
     }
 
     /// Lets the command start, and returns once it has or could not.
@@ -115,7 +81,7 @@ impl Child {
         let Some((mut go, mut verdict)) = self.pipes.take() else {
             return Ok(());
         };
-        go.write_all(&[self.order])?;
+        go.write_all(&[0])?;
         let mut code = [0; 4];
         if verdict.read_exact(&mut code).is_err() {
             return Ok(());
@@ -124,10 +90,11 @@ impl Child {
         Err(io::Error::from_raw_os_error(i32::from_ne_bytes(code)))
     }
 
-    pub fn signal(&self, signal: Signal) {
+    pub fn signal(&self, signal: i32) {
         // Until it is reaped, the id cannot be another process's.
         if !self.is_reaped {
-            let _ = kill(self.pid, signal);
+            // SAFETY: The call takes no address. nix's `kill` has no real-time signals.
+            unsafe { libc::kill(self.pid.as_raw(), signal) };
         }
     }
 
@@ -176,7 +143,7 @@ impl Drop for Child {
     fn drop(&mut self) {
         let is_held = self.pipes.take().is_some();
         if is_held {
-            self.signal(Signal::SIGKILL);
+            self.signal(libc::SIGKILL);
         }
         if is_held || self.status.is_some() {
             let _ = self.wait();

@@ -6,6 +6,7 @@ pub mod child;
 pub mod device;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub mod fork;
+pub mod inherited;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub mod memory;
 pub mod mount;
@@ -15,6 +16,7 @@ pub mod perf;
 pub mod processor;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub mod spinner;
+pub mod stderr;
 
 use nix::unistd::{SysconfVar, sysconf};
 

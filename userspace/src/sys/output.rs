@@ -1,23 +1,25 @@
 //! The one way in which an output is opened, for captures and exports alike.
 //!
-//! A file is written under another name and takes its place only when it is complete, so that a
-//! failure leaves what was there before. A symbolic link is followed, and stays. A pipe, a device
+//! A file is written as a *draft* and takes its place only when it is complete, so that a failure
+//! leaves what was there before. A draft has no name (`O_TMPFILE`) where the filesystem allows.
+//! A symbolic link is followed, and stays. A pipe, a device
 //! and an open descriptor such as `/dev/stdout` are written to, and never replaced.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::fcntl::{AT_FDCWD, AtFlags, FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::statfs::{PROC_SUPER_MAGIC, statfs};
-use tempfile::TempPath;
+use nix::unistd::linkat;
+use tempfile::{NamedTempFile, TempPath};
 
 /// How the name of a file begins while it is being written.
 const DRAFT_PREFIX: &str = ".sysprof-rs-draft-";
@@ -29,6 +31,18 @@ const STALL_MILLISECONDS: u16 = 3000;
 /// Whether a file of this name is one that was being written.
 pub fn is_draft(name: &std::ffi::OsStr) -> bool {
     name.as_encoded_bytes().starts_with(DRAFT_PREFIX.as_bytes())
+}
+
+/// The last draft that had to have a name.
+static NAMED_DRAFT: Mutex<Option<PathBuf>> = Mutex::new(None);
+
+/// Removes that draft, and calls `exit`. Until it returns, no other can be made.
+pub fn remove_draft_and(exit: impl FnOnce()) {
+    let draft = NAMED_DRAFT.lock();
+    if let Ok(Some(path)) = draft.as_deref() {
+        let _ = fs::remove_file(path);
+    }
+    exit();
 }
 
 /// Who may read a new file.
@@ -44,8 +58,8 @@ pub struct Output {
     /// As the user gave it.
     path: PathBuf,
     sink: OutputFile,
-    /// For a regular file: where it is being written, and where it is to go.
-    draft: Option<(TempPath, PathBuf)>,
+    /// For a regular file: the draft's name, if it has one, and where it is to go.
+    draft: Option<(Option<TempPath>, PathBuf)>,
 }
 
 /// The open file of an [`Output`].
@@ -142,7 +156,12 @@ impl Output {
         let Some((draft, target)) = self.draft else {
             return Ok(());
         };
-        let outcome = draft.persist(target).map_err(|failure| failure.error);
+        // Unlike `rename`, `linkat` replaces no file.
+        let open_file = format!("/proc/self/fd/{}", self.sink.file.as_raw_fd());
+        let follow = AtFlags::AT_SYMLINK_FOLLOW;
+        let link = |path: &Path| Ok(linkat(AT_FDCWD, &*open_file, AT_FDCWD, path, follow)?);
+        let draft = draft.map_or_else(|| Ok(name_draft(&target, link)?.into_temp_path()), Ok);
+        let outcome = draft.and_then(|it| it.persist(target).map_err(|failure| failure.error));
         outcome.with_context(|| cannot_write(&self.path))
     }
 }
@@ -157,6 +176,12 @@ pub fn write_file<T>(
     let value = output.write(fill)?;
     output.commit()?;
     Ok(value)
+}
+
+impl From<OutputFile> for File {
+    fn from(output: OutputFile) -> Self {
+        output.file
+    }
 }
 
 impl Write for OutputFile {
@@ -246,23 +271,57 @@ fn open_in_place(path: &Path, flags: i32) -> Result<File> {
     Ok(file)
 }
 
-/// Makes a file in the folder of `target`, with what the umask leaves of `mode`.
-fn create_beside(target: &Path, mode: u32) -> Result<(File, TempPath)> {
-    let folder = target.parent().unwrap_or(Path::new("/"));
+fn folder_of(target: &Path) -> &Path {
+    target.parent().unwrap_or(Path::new("/"))
+}
+
+/// Has `make` create a file of an unused name beside `target`.
+fn name_draft<T>(
+    target: &Path,
+    make: impl FnMut(&Path) -> io::Result<T>,
+) -> io::Result<NamedTempFile<T>> {
+    let mut last = NAMED_DRAFT.lock().expect("it is held only to make a file");
+    // With tempfile's own way of opening, an error would name the draft, which the user has never
+    // heard of.
+    let draft = (tempfile::Builder::new().prefix(DRAFT_PREFIX)).make_in(folder_of(target), make)?;
+    *last = Some(draft.path().into());
+    Ok(draft)
+}
+
+/// Makes a draft in the folder of `target`, with what the umask leaves of `mode`.
+fn create_beside(target: &Path, mode: u32) -> Result<(File, Option<TempPath>)> {
+    let folder = folder_of(target);
     let mut options = File::options();
-    options.write(true).create_new(true).mode(mode);
-    let (file, draft) = tempfile::Builder::new()
-        .prefix(DRAFT_PREFIX)
-        // With its own way of opening, the error would name the draft, which the user has never
-        // heard of.
-        .make_in(folder, |path| options.open(path))
-        .with_context(|| format!("cannot create a file in {}", folder.display()))?
-        .into_parts();
+    options.read(true).write(true).mode(mode);
+    // A nameless file gets its name through `/proc`.
+    let nameless = options.clone().custom_flags(libc::O_TMPFILE).open(folder);
+    let (file, draft) = match nameless
+        .ok()
+        .filter(|_| Path::new("/proc/self/fd").exists())
+    {
+        Some(file) => (file, None),
+        None => {
+            let draft = name_draft(target, |path| options.create_new(true).open(path));
+            let draft =
+                draft.with_context(|| format!("cannot create a file in {}", folder.display()));
+            let (file, name) = draft?.into_parts();
+            (file, Some(name))
+        }
+    };
     if let Some((user, group)) = sudo_caller() {
         // Some filesystems have no owners.
         let _ = fchown(&file, Some(user), Some(group));
     }
     Ok((file, draft))
+}
+
+/// Whether a file belongs to this user, or to the one who ran sudo.
+pub fn is_ours(path: &Path) -> bool {
+    let users = [
+        Some(nix::unistd::geteuid().as_raw()),
+        sudo_caller().map(|(user, _)| user),
+    ];
+    fs::metadata(path).is_ok_and(|it| users.contains(&Some(it.uid())))
 }
 
 /// The user and group that ran sudo.
@@ -313,7 +372,6 @@ mod tests {
 
     #[test]
     fn a_link_to_an_open_descriptor_adds_to_its_file() {
-        use std::os::fd::AsRawFd;
         let folder = tempfile::tempdir().unwrap();
         let path = |name| folder.path().join(name);
         let mut file = File::create(path("file")).unwrap();

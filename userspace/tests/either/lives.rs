@@ -152,7 +152,7 @@ fn a_program_in_a_memfd_is_named() {
 }
 
 #[test]
-fn generated_code_is_named_by_the_last_line_of_a_map_written_at_exit() {
+fn generated_code_is_named_by_all_its_lines_in_a_map_written_at_exit() {
     let scratch = scratch();
     let stacks = scratch.record(&["--", "sh", "-c", "./app generate >>maps"]);
     for map in stdout(scratch.command("cat").arg("maps")).lines() {
@@ -160,7 +160,7 @@ fn generated_code_is_named_by_the_last_line_of_a_map_written_at_exit() {
     }
     stacks.assert_always(
         r"_\[j\];",
-        r"^app;_start;.*;main;generate;JS:made:here a\.js:1_\[j\];",
+        r"^app;_start;.*;main;generate;JS:made:here a\.js:1 or outdated_\[j\];",
     );
 }
 

@@ -3,6 +3,7 @@
 
 mod agent;
 mod callers;
+mod generated;
 mod lives;
 mod processes;
 mod shapes;

@@ -19,7 +19,7 @@ fn with_shapes() -> Scratch {
 #[test]
 fn short_calls_come_out_in_their_ratio_and_in_no_impossible_stack() {
     for python in pythons() {
-        check_chains(&python);
+        check_chains(&python, &[]);
     }
 }
 

@@ -169,3 +169,18 @@ fn a_change_beyond_noise_is_not_called_noise_for_being_small() {
         "{text}"
     );
 }
+
+#[test]
+fn time_in_the_kernel_counts_for_a_user_who_may_not_sample_it() {
+    let scratch = Scratch::new();
+    // Both spin for the same CPU time, and the second then reads for four times as much.
+    let script = "import os, sys, time\n\
+        def until(seconds, work):\n  while time.process_time() < seconds: work()\n\
+        until(0.3, lambda: sum(range(99999))); until(float(sys.argv[1]), lambda: os.urandom(1 << 20))";
+    fs::write(scratch.path("job.py"), script).unwrap();
+    let line =
+        "for time in 0.3 1.5; do ./tool record -qo run$time /usr/bin/python3 job.py $time; done";
+    crate::support::succeed(&mut crate::record::unprivileged(&scratch, line));
+    let message = scratch.fail(&["diff", "run0.3", "run1.5", "--fail-slower", "200"]);
+    assert!(message.contains("CPU time rose by"), "{message}");
+}

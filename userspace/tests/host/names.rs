@@ -239,3 +239,19 @@ fn javascript_is_named_under_its_callers() {
         r"^node;_start;.*\*'?leaf [^;]*_\[j\];$",
     );
 }
+
+#[test]
+fn folded_functions_have_all_their_names_and_a_cold_part_has_its_functions() {
+    let scratch = prepare(
+        r#"gcc -O2 -g -ffunction-sections -fuse-ld=lld -Wl,--icf=all "$0/others/folded.c" -o app
+        nm app | grep -q insert_row.cold"#,
+    );
+    succeed(&mut scratch.recorder(&["--", "./app"]));
+    let stacks = scratch.stacks(&[]);
+    assert!(
+        stacks.count(";verify;encrypt_block or checksum_block;") > 0,
+        "{stacks}"
+    );
+    assert!(stacks.count(";main;insert_row;$") > 0, "{stacks}");
+    stacks.assert_never(r";verify;\w+_block;|\.cold");
+}

@@ -42,7 +42,7 @@ fn every_view_has_the_figures_of_report() {
     let run = |words| messages(&scratch, words);
     run("record -b perf -e wall -o wall.sysprof -- ./indexer 300");
     assert!(run("record -b perf -o recorded.html -- ./indexer 50").contains("in a browser"));
-    assert!(run("export wall.sysprof -o wall.html").contains("--no-source"));
+    assert!(run("export wall.sysprof --command-lines -o wall.html").contains("--no-source"));
     let part = "export wall.sysprof --time 0.1..0.4 --hide ^std:: --user --no-source -o part.html";
     assert_eq!(run(part), "");
     run("export in.folded -o names.html");

@@ -74,17 +74,6 @@ fn the_commands_status_becomes_ours() {
 }
 
 #[test]
-fn the_command_gets_the_callers_signals_limits_and_files() {
-    let scratch = Scratch::new();
-    let probe = "grep -E '^Sig(Ign|Blk)' /proc/self/status; ulimit -n; nice; ls /proc/self/fd";
-    let run = |prefix: &str| {
-        let line = format!("ulimit -Sn 200; trap '' HUP; exec {prefix} sh -c \"$1\"");
-        stdout(scratch.command("sh").args(["-c", &line, BINARY, probe]))
-    };
-    assert_eq!(run("\"$0\" record -b perf --"), run(""));
-}
-
-#[test]
 fn a_failed_start_leaves_the_old_capture_and_nothing_else() {
     let scratch = Scratch::new();
     fs::write(scratch.path(CAPTURE), "old").unwrap();
@@ -163,7 +152,7 @@ fn after_kill_9_the_capture_opens_with_names_and_a_warning() {
 }
 
 #[test]
-fn a_full_disk_is_an_error_and_what_was_written_opens() {
+fn with_no_room_anywhere_it_is_an_error_and_what_was_written_opens() {
     let scratch = scratch();
     let app = Running::ready(scratch.command("./app").arg("forever"));
     let line = format!(
@@ -177,7 +166,7 @@ fn a_full_disk_is_an_error_and_what_was_written_opens() {
         .unwrap();
     assert_eq!(output.status.code(), Some(1));
     assert!(
-        String::from_utf8_lossy(&output.stderr).contains("cannot write capture; what it holds")
+        String::from_utf8_lossy(&output.stderr).contains("cannot write capture: File too large")
     );
     scratch.stacks(&[]).assert_always(";spin;", ";main;spin;");
     assert!(

@@ -6,7 +6,7 @@ MUSL_CC ?= musl-gcc
 CFLAGS = -O1 -Wall -Wextra -Werror -fno-omit-frame-pointer -pthread -I../../../shared-abi/include
 
 PLAIN = $(filter-out machine plugin,$(basename $(wildcard *.c)))
-VARIANTS = machine.so $(addprefix shapes-,$(SHAPES)) plugin-first.so plugin-second.so plugin-stripped.so
+VARIANTS = machine.so bad_disk.so $(addprefix shapes-,$(SHAPES)) plugin-first.so plugin-second.so plugin-stripped.so
 VARIANTS += $(addprefix callers-,$(CALLERS)) payload.so payload-headerless.so scopes scopes-lto gopher discarded
 VARIANTS += $(addprefix stub-,$(LINKERS))
 ifeq ($(MACHINE),x86_64)
@@ -54,6 +54,9 @@ $(OUT)/plugin-%.so: plugin.c work.h Makefile | $(OUT)
 	$(CC) $(CFLAGS) -shared -fPIC -fno-toplevel-reorder -DHOT=in_$* $(plugin_$*) $< -o $@
 
 $(OUT)/machine.so: machine.c Makefile | $(OUT)
+	$(CC) $(CFLAGS) -shared -fPIC $< -o $@
+
+$(OUT)/bad_disk.so: others/bad_disk.c Makefile | $(OUT)
 	$(CC) $(CFLAGS) -shared -fPIC $< -o $@
 
 $(addprefix $(OUT)/callers-,$(CALLERS)): $(OUT)/callers-%: callers.c work.h Makefile | $(OUT)

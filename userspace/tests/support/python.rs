@@ -49,10 +49,10 @@ impl Stacks {
 }
 
 /// Records `chains.py`, and checks the ratio of its chains and that no stack mixes them.
-pub fn check_chains(python: &Python) -> Scratch {
+pub fn check_chains(python: &Python, flags: &[&str]) -> Scratch {
     let scratch = Scratch::new();
     scratch.install_script("chains.py");
-    let arguments = ["--", &python.path, "-S", "chains.py"];
+    let arguments = [&["--", &python.path], flags, &["-S", "chains.py"]].concat();
     // With this many, three points are over three and a half standard deviations.
     let all = scratch.record_until(3000, r"[ab]\d \(chains", |_| scratch.recorder(&arguments));
     let stacks = all.in_python();

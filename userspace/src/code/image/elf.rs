@@ -60,6 +60,7 @@ pub struct ElfSymbol<'a> {
     pub address: u64,
     pub size: u64,
     pub is_local: bool,
+    pub is_weak: bool,
     /// An indirect function: the dynamic linker calls it to pick the real one.
     pub is_chooser: bool,
     /// The section of a function, or of a label in code.
@@ -318,6 +319,7 @@ impl Elf {
                 is_chooser: symbol.st_type() == elf::STT_GNU_IFUNC,
                 size: symbol.st_size(self.endian).into(),
                 is_local: symbol.is_local(),
+                is_weak: symbol.is_weak(),
                 code: section.filter(|s| {
                     s.is_code && may_be_code.contains(&symbol.st_type()) && !is_mapping
                 }),

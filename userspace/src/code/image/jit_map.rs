@@ -7,14 +7,25 @@ use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use super::contents::open_checked;
 use crate::profile::{self, FileKind, Stamp};
 
 /// File times are coarse, and so is a process's start time.
 const CLOCK_SLACK_SECONDS: u64 = 2;
+/// A file's modification time is that of the last timer tick, which is at most this old.
+const TICK: Duration = Duration::from_millis(10);
+/// With more, every other one of the older half is dropped.
+const MAX_CHECKPOINTS: usize = 4096;
+
+/// A perf map had `size` bytes by `time`, in nanoseconds of the samples' clock.
+#[derive(Clone, Copy)]
+pub struct Checkpoint {
+    pub size: u64,
+    pub time: u64,
+}
 
 pub struct JitMap {
     /// The process's id in its own namespace.
@@ -27,8 +38,11 @@ pub struct JitMap {
     /// Sets this process apart from others with the same `pid`.
     serial: u64,
     file: Mutex<Option<Arc<File>>>,
-    /// The dump, and how much of it was written before the recording.
-    dump: OnceLock<(File, AtomicU64)>,
+    /// The dump, and how far its clock is ahead of the samples', if that is known.
+    dump: OnceLock<(File, Option<i64>)>,
+    /// Reads the samples' clock, while the recording is being made.
+    clock: Option<fn() -> u64>,
+    growth: Mutex<Vec<Checkpoint>>,
 }
 
 /// Whether a mapping of this file announces a jitdump. It maps no code, though it is executable.
@@ -45,12 +59,19 @@ pub fn is_jitdump(path: &Path) -> bool {
 
 impl JitMap {
     /// The map of a running process, whose `/proc` folder is `process`.
-    pub fn of_process(process: &Path, pid: u32, owner: Option<u32>, started: u64) -> Self {
+    pub fn of_process(
+        process: &Path,
+        pid: u32,
+        owner: Option<u32>,
+        started: u64,
+        clock: fn() -> u64,
+    ) -> Self {
         let flags = libc::O_PATH | libc::O_DIRECTORY;
         let folder = |path| File::options().read(true).custom_flags(flags).open(path);
         Self {
             folder: folder(process.join("root/tmp")).ok(),
             owner,
+            clock: Some(clock),
             serial: fastrand::u64(1..),
             ..Self::recorded(pid, started)
         }
@@ -66,6 +87,8 @@ impl JitMap {
             serial: 0,
             file: Mutex::new(None),
             dump: OnceLock::new(),
+            clock: None,
+            growth: Mutex::default(),
         }
     }
 
@@ -86,22 +109,55 @@ impl JitMap {
         }
     }
 
-    /// The first `old_bytes` of the dump tell of code that may have been gone before the recording.
-    pub fn add_dump(&self, dump: File, old_bytes: u64) {
+    pub fn add_dump(&self, dump: File, clock_offset: Option<i64>) {
         // The process may map its dump again.
-        let _ = self.dump.set((dump, old_bytes.into()));
+        let _ = self.dump.set((dump, clock_offset));
     }
 
-    pub fn dump(&self) -> Option<(&File, u64)> {
-        let (dump, old_bytes) = self.dump.get()?;
-        Some((dump, old_bytes.load(Relaxed)))
+    pub fn dump(&self) -> Option<(&File, Option<i64>)> {
+        let (dump, clock_offset) = self.dump.get()?;
+        Some((dump, *clock_offset))
     }
 
-    /// Takes all that the dump holds by now for old, as another recording begins.
-    pub fn age_dump(&self) {
-        if let Some((dump, old_bytes)) = self.dump.get() {
-            old_bytes.fetch_max(dump.metadata().map_or(0, |it| it.len()), Relaxed);
+    /// Notes how far the map has grown, which is all that dates its lines. Returns whether a name
+    /// may depend on the time of its sample.
+    pub fn poll(&self) -> bool {
+        let is_dated = self.add_checkpoint().is_some();
+        is_dated || self.dump.get().is_some_and(|(_, offset)| offset.is_some())
+    }
+
+    fn add_checkpoint(&self) -> Option<()> {
+        let clock = self.clock?;
+        let metadata = fs::symlink_metadata(self.path())
+            .ok()
+            .filter(|it| self.is_own(it))?;
+        let size = metadata.len();
+        let mut growth = self.growth.lock().ok()?;
+        match growth.last() {
+            Some(last) if last.size == size => return Some(()),
+            // It has been written anew.
+            Some(last) if last.size > size => growth.clear(),
+            _ => {}
         }
+        // Some filesystems keep only whole seconds.
+        let age = metadata
+            .modified()
+            .ok()
+            .filter(|_| metadata.mtime_nsec() != 0);
+        let age = age.and_then(|time| time.elapsed().ok()).unwrap_or_default();
+        let time = clock().saturating_sub(age.saturating_sub(TICK).as_nanos() as u64);
+        let time = time.max(growth.last().map_or(0, |last| last.time));
+        growth.push(Checkpoint { size, time });
+        if growth.len() > MAX_CHECKPOINTS {
+            let newer = growth.split_off(MAX_CHECKPOINTS / 2);
+            *growth = growth.iter().step_by(2).copied().chain(newer).collect();
+        }
+        Some(())
+    }
+
+    /// Oldest first.
+    pub fn growth(&self) -> Vec<Checkpoint> {
+        self.growth.lock().map(|it| it.clone()).unwrap_or_default()
     }
 
     /// The file as it is now or, if it is gone, as it was at an earlier call.
@@ -113,14 +169,17 @@ impl JitMap {
         held.clone()
     }
 
-    fn open(&self) -> Option<File> {
+    fn path(&self) -> PathBuf {
         let folder: PathBuf = match &self.folder {
             Some(folder) => format!("/proc/self/fd/{}", folder.as_raw_fd()).into(),
             None => "/tmp".into(),
         };
+        folder.join(format!("perf-{}.map", self.pid))
+    }
+
+    fn open(&self) -> Option<File> {
         // A link could have a privileged reader copy any file's lines into a profile.
-        let path = folder.join(format!("perf-{}.map", self.pid));
-        let file = open_checked(&path, libc::O_NOFOLLOW).ok()?;
+        let file = open_checked(&self.path(), libc::O_NOFOLLOW).ok()?;
         file.metadata()
             .is_ok_and(|it| self.is_own(&it))
             .then_some(file)

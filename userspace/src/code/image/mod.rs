@@ -21,7 +21,7 @@ pub use elf::Elf;
 pub use embedded::{elf_around, embedded_path};
 pub use frames::{FrameTable, Row, RowScratch, UsualEntry};
 pub use go::{GoFunction, GoTable};
-pub use jit_map::{JitMap, is_jitdump};
+pub use jit_map::{Checkpoint, JitMap, is_jitdump};
 pub use plt::{SlotTarget, Slots};
 
 use crate::profile::{File, FileKind, Stamp, SymbolStatus};

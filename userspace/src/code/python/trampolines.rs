@@ -7,7 +7,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use crate::arch::Machine;
-use crate::code::symbols::jit;
+use crate::code::symbols::jit::perf_map;
 use crate::code::unwind::{Base, Extra, Link, Rule};
 use crate::profile::python::TRAMPOLINE_PREFIX;
 
@@ -63,7 +63,7 @@ impl Trampolines {
             };
             self.read_bytes += last as u64 + 1;
             let lines = buffer[..last].split(|&byte| byte == b'\n');
-            for (start, size, name) in lines.filter_map(jit::parse) {
+            for (start, size, name) in lines.filter_map(perf_map::parse) {
                 if name.starts_with(TRAMPOLINE_PREFIX.as_bytes()) {
                     self.sizes.insert(start, size);
                 }

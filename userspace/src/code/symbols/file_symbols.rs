@@ -5,11 +5,12 @@
 
 use std::sync::{Mutex, MutexGuard};
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
+use super::jit::{self, History};
 use super::kernel::KernelNames;
 use super::program::{self, ProgramNames};
-use super::{CodeSource, Found, Search, jit};
+use super::{CodeSource, Found, Search};
 use crate::code::address::FileOffset;
 use crate::code::image::JitMap;
 use crate::profile::{File, FileKind, KERNEL, Name, SymbolStatus, UNKNOWN, python};
@@ -31,6 +32,8 @@ pub(super) struct Request {
 pub(super) struct Results {
     /// By offset, outermost first.
     pub frames: FxHashMap<u64, Vec<Found>>,
+    /// In their place for generated code.
+    pub histories: FxHashMap<u64, History>,
     pub status: SymbolStatus,
     pub notes: Vec<Name>,
 }
@@ -74,15 +77,6 @@ impl FileSymbols {
         self.tables.try_lock().is_err()
     }
 
-    /// Forgets the names of generated code but those at `offsets`: addresses come and go for as
-    /// long as the process runs. With `retries`, addresses that had no name are forgotten too,
-    /// since the map may have grown.
-    pub(super) fn prune_generated(&self, offsets: &[u64], retries: bool) {
-        let wanted: FxHashSet<u64> = offsets.iter().copied().collect();
-        let frames = &mut self.results().frames;
-        frames.retain(|offset, frames| wanted.contains(offset) && (frames[0].named || !retries));
-    }
-
     /// Of the kernel, forgets all but its own code: the addresses of modules and of BPF programs
     /// are used again.
     pub(super) fn forget_loadable_code(&self) {
@@ -104,6 +98,9 @@ impl FileSymbols {
         let Some(mut request) = lock(&self.pending).take() else {
             return;
         };
+        if request.file.kind == FileKind::Jit {
+            return self.read_generated(request);
+        }
         let known = self.results();
         request.offsets.retain(|it| !known.frames.contains_key(it));
         drop(known);
@@ -120,6 +117,34 @@ impl FileSymbols {
         if !request.keeps_tables {
             *tables = None;
         }
+    }
+
+    /// While its files are open they are read anew each time, since they grow.
+    fn read_generated(&self, mut request: Request) {
+        let recorded;
+        let map = match &request.source {
+            Some(CodeSource::Jit(map)) => Some(&**map),
+            _ => {
+                let known = self.results();
+                request
+                    .offsets
+                    .retain(|it| !known.histories.contains_key(it));
+                recorded = JitMap::described_by(&request.file).filter(|_| request.is_this_boot);
+                recorded.as_ref()
+            }
+        };
+        if request.offsets.is_empty() {
+            return;
+        }
+        let (status, histories) = jit::look_up(map, &request.offsets);
+        let mut results = self.results();
+        if request.source.is_some() {
+            results.histories.clear();
+        }
+        results
+            .histories
+            .extend(request.offsets.into_iter().zip(histories));
+        results.status = status;
     }
 }
 
@@ -153,17 +178,10 @@ impl Request {
                 let frames = self.offsets.iter().map(at_line).collect();
                 return (SymbolStatus::Found, frames);
             }
-            (FileKind::Jit, Some(CodeSource::Jit(map))) => {
-                return jit::names(Some(map), &self.offsets);
-            }
-            (FileKind::Jit, _) => {
-                let map = JitMap::described_by(file).filter(|_| self.is_this_boot);
-                return jit::names(map.as_ref(), &self.offsets);
-            }
             (FileKind::Kernel, _) => tables.get_or_insert_with(|| {
                 Tables::Kernel(KernelNames::new(file, search, self.is_this_boot, notes).into())
             }),
-            (FileKind::Program, source) => tables.get_or_insert_with(|| {
+            (_, source) => tables.get_or_insert_with(|| {
                 let image = match source {
                     Some(CodeSource::Image(image)) => image.clone(),
                     _ => program::image_of(file).into(),

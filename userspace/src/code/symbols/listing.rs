@@ -97,6 +97,14 @@ impl Listing {
         }
     }
 
+    /// The source files that the file's own debug information gives for a location's offset.
+    pub fn source_paths(&mut self, offset: u64) -> Vec<Name> {
+        let segments = self.image.elf().map_or(&[][..], |elf| &elf.segments);
+        let offset = self.address(offset).and_then(|it| it.to_offset(segments));
+        let frames = offset.into_iter().flat_map(|it| self.names.find(it));
+        frames.filter_map(|frame| Some(frame.source?.0)).collect()
+    }
+
     /// The instructions of the functions that hold these offsets, in order of address. Static
     /// functions of one name are one function in a profile, so there may be several.
     pub fn functions_at(&mut self, offsets: &[u64]) -> Result<Vec<Instruction>, NoCode> {

@@ -3,14 +3,15 @@
 //! Code that has no name gets a placeholder, never its neighbour's name. Whatever goes wrong with one
 //! file is noted in its `SymbolStatus` and costs only that file's names.
 
+mod aliases;
 mod debug_files;
 mod debuginfod;
 mod demangle;
 mod dwarf;
 mod dwarf_reader;
+mod entry;
 mod file_symbols;
 pub mod jit;
-mod jitdump;
 pub mod kernel;
 pub mod listing;
 pub mod program;
@@ -31,7 +32,7 @@ pub use kernel::{Kallsyms, boot_id, kernel_address, running_kernel};
 pub use symbolizer::{NameSource, Patience, Symbolizer, UnnamedProfile};
 
 use crate::code::image::{Image, JitMap};
-use crate::profile::{File, Name};
+use crate::profile::{File, Name, UNKNOWN};
 
 /// Where to look for names, beyond the usual places.
 #[derive(Clone, Debug, Default)]
@@ -91,6 +92,11 @@ impl Found {
             module: None,
             kernel_start: None,
         }
+    }
+
+    /// Of generated code, which may have no name.
+    fn generated(name: Option<Name>) -> Self {
+        name.map_or_else(|| Self::placeholder(UNKNOWN), Self::named)
     }
 
     fn placeholder(text: impl AsRef<[u8]>) -> Self {

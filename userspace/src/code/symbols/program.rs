@@ -10,6 +10,7 @@ use super::table::SymbolTable;
 use super::{Found, Search, debug_files};
 use crate::code::address::{ElfAddress, FileOffset};
 use crate::code::image::{Elf, GoFunction, Image, SlotTarget, VDSO};
+use crate::profile::name::ALTERNATIVE;
 use crate::profile::{File, Name, Segment, Stamp, SymbolStatus};
 
 pub struct ProgramNames {
@@ -123,6 +124,10 @@ impl ProgramNames {
             .or_else(|| unpadded_trampoline(&self.image, &mut self.symbols, address))
             .or_else(|| self.symbols.find(address, function))
             .or_else(|| signal_trampoline(&self.image, &mut self.symbols, address));
+        // The lines and the inlined calls of folded functions are those of just one of them.
+        if let Some(name) = symbol.as_ref().filter(|it| it.contains(ALTERNATIVE)) {
+            return vec![Found::named(name.clone())];
+        }
         let mut frames = (self.debug_info.as_mut()).map_or_else(Vec::new, |it| it.find(address));
         let outermost = match symbol {
             Some(name) => Found::named(name),

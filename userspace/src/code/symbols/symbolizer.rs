@@ -8,12 +8,11 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use super::entry::Functions;
 use super::file_symbols::{FileSymbols, Request};
+use super::jit::Reuse;
 use super::{CodeSource, Found, Search, boot_id, program};
-use crate::profile::python::trampoline_function;
-use crate::profile::{
-    File, FileId, FileKind, Frame, Function, FunctionId, LocationId, Profile, SymbolStatus,
-};
+use crate::profile::{File, FileId, FileKind, LocationId, Profile, SymbolStatus};
 
 /// Files are read side by side, by at most this many threads.
 const MAX_THREADS: usize = 8;
@@ -25,6 +24,8 @@ pub struct UnnamedProfile {
     pub profile: Profile,
     /// A file that is not here is looked for by its path.
     pub files: FxHashMap<FileId, NameSource>,
+    /// The profile's time 0, in nanoseconds of the events' clock.
+    pub origin: u64,
 }
 
 #[derive(Clone, Default)]
@@ -70,26 +71,37 @@ impl Symbolizer {
     }
 
     pub fn name(&self, unnamed: UnnamedProfile, patience: Patience) -> Profile {
-        let UnnamedProfile { mut profile, files } = unnamed;
-        self.name_locations(&mut profile, files, patience, |_, is_named| !is_named);
+        let (mut profile, reuse) = self.name_unsplit(unnamed, patience);
+        reuse.split(&mut profile);
         profile
     }
 
-    /// Names one of a series of cuts. Code that has taken an address since the last one gets its
-    /// own name.
+    /// Like [`Self::name`], for a profile whose samples are elsewhere.
+    pub fn name_unsplit(&self, unnamed: UnnamedProfile, patience: Patience) -> (Profile, Reuse) {
+        let UnnamedProfile {
+            mut profile,
+            files,
+            origin,
+        } = unnamed;
+        let mut reuse = Reuse {
+            origin,
+            ..Reuse::default()
+        };
+        self.name_locations(&mut profile, files, patience, &mut reuse, |_, is_named| {
+            !is_named
+        });
+        (profile, reuse)
+    }
+
+    /// Names one of a series of cuts. Kernel code that has taken an address since the last one gets
+    /// its own name.
     pub fn name_cut(&self, cut: UnnamedProfile) -> Profile {
-        let mut maps = Vec::new();
         for (&id, from) in &cut.files {
             if cut.profile.files[id].kind == FileKind::Kernel {
                 from.symbols.forget_loadable_code();
             }
-            if let Some(CodeSource::Jit(map)) = &from.source {
-                maps.push(map.clone());
-            }
         }
-        let profile = self.name(cut, Patience::Again);
-        maps.iter().for_each(|map| map.age_dump());
-        profile
+        self.name(cut, Patience::Again)
     }
 
     /// How many files of [`Self::name_later`] are still open.
@@ -159,7 +171,8 @@ impl Symbolizer {
             profile.info.note(&note);
         }
         let is_wanted = |file: FileId, is_named: bool| !is_named || again[file.index()];
-        self.name_locations(profile, FxHashMap::default(), Patience::Final, is_wanted);
+        let (sources, reuse) = (FxHashMap::default(), &mut Reuse::default());
+        self.name_locations(profile, sources, Patience::Final, reuse, is_wanted);
     }
 
     fn name_locations(
@@ -167,6 +180,7 @@ impl Symbolizer {
         profile: &mut Profile,
         mut sources: FxHashMap<FileId, NameSource>,
         patience: Patience,
+        reuse: &mut Reuse,
         is_wanted: impl Fn(FileId, bool) -> bool,
     ) {
         let mut wanted: FxHashMap<FileId, Vec<LocationId>> = FxHashMap::default();
@@ -185,9 +199,6 @@ impl Symbolizer {
             let file = profile.files[id].clone();
             let offsets = locations.iter().map(|&it| profile.locations[it].offset);
             let offsets: Vec<u64> = offsets.collect();
-            if file.kind == FileKind::Jit && source.is_some() {
-                symbols.prune_generated(&offsets, !matches!(patience, Patience::Until(_)));
-            }
             let is_open = source.is_some() || file.kind == FileKind::Kernel;
             symbols.ask(Request {
                 keeps_tables: is_open && patience != Patience::Final,
@@ -222,10 +233,9 @@ impl Symbolizer {
                 let _ = is_done.recv_timeout(time);
             }
         }
-        let known = profile.functions.iter().cloned();
-        let mut functions = known.zip((0..).map(FunctionId)).collect();
+        let mut functions = Functions::of(profile);
         for job in jobs {
-            job.enter(profile, &mut functions);
+            job.enter(profile, &mut functions, reuse);
         }
     }
 }
@@ -257,14 +267,25 @@ fn in_parallel<T: Send>(items: Vec<T>, threads: usize, work: impl Fn(T) + Sync) 
 }
 
 impl Job {
-    fn enter(self, profile: &mut Profile, functions: &mut FxHashMap<Function, FunctionId>) {
+    fn enter(self, profile: &mut Profile, functions: &mut Functions, reuse: &mut Reuse) {
         let results = self.symbols.results();
-        let not_yet = vec![Found::placeholder(NOT_YET_NAMED)];
+        let not_yet = [Found::placeholder(NOT_YET_NAMED)];
         let mut is_first_or_better = false;
-        let is_generated = profile.files[self.file].kind == FileKind::Jit;
+        let length = profile.info.duration.saturating_add(1).saturating_mul(1000);
+        let time = reuse.origin..=reuse.origin.saturating_add(length);
         for id in self.locations {
             let location = &profile.locations[id];
-            let found = results.frames.get(&location.offset).unwrap_or(&not_yet);
+            let generated = results.histories.get(&location.offset).map(|history| {
+                let candidates = history.candidates(time.clone());
+                if candidates.len() > 1 {
+                    reuse.histories.insert(id, history.clone());
+                }
+                [Found::generated(history.name(candidates))]
+            });
+            let found = match results.frames.get(&location.offset) {
+                Some(frames) => &frames[..],
+                None => generated.as_ref().unwrap_or(&not_yet),
+            };
             // The file that ran may be gone by now, with names that no debug file has.
             let old = &location.frames;
             if !old.is_empty() && (found.len() < old.len() || !found[0].named) {
@@ -272,34 +293,11 @@ impl Job {
             }
             is_first_or_better = true;
             if let Some(start) = found[0].kernel_start {
-                profile
-                    .info
-                    .kernel_starts
-                    .insert((found[0].name.clone(), start));
+                (profile.info.kernel_starts).insert((found[0].name.clone(), start));
             }
-            let frames = found.iter().map(|found| {
-                let mut function = Function {
-                    file: match &found.module {
-                        Some(module) => module_file(&mut profile.files, module),
-                        None => self.file,
-                    },
-                    name: found.name.clone(),
-                    named: found.named,
-                };
-                if is_generated && let Some((name, source)) = trampoline_function(&found.name) {
-                    function.name = name;
-                    function.file = python_file(&mut profile.files, source);
-                }
-                let function = *functions.entry(function).or_insert_with_key(|function| {
-                    profile.functions.push(function.clone());
-                    FunctionId::new(profile.functions.len() - 1)
-                });
-                Frame {
-                    function,
-                    inlined: found.inlined,
-                    source: found.source.clone(),
-                }
-            });
+            let frames = found
+                .iter()
+                .map(|it| functions.frame(profile, self.file, it));
             profile.locations[id].frames = frames.collect();
         }
         if is_first_or_better {
@@ -309,23 +307,4 @@ impl Job {
             profile.info.note(note);
         }
     }
-}
-
-/// The entry of a Python source file, which is added if it is new.
-fn python_file(files: &mut Vec<File>, source: File) -> FileId {
-    let index = files.iter().rposition(|it| *it == source);
-    FileId::new(index.unwrap_or_else(|| {
-        files.push(source);
-        files.len() - 1
-    }))
-}
-
-/// The entry of a kernel module, which is added if it is new.
-fn module_file(files: &mut Vec<File>, module: &str) -> FileId {
-    let is_it = |file: &File| file.kind == FileKind::Kernel && file.path.as_os_str() == module;
-    let index = files.iter().rposition(is_it).unwrap_or_else(|| {
-        files.push(File::new(FileKind::Kernel, module));
-        files.len() - 1
-    });
-    FileId::new(index)
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::demangle::demangle;
+use super::aliases::{Alias, name_of};
 use crate::code::address::ElfAddress;
 use crate::code::image::Elf;
 use crate::profile::Name;
@@ -21,6 +21,7 @@ struct Symbol {
     kind: Kind,
     /// Among aliases, the lowest is shown: the one that a programmer would call.
     rank: (bool, u8, u16),
+    is_weak: bool,
     name: Range<u32>,
     demangled: Option<Name>,
 }
@@ -58,13 +59,18 @@ impl SymbolTable {
                 (0, _) => (section.address.saturating_add(section.size), Kind::Label),
                 (size, _) => (symbol.address.saturating_add(size), Kind::Sized),
             };
-            self.push(symbol.name, symbol.address..end, kind, symbol.is_local);
+            let alias = Alias {
+                name: symbol.name,
+                is_weak: symbol.is_weak,
+            };
+            self.push(alias, symbol.address..end, kind, symbol.is_local);
         });
         self.sort();
         self.symbols.len() > before
     }
 
-    fn push(&mut self, name: &[u8], range: Range<u64>, kind: Kind, is_local: bool) {
+    fn push(&mut self, alias: Alias, range: Range<u64>, kind: Kind, is_local: bool) {
+        let Alias { name, is_weak } = alias;
         let name = &name[..name.len().min(MAX_NAME_BYTES)];
         let (from, to) = (self.text.len(), self.text.len() + name.len());
         if to > MAX_TEXT_BYTES {
@@ -85,6 +91,7 @@ impl SymbolTable {
             end: range.end,
             kind,
             rank: (is_local, underscores as u8, length as u16),
+            is_weak,
             name: from as u32..to as u32,
             demangled: None,
         });
@@ -106,7 +113,11 @@ impl SymbolTable {
             } = self.symbols[index];
             if let Some(target) = target(start..end) {
                 let name = self.text[name.start as usize..name.end as usize].to_vec();
-                self.push(&name, target..u64::MAX, Kind::LoneLabel, rank.0);
+                let alias = Alias {
+                    name: &name,
+                    is_weak: false,
+                };
+                self.push(alias, target..u64::MAX, Kind::LoneLabel, rank.0);
             }
         }
         self.sort();
@@ -127,24 +138,30 @@ impl SymbolTable {
             near().find(|&at| self.symbols[at].kind == Kind::Sized && holds(&self.symbols[at]));
         let start = self.symbols[sized.or(near().next())?].start;
         let first = self.symbols.partition_point(|symbol| symbol.start < start);
-        let aliases = &mut self.symbols[first..after];
+        let aliases = &self.symbols[first..after];
         // Past a function's end, a label at its start holds no more than it does.
         let has_size = aliases[0].kind == Kind::Sized;
-        let symbol = aliases
-            .iter_mut()
-            .find(|it| holds(it) && (it.kind == Kind::Sized) == has_size)?;
+        let index =
+            (aliases.iter()).position(|it| holds(it) && (it.kind == Kind::Sized) == has_size)?;
+        let symbol = &aliases[index];
         let is_its_own = has_size
             || match function() {
                 Some(function) => function.start <= start,
                 None => symbol.kind == Kind::Label,
             };
-        let raw = &self.text[symbol.name.start as usize..symbol.name.end as usize];
-        is_its_own.then(|| {
-            symbol
-                .demangled
-                .get_or_insert_with(|| demangle(raw))
-                .clone()
-        })
+        if is_its_own && symbol.demangled.is_none() {
+            let is_same_code = |it: &&Symbol| it.kind == Kind::Sized && it.end == symbol.end;
+            let others = aliases[index + 1..].iter().filter(is_same_code);
+            let name = name_of(std::iter::once(symbol).chain(others).map(|it| Alias {
+                name: &self.text[it.name.start as usize..it.name.end as usize],
+                is_weak: it.is_weak,
+            }));
+            self.symbols[first + index].demangled = name;
+        }
+        self.symbols[first + index]
+            .demangled
+            .clone()
+            .filter(|_| is_its_own)
     }
 }
 
@@ -154,14 +171,18 @@ mod tests {
 
     fn find(address: u64, function: Option<Range<u64>>) -> Option<String> {
         let mut table = SymbolTable::default();
-        table.push(b"__libc_malloc", 10..20, Kind::Sized, false);
-        table.push(b"malloc", 10..20, Kind::Sized, false);
-        table.push(b"m", 10..20, Kind::Sized, true);
-        table.push(b"text_start", 10..100, Kind::Label, false);
-        table.push(b"outer", 30..50, Kind::Sized, false);
-        table.push(b"inner_label", 35..100, Kind::Label, true);
-        table.push(b"assembly", 60..100, Kind::Label, false);
-        table.push(b"exported", 80..100, Kind::LoneLabel, false);
+        let strong = |name: &'static [u8]| Alias {
+            name,
+            is_weak: false,
+        };
+        table.push(strong(b"__libc_malloc"), 10..20, Kind::Sized, false);
+        table.push(strong(b"malloc"), 10..20, Kind::Sized, false);
+        table.push(strong(b"m"), 10..20, Kind::Sized, true);
+        table.push(strong(b"text_start"), 10..100, Kind::Label, false);
+        table.push(strong(b"outer"), 30..50, Kind::Sized, false);
+        table.push(strong(b"inner_label"), 35..100, Kind::Label, true);
+        table.push(strong(b"assembly"), 60..100, Kind::Label, false);
+        table.push(strong(b"exported"), 80..100, Kind::LoneLabel, false);
         table.sort();
         table
             .find(ElfAddress(address), || function)

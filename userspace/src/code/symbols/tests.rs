@@ -5,10 +5,12 @@ use std::process::Command;
 
 use rustc_hash::FxHashMap;
 
+use super::aliases::source_function;
 use super::demangle::demangle;
 use super::program::ProgramNames;
 use super::*;
 use crate::code::address::ElfAddress;
+use crate::profile::name::ALTERNATIVE;
 
 const ADDRESSES: u64 = 5000;
 
@@ -52,7 +54,7 @@ fn compare(path: &Path) {
     let mut starts: FxHashMap<Name, Vec<u64>> = FxHashMap::default();
     with_names.symbols(".symtab", |symbol| {
         starts
-            .entry(demangle(symbol.name))
+            .entry(demangle(source_function(symbol.name)))
             .or_default()
             .push(symbol.address);
     });
@@ -60,7 +62,7 @@ fn compare(path: &Path) {
         (starts.get(a).zip(starts.get(b)))
             .is_some_and(|(a, b)| a.iter().any(|start| b.contains(start)))
     };
-    let (mut compared, mut inlined, mut wrong) = (0, 0, Vec::new());
+    let (mut compared, mut inlined, mut folded, mut wrong) = (0, 0, 0, Vec::new());
     for (address, answer) in addresses.zip(answers) {
         let theirs = answer["Symbol"]
             .as_array()
@@ -70,7 +72,7 @@ fn compare(path: &Path) {
             .map(|frame| {
                 let text = |key: &str| frame[key].as_str().unwrap();
                 place(
-                    demangle(text("FunctionName").as_bytes()),
+                    demangle(source_function(text("FunctionName").as_bytes())),
                     text("FileName"),
                     frame["Line"].as_u64().unwrap(),
                 )
@@ -93,6 +95,15 @@ fn compare(path: &Path) {
             place(frame.name, &path, line.into())
         });
         let ours: Vec<Place> = ours.collect();
+        if let Some((first, _)) = ours[0].0.split_once(ALTERNATIVE) {
+            // Of folded functions LLVM picks one.
+            assert!(
+                are_aliases(&Name::new(first), &theirs[0].0),
+                "{ours:?} {theirs:?}"
+            );
+            folded += 1;
+            continue;
+        }
         if are_aliases(&ours[0].0, &theirs[0].0) {
             theirs[0].0 = ours[0].0.clone();
         }
@@ -103,8 +114,8 @@ fn compare(path: &Path) {
         }
     }
     assert!(
-        compared > 4000 && inlined > 300,
-        "{compared} compared, {inlined} inlined"
+        compared > 4000 && inlined > 300 && folded < 100,
+        "{compared} compared, {inlined} inlined, {folded} folded"
     );
     assert!(
         wrong.is_empty(),

@@ -41,6 +41,7 @@ const CLOCK_DATA: u64 = 29;
 const DUMMY: u64 = 9;
 const FLAG_FREQUENCY: u64 = 1 << 10;
 const FLAG_SAMPLE_ID_ALL: u64 = 1 << 18;
+const FLAG_USE_CLOCKID: u64 = 1 << 25;
 const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
 /// The default of `kernel.perf_event_max_stack`.
 const USUAL_MAX_STACK: usize = 127;
@@ -52,6 +53,7 @@ pub struct Attribute {
     config: u64,
     period_or_rate: u64,
     flags: u64,
+    clock_id: i32,
     pub layout: Layout,
     name: Option<Name>,
     /// Its place among the profile's events; none for an event that only carries side-band.
@@ -71,6 +73,7 @@ impl Attribute {
             config: word(8),
             period_or_rate: word(16),
             flags: word(40),
+            clock_id: (word(88) >> 32) as i32,
             layout: Layout {
                 machine: Machine::default(),
                 sample_type: word(24),
@@ -232,6 +235,13 @@ impl Header {
             ));
         }
         Ok(())
+    }
+
+    /// Whether timestamps are of `CLOCK_MONOTONIC`, as with `perf record -k mono`.
+    pub fn is_monotonic(&self) -> bool {
+        (self.attributes.first()).is_some_and(|it| {
+            it.flags & FLAG_USE_CLOCKID != 0 && it.clock_id == libc::CLOCK_MONOTONIC
+        })
     }
 
     fn parse_feature(&mut self, feature: u64, fields: &mut Fields) -> Option<()> {

@@ -55,7 +55,7 @@ impl LocalFiles {
                 self.jit_maps
                     .entry(pid)
                     .or_insert_with(new_map)
-                    .add_dump(dump, 0);
+                    .add_dump(dump, header.is_monotonic().then_some(0));
                 return None;
             }
             Some(path) => Backing::Image(self.image(path, &line, header)),

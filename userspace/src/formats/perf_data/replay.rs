@@ -56,7 +56,7 @@ pub struct Replay {
 
 impl Replay {
     pub fn new(header: Header, detail: Detail, search: &Search) -> Self {
-        crate::sys::child::raise_file_limit();
+        crate::sys::inherited::raise_file_limit();
         let mut waiting = Batch::default();
         waiting.push(0, 0, 0, EventData::Rename(Name::new("swapper")));
         Self {
@@ -200,8 +200,9 @@ impl Replay {
         due.clear();
         std::mem::swap(due, later);
 
+        let needs_times = pipeline.names_need_times();
         let profile = pipeline.profile();
-        if let Some(totals) = &mut self.totals {
+        if let Some(totals) = self.totals.as_mut().filter(|_| !needs_times) {
             profile
                 .samples
                 .drain(..)
@@ -254,12 +255,9 @@ impl Replay {
             ..self.header.info.clone()
         };
         profile.info.notes.extend(earlier_notes);
-        match self.totals {
-            Some(totals) => profile.samples = totals.samples,
-            None => profile
-                .samples
-                .iter_mut()
-                .for_each(|sample| sample.time -= first),
+        profile.samples.iter_mut().for_each(|it| it.time -= first);
+        if let Some(totals) = self.totals {
+            totals.prepend_to(&mut profile.samples);
         }
         profile.move_processes_back(first);
         for sample in &mut profile.samples {
@@ -267,8 +265,9 @@ impl Replay {
         }
         self.files.place_kernel(&self.header, profile);
         let profile = std::mem::take(profile);
+        let end = (first + profile.info.duration).saturating_mul(1000);
         Ok(self
             .symbolizer
-            .name(pipeline.prepare_naming(profile), Patience::Final))
+            .name(pipeline.prepare_naming(profile, end), Patience::Final))
     }
 }

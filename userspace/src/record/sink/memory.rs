@@ -19,7 +19,9 @@ impl Memory {
 impl Sink for Memory {
     fn take(&mut self, pipeline: &mut Pipeline, _now: u64) {
         if let Some(totals) = &mut self.totals {
-            totals.take_from_all_cpus(&mut pipeline.profile().samples);
+            if !pipeline.names_need_times() {
+                totals.take_from_all_cpus(&mut pipeline.profile().samples);
+            }
             pipeline.profile().wakes.clear();
         }
     }
@@ -28,7 +30,7 @@ impl Sink for Memory {
         self.take(pipeline, now);
         let mut profile = pipeline.profile().clone();
         if let Some(totals) = &self.totals {
-            profile.samples = totals.samples.clone();
+            profile.samples.splice(..0, totals.samples.iter().copied());
         }
         profile
     }
@@ -43,7 +45,7 @@ impl Sink for Memory {
         self.take(pipeline, now);
         let mut profile = std::mem::take(pipeline.profile());
         if let Some(totals) = self.totals.take() {
-            profile.samples = totals.samples;
+            totals.prepend_to(&mut profile.samples);
         }
         profile
     }

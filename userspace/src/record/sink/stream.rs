@@ -83,12 +83,13 @@ impl Sink for Stream {
     }
 
     fn finish(self: Box<Self>, named: &mut Profile) -> io::Result<()> {
-        let mut writer = self.writer?;
-        // Naming adds the files of kernel modules.
-        writer.append(named)?;
-        writer.finish(named)?;
+        let written = self.writer.and_then(|mut writer| {
+            // Naming adds the files of kernel modules.
+            writer.append(named)?;
+            writer.finish(named)
+        });
         named.samples = self.totals.samples;
-        Ok(())
+        written
     }
 
     fn has_failed(&self) -> bool {

@@ -9,15 +9,18 @@ use nix::time::{ClockId, clock_gettime};
 pub const SECOND: u64 = 1_000_000_000;
 
 /// How far our time namespace is ahead. The kernel stamps events without regard to it.
-static NAMESPACE_OFFSET: LazyLock<i64> = LazyLock::new(|| {
-    // The file is of the namespace that our children get, which need not be ours.
-    let namespace = |name: &str| fs::read_link(format!("/proc/self/ns/{name}")).ok();
+static NAMESPACE_OFFSET: LazyLock<i64> = LazyLock::new(|| namespace_offset("self"));
+
+/// How far the `CLOCK_MONOTONIC` of `/proc/{process}` is ahead of the kernel's.
+pub fn namespace_offset(process: &str) -> i64 {
+    // The file is of the namespace that its children get, which need not be its own.
+    let namespace = |name: &str| fs::read_link(format!("/proc/{process}/ns/{name}")).ok();
     if namespace("time") != namespace("time_for_children") {
         return 0;
     }
-    let offsets = fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
-    monotonic_offset(&offsets).unwrap_or(0)
-});
+    let offsets = fs::read_to_string(format!("/proc/{process}/timens_offsets"));
+    monotonic_offset(&offsets.unwrap_or_default()).unwrap_or(0)
+}
 
 /// From a line `monotonic SECONDS NANOSECONDS`, in which only the seconds can be negative.
 fn monotonic_offset(offsets: &str) -> Option<i64> {

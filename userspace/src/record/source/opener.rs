@@ -82,9 +82,8 @@ impl Opener {
             None if line.path == VDSO.as_bytes() => Backing::Image(self.vdso(tid, line)),
             Some(path) if is_jitdump(path) => {
                 if let Ok(dump) = open(tid, time, line, path) {
-                    let old = dump.metadata().ok().filter(|_| time.is_none());
-                    self.jit_map(pid, tid)
-                        .add_dump(dump, old.map_or(0, |it| it.len()));
+                    let offset = clock::namespace_offset(&tid.to_string());
+                    self.jit_map(pid, tid).add_dump(dump, Some(offset));
                 }
                 Backing::Data(path.into())
             }
@@ -251,7 +250,8 @@ impl Opener {
             let started = seconds(ClockId::CLOCK_REALTIME).saturating_sub(age);
             let (own_pid, owner) = procfs::identity(tid).unzip();
             let folder = PathBuf::from(format!("/proc/{tid}"));
-            let map = JitMap::of_process(&folder, own_pid.unwrap_or(pid), owner, started);
+            let map =
+                JitMap::of_process(&folder, own_pid.unwrap_or(pid), owner, started, clock::now);
             map.hold();
             Arc::new(map)
         });

@@ -126,9 +126,9 @@ fn status_field<'a>(status: &'a str, name: &str) -> impl DoubleEndedIterator<Ite
     line.unwrap_or_default().split_whitespace()
 }
 
-/// A bit of a mask in our own status.
-fn own_bit(field: &str, bit: i32) -> bool {
-    let status = text("/proc/self/status").unwrap_or_default();
+/// A bit of a mask in a process's status.
+fn status_bit(process: impl std::fmt::Display, field: &str, bit: i32) -> bool {
+    let status = text(format!("/proc/{process}/status")).unwrap_or_default();
     let mask = status_field(&status, field)
         .next()
         .and_then(|hex| u128::from_str_radix(hex, 16).ok());
@@ -137,7 +137,7 @@ fn own_bit(field: &str, bit: i32) -> bool {
 
 /// In our own user namespace.
 pub fn has_capability(capability: i32) -> bool {
-    own_bit("CapEff", capability)
+    status_bit("self", "CapEff", capability)
 }
 
 pub fn has_seccomp_filter() -> bool {
@@ -146,7 +146,11 @@ pub fn has_seccomp_filter() -> bool {
 }
 
 pub fn ignores_signal(signal: i32) -> bool {
-    own_bit("SigIgn", signal - 1)
+    status_bit("self", "SigIgn", signal - 1)
+}
+
+pub fn is_signal_pending(pid: u32, signal: i32) -> bool {
+    status_bit(pid, "ShdPnd", signal - 1)
 }
 
 pub fn process_of(tid: u32) -> Option<u32> {

@@ -67,13 +67,13 @@ impl Unwind {
     }
 }
 
-/// Whether runtimes get any special treatment.
+/// Whether a runtime's own structures are read. No setting changes the target.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Runtimes {
-    /// Show Python's functions, and have Node and the JVM name their code
+    /// With the module, read Python's frames from its memory
     #[default]
     Auto,
-    /// Change nothing in the command, and read nothing of a runtime
+    /// Read nothing of a runtime's memory
     Off,
 }
 

@@ -25,6 +25,9 @@ const MAX_INSTRUCTIONS: usize = 2000;
 /// How many lines or instructions before and after a sampled one are near it.
 const CONTEXT: u32 = 6;
 
+const UNTRUSTED_PATH: &str = "Source text is left out: this user did not record the profile on this \
+    machine since its last boot, and no program here with the recorded build id names the file.";
+
 #[derive(Default, Serialize)]
 pub struct Code {
     symbol: u64,
@@ -50,6 +53,8 @@ struct Places {
     locations: Vec<LocationId>,
     /// With their context.
     lines: BTreeSet<(Name, u32)>,
+    /// For each source file, a location for which the profile names it.
+    paths: FxHashMap<Name, LocationId>,
 }
 
 /// The tables must hold the page's locations already.
@@ -82,6 +87,13 @@ pub fn encode(
             symbol: tables.symbols.number(function.0),
             ..Code::default()
         };
+        // A stranger's profile may name any file of ours, and the page would carry it back.
+        for (path, &location) in places.paths.iter().filter(|_| !profile.info.is_own) {
+            if !annotator.source_paths(profile, location).contains(path) {
+                places.lines.retain(|(it, _)| it != path);
+                code.notes = vec![UNTRUSTED_PATH.into()];
+            }
+        }
         if listed.contains(&function) {
             match annotator.instructions_at(profile, function, &places.locations) {
                 Ok(listing) => {
@@ -100,7 +112,7 @@ pub fn encode(
                 code.text.push((tables.paths.number(path), line, text));
             }
         }
-        code.notes = sources.warnings;
+        code.notes.extend(sources.warnings);
         all.push(code);
     }
     Ok(all)
@@ -132,6 +144,7 @@ fn find_places(
             let places = all.entry(frame.function).or_default();
             if let Some((path, line)) = &frame.source {
                 let near = line.saturating_sub(CONTEXT)..=line.saturating_add(CONTEXT);
+                places.paths.insert(path.clone(), location);
                 places.lines.extend(near.map(|line| (path.clone(), line)));
             }
         }

@@ -36,7 +36,7 @@ pub fn encode(diff: &Diff, runs: &[Run], sides: [&Selection; 2]) -> Value {
     let least = comparison.threshold(basis, diff.least);
     let mut symbols = Symbols::default();
     let mut changes = Vec::new();
-    for change in &comparison.changes {
+    for change in comparison.changes.iter().chain(&comparison.cpu_wait) {
         let [own, total] = change.shifts(basis);
         changes.push(json!({
             "symbol": symbols.number(&change.symbol),

@@ -56,9 +56,10 @@ pub fn write_difference(
     let mut columns = Columns::default();
     let before = recording::encode(sides[0], options, &mut columns)?;
     let after = recording::encode(sides[1], options, &mut columns)?;
+    let compared = sides.map(Selection::without_preemption);
     let data = json!({
         "recordings": [&before.data, &after.data],
-        "comparison": comparison::encode(diff, runs, sides),
+        "comparison": comparison::encode(diff, runs, compared.each_ref()),
     });
     document::write(&data, &columns, out)?;
     Ok(remark(&[before, after]))

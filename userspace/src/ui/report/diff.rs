@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::Style;
 use super::numbers::{counted, grouped, quantity};
 use super::table::Table;
-use crate::analysis::{Basis, Calls, Change, Comparison, Scale, Shift, WALL};
+use crate::analysis::{Account, Basis, Calls, Change, Comparison, Scale, Shift, WALL};
 
 /// Of the changes within noise, the largest few are shown, to give the scale of it.
 const MAX_NOISE: usize = 5;
@@ -18,7 +18,10 @@ const MAX_CALLERS: usize = 5;
 pub struct Recording {
     pub name: String,
     pub calls: Calls,
+    pub account: Account,
     pub lost: u64,
+    /// Its coverage, if that is notably low.
+    pub shortfall: Option<f64>,
 }
 
 /// What to show of a comparison.
@@ -100,6 +103,9 @@ impl Diff<'_> {
         if self.comparison.scale == Some(Scale::Samples) {
             remarks.push("Samples stand for time only if both sides were sampled at one rate.");
         }
+        if self.comparison.cpu_wait.is_some() {
+            remarks.push("Waiting for a CPU depends on the machine's load, and is left out.");
+        }
         if self.basis == Basis::Share {
             remarks.push("Changes are in points of each profile's own 100%.");
         }
@@ -174,6 +180,14 @@ impl Diff<'_> {
             let title = format!("{title} in what they call");
             self.write_table(&title, &callers, self.most.min(MAX_CALLERS), style, out)?;
         }
+        let cpu_wait = comparison
+            .cpu_wait
+            .as_ref()
+            .filter(|_| basis == Basis::Amount);
+        if let Some(change) = cpu_wait {
+            writeln!(out, "{}", style.dim("Left out"))?;
+            self.write_rows(&[change], style, out)?;
+        }
         let visible = comparison.threshold(basis, 0.05);
         let mut noise = with_sign(None);
         noise.retain(|change| change.shifts(basis)[0].change().abs() >= visible);
@@ -196,7 +210,11 @@ impl Diff<'_> {
             count if count < changes.len() => writeln!(out, "{title}: the first {count} of {all}")?,
             _ => writeln!(out, "{title}: {all}")?,
         }
-        let rows = shown.iter().map(|it| (self.cells(it), &it.symbol));
+        self.write_rows(shown, style, out)
+    }
+
+    fn write_rows(&self, changes: &[&Change], style: Style, out: &mut dyn Write) -> io::Result<()> {
+        let rows = changes.iter().map(|it| (self.cells(it), &it.symbol));
         let table = Table {
             headings: vec!["Self was", "is", "Change", "Noise", "Total"],
             subject: "Function",
@@ -264,12 +282,14 @@ impl Diff<'_> {
             });
             time["percent"] = json!(whole.percent(whole.change()));
             time["significant"] = json!(whole.is_real(0.0));
+            time["accounted"] = json!(comparison.is_accounted);
             time
         });
         let report = json!({
             "before": side(self.sides[0]),
             "after": side(self.sides[1]),
             "time": time,
+            "waiting_for_cpu": comparison.cpu_wait.as_ref().map(|it| shift(&it.own_amount)),
             "functions": comparison.changes.iter().map(function).collect::<Vec<_>>(),
         });
         writeln!(out, "{report:#}")

@@ -14,6 +14,7 @@ mod lives_tests;
 mod loss_advice;
 pub mod numbers;
 mod quality;
+mod runtime_advice;
 mod sources;
 mod style;
 mod summary;

@@ -1,8 +1,9 @@
 //! The Quality lines: how far a profile can be trusted, with the cause and remedy of each gap.
 
-use super::loss_advice;
 use super::numbers::{counted, grouped, percent};
+use super::{loss_advice, runtime_advice};
 use crate::analysis::{Coverage, Gap, Quality};
+use crate::profile::python::NOT_SHOWN;
 use crate::profile::{File, FileKind, Info, Losses, Profile, StackEnd, SymbolStatus};
 
 /// Gaps smaller than this share of the samples are not worth a line.
@@ -56,10 +57,18 @@ fn losses(losses: &Losses) -> String {
 
 /// The biggest gaps, each with its cause and remedy, then the recording's own notes.
 pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
-    let notable = |&&(_, count): &&(Gap, u64)| count as f64 >= NOTABLE * quality.samples as f64;
+    let least = (NOTABLE * quality.samples as f64).max(1.0);
+    let missing_names = runtime_advice::missing_names(quality, least);
+    let notable = |&&(_, count): &&(Gap, u64)| count as f64 >= least;
     let explain = |&(gap, count): &(Gap, u64)| {
         let file = |id| &profile.files[id];
         let cause = match gap {
+            // The runtime's flags are the remedy for both.
+            Gap::Unnamed(id) | Gap::Cut(_, Some(id))
+                if file(id).kind == FileKind::Jit && !missing_names.is_empty() =>
+            {
+                return None;
+            }
             Gap::Unnamed(id) => why_unnamed(file(id)),
             Gap::Cut(end, id) => why_cut(&profile.info, end, id.map(file))?,
             Gap::SignalStack => "were taken in a signal handler that has a stack of its own \
@@ -70,8 +79,12 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
         Some(format!("{share} of samples {cause}."))
     };
     let gaps = quality.gaps.iter().filter(notable).filter_map(explain);
+    let notes = profile.info.notes.iter().map(|note| note.to_string());
+    let (of_python, notes): (Vec<_>, Vec<_>) = notes.partition(|it| it.starts_with(NOT_SHOWN));
     // What is missing altogether comes first.
-    let mut lines = Vec::from_iter(loss_advice::elsewhere(profile));
+    let mut lines = [missing_names.clone(), of_python].concat();
+    lines.extend(runtime_advice::stale_names(profile, quality, least));
+    lines.extend(loss_advice::elsewhere(profile));
     if let Some(coverage) = Coverage::of(&profile.info) {
         lines.extend(loss_advice::shortfall(&profile.info, &coverage));
     }
@@ -85,7 +98,7 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
         ));
     }
     lines.extend(Some(profile.info.incomplete.to_string()).filter(|text| !text.is_empty()));
-    lines.extend(profile.info.notes.iter().map(|note| note.to_string()));
+    lines.extend(notes);
     lines
 }
 
@@ -93,10 +106,7 @@ fn why_unnamed(file: &File) -> String {
     const DEBUG_FILES: &str = "install its debug package, set DEBUGINFOD_URLS or pass --debug-dir";
     let name = file.short_name();
     match (file.kind, file.symbol_status) {
-        (FileKind::Jit, _) => "end in generated code with no name: have the runtime write a perf \
-            map (node --perf-basic-prof --interpreted-frames-native-stack; java \
-            -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit -XX:+PreserveFramePointer)"
-            .into(),
+        (FileKind::Jit, _) => "end in generated code that is in no perf map or jitdump".into(),
         (_, SymbolStatus::Hidden) => {
             "end in the kernel, which hides its addresses: record as root, or \
             lower kernel.kptr_restrict"

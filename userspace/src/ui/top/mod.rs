@@ -17,6 +17,7 @@ use crate::analysis::{Filter, Space};
 use crate::profile::{Name, Profile, capture};
 use crate::record::Collector;
 use crate::record::source::Target;
+use crate::sys::stderr;
 use crate::ui::report::Style;
 use crate::ui::report::numbers::counted;
 use crate::ui::view::Screen;
@@ -96,7 +97,7 @@ impl Top {
     /// Prints a table of `rows` functions at each refresh, `count` times or until the target ends.
     pub fn print(mut self, count: Option<u64>, rows: usize, out: &mut impl Write) -> Result<()> {
         for note in &self.collector.facts().notes {
-            eprintln!("sysprof-rs: {note}");
+            stderr::say(note);
         }
         let mut due = Instant::now();
         for _ in 0..count.unwrap_or(u64::MAX) {

@@ -22,7 +22,7 @@ use std::time::Duration;
 use anyhow::Result;
 pub use keys::edit;
 
-use crate::analysis::Filter;
+use crate::analysis::{Filter, Selection};
 use crate::code::symbols::Search;
 use crate::profile::{Name, Profile, capture};
 use crate::ui::export::Format;
@@ -73,7 +73,10 @@ fn save(app: &App, path: &Path) -> String {
                 no_source: false,
                 search: app.debug_files.clone(),
             };
-            (app.selection()).and_then(|it| format.export(&it, &options, path))
+            let mut profile = app.profile.clone();
+            profile.redact_arguments();
+            let selection = Selection::new(&profile, &app.filter);
+            selection.and_then(|it| format.export(&it, &options, path))
         }
         None => capture::save(path, &app.profile).map(|()| None),
     };

@@ -2,7 +2,7 @@
 
 use crate::code::python::{Interpreter, Unsupported};
 use crate::code::symbols::program;
-use crate::profile::python::{self, SeenInterpreter};
+use crate::profile::python::{self, NOT_SHOWN, SeenInterpreter};
 use crate::profile::{File, Profile};
 use crate::record::source::Runtimes;
 
@@ -48,7 +48,7 @@ fn with_module(file: &File, seen: SeenInterpreter, runtimes: Runtimes) -> Option
              CPython 3.10 to 3.14, and root for another user's process"
         ),
     };
-    Some(format!("Python's functions are not shown: {cause}."))
+    Some(format!("{NOT_SHOWN}: {cause}."))
 }
 
 fn with_perf(file: &File, seen: SeenInterpreter) -> String {
@@ -63,12 +63,14 @@ fn with_perf(file: &File, seen: SeenInterpreter) -> String {
     });
     let name = file.short_name();
     let remedy = match has_trampolines {
-        Some(true) => "use the module, or start Python with `-X perf`".into(),
+        Some(true) => "run `python -X perf`, or set PYTHONPERFSUPPORT=1 behind a wrapper, though \
+                       some programs crash so; or use the module"
+            .into(),
         Some(false) => format!(
-            "they need the module (Python 3.10 or later), or with perf Python 3.12 or later, \
-             which {name} is not"
+            "they need the module (Python 3.10 or later), or `python -X perf` from Python 3.12 on, \
+             which {name} lacks"
         ),
         None => "they need the module, or Python 3.12 or later with `-X perf`".into(),
     };
-    format!("Python's functions are not shown: {remedy}.")
+    format!("{NOT_SHOWN}: {remedy}.")
 }

@@ -1,0 +1,164 @@
+//! Keeps a recording whose output has failed: a full disk, a deleted folder, a closed pipe.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read, Seek, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use anyhow::{Context, Result, anyhow};
+
+use crate::profile::{Detail, Name, Profile, capture};
+use crate::sys::output::{Access, Output};
+use crate::sys::stderr;
+
+/// `a.old.svg` for `a.svg`.
+pub fn with_infix(path: &Path, infix: &str) -> PathBuf {
+    let mut name = path.file_stem().unwrap_or_default().to_owned();
+    name.push(format!(".{infix}."));
+    name.push(path.extension().unwrap_or("sysprof".as_ref()));
+    path.with_file_name(name)
+}
+
+/// The first of `a.1.svg`, `a.2.svg` and so on that is free.
+pub fn unused_name(path: &Path) -> PathBuf {
+    let mut names = (1..).map(|number: u64| with_infix(path, &number.to_string()));
+    let name = names.find(|name| name.symlink_metadata().is_err());
+    name.expect("the numbers do not end")
+}
+
+/// Has `fill` write a private file, and returns that open.
+fn write_new(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<File> {
+    let mut output = Output::create(path, Access::Private)?;
+    output.write(fill)?;
+    let file = output.file()?.into();
+    output.commit()?;
+    Ok(file)
+}
+
+/// Writes a new file that is named after `name`, in the first folder that takes it. It says where,
+/// and why, even under `--quiet`.
+pub fn write_elsewhere(
+    name: &Path,
+    why: &anyhow::Error,
+    mut fill: impl FnMut(&mut dyn Write) -> Result<()>,
+) -> Option<(PathBuf, File)> {
+    let folders = [PathBuf::new(), std::env::temp_dir(), "/var/tmp".into()];
+    let mut folders = (folders.into_iter().chain(std::env::home_dir())).chain(["/dev/shm".into()]);
+    let (path, file) = folders.find_map(|folder| {
+        let path = unused_name(&folder.join(name));
+        Some((path.clone(), write_new(&path, &mut fill).ok()?))
+    })?;
+    stderr::say(Name::new(format!(
+        "{why:#}; writing {} instead",
+        path.display()
+    )));
+    Some((path, file))
+}
+
+/// A regular file to which a capture is streamed. It moves, whole, when it cannot stay.
+#[derive(Clone)]
+pub struct MovableCapture(Arc<Mutex<State>>);
+
+struct State {
+    file: File,
+    length: u64,
+    /// Where it should be. `None` until recording has begun.
+    path: Option<PathBuf>,
+}
+
+impl MovableCapture {
+    pub fn new(file: File) -> Self {
+        let state = State {
+            file,
+            length: 0,
+            path: None,
+        };
+        Self(Arc::new(state.into()))
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().expect("no writer has panicked")
+    }
+
+    pub fn set_path(&self, path: PathBuf) {
+        self.state().path = Some(path);
+    }
+
+    /// Sees to it that the capture has a name, and returns that.
+    pub fn settle(&self) -> Result<PathBuf> {
+        let mut state = self.state();
+        let path = state.path.clone().context("recording has not begun")?;
+        if state.is_at(&path) {
+            return Ok(path);
+        }
+        let why = match path.symlink_metadata() {
+            Ok(_) => anyhow!("another file has taken the place of {}", path.display()),
+            // As after a `make clean`.
+            Err(_) => match write_new(&path, |out| state.copy_to(out)) {
+                Ok(file) => {
+                    state.file = file;
+                    return Ok(path);
+                }
+                Err(why) => why,
+            },
+        };
+        state.move_elsewhere(&why, &[]).ok_or(why)
+    }
+
+    /// The finished capture, with the times of its samples.
+    pub fn read(&self) -> Result<Profile> {
+        let mut file = &self.state().file.try_clone()?;
+        file.rewind()?;
+        capture::read(BufReader::new(file), Detail::Timeline)
+    }
+}
+
+impl State {
+    fn is_at(&self, path: &Path) -> bool {
+        let identity = |it: io::Result<fs::Metadata>| it.ok().map(|it| (it.dev(), it.ino()));
+        identity(fs::metadata(path)) == identity(self.file.metadata())
+    }
+
+    fn copy_to(&self, out: &mut dyn Write) -> Result<()> {
+        (&self.file).rewind()?;
+        io::copy(&mut (&self.file).take(self.length), out)?;
+        Ok(())
+    }
+
+    /// Goes on in a copy, to which `more` is appended.
+    fn move_elsewhere(&mut self, why: &anyhow::Error, more: &[u8]) -> Option<PathBuf> {
+        let old = self.path.clone()?;
+        let (path, file) = write_elsewhere(old.file_name()?.as_ref(), why, |out| {
+            self.copy_to(out)?;
+            Ok(out.write_all(more)?)
+        })?;
+        // The part would pass for the recording, and its room may be needed.
+        if self.is_at(&old) {
+            let _ = fs::remove_file(old);
+        }
+        self.file = file;
+        self.length += more.len() as u64;
+        self.path = Some(path.clone());
+        Some(path)
+    }
+}
+
+impl Write for MovableCapture {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let mut state = self.state();
+        match state.file.write_all(bytes) {
+            Ok(()) => state.length += bytes.len() as u64,
+            Err(error) => {
+                let path = state.path.clone().unwrap_or_default();
+                let why = anyhow!("cannot write {}: {error}", path.display());
+                state.move_elsewhere(&why, bytes).ok_or(error)?;
+            }
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

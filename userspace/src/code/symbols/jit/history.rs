@@ -1,0 +1,150 @@
+//! The functions that have had an address, one after another, and when each got it.
+
+use std::collections::VecDeque;
+use std::ops::{Range, RangeInclusive};
+use std::sync::Arc;
+
+use crate::profile::Name;
+use crate::profile::name::any_of;
+
+/// The loads that are kept for all addresses together. Each keeps its newest.
+const MAX_LOADS: usize = 1 << 20;
+const MIN_LOADS_PER_ADDRESS: usize = 8;
+/// A forged file may have every record cover every address. A real one stays far below this many
+/// pairs of the two.
+const MAX_MATCHES: usize = 1 << 26;
+
+/// A function took an address at some time within `loaded`, in nanoseconds of the samples' clock.
+#[derive(Clone, Debug, PartialEq)]
+struct Load<N> {
+    /// `None` stands for all those before, which were not kept.
+    name: Option<N>,
+    loaded: RangeInclusive<u64>,
+}
+
+/// Oldest first. The first load is taken to hold from the beginning, since a runtime that starts
+/// to log late lists the code that it has by then.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct History(Arc<[Load<Name>]>);
+
+impl History {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The loads whose code may have been at the address at some time within `time`.
+    pub fn candidates(&self, time: RangeInclusive<u64>) -> Range<usize> {
+        let certain = self.0.partition_point(|it| it.loaded.end() <= time.start());
+        let possible = self.0.partition_point(|it| it.loaded.start() <= time.end());
+        let first = certain.saturating_sub(1);
+        first..possible.max(first + 1).min(self.0.len())
+    }
+
+    /// Their names, newest first, as in `new or old`.
+    pub fn name(&self, candidates: Range<usize>) -> Option<Name> {
+        let loads = &self.0[candidates];
+        loads.last()?.name.as_ref()?;
+        let forgotten = Name::new("..");
+        any_of(
+            loads
+                .iter()
+                .rev()
+                .map(|it| it.name.as_ref().unwrap_or(&forgotten)),
+        )
+    }
+}
+
+/// Gathers the histories of some addresses from a file's records. Memory follows the addresses, not
+/// the file. `N` is a name, or a way to find one.
+pub struct Histories<'a, N> {
+    addresses: &'a [u64],
+    sorted: Vec<u64>,
+    /// By the index in `sorted`.
+    loads: Vec<VecDeque<Load<N>>>,
+    matches: usize,
+}
+
+impl<'a, N: Clone> Histories<'a, N> {
+    pub fn new(addresses: &'a [u64]) -> Self {
+        let mut sorted = addresses.to_vec();
+        sorted.sort_unstable();
+        Self {
+            addresses,
+            loads: vec![VecDeque::new(); sorted.len()],
+            sorted,
+            matches: 0,
+        }
+    }
+
+    /// Takes the file's next record. Returns false if no more should be read.
+    pub fn add(
+        &mut self,
+        (start, size): (u64, u64),
+        loaded: RangeInclusive<u64>,
+        name: impl FnOnce() -> N,
+    ) -> bool {
+        let index = |address| self.sorted.partition_point(|&it| it < address);
+        let covered = index(start)..index(start.saturating_add(size));
+        if covered.is_empty() {
+            return true;
+        }
+        self.matches += covered.len();
+        let most = (MAX_LOADS / self.sorted.len()).max(MIN_LOADS_PER_ADDRESS);
+        let name = Some(name());
+        let load = Load { name, loaded };
+        for loads in &mut self.loads[covered] {
+            if loads.len() == most {
+                loads.pop_front();
+                loads[0].name = None;
+            }
+            loads.push_back(load.clone());
+        }
+        self.matches < MAX_MATCHES
+    }
+
+    /// In the order of the addresses.
+    pub fn finish(self, mut resolve: impl FnMut(&N) -> Option<Name>) -> Vec<History> {
+        if self.matches >= MAX_MATCHES {
+            // The records that were not read may have replaced any name.
+            return vec![History::default(); self.addresses.len()];
+        }
+        let history = |&address: &u64| {
+            let loads = self.loads[self.sorted.partition_point(|&it| it < address)].iter();
+            let loads = loads.map(|load| Load {
+                name: load.name.as_ref().and_then(&mut resolve),
+                loaded: load.loaded.clone(),
+            });
+            let mut loads: Vec<_> = loads.collect();
+            loads.dedup_by(|later, earlier| later.name == earlier.name);
+            History(loads.into())
+        };
+        self.addresses.iter().map(history).collect()
+    }
+}
+
+#[cfg(test)]
+impl History {
+    pub fn name_at(&self, time: RangeInclusive<u64>) -> String {
+        self.name(self.candidates(time)).unwrap_or_default().into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_load_that_was_not_kept_never_gets_a_later_name() {
+        let addresses: Vec<u64> = (0..MAX_LOADS as u64 / 8).collect();
+        let mut histories = Histories::new(&addresses);
+        for time in 1..=20 {
+            histories.add((0, 1), time..=time, || Name::new(format!("f{time}")));
+        }
+        let history = &histories.finish(|name| Some(name.clone()))[0];
+        let names = [3..=3, 13..=13, 13..=14, 14..=14, 0..=30].map(|time| history.name_at(time));
+        assert_eq!(
+            names,
+            ["", "", "f14 or ..", "f14", "f20 or f19 or f18 or .."]
+        );
+    }
+}

@@ -1,0 +1,40 @@
+//! Names generated code from the perf map or the jitdump that its process wrote.
+//!
+//! A JIT reuses addresses, so an address has a [`History`] of names, and a sample's time picks one.
+
+mod history;
+mod jitdump;
+pub mod perf_map;
+mod reuse;
+
+use std::io::Seek;
+
+pub use history::History;
+pub use reuse::Reuse;
+
+use crate::code::image::JitMap;
+use crate::profile::SymbolStatus;
+
+/// The history of each of these addresses.
+pub fn look_up(map: Option<&JitMap>, addresses: &[u64]) -> (SymbolStatus, Vec<History>) {
+    let mut status = SymbolStatus::Missing;
+    let mut histories = vec![History::default(); addresses.len()];
+    let Some(map) = map else {
+        return (status, histories);
+    };
+    if let Some(file) = map.hold().filter(|file| (&**file).rewind().is_ok()) {
+        status = SymbolStatus::Found;
+        histories = perf_map::look_up(&*file, &map.growth(), addresses);
+    }
+    if let Some((dump, clock_offset)) = map.dump() {
+        status = SymbolStatus::Found;
+        // Its timestamps are exact, so it is believed before the map.
+        let in_dump = jitdump::look_up(dump, clock_offset, addresses);
+        for (history, in_dump) in histories.iter_mut().zip(in_dump) {
+            if !in_dump.is_empty() {
+                *history = in_dump;
+            }
+        }
+    }
+    (status, histories)
+}

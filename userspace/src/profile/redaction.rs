@@ -1,0 +1,141 @@
+//! Takes the arguments out of a profile that is to be shared: they can hold passwords and tokens.
+//!
+//! What is left of a command line is its program, and the base names of the arguments that are
+//! plainly source files, so that a build's compilations can be told apart.
+
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
+
+use super::{Name, Profile};
+
+/// The kernel's limit on a task's name.
+const COMM_BYTES: usize = 15;
+
+fn regex(pattern: &str) -> Regex {
+    Regex::new(pattern).expect("the pattern is valid")
+}
+
+static SOURCE_FILE: LazyLock<Regex> = LazyLock::new(|| {
+    regex(concat!(
+        r"^[\w./][\w./+-]*\.(c|cc|cpp|cxx|C|h|hh|hpp|m|mm|s|S|cu|rs|go|zig|swift|f|f90|F90|",
+        r"java|kt|scala|cs|ml|hs|erl|ex|py|rb|php|pl|lua|jl|js|mjs|cjs|jsx|ts|tsx|sh)$"
+    ))
+});
+/// An option whose value is no source file, however it looks.
+static SECRET_OPTION: LazyLock<Regex> =
+    LazyLock::new(|| regex(r"(?i)^-(p|[^=]*(pass|pw|secret|token|key|auth|cred)[^=]*)$"));
+/// The targets that are no command.
+static PLAIN_TARGET: LazyLock<Regex> =
+    LazyLock::new(|| regex(r"^(all processes|(pid|thread) [\d,]+|cgroup \S+|\d+ files)$"));
+
+fn base_name(word: &str) -> &str {
+    word.rsplit('/').next().unwrap_or(word)
+}
+
+/// `comm` is the kernel's name for the process, if that is known.
+fn redact(line: &str, comm: Option<&str>) -> Name {
+    // The arguments were joined with blanks, so a word need not be a whole one.
+    let words: Vec<&str> = line.split(' ').collect();
+    let first = base_name(words[0]);
+    // The first word may also be a part of a path with blanks, or a title that the process set.
+    let program = comm.filter(|comm| !line.is_empty() && !first.starts_with(comm));
+    let mut kept = vec![program.unwrap_or(first)];
+    for pair in words.windows(2) {
+        let name = base_name(pair[1]);
+        if SOURCE_FILE.is_match(pair[1]) && !SECRET_OPTION.is_match(pair[0]) && name != kept[0] {
+            kept.push(name);
+        }
+    }
+    Name::new(kept.join(" "))
+}
+
+impl Profile {
+    pub fn redact_arguments(&mut self) {
+        let mut comms = vec![None; self.processes.len()];
+        for thread in &mut self.threads {
+            match thread.process_id {
+                Some(id) => comms[id.index()] = Some(thread.process.clone()),
+                // Some formats name a process by its command line.
+                None if thread.process.len() > COMM_BYTES || thread.process.contains(" -") => {
+                    let name = redact(&thread.process, None);
+                    if thread.name == thread.process {
+                        thread.name = name.clone();
+                    }
+                    thread.process = name;
+                }
+                None => {}
+            }
+        }
+        let mut target = None;
+        for (process, comm) in self.processes.iter_mut().zip(comms) {
+            let line = redact(&process.command_line, comm.as_deref());
+            if process.command_line == self.info.target {
+                target.get_or_insert(line.clone());
+            }
+            process.command_line = line;
+        }
+        if !PLAIN_TARGET.is_match(&self.info.target) {
+            self.info.target = target.unwrap_or_else(|| redact(&self.info.target, None));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::profile::Thread;
+
+    #[test]
+    fn only_the_program_and_its_source_files_are_left() {
+        for (line, comm, left) in [
+            (
+                "/usr/lib/cc1 -quiet -DKEY=x src/lex.c -o lex.s",
+                "cc1",
+                "cc1 lex.c lex.s",
+            ),
+            ("sh -c mysql --password=hunter2.sh", "sh", "sh"),
+            (
+                "python3 -u app.py --api-key hunter2.py -p x.c",
+                "python3",
+                "python3 app.py",
+            ),
+            (
+                "curl https://me:hunter2@host/a.js TOKEN=b.js",
+                "curl",
+                "curl",
+            ),
+            ("/opt/my app/server hunter2", "server", "server"),
+            ("/bin/sh ./build.sh hunter2", "build.sh", "build.sh"),
+            (
+                "./a-very-long-program-name x",
+                "a-very-long-pro",
+                "a-very-long-program-name",
+            ),
+            ("", "kworker/0:1", ""),
+        ] {
+            assert_eq!(&*redact(line, Some(comm)), left);
+        }
+    }
+
+    #[test]
+    fn a_title_or_a_process_name_is_redacted_if_it_may_be_a_command_line() {
+        for (name, left) in [
+            ("all processes", "all processes"),
+            ("pid 1,2", "pid 1,2"),
+            ("perf record -g ./app hunter2", "perf"),
+            ("db -p hunter2", "db"),
+        ] {
+            let mut profile = Profile::default();
+            profile.info.target = Name::new(name);
+            profile.threads.push(Thread {
+                process: Name::new(name),
+                name: Name::new(name),
+                ..Thread::default()
+            });
+            profile.redact_arguments();
+            let Thread { process, name, .. } = &profile.threads[0];
+            assert_eq!([&*profile.info.target, &**process, &**name], [left; 3]);
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! A target runs as it would alone.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
+
+use crate::programs::SOURCES;
+use crate::support::recording::{Running, wait_until};
+use crate::support::{BINARY, Scratch, stdout, succeed};
+
+const PROFILERS: [&str; 2] = ["record -q -b perf --", "agent -q -b perf --dir cuts --"];
+
+/// Each prints its arguments, its environment and its signal masks, and exits with 7.
+const PROBES: [&[&str]; 4] = [
+    &[
+        "sh",
+        "-c",
+        "cat /proc/$$/cmdline /proc/$$/environ; exec awk '/^Sig(Ign|Blk)/; END {exit 7}' /proc/self/status",
+    ],
+    &[
+        "/usr/bin/python3",
+        "-c",
+        "for name in 'cmdline', 'environ': print(open('/proc/self/' + name).read())\n\
+         print([it for it in open('/proc/self/status') if it[:6] in ('SigIgn', 'SigBlk')]); exit(7)",
+    ],
+    &[
+        "node",
+        "-e",
+        "const read = (name) => require('fs').readFileSync('/proc/self/' + name, 'utf8');
+         console.log(process.execArgv, read('cmdline'), read('environ'));
+         console.log(read('status').match(/Sig(Ign|Blk).*/g)); process.exitCode = 7",
+    ],
+    &["java", "Probe"],
+];
+
+#[test]
+fn arguments_environment_signals_and_status_are_the_same_with_and_without_us() {
+    let scratch = Scratch::new();
+    scratch.install_script("Probe.java");
+    succeed(scratch.command("javac").arg("Probe.java"));
+    for probe in PROBES {
+        for caller in ["", "trap '' PIPE HUP USR1 INT;"] {
+            let run = |profiler: &str| {
+                let line = format!("{caller} exec {profiler} \"$@\"");
+                let mut shell = scratch.command("sh");
+                let output = shell
+                    .args(["-c", &line, BINARY])
+                    .args(probe)
+                    .arg("a b")
+                    .output();
+                let output = output.unwrap();
+                let text = [output.stdout, output.stderr].concat();
+                (output.status.code(), String::from_utf8(text).unwrap())
+            };
+            let alone = run("");
+            assert!(
+                alone.0 == Some(7) && alone.1.contains("SigIgn"),
+                "{alone:?}"
+            );
+            for profiler in PROFILERS {
+                assert_eq!(run(&format!("\"$0\" {profiler}")), alone, "{profiler}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_command_gets_the_callers_limits_and_descriptors() {
+    let scratch = Scratch::new();
+    let probe =
+        "ulimit -n; nice; ls -A; for n in 0 1 2 3 4 5; do test -e /proc/$$/fd/$n; echo $?; done";
+    let run = |profiler: &str| {
+        let line = format!("ulimit -Sn 200; exec {profiler} sh -c \"$1\" <&-");
+        stdout(scratch.command("sh").args(["-c", &line, BINARY, probe]))
+    };
+    assert_eq!(run(""), run("\"$0\" record -b perf -o out.html --"));
+}
+
+#[test]
+fn a_signal_reaches_the_command_once_whether_it_is_sent_to_us_or_to_the_group() {
+    let scratch = Scratch::new();
+    scratch.install("signalled", "app");
+    for (profiler, mode) in [
+        (PROFILERS[0], ""),
+        (PROFILERS[0], "alone"),
+        (PROFILERS[1], ""),
+    ] {
+        let mut command = scratch.sysprof(&profiler.split(' ').collect::<Vec<_>>());
+        command.args(["./app", mode]).process_group(0);
+        let mut running = Running::ready(&mut command);
+        let mut lines = BufReader::new(running.0.stdout.take().unwrap()).lines();
+        let (us, group) = (running.pid(), format!("-{}", running.pid()));
+        let kill = |signal: i32, whom: &str| {
+            let line = format!("kill -{signal} {whom}");
+            succeed(scratch.command("bash").args(["-c", &line]));
+        };
+        // We take signals in turn, so a second copy of one would come before the next that is for us.
+        for (signal, whom) in [
+            (libc::SIGUSR1, &us),
+            (libc::SIGUSR2, &group),
+            (libc::SIGWINCH, &us),
+            (libc::SIGTERM, &group),
+            (libc::SIGRTMIN(), &us),
+            (libc::SIGINT, &us),
+        ] {
+            kill(signal, whom);
+            assert_eq!(
+                lines.next().unwrap().unwrap(),
+                signal.to_string(),
+                "{profiler} {mode}"
+            );
+        }
+        kill(libc::SIGRTMAX(), &us);
+        assert!(lines.next().is_none());
+        assert!(running.0.wait().unwrap().success());
+    }
+}
+
+#[test]
+fn sigusr1_does_not_end_a_recording() {
+    let scratch = Scratch::new();
+    scratch.install("shapes", "app");
+    let app = Running::ready(scratch.command("./app").arg("forever"));
+    let mut recorder = Running::start(&mut scratch.recorder(&["-q", "-p", &app.pid()]));
+    wait_until(|| scratch.path("capture").exists());
+    recorder.signal(nix::sys::signal::Signal::SIGUSR1);
+    recorder.end();
+}
+
+#[test]
+fn the_agents_command_does_not_get_its_credentials() {
+    let scratch = Scratch::new();
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let environment = |protocol: &str| {
+        let url = format!("{protocol}=http://{}", server.local_addr().unwrap());
+        let mut agent = scratch.agent(&format!("--push {url} --push-timeout 0.1 -- env"));
+        agent.env("SYSPROF_PUSH_HEADERS", "Authorization: ours");
+        stdout(agent.env("OTEL_EXPORTER_OTLP_HEADERS", "key=theirs"))
+    };
+    assert!(!environment("otlp").contains("_HEADERS="));
+    // The command may well need it for its own traces.
+    let beside_pyroscope = environment("pyroscope");
+    assert!(beside_pyroscope.contains("key=theirs") && !beside_pyroscope.contains("Authorization"));
+}
+
+#[test]
+fn a_server_that_embeds_a_jvm_and_handles_sigquit_lives_through_an_attach() {
+    let scratch = Scratch::new();
+    scratch.install_script("App.java");
+    let build = r#"javac App.java; jdk=$(dirname "$(readlink -f "$(command -v javac)")")/..
+        cc -O1 "$0/others/jvm_server.c" -I"$jdk/include" -I"$jdk/include/linux" \
+            -L"$jdk/lib/server" -Wl,-rpath,"$jdk/lib/server" -ljvm -o server"#;
+    succeed(scratch.command("sh").args(["-ec", build, SOURCES]));
+    let mut command = scratch.command("./server");
+    let mut server = Running::ready(command.env("WORK", "600").stderr(Stdio::null()));
+    let stacks = scratch.attach("-p", &server.pid(), 0);
+    assert!(stacks.count(r"_\[j\];") > 0, "{stacks}");
+    let notes = scratch.notes();
+    assert!(
+        notes
+            .lines()
+            .next()
+            .unwrap()
+            .contains("-XX:+DumpPerfMapAtExit"),
+        "{notes}"
+    );
+    fs::remove_file(scratch.path("capture")).unwrap();
+    succeed(&mut scratch.agent(&format!("-p {} -d 0.5", server.pid())));
+    assert_eq!(server.0.try_wait().unwrap(), None);
+    assert!(!fs::exists(format!("/tmp/perf-{}.map", server.pid())).unwrap());
+    server.signal(nix::sys::signal::Signal::SIGQUIT);
+    assert_eq!(server.0.wait().unwrap().code(), Some(libc::SIGQUIT));
+}

@@ -1,0 +1,123 @@
+//! A recording outlives its output, and an output that fails leaves nothing behind.
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Command;
+
+use crate::support::recording::CAPTURE;
+use crate::support::{Scratch, stdout};
+
+/// With `./app`, and the folders `out` and `tmp`.
+fn scratch() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.install("shapes", "app");
+    for folder in ["out", "tmp"] {
+        fs::create_dir(scratch.path(folder)).unwrap();
+    }
+    scratch
+}
+
+fn record(scratch: &Scratch, output: &str, line: &str) -> Command {
+    let mut command =
+        scratch.sysprof(&["record", "-q", "-b", "perf", "-o", output, "sh", "-c", line]);
+    command.env("TMPDIR", scratch.path("tmp"));
+    command
+}
+
+/// Checks that the command fails, and returns the report of the file that it names instead.
+#[track_caller]
+fn rescued(scratch: &Scratch, command: &mut Command, expected: &str) -> String {
+    let output = command.output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(1), "{message}");
+    assert!(
+        message.ends_with(&format!("{expected} instead\n")),
+        "{message}"
+    );
+    let report = scratch
+        .sysprof(&["report", expected, "-f", "folded"])
+        .output()
+        .unwrap();
+    assert_eq!(report.stderr, b"", "it is whole");
+    String::from_utf8(report.stdout).unwrap()
+}
+
+#[test]
+fn a_recording_outlives_its_folder() {
+    for (output, kept) in [("out/x", "x.1.sysprof"), ("out/x.folded", "x.1.folded")] {
+        let scratch = scratch();
+        let mut command = record(&scratch, output, "./app spin; rm -r out");
+        assert!(rescued(&scratch, &mut command, kept).contains(";main;spin"));
+    }
+}
+
+#[test]
+fn a_capture_that_the_command_deletes_is_written_again() {
+    let scratch = scratch();
+    let line = "./app spin; until rm capture 2>/dev/null; do sleep 0.1; done";
+    assert!(record(&scratch, CAPTURE, line).status().unwrap().success());
+    assert!(scratch.stacks(&[]).count(";main;spin;") > 0);
+}
+
+#[test]
+fn on_a_full_disk_the_recording_goes_on_elsewhere() {
+    // The first is room for the capture's header alone.
+    for (output, room, kept) in [
+        ("out/x", "900", "tmp/x.1.sysprof"),
+        ("x.folded", "9", "tmp/x.1.folded"),
+    ] {
+        let scratch = scratch();
+        fs::remove_dir(scratch.path("tmp")).unwrap();
+        let elsewhere = Scratch::new();
+        std::os::unix::fs::symlink(elsewhere.path(""), scratch.path("tmp")).unwrap();
+        let mut command = record(&scratch, output, "./app spin; ./app dive 1");
+        command.env("LD_PRELOAD", crate::program("bad_disk.so"));
+        command.env("FULL", scratch.path("")).env("ROOM", room);
+        let report = rescued(&scratch, &mut command, kept);
+        assert!(
+            report.contains(";main;spin") && report.contains(";dive"),
+            "{report}"
+        );
+        assert_eq!(
+            stdout(scratch.command("ls").args(["-A", ".", "out"])),
+            ".:\napp\nout\ntmp\n\nout:\n"
+        );
+    }
+}
+
+#[test]
+fn an_export_that_is_killed_leaves_no_draft() {
+    let scratch = Scratch::new();
+    fs::write(scratch.path("in"), "main 1\n").unwrap();
+    for arguments in [
+        &["export", "in", "-o", "out.svg"][..],
+        &["diff", "in", "in", "-o", "out.svg"],
+    ] {
+        for (signal, filesystem) in [(libc::SIGKILL, "USUAL"), (libc::SIGTERM, "NO_TMPFILE")] {
+            let mut command = scratch.sysprof(arguments);
+            command
+                .env("LD_PRELOAD", crate::program("bad_disk.so"))
+                .env(filesystem, "1");
+            let status = command.env("SIGNAL", signal.to_string()).status().unwrap();
+            assert_eq!(status.signal(), Some(signal));
+            assert_eq!(stdout(scratch.command("ls").arg("-A")), "in\n");
+        }
+    }
+}
+
+#[test]
+fn a_closed_standard_error_changes_no_status() {
+    let scratch = Scratch::new();
+    fs::write(scratch.path("in"), "main 1\n").unwrap();
+    fs::write(scratch.path("more"), "main 2\n").unwrap();
+    for (arguments, status) in [
+        (&["report", "absent"][..], 1),
+        (&["diff", "in", "more", "--fail-slower", "5"], 0),
+        (&["record", "-b", "perf", "./absent"], 127),
+        (&["record", "-b", "perf", "sh", "-c", "exit 7"], 7),
+    ] {
+        let (_, closed) = std::io::pipe().unwrap();
+        let output = scratch.sysprof(arguments).stderr(closed).output().unwrap();
+        assert_eq!(output.status.code(), Some(status), "{arguments:?}");
+    }
+}

@@ -1,0 +1,120 @@
+//! What is made to be shared holds no argument, and no file that a stranger has named.
+
+use std::fs;
+use std::io::Read;
+
+use base64::Engine;
+
+use crate::programs::SOURCES;
+use crate::support::recording::CAPTURE;
+use crate::support::{Scratch, succeed};
+
+const SECRET: &str = "hunter2";
+
+fn unpacked(bytes: &[u8]) -> Option<Vec<u8>> {
+    let mut plain = Vec::new();
+    flate2::read::GzDecoder::new(bytes)
+        .read_to_end(&mut plain)
+        .ok()?;
+    Some(plain)
+}
+
+/// A file's text, with all that it holds gzipped or, as a page does, in base64 too.
+fn contents(scratch: &Scratch, name: &str) -> String {
+    let mut bytes = fs::read(scratch.path(name)).unwrap();
+    let words = bytes.split(|byte| !(byte.is_ascii_alphanumeric() || b"+/=".contains(byte)));
+    let decoded = words.filter_map(|word| base64::prelude::BASE64_STANDARD.decode(word).ok());
+    let inside: Vec<_> = decoded
+        .chain([bytes.clone()])
+        .filter_map(|it| unpacked(&it))
+        .collect();
+    bytes.extend(inside.concat());
+    String::from_utf8_lossy(&bytes).into()
+}
+
+#[test]
+fn no_export_holds_an_argument_unless_it_is_asked_to() {
+    let scratch = Scratch::new();
+    scratch.install("shapes", "app");
+    let line = format!("./app spin --password={SECRET} src/lex.c {SECRET}; true");
+    let command = ["--", "sh", "-c", &line, SECRET];
+    succeed(&mut scratch.recorder(&command));
+    assert!(
+        scratch
+            .run(&["report", CAPTURE, "--by", "process", "--json"])
+            .contains(SECRET)
+    );
+    let check = |arguments: &[&str], rest: &[&str], ending: &str| {
+        let name = format!("out.{ending}");
+        let text = |flags: &[&str]| {
+            scratch.run(&[arguments, &["-o", &name], flags, rest].concat());
+            contents(&scratch, &name)
+        };
+        let by_default = text(&[]);
+        assert!(!by_default.contains(SECRET), "{arguments:?} {name}");
+        (by_default, text(&["--command-lines"]).contains(SECRET))
+    };
+    for ending in [
+        "html", "svg", "pprof", "json", "syscap", "xml", "folded", "otlp",
+    ] {
+        let (by_default, when_asked) = check(&["export", CAPTURE], &[], ending);
+        assert_eq!(
+            when_asked,
+            ["html", "svg", "pprof", "json"].contains(&ending),
+            "{ending}"
+        );
+        assert_eq!(
+            by_default.contains("app lex.c"),
+            ["html", "json"].contains(&ending),
+            "{ending}"
+        );
+    }
+    for ending in ["html", "svg", "pprof", "json"] {
+        assert!(check(&["record", "-b", "perf"], &command, ending).1);
+    }
+    for ending in ["html", "svg", "json", "txt"] {
+        assert_eq!(
+            check(&["diff", CAPTURE, CAPTURE], &[], ending).1,
+            ending == "html"
+        );
+    }
+}
+
+#[test]
+fn a_page_has_source_only_of_our_own_recording_or_of_a_program_that_is_here() {
+    const LINE: &str = "FUNCTION void spin";
+    let scratch = Scratch::new();
+    let build = r#"cp "$0/shapes.c" "$0/work.h" .; gcc -O1 -g -pthread shapes.c -o app"#;
+    succeed(scratch.command("sh").args(["-ec", build, SOURCES]));
+    succeed(&mut scratch.recorder(&["--", "./app", "spin"]));
+    let record = "record -q -g -e cpu-clock -o perf.data ./app spin";
+    succeed(scratch.command("perf").args(record.split(' ')));
+    scratch.run(&["export", CAPTURE, "-o", "theirs.pprof"]);
+    let has_source = |input: &str| {
+        scratch.run(&["export", input, "-o", "out.html"]);
+        contents(&scratch, "out.html").contains(LINE)
+    };
+    assert!(has_source(CAPTURE) && has_source("perf.data") && has_source("theirs.pprof"));
+
+    // The program is here, but names another file.
+    let path = scratch
+        .path("shapes.c")
+        .into_os_string()
+        .into_string()
+        .unwrap();
+    let mut theirs = unpacked(&fs::read(scratch.path("theirs.pprof")).unwrap()).unwrap();
+    let at = theirs
+        .windows(path.len())
+        .position(|it| it == path.as_bytes())
+        .unwrap();
+    theirs[at + path.len() - 1] = b'x';
+    fs::write(scratch.path("forged.pprof"), theirs).unwrap();
+    let private = format!("yes {SECRET} | head -n 999 >shapes.x; touch -r shapes.c shapes.x");
+    succeed(scratch.command("sh").args(["-c", &private]));
+    scratch.run(&["export", "forged.pprof", "-o", "out.html"]);
+    assert!(!contents(&scratch, "out.html").contains(SECRET));
+
+    fs::remove_file(scratch.path("app")).unwrap();
+    assert!(has_source(CAPTURE) && !has_source("theirs.pprof"));
+    assert!(contents(&scratch, "out.html").contains("Source text is left out"));
+}

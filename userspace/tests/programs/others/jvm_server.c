@@ -1,0 +1,19 @@
+/* A server that embeds a JVM, and takes SIGQUIT as its order to shut down. It runs App.main. */
+#include "../work.h"
+#include <jni.h>
+#include <signal.h>
+
+static void shut_down(int number) { _exit(number); }
+
+int main(void)
+{
+    JavaVMOption options[] = { { .optionString = "-Djava.class.path=." } };
+    JavaVMInitArgs arguments = { JNI_VERSION_1_8, 1, options, JNI_FALSE };
+    JavaVM *vm;
+    JNIEnv *env;
+    NEED(JNI_CreateJavaVM(&vm, (void **)&env, &arguments) == JNI_OK);
+    signal(SIGQUIT, shut_down);
+    jclass app = (*env)->FindClass(env, "App");
+    jmethodID run = (*env)->GetStaticMethodID(env, app, "main", "([Ljava/lang/String;)V");
+    (*env)->CallStaticVoidMethod(env, app, run, NULL);
+}

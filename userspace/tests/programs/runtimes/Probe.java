@@ -1,0 +1,15 @@
+import java.lang.management.ManagementFactory;
+import java.nio.file.Files;
+import java.nio.file.Path;
+
+/** Prints what a profiler could have changed in it. */
+public class Probe {
+    public static void main(String[] arguments) throws Exception {
+        System.out.println(ManagementFactory.getRuntimeMXBean().getInputArguments());
+        for (var file : new String[] {"cmdline", "environ"})
+            System.out.println(Files.readString(Path.of("/proc/self", file)));
+        for (var line : Files.readAllLines(Path.of("/proc/self/status")))
+            if (line.matches("Sig(Ign|Blk).*")) System.out.println(line);
+        System.exit(7);
+    }
+}

@@ -1,0 +1,16 @@
+/* Prints the number of each signal that it gets, and ends on SIGRTMAX. With "alone" it first leaves its
+ * process group. */
+#include "work.h"
+#include <signal.h>
+
+int main(int argc, char **argv)
+{
+    MODE("alone") NEED(setpgid(0, 0) == 0);
+    sigset_t all;
+    sigfillset(&all);
+    sigdelset(&all, SIGALRM);
+    sigprocmask(SIG_BLOCK, &all, NULL);
+    say_ready();
+    for (int number; (number = sigwaitinfo(&all, NULL)) != SIGRTMAX; fflush(stdout))
+        printf("%d\n", number);
+}
