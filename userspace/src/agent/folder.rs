@@ -14,7 +14,7 @@ use chrono::{DateTime, NaiveDateTime};
 use nix::time::ClockId;
 
 use super::Log;
-use super::ledger::Ledger;
+use super::ledger::{Ledger, RequestId};
 use crate::formats::CAPTURE_ENDING;
 use crate::sys::output::{Access, Output, is_draft};
 
@@ -121,14 +121,17 @@ impl Folder {
             limits,
             log,
             has_queue,
-            last_number: cuts.last().map_or(0, |it| it.number).max(ledger.pushed),
+            last_number: cuts
+                .last()
+                .map_or(0, |it| it.number)
+                .max(ledger.done.last_cut()),
             bytes: cuts.iter().map(|cut| cut.bytes).sum(),
             cuts: cuts.into(),
             ledger,
             removed: [0; 2],
             dropped: [0; 2],
         };
-        folder.save_ledger();
+        folder.save_ledger(true);
         Ok(folder)
     }
 
@@ -160,10 +163,11 @@ impl Folder {
         // Somebody may have removed or emptied the folder to be rid of the old cuts.
         if self.ledger.is_removed() {
             fs::create_dir_all(&self.path)?;
-            let pushed = self.ledger.pushed;
+            let done = self.ledger.done.clone();
             self.ledger = Ledger::open(&self.path)?;
             self.ledger.is_running = true;
-            self.set_pushed(pushed);
+            self.ledger.done = done;
+            self.save_ledger(true);
             let cuts = std::mem::take(&mut self.cuts).into_iter();
             self.cuts = cuts.filter(|it| self.path_of(it).exists()).collect();
             self.bytes = self.cuts.iter().map(|it| it.bytes).sum();
@@ -209,12 +213,12 @@ impl Folder {
     }
 
     fn is_queued(&self, cut: &Entry) -> bool {
-        self.has_queue && cut.number > self.ledger.pushed && !cut.is_refused
+        self.has_queue && !self.ledger.done.contains_cut(cut.number)
     }
 
     fn queued(&self) -> impl Iterator<Item = &Entry> {
         let first = if self.has_queue {
-            (self.cuts).partition_point(|cut| cut.number <= self.ledger.pushed)
+            (self.cuts).partition_point(|cut| cut.number <= self.ledger.done.watermark())
         } else {
             self.cuts.len()
         };
@@ -226,47 +230,77 @@ impl Folder {
         (self.queued()).fold((0, 0), |(cuts, bytes), cut| (cuts + 1, bytes + cut.bytes))
     }
 
-    /// The number and the file of the oldest cut in the queue.
-    pub fn next_to_push(&self) -> Option<(u64, PathBuf)> {
-        let cut = self.queued().next()?;
-        Some((cut.number, self.path_of(cut)))
+    /// The numbers of the cuts that wait to be pushed, in order.
+    pub fn queue(&self) -> impl Iterator<Item = u64> {
+        self.queued().map(|cut| cut.number)
     }
 
-    /// Takes the cuts up to this one out of the queue.
-    pub fn set_pushed(&mut self, number: u64) {
-        self.ledger.pushed = number;
-        self.save_ledger();
+    fn index_of(&self, number: u64) -> Option<usize> {
+        self.cuts
+            .binary_search_by_key(&number, |cut| cut.number)
+            .ok()
     }
 
-    /// The same for one that the server will never take. It can still be read, and is kept as long.
+    /// Nothing if a limit has removed the cut.
+    pub fn file(&self, number: u64) -> Option<PathBuf> {
+        Some(self.path_of(&self.cuts[self.index_of(number)?]))
+    }
+
+    pub fn is_done(&self, request: RequestId) -> bool {
+        self.ledger.done.contains(request)
+    }
+
+    /// Takes a request out of the queue.
+    pub fn finish_request(&mut self, request: RequestId) {
+        let part = request.part + 1;
+        (self.ledger.done).insert(request..RequestId { part, ..request });
+        self.save_ledger(false);
+    }
+
+    /// Takes a cut out of the queue.
+    pub fn finish_cut(&mut self, number: u64) {
+        let range = RequestId::first_of(number)..RequestId::first_of(number + 1);
+        self.ledger.done.insert(range);
+        // Cuts that were removed before they were pushed must not leave gaps for ever.
+        let oldest = self.queue().next().unwrap_or(self.last_number + 1);
+        (self.ledger.done).insert(RequestId::default()..RequestId::first_of(oldest));
+        self.save_ledger(true);
+    }
+
+    pub fn is_set_aside(&self, number: u64) -> bool {
+        (self.index_of(number)).is_some_and(|index| self.cuts[index].is_refused)
+    }
+
+    /// Moves a cut of which the server will never have all. It can still be read, is kept as long,
+    /// and stays in the queue until it is finished.
     pub fn set_aside(&mut self, number: u64) {
-        if let Ok(place) = self.cuts.binary_search_by_key(&number, |cut| cut.number) {
-            let cut = self.cuts[place];
-            let refused = Entry {
-                is_refused: true,
-                ..cut
-            };
-            let moved = fs::create_dir_all(self.path.join(REFUSED))
-                .and_then(|()| fs::rename(self.path_of(&cut), self.path_of(&refused)));
-            match moved {
-                Ok(()) => self.cuts[place] = refused,
-                Err(error) => self.log.warn(&format!(
-                    "cannot move {} to {REFUSED}/: {error}",
-                    cut.name()
-                )),
-            }
+        let Some(index) = self.index_of(number) else {
+            return;
+        };
+        let cut = self.cuts[index];
+        let refused = Entry {
+            is_refused: true,
+            ..cut
+        };
+        let moved = fs::create_dir_all(self.path.join(REFUSED))
+            .and_then(|()| fs::rename(self.path_of(&cut), self.path_of(&refused)));
+        match moved {
+            Ok(()) => self.cuts[index] = refused,
+            Err(error) => self.log.warn(&format!(
+                "cannot move {} to {REFUSED}/: {error}",
+                cut.name()
+            )),
         }
-        self.set_pushed(number);
     }
 
     /// Notes that the agent has ended cleanly.
     pub fn close(&mut self) {
         self.ledger.is_running = false;
-        self.save_ledger();
+        self.save_ledger(true);
     }
 
-    fn save_ledger(&self) {
-        if let Err(error) = self.ledger.save() {
+    fn save_ledger(&self, sync: bool) {
+        if let Err(error) = self.ledger.save(sync) {
             let folder = self.path.display();
             self.log.warn(&format!(
                 "cannot note the agent's state in {folder}: {error}"
@@ -329,13 +363,14 @@ mod tests {
         let path = scratch.path();
         let mut folder = open(path).unwrap();
         (0..3).for_each(|_| folder.add(0, &[0; 10]).unwrap());
-        folder.set_pushed(1);
+        folder.finish_cut(1);
         folder.set_aside(2);
+        folder.finish_cut(2);
         assert!(open(path).is_err_and(|it| it.to_string().contains("another agent")));
         drop(folder);
         let mut folder = open(path).unwrap();
         assert_eq!((folder.bytes, folder.queue_size()), (30, (1, 10)));
-        folder.set_pushed(3);
+        folder.finish_cut(3);
         folder.make_room(30);
         assert_eq!(
             (names(&path.join(REFUSED)).len(), folder.dropped),
@@ -344,7 +379,32 @@ mod tests {
         drop(folder);
         let mut folder = open(path).unwrap();
         folder.add(0, &[0]).unwrap();
-        assert_eq!(folder.next_to_push().unwrap().0, 4);
+        assert_eq!(folder.queue().next(), Some(4));
+    }
+
+    #[test]
+    fn what_was_pushed_out_of_order_outlasts_a_restart() {
+        let scratch = tempfile::tempdir().unwrap();
+        let path = scratch.path();
+        let mut folder = open(path).unwrap();
+        (0..4).for_each(|_| folder.add(0, &[0]).unwrap());
+        for (cut, part) in [(1, 0), (1, 2), (3, 1)] {
+            folder.finish_request(RequestId { cut, part });
+        }
+        [2, 4].into_iter().for_each(|cut| folder.finish_cut(cut));
+        drop(folder);
+        fs::remove_file(path.join("19700101T000000Z-000004.sysprof")).unwrap();
+        let mut folder = open(path).unwrap();
+        folder.add(0, &[0]).unwrap();
+        assert!(folder.queue().eq([1, 3, 5]));
+        let done = |cut| [0, 1, 2].map(|part| folder.is_done(RequestId { cut, part }));
+        assert_eq!(
+            [done(1), done(3)],
+            [[true, false, true], [false, true, false]]
+        );
+        [5, 3, 1].into_iter().for_each(|cut| folder.finish_cut(cut));
+        let ledger = fs::read_to_string(path.join(".agent")).unwrap();
+        assert_eq!(ledger, "running 00000000000000000005\n");
     }
 
     #[test]

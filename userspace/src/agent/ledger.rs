@@ -1,11 +1,17 @@
-//! What has to outlast the agent beside its cuts: how far the queue has come, and whether the agent
-//! ended cleanly.
+//! The agent's persistent state: which requests have left the queue, and whether it ended cleanly.
 //!
-//! The file has one line of a fixed length, which is overwritten in place. So it needs no new block
-//! on a full disk, and a kill cannot leave half of it. Its lock keeps a second agent out.
+//! ```text
+//! running 00000000000000000041      every cut up to 41 is done
+//! 42 0 42 3                         so are parts 0 to 2 of cut 42,
+//! 42 4 45 0                         and all from its part 4 to the end of cut 44
+//! ```
+//!
+//! The file is overwritten in place by one write, padded to its old length. So it needs no new
+//! block on a full disk, and a kill cannot leave half of it. Its lock keeps a second agent out.
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -14,11 +20,67 @@ use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
 
 const NAME: &str = ".agent";
+const MAX_BYTES: u64 = 16 << 20;
+
+/// A cut's number, and the index of one of its requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RequestId {
+    pub cut: u64,
+    pub part: u64,
+}
+
+impl RequestId {
+    pub fn first_of(cut: u64) -> Self {
+        Self { cut, part: 0 }
+    }
+}
+
+/// The requests that have left the queue, as sorted ranges with gaps between them. The first
+/// range starts at cut 0, which never exists.
+#[derive(Clone)]
+pub struct Done(Vec<Range<RequestId>>);
+
+impl Done {
+    fn up_to(cut: u64) -> Self {
+        Self(vec![RequestId::default()..RequestId::first_of(cut + 1)])
+    }
+
+    pub fn insert(&mut self, range: Range<RequestId>) {
+        self.0.push(range);
+        self.0.sort_by_key(|range| range.start);
+        self.0.dedup_by(|next, kept| {
+            let touches = next.start <= kept.end;
+            if touches {
+                kept.end = kept.end.max(next.end);
+            }
+            touches
+        });
+    }
+
+    pub fn contains(&self, request: RequestId) -> bool {
+        self.0.iter().any(|range| range.contains(&request))
+    }
+
+    pub fn contains_cut(&self, cut: u64) -> bool {
+        let first = RequestId::first_of(cut);
+        (self.0.iter()).any(|range| range.start <= first && cut < range.end.cut)
+    }
+
+    /// Every cut up to this one is done.
+    pub fn watermark(&self) -> u64 {
+        self.0[0].end.cut - 1
+    }
+
+    /// The highest number of a cut that has anything done.
+    pub fn last_cut(&self) -> u64 {
+        let end = self.0[self.0.len() - 1].end;
+        end.cut - u64::from(end.part == 0)
+    }
+}
 
 pub struct Ledger {
     file: Flock<File>,
-    /// The cuts up to this number have left the queue.
-    pub pushed: u64,
+    pub done: Done,
     pub is_running: bool,
 }
 
@@ -42,12 +104,25 @@ impl Ledger {
         };
         // A file that says nothing has every cut sent, which loses none.
         let mut text = String::new();
-        let _ = (&*file).take(64).read_to_string(&mut text);
+        let _ = (&*file).take(MAX_BYTES).read_to_string(&mut text);
         let mut words = text.split_whitespace();
+        let is_running = words.next() == Some("running");
+        let numbers = words.map_while(|word| word.parse().ok().filter(|&it| it < u64::MAX / 2));
+        let numbers: Vec<u64> = numbers.collect();
+        let (&watermark, ranges) = numbers.split_first().unwrap_or((&0, &[]));
+        let mut done = Done::up_to(watermark);
+        for range in ranges.as_chunks().0 {
+            let [first_cut, first_part, cut, part] = *range;
+            let start = RequestId {
+                cut: first_cut,
+                part: first_part,
+            };
+            done.insert(start..start.max(RequestId { cut, part }));
+        }
         Ok(Self {
-            is_running: words.next() == Some("running"),
-            pushed: words.next().and_then(|it| it.parse().ok()).unwrap_or(0),
             file,
+            done,
+            is_running,
         })
     }
 
@@ -55,14 +130,32 @@ impl Ledger {
         self.file.metadata().is_ok_and(|it| it.nlink() == 0)
     }
 
-    pub fn save(&self) -> io::Result<()> {
+    /// What is not synced outlasts a kill, but perhaps not a power failure.
+    pub fn save(&self, sync: bool) -> io::Result<()> {
         let state = if self.is_running {
             "running"
         } else {
             "stopped"
         };
-        let line = format!("{state} {:020}\n", self.pushed);
-        self.file.write_all_at(line.as_bytes(), 0)?;
-        self.file.sync_data()
+        let watermark = self.done.watermark();
+        let mut text = format!("{state} {watermark:020}\n");
+        for range in &self.done.0 {
+            let start = range.start.max(RequestId::first_of(watermark + 1));
+            let end = range.end;
+            if start < end {
+                text += &format!("{} {} {} {}\n", start.cut, start.part, end.cut, end.part);
+            }
+        }
+        let length = text.len() as u64;
+        let padding = self
+            .file
+            .metadata()?
+            .len()
+            .min(MAX_BYTES)
+            .saturating_sub(length);
+        text += &" ".repeat(padding as usize);
+        self.file.write_all_at(text.as_bytes(), 0)?;
+        self.file.set_len(length)?;
+        if sync { self.file.sync_data() } else { Ok(()) }
     }
 }

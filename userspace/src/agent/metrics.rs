@@ -24,8 +24,10 @@ pub struct Counts {
     /// When the last cut that was written ended, in seconds since 1970.
     pub last_cut: u64,
     pub pushed_cuts: u64,
+    pub pushed_requests: u64,
     pub pushed_bytes: u64,
     pub refused_cuts: u64,
+    pub refused_requests: u64,
     pub push_failures: u64,
 }
 
@@ -90,12 +92,17 @@ pub fn text(counts: &Counts, folder: &Folder) -> String {
         ("queue_bytes", "Their size.", queued_bytes),
         (
             "pushed_cuts_total",
-            "Cuts that the server took.",
+            "Cuts that the server took whole.",
             counts.pushed_cuts,
         ),
         (
+            "pushed_requests_total",
+            "Requests that the server took.",
+            counts.pushed_requests,
+        ),
+        (
             "pushed_bytes_total",
-            "The size of their requests' bodies.",
+            "The size of their bodies.",
             counts.pushed_bytes,
         ),
         (
@@ -104,8 +111,13 @@ pub fn text(counts: &Counts, folder: &Folder) -> String {
             counts.refused_cuts,
         ),
         (
+            "refused_requests_total",
+            "Requests that were refused or given up.",
+            counts.refused_requests,
+        ),
+        (
             "push_failures_total",
-            "Pushes that will be tried again.",
+            "Attempts that will be repeated.",
             counts.push_failures,
         ),
     ] {

@@ -12,8 +12,14 @@ mod ledger;
 mod log;
 mod metrics;
 mod push;
+mod requests;
+mod schedule;
 mod server;
 mod state;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::path::PathBuf;
@@ -25,13 +31,15 @@ use anyhow::{Context, Result, anyhow};
 use folder::Folder;
 pub use folder::Limits;
 pub use log::Log;
-pub use server::{HEADERS_VARIABLE, OTLP_HEADERS_VARIABLE, Protocol, Server};
+pub use requests::Protocol;
+pub use server::{HEADERS_VARIABLE, OTLP_HEADERS_VARIABLE, Server};
 use state::Shared;
 
 use crate::profile::Labels;
 use crate::record::Cuts;
 
-/// At the end, the queue gets this long to empty. What is left is sent after the next start.
+/// At the end, the queue gets this long to empty, and a request in flight as long again. What is
+/// left is sent after the next start.
 const LAST_PUSH_TIME: Duration = Duration::from_secs(5);
 const METRICS_FILE: &str = "metrics.prom";
 

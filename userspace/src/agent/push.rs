@@ -1,17 +1,13 @@
-//! The thread that sends the folder's cuts to the server, oldest first and one at a time.
+//! The thread that sends the folder's cuts to the server, one request at a time.
 
-use std::fs::File;
-use std::io::{self, BufReader};
-use std::path::Path;
+use std::io;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-
+use super::ledger::RequestId;
+use super::requests::{self, Request};
+use super::schedule::{MAX_STRIKES, Schedule};
 use super::server::{Failure, Server};
-use super::state::Shared;
-use crate::analysis::{Filter, Selection};
-use crate::formats::is_not_found;
-use crate::profile::{Detail, capture};
+use super::state::{Shared, State};
 use crate::sys;
 
 const FIRST_DELAY: Duration = Duration::from_secs(1);
@@ -19,86 +15,159 @@ const MAX_DELAY: Duration = Duration::from_secs(60);
 
 /// It ends with the process, so that a request which hangs cannot hold that up.
 pub fn run(shared: &Shared, server: &Server) {
-    let mut failures = 0;
-    let mut last_cause = String::new();
-    // The number and the body of the cut that has failed, so that it is encoded only once.
-    let mut kept: Option<(u64, Vec<u8>)> = None;
+    let mut pusher = Pusher::default();
     loop {
-        let (number, path) = shared.next_to_push();
-        let body = match kept.take().filter(|kept| kept.0 == number) {
-            Some((_, body)) => Ok(Some(body)),
-            None => encode(&path, server),
-        };
-        sys::release_free_memory();
-        let outcome = match body {
-            Ok(Some(body)) => server.send(&kept.insert((number, body)).1),
-            Ok(None) => {
-                shared.update(|state| state.folder.set_pushed(number));
-                continue;
-            }
-            // Descriptors or memory may be short for a moment.
-            Err(error) if error.is::<io::Error>() => Err(Failure::passing(format!(
-                "cannot read {}: {error}",
-                path.display()
-            ))),
-            Err(error) => Err(Failure::Refused(format!("{error:#}"))),
-        };
-        match outcome {
-            Ok(()) => {
-                let bytes = kept.take().map_or(0, |(_, body)| body.len() as u64);
-                shared.update(|state| {
-                    state.folder.set_pushed(number);
-                    state.counts.pushed_cuts += 1;
-                    state.counts.pushed_bytes += bytes;
-                });
-                if std::mem::take(&mut failures) > 0 {
-                    shared.log.info("the server takes cuts again");
-                }
-            }
-            Err(Failure::Refused(cause)) => {
-                failures = 0;
-                let name = path.file_name().unwrap_or_default().display();
-                shared.log.warn(&format!("{name} is set aside: {cause}"));
-                shared.update(|state| {
-                    state.folder.set_aside(number);
-                    state.counts.refused_cuts += 1;
-                });
-            }
-            Err(Failure::Passing { cause, retry_after }) => {
-                if failures == 0 || cause != last_cause {
-                    shared.log.warn(&format!(
-                        "cannot push, so the cuts wait in the folder: {cause}"
-                    ));
-                }
-                last_cause = cause;
-                shared.update(|state| state.counts.push_failures += 1);
-                shared.back_off(delay(failures).max(retry_after));
-                failures += 1;
+        match shared.when_queued(|| pusher.step(shared, server)) {
+            Wait::Pace(time) => std::thread::sleep(time),
+            Wait::BackOff { delay, retry_after } => {
+                // Half of it is random, so that a fleet does not return all at once.
+                let delay = delay.mul_f64(0.5 + 0.5 * fastrand::f64());
+                shared.back_off(delay.max(retry_after));
             }
         }
     }
 }
 
-/// Nothing if there is nothing to send: the cut is empty, or has been removed.
-fn encode(path: &Path, server: &Server) -> Result<Option<Vec<u8>>> {
-    let file = match File::open(path).map_err(anyhow::Error::from) {
-        Err(error) if is_not_found(&error) => return Ok(None),
-        file => file?,
-    };
-    let profile = capture::read(BufReader::new(file), Detail::Totals)?;
-    ensure!(profile.info.incomplete.is_empty(), "its file is damaged");
-    // A wait that goes on from the last cut has a weight, but counts as no sample.
-    if profile.samples.iter().all(|sample| sample.weight == 0) {
-        return Ok(None);
-    }
-    let selection = Selection::new(&profile, &Filter::default())?;
-    server.protocol.body(&selection).map(Some)
+/// The time to let pass before the next step.
+pub enum Wait {
+    Pace(Duration),
+    BackOff {
+        delay: Duration,
+        retry_after: Duration,
+    },
 }
 
-/// It doubles with each failure. Half of it is random, so that a fleet does not return all at once.
-fn delay(earlier_failures: u32) -> Duration {
-    let longest = MAX_DELAY.min(FIRST_DELAY * (1 << earlier_failures.min(16)));
-    longest.mul_f64(0.5 + 0.5 * fastrand::f64())
+const NO_WAIT: Wait = Wait::Pace(Duration::ZERO);
+
+#[derive(Default)]
+pub struct Pusher {
+    schedule: Schedule,
+    /// The number and the requests of the cut that was encoded last.
+    encoded: Option<(u64, Vec<Request>)>,
+    /// The cause of the last failure that was logged, until the server accepts a request.
+    logged_cause: Option<String>,
+}
+
+impl Pusher {
+    /// Encodes a cut or sends a request. It never sleeps.
+    pub fn step(&mut self, shared: &Shared, server: &Server) -> Wait {
+        let Some(id) = self.schedule.next(&shared.lock().folder) else {
+            return NO_WAIT;
+        };
+        match &self.encoded {
+            Some((cut, requests)) if *cut == id.cut => {
+                let request = &requests[id.part as usize];
+                let (bytes, pause) = (request.body.len() as u64, request.pause);
+                let outcome = server.send(&request.body);
+                self.record(shared, id, outcome.map(|()| bytes), pause)
+            }
+            _ => self.encode(shared, server, id),
+        }
+    }
+
+    fn encode(&mut self, shared: &Shared, server: &Server, id: RequestId) -> Wait {
+        self.encoded = None;
+        let Some(path) = shared.lock().folder.file(id.cut) else {
+            return NO_WAIT;
+        };
+        let requests = requests::encode(&path, server.protocol);
+        sys::release_free_memory();
+        let failure = match requests {
+            Ok(requests) => {
+                self.schedule.set_size(id.cut, requests.len());
+                self.encoded = Some((id.cut, requests));
+                if (self.schedule.unfinished(&shared.lock().folder, id.cut)).is_empty() {
+                    shared.update(|state| state.folder.finish_cut(id.cut));
+                }
+                return NO_WAIT;
+            }
+            // Descriptors or memory may be short for a moment.
+            Err(error) if error.is::<io::Error>() => {
+                Failure::retryable(format!("cannot read {}: {error}", path.display()))
+            }
+            Err(error) => Failure::Refused(format!("{error:#}")),
+        };
+        self.record(shared, id, Err(failure), Duration::ZERO)
+    }
+
+    /// `outcome` has the size of a request that was accepted.
+    fn record(
+        &mut self,
+        shared: &Shared,
+        id: RequestId,
+        outcome: Result<u64, Failure>,
+        pause: Duration,
+    ) -> Wait {
+        match outcome {
+            Ok(bytes) => {
+                self.schedule.on_accepted(id);
+                if self.logged_cause.take().is_some() {
+                    shared.log.info("the server takes cuts again");
+                }
+                shared.update(|state| {
+                    state.counts.pushed_requests += 1;
+                    state.counts.pushed_bytes += bytes;
+                    if self.finish(state, id) && !state.folder.is_set_aside(id.cut) {
+                        state.counts.pushed_cuts += 1;
+                    }
+                });
+                Wait::Pace(pause)
+            }
+            Err(Failure::Refused(cause)) => {
+                self.give_up(shared, id, &cause);
+                Wait::Pace(pause)
+            }
+            Err(Failure::Retryable { cause, retry_after }) => {
+                let strikes = self.schedule.on_failed(id, &cause);
+                if strikes == MAX_STRIKES {
+                    let cause =
+                        format!("it failed after each of {strikes} later cuts passed: {cause}");
+                    self.give_up(shared, id, &cause);
+                    return Wait::Pace(pause.max(retry_after));
+                }
+                if strikes == 0 && self.logged_cause.as_ref() != Some(&cause) {
+                    shared.log.warn(&format!(
+                        "cannot push, so the cuts wait in the folder: {cause}"
+                    ));
+                    self.logged_cause = Some(cause);
+                }
+                shared.update(|state| state.counts.push_failures += 1);
+                let delay = delay(self.schedule.failures_in_a_row);
+                Wait::BackOff { delay, retry_after }
+            }
+        }
+    }
+
+    /// The cut's other requests are still sent.
+    fn give_up(&mut self, shared: &Shared, id: RequestId, cause: &str) {
+        self.schedule.on_refused(id);
+        shared.update(|state| {
+            let path = state.folder.file(id.cut);
+            if let Some(path) = path.filter(|_| !state.folder.is_set_aside(id.cut)) {
+                let name = path.file_name().unwrap_or_default().display();
+                shared.log.warn(&format!("{name} is set aside: {cause}"));
+                state.folder.set_aside(id.cut);
+                state.counts.refused_cuts += 1;
+            }
+            state.counts.refused_requests += 1;
+            self.finish(state, id);
+        });
+    }
+
+    /// Takes a request out of the queue. Returns whether it was the last of its cut.
+    fn finish(&mut self, state: &mut State, id: RequestId) -> bool {
+        state.folder.finish_request(id);
+        let is_last = self.schedule.unfinished(&state.folder, id.cut).is_empty();
+        if is_last {
+            state.folder.finish_cut(id.cut);
+            self.encoded = None;
+        }
+        is_last
+    }
+}
+
+fn delay(failures_in_a_row: u32) -> Duration {
+    MAX_DELAY.min(FIRST_DELAY * (1 << (failures_in_a_row.clamp(1, 16) - 1)))
 }
 
 #[cfg(test)]
@@ -107,8 +176,8 @@ mod tests {
 
     #[test]
     fn the_delay_doubles_up_to_a_minute() {
-        for (failures, most) in [(0, 1.0), (3, 8.0), (6, 60.0), (u32::MAX, 60.0)] {
-            assert!((most / 2.0..=most).contains(&delay(failures).as_secs_f64()));
+        for (failures, seconds) in [(0, 1), (1, 1), (4, 8), (7, 60), (u32::MAX, 60)] {
+            assert_eq!(delay(failures), Duration::from_secs(seconds));
         }
     }
 }

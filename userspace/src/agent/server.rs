@@ -1,19 +1,17 @@
-//! One request to a profile server, and what its answer means for the cut.
+//! One request to a profile server, and what its answer means.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read};
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use chrono::{DateTime, Utc};
-use flate2::Compression;
-use flate2::write::GzEncoder;
 use percent_encoding::percent_decode_str;
 use ureq::http::Uri;
 
-use crate::analysis::Selection;
-use crate::formats::{otlp, pyroscope};
+use super::requests::Protocol;
+use crate::formats::otlp;
 use crate::http::{self, Header};
 
 /// Lines of `Name: value`, as in the file.
@@ -22,31 +20,28 @@ pub const HEADERS_VARIABLE: &str = "SYSPROF_PUSH_HEADERS";
 pub const OTLP_HEADERS_VARIABLE: &str = "OTEL_EXPORTER_OTLP_HEADERS";
 /// A server that asks for more patience is tried after this long all the same.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
+/// The requests of one cut share a connection. One that is kept longer may be closed by the server
+/// just as it is reused.
+const MAX_IDLE_TIME: Duration = Duration::from_secs(1);
 const MAX_ANSWER_BYTES: u64 = 64 << 10;
 /// This much of a server's explanation is logged.
 const MAX_QUOTED_CHARS: usize = 300;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Protocol {
-    Pyroscope,
-    Otlp,
-}
-
 #[derive(Debug, PartialEq)]
 pub enum Failure {
-    /// The server will never take this cut.
+    /// The server will never take this request.
     Refused(String),
-    /// The server or the settings are at fault, and another attempt may succeed.
-    Passing {
+    /// Another attempt may succeed.
+    Retryable {
         cause: String,
         retry_after: Duration,
     },
 }
 
 impl Failure {
-    pub fn passing(cause: String) -> Self {
+    pub fn retryable(cause: String) -> Self {
         let retry_after = Duration::ZERO;
-        Self::Passing { cause, retry_after }
+        Self::Retryable { cause, retry_after }
     }
 }
 
@@ -57,38 +52,15 @@ pub struct Server {
     headers_file: Option<PathBuf>,
 }
 
-impl Protocol {
-    pub fn body(self, selection: &Selection) -> Result<Vec<u8>> {
-        match self {
-            // The profiles in it are compressed already.
-            Self::Pyroscope => pyroscope::request(selection),
-            Self::Otlp => {
-                let mut zipped = GzEncoder::new(Vec::new(), Compression::new(3));
-                zipped.write_all(&otlp::request(selection)?)?;
-                Ok(zipped.finish()?)
-            }
-        }
-    }
-
-    fn path(self) -> &'static str {
-        match self {
-            Self::Pyroscope => pyroscope::PATH,
-            Self::Otlp => otlp::PATH,
-        }
-    }
-
-    fn headers(self) -> &'static [(&'static str, &'static str)] {
-        match self {
-            Self::Pyroscope => &[
-                ("content-type", "application/proto"),
-                ("connect-protocol-version", "1"),
-            ],
-            Self::Otlp => &[
-                ("content-type", "application/x-protobuf"),
-                ("content-encoding", "gzip"),
-            ],
-        }
-    }
+#[derive(Default)]
+struct Response {
+    status: u16,
+    /// In lower case.
+    content_type: String,
+    retry_after: Duration,
+    body: Vec<u8>,
+    /// The body could not be read to its end.
+    is_truncated: bool,
 }
 
 impl Server {
@@ -113,9 +85,10 @@ impl Server {
         });
         let uri =
             uri.context("--push needs the server's URL, which begins with http:// or https://")?;
-        // A redirect would take the credentials elsewhere. A connection that is kept from cut to
-        // cut may be closed under a request, which would then have to be sent twice.
-        let client = http::client(&uri).max_redirects(0).max_idle_connections(0);
+        // A redirect would take the credentials elsewhere.
+        let client = http::client(&uri)
+            .max_redirects(0)
+            .max_idle_age(MAX_IDLE_TIME);
         let server = Self {
             protocol,
             uri,
@@ -163,7 +136,7 @@ impl Server {
 
     pub fn send(&self, body: &[u8]) -> Result<(), Failure> {
         let secrets =
-            (self.own_headers()).map_err(|error| Failure::passing(format!("{error:#}")))?;
+            (self.own_headers()).map_err(|error| Failure::retryable(format!("{error:#}")))?;
         let mut request = self.client.post(&self.uri);
         for &(name, value) in self.protocol.headers() {
             request = request.header(name, value);
@@ -171,36 +144,57 @@ impl Server {
         for (name, value) in &secrets {
             request = request.header(name, value);
         }
-        let response = request
-            .send(body)
-            .map_err(|it| Failure::passing(http::explain(&it)))?;
-        let status = response.status().as_u16();
-        let retry_after = response.headers().get("retry-after");
-        let retry_after = retry_after.and_then(|it| retry_delay(it.to_str().ok()?, Utc::now()));
-        // The status has said whether the cut was taken, even if the rest is lost.
-        let mut answer = Vec::new();
-        let _ =
-            (response.into_body().into_reader().take(MAX_ANSWER_BYTES)).read_to_end(&mut answer);
-        judge(
-            self.protocol,
-            status,
-            &answer,
-            retry_after.unwrap_or_default(),
-            &secrets,
-        )
+        let response = request.send(body).map_err(no_response)?;
+        let header = |name| response.headers().get(name)?.to_str().ok();
+        let retry_after = header("retry-after").and_then(|it| retry_delay(it, Utc::now()));
+        let mut answer = Response {
+            status: response.status().as_u16(),
+            content_type: header("content-type").unwrap_or("").to_ascii_lowercase(),
+            retry_after: retry_after.unwrap_or_default(),
+            ..Response::default()
+        };
+        let mut reader = response.into_body().into_reader().take(MAX_ANSWER_BYTES);
+        answer.is_truncated = reader.read_to_end(&mut answer.body).is_err();
+        judge(self.protocol, &answer, &secrets)
     }
 }
 
-fn judge(
-    protocol: Protocol,
-    status: u16,
-    answer: &[u8],
-    retry_after: Duration,
-    secrets: &[Header],
-) -> Result<(), Failure> {
+fn no_response(error: ureq::Error) -> Failure {
+    let advice = match &error {
+        // A 413 that comes before the body is sent is lost with the connection.
+        ureq::Error::Io(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
+            ) =>
+        {
+            "; the server, or a proxy, may limit the size of requests"
+        }
+        _ => "",
+    };
+    Failure::retryable(http::explain(&error) + advice)
+}
+
+impl Response {
+    /// Whether a 2xx comes from a profile server, and not from something like a login page.
+    fn is_acknowledgement(&self) -> bool {
+        let is_text = self.content_type.starts_with("text/");
+        match self.body.trim_ascii() {
+            _ if self.content_type.contains("proto") => true,
+            b"" => !(is_text && self.is_truncated),
+            // The two protocols' empty responses, as JSON.
+            b"{}" | br#"{"partialSuccess":{}}"# => true,
+            // Pyroscope's response has no fields, so it decodes as OTLP's too.
+            _ => !is_text && otlp::is_response(&self.body),
+        }
+    }
+}
+
+fn judge(protocol: Protocol, response: &Response, secrets: &[Header]) -> Result<(), Failure> {
+    let (status, answer) = (response.status, &response.body);
     let is_otlp = protocol == Protocol::Otlp;
     let advice = match status {
-        200..=299 => {
+        200..=299 if response.is_acknowledgement() => {
             return match otlp::rejected(answer).filter(|_| is_otlp) {
                 Some((count, why)) => Err(Failure::Refused(format!(
                     "the server rejected {count} of its profiles{}",
@@ -208,6 +202,10 @@ fn judge(
                 ))),
                 None => Ok(()),
             };
+        }
+        200..=299 => {
+            " with a body that is no profile server's, such as a login page; \
+             check the URL and the credentials"
         }
         // These would meet every cut alike, so the queue is kept until somebody has mended them.
         300..=399 => "; redirects are not followed, so give --push the final URL",
@@ -227,7 +225,8 @@ fn judge(
         }
     };
     let cause = format!("the server answers HTTP {status}{advice}");
-    Err(Failure::Passing { cause, retry_after })
+    let retry_after = response.retry_after;
+    Err(Failure::Retryable { cause, retry_after })
 }
 
 /// A server's explanation, to go at the end of a message. One that repeats a word of a header is
@@ -276,7 +275,12 @@ mod tests {
     #[test]
     fn only_an_answer_about_the_cut_itself_sets_it_aside() {
         let is_refused = |status, answer: &[u8]| {
-            let outcome = judge(Protocol::Otlp, status, answer, Duration::ZERO, &[]);
+            let response = Response {
+                status,
+                body: answer.into(),
+                ..Response::default()
+            };
+            let outcome = judge(Protocol::Otlp, &response, &[]);
             outcome.err().map(|it| matches!(it, Failure::Refused(_)))
         };
         for status in [301, 401, 404, 429, 500, 503] {
@@ -288,6 +292,39 @@ mod tests {
         // A partial success with no profile rejected, and with two.
         assert_eq!(is_refused(200, b"\x0a\x00"), None);
         assert_eq!(is_refused(200, b"\x0a\x02\x08\x02"), Some(true));
+    }
+
+    #[test]
+    fn a_200_counts_only_if_it_is_empty_or_the_protocols_own() {
+        for (content_type, body, is_truncated, is_delivered) in [
+            ("", "", false, true),
+            ("", "", true, true),
+            ("text/html", "", false, true),
+            ("application/proto", "", false, true),
+            ("application/x-protobuf", "\x0a\x00", false, true),
+            ("application/octet-stream", "\x0a\x00", false, true),
+            ("application/json", "{}\n", false, true),
+            ("text/html; charset=utf-8", "<h1>Sign in</h1>", false, false),
+            ("text/html", "", true, false),
+            ("text/plain", "Sign in", false, false),
+            ("application/json", r#"{"error":"sign in"}"#, false, false),
+            ("", "<!doctype html>", false, false),
+        ] {
+            let response = Response {
+                status: 200,
+                content_type: content_type.into(),
+                body: body.into(),
+                is_truncated,
+                ..Response::default()
+            };
+            for protocol in [Protocol::Pyroscope, Protocol::Otlp] {
+                match judge(protocol, &response, &[]) {
+                    Ok(()) => assert!(is_delivered, "{content_type} {body}"),
+                    Err(Failure::Retryable { .. }) => assert!(!is_delivered, "{content_type}"),
+                    Err(refusal) => panic!("{refusal:?}"),
+                }
+            }
+        }
     }
 
     #[test]

@@ -19,8 +19,12 @@ pub struct Shared {
 pub struct State {
     pub folder: Folder,
     pub counts: Counts,
-    /// The push thread waits before another attempt.
-    is_backing_off: bool,
+    /// The push thread waits after a failure.
+    pub is_backing_off: bool,
+    /// The push thread has begun an attempt, and not yet recorded its outcome.
+    is_pushing: bool,
+    /// No more attempts may begin.
+    pub is_ending: bool,
     has_warned_of_metrics: bool,
     has_ended: bool,
 }
@@ -31,6 +35,8 @@ impl Shared {
             folder,
             counts: Counts::default(),
             is_backing_off: false,
+            is_pushing: false,
+            is_ending: false,
             has_warned_of_metrics: false,
             has_ended: false,
         };
@@ -45,7 +51,7 @@ impl Shared {
     }
 
     /// A thread's failure is reported by whoever joins it.
-    fn lock(&self) -> MutexGuard<'_, State> {
+    pub fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -68,15 +74,16 @@ impl Shared {
         self.has_changed.notify_all();
     }
 
-    /// Waits for a cut in the queue, and gives its number and its file.
-    pub fn next_to_push(&self) -> (u64, PathBuf) {
-        let mut state = self.lock();
-        loop {
-            if let Some(next) = state.folder.next_to_push().filter(|_| !state.has_ended) {
-                return next;
-            }
-            state = (self.has_changed.wait(state)).unwrap_or_else(PoisonError::into_inner);
-        }
+    /// Waits for a cut in the queue and runs `attempt`. The agent's end waits for that, since a
+    /// request whose answer goes unrecorded is sent again after the next start.
+    pub fn when_queued<T>(&self, attempt: impl FnOnce() -> T) -> T {
+        let is_idle = |state: &mut State| state.is_ending || state.folder.queue().next().is_none();
+        let waited = self.has_changed.wait_while(self.lock(), is_idle);
+        waited.unwrap_or_else(PoisonError::into_inner).is_pushing = true;
+        let outcome = attempt();
+        self.lock().is_pushing = false;
+        self.has_changed.notify_all();
+        outcome
     }
 
     pub fn back_off(&self, time: Duration) {
@@ -88,10 +95,15 @@ impl Shared {
 
     /// Waits for the queue to empty, unless the server is failing, and closes the folder.
     pub fn end(&self, patience: Duration) {
-        let is_pushing =
-            |state: &mut State| !state.is_backing_off && state.folder.next_to_push().is_some();
-        let waited = (self.has_changed).wait_timeout_while(self.lock(), patience, is_pushing);
-        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let wait_while = |state, condition: fn(&mut State) -> bool| {
+            let waited = (self.has_changed).wait_timeout_while(state, patience, condition);
+            waited.unwrap_or_else(PoisonError::into_inner).0
+        };
+        let mut state = wait_while(self.lock(), |state| {
+            !state.is_backing_off && state.folder.queue().next().is_some()
+        });
+        state.is_ending = true;
+        let mut state = wait_while(state, |state| state.is_pushing);
         state.has_ended = true;
         state.folder.close();
         let Counts {

@@ -17,7 +17,7 @@ pub mod pprof;
 pub mod pyroscope;
 mod quantum;
 mod series;
-mod server;
+pub mod server;
 mod sums;
 pub mod svg;
 pub mod syscap;

@@ -1,5 +1,5 @@
-//! The body of Pyroscope's `push.v1.PusherService/Push`, from its `api/push/v1/push.proto`: for
-//! each service and cgroup, a series of labels with a pprof profile.
+//! The body of Pyroscope's `push.v1.PusherService/Push`, from its `api/push/v1/push.proto`: a
+//! series' labels with a pprof profile.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -10,9 +10,7 @@ use flate2::write::GzEncoder;
 use prost::Message;
 
 use super::pprof;
-use super::server::{identifier, profile_id, service_name};
-use super::sums::{Sum, sums};
-use crate::analysis::Selection;
+use super::server::{Part, identifier};
 use crate::code::symbols::hex;
 use crate::profile::ThreadLabels;
 
@@ -21,67 +19,52 @@ pub const PATH: &str = "/push.v1.PusherService/Push";
 const MAX_VALUE_BYTES: usize = 2048;
 
 #[derive(Message)]
-struct PushRequest {
+pub struct PushRequest {
     #[prost(message, repeated, tag = 1)]
-    series: Vec<RawProfileSeries>,
+    pub series: Vec<RawProfileSeries>,
 }
 
 #[derive(Message)]
-struct RawProfileSeries {
+pub struct RawProfileSeries {
     #[prost(message, repeated, tag = 1)]
-    labels: Vec<LabelPair>,
+    pub labels: Vec<LabelPair>,
     #[prost(message, repeated, tag = 2)]
-    samples: Vec<RawSample>,
+    pub samples: Vec<RawSample>,
 }
 
 #[derive(Message)]
-struct LabelPair {
+pub struct LabelPair {
     #[prost(string, tag = 1)]
-    name: String,
+    pub name: String,
     #[prost(string, tag = 2)]
-    value: String,
+    pub value: String,
 }
 
 #[derive(Message)]
-struct RawSample {
+pub struct RawSample {
     #[prost(bytes = "vec", tag = 1)]
-    raw_profile: Vec<u8>,
+    pub raw_profile: Vec<u8>,
     /// A UUID.
     #[prost(string, tag = 2)]
-    id: String,
+    pub id: String,
 }
 
-/// It holds each of the profile's events, unless the filter names one.
-pub fn request(selection: &Selection) -> Result<Vec<u8>> {
-    let profile = selection.profile;
-    let mut request = PushRequest::default();
-    for selection in selection.of_each_event()? {
-        let mut groups: BTreeMap<_, Vec<Sum>> = BTreeMap::new();
-        for sums in sums(&selection).chunk_by(|a, b| a.thread == b.thread) {
-            let thread = &profile.threads[sums[0].thread];
-            let key = (service_name(profile, thread), profile.labels_of(thread));
-            groups.entry(key).or_default().extend(sums);
-        }
-        // Grafana looks for CPU time under this name.
-        let name = match &*selection.measure.name {
-            "cpu" => "process_cpu".into(),
-            event => identifier(event),
-        };
-        for ((service, of), sums) in groups {
-            let mut zipped = GzEncoder::new(Vec::new(), Compression::new(3));
-            zipped.write_all(&pprof::for_pyroscope(&selection, &sums))?;
-            let total = sums.iter().map(|sum| sum.weight).sum();
-            let sample = RawSample {
-                raw_profile: zipped.finish()?,
-                id: uuid(profile_id(&profile.info, request.series.len(), total)),
-            };
-            request.series.push(RawProfileSeries {
-                labels: labels(&name, service, &of),
-                samples: vec![sample],
-            });
-        }
-    }
-    Ok(request.encode_to_vec())
+pub fn request(part: &Part) -> Result<Vec<u8>> {
+    // Grafana looks for CPU time under this name.
+    let name = match &*part.selection.measure.name {
+        "cpu" => "process_cpu".into(),
+        event => identifier(event),
+    };
+    let mut zipped = GzEncoder::new(Vec::new(), Compression::new(3));
+    zipped.write_all(&pprof::for_pyroscope(part))?;
+    let series = vec![RawProfileSeries {
+        labels: labels(&name, part.service, &part.labels),
+        samples: vec![RawSample {
+            raw_profile: zipped.finish()?,
+            id: uuid(part.id()),
+        }],
+    }];
+    Ok(PushRequest { series }.encode_to_vec())
 }
 
 /// In the order of their names, each once. The user's take the place of ours.

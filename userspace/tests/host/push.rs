@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::Path;
 use std::process::Stdio;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
@@ -46,7 +45,7 @@ impl Request {
         let length = text.len();
         let _ = write!(
             self.stream,
-            "HTTP/1.1 {status}\r\nContent-Length: {length}\r\n\r\n{text}"
+            "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n{text}"
         );
         self.body
     }
@@ -86,19 +85,29 @@ impl Server {
         });
         bodies
     }
+
+    /// Has an agent that writes no cut push the folder's queue, and gives the bodies.
+    fn drain(&self, scratch: &Scratch, protocol: &str) -> Vec<Vec<u8>> {
+        let _ = fs::remove_file(scratch.path(CAPTURE).join("metrics.prom"));
+        let arguments = format!("--every 600 --push {protocol}={} -- cat", self.url);
+        let _agent = Running::start(scratch.agent(&arguments).stdin(Stdio::piped()));
+        let mut bodies = Vec::new();
+        wait_until(|| {
+            bodies.extend(self.requests.try_iter().map(Request::accept));
+            scratch.metric("pushed_cuts_total") > 0.0 && scratch.metric("queue_cuts") == 0.0
+        });
+        bodies
+    }
 }
 
-fn unzip(bytes: &[u8]) -> Vec<u8> {
-    let mut plain = Vec::new();
-    GzDecoder::new(bytes).read_to_end(&mut plain).unwrap();
-    plain
-}
-
-/// Nothing for a cut with no samples, which is not pushed either.
-fn as_otlp(scratch: &Scratch, cut: &Path) -> Option<Vec<u8>> {
-    let mut export = scratch.sysprof(&["export", "--format", "otlp", "-o", "-"]);
-    let output = export.arg(cut).output().unwrap();
-    output.status.success().then_some(output.stdout)
+/// The body, and the content of each gzip stream in it.
+fn unpack(body: &[u8]) -> String {
+    let mut plain = body.to_vec();
+    for start in memchr::memmem::find_iter(body, b"\x1f\x8b\x08") {
+        // These bytes may also turn up inside a stream.
+        let _ = GzDecoder::new(&body[start..]).read_to_end(&mut plain);
+    }
+    String::from_utf8_lossy(&plain).into()
 }
 
 #[test]
@@ -126,26 +135,24 @@ fn every_cut_arrives_once_through_failures_a_stall_and_a_kill() {
     assert!(scratch.metric("queue_cuts") >= 3.0);
     drop(agent);
 
-    let mut agent = Running::start(&mut scratch.agent(&format!("{arguments} --push-timeout 1")));
-    let timed_out = server.next();
-    assert_eq!(timed_out.body, stalled.body);
-    arrived.push(server.next().accept());
-    agent.signal(nix::sys::signal::Signal::SIGTERM);
-    arrived.extend(server.serve(&mut agent));
-    // On a busy machine some may be left for a third run.
-    let mut agent =
-        Running::start(&mut scratch.agent(&format!("--push otlp={} -- true", server.url)));
-    arrived.extend(server.serve(&mut agent));
+    let silent = Server::start();
+    let arguments = format!(
+        "-p {} --push otlp={} --push-timeout 0.1",
+        app.pid(),
+        silent.url
+    );
+    let agent = Running::start(&mut scratch.agent(&arguments));
+    wait_until(|| scratch.log().contains("not answer in time"));
+    drop(agent);
 
-    let arrived: Vec<_> = arrived.iter().map(|body| unzip(body)).collect();
-    let cuts = scratch.cuts();
-    let written: Vec<_> = cuts
-        .iter()
-        .filter_map(|cut| as_otlp(&scratch, cut))
-        .collect();
+    arrived.extend(server.drain(&scratch, "otlp"));
+    assert_eq!(arrived[1], stalled.body);
+    // Without its ledger, the agent sends the whole folder again.
+    fs::remove_file(scratch.path(CAPTURE).join(".agent")).unwrap();
+    let written = server.drain(&scratch, "otlp");
     let log = scratch.log();
     assert!(
-        arrived == written && written.len() >= 5,
+        arrived == written && written.len() >= 2,
         "{} of {}: {log}",
         arrived.len(),
         written.len()
@@ -225,6 +232,40 @@ fn a_refused_cut_is_set_aside_and_secrets_go_only_to_the_server() {
     );
     let report = scratch.run(&["report", CAPTURE, "--json", "--by", "process"]);
     assert!(!(log + &report).contains("hunter2"));
+}
+
+#[test]
+fn no_request_holds_an_argument() {
+    let scratch = Scratch::new();
+    scratch.install("shapes", "app");
+    let command = ["sh", "-c", "./app spin; true", "--password=hunter2"];
+    succeed(scratch.agent("-e cpu,off-cpu --").args(command));
+    assert!(scratch.json().to_string().contains("hunter2"));
+    let server = Server::start();
+    for protocol in ["pyroscope", "otlp"] {
+        fs::remove_file(scratch.path(CAPTURE).join(".agent")).unwrap();
+        let bodies = server.drain(&scratch, protocol);
+        let text: String = bodies.iter().map(|body| unpack(body)).collect();
+        assert!(text.contains("main") && text.contains("off_cpu"), "{text}");
+        assert!(
+            !text.contains("hunter2") && !text.contains("./app"),
+            "{text}"
+        );
+    }
+}
+
+/// Of its three cuts the first was pushed, the second was refused and the third is queued.
+#[test]
+fn a_folder_of_release_0_1_is_read_whole_and_its_queue_goes_on() {
+    let scratch = Scratch::new();
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/captures/agent-0.1");
+    succeed(scratch.command("cp").args(["-r", folder, CAPTURE]));
+    assert_eq!(scratch.stacks(&[]).total(), 13);
+    let bodies = Server::start().drain(&scratch, "otlp");
+    assert_eq!(bodies.len(), 1);
+    assert!(unpack(&bodies[0]).contains("third"));
+    assert_eq!(scratch.metric("folder_cuts"), 3.0);
+    assert!(!scratch.log().contains("warning"), "{}", scratch.log());
 }
 
 #[test]
@@ -395,7 +436,7 @@ fn a_collector_gives_back_the_stacks_totals_and_labels() {
                 .all(|(key, value)| sample["resource"][key] == *value),
             "{sample}"
         );
-        assert!(sample["attributes"]["process.pid"].is_u64(), "{sample}");
+        assert!(sample["attributes"]["thread.name"].is_string(), "{sample}");
         let text = |value: &serde_json::Value| value.as_str().unwrap().to_string();
         let stack = format!(
             "{};{}",

@@ -56,8 +56,8 @@ pub struct Tables<'a> {
     locations: Table<Location>,
     stacks: Table<Stack>,
     /// By our ids, the indices so far. A location has 0 if all its frames are hidden.
-    known_files: Vec<Option<i32>>,
-    known_locations: Vec<Option<i32>>,
+    known_files: FxHashMap<FileId, i32>,
+    known_locations: FxHashMap<LocationId, i32>,
 }
 
 impl<'a> Tables<'a> {
@@ -70,8 +70,8 @@ impl<'a> Tables<'a> {
             functions: Table::default(),
             locations: Table::default(),
             stacks: Table::default(),
-            known_files: vec![None; selection.profile.files.len()],
-            known_locations: vec![None; selection.profile.locations.len()],
+            known_files: FxHashMap::default(),
+            known_locations: FxHashMap::default(),
         }
     }
 
@@ -96,8 +96,12 @@ impl<'a> Tables<'a> {
     }
 
     fn location(&mut self, id: LocationId) -> i32 {
-        let index = self.known_locations[id.index()].unwrap_or_else(|| self.new_location(id));
-        *self.known_locations[id.index()].insert(index)
+        if let Some(&index) = self.known_locations.get(&id) {
+            return index;
+        }
+        let index = self.new_location(id);
+        self.known_locations.insert(id, index);
+        index
     }
 
     fn new_location(&mut self, id: LocationId) -> i32 {
@@ -136,7 +140,7 @@ impl<'a> Tables<'a> {
 
     /// Addresses are file offsets, so every mapping starts at zero.
     fn mapping(&mut self, id: FileId) -> i32 {
-        if let Some(index) = self.known_files[id.index()] {
+        if let Some(&index) = self.known_files.get(&id) {
             return index;
         }
         let file = &self.selection.profile.files[id];
@@ -150,7 +154,9 @@ impl<'a> Tables<'a> {
             filename_strindex: self.string(&file.name()),
             attribute_indices: build_id.into_iter().collect(),
         };
-        *self.known_files[id.index()].insert(self.mappings.index(mapping))
+        let index = self.mappings.index(mapping);
+        self.known_files.insert(id, index);
+        index
     }
 
     pub fn into_dictionary(self) -> Dictionary {
@@ -158,7 +164,11 @@ impl<'a> Tables<'a> {
             mapping_table: self.mappings.into_list(),
             location_table: self.locations.into_list(),
             function_table: self.functions.into_list(),
-            link_table: vec![Link {}],
+            // Some decoders insist on the ids' full lengths, even in the zero entry.
+            link_table: vec![Link {
+                trace_id: vec![0; 16],
+                span_id: vec![0; 8],
+            }],
             string_table: self.strings.into_list(),
             attribute_table: self.attributes.into_list(),
             stack_table: self.stacks.into_list(),

@@ -164,7 +164,12 @@ pub struct Function {
 }
 
 #[derive(Message)]
-pub struct Link {}
+pub struct Link {
+    #[prost(bytes = "vec", tag = 1)]
+    pub trace_id: Vec<u8>,
+    #[prost(bytes = "vec", tag = 2)]
+    pub span_id: Vec<u8>,
+}
 
 /// `KeyValueAndUnit`.
 #[derive(Clone, PartialEq, Eq, Hash, Message)]

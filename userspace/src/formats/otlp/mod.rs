@@ -1,14 +1,18 @@
-//! OpenTelemetry's profiles signal, as release 1.10.0 of opentelemetry-proto has it. The signal is
-//! not stable yet, and earlier releases number some fields differently.
+//! OpenTelemetry's profiles signal, as releases 1.10 and 1.11 of opentelemetry-proto have it. The
+//! signal is not stable yet, and earlier releases number some fields differently.
 
 mod dictionary;
-mod messages;
+pub mod messages;
 mod write;
 
 use prost::Message;
-pub use write::request;
+pub use write::{push_request, request};
 
 pub const PATH: &str = "/v1development/profiles";
+
+pub fn is_response(answer: &[u8]) -> bool {
+    messages::Response::decode(answer).is_ok()
+}
 
 /// From the answer to a request that was accepted: how many profiles were rejected all the same,
 /// and why.

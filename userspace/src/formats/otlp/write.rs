@@ -4,51 +4,57 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use prost::Message;
+use rustc_hash::FxHashMap;
 
 use super::dictionary::{Tables, number, text};
 use super::messages::{
     KeyValue, Profile, Request, Resource, ResourceProfiles, Sample, Scope, ScopeProfiles, ValueType,
 };
-use crate::analysis::{Measure, Selection};
-use crate::formats::server::{SERVICE_KEYS, identifier, profile_id, service_name};
-use crate::formats::sums::{signed, sums};
-use crate::profile::{Info, Thread, ThreadLabels, Unit};
+use crate::analysis::Selection;
+use crate::formats::server::{Part, SERVICE_KEYS, ThreadDetail, identifier, series};
+use crate::formats::sums::signed;
+use crate::profile::{Thread, ThreadLabels, Unit};
 
 /// It holds each of the profile's events, unless the filter names one.
 pub fn request(selection: &Selection) -> Result<Vec<u8>> {
-    let profile = selection.profile;
+    let events = selection.of_each_event()?;
+    let parts = series(&events, ThreadDetail::Ids);
+    Ok(encode(selection, &parts, ThreadDetail::Ids))
+}
+
+/// One part, without pids and tids.
+pub fn push_request(part: &Part) -> Vec<u8> {
+    encode(
+        part.selection,
+        std::slice::from_ref(part),
+        ThreadDetail::Names,
+    )
+}
+
+fn encode(selection: &Selection, parts: &[Part], detail: ThreadDetail) -> Vec<u8> {
     let mut tables = Tables::new(selection);
     let mut resources: BTreeMap<_, Vec<Profile>> = BTreeMap::new();
-    let mut count = 0;
-    for selection in selection.of_each_event()? {
-        let factor = match selection.measure.unit {
+    for part in parts {
+        let factor = match part.selection.measure.unit {
             Unit::Microseconds => 1000,
             Unit::Samples | Unit::Events => 1,
         };
-        let mut sums = sums(&selection);
-        sums.retain(|sum| sum.weight > 0);
-        let mut groups: BTreeMap<_, (Vec<Sample>, u64)> = BTreeMap::new();
-        for sums in sums.chunk_by(|a, b| a.thread == b.thread) {
-            let thread = &profile.threads[sums[0].thread];
-            let attributes = thread_attributes(&mut tables, thread);
-            let key = (service_name(profile, thread), profile.labels_of(thread));
-            let (samples, total) = groups.entry(key).or_default();
-            for sum in sums {
-                *total += sum.weight;
-                samples.push(Sample {
-                    stack_index: tables.stack(sum.stack),
-                    attribute_indices: attributes.clone(),
-                    values: vec![signed(sum.weight.saturating_mul(factor))],
-                });
+        let mut attributes = FxHashMap::default();
+        let sums = part.sums.iter().filter(|sum| sum.weight > 0);
+        let samples = sums.map(|sum| {
+            let thread = &selection.profile.threads[sum.thread];
+            let attributes = (attributes.entry(sum.thread))
+                .or_insert_with(|| thread_attributes(&mut tables, thread, detail));
+            Sample {
+                stack_index: tables.stack(sum.stack),
+                attribute_indices: attributes.clone(),
+                values: vec![signed(sum.weight.saturating_mul(factor))],
             }
-        }
-        for (key, (samples, total)) in groups {
-            resources.entry(key).or_default().push(Profile {
-                samples,
-                profile_id: profile_id(&profile.info, count, total).into(),
-                ..empty_profile(&mut tables, &profile.info, &selection.measure)
-            });
-            count += 1;
+        });
+        let samples: Vec<_> = samples.collect();
+        if !samples.is_empty() {
+            let profiles = resources.entry((part.service, part.labels)).or_default();
+            profiles.push(profile(&mut tables, part, samples));
         }
     }
     let resource_profiles = resources.into_iter().map(|((service, of), profiles)| {
@@ -65,16 +71,22 @@ pub fn request(selection: &Selection) -> Result<Vec<u8>> {
         resource_profiles: resource_profiles.collect(),
         dictionary: Some(tables.into_dictionary()),
     };
-    Ok(request.encode_to_vec())
+    request.encode_to_vec()
 }
 
-/// A clock's values are counts of samples, and its period is their CPU time.
-fn empty_profile(tables: &mut Tables, info: &Info, measure: &Measure) -> Profile {
+/// A clock's values are counts of samples, and its period is their CPU time. Other events have a
+/// period of 1 in their own unit: Pyroscope refuses a profile with none.
+fn profile(tables: &mut Tables, part: &Part, samples: Vec<Sample>) -> Profile {
+    let (info, measure) = (&part.selection.profile.info, &part.selection.measure);
     let event = &*identifier(&measure.name);
-    let (sample_type, period) = match measure.unit {
-        Unit::Samples => (("samples", "count"), measure.period_ns),
-        Unit::Events => ((event, "count"), None),
-        Unit::Microseconds => ((event, "nanoseconds"), None),
+    let sample_type = match measure.unit {
+        Unit::Samples => ("samples", "count"),
+        Unit::Events => (event, "count"),
+        Unit::Microseconds => (event, "nanoseconds"),
+    };
+    let (period_type, period) = match (measure.unit, measure.period_ns) {
+        (Unit::Samples, Some(period)) => (("cpu", "nanoseconds"), signed(period)),
+        _ => (sample_type, 1),
     };
     let lost = number(signed(info.losses.samples()));
     let lost = tables.attribute("sysprof.recording.lost_samples", lost);
@@ -84,23 +96,26 @@ fn empty_profile(tables: &mut Tables, info: &Info, measure: &Measure) -> Profile
     };
     Profile {
         sample_type: Some(value_type(sample_type)),
-        period_type: period.map(|_| value_type(("cpu", "nanoseconds"))),
-        period: period.map_or(0, signed),
-        time_unix_nano: info.start_time().saturating_mul(1000),
+        samples,
+        period_type: Some(value_type(period_type)),
+        period,
+        profile_id: part.id().into(),
+        time_unix_nano: part.timestamp,
         duration_nano: info.duration.saturating_mul(1000),
         attribute_indices: vec![lost],
-        ..Profile::default()
     }
 }
 
-fn thread_attributes(tables: &mut Tables, thread: &Thread) -> Vec<i32> {
+fn thread_attributes(tables: &mut Tables, thread: &Thread, detail: ThreadDetail) -> Vec<i32> {
     let names = [
         ("process.executable.name", &thread.process),
         ("thread.name", &thread.name),
     ];
     let names = names.into_iter().filter(|(_, name)| !name.is_empty());
     let ids = [("process.pid", thread.pid), ("thread.id", thread.tid)];
-    let ids = ids.into_iter().filter(|&(_, id)| id != 0);
+    let ids = ids
+        .into_iter()
+        .filter(|&(_, id)| id != 0 && detail == ThreadDetail::Ids);
     (names.map(|(key, name)| (key, text(name))))
         .chain(ids.map(|(key, id)| (key, number(id.into()))))
         .map(|(key, value)| tables.attribute(key, value))

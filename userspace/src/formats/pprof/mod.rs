@@ -1,6 +1,6 @@
 //! pprof's `profile.proto`, without the gzip that is usually around it.
 
-mod messages;
+pub mod messages;
 mod read;
 #[cfg(test)]
 mod tests;

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::messages::{Function, Label, Line, Location, Mapping, Profile, Sample, ValueType};
 use crate::analysis::Selection;
-use crate::formats::server::identifier;
+use crate::formats::server::{Part, identifier};
 use crate::formats::sums::{Sum, signed, sums};
 use crate::profile::FileKind;
 use crate::profile::{FileId, FunctionId, LocationId, Name, ThreadId, Unit};
@@ -32,15 +32,26 @@ enum Reader {
 }
 
 pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
-    Ok(out.write_all(&encode(selection, &sums(selection), Reader::Pprof))?)
+    let info = &selection.profile.info;
+    let timestamp = info.start_time().saturating_mul(1000);
+    Ok(out.write_all(&encode(
+        selection,
+        &sums(selection),
+        timestamp,
+        Reader::Pprof,
+    ))?)
 }
 
-/// A profile of some of the selection's sums.
-pub fn for_pyroscope(selection: &Selection, sums: &[Sum]) -> Vec<u8> {
-    encode(selection, sums, Reader::Pyroscope)
+pub fn for_pyroscope(part: &Part) -> Vec<u8> {
+    encode(
+        part.selection,
+        &part.sums,
+        part.timestamp,
+        Reader::Pyroscope,
+    )
 }
 
-fn encode(selection: &Selection, sums: &[Sum], reader: Reader) -> Vec<u8> {
+fn encode(selection: &Selection, sums: &[Sum], timestamp: u64, reader: Reader) -> Vec<u8> {
     let (profile, measure) = (selection.profile, &selection.measure);
     let mut writer = Writer {
         selection,
@@ -100,14 +111,17 @@ fn encode(selection: &Selection, sums: &[Sum], reader: Reader) -> Vec<u8> {
     }
     let info = &profile.info;
     let lost = format!("{} samples lost", info.losses.samples());
-    let comments = [&*info.target, &lost]
-        .into_iter()
-        .chain(info.notes.iter().map(|n| &**n));
-    for comment in comments.filter(|comment| !comment.is_empty()) {
+    let notes = info.notes.iter().map(|note| &**note);
+    let comments = match reader {
+        Reader::Pprof => [&*info.target, &lost].into_iter().chain(notes).collect(),
+        // The target is a command line, and a note may quote one.
+        Reader::Pyroscope => vec![&*lost],
+    };
+    for comment in comments.into_iter().filter(|comment| !comment.is_empty()) {
         let comment = writer.string(comment);
         writer.message.comment.push(comment);
     }
-    writer.message.time_nanos = signed(info.start_time().saturating_mul(1000));
+    writer.message.time_nanos = signed(timestamp);
     writer.message.duration_nanos = signed(info.duration.saturating_mul(1000));
     writer.message.encode_to_vec()
 }

@@ -1,0 +1,100 @@
+//! Encodes a cut as requests.
+//!
+//! Each holds one profile. Pyroscope stores or rejects the profiles of a request one by one but
+//! answers with one status, so the retry of a request with several would double those that passed.
+
+use std::fs::File;
+use std::io::{BufReader, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
+use crate::analysis::{Filter, Selection};
+use crate::formats::server::{Part, ThreadDetail, series, split};
+use crate::formats::{is_not_found, otlp, pyroscope};
+use crate::profile::{Detail, capture};
+
+/// Pyroscope's default rate limit for a tenant, in uncompressed bytes a second.
+const RATE: f64 = (4 << 20) as f64;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Protocol {
+    Pyroscope,
+    Otlp,
+}
+
+pub struct Request {
+    pub body: Vec<u8>,
+    /// How long the server's rate limit takes to recover from it.
+    pub pause: Duration,
+}
+
+impl Protocol {
+    pub(super) fn path(self) -> &'static str {
+        match self {
+            Self::Pyroscope => pyroscope::PATH,
+            Self::Otlp => otlp::PATH,
+        }
+    }
+
+    pub(super) fn headers(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::Pyroscope => &[
+                ("content-type", "application/proto"),
+                ("connect-protocol-version", "1"),
+            ],
+            Self::Otlp => &[
+                ("content-type", "application/x-protobuf"),
+                ("content-encoding", "gzip"),
+            ],
+        }
+    }
+
+    fn body(self, part: &Part) -> Result<Vec<u8>> {
+        match self {
+            // The profile in it is compressed already.
+            Self::Pyroscope => pyroscope::request(part),
+            Self::Otlp => {
+                let mut zipped = GzEncoder::new(Vec::new(), Compression::new(3));
+                zipped.write_all(&otlp::push_request(part))?;
+                Ok(zipped.finish()?)
+            }
+        }
+    }
+}
+
+/// There are none if the cut is empty, or has been removed.
+pub fn encode(path: &Path, protocol: Protocol) -> Result<Vec<Request>> {
+    let file = match File::open(path).map_err(anyhow::Error::from) {
+        Err(error) if is_not_found(&error) => return Ok(Vec::new()),
+        file => file?,
+    };
+    let profile = capture::read(BufReader::new(file), Detail::Totals)?;
+    ensure!(profile.info.incomplete.is_empty(), "its file is damaged");
+    // A wait that goes on from the last cut has a weight, but counts as no sample.
+    if profile.samples.iter().all(|sample| sample.weight == 0) {
+        return Ok(Vec::new());
+    }
+    let events = Selection::new(&profile, &Filter::default())?.of_each_event()?;
+    let mut parts = split(match protocol {
+        Protocol::Pyroscope => series(&events, ThreadDetail::ProcessName),
+        Protocol::Otlp => series(&events, ThreadDetail::Names),
+    });
+    // OTLP has no column for the bytes read, and Pyroscope answers 500 to an empty request.
+    parts.retain(|(part, _)| {
+        protocol == Protocol::Pyroscope || part.sums.iter().any(|sum| sum.weight > 0)
+    });
+    // The pauses take at most half of the cut's length, or the queue might never catch up.
+    let total = parts.iter().map(|&(_, bytes)| bytes as f64).sum::<f64>();
+    let seconds = (total / RATE).min(profile.info.duration as f64 / 2e6);
+    let request = |(part, bytes): &(Part, usize)| {
+        Ok(Request {
+            body: protocol.body(part)?,
+            pause: Duration::from_secs_f64(seconds * *bytes as f64 / total),
+        })
+    };
+    parts.iter().map(request).collect()
+}

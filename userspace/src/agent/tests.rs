@@ -1,0 +1,425 @@
+//! The push queue against the stand-in, with built profiles and a clock that the test moves.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use super::folder::Folder;
+use super::metrics::Counts;
+use super::push::{Pusher, Wait};
+use super::schedule::MAX_STRIKES;
+use super::state::Shared;
+use super::testing::{BURST_BYTES, MAX_SAMPLES, Reply, StandIn, Totals};
+use super::{Limits, Log, Protocol, Server};
+use crate::profile::{
+    Builder, EMPTY_STACK, EventKind, File, FileKind, Function, Info, LocationId, Name, Process,
+    Profile, Sample, Thread, Unit, capture,
+};
+
+const PROTOCOLS: [Protocol; 2] = [Protocol::Pyroscope, Protocol::Otlp];
+const MINUTE: Duration = Duration::from_secs(60);
+const PERIOD_NS: u64 = 1_000_000_000 / 19;
+/// The samples of a busy CPU in a cut.
+const BUSY: usize = 19 * 60;
+/// A cut's services, each with its number of CPU samples.
+type Load<'a> = &'a [(&'a str, usize)];
+
+/// Each service has 32 threads, stacks of 30 frames that seldom repeat, and a wait.
+fn profile(started: u64, load: Load) -> Profile {
+    let event = |name, unit, period_ns| EventKind {
+        name: Name::new(name),
+        unit,
+        period_ns,
+    };
+    let mut builder = Builder::new(Info {
+        events: vec![
+            event("cpu", Unit::Samples, Some(PERIOD_NS)),
+            event("off-cpu", Unit::Microseconds, None),
+        ],
+        started,
+        duration: MINUTE.as_micros() as u64,
+        ..Info::default()
+    });
+    let file = builder.file(File::new(FileKind::Program, "/bin/app"));
+    let location = |index| {
+        let name = Name::new(format!("app::handler_{index}"));
+        let named = true;
+        builder.named_location(Function { name, file, named }, false)
+    };
+    let locations: Vec<_> = (0..2000).map(location).collect();
+    let mut random = fastrand::Rng::with_seed(started);
+    for (pid, &(service, samples)) in (1..).zip(load) {
+        let process_id = Some(builder.process(Process {
+            pid,
+            cgroup: Name::new(format!("/system.slice/{service}.service")),
+            ..Process::default()
+        }));
+        for index in 0..=samples {
+            let thread = builder.thread(Thread {
+                pid,
+                tid: pid * 100 + index as u32 % 32,
+                process: Name::new(service),
+                name: Name::new("worker"),
+                process_id,
+            });
+            let stack = (0..30).fold(EMPTY_STACK, |stack, depth| {
+                builder.stack(stack, locations[random.usize(..=depth * 60)])
+            });
+            builder.profile.samples.push(Sample {
+                event: u8::from(index == samples),
+                ..Sample::new(thread, stack)
+            });
+        }
+    }
+    builder.profile
+}
+
+/// The agent's folder and push thread, and the server.
+struct Rig {
+    directory: tempfile::TempDir,
+    agent: Option<(Shared, Pusher)>,
+    server: Server,
+    stand_in: Arc<Mutex<StandIn>>,
+    /// The end of the last cut.
+    cut_end: Duration,
+    written: Totals,
+}
+
+impl Rig {
+    fn new(protocol: Protocol) -> Self {
+        let (stand_in, url) = StandIn::start();
+        let mut rig = Self {
+            directory: tempfile::tempdir().unwrap(),
+            agent: None,
+            server: Server::new(protocol, &url, None, 10 * MINUTE).unwrap(),
+            stand_in,
+            cut_end: Duration::ZERO,
+            written: Totals::new(),
+        };
+        rig.restart();
+        rig
+    }
+
+    /// As after a kill.
+    fn restart(&mut self) {
+        self.agent = None;
+        let limits = Limits {
+            bytes: u64::MAX,
+            age: Duration::MAX,
+        };
+        let (path, log) = (self.directory.path(), Log { is_quiet: true });
+        let folder = Folder::open(path, limits, true, log).unwrap();
+        let shared = Shared::new(folder, path.join("metrics"), log);
+        self.agent = Some((shared, Pusher::default()));
+    }
+
+    fn stand_in(&self) -> MutexGuard<'_, StandIn> {
+        self.stand_in.lock().unwrap()
+    }
+
+    fn fail(&self, fault: impl FnMut(&str) -> Option<Reply> + Send + 'static) {
+        self.stand_in().fault = Some(Box::new(fault));
+    }
+
+    fn shared(&self) -> &Shared {
+        &self.agent.as_ref().unwrap().0
+    }
+
+    fn counts(&self) -> Counts {
+        self.shared().lock().counts
+    }
+
+    fn queued(&self) -> usize {
+        self.shared().lock().folder.queue().count()
+    }
+
+    fn set_aside(&self) -> usize {
+        let refused = self.directory.path().join("refused").read_dir();
+        refused.map_or(0, Iterator::count)
+    }
+
+    fn write(&mut self, profile: &Profile) {
+        for sample in &profile.samples {
+            let function = |id: LocationId| profile.locations[id].frames[0].function;
+            let name = |id| &*profile.functions[function(id)].name;
+            let stack: Vec<_> = profile.walk(sample.stack).map(name).collect();
+            let process = profile.threads[sample.thread].process.to_string();
+            let (kind, weight) = [("cpu", PERIOD_NS), ("off_cpu", 1000)][usize::from(sample.event)];
+            let key = (process.clone(), kind.into(), process, stack.join(";"));
+            *self.written.entry(key).or_default() += weight;
+        }
+        let mut bytes = Vec::new();
+        capture::Writer::save(&mut bytes, profile).unwrap();
+        (self
+            .shared()
+            .lock()
+            .folder
+            .add(profile.info.started, &bytes))
+        .unwrap();
+    }
+
+    fn add(&mut self, load: Load) {
+        self.cut_end += MINUTE;
+        self.write(&profile(1_800_000_000 + self.cut_end.as_secs(), load));
+    }
+
+    fn step(&mut self) {
+        let (shared, pusher) = self.agent.as_mut().unwrap();
+        let (Wait::Pace(time) | Wait::BackOff { delay: time, .. }) =
+            pusher.step(shared, &self.server);
+        self.stand_in().now += time;
+    }
+
+    /// Pushes until the queue is empty or the clock has come to `time`.
+    fn run_until(&mut self, time: Duration) {
+        while self.queued() > 0 && self.stand_in().now < time {
+            self.step();
+        }
+        let mut stand_in = self.stand_in();
+        stand_in.now = stand_in.now.max(time);
+    }
+
+    /// Writes a cut and pushes for a minute, so many times.
+    fn run(&mut self, minutes: u32, load: Load) {
+        for _ in 0..minutes {
+            self.add(load);
+            self.run_until(self.cut_end);
+        }
+    }
+
+    /// The server has each sample once, except those of the service `bad`.
+    #[track_caller]
+    fn assert_delivered(&self) {
+        let stand_in = self.stand_in();
+        let expected = self.written.iter().filter(|(key, _)| key.0 != "bad");
+        let sum = |totals: &Totals| totals.values().sum::<u64>();
+        assert!(
+            expected.eq(&stand_in.totals),
+            "{} ns of {}",
+            sum(&stand_in.totals),
+            sum(&self.written)
+        );
+        assert_eq!(stand_in.same_timestamp, 0);
+    }
+}
+
+const GOOD: Load = &[("good", 3)];
+const BAD: Load = &[("bad", 3)];
+/// Minutes after which a request that always fails has been given up. The first can pass in the
+/// back-off.
+const VERDICT: u32 = MAX_STRIKES + 2;
+
+fn only_bad(reply: Reply) -> impl FnMut(&str) -> Option<Reply> {
+    move |service| (service == "bad").then_some(reply)
+}
+
+#[test]
+fn the_cuts_of_busy_hosts_fit_the_default_limits() {
+    for protocol in PROTOCOLS {
+        for cpus in [16, 64] {
+            let mut rig = Rig::new(protocol);
+            rig.run(1, &[("shop", cpus * BUSY), ("cron", 5)]);
+            rig.assert_delivered();
+            let counts = rig.counts();
+            assert_eq!((counts.pushed_cuts, counts.push_failures), (1, 0));
+            let stand_in = rig.stand_in();
+            // As one profile it would have been refused, and unpaced it would have met 429.
+            assert!(stand_in.stored_samples > MAX_SAMPLES + 100);
+            assert!(cpus == 16 || stand_in.stored_bytes as f64 > 2.0 * BURST_BYTES);
+            // Two services and two events, however many threads there are.
+            assert_eq!(stand_in.series.len(), 4);
+            println!(
+                "{protocol:?}, {cpus} CPUs: {} requests, {} bytes, {} as pprof",
+                counts.pushed_requests, counts.pushed_bytes, stand_in.stored_bytes
+            );
+        }
+    }
+}
+
+#[test]
+fn a_cut_that_fails_in_the_middle_resumes_there_even_after_a_restart() {
+    for protocol in PROTOCOLS {
+        let mut rig = Rig::new(protocol);
+        let mut count = 0;
+        rig.fail(move |_| {
+            count += 1;
+            (count % 4 >= 2).then_some(Reply::Status(503))
+        });
+        rig.add(&[("shop", 16 * BUSY), ("cron", 5), ("db", BUSY)]);
+        let mut restarts = 0;
+        while rig.queued() > 0 {
+            rig.step();
+            if rig.counts().pushed_requests == 2 {
+                rig.restart();
+                restarts += 1;
+            }
+        }
+        rig.assert_delivered();
+        assert!(restarts >= 3 && rig.set_aside() == 0);
+    }
+}
+
+#[test]
+fn a_rate_limit_that_other_hosts_have_used_up_loses_nothing() {
+    let mut rig = Rig::new(Protocol::Pyroscope);
+    rig.stand_in().full_at = 2 * MINUTE;
+    rig.run(4, &[("shop", BUSY), ("cron", 5)]);
+    rig.assert_delivered();
+    assert!(rig.stand_in().rate_limited > 0 && rig.set_aside() == 0);
+}
+
+#[test]
+fn a_cut_that_always_fails_holds_up_no_other_and_is_set_aside() {
+    let statuses = [500, 503, 429, 403].map(Reply::Status);
+    for reply in statuses
+        .into_iter()
+        .chain([Reply::LoginPage, Reply::HangUp])
+    {
+        let mut rig = Rig::new(Protocol::Otlp);
+        rig.fail(only_bad(reply));
+        rig.run(1, BAD);
+        rig.run(2, GOOD);
+        rig.assert_delivered();
+        assert_eq!((rig.queued(), rig.set_aside()), (1, 0));
+        rig.run(VERDICT, GOOD);
+        rig.assert_delivered();
+        assert_eq!((rig.queued(), rig.set_aside()), (0, 1));
+        assert_eq!(rig.counts().pushed_cuts, u64::from(2 + VERDICT));
+    }
+}
+
+#[test]
+fn a_413_before_the_body_is_read_sets_the_cut_aside() {
+    let mut rig = Rig::new(Protocol::Pyroscope);
+    rig.stand_in().max_body = Some(50_000);
+    rig.run(1, &[("bad", 4 * BUSY)]);
+    rig.run(VERDICT, GOOD);
+    // The service's wait is a small request of its own.
+    (rig.stand_in().totals).retain(|key, _| (&*key.0, &*key.1) != ("bad", "off_cpu"));
+    rig.assert_delivered();
+    assert_eq!((rig.queued(), rig.set_aside()), (0, 1));
+}
+
+#[test]
+fn many_bad_cuts_in_a_row_are_passed_and_a_restart_sends_nothing_twice() {
+    let mut rig = Rig::new(Protocol::Pyroscope);
+    rig.fail(only_bad(Reply::Status(500)));
+    rig.run(12, BAD);
+    assert_eq!(rig.set_aside(), 0);
+    rig.run(3, GOOD);
+    rig.assert_delivered();
+    rig.restart();
+    rig.run(12 + VERDICT, GOOD);
+    rig.assert_delivered();
+    assert_eq!((rig.queued(), rig.set_aside()), (0, 12));
+}
+
+#[test]
+fn a_series_that_fails_in_every_cut_holds_up_no_other() {
+    for status in [500, 400] {
+        let mut rig = Rig::new(Protocol::Pyroscope);
+        rig.fail(only_bad(Reply::Status(status)));
+        rig.run(10, &[("bad", 3), ("good", 3)]);
+        rig.run(VERDICT, GOOD);
+        rig.assert_delivered();
+        let counts = rig.counts();
+        assert_eq!((rig.queued(), rig.set_aside()), (0, 10));
+        assert_eq!((counts.refused_cuts, counts.refused_requests), (10, 20));
+        assert_eq!(counts.pushed_cuts, u64::from(VERDICT));
+    }
+}
+
+#[test]
+fn a_long_outage_drops_nothing() {
+    let statuses = [500, 401].map(Reply::Status);
+    for reply in statuses
+        .into_iter()
+        .chain([Reply::LoginPage, Reply::HangUp])
+    {
+        let mut rig = Rig::new(Protocol::Otlp);
+        rig.run(1, GOOD);
+        rig.fail(move |_| Some(reply));
+        rig.run(20, GOOD);
+        rig.restart();
+        rig.run(20, GOOD);
+        assert_eq!((rig.queued(), rig.counts().pushed_cuts), (40, 0));
+        // The back-off has it make one attempt a minute, after its first few.
+        assert!(rig.counts().push_failures < 30);
+        rig.fail(|_| None);
+        rig.run(2, GOOD);
+        rig.assert_delivered();
+        assert_eq!((rig.queued(), rig.set_aside()), (0, 0));
+    }
+}
+
+/// Whichever attempt is the first to pass, and however often the outage returns.
+#[test]
+fn a_server_that_comes_and_goes_drops_nothing() {
+    for down in 1..=7 {
+        for up in [1, 2, 3, 1000] {
+            let mut rig = Rig::new(Protocol::Otlp);
+            let mut attempts = 0..;
+            rig.fail(move |_| {
+                (attempts.next().unwrap() % (down + up) < down).then_some(Reply::Status(500))
+            });
+            for _ in 0..10 {
+                rig.add(GOOD);
+                (0..6).for_each(|_| rig.step());
+            }
+            rig.run_until(10_000 * MINUTE);
+            assert_eq!((rig.queued(), rig.set_aside()), (0, 0), "{down} {up}");
+            rig.assert_delivered();
+        }
+    }
+}
+
+#[test]
+fn the_end_waits_for_the_answer_to_a_request_in_flight() {
+    let mut rig = Rig::new(Protocol::Otlp);
+    rig.add(GOOD);
+    // This only encodes the cut.
+    rig.step();
+    let (shared, pusher) = rig.agent.as_mut().unwrap();
+    let shared = &*shared;
+    std::thread::scope(|scope| {
+        shared.when_queued(|| {
+            // With this the end does not wait for the queue.
+            shared.lock().is_backing_off = true;
+            scope.spawn(|| shared.end(10 * MINUTE));
+            while !shared.lock().is_ending {
+                std::thread::yield_now();
+            }
+            pusher.step(shared, &rig.server)
+        });
+    });
+    assert_eq!(rig.counts().pushed_requests, 1);
+    rig.restart();
+    rig.run_until(MINUTE);
+    rig.assert_delivered();
+}
+
+#[test]
+fn a_damaged_cut_is_set_aside() {
+    let mut rig = Rig::new(Protocol::Otlp);
+    rig.shared().lock().folder.add(0, b"no capture").unwrap();
+    rig.run(1, GOOD);
+    rig.assert_delivered();
+    assert_eq!((rig.queued(), rig.set_aside()), (0, 1));
+}
+
+#[test]
+fn no_byte_of_a_request_depends_on_a_command_line() {
+    for protocol in PROTOCOLS {
+        let bodies = ["app", "app --password=hunter2"].map(|line| {
+            let mut profile = profile(1_800_000_000, GOOD);
+            profile.info.target = Name::new(line);
+            profile.info.note(line);
+            profile.processes[0].command_line = Name::new(line);
+            let mut rig = Rig::new(protocol);
+            rig.write(&profile);
+            rig.run_until(MINUTE);
+            rig.assert_delivered();
+            rig.stand_in().bodies.clone()
+        });
+        assert!(bodies[0] == bodies[1]);
+    }
+}
