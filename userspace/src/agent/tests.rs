@@ -23,8 +23,13 @@ const BUSY: usize = 19 * 60;
 /// A cut's services, each with its number of CPU samples.
 type Load<'a> = &'a [(&'a str, usize)];
 
-/// Each service has 32 threads, stacks of 30 frames that seldom repeat, and a wait.
+/// With stacks of 30 frames that seldom repeat.
 fn profile(started: u64, load: Load) -> Profile {
+    profile_of_shape(started, load, 30, 2000)
+}
+
+/// Each service has 32 threads, random stacks and a wait.
+fn profile_of_shape(started: u64, load: Load, depth: usize, functions: usize) -> Profile {
     let event = |name, unit, period_ns| EventKind {
         name: Name::new(name),
         unit,
@@ -45,7 +50,7 @@ fn profile(started: u64, load: Load) -> Profile {
         let named = true;
         builder.named_location(Function { name, file, named }, false)
     };
-    let locations: Vec<_> = (0..2000).map(location).collect();
+    let locations: Vec<_> = (0..functions).map(location).collect();
     let mut random = fastrand::Rng::with_seed(started);
     for (pid, &(service, samples)) in (1..).zip(load) {
         let process_id = Some(builder.process(Process {
@@ -61,8 +66,8 @@ fn profile(started: u64, load: Load) -> Profile {
                 name: Name::new("worker"),
                 process_id,
             });
-            let stack = (0..30).fold(EMPTY_STACK, |stack, depth| {
-                builder.stack(stack, locations[random.usize(..=depth * 60)])
+            let stack = (0..depth).fold(EMPTY_STACK, |stack, _| {
+                builder.stack(stack, locations[random.usize(..functions)])
             });
             builder.profile.samples.push(Sample {
                 event: u8::from(index == samples),
@@ -233,6 +238,20 @@ fn the_cuts_of_busy_hosts_fit_the_default_limits() {
             );
         }
     }
+}
+
+#[test]
+fn a_small_profile_with_too_many_samples_is_split() {
+    let mut rig = Rig::new(Protocol::Pyroscope);
+    rig.write(&profile_of_shape(
+        1_800_000_000,
+        &[("shop", 16 * BUSY)],
+        3,
+        100,
+    ));
+    rig.run_until(MINUTE);
+    rig.assert_delivered();
+    assert!(rig.stand_in().stored_samples > MAX_SAMPLES + 100);
 }
 
 #[test]
