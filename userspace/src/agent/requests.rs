@@ -72,7 +72,8 @@ pub fn encode(path: &Path, protocol: Protocol) -> Result<Vec<Request>> {
         Err(error) if is_not_found(&error) => return Ok(Vec::new()),
         file => file?,
     };
-    let profile = capture::read(BufReader::new(file), Detail::Totals)?;
+    let mut profile = capture::read(BufReader::new(file), Detail::Totals)?;
+    profile.redact_arguments();
     ensure!(profile.info.incomplete.is_empty(), "its file is damaged");
     // A wait that goes on from the last cut has a weight, but counts as no sample.
     if profile.samples.iter().all(|sample| sample.weight == 0) {

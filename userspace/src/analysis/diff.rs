@@ -196,17 +196,15 @@ impl Comparison {
             }
         };
         let preempted = shift(|it| it.preempted.unwrap_or(0.0));
-        // While a thread is preempted, each of the others may be asleep waiting for it.
-        let others = all
-            .iter()
-            .map(|run| run.account.threads.saturating_sub(1))
-            .max();
-        let most = preempted.change() * others.unwrap_or(0) as f64;
-        let caused = shift(|it| it.sleeping)
-            .change()
-            .clamp(most.min(0.0), most.max(0.0));
-        if caused * self.whole.change() > 0.0 {
-            self.whole.noise += caused.abs();
+        let induced = shift(|it| it.induced_sleep).change();
+        if induced * self.whole.change() > 0.0 {
+            self.whole.noise += induced.abs();
+        }
+        // It can move any share by as much as it is of the whole.
+        let points = 100.0 * induced.abs() / self.whole.before.max(self.whole.after);
+        for change in &mut self.changes {
+            change.own.noise += points;
+            change.total.noise += points;
         }
         self.cpu_wait = Some(Change::outside_functions(CPU_WAIT, preempted));
     }

@@ -1,6 +1,9 @@
 //! One recording of a comparison, and the time in it that no function's samples stand for.
 
+use rustc_hash::FxHashMap;
+
 use super::{Calls, Grouping, Kind, Selection, WALL};
+use crate::profile::ThreadId;
 
 #[derive(Clone, Copy)]
 pub struct Run<'a> {
@@ -19,8 +22,8 @@ pub struct Account {
     pub unsampled: Option<f64>,
     /// The time for which threads were preempted, if waits are measured. It is not in the calls.
     pub preempted: Option<f64>,
-    pub sleeping: f64,
-    pub threads: usize,
+    /// The most sleep that this can have caused, in threads that waited for a preempted one.
+    pub induced_sleep: f64,
 }
 
 impl Account {
@@ -35,16 +38,43 @@ impl Account {
             && selection.filter().space.is_none()
             && selected == selection.unfiltered_weight();
         let calls = Calls::new(&selection.without_preemption(), Grouping::Name);
-        let is_sleep = |&id: &_| calls.symbol_at(id).kind == Kind::Sleeping;
-        let sleeps = calls.tree.ids().filter(is_sleep);
         let has_waits = [WALL, "off-cpu"].contains(&&*measure.name);
         let account = Self {
             lost: profile.info.losses.samples() as f64 / kept.max(1.0),
             unsampled: is_accounted.then(|| (usage.cpu_ns as f64 - usage.sampled_ns as f64) / 1e3),
             preempted: has_waits.then(|| selected.saturating_sub(calls.weight()) as f64),
-            sleeping: sleeps.map(|id| calls.tree[id].own as f64).sum(),
-            threads: profile.threads.len(),
+            induced_sleep: if has_waits {
+                induced_sleep(selection)
+            } else {
+                0.0
+            },
         };
         (calls, account)
     }
+}
+
+/// Each thread may have slept for as long as the others were preempted, unless it waited for a timer.
+fn induced_sleep(selection: &Selection) -> f64 {
+    let profile = selection.profile;
+    let mut threads: FxHashMap<ThreadId, (f64, f64)> = FxHashMap::default();
+    for (sample, weight) in selection.samples().filter(|(it, _)| selection.is_wait(it)) {
+        let frames = profile
+            .walk(sample.stack)
+            .flat_map(|id| &profile.locations[id].frames);
+        let mut functions = frames.map(|frame| &profile.functions[frame.function]);
+        let (sleeping, preempted) = threads.entry(sample.thread).or_default();
+        if functions
+            .next()
+            .is_some_and(|it| Kind::of(profile, it) == Kind::Preempted)
+        {
+            *preempted += weight as f64;
+        } else if !functions.any(|it| it.name.contains("nanosleep")) {
+            *sleeping += weight as f64;
+        }
+    }
+    let all: f64 = threads.values().map(|(_, preempted)| preempted).sum();
+    threads
+        .values()
+        .map(|(sleeping, preempted)| sleeping.min(all - preempted))
+        .sum()
 }

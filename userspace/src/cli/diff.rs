@@ -12,7 +12,7 @@ use super::input::{InputArgs, parse_percent};
 use super::page::PageArgs;
 use super::signals::remove_draft_when_killed;
 use crate::analysis::{
-    Account, Basis, Calls, Change, Comparison, Coverage, Grouping, Measure, Run, Selection,
+    Account, Basis, Calls, Change, Comparison, Coverage, Grouping, Measure, Run, Scale, Selection,
 };
 use crate::formats::{self, Period, svg};
 use crate::profile::{Detail, Name, Profile};
@@ -256,6 +256,10 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     // The verdicts come first, so that a closed pipe cannot turn a failure into success.
     if let Some(limit) = args.fail_slower {
         judge_time(&diff, limit)?;
+        // With --user or --kernel, the rest of the time is not asked about.
+        if args.input.filter().space.is_none() {
+            judge_unsampled_time(&diff, limit)?;
+        }
     }
     if let Some(limit) = args.fail_above {
         judge_shares(&json_order, limit)?;
@@ -274,24 +278,21 @@ fn recording(args: &Args, name: String, profile: &Profile) -> Result<Recording> 
         args.fail_slower.is_none() || profile.info.incomplete.is_empty(),
         "{name} holds only a part of its recording, so --fail-slower cannot judge its time"
     );
-    let shortfall = Coverage::of(&profile.info).filter(|it| !it.causes.is_empty());
-    let shortfall = shortfall.map(|it| it.share());
     let lost = profile.info.losses.samples();
     Ok(Recording {
         name,
         calls,
         account,
         lost,
-        shortfall,
+        coverage: Coverage::of(&profile.info),
     })
 }
 
 fn warn_of_unsampled_time(recordings: &[Recording], comparison: &Comparison) {
-    for Recording {
-        name, shortfall, ..
-    } in recordings
-    {
-        let Some(coverage) = shortfall else { continue };
+    for Recording { name, coverage, .. } in recordings {
+        let Some(coverage) = coverage.as_ref().filter(|it| !it.causes.is_empty()) else {
+            continue;
+        };
         let effect = if comparison.is_accounted {
             "and the rest is under [unsampled]"
         } else {
@@ -300,7 +301,7 @@ fn warn_of_unsampled_time(recordings: &[Recording], comparison: &Comparison) {
         stderr::say(format!(
             "warning: the samples of {name} stand for only {:.0}% of its CPU time, {effect}; its \
              report says why",
-            100.0 * coverage
+            100.0 * coverage.share()
         ));
     }
 }
@@ -354,6 +355,38 @@ fn judge_time(diff: &Diff, limit: f64) -> Result<()> {
     Ok(())
 }
 
+/// The samples have passed. Where the kernel's count could not be added to them, they may not be all.
+fn judge_unsampled_time(diff: &Diff, limit: f64) -> Result<()> {
+    let Comparison {
+        whole,
+        scale,
+        is_accounted,
+        ..
+    } = *diff.comparison;
+    if is_accounted || scale != Some(Scale::Microseconds) || diff.subject().starts_with("off-cpu") {
+        return Ok(());
+    }
+    let mean_unsampled_us = |side: &[Recording]| {
+        let coverages = side.iter().map(|it| it.coverage.as_ref());
+        let sum: Option<u64> = coverages.map(|it| Some(it?.cpu_ns - it?.sampled_ns)).sum();
+        Some(sum? as f64 / 1e3 / side.len() as f64)
+    };
+    let [Some(before), Some(after)] = diff.sides.map(mean_unsampled_us) else {
+        stderr::say("warning: without the kernel's count of CPU time, only sampled time is judged");
+        return Ok(());
+    };
+    let mut coverages = diff.sides[1].iter().flat_map(|it| &it.coverage);
+    ensure!(
+        coverages.all(|it| it.causes.is_empty())
+            || after - before <= whole.noise
+            || whole.percent(whole.change() + after - before) <= limit,
+        "CPU time without samples rose by {}, and --fail-slower cannot tell how much of it the \
+         filters would keep: drop them, or mend the coverage as the report says",
+        duration((after - before) as u64)
+    );
+    Ok(())
+}
+
 fn judge_shares(comparison: &Comparison, limit: f64) -> Result<()> {
     let rise = |change: &Change| {
         [("self", change.own), ("total", change.total)]
@@ -370,4 +403,49 @@ fn judge_shares(comparison: &Comparison, limit: f64) -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A second of samples of which half pass the filter, beside so many milliseconds without any.
+    fn filtered(unsampled_ms: u64) -> Recording {
+        let mut profile = formats::folded::read(&b"parse 500\npaint 500\n"[..]).unwrap();
+        profile.info.events[0].period_ns = Some(1_000_000);
+        profile.info.usage.sampled_ns = 1_000_000_000;
+        profile.info.usage.cpu_ns = (1000 + unsampled_ms) * 1_000_000;
+        let filter = crate::analysis::Filter {
+            focus: regex_lite::Regex::new("parse").ok(),
+            ..Default::default()
+        };
+        let (calls, account) = Account::of(&Selection::new(&profile, &filter).unwrap());
+        let coverage = Coverage::of(&profile.info);
+        Recording {
+            name: String::new(),
+            calls,
+            account,
+            lost: 0,
+            coverage,
+        }
+    }
+
+    #[test]
+    fn a_filtered_gate_does_not_pass_a_rise_in_unsampled_time() {
+        for (unsampled, passes) in [([0, 1000], false), ([1000, 1010], true), ([1000, 0], true)] {
+            let [before, after] = unsampled.map(|it| [filtered(it)]);
+            let diff = Diff {
+                sides: [&before, &after],
+                comparison: &Comparison::new(&before[0].calls, &after[0].calls),
+                basis: Basis::Amount,
+                least: 1.0,
+                most: 1,
+            };
+            assert_eq!(
+                judge_unsampled_time(&diff, 5.0).is_ok(),
+                passes,
+                "{unsampled:?}"
+            );
+        }
+    }
 }

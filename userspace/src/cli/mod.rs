@@ -75,7 +75,10 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
-    let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
+    let command = Cli::parse().command;
+    // For the others, a closed pipe only says that their reader has seen enough.
+    let runs_command = matches!(command, Command::Record(_) | Command::Agent(_));
+    let outcome: anyhow::Result<ExitCode> = match command {
         Command::Record(args) => record::run(args),
         Command::Agent(args) => agent::run(args),
         Command::Report(args) => report::run(args),
@@ -94,7 +97,7 @@ pub fn run() -> ExitCode {
     };
     match outcome {
         Ok(status) => status,
-        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) if is_closed_pipe(&error) && !runs_command => ExitCode::SUCCESS,
         Err(error) => {
             print_error(&error);
             ExitCode::FAILURE

@@ -11,30 +11,50 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use libc::{
-    SIGABRT, SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGIO, SIGPROF, SIGPWR, SIGQUIT, SIGTERM, SIGUSR1,
-    SIGUSR2, SIGVTALRM, SIGWINCH, SIGXFSZ,
-};
+use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ};
 use nix::sys::signal::{SigSet, SigmaskHow};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::emulate_default_handler;
+use signal_hook::low_level::siginfo::{Cause, Origin};
 
 use crate::record::source::procfs;
 use crate::sys::output;
 
 /// The signals that end a recording.
 pub const ENDING: [i32; 4] = [SIGINT, SIGTERM, SIGQUIT, SIGHUP];
-/// With the real-time signals, the others that a command is sent.
-const FOR_COMMAND: [i32; 7] = [
-    SIGABRT, SIGALRM, SIGVTALRM, SIGPROF, SIGIO, SIGPWR, SIGWINCH,
+/// With the real-time signals, all others but those of faults and of job control.
+const FOR_COMMAND: [i32; 13] = [
+    libc::SIGTRAP,
+    libc::SIGABRT,
+    libc::SIGPIPE,
+    libc::SIGALRM,
+    libc::SIGSTKFLT,
+    libc::SIGURG,
+    SIGXCPU,
+    libc::SIGVTALRM,
+    libc::SIGPROF,
+    libc::SIGWINCH,
+    libc::SIGIO,
+    libc::SIGPWR,
+    libc::SIGSYS,
 ];
 /// A sender may signal us first, and the rest of the group or cgroup up to this much later.
 const BROADCAST_TIME: Duration = Duration::from_millis(100);
 
+#[derive(Clone, Copy)]
+pub struct Caught {
+    pub signal: i32,
+    time: Instant,
+}
+
 pub struct Signals {
-    caught: Receiver<i32>,
+    caught: Receiver<(Origin, Instant)>,
     sentinel: Option<Sentinel>,
+    /// The signals that earlier sentinels got and that have not been asked about, as in `ShdPnd`.
+    unclaimed: u128,
     /// The last signal that was found to be a broadcast, and when.
-    broadcast: Option<(i32, Instant)>,
+    broadcast: Option<Caught>,
 }
 
 /// It is `cat` on an empty pipe, so it ends with us, and `pkill sysprof-rs` does not match it.
@@ -50,15 +70,8 @@ impl Sentinel {
         child.map(Self)
     }
 
-    fn gets(&self, signal: i32) -> bool {
-        let deadline = Instant::now() + BROADCAST_TIME;
-        while !procfs::is_signal_pending(self.0.id(), signal) {
-            if Instant::now() >= deadline {
-                return false;
-            }
-            thread::sleep(BROADCAST_TIME / 20);
-        }
-        true
+    fn pending(&self) -> u128 {
+        procfs::pending_signals(self.0.id())
     }
 }
 
@@ -77,43 +90,70 @@ impl Signals {
             wanted.extend(FOR_COMMAND);
             wanted.extend(libc::SIGRTMIN()..=libc::SIGRTMAX());
         }
-        let mut source = signal_hook::iterator::Signals::new(wanted)?;
+        let mut source = SignalsInfo::<WithOrigin>::new(wanted)?;
         let (sender, caught) = mpsc::channel();
-        thread::Builder::new()
-            .spawn(move || source.forever().try_for_each(|it| sender.send(it)))?;
+        thread::Builder::new().spawn(move || {
+            // The caller may have blocked a signal that the command goes on to unblock.
+            let _ = SigSet::all().thread_unblock();
+            (source.forever()).try_for_each(|origin| sender.send((origin, Instant::now())))
+        })?;
         Ok(Self {
             caught,
             sentinel: has_command.then(Sentinel::start).and_then(Result::ok),
+            unclaimed: 0,
             broadcast: None,
         })
     }
 
-    /// The next signal that another process or the terminal sends within `timeout`.
-    pub fn next(&self, timeout: Duration) -> Option<i32> {
-        // The other two only end the wait.
-        let signal = self.caught.recv_timeout(timeout).ok();
-        signal.filter(|signal| ![SIGCHLD, SIGXFSZ].contains(signal))
+    /// The next signal within `timeout`. One that is about this process only ends the wait.
+    pub fn next(&self, timeout: Duration) -> Option<Caught> {
+        let (
+            Origin {
+                signal,
+                process,
+                cause,
+                ..
+            },
+            time,
+        ) = self.caught.recv_timeout(timeout).ok()?;
+        // A failed write raises its SIGPIPE or SIGXFSZ in our name.
+        let is_about_us = signal == SIGCHLD
+            || process.is_some_and(|it| it.pid as u32 == std::process::id())
+            || signal == SIGXCPU && cause == Cause::Kernel;
+        (!is_about_us).then_some(Caught { signal, time })
     }
 
-    /// Whether the signal that was just caught went to the whole process group. To be asked once
-    /// for each.
-    pub fn was_broadcast(&mut self, signal: i32) -> bool {
-        // `timeout` signals its child and then the group, so we may catch one broadcast twice.
-        let is_repeat = (self.broadcast)
-            .is_some_and(|(last, time)| last == signal && time.elapsed() < BROADCAST_TIME);
-        let is_pending = self.sentinel.as_ref().is_some_and(|it| it.gets(signal));
-        if is_pending {
+    /// Whether a signal went to the whole process group. To be asked once for each.
+    pub fn was_broadcast(&mut self, caught: Caught) -> bool {
+        let bit = 1 << (caught.signal - 1);
+        loop {
             // A blocked signal stays pending, so the next one needs a new sentinel.
-            self.sentinel = Sentinel::start().ok();
-            self.broadcast = Some((signal, Instant::now()));
+            if let Some(old) = self.sentinel.take_if(|it| it.pending() != 0) {
+                self.sentinel = Sentinel::start().ok();
+                self.unclaimed |= old.pending();
+            }
+            if self.unclaimed & bit != 0 {
+                self.unclaimed &= !bit;
+                self.broadcast = Some(Caught {
+                    time: Instant::now(),
+                    ..caught
+                });
+                return true;
+            }
+            if self.sentinel.is_none() || caught.time.elapsed() >= BROADCAST_TIME {
+                // The sentinel merges repeats, as `timeout` sends, that we may have caught apart.
+                return (self.broadcast).is_some_and(|last| {
+                    last.signal == caught.signal && caught.time < last.time + BROADCAST_TIME
+                });
+            }
+            thread::sleep(BROADCAST_TIME / 20);
         }
-        is_pending || is_repeat
     }
 }
 
 /// Has a signal that kills us remove the draft of an output first.
 pub fn remove_draft_when_killed() -> io::Result<()> {
-    let fatal = ENDING.into_iter().chain([SIGXFSZ, libc::SIGXCPU]);
+    let fatal = ENDING.into_iter().chain([SIGXFSZ, SIGXCPU]);
     let fatal = fatal.filter(|&signal| !procfs::ignores_signal(signal));
     let mut source = signal_hook::iterator::Signals::new(fatal)?;
     thread::Builder::new().spawn(move || {

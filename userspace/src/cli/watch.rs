@@ -132,12 +132,13 @@ impl Watch {
 
     /// Takes the next signal, sees that the command gets it once, and returns what it means for us.
     fn signal(&mut self, timeout: Duration) -> Option<News> {
-        let signal = self.signals.next(timeout)?;
+        let caught = self.signals.next(timeout)?;
+        let signal = caught.signal;
         if self.dumps && [SIGUSR1, SIGUSR2].contains(&signal) {
             return Some(News::Dump);
         }
         if let Some(child) = &self.child
-            && !(self.signals.was_broadcast(signal) && child.is_in_our_process_group())
+            && !(self.signals.was_broadcast(caught) && child.is_in_our_process_group())
         {
             child.signal(signal);
         }

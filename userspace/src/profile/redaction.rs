@@ -6,6 +6,7 @@
 use std::sync::LazyLock;
 
 use regex_lite::Regex;
+use rustc_hash::FxHashMap;
 
 use super::{Name, Profile};
 
@@ -41,30 +42,47 @@ fn redact(line: &str, comm: Option<&str>) -> Name {
     // The first word may also be a part of a path with blanks, or a title that the process set.
     let program = comm.filter(|comm| !line.is_empty() && !first.starts_with(comm));
     let mut kept = vec![program.unwrap_or(first)];
-    for pair in words.windows(2) {
-        let name = base_name(pair[1]);
-        if SOURCE_FILE.is_match(pair[1]) && !SECRET_OPTION.is_match(pair[0]) && name != kept[0] {
-            kept.push(name);
+    let mut follows_secret_option = false;
+    for word in &words[1..] {
+        if word.starts_with('-') {
+            follows_secret_option = SECRET_OPTION.is_match(word);
+        } else if !follows_secret_option && SOURCE_FILE.is_match(word) && base_name(word) != kept[0]
+        {
+            kept.push(base_name(word));
         }
     }
     Name::new(kept.join(" "))
 }
 
+/// What is left of a process's name, if that may hold arguments. npm and others copy theirs into it,
+/// and some formats name a process by its command line. `line` is `None` for an import.
+fn redact_name(name: &str, line: Option<&str>) -> Option<Name> {
+    let mut words = name.split(' ');
+    let (first, second) = (words.next()?, words.next()?);
+    let Some(line) = line else {
+        return (name.len() > COMM_BYTES || name.contains(" -")).then(|| redact(name, None));
+    };
+    let is_argument = line.is_empty() || line.contains(&format!(" {second}"));
+    (is_argument && first != "pid").then(|| Name::new(first))
+}
+
 impl Profile {
     pub fn redact_arguments(&mut self) {
+        let mut names = FxHashMap::default();
+        for thread in &self.threads {
+            let line = thread
+                .process_id
+                .map(|id| &*self.processes[id].command_line);
+            names.extend(redact_name(&thread.process, line).map(|it| (thread.process.clone(), it)));
+        }
         let mut comms = vec![None; self.processes.len()];
         for thread in &mut self.threads {
-            match thread.process_id {
-                Some(id) => comms[id.index()] = Some(thread.process.clone()),
-                // Some formats name a process by its command line.
-                None if thread.process.len() > COMM_BYTES || thread.process.contains(" -") => {
-                    let name = redact(&thread.process, None);
-                    if thread.name == thread.process {
-                        thread.name = name.clone();
-                    }
-                    thread.process = name;
-                }
-                None => {}
+            // A new thread inherits its name.
+            for name in [&mut thread.process, &mut thread.name] {
+                *name = names.get(name).unwrap_or(name).clone();
+            }
+            if let Some(id) = thread.process_id {
+                comms[id.index()] = Some(thread.process.clone());
             }
         }
         let mut target = None;
@@ -96,7 +114,7 @@ mod tests {
             ),
             ("sh -c mysql --password=hunter2.sh", "sh", "sh"),
             (
-                "python3 -u app.py --api-key hunter2.py -p x.c",
+                "python3 -u app.py --api-key hunter2.py -p my x.c",
                 "python3",
                 "python3 app.py",
             ),
@@ -115,6 +133,18 @@ mod tests {
             ("", "kworker/0:1", ""),
         ] {
             assert_eq!(&*redact(line, Some(comm)), left);
+        }
+    }
+
+    #[test]
+    fn a_name_into_which_a_process_has_copied_its_arguments_loses_them() {
+        let npm = "npm run s hunte";
+        for (name, line, left) in [
+            (npm, "node /usr/bin/npm run s hunter2", Some("npm")),
+            (npm, "", Some("npm")),
+            ("Web Content", "firefox -contentproc", None),
+        ] {
+            assert_eq!(redact_name(name, Some(line)).as_deref(), left);
         }
     }
 

@@ -103,6 +103,8 @@ fn a_signal_reaches_the_command_once_whether_it_is_sent_to_us_or_to_the_group() 
             (libc::SIGTERM, &group),
             (libc::SIGRTMIN(), &us),
             (libc::SIGINT, &us),
+            (libc::SIGXCPU, &group),
+            (libc::SIGPIPE, &us),
         ] {
             kill(signal, whom);
             assert_eq!(
@@ -111,6 +113,11 @@ fn a_signal_reaches_the_command_once_whether_it_is_sent_to_us_or_to_the_group() 
                 "{profiler} {mode}"
             );
         }
+        let both = format!("kill -HUP {group}; kill -QUIT {group}");
+        succeed(scratch.command("bash").args(["-c", &both]));
+        let mut got: Vec<String> = lines.by_ref().take(2).map(Result::unwrap).collect();
+        got.sort();
+        assert_eq!(got, ["1", "3"]);
         kill(libc::SIGRTMAX(), &us);
         assert!(lines.next().is_none());
         assert!(running.0.wait().unwrap().success());

@@ -121,3 +121,15 @@ fn a_closed_standard_error_changes_no_status() {
         assert_eq!(output.status.code(), Some(status), "{arguments:?}");
     }
 }
+
+#[test]
+fn a_pipe_that_is_closed_from_the_start_is_a_failure() {
+    let scratch = scratch();
+    let (_, closed) = std::io::pipe().unwrap();
+    let output = record(&scratch, "/proc/self/fd/1", "touch ran")
+        .stdout(closed)
+        .output()
+        .unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(!scratch.path("ran").exists());
+}

@@ -72,6 +72,15 @@ fn no_export_holds_an_argument_unless_it_is_asked_to() {
     for ending in ["html", "svg", "pprof", "json"] {
         assert!(check(&["record", "-b", "perf"], &command, ending).1);
     }
+    let titled = "process.title = 'job ' + process.argv[1]; while (process.cpuUsage().user < 4e5);";
+    assert!(
+        check(
+            &["record", "-b", "perf"],
+            &["node", "-e", titled, SECRET],
+            "folded"
+        )
+        .1
+    );
     for ending in ["html", "svg", "json", "txt"] {
         assert_eq!(
             check(&["diff", CAPTURE, CAPTURE], &[], ending).1,

@@ -4,6 +4,8 @@
 //! `__libc_malloc`, or distinct functions with identical code, which the compiler or the linker
 //! folded into one (ICF). A sample cannot tell which of the latter was called, so all are shown.
 
+use memchr::memmem;
+
 use super::demangle::demangle;
 use crate::profile::Name;
 use crate::profile::name::any_of;
@@ -21,31 +23,38 @@ const SUFFIXES: [&[u8]; 9] = [
     b".__uniq",
 ];
 
+/// More symbols of one address are not looked at.
+const MAX_ALIASES: usize = 64;
+
 pub struct Alias<'a> {
     pub name: &'a [u8],
     pub is_weak: bool,
 }
 
-impl Alias<'_> {
-    fn is_mangled(&self) -> bool {
-        matches!(self.name, [b'_', b'Z' | b'R', ..])
-    }
+/// Whether the symbols are aliases in the way of a C library: one is weak, all have reserved names, or
+/// a reserved name holds a public one. In C++ every template is weak, so that says nothing.
+fn are_declared(aliases: &[Alias]) -> bool {
+    let in_c = aliases
+        .iter()
+        .filter(|it| !matches!(it.name, [b'_', b'Z' | b'R', ..]));
+    let names = in_c
+        .clone()
+        .filter_map(|it| it.name.split(|&byte| byte == b'@').next());
+    let is_reserved = |name: &&[u8]| name.starts_with(b"__") || name.starts_with(b"_IO_");
+    let (reserved, public): (Vec<_>, Vec<_>) = names.partition(is_reserved);
+    let is_in_reserved = |name: &&[u8]| reserved.iter().any(|it| memmem::find(it, name).is_some());
+    in_c.clone().any(|it| it.is_weak)
+        || reserved.len() == aliases.len()
+        || public.iter().any(is_in_reserved)
 }
 
 /// The name of the code that has these symbols, of which the preferred one is first.
-pub fn name_of<'a>(aliases: impl Iterator<Item = Alias<'a>> + Clone) -> Option<Name> {
-    // C libraries declare their aliases weak, or of a reserved name. In C++ every template is weak.
-    let is_declared = |it: Alias| !it.is_mangled() && (it.is_weak || it.name.starts_with(b"__"));
-    let shown = if aliases.clone().any(is_declared) {
-        1
-    } else {
-        usize::MAX
-    };
-    any_of(
-        aliases
-            .take(shown)
-            .map(|it| demangle(source_function(it.name))),
-    )
+pub fn name_of<'a>(aliases: impl Iterator<Item = Alias<'a>>) -> Option<Name> {
+    let mut aliases: Vec<Alias> = aliases.take(MAX_ALIASES).collect();
+    if are_declared(&aliases) {
+        aliases.truncate(1);
+    }
+    any_of(aliases.iter().map(|it| demangle(source_function(it.name))))
 }
 
 /// A symbol's name without [`SUFFIXES`].
@@ -78,7 +87,9 @@ mod tests {
         assert_eq!(name("free cfree __libc_free"), "free");
         assert_eq!(name("strchr ?index"), "strchr");
         assert_eq!(name("_ZN1AC1Ev _ZN1AC2Ev"), "A::A()");
+        assert_eq!(name("_IO_file_write _IO_new_file_write"), "_IO_file_write");
         assert_eq!(name("seal verify"), "seal or verify");
+        assert_eq!(name("seal __verify"), "seal or __verify");
         assert_eq!(
             name("?_Z1fIiEvv ?_Z1fIjEvv"),
             "f<int>() or f<unsigned int>()"

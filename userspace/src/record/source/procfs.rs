@@ -126,18 +126,22 @@ fn status_field<'a>(status: &'a str, name: &str) -> impl DoubleEndedIterator<Ite
     line.unwrap_or_default().split_whitespace()
 }
 
-/// A bit of a mask in a process's status.
-fn status_bit(process: impl std::fmt::Display, field: &str, bit: i32) -> bool {
+/// A mask in a process's status; 0 if that cannot be read.
+fn status_mask(process: impl std::fmt::Display, field: &str) -> u128 {
     let status = text(format!("/proc/{process}/status")).unwrap_or_default();
-    let mask = status_field(&status, field)
-        .next()
-        .and_then(|hex| u128::from_str_radix(hex, 16).ok());
-    mask.is_some_and(|mask| mask >> bit & 1 == 1)
+    let hex = status_field(&status, field).next();
+    hex.and_then(|hex| u128::from_str_radix(hex, 16).ok())
+        .unwrap_or(0)
+}
+
+/// A bit of a mask in our own status.
+fn own_bit(field: &str, bit: i32) -> bool {
+    status_mask("self", field) >> bit & 1 == 1
 }
 
 /// In our own user namespace.
 pub fn has_capability(capability: i32) -> bool {
-    status_bit("self", "CapEff", capability)
+    own_bit("CapEff", capability)
 }
 
 pub fn has_seccomp_filter() -> bool {
@@ -146,11 +150,12 @@ pub fn has_seccomp_filter() -> bool {
 }
 
 pub fn ignores_signal(signal: i32) -> bool {
-    status_bit("self", "SigIgn", signal - 1)
+    own_bit("SigIgn", signal - 1)
 }
 
-pub fn is_signal_pending(pid: u32, signal: i32) -> bool {
-    status_bit(pid, "ShdPnd", signal - 1)
+/// Bit 0 is for signal 1.
+pub fn pending_signals(pid: u32) -> u128 {
+    status_mask(pid, "ShdPnd")
 }
 
 pub fn process_of(tid: u32) -> Option<u32> {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::Style;
 use super::numbers::{counted, grouped, quantity};
 use super::table::Table;
-use crate::analysis::{Account, Basis, Calls, Change, Comparison, Scale, Shift, WALL};
+use crate::analysis::{Account, Basis, Calls, Change, Comparison, Coverage, Scale, Shift, WALL};
 
 /// Of the changes within noise, the largest few are shown, to give the scale of it.
 const MAX_NOISE: usize = 5;
@@ -20,8 +20,7 @@ pub struct Recording {
     pub calls: Calls,
     pub account: Account,
     pub lost: u64,
-    /// Its coverage, if that is notably low.
-    pub shortfall: Option<f64>,
+    pub coverage: Option<Coverage>,
 }
 
 /// What to show of a comparison.

@@ -379,7 +379,7 @@ fn compared(sides: [Recording; 2], filter: &Filter) -> (String, Value) {
             calls,
             account,
             lost: 0,
-            shortfall: None,
+            coverage: None,
         }]
     });
     let [before, after] = sides.each_ref().map(|[it]| {
@@ -454,4 +454,18 @@ fn a_comparison_leaves_out_waiting_for_a_cpu_and_the_sleep_that_it_may_cause() {
     for slower in [[1500, 900, 2400], [1000, 10, 1900]] {
         assert_eq!(against_quiet(slower).1["time"]["significant"], true);
     }
+    let functions = json["functions"].as_array().unwrap();
+    assert!(functions.iter().all(|it| it["significant"] == false));
+    // A timer waits for no thread.
+    let mut sleeper = run([1000, 900, 0]);
+    let main = sleeper.thread(10, "server");
+    sleeper.add(
+        main,
+        OFF_CPU,
+        0,
+        1_900_000,
+        "main;c:clock_nanosleep;[sleeping]",
+    );
+    let (_, json) = compared([run([1000, 10, 1010]), sleeper], &Filter::default());
+    assert_eq!(json["time"]["significant"], true);
 }
