@@ -191,23 +191,25 @@ fn a_module_that_does_not_build_never_fails_a_kernels_installation() {
         "DKMS's own hook would fail"
     );
     let scratch = Scratch::new();
-    for (status, build, expected) in [
+    let tree = "mkdir -p usr/src/sysprof-rs-@VERSION@/dkms.conf lib/modules/7.4/build";
+    succeed(scratch.command("sh").args(["-c", tree]));
+    let hook = fs::read_to_string(format!("{ROOT}/packaging/kernel-hook")).unwrap();
+    let hook = hook.replace("/usr/", "usr/").replace("/lib/", "lib/");
+    for (kernel, status, build, expected) in [
         (
-            "sysprof-rs: added",
+            "7.4",
+            "",
             10,
             "install 7.4\nsysprof-rs: Linux 7.4 gets no module",
         ),
-        ("sysprof-rs: added", 0, "install 7.4\n"),
-        ("sysprof-rs, 7.4, x86_64: installed", 0, ""),
-        // The package has been removed, and has left its hook.
-        ("", 3, ""),
+        ("7.4", "sysprof-rs: added", 0, "install 7.4\n"),
+        ("7.4", "sysprof-rs, 7.4, x86_64: installed", 0, ""),
+        ("without-headers", "", 10, ""),
     ] {
-        let dkms = format!(
-            r#"dkms() {{ [ $1 = status ] && printf '{status}' && return; echo $1 $7; return {build}; }}"#
-        );
-        let script = format!("{dkms}; . \"$0\"");
-        let hook = format!("{ROOT}/packaging/kernel-hook");
-        let output = succeed(scratch.command("sh").args(["-c", &script, &hook, "7.4"]));
+        let dkms =
+            format!("[ $1 = status ] && echo '{status}' && return; echo $1 $7; return {build}");
+        let script = format!("dkms() {{ {dkms}; }}\n{hook}");
+        let output = succeed(scratch.command("sh").args(["-c", &script, "hook", kernel]));
         let said = String::from_utf8(output.stderr).unwrap();
         assert_eq!(said.split(',').next().unwrap(), expected);
         assert_eq!(output.stdout, b"");
