@@ -245,6 +245,7 @@ fn to_pprof(profile: &otlp::Profile, tables: &otlp::Dictionary) -> pprof::Profil
         id,
         name: it.name_strindex.into(),
         filename: it.filename_strindex.into(),
+        ..pprof::Function::default()
     };
     let values = tables
         .attribute_table

@@ -222,15 +222,24 @@ impl Comparison {
         });
     }
 
-    /// For each node of `shape`, how its total has changed. `runs` are those that were compared,
-    /// those before first.
-    pub fn node_shifts(&self, runs: &[Run], shape: &Calls, basis: Basis) -> Vec<Shift> {
+    /// For each box of the flame graph of `shape`, how its total has changed. `runs` are those that
+    /// were compared, those before first.
+    pub fn node_shifts(
+        &self,
+        runs: &[Run],
+        shape: &Calls,
+        basis: Basis,
+    ) -> FxHashMap<NodeId, Shift> {
         /// A picture has hundreds of boxes, of which hardly one should be coloured by chance.
         const Z: f64 = 3.3;
-        let partners: Vec<_> = runs.iter().map(|it| match_nodes(it.calls, shape)).collect();
+        let boxes = shape.tree.flame_boxes();
+        let partners: Vec<_> = runs
+            .iter()
+            .map(|it| match_nodes(it.calls, shape, &boxes))
+            .collect();
         let shift = |node: NodeId| {
-            let fraction = |(Run { calls, .. }, partners): (&Run, &Vec<Option<NodeId>>)| {
-                let total = partners[node as usize].map_or(0, |it| calls.tree[it].total);
+            let fraction = |(Run { calls, .. }, partners): (&Run, &FxHashMap<_, _>)| {
+                let total = partners.get(&node).map_or(0, |&it| calls.tree[it].total);
                 total as f64 / calls.weight().max(1) as f64
             };
             let fractions: Vec<f64> = runs.iter().zip(&partners).map(fraction).collect();
@@ -239,7 +248,7 @@ impl Comparison {
                 Basis::Share => self.runs.share(&fractions, Z),
             }
         };
-        shape.tree.ids().map(shift).collect()
+        boxes.iter().map(|&node| (node, shift(node))).collect()
     }
 
     pub fn shorten_names(&mut self) {
@@ -394,8 +403,9 @@ fn program_names(sides: [&Calls; 2]) -> FxHashSet<(&str, bool)> {
     names
 }
 
-/// For each node of `after`, the node of `before` with the same names on its stack.
-fn match_nodes(before: &Calls, after: &Calls) -> Vec<Option<NodeId>> {
+/// For each of `nodes` of `after`, the node of `before` with the same names on its stack, if there
+/// is one. `nodes` starts with the root, and has parents before their children.
+fn match_nodes(before: &Calls, after: &Calls, nodes: &[NodeId]) -> FxHashMap<NodeId, NodeId> {
     fn edge(calls: &Calls, parent: NodeId, node: NodeId) -> (NodeId, (&str, bool), bool) {
         (
             parent,
@@ -403,17 +413,20 @@ fn match_nodes(before: &Calls, after: &Calls) -> Vec<Option<NodeId>> {
             calls.tree[node].call.inlined(),
         )
     }
-    let children: FxHashMap<_, NodeId> = (before.tree.ids().skip(1))
-        .map(|id| (edge(before, before.tree[id].parent, id), id))
-        .collect();
     let renamed = renamed_roots(before, after);
-    let mut partners = vec![Some(ROOT)];
-    for id in after.tree.ids().skip(1) {
-        let parent = partners[after.tree[id].parent as usize];
-        partners.push(match renamed {
+    let (mut partners, mut children) = (FxHashMap::default(), FxHashMap::default());
+    for &id in nodes {
+        let partner = match renamed {
+            _ if id == ROOT => Some(ROOT),
             Some([old, new]) if new == id => Some(old),
-            _ => parent.and_then(|parent| children.get(&edge(after, parent, id)).copied()),
-        });
+            _ => (partners.get(&after.tree[id].parent))
+                .and_then(|&parent| children.get(&edge(after, parent, id)).copied()),
+        };
+        if let Some(partner) = partner {
+            partners.insert(id, partner);
+            let theirs = before.tree.children(partner);
+            children.extend(theirs.map(|child| (edge(before, partner, child), child)));
+        }
     }
     partners
 }

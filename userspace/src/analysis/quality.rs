@@ -12,7 +12,7 @@ use crate::profile::{
 };
 
 /// Functions that only the start of a process or a thread calls.
-const ENTRY_POINTS: [&str; 8] = [
+const ENTRY_POINTS: [&str; 9] = [
     "main",
     "start",
     "libc_start_main",
@@ -21,7 +21,11 @@ const ENTRY_POINTS: [&str; 8] = [
     "clone",
     "clone3",
     "runtime.goexit",
+    "runtime.main",
 ];
+
+/// The formats that may hold any language's stacks, which need not start in [`ENTRY_POINTS`].
+const LANGUAGE_NEUTRAL: [&str; 2] = ["pprof", "folded"];
 
 /// The functions to which a signal's handler returns.
 const SIGNAL_TRAMPOLINES: [&str; 4] = [
@@ -63,6 +67,7 @@ impl Quality {
             ..Self::default()
         };
         let mut gaps: FxHashMap<Gap, u64> = FxHashMap::default();
+        let mut with_unfamiliar_root = 0;
         for (sample, _) in selection.samples() {
             let count = selection.count(sample).min(u64::MAX - quality.samples);
             quality.samples += count;
@@ -95,9 +100,18 @@ impl Quality {
             if whole {
                 quality.whole += count;
             } else {
+                let is_code = |it: &Function| it.named && Kind::of(profile, it) != Kind::Remark;
+                if is_code(first) && second.is_none_or(is_code) {
+                    with_unfamiliar_root += count;
+                }
                 let gap = cut(profile, sample.end, first, second);
                 *gaps.entry(gap).or_default() += count;
             }
+        }
+        if LANGUAGE_NEUTRAL.contains(&&*profile.info.backend)
+            && with_unfamiliar_root > quality.with_user_stack / 2
+        {
+            (quality.with_user_stack, quality.whole) = (0, 0);
         }
         quality.gaps = gaps.into_iter().collect();
         quality.gaps.sort_by_key(|&(gap, count)| {

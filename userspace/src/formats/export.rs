@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
+use super::limits::Budget;
 use super::{classic, firefox, folded, otlp, pprof, svg, syscap};
 use crate::analysis::{Calls, Grouping, Selection};
 use crate::profile::Detail;
@@ -93,16 +94,22 @@ pub fn write_as_named(
 
 pub fn write(selection: &Selection, format: Format, out: &mut dyn Write) -> Result<Option<String>> {
     let by_name = || Calls::new(selection, Grouping::Name);
+    let profile = selection.profile;
+    if matches!(format, Format::Pprof | Format::Otlp) {
+        let samples = || selection.samples().map(|(sample, _)| sample);
+        Budget::of(&profile.info).check_frames(profile, samples)?;
+    }
     match format {
         Format::Svg => {
             let calls = Calls::readable(selection, Grouping::Name);
-            svg::write(&calls, &selection.profile.info, out)?;
+            return svg::write(&calls, &profile.info, out);
         }
         Format::Pprof => pprof::write(selection, out)?,
         Format::Otlp => out.write_all(&otlp::request(selection)?)?,
         Format::Firefox => firefox::write(selection, out)?,
         Format::Folded => {
             let calls = Calls::new(&selection.with_interpreter()?, Grouping::Name);
+            folded::check_size(&calls, 0, &profile.info)?;
             folded::write(&calls, 0, out)?;
         }
         Format::Syscap => return syscap::write(selection, out),

@@ -1,5 +1,6 @@
 //! The Firefox Profiler's processed profile, with names already in it.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
@@ -9,7 +10,9 @@ use fxprof_processed_profile::{
 };
 use rustc_hash::FxHashMap;
 use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
 
+use super::limits::{Budget, Resource};
 use crate::analysis::{Kind, Selection};
 use crate::profile::{EMPTY_STACK, ProcessId, Sample, StackId, ThreadId, Unit};
 
@@ -17,7 +20,11 @@ const MILLISECOND_NS: u64 = 1_000_000;
 /// A wait as long as the whole recording is cut into this many samples.
 const WAIT_PIECES: u64 = 500;
 
+/// A JSON object whose members stay text. As a `Value`, each number of a table would take 32 bytes.
+type Object = BTreeMap<String, Box<RawValue>>;
+
 struct Writer<'a> {
+    budget: Budget,
     selection: &'a Selection<'a>,
     theirs: Profile,
     /// User, kernel, JIT, waiting.
@@ -48,6 +55,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         ("Python", CategoryColor::Purple),
     ];
     let mut writer = Writer {
+        budget: Budget::of(info),
         selection,
         categories: categories.map(|(name, colour)| theirs.add_category(name, colour)),
         theirs,
@@ -63,7 +71,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     let longest_piece = (info.duration / WAIT_PIECES).max(1000);
     for (sample, weight) in selection.samples().filter(|&(_, weight)| weight > 0) {
         let thread = writer.thread(sample.thread);
-        let stack = writer.stack(thread, sample);
+        let stack = writer.stack(thread, sample)?;
         let start = match info.duration {
             0 => made_up_time,
             _ => selection.start(sample).saturating_mul(1000),
@@ -95,22 +103,31 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
             });
         }
     }
-    let mut json = serde_json::to_value(&writer.theirs)?;
+    let text = serde_json::to_string(&writer.theirs)?;
     drop(writer);
-    for thread in json["threads"].as_array_mut().into_iter().flatten() {
-        let samples = &mut thread["samples"];
-        for weight in samples["weight"].as_array_mut().into_iter().flatten() {
-            let index = weight.as_u64().context("a sample has lost its index")?;
-            *weight = weights[index as usize].take();
-        }
+    let mut json: Object = serde_json::from_str(&text)?;
+    drop(text);
+    let mut threads: Vec<Object> = take(&mut json, "threads")?;
+    for thread in &mut threads {
+        let mut samples: Object = take(thread, "samples")?;
+        let indices: Vec<usize> = take(&mut samples, "weight")?;
+        let column: Vec<&Value> = indices.iter().map(|&index| &weights[index]).collect();
+        samples.insert("weight".into(), to_raw_value(&column)?);
         // With CPU use of zero throughout, the viewer would draw no activity at all.
         if measure.period_ns.is_none() && &*measure.name != crate::analysis::WALL {
-            samples
-                .as_object_mut()
-                .map(|table| table.remove("threadCPUDelta"));
+            samples.remove("threadCPUDelta");
         }
+        thread.insert("samples".into(), to_raw_value(&samples)?);
     }
+    json.insert("threads".into(), to_raw_value(&threads)?);
     Ok(serde_json::to_writer(out, &json).map_err(io::Error::from)?)
+}
+
+fn take<T: serde::de::DeserializeOwned>(object: &mut Object, key: &str) -> Result<T> {
+    let member = object
+        .remove(key)
+        .with_context(|| format!("the profile lacks `{key}`"))?;
+    Ok(serde_json::from_str(member.get())?)
 }
 
 impl Writer<'_> {
@@ -151,7 +168,7 @@ impl Writer<'_> {
         })
     }
 
-    fn stack(&mut self, thread: ThreadHandle, sample: &Sample) -> Option<StackHandle> {
+    fn stack(&mut self, thread: ThreadHandle, sample: &Sample) -> Result<Option<StackHandle>> {
         let profile = self.selection.profile;
         let (mut id, mut pending) = (sample.stack, Vec::new());
         while id != EMPTY_STACK && !self.stacks.contains_key(&(sample.thread, id)) {
@@ -161,6 +178,7 @@ impl Writer<'_> {
         let mut stack = self.stacks.get(&(sample.thread, id)).copied().flatten();
         for &id in pending.iter().rev() {
             for frame in self.selection.frames(profile.stacks[id].location) {
+                self.budget.spend(Resource::ThreadNodes, 1)?;
                 let function = &profile.functions[frame.function];
                 let category = match Kind::of(profile, function) {
                     Kind::User => self.categories[0],
@@ -180,6 +198,6 @@ impl Writer<'_> {
             }
             self.stacks.insert((sample.thread, id), stack);
         }
-        stack
+        Ok(stack)
     }
 }

@@ -8,16 +8,34 @@
 
 use std::io::{self, BufRead, Write};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use rustc_hash::FxHashMap;
 
-use super::names::{self, MAX_DEPTH};
+use super::limits::{Budget, MAX_DEPTH, Resource};
+use super::names;
 use super::text::for_each_line;
 use crate::analysis::{Calls, Kind, NodeId, ROOT};
 use crate::profile::{
-    Builder, EMPTY_STACK, FileKind, LocationId, Name, Profile, Sample, StackId, Thread, ThreadId,
-    Totals, UNKNOWN,
+    Builder, EMPTY_STACK, FileKind, Info, LocationId, Name, Profile, Sample, StackId, Thread,
+    ThreadId, Totals, UNKNOWN,
 };
+
+/// Refuses a text that is out of all proportion to the file that the profile came from.
+pub fn check_size(calls: &Calls, floor: u64, info: &Info) -> Result<()> {
+    let tree = &calls.tree;
+    let (mut lengths, mut size) = (vec![0u64], 0u64);
+    for id in tree.ids().skip(1) {
+        let length = lengths[tree[id].parent as usize] + calls.symbol_at(id).name.len() as u64 + 1;
+        lengths.push(length);
+        size = size.saturating_add(if tree[id].own < floor.max(1) {
+            0
+        } else {
+            length
+        });
+    }
+    let outcome = Budget::of(info).check(Resource::Output, size);
+    outcome.context("folded stacks repeat every caller's name, unlike pprof")
+}
 
 /// Writes the stacks that weigh at least `floor`, sorted by their frames.
 pub fn write(calls: &Calls, floor: u64, out: &mut dyn Write) -> io::Result<()> {
@@ -35,14 +53,15 @@ pub fn write(calls: &Calls, floor: u64, out: &mut dyn Write) -> io::Result<()> {
         own if node == ROOT => writeln!(out, "[unknown] {own}"),
         own => writeln!(out, "{stack} {own}"),
     };
-    for_each_stack(calls, floor.max(1), push_node, write_line)
+    let is_heavy = |node| calls.tree[node].total >= floor.max(1);
+    for_each_stack(calls, is_heavy, push_node, write_line)
 }
 
-/// Visits every node with a total of at least `floor`, callers first, with its folded stack.
+/// Visits every node that is wanted, callers first, with its folded stack.
 /// `push_node` adds a node's frame to a line.
 pub fn for_each_stack<E>(
     calls: &Calls,
-    floor: u64,
+    is_wanted: impl Fn(NodeId) -> bool,
     mut push_node: impl FnMut(NodeId, &mut String),
     mut visit: impl FnMut(NodeId, &str) -> Result<(), E>,
 ) -> Result<(), E> {
@@ -60,8 +79,8 @@ pub fn for_each_stack<E>(
         }
         visit(node, &line)?;
         let first = pending.len();
-        let heavy = tree.children(node).filter(|&id| tree[id].total >= floor);
-        pending.extend(heavy.map(|child| (child, line.len())));
+        let wanted = tree.children(node).filter(|&id| is_wanted(id));
+        pending.extend(wanted.map(|child| (child, line.len())));
         pending[first..].sort_unstable_by_key(|&(child, _)| {
             let symbol = calls.symbol_at(child);
             std::cmp::Reverse((&symbol.name, symbol.kind as u8, tree[child].call.inlined()))
@@ -87,14 +106,27 @@ pub fn push_frame(name: &str, kind: Kind, inlined: bool, line: &mut String) {
     }
 }
 
+/// Whether text that starts so has a line with several frames, or one that ends in a weight.
+pub fn recognise(head: &[u8]) -> bool {
+    let mut lines = head.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+    let first = lines.find(|line| !line.is_empty() && !line.starts_with(b"#"));
+    first.is_none_or(|line| line.contains(&b';') || line.last().is_some_and(u8::is_ascii_digit))
+}
+
+#[cfg(any(test, fuzzing))]
 pub fn read(input: impl BufRead) -> Result<Profile> {
-    let mut reader = Reader::new();
-    for_each_line(input, |line, number| reader.line(line, number))?;
+    read_within(input, &Budget::default())
+}
+
+pub fn read_within(input: impl BufRead, budget: &Budget) -> Result<Profile> {
+    let mut reader = Reader::new(budget);
+    for_each_line(input, budget, |line, number| reader.line(line, number))?;
     reader.finish()
 }
 
 struct Reader {
     builder: Builder,
+    budget: Budget,
     /// Lines of one stack are merged, so that memory follows the number of distinct stacks.
     totals: Totals,
     locations: FxHashMap<Box<[u8]>, LocationId>,
@@ -109,11 +141,12 @@ struct Reader {
 }
 
 impl Reader {
-    fn new() -> Self {
+    fn new(budget: &Budget) -> Self {
         let mut builder = Builder::new(names::info("folded"));
         builder.thread(Thread::default());
         Self {
             builder,
+            budget: budget.clone(),
             totals: Totals::default(),
             locations: FxHashMap::default(),
             previous: Vec::new(),
@@ -126,15 +159,15 @@ impl Reader {
 
     fn line(&mut self, line: &[u8], number: u64) -> Result<()> {
         let is_indented = line.first().is_some_and(u8::is_ascii_whitespace);
-        let line = line.trim_ascii_start();
-        let (mut stack, weight) = split_last_word(line);
-        let weight = parse_weight(weight);
+        let line = line.trim_ascii();
+        let (mut stack, last_word) = split_last_word(line);
+        let weight = parse_weight(last_word);
         let is_comment = line.starts_with(b"#")
-            && (weight.is_err() || line.starts_with(b"# ") && !line.contains(&b';'));
+            && (weight.is_none() || line.starts_with(b"# ") && !line.contains(&b';'));
         if line.is_empty() || is_comment {
             return Ok(());
         }
-        let weight = weight?;
+        let weight = weight.ok_or_else(|| bad_weight(last_word))?;
         if stack.is_empty() {
             // py-spy writes a blank and a count for the samples that had no Python frame.
             ensure!(is_indented, "there is a weight but no stack before it");
@@ -181,10 +214,13 @@ impl Reader {
                     location
                 }
             };
-            stack = names::push(&mut self.builder, stack, location)?;
+            stack = self.builder.stack(stack, location);
             self.path.push((start + frame.len(), stack));
             start += frame.len() + 1;
         }
+        self.budget
+            .spend(Resource::Tokens, self.path.len() - kept)?;
+        self.budget.check_tables(&self.builder.profile)?;
         self.previous.clear();
         self.previous.extend_from_slice(text);
         Ok(stack)
@@ -204,6 +240,7 @@ impl Reader {
                  weight, the other as part of a name."
             )));
         }
+        (self.budget).check(Resource::Records, self.totals.samples.len() as u64)?;
         self.builder.profile.samples = self.totals.samples;
         Ok(self.builder.profile)
     }
@@ -215,28 +252,30 @@ fn split_last_word(line: &[u8]) -> (&[u8], &[u8]) {
     (before.trim_ascii_end(), word)
 }
 
-fn parse_weight(word: &[u8]) -> Result<u64> {
+fn parse_weight(word: &[u8]) -> Option<u64> {
     let text = str::from_utf8(word).unwrap_or_default();
     // `12.0` is twelve, but `12.000` may be twelve thousand.
     let whole = match text.split_once('.') {
         Some((whole, zeros)) if zeros.len() != 3 && zeros.bytes().all(|b| b == b'0') => whole,
         _ => text,
     };
-    if let Ok(weight) = whole.parse() {
-        return Ok(weight);
-    }
+    whole.parse().ok()
+}
+
+fn bad_weight(word: &[u8]) -> Error {
+    let text = str::from_utf8(word).unwrap_or_default();
     let quoted = Name::new(&word[word.len().saturating_sub(40)..]);
     if text.contains(|c: char| c.is_ascii_digit())
         && text
             .bytes()
             .all(|byte| b"0123456789.,'_+-eE".contains(&byte))
     {
-        bail!(
+        return anyhow!(
             "the weight `{quoted}` is not a plain whole number from 0 to 2^63: \
              write it without separators, and scale fractions up"
         );
     }
-    bail!("it ends in `{quoted}`, not in a blank and a weight as `main;work 42` does")
+    anyhow!("it ends in `{quoted}`, not in a blank and a weight as `main;work 42` does")
 }
 
 fn locate(builder: &mut Builder, mut frame: &[u8]) -> LocationId {

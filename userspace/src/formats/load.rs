@@ -3,12 +3,15 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::unpack::{Allowance, Compression};
-use super::{classic, folded, perf_data, perf_script, pprof, syscap};
+use super::import::Import;
+use super::limits::{Budget, Resource};
+use super::unpack::Compression;
+use super::{classic, folded, perf_data, perf_script, pprof, syscap, unsupported};
 use crate::code::symbols::Search;
 use crate::profile::{Detail, Profile, capture};
 
@@ -33,24 +36,30 @@ pub fn load(path: &Path, detail: Detail, search: &Search) -> Result<Profile> {
         };
         let metadata = file.metadata()?;
         ensure!(!metadata.is_dir(), "it is a directory, and not {KNOWN}");
-        read(&file, metadata.is_file().then_some(&file), detail, search)
+        let regular = metadata.is_file().then_some(&metadata);
+        let import = Import {
+            detail,
+            search: search.clone(),
+            budget: Budget::new(regular.map_or(0, |it| it.len())),
+            modified: regular.and_then(|it| it.mtime().try_into().ok()),
+        };
+        let mut profile = match regular {
+            Some(_) => read(&file, Some(&file), &import)?,
+            None => read(import.budget.earning(&file), None, &import)?,
+        };
+        profile.info.file_bytes = Some(import.budget.file_bytes());
+        Ok(profile)
     };
     read_path().with_context(|| format!("cannot read {}", path.display()))
 }
 
 #[cfg(any(test, fuzzing))]
 pub fn read_bytes(bytes: &[u8], detail: Detail) -> Result<Profile> {
-    read(bytes, None, detail, &Search::default())
+    read(bytes, None, &Import::new(detail))
 }
 
 /// `file` is what `input` reads from, if that can be read at any place.
-fn read<'a>(
-    input: impl Read + 'a,
-    file: Option<&File>,
-    detail: Detail,
-    search: &Search,
-) -> Result<Profile> {
-    let (allowance, input) = Allowance::for_file(input);
+fn read<'a>(input: impl Read + 'a, file: Option<&File>, import: &Import) -> Result<Profile> {
     let mut input: Box<dyn Read + 'a> = Box::new(input);
     let mut layers = Vec::new();
     loop {
@@ -63,13 +72,13 @@ fn read<'a>(
                 "it is compressed more than {MAX_LAYERS} times over: unpack it first"
             );
             layers.push(compression.name());
-            input = allowance.unpack(compression, whole)?;
+            input = compression.unpack(whole, &import.budget)?;
             continue;
         }
         let file = file.filter(|_| layers.is_empty());
         let whole = BufReader::with_capacity(BUFFER_BYTES, whole);
         let profile = (outcome.map_err(anyhow::Error::from))
-            .and_then(|_| read_unpacked(&head, whole, file, detail, search));
+            .and_then(|_| read_unpacked(&head, whole, file, import));
         return match layers.last() {
             Some(layer) => profile.with_context(|| format!("inside {layer}")),
             None => profile,
@@ -91,17 +100,19 @@ fn read_unpacked(
     head: &[u8],
     input: impl BufRead,
     file: Option<&File>,
-    detail: Detail,
-    search: &Search,
+    import: &Import,
 ) -> Result<Profile> {
-    match head {
-        [] => bail!("it is empty"),
-        _ if head.starts_with(&capture::MAGIC[..head.len().min(8)]) => capture::read(input, detail),
+    ensure!(!head.is_empty(), "it is empty");
+    // A capture has limits of its own, which whatever the recorder writes is within.
+    if head.starts_with(&capture::MAGIC[..head.len().min(8)]) {
+        return capture::read(input, import.detail);
+    }
+    let profile = match head {
         _ if head.starts_with(perf_data::MAGIC) && perf_data::is_stream(head) => {
-            perf_data::read_stream(input, detail, search).context("as perf.data")
+            perf_data::read_stream(input, import).context("as perf.data")
         }
         _ if head.starts_with(perf_data::MAGIC) => {
-            perf_data::read_file(seekable(file, input)?, detail, search).context("as perf.data")
+            perf_data::read_file(seekable(file, input)?, import).context("as perf.data")
         }
         _ if head.starts_with(perf_data::SWAPPED_MAGIC) => bail!(
             "it is a perf.data of a big-endian machine, and only little-endian ones are read: \
@@ -109,10 +120,10 @@ fn read_unpacked(
         ),
         _ if head.starts_with(&syscap::MAGIC) => {
             let input = BufReader::with_capacity(BUFFER_BYTES, seekable(file, input)?);
-            syscap::read(input, detail).context("as .syscap")
+            syscap::read(input, import).context("as .syscap")
         }
-        [0xff, 0xfe, ..] => read_utf16(input, u16::from_le_bytes, detail),
-        [0xfe, 0xff, ..] => read_utf16(input, u16::from_be_bytes, detail),
+        [0xff, 0xfe, ..] => read_utf16(input, u16::from_le_bytes, import),
+        [0xfe, 0xff, ..] => read_utf16(input, u16::from_be_bytes, import),
         [b'P', b'K', 3, 4, ..] | [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => {
             bail!("it is compressed, and not with gzip, zstd or xz: unpack it first")
         }
@@ -120,30 +131,37 @@ fn read_unpacked(
         [0x7f, b'E', b'L', b'F', ..] => {
             bail!("it is a program, not a profile: record one with `sysprof-rs record -- PROGRAM`")
         }
-        _ if pprof::recognise(head) => pprof::read(input).context("as pprof"),
-        _ => read_text(head, input, detail),
-    }
+        _ if pprof::recognise(head) => pprof::read(input, import).context("as pprof"),
+        _ => read_text(head, input, import),
+    }?;
+    import.budget.check_expansion(&profile)?;
+    Ok(profile)
 }
 
-fn read_text(head: &[u8], input: impl BufRead, detail: Detail) -> Result<Profile> {
+fn read_text(head: &[u8], input: impl BufRead, import: &Import) -> Result<Profile> {
+    if let Some((format, remedy)) = unsupported::identify(head) {
+        bail!("it is {format}, which sysprof-rs does not read: {remedy}");
+    }
     ensure!(!head.contains(&0), "it is not {KNOWN}");
-    ensure!(
-        !head.trim_ascii_start().starts_with(b"{\""),
-        "it is JSON, and not {KNOWN}"
-    );
     if classic::recognise(head) {
-        return classic::read(input).context("as sysprof 1.x XML");
+        return classic::read(input, &import.budget).context("as sysprof 1.x XML");
     }
     if perf_script::recognise(head) {
-        return perf_script::read(input, detail).context("as the text of `perf script`");
+        return perf_script::read(input, import).context("as the text of `perf script`");
     }
-    folded::read(input).context("as folded stacks")
+    folded::read_within(input, &import.budget).with_context(|| match folded::recognise(head) {
+        true => "as folded stacks".into(),
+        false => format!("it does not look like {KNOWN}; as folded stacks"),
+    })
 }
 
 /// Windows PowerShell writes redirected output so.
-fn read_utf16(input: impl Read, unit: fn([u8; 2]) -> u16, detail: Detail) -> Result<Profile> {
+fn read_utf16(input: impl Read, unit: fn([u8; 2]) -> u16, import: &Import) -> Result<Profile> {
     let mut bytes = Vec::new();
     input.take(MAX_UTF16_BYTES + 1).read_to_end(&mut bytes)?;
+    import
+        .budget
+        .check(Resource::Buffered, bytes.len() as u64)?;
     ensure!(
         bytes.len() as u64 <= MAX_UTF16_BYTES,
         "it is UTF-16 and over the limit of 1 GiB for that: convert it to UTF-8"
@@ -153,5 +171,5 @@ fn read_utf16(input: impl Read, unit: fn([u8; 2]) -> u16, detail: Detail) -> Res
         .map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER))
         .collect();
     let text = text.as_bytes();
-    read_text(&text[..text.len().min(HEAD_BYTES as usize)], text, detail)
+    read_text(&text[..text.len().min(HEAD_BYTES as usize)], text, import)
 }

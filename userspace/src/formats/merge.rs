@@ -140,6 +140,8 @@ impl Merger {
 
     fn add_info(&mut self, from: &Info) {
         let info = &mut self.builder.profile.info;
+        let sizes = [info.file_bytes, from.file_bytes].into_iter().flatten();
+        info.file_bytes = sizes.reduce(u64::saturating_add);
         info.losses.add(&from.losses);
         info.usage.add(&from.usage);
         info.unwinding.add(&from.unwinding);

@@ -6,6 +6,8 @@ pub mod export;
 mod fields;
 mod firefox;
 pub mod folded;
+mod import;
+mod limits;
 mod load;
 mod merge;
 mod names;
@@ -25,9 +27,12 @@ pub mod syscap;
 pub mod testing;
 mod text;
 mod unpack;
+mod unsupported;
 
 pub use date::iso_date;
 pub use export::{Format, ensure_samples, write_as_named};
+#[cfg(any(test, fuzzing))]
+pub use import::Import;
 pub use load::load;
 #[cfg(any(test, fuzzing))]
 pub use load::read_bytes;

@@ -2,27 +2,13 @@
 
 use std::borrow::Cow;
 
-use anyhow::{Result, ensure};
-
 use crate::profile::{
     Builder, EventKind, File, FileKind, Function, GUEST, Info, KERNEL, LocationId, Name, PREEMPTED,
     SLEEPING, SWAP, Sample, StackId, TRUNCATED, ThreadId, UNKNOWN, Unit, python,
 };
 
-/// The most frames in an imported stack.
-pub const MAX_DEPTH: usize = 16_384;
-
-/// The most nodes in an imported call tree, which bounds memory at a few gigabytes.
-pub const MAX_NODES: usize = 100_000_000;
-
-/// Compressed samples can take less than a byte each, but not in memory.
-pub const MAX_SAMPLES: usize = 200_000_000;
-
 pub const NO_CALL_STACKS: &str =
     "The recording has no call stacks: give `perf record` -g, or use `sysprof-rs record`.";
-
-pub const NO_BUILD_IDS: &str =
-    "The recording lacks build ids, so names come from whatever files are now at its paths.";
 
 pub fn info(format: &str) -> Info {
     Info {
@@ -99,14 +85,6 @@ fn file_of_placeholder(name: &str) -> Option<&str> {
         .strip_prefix("In file ")
         .or(name.strip_prefix("In File ")))
     .or(with_offset.map(|(file, _)| file))
-}
-
-pub fn push(builder: &mut Builder, parent: StackId, location: LocationId) -> Result<StackId> {
-    ensure!(
-        builder.profile.stacks.len() < MAX_NODES,
-        "the call tree has more than the limit of {MAX_NODES} nodes"
-    );
-    Ok(builder.stack(parent, location))
 }
 
 pub fn add_samples(builder: &mut Builder, thread: ThreadId, stack: StackId, count: u64) {

@@ -6,13 +6,19 @@ use std::io::Write;
 use anyhow::Result;
 use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
 use inferno::flamegraph::{self, Options, TextTruncateDirection};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{folded, iso_date};
-use crate::analysis::{Calls, Kind, NodeId, ROOT, Shift};
+use crate::analysis::{Calls, Kind, NodeId, Omitted, ROOT, Shift};
 use crate::profile::{Info, Unit};
 
-/// Boxes narrower than one part in this many are left out: a tenth of a pixel, until zoomed.
-const RESOLUTION: u64 = 10_000;
+/// A bound on the memory that drawing takes, which long names and deep stacks reach before the
+/// number of boxes does.
+const MAX_BYTES: usize = 128 << 20;
+/// What a box's name costs for each of its bytes, with escaping and copies.
+const NAME_COPIES: usize = 8;
+/// What a frame of a folded line costs besides its name, in the time to parse it.
+const FRAME_BYTES: usize = 16;
 /// Stands in the subtitle where the key goes, which inferno cannot draw. No name holds it.
 const KEY_MARK: &str = "\u{2028}";
 
@@ -40,8 +46,9 @@ const CHANGES: [(Color, &str); 5] = [
     (rgb(245, 95, 80), "up by 25% or more"),
 ];
 
-/// `calls` is grouped by name; its short names are shown if it has them.
-pub fn write(calls: &Calls, info: &Info, out: &mut dyn Write) -> Result<()> {
+/// `calls` is grouped by name; its short names are shown if it has them. Gives a remark if boxes
+/// that are wide enough to see were left out.
+pub fn write(calls: &Calls, info: &Info, out: &mut dyn Write) -> Result<Option<String>> {
     let mut key = Vec::new();
     let boxes = Boxes::new(calls, |node, label| {
         let kind = calls.symbol_at(node).kind;
@@ -53,7 +60,7 @@ pub fn write(calls: &Calls, info: &Info, out: &mut dyn Write) -> Result<()> {
     key.dedup_by_key(|place| KINDS[*place].1);
     let entry = |place: usize| (colour(KINDS[place].0, ""), KINDS[place].1);
     let key: Vec<_> = key.into_iter().map(entry).collect();
-    let mut options = options(calls);
+    let mut options = options(calls, &boxes.nodes);
     if !info.target.is_empty() {
         options.title = info.target.chars().take(120).collect();
     }
@@ -71,18 +78,34 @@ pub fn write(calls: &Calls, info: &Info, out: &mut dyn Write) -> Result<()> {
         "{facts}, {} samples lost. Click to zoom; Ctrl+F to search. {KEY_MARK}",
         info.losses.samples()
     ));
-    boxes.draw(options, &key, out)
+    let omitted = boxes.omitted.filter(|it| it.is_for_size);
+    boxes.draw(options, &key, out)?;
+    Ok(omitted.map(|it| {
+        let omission = omission(it);
+        format!(
+            "the flame graph is too large to draw whole: {omission}; --focus picks a part of it"
+        )
+    }))
+}
+
+/// Such as `12 boxes of up to 0.01% are left out`.
+pub fn omission(omitted: Omitted) -> String {
+    let percent = (100.0 * omitted.widest_percent).ceil() / 100.0;
+    match omitted.count {
+        1 => format!("1 box of up to {percent}% is left out"),
+        count => format!("{count} boxes of up to {percent}% are left out"),
+    }
 }
 
 /// The shape of `after`, with each box coloured by how its total has changed. `shifts` is by node.
 pub fn write_difference(
     after: &Calls,
-    shifts: &[Shift],
+    shifts: &FxHashMap<NodeId, Shift>,
     title: &str,
     out: &mut dyn Write,
 ) -> Result<()> {
     let boxes = Boxes::new(after, |node, label| {
-        let shift = shifts[node as usize];
+        let shift = shifts[&node];
         if !shift.is_real(0.0) {
             return (label, CHANGES[2].0);
         }
@@ -98,7 +121,7 @@ pub fn write_difference(
         };
         (format!("{label} [{percent:+.0}%]"), CHANGES[step].0)
     });
-    let mut options = options(after);
+    let mut options = options(after, &boxes.nodes);
     options.title = title.into();
     options.subtitle = Some(format!("Widths are those after the change. {KEY_MARK}"));
     boxes.draw(options, &CHANGES, out)
@@ -106,15 +129,17 @@ pub fn write_difference(
 
 /// What inferno draws from: folded lines, and the colour of each text in them.
 struct Boxes {
+    nodes: FxHashSet<NodeId>,
+    omitted: Option<Omitted>,
     lines: Vec<String>,
     palette: PaletteMap,
 }
 
 impl Boxes {
-    /// Those that are wide enough. `paint` turns a node and its name into its box's text and colour.
+    /// `paint` turns a node and its name into its box's text and colour.
     fn new(calls: &Calls, mut paint: impl FnMut(NodeId, String) -> (String, Color)) -> Self {
         let tree = &calls.tree;
-        let floor = (calls.weight() / RESOLUTION).max(1);
+        let nodes = fitting_nodes(calls);
         let mut lines = Vec::new();
         let mut palette = PaletteMap::default();
         // The box that inferno calls `all`.
@@ -122,11 +147,7 @@ impl Boxes {
         palette.insert("[other]", colour(Kind::Everything, ""));
         let push_frame = |node: NodeId, line: &mut String| {
             let symbol = calls.symbol_at(node);
-            let name = match symbol.kind {
-                Kind::Process => symbol.name.to_string(),
-                _ => symbol.label(usize::MAX),
-            };
-            let (text, colour) = paint(node, name);
+            let (text, colour) = paint(node, label(calls, node));
             let mut frame = String::new();
             folded::push_frame(&text, symbol.kind, tree[node].call.inlined(), &mut frame);
             let frame = disarm(&frame);
@@ -134,16 +155,22 @@ impl Boxes {
             line.push_str(&frame);
         };
         let add_line = |node: NodeId, stack: &str| {
-            let totals = tree.children(node).map(|child| tree[child].total);
-            let uncovered = tree[node].total - totals.filter(|&it| it >= floor).sum::<u64>();
+            let totals = (tree.children(node).filter(|child| nodes.contains(child)))
+                .map(|child| tree[child].total);
+            let uncovered = tree[node].total - totals.sum::<u64>();
             let stack = if node == ROOT { "[other]" } else { stack };
             if uncovered > 0 {
-                lines.push(format!("{stack} {uncovered}"));
+                lines.push([stack, " ", &uncovered.to_string()].concat());
             }
             Ok::<(), std::convert::Infallible>(())
         };
-        let Ok(()) = folded::for_each_stack(calls, floor, push_frame, add_line);
-        Self { lines, palette }
+        let Ok(()) = folded::for_each_stack(calls, |id| nodes.contains(&id), push_frame, add_line);
+        Self {
+            omitted: tree.omitted_from(&nodes),
+            nodes,
+            lines,
+            palette,
+        }
     }
 
     fn draw(mut self, options: Options, key: &[(Color, &str)], out: &mut dyn Write) -> Result<()> {
@@ -156,13 +183,47 @@ impl Boxes {
         let swatch = |(Color { r, g, b }, words): &(Color, &str)| {
             format!(r#"<tspan dx="10" fill="rgb({r},{g},{b})">█</tspan> {words}"#)
         };
-        let key: String = key.iter().map(swatch).collect();
+        let mut key: String = key.iter().map(swatch).collect();
+        if let Some(omitted) = self.omitted {
+            // The subtitle has no room left, so this is a line above the title.
+            let omission = omission(omitted);
+            key += &format!(r#"<tspan x="50%" y="9" font-size="10">{omission}</tspan>"#);
+        }
         Ok(out.write_all(
             String::from_utf8(svg)?
                 .replacen(KEY_MARK, &key, 1)
                 .as_bytes(),
         )?)
     }
+}
+
+fn label(calls: &Calls, node: NodeId) -> String {
+    let symbol = calls.symbol_at(node);
+    match symbol.kind {
+        Kind::Process => symbol.name.to_string(),
+        _ => symbol.label(usize::MAX),
+    }
+}
+
+/// The widest boxes, as many as [`MAX_BYTES`] allows. A box that its children do not cover takes a
+/// folded line, which repeats the names of all its callers.
+fn fitting_nodes(calls: &Calls) -> FxHashSet<NodeId> {
+    let tree = &calls.tree;
+    // By box, the size of its line and the weight that its children leave uncovered.
+    let mut lines = FxHashMap::from_iter([(ROOT, (0, tree[ROOT].total))]);
+    let mut bytes = 0;
+    for node in tree.flame_boxes().into_iter().skip(1) {
+        let name = label(calls, node).len();
+        let (of_parent, uncovered) = lines.entry(tree[node].parent).or_default();
+        let line = *of_parent + name + FRAME_BYTES;
+        *uncovered -= tree[node].total;
+        bytes += NAME_COPIES * name + line - if *uncovered == 0 { *of_parent } else { 0 };
+        if bytes > MAX_BYTES {
+            break;
+        }
+        lines.insert(node, (line, tree[node].total));
+    }
+    lines.into_keys().collect()
 }
 
 /// inferno would take the end of `worker 2` for a weight, and `# x` for a comment.
@@ -177,7 +238,7 @@ fn disarm(frame: &str) -> Cow<'_, str> {
     }
 }
 
-fn options<'a>(calls: &Calls) -> Options<'a> {
+fn options<'a>(calls: &Calls, boxes: &FxHashSet<NodeId>) -> Options<'a> {
     let mut options = Options::default();
     options.count_name = match calls.measure.unit {
         Unit::Samples => "samples",
@@ -188,7 +249,7 @@ fn options<'a>(calls: &Calls) -> Options<'a> {
     options.bgcolors = Some(BackgroundColor::Grey);
     // Where most names have a scope, a narrow box has to keep their ends.
     let is_scoped = |id: &NodeId| calls.symbol_at(*id).name.contains("::");
-    let user_boxes = (calls.tree.ids()).filter(|&id| calls.symbol_at(id).kind == Kind::User);
+    let user_boxes = (boxes.iter().copied()).filter(|&id| calls.symbol_at(id).kind == Kind::User);
     let scoped = user_boxes.clone().filter(is_scoped).count();
     options.text_truncate_direction = if 2 * scoped > user_boxes.count() {
         TextTruncateDirection::Left

@@ -4,12 +4,15 @@ use std::io::{BufRead, Read};
 
 use anyhow::{Context, Result, ensure};
 
+use super::limits::{Budget, Resource};
+
 const MAX_LINE_BYTES: usize = 64 << 20;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-/// Shows `visit` each line, with its indentation but not its ending, and its number from 1.
+/// Shows `visit` each line, with its blanks but not its ending, and its number from 1.
 pub fn for_each_line(
     mut input: impl BufRead,
+    budget: &Budget,
     mut visit: impl FnMut(&[u8], u64) -> Result<()>,
 ) -> Result<()> {
     let mut text = Vec::new();
@@ -26,12 +29,14 @@ pub fn for_each_line(
             number + 1,
             MAX_LINE_BYTES >> 20
         );
+        let end = text.iter().rposition(|byte| !b"\r\n".contains(byte));
         // A lone carriage return ends a line too.
-        for line in text.trim_ascii_end().split(|&byte| byte == b'\r') {
+        for line in text[..end.map_or(0, |at| at + 1)].split(|&byte| byte == b'\r') {
             number += 1;
+            budget.spend(Resource::Tokens, 1)?;
             // Files that were joined with `cat` have a mark at each seam.
             let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line);
-            visit(line.trim_ascii_end(), number).with_context(|| format!("line {number}"))?;
+            visit(line, number).with_context(|| format!("line {number}"))?;
         }
     }
 }

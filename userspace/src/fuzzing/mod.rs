@@ -14,7 +14,7 @@ use crate::code::address::FileOffset;
 use crate::code::image::{Contents, Image};
 use crate::code::symbols::{Search, jit, kernel::Kallsyms, program::ProgramNames};
 use crate::code::unwind::Rule;
-use crate::formats::{self, classic, folded, perf_data, perf_script, pprof, syscap};
+use crate::formats::{self, Import, classic, folded, perf_data, perf_script, pprof, syscap};
 use crate::pipeline::event::{Batch, Cause, EventData};
 use crate::pipeline::perf_record::Layout;
 use crate::profile::{Detail, Name, Profile, capture};
@@ -37,7 +37,7 @@ const TARGETS: [Target; 13] = [
     Target::new("syscap", syscap, seeds::syscap),
     Target::new(
         "xml",
-        |bytes| shown(classic::read(bytes), bytes),
+        |bytes| shown(classic::read(bytes, &import(bytes).budget), bytes),
         seeds::xml,
     ),
     Target::new(
@@ -47,12 +47,12 @@ const TARGETS: [Target; 13] = [
     ),
     Target::new(
         "pprof",
-        |bytes| shown(pprof::read(bytes), bytes),
+        |bytes| shown(pprof::read(bytes, &import(bytes)), bytes),
         seeds::pprof,
     ),
     Target::new(
         "perf_script",
-        |bytes| shown(perf_script::read(bytes, detail(bytes)), bytes),
+        |bytes| shown(perf_script::read(bytes, &import(bytes)), bytes),
         seeds::perf_script,
     ),
     Target::new(
@@ -80,6 +80,10 @@ impl Target {
 
 fn detail(bytes: &[u8]) -> Detail {
     [Detail::Totals, Detail::Timeline][bytes.len() % 2]
+}
+
+fn import(bytes: &[u8]) -> Import {
+    Import::new(detail(bytes))
 }
 
 /// A profile that was accepted has to add up, and to survive an output that the input picks.
@@ -188,20 +192,17 @@ fn perf_records(bytes: &[u8]) -> bool {
 
 /// What follows the magic.
 fn perf_data(bytes: &[u8]) -> bool {
-    let (whole, search) = ([perf_data::MAGIC, bytes].concat(), Search::default());
+    let whole = [perf_data::MAGIC, bytes].concat();
     if perf_data::is_stream(&whole) {
-        return shown(
-            perf_data::read_stream(&whole[..], detail(bytes), &search),
-            bytes,
-        );
+        return shown(perf_data::read_stream(&whole[..], &import(bytes)), bytes);
     }
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(&whole).unwrap();
-    shown(perf_data::read_file(file, detail(bytes), &search), bytes)
+    shown(perf_data::read_file(file, &import(bytes)), bytes)
 }
 
 fn syscap(bytes: &[u8]) -> bool {
-    shown(syscap::read(Cursor::new(bytes), detail(bytes)), bytes)
+    shown(syscap::read(Cursor::new(bytes), &import(bytes)), bytes)
 }
 
 /// `/proc/PID/maps`, and `mountinfo`.

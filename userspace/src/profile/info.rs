@@ -46,6 +46,9 @@ pub struct Info {
     /// The kernel's functions that are in the profile, and the address at which each starts.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub kernel_starts: BTreeSet<(Name, u64)>,
+    /// The size of the files that it was read from, which sets the limits of an export.
+    #[serde(skip)]
+    pub file_bytes: Option<u64>,
     /// What a reader of the profile should be told, a sentence each.
     pub notes: Vec<Name>,
     /// Why the file gave only a part of the recording; empty if it gave all.

@@ -278,11 +278,42 @@ func main() { pprof.StartCPUProfile(os.Stdout); spin(); pprof.StopCPUProfile() }
     let ours = json(&scratch, &["cpu.pprof"]);
     assert_eq!(ours["period_ns"], 10_000_000);
     assert!(cost(&ours, "main.spin", "total") > 0);
+    assert!(ours["whole_stacks"].as_f64().unwrap() > 0.9, "{ours:#}");
     for (name, own, total) in crate::export::pprof_top(&scratch, "cpu.pprof", "ms") {
         let name = name.trim_end_matches(" (inline)");
         assert_eq!(
             [own, total],
             ["self", "total"].map(|key| 10 * cost(&ours, name, key))
         );
+    }
+}
+
+#[test]
+fn a_program_with_no_build_id_is_not_named_from_a_later_build() {
+    let scratch = record("-e cpu-clock:u --no-buildid");
+    assert!(shell(&scratch, "$S report perf.data -n 1").contains(" hot "));
+    let text = shell(&scratch, "touch -d tomorrow app; $S report perf.data");
+    assert!(
+        text.contains("app, which has changed since it ran"),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_format_that_is_not_read_is_named_even_when_compressed() {
+    let scratch = Scratch::new();
+    fs::write(
+        scratch.path("in"),
+        "version: 1\nevents: Ir\nfn=main\n16 20\n",
+    )
+    .unwrap();
+    shell(&scratch, "gzip -k in; echo Dear reader, >letter");
+    for (file, name) in [
+        ("in", "callgrind"),
+        ("in.gz", "callgrind"),
+        ("letter", "does not look like"),
+    ] {
+        let message = scratch.fail(&["report", file]);
+        assert!(message.contains(name), "{message}");
     }
 }

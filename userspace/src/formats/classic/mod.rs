@@ -29,6 +29,10 @@ mod tests {
         String::from_utf8(xml).unwrap()
     }
 
+    fn read(xml: &[u8]) -> anyhow::Result<crate::profile::Profile> {
+        super::read(xml, &Default::default())
+    }
+
     fn refusal(xml: &str) -> String {
         format!("{:#}", read(xml.as_bytes()).unwrap_err())
     }
@@ -68,6 +72,6 @@ mod tests {
 
     #[test]
     fn mutated_xml_never_panics() {
-        survives_mutation(xml_of(STACKS).as_bytes(), |bytes| read(bytes));
+        survives_mutation(xml_of(STACKS).as_bytes(), read);
     }
 }

@@ -7,7 +7,8 @@ use quick_xml::escape::resolve_predefined_entity;
 use quick_xml::events::{BytesStart, Event};
 use rustc_hash::FxHashMap;
 
-use crate::formats::names::{self, MAX_DEPTH, MAX_NODES};
+use crate::formats::limits::{Budget, MAX_DEPTH, MAX_NODES, Resource};
+use crate::formats::names;
 use crate::profile::{Builder, EMPTY_STACK, FileKind, Name, Profile, Thread};
 
 /// The most XML that is read.
@@ -48,24 +49,31 @@ struct Tables {
     nodes: FxHashMap<u64, Node>,
 }
 
-pub fn read(input: impl BufRead) -> Result<Profile> {
+pub fn read(input: impl BufRead, budget: &Budget) -> Result<Profile> {
     let mut reader = quick_xml::Reader::from_reader(input.take(MAX_BYTES).take(0));
     reader.config_mut().expand_empty_elements = true;
-    let tables = read_tables(&mut reader);
+    let tables = read_tables(&mut reader, budget);
     let position = reader.buffer_position();
     ensure!(
         reader.get_ref().get_ref().limit() > 0,
         "it is larger than the limit of {} GiB",
         MAX_BYTES >> 30
     );
-    build(tables.with_context(|| format!("at byte {position}"))?)
+    build(
+        tables.with_context(|| format!("at byte {position}"))?,
+        budget,
+    )
 }
 
-fn read_tables(reader: &mut quick_xml::Reader<Take<impl BufRead>>) -> Result<Tables> {
+fn read_tables(
+    reader: &mut quick_xml::Reader<Take<impl BufRead>>,
+    budget: &Budget,
+) -> Result<Tables> {
     let mut tables = Tables::default();
     let (mut buffer, mut text) = (Vec::new(), Vec::new());
     let (mut depth, mut id, mut finished, mut latin1) = (0, 0, false, false);
     loop {
+        budget.spend(Resource::Tokens, 1)?;
         buffer.clear();
         reader.get_mut().set_limit(MAX_PIECE_BYTES);
         let event = reader.read_event_into(&mut buffer);
@@ -99,6 +107,7 @@ fn read_tables(reader: &mut quick_xml::Reader<Take<impl BufRead>>) -> Result<Tab
                     Name::new(tag)
                 );
                 if depth == 2 && matches!(tag, b"object" | b"node") {
+                    budget.spend(Resource::Records, 1)?;
                     id = tables.add_row(&element)?;
                 }
                 depth += 1;
@@ -106,6 +115,9 @@ fn read_tables(reader: &mut quick_xml::Reader<Take<impl BufRead>>) -> Result<Tab
             }
             Event::End(element) => {
                 let tag = element.local_name().into_inner();
+                if tag == b"name" {
+                    budget.spend(Resource::Names, text.len())?;
+                }
                 (tables.set(depth, id, tag, text.trim_ascii()))
                     .with_context(|| format!("in <{}>", Name::new(tag)))?;
                 depth = depth.saturating_sub(1);
@@ -176,9 +188,10 @@ impl Tables {
     }
 }
 
-fn build(mut tables: Tables) -> Result<Profile> {
+fn build(mut tables: Tables, budget: &Budget) -> Result<Profile> {
     let size = tables.size.context("<size> is missing")?;
     let mut builder = Builder::new(names::info("classic"));
+    let mut locations = FxHashMap::default();
     let mut sum = 0u64;
     // Each node waits with its parent's thread (none among the roots), stack and depth.
     let mut pending = vec![(tables.call_tree, None, EMPTY_STACK, 0)];
@@ -216,10 +229,12 @@ fn build(mut tables: Tables) -> Result<Profile> {
                 b"in kernel" | b"In kernel" | b"kernel" => FileKind::Kernel,
                 _ => FileKind::Program,
             };
-            let location = names::locate(&mut builder, name, kind, false);
-            stack = names::push(&mut builder, parent, location)?;
+            let location = *(locations.entry(node.object))
+                .or_insert_with(|| names::locate(&mut builder, name, kind, false));
+            stack = builder.stack(parent, location);
         }
         names::add_samples(&mut builder, thread, stack, node.own);
+        budget.check_tables(&builder.profile)?;
         pending.push((
             node.children,
             (!is_everything).then_some(thread),

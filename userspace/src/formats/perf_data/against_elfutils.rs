@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::code::address::ElfAddress;
 use crate::code::image::Image;
-use crate::code::symbols::Search;
+use crate::formats::Import;
 use crate::profile::{Detail, FileKind, StackEnd};
 
 const TESTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests");
@@ -67,7 +67,7 @@ fn record(folder: &Path, environment: &str, command: &str) -> Vec<Stack> {
 
 fn our_stacks(folder: &Path) -> Vec<Stack> {
     let file = fs::File::open(folder.join("perf.data")).unwrap();
-    let profile = super::read_file(file, Detail::Timeline, &Search::default()).unwrap();
+    let profile = super::read_file(file, &Import::new(Detail::Timeline)).unwrap();
     let stacks = profile.samples.iter().map(|sample| {
         let places = profile.walk(sample.stack).map(|id| &profile.locations[id]);
         let places = places.filter(|it| profile.files[it.file].kind != FileKind::Label);

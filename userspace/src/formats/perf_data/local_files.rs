@@ -1,14 +1,17 @@
 //! Finds, on this machine, the code that a recording speaks of: programs, JIT maps and the kernel.
 
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
+use nix::sys::stat::makedev;
 use rustc_hash::FxHashMap;
 
 use super::header::Header;
 use crate::code::image::{Contents, Image, JitMap, VDSO, is_jitdump, open_plain};
 use crate::code::symbols;
+use crate::formats::import::Import;
 use crate::pipeline::event::{Backing, Mapping};
 use crate::pipeline::perf_record::MapLine;
 use crate::profile::{Anchor, FileKind, Info, Profile, Stamp, SymbolStatus};
@@ -17,8 +20,8 @@ use crate::record::source::file_path;
 /// The kernel's "path". In its mapping, the name of the symbol that places it follows.
 const KALLSYMS: &[u8] = b"[kernel.kallsyms]";
 
-#[derive(Default)]
 pub struct LocalFiles {
+    import: Import,
     /// By path and build id.
     images: FxHashMap<(PathBuf, Vec<u8>), Weak<Image>>,
     jit_maps: FxHashMap<u32, Arc<JitMap>>,
@@ -34,6 +37,16 @@ fn is_this_machine(info: &Info) -> bool {
 }
 
 impl LocalFiles {
+    pub fn new(import: &Import) -> Self {
+        Self {
+            import: import.clone(),
+            images: FxHashMap::default(),
+            jit_maps: FxHashMap::default(),
+            kernel: None,
+            has_build_ids: false,
+        }
+    }
+
     /// Nothing for the mappings of data and of the kernel, which no process's frames are in.
     pub fn mapping(&mut self, pid: u32, line: MapLine, header: &Header) -> Option<Mapping> {
         if line.path.starts_with(KALLSYMS) {
@@ -80,7 +93,12 @@ impl LocalFiles {
             .entry((path.into(), build_id.clone()))
             .or_default();
         known.upgrade().unwrap_or_else(|| {
-            let image = Arc::new(find(path, build_id, line, &header.info));
+            let is_replaced = build_id.is_empty()
+                && (self.import.predates(path, None) || has_other_inode(path, line, &header.info));
+            let image = Arc::new(match is_replaced {
+                true => Image::held(path.into(), Err(SymbolStatus::Changed)),
+                false => find(path, build_id, line, &header.info),
+            });
             *known = Arc::downgrade(&image);
             image
         })
@@ -152,6 +170,13 @@ fn find(path: &Path, build_id: Vec<u8>, line: &MapLine, info: &Info) -> Image {
         .unwrap_or(image)
 }
 
+/// An overlay reports other numbers than its mappings do, so the device has to be the same.
+fn has_other_inode(path: &Path, line: &MapLine, info: &Info) -> bool {
+    let device = makedev(line.device.0.into(), line.device.1.into());
+    let differs = |it: std::fs::Metadata| it.dev() == device && it.ino() != line.inode;
+    !info.host.is_empty() && is_this_machine(info) && path.metadata().is_ok_and(differs)
+}
+
 /// perf keeps a copy of each file that was sampled, which outlasts a rebuild.
 fn in_perf_cache(build_id: &[u8]) -> Option<PathBuf> {
     let (first, rest) = build_id.split_first()?;
@@ -169,4 +194,35 @@ fn has_segment(image: &Image, line: &MapLine) -> bool {
         let mut segments = image.elf().into_iter().flat_map(|elf| &elf.segments);
         segments.any(|it| pages(it.offset..it.offset.saturating_add(it.size)) == mapped)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::stat::{major, minor};
+
+    use super::*;
+    use crate::profile::Name;
+
+    #[test]
+    fn another_inode_tells_of_a_replaced_file_only_on_the_recording_machine() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let metadata = file.path().metadata().unwrap();
+        let is_replaced = |host: &[u8], inode| {
+            let line = MapLine {
+                device: (major(metadata.dev()) as u32, minor(metadata.dev()) as u32),
+                inode,
+                ..MapLine::default()
+            };
+            let info = Info {
+                host: Name::new(host),
+                ..Info::default()
+            };
+            has_other_inode(file.path(), &line, &info)
+        };
+        let names = nix::sys::utsname::uname().unwrap();
+        let here = names.nodename().as_encoded_bytes();
+        assert!(!is_replaced(here, metadata.ino()));
+        assert!(is_replaced(here, metadata.ino() + 1));
+        assert!(!is_replaced(b"another host", metadata.ino() + 1));
+    }
 }

@@ -17,8 +17,8 @@ use std::io::{Read, Seek, SeekFrom};
 
 use anyhow::{Result, ensure};
 
-use crate::code::symbols::Search;
-use crate::profile::{Detail, Name, Profile};
+use super::import::Import;
+use crate::profile::{Name, Profile};
 use header::Header;
 use records::End;
 use replay::Replay;
@@ -33,12 +33,12 @@ pub fn is_stream(head: &[u8]) -> bool {
     head.get(8..16) == Some(&STREAM_HEADER_BYTES.to_le_bytes())
 }
 
-pub fn read_stream(mut input: impl Read, detail: Detail, search: &Search) -> Result<Profile> {
+pub fn read_stream(mut input: impl Read, import: &Import) -> Result<Profile> {
     input.read_exact(&mut [0; STREAM_HEADER_BYTES as usize])?;
-    read_data(Replay::new(Header::default(), detail, search), input, true)
+    read_data(Header::default(), input, true, import)
 }
 
-pub fn read_file(mut file: File, detail: Detail, search: &Search) -> Result<Profile> {
+pub fn read_file(mut file: File, import: &Import) -> Result<Profile> {
     let (header, data) = Header::read(&file)?;
     let length = file.metadata()?.len();
     ensure!(data.start <= length, "it is cut off before its data");
@@ -50,15 +50,17 @@ pub fn read_file(mut file: File, detail: Detail, search: &Search) -> Result<Prof
         data.end - data.start
     };
     let is_finished = !data.is_empty() && data.end <= length;
-    read_data(
-        Replay::new(header, detail, search),
-        file.take(size),
-        is_finished,
-    )
+    read_data(header, file.take(size), is_finished, import)
 }
 
-fn read_data(mut replay: Replay, data: impl Read, is_finished: bool) -> Result<Profile> {
-    let end = records::for_each(data, |record| replay.take(record))?;
+fn read_data(
+    header: Header,
+    data: impl Read,
+    is_finished: bool,
+    import: &Import,
+) -> Result<Profile> {
+    let mut replay = Replay::new(header, import);
+    let end = records::for_each(data, &import.budget, |record| replay.take(record))?;
     let mut profile = replay.finish()?;
     if end == End::Early || !is_finished {
         profile.info.incomplete = Name::new(

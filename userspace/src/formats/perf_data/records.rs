@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use zstd::stream::raw::{DParameter, Decoder, InBuffer, Operation, OutBuffer};
 
 use crate::formats::fields::Fields;
+use crate::formats::limits::{Budget, Resource};
 
 const TRACING_DATA: u32 = 66;
 const AUXTRACE: u32 = 71;
@@ -20,8 +21,6 @@ const COMPRESSED2: u32 = 83;
 
 /// More than the largest record, and little enough to stay in the cache.
 const CHUNK_BYTES: usize = 256 << 10;
-/// Copies of idle stacks, 64 kB each and all alike, shrink to a few thousandths.
-const MAX_RATIO: u64 = 10_000;
 /// perf's highest level needs a window of 128 MiB.
 const MAX_WINDOW_LOG: u32 = 27;
 
@@ -62,8 +61,12 @@ fn next<'a>(bytes: &mut &'a [u8]) -> Next<'a> {
 }
 
 /// Shows `visit` every record, in the order of the file.
-pub fn for_each(mut input: impl Read, mut visit: impl FnMut(Record) -> Result<()>) -> Result<End> {
-    let mut unpacker = Unpacker::new()?;
+pub fn for_each(
+    mut input: impl Read,
+    budget: &Budget,
+    mut visit: impl FnMut(Record) -> Result<()>,
+) -> Result<End> {
+    let mut unpacker = Unpacker::new(budget)?;
     let mut buffer = Vec::with_capacity(2 * CHUNK_BYTES);
     while input
         .by_ref()
@@ -114,18 +117,17 @@ struct Unpacker {
     decoder: Decoder<'static>,
     /// Unpacked bytes that do not yet make a record.
     buffer: Vec<u8>,
-    /// How many more bytes may come out, given how many went in.
-    allowance: u64,
+    budget: Budget,
 }
 
 impl Unpacker {
-    fn new() -> Result<Self> {
+    fn new(budget: &Budget) -> Result<Self> {
         let mut decoder = Decoder::new()?;
         decoder.set_parameter(DParameter::WindowLogMax(MAX_WINDOW_LOG))?;
         Ok(Self {
             decoder,
             buffer: Vec::new(),
-            allowance: 0,
+            budget: budget.clone(),
         })
     }
 
@@ -135,9 +137,6 @@ impl Unpacker {
         visit: &mut impl FnMut(Record) -> Result<()>,
     ) -> Result<()> {
         const DAMAGED: &str = "its compressed data is damaged";
-        self.allowance = self
-            .allowance
-            .saturating_add(packed.len() as u64 * MAX_RATIO);
         let mut input = InBuffer::around(packed);
         loop {
             self.buffer.reserve(CHUNK_BYTES);
@@ -145,12 +144,7 @@ impl Unpacker {
             let mut output = OutBuffer::around_pos(&mut self.buffer, before);
             self.decoder.run(&mut input, &mut output).context(DAMAGED)?;
             let is_drained = input.pos() == packed.len() && output.pos() < output.capacity();
-            let allowance = self
-                .allowance
-                .checked_sub((self.buffer.len() - before) as u64);
-            self.allowance = allowance.with_context(|| {
-                format!("it unpacks to more than the limit of {MAX_RATIO} times its size")
-            })?;
+            (self.budget).spend(Resource::PerfRecords, self.buffer.len() - before)?;
             let mut rest = &self.buffer[..];
             loop {
                 match next(&mut rest) {

@@ -9,15 +9,18 @@ use super::header::{Attribute, Header};
 use super::local_files::LocalFiles;
 use super::records::Record;
 use crate::code::cache::IdleLimit;
-use crate::code::symbols::{Patience, Search, Symbolizer};
+use crate::code::symbols::{Patience, Symbolizer};
 use crate::formats::fields::Fields;
-use crate::formats::names::{MAX_NODES, MAX_SAMPLES, NO_BUILD_IDS, NO_CALL_STACKS};
+use crate::formats::import::{Import, note_missing_build_ids};
+use crate::formats::limits::{Budget, Resource};
+use crate::formats::names::NO_CALL_STACKS;
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::{Batch, Cause, EventData};
 use crate::pipeline::perf_record::{Dated, Layout, Notice};
 use crate::profile::{Detail, File, FileKind, Info, KERNEL, Losses, Name, Profile, Totals};
 use crate::sys::perf::abi;
 
+const CALLCHAIN_DEFERRED: u32 = 22;
 const FIRST_OF_PERF_ITSELF: u32 = 64;
 const HEADER_ATTR: u32 = 64;
 const HEADER_BUILD_ID: u32 = 67;
@@ -25,6 +28,9 @@ const FINISHED_ROUND: u32 = 68;
 const HEADER_FEATURE: u32 = 80;
 /// On a count of samples that a BPF filter dropped on purpose.
 const MISC_FILTERED: u16 = 1 << 15;
+
+/// In `branch_sample_type`, for `--call-graph lbr`.
+const BRANCH_CALL_STACK: u64 = 1 << 11;
 
 /// Old files have no rounds. When this much waits, its older half is taken to be complete.
 const MAX_WAITING_BYTES: usize = 256 << 20;
@@ -36,6 +42,7 @@ const IDLE_LIMIT: IdleLimit = IdleLimit {
 
 pub struct Replay {
     header: Header,
+    budget: Budget,
     files: LocalFiles,
     /// Made at the end of the first round, when the events of a stream are known.
     pipeline: Option<Pipeline>,
@@ -55,16 +62,17 @@ pub struct Replay {
 }
 
 impl Replay {
-    pub fn new(header: Header, detail: Detail, search: &Search) -> Self {
+    pub fn new(header: Header, import: &Import) -> Self {
         crate::sys::inherited::raise_file_limit();
         let mut waiting = Batch::default();
         waiting.push(0, 0, 0, EventData::Rename(Name::new("swapper")));
         Self {
             header,
-            files: LocalFiles::default(),
+            budget: import.budget.clone(),
+            files: LocalFiles::new(import),
             pipeline: None,
-            symbolizer: Symbolizer::new(search.clone()),
-            totals: (detail == Detail::Totals).then(Totals::default),
+            symbolizer: Symbolizer::new(import.search.clone()),
+            totals: (import.detail == Detail::Totals).then(Totals::default),
             waiting,
             spare: Batch::default(),
             words: Vec::new(),
@@ -79,7 +87,12 @@ impl Replay {
     pub fn take(&mut self, Record { kind, misc, body }: Record) -> Result<()> {
         let mut fields = Fields(body);
         match kind {
+            CALLCHAIN_DEFERRED => self.header.info.note(
+                "Deferred call chains are not read, so stacks lack their user frames: give the \
+                 output of `perf script` instead.",
+            ),
             ..FIRST_OF_PERF_ITSELF => {
+                self.budget.spend(Resource::Records, 1)?;
                 self.words.clear();
                 self.words.push(u64::from(kind) | u64::from(misc) << 32);
                 self.words.extend(fields.words());
@@ -208,15 +221,7 @@ impl Replay {
                 .drain(..)
                 .for_each(|sample| totals.add(&sample));
         }
-        let samples = self
-            .totals
-            .as_ref()
-            .map_or(&profile.samples, |totals| &totals.samples);
-        ensure!(
-            samples.len() <= MAX_SAMPLES && profile.stacks.len() <= MAX_NODES,
-            "it has more than the limit of {MAX_SAMPLES} samples or {MAX_NODES} nodes in its call tree"
-        );
-        Ok(())
+        self.budget.check_tables(profile)
     }
 
     pub fn finish(mut self) -> Result<Profile> {
@@ -231,7 +236,13 @@ impl Replay {
             self.header.info.note(NO_CALL_STACKS);
         }
         if self.span.is_some() && !self.files.has_build_ids {
-            self.header.info.note(NO_BUILD_IDS);
+            note_missing_build_ids(&mut self.header.info);
+        }
+        let is_lbr = |it: &Attribute| it.layout.branch_sample_type & BRANCH_CALL_STACK != 0;
+        if self.header.attributes.iter().any(is_lbr) {
+            self.header
+                .info
+                .note("Stacks from LBR are not read: give the output of `perf script` instead.");
         }
         if self.header.has_group_counts() {
             self.header.info.note("Of a group sampled with :S only the leader is read: record without that to see the others.");

@@ -4,6 +4,7 @@ use std::io::Write;
 
 use super::*;
 use crate::formats::testing::{as_folded, survives_mutation};
+use crate::profile::Detail;
 use crate::sys::perf::abi;
 
 const SAMPLE_TYPE: u32 = abi::PERF_SAMPLE_IP
@@ -112,11 +113,11 @@ fn compressed(data: &[u8]) -> Vec<u8> {
 
 fn read(bytes: &[u8]) -> Result<Profile> {
     if is_stream(bytes) {
-        return read_stream(bytes, Detail::Timeline, &Search::default());
+        return read_stream(bytes, &Import::new(Detail::Timeline));
     }
     let mut file = tempfile::tempfile()?;
     file.write_all(bytes)?;
-    read_file(file, Detail::Timeline, &Search::default())
+    read_file(file, &Import::new(Detail::Timeline))
 }
 
 #[test]
@@ -209,7 +210,7 @@ fn what_unpacks_past_the_limit_is_refused() {
     // The bytes 0x70 make records of an unknown kind, and pack to next to nothing.
     let error = read(&stream(&compressed(&vec![0x70; 64 << 20]))).unwrap_err();
     assert!(
-        error.to_string().contains("limit of 10000 times"),
+        error.to_string().contains("10000 times its size"),
         "{error}"
     );
 }

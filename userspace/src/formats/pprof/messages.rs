@@ -17,6 +17,11 @@ pub struct Profile {
     /// Bytes, since not every writer keeps to UTF-8.
     #[prost(bytes = "vec", repeated, tag = 6)]
     pub string_table: Vec<Vec<u8>>,
+    /// Patterns of function names.
+    #[prost(int64, tag = 7)]
+    pub drop_frames: i64,
+    #[prost(int64, tag = 8)]
+    pub keep_frames: i64,
     #[prost(int64, tag = 9)]
     pub time_nanos: i64,
     #[prost(int64, tag = 10)]
@@ -106,13 +111,15 @@ pub struct Line {
     pub line: i64,
 }
 
-/// It has no `system_name`: given one equal to `name`, pprof strips what is in `<>` and `()`.
 #[derive(Message)]
 pub struct Function {
     #[prost(uint64, tag = 1)]
     pub id: u64,
     #[prost(int64, tag = 2)]
     pub name: i64,
+    /// It is not written: given one equal to `name`, pprof strips what is in `<>` and `()`.
+    #[prost(int64, tag = 3)]
+    pub system_name: i64,
     #[prost(int64, tag = 4)]
     pub filename: i64,
 }

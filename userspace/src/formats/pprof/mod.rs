@@ -1,6 +1,7 @@
 //! pprof's `profile.proto`, without the gzip that is usually around it.
 
 pub mod messages;
+mod prune;
 mod read;
 #[cfg(test)]
 mod tests;

@@ -4,14 +4,19 @@ use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
 use prost::Message;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::messages as theirs;
-use crate::formats::names::{self, MAX_DEPTH, NO_BUILD_IDS};
+use super::prune::prune;
+use crate::code::symbols::{Symbolizer, demangle};
+use crate::formats::import::Import;
+use crate::formats::limits::{Budget, MAX_DEPTH, Resource};
+use crate::formats::names;
 use crate::formats::quantum::Quantum;
 use crate::profile::{
-    Builder, EMPTY_STACK, EventKind, File, FileId, FileKind, Frame, Function, KERNEL, Location,
-    LocationId, Name, Profile, Sample, StackId, Thread, ThreadId, UNKNOWN, Unit,
+    Builder, EMPTY_STACK, EventKind, File, FileId, FileKind, Frame, Function, FunctionId, KERNEL,
+    Location, LocationId, Name, Profile, Sample, StackEnd, StackId, Thread, ThreadId, UNKNOWN,
+    Unit,
 };
 
 /// The message is decoded whole. Real ones are a few megabytes.
@@ -19,9 +24,11 @@ const MAX_BYTES: u64 = 128 << 20;
 /// Of samples, locations, functions and strings together: an empty one is two bytes in the file,
 /// but a hundred in memory.
 const MAX_ENTRIES: usize = 5_000_000;
+const MISSING_STRING: &str = "it refers to a string that it does not hold";
 const MAX_SAMPLE_TYPES: usize = 32;
-/// Of all stacks together, with what is inlined: a location is stored once however often it is used.
-const MAX_FRAMES: usize = 100_000_000;
+/// Go cuts a stack at 32 frames or more, by its version and the kind of profile, and then leaves
+/// out a few of the runtime's. A stack shorter than this was not cut.
+const GO_UNCUT_DEPTH: usize = 24;
 
 /// The number of top-level fields in `bytes`, of which the last may be cut off; `None` if they are
 /// not a profile's.
@@ -51,7 +58,8 @@ pub fn recognise(head: &[u8]) -> bool {
     head.iter().any(|&byte| byte <= 8) && count_fields(head).is_some_and(|count| count >= 2)
 }
 
-pub fn read(input: impl Read) -> Result<Profile> {
+pub fn read(input: impl Read, import: &Import) -> Result<Profile> {
+    let budget = &import.budget;
     let mut bytes = Vec::new();
     input.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(
@@ -59,9 +67,12 @@ pub fn read(input: impl Read) -> Result<Profile> {
         "it is larger than the limit of {} MiB, unpacked",
         MAX_BYTES >> 20
     );
+    budget.check(Resource::Buffered, bytes.len() as u64)?;
     // A later version may have fields of its own, and then half the size is all that is known.
+    let entries = count_fields(&bytes).unwrap_or(bytes.len() / 2);
+    budget.check(Resource::Records, entries as u64)?;
     ensure!(
-        count_fields(&bytes).unwrap_or(bytes.len() / 2) <= MAX_ENTRIES,
+        entries <= MAX_ENTRIES,
         "it has more than the limit of {MAX_ENTRIES} samples, locations, functions and strings"
     );
     let message = theirs::Profile::decode(&bytes[..]).context("it is cut short or damaged")?;
@@ -78,11 +89,13 @@ pub fn read(input: impl Read) -> Result<Profile> {
         functions: message.function.iter().map(|it| (it.id, it)).collect(),
         files: FxHashMap::default(),
         locations: FxHashMap::default(),
-        frames: 0,
+        interned: FxHashMap::default(),
+        budget,
     };
     for location in &message.location {
         let ours = reader.location(location)?;
         reader.locations.insert(location.id, ours);
+        budget.check_tables(&reader.builder.profile)?;
     }
     reader.samples()?;
     let info = &mut reader.builder.profile.info;
@@ -93,7 +106,55 @@ pub fn read(input: impl Read) -> Result<Profile> {
         let lost = comment.and_then(|it| it.strip_suffix(" samples lost")?.parse().ok());
         info.losses.overrun = lost.unwrap_or(info.losses.overrun);
     }
-    Ok(reader.builder.profile)
+    let seconds = u64::try_from(message.duration_nanos).unwrap_or(0) / 1_000_000_000;
+    let ended = (info.started > 0).then_some(info.started + seconds);
+    let mut profile = reader.builder.profile;
+    import.reject_rebuilt_programs(&mut profile, ended);
+    mark_whole_go_stacks(&mut profile);
+    let pattern = |index: i64| (message.string_table.get(index as usize)).context(MISSING_STRING);
+    if message.drop_frames != 0 && !pattern(message.drop_frames)?.is_empty() {
+        // The patterns apply to the names that are found on this machine too.
+        Symbolizer::new(import.search.clone()).improve(&mut profile);
+        let (drop, keep) = (pattern(message.drop_frames)?, pattern(message.keep_frames)?);
+        prune(&mut profile, drop, keep, budget)?;
+    }
+    Ok(profile)
+}
+
+/// Go leaves out `runtime.goexit`, so a stack starts in whatever function its goroutine did. The
+/// stacks that are too short to have been cut show which functions those are.
+fn mark_whole_go_stacks(profile: &mut Profile) {
+    let is_go = |frame: &Frame| {
+        frame
+            .source
+            .as_ref()
+            .is_some_and(|it| it.0.ends_with(".go"))
+    };
+    // By stack, its depth and its outermost function, if that is Go's.
+    let mut roots: Vec<(usize, Option<FunctionId>)> = Vec::with_capacity(profile.stacks.len());
+    for node in &profile.stacks {
+        let frames = &profile.locations[node.location].frames;
+        let own = || {
+            (
+                0,
+                frames.first().filter(|it| is_go(it)).map(|it| it.function),
+            )
+        };
+        let (depth, root) = roots.get(node.parent.index()).copied().unwrap_or_else(own);
+        roots.push((depth + frames.len(), root));
+    }
+    let root = |sample: &Sample| roots.get(sample.stack.index()).copied().unwrap_or_default();
+    let uncut = profile
+        .samples
+        .iter()
+        .map(root)
+        .filter(|it| it.0 < GO_UNCUT_DEPTH);
+    let entries: FxHashSet<FunctionId> = uncut.filter_map(|it| it.1).collect();
+    for sample in &mut profile.samples {
+        if root(sample).1.is_some_and(|it| entries.contains(&it)) {
+            sample.end = StackEnd::Whole;
+        }
+    }
 }
 
 /// One of the values of each sample, and how it becomes a weight.
@@ -113,13 +174,14 @@ struct Reader<'a> {
     functions: FxHashMap<u64, &'a theirs::Function>,
     files: FxHashMap<u64, FileId>,
     locations: FxHashMap<u64, LocationId>,
-    frames: usize,
+    interned: FxHashMap<(u64, FileId), FunctionId>,
+    budget: &'a Budget,
 }
 
 impl Reader<'_> {
     fn string(&self, index: i64) -> Result<Name> {
         let string = self.strings.get(index as usize).cloned();
-        string.context("it refers to a string that it does not hold")
+        string.context(MISSING_STRING)
     }
 
     fn file(&mut self, mapping: u64) -> Result<FileId> {
@@ -164,23 +226,15 @@ impl Reader<'_> {
             theirs.line.len() < MAX_DEPTH,
             "a location has more than the limit of {MAX_DEPTH} frames"
         );
-        let mut frames = Vec::new();
+        self.budget.spend(Resource::Nodes, theirs.line.len())?;
+        let mut frames = Vec::with_capacity(theirs.line.len());
         for line in theirs.line.iter().rev() {
             let function = self.functions.get(&line.function_id);
-            let function = function.context("it refers to a function that it does not hold")?;
-            let mut name = self.string(function.name)?;
-            if name.is_empty() {
-                name = Name::new(UNKNOWN);
-            }
+            let &function = function.context("it refers to a function that it does not hold")?;
             let path = Some(self.string(function.filename)?).filter(|path| !path.is_empty());
             let number = u32::try_from(line.line).ok().filter(|&number| number > 0);
-            let function = Function {
-                named: !names::is_placeholder(&name),
-                name,
-                file,
-            };
             frames.push(Frame {
-                function: self.builder.function(function),
+                function: self.function(function, file)?,
                 inlined: !frames.is_empty(),
                 source: path.zip(number),
             });
@@ -194,16 +248,30 @@ impl Reader<'_> {
         Ok(LocationId::new(locations.len() - 1))
     }
 
+    fn function(&mut self, theirs: &theirs::Function, file: FileId) -> Result<FunctionId> {
+        if let Some(&known) = self.interned.get(&(theirs.id, file)) {
+            return Ok(known);
+        }
+        let mut name = self.string(theirs.name)?;
+        if name.is_empty() {
+            name = self.string(theirs.system_name)?;
+        }
+        if name.is_empty() {
+            name = Name::new(UNKNOWN);
+        } else if name.starts_with("_Z") || name.starts_with("_R") {
+            name = demangle(name.as_bytes());
+        }
+        let named = !names::is_placeholder(&name);
+        let id = self.builder.function(Function { name, file, named });
+        self.interned.insert((theirs.id, file), id);
+        Ok(id)
+    }
+
     /// A program's address is named later, from the file on this machine.
     fn unnamed_location(&mut self, id: FileId, offset: u64) -> LocationId {
         let file = &self.builder.profile.files[id];
         match file.kind {
-            FileKind::Program if file.path.is_absolute() => {
-                if file.build_id.is_empty() {
-                    self.builder.profile.info.note(NO_BUILD_IDS);
-                }
-                self.builder.location(id, offset)
-            }
+            FileKind::Program if file.path.is_absolute() => self.builder.location(id, offset),
             FileKind::Kernel => names::locate(
                 &mut self.builder,
                 KERNEL.as_bytes(),
@@ -215,14 +283,15 @@ impl Reader<'_> {
     }
 
     /// The columns that become events, the default first, and the one that counts the samples.
-    fn columns(&self) -> Result<(Vec<Column>, Option<usize>)> {
-        let types = &self.message.sample_type;
+    fn columns(&mut self) -> Result<(Vec<Column>, Option<usize>)> {
+        let (types, samples) = (&self.message.sample_type, &self.message.sample);
+        let has_negatives = |index: usize| samples.iter().any(|it| it.value[index] < 0);
         let mut columns = Vec::new();
         let mut counts = None;
         for (index, kind) in types.iter().enumerate() {
             let name = self.string(kind.r#type)?;
             if &*name == "samples" && types.len() > 1 {
-                counts = Some(index);
+                counts = Some(index).filter(|_| !has_negatives(index));
             } else {
                 columns.push(self.column(index, name, &self.string(kind.unit)?));
             }
@@ -233,6 +302,18 @@ impl Reader<'_> {
         let default = columns.iter().position(is_default);
         let default = default.unwrap_or(columns.len() - 1);
         columns[..=default].rotate_right(1);
+        ensure!(
+            !has_negatives(columns[0].index),
+            "its default sample type, {}, has negative values, as a difference of profiles does: \
+             give the two profiles to `sysprof-rs diff` instead",
+            columns[0].event.name
+        );
+        // Go's `allocs?seconds=N` has what was allocated, and the change in what is in use.
+        for column in columns.extract_if(.., |it| has_negatives(it.index)) {
+            let name = column.event.name;
+            let note = format!("The sample type {name} has negative values, and was left out.");
+            self.builder.profile.info.note(&note);
+        }
         Ok((columns, counts))
     }
 
@@ -300,28 +381,20 @@ impl Reader<'_> {
         for id in locations.iter().rev() {
             let location = self.locations.get(id);
             let &location = location.context("it refers to a location that it does not hold")?;
-            self.frames += self.builder.profile.locations[location].frames.len();
-            stack = names::push(&mut self.builder, stack, location)?;
+            stack = self.builder.stack(stack, location);
         }
-        ensure!(
-            self.frames <= MAX_FRAMES,
-            "its stacks have more than the limit of {MAX_FRAMES} frames together"
-        );
+        self.budget.check_tables(&self.builder.profile)?;
         Ok(stack)
     }
 
     fn samples(&mut self) -> Result<()> {
+        let types = self.message.sample_type.len();
+        ensure!(
+            self.message.sample.iter().all(|it| it.value.len() == types),
+            "a sample has more or fewer values than there are sample types"
+        );
         let (mut columns, counts) = self.columns()?;
         for sample in &self.message.sample {
-            ensure!(
-                sample.value.len() == self.message.sample_type.len(),
-                "a sample has more or fewer values than there are sample types"
-            );
-            ensure!(
-                sample.value.iter().all(|&value| value >= 0),
-                "it has negative values, as a difference of profiles does: \
-                 give the two profiles to `sysprof-rs diff` instead"
-            );
             let thread = self.thread(&sample.label)?;
             let stack = self.stack(&sample.location_id)?;
             for (event, column) in (0..).zip(&mut columns) {
@@ -332,6 +405,7 @@ impl Reader<'_> {
                     _ => counts.map_or(1, |index| sample.value[index] as u64),
                 };
                 if weight > 0 {
+                    self.budget.spend(Resource::Records, 1)?;
                     self.builder.profile.samples.push(Sample {
                         weight,
                         count: count.try_into().unwrap_or(u32::MAX),

@@ -1,12 +1,17 @@
 //! Messages put together by hand. The host tests read what Go's runtime writes.
 
+use std::os::unix::fs::MetadataExt;
+
 use prost::Message;
 
 use super::messages::{Function, Line, Location, Mapping, Profile, Sample, ValueType};
 use super::*;
-use crate::analysis::{Filter, Selection};
+use crate::analysis::{Filter, Quality, Selection};
+use crate::formats::Import;
 use crate::formats::testing::{as_folded, survives_mutation};
-use crate::profile::{Builder, EMPTY_STACK, File, FileKind, Name, Thread, Unit};
+use crate::profile::{
+    Builder, Detail, EMPTY_STACK, File, FileKind, Name, SymbolStatus, Thread, Unit,
+};
 
 const STRINGS: [&str; 9] = [
     "",
@@ -36,6 +41,7 @@ fn message() -> Profile {
     let function = |id, name| Function {
         id,
         name,
+        system_name: 0,
         filename: 8,
     };
     let sample = |location_id, value| Sample {
@@ -62,6 +68,10 @@ fn message() -> Profile {
         period: 10,
         ..Profile::default()
     }
+}
+
+fn read(bytes: &[u8]) -> anyhow::Result<crate::profile::Profile> {
+    super::read(bytes, &Import::new(Detail::Totals))
 }
 
 /// Reads a message and names its addresses, as loading does.
@@ -100,7 +110,7 @@ fn what_cannot_be_shown_truly_is_refused() {
         change(&mut message);
         format!("{:#}", read(&message.encode_to_vec()[..]).unwrap_err())
     };
-    assert!(refusal(|it| it.sample[0].value[0] = -1).contains("negative"));
+    assert!(refusal(|it| it.sample[0].value[1] = -1).contains("negative"));
     assert!(refusal(|it| it.sample[0].location_id = vec![9]).contains("a location that"));
     assert!(refusal(|it| it.sample[0].location_id = vec![1; 20_000]).contains("deeper"));
     let empty_samples = b"\x12\0".repeat(5_000_001);
@@ -110,6 +120,116 @@ fn what_cannot_be_shown_truly_is_refused() {
             .to_string()
             .contains("limit")
     );
+}
+
+#[test]
+fn a_sample_type_with_negative_values_is_left_out_unless_it_is_the_default() {
+    let mut message = message();
+    message.sample[0].value[0] = -1;
+    let profile = named(&message.encode_to_vec()).unwrap();
+    assert_eq!((profile.info.events.len(), profile.sample_count()), (1, 4));
+    assert!(profile.info.notes[0].contains("space/bytes has negative values"));
+}
+
+/// A sample for each stack. Locations are joined by `;`, and the frames of one by `>`.
+fn of_stacks(stacks: &[&str], source: &str) -> Profile {
+    let mut message = Profile {
+        sample_type: vec![ValueType { r#type: 1, unit: 0 }],
+        string_table: ["", "samples", source].map(Vec::from).into(),
+        ..Profile::default()
+    };
+    for stack in stacks {
+        let mut location_id = Vec::new();
+        for frames in stack.rsplit(';') {
+            let mut line = Vec::new();
+            for name in frames.rsplit('>') {
+                let id = message.string_table.len();
+                message.string_table.push(name.into());
+                message.function.push(Function {
+                    id: id as u64,
+                    name: 0,
+                    system_name: id as i64,
+                    filename: 2,
+                });
+                line.push(Line {
+                    function_id: id as u64,
+                    line: 1,
+                });
+            }
+            let id = message.location.len() as u64 + 1;
+            message.location.push(Location {
+                id,
+                line,
+                ..Location::default()
+            });
+            location_id.push(id);
+        }
+        message.sample.push(Sample {
+            location_id,
+            value: vec![1],
+            label: Vec::new(),
+        });
+    }
+    message
+}
+
+#[test]
+fn mangled_names_are_demangled_and_dropped_frames_take_their_callees_along() {
+    let stacks = [
+        "main;a;malloc;sample",
+        "main;b>_Znwm>inner;sample",
+        "main;_ZN5store5flushEv;malloc_kept",
+        "main;xmalloc",
+        "malloc;c;malloc",
+    ];
+    let mut message = of_stacks(&stacks, "a.c");
+    let patterns = message.string_table.len() as i64;
+    (message.drop_frames, message.keep_frames) = (patterns, patterns + 1);
+    (message.string_table).extend(["malloc.*|operator new", ".*_kept"].map(Vec::from));
+    assert_eq!(
+        as_folded(&named(&message.encode_to_vec()).unwrap()),
+        "main;a 1\nmain;b 1\nmain;store::flush();malloc_kept 1\nmain;xmalloc 1\nmalloc;c 1\n"
+    );
+    message.string_table[patterns as usize] = "(".into();
+    assert!(
+        named(&message.encode_to_vec())
+            .unwrap_err()
+            .to_string()
+            .contains("drop_frames")
+    );
+}
+
+#[test]
+fn a_go_stack_is_whole_unless_it_was_cut_and_other_languages_are_not_judged() {
+    let deep = |root: &str| format!("{root}{}", ";main.f".repeat(63));
+    let stacks = [
+        "runtime.main;main.main",
+        "main.worker",
+        &deep("main.worker"),
+        &deep("main.f"),
+    ];
+    let whole = |stacks: &[&str], source| {
+        let profile = named(&of_stacks(stacks, source).encode_to_vec()).unwrap();
+        Quality::new(&Selection::new(&profile, &Filter::default()).unwrap()).whole_stacks()
+    };
+    assert_eq!(whole(&stacks, "main.go"), Some(0.75));
+    assert_eq!(whole(&["Thread.run;App.work"], "App.java"), None);
+}
+
+#[test]
+fn addresses_are_not_named_from_a_program_that_is_newer_than_the_profile() {
+    let program = std::env::current_exe().unwrap();
+    let status = |time_nanos| {
+        let mut message = Profile {
+            time_nanos,
+            ..message()
+        };
+        message.string_table[7] = program.as_os_str().as_encoded_bytes().into();
+        named(&message.encode_to_vec()).unwrap().files[0].symbol_status
+    };
+    let modified = program.metadata().unwrap().mtime() * 1_000_000_000;
+    assert_eq!(status(modified - 60_000_000_000), SymbolStatus::Changed);
+    assert_ne!(status(modified), SymbolStatus::Changed);
 }
 
 #[test]

@@ -244,6 +244,7 @@ impl<'a> Writer<'a> {
         let function = Function {
             id: new,
             name: self.string(&self.selection.profile.functions[id].name),
+            system_name: 0,
             filename: self.string(source.map_or("", |path| path)),
         };
         self.message.function.push(function);

@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 use super::{KALLSYMS, PATH_BYTES};
 use crate::code::symbols::Kallsyms;
 use crate::formats::fields::Fields;
+use crate::formats::limits::{Budget, Resource};
 use crate::profile::name::{self, Name};
 
 const SYMBOLS: &str = "__symbols__";
@@ -34,7 +35,7 @@ impl Pieces {
         Some(())
     }
 
-    pub fn add_chunk(&mut self, mut body: Fields) -> Result<()> {
+    pub fn add_chunk(&mut self, mut body: Fields, budget: &Budget) -> Result<()> {
         let mut parse = || {
             let length = body.skip(2)?.u16()?;
             Some((
@@ -49,25 +50,25 @@ impl Pieces {
         if plain == SYMBOLS.as_bytes() || plain == KALLSYMS.as_bytes() {
             let file = self.files.entry(path.into()).or_default();
             file.extend_from_slice(data);
-            check_size(file)?;
+            check_size(file, budget)?;
         }
         Ok(())
     }
 
-    fn file(&mut self, path: &str) -> Result<Vec<u8>> {
+    fn file(&mut self, path: &str, budget: &Budget) -> Result<Vec<u8>> {
         let Some(packed) = self.files.remove(format!("{path}.gz").as_bytes()) else {
             return Ok(self.files.remove(path.as_bytes()).unwrap_or_default());
         };
         let mut bytes = Vec::new();
         // A file that is cut short still has the names before the cut.
-        let _ =
-            (GzDecoder::new(&packed[..]).take(MAX_FILE_BYTES as u64 + 1)).read_to_end(&mut bytes);
-        check_size(&bytes).with_context(|| format!("in {path}.gz"))?;
+        let most = budget.limit(Resource::Buffered).min(MAX_FILE_BYTES as u64);
+        let _ = (GzDecoder::new(&packed[..]).take(most + 1)).read_to_end(&mut bytes);
+        check_size(&bytes, budget).with_context(|| format!("in {path}.gz"))?;
         Ok(bytes)
     }
 
-    pub fn finish(mut self) -> Result<Embedded> {
-        let strings = self.file(SYMBOLS)?;
+    pub fn finish(mut self, budget: &Budget) -> Result<Embedded> {
+        let strings = self.file(SYMBOLS, budget)?;
         let record = |bytes| {
             let mut fields = Fields(bytes);
             let (begin, end) = (fields.u64()?, fields.u64()?);
@@ -76,7 +77,7 @@ impl Pieces {
         };
         let mut symbols: Vec<_> = strings.chunks_exact(32).map_while(record).collect();
         symbols.sort_unstable();
-        let mut kallsyms = Kallsyms::new(Cursor::new(self.file(KALLSYMS)?));
+        let mut kallsyms = Kallsyms::new(Cursor::new(self.file(KALLSYMS, budget)?));
         // Has it read to its end in one go.
         kallsyms.look_up(&[0, u64::MAX]);
         Ok(Embedded {
@@ -88,13 +89,13 @@ impl Pieces {
     }
 }
 
-fn check_size(file: &[u8]) -> Result<()> {
+fn check_size(file: &[u8], budget: &Budget) -> Result<()> {
     ensure!(
         file.len() <= MAX_FILE_BYTES,
         "an embedded file is larger than the limit of {} MiB",
         MAX_FILE_BYTES >> 20
     );
-    Ok(())
+    budget.check(Resource::Buffered, file.len() as u64)
 }
 
 pub struct Embedded {

@@ -16,7 +16,9 @@ use super::{FILE_CHUNK, FORK, JITMAP, KERNEL_CONTEXT, LOG, MAP, PROCESS, SAMPLE}
 use crate::code::address::Address;
 use crate::code::cache::CodeCache;
 use crate::formats::fields::Fields;
+use crate::formats::import::Import;
 use crate::formats::iso_date;
+use crate::formats::limits::Resource;
 use crate::formats::names;
 use crate::pipeline::event::{Backing, Mapping};
 use crate::pipeline::tracker::{AddressSpace, Content};
@@ -55,7 +57,8 @@ struct Reader {
     spots: Vec<Spot>,
 }
 
-pub fn read(mut input: impl BufRead + Seek, detail: Detail) -> Result<Profile> {
+pub fn read(mut input: impl BufRead + Seek, import: &Import) -> Result<Profile> {
+    let Import { detail, budget, .. } = import;
     let header = frames::header(&mut input)?;
     let mut reader = Reader {
         builder: Builder::new(names::info("syscap")),
@@ -63,9 +66,13 @@ pub fn read(mut input: impl BufRead + Seek, detail: Detail) -> Result<Profile> {
     };
     let (mut pieces, mut mappings) = (Pieces::default(), Vec::new());
     let flaw = frames::for_each(&mut input, |mut frame| {
+        budget.spend(Resource::Records, 1)?;
         match frame.kind {
-            JITMAP => drop(pieces.add_jit_names(frame.body)),
-            FILE_CHUNK => pieces.add_chunk(frame.body)?,
+            JITMAP => {
+                budget.spend(Resource::Names, frame.body.0.len())?;
+                pieces.add_jit_names(frame.body);
+            }
+            FILE_CHUNK => pieces.add_chunk(frame.body, budget)?,
             MAP => mappings.extend(reader.mapping(frame.body).map(|map| (frame.pid, map))),
             PROCESS => {
                 let name = &mut reader.process(frame.pid).name;
@@ -91,7 +98,7 @@ pub fn read(mut input: impl BufRead + Seek, detail: Detail) -> Result<Profile> {
         reader.process(pid).space.map(&mapping, &mut no_code);
     }
 
-    let mut embedded = pieces.finish()?;
+    let mut embedded = pieces.finish(budget)?;
     let (mut totals, mut last) = (Totals::default(), 0);
     frames::for_each(&mut input, |frame| {
         match frame.kind {
@@ -106,7 +113,8 @@ pub fn read(mut input: impl BufRead + Seek, detail: Detail) -> Result<Profile> {
             SAMPLE => {
                 let time = frame.time.saturating_sub(header.start) / 1000;
                 last = last.max(time + 1);
-                match (reader.sample(frame, &mut embedded)?, detail) {
+                budget.spend(Resource::Tokens, frame.body.0.len() / 8)?;
+                match (reader.sample(frame, &mut embedded), detail) {
                     (Some(sample), Detail::Totals) => totals.add(&sample),
                     (Some(sample), Detail::Timeline) => {
                         totals.samples.push(Sample { time, ..sample })
@@ -117,6 +125,7 @@ pub fn read(mut input: impl BufRead + Seek, detail: Detail) -> Result<Profile> {
                         .info
                         .note("Some of its samples are damaged, and were left out."),
                 }
+                budget.check_tables(&reader.builder.profile)?;
             }
             _ => {}
         }
@@ -131,7 +140,10 @@ pub fn read(mut input: impl BufRead + Seek, detail: Detail) -> Result<Profile> {
     }
     profile.samples = totals.samples;
     profile.info.duration = last.max(header.end.saturating_sub(header.start) / 1000);
-    profile.info.started = seconds_of(&header.date);
+    let started = seconds_of(&header.date);
+    profile.info.started = started;
+    let ended = (started > 0).then(|| started + profile.info.duration / 1_000_000);
+    import.reject_rebuilt_programs(&mut profile, ended);
     Ok(profile)
 }
 
@@ -164,15 +176,13 @@ impl Reader {
         })
     }
 
-    fn sample(&mut self, mut frame: Frame, embedded: &mut Embedded) -> Result<Option<Sample>> {
+    fn sample(&mut self, mut frame: Frame, embedded: &mut Embedded) -> Option<Sample> {
         let (pid, body) = (frame.pid, &mut frame.body);
         let mut parse = || {
             let (count, tid) = (body.u16()?, body.skip(2)?.u32()?);
             Some((tid, Fields(body.take(8 * u64::from(count))?)))
         };
-        let Some((tid, addresses)) = parse() else {
-            return Ok(None);
-        };
+        let (tid, addresses) = parse()?;
         let (mut in_kernel, mut is_caller) = (false, false);
         for address in addresses.words() {
             if address >= FIRST_CONTEXT {
@@ -195,7 +205,7 @@ impl Reader {
                     *self.process(pid).known.entry(spot).or_insert(location)
                 }
             };
-            stack = names::push(&mut self.builder, stack, location)?;
+            stack = self.builder.stack(stack, location);
         }
         let name = self.lineage(pid).find_map(|process| process.name.clone());
         let process = name.unwrap_or_else(|| Name::new(format!("pid {pid}")));
@@ -207,10 +217,10 @@ impl Reader {
             process,
             name,
         });
-        Ok(Some(Sample {
+        Some(Sample {
             cpu: frame.cpu.max(0) as u16,
             ..Sample::new(thread, stack)
-        }))
+        })
     }
 
     fn locate(&mut self, pid: u32, spot: Spot, embedded: &mut Embedded) -> LocationId {
@@ -246,9 +256,6 @@ impl Reader {
         match name {
             Some(name) => names::locate_in(&mut self.builder, name, file, false),
             None => {
-                if file.build_id.is_empty() {
-                    self.builder.profile.info.note(names::NO_BUILD_IDS);
-                }
                 let file = self.builder.file(file);
                 self.builder.location(file, offset.0)
             }

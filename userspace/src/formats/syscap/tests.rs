@@ -8,12 +8,12 @@ use flate2::write::GzEncoder;
 use super::*;
 use crate::analysis::{Filter, Selection};
 use crate::code::symbols::Symbolizer;
-use crate::formats::folded;
 use crate::formats::testing::{as_folded, survives_mutation};
+use crate::formats::{Import, folded};
 use crate::profile::{Detail, Profile};
 
 fn named(bytes: &[u8]) -> Result<Profile> {
-    let mut profile = read(Cursor::new(bytes), Detail::Timeline)?;
+    let mut profile = read(Cursor::new(bytes), &Import::new(Detail::Timeline))?;
     Symbolizer::default().improve(&mut profile);
     Ok(profile)
 }
@@ -140,12 +140,14 @@ fn a_cut_file_gives_what_comes_before_and_says_so() {
 
 #[test]
 fn an_embedded_file_that_unpacks_past_the_limit_is_refused() {
-    let packed = gzip(&vec![0; 257 << 20]);
+    let packed = gzip(&vec![0; 13 << 20]);
     let chunks: Vec<_> = packed
         .chunks(60_000)
         .map(|part| chunk("/proc/kallsyms.gz", part))
         .collect();
-    assert!(format!("{:#}", named(&file(&chunks)).unwrap_err()).contains("limit of 256 MiB"));
+    assert!(
+        format!("{:#}", named(&file(&chunks)).unwrap_err()).contains("bytes to decode in memory")
+    );
 }
 
 #[test]
@@ -164,7 +166,7 @@ fn a_stack_too_deep_for_sysprof_keeps_its_inner_frames_and_is_marked() {
         &mut bytes,
     )
     .unwrap();
-    let reread = super::read(std::io::Cursor::new(bytes), crate::profile::Detail::Totals).unwrap();
+    let reread = super::read(std::io::Cursor::new(bytes), &Import::new(Detail::Totals)).unwrap();
     let folded = crate::formats::testing::as_folded(&reread);
     assert!(folded.contains("[truncated];f;") && folded.ends_with(";f;leaf 1\n"));
     // Two of the 1,024 addresses are markers.

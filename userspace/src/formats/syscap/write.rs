@@ -15,6 +15,7 @@ use super::{
 };
 use crate::analysis::{Kind, Selection};
 use crate::formats::iso_date;
+use crate::formats::limits::{Budget, Resource, depths};
 use crate::formats::quantum::Quantum;
 use crate::profile::{StackId, TRUNCATED, Unit};
 
@@ -53,7 +54,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<Option<String
         Unit::Events => total / count.max(1),
         Unit::Microseconds => 1000.min(total / 1000),
     };
-    let most = MAX_REPEATS.max(profile.samples.len() as u64);
+    let most = max_repeats(selection, total).max(profile.samples.len() as u64);
     let mut quantum = Quantum::new(unit, total, least, most);
 
     // Samples with no times are spread out, a millisecond apart.
@@ -102,6 +103,20 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<Option<String
         }
     }
     Ok(quantum.remark())
+}
+
+/// How many samples fit in a quarter of the limit on an export's size, at their mean depth.
+fn max_repeats(selection: &Selection, total: u64) -> u64 {
+    let depths = depths(selection.profile);
+    let bytes = selection.samples().map(|(sample, weight)| {
+        let depth = depths
+            .get(sample.stack.index())
+            .map_or(0, |&it| it as usize);
+        weight as f64 * (FRAME_HEADER_BYTES + 16 + 8 * depth.min(MAX_ADDRESSES)) as f64
+    });
+    let mean = bytes.sum::<f64>() / total.max(1) as f64;
+    let room = Budget::of(&selection.profile.info).limit(Resource::Output) / 4;
+    ((room as f64 / mean) as u64).clamp(1, MAX_REPEATS)
 }
 
 fn nanoseconds(microseconds: u64) -> u64 {
@@ -184,7 +199,10 @@ fn truncated_address(addresses: &[u64]) -> u64 {
 fn chain(selection: &Selection, stack: StackId, addresses: &[u64]) -> Vec<u64> {
     let frames = (selection.profile.walk(stack)).flat_map(|id| selection.frames(id).rev());
     let (mut chain, mut context) = (Vec::new(), 0);
-    for address in frames.map(|frame| addresses[frame.function.index()]) {
+    for address in frames
+        .take(MAX_ADDRESSES)
+        .map(|frame| addresses[frame.function.index()])
+    {
         let needed = if address >= KERNEL_BASE {
             KERNEL_CONTEXT
         } else {

@@ -6,10 +6,10 @@ use rustc_hash::FxHashMap;
 use crate::profile::{Node, Profile};
 
 /// What a view takes for each frame of each stack of each process name.
-const NODE_BYTES: usize = 64;
+pub const NODE_BYTES: usize = 64;
 
-pub fn call_tree_fits(profile: &Profile, bytes: usize) -> bool {
-    let most = bytes / NODE_BYTES;
+/// Whether the call tree has at most so many nodes, with inlining expanded.
+pub fn call_tree_fits(profile: &Profile, most: usize) -> bool {
     let frames = |node: &Node| profile.locations[node.location].frames.len().max(1);
     let mut numbers = FxHashMap::default();
     let owners: Vec<usize> = (profile.threads.iter())

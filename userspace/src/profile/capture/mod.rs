@@ -14,6 +14,7 @@ mod tests;
 mod wire;
 mod write;
 
+pub use growth::call_tree_fits;
 pub use read::{read, read_first_info};
 pub use write::Writer;
 

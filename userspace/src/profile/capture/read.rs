@@ -56,7 +56,7 @@ pub fn read(input: impl Read, detail: Detail) -> Result<Profile> {
     }
     let room = reader.room.saturating_sub(reader.taken);
     ensure!(
-        growth::call_tree_fits(&reader.profile, room),
+        growth::call_tree_fits(&reader.profile, room / growth::NODE_BYTES),
         "the capture's call tree would take more than {MAX_GROWTH} times its size in memory"
     );
     let mut profile = reader.profile;

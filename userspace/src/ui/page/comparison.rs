@@ -1,20 +1,36 @@
 //! What `diff` found, as the page's data: each function's change, and two differential flame graphs.
 
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 use super::tables::{Numbering, encode_symbol};
-use crate::analysis::{Basis, Calls, Grouping, Kind, ROOT, Run, Scale, Selection, Shift, Symbol};
+use crate::analysis::{
+    Basis, Calls, Grouping, Kind, Omitted, ROOT, Run, Scale, Selection, Shift, Symbol,
+};
+use crate::formats::svg::omission;
 use crate::profile::Name;
 use crate::ui::report::diff::Diff;
 
-/// A box of less than one part in this many is left out of a flame graph.
-const MAX_PARTS: u64 = 10_000;
+/// The long lists are JSON text already: as a `Value`, an item takes twenty times the memory.
+#[derive(Serialize)]
+pub struct Encoded {
+    changes: Vec<Box<RawValue>>,
+    flames: [Vec<Box<RawValue>>; 2],
+    symbols: Vec<Box<RawValue>>,
+    #[serde(flatten)]
+    rest: Value,
+}
+
+fn as_text(value: Value) -> Box<RawValue> {
+    to_raw_value(&value).expect("a `Value` can always be serialised")
+}
 
 /// The symbols of both sides. As in the comparison, the name decides which are the same.
 #[derive(Default)]
 struct Symbols {
     keys: Numbering<(Name, bool, bool)>,
-    encoded: Vec<Value>,
+    encoded: Vec<Box<RawValue>>,
 }
 
 impl Symbols {
@@ -23,13 +39,13 @@ impl Symbols {
         let is_process = symbol.kind == Kind::Process;
         let number = (self.keys).number((symbol.name.clone(), is_kernel, is_process));
         if number == self.encoded.len() as u64 {
-            self.encoded.push(encode_symbol(symbol));
+            self.encoded.push(as_text(encode_symbol(symbol)));
         }
         number
     }
 }
 
-pub fn encode(diff: &Diff, runs: &[Run], sides: [&Selection; 2]) -> Value {
+pub fn encode(diff: &Diff, runs: &[Run], sides: [&Selection; 2]) -> Encoded {
     let Diff {
         comparison, basis, ..
     } = *diff;
@@ -38,13 +54,18 @@ pub fn encode(diff: &Diff, runs: &[Run], sides: [&Selection; 2]) -> Value {
     let mut changes = Vec::new();
     for change in comparison.changes.iter().chain(&comparison.cpu_wait) {
         let [own, total] = change.shifts(basis);
-        changes.push(json!({
+        changes.push(as_text(json!({
             "symbol": symbols.number(&change.symbol),
             "self": encode_shift(own, least),
             "total": encode_shift(total, least),
-        }));
+        })));
     }
-    let flames = sides.map(|side| encode_flame(diff, runs, side, &mut symbols));
+    let mut remarks = Vec::from_iter(diff.remarks().iter().map(ToString::to_string));
+    let flames = [(sides[0], "before"), (sides[1], "after")].map(|(side, name)| {
+        let (boxes, omitted) = encode_flame(diff, runs, side, &mut symbols);
+        remarks.extend(omitted.map(|it| format!("In the flame graph {name}, {}.", omission(it))));
+        boxes
+    });
     let unit = match (basis, comparison.scale) {
         (Basis::Share, _) | (_, None) => "percent",
         (_, Some(Scale::Microseconds)) => "microseconds",
@@ -53,15 +74,18 @@ pub fn encode(diff: &Diff, runs: &[Run], sides: [&Selection; 2]) -> Value {
     };
     let names =
         |side: usize| -> Vec<&str> { diff.sides[side].iter().map(|it| &*it.name).collect() };
-    json!({
+    let rest = json!({
         "headline": diff.headline(),
-        "remarks": diff.remarks(),
+        "remarks": remarks,
         "files": [names(0), names(1)],
         "unit": unit,
-        "changes": changes,
-        "flames": flames,
-        "symbols": symbols.encoded,
-    })
+    });
+    Encoded {
+        changes,
+        flames,
+        symbols: symbols.encoded,
+        rest,
+    }
 }
 
 fn encode_shift(shift: Shift, least: f64) -> Value {
@@ -73,14 +97,19 @@ fn encode_shift(shift: Shift, least: f64) -> Value {
     })
 }
 
-/// The boxes of one side's flame graph, parents first.
-fn encode_flame(diff: &Diff, runs: &[Run], side: &Selection, symbols: &mut Symbols) -> Value {
+/// The boxes of one side's flame graph, parents first, and what they leave out.
+fn encode_flame(
+    diff: &Diff,
+    runs: &[Run],
+    side: &Selection,
+    symbols: &mut Symbols,
+) -> (Vec<Box<RawValue>>, Option<Omitted>) {
     let shape = Calls::readable(side, Grouping::Name);
     let shifts = diff.comparison.node_shifts(runs, &shape, diff.basis);
-    let floor = shape.weight() / MAX_PARTS;
+    let boxes = shape.tree.flame_boxes();
+    let omitted = shape.tree.omitted_from(&boxes.iter().copied().collect());
     let mut numbers = Numbering::default();
     numbers.number(ROOT);
-    let wide = shape.tree.ids().filter(|&id| shape.tree[id].total > floor);
     let encode = |id| {
         numbers.number(id);
         let node = &shape.tree[id];
@@ -88,8 +117,11 @@ fn encode_flame(diff: &Diff, runs: &[Run], side: &Selection, symbols: &mut Symbo
             "parent": numbers.number(node.parent),
             "call": symbols.number(shape.symbol_at(id)) << 1 | u64::from(node.call.inlined()),
             "total": node.total,
-            "shift": encode_shift(shifts[id as usize], 0.0),
+            "shift": encode_shift(shifts[&id], 0.0),
         })
     };
-    wide.map(encode).collect()
+    (
+        boxes.into_iter().map(encode).map(as_text).collect(),
+        omitted,
+    )
 }

@@ -53,7 +53,7 @@ const MODULES: [&str; 29] = [
     include_str!("web/main.js"),
 ];
 
-pub fn write(data: &serde_json::Value, columns: &Columns, out: &mut dyn Write) -> Result<()> {
+pub fn write(data: &impl serde::Serialize, columns: &Columns, out: &mut dyn Write) -> Result<()> {
     let mut packed = GzEncoder::new(Vec::new(), Compression::default());
     // Compact JSON has no line break, so the first one ends it.
     packed.write_all(&serde_json::to_vec(data)?)?;

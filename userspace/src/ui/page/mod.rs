@@ -15,7 +15,8 @@ mod tables;
 use std::io::Write;
 
 use anyhow::Result;
-use serde_json::json;
+use serde::Serialize;
+use serde_json::Value;
 
 use crate::analysis::{Run, Selection};
 use crate::code::symbols::Search;
@@ -31,6 +32,12 @@ pub struct Options {
     pub search: Search,
 }
 
+#[derive(Serialize)]
+struct Data<'a> {
+    recordings: &'a [&'a Value],
+    comparison: Option<comparison::Encoded>,
+}
+
 /// Writes the page of a profile. Gives what the user should know before passing it on, if anything.
 pub fn write(
     selection: &Selection,
@@ -39,7 +46,10 @@ pub fn write(
 ) -> Result<Option<String>> {
     let mut columns = Columns::default();
     let recording = recording::encode(selection, options, &mut columns)?;
-    let data = json!({"recordings": [&recording.data], "comparison": null});
+    let data = Data {
+        recordings: &[&recording.data],
+        comparison: None,
+    };
     document::write(&data, &columns, out)?;
     Ok(remark(&[recording]))
 }
@@ -57,10 +67,10 @@ pub fn write_difference(
     let before = recording::encode(sides[0], options, &mut columns)?;
     let after = recording::encode(sides[1], options, &mut columns)?;
     let compared = sides.map(Selection::without_preemption);
-    let data = json!({
-        "recordings": [&before.data, &after.data],
-        "comparison": comparison::encode(diff, runs, compared.each_ref()),
-    });
+    let data = Data {
+        recordings: &[&before.data, &after.data],
+        comparison: Some(comparison::encode(diff, runs, compared.each_ref())),
+    };
     document::write(&data, &columns, out)?;
     Ok(remark(&[before, after]))
 }

@@ -269,9 +269,10 @@ fn exports_spread_a_wait_over_its_part_of_the_range() {
     assert_eq!(column("timeDeltas")[..2], [1000.0, 6.0]);
 
     let syscap = std::io::Cursor::new(exported(Export::Syscap));
-    let samples = crate::formats::syscap::read(syscap, Detail::Timeline)
-        .unwrap()
-        .samples;
+    let samples =
+        crate::formats::syscap::read(syscap, &crate::formats::Import::new(Detail::Timeline))
+            .unwrap()
+            .samples;
     assert_eq!(
         (samples.len(), samples[999].time - samples[0].time),
         (1000, 999_000)

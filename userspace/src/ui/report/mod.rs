@@ -133,6 +133,7 @@ pub fn write(selection: &Selection, options: &Options, out: &mut dyn Write) -> R
     if options.format == Format::Folded {
         let calls = Calls::new(selection, Grouping::Name);
         let floor = options.min_percent.map_or(0, |share| floor(&calls, share));
+        folded::check_size(&calls, floor, &selection.profile.info)?;
         return Ok(folded::write(&calls, floor, out)?);
     }
     let is_json = options.json || options.format == Format::Json;

@@ -1,0 +1,208 @@
+//! Parses a frame, `ADDRESS SYMBOL+0xOFFSET (FILE)`, of which only the address is always there.
+
+use super::heading::first_word;
+use crate::code::symbols::demangle;
+use crate::profile::{Builder, File, FileKind, Function, KERNEL, LocationId, Name, UNKNOWN};
+
+/// The width of an instruction's address in a heading, with the blank before it.
+const ADDRESS_WIDTH: usize = 17;
+
+#[derive(Debug, PartialEq)]
+pub struct Frame<'a> {
+    address: u64,
+    pub symbol: &'a str,
+    pub file: &'a str,
+}
+
+fn parse_address(word: &str) -> Option<u64> {
+    u64::from_str_radix(word, 16)
+        .ok()
+        .filter(|_| !word.starts_with('+'))
+}
+
+fn is_kernel_address(address: u64) -> bool {
+    address >> 48 == 0xffff
+}
+
+/// What is inside the parentheses that `text` starts with. A path may hold more of them.
+fn parenthesized(text: &str) -> Option<&str> {
+    let inside = text.strip_prefix('(')?;
+    let mut depth = 1;
+    let closes = |c: char| {
+        depth += i32::from(c == '(') - i32::from(c == ')');
+        depth == 0
+    };
+    Some(&inside[..inside.find(closes).or(inside.rfind(')'))?])
+}
+
+/// Whether a word after a heading's frame starts another field: registers, a branch stack, the
+/// instruction, IPC or a page size.
+fn starts_trailing_field(word: &str) -> bool {
+    let is_page_size = word
+        .strip_suffix(['K', 'M', 'G'])
+        .is_some_and(|it| it.parse::<u32>().is_ok());
+    ["ABI:", "ilen:", "insn:", "IPC:", "N/A"]
+        .iter()
+        .any(|it| word.starts_with(it))
+        || is_page_size
+        || word.contains("/-/")
+}
+
+impl<'a> Frame<'a> {
+    /// Whatever follows the file is ignored.
+    pub fn parse(text: &'a str) -> Option<Self> {
+        let (address, rest) = first_word(text);
+        let address = parse_address(address)?;
+        let offset = rest.match_indices("+0x").find_map(|(at, _)| {
+            let after = rest[at + 3..].trim_start_matches(|c: char| c.is_ascii_hexdigit());
+            (after.is_empty() || after.starts_with([' ', '\t'])).then_some((&rest[..at], after))
+        });
+        let (symbol, after) = offset.unwrap_or_else(|| {
+            // A C++ or JavaScript name may hold ` (` too. A kernel's does not, and there the file
+            // may be a BPF program's name.
+            let starts = [" (/", " ([", " (inlined)"].map(|start| rest.rfind(start));
+            let start = match is_kernel_address(address) {
+                true => rest.find(" ("),
+                false => starts.into_iter().flatten().max(),
+            };
+            rest.split_at(start.unwrap_or(rest.len()))
+        });
+        Some(Self {
+            address,
+            symbol: symbol.trim_ascii(),
+            file: parenthesized(after.trim_ascii_start()).unwrap_or(""),
+        })
+    }
+
+    /// The text of the frame in the rest of a heading, without the fields around it.
+    pub fn in_heading(rest: &str) -> &str {
+        // A branch's target follows the arrow.
+        let rest = rest.split(" => ").next().unwrap_or(rest);
+        // The data address, with a symbol of its own, the data source and the weights come first.
+        let (mut frame, mut end, mut left) = (rest, 0, rest);
+        while let (word, after) = first_word(left)
+            && !word.is_empty()
+        {
+            let is_wide = left.len() - after.len() >= ADDRESS_WIDTH;
+            // A data source, `1e05 |OP LOAD|LVL L1 hit|SNP N/A|..`, is no address with a symbol.
+            if is_wide && parse_address(word).is_some() || word == "|OP" || word.contains("|SNP") {
+                frame = left;
+            } else if starts_trailing_field(word) && parse_address(first_word(frame).0).is_some() {
+                end = left.len();
+                break;
+            }
+            left = after;
+        }
+        let frame = frame[..frame.len() - end].trim_ascii_start();
+        // With neither offset nor file, only its padding sets a physical address apart.
+        frame.split("   ").next().unwrap_or(frame)
+    }
+
+    pub fn locate(&self, builder: &mut Builder) -> LocationId {
+        let Self {
+            address,
+            symbol,
+            file: path,
+        } = *self;
+        let in_kernel = is_kernel_address(address);
+        let file = match path {
+            _ if path.starts_with("[kernel.") || path.contains("/vmlinux") => {
+                File::new(FileKind::Kernel, KERNEL)
+            }
+            "" | "inlined" | UNKNOWN if in_kernel => File::new(FileKind::Kernel, KERNEL),
+            "" | "inlined" | UNKNOWN => File::new(FileKind::Program, ""),
+            _ if in_kernel => File::new(FileKind::Kernel, path),
+            _ if path.contains("/perf-") && path.ends_with(".map") => {
+                File::new(FileKind::Jit, path)
+            }
+            _ => File::new(FileKind::Program, path),
+        };
+        let is_named = !matches!(symbol, "" | UNKNOWN);
+        let name = match file.kind {
+            FileKind::Jit if is_named => Name::new(symbol),
+            _ if is_named && symbol.starts_with('_') && !symbol.contains('@') => {
+                demangle(symbol.as_bytes())
+            }
+            _ if is_named => Name::new(symbol),
+            FileKind::Kernel => Name::new(KERNEL),
+            _ if file.short_name().is_empty() => return builder.label(UNKNOWN),
+            _ => Name::new(format!("{}+{address:#x}", file.short_name())),
+        };
+        let function = Function {
+            name,
+            file: builder.file(file),
+            named: is_named,
+        };
+        builder.named_location(function, path == "inlined")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_symbol_and_the_file_are_told_apart() {
+        for (text, symbol, file) in [
+            ("10 f(int (*)(char))", "f(int (*)(char))", ""),
+            ("10 f+0x1 (app)", "f", "app"),
+            (
+                "10 f (/opt/my (old)/app (deleted))",
+                "f",
+                "/opt/my (old)/app (deleted)",
+            ),
+            (
+                "10 JS:*run (/a.js) (/tmp/perf-7.map)",
+                "JS:*run (/a.js)",
+                "/tmp/perf-7.map",
+            ),
+            ("10 work (a.py:1)", "work (a.py:1)", ""),
+            ("10 (/opt/app)", "", "/opt/app"),
+            (
+                "ffffffffc0100000 bpf_prog_1_f+0x4 (bpf_prog_1_f)",
+                "bpf_prog_1_f",
+                "bpf_prog_1_f",
+            ),
+            (
+                "ffffffffc0100000 bpf_prog_1_f (bpf_prog_1_f)",
+                "bpf_prog_1_f",
+                "bpf_prog_1_f",
+            ),
+        ] {
+            let frame = Frame::parse(text).unwrap();
+            assert_eq!((frame.symbol, frame.file), (symbol, file), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_heading_has_its_frame_among_other_fields() {
+        let address = format!(" {:>16}", "55d0a1bb");
+        for (before, after) in [
+            ("", " insn: 48 83 c0 01"),
+            ("", " ABI:2    AX:0x2f878                0 4K"),
+            ("", "               0 N/A"),
+            ("", " 0x55d0/0x55e0/P/-/-/0  0x55d0/0x55e0/P/-/-/0"),
+            ("", " =>             55e0 other (/a)"),
+            ("     7ffd1bbc2188 table+0x8 (/a)", ""),
+            (
+                "       1e05080021 |OP N/A|LVL N/A or N/A|BLK  N/A               0",
+                "",
+            ),
+            (
+                "                0      1e05080021 |OP N/A|LVL N/A|SNP N/A|BLK  N/A",
+                "",
+            ),
+            (" prev_comm=a prev_pid=1", ""),
+        ] {
+            for frame in ["face", "face+0x1f", "face (/a)", "face+0x1f (/a)"] {
+                let rest = format!("{before}{address} {frame}{after}");
+                let found = Frame::parse(Frame::in_heading(&rest)).unwrap();
+                assert_eq!(
+                    (found.address, found.symbol),
+                    (0x55d0_a1bb, "face"),
+                    "{rest}"
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Takes perf's own warnings out of text that was written with `2>&1`.
+//!
+//! perf buffers its standard output but not its standard error, so a warning lands anywhere, most
+//! often in the middle of a line. The two halves of that line are joined again.
+
+use std::borrow::Cow;
+
+use super::heading::Heading;
+
+/// How the first line of a warning starts and ends.
+const WARNINGS: [(&str, &str); 4] = [
+    ("Warning:", "Warning:"),
+    ("Failed to open ", "continuing without symbols"),
+    ("no symbols found in ", "maybe install a debug package?"),
+    ("addr2line ", "could not read first record"),
+];
+
+/// What the lines that follow `Warning:` contain.
+const WARNING_TEXTS: [&str; 18] = [
+    "Processed ",
+    "Check IO/CPU overload!",
+    " out of order events recorded",
+    " unknown events!",
+    "Is this an older tool",
+    "If that is not the case",
+    " samples with id not present",
+    " invalid callchains",
+    "Found invalid callchains",
+    "events were discarded for this reason",
+    "Consider reporting to",
+    " unprocessable samples recorded",
+    "Do you have a KVM guest running",
+    "AUX data ",
+    "Kernel address maps ",
+    "Check /proc/sys/kernel/kptr_restrict",
+    "kallsyms nor vmlinux was found",
+    " can't be resolved",
+];
+
+/// Where in the line one of perf's warnings starts.
+#[inline]
+pub fn find_warning(line: &str) -> Option<usize> {
+    let (start, _) = WARNINGS.iter().find(|(_, end)| line.ends_with(end))?;
+    line.rfind(start)
+}
+
+#[derive(Default)]
+pub struct Messages {
+    /// Inside a warning, what came before it on its first line.
+    interrupted: Option<String>,
+    /// How many lines were skipped, and the most telling of them.
+    pub count: u64,
+    pub example: String,
+}
+
+impl Messages {
+    /// Counts a line that is no part of a sample.
+    pub fn skip(&mut self, line: &str) {
+        self.count += 1;
+        let tells_of_loss = line.contains(" lost ") && !self.example.contains(" lost ");
+        if matches!(&*self.example, "" | "Warning:") || tells_of_loss {
+            self.example = line.trim().chars().take(100).collect();
+        }
+    }
+
+    /// Gives the lines of data that `line` completes: none, one or two.
+    #[inline]
+    pub fn filter<'a>(&mut self, line: &'a str) -> [Option<Cow<'a, str>>; 2] {
+        if let Some(start) = find_warning(line) {
+            self.skip(&line[start..]);
+            self.interrupted
+                .get_or_insert_default()
+                .push_str(&line[..start]);
+            return [None, None];
+        }
+        match self.interrupted.take() {
+            None => [None, Some(line.into())],
+            Some(before) => self.resume(before, line),
+        }
+    }
+
+    fn resume<'a>(&mut self, before: String, line: &'a str) -> [Option<Cow<'a, str>>; 2] {
+        if line.is_empty() || WARNING_TEXTS.iter().any(|text| line.contains(text)) {
+            if !line.is_empty() {
+                self.skip(line);
+            }
+            self.interrupted = Some(before);
+            return [None, None];
+        }
+        // The warning may have come just before the line's end, which then passed for a blank line.
+        let is_new_line =
+            line.starts_with('\t') || before.ends_with(')') && Heading::parse(line).is_some();
+        match is_new_line && !before.trim().is_empty() {
+            true => [Some(before.into()), Some(line.into())],
+            false => [None, Some((before + line).into())],
+        }
+    }
+
+    /// The start of a line that nothing came to complete.
+    pub fn unfinished(&mut self) -> Option<String> {
+        self.interrupted.take()
+    }
+}

@@ -1,0 +1,270 @@
+//! The text that `perf script` prints: a heading for each sample, then its frames, innermost first.
+//!
+//! ```text
+//! app 4242/4243 [002] 100.001000:    1000000 cpu-clock:pppH:
+//!             1190 parse+0x10 (/opt/demo/app)
+//!             1060 main+0x10 (/opt/demo/app)
+//! ```
+//!
+//! A sample with no call chain has its one frame in its heading. This file decides what each line
+//! is. A line that is not understood is skipped with a note, unless frames follow it: they could
+//! then be of another sample, so the file is refused.
+
+mod frame;
+mod heading;
+mod messages;
+mod samples;
+#[cfg(test)]
+mod tests;
+
+use std::io::BufRead;
+
+use anyhow::{Context, Result, bail};
+
+use super::import::Import;
+use super::limits::{Budget, Resource};
+use super::text::for_each_line;
+use crate::profile::Profile;
+use frame::Frame;
+use heading::{Heading, first_word};
+use messages::{Messages, find_warning};
+use samples::Samples;
+
+const REMEDY: &str = "run `perf script` with its usual fields or at least -F tid,time,ip,sym, \
+    and keep its standard error out of the file";
+
+/// Whether text that starts so is the output of `perf script`, with any fields.
+pub fn recognise(head: &[u8]) -> bool {
+    let head = String::from_utf8_lossy(head);
+    for line in head.trim_start_matches('\u{feff}').lines() {
+        // `--header` and warnings may put pages of text before the first sample.
+        if line == "# ========" || find_warning(line).is_some() {
+            return true;
+        }
+        if line.starts_with("# ") {
+            continue;
+        }
+        // Folded stacks may start with a frame such as `Thread 12 worker: idle`.
+        let is_stack = line.contains(';');
+        if Heading::parse(line)
+            .is_some_and(|it| !is_stack || it.time.is_some() && !it.name.contains(';'))
+        {
+            return true;
+        }
+        if is_stack {
+            return false;
+        }
+        // perf right-aligns a frame's address, and a thread's name, in 16 columns.
+        let (is_frame, columns) = (
+            line.starts_with('\t'),
+            line.trim_start_matches('\t').as_bytes(),
+        );
+        let is_aligned = columns.get(15).is_some_and(|&it| it != b' ')
+            && columns.get(16).map_or(is_frame, |&it| it == b' ');
+        let is_padded =
+            line.starts_with("  ") && (line.ends_with(' ') || !line.ends_with(char::is_numeric));
+        let starts_with_address = first_word(line).0.len() >= 4 && Frame::parse(line).is_some();
+        if is_padded && starts_with_address
+            || is_aligned && (is_padded || is_frame && Frame::parse(line).is_some())
+        {
+            return true;
+        }
+    }
+    false
+}
+
+pub fn read(input: impl BufRead, import: &Import) -> Result<Profile> {
+    let mut reader = Reader {
+        samples: Samples::new(import),
+        budget: import.budget.clone(),
+        messages: Messages::default(),
+        state: State::Outside,
+        heading_style: None,
+        frame_style: None,
+        blank_lines: 0,
+    };
+    for_each_line(input, &import.budget, |line, _| {
+        let line = str::from_utf8(line).map_or_else(|_| String::from_utf8_lossy(line), Into::into);
+        let mut lines = reader.messages.filter(&line).into_iter().flatten();
+        lines.try_for_each(|line| reader.line(&line))
+    })?;
+    reader.finish()
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    /// No frame may come before the next heading.
+    Outside,
+    /// In a record that is no sample, whose further lines are skipped.
+    InRecord,
+    /// After a sample's heading, or after one of its frames.
+    InSample,
+}
+
+/// The fields of the first sample's heading. A JIT frame such as `1190 JS: run` lacks them.
+#[derive(Clone, Copy, PartialEq)]
+struct HeadingStyle {
+    has_name: bool,
+    has_time: bool,
+}
+
+/// How the first frame was written.
+#[derive(Clone, Copy)]
+struct FrameStyle {
+    has_tab: bool,
+    has_symbol: bool,
+    has_file: bool,
+    /// The blank lines before it: 1 if the text is double-spaced. More than that end a sample.
+    spacing: u32,
+}
+
+struct Reader {
+    samples: Samples,
+    budget: Budget,
+    messages: Messages,
+    state: State,
+    heading_style: Option<HeadingStyle>,
+    frame_style: Option<FrameStyle>,
+    /// Since the last line that was not blank.
+    blank_lines: u32,
+}
+
+impl Reader {
+    fn line(&mut self, whole: &str) -> Result<()> {
+        let raw = whole.trim_ascii_end();
+        let line = raw.trim_ascii_start();
+        if line.is_empty() {
+            self.blank_lines = self.blank_lines.saturating_add(1);
+            return Ok(());
+        }
+        let blank_lines = std::mem::take(&mut self.blank_lines);
+        if self.state == State::InSample
+            && self.frame_style.is_some_and(|it| blank_lines > it.spacing)
+        {
+            self.state = State::Outside;
+        }
+        if is_source_code(raw) {
+            return Ok(());
+        }
+        // perf starts a frame with a tab, which an editor may have turned into blanks or removed.
+        if !raw.starts_with('\t')
+            && let Some(heading) = self.parse_heading(whole.trim_ascii_start())
+        {
+            return self.heading(&heading);
+        }
+        if self.state != State::InRecord
+            && self.may_be_frame(raw)
+            && self.frame(raw, blank_lines)?
+        {
+            return Ok(());
+        }
+        if raw.starts_with([' ', '\t'])
+            && (self.state != State::Outside || self.frame_style.is_some())
+        {
+            // A source line, registers, or the rest of a record. `-F +srcline` moves this mark here.
+            if line.ends_with(" (inlined)") {
+                self.samples.mark_last_frame_inlined();
+            }
+        } else if !line.starts_with("PERF_RECORD_") {
+            self.state = State::Outside;
+            if !line.starts_with('#') {
+                self.messages.skip(line);
+            }
+        }
+        Ok(())
+    }
+
+    fn parse_heading<'a>(&self, line: &'a str) -> Option<Heading<'a>> {
+        Heading::parse(line).filter(|heading| {
+            let fits =
+                |first: HeadingStyle| !first.has_time && first.has_name != heading.name.is_empty();
+            heading.time.is_some() || !line.starts_with("# ") && self.heading_style.is_none_or(fits)
+        })
+    }
+
+    fn heading(&mut self, heading: &Heading) -> Result<()> {
+        self.budget.spend(Resource::Records, 1)?;
+        self.samples.end()?;
+        // `-F +metric` repeats a sample's heading for each metric.
+        if heading.event.starts_with("PERF_RECORD_") || heading.event == "metric" {
+            let lost = heading.rest.trim_ascii_start().strip_prefix("lost ");
+            self.samples
+                .add_lost(lost.and_then(|count| count.parse().ok()).unwrap_or(0));
+            self.state = State::InRecord;
+            return Ok(());
+        }
+        // Without it, the number in a name such as `pool 2` would pass for the id.
+        let tid = heading
+            .tid
+            .context("the sample has no thread id: give `perf script` -F +tid")?;
+        self.heading_style.get_or_insert(HeadingStyle {
+            has_name: !heading.name.is_empty(),
+            has_time: heading.time.is_some(),
+        });
+        self.state = State::InSample;
+        self.samples.begin(heading, tid)
+    }
+
+    /// Whether the line is written like the file's frames. Other lines may start with hex digits too.
+    fn may_be_frame(&self, raw: &str) -> bool {
+        if let Some(frame) = raw.strip_prefix('\t') {
+            // `-F +brstackinsn` lists instructions, with a tab after the address.
+            return frame.as_bytes().get(16) != Some(&b'\t');
+        }
+        if self.frame_style.is_some_and(|it| it.has_tab) {
+            return false;
+        }
+        let (has_symbol, has_file) = match self.frame_style {
+            Some(first) => (first.has_symbol, first.has_file),
+            None => (true, self.state == State::Outside || !raw.starts_with(' ')),
+        };
+        (!has_symbol || !first_word(raw).1.is_empty())
+            && (!has_file || raw.ends_with(')') || raw.contains("+0x"))
+    }
+
+    /// Returns false if the line is not a frame.
+    fn frame(&mut self, raw: &str, blank_lines: u32) -> Result<bool> {
+        let text = raw.trim_ascii_start();
+        if self.state == State::Outside || self.frame_style.is_none() {
+            let Some(frame) = Frame::parse(text) else {
+                return Ok(false);
+            };
+            if self.state == State::Outside {
+                bail!(
+                    "it is a frame, but no sample's heading or other frame is before it: {REMEDY}"
+                );
+            }
+            self.frame_style = Some(FrameStyle {
+                has_tab: raw.starts_with('\t'),
+                has_symbol: !frame.symbol.is_empty(),
+                has_file: !frame.file.is_empty(),
+                spacing: blank_lines,
+            });
+        }
+        self.samples.add_frame(text)
+    }
+
+    fn finish(mut self) -> Result<Profile> {
+        if let Some(line) = self.messages.unfinished() {
+            self.line(&line)?;
+        }
+        self.samples.end()?;
+        let mut profile =
+            (self.samples.finish()).with_context(|| format!("it holds no samples: {REMEDY}"))?;
+        let Messages { count, example, .. } = self.messages;
+        if count > 0 {
+            profile.info.note(&format!(
+                "Lines that are no part of a sample were skipped ({count} in all), such as `{example}`."
+            ));
+        }
+        Ok(profile)
+    }
+}
+
+/// `-F +srccode` prints `|`, the line's number in eight columns, and its text.
+fn is_source_code(line: &str) -> bool {
+    let number = line
+        .strip_prefix('|')
+        .map(|rest| rest.get(..9).unwrap_or(rest));
+    number.is_some_and(|it| it.trim_ascii_end().parse::<u32>().is_ok())
+}

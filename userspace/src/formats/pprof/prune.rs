@@ -1,0 +1,89 @@
+//! Applies a profile's `drop_frames` and `keep_frames` as pprof does: a matching frame is removed
+//! with all that it calls, so that a heap profile's bytes go to the allocator's callers.
+
+use anyhow::{Context, Result};
+use regex_lite::{Regex, RegexBuilder};
+
+use crate::formats::limits::{Budget, Resource};
+use crate::profile::{Name, Profile, StackId};
+
+/// What happens to a location that has a caller which is kept.
+#[derive(Clone, Copy, PartialEq)]
+enum Cut {
+    None,
+    /// An inlined frame matched: the frames around it stay, as the leaf.
+    Callees,
+    Whole,
+}
+
+pub fn prune(profile: &mut Profile, drop: &[u8], keep: &[u8], budget: &Budget) -> Result<()> {
+    let (dropped, kept) = (compile(drop)?, compile(keep)?);
+    // Matching may take the product of the two lengths. A token is about 64 such steps.
+    let tokens_per_byte = (drop.len() + keep.len()).div_ceil(64);
+    let mut is_dropped = Vec::new();
+    for function in &profile.functions {
+        let name = without_parameters(&function.name);
+        budget.spend(Resource::Tokens, name.len() * tokens_per_byte)?;
+        is_dropped.push(function.named && dropped.is_match(name) && !kept.is_match(name));
+    }
+    let mut cuts = Vec::new();
+    for location in &mut profile.locations {
+        let frames = &mut location.frames;
+        cuts.push(
+            match frames.iter().position(|it| is_dropped[it.function.index()]) {
+                None => Cut::None,
+                Some(0) => Cut::Whole,
+                Some(first) => {
+                    frames.truncate(first);
+                    Cut::Callees
+                }
+            },
+        );
+    }
+
+    // By stack: what is left of it, and whether a frame that matches nothing is on it. Matches
+    // before the first such frame are kept, or the stack would be empty.
+    let mut pruned: Vec<(StackId, bool)> = Vec::with_capacity(profile.stacks.len());
+    for (id, node) in (0..).map(StackId).zip(&profile.stacks) {
+        let parent = pruned.get(node.parent.index()).copied();
+        let (left, has_caller) = parent.unwrap_or((node.parent, false));
+        let cut = cuts[node.location.index()];
+        let parent_is_leaf = has_caller
+            && (left != node.parent || cuts[profile.stacks[left].location.index()] != Cut::None);
+        pruned.push(match parent_is_leaf || has_caller && cut == Cut::Whole {
+            true => (left, true),
+            false => (id, has_caller || cut == Cut::None),
+        });
+    }
+    for sample in &mut profile.samples {
+        sample.stack = pruned
+            .get(sample.stack.index())
+            .map_or(sample.stack, |it| it.0);
+    }
+    Ok(())
+}
+
+/// The pattern has to match a whole name.
+fn compile(pattern: &[u8]) -> Result<Regex> {
+    let anchored = format!("^(?:{})$", String::from_utf8_lossy(pattern));
+    // Counted repetition could otherwise make a short pattern slow.
+    let size_limit = 4096 + 128 * anchored.len();
+    let regex = RegexBuilder::new(&anchored).size_limit(size_limit).build();
+    regex.with_context(|| {
+        format!(
+            "its drop_frames or keep_frames, `{}`, is not supported: have `pprof -proto` apply it",
+            Name::new(&pattern[..pattern.len().min(80)])
+        )
+    })
+}
+
+/// The name up to its parameter list.
+fn without_parameters(name: &str) -> &str {
+    let is_part_of_name = |at: usize| {
+        name[at..].starts_with("(anonymous namespace)")
+            || name[..at].ends_with("operator") && name[at..].starts_with("()")
+    };
+    let mut openings = name.match_indices('(').map(|(at, _)| at);
+    let end = openings.find(|&at| !is_part_of_name(at));
+    &name[..end.unwrap_or(name.len())]
+}

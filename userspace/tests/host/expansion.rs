@@ -1,0 +1,218 @@
+//! Small files that describe huge profiles, and deep recursion, under a cap on memory.
+
+use std::fs;
+use std::io::Write;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use prost::encoding::{bytes, uint64};
+use serde_json::Value;
+
+use crate::support::{BINARY, Scratch};
+
+const MAX_MEGABYTES: u64 = 400;
+
+/// Runs `sysprof-rs` with its heap and its files capped, so that excess ends in a signal. The cap
+/// on CPU time only ends a run that would hang. Gives its messages, as an error if it refused.
+fn capped(scratch: &Scratch, arguments: &str) -> Result<String, String> {
+    let kilobytes = MAX_MEGABYTES << 10;
+    let caps = format!("ulimit -d {kilobytes}; ulimit -f {kilobytes}; ulimit -t 60");
+    let line = format!("{caps}; exec \"$0\" {arguments} >printed");
+    let output = scratch
+        .command("sh")
+        .args(["-ec", &line, BINARY])
+        .output()
+        .unwrap();
+    let messages = String::from_utf8(output.stderr).unwrap();
+    match output.status.code() {
+        Some(0) => Ok(messages),
+        Some(1) => Err(messages),
+        _ => panic!("{arguments}: {}: {messages}", output.status),
+    }
+}
+
+/// A folder with these bytes, compressed, as `in`.
+fn with_input(content: impl AsRef<[u8]>) -> Scratch {
+    let scratch = Scratch::new();
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+    encoder.write_all(content.as_ref()).unwrap();
+    fs::write(scratch.path("in"), encoder.finish().unwrap()).unwrap();
+    scratch
+}
+
+#[track_caller]
+fn assert_refusal(scratch: &Scratch, arguments: &str, limit: &str) {
+    let message = capped(scratch, arguments).unwrap_err();
+    assert!(
+        message.contains(limit) && message.contains("SYSPROF_TRUST_INPUT=1"),
+        "{message}"
+    );
+}
+
+fn weight(scratch: &Scratch, file: &str) -> u64 {
+    capped(scratch, &format!("report {file} -f json")).unwrap();
+    let report: Value =
+        serde_json::from_slice(&fs::read(scratch.path("printed")).unwrap()).unwrap();
+    report["weight"].as_u64().unwrap()
+}
+
+fn megabytes(scratch: &Scratch, file: &str) -> u64 {
+    fs::metadata(scratch.path(file)).unwrap().len() >> 20
+}
+
+/// Folded stacks of 8,000 frames that share no prefix.
+fn deep_stacks(count: usize) -> String {
+    let callees = ";f".repeat(8000);
+    (0..count)
+        .map(|it| format!("root{it}{callees} 1\n"))
+        .collect()
+}
+
+/// A pprof profile. Function `n`, from 1, has location `n`, where it is inlined as often as it says.
+fn pprof(functions: &[(String, usize)], stacks: impl Iterator<Item = Vec<u64>>) -> Vec<u8> {
+    let numbers = |fields: &[u64]| {
+        let mut message = Vec::new();
+        (1..)
+            .zip(fields)
+            .for_each(|(tag, it)| uint64::encode(tag, it, &mut message));
+        message
+    };
+    let mut profile = Vec::new();
+    bytes::encode(1, &numbers(&[1]), &mut profile);
+    let mut strings = vec![Vec::new(), b"samples".to_vec()];
+    for (id, (name, frames)) in (1..).zip(functions) {
+        bytes::encode(5, &numbers(&[id, id + 1]), &mut profile);
+        strings.push(name.clone().into_bytes());
+        let mut location = numbers(&[id]);
+        bytes::encode_repeated(4, &vec![numbers(&[id]); *frames], &mut location);
+        bytes::encode(4, &location, &mut profile);
+    }
+    for stack in stacks {
+        let mut sample = Vec::new();
+        uint64::encode_packed(1, &stack, &mut sample);
+        uint64::encode(2, &1, &mut sample);
+        bytes::encode(2, &sample, &mut profile);
+    }
+    bytes::encode_repeated(6, &strings, &mut profile);
+    profile
+}
+
+/// Function 1 is the given one, and `count` plain ones follow.
+fn functions(name: String, frames: usize, count: u64) -> Vec<(String, usize)> {
+    let plain = (0..count).map(|it| (format!("f{it}"), 1));
+    std::iter::once((name, frames)).chain(plain).collect()
+}
+
+/// `count` leaves under 16,000 frames with a name of 4,000 bytes. With its unused functions the
+/// file packs to about 7 kB.
+fn long_names(count: u64) -> Vec<u8> {
+    let stack = |leaf| [vec![leaf + 2], vec![1; 16_000]].concat();
+    pprof(&functions("x".repeat(4000), 1, 800), (0..count).map(stack))
+}
+
+#[test]
+fn what_expands_past_a_limit_is_refused_with_the_limit_and_the_remedy() {
+    let inlined = pprof(
+        &functions("f".into(), 16_000, 5000),
+        (0..5000).map(|root| vec![1, root + 2]),
+    );
+    let every_depth = pprof(
+        &functions("f".into(), 100, 0),
+        (1..1000).map(|it| vec![1; it]),
+    );
+    let wide = pprof(
+        &functions("f".into(), 1, 0),
+        (0..2000).map(|_| vec![1; 16_000]),
+    );
+    for (content, limit) in [
+        (deep_stacks(400).into_bytes(), "call tree nodes"),
+        (inlined, "call tree nodes"),
+        (long_names(60), "bytes of names in its distinct stacks"),
+        (every_depth, "frames in its distinct stacks"),
+        (wide, "bytes to decode in memory"),
+        (b"\n".repeat(30_000_000), "lines, frames and tags"),
+        (b"a 1 cycles:\n".repeat(1_500_000), "samples and records"),
+    ] {
+        assert_refusal(&with_input(content), "report in", limit);
+    }
+}
+
+#[test]
+fn a_trusted_file_is_read_past_the_limits() {
+    let scratch = with_input(deep_stacks(200));
+    assert_refusal(&scratch, "report - <in", "call tree nodes");
+    let mut report = scratch.sysprof(&["report", "in", "-f", "json"]);
+    let printed = crate::support::stdout(report.env("SYSPROF_TRUST_INPUT", "1"));
+    assert_eq!(
+        serde_json::from_str::<Value>(&printed).unwrap()["weight"],
+        200
+    );
+}
+
+#[test]
+fn millions_of_blank_lines_and_comments_are_skipped() {
+    let scratch = with_input("\n#\n".repeat(3_000_000) + "a;b 7\n");
+    assert_eq!(weight(&scratch, "in"), 7);
+}
+
+#[test]
+fn deep_stacks_go_through_every_output() {
+    let scratch = with_input(deep_stacks(100));
+    for format in ["tree", "flat", "callers", "lines", "annotate", "folded"] {
+        capped(&scratch, &format!("report in -f {format}")).unwrap();
+    }
+    for ending in [
+        "html", "svg", "json", "otlp", "pprof", "syscap", "xml", "folded",
+    ] {
+        capped(&scratch, &format!("export in -o out.{ending}")).unwrap();
+    }
+    for ending in ["pprof", "syscap", "xml", "folded"] {
+        assert_eq!(weight(&scratch, &format!("out.{ending}")), 100, "{ending}");
+    }
+    for ending in ["txt", "json", "svg", "html"] {
+        capped(&scratch, &format!("diff in in -o out.{ending}")).unwrap();
+        assert!(megabytes(&scratch, &format!("out.{ending}")) < 10);
+    }
+}
+
+#[test]
+fn long_names_bound_the_flame_graph_and_refuse_folded_text() {
+    let scratch = with_input(long_names(5));
+    let remark = capped(&scratch, "export in -o out.svg").unwrap();
+    assert!(remark.contains("of up to 100% are left out"), "{remark}");
+    assert!(megabytes(&scratch, "out.svg") < 20);
+    for arguments in ["export in -o out.folded", "report in -f folded"] {
+        assert_refusal(&scratch, arguments, "bytes of output");
+    }
+}
+
+#[test]
+fn a_heavy_stack_is_scaled_down_and_not_repeated() {
+    let scratch = with_input("f;".repeat(1000) + "g 1000000000\n");
+    let remark = capped(&scratch, "export in -o out.syscap").unwrap();
+    let (_, scale) = remark.split_once("stands for ").unwrap();
+    let scale: u64 = scale.split(' ').next().unwrap().parse().unwrap();
+    assert!((weight(&scratch, "out.syscap") * scale).abs_diff(1_000_000_000) <= scale);
+    assert!(megabytes(&scratch, "out.syscap") < 100);
+}
+
+#[test]
+fn a_recursive_program_gives_pictures_of_bounded_size_that_say_what_they_omit() {
+    // As five seconds of a tree walk give: 5,000 distinct stacks, 200 deep.
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut stack = || {
+        let calls = (0..100).map(|_| [";walk;left", ";walk;right"][random.usize(..2)]);
+        format!("main{} 1\n", calls.collect::<String>())
+    };
+    let scratch = with_input((0..5000).map(|_| stack()).collect::<String>());
+    let remark = capped(&scratch, "export in -o out.svg").unwrap();
+    assert!(remark.contains("--focus"), "{remark}");
+    capped(&scratch, "diff in in -o diff.svg").unwrap();
+    for file in ["out.svg", "diff.svg"] {
+        let graph = fs::read_to_string(scratch.path(file)).unwrap();
+        assert!(graph.len() < 10 << 20 && graph.contains("boxes of up to 0.02% are left out"));
+        assert!(graph.contains("<title>main (5,000 samples, 100.00%)"));
+    }
+    capped(&scratch, "diff in in -o diff.html").unwrap();
+    assert!(megabytes(&scratch, "diff.html") < 10);
+}

@@ -1,0 +1,136 @@
+//! The text of the real `perf script`, with each field that it can print or leave out.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use crate::support::{self, Scratch};
+
+/// Its functions and one of its threads have names that could pass for addresses and a comment.
+const PROGRAM: &str = r##"
+#include <pthread.h>
+#include <sys/prctl.h>
+#include <time.h>
+volatile long sum;
+__attribute__((noinline)) void add(void) { for (int i = 0; i < 1000000; i++) sum += i; }
+__attribute__((noinline)) void face(void) { for (int i = 0; i < 500000; i++) sum ^= i; }
+void *work(void *name) {
+    struct timespec used;
+    prctl(PR_SET_NAME, name);
+    do add(), face(), clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+    while (used.tv_sec == 0 && used.tv_nsec < 100000000);
+    return 0;
+}
+int main(void) {
+    pthread_t threads[2];
+    pthread_create(&threads[0], 0, work, "#worker");
+    pthread_create(&threads[1], 0, work, "pool 2");
+    work("app");
+    return pthread_join(threads[0], 0) || pthread_join(threads[1], 0);
+}
+"##;
+
+fn shell(scratch: &Scratch, line: &str) -> String {
+    let mut command = scratch.command("sh");
+    support::stdout(command.args(["-ec", line]).env("HOME", scratch.path("")))
+}
+
+fn record(options: &str) -> Scratch {
+    let scratch = Scratch::new();
+    fs::write(scratch.path("app.c"), PROGRAM).unwrap();
+    shell(
+        &scratch,
+        "cc -O1 -g -fno-omit-frame-pointer -pthread app.c -o app",
+    );
+    let fields = "-d -W -I --data-page-size --sample-cpu -k monotonic";
+    shell(
+        &scratch,
+        &format!("perf record -q -F 500 -e cpu-clock:u {fields} {options} -o perf.data ./app"),
+    );
+    scratch
+}
+
+/// The weight of each stack that ends in `add` or `face`, and that of all others together.
+fn stacks(scratch: &Scratch, options: &str, has_names: bool) -> BTreeMap<String, u64> {
+    shell(
+        scratch,
+        &format!("perf script -i perf.data {options} >text"),
+    );
+    let mut stacks = BTreeMap::new();
+    for line in scratch.run(&["report", "text", "-f", "folded"]).lines() {
+        let (stack, weight) = line.rsplit_once(' ').unwrap();
+        let stack = match has_names {
+            true => stack.into(),
+            false => format!("?;{stack}"),
+        };
+        let is_ours = stack.ends_with(";add") || stack.ends_with(";face");
+        let key = if is_ours { stack } else { "other".into() };
+        *stacks.entry(key).or_default() += weight.parse::<u64>().unwrap();
+    }
+    stacks
+}
+
+#[test]
+fn no_field_changes_the_stacks() {
+    for options in ["-g", ""] {
+        let scratch = record(options);
+        let usual = stacks(&scratch, "--max-stack 1", true);
+        for thread in ["app", "#worker", "pool 2"] {
+            assert!(usual.contains_key(&format!("{thread};add")), "{usual:?}");
+        }
+        let usual = stacks(&scratch, "", true);
+        let all = "+misc,+tod,+addr,+data_src,+weight,+iregs,+insn,+insnlen,+data_page_size";
+        let others = [
+            "+flags", "+srcline", "+srccode", "-time", "-period", "-cpu", "-symoff",
+        ];
+        let together = [
+            all,
+            "-time,-cpu,-period",
+            "-time,+misc",
+            "-event,-period",
+            "-dso,+insn",
+        ];
+        for fields in all.split(',').chain(others).chain(together) {
+            assert_eq!(
+                stacks(&scratch, &format!("-F {fields}"), true),
+                usual,
+                "{options} {fields}"
+            );
+        }
+        for other in [
+            "--Latency",
+            "--deltatime",
+            "--header",
+            "| sed G",
+            "| sed 's/^\\s*//'",
+        ] {
+            assert_eq!(stacks(&scratch, other, true), usual, "{options} {other}");
+        }
+
+        let mut nameless = BTreeMap::new();
+        for (stack, weight) in usual {
+            let stack = stack
+                .split_once(';')
+                .map_or(stack.clone(), |it| format!("?;{}", it.1));
+            *nameless.entry(stack).or_default() += weight;
+        }
+        assert_eq!(stacks(&scratch, "-F -comm", false), nameless, "{options}");
+    }
+}
+
+#[test]
+fn too_few_fields_are_refused_with_those_to_add() {
+    for options in ["-g", ""] {
+        let scratch = record(options);
+        for fields in ["-tid", "-time,-event", "comm,ip,sym", "ip,sym", "comm,tid"] {
+            shell(
+                &scratch,
+                &format!("perf script -i perf.data -F {fields} >text"),
+            );
+            let message = scratch.fail(&["report", "text"]);
+            assert!(
+                message.contains("`perf script`") && message.contains("-F "),
+                "{fields}: {message}"
+            );
+        }
+    }
+}
