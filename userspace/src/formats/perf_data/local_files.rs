@@ -58,8 +58,16 @@ impl LocalFiles {
         }
         let is_vdso = line.path == VDSO.as_bytes();
         let path = file_path(&line).filter(|_| !line.path.starts_with(b"/memfd:"));
-        // A recording does not say when its processes started.
-        let new_map = || Arc::new(JitMap::recorded(pid, 0));
+        // A recording does not say when its processes started. No map here is new enough to be that
+        // of another machine's process.
+        let started = || {
+            if is_this_machine(&header.info) {
+                0
+            } else {
+                u64::MAX
+            }
+        };
+        let new_map = || Arc::new(JitMap::recorded(pid, started()));
         let backing = match path.or(is_vdso.then_some(Path::new(VDSO))) {
             Some(path) if is_jitdump(path) => {
                 let dump = open_plain(path)
