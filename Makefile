@@ -2,7 +2,7 @@
 export KDIR
 export PREFIX DESTDIR SIGN_KEY SIGN_CERT
 
-SHELL_SCRIPTS = $(shell grep -rlE '^\#(!.*(ba| )sh$$| shellcheck shell)' scripts packaging .ci)
+SHELL_SCRIPTS = $(shell grep -rlE '^\#(!.*(ba| |/)sh$$| shellcheck shell)' scripts packaging .ci)
 KMOD_SOURCES = kmod/src/sysprof_main.rs
 
 .PHONY: install install-reader install-module uninstall deb test-kernels test-old-kernels test-arm64 test-stock test-in-tree test-packages test-pythons test-servers soak
