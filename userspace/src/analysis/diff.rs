@@ -19,7 +19,7 @@ const FOR_SELF: f64 = 0.8;
 const Z_OF_WHOLE: f64 = 1.96;
 
 /// The row of the CPU time that the kernel counted and no sample stands for.
-const UNSAMPLED: &str = "[unsampled]";
+pub const UNSAMPLED: &str = "[unsampled]";
 /// The row of the time for which threads were preempted.
 const CPU_WAIT: &str = "[waiting for a CPU]";
 

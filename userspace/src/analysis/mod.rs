@@ -31,7 +31,7 @@ mod waits;
 pub use annotation::{Annotation, Annotator, InstructionCost, hosts};
 pub use calls::{Calls, Grouping};
 pub use coverage::{Coverage, Shortfall};
-pub use diff::{Basis, Change, Comparison, Scale};
+pub use diff::{Basis, Change, Comparison, Scale, UNSAMPLED};
 pub use flame::Omitted;
 pub use functions::{Cost, FunctionCost};
 pub use groups::{By, Group, busiest, groups};

@@ -11,6 +11,7 @@ mod doctor;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod dump;
 mod export;
+mod gate;
 mod input;
 mod manual;
 mod page;

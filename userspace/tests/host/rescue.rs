@@ -61,9 +61,9 @@ fn a_capture_that_the_command_deletes_is_written_again() {
 
 #[test]
 fn on_a_full_disk_the_recording_goes_on_elsewhere() {
-    // The first is room for the capture's header alone.
+    // The first is room for the capture's header, and not for its samples and names.
     for (output, room, kept) in [
-        ("out/x", "900", "tmp/x.1.sysprof"),
+        ("out/x", "1500", "tmp/x.1.sysprof"),
         ("x.folded", "9", "tmp/x.1.folded"),
     ] {
         let scratch = scratch();

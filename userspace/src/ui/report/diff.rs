@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 use super::Style;
 use super::numbers::{counted, grouped, quantity};
 use super::table::Table;
-use crate::analysis::{Account, Basis, Calls, Change, Comparison, Coverage, Scale, Shift, WALL};
+use crate::analysis::{
+    Account, Basis, Calls, Change, Comparison, Coverage, Scale, Shift, UNSAMPLED, WALL,
+};
 
 /// Of the changes within noise, the largest few are shown, to give the scale of it.
 const MAX_NOISE: usize = 5;
@@ -101,6 +103,11 @@ impl Diff<'_> {
         let mut remarks = Vec::new();
         if self.comparison.scale == Some(Scale::Samples) {
             remarks.push("Samples stand for time only if both sides were sampled at one rate.");
+        }
+        let is_unsampled =
+            |it: &Change| &*it.symbol.name == UNSAMPLED && it.own_amount.is_real(0.0);
+        if self.basis == Basis::Amount && self.comparison.changes.iter().any(is_unsampled) {
+            remarks.push("Time without samples has changed. It is in no stack: see [unsampled].");
         }
         if self.comparison.cpu_wait.is_some() {
             remarks.push("Waiting for a CPU depends on the machine's load, and is left out.");

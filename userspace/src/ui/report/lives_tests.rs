@@ -10,14 +10,14 @@ use crate::profile::{
     StackId, Thread, ThreadId, Unit, Wake,
 };
 
-const CPU: u8 = 0;
-const OFF_CPU: u8 = 1;
+pub const CPU: u8 = 0;
+pub const OFF_CPU: u8 = 1;
 const SECOND: u64 = 1_000_000;
 
-struct Recording(Builder);
+pub struct Recording(pub Builder);
 
 impl Recording {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let event = |name, unit, period_ns| EventKind {
             name: Name::new(name),
             unit,
@@ -35,7 +35,7 @@ impl Recording {
         Self(builder)
     }
 
-    fn thread(&mut self, tid: u32, name: &str) -> ThreadId {
+    pub fn thread(&mut self, tid: u32, name: &str) -> ThreadId {
         self.0.thread(Thread {
             pid: 10,
             tid,
@@ -64,7 +64,7 @@ impl Recording {
         })
     }
 
-    fn add(
+    pub fn add(
         &mut self,
         thread: ThreadId,
         event: u8,
@@ -198,7 +198,7 @@ fn during(start: u64, end: u64) -> Filter {
     }
 }
 
-fn cpu_only() -> Filter {
+pub fn cpu_only() -> Filter {
     Filter {
         event: Some("cpu".into()),
         ..Filter::default()
@@ -368,105 +368,4 @@ fn a_collapsed_run_of_calls_keeps_the_programs_names() {
     );
     it.add(thread, OFF_CPU, 0, SECOND, &frames);
     assert_snapshot!(it.text(Filter::default(), Options::default()));
-}
-
-/// The text and the JSON of a comparison of two recordings.
-fn compared(sides: [Recording; 2], filter: &Filter) -> (String, Value) {
-    use crate::analysis::{Account, Basis, Comparison, Run};
-    let sides = sides.map(|it| {
-        let (calls, account) = Account::of(&Selection::new(&it.0.profile, filter).unwrap());
-        [diff::Recording {
-            name: "run".into(),
-            calls,
-            account,
-            lost: 0,
-            coverage: None,
-        }]
-    });
-    let [before, after] = sides.each_ref().map(|[it]| {
-        [Run {
-            calls: &it.calls,
-            account: it.account,
-        }]
-    });
-    let mut comparison = Comparison::of_runs(&before, &after);
-    comparison.sort(Basis::Amount);
-    let diff = diff::Diff {
-        sides: [&sides[0], &sides[1]],
-        comparison: &comparison,
-        basis: Basis::Amount,
-        least: 1.0,
-        most: 9,
-    };
-    let (mut text, mut json) = (Vec::new(), Vec::new());
-    diff.write_text(Style::default(), &mut text).unwrap();
-    diff.write_json(&mut json).unwrap();
-    (
-        String::from_utf8(text).unwrap(),
-        serde_json::from_slice(&json).unwrap(),
-    )
-}
-
-#[test]
-fn a_comparison_judges_the_whole_by_the_kernels_count() {
-    let run = |(samples, cpu_ms): (u64, u64)| {
-        let mut it = Recording::new();
-        let thread = it.thread(10, "server");
-        it.add(thread, CPU, 0, samples, "main;parse");
-        it.add(thread, CPU, 0, 100, "main;paint");
-        it.0.profile.info.usage.sampled_ns = (samples + 100) * 1_000_000;
-        it.0.profile.info.usage.cpu_ns = cpu_ms * 1_000_000;
-        it
-    };
-    let runs = || [(900, 1000), (850, 2000)].map(run);
-    let (text, json) = compared(runs(), &cpu_only());
-    assert_snapshot!(text);
-    assert_eq!(json["time"]["after"].as_f64().unwrap().round(), 2e6);
-    // The count is of the whole target, and says nothing of a part.
-    let focus = Some(regex_lite::Regex::new("paint").unwrap());
-    let (_, json) = compared(
-        runs(),
-        &Filter {
-            focus,
-            ..cpu_only()
-        },
-    );
-    assert_eq!(
-        (&json["time"]["percent"], &json["time"]["accounted"]),
-        (&0.0.into(), &false.into())
-    );
-}
-
-#[test]
-fn a_comparison_leaves_out_waiting_for_a_cpu_and_the_sleep_that_it_may_cause() {
-    let run = |[cpu, preempted, joined]: [u64; 3]| {
-        let mut it = Recording::new();
-        let (main, worker) = (it.thread(10, "server"), it.thread(11, "worker"));
-        it.add(worker, CPU, 0, cpu, "work");
-        it.add(worker, OFF_CPU, 0, preempted * 1000, "work;[preempted]");
-        it.add(main, OFF_CPU, 0, joined * 1000, "main;join;[sleeping]");
-        it
-    };
-    let against_quiet = |after| compared([[1000, 10, 1010], after].map(run), &Filter::default());
-    let (text, json) = against_quiet([1000, 900, 1900]);
-    assert_snapshot!(text);
-    assert_eq!(json["waiting_for_cpu"]["change"], 890_000.0);
-    assert_eq!(json["time"]["significant"], false);
-    for slower in [[1500, 900, 2400], [1000, 10, 1900]] {
-        assert_eq!(against_quiet(slower).1["time"]["significant"], true);
-    }
-    let functions = json["functions"].as_array().unwrap();
-    assert!(functions.iter().all(|it| it["significant"] == false));
-    // A timer waits for no thread.
-    let mut sleeper = run([1000, 900, 0]);
-    let main = sleeper.thread(10, "server");
-    sleeper.add(
-        main,
-        OFF_CPU,
-        0,
-        1_900_000,
-        "main;c:clock_nanosleep;[sleeping]",
-    );
-    let (_, json) = compared([run([1000, 10, 1010]), sleeper], &Filter::default());
-    assert_eq!(json["time"]["significant"], true);
 }

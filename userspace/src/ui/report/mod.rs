@@ -5,6 +5,8 @@ mod call_path;
 mod callers;
 pub mod compare;
 pub mod diff;
+#[cfg(test)]
+mod diff_tests;
 mod groups;
 mod json;
 mod json_parts;

@@ -1,0 +1,126 @@
+//! The verdicts of `diff --fail-slower` and `--fail-above`. An error fails the gate.
+
+use anyhow::{Result, bail, ensure};
+
+use crate::analysis::{Change, Comparison, Scale};
+use crate::sys::stderr;
+use crate::ui::report::diff::{Diff, Recording};
+use crate::ui::report::numbers::duration;
+
+pub fn judge_time(diff: &Diff, limit: f64) -> Result<()> {
+    ensure!(
+        diff.comparison.scale.is_some(),
+        "--fail-slower cannot judge sides that count different things: pick one event with -e"
+    );
+    let whole = diff.comparison.whole;
+    let rise = whole.percent(whole.change());
+    if rise <= limit {
+        return Ok(());
+    }
+    let verdict = format!(
+        "{} rose by {rise:.1}%, more than the {limit}% allowed",
+        diff.subject()
+    );
+    ensure!(!whole.is_real(0.0), verdict);
+    stderr::say(format!(
+        "warning: {verdict}, but within noise: record longer, or more runs"
+    ));
+    Ok(())
+}
+
+/// The samples have passed. Where the kernel's count could not be added to them, they may not be all.
+pub fn judge_unsampled_time(diff: &Diff, limit: f64) -> Result<()> {
+    let Comparison {
+        whole,
+        scale,
+        is_accounted,
+        ..
+    } = *diff.comparison;
+    if is_accounted || scale != Some(Scale::Microseconds) || diff.subject().starts_with("off-cpu") {
+        return Ok(());
+    }
+    let mean_unsampled_us = |side: &[Recording]| {
+        let coverages = side.iter().map(|it| it.coverage.as_ref());
+        let sum: Option<u64> = coverages.map(|it| Some(it?.cpu_ns - it?.sampled_ns)).sum();
+        Some(sum? as f64 / 1e3 / side.len() as f64)
+    };
+    let [Some(before), Some(after)] = diff.sides.map(mean_unsampled_us) else {
+        stderr::say("warning: without the kernel's count of CPU time, only sampled time is judged");
+        return Ok(());
+    };
+    let mut coverages = diff.sides[1].iter().flat_map(|it| &it.coverage);
+    ensure!(
+        coverages.all(|it| it.causes.is_empty())
+            || after - before <= whole.noise
+            || whole.percent(whole.change() + after - before) <= limit,
+        "CPU time without samples rose by {}, and --fail-slower cannot tell how much of it the \
+         filters would keep: drop them, or mend the coverage as the report says",
+        duration((after - before) as u64)
+    );
+    Ok(())
+}
+
+pub fn judge_shares(comparison: &Comparison, limit: f64) -> Result<()> {
+    let rise = |change: &Change| {
+        [("self", change.own), ("total", change.total)]
+            .into_iter()
+            .find(|(_, shift)| shift.is_real(limit) && shift.change() > limit)
+    };
+    for change in &comparison.changes {
+        if let Some((what, shift)) = rise(change) {
+            bail!(
+                "the {what} share of {} rose by {:.1} points, more than the {limit} allowed",
+                change.symbol.title(),
+                shift.change()
+            );
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::{Account, Basis, Coverage, Filter, Selection};
+    use crate::formats;
+
+    /// A second of samples of which half pass the filter, beside so many milliseconds without any.
+    fn filtered(unsampled_ms: u64) -> Recording {
+        let mut profile = formats::folded::read(&b"parse 500\npaint 500\n"[..]).unwrap();
+        profile.info.events[0].period_ns = Some(1_000_000);
+        profile.info.usage.sampled_ns = 1_000_000_000;
+        profile.info.usage.cpu_ns = (1000 + unsampled_ms) * 1_000_000;
+        let filter = Filter {
+            focus: regex_lite::Regex::new("parse").ok(),
+            ..Default::default()
+        };
+        let (calls, account) = Account::of(&Selection::new(&profile, &filter).unwrap());
+        let coverage = Coverage::of(&profile.info);
+        Recording {
+            name: String::new(),
+            calls,
+            account,
+            lost: 0,
+            coverage,
+        }
+    }
+
+    #[test]
+    fn a_filtered_gate_does_not_pass_a_rise_in_unsampled_time() {
+        for (unsampled, passes) in [([0, 1000], false), ([1000, 1010], true), ([1000, 0], true)] {
+            let [before, after] = unsampled.map(|it| [filtered(it)]);
+            let diff = Diff {
+                sides: [&before, &after],
+                comparison: &Comparison::new(&before[0].calls, &after[0].calls),
+                basis: Basis::Amount,
+                least: 1.0,
+                most: 1,
+            };
+            assert_eq!(
+                judge_unsampled_time(&diff, 5.0).is_ok(),
+                passes,
+                "{unsampled:?}"
+            );
+        }
+    }
+}
