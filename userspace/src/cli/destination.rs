@@ -35,6 +35,8 @@ pub struct Destination {
     is_pipe: bool,
     /// Set once the user wants the recording to end.
     pub is_ending: Arc<AtomicBool>,
+    /// Set once a stream has had to go to another file.
+    pub has_moved: Arc<AtomicBool>,
 }
 
 /// How a profile was written.
@@ -60,6 +62,7 @@ impl Destination {
             first: Some(output),
             streamed: None,
             is_ending,
+            has_moved: Arc::default(),
         })
     }
 
@@ -74,7 +77,7 @@ impl Destination {
         if !self.is_file {
             return Ok(Box::new(file));
         }
-        let capture = MovableCapture::new(file.into());
+        let capture = MovableCapture::new(file.into(), self.has_moved.clone());
         Ok(Box::new(self.streamed.insert(capture).clone()))
     }
 

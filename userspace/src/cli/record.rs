@@ -76,6 +76,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut destination = Destination::open(path, args.page.options(settings.search.clone()))?;
     let mut watch = Watch::new(child, args.last.is_some(), args.quiet)?;
     Watch::tell_of_ending(&destination.is_ending)?;
+    // A recording with no end of its own must not fill one filesystem after another.
+    if args.command.is_empty() && args.duration.is_none() {
+        watch.stop = destination.has_moved.clone();
+    }
     let keep = match (args.last, destination.detail()) {
         (Some(window), _) => Keep::Last(window),
         (None, Some(detail)) => Keep::Memory(detail),

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, anyhow};
@@ -65,14 +66,16 @@ struct State {
     length: u64,
     /// Where it should be. `None` until recording has begun.
     path: Option<PathBuf>,
+    has_moved: Arc<AtomicBool>,
 }
 
 impl MovableCapture {
-    pub fn new(file: File) -> Self {
+    pub fn new(file: File, has_moved: Arc<AtomicBool>) -> Self {
         let state = State {
             file,
             length: 0,
             path: None,
+            has_moved,
         };
         Self(Arc::new(state.into()))
     }
@@ -133,8 +136,8 @@ impl State {
             self.copy_to(out)?;
             Ok(out.write_all(more)?)
         })?;
-        // The part would pass for the recording, and its room may be needed.
-        if self.is_at(&old) {
+        // The part at the user's own path stays, and opens as one that is cut short.
+        if self.has_moved.swap(true, Relaxed) && self.is_at(&old) {
             let _ = fs::remove_file(old);
         }
         self.file = file;

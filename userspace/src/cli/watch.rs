@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 use std::process::ExitStatus;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -33,6 +33,8 @@ pub enum News {
 
 pub struct Watch {
     pub child: Option<Child>,
+    /// Ends the recording once it is set.
+    pub stop: Arc<AtomicBool>,
     signals: Signals,
     /// Whether SIGUSR1 and SIGUSR2 are for us.
     dumps: bool,
@@ -52,6 +54,7 @@ impl Watch {
             && std::env::var("TERM").is_ok_and(|it| it != "dumb");
         Ok(Self {
             child,
+            stop: Arc::default(),
             signals,
             dumps,
             ignores_hangup,
@@ -81,7 +84,7 @@ impl Watch {
                 Some(child) => child.try_wait()?.is_some(),
                 None => target.has_ended(),
             };
-            if has_ended || collector.has_failed() {
+            if has_ended || collector.has_failed() || self.stop.load(Relaxed) {
                 break News::End;
             }
             if left.is_zero() {

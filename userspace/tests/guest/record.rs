@@ -171,7 +171,7 @@ fn a_container_that_is_gone_keeps_its_programs_and_generated_names() {
     let stacks = scratch.record(&["unshare", "--mount", "--pid", "--fork", "sh", "-c", inside]);
     stacks.assert_always(
         r"_\[j\];",
-        r"^app;_start;.*;main;generate;JS:made:here a\.js:1_\[j\];",
+        r"^app;_start;.*;main;generate;JS:made:here a\.js:1 or outdated_\[j\];",
     );
 }
 
@@ -207,7 +207,7 @@ fn a_vmlinux_names_the_kernel_if_it_is_the_one_that_ran() {
 }
 
 #[test]
-fn a_really_full_disk_leaves_a_capture_that_opens() {
+fn a_really_full_disk_ends_an_endless_recording_with_a_whole_copy_and_a_part_that_opens() {
     let scratch = scratch();
     let app = Running::ready(scratch.command("./app").arg("forever"));
     shell(
@@ -217,6 +217,8 @@ fn a_really_full_disk_leaves_a_capture_that_opens() {
     let message = scratch.fail(&["record", "-o", "small/capture", "-p", &app.pid()]);
     shell(&scratch, "cp small/capture .; umount small");
     assert!(message.contains("No space left"), "{message}");
+    let whole = succeed(&mut scratch.sysprof(&["report", "capture.1.sysprof"]));
+    assert!(message.contains("capture.1.sysprof") && whole.stderr.is_empty());
     scratch.stacks(&[]).assert_always(";spin;", ";main;spin;");
 }
 

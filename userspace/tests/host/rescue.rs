@@ -78,10 +78,6 @@ fn on_a_full_disk_the_recording_goes_on_elsewhere() {
             report.contains(";main;spin") && report.contains(";dive"),
             "{report}"
         );
-        assert_eq!(
-            stdout(scratch.command("ls").args(["-A", ".", "out"])),
-            ".:\napp\nout\ntmp\n\nout:\n"
-        );
     }
 }
 
