@@ -95,7 +95,11 @@ impl Signals {
         thread::Builder::new().spawn(move || {
             // The caller may have blocked a signal that the command goes on to unblock.
             let _ = SigSet::all().thread_unblock();
-            (source.forever()).try_for_each(|origin| sender.send((origin, Instant::now())))
+            // The thread must never end. Dropping `source` closes the socket that the handlers write
+            // to, so one that ran meanwhile would raise SIGPIPE, whose handler would do so again.
+            for origin in source.forever() {
+                let _ = sender.send((origin, Instant::now()));
+            }
         })?;
         Ok(Self {
             caught,
