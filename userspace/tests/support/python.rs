@@ -53,8 +53,8 @@ pub fn check_chains(python: &Python, flags: &[&str]) -> Scratch {
     let scratch = Scratch::new();
     scratch.install_script("chains.py");
     let arguments = [&["--", &python.path], flags, &["-S", "chains.py"]].concat();
-    // With this many, three points are over three and a half standard deviations.
-    let all = scratch.record_until(3000, r"[ab]\d \(chains", |_| scratch.recorder(&arguments));
+    // With this many, three points are over six standard deviations.
+    let all = scratch.record_until(9000, r"[ab]\d \(chains", |_| scratch.recorder(&arguments));
     let stacks = all.in_python();
     let in_chains = stacks.count(r"[ab]\d;");
     let share = 100.0 * stacks.count(r"a\d;") as f64 / in_chains as f64;
