@@ -198,10 +198,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let outcome = collector.finish().and_then(|_| agent.finish());
     // Whatever has failed, the command is not left behind.
     let has_failed = outcome.inspect_err(super::print_error).is_err();
-    let status = watch
-        .wait_for_child(None)?
-        .filter(|it| !is_ended_by_us && !it.success());
-    Ok(failure
-        .or(status.map(exit_code))
-        .unwrap_or(ExitCode::from(u8::from(has_failed))))
+    let status = watch.wait_for_child(None)?.filter(|_| !is_ended_by_us);
+    Ok(failure.unwrap_or(exit_code(status, has_failed)))
 }

@@ -1,7 +1,6 @@
 //! `sysprof-rs export`: writes a profile as a page, or for another tool.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -12,6 +11,7 @@ use super::page::PageArgs;
 use super::signals::remove_draft_when_killed;
 use crate::analysis::Selection;
 use crate::formats::Format::Otlp;
+use crate::sys::output::is_same_file;
 use crate::sys::stderr;
 use crate::ui::export::Format;
 use crate::ui::report::other_events;
@@ -66,12 +66,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 pub fn refuse_to_overwrite(input: &Path, output: &Path) -> Result<()> {
-    let identity = |path| {
-        let file = fs::metadata(path).ok().filter(|file| file.is_file())?;
-        Some((file.dev(), file.ino()))
-    };
+    let both = fs::metadata(input).ok().zip(fs::metadata(output).ok());
     ensure!(
-        identity(input).is_none() || identity(input) != identity(output),
+        !both.is_some_and(|(input, output)| input.is_file() && is_same_file(&input, &output)),
         "{} is the profile being read: choose another name for the output",
         output.display()
     );

@@ -129,11 +129,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let _ = summarize(profile, path);
     }
     let is_in_place = outcome.is_ok_and(|(_, written)| written == *path);
-    Ok(match status.filter(|status| !status.success()) {
-        Some(status) => exit_code(status),
-        None if is_in_place => ExitCode::SUCCESS,
-        None => ExitCode::FAILURE,
-    })
+    Ok(exit_code(status, !is_in_place))
 }
 
 /// Starts the command, if there is one, and holds it before its `exec`. It becomes the target
@@ -184,7 +180,11 @@ impl Args {
     }
 }
 
-pub fn exit_code(status: ExitStatus) -> ExitCode {
+/// The status of a command that failed comes before our own failure.
+pub fn exit_code(command: Option<ExitStatus>, has_failed: bool) -> ExitCode {
+    let Some(status) = command.filter(|status| !status.success()) else {
+        return ExitCode::from(u8::from(has_failed));
+    };
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     ExitCode::from(code.unwrap_or(1) as u8)
 }

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -10,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use anyhow::{Context, Result, anyhow};
 
 use crate::profile::{Detail, Name, Profile, capture};
-use crate::sys::output::{Access, Output};
+use crate::sys::output::{Access, Output, is_same_file};
 use crate::sys::stderr;
 
 /// `a.old.svg` for `a.svg`.
@@ -119,8 +118,8 @@ impl MovableCapture {
 
 impl State {
     fn is_at(&self, path: &Path) -> bool {
-        let identity = |it: io::Result<fs::Metadata>| it.ok().map(|it| (it.dev(), it.ino()));
-        identity(fs::metadata(path)) == identity(self.file.metadata())
+        let both = fs::metadata(path).ok().zip(self.file.metadata().ok());
+        both.is_some_and(|(there, ours)| is_same_file(&there, &ours))
     }
 
     fn copy_to(&self, out: &mut dyn Write) -> Result<()> {

@@ -247,10 +247,7 @@ fn duplicate(descriptor: impl AsFd) -> io::Result<File> {
 /// Our standard output and error keep their position, and may be what cannot be opened by name.
 fn open_descriptor(path: &Path, flags: i32) -> Result<File> {
     let wanted = fs::metadata(path)?;
-    let is_wanted = |file: &File| {
-        let metadata = file.metadata();
-        metadata.is_ok_and(|it| (it.dev(), it.ino()) == (wanted.dev(), wanted.ino()))
-    };
+    let is_wanted = |file: &File| file.metadata().is_ok_and(|it| is_same_file(&it, &wanted));
     let ours = [duplicate(io::stdout()), duplicate(io::stderr())];
     match ours.into_iter().flatten().find(is_wanted) {
         Some(file) => Ok(file),
@@ -313,6 +310,10 @@ fn create_beside(target: &Path, mode: u32) -> Result<(File, Option<TempPath>)> {
         let _ = fchown(&file, Some(user), Some(group));
     }
     Ok((file, draft))
+}
+
+pub fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
+    (a.dev(), a.ino()) == (b.dev(), b.ino())
 }
 
 /// Whether a file belongs to this user, or to the one who ran sudo.
