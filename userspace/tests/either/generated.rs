@@ -2,21 +2,23 @@
 
 use std::fs;
 
+use crate::support::Scratch;
+use crate::support::gate::{EXACT, FAULTS};
 use crate::support::recording::{CAPTURE, Stacks};
-use crate::support::{Scratch, succeed};
 
 /// Records `./app MODE` with these flags, or with the agent.
 fn record(mode: &str, flags: &[&str]) -> Stacks {
     let scratch = Scratch::new();
     scratch.install("jit", "app");
     let mut command = match flags {
-        ["agent"] => scratch.agent(&format!("--every 1h -- ./app {mode}")),
+        ["agent"] => scratch.agent(&format!("--every 1h -e page-faults -c 1 -- ./app {mode}")),
         ["-o", name] => {
-            scratch.sysprof(&["record", "-b", crate::BACKEND, "-o", name, "./app", mode])
+            let flags = ["-qb", crate::BACKEND, "-o", name, "./app", mode];
+            scratch.sysprof(&[&["record"], &EXACT[..], &flags].concat())
         }
-        _ => scratch.recorder(&[flags, &["--", "./app", mode]].concat()),
+        _ => scratch.fault_recorder(&[flags, &["--", "./app", mode]].concat()),
     };
-    succeed(&mut command);
+    scratch.run_gated(&mut command);
     if let ["-o", name] = flags {
         fs::rename(scratch.path(name), scratch.path(CAPTURE)).unwrap();
     }
@@ -36,9 +38,7 @@ fn a_jitdump_gives_the_one_name_that_held_at_the_sample() {
     for (mode, flags) in runs {
         let stacks = record(mode, flags);
         for name in ["old", "new"] {
-            let right = stacks.count(&format!(r";run_{name};{name}_\[j\];"));
-            let all = stacks.count(&format!(r";run_{name};[^;]*_\[j\];"));
-            assert!(right > 0 && right == all, "{mode} {flags:?}:\n{stacks}");
+            stacks.assert_count(&format!(r";run_{name};{name}_\[j\];$"), 2 * FAULTS);
         }
     }
 }
@@ -46,6 +46,7 @@ fn a_jitdump_gives_the_one_name_that_held_at_the_sample() {
 #[test]
 fn a_perf_map_gives_every_name_that_may_have_held() {
     let stacks = record("map", &[]);
-    assert!(stacks.count(r";run_old;new or old_\[j\];") > 0, "{stacks}");
-    stacks.assert_never(r";run_old;new_\[j\];|;run_new;old_\[j\];");
+    // A sample has one name alone if the reader has seen the map between two of its lines.
+    stacks.assert_count(r";run_old;(new or )?old_\[j\];$", 2 * FAULTS);
+    stacks.assert_count(r";run_new;new( or old)?_\[j\];$", 2 * FAULTS);
 }

@@ -3,7 +3,8 @@
 use serde_json::Value;
 
 use crate::support::Scratch;
-use crate::support::recording::{CAPTURE, Running};
+use crate::support::gate::Gated;
+use crate::support::recording::CAPTURE;
 
 fn processes(scratch: &Scratch) -> Vec<Value> {
     let text = scratch.run(&["report", CAPTURE, "--by", "process", "-f", "json"]);
@@ -44,19 +45,22 @@ fn a_process_is_found_by_its_name_and_its_command_line_can_be_left_out() {
     // Longer than the kernel's limit on names, and unlike that of any other test.
     let name = format!("a-long-name-of-{}", std::process::id());
     scratch.install("shapes", &name);
-    let app = Running::ready(
+    let mut app = Gated::hold(
         scratch
             .command(format!("./{name}"))
-            .args(["forever", "secret"]),
+            .args(["spin", "secret"]),
     );
-    scratch.attach("-p", &name, 10);
-    let all = processes(&scratch);
-    let process = with_line(&all, &format!("./{name} forever secret"));
-    assert_eq!(process["pid"].to_string(), app.pid());
-    assert_eq!(process["parent"], std::process::id());
-    assert!(process["start_us"].is_null() && process["end_us"].is_null());
+    let pid = app.process.pid();
+    let mut reader = scratch.start_recording(&["-p", &name]);
     let message = scratch.fail(&["record", "-p", &format!("{name}0")]);
     assert!(message.contains("no running process"), "{message}");
+    app.release(1);
+    reader.end();
+    let all = processes(&scratch);
+    let process = with_line(&all, &format!("./{name} spin secret"));
+    assert_eq!(process["pid"].to_string(), pid);
+    assert_eq!(process["parent"], std::process::id());
+    assert!(process["start_us"].is_null() && process["end_us"].is_null());
     drop(app);
 
     scratch.record(&["--no-command-lines", &format!("./{name}"), "spin", "secret"]);

@@ -1,36 +1,36 @@
 //! Threads that wait.
 
 use crate::support::recording::{CAPTURE, Running, wait_until};
-use crate::support::{Scratch, succeed};
+use crate::support::{Scratch, stdout, succeed};
 
-fn scratch() -> Option<Scratch> {
-    if !nix::unistd::geteuid().is_root() {
-        eprintln!("skipped: off-cpu needs access to the kernel");
-        return None;
-    }
+fn scratch() -> Scratch {
     let scratch = Scratch::new();
     scratch.install("brief", "app");
-    Some(scratch)
+    scratch
 }
 
-/// The state and the number of context switches of each thread.
+/// The system call and the number of context switches of each thread.
 fn states(app: &Running) -> Vec<String> {
     let tasks = std::fs::read_dir(format!("/proc/{}/task", app.pid())).unwrap();
     let state = |task: std::io::Result<std::fs::DirEntry>| {
-        let status = std::fs::read_to_string(task.unwrap().path().join("status")).unwrap();
-        let is_wanted = |line: &&str| line.starts_with("State") || line.contains("ctxt_switches");
-        status.lines().filter(is_wanted).collect()
+        let task = task.unwrap().path();
+        let read = |name| std::fs::read_to_string(task.join(name)).unwrap();
+        read("syscall") + read("status").split_once("voluntary").unwrap().1
     };
     tasks.map(state).collect()
 }
 
 #[test]
+#[ignore = "it needs root"]
 fn a_hung_process_shows_where_each_thread_is_stuck_and_is_left_alone() {
-    let Some(scratch) = scratch() else { return };
+    let scratch = scratch();
     let app = Running::ready(scratch.command("./app").arg("hang"));
-    wait_until(|| states(&app).iter().all(|state| state.contains("sleeping")));
+    wait_until(|| {
+        let in_call = |state: &String| state.starts_with(|first: char| first.is_ascii_digit());
+        states(&app).iter().all(in_call)
+    });
     let before = states(&app);
-    succeed(&mut scratch.recorder(&["-e", "off-cpu", "-p", &app.pid(), "-d", "1"]));
+    succeed(&mut scratch.recorder(&["-e", "off-cpu", "-p", &app.pid(), "-d", "0.3"]));
     assert_eq!(states(&app), before);
     let stacks = scratch.stacks(&[]);
     let duration = scratch.json()["duration_us"].as_u64().unwrap();
@@ -39,9 +39,10 @@ fn a_hung_process_shows_where_each_thread_is_stuck_and_is_left_alone() {
         (";stuck_on_lock", "futex"),
         (";stuck_in_sleep", "nanosleep"),
     ] {
-        let waited = stacks.count(&format!(r"{caller};.*{call}\w*_\[k\];.*\[sleeping\];$"));
+        let waits = format!(r"{caller};.*{call}\w*_\[k\];.*\[sleeping\];$");
+        // A wait counts from the moment at which /proc was read.
         assert!(
-            waited > duration / 2 && waited <= duration,
+            (300_000..=duration).contains(&stacks.count(&waits)),
             "{caller}:\n{stacks}"
         );
     }
@@ -52,8 +53,9 @@ fn a_hung_process_shows_where_each_thread_is_stuck_and_is_left_alone() {
 }
 
 #[test]
+#[ignore = "it needs root"]
 fn threads_that_take_turns_have_no_more_wall_time_than_there_was() {
-    let Some(scratch) = scratch() else { return };
+    let scratch = scratch();
     succeed(&mut scratch.recorder(&["-e", "wall", "--unwind", "fp", "./app", "ping-pong"]));
     let report = scratch.json();
     let [wall, duration] = ["weight", "duration_us"].map(|key| report[key].as_u64().unwrap());
@@ -62,13 +64,31 @@ fn threads_that_take_turns_have_no_more_wall_time_than_there_was() {
 }
 
 #[test]
-fn a_wait_for_a_lock_has_the_stack_that_let_go_of_it() {
-    let Some(scratch) = scratch() else { return };
-    succeed(&mut scratch.recorder(&["-e", "off-cpu", "./app", "hold"]));
+#[ignore = "it needs root"]
+fn a_wait_lasts_as_long_as_it_took_and_has_the_stack_that_ended_it() {
+    let scratch = Scratch::new();
+    scratch.install("waits", "app");
+    let bounds = stdout(&mut scratch.recorder(&["-ecpu", "-eoff-cpu", "./app", "block"]));
+    let bounds: Vec<u64> = bounds
+        .split_whitespace()
+        .map(|it| it.parse().unwrap())
+        .collect();
+    let stacks = scratch.stacks(&["-e", "off-cpu"]);
+    for (index, function) in ["doze", "contend"].into_iter().enumerate() {
+        let slept = stacks.count(&format!(
+            r";waiter;{function};.*schedule_\[k\];\[sleeping\];$"
+        ));
+        assert!(
+            (bounds[index]..=bounds[index + 2]).contains(&slept),
+            "{function}: {bounds:?}\n{stacks}"
+        );
+    }
+    assert_eq!(scratch.json()["event"], "wall");
+
     let text = scratch.run(&["report", CAPTURE, "-f", "waits", "--json"]);
     let report: serde_json::Value = serde_json::from_str(&text).unwrap();
     let mut places = report["waits"].as_array().unwrap().iter();
-    let place = places.find(|place| place["stack"].to_string().contains("stuck_on_lock"));
+    let place = places.find(|place| place["stack"].to_string().contains("contend"));
     let waker = &place.unwrap()["longest"]["waker"];
     assert!(waker["stack"].to_string().contains("hold_lock"), "{text}");
     assert_eq!(waker["thread"]["pid"], waker["thread"]["tid"]);

@@ -59,20 +59,23 @@ fn with_its_units_capabilities_it_follows_another_users_process_from_a_unit_into
         CAPTURE,
     ]);
     let mut agent = Running::start(&mut command);
-    app.let_work(1.0);
-    scratch.wait_for_more("cuts_total", 3);
+    let wait_for = |filter: &[&str], pattern: &str| {
+        wait_until(|| scratch.stacks(filter).count(pattern) > 0);
+    };
+    scratch.wait_for_more("cuts_total", 1);
+    wait_for(&["--unit", "web"], ";spin;");
     shell(
         &scratch,
         &format!("echo {} >{container}/cgroup.procs", app.pid()),
     );
-    app.let_work(1.0);
-    scratch.wait_for_more("cuts_total", 3);
+    wait_for(&["--container", &id[..12]], ";spin;");
+    wait_for(&[], r"(syscall|el0_svc)\w*_\[k\]");
     agent.end();
 
     let in_unit = scratch.stacks(&["--unit", "web"]);
     let in_container = scratch.stacks(&["--container", &id[..12]]);
     for stacks in [&in_unit, &in_container] {
-        stacks.assert_always("", "^app;_start;.*;main;spin;");
+        stacks.assert_all(";spin;", "^app;_start;.*;main;spin;");
     }
     assert_eq!(
         in_unit.total() + in_container.total(),
@@ -88,7 +91,6 @@ fn with_its_units_capabilities_it_follows_another_users_process_from_a_unit_into
             .groups(&[CAPTURE, "--by", "container"])
             .contains(&(id, in_container.total()))
     );
-    assert!(scratch.stacks(&[]).count(r"(syscall|el0_svc)\w*_\[k\]") > 0);
 }
 
 #[test]
@@ -149,6 +151,6 @@ fn a_full_disk_a_step_of_the_clock_and_a_cpu_going_offline_are_logged_and_outliv
             "--until",
             "now",
         ]);
-        last.assert_always("", "^app;_start;.*;main;spin;");
+        last.assert_all(";spin;", "^app;_start;.*;main;spin;");
     }
 }

@@ -34,7 +34,7 @@ impl Tracer {
         fs::write(&trace, "").unwrap();
         // A reader on CPU 1 would read its counters with no call.
         let mut reader = scratch.command("taskset");
-        reader.args(["1", BINARY, "record", "-o", CAPTURE, "-F100", "-d1.5"]);
+        reader.args(["1", BINARY, "record", "-o", CAPTURE, "-F100", "-d0.7"]);
         succeed(reader.args(arguments));
         let trace = fs::read_to_string(trace).unwrap();
         DISTURBANCES.map(|name| trace.contains(name))
@@ -76,19 +76,18 @@ fn what_is_mapped_on_such_a_cpu_is_known_after_its_hotplug() {
         let mut reader = Running::start(&mut scratch.recorder(&["-q", "-b", backend, "-a", "-C0"]));
         wait_until(|| scratch.path(CAPTURE).exists());
         // The reader is stopped, so that it never sees the CPU offline.
-        reader.signal(Signal::SIGSTOP);
+        reader.stop();
         shell(
             &scratch,
             "cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online",
         );
         reader.signal(Signal::SIGCONT);
         let app = spin_on_cpu_1(&scratch);
-        app.let_work(1.0);
         shell(&scratch, &format!("taskset -p 1 {}", app.pid()));
-        app.let_work(1.0);
+        scratch.wait_for_sample(";spin;");
         reader.signal(Signal::SIGINT);
         assert!(reader.0.wait().unwrap().success());
         let stacks = scratch.stacks(&[]);
-        stacks.assert_always(";spin;", "^app;_start;.*;main;spin;");
+        stacks.assert_all(";spin;", "^app;_start;.*;main;spin;");
     }
 }

@@ -2,13 +2,14 @@
 
 use std::fs;
 
-use nix::sys::signal::Signal;
-
+use crate::support::gate::{EXACT, FAULTS, Gated};
 use crate::support::python::{check_chains, pythons};
-use crate::support::recording::{CAPTURE, Running, wait_until};
-use crate::support::{Scratch, succeed};
+use crate::support::recording::{CAPTURE, Running, Stacks};
+use crate::support::{BINARY, Scratch};
 
 const SPIN: &str = r"spin \(shapes\.py\)_\[p\]";
+/// The end of the stacks of `shapes.py`'s own faults.
+const IN_READV: &str = r"sys_readv_\[k\];.*";
 
 fn with_shapes() -> Scratch {
     let scratch = Scratch::new();
@@ -17,10 +18,26 @@ fn with_shapes() -> Scratch {
 }
 
 #[test]
-fn short_calls_come_out_in_their_ratio_and_in_no_impossible_stack() {
+fn short_calls_come_out_in_no_impossible_stack() {
     for python in pythons() {
         check_chains(&python, &[]);
     }
+}
+
+/// A lost sample could take a function's names with it, and a fork's faults come with no gate. So the
+/// reader shares the script's CPU, and has priority.
+fn record_shapes(scratch: &Scratch, python: &str) -> Stacks {
+    let mut command = scratch.command("taskset");
+    command.args(["1", python, "-S", "shapes.py"]);
+    let mut script = Gated::hold(&mut command);
+    let mut command = scratch.command("taskset");
+    command.args([
+        "1", "chrt", "-f", "1", BINARY, "record", "-qo", CAPTURE, "-bmodule",
+    ]);
+    let mut reader = Running::start(command.args(EXACT).args(["-p", &script.process.pid()]));
+    script.serve(&reader.pid());
+    reader.end();
+    scratch.stacks(&["--focus", "sys_readv"])
 }
 
 #[test]
@@ -28,8 +45,7 @@ fn each_kind_of_frame_is_under_its_callers() {
     for python in pythons() {
         eprintln!("{}", python.path);
         let scratch = with_shapes();
-        let arguments = ["--", &python.path, "-S", "shapes.py"];
-        let all = scratch.record_until(60, r";produce \(", |_| scratch.recorder(&arguments));
+        let all = record_shapes(&scratch, &python.path);
         let stacks = all.in_python();
         // 3.10 keeps no qualified names.
         let class = if python.minor >= 11 { r"Shape\." } else { "" };
@@ -47,23 +63,14 @@ fn each_kind_of_frame_is_under_its_callers() {
             if calls == "in_child" && cfg!(target_arch = "aarch64") {
                 continue;
             }
-            let innermost = calls.rsplit(';').next().unwrap();
-            let whole = format!("^<module>;main;{calls};spin;$");
-            stacks.assert_always(&format!("{innermost};spin;"), &whole);
+            stacks.assert_faults(&format!("^<module>;main;{calls};spin;"));
         }
-        stacks.assert_never("call_odd;made_evn|call_evn;made_odd");
-        stacks.assert_always(
-            "in_thread;spin",
-            r"_bootstrap_inner;(Thread\.)?run;in_thread;spin;$",
-        );
-        all.assert_always(
-            &format!("descend.*{SPIN}"),
-            r"^[^;]*;\[truncated\];.*descend",
-        );
+        stacks.assert_faults(r"_bootstrap_inner;(Thread\.)?run;in_thread;spin;");
+        all.assert_faults(&format!(r"^[^;]*;\[truncated\];.*descend.*{SPIN}.*"));
         // `sorted` is C, and so has a call of the eval loop on either side.
-        let through_c =
-            r";_start;.*;main \(shapes.py\)_\[p\];[^(]+;_PyEval_EvalFrameDefault;key \(";
-        all.assert_always(r";key \(", through_c);
+        all.assert_faults(
+            r";_start;.*;main \(shapes.py\)_\[p\];[^(]+;_PyEval_EvalFrameDefault;key \(.*",
+        );
 
         let report = |flags: &[&str]| scratch.run(&[&["report", CAPTURE], flags].concat());
         assert!(!report(&[]).contains("_PyEval_"));
@@ -71,7 +78,7 @@ fn each_kind_of_frame_is_under_its_callers() {
         let lines = report(&["-f", "lines", "--function", "^spin"]);
         let hot = lines.lines().find(|line| line.contains("# the hot line"));
         assert!(
-            hot.is_some_and(|line| line.contains("shapes.py:13")),
+            hot.is_some_and(|line| line.contains("shapes.py:14")),
             "{lines}"
         );
     }
@@ -80,16 +87,16 @@ fn each_kind_of_frame_is_under_its_callers() {
 #[test]
 fn a_wait_and_a_read_from_disk_have_the_function_that_asked() {
     let scratch = Scratch::new();
-    let script = "import time\n\
+    let script = "import os, time\n\
                   def load(): open('disk/file', 'rb').read()\n\
                   def nap(): time.sleep(0.1)\n\
-                  time.sleep(1); nap(); load()";
+                  os.write(0, b'.'); os.read(0, 1); nap(); load()";
     fs::write(scratch.path("reader.py"), script).unwrap();
     let shell = "mkfs.ext2 -qF /dev/vda 64M && mkdir disk && mount /dev/vda disk && \
                  head -c 1M /dev/zero >disk/file && umount disk && mount /dev/vda disk && \
-                 exec \"$0\" record -b module -e disk,off-cpu -o capture -- /usr/bin/python3 -S reader.py";
-    let arguments = ["--mount", "sh", "-c", shell, crate::support::BINARY];
-    succeed(scratch.command("unshare").args(arguments));
+                 exec \"$0\" record -qb module -e disk,off-cpu -o capture -- /usr/bin/python3 -S reader.py";
+    let arguments = ["--mount", "sh", "-c", shell, BINARY];
+    scratch.run_gated(scratch.command("unshare").args(arguments));
     let waits = scratch.stacks(&["-e", "off-cpu"]);
     let napping = r"nap \(reader\.py\)_\[p\];.*\[sleeping\]";
     assert!(waits.count(napping) > 0, "{waits}");
@@ -106,19 +113,23 @@ fn a_wait_and_a_read_from_disk_have_the_function_that_asked() {
 #[test]
 fn a_running_interpreter_of_any_name_in_a_container_has_its_frames() {
     let scratch = with_shapes();
-    let shell = "mkdir own && mount -t tmpfs none own && cp /usr/bin/python3 own/app && \
-                 PYTHONHOME=/usr exec own/app -S shapes.py forever";
+    let shell = "mkdir -p own && mount -t tmpfs none own && cp /usr/bin/python3 own/app && \
+                 PYTHONHOME=/usr exec own/app -S shapes.py";
     let mut command = scratch.command("unshare");
     command.args(["--mount", "--pid", "--kill-child", "sh", "-c", shell]);
-    let _running = Running::ready(command.env("WORK", "1"));
+    let mut script = Gated::hold(command.env("FAULTS", "100"));
+    script.release(1);
+    let mut record = |arguments: &[&str]| {
+        let mut reader = scratch.start_recording(arguments);
+        script.release_paced(FAULTS, &reader);
+        reader.end();
+        scratch.stacks(&[])
+    };
     for target in [&["-p", "app"][..], &["-a"]] {
-        scratch.record_until(50, &format!("^app;.*{SPIN}"), |work| {
-            scratch.recorder(&[target, &["-d", work]].concat())
-        });
+        record(target).assert_faults(&format!("^app;.*{SPIN};.*{IN_READV}"));
     }
-    let stacks = scratch.record_until(50, "_PyEval_", |work| {
-        scratch.recorder(&["--runtimes", "off", "-p", "app", "-d", work])
-    });
+    let stacks = record(&["--runtimes", "off", "-p", "app"]);
+    stacks.assert_faults(&format!(";_PyEval_.*{IN_READV}"));
     stacks.assert_never(r"_\[p\]");
     assert!(scratch.notes().contains("--runtimes off"));
 }
@@ -126,22 +137,15 @@ fn a_running_interpreter_of_any_name_in_a_container_has_its_frames() {
 #[test]
 fn names_outlive_a_killed_script_and_a_killed_recorder() {
     let scratch = with_shapes();
-    let mut command = scratch.command("/usr/bin/python3");
-    let script = Running::ready(
-        command
-            .args(["-S", "shapes.py", "forever"])
-            .env("WORK", "1"),
+    let mut script = Gated::hold(
+        scratch
+            .command("/usr/bin/python3")
+            .args(["-S", "shapes.py"]),
     );
-    let recorder = Running::start(&mut scratch.recorder(&["-q", "-p", &script.pid()]));
-    let size = || fs::metadata(scratch.path(CAPTURE)).map_or(0, |file| file.len());
-    // The first blocks may be from before the interpreter was recognised.
-    for _ in 0..6 {
-        let before = size();
-        wait_until(|| size() > before);
-    }
-    recorder.signal(Signal::SIGKILL);
-    drop(recorder);
-    drop(script);
+    let reader = scratch.start_recording(&["-p", &script.process.pid()]);
+    script.release_paced(2, &reader);
+    scratch.wait_for_sample(IN_READV);
+    drop((reader, script));
     fs::remove_file(scratch.path("shapes.py")).unwrap();
-    assert!(scratch.stacks(&[]).count(SPIN) > 0);
+    (scratch.stacks(&[])).assert_count(&format!("{SPIN};.*{IN_READV}"), 1);
 }

@@ -42,19 +42,19 @@ impl Drop for Setting {
 #[test]
 fn system_wide_kernel_frames_are_under_the_user_frames_that_called_them() {
     let scratch = scratch();
-    for (backend, unwind) in [("module", "auto"), ("module", "fp"), ("perf", "auto")] {
-        let command = |_: &str| {
-            scratch.recorder(&["-b", backend, "--unwind", unwind, "-a", "./app", "kernel"])
-        };
-        let stacks = scratch.record_until(10, r"sys_mincore_\[k\]", command);
-        let caller = if unwind == "auto" { "call_kernel;" } else { "" };
-        let entry = if cfg!(target_arch = "aarch64") {
-            r"el0t_64_sync_\[k\];el0t_64_sync_handler_\[k\];el0_svc_\[k\]"
-        } else {
-            r"entry_SYSCALL_64\w*_\[k\];do_syscall_64_\[k\]"
-        };
-        let whole = format!("^app;.*;main;{caller}mincore;{entry};.*sys_mincore_");
-        stacks.assert_always(r"sys_mincore_\[k\]", &whole);
+    let entry = if cfg!(target_arch = "aarch64") {
+        r"el0t_64_sync_\[k\];el0t_64_sync_handler_\[k\];el0_svc_\[k\]"
+    } else {
+        r"entry_SYSCALL_64\w*_\[k\];do_syscall_64_\[k\]"
+    };
+    let whole = |caller| format!("^app;.*;main;{caller}mincore;{entry};.*sys_mincore_.*");
+    for backend in BACKENDS {
+        succeed(&mut scratch.recorder(&["-b", backend, "-a", "./app", "kernel"]));
+        (scratch.stacks(&[])).assert_all(r"sys_mincore_\[k\]", &whole("call_kernel;"));
+    }
+    for (unwind, caller) in [("auto", "call_kernel;"), ("fp", "")] {
+        let stacks = scratch.record(&["--unwind", unwind, "-a", "./app", "kernel"]);
+        stacks.assert_faults(&whole(caller));
     }
 }
 
@@ -104,11 +104,10 @@ fn delivered_and_lost_add_up_to_what_the_module_produced() {
         );
         shell(&scratch, &line).trim().parse().unwrap()
     };
-    reader.signal(Signal::SIGSTOP);
+    reader.stop();
     let before = produced();
-    std::thread::sleep(std::time::Duration::from_secs(1));
     wait_until(|| produced() > before + 600);
-    app.signal(Signal::SIGSTOP);
+    app.stop();
     wait_until(|| {
         fs::read_to_string(format!("/proc/{}/wchan", app.pid())).unwrap() == "do_signal_stop"
     });
@@ -143,20 +142,11 @@ fn a_cgroup_or_a_cpu_narrows_the_whole_system() {
             .status
             .success()
     });
-    let _outsider =
-        Running::ready(
-            scratch
-                .command("taskset")
-                .args(["-c", "1", "./outsider", "forever"]),
-        );
-    let line = "echo $$ >tree/group/cgroup.procs; exec taskset -c 0 ./app spin";
+    let line = "taskset -c 1 ./outsider spin; echo $$ >tree/group/cgroup.procs; exec taskset -c 0 ./app spin";
     for backend in BACKENDS {
         for target in [["--cgroup", "tree/group"], ["-aC", "0"]] {
-            let command = |_: &str| {
-                scratch.recorder(&["-b", backend, target[0], target[1], "sh", "-c", line])
-            };
-            let stacks = scratch.record_until(20, ";spin;", command);
-            stacks.assert_always(";spin;", "^app;_start;.*;main;spin;");
+            let stacks = scratch.record(&["-b", backend, target[0], target[1], "sh", "-c", line]);
+            stacks.assert_faults("^app;_start;.*;main;spin;");
             stacks.assert_never("^outsider;");
         }
     }
@@ -169,18 +159,14 @@ fn a_container_that_is_gone_keeps_its_programs_and_generated_names() {
     scratch.install("lives", "app");
     let inside = "mount -t tmpfs none /tmp; cp app /tmp/app; /tmp/app generate";
     let stacks = scratch.record(&["unshare", "--mount", "--pid", "--fork", "sh", "-c", inside]);
-    stacks.assert_always(
-        r"_\[j\];",
-        r"^app;_start;.*;main;generate;JS:made:here a\.js:1 or outdated_\[j\];",
-    );
+    stacks.assert_faults(r"^app;_start;.*;main;generate;JS:made:here a\.js:1 or outdated_\[j\];");
 }
 
 #[test]
 fn hidden_kernel_addresses_give_one_frame_and_a_hint() {
     let (scratch, _hidden) = (scratch(), Setting::new("kptr_restrict", "2"));
-    let stacks = scratch.record_until(20, r";mincore;\[kernel\]_\[k\];$", |_| {
-        scratch.recorder(&["./app", "kernel"])
-    });
+    let stacks = scratch.record(&["./app", "kernel"]);
+    stacks.assert_faults(r";mincore;\[kernel\]_\[k\];");
     stacks.assert_never(r"_\[k\];.*_\[k\];");
     assert!(
         scratch
@@ -192,9 +178,7 @@ fn hidden_kernel_addresses_give_one_frame_and_a_hint() {
 #[test]
 fn a_vmlinux_names_the_kernel_if_it_is_the_one_that_ran() {
     let scratch = scratch();
-    scratch.record_until(10, "sys_mincore", |_| {
-        scratch.recorder(&["./app", "kernel"])
-    });
+    scratch.record(&["./app", "kernel"]);
     let _hidden = Setting::new("kptr_restrict", "2");
     let vmlinux = shell(&scratch, "printf /lib/modules/$(uname -r)/build/vmlinux");
     let report = |file: &str| scratch.run(&["report", CAPTURE, "-fflat", "--vmlinux", file]);
@@ -219,17 +203,13 @@ fn a_really_full_disk_ends_an_endless_recording_with_a_whole_copy_and_a_part_tha
     assert!(message.contains("No space left"), "{message}");
     let whole = succeed(&mut scratch.sysprof(&["report", "capture.1.sysprof"]));
     assert!(message.contains("capture.1.sysprof") && whole.stderr.is_empty());
-    scratch.stacks(&[]).assert_always(";spin;", ";main;spin;");
+    scratch.stacks(&[]).assert_all(";spin;", ";main;spin;");
 }
 
 #[test]
 fn compare_sets_the_backends_side_by_side() {
     let scratch = scratch();
-    let output = succeed(
-        scratch
-            .sysprof(&["compare", "-r2", "-fjson", "./app", "shares"])
-            .env("WORK", "1"),
-    );
+    let output = succeed(&mut scratch.sysprof(&["compare", "-r2", "-fjson", "./app", "shares"]));
     let result: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!(
         [
@@ -264,8 +244,8 @@ fn top_of_the_whole_system_puts_a_spinning_function_first() {
             "top",
             "-b",
             backend,
-            "-n3",
-            "-d2",
+            "-n2",
+            "-d1",
             "-F200",
             "-ecpu",
             "-etask-clock",

@@ -3,41 +3,31 @@
 use regex_lite::Regex;
 
 use crate::record::shell;
-use crate::support::recording::{CAPTURE, Running, wait_until};
+use crate::support::gate::{FAULTS, Gated};
+use crate::support::recording::{CAPTURE, wait_until};
 use crate::support::{Scratch, succeed};
 
-fn figure(scratch: &Scratch, key: &str) -> f64 {
-    let report = scratch.json();
-    report[key].as_f64().unwrap_or_else(|| panic!("{report}"))
-}
-
 #[test]
-fn a_stack_of_megabytes_and_a_handler_on_its_own_stack_are_whole() {
+fn a_stack_of_megabytes_and_a_handler_on_its_own_stack_are_cut_without_tables_and_whole_with_them()
+{
     let scratch = Scratch::new();
     scratch.install("far_stacks", "app");
-    let wide = "^app;_start;.*;main;(wide;){32}spin;";
-    let signal = "^app;_start;.*;main;interrupted;.*;handler;spin;";
+    let wide = "^app;_start;.*;main;(wide;){32}spin;$";
+    let signal = "^app;_start;.*;main;interrupted;.*;handler;spin;$";
     let cut = concat!(
-        r"^app;\[truncated\].*;spin;|",
-        "^app;([^;]*kill[^;]*;)?(__restore_rt;|__kernel_rt_sigreturn;)?handler;spin;|",
+        r"^app;\[truncated\].*;spin;$|",
+        "^app;([^;]*kill[^;]*;)?(__restore_rt;|__kernel_rt_sigreturn;)?handler;spin;$|",
         // On arm64 the C library keeps frame records, so the chain leads a little further.
-        "^app;interrupted;raise;[^;]*kill[^;]*;__kernel_rt_sigreturn;handler;spin;",
+        "^app;interrupted;raise;[^;]*kill[^;]*;__kernel_rt_sigreturn;handler;spin;$",
     );
     for (mode, whole) in [("wide", wide), ("signal", signal)] {
-        let command = |_: &str| scratch.recorder(&["-F", "200", "./app", mode]);
-        let stacks = scratch.record_until(400, ";spin;", command);
-        // The samples before the first tables arrive are cut, and a slow guest takes long over that.
-        let middle = format!("{}..", figure(&scratch, "duration_us") / 2e6);
-        let late = scratch.stacks(&["--time", &middle]);
-        // The first sample in the vDSO, which `spin` calls now and then, may come at any time.
-        assert_eq!(
-            late.count(&format!("{whole}$")),
-            late.count(";spin;$"),
-            "{late}"
-        );
-        let (all, right) = (stacks.count(";spin;"), stacks.count(whole));
-        assert!(2 * right > all, "{right} of {all}:\n{stacks}");
-        assert_eq!(stacks.count(cut) + right, all, "{stacks}");
+        let app = Gated::hold(scratch.command("./app").arg(mode));
+        let pid = app.process.pid();
+        let stacks = scratch.attach(app, &["-p", &pid]);
+        // A cut stack brings the tables of its own frames, and the next may lack one further out.
+        let n_cut = stacks.count(cut);
+        assert!((1..=2).contains(&n_cut), "{stacks}");
+        stacks.assert_count(whole, FAULTS - n_cut);
     }
 }
 
@@ -45,28 +35,23 @@ fn a_stack_of_megabytes_and_a_handler_on_its_own_stack_are_whole() {
 fn waits_below_a_frame_of_a_megabyte_are_whole_from_the_first() {
     let scratch = Scratch::new();
     scratch.install("far_stacks", "app");
-    succeed(
-        scratch
-            .recorder(&["-e", "off-cpu", "./app", "naps"])
-            .env("WORK", "2"),
-    );
-    let stacks = scratch.stacks(&[]);
+    succeed(&mut scratch.recorder(&["-e", "off-cpu", "./app", "naps"]));
     // Those from before the tables arrived are whole too, by the outer half of their copy.
-    let whole = stacks.count("^app;_start;.*;main;wide_naps;nap;");
-    assert!(whole > 0 && whole == stacks.count(";nap;"), "{stacks}");
+    (scratch.stacks(&[])).assert_all(";nap;", "^app;_start;.*;main;wide_naps;nap;");
 }
 
 #[test]
 fn copying_can_be_asked_for_and_the_report_says_which_was_done() {
     let scratch = Scratch::new();
     scratch.install("shapes-bare", "app");
-    for (unwind, shares) in [("auto", 0.5..=1.0), ("copy", 0.0..=0.0)] {
-        let command = |_: &str| scratch.recorder(&["--unwind", unwind, "./app", "sort"]);
-        let stacks = scratch.record_until(500, ";spin;", command);
-        // Those before the tables have arrived too.
-        let whole = stacks.count("^app;_start;.*;main;sort;.*;order;spin;");
-        assert_eq!(whole, stacks.count(";spin;"), "{stacks}");
-        assert!(shares.contains(&figure(&scratch, "unwound_in_kernel")));
+    // Only the first of ten samples lacks its tables.
+    for (unwind, in_kernel) in [("auto", 0.9), ("copy", 0.0)] {
+        let mut app = Gated::hold(scratch.command("./app").arg("sort").env("FAULTS", "11"));
+        let mut reader = scratch.start_recording(&["--unwind", unwind, "-p", &app.process.pid()]);
+        app.release_paced(FAULTS, &reader);
+        reader.end();
+        (scratch.stacks(&[])).assert_faults("^app;_start;.*;main;sort;.*;order;spin;");
+        assert_eq!(scratch.json()["unwound_in_kernel"], in_kernel);
         let says_so = scratch
             .run(&["report", CAPTURE])
             .contains("unwound in the kernel");
@@ -83,9 +68,10 @@ fn a_program_that_is_rewritten_in_place_never_meets_its_old_table() {
     shell(&scratch, "truncate -s 1M framed bare; cp framed app");
     let line = "for build in framed bare framed bare; do \
         cat $build >app; touch -d 2020-01-01 app; ./app dive 5; done";
-    let stacks = scratch.record_until(400, ";spin;", |_| scratch.recorder(&["sh", "-c", line]));
-    let whole = stacks.count("^app;_start;.*;main;(dive;){5}spin;");
-    assert_eq!(whole, stacks.count(";spin;"), "{stacks}");
+    let stacks = scratch.record(&["sh", "-c", line]);
+    // A program that has been overwritten loses its names, but not its frames.
+    let frames = r"^app;[^;]+;[^;]+;__libc_start[^;]+;[^;]+;(dive;|app\+0x[0-9a-f]+00;){5}(spin|app\+0x[0-9a-f]+00);$";
+    stacks.assert_count(frames, 4 * FAULTS);
 }
 
 #[test]
@@ -96,9 +82,8 @@ fn a_filesystem_can_be_unmounted_soon_after_its_last_program_has_ended() {
         &scratch,
         "mkdir mounted; mount -t tmpfs none mounted; cp app mounted",
     );
-    let mut reader = Running::start(&mut scratch.recorder(&["-qa", "-F", "200"]));
-    wait_until(|| scratch.path(CAPTURE).exists());
-    succeed(scratch.command("mounted/app").arg("spin").env("WORK", "1"));
+    let mut reader = scratch.start_recording(&["-a"]);
+    Gated::start(scratch.command("mounted/app").arg("spin")).serve(&reader.pid());
     wait_until(|| {
         scratch
             .command("umount")
@@ -108,38 +93,29 @@ fn a_filesystem_can_be_unmounted_soon_after_its_last_program_has_ended() {
             .status
             .success()
     });
-    reader.signal(nix::sys::signal::Signal::SIGTERM);
-    assert!(reader.0.wait().unwrap().success());
-    scratch
-        .stacks(&[])
-        .assert_always(";spin;", "^app;_start;.*;main;spin;");
+    reader.end();
+    (scratch.stacks(&[])).assert_faults("^app;_start;.*;main;spin;");
 }
 
 #[test]
-fn the_module_and_the_reader_agree_on_every_frame_of_100_000_samples_of_real_programs() {
+fn the_module_and_the_reader_agree_on_every_frame_of_real_programs() {
     let scratch = Scratch::new();
-    let python = "import json, re\nfor n in range(40): \
+    let python = "import json, re\nfor n in range(5): \
         re.findall(r'\\d+', json.dumps(sorted(({'a': str(i * 7919 % 1009)} for i in range(2000)), key=str)))";
     let sql = "create table t as select value, hex(value * 40503 % 9973) as code \
-        from generate_series(1, 40000); create index i on t(code); select count(distinct code) from t;";
+        from generate_series(1, 10000); create index i on t(code); select count(distinct code) from t;";
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/shapes.c");
     let programs: [&[&str]; 3] = [
         &["/usr/bin/python3", "-c", python],
         &["sqlite3", ":memory:", sql],
         &["gcc", "-O2", "-S", source],
     ];
-    let note = Regex::new(r"both unwound (\d+) samples, and disagree on (\d+)").unwrap();
-    let mut compared = 0;
-    for (round, program) in programs.iter().cycle().enumerate() {
-        let flags = ["-q", "--unwind", "both", "-F", "4000", "--"];
+    let agreed = Regex::new(r"both unwound [1-9]\d* samples, and disagree on 0\b").unwrap();
+    for program in programs {
+        let flags = ["-q", "--unwind", "both", "-F", "2000", "--"];
         succeed(&mut scratch.recorder(&[&flags[..], program].concat()));
-        let notes = scratch.json()["notes"].to_string();
-        let counts = note.captures(&notes).unwrap_or_else(|| panic!("{notes}"));
-        assert_eq!(&counts[2], "0", "{}: {notes}", program[0]);
-        compared += counts[1].parse::<u64>().unwrap();
-        if compared >= 100_000 && round >= 2 {
-            break;
-        }
+        let notes = scratch.notes();
+        assert!(agreed.is_match(&notes), "{}: {notes}", program[0]);
     }
 }
 

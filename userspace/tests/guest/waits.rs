@@ -3,8 +3,9 @@
 use std::fs;
 
 use crate::record::{BACKENDS, shell};
+use crate::support::gate::Gated;
 use crate::support::recording::CAPTURE;
-use crate::support::{Scratch, stdout, succeed};
+use crate::support::{Scratch, succeed};
 
 /// A scratch folder with `app`, and the virtio disk mounted at `disk`.
 struct Disk(Scratch);
@@ -98,8 +99,9 @@ fn the_module_names_the_file_of_a_cold_read_and_counts_its_bytes_and_perf_says_t
         "{stacks}"
     );
     let counted = bytes_of_file(&disk.0);
+    // The device reads the filesystem's own blocks too.
     assert!(
-        counted.abs_diff(by_device) * 10 <= by_device,
+        counted == 8192 * 4096 && counted <= by_device,
         "{counted} against {by_device}"
     );
     succeed(
@@ -108,31 +110,6 @@ fn the_module_names_the_file_of_a_cold_read_and_counts_its_bytes_and_perf_says_t
             .recorder(&["-b", "perf", "-edisk", "./app", "read", "disk/file"]),
     );
     assert!(disk.0.run(&["report", CAPTURE]).contains("need the module"));
-}
-
-#[test]
-fn waits_are_weighed_by_the_microseconds_that_they_took() {
-    let scratch = Scratch::new();
-    scratch.install("waits", "app");
-    for backend in BACKENDS {
-        let times =
-            stdout(&mut scratch.recorder(&["-b", backend, "-ecpu", "-eoff-cpu", "./app", "block"]));
-        let stacks = scratch.stacks(&["-e", "off-cpu"]);
-        for (function, seconds) in ["doze", "contend"]
-            .into_iter()
-            .zip(times.split_whitespace())
-        {
-            let slept = stacks.count(&format!(
-                r";waiter;{function};.*schedule_\[k\];\[sleeping\];$"
-            ));
-            let error = slept as f64 / 1e6 - seconds.parse::<f64>().unwrap();
-            assert!(
-                (-0.1..0.01).contains(&error),
-                "{backend}, {function}: {times}{stacks}"
-            );
-        }
-        assert_eq!(scratch.json()["event"], "wall");
-    }
 }
 
 #[test]
@@ -153,11 +130,9 @@ fn preemption_is_kept_apart_from_sleep() {
             line,
         ]));
         let stacks = scratch.stacks(&[]);
-        stacks.assert_always(";spin;.*preempt", r";main;spin;.*;\[preempted\];$");
-        assert!(
-            stacks.count(r";spin;.*\[preempted\]") > 10 * stacks.count(r";spin;.*\[sleeping\]"),
-            "{stacks}"
-        );
+        // An interrupt takes the CPU from it. Only a page fault can make it sleep.
+        let interrupt = r";spin;(asm_sysvec|asm_common_interrupt|el0t_64_irq)";
+        stacks.assert_all(interrupt, &format!(r";main{interrupt}.*;\[preempted\];$"));
     }
 }
 
@@ -166,18 +141,13 @@ fn a_burst_of_faults_is_delivered_or_counted() {
     let scratch = Scratch::new();
     scratch.install("waits", "app");
     for backend in BACKENDS {
-        succeed(&mut scratch.recorder(&[
-            "-b",
-            backend,
-            "-epage-faults",
-            "-c1",
-            "./app",
-            "fresh",
-            "100000",
-        ]));
+        let mut app = Gated::hold(scratch.command("./app").args(["fresh", "10000"]));
+        let mut reader = scratch.start_recording(&["-b", backend, "-p", &app.process.pid()]);
+        app.release(1);
+        reader.end();
         let report = scratch.json();
-        let all = report["samples"].as_u64().unwrap() + report["lost"].as_u64().unwrap();
-        // Starting the program takes a few dozen more.
-        assert!((100_000..100_200).contains(&all), "{backend}: {all}");
+        let [samples, lost] = ["samples", "lost"].map(|key| report[key].as_u64().unwrap());
+        assert_eq!(samples + lost, 10_000, "{backend}");
+        scratch.stacks(&[]).assert_count(";main;touch;$", samples);
     }
 }

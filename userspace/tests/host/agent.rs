@@ -27,15 +27,14 @@ fn every_reading_command_takes_a_period_of_the_folder() {
     scratch.install("shapes", "app");
     let start = now();
     let script = "./app spin; date +@%s.%N >middle; ./app sort";
-    succeed(scratch.agent("--every 0.25 --").args(["sh", "-c", script]));
+    let mut agent = scratch.agent("--every 0.1 -e page-faults -c 1 --");
+    scratch.run_gated(agent.args(["sh", "-c", script]).env("FAULTS", "50"));
     let middle = fs::read_to_string(scratch.path("middle")).unwrap();
     let middle = middle.trim();
     let before = scratch.stacks(&["--since", &start, "--until", middle]);
     let after = scratch.stacks(&["--since", middle]);
-    assert!(
-        before.count(";main;spin;") > 20 && after.count("qsort") > 20,
-        "{before}{after}"
-    );
+    before.assert_count(";main;spin;$", 50);
+    after.assert_count("qsort.*;spin;$", 50);
     before.assert_never("qsort");
     after.assert_never(";main;spin;");
     assert_eq!(
@@ -120,9 +119,10 @@ fn the_folder_keeps_within_its_size_and_has_one_agent() {
 fn a_file_with_too_much_debug_information_keeps_its_functions_and_is_named() {
     let scratch = Scratch::new();
     scratch.install("shapes-debug", "app");
-    succeed(&mut scratch.agent("--max-debug-info 1k -- ./app inline"));
+    scratch
+        .run_gated(&mut scratch.agent("--max-debug-info 1k -e page-faults -c 1 -- ./app inline"));
     let stacks = scratch.stacks(&[]);
-    assert!(stacks.count(";main;") > 10, "{stacks}");
+    stacks.assert_faults(";main;outer;");
     stacks.assert_never(r"_\[i\]");
     assert!(
         scratch.notes().contains("app has no lines"),
@@ -135,12 +135,12 @@ fn a_file_with_too_much_debug_information_keeps_its_functions_and_is_named() {
 fn a_replay_gives_each_cpu_its_rate_and_the_captures_stacks() {
     let scratch = Scratch::new();
     scratch.install("shapes", "app");
-    scratch.record(&["./app", "spin"]);
+    succeed(&mut scratch.recorder(&["./app", "spin"]));
     fs::rename(scratch.path(CAPTURE), scratch.path("played")).unwrap();
     succeed(&mut scratch.agent("--replay played --replay-cpus 4 -d 0.5"));
     scratch
         .stacks(&[])
-        .assert_always(";spin;", "^replay;_start;.*;main;spin;");
+        .assert_all(";spin;", "^replay;_start;.*;main;spin;");
     let seconds = scratch.json()["duration_us"].as_f64().unwrap() / 1e6;
     let cpus = scratch.groups(&[CAPTURE, "--by", "cpu"]);
     let is_at_rate = |(_, samples): &(String, u64)| (*samples as f64 - 500.0 * seconds).abs() < 2.0;

@@ -35,5 +35,5 @@ fn it_counts_while_started_and_nothing_older_than_a_reset_appears() {
     let stacks = scratch.stacks(&[]);
     assert_eq!(stacks.count("^new;"), collector.sample_count());
     stacks.assert_never("^old;");
-    stacks.assert_always(";spin;", ";main;spin;");
+    stacks.assert_all(";spin;", ";main;spin;");
 }

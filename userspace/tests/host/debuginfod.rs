@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 
 use crate::programs::SOURCES;
 use crate::support::recording::{CAPTURE, Running};
-use crate::support::{Scratch, stdout, succeed};
+use crate::support::{Scratch, TIMEOUT, stdout, succeed};
 
 const CACHED: &str = "cache/abcdef/debuginfo";
 
@@ -74,8 +74,7 @@ fn exchange(
 }
 
 fn next_request(requests: &Receiver<(String, TcpStream)>) -> (String, TcpStream) {
-    let patience = std::time::Duration::from_secs(120);
-    requests.recv_timeout(patience).expect("a request")
+    requests.recv_timeout(TIMEOUT).expect("a request")
 }
 
 /// With no length ahead, so that only counting the bytes can tell the size.

@@ -161,8 +161,9 @@ fn a_server_that_embeds_a_jvm_and_handles_sigquit_lives_through_an_attach() {
     succeed(scratch.command("sh").args(["-ec", build, SOURCES]));
     let mut command = scratch.command("./server");
     let mut server = Running::ready(command.env("WORK", "600").stderr(Stdio::null()));
-    let stacks = scratch.attach("-p", &server.pid(), 0);
-    assert!(stacks.count(r"_\[j\];") > 0, "{stacks}");
+    let mut recorder = Running::start(&mut scratch.recorder(&["-q", "-p", &server.pid()]));
+    scratch.wait_for_sample(r"_\[j\];");
+    recorder.end();
     let notes = scratch.notes();
     assert!(
         notes

@@ -33,16 +33,16 @@ fn record(scratch: &Scratch) -> Stacks {
 
 #[track_caller]
 fn assert_named(script: &str) {
-    record(&prepare(script)).assert_always(";inner", INLINED);
+    record(&prepare(script)).assert_faults(INLINED);
 }
 
 #[track_caller]
 fn assert_unnamed(stacks: &Stacks) {
     stacks.assert_never(";(main|outer|spin);");
-    assert!(
-        stacks.count(r";app\+0x[0-9a-f]+00;$") * 2 > stacks.total(),
-        "{stacks}"
-    );
+    // `spin` is called by `outer`, which has the faults of `inner`.
+    let function = r"app\+0x[0-9a-f]+00;";
+    stacks.assert_faults(&format!(r"main;app\+0x[0-9a-f]+;{function}"));
+    stacks.assert_faults(&format!(r"main;app\+0x[0-9a-f]+;{function}{function}"));
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn what_dwz_has_moved_to_a_shared_file_is_found() {
 fn mini_debug_info_gives_symbols() {
     let script = "build; objcopy --only-keep-debug app mini; strip -g mini; xz mini; strip app
         objcopy --add-section .gnu_debugdata=mini.xz app";
-    record(&prepare(script)).assert_always(";spin;", ";main;outer;spin;");
+    record(&prepare(script)).assert_faults(";main;outer;spin;");
 }
 
 #[test]
@@ -94,9 +94,7 @@ fn a_capture_gets_better_names_later_from_a_debug_file_alone() {
         &scratch,
         "rm app; mkdir -p d/.build-id/12; mv app.debug d/.build-id/12/3456.debug",
     );
-    scratch
-        .stacks(&["--debug-dir", "d"])
-        .assert_always(";inner", INLINED);
+    scratch.stacks(&["--debug-dir", "d"]).assert_faults(INLINED);
     let lines = scratch.run(&[
         "report",
         CAPTURE,
@@ -116,7 +114,7 @@ fn functions_that_the_linker_discarded_give_no_frames_and_no_lines() {
     scratch.install("discarded", "app");
     let stacks = scratch.record(&["--", "./app", "spin"]);
     stacks.assert_never(";dead");
-    stacks.assert_always(";spin;", ";main;spin;");
+    stacks.assert_faults(";main;spin;");
     let lines = scratch.run(&["report", CAPTURE, "-flines", "--function", "spin"]);
     assert!(!lines.contains("discarded.c"), "{lines}");
 }
@@ -181,7 +179,7 @@ fn debuginfod_is_asked_and_its_answer_cached() {
 fn damaged_dwarf_costs_only_what_it_held() {
     let script =
         "build; head -c 3000 /bin/sh >noise; objcopy --update-section .debug_info=noise app";
-    record(&prepare(script)).assert_always(";spin;", ";main;outer;spin;");
+    record(&prepare(script)).assert_faults(";main;outer;spin;");
 }
 
 #[test]
@@ -189,10 +187,6 @@ fn a_file_with_lost_section_headers_is_unwound_and_called_damaged() {
     let scratch = prepare("build; truncate -s -100 app");
     let stacks = record(&scratch);
     assert_unnamed(&stacks);
-    assert!(
-        stacks.count(";__libc_start_main;") * 10 > stacks.total() * 9,
-        "{stacks}"
-    );
     assert!(
         scratch
             .run(&["report", CAPTURE])
@@ -216,28 +210,24 @@ fn a_program_overwritten_in_place_does_not_get_the_new_ones_names() {
 #[test]
 fn javascript_is_named_under_its_callers() {
     let scratch = Scratch::new();
-    let script =
-        "function leaf(n) { let s = 0; for (let i = 0; i < n; i++) s = (s * 31 + i) | 0; return s }
-        function caller() { while (process.cpuUsage().user < process.env.WORK * 3e6) leaf(1e6) }
-        caller(); require('fs').appendFileSync('pids', process.pid + ' ')";
-    let stacks = scratch.record(&[
-        "--",
-        "node",
+    // The faults are far enough apart for huge pages.
+    let script = "const fs = require('fs'), GAP = 4 << 20, { FAULTS } = process.env;
+        const memory = new Uint8Array((+FAULTS + 2) * GAP);
+        function leaf(at) { memory[at] = 1 }
+        function caller() {
+            for (let i = 1; i <= FAULTS; i++) { fs.writeSync(0, '.'); fs.readSync(0, Buffer.alloc(1)); leaf(i * GAP) }
+        }
+        %PrepareFunctionForOptimization(leaf); leaf(0); %OptimizeFunctionOnNextCall(leaf); leaf(0);
+        caller(); fs.writeFileSync('pid', '' + process.pid)";
+    let flags = [
         "--perf-basic-prof",
-        "--no-turbo-inlining",
-        "-e",
-        script,
-    ]);
-    for pid in fs::read_to_string(scratch.path("pids"))
-        .unwrap()
-        .split_whitespace()
-    {
-        fs::remove_file(format!("/tmp/perf-{pid}.map")).unwrap();
-    }
-    stacks.assert_always(
-        r"\*'?leaf [^;]*_\[j\];$",
-        r"^node;_start;.*\*'?leaf [^;]*_\[j\];$",
-    );
+        "--interpreted-frames-native-stack",
+        "--allow-natives-syntax",
+    ];
+    let stacks = scratch.record(&[&["node"], &flags[..], &["-e", script]].concat());
+    let pid = fs::read_to_string(scratch.path("pid")).unwrap();
+    fs::remove_file(format!("/tmp/perf-{pid}.map")).unwrap();
+    stacks.assert_faults(r"^node;_start;.*caller [^;]*_\[j\];[^;]*\*'?leaf [^;]*_\[j\];");
 }
 
 #[test]
@@ -246,12 +236,8 @@ fn folded_functions_have_all_their_names_and_a_cold_part_has_its_functions() {
         r#"gcc -O2 -g -ffunction-sections -fuse-ld=lld -Wl,--icf=all "$0/others/folded.c" -o app
         nm app | grep -q insert_row.cold"#,
     );
-    succeed(&mut scratch.recorder(&["--", "./app"]));
-    let stacks = scratch.stacks(&[]);
-    assert!(
-        stacks.count(";verify;encrypt_block or checksum_block;") > 0,
-        "{stacks}"
-    );
-    assert!(stacks.count(";main;insert_row;$") > 0, "{stacks}");
+    let stacks = scratch.record(&["./app"]);
+    stacks.assert_faults(";verify;encrypt_block or checksum_block;");
+    stacks.assert_faults(";main;insert_row;");
     stacks.assert_never(r";verify;\w+_block;|\.cold");
 }

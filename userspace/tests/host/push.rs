@@ -14,10 +14,9 @@ use regex_lite::Regex;
 use crate::agent::spinning;
 use crate::export::pprof_top;
 use crate::support::recording::{CAPTURE, Running, wait_until};
-use crate::support::{Scratch, stdout, succeed};
+use crate::support::{Scratch, TIMEOUT, stdout, succeed};
 
 const READERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/readers");
-const PATIENCE: Duration = Duration::from_secs(120);
 
 struct Request {
     /// In lower case.
@@ -73,7 +72,7 @@ impl Server {
     }
 
     fn next(&self) -> Request {
-        self.requests.recv_timeout(PATIENCE).expect("a request")
+        self.requests.recv_timeout(TIMEOUT).expect("a request")
     }
 
     /// Accepts all until the agent has ended, and gives the bodies.
@@ -116,8 +115,9 @@ fn every_cut_arrives_once_through_failures_a_stall_and_a_kill() {
     let server = Server::start();
     let arguments = format!("-p {} --every 0.4 --push otlp={}", app.pid(), server.url);
     let agent = Running::start(&mut scratch.agent(&arguments));
-    let first = server.next().answer("503 Busy\r\nRetry-After: 2", "");
+    let first = server.next();
     let refused_at = Instant::now();
+    let first = first.answer("503 Busy\r\nRetry-After: 2", "");
     let again = server.next();
     // The agent's own first delay is at most a second.
     assert!(refused_at.elapsed() > Duration::from_millis(1500));
@@ -131,8 +131,7 @@ fn every_cut_arrives_once_through_failures_a_stall_and_a_kill() {
 
     server.next().answer("500 Broken", "");
     let stalled = server.next();
-    scratch.wait_for_more("cuts_total", 2);
-    assert!(scratch.metric("queue_cuts") >= 3.0);
+    wait_until(|| scratch.metric("queue_cuts") >= 3.0);
     drop(agent);
 
     let silent = Server::start();
@@ -235,6 +234,7 @@ fn a_refused_cut_is_set_aside_and_secrets_go_only_to_the_server() {
 }
 
 #[test]
+#[ignore = "it needs root"]
 fn no_request_holds_an_argument() {
     let scratch = Scratch::new();
     scratch.install("shapes", "app");
@@ -303,6 +303,7 @@ fn unescape(text: &str) -> Vec<u8> {
 }
 
 #[test]
+#[ignore = "it needs root"]
 fn protoc_and_pprof_read_the_request_to_pyroscope() {
     let scratch = Scratch::new();
     scratch.install("shapes", "app");

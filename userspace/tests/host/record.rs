@@ -7,6 +7,7 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
+use crate::support::gate::{Gated, wait_for_idle};
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::tmux::Terminal;
 use crate::support::{BINARY, Scratch, stdout, succeed};
@@ -114,7 +115,7 @@ fn the_highest_rate_is_accepted_however_the_period_is_detuned() {
 fn sigterm_reaches_the_command_and_leaves_a_whole_file() {
     let scratch = scratch();
     let mut reader = Running::ready(&mut scratch.recorder(&["-q", "--", "./app", "forever"]));
-    wait_until(|| scratch.path(CAPTURE).exists() && scratch.stacks(&[]).count(";spin;") > 0);
+    scratch.wait_for_sample(";spin;");
     reader.signal(Signal::SIGTERM);
     assert_eq!(reader.0.wait().unwrap().code(), Some(128 + 15));
     assert_eq!(stderr(&mut scratch.sysprof(&["report", CAPTURE])), "");
@@ -139,11 +140,11 @@ fn after_kill_9_the_capture_opens_with_names_and_a_warning() {
     let scratch = scratch();
     let app = Running::ready(scratch.command("./app").arg("forever"));
     let reader = Running::start(&mut scratch.recorder(&["-q", "-p", &app.pid()]));
-    wait_until(|| scratch.path(CAPTURE).exists() && scratch.stacks(&[]).total() > 200);
+    scratch.wait_for_sample(";spin;");
     drop(reader);
     scratch
         .stacks(&[])
-        .assert_always(";spin;", "^app;_start;.*;main;spin;");
+        .assert_all(";spin;", "^app;_start;.*;main;spin;");
     let warning = stderr(&mut scratch.sysprof(&["report", CAPTURE]));
     assert!(
         warning.contains("warning: The capture is cut short"),
@@ -168,7 +169,7 @@ fn with_no_room_anywhere_it_is_an_error_and_what_was_written_opens() {
     assert!(
         String::from_utf8_lossy(&output.stderr).contains("cannot write capture: File too large")
     );
-    scratch.stacks(&[]).assert_always(";spin;", ";main;spin;");
+    scratch.stacks(&[]).assert_all(";spin;", ";main;spin;");
     assert!(
         scratch
             .fail(&["record", "-o", "/dev/full", "true"])
@@ -201,20 +202,33 @@ fn a_recording_ends_with_its_target_and_a_command_beside_it_is_not_sampled() {
 #[test]
 fn the_flight_recorder_keeps_the_newest_samples_and_every_dump() {
     let scratch = scratch();
-    let line = "./app dive 1; sleep 1; exec ./app forever";
+    let line = "./app dive 1; sleep 0.6; exec ./app forever";
     let mut reader =
         Running::ready(&mut scratch.recorder(&["-q", "--last", "0.5", "--", "sh", "-c", line]));
     assert!(!scratch.path(CAPTURE).exists());
-    std::thread::sleep(std::time::Duration::from_secs(1));
-    reader.signal(Signal::SIGUSR1);
-    wait_until(|| scratch.path(CAPTURE).exists());
-    let stacks = scratch.stacks(&[]);
-    stacks.assert_always(";spin;", ";main;spin;");
-    stacks.assert_never(";dive;");
-    assert_eq!(scratch.json()["duration_us"], 500_000);
+    let name = |dump: u32| match dump {
+        0 => CAPTURE.into(),
+        _ => format!("{CAPTURE}.{dump}.sysprof"),
+    };
+    // The window moves on until it reaches the second program, and has then left the first.
+    let mut dumps = 0;
+    wait_until(|| {
+        reader.signal(Signal::SIGUSR1);
+        wait_until(|| scratch.path(name(dumps)).exists());
+        dumps += 1;
+        scratch
+            .run(&["report", &name(dumps - 1), "-ffolded"])
+            .contains(";main;spin")
+    });
     reader.signal(Signal::SIGTERM);
     reader.0.wait().unwrap();
-    assert_eq!(files(&scratch), "app capture capture.1.sysprof ");
+    assert!((0..=dumps).all(|dump| scratch.path(name(dump)).exists()));
+    assert_eq!(files(&scratch).matches(CAPTURE).count() as u32, dumps + 1);
+    fs::rename(scratch.path(name(dumps - 1)), scratch.path(CAPTURE)).unwrap();
+    let stacks = scratch.stacks(&[]);
+    stacks.assert_all(";spin;", ";main;spin;");
+    stacks.assert_never(";dive;");
+    assert_eq!(scratch.json()["duration_us"], 500_000);
 }
 
 #[test]
@@ -229,20 +243,26 @@ fn an_ending_asks_for_another_format() {
 fn several_events_are_recorded_together_and_counted_exactly() {
     let scratch = Scratch::new();
     scratch.install("waits", "app");
-    let events = [
-        "-e",
-        "cpu",
-        "-e",
-        "page-faults",
-        "-c",
-        "10",
-        "--unwind",
-        "fp",
+    // Each CPU that the program visits would count to ten by itself.
+    let cpu = nix::sched::sched_getcpu().unwrap().to_string();
+    let mut app = Gated::hold(
+        scratch
+            .command("taskset")
+            .args(["-c", &cpu, "./app", "fresh", "1000"]),
+    );
+    let flags = [
+        "-qecpu",
+        "-epage-faults",
+        "-c10",
+        "--unwind=fp",
+        "-p",
+        &app.process.pid(),
     ];
-    succeed(&mut scratch.recorder(&[&events[..], &["--", "./app", "fresh", "5000"]].concat()));
-    // Each CPU that the program visits counts to ten by itself.
-    let faults = scratch.stacks(&["-e", "page-faults"]).count(";touch;");
-    assert!(faults.abs_diff(5000) <= 100, "{faults}");
+    let mut reader = Running::start(&mut scratch.recorder(&flags));
+    wait_for_idle(&reader.pid());
+    app.release(1);
+    reader.end();
+    (scratch.stacks(&["-e", "page-faults"])).assert_count(";main;touch;$", 1000);
     assert_eq!(
         scratch.json()["events"],
         serde_json::json!(["cpu", "page-faults"])
@@ -252,9 +272,9 @@ fn several_events_are_recorded_together_and_counted_exactly() {
 #[test]
 fn an_unprivileged_user_gets_whole_stacks_even_with_no_memory_to_lock() {
     let scratch = scratch();
-    let line = "ulimit -l 0; exec ./tool record -o capture -- ./app sort";
-    let stacks = scratch.record_until(50, ";spin;", |_| unprivileged(&scratch, line));
-    stacks.assert_always(";spin;", "^app;_start;.*;main;sort;.*;order;spin;");
+    let line = "ulimit -l 0; exec ./tool record -qo capture -e page-faults -c 1 ./app sort";
+    scratch.run_gated(&mut unprivileged(&scratch, line));
+    (scratch.stacks(&[])).assert_faults("^app;_start;.*;main;sort;.*;order;spin;");
     assert_eq!(scratch.json()["backend"], "perf");
 }
 
@@ -287,23 +307,27 @@ fn under_sudo_the_capture_belongs_to_the_caller() {
 fn more_programs_than_open_files_are_named_in_every_mode() {
     let scratch = scratch();
     // Each is deleted when it has run, so its names can only come from the open file.
-    let programs = "for n in $(seq 150); do cp app app$n; WORK=0.004 ./app$n spin; rm app$n; done";
+    let programs = "for n in $(seq 150); do cp app app$n; ./app$n spin; rm app$n; done";
     for flags in [
         "-o out.sysprof",
         "-o out.folded",
         "--last 1h -o out.sysprof",
     ] {
-        let line = format!("ulimit -n 128; exec \"$0\" record -b perf {flags} -- sh -c \"$1\"");
-        succeed(scratch.command("sh").args(["-c", &line, BINARY, programs]));
-        let output = flags.rsplit(' ').next().unwrap();
-        let stacks = scratch.run(&["report", output, "--format", "folded"]);
-        let late = stacks.lines().filter(|line| line.starts_with("app1"));
-        let (named, unnamed): (Vec<_>, Vec<_>) = late.partition(|line| line.contains(";spin"));
-        let is_placeholder = |line: &&&str| line[4..].contains(";app1");
-        let unnamed = unnamed.iter().filter(is_placeholder).count();
-        assert!(
-            named.len() > 20 && unnamed < named.len() / 10,
-            "{flags}: {stacks}"
+        let record = "record -qb perf -e page-faults -c 1 --unwind fp";
+        let line = format!("ulimit -n 128; exec \"$0\" {record} {flags} -- sh -c \"$1\"");
+        let mut shell = scratch.command("sh");
+        scratch.run_gated(
+            shell
+                .args(["-c", &line, BINARY, programs])
+                .env("FAULTS", "1"),
         );
+        fs::rename(
+            scratch.path(flags.rsplit(' ').next().unwrap()),
+            scratch.path(CAPTURE),
+        )
+        .unwrap();
+        scratch
+            .stacks(&[])
+            .assert_count(r"^app\d+;.*;main;spin;$", 150);
     }
 }

@@ -30,10 +30,9 @@ fn remove_map(scratch: &Scratch) -> bool {
 fn python_needs_its_flag_from_3_12_on_and_the_module_before() {
     for python in pythons() {
         let scratch = Scratch::new();
-        let script = "import os\nfor _ in range(int(float(os.environ['WORK']) * 3e7)): pass";
-        scratch
-            .record(&["--", &python.path, "-Sc", script])
-            .assert_never(r"_\[p\]");
+        let script = "import time\nwhile time.process_time() < 0.3: sum(range(9999))";
+        succeed(&mut scratch.recorder(&[&python.path, "-Sc", script]));
+        scratch.stacks(&[]).assert_never(r"_\[p\]");
         assert!(!remove_map(&scratch));
         if python.minor < 12 {
             assert!(
@@ -52,10 +51,13 @@ fn python_needs_its_flag_from_3_12_on_and_the_module_before() {
     }
 }
 
-/// Records a program without flags, and then with the advised ones until `named` is among its stacks.
+/// Records a program without flags, and then with the advised ones, which put `named` among its stacks.
 fn follow_advice(scratch: &Scratch, program: &[&str], named: &str) {
-    let stacks = scratch.record_until(100, r"_\[j\];", |_| scratch.recorder(program));
-    stacks.assert_never(named);
+    let record = |command: &[&str]| {
+        succeed(scratch.recorder(command).env("WORK", "0.5"));
+        scratch.stacks(&[])
+    };
+    record(program).assert_never(named);
     assert!(!remove_map(scratch));
     let advised = advised_command(scratch);
     let words = advised
@@ -63,7 +65,8 @@ fn follow_advice(scratch: &Scratch, program: &[&str], named: &str) {
         .map(|it| &**it)
         .chain(program[1..].iter().copied());
     let command: Vec<&str> = words.collect();
-    scratch.record_until(100, named, |_| scratch.recorder(&command));
+    let stacks = record(&command);
+    assert!(stacks.count(named) > 0, "{stacks}");
     assert!(!scratch.notes().contains("run `"));
     assert!(remove_map(scratch), "the user's map stays");
 }
@@ -85,6 +88,6 @@ fn the_flags_that_are_advised_for_a_jvm_name_its_methods() {
     scratch.install_script("App.java");
     succeed(scratch.command("javac").arg("App.java"));
     // Without the flag, the JVM soon makes one function of them all.
-    let program = ["java", "-XX:-Inline", "App"];
+    let program = ["java", "-Xbatch", "-XX:-Inline", "App"];
     follow_advice(&scratch, &program, r"App\.outer\(\)_\[j\];[^;]*App\.inner");
 }

@@ -21,6 +21,7 @@ fn plain_tables_put_the_spinning_function_first_with_a_column_for_each_event() {
         "-ecpu",
         "-etask-clock",
         "--group",
+        "--user",
         "-p",
         &app.pid(),
     ]);
@@ -37,13 +38,8 @@ fn plain_tables_put_the_spinning_function_first_with_a_column_for_each_event() {
         lines[1],
         ["*cpu", "task-clock", "Samples", "Function", "File"]
     );
+    assert_eq!(lines[2][..2], ["100.0%"; 2], "{text}");
     assert_eq!(lines[2][3..], ["spin", "app"], "{text}");
-    for share in &lines[2][..2] {
-        assert!(
-            share.trim_end_matches('%').parse::<f64>().unwrap() > 80.0,
-            "{text}"
-        );
-    }
 }
 
 #[test]

@@ -78,8 +78,10 @@ $(OUT)/discarded: others/discarded.c shapes.c work.h Makefile | $(OUT)
 	$(CC) -O1 -g -ffunction-sections -fno-reorder-functions -c $< -o $@.o
 	$(CC) $(CFLAGS) -Wl,--gc-sections shapes.c $@.o -o $@
 
-$(OUT)/gopher: others/gopher.go | $(OUT)
-	GOCACHE=$(abspath $(OUT))/go-cache CGO_ENABLED=1 go build -buildvcs=false -ldflags='-s -w' -o $@ $<
+# Go's cache does not look at a header in another directory, but at the flags.
+$(OUT)/gopher: others/gopher.go work.h | $(OUT)
+	GOCACHE=$(abspath $(OUT))/go-cache CGO_ENABLED=1 CGO_CFLAGS=-DHEADER_SUM=$$(cksum <work.h | cut -d ' ' -f 1) \
+		go build -buildvcs=false -ldflags='-s -w' -o $@ $<
 
 $(OUT):
 	mkdir -p $@

@@ -2,10 +2,8 @@
 #include "work.h"
 #include <elf.h>
 #include <fcntl.h>
-#include <pthread.h>
 #include <signal.h>
 #include <stdint.h>
-#include <sys/mman.h>
 #include <sys/wait.h>
 
 FUNCTION void spin(void) { WORK(); }
@@ -22,17 +20,17 @@ FUNCTION void interrupted(void) { raise(SIGUSR1); RETURN_HERE(); }
 
 /* Each aligns the stack and keeps the old pointer in a register, as crypto code does. The first is
  * a leaf and uses a scratch register. The second calls a function that saves and reuses its own. */
-void in_r11(void), in_r12(void);
+void in_r11(char *page), in_r12(char *page);
 #ifdef __aarch64__
 /* There, code that calls another function keeps its frame in the frame pointer. */
 __asm__(".text\n"
         ".type in_r11, @function; in_r11: .cfi_startproc\n"
         "  mov x11, sp; .cfi_def_cfa_register x11\n"
         "  sub x9, sp, 200; and sp, x9, -64\n"
-        "  mov x9, 0x30000; 1: subs x9, x9, 1; b.ne 1b\n"
+        "  strb wzr, [x0]\n"
         "  mov sp, x11; .cfi_def_cfa_register sp\n"
         "  ret; .cfi_endproc; .size in_r11, . - in_r11\n");
-FUNCTION void in_registers(void) { WHILE_WORKING in_r11(); }
+FUNCTION void in_registers(void) { WHILE_WORKING in_r11(fresh_page()); }
 #define MACHINE EM_AARCH64
 /* stp x29, x30, [sp, -16]!; mov x29, sp; blr x0; ldp x29, x30, [sp], 16; ret */
 #define TRAMPOLINE "\xfd\x7b\xbf\xa9\xfd\x03\x00\x91\x00\x00\x3f\xd6\xfd\x7b\xc1\xa8\xc0\x03\x5f\xd6"
@@ -41,7 +39,7 @@ __asm__(".text\n"
         ".type in_r11, @function; in_r11: .cfi_startproc\n"
         "  mov %rsp, %r11; .cfi_def_cfa_register %r11\n"
         "  sub $200, %rsp; and $-64, %rsp\n"
-        "  mov $200000, %ecx; 1: dec %ecx; jnz 1b\n"
+        "  movb $0, (%rdi)\n"
         "  mov %r11, %rsp; .cfi_def_cfa_register %rsp\n"
         "  ret; .cfi_endproc; .size in_r11, . - in_r11\n"
         ".type in_r12, @function; in_r12: .cfi_startproc\n"
@@ -51,8 +49,8 @@ __asm__(".text\n"
         "  mov %r12, %rsp; .cfi_def_cfa_register %rsp\n"
         "  pop %r12; .cfi_def_cfa_offset 8; .cfi_restore %r12\n"
         "  ret; .cfi_endproc; .size in_r12, . - in_r12\n");
-FUNCTION void reuses_r12(void) { __asm__ volatile("xor %%r12d, %%r12d" : : : "r12"); COUNT(200000); }
-FUNCTION void in_registers(void) { WHILE_WORKING { in_r11(); in_r12(); } }
+FUNCTION void reuses_r12(char *page) { __asm__ volatile("xor %%r12d, %%r12d; movb $0, (%0)" : : "r"(page) : "r12"); }
+FUNCTION void in_registers(void) { WHILE_WORKING { in_r11(fresh_page()); in_r12(fresh_page()); } }
 #define MACHINE EM_X86_64
 /* sub $8, %rsp; call *%rdi; add $8, %rsp; ret */
 #define TRAMPOLINE "\x48\x83\xec\x08\xff\xd7\x48\x83\xc4\x08\xc3"
@@ -125,21 +123,19 @@ FUNCTION void run_embedded(const char *path, long start)
         code++;
     int flags = MAP_PRIVATE | MAP_FIXED;
     NEED(mmap(base + code->p_vaddr, code->p_filesz, PROT_READ | PROT_EXEC, flags, file, start + code->p_offset) != MAP_FAILED);
-    WHILE_WORKING ((void (*)(void))(base + header->e_entry))();
+    WHILE_WORKING ((void (*)(char *))(base + header->e_entry))(fresh_page());
 }
 
 int main(int argc, char **argv)
 {
-    pthread_t thread;
     MODE("direct") middle();
     MODE("stale") by_pointer(roomy);
-    MODE("thread") NEED(pthread_create(&thread, NULL, in_thread, NULL) == 0 && pthread_join(thread, NULL) == 0);
+    MODE("thread") pthread_join(new_thread(in_thread), NULL);
     MODE("signal") signal(SIGUSR1, handler), interrupted();
     MODE("registers") in_registers();
     MODE("vfork") for (int turn = 0; turn < 10; turn++) spawn();
     MODE("trampolines") trampoline("script_outer")(evaluate);
     MODE("moved") move_text(), moved();
-    MODE("moved-ready") for (move_text(), say_ready();;) moved();
     MODE("embedded") run_embedded(argv[2], atol(argv[3]));
     return 0;
 }

@@ -1,7 +1,6 @@
 /* What comes and goes under an agent. */
 #include "work.h"
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -37,17 +36,6 @@ FUNCTION void reuse(void)
     generate(code, "made", 2);
     for (;;)
         ((void (*)(int))code)(1000000);
-}
-
-/* Takes this many page faults, and a little time after each hundred. */
-FUNCTION void touch(int pages)
-{
-    for (int i = 0; i < pages; i++) {
-        volatile char *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        *page = 1;
-        if (i % 100 == 0)
-            usleep(30000);
-    }
 }
 
 /* Moves into a new cgroup that is named as a container's, and removes the last. */
@@ -104,7 +92,6 @@ FUNCTION void churn(void)
 int main(int argc, char **argv)
 {
     MODE("reuse") reuse();
-    MODE("touch") touch(atoi(argv[2]));
     MODE("churn") churn();
     MODE("brief") COUNT(100000);
 }

@@ -13,11 +13,11 @@ FUNCTION void wide(int depth)
     if (depth > 1)
         wide(depth - 1);
     else
-        spin();
+        prefault(), spin();
     (void)locals[0];
 }
 
-FUNCTION void handler(int signal) { spin(); (void)signal; RETURN_HERE(); }
+FUNCTION void handler(int signal) { prefault(); spin(); (void)signal; RETURN_HERE(); }
 FUNCTION void interrupted(void)
 {
     stack_t stack = {.ss_sp = malloc(1 << 20), .ss_size = 1 << 20};
@@ -32,7 +32,7 @@ FUNCTION void wide_naps(void)
 {
     volatile char locals[1 << 20];
     locals[0] = 0;
-    for (int left = 1000 * work(); left > 0; left--)
+    COUNT(200)
         nap();
     (void)locals[0];
 }

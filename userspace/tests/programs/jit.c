@@ -2,7 +2,6 @@
  * jitdump ("dump"). A "buffered" jitdump is written only at the end, as V8's is. */
 #include "work.h"
 #include <stdint.h>
-#include <sys/mman.h>
 
 static FILE *log_file;
 static int is_map, is_buffered;
@@ -10,7 +9,7 @@ static char *page;
 
 static void load(const char *name)
 {
-    static const LOOP_CODE(code);
+    static const STORE_CODE(code);
     static uint64_t count;
     memcpy(page, code, sizeof code);
     __builtin___clear_cache(page, page + sizeof code);
@@ -31,8 +30,8 @@ static void load(const char *name)
     usleep(10);
 }
 
-FUNCTION void run_old(void) { load("old"); WHILE_WORKING ((void (*)(int))page)(200000); }
-FUNCTION void run_new(void) { load("new"); WHILE_WORKING ((void (*)(int))page)(200000); }
+FUNCTION void run_old(void) { load("old"); WHILE_WORKING ((void (*)(char *))page)(fresh_page()); }
+FUNCTION void run_new(void) { load("new"); WHILE_WORKING ((void (*)(char *))page)(fresh_page()); }
 
 int main(int argc, char **argv)
 {

@@ -2,8 +2,6 @@
 #include "work.h"
 #include <dlfcn.h>
 #include <fcntl.h>
-#include <pthread.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/sendfile.h>
 #include <sys/wait.h>
@@ -11,14 +9,16 @@
 FUNCTION void before(void) { WORK(); }
 FUNCTION void after(void) { WORK(); }
 FUNCTION void *in_thread(void *unused) { WORK(); return unused; }
-FUNCTION void *forever(void *unused) { for (;;) WORK(); return unused; }
 FUNCTION void *renamed(void *unused) { prctl(PR_SET_NAME, "helper"); WORK(); return unused; }
 
-static pthread_t start(void *(*function)(void *))
+/* There is one page to fault on. */
+static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+FUNCTION void *in_turn(void *unused)
 {
-    pthread_t thread;
-    NEED(pthread_create(&thread, NULL, function, NULL) == 0);
-    return thread;
+    pthread_mutex_lock(&turn);
+    WORK();
+    pthread_mutex_unlock(&turn);
+    return unused;
 }
 
 /* Returns where the library's function was. */
@@ -43,16 +43,17 @@ FUNCTION void run_from_memory(const char *path, char **arguments)
 /* The map is written last, as Java does, and its first line is out of date. */
 FUNCTION void generate(void)
 {
-    static const LOOP_CODE(loop);
+    static const STORE_CODE(store);
     void *code = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     NEED(code != MAP_FAILED);
-    memcpy(code, loop, sizeof loop);
-    WHILE_WORKING((void (*)(int))code)(1000000);
+    memcpy(code, store, sizeof store);
+    __builtin___clear_cache(code, (char *)code + sizeof store);
+    WHILE_WORKING ((void (*)(char *))code)(fresh_page());
     char path[64];
     snprintf(path, sizeof path, "/tmp/perf-%d.map", getpid());
     FILE *map = fopen(path, "w");
     NEED(map);
-    fprintf(map, "%lx 100 outdated\n%lx %zx JS:made;here a.js:1\n", (long)code, (long)code, sizeof loop);
+    fprintf(map, "%lx 100 outdated\n%lx %zx JS:made;here a.js:1\n", (long)code, (long)code, sizeof store);
     fclose(map);
     puts(path);
 }
@@ -61,36 +62,31 @@ int main(int argc, char **argv)
 {
     MODE("fork") {
         if (fork() == 0)
-            after();
+            prefault(), after();
         else if (wait(NULL) > 0)
-            before();
+            prefault(), before();
     }
     MODE("exec") {
         before();
         NEED(execv(argv[2], argv + 2) == 0);
     }
-    MODE("brief") for (int i = 0; i < atoi(argv[2]); i++) {
-        if (fork() == 0) {
-            setenv("WORK", "0.003", 1);
-            NEED(execv(argv[3], argv + 3) == 0);
-        }
-        wait(NULL);
-    }
     MODE("plugins") NEED(use(argv[2]) == use(argv[3]));
     MODE("memfd") run_from_memory(argv[2], argv + 2);
     MODE("generate") generate();
     MODE("orphan") {
-        start(in_thread);
+        new_thread(in_thread);
         pthread_exit(NULL);
     }
     MODE("threads") {
+        pthread_mutex_lock(&turn);
         for (int i = 0; i < atoi(argv[2]); i++)
-            start(forever);
-        say_ready();
-        pause();
+            new_thread(in_turn);
+        gate(1);
+        pthread_mutex_unlock(&turn);
+        pthread_exit(NULL);
     }
     MODE("names") {
-        pthread_join(start(renamed), NULL);
+        pthread_join(new_thread(renamed), NULL);
         prctl(PR_SET_NAME, "a;b\n\033[m) \xc3");
         after();
     }

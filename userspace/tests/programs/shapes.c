@@ -1,12 +1,11 @@
 /* Call stacks of known shapes. */
 #include "work.h"
 #include <signal.h>
-#include <sys/mman.h>
 #include <sys/timerfd.h>
 
-FUNCTION void six(void) { COUNT(60000); }
-FUNCTION void three(void) { COUNT(30000); }
-FUNCTION void one(void) { COUNT(10000); }
+FUNCTION void six(void) { COUNT(6) STEP(50000); }
+FUNCTION void three(void) { COUNT(3) STEP(50000); }
+FUNCTION void one(void) { STEP(50000); }
 FUNCTION void most(void) { six(); RETURN_HERE(); }
 FUNCTION void rest(void) { three(); one(); RETURN_HERE(); }
 
@@ -16,7 +15,7 @@ FUNCTION void dive(int depth)
     if (depth > 1)
         dive(depth - 1);
     else
-        spin();
+        prefault(), spin();
     RETURN_HERE();
 }
 
@@ -26,6 +25,7 @@ FUNCTION void large(void)
     volatile char buffer[40000];
     for (unsigned i = 0; i < sizeof buffer; i++)
         buffer[i] = 0;
+    prefault();
     spin();
     RETURN_HERE();
 }
@@ -38,21 +38,11 @@ FUNCTION void sort(void)
     RETURN_HERE();
 }
 
-static volatile sig_atomic_t handled;
-FUNCTION void handler(int signal) { spin(); handled = signal; }
-FUNCTION void interrupted(void)
-{
-    signal(SIGALRM, handler);
-    ualarm(20000, 0);
-    while (!handled)
-        ;
-}
+/* When optimised, it is interrupted at its first instruction. */
+FUNCTION void interrupted(volatile char *nowhere) { *nowhere = 0; }
+FUNCTION void handler(int signal) { spin(); _exit(signal != SIGSEGV); }
 
-FUNCTION void ask_time(void)
-{
-    struct timespec now;
-    WHILE_WORKING COUNT(20000) clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-}
+FUNCTION void ask_time(void) { WHILE_WORKING clock_gettime(CLOCK_MONOTONIC_COARSE, (void *)fresh_page()); }
 
 /* A long system call: an emulator may deliver its interrupts only as a short one begins or ends. */
 FUNCTION void call_kernel(void)
@@ -60,7 +50,7 @@ FUNCTION void call_kernel(void)
     enum { SIZE = 256 << 20 };
     static unsigned char resident[SIZE / 4096];
     void *memory = mmap(NULL, SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    WHILE_WORKING COUNT(10) NEED(mincore(memory, SIZE, resident) == 0);
+    WHILE_WORKING NEED((faults ? mincore(memory, 1, (void *)fresh_page()) : mincore(memory, SIZE, resident)) == 0);
 }
 
 /* Many timers expire at once, which makes for a long time in their interrupt. */
@@ -98,17 +88,17 @@ FUNCTION void periodic(void)
 
 int main(int argc, char **argv)
 {
-    MODE("shares") WHILE_WORKING COUNT(5) { most(); rest(); }
+    MODE("shares") WHILE_WORKING { most(); rest(); }
     MODE("spin") spin();
     MODE("dive") dive(atoi(argv[2]));
     MODE("large") large();
     MODE("sort") sort();
-    MODE("signal") interrupted();
-    MODE("vdso") ask_time();
+    MODE("signal") signal(SIGSEGV, handler), interrupted(NULL);
+    MODE("vdso") seconds(CLOCK_MONOTONIC_COARSE), ask_time();
     MODE("kernel") call_kernel();
-    MODE("timers") await_timers();
+    MODE("timers") say_ready(), await_timers();
     MODE("inline") outer();
     MODE("periodic") periodic();
-    MODE("forever") for (say_ready();;) spin();
+    MODE("forever") setenv("WORK", "inf", 1), say_ready(), spin();
     return 0;
 }

@@ -1,8 +1,7 @@
 /* Programs that wait: for the disk, for time to pass and for a lock. */
 #include "work.h"
 #include <fcntl.h>
-#include <pthread.h>
-#include <sys/mman.h>
+#include <signal.h>
 
 enum { PAGE = 4096 };
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -20,18 +19,53 @@ FUNCTION void read_all(int file)
         ;
 }
 
-FUNCTION void doze(void) { usleep(300000); RETURN_HERE(); }
+FUNCTION void doze(void) { sleep(600); RETURN_HERE(); }
 FUNCTION void contend(void) { pthread_mutex_lock(&lock); RETURN_HERE(); }
 
-/* It prints how long each wait really took, which on a busy machine is longer than asked for. */
+static volatile pid_t waiter_tid;
+static volatile int waits_begun;
+
+static long microseconds(void) { return seconds(CLOCK_MONOTONIC) * 1e6; }
+static void ignore(int signal) { (void)signal; }
+
+/* Prints the longest that each wait can have been. */
 FUNCTION void *waiter(void *unused)
 {
-    double start = seconds(CLOCK_MONOTONIC);
-    doze();
-    double middle = seconds(CLOCK_MONOTONIC);
-    contend();
-    printf("%f %f\n", middle - start, seconds(CLOCK_MONOTONIC) - middle);
+    waiter_tid = gettid();
+    long start = microseconds();
+    waits_begun = 1, doze();
+    long middle = microseconds();
+    waits_begun = 2, contend();
+    printf("%ld %ld\n", middle - start + 1, microseconds() - middle + 1);
     return unused;
+}
+
+/* Keeps the waiter off the CPU for a while, and prints the shortest that its wait can have been. */
+static void keep_waiting(int wait)
+{
+    char path[64], call[16] = "running";
+    /* The kernel gives a system call's number only once the thread is off the CPU. */
+    while (waits_begun < wait || call[0] == 'r' || call[0] == '-') {
+        usleep(1000);
+        snprintf(path, sizeof path, "/proc/self/task/%d/syscall", waiter_tid);
+        int file = waits_begun < wait ? -1 : open(path, O_RDONLY);
+        NEED(file < 0 || (read(file, call, sizeof call) > 0 && close(file) == 0));
+    }
+    long start = microseconds();
+    usleep(100000);
+    printf("%ld ", microseconds() - start - 1);
+}
+
+FUNCTION void hold_lock(void)
+{
+    signal(SIGUSR1, ignore);
+    pthread_mutex_lock(&lock);
+    pthread_t thread = new_thread(waiter);
+    keep_waiting(1);
+    pthread_kill(thread, SIGUSR1);
+    keep_waiting(2);
+    pthread_mutex_unlock(&lock);
+    pthread_join(thread, NULL);
 }
 
 int main(int argc, char **argv)
@@ -48,16 +82,11 @@ int main(int argc, char **argv)
         char *memory = mmap(NULL, pages * PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         NEED(memory != MAP_FAILED);
         madvise(memory, pages * PAGE, MADV_NOHUGEPAGE);
+        gate(1);
         touch(memory, pages);
+        gate(1);
     }
     MODE("read") read_all(open(argv[2], O_RDONLY));
-    MODE("block") {
-        pthread_t thread;
-        pthread_mutex_lock(&lock);
-        NEED(pthread_create(&thread, NULL, waiter, NULL) == 0);
-        sleep(1);
-        pthread_mutex_unlock(&lock);
-        pthread_join(thread, NULL);
-    }
+    MODE("block") hold_lock();
     return 0;
 }

@@ -1,8 +1,12 @@
-/* What the profiled programs are made of. Each takes a mode, and works for $WORK seconds a part. */
+/* What the profiled programs are made of. Each takes a mode, and each part of it works in one of two
+ * ways: it takes exactly $FAULTS page faults, or without that it spins for $WORK seconds of CPU time. */
 #define _GNU_SOURCE
+#include <link.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -14,15 +18,20 @@
 
 /* These are macros so that their time belongs to the function that uses them. */
 #define COUNT(n) for (volatile unsigned left = (n); left > 0; left--)
-#define WHILE_WORKING for (double end = seconds(CLOCK_THREAD_CPUTIME_ID) + work(); seconds(CLOCK_THREAD_CPUTIME_ID) < end;)
-#define WORK() WHILE_WORKING COUNT(200000)
+#define FAULT() (*(volatile char *)fresh_page() = 1)
+#define STEP(turns) do { if (faults) FAULT(); else COUNT(turns); } while (0)
+#define WHILE_WORKING for (double end = faults ? faults : seconds(CLOCK_THREAD_CPUTIME_ID) + work(); \
+    faults ? end-- > 0 : __builtin_isinf(end) || seconds(CLOCK_THREAD_CPUTIME_ID) < end;)
+#define WORK() WHILE_WORKING STEP(200000)
 #define MODE(name) if (argc > 1 && strcmp(argv[1], name) == 0)
 
-/* The machine code of a function that makes a frame and counts its argument down. */
+/* The machine code of functions that make a frame. One counts its argument down, and one writes to it. */
 #ifdef __aarch64__
 #define LOOP_CODE(name) unsigned name[] = {0xa9bf7bfd, 0x910003fd, 0x71000400, 0x54ffffe1, 0xa8c17bfd, 0xd65f03c0}
+#define STORE_CODE(name) unsigned name[] = {0xa9bf7bfd, 0x910003fd, 0x3900001f, 0xa8c17bfd, 0xd65f03c0}
 #else
 #define LOOP_CODE(name) unsigned char name[] = {0x55, 0x48, 0x89, 0xe5, 0xff, 0xcf, 0x75, 0xfc, 0x5d, 0xc3}
+#define STORE_CODE(name) unsigned char name[] = {0x55, 0x48, 0x89, 0xe5, 0xc6, 0x07, 0x00, 0x5d, 0xc3}
 #endif
 
 static inline double work(void)
@@ -43,4 +52,65 @@ static inline void say_ready(void)
     alarm(600);
     puts("ready");
     fflush(stdout);
+}
+
+static int faults;
+static char *scratch_page;
+
+/* Waits for the test's permit: see support/gate.rs. With no socket on standard input it does not wait. */
+static FUNCTION __attribute__((unused)) void gate(size_t bytes)
+{
+    char byte = 0;
+    if (write(0, &byte, bytes) >= 0)
+        NEED(read(0, &byte, bytes) >= 0);
+}
+
+/* The first access to this page faults. */
+static FUNCTION __attribute__((unused)) char *fresh_page(void)
+{
+    gate(1);
+    NEED(madvise(scratch_page, 1, MADV_DONTNEED) == 0);
+    return scratch_page;
+}
+
+/* Takes the incidental faults now, so that the functions under test have only those of FAULT(): it
+ * touches this ELF file's pages and 32 kB more of the stack, and binds what fresh_page() calls. Call
+ * it again after a fork, or on a deep stack. */
+static FUNCTION void prefault(void)
+{
+    extern const ElfW(Ehdr) __ehdr_start __attribute__((visibility("hidden")));
+    const char *base = (const char *)&__ehdr_start;
+    const ElfW(Phdr) *segment = (const ElfW(Phdr) *)(base + __ehdr_start.e_phoff);
+    size_t bias = __ehdr_start.e_type == ET_DYN ? (size_t)base : 0;
+    for (int left = __ehdr_start.e_phnum; left > 0; left--, segment++) {
+        size_t start = bias + segment->p_vaddr;
+        for (size_t at = start & -4096; segment->p_type == PT_LOAD && at < start + segment->p_memsz; at += 4096)
+            (void)*(volatile const char *)at;
+    }
+    volatile char stack[32768];
+    for (unsigned at = 0; at < sizeof stack; at += 2048)
+        stack[at] = 0;
+    gate(0);
+    madvise(scratch_page, 1, MADV_DONTNEED);
+}
+
+static __attribute__((constructor)) void read_faults(void)
+{
+    if (!getenv("FAULTS"))
+        return;
+    faults = atoi(getenv("FAULTS"));
+    scratch_page = (char *)mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    prefault();
+}
+
+/* Its stack takes no faults. */
+static inline pthread_t new_thread(void *(*function)(void *))
+{
+    const size_t size = 256 << 10;
+    void *stack = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    pthread_attr_t attributes;
+    pthread_t thread;
+    NEED(pthread_attr_init(&attributes) == 0 && pthread_attr_setstack(&attributes, stack, size) == 0);
+    NEED(pthread_create(&thread, &attributes, function, NULL) == 0);
+    return thread;
 }

@@ -3,6 +3,8 @@
 #[allow(dead_code, reason = "each test target uses a part")]
 pub mod agent;
 #[allow(dead_code, reason = "each test target uses a part")]
+pub mod gate;
+#[allow(dead_code, reason = "each test target uses a part")]
 pub mod python;
 #[allow(dead_code, reason = "each test target uses a part")]
 pub mod recording;
@@ -12,8 +14,12 @@ pub mod tmux;
 use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
+use std::time::Duration;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_sysprof-rs");
+
+/// Ends a test that hangs. No claim depends on it.
+pub const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Scratch(tempfile::TempDir);
 

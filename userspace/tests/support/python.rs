@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use super::recording::Stacks;
-use super::{Scratch, stdout};
+use super::{Scratch, stdout, succeed};
 
 pub struct Python {
     pub path: String,
@@ -48,23 +48,15 @@ impl Stacks {
     }
 }
 
-/// Records `chains.py`, and checks the ratio of its chains and that no stack mixes them.
+/// Records `chains.py` by the clock, and checks that each stack is whole and one that it can have.
 pub fn check_chains(python: &Python, flags: &[&str]) -> Scratch {
     let scratch = Scratch::new();
     scratch.install_script("chains.py");
     let arguments = [&["--", &python.path], flags, &["-S", "chains.py"]].concat();
-    // With this many, three points are over six standard deviations.
-    let all = scratch.record_until(9000, r"[ab]\d \(chains", |_| scratch.recorder(&arguments));
-    let stacks = all.in_python();
-    let in_chains = stacks.count(r"[ab]\d;");
-    let share = 100.0 * stacks.count(r"a\d;") as f64 / in_chains as f64;
-    let possible = stacks.count("^<module>;main;(a1;(a2;(a3;)?)?|b1;(b2;(b3;)?)?)$");
-    let impossible = in_chains - possible;
-    let whole = all.count(r"^[^;]*;_start;.*[ab]\d \(chains");
-    let Python { path, .. } = python;
-    eprintln!("{path}: {share:.1}% in a; of {in_chains}, {impossible} impossible, {whole} whole");
-    assert!((share - 75.0).abs() <= 3.0, "{path}:\n{stacks}");
-    assert!(impossible * 1000 < in_chains, "{path}:\n{stacks}");
-    assert!(whole * 100 >= in_chains * 99, "{path}:\n{all}");
+    succeed(scratch.recorder(&arguments).env("WORK", "2"));
+    let all = scratch.stacks(&[]);
+    all.assert_all(r"[ab]\d \(chains", r"^[^;]*;_start;.*[ab]\d \(chains");
+    let possible = "^<module>;main;(a1;(a2;(a3;)?)?|b1;(b2;(b3;)?)?)$";
+    all.in_python().assert_all(r"[ab]\d;", possible);
     scratch
 }

@@ -8,7 +8,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use regex_lite::Regex;
 
-use super::{Scratch, succeed};
+use super::{Scratch, TIMEOUT, succeed};
 
 /// The file that [`Scratch::record`] writes.
 pub const CAPTURE: &str = "capture";
@@ -28,20 +28,20 @@ impl Stacks {
         found.map(|(_, weight)| weight).sum()
     }
 
-    /// Checks that there are stacks with `part`, and that they match `whole`. One may stray, and
-    /// one more in fifty: code that runs once, such as a prologue, is slow under emulation.
     #[track_caller]
-    pub fn assert_always(&self, part: &str, whole: &str) {
-        let (all, right) = (self.count(part), self.count(whole));
-        assert!(
-            all >= 10 && right + 1 + all / 50 >= all,
-            "{right} of {all} are {whole}:\n{self}"
-        );
+    pub fn assert_count(&self, pattern: &str, weight: u64) {
+        assert_eq!(self.count(pattern), weight, "{pattern}:\n{self}");
     }
 
     #[track_caller]
     pub fn assert_never(&self, pattern: &str) {
-        assert_eq!(self.count(pattern), 0, "{pattern}:\n{self}");
+        self.assert_count(pattern, 0);
+    }
+
+    /// For samples by the clock: some have `part`, and every one of those matches `whole`.
+    #[track_caller]
+    pub fn assert_all(&self, part: &str, whole: &str) {
+        self.assert_count(whole, self.count(part).max(1));
     }
 }
 
@@ -49,7 +49,7 @@ impl std::fmt::Display for Stacks {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let mut stacks: Vec<_> = self.0.iter().collect();
         stacks.sort_by_key(|(_, weight)| std::cmp::Reverse(*weight));
-        (stacks.iter().take(15))
+        (stacks.iter().take(40))
             .try_for_each(|(stack, weight)| writeln!(f, "{weight} {stack:.600}"))
     }
 }
@@ -91,37 +91,10 @@ impl Scratch {
         notes.join("\n")
     }
 
-    /// Records with more and more work until `least` samples match `pattern`: a busy or emulated
-    /// machine delivers only a part of the rate.
-    pub fn record_until(
-        &self,
-        least: u64,
-        pattern: &str,
-        mut make: impl FnMut(&str) -> Command,
-    ) -> Stacks {
-        let mut seconds = 0.3;
-        loop {
-            let work = format!("{seconds}");
-            succeed(make(&work).env("WORK", &work));
-            let stacks = self.stacks(&[]);
-            if stacks.count(pattern) >= least {
-                return stacks;
-            }
-            assert!(seconds < 20.0, "too few samples match {pattern}:\n{stacks}");
-            seconds *= 3.0;
-        }
-    }
-
-    /// Records a command until it gives 100 samples that end in its own code.
-    pub fn record(&self, arguments: &[&str]) -> Stacks {
-        self.record_until(100, r"[^\]];$|_\[[ij]\];$", |_| self.recorder(arguments))
-    }
-
-    /// Records a running process with `-p` or `-t`.
-    pub fn attach(&self, flag: &str, id: &str, least: u64) -> Stacks {
-        self.record_until(least, r"[^\]];$", |work| {
-            self.recorder(&[flag, id, "-d", work])
-        })
+    /// Returns once a running reader has written a sample that matches.
+    #[track_caller]
+    pub fn wait_for_sample(&self, pattern: &str) {
+        wait_until(|| self.path(CAPTURE).exists() && self.stacks(&[]).count(pattern) > 0);
     }
 }
 
@@ -171,10 +144,15 @@ impl Drop for Running {
 }
 
 #[track_caller]
-pub fn wait_until(mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(120);
+pub fn wait_until(condition: impl FnMut() -> bool) {
+    poll_until(Duration::from_millis(20), condition);
+}
+
+#[track_caller]
+pub fn poll_until(interval: Duration, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "it never happened");
-        std::thread::sleep(Duration::from_millis(20));
+        std::thread::sleep(interval);
     }
 }

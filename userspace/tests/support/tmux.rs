@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use super::{BINARY, Scratch};
+use super::{BINARY, Scratch, TIMEOUT};
 
 pub struct Terminal<'a>(&'a Scratch);
 
@@ -43,7 +43,7 @@ impl<'a> Terminal<'a> {
 
     /// The screen, once it shows `text`.
     pub fn wait_for(&self, text: &str) -> String {
-        let deadline = Instant::now() + Duration::from_secs(60);
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             let screen = super::stdout(&mut self.tmux(&["capture-pane", "-p"]));
             if screen.contains(text) {

@@ -1,8 +1,8 @@
 /* Two functions that the linker folds into one, and one with a cold part. */
 #include "../work.h"
 
-FUNCTION void encrypt_block(void) { COUNT(200000); }
-FUNCTION void checksum_block(void) { COUNT(200000); }
+FUNCTION void encrypt_block(void) { FAULT(); }
+FUNCTION void checksum_block(void) { FAULT(); }
 FUNCTION void verify(void) { WHILE_WORKING checksum_block(); }
 
 static volatile int is_full = 1;

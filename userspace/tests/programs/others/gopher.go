@@ -2,43 +2,32 @@
 package main
 
 /*
-#cgo CFLAGS: -O1 -fno-omit-frame-pointer
-__attribute__((noinline)) void c_leaf(void) { for (volatile int left = 200000; left > 0; left--) continue; }
+#cgo CFLAGS: -O1 -fno-omit-frame-pointer -I${SRCDIR}/..
+#include "work.h"
+static int fault_count(void) { return faults; }
+static FUNCTION void c_leaf(void) { STEP(1); }
 */
 import "C"
 
 import (
-	"os"
-	"strconv"
-	"syscall"
+	"runtime"
+	"unsafe"
 )
 
-var sink int
+//go:noinline
+func leaf(page *byte) { *page = 1 }
+
+func inlined(page *byte) { leaf(page) }
 
 //go:noinline
-func leaf() {
-	for i := 0; i < 200000; i++ {
-		sink += i
-	}
-}
-
-func inlined() { leaf() }
-
-func seconds() float64 {
-	var usage syscall.Rusage
-	syscall.Getrusage(syscall.RUSAGE_SELF, &usage)
-	return float64(usage.Utime.Nano()) / 1e9
-}
-
-//go:noinline
-func work(limit float64) {
-	for seconds() < limit {
-		inlined()
+func work() {
+	for left := C.fault_count(); left > 0; left-- {
+		inlined((*byte)(unsafe.Pointer(C.fresh_page())))
 		C.c_leaf()
 	}
 }
 
-func main() {
-	limit, _ := strconv.ParseFloat(os.Getenv("WORK"), 64)
-	work(limit)
-}
+// C code then always runs on the stack that has been prefaulted.
+func init() { runtime.LockOSThread() }
+
+func main() { work() }

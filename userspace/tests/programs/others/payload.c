@@ -1,12 +1,8 @@
 /* A library that needs no relocation, so that mapping it is all it takes to load it. */
-__attribute__((noipa)) void payload_leaf(void)
-{
-    for (volatile unsigned left = 200000; left > 0; left--)
-        continue;
-}
+__attribute__((noipa)) void payload_leaf(volatile char *page) { *page = 1; }
 
-void payload_entry(void)
+void payload_entry(char *page)
 {
-    payload_leaf();
+    payload_leaf(page);
     __asm__ volatile("");
 }

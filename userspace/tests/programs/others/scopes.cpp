@@ -4,16 +4,16 @@
 #define INLINED __attribute__((always_inline))
 
 namespace {
-struct Parser { INLINED void run() { COUNT(100000); } };
-struct Printer { INLINED void run() { COUNT(100000); } };
+struct Parser { INLINED void run() { FAULT(); } };
+struct Printer { INLINED void run() { FAULT(); } };
 }
-static inline INLINED void step(int) { COUNT(100000); }
-static inline INLINED void step(double) { COUNT(100000); }
+static inline INLINED void step(int) { FAULT(); }
+static inline INLINED void step(double) { FAULT(); }
 
 FUNCTION void all()
 {
-    auto first = []() INLINED { COUNT(100000); };
-    auto second = []() INLINED { COUNT(100000); };
+    auto first = []() INLINED { FAULT(); };
+    auto second = []() INLINED { FAULT(); };
     WHILE_WORKING {
         Parser().run();
         Printer().run();

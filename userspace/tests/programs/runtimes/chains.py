@@ -14,8 +14,7 @@ def b1(x): return b2(x) + b2(x)
 
 
 def main():
-    # The least WORK then gives enough samples for the ratio.
-    end = time.process_time() + 42 * float(os.environ["WORK"])
+    end = time.process_time() + float(os.environ["WORK"])
     while time.process_time() < end:
         for _ in range(500):
             a1(1); a1(1); a1(1); b1(1)

@@ -1,16 +1,17 @@
-"""Every way in which Python's frames come to be on a stack, each for as long as WORK says."""
+"""Every way in which Python's frames come to be on a stack. Each takes FAULTS page faults in readv."""
+import mmap
 import os
-import sys
 import threading
-import time
 
-WORK = float(os.environ["WORK"])
+FAULTS = int(os.environ["FAULTS"])
+PAGE = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
 
 
-def spin(seconds=WORK):
-    end = time.thread_time() + seconds
-    while time.thread_time() < end:
-        for _ in range(2000): pass  # the hot line
+def spin(faults=FAULTS):
+    for _ in range(faults):
+        PAGE.madvise(mmap.MADV_DONTNEED)
+        os.write(0, b".")
+        os.readv(0, [PAGE])  # the hot line
 
 
 def key(item):
@@ -53,10 +54,10 @@ def in_child():
 
 def reuse():
     """Each function is freed before the next, which gets its addresses, is made."""
-    for number in range(40):
+    for number in range(2 * FAULTS):
         name = "odd" if number % 2 else "evn"
-        scope = {"spin": spin, "WORK": WORK}
-        exec(f"def made_{name}(): spin(WORK / 20)", scope)
+        scope = {"spin": spin}
+        exec(f"def made_{name}(): spin(1)", scope)
         (call_odd if number % 2 else call_evn)(scope[f"made_{name}"])
         scope.clear()
 
@@ -83,7 +84,7 @@ def main():
     thread.join()
 
 
-if sys.argv[1:] == ["forever"]:
-    print("ready", flush=True)
-    spin(1e9)
+# The test attaches here.
+os.write(0, b".")
+os.read(0, 1)
 main()
