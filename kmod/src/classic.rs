@@ -18,7 +18,7 @@ use crate::sys::pages::{Page, Pages};
 use crate::sys::spinlock::RawSpinLock;
 use crate::sys::target::Namespace;
 use crate::sys::{hotplug, waker::Waker};
-use crate::user_stack::{user_regs, WINDOW_WORDS};
+use crate::user_stack::{read_stack, user_regs, WINDOW_WORDS};
 use crate::walk::Stack;
 use crate::{abi, pace};
 
@@ -130,7 +130,7 @@ impl ClassicRing {
             .for_each(|word| word.store(KERNEL_MARKER, Relaxed));
         let window = scratch.get(TRACE_WORDS..)?;
         let stack = Stack::new(0, &[], window, |address, into| {
-            context.read_user(address, into)
+            read_stack(context, task, address, into)
         });
         let walked = user_regs(task).map(|regs| stack.walk(&regs, false, room));
         let (count, end) = walked.unwrap_or_default();

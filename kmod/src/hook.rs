@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use kernel::sync::Arc;
 
-use crate::abi::{SysprofSample, SAMPLE_IN_KERNEL};
+use crate::abi::{SysprofSample, SAMPLE_IN_GUEST, SAMPLE_IN_KERNEL};
 use crate::pace;
 use crate::rings::Rings;
 use crate::sys::context::Context;
@@ -54,11 +54,8 @@ impl Handler for Hook {
                 event: self.event,
                 weight: self.clock.unwrap_or(overflow.period),
                 data_address: overflow.address,
-                flags: if overflow.in_kernel {
-                    SAMPLE_IN_KERNEL
-                } else {
-                    0
-                },
+                flags: (u8::from(overflow.in_kernel) * SAMPLE_IN_KERNEL)
+                    | (u8::from(overflow.in_guest) * SAMPLE_IN_GUEST),
                 ..SysprofSample::default()
             };
             let cause = Cause {
@@ -80,6 +77,13 @@ impl Handler for Hook {
             if let Some(ring) = self.rings.ring(context.cpu()) {
                 ring.throttled().fetch_add(1, Relaxed);
             }
+        }
+    }
+
+    fn add_times(&self, enabled: u64, running: u64) {
+        if let Some(times) = self.rings.times.get(usize::from(self.event)) {
+            times.enabled.fetch_add(enabled, Relaxed);
+            times.running.fetch_add(running, Relaxed);
         }
     }
 }

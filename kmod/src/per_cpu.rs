@@ -9,7 +9,7 @@ use kernel::sync::{Arc, Mutex};
 use crate::sys::counter::{Attr, Callback, Counter, Handler};
 use crate::sys::hotplug::{self, Listener, Watch};
 
-struct Slot<H> {
+struct Slot<H: Handler> {
     is_wanted: bool,
     counter: Option<Counter<H>>,
 }

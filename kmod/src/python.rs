@@ -122,7 +122,7 @@ impl Interpreters {
         ring: Ring<'_>,
         claim: &mut Claim,
     ) -> Option<()> {
-        if !task.is_user_task || task.in_execve || !task.is_64_bit {
+        if !task.has_user_regs || !task.is_64_bit {
             return None;
         }
         let pid = task.pid as u32;

@@ -58,6 +58,13 @@ impl CpuRing {
     }
 }
 
+/// Nanoseconds, summed over a hardware event's released counters. Multiplexing makes them differ.
+#[derive(Default)]
+pub(crate) struct EventTimes {
+    pub(crate) enabled: AtomicU64,
+    pub(crate) running: AtomicU64,
+}
+
 pub(crate) struct Rings {
     /// By CPU number. A ring stays until the session ends.
     cpus: KVVec<SetOnce<CpuRing>>,
@@ -70,6 +77,7 @@ pub(crate) struct Rings {
     /// Tables and Python's offsets choose the addresses that a sample reads, so they apply only to
     /// the tasks that this allows.
     pub(crate) inspector: Inspector,
+    pub(crate) times: [EventTimes; abi::MAX_EVENTS],
     _memory: Share,
 }
 
@@ -95,6 +103,7 @@ impl Rings {
             unwinder: shape.unwinds.then(new_unwinder).transpose()?,
             interpreters: Interpreters::new(),
             inspector: Inspector::current(),
+            times: Default::default(),
             shape,
             namespace,
             signal,

@@ -247,5 +247,12 @@ impl Device for Session {
         let (n_tables, table_bytes) = self.unwinder().map_or((0, 0), Unwinder::usage);
         print("tables", n_tables.into());
         print("table-bytes", table_bytes);
+        for (event, times) in rings.times.iter().enumerate() {
+            let (enabled, running) = (times.enabled.get(), times.running.get());
+            if enabled != 0 {
+                seq_print!(out, "sysprof-time-enabled-{}:\t{}\n", event, enabled);
+                seq_print!(out, "sysprof-time-running-{}:\t{}\n", event, running);
+            }
+        }
     }
 }

@@ -37,6 +37,7 @@ mod sys;
 mod trace;
 #[cfg_attr(not(sysprof_unwind), path = "unwind/absent.rs")]
 mod unwind;
+mod uretprobe;
 mod user_stack;
 mod walk;
 

@@ -13,9 +13,11 @@ use core::sync::atomic::{compiler_fence, AtomicU64, Ordering::*};
 
 use crate::abi::protocol::{Claim, Shared, Word};
 use crate::abi::{self, Ring, SysprofSample, SysprofUnwind};
+use crate::arch;
 use crate::rings::{CpuRing, Rings};
 use crate::sys::context::{Context, Task};
 use crate::sys::counter::Overflow;
+use crate::uretprobe::Uretprobes;
 use crate::user_stack::{self, user_regs, Payload, Unwound};
 use crate::walk::UserRegs;
 
@@ -42,6 +44,12 @@ pub(crate) fn record(rings: &Rings, context: &Context, cause: Cause<'_>) -> Opti
     let has_ids = task.pid > 0 && task.tid > 0;
     if !(has_ids || is_interrupt_work()) || !rings.wants_current() {
         return None;
+    }
+    if cause.overflow.is_some_and(|overflow| overflow.in_entry) {
+        task.has_user_regs = false;
+    }
+    if arch::HAS_LINK_REGISTER && task.has_uretprobes {
+        task.bx = context.restore_link(task.bx, task.sp);
     }
     let cpu = rings.cpu(context.cpu())?;
     let ring = Ring::new(cpu.pages.words())?;

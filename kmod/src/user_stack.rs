@@ -9,7 +9,9 @@ use kernel::page::PAGE_SIZE;
 use crate::abi::protocol::{Claim, Word};
 use crate::abi::table::Frame;
 use crate::abi::{Ring, SysprofUnwind, N_REGISTERS};
+use crate::arch;
 use crate::sys::context::{Context, Task};
+use crate::uretprobe::Uretprobes;
 use crate::walk::{Stack, UserRegs};
 
 /// How much of the stack the walk copies at a time. Smaller means more calls; larger, more waste.
@@ -18,6 +20,8 @@ pub(crate) const WINDOW_WORDS: usize = 2048 / 8;
 const MIN_WINDOW_WORDS: usize = 8;
 /// How far above the main thread's first stack pointer nothing is needed by an unwinder.
 const ABOVE_START_STACK: u64 = 16;
+/// `x30`, among a payload's registers.
+const LINK_REGISTER: usize = 30;
 
 /// How far tables got with a stack.
 pub(crate) struct Unwound {
@@ -47,7 +51,7 @@ impl From<Frame> for UserRegs {
 #[inline(always)]
 pub(crate) fn user_regs(task: &Task) -> Option<UserRegs> {
     let Task { ip, sp, bp, bx, .. } = *task;
-    (task.is_user_task && !task.in_execve).then_some(UserRegs {
+    task.has_user_regs.then_some(UserRegs {
         ip,
         sp,
         bp,
@@ -66,6 +70,25 @@ pub(crate) fn stack_in_use(task: &Task, base: u64) -> u64 {
         .min(task.thread_pointer.wrapping_sub(base))
 }
 
+/// Copies stack memory as it would be without uretprobes, and returns how many words it got.
+#[inline(always)]
+pub(crate) fn read_stack(context: &Context, task: &Task, base: u64, into: &[AtomicU64]) -> usize {
+    let count = context.read_user(base, into);
+    if task.has_uretprobes {
+        restore_return_addresses(context, task, base, into.get(..count).unwrap_or_default());
+    }
+    count
+}
+
+#[cold]
+fn restore_return_addresses(context: &Context, task: &Task, base: u64, words: &[AtomicU64]) {
+    if arch::HAS_LINK_REGISTER {
+        context.restore_saved(base, words);
+    } else {
+        context.restore_pushed(base, words, task.is_64_bit);
+    }
+}
+
 /// Fills a walk's window from an address on, and returns how many words it got.
 #[inline(always)]
 pub(crate) fn read_window(
@@ -79,7 +102,7 @@ pub(crate) fn read_window(
         let words = ((stack_in_use(task, address) / 8) as usize).max(MIN_WINDOW_WORDS);
         into = into.get(..words).unwrap_or(into);
     }
-    context.read_user(address, into)
+    read_stack(context, task, address, into)
 }
 
 /// The stack for a frame-pointer walk from `regs`. It begins in `copy`, if that has anything.
@@ -149,14 +172,18 @@ impl Payload<'_> {
         // A larger excess is no stack's: the task runs on one whose end is unknown.
         let excess = u32::try_from((in_use & !7).saturating_sub(max_bytes));
         let copied = match excess {
-            Ok(gap @ 1..) if self.wants_both_ends => copy_ends(context, base, for_stack, gap),
-            _ => copy_stack(context, base, for_stack, in_use <= max_bytes),
+            Ok(gap @ 1..) if self.wants_both_ends => copy_ends(context, task, base, for_stack, gap),
+            _ => copy_stack(context, task, base, for_stack, in_use <= max_bytes),
         };
         let for_registers = rest
             .get(copied.words..)
             .and_then(|after| after.first_chunk());
         if let Some(registers) = for_registers.filter(|_| self.has_registers) {
             context.user_registers(registers);
+            // Only arm64 has so many. `task` has the value from before any uretprobe.
+            if let Some(link) = registers.get(LINK_REGISTER) {
+                link.set(task.bx);
+            }
         }
         copied
     }
@@ -164,13 +191,19 @@ impl Payload<'_> {
 
 /// Fills the first half of `into` from `base` on, and the second from `gap` bytes farther up.
 #[cold]
-fn copy_ends<'a>(context: &Context, base: u64, into: &'a [AtomicU64], gap: u32) -> Copied<'a> {
+fn copy_ends<'a>(
+    context: &Context,
+    task: &Task,
+    base: u64,
+    into: &'a [AtomicU64],
+    gap: u32,
+) -> Copied<'a> {
     let (inner, outer) = into.split_at_checked(into.len() / 2).unwrap_or_default();
     let skipped = (size_of_val(inner) as u64).wrapping_add(gap.into());
-    copy_stack(context, base.wrapping_add(skipped), outer, true);
+    copy_stack(context, task, base.wrapping_add(skipped), outer, true);
     Copied {
         words: into.len(),
-        unbroken: copy_stack(context, base, inner, true).unbroken,
+        unbroken: copy_stack(context, task, base, inner, true).unbroken,
         gap,
     }
 }
@@ -183,6 +216,7 @@ fn copy_ends<'a>(context: &Context, base: u64, into: &'a [AtomicU64], gap: u32) 
 #[inline]
 fn copy_stack<'a>(
     context: &Context,
+    task: &Task,
     base: u64,
     into: &'a [AtomicU64],
     is_bounded: bool,
@@ -190,7 +224,7 @@ fn copy_stack<'a>(
     let mut done = if into.is_empty() {
         0
     } else {
-        context.read_user(base, into)
+        read_stack(context, task, base, into)
     };
     let unbroken = into.get(..done).unwrap_or_default();
     while is_bounded && done < into.len() {
@@ -200,7 +234,7 @@ fn copy_stack<'a>(
             done += 1;
         }
         let rest = into.get(done..).unwrap_or_default();
-        done += context.read_user(base.wrapping_add(done as u64 * 8), rest);
+        done += read_stack(context, task, base.wrapping_add(done as u64 * 8), rest);
     }
     Copied {
         words: done,

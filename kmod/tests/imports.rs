@@ -7,8 +7,8 @@ use std::path::Path;
 
 /// Each may import only those before it.
 const ORDER: &str =
-    "abi arch sys walk missing signal limits pace user_stack config unwind python rings trace hook \
-                     file_read per_cpu sampler classic proc_file session sysprof_main";
+    "abi arch uretprobe sys walk missing signal limits pace user_stack config unwind python rings \
+     trace hook file_read per_cpu sampler classic proc_file session sysprof_main";
 
 /// The text of a file, or of all the files in a folder.
 fn source(path: &Path) -> String {

@@ -116,6 +116,7 @@ typedef struct SysprofExtendedConfig {
 #define SYSPROF_SAMPLE_IN_FAULT 0x4
 #define SYSPROF_SAMPLE_REGISTERS 0x8
 #define SYSPROF_SAMPLE_PYTHON 0x10
+#define SYSPROF_SAMPLE_IN_GUEST 0x20
 
 #if defined(__aarch64__) || defined(__arm__)
 #define SYSPROF_N_REGISTERS 33

@@ -27,7 +27,8 @@ pub const END_UNREADABLE: u8 = 1;
 pub const END_NO_PROGRESS: u8 = 2;
 /// A frame did not fit in the trace.
 pub const END_FULL: u8 = 3;
-/// There is no user stack: a kernel thread, or a process in `exec` or exit.
+/// There is no user stack: a kernel thread, a process in `exec` or exit, or an NMI in the kernel's
+/// entry or exit code.
 pub const END_NO_USER_STACK: u8 = 4;
 
 /// The sample interrupted the kernel.
@@ -40,6 +41,8 @@ pub const SAMPLE_IN_FAULT: u8 = 1 << 2;
 pub const SAMPLE_REGISTERS: u8 = 1 << 3;
 /// The trace has Python's frames: [`Ring::python`] says where.
 pub const SAMPLE_PYTHON: u8 = 1 << 4;
+/// A clock interrupted a KVM guest. The frames are those of the host's thread that runs it.
+pub const SAMPLE_IN_GUEST: u8 = 1 << 5;
 
 /// The registers in a payload, in perf's order. On x86: `ax`, `bx`, `cx`, `dx`, `si`, `di`, `bp`, `sp`,
 /// `ip`, and `r8` to `r15`. On Arm: `x0` to `x30`, `sp` and `pc`.

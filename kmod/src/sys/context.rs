@@ -24,7 +24,7 @@ unsafe extern "C" {
     fn sysprof_copy_from_user(to: *mut c_void, from: u64, size: usize) -> usize;
 }
 
-/// `struct sysprof_task`. The registers mean something only for a user task outside `execve`.
+/// `struct sysprof_task`. The registers mean something only with `has_user_regs`.
 #[repr(C)]
 pub(crate) struct Task {
     pub(crate) ip: u64,
@@ -39,13 +39,15 @@ pub(crate) struct Task {
     pub(crate) pid: i32,
     /// 0 for those too, and for a thread that has given up its id at the end of its exit.
     pub(crate) tid: i32,
-    pub(crate) is_user_task: bool,
-    pub(crate) in_execve: bool,
+    /// False for a kernel thread, in `execve`, and once an exiting task has lost its memory.
+    pub(crate) has_user_regs: bool,
+    /// Some of its return addresses may have been replaced.
+    pub(crate) has_uretprobes: bool,
     pub(crate) is_64_bit: bool,
     pub(crate) in_syscall: bool,
 }
 
-mirrors!(Task = task: ip sp bp bx start_stack thread_pointer pid tid is_user_task in_execve is_64_bit in_syscall);
+mirrors!(Task = task: ip sp bp bx start_stack thread_pointer pid tid has_user_regs has_uretprobes is_64_bit in_syscall);
 
 /// The bits that a user address can have.
 pub(crate) fn user_address_mask() -> u64 {
@@ -90,12 +92,12 @@ impl Context {
         &self,
         namespace: &Namespace,
         place: &'a mut MaybeUninit<Task>,
-    ) -> &'a Task {
+    ) -> &'a mut Task {
         // SAFETY: The namespace is alive, interrupts are off, and the call fills in every field.
         // Only the task itself changes its `mm`, and it is not running anything else now.
         unsafe {
             sysprof_current_task(namespace.as_ptr(), place.as_mut_ptr());
-            place.assume_init_ref()
+            place.assume_init_mut()
         }
     }
 
@@ -111,8 +113,8 @@ impl Context {
         sysprof_interrupted_an_interrupt()
     }
 
-    /// Copies the running task's memory up to the first page that is not present, and returns the
-    /// number of whole words that it got.
+    /// Copies the running task's memory up to the first page that is absent or is a device's, and
+    /// returns the number of whole words that it got.
     #[inline]
     pub(crate) fn read_user(&self, address: u64, into: &[AtomicU64]) -> usize {
         let size = size_of_val(into);

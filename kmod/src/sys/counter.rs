@@ -29,6 +29,7 @@ unsafe extern "C" {
         task: *mut c_void,
         callback: *const c_void,
     ) -> *mut c_void;
+    fn sysprof_counter_times(event: *mut c_void, enabled: &mut u64, running: &mut u64);
     fn sysprof_counter_free(event: *mut c_void);
     fn sysprof_counter_set_period(event: *mut c_void, nanoseconds: u64);
     fn sysprof_counter_restart_rate_limit(event: *mut c_void);
@@ -68,9 +69,13 @@ pub(crate) struct Overflow {
     pub(crate) throttled: bool,
     /// The CPU has no task to run, though it may be serving an interrupt.
     pub(crate) is_idle: bool,
+    /// An NMI has hit the kernel's entry or exit code, where the saved user registers may be stale.
+    pub(crate) in_entry: bool,
+    /// The interrupt made a KVM guest exit.
+    pub(crate) in_guest: bool,
 }
 
-mirrors!(Overflow = overflow: event regs period address in_kernel throttled is_idle);
+mirrors!(Overflow = overflow: event regs period address in_kernel throttled is_idle in_entry in_guest);
 
 impl Overflow {
     /// Sets the time to a clock's next overflow.
@@ -103,9 +108,12 @@ pub(crate) trait Handler: Send + Sync + 'static {
     /// Runs with interrupts off: in an NMI for a hardware event, and under the scheduler's locks
     /// for a context switch.
     fn overflow(&self, context: &Context, overflow: &Overflow);
+
+    /// Takes a hardware counter's nanoseconds enabled and running, just before it is released.
+    fn add_times(&self, _enabled: u64, _running: u64) {}
 }
 
-/// `struct sysprof_callback`.
+/// `struct sysprofcallback`.
 #[repr(C)]
 struct CallbackHeader {
     overflow: unsafe extern "C" fn(*const c_void, *const c_void),
@@ -173,11 +181,12 @@ impl<H> Deref for Callback<H> {
 ///
 /// # Invariants
 ///
-/// `event` is a kernel counter that this value owns, and its context is `_callback`. So no call of
+/// `event` is a kernel counter that this value owns, and its context is `callback`. So no call of
 /// the handler outlives the handler, or whatever it holds.
-pub(crate) struct Counter<H> {
+pub(crate) struct Counter<H: Handler> {
     event: Handle,
-    _callback: Arc<Callback<H>>,
+    is_hardware: bool,
+    callback: Arc<Callback<H>>,
 }
 
 impl<H: Handler> Counter<H> {
@@ -211,13 +220,20 @@ impl<H: Handler> Counter<H> {
         // INVARIANT: `Handle::new` refuses an error.
         Ok(Self {
             event: Handle::new(event, EINVAL)?,
-            _callback: callback.clone(),
+            is_hardware: attr.kind != KIND_SOFTWARE,
+            callback: callback.clone(),
         })
     }
 }
 
-impl<H> Drop for Counter<H> {
+impl<H: Handler> Drop for Counter<H> {
     fn drop(&mut self) {
+        if self.is_hardware {
+            let (mut enabled, mut running) = (0, 0);
+            // SAFETY: The event is alive by the invariant.
+            unsafe { sysprof_counter_times(self.event.as_ptr(), &mut enabled, &mut running) };
+            self.callback.add_times(enabled, running);
+        }
         // SAFETY: The event is ours by the invariant. Perf removes it and its inherited copies on
         // the CPUs where they run, with interrupts off, so no handler is running afterwards.
         // On kernels where one may be, the callback waits for it when it is dropped.

@@ -21,6 +21,7 @@
 #include <linux/security.h>
 #include <linux/tracepoint.h>
 #include <linux/uaccess.h>
+#include <linux/uprobes.h>
 #include <linux/user_namespace.h>
 #include <linux/vmalloc.h>
 #include <asm/syscall.h>
@@ -43,7 +44,9 @@ __diag_ignore_all("-Wmissing-declarations", "declared in Rust");
 #include "glue/waker.c"
 #include "glue/spinlock.c"
 #include "glue/target.c"
+#include "glue/uprobes.c"
 #include "glue/context.c"
+#include "glue/user_memory.c"
 #include "glue/counter.c"
 #include "glue/hotplug.c"
 #include "glue/readahead.c"

@@ -21,6 +21,7 @@ pub(crate) mod readahead;
 pub(crate) mod space;
 pub(crate) mod spinlock;
 pub(crate) mod target;
+mod uprobes;
 pub(crate) mod waker;
 
 use core::ptr::NonNull;

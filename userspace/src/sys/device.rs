@@ -226,6 +226,19 @@ impl Device {
         Ok(nix::Error::result(status).map(drop)?)
     }
 
+    /// A hardware event's time running over its time enabled, up to the last stop. Nothing for other
+    /// events, or from a module that does not report it.
+    pub(crate) fn running_share(&self, event: usize) -> Option<f64> {
+        let path = format!("/proc/self/fdinfo/{}", self.0.as_raw_fd());
+        let fdinfo = std::fs::read_to_string(path).ok()?;
+        let time = |kind: &str| {
+            let key = format!("sysprof-time-{kind}-{event}:");
+            let value = fdinfo.lines().find_map(|line| line.strip_prefix(&key))?;
+            value.trim().parse::<f64>().ok()
+        };
+        Some(time("running")? / time("enabled")?)
+    }
+
     /// Makes `poll` wait for news from now on.
     pub fn mark_seen(&self) -> io::Result<()> {
         (&self.0).read(&mut [0]).map(drop)

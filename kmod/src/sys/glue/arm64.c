@@ -23,6 +23,9 @@ static inline unsigned int sysprof_arch_own_hardirqs(void)
 	return in_nmi() && !sysprof_is_nmi_with_irqs_off() ? 2 : 1;
 }
 
+/* The entry code masks pseudo-NMIs too until task_pt_regs() is complete. */
+static inline bool sysprof_arch_in_entry(struct pt_regs *regs) { return false; }
+
 /*
  * 32-bit Arm code has several layouts of a frame, and nothing says which. So it gets no frame pointer.
  * A program sets its thread pointer by itself, and the task has a copy only once it has been switched.
@@ -72,6 +75,14 @@ static bool sysprof_has_own_page_tables(void)
 }
 
 static inline unsigned long sysprof_arch_untagged(unsigned long address) { return untagged_addr(address); }
+
+/* Of a leaf entry at any level. */
+static inline bool sysprof_arch_is_cacheable(u64 entry)
+{
+	const u64 type = entry & PTE_ATTRINDX_MASK;
+
+	return type == PTE_ATTRINDX(MT_NORMAL) || type == PTE_ATTRINDX(MT_NORMAL_TAGGED);
+}
 
 /* While this bit of PSTATE is set, memory tags are not checked. */
 #define SYSPROF_TCO sys_reg(3, 3, 4, 2, 7)

@@ -1,12 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
-/* For context.rs: the interrupted task, its registers and its memory. */
+/* For context.rs: the interrupted task and its registers. */
 
 struct sysprof_task {
 	u64 ip, sp, bp, bx;
 	u64 start_stack, thread_pointer;
 	s32 pid, tid;
-	bool is_user_task, in_execve, is_64_bit, in_syscall;
+	bool has_user_regs, has_uretprobes, is_64_bit, in_syscall;
 };
+
+unsigned long sysprof_copy_from_user(void *to, unsigned long from, unsigned long size);
 
 #if defined(CONFIG_X86_64)
 #include "x86.c"
@@ -30,8 +32,8 @@ void sysprof_current_task(struct pid_namespace *ns, struct sysprof_task *out)
 
 	sysprof_arch_task(regs, out);
 	out->start_stack = task->mm ? task->mm->start_stack : 0;
-	out->is_user_task = is_user_task(task);
-	out->in_execve = task->in_execve;
+	out->has_user_regs = is_user_task(task) && !task->in_execve;
+	out->has_uretprobes = sysprof_first_return_instance();
 	out->in_syscall = syscall_get_nr(task, regs) != -1;
 	if (likely(!ns->level)) {
 		/* A task keeps its ids of the first namespace in itself, even after giving them up. */
@@ -60,15 +62,4 @@ unsigned long sysprof_irq_save(void)
 
 	local_irq_save(flags);
 	return flags;
-}
-
-/* Returns the bytes copied. A range that reaches past the user's half would be refused whole. */
-unsigned long sysprof_copy_from_user(void *to, unsigned long from, unsigned long size)
-{
-	const unsigned long limit = TASK_SIZE_MAX;
-
-	from = sysprof_arch_untagged(from);
-	if (from >= limit)
-		return 0;
-	return sysprof_arch_copy(to, from, min(size, limit - from));
 }

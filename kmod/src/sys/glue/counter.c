@@ -8,7 +8,7 @@ struct sysprof_overflow {
 	struct perf_event *event;
 	struct pt_regs *regs;
 	u64 period, address;
-	bool in_kernel, throttled, is_idle;
+	bool in_kernel, throttled, is_idle, in_entry, in_guest;
 };
 
 struct sysprof_callback {
@@ -27,6 +27,9 @@ static void sysprof_overflow(struct perf_event *event, struct perf_sample_data *
 		.in_kernel = !user_mode(regs),
 		.throttled = event->hw.interrupts == SYSPROF_THROTTLED,
 		.is_idle = is_idle_task(current),
+		.in_entry = sysprof_arch_in_entry(regs),
+		/* perf_guest_state() is not exported. The tick accounts guest time by this flag. */
+		.in_guest = current->flags & PF_VCPU && !event->attr.exclude_guest,
 	};
 
 	sysprof_guard_overflow();
@@ -51,12 +54,19 @@ struct perf_event *sysprof_counter_new(const struct sysprof_counter_attr *wanted
 		.inherit = wanted->inherit,
 		.disabled = wanted->on_exec,
 		.enable_on_exec = wanted->on_exec,
-		.exclude_guest = 1,
+		/* KVM's mediated PMU and a hardware event that counts in guests exclude each other. */
+		.exclude_guest = wanted->kind != PERF_TYPE_SOFTWARE,
 		/* Arm's counters refuse this, and x86's ignore it. */
 		.exclude_idle = wanted->kind == PERF_TYPE_SOFTWARE && !wanted->when_idle,
 	};
 
 	return perf_event_create_kernel_counter(&attr, cpu, task, sysprof_overflow, callback);
+}
+
+/* Sends an IPI for each of the event and its inherited copies that is running. */
+void sysprof_counter_times(struct perf_event *event, u64 *enabled, u64 *running)
+{
+	perf_event_read_value(event, enabled, running);
 }
 
 void sysprof_counter_free(struct perf_event *event) { perf_event_release_kernel(event); }

@@ -17,6 +17,7 @@ mod module;
 mod module_session;
 pub mod mounts;
 mod moved_text;
+mod multiplexing;
 mod opener;
 mod perf;
 mod perf_rings;

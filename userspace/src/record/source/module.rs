@@ -9,13 +9,13 @@ use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofSample, SysprofUnwind
 use super::event_spec::{CounterSpec, EventSpec, EventType};
 use super::module_session::{Session, explain, open_device, session_event};
 use super::mounts::Mounts;
-use super::python;
 use super::scope::Scope;
-use super::{Settings, SourceInfo, Unwind};
+use super::{Settings, SourceInfo, Unwind, multiplexing, python};
 use crate::arch::{self, Machine, RegisterSet, Registers};
 use crate::pipeline::event::{
-    Batch, Cause, EventData, FileRead, PythonSpan, RawSample, UnwindEnd, Unwound,
+    Batch, Cause, EventData, FileRead, GUEST_FRAME, PythonSpan, RawSample, UnwindEnd, Unwound,
 };
+use crate::profile::Name;
 use crate::sys::device::{self, Device, Mapping};
 
 struct CpuRing {
@@ -28,6 +28,8 @@ struct CpuRing {
 
 pub struct ModuleSampler {
     pub device: Device,
+    /// Time on the other kinds of core then looks like multiplexing.
+    pub misses_core_kinds: bool,
     config: SysprofConfig,
     /// A second descriptor of a session that takes unwind tables, until the first drain hands it on.
     table_session: Option<Device>,
@@ -89,6 +91,7 @@ impl ModuleSampler {
         let mut sampler = Self {
             table_session: takes_tables.then(|| device.try_clone()).transpose()?,
             device,
+            misses_core_kinds: false,
             config,
             rings: Vec::new(),
             awaited_cpus: scope.cpus.clone(),
@@ -146,6 +149,15 @@ impl ModuleSampler {
 
     pub fn start(&self) -> Result<()> {
         self.device.start().map_err(|error| explain(error, None))
+    }
+
+    /// A note for each event that had to share the PMU's counters. The session has to be stopped.
+    pub fn multiplexing_notes(&self) -> Vec<Name> {
+        let note = |(index, (_, spec, _)): (usize, &(u8, EventSpec, _))| {
+            let share = self.device.running_share(index)?;
+            multiplexing::note(spec, share).filter(|_| !self.misses_core_kinds)
+        };
+        self.sources.iter().enumerate().filter_map(note).collect()
     }
 
     /// Takes the traces up to the time `until`, following each ring's head with its own cursor.
@@ -240,7 +252,7 @@ impl ModuleSampler {
                 if unwound.end == UnwindEnd::NoTable {
                     batch.lacks_tables = true;
                 }
-                let raw = RawSample {
+                let mut raw = RawSample {
                     event: *event,
                     cpu: *cpu,
                     cause,
@@ -254,6 +266,12 @@ impl ModuleSampler {
                     registers,
                     stack_base: sample.sp & !7,
                 };
+                if sample.flags & abi::SAMPLE_IN_GUEST != 0 {
+                    // KVM's own frames only show where the host took the interrupt.
+                    let kernel = first_word..first_word + usize::from(n_kernel);
+                    batch.words.splice(kernel, [GUEST_FRAME]);
+                    raw.n_kernel = 1;
+                }
                 batch.push(sample.time, pid, sample.tid, EventData::Sample(raw));
             }
             let counts = [
@@ -289,8 +307,8 @@ impl PlainTraces<'_> {
             let Some(&Some(event)) = self.clocks.get(usize::from(sample.event)) else {
                 return Some(number);
             };
-            if sample.time > until || sample.has_payload() || sample.flags & abi::SAMPLE_PYTHON != 0
-            {
+            let is_special = sample.flags & (abi::SAMPLE_PYTHON | abi::SAMPLE_IN_GUEST) != 0;
+            if sample.time > until || sample.has_payload() || is_special {
                 return Some(number);
             }
             let trace = ring.area.trace(number);

@@ -9,7 +9,7 @@ use super::kallsyms::InterruptCode;
 use super::perf_rings::{Failure, PerfRings, Plan};
 use super::ring_size::RingSize;
 use super::scope::Scope;
-use super::{Settings, SourceInfo, Target, memory, procfs, refusal, side_band};
+use super::{Settings, SourceInfo, Target, memory, multiplexing, procfs, refusal, side_band};
 use crate::arch;
 use crate::pipeline::event::Batch;
 use crate::pipeline::perf_record::{Dated, Layout, Notice};
@@ -20,8 +20,6 @@ use crate::sys::perf::{Attr, Header, abi};
 const MAX_STACK_BYTES: u32 = 65_528;
 /// Every sample takes its whole window in the ring, used or not, so this trades against loss.
 const DEFAULT_STACK_BYTES: u32 = MAX_STACK_BYTES;
-/// An event that was on a counter for less than this share of the time gets a note.
-const FULL_SHARE: f64 = 0.99;
 
 struct SampledEvent {
     spec: EventSpec,
@@ -193,16 +191,8 @@ impl PerfSampler {
     /// A note for each event that had to take turns on the processor's counters.
     pub fn multiplexing_notes(&self) -> Vec<Name> {
         let shares = self.events.iter().zip(self.rings.running_shares());
-        let short = shares.filter(|(event, share)| event.spec.is_hardware() && *share < FULL_SHARE);
-        let note = |(event, share): (&SampledEvent, f64)| {
-            Name::new(format!(
-                "{} was multiplexed: it had a counter for {:.0}% of the time, and its weights are \
-                 of that part alone. Record fewer events, or end other users of the counters.",
-                event.spec.name,
-                100.0 * share
-            ))
-        };
-        short.map(note).collect()
+        let notes = shares.filter_map(|(event, share)| multiplexing::note(&event.spec, share));
+        notes.collect()
     }
 }
 

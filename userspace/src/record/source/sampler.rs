@@ -31,7 +31,7 @@ impl Sampler {
             let sampler = PerfSampler::open(settings, scope, abilities, locked_bytes, facts)?;
             return Ok(Self::Perf(sampler.into()));
         }
-        let sampler = ModuleSampler::open(settings, scope, facts)?;
+        let mut sampler = ModuleSampler::open(settings, scope, facts)?;
         // The module's counter on a thread is bound to no CPU, and so to the first kind of core.
         let has_hardware = settings.events.iter().any(EventSpec::is_hardware);
         if has_hardware && !scope.is_wide() && !abilities.core_kinds.is_empty() {
@@ -39,6 +39,7 @@ impl Sampler {
                 settings.backend != Backend::Auto,
                 "the module counts on one kind of core"
             );
+            sampler.misses_core_kinds = true;
             facts.notes.push(Name::new(
                 "This processor has unlike cores, and the module counts hardware events on one \
                  kind alone: `-b perf` counts on all.",
@@ -117,9 +118,12 @@ impl Sampler {
     pub fn finish(&mut self, batch: &mut Batch) {
         self.drain(u64::MAX, batch);
         self.count_drops(batch);
-        if let Self::Perf(perf) = self {
-            batch.losses.overrun += perf.rings.untold_losses();
-            batch.notes.extend(perf.multiplexing_notes());
+        match self {
+            Self::Module(module) => batch.notes.extend(module.multiplexing_notes()),
+            Self::Perf(perf) => {
+                batch.losses.overrun += perf.rings.untold_losses();
+                batch.notes.extend(perf.multiplexing_notes());
+            }
         }
     }
 }

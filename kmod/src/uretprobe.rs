@@ -1,0 +1,85 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Restores the return addresses that uretprobes replaced with their trampoline's. It needs `core`
+//! alone, and is tested on the host. Interrupt context.
+//!
+//! They are restored in each copy of stack memory, so the frame-pointer walk, the table walk and the
+//! reader all see the stack as it would be without probes. They are matched by stack address, not
+//! by order as perf does, because `longjmp` leaves instances on the list whose frames are gone.
+
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::arch;
+
+/// Bounds the VMA lookups for one copy on arm64.
+const MAX_CANDIDATES: usize = 256;
+
+/// `struct sysprof_return_instance`: a probed call that has not returned.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct ReturnInstance {
+    /// The stack pointer at the function's entry.
+    pub(crate) stack: u64,
+    pub(crate) return_address: u64,
+}
+
+/// The uretprobes of the running task.
+pub(crate) trait Uretprobes {
+    /// The trampoline starts a page.
+    const PAGE_BYTES: u64;
+
+    /// Innermost first; the kernel keeps 64 at most.
+    fn pending(&self) -> impl Iterator<Item = ReturnInstance>;
+
+    /// Costs a VMA lookup.
+    fn is_trampoline(&self, address: u64) -> bool;
+
+    fn may_be_trampoline(address: u64) -> bool {
+        address != 0 && address % Self::PAGE_BYTES == 0
+    }
+
+    /// For x86, where the return address is at the entry's stack pointer. `words` are from `base` on.
+    fn restore_pushed(&self, base: u64, words: &[AtomicU64], is_64_bit: bool) {
+        let (size, mask) = if is_64_bit {
+            (8, u64::MAX)
+        } else {
+            (4, u32::MAX.into())
+        };
+        for instance in self.pending() {
+            let offset = instance.stack.wrapping_sub(base);
+            let word = words.get((offset / 8) as usize);
+            let Some(word) = word.filter(|_| offset % size == 0) else {
+                continue;
+            };
+            let (old, shift) = (word.load(Relaxed), offset % 8 * 8);
+            let address = (old >> shift) & mask;
+            if Self::may_be_trampoline(address) && self.is_trampoline(address) {
+                let restored = (instance.return_address & mask) << shift;
+                word.store((old & !(mask << shift)) | restored, Relaxed);
+            }
+        }
+    }
+
+    /// For arm64, where a function saves the link register anywhere below its entry's stack pointer.
+    fn restore_saved(&self, base: u64, words: &[AtomicU64]) {
+        let is_candidate = |word: &AtomicU64| {
+            let address = arch::unsigned(word.load(Relaxed));
+            Self::may_be_trampoline(address)
+        };
+        let candidates = (1u64..).zip(words).filter(|(_, word)| is_candidate(word));
+        for (count, word) in candidates.take(MAX_CANDIDATES) {
+            let above = base.wrapping_add(count.wrapping_mul(8));
+            word.store(self.restore_link(word.load(Relaxed), above), Relaxed);
+        }
+    }
+
+    /// The true value of the link register, for the innermost function entered at or above `sp`.
+    fn restore_link(&self, link: u64, sp: u64) -> u64 {
+        let address = arch::unsigned(link);
+        if !Self::may_be_trampoline(address) || !self.is_trampoline(address) {
+            return link;
+        }
+        let owner = self.pending().find(|instance| instance.stack >= sp);
+        owner.map_or(link, |instance| instance.return_address)
+    }
+}
