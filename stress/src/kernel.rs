@@ -2,7 +2,9 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
+use std::ops::Range;
 use std::process::Command;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use crate::{eventually, sys};
@@ -25,13 +27,33 @@ pub fn number(text: &str, name: &str) -> u64 {
 }
 
 pub fn prepare() {
-    for (kind, folder) in [("debugfs", "debug"), ("securityfs", "security")] {
+    for (kind, folder) in [
+        ("debugfs", "debug"),
+        ("securityfs", "security"),
+        ("tracefs", "tracing"),
+    ] {
         // A kernel without one of these fails the scenarios that need it.
         let _ = Command::new("/run/vm/busybox")
             .args(["mount", "-t", kind, "none"])
             .arg(format!("/sys/kernel/{folder}"))
             .output();
     }
+}
+
+/// The addresses from one of the kernel's symbols up to the next.
+pub fn function(name: &str) -> Range<u64> {
+    static SYMBOLS: LazyLock<Vec<(u64, String)>> = LazyLock::new(|| {
+        let parse = |line: &str| {
+            let (address, rest) = line.split_once(' ')?;
+            let name = rest.get(2..)?.split('\t').next()?;
+            let symbol = (u64::from_str_radix(address, 16).ok()?, name.to_owned());
+            (!name.starts_with('$')).then_some(symbol)
+        };
+        read("/proc/kallsyms").lines().filter_map(parse).collect()
+    });
+    let start = SYMBOLS.iter().find(|it| it.1 == name).expect(name).0;
+    let later = SYMBOLS.iter().map(|it| it.0).filter(|&it| it > start);
+    start..later.min().expect("a later symbol")
 }
 
 pub fn module_file() -> File {

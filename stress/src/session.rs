@@ -44,6 +44,13 @@ pub const fn clock(rate: u64) -> SysprofEvent {
     }
 }
 
+pub const fn cycles(period: u64) -> SysprofEvent {
+    SysprofEvent {
+        period,
+        ..every(abi::KIND_HARDWARE, 0)
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Settings {
     pub events: Vec<SysprofEvent>,

@@ -2,6 +2,8 @@
 
 mod access;
 mod arguments;
+mod device_memory;
+mod entry;
 mod failures;
 mod hotplug;
 mod lifecycle;
@@ -12,6 +14,7 @@ mod readers;
 mod recorder;
 mod stacks;
 mod tables;
+mod uretprobes;
 
 use crate::Run;
 
@@ -20,7 +23,9 @@ type Scenario = fn(&Run) -> String;
 const RACES: &str = "races";
 const MODULE: &str = "module";
 const RECORDER: &str = "recorder";
-pub const GROUPS: [&str; 3] = [RACES, MODULE, RECORDER];
+/// For `scripts/vm --pmu` on x86-64.
+const PMU: &str = "pmu";
+pub const GROUPS: [&str; 4] = [RACES, MODULE, RECORDER, PMU];
 
 /// With their groups, in the order in which they run. Lockdown cannot be undone, so it is last.
 pub const ALL: &[(&str, &str, Scenario)] = &[
@@ -53,7 +58,12 @@ pub const ALL: &[(&str, &str, Scenario)] = &[
     ("impostor", RECORDER, recorder::impostor),
     ("processes", RECORDER, recorder::processes),
     ("marathon", "marathon", recorder::marathon),
-    ("nmi", "nmi", nmi::nested),
+    ("nmi", PMU, nmi::nested),
+    ("syscall-entry", PMU, entry::two_calls),
+    ("device-memory", PMU, device_memory::unread),
+    ("multiplexing", PMU, recorder::multiplexing),
+    ("vcpu", PMU, recorder::vcpu),
+    ("uretprobes", "uretprobes", uretprobes::restored),
     ("uninitialised", MODULE, access::uninitialised),
     ("users", MODULE, access::users),
     ("lockdown", MODULE, access::lockdown),

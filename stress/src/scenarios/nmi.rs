@@ -1,39 +1,17 @@
 //! Samples that a counter takes in an NMI, in the middle of other samples. It needs hardware
-//! counters, which QEMU emulates on arm64.
+//! counters: QEMU's on arm64, or those of `scripts/vm --pmu`.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use sysprof_abi::{self as abi, SysprofEvent};
+use sysprof_abi as abi;
 
 use super::tables::{CALLED_FROM_SP, add_rule, check, own_program};
-use crate::session::{self, FAULTS, SWITCHES, Session, Settings, clock};
+use crate::session::{self, FAULTS, SWITCHES, Session, Settings, clock, cycles};
 use crate::sys::forge::{self, Registers};
 use crate::sys::memory::Region;
 use crate::sys::{self, process::Child};
 use crate::{Run, dawdle, kernel};
-
-const fn cycles(period: u64) -> SysprofEvent {
-    SysprofEvent {
-        kind: abi::KIND_HARDWARE,
-        flags: 0,
-        config: 0,
-        period,
-    }
-}
-
-/// The addresses of one of the kernel's functions.
-fn function(name: &str) -> Range<u64> {
-    let text = kernel::read("/proc/kallsyms");
-    let symbols = text.lines().filter_map(|line| {
-        let mut fields = line.split_whitespace();
-        let address = u64::from_str_radix(fields.next()?, 16).ok()?;
-        Some((address, fields.nth(1)?)).filter(|(_, name)| !name.starts_with('$'))
-    });
-    let start = symbols.clone().find(|it| it.1 == name).expect(name).0;
-    let later = symbols.map(|it| it.0).filter(|&address| address > start);
-    start..later.min().expect("a later symbol")
-}
 
 /// One session has cycles beside events that come with interrupts off, and so drops the samples that
 /// nest. A second has cycles alone: it unwinds in the middle of the first one's lookups, and of the
@@ -44,7 +22,7 @@ pub fn nested(run: &Run) -> String {
     let mixed = [cycles(1_700_000), FAULTS, SWITCHES, clock(300)];
     let alone = [cycles(1_100_000)];
     let mut sessions = [started(&mixed[..]), started(&alone[..])];
-    let [lookup, mapping] = ["sysprof_find_mapping", "do_mmap"].map(function);
+    let [lookup, mapping] = ["sysprof_find_mapping", "do_mmap"].map(kernel::function);
     // Each mapping voids the cache of rows. The stack leads through two files.
     let code = [check as *const () as u64, libc::getpid as *const () as u64];
     let busy = [(); 2].map(|()| {

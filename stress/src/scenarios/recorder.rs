@@ -282,3 +282,37 @@ fn through_processes(run: &Run, count: usize) -> String {
     assert!(memory < 64, "the recorder took {memory} MB");
     format!("{count} processes; at most {files} files and {memory} MB")
 }
+
+/// Three events cannot all have one of the test PMU's two counters, and one can.
+pub fn multiplexing(run: &Run) -> String {
+    enter_folder(run);
+    let is_noted = |backend: &str, events: &str| {
+        let record = format!("sysprof-rs record -q -b {backend} -e {events} -o capture -- ls /");
+        let report = shell(&format!(
+            "{record}; sysprof-rs report capture --format json"
+        ));
+        report.contains(" was multiplexed: it had a counter for ")
+    };
+    for backend in BACKENDS {
+        assert!(
+            is_noted(backend, "cycles:u,instructions:u,branches:u"),
+            "{backend}"
+        );
+    }
+    assert!(!is_noted("module", "cycles:u"));
+    "noted by both backends".into()
+}
+
+/// The test device's `write` spins in a delay loop, flagged as a vCPU that runs its guest.
+pub fn vcpu(run: &Run) -> String {
+    enter_folder(run);
+    let guest = "dd if=/dev/zero of=/dev/sysprof-test bs=1 count=100";
+    shell(&format!(
+        "sysprof-rs record -q -b module -o capture -- {guest}"
+    ));
+    let stacks = Stacks(shell("sysprof-rs report capture --format folded"));
+    stacks.assert_named("dd", "write;[guest] ");
+    let lines = stacks.of("dd");
+    assert!(!lines.contains("delay"), "{lines}");
+    "[guest] under its thread's frames".into()
+}

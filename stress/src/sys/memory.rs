@@ -102,6 +102,18 @@ impl Region {
         check(address as i64).map(drop)
     }
 
+    /// Maps a page of a file, writable and shared, in place of the last one.
+    pub fn share_last_page(&mut self, file: &File, offset: u64) -> io::Result<()> {
+        let (last, flags) = (
+            self.address + self.bytes - PAGE,
+            libc::MAP_SHARED | libc::MAP_FIXED,
+        );
+        let fd = file.as_raw_fd();
+        // SAFETY: The page that this replaces is ours, and nothing borrows it.
+        let address = unsafe { libc::mmap(last as _, PAGE, WRITABLE, flags, fd, offset as i64) };
+        check(address as i64).map(drop)
+    }
+
     pub fn advise(&mut self, advice: i32) -> io::Result<()> {
         // SAFETY: The mapping is ours, and nothing borrows it.
         check(unsafe { libc::madvise(self.address as _, self.bytes, advice) }).map(drop)

@@ -1,0 +1,48 @@
+/* Alternates two system calls from two callers. One uses the fast entry and the other `int $0x80`, so
+ * a sample's kernel frames tell which caller it must have. It writes out both return addresses. */
+
+#include "bare.h"
+
+enum { AT_SYSINFO = 32 };
+
+static unsigned long long return_addresses[2];
+static unsigned long vsyscall;
+
+static void by_fast_entry(void)
+{
+	return_addresses[0] = (unsigned long)__builtin_return_address(0);
+#ifdef __x86_64__
+	long number = GETPPID_64;
+
+	__asm__ volatile("syscall" : "+a"(number) : : "rcx", "r11", "memory");
+#else
+	long number = GETPPID_32;
+
+	__asm__ volatile("call *%1" : "+a"(number) : "m"(vsyscall), "c"(0) : "memory");
+#endif
+}
+
+static void by_int80(void)
+{
+	return_addresses[1] = (unsigned long)__builtin_return_address(0);
+	int80(GETPID_32, 0, 0, 0);
+}
+
+static void first_caller(void) { by_fast_entry(); }
+static void second_caller(void) { by_int80(); }
+
+void run(const unsigned long *stack)
+{
+	/* The auxiliary vector follows the arguments and the environment. */
+	for (stack += *stack + 2; *stack++;)
+		;
+	for (; *stack; stack += 2)
+		if (*stack == AT_SYSINFO)
+			vsyscall = stack[1];
+	for (int is_first = 1;; is_first = 0) {
+		first_caller();
+		second_caller();
+		if (is_first)
+			int80(WRITE_32, 1, return_addresses, sizeof(return_addresses));
+	}
+}

@@ -1,0 +1,63 @@
+//! Stacks in a mapping of device memory, which a sample must not read. It needs `scripts/vm --pmu`.
+
+use std::fs::File;
+
+use sysprof_abi::{self as abi, END_OF_CHAIN, END_UNREADABLE};
+
+use super::stacks::chain;
+use super::tables::{CALLED_FROM_SP, add_rule, own_program};
+use crate::Run;
+use crate::session::{FAULTS, Session, Settings};
+use crate::sys::memory::{PAGE, PAGE_WORDS, Region};
+
+const TEST_DEVICE: &str = "/dev/sysprof-test";
+/// The offsets at which it gives a PFN mapping, and an uncached page.
+const OFFSETS: [u64; 2] = [0, PAGE as u64];
+const SECRET: u64 = 0x5ec2_e700;
+
+pub fn unread(_: &Run) -> String {
+    let session = |flags, bytes| {
+        Session::started(&Settings::this_thread(&[FAULTS]).flags(flags).stack(bytes))
+    };
+    let mut sessions = [
+        session(0, 0),
+        session(0, 8192),
+        session(abi::CONFIG_UNWIND, 8192),
+    ];
+    add_rule(&sessions[2].file, &own_program(), CALLED_FROM_SP);
+    let device = File::options().read(true).write(true).open(TEST_DEVICE);
+    let device = device.expect("scripts/vm --pmu");
+
+    // Two pages, the second of which is RAM and then the device's. Stacks begin in each.
+    for offset in [None].into_iter().chain(OFFSETS.map(Some)) {
+        let mut region = Region::populated(2);
+        if let Some(offset) = offset {
+            region.share_last_page(&device, offset).unwrap();
+        }
+        let (ram, last) = region.words().split_at(PAGE_WORDS);
+        let inside = chain(&last[..8], 2, SECRET, 0);
+        let below = chain(&ram[PAGE_WORDS - 4..], 2, 1, inside.bp);
+        for (registers, n_in_ram) in [(inside, 0), (below, 2)] {
+            let [walked, copied, unwound] = sessions
+                .each_mut()
+                .map(|session| session.fault_with(registers).remove(0));
+            let is_ram = offset.is_none();
+            let expected = match is_ram {
+                true => (1 + n_in_ram + 4, END_OF_CHAIN),
+                false => (1 + n_in_ram, END_UNREADABLE),
+            };
+            for trace in [&walked, &copied] {
+                assert_eq!((trace.addresses.len(), trace.sample.end), expected);
+            }
+            assert_eq!(copied.payload.contains(&SECRET), is_ram);
+            if !is_ram {
+                assert_eq!(copied.payload.len(), 2 * n_in_ram);
+                assert!(!unwound.payload.contains(&SECRET));
+            }
+            // The table's rule takes the word at `sp` for a return address.
+            let has_stepped = unwound.unwind.end != abi::UNWIND_BROKEN;
+            assert_eq!(has_stepped, is_ram || n_in_ram != 0, "{unwound:x?}");
+        }
+    }
+    "a PFN mapping and an uncached page, by frame pointers, copy and tables".into()
+}

@@ -1,0 +1,105 @@
+//! NMIs in x86-64's entry code, where the saved user registers are still those of the last entry.
+
+use std::io::Read;
+use std::ops::Range;
+use std::process::{Command, Stdio};
+
+use sysprof_abi as abi;
+
+use crate::session::{Session, Settings, cycles};
+use crate::{Run, eventually, kernel};
+
+/// One way into the kernel, and what the samples that went through it have shown.
+struct Entry {
+    code: Vec<Range<u64>>,
+    /// The code that runs before the registers are saved.
+    prologue: Vec<Range<u64>>,
+    caller: u64,
+    in_prologue: usize,
+    right: usize,
+    wrong: usize,
+}
+
+impl Entry {
+    /// `labels` are the first instruction of each variant, the end of its prologue and its own end.
+    fn new(labels: &[[&str; 3]], caller: u64) -> Self {
+        let range = |first, last| kernel::function(first).start..kernel::function(last).end;
+        Self {
+            code: labels.iter().map(|it| range(it[0], it[2])).collect(),
+            prologue: labels.iter().map(|it| range(it[0], it[1])).collect(),
+            caller,
+            in_prologue: 0,
+            right: 0,
+            wrong: 0,
+        }
+    }
+
+    fn count(&mut self, kernel: &[u64], user: &[u64]) {
+        let is_in = |code: &[Range<u64>], address| code.iter().any(|it| it.contains(address));
+        if kernel.iter().any(|address| is_in(&self.code, address)) {
+            let is_right = user.get(1) == Some(&self.caller);
+            self.in_prologue += usize::from(is_in(&self.prologue, &kernel[0]));
+            self.right += usize::from(is_right);
+            self.wrong += usize::from(!is_right && !user.is_empty());
+        }
+    }
+}
+
+const SYSCALL: [&str; 3] = [
+    "entry_SYSCALL_64",
+    "entry_SYSCALL_64_safe_stack",
+    "entry_SYSRETQ_unsafe_stack",
+];
+/// The vDSO of a 32-bit process picks one by the processor's vendor.
+const COMPAT: [[&str; 3]; 2] = [
+    [
+        "entry_SYSCALL_compat",
+        "entry_SYSCALL_compat_safe_stack",
+        "entry_SYSRETL_compat_unsafe_stack",
+    ],
+    [
+        "entry_SYSENTER_compat",
+        "entry_SYSENTER_compat",
+        "entry_SYSENTER_compat_after_hwframe",
+    ],
+];
+const INT80: [&str; 3] = ["asm_int80_emulation"; 3];
+
+/// A sample in a system call has that call's caller or no user stack, and never the other call's.
+pub fn two_calls(run: &Run) -> String {
+    let wanted = run.size(20, 500);
+    let figures = [("two_calls", &[SYSCALL][..]), ("two_calls32", &COMPAT)].map(|(name, fast)| {
+        let mut command = Command::new(run.program(name));
+        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+        let mut entries = [fast, &[INT80]].map(|labels| {
+            let mut caller = [0; 8];
+            let output = child.stdout.as_mut().unwrap();
+            output.read_exact(&mut caller).unwrap();
+            Entry::new(labels, u64::from_ne_bytes(caller))
+        });
+        let settings = Settings {
+            threads: vec![child.id()],
+            ..Settings::system(&[cycles(500_000)]).flags(abi::CONFIG_KERNEL)
+        };
+        let mut session = Session::started(&settings);
+        eventually("samples in each entry's prologue", || {
+            session.drain(|trace| {
+                let (kernel, user) = trace.addresses.split_at(trace.sample.n_kernel.into());
+                assert_eq!(user.is_empty(), trace.sample.end == abi::END_NO_USER_STACK);
+                assert!(!trace.addresses.is_empty());
+                entries.iter_mut().for_each(|it| it.count(kernel, user));
+            });
+            entries
+                .iter()
+                .all(|it| it.in_prologue.min(it.right) >= wanted)
+        });
+        child.kill().and_then(|()| child.wait()).unwrap();
+        entries.map(|it| [it.in_prologue, it.right, it.wrong])
+    });
+    let text = format!(
+        "[in the prologue, right, wrong]: {:?}",
+        figures.as_flattened()
+    );
+    assert!(figures.as_flattened().iter().all(|it| it[2] == 0), "{text}");
+    text
+}
