@@ -38,3 +38,20 @@ use_kernel_toolchain() {
     RUST_LIB_SRC=${RUST_LIB_SRC:-$(rust_library_source)} || exit
     export RUST_LIB_SRC
 }
+
+# require_kernel_tools FLAVOUR CONFIG..: ends with the remedy if the C tools for such a kernel are missing.
+require_kernel_tools() {
+    local flavour=$1 compiler missing major tools remedy="'make setup'"
+    shift
+    mapfile -t tools < <(kernel_tools "$@")
+    missing=$(missing_tools "${tools[@]}" | paste -sd ' ')
+    compiler=$(kernel_compiler "$@")
+    # An unversioned clang stands in for clang-19 only if it is as new: an older one fails in Kconfig.
+    if [[ $compiler == clang && -z ${LLVM:-} ]]; then
+        major=$(clang -dumpversion 2>/dev/null | cut -d . -f 1) || true
+        ((${major:-0} >= 19)) || missing="clang 19 or later"
+    fi
+    [[ $GUEST_ARCH != arm64 ]] || remedy="'scripts/setup arm64'"
+    [[ -z $missing ]] || die "building the $flavour kernel needs $missing" \
+        "On Debian, $remedy installs that. Elsewhere, install it and put it on PATH."
+}

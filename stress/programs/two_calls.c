@@ -1,16 +1,17 @@
 /* Alternates two system calls from two callers. One uses the fast entry and the other `int $0x80`, so
- * a sample's kernel frames tell which caller it must have. It writes out both return addresses. */
+ * a sample's kernel frames tell which caller it must have. For each call it writes out the code
+ * that makes it, which has 256 bytes at most, and the return address into its caller. */
 
 #include "bare.h"
 
 enum { AT_SYSINFO = 32 };
 
-static unsigned long long return_addresses[2];
+static struct { unsigned long long code, return_address; } calls[2];
 static unsigned long vsyscall;
 
-static void by_fast_entry(void)
+__attribute__((aligned(256))) static void by_fast_entry(void)
 {
-	return_addresses[0] = (unsigned long)__builtin_return_address(0);
+	calls[0].return_address = (unsigned long)__builtin_return_address(0);
 #ifdef __x86_64__
 	long number = GETPPID_64;
 
@@ -22,13 +23,13 @@ static void by_fast_entry(void)
 #endif
 }
 
-static void by_int80(void)
+__attribute__((aligned(256))) static void by_int80(void)
 {
-	return_addresses[1] = (unsigned long)__builtin_return_address(0);
+	calls[1].return_address = (unsigned long)__builtin_return_address(0);
 	int80(GETPID_32, 0, 0, 0);
 }
 
-static void first_caller(void) { by_fast_entry(); }
+__attribute__((aligned(256))) static void first_caller(void) { by_fast_entry(); }
 static void second_caller(void) { by_int80(); }
 
 void run(const unsigned long *stack)
@@ -39,10 +40,12 @@ void run(const unsigned long *stack)
 	for (; *stack; stack += 2)
 		if (*stack == AT_SYSINFO)
 			vsyscall = stack[1];
+	calls[0].code = vsyscall ? vsyscall : (unsigned long)by_fast_entry;
+	calls[1].code = (unsigned long)by_int80;
 	for (int is_first = 1;; is_first = 0) {
 		first_caller();
 		second_caller();
 		if (is_first)
-			int80(WRITE_32, 1, return_addresses, sizeof(return_addresses));
+			int80(WRITE_32, 1, calls, sizeof(calls));
 	}
 }

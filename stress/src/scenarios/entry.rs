@@ -14,7 +14,8 @@ struct Entry {
     code: Vec<Range<u64>>,
     /// The code that runs before the registers are saved.
     prologue: Vec<Range<u64>>,
-    caller: u64,
+    /// The user code that makes the call, and the return address into its caller.
+    call: [u64; 2],
     in_prologue: usize,
     right: usize,
     wrong: usize,
@@ -22,12 +23,12 @@ struct Entry {
 
 impl Entry {
     /// `labels` are the first instruction of each variant, the end of its prologue and its own end.
-    fn new(labels: &[[&str; 3]], caller: u64) -> Self {
+    fn new(labels: &[[&str; 3]], call: [u64; 2]) -> Self {
         let range = |first, last| kernel::function(first).start..kernel::function(last).end;
         Self {
             code: labels.iter().map(|it| range(it[0], it[2])).collect(),
             prologue: labels.iter().map(|it| range(it[0], it[1])).collect(),
-            caller,
+            call,
             in_prologue: 0,
             right: 0,
             wrong: 0,
@@ -37,7 +38,10 @@ impl Entry {
     fn count(&mut self, kernel: &[u64], user: &[u64]) {
         let is_in = |code: &[Range<u64>], address| code.iter().any(|it| it.contains(address));
         if kernel.iter().any(|address| is_in(&self.code, address)) {
-            let is_right = user.get(1) == Some(&self.caller);
+            // A stale frame pointer can lead to the live frame, so the caller alone proves nothing.
+            let [code, caller] = self.call;
+            let is_right =
+                matches!(*user, [ip, next, ..] if ip.wrapping_sub(code) < 256 && next == caller);
             self.in_prologue += usize::from(is_in(&self.prologue, &kernel[0]));
             self.right += usize::from(is_right);
             self.wrong += usize::from(!is_right && !user.is_empty());
@@ -71,12 +75,13 @@ pub fn two_calls(run: &Run) -> String {
     let figures = [("two_calls", &[SYSCALL][..]), ("two_calls32", &COMPAT)].map(|(name, fast)| {
         let mut command = Command::new(run.program(name));
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
-        let mut entries = [fast, &[INT80]].map(|labels| {
-            let mut caller = [0; 8];
+        let mut word = |()| {
+            let mut bytes = [0; 8];
             let output = child.stdout.as_mut().unwrap();
-            output.read_exact(&mut caller).unwrap();
-            Entry::new(labels, u64::from_ne_bytes(caller))
-        });
+            output.read_exact(&mut bytes).unwrap();
+            u64::from_ne_bytes(bytes)
+        };
+        let mut entries = [fast, &[INT80]].map(|labels| Entry::new(labels, [(); 2].map(&mut word)));
         let settings = Settings {
             threads: vec![child.id()],
             ..Settings::system(&[cycles(500_000)]).flags(abi::CONFIG_KERNEL)
