@@ -60,9 +60,27 @@ pub struct Folder {
     pub dropped: [u64; 2],
 }
 
-fn since_boot() -> f64 {
-    let time = ClockId::CLOCK_BOOTTIME.now();
-    time.map_or(0.0, |time| Duration::from(time).as_secs_f64())
+/// A reading of the two clocks that give a cut its age.
+#[derive(Clone, Copy)]
+pub struct Now {
+    wall: SystemTime,
+    since_boot: f64,
+}
+
+impl Now {
+    #[cfg(test)]
+    pub const ZERO: Self = Self {
+        wall: SystemTime::UNIX_EPOCH,
+        since_boot: 0.0,
+    };
+
+    pub fn read() -> Self {
+        let since_boot = ClockId::CLOCK_BOOTTIME.now();
+        Self {
+            wall: SystemTime::now(),
+            since_boot: since_boot.map_or(0.0, |time| Duration::from(time).as_secs_f64()),
+        }
+    }
 }
 
 impl Entry {
@@ -76,17 +94,17 @@ impl Entry {
     }
 
     /// Nothing if the file is not a cut.
-    fn of(file: &fs::DirEntry, is_refused: bool) -> Option<Self> {
+    fn of(file: &fs::DirEntry, is_refused: bool, now: Now) -> Option<Self> {
         let name = file.file_name().into_string().ok()?;
         let (time, number) = name.split_once('.')?.0.split_once('-')?;
         let time = NaiveDateTime::parse_from_str(time, TIME_FORMAT).ok()?;
         let metadata = file.metadata().ok().filter(|it| it.is_file())?;
-        let age = SystemTime::now().duration_since(metadata.modified().ok()?);
+        let age = now.wall.duration_since(metadata.modified().ok()?);
         let entry = Self {
             number: number.parse().ok().filter(|&it| it < u64::MAX / 2)?,
             started: time.and_utc().timestamp(),
             bytes: metadata.len(),
-            written: since_boot() - age.unwrap_or_default().as_secs_f64(),
+            written: now.since_boot - age.unwrap_or_default().as_secs_f64(),
             is_refused,
         };
         (entry.name() == name).then_some(entry)
@@ -94,7 +112,7 @@ impl Entry {
 }
 
 impl Folder {
-    pub fn open(path: &Path, limits: Limits, has_queue: bool, log: Log) -> Result<Self> {
+    pub fn open(path: &Path, limits: Limits, has_queue: bool, log: Log, now: Now) -> Result<Self> {
         fs::create_dir_all(path)
             .with_context(|| format!("cannot make the folder {}", path.display()))?;
         let mut ledger = Ledger::open(path)?;
@@ -108,13 +126,13 @@ impl Folder {
             if is_draft(&file.file_name()) {
                 let _ = fs::remove_file(file.path());
             }
-            cuts.extend(Entry::of(&file, false));
+            cuts.extend(Entry::of(&file, false, now));
         }
         let refused = fs::read_dir(path.join(REFUSED))
             .into_iter()
             .flatten()
             .flatten();
-        cuts.extend(refused.filter_map(|file| Entry::of(&file, true)));
+        cuts.extend(refused.filter_map(|file| Entry::of(&file, true, now)));
         cuts.sort_by_key(|cut| cut.number);
         let folder = Self {
             path: path.into(),
@@ -145,10 +163,10 @@ impl Folder {
     }
 
     /// Writes a capture that began at this second, after making room for it.
-    pub fn add(&mut self, started: u64, capture: &[u8]) -> Result<()> {
+    pub fn add(&mut self, started: u64, capture: &[u8], now: Now) -> Result<()> {
         let bytes = capture.len() as u64;
         let fits = bytes <= self.limits.bytes;
-        self.make_room(if fits { bytes } else { 0 });
+        self.make_room(if fits { bytes } else { 0 }, now);
         ensure!(
             fits,
             "its {bytes} bytes are more than --max-size: raise that, or lower --every"
@@ -157,7 +175,7 @@ impl Folder {
             number: self.last_number + 1,
             started: started as i64,
             bytes,
-            written: since_boot(),
+            written: now.since_boot,
             is_refused: false,
         };
         // Somebody may have removed or emptied the folder to be rid of the old cuts.
@@ -183,8 +201,8 @@ impl Folder {
     }
 
     /// Removes the cuts that are too old, and the oldest until so many more bytes fit.
-    fn make_room(&mut self, bytes: u64) {
-        let oldest = since_boot() - self.limits.age.as_secs_f64();
+    fn make_room(&mut self, bytes: u64, now: Now) {
+        let oldest = now.since_boot - self.limits.age.as_secs_f64();
         while let Some(&cut) = self.cuts.front() {
             let (limit, flag) = if cut.written < oldest {
                 (Limit::Age, "--max-age")
@@ -316,11 +334,15 @@ mod tests {
     const DAY: Duration = Duration::from_secs(86_400);
 
     fn open(path: &Path) -> Result<Folder> {
+        open_at(path, Now::ZERO)
+    }
+
+    fn open_at(path: &Path, now: Now) -> Result<Folder> {
         let limits = Limits {
             bytes: 30,
             age: DAY,
         };
-        Folder::open(path, limits, true, Log { is_quiet: true })
+        Folder::open(path, limits, true, Log { is_quiet: true }, now)
     }
 
     fn names(path: &Path) -> Vec<String> {
@@ -339,12 +361,12 @@ mod tests {
         }
         let mut folder = open(path).unwrap();
         for started in [3600, 0, 60] {
-            folder.add(started, &[0; 10]).unwrap();
+            folder.add(started, &[0; 10], Now::ZERO).unwrap();
         }
         drop(folder);
         let mut folder = open(path).unwrap();
-        folder.add(120, &[0; 10]).unwrap();
-        assert!(folder.add(180, &[0; 31]).is_err());
+        folder.add(120, &[0; 10], Now::ZERO).unwrap();
+        assert!(folder.add(180, &[0; 31], Now::ZERO).is_err());
         let kept = [
             ".agent",
             ".sysprof-rs.headers",
@@ -362,7 +384,7 @@ mod tests {
         let scratch = tempfile::tempdir().unwrap();
         let path = scratch.path();
         let mut folder = open(path).unwrap();
-        (0..3).for_each(|_| folder.add(0, &[0; 10]).unwrap());
+        (0..3).for_each(|_| folder.add(0, &[0; 10], Now::ZERO).unwrap());
         folder.finish_cut(1);
         folder.set_aside(2);
         folder.finish_cut(2);
@@ -371,14 +393,14 @@ mod tests {
         let mut folder = open(path).unwrap();
         assert_eq!((folder.bytes, folder.queue_size()), (30, (1, 10)));
         folder.finish_cut(3);
-        folder.make_room(30);
+        folder.make_room(30, Now::ZERO);
         assert_eq!(
             (names(&path.join(REFUSED)).len(), folder.dropped),
             (0, [0, 0])
         );
         drop(folder);
         let mut folder = open(path).unwrap();
-        folder.add(0, &[0]).unwrap();
+        folder.add(0, &[0], Now::ZERO).unwrap();
         assert_eq!(folder.queue().next(), Some(4));
     }
 
@@ -387,7 +409,7 @@ mod tests {
         let scratch = tempfile::tempdir().unwrap();
         let path = scratch.path();
         let mut folder = open(path).unwrap();
-        (0..4).for_each(|_| folder.add(0, &[0]).unwrap());
+        (0..4).for_each(|_| folder.add(0, &[0], Now::ZERO).unwrap());
         for (cut, part) in [(1, 0), (1, 2), (3, 1)] {
             folder.finish_request(RequestId { cut, part });
         }
@@ -395,7 +417,7 @@ mod tests {
         drop(folder);
         fs::remove_file(path.join("19700101T000000Z-000004.sysprof")).unwrap();
         let mut folder = open(path).unwrap();
-        folder.add(0, &[0]).unwrap();
+        folder.add(0, &[0], Now::ZERO).unwrap();
         assert!(folder.queue().eq([1, 3, 5]));
         let done = |cut| [0, 1, 2].map(|part| folder.is_done(RequestId { cut, part }));
         assert_eq!(
@@ -408,15 +430,23 @@ mod tests {
     }
 
     #[test]
-    fn a_cut_past_the_age_is_removed() {
+    fn a_cut_past_the_age_is_removed_but_not_by_a_step_of_the_wall_clock() {
+        let at = |wall_days: u32, since_boot| Now {
+            wall: SystemTime::UNIX_EPOCH + wall_days * DAY,
+            since_boot,
+        };
         let scratch = tempfile::tempdir().unwrap();
-        let old = fs::File::create(scratch.path().join("19700101T000000Z-000001.sysprof"));
-        old.unwrap()
-            .set_modified(SystemTime::now() - 2 * DAY)
-            .unwrap();
-        let mut folder = open(scratch.path()).unwrap();
-        folder.add(0, &[0]).unwrap();
-        assert_eq!((folder.cuts(), folder.removed), (1, [0, 1]));
+        for (number, day) in [(1, 8), (2, 9)] {
+            let name = format!("19700101T000000Z-00000{number}.sysprof");
+            let file = fs::File::create(scratch.path().join(name)).unwrap();
+            file.set_modified(at(day, 0.0).wall).unwrap();
+        }
+        let mut folder = open_at(scratch.path(), at(10, 0.0)).unwrap();
+        for (now, removed) in [(at(10, 0.0), 1), (at(99, 0.0), 1), (at(99, 1.0), 2)] {
+            folder.add(0, &[0], now).unwrap();
+            assert_eq!(folder.removed, [0, removed]);
+        }
+        assert!(folder.queue().eq([3, 4, 5]));
     }
 
     #[test]
@@ -424,13 +454,13 @@ mod tests {
         let scratch = tempfile::tempdir().unwrap();
         let path = scratch.path().join("cuts");
         let mut folder = open(&path).unwrap();
-        folder.add(0, &[0]).unwrap();
+        folder.add(0, &[0], Now::ZERO).unwrap();
         fs::remove_dir_all(&path).unwrap();
-        folder.add(0, &[0]).unwrap();
+        folder.add(0, &[0], Now::ZERO).unwrap();
         assert_eq!(names(&path), [".agent", "19700101T000000Z-000002.sysprof"]);
         fs::remove_dir_all(&path).unwrap();
         fs::create_dir(&path).unwrap();
-        folder.add(0, &[0]).unwrap();
+        folder.add(0, &[0], Now::ZERO).unwrap();
         assert!(open(&path).is_err_and(|it| it.to_string().contains("another agent")));
         assert_eq!(folder.cuts(), 1);
     }

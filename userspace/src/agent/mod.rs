@@ -28,8 +28,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use folder::Folder;
 pub use folder::Limits;
+use folder::{Folder, Now};
 pub use log::Log;
 pub use requests::Protocol;
 pub use server::{HEADERS_VARIABLE, OTLP_HEADERS_VARIABLE, Server};
@@ -68,6 +68,7 @@ impl Agent {
             options.limits,
             options.server.is_some(),
             log,
+            Now::read(),
         )?;
         let metrics = (options.metrics).unwrap_or(options.folder.join(METRICS_FILE));
         let shared = Arc::new(Shared::new(folder, metrics, log));

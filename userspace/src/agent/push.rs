@@ -20,9 +20,7 @@ pub fn run(shared: &Shared, server: &Server) {
         match shared.when_queued(|| pusher.step(shared, server)) {
             Wait::Pace(time) => std::thread::sleep(time),
             Wait::BackOff { delay, retry_after } => {
-                // Half of it is random, so that a fleet does not return all at once.
-                let delay = delay.mul_f64(0.5 + 0.5 * fastrand::f64());
-                shared.back_off(delay.max(retry_after));
+                shared.back_off(with_jitter(delay, retry_after, fastrand::f64()));
             }
         }
     }
@@ -170,6 +168,11 @@ fn delay(failures_in_a_row: u32) -> Duration {
     MAX_DELAY.min(FIRST_DELAY * (1 << (failures_in_a_row.clamp(1, 16) - 1)))
 }
 
+/// Half of the delay is random, so that a fleet does not return all at once. `random` is in `0..1`.
+fn with_jitter(delay: Duration, retry_after: Duration, random: f64) -> Duration {
+    delay.mul_f64(0.5 + 0.5 * random).max(retry_after)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -178,6 +181,14 @@ mod tests {
     fn the_delay_doubles_up_to_a_minute() {
         for (failures, seconds) in [(0, 1), (1, 1), (4, 8), (7, 60), (u32::MAX, 60)] {
             assert_eq!(delay(failures), Duration::from_secs(seconds));
+        }
+    }
+
+    #[test]
+    fn jitter_takes_up_to_half_of_the_delay_and_nothing_of_retry_after() {
+        for (retry_after, random, seconds) in [(0, 0.0, 30), (0, 0.5, 45), (40, 0.0, 40)] {
+            let time = with_jitter(MAX_DELAY, Duration::from_secs(retry_after), random);
+            assert_eq!(time, Duration::from_secs(seconds));
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use super::folder::Folder;
+use super::folder::{Folder, Now};
 use super::metrics::Counts;
 use super::push::{Pusher, Wait};
 use super::schedule::MAX_STRIKES;
@@ -112,7 +112,7 @@ impl Rig {
             age: Duration::MAX,
         };
         let (path, log) = (self.directory.path(), Log { is_quiet: true });
-        let folder = Folder::open(path, limits, true, log).unwrap();
+        let folder = Folder::open(path, limits, true, log, Now::ZERO).unwrap();
         let shared = Shared::new(folder, path.join("metrics"), log);
         self.agent = Some((shared, Pusher::default()));
     }
@@ -154,12 +154,8 @@ impl Rig {
         }
         let mut bytes = Vec::new();
         capture::Writer::save(&mut bytes, profile).unwrap();
-        (self
-            .shared()
-            .lock()
-            .folder
-            .add(profile.info.started, &bytes))
-        .unwrap();
+        let folder = &mut self.shared().lock().folder;
+        folder.add(profile.info.started, &bytes, Now::ZERO).unwrap();
     }
 
     fn add(&mut self, load: Load) {
@@ -419,7 +415,8 @@ fn the_end_waits_for_the_answer_to_a_request_in_flight() {
 #[test]
 fn a_damaged_cut_is_set_aside() {
     let mut rig = Rig::new(Protocol::Otlp);
-    rig.shared().lock().folder.add(0, b"no capture").unwrap();
+    let added = rig.shared().lock().folder.add(0, b"no capture", Now::ZERO);
+    added.unwrap();
     rig.run(1, GOOD);
     rig.assert_delivered();
     assert_eq!((rig.queued(), rig.set_aside()), (0, 1));

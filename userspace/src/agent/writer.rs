@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::folder::Now;
 use super::state::{Shared, State};
 use crate::analysis::Coverage;
 use crate::profile::{Labels, Profile, capture};
@@ -41,7 +42,7 @@ fn write(state: &mut State, profile: &Profile) -> Result<()> {
     // Its size has to be known, to make room for it.
     let mut bytes = Vec::new();
     capture::Writer::save(&mut bytes, profile)?;
-    state.folder.add(info.started, &bytes)?;
+    state.folder.add(info.started, &bytes, Now::read())?;
     let counts = &mut state.counts;
     counts.cuts += 1;
     counts.samples += profile.sample_count();
