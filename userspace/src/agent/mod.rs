@@ -7,6 +7,7 @@
 //!
 //! The folder is all that the two threads share, so a server can hold up nothing but its queue.
 
+mod fallback;
 mod folder;
 mod ledger;
 mod log;
@@ -28,6 +29,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+pub use fallback::log_fallback;
 pub use folder::Limits;
 use folder::{Folder, Now};
 pub use log::Log;

@@ -15,6 +15,7 @@ use super::units::{parse_seconds, parse_size};
 use super::watch::{News, Watch};
 use crate::agent::{
     Agent, HEADERS_VARIABLE, Limits, Log, OTLP_HEADERS_VARIABLE, Options, Protocol, Server,
+    log_fallback,
 };
 use crate::formats;
 use crate::profile::{Detail, Labels, Name};
@@ -182,6 +183,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
         folder.display(),
         args.every
     ));
+    if let Some(why) = &collector.facts().fallback {
+        log_fallback(log, why);
+    }
     let failure = release_command(&mut watch, &args.command);
     let deadline = args.duration.map(|duration| Instant::now() + duration);
     let mut is_time_up = false;
