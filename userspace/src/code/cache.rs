@@ -14,6 +14,13 @@ use super::symbols::CodeSource;
 use super::unwind::{Rule, Site, SiteId};
 use crate::profile::File;
 
+/// How many instructions may stay cached, with their rules or their names, after a cut that has this
+/// many locations. A long run samples ever more of a program's instructions, so without a limit the
+/// caches would grow with its length, and not with its working set.
+pub fn max_cached_instructions(locations: usize) -> usize {
+    (4 * locations).clamp(1 << 12, 1 << 17)
+}
+
 /// A file in the cache. The id of a closed file is never given to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CodeId(u64);

@@ -28,7 +28,7 @@ use tracker::{Life, Tracker};
 pub use unwinder::WantedPages;
 use unwinder::{LastCallers, Unwinder};
 
-use crate::code::cache::{CodeCache, CodeId, IdleLimit};
+use crate::code::cache::{CodeCache, CodeId, IdleLimit, max_cached_instructions};
 use crate::code::symbols::{CodeSource, FileSymbols, NameSource, Symbolizer, UnnamedProfile};
 use crate::profile::{File, FileId, FileKind, Info, Name, Profile};
 
@@ -39,9 +39,6 @@ const CLOSED_UNNAMED: &str = "Programs came and went faster than their names cou
 
 /// A cut frees the symbol tables of a file that has had no sample for this long.
 const UNUSED_SYMBOLS_NS: u64 = 600_000_000_000;
-/// A cut forgets the instructions and their names once there are this many. Over weeks, samples
-/// find nearly every instruction of a large program.
-const MAX_SITES: usize = 1 << 17;
 
 #[derive(Default)]
 struct KeptSymbols {
@@ -364,9 +361,8 @@ impl Pipeline {
 
     /// Bounds what is kept from cut to cut.
     fn expire_symbols(&mut self, ended: &Profile, now: u64) {
-        if self.cache.known_sites() > MAX_SITES {
+        if self.cache.known_sites() > max_cached_instructions(ended.locations.len()) {
             self.cache.forget_all_sites();
-            self.symbols.clear();
         }
         for file in &ended.files {
             if let Some(kept) = self.symbols.get_mut(file) {
@@ -375,9 +371,7 @@ impl Pipeline {
         }
         // Generated code is named anew, since other code may have its addresses by the next cut.
         self.symbols.retain(|file, kept| {
-            file.kind != FileKind::Jit
-                && now.saturating_sub(kept.last_used) < UNUSED_SYMBOLS_NS
-                && kept.symbols.known_offsets() <= MAX_SITES
+            file.kind != FileKind::Jit && now.saturating_sub(kept.last_used) < UNUSED_SYMBOLS_NS
         });
     }
 

@@ -130,6 +130,54 @@ fn a_file_is_closed_after_its_last_process_and_keeps_its_names() {
     assert_eq!(leaves.collect::<Vec<_>>(), expected);
 }
 
+/// Names a cut of 100 samples at each of these offsets from our entry point. Returns the most sites
+/// and names that were cached after any of them, and how often the names were dropped.
+fn cache_peaks(offsets: impl Iterator<Item = u64>) -> (usize, usize, usize) {
+    let (mut pipeline, symbolizer) = (pipeline(), Symbolizer::default());
+    let mut batch = Batch::default();
+    let image = run_briefly(&mut batch, 0, 1).upgrade().unwrap();
+    // Only the mapping.
+    batch.events.truncate(1);
+    let elf = image.elf().unwrap();
+    let entry = crate::code::address::ElfAddress(elf.entry).to_offset(&elf.segments);
+    let entry = entry.unwrap().0;
+    let (mut sites, mut names, mut drops, mut last_names) = (0, 0, 0, 0);
+    for (second, first) in (1..).zip(offsets) {
+        for offset in [0].into_iter().chain(first + 1..first + 100) {
+            sample(
+                &mut batch,
+                second * SECOND,
+                1,
+                Cause::Count(1),
+                &[entry + offset],
+            );
+        }
+        pipeline.feed(&mut batch);
+        batch.clear();
+        let cut = symbolizer.name_cut(pipeline.cut(second * SECOND));
+        let leaf = &cut.locations[cut.walk(cut.samples[0].stack).next().unwrap()];
+        assert_eq!(&*cut.functions[leaf.frames[0].function].name, "_start");
+        let cached = pipeline
+            .symbols
+            .values()
+            .map(|it| it.symbols.known_offsets());
+        let cached: usize = cached.sum();
+        drops += usize::from(cached < std::mem::replace(&mut last_names, cached));
+        sites = sites.max(pipeline.cache.known_sites());
+        names = names.max(cached);
+    }
+    (sites, names, drops)
+}
+
+#[test]
+fn what_is_cached_across_cuts_follows_the_working_set_and_not_the_length_of_the_run() {
+    // Each cut adds 99 instructions, and the 42nd takes them past 4,096.
+    let always_new = (0..1000).map(|cut| 100 * cut);
+    assert_eq!(cache_peaks(always_new), (1 + 41 * 99, 1 + 42 * 99, 23));
+    let recurring = (0..1000).map(|cut| 100 * (cut % 10));
+    assert_eq!(cache_peaks(recurring), (991, 991, 0));
+}
+
 /// What a process does in one step of a made-up recording.
 #[derive(Clone, Debug)]
 enum Step {

@@ -22,6 +22,7 @@ use crate::profile::{Name, UNKNOWN};
 const MAX_INLINED: usize = 256;
 
 pub struct DebugInfo {
+    dwarf: Arc<Dwarf<Reader>>,
     context: Context<Reader>,
     package: Option<DwarfPackage<Reader>>,
     /// Where a `.dwo` file may have gone with its program.
@@ -97,12 +98,28 @@ impl DebugInfo {
             // Its index has to find every section that it lists.
             DwarfPackage::load(|id| read(&elf, id.dwo_name()), empty).ok()
         });
+        Self::new(dwarf.into(), package, folders)
+    }
+
+    fn new(
+        dwarf: Arc<Dwarf<Reader>>,
+        package: Option<DwarfPackage<Reader>>,
+        folders: Vec<PathBuf>,
+    ) -> Option<Self> {
         Some(Self {
-            context: Context::from_dwarf(dwarf).ok()?,
+            context: Context::from_arc_dwarf(dwarf.clone()).ok()?,
+            dwarf,
             package,
             folders,
             names: Names::default(),
         })
+    }
+
+    /// addr2line keeps the lines and functions of each unit that a lookup has touched, and frees them
+    /// only with its context.
+    pub fn without_parsed_units(self) -> Option<Self> {
+        drop((self.context, self.names));
+        Self::new(self.dwarf, self.package, self.folders)
     }
 
     /// The frames at an address, outermost first. One whose function has no name is not `named`.

@@ -87,6 +87,15 @@ impl FileSymbols {
         frames.retain(|_, frames| frames[0].named && frames[0].module.is_none());
     }
 
+    /// Frees all that lookups have cached. What was read of the file stays.
+    pub(super) fn forget_lookups(&self) {
+        let mut tables = lock(&self.tables);
+        if let Some(Tables::Program(names)) = &mut *tables {
+            names.forget_lookups();
+        }
+        self.results().frames = FxHashMap::default();
+    }
+
     /// How many offsets have been looked up.
     pub fn known_offsets(&self) -> usize {
         self.results().frames.len()

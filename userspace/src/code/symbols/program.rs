@@ -106,6 +106,15 @@ impl ProgramNames {
         }
     }
 
+    /// Frees what [`Self::find`] has cached.
+    pub(super) fn forget_lookups(&mut self) {
+        self.symbols.forget_demangled();
+        self.debug_info = self
+            .debug_info
+            .take()
+            .and_then(DebugInfo::without_parsed_units);
+    }
+
     /// The frames at an instruction, outermost first.
     pub fn find(&mut self, offset: FileOffset) -> Vec<Found> {
         let placeholder = |at: u64| Found::placeholder(format!("{}+{at:#x}", self.short_name));

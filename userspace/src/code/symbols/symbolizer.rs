@@ -12,6 +12,7 @@ use super::entry::Functions;
 use super::file_symbols::{FileSymbols, Request};
 use super::jit::Reuse;
 use super::{CodeSource, Found, Search, boot_id, program};
+use crate::code::cache::max_cached_instructions;
 use crate::profile::{File, FileId, FileKind, LocationId, Profile, SymbolStatus};
 
 /// Files are read side by side, by at most this many threads.
@@ -94,11 +95,19 @@ impl Symbolizer {
     }
 
     /// Names one of a series of cuts. Kernel code that has taken an address since the last one gets
-    /// its own name.
+    /// its own name. The names cached from earlier cuts are dropped once they far outnumber its own.
     pub fn name_cut(&self, cut: UnnamedProfile) -> Profile {
+        let cached = cut.files.values().map(|from| from.symbols.known_offsets());
+        let is_over_limit =
+            cached.sum::<usize>() > max_cached_instructions(cut.profile.locations.len());
         for (&id, from) in &cut.files {
-            if cut.profile.files[id].kind == FileKind::Kernel {
+            let is_kernel = cut.profile.files[id].kind == FileKind::Kernel;
+            if is_kernel {
                 from.symbols.forget_loadable_code();
+            }
+            // A closed file's names could not be looked up again.
+            if is_over_limit && (is_kernel || from.source.is_some()) {
+                from.symbols.forget_lookups();
             }
         }
         self.name(cut, Patience::Again)

@@ -123,6 +123,12 @@ impl SymbolTable {
         self.sort();
     }
 
+    pub fn forget_demangled(&mut self) {
+        for symbol in &mut self.symbols {
+            symbol.demangled = None;
+        }
+    }
+
     /// `function` gives the extent of the function at the address by the unwind tables.
     pub fn find(
         &mut self,

@@ -132,6 +132,24 @@ fn libc_with_its_compressed_debug_file_reads_as_to_llvm() {
 }
 
 #[test]
+fn names_and_lines_are_the_same_after_the_lookups_are_forgotten() {
+    let path = output(Command::new("gcc").arg("-print-file-name=libc.so.6"));
+    let image = Arc::new(Image::trusted(str::from_utf8(&path).unwrap().trim().into()));
+    let (file, search) = (image.describe(), Search::default());
+    let mut names = ProgramNames::new(&file, image.clone(), &search, &mut Vec::new());
+    let text = image.elf().unwrap().section(".text").unwrap();
+    let find_all = |names: &mut ProgramNames| -> Vec<Found> {
+        let addresses = (0..100).map(|step| ElfAddress(text.address + step * text.size / 100));
+        let offsets = addresses.map(|it| it.to_offset(&file.segments).unwrap());
+        offsets.flat_map(|offset| names.find(offset)).collect()
+    };
+    let before = find_all(&mut names);
+    assert!(before.iter().any(|it| it.inlined && it.source.is_some()));
+    names.forget_lookups();
+    assert_eq!(find_all(&mut names), before);
+}
+
+#[test]
 fn an_optimised_rust_program_reads_as_to_llvm() {
     let folder = tempfile::tempdir().unwrap();
     let source = r#"fn main() { let mut all: Vec<_> = std::env::args().collect(); all.sort(); println!("{all:?}") }"#;
