@@ -62,6 +62,20 @@ stock_release() (
 # in_stock_root COMMAND..: as the calling user, who then owns what is built in the checkout.
 in_stock_root() { in_root "$STOCK_ROOT" "$(id -u):$(id -g)" "$@"; }
 
+# copy_stock_root: sets `work` to a temporary directory, and `root` to a copy of the Debian root in it.
+copy_stock_root() {
+    work=$(mktemp -d "$CACHE/packages.XXXXXX") root=$work/debian
+    chmod 755 "$work"
+    trap 'as_root rm -rf --one-file-system "$work"' EXIT
+    step "Copying the Debian root" as_root cp -a --reflink=auto "$STOCK_ROOT" "$root"
+}
+
+# in_debian COMMAND..: as root, in that copy.
+in_debian() { in_root "$root" 0:0 "$@"; }
+
+# Prints the copy's packages of kernel headers. DKMS builds for each of them.
+installed_headers() { in_debian dpkg-query -W "linux-headers-*-$DEBIAN_ARCH" | cut -f 1; }
+
 # stock_drivers RELEASE FOLDER: unpacks the modules that the guest needs, numbered in loading order.
 stock_drivers() {
     local path number=10
