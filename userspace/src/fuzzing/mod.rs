@@ -171,6 +171,7 @@ fn perf_records(bytes: &[u8]) -> bool {
         machine: [Machine::X86_64, Machine::Arm64][(read_format >> 1 & 1) as usize],
         max_frames: 127,
         is_precise: read_format & 1 == 1,
+        lacks_build_ids: read_format & 2 == 2,
     };
     let mut batch = Batch::default();
     if let Some(sample) = layout.sample(record) {

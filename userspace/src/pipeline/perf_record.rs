@@ -18,6 +18,10 @@ pub struct Layout {
     pub max_frames: usize,
     /// The counter has `precise_ip`.
     pub is_precise: bool,
+    /// The counter is known not to have `build_id`, so its `MMAP2` records hold inodes whatever
+    /// their header says. From Linux 5.12 on, many kernels leave `PERF_RECORD_MISC_MMAP_BUILD_ID` set
+    /// for every counter that comes after one that asked for it, such as another perf's.
+    pub lacks_build_ids: bool,
 }
 
 #[derive(Default)]
@@ -225,7 +229,7 @@ impl Layout {
                     rest.split_at_checked(if kind == abi::PERF_RECORD_MMAP { 0 } else { 4 })?;
                 line.path = text(path);
                 if let &[device, inode, _, _] = identity {
-                    if misc & abi::PERF_RECORD_MISC_MMAP_BUILD_ID == 0 {
+                    if self.lacks_build_ids || misc & abi::PERF_RECORD_MISC_MMAP_BUILD_ID == 0 {
                         (line.device, line.inode) = (halves(device), inode);
                     } else {
                         let size = device.to_ne_bytes()[0].min(20);

@@ -86,6 +86,8 @@ impl Attribute {
                 },
                 // The two bits of `precise_ip`.
                 is_precise: word(40) >> 15 & 3 != 0,
+                // `perf inject` adds build ids without changing the attributes.
+                lacks_build_ids: false,
             },
             name: None,
             event: None,

@@ -235,6 +235,7 @@ impl SideBand {
         };
         let layout = Layout {
             sample_type: FIELDS,
+            lacks_build_ids: true,
             ..Layout::default()
         };
         let mut notices = Vec::new();
