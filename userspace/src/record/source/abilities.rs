@@ -63,14 +63,30 @@ fn core_kinds() -> Vec<CoreKind> {
     if kinds.len() > 1 { kinds } else { Vec::new() }
 }
 
-/// Whether the machine is known to have no counter of cycles that can sample.
-pub fn lacks_cycles() -> bool {
+fn try_cycles(excludes_guests: bool) -> Result<(), Errno> {
     let mut attr = side_band::dummy();
     attr.type_ = abi::PERF_TYPE_HARDWARE;
     attr.config = abi::PERF_COUNT_HW_CPU_CYCLES.into();
     attr.sample_period = 1 << 30;
+    attr.set_exclude_guest(excludes_guests.into());
+    try_counter(attr)
+}
+
+/// Whether hardware events need `exclude_guest`. With KVM's mediated PMU, one without it is refused
+/// while a VM runs, and until then keeps VMs from starting; so there it is not even tried.
+pub fn must_exclude_guests() -> bool {
+    let is_mediated = |module| {
+        let path = format!("/sys/module/{module}/parameters/enable_mediated_pmu");
+        fs::read(path).is_ok_and(|value| value.starts_with(b"Y"))
+    };
+    ["kvm_intel", "kvm_amd"].into_iter().any(is_mediated)
+        || try_cycles(false) == Err(Errno::EOPNOTSUPP) && try_cycles(true).is_ok()
+}
+
+/// Whether the machine is known to have no counter of cycles that can sample.
+pub fn lacks_cycles() -> bool {
     matches!(
-        try_counter(attr),
+        try_cycles(must_exclude_guests()),
         Err(Errno::ENOENT | Errno::EOPNOTSUPP | Errno::ENODEV)
     )
 }

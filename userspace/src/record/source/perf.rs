@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::abilities::{Abilities, MAX_RATE};
+use super::abilities::{Abilities, MAX_RATE, must_exclude_guests};
 use super::clock::is_later;
 use super::event_spec::{CounterSpec, EventSpec, EventType};
 use super::kallsyms::InterruptCode;
@@ -55,6 +55,8 @@ impl PerfSampler {
         let interrupt_code = (sees_idle && sees_kernel)
             .then(InterruptCode::find)
             .flatten();
+        let excludes_guests =
+            settings.events.iter().any(EventSpec::is_hardware) && must_exclude_guests();
         let attr = |(event, counter): (&EventSpec, &CounterSpec), stack_bytes| {
             let mut attr = sample_attr(event, counter, stack_bytes);
             attr.set_exclude_kernel((!sees_kernel || !event.in_kernel).into());
@@ -62,6 +64,7 @@ impl PerfSampler {
             attr.set_exclude_callchain_kernel(attr.exclude_kernel());
             // Some processors' drivers refuse this for their own counters.
             attr.set_exclude_idle((counter.is_clock() && interrupt_code.is_none()).into());
+            attr.set_exclude_guest((excludes_guests && event.is_hardware()).into());
             scope.apply(&mut attr);
             attr
         };
@@ -126,6 +129,13 @@ impl PerfSampler {
         {
             note(
                 "Interrupts on idle CPUs are left out, as /proc/kallsyms shows no addresses."
+                    .into(),
+            );
+        }
+        if (self.rings.attrs().iter()).any(|attr| attr.exclude_guest() != 0) {
+            note(
+                "Hardware events leave out KVM guests, in which this machine cannot count them for \
+                 the host. `-e cpu` shows the guests' time."
                     .into(),
             );
         }

@@ -345,6 +345,8 @@ impl Plan {
                 attr.set_disabled(1);
                 attr.set_inherit(hardware.inherit());
                 attr.set_enable_on_exec(hardware.enable_on_exec());
+                // Time in a guest with a mediated PMU is then left out of both.
+                attr.set_exclude_guest(hardware.exclude_guest());
                 references.extend(Counter::open(attr, subject, cpu, None).ok());
             }
         }
