@@ -18,15 +18,59 @@ pub enum Subject<'a> {
     Cgroup(BorrowedFd<'a>),
 }
 
+fn open_event(
+    mut attr: Attr,
+    subject: Subject<'_>,
+    cpu: Option<u16>,
+    leader: Option<&File>,
+) -> io::Result<File> {
+    let (pid, flags) = match subject {
+        Subject::Everything => (-1, 0),
+        Subject::Thread(tid) => (tid as i32, 0),
+        Subject::Cgroup(folder) => (folder.as_raw_fd(), abi::PERF_FLAG_PID_CGROUP),
+    };
+    let cpu = cpu.map_or(-1, i32::from);
+    let leader = leader.map_or(-1, File::as_raw_fd);
+    let flags = (flags | abi::PERF_FLAG_FD_CLOEXEC).into();
+    attr.size = size_of::<Attr>() as u32;
+    // SAFETY: The kernel reads and writes no more of `attr` than its `size`.
+    let fd = unsafe { perf_event_open(&raw mut attr, pid, cpu, leader, flags) };
+    let fd = nix::Error::result(fd)?;
+    // SAFETY: The descriptor is new, and nothing else owns it.
+    Ok(unsafe { File::from_raw_fd(fd) })
+}
+
+/// A group of two disabled events on one CPU. The kernel splits it up when it detaches that CPU's
+/// events for hotplug, and reading a disabled group sends no IPI.
+pub struct HotplugProbe {
+    leader: File,
+    _sibling: File,
+}
+
+impl HotplugProbe {
+    pub fn open(mut attr: Attr, cpu: u16) -> io::Result<Self> {
+        attr.set_disabled(1);
+        attr.read_format = abi::PERF_FORMAT_GROUP.into();
+        let open = |leader| open_event(attr, Subject::Everything, Some(cpu), leader);
+        let leader = open(None)?;
+        let _sibling = open(Some(&leader))?;
+        Ok(Self { leader, _sibling })
+    }
+
+    pub fn is_attached(&self) -> bool {
+        // The number of members, then the count of each.
+        let mut words = [[0; 8]; 3];
+        (&self.leader).read(words.as_flattened_mut()).is_ok() && u64::from_ne_bytes(words[0]) == 2
+    }
+}
+
 pub struct Counter(File);
 
 /// What a counter says of itself.
 #[derive(Clone, Copy, Default)]
 pub struct Reading {
-    /// Nanoseconds. It stands still once the counter's CPU has gone offline.
-    pub time_enabled: u64,
     /// The nanoseconds for which it really counted: its thread ran, on its CPU, and the processor
-    /// had a counter free. Both times include those of its descendants.
+    /// had a counter free. It includes the time of its descendants.
     pub time_running: u64,
     /// What its samples, and those of its descendants, carry as their identifier.
     pub id: u64,
@@ -42,23 +86,11 @@ impl Counter {
         cpu: impl Into<Option<u16>>,
         group: Option<&Counter>,
     ) -> io::Result<Self> {
-        let (pid, flags) = match subject {
-            Subject::Everything => (-1, 0),
-            Subject::Thread(tid) => (tid as i32, 0),
-            Subject::Cgroup(folder) => (folder.as_raw_fd(), abi::PERF_FLAG_PID_CGROUP),
-        };
-        let cpu = cpu.into().map_or(-1, i32::from);
-        let group = group.map_or(-1, |leader| leader.0.as_raw_fd());
-        let flags = (flags | abi::PERF_FLAG_FD_CLOEXEC).into();
-        let mut open = |more: u32| -> io::Result<Self> {
-            attr.size = size_of::<Attr>() as u32;
+        let cpu = cpu.into();
+        let mut open = |more: u32| {
             let times = abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_TOTAL_TIME_RUNNING;
             attr.read_format = (times | abi::PERF_FORMAT_ID | more).into();
-            // SAFETY: The kernel reads and writes no more of `attr` than its `size`.
-            let fd = unsafe { perf_event_open(&raw mut attr, pid, cpu, group, flags) };
-            let fd = nix::Error::result(fd)?;
-            // SAFETY: The descriptor is new, and nothing else owns it.
-            Ok(Self(unsafe { File::from_raw_fd(fd) }))
+            open_event(attr, subject, cpu, group.map(|leader| &leader.0)).map(Self)
         };
         match open(abi::PERF_FORMAT_LOST) {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => open(0),
@@ -84,12 +116,12 @@ impl Counter {
         Ok(nix::Error::result(status).map(drop)?)
     }
 
+    /// It sends an IPI to each CPU on which the counter, or one inherited from it, is running.
     pub fn read(&self) -> io::Result<Reading> {
         let mut words = [[0; 8]; 5];
         let _filled = (&self.0).read(words.as_flattened_mut())?;
-        let [_count, time_enabled, time_running, id, lost] = words.map(u64::from_ne_bytes);
+        let [_count, _time_enabled, time_running, id, lost] = words.map(u64::from_ne_bytes);
         Ok(Reading {
-            time_enabled,
             time_running,
             id,
             lost,

@@ -58,6 +58,11 @@ impl Bell {
         })
     }
 
+    pub fn follow_hotplug(&mut self, changed_cpus: &[u16]) {
+        self.rings.follow_hotplug(changed_cpus);
+        self.rings.rings.retain(|ring| !ring.is_retired);
+    }
+
     /// Gets ready for a wait. Returns how long that may last if the bell cannot be relied on.
     pub fn arm(&mut self) -> Option<Duration> {
         if self.is_busy {

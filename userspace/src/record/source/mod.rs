@@ -11,6 +11,7 @@ mod clock;
 mod describer;
 mod descriptors;
 mod event_spec;
+mod hotplug;
 mod kallsyms;
 pub mod memory;
 mod module;
@@ -47,6 +48,7 @@ pub use clock::{now, wall_clock_offset};
 pub use describer::cgroup_of;
 pub use event_spec::EventSpec;
 use event_spec::EventType;
+use hotplug::HotplugWatcher;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 pub use opener::file_path;
 use perf_rings::PerfRings;
@@ -88,6 +90,7 @@ pub struct Source {
     /// Absent only if a cgroup's successor could not be followed.
     sampler: Option<Sampler>,
     side_band: SideBand,
+    hotplug: HotplugWatcher,
     python: Option<PythonWatcher>,
     wakers: Option<Wakers>,
     accounting: Accounting,
@@ -110,12 +113,17 @@ impl Source {
             settings,
             sampler: None,
             side_band: SideBand::default(),
+            hotplug: HotplugWatcher::default(),
             wakers: None,
             python: None,
             accounting: Accounting::default(),
             cgroup_due: 0,
         };
+        // Hotplug leaves the counters on threads alone.
+        let hotplug =
+            (source.scope.is_wide()).then(|| HotplugWatcher::open(&source.scope.all_cpus));
         let refusal = source.side_band.open(&source.settings, &source.scope).err();
+        source.hotplug = hotplug.filter(|_| refusal.is_none()).unwrap_or_default();
         let blocked = Blocked::prepare(&source.settings);
         let needs_switches = source.settings.has_event(EventType::OffCpu);
         let wanted = source.settings.backend;
@@ -329,13 +337,13 @@ impl Source {
 
     /// Takes in the CPUs that have come online.
     pub fn follow_hotplug(&mut self, batch: &mut Batch) {
-        self.side_band.follow_hotplug(&self.scope, batch);
-        if let Some(sampler) = &mut self.sampler {
-            sampler.follow_hotplug(&self.scope.cpus);
-        }
+        let cpus = self.hotplug.changed_cpus();
+        self.take_samples(batch, |sampler, batch| sampler.follow_hotplug(&cpus, batch));
         if let Some(wakers) = &mut self.wakers {
-            wakers.rings.follow_hotplug(&self.scope.cpus);
+            batch.losses.wakes += wakers.rings.close_retired();
+            wakers.rings.follow_hotplug(&cpus);
         }
+        self.side_band.follow_hotplug(&cpus, batch);
     }
 
     /// Stops sampling, and adds all that is left. Returns when sampling ended.

@@ -193,6 +193,7 @@ impl PerfSampler {
                 let period = sample.period.unwrap_or(event.counter.period);
                 let cause = (event.spec).cause(&event.counter, period, sample.data_address);
                 sample.add_to(batch, index, cause);
+                ring.unchecked_samples += 1;
                 true
             });
         }

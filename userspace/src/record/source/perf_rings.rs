@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::abilities::CoreKind;
 use super::event_spec::is_hardware;
-use super::{procfs, side_band};
+use super::side_band;
 use crate::sys::page_size;
 use crate::sys::perf::{Attr, Counter, Ring, Subject, abi};
 
@@ -63,22 +63,22 @@ pub struct CpuRing {
     /// Whether the ring was near full when it last held records. A record tells of losses only
     /// once there is room for another.
     pub may_have_overrun: bool,
+    /// The samples that have been kept since the counters were last read for their losses.
+    pub unchecked_samples: u64,
+    /// Its counters have been stopped after a hotplug. It stays until it has been drained.
+    pub is_retired: bool,
     counters: Vec<Counter>,
     /// Any counter can be polled for the ring until its threads have ended. Those before this have.
     polled: usize,
     /// Counters that run whenever their subjects do, to compare the processor's own with.
     references: Vec<Counter>,
-    /// Its time runs for as long as it is attached to its CPU. Absent if the first counter's does.
-    cpu_clock: Option<Counter>,
-    time_enabled: u64,
-    /// The CPU's [`procfs::hotplug_stamp`] from before the counters were last known to be attached.
-    stamp: Option<u64>,
-    is_dead: bool,
 }
 
 pub struct PerfRings {
     plan: Plan,
     pub rings: Vec<CpuRing>,
+    /// The CPUs whose counters have yet to be opened after a hotplug.
+    pending_cpus: Vec<u16>,
 }
 
 impl PerfRings {
@@ -88,7 +88,11 @@ impl PerfRings {
         for &cpu in &plan.cpus {
             rings.extend(plan.open_on(cpu)?);
         }
-        let rings = Self { plan, rings };
+        let rings = Self {
+            plan,
+            rings,
+            pending_cpus: Vec::new(),
+        };
         let is_nowhere = |&index: &usize| !rings.rings.iter().any(|ring| ring.counts(index));
         let Some(index) = (0..rings.plan.attrs.len()).find(is_nowhere) else {
             return Ok(rings);
@@ -140,34 +144,46 @@ impl PerfRings {
         }
     }
 
-    /// Opens counters on the CPUs that have come online, and says whether there were any. Call it
-    /// after a drain, and only while enabled. It interrupts only the `sampled` CPUs.
-    pub fn follow_hotplug(&mut self, sampled: &[u16]) -> bool {
-        if !self.plan.follows_cpus() {
-            return false;
-        }
-        self.rings.retain(|ring| !ring.is_dead);
-        // Going offline detaches a CPU's counters for good. Their ring gets one more drain.
-        for ring in &mut self.rings {
-            ring.check_attachment(sampled.contains(&ring.cpu));
+    /// Replaces the counters on CPUs that have been hotplugged, and says whether it opened any. What
+    /// fails is tried again by the next call. Call it only while enabled.
+    pub fn follow_hotplug(&mut self, changed_cpus: &[u16]) -> bool {
+        for &cpu in changed_cpus {
+            for ring in self.rings.iter_mut().filter(|ring| ring.cpu == cpu) {
+                // They are still attached if the CPU came online just as they were being opened.
+                let _ = ring.set_enabled(false);
+                ring.is_retired = true;
+            }
+            if self.plan.cpus.contains(&cpu) && !self.pending_cpus.contains(&cpu) {
+                self.pending_cpus.push(cpu);
+            }
         }
         let before = self.rings.len();
-        for &cpu in &self.plan.cpus {
-            let is_served = |ring: &CpuRing| ring.cpu == cpu && !ring.is_dead;
-            if !self.rings.iter().any(is_served)
-                && let Ok(Some(ring)) = self.plan.open_on(cpu)
-                && ring.set_enabled(true).is_ok()
-            {
-                self.rings.push(ring);
+        for cpu in std::mem::take(&mut self.pending_cpus) {
+            match self.plan.open_on(cpu) {
+                Ok(None) => {}
+                Ok(Some(ring)) if ring.set_enabled(true).is_ok() => self.rings.push(ring),
+                _ => self.pending_cpus.push(cpu),
             }
         }
         self.rings.len() > before
     }
 
-    /// The records that the kernel has dropped from rings with room, since the last call.
-    pub fn take_drops(&mut self) -> u64 {
+    /// Closes the retired rings that are empty, and returns their [`Self::untold_losses`].
+    pub fn close_retired(&mut self) -> u64 {
+        let is_done = |ring: &mut CpuRing| ring.is_retired && ring.ring.waiting_bytes() == 0;
+        let closed = self.rings.extract_if(.., is_done);
+        closed.map(|ring| ring.untold_losses()).sum()
+    }
+
+    /// The records that the kernel has dropped from rings with room. Asking costs the CPU an IPI, so
+    /// a ring is left for a later call until it has given `min_samples`.
+    pub fn take_drops(&mut self, min_samples: u64) -> u64 {
         let mut drops = 0;
         for ring in &mut self.rings {
+            if ring.unchecked_samples < min_samples {
+                continue;
+            }
+            ring.unchecked_samples = 0;
             let untold = ring.untold_losses();
             // It may have filled since the drain.
             if !ring.may_have_overrun && !ring.ring.is_half_full() {
@@ -215,24 +231,6 @@ impl CpuRing {
         if self.ring.waiting_bytes() > 0 {
             self.may_have_overrun = self.ring.is_half_full();
         }
-    }
-
-    /// Finds out whether the counters' time still runs. Reading that interrupts the CPU, so one that
-    /// is not sampled is asked only after sysfs has shown a hotplug. That misses an attempt to go
-    /// offline that fails halfway.
-    fn check_attachment(&mut self, is_sampled: bool) {
-        let clock = self.cpu_clock.as_ref().unwrap_or(&self.counters[0]);
-        let time_enabled = || clock.read().map_or(0, |reading| reading.time_enabled);
-        if !is_sampled && self.stamp.is_some() {
-            let stamp = procfs::hotplug_stamp(self.cpu);
-            if stamp == self.stamp {
-                return;
-            }
-            self.stamp = stamp;
-            self.time_enabled = time_enabled();
-        }
-        let before = std::mem::replace(&mut self.time_enabled, time_enabled());
-        self.is_dead = self.time_enabled == before;
     }
 
     fn counts(&self, index: usize) -> bool {
@@ -323,7 +321,6 @@ impl Plan {
         let mut references = Vec::new();
         let mut ids = FxHashMap::default();
         let mut ring = None;
-        let stamp = procfs::hotplug_stamp(cpu);
         for subject in self.subjects.each() {
             let leader = counters.len();
             for index in 0..self.attrs.len() {
@@ -353,9 +350,6 @@ impl Plan {
         let Some(ring) = ring else {
             return Ok(None);
         };
-        // A cgroup's time stands still whenever none of its tasks runs.
-        let cpu_clock = matches!(self.subjects, Subjects::Cgroup(_))
-            .then(|| Counter::open(side_band::dummy(), Subject::Everything, cpu, None));
         Ok(Some(CpuRing {
             cpu,
             ring,
@@ -365,10 +359,8 @@ impl Plan {
             counters,
             polled: 0,
             references,
-            cpu_clock: cpu_clock.transpose().map_err(|it| Failure::Open(0, it))?,
-            time_enabled: 0,
-            stamp,
-            is_dead: false,
+            unchecked_samples: 0,
+            is_retired: false,
         }))
     }
 }

@@ -69,11 +69,9 @@ pub fn online_cpus() -> Vec<u16> {
     cpus("online")
 }
 
-/// A number that changes whenever a CPU goes offline, however briefly: the kernel then removes this
-/// folder, and a new one gets another inode. Nothing while the CPU is offline, or without sysfs.
-pub fn hotplug_stamp(cpu: u16) -> Option<u64> {
-    let folder = fs::metadata(format!("/sys/devices/system/cpu/cpu{cpu}/topology"));
-    folder.ok().map(|folder| folder.ino())
+/// Empty without sysfs.
+pub fn offline_cpus() -> Vec<u16> {
+    parse_cpu_list(&text("/sys/devices/system/cpu/offline").unwrap_or_default())
 }
 
 /// Converts the unit of all times in `/proc`.

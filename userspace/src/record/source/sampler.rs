@@ -13,6 +13,10 @@ use super::{Backend, EventSpec, Settings, SourceInfo};
 use crate::pipeline::event::Batch;
 use crate::profile::Name;
 
+/// A CPU's counters are read for drops after this many samples. So the IPI adds a thousandth to the
+/// interrupts of sampling, and an idle CPU gets none.
+const SAMPLES_PER_DROP_CHECK: u64 = 1000;
+
 pub enum Sampler {
     Module(Box<ModuleSampler>),
     Perf(Box<PerfSampler>),
@@ -92,17 +96,18 @@ impl Sampler {
         }
     }
 
-    /// Adds the losses that only the counters know of. It costs a system call for each.
+    /// Adds the losses that only the counters know of.
     pub fn count_drops(&mut self, batch: &mut Batch) {
         if let Self::Perf(perf) = self {
-            batch.losses.dropped += perf.rings.take_drops();
+            batch.losses.dropped += perf.rings.take_drops(SAMPLES_PER_DROP_CHECK);
         }
     }
 
     /// The module does this for its own counters.
-    pub fn follow_hotplug(&mut self, sampled: &[u16]) {
+    pub fn follow_hotplug(&mut self, changed_cpus: &[u16], batch: &mut Batch) {
         if let Self::Perf(perf) = self {
-            perf.rings.follow_hotplug(sampled);
+            batch.losses.overrun += perf.rings.close_retired();
+            perf.rings.follow_hotplug(changed_cpus);
         }
     }
 
@@ -117,10 +122,10 @@ impl Sampler {
     /// Adds all that is left after [`Self::stop`].
     pub fn finish(&mut self, batch: &mut Batch) {
         self.drain(u64::MAX, batch);
-        self.count_drops(batch);
         match self {
             Self::Module(module) => batch.notes.extend(module.multiplexing_notes()),
             Self::Perf(perf) => {
+                batch.losses.dropped += perf.rings.take_drops(0);
                 batch.losses.overrun += perf.rings.untold_losses();
                 batch.notes.extend(perf.multiplexing_notes());
             }

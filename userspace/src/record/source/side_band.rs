@@ -162,15 +162,16 @@ impl SideBand {
     }
 
     /// A CPU that has come online may have run for a while with no records.
-    pub fn follow_hotplug(&mut self, scope: &Scope, batch: &mut Batch) {
-        let time = now();
-        if self
-            .rings
-            .as_mut()
-            .is_some_and(|rings| rings.follow_hotplug(&scope.cpus))
-        {
-            self.bell = None;
-            self.bell = Bell::open(scope);
+    pub fn follow_hotplug(&mut self, changed_cpus: &[u16], batch: &mut Batch) {
+        let Some(rings) = &mut self.rings else {
+            return;
+        };
+        batch.losses.side_band += rings.close_retired();
+        if let Some(bell) = &mut self.bell {
+            bell.follow_hotplug(changed_cpus);
+        }
+        if rings.follow_hotplug(changed_cpus) {
+            let time = now();
             self.census.doubt(time);
             self.snapshot(&procfs::processes(), time, batch);
         }
