@@ -98,6 +98,7 @@ pub fn run(
         let first_new = batch.events.len();
         source.drain(time, &mut batch);
         mappings += unmaps.follow(&mut batch, first_new, time);
+        source.rescan(time, &mut batch);
         let is_full = batch.bytes() >= BATCH_BYTES || mappings >= BATCH_MAPPINGS;
         if time >= due || is_full || batch.lacks_tables {
             outbox.send(&mut batch, time);

@@ -8,6 +8,8 @@ use super::procfs;
 
 /// How long after a loss `/proc` is asked. A thread that was exiting then has ended by now.
 const CHECK_AFTER: u64 = SECOND;
+/// The threads that are looked up between two drains. All at once could overrun a ring.
+const THREADS_PER_STEP: usize = 128;
 
 #[derive(Default)]
 pub struct Census {
@@ -16,6 +18,8 @@ pub struct Census {
     /// When to ask `/proc`, if records have been lost.
     due: Option<u64>,
     last_doubt: u64,
+    /// The process and id of each thread that the present check has yet to look up.
+    unchecked: Vec<(u32, u32)>,
 }
 
 impl Census {
@@ -52,18 +56,27 @@ impl Census {
         threads.is_empty() && self.processes.remove(&pid).is_some()
     }
 
-    /// The process and id of each thread that has ended and is yet to be removed.
+    /// Whether [`Self::departed`] has more to do at once.
+    pub fn is_checking(&self) -> bool {
+        !self.unchecked.is_empty()
+    }
+
+    /// The process and id of some threads that have ended and are yet to be removed.
     pub fn departed(&mut self, now: u64) -> Vec<(u32, u32)> {
-        if self.due.is_none_or(|due| now < due) {
-            return Vec::new();
+        if !self.is_checking() && self.due.is_some_and(|due| now >= due) {
+            let is_fresh = self.last_doubt.saturating_add(CHECK_AFTER) > now;
+            self.due = is_fresh.then_some(now.saturating_add(CHECK_AFTER));
+            for (&pid, tids) in &self.processes {
+                self.unchecked.extend(tids.iter().map(|&tid| (pid, tid)));
+            }
         }
-        let is_fresh = self.last_doubt.saturating_add(CHECK_AFTER) > now;
-        self.due = is_fresh.then_some(now.saturating_add(CHECK_AFTER));
-        let processes = self.processes.iter();
-        let threads = processes.flat_map(|(&pid, tids)| tids.iter().map(move |&tid| (pid, tid)));
+        let first = self.unchecked.len().saturating_sub(THREADS_PER_STEP);
+        let mut threads = self.unchecked.split_off(first);
+        threads.retain(|&(pid, tid)| {
+            self.processes.get(&pid).is_some_and(|it| it.contains(&tid))
+                && procfs::has_ended(pid, tid)
+        });
         threads
-            .filter(|&(pid, tid)| procfs::has_ended(pid, tid))
-            .collect()
     }
 }
 
@@ -86,6 +99,16 @@ mod tests {
         census.doubt(5 * SECOND);
         assert_eq!(census.departed(6 * SECOND), [(own, ended)]);
         assert!(!census.is_in_doubt());
+    }
+
+    #[test]
+    fn many_threads_are_checked_in_steps() {
+        let mut census = Census::default();
+        // No thread has such an id.
+        (0..300).for_each(|index| census.add(1, 1 << 30 | index));
+        census.doubt(0);
+        let steps = [(); 4].map(|()| (census.departed(SECOND).len(), census.is_checking()));
+        assert_eq!(steps, [(128, true), (128, true), (44, false), (0, false)]);
     }
 
     #[test]

@@ -346,6 +346,11 @@ impl Source {
         self.side_band.follow_hotplug(&cpus, batch);
     }
 
+    /// Reads a few processes again from `/proc` if a hotplug calls for that. Call it after each drain.
+    pub fn rescan(&mut self, until: u64, batch: &mut Batch) {
+        self.side_band.rescan(until, batch);
+    }
+
     /// Stops sampling, and adds all that is left. Returns when sampling ended.
     pub fn stop(mut self, batch: &mut Batch) -> u64 {
         if let Some(sampler) = &self.sampler {

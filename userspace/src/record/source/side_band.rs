@@ -1,6 +1,7 @@
 //! Mappings, names, forks, exits and context switches, for both backends: one look at `/proc`, and
 //! from then on the records of a perf counter that counts nothing.
 
+use std::collections::BTreeSet;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
@@ -35,6 +36,8 @@ const MIN_RING_BYTES: usize = 8 << 10;
 const POLL: Duration = Duration::from_millis(20);
 /// Without records, what `/proc` said of a process is trusted for this many nanoseconds.
 const SNAPSHOT_LASTS: u64 = SECOND;
+/// A rescan of `/proc` goes back to the rings after this many nanoseconds.
+const RESCAN_STEP_NS: u64 = 2_000_000;
 /// Opening a mapping's file takes up to this many descriptors at once.
 const DESCRIPTORS_TO_OPEN: usize = 3;
 
@@ -63,7 +66,31 @@ pub struct SideBand {
     describer: Describer,
     /// When `/proc` was last read for each process, if there are no rings.
     looked: FxHashMap<u32, u64>,
+    rescan: Rescan,
     has_run_out_of_descriptors: bool,
+}
+
+/// What has yet to be read again from `/proc` after a hotplug.
+#[derive(Default)]
+struct Rescan {
+    processes: BTreeSet<u32>,
+    /// Those of them that have been sampled meanwhile. They go first.
+    sampled: BTreeSet<u32>,
+    /// The process and id of each thread whose name is still to be read.
+    threads: Vec<(u32, u32)>,
+}
+
+impl Rescan {
+    fn is_done(&self) -> bool {
+        self.processes.is_empty() && self.threads.is_empty()
+    }
+
+    fn next_process(&mut self) -> Option<u32> {
+        let first = self.sampled.pop_first();
+        let pid = first.or_else(|| self.processes.first().copied())?;
+        self.processes.remove(&pid);
+        Some(pid)
+    }
 }
 
 impl SideBand {
@@ -143,6 +170,9 @@ impl SideBand {
 
     /// Gets ready for a wait, and returns how long that may last at most.
     pub fn arm(&mut self) -> Option<Duration> {
+        if !self.rescan.is_done() || self.census.is_checking() {
+            return Some(Duration::ZERO);
+        }
         self.bell.as_mut().map_or(Some(POLL), Bell::arm)
     }
 
@@ -171,10 +201,33 @@ impl SideBand {
             bell.follow_hotplug(changed_cpus);
         }
         if rings.follow_hotplug(changed_cpus) {
-            let time = now();
-            self.census.doubt(time);
-            self.snapshot(&procfs::processes(), time, batch);
+            self.rescan.processes.extend(procfs::processes());
         }
+    }
+
+    /// Does the next step of a rescan, if one is under way, after the drain up to `until`. All of it
+    /// at once could take longer than a ring lasts.
+    pub fn rescan(&mut self, until: u64, batch: &mut Batch) {
+        if self.rescan.is_done() {
+            return;
+        }
+        let deadline = now() + RESCAN_STEP_NS;
+        loop {
+            if let Some(pid) = self.rescan.next_process() {
+                let threads = procfs::threads(pid);
+                self.read_name(pid, pid, until, batch);
+                self.read_process(pid, &threads, until, batch);
+                let others = threads.into_iter().filter(|&tid| tid != pid);
+                self.rescan.threads.extend(others.map(|tid| (pid, tid)));
+            } else if let Some((pid, tid)) = self.rescan.threads.pop() {
+                self.read_name(pid, tid, until, batch);
+            }
+            if self.rescan.is_done() || now() >= deadline {
+                break;
+            }
+        }
+        self.census.doubt(until);
+        self.check_descriptors(batch);
     }
 
     pub fn stop(&self) {
@@ -200,6 +253,9 @@ impl SideBand {
         if self.census.is_in_doubt() {
             for sample in &batch.events[samples] {
                 self.census.add(sample.pid, sample.tid);
+                if self.rescan.processes.contains(&sample.pid) {
+                    self.rescan.sampled.insert(sample.pid);
+                }
             }
         }
         let mut has_mapped = false;
@@ -277,6 +333,12 @@ impl SideBand {
     /// Adds an event to the batch, and keeps track of the threads that live.
     fn tell(&mut self, time: u64, pid: u32, tid: u32, data: EventData, batch: &mut Batch) {
         self.describer.observe(time, pid, tid, &data);
+        // A child inherits what is out of date in its parent.
+        if let EventData::Fork { parent_pid, .. } = data
+            && self.rescan.processes.contains(&parent_pid)
+        {
+            self.rescan.processes.insert(pid);
+        }
         match data {
             EventData::Fork { .. } | EventData::Rename(_) => self.census.add(pid, tid),
             EventData::Exec(_) => {
@@ -301,24 +363,33 @@ impl SideBand {
         for &pid in processes {
             let threads = procfs::threads(pid);
             for &tid in &threads {
-                if let Some(name) = procfs::thread_name(tid) {
-                    self.tell(time, pid, tid, EventData::Rename(name), batch);
-                }
+                self.read_name(pid, tid, time, batch);
             }
-            if let Some(description) = self.describer.describe(pid) {
-                batch.push(time, pid, pid, EventData::Describe(description));
-            }
-            // A main thread that has ended shows no mappings.
-            let mut maps = threads.iter().take(4).map(|&tid| (tid, procfs::maps(tid)));
-            let (tid, lines) = maps
-                .find(|(_, lines)| !lines.is_empty())
-                .unwrap_or_default();
-            for line in lines.iter().filter(|line| line.is_code || self.wants_data) {
-                let mapping = self.opener.mapping(pid, tid, None, line);
-                batch.push(time, pid, tid, EventData::Map(mapping));
-            }
+            self.read_process(pid, &threads, time, batch);
         }
         self.check_descriptors(batch);
+    }
+
+    fn read_name(&mut self, pid: u32, tid: u32, time: u64, batch: &mut Batch) {
+        if let Some(name) = procfs::thread_name(tid) {
+            self.tell(time, pid, tid, EventData::Rename(name), batch);
+        }
+    }
+
+    /// Its description and its mappings.
+    fn read_process(&mut self, pid: u32, threads: &[u32], time: u64, batch: &mut Batch) {
+        if let Some(description) = self.describer.describe(pid) {
+            batch.push(time, pid, pid, EventData::Describe(description));
+        }
+        // A main thread that has ended shows no mappings.
+        let mut maps = threads.iter().take(4).map(|&tid| (tid, procfs::maps(tid)));
+        let (tid, lines) = maps
+            .find(|(_, lines)| !lines.is_empty())
+            .unwrap_or_default();
+        for line in lines.iter().filter(|line| line.is_code || self.wants_data) {
+            let mapping = self.opener.mapping(pid, tid, None, line);
+            batch.push(time, pid, tid, EventData::Map(mapping));
+        }
     }
 
     fn check_descriptors(&mut self, batch: &mut Batch) {
