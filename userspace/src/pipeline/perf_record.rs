@@ -5,6 +5,11 @@ use crate::pipeline::event::{Batch, Cause, EventData, GUEST_FRAME, RawSample};
 use crate::profile::Name;
 use crate::sys::perf::{Header, abi};
 
+const AFTER_TIME_IN_TRAILER: u32 = abi::PERF_SAMPLE_ID
+    | abi::PERF_SAMPLE_STREAM_ID
+    | abi::PERF_SAMPLE_CPU
+    | abi::PERF_SAMPLE_IDENTIFIER;
+
 /// The parts of a counter's attributes that say what its records hold.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Layout {
@@ -121,6 +126,16 @@ impl Layout {
         self.sample_type & u64::from(field) != 0
     }
 
+    /// Which word of a record is its timestamp, for a counter with that and with `sample_id_all`.
+    pub fn time_index(&self, header: Header) -> Option<usize> {
+        let count = |fields: u32| (self.sample_type & u64::from(fields)).count_ones() as usize;
+        if header.kind == abi::PERF_RECORD_SAMPLE {
+            let before = abi::PERF_SAMPLE_IDENTIFIER | abi::PERF_SAMPLE_IP | abi::PERF_SAMPLE_TID;
+            return Some(1 + count(before));
+        }
+        usize::from(header.size / 8).checked_sub(1 + count(AFTER_TIME_IN_TRAILER))
+    }
+
     /// Decodes a `PERF_RECORD_SAMPLE`.
     #[inline]
     pub fn sample<'a>(&self, record: &'a [u64]) -> Option<PerfSample<'a>> {
@@ -201,12 +216,7 @@ impl Layout {
     pub fn notice(&self, record: &[u64]) -> Option<Dated> {
         let (&header, body) = record.split_first()?;
         let Header { kind, misc, .. } = Header::of(header);
-        let in_trailer = abi::PERF_SAMPLE_TID
-            | abi::PERF_SAMPLE_TIME
-            | abi::PERF_SAMPLE_ID
-            | abi::PERF_SAMPLE_STREAM_ID
-            | abi::PERF_SAMPLE_CPU
-            | abi::PERF_SAMPLE_IDENTIFIER;
+        let in_trailer = abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME | AFTER_TIME_IN_TRAILER;
         let trailer_words = (self.sample_type & u64::from(in_trailer)).count_ones() as usize;
         let (body, trailer) = body.split_at(body.len().checked_sub(trailer_words)?);
         let mut trailer = Fields(trailer);

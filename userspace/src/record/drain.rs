@@ -17,7 +17,7 @@ const BATCH_BYTES: usize = 1 << 20;
 /// Or when it has this many mappings, each of which may hold a file open.
 const BATCH_MAPPINGS: usize = 128;
 /// While more than this waits in the queue, samples are counted as lost. Where memory is short,
-/// the limit is as much again as the rings may take.
+/// the limit is [`memory::heap_budget`].
 const MAX_BACKLOG_BYTES: usize = 256 << 20;
 
 /// The drain's end of the queue.
@@ -43,7 +43,7 @@ pub fn queue() -> (Outbox, Inbox) {
         batches: batches.0,
         spares: spares.1,
         backlog: Arc::clone(&backlog),
-        max_backlog: MAX_BACKLOG_BYTES.min(memory::ring_budget()),
+        max_backlog: MAX_BACKLOG_BYTES.min(memory::heap_budget()),
     };
     let inbox = Inbox {
         batches: batches.1,
@@ -96,12 +96,12 @@ pub fn run(
     while source.wait(Duration::from_nanos(due - time) + slack, stop.as_fd()) {
         time = now();
         let first_new = batch.events.len();
-        source.drain(time, &mut batch);
-        mappings += unmaps.follow(&mut batch, first_new, time);
-        source.rescan(time, &mut batch);
+        let until = source.drain(time, &mut batch);
+        mappings += unmaps.follow(&mut batch, first_new, until);
+        source.rescan(until, &mut batch);
         let is_full = batch.bytes() >= BATCH_BYTES || mappings >= BATCH_MAPPINGS;
         if time >= due || is_full || batch.lacks_tables {
-            outbox.send(&mut batch, time);
+            outbox.send(&mut batch, until);
             mappings = 0;
         }
         if time >= due {
@@ -110,6 +110,6 @@ pub fn run(
             due = time + batch_time;
         }
     }
-    let end = source.stop(&mut batch);
+    let end = source.stop(&mut batch, |batch, until| outbox.send(batch, until));
     outbox.send(&mut batch, end);
 }

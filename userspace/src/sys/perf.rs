@@ -173,6 +173,21 @@ impl Ring {
         (head.load(Ordering::Relaxed)).wrapping_sub(tail.load(Ordering::Relaxed))
     }
 
+    /// The word at this index of the waiting records, which stay in the ring.
+    #[inline]
+    pub fn waiting_word(&self, index: usize) -> Option<u64> {
+        let (head, tail) = Self::head_and_tail(&self.memory);
+        let position = tail.load(Ordering::Relaxed) / 8 + index as u64;
+        if position >= head.load(Ordering::Acquire) / 8 {
+            return None;
+        }
+        let n_words = self.memory.len() / 8 - self.first_word;
+        let at = self.first_word + position as usize % n_words;
+        // SAFETY: The word is in the mapping, and between tail and head, where the kernel leaves it
+        // alone. Only `&mut self` moves the tail.
+        Some(unsafe { self.memory.as_ptr().cast::<u64>().add(at).read() })
+    }
+
     /// No record is larger than half of its ring, so an emptier one has not turned any away.
     #[inline]
     pub fn is_half_full(&self) -> bool {
@@ -232,7 +247,8 @@ impl Ring {
 pub struct Header {
     pub kind: u32,
     pub misc: u32,
-    size: u16,
+    /// Of the whole record, in bytes.
+    pub size: u16,
 }
 
 impl Header {

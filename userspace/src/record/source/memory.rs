@@ -1,7 +1,9 @@
-//! How much memory the rings may take.
+//! How much memory the rings, and the samples that are copied out of them, may take.
 //!
 //! The kernel would sooner kill a process than refuse a ring's pages, and the process that it picks
-//! is the largest: usually the target. So the rings are sized before they are asked for.
+//! is the largest: usually the target. So the rings are sized before they are asked for. No memory
+//! cgroup is charged for them, as neither perf nor the module allocates with `__GFP_ACCOUNT`. The
+//! recorder's cgroup limits its heap alone.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,20 +15,29 @@ use super::privileges::Privileges;
 use super::{SourceInfo, mounts, procfs};
 use crate::profile::Name;
 
-/// The rings get one part in so many of what is available. The rest is for the target, and for
-/// the samples that wait to be unwound.
-const RING_SHARE: u64 = 4;
+/// The rings get one part in so many of what is available to them, and so do the samples that wait
+/// to be unwound. The rest is for the target, and for unwind tables and names.
+const SHARE: u64 = 4;
 /// With less than this, hardly a stack would be whole.
 pub const MIN_STACK_BYTES: u32 = 4 << 10;
 
-/// The bytes that this process can take before something is killed or swapped out.
-pub fn available() -> u64 {
-    available_under(Path::new("/"))
+/// The bytes that the kernel can allocate before something is killed or swapped out.
+fn available() -> u64 {
+    available_to_kernel(Path::new("/"))
+}
+
+fn share_of(bytes: u64) -> usize {
+    usize::try_from(bytes / SHARE).unwrap_or(usize::MAX)
 }
 
 /// What all the rings that are yet to be made may take together.
 pub fn ring_budget() -> usize {
-    usize::try_from(available() / RING_SHARE).unwrap_or(usize::MAX)
+    share_of(available())
+}
+
+/// What the samples that wait to be unwound may take.
+pub fn heap_budget() -> usize {
+    share_of(available_to_heap(Path::new("/")))
 }
 
 /// What all of perf's rings may take together, if this user has no others.
@@ -125,12 +136,17 @@ impl Controller {
     }
 }
 
-/// As [`available`], with `/proc` and `/sys` under `root`.
-fn available_under(root: &Path) -> u64 {
+/// With `/proc` under `root`.
+fn available_to_kernel(root: &Path) -> u64 {
+    let meminfo = fs::read_to_string(root.join("proc/meminfo")).unwrap_or_default();
+    let kilobytes = procfs::keyed_number(&meminfo, "MemAvailable:");
+    kilobytes.map_or(u64::MAX, |kilobytes| kilobytes.saturating_mul(1024))
+}
+
+/// The part of that which this process's memory cgroups allow, with `/proc` and `/sys` under `root`.
+fn available_to_heap(root: &Path) -> u64 {
     let read = |path: &str| fs::read(root.join(path)).unwrap_or_default();
-    let meminfo = String::from_utf8_lossy(&read("proc/meminfo")).into_owned();
-    let of_machine = procfs::keyed_number(&meminfo, "MemAvailable:");
-    let mut least = of_machine.map_or(u64::MAX, |kilobytes| kilobytes.saturating_mul(1024));
+    let mut least = available_to_kernel(root);
     let mountinfo = read("proc/self/mountinfo");
     for line in String::from_utf8_lossy(&read("proc/self/cgroup")).lines() {
         let Some((controller, folder)) = memory_cgroup(line, &mountinfo) else {
@@ -170,7 +186,8 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        available_under(root.path())
+        assert_eq!(available_to_kernel(root.path()), 1_024_000);
+        available_to_heap(root.path())
     }
 
     #[test]

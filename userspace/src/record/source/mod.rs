@@ -11,6 +11,7 @@ mod clock;
 mod describer;
 mod descriptors;
 mod event_spec;
+mod horizon;
 mod hotplug;
 mod kallsyms;
 pub mod memory;
@@ -67,6 +68,10 @@ const MIN_DESCRIPTORS: usize = 8;
 /// How often a cgroup's path is looked at, in nanoseconds, and how often while nothing is there.
 const CGROUP_POLL: u64 = 100_000_000;
 const MISSING_CGROUP_POLL: u64 = 10_000_000;
+/// A drain may fill an eighth of [`memory::heap_budget`], within these bounds: several batches are in
+/// use or kept as spares at a time.
+const MIN_DRAIN_BYTES: usize = 256 << 10;
+const MAX_DRAIN_BYTES: usize = 16 << 20;
 
 /// How a source turned out.
 #[derive(Clone, Default)]
@@ -96,6 +101,12 @@ pub struct Source {
     accounting: Accounting,
     /// When to look at the cgroup's path again.
     cgroup_due: u64,
+    /// About the most heap that a drain may fill.
+    drain_bytes: usize,
+    /// The time up to which all events have been taken.
+    drained: u64,
+    /// Whether the last drain left older records behind, as they did not fit.
+    is_behind: bool,
 }
 
 impl Source {
@@ -118,6 +129,9 @@ impl Source {
             python: None,
             accounting: Accounting::default(),
             cgroup_due: 0,
+            drain_bytes: (memory::heap_budget() / 8).clamp(MIN_DRAIN_BYTES, MAX_DRAIN_BYTES),
+            drained: 0,
+            is_behind: false,
         };
         // Hotplug leaves the counters on threads alone.
         let hotplug =
@@ -228,7 +242,10 @@ impl Source {
         // The time-out is cut to whole milliseconds, and must not come early.
         let left = |due: u64| Duration::from_millis(due.saturating_sub(now()).div_ceil(1_000_000));
         let limits = deadlines.map(left).chain(self.side_band.arm());
-        let time = limits.fold(time, Duration::min);
+        let time = limits.fold(
+            if self.is_behind { Duration::ZERO } else { time },
+            Duration::min,
+        );
 
         let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
         let mut fds = vec![readable(stop)];
@@ -253,22 +270,47 @@ impl Source {
         goes_on
     }
 
-    /// Adds all events up to the time `until`, which has passed.
-    pub fn drain(&mut self, until: u64, batch: &mut Batch) {
+    /// Adds all events up to `time`, which has passed, or up to an earlier time if they are too many
+    /// for one batch. Returns that time.
+    pub fn drain(&mut self, time: u64, batch: &mut Batch) -> u64 {
+        let full = batch.bytes() + self.drain_bytes;
+        // The horizon allows for whole stack copies, of which mostly a small part is used.
+        let until = loop {
+            let until = self.horizon(time).unwrap_or(time);
+            self.take_events(until, batch);
+            if until == time || batch.bytes() >= full {
+                break until;
+            }
+        };
+        self.is_behind = until < time;
+        if until >= self.accounting.due() {
+            let began = now();
+            self.take_samples(batch, Sampler::count_drops);
+            batch.usage.add(&self.accounting.read(began));
+        }
+        if until >= self.cgroup_due && !self.is_behind {
+            self.follow_cgroup(until, batch);
+        }
+        until
+    }
+
+    /// Where a drain has to end, if it cannot go on up to `time`.
+    fn horizon(&self, time: u64) -> Option<u64> {
+        let samples = self.sampler.iter().flat_map(Sampler::unread);
+        let wakes = self.wakers.iter().flat_map(|wakers| wakers.rings.unread());
+        let rings = samples.chain(wakes).chain(self.side_band.unread());
+        let horizon = horizon::horizon(rings, self.drain_bytes)?.max(self.drained);
+        (horizon < time).then_some(horizon)
+    }
+
+    fn take_events(&mut self, until: u64, batch: &mut Batch) {
         let first_sample = batch.events.len();
         self.take_samples(batch, |sampler, batch| sampler.drain(until, batch));
         if let Some(wakers) = &mut self.wakers {
             wakers.drain(until, batch);
         }
         self.take_side_band(until, batch, first_sample);
-        if until >= self.accounting.due() {
-            let began = now();
-            self.take_samples(batch, Sampler::count_drops);
-            batch.usage.add(&self.accounting.read(began));
-        }
-        if until >= self.cgroup_due {
-            self.follow_cgroup(until, batch);
-        }
+        self.drained = until;
     }
 
     /// Has the sampler add samples or losses, and accounts for them.
@@ -351,17 +393,24 @@ impl Source {
         self.side_band.rescan(until, batch);
     }
 
-    /// Stops sampling, and adds all that is left. Returns when sampling ended.
-    pub fn stop(mut self, batch: &mut Batch) -> u64 {
+    /// Stops sampling, and adds all that is left. If that is too much for one batch, `send` gets the
+    /// earlier ones, each with the time up to which it goes. Returns when sampling ended.
+    pub fn stop(mut self, batch: &mut Batch, mut send: impl FnMut(&mut Batch, u64)) -> u64 {
         if let Some(sampler) = &self.sampler {
             sampler.stop();
         }
         let end = now();
         self.side_band.stop();
-        let first_sample = batch.events.len();
         // The account runs on, so it is read before the samples are, which can take long.
+        let mut totals = None;
+        while let Some(until) = self.horizon(end) {
+            totals.get_or_insert_with(|| self.accounting.totals());
+            self.take_events(until, batch);
+            send(batch, until);
+        }
+        let first_sample = batch.events.len();
         self.take_side_band(u64::MAX, batch, first_sample);
-        let totals = self.accounting.totals();
+        let totals = totals.unwrap_or_else(|| self.accounting.totals());
         let first_sample = batch.events.len();
         self.take_samples(batch, Sampler::finish);
         if let Some(wakers) = &mut self.wakers {

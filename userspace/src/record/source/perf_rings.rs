@@ -9,9 +9,17 @@ use rustc_hash::FxHashMap;
 
 use super::abilities::CoreKind;
 use super::event_spec::is_hardware;
+use super::horizon::Unread;
 use super::side_band;
+use crate::pipeline::event::Event;
+use crate::pipeline::perf_record::{Dated, Layout};
 use crate::sys::page_size;
-use crate::sys::perf::{Attr, Counter, Ring, Subject, abi};
+use crate::sys::perf::{Attr, Counter, Header, Ring, Subject, abi};
+
+/// The heap that a record takes beside a copy of its bytes.
+const RECORD_OVERHEAD: usize = size_of::<Dated>() + size_of::<Event>();
+/// A header, a thread and a timestamp: a context switch.
+const MIN_RECORD_BYTES: usize = 24;
 
 /// Whose events are counted.
 pub enum Subjects {
@@ -67,6 +75,8 @@ pub struct CpuRing {
     pub unchecked_samples: u64,
     /// Its counters have been stopped after a hotplug. It stays until it has been drained.
     pub is_retired: bool,
+    /// Enough of it to find a record's timestamp, which all the counters have in the same place.
+    layout: Layout,
     counters: Vec<Counter>,
     /// Any counter can be polled for the ring until its threads have ended. Those before this have.
     polled: usize,
@@ -124,6 +134,10 @@ impl PerfRings {
         self.rings
             .iter()
             .try_for_each(|ring| ring.set_enabled(enabled))
+    }
+
+    pub fn unread(&self) -> impl Iterator<Item = &dyn Unread> {
+        self.rings.iter().map(|ring| ring as _)
     }
 
     /// What to poll: one for each ring that can still get records.
@@ -254,6 +268,23 @@ impl CpuRing {
     }
 }
 
+impl Unread for CpuRing {
+    fn max_heap_bytes(&self) -> usize {
+        let bytes = self.ring.waiting_bytes() as usize;
+        bytes + bytes / MIN_RECORD_BYTES * RECORD_OVERHEAD
+    }
+
+    fn records(&self) -> Box<dyn Iterator<Item = (u64, usize)> + '_> {
+        let mut start = 0;
+        Box::new(std::iter::from_fn(move || {
+            let header = Header::of(self.ring.waiting_word(start)?);
+            let time = (self.ring).waiting_word(start + self.layout.time_index(header)?)?;
+            start += usize::from(header.size / 8).max(1);
+            Some((time, usize::from(header.size) + RECORD_OVERHEAD))
+        }))
+    }
+}
+
 impl Plan {
     /// With the least ring, which wakes the reader when a quarter of it is full.
     pub fn new(attrs: Vec<Attr>, subjects: Subjects, cpus: Vec<u16>) -> Self {
@@ -361,6 +392,10 @@ impl Plan {
             references,
             unchecked_samples: 0,
             is_retired: false,
+            layout: Layout {
+                sample_type: self.attrs[0].sample_type,
+                ..Layout::default()
+            },
         }))
     }
 }

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use nix::poll::PollFlags;
 
 use super::abilities::Abilities;
+use super::horizon::Unread;
 use super::module::ModuleSampler;
 use super::perf::PerfSampler;
 use super::scope::Scope;
@@ -85,6 +86,13 @@ impl Sampler {
                 }
             }
             Self::Perf(perf) => perf.rings.polled(answers),
+        }
+    }
+
+    pub fn unread(&self) -> Vec<&dyn Unread> {
+        match self {
+            Self::Module(_) => Vec::new(),
+            Self::Perf(perf) => perf.rings.unread().collect(),
         }
     }
 

@@ -14,6 +14,7 @@ use super::census::Census;
 use super::clock::{SECOND, is_later, now};
 use super::describer::Describer;
 use super::event_spec::EventType;
+use super::horizon::Unread;
 use super::opener::Opener;
 use super::perf_rings::{Failure, PerfRings, Plan};
 use super::scope::Scope;
@@ -174,6 +175,10 @@ impl SideBand {
             return Some(Duration::ZERO);
         }
         self.bell.as_mut().map_or(Some(POLL), Bell::arm)
+    }
+
+    pub fn unread(&self) -> impl Iterator<Item = &dyn Unread> {
+        self.rings.iter().flat_map(PerfRings::unread)
     }
 
     /// What to poll.

@@ -137,6 +137,7 @@ fn attr(tracepoint: u64, stack_bytes: u32) -> Attr {
     attr.config = tracepoint;
     attr.sample_period = 1;
     attr.set_exclude_kernel(0);
+    attr.set_sample_id_all(1);
     let mut fields = abi::PERF_SAMPLE_IP
         | abi::PERF_SAMPLE_TID
         | abi::PERF_SAMPLE_TIME
