@@ -1,6 +1,11 @@
-//! Recording within a memory limit, across a cgroup's restart, and on idle CPUs.
+//! Recording within memory limits, across a cgroup's restart and a CPU's hotplug, and on idle CPUs.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixListener;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
@@ -8,13 +13,23 @@ use crate::record::{BACKENDS, shell};
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{BINARY, Scratch, succeed};
 
-/// A scratch folder with `app`, and the cgroup `tree/group`, which has the memory controller.
+/// Where `pager` takes its page faults.
+const TOUCH: &str = "^pager;_start;.*;main;touch_all;touch;$";
+const ENTER: &str = "echo $$ >tree/group/cgroup.procs";
+const CPU_1: &str = "/sys/devices/system/cpu/cpu1";
+
+fn scratch() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.install("pager", "pager");
+    scratch
+}
+
+/// A scratch folder with `pager`, and the cgroup `tree/group`, which has the memory controller.
 struct Tree(Scratch);
 
 impl Tree {
-    fn new(program: &str) -> Self {
-        let scratch = Scratch::new();
-        scratch.install(program, "app");
+    fn new() -> Self {
+        let scratch = scratch();
         shell(
             &scratch,
             "mkdir tree; mount -t cgroup2 none tree; echo +memory >tree/cgroup.subtree_control
@@ -31,57 +46,352 @@ impl Drop for Tree {
     }
 }
 
-const ENTER: &str = "echo $$ >tree/group/cgroup.procs";
+/// `pager serve`, which runs only when it is asked to.
+struct Pager(Running);
+
+impl Pager {
+    fn start(scratch: &Scratch, arguments: &[&str]) -> Self {
+        let mut command = scratch.command("./pager");
+        command.arg("serve").args(arguments).stdin(Stdio::piped());
+        let pager = Self(Running::ready(&mut command));
+        pager.wait_until_blocked();
+        pager
+    }
+
+    fn wait_until_blocked(&self) {
+        wait_until(|| waits_in(&self.0, "pager", "pipe"));
+    }
+
+    fn ask(&mut self, request: u8) {
+        let child = &mut self.0.0;
+        child.stdin.as_ref().unwrap().write_all(&[request]).unwrap();
+        child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        self.wait_until_blocked();
+    }
+
+    fn touch(&mut self) {
+        self.ask(b't');
+    }
+
+    fn move_to_cpu(&self, scratch: &Scratch, cpu: u32) {
+        shell(scratch, &format!("taskset -pc {cpu} {}", self.0.pid()));
+    }
+
+    fn enter_group(&self, scratch: &Scratch) {
+        fs::write(scratch.path("tree/group/cgroup.procs"), self.0.pid()).unwrap();
+    }
+}
+
+/// Whether a thread of this name sleeps in a kernel function that has `function` in its name.
+fn waits_in(process: &Running, thread: &str, function: &str) -> bool {
+    let mut tasks = fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap();
+    tasks.any(|task| {
+        let task = task.unwrap().path();
+        let text = |name| fs::read_to_string(task.join(name)).unwrap_or_default();
+        text("comm").trim_end() == thread && text("wchan").contains(function)
+    })
+}
+
+/// A shell that runs `prelude` and then becomes `record` with these options.
+fn recorder_after(scratch: &Scratch, prelude: &str, options: &str) -> Command {
+    let line = format!(r#"{prelude}; exec "$0" record -q -o {CAPTURE} {options}"#);
+    let mut command = scratch.command("sh");
+    command.args(["-ec", &line, BINARY]);
+    command
+}
+
+/// Has the recorder open `files` in place of the machine's own; see `programs/machine.c`.
+fn fake_files(scratch: &Scratch, recorder: &mut Command, files: &[(&str, &str)]) {
+    for (name, text) in files {
+        let path = scratch.path("root").join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+    recorder.env("LD_PRELOAD", crate::program("machine.so"));
+    recorder.env("FAKE_ROOT", scratch.path("root"));
+}
+
+/// Returns once it is sampling.
+fn start(recorder: &mut Command) -> Running {
+    let reader = Running::start(recorder);
+    wait_until(|| is_polling(&reader));
+    reader
+}
+
+fn is_polling(reader: &Running) -> bool {
+    waits_in(reader, "sysprof-drain", "poll")
+}
+
+fn pause(reader: &Running) {
+    reader.signal(Signal::SIGSTOP);
+    wait_until(|| waits_in(reader, "sysprof-drain", "signal"));
+}
+
+/// The bytes of all the rings that a recorder maps.
+fn ring_bytes(recorder: &mut Command) -> u64 {
+    let mut reader = start(recorder);
+    let maps = fs::read_to_string(format!("/proc/{}/maps", reader.pid())).unwrap();
+    reader.end();
+    let is_ring = |line: &&str| line.contains("perf_event") || line.contains("sysprof-trace");
+    let size = |line: &str| {
+        let mut ends = line.split(['-', ' ']);
+        let mut end = || u64::from_str_radix(ends.next().unwrap(), 16).unwrap();
+        end().abs_diff(end())
+    };
+    maps.lines().filter(is_ring).map(size).sum()
+}
 
 #[test]
-fn the_rings_keep_within_the_recorders_memory_cgroup() {
-    let Tree(scratch) = &Tree::new("shapes");
-    // The limit is lifted before names are read, which takes more than this.
-    let command = "cat /proc/$PPID/maps >maps; echo max >tree/group/memory.max";
-    for backend in BACKENDS {
-        shell(scratch, "echo 24M >tree/group/memory.max");
-        let line = format!(r#"{ENTER}; exec "$0" record -C 0,1 -b {backend} sh -c "$1""#);
-        succeed(scratch.command("sh").args(["-ec", &line, BINARY, command]));
-        let maps = fs::read_to_string(scratch.path("maps")).unwrap();
-        let is_ring = |line: &&str| line.contains("perf_event") || line.contains("sysprof-trace");
-        let size = |line: &str| {
-            let mut ends = line.split(['-', ' ']);
-            let mut end = || u64::from_str_radix(ends.next().unwrap(), 16).unwrap();
-            end().abs_diff(end())
-        };
-        let bytes: u64 = maps.lines().filter(is_ring).map(size).sum();
-        assert!((1..8 << 20).contains(&bytes), "{backend}: {bytes}");
+fn the_rings_shrink_with_the_machines_memory_and_not_with_the_recorders_cgroup() {
+    const LIMIT: u64 = 24 << 20;
+    let Tree(scratch) = &Tree::new();
+    let pager = Pager::start(scratch, &["1"]);
+    fs::write(scratch.path("tree/group/memory.max"), LIMIT.to_string()).unwrap();
+    for (backend, stack) in [("module", "--stack-size 256k --unwind copy"), ("perf", "")] {
+        let options = format!("-b {backend} {stack} -C 0,1 -p {}", pager.0.pid());
+        let wanted = ring_bytes(&mut recorder_after(scratch, ":", &options));
+        assert!(wanted > LIMIT, "{backend}: {wanted}");
+        let in_cgroup = ring_bytes(&mut recorder_after(scratch, ENTER, &options));
+        assert_eq!(in_cgroup, wanted, "{backend}");
+
+        let mut on_small_machine = recorder_after(scratch, ":", &options);
+        let meminfo = format!("MemAvailable: {} kB\n", LIMIT >> 10);
+        fake_files(
+            scratch,
+            &mut on_small_machine,
+            &[("proc/meminfo", &meminfo)],
+        );
+        let bytes = ring_bytes(&mut on_small_machine);
+        assert!((1..=LIMIT / 4).contains(&bytes), "{backend}: {bytes}");
     }
+}
+
+/// Two rings and a tight limit stand in for hundreds of rings under the unit's `MemoryMax`.
+#[test]
+fn full_rings_that_hold_more_than_the_recorders_cgroup_allows_are_drained() {
+    let Tree(scratch) = &Tree::new();
+    let mut pager = Pager::start(scratch, &["300", "300"]);
+    shell(scratch, "echo 24M >tree/group/memory.max");
+    for backend in ["-b perf --stack-size 64k"] {
+        let options = format!("{backend} -e page-faults -c 1 -p {}", pager.0.pid());
+        let mut reader = start(&mut recorder_after(scratch, ENTER, &options));
+        pause(&reader);
+        for cpu in [0, 1] {
+            pager.move_to_cpu(scratch, cpu);
+            pager.touch();
+        }
+        reader.signal(Signal::SIGCONT);
+        reader.end();
+        let lost = scratch.json()["lost"].as_u64().unwrap();
+        let kept = scratch.stacks(&[]).count(";touch;$");
+        assert_eq!(kept + lost, 600, "{backend}");
+        assert_ne!(kept, 0, "{backend}");
+    }
+}
+
+/// Checks that the coverage of `cpu` is that of its samples, in this much CPU time.
+#[track_caller]
+fn assert_coverage(scratch: &Scratch, cpu_ns: u64) {
+    let report = scratch.json();
+    let [samples, lost, period] =
+        ["samples", "lost", "period_ns"].map(|key| report[key].as_u64().unwrap());
+    assert_ne!(samples, 0, "{report}");
+    let covered = report["coverage"].as_f64().unwrap() * cpu_ns as f64;
+    let expected = ((samples + lost) * period).min(cpu_ns);
+    assert_eq!(covered.round() as u64, expected, "{report}");
 }
 
 #[test]
 fn a_cgroup_that_is_made_again_is_followed() {
-    let Tree(scratch) = &Tree::new("shapes");
+    let Tree(scratch) = &Tree::new();
     for backend in BACKENDS {
-        let _ = fs::remove_file(scratch.path(CAPTURE));
-        let arguments = ["-q", "-b", backend, "--cgroup", "tree/group"];
-        let mut reader = Running::start(&mut scratch.recorder(&arguments));
-        wait_until(|| scratch.path(CAPTURE).exists());
+        let options = format!("-b {backend} -e cpu,page-faults -F 100 -c 1 --cgroup tree/group");
+        let mut reader = start(&mut recorder_after(scratch, ":", &options));
         shell(scratch, "rmdir tree/group; mkdir tree/group");
-        let line = format!("{ENTER}; exec ./app forever");
-        let app = Running::ready(scratch.command("sh").args(["-ec", &line]));
-        app.let_work(2.0);
-        reader.signal(Signal::SIGINT);
-        assert!(reader.0.wait().unwrap().success());
-        let stacks = scratch.stacks(&[]);
-        stacks.assert_always(";spin;", "^app;_start;.*;main;spin;");
+        // The reader opens the new folder, and moves its counters before it polls again.
+        let id = |path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
+        let group = id(scratch.path("tree/group"));
+        wait_until(|| {
+            let mut files = fs::read_dir(format!("/proc/{}/fd", reader.pid())).unwrap();
+            files.any(|file| id(file.unwrap().path()) == group)
+        });
+        wait_until(|| is_polling(&reader));
+
+        let mut pager = Pager::start(scratch, &["50"]);
+        pager.enter_group(scratch);
+        pager.touch();
+        pager.ask(b's');
+        reader.end();
+        let faults = scratch.stacks(&["-e", "page-faults"]);
+        assert_eq!([faults.count(TOUCH), faults.total()], [50; 2], "{backend}");
         assert!(scratch.notes().contains("made again"), "{backend}");
-        assert!(scratch.json()["coverage"].as_f64() > Some(0.0), "{backend}");
+        let usage = shell(scratch, "sed -n 's/^usage_usec //p' tree/group/cpu.stat");
+        assert_coverage(scratch, usage.trim().parse::<u64>().unwrap() * 1000);
     }
 }
 
 #[test]
-fn softirqs_on_an_idle_cpu_are_shown_and_its_rest_is_not() {
-    let scratch = Scratch::new();
-    scratch.install("brief", "app");
+fn the_whole_system_has_a_coverage() {
+    let scratch = scratch();
+    // In hundredths of a second: user, nice, system, idle, iowait, irq, softirq and steal.
+    let files = [
+        (
+            "proc/stat",
+            "cpu  1 1 1 1 1 1 1 1 0 0\ncpu0 1 1 1 1 1 1 1 1 0 0\n",
+        ),
+        (
+            "later",
+            "cpu  50001 20001 15001 7 7 10001 5001 7 0 0\ncpu0 9 9 9 9 9 9 9 9 0 0\n",
+        ),
+    ];
     for backend in BACKENDS {
-        let command = |_: &str| scratch.recorder(&["-b", backend, "-a", "./app", "deferred"]);
-        let stacks = scratch.record_until(5, r"^swapper;.*;handle_softirqs_\[k\];", command);
+        let mut recorder = recorder_after(&scratch, ":", &format!("-b {backend} -F 100 -a"));
+        fake_files(&scratch, &mut recorder, &files);
+        let mut reader = start(&mut recorder);
+        Pager::start(&scratch, &["1"]).ask(b's');
+        fs::rename(scratch.path("root/later"), scratch.path("root/proc/stat")).unwrap();
+        reader.end();
+        assert_coverage(&scratch, 1000 * 1_000_000_000);
+    }
+}
+
+/// Runs `hotplug` while a recorder that `prelude` has set up is stopped, and so never sees CPU 1
+/// offline. The rescan of `/proc` that must follow is made to last for more samples than a ring holds.
+fn assert_hotplug_is_followed(prelude: &str, hotplug: &str) {
+    const PROCESSES: u64 = 12;
+    let Tree(scratch) = &Tree::new();
+    // The module comes back to a CPU by itself, at a time that cannot be seen from here.
+    for (backend, cpu) in [("module", 0), ("perf", 1)] {
+        let mut pager = Pager::start(scratch, &["32"]);
+        pager.enter_group(scratch);
+        let options = format!("-b {backend} -e page-faults -c 1 --cgroup tree/group");
+        let inner = recorder_after(scratch, prelude, &options);
+        let mut recorder = scratch.command("unshare");
+        recorder.args(["-m", "sh"]).args(inner.get_args());
+        fake_files(scratch, &mut recorder, &[]);
+        let mut reader = start(recorder.env("FAKE_SLOW_PROC", backend));
+        pause(&reader);
+        shell(scratch, &format!("cd {CPU_1}; {hotplug}"));
+        pager.move_to_cpu(scratch, cpu);
+        let listener = UnixListener::bind(scratch.path(backend)).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        reader.signal(Signal::SIGCONT);
+        for _ in 0..PROCESSES {
+            let mut reading = None;
+            wait_until(|| {
+                reading = listener.accept().ok();
+                reading.is_some()
+            });
+            pager.touch();
+            // Longer than a step of the rescan.
+            std::thread::sleep(Duration::from_millis(3));
+        }
+        drop(listener);
+        reader.end();
+        let stacks = scratch.stacks(&[]);
+        let counts = [stacks.count(TOUCH), stacks.total()];
+        assert_eq!(counts, [PROCESSES * 32; 2], "{backend}:\n{stacks}");
+        assert_eq!(scratch.json()["lost"], 0, "{backend}");
+    }
+}
+
+#[test]
+fn a_cpu_that_goes_and_comes_back_is_followed_without_sysfs_and_without_an_overrun() {
+    assert_hotplug_is_followed(
+        "mount -t tmpfs none /sys/devices/system/cpu",
+        "echo 0 >online; echo 1 >online",
+    );
+}
+
+/// By then the kernel has detached the CPU's counters, and it sends no uevent.
+#[test]
+fn so_is_a_cpu_that_fails_halfway_through_going_offline() {
+    assert_hotplug_is_followed(
+        ":",
+        "sed -n 's|: smpboot/threads:online||p' ../hotplug/states | tr -d ' ' >hotplug/fail
+         if echo 0 >online; then echo 1 >online; exit 1; fi 2>/dev/null",
+    );
+}
+
+/// The kernel's trace of the function-call IPIs that are sent, in a scratch folder.
+struct IpiTracer(Scratch);
+
+impl IpiTracer {
+    const FOLDER: &str = "tracing/instances/ipis";
+
+    fn new() -> Self {
+        let scratch = Scratch::new();
+        shell(&scratch, "mkdir tracing; mount -t tracefs none tracing");
+        fs::create_dir(scratch.path(Self::FOLDER)).unwrap();
+        Self(scratch)
+    }
+
+    /// Begins again, with the threads that a process has and will start.
+    fn follow(&self, process: &Running) {
+        let line = format!(
+            "cd {}; echo 1 >options/event-fork; ls /proc/{}/task >set_event_pid
+             echo csd:csd_queue_cpu >set_event; echo >trace",
+            Self::FOLDER,
+            process.pid()
+        );
+        shell(&self.0, &line);
+    }
+
+    /// Those for CPU 1, but for the scheduler's, which any program causes when it wakes another.
+    fn calls(&self) -> Vec<String> {
+        let trace = fs::read_to_string(self.0.path(Self::FOLDER).join("trace")).unwrap();
+        let is_schedulers = |line: &str| {
+            line.contains("func=sched_ttwu_pending") || line.contains("func=nohz_csd_func")
+        };
+        let calls = trace
+            .lines()
+            .filter(|line| line.contains(" cpu=1 ") && !is_schedulers(line));
+        calls.map(String::from).collect()
+    }
+}
+
+impl Drop for IpiTracer {
+    fn drop(&mut self) {
+        let line = format!("rmdir {}; umount tracing", Self::FOLDER);
+        let _ = self.0.command("sh").args(["-c", &line]).status();
+    }
+}
+
+#[test]
+fn the_agent_sends_an_idle_cpu_no_ipis() {
+    for backend in BACKENDS {
+        let tracer = IpiTracer::new();
+        let scratch = &tracer.0;
+        let mut agent = scratch.command("taskset");
+        agent.args(["1", BINARY, "agent", "--dir", CAPTURE, "--every", "0.5"]);
+        let mut agent = Running::start(agent.args(["-b", backend]).stderr(Stdio::null()));
+        scratch.wait_for_more("cuts_total", 1);
+        tracer.follow(&agent);
+        // Its slowest routine is the accounting, once a second.
+        std::thread::sleep(Duration::from_secs(1));
+        scratch.wait_for_more("cuts_total", 2);
+        assert_eq!(tracer.calls(), [""; 0], "{backend}");
+        // Stopping the counters takes some, which shows that the trace would have told.
+        agent.end();
+        assert_ne!(tracer.calls(), [""; 0], "{backend}");
+    }
+}
+
+/// Only a clock can sample a softirq with both backends, so this runs up to a count of samples.
+#[test]
+fn softirqs_on_an_idle_cpu_are_shown_and_its_rest_is_not() {
+    for backend in BACKENDS {
+        let scratch = Scratch::new();
+        scratch.install("brief", "app");
+        let _app = Running::start(scratch.command("./app").arg("deferred").env("WORK", "600"));
+        let mut agent = Running::start(&mut scratch.agent(&format!("-b {backend} --every 1")));
+        wait_until(|| {
+            scratch.wait_for_more("cuts_total", 1);
+            let stacks = scratch.stacks(&[]);
+            stacks.count(r"^swapper;.*;handle_softirqs_\[k\];") >= 5
+        });
+        agent.end();
+        let stacks = scratch.stacks(&[]);
         let work = r"^swapper;.*(softirq|sysvec|common_interrupt)";
         assert_eq!(
             stacks.count("^swapper;"),
@@ -91,27 +401,17 @@ fn softirqs_on_an_idle_cpu_are_shown_and_its_rest_is_not() {
     }
 }
 
-#[test]
-fn the_whole_system_has_a_coverage() {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
-    for backend in BACKENDS {
-        let arguments = ["-b", backend, "-F100", "-a", "./app", "spin"];
-        succeed(scratch.recorder(&arguments).env("WORK", "2"));
-        let report = scratch.json();
-        assert!(report["coverage"].as_f64() > Some(0.3), "{report}");
-    }
-}
-
 /// The allowance is shared by all of a user's processes, so this cannot run beside other tests.
 #[test]
 fn root_of_a_user_namespace_keeps_to_the_limit_on_locked_memory() {
-    let scratch = Scratch::new();
-    scratch.install("brief", "app");
-    let line = format!(r#"ulimit -l 0; exec "$0" record -b perf -o {CAPTURE} ./app halves"#);
-    scratch.record_until(20, ";_start;.*;main;steadily;", |_| {
-        let mut command = scratch.command("unshare");
-        command.args(["-Ur", "sh", "-c", &line, BINARY]);
-        command
-    });
+    let scratch = scratch();
+    let options = "-b perf -e page-faults -c 100 ./pager once 1000";
+    let recorder = recorder_after(&scratch, "ulimit -l 0", options);
+    succeed(
+        scratch
+            .command("unshare")
+            .args(["-Ur", "sh"])
+            .args(recorder.get_args()),
+    );
+    assert_eq!(scratch.stacks(&[]).count(TOUCH), 1000);
 }

@@ -1,7 +1,9 @@
 //! Recording on machines unlike this one, and within limits. `programs/machine.c` stands in for them.
+//!
+//! These tests need CPUs 0 and 1, and user namespaces.
 
 use std::fs;
-use std::io::BufRead;
+use std::io::{BufRead, Write};
 use std::process::{Command, Stdio};
 
 use nix::sys::signal::Signal;
@@ -9,9 +11,18 @@ use nix::sys::signal::Signal;
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{BINARY, Scratch, succeed};
 
+/// A command with exactly 1,000 page faults in [`TOUCH`]. With a period of 100, all its samples fit
+/// into the least ring, however late the reader is.
+const PAGER: [&str; 3] = ["./pager", "once", "1000"];
+const TOUCH: &str = "^pager;_start;.*;main;touch_all;touch;$";
+const FAULTS: [&str; 2] = ["-epage-faults", "-c100"];
+/// It makes [`PAGER`] give ten samples of `cpu`.
+const CLOCK: (&str, &str) = ("FAKE_CLOCK", "100");
+
 fn scratch() -> Scratch {
     let scratch = Scratch::new();
     scratch.install("brief", "app");
+    scratch.install("pager", "pager");
     scratch
 }
 
@@ -35,6 +46,18 @@ fn on_machine(
     command
 }
 
+/// Records [`PAGER`] on such a machine, and returns the weight of [`TOUCH`].
+fn weight_on_machine(
+    scratch: &Scratch,
+    variables: &[(&str, &str)],
+    files: &[(&str, &str)],
+    options: &[&str],
+) -> u64 {
+    let arguments = [options, &PAGER].concat();
+    succeed(&mut on_machine(scratch, variables, files, &arguments));
+    scratch.stacks(&[]).count(TOUCH)
+}
+
 #[track_caller]
 fn assert_noted(scratch: &Scratch, part: &str) {
     let notes = scratch.notes();
@@ -50,33 +73,67 @@ fn failure(command: &mut Command) -> String {
 #[test]
 fn cpu_is_counted_by_the_clock_where_there_are_cycles_too() {
     let scratch = scratch();
-    let command = |_: &str| on_machine(&scratch, &[], &[], &["./app", "halves"]);
-    let stacks = scratch.record_until(400, ";main;", command);
-    let share = stacks.count(";faulting;") as f64 / stacks.count(";main;") as f64;
-    assert!((0.4..0.6).contains(&share), "{stacks}");
+    assert_eq!(weight_on_machine(&scratch, &[CLOCK], &[], &[]), 10);
+    assert_eq!(scratch.json()["events"], serde_json::json!(["cpu"]));
 }
 
 #[test]
 fn cycles_are_weighed_by_their_period() {
-    let scratch = Scratch::new();
-    scratch.install("waits", "app");
-    let arguments = ["-ecycles", "--unwind=fp", "./app", "fresh", "100000"];
-    succeed(&mut on_machine(&scratch, &[], &[], &arguments));
+    let scratch = scratch();
+    let fixed = weight_on_machine(&scratch, &[], &[], &["-ecycles", "-c100"]);
+    assert_eq!(fixed, 1000);
+
+    let at_a_rate = ["-ecycles", "--unwind=fp", "./pager", "once", "100"];
+    succeed(&mut on_machine(
+        &scratch,
+        &[("FAKE_PERIOD", "7")],
+        &[],
+        &at_a_rate,
+    ));
+    assert_eq!(scratch.stacks(&[]).count(";touch;$"), 700);
     let report = scratch.json();
     let [samples, weight] = ["samples", "weight"].map(|key| report[key].as_u64().unwrap());
-    // The last period is unfinished, and the kernel may have made it long.
-    assert!(weight > 2 * samples && weight < 150_000, "{report}");
+    assert_eq!(weight, 7 * samples);
     assert_eq!(report["unit"], "events");
 }
 
 #[test]
 fn cycles_fall_back_to_the_clock_with_a_note() {
     let scratch = scratch();
-    let arguments = ["-ecycles", "-c1000000", "./app", "halves"];
-    let command = |_: &str| on_machine(&scratch, &[("FAKE_NO_CYCLES", "1")], &[], &arguments);
-    scratch.record_until(20, ";steadily;", command);
+    let variables = [CLOCK, ("FAKE_NO_CYCLES", "1")];
+    let options = ["-ecycles", "-c1000000"];
+    assert_eq!(weight_on_machine(&scratch, &variables, &[], &options), 10);
     assert_eq!(scratch.json()["events"], serde_json::json!(["cpu"]));
     assert_noted(&scratch, "no counter of cycles");
+}
+
+#[test]
+fn cycles_exclude_guests_only_where_the_pmu_is_mediated() {
+    let excludes_guests = |variables: &[_], module: &str, is_mediated| {
+        let scratch = scratch();
+        let path = |module| format!("sys/module/{module}/parameters/enable_mediated_pmu");
+        let [intel, amd, own] = ["kvm_intel", "kvm_amd", module].map(path);
+        let files = [(&*intel, "N\n"), (&amd, "N\n"), (&own, is_mediated)];
+        let weight = weight_on_machine(&scratch, variables, &files, &["-ecycles", "-c100"]);
+        assert_eq!(weight, 1000);
+        assert_eq!(scratch.json()["events"], serde_json::json!(["cycles"]));
+        scratch.notes().contains("leave out KVM guests")
+    };
+    assert!(!excludes_guests(&[], "kvm_intel", "N\n"));
+    for module in ["kvm_intel", "kvm_amd"] {
+        assert!(excludes_guests(&[("FAKE_VM", "starting")], module, "Y\n"));
+    }
+    // Where sysfs does not tell, the kernel's refusal does.
+    assert!(excludes_guests(&[("FAKE_VM", "running")], "kvm_intel", ""));
+}
+
+#[test]
+fn another_perfs_build_id_flag_costs_no_names_and_no_callers() {
+    let variables = [("FAKE_BUILD_IDS", "1")];
+    assert_eq!(
+        weight_on_machine(&scratch(), &variables, &[], &FAULTS),
+        1000
+    );
 }
 
 #[test]
@@ -87,7 +144,7 @@ fn the_rate_is_clamped_to_the_kernels_limit() {
         &scratch,
         &limit,
         &[],
-        &["-ecpu,cycles", "./app", "halves"],
+        &["-ecpu,cycles", "true"],
     ));
     assert_noted(&scratch, "437 Hz and not 1000");
     assert!(scratch.json()["period_ns"].as_u64().unwrap() >= 1_000_000_000 / 437);
@@ -106,13 +163,6 @@ fn multiplexing_is_told_only_where_it_happened() {
 
 #[test]
 fn a_hybrid_processor_counts_on_both_kinds_of_core_or_says_that_it_cannot() {
-    if !Command::new("taskset")
-        .args(["-c", "1", "true"])
-        .status()
-        .is_ok_and(|status| status.success())
-    {
-        return eprintln!("skipped: it needs CPU 1");
-    }
     let scratch = scratch();
     let files = [
         ("sys/bus/event_source/devices/cpu_core/cpus", "0\n"),
@@ -120,13 +170,9 @@ fn a_hybrid_processor_counts_on_both_kinds_of_core_or_says_that_it_cannot() {
         ("sys/bus/event_source/devices/cpu_atom/cpus", "1\n"),
         ("sys/bus/event_source/devices/cpu_atom/type", "10\n"),
     ];
-    let arguments = ["-ecycles", "-c10", "taskset", "-c", "1", "./app", "halves"];
-    let record = |little| {
-        let variables = [("FAKE_LITTLE", little), ("WORK", "0.05")];
-        succeed(&mut on_machine(&scratch, &variables, &files, &arguments));
-        scratch.stacks(&[]).count(";faulting;")
-    };
-    assert!(record("10") > 0);
+    let options = ["-ecycles", "-c100", "taskset", "-c", "1"];
+    let record = |little| weight_on_machine(&scratch, &[("FAKE_LITTLE", little)], &files, &options);
+    assert_eq!(record("10"), 1000);
     assert!(!scratch.notes().contains("cannot count"));
     assert_eq!(record("99"), 0);
     assert_noted(
@@ -142,13 +188,28 @@ fn samples_dropped_from_a_ring_with_room_are_not_put_down_to_a_full_one() {
         &scratch,
         &[("FAKE_DROPS", "7")],
         &[],
-        &["true"],
+        &["-C0", "true"],
     ));
     let report = scratch.json();
     assert_eq!(report["losses"]["overrun"], 0);
-    assert!(report["losses"]["dropped"].as_u64() >= Some(7));
-    assert_eq!(report["lost"], report["losses"]["dropped"]);
+    assert_eq!(report["losses"]["dropped"], 7);
+    assert_eq!(report["lost"], 7);
     assert_noted(&scratch, "although the ring had room");
+}
+
+#[test]
+fn a_cpus_drops_are_counted_once_it_has_given_a_thousand_samples() {
+    let scratch = scratch();
+    let mut pager = scratch.command("./pager");
+    let pager = Running::ready(pager.args(["serve", "1000"]).stdin(Stdio::piped()));
+    let mut agent = scratch.agent(&format!("-F 1000 --unwind fp -p {}", pager.pid()));
+    agent.env("LD_PRELOAD", crate::program("machine.so"));
+    let mut agent = Running::start(agent.envs([("FAKE_CLOCK", "1"), ("FAKE_DROPS", "7")]));
+    scratch.wait_for_more("cuts_total", 1);
+    pager.0.stdin.as_ref().unwrap().write_all(b"t").unwrap();
+    wait_until(|| scratch.metric("lost_samples_total") != 0.0);
+    assert_eq!(scratch.metric("lost_samples_total"), 7.0);
+    agent.end();
 }
 
 #[test]
@@ -165,28 +226,15 @@ fn rings_and_stack_copies_shrink_with_the_memory_or_are_refused() {
     assert!(!scratch.path("ran").exists());
 }
 
-/// `record` of `./app halves` through `unshare`, unless this machine allows no such namespaces.
-fn unshared(scratch: &Scratch, options: &[&str]) -> Option<Command> {
-    let mut trial = scratch.command("unshare");
-    if !trial.args(options).arg("true").status().unwrap().success() {
-        eprintln!("skipped: `unshare {}` is refused", options.join(" "));
-        return None;
-    }
-    let mut command = scratch.command("unshare");
-    command.args(options).arg(BINARY);
-    command.args(["record", "-b", "perf", "-o", CAPTURE, "./app", "halves"]);
-    Some(command)
-}
-
 #[test]
 fn a_time_namespace_changes_nothing() {
     let scratch = scratch();
     for offset in ["--monotonic=1000", "--monotonic=-10"] {
-        let Some(mut command) = unshared(&scratch, &["-UrT", offset, "--fork"]) else {
-            return;
-        };
-        succeed(&mut command);
-        assert!(scratch.stacks(&[]).count(";main;steadily;") >= 20);
+        let mut command = scratch.command("unshare");
+        command.args(["-UrT", offset, "--fork", BINARY]);
+        command.args(["record", "-b", "perf", "-o", CAPTURE]);
+        succeed(command.args(FAULTS).args(PAGER));
+        assert_eq!(scratch.stacks(&[]).count(TOUCH), 1000);
         let early = scratch.stacks(&["--time", "0..0.000001"]);
         assert_eq!(early.total(), 0, "{early}");
     }
@@ -197,14 +245,13 @@ fn running_out_of_descriptors_is_said_as_that() {
     let scratch = scratch();
     let mut outcomes = Vec::new();
     for limit in (14..40).step_by(2) {
-        let line =
-            format!("ulimit -n {limit}; exec \"$0\" record -b perf -o {CAPTURE} ./app halves");
+        let line = format!("ulimit -n {limit}; exec \"$0\" record -b perf -o {CAPTURE} \"$@\"");
         let mut command = scratch.command("sh");
-        let command = command.args(["-c", &line, BINARY]).env("WORK", "0.03");
+        command.args(["-c", &line, BINARY]).args(FAULTS).args(PAGER);
         let output = command.output().unwrap();
         let message = String::from_utf8(output.stderr).unwrap();
         let is_said = message.contains("out of file descriptors");
-        let is_whole = || scratch.stacks(&[]).count(";_start;.*;main;steadily;") > 0;
+        let is_whole = || scratch.stacks(&[]).count(TOUCH) == 1000;
         assert!(
             is_said || output.status.success() && is_whole(),
             "{limit}: {message}"
@@ -272,9 +319,7 @@ fn a_tracefs_that_is_not_mounted_is_named() {
         .output()
         .unwrap();
     let message = String::from_utf8(output.stderr).unwrap();
-    if output.status.code() != Some(2) {
-        return eprintln!("skipped: it needs a mount namespace: {message}");
-    }
+    assert_eq!(output.status.code(), Some(2), "{message}");
     let has_tracefs = fs::read_to_string("/proc/filesystems")
         .unwrap()
         .contains("tracefs");

@@ -3,25 +3,37 @@
  * Hardware cycles always become page faults, so that the kernel's own logic of rates runs.
  *
  *   FAKE_ROOT       a folder whose files are opened in place of those of the same path
+ *   FAKE_CLOCK      cpu-clock ticks once in so many page faults
  *   FAKE_NO_CYCLES  there are no hardware counters at all
+ *   FAKE_PERIOD     at a rate, cycles are sampled at each page fault, with this period
  *   FAKE_MAX_RATE   kernel.perf_event_max_sample_rate
  *   FAKE_LITTLE     CPU 1 counts cycles only if asked by this type of PMU
  *   FAKE_CROWDED    cycles have a counter for half of the time
  *   FAKE_DROPS      each sampling counter says that it has lost this many samples
+ *   FAKE_VM         KVM's PMU is mediated, and cycles without exclude_guest meet a VM: if that is
+ *                   `running` they are refused, and if it is `starting` they abort the process
+ *   FAKE_BUILD_IDS  another perf's PERF_RECORD_MISC_MMAP_BUILD_ID is left on each MMAP2 record
+ *   FAKE_SLOW_PROC  opening a /proc/ID/comm lasts until this Unix socket's listener, if any, hangs up
  */
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <limits.h>
 #include <linux/perf_event.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/un.h>
+#include <time.h>
 #include <unistd.h>
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
@@ -29,7 +41,11 @@
 /* The words that the reader gets from a counter. */
 enum { COUNT, TIME_ENABLED, TIME_RUNNING, ID, LOST };
 /* By descriptor. */
-static struct { char is_cycles, takes_samples; } counters[4096];
+static struct { char is_cycles, takes_samples, is_edited; } counters[4096];
+/* Records cannot be changed in the kernel's ring, so for these the reader gets a copy. */
+static struct { struct perf_event_mmap_page *real, *copy; } rings[4096];
+static int n_rings;
+static pthread_mutex_t rings_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static long number(const char *name)
 {
@@ -44,6 +60,18 @@ static const char *redirect(const char *path, char *other)
     return access(other, F_OK) == 0 ? other : path;
 }
 
+static void wait_for_listener(const char *path)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    snprintf(address.sun_path, sizeof address.sun_path, "%s", path);
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    char byte;
+    if (connect(fd, (struct sockaddr *)&address, sizeof address) == 0)
+        while (recv(fd, &byte, 1, 0) < 0 && errno == EINTR)
+            ;
+    close(fd);
+}
+
 int open64(const char *path, int flags, ...)
 {
     char other[PATH_MAX];
@@ -51,6 +79,8 @@ int open64(const char *path, int flags, ...)
     va_start(list, flags);
     int mode = va_arg(list, int);
     va_end(list);
+    if (getenv("FAKE_SLOW_PROC") && fnmatch("/proc/*/comm", path, FNM_PATHNAME) == 0)
+        wait_for_listener(getenv("FAKE_SLOW_PROC"));
     return REAL(open64)(redirect(path, other), flags, mode);
 }
 
@@ -70,6 +100,20 @@ static long open_counter(const struct perf_event_attr *asked, long pid, int cpu,
         return errno = EINVAL, -1;
     if (is_cycles && (number("FAKE_NO_CYCLES") || (cpu == 1 && pmu != number("FAKE_LITTLE"))))
         return errno = ENOENT, -1;
+    if (is_cycles && getenv("FAKE_VM") && !attr->exclude_guest) {
+        if (strcmp(getenv("FAKE_VM"), "starting") == 0)
+            abort();
+        return errno = EOPNOTSUPP, -1;
+    }
+    if (attr->type == PERF_TYPE_SOFTWARE && attr->config == PERF_COUNT_SW_CPU_CLOCK && number("FAKE_CLOCK")) {
+        attr->config = PERF_COUNT_SW_PAGE_FAULTS;
+        attr->sample_period = number("FAKE_CLOCK");
+    }
+    int fakes_period = is_cycles && (attr->sample_type & PERF_SAMPLE_PERIOD) && number("FAKE_PERIOD");
+    if (fakes_period) {
+        attr->freq = 0;
+        attr->sample_period = 1;
+    }
     if (is_cycles) {
         attr->type = PERF_TYPE_SOFTWARE;
         attr->config = PERF_COUNT_SW_PAGE_FAULTS;
@@ -78,6 +122,7 @@ static long open_counter(const struct perf_event_attr *asked, long pid, int cpu,
     if (fd >= 0 && fd < 4096) {
         counters[fd].is_cycles = is_cycles;
         counters[fd].takes_samples = attr->sample_period != 0;
+        counters[fd].is_edited = fakes_period || (attr->mmap2 && attr->comm && number("FAKE_BUILD_IDS"));
     }
     return fd;
 }
@@ -106,6 +151,65 @@ ssize_t read(int fd, void *buffer, size_t size)
     if (counters[fd].takes_samples)
         words[LOST] += number("FAKE_DROPS");
     return filled;
+}
+
+void *mmap64(void *address, size_t size, int protection, int flags, int fd, off64_t offset)
+{
+    struct perf_event_mmap_page *real = REAL(mmap64)(address, size, protection, flags, fd, offset);
+    if (real == MAP_FAILED || fd < 0 || fd >= 4096 || !counters[fd].is_edited)
+        return real;
+    void *copy = REAL(mmap64)(NULL, size, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    pthread_mutex_lock(&rings_lock);
+    rings[n_rings].real = real;
+    rings[n_rings++].copy = copy;
+    pthread_mutex_unlock(&rings_lock);
+    return copy;
+}
+
+int munmap(void *address, size_t size)
+{
+    pthread_mutex_lock(&rings_lock);
+    for (int i = 0; i < n_rings; i++)
+        if (rings[i].copy == address)
+            rings[i] = rings[--n_rings];
+    pthread_mutex_unlock(&rings_lock);
+    return REAL(munmap)(address, size);
+}
+
+static uint64_t *word(struct perf_event_mmap_page *ring, const struct perf_event_mmap_page *real, uint64_t at)
+{
+    return (uint64_t *)((char *)ring + real->data_offset + at % real->data_size);
+}
+
+static void copy_records(struct perf_event_mmap_page *real, struct perf_event_mmap_page *copy)
+{
+    uint64_t head = __atomic_load_n(&real->data_head, __ATOMIC_ACQUIRE);
+    for (uint64_t at = copy->data_head; at < head; at += 8)
+        *word(copy, real, at) = *word(real, real, at);
+    for (uint64_t at = copy->data_head; at < head;) {
+        struct perf_event_header header;
+        memcpy(&header, word(copy, real, at), 8);
+        if (header.type == PERF_RECORD_MMAP2)
+            header.misc |= PERF_RECORD_MISC_MMAP_BUILD_ID;
+        /* The period follows the header, the identifier, the address, the thread and the time. */
+        if (header.type == PERF_RECORD_SAMPLE)
+            *word(copy, real, at + 5 * 8) = number("FAKE_PERIOD");
+        memcpy(word(copy, real, at), &header, 8);
+        at += header.size;
+    }
+    __atomic_store_n(&copy->data_head, head, __ATOMIC_RELEASE);
+    __atomic_store_n(&real->data_tail, __atomic_load_n(&copy->data_tail, __ATOMIC_ACQUIRE), __ATOMIC_RELEASE);
+}
+
+/* A drain begins by reading the clock, and takes the records that are older. */
+int clock_gettime(clockid_t clock, struct timespec *time)
+{
+    int status = REAL(clock_gettime)(clock, time);
+    pthread_mutex_lock(&rings_lock);
+    for (int i = 0; i < n_rings; i++)
+        copy_records(rings[i].real, rings[i].copy);
+    pthread_mutex_unlock(&rings_lock);
+    return status;
 }
 
 int close(int fd)
