@@ -172,7 +172,10 @@ fn full_rings_that_hold_more_than_the_recorders_cgroup_allows_are_drained() {
     let Tree(scratch) = &Tree::new();
     let mut pager = Pager::start(scratch, &["300", "300"]);
     shell(scratch, "echo 24M >tree/group/memory.max");
-    for backend in ["-b perf --stack-size 64k"] {
+    for backend in [
+        "-b module --stack-size 256k --unwind copy",
+        "-b perf --stack-size 64k",
+    ] {
         let options = format!("{backend} -e page-faults -c 1 -p {}", pager.0.pid());
         let mut reader = start(&mut recorder_after(scratch, ENTER, &options));
         pause(&reader);

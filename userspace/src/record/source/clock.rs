@@ -60,9 +60,10 @@ pub fn wall_clock_offset() -> i64 {
 /// only what is older than its own start misses nothing that those samples need.
 #[inline]
 pub fn is_later(time: u64, until: u64) -> bool {
-    // Should the two clocks differ after all, a record must not block its ring.
+    // Should the two clocks differ after all, a record must not block its ring. But after a
+    // long stall, `until` itself can be that old.
     const ABSURD: u64 = 60 * SECOND;
-    time > until && time - until < ABSURD
+    time > until && (time - until < ABSURD || time <= now())
 }
 
 #[cfg(test)]

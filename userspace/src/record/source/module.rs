@@ -1,19 +1,23 @@
 //! The module backend: drains the rings of a configured session of `/dev/sysprof-trace`.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::fence;
 
 use anyhow::{Context, Result, ensure};
-use sysprof_abi::protocol::Cursor;
+use sysprof_abi::protocol::{Cursor, Shared};
 use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofSample, SysprofUnwind};
 
 use super::event_spec::{CounterSpec, EventSpec, EventType};
+use super::horizon::Unread;
 use super::module_session::{Session, explain, open_device, session_event};
 use super::mounts::Mounts;
 use super::scope::Scope;
 use super::{Settings, SourceInfo, Unwind, multiplexing, python};
 use crate::arch::{self, Machine, RegisterSet, Registers};
 use crate::pipeline::event::{
-    Batch, Cause, EventData, FileRead, GUEST_FRAME, PythonSpan, RawSample, UnwindEnd, Unwound,
+    Batch, Cause, Event, EventData, FileRead, GUEST_FRAME, PythonSpan, RawSample, UnwindEnd,
+    Unwound,
 };
 use crate::profile::Name;
 use crate::sys::device::{self, Device, Mapping};
@@ -24,6 +28,48 @@ struct CpuRing {
     cursor: Cursor,
     /// The counts of lost, nested and throttled that have been passed on.
     told: [u64; 3],
+}
+
+/// The most heap that a trace takes beside its payload.
+const TRACE_HEAP_BYTES: usize = size_of::<Event>() + size_of::<abi::SysprofStackTrace>();
+
+impl CpuRing {
+    /// The ring, and the numbers of the traces in it that the cursor has yet to pass.
+    fn unread(&self) -> Option<(Ring<'_>, Range<u64>)> {
+        let ring = Ring::new(self.mapping.words())?;
+        let end = ring.produced().load(Relaxed);
+        fence(Acquire);
+        let oldest = end.saturating_sub(abi::N_TRACES as u64);
+        Some((ring, self.cursor.current.clamp(oldest, end)..end))
+    }
+}
+
+impl Unread for CpuRing {
+    fn max_heap_bytes(&self) -> usize {
+        let unread = self.unread().filter(|(_, numbers)| !numbers.is_empty());
+        unread.map_or(0, |(ring, numbers)| {
+            numbers.count() * TRACE_HEAP_BYTES + ring.capacity() as usize
+        })
+    }
+
+    fn records(&self) -> Box<dyn Iterator<Item = (u64, usize)> + '_> {
+        Box::new(self.unread().into_iter().flat_map(|(ring, numbers)| {
+            numbers.map(move |number| {
+                let sample = ring.sample(number);
+                let has_python = sample.flags & abi::SAMPLE_PYTHON != 0;
+                let python = if has_python {
+                    ring.python(number).bytes()
+                } else {
+                    0
+                };
+                let frames = size_of_val(ring.area.trace(number).addresses());
+                (
+                    sample.time,
+                    size_of::<Event>() + frames + sample.payload_bytes() + python,
+                )
+            })
+        }))
+    }
 }
 
 pub struct ModuleSampler {
@@ -158,6 +204,10 @@ impl ModuleSampler {
             multiplexing::note(spec, share).filter(|_| !self.misses_core_kinds)
         };
         self.sources.iter().enumerate().filter_map(note).collect()
+    }
+
+    pub fn unread(&self) -> impl Iterator<Item = &dyn Unread> {
+        self.rings.iter().map(|ring| ring as _)
     }
 
     /// Takes the traces up to the time `until`, following each ring's head with its own cursor.

@@ -91,7 +91,7 @@ impl Sampler {
 
     pub fn unread(&self) -> Vec<&dyn Unread> {
         match self {
-            Self::Module(_) => Vec::new(),
+            Self::Module(module) => module.unread().collect(),
             Self::Perf(perf) => perf.rings.unread().collect(),
         }
     }
