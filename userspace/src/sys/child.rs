@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::time::Duration;
 
 use nix::unistd::{ForkResult, Pid, fork, getpgid, getpgrp};
 
@@ -137,6 +138,23 @@ impl Child {
         }));
         Ok(true)
     }
+}
+
+/// The CPU time of a child of ours that has ended and is not yet reaped, with that of the children
+/// that it has waited for. `/proc` has the latter only in clock ticks.
+pub fn zombie_cpu_time(pid: u32) -> Option<Duration> {
+    let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+    // SAFETY: Zeros are a valid `siginfo_t` and `rusage`, and the kernel writes no more than one of
+    // each. libc's `waitid` lacks the last argument.
+    let (has_ended, usage) = unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        let mut usage: libc::rusage = std::mem::zeroed();
+        let (to_info, to_usage) = (&raw mut info, &raw mut usage);
+        let result = libc::syscall(libc::SYS_waitid, libc::P_PID, pid, to_info, flags, to_usage);
+        (result == 0 && info.si_pid() != 0, usage)
+    };
+    let time = |it: libc::timeval| Duration::new(it.tv_sec as u64, it.tv_usec as u32 * 1000);
+    has_ended.then(|| time(usage.ru_utime) + time(usage.ru_stime))
 }
 
 impl Drop for Child {
