@@ -7,6 +7,7 @@
 mod arch;
 #[path = "../src/unwind/cache.rs"]
 mod cache;
+mod seed;
 #[path = "../src/unwind/walk.rs"]
 #[expect(dead_code, reason = "only the kernel's lookup ends a walk as busy")]
 mod walk;
@@ -232,6 +233,8 @@ fn any_rule() -> impl Strategy<Value = Rule> {
 }
 
 proptest! {
+    #![proptest_config(seed::seeded())]
+
     #[test]
     fn any_rows_on_any_stack_give_what_bare_steps_give(
         rules in prop::collection::vec(any_rule(), 6),

@@ -5,6 +5,7 @@
 #[path = "../src/arch.rs"]
 #[expect(dead_code, reason = "each walk uses a part")]
 mod arch;
+mod seed;
 #[path = "../src/walk.rs"]
 mod walk;
 
@@ -193,6 +194,8 @@ fn a_chain_goes_on_to_a_lower_stack_only_when_asked_and_never_in_a_circle() {
 }
 
 proptest! {
+    #![proptest_config(seed::seeded())]
+
     #[test]
     fn a_true_chain_is_found_through_any_windows(
         gaps in prop::collection::vec(0..70_usize, 0..100),

@@ -288,7 +288,9 @@ fn code_that_finds_no_room_is_described_by_later_walks() {
 
 #[test]
 fn no_heap_and_no_layout_makes_it_panic_or_run_on() {
-    let mut state = 1u64;
+    let seed = std::env::var("SYSPROF_TEST_SEED").map_or(0u64, |text| text.parse().unwrap());
+    // A xorshift generator must not start at 0.
+    let mut state = seed << 1 | 1;
     let mut random = move || {
         state ^= state << 13;
         state ^= state >> 7;

@@ -21,6 +21,8 @@ mod pipeline;
 mod profile;
 mod record;
 mod sys;
+#[cfg(test)]
+mod testing;
 mod ui;
 
 #[doc(hidden)]

@@ -287,6 +287,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
         #[test]
         fn any_names_fit_and_stay_apart(
             names in prop::collection::hash_set("(a|é|::|<|>|\\(|\\)|operator| as |-|…){1,12}", 1..6),

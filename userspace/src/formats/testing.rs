@@ -16,7 +16,7 @@ pub fn as_folded(profile: &Profile) -> String {
 
 /// A copy with up to three small changes, which the seed decides.
 pub fn mutated(good: &[u8], seed: u64) -> Vec<u8> {
-    let mut random = fastrand::Rng::with_seed(seed);
+    let mut random = crate::testing::random(seed);
     let mut bytes = good.to_vec();
     for _ in 0..random.usize(1..4) {
         let at = random.usize(..bytes.len());

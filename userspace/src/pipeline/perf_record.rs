@@ -443,6 +443,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
         #[test]
         fn noise_gives_no_more_than_it_holds(
             (sample_type, read_format, user_registers) in any::<(u64, u64, u64)>(),

@@ -202,6 +202,8 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 proptest! {
+    #![proptest_config(crate::testing::seeded())]
+
     #[test]
     fn cuts_add_up_to_the_uncut_profile(
         steps in prop::collection::vec((1..3u32, step(), 0..5000u64, any::<bool>()), 0..60),

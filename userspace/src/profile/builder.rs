@@ -225,6 +225,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
         #[test]
         fn each_stack_is_kept_once(
             stacks in prop::collection::vec(prop::collection::vec((0..3u32).prop_map(LocationId), 0..6), 0..40),

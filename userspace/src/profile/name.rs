@@ -127,6 +127,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
         #[test]
         fn escaping_twice_changes_nothing(raw in prop::collection::vec(any::<u8>(), 0..3000)) {
             let name = Name::new(raw);

@@ -87,6 +87,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
         #[test]
         fn any_bytes_can_be_decoded(table: Vec<u8>, first_line: u32, offset: u32) {
             let lines = [in_line_table, in_location_table].map(|find| find(&table, first_line, offset));

@@ -165,6 +165,8 @@ fn a_stack_is_too_deep_only_when_a_frame_does_not_fit() {
 }
 
 proptest! {
+    #![proptest_config(crate::testing::seeded())]
+
     #[test]
     fn garbage_ends_within_the_limit(
         bp in prop_oneof![BASE..BASE + 200, any::<u64>()],
@@ -195,7 +197,7 @@ fn any_word() -> impl Strategy<Value = u64> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(1000))]
+    #![proptest_config(ProptestConfig { cases: 1000, ..crate::testing::seeded() })]
 
     /// The walk with all registers never enters the fast loop.
     #[test]

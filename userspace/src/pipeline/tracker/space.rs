@@ -149,6 +149,8 @@ mod tests {
     use crate::profile::SymbolStatus;
 
     proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
         /// A step with no offset unmaps its range.
         #[test]
         fn each_address_is_in_the_last_mapping_that_covered_it_and_only_those_files_stay_open(

@@ -203,6 +203,8 @@ fn totals_take_one_entry_for_samples_that_differ_in_time_alone() {
 }
 
 proptest! {
+    #![proptest_config(crate::testing::seeded())]
+
     #[test]
     fn a_block_of_noise_with_a_right_checksum_leaves_every_index_valid(
         kind in 1..=6u8,

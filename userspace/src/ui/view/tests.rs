@@ -240,7 +240,7 @@ fn no_keys_panic_at_any_size() {
         .chars()
         .collect();
     for seed in 0..60 {
-        let mut random = fastrand::Rng::with_seed(seed);
+        let mut random = crate::testing::random(seed);
         let mut profile = profile();
         profile
             .samples

@@ -78,6 +78,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
         #[test]
         fn an_address_has_the_name_of_every_line_that_covers_it(
             lines in prop::collection::vec((0..50u64, 0..30u64), 0..4),
