@@ -46,6 +46,25 @@ pub fn sample<'a>(
     cause: Cause,
     chain: &[u64],
 ) -> &'a mut RawSample {
+    let sample = raw_sample(batch, cause, chain);
+    batch.push(time, pid, pid, EventData::Sample(sample));
+    last_sample(batch)
+}
+
+/// Like [`sample`], by [`Batch::push_plain`].
+pub fn plain_sample<'a>(
+    batch: &'a mut Batch,
+    time: u64,
+    pid: u32,
+    cause: Cause,
+    chain: &[u64],
+) -> &'a mut RawSample {
+    let sample = raw_sample(batch, cause, chain);
+    batch.push_plain(time, pid, pid, sample);
+    last_sample(batch)
+}
+
+fn raw_sample(batch: &mut Batch, cause: Cause, chain: &[u64]) -> RawSample {
     let sample = RawSample {
         event: matches!(cause, Cause::Switch).into(),
         cpu: 0,
@@ -61,7 +80,10 @@ pub fn sample<'a>(
         stack_base: 0,
     };
     batch.words.extend(chain);
-    batch.push(time, pid, pid, EventData::Sample(sample));
+    sample
+}
+
+fn last_sample(batch: &mut Batch) -> &mut RawSample {
     match batch.events.last_mut().map(|event| &mut event.data) {
         Some(EventData::Sample(sample)) => sample,
         _ => unreachable!(),

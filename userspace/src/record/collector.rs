@@ -163,11 +163,20 @@ impl Collector {
 
     /// Like the first [`Self::start`], with a replay in place of the counters.
     pub(crate) fn start_replay(&mut self, replay: Replay) -> Result<()> {
-        let keep = self.keep.take().context("it has been started before")?;
         let facts = replay.facts();
         let start = facts.started;
+        self.start_with(facts, move |stop, outbox| replay.run(start, stop, outbox))
+    }
+
+    /// Like the first [`Self::start`], with the batches that `drain` sends.
+    pub(super) fn start_with(
+        &mut self,
+        facts: SourceInfo,
+        drain: impl FnOnce(&PipeReader, &Outbox) + Send + 'static,
+    ) -> Result<()> {
+        let keep = self.keep.take().context("it has been started before")?;
         self.open_store(keep, facts, symbols::running_kernel(), idle_limit())?;
-        self.spawn_threads(move |stop, outbox| replay.run(start, stop, outbox))
+        self.spawn_threads(drain)
     }
 
     fn open_store(

@@ -1,7 +1,7 @@
 //! The thread that empties the rings, and hands batches on to the pipeline thread.
 
 use std::io::PipeReader;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
@@ -78,9 +78,40 @@ impl Inbox {
     }
 }
 
+/// What the drain needs of a [`Source`], and its clock. Tests have a scripted one.
+pub trait EventSource {
+    fn now(&self) -> u64;
+    fn wait(&mut self, time: Duration, stop: BorrowedFd<'_>) -> bool;
+    fn drain(&mut self, until: u64, batch: &mut Batch);
+    fn follow_hotplug(&mut self, batch: &mut Batch);
+    fn stop(self, batch: &mut Batch) -> u64;
+}
+
+impl EventSource for Source {
+    fn now(&self) -> u64 {
+        now()
+    }
+
+    fn wait(&mut self, time: Duration, stop: BorrowedFd<'_>) -> bool {
+        Source::wait(self, time, stop)
+    }
+
+    fn drain(&mut self, until: u64, batch: &mut Batch) {
+        Source::drain(self, until, batch);
+    }
+
+    fn follow_hotplug(&mut self, batch: &mut Batch) {
+        Source::follow_hotplug(self, batch);
+    }
+
+    fn stop(self, batch: &mut Batch) -> u64 {
+        Source::stop(self, batch)
+    }
+}
+
 /// Drains until the other end of `stop` is closed. `batch` holds the events so far.
 pub fn run(
-    mut source: Source,
+    mut source: impl EventSource,
     mut batch: Batch,
     stop: &PipeReader,
     outbox: &Outbox,
@@ -88,13 +119,13 @@ pub fn run(
 ) {
     let slack = batch_time / 2;
     let batch_time = batch_time.as_nanos() as u64;
-    let mut time = now();
+    let mut time = source.now();
     let mut due = time + batch_time;
     let mut unmaps = UnmapWatcher::default();
     let mut mappings = unmaps.follow(&mut batch, 0, time);
     // The slack lets a wake-up by a ring come first, and so spares one by the clock.
     while source.wait(Duration::from_nanos(due - time) + slack, stop.as_fd()) {
-        time = now();
+        time = source.now();
         let first_new = batch.events.len();
         let until = source.drain(time, &mut batch);
         mappings += unmaps.follow(&mut batch, first_new, until);
@@ -106,10 +137,95 @@ pub fn run(
         }
         if time >= due {
             source.follow_hotplug(&mut batch);
-            unmaps.check(now());
+            unmaps.check(source.now());
             due = time + batch_time;
         }
     }
     let end = source.stop(&mut batch, |batch, until| outbox.send(batch, until));
     outbox.send(&mut batch, end);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pipeline::event::{Cause, EventData};
+    use crate::pipeline::testing::{map_code, sample};
+    use crate::record::testing::{MS, Script};
+
+    fn add_samples(batch: &mut Batch, count: usize) {
+        for _ in 0..count {
+            sample(batch, 0, 1, Cause::Count(1), &[1]);
+        }
+    }
+
+    /// The millisecond at which each batch was sent, and its number of events.
+    fn batches(script: Script) -> Vec<(u64, usize)> {
+        let (outbox, inbox) = queue();
+        let (stop, _writer) = std::io::pipe().unwrap();
+        run(script, Batch::default(), &stop, &outbox, BATCH_TIME);
+        drop(outbox);
+        let mut batches = Vec::new();
+        inbox.serve(|batch, until| batches.push((until / MS, batch.events.len())));
+        batches
+    }
+
+    #[test]
+    fn a_batch_is_sent_at_the_first_wake_up_after_its_time_or_else_by_a_timeout() {
+        let mut script = Script::ending_at(1000 * MS);
+        for time in [90, 180, 270, 360, 900] {
+            script.at(time * MS, |batch| add_samples(batch, 1));
+        }
+        assert_eq!(batches(script), [(270, 3), (570, 1), (870, 0), (1000, 1)]);
+    }
+
+    #[test]
+    fn a_batch_goes_early_if_it_is_large_or_holds_many_files_or_lacks_tables() {
+        let mut script = Script::ending_at(100 * MS);
+        script.at(10 * MS, |batch| batch.words.resize(BATCH_BYTES / 8 - 1, 0));
+        script.at(20 * MS, |batch| batch.words.push(0));
+        for (time, count) in [(30, BATCH_MAPPINGS - 1), (40, 1), (50, 1)] {
+            script.at(time * MS, move |batch| {
+                (0..count).for_each(|_| map_code(batch, 0, 1));
+            });
+        }
+        script.at(60 * MS, |batch| batch.lacks_tables = true);
+        let expected = [(20, 0), (40, BATCH_MAPPINGS), (60, 1), (100, 0)];
+        assert_eq!(batches(script), expected);
+    }
+
+    #[test]
+    fn a_backlog_costs_only_samples_which_are_counted_and_ends_when_it_is_served() {
+        let (mut outbox, inbox) = queue();
+        outbox.max_backlog = 0;
+        let send = |outbox: &Outbox, samples| {
+            let mut batch = Batch::default();
+            add_samples(&mut batch, samples);
+            batch.push(0, 1, 1, EventData::Exit);
+            outbox.send(&mut batch, 0);
+        };
+        send(&outbox, 3);
+        send(&outbox, 5);
+        let backlog = outbox.backlog.clone();
+        drop(outbox);
+        let mut seen = Vec::new();
+        inbox.serve(|batch, _| seen.push((batch.events.len(), batch.losses.backlog)));
+        assert_eq!(seen, [(4, 0), (1, 5)]);
+        assert_eq!(backlog.load(Relaxed), 0);
+    }
+
+    #[test]
+    fn a_batch_that_is_used_again_has_nothing_of_its_last_use() {
+        let (outbox, inbox) = queue();
+        let mut batch = Batch::default();
+        add_samples(&mut batch, 3);
+        batch.losses.overrun = 1;
+        batch.usage.cpu_ns = 1;
+        batch.lacks_tables = true;
+        outbox.send(&mut batch, 0);
+        drop(outbox.batches);
+        inbox.serve(|_, _| {});
+        let spare = outbox.spares.try_recv().unwrap();
+        assert_eq!((spare.bytes(), spare.lacks_tables), (0, false));
+        assert_eq!((spare.losses, spare.usage), Default::default());
+    }
 }

@@ -8,14 +8,20 @@
 //! Names are read by whoever asks for a profile, after the pipeline's lock has been released.
 
 mod collector;
+#[cfg(test)]
+mod collector_tests;
 mod cuts;
 mod drain;
 mod python_advice;
 mod replay;
 mod sink;
 pub mod source;
+#[cfg(test)]
+mod source_tests;
 mod store;
 mod tables;
+#[cfg(test)]
+mod testing;
 #[cfg(test)]
 mod tests;
 mod unmaps;

@@ -1,66 +1,14 @@
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::Keep;
-use super::source::{Backend, Settings, Source, Target, now};
 use super::store::Store;
 use crate::code::cache::IdleLimit;
-use crate::pipeline::Pipeline;
 use crate::pipeline::event::{Batch, Cause};
-use crate::pipeline::testing::{map_code, pipeline, sample, weights};
-use crate::profile::{Detail, File, Info, StackEnd};
+use crate::pipeline::testing::{map_code, pipeline, sample};
+use crate::profile::Detail;
 
 const SECOND: u64 = 1_000_000_000;
-
-/// Work whose stacks vary, in this program and in libc.
-fn work() {
-    let mut words: Vec<String> = (0..200).map(|_| fastrand::u64(..).to_string()).collect();
-    words.sort();
-    std::hint::black_box(words);
-}
-
-#[test]
-fn a_hundred_cuts_of_a_running_recording_add_up_to_it_and_find_no_rule_twice() {
-    let is_done = Arc::new(AtomicBool::new(false));
-    let (tell, told) = std::sync::mpsc::channel();
-    let worker = std::thread::spawn({
-        let is_done = is_done.clone();
-        move || {
-            tell.send(nix::unistd::gettid().as_raw() as u32).unwrap();
-            while !is_done.load(Relaxed) {
-                work();
-            }
-        }
-    });
-    let target = Target::Threads(vec![told.recv().unwrap()]);
-    let settings = Settings::new(target).backend(Backend::Perf);
-    let mut batch = Batch::default();
-    let start = now();
-    let (mut source, _) = Source::start(&settings, &mut batch).unwrap();
-    let [mut whole, mut pieces] =
-        [(); 2].map(|()| Pipeline::new(Info::default(), start, File::default()));
-    let mut cuts = Vec::new();
-    let mut time = start;
-    while cuts.len() < 100 {
-        std::thread::sleep(Duration::from_millis(5));
-        time = now();
-        source.drain(time, &mut batch);
-        whole.feed(&mut batch);
-        pieces.feed(&mut batch);
-        batch.clear();
-        if !pieces.profile().samples.is_empty() {
-            cuts.push(pieces.cut(time).profile);
-        }
-    }
-    is_done.store(true, Relaxed);
-    worker.join().unwrap();
-    let uncut = whole.cut(time).profile;
-    assert_eq!(weights(&cuts), weights([&uncut]));
-    let unwound = uncut.samples.iter().filter(|it| it.end == StackEnd::Whole);
-    assert!(unwound.count() > 50 && whole.rules_found() > 10);
-    assert_eq!(pieces.rules_found(), whole.rules_found());
-}
 
 fn store(keep: Keep) -> Store {
     let mut pipeline = pipeline();

@@ -74,8 +74,8 @@ impl Accounting {
     }
 
     /// Leaves out all that comes before this time.
-    pub fn begin_at(&mut self, time: u64) {
-        if time > now() {
+    pub fn begin_at(&mut self, time: u64, now: u64) {
+        if time > now {
             self.totals = None;
             self.due = time;
             self.beginning = Some(time);
@@ -136,10 +136,14 @@ impl Accounting {
     /// The increment since the last reading. The work for this one `began` at that time.
     pub fn read(&mut self, began: u64) -> Usage {
         let reading = self.totals();
-        let end = now();
+        self.schedule(began, now());
+        self.increment(reading)
+    }
+
+    /// Sets when the next reading is due, after one that took from `began` to `end`.
+    fn schedule(&mut self, began: u64, end: u64) {
         self.due = end + SECOND.max(end.saturating_sub(began) * READING_SHARE);
         self.beginning = None;
-        self.increment(reading)
     }
 
     /// The first half of a reading: what the kernel says now.
@@ -208,5 +212,132 @@ impl Account {
             kernel_ns,
             ..Usage::default()
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pipeline::event::{Batch, Cause};
+    use crate::pipeline::testing::sample;
+
+    const MS: u64 = 1_000_000;
+    const PERIOD: u64 = 980_000;
+
+    /// Of a process that had used 500 ms at the first reading. The clock is event 0.
+    fn accounting(is_alone: bool) -> Accounting {
+        let clock = Clock {
+            event: 0,
+            period_ns: PERIOD,
+            is_alone,
+        };
+        let mut tasks = TaskAccount::default();
+        tasks.inherits = true;
+        let mut accounting = Accounting {
+            subject: Some((clock, Account::Tasks(tasks))),
+            ..Accounting::default()
+        };
+        assert_eq!(accounting.increment(cpu(500)), Usage::default());
+        accounting
+    }
+
+    fn cpu(milliseconds: u64) -> Option<Usage> {
+        Some(usage(milliseconds, 0, 0))
+    }
+
+    fn usage(milliseconds: u64, periods: u64, threads_started: u64) -> Usage {
+        Usage {
+            cpu_ns: milliseconds * MS,
+            kernel_ns: milliseconds * MS / 2,
+            detached_ns: milliseconds * MS / 4,
+            children_ns: milliseconds * MS * 3,
+            sampled_ns: periods * PERIOD,
+            threads_started,
+        }
+    }
+
+    /// One drain, with so many samples of each event.
+    fn drain(accounting: &mut Accounting, samples: &[u64], lost: u64, forks: u32) {
+        let mut batch = Batch::default();
+        for (event, &count) in (0..).zip(samples) {
+            for _ in 0..count {
+                sample(&mut batch, 0, 1, Cause::Count(1), &[]).event = event;
+            }
+        }
+        accounting.count_samples(&batch.events, lost);
+        batch.clear();
+        for tid in 2..2 + forks {
+            let fork = EventData::Fork {
+                parent_pid: 1,
+                parent_tid: 1,
+            };
+            batch.push(0, 1, tid, fork);
+            batch.push(0, 1, tid, EventData::Exit);
+        }
+        accounting.observe(&batch.events);
+    }
+
+    #[test]
+    fn each_sample_and_each_loss_stands_for_a_period_in_one_reading() {
+        let mut accounting = accounting(true);
+        drain(&mut accounting, &[30], 0, 2);
+        drain(&mut accounting, &[40], 7, 3);
+        assert_eq!(accounting.increment(cpu(600)), usage(100, 77, 5));
+        drain(&mut accounting, &[0], 9, 0);
+        assert_eq!(accounting.increment(cpu(610)), usage(10, 9, 0));
+    }
+
+    #[test]
+    fn a_clock_among_other_events_has_its_share_of_the_losses() {
+        let mut accounting = accounting(false);
+        drain(&mut accounting, &[30, 90], 20, 0);
+        assert_eq!(accounting.increment(cpu(540)), usage(40, 35, 0));
+    }
+
+    #[test]
+    fn a_total_that_dips_and_recovers_counts_once() {
+        let mut accounting = accounting(true);
+        let increments = [600, 550, 620].map(|total| accounting.increment(cpu(total)));
+        assert_eq!(increments, [100, 0, 20].map(|it| usage(it, 0, 0)));
+    }
+
+    #[test]
+    fn the_samples_around_a_failed_reading_are_compared_with_nothing() {
+        let mut accounting = accounting(true);
+        let increments = [None, cpu(700), cpu(710)].map(|reading| {
+            drain(&mut accounting, &[10], 0, 0);
+            accounting.increment(reading)
+        });
+        assert_eq!(
+            increments,
+            [usage(0, 0, 0), usage(0, 0, 0), usage(10, 10, 0)]
+        );
+    }
+
+    #[test]
+    fn what_happened_during_the_delay_does_not_count() {
+        let mut accounting = accounting(true);
+        accounting.begin_at(5 * SECOND, 5 * SECOND);
+        assert_eq!(accounting.beginning(), None);
+        accounting.begin_at(5 * SECOND, SECOND);
+        assert_eq!(accounting.beginning(), Some(5 * SECOND));
+        assert_eq!(accounting.due(), 5 * SECOND);
+        drain(&mut accounting, &[3], 4, 2500);
+        accounting.schedule(5 * SECOND, 5 * SECOND);
+        assert_eq!(accounting.increment(cpu(900)), Usage::default());
+        assert_eq!(accounting.beginning(), None);
+        drain(&mut accounting, &[100], 0, 1);
+        assert_eq!(accounting.increment(cpu(1000)), usage(100, 100, 1));
+    }
+
+    #[test]
+    fn readings_come_each_second_unless_they_would_take_too_much_of_it() {
+        let mut accounting = accounting(true);
+        let pauses = [0, 5, 30].map(|milliseconds| {
+            let end = SECOND + milliseconds * MS;
+            accounting.schedule(SECOND, end);
+            accounting.due() - end
+        });
+        assert_eq!(pauses, [SECOND, SECOND, 6 * SECOND]);
     }
 }

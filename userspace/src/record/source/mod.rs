@@ -230,7 +230,7 @@ impl Source {
 
     /// Leaves the CPU time before `origin` out of the batches' usage, as its samples will be.
     pub fn begin_at(&mut self, origin: u64) {
-        self.accounting.begin_at(origin);
+        self.accounting.begin_at(origin, now());
     }
 
     /// Waits until a ring needs draining or the time is up. False if `stop` became readable.

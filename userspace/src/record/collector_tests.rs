@@ -1,0 +1,265 @@
+//! Scripted recordings, through the collector's threads and each sink to the figures of a report.
+
+use std::io::Seek;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::source::{EventSpec, Settings, SourceInfo, Target};
+use super::testing::{MS, Script};
+use super::{Collector, Keep, drain};
+use crate::analysis::{Filter, Selection};
+use crate::pipeline::event::{Batch, Cause, EventData};
+use crate::pipeline::testing::{map_code, plain_sample, sample, weights};
+use crate::profile::{Detail, Losses, Profile, Usage, capture};
+use crate::ui::report::{self, Format, Options};
+
+/// Above the kernel's highest, so that nothing is read of a real process.
+const PID: u32 = 1 << 23;
+/// So many drains of 100 samples each, with [`STEP`] between them. It makes 50 batches.
+const N_DRAINS: u64 = 200;
+const STEP: u64 = 50 * MS;
+const END: u64 = N_DRAINS * STEP;
+
+/// Event 0 is a clock of 2 kHz, and event 1 counts cycles.
+fn settings() -> Settings {
+    let mut settings = Settings::new(Target::Processes(vec![PID])).rate(2000);
+    settings.events.push("cycles".parse().unwrap());
+    settings
+}
+
+fn start(mut collector: Collector, settings: &Settings, script: Script) -> Collector {
+    let describe = |event: &EventSpec| event.describe(&event.counter(settings, 1.0));
+    let facts = SourceInfo {
+        events: settings.events.iter().map(describe).collect(),
+        ..SourceInfo::default()
+    };
+    let started = collector.start_with(facts, |stop, outbox| {
+        drain::run(script, Batch::default(), stop, outbox, drain::BATCH_TIME);
+    });
+    started.unwrap();
+    collector
+}
+
+fn record(keep: Keep, delay: Duration, script: Script) -> Profile {
+    let collector = start(
+        Collector::keeping(settings(), keep, delay),
+        &settings(),
+        script,
+    );
+    collector.finish().unwrap().profile
+}
+
+/// The same recording from memory, from totals, from a window that holds it all, and from a stream:
+/// its summary and its capture.
+fn in_every_sink(script: fn() -> Script) -> Vec<Profile> {
+    let mut file = tempfile::tempfile().unwrap();
+    let keeps = [
+        Keep::Memory(Detail::Timeline),
+        Keep::Memory(Detail::Totals),
+        Keep::Last(Duration::from_nanos(END)),
+        Keep::Stream(Box::new(file.try_clone().unwrap())),
+    ];
+    let mut profiles = Vec::from(keeps.map(|keep| record(keep, Duration::ZERO, script())));
+    file.rewind().unwrap();
+    profiles.push(capture::read(file, Detail::Timeline).unwrap());
+    profiles
+}
+
+/// `fill` gets each drain's number and the time at which its samples begin. The last comes only
+/// with the stop.
+fn drains(fill: fn(&mut Batch, u64, u64)) -> Script {
+    let mut script = Script::ending_at(END);
+    script.at(0, |batch| map_code(batch, 0, PID));
+    for number in 0..N_DRAINS {
+        let start = number * STEP;
+        script.at(start + STEP, move |batch| fill(batch, number, start));
+    }
+    script
+}
+
+/// The leaves 10, 20 and 30 have 60, 30 and 10 samples a drain, on 4 CPUs. Every other second they
+/// come as the module's plain samples do. Each drain loses 10, and accounts for 62.5 ms.
+fn split() -> Script {
+    drains(|batch, number, start| {
+        for tick in 0..100 {
+            let time = start + tick * STEP / 100;
+            let chain = [
+                [10, 20, 10, 10, 30, 10, 20, 10, 20, 10][tick as usize % 10],
+                90,
+            ];
+            let add = [sample, plain_sample][number as usize / 20 % 2];
+            add(batch, time, PID, Cause::Count(1), &chain).cpu = tick as u16 % 4;
+        }
+        batch.losses.add(&losses(1));
+        batch.usage.add(&usage(1));
+    })
+}
+
+fn losses(drains: u64) -> Losses {
+    Losses {
+        overrun: 4 * drains,
+        dropped: 3 * drains,
+        nested: 2 * drains,
+        backlog: drains,
+        side_band: 5 * drains,
+        wakes: 6 * drains,
+        throttles: 7 * drains,
+    }
+}
+
+fn usage(drains: u64) -> Usage {
+    Usage {
+        cpu_ns: 62_500_000 * drains,
+        sampled_ns: 55 * MS * drains,
+        kernel_ns: 11 * drains,
+        detached_ns: 12 * drains,
+        threads_started: 13 * drains,
+        children_ns: 14 * drains,
+    }
+}
+
+/// The weight of each leaf, by address.
+fn by_leaf<'a>(profiles: impl IntoIterator<Item = &'a Profile>) -> Vec<(u64, u64)> {
+    let stacks = weights(profiles).into_iter();
+    stacks.map(|(key, weight)| (key.3[0].1, weight)).collect()
+}
+
+#[track_caller]
+fn assert_is_split(profile: &Profile, drains: u64) {
+    let expected = [(10, 60 * drains), (20, 30 * drains), (30, 10 * drains)];
+    assert_eq!(by_leaf([profile]), expected);
+    assert_eq!(profile.sample_count(), 100 * drains);
+    assert_eq!(profile.info.duration, drains * STEP / 1000);
+}
+
+fn json(profile: &Profile, event: &str) -> Value {
+    let filter = Filter {
+        event: Some(event.into()),
+        ..Filter::default()
+    };
+    let options = Options {
+        format: Format::Json,
+        ..Options::default()
+    };
+    let mut text = Vec::new();
+    let selection = Selection::new(profile, &filter).unwrap();
+    report::write(&selection, &options, &mut text).unwrap();
+    serde_json::from_slice(&text).unwrap()
+}
+
+#[test]
+fn every_sink_has_the_exact_shares_losses_and_coverage() {
+    for profile in in_every_sink(split) {
+        assert_is_split(&profile, N_DRAINS);
+        assert_eq!(profile.info.losses, losses(N_DRAINS));
+        assert_eq!(profile.info.usage, usage(N_DRAINS));
+        let report = json(&profile, "cpu");
+        let figures = ["samples", "weight", "period_ns", "lost", "coverage"].map(|it| &report[it]);
+        assert_eq!(json!(figures), json!([20_000, 20_000, 500_000, 2000, 0.88]));
+        assert_eq!(report["losses"], json!(losses(N_DRAINS)));
+    }
+}
+
+#[test]
+fn every_sample_arrives_once_with_its_time_and_its_cpu() {
+    let profiles = in_every_sink(split);
+    let expected: Vec<_> = (0..20_000).map(|it| (it * 500, it as u16 % 4)).collect();
+    for with_times in [0, 2, 4] {
+        let samples = profiles[with_times].samples.iter();
+        let mut found: Vec<_> = samples.map(|it| (it.time, it.cpu)).collect();
+        found.sort();
+        assert!(found == expected, "sink {with_times}");
+    }
+}
+
+#[test]
+fn the_running_counts_are_those_of_the_profile() {
+    let mut collector = start(Collector::new(settings()), &settings(), split());
+    collector.stop();
+    assert_eq!((collector.sample_count(), collector.lost()), (20_000, 2000));
+    assert_eq!(collector.progress().length, Duration::from_nanos(END));
+    assert_is_split(&collector.snapshot().unwrap(), N_DRAINS);
+}
+
+#[test]
+fn a_counters_sample_weighs_its_own_period_and_a_clocks_weighs_one() {
+    let script = || {
+        drains(|batch, number, start| {
+            let settings = settings();
+            // The leaf 20 has half as many samples of cycles as the leaf 10, but most of the weight.
+            let samples = [
+                (1, 10, 1),
+                (1, 10, number + 1),
+                (1, 20, 1 << 32),
+                (0, 30, 999),
+            ];
+            for (event, leaf, period) in samples {
+                let spec = &settings.events[event];
+                let cause = spec.cause(&spec.counter(&settings, 1.0), period, 0);
+                sample(batch, start, PID, cause, &[leaf]).event = event as u8;
+            }
+        })
+    };
+    let (light, heavy) = (200 + 200 * 201 / 2, 200 << 32);
+    for profile in in_every_sink(script) {
+        assert_eq!(by_leaf([&profile]), [(30, 200), (10, light), (20, heavy)]);
+        let report = json(&profile, "cycles");
+        let figures = ["samples", "weight", "unit"].map(|key| &report[key]);
+        assert_eq!(json!(figures), json!([600, light + heavy, "events"]));
+    }
+}
+
+#[test]
+fn wall_time_is_the_clocks_periods_and_the_waits() {
+    let mut settings = settings().rate(1000);
+    settings.events[1] = "off-cpu".parse().unwrap();
+    // Each 50 ms are 30 on the CPU and 20 asleep.
+    let script = drains(|batch, _, start| {
+        for tick in 0..30 {
+            sample(batch, start + tick * MS, PID, Cause::Count(1), &[10]);
+        }
+        sample(batch, start + 30 * MS, PID, Cause::Switch, &[20]);
+        batch.push(start + STEP, PID, PID, EventData::SwitchIn);
+    });
+    let collector = start(Collector::new(settings.clone()), &settings, script);
+    let profile = collector.finish().unwrap().profile;
+    let weights = ["cpu", "off-cpu", "wall"].map(|event| json(&profile, event)["weight"].take());
+    assert_eq!(json!(weights), json!([6000, 4_000_000, END / 1000]));
+}
+
+#[test]
+fn a_delay_leaves_out_the_samples_and_the_losses_before_it() {
+    let keep = Keep::Memory(Detail::Timeline);
+    let profile = record(keep, Duration::from_nanos(40 * STEP), split());
+    assert_is_split(&profile, N_DRAINS - 40);
+    assert_eq!(profile.info.losses, losses(N_DRAINS - 40));
+}
+
+#[test]
+fn a_window_has_the_samples_of_its_length() {
+    let keep = Keep::Last(Duration::from_nanos(30 * STEP));
+    assert_is_split(&record(keep, Duration::ZERO, split()), 30);
+}
+
+/// How many cuts there are depends on how soon each is taken.
+#[test]
+fn cuts_add_up_to_the_recording() {
+    let (collector, cuts) = Collector::cutting(settings(), Duration::from_secs(1));
+    let taker = std::thread::spawn(|| cuts.map(|cut| cut.profile).collect::<Vec<_>>());
+    start(collector, &settings(), split()).finish().unwrap();
+    let cuts = taker.join().unwrap();
+    assert_eq!(cuts[0].info.duration, 1_000_000);
+    let mut drains_in_all = 0;
+    for cut in cuts.iter().filter(|cut| cut.info.duration > 0) {
+        let drains = cut.info.duration * 1000 / STEP;
+        assert_is_split(cut, drains);
+        assert_eq!(
+            (cut.info.losses, cut.info.usage),
+            (losses(drains), usage(drains))
+        );
+        drains_in_all += drains;
+    }
+    assert_eq!(drains_in_all, N_DRAINS);
+    assert_eq!(by_leaf(&cuts), [(10, 12_000), (20, 6000), (30, 2000)]);
+}

@@ -1,0 +1,213 @@
+//! The perf backend on this machine's kernel, with events whose number is known.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use memmap2::MmapMut;
+use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
+use nix::unistd::{Pid, gettid};
+
+use super::source::{Backend, EventSpec, Settings, Source, Target, now};
+use crate::pipeline::Pipeline;
+use crate::pipeline::event::Batch;
+use crate::pipeline::testing::weights;
+use crate::profile::{File, Info, StackEnd};
+use crate::sys::page_size;
+
+/// A thread that stays on one CPU, and takes page faults when it is asked to.
+struct Worker {
+    tid: u32,
+    requests: Sender<usize>,
+    answers: Receiver<u32>,
+}
+
+impl Worker {
+    fn start() -> Self {
+        let (requests, inbox) = mpsc::channel();
+        let (outbox, answers) = mpsc::channel();
+        std::thread::spawn(move || {
+            let mut cpus = CpuSet::new();
+            cpus.set(sched_getcpu().unwrap()).unwrap();
+            sched_setaffinity(Pid::from_raw(0), &cpus).unwrap();
+            touch_stack();
+            for pages in inbox {
+                fault(pages % 5, pages);
+                outbox.send(gettid().as_raw() as u32).unwrap();
+            }
+        });
+        let mut worker = Self {
+            tid: 0,
+            requests,
+            answers,
+        };
+        worker.tid = worker.fault(4);
+        worker
+    }
+
+    fn fault(&self, pages: usize) -> u32 {
+        self.requests.send(pages).unwrap();
+        self.answers.recv().unwrap()
+    }
+
+    /// The kernel's own count: `minflt` and `majflt`. Its channels may cause a few.
+    fn faults(&self) -> u64 {
+        let stat = std::fs::read_to_string(format!("/proc/self/task/{}/stat", self.tid)).unwrap();
+        let fields: Vec<_> = stat.rsplit_once(')').unwrap().1.split(' ').collect();
+        fields[8].parse::<u64>().unwrap() + fields[10].parse::<u64>().unwrap()
+    }
+
+    /// One sample for each `period` faults.
+    fn record(&self, period: u64, batch: &mut Batch) -> Source {
+        let mut settings = Settings::new(Target::Threads(vec![self.tid])).backend(Backend::Perf);
+        settings.events = vec!["page-faults:u".parse().unwrap()];
+        settings.period = Some(period);
+        Source::start(&settings, batch).unwrap().0
+    }
+}
+
+/// At a fault on the stack itself, the kernel cannot copy it.
+#[inline(never)]
+fn touch_stack() {
+    std::hint::black_box(&mut [1u8; 128 << 10]);
+}
+
+/// Touches each of so many new pages in libc's `memset`, this many calls deep.
+#[inline(never)]
+fn fault(depth: usize, pages: usize) {
+    if depth > 0 {
+        fault(depth - 1, pages);
+    } else {
+        // One at a time, as a larger mapping might get a huge page.
+        (0..pages).for_each(|_| MmapMut::map_anon(page_size()).unwrap().fill(1));
+    }
+    std::hint::black_box(depth);
+}
+
+fn pipeline() -> Pipeline {
+    Pipeline::new(Info::default(), 0, File::default())
+}
+
+#[test]
+fn a_hundred_cuts_of_a_running_recording_add_up_to_it_and_find_no_rule_twice() {
+    let worker = Worker::start();
+    let mut batch = Batch::default();
+    let mut source = worker.record(1, &mut batch);
+    let [mut whole, mut pieces] = [pipeline(), pipeline()];
+    let mut cuts = Vec::new();
+    for pages in (1..=5).cycle().take(100) {
+        worker.fault(pages);
+        let time = now();
+        source.drain(time, &mut batch);
+        whole.feed(&mut batch);
+        pieces.feed(&mut batch);
+        batch.clear();
+        cuts.push(pieces.cut(time).profile);
+    }
+    let uncut = whole.cut(now()).profile;
+    assert_eq!(weights(&cuts), weights([&uncut]));
+    assert!(uncut.sample_count() + uncut.info.losses.samples() >= 300);
+    assert!(uncut.samples.iter().all(|it| it.end == StackEnd::Whole));
+    assert!(whole.rules_found() >= 5);
+    assert_eq!(pieces.rules_found(), whole.rules_found());
+}
+
+#[test]
+fn each_period_of_faults_is_a_sample_of_that_weight_or_a_counted_loss() {
+    // 3,000 copies of the stack overrun any ring. A record tells of the loss if another follows it,
+    // and else only the counter does.
+    for (period, rounds) in [(7, &[28][..]), (1, &[3000, 1]), (1, &[3000, 1, 3000])] {
+        let worker = Worker::start();
+        let mut batch = Batch::default();
+        let before = worker.faults();
+        let mut source = worker.record(period, &mut batch);
+        for &pages in rounds {
+            source.drain(now(), &mut batch);
+            worker.fault(pages);
+        }
+        source.stop(&mut batch);
+        let most = (worker.faults() - before) / period;
+        let least = rounds.iter().sum::<usize>() as u64 / period;
+        let mut pipeline = pipeline();
+        pipeline.feed(&mut batch);
+        let profile = pipeline.profile();
+        let losses = profile.info.losses;
+        let found = profile.sample_count() + losses.samples();
+        assert!(
+            (least..=most).contains(&found),
+            "{found} of {least}..={most}: {losses:?}"
+        );
+        assert!(profile.samples.iter().all(|it| it.weight == period));
+        assert_eq!(losses.overrun > 0, period == 1, "{losses:?}");
+    }
+}
+
+#[test]
+fn the_account_of_a_delayed_recording_has_only_the_later_forks() {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", "while read line; do (:); echo; done"]);
+    let piped = shell.stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut shell = piped.spawn().unwrap();
+    let settings = Settings::new(Target::Processes(vec![shell.id()])).backend(Backend::Perf);
+    let mut input = shell.stdin.take().unwrap();
+    let mut output = BufReader::new(shell.stdout.take().unwrap()).lines();
+    let mut fork = |times| {
+        input.write_all(&b"\n".repeat(times)).unwrap();
+        assert_eq!(output.by_ref().take(times).count(), times);
+    };
+    let mut batch = Batch::default();
+    let (mut source, _) = Source::start(&settings, &mut batch).unwrap();
+    let an_hour_later = now() + 3_600_000_000_000;
+    source.begin_at(an_hour_later);
+    fork(5);
+    source.drain(an_hour_later, &mut batch);
+    fork(3);
+    source.stop(&mut batch);
+    drop(input);
+    shell.wait().unwrap();
+    assert_eq!(batch.usage.threads_started, 3);
+}
+
+/// Settings for 500 Hz, and the period that they draw from the thread's generator.
+fn detuned(stream: u64) -> (Settings, u64) {
+    fastrand::seed(crate::testing::random(stream).u64(..));
+    let settings = Settings::new(Target::Threads(vec![gettid().as_raw() as u32])).rate(500);
+    let period = EventSpec::cpu()
+        .counter(&settings, settings.detuning)
+        .period;
+    (settings, period)
+}
+
+#[test]
+fn work_that_repeats_at_the_sampling_period_is_seen_in_all_its_phases() {
+    const CYCLE: u64 = 2_000_000;
+    // Of 600 samples, how many fall into each fifth of the cycle.
+    let fifths = |period: u64| {
+        let mut counts = [0; 5];
+        (0..600).for_each(|tick| counts[(tick * period % CYCLE * 5 / CYCLE) as usize] += 1);
+        counts
+    };
+    assert_eq!(fifths(CYCLE), [600, 0, 0, 0, 0]);
+    let periods: Vec<u64> = (0..1000).map(|stream| detuned(stream).1).collect();
+    for &period in &periods {
+        assert!(
+            (29_999..=50_001).contains(&period.abs_diff(CYCLE)),
+            "{period}"
+        );
+        // A sweep through the phases takes 40 to 67 samples, and the last one is unfinished.
+        let counts = fifths(period);
+        assert!(
+            counts.iter().all(|it| (100..=140).contains(it)),
+            "{period}: {counts:?}"
+        );
+    }
+    assert!(periods.iter().any(|&it| it < CYCLE) && periods.iter().any(|&it| it > CYCLE));
+}
+
+#[test]
+fn perf_samples_at_the_detuned_period_and_the_profile_says_so() {
+    let (settings, period) = detuned(0);
+    let settings = settings.backend(Backend::Perf);
+    let (_, facts) = Source::start(&settings, &mut Batch::default()).unwrap();
+    assert_eq!(facts.events[0].period_ns, Some(period));
+}

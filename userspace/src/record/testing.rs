@@ -1,0 +1,58 @@
+//! A source that follows a script, on a clock that moves only while it waits.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use super::drain::EventSource;
+use crate::pipeline::event::Batch;
+
+pub const MS: u64 = 1_000_000;
+
+type Step = Box<dyn FnOnce(&mut Batch) + Send>;
+
+/// It starts at the time 0, and runs to its end whenever it is told to stop.
+pub struct Script {
+    now: u64,
+    end: u64,
+    steps: VecDeque<(u64, Step)>,
+}
+
+impl Script {
+    pub fn ending_at(end: u64) -> Self {
+        Self {
+            now: 0,
+            end,
+            steps: VecDeque::new(),
+        }
+    }
+
+    /// At this time a ring wakes the drain, and `fill` adds its records. Times must not descend.
+    pub fn at(&mut self, time: u64, fill: impl FnOnce(&mut Batch) + Send + 'static) {
+        self.steps.push_back((time, Box::new(fill)));
+    }
+}
+
+impl EventSource for Script {
+    fn now(&self) -> u64 {
+        self.now
+    }
+
+    fn wait(&mut self, time: Duration, _stop: BorrowedFd<'_>) -> bool {
+        let wake_up = self.steps.front().map_or(self.end, |step| step.0);
+        self.now = wake_up.min(self.now + time.as_nanos() as u64);
+        self.now < self.end
+    }
+
+    fn drain(&mut self, until: u64, batch: &mut Batch) {
+        let due = self.steps.partition_point(|step| step.0 <= until);
+        self.steps.drain(..due).for_each(|(_, fill)| fill(batch));
+    }
+
+    fn follow_hotplug(&mut self, _batch: &mut Batch) {}
+
+    fn stop(mut self, batch: &mut Batch) -> u64 {
+        self.drain(u64::MAX, batch);
+        self.end
+    }
+}
