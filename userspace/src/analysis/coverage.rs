@@ -146,4 +146,49 @@ mod tests {
         info.setup.user_only = true;
         assert_eq!(causes(&info), [Shortfall::Kernel, Shortfall::ShortThreads]);
     }
+
+    #[test]
+    fn a_gap_has_a_cause_once_it_exceeds_a_tenth_and_three_standard_errors() {
+        for (cpu_ms, sampled_ms) in [(100, 70), (10_000, 9000)] {
+            assert_eq!(causes(&info(cpu_ms, sampled_ms)), []);
+            let short = info(cpu_ms, sampled_ms - 1);
+            assert_eq!(causes(&short), [Shortfall::LateTimer]);
+        }
+    }
+
+    #[test]
+    fn a_figure_takes_twenty_periods_or_ticks_and_a_clock() {
+        let has_figure = |cpu_ms, by_ticks| {
+            let mut info = info(cpu_ms, 0);
+            info.setup.accounted_by_ticks = by_ticks;
+            Coverage::of(&info).is_some()
+        };
+        assert_eq!([19, 20].map(|it| has_figure(it, false)), [false, true]);
+        assert_eq!([219, 220].map(|it| has_figure(it, true)), [false, true]);
+        let mut info = info(1000, 400);
+        info.events[0].period_ns = None;
+        assert_eq!(Coverage::of(&info), None);
+    }
+
+    #[test]
+    fn teardown_and_short_threads_matter_only_to_clocks_on_threads() {
+        let mut info = info(1000, 400);
+        info.usage.detached_ns = 200 * MS;
+        info.usage.threads_started = 2500;
+        let expected = [Shortfall::ShortThreads, Shortfall::Detached];
+        assert_eq!(causes(&info), expected);
+        info.setup.clock_per_thread = false;
+        assert_eq!(causes(&info), [Shortfall::LateTimer]);
+        info.losses.throttles = 1;
+        assert_eq!(causes(&info), [Shortfall::Throttled]);
+    }
+
+    #[test]
+    fn a_teardown_that_may_not_be_sampled_anyway_is_time_in_the_kernel() {
+        let mut info = info(1000, 400);
+        info.setup.user_only = true;
+        info.usage.kernel_ns = 300 * MS;
+        info.usage.detached_ns = 300 * MS;
+        assert_eq!(causes(&info), [Shortfall::Kernel, Shortfall::LateTimer]);
+    }
 }

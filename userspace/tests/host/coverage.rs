@@ -1,6 +1,15 @@
-//! `coverage` agrees with the scheduler's account, and the report says why a profile falls short.
+//! A capture has the figures that coverage and its advice are made of. Each claim holds at any speed
+//! and on any load; the library's tests check what a report makes of given figures.
 
-use crate::support::recording::{CAPTURE, Running};
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{Scratch, stdout, succeed};
 
 fn scratch() -> Scratch {
@@ -9,80 +18,62 @@ fn scratch() -> Scratch {
     scratch
 }
 
-fn coverage(scratch: &Scratch) -> f64 {
-    let report = scratch.json();
-    report["coverage"]
-        .as_f64()
-        .unwrap_or_else(|| panic!("{report}"))
-}
-
-#[test]
-fn it_is_the_share_of_the_commands_cpu_time_that_was_sampled() {
-    let scratch = scratch();
-    for mode in [&["halves"][..], &["children", "200"], &["threads", "1500"]] {
-        let printed = stdout(scratch.recorder(&["./app"]).args(mode));
-        let cpu_ns = 1e9 * printed.trim().parse::<f64>().unwrap();
-        let report = scratch.json();
-        let figure = |key: &str| report[key].as_f64().unwrap();
-        let share = (figure("samples") + figure("lost")) * figure("period_ns") / cpu_ns;
-        // The time that a virtual machine's host takes away is in our account, and not in this one.
-        let error = coverage(&scratch) - share.min(1.0);
-        assert!((-0.2..0.03).contains(&error), "{mode:?}: {share} {report}");
+/// The capture's last info block, as docs/capture.md specifies it.
+fn info(scratch: &Scratch) -> Value {
+    let bytes = fs::read(scratch.path(CAPTURE)).unwrap();
+    let mut rest = &bytes[12..];
+    let mut info = &[][..];
+    while let Some((header, body)) = rest.split_first_chunk::<13>() {
+        let size = u32::from_le_bytes(header[1..5].try_into().unwrap()) as usize;
+        if header[0] == 1 {
+            info = &body[..size];
+        }
+        rest = &body[size..];
     }
+    serde_json::from_slice(&zstd::decode_all(info).unwrap()).unwrap()
+}
+
+/// A capture leaves `usage` out if all of it is 0.
+fn usage(scratch: &Scratch, key: &str) -> u64 {
+    info(scratch)["usage"][key].as_u64().unwrap_or(0)
 }
 
 #[test]
-fn short_threads_are_named_as_the_cause() {
+fn a_commands_account_has_all_its_cpu_time_its_threads_and_its_samples() {
     let scratch = scratch();
-    // At this rate a thread would have to run for 50 times as long to be sampled.
-    succeed(&mut scratch.recorder(&["-F100", "./app", "threads", "2500"]));
-    assert!(coverage(&scratch) < 0.7);
-    let text = scratch.run(&["report", CAPTURE]);
-    for part in ["% coverage.", "It started 2,500 threads", "with the module"] {
-        assert!(text.contains(part), "{text}");
-    }
-}
-
-#[test]
-fn what_happened_during_the_delay_does_not_count() {
-    let scratch = scratch();
-    succeed(&mut scratch.recorder(&["--delay", "0.7", "./app", "late", "0.4"]));
-    assert!(coverage(&scratch) > 0.75);
-    assert!(!scratch.notes().contains("It started"));
-}
-
-#[test]
-fn an_attach_counts_only_its_own_threads_and_cpus() {
-    let scratch = Scratch::new();
-    scratch.install("lives", "app");
-    let app = Running::ready(scratch.command("./app").args(["threads", "3"]));
-    app.let_work(0.3);
-    let tasks = std::fs::read_dir(format!("/proc/{}/task", app.pid())).unwrap();
-    let tid = tasks.last().unwrap().unwrap().file_name();
-    let pid = app.pid();
-    for target in [
-        &["-p", &pid][..],
-        &["-t", tid.to_str().unwrap()],
-        &["-p", &pid, "-C", "0"],
+    // The mode, the threads that it starts, and the most that can run at once.
+    for (mode, started, at_once) in [
+        (&["halves"][..], 0, 1),
+        (&["children", "40"], 40, 2),
+        (&["threads", "200"], 200, 3),
+        (&["teardown", "10"], 10, 2),
     ] {
-        let command = |work: &str| scratch.recorder(&[target, &["-d", work]].concat());
-        scratch.record_until(100, "", command);
-        assert!(coverage(&scratch) > 0.7, "{target:?}: {}", scratch.json());
+        let mut recorder = scratch.recorder(&["./app"]);
+        let began = Instant::now();
+        let printed = stdout(recorder.args(mode).env("WORK", "0.03"));
+        // With steal time, the account exceeds the scheduler's.
+        let most = at_once * began.elapsed().as_nanos() as u64;
+        let least: u64 = printed.trim().parse().unwrap();
+        let cpu_ns = usage(&scratch, "cpu_ns");
+        assert!(
+            (least..=most).contains(&cpu_ns),
+            "{mode:?}: {cpu_ns} is not in {least}..={most}"
+        );
+        assert_eq!(usage(&scratch, "threads_started"), started);
+        assert_eq!(info(&scratch)["setup"]["clock_per_thread"], true);
+        let report = scratch.json();
+        let figure = |key: &str| report[key].as_u64().unwrap();
+        let sampled_ns = (figure("samples") + figure("lost")) * figure("period_ns");
+        assert_eq!(usage(&scratch, "sampled_ns"), sampled_ns, "{mode:?}");
     }
 }
 
 #[test]
-fn time_in_the_kernel_is_named_where_a_user_may_not_sample_it() {
-    let scratch = Scratch::new();
-    let line = "exec ./tool record -o capture dd if=/dev/zero of=/dev/null bs=1M count=20000";
-    succeed(&mut crate::record::unprivileged(&scratch, line));
-    let notes = scratch.notes();
-    if !notes.contains("Time in the kernel is left out") {
-        return eprintln!("skipped: here any user may sample the kernel");
-    }
-    assert!(coverage(&scratch) < 0.3);
-    assert!(notes.contains("It spends time in the kernel"), "{notes}");
-    assert!(!notes.contains("timer came late"), "{notes}");
+fn a_command_that_ends_during_the_delay_has_no_account() {
+    let scratch = scratch();
+    succeed(&mut scratch.recorder(&["--delay", "3600", "./app", "threads", "200"]));
+    assert_eq!(info(&scratch)["usage"], Value::Null);
+    assert_eq!(scratch.json()["samples"], 0);
 }
 
 #[test]
@@ -92,46 +83,121 @@ fn there_is_no_figure_without_a_clock() {
     assert!(scratch.json()["coverage"].is_null());
 }
 
+/// `brief.c`, which works only when it is asked to.
+struct OnDemand(Running);
+
+impl OnDemand {
+    fn start(command: &mut Command) -> Self {
+        let command = command.env("WORK", "0.03").stdin(Stdio::piped());
+        Self(Running::ready(command))
+    }
+
+    /// Returns the nanoseconds of CPU time that it took.
+    fn work(&mut self) -> u64 {
+        let child = &mut self.0.0;
+        child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+        let mut lines = BufReader::new(child.stdout.as_mut().unwrap()).lines();
+        lines.next().unwrap().unwrap().parse().unwrap()
+    }
+
+    /// Records one piece of work, and returns its CPU time.
+    fn record(&mut self, scratch: &Scratch, target: &[&str]) -> u64 {
+        let mut recorder = Running::start(scratch.recorder(target).stderr(Stdio::piped()));
+        let mut lines = BufReader::new(recorder.0.stderr.take().unwrap()).lines();
+        let greeting = lines.next().unwrap().unwrap();
+        assert!(greeting.contains("recording with"), "{greeting}");
+        let cpu_ns = self.work();
+        recorder.signal(Signal::SIGINT);
+        let summary: Vec<_> = lines.collect();
+        assert!(recorder.0.wait().unwrap().success(), "{summary:?}");
+        cpu_ns
+    }
+
+    /// Its thread ids, once all its threads sleep.
+    fn sleeping_threads(&self) -> Vec<String> {
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.0.pid())).unwrap();
+        let asleep = |task: std::io::Result<fs::DirEntry>| {
+            let task = task.unwrap();
+            // Unlike the state in `stat`, this changes only once the thread is off its run queue.
+            let call = || fs::read_to_string(task.path().join("syscall")).unwrap();
+            let number = |line: String| line.split(' ').next().unwrap().parse().ok();
+            let waits = [libc::SYS_read, libc::SYS_clock_nanosleep];
+            wait_until(|| number(call()).is_some_and(|it| waits.contains(&it)));
+            task.file_name().into_string().unwrap()
+        };
+        tasks.map(asleep).collect()
+    }
+}
+
+#[test]
+fn an_attach_counts_only_its_own_threads_and_cpus_and_nothing_earlier() {
+    let scratch = scratch();
+    let cpu = nix::sched::sched_getcpu().unwrap();
+    let [cpu, other_cpu] = [cpu, usize::from(cpu == 0)].map(|it| it.to_string());
+    let mut command = scratch.command("taskset");
+    let mut app = OnDemand::start(command.args(["-c", &cpu, "./app", "on-demand"]));
+    app.work();
+    let [pid, sleeper] = &app.sleeping_threads()[..] else {
+        panic!("it has two threads");
+    };
+    succeed(&mut scratch.recorder(&["-p", pid, "-d", "0.01"]));
+    assert_eq!(usage(&scratch, "cpu_ns"), 0);
+    for target in [&["-t", sleeper][..], &["-p", pid, "-C", &other_cpu]] {
+        app.record(&scratch, target);
+        assert_eq!(usage(&scratch, "cpu_ns"), 0, "{target:?}");
+    }
+    let worked = app.record(&scratch, &["-p", pid]);
+    assert!(usage(&scratch, "cpu_ns") >= worked, "{}", info(&scratch));
+    // These have only a counter, which misses a part of each context switch.
+    for target in [&["-t", pid][..], &["-p", pid, "-C", &cpu]] {
+        app.record(&scratch, target);
+        assert!(usage(&scratch, "cpu_ns") > 0, "{target:?}");
+    }
+}
+
 #[test]
 fn the_busy_children_of_an_idle_parent_are_pointed_out_and_can_be_included() {
     let scratch = scratch();
-    let parent = Running::ready(scratch.command("./app").arg("parent"));
-    let output = succeed(&mut scratch.recorder(&["-p", &parent.pid(), "-d", "1"]));
-    let message = String::from_utf8(output.stderr).unwrap();
-    assert!(message.contains("add --children"), "{message}");
-    let command = |work: &str| scratch.recorder(&["-p", &parent.pid(), "--children", "-d", work]);
-    scratch.record_until(20, ";main;steadily;", command);
+    let mut app = OnDemand::start(scratch.command("./app").arg("parent"));
+    let pid = app.0.pid();
+    let worked = app.record(&scratch, &["-p", &pid]);
+    assert!(usage(&scratch, "children_ns") >= worked);
+    assert!(scratch.notes().contains("add --children"));
+    let worked = app.record(&scratch, &["-p", &pid, "--children"]);
+    assert!(usage(&scratch, "cpu_ns") >= worked);
+    assert!(scratch.stacks(&[]).count(";steadily;") > 0);
     assert!(!scratch.notes().contains("--children"));
+}
+
+#[test]
+fn time_in_the_kernel_is_in_the_account_whether_or_not_a_user_may_sample_it() {
+    let scratch = scratch();
+    let line = format!("exec ./tool record -b perf -o {CAPTURE} ./app kernel");
+    succeed(&mut crate::record::unprivileged(&scratch, &line));
+    let paranoia = fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap();
+    let user_only = paranoia.trim().parse::<i32>().unwrap() >= 2;
+    assert_eq!(info(&scratch)["setup"]["user_only"], user_only);
+    let is_noted = scratch.notes().contains("Time in the kernel is left out");
+    assert_eq!(is_noted, user_only);
+    // It runs until it has had 50 ms there, of which a tick may precede the recording.
+    assert!(usage(&scratch, "kernel_ns") >= 40_000_000);
 }
 
 #[test]
 fn a_storm_of_mappings_does_not_wake_the_reader_for_each() {
     let scratch = scratch();
-    // Each wake-up is one of these. Those of other tests are counted too, but are few.
-    let interrupts = || {
-        let table = std::fs::read_to_string("/proc/interrupts").unwrap();
-        let line = table.lines().find(|line| line.contains("IRQ work"))?;
-        let counts = line
-            .split_whitespace()
-            .filter_map(|it| it.parse::<u64>().ok());
-        Some(counts.sum::<u64>())
-    };
-    let Some(before) = interrupts() else {
-        return eprintln!("skipped: this machine does not count the interrupts that wake readers");
-    };
-    succeed(&mut scratch.recorder(&["./app", "maps", "100000"]));
-    let count = interrupts().unwrap() - before;
-    assert!(count < 50_000, "{count} interrupts");
-}
-
-#[test]
-fn the_teardown_of_processes_is_in_the_account_though_no_counter_sees_it() {
-    let scratch = scratch();
-    succeed(&mut scratch.recorder(&["./app", "teardown", "80"]));
-    let notes = scratch.notes();
+    let line = "count() { cat /proc/$PPID/task/*/status | awk '/^voluntary/ { n += $2 } END { print n }'; }
+        before=$(count); began=$(date +%s%N)
+        ./app maps 100000 >/dev/null
+        echo $(($(count) - before)) $((($(date +%s%N) - began) / 1000000))";
+    let printed = stdout(&mut scratch.recorder(&["sh", "-c", line]));
+    let figures = printed.split_whitespace().map(|it| it.parse().unwrap());
+    let [wake_ups, milliseconds]: [u64; 2] = figures.collect::<Vec<_>>().try_into().unwrap();
+    // The drain comes back every 2 ms, once more if it has found nothing, and for each quarter of a
+    // ring. The pipeline's thread wakes for every 128 mappings.
     assert!(
-        notes.contains("went to the teardown of processes"),
-        "{notes}"
+        wake_ups < 2000 + 2 * milliseconds,
+        "{wake_ups} in {milliseconds} ms"
     );
 }
 
@@ -139,7 +205,7 @@ fn the_teardown_of_processes_is_in_the_account_though_no_counter_sees_it() {
 fn a_signal_handlers_own_stack_is_named_as_the_cause_of_a_cut() {
     let scratch = Scratch::new();
     scratch.install("far_stacks", "app");
-    scratch.record(&["./app", "signal"]);
+    succeed(&mut scratch.recorder(&["./app", "signal"]));
     let notes = scratch.notes();
     assert!(
         notes.contains("sigaltstack") && !notes.contains("build it"),

@@ -71,17 +71,32 @@ static void stay_on_one_cpu(void)
     sched_setaffinity(0, sizeof one, &one);
 }
 
-/* The seconds that the scheduler has counted for this process and its children. */
-static void print_cpu_time(void)
+/* The nanoseconds that the scheduler has counted for this process and its children, since its own
+ * clock read `since`. */
+static void print_cpu_time(double since)
 {
     struct rusage children;
     getrusage(RUSAGE_CHILDREN, &children);
-    printf("%f\n", seconds(CLOCK_PROCESS_CPUTIME_ID) + children.ru_utime.tv_sec + children.ru_stime.tv_sec
-                       + (children.ru_utime.tv_usec + children.ru_stime.tv_usec) / 1e6);
+    double own = seconds(CLOCK_PROCESS_CPUTIME_ID) - since;
+    printf("%.0f\n", 1e9 * (own + children.ru_utime.tv_sec + children.ru_stime.tv_sec)
+                         + 1e3 * (children.ru_utime.tv_usec + children.ru_stime.tv_usec));
+    fflush(stdout);
+}
+
+/* Beside a thread that sleeps, it works once for each line of input. */
+static void work_on_demand(void)
+{
+    start(stuck_in_sleep);
+    for (say_ready(); getchar() != EOF;) {
+        double since = seconds(CLOCK_PROCESS_CPUTIME_ID);
+        steadily(NULL);
+        print_cpu_time(since);
+    }
 }
 
 int main(int argc, char **argv)
 {
+    double since = seconds(CLOCK_PROCESS_CPUTIME_ID);
     NEED(pipe(there) == 0 && pipe(back) == 0);
     MODE("threads") for (int i = 0; i < atoi(argv[2]); i++)
         pthread_join(start(for_a_moment), NULL);
@@ -109,13 +124,13 @@ int main(int argc, char **argv)
         faulting();
         steadily(NULL);
     }
-    MODE("late") {
-        double end = seconds(CLOCK_MONOTONIC) + atof(argv[2]);
-        while (seconds(CLOCK_MONOTONIC) < end)
-            pthread_join(start(for_a_moment), NULL);
-        usleep(1500000 * atof(argv[2]));
-        steadily(NULL);
+    MODE("kernel") {
+        struct rusage usage;
+        do
+            getrusage(RUSAGE_SELF, &usage);
+        while (usage.ru_stime.tv_sec == 0 && usage.ru_stime.tv_usec < 50000);
     }
+    MODE("on-demand") work_on_demand();
     MODE("maps") map_code(atoi(argv[2]));
     MODE("hold") hold_lock();
     /* A child with generated code fills the ring of its records at the end of the input, and exits. */
@@ -154,15 +169,12 @@ int main(int argc, char **argv)
         stuck_in_read();
     }
     MODE("parent") {
-        pid_t parent = getpid();
         if (fork() == 0) {
-            while (getppid() == parent)
-                steadily(NULL);
+            work_on_demand();
             _exit(0);
         }
-        say_ready();
         wait(NULL);
     }
-    print_cpu_time();
+    print_cpu_time(since);
     return 0;
 }

@@ -4,9 +4,11 @@ use insta::assert_snapshot;
 
 use super::*;
 use crate::profile::{
-    Builder, EMPTY_STACK, EventKind, File, FileKind, Function, Name, Sample, StackEnd,
+    Builder, EMPTY_STACK, EventKind, File, FileKind, Function, Info, Name, Sample, StackEnd,
     SymbolStatus, Thread, Unit,
 };
+
+const MS: u64 = 1_000_000;
 
 /// A frame is a function of `app`, a `[label]`, a `/file` that was read, or else `k:` and a
 /// function of the kernel or `?:` and a stripped library.
@@ -113,4 +115,75 @@ fn the_biggest_gaps_are_explained() {
     let mut profile = profile(&[("cpu", Unit::Samples)], &samples);
     profile.info.losses.overrun = 7;
     assert_snapshot!(report(&profile, Format::Flat));
+}
+
+/// The JSON coverage and the Quality lines of a second of CPU time, of which perf has sampled 0.4,
+/// once `change` has been made to that.
+fn coverage(change: impl FnOnce(&mut Info)) -> (Option<f64>, Vec<String>) {
+    let mut profile = profile(&[("cpu", Unit::Samples)], &[(0, "main", 400, 0)]);
+    profile.info.setup.clock_per_thread = true;
+    profile.info.usage.cpu_ns = 1000 * MS;
+    profile.info.usage.sampled_ns = 400 * MS;
+    change(&mut profile.info);
+    let json: serde_json::Value = serde_json::from_str(&report(&profile, Format::Json)).unwrap();
+    let text = report(&profile, Format::Flat);
+    let lines = text.lines().skip_while(|it| !it.starts_with("Quality:"));
+    let lines: Vec<_> = lines.map(|line| line.trim().to_owned()).collect();
+    assert_eq!(json["notes"], serde_json::json!(lines[1..]));
+    (json["coverage"].as_f64(), lines)
+}
+
+#[test]
+fn missing_cpu_time_is_told_with_its_amount_and_its_one_cause() {
+    type Change = fn(&mut Info);
+    let cases: [(Change, &str); 5] = [
+        (
+            |info| info.usage.threads_started = 2500,
+            "It started 2,500 threads, and perf samples each only after a whole period (1.0 ms), \
+             so short threads and processes are missed: record with the module or with -a",
+        ),
+        (
+            |info| info.usage.detached_ns = 550 * MS,
+            "550.0 ms went to the teardown of processes",
+        ),
+        (
+            |info| (info.setup.user_only, info.usage.kernel_ns) = (true, 590 * MS),
+            "It spends time in the kernel",
+        ),
+        (
+            |info| info.setup.user_only = true,
+            "It spends time in the kernel",
+        ),
+        (|_| {}, "The sampling timer came late"),
+    ];
+    for (change, cause) in cases {
+        let (share, lines) = coverage(change);
+        assert_eq!((share, lines.len()), (Some(0.4), 3), "{lines:?}");
+        assert!(lines[0].ends_with(", 40.0% coverage."), "{lines:?}");
+        let amount = "600.0 ms of the target's 1.00 s of CPU time (60.0%) has no samples.";
+        assert_eq!(lines[1], amount);
+        assert!(lines[2].starts_with(cause), "{lines:?}");
+    }
+}
+
+#[test]
+fn good_coverage_is_only_in_the_json_and_there_is_none_without_an_account() {
+    let quality = ["Quality: 100.0% whole stacks, 100.0% named leaves, 0 samples lost.".to_owned()];
+    let good = coverage(|info| info.usage.sampled_ns = 950 * MS);
+    assert_eq!(good, (Some(0.95), quality.to_vec()));
+    let unknown = coverage(|info| info.usage = Default::default());
+    assert_eq!(unknown, (None, quality.to_vec()));
+}
+
+#[test]
+fn earlier_children_are_pointed_out_from_a_tenth_of_the_targets_time() {
+    let lines = |children_ms| {
+        let change = |info: &mut Info| {
+            info.usage.sampled_ns = 1000 * MS;
+            info.usage.children_ns = children_ms * MS;
+        };
+        coverage(change).1
+    };
+    assert_eq!(lines(99).len(), 1);
+    assert!(lines(100)[1].ends_with("They are not recorded: add --children."));
 }
