@@ -157,6 +157,10 @@ fn the_modules_pages_have_the_rules_of_llvm_and_of_go() {
             -w -O2 -mbranch-protection=standard -fPIC -shared -nostdlib -fuse-ld=lld "$0/shapes.c" -o llvm
         echo 'package main; func main() {}' >main.go
         GOCACHE=$PWD/cache GOARCH=arm64 CGO_ENABLED=0 go build -o go main.go"#;
+    // Go's runtime takes seconds to compile, so its cache stays beside the tests.
+    let cache = std::env::current_exe().unwrap().with_file_name("go-cache");
+    std::fs::create_dir_all(&cache).unwrap();
+    std::os::unix::fs::symlink(cache, folder.path().join("cache")).unwrap();
     run_script(script, folder.path());
     let path = |name| folder.path().join(name);
     assert_runs_agree(&path("llvm"));
