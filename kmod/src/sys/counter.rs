@@ -113,7 +113,7 @@ pub(crate) trait Handler: Send + Sync + 'static {
     fn add_times(&self, _enabled: u64, _running: u64) {}
 }
 
-/// `struct sysprofcallback`.
+/// `struct sysprof_callback`.
 #[repr(C)]
 struct CallbackHeader {
     overflow: unsafe extern "C" fn(*const c_void, *const c_void),

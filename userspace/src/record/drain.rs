@@ -82,9 +82,10 @@ impl Inbox {
 pub trait EventSource {
     fn now(&self) -> u64;
     fn wait(&mut self, time: Duration, stop: BorrowedFd<'_>) -> bool;
-    fn drain(&mut self, until: u64, batch: &mut Batch);
+    fn drain(&mut self, time: u64, batch: &mut Batch) -> u64;
+    fn rescan(&mut self, until: u64, batch: &mut Batch);
     fn follow_hotplug(&mut self, batch: &mut Batch);
-    fn stop(self, batch: &mut Batch) -> u64;
+    fn stop(self, batch: &mut Batch, send: impl FnMut(&mut Batch, u64)) -> u64;
 }
 
 impl EventSource for Source {
@@ -96,16 +97,20 @@ impl EventSource for Source {
         Source::wait(self, time, stop)
     }
 
-    fn drain(&mut self, until: u64, batch: &mut Batch) {
-        Source::drain(self, until, batch);
+    fn drain(&mut self, time: u64, batch: &mut Batch) -> u64 {
+        Source::drain(self, time, batch)
+    }
+
+    fn rescan(&mut self, until: u64, batch: &mut Batch) {
+        Source::rescan(self, until, batch);
     }
 
     fn follow_hotplug(&mut self, batch: &mut Batch) {
         Source::follow_hotplug(self, batch);
     }
 
-    fn stop(self, batch: &mut Batch) -> u64 {
-        Source::stop(self, batch)
+    fn stop(self, batch: &mut Batch, send: impl FnMut(&mut Batch, u64)) -> u64 {
+        Source::stop(self, batch, send)
     }
 }
 

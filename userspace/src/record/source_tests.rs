@@ -125,7 +125,7 @@ fn each_period_of_faults_is_a_sample_of_that_weight_or_a_counted_loss() {
             source.drain(now(), &mut batch);
             worker.fault(pages);
         }
-        source.stop(&mut batch);
+        source.stop(&mut batch, |_, _| {});
         let most = (worker.faults() - before) / period;
         let least = rounds.iter().sum::<usize>() as u64 / period;
         let mut pipeline = pipeline();
@@ -162,7 +162,7 @@ fn the_account_of_a_delayed_recording_has_only_the_later_forks() {
     fork(5);
     source.drain(an_hour_later, &mut batch);
     fork(3);
-    source.stop(&mut batch);
+    source.stop(&mut batch, |_, _| {});
     drop(input);
     shell.wait().unwrap();
     assert_eq!(batch.usage.threads_started, 3);

@@ -44,14 +44,17 @@ impl EventSource for Script {
         self.now < self.end
     }
 
-    fn drain(&mut self, until: u64, batch: &mut Batch) {
+    fn drain(&mut self, until: u64, batch: &mut Batch) -> u64 {
         let due = self.steps.partition_point(|step| step.0 <= until);
         self.steps.drain(..due).for_each(|(_, fill)| fill(batch));
+        until
     }
+
+    fn rescan(&mut self, _until: u64, _batch: &mut Batch) {}
 
     fn follow_hotplug(&mut self, _batch: &mut Batch) {}
 
-    fn stop(mut self, batch: &mut Batch) -> u64 {
+    fn stop(mut self, batch: &mut Batch, _send: impl FnMut(&mut Batch, u64)) -> u64 {
         self.drain(u64::MAX, batch);
         self.end
     }

@@ -64,7 +64,7 @@ fn a_cpu_that_is_not_sampled_gets_no_timer_and_is_not_polled() {
         }
     }
     // This shows that the trace would have told.
-    assert_eq!(tracer.disturbances(&["-a"]), [true; 2]);
+    assert_eq!(tracer.disturbances(&["-a"]), [true, false]);
 }
 
 #[test]

@@ -49,15 +49,6 @@ static pthread_t start(void *(*function)(void *))
     return thread;
 }
 
-FUNCTION void hold_lock(void)
-{
-    pthread_mutex_lock(&lock);
-    pthread_t thread = start(stuck_on_lock);
-    usleep(500000);
-    pthread_mutex_unlock(&lock);
-    pthread_join(thread, NULL);
-}
-
 static void map_code(int times)
 {
     for (int i = 0; i < times; i++)
@@ -132,7 +123,6 @@ int main(int argc, char **argv)
     }
     MODE("on-demand") work_on_demand();
     MODE("maps") map_code(atoi(argv[2]));
-    MODE("hold") hold_lock();
     /* A child with generated code fills the ring of its records at the end of the input, and exits. */
     MODE("vanish") {
         if (fork() == 0) {

@@ -21,7 +21,7 @@ FUNCTION void touch(volatile char *start, long count, long step)
 }
 
 /* Brings in the code and the stack that `touch` will use. */
-FUNCTION void prefault(void)
+FUNCTION void prefault_touch(void)
 {
     volatile char stack[256];
     stack[0] = stack[sizeof stack - 1] = *(volatile char *)touch;
@@ -33,7 +33,7 @@ FUNCTION void touch_all(long stack_bytes)
     for (long at = 0; at <= stack_bytes; at += 1024)
         stack[at] = 1;
     NEED(madvise(memory, pages * page_size, MADV_DONTNEED) == 0);
-    prefault();
+    prefault_touch();
     touch(memory, pages, page_size);
     RETURN_HERE();
 }
