@@ -159,6 +159,8 @@ pub struct RawSample {
     pub n_stack: u32,
     /// The user frames reached the backend's limit.
     pub chain_is_cut: bool,
+    /// The stack copy had room for more, so it ends at the stack's top or at an absent page.
+    pub copy_is_short: bool,
     /// Present if the sample is to be unwound by tables.
     pub registers: Option<Registers>,
     /// The address of the stack copy's first byte.

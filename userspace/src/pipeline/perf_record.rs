@@ -49,6 +49,7 @@ pub struct PerfSample<'a> {
     registers: Option<Registers>,
     other_registers: &'a [u64],
     stack: &'a [u64],
+    copy_is_short: bool,
 }
 
 /// A mapping as the kernel tells of it.
@@ -194,6 +195,7 @@ impl Layout {
         if room != 0 {
             let stack = fields.words(room / 8)?;
             sample.stack = stack.get(..usize::try_from(fields.word()? / 8).ok()?)?;
+            sample.copy_is_short = sample.stack.len() < stack.len();
         }
         Some(sample)
     }
@@ -348,6 +350,7 @@ impl PerfSample<'_> {
             n_user: user.len() as u16,
             n_stack: self.stack.len() as u32,
             chain_is_cut,
+            copy_is_short: self.copy_is_short,
             registers: self.registers,
             stack_base: self.registers.map_or(0, |registers| registers.sp),
         };

@@ -76,6 +76,7 @@ fn raw_sample(batch: &mut Batch, cause: Cause, chain: &[u64]) -> RawSample {
         n_user: chain.len() as u16,
         n_stack: 0,
         chain_is_cut: false,
+        copy_is_short: false,
         registers: None,
         stack_base: 0,
     };

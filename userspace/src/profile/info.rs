@@ -134,6 +134,10 @@ pub struct Unwinding {
     pub user_stacks: u64,
     /// Unwound to their end by the module's tables.
     pub in_kernel: u64,
+    /// Cut where the stack copy ended.
+    pub past_copy: u64,
+    /// Those of them whose copy ended early, at a page that was not resident.
+    pub at_absent_page: u64,
     /// Unwound by both the module and the reader, as a test of the two.
     pub compared: u64,
     /// Those of them on which the two disagree.
@@ -148,6 +152,8 @@ impl Unwinding {
     pub fn add(&mut self, more: &Self) {
         self.user_stacks = self.user_stacks.saturating_add(more.user_stacks);
         self.in_kernel = self.in_kernel.saturating_add(more.in_kernel);
+        self.past_copy = self.past_copy.saturating_add(more.past_copy);
+        self.at_absent_page = self.at_absent_page.saturating_add(more.at_absent_page);
         self.compared = self.compared.saturating_add(more.compared);
         self.differing = self.differing.saturating_add(more.differing);
     }

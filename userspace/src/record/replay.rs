@@ -136,6 +136,7 @@ fn add_sample(batch: &mut Batch, time: u64, cpu: u16, chain: &[u64]) {
         n_user: 0,
         n_stack: 0,
         chain_is_cut: false,
+        copy_is_short: false,
         registers: None,
         stack_base: 0,
     };

@@ -9,6 +9,7 @@ use std::time::Instant;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
+use crate::support::gate::Gated;
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{Scratch, stdout, succeed};
 
@@ -202,13 +203,22 @@ fn a_storm_of_mappings_does_not_wake_the_reader_for_each() {
 }
 
 #[test]
-fn a_signal_handlers_own_stack_is_named_as_the_cause_of_a_cut() {
+fn the_cause_of_a_cut_stack_is_named_and_no_other() {
+    let causes = [
+        ("signal", "sigaltstack"),
+        ("sparse", "not resident"),
+        ("wide", "--stack-size"),
+    ];
     let scratch = Scratch::new();
     scratch.install("far_stacks", "app");
-    succeed(&mut scratch.recorder(&["./app", "signal"]));
-    let notes = scratch.notes();
-    assert!(
-        notes.contains("sigaltstack") && !notes.contains("build it"),
-        "{notes}"
-    );
+    for (mode, _) in causes {
+        let app = Gated::hold(scratch.command("./app").arg(mode));
+        let pid = app.process.pid();
+        scratch.attach(app, &["-p", &pid]);
+        let notes = scratch.notes();
+        for (of_mode, cause) in causes {
+            assert_eq!(notes.contains(cause), of_mode == mode, "{mode}: {notes}");
+        }
+        assert!(!notes.contains("build it"), "{mode}: {notes}");
+    }
 }

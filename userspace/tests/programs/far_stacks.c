@@ -17,6 +17,17 @@ FUNCTION void wide(int depth)
     (void)locals[0];
 }
 
+/* It would fit in a copy, but one page of it is not resident. */
+FUNCTION void sparse(void)
+{
+    size_t page = getpagesize();
+    volatile char locals[16384];
+    prefault();
+    NEED(madvise((void *)(((size_t)locals + page) & -page), page, MADV_DONTNEED) == 0);
+    spin();
+    RETURN_HERE();
+}
+
 FUNCTION void handler(int signal) { prefault(); spin(); (void)signal; RETURN_HERE(); }
 FUNCTION void interrupted(void)
 {
@@ -40,6 +51,7 @@ FUNCTION void wide_naps(void)
 int main(int argc, char **argv)
 {
     MODE("wide") wide(32);
+    MODE("sparse") sparse();
     MODE("signal") interrupted();
     MODE("naps") wide_naps();
     return 0;

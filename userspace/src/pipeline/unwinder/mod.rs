@@ -214,6 +214,10 @@ impl Unwinder {
             end = self.join(code, inner_callers, first.map(|site| site.id), end);
         }
         self.counts.user_stacks += 1;
+        if end == StackEnd::PastWindow {
+            self.counts.past_copy += 1;
+            self.counts.at_absent_page += u64::from(sample.copy_is_short);
+        }
         if self.compares && !by_module.is_empty() {
             self.compare(code, by_module, sample.unwound.end, leaf, end);
         }

@@ -138,6 +138,7 @@ impl Blocked {
             n_user: 0,
             n_stack: 0,
             chain_is_cut: false,
+            copy_is_short: false,
             registers: None,
             stack_base: 0,
         }

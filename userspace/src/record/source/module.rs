@@ -313,6 +313,7 @@ impl ModuleSampler {
                     n_user,
                     n_stack,
                     chain_is_cut: sample.end == abi::END_FULL,
+                    copy_is_short: 8 * n_stack < self.config.stack_bytes & !15,
                     registers,
                     stack_base: sample.sp & !7,
                 };
@@ -394,6 +395,7 @@ impl PlainTraces<'_> {
                 n_user,
                 n_stack: 0,
                 chain_is_cut: sample.end == abi::END_FULL,
+                copy_is_short: false,
                 registers: None,
                 stack_base: 0,
             };

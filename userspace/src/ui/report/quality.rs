@@ -151,7 +151,14 @@ fn why_past_window(info: &Info) -> String {
         }
         _ => "record with a larger --stack-size",
     };
-    format!("have a stack larger than the part copied: {remedy}")
+    let too_large = format!("a stack larger than the part copied: {remedy}");
+    let absent = "a stack whose copy stopped at a page that was not resident, such as the untouched \
+        part of a large local array: frame pointers (-fno-omit-frame-pointer) lead beyond it";
+    match info.unwinding.at_absent_page {
+        0 => format!("have {too_large}"),
+        count if count == info.unwinding.past_copy => format!("have {absent}"),
+        _ => format!("have {absent}; or {too_large}"),
+    }
 }
 
 fn why_broken(file: Option<&File>) -> String {
