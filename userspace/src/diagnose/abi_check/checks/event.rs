@@ -1,5 +1,8 @@
 //! Events and their periods.
 
+use std::time::Instant;
+
+use nix::sys::timerfd::{self, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use nix::time::{ClockId, clock_gettime};
 
 use super::config::{invalid, valid};
@@ -191,27 +194,19 @@ fn first_interval(cx: &Context) -> Result<()> {
     let setup = setup
         .thread(std::process::id() as i32)
         .flags(abi::CONFIG_INHERIT);
-    let attempt = || {
-        let session = cx.started(&setup)?;
-        cx.apart(|| {
-            let spent = || {
-                anyhow::Ok(Duration::from(clock_gettime(
-                    ClockId::CLOCK_THREAD_CPUTIME_ID,
-                )?))
-            };
-            while session.produced() == 0 && spent()? < PERIOD {}
-            let periods = spent()?.div_duration_f64(PERIOD);
-            ensure!(
-                (0.45..0.7).contains(&periods),
-                "the first sample took {periods:.2} periods"
-            );
-            Ok(())
-        })
-    };
-    // A stalled guest can be late a few times, but a wrong interval is wrong every time.
-    if (0..9).any(|_| attempt().is_ok()) {
+    let began = Instant::now();
+    let session = cx.started(&setup)?;
+    cx.apart(|| {
+        let spent = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from);
+        while session.produced() == 0 && spent()? < PERIOD.mul_f64(0.7) {}
+        let periods = began.elapsed().div_duration_f64(PERIOD);
+        ensure!(periods > 0.45, "the first sample took {periods:.2} periods");
+        // A stalled guest gets its timers late, but in order: after this one, an earlier one has run.
+        let later = TimerFd::new(timerfd::ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_NONBLOCK)?;
+        let expiry = Expiration::OneShot(Duration::from_millis(1).into());
+        later.set(expiry, TimerSetTimeFlags::empty())?;
+        while later.wait() == Err(Errno::EAGAIN) {}
+        ensure!(session.produced() > 0, "no sample came in 0.7 periods");
         Ok(())
-    } else {
-        attempt()
-    }
+    })
 }
