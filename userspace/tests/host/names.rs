@@ -1,12 +1,10 @@
 //! Where names come from when the program itself has none.
 
 use std::fs;
-use std::net::{TcpListener, TcpStream};
-use std::process::Stdio;
 
 use crate::programs::SOURCES;
-use crate::support::recording::{CAPTURE, Running, Stacks, wait_until};
-use crate::support::{Scratch, stdout, succeed};
+use crate::support::recording::{CAPTURE, Stacks};
+use crate::support::{BINARY, Scratch, TIMEOUT, succeed};
 
 const INLINED: &str = r";main;outer;middle_\[i\];inner_\[i\];";
 const STRIP: &str = "objcopy --only-keep-debug app app.debug; strip app";
@@ -144,35 +142,22 @@ fn debuginfod_is_asked_and_its_answer_cached() {
         "build; {STRIP}; mkdir served; mv app.debug served"
     ));
     assert_unnamed(&record(&scratch));
-    let address = TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap();
-    let report = || {
-        let mut command = scratch.sysprof(&["report", CAPTURE]);
-        command
-            .env("DEBUGINFOD_URLS", format!("http://{address}/"))
-            .env("no_proxy", "127.0.0.1");
-        stdout(command.env("DEBUGINFOD_CACHE_PATH", scratch.path("cache")))
-    };
-    assert!(report().contains("did not answer"));
-    let mut command = scratch.command("debuginfod");
-    command.args([
-        "-F",
-        "-d:memory:",
-        "-p",
-        &address.port().to_string(),
-        "served",
-    ]);
-    let server = Running::start(command.stderr(Stdio::null()));
-    wait_until(|| TcpStream::connect(address).is_ok());
-    // It answers "not found" until it has scanned its folder.
-    wait_until(|| {
-        let _ = fs::remove_dir_all(scratch.path("cache"));
-        report().contains("inner")
-    });
-    drop(server);
-    assert!(report().contains("inner"));
+    // The server listens on every interface, so it gets a network namespace with loopback alone.
+    let script = r#"busybox ip link set lo up
+        export DEBUGINFOD_URLS=http://127.0.0.1:8002/ no_proxy=127.0.0.1 DEBUGINFOD_CACHE_PATH=$PWD/cache
+        report() { "$0" report capture; }
+        report >before
+        debuginfod -F -d:memory: -p 8002 served 2>/dev/null &
+        # It answers "not found" until it has scanned its directory.
+        until rm -rf cache; report | grep -q inner; do sleep 0.05; done
+        kill -KILL $!; wait
+        report >after"#;
+    let mut command = scratch.command("timeout");
+    command.arg(TIMEOUT.as_secs().to_string());
+    succeed(command.args(["unshare", "-Urn", "sh", "-ec", script, BINARY]));
+    let report = |name| fs::read_to_string(scratch.path(name)).unwrap();
+    assert!(report("before").contains("did not answer"));
+    assert!(report("after").contains("inner"));
 }
 
 #[test]
