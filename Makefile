@@ -5,8 +5,8 @@ export PREFIX DESTDIR SIGN_KEY SIGN_CERT
 SHELL_SCRIPTS = $(shell grep -rlE '^\#(!.*(ba| |/)sh$$| shellcheck shell)' scripts packaging .ci)
 KMOD_SOURCES = kmod/src/sysprof_main.rs
 
-.PHONY: install install-reader install-module uninstall deb test-kernels test-old-kernels test-arm64 test-stock test-in-tree test-packages test-pythons test-servers soak
-.PHONY: all reader module insert-module demo setup test lint test-host test-guest test-faults test-stress stress fuzz bench clean
+.PHONY: install install-reader install-module uninstall deb test-kernels test-old-kernels test-arm64 test-stock test-in-tree test-packages test-pythons test-servers test-systemd soak
+.PHONY: all reader module insert-module demo setup test lint test-host test-guest test-more test-faults test-reader-faults test-stress stress fuzz bench clean
 .NOTPARALLEL:
 
 all: reader
@@ -42,8 +42,10 @@ demo:
 setup:
 	@scripts/setup test
 
-test: setup lint
-	@scripts/lab/while-building debug $(MAKE) --no-print-directory test-host test-guest test-faults test-stress
+test: setup lint test-host test-guest
+
+# What CI runs after `test`.
+test-more: setup test-reader-faults test-faults test-stress
 
 lint:
 	cargo fmt --all --check
@@ -52,12 +54,14 @@ lint:
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked --workspace --test guest -- -D warnings
 	KDIR=$$(scripts/lab/kernel) scripts/build-module CLIPPY=1 KRUSTFLAGS=-Dwarnings KCFLAGS=-Werror
+	KDIR=$$(scripts/lab/kernel) scripts/lab/build-test-module
 	scripts/check-arm64
 	shellcheck $(SHELL_SCRIPTS)
 	scripts/lint-page
 
+# The tests that are ignored need root, or one of `test-servers`' servers.
 test-host:
-	cargo test --locked --workspace
+	cargo test --locked --workspace -- $(if $(filter 0,$(shell id -u)),--include-ignored --skip a_collector_)
 
 test-guest:
 	scripts/test-guest
@@ -67,10 +71,16 @@ test-pythons:
 	cargo test --locked --workspace --lib --test host python
 	scripts/test-guest -- python::
 
+test-stress:
+	scripts/stress --short
+
 test-faults:
 	scripts/test-faults
 
-# From here to `soak`, the tests are too slow for `make test`.
+test-reader-faults:
+	scripts/test-reader-faults
+
+# From here to `soak`, the tests are too slow for CI.
 test-kernels: setup
 	scripts/test-kernels
 
@@ -92,14 +102,15 @@ test-packages:
 	@scripts/setup stock
 	scripts/test-packages
 
+test-systemd:
+	@scripts/setup stock
+	scripts/test-systemd
+
 test-servers: setup
 	scripts/test-servers
 
 soak: setup
 	scripts/soak
-
-test-stress:
-	scripts/stress --short
 
 stress: setup
 	scripts/stress $(if $(SEED),--seed $(SEED))
