@@ -185,7 +185,7 @@ fn full_rings_that_hold_more_than_the_recorders_cgroup_allows_are_drained() {
         }
         reader.signal(Signal::SIGCONT);
         reader.end();
-        let lost = scratch.json()["lost"].as_u64().unwrap();
+        let lost = scratch.json()["losses"]["overrun"].as_u64().unwrap();
         let kept = scratch.stacks(&[]).count(";touch;$");
         assert_eq!(kept + lost, 600, "{backend}");
         assert_ne!(kept, 0, "{backend}");

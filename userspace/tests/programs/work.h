@@ -65,9 +65,11 @@ static FUNCTION __attribute__((unused)) void gate(size_t bytes)
         NEED(read(0, &byte, bytes) >= 0);
 }
 
-/* The first access to this page faults. */
+/* With $FAULTS, the first access to this page faults. */
 static FUNCTION __attribute__((unused)) char *fresh_page(void)
 {
+    if (!faults)
+        return scratch_page;
     gate(1);
     NEED(madvise(scratch_page, 1, MADV_DONTNEED) == 0);
     return scratch_page;
@@ -96,10 +98,10 @@ static FUNCTION void prefault(void)
 
 static __attribute__((constructor)) void read_faults(void)
 {
+    scratch_page = (char *)mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (!getenv("FAULTS"))
         return;
     faults = atoi(getenv("FAULTS"));
-    scratch_page = (char *)mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     prefault();
 }
 

@@ -48,7 +48,9 @@ impl Unread for CpuRing {
     fn max_heap_bytes(&self) -> usize {
         let unread = self.unread().filter(|(_, numbers)| !numbers.is_empty());
         unread.map_or(0, |(ring, numbers)| {
-            numbers.count() * TRACE_HEAP_BYTES + ring.capacity() as usize
+            let first = ring.sample(numbers.start).payload;
+            let payloads = ring.reserved().load(Relaxed).wrapping_sub(first);
+            numbers.count() * TRACE_HEAP_BYTES + payloads.min(ring.capacity()) as usize
         })
     }
 

@@ -196,6 +196,7 @@ impl PerfSampler {
                 ring.unchecked_samples += 1;
                 true
             });
+            ring.has_backlog = ring.may_have_overrun && ring.ring.waiting_bytes() > 0;
         }
     }
 

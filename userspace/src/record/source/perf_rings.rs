@@ -71,6 +71,8 @@ pub struct CpuRing {
     /// Whether the ring was near full when it last held records. A record tells of losses only
     /// once there is room for another.
     pub may_have_overrun: bool,
+    /// Whether the last drain left a part of such a ring's records behind.
+    pub has_backlog: bool,
     /// The samples that have been kept since the counters were last read for their losses.
     pub unchecked_samples: u64,
     /// Its counters have been stopped after a hotplug. It stays until it has been drained.
@@ -243,7 +245,7 @@ impl CpuRing {
     #[inline]
     pub fn check_fill(&mut self) {
         if self.ring.waiting_bytes() > 0 {
-            self.may_have_overrun = self.ring.is_half_full();
+            self.may_have_overrun = self.has_backlog || self.ring.is_half_full();
         }
     }
 
@@ -390,6 +392,7 @@ impl Plan {
             counters,
             polled: 0,
             references,
+            has_backlog: false,
             unchecked_samples: 0,
             is_retired: false,
             layout: Layout {

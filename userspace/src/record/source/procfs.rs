@@ -206,6 +206,10 @@ impl Stat {
         matches!(self.field(3), Some("Z" | "X"))
     }
 
+    pub fn is_reaped(&self) -> bool {
+        self.field(3) == Some("X")
+    }
+
     /// Asleep or stopped.
     pub fn is_blocked(&self) -> bool {
         !self.has_ended() && self.field(3) != Some("R")

@@ -131,7 +131,8 @@ struct ProcessTimes {
 
 impl ProcessTimes {
     fn of(pid: u32) -> Option<Self> {
-        let stat = procfs::Stat::of(pid)?;
+        // A process is in `/proc` for a moment after its parent has got its time.
+        let stat = procfs::Stat::of(pid).filter(|stat| !stat.is_reaped())?;
         // The process's clock is exact, where `stat` has hundredths of a second.
         let own_ns = ClockId::pid_cpu_clock_id(Pid::from_raw(pid as i32)).map_or(0, clock);
         let children_ns = match zombie_cpu_time(pid) {
