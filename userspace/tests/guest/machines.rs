@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use regex_lite::Regex;
 
 use crate::record::{BACKENDS, shell};
 use crate::support::recording::{CAPTURE, Running, wait_until};
@@ -340,15 +341,15 @@ impl IpiTracer {
         shell(&self.0, &line);
     }
 
-    /// Those for CPU 1, but for the scheduler's, which any program causes when it wakes another.
+    /// Those for CPU 1. Left out are the scheduler's, which any program causes when it wakes another,
+    /// and those from an interrupt, which only borrows the thread.
     fn calls(&self) -> Vec<String> {
         let trace = fs::read_to_string(self.0.path(Self::FOLDER).join("trace")).unwrap();
-        let is_schedulers = |line: &str| {
-            line.contains("func=sched_ttwu_pending") || line.contains("func=nohz_csd_func")
-        };
+        let not_ours = r"func=(sched_ttwu_pending|nohz_csd_func|__hrtick_start)|\d\] ..[shH]";
+        let not_ours = Regex::new(not_ours).unwrap();
         let calls = trace
             .lines()
-            .filter(|line| line.contains(" cpu=1 ") && !is_schedulers(line));
+            .filter(|line| line.contains(" cpu=1 ") && !not_ours.is_match(line));
         calls.map(String::from).collect()
     }
 }

@@ -9,7 +9,7 @@ use crate::support::{BINARY, Scratch};
 
 const SPIN: &str = r"spin \(shapes\.py\)_\[p\]";
 /// The end of the stacks of `shapes.py`'s own faults.
-const IN_READV: &str = r"sys_readv_\[k\];.*";
+const IN_READV: &str = r"vfs_readv_\[k\];.*";
 
 fn with_shapes() -> Scratch {
     let scratch = Scratch::new();
@@ -37,7 +37,7 @@ fn record_shapes(scratch: &Scratch, python: &str) -> Stacks {
     let mut reader = Running::start(command.args(EXACT).args(["-p", &script.process.pid()]));
     script.serve(&reader.pid());
     reader.end();
-    scratch.stacks(&["--focus", "sys_readv"])
+    scratch.stacks(&["--focus", "vfs_readv"])
 }
 
 #[test]

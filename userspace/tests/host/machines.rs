@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 
 use nix::sys::signal::Signal;
 
+use crate::support::gate::Gated;
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{BINARY, Scratch, succeed};
 
@@ -144,7 +145,7 @@ fn the_rate_is_clamped_to_the_kernels_limit() {
         &scratch,
         &limit,
         &[],
-        &["-ecpu,cycles", "true"],
+        &["-ecpu,cycles", "./app", "halves"],
     ));
     assert_noted(&scratch, "437 Hz and not 1000");
     assert!(scratch.json()["period_ns"].as_u64().unwrap() >= 1_000_000_000 / 437);
@@ -262,11 +263,10 @@ fn running_out_of_descriptors_is_said_as_that() {
 
     scratch.install("lives", "threads");
     let mut threads = scratch.command("./threads");
-    let threads = Running::ready(threads.args(["threads", "20"]));
-    threads.signal(Signal::SIGSTOP);
+    let threads = Gated::hold(threads.args(["threads", "20"]));
     let line = format!(
         "ulimit -n 40; exec \"$0\" record -b perf -p {}",
-        threads.pid()
+        threads.process.pid()
     );
     let message = failure(scratch.command("sh").args(["-c", &line, BINARY]));
     assert!(message.contains("out of file descriptors"), "{message}");

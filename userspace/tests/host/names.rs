@@ -125,8 +125,8 @@ fn lines_that_are_all_below_the_least_share_are_not_said_to_be_missing() {
         "report",
         CAPTURE,
         "-flines",
-        "--function",
-        "outer",
+        "--focus=outer",
+        "--function=outer",
         "--min-percent",
         "90",
     ]);
@@ -147,7 +147,7 @@ fn debuginfod_is_asked_and_its_answer_cached() {
         export DEBUGINFOD_URLS=http://127.0.0.1:8002/ no_proxy=127.0.0.1 DEBUGINFOD_CACHE_PATH=$PWD/cache
         report() { "$0" report capture; }
         report >before
-        debuginfod -F -d:memory: -p 8002 served 2>/dev/null &
+        DEBUGINFOD_URLS= debuginfod -F -d:memory: -p 8002 served 2>/dev/null &
         # It answers "not found" until it has scanned its directory.
         until rm -rf cache; report | grep -q inner; do sleep 0.05; done
         kill -KILL $!; wait

@@ -254,7 +254,7 @@ fn several_events_are_recorded_together_and_counted_exactly() {
         "-qecpu",
         "-epage-faults",
         "-c10",
-        "--unwind=fp",
+        "--stack-size=4k",
         "-p",
         &app.process.pid(),
     ];

@@ -43,6 +43,8 @@ $(OUT)/%: %.c $(wildcard *.h) Makefile | $(OUT)
 
 # Under emulation, the dynamic linker would take most of the time of its short processes.
 $(OUT)/churn: CFLAGS += -static
+# Its recorder may have too little memory for libc's debug file.
+$(OUT)/pager: CFLAGS += -static
 
 $(OUT)/%-32: %.c $(wildcard *.h) Makefile | $(OUT)
 	$(CC) $(CFLAGS) -m32 $< -o $@

@@ -9,7 +9,8 @@ FUNCTION void spin(void) { WORK(); }
 FUNCTION void wide(int depth)
 {
     volatile char locals[65536];
-    locals[0] = 0;
+    for (unsigned at = 0; at < sizeof locals; at += 2048)
+        locals[at] = 0;
     if (depth > 1)
         wide(depth - 1);
     else
