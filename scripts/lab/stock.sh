@@ -6,7 +6,7 @@ STOCK_ROOT=$CACHE/debian-${KERNEL_SUITE%%-*}
 
 # in_root FOLDER USER:GROUP COMMAND..: runs in the checkout, which is at its own path in there too.
 in_root() {
-    # shellcheck disable=SC2016 # the inner shell expands these
+    # shellcheck disable=SC2016,SC2153 # the inner shell expands these, and common.sh sets ROOT
     as_root unshare --mount sh -ec '
         root=$1 user=$2 checkout=$3
         shift 3

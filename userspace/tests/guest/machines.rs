@@ -186,7 +186,9 @@ fn full_rings_that_hold_more_than_the_recorders_cgroup_allows_are_drained() {
         }
         reader.signal(Signal::SIGCONT);
         reader.end();
-        let lost = scratch.json()["losses"]["overrun"].as_u64().unwrap();
+        let report = scratch.json();
+        assert_eq!(report["losses"]["dropped"], 0, "{backend}");
+        let lost = report["lost"].as_u64().unwrap();
         let kept = scratch.stacks(&[]).count(";touch;$");
         assert_eq!(kept + lost, 600, "{backend}");
         assert_ne!(kept, 0, "{backend}");

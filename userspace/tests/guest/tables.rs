@@ -69,9 +69,12 @@ fn a_program_that_is_rewritten_in_place_never_meets_its_old_table() {
     let line = "for build in framed bare framed bare; do \
         cat $build >app; touch -d 2020-01-01 app; ./app dive 5; done";
     let stacks = scratch.record(&["sh", "-c", line]);
-    // A program that has been overwritten loses its names, but not its frames.
-    let frames = r"^app;[^;]+;[^;]+;__libc_start[^;]+;[^;]+;(dive;|app\+0x[0-9a-f]+00;){5}(spin|app\+0x[0-9a-f]+00);$";
-    stacks.assert_count(frames, 4 * FAULTS);
+    stacks.assert_count("^app;_start;.*;main;(dive;){5}spin;$", 2 * FAULTS);
+    // The program that has been overwritten loses its names, but not its frames.
+    let unnamed = Regex::new(r"^app;app[^;]+;(__libc[^;]+;)+(app\+[^;]+;){7}$").unwrap();
+    let is_spin =
+        |(stack, weight): &(String, u64)| unnamed.is_match(stack) && *weight == 2 * FAULTS;
+    assert!(stacks.0.iter().any(is_spin), "{stacks}");
 }
 
 #[test]
