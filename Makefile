@@ -57,6 +57,7 @@ lint:
 	KDIR=$$(scripts/lab/kernel) scripts/lab/build-test-module
 	scripts/check-arm64
 	shellcheck $(SHELL_SCRIPTS)
+	scripts/lint-python
 	scripts/lint-page
 
 # The tests that are ignored need root, or one of `test-servers`' servers.
