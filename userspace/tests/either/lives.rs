@@ -64,15 +64,19 @@ fn a_stripped_function_does_not_take_its_neighbours_name() {
     );
 }
 
+/// A thread's two outer frames, with libc's debug file or without.
+const THREAD_START: &str =
+    r"(([^;]*clone[^;]*|thread_start);start_thread|libc\.so[^;]+;libc\.so[^;]+)";
+
 #[test]
 fn a_thread_outlives_the_main_one() {
     let stacks = scratch().record(&["./app", "orphan"]);
-    stacks.assert_faults("^app;([^;]*clone[^;]*|thread_start);start_thread;in_thread;");
+    stacks.assert_faults(&format!("^app;{THREAD_START};in_thread;"));
 }
 
 #[test]
 fn threads_that_exist_before_the_attach_are_all_seen_or_one_alone() {
-    const WHOLE: &str = "^app;[^;]*;start_thread;in_turn;";
+    let whole = &format!("^app;{THREAD_START};in_turn;");
     let scratch = scratch();
     let hold = || {
         let app = Gated::hold(scratch.command("./app").args(["threads", "3"]));
@@ -85,11 +89,11 @@ fn threads_that_exist_before_the_attach_are_all_seen_or_one_alone() {
     let (app, pid, tids) = hold();
     scratch.attach(app, &["-p", &pid]);
     for tid in &tids {
-        scratch.stacks(&["--thread", tid]).assert_faults(WHOLE);
+        scratch.stacks(&["--thread", tid]).assert_faults(whole);
     }
     let (app, _, [tid, ..]) = hold();
     let stacks = scratch.attach(app, &["-t", &tid]);
-    stacks.assert_faults(WHOLE);
+    stacks.assert_faults(whole);
     assert_eq!(scratch.stacks(&["--thread", &tid]).total(), stacks.total());
 }
 

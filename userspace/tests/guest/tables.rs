@@ -16,9 +16,9 @@ fn a_stack_of_megabytes_and_a_handler_on_its_own_stack_are_cut_without_tables_an
     let signal = "^app;_start;.*;main;interrupted;.*;handler;spin;$";
     let cut = concat!(
         r"^app;\[truncated\].*;spin;$|",
-        "^app;([^;]*kill[^;]*;)?(__restore_rt;|__kernel_rt_sigreturn;)?handler;spin;$|",
+        r"^app;(libc\.so[^;]+;)?(__restore_rt;|__kernel_rt_sigreturn;)?handler;spin;$|",
         // On arm64 the C library keeps frame records, so the chain leads a little further.
-        "^app;interrupted;raise;[^;]*kill[^;]*;__kernel_rt_sigreturn;handler;spin;$",
+        r"^app;interrupted;raise;libc\.so[^;]+;__kernel_rt_sigreturn;handler;spin;$",
     );
     for (mode, whole) in [("wide", wide), ("signal", signal)] {
         let app = Gated::hold(scratch.command("./app").arg(mode));
@@ -71,7 +71,7 @@ fn a_program_that_is_rewritten_in_place_never_meets_its_old_table() {
     let stacks = scratch.record(&["sh", "-c", line]);
     stacks.assert_count("^app;_start;.*;main;(dive;){5}spin;$", 2 * FAULTS);
     // The program that has been overwritten loses its names, but not its frames.
-    let unnamed = Regex::new(r"^app;app[^;]+;(__libc[^;]+;)+(app\+[^;]+;){7}$").unwrap();
+    let unnamed = Regex::new(r"^app;app[^;]+;([^;]*libc[^;]+;)+(app\+[^;]+;){7}$").unwrap();
     let is_spin =
         |(stack, weight): &(String, u64)| unnamed.is_match(stack) && *weight == 2 * FAULTS;
     assert!(stacks.0.iter().any(is_spin), "{stacks}");
