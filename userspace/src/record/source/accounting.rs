@@ -90,7 +90,7 @@ impl Accounting {
             *old = new;
             // The old one's last stretch can no longer be read, so its samples go uncompared.
             self.tally = Tally::default();
-            self.totals = self.totals.map(|_| Usage::default());
+            self.totals = self.beginning.is_none().then(Usage::default);
         }
     }
 
@@ -292,6 +292,20 @@ mod tests {
         let mut accounting = accounting(false);
         drain(&mut accounting, &[30, 90], 20, 0);
         assert_eq!(accounting.increment(cpu(540)), usage(40, 35, 0));
+    }
+
+    #[test]
+    fn a_new_cgroup_counts_from_its_start_although_the_removed_one_could_not_be_read() {
+        let folder = || File::open("/").unwrap();
+        let mut accounting = accounting(true);
+        accounting.subject.as_mut().unwrap().1 = Account::Cgroup(folder());
+        assert_eq!(accounting.increment(None), Usage::default());
+        accounting.replace_cgroup(&folder());
+        assert_eq!(accounting.increment(cpu(40)), usage(40, 0, 0));
+
+        accounting.begin_at(SECOND, 0);
+        accounting.replace_cgroup(&folder());
+        assert_eq!(accounting.increment(cpu(40)), Usage::default());
     }
 
     #[test]
