@@ -240,22 +240,9 @@ fn top_of_the_whole_system_puts_a_spinning_function_first() {
     let scratch = scratch();
     let _app = Running::ready(scratch.command("./app").arg("forever"));
     for backend in BACKENDS {
-        let text = scratch.run(&[
-            "top",
-            "-b",
-            backend,
-            "-n2",
-            "-d1",
-            "-F200",
-            "-ecpu",
-            "-etask-clock",
-            "--user",
-        ]);
-        let rows = text.rsplit("File\n").next().unwrap();
-        let first: Vec<_> = rows.lines().next().unwrap().split_whitespace().collect();
-        assert!(
-            first[0].ends_with('%') && first[1].ends_with('%') && first[3] == "spin",
-            "{text}"
-        );
+        let options = ["-b", backend, "-F200", "-ecpu", "-etask-clock", "--user"];
+        let first = &scratch.top_table(&options, "spin")[2];
+        assert!(first[..2].iter().all(|it| it.ends_with('%')), "{first:?}");
+        assert_eq!(first[3..], ["spin", "app"]);
     }
 }

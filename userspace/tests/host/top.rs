@@ -14,32 +14,26 @@ fn spinning() -> (Scratch, Running) {
 #[test]
 fn plain_tables_put_the_spinning_function_first_with_a_column_for_each_event() {
     let (scratch, app) = spinning();
-    let text = scratch.run(&[
-        "top",
+    let pid = app.pid();
+    let text = scratch.run(&["top", "-bperf", "-n2", "-d0.1", "-p", &pid]);
+    assert_eq!(text.split_terminator("\n\n").count(), 2, "{text}");
+    let options = [
         "-bperf",
-        "-n2",
         "-ecpu",
         "-etask-clock",
         "--group",
         "--user",
         "-p",
-        &app.pid(),
-    ]);
-    let tables: Vec<_> = text.split_terminator("\n\n").collect();
-    assert_eq!(tables.len(), 2, "{text}");
-    let lines = tables[1]
-        .lines()
-        .filter(|line| !line.starts_with("Not keeping up"));
-    let lines: Vec<Vec<_>> = lines
-        .map(|line| line.split_whitespace().collect())
-        .collect();
+        &pid,
+    ];
+    let lines = scratch.top_table(&options, "spin");
     assert_eq!(lines[0][1], "samples/s,");
     assert_eq!(
         lines[1],
         ["*cpu", "task-clock", "Samples", "Function", "File"]
     );
-    assert_eq!(lines[2][..2], ["100.0%"; 2], "{text}");
-    assert_eq!(lines[2][3..], ["spin", "app"], "{text}");
+    assert_eq!(lines[2][..2], ["100.0%"; 2], "{lines:?}");
+    assert_eq!(lines[2][3..], ["spin", "app"]);
 }
 
 #[test]

@@ -91,6 +91,26 @@ impl Scratch {
         notes.join("\n")
     }
 
+    /// The first of `top`'s plain tables that `function` leads, as the words of its lines.
+    #[track_caller]
+    pub fn top_table(&self, options: &[&str], function: &str) -> Vec<Vec<String>> {
+        let mut top = self.sysprof(&["top", "-n", &TIMEOUT.as_secs().to_string()]);
+        let mut top = Running::start(top.args(options).stdout(Stdio::piped()));
+        let (mut table, mut last) = (Vec::<Vec<String>>::new(), Vec::new());
+        for line in BufReader::new(top.0.stdout.take().unwrap()).lines() {
+            let line = line.unwrap();
+            if line.is_empty() {
+                if (table.get(2)).is_some_and(|row| row.iter().any(|word| word == function)) {
+                    return table;
+                }
+                last = std::mem::take(&mut table);
+            } else if !line.starts_with("Not keeping up") {
+                table.push(line.split_whitespace().map(String::from).collect());
+            }
+        }
+        panic!("{last:?}");
+    }
+
     /// Returns once a running reader has written a sample that matches.
     #[track_caller]
     pub fn wait_for_sample(&self, pattern: &str) {
