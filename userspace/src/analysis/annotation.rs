@@ -1,7 +1,7 @@
-//! A function's machine code, with the weight that fell on each instruction.
+//! Attributes a function's samples to its machine instructions, like `perf annotate`.
 //!
-//! An inlined function has no code of its own. It is shown within its *hosts*, the functions that
-//! it was inlined into.
+//! An inlined function has no code of its own, so it is shown within the *physical* (non-inlined)
+//! functions that contain it.
 
 use std::cmp::Reverse;
 
@@ -14,9 +14,8 @@ use crate::profile::{FileId, FunctionId, LocationId, Name, Profile, StackId};
 
 pub struct Annotation {
     pub function: FunctionId,
-    /// The weight taken at the function's instructions, those of what was inlined into it included.
+    /// Self weight, including inlined code.
     pub own: u64,
-    /// With what they call.
     pub total: u64,
     pub instructions: Result<Vec<InstructionCost>, NoCode>,
 }
@@ -24,14 +23,13 @@ pub struct Annotation {
 pub struct InstructionCost {
     pub instruction: Instruction,
     pub own: u64,
-    /// With what it calls, or what interrupted it.
+    /// Includes callees, and handlers that interrupted this instruction.
     pub total: u64,
-    /// The profile's locations that lie in it.
     pub locations: Vec<LocationId>,
 }
 
 impl Annotation {
-    /// The instruction with the most self weight or, if none has any, the most total.
+    /// Returns the instruction with the highest self weight, breaking ties by total.
     pub fn hottest(&self) -> Option<&InstructionCost> {
         let instructions = self.instructions.as_ref().ok()?.iter();
         instructions.min_by_key(|cost| Reverse((cost.own, cost.total)))
@@ -43,8 +41,8 @@ fn host_at(profile: &Profile, location: LocationId) -> Option<FunctionId> {
     outermost.map(|frame| frame.function)
 }
 
-/// The functions that hold the code of `function`, heaviest first; with none given, those that hold
-/// the most self weight.
+/// Returns the physical functions that contain the code of `function`, heaviest first. For `None`,
+/// ranks all physical functions by self weight.
 pub fn hosts(selection: &Selection, function: Option<FunctionId>) -> Vec<FunctionId> {
     let profile = selection.profile;
     let holds_it = |&location: &LocationId| {
@@ -66,7 +64,7 @@ pub fn hosts(selection: &Selection, function: Option<FunctionId>) -> Vec<Functio
     hosts.into_iter().map(|(host, _)| host).collect()
 }
 
-/// Self and total, and the last stack that was counted, so that recursion counts once.
+/// Accumulates self and total. `counted` is the last stack added, so that recursion counts once.
 #[derive(Default)]
 struct Sums {
     own: u64,
@@ -85,7 +83,7 @@ impl Sums {
     }
 }
 
-/// Annotates functions, reading each file of code once.
+/// Annotates functions, opening each binary only once.
 pub struct Annotator<'a> {
     search: &'a Search,
     listings: FxHashMap<FileId, Result<Listing, NoCode>>,
@@ -97,13 +95,13 @@ impl<'a> Annotator<'a> {
         Self { search, listings }
     }
 
-    /// `function` is one of [`hosts`].
+    /// `function` must come from [`physical_functions`].
     pub fn annotate(&mut self, selection: &Selection, function: FunctionId) -> Annotation {
         let profile = selection.profile;
         let mut whole = Sums::default();
         let mut sampled: FxHashMap<LocationId, Sums> = FxHashMap::default();
         for (stack, weight) in selection.stack_weights() {
-            // In a recursion the charged location comes again further out, as a caller.
+            // With recursion the leaf location also occurs as a caller. Count it as self only once.
             let mut charged = selection.charged_frame(stack).map(|(location, _)| location);
             for location in profile.walk(stack) {
                 let is_own = charged.take_if(|it| *it == location).is_some();
@@ -122,7 +120,7 @@ impl<'a> Annotator<'a> {
         }
     }
 
-    /// The instructions of `function`, with no weights. `locations` are some that it holds.
+    /// Returns the instructions of `function` without weights. `locations` must be inside it.
     pub fn instructions_at(
         &mut self,
         profile: &Profile,
@@ -133,7 +131,7 @@ impl<'a> Annotator<'a> {
         self.instructions(profile, function, &unweighted.collect())
     }
 
-    /// The source files of a location, by the local program that has the recorded build id.
+    /// Returns a location's source paths, read from the local binary with the recorded build id.
     pub fn source_paths(&mut self, profile: &Profile, location: LocationId) -> Vec<Name> {
         let location = &profile.locations[location];
         let listing = self.listing(profile, location.file);
@@ -158,7 +156,7 @@ impl<'a> Annotator<'a> {
         let offsets = sampled.keys().map(|&id| profile.locations[id].offset);
         let offsets: Vec<u64> = offsets.collect();
         let file = profile.functions[function].file;
-        // A kernel module's function has the module as its file, but its locations have the kernel.
+        // For a kernel module, the function's file is the module but its locations' is the kernel.
         if sampled.keys().any(|&id| profile.locations[id].file != file) {
             return Err(NoCode::KernelModule);
         }
@@ -175,7 +173,7 @@ impl<'a> Annotator<'a> {
         let instructions = listing.functions_at(&offsets)?.into_iter();
         let mut costs: Vec<_> = instructions.map(unweighted).collect();
         for (&location, sums) in sampled {
-            // A caller's location is the last byte of its call, so take the instruction around it.
+            // A caller's address is the last byte of its call, so find the enclosing instruction.
             let address = listing.address(profile.locations[location].offset);
             let after = costs.partition_point(|cost| Some(cost.instruction.address) <= address);
             let cost = &mut costs[after.checked_sub(1).ok_or(NoCode::NoExtent)?];

@@ -1,17 +1,17 @@
-//! Takes template arguments and parameters out of a demangled C++ or Rust name.
+//! Strips template arguments and parameter lists from demangled C++ and Rust names.
 
 use std::borrow::Cow;
 
 use crate::profile::name::ALTERNATIVE;
 
-/// What is kept of the brackets in a name. Brackets inside those are always left out.
+/// The bracketed parts of a name to keep. Nested brackets are always stripped.
 #[derive(Clone, Copy, Default)]
 pub struct Keep {
     pub parameters: bool,
     pub arguments: bool,
 }
 
-/// Spellings that only a compiler uses, and what the source has in their place.
+/// Demangler spellings and their source-level equivalents.
 const SPELLINGS: [(&str, &str); 9] = [
     ("std::__cxx11::", "std::"),
     ("std::__1::", "std::"),
@@ -36,7 +36,7 @@ const SPELLINGS: [(&str, &str); 9] = [
     ),
 ];
 
-/// A C++ or Rust name without its brackets; `None` for a name that has none, or is of another language.
+/// Strips a C++ or Rust name. Returns `None` if it has no brackets or is from another language.
 pub fn strip(name: &str, keep: Keep) -> Option<String> {
     let first = name.bytes().position(|byte| b"<([".contains(&byte))?;
     if name.contains(ALTERNATIVE) {
@@ -45,7 +45,7 @@ pub fn strip(name: &str, keep: Keep) -> Option<String> {
         parts.dedup();
         return Some(parts.join(ALTERNATIVE));
     }
-    // Every name in a profile comes here, and most are plain `scope::function(parameters)`.
+    // Fast path: this runs on every name, and most are plain `scope::function(parameters)`.
     let (plain, rest) = name.split_at(first);
     if !keep.parameters && is_plain_function(plain, rest) {
         return Some(plain.into());
@@ -66,7 +66,7 @@ pub fn strip(name: &str, keep: Keep) -> Option<String> {
     (!short.is_empty()).then_some(short)
 }
 
-/// Whether `rest` is nothing but the parameters of the function `name`, which needs no respelling.
+/// Returns whether `rest` is only a parameter list and `name` needs no rewriting.
 fn is_plain_function(name: &str, rest: &str) -> bool {
     let ends_name = |end: usize| qualifiers_length(&rest[end + 1..]) == rest.len() - end - 1;
     rest.starts_with('(')
@@ -76,7 +76,7 @@ fn is_plain_function(name: &str, rest: &str) -> bool {
         && closing(rest).is_some_and(ends_name)
 }
 
-/// Rust nests `<A as B>` a few deep. A forged name must not exhaust the stack.
+/// Recursion limit against crafted names. Rust nests `<A as B>` only a few levels deep.
 const MAX_NESTING: usize = 16;
 
 fn strip_into(name: &str, keep: Keep, nesting: usize, short: &mut String) -> Option<()> {
@@ -93,7 +93,7 @@ fn strip_into(name: &str, keep: Keep, nesting: usize, short: &mut String) -> Opt
             continue;
         }
         let Some(end) = closing(rest) else {
-            // A name that was cut at the limit on its size ends inside its brackets.
+            // A name that was truncated at the length limit may end inside brackets.
             return name.ends_with('…').then(|| short.push('…'));
         };
         let (group, after) = rest.split_at(end + 1);
@@ -103,12 +103,12 @@ fn strip_into(name: &str, keep: Keep, nesting: usize, short: &mut String) -> Opt
         let follows_name = short.ends_with(|c: char| c.is_alphanumeric() || "_>]".contains(c))
             || ends_in_operator(before);
         if group.starts_with('(') {
-            // Go has `main.(*Server).Run`, and Python `run (app.py)`.
+            // Not a parameter list: Go's `main.(*Server).Run` or Python's `run (app.py)`.
             if !follows_name || after.starts_with('.') {
                 short.push_str(group);
                 continue;
             }
-            // Those of a function that only encloses a lambda say little.
+            // Drop the parameters of a function that merely encloses a lambda.
             let qualifiers = qualifiers_length(after);
             let is_last = !after[qualifiers..].starts_with([':', '#']);
             if keep.parameters && is_last {
@@ -127,7 +127,7 @@ fn strip_into(name: &str, keep: Keep, nesting: usize, short: &mut String) -> Opt
                 push_group(group, nesting, short)?;
             } else {
                 let implementor = implementor(inside);
-                // A type's own path says more than that of the module with its `impl`.
+                // Prefer the type's path to the path of the module that contains the `impl`.
                 if implementor.contains("::") {
                     let is_path = |c: char| c.is_alphanumeric() || "_:".contains(c);
                     short.truncate(short.trim_end_matches(is_path).len());
@@ -145,7 +145,7 @@ fn strip_into(name: &str, keep: Keep, nesting: usize, short: &mut String) -> Opt
             return None;
         }
     }
-    // gcc's `f() [clone .cold]` reads as it does in C: `f.cold`.
+    // Rewrite gcc's `f() [clone .cold]` to the C form, `f.cold`.
     match rest.split_once(" [clone ") {
         Some((before, clones)) => {
             short.push_str(before);
@@ -156,21 +156,21 @@ fn strip_into(name: &str, keep: Keep, nesting: usize, short: &mut String) -> Opt
     Some(())
 }
 
-/// Adds a pair of brackets with what they hold, but without the brackets inside that.
+/// Appends a bracketed group, stripping any brackets nested in it.
 fn push_group(group: &str, nesting: usize, short: &mut String) -> Option<()> {
     let end = group.len() - 1;
     let mut inside = String::new();
     strip_into(&group[1..end], Keep::default(), nesting + 1, &mut inside)?;
-    // A container's default allocator tells it from no other.
+    // The default allocator never disambiguates a container.
     let inside = inside.replace(", std::allocator", "");
     short.extend([&group[..1], inside.trim_end(), &group[end..]]);
     Some(())
 }
 
-/// Where the bracket that `text` starts with is closed.
+/// Returns the index of the bracket that closes the one at the start of `text`.
 fn closing(text: &str) -> Option<usize> {
     let bytes = text.as_bytes();
-    // Comparisons in template arguments are in parentheses, so angles count only outside those.
+    // Comparisons in template arguments are parenthesised, so ignore `<` and `>` in parentheses.
     let (mut parentheses, mut angles) = (0usize, 0usize);
     for (at, &byte) in bytes.iter().enumerate() {
         match byte {
@@ -187,7 +187,7 @@ fn closing(text: &str) -> Option<usize> {
     None
 }
 
-/// If the bracket that `rest` starts with is a part of an operator's name, the length of that part.
+/// If `rest` starts with the symbol of an operator such as `operator<<`, returns its length.
 fn operator_length(before: &str, rest: &str) -> Option<usize> {
     let scope = before.strip_suffix("operator")?;
     if scope.ends_with(|c: char| c.is_alphanumeric() || c == '_') {
@@ -203,7 +203,6 @@ fn ends_in_operator(name: &str) -> bool {
     word.len() < name.len() && word.ends_with("operator")
 }
 
-/// The length of the ` const &` and the like that follow a member function's parameters.
 fn qualifiers_length(after: &str) -> usize {
     let qualifiers = [" const", " volatile", " &&", " &", " noexcept"];
     let mut rest = after;
@@ -213,7 +212,7 @@ fn qualifiers_length(after: &str) -> usize {
     after.len() - rest.len()
 }
 
-/// The type in Rust's `Type as Trait`, `impl Trait for Type` or `impl Type`.
+/// Extracts `Type` from Rust's `Type as Trait`, `impl Trait for Type` or `impl Type`.
 fn implementor(inside: &str) -> &str {
     let outside_brackets = |word: &str| {
         let mut places = inside.match_indices(word).map(|(at, _)| at);

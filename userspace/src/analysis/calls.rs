@@ -1,4 +1,4 @@
-//! Merges the selected samples into one tree: everything, its processes, their functions.
+//! Merges the selected samples into one call tree: the root, then processes, then functions.
 
 use rustc_hash::FxHashMap;
 
@@ -6,12 +6,11 @@ use super::short_name::shorten;
 use super::{Call, Kind, Measure, NodeId, ROOT, Selection, Step, Symbol, SymbolId, Tree};
 use crate::profile::{EMPTY_STACK, Name, StackId};
 
-/// Which functions count as the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Grouping {
-    /// Functions of one name in different files stay apart.
+    /// Same name and same file.
     Function,
-    /// The name alone decides, as in folded text; user and kernel still stay apart.
+    /// Same name, as in folded stacks. User and kernel functions remain distinct.
     Name,
 }
 
@@ -22,9 +21,9 @@ pub struct Calls {
     pub tree: Tree,
     pub measure: Measure,
     pub samples: u64,
-    /// Bytes read from disk, by the node at which their stacks end.
+    /// Bytes read from disk, by leaf node.
     pub bytes: FxHashMap<NodeId, u64>,
-    /// By node: whether an ancestor has the same symbol.
+    /// Per node: whether an ancestor has the same symbol.
     recursive: Vec<bool>,
 }
 
@@ -54,7 +53,7 @@ impl Calls {
             })
             .collect();
 
-        // Taking one process at a time lets a flat array remember where each stack went.
+        // Sorting by process lets one flat array cache the tree node of each stack.
         let mut picked: Vec<_> = selection.samples().collect();
         picked.sort_unstable_by_key(|(sample, _)| owners[sample.thread.index()]);
         let mut placed = vec![(SymbolId::MAX, ROOT); profile.stacks.len()];
@@ -98,7 +97,7 @@ impl Calls {
         }
     }
 
-    /// Like [`Self::new`], for people: with short names, unless the filter asks for full ones.
+    /// Like [`Self::new`], but shortens names unless the filter sets `full_names`.
     pub fn readable(selection: &Selection, grouping: Grouping) -> Self {
         if selection.filter().full_names {
             return Self::new(selection, grouping);
@@ -108,7 +107,8 @@ impl Calls {
             shorten(&mut symbols);
             symbols
         };
-        // Thousands of C++ names take about as long as the tree does, so the two run side by side.
+        // Shortening thousands of C++ names takes as long as building the tree, so run both at
+        // once.
         std::thread::scope(|scope| {
             let helper = std::thread::Builder::new().spawn_scoped(scope, short_names);
             let mut calls = Self::new(selection, grouping);
@@ -119,7 +119,6 @@ impl Calls {
         })
     }
 
-    /// The weight of all that was selected.
     pub fn weight(&self) -> u64 {
         self.tree[ROOT].total
     }
@@ -136,14 +135,13 @@ impl Calls {
         self.symbol(self.tree[node].call.symbol())
     }
 
-    /// Whether the node's function is also among its callers.
     pub fn is_recursive(&self, node: NodeId) -> bool {
         self.recursive[node as usize]
     }
 
-    /// All that `symbol` calls, wherever it was called from, as a tree with `symbol` at its root.
+    /// Returns the merged tree of everything that `symbol` calls, rooted at `symbol`.
     ///
-    /// Recursion is folded: a call to a function that is already on the path goes back up to it.
+    /// Recursion is collapsed: a call to a function already on the path maps to that ancestor.
     pub fn descendants(&self, symbol: SymbolId) -> Tree {
         let mut folded = Tree::new(symbol);
         let mut placed: Vec<Option<NodeId>> = Vec::with_capacity(self.recursive.len());
@@ -152,7 +150,7 @@ impl Calls {
             let callee = node.call.symbol();
             let place = match placed.get(node.parent as usize) {
                 Some(&Some(parent)) => {
-                    // Two `[unknown]` frames need not be one function.
+                    // Two `[unknown]` frames may be different functions.
                     let folds = self.is_recursive(id) && self.symbol(callee).kind != Kind::Remark;
                     let same = |&earlier: &NodeId| folded[earlier].call.symbol() == callee;
                     let earlier = folds.then(|| folded.ancestry(parent).find(same)).flatten();
@@ -168,10 +166,10 @@ impl Calls {
         folded.summed()
     }
 
-    /// The callers of `symbol`, their callers and so on to `depth`, as a tree with `symbol` at its root.
+    /// Returns the inverted tree of the callers of `symbol`, up to `depth` levels.
     ///
-    /// Each node's total is the part of the symbol's that came that way. Of a recursion only the
-    /// outermost call counts, so that no weight counts twice.
+    /// A node's total is the part of the symbol's total reached through that path. Only the
+    /// outermost call of a recursion counts, so no weight is counted twice.
     pub fn ancestors(&self, symbol: SymbolId, depth: usize) -> Tree {
         let mut inverted = Tree::new(symbol);
         let is_outermost =
@@ -187,7 +185,7 @@ impl Calls {
     }
 }
 
-/// For each symbol, the first one that counts as the same.
+/// Maps each symbol to the first symbol that is equal to it under `grouping`.
 fn canonical_ids(symbols: &[Symbol], grouping: Grouping) -> Vec<SymbolId> {
     let mut first = FxHashMap::default();
     let ids = (0..).zip(symbols).map(|(id, symbol)| match grouping {

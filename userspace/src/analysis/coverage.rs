@@ -1,27 +1,27 @@
-//! How much of the target's CPU time the samples stand for, and where the rest went.
+//! Computes coverage, the share of the target's CPU time that samples account for, and estimates
+//! why the rest was not sampled.
 
 use crate::profile::Info;
 
-/// Less CPU time than this many steps of measurement gives no figure.
+/// The minimum CPU time for reporting coverage, in units of the measurement resolution.
 const MIN_STEPS: u64 = 20;
-/// The longest tick of any kernel.
+/// The longest scheduler tick (`HZ=100`).
 const TICK_NS: u64 = 10_000_000;
-/// A smaller share that is missing is not worth a line.
+/// The smallest unsampled share that is reported.
 const NOTABLE: f64 = 0.1;
-/// A cause is named if it explains at least one part in so many of what is missing.
+/// A cause is reported if it explains at least 1/N of the unsampled time.
 const CAUSE_SHARE: u64 = 4;
 
-/// Why CPU time has no samples.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortfall {
-    /// It was in the kernel, which the user may not sample.
+    /// The time was spent in the kernel, which the user is not permitted to sample.
     Kernel,
-    /// Counters on threads had let go: see [`crate::profile::Usage::detached_ns`].
+    /// Per-thread counters were detached: see [`crate::profile::Usage::detached_ns`].
     Detached,
-    /// Threads ended before their clock's period did.
+    /// Threads exited before a full sampling period had elapsed.
     ShortThreads,
     Throttled,
-    /// A timer that fires late skips the periods that it has missed.
+    /// The sampling timer fired late and skipped the missed periods.
     LateTimer,
 }
 
@@ -31,12 +31,12 @@ pub struct Coverage {
     /// At most `cpu_ns`.
     pub sampled_ns: u64,
     pub period_ns: u64,
-    /// Largest first. Empty unless more is missing than chance explains.
+    /// Largest first. Empty unless the shortfall exceeds sampling error.
     pub causes: Vec<Shortfall>,
 }
 
 impl Coverage {
-    /// Nothing if there is no account of the CPU time, or too little of it to tell.
+    /// Returns `None` if there is no CPU time accounting, or too little CPU time for an estimate.
     pub fn of(info: &Info) -> Option<Self> {
         let period_ns = info.events.iter().find_map(|event| event.period_ns)?;
         let mut step = period_ns.max(1);
@@ -53,7 +53,7 @@ impl Coverage {
             period_ns,
             causes: Vec::new(),
         };
-        // A count of n steps is off by up to the root of n.
+        // The standard error of a count of n steps is sqrt(n).
         let noise = (cpu_ns as f64 * step as f64).sqrt();
         let missing = cpu_ns - coverage.sampled_ns;
         if missing as f64 > (3.0 * noise).max(NOTABLE * cpu_ns as f64) {
@@ -67,23 +67,23 @@ impl Coverage {
     }
 }
 
-/// Gives each cause what it can explain, those that were measured first.
+/// Apportions the unsampled time among its causes, measured causes first.
 fn causes(info: &Info, missing: u64, period_ns: u64) -> Vec<Shortfall> {
     let Info { setup, usage, .. } = info;
     let mut estimates = Vec::new();
     let mut detached_ns = usage.detached_ns;
     if setup.user_only {
         estimates.push((Shortfall::Kernel, usage.kernel_ns));
-        // A teardown is time in the kernel too.
+        // Process teardown is already included in the kernel time.
         detached_ns = detached_ns.saturating_sub(usage.kernel_ns);
     }
     if setup.clock_per_thread {
         estimates.push((Shortfall::Detached, detached_ns));
-        // A thread leaves up to a period unsampled on each CPU that it has run on, mostly one or two.
+        // A thread leaves up to one period unsampled per CPU that it ran on, usually one or two.
         let most = usage.threads_started.saturating_mul(period_ns);
         estimates.push((Shortfall::ShortThreads, most.saturating_mul(2)));
     }
-    // Some targets have no account of their time in the kernel.
+    // Kernel time accounting is not available for every kind of target.
     let rest = if setup.user_only && usage.kernel_ns == 0 {
         Shortfall::Kernel
     } else if info.losses.throttles > 0 {

@@ -1,8 +1,8 @@
-//! What changed between two sets of runs, and whether noise could explain it.
+//! Compares two sets of runs and tests each function's change for statistical significance.
 //!
-//! Each function is compared twice: by its time, and by its share of its own profile. Thousands of
-//! such tests would raise false alarms, so they split one chance of [`FALSE_ALARMS`] among them,
-//! each in proportion to its function's share: a hot function gets the keenest test.
+//! Each function is compared by absolute amount and by its share of the profile. To control false
+//! positives over thousands of tests, [`FAMILY_ALPHA`] is split among them in proportion to each
+//! function's share (weighted Bonferroni), so hot functions get the most sensitive tests.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -11,28 +11,25 @@ use super::short_name::shorten;
 use super::{Account, Calls, Kind, NodeId, ROOT, Run, Shift, Symbol};
 use crate::profile::{Name, Unit};
 
-/// The chance that noise alone gets any function flagged.
+/// The family-wise error rate: the probability that noise alone flags any function.
 const FALSE_ALARMS: f64 = 0.01;
-/// The part of that chance that goes to self; the rest goes to total.
+/// The part of that rate spent on tests of self. The rest goes to total.
 const FOR_SELF: f64 = 0.8;
-/// The whole is one test, and gets the usual 95% interval.
+/// The overall change is a single test and uses a 95% confidence interval.
 const Z_OF_WHOLE: f64 = 1.96;
 
-/// The row of the CPU time that the kernel counted and no sample stands for.
+/// The row for CPU time that the kernel accounted but no sample represents.
 pub const UNSAMPLED: &str = "[unsampled]";
-/// The row of the time for which threads were preempted.
 const CPU_WAIT: &str = "[waiting for a CPU]";
 
-/// What amounts are counted in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scale {
     Microseconds,
-    /// Where a profile does not say how long a sample is.
+    /// Used if a profile does not record its sampling period.
     Samples,
     Events,
 }
 
-/// What functions are compared by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Basis {
     Amount,
@@ -45,13 +42,13 @@ pub struct Change {
     /// Shares, in percent.
     pub own: Shift,
     pub total: Shift,
-    /// In the comparison's [`Scale`].
+    /// Absolute amounts, in the comparison's [`Scale`].
     pub own_amount: Shift,
     pub total_amount: Shift,
 }
 
 impl Change {
-    /// Of time that is in no function, and so has no share of the profile.
+    /// Creates a row for time that belongs to no function and so has no share of the profile.
     fn outside_functions(name: &str, amount: Shift) -> Self {
         Self {
             symbol: Symbol::without_file(Kind::Remark, Name::new(name)),
@@ -62,7 +59,7 @@ impl Change {
         }
     }
 
-    /// Self and total.
+    /// Returns `[self, total]`.
     pub fn shifts(&self, basis: Basis) -> [Shift; 2] {
         match basis {
             Basis::Amount => [self.own_amount, self.total_amount],
@@ -70,7 +67,7 @@ impl Change {
         }
     }
 
-    /// The change that counts: of self if that is real, or else of total.
+    /// Returns the change in self if it is significant, else the change in total if that is.
     pub fn real_change(&self, basis: Basis, least: f64) -> Option<f64> {
         let real = self.shifts(basis).into_iter().find(|it| it.is_real(least));
         real.map(|shift| shift.change())
@@ -79,30 +76,29 @@ impl Change {
 
 #[derive(Clone)]
 pub struct Comparison {
-    /// `None` if the two sides count different things, so that only shares compare.
+    /// `None` if the sides count different events, so that only shares are comparable.
     pub scale: Option<Scale>,
-    /// The amount of all functions together, and the unsampled time if that is known.
+    /// The sum over all functions, plus the unsampled time if known.
     pub whole: Shift,
-    /// Whether it is: the CPU time in the whole is then the kernel's count.
+    /// Whether `overall` includes the unsampled time, and so matches the kernel's accounting.
     pub is_accounted: bool,
-    /// Where waits are compared. It tells of the machine's load, and is no part of the whole.
+    /// Time spent preempted, if waits are compared. It reflects load and is not in `overall`.
     pub cpu_wait: Option<Change>,
-    /// Every function of either side, by the size of the change in its share.
+    /// All functions of both sides, by descending absolute change in share.
     pub changes: Vec<Change>,
     runs: Runs,
 }
 
-/// The runs of both sides, those before first.
+/// The runs of both sides. The first `before` entries are the "before" side.
 #[derive(Clone)]
 struct Runs {
     before: usize,
-    /// By run: its whole amount, and how many independent samples that is worth.
+    /// Per run: the overall amount, and the effective number of independent samples.
     amounts: Vec<f64>,
     observations: Vec<f64>,
 }
 
 impl Comparison {
-    /// Of one run a side.
     pub fn new(before: &Calls, after: &Calls) -> Self {
         let account = Account::default();
         let run = |calls| Run { calls, account };
@@ -118,7 +114,7 @@ impl Comparison {
             amounts: all.iter().map(|run| amount(run, scale, &all)).collect(),
             observations: all.iter().map(|run| observations(run.calls)).collect(),
         };
-        // By function, its self and its total in each run, as fractions.
+        // Per function: its self and total fractions in each run.
         let mut functions: FxHashMap<_, (&Symbol, Vec<f64>, Vec<f64>)> = FxHashMap::default();
         for (index, Run { calls, .. }) in all.iter().enumerate() {
             let whole = calls.weight().max(1) as f64;
@@ -172,7 +168,7 @@ impl Comparison {
                 .map(|(unsampled, sampled)| part(unsampled / sampled))
                 .collect()
         };
-        // The kernel's count has no sampling error, but a run varies no less than its samples would.
+        // Kernel accounting has no sampling error, but assume that runs vary at least that much.
         self.whole = runs.amount(&of_sampled(|it| 1.0 + it), Z_OF_WHOLE);
         let mut row = runs.amount(&of_sampled(|it| it.max(0.0)), Z_OF_WHOLE);
         row.noise = row.noise.max(self.whole.noise);
@@ -200,7 +196,7 @@ impl Comparison {
         if induced * self.whole.change() > 0.0 {
             self.whole.noise += induced.abs();
         }
-        // It can move any share by as much as it is of the whole.
+        // Induced sleep can shift any share by up to its own share of the overall time.
         let points = 100.0 * induced.abs() / self.whole.before.max(self.whole.after);
         for change in &mut self.changes {
             change.own.noise += points;
@@ -209,8 +205,8 @@ impl Comparison {
         self.cpu_wait = Some(Change::outside_functions(CPU_WAIT, preempted));
     }
 
-    /// Orders the changes by their size in self, then in total. Of a chain of callers that all
-    /// changed alike, the innermost comes first.
+    /// Sorts by absolute change in self, then in total. Among callers that changed equally, the
+    /// innermost comes first.
     pub fn sort(&mut self, basis: Basis) {
         self.changes.sort_by(|a, b| {
             let larger = |a: Shift, b: Shift| b.change().abs().total_cmp(&a.change().abs());
@@ -222,15 +218,15 @@ impl Comparison {
         });
     }
 
-    /// For each box of the flame graph of `shape`, how its total has changed. `runs` are those that
-    /// were compared, those before first.
+    /// Returns the change in total for each flame graph box of `shape`. `runs` are the compared
+    /// runs, with the "before" side first.
     pub fn node_shifts(
         &self,
         runs: &[Run],
         shape: &Calls,
         basis: Basis,
     ) -> FxHashMap<NodeId, Shift> {
-        /// A picture has hundreds of boxes, of which hardly one should be coloured by chance.
+        /// Two-sided p = 0.001, so that among hundreds of boxes hardly one is coloured by chance.
         const Z: f64 = 3.3;
         let boxes = shape.tree.flame_boxes();
         let partners: Vec<_> = runs
@@ -255,7 +251,7 @@ impl Comparison {
         shorten(self.changes.iter_mut().map(|change| &mut change.symbol));
     }
 
-    /// `percent` of the whole before, in the unit of `basis`.
+    /// Converts `percent` of the overall amount before into the unit of `basis`.
     pub fn threshold(&self, basis: Basis, percent: f64) -> f64 {
         match basis {
             Basis::Amount => self.whole.before * percent / 100.0,
@@ -265,13 +261,13 @@ impl Comparison {
 }
 
 impl Runs {
-    /// A function's share of all runs together, as a fraction.
+    /// Returns a function's pooled fraction over all runs.
     fn pooled(&self, fractions: &[f64]) -> f64 {
         let counts = fractions.iter().zip(&self.observations).map(|(a, b)| a * b);
         (counts.sum::<f64>() / self.observations.iter().sum::<f64>()).min(1.0)
     }
 
-    /// The variance of the difference between the two sides' means, given each run's.
+    /// Returns the variance of the difference of the two sides' means, given each run's variance.
     fn variance(&self, of_run: impl Fn(usize) -> f64) -> f64 {
         let sides = [0..self.before, self.before..self.amounts.len()];
         let of_mean = |side: std::ops::Range<usize>| {
@@ -280,7 +276,7 @@ impl Runs {
         sides.into_iter().map(of_mean).sum()
     }
 
-    /// A two-proportion test.
+    /// Runs a two-proportion z-test.
     fn share(&self, fractions: &[f64], z: f64) -> Shift {
         let share = self.pooled(fractions);
         let spread = self.variance(|run| 1.0 / self.observations[run]);
@@ -293,7 +289,7 @@ impl Runs {
         Shift::of_runs(before, after, sampling, z)
     }
 
-    /// A function's samples are taken as a Poisson count.
+    /// Compares amounts, treating a function's sample count as Poisson-distributed.
     fn amount(&self, fractions: &[f64], z: f64) -> Shift {
         let amounts = fractions.iter().zip(&self.amounts).map(|(a, b)| a * b);
         let amounts: Vec<f64> = amounts.collect();
@@ -312,7 +308,7 @@ impl Runs {
     }
 }
 
-/// What all runs can be counted in, if they measure the same thing.
+/// Returns the scale shared by all runs, or `None` if they measure different things.
 fn common_scale(runs: &[Run]) -> Option<Scale> {
     let measures = || runs.iter().map(|run| &run.calls.measure);
     let first = measures().next()?;
@@ -331,37 +327,37 @@ fn common_scale(runs: &[Run]) -> Option<Scale> {
     })
 }
 
-/// A run's whole weight in the scale of all.
+/// Returns a run's overall weight in the common scale.
 fn amount(run: &Run, scale: Option<Scale>, all: &[Run]) -> f64 {
     let is_clock = |run: &Run| run.calls.measure.period_ns.is_some();
     let weight = run.calls.weight() as f64;
     let amount = match (scale, run.calls.measure.period_ns) {
         (Some(Scale::Microseconds), Some(period)) => weight * period as f64 / 1000.0,
-        // Beside a capture, folded text that weighs its samples by their period has to count them.
+        // To compare with a capture, convert period-weighted folded stacks to sample counts.
         (Some(Scale::Samples), _) if all.iter().any(is_clock) => observations(run.calls),
         _ => weight,
     };
-    // A run must not look faster for having lost samples. Those are taken to be like the others.
+    // Scale up for lost samples, assumed to be typical, so that loss does not look like a gain.
     amount * (1.0 + run.account.lost)
 }
 
-/// Some formats do not tell JIT code or remarks from other code.
+/// Matches by name and kernel flag only: some formats do not mark JIT code or placeholders.
 fn key(symbol: &Symbol) -> (&str, bool) {
     (&symbol.name, symbol.kind == Kind::Kernel)
 }
 
-/// How many independent samples a profile is worth.
+/// Returns the effective number of independent samples in a profile.
 fn observations(calls: &Calls) -> f64 {
     let count = match calls.measure.unit {
         Unit::Samples => calls.weight() / common_period(calls),
         Unit::Events => calls.samples,
-        // Waits are measured, not sampled, but they vary from run to run as if they were.
+        // Waits are measured exactly, but vary between runs as if they were sampled.
         Unit::Microseconds => calls.weight() / calls.measure.coarsest_step().max(1000),
     };
     count.max(1) as f64
 }
 
-/// Folded text made from perf weighs each sample by its period, such as 250,000 ns.
+/// Detects period weighting (such as 250,000 ns in perf's folded stacks) from the weights' GCD.
 fn common_period(calls: &Calls) -> u64 {
     let weights = calls.tree.ids().map(|id| calls.tree[id].own);
     let (mut divisor, mut stacks) = (0, 0);
@@ -371,7 +367,7 @@ fn common_period(calls: &Calls) -> u64 {
         }
         stacks += 1;
     }
-    // Few stacks, or a small divisor, may be chance.
+    // With few stacks or a small GCD, a common divisor may be a coincidence.
     if stacks >= 10 && divisor >= 10_000 {
         divisor
     } else {
@@ -379,7 +375,7 @@ fn common_period(calls: &Calls) -> u64 {
     }
 }
 
-/// The only root of each tree, where these differ in name alone: one program, built twice.
+/// Returns each tree's only root if their names differ, as for two builds of one program.
 fn renamed_roots(before: &Calls, after: &Calls) -> Option<[NodeId; 2]> {
     let only_root = |calls: &Calls| {
         let mut roots = calls.tree.children(ROOT);
@@ -389,7 +385,7 @@ fn renamed_roots(before: &Calls, after: &Calls) -> Option<[NodeId; 2]> {
     (before.symbol_at(old).name != after.symbol_at(new).name).then_some([old, new])
 }
 
-/// Names that may be a program's and no function's, since folded text does not tell them apart.
+/// Returns names that may be process names, which folded stacks do not distinguish from functions.
 fn program_names(sides: [&Calls; 2]) -> FxHashSet<(&str, bool)> {
     let renamed = renamed_roots(sides[0], sides[1]);
     let is_process = |symbol: &&Symbol| symbol.kind == Kind::Process;
@@ -403,8 +399,8 @@ fn program_names(sides: [&Calls; 2]) -> FxHashSet<(&str, bool)> {
     names
 }
 
-/// For each of `nodes` of `after`, the node of `before` with the same names on its stack, if there
-/// is one. `nodes` starts with the root, and has parents before their children.
+/// Maps each of `nodes` in `after` to the node in `before` with the same path of names, if any.
+/// `nodes` must start with the root and list parents before children.
 fn match_nodes(before: &Calls, after: &Calls, nodes: &[NodeId]) -> FxHashMap<NodeId, NodeId> {
     fn edge(calls: &Calls, parent: NodeId, node: NodeId) -> (NodeId, (&str, bool), bool) {
         (
@@ -437,7 +433,7 @@ mod tests {
     use crate::analysis::{Filter, Grouping, Selection};
     use crate::formats::folded;
 
-    /// 5,000 samples of a program with 200 functions, of which `hot` has the given share.
+    /// Simulates 5,000 samples over 200 functions, where `f0` has the share `hot`.
     fn run(seed: u64, hot: f64) -> Calls {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut counts = [0; 200];
@@ -466,7 +462,7 @@ mod tests {
         assert!((0..300).filter(alarm).count() <= 6);
     }
 
-    /// A program whose `load` takes `load` samples, give or take a tenth from run to run.
+    /// Simulates a program whose `load` function has `load` samples, ±10% between runs.
     fn memory_bound(seed: u64, load: f64) -> Calls {
         let mut random = fastrand::Rng::with_seed(seed);
         let normal: f64 = (0..12).map(|_| random.f64() - 0.5).sum();

@@ -1,4 +1,4 @@
-//! Picks the nodes of a call tree that a flame graph draws, so that its size is bounded.
+//! Selects the call tree nodes that a flame graph draws, to bound its size.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -7,24 +7,23 @@ use rustc_hash::FxHashSet;
 
 use super::{NodeId, ROOT, Tree};
 
-/// Boxes narrower than one part in this many are left out: a tenth of a pixel, until zoomed.
+/// Boxes narrower than 1/N of the root are omitted. That is a tenth of a pixel when not zoomed.
 const RESOLUTION: u64 = 10_000;
 /// Deep, varied stacks can have millions of boxes above that width. This many are 8 MB of SVG.
 const MAX_BOXES: usize = 50_000;
 
-/// The nodes that a flame graph leaves out.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Omitted {
     pub count: usize,
-    /// The total of the widest, in percent of the root's.
+    /// The total of the widest omitted node, in percent of the root's total.
     pub widest_percent: f64,
-    /// Whether some were wide enough to draw, but there was no room for them.
+    /// Whether nodes that were wide enough to draw were omitted because of [`MAX_BOXES`].
     pub is_for_size: bool,
 }
 
 impl Tree {
-    /// The nodes to draw: the widest first, and at equal width the shallowest. A parent so comes
-    /// before its children, and every prefix of the list is a tree.
+    /// Returns the nodes to draw, widest first and then shallowest first. Parents therefore precede
+    /// their children, and every prefix of the list is a tree.
     pub fn flame_boxes(&self) -> Vec<NodeId> {
         let floor = self.narrowest_box();
         let mut candidates = BinaryHeap::from([(self[ROOT].total, Reverse((0u32, ROOT)))]);
@@ -39,7 +38,6 @@ impl Tree {
         boxes
     }
 
-    /// What is missing from a flame graph of `boxes`, if anything is.
     pub fn omitted_from(&self, boxes: &FxHashSet<NodeId>) -> Option<Omitted> {
         let children = boxes.iter().flat_map(|&node| self.children(node));
         let missing = children.filter(|child| !boxes.contains(child));
@@ -64,7 +62,7 @@ mod tests {
     use super::*;
     use crate::analysis::Call;
 
-    /// A tree of chains, each given by its length and weight.
+    /// Builds a tree of linear call chains, each given as (length, weight).
     fn chains(chains: &[(usize, u64)]) -> Tree {
         let mut tree = Tree::new(0);
         for (symbol, &(length, weight)) in (1..).zip(chains) {

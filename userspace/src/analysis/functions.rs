@@ -1,4 +1,4 @@
-//! Self and total by function, and the callers of one function.
+//! Computes self and total weight per function, and a function's callers, from the call tree.
 
 use std::cmp::Reverse;
 
@@ -6,11 +6,11 @@ use rustc_hash::FxHashMap;
 
 use super::{Calls, Kind, NodeId, ROOT, Step, SymbolId};
 
-/// The weight that went to a symbol, or to a function through one caller.
+/// The weight of a function, or the part of it attributed to one caller.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cost {
     pub symbol: SymbolId,
-    /// "Self", which Rust keeps for itself.
+    /// Self weight (`self` is a keyword).
     pub own: u64,
     pub total: u64,
 }
@@ -18,20 +18,19 @@ pub struct Cost {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FunctionCost {
     pub symbol: SymbolId,
-    /// A wait counts for the innermost user function, since the scheduler's frames say nothing.
+    /// Self weight. Waits count for the innermost user function, not for scheduler frames.
     pub own: u64,
     pub total: u64,
-    /// The parts of `own` that were spent off the CPU.
+    /// The off-CPU parts of `own`.
     pub sleeping: u64,
     pub preempted: u64,
-    /// Read from disk by this function, or from this file.
+    /// Bytes read from disk by this function, or from this file.
     pub bytes: u64,
 }
 
 impl Calls {
-    /// Every symbol on a selected stack, by self and then total, largest first.
-    ///
-    /// Processes and the root are among them; [`Self::functions`] leaves those out.
+    /// Returns the cost of every symbol on a selected stack, by descending self, then total. Unlike
+    /// [`Self::functions`], this includes processes and the root.
     pub fn costs(&self) -> Vec<FunctionCost> {
         let empty = |symbol| FunctionCost {
             symbol,
@@ -69,10 +68,10 @@ impl Calls {
         costs
     }
 
-    /// Self and total of each function, hottest first. The selves add up to [`Self::weight`].
+    /// Returns the cost of each function, hottest first. Self weights sum to [`Self::weight`].
     pub fn functions(&self) -> Vec<FunctionCost> {
         let mut costs = self.costs();
-        // A process has self weight only from samples with no frames at all.
+        // A process has self weight only from samples with an empty stack.
         costs.retain(|cost| {
             let kind = self.symbol(cost.symbol).kind;
             cost.own > 0 || !matches!(kind, Kind::Everything | Kind::Process)
@@ -80,9 +79,9 @@ impl Calls {
         costs
     }
 
-    /// Who calls `symbol` directly, with the part of its self and total that each accounts for.
+    /// Returns the direct callers of `symbol`, each with its part of the symbol's self and total.
     pub fn callers(&self, symbol: SymbolId) -> Vec<Cost> {
-        // With each cost goes the number of such calls on the current path; only the first counts.
+        // The `u32` counts the caller's calls on the current path. Only the outermost counts.
         let mut callers: FxHashMap<SymbolId, (Cost, u32)> = FxHashMap::default();
         let caller_of = |id: NodeId| {
             let node = &self.tree[id];
@@ -118,7 +117,7 @@ impl Calls {
         costs
     }
 
-    /// The node that gets the self weight of the stacks that end at `leaf`.
+    /// Returns the node that receives the self weight of the stacks ending at `leaf`.
     fn charged(&self, leaf: NodeId) -> NodeId {
         if !self.symbol_at(leaf).kind.is_wait() {
             return leaf;

@@ -1,6 +1,5 @@
-//! Breaks a selection down by something other than the function: process, thread, library and so on.
-//!
-//! Each sample counts for one group, so the groups add up to the selection.
+//! Implements `--by`: breaks a selection down by process, thread, library and so on. Each sample
+//! belongs to exactly one group, so the groups sum to the selection.
 
 use std::cmp::Reverse;
 
@@ -12,12 +11,12 @@ use crate::profile::{
     UNKNOWN, labels_as_text,
 };
 
-/// The group of the samples that are in no unit or container, or lack a label.
+/// The group for samples with no unit, container or label.
 const NONE: &str = "[none]";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum By {
-    /// With its command line, and when it ran
+    /// The process, with its command line and its start and end times
     Process,
     Thread,
     /// The program, library or kernel module that a sample was taken in
@@ -31,26 +30,25 @@ pub enum By {
     /// The container's id
     Container,
     Host,
-    /// The agent's labels: all of them, or with label=KEY one
+    /// The agent's labels: all together, or a single one with label=KEY
     Label,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Group<'a> {
-    /// Of a process, its command line if that is known.
+    /// For a process, its command line if known.
     pub name: Name,
     pub weight: u64,
     pub samples: u64,
-    /// The function with the most self weight in the group, and that weight.
+    /// The function with the highest self weight in the group, and that weight.
     pub hottest: Option<(FunctionId, u64)>,
-    /// For a process or a thread: the process's id and name, and its entry if it has one.
+    /// The process fields are set only when grouping by process or thread.
     pub pid: Option<u32>,
     pub process_name: Option<Name>,
     pub process: Option<&'a Process>,
     pub tid: Option<u32>,
 }
 
-/// What the samples of one group have in common.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Key {
     Process(u32, Result<ProcessId, Name>),
@@ -59,9 +57,9 @@ enum Key {
     Named(Name),
 }
 
-/// The groups, heaviest first. `label` narrows [`By::Label`] to that key.
+/// Returns the groups, heaviest first. `label` restricts [`By::Label`] to that key.
 pub fn groups<'a>(selection: &Selection<'a>, by: By, label: Option<&str>) -> Vec<Group<'a>> {
-    // Merging first leaves the slower work to be done once for each distinct stack.
+    // Merge samples first, so that the slower work runs once per distinct stack.
     let mut merged: FxHashMap<(u32, StackId), (&Sample, u64, u64)> = FxHashMap::default();
     for (sample, weight) in selection.samples() {
         let owner = match by {
@@ -97,7 +95,7 @@ pub fn groups<'a>(selection: &Selection<'a>, by: By, label: Option<&str>) -> Vec
     groups.into_iter().map(finish).collect()
 }
 
-/// Like [`groups`] for processes or threads, at less cost and with no counts or hottest functions.
+/// A cheaper [`groups`] for processes or threads that omits sample counts and hottest functions.
 pub fn busiest<'a>(selection: &Selection<'a>, by: By) -> Vec<Group<'a>> {
     let mut threads: Vec<Option<(&Sample, u64)>> = vec![None; selection.profile.threads.len()];
     for (sample, weight) in selection.samples() {
@@ -126,10 +124,10 @@ fn key(
     let or = |name: &str, otherwise| {
         Key::Named(Name::new(if name.is_empty() { otherwise } else { name }))
     };
-    // Without its cgroup, nothing says that a process is in no unit or container.
+    // If the cgroup is unknown, so are the unit and the container.
     let outside = if of.cgroup.is_empty() { UNKNOWN } else { NONE };
     match by {
-        // With no entry, the name is all that tells a process from itself before `exec`.
+        // Without a process record, only the comm distinguishes before and after `exec`.
         By::Process => Key::Process(
             thread.pid,
             thread.process_id.ok_or_else(|| thread.process.clone()),
@@ -159,7 +157,7 @@ fn library(profile: &Profile, frame: &Frame) -> Name {
     let file = &profile.files[function.file];
     match file.kind {
         FileKind::Kernel if file.path.as_os_str().is_empty() => Name::new(KERNEL),
-        // Every process has a map of its own, which would make a row of each.
+        // Each process has its own perf map. Merge them into one row.
         FileKind::Jit => Name::new("[generated code]"),
         _ => file.name(),
     }
@@ -183,7 +181,7 @@ fn source(profile: &Profile, frame: &Frame) -> Name {
     }
 }
 
-/// The group of `key`, which `sample` is in, with no weight yet.
+/// Returns the empty group for `key`, taking its process details from `sample`.
 fn describe<'a>(profile: &'a Profile, key: &Key, sample: &Sample) -> Group<'a> {
     let thread = &profile.threads[sample.thread];
     let process = thread.process_id.map(|id| &profile.processes[id]);

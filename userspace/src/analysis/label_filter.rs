@@ -1,18 +1,18 @@
-//! Picks samples by where they ran: host, cgroup, unit, container and the user's labels.
+//! Filters samples by host, cgroup, systemd unit, container and user-defined labels.
 
 use crate::profile::{Name, ThreadLabels};
 
-/// A sample has to match one entry of each list that is not empty.
+/// A sample must match one entry of every non-empty list.
 #[derive(Clone, Debug, Default)]
 pub struct LabelFilter {
     pub hosts: Vec<String>,
-    /// Each stands for the cgroups below it too.
+    /// A cgroup also matches its descendants.
     pub cgroups: Vec<String>,
-    /// `.service` may be left out.
+    /// The `.service` suffix is optional.
     pub units: Vec<String>,
-    /// Ids, or their beginnings.
+    /// Container ids or id prefixes.
     pub containers: Vec<String>,
-    /// Keys and values. Each key is a list of its own.
+    /// Key-value pairs. Values of the same key are ORed, and different keys are ANDed.
     pub labels: Vec<(Name, Name)>,
 }
 

@@ -1,4 +1,4 @@
-//! Where inside a function its weight lies: by source line, or by address where lines are unknown.
+//! Breaks a function's weight down by source line, or by address if there is no line information.
 
 use rustc_hash::FxHashMap;
 
@@ -8,9 +8,8 @@ use crate::profile::{Frame, FunctionId, Location, LocationId, Name, StackId};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Place {
-    /// A source file and a line in it.
     Line(Name, u32),
-    /// An address in the function's file, as a disassembler shows it; 0 in a profile that holds only names.
+    /// An ELF virtual address, as a disassembler shows it. 0 if the profile has no addresses.
     Offset(u64),
 }
 
@@ -18,11 +17,10 @@ pub enum Place {
 pub struct PlaceCost {
     pub place: Place,
     pub own: u64,
-    /// With what the place calls.
     pub total: u64,
 }
 
-/// The places of `function` that the selected stacks pass through, in the order of the source.
+/// Returns the cost of each sampled position in `function`, in source order.
 pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PlaceCost> {
     let profile = selection.profile;
     let is_wanted = |frame: &Frame| frame.function == function;
@@ -38,7 +36,7 @@ pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PlaceCost> 
         }
     };
 
-    // With self and total goes the last stack counted, so that recursion counts once.
+    // Values are (self, total, last stack counted), so that recursion counts once.
     let mut costs: FxHashMap<Place, (u64, u64, Option<StackId>)> = FxHashMap::default();
     for (stack, weight) in selection.stack_weights() {
         for location in profile.walk(stack).filter(|&id| holds[id.index()]) {

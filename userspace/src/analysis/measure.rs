@@ -1,4 +1,4 @@
-//! Which of a profile's events a view shows, and in what unit.
+//! Selects which of a profile's events (such as `cpu` or `cycles`) a view shows, and in what unit.
 
 use anyhow::{Result, bail};
 
@@ -6,19 +6,19 @@ use crate::profile::{Info, Name, Profile, Sample, Unit};
 
 pub const WALL: &str = "wall";
 
-/// One event, or `wall`: `cpu` and `off-cpu` together, in microseconds.
+/// A single event, or `wall`: the sum of `cpu` and `off-cpu`, in microseconds.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Measure {
     pub name: Name,
     pub unit: Unit,
-    /// The CPU time that a weight of one stands for, if the event is a clock.
+    /// The CPU time per unit of weight, if the event is a clock.
     pub period_ns: Option<u64>,
-    /// By event, what its weights are multiplied by; zero leaves the event out.
+    /// The weight multiplier of each event. Zero excludes the event.
     factors: Vec<u64>,
 }
 
 impl Measure {
-    /// All that a profile offers, in the order in which they are tried for the default.
+    /// Returns all measures of a profile, in order of preference for the default.
     pub fn all(info: &Info) -> Vec<Self> {
         Self::wall(info)
             .into_iter()
@@ -26,7 +26,6 @@ impl Measure {
             .collect()
     }
 
-    /// One for each event.
     pub fn of_events(info: &Info) -> impl Iterator<Item = Self> {
         info.events.iter().enumerate().map(|(index, event)| Self {
             name: event.name.clone(),
@@ -50,7 +49,7 @@ impl Measure {
         })
     }
 
-    /// The measure of that name, or else the first that has samples. `cycles` also finds `cycles:pp`.
+    /// Finds a measure by name (`cycles` matches `cycles:pp`). Defaults to the first with samples.
     pub fn pick(profile: &Profile, name: Option<&str>) -> Result<Self> {
         let mut all = Self::all(&profile.info);
         let has_samples = |measure: &Self| {
@@ -78,12 +77,12 @@ impl Measure {
         Ok(all.swap_remove(index))
     }
 
-    /// The most that one sample of a clock weighs.
+    /// Returns the largest weight of a single clock sample.
     pub(super) fn coarsest_step(&self) -> u64 {
         self.factors.iter().copied().max().unwrap_or(1)
     }
 
-    /// What the sample weighs in this measure, unless it is of another event.
+    /// Returns the sample's weight in this measure, or `None` if its event is excluded.
     pub fn weigh(&self, sample: &Sample) -> Option<u64> {
         let factor = *self.factors.get(usize::from(sample.event))?;
         (factor != 0).then(|| sample.weight.saturating_mul(factor))

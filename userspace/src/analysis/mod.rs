@@ -1,10 +1,10 @@
-//! Turns a profile into the numbers that views show; nothing here prints.
+//! Computes the statistics that the reports and views show. This module prints nothing.
 //!
-//! A [`Filter`] applied to a profile gives a [`Selection`] of its samples. [`Calls`] merges those
-//! into one tree of functions, from which self and total, callers and descendants all follow.
+//! Applying a [`Filter`] to a profile yields a [`Selection`] of its samples. [`Calls`] merges them
+//! into one call tree, from which self and total weights, callers and descendants are derived.
 //!
-//! *Self* is the weight of the samples taken in a function, *total* that of the samples with the
-//! function anywhere on their stack. A recursive function counts once in its total.
+//! *Self* (`own` in code) is the weight of the samples taken in a function, *total* that of the
+//! samples with the function anywhere on their stack. Recursion counts once towards total.
 
 mod annotation;
 mod brackets;

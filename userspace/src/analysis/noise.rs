@@ -1,28 +1,27 @@
-//! How far a figure can differ between two sets of runs by chance.
+//! Computes the margin of error ("noise") of the difference between two sets of runs.
 //!
-//! Sampling gives a variance that can be worked out. Several runs a side also show what else varies,
-//! such as the speed of memory. That excess is only an estimate, so it is judged by Student's t.
+//! Sampling variance is known analytically. Several runs per side also reveal run-to-run variance,
+//! from memory speed for example. That excess is only estimated, so it uses Student's t, not z.
 
 use std::f64::consts::FRAC_2_PI;
 
-/// A figure before and after: the mean of each side's runs.
+/// A measurement before and after, each the mean of that side's runs.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Shift {
     pub before: f64,
     pub after: f64,
-    /// The largest change that noise explains.
+    /// The margin of error of the change: the half-width of its confidence interval.
     pub noise: f64,
 }
 
-/// What is known of the error that sampling puts into a change.
 pub struct Sampling {
     pub variance: f64,
-    /// Half of what one sample weighs on each side, since counts are whole numbers.
+    /// Continuity correction: half the weight of one sample on each side.
     pub rounding: f64,
 }
 
 impl Shift {
-    /// From each run's figure. `z` is how many standard deviations noise may reach.
+    /// Takes one measurement per run. `z` is the critical value, in standard errors.
     pub(super) fn of_runs(before: &[f64], after: &[f64], sampling: Sampling, z: f64) -> Self {
         let mut variance = z * z * sampling.variance;
         let freedom = (before.len() + after.len() - 2) as f64;
@@ -42,12 +41,10 @@ impl Shift {
         self.after - self.before
     }
 
-    /// `amount` in percent of the figure before.
     pub fn percent(&self, amount: f64) -> f64 {
         100.0 * amount / self.before
     }
 
-    /// Whether the change is beyond noise, and of at least `least`.
     pub fn is_real(&self, least: f64) -> bool {
         self.change().abs() > self.noise && self.change().abs() >= least
     }
@@ -62,15 +59,15 @@ fn squared_deviations(values: &[f64]) -> f64 {
     values.iter().map(|value| (value - mean).powi(2)).sum()
 }
 
-/// The z for which P(|Z| > z) is `chance`, which must be small.
+/// Returns the z for which P(|Z| > z) = `alpha`. Valid only for small `alpha`.
 pub(super) fn deviations(chance: f64) -> f64 {
-    // Out here that tail is just under sqrt(2/pi) exp(-z^2/2) / z.
+    // For large z, the tail probability is just under sqrt(2/pi) exp(-z^2/2) / z.
     let chance = chance.max(1e-15);
     let step = |z: f64, _| (2.0 * (FRAC_2_PI.sqrt() / (chance * z)).ln()).sqrt();
     (0..5).fold(3.0, step)
 }
 
-/// The t that is exceeded as rarely as `z` is, by Wallace's approximation. It errs on the high side.
+/// Returns the t with the same tail probability as `z`, by Wallace's approximation (errs high).
 fn student(z: f64, freedom: f64) -> f64 {
     let scaled = z * (8.0 * freedom + 3.0) / (8.0 * freedom + 1.0);
     (freedom * (scaled * scaled / freedom).exp_m1()).sqrt()

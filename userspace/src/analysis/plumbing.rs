@@ -1,18 +1,18 @@
-//! Tells a Python interpreter's plumbing from the native code that does real work.
+//! Identifies CPython's runtime-internal frames, so that reports can hide them.
 //!
-//! Plumbing is what a line of Python compiles to: calls, operators, attributes, allocation, and the
-//! eval loop itself. Its time is the Python function's own. Built-in functions and methods, the
-//! collector, the compiler, and all code outside the interpreter's file are work, and stay.
+//! Internal frames execute bytecode: the eval loop, calls, operators, attribute access and
+//! allocation. Their time becomes the Python function's self time. Built-in functions and methods,
+//! the garbage collector, the compiler and all code outside the interpreter's binary stay visible.
 
 use crate::profile::{Function, Profile, python};
 
-/// How the names of plumbing begin. A program that embeds Python has its own functions in the same
-/// file, so this lists what goes and not what stays.
+/// Name prefixes of internal functions. This lists what to hide, not what to keep, because a
+/// program that embeds Python has its own functions in the same binary.
 #[rustfmt::skip]
 const PLUMBING: &[&str] = &[
-    // The C API, which the eval loop uses too.
+    // The C API, which the eval loop also uses.
     "Py", "_Py", "_TAIL_CALL_", "py_trampoline_", "__tls_get_addr",
-    // From `main` to the first frame, and from an `import` to the module's.
+    // From `main` to the first Python frame, and from an `import` to the module's frame.
     "pymain_", "pyrun_", "run_mod", "run_eval_code_obj", "builtin_exec", "builtin_eval",
     "builtin___import__", "builtin___build_class__", "import_find_and_load", "thread_run",
     "pythread_wrapper",
@@ -43,7 +43,7 @@ const PLUMBING: &[&str] = &[
     "gc_alloc", "get_state", "_get_running_loop",
 ];
 
-/// The parts of the C API that are work in their own right.
+/// Exceptions to [`INTERNAL`]: C API functions that do substantial work themselves.
 const WORK: &[&str] = &[
     "Py_Initialize",
     "Py_Finalize",
@@ -63,20 +63,20 @@ fn is_plumbing(name: &str) -> bool {
     begins(PLUMBING) && !begins(WORK)
 }
 
-/// By function, whether it is the plumbing of an interpreter whose Python frames the profile has.
+/// Returns, per function, whether it is internal to an interpreter that has Python frames.
 pub fn python_plumbing(profile: &Profile) -> Vec<bool> {
     let mut interpreters = python::interpreters(profile);
     interpreters.retain(|interpreter| interpreter.has_python_frames);
     let is_folded = |function: &Function| {
         if !interpreters.iter().any(|it| it.file == function.file) {
-            // A shared libpython finds its thread state through the dynamic linker.
+            // A shared libpython accesses its thread state through the dynamic linker's TLS lookup.
             return !interpreters.is_empty() && &*function.name == "__tls_get_addr";
         }
         if function.named {
             return is_plumbing(&function.name);
         }
-        // An address says less than the Python function above it, unless it may be of a program
-        // that embeds Python.
+        // Hide unsymbolized addresses too, since the calling Python function is more useful, unless
+        // the binary may be a program that embeds Python.
         let file = profile.files[function.file].short_name();
         file.starts_with("python") || file.starts_with("libpython")
     };
@@ -88,7 +88,7 @@ mod tests {
     use super::*;
     use crate::profile::{Builder, EMPTY_STACK, File, FileKind, Name};
 
-    /// What is left of one stack. A name with `+` is a placeholder, and one with `(` is Python's.
+    /// Returns the visible frames. A name with `+` is unsymbolized, and one with `(` is Python.
     fn shown(interpreter: &str, stack: &[&str]) -> Vec<String> {
         let mut builder = Builder::default();
         let mut parent = EMPTY_STACK;

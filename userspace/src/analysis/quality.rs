@@ -1,4 +1,4 @@
-//! How far a profile can be trusted: how many stacks are whole and how many leaves have names.
+//! Measures a profile's quality: the shares of complete stacks and of symbolized leaf frames.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -11,7 +11,7 @@ use crate::profile::{
     FileId, FileKind, Function, LocationId, Profile, StackEnd, StackId, ThreadId,
 };
 
-/// Functions that only the start of a process or a thread calls.
+/// Functions found only at the root of a process's or thread's stack.
 const ENTRY_POINTS: [&str; 9] = [
     "main",
     "start",
@@ -24,10 +24,9 @@ const ENTRY_POINTS: [&str; 9] = [
     "runtime.main",
 ];
 
-/// The formats that may hold any language's stacks, which need not start in [`ENTRY_POINTS`].
+/// Formats that may hold stacks of any language, which need not start in [`ENTRY_POINTS`].
 const LANGUAGE_NEUTRAL: [&str; 2] = ["pprof", "folded"];
 
-/// The functions to which a signal's handler returns.
 const SIGNAL_TRAMPOLINES: [&str; 4] = [
     "__restore_rt",
     "__restore",
@@ -35,18 +34,18 @@ const SIGNAL_TRAMPOLINES: [&str; 4] = [
     "__kernel_sigreturn",
 ];
 
-/// A reason for which some samples say less than they should.
+/// The reason why a sample is unsymbolized or truncated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Gap {
-    /// The leaf is in this file, and has no name.
+    /// The leaf frame is in this file and is unsymbolized.
     Unnamed(FileId),
-    /// The stack stops short in this file.
+    /// The stack is truncated, in this file if known.
     Cut(StackEnd, Option<FileId>),
-    /// The stack stops where a signal came, whose handler ran on a stack of its own.
+    /// The stack is truncated at a signal frame, because the handler ran on a `sigaltstack`.
     SignalStack,
 }
 
-/// All figures are numbers of samples.
+/// All counts are numbers of samples.
 #[derive(Clone, Debug, Default)]
 pub struct Quality {
     pub samples: u64,
@@ -89,7 +88,7 @@ impl Quality {
             let whole = match sample.end {
                 StackEnd::NoUserStack => continue,
                 StackEnd::Unknown if in_kernel(first) => continue,
-                // In folded text a kernel thread's name comes before its frames.
+                // In folded stacks, a kernel thread's comm precedes its frames.
                 StackEnd::Unknown if is_nameless_process(profile, sample.thread, second) => {
                     continue;
                 }
@@ -125,7 +124,7 @@ impl Quality {
         quality
     }
 
-    /// The share of whole stacks among the samples that have a user stack, if any do.
+    /// Returns the share of complete stacks among the samples with a user stack, if there are any.
     pub fn whole_stacks(&self) -> Option<f64> {
         (self.with_user_stack > 0).then(|| self.whole as f64 / self.with_user_stack as f64)
     }
@@ -135,11 +134,11 @@ impl Quality {
     }
 }
 
-/// The gap of a stack that is not whole, by its two outermost functions.
+/// Classifies a truncated stack by its two outermost functions.
 fn cut(profile: &Profile, end: StackEnd, first: &Function, second: Option<&Function>) -> Gap {
     let outermost = || [Some(first), second].into_iter().flatten();
     let is_trampoline = |function: &Function| SIGNAL_TRAMPOLINES.contains(&&*function.name);
-    // The copy held the signal's frame, with the interrupted instruction, but nothing beyond it.
+    // The stack dump held the signal frame and the interrupted PC, but not the interrupted stack.
     if matches!(end, StackEnd::Broken | StackEnd::PastWindow) && outermost().any(is_trampoline) {
         return Gap::SignalStack;
     }
@@ -153,7 +152,7 @@ fn cut(profile: &Profile, end: StackEnd, first: &Function, second: Option<&Funct
     }
 }
 
-/// For each stack, the stack of its two outermost locations.
+/// Maps each stack to its prefix of two outermost locations.
 fn outer_ends(profile: &Profile) -> Vec<StackId> {
     let mut ends: Vec<StackId> = Vec::with_capacity(profile.stacks.len());
     for (id, node) in (0..).map(StackId).zip(&profile.stacks) {
@@ -164,13 +163,13 @@ fn outer_ends(profile: &Profile) -> Vec<StackId> {
     ends
 }
 
-/// The function that holds a location's instruction.
+/// Returns the non-inlined function that contains a location.
 fn holder(profile: &Profile, location: LocationId) -> Option<&Function> {
     let frame = profile.locations[location].frames.first()?;
     Some(&profile.functions[frame.function])
 }
 
-/// The function that a stack's innermost instruction is in.
+/// Returns the non-inlined function at the leaf of a stack, skipping wait pseudo-frames.
 pub fn leaf(profile: &Profile, stack: StackId) -> Option<&Function> {
     (profile.walk(stack).filter_map(|id| holder(profile, id)))
         .find(|function| !Kind::of(profile, function).is_wait())
@@ -181,21 +180,21 @@ fn is_nameless_process(profile: &Profile, thread: ThreadId, second: Option<&Func
         && second.is_some_and(|function| Kind::of(profile, function) == Kind::Kernel)
 }
 
-/// Judges a stack by its two outermost functions, where the unwinder could not tell.
+/// Guesses from its two outermost functions whether a stack is complete, if that is unknown.
 fn looks_whole(profile: &Profile, first: &Function, second: Option<&Function>) -> bool {
     let in_libc = |function: &Function| {
         let path = &profile.files[function.file].path;
         let name = path.file_name().and_then(|name| name.to_str());
         name.is_some_and(|name| name.starts_with("libc.so") || name.starts_with("libc-"))
     };
-    // In a stripped libc, the function that calls `main` or a thread's function has no name.
+    // In a stripped libc, the caller of `main` or of a thread's start routine is unsymbolized.
     is_entry_point(&first.name)
         || second.is_some_and(|second| {
             is_entry_point(&second.name) || !first.named && in_libc(first) && !in_libc(second)
         })
 }
 
-/// Knows glibc's aliases, such as `__GI___clone3` and `__libc_start_main_impl`.
+/// Also matches glibc's aliases, such as `__GI___clone3` and `__libc_start_main_impl`.
 fn is_entry_point(name: &str) -> bool {
     let bare = name.split('@').next().unwrap_or(name);
     let bare = bare.trim_start_matches("__GI_").trim_start_matches('_');

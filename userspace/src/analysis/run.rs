@@ -1,4 +1,4 @@
-//! One recording of a comparison, and the time in it that no function's samples stand for.
+//! One recording in a comparison, with the time that is not attributed to any function.
 
 use rustc_hash::FxHashMap;
 
@@ -7,7 +7,7 @@ use crate::profile::ThreadId;
 
 #[derive(Clone, Copy)]
 pub struct Run<'a> {
-    /// Grouped by name, since two builds may differ in all else.
+    /// Grouped by name, since nothing else is stable between two builds.
     pub calls: &'a Calls,
     pub account: Account,
 }
@@ -15,19 +15,19 @@ pub struct Run<'a> {
 /// Times are in microseconds.
 #[derive(Clone, Copy, Default)]
 pub struct Account {
-    /// The samples that were lost, as a fraction of those that were kept.
+    /// The ratio of lost samples to recorded samples.
     pub lost: f64,
-    /// The kernel's count of CPU time, less what samples and losses stand for; below 0 by chance.
-    /// `None` without that count, or if a filter has left out samples.
+    /// CPU time as the kernel accounts it, minus sampled and lost time. Sampling error can make it
+    /// negative. `None` if there is no accounting, or if a filter excluded samples.
     pub unsampled: Option<f64>,
-    /// The time for which threads were preempted, if waits are measured. It is not in the calls.
+    /// Time spent preempted, if waits were recorded. It is excluded from the call tree.
     pub preempted: Option<f64>,
-    /// The most sleep that this can have caused, in threads that waited for a preempted one.
+    /// An upper bound on the time that threads slept waiting for a preempted thread.
     pub induced_sleep: f64,
 }
 
 impl Account {
-    /// With the calls that go with it.
+    /// Returns the call tree without preemptions, and the matching accounting.
     pub fn of(selection: &Selection) -> (Calls, Self) {
         let profile = selection.profile;
         let (measure, usage) = (&selection.measure, &profile.info.usage);
@@ -53,7 +53,7 @@ impl Account {
     }
 }
 
-/// Each thread may have slept for as long as the others were preempted, unless it waited for a timer.
+/// Bounds each thread's induced sleep by the other threads' preempted time. Ignores timer sleeps.
 fn induced_sleep(selection: &Selection) -> f64 {
     let profile = selection.profile;
     let mut threads: FxHashMap<ThreadId, (f64, f64)> = FxHashMap::default();

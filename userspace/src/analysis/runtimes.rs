@@ -1,4 +1,4 @@
-//! Which runtime generated the code of a profile, and how much of that code lacks names.
+//! Detects which runtime produced a profile's JIT code, and how much of that code is unsymbolized.
 
 use std::collections::BTreeMap;
 
@@ -15,22 +15,22 @@ pub enum Runtime {
     Unknown,
 }
 
-/// How a runtime is known: by the name of a process or of a file. After a dot anything may follow.
+/// Process or file names that identify a runtime. A name that ends in a dot is a prefix.
 const SIGNS: [(Runtime, &[&str]); 3] = [
     (Runtime::Jvm, &["java", "libjvm."]),
     (Runtime::Node, &["node", "libnode."]),
     (Runtime::DotNet, &["dotnet", "libcoreclr."]),
 ];
 
-// What a stack holds, as bits. The lower ones are by `SIGNS`.
+// Per-stack flags. Bit `i` of the low bits represents `SIGNATURES[i]`.
 const NAMED: u8 = 0x40;
 const UNNAMED: u8 = 0x80;
 
-/// Numbers of samples, by what their stacks hold.
+/// Counts of the samples with JIT frames on their stack.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct GeneratedCode {
     pub named: u64,
-    /// Generated code, and none that has a name.
+    /// Samples in which no JIT frame is symbolized.
     pub unnamed: u64,
 }
 
@@ -42,7 +42,6 @@ fn signs_in(name: &str) -> u8 {
     bits.enumerate().map(|(index, bit)| bit << index).sum()
 }
 
-/// By stack.
 fn mark_stacks(profile: &Profile) -> Vec<u8> {
     let files: Vec<u8> = profile
         .files
@@ -71,7 +70,7 @@ pub fn generated_code(selection: &Selection) -> BTreeMap<Runtime, GeneratedCode>
     }
     let marks = mark_stacks(profile);
     let marks_of = |stack: StackId| *marks.get(stack.index()).unwrap_or(&0);
-    // A stack that stops in generated code does not reach the runtime, but the process's others do.
+    // A stack truncated in JIT code has no runtime frames, so detect the runtime per process.
     let mut processes: FxHashMap<u32, u8> = FxHashMap::default();
     for thread in &profile.threads {
         *processes.entry(thread.pid).or_default() |= signs_in(&thread.process);

@@ -1,4 +1,4 @@
-//! The filters that all views share, and the samples that pass them.
+//! Defines the sample filters that all views share, and applies them to a profile.
 
 use std::ops::Range;
 
@@ -10,56 +10,53 @@ use super::plumbing::python_plumbing;
 use super::{Kind, LabelFilter, Measure, bare_name};
 use crate::profile::{Frame, FunctionId, LocationId, Profile, Sample, StackId, Thread, Unit};
 
-/// What to look at. The default is all of the first of [`Measure::all`].
+/// The default filter selects all samples of the profile's default [`Measure`].
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
     pub event: Option<String>,
-    /// Names or ids; empty for all.
+    /// Names or ids. Empty selects all.
     pub processes: Vec<String>,
     pub threads: Vec<String>,
     pub cpus: Vec<u16>,
     pub labels: LabelFilter,
-    /// Microseconds since the recording began. A wait counts with the part of it that lies inside.
+    /// Microseconds since the recording began. Waits are clipped to the range.
     pub time: Option<Range<u64>>,
-    /// Keeps the stacks in which a function matches.
+    /// Keeps only the stacks that contain a matching function.
     pub focus: Option<Regex>,
-    /// Drops the stacks in which a function matches.
+    /// Drops the stacks that contain a matching function.
     pub ignore: Option<Regex>,
-    /// Takes matching functions out of their stacks, so that their callers get their time.
+    /// Removes matching frames, so that their time goes to their callers.
     pub hide: Option<Regex>,
     pub space: Option<Space>,
-    /// Takes inlined functions out of their stacks.
     pub no_inline: bool,
-    /// Keeps names from being shortened for people to read.
     pub full_names: bool,
-    /// Keeps the plumbing of Python's interpreter from being folded into Python's functions.
+    /// Shows CPython's runtime-internal frames, which are hidden by default.
     pub interpreter: bool,
 }
 
-/// Where a sample was taken.
+/// The privilege level at which a sample was taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Space {
     Kernel,
-    /// Every wait ends in the kernel, so waits are kept, without their kernel frames.
+    /// Every wait's stack ends in the kernel, so waits are kept, without their kernel frames.
     User,
 }
 
-// What a stack holds, as bits.
+// Per-stack flags.
 const FOCUSED: u8 = 1;
 const IGNORED: u8 = 2;
 const KERNEL: u8 = 4;
 const WAIT: u8 = 8;
 const IN_NAMED_PROCESS: u8 = 16;
 
-/// A profile seen through a filter.
 #[derive(Clone)]
 pub struct Selection<'a> {
     pub profile: &'a Profile,
     pub measure: Measure,
     filter: Filter,
-    /// By thread: whether it passes, and the bits that its stacks must have.
+    /// Per thread: the flags that its stacks must have, or `None` if it is filtered out.
     threads: Vec<Option<u8>>,
-    /// By stack; empty when no filter asks.
+    /// Per-stack flags. Empty if no filter needs them.
     marks: Vec<u8>,
     hidden: Vec<bool>,
 }
@@ -97,7 +94,7 @@ impl<'a> Selection<'a> {
         })
     }
 
-    /// The samples that pass, each with its weight in the measure. Their sum fits a `u64`.
+    /// Returns the selected samples and their weights, clamped so that the sum fits a `u64`.
     pub fn samples(&self) -> impl Iterator<Item = (&'a Sample, u64)> + '_ {
         let mut room = u64::MAX;
         self.profile.samples.iter().filter_map(move |sample| {
@@ -120,7 +117,7 @@ impl<'a> Selection<'a> {
         Some(end.saturating_sub(self.start(sample))).filter(|&inside| inside > 0)
     }
 
-    /// The same samples with the plumbing of Python's interpreter.
+    /// Returns this selection with CPython's runtime-internal frames visible.
     pub fn with_interpreter(&self) -> Result<Self> {
         let filter = Filter {
             interpreter: true,
@@ -129,7 +126,6 @@ impl<'a> Selection<'a> {
         Self::new(self.profile, &filter)
     }
 
-    /// The same samples, but for those of threads that were preempted.
     pub fn without_preemption(&self) -> Self {
         let profile = self.profile;
         let mut marks = self.marks.clone();
@@ -150,7 +146,7 @@ impl<'a> Selection<'a> {
         }
     }
 
-    /// The same filter on each of the profile's events, unless it names one.
+    /// Returns one selection per event, or only one if the filter specifies an event.
     pub fn of_each_event(&self) -> Result<Vec<Self>> {
         if self.filter.event.is_some() {
             return Ok(vec![Self::new(self.profile, &self.filter)?]);
@@ -168,18 +164,17 @@ impl<'a> Selection<'a> {
         &self.filter
     }
 
-    /// Whether the sample is a stretch of time, which lasts as long as it weighs.
+    /// Returns whether the sample is an off-CPU interval, whose weight is its duration.
     pub fn is_wait(&self, sample: &Sample) -> bool {
         self.profile.info.events[usize::from(sample.event)].unit == Unit::Microseconds
     }
 
-    /// When the selected part of the sample begins.
+    /// Returns the sample's timestamp, clipped to the start of the time range.
     pub fn start(&self, sample: &Sample) -> u64 {
         let earliest = self.filter.time.as_ref().map_or(0, |time| time.start);
         sample.time.max(earliest)
     }
 
-    /// The weight of each stack.
     pub fn stack_weights(&self) -> FxHashMap<StackId, u64> {
         let mut stacks: FxHashMap<StackId, u64> = FxHashMap::default();
         for (sample, weight) in self.samples() {
@@ -188,13 +183,13 @@ impl<'a> Selection<'a> {
         stacks
     }
 
-    /// How many samples `sample` stands for.
+    /// Returns the number of samples that `sample` represents.
     pub fn count(&self, sample: &Sample) -> u64 {
         match self.measure.unit {
-            // An imported count may be too large for `Sample::count`.
+            // An imported count may overflow `Sample::count`.
             Unit::Samples => sample.weight,
             _ if sample.weight == 0 => 0,
-            // The first piece of this wait, which has the count, is outside the time range.
+            // The wait's first fragment, which carries the count, is outside the time range.
             _ if sample.count == 0 && self.holds_start_of_range(sample) => 1,
             _ => sample.count.into(),
         }
@@ -204,20 +199,20 @@ impl<'a> Selection<'a> {
         (self.filter.time.as_ref()).is_some_and(|time| sample.time <= time.start)
     }
 
-    /// The weight of the whole event, before any other filter.
+    /// Returns the total weight of the measure, ignoring all other filters.
     pub fn unfiltered_weight(&self) -> u64 {
         (self.profile.samples.iter())
             .filter_map(|sample| self.measure.weigh(sample))
             .fold(0, u64::saturating_add)
     }
 
-    /// The frames of a location that are not hidden, outermost first.
+    /// Returns the visible frames of a location, outermost first.
     pub fn frames(&self, location: LocationId) -> impl DoubleEndedIterator<Item = &'a Frame> + '_ {
         let frames = &self.profile.locations[location].frames;
         frames.iter().filter(|frame| self.shows(frame))
     }
 
-    /// The functions of a stack that are not hidden, outermost first.
+    /// Returns the visible functions of a stack, outermost first.
     pub fn functions(&self, stack: StackId) -> Vec<FunctionId> {
         let frames = (self.profile.walk(stack)).flat_map(|location| self.frames(location).rev());
         let mut functions: Vec<_> = frames.map(|frame| frame.function).collect();
@@ -225,7 +220,7 @@ impl<'a> Selection<'a> {
         functions
     }
 
-    /// The frame that gets a stack's self weight: the innermost, or for a wait the innermost user one.
+    /// Returns the frame that gets self weight: the leaf, or for a wait the innermost user frame.
     pub fn charged_frame(&self, stack: StackId) -> Option<(LocationId, &'a Frame)> {
         let profile = self.profile;
         let kind = |frame: &Frame| Kind::of(profile, &profile.functions[frame.function]);
@@ -258,8 +253,8 @@ impl<'a> Selection<'a> {
     }
 }
 
-/// By function, whether it matches. A pattern that fits no full name may have been copied from a
-/// report, so it is then tried on the short ones.
+/// Returns, per function, whether it matches. If no full name matches, tries the bare names, since
+/// the pattern may have been copied from a report.
 fn matching(profile: &Profile, pattern: &Option<Regex>) -> Vec<bool> {
     let Some(regex) = pattern else {
         return vec![false; profile.functions.len()];
@@ -276,14 +271,14 @@ fn marks_of(marks: &[u8], stack: StackId) -> u8 {
     marks.get(stack.index()).copied().unwrap_or(0)
 }
 
-/// The marks that a thread's stacks need to pass, or `None` if none can.
+/// Returns the flags that a thread's stacks must have, or `None` if the thread is filtered out.
 fn demands(filter: &Filter, thread: &Thread) -> Option<u8> {
     let listed = |list: &[String], name: &str, id: u32| {
         list.is_empty() || (list.iter()).any(|item| item == name || item.parse() == Ok(id))
     };
     let mut demanded = 0;
     if !listed(&filter.processes, &thread.process, thread.pid) {
-        // Folded text does not say whether its first frame is a process, so let it be one.
+        // In folded stacks the root frame may be a process name, so match against that.
         demanded |= thread.process.is_empty().then_some(IN_NAMED_PROCESS)?;
     }
     if filter.focus.is_some() {

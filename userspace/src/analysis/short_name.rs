@@ -1,7 +1,7 @@
-//! Names that fit a column: `std::string::compare` for a C++ name of 150 characters.
+//! Shortens symbol names to fit a column: a 150-character C++ name becomes `std::string::compare`.
 //!
-//! Template arguments and parameters are left out. Where that would give two functions one name,
-//! each gets back as little of them as tells it apart, or else a number.
+//! Template arguments and parameters are stripped, leaving the *bare* name. If bare names collide,
+//! each gets back the least detail that disambiguates it, or else a `#N` suffix.
 
 use rustc_hash::FxHashMap;
 
@@ -10,16 +10,16 @@ use super::{Kind, Symbol};
 use crate::profile::Name;
 use crate::profile::name::ALTERNATIVE;
 
-/// A name that needs more than this to stand apart gets a number instead, however much room there is.
+/// The maximum length of a disambiguated name. Longer names get a `#N` suffix at any width.
 const LONGEST_DISTINCT: usize = 80;
 
-/// Of more namesakes than this, as of a container's method, each just gets its number.
+/// Above this many colliding names (typical of container methods), all get a `#N` suffix.
 const MOST_DISTINCT: usize = 32;
 
-/// With less room, a name that is cut keeps its start alone.
+/// Below this width, a truncated name keeps only its start.
 const LEAST_FOR_TAIL: usize = 12;
 
-/// The ways to tell functions of one bare name apart, shortest first.
+/// The ways to disambiguate equal bare names, shortest first.
 const DISTINCTIONS: [Keep; 3] = [
     Keep {
         parameters: true,
@@ -35,18 +35,17 @@ const DISTINCTIONS: [Keep; 3] = [
     },
 ];
 
-/// How a symbol is shown where its name is not given in full.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ShortName {
-    /// With no template arguments or parameters.
+    /// The name without template arguments or parameters.
     bare: Name,
-    /// With enough of them to differ from every other function's, if that is not too long.
+    /// The shortest unique form of a colliding name, unless it is too long.
     distinct: Option<Name>,
     /// Whether another function has the same bare name.
     has_namesake: bool,
-    /// The most bytes at the end of `bare` that another bare name ends in too.
+    /// The length in bytes of the longest suffix that `bare` shares with another bare name.
     shared_tail: usize,
-    /// Its place, from 1, among the functions whose bare names have the same last part.
+    /// The 1-based index among the functions whose bare names have the same last component.
     number: usize,
 }
 
@@ -57,11 +56,11 @@ impl ShortName {
             || self.distinct.as_deref() == Some(text)
     }
 
-    /// The most telling form of at most `room` characters.
+    /// Returns the most informative form that fits in `width` characters.
     pub fn fit(&self, room: usize) -> String {
         if !self.has_namesake {
             let cut = cut_scope(&self.bare, room);
-            // With the `::` before it, what is left of the name may be the end of another's.
+            // The remaining suffix, with its leading `::`, may also end another name.
             let is_ambiguous = |tail: &str| tail.len() + 2 <= self.shared_tail;
             if !cut.strip_prefix('…').is_some_and(is_ambiguous) {
                 return cut;
@@ -76,7 +75,6 @@ impl ShortName {
     }
 }
 
-/// Gives each symbol its short name.
 pub fn shorten<'a>(symbols: impl IntoIterator<Item = &'a mut Symbol>) {
     let with_bare_name = |symbol: &'a mut Symbol| match symbol.kind {
         Kind::User | Kind::Kernel => (bare_name(&symbol.name), symbol),
@@ -84,7 +82,7 @@ pub fn shorten<'a>(symbols: impl IntoIterator<Item = &'a mut Symbol>) {
         _ => (symbol.name.clone(), symbol),
     };
     let mut all: Vec<_> = symbols.into_iter().map(with_bare_name).collect();
-    // Sorted from their ends, the names that could be mistaken for one another are neighbours.
+    // Sort by reversed name, so that names with a common suffix are adjacent.
     all.sort_by_cached_key(|(bare, _)| bare.bytes().rev().collect::<Vec<u8>>());
     let mut groups = all.chunk_by_mut(|a, b| a.0 == b.0).peekable();
     let mut previous = Name::default();
@@ -96,7 +94,7 @@ pub fn shorten<'a>(symbols: impl IntoIterator<Item = &'a mut Symbol>) {
         if last_part(&bare) != last_part(&previous) {
             numbered = 0;
         }
-        // One function may be in several files, which the column of files tells apart.
+        // The same function may occur in several files. The File column distinguishes those.
         let mut names: Vec<Name> = group.iter().map(|(_, it)| it.name.clone()).collect();
         names.sort_unstable();
         names.dedup();
@@ -130,12 +128,11 @@ fn last_part(name: &str) -> &str {
     name.rsplit(':').next().unwrap_or(name)
 }
 
-/// A function's name with no template arguments or parameters.
 pub fn bare_name(name: &Name) -> Name {
     strip(name, Keep::default()).map_or_else(|| name.clone(), Name::new)
 }
 
-/// For each of `names`, the shortest form that none of the others has.
+/// Returns the shortest unique form of each of `names`.
 fn distinct_names(names: &[Name]) -> Vec<Option<Name>> {
     let mut distinct = vec![None; names.len()];
     if names.len() > MOST_DISTINCT {
@@ -163,17 +160,17 @@ fn distinct_names(names: &[Name]) -> Vec<Option<Name>> {
     distinct
 }
 
-/// `name` in at most `room` characters. Its outer scopes go first, since its end says the most.
+/// Truncates `name` to `width` characters, dropping outer scopes first as the least informative.
 pub fn cut_scope(name: &str, room: usize) -> String {
     let length = |text: &str| text.chars().count();
     if length(name) <= room {
         return name.into();
     }
     let room = room.saturating_sub(1);
-    // What is left of `a::f or b::g` must not read as `g`.
+    // Don't let `a::f or b::g` be truncated to `g`.
     let first = name.split(ALTERNATIVE).next().unwrap_or(name);
     let scopes = first.match_indices("::").map(|(at, _)| at + 2);
-    // In Python's `run (lib/app.py:3)` the path is what may go.
+    // In Python's `run (lib/app.py:3)`, keep the function name and truncate the path.
     let is_path = !name.contains(' ');
     let folders = name
         .match_indices('/')
@@ -184,7 +181,7 @@ pub fn cut_scope(name: &str, room: usize) -> String {
     if let Some(start) = fitting.min() {
         return format!("…{}", &name[start..]);
     }
-    // Even the last part is too long. Both of its ends may matter, as in `parse_header.cold`.
+    // Even the last component is too long. Keep both ends, as in `parse_header.cold`.
     let last = &name[starts.max().unwrap_or(0)..];
     let tail = if room >= LEAST_FOR_TAIL { room / 3 } else { 0 };
     let head: String = last.chars().take(room - tail).collect();

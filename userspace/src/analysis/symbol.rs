@@ -1,29 +1,29 @@
-//! What a row of a table or a box of a flame graph stands for: a function, or something like one.
+//! [`Symbol`]: a function or pseudo-frame, as shown in a table row or a flame graph box.
 
 use super::short_name::{ShortName, cut_scope};
 use crate::profile::{FileKind, Function, KERNEL, Name, PREEMPTED, Profile, SLEEPING, SWAP};
 
-/// An index into [`super::Calls::symbols`]. A function's is its `FunctionId`.
+/// An index into [`super::Calls::symbols`]. For a function it equals the `FunctionId`.
 pub type SymbolId = u32;
 
 #[derive(Clone, Debug)]
 pub struct Symbol {
     pub name: Name,
-    /// The short name of the file that holds the code; empty if there is none.
+    /// The short name of the binary that contains the code, or empty.
     pub file: Name,
     pub kind: Kind,
-    /// `None` where names are shown in full.
+    /// `None` if names are shown in full.
     pub(super) short: Option<ShortName>,
 }
 
-/// A short name depends on what other symbols there are, so it is no part of a symbol's identity.
+/// Ignores the short name, which depends on the other symbols in the profile.
 impl PartialEq for Symbol {
     fn eq(&self, other: &Self) -> bool {
         (&self.name, &self.file, self.kind) == (&other.name, &other.file, other.kind)
     }
 }
 
-/// How the files of the C and C++ runtimes begin.
+/// File name prefixes of the C and C++ runtime libraries.
 const RUNTIME_FILES: [&str; 8] = [
     "libc.",
     "libc-",
@@ -34,7 +34,7 @@ const RUNTIME_FILES: [&str; 8] = [
     "libgcc_s",
     "[vdso]",
 ];
-/// How the names of runtimes' functions begin, where those are linked or inlined into a program.
+/// Name prefixes of runtime functions that are statically linked or inlined into a program.
 const RUNTIME_NAMES: [&str; 9] = [
     "_", "std::", "core::", "alloc::", "<std::", "<core::", "<alloc::", "runtime.", "pthread_",
 ];
@@ -74,7 +74,7 @@ impl Kind {
         }
     }
 
-    /// Whether this is no code but what the code before it waited for.
+    /// Returns whether this is a pseudo-frame for what its caller was waiting on.
     pub fn is_wait(self) -> bool {
         matches!(self, Self::Sleeping | Self::Preempted | Self::Disk)
     }
@@ -95,7 +95,7 @@ impl Symbol {
         }
     }
 
-    /// One for each of the profile's functions, in their order.
+    /// Returns one symbol per function, in `FunctionId` order.
     pub(super) fn of_functions(profile: &Profile) -> Vec<Self> {
         let files: Vec<Name> = (profile.files.iter())
             .map(|file| match file.kind {
@@ -112,7 +112,7 @@ impl Symbol {
         profile.functions.iter().map(symbol).collect()
     }
 
-    /// Whether this is the profiled program's own code, and not a runtime's or the kernel's.
+    /// Returns whether this is application code, as opposed to runtime or kernel code.
     pub fn is_program_code(&self) -> bool {
         self.kind == Kind::Python
             || self.kind.is_user_code()
@@ -120,7 +120,7 @@ impl Symbol {
                 && !RUNTIME_NAMES.iter().any(|it| self.name.starts_with(it))
     }
 
-    /// The name to show where there is `room` for so many characters. A full name is never cut.
+    /// Returns the display name for a column of `width` characters. Full names are not truncated.
     pub fn label(&self, room: usize) -> String {
         match &self.short {
             Some(short) => short.fit(room),
@@ -128,18 +128,18 @@ impl Symbol {
         }
     }
 
-    /// Like [`Self::label`], for a screen, where even a full name has to fit.
+    /// Like [`Self::label`], but truncates full names too.
     pub fn label_within(&self, room: usize) -> String {
         cut_scope(&self.label(room), room)
     }
 
-    /// Whether `text` is its name, in full or as it may be shown.
+    /// Returns whether `text` is the symbol's full name or one of its short forms.
     pub fn is_called(&self, text: &str) -> bool {
         let is_short = |short: &ShortName| short.is_shown_as(text);
         self.title() == text || self.short.as_ref().is_some_and(is_short)
     }
 
-    /// The full name: a process is in brackets, as in classic sysprof.
+    /// Returns the full name. Process names are bracketed, as in classic sysprof.
     pub fn title(&self) -> String {
         match self.kind {
             Kind::Process => format!("[{}]", self.name),

@@ -1,4 +1,4 @@
-//! A weighted tree of calls, kept in one array with every parent before its children.
+//! A weighted call tree, stored in one array with parents before their children.
 
 use std::cmp::Reverse;
 use std::ops::Index;
@@ -11,10 +11,10 @@ pub type NodeId = u32;
 
 pub const ROOT: NodeId = 0;
 
-/// The root is nobody's child or sibling, so its id can end those lists.
+/// The list terminator. The root is never a child or a sibling, so its id is free for this.
 const NONE: NodeId = ROOT;
 
-/// A node's newest children are found by walking its list, the older ones through a hash map.
+/// Lookups scan this many of a node's newest children, then fall back to a hash map.
 const SCANNED_CHILDREN: usize = 8;
 
 /// A symbol, and whether it was inlined into its caller.
@@ -42,9 +42,7 @@ pub struct Node {
     pub parent: NodeId,
     first_child: NodeId,
     next_sibling: NodeId,
-    /// The weight of the stacks that end here.
     pub own: u64,
-    /// The weight of the stacks that pass through or end here.
     pub total: u64,
 }
 
@@ -84,7 +82,7 @@ impl Tree {
         }
     }
 
-    /// The child of `parent` that makes this call, added if it is new.
+    /// Returns the child of `parent` for `call`, inserting it if necessary.
     pub(super) fn child(&mut self, parent: NodeId, call: Call) -> NodeId {
         let mut last_scanned = None;
         for (rank, child) in self.children(parent).take(SCANNED_CHILDREN).enumerate() {
@@ -117,7 +115,7 @@ impl Tree {
         self.nodes[node as usize].own += weight;
     }
 
-    /// Works out the totals, once all weight has been added.
+    /// Computes the totals. Call this after all weight has been added.
     pub(super) fn summed(mut self) -> Self {
         for id in (0..self.nodes.len()).rev() {
             let node = &mut self.nodes[id];
@@ -131,25 +129,25 @@ impl Tree {
         self
     }
 
-    /// In a tree of callers, where a path ends says nothing of self weight.
+    /// Clears self weights, which are meaningless in a tree of callers.
     pub(super) fn without_self(mut self) -> Self {
         self.nodes.iter_mut().for_each(|node| node.own = 0);
         self
     }
 
-    /// Every node, parents first.
+    /// Returns all node ids, parents first.
     pub fn ids(&self) -> std::ops::Range<NodeId> {
         0..self.nodes.len() as NodeId
     }
 
-    /// In no useful order.
+    /// Returns the children in unspecified order.
     pub fn children(&self, parent: NodeId) -> impl Iterator<Item = NodeId> + '_ {
         let present = |id: NodeId| (id != NONE).then_some(id);
         let first = present(self[parent].first_child);
         std::iter::successors(first, move |&id| present(self[id].next_sibling))
     }
 
-    /// The children that weigh at least `floor`, heaviest first.
+    /// Returns the children whose total is at least `floor`, heaviest first.
     pub fn heaviest_children(&self, parent: NodeId, floor: u64, symbols: &[Symbol]) -> Vec<NodeId> {
         let heavy = |&child: &NodeId| self[child].total >= floor.max(1);
         let mut children: Vec<_> = self.children(parent).filter(heavy).collect();
@@ -160,12 +158,12 @@ impl Tree {
         children
     }
 
-    /// A node, then its parent, and so on to the root.
+    /// Iterates from `node` up to the root, inclusive.
     pub fn ancestry(&self, node: NodeId) -> impl Iterator<Item = NodeId> + '_ {
         std::iter::successors(Some(node), |&id| (id != ROOT).then(|| self[id].parent))
     }
 
-    /// The whole tree, depth first, without recursion.
+    /// Traverses the tree depth-first, without recursion.
     pub fn walk(&self) -> impl Iterator<Item = Step> + '_ {
         std::iter::successors(Some(Step::Enter(ROOT)), |&step| match step {
             Step::Enter(id) if self[id].first_child == NONE => Some(Step::Leave(id)),

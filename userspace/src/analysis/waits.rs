@@ -1,7 +1,7 @@
-//! Where threads block: how often, for how long, and who woke them.
+//! Groups waits (off-CPU intervals) by wait site, with their counts, durations and wakers.
 //!
-//! A *place* is a stack of functions that ends in a sleep. Preemption can strike anywhere and says
-//! nothing about the code, so all of it is one place.
+//! A *wait site* is a call stack that ends in a sleep. Preemption can happen anywhere and is not
+//! caused by the code, so all preemptions share one site.
 
 use std::cmp::Reverse;
 
@@ -10,15 +10,15 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{Kind, Selection};
 use crate::profile::{FunctionId, Profile, StackId, ThreadId, Wake};
 
-/// The longest wait of a place stands out if it is this many times the median, and this long. Of
-/// fewer waits than this, the median says nothing.
+/// A site's longest wait is an outlier if it is at least `RATIO` times the median and at least `US`
+/// microseconds long, and the site has `COUNT` waits or more, for a meaningful median.
 const OUTLIER_RATIO: u64 = 20;
 const OUTLIER_US: u64 = 1000;
 const OUTLIER_COUNT: u64 = 5;
 
 #[derive(Clone, Debug)]
 pub struct Wait {
-    /// Microseconds since the recording began, and how many it lasted, within the time range.
+    /// Microseconds since the recording began. `start` and `length` are clipped to the time range.
     pub start: u64,
     pub length: u64,
     pub thread: ThreadId,
@@ -26,12 +26,11 @@ pub struct Wait {
     pub wake: Option<Wake>,
 }
 
-/// The waits of one place that one stack ended.
+/// The waits of one site that were woken from the same stack.
 #[derive(Clone, Debug)]
 pub struct Waker {
-    /// The thread that ended the longest of them; `None` for an interrupt.
+    /// The waker of the longest wait, or `None` for an IRQ.
     pub thread: Option<ThreadId>,
-    /// How many other threads ended some of them, from the same stack.
     pub other_threads: usize,
     /// Outermost first.
     pub functions: Vec<FunctionId>,
@@ -43,25 +42,24 @@ pub struct Waker {
 #[derive(Clone, Debug)]
 pub struct WaitPlace {
     pub preempted: bool,
-    /// Outermost first; for preemption, those of the longest wait.
+    /// Outermost first. For preemption, the stack of the longest wait.
     pub functions: Vec<FunctionId>,
     pub count: u64,
     pub total: u64,
     pub median: u64,
     pub longest: Wait,
-    /// By the time that was spent waiting for each, largest first.
+    /// Sorted by total wait time, descending.
     pub wakers: Vec<Waker>,
 }
 
 impl WaitPlace {
-    /// Whether its longest wait is a stall among many that are far shorter.
     pub fn has_outlier(&self) -> bool {
         let least = self.median.saturating_mul(OUTLIER_RATIO).max(OUTLIER_US);
         self.count >= OUTLIER_COUNT && self.longest.length >= least
     }
 }
 
-/// The places of the selected waits, by their total, largest first. The samples must have their times.
+/// Returns the selected wait sites, by descending total. Requires sample timestamps.
 pub fn wait_places(selection: &Selection) -> Vec<WaitPlace> {
     let mut paths = Paths::new(selection);
     let mut places: FxHashMap<Option<usize>, Vec<Wait>> = FxHashMap::default();
@@ -111,13 +109,13 @@ fn sum_up(preempted: bool, mut waits: Vec<Wait>, paths: &mut Paths) -> WaitPlace
     }
 }
 
-/// The selected waits, each with its pieces joined and with the wake that ended it.
+/// Returns the selected waits, merging each wait's fragments and attaching its wake-up.
 pub fn whole_waits(selection: &Selection) -> Vec<Wait> {
     let profile = selection.profile;
     let mut pieces: Vec<_> = selection.samples().collect();
     pieces.retain(|&(sample, weight)| weight > 0 && selection.is_wait(sample));
     pieces.sort_by_key(|(sample, _)| (sample.thread, sample.time));
-    // With each wait goes its true end, which the time range may have cut off.
+    // Also track each wait's unclipped end, which may be outside the time range.
     let mut waits: Vec<(Wait, u64)> = Vec::new();
     for (sample, length) in pieces {
         let end = sample.time.saturating_add(sample.weight);
@@ -146,7 +144,7 @@ pub fn whole_waits(selection: &Selection) -> Vec<Wait> {
     wakes.sort_by_key(|wake| (wake.woken_tid, wake.time));
     let with_wake = |(wait, end): (Wait, u64)| {
         let tid = profile.threads[wait.thread].tid;
-        // A wait's start and length are each rounded, so its end may be a microsecond early.
+        // Start and length are rounded separately, so the end may be 1 µs early.
         let latest = (tid, end.saturating_add(1));
         let after = wakes.partition_point(|wake| (wake.woken_tid, wake.time) <= latest);
         let wake = after.checked_sub(1).map(|last| *wakes[last]);
@@ -165,7 +163,7 @@ fn is_preempted(profile: &Profile, stack: StackId) -> bool {
     frame.is_some_and(|it| Kind::of(profile, &profile.functions[it.function]) == Kind::Preempted)
 }
 
-/// Numbers stacks so that those of the same functions share a number, whatever their addresses.
+/// Assigns one id to all stacks with the same sequence of functions, ignoring addresses.
 struct Paths<'a> {
     selection: &'a Selection<'a>,
     by_stack: FxHashMap<StackId, usize>,

@@ -1,4 +1,4 @@
-//! All that a profile can be exported as: another tool's format, or our own page.
+//! Exports a profile as an HTML report or in another tool's format.
 
 use std::io::Write;
 use std::path::Path;
@@ -43,7 +43,6 @@ impl ValueEnum for Format {
 }
 
 impl Format {
-    /// The format that a file's extension asks for.
     pub fn of_path(path: &Path) -> Option<Self> {
         let ending = path.extension().unwrap_or_default();
         if ending.eq_ignore_ascii_case("html") || ending.eq_ignore_ascii_case("htm") {
@@ -59,7 +58,7 @@ impl Format {
         }
     }
 
-    /// Refuses what the format cannot hold. The page can show that a profile is empty, and why.
+    /// Rejects an empty selection, except for HTML, which can explain why it is empty.
     pub fn check(self, selection: &Selection) -> Result<()> {
         match self {
             Self::Html => Ok(()),
@@ -67,7 +66,7 @@ impl Format {
         }
     }
 
-    /// Writes what is to become the file `path`. Gives what the user should know of it, if anything.
+    /// Writes the contents for the file `path` to `out`. Returns a notice for the user, if any.
     pub fn write(
         self,
         selection: &Selection,
@@ -81,7 +80,6 @@ impl Format {
         }
     }
 
-    /// Like [`Self::check`] and [`Self::write`], to the file itself.
     pub fn export(
         self,
         selection: &Selection,

@@ -1,4 +1,4 @@
-//! What a person reads: text reports, terminal screens and the page.
+//! User-facing output: text reports, the terminal UIs and the HTML report.
 
 pub mod export;
 pub mod page;

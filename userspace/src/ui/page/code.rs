@@ -1,6 +1,5 @@
-//! The source and the instructions of the hottest functions, for the page to carry.
-//!
-//! They come with no weights: the page works those out for the range that is picked.
+//! Embeds the source and disassembly of the hottest functions in the HTML report. Weights are not
+//! included: the report's scripts compute them for the selected time range.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -16,13 +15,13 @@ use crate::code::symbols::Search;
 use crate::profile::{FunctionId, LocationId, Name};
 use crate::ui::report::{self, Report, Sources, why_no_code};
 
-/// Source is carried for this many functions by self, and as many by total.
+/// Source is embedded for the top N functions by self and the top N by total.
 const MAX_SOURCES: usize = 100;
-/// Instructions are carried for this many functions of each event.
+/// Disassembly is embedded for the top N functions of each event.
 const MAX_LISTINGS: usize = 30;
-/// Of a longer function, only the instructions near a sample are carried.
+/// For longer functions, only the instructions near a sample are embedded.
 const MAX_INSTRUCTIONS: usize = 2000;
-/// How many lines or instructions before and after a sampled one are near it.
+/// The number of context lines or instructions on each side of a sampled one.
 const CONTEXT: u32 = 6;
 
 const UNTRUSTED_PATH: &str = "Source text is left out: this user did not record the profile on this \
@@ -31,10 +30,9 @@ const UNTRUSTED_PATH: &str = "Source text is left out: this user did not record 
 #[derive(Default, Serialize)]
 pub struct Code {
     symbol: u64,
-    /// The number of a path, a line in it, and that line's text.
+    /// Tuples of (path id, line number, line text).
     text: Vec<(u64, u32, Name)>,
     instructions: Vec<Value>,
-    /// Why text is missing.
     notes: Vec<String>,
     #[serde(rename = "whyNoInstructions")]
     why_no_instructions: Option<String>,
@@ -46,18 +44,18 @@ impl Code {
     }
 }
 
-/// Where a function was seen on the page's stacks.
+/// The locations and source lines at which a function occurs on the report's stacks.
 #[derive(Default)]
 struct Places {
-    /// Those in its own machine code; none if it was always inlined.
+    /// Locations in its own machine code. Empty if it was always inlined.
     locations: Vec<LocationId>,
-    /// With their context.
+    /// Sampled lines and their context.
     lines: BTreeSet<(Name, u32)>,
-    /// For each source file, a location for which the profile names it.
+    /// For each source file, one location that refers to it.
     paths: FxHashMap<Name, LocationId>,
 }
 
-/// The tables must hold the page's locations already.
+/// `tables` must already contain the report's locations.
 pub fn encode(
     selection: &Selection,
     calls: &Calls,
@@ -87,7 +85,7 @@ pub fn encode(
             symbol: tables.symbols.number(function.0),
             ..Code::default()
         };
-        // A stranger's profile may name any file of ours, and the page would carry it back.
+        // An untrusted profile could name any local file and so leak it through the report.
         for (path, &location) in places.paths.iter().filter(|_| !profile.info.is_own) {
             if !annotator.source_paths(profile, location).contains(path) {
                 places.lines.retain(|(it, _)| it != path);
@@ -152,7 +150,7 @@ fn find_places(
     all
 }
 
-/// The instructions to carry, each with the number that were left out before it.
+/// Returns the instructions to embed, each with the number skipped before it.
 fn near_samples(listing: &[InstructionCost]) -> Vec<(&InstructionCost, usize)> {
     let context = CONTEXT as usize;
     let mut kept = Vec::new();
@@ -173,7 +171,7 @@ fn encode_instruction(cost: &InstructionCost, skipped: usize, tables: &mut Table
     let locations = cost.locations.iter().map(|&id| tables.locations.number(id));
     let source = instruction.source.as_ref();
     json!({
-        // A kernel's addresses are too large for JavaScript's numbers.
+        // Kernel addresses do not fit in a JavaScript number.
         "address": format!("{:x}", instruction.address.0),
         "text": instruction.text,
         "target": instruction.target.as_ref().map(bare_name),

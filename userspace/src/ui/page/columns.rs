@@ -1,12 +1,11 @@
-//! The long tables of the page, as columns of LEB128 numbers: these pack far better than JSON.
+//! Stores the HTML report's large tables as LEB128 columns, which compress far better than JSON.
 
 use serde::Serialize;
 
-/// All columns, end to end.
 #[derive(Default)]
 pub struct Columns(Vec<u8>);
 
-/// Where a column starts, in bytes, and how many numbers it has.
+/// A column's byte offset and number of values.
 #[derive(Serialize)]
 pub struct Column(usize, usize);
 

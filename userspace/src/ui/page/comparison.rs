@@ -1,4 +1,4 @@
-//! What `diff` found, as the page's data: each function's change, and two differential flame graphs.
+//! Encodes a `diff` for the HTML report: per-function changes and two differential flame graphs.
 
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
@@ -12,7 +12,7 @@ use crate::formats::svg::omission;
 use crate::profile::Name;
 use crate::ui::report::diff::Diff;
 
-/// The long lists are JSON text already: as a `Value`, an item takes twenty times the memory.
+/// The long lists are pre-serialised, because a `Value` takes twenty times the memory.
 #[derive(Serialize)]
 pub struct Encoded {
     changes: Vec<Box<RawValue>>,
@@ -26,7 +26,7 @@ fn as_text(value: Value) -> Box<RawValue> {
     to_raw_value(&value).expect("a `Value` can always be serialised")
 }
 
-/// The symbols of both sides. As in the comparison, the name decides which are the same.
+/// The symbols of both sides, deduplicated by name as in the comparison.
 #[derive(Default)]
 struct Symbols {
     keys: Numbering<(Name, bool, bool)>,
@@ -97,7 +97,7 @@ fn encode_shift(shift: Shift, least: f64) -> Value {
     })
 }
 
-/// The boxes of one side's flame graph, parents first, and what they leave out.
+/// Returns one side's flame graph boxes, parents first, and a summary of the omitted nodes.
 fn encode_flame(
     diff: &Diff,
     runs: &[Run],

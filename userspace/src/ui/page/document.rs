@@ -1,7 +1,7 @@
-//! Puts the styles, the scripts and the data into one HTML file.
+//! Assembles the HTML report's styles, scripts and data into one file.
 //!
-//! Nothing from a profile appears in the file as text: the data is base64, and the scripts put it
-//! on the screen only as text nodes. The policy lets just our script and style run, by their hashes.
+//! To prevent injection, profile data is embedded only as base64 and rendered only as text nodes.
+//! The Content Security Policy allows only the report's own script and style, by hash.
 
 use std::io::Write;
 
@@ -20,7 +20,7 @@ const STYLES: [&str; 3] = [
     include_str!("web/views.css"),
 ];
 
-/// Each module comes after those that it imports.
+/// In dependency order.
 const MODULES: [&str; 29] = [
     include_str!("web/data.js"),
     include_str!("web/memo.js"),
@@ -55,7 +55,7 @@ const MODULES: [&str; 29] = [
 
 pub fn write(data: &impl serde::Serialize, columns: &Columns, out: &mut dyn Write) -> Result<()> {
     let mut packed = GzEncoder::new(Vec::new(), Compression::default());
-    // Compact JSON has no line break, so the first one ends it.
+    // Compact JSON contains no newline, so a newline can terminate it.
     packed.write_all(&serde_json::to_vec(data)?)?;
     packed.write_all(b"\n")?;
     packed.write_all(columns.bytes())?;
@@ -73,12 +73,12 @@ pub fn write(data: &impl serde::Serialize, columns: &Columns, out: &mut dyn Writ
     Ok(out.write_all(page.as_bytes())?)
 }
 
-/// The modules are joined into one, so they share a scope and have nothing to import. A name that
-/// two of them define is a syntax error.
+/// Strips `import` statements, since the modules are concatenated into one scope. Defining a name
+/// in two modules is therefore a syntax error.
 fn without_imports(module: &str) -> String {
     let mut text = String::new();
     let mut is_in_import = false;
-    // Browsers hash a script after they have turned CRLF into LF, as `lines` does.
+    // Browsers normalise CRLF to LF before hashing a script, and so does `lines`.
     for line in module.lines() {
         if is_in_import || line.starts_with("import ") {
             is_in_import = !line.ends_with(';');

@@ -1,8 +1,8 @@
-//! The page: a profile and the program that shows it, in one HTML file that needs no network.
+//! Writes the HTML report: a profile and its viewer in one file that works offline.
 //!
-//! Rust picks the samples and prepares all that needs files or judgement: names, Quality lines,
-//! wakers, code and comparisons. The scripts in `web/` add up the samples of the range and threads
-//! that the reader picks. `web/data.js` describes the data that passes between the two.
+//! Rust filters the samples and precomputes whatever needs file access or heuristics: symbols,
+//! quality notes, wakers, code and comparisons. The scripts in `web/` aggregate the samples for the
+//! time range and threads that the user selects. `web/data.js` documents the data format.
 
 mod code;
 mod columns;
@@ -26,9 +26,9 @@ use recording::Encoded;
 
 #[derive(Clone, Default)]
 pub struct Options {
-    /// Leaves out the text of source files, and disassembly.
+    /// Omits source text and disassembly.
     pub no_source: bool,
-    /// Where the files of code and their names are.
+    /// The search paths for binaries and debug files.
     pub search: Search,
 }
 
@@ -38,7 +38,7 @@ struct Data<'a> {
     comparison: Option<comparison::Encoded>,
 }
 
-/// Writes the page of a profile. Gives what the user should know before passing it on, if anything.
+/// Writes the report of one profile. Returns a notice to read before sharing it, if any.
 pub fn write(
     selection: &Selection,
     options: &Options,
@@ -54,8 +54,8 @@ pub fn write(
     Ok(remark(&[recording]))
 }
 
-/// Writes the page of a comparison. `runs` are those that were compared, and `sides` hold all the
-/// runs before and all those after.
+/// Writes the report of a comparison. `runs` are the compared runs, and `sides` are the merged
+/// "before" and "after" profiles.
 pub fn write_difference(
     diff: &Diff,
     runs: &[Run],

@@ -1,4 +1,4 @@
-//! One profile as the page's data.
+//! Encodes one profile as data for the HTML report.
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -18,12 +18,12 @@ pub struct Encoded {
     pub is_thinned: bool,
 }
 
-/// The page opens with the event of `selection`, and holds the others under the same filter.
+/// Encodes all events under the filter of `selection`, whose event is shown initially.
 pub fn encode(selection: &Selection, options: &Options, columns: &mut Columns) -> Result<Encoded> {
     let profile = selection.profile;
     let info = &profile.info;
     let all = of_each_measure(selection)?;
-    // `wall` has no samples of its own.
+    // Skip `wall`, which is derived from other events.
     let is_event = |it: &&Selection| factors(it).iter().filter(|&&it| it > 0).count() == 1;
     let events: Vec<&Selection> = all.iter().filter(is_event).collect();
     let mut rows = rows::collect(&events);
@@ -75,7 +75,7 @@ pub fn encode(selection: &Selection, options: &Options, columns: &mut Columns) -
 fn of_each_measure<'a>(selection: &Selection<'a>) -> Result<Vec<Selection<'a>>> {
     let mut all: Vec<Selection> = Vec::new();
     for Measure { name, .. } in Measure::all(&selection.profile.info) {
-        // As with -e, a name stands for the first event that has it.
+        // As with `-e`, a duplicate name refers to the first such event.
         if all.iter().all(|it| it.measure.name != name) {
             let filter = Filter {
                 event: Some(name.to_string()),
@@ -87,7 +87,6 @@ fn of_each_measure<'a>(selection: &Selection<'a>) -> Result<Vec<Selection<'a>>> 
     Ok(all)
 }
 
-/// By event, what the selection's measure multiplies its weights by.
 fn factors(selection: &Selection) -> Vec<u64> {
     let factor = |(event, _)| {
         let sample = Sample {

@@ -1,11 +1,11 @@
-//! The samples that go into a page: those of every event that pass the filter, thinned if too many.
+//! Collects the HTML report's samples from all events, and downsamples them if there are too many.
 
 use rustc_hash::FxHashMap;
 
 use crate::analysis::{Selection, whole_waits};
 use crate::profile::{Profile, Sample, ThreadId, Wake};
 
-/// Up to these a browser draws a page in about two seconds. docs/page.md states them.
+/// At these limits a browser renders the report in about two seconds. Documented in docs/page.md.
 pub const LIMITS: Limits = Limits {
     rows: 1_000_000,
     stacks: 2_000_000,
@@ -14,20 +14,20 @@ pub const LIMITS: Limits = Limits {
 #[derive(Clone, Copy)]
 pub struct Limits {
     rows: usize,
-    /// Nodes of the tree of stacks.
+    /// Counted in stack tree nodes.
     stacks: usize,
 }
 
-/// A sample, or a whole wait.
+/// A sample, or a wait with its fragments merged.
 #[derive(Clone, Copy)]
 pub struct Row {
     pub sample: Sample,
     pub wake: Option<Wake>,
-    /// How many like it it stands for; 1 unless the rows were thinned.
+    /// The number of rows that this row represents: 1 unless downsampled.
     pub scale: u32,
 }
 
-/// The rows of selections of one event each, in order of time.
+/// Returns the rows of `events` (one selection per event), sorted by timestamp.
 pub fn collect(events: &[&Selection]) -> Vec<Row> {
     let mut rows: Vec<Row> = Vec::new();
     for selection in events {
@@ -70,7 +70,7 @@ fn continues(wait: &Sample, piece: &Sample) -> bool {
         && piece.time == wait.time.saturating_add(wait.weight)
 }
 
-/// By stack, whether one of the rows has it or passes through it.
+/// Returns, per stack, whether it is a row's stack or a prefix of one.
 pub fn used_stacks(profile: &Profile, rows: &[Row]) -> Vec<bool> {
     let mut used = vec![false; profile.stacks.len()];
     let of_wakers = rows.iter().filter_map(|row| Some(row.wake?.stack));
@@ -83,7 +83,7 @@ pub fn used_stacks(profile: &Profile, rows: &[Row]) -> Vec<bool> {
     used
 }
 
-/// Thins the rows until they are within the limits. Gives how many one now stands for, at most.
+/// Downsamples the rows to fit `limits`. Returns the downsampling factor.
 pub fn thin_to_fit(profile: &Profile, rows: &mut Vec<Row>, limits: Limits) -> u32 {
     let fits = |rows: &[Row]| {
         let stacks = || used_stacks(profile, rows).iter().filter(|&&it| it).count();
@@ -95,7 +95,7 @@ pub fn thin_to_fit(profile: &Profile, rows: &mut Vec<Row>, limits: Limits) -> u3
     let mut step = rows.len().div_ceil(limits.rows).max(2);
     loop {
         let thinned = thin(rows, step);
-        // Every thread keeps a row, so with very many threads no step is enough.
+        // Every thread keeps a row, so with very many threads the limit may be unreachable.
         if fits(&thinned) || step >= rows.len() {
             *rows = thinned;
             return step as u32;
@@ -104,11 +104,10 @@ pub fn thin_to_fit(profile: &Profile, rows: &mut Vec<Row>, limits: Limits) -> u3
     }
 }
 
-/// Of each `step` rows that follow one another in a thread and event, keeps one to stand for all.
-///
-/// The heaviest rows of each event are all kept: a stall must neither vanish nor be multiplied.
+/// Keeps one of every `step` consecutive rows per thread and event. The heaviest rows of each event
+/// are exempt, so that a stall is neither dropped nor scaled up.
 fn thin(rows: &[Row], step: usize) -> Vec<Row> {
-    /// The rows that are kept for their weight are at most one in this many of those that remain.
+    /// At most 1/N of the remaining rows are exempt for being heavy.
     const HEAVY_ONE_IN: usize = 8;
     let mut weights: FxHashMap<u8, Vec<u64>> = FxHashMap::default();
     for Row { sample, .. } in rows {
@@ -120,7 +119,7 @@ fn thin(rows: &[Row], step: usize) -> Vec<Row> {
     };
     let heavy_above: FxHashMap<u8, u64> = weights.into_iter().map(heavy_above).collect();
 
-    // Taking every n-th could fall into step with a loop. The seed makes a page repeatable.
+    // Taking every n-th row could alias with a loop. The fixed seed keeps output reproducible.
     let mut random = fastrand::Rng::with_seed(1);
     let mut kept: Vec<Row> = Vec::new();
     let mut open: FxHashMap<(ThreadId, u8), usize> = FxHashMap::default();
@@ -131,7 +130,7 @@ fn thin(rows: &[Row], step: usize) -> Vec<Row> {
         } else if let Some(&place) = open.get(&(thread, event))
             && (kept[place].scale as usize) < step
         {
-            // A reservoir of one: each row of the group is as likely to stay.
+            // Reservoir sampling with a reservoir of one.
             let scale = kept[place].scale + 1;
             if random.u32(..scale) == 0 {
                 kept[place] = *row;
@@ -157,7 +156,7 @@ mod tests {
     fn thinning_keeps_the_total_the_shares_and_a_stall() {
         let mut profile = folded::read(&b"a 1\nb 1\nstall 5000\n"[..]).unwrap();
         let [a, b, stall] = profile.samples[..].try_into().unwrap();
-        // `b` comes at a fixed beat, which taking every n-th would miss or multiply.
+        // `b` is periodic, so taking every n-th sample would miss or overcount it.
         let sample = |time| Sample {
             time,
             ..if time % 4 == 0 { b } else { a }

@@ -1,5 +1,5 @@
-//! The tables that a page's rows refer to. They hold only what the rows use, so a page that was
-//! narrowed by a filter gives away no other process's names.
+//! Encodes the HTML report's stack, frame, thread and symbol tables. They contain only entries that
+//! the exported samples use, so a filtered report does not leak other processes' names.
 
 use std::hash::Hash;
 
@@ -11,10 +11,9 @@ use super::rows::{Row, used_stacks};
 use crate::analysis::{Calls, Kind, Selection, Symbol, SymbolId};
 use crate::profile::{Frame, LocationId, Name, Profile, StackId, ThreadId};
 
-/// A short name has at most this many characters.
 const NAME_ROOM: usize = 100;
 
-/// Numbers things from 0, in the order in which they are first seen.
+/// Assigns consecutive ids from 0, in order of first appearance.
 pub struct Numbering<T> {
     pub items: Vec<T>,
     numbers: FxHashMap<T, u64>,
@@ -44,7 +43,7 @@ pub struct Tables {
     pub locations: Numbering<LocationId>,
     pub paths: Numbering<Name>,
     threads: Numbering<ThreadId>,
-    /// By the profile's stack, its number in the page. There 0 is the empty stack.
+    /// Maps a profile's `StackId` to the report's stack id, where 0 is the empty stack.
     stacks: Vec<u32>,
 }
 
@@ -65,7 +64,7 @@ impl Tables {
         let mut locations = Vec::new();
         for (node, is_used) in profile.stacks.iter().zip(used_stacks(profile, rows)) {
             if is_used {
-                // A parent is mostly the node just before, so its distance packs well.
+                // The parent is usually the previous node, so the distance compresses well.
                 let number = distances.len() as u64 + 1;
                 distances.push(number - self.stack(node.parent));
                 locations.push(self.locations.number(node.location));
@@ -75,7 +74,7 @@ impl Tables {
         json!({"parentDistance": out.add(distances), "location": out.add(locations)})
     }
 
-    /// The stacks must have been encoded.
+    /// Call [`Self::encode_stacks`] first.
     pub fn encode_rows(&mut self, rows: &[Row], out: &mut Columns) -> Value {
         let samples = || rows.iter().map(|row| &row.sample);
         let mut last_time = 0;
@@ -99,7 +98,7 @@ impl Tables {
         })
     }
 
-    /// The frames of the stacks' locations, without those that the filter hides.
+    /// Encodes the visible frames of the stacks' locations.
     pub fn encode_frames(&mut self, selection: &Selection, out: &mut Columns) -> Value {
         let locations = || self.locations.items.iter().map(|&id| selection.frames(id));
         let frames: Vec<&Frame> = locations().flatten().collect();
@@ -114,7 +113,7 @@ impl Tables {
         })
     }
 
-    /// The rows must have been encoded.
+    /// Call [`Self::encode_rows`] first.
     pub fn encode_threads(&mut self, profile: &Profile, calls: &Calls) -> Value {
         let owners: FxHashMap<&Name, SymbolId> = ((0..).zip(&calls.symbols))
             .filter(|(_, symbol)| symbol.kind == Kind::Process)
@@ -125,7 +124,7 @@ impl Tables {
         let mut threads = Vec::new();
         for &id in &self.threads.items {
             let thread = &profile.threads[id];
-            // With no entry, the name is all that tells a process from itself before `exec`.
+            // Without a process record, only the comm distinguishes before and after `exec`.
             let number = keys.number((thread.pid, thread.process_id.ok_or(&thread.process)));
             if number == processes.len() as u64 {
                 let entry = thread.process_id.map(|id| &profile.processes[id]);
@@ -148,7 +147,7 @@ impl Tables {
         json!({"processes": processes, "threads": threads})
     }
 
-    /// Comes last, since the other tables add symbols.
+    /// Call this last, since encoding the other tables adds symbols.
     pub fn encode_symbols(&self, calls: &Calls) -> Value {
         let symbols = self.symbols.items.iter();
         symbols.map(|&id| encode_symbol(calls.symbol(id))).collect()

@@ -1,4 +1,4 @@
-//! A function's instructions among its source lines, with each one's share.
+//! Prints a function's disassembly interleaved with its source, with each instruction's share.
 
 use std::io::{self, Write};
 
@@ -10,16 +10,15 @@ use crate::analysis::{Annotation, Annotator, InstructionCost, bare_name, cut_sco
 use crate::code::symbols::listing::{Instruction, NoCode};
 use crate::profile::{File, FunctionId, Name, SymbolStatus};
 
-/// The functions that are shown when no number is given.
+/// The number of functions shown without `--limit`.
 const MOST: usize = 3;
-/// A function of more instructions is shown only around those that have this share of it.
+/// Longer functions are shown only around instructions with at least [`NOTABLE_PERCENT`].
 const WHOLE_UP_TO: usize = 60;
 const NOTABLE_PERCENT: f64 = 1.0;
 const CONTEXT: usize = 5;
-/// What the two shares take.
 const FIGURE_COLUMNS: usize = 16;
 
-/// The annotations of the functions that were asked for, or else of the hottest.
+/// Annotates the requested functions, or else the hottest.
 pub fn chosen(report: &Report) -> Vec<Annotation> {
     let Report {
         selection, options, ..
@@ -63,7 +62,7 @@ fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write)
     let Report { calls, options, .. } = *report;
     let style = options.style;
     let symbol = calls.symbol(annotation.function.0);
-    // Its self is then more than in the table of functions.
+    // Inlined code makes self larger here than in the function table, so point that out.
     let mut costs = annotation.instructions.iter().flatten();
     let has_inlined_weight = costs.any(|it| it.own > 0 && it.instruction.inlined.is_some());
     let figures = format!(
@@ -133,7 +132,6 @@ fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write)
     writeln!(out)
 }
 
-/// By instruction, whether it is shown.
 fn shown(report: &Report, annotation: &Annotation, costs: &[InstructionCost]) -> Vec<bool> {
     let least = report.options.min_percent;
     if least == Some(0.0) || least.is_none() && costs.len() <= WHOLE_UP_TO {
@@ -175,7 +173,7 @@ fn label(report: &Report, name: &Name) -> Name {
     bare_name(name)
 }
 
-/// `file.c:12 inlined: text`, above the instructions that came from that line.
+/// Writes `file.c:12 in inlined_fn  text` above the instructions generated from that line.
 fn write_source(
     report: &Report,
     instruction: &Instruction,
@@ -204,7 +202,6 @@ fn write_source(
     )
 }
 
-/// The mark of a function's hottest instruction.
 pub const HOTTEST_MARK: char = '▶';
 
 fn instruction_line(
@@ -233,7 +230,7 @@ fn instruction_line(
     line
 }
 
-/// Why there are no instructions, and what to do.
+/// Explains why a function cannot be disassembled, with a remedy if there is one.
 pub fn why_no_code(report: &Report, function: FunctionId, why: NoCode) -> String {
     let profile = report.selection.profile;
     let file: &File = &profile.files[profile.functions[function].file];

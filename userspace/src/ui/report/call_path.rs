@@ -1,26 +1,26 @@
-//! A run of calls on a few lines: `main → commit → XactLockTableWait → … → __x64_sys_futex [k]`.
+//! Abbreviates a call chain to a few lines: `main → commit → LockWait → … → __x64_sys_futex [k]`.
 //!
-//! The program's own functions say the most, and then how it entered a runtime and the kernel. The
-//! inner functions of those are shown only where there is nothing else.
+//! Application functions have priority, then the entry points into a runtime and into the kernel.
+//! Inner runtime and kernel functions are shown only if there are no application functions.
 
 use super::style::fill;
 use crate::analysis::{Kind, Symbol};
 use crate::profile::KERNEL;
 
-/// How little a name says; the highest are left out first.
+/// A frame's priority. The last variants are elided first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Rank {
     Program,
-    /// What the program called in a runtime, or the system call that this made.
+    /// The runtime function that the application called, or the resulting system call.
     Entry,
-    /// The kernel's innermost function, which tells a fault on a file from one on swap, say.
+    /// The innermost kernel function. It distinguishes a file fault from a swap fault, say.
     Cause,
     Inner,
-    /// The start of a thread, and the scheduler: every stack has them, so they go unmarked.
+    /// Thread start-up and scheduler frames. Every stack has them, so they are elided without `…`.
     Everywhere,
 }
 
-/// How the kernel's functions begin that are on the way into it, or into the scheduler.
+/// Name prefixes of the kernel's entry, scheduler and tracing functions.
 const KERNEL_PLUMBING: [&str; 12] = [
     "entry_",
     "do_syscall",
@@ -36,7 +36,7 @@ const KERNEL_PLUMBING: [&str; 12] = [
     "try_to_wake_up",
 ];
 
-/// The name with the mark of its kind, in at most `room` characters.
+/// Returns the name with a `[k]` or `(inlined)` suffix, in at most `width` characters.
 pub fn marked(symbol: &Symbol, inlined: bool, room: usize) -> String {
     let mark = match symbol.kind {
         Kind::Kernel if &*symbol.name != KERNEL => " [k]",
@@ -73,17 +73,17 @@ fn ranks(path: &[&Symbol]) -> Vec<Rank> {
     path.iter().enumerate().map(rank).collect()
 }
 
-/// `path` on at most `most` lines of `room` characters, with `…` for the names that are left out.
-/// It starts with the outermost function or, if it `is_inverted`, the innermost.
+/// Formats `path` in up to `max_lines` lines of `width` characters, with `…` for elided frames.
+/// `path` starts at the outermost function, or at the innermost if `is_inverted`.
 pub fn lines(path: &[&Symbol], is_inverted: bool, room: usize, most: usize) -> Vec<String> {
-    /// No line holds more names, which bounds the work on a very deep stack.
+    /// An upper bound that limits the work on very deep stacks.
     const NAMES_A_LINE: usize = 40;
     let mut path = path.to_vec();
     if is_inverted {
         path.reverse();
     }
     let ranks = ranks(&path);
-    // Within a rank the outer names go first: the inner ones are nearer to what happened.
+    // Within a rank, elide outer frames first: inner frames are more specific.
     let mut kept: Vec<usize> = (0..path.len()).collect();
     kept.sort_by_key(|&place| (ranks[place], std::cmp::Reverse(place)));
     let has_own = ranks.contains(&Rank::Program);

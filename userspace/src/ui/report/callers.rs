@@ -1,4 +1,4 @@
-//! The callers of a function: the direct ones, as in classic sysprof's lower left pane, or a tree of them.
+//! Prints a function's direct callers, like classic sysprof's lower left pane, or a caller tree.
 
 use std::io::{self, Write};
 
@@ -8,7 +8,7 @@ use super::table::Table;
 use super::{Report, tree};
 use crate::analysis::{Cost, FunctionCost};
 
-/// The callers listed when no least share is given.
+/// The number of callers listed without `--min-percent`.
 const MOST: usize = 10;
 
 pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! The backends side by side: what each saw of one command, and what that cost.
+//! Prints the output of `compare`: each backend's profile of one command, and its overhead.
 
 use std::io::Write;
 
@@ -10,9 +10,9 @@ use super::numbers::{counted, grouped};
 use crate::analysis::{Calls, Comparison, Filter, Grouping, Quality, Selection, Symbol};
 use crate::profile::{Name, Profile};
 
-/// The text lists this many functions, and any other on which the backends disagree.
+/// The number of functions listed, besides any on which the backends disagree.
 const HOTTEST: usize = 15;
-/// A difference of fewer points is not marked, however sure it is.
+/// Differences below this many percentage points are not marked, even if significant.
 const MIN_POINTS: f64 = 1.0;
 
 #[derive(Clone, Copy)]
@@ -24,20 +24,18 @@ pub struct Run {
 
 pub struct Entrant {
     pub runs: Vec<Run>,
-    /// The samples of all its runs.
+    /// The merged samples of all runs.
     pub profile: Profile,
 }
 
 pub struct Contest {
-    /// The unprofiled runs.
     pub plain: Vec<Run>,
-    /// One or two.
+    /// One or two backends.
     pub entrants: Vec<Entrant>,
-    /// A backend that could not be used, and why.
+    /// Pairs of backend name and reason.
     pub absent: Vec<(String, String)>,
 }
 
-/// A mean, and the standard deviation of the runs.
 #[derive(Clone, Copy, Serialize)]
 struct Spread {
     mean: f64,
@@ -58,7 +56,7 @@ struct Summary<'a> {
 struct Figures<'a> {
     backend: &'a str,
     samples: u64,
-    /// Samples for each second of the command's CPU time.
+    /// Samples per second of the command's CPU time.
     rate: f64,
     lost: u64,
     whole_stacks: Option<f64>,
@@ -102,7 +100,7 @@ fn summarize(contest: &Contest) -> Result<Summary<'_>> {
         let selection = Selection::new(profile, &Filter::default())?;
         let quality = Quality::new(&selection);
         let cpu_seconds: f64 = runs.iter().map(|run| run.cpu_seconds).sum();
-        // Each run is set against the unprofiled one of its own round, so that drift cancels.
+        // Pair each run with the unprofiled run of the same round, so that drift cancels.
         let slowdown = |(run, plain): (&Run, &Run)| 100.0 * (run.seconds / plain.seconds - 1.0);
         backends.push(Figures {
             backend: &profile.info.backend,

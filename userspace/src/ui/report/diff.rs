@@ -11,12 +11,11 @@ use crate::analysis::{
     Account, Basis, Calls, Change, Comparison, Coverage, Scale, Shift, UNSAMPLED, WALL,
 };
 
-/// Of the changes within noise, the largest few are shown, to give the scale of it.
+/// The number of insignificant changes shown, to indicate the size of the noise.
 const MAX_NOISE: usize = 5;
-/// Every caller of a function that changed has changed in total. A few say where it was called.
+/// Every caller of a changed function changes in total. A few are enough to locate the call.
 const MAX_CALLERS: usize = 5;
 
-/// One of the recordings of a side.
 pub struct Recording {
     pub name: String,
     pub calls: Calls,
@@ -25,21 +24,19 @@ pub struct Recording {
     pub coverage: Option<Coverage>,
 }
 
-/// What to show of a comparison.
 #[derive(Clone, Copy)]
 pub struct Diff<'a> {
-    /// Before and after; neither is empty.
+    /// `[before, after]`. Neither is empty.
     pub sides: [&'a [Recording]; 2],
     pub comparison: &'a Comparison,
     pub basis: Basis,
-    /// Changes under this many percent of the whole are set apart with the noise.
+    /// Changes below this percentage of the overall amount are listed with the noise.
     pub least: f64,
-    /// The most rows of a table.
     pub most: usize,
 }
 
 impl Diff<'_> {
-    /// What the amounts are of.
+    /// Returns the name of the compared quantity, such as "CPU time".
     pub fn subject(&self) -> String {
         let measure = &self.sides[0][0].calls.measure;
         match self.comparison.scale {
@@ -51,7 +48,7 @@ impl Diff<'_> {
         }
     }
 
-    /// An amount in three figures or so, with its unit.
+    /// Formats an amount to about three significant digits, with its unit.
     fn amount(&self, amount: f64) -> String {
         let (number, unit) = match self.comparison.scale {
             Some(Scale::Microseconds) if amount == 0.0 => (0.0, ""),
@@ -79,7 +76,7 @@ impl Diff<'_> {
         }
     }
 
-    /// The change of the whole: `CPU time -47%: 1.22 s → 650 ms (noise ±7%)`.
+    /// Formats the overall change: `CPU time -47%: 1.22 s → 650 ms (noise ±7%)`.
     pub fn headline(&self) -> String {
         let whole = self.comparison.whole;
         if self.comparison.scale.is_none() {
@@ -98,7 +95,7 @@ impl Diff<'_> {
         )
     }
 
-    /// How to read the figures.
+    /// Returns notes on how to interpret the numbers.
     pub fn remarks(&self) -> Vec<&'static str> {
         let mut remarks = Vec::new();
         if self.comparison.scale == Some(Scale::Samples) {
@@ -167,7 +164,7 @@ impl Diff<'_> {
             (style.hot(more), with_sign(Some(true))),
             (style.cold(less), with_sign(Some(false))),
         ];
-        // What explains the change of the whole comes first.
+        // Print first the table that explains the overall change.
         if basis == Basis::Amount && comparison.whole.change() < 0.0 {
             tables.reverse();
         }
@@ -229,7 +226,7 @@ impl Diff<'_> {
         table.write(style, out)
     }
 
-    /// Self before and after, its change and noise, and the change of total.
+    /// Formats self before and after, its change and margin of error, and the change in total.
     fn cells(&self, change: &Change) -> Vec<String> {
         let [own, total] = change.shifts(self.basis);
         match self.basis {

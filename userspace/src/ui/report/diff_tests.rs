@@ -1,4 +1,4 @@
-//! Comparisons of recordings that have time outside their functions.
+//! Tests of `diff` on recordings with unsampled or preempted time.
 
 use insta::assert_snapshot;
 use serde_json::Value;
@@ -7,7 +7,6 @@ use super::lives_tests::{CPU, OFF_CPU, Recording, cpu_only};
 use super::{Style, diff};
 use crate::analysis::{Account, Basis, Comparison, Filter, Run, Selection};
 
-/// The text and the JSON of a comparison of two recordings.
 fn compared(sides: [Recording; 2], filter: &Filter) -> (String, Value) {
     let sides = sides.map(|it| {
         let (calls, account) = Account::of(&Selection::new(&it.0.profile, filter).unwrap());
@@ -58,7 +57,7 @@ fn a_comparison_judges_the_whole_by_the_kernels_count() {
     let (text, json) = compared(runs(), &cpu_only());
     assert_snapshot!(text);
     assert_eq!(json["time"]["after"].as_f64().unwrap().round(), 2e6);
-    // The count is of the whole target, and says nothing of a part.
+    // Accounting covers the entire target, so it does not apply to a filtered subset.
     let focus = Some(regex_lite::Regex::new("paint").unwrap());
     let (_, json) = compared(
         runs(),
@@ -93,7 +92,7 @@ fn a_comparison_leaves_out_waiting_for_a_cpu_and_the_sleep_that_it_may_cause() {
     }
     let functions = json["functions"].as_array().unwrap();
     assert!(functions.iter().all(|it| it["significant"] == false));
-    // A timer waits for no thread.
+    // A timer sleep cannot be caused by another thread's preemption.
     let mut sleeper = run([1000, 900, 0]);
     let main = sleeper.thread(10, "server");
     sleeper.add(

@@ -1,4 +1,4 @@
-//! The table of `--by`: processes with their command lines, threads, libraries and so on.
+//! Prints the `--by` table: processes with their command lines, threads, libraries and so on.
 
 use std::io::{self, Write};
 
@@ -10,14 +10,14 @@ use super::{Report, shortened};
 use crate::analysis::{By, Group, cut_scope, groups};
 use crate::profile::{Info, UNKNOWN};
 
-/// The groups listed when neither a number nor a least share is given.
+/// The number of groups listed without `--limit` or `--min-percent`.
 const MOST: usize = 30;
-/// The hottest function is shown only where it has this much room.
+/// The minimum width of the "Hottest function" column, which is otherwise omitted.
 const FUNCTION_COLUMNS: usize = 18;
-/// The digits of a container's id that its runtime shows.
+/// The length of a container id as container runtimes abbreviate it.
 const SHORT_ID: usize = 12;
 
-/// The groups that the options leave, and how many there are in all.
+/// Returns the groups to show, and their number before limits are applied.
 pub fn chosen<'a>(report: &Report<'a>, by: By, usual: usize) -> (Vec<Group<'a>>, usize) {
     let mut groups = groups(report.selection, by, report.options.by_label.as_deref());
     let count = groups.len();
@@ -66,7 +66,7 @@ pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
     let names = names(&groups, by, room);
     let width = names.iter().map(|name| length(name));
     let width = width.fold(length(subject), usize::max);
-    // With no limit on the width there is always room.
+    // Without a width limit, the last column always fits.
     let left = style.room(figures.width()).saturating_sub(width + 2);
     let last_heading = if left >= FUNCTION_COLUMNS {
         "Hottest function"
@@ -103,7 +103,7 @@ pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
     writeln!(out)
 }
 
-/// What the profile lacks for this breakdown.
+/// Returns a note if the profile is missing data that this breakdown needs.
 pub fn remark(info: &Info, by: By, groups: &[Group]) -> Option<&'static str> {
     let is_only = |name: &str| matches!(groups, [only] if *only.name == *name);
     let is_imported = !matches!(&*info.backend, "module" | "perf");
@@ -128,14 +128,13 @@ pub fn remark(info: &Info, by: By, groups: &[Group]) -> Option<&'static str> {
     })
 }
 
-/// By a program and a word, how many of that program's command lines hold the word.
+/// Maps (program, word) to the number of that program's command lines that contain the word.
 type Uses<'a> = FxHashMap<(&'a str, &'a str), usize>;
 
 fn first_word(line: &str) -> &str {
     line.split(' ').next().unwrap_or(line)
 }
 
-/// Each group's name in at most `room` characters.
 fn names(groups: &[Group], by: By, room: usize) -> Vec<String> {
     let mut uses = Uses::default();
     for group in groups.iter().filter(|_| by == By::Process) {
@@ -152,16 +151,15 @@ fn names(groups: &[Group], by: By, room: usize) -> Vec<String> {
             }
             _ => shortened(group.name.to_string(), room),
         },
-        // An id is known by its beginning, and `--container` takes that.
+        // `--container` accepts an id prefix.
         By::Container => group.name.chars().take(SHORT_ID).collect(),
-        // Half of the room is left for the hottest function.
+        // Leave about half of the width for the hottest function.
         _ => cut_scope(&group.name, (room * 3 / 5).max(32).min(room)),
     };
     groups.iter().map(name).collect()
 }
 
-/// The program's name, and the arguments that best tell this command line from the others, in
-/// their order.
+/// Abbreviates a command line to the program name and its most distinctive arguments, in order.
 fn fit_command_line(line: &str, uses: &Uses, room: usize) -> String {
     if length(line) <= room {
         return line.into();
@@ -174,7 +172,7 @@ fn fit_command_line(line: &str, uses: &Uses, room: usize) -> String {
         program.rsplit('/').next().unwrap_or(program).into(),
         room - 2,
     );
-    // An input says more than an option or an output, and than a compiler's temporary file.
+    // Prefer inputs to options, outputs and compiler temporaries.
     let says_little = |place: usize| {
         let word = arguments[place];
         let is_output = place > 0
@@ -191,7 +189,7 @@ fn fit_command_line(line: &str, uses: &Uses, room: usize) -> String {
     };
     let mut order: Vec<usize> = (0..arguments.len()).collect();
     order.sort_by_key(|&it| (says_little(it), uses_of(it), !arguments[it].contains('.')));
-    // Where some arguments are this line's alone, the others would only bury them.
+    // If some arguments are unique to this command line, show only those.
     let is_telling = |&place: &usize| !says_little(place) && uses_of(place) == 1;
     if order.iter().any(is_telling) {
         order.retain(is_telling);

@@ -1,4 +1,4 @@
-//! The report for scripts. Keys are only ever added; docs/reading.md lists them.
+//! Writes the JSON report. Keys may be added but never removed; docs/reading.md lists them.
 
 use std::io::Write;
 
@@ -116,7 +116,7 @@ pub fn write(report: &Report, quality: &Quality, out: &mut dyn Write) -> Result<
         files: table::files(calls).iter().map(file).collect(),
         parts: json_parts::parts(report),
     };
-    // As an `io::Error`, a closed pipe is recognised and stays quiet.
+    // Convert to `io::Error`, so that a broken pipe is recognised and exits quietly.
     serde_json::to_writer_pretty(&mut *out, &json).map_err(std::io::Error::from)?;
     Ok(writeln!(out)?)
 }

@@ -1,4 +1,4 @@
-//! The keys of the JSON report that are there only on request: groups, callers, lines, instructions, waits.
+//! Builds the optional keys of the JSON report: groups, callers, lines, annotations and waits.
 
 use serde_json::{Map, Value, json};
 
@@ -46,7 +46,6 @@ pub fn parts(report: &Report) -> Map<String, Value> {
     parts
 }
 
-/// An object without the keys that do not apply to it.
 fn without_nulls(mut object: Value) -> Value {
     if let Some(keys) = object.as_object_mut() {
         keys.retain(|_, value| !value.is_null());
@@ -77,7 +76,7 @@ fn group(report: &Report, group: &Group) -> Value {
     }))
 }
 
-/// The tree is a flat list, callees first: a reader of JSON may not follow a nesting of thousands.
+/// Encodes the tree as a flat list, callees first, because JSON parsers limit nesting depth.
 fn callers(report: &Report, function: &FunctionCost) -> Value {
     let calls = report.calls;
     let title = |symbol| calls.symbol(symbol).title();
@@ -120,7 +119,7 @@ fn annotation(report: &Report, annotation: &Annotation) -> Value {
         let instruction = &cost.instruction;
         let source = instruction.source.as_ref();
         without_nulls(json!({
-            // A kernel's addresses are too large for JavaScript's numbers.
+            // Kernel addresses do not fit in a JavaScript number.
             "address": format!("{:#x}", instruction.address.0),
             "text": instruction.text,
             "self": cost.own,

@@ -1,4 +1,4 @@
-//! The hot lines of a function, with their source where it is at hand.
+//! Prints a function's hot lines, with their source text if it is available.
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
@@ -10,10 +10,10 @@ use super::summary::function_heading;
 use crate::analysis::{FunctionCost, Place, PlaceCost, cut_scope, hot_lines};
 use crate::profile::{FunctionId, Name};
 
-/// The lines listed when no least share is given.
+/// The number of lines listed without `--min-percent`.
 const MOST: usize = 20;
 
-/// The places of a symbol; none for one that is no function, such as a process.
+/// Returns a function's costs by line or address. Empty for a pseudo-frame such as a process.
 pub fn places(report: &Report, function: &FunctionCost) -> Vec<PlaceCost> {
     hot_lines(report.selection, FunctionId(function.symbol))
 }

@@ -1,4 +1,4 @@
-//! Reports of processes, threads and waits, from profiles with times.
+//! Tests of the process, thread and wait reports, which need profiles with timestamps.
 
 use insta::assert_snapshot;
 use serde_json::Value;
@@ -45,7 +45,7 @@ impl Recording {
         })
     }
 
-    /// A frame is a function of `server`, a `[label]`, or `k:` or `c:` and one of the kernel or libc.
+    /// Frame syntax: `name` is in `server`, `k:name` in the kernel, `c:name` in libc, or `[label]`.
     fn stack(&mut self, frames: &str) -> StackId {
         frames.split(';').fold(EMPTY_STACK, |parent, frame| {
             let (name, file) = match frame.split_once(':') {
@@ -125,7 +125,7 @@ impl Recording {
 const SLEEP: &str = "k:do_syscall_64;k:__x64_sys_futex;k:futex_wait;k:schedule;[sleeping]";
 const WAKE: &str = "c:pthread_mutex_unlock;k:__x64_sys_futex;k:futex_wake;k:try_to_wake_up";
 
-/// A worker takes a lock 8,001 times and is held up once, while the main thread sleeps in two pieces.
+/// A worker has 8,001 lock waits, one a stall. The main thread's sleep has two fragments.
 fn server() -> Recording {
     let mut it = Recording::new();
     let main = it.thread(10, "server");
@@ -220,7 +220,7 @@ fn pieces_are_one_wait_and_a_wake_ends_only_its_own() {
     );
     assert_eq!(waits[0]["longest"]["waker"]["thread"], Value::Null);
     assert_eq!(waits[1]["longest"]["waker"]["thread"]["name"], "compactor");
-    // With the stall's wake lost, the one before it must not take the blame.
+    // If the stall's wake-up is lost, the stall must not be attributed to the previous waker.
     server.0.profile.wakes.pop();
     let waits = &server.json(Filter::default(), format(Format::Waits))["waits"];
     assert_eq!(waits[1]["longest"]["waker"], Value::Null);
@@ -307,7 +307,7 @@ fn every_breakdown_adds_up() {
     assert!(overview.contains("2 threads, for --by thread: worker-1 89.7%, compactor 10.3%"));
 }
 
-/// Three compilations, of which the first and the last have one pid.
+/// Three compiler processes, of which the first and the last have the same pid.
 fn build() -> Recording {
     let mut it = Recording::new();
     for (pid, start, source, weight) in [

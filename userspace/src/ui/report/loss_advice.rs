@@ -1,20 +1,20 @@
-//! Why samples were lost or never taken, and what to change.
+//! Explains why samples were lost or never taken, and suggests remedies.
 
 use super::numbers::{counted, duration, percent};
 use crate::analysis::{Coverage, Shortfall};
 use crate::profile::{Info, Profile, Unit};
 
-/// Above this rate the module stretches its intervals when sampling costs too much.
+/// Above this rate in Hz, the module lengthens its period when sampling costs too much.
 const MODULE_PACED_RATE: u32 = 2000;
-/// The children's CPU time is told from this much on, and from a tenth of the target's.
+/// Children's CPU time is reported if it reaches both this and a tenth of the target's CPU time.
 const NOTABLE_CHILDREN_NS: u64 = 20_000_000;
-/// A shorter recording may well have no samples of a target that is busy.
+/// In a shorter recording, even a busy target may have no samples.
 const MIN_IDLE_MICROSECONDS: u64 = 100_000;
 
 const MORE_LOCKED_MEMORY: &str = "raise `ulimit -l` or kernel.perf_event_mlock_kb, or run as root";
 const MORE_MEMORY: &str = "free some memory, or pick CPUs with -C";
 
-/// A sentence for each kind of loss that the recording had.
+/// Returns one message per kind of loss in the recording.
 pub fn losses(info: &Info) -> Vec<String> {
     let Info { losses, setup, .. } = info;
     let mut lines = Vec::new();
@@ -72,7 +72,7 @@ pub fn losses(info: &Info) -> Vec<String> {
     lines
 }
 
-/// What would allow larger rings, if they were smaller than wanted.
+/// Returns how to get larger rings, if they had to be shrunk.
 pub fn larger_rings(info: &Info) -> Option<&'static str> {
     if info.setup.short_of_locked_memory {
         return Some(MORE_LOCKED_MEMORY);
@@ -84,7 +84,7 @@ fn off_cpu(info: &Info) -> bool {
     (info.events.iter()).any(|event| event.unit == Unit::Microseconds)
 }
 
-/// The remedy for too many samples, if some event has them whatever the rate.
+/// Returns the remedy for too many samples, if some event's sample count does not depend on `-F`.
 fn sampled_by_count(info: &Info) -> Option<String> {
     if info.setup.has_period {
         return Some("take fewer with a larger -c".into());
@@ -107,7 +107,7 @@ fn fewer_samples(info: &Info) -> String {
     let are_clocks = info.events.iter().all(|event| event.unit == Unit::Samples);
     match sampled_by_count(info) {
         Some(advice) => advice,
-        // Another tool's file does not say which of the two it was recorded with.
+        // An imported profile does not record whether `-F` or `-c` was used.
         None if info.setup.is_unknown() && !are_clocks => {
             "record at a lower rate (-F), or with a longer period (-c)".into()
         }
@@ -115,7 +115,7 @@ fn fewer_samples(info: &Info) -> String {
     }
 }
 
-/// The kernel throttles a counter that overflows too often between two of its CPU's ticks.
+/// The kernel throttles a counter that overflows too often within one tick.
 fn why_throttled(info: &Info) -> String {
     let setup = &info.setup;
     let is_paced = &*info.backend == "module" && setup.rate > MODULE_PACED_RATE;
@@ -137,7 +137,7 @@ fn why_throttled(info: &Info) -> String {
     }
 }
 
-/// By how much the samples fall short of the CPU time, why, and what to do.
+/// Reports the amount of unsampled CPU time, with its causes and remedies.
 pub fn shortfall(info: &Info, coverage: &Coverage) -> Vec<String> {
     if coverage.causes.is_empty() {
         return Vec::new();
@@ -151,7 +151,7 @@ pub fn shortfall(info: &Info, coverage: &Coverage) -> Vec<String> {
         percent(missing, coverage.cpu_ns),
     );
     let explain = |cause: &Shortfall| match cause {
-        // A note says what would allow it.
+        // A recording note explains how to get permission.
         Shortfall::Kernel => "It spends time in the kernel, which this user may not sample.".into(),
         Shortfall::Detached => format!(
             "{} went to the teardown of processes or to set-user-id programs, where perf's \
@@ -173,7 +173,7 @@ pub fn shortfall(info: &Info, coverage: &Coverage) -> Vec<String> {
     std::iter::once(amount).chain(causes).collect()
 }
 
-/// Where to look when the work was not the target's, or there was none.
+/// Returns a hint if the target was idle, or its work was done by unrecorded children.
 pub fn elsewhere(profile: &Profile) -> Option<String> {
     let info = &profile.info;
     let usage = &info.usage;
@@ -203,7 +203,7 @@ mod tests {
     use super::*;
     use crate::profile::{EventKind, Name};
 
-    /// The advice on a recording of one event at 1 kHz, once `change` has been made to it.
+    /// Returns the loss advice for a 1 kHz recording of one event, modified by `change`.
     fn advice(event: &str, unit: Unit, change: impl Fn(&mut Info)) -> String {
         let mut info = Info::default();
         info.events.push(EventKind {

@@ -1,4 +1,4 @@
-//! The text and JSON of `report`, `diff` and `compare`, made from finished profiles.
+//! Renders the text and JSON output of `report`, `diff` and `compare` from finished profiles.
 
 mod annotate;
 mod call_path;
@@ -50,7 +50,7 @@ pub enum Format {
     Tree,
     /// Every function, with self and total
     Flat,
-    /// Who calls the hottest functions, or --function
+    /// The callers of the hottest functions, or of --function
     Callers,
     /// The hot source lines of the hottest functions, or of --function
     Lines,
@@ -76,26 +76,24 @@ impl Format {
 #[derive(Clone)]
 pub struct Options {
     pub format: Format,
-    /// Gives what the format shows as a part of the JSON report.
+    /// Emits the format's data as part of the JSON report.
     pub json: bool,
     pub by: Option<By>,
-    /// The one label that [`By::Label`] goes by.
     pub by_label: Option<String>,
-    /// The name of the function to look at, or a pattern.
+    /// The name or regex of the function to report on.
     pub function: Option<String>,
-    /// Rows below this share of the selection are left out.
+    /// Rows below this percentage of the selection are omitted.
     pub min_percent: Option<f64>,
-    /// The most functions, groups or places to list.
+    /// The maximum number of functions, groups or wait sites to list.
     pub limit: Option<usize>,
-    /// The levels of callers to show.
+    /// The number of caller levels to show.
     pub depth: usize,
     pub style: Style,
     pub read_source: SourceReader,
-    /// Where the files of code and their names are, for `annotate`.
+    /// The search paths for binaries and debug files, used by `annotate`.
     pub search: Search,
 }
 
-/// A plain tree, which reads no source files.
 impl Default for Options {
     fn default() -> Self {
         Self {
@@ -114,20 +112,19 @@ impl Default for Options {
     }
 }
 
-/// The functions above the default call tree.
+/// The number of functions listed above the default call tree.
 const HOTTEST: usize = 15;
-/// The functions whose callers or lines are shown.
+/// The number of functions whose callers or lines are shown.
 const DETAILED: usize = 5;
 
-/// What every format is made from.
 pub struct Report<'a> {
     selection: &'a Selection<'a>,
     calls: &'a Calls,
     options: &'a Options,
-    /// Those that were asked for, or else all, hottest first.
+    /// The requested functions, or else all functions, hottest first.
     functions: Vec<FunctionCost>,
     is_narrowed: bool,
-    /// The least weight to show, if one was asked for.
+    /// The minimum weight to show, from `--min-percent`.
     floor: Option<u64>,
 }
 
@@ -139,7 +136,7 @@ pub fn write(selection: &Selection, options: &Options, out: &mut dyn Write) -> R
         return Ok(folded::write(&calls, floor, out)?);
     }
     let is_json = options.json || options.format == Format::Json;
-    // JSON has full names, but --function takes short ones too.
+    // JSON uses full names, but `--function` must also match short names.
     let calls = if is_json && options.function.is_none() {
         Calls::new(selection, Grouping::Function)
     } else {
@@ -181,7 +178,6 @@ impl<'a> Report<'a> {
         })
     }
 
-    /// The report of one function.
     pub fn only(mut self, symbol: SymbolId) -> Self {
         self.functions = self.calls.costs();
         self.functions.retain(|cost| cost.symbol == symbol);
@@ -189,13 +185,13 @@ impl<'a> Report<'a> {
         self
     }
 
-    /// As many of the functions as were asked for, or else `usual`.
+    /// Returns the first `--limit` functions, or the first `default` if there is no limit.
     fn first(&self, usual: usize) -> &[FunctionCost] {
         let count = self.options.limit.unwrap_or(usual);
         &self.functions[..self.functions.len().min(count)]
     }
 
-    /// Like [`Self::first`]. Unless a function was asked for, one with no self weight is no hot spot.
+    /// Like [`Self::first`], but omits functions without self weight unless they were requested.
     fn hot(&self, usual: usize) -> Vec<FunctionCost> {
         let is_hot = |cost: &&FunctionCost| cost.own > 0 || self.is_narrowed;
         self.first(usual).iter().filter(is_hot).copied().collect()
@@ -224,7 +220,7 @@ impl<'a> Report<'a> {
         writeln!(out)
     }
 
-    /// All that lies between the heading and the Quality lines.
+    /// Writes everything between the heading and the Quality section.
     pub fn write_body(&self, out: &mut dyn Write) -> io::Result<()> {
         let Self {
             calls,
@@ -266,7 +262,7 @@ impl<'a> Report<'a> {
     }
 }
 
-/// Writes the `count` hottest functions of a profile's default event, and how far to trust them.
+/// Writes the `count` hottest functions of a profile's default event, and the Quality section.
 pub fn write_hottest(
     profile: &Profile,
     count: usize,
@@ -288,7 +284,7 @@ pub fn write_hottest(
     )?)
 }
 
-/// Writes why a profile has no samples, where that is known.
+/// Writes the known reasons why a profile has no samples.
 pub fn write_advice(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let lines = quality::advice(profile, &Quality::default());
     lines.iter().try_for_each(|line| writeln!(out, "  {line}"))
@@ -304,12 +300,12 @@ fn write_quality(
         .try_for_each(|line| writeln!(out, "{}", style.wrap(line)))
 }
 
-/// The least weight that makes up `percent` of the selection.
+/// Converts `percent` of the selection to a weight, rounding up.
 fn floor(calls: &Calls, percent: f64) -> u64 {
     (calls.weight() as f64 * percent / 100.0).ceil() as u64
 }
 
-/// The functions of that full or short name or, if there is none, those that match it as a pattern.
+/// Finds functions by full name, else by short name, else by treating `wanted` as a regex.
 fn find(calls: &Calls, wanted: &str) -> Result<Vec<FunctionCost>> {
     let mut found = calls.costs();
     found.retain(|cost| calls.symbol(cost.symbol).kind != Kind::Everything);

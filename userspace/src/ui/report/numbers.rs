@@ -1,4 +1,4 @@
-//! Numbers as people read them.
+//! Formats counts, percentages, durations and sizes for display.
 
 use crate::profile::Unit;
 
@@ -21,13 +21,12 @@ pub fn counted(number: u64, noun: &str) -> String {
     format!("{} {noun}{plural}", grouped(number))
 }
 
-/// `12.3%`. Only all of the whole is `100.0%`.
+/// Formats as `12.3%`. Never rounds up to `100.0%`.
 pub fn percent(part: u64, whole: u64) -> String {
     let share = 100.0 * part as f64 / whole.max(1) as f64;
     format!("{:.1}%", if part < whole { share.min(99.9) } else { share })
 }
 
-/// Like [`percent`], but blank for nothing at all.
 pub fn percent_or_blank(part: u64, whole: u64) -> String {
     match part {
         0 => String::new(),
@@ -52,7 +51,7 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
-/// A weight for a column that [`unit_name`] heads.
+/// Formats a weight for a column headed by [`unit_name`].
 pub fn amount(weight: u64, unit: Unit) -> String {
     match unit {
         Unit::Microseconds => duration(weight),
@@ -60,7 +59,6 @@ pub fn amount(weight: u64, unit: Unit) -> String {
     }
 }
 
-/// A weight with its unit.
 pub fn quantity(weight: u64, unit: Unit) -> String {
     match unit {
         Unit::Samples => counted(weight, "sample"),

@@ -1,4 +1,4 @@
-//! The Quality lines: how far a profile can be trusted, with the cause and remedy of each gap.
+//! Formats the Quality section that ends a report: statistics, then each defect's cause and remedy.
 
 use super::numbers::{counted, grouped, percent};
 use super::{loss_advice, runtime_advice};
@@ -6,11 +6,10 @@ use crate::analysis::{Coverage, Gap, Quality};
 use crate::profile::python::NOT_SHOWN;
 use crate::profile::{File, FileKind, Info, Losses, Profile, StackEnd, SymbolStatus};
 
-/// Gaps smaller than this share of the samples are not worth a line.
+/// Defects that affect a smaller share of the samples are not reported.
 const NOTABLE: f64 = 0.02;
 const MAX_GAPS: usize = 3;
 
-/// The lines that close a report.
 pub fn quality_lines(profile: &Profile, quality: &Quality) -> Vec<String> {
     let mut figures = Vec::new();
     if quality.with_user_stack > 0 {
@@ -55,7 +54,7 @@ fn losses(losses: &Losses) -> String {
     format!("{lost} ({})", causes.join(", "))
 }
 
-/// The biggest gaps, each with its cause and remedy, then the recording's own notes.
+/// Returns the largest defects with their causes and remedies, then the recording's notes.
 pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
     let least = (NOTABLE * quality.samples as f64).max(1.0);
     let missing_names = runtime_advice::missing_names(quality, least);
@@ -63,7 +62,7 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
     let explain = |&(gap, count): &(Gap, u64)| {
         let file = |id| &profile.files[id];
         let cause = match gap {
-            // The runtime's flags are the remedy for both.
+            // The advice on runtime flags already covers both defects.
             Gap::Unnamed(id) | Gap::Cut(_, Some(id))
                 if file(id).kind == FileKind::Jit && !missing_names.is_empty() =>
             {
@@ -81,7 +80,7 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
     let gaps = quality.gaps.iter().filter(notable).filter_map(explain);
     let notes = profile.info.notes.iter().map(|note| note.to_string());
     let (of_python, notes): (Vec<_>, Vec<_>) = notes.partition(|it| it.starts_with(NOT_SHOWN));
-    // What is missing altogether comes first.
+    // Report entirely missing symbols and Python frames first.
     let mut lines = [missing_names.clone(), of_python].concat();
     lines.extend(runtime_advice::stale_names(profile, quality, least));
     lines.extend(loss_advice::elsewhere(profile));
@@ -188,10 +187,10 @@ fn why_cut(info: &Info, end: StackEnd, file: Option<&File>) -> Option<String> {
         StackEnd::PastWindow => why_past_window(info),
         StackEnd::TooDeep => "have more frames than the limit, and are under [truncated]".into(),
         StackEnd::Broken => why_broken(file),
-        // Only generated code has a file here. An import's may be the root of its language's stacks.
+        // Only JIT code has a file here. In an imported profile it may be a legitimate stack root.
         StackEnd::Unknown if file.is_some() && !info.unwind.is_empty() => why_broken(file),
         _ => match (&*info.unwind, &*info.backend) {
-            // A note says that no stacks were recorded.
+            // A recording note already says that no stacks were recorded.
             ("none", _) => return None,
             ("fp", _) => "have a stack that stops short, as code without frame pointers does: \
                 record with --unwind auto"
@@ -199,7 +198,7 @@ fn why_cut(info: &Info, end: StackEnd, file: Option<&File>) -> Option<String> {
             (_, "perf.data" | "syscap") => "have a stack that stops short: `sysprof-rs record` \
                 also unwinds code without frame pointers"
                 .into(),
-            // Names from elsewhere may be of a language whose stacks have no `main`.
+            // An imported profile may be from a language whose stacks have no `main`.
             _ => return None,
         },
     })

@@ -1,14 +1,14 @@
-//! The flags with which a runtime names the code that it generates. We never add them: they crash
-//! some programs that run well without.
+//! Suggests the flags that make a JIT runtime emit symbols. sysprof-rs never adds them itself,
+//! because they crash some programs that otherwise run correctly.
 
 use super::numbers::percent;
 use crate::analysis::{GeneratedCode, Quality, Runtime};
 use crate::profile::Profile;
 
-/// Without it HotSpot frees compiled methods, and gives their addresses to others.
+/// Without this flag, HotSpot frees compiled methods and reuses their addresses.
 const KEEP_METHODS: &str = "-XX:-MethodFlushing";
 
-/// A line for each runtime whose code lacks names in at least `least` samples.
+/// Returns advice for each runtime that has at least `min_samples` unsymbolized samples.
 pub fn missing_names(quality: &Quality, least: f64) -> Vec<String> {
     let lacking = quality
         .generated
@@ -42,11 +42,11 @@ pub fn missing_names(quality: &Quality, least: f64) -> Vec<String> {
     lacking.map(line).collect()
 }
 
-/// A JVM's map has no history, so nothing in it shows that an address was reused.
+/// Warns that a JVM's perf map is a snapshot, in which address reuse cannot be detected.
 pub fn stale_names(profile: &Profile, quality: &Quality, least: f64) -> Option<String> {
     let is_named = quality.generated.get(&Runtime::Jvm)?.named as f64 >= least;
     let has_flag = (profile.processes.iter()).any(|it| it.command_line.contains(KEEP_METHODS));
-    // Names that were imported may have come by any means.
+    // An imported profile's symbols may not have come from a perf map.
     let is_ours = !profile.info.unwind.is_empty();
     (is_named && is_ours && !has_flag).then(|| {
         format!(

@@ -1,7 +1,7 @@
-//! The text of source files, where it can still be the text that was compiled.
+//! Reads source lines for reports, rejecting files that may differ from what was compiled.
 //!
-//! Debug information holds only paths and line numbers. So a file that was modified after the
-//! program was built, or after it was recorded, is not shown: its lines may have moved.
+//! Debug information has only paths and line numbers, so a file modified after the build or after
+//! the recording is not shown: its lines may have moved.
 
 use std::io::{self, Read, Write};
 
@@ -16,14 +16,13 @@ const SECOND_NS: u64 = 1_000_000_000;
 
 pub struct SourceFile {
     pub text: Vec<u8>,
-    /// Nanoseconds since 1970.
+    /// The mtime, in nanoseconds since the Unix epoch.
     pub modified: u64,
 }
 
-/// Gives a source file, if it is there.
 pub type SourceReader = fn(&str) -> Option<SourceFile>;
 
-/// The profile chooses the path, so it may name a pipe, a device or something huge.
+/// Reads a source file. The path is untrusted and may name a pipe, a device or a huge file.
 pub fn read_source(path: &str) -> Option<SourceFile> {
     let file = open_plain(path).ok()?;
     let metadata = file.metadata().ok()?;
@@ -37,15 +36,14 @@ pub fn read_source(path: &str) -> Option<SourceFile> {
     Some(SourceFile { text, modified })
 }
 
-/// A file's text, and where its lines start.
+/// A file's text and the offset of each line.
 type SourceText = (Vec<u8>, Vec<usize>);
 
-/// The source files of one function.
 pub struct Sources {
     read: SourceReader,
-    /// The latest that a file may have been modified, and what happened then.
+    /// The latest acceptable mtime, and a description of that moment for the warning.
     deadline: Option<(u64, String)>,
-    /// `None` if it is absent or has changed.
+    /// `None` if the file is missing or has changed.
     files: FxHashMap<Name, Option<SourceText>>,
     pub warnings: Vec<String>,
 }
@@ -56,16 +54,16 @@ impl Sources {
         let file = &profile.files[profile.functions[function].file];
         let modified = |path| Some(Stamp::modified(&std::fs::metadata(path).ok()?));
         let built = match (file.kind, file.stamp) {
-            // perf.data has no times of files. The one at the path is no older than the one that ran.
+            // perf.data has no mtimes. The binary on disk is at least as new as the one that ran.
             (FileKind::Program, Stamp::Unknown) => modified(&file.path),
             (_, Stamp::File { modified, .. }) => Some(modified),
             (FileKind::Kernel, _) => report.options.search.vmlinux.as_ref().and_then(modified),
             _ => None,
         };
-        // Reproducible builds and some images give their files the time 0 or 1, which says nothing.
+        // Reproducible builds and some container images set mtimes to a meaningless 0 or 1.
         let built = built.filter(|&time| time > SECOND_NS);
         let built = built.map(|time| (time, format!("{} was built", file.short_name())));
-        // The start is in whole seconds.
+        // The start time has a resolution of one second.
         let started = Some(profile.info.started).filter(|&seconds| seconds > 0);
         let started = started.map(|it| it.saturating_add(1).saturating_mul(SECOND_NS));
         let recorded = started.map(|time| (time, "the recording".to_string()));
@@ -77,7 +75,7 @@ impl Sources {
         }
     }
 
-    /// Line `number`, counted from 1, made safe to print.
+    /// Returns the 1-based line `number`, escaped for printing.
     pub fn line(&mut self, path: &Name, number: u32) -> Option<Name> {
         if !self.files.contains_key(path) {
             let file = self.open(path);

@@ -1,4 +1,4 @@
-//! Colour and width, as suits a terminal or a pipe.
+//! Colours and wraps report text, depending on whether the output is a terminal or a pipe.
 
 use std::fmt::Display;
 use std::io::IsTerminal;
@@ -7,18 +7,18 @@ use ratatui::crossterm::terminal;
 
 use crate::analysis::{Kind, Symbol};
 
-/// The default is plain text of any width.
+/// The default is uncoloured text of unlimited width.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Style {
     colour: bool,
     width: Option<usize>,
 }
 
-/// What text is laid out for where nothing limits its width.
+/// The wrapping width used when the output has no width limit.
 const USUAL_COLUMNS: usize = 100;
 
 impl Style {
-    /// What suits a stream, given `NO_COLOR` and `TERM`. `COLUMNS` sets the width of what is no terminal.
+    /// Detects a stream's style. Honours `NO_COLOR` and `TERM`, and `COLUMNS` for non-terminals.
     pub fn of(stream: &impl IsTerminal) -> Self {
         if !stream.is_terminal() {
             let columns = std::env::var("COLUMNS").ok();
@@ -32,7 +32,7 @@ impl Style {
         }
     }
 
-    /// With no colour; 0 columns are no limit.
+    /// Returns an uncoloured style. 0 columns means unlimited width.
     pub fn plain(columns: u16) -> Self {
         Self {
             colour: false,
@@ -40,19 +40,19 @@ impl Style {
         }
     }
 
-    /// The part of a line that `taken` columns leave, though never too little for a name.
+    /// Returns the width left after `taken` columns, but always enough for a short name.
     pub fn room(self, taken: usize) -> usize {
         const LEAST: usize = 16;
         (self.width).map_or(usize::MAX, |width| width.saturating_sub(taken).max(LEAST))
     }
 
-    /// Like [`Self::room`], for text that is better broken than left as one long line.
+    /// Like [`Self::remaining`], but finite even without a width limit, for text that should wrap.
     pub fn room_to_fill(self, taken: usize) -> usize {
         let width = Some(self.width.unwrap_or(USUAL_COLUMNS));
         Self { width, ..self }.room(taken)
     }
 
-    /// A sentence, broken at blanks to fit the width. Its further lines are indented.
+    /// Word-wraps a sentence, indenting its continuation lines.
     pub fn wrap(self, sentence: &str) -> String {
         let text = sentence.trim_start();
         let indent = " ".repeat(sentence.len() - text.len());
@@ -88,7 +88,6 @@ impl Style {
         self.paint(34, text)
     }
 
-    /// `text`, in the colour of the symbol's kind.
     pub fn symbol(self, symbol: &Symbol, text: impl Display) -> String {
         match symbol.kind {
             Kind::User => text.to_string(),
@@ -101,14 +100,13 @@ impl Style {
         }
     }
 
-    /// Shortens `text` to the part of a terminal's line that `taken` columns leave.
     pub fn fit(self, text: String, taken: usize) -> String {
         shortened(text, self.room(taken))
     }
 }
 
-/// Packs `items` into lines of `room` characters, with `joint` between them. A joint that is more
-/// than a blank also starts each further line.
+/// Joins `items` with `separator` into lines of up to `width` characters. A separator that is not
+/// just whitespace also starts each continuation line.
 pub fn fill(items: impl IntoIterator<Item = String>, joint: &str, room: usize) -> Vec<String> {
     let length = |text: &str| text.chars().count();
     let mut lines: Vec<String> = Vec::new();
@@ -124,7 +122,7 @@ pub fn fill(items: impl IntoIterator<Item = String>, joint: &str, room: usize) -
     lines
 }
 
-/// `text`, ending in `…` if it has more than `room` characters.
+/// Truncates `text` to `width` characters, ending in `…`.
 pub fn shortened(text: String, room: usize) -> String {
     match text.chars().count() > room {
         true => text.chars().take(room - 1).chain(['…']).collect(),

@@ -1,4 +1,4 @@
-//! The sentences that say what a report shows.
+//! Formats the header lines of a report.
 
 use super::numbers::grouped;
 use super::numbers::{counted, duration, percent, quantity, size};
@@ -8,7 +8,7 @@ use crate::analysis::{By, Calls, FunctionCost, Group, Measure, Selection, busies
 use crate::formats::iso_date;
 use crate::profile::{Info, Unit, labels_as_text};
 
-/// What was recorded, how, and how much of it is shown.
+/// Summarises the target, the selected weight, the duration and the backend.
 pub fn headline(selection: &Selection, calls: &Calls) -> String {
     let info = &selection.profile.info;
     let Measure { name, unit, .. } = &calls.measure;
@@ -43,7 +43,7 @@ pub fn headline(selection: &Selection, calls: &Calls) -> String {
     }
 }
 
-/// When and where it was recorded, if the profile says when.
+/// Returns the recording's date, host and labels, if the profile has a start time.
 pub fn recorded(info: &Info) -> Option<String> {
     let date = (info.started > 0).then(|| iso_date(info.started))?;
     let date = date.replace('T', " ").replace('Z', " UTC");
@@ -57,9 +57,8 @@ pub fn recorded(info: &Info) -> Option<String> {
     Some(line + ".")
 }
 
-/// Names the busiest processes or threads, if more than one of them matters.
+/// Lists the busiest processes or threads, unless a single one dominates.
 pub fn busiest_line(selection: &Selection, whole: u64) -> Option<String> {
-    /// One that has this many percent of the weight makes the others no matter.
     const DOMINANT: u64 = 90;
     const MOST: usize = 3;
     if selection.profile.threads.len() < 2 {
@@ -92,7 +91,6 @@ pub fn busiest_line(selection: &Selection, whole: u64) -> Option<String> {
     kinds.into_iter().find_map(line)
 }
 
-/// Names the events that are not shown.
 pub fn other_events(selection: &Selection) -> Option<String> {
     let profile = selection.profile;
     let mut counts = [0u64; 256];

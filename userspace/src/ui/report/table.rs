@@ -1,4 +1,4 @@
-//! The tables of functions and of files read.
+//! Lays out the report's tables of functions and of files read from disk.
 
 use std::io::{self, Write};
 
@@ -7,9 +7,9 @@ use super::{Style, shortened};
 use crate::analysis::{Calls, FunctionCost, Kind, Symbol};
 use crate::profile::KERNEL;
 
-/// With no limit on the width, a longer name than this pushes its own file to the right, not everyone's.
+/// Without a width limit, a longer name shifts the File column on its own row only.
 const WIDEST_NAME: usize = 60;
-/// Files give way until names have this much room, and are left out if they would have less than that.
+/// The File column shrinks to give names this width, and is dropped below [`MIN_FILE_WIDTH`].
 const ROOM_FOR_NAMES: usize = 32;
 const ROOM_FOR_FILES: usize = 9;
 
@@ -17,7 +17,7 @@ pub fn length(text: &str) -> usize {
     text.chars().count()
 }
 
-/// Columns of right-aligned figures.
+/// The widths of a table's right-aligned numeric columns.
 pub struct Figures(Vec<usize>);
 
 impl Figures {
@@ -31,12 +31,11 @@ impl Figures {
         Self(widths)
     }
 
-    /// The width of a line.
     pub fn width(&self) -> usize {
         self.0.iter().map(|width| width + 2).sum::<usize>() + 1
     }
 
-    /// A row's figures, with the blanks that part them from the text that follows.
+    /// Formats a row's numbers, including the padding before the following text.
     pub fn line(&self, cells: &[impl AsRef<str>]) -> String {
         let cells = cells.iter().map(AsRef::as_ref).zip(&self.0);
         let padded = cells.map(|(cell, width)| format!(" {cell:>width$} "));
@@ -44,7 +43,6 @@ impl Figures {
     }
 }
 
-/// Right-aligned figures, then a symbol and its file.
 pub struct Table<'a> {
     pub headings: Vec<&'static str>,
     pub subject: &'static str,
@@ -85,7 +83,7 @@ impl Table<'_> {
         writeln!(out)
     }
 
-    /// How `room` is shared between names and files.
+    /// Splits `available` columns into the widths of the name and the file.
     fn widths(&self, room: usize) -> (usize, usize) {
         let symbols = || self.rows.iter().map(|&(_, symbol)| symbol);
         let names = symbols().map(|symbol| length(&symbol.label(room)));
@@ -151,7 +149,7 @@ pub fn write_functions(
     table.write(style, out)
 }
 
-/// The files that were read from disk, most read first.
+/// Returns the files read from disk, by descending bytes.
 pub fn files(calls: &Calls) -> Vec<FunctionCost> {
     if !calls.symbols.iter().any(|symbol| symbol.kind == Kind::Disk) {
         return Vec::new();

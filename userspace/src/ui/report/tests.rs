@@ -1,4 +1,4 @@
-//! Reports of what folded text cannot hold: reads from disk, waits, losses and gaps in the names.
+//! Report tests for data that folded stacks cannot express: disk reads, waits, losses and defects.
 
 use insta::assert_snapshot;
 
@@ -10,8 +10,8 @@ use crate::profile::{
 
 const MS: u64 = 1_000_000;
 
-/// A frame is a function of `app`, a `[label]`, a `/file` that was read, or else `k:` and a
-/// function of the kernel or `?:` and a stripped library.
+/// Builds a profile. Frame syntax: `name` is a function of `app`, `[label]` a pseudo-frame, `/path`
+/// a file read, `k:name` a kernel function, and `?:name` is in a stripped library.
 fn profile(events: &[(&str, Unit)], samples: &[(u8, &str, u64, u64)]) -> Profile {
     let mut builder = Builder::default();
     let process = Name::new("app");
@@ -117,8 +117,8 @@ fn the_biggest_gaps_are_explained() {
     assert_snapshot!(report(&profile, Format::Flat));
 }
 
-/// The JSON coverage and the Quality lines of a second of CPU time, of which perf has sampled 0.4,
-/// once `change` has been made to that.
+/// Returns the JSON coverage and the Quality section for 1 s of CPU time with 0.4 s sampled by
+/// perf, modified by `change`.
 fn coverage(change: impl FnOnce(&mut Info)) -> (Option<f64>, Vec<String>) {
     let mut profile = profile(&[("cpu", Unit::Samples)], &[(0, "main", 400, 0)]);
     profile.info.setup.clock_per_thread = true;

@@ -1,4 +1,4 @@
-//! The descendants or the callers of a function as an indented tree, pruned until it fits a screen.
+//! Prints a function's descendants or callers as an indented tree, pruned to fit one screen.
 
 use std::io::{self, Write};
 
@@ -6,10 +6,10 @@ use super::numbers::{percent, percent_or_blank};
 use super::{Style, call_path};
 use crate::analysis::{Calls, NodeId, ROOT, SymbolId, Tree};
 
-/// The most lines of a tree that nobody asked to be longer.
+/// The maximum number of lines without `--min-percent`.
 const SCREENFUL: usize = 56;
 
-/// Ever harsher ways to prune: the least share in percent, and whether to collapse chains.
+/// Pruning levels, mildest first: the minimum percentage, and whether to collapse call chains.
 const PRUNINGS: [(f64, bool); 11] = [
     (0.5, false),
     (1.0, false),
@@ -24,17 +24,16 @@ const PRUNINGS: [(f64, bool); 11] = [
     (33.0, true),
 ];
 
-/// Deeper rows are not indented further, nor so far that a name has less room than this.
+/// Indentation stops at this depth, or earlier to leave [`NAME_COLUMNS`] for the name.
 const DEEPEST_INDENT: usize = 100;
 const NAME_COLUMNS: usize = 26;
-/// The most lines of one collapsed chain.
 const CHAIN_LINES: usize = 3;
 
 struct Row {
     node: NodeId,
     depth: usize,
     last_child: bool,
-    /// If the row stands for a chain of calls from `node` on, the lines that name them.
+    /// The lines of a collapsed call chain that starts at `node`. Empty for an ordinary row.
     chain: Vec<String>,
 }
 
@@ -46,7 +45,7 @@ struct Printer<'a> {
     is_inverted: bool,
 }
 
-/// Writes the tree under `root`: all that weighs `floor`, or else as much as fits.
+/// Writes the tree under `root`, pruned at the weight `floor` if given, or else to fit a screen.
 pub fn write_descendants(
     calls: &Calls,
     root: SymbolId,
@@ -63,7 +62,7 @@ pub fn write_descendants(
     printer.write(floor, out)
 }
 
-/// Like [`write_descendants`], for a tree of [`Calls::ancestors`].
+/// Like [`write_descendants`], for a tree from [`Calls::ancestors`].
 pub fn write_ancestors(
     calls: &Calls,
     tree: &Tree,
@@ -94,12 +93,11 @@ impl Printer<'_> {
         (room.saturating_sub(NAME_COLUMNS) / 2).clamp(1, DEEPEST_INDENT)
     }
 
-    /// The columns before the name of a row at `depth`.
     fn taken(&self, depth: usize) -> usize {
         self.figures("", "").len() + 2 * depth.min(self.deepest_indent())
     }
 
-    /// The rows of the mildest pruning that fits, and its floor.
+    /// Returns the rows and the minimum weight of the mildest pruning that fits.
     fn fitting_rows(&self) -> (Vec<Row>, u64) {
         let mut pruned = (Vec::new(), 0);
         for (share, collapses) in PRUNINGS {
@@ -137,7 +135,7 @@ impl Printer<'_> {
             heading += &style.dim(format!(" (down to {least}; --min-percent 0 shows all)"));
         }
         writeln!(out, "{heading}")?;
-        // For each depth down to the current row's, whether more rows follow at it.
+        // For each depth down to the current row, whether more siblings follow.
         let mut open: Vec<bool> = Vec::new();
         for row in rows {
             open.truncate(row.depth);
@@ -172,11 +170,11 @@ impl Printer<'_> {
         writeln!(out)
     }
 
-    /// The rows that a pruning leaves, but no more than `most`.
+    /// Returns up to `max_rows` rows of the tree pruned at `floor`.
     fn prune(&self, floor: u64, collapses: bool, most: usize) -> Vec<Row> {
         let Self { calls, tree, .. } = *self;
         let children = |node| tree.heaviest_children(node, floor, &calls.symbols);
-        // A node that only hands its weight on to one callee.
+        // Returns the node's only callee, if the node has negligible self weight.
         let passes_to = |node: NodeId| match children(node)[..] {
             [only] if tree[node].own < floor => Some(only),
             _ => None,
@@ -202,7 +200,7 @@ impl Printer<'_> {
             let mut depth = row.depth + 1;
             rows.push(row);
             if collapses {
-                // The chain's last link keeps a row of its own: it has self weight, or it branches.
+                // The chain's last node keeps its own row, since it has self weight or branches.
                 let chain: Vec<_> =
                     std::iter::successors(passes_to(node), |&n| passes_to(n)).collect();
                 if let [first, .., last_collapsed, _] = chain[..] {

@@ -1,4 +1,4 @@
-//! The report of waits: a table of the places where threads block, then each one's longest wait and wakers.
+//! Prints the waits report: a table of wait sites, then each site's longest wait and its wakers.
 
 use std::io::{self, Write};
 
@@ -10,11 +10,11 @@ use super::{Report, call_path};
 use crate::analysis::{Kind, Selection, Symbol, WaitPlace, wait_places};
 use crate::profile::{FunctionId, ThreadId, Unit};
 
-/// The places that are shown for their total, and the stalls that are shown besides.
+/// The number of sites listed by total time. Sites with a stall are listed in addition.
 const MOST: usize = 8;
 const MOST_STALLS: usize = 4;
 const MOST_WAKERS: usize = 3;
-/// The width of the words that start the lines of a place.
+/// The width of the label column (`Stack`, `Longest`) in a site's details.
 const LABEL_COLUMNS: usize = 12;
 
 pub fn check(selection: &Selection) -> Result<()> {
@@ -31,7 +31,7 @@ pub fn check(selection: &Selection) -> Result<()> {
     Ok(())
 }
 
-/// The places that the options leave, and how many there are in all.
+/// Returns the wait sites to show, and their number before limits are applied.
 pub fn chosen(report: &Report, usual: usize) -> (Vec<WaitPlace>, usize) {
     let mut places = wait_places(report.selection);
     if report.is_narrowed {
@@ -44,7 +44,7 @@ pub fn chosen(report: &Report, usual: usize) -> (Vec<WaitPlace>, usize) {
         places.truncate(report.options.limit.unwrap_or(usize::MAX));
         return (places, count);
     }
-    // Idle threads have the largest totals, and must not push a stall off the list.
+    // Idle threads have the largest totals and must not push a stall off the list.
     let mut rest = places.split_off(usual.min(count));
     rest.retain(WaitPlace::has_outlier);
     rest.sort_by_key(|place| std::cmp::Reverse(place.longest.length));
@@ -99,7 +99,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
             "     ! marks a stall: a wait far longer than is usual at its place."
         )?;
     }
-    // The recording's own notes say why, if it could not record wakers at all.
+    // If wakers could not be recorded at all, the recording's notes explain why.
     if places
         .iter()
         .any(|it| !it.preempted && it.longest.wake.is_none())
@@ -114,13 +114,13 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
         .try_for_each(|(number, place)| write_place(report, number, place, out))
 }
 
-/// The functions of a stack, without the `[sleeping]` at its end.
+/// Returns the symbols of a stack, without the `[sleeping]` leaf.
 fn path<'a>(report: &Report<'a>, functions: &[FunctionId]) -> Vec<&'a Symbol> {
     let symbols = functions.iter().map(|id| report.calls.symbol(id.0));
     symbols.filter(|symbol| !symbol.kind.is_wait()).collect()
 }
 
-/// The program's innermost function, with its caller if there is room.
+/// Names a site after its innermost application function, with the caller if it fits.
 fn title(report: &Report, place: &WaitPlace, room: usize) -> String {
     if place.preempted {
         return "[preempted]".into();
@@ -192,7 +192,7 @@ fn write_place(
         )?;
         write_path(out, "", &report.selection.functions(wake.stack), 3)?;
     }
-    // With one waker that ended them all, the lines above have said everything.
+    // If a single waker woke every wait, it has already been printed.
     if matches!(&place.wakers[..], [only] if only.count == place.count) {
         return writeln!(out);
     }

@@ -1,4 +1,4 @@
-//! The figures of one refresh: each function's share of each event, with old samples fading.
+//! Computes one refresh of `top`: each function's share of each event, with exponential decay.
 
 use std::time::Duration;
 
@@ -10,36 +10,35 @@ use crate::analysis::{
 };
 use crate::profile::{FunctionId, Name, Profile, StackId};
 
-/// A sample counts half after this long.
 pub const HALF_LIFE: Duration = Duration::from_secs(2);
-/// Weights are whole numbers, so a fresh sample's is multiplied by this before it fades.
+/// Weights are integers, so they are scaled up by this factor before decay is applied.
 const FRESH: f64 = 1024.0;
 
 pub struct Board {
-    /// With faded weights.
+    /// The profile with decayed weights.
     profile: Profile,
     filter: Filter,
     pub columns: Vec<Column>,
     pub rows: Vec<Row>,
-    /// The kernel's share of the first event, whatever the filter.
+    /// The kernel's share of the first event, ignoring the filter.
     pub kernel_share: f64,
 }
 
 pub struct Column {
     pub event: Name,
     calls: Calls,
-    /// The faded number of its samples.
+    /// The decayed sample count.
     samples: f64,
 }
 
 #[derive(Clone, Debug)]
 pub struct Row {
     pub symbol: Symbol,
-    /// By column, from 0 to 1.
+    /// One fraction from 0 to 1 per column.
     pub shares: Vec<f64>,
 }
 
-/// What a function's weight in one column is made of, each part with its share of the function.
+/// A function's self weight in one column, as fractions by caller and by line or address.
 #[derive(Default)]
 pub struct Detail {
     pub callers: Vec<(String, f64)>,
@@ -121,12 +120,11 @@ impl Board {
         )
     }
 
-    /// The faded number of a row's samples in a column.
     pub fn count(&self, row: &Row, column: usize) -> f64 {
         row.shares[column] * self.columns[column].samples
     }
 
-    /// The rows that have `least` samples of some event, the hottest in `column` first.
+    /// Returns the rows with at least `min_samples` of any event, hottest in `column` first.
     pub fn sorted(&self, column: usize, least: f64) -> Vec<&Row> {
         let has_enough =
             |row: &&Row| (0..self.columns.len()).any(|it| self.count(row, it).round() >= least);

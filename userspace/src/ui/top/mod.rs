@@ -1,4 +1,4 @@
-//! A table of the hottest functions that follows a running recording: live, or as plain text.
+//! Implements `top`: the hottest functions of a running recording, interactively or as plain text.
 
 mod board;
 mod screen;
@@ -22,17 +22,17 @@ use crate::ui::report::Style;
 use crate::ui::report::numbers::counted;
 use crate::ui::view::Screen;
 
-/// Samples are kept for this long; by then they have faded to 3%.
+/// The retention time of samples. At this age their weight has decayed to 3%.
 pub const WINDOW: Duration = board::HALF_LIFE.saturating_mul(5);
-/// The table is said to be behind when its newest samples are this old.
+/// The lag above which a warning is shown.
 const LATE: Duration = Duration::from_secs(2);
-/// How long a refresh waits for names. A file that takes longer gets them at a later one.
+/// The time that a refresh waits for symbolization. Slower files are symbolized in a later refresh.
 const NAMING_TIME: Duration = Duration::from_millis(700);
 
 pub struct Options {
     pub refresh: Duration,
     pub space: Option<Space>,
-    /// Functions with fewer faded samples are left out.
+    /// The minimum decayed sample count for listing a function.
     pub least: u32,
 }
 
@@ -46,7 +46,7 @@ pub struct Top {
 }
 
 impl Top {
-    /// `collector` is running, and keeps the last [`WINDOW`].
+    /// `collector` must be running and retain the last [`WINDOW`] of samples.
     pub fn new(collector: Collector, target: Target, options: Options) -> Self {
         let status = Status {
             target: Name::new(target.to_string()).into(),
@@ -94,7 +94,7 @@ impl Top {
         Ok(profile)
     }
 
-    /// Prints a table of `rows` functions at each refresh, `count` times or until the target ends.
+    /// Prints `rows` functions at each refresh, `count` times or until the target exits.
     pub fn print(mut self, count: Option<u64>, rows: usize, out: &mut impl Write) -> Result<()> {
         for note in &self.collector.facts().notes {
             stderr::say(note);
@@ -128,7 +128,6 @@ impl Top {
         Ok(())
     }
 
-    /// Shows the live screen until the user quits.
     pub fn show(mut self) -> Result<()> {
         let mut state = State::default();
         (state.space, state.least) = (self.options.space, self.options.least.into());
@@ -178,7 +177,7 @@ fn only(space: Option<Space>) -> Filter {
     }
 }
 
-/// Saves under a name that is not taken, and says how it went.
+/// Saves a capture under an unused file name. Returns a status message.
 fn save(profile: &Profile) -> String {
     let mut paths = (1..).map(|number: u64| PathBuf::from(format!("top-{number}.sysprof")));
     let path = paths.find(|path| !path.exists()).unwrap_or_default();

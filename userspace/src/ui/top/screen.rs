@@ -1,4 +1,4 @@
-//! The live screen: its state, its keys and its drawing.
+//! The interactive screen of `top`: state, key handling and drawing.
 
 use ratatui::Frame;
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
@@ -17,13 +17,13 @@ const KEYS: &str =
 const SHORT_KEYS: &str =
     "Enter details  s sort  / filter  k/u space  p pause  r reset  w save  q quit";
 
-/// What a key asks of the recording.
+/// An action that a key press requests from the main loop.
 #[derive(PartialEq)]
 pub enum Request {
     Quit,
     Reset,
     Save,
-    /// The figures have to be worked out again.
+    /// The filter changed, so the ranking must be recomputed.
     Recount,
 }
 
@@ -35,9 +35,8 @@ pub struct State {
     pub is_paused: bool,
     pub has_colour: bool,
     pub message: Option<String>,
-    /// The function whose details are shown.
     pub opened: Option<Symbol>,
-    /// It follows its function as rows move. With none, the first row is selected.
+    /// The selection follows this function as rows move. `None` selects the first row.
     selected: Option<Symbol>,
     filter: String,
     is_typing: bool,

@@ -1,12 +1,11 @@
-//! The lines of the table, the same on the live screen and in plain output.
+//! Formats the lines of `top`'s table, for both the interactive screen and plain output.
 
 use super::board::{Board, Row};
 use crate::ui::report::numbers::grouped;
 
-/// A name that is longer pushes its own file to the right.
+/// A longer name shifts the File column on its own row only.
 pub const NAME_COLUMNS: usize = 44;
 
-/// How recording goes.
 #[derive(Clone, Default)]
 pub struct Status {
     pub target: String,
@@ -32,7 +31,7 @@ fn width(board: &Board, column: usize) -> usize {
     board.columns[column].event.chars().count().max(6) + 2
 }
 
-/// The column that the rows are sorted by is marked, if there is a choice.
+/// Formats the headings. With several events, `*` marks the sort column.
 pub fn heading(board: &Board, sorted: usize, name_columns: usize) -> String {
     let mut line = String::new();
     for (index, column) in board.columns.iter().enumerate() {
@@ -53,7 +52,6 @@ pub fn heading(board: &Board, sorted: usize, name_columns: usize) -> String {
     )
 }
 
-/// A row's figures, which its name and file follow.
 pub fn figures(board: &Board, row: &Row, sorted: usize) -> String {
     let mut line = String::new();
     for (index, &share) in row.shares.iter().enumerate() {

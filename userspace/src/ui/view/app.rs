@@ -1,4 +1,4 @@
-//! What is on the screen, and how each key changes it. Nothing here touches the terminal.
+//! The state of the `view` UI and its key handling. This module does no terminal I/O.
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -19,7 +19,7 @@ use crate::code::symbols;
 use crate::profile::Profile;
 use crate::ui::report;
 
-/// What a key asks of the world outside the screen.
+/// An action that a key press requests from the main loop.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Request {
     Save(PathBuf),
@@ -28,21 +28,20 @@ pub enum Request {
     Quit,
 }
 
-/// What the next key goes to.
 pub enum Mode {
     Browsing,
     Searching,
-    /// The name of the file to write.
+    /// The file name typed so far.
     Saving(String),
     Picking(Picker),
-    /// A question, and what `y` does.
+    /// A question, and the request that `y` confirms.
     Confirming(String, Request),
-    /// A title and paragraphs, until any key.
+    /// A pop-up's title and paragraphs. Any key closes it.
     Reading(&'static str, Vec<String>),
     Paging(Page),
 }
 
-/// Somewhere to go back to.
+/// The view state that the Back key restores.
 struct Place {
     event: Option<String>,
     time: Option<Range<u64>>,
@@ -64,11 +63,11 @@ pub struct App {
     pub flame: Flame,
     pub in_flame: bool,
     pub mode: Mode,
-    /// Shown until the next key.
+    /// A status message, shown until the next key press.
     pub message: Option<String>,
-    /// Where the files of code and their names are.
+    /// The search paths for binaries and debug files.
     pub debug_files: symbols::Search,
-    /// Where the panes were last drawn, which a page is laid out for.
+    /// The area in which the panes were last drawn, used to lay out a [`Pager`].
     pub body: Rect,
     history: Vec<Place>,
 }
@@ -100,7 +99,7 @@ impl App {
         Selection::new(&self.profile, &self.filter)
     }
 
-    /// The symbol under the cursor, with its self and total at that place.
+    /// Returns the symbol under the cursor, with the self and total of that row or box.
     pub fn pointed(&mut self) -> Option<(SymbolId, u64, u64)> {
         if !self.in_flame {
             return self.panes.pointed(&self.calls);
@@ -227,7 +226,6 @@ impl App {
         }
     }
 
-    /// Opens the instructions or the lines of the function under the cursor.
     fn open_function(&mut self, command: Command) {
         let symbol = self.pointed().map(|(symbol, ..)| symbol);
         match symbol.filter(|&it| (it as usize) < self.profile.functions.len()) {
@@ -237,7 +235,6 @@ impl App {
         }
     }
 
-    /// A key on a page.
     fn turn(&mut self, mut page: Page, command: Option<Command>) {
         match (command, page.subject) {
             (Some(Command::Move(motion)), _) => page.step(motion),
@@ -275,7 +272,7 @@ impl App {
         }
     }
 
-    /// The function under the cursor stays under it.
+    /// Switches between the panes and the flame graph, keeping the cursor on the same function.
     fn switch_view(&mut self) {
         if self.in_flame {
             self.go_to_pointed();
@@ -336,7 +333,7 @@ impl App {
             self.message = Some("This is where you began; q quits.".into());
             return Ok(());
         };
-        // The same filter gives the same tree, so the flame graph's nodes are valid again.
+        // The same filter yields the same tree, so the saved flame graph node ids are valid again.
         self.refilter(place.event, place.time)?;
         self.look_for(&place.search);
         self.panes.select(place.selected);

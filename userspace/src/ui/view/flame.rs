@@ -1,4 +1,4 @@
-//! The flame graph, with its root at the top and the heaviest callee of each box first.
+//! The flame graph in `view`, with the root at the top and each box's heaviest callee leftmost.
 
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
@@ -11,11 +11,11 @@ use crate::analysis::{Calls, NodeId, ROOT, SymbolId};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Flame {
-    /// The node that has the whole width, as its callers do.
+    /// The node that spans the full width, along with its callers.
     pub zoom: NodeId,
     pub cursor: NodeId,
     scroll: Cursor,
-    /// As last drawn.
+    /// The area at the last draw.
     area: Rect,
 }
 
@@ -27,7 +27,7 @@ struct Tile {
 }
 
 impl Flame {
-    /// The boxes that are at least a column wide: callers first, and then from left to right.
+    /// Returns the boxes that are at least one column wide, callers first, then left to right.
     fn tiles(&self, calls: &Calls) -> Vec<Tile> {
         let (tree, width) = (&calls.tree, self.area.width.max(1));
         let mut callers: Vec<NodeId> = tree.ancestry(self.zoom).skip(1).collect();
@@ -43,7 +43,7 @@ impl Flame {
         let whole = tree[self.zoom].total.max(1);
         let column = |weight: u64| (weight as f64 * f64::from(width) / whole as f64).round() as u16;
         let floor = whole / u64::from(width) / 2;
-        // Each node waits with the weight to its left.
+        // Entries are (node, depth, cumulative weight to its left).
         let mut pending = vec![(self.zoom, callers.len(), 0)];
         while let Some((node, depth, start)) = pending.pop() {
             let (left, right) = (column(start), column(start + tree[node].total));
@@ -66,7 +66,7 @@ impl Flame {
         tiles
     }
 
-    /// Points at the heaviest box of a symbol, unless the cursor is on one already.
+    /// Moves the cursor to the symbol's heaviest box, unless it is already on that symbol.
     pub fn point_at(&mut self, symbol: SymbolId, calls: &Calls) {
         let tree = &calls.tree;
         if tree[self.cursor].call.symbol() != symbol {
@@ -121,7 +121,7 @@ impl Flame {
         self.area = area;
         let mut tiles = self.tiles(paint.calls);
         if !tiles.iter().any(|tile| tile.node == self.cursor) {
-            // Zoom in on the outermost caller under which the cursor's box has room.
+            // Zoom to the outermost caller under which the cursor's box is wide enough to draw.
             let most = tree[self.cursor]
                 .total
                 .saturating_mul(u64::from(area.width / 2));
@@ -133,7 +133,7 @@ impl Flame {
         }
         let levels = tiles.iter().map(|tile| tile.depth + 1).max().unwrap_or(0);
         let depth = tree.ancestry(self.cursor).count() - 1;
-        // Scroll to a place below the cursor first, so that some of its callees are in view.
+        // Scroll below the cursor first, so that some of its callees are visible.
         for index in [depth + usize::from(area.height / 2), depth] {
             self.scroll.index = index.min(levels.saturating_sub(1));
             self.scroll.window(levels, area.height);

@@ -1,4 +1,4 @@
-//! What each key means, and the help that says so.
+//! The key bindings of `view` and their help text.
 
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
@@ -121,7 +121,7 @@ pub fn command(key: KeyEvent) -> Option<Command> {
     })
 }
 
-/// Applies a key that is not Enter or Esc to a line being typed.
+/// Applies an editing key (not Enter or Esc) to an input line.
 pub fn edit(text: &mut String, key: KeyEvent) {
     match (key.modifiers.contains(KeyModifiers::CONTROL), key.code) {
         (true, KeyCode::Char('u')) => text.clear(),

@@ -1,4 +1,4 @@
-//! A pane that lists symbols with their self and total: its cursor, scrolling and rows.
+//! A scrollable `view` pane that lists symbols with their self and total.
 
 use std::ops::Range;
 
@@ -12,14 +12,13 @@ use super::paint::{Paint, put};
 use crate::analysis::SymbolId;
 use crate::ui::report::numbers::{percent, percent_or_blank};
 
-/// The columns that self and total take.
 const FIGURES: u16 = 14;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cursor {
     pub index: usize,
     top: usize,
-    /// The rows that were last drawn, which make a page.
+    /// The height at the last draw, which is the PageUp and PageDown step.
     height: usize,
 }
 
@@ -37,7 +36,7 @@ impl Cursor {
         self.index = index.min(rows.saturating_sub(1));
     }
 
-    /// Scrolls no more than it takes to show the cursor, and gives the rows in view.
+    /// Scrolls just enough to show the cursor, and returns the visible rows.
     pub fn window(&mut self, rows: usize, height: u16) -> Range<usize> {
         self.height = usize::from(height).max(1);
         let least = (self.index + 1).saturating_sub(self.height);
@@ -52,7 +51,6 @@ pub struct Row {
     pub symbol: Option<SymbolId>,
     pub own: u64,
     pub total: u64,
-    /// What comes before and after the name.
     pub prefix: String,
     pub suffix: &'static str,
 }
@@ -80,12 +78,11 @@ impl List<'_> {
         self.area.height.saturating_sub(2)
     }
 
-    /// The columns that a row has for its name.
     pub fn room(&self) -> u16 {
         self.area.width.saturating_sub(FIGURES + 3)
     }
 
-    /// Draws the frame, and the rows of `window` out of `count`.
+    /// Draws the border and the rows in `window`, out of `count` rows.
     pub fn draw(
         &self,
         (window, count, cursor): (Range<usize>, usize, usize),
@@ -119,7 +116,7 @@ impl List<'_> {
             if let Some(symbol) = row.symbol {
                 let room = usize::from(rest.width);
                 let name = paint.calls.symbol(symbol).label_within(room);
-                // The name matters more than its mark.
+                // Drop the suffix rather than truncate the name.
                 let fits = name.chars().count() + row.suffix.len() <= room;
                 let name = if fits { name + row.suffix } else { name };
                 put(buffer, rest, &name, paint.name(symbol));

@@ -1,4 +1,4 @@
-//! The window with no file: it records, with classic sysprof's start, stop, reset and save.
+//! Runs `view` without a file: it records live, with classic sysprof's start, stop, reset and save.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::record::Collector;
 use crate::record::source::Settings;
 use crate::ui::report::numbers::counted;
 
-/// How often the count of samples is drawn.
+/// The redraw interval of the sample count.
 const TICK: Duration = Duration::from_millis(250);
 
 struct Session {
@@ -25,7 +25,7 @@ struct Session {
     is_recording: bool,
 }
 
-/// Records from now on, until the user stops it to look or quits.
+/// Starts recording and runs the UI until the user quits. Stopping shows the profile.
 pub fn record(settings: Settings, filter: Filter) -> Result<()> {
     let mut session = Session {
         target: settings.target.to_string(),
@@ -34,7 +34,7 @@ pub fn record(settings: Settings, filter: Filter) -> Result<()> {
         filter,
         is_recording: true,
     };
-    // A refusal comes with advice, which belongs on the ordinary screen.
+    // Start before switching screens, so that an error's advice stays visible.
     session.collector.start()?;
     let mut app = session.look()?;
     let mut setting = Setting {
@@ -75,7 +75,6 @@ pub fn record(settings: Settings, filter: Filter) -> Result<()> {
 }
 
 impl Session {
-    /// The samples so far.
     fn look(&self) -> Result<App> {
         let profile = self.collector.snapshot().context("nothing was recorded")?;
         let mut app = App::new(profile, self.filter.clone())?;
@@ -83,7 +82,7 @@ impl Session {
         Ok(app)
     }
 
-    /// What to show in place of a profile, if anything.
+    /// Returns the status text to show instead of a profile, if any.
     fn notice(&self, app: &App) -> Vec<String> {
         if !self.is_recording {
             let idle = "No samples. Press r to record.".to_string();

@@ -1,4 +1,4 @@
-//! Sysprof's window, in a terminal: three panes, a flame graph and an activity strip.
+//! Implements `view`, a terminal UI with classic sysprof's panes, a flame graph and a timeline.
 
 mod app;
 mod flame;
@@ -31,7 +31,6 @@ pub use live::record;
 pub use terminal::Screen;
 use window::Setting;
 
-/// Shows a profile until the user quits.
 pub fn show(profile: Profile, filter: Filter, debug_files: Search) -> Result<()> {
     let mut app = App::new(profile, filter)?;
     app.debug_files = debug_files;
@@ -50,7 +49,7 @@ pub fn show(profile: Profile, filter: Filter, debug_files: Search) -> Result<()>
     }
 }
 
-/// Waits for a key, then takes all that were typed ahead, so that a held key never lags.
+/// Waits for a key, then handles all queued keys before redrawing, so that key repeat does not lag.
 fn next_request(
     screen: &mut Screen,
     app: &mut App,
@@ -64,8 +63,8 @@ fn next_request(
     Ok(None)
 }
 
-/// Exports what is shown if the name asks for a format, and else writes all as a capture.
-/// Gives the line that tells how it went.
+/// Exports the current selection if the extension names an export format, and otherwise saves the
+/// entire profile as a capture. Returns a status message.
 fn save(app: &App, path: &Path) -> String {
     let outcome = match Format::of_path(path) {
         Some(format) => {

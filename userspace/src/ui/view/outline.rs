@@ -1,4 +1,4 @@
-//! The pane of descendants, or of all callers: a tree whose branches open and close.
+//! The `view` pane that shows descendants or all callers as a collapsible tree.
 
 use std::collections::BinaryHeap;
 
@@ -10,18 +10,18 @@ use super::list::{Cursor, List, Row};
 use super::paint::Paint;
 use crate::analysis::{Calls, NodeId, ROOT, SymbolId, Tree};
 
-/// At first the heaviest branches are open, until there are about this many rows.
+/// The heaviest branches start expanded, up to about this many rows.
 const FIRST_ROWS: usize = 40;
-/// A branch with less than one part in this many of the tree starts closed, and callees with less
-/// than that of their heaviest sibling share a row.
+/// A branch under 1/N of the tree starts collapsed. Callees under 1/N of their heaviest sibling are
+/// *minor* and share one summary row.
 const SLIGHT: u64 = 20;
-/// Indentation leaves a name at least this many columns.
+/// The minimum width that indentation leaves for a name.
 const NAME_COLUMNS: usize = 20;
 
 pub struct Outline {
     tree: Tree,
     open: FxHashSet<NodeId>,
-    /// The open nodes whose slight callees have a row each.
+    /// The expanded nodes whose minor callees are listed individually.
     spread: FxHashSet<NodeId>,
     rows: Vec<Line>,
     cursor: Cursor,
@@ -31,7 +31,7 @@ pub struct Outline {
 struct Line {
     node: NodeId,
     depth: usize,
-    /// If the row stands for the slight callees of `node`: their number and their total.
+    /// For a summary row, the number and total weight of the minor callees of `node`.
     slight: Option<(usize, u64)>,
 }
 
@@ -64,7 +64,7 @@ impl Outline {
         self.tree[ROOT].call.symbol()
     }
 
-    /// The symbol under the cursor, with its self and total at that place.
+    /// Returns the symbol under the cursor, with the self and total of that node.
     pub fn pointed(&self) -> Option<(SymbolId, u64, u64)> {
         let line = self.rows[self.cursor.index];
         let node = &self.tree[line.node];
@@ -111,7 +111,7 @@ impl Outline {
         }
     }
 
-    /// Nothing for a row that has nothing under it.
+    /// Returns `None` for a leaf.
     fn is_open(&self, line: Line) -> Option<bool> {
         let is_branch = (self.tree.children(line.node)).any(|child| self.tree[child].total > 0);
         is_branch.then(|| line.slight.is_none() && self.open.contains(&line.node))
@@ -124,7 +124,7 @@ impl Outline {
         } else if self.open.remove(&node) {
             self.spread.remove(&node);
         } else {
-            // A chain of only children opens all at once.
+            // Expand a chain of single children in one step.
             let only_child = |&node: &NodeId| {
                 let mut children = self.tree.children(node);
                 children.next().filter(|_| children.next().is_none())
@@ -149,7 +149,7 @@ impl Outline {
 
     pub fn draw(&mut self, list: &List, paint: &Paint, buffer: &mut Buffer) {
         let window = self.cursor.window(self.rows.len(), list.height());
-        // The tree slides left, so that the levels around the cursor stay apart.
+        // Scroll horizontally, so that the levels around the cursor remain distinguishable.
         let widest = usize::from(list.room()).saturating_sub(NAME_COLUMNS);
         let depths = || self.rows[window.clone()].iter().map(|line| line.depth);
         let needed = depths().max().unwrap_or(0).saturating_sub(widest);

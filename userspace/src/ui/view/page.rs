@@ -1,4 +1,4 @@
-//! A report that fills the window and scrolls: breakdowns, instructions, source lines or waits.
+//! A full-screen, scrollable text report in `view`: groups, disassembly, source lines or waits.
 
 use anyhow::Result;
 use ratatui::buffer::Buffer;
@@ -11,7 +11,6 @@ use crate::analysis::{By, Calls, Selection, SymbolId};
 use crate::code::symbols::Search;
 use crate::ui::report::{self, Format, HOTTEST_MARK, Options, Report};
 
-/// The most groups, and the most places of waits, on a page.
 const MOST_ROWS: usize = 1000;
 const MOST_PLACES: usize = 100;
 
@@ -26,14 +25,12 @@ pub enum Subject {
 pub struct Page {
     pub subject: Subject,
     lines: Vec<String>,
-    /// The first line in view.
     top: usize,
-    /// As last drawn.
+    /// The height at the last draw.
     height: usize,
 }
 
 impl Page {
-    /// The text that `report` gives for the subject, laid out for `area`.
     pub fn new(
         subject: Subject,
         selection: &Selection,
@@ -94,7 +91,7 @@ impl Page {
 
     pub fn draw(&mut self, area: Rect, paint: &Paint, buffer: &mut Buffer) {
         self.height = area.height.into();
-        // The headings of the columns stay in view.
+        // The column headings do not scroll.
         let headings = match self.subject {
             Subject::Waits => 0,
             Subject::Groups(_) => 1,

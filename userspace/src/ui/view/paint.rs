@@ -1,4 +1,4 @@
-//! Colours, and text cut to its place.
+//! Colour styles and clipped text drawing for `view`.
 
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
@@ -8,7 +8,6 @@ use ratatui::text::Span;
 use super::search::Search;
 use crate::analysis::{Calls, Kind, SymbolId};
 
-/// What every part of the screen is drawn from.
 pub struct Paint<'a> {
     pub calls: &'a Calls,
     pub search: &'a Search,
@@ -31,7 +30,6 @@ impl Paint<'_> {
         self.coloured(Color::Red).add_modifier(Modifier::BOLD)
     }
 
-    /// The row under a pane's cursor.
     pub fn cursor(&self, focused: bool) -> Style {
         match (focused, self.colour) {
             (true, true) => Style::reset().fg(Color::Black).bg(Color::Cyan),
@@ -40,7 +38,7 @@ impl Paint<'_> {
         }
     }
 
-    /// A name in a list, in the colours that `report` uses.
+    /// Returns the style of a name in a list, matching the colours of `report`.
     pub fn name(&self, symbol: SymbolId) -> Style {
         match self.calls.symbol(symbol).kind {
             _ if self.search.marks(symbol) => {
@@ -56,7 +54,7 @@ impl Paint<'_> {
         }
     }
 
-    /// A box of the flame graph, in the hues of the SVG, from the 256 colours that all terminals have.
+    /// Returns the style of a flame graph box: the SVG's hues, in the portable 256-colour palette.
     pub fn flame(&self, id: SymbolId) -> Style {
         let symbol = self.calls.symbol(id);
         let marked = self.search.marks(id);
@@ -84,7 +82,7 @@ impl Paint<'_> {
     }
 }
 
-/// Writes `text` at the start of `line`, ending in `…` if it is too long. Gives what is left.
+/// Draws `text` at the start of `line`, truncated with `…` if needed. Returns the unused area.
 pub fn put(buffer: &mut Buffer, line: Rect, text: &str, style: Style) -> Rect {
     let room = usize::from(line.width);
     if line.is_empty() {

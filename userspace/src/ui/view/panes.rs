@@ -1,4 +1,4 @@
-//! Classic sysprof's three panes: functions, and the callers and descendants of the one selected.
+//! Classic sysprof's three panes: all functions, and the selected one's callers and descendants.
 
 use std::cmp::Reverse;
 
@@ -32,17 +32,16 @@ enum Order {
 pub struct Panes {
     pub focus: Pane,
     order: Order,
-    /// Whether the tree is of callers, and not of descendants.
+    /// Whether the tree shows callers instead of descendants.
     is_inverted: bool,
     all: Vec<FunctionCost>,
-    /// Those of `all` that the search admits.
     listed: Vec<FunctionCost>,
     cursor: Cursor,
-    /// Worked out only when needed, so that keys typed ahead cost nothing.
+    /// Computed lazily, so that queued key presses are cheap.
     related: Option<Related>,
 }
 
-/// The two panes that follow the selection.
+/// The callers and descendants panes of the selected function.
 struct Related {
     callers: Vec<Cost>,
     cursor: Cursor,
@@ -50,7 +49,7 @@ struct Related {
 }
 
 impl Panes {
-    /// Lists the functions of other calls, keeping the selection if it is among them.
+    /// Reloads the list from `calls`, keeping the selected function if it is still present.
     pub fn load(&mut self, calls: &Calls, search: &Search) {
         self.all = calls.costs();
         self.related = None;
@@ -90,7 +89,7 @@ impl Panes {
         self.listed.get(self.cursor.index).map(|cost| cost.symbol)
     }
 
-    /// Selects the symbol, or the first row if it is not listed.
+    /// Selects `symbol`, or the first row if it is not listed.
     pub fn select(&mut self, symbol: Option<SymbolId>) {
         let row = (self.listed.iter()).position(|cost| Some(cost.symbol) == symbol);
         self.cursor.index = row.unwrap_or(0);
@@ -113,7 +112,7 @@ impl Panes {
         }))
     }
 
-    /// The symbol under the cursor of the focused pane, with its self and total there.
+    /// Returns the symbol under the focused pane's cursor, with the self and total of that row.
     pub fn pointed(&mut self, calls: &Calls) -> Option<(SymbolId, u64, u64)> {
         match self.focus {
             Pane::Functions => {
@@ -129,7 +128,6 @@ impl Panes {
         }
     }
 
-    /// All that the function under the cursor cost, if the cursor is in the list of functions.
     pub fn pointed_function(&self) -> Option<&FunctionCost> {
         (self.listed.get(self.cursor.index)).filter(|_| self.focus == Pane::Functions)
     }

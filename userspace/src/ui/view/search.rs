@@ -1,13 +1,13 @@
-//! The symbols whose names hold a text, whatever its case.
+//! Case-insensitive substring search over symbol names, for `view`.
 
 use crate::analysis::{Calls, Kind, SymbolId};
 
 #[derive(Default)]
 pub struct Search {
     pub text: String,
-    /// By symbol; empty when nothing is searched for.
+    /// Per symbol, whether it matches. Empty if no search is active.
     found: Vec<bool>,
-    /// The weight of the stacks that hold a match.
+    /// The weight of the stacks that contain a match.
     pub weight: u64,
 }
 
@@ -42,12 +42,10 @@ impl Search {
         !self.text.is_empty()
     }
 
-    /// Whether the symbol is to stand out.
     pub fn marks(&self, symbol: SymbolId) -> bool {
         self.found.get(symbol as usize) == Some(&true)
     }
 
-    /// Whether the symbol is to be listed.
     pub fn admits(&self, symbol: SymbolId) -> bool {
         !self.is_active() || self.marks(symbol)
     }

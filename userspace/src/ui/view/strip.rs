@@ -1,4 +1,4 @@
-//! The activity strip: how the weight is spread over time, and the picking of a range from it.
+//! The activity strip in `view`: a histogram of weight over time, with a time range picker.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use super::paint::{Paint, put};
 use crate::analysis::Selection;
 use crate::ui::report::numbers::duration;
 
-/// Many more than a terminal has columns, so that each column gets about as many.
+/// Far more than a terminal has columns, so that all columns cover a similar number of slices.
 const SLICES: usize = 1 << 14;
 const BARS: [&str; 9] = [" ", "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"];
 const LABEL_COLUMNS: u16 = 10;
@@ -20,13 +20,13 @@ const PAGE: u64 = 10;
 #[derive(Default)]
 pub struct Strip {
     slices: Vec<f64>,
-    /// Microseconds; 0 if the profile has no times.
+    /// In microseconds. 0 if the profile has no timestamps.
     duration: u64,
-    /// As last drawn.
+    /// The width at the last draw.
     columns: u64,
 }
 
-/// A range being picked, in columns.
+/// A time range being selected, in columns.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Picker {
     cursor: u64,
@@ -44,7 +44,6 @@ impl Picker {
     }
 }
 
-/// `value` out of `from`, as a part of `to`.
 fn rescale(value: u64, from: u64, to: u64) -> u64 {
     let scaled = u128::from(value) * u128::from(to) / u128::from(from.max(1));
     scaled.try_into().unwrap_or(u64::MAX)
@@ -60,7 +59,7 @@ impl Strip {
             let length = if selection.is_wait(sample) { weight } else { 0 };
             let first = slice(sample.time);
             let last = slice(sample.time.saturating_add(length.saturating_sub(1)));
-            // A wait is spread evenly over its slices, by a step up at its start and down after its end.
+            // Spread a wait evenly over its slices, using a difference array.
             let level = weight as f64 / (last + 1 - first) as f64;
             steps[first] += level;
             steps[last + 1] -= level;
@@ -68,7 +67,7 @@ impl Strip {
         let mut level = 0.0;
         let slices = steps[..SLICES].iter().map(|step| {
             level += step;
-            // Rounding leaves a trace where the steps should cancel.
+            // Discard the rounding residue where the steps should cancel.
             if level > 1e-3 { level } else { 0.0 }
         });
         let slices = slices.collect();
@@ -83,7 +82,7 @@ impl Strip {
         self.duration > 0
     }
 
-    /// A picker at the start of the range in force.
+    /// Returns a picker positioned at the start of the current time range.
     pub fn picker(&self, time: Option<&Range<u64>>) -> Picker {
         let column = rescale(
             time.map_or(0, |time| time.start),
@@ -108,7 +107,7 @@ impl Strip {
         picker.cursor = cursor.min(self.columns - 1);
     }
 
-    /// The microseconds that a picker covers. The last column takes in all that follows.
+    /// Returns the picker's time range in microseconds. The last column is open-ended.
     pub fn time(&self, picker: Picker) -> Range<u64> {
         let Range { start, end } = picker.columns();
         let time = |column| rescale(column, self.columns, self.duration);
@@ -149,7 +148,7 @@ impl Strip {
                 _ if time.is_none_or(|time| time.contains(&middle)) => paint.accent(),
                 _ => dim,
             };
-            // A full bar would hide both its background and its underline.
+            // Mark the ends with a thin bar: a full block would hide the background and underline.
             let is_end = picker.is_some_and(|p| column == p.cursor || Some(column) == p.anchor);
             rest = put(buffer, rest, if is_end { "┃" } else { BARS[height] }, style);
         }

@@ -1,4 +1,4 @@
-//! Takes over the terminal, and gives it back on every way out: return, panic or signal.
+//! Enters raw mode and the alternate screen. Restores the terminal on drop, panic or signal.
 
 use std::io::{self, IsTerminal, Stdout};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,11 +16,10 @@ use signal_hook::low_level::emulate_default_handler;
 
 static TAKEN: AtomicBool = AtomicBool::new(false);
 
-/// The whole terminal, in raw mode, until this is dropped.
 pub struct Screen(Terminal<CrosstermBackend<Stdout>>);
 
 impl Screen {
-    /// Fails where [`Self::open`] is bound to, so that a caller can ask before slow work.
+    /// Checks that [`Self::open`] has a usable terminal, so that callers can fail before slow work.
     pub fn check() -> Result<()> {
         let dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
         ensure!(
@@ -30,7 +29,7 @@ impl Screen {
         Ok(())
     }
 
-    /// From here on, a signal to end does end the process, once the terminal is restored.
+    /// From now on, termination signals restore the terminal and then take their default action.
     pub fn open() -> Result<Self> {
         Self::check()?;
         let report_panic = std::panic::take_hook();
@@ -38,7 +37,7 @@ impl Screen {
             give_back();
             report_panic(panic);
         }));
-        // A thread of its own, because reading a terminal that has hung up never returns.
+        // Handle signals on a separate thread, because reading a hung-up terminal never returns.
         let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
         std::thread::spawn(move || {
             for signal in &mut signals {
@@ -58,7 +57,7 @@ impl Screen {
         Ok(())
     }
 
-    /// The next key, or none if `patience` runs out or the screen has to be drawn again.
+    /// Returns the next key, or `None` on timeout or if the screen must be redrawn.
     pub fn key(&mut self, patience: Duration) -> Result<Option<KeyEvent>> {
         if !event::poll(patience)? {
             return Ok(None);
@@ -95,7 +94,7 @@ fn take() -> io::Result<()> {
 
 fn give_back() {
     if TAKEN.swap(false, Ordering::SeqCst) {
-        // There is nowhere left to report a failure.
+        // Errors are ignored, since there is nowhere left to report them.
         let _ = terminal::disable_raw_mode();
         let _ = execute!(io::stdout(), LeaveAlternateScreen, cursor::Show);
     }

@@ -1,4 +1,4 @@
-//! Presses keys and looks at the screen. `INSTA_UPDATE=always cargo test` rewrites the snapshots.
+//! Sends keys to `view` and checks the screen. `INSTA_UPDATE=always cargo test` updates snapshots.
 
 use insta::assert_snapshot;
 use ratatui::Terminal;
@@ -23,7 +23,7 @@ main;render;paint;<b>\x1b[31m宽字 1
 main;exit 1
 ";
 
-/// One sample a millisecond, in the order of [`STACKS`].
+/// Returns a profile with one sample per millisecond, in the order of [`STACKS`].
 fn profile() -> Profile {
     let mut profile = folded::read(STACKS.as_bytes()).unwrap();
     profile.threads[0].process = crate::profile::Name::new("app");

@@ -1,11 +1,11 @@
-//! Lays out the screen.
+//! Lays out and draws the `view` screen.
 //!
 //! ```text
-//! what is shown
-//! activity strip                    (if the samples have times)
+//! headline
+//! activity strip                    (if the samples have timestamps)
 //! the three panes, or the flame graph
 //! the symbol under the cursor, in full
-//! keys, a message, or a line being typed
+//! key hints, a message, or an input line
 //! ```
 
 use ratatui::Frame;
@@ -24,13 +24,13 @@ const MIN_COLUMNS: u16 = 40;
 const MIN_ROWS: u16 = 10;
 const NOTE_COLUMNS: u16 = 76;
 
-/// What the window shows besides the profile.
+/// Display state that does not come from the profile.
 #[derive(Default)]
 pub struct Setting {
     pub colour: bool,
-    /// Whether it records rather than shows a file.
+    /// Whether `view` is recording, as opposed to showing a file.
     pub live: bool,
-    /// What the recorder is doing, while it has no profile to show.
+    /// The recording status, shown while there is no profile to display.
     pub notice: Vec<String>,
 }
 
@@ -52,7 +52,7 @@ pub fn draw(app: &mut App, setting: &Setting, frame: &mut Frame) {
     }
     let heights = [1, u16::from(app.strip.has_times())].map(Constraint::Length);
     let (details, (prompt, is_typed)) = (details(app), prompt(app, setting.live));
-    // A long C++ name takes rows from the panes, since this is where it is shown in full.
+    // Only the detail area shows a long C++ name in full, so it may take rows from the panes.
     let rows = rows_for(&details, area.width.into()).min(usize::from(area.height / 4));
     let detail = Constraint::Length(rows as u16);
     let line = Constraint::Length(1);
@@ -101,7 +101,7 @@ pub fn draw(app: &mut App, setting: &Setting, frame: &mut Frame) {
     }
 }
 
-/// Loss and the time range come first, so that a long command line cannot hide them.
+/// Draws losses and the time range first, so that a long command line cannot hide them.
 fn draw_headline(app: &App, mut line: Rect, paint: &Paint, buffer: &mut Buffer) {
     let lost = app.profile.info.losses.samples();
     if lost > 0 {
@@ -112,7 +112,7 @@ fn draw_headline(app: &App, mut line: Rect, paint: &Paint, buffer: &mut Buffer) 
         let text = format!("{}: ", app.strip.describe(time));
         line = put(buffer, line, &text, paint.accent());
     }
-    // The target is the part to give up, since the user knows it best.
+    // If space is short, drop the target, which the user already knows.
     let fits = Span::raw(&app.headline).width() <= usize::from(line.width);
     let target = format!("{}: ", app.profile.info.target);
     let figures = match app.headline.strip_prefix(&target) {
@@ -128,7 +128,7 @@ fn draw_headline(app: &App, mut line: Rect, paint: &Paint, buffer: &mut Buffer) 
     );
 }
 
-/// The symbol under the cursor, with what its row has no room for.
+/// Formats the full name and statistics of the symbol under the cursor.
 fn details(app: &mut App) -> String {
     let Some((symbol, own, total)) = app.pointed() else {
         return String::new();
@@ -154,7 +154,7 @@ fn details(app: &mut App) -> String {
     format!("{}: {}{place}", parts.join(", "), symbol.title())
 }
 
-/// The last line, and whether the user is typing on it.
+/// Returns the bottom line, and whether it is an input line.
 fn prompt(app: &App, live: bool) -> (String, bool) {
     let found = || {
         let share = percent(app.search.weight, app.calls.weight());
@@ -191,16 +191,15 @@ fn prompt(app: &App, live: bool) -> (String, bool) {
     (text, false)
 }
 
-/// The rows that `text` may take when it is wrapped.
+/// Estimates the number of rows that `text` takes when wrapped.
 fn rows_for(text: &str, room: usize) -> usize {
     match Span::raw(text).width() {
         length if length <= room => 1,
-        // Breaking at blanks leaves the end of a row unused.
+        // Word wrapping leaves the end of each row unused.
         length => length.div_ceil(room * 3 / 4),
     }
 }
 
-/// Paragraphs in a box in the middle of `area`.
 fn draw_note(title: &str, lines: &[String], area: Rect, buffer: &mut Buffer) {
     let width = NOTE_COLUMNS.min(area.width);
     let room = usize::from(width) - 4;
