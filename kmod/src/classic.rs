@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The classic ring: every CPU's timer writes into one `SysprofMmapArea`.
+//! The classic (sysprof 1.x) ring: one `SysprofMmapArea` that the hrtimers of all CPUs write to.
 
 use core::mem::MaybeUninit;
 use core::sync::atomic::{fence, AtomicU64, Ordering::*};
@@ -22,13 +22,13 @@ use crate::user_stack::{read_stack, user_regs, WINDOW_WORDS};
 use crate::walk::Stack;
 use crate::{abi, pace};
 
-/// Each CPU walks into a trace of its own, so that the lock is held only for the copy.
+/// Per-CPU scratch trace and stack window. Walking into it keeps the lock held only for the copy.
 const SCRATCH_WORDS: usize = TRACE_WORDS + WINDOW_WORDS;
 
-/// The module's parameter: samples a second on each CPU.
+/// The `rate` module parameter, in Hz per CPU.
 static RATE: AtomicU64 = AtomicU64::new(0);
 
-/// To be called before any file can be opened.
+/// Must be called before the device can be opened.
 pub(crate) fn set_rate(rate: u64) {
     RATE.store(rate, Relaxed);
 }
@@ -38,7 +38,7 @@ pub(crate) struct ClassicRing {
     pub(crate) namespace: Namespace,
     area: Pages,
     scratch: Pages,
-    /// Held to change `area` or `produced`.
+    /// Protects writes to `area` and `produced`.
     lock: RawSpinLock,
     produced: AtomicU64,
     throttled: AtomicU64,
@@ -46,14 +46,13 @@ pub(crate) struct ClassicRing {
     _memory: Share,
 }
 
-/// The timers of a classic session. Sampling ends when this is dropped.
+/// The per-CPU timers of a classic session. Dropping this stops sampling.
 pub(crate) struct ClassicSampler {
     _counters: PerCpuCounters<ClassicRing>,
     _rate: Share,
 }
 
 impl ClassicRing {
-    /// Makes a ring for the calling process. It stays empty until a sampler is started.
     pub(crate) fn new() -> Result<Arc<Callback<Self>>> {
         let rate = RATE.load(Relaxed);
         let scratch_bytes = hotplug::cpu_limit() * SCRATCH_WORDS * 8;
@@ -71,7 +70,7 @@ impl ClassicRing {
     }
 
     pub(crate) fn start(ring: &Arc<Callback<Self>>) -> Result<ClassicSampler> {
-        // A timer's handler never runs in an NMI, which the spinlock relies on.
+        // The spinlock is safe to take because an hrtimer's handler never runs in an NMI.
         let timer = Attr {
             kind: abi::KIND_SOFTWARE,
             config: CPU_CLOCK,
@@ -96,7 +95,7 @@ impl ClassicRing {
         self.throttled.load(Relaxed)
     }
 
-    /// Copies the oldest trace that is still there and not before `next`, and moves `next` past it.
+    /// Copies the oldest surviving trace numbered `next` or later, and advances `next` past it.
     pub(crate) fn take(&self, next: &AtomicU64, into: Trace<'_>) -> Option<()> {
         let area = Area::new(self.area.words())?;
         self.lock.with(|| {
@@ -111,7 +110,7 @@ impl ClassicRing {
         })
     }
 
-    /// Interrupt context.
+    /// Records a trace of the current task. Runs in IRQ context.
     fn sample(&self, context: &Context, in_kernel: bool) -> Option<()> {
         let mut task = MaybeUninit::uninit();
         let task = context.task(&self.namespace, &mut task);
@@ -142,7 +141,7 @@ impl ClassicRing {
             area.trace(number).copy_from(trace);
             let produced = number.wrapping_add(1);
             self.produced.store(produced, Relaxed);
-            // A reader that sees the new head sees the whole slot.
+            // A reader that sees the new `head` must also see the completed slot.
             fence(Release);
             area.head().store(produced % N_TRACES as u64, Relaxed);
         });

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Reads the argument of `IOCTL_CONFIGURE`, trusting none of it.
+//! Copies in and validates the untrusted argument of `IOCTL_CONFIGURE`.
 
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
@@ -14,18 +14,17 @@ use crate::sys::counter::{Attr, CPU_CLOCK, TASK_CLOCK};
 use crate::sys::target::{Cgroup, Namespace, Thread};
 use crate::sys::{access, compat, hotplug};
 
-/// `PERF_COUNT_SW_EMULATION_FAULTS`; the software events after it are not samples of anything.
+/// `PERF_COUNT_SW_EMULATION_FAULTS`. Later software events count nothing that can be sampled.
 const LAST_SOFTWARE_EVENT: u64 = 8;
-/// Far beyond any use, and far from overflowing perf's signed arithmetic.
+/// Larger than any useful period, but too small to overflow perf's signed arithmetic.
 const MAX_PERIOD: u64 = 1 << 48;
-/// About what the kernel allocates for a counter on a thread.
+/// Approximate kernel memory used by one per-thread perf counter.
 const COUNTER_BYTES: u64 = 2048;
-/// The longest file name in a payload.
+/// Maximum length of a file name in a payload.
 pub(crate) const MAX_NAME_BYTES: usize = 4096;
-/// By default a payload ring holds this many of the largest payloads. Most are far smaller.
+/// Default payload ring capacity, in maximum-size payloads. Most payloads are far smaller.
 const PAYLOADS_PER_RING: usize = 64;
 
-/// The flags that any session may have.
 const COMMON_FLAGS: u32 = abi::CONFIG_KERNEL
     | abi::CONFIG_CGROUP
     | abi::CONFIG_SWITCH_STACKS
@@ -37,30 +36,30 @@ const UNWIND_FLAGS: u32 = abi::CONFIG_UNWIND | abi::CONFIG_COMPARE;
 const THREAD_FLAGS: u32 = abi::CONFIG_INHERIT | abi::CONFIG_ON_EXEC | abi::CONFIG_CPU_CLOCKS;
 const SYSTEM_FLAGS: u32 = abi::CONFIG_INTERRUPTS;
 
-/// One thing to sample.
+/// An event to sample on.
 #[derive(Clone, Copy)]
 pub(crate) enum Source {
-    /// A timer, with its mean period in `period`.
+    /// An hrtimer; `period` is its mean sampling period.
     Clock(Attr),
     Counter(Attr),
     FileRead,
 }
 
-/// What to start counters on.
+/// The counters to create when the session starts.
 pub(crate) struct Plan {
     pub(crate) sources: KVec<Source>,
-    /// Empty for the whole system.
+    /// Empty for a system-wide session.
     pub(crate) threads: KVVec<Thread>,
     pub(crate) inherit: bool,
     pub(crate) on_exec: bool,
-    /// Clocks run on each CPU, even if there are target threads.
+    /// Use per-CPU clock events even if there are target threads.
     pub(crate) cpu_clocks: bool,
-    /// Samples a second on each CPU, as far as that is known beforehand.
+    /// Samples per second per CPU, summed over the events whose rate is known in advance.
     pub(crate) rate: u64,
     _memory: Share,
 }
 
-/// What a sample holds, and which are kept.
+/// Settings for the contents and filtering of samples.
 pub(crate) struct Shape {
     pub(crate) kernel_frames: bool,
     pub(crate) stack_bytes: usize,
@@ -91,8 +90,8 @@ fn reader(address: u64, bytes: usize) -> UserSliceReader {
     UserSlice::new(UserPtr::from_addr(address as usize), bytes).reader()
 }
 
-/// Copies the structure in, by the rules that let it grow: what the caller lacks is zero, and what
-/// the module lacks has to be.
+/// Copies in the extensible struct like `copy_struct_from_user()`: fields that the caller omits are
+/// zero, and trailing bytes unknown to the module must be zero.
 pub(crate) fn fetch(argument: UserPtr) -> Result<SysprofExtendedConfig> {
     let mut header = UserSlice::new(argument, 8).reader();
     let (size, version) = (header.read::<u32>()?, header.read::<u32>()?);
@@ -120,7 +119,7 @@ pub(crate) fn fetch(argument: UserPtr) -> Result<SysprofExtendedConfig> {
     Ok(config)
 }
 
-/// The event's source, and how many samples a second it is known to give.
+/// Validates an event. Returns its source and its rate in Hz, or 0 if the rate is unknown.
 fn source(event: &SysprofEvent) -> Result<(Source, u64)> {
     if event.kind == abi::KIND_FILE_READ {
         let is_plain = (event.flags, event.config, event.period) == (0, 0, 1);
@@ -175,13 +174,13 @@ fn source(event: &SysprofEvent) -> Result<(Source, u64)> {
     }
 }
 
-/// The target threads that still exist.
+/// Looks up the target threads, skipping any that have exited.
 fn threads(config: &SysprofConfig, namespace: &Namespace) -> Result<KVVec<Thread>> {
     let count = config.n_threads as usize;
     let mut input = reader(config.threads, count * 4);
     let (mut threads, mut previous) = (KVVec::new(), 0);
     for _ in 0..count {
-        // Ascending order rules out a thread that would be sampled twice.
+        // Requiring ascending order rules out duplicates, which would be sampled twice.
         let id = input.read::<i32>()?;
         if id <= previous {
             return Err(EINVAL);
@@ -197,14 +196,14 @@ fn threads(config: &SysprofConfig, namespace: &Namespace) -> Result<KVVec<Thread
     Ok(threads)
 }
 
-/// The size of each CPU's payload ring.
+/// Returns the size of each CPU's payload ring.
 fn payload_bytes(config: &SysprofExtendedConfig, sources: &[Source]) -> Result<usize> {
     let has_names = sources.iter().any(|it| matches!(it, Source::FileRead));
     let name_bytes = if has_names { MAX_NAME_BYTES } else { 0 };
     let largest = config.base.stack_bytes as usize + name_bytes;
     let wanted = config.payload_bytes;
     let least = if config.base.flags & abi::CONFIG_PYTHON != 0 {
-        // A trace's stack must not come round to its own Python part. The 4 kB are for the registers.
+        // A trace's stack dump must not wrap onto its own Python frames. 4 kB covers the registers.
         let of_one_trace = abi::python::MAX_PYTHON_BYTES + 2 * largest + 4096;
         of_one_trace.max(abi::python::MIN_PYTHON_PAYLOAD_BYTES as usize)
     } else {
@@ -216,7 +215,7 @@ fn payload_bytes(config: &SysprofExtendedConfig, sources: &[Source]) -> Result<u
             bytes => bytes.next_power_of_two().max(PAGE_SIZE),
         });
     }
-    // Twice the largest also leaves room for the registers.
+    // Twice the largest payload also leaves space for the registers.
     let is_enough = wanted as usize >= (2 * largest).max(least).max(PAGE_SIZE);
     if !wanted.is_power_of_two() || !is_enough || wanted > abi::MAX_PAYLOAD_BYTES {
         return Err(EINVAL);
@@ -224,13 +223,13 @@ fn payload_bytes(config: &SysprofExtendedConfig, sources: &[Source]) -> Result<u
     Ok(wanted as usize)
 }
 
-/// The flags that the caller may not have, or that this build cannot give.
+/// Returns the flags that the caller is not permitted to use, or that this build does not support.
 fn withheld(flags: u32, namespace: &Namespace) -> u32 {
     let mut withheld = 0;
     if flags & abi::CONFIG_KERNEL != 0 && !access::may_see_kernel() {
         withheld |= abi::CONFIG_KERNEL;
     }
-    // The idle task is outside every other namespace.
+    // The idle task is visible only in the initial PID namespace.
     if !namespace.is_first() {
         withheld |= abi::CONFIG_INTERRUPTS;
     }
@@ -240,7 +239,7 @@ fn withheld(flags: u32, namespace: &Namespace) -> u32 {
     withheld
 }
 
-/// Checks a configuration, and takes from its flags what is not granted.
+/// Validates a configuration, and clears the flags that are denied.
 pub(crate) fn check(
     extended: &mut SysprofExtendedConfig,
     namespace: &Namespace,

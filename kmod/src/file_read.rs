@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Turns a read into the page cache into a trace that names the file.
+//! Records a trace, with the file's path, for each readahead that misses the page cache.
 
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
@@ -13,7 +13,7 @@ use crate::sys::context::Context;
 use crate::sys::readahead::{FileRead, Listener};
 use crate::trace::{self, Cause};
 
-/// Bounds the time spent on one read. Readahead windows are far smaller.
+/// Limits the page cache lookups per read. Readahead windows are far smaller.
 const MAX_PAGES: u64 = 1 << 16;
 
 pub(crate) struct FileReads(pub(crate) Hook);
@@ -33,8 +33,8 @@ impl Listener for FileReads {
         };
         let weight = count * page_bytes;
 
-        // The filesystem's locks may be held, so this must not wait for memory. Without a buffer the
-        // file is still known by its inode.
+        // Filesystem locks may be held, so the allocation must not sleep. If it fails, the inode
+        // number still identifies the file.
         let allocate = || KVec::from_elem(0, MAX_NAME_BYTES, GFP_NOWAIT).unwrap_or_default();
         let mut buffer = read.may_lock.then(allocate).unwrap_or_default();
         let name = read.path(&mut buffer).unwrap_or_default();

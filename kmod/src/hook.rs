@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a configured session's counters call. Interrupt context.
+//! The perf overflow handlers of a configured session. They run in IRQ or NMI context.
 
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -13,29 +13,28 @@ use crate::sys::context::Context;
 use crate::sys::counter::{Callback, Handler, Overflow};
 use crate::trace::{self, Cause};
 
-/// The handler of a counter that never fires, and only marks a task as a target.
+/// Handler for a dummy counter that never fires and only marks a task as a target.
 ///
-/// Perf hands the counter on to whatever the task creates, turns it on at `exec`, and takes it away
-/// from a program that gains privileges. So the marked tasks are just those that a counter on the
-/// threads would sample, orphans included.
+/// Perf inherits the counter across `clone`, enables it on `exec`, and removes it on a privileged
+/// `exec`. So the marked tasks are exactly those that a per-thread counter would sample, including
+/// orphans.
 pub(crate) struct Marker;
 
 impl Handler for Marker {
     fn overflow(&self, _: &Context, _: &Overflow) {}
 }
 
-/// One event of a session.
+/// Handler for one of a session's perf events.
 pub(crate) struct Hook {
     pub(crate) rings: Arc<Rings>,
     pub(crate) event: u16,
-    /// The mean period, if the event is a clock.
+    /// Mean sampling period, for a clock event.
     pub(crate) clock: Option<u64>,
-    /// What tells the targets, if the event fires for other tasks too.
+    /// Identifies the target tasks, if the event also fires for other tasks.
     pub(crate) marker: Option<Arc<Callback<Marker>>>,
 }
 
 impl Hook {
-    /// Whether the running task is one of the targets.
     #[inline]
     pub(crate) fn is_target(&self) -> bool {
         self.marker
@@ -68,7 +67,8 @@ impl Handler for Hook {
         let mut is_slowed = overflow.throttled;
         if let Some(period) = self.clock {
             if overflow.is_idle {
-                // Perf limits the overflows between two ticks, and an idle CPU has none.
+                // Perf throttles by overflows per tick, and an idle CPU has no tick to reset the
+                // count.
                 overflow.restart_rate_limit();
             }
             is_slowed |= pace::schedule(context, overflow, period, time);

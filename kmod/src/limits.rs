@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What all sessions together may take: open files, samples a second, and memory.
+//! Module-wide limits on the number of sessions, their total sampling rate and their memory.
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -13,7 +13,7 @@ static SESSIONS: AtomicU64 = AtomicU64::new(0);
 static RATE: AtomicU64 = AtomicU64::new(0);
 static MEMORY: AtomicU64 = AtomicU64::new(0);
 
-/// A part of one of the totals, given back on drop.
+/// An amount charged against one of the limits, and uncharged on drop.
 pub(crate) struct Share {
     total: &'static AtomicU64,
     amount: u64,
@@ -33,7 +33,7 @@ impl Share {
         self.amount
     }
 
-    /// Admits the calling process to a new session.
+    /// Checks the caller's capabilities, and charges one session.
     pub(crate) fn session() -> Result<Self> {
         if !access::may_profile() {
             return Err(EPERM);
@@ -46,7 +46,7 @@ impl Share {
     }
 
     pub(crate) fn memory(bytes: u64) -> Result<Self> {
-        // The kernel would sooner kill a process than fail to allocate a page.
+        // The kernel would invoke the OOM killer rather than fail a page allocation.
         if bytes > pages::available_memory() / 2 {
             return Err(ENOMEM);
         }
@@ -60,7 +60,7 @@ impl Drop for Share {
     }
 }
 
-/// The samples a second that all running sessions ask of each CPU.
+/// Returns the combined rate of all running sessions, in Hz per CPU.
 pub(crate) fn total_rate() -> u64 {
     RATE.load(Relaxed)
 }

@@ -1,12 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Which pages of a readahead will come from the disk. It needs `core` alone, and is tested on the
-//! host.
+//! Counts the pages of a readahead that miss the page cache. Uses only `core`; tested on the host.
 
 use core::ops::Range;
 
-/// The first of `pages` that is not cached, and how many are not. With `ends_at_cached` the count
-/// stops at a cached page, since the kernel announces the rest again.
+/// Returns the first uncached page in `pages` and the number of uncached pages. `ends_at_cached`
+/// stops the count at a cached page, because another tracepoint hit reports the remainder.
 pub(crate) fn missing(
     pages: Range<u64>,
     is_cached: impl Fn(u64) -> bool,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A counter on each CPU, through hotplug.
+//! Keeps one perf counter on each selected CPU, recreating it after CPU hotplug.
 
 use kernel::new_mutex;
 use kernel::prelude::*;
@@ -18,19 +18,19 @@ struct Slot<H: Handler> {
 struct CpuSlots<H: Handler> {
     attr: Attr,
     callback: Arc<Callback<H>>,
-    /// By CPU number.
+    /// Indexed by CPU number.
     #[pin]
     counters: Mutex<KVVec<Slot<H>>>,
 }
 
 impl<H: Handler> CpuSlots<H> {
-    /// Gives a CPU a new counter: one that has been through hotplug is detached for good.
+    /// Replaces a CPU's counter. Perf permanently detaches a counter when its CPU goes offline.
     fn renew(&self, cpu: usize) -> Result {
         let mut counters = self.counters.lock();
         let Some(slot) = counters.get_mut(cpu).filter(|slot| slot.is_wanted) else {
             return Ok(());
         };
-        // The old one goes first, so that the CPU is never sampled twice.
+        // Release the old counter first, so that the CPU is never sampled twice.
         slot.counter = None;
         match Counter::on_cpu(&self.attr, cpu, &self.callback) {
             Ok(counter) => slot.counter = Some(counter),
@@ -53,7 +53,6 @@ impl<H: Handler> Listener for CpuSlots<H> {
     }
 }
 
-/// One counter on each wanted CPU that is online now or later.
 pub(crate) struct PerCpuCounters<H: Handler> {
     _watch: Watch<CpuSlots<H>>,
 }
@@ -76,7 +75,7 @@ impl<H: Handler> PerCpuCounters<H> {
             )?;
         }
         let slots = pin_init!(CpuSlots { attr, callback, counters <- new_mutex!(slots) });
-        // Watching begins first, so that a CPU which comes online meanwhile is not missed.
+        // Register for hotplug first, so that a CPU coming online during the loop is not missed.
         let watch = Watch::new(Arc::pin_init(slots, GFP_KERNEL)?)?;
         for cpu in 0..hotplug::cpu_limit() {
             watch.listener().renew(cpu)?;

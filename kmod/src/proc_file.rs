@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `/proc/sysprof-trace`: a classic session that hands out one trace per `read`.
+//! `/proc/sysprof-trace`: a classic (sysprof 1.x) session that returns one trace per `read`.
 
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 
@@ -18,7 +18,7 @@ use crate::sys::waker::Waker;
 
 static IS_ADMITTING: AtomicBool = AtomicBool::new(false);
 
-/// Lets the file be opened, once loading the module can no longer fail.
+/// Allows `open`. Called once module init can no longer fail.
 pub(crate) fn admit() {
     IS_ADMITTING.store(true, Release);
 }
@@ -26,7 +26,7 @@ pub(crate) fn admit() {
 pub(crate) struct ProcSession {
     _sampler: ClassicSampler,
     ring: Arc<Callback<ClassicRing>>,
-    /// The number of the next trace to hand out.
+    /// Number of the next trace to return.
     next: AtomicU64,
     _admission: Share,
 }

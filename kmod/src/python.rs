@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Python's frames: the processes that the reader says have an interpreter, and what a sample of one
-//! of them adds to its trace. `abi::python_walk` does the walking.
+//! Adds CPython frames to traces. The reader registers each Python process and its struct offsets
+//! with `IOCTL_SET_PYTHON`; `abi::python_walk` walks the frames.
 
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
@@ -17,19 +17,19 @@ use crate::sys::compat::SetOnce;
 use crate::sys::context::{Context, Task};
 use crate::sys::pages::Pages;
 
-/// What each CPU needs for its walks.
+/// Size of the per-CPU scratch area for Python walks.
 pub(crate) const WORKSPACE_BYTES: usize = WORKSPACE_WORDS * 8;
 
-/// A process's entry is in the set that its id picks.
+/// Associativity of the process table. The PID selects the set.
 const WAYS: usize = 8;
 const N_SETS: usize = python::MAX_PYTHON_PROCESSES / WAYS;
 const FREE: u32 = 0;
 
-/// Samples read the entries with no lock. One that is half rewritten does no harm: the walk takes
-/// any offsets, as it takes any memory.
+/// The set-associative table of Python processes. Samples read it without a lock. A torn entry is
+/// harmless, because the walker tolerates arbitrary offsets and arbitrary memory.
 struct Table {
     pids: KVVec<[AtomicU32; WAYS]>,
-    /// A [`SysprofPython`] for each place in `pids`.
+    /// One [`SysprofPython`] per slot of `pids`.
     entries: Pages,
     _memory: Share,
 }
@@ -49,7 +49,7 @@ impl Table {
         })
     }
 
-    /// The first place that `is_wanted` accepts in a process's set, and its entry.
+    /// Returns the first slot in `pid`'s set that satisfies `is_wanted`, and its entry.
     #[inline(always)]
     fn find(
         &self,
@@ -65,9 +65,8 @@ impl Table {
     }
 }
 
-/// A session's Python processes.
 pub(crate) struct Interpreters {
-    /// Made for the first of them, so that other sessions' samples look nothing up.
+    /// Allocated on first use, so that sessions without Python processes skip the lookup.
     table: SetOnce<Table>,
 }
 
@@ -78,7 +77,7 @@ impl Interpreters {
         }
     }
 
-    /// `IOCTL_SET_PYTHON`. Only one call may be under way at a time.
+    /// Handles `IOCTL_SET_PYTHON`. The caller must serialise calls.
     pub(crate) fn set(&self, words: [u64; PYTHON_WORDS]) -> Result {
         let request = SysprofPython::from_words(words);
         if !request.is_valid() {
@@ -105,13 +104,13 @@ impl Interpreters {
         Ok(())
     }
 
-    /// Whether any process has ever been set.
+    /// Returns whether any process has ever been registered.
     #[inline(always)]
     pub(crate) fn is_in_use(&self) -> bool {
         self.table.as_ref().is_some()
     }
 
-    /// Gives a claimed trace its Python part, if the running task has one. Interrupt context.
+    /// Writes the current task's Python frames, if any, to a claimed trace. IRQ or NMI context.
     #[inline(never)]
     pub(crate) fn write(
         &self,
@@ -150,7 +149,7 @@ impl Interpreters {
     }
 }
 
-/// The argument of `IOCTL_SET_PYTHON`.
+/// Copies in the argument of `IOCTL_SET_PYTHON`.
 pub(crate) fn fetch(argument: UserPtr) -> Result<[u64; PYTHON_WORDS]> {
     let mut input = UserSlice::new(argument, size_of::<SysprofPython>()).reader();
     input.read()

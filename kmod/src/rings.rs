@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A configured session's rings, one per CPU, and all else that its samples need.
+//! A configured session's per-CPU rings, and the other state that its overflow handlers use.
 
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 
@@ -20,25 +20,25 @@ use crate::sys::target::Namespace;
 use crate::unwind::{CpuState, Unwinder};
 use crate::user_stack::WINDOW_WORDS;
 
-/// Aligned so that no two CPUs write to one cache line.
+/// Cache-line aligned to avoid false sharing between CPUs.
 #[repr(align(64))]
 pub(crate) struct CpuRing {
     pub(crate) pages: Pages,
-    /// For the part of a user stack that a walk is looking at.
+    /// Buffer for the part of the user stack that is being walked.
     pub(crate) window: Pages,
     pub(crate) unwinding: Option<CpuState>,
-    /// For walks over Python's frames.
+    /// Scratch area for Python walks.
     pub(crate) python: Option<Pages>,
-    /// Set while a trace is being written, against an NMI that would write another.
+    /// Set while a trace is being written, so that a nested NMI does not write another.
     pub(crate) busy: AtomicBool,
-    /// `payload_reserved` when the reader was last woken.
+    /// Value of `payload_reserved` at the reader's last wake-up.
     pub(crate) woken_at: AtomicU64,
-    /// A late ring's share; the first ones have one together.
+    /// Set for a ring added on hotplug. The initial rings are charged together in [`Rings`].
     _memory: Option<Share>,
 }
 
 impl CpuRing {
-    /// All the memory that one CPU takes.
+    /// Returns the total memory needed per CPU.
     pub(crate) fn bytes(shape: &Shape) -> u64 {
         let unwinding = if shape.unwinds { CpuState::BYTES } else { 0 };
         let python = if shape.python { WORKSPACE_BYTES } else { 0 };
@@ -58,7 +58,7 @@ impl CpuRing {
     }
 }
 
-/// Nanoseconds, summed over a hardware event's released counters. Multiplexing makes them differ.
+/// Nanoseconds summed over a hardware event's released counters. They differ under multiplexing.
 #[derive(Default)]
 pub(crate) struct EventTimes {
     pub(crate) enabled: AtomicU64,
@@ -66,7 +66,7 @@ pub(crate) struct EventTimes {
 }
 
 pub(crate) struct Rings {
-    /// By CPU number. A ring stays until the session ends.
+    /// Indexed by CPU number. A ring lives until the session ends.
     cpus: KVVec<SetOnce<CpuRing>>,
     n_rings: AtomicU64,
     pub(crate) shape: Shape,
@@ -74,8 +74,8 @@ pub(crate) struct Rings {
     pub(crate) signal: Signal,
     pub(crate) unwinder: Option<Unwinder>,
     pub(crate) interpreters: Interpreters,
-    /// Tables and Python's offsets choose the addresses that a sample reads, so they apply only to
-    /// the tasks that this allows.
+    /// Unwind tables and Python offsets control which addresses a sample reads, so they are applied
+    /// only to tasks that these credentials could ptrace.
     pub(crate) inspector: Inspector,
     pub(crate) times: [EventTimes; abi::MAX_EVENTS],
     _memory: Share,
@@ -115,7 +115,7 @@ impl Rings {
         Ok(rings)
     }
 
-    /// Gives a CPU of the session its ring, if it is online and has none.
+    /// Allocates a ring for a selected CPU that is online and has none yet.
     pub(crate) fn add_ring(&self, cpu: usize) -> Result {
         let is_due = self.shape.has_cpu(cpu) && hotplug::is_online(cpu) && self.cpu(cpu).is_none();
         let Some(place) = self.cpus.get(cpu).filter(|_| is_due) else {
@@ -123,14 +123,14 @@ impl Rings {
         };
         let memory = Share::memory(CpuRing::bytes(&self.shape))?;
         if place.populate(CpuRing::new(&self.shape, Some(memory))?) {
-            // Of two that are added at once, the one that counts later sees both rings.
+            // If two rings are added concurrently, the later increment sees both.
             self.announce(self.n_rings.fetch_add(1, AcqRel) + 1);
             self.signal.raise();
         }
         Ok(())
     }
 
-    /// Tells the reader, in whichever ring it looks, how many there are.
+    /// Stores the ring count in every ring, since the reader may check any of them.
     fn announce(&self, n_rings: u64) {
         for ring in self.all() {
             ring.n_rings().fetch_max(n_rings, Release);
@@ -154,7 +154,7 @@ impl Rings {
         (0..self.cpus.len()).filter_map(|cpu| self.ring(cpu))
     }
 
-    /// The page at an mmap offset.
+    /// Returns the page at an `mmap` page offset.
     pub(crate) fn page(&self, index: usize) -> Result<Page<'_>> {
         let per_ring = self.ring_bytes() / PAGE_SIZE;
         let cpu = index / per_ring;
@@ -165,7 +165,7 @@ impl Rings {
         }
     }
 
-    /// Whether the running task is in the session's cgroup, if it has one.
+    /// Returns whether the current task passes the session's cgroup filter, if any.
     #[inline]
     pub(crate) fn wants_current(&self) -> bool {
         self.shape

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Puts a configured session's counters on CPUs or on threads. Sampling lasts as long as they do.
+//! Creates a configured session's perf counters, per CPU or per thread, and its tracepoint probes.
 
 use kernel::prelude::*;
 use kernel::sync::Arc;
@@ -16,7 +16,7 @@ use crate::rings::Rings;
 use crate::sys::counter::{Attr, Callback, Counter, Handler, DUMMY};
 use crate::sys::readahead::Probe;
 
-/// Everything that writes into a configured session's rings.
+/// Owns all sample sources of a session. Dropping it stops sampling.
 pub(crate) struct Sampler {
     probes: KVec<Probe<FileReads>>,
     on_cpus: KVec<PerCpuCounters<Hook>>,
@@ -77,7 +77,7 @@ impl Sampler {
         Ok(sampler)
     }
 
-    /// Puts a marker on each target thread.
+    /// Attaches a [`Marker`] counter to each target thread.
     fn mark(&mut self, plan: &Plan) -> Result<Arc<Callback<Marker>>> {
         let marker = Callback::new(Marker)?;
         let attr = Attr {
@@ -90,7 +90,7 @@ impl Sampler {
     }
 }
 
-/// Adds a counter for each target thread. Passes over threads that have ended, unless all have.
+/// Adds a counter for each target thread. Skips exited threads, and fails if all have exited.
 fn follow_threads<H: Handler>(
     plan: &Plan,
     attr: Attr,

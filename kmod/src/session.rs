@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `/dev/sysprof-trace`: each open file is a session, classic until an ioctl configures it.
+//! File operations of `/dev/sysprof-trace`. Each open file is a session, which uses the classic
+//! (sysprof 1.x) ABI until an ioctl configures it.
 //!
-//! With `O_EXCL` it is idle until then, for a reader that must not put a timer on every CPU.
+//! With `O_EXCL` it stays idle until configured, for readers that must not start a timer per CPU.
 
 use core::sync::atomic::{AtomicU8, Ordering::*};
 
@@ -30,8 +31,8 @@ use crate::sys::pages::Page;
 use crate::sys::waker::Waker;
 use crate::unwind::Unwinder;
 
-/// A session's `kind`. It leaves `UNDECIDED` once, at the first `mmap` or configuration; an atomic
-/// settles their race, since `mmap` may not wait for a lock under which counters are made.
+/// Values of `Session::kind`, which is decided once, by the first `mmap` or `IOCTL_CONFIGURE`. It
+/// is atomic because `mmap` must not wait for a lock that is held while counters are created.
 const UNDECIDED: u8 = 0;
 const CLASSIC: u8 = 1;
 const CONFIGURED: u8 = 2;
@@ -53,15 +54,15 @@ pub(crate) struct Session {
     #[pin]
     sampler: Mutex<Sampling>,
     kind: AtomicU8,
-    /// The classic ring is never written, and so may not be mapped.
+    /// Opened with `O_EXCL`: the classic ring is never written, so mapping it is rejected.
     began_idle: bool,
     classic: Arc<Callback<ClassicRing>>,
-    /// Set soon after `kind` becomes `CONFIGURED`.
+    /// Set shortly after `kind` becomes `CONFIGURED`.
     rings: SetOnce<Arc<Rings>>,
     _admission: Share,
 }
 
-/// Makes rings for the CPUs that come online, and for any that have since the first were made.
+/// Adds rings on CPU hotplug, and for CPUs that came online since the initial rings were allocated.
 fn watch_cpus(rings: &Arc<Rings>) -> Result<Watch<Rings>> {
     let watch = Watch::new(rings.clone())?;
     for cpu in 0..hotplug::cpu_limit() {
@@ -94,11 +95,11 @@ impl Session {
         let rings = Arc::new(rings, GFP_KERNEL)?;
         let wants_late_rings = rings.shape.late_rings;
         let late_rings = wants_late_rings.then(|| watch_cpus(&rings)).transpose()?;
-        // All that the module answers is in the part that every caller has.
+        // All output fields are in the base struct, which every caller passes.
         let mut answer = config.base;
         answer.ring_bytes = rings.ring_bytes() as u64;
         answer.n_cpus = hotplug::cpu_limit() as u32;
-        // The last step that can fail for the caller's reasons, while the session is unchanged.
+        // This is the last step that the caller can make fail, and the session is still unchanged.
         UserSlice::new(argument, size_of_val(&answer))
             .writer()
             .write(&answer)?;
@@ -126,7 +127,7 @@ impl Session {
         rings.interpreters.set(request)
     }
 
-    /// Starting a running session, or stopping a stopped one, changes nothing.
+    /// Starts or stops sampling. Idempotent.
     fn set_running(&self, wanted: bool) -> Result {
         let mut sampler = self.sampler.lock();
         let (Sampling::Configured { plan, running, .. }, Some(rings)) =
@@ -197,7 +198,7 @@ impl Device for Session {
             .and_then(|()| vma.try_clear_mayexec())
             .map_err(|_| EPERM)?;
         vma.set_dontdump();
-        // This keeps `mlock` from treating the pages as ones that could be reclaimed.
+        // `VM_DONTEXPAND` also stops `mlock` from treating the pages as reclaimable.
         vma.set_dontexpand();
         if let Some(rings) = self.rings.as_ref() {
             return rings.page(first_page).map(|_| ());

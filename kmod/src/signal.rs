@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Whether a file has news for `poll`.
+//! The flag that makes a session's file readable for `poll`.
 
 use core::sync::atomic::{AtomicBool, Ordering::*};
 
@@ -8,8 +8,8 @@ use kernel::sync::Arc;
 
 use crate::sys::waker::Waker;
 
-/// The classic ring and the configured rings of a file have one each, so that neither is ready
-/// because of the other. They share the waker, on which a poller may be waiting already.
+/// A file has one for its classic ring and one for its configured rings, so that neither signals
+/// for the other. They share a waker, because a poller may already be waiting on it.
 pub(crate) struct Signal {
     raised: AtomicBool,
     pub(crate) waker: Arc<Waker>,
@@ -23,13 +23,13 @@ impl Signal {
         }
     }
 
-    /// Safe in any context.
+    /// Marks the file readable and wakes its pollers. Safe in any context.
     pub(crate) fn raise(&self) {
         self.raised.store(true, Release);
         self.waker.wake();
     }
 
-    /// The exchange orders this before the reader's next look at the rings.
+    /// Uses a swap, to order the clear before the reader's next check of the rings.
     pub(crate) fn clear(&self) {
         self.raised.swap(false, AcqRel);
     }

@@ -1,17 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The sysprof kernel module: stack traces for `/dev/sysprof-trace` and `/proc/sysprof-trace`.
+//! The sysprof kernel module: samples stacks into `/dev/sysprof-trace` and `/proc/sysprof-trace`.
 //!
 //! ```text
-//! session -> sampler -> hook, file_read -> trace -> rings -> unwind -> user_stack -> walk
-//! session, proc_file -> classic -> user_stack -> walk
+//! session -> sampler -> handler, file_read -> trace -> rings -> unwind -> user_stack -> fp_walk
+//! session, proc_file -> classic -> user_stack -> fp_walk
 //! ```
 //!
-//! Imports follow the arrows, with no circle; `tests/imports.rs` has the whole order.
+//! Imports follow the arrows and are acyclic; `tests/imports.rs` lists the full order.
 //!
-//! Locks, outermost first: a session's `sampler`, a sampler's `counters`, the kernel's hotplug and
-//! perf locks, the classic ring's spinlock. The tables' mutex is held with none of them. `mmap` and
-//! page faults take no lock.
+//! Lock order, outermost first: `Session::sampler`, `CpuSlots::counters`, the kernel's hotplug and
+//! perf locks, the classic ring's spinlock. The unwind table mutex is never held with any of them.
+//! `mmap` and page faults take no lock.
 
 #![deny(unsafe_code)]
 
@@ -55,7 +55,7 @@ module! {
     license: "GPL",
 }
 
-/// Fields are dropped in this order: no file can be opened once the hotplug state is gone.
+/// Field order is drop order: the files must be unregistered before the hotplug state is removed.
 struct Sysprof {
     _device: MiscDevice,
     _proc_file: ProcFile,
@@ -71,8 +71,8 @@ impl kernel::Module for Sysprof {
         }
         classic::set_rate(rate);
         arch::set_address_mask(sys::context::user_address_mask());
-        // An open file does not hold a module whose loading fails. So the device, which can be
-        // opened at once, is the last step.
+        // An open file does not pin a module whose init fails. The device can be opened as soon as
+        // it is registered, so it is registered last.
         let module = Self {
             _hotplug: sys::hotplug::State::new()?,
             _proc_file: ProcFile::register::<proc_file::ProcSession>(FILE_NAME)?,

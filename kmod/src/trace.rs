@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Writes a trace of the running task into its CPU's ring. Interrupt context.
+//! Writes a trace (one ring slot) for the current task to this CPU's ring. IRQ or NMI context.
 //!
 //! ```text
-//! | kernel frames | user frames found by tables | the frame-pointer chain of the rest |
+//! | kernel frames | user frames from unwind tables | frame-pointer chain of the remainder |
 //! ```
 //!
-//! The payload has a copy of the rest's stack. `abi::protocol` gives the order of the writes.
+//! The payload holds a dump of the remainder's stack. `abi::protocol` defines the write order.
 
 use core::mem::MaybeUninit;
 use core::sync::atomic::{compiler_fence, AtomicU64, Ordering::*};
@@ -21,18 +21,18 @@ use crate::uretprobe::Uretprobes;
 use crate::user_stack::{self, user_regs, Payload, Unwound};
 use crate::walk::UserRegs;
 
-/// Leaves the user frames most of a trace.
+/// Leaves most of a trace for user frames.
 const MAX_KERNEL_FRAMES: usize = 128;
 
-/// What a sample's source knows of it.
+/// The data that an overflow handler or tracepoint supplies for a sample.
 pub(crate) struct Cause<'a> {
-    /// The fields that do not come from the task or its stack.
+    /// Has the fields that do not come from the task or its stack.
     pub(crate) sample: SysprofSample,
     pub(crate) overflow: Option<&'a Overflow>,
     pub(crate) name: &'a [u8],
 }
 
-/// Writes a trace of the running task, if the session is to see it.
+/// Writes a trace of the current task, unless the session filters it out.
 #[inline(always)]
 pub(crate) fn record(rings: &Rings, context: &Context, cause: Cause<'_>) -> Option<()> {
     let mut task = MaybeUninit::uninit();
@@ -53,7 +53,7 @@ pub(crate) fn record(rings: &Rings, context: &Context, cause: Cause<'_>) -> Opti
     }
     let cpu = rings.cpu(context.cpu())?;
     let ring = Ring::new(cpu.pages.words())?;
-    // Only an NMI on this CPU can come between the test and the store, and it ends before that.
+    // Only an NMI on this CPU can run between the load and the store, and it completes first.
     if cpu.busy.load(Relaxed) {
         ring.nested().fetch_add(1, Relaxed);
         return None;
@@ -67,7 +67,7 @@ pub(crate) fn record(rings: &Rings, context: &Context, cause: Cause<'_>) -> Opti
         ring,
         task,
     };
-    // A session that could walk Python's frames has a payload ring, which may never be used.
+    // A session with `CONFIG_PYTHON` has a payload ring even if it never uses it.
     let has_payloads =
         rings.shape.stack_bytes != 0 || !cause.name.is_empty() || rings.interpreters.is_in_use();
     let is_due = if !has_payloads && rings.unwinder.is_none() {
@@ -82,7 +82,7 @@ pub(crate) fn record(rings: &Rings, context: &Context, cause: Cause<'_>) -> Opti
     Some(())
 }
 
-/// The one writer of a CPU's ring.
+/// Exclusive write access to one CPU's ring.
 struct Writer<'a> {
     rings: &'a Rings,
     context: &'a Context,
@@ -91,24 +91,24 @@ struct Writer<'a> {
     task: &'a Task,
 }
 
-/// The part of a user stack that tables did not unwind.
+/// The part of a user stack that the unwind tables did not cover.
 struct Rest {
-    /// The frame at which it starts; none if there is no such part.
+    /// Registers of its innermost frame, or `None` if nothing remains.
     regs: Option<UserRegs>,
-    /// That is the task's own frame, so all its registers are known.
+    /// It starts at the sampled frame, so the full register set is valid.
     is_whole: bool,
-    /// How many frames come before it in the trace.
+    /// Number of table-unwound frames before it in the trace.
     n_unwound: usize,
-    /// The trace's `END_*` if there is no such part.
+    /// The trace's `END_*` value if nothing remains.
     end: u8,
-    /// Tables stopped only for the moment.
+    /// Unwinding stopped for a transient reason: a missing table page or a VMA update.
     awaits_rows: bool,
     wakes_reader: bool,
 }
 
 impl Writer<'_> {
-    /// Returns whether the reader is to be woken. `IS_PLAIN` says that the trace can have neither
-    /// a payload nor tables; that copy of the function is far shorter.
+    /// Writes the trace, and returns whether to wake the reader. `IS_PLAIN` selects a much shorter
+    /// instantiation for traces that have no payload and use no unwind tables.
     #[inline(always)]
     fn write<const IS_PLAIN: bool>(&self, cause: Cause<'_>) -> bool {
         let Self { ring, task, .. } = *self;
@@ -204,7 +204,7 @@ impl Writer<'_> {
         interpreters.write(self.context, self.task, now, workspace, self.ring, claim)
     }
 
-    /// Asked for each sample, since a process may gain privileges at any time.
+    /// Checked on every sample, because a process can gain privileges at any time.
     #[inline(always)]
     fn may_inspect(&self) -> bool {
         self.rings.inspector.may_read_current(self.context)
@@ -227,7 +227,7 @@ impl Writer<'_> {
         }
     }
 
-    /// Writes to `room` what tables find, if the session has them, and returns what is left.
+    /// Unwinds into `out` with the session's tables, if any, and returns the remainder.
     #[inline(always)]
     fn unwind(&self, number: u64, now: u64, room: &[AtomicU64]) -> Rest {
         let whole = self.whole_stack();
@@ -274,8 +274,8 @@ impl Writer<'_> {
         }
     }
 
-    /// Whether the ring has gained a quarter of its slots or payload bytes since the reader was last
-    /// woken for that. The reader then has three more quarters to come in.
+    /// Returns whether a quarter of the slots or payload bytes were written since the last
+    /// watermark wake-up. The other three quarters give the reader time to respond.
     #[inline(always)]
     fn has_gained_a_quarter(&self, has_payload: bool) -> bool {
         let Self { ring, cpu, .. } = self;

@@ -1,34 +1,34 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Restores the return addresses that uretprobes replaced with their trampoline's. It needs `core`
-//! alone, and is tested on the host. Interrupt context.
+//! Restores the return addresses that uretprobes replaced with the trampoline address. Runs in IRQ
+//! or NMI context. Uses only `core`; tested on the host.
 //!
-//! They are restored in each copy of stack memory, so the frame-pointer walk, the table walk and the
-//! reader all see the stack as it would be without probes. They are matched by stack address, not
-//! by order as perf does, because `longjmp` leaves instances on the list whose frames are gone.
+//! Every copy of stack memory is patched, so both walkers and the reader see an unprobed stack.
+//! Instances are matched by stack address, not in order as perf does, because `longjmp` leaves
+//! stale instances on the list.
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::arch;
 
-/// Bounds the VMA lookups for one copy on arm64.
+/// Limits the VMA lookups per stack copy on arm64.
 const MAX_CANDIDATES: usize = 256;
 
 /// `struct sysprof_return_instance`: a probed call that has not returned.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub(crate) struct ReturnInstance {
-    /// The stack pointer at the function's entry.
+    /// Stack pointer at function entry.
     pub(crate) stack: u64,
     pub(crate) return_address: u64,
 }
 
-/// The uretprobes of the running task.
+/// Access to the current task's uretprobes.
 pub(crate) trait Uretprobes {
-    /// The trampoline starts a page.
+    /// The trampoline is page-aligned.
     const PAGE_BYTES: u64;
 
-    /// Innermost first; the kernel keeps 64 at most.
+    /// Returns the pending instances, innermost first. The kernel keeps at most 64.
     fn pending(&self) -> impl Iterator<Item = ReturnInstance>;
 
     /// Costs a VMA lookup.
@@ -38,7 +38,7 @@ pub(crate) trait Uretprobes {
         address != 0 && address % Self::PAGE_BYTES == 0
     }
 
-    /// For x86, where the return address is at the entry's stack pointer. `words` are from `base` on.
+    /// Patches `words`, copied from `base`, on x86: the return address is at the entry `sp`.
     fn restore_pushed(&self, base: u64, words: &[AtomicU64], is_64_bit: bool) {
         let (size, mask) = if is_64_bit {
             (8, u64::MAX)
@@ -60,7 +60,7 @@ pub(crate) trait Uretprobes {
         }
     }
 
-    /// For arm64, where a function saves the link register anywhere below its entry's stack pointer.
+    /// Patches `words` on arm64, where a function may save LR anywhere below its entry `sp`.
     fn restore_saved(&self, base: u64, words: &[AtomicU64]) {
         let is_candidate = |word: &AtomicU64| {
             let address = arch::unsigned(word.load(Relaxed));
@@ -73,7 +73,7 @@ pub(crate) trait Uretprobes {
         }
     }
 
-    /// The true value of the link register, for the innermost function entered at or above `sp`.
+    /// Returns the original LR of the innermost function whose entry `sp` is at or above `sp`.
     fn restore_link(&self, link: u64, sp: u64) -> u64 {
         let address = arch::unsigned(link);
         if !Self::may_be_trampoline(address) || !self.is_trampoline(address) {

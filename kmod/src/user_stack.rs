@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Reads the running task's user stack: into a payload, and for the walk. Interrupt context.
+//! Copies the current task's user stack, for stack dumps and for the walkers. IRQ or NMI context.
 
 use core::sync::atomic::AtomicU64;
 
@@ -14,23 +14,23 @@ use crate::sys::context::{Context, Task};
 use crate::uretprobe::Uretprobes;
 use crate::walk::{Stack, UserRegs};
 
-/// How much of the stack the walk copies at a time. Smaller means more calls; larger, more waste.
+/// Words that a walker copies at a time. A smaller window needs more copies; a larger wastes more.
 pub(crate) const WINDOW_WORDS: usize = 2048 / 8;
-/// Enough for any one step, however near the end of a stack it is.
+/// Enough for any single unwind step, even at the end of a stack.
 const MIN_WINDOW_WORDS: usize = 8;
-/// How far above the main thread's first stack pointer nothing is needed by an unwinder.
+/// Bytes above `mm->start_stack` that an unwinder may need.
 const ABOVE_START_STACK: u64 = 16;
-/// `x30`, among a payload's registers.
+/// Index of `x30` in a payload's registers.
 const LINK_REGISTER: usize = 30;
 
-/// How far tables got with a stack.
+/// The result of table-based unwinding.
 pub(crate) struct Unwound {
     pub(crate) summary: SysprofUnwind,
-    /// The frame from which the reader has to go on, unless tables came to an end.
+    /// The frame at which the reader must resume, or `None` if unwinding finished.
     pub(crate) rest: Option<Frame>,
-    /// The reader had better have the whole stack than the rest.
+    /// Dump the stack from the sampled frame, not from `rest`.
     pub(crate) wants_restart: bool,
-    /// The reader should hear of this sample at once, so that it sends a table.
+    /// Wake the reader immediately, so that it uploads the missing table page.
     pub(crate) wakes_reader: bool,
 }
 
@@ -47,7 +47,7 @@ impl From<Frame> for UserRegs {
     }
 }
 
-/// The task's user registers, unless it has none that belong to its memory.
+/// Returns the task's user registers, or `None` if it has none that match its `mm`.
 #[inline(always)]
 pub(crate) fn user_regs(task: &Task) -> Option<UserRegs> {
     let Task { ip, sp, bp, bx, .. } = *task;
@@ -60,9 +60,9 @@ pub(crate) fn user_regs(task: &Task) -> Option<UserRegs> {
     })
 }
 
-/// How many bytes from `base` on the task's stack uses. A main stack ends at its first stack
-/// pointer, and thread libraries put the thread pointer above a thread's stack. For a `base` in
-/// the user's half, an end below it wraps to more than any copy takes.
+/// Returns the bytes from `base` to the end of the stack: `start_stack` for the main thread, and
+/// otherwise the thread pointer, which thread libraries put above the stack. For a user address
+/// `base`, an end below it wraps to a value larger than any copy.
 #[inline(always)]
 pub(crate) fn stack_in_use(task: &Task, base: u64) -> u64 {
     let main = task.start_stack.wrapping_add(ABOVE_START_STACK);
@@ -70,7 +70,7 @@ pub(crate) fn stack_in_use(task: &Task, base: u64) -> u64 {
         .min(task.thread_pointer.wrapping_sub(base))
 }
 
-/// Copies stack memory as it would be without uretprobes, and returns how many words it got.
+/// Copies stack memory and undoes uretprobes in the copy. Returns the number of words copied.
 #[inline(always)]
 pub(crate) fn read_stack(context: &Context, task: &Task, base: u64, into: &[AtomicU64]) -> usize {
     let count = context.read_user(base, into);
@@ -89,7 +89,7 @@ fn restore_return_addresses(context: &Context, task: &Task, base: u64, words: &[
     }
 }
 
-/// Fills a walk's window from an address on, and returns how many words it got.
+/// Fills a walker's window from `address`. Returns the number of words copied.
 #[inline(always)]
 pub(crate) fn read_window(
     context: &Context,
@@ -98,14 +98,14 @@ pub(crate) fn read_window(
     mut into: &[AtomicU64],
 ) -> usize {
     if into.len() > MIN_WINDOW_WORDS {
-        // Most stacks end well within a window. Reading on would be waste, or even a fault.
+        // Most stacks end well inside a window. Reading past the end wastes time and may fault.
         let words = ((stack_in_use(task, address) / 8) as usize).max(MIN_WINDOW_WORDS);
         into = into.get(..words).unwrap_or(into);
     }
     read_stack(context, task, address, into)
 }
 
-/// The stack for a frame-pointer walk from `regs`. It begins in `copy`, if that has anything.
+/// Returns the stack for a frame-pointer walk from `regs`, with `copy` as its first window.
 #[inline(always)]
 pub(crate) fn stack<'a>(
     context: &'a Context,
@@ -118,24 +118,24 @@ pub(crate) fn stack<'a>(
     Stack::new(regs.sp & !7, copy, scratch, read)
 }
 
-/// What goes into a trace's payload, in this order.
+/// The contents of a trace's payload: file name, stack dump, then registers.
 pub(crate) struct Payload<'a> {
     pub(crate) name: &'a [u8],
-    /// Where the copy of the stack starts.
+    /// Start address of the stack dump.
     pub(crate) sp: u64,
     pub(crate) max_stack_bytes: usize,
     pub(crate) has_registers: bool,
-    /// Of a stack that does not fit, half of the copy is to be its outer end. A stack is mostly too
-    /// large because of one frame, which the reader can then step across.
+    /// If the stack does not fit, use half of the dump for its outer end. The usual cause is a
+    /// single large frame, which the reader can then step over.
     pub(crate) wants_both_ends: bool,
 }
 
-/// What a payload got of the stack.
+/// The result of dumping a stack.
 pub(crate) struct Copied<'a> {
     pub(crate) words: usize,
-    /// The words from its start up to any absent page or gap.
+    /// The dump up to the first non-present page or gap.
     pub(crate) unbroken: &'a [AtomicU64],
-    /// The bytes that are left out between its halves.
+    /// Bytes omitted between the two halves of the dump.
     pub(crate) gap: u32,
 }
 
@@ -169,7 +169,7 @@ impl Payload<'_> {
             word.set(bytes.iter().rev().fold(0, shift_in));
         }
         let for_stack = rest.get(..stack_bytes / 8).unwrap_or_default();
-        // A larger excess is no stack's: the task runs on one whose end is unknown.
+        // An excess above 4 GB is not real: it means that the end of this stack is unknown.
         let excess = u32::try_from((in_use & !7).saturating_sub(max_bytes));
         let copied = match excess {
             Ok(gap @ 1..) if self.wants_both_ends => copy_ends(context, task, base, for_stack, gap),
@@ -180,7 +180,7 @@ impl Payload<'_> {
             .and_then(|after| after.first_chunk());
         if let Some(registers) = for_registers.filter(|_| self.has_registers) {
             context.user_registers(registers);
-            // Only arm64 has so many. `task` has the value from before any uretprobe.
+            // Only arm64 has this index. `task` holds LR with any uretprobe undone.
             if let Some(link) = registers.get(LINK_REGISTER) {
                 link.set(task.bx);
             }
@@ -189,7 +189,7 @@ impl Payload<'_> {
     }
 }
 
-/// Fills the first half of `into` from `base` on, and the second from `gap` bytes farther up.
+/// Fills the first half of `into` from `base`, skips `gap` bytes, and fills the second half.
 #[cold]
 fn copy_ends<'a>(
     context: &Context,
@@ -208,11 +208,10 @@ fn copy_ends<'a>(
     }
 }
 
-/// Copies the stack from `base` on. The walk must not take the zeros of an absent page for the end
-/// of its chain, and so gets only the unbroken words.
-///
-/// A large local array leaves pages that were never touched. Where the stack's end is known, such a
-/// page reads as zeros and the copy goes on; otherwise it is taken for the end.
+/// Dumps the stack from `base`. Large local arrays leave untouched pages. If `is_bounded` (the end
+/// of the stack is known), such a page is zero-filled and the dump continues; otherwise it ends
+/// there. The frame-pointer walk gets only the contiguous prefix, because it would mistake those
+/// zeros for the end of the chain.
 #[inline]
 fn copy_stack<'a>(
     context: &Context,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The frame-pointer walk over a user stack. It needs `core` alone, and is tested on the host.
+//! Walks the frame-pointer chain of a user stack. Uses only `core`; tested on the host.
 //!
 //! ```text
 //! higher addresses   | return address |   the caller's frame
@@ -11,20 +11,19 @@
 //!        sp ->       | locals         |
 //! ```
 //!
-//! Every value on the stack is the program's to choose, so all arithmetic on them is checked.
-//! This runs in interrupt context: nothing here sleeps, allocates or panics.
+//! The sampled program controls every stack value, so all arithmetic on them is checked. This runs
+//! in IRQ or NMI context and must not sleep, allocate or panic.
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::abi::{END_FULL, END_NO_PROGRESS, END_OF_CHAIN, END_UNREADABLE};
 use crate::arch;
 
-/// No stack lies below this, so small numbers that are left in `bp` cost no page fault.
+/// No stack is below this address. Rejecting small integers in `bp` avoids a page fault.
 const LOWEST_STACK: u64 = 64 << 10;
-/// After a switch of stacks, a true frame has its caller's within this distance.
+/// Maximum distance from a plausible frame to its caller's, after a stack switch.
 const LARGEST_FRAME: u64 = 16 << 20;
 
-/// The user registers of a sampled thread.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub(crate) struct UserRegs {
@@ -35,18 +34,18 @@ pub(crate) struct UserRegs {
     pub(crate) is_32_bit: bool,
 }
 
-/// A user stack, seen through one window at a time: a copy costs far more than a word of it does.
+/// A user stack, copied one window at a time because each copy has a high fixed cost.
 pub(crate) struct Stack<'a, F> {
-    /// The address of the window's first word, a multiple of 8.
+    /// Address of the window's first word; a multiple of 8.
     base: u64,
     window: &'a [AtomicU64],
     scratch: &'a [AtomicU64],
-    /// Fills words from an address on, and returns how many it could read.
+    /// Copies words from a user address, and returns how many were readable.
     read: F,
 }
 
 impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
-    /// `window` is what has been copied from `base` on already; later windows go into `scratch`.
+    /// `window` holds words already copied from `base`. Later windows are read into `scratch`.
     pub(crate) fn new(
         base: u64,
         window: &'a [AtomicU64],
@@ -61,7 +60,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
         }
     }
 
-    /// The saved frame pointer and the return address at `frame`, each of `SIZE` bytes.
+    /// Returns the saved frame pointer and return address at `frame`, each `SIZE` bytes wide.
     #[inline(always)]
     fn frame_in_window<const SIZE: u64>(&self, frame: u64) -> Option<(u64, u64)> {
         // A frame below the window wraps to an offset far past its end.
@@ -90,9 +89,9 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
         self.frame_in_window::<SIZE>(frame)
     }
 
-    /// Writes the instruction pointer and the return addresses to `out`. Returns how many there
-    /// are, and which of the ABI's `END_*` stopped the walk. With `may_switch` the chain may go on
-    /// to a lower stack, as that of C code does when Go has called it.
+    /// Writes the instruction pointer and return addresses to `out`. Returns their count and the
+    /// `END_*` reason. `may_switch` lets the chain continue on a lower stack, as it does from C
+    /// code called by Go.
     #[inline(always)]
     pub(crate) fn walk(
         mut self,
@@ -123,14 +122,14 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
         }
     }
 
-    /// Whether there seems to be a frame at an address. Code without frame pointers leaves pointers
-    /// to data in `bp`, which mostly lies below the stack too.
+    /// Returns whether `frame` looks like a frame record. Code without frame pointers leaves data
+    /// pointers in `bp`, and those are usually below the stack too.
     #[cold]
     fn is_frame<const SIZE: u64>(&mut self, frame: u64) -> bool {
         if frame < LOWEST_STACK || frame % SIZE != 0 {
             return false;
         }
-        // Two words are all that this needs, and mostly there is no stack here to walk.
+        // Copy only the two words needed, since this is usually not a stack.
         self.base = frame & !7;
         let two = self.scratch.get(..2).unwrap_or_default();
         self.window = two.get(..(self.read)(self.base, two)).unwrap_or_default();
@@ -150,16 +149,16 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
         let mut floor = sp;
         let mut frame = bp;
         let mut count = 1;
-        // Where the lowest stack so far begins; 0 if the walk is to stay on one.
+        // Start of the lowest stack seen so far, or 0 if stack switches are not allowed.
         let mut lowest = if may_switch { sp } else { 0 };
         loop {
-            // Callers lie above their callees, so a chain that only climbs cannot loop. Nor can one
-            // whose every switch goes lower than it has ever been.
+            // The walk cannot loop: frames ascend within a stack, and each stack switch must go
+            // below all earlier frames.
             if frame < floor || frame % SIZE != 0 {
                 if frame == 0 {
                     return (count, END_OF_CHAIN);
                 }
-                // A switch is believed of a saved frame pointer only, not of the register.
+                // Accept a stack switch only from a saved frame pointer, not from the register.
                 if count == 1 || frame >= lowest || !self.is_frame::<SIZE>(frame) {
                     return (count, END_NO_PROGRESS);
                 }
@@ -174,7 +173,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
             if return_address == 0 {
                 return (count, END_OF_CHAIN);
             }
-            // Only now is it known that there is a frame which does not fit.
+            // Check for space last, so that only a real extra frame counts as truncation.
             let Some(place) = out.get(count) else {
                 return (count, END_FULL);
             };
@@ -192,25 +191,25 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
     }
 }
 
-/// The next frame, and the end of the one before it.
+/// The next frame's address, and the end of the previous frame record (`floor`).
 struct Link {
     floor: u64,
     frame: u64,
 }
 
-/// Follows 64-bit frames for as long as they are plainly sound and in the window, and returns how
-/// many. Whatever stops it is left for [`Stack::follow`] to judge. The link's `floor` is the end of
-/// a frame in the window.
+/// Fast path: follows valid 64-bit frames within the window, and returns their count.
+/// [`Stack::follow`] handles the frame that stops it. `cursor.floor` must be the end of a frame
+/// record in the window.
 ///
-/// Most of a sample's cost is here. It is not inlined, so that all its values stay in registers.
+/// This is most of a sample's cost. It is not inlined, so that all its values stay in registers.
 #[inline(never)]
 fn follow_fast(base: u64, window: &[AtomicU64], link: &mut Link, out: &[AtomicU64]) -> usize {
-    // A frame whose end would wrap around is not to be found here.
+    // Exclude frames whose end address would wrap.
     let usable = window.len().min(((u64::MAX - base) / 8) as usize);
     let Some(returns) = window.get(1..usable) else {
         return 0;
     };
-    // The rotation turns a misaligned frame, like one below the window, into a huge index.
+    // The rotation gives a misaligned frame a huge index, as it does a frame below the window.
     let index_of = |frame: u64| frame.wrapping_sub(base).rotate_right(3) as usize;
     let address_of = |index: usize| base.wrapping_add((index as u64).rotate_left(3));
     let link_at = |index, last| Link {
@@ -219,7 +218,7 @@ fn follow_fast(base: u64, window: &[AtomicU64], link: &mut Link, out: &[AtomicU6
     };
     let (mut index, mut last) = (index_of(link.frame), index_of(link.floor).wrapping_sub(1));
     let mut count = 0usize;
-    // In groups, so that the compiler unrolls the loop and tests for room once in each.
+    // Chunking lets the compiler unroll the loop and check for space once per chunk.
     for group in out.chunks_exact(8) {
         for (done, place) in group.iter().enumerate() {
             let return_address = match returns.get(index) {

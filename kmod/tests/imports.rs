@@ -1,16 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The module's imports form no circle.
+//! Checks that the kernel module's imports are acyclic.
 
 use std::fs;
 use std::path::Path;
 
-/// Each may import only those before it.
+/// Each Rust module may import only earlier ones.
 const ORDER: &str =
     "abi arch uretprobe sys walk missing signal limits pace user_stack config unwind python rings \
      trace hook file_read per_cpu sampler classic proc_file session sysprof_main";
 
-/// The text of a file, or of all the files in a folder.
+/// Returns the text of a file, or of all files in a directory.
 fn source(path: &Path) -> String {
     match fs::read_dir(path) {
         Ok(entries) => entries
@@ -20,7 +20,7 @@ fn source(path: &Path) -> String {
     }
 }
 
-/// The first names of the paths that follow `crate::`, those in braces too.
+/// Returns the first segment of each `crate::` path, including paths in braces.
 fn imports(source: &str) -> Vec<&str> {
     let first_name = |path: &'_ str| {
         path.find(|c: char| !c.is_alphanumeric() && c != '_')

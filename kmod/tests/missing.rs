@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The pages that the module counts for a readahead.
+//! Tests the count of uncached pages in a readahead.
 
 #[path = "../src/missing.rs"]
 mod missing;

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The intervals of the module's clocks, on a clock that the test moves.
+//! Tests the randomised sampling intervals against a simulated clock.
 
 #[path = "../src/pace.rs"]
 mod pace;
 
-/// Stands in for the total of all sessions.
+/// Mock of the total sampling rate.
 mod limits {
     thread_local!(pub static RATE: std::cell::Cell<u64> = const { std::cell::Cell::new(0) });
 
@@ -14,7 +14,7 @@ mod limits {
     }
 }
 
-/// Stands in for the kernel.
+/// Mock of the kernel wrappers.
 mod sys {
     pub mod context {
         pub struct Context(pub u64);
@@ -45,21 +45,21 @@ use sys::counter::Overflow;
 const PERIOD: u64 = 2_000_000;
 const N_SAMPLES: usize = 100_000;
 
-/// The interval after a sample that began at this time and took so long, and whether it was stretched.
+/// Returns the interval after a sample that took `spent` ns, and whether it was throttled.
 fn next(period: u64, began: u64, spent: u64) -> (u64, bool) {
     let overflow = Overflow::default();
     let is_stretched = pace::schedule(&Context(began + spent), &overflow, period, began);
     (overflow.0.get(), is_stretched)
 }
 
-/// The times of the samples of a timer that has no jitter, and whose clock has this resolution.
+/// Returns the sample timestamps of a jitter-free timer whose clock has this resolution.
 fn samples(resolution: u64) -> Vec<u64> {
     let after = |&time: &u64| Some(time + next(PERIOD, time - time % resolution, 0).0);
     let times = std::iter::successors(Some(SECOND), after);
     times.take(N_SAMPLES).collect()
 }
 
-/// The rounded percentage of the values that lie in each tenth of a period.
+/// Returns the rounded percentage of values in each tenth of a period.
 fn deciles(values: impl Iterator<Item = u64>) -> [usize; 10] {
     let mut counts = [0; 10];
     values.for_each(|value| counts[(value * 10 / PERIOD) as usize] += 1);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The module's walk by tables, with its windows, cache and tight loop, against bare steps.
+//! Compares the table unwinder (windows, rule cache, fast loops) with plain `Row::step` calls.
 
 #[path = "../src/arch.rs"]
 #[expect(dead_code, reason = "each walk uses a part")]
@@ -20,7 +20,7 @@ use proptest::prelude::*;
 use sysprof_abi as abi;
 use walk::{End, Stack, Walked};
 
-/// Function `n` is the 256 bytes from `256 * (n + 1)` on.
+/// Function `n` occupies 256 bytes at `256 * (n + 1)`.
 const FUNCTION_BYTES: u64 = 256;
 
 struct Program {
@@ -107,7 +107,7 @@ impl Program {
         rule.map(|&rule| Row::new(0, rule)).ok_or(End::NoTable)
     }
 
-    /// The walk with nothing but [`Row::step`].
+    /// Reference unwinder that uses only [`Row::step`].
     fn expected(&self, mut frame: Frame, room: usize) -> (Vec<u64>, Walked) {
         let mut frames = Vec::new();
         let mut address = frame.ip;
@@ -150,7 +150,7 @@ impl Program {
         (frames, walked)
     }
 
-    /// `depth` frames of `bytes` each, under an outermost one.
+    /// Builds `depth` frames of `bytes` each, below an outermost frame.
     fn recursion(depth: usize, bytes: u32) -> (Self, Frame) {
         let mut stack = vec![0x110; depth * bytes as usize / 8];
         *stack.last_mut().unwrap() = 0x210;
@@ -239,7 +239,7 @@ proptest! {
     fn any_rows_on_any_stack_give_what_bare_steps_give(
         rules in prop::collection::vec(any_rule(), 6),
         base in prop::sample::select(vec![0x10000, u64::MAX - 4095]),
-        // Each is a return address, a pointer a little up the stack, or noise.
+        // Each word becomes a return address, a pointer slightly up the stack, or noise.
         values in prop::collection::vec((0..40_u8, any::<u64>()), 512),
         window in 8..300_usize,
         room in 0..200_usize,
@@ -251,7 +251,7 @@ proptest! {
         };
         let stack = values.iter().enumerate().map(word).collect();
         let program = Program { rules, base, stack };
-        // One cache for all, so that later walks take the tight loop.
+        // Share one cache, so that later walks take the fast loop.
         let mut cpu = Cpu::new();
         for start in (0..512).step_by(13) {
             let sp = base + start * 8;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The return addresses that the module restores under uretprobes, for both processors.
+//! Tests the restoration of return addresses under uretprobes, for x86 and arm64.
 
 #[path = "../src/arch.rs"]
 #[expect(dead_code, reason = "only return addresses matter here")]
@@ -16,7 +16,7 @@ const TRAMPOLINE: u64 = 0xffff_d000;
 const OTHER_PAGE: u64 = 0x40_1000;
 const BASE: u64 = 0x7000;
 
-/// Each instance's offset from `BASE`, and its return address.
+/// Return instances, as (offset from `BASE`, return address).
 struct Pending<'a>(&'a [(i64, u64)]);
 
 impl Uretprobes for Pending<'_> {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The module's frame walk, on stacks made of plain bytes.
+//! Tests the frame-pointer walker on synthetic stacks.
 
 #[path = "../src/arch.rs"]
 #[expect(dead_code, reason = "each walk uses a part")]
@@ -17,7 +17,7 @@ use walk::{Stack, UserRegs};
 
 const IP: u64 = 0x1234;
 
-/// Readable memory from `base` on, of a program whose words have `size` bytes.
+/// Readable memory at `base`, in a program with `size`-byte words.
 #[derive(Debug)]
 struct Memory {
     base: u64,
@@ -30,7 +30,7 @@ fn words(count: usize) -> Vec<AtomicU64> {
 }
 
 impl Memory {
-    /// A frame at `base`, and one more after each gap; frame `n` returns to `0x1000 + n`.
+    /// Builds a frame at `base` and another after each gap. Frame `n` returns to `0x1000 + n`.
     fn chain(base: u64, size: usize, gaps: &[usize]) -> Self {
         let mut bytes = Vec::new();
         for n in 0..=gaps.len() {
@@ -59,7 +59,7 @@ impl Memory {
             .count()
     }
 
-    /// Walks from `bp`, with a first window and later windows of these many words.
+    /// Walks from `bp`. `first` and `later` are the window sizes in words.
     fn walk(&self, bp: u64, first: usize, later: usize) -> (Vec<u64>, u8) {
         self.walk_from(self.base, bp, false, first, later)
     }
@@ -89,7 +89,7 @@ impl Memory {
         )
     }
 
-    /// The same walk without windows.
+    /// Reference walker that uses no windows.
     fn expected(&self, mut frame: u64) -> Vec<u64> {
         let (size, mut floor, mut addresses) = (self.size as u64, self.base, vec![IP]);
         while frame >= floor && frame % size == 0 && frame.checked_add(2 * size).is_some() {
@@ -116,7 +116,7 @@ fn only_a_frame_that_does_not_fit_truncates() {
             (512, 512, END_OF_CHAIN),
             (513, 512, END_FULL),
         ] {
-            // The instruction pointer is one address, and the first frame needs no gap.
+            // The instruction pointer takes one address, and the first frame needs no gap.
             let (addresses, why) =
                 Memory::chain(0x8000, size, &vec![1; depth - 2]).walk(0x8000, 0, 128);
             assert_eq!(
@@ -188,7 +188,7 @@ fn a_chain_goes_on_to_a_lower_stack_only_when_asked_and_never_in_a_circle() {
 
     link(&mut memory, LOW + 16, LOW);
     assert_eq!(walk(&memory, HIGH, true), (both, END_NO_PROGRESS));
-    // Data that `bp` happened to point at.
+    // `bp` points at data, not at a frame.
     link(&mut memory, LOW, 7);
     assert_eq!(walk(&memory, HIGH, true), cut);
 }
@@ -211,7 +211,7 @@ proptest! {
     #[test]
     fn garbage_gives_what_a_plain_walk_gives(
         (size, base) in prop::sample::select(vec![(8, 0), (8, 0x8000), (8, u64::MAX - 511), (4, 0xffff_fe00)]),
-        // Mostly pointers into the stack itself, so that walks get somewhere.
+        // Mostly pointers into the stack itself, so that walks make progress.
         values in prop::collection::vec(prop_oneof![4 => (0..140_u64).prop_map(|n| n * 4), 1 => any::<u64>()], 128),
         first in 0..70_usize,
         later in 2..70_usize,

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 OR MIT */
-/* The interface of /dev/sysprof-trace. docs/abi.md gives the rules. */
+/* The ABI of /dev/sysprof-trace, as specified in docs/abi.md. */
 #ifndef SYSPROF_H
 #define SYSPROF_H
 
@@ -7,7 +7,7 @@
 
 #define SYSPROF_DEVICE "/dev/sysprof-trace"
 
-/* The classic interface. */
+/* The classic (sysprof 1.x) interface. */
 
 #define SYSPROF_N_TRACES 256
 #define SYSPROF_MAX_ADDRESSES 512
@@ -27,7 +27,7 @@ typedef struct SysprofMmapArea {
 	SysprofStackTrace traces[SYSPROF_N_TRACES];
 } SysprofMmapArea;
 
-/* Configuring a session. A file that is opened with O_EXCL starts no timer before that. */
+/* Session configuration. A file opened with O_EXCL starts no timer until it is configured. */
 
 #define SYSPROF_ABI_VERSION 1
 
@@ -155,7 +155,7 @@ typedef struct SysprofRingControl {
 	SysprofSample samples[SYSPROF_N_TRACES];
 } SysprofRingControl;
 
-/* Unwinding by tables. A SysprofUnwind lies in a sample's reserved words. */
+/* In-kernel unwinding. A SysprofUnwind is stored in a sample's reserved words. */
 
 #define SYSPROF_UNWIND_NONE 0
 #define SYSPROF_UNWIND_OUTERMOST 1
@@ -194,7 +194,7 @@ typedef struct SysprofUnwind {
 #define SYSPROF_RULE_LINK_SIGNAL 11
 #define SYSPROF_RULE_LINK_GOROUTINE 12
 
-/* A LINK_SP or LINK_BP row has these in place of the two slots, the low byte first. */
+/* The 16-bit link field of a LINK_SP or LINK_BP row: bp_slot (low byte) and bx_slot. */
 #define SYSPROF_LINK_WORDS 0x3fff
 #define SYSPROF_LINK_FROM_BASE 0x4000
 #define SYSPROF_LINK_SAVES_BP 0x8000
@@ -219,7 +219,7 @@ typedef struct SysprofTableList {
 	__u32 flags;
 } SysprofTableList;
 
-/* Python's frames. A SysprofPythonPart lies in a sample's last two reserved words. */
+/* Python frames. A SysprofPythonPart is stored in a sample's last two reserved words. */
 
 #define SYSPROF_MAX_PYTHON_PROCESSES 4096
 #define SYSPROF_MAX_PYTHON_FRAMES 512

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Everything that the module and its readers share.
+//! Root of the ABI definitions, which both the kernel module and userspace compile.
 
-// The paths make these files siblings whether this one is found by name or through `#[path]`.
+// Explicit paths find these siblings whether this file is included by name or through `#[path]`.
 #[path = "classic.rs"]
 mod classic;
 #[path = "config.rs"]

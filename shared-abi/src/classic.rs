@@ -1,28 +1,28 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The trace and the ring of 256 traces, laid out as in 2006.
+//! The classic (sysprof 1.x) layout of a stack trace and of the ring of 256 traces.
 //!
-//! One side changes this memory while the other reads it, so both reach it as atomic words through
-//! [`Area`] and [`Trace`]; the structures only say which word is which.
+//! The module writes this memory while userspace reads it, so both access it as atomic words
+//! through [`Area`] and [`Trace`]. The structs only define the layout.
 
 use core::mem::{offset_of, size_of};
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// Slots in a ring.
+/// Number of slots in a ring.
 pub const N_TRACES: usize = 256;
-/// Addresses in a trace.
+/// Maximum number of addresses in a trace.
 pub const MAX_ADDRESSES: usize = 512;
-/// In a classic session, the first address of a trace that was taken in the kernel.
+/// First address of a classic trace that was sampled in kernel mode.
 pub const KERNEL_MARKER: u64 = 1;
 
 /// One sample's stack.
 #[repr(C)]
 pub struct SysprofStackTrace {
-    /// The process id.
+    /// The process ID.
     pub pid: i32,
-    /// 1 if a frame did not fit.
+    /// 1 if the stack had more frames than fit.
     pub truncated: i32,
-    /// How many of `addresses` are in use.
+    /// Number of valid entries in `addresses`.
     pub n_addresses: i32,
     /// Zero.
     pub padding: u32,
@@ -33,7 +33,7 @@ pub struct SysprofStackTrace {
 /// A ring of traces. It starts on a page boundary.
 #[repr(C)]
 pub struct SysprofMmapArea {
-    /// The next slot to be written.
+    /// Index of the next slot to be written.
     pub head: u32,
     /// Zero.
     pub padding: u32,
@@ -66,19 +66,19 @@ pub const AREA_WORDS: usize = size_of::<SysprofMmapArea>() / 8;
 pub struct Area<'a>(&'a [AtomicU64; AREA_WORDS]);
 
 impl<'a> Area<'a> {
-    /// The area at the start of `words`, if they are enough.
+    /// Returns a view of the start of `words`, or `None` if the slice is too short.
     #[inline]
     pub fn new(words: &'a [AtomicU64]) -> Option<Self> {
         words.first_chunk().map(Self)
     }
 
-    /// The word that holds `head`.
+    /// Returns the word that holds `head`.
     #[inline]
     pub fn head(self) -> &'a AtomicU64 {
         &self.0[0]
     }
 
-    /// The slot for the trace with this number, counting from the session's first.
+    /// Returns the slot of trace `number`, counted from the start of the session.
     #[inline]
     pub fn trace(self, number: u64) -> Trace<'a> {
         let start = 1 + (number as usize % N_TRACES) * TRACE_WORDS;
@@ -91,37 +91,37 @@ impl<'a> Area<'a> {
 pub struct Trace<'a>(&'a [AtomicU64]);
 
 impl<'a> Trace<'a> {
-    /// The trace at the start of `words`, if they are enough.
+    /// Returns a view of the start of `words`, or `None` if the slice is too short.
     #[inline]
     pub fn new(words: &'a [AtomicU64]) -> Option<Self> {
         words.get(..TRACE_WORDS).map(Self)
     }
 
-    /// The process id.
+    /// Returns the process ID.
     #[inline]
     pub fn pid(self) -> i32 {
         self.0[0].load(Relaxed) as i32
     }
 
-    /// Whether a frame did not fit.
+    /// Returns whether the stack was truncated.
     #[inline]
     pub fn truncated(self) -> bool {
         self.0[0].load(Relaxed) >> 32 != 0
     }
 
-    /// The addresses that are in use.
+    /// Returns the valid addresses.
     #[inline]
     pub fn addresses(self) -> &'a [AtomicU64] {
         &self.room()[..(self.0[1].load(Relaxed) as usize).min(MAX_ADDRESSES)]
     }
 
-    /// All of `addresses`, for the writer to fill.
+    /// Returns the entire `addresses` array, for the writer to fill.
     #[inline]
     pub fn room(self) -> &'a [AtomicU64] {
         &self.0[2..]
     }
 
-    /// Sets the fields in front of the addresses.
+    /// Sets the fields that precede the addresses.
     #[inline]
     pub fn set_header(self, pid: i32, truncated: bool, n_addresses: usize) {
         self.0[0].store(
@@ -131,7 +131,7 @@ impl<'a> Trace<'a> {
         self.0[1].store(n_addresses as u64, Relaxed);
     }
 
-    /// Makes this trace equal to `other`, but for the addresses that are not in use.
+    /// Copies the header and the valid addresses of `other`.
     pub fn copy_from(self, other: Trace<'_>) {
         for (to, from) in self.room().iter().zip(other.addresses()) {
             to.store(from.load(Relaxed), Relaxed);

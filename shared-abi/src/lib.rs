@@ -1,8 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The interface of `/dev/sysprof-trace`, as `docs/abi.md` specifies it.
-//!
-//! The module compiles `abi.rs` and what is below it from these same files.
+//! The ABI of `/dev/sysprof-trace`, as specified in `docs/abi.md`. The kernel module compiles the
+//! same source files, starting from `abi.rs`.
 
 #![no_std]
 

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Both halves of a configured ring's protocol: one writer that never waits, and readers that
-//! cannot write.
+//! The lock-free protocol of a configured ring: one writer that never waits and overwrites old
+//! traces, and readers with a read-only mapping.
 //!
 //! ```text
 //! writer of trace n                          reader of trace n
@@ -13,13 +13,14 @@
 //!   produced = n + 1                           reserved - payload's start <= capacity?
 //! ```
 //!
-//! B makes trace `n` whole for a reader that has seen it counted. A makes sure that a reader who
-//! copied any word of a later trace or payload also sees the announcement, and discards its copy.
-//! All accesses are relaxed, with fences between, because the reader's mapping is read-only.
+//! Fence B makes all of trace `n` visible to a reader that has seen `produced > n`. Fence A ensures
+//! that a reader that copied any word of a later trace or payload also sees the new `sequence` or
+//! `reserved`, and discards its copy. All accesses are relaxed and ordered by fences, because the
+//! reader's mapping is read-only.
 
 use core::sync::atomic::{fence, AtomicU64, Ordering};
 
-/// A word of shared memory. The model checker substitutes its own.
+/// A word of shared memory. The loom tests substitute their own type.
 pub trait Word {
     /// A relaxed load.
     fn get(&self) -> u64;
@@ -46,35 +47,35 @@ impl Word for AtomicU64 {
     }
 }
 
-/// The words of a ring that the protocol uses.
+/// The shared words of a ring that the protocol uses.
 pub trait Shared {
-    /// What they are.
+    /// The atomic word type.
     type Word: Word;
-    /// How many traces the ring holds.
+    /// Number of trace slots in the ring.
     const SLOTS: u64;
-    /// The next slot to be written.
+    /// Index of the next slot to be written.
     fn head(&self) -> &Self::Word;
-    /// How many traces have been published.
+    /// Number of traces published.
     fn produced(&self) -> &Self::Word;
-    /// One more than the number of the trace that has, or is getting, the slot of trace `number`.
+    /// Sequence word of trace `number`'s slot: the number of the last trace to claim it, plus one.
     fn sequence(&self, number: u64) -> &Self::Word;
-    /// How many payload bytes have been handed out.
+    /// Total payload bytes reserved.
     fn reserved(&self) -> &Self::Word;
-    /// The size of the payload ring in bytes: a power of two, or 0.
+    /// Size of the payload ring in bytes: a power of two, or 0.
     fn capacity(&self) -> u64;
 }
 
 /// A trace that is being written.
 #[must_use]
 pub struct Claim {
-    /// Its number.
+    /// The trace's number.
     pub number: u64,
-    /// Where its payload starts. Modulo the capacity, it does not cross the ring's end.
+    /// Start of the payload, before reduction modulo the capacity. A payload never wraps around.
     pub payload: u64,
 }
 
 impl Claim {
-    /// Announces the next trace, with a payload of at most the ring's capacity.
+    /// Claims the next slot and `payload_bytes` of payload, which must not exceed the capacity.
     #[inline]
     pub fn new<R: Shared>(ring: &R, payload_bytes: u64) -> Self {
         let number = ring.produced().get();
@@ -84,7 +85,7 @@ impl Claim {
         claim
     }
 
-    /// Announces a payload for a trace that was claimed with none. The slot may be written before.
+    /// Reserves a payload for a trace that was claimed without one. The slot may be written first.
     #[inline]
     pub fn reserve<R: Shared>(&mut self, ring: &R, payload_bytes: u64) {
         let mut payload = ring.reserved().get();
@@ -109,17 +110,17 @@ impl Claim {
     }
 }
 
-/// A reader's place in one ring. Each trace before `current` was either confirmed or is in `lost`.
+/// A reader's position in one ring. Each trace before `current` was confirmed or counted in `lost`.
 #[derive(Debug, Default)]
 pub struct Cursor {
-    /// The number of the next trace to read.
+    /// Number of the next trace to read.
     pub current: u64,
-    /// Traces that were overwritten before they were read.
+    /// Count of traces that were overwritten before they were read.
     pub lost: u64,
 }
 
 impl Cursor {
-    /// The number of the next trace to copy, if there is one.
+    /// Returns the number of the next trace to copy, if any.
     #[inline]
     pub fn peek<R: Shared>(&mut self, ring: &R) -> Option<u64> {
         let waiting = ring.produced().get().saturating_sub(self.current);
@@ -130,8 +131,8 @@ impl Cursor {
         (waiting != 0).then_some(self.current)
     }
 
-    /// Moves past the trace that [`Self::peek`] gave, and says whether the copy of it is whole.
-    /// `payload` is where its payload starts, if any of it was copied.
+    /// Advances past the trace from [`Self::peek`], and returns whether the copy of it is intact.
+    /// `payload` is the payload's start, if any of the payload was copied.
     #[inline]
     #[must_use]
     pub fn confirm<R: Shared>(&mut self, ring: &R, payload: Option<u64>) -> bool {

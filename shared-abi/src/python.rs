@@ -1,114 +1,116 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! CPython's frames in a trace: what a reader says of a process, and what it gets back.
+//! The ABI for CPython frames: the interpreter layout that the reader supplies, and the frames that
+//! the module returns.
 //!
-//! A trace's Python part lies in the payload ring, before any other payload of that trace:
+//! A trace's Python part is in the payload ring, before the trace's other payload:
 //!
 //! ```text
-//! | frames, innermost first: key, place | descriptions of the code objects that are new |
+//! | frames, innermost first: key, position | descriptions of new code objects |
 //! ```
 //!
-//! A code object may be freed, and its process gone, before the reader looks. So its names travel
-//! with the first sample that has it, and frames refer to it by a key that depends on those names.
+//! A code object may be freed, or its process may exit, before the reader gets to the trace. So the
+//! first sample that uses it carries a description (name, file name and line table), and frames
+//! refer to it by a key that hashes the names.
 
 use core::mem::size_of;
 
-/// Processes with an interpreter, in one session. Those whose ids are close may find less room.
+/// Maximum Python processes per session. Collisions in the PID table can lower this.
 pub const MAX_PYTHON_PROCESSES: usize = 4096;
-/// Python frames in a trace, with those that only mark a call of the eval loop.
+/// Maximum Python frames per trace, including frames that only mark an eval loop entry.
 pub const MAX_PYTHON_FRAMES: usize = 512;
-/// The size of a trace's Python part.
+/// Maximum size of a trace's Python part.
 pub const MAX_PYTHON_BYTES: usize = 64 << 10;
-/// The smallest payload ring of a session with [`CONFIG_PYTHON`](super::CONFIG_PYTHON).
+/// Minimum payload ring size with [`CONFIG_PYTHON`](super::CONFIG_PYTHON).
 pub const MIN_PYTHON_PAYLOAD_BYTES: u32 = 256 << 10;
-/// A field of a thread state, a frame or a code object lies within this many bytes of its start.
+/// Fields of thread states, frames and code objects must end within this many bytes of the object.
 pub const MAX_PYTHON_OBJECT_BYTES: u32 = 256;
-/// A code object that is in use is described again on each CPU after at most this many nanoseconds.
+/// Maximum nanoseconds before a sampled code object is described again on each CPU.
 pub const PYTHON_DESCRIPTION_NS: u64 = 1 << 30;
 
-/// A `style`: the process has no interpreter any more.
+/// `style` that removes the process's entry.
 pub const PYTHON_NONE: u32 = 0;
-/// A `style`, that of 3.10: each frame has its own call of the eval loop, and its instruction is a
-/// 32-bit index of two-byte units.
+/// `style` of CPython 3.10: each frame has its own eval loop call, and its instruction field is a
+/// 32-bit index of two-byte code units.
 pub const PYTHON_FRAME_OBJECTS: u32 = 1;
-/// A `style`, that of 3.11: the mark is not zero in the first frame of a call of the eval loop.
+/// `style` of CPython 3.11: [`Field::FrameMark`] is non-zero in an eval loop call's first frame.
 pub const PYTHON_ENTRY_FLAG: u32 = 2;
-/// A `style`, that of 3.12 and later: a call of the eval loop begins with a frame that has no code,
-/// whose mark is 3 or more.
+/// `style` of CPython 3.12 and later: each eval loop call starts with a shim frame that has no code
+/// and a [`Field::FrameMark`] of 3 or more.
 pub const PYTHON_ENTRY_FRAME: u32 = 3;
 
-/// In a frame's place: it is the outermost frame of one call of the eval loop.
+/// Flag in a frame's position word: the outermost frame of one eval loop call.
 pub const PYTHON_IS_ENTRY: u64 = 1 << 32;
-/// In a frame's place: it only marks such a call, and is no function's.
+/// Flag in a frame's position word: a shim frame that only marks an eval loop call.
 pub const PYTHON_NO_CODE: u64 = 1 << 33;
 
-/// How many `offsets` a [`SysprofPython`] has. Those that no [`Field`] names are zero.
+/// Length of [`SysprofPython::offsets`]. Entries without a [`Field`] must be zero.
 pub const N_PYTHON_OFFSETS: usize = 24;
 
-/// The indices of [`SysprofPython::offsets`].
+/// Indices into [`SysprofPython::offsets`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Field {
-    /// In the runtime: the first interpreter.
+    /// Runtime: the first interpreter.
     FirstInterpreter,
-    /// In an interpreter: the next one.
+    /// Interpreter: the next interpreter.
     NextInterpreter,
-    /// In an interpreter: its first thread state.
+    /// Interpreter: the first thread state.
     FirstThread,
-    /// In a thread state: the next one.
+    /// Thread state: the next thread state.
     NextThread,
-    /// In a thread state: its `pthread_t`, which is the thread pointer.
+    /// Thread state: the `pthread_t`, which is matched against the thread pointer.
     ThreadId,
-    /// In a thread state: its innermost frame, or what points to that.
+    /// Thread state: the innermost frame, or the `_PyCFrame` with [`PYTHON_INDIRECT`].
     ThreadFrame,
-    /// In what [`Self::ThreadFrame`] points to, with [`PYTHON_INDIRECT`]: the innermost frame.
+    /// `_PyCFrame`: the innermost frame.
     CFrameFrame,
-    /// In a frame: its caller.
+    /// Frame: the calling frame.
     FramePrevious,
-    /// In a frame: its code object. The two lowest bits are ignored.
+    /// Frame: the code object. The two low bits are ignored.
     FrameCode,
-    /// In a frame: the instruction that it is at.
+    /// Frame: the current instruction.
     FrameInstruction,
-    /// In a frame: the byte that the style goes by.
+    /// Frame: the byte that marks an eval loop entry (`is_entry` or `owner`, depending on `style`).
     FrameMark,
-    /// In a code object: its name, a string.
+    /// Code object: the name, a `str`.
     CodeName,
-    /// In a code object: its file's name, a string.
+    /// Code object: the file name, a `str`.
     CodeFile,
-    /// In a code object: its line table, a bytes object.
+    /// Code object: the line table, a `bytes`.
     CodeLines,
-    /// In a code object: its first line, 32 bits.
+    /// Code object: the first line number, 32 bits.
     CodeFirstLine,
-    /// In a code object: its first instruction.
+    /// Code object: the start of the bytecode.
     CodeInstructions,
-    /// In a compact ASCII string: its text.
+    /// Compact ASCII string: the character data.
     AsciiText,
-    /// In any other compact string: its text.
+    /// Any other compact string: the character data.
     WideText,
 }
 
-/// A flag: a thread state leads to its frame through one more pointer, as in 3.11 and 3.12.
+/// Flag: the thread state points to its frame through a `_PyCFrame`, as in 3.11 and 3.12.
 pub const PYTHON_INDIRECT: u32 = 1 << 0;
 
-/// The argument of [`IOCTL_SET_PYTHON`](super::IOCTL_SET_PYTHON): the interpreter of one process.
+/// The argument of [`IOCTL_SET_PYTHON`](super::IOCTL_SET_PYTHON): one process's interpreter layout.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SysprofPython {
-    /// The process, by its id in the session's pid namespace.
+    /// The process ID in the session's PID namespace.
     pub pid: u32,
-    /// One of the styles, such as [`PYTHON_ENTRY_FLAG`].
+    /// The frame layout, such as [`PYTHON_ENTRY_FLAG`].
     pub style: u32,
     /// [`PYTHON_INDIRECT`], or zero.
     pub flags: u32,
     /// Zero.
     pub padding: u32,
-    /// The address of `_PyRuntime`.
+    /// Address of `_PyRuntime`.
     pub runtime: u64,
-    /// The address of `PyCode_Type`. Anything of another type is no code object.
+    /// Address of `PyCode_Type`, used to validate code objects.
     pub code_type: u64,
-    /// Goes into every key. A random one keeps a process from naming another's code.
+    /// Hashed into every key. A random salt stops a process from forging another's keys.
     pub salt: u64,
-    /// In bytes, by [`Field`].
+    /// Byte offsets, indexed by [`Field`].
     pub offsets: [u16; N_PYTHON_OFFSETS],
 }
 
@@ -116,13 +118,13 @@ pub struct SysprofPython {
 pub const PYTHON_WORDS: usize = size_of::<SysprofPython>() / 8;
 
 impl SysprofPython {
-    /// The offset of a field.
+    /// Returns the byte offset of a field.
     #[inline(always)]
     pub fn offset(&self, field: Field) -> usize {
         self.offsets[field as usize].into()
     }
 
-    /// The structure whose memory is these words.
+    /// Decodes the struct from its in-memory words.
     #[inline(always)]
     pub fn from_words(words: [u64; PYTHON_WORDS]) -> Self {
         Self {
@@ -139,7 +141,7 @@ impl SysprofPython {
         }
     }
 
-    /// Whether the module takes it.
+    /// Returns whether the module accepts this layout.
     pub fn is_valid(&self) -> bool {
         use Field::*;
         let is_near = |field, size| {
@@ -172,23 +174,23 @@ impl SysprofPython {
     }
 }
 
-/// A [`SysprofPythonPart`]'s `end`: the outermost frame was reached.
+/// [`SysprofPythonPart::end`]: the walk reached the outermost frame.
 pub const PYTHON_END_WHOLE: u8 = 0;
-/// A [`SysprofPythonPart`]'s `end`: there were more than [`MAX_PYTHON_FRAMES`].
+/// [`SysprofPythonPart::end`]: the stack was truncated at [`MAX_PYTHON_FRAMES`].
 pub const PYTHON_END_FULL: u8 = 1;
-/// A [`SysprofPythonPart`]'s `end`: a frame could not be read or made no sense, so none is given.
+/// [`SysprofPythonPart::end`]: a frame was unreadable or invalid, so no frames are returned.
 pub const PYTHON_END_BROKEN: u8 = 2;
 
-/// Where a trace's Python part is. With [`SAMPLE_PYTHON`](super::SAMPLE_PYTHON) it lies in the
-/// sample's last two `reserved` words.
+/// Location and size of a trace's Python part. Stored in the last two `reserved` words of a sample
+/// that has [`SAMPLE_PYTHON`](super::SAMPLE_PYTHON).
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SysprofPythonPart {
-    /// Where it starts, before taking it modulo the payload ring's size.
+    /// Start in the payload ring, before reduction modulo the ring's size.
     pub payload: u64,
-    /// The size of the descriptions that follow the frames.
+    /// Size of the code descriptions that follow the frames.
     pub description_bytes: u32,
-    /// How many frames it has, of two words each.
+    /// Number of frames, each two words long.
     pub n_frames: u16,
     /// One of `PYTHON_END_*`.
     pub end: u8,
@@ -197,33 +199,33 @@ pub struct SysprofPythonPart {
 }
 
 impl SysprofPythonPart {
-    /// The size of the frames and the descriptions.
+    /// Returns the combined size of the frames and descriptions.
     #[inline]
     pub fn bytes(&self) -> usize {
         usize::from(self.n_frames) * 16 + self.description_bytes as usize
     }
 }
 
-/// The start of a code object's description. Its name, its file's name and its line table follow,
-/// each padded to a multiple of 8 bytes.
+/// Header of a code object's description. The name, file name and line table follow, each padded to
+/// a multiple of 8 bytes.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SysprofPythonCode {
-    /// What frames call it. Never 0, which is the key of code whose names could not be read.
+    /// The key that frames refer to. Never 0, which stands for code with unreadable names.
     pub key: u64,
-    /// The line at which it is defined.
+    /// The first line number of the definition.
     pub first_line: u32,
-    /// The process's `style`, which says how the line table is encoded.
+    /// The process's `style`, which determines the line table's encoding.
     pub style: u16,
-    /// The bytes in a character of the name: 1, 2 or 4.
+    /// Bytes per character of the name: 1, 2 or 4.
     pub name_width: u8,
-    /// The same for the file's name.
+    /// Bytes per character of the file name.
     pub file_width: u8,
-    /// The size of the name.
+    /// Size of the name.
     pub name_bytes: u16,
-    /// The size of the file's name.
+    /// Size of the file name.
     pub file_bytes: u16,
-    /// The size of as much of the line table as was copied.
+    /// Size of the copied part of the line table.
     pub line_bytes: u32,
 }
 
@@ -231,7 +233,7 @@ pub struct SysprofPythonCode {
 pub const PYTHON_CODE_WORDS: usize = size_of::<SysprofPythonCode>() / 8;
 
 impl SysprofPythonCode {
-    /// Its memory.
+    /// Encodes the struct as its in-memory words.
     #[inline]
     pub fn to_words(self) -> [u64; PYTHON_CODE_WORDS] {
         [
@@ -246,7 +248,7 @@ impl SysprofPythonCode {
         ]
     }
 
-    /// The structure whose memory is these words.
+    /// Decodes the struct from its in-memory words.
     pub fn from_words([key, first, sizes]: [u64; PYTHON_CODE_WORDS]) -> Self {
         Self {
             key,

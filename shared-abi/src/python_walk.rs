@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The walk over one thread's CPython frames.
+//! Walks one thread's CPython frames, and describes the code objects that they refer to.
 //!
 //! ```text
 //! _PyRuntime -> interpreter -> thread state -> frame -> frame -> ..
@@ -8,31 +8,32 @@
 //!                  next            next
 //! ```
 //!
-//! The module runs it in interrupt context, on the thread itself, which therefore stands still. The
-//! process chooses every value that is read: each loop has a bound, and nothing here can panic.
+//! The module runs this in IRQ or NMI context on the sampled thread, so the frames cannot change.
+//! The process controls every value read, so all loops are bounded and nothing can panic.
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::python::*;
 
-/// A thread's id is the address of its `struct pthread`. On x86-64 that is the thread pointer. On
-/// arm64 the structure ends there, and is smaller than this in glibc and musl; no two are so near.
+/// A `pthread_t` is the address of `struct pthread`. On x86-64 it equals the thread pointer. On
+/// arm64 the struct ends at the thread pointer; in glibc and musl it is smaller than this, and no
+/// two such structs are this close.
 const MAX_ID_BELOW_THREAD_POINTER: u64 = if cfg!(target_arch = "aarch64") {
     3072
 } else {
     0
 };
-/// Interpreters and thread states that one search looks at.
+/// Maximum interpreters and thread states visited in one search.
 pub const MAX_SEARCH_STEPS: usize = 1024;
-/// The most copies of one walk: enough for a full search and the deepest stack.
+/// Budget of user memory copies per walk: enough for a full search and the deepest stack.
 pub const MAX_COPIES: usize = 4096;
-/// A copy that meets an absent page takes a fault, and counts as this many.
+/// Budget cost of a copy that faults on a non-present page.
 pub const FAILED_COPY_COST: usize = 64;
-/// Descriptions can wait for a later walk, and leave this many copies to the frames.
+/// Copies reserved for frames. Descriptions can be deferred to a later walk.
 const KEPT_FOR_FRAMES: usize = 4 * MAX_PYTHON_FRAMES;
-/// The rest of a longer name is left out.
+/// Longer names are truncated.
 const MAX_TEXT_BYTES: usize = 512;
-/// The rest of a longer line table is left out.
+/// Longer line tables are truncated.
 const MAX_LINE_BYTES: usize = 16 << 10;
 
 const OBJECT_WORDS: usize = MAX_PYTHON_OBJECT_BYTES as usize / 8;
@@ -41,10 +42,10 @@ const FRAME_WORDS: usize = 2 * MAX_PYTHON_FRAMES;
 const DESCRIPTION_WORDS: usize = MAX_PYTHON_BYTES / 8 - FRAME_WORDS;
 const SENT_SLOTS: usize = 4096;
 const THREAD_SLOTS: usize = 64;
-/// Of the code objects, and of the files' names, that one walk remembers.
+/// Slots in each of the per-walk caches of code objects and file names.
 const MEMO_SLOTS: usize = 8;
 
-// These are the same in every version: `scripts/python-offsets` asserts it.
+// These are the same in every CPython version, as `scripts/python-offsets` asserts.
 const TYPE_OFFSET: usize = 8;
 const SIZE_OFFSET: usize = 16;
 const STRING_STATE_OFFSET: usize = 32;
@@ -53,48 +54,48 @@ const STRING_IS_COMPACT: u64 = 1 << 5;
 const STRING_IS_ASCII: u64 = 1 << 6;
 const FIRST_ENTRY_OWNER: u8 = 3;
 
-/// Most names are no longer, and so come with their string's header in one copy.
+/// Most strings are this short, and so are read with their header in one copy.
 const USUAL_NAME_WORDS: usize = 3;
 const USUAL_FILE_WORDS: usize = 8;
 
-/// The words that walks on one CPU work in and keep between them. They start out zero.
+/// Size of the per-CPU workspace, which persists between walks and must start zeroed.
 pub const WORKSPACE_WORDS: usize =
     OBJECT_WORDS + STRING_WORDS + FRAME_WORDS + DESCRIPTION_WORDS + SENT_SLOTS + THREAD_SLOTS;
 
-/// What a walk found.
+/// The result of a walk.
 pub struct Walked<'a> {
-    /// Two words for each frame.
+    /// Two words per frame: key and position.
     pub frames: &'a [AtomicU64],
-    /// Of the code objects that this workspace has not described lately.
+    /// Descriptions of the code objects that this workspace has not described recently.
     pub descriptions: &'a [AtomicU64],
     /// One of `PYTHON_END_*`.
     pub end: u8,
 }
 
-/// One walk. `read` fills words from an address on, and returns how many it could.
+/// State of one walk. `read` copies words from a user address and returns how many were readable.
 pub struct Walk<'a, F> {
     layout: &'a SysprofPython,
     read: F,
     copies_left: usize,
-    /// Changes when all code is due to be described again.
+    /// Changes whenever all code objects must be described again.
     epoch: u64,
     object: &'a [AtomicU64; OBJECT_WORDS],
     string: &'a [AtomicU64; STRING_WORDS],
     frames: &'a [AtomicU64; FRAME_WORDS],
     descriptions: &'a [AtomicU64; DESCRIPTION_WORDS],
-    /// How many words of `descriptions` are filled.
+    /// Words used in `descriptions`.
     described: usize,
-    /// The keys that have been described, each mixed with its epoch.
+    /// Keys already described, each tagged with its epoch.
     sent: &'a [AtomicU64; SENT_SLOTS],
-    /// Where threads' states were last found.
+    /// Cache of thread state addresses, indexed by a hash of the thread pointer.
     threads: &'a [AtomicU64; THREAD_SLOTS],
-    /// Nothing that this thread's frames refer to can be freed during the walk, so within it an
-    /// address is enough to know an object again.
+    /// Nothing that this thread's frames refer to can be freed during the walk, so these two caches
+    /// can identify objects by address.
     codes: Memo,
     files: Memo,
 }
 
-/// Hashes by address.
+/// A direct-mapped cache from an object's address to its hash.
 #[derive(Default)]
 struct Memo([(u64, u64); MEMO_SLOTS]);
 
@@ -105,15 +106,14 @@ impl Memo {
     }
 }
 
-/// The text of a string.
+/// The character data of a Python string.
 struct Text<'a> {
-    /// The last is padded with zeros.
+    /// The last word is zero-padded.
     words: &'a [AtomicU64],
     bytes: usize,
     width: u8,
 }
 
-/// The fields of a code object that describe it.
 #[derive(Clone, Copy)]
 struct Code {
     name: u64,
@@ -135,13 +135,13 @@ fn slot(value: u64, slots: usize) -> usize {
     (value.wrapping_mul(SPREAD) >> 40) as usize % slots
 }
 
-/// The word at an offset in an object's copy, or what is left of it if the offset is unaligned.
+/// Returns the word at `offset` in a copied object, or its upper bytes if `offset` is unaligned.
 #[inline(always)]
 fn field(object: &[AtomicU64; OBJECT_WORDS], offset: usize) -> u64 {
     object[offset / 8 % OBJECT_WORDS].load(Relaxed) >> (offset % 8 * 8)
 }
 
-/// Fills the start of `room`, and returns the rest.
+/// Copies `words` to the start of `out`, and returns the rest of `out`.
 fn append<'a>(room: &'a [AtomicU64], words: &[AtomicU64]) -> Option<&'a [AtomicU64]> {
     let (places, rest) = room.split_at_checked(words.len())?;
     for (place, word) in places.iter().zip(words) {
@@ -151,7 +151,7 @@ fn append<'a>(room: &'a [AtomicU64], words: &[AtomicU64]) -> Option<&'a [AtomicU
 }
 
 impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
-    /// Nothing unless `workspace` has [`WORKSPACE_WORDS`]. `now` is in nanoseconds.
+    /// Returns `None` if `workspace` is shorter than [`WORKSPACE_WORDS`]. `now` is in nanoseconds.
     #[inline(always)]
     pub fn new(
         layout: &'a SysprofPython,
@@ -181,7 +181,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         })
     }
 
-    /// The frames of the thread with this thread pointer. Nothing if it runs no Python.
+    /// Walks the frames of the thread with this thread pointer. Returns `None` if it has none.
     #[inline(always)]
     pub fn of_thread(mut self, thread: u64) -> Option<Walked<'a>> {
         let hint = &self.threads[slot(thread ^ self.layout.salt, THREAD_SLOTS)];
@@ -195,19 +195,19 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
             }
         };
         let (words, end) = self.frames(innermost).unwrap_or_else(|| {
-            // The hint may be of a thread state that has been freed.
+            // The cached thread state may have been freed.
             hint.store(0, Relaxed);
             (0, PYTHON_END_BROKEN)
         });
         Some(Walked {
             frames: self.frames.get(..words)?,
-            // Even after a broken walk, since they count as sent.
+            // Return these even after a failed walk, because they are marked as sent.
             descriptions: self.descriptions.get(..self.described)?,
             end,
         })
     }
 
-    /// Once the walk has used up its copies, no memory can be read, and it ends as broken.
+    /// Copies user memory. Once the budget is spent all copies fail, so the walk ends as broken.
     #[inline(always)]
     fn copy(&mut self, address: u64, into: &[AtomicU64]) -> usize {
         let Some(left) = self.copies_left.checked_sub(1) else {
@@ -221,7 +221,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         copied
     }
 
-    /// Copies an object to `self.object`, as far as the field at the offset `last`.
+    /// Copies an object to `self.object`, up to and including the field at offset `last`.
     #[inline(always)]
     fn load(&mut self, address: u64, last: usize) -> Option<()> {
         let into = &self.object[..=last / 8 % OBJECT_WORDS];
@@ -239,14 +239,14 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         offsets.fold(0, usize::max)
     }
 
-    /// One pointer in a structure that may be large.
+    /// Reads one pointer field, without copying the rest of a possibly large struct.
     #[inline(always)]
     fn follow(&mut self, address: u64, name: Field) -> Option<u64> {
         self.load(address.wrapping_add(self.layout.offset(name) as u64), 0)?;
         Some(field(self.object, 0))
     }
 
-    /// The next thread state, and this one's innermost frame if it is the thread's and has any.
+    /// Returns the next thread state, and this state's innermost frame if it belongs to `thread`.
     #[inline(always)]
     fn thread_state(&mut self, state: u64, thread: u64) -> Option<(u64, Option<u64>)> {
         let last = self.last_of([Field::NextThread, Field::ThreadId, Field::ThreadFrame]);
@@ -262,8 +262,8 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         Some((next, frame.filter(|&frame| frame != 0)))
     }
 
-    /// The thread's state and innermost frame. A state with no frame is passed over: until a new
-    /// thread runs, its state has the id of the thread that made it.
+    /// Finds the thread's state and innermost frame. Skips states without a frame, because a new
+    /// thread's state has its creator's ID until the thread runs.
     #[inline(never)]
     fn search(&mut self, thread: u64) -> Option<(u64, u64)> {
         let mut interpreter = self.follow(self.layout.runtime, Field::FirstInterpreter)?;
@@ -284,7 +284,8 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         None
     }
 
-    /// Writes the frames from `frame` outwards. Returns how many words they take, and their end.
+    /// Writes the frames from `frame` outwards. Returns the word count and the `PYTHON_END_*`
+    /// reason.
     #[inline(always)]
     fn frames(&mut self, mut frame: u64) -> Option<(usize, u8)> {
         use Field::*;
@@ -318,7 +319,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         Some((FRAME_WORDS, PYTHON_END_FULL))
     }
 
-    /// The key of a code object, which is described if it is new. Nothing if it is no code object.
+    /// Returns a code object's key, and describes it if new. Returns `None` for any other type.
     #[inline(always)]
     fn key(&mut self, address: u64) -> Option<u64> {
         use Field::*;
@@ -337,15 +338,15 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
             lines: self.get(CodeLines),
             first_line: self.get(CodeFirstLine) as u32,
         };
-        // The number of instructions; in 3.10, of arguments.
+        // The instruction count, or in 3.10 the argument count.
         let size = field(self.object, SIZE_OFFSET);
         let key = self.identify(code, size).unwrap_or(0);
         *self.codes.slot(address) = (address, key);
         Some(key)
     }
 
-    /// The allocator gives a new code object, and its strings, the very addresses of the last one
-    /// that was freed. So the key is made of the text of both names, read anew in every walk.
+    /// Computes a code object's key. The allocator immediately reuses the addresses of freed code
+    /// objects and strings, so the key hashes the name and file name, which every walk rereads.
     #[inline(always)]
     fn identify(&mut self, code: Code, size: u64) -> Option<u64> {
         let (known, mut of_file) = *self.files.slot(code.file);
@@ -356,7 +357,8 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         let shape = (size << 32) | u64::from(code.first_line);
         let seed = mix(mix(of_file, shape), code.lines);
         let key = self.hash(seed, code.name, USUAL_NAME_WORDS)? | 1;
-        // With one place for each, two keys of one stack could evict each other in every walk.
+        // Two-way associative: otherwise two keys in one stack could evict each other on every
+        // walk.
         let index = slot(key, SENT_SLOTS);
         let [newer, older] = [index & !1, index | 1].map(|index| &self.sent[index]);
         let tag = key.wrapping_add(self.epoch << 1);
@@ -376,7 +378,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         Some(words.fold(seed, mix))
     }
 
-    /// Copies a string to `self.string`. Only a subclass of `str` is not compact.
+    /// Copies a compact string to `self.string`. Only `str` subclasses are not compact.
     #[inline(always)]
     fn text(&mut self, address: u64, usual_words: usize) -> Option<Text<'a>> {
         let ascii_start = self.layout.offset(Field::AsciiText) / 8;
@@ -410,7 +412,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         })
     }
 
-    /// Adds a description, if there is room for it. If there is none, a later walk does.
+    /// Appends a code object's description if it fits. Otherwise a later walk will.
     #[cold]
     #[inline(never)]
     fn describe(&mut self, key: u64, code: Code) -> Option<()> {
@@ -421,7 +423,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         let file = self.text(code.file, USUAL_FILE_WORDS)?;
         let room = append(room, file.words)?;
 
-        // The process may never have touched the table, whose page is then absent.
+        // The line table's page is not present if the process has never touched it.
         let has_lines = self.load(code.lines, SIZE_OFFSET).is_some();
         let size = field(self.object, SIZE_OFFSET).min(MAX_LINE_BYTES as u64) as usize;
         let wanted = if has_lines { size } else { 0 };

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! One CPU's ring in a configured session.
+//! Layout of one CPU's ring in a configured session: trace slots, sample metadata and payloads.
 //!
 //! ```text
 //! 0                 CONTROL_OFFSET        PAYLOAD_OFFSET        ring_bytes
@@ -14,18 +14,18 @@ use super::protocol::{Shared, Word};
 use super::python::SysprofPythonPart;
 use super::{Area, SysprofMmapArea, N_TRACES};
 
-/// Where a ring's [`SysprofRingControl`] is.
+/// Byte offset of a ring's [`SysprofRingControl`].
 pub const CONTROL_OFFSET: usize = 0x102000;
-/// Where a ring's payload bytes are.
+/// Byte offset of a ring's payload area.
 pub const PAYLOAD_OFFSET: usize = 0x110000;
 
 /// The walk reached a null frame pointer or return address.
 pub const END_OF_CHAIN: u8 = 0;
-/// The walk met a frame that could not be read.
+/// The walk reached an unreadable frame.
 pub const END_UNREADABLE: u8 = 1;
-/// The walk met a frame pointer that was misaligned or did not lead up the stack.
+/// The walk reached a frame pointer that was misaligned or did not point up the stack.
 pub const END_NO_PROGRESS: u8 = 2;
-/// A frame did not fit in the trace.
+/// The trace is full, so the stack is truncated.
 pub const END_FULL: u8 = 3;
 /// There is no user stack: a kernel thread, a process in `exec` or exit, or an NMI in the kernel's
 /// entry or exit code.
@@ -33,98 +33,98 @@ pub const END_NO_USER_STACK: u8 = 4;
 
 /// The sample interrupted the kernel.
 pub const SAMPLE_IN_KERNEL: u8 = 1 << 0;
-/// The user frames are those of 32-bit code.
+/// The user frames are from 32-bit code.
 pub const SAMPLE_32_BIT: u8 = 1 << 1;
-/// A file read that a page fault caused, not a system call.
+/// The file read was caused by a page fault, not by a system call.
 pub const SAMPLE_IN_FAULT: u8 = 1 << 2;
 /// The payload has [`N_REGISTERS`] words after the stack.
 pub const SAMPLE_REGISTERS: u8 = 1 << 3;
-/// The trace has Python's frames: [`Ring::python`] says where.
+/// The trace has Python frames, which [`Ring::python`] locates.
 pub const SAMPLE_PYTHON: u8 = 1 << 4;
-/// A clock interrupted a KVM guest. The frames are those of the host's thread that runs it.
+/// A clock event interrupted a KVM guest. The frames are those of the host's vCPU thread.
 pub const SAMPLE_IN_GUEST: u8 = 1 << 5;
 
-/// The registers in a payload, in perf's order. On x86: `ax`, `bx`, `cx`, `dx`, `si`, `di`, `bp`, `sp`,
-/// `ip`, and `r8` to `r15`. On Arm: `x0` to `x30`, `sp` and `pc`.
+/// Number of registers in a payload, in perf's order. x86: `ax`, `bx`, `cx`, `dx`, `si`, `di`,
+/// `bp`, `sp`, `ip`, `r8` to `r15`. Arm: `x0` to `x30`, `sp`, `pc`.
 pub const N_REGISTERS: usize = if cfg!(any(target_arch = "aarch64", target_arch = "arm")) {
     33
 } else {
     17
 };
 
-/// Tables were not tried: the session has none, or the task has no 64-bit user stack.
+/// Table unwinding was not attempted: the session has no tables, or the stack is not 64-bit.
 pub const UNWIND_NONE: u8 = 0;
-/// Tables led to the outermost frame.
+/// Unwinding reached the outermost frame.
 pub const UNWIND_OUTERMOST: u8 = 1;
-/// A frame did not fit in the trace.
+/// The trace is full, so the stack is truncated.
 pub const UNWIND_FULL: u8 = 2;
-/// The code is from a file, and that page of its table is missing or out of date.
+/// The code is file-backed, and its table page is missing or stale.
 pub const UNWIND_NO_TABLE: u8 = 3;
-/// The row leaves the frame to the reader, or the address is not in a file's code.
+/// The rule defers this frame to the reader, or the address is not in file-backed code.
 pub const UNWIND_NO_RULE: u8 = 4;
-/// The process's mappings were being changed.
+/// The process's VMAs were being modified.
 pub const UNWIND_BUSY: u8 = 5;
-/// The rule led to memory that could not be read, or not up the stack.
+/// The rule led to unreadable memory, or did not move up the stack.
 pub const UNWIND_BROKEN: u8 = 6;
 
-/// Set in an unwound frame that a signal interrupted: the rest is no return address, but that of the
-/// next instruction.
+/// Flags an unwound frame that a signal interrupted. The other bits are the address of the next
+/// instruction to run, not a return address.
 pub const FRAME_INTERRUPTED: u64 = 1 << 63;
 
-/// Which of a [`SysprofRingControl`]'s `reserved` words counts the session's rings, with
+/// Index of the [`SysprofRingControl::reserved`] word that holds the session's ring count, with
 /// [`CONFIG_LATE_RINGS`](super::CONFIG_LATE_RINGS).
 pub const CONTROL_N_RINGS: usize = 0;
 
-/// What is known of a trace beside its addresses.
+/// The metadata of a trace.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SysprofSample {
-    /// One more than the trace's number.
+    /// The trace's number plus one.
     pub sequence: u64,
-    /// `CLOCK_MONOTONIC`, in nanoseconds.
+    /// `CLOCK_MONOTONIC` timestamp in nanoseconds.
     pub time: u64,
-    /// The thread id.
+    /// The thread ID.
     pub tid: u32,
-    /// An index into the configuration's events.
+    /// Index into the configuration's `events`.
     pub event: u16,
-    /// How many of the first addresses are kernel frames.
+    /// Number of leading addresses that are kernel frames.
     pub n_kernel: u16,
-    /// Bytes of user stack in the payload, from `sp` rounded down to 8, after the name.
+    /// Size of the user stack dump, which follows the name and starts at `sp` rounded down to 8.
     pub stack_bytes: u32,
-    /// Bytes of file name at the payload's start; it is padded to a multiple of 8.
+    /// Length of the file name that starts the payload. The name is padded to a multiple of 8.
     pub name_bytes: u16,
     /// One of `END_*`.
     pub end: u8,
     /// Any of `SAMPLE_*`.
     pub flags: u8,
-    /// Where the payload starts, before taking it modulo the payload ring's size.
+    /// Start of the payload, before reduction modulo the payload ring's size.
     pub payload: u64,
-    /// The occurrences that the sample stands for; for a file read, the bytes.
+    /// Event count that the sample represents, or bytes for a file read.
     pub weight: u64,
     /// The user stack pointer.
     pub sp: u64,
     /// The user frame pointer.
     pub bp: u64,
-    /// The user `rbx`, by which the dynamic linker's frames are unwound. On arm64, the link register.
+    /// The user `rbx`, needed to unwind the dynamic linker's frames. On arm64, the link register.
     pub bx: u64,
-    /// The address of a page fault; for a file read, the offset in the file.
+    /// The faulting address of a page fault, or the file offset of a file read.
     pub data_address: u64,
     /// For a file read, the filesystem's device, encoded as by `stat`.
     pub device: u64,
     /// For a file read, the inode number.
     pub inode: u64,
-    /// In a ring, a [`SysprofUnwind`], which [`Ring::unwind`] reads, and a [`SysprofPythonPart`].
+    /// In a ring, holds a [`SysprofUnwind`] (see [`Ring::unwind`]) and a [`SysprofPythonPart`].
     pub reserved: [u64; 4],
 }
 
 impl SysprofSample {
-    /// Whether the trace has a name, a copy of the stack or registers.
+    /// Returns whether the trace has a file name, a stack dump or registers.
     #[inline]
     pub fn has_payload(&self) -> bool {
         self.stack_bytes != 0 || self.name_bytes != 0 || self.flags & SAMPLE_REGISTERS != 0
     }
 
-    /// The size of the payload: the padded name, the stack and the registers.
+    /// Returns the payload's size: the padded name, the stack dump and the registers.
     #[inline]
     pub fn payload_bytes(&self) -> usize {
         let has_registers = self.flags & SAMPLE_REGISTERS != 0;
@@ -133,38 +133,38 @@ impl SysprofSample {
     }
 }
 
-/// How far tables got with a sample. It lies in the sample's `reserved` words.
+/// The result of in-kernel unwinding, stored in a sample's `reserved` words.
 ///
-/// A trace's user frames are `n_unwound` that tables found, and then, unless those are all, a
-/// frame-pointer walk from the frame at which the reader has to go on. The sample's `sp`, `bp`, `bx`
-/// and copy of the stack are of that frame.
+/// A trace's first `n_unwound` user frames come from unwind tables. If the stack continues, the
+/// rest come from a frame-pointer walk that starts at the frame where the reader must resume. The
+/// sample's `sp`, `bp`, `bx` and stack dump belong to that frame.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SysprofUnwind {
-    /// How many of the addresses after the kernel's were found by tables.
+    /// Number of addresses, after the kernel frames, that came from unwind tables.
     pub n_unwound: u16,
     /// One of `UNWIND_*`.
     pub end: u8,
     /// Zero.
     pub padding: u8,
-    /// The bytes of stack that are left out between the two halves of the copy.
+    /// Bytes omitted between the two halves of the stack dump.
     pub stack_gap: u32,
-    /// The instruction at which tables ended: for a caller, its return address less one.
+    /// Address at which unwinding stopped. For a caller, this is the return address minus one.
     pub address: u64,
 }
 
-/// A ring's counts, and a [`SysprofSample`] for each of its slots.
+/// A ring's counters, and a [`SysprofSample`] for each slot.
 #[repr(C)]
 pub struct SysprofRingControl {
     /// Traces published; `head` is this modulo 256.
     pub produced: u64,
-    /// Payload bytes handed out.
+    /// Total payload bytes reserved.
     pub payload_reserved: u64,
-    /// Samples dropped because they interrupted another one.
+    /// Samples dropped because they interrupted another sample.
     pub nested: u64,
-    /// Times that sampling was paused or slowed because it cost too much.
+    /// Number of times that sampling was paused or slowed to limit overhead.
     pub throttled: u64,
-    /// Zero, but for [`CONTROL_N_RINGS`].
+    /// Zero, except at [`CONTROL_N_RINGS`].
     pub reserved: [u64; 12],
     /// The slots.
     pub samples: [SysprofSample; N_TRACES],
@@ -186,7 +186,7 @@ const _: () = {
     assert!(CONTROL_OFFSET + size_of::<SysprofRingControl>() <= PAYLOAD_OFFSET);
 };
 
-/// A view of one CPU's ring. [`super::protocol`] says in which order to use it.
+/// A view of one CPU's ring. [`super::protocol`] defines the order of accesses.
 #[derive(Clone, Copy)]
 pub struct Ring<'a> {
     /// The traces.
@@ -196,7 +196,7 @@ pub struct Ring<'a> {
 }
 
 impl<'a> Ring<'a> {
-    /// The ring that fills `words`, if they are enough.
+    /// Returns a view of all of `words`, or `None` if the slice is too short.
     #[inline]
     pub fn new(words: &'a [AtomicU64]) -> Option<Self> {
         Some(Self {
@@ -206,25 +206,25 @@ impl<'a> Ring<'a> {
         })
     }
 
-    /// The word that holds `nested`.
+    /// Returns the word that holds `nested`.
     #[inline]
     pub fn nested(&self) -> &'a AtomicU64 {
         &self.control[offset_of!(SysprofRingControl, nested) / 8]
     }
 
-    /// The word that holds `throttled`.
+    /// Returns the word that holds `throttled`.
     #[inline]
     pub fn throttled(&self) -> &'a AtomicU64 {
         &self.control[offset_of!(SysprofRingControl, throttled) / 8]
     }
 
-    /// The word that counts the session's rings.
+    /// Returns the word that holds the session's ring count.
     #[inline]
     pub fn n_rings(&self) -> &'a AtomicU64 {
         &self.control[offset_of!(SysprofRingControl, reserved) / 8 + CONTROL_N_RINGS]
     }
 
-    /// The words of `bytes` payload bytes from `position` on; none if they cross the ring's end.
+    /// Returns `bytes` of payload at `position`, or an empty slice if they cross the ring's end.
     #[inline]
     pub fn payload(&self, position: u64, bytes: usize) -> &'a [AtomicU64] {
         let start = (position & self.capacity().wrapping_sub(1)) as usize / 8;
@@ -239,7 +239,7 @@ impl<'a> Ring<'a> {
         &self.control[start..start + SAMPLE_WORDS]
     }
 
-    /// Copies the sample of the trace with this number.
+    /// Reads the sample metadata of trace `number`.
     #[inline]
     pub fn sample(&self, number: u64) -> SysprofSample {
         let words = self.sample_words(number);
@@ -266,7 +266,7 @@ impl<'a> Ring<'a> {
         }
     }
 
-    /// Writes the sample of a claimed trace, but for `sequence`, which the claim has set.
+    /// Writes a claimed trace's sample metadata, except `sequence`, which the claim sets.
     #[inline]
     pub fn set_sample(&self, number: u64, sample: &SysprofSample) {
         let words = self.sample_words(number);
@@ -289,7 +289,7 @@ impl<'a> Ring<'a> {
         words[11].set(s.inode);
     }
 
-    /// Copies how far tables got with the trace of this number.
+    /// Reads the unwinding result of trace `number`.
     #[inline]
     pub fn unwind(&self, number: u64) -> SysprofUnwind {
         let words = self.sample_words(number);
@@ -303,7 +303,7 @@ impl<'a> Ring<'a> {
         }
     }
 
-    /// Writes how far tables got with a claimed trace.
+    /// Writes the unwinding result of a claimed trace.
     #[inline]
     pub fn set_unwind(&self, number: u64, unwind: &SysprofUnwind) {
         let words = self.sample_words(number);
@@ -312,7 +312,7 @@ impl<'a> Ring<'a> {
         words[13].set(unwind.address);
     }
 
-    /// Copies where the Python part is, of a trace that has [`SAMPLE_PYTHON`].
+    /// Reads the location of the Python part of a trace that has [`SAMPLE_PYTHON`].
     #[inline]
     pub fn python(&self, number: u64) -> SysprofPythonPart {
         let words = self.sample_words(number);
@@ -326,7 +326,7 @@ impl<'a> Ring<'a> {
         }
     }
 
-    /// Writes where a claimed trace's Python part is.
+    /// Writes the location of a claimed trace's Python part.
     #[inline]
     pub fn set_python(&self, number: u64, part: &SysprofPythonPart) {
         let words = self.sample_words(number);
@@ -338,7 +338,7 @@ impl<'a> Ring<'a> {
         );
     }
 
-    /// Fills in `end`, in a sample that was written with 0 there.
+    /// Sets `end` in a sample that was written with `end` = 0.
     #[inline]
     pub fn set_end(&self, number: u64, end: u8) {
         let sizes = &self.sample_words(number)[3];

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Unwind tables: the rules, the pages in which a reader sends them, and the step that they give.
+//! Unwind tables: compact rules derived from CFI, their upload format, and the unwind step.
 //!
-//! A page covers 64 kB of a file, by file offset. It is a list of [`Row`]s in ascending order; each
-//! holds from its `start` to the next one's. Tables are for 64-bit code only.
+//! The reader uploads a table in table pages, each covering 64 kB of file offsets. A table page is
+//! a sorted list of [`Row`]s, each valid from its `start` to the next row's. Only 64-bit code has
+//! tables.
 //!
 //! On x86-64 a call pushes its return address:
 //!
@@ -14,55 +15,54 @@
 //!   sp ->  | locals             |
 //! ```
 //!
-//! On arm64 a call leaves it in the link register, which the function may save anywhere in its frame.
-//! [`Rule::Link`] describes that. There, `bp` stands for `x29`, and `bx` for the link register.
+//! On arm64 a call puts it in the link register (LR), which the callee may save anywhere in its
+//! frame; see [`Rule::Link`]. On arm64, `bp` means `x29` and `bx` means LR.
 //!
-//! The module steps in interrupt context, with rows and stacks that anybody may have made up, so
-//! nothing here can panic.
+//! The module steps in IRQ or NMI context on untrusted rows and stacks, so nothing here may panic.
 
 use core::mem::{offset_of, size_of};
 
-/// How much of a file one page of a table covers.
+/// Bytes of a file that one table page covers.
 pub const TABLE_PAGE_BYTES: u64 = 1 << 16;
-/// Tables cover no more of a file than this.
+/// Tables cover only file offsets below this.
 pub const MAX_TABLE_OFFSET: u64 = 1 << 32;
-/// Files that have tables, in one session.
+/// Maximum number of files with tables in one session.
 pub const MAX_TABLE_FILES: u32 = 4096;
-/// In place of a descriptor: the vDSO of 64-bit processes.
+/// Value of [`SysprofTablePage::fd`] that selects the 64-bit vDSO.
 pub const TABLE_VDSO: i32 = -1;
 
-/// The kind of [`Rule::Stop`].
+/// Row kind for [`Rule::Stop`].
 pub const RULE_STOP: u8 = 0;
-/// The kind of a [`Rule::Offset`] from [`Base::Sp`].
+/// Row kind for [`Rule::Offset`] from [`Base::Sp`].
 pub const RULE_SP: u8 = 1;
-/// The kind of a [`Rule::Offset`] from [`Base::Bp`].
+/// Row kind for [`Rule::Offset`] from [`Base::Bp`].
 pub const RULE_BP: u8 = 2;
-/// The kind of a [`Rule::Offset`] from [`Base::Bx`].
+/// Row kind for [`Rule::Offset`] from [`Base::Bx`].
 pub const RULE_BX: u8 = 3;
-/// The kind of [`Rule::Outermost`].
+/// Row kind for [`Rule::Outermost`].
 pub const RULE_OUTERMOST: u8 = 4;
-/// The kind of [`Rule::Plt`].
+/// Row kind for [`Rule::Plt`].
 pub const RULE_PLT: u8 = 5;
-/// The kind of [`Rule::Signal`].
+/// Row kind for [`Rule::Signal`].
 pub const RULE_SIGNAL: u8 = 6;
-/// The kind of [`Rule::FramePointer`].
+/// Row kind for [`Rule::FramePointer`].
 pub const RULE_FRAME_POINTER: u8 = 7;
-/// The kind of [`Rule::Restart`].
+/// Row kind for [`Rule::Restart`].
 pub const RULE_RESTART: u8 = 8;
-/// The kind of a [`Rule::Link`] whose CFA counts from `sp`.
+/// Row kind for [`Rule::Link`] with an `sp`-based CFA.
 pub const RULE_LINK_SP: u8 = 9;
-/// The kind of a [`Rule::Link`] whose CFA counts from `bp`.
+/// Row kind for [`Rule::Link`] with a `bp`-based CFA.
 pub const RULE_LINK_BP: u8 = 10;
-/// The kind of [`Rule::LinkSignal`].
+/// Row kind for [`Rule::LinkSignal`].
 pub const RULE_LINK_SIGNAL: u8 = 11;
-/// The kind of [`Rule::LinkGoroutine`].
+/// Row kind for [`Rule::LinkGoroutine`].
 pub const RULE_LINK_GOROUTINE: u8 = 12;
 
-/// In the `link` field of a row: the words to the saved link register.
+/// Mask in a row's `link` field: the offset of the saved LR, in words.
 pub const LINK_WORDS: u16 = 0x3fff;
-/// In `link`: the words count up from the base register, not down from the CFA.
+/// Flag in `link`: the offset is upwards from the base register, not downwards from the CFA.
 pub const LINK_FROM_BASE: u16 = 0x4000;
-/// In `link`: the word below the saved link register is the caller's `bp`.
+/// Flag in `link`: the caller's `bp` is saved in the word below the saved LR.
 pub const LINK_SAVES_BP: u16 = 0x8000;
 
 /// The argument of [`IOCTL_ADD_TABLE`](super::IOCTL_ADD_TABLE).
@@ -71,19 +71,19 @@ pub const LINK_SAVES_BP: u16 = 0x8000;
 pub struct SysprofTablePage {
     /// The file, open for reading, or [`TABLE_VDSO`].
     pub fd: i32,
-    /// How many rows are at `rows`: at least one.
+    /// Number of rows at `rows`; at least one.
     pub n_rows: u32,
-    /// The address of the rows.
+    /// Address of the row array.
     pub rows: u64,
-    /// Where in the file the page starts: a multiple of [`TABLE_PAGE_BYTES`].
+    /// File offset at which the table page starts: a multiple of [`TABLE_PAGE_BYTES`].
     pub offset: u64,
-    /// The file's `st_ctime`, from before the rows were read from it.
+    /// The file's `st_ctime`, taken before its CFI was read.
     pub ctime_seconds: i64,
-    /// The nanoseconds of that.
+    /// The nanoseconds of `st_ctime`.
     pub ctime_nanoseconds: u32,
     /// Zero.
     pub flags: u32,
-    /// On return, the number by which the file's table is dropped. None is used twice.
+    /// On return, the table's number, which is needed to drop it. Numbers are never reused.
     pub table: u64,
 }
 
@@ -91,9 +91,9 @@ pub struct SysprofTablePage {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SysprofTableList {
-    /// The address of an array of 64-bit table numbers.
+    /// Address of an array of 64-bit table numbers.
     pub tables: u64,
-    /// How many there are, up to [`MAX_TABLE_FILES`].
+    /// Length of the array, at most [`MAX_TABLE_FILES`].
     pub n_tables: u32,
     /// Zero.
     pub flags: u32,
@@ -105,7 +105,7 @@ const _: () = {
     assert!(size_of::<SysprofTableList>() == 16);
 };
 
-/// The register from which a frame's CFA is counted.
+/// The base register of a frame's CFA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Base {
     /// `rsp`.
@@ -116,62 +116,63 @@ pub enum Base {
     Bx,
 }
 
-/// How to get from a frame to its caller's.
+/// An unwind rule: how to recover the caller's frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Rule {
-    /// The reader goes on from this frame, with its `sp`, `bp` and `bx`.
+    /// The reader resumes at this frame, from its `sp`, `bp` and `bx`.
     Stop,
-    /// The reader needs other registers, so it starts again from the sample's own.
+    /// The rule needs other registers, so the reader restarts from the sampled frame.
     Restart,
     /// The CFA is `base + offset`.
     Offset {
-        /// The register.
+        /// The CFA's base register.
         base: Base,
         /// In bytes, below 16 MB.
         offset: u32,
-        /// How many words below the CFA `bp` was saved; 0 if it was not.
+        /// Words below the CFA at which `bp` is saved, or 0 if it is not saved.
         bp_slot: u8,
-        /// The same for `bx`.
+        /// Words below the CFA at which `bx` is saved, or 0 if it is not saved.
         bx_slot: u8,
     },
-    /// The first function of a process or thread.
+    /// The entry function of a process or thread, which has no caller.
     Outermost,
-    /// A lazy PLT of 16-byte stubs. The CFA is `sp + 8`, and a word more once a stub has pushed.
+    /// A lazy-binding PLT of 16-byte stubs. The CFA is `sp + 8`, or `sp + 16` after the stub's
+    /// push.
     Plt {
-        /// The offset in each stub of the instruction after its push: 11 for most linkers.
+        /// Offset in each stub of the instruction after the push: 11 for most linkers.
         pushed_from: u8,
     },
-    /// The trampoline that a signal handler returns to: a `ucontext_t` is at `sp`. Since callers are
-    /// looked up at the return address less one, the row has to start a byte before the code.
+    /// The signal return trampoline, with a `ucontext_t` at `sp`. Callers are looked up at the
+    /// return address minus one, so the row must start one byte before the code.
     Signal,
     /// `bp` points at the caller's `bp` and the return address, on this stack or on another.
     FramePointer,
     /// arm64: the CFA is `sp` or `bp`, plus `offset`.
     Link {
-        /// The CFA counts from `bp`.
+        /// The CFA is based on `bp`, not `sp`.
         is_from_bp: bool,
         /// In bytes, below 16 MB.
         offset: u32,
-        /// How many bytes below the CFA the return address is; 0 if it is still in the link register.
-        /// It has to be within 128 kB of either end of the frame.
+        /// Bytes below the CFA at which the return address is saved, or 0 if it is still in LR. The
+        /// slot must be within 128 kB of either end of the frame.
         saved_at: u32,
-        /// The word below that is the caller's `bp`.
+        /// The caller's `bp` is saved in the word below the return address.
         saves_bp: bool,
     },
     /// arm64's [`Rule::Signal`]: a `siginfo_t` and a `ucontext_t` are at `sp`.
     LinkSignal,
-    /// arm64: Go's `asmcgocall`, at its call of C code on another stack. The word at `sp` is the
-    /// goroutine, whose second word is the top of its stack, and the next says how far below that
-    /// this function's frame is. With a null goroutine, the next is the frame's address.
+    /// arm64: Go's `asmcgocall` while it calls C code on another stack. The word at `sp` is the
+    /// goroutine, whose second word is its stack top. The word at `sp + 8` is this frame's depth
+    /// below that top, or the frame's address if the goroutine is null.
     LinkGoroutine {
-        /// The frame's size in bytes, below 16 MB. It starts with the return address, and the
+        /// Frame size in bytes, below 16 MB. The frame starts with the return address, and the
         /// caller's `bp` points at its last word.
         size: u32,
     },
 }
 
-/// The registers that tables follow through a stack.
+/// The registers that table unwinding tracks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Frame {
     /// The instruction pointer or return address.
@@ -180,17 +181,17 @@ pub struct Frame {
     pub sp: u64,
     /// `rbp`, or `x29`.
     pub bp: u64,
-    /// `rbx`, or the link register. That is 0 in a frame that has made a call.
+    /// `rbx`, or LR. LR is 0 in a frame that has made a call.
     pub bx: u64,
 }
 
-/// Where a step led.
+/// The result of an unwind step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Step {
-    /// To the caller, whose `ip` is a return address.
+    /// The caller's frame, whose `ip` is a return address.
     Caller(Frame),
-    /// To code that a signal interrupted, whose `ip` is that of its next instruction.
+    /// A frame that a signal interrupted, whose `ip` is the next instruction to run.
     Interrupted(Frame),
     /// There is no caller.
     Outermost,
@@ -198,11 +199,11 @@ pub enum Step {
     Stop,
     /// The rule is [`Rule::Restart`].
     Restart,
-    /// A word could not be read, or the step would not lead up the stack.
+    /// A word was unreadable, or the step would not move up the stack.
     Broken,
 }
 
-/// A rule, and the offset in its page from which it holds.
+/// A packed rule, and the offset in its table page from which it applies.
 ///
 /// ```text
 /// 63      40 39     24 23      16 15       8 7      0
@@ -217,7 +218,7 @@ const OFFSET_LIMIT: u32 = 1 << 24;
 const PLT_STUB_BYTES: u64 = 16;
 
 impl Row {
-    /// A rule whose numbers do not fit is left to the reader: it becomes [`Rule::Stop`].
+    /// Packs a rule. A rule whose operands do not fit becomes [`Rule::Stop`].
     pub fn new(start: u16, rule: Rule) -> Self {
         let pack = |kind: u8, offset: u32, bp_slot: u8, bx_slot: u8| {
             let slots = (u64::from(bx_slot) << 16) | (u64::from(bp_slot) << 8);
@@ -264,7 +265,7 @@ impl Row {
         }
     }
 
-    /// The offset in the page from which the row holds.
+    /// Returns the offset in the table page from which the row applies.
     #[inline(always)]
     pub fn start(self) -> u16 {
         (self.0 >> 24) as u16
@@ -295,7 +296,7 @@ impl Row {
         (self.0 >> 8) as u16
     }
 
-    /// How many bytes below the CFA the link register is saved.
+    /// Returns the distance in bytes from the saved LR up to the CFA.
     #[inline(always)]
     fn link_saved_at(self) -> u64 {
         let bytes = u64::from(self.link() & LINK_WORDS) << 3;
@@ -306,7 +307,7 @@ impl Row {
         }
     }
 
-    /// The rule; [`Rule::Stop`] for an unknown kind.
+    /// Unpacks the rule. An unknown kind gives [`Rule::Stop`].
     pub fn rule(self) -> Rule {
         let from = |base| Rule::Offset {
             base,
@@ -339,7 +340,7 @@ impl Row {
         }
     }
 
-    /// Steps out of `frame`. `read` gives the word of the stack at an address.
+    /// Unwinds `frame` by one step. `read` returns the stack word at an address.
     #[inline(always)]
     pub fn step(self, frame: &Frame, read: impl FnMut(u64) -> Option<u64>) -> Step {
         let caller = match self.kind() {
@@ -375,8 +376,7 @@ impl Row {
         let mut caller = step_to(cfa, frame, &mut read)?;
         let mut restore = |slot: u8, current: u64| {
             let address = cfa.wrapping_sub(u64::from(slot) << 3);
-            // In an epilogue, rows go on naming a slot that was popped: the register has its value
-            // back.
+            // In an epilogue, CFI may still list a popped slot; the register is already restored.
             if slot == 0 || address < frame.sp {
                 return Some(current);
             }
@@ -403,7 +403,8 @@ impl Row {
         };
         let saved_at = self.link_saved_at();
         if saved_at == 0 {
-            // Such a frame may be empty. Its caller's is not, so no two steps stay in place.
+            // The CFA may equal `sp` here. The caller's frame is not empty, so the walk still
+            // advances.
             return (caller.ip != 0 && cfa >= frame.sp).then_some(caller);
         }
         let slot = cfa.wrapping_sub(saved_at);
@@ -415,7 +416,7 @@ impl Row {
     }
 }
 
-/// The `link` field of a [`Rule::Link`], if its numbers fit.
+/// Encodes the `link` field of a [`Rule::Link`], if its operands fit.
 fn link_field(offset: u32, saved_at: u32, saves_bp: bool) -> Option<u16> {
     let words = |bytes: u32| {
         let words = u16::try_from(bytes / 8).ok()?;
@@ -427,7 +428,7 @@ fn link_field(offset: u32, saved_at: u32, saves_bp: bool) -> Option<u16> {
     fits.then_some(place | if saves_bp { LINK_SAVES_BP } else { 0 })
 }
 
-/// The caller of a frame with this CFA, but for saved registers.
+/// Returns the caller's frame for this CFA, without restoring callee-saved registers.
 #[inline(always)]
 fn step_to(cfa: u64, frame: &Frame, mut read: impl FnMut(u64) -> Option<u64>) -> Option<Frame> {
     if cfa <= frame.sp {
@@ -440,7 +441,7 @@ fn step_to(cfa: u64, frame: &Frame, mut read: impl FnMut(u64) -> Option<u64>) ->
     })
 }
 
-/// The caller may be below `sp`: this is the rule for code that switches stacks.
+/// Follows `bp`. The caller may be below `sp`, because this rule is for code that switches stacks.
 #[inline(always)]
 fn follow_frame_pointer(frame: &Frame, mut read: impl FnMut(u64) -> Option<u64>) -> Option<Frame> {
     let caller = Frame {
@@ -452,7 +453,7 @@ fn follow_frame_pointer(frame: &Frame, mut read: impl FnMut(u64) -> Option<u64>)
     (caller.sp != frame.sp).then_some(caller)
 }
 
-/// Does what `asmcgocall` does when its call returns, and then leaves its frame of `size` bytes.
+/// Emulates `asmcgocall`'s switch back to the goroutine stack, then pops its `size`-byte frame.
 #[inline(always)]
 fn return_to_goroutine(
     size: u64,
@@ -468,15 +469,16 @@ fn return_to_goroutine(
     let caller = Frame {
         ip: read(sp)?,
         sp: end,
-        // Go keeps `bp` a word below `sp`. Its saved copy is overwritten if there is no goroutine.
+        // Go keeps `bp` one word below `sp`. The saved copy is overwritten if the goroutine is
+        // null.
         bp: end.wrapping_sub(8),
         bx: 0,
     };
     (caller.sp != frame.sp).then_some(caller)
 }
 
-/// How far above `sp` x86-64's signal trampoline has the interrupted registers. `uc_mcontext` follows
-/// five words, and has r8 to r15, di, si, bp, bx, dx, ax, cx, sp, ip.
+/// Offsets from `sp` of the interrupted registers in an x86-64 signal frame. `uc_mcontext` starts
+/// after five words, and holds r8 to r15, di, si, bp, bx, dx, ax, cx, sp, ip.
 #[doc(hidden)]
 pub const X86_64_SIGNAL_FRAME: Frame = Frame {
     bp: 120,
@@ -485,8 +487,8 @@ pub const X86_64_SIGNAL_FRAME: Frame = Frame {
     ip: 168,
 };
 
-/// The same for arm64. `uc_mcontext` follows 128 bytes of `siginfo_t` and 176 of `ucontext_t`, and
-/// has the fault's address, x0 to x30, sp, pc.
+/// The offsets for arm64. `uc_mcontext` starts after 128 bytes of `siginfo_t` and 176 of
+/// `ucontext_t`, and holds the fault address, x0 to x30, sp, pc.
 #[doc(hidden)]
 pub const ARM64_SIGNAL_FRAME: Frame = Frame {
     bp: 544,
@@ -509,11 +511,11 @@ fn interrupted_frame(sp: u64, places: &Frame, mut read: impl FnMut(u64) -> Optio
     frame().map_or(Step::Broken, Step::Interrupted)
 }
 
-/// How many bytes of a page one entry of a [`PageIndex`] stands for.
+/// Bytes of a table page per [`PageIndex`] bucket.
 const BUCKET_BYTES: usize = 256;
 const N_BUCKETS: usize = TABLE_PAGE_BYTES as usize / BUCKET_BYTES;
 
-/// By the low half of a row's kind, the bits that [`Row::new`] never sets.
+/// Bits that [`Row::new`] never sets, indexed by the low nibble of the row's kind.
 static STRAY_BITS: [u64; 16] = {
     const KIND_AND_START: u64 = (0xffff << 24) | 0xf;
     let mut stray = [u64::MAX; 16];
@@ -530,18 +532,18 @@ static STRAY_BITS: [u64; 16] = {
     stray
 };
 
-/// For each 256 bytes of a page, the row that holds at their start. It leaves a few rows to search.
+/// Maps each 256-byte bucket of a table page to the row in effect at its start, to narrow searches.
 pub struct PageIndex([u16; N_BUCKETS]);
 
 impl PageIndex {
-    /// The index of these rows, if they are a page: the first starts at 0, each starts after the one
-    /// before, and each has a known kind and zero in the fields that its kind does not use.
+    /// Validates and indexes a table page. The first row must start at 0, starts must ascend
+    /// strictly, and each row must have a known kind and zero in its unused fields.
     pub fn new(rows: &[Row]) -> Option<Self> {
         if rows.first()?.start() != 0 {
             return None;
         }
-        // A page has thousands of rows, so this is one pass. Each row is first noted at the next
-        // bucket that begins at or after it, where a later row may replace it.
+        // One pass, because a table page has thousands of rows. Each row is stored in the first
+        // bucket that begins at or after its start, where a later row may replace it.
         let mut index = [0; N_BUCKETS + 1];
         let mut previous = -1;
         for (number, row) in rows.iter().enumerate() {
@@ -559,7 +561,8 @@ impl PageIndex {
         })))
     }
 
-    /// The row that holds at an offset in the page, of the `rows` that this is the index of.
+    /// Returns the row in effect at `offset`. `rows` must be the rows that this index was built
+    /// from.
     #[inline]
     pub fn find(&self, rows: &[Row], offset: u16) -> Option<Row> {
         let bucket = usize::from(offset) / BUCKET_BYTES;

@@ -1,4 +1,4 @@
-//! The C header describes the same layout and constants as the Rust source.
+//! Checks that the C header and the Rust source agree on layouts and constants.
 
 use std::io::Write;
 use std::mem::{offset_of, size_of};
@@ -33,7 +33,7 @@ macro_rules! constants {
     };
 }
 
-/// Pairs of a C expression and the value that Rust gives it.
+/// Returns C expressions from the released header, with their values in Rust.
 fn released_facts() -> Vec<(String, u64)> {
     let mut facts = Vec::new();
     layout!(facts, SysprofStackTrace: pid truncated n_addresses padding addresses);
@@ -53,7 +53,7 @@ fn released_facts() -> Vec<(String, u64)> {
     facts
 }
 
-/// The same for what the released header lacks.
+/// Returns the same pairs for definitions that are not in the released header.
 fn later_facts() -> Vec<(String, u64)> {
     let mut facts = Vec::new();
     layout!(facts, SysprofExtendedConfig: base payload_bytes table_bytes);

@@ -1,5 +1,4 @@
-//! The ring protocol under every interleaving and memory order that loom can produce, on a ring
-//! small enough for the writer to lap the reader.
+//! Model-checks the ring protocol with loom, on a ring so small that the writer laps the reader.
 
 use std::sync::atomic::Ordering;
 
@@ -26,7 +25,7 @@ impl<const FENCED: bool> Word for Cell<FENCED> {
     }
 }
 
-/// Two slots of one word, and one word of payload: the payload is lapped before the slot is.
+/// Has two one-word slots and one payload word, so the payload is overwritten before the slot.
 #[derive(Default)]
 struct Tiny<const FENCED: bool> {
     head: Cell<FENCED>,
@@ -62,7 +61,7 @@ impl<const FENCED: bool> Shared for Tiny<FENCED> {
     }
 }
 
-/// Reads one trace if there is one, and returns whether it was delivered.
+/// Reads the next trace, if any, and returns whether it was intact.
 fn read<const F: bool>(ring: &Tiny<F>, cursor: &mut Cursor, with_payload: bool) -> Option<bool> {
     let number = cursor.peek(ring)?;
     let slot = ring.slots[number as usize % 2].get();

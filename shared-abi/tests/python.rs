@@ -1,4 +1,4 @@
-//! The walk over Python's frames, on heaps that are made up.
+//! Tests the CPython frame walker on synthetic heaps.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -29,7 +29,7 @@ struct Found {
 }
 
 impl Heap {
-    /// The runtime and its one interpreter come first.
+    /// Creates a heap that starts with the runtime and its only interpreter.
     fn new() -> Self {
         let mut layout = SysprofPython {
             pid: 1,
@@ -75,7 +75,7 @@ impl Heap {
         &mut self.words[(address - BASE) as usize / 8]
     }
 
-    /// What follows a text's end is garbage.
+    /// Adds a string whose padding bytes are garbage.
     fn string(&mut self, text: &str) -> u64 {
         let address = self.add(&[1, 0, text.len() as u64, 0, COMPACT_ASCII]);
         for chunk in text.as_bytes().chunks(8) {
@@ -128,7 +128,7 @@ impl Heap {
     }
 }
 
-/// A heap whose thread is in one function, and the addresses of its frame and its code.
+/// Returns a heap whose thread is in one function, and the addresses of that frame and its code.
 fn in_function(name: &str) -> (Heap, u64, u64) {
     let mut heap = Heap::new();
     let code = heap.code(name);
@@ -194,7 +194,7 @@ fn only_the_threads_own_state_with_frames_counts() {
     heap.thread(THREAD + 1, entry);
     heap.thread(THREAD, 0);
     assert_eq!(heap.walk().unwrap().frames.len(), 2);
-    // The state that was found last time is another thread's now.
+    // The cached thread state now belongs to another thread.
     *heap.word(own + 8) = THREAD + 2;
     assert_eq!(heap.walk(), None);
     heap.thread(THREAD, frame);
@@ -236,7 +236,7 @@ fn cycles_end() {
     assert!(heap.reads.get() <= 2 * MAX_SEARCH_STEPS + 2);
 }
 
-/// The deepest stack, each of whose frames has code of its own that `change` has seen.
+/// Builds a maximum-depth stack with a distinct code object per frame, each passed to `change`.
 fn deepest(change: impl Fn(&mut Heap, u64)) -> Heap {
     let mut heap = Heap::new();
     let mut frame = 0;

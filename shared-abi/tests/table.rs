@@ -1,4 +1,4 @@
-//! Rows, pages and the step.
+//! Tests unwind table rows, the table page index and the unwind step.
 
 use sysprof_abi::table::*;
 
@@ -27,7 +27,7 @@ fn link(is_from_bp: bool, offset: u32, saved_at: u32) -> Rule {
     }
 }
 
-/// Steps on a stack whose every word is its own address plus one.
+/// Steps on a stack in which every word is its own address plus one.
 fn step(rule: Rule, frame: Frame) -> Step {
     Row::new(0, rule).step(&frame, |address| address.checked_add(1))
 }
@@ -203,7 +203,7 @@ fn a_row_is_accepted_just_if_its_rule_gives_it_back() {
     for kind in 0..=255 {
         for bit in (8..24).chain(40..64).map(|bit| 1 << bit).chain([0]) {
             let row = Row(kind | bit);
-            // Every bit of a link row has a meaning, though some say the same in two ways.
+            // Every bit of a link row is meaningful, but some rules have two encodings.
             let is_link = matches!(row.rule(), Rule::Link { .. });
             let is_canonical = is_link || row == Row::new(0, row.rule());
             assert_eq!(PageIndex::new(&[row]).is_some(), is_canonical, "{row:x?}");

@@ -1,4 +1,4 @@
-/* For x86 programs without a library, of 64 or 32 bits. Their data lies below 4 GB. */
+/* Support for 32-bit and 64-bit x86 programs without libc. Their data is below 4 GB. */
 
 enum { EXIT_32 = 1, WRITE_32 = 4, GETPID_32 = 20, GETPPID_32 = 64, GETPPID_64 = 110 };
 

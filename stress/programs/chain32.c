@@ -1,5 +1,5 @@
-/* A 32-bit program that takes a page fault under 100 frames, then spins with frame pointers of
- * every kind. It has no library, so that its frames are exactly these. */
+/* A 32-bit program that takes a page fault 100 frames deep, then spins with invalid frame pointers.
+ * It has no libc, so it has no other frames. */
 
 static char page[3 * 4096];
 

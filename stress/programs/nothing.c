@@ -1,4 +1,4 @@
-/* The shortest process there is. */
+/* A program that exits immediately. */
 
 void _start(void)
 {

@@ -1,5 +1,5 @@
-/* Takes a page fault under ten calls of `descend`. Writes out that function's file offset, the address of
- * the fault and the innermost return address, as a uretprobe has left it. */
+/* Takes a page fault ten calls deep in `descend`. Outputs that function's file offset, the fault
+ * address and the innermost return address, which a uretprobe may have replaced. */
 
 #include "bare.h"
 

@@ -1,6 +1,6 @@
-/* Alternates two system calls from two callers. One uses the fast entry and the other `int $0x80`, so
- * a sample's kernel frames tell which caller it must have. For each call it writes out the code
- * that makes it, which has 256 bytes at most, and the return address into its caller. */
+/* Alternates two system calls from two callers. One uses the fast entry and the other `int $0x80`,
+ * so a sample's kernel frames determine its true caller. For each call it outputs the address of
+ * the calling code (at most 256 bytes long) and the return address into its caller. */
 
 #include "bare.h"
 

@@ -1,6 +1,6 @@
-/* Spins for a moment in the function NAME, once a line has come in. With the argument "jit" it
- * spins in generated code instead; with "short" it only makes room for some; with a path it maps
- * that file as code, spins in the file's first bytes, and cuts the file short. */
+/* Waits for a line on stdin, then spins briefly in the function NAME. With the argument "jit" it
+ * spins in JIT code; with "short" it only maps memory for JIT code and exits; with a path it maps
+ * that file as code, spins in its first bytes, then truncates it. */
 
 #include <fcntl.h>
 #include <string.h>

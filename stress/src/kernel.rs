@@ -1,4 +1,4 @@
-//! The guest's kernel: loading the module, switching CPUs, and looking for harm.
+//! Controls the guest's kernel: module loading, CPU hotplug, and checks for taints and leaks.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
@@ -19,7 +19,7 @@ pub fn write(path: &str, text: &str) {
     fs::write(path, text).unwrap_or_else(|error| panic!("{path}: {error}"));
 }
 
-/// The number after `name` in a file of the kernel's that has one on each line.
+/// Parses the number after `name` in a file with one entry per line, such as `/proc/meminfo`.
 pub fn number(text: &str, name: &str) -> u64 {
     let rest = text.lines().find_map(|line| line.trim().strip_prefix(name));
     rest.and_then(|rest| rest.split_whitespace().next()?.parse().ok())
@@ -32,7 +32,7 @@ pub fn prepare() {
         ("securityfs", "security"),
         ("tracefs", "tracing"),
     ] {
-        // A kernel without one of these fails the scenarios that need it.
+        // Ignore errors: only the scenarios that need the filesystem should fail.
         let _ = Command::new("/run/vm/busybox")
             .args(["mount", "-t", kind, "none"])
             .arg(format!("/sys/kernel/{folder}"))
@@ -40,7 +40,7 @@ pub fn prepare() {
     }
 }
 
-/// The addresses from one of the kernel's symbols up to the next.
+/// Returns the address range from a kernel symbol to the next one.
 pub fn function(name: &str) -> Range<u64> {
     static SYMBOLS: LazyLock<Vec<(u64, String)>> = LazyLock::new(|| {
         let parse = |line: &str| {
@@ -70,7 +70,7 @@ pub fn unload() -> io::Result<()> {
     sys::unload_module(c"sysprof_module")
 }
 
-/// Unloads the module once its last file is released, by which time it may hold no ring.
+/// Waits for the module's refcount to reach 0, checks that no ring has leaked, and unloads it.
 pub fn unload_for_good() {
     eventually("the module's last reference", || {
         read("/sys/module/sysprof_module/refcnt").trim() == "0"
@@ -92,8 +92,8 @@ pub fn set_online(cpu: usize, online: bool) {
     write(&path, if online { "1" } else { "0" });
 }
 
-/// The taints of a bad page, an oops, a warning and a lockup; and lockdep, which gives up at its
-/// first report. `scripts/vm` prints the report itself.
+/// Fails on the bad page, oops, warning and soft lockup taints, or if lockdep has disabled itself,
+/// as it does after its first report. `scripts/vm` prints the report.
 pub fn assert_unharmed() {
     let taints: u64 = read("/proc/sys/kernel/tainted").trim().parse().unwrap();
     let harm = (1 << 5) | (1 << 7) | (1 << 9) | (1 << 14);
@@ -103,7 +103,7 @@ pub fn assert_unharmed() {
     }
 }
 
-/// Opens kmemleak's file, if the kernel has one. Lockdown would refuse that later.
+/// Opens kmemleak's debugfs file, if any. Call this early, because lockdown would block it.
 pub fn leak_detector() -> Option<File> {
     let open = || File::options().read(true).write(true).open(KMEMLEAK);
     fs::exists(KMEMLEAK).unwrap().then(|| open().unwrap())
@@ -113,7 +113,7 @@ pub fn assert_no_leaks(detector: Option<File>) -> String {
     let Some(mut detector) = detector else {
         return "NOT CHECKED: only the debug kernel can".into();
     };
-    // An object is reported once it is five seconds old and two scans have found it unchanged.
+    // kmemleak reports an object once it is five seconds old and unchanged across two scans.
     detector.write_all(b"scan").expect("kmemleak is enabled");
     std::thread::sleep(Duration::from_secs(6));
     detector.write_all(b"scan").unwrap();

@@ -1,8 +1,8 @@
-//! Tries to hurt the guest through the module. `scripts/stress` runs it; `docs/safety.md` lists
-//! the scenarios.
+//! Stress tests for the kernel module, run in the guest (the QEMU test VM) by `scripts/stress`.
+//! `docs/safety.md` lists the scenarios.
 //!
-//! Each scenario runs in a process of its own under a deadline, with the module freshly loaded. It
-//! fails by panicking. Afterwards the module has to unload and the kernel has to be unharmed.
+//! Each scenario runs in its own process with a deadline and a freshly loaded module, and fails by
+//! panicking. Afterwards the module must unload and the kernel must have reported no bug.
 
 mod kernel;
 mod scenarios;
@@ -15,12 +15,13 @@ use std::time::{Duration, Instant};
 
 use sys::process::Child;
 
-/// Far more than any scenario takes in an emulated guest on a busy host.
+/// Far longer than any scenario takes in an emulated guest on a busy host.
 const DEADLINE: Duration = Duration::from_secs(3600);
-/// Asking costs a slow guest as much as what is being waited for, so the naps between grow to this.
+/// Polling backs off to this interval, because in a slow guest it costs as much as the awaited
+/// work.
 const LONGEST_NAP: Duration = Duration::from_millis(50);
 
-/// What a scenario is told.
+/// The parameters of a stress run.
 struct Run {
     seed: u64,
     is_short: bool,
@@ -32,7 +33,7 @@ impl Run {
         if self.is_short { short } else { full }
     }
 
-    /// Random numbers that depend only on the seed and on `stream`.
+    /// Returns a generator that depends only on the seed and `stream`.
     fn random(&self, stream: usize) -> fastrand::Rng {
         fastrand::Rng::with_seed(self.seed ^ ((stream as u64) << 32))
     }
@@ -42,7 +43,7 @@ impl Run {
     }
 }
 
-/// Waits for something that is bound to happen soon, and fails if it does not.
+/// Polls until `happened` returns true, and panics after five minutes.
 #[track_caller]
 fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
     let began = Instant::now();
@@ -56,7 +57,7 @@ fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
     }
 }
 
-/// Sleeps for up to `most` microseconds, and as often for a tenth or a hundredth of that.
+/// Sleeps for a random time of up to `max`, `max / 10` or `max / 100` microseconds.
 fn dawdle(random: &mut fastrand::Rng, most: u64) {
     let most = most / 10u64.pow(random.u32(..3));
     std::thread::sleep(Duration::from_micros(random.u64(..=most)));

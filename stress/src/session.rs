@@ -1,4 +1,4 @@
-//! Opens, configures and reads sessions, with the same cursor as the real reader.
+//! A minimal reader: opens, configures and drains sessions with the same `Cursor` as the real one.
 
 use std::fs::File;
 use std::io;
@@ -18,7 +18,7 @@ pub const PROC_FILE: &str = "/proc/sysprof-trace";
 pub const AREA_BYTES: usize = abi::AREA_WORDS * 8;
 pub const TRACE_BYTES: usize = abi::TRACE_WORDS * 8;
 
-/// The flags with which the reader unwinds in the module.
+/// The flags that the real reader sets for in-kernel unwinding.
 pub const UNWINDING: u32 = abi::CONFIG_UNWIND | abi::CONFIG_REGISTERS | abi::CONFIG_SWITCH_STACKS;
 
 const fn every(kind: u32, config: u64) -> SysprofEvent {
@@ -30,7 +30,7 @@ const fn every(kind: u32, config: u64) -> SysprofEvent {
     }
 }
 
-/// Unlike a clock, page faults give an exact number of samples at places of the caller's choosing.
+/// Unlike a clock, page faults give an exact number of samples at chosen instructions.
 pub const FAULTS: SysprofEvent = every(abi::KIND_SOFTWARE, 2);
 pub const SWITCHES: SysprofEvent = every(abi::KIND_SOFTWARE, 3);
 pub const MIGRATIONS: SysprofEvent = every(abi::KIND_SOFTWARE, 4);
@@ -86,7 +86,7 @@ impl Settings {
         }
     }
 
-    /// Any valid settings that a slow guest can bear.
+    /// Returns random valid settings that are cheap enough for a slow guest.
     pub fn random(random: &mut fastrand::Rng) -> Self {
         let choice = [clock(100), clock(300), FAULTS, SWITCHES, FILE_READS];
         let events: Vec<_> = (0..random.usize(1..=2))
@@ -142,7 +142,7 @@ pub fn fdinfo(file: &File) -> String {
     kernel::read(&format!("/proc/self/fdinfo/{}", file.as_raw_fd()))
 }
 
-/// One of the `sysprof-` numbers in a file's `fdinfo`.
+/// Returns the value of `sysprof-NAME` in the file's `fdinfo`.
 pub fn count(file: &File, name: &str) -> u64 {
     kernel::number(&fdinfo(file), &format!("sysprof-{name}:"))
 }
@@ -151,7 +151,7 @@ pub fn errno<T>(result: io::Result<T>) -> i32 {
     result.map_or_else(|error| error.raw_os_error().unwrap(), |_| 0)
 }
 
-/// A trace that was delivered.
+/// A trace copied out of a ring.
 #[derive(Clone, Debug, Default)]
 pub struct Trace {
     pub cpu: usize,
@@ -170,7 +170,7 @@ pub struct Session {
 }
 
 impl Session {
-    /// A configured session that is not started yet.
+    /// Opens and configures a session, without starting it.
     pub fn new(settings: &Settings) -> io::Result<Self> {
         let file = File::open(DEVICE)?;
         let config = settings.apply(&file)?;
@@ -194,7 +194,7 @@ impl Session {
         stop(&self.file).expect("STOP");
     }
 
-    /// Delivers what each ring holds when its turn comes, and returns how many traces that was.
+    /// Delivers each ring's pending traces, and returns their count.
     pub fn drain(&mut self, mut deliver: impl FnMut(&Trace)) -> u64 {
         let copy = |into: &mut Vec<u64>, from: &[AtomicU64]| {
             into.clear();
@@ -230,10 +230,10 @@ impl Session {
         ring.produced().get()
     }
 
-    /// The traces of one page fault that is taken with these registers.
+    /// Takes one page fault with these registers, and returns its traces.
     pub fn fault_with(&mut self, registers: Registers) -> Vec<Trace> {
         let page = Region::new(1);
-        // Reading older traces would take page faults, which make more.
+        // Skip older traces: reading them would cause page faults, and so more traces.
         for cpu in 0..self.rings.len() {
             self.rings[cpu].1.current = self.produced_on(cpu);
         }
@@ -248,9 +248,9 @@ impl Session {
     }
 }
 
-/// Fails unless all that the module's limits allow can be had, so that no share of them has leaked.
+/// Checks that no rate or session quota has leaked, by using all of both.
 pub fn assert_limits_are_free() {
-    // These wait for an `exec` that never comes, and so cost nothing.
+    // These wait for an `exec` that never happens, so they take no samples.
     let idle = |rate| Settings::this_thread(&[clock(rate)]).flags(abi::CONFIG_ON_EXEC);
     let fastest = [(); 2].map(|()| Session::new(&idle(abi::MAX_RATE)).unwrap());
     for session in &fastest {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the calling process may do, and the arguments that it passes in.
+//! Permission checks, and the trait impls that let ioctl arguments be copied from and to userspace.
 
 use kernel::prelude::*;
 use kernel::transmute::{AsBytes, FromBytes};
@@ -20,17 +20,17 @@ unsafe extern "C" {
     safe fn sysprof_current_belongs_to(uid: u32, gid: u32, capabilities: u64) -> bool;
 }
 
-/// Whether the caller has `CAP_PERFMON` or `CAP_SYS_ADMIN` in the first user namespace.
+/// Returns whether the caller has `CAP_PERFMON` or `CAP_SYS_ADMIN` in the initial user namespace.
 pub(crate) fn may_profile() -> bool {
     sysprof_perfmon_capable()
 }
 
-/// Whether the caller may learn kernel addresses.
+/// Returns whether perf's policy and lockdown let the caller see kernel addresses.
 pub(crate) fn may_see_kernel() -> bool {
     sysprof_perf_allow_kernel() == 0 && sysprof_locked_down() == 0
 }
 
-/// Whose memory a session's owner may read, much as `ptrace` would decide it.
+/// The session owner's credentials, for a ptrace-style check before reading a task's memory.
 pub(crate) struct Inspector {
     may_read_any: bool,
     uid: u32,
@@ -39,7 +39,6 @@ pub(crate) struct Inspector {
 }
 
 impl Inspector {
-    /// The calling process.
     pub(crate) fn current() -> Self {
         Self {
             may_read_any: sysprof_ptrace_capable(),
@@ -57,9 +56,9 @@ impl Inspector {
 
 macro_rules! plain_data {
     ($($type:ty),*) => {$(
-        // SAFETY: The structure holds only integers, for which any bytes are valid.
+        // SAFETY: The struct contains only integers, so any bit pattern is valid.
         unsafe impl FromBytes for $type {}
-        // SAFETY: It has no padding (the ABI's tests compile it with `-Wpadded`) and no kernel pointers.
+        // SAFETY: It has no padding (the ABI tests use `-Wpadded`) and no kernel pointers.
         unsafe impl AsBytes for $type {}
     )*};
 }

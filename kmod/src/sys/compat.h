@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* All that differs in C between Linux 6.18 and 7.3. compat.rs has the same for Rust. */
+/* C API differences between Linux 6.18 and 7.3. compat.rs covers the Rust differences. */
 
 #include <linux/dcache.h>
 #include <linux/irqflags.h>
@@ -11,7 +11,7 @@
 #error "the sysprof module needs Linux 6.18 or later; use the perf backend"
 #endif
 
-/* Later kernels keep a process's dumpability apart from its memory. */
+/* Later kernels store dumpability in the task's exec_state, not in its mm. */
 #if __has_include(<linux/sched/exec_state.h>)
 #include <linux/sched/exec_state.h>
 #define sysprof_is_dumpable() \
@@ -30,8 +30,8 @@
 #define is_user_task(task) ((task)->mm && !((task)->flags & (PF_KTHREAD | PF_USER_WORKER)))
 
 /*
- * 6.18.15 calls a software event's handler with interrupts on, so that a timer's sample could come
- * in the middle of a page fault's. Later stable releases have a fix, which no macro tells of.
+ * 6.18.15 calls a software event's overflow handler with IRQs enabled, so an hrtimer sample could
+ * interrupt a page fault sample. Later stable releases fix this, but no macro detects the fix.
  */
 #define sysprof_guard_overflow() guard(irqsave)()
 #else

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! All that differs in Rust between Linux 6.18 and 7.3. `compat.h` has the same for C.
+//! Rust API differences between Linux 6.18 and 7.3. `compat.h` covers the C differences.
 
 use kernel::bindings;
 use kernel::prelude::*;
@@ -15,51 +15,47 @@ unsafe extern "C" {
     safe fn sysprof_synchronize_rcu();
 }
 
-/// The name of the module's files. The kernel's `CStr` is a type of its own in 6.18.
+/// Name of the device and the `/proc` file. In 6.18 the kernel's `CStr` is not `core`'s.
 pub(crate) const FILE_NAME: &CStr = kernel::c_str!("sysprof-trace");
 
-/// `EPROTO`, for which there is no constant before 7.3.
+// Not every supported kernel defines constants for the next five error codes.
 pub(crate) fn eproto() -> Error {
     Error::from_errno(-(bindings::EPROTO as i32))
 }
 
-/// `EDQUOT`, for which there is no constant before 7.3.
 pub(crate) fn edquot() -> Error {
     Error::from_errno(-(bindings::EDQUOT as i32))
 }
 
-/// `EMSGSIZE`, for which 7.0 has no constant.
 pub(crate) fn emsgsize() -> Error {
     Error::from_errno(-(bindings::EMSGSIZE as i32))
 }
 
-/// `EOPNOTSUPP`, for which not every version has a constant.
 pub(crate) fn eopnotsupp() -> Error {
     Error::from_errno(-(bindings::EOPNOTSUPP as i32))
 }
 
-/// `ESTALE`, likewise.
 #[cfg(sysprof_unwind)]
 pub(crate) fn estale() -> Error {
     Error::from_errno(-(bindings::ESTALE as i32))
 }
 
-/// The module's parameter `rate`. It is declared in C, because `module!` has none in 6.18.
+/// Returns the `rate` parameter, which is declared in C because 6.18's `module!` has no parameters.
 pub(crate) fn rate_parameter() -> u32 {
     sysprof_rate_parameter()
 }
 
-/// Waits for the handlers of software events whose counters have been released. May sleep.
+/// Waits for running overflow handlers of released software counters. May sleep.
 ///
-/// Perf removes a counter by interrupting its CPU. Where a handler is entered with interrupts on
-/// (see `compat.h`), that can overtake it, and only RCU tells when it is over.
+/// Perf removes a counter by IPI. On kernels that enter the handler with IRQs enabled (see
+/// `compat.h`), the IPI can interrupt it, so only an RCU grace period proves that it has finished.
 pub(crate) fn wait_for_software_handlers() {
     if cfg!(sysprof_linux_6) {
         sysprof_synchronize_rcu();
     }
 }
 
-/// 6.18 has no `SetOnce`, and that of 6.19 cannot be shared between threads.
+/// 6.18 has no `SetOnce`, and 6.19's is not `Sync`.
 #[cfg(sysprof_linux_6)]
 mod set_once {
     use core::cell::UnsafeCell;
@@ -74,8 +70,7 @@ mod set_once {
         value: UnsafeCell<Option<T>>,
     }
 
-    // SAFETY: Sharing lets one thread move a `T` in and all threads borrow it, with no race by the
-    // invariant.
+    // SAFETY: One thread moves a `T` in and all threads borrow it; the invariant rules out a race.
     unsafe impl<T: Send + Sync> Sync for SetOnce<T> {}
 
     impl<T> SetOnce<T> {
@@ -91,7 +86,7 @@ mod set_once {
             if !self.is_ready.load(Acquire) {
                 return None;
             }
-            // SAFETY: The one write is over by the invariant.
+            // SAFETY: By the invariant, the only write has completed.
             unsafe { &*self.value.get() }.as_ref()
         }
 
@@ -100,7 +95,8 @@ mod set_once {
             if self.is_claimed.swap(true, Relaxed) {
                 return false;
             }
-            // SAFETY: The claim is ours, and nobody reads before `is_ready` is set.
+            // SAFETY: This call won `is_claimed`, and nothing reads `value` before `is_ready` is
+            // set.
             unsafe { *self.value.get() = Some(value) };
             self.is_ready.store(true, Release);
             true

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Perf's in-kernel counters, with an overflow handler of our own.
+//! Safe wrapper for in-kernel perf counters (`perf_event`s) with a Rust overflow handler.
 
 use core::ops::Deref;
 use core::ptr;
@@ -47,7 +47,7 @@ pub(crate) struct Attr {
     pub(crate) is_frequency: bool,
     pub(crate) inherit: bool,
     pub(crate) on_exec: bool,
-    /// A clock calls its handler in the idle task too.
+    /// Sample the idle task too (clock events only).
     pub(crate) when_idle: bool,
 }
 
@@ -57,7 +57,7 @@ mirrors!(Attr = counter_attr: config period kind is_frequency inherit on_exec wh
 ///
 /// # Invariants
 ///
-/// `event` and `regs` are the arguments of the overflow handler that is running.
+/// `event` and `regs` are the arguments of the running overflow handler.
 #[repr(C)]
 pub(crate) struct Overflow {
     event: *mut c_void,
@@ -65,51 +65,50 @@ pub(crate) struct Overflow {
     pub(crate) period: u64,
     pub(crate) address: u64,
     pub(crate) in_kernel: bool,
-    /// Perf has stopped the counter until the next tick.
+    /// Perf has throttled the counter until the next tick.
     pub(crate) throttled: bool,
-    /// The CPU has no task to run, though it may be serving an interrupt.
+    /// The idle task is current, though the CPU may be handling an IRQ.
     pub(crate) is_idle: bool,
-    /// An NMI has hit the kernel's entry or exit code, where the saved user registers may be stale.
+    /// An NMI hit the kernel's entry or exit code, where the user `pt_regs` may be stale.
     pub(crate) in_entry: bool,
-    /// The interrupt made a KVM guest exit.
+    /// The interrupt caused a KVM guest exit.
     pub(crate) in_guest: bool,
 }
 
 mirrors!(Overflow = overflow: event regs period address in_kernel throttled is_idle in_entry in_guest);
 
 impl Overflow {
-    /// Sets the time to a clock's next overflow.
+    /// Sets the interval to a clock event's next overflow.
     pub(crate) fn set_interval(&self, nanoseconds: u64) {
-        // SAFETY: The event is alive by the invariant, and only its own CPU uses this field now.
+        // SAFETY: The event is alive by the invariant, and only this CPU is using the field.
         unsafe { sysprof_counter_set_period(self.event, nanoseconds) };
     }
 
-    /// Makes perf count this counter's overflows from zero again, as a tick would.
+    /// Resets the overflow count that perf throttles by, as a tick would.
     pub(crate) fn restart_rate_limit(&self) {
         // SAFETY: As in `set_interval`.
         unsafe { sysprof_counter_restart_rate_limit(self.event) };
     }
 
-    /// Writes up to `most` frames of the interrupted kernel stack, innermost first, and returns how
-    /// many. The rest of `out` may be overwritten.
+    /// Writes up to `max` frames of the interrupted kernel stack, innermost first, and returns
+    /// their count. May overwrite the rest of `out`.
     pub(crate) fn kernel_stack(&self, out: &[AtomicU64], most: usize) -> usize {
         if !self.in_kernel || !(1..=out.len()).contains(&most) {
             return 0;
         }
         let words = out.as_ptr().cast_mut().cast();
-        // SAFETY: The registers are alive by the invariant and are the kernel's. `out` has room for
-        // `most` words, which is at least the one that is always written, and may be written when
-        // shared.
+        // SAFETY: `regs` is valid by the invariant, and is from kernel mode. `out` holds `max`
+        // atomics, writable when shared, and `max` covers the one word that is always written.
         unsafe { sysprof_kernel_stack(self.regs, words, out.len(), most) }
     }
 }
 
 pub(crate) trait Handler: Send + Sync + 'static {
-    /// Runs with interrupts off: in an NMI for a hardware event, and under the scheduler's locks
-    /// for a context switch.
+    /// Runs with IRQs disabled: in an NMI for a hardware event, and under the scheduler's locks for
+    /// a context switch.
     fn overflow(&self, context: &Context, overflow: &Overflow);
 
-    /// Takes a hardware counter's nanoseconds enabled and running, just before it is released.
+    /// Receives a hardware counter's enabled and running nanoseconds just before its release.
     fn add_times(&self, _enabled: u64, _running: u64) {}
 }
 
@@ -121,12 +120,12 @@ struct CallbackHeader {
 
 mirrors!(CallbackHeader = callback: overflow);
 
-/// A handler behind the header that C expects.
+/// A handler, prefixed with the header that the C glue expects.
 #[repr(C)]
 pub(crate) struct Callback<H> {
     header: CallbackHeader,
     handler: H,
-    /// A counter of software events, other than a clock's ticks, has had this callback.
+    /// Set once a non-clock software counter has used this callback.
     has_software_events: AtomicBool,
 }
 
@@ -152,18 +151,19 @@ impl<H: Handler> Callback<H> {
         )?)
     }
 
-    /// Whether the running task has an enabled counter with this callback, its own or inherited.
+    /// Returns whether the current task has an enabled counter, own or inherited, with this
+    /// callback.
     pub(crate) fn follows_current(&self) -> bool {
         sysprof_current_has_counter(ptr::from_ref(self).cast())
     }
 
     /// # Safety
     ///
-    /// Only for perf's overflow handler to call, with a live `Self` and `Overflow`.
+    /// Must be called only from perf's overflow handler, with a valid `Self` and `Overflow`.
     unsafe extern "C" fn overflow(this: *const c_void, overflow: *const c_void) {
-        // SAFETY: The caller vouches for both.
+        // SAFETY: The caller guarantees that both are valid.
         let (this, overflow) = unsafe { (&*this.cast::<Self>(), &*overflow.cast::<Overflow>()) };
-        // SAFETY: Perf runs overflow handlers with interrupts off, or else `compat.h` has.
+        // SAFETY: IRQs are disabled, by perf or else by the guard in `compat.h`.
         this.handler
             .overflow(&unsafe { Context::assume() }, overflow);
     }
@@ -181,8 +181,8 @@ impl<H> Deref for Callback<H> {
 ///
 /// # Invariants
 ///
-/// `event` is a kernel counter that this value owns, and its context is `callback`. So no call of
-/// the handler outlives the handler, or whatever it holds.
+/// `event` is a kernel counter owned by this value, with `callback` as its handler context. So no
+/// overflow outlives the handler or anything that the handler owns.
 pub(crate) struct Counter<H: Handler> {
     event: Handle,
     is_hardware: bool,
@@ -190,12 +190,12 @@ pub(crate) struct Counter<H: Handler> {
 }
 
 impl<H: Handler> Counter<H> {
-    /// Counts on one CPU. Fails with `ENODEV` if that is offline.
+    /// Creates a per-CPU counter. Fails with `ENODEV` if the CPU is offline.
     pub(crate) fn on_cpu(attr: &Attr, cpu: usize, callback: &Arc<Callback<H>>) -> Result<Self> {
         Self::new(attr, c_int::try_from(cpu)?, None, callback)
     }
 
-    /// Counts for one thread. Fails with `ESRCH` if that has ended.
+    /// Creates a per-thread counter. Fails with `ESRCH` if the thread has exited.
     pub(crate) fn on_thread(
         attr: &Attr,
         thread: &Thread,
@@ -214,10 +214,10 @@ impl<H: Handler> Counter<H> {
         if attr.kind == KIND_SOFTWARE && !matches!(attr.config, CPU_CLOCK | TASK_CLOCK | DUMMY) {
             callback.has_software_events.store(true, Relaxed);
         }
-        // SAFETY: The task is null or alive, perf checks the CPU's number, and the callback is kept
-        // alive below.
+        // SAFETY: The task is null or alive, perf validates `cpu`, and `Self` keeps the callback
+        // alive.
         let event = unsafe { sysprof_counter_new(attr, cpu, task, Arc::as_ptr(callback).cast()) };
-        // INVARIANT: `Handle::new` refuses an error.
+        // INVARIANT: `Handle::new` rejects an `ERR_PTR`.
         Ok(Self {
             event: Handle::new(event, EINVAL)?,
             is_hardware: attr.kind != KIND_SOFTWARE,
@@ -234,9 +234,9 @@ impl<H: Handler> Drop for Counter<H> {
             unsafe { sysprof_counter_times(self.event.as_ptr(), &mut enabled, &mut running) };
             self.callback.add_times(enabled, running);
         }
-        // SAFETY: The event is ours by the invariant. Perf removes it and its inherited copies on
-        // the CPUs where they run, with interrupts off, so no handler is running afterwards.
-        // On kernels where one may be, the callback waits for it when it is dropped.
+        // SAFETY: `self` owns the event by the invariant. Perf removes it and its inherited events
+        // on their own CPUs with IRQs disabled, so no handler is running afterwards. On kernels
+        // where one may be, `Callback::drop` waits for it.
         unsafe { sysprof_counter_free(self.event.as_ptr()) };
     }
 }

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A misc device and a file in `/proc`, each with the operations of a Rust type.
+//! Registers a misc device and a `/proc` file whose file operations call a Rust type.
 //!
-//! The `kernel` crate's `MiscDevice` has no `poll` and no fault handler, so the tables are ours.
+//! The `kernel` crate's `MiscDevice` is not used because it has no `poll` and no fault handler.
 
 use core::marker::PhantomData;
 use core::ptr;
@@ -34,30 +34,29 @@ unsafe extern "C" {
     fn sysprof_proc_remove(entry: *mut c_void);
 }
 
-/// An open file. It is dropped at the last release, after the last mapping is gone.
+/// State of an open file. Dropped on `release`, which comes after the last `munmap`.
 pub(crate) trait Readable: Sized + Send + Sync + 'static {
-    /// `flags` are those of `open(2)`.
+    /// `flags` are the `open(2)` flags.
     fn open(flags: u32) -> Result<Pin<KBox<Self>>>;
     fn read(&self, buffer: UserSliceWriter) -> Result<usize>;
-    /// What pollers wait on: always the same one, alive as long as `self`.
+    /// Returns the pollers' wait queue. It must always be the same one, and live as long as `self`.
     fn waker(&self) -> &Waker;
     fn is_ready(&self) -> bool;
 }
 
-/// An open device.
 pub(crate) trait Device: Readable {
     fn ioctl(&self, command: u32, argument: UserPtr) -> Result;
-    /// Accepts or refuses a mapping. `mmap_lock` is held.
+    /// Accepts or rejects a new VMA. Called with `mmap_lock` held.
     fn mmap(&self, vma: &VmaNew, first_page: usize) -> Result;
-    /// The page at this offset, or none for `SIGBUS`.
+    /// Returns the page at this page offset, or `None` to raise `SIGBUS`.
     fn page(&self, index: usize) -> Option<Page<'_>>;
     fn fdinfo(&self, out: &SeqFile);
 }
 
-/// The C entry points for `T`.
+/// The `file_operations` and `vm_operations_struct` callbacks for `T`.
 ///
-/// Each is only for the kernel to call, with the arguments that its table promises, and each but
-/// `open` on a file that `open` has accepted. The safety comments below rely on that.
+/// Only the kernel may call them, with valid arguments, and (except for `open`) only on a file for
+/// which `open` succeeded. The safety comments below rely on this.
 struct Entry<T>(PhantomData<T>);
 
 fn status(result: Result) -> c_int {
@@ -67,9 +66,9 @@ fn status(result: Result) -> c_int {
 impl<T: Readable> Entry<T> {
     /// # Safety
     ///
-    /// `file` was accepted by `open` and is not released during `'a`.
+    /// `open` succeeded for `file`, which is not released during `'a`.
     unsafe fn state<'a>(file: *mut file) -> &'a T {
-        // SAFETY: `open` put a box of `T` there, which only `release` frees.
+        // SAFETY: `open` stored a `KBox<T>` in `private_data`, and only `release` frees it.
         unsafe { &*(*file).private_data.cast() }
     }
 
@@ -91,7 +90,7 @@ impl<T: Readable> Entry<T> {
     ///
     /// See [`Entry`].
     unsafe extern "C" fn release(_: *mut inode, file: *mut file) -> c_int {
-        // SAFETY: This is the box from `open`, and no other operation can come any more.
+        // SAFETY: This is the box from `open`, and `release` is the file's last operation.
         drop(unsafe { KBox::<T>::from_raw((*file).private_data.cast()) });
         0
     }
@@ -101,7 +100,7 @@ impl<T: Readable> Entry<T> {
     /// See [`Entry`].
     unsafe extern "C" fn read(file: *mut file, to: *mut c_char, size: usize, _: *mut i64) -> isize {
         let buffer = UserSlice::new(UserPtr::from_ptr(to.cast()), size).writer();
-        // SAFETY: The caller holds the file.
+        // SAFETY: The caller holds a reference to the file.
         match unsafe { Self::state(file) }.read(buffer) {
             Ok(bytes) => bytes as isize,
             Err(error) => error.to_errno() as isize,
@@ -112,10 +111,10 @@ impl<T: Readable> Entry<T> {
     ///
     /// See [`Entry`].
     unsafe extern "C" fn poll(file: *mut file, table: *mut bindings::poll_table) -> c_uint {
-        // SAFETY: The caller holds the file.
+        // SAFETY: The caller holds a reference to the file.
         let state = unsafe { Self::state(file) };
-        // SAFETY: These are `poll`'s arguments, and the waker lives until the release. Joining the
-        // queue before looking means that no wake-up falls between the two.
+        // SAFETY: These are `poll`'s arguments, and the waker lives until `release`. Joining the
+        // wait queue before checking readiness avoids a lost wake-up.
         unsafe { state.waker().poll_wait(file, table) };
         if state.is_ready() {
             bindings::POLLIN | bindings::POLLRDNORM
@@ -124,8 +123,8 @@ impl<T: Readable> Entry<T> {
         }
     }
 
-    /// A file in `/proc` has no owner, so it holds the module itself: otherwise `rmmod` would
-    /// release it under its pollers.
+    /// Takes a module reference. `proc_ops` has no `owner`, so `rmmod` could otherwise release the
+    /// file while it is being polled.
     ///
     /// # Safety
     ///
@@ -137,7 +136,7 @@ impl<T: Readable> Entry<T> {
         // SAFETY: The arguments are passed on unchanged.
         let status = unsafe { Self::open(inode, file) };
         if status != 0 {
-            // SAFETY: The reference is from above. `proc_remove` waits for this call to return.
+            // SAFETY: The reference was taken above. `proc_remove` waits for this call to return.
             unsafe { sysprof_module_put() };
         }
         status
@@ -180,7 +179,7 @@ impl<T: Device> Entry<T> {
     ///
     /// See [`Entry`].
     unsafe extern "C" fn ioctl(file: *mut file, command: c_uint, argument: usize) -> c_long {
-        // SAFETY: The caller holds the file.
+        // SAFETY: The caller holds a reference to the file.
         status(unsafe { Self::state(file) }.ioctl(command, UserPtr::from_addr(argument))) as c_long
     }
 
@@ -188,8 +187,8 @@ impl<T: Device> Entry<T> {
     ///
     /// See [`Entry`].
     unsafe extern "C" fn mmap(file: *mut file, vma: *mut bindings::vm_area_struct) -> c_int {
-        // SAFETY: The caller holds the file, and the area is being set up. The table is static, and
-        // the area holds the file, which holds the module.
+        // SAFETY: The caller holds the file, and the VMA is still being set up. The operations are
+        // static, and the VMA pins the file, which pins the module.
         unsafe {
             sysprof_vma_set_ops(vma.cast(), ptr::from_ref(Self::VM_OPERATIONS).cast());
             status(Self::state(file).mmap(VmaNew::from_raw(vma), sysprof_vma_pgoff(vma.cast())))
@@ -201,14 +200,14 @@ impl<T: Device> Entry<T> {
     /// See [`Entry`].
     unsafe extern "C" fn fault(fault: *mut bindings::vm_fault) -> bindings::vm_fault_t {
         let fault = fault.cast();
-        // SAFETY: The fault is in an area that `mmap` accepted, which holds its file.
+        // SAFETY: The fault is in a VMA that `mmap` accepted, and the VMA pins its file.
         let page = unsafe {
             Self::state(sysprof_fault_file(fault).cast()).page(sysprof_fault_pgoff(fault))
         };
         let Some(Page(first_word)) = page else {
             return bindings::vm_fault_reason_VM_FAULT_SIGBUS;
         };
-        // SAFETY: A `Page` lies in memory from `vmalloc_user`.
+        // SAFETY: A `Page` points into a `vmalloc_user` allocation.
         unsafe { sysprof_fault_set_page(fault, ptr::from_ref(first_word).cast()) };
         0
     }
@@ -217,7 +216,7 @@ impl<T: Device> Entry<T> {
     ///
     /// See [`Entry`].
     unsafe extern "C" fn fdinfo(out: *mut bindings::seq_file, file: *mut file) {
-        // SAFETY: The caller holds the file, and has `out` to itself.
+        // SAFETY: The caller holds the file, and has exclusive access to `out`.
         unsafe { Self::state(file).fdinfo(SeqFile::from_raw(out)) };
     }
 }
@@ -229,19 +228,19 @@ struct Tables {
 
 /// # Invariants
 ///
-/// `misc` is registered, with `operations` as its table.
+/// `misc` is registered, with `operations` as its `fops`.
 pub(crate) struct MiscDevice(KBox<Tables>);
 
 // SAFETY: A misc device may be deregistered from any thread.
 unsafe impl Send for MiscDevice {}
-// SAFETY: Nothing can be done through a shared reference.
+// SAFETY: The type has no `&self` methods.
 unsafe impl Sync for MiscDevice {}
 
 impl MiscDevice {
     pub(crate) fn register<T: Device>(name: &'static CStr) -> Result<Self> {
         let operations = bindings::file_operations {
             unlocked_ioctl: Some(Entry::<T>::ioctl),
-            // The argument has one layout for 32-bit and 64-bit callers.
+            // The ioctl arguments have the same layout for 32-bit and 64-bit callers.
             compat_ioctl: Some(Entry::<T>::ioctl),
             mmap: Some(Entry::<T>::mmap),
             show_fdinfo: Some(Entry::<T>::fdinfo),
@@ -255,8 +254,8 @@ impl MiscDevice {
             GFP_KERNEL,
         )?;
         let misc = tables.misc.get();
-        // SAFETY: Nobody else knows the structure yet. The box stays until it is deregistered, and
-        // open files, which use `operations`, keep the module and so the box.
+        // SAFETY: The struct is not shared yet. The box lives until deregistration, and open files,
+        // which use `operations`, pin the module and therefore the box.
         to_result(unsafe {
             (*misc).minor = bindings::MISC_DYNAMIC_MINOR as c_int;
             (*misc).name = name.as_char_ptr();
@@ -264,23 +263,21 @@ impl MiscDevice {
             (*misc).fops = &raw const tables.operations;
             bindings::misc_register(misc)
         })?;
-        // INVARIANT: It is registered.
+        // INVARIANT: Registration succeeded.
         Ok(Self(tables))
     }
 }
 
 impl Drop for MiscDevice {
     fn drop(&mut self) {
-        // SAFETY: It is registered by the invariant.
+        // SAFETY: The device is registered by the invariant.
         unsafe { bindings::misc_deregister(self.0.misc.get()) };
     }
 }
 
-/// The module's one file in `/proc`.
-///
 /// # Invariants
 ///
-/// The handle is an entry that this value created and has not removed.
+/// The handle is a `proc_dir_entry` that this value created and has not removed.
 pub(crate) struct ProcFile(Handle);
 
 impl ProcFile {
@@ -294,14 +291,14 @@ impl ProcFile {
         let entry = unsafe {
             sysprof_proc_create(name.as_char_ptr(), MODE, ptr::from_ref(&operations).cast())
         };
-        // INVARIANT: `Handle::new` refuses a failure.
+        // INVARIANT: `Handle::new` rejects null.
         Handle::new(entry, ENOMEM).map(Self)
     }
 }
 
 impl Drop for ProcFile {
     fn drop(&mut self) {
-        // SAFETY: The entry is ours by the invariant.
+        // SAFETY: `self` owns the entry by the invariant.
         unsafe { sysprof_proc_remove(self.0.as_ptr()) };
     }
 }

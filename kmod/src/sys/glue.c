@@ -1,11 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The parts of the module that need kernel interfaces with no Rust bindings. They are in glue/, and
- * are compiled here as one unit. Most functions only forward a call or read a field. The rest are
- * the short routines that C's macros and inline functions force to be in C.
- *
- * What to sample, keep and write is decided in Rust. The Rust files beside this one declare these
- * functions and state their contracts.
+ * C glue for kernel interfaces that have no Rust bindings. This file compiles glue/*.c as one unit.
+ * Most functions forward a call or read a field; the rest need C macros or inline functions. All
+ * sampling policy is in Rust, and the Rust files here declare these functions and their contracts.
  */
 
 #include <linux/cgroup.h>

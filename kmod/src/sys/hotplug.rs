@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Tells a session of CPUs that come online.
+//! Notifies sessions when a CPU comes online.
 //!
-//! The news arrives from a work queue, not from the hotplug callback itself: creating a software
-//! counter takes the hotplug lock, which is held for writing then. CPUs that go offline need no
-//! news, because perf detaches their counters.
+//! Listeners run from a workqueue, because creating a software counter takes the CPU hotplug lock,
+//! which is write-held during the hotplug callback. Going offline needs no notification, because
+//! perf detaches that CPU's counters.
 
 use core::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
@@ -25,7 +25,6 @@ unsafe extern "C" {
     safe fn sysprof_cpu_online(cpu: c_uint) -> bool;
 }
 
-/// One more than the highest CPU number that this machine can have.
 pub(crate) fn cpu_limit() -> usize {
     kernel::cpu::nr_cpu_ids() as usize
 }
@@ -38,10 +37,10 @@ pub(crate) fn is_online(cpu: usize) -> bool {
     c_uint::try_from(cpu).is_ok_and(|cpu| sysprof_cpu_online(cpu))
 }
 
-/// The number of the module's hotplug state, or 0 while there is none.
+/// The module's dynamic `cpuhp_state`, or 0 if it is not set up.
 static STATE: AtomicI32 = AtomicI32::new(0);
 
-/// The module's hotplug state. It has to outlive the files, and so every [`Watch`].
+/// Owns the module's `cpuhp_state`. Must outlive the open files, and so every [`Watch`].
 pub(crate) struct State(());
 
 impl State {
@@ -55,13 +54,13 @@ impl State {
 
 impl Drop for State {
     fn drop(&mut self) {
-        // SAFETY: `new` set this state up. Watches belong to open files, which hold the module.
+        // SAFETY: `new` set this state up. Watches belong to open files, which pin the module.
         unsafe { sysprof_hotplug_remove(STATE.swap(0, Relaxed)) };
     }
 }
 
 pub(crate) trait Listener: Send + Sync + 'static {
-    /// May sleep. The CPU may be offline again already.
+    /// May sleep. The CPU may already be offline again.
     fn online(&self, cpu: usize);
 }
 
@@ -79,10 +78,10 @@ impl<L: Listener> Watch<L> {
         if state == 0 {
             return Err(ENODEV);
         }
-        // SAFETY: The state is set up, and the listener is kept alive below.
+        // SAFETY: The state is set up, and `Self` keeps the listener alive.
         let watch =
             unsafe { sysprof_hotplug_watch(state, Self::online, Arc::as_ptr(&listener).cast()) };
-        // INVARIANT: `Handle::new` refuses an error.
+        // INVARIANT: `Handle::new` rejects an `ERR_PTR`.
         Ok(Self {
             watch: Handle::new(watch, ENOMEM)?,
             listener,
@@ -95,16 +94,16 @@ impl<L: Listener> Watch<L> {
 
     /// # Safety
     ///
-    /// `listener` is a live `L`.
+    /// `listener` must point to a valid `L`.
     unsafe extern "C" fn online(listener: *const c_void, cpu: c_uint) {
-        // SAFETY: The caller vouches for it.
+        // SAFETY: The caller guarantees that the pointer is valid.
         unsafe { &*listener.cast::<L>() }.online(cpu as usize);
     }
 }
 
 impl<L> Drop for Watch<L> {
     fn drop(&mut self) {
-        // SAFETY: The watch is ours by the invariant. This waits for news that is being delivered.
+        // SAFETY: `self` owns the watch by the invariant. This waits for a running notification.
         unsafe { sysprof_hotplug_unwatch(self.watch.as_ptr()) };
     }
 }

@@ -1,8 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * The layout of each structure that glue.c and Rust both declare: STRUCT(name, size) and
- * FIELD(name, field, offset, size). glue.c includes this file and layout.rs reads it, so the build
- * fails if either side differs from it.
+ * Layouts of the structs that both C and Rust declare: STRUCT(name, size) and FIELD(name, field,
+ * offset, size). glue.c and layout.rs check them, so a mismatch on either side fails the build.
  */
 
 STRUCT(task, 64)

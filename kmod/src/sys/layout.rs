@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Checks at build time that a structure is laid out as `layout.h` says, which `glue.c` does too.
+//! Compile-time check of Rust struct layouts against `layout.h`. `glue.c` checks the C side.
 
 #![allow(dead_code, reason = "Rust 1.85 sees no use in a `const _`")]
 
 const LAYOUT: &[u8] = include_bytes!("layout.h");
 
-/// Where `prefix` ends in the line of `layout.h` that starts with it.
+/// Finds the line of `layout.h` that starts with `prefix`, and returns the offset after the prefix.
 const fn find(prefix: &[u8]) -> usize {
     let mut at = 0;
     while at < LAYOUT.len() {
@@ -25,7 +25,7 @@ const fn find(prefix: &[u8]) -> usize {
     panic!("layout.h lacks this line");
 }
 
-/// Whether these numbers follow `prefix` in `layout.h`.
+/// Returns whether exactly these numbers follow `prefix` in `layout.h`.
 pub(super) const fn lists(prefix: &str, numbers: &[usize]) -> bool {
     let mut at = find(prefix.as_bytes());
     let mut index = 0;
@@ -48,12 +48,12 @@ pub(super) const fn field_size<T, F>(_: fn(&T) -> &F) -> usize {
     size_of::<F>()
 }
 
-/// `mirrors!(Type = name: every field)`, for the Rust side of `struct sysprof_NAME`.
+/// `assert_layout!(Type = name: all fields)` checks `Type` against `struct sysprof_NAME`.
 macro_rules! mirrors {
     ($type:ident = $name:ident: $($field:ident)*) => {
         const _: () = {
             use $crate::sys::layout::{field_size, lists};
-            // This pattern does not compile if the list leaves a field out.
+            // This pattern fails to compile if a field is missing from the list.
             let _ = |$type { $($field: _),* }: $type| ();
             assert!(lists(concat!("STRUCT(", stringify!($name)), &[size_of::<$type>()]));
             $(assert!(lists(

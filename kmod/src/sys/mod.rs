@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Safe wrappers over the kernel: all of the module's `unsafe`, and its calls into the C in `glue/`.
+//! Safe wrappers for kernel APIs. All of the module's `unsafe` and all calls to `glue/` are here.
 
 #![allow(unsafe_code)]
 
@@ -29,7 +29,7 @@ use core::ptr::NonNull;
 use kernel::error::from_err_ptr;
 use kernel::prelude::*;
 
-/// A number that no process can predict.
+/// Returns a cryptographically random number.
 #[cfg(sysprof_unwind)]
 pub(crate) fn random() -> u64 {
     unsafe extern "C" {
@@ -38,18 +38,17 @@ pub(crate) fn random() -> u64 {
     sysprof_random()
 }
 
-/// A kernel object that only C looks into.
-///
-/// Each wrapper that holds one may use and release it from any thread; the kernel locks it itself.
+/// An opaque pointer to a kernel object. The kernel does the locking, so a wrapper may use and
+/// release its handle from any thread.
 struct Handle(NonNull<c_void>);
 
-// SAFETY: See the type's description.
+// SAFETY: See the type's documentation.
 unsafe impl Send for Handle {}
-// SAFETY: See the type's description.
+// SAFETY: See the type's documentation.
 unsafe impl Sync for Handle {}
 
 impl Handle {
-    /// Takes what a C constructor returned: an object, an `ERR_PTR`, or null for `if_null`.
+    /// Wraps a C constructor's result. An `ERR_PTR` becomes its error, and null becomes `if_null`.
     fn new(pointer: *mut c_void, if_null: Error) -> Result<Self> {
         NonNull::new(from_err_ptr(pointer)?)
             .map(Self)

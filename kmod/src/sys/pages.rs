@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory that userspace may map.
+//! `vmalloc_user` allocations, which can be mapped into userspace, and system memory statistics.
 
 use core::sync::atomic::AtomicU64;
 
@@ -16,17 +16,17 @@ unsafe extern "C" {
     safe fn sysprof_available_pages() -> usize;
 }
 
-/// The machine's memory in bytes.
+/// Returns total RAM in bytes.
 pub(crate) fn total_memory() -> u64 {
     sysprof_totalram_pages() as u64 * PAGE_SIZE as u64
 }
 
-/// The bytes that can be had without swapping, as the kernel estimates them.
+/// Returns `MemAvailable` in bytes.
 pub(crate) fn available_memory() -> u64 {
     sysprof_available_pages() as u64 * PAGE_SIZE as u64
 }
 
-/// Whole pages that start out zero and hold nothing else.
+/// Zero-initialised pages that are not shared with any other allocation.
 ///
 /// # Invariants
 ///
@@ -36,12 +36,11 @@ pub(crate) struct Pages {
     bytes: usize,
 }
 
-/// One page of a [`Pages`].
 pub(crate) struct Page<'a>(pub(super) &'a AtomicU64);
 
 impl Pages {
     pub(crate) fn new(bytes: usize) -> Result<Self> {
-        // INVARIANT: `Handle::new` refuses a failed allocation.
+        // INVARIANT: `Handle::new` rejects null.
         Ok(Self {
             start: Handle::new(sysprof_vmalloc_user(bytes), ENOMEM)?,
             bytes,
@@ -50,8 +49,8 @@ impl Pages {
 
     #[inline]
     pub(crate) fn words(&self) -> &[AtomicU64] {
-        // SAFETY: By the invariant the memory is page-aligned, initialised and alive as long as
-        // `self`. The kernel reaches it only through these atomics, and userspace only reads it.
+        // SAFETY: By the invariant the memory is page-aligned, initialised and lives as long as
+        // `self`. The kernel accesses it only through these atomics, and userspace only reads it.
         unsafe { core::slice::from_raw_parts(self.start.as_ptr().cast(), self.bytes / 8) }
     }
 
@@ -64,8 +63,8 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: By the invariant this is ours to free. A page that is still mapped or pinned has
-        // a reference of its own.
+        // SAFETY: `self` owns the allocation by the invariant. A page that is still mapped or
+        // pinned holds its own reference.
         unsafe { sysprof_vfree(self.start.as_ptr()) };
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A reference to a file that keeps its inode from being reused, and tells when it is rewritten.
+//! Pins a file's inode so that its address is not reused, and detects changes to the file.
 
 use kernel::error::to_result;
 use kernel::prelude::*;
@@ -29,7 +29,7 @@ pub(crate) struct Time {
 
 mirrors!(Time = time: seconds nanoseconds);
 
-/// A regular file. On overlayfs its inode is the one below, since that is what gets mapped.
+/// A regular file. On overlayfs this pins the underlying inode, which is the one that VMAs map.
 ///
 /// # Invariants
 ///
@@ -37,13 +37,13 @@ mirrors!(Time = time: seconds nanoseconds);
 pub(crate) struct PinnedFile(Handle);
 
 impl PinnedFile {
-    /// Takes a descriptor of the calling process that is open for reading.
+    /// Pins the file behind `fd`, which the calling process must have open for reading.
     pub(crate) fn new(fd: i32) -> Result<Self> {
-        // INVARIANT: `Handle::new` refuses an error.
+        // INVARIANT: `Handle::new` rejects null and `ERR_PTR`.
         Handle::new(sysprof_pin(fd), ENOMEM).map(Self)
     }
 
-    /// The key that a [`Mapping`](super::space::Mapping) of this file has.
+    /// Returns the inode's address, to compare with [`Vma::inode`](super::mm::Vma::inode).
     pub(crate) fn inode(&self) -> u64 {
         // SAFETY: The pin is alive by the invariant.
         unsafe { sysprof_pin_inode(self.0.as_ptr()) }
@@ -54,26 +54,26 @@ impl PinnedFile {
         unsafe { sysprof_pin_bytes(self.0.as_ptr()) }
     }
 
-    /// Whether anybody has the file open or mapped for writing. Safe in any context.
+    /// Returns whether the file is open or mapped for writing. Safe in any context.
     pub(crate) fn has_writer(&self) -> bool {
         // SAFETY: The pin is alive by the invariant.
         unsafe { sysprof_pin_has_writer(self.0.as_ptr()) }
     }
 
-    /// When the inode was last changed. Safe in any context.
+    /// Safe in any context.
     pub(crate) fn ctime(&self) -> Time {
         // SAFETY: The pin is alive by the invariant.
         unsafe { sysprof_pin_ctime(self.0.as_ptr()) }
     }
 
-    /// The time that a write would give the inode now.
+    /// Returns the ctime that a write would set now.
     pub(crate) fn next_ctime(&self) -> Time {
         // SAFETY: The pin is alive by the invariant.
         unsafe { sysprof_pin_next_ctime(self.0.as_ptr()) }
     }
 
-    /// The `st_ctime` that `fstat` gives. Asking makes most filesystems stamp the next change with
-    /// a finer clock. May sleep.
+    /// Returns `st_ctime` as `fstat` does. On filesystems with multigrain timestamps (most), this
+    /// gives the next change a fine-grained ctime. May sleep.
     pub(crate) fn stat_ctime(&self) -> Result<Time> {
         let mut time = Time::default();
         // SAFETY: The pin is alive by the invariant, and the call only fills in `time`.
@@ -84,7 +84,7 @@ impl PinnedFile {
 
 impl Drop for PinnedFile {
     fn drop(&mut self) {
-        // SAFETY: The pin is ours by the invariant. Samples only borrow files, so this may sleep.
+        // SAFETY: `self` owns the pin by the invariant. Samples only borrow it, so this may sleep.
         unsafe { sysprof_unpin(self.0.as_ptr()) };
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An array whose entries samples read without a lock while other threads add and remove them.
+//! An RCU-protected array of `Arc`s, which overflow handlers read while ioctls update it.
 
 use core::marker::PhantomData;
 use core::ptr;
@@ -17,9 +17,9 @@ unsafe extern "C" {
 
 /// # Invariants
 ///
-/// Each slot is null or from `Arc::into_raw`, and owns that reference. A reference that leaves its
-/// slot while the array is shared is kept for a grace period, which outlasts any [`Context`]: RCU
-/// waits for sections with interrupts off, and for NMIs.
+/// Each slot is null or owns a reference from `Arc::into_raw`. A reference removed while the array
+/// is shared is kept for a grace period, which outlasts any [`Context`]: RCU waits for NMIs and for
+/// sections with IRQs disabled.
 pub(crate) struct RcuArray<T> {
     slots: KVVec<AtomicPtr<T>>,
     _owns: PhantomData<Arc<T>>,
@@ -39,42 +39,42 @@ impl<T> RcuArray<T> {
 
     #[inline]
     pub(crate) fn get<'a>(&'a self, _: &'a Context, index: usize) -> Option<&'a T> {
-        // SAFETY: By the invariant an entry lives for as long as the context does.
+        // SAFETY: By the invariant an entry outlives the `Context`.
         unsafe { self.slots.get(index)?.load(Acquire).as_ref() }
     }
 
-    /// A reference of the caller's own, for use where it may sleep.
+    /// Returns an owned reference, for callers that may sleep.
     pub(crate) fn cloned(&self, index: usize) -> Option<Arc<T>> {
         Context::enter(|_| {
             let entry = self.slots.get(index)?.load(Acquire);
-            // SAFETY: By the invariant it is from `Arc::into_raw`, and lives as long as the context.
+            // SAFETY: By the invariant it is from `Arc::into_raw`, and outlives the `Context`.
             (!entry.is_null()).then(|| unsafe { ArcBorrow::from_raw(entry) }.into())
         })
     }
 
-    /// Fills an empty slot.
+    /// Fails with `EEXIST` if the slot is occupied.
     pub(crate) fn insert(&self, index: usize, entry: Arc<T>) -> Result {
         let slot = self.slots.get(index).ok_or(EINVAL)?;
         let entry = Arc::into_raw(entry).cast_mut();
         // INVARIANT: The slot takes over the reference.
         let outcome = slot.compare_exchange(ptr::null_mut(), entry, Release, Relaxed);
         if outcome.is_err() {
-            // SAFETY: It is from `Arc::into_raw`, and nobody else has seen it.
+            // SAFETY: It is from `Arc::into_raw`, and was never published.
             drop(unsafe { Arc::from_raw(entry) });
             return Err(EEXIST);
         }
         Ok(())
     }
 
-    /// Empties these slots, and waits until no sample uses what was in them.
+    /// Empties these slots, and returns their entries after a grace period.
     pub(crate) fn remove(&self, indices: &[usize]) -> Result<KVVec<Arc<T>>> {
         let mut removed = KVVec::with_capacity(indices.len(), GFP_KERNEL)?;
         for slot in indices.iter().filter_map(|&index| self.slots.get(index)) {
             let entry = slot.swap(ptr::null_mut(), AcqRel);
             if !entry.is_null() {
-                // SAFETY: The slot's reference is ours now.
+                // SAFETY: The swap took ownership of the slot's reference.
                 let entry = unsafe { Arc::from_raw(entry) };
-                // INVARIANT: There is room, so the reference is kept until after the wait.
+                // INVARIANT: The push cannot fail, so the reference outlives the grace period.
                 let _ = removed.push_within_capacity(entry);
             }
         }
@@ -90,7 +90,7 @@ impl<T> Drop for RcuArray<T> {
         for slot in self.slots.iter_mut() {
             let entry = *slot.get_mut();
             if !entry.is_null() {
-                // SAFETY: The reference is the slot's, and nobody borrows the array any more.
+                // SAFETY: The slot owns the reference, and the array is no longer borrowed.
                 drop(unsafe { Arc::from_raw(entry) });
             }
         }

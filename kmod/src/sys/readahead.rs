@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The tracepoints that every read of a file into the page cache passes, but for a lone fault's.
+//! Probes on the readahead tracepoints, which see all page cache reads except single-page faults.
 
 use core::ptr;
 
@@ -9,7 +9,7 @@ use kernel::prelude::*;
 
 use super::layout::mirrors;
 
-/// The length of `sysprof_tracepoints`.
+/// Length of `sysprof_tracepoints` in `glue/readahead.c`.
 const N_TRACEPOINTS: c_uint = 2;
 
 unsafe extern "C" {
@@ -20,11 +20,11 @@ unsafe extern "C" {
     fn sysprof_inode_path(inode: *mut c_void, buffer: *mut u8, size: c_int) -> c_long;
 }
 
-/// `struct sysprof_file_read`: pages that the kernel is about to read, unless it has them.
+/// `struct sysprof_file_read`: a page range that the kernel is about to read, except where cached.
 ///
 /// # Invariants
 ///
-/// `inode` is the argument of the probe that is running.
+/// `inode` is the argument of the running probe.
 #[repr(C)]
 pub(crate) struct FileRead {
     inode: *mut c_void,
@@ -33,11 +33,11 @@ pub(crate) struct FileRead {
     pub(crate) file_bytes: u64,
     pub(crate) device: u64,
     pub(crate) number: u64,
-    /// The same pages will be announced again.
+    /// Another tracepoint hit will report the same pages.
     pub(crate) repeated: bool,
-    /// The pages from the first cached one on will be announced again.
+    /// Another tracepoint hit will report the range from the first cached page onwards.
     pub(crate) ends_at_cached: bool,
-    /// Spinlocks may be taken, the allocator's too. On PREEMPT_RT they sleep.
+    /// Whether `spinlock_t`s, including the allocator's, may be taken. They sleep on PREEMPT_RT.
     pub(crate) may_lock: bool,
 }
 
@@ -49,8 +49,8 @@ impl FileRead {
         unsafe { sysprof_page_cached(self.inode, page) }
     }
 
-    /// The file's path from the root of its filesystem, if it has one that fits.
-    /// Takes locks that sleep on PREEMPT_RT.
+    /// Returns the file's path from the root of its filesystem, if it has one that fits in
+    /// `buffer`. Takes locks that sleep on PREEMPT_RT.
     pub(crate) fn path<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         let size = c_int::try_from(buffer.len())
             .ok()
@@ -63,7 +63,7 @@ impl FileRead {
 }
 
 pub(crate) trait Listener: Send + Sync + 'static {
-    /// Runs in the reading task, possibly with the filesystem's locks held.
+    /// Runs in the task that is reading, possibly with filesystem locks held.
     fn file_read(&self, read: &FileRead);
 }
 
@@ -75,7 +75,7 @@ struct CallbackHeader {
 
 mirrors!(CallbackHeader = probe: file_read);
 
-/// A listener behind the header that C expects.
+/// A listener, prefixed with the header that the C glue expects.
 #[repr(C)]
 struct Callback<L> {
     header: CallbackHeader,
@@ -84,7 +84,7 @@ struct Callback<L> {
 
 /// # Invariants
 ///
-/// `callback` is the data of our probes on the first `registered` tracepoints.
+/// `callback` is the probe data on the first `registered` tracepoints.
 pub(crate) struct Probe<L> {
     callback: KBox<Callback<L>>,
     registered: c_uint,
@@ -106,9 +106,9 @@ impl<L: Listener> Probe<L> {
             registered: 0,
         };
         while probe.registered < N_TRACEPOINTS {
-            // SAFETY: The index is in range, and the box stays until `drop` has unregistered it.
+            // SAFETY: The index is in range, and the box lives until `drop` has unregistered it.
             to_result(unsafe { sysprof_probe_register(probe.registered, probe.data()) })?;
-            // INVARIANT: One more is registered.
+            // INVARIANT: That registration succeeded.
             probe.registered += 1;
         }
         Ok(probe)
@@ -116,9 +116,9 @@ impl<L: Listener> Probe<L> {
 
     /// # Safety
     ///
-    /// Only for the probes to call, with a live `Callback<L>` and `FileRead`.
+    /// Must be called only from the probes, with a valid `Callback<L>` and `FileRead`.
     unsafe extern "C" fn file_read(callback: *const c_void, read: *const c_void) {
-        // SAFETY: The caller vouches for both.
+        // SAFETY: The caller guarantees that both are valid.
         let (callback, read) = unsafe { (&*callback.cast::<Callback<L>>(), &*read.cast()) };
         callback.listener.file_read(read);
     }
@@ -133,10 +133,10 @@ impl<L> Probe<L> {
 impl<L> Drop for Probe<L> {
     fn drop(&mut self) {
         for which in 0..self.registered {
-            // SAFETY: It is registered by the invariant.
+            // SAFETY: The probe is registered by the invariant.
             unsafe { sysprof_probe_unregister(which, self.data()) };
         }
-        // Probes that are running still use the box.
+        // Wait for running probes, which still use the box.
         sysprof_probe_synchronize();
     }
 }

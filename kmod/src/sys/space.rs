@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Asks what the running task has mapped at an address, without a lock, as uprobes do.
+//! Lockless VMA lookup in the current task's `mm`, by the same speculation that uprobes use.
 
 use kernel::prelude::*;
 
@@ -12,27 +12,27 @@ unsafe extern "C" {
     fn sysprof_find_mapping(address: u64, sequence: c_uint, out: *mut Mapping) -> bool;
 }
 
-/// `struct sysprof_space`: an address space in one state.
+/// `struct sysprof_mm_state`: identifies an `mm_struct` and the version of its VMAs.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Space {
-    /// No two address spaces since boot have the same.
+    /// Unique among all address spaces since boot.
     pub(crate) id: u64,
-    /// Counts up when `mmap_lock` is taken for writing and when it is released: odd in between.
+    /// `mm_lock_seq`, incremented on write-locking and unlocking `mmap_lock`. Odd while locked.
     pub(crate) sequence: u32,
 }
 
 mirrors!(Space = space: id sequence);
 
-/// `struct sysprof_mapping`. It is all zero where nothing is mapped.
+/// `struct sysprof_vma`. All zero if the address is unmapped.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Mapping {
     pub(crate) start: u64,
     pub(crate) end: u64,
-    /// The file offset of `start`.
+    /// File offset of `start`.
     pub(crate) offset: u64,
-    /// The address of the file's inode, or 0. It is only a key: the inode may be gone by now.
+    /// Address of the file's inode, or 0. Only a lookup key: the inode may have been freed.
     pub(crate) inode: u64,
     pub(crate) is_executable: bool,
     pub(crate) is_vdso: bool,
@@ -41,16 +41,16 @@ pub(crate) struct Mapping {
 mirrors!(Mapping = mapping: start end offset inode is_executable is_vdso);
 
 impl Space {
-    /// That of the running task.
     #[inline]
     pub(crate) fn current(_: &Context) -> Self {
         let mut space = Self::default();
-        // SAFETY: The call only fills in the structure. A task's `mm` stays while it is interrupted.
+        // SAFETY: The call only fills in the struct. An interrupted task's `mm` cannot change.
         unsafe { sysprof_current_space(&mut space) };
         space
     }
 
-    /// What is mapped at an address, unless the space is being changed or has left this state.
+    /// Returns the VMA at `address`, or `None` if the VMAs are changing or have changed since
+    /// `self`.
     pub(crate) fn find(&self, _: &Context, address: u64) -> Option<Mapping> {
         let mut mapping = Mapping::default();
         // SAFETY: As in `current`. The lookup takes no lock and does not wait.

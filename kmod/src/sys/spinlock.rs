@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A raw spinlock, which unlike the `kernel` crate's may be taken in hard interrupts on PREEMPT_RT.
+//! A raw spinlock. Unlike the `kernel` crate's lock, it is usable in hard IRQs on PREEMPT_RT.
 
 use kernel::prelude::*;
 
@@ -19,11 +19,11 @@ pub(crate) struct RawSpinLock(Handle);
 
 impl RawSpinLock {
     pub(crate) fn new() -> Result<Self> {
-        // INVARIANT: `Handle::new` refuses a failed allocation.
+        // INVARIANT: `Handle::new` rejects null.
         Handle::new(sysprof_lock_new(), ENOMEM).map(Self)
     }
 
-    /// Runs `section` with the lock held and interrupts off. Never call this from an NMI.
+    /// Runs `section` with the lock held and IRQs disabled. Must not be called from an NMI.
     pub(crate) fn with<R>(&self, section: impl FnOnce() -> R) -> R {
         // SAFETY: The lock is alive by the invariant.
         let flags = unsafe { sysprof_lock(self.0.as_ptr()) };
@@ -36,7 +36,7 @@ impl RawSpinLock {
 
 impl Drop for RawSpinLock {
     fn drop(&mut self) {
-        // SAFETY: The allocation is ours by the invariant, and nobody holds the lock.
+        // SAFETY: `self` owns the allocation by the invariant, and the lock is not held.
         unsafe { kernel::bindings::kfree(self.0.as_ptr()) };
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! References to what a session samples: threads, a cgroup, and the namespace that numbers them.
+//! Counted references to a session's target threads, its cgroup and its PID namespace.
 
 use kernel::pid_namespace::PidNamespace;
 use kernel::prelude::*;
@@ -21,7 +21,7 @@ unsafe extern "C" {
 pub(crate) struct Namespace(ARef<PidNamespace>);
 
 impl Namespace {
-    /// The pid namespace of the calling process.
+    /// Returns the calling process's PID namespace.
     pub(crate) fn current() -> Result<Self> {
         Ok(Self(current!().active_pid_ns().ok_or(ESRCH)?.into()))
     }
@@ -30,7 +30,7 @@ impl Namespace {
         self.0.as_ptr().cast()
     }
 
-    /// Whether this is the machine's own namespace, not a container's.
+    /// Returns whether this is the initial PID namespace.
     pub(crate) fn is_first(&self) -> bool {
         // SAFETY: `self` holds a reference to the namespace.
         unsafe { sysprof_namespace_is_first(self.as_ptr()) }
@@ -39,35 +39,35 @@ impl Namespace {
     pub(crate) fn thread(&self, tid: i32) -> Option<Thread> {
         // SAFETY: `self` holds a reference to the namespace.
         let task = unsafe { sysprof_task_get(tid, self.as_ptr()) };
-        // INVARIANT: A task that was found comes with a reference.
+        // INVARIANT: A successful lookup takes a reference.
         Handle::new(task, ESRCH).map(Thread).ok()
     }
 }
 
 /// # Invariants
 ///
-/// The handle is a `task_struct`, of which this value owns one reference.
+/// The handle is a `task_struct`, and this value owns one reference to it.
 pub(crate) struct Thread(pub(super) Handle);
 
 impl Drop for Thread {
     fn drop(&mut self) {
-        // SAFETY: The reference is ours by the invariant.
+        // SAFETY: `self` owns the reference by the invariant.
         unsafe { sysprof_task_put(self.0.as_ptr()) };
     }
 }
 
 /// # Invariants
 ///
-/// The handle is a `cgroup`, of which this value owns one reference.
+/// The handle is a `cgroup`, and this value owns one reference to it.
 pub(crate) struct Cgroup(Handle);
 
 impl Cgroup {
     pub(crate) fn from_fd(fd: i32) -> Result<Self> {
-        // INVARIANT: A cgroup that was found comes with a reference.
+        // INVARIANT: A successful lookup takes a reference.
         Handle::new(sysprof_cgroup_get(fd), EBADF).map(Self)
     }
 
-    /// Whether the running task is in or below this cgroup. Safe in any context.
+    /// Returns whether the current task is in this cgroup or a descendant. Safe in any context.
     pub(crate) fn holds_current(&self) -> bool {
         // SAFETY: The cgroup is alive by the invariant.
         unsafe { sysprof_current_under_cgroup(self.0.as_ptr()) }
@@ -76,7 +76,7 @@ impl Cgroup {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        // SAFETY: The reference is ours by the invariant.
+        // SAFETY: `self` owns the reference by the invariant.
         unsafe { sysprof_cgroup_put(self.0.as_ptr()) };
     }
 }

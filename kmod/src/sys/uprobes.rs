@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The running task's pending uretprobes, and their trampoline.
+//! Implements [`Uretprobes`] for the current task, from its list of `return_instance`s.
 
 use core::ptr;
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Wakes a file's pollers from any context, by way of `irq_work`.
+//! A wait queue for `poll` that can be woken from any context, through `irq_work`.
 
 use kernel::bindings;
 use kernel::prelude::*;
@@ -21,7 +21,7 @@ pub(crate) struct Waker(Handle);
 
 impl Waker {
     pub(crate) fn new() -> Result<Self> {
-        // INVARIANT: `Handle::new` refuses a failed allocation.
+        // INVARIANT: `Handle::new` rejects null.
         Handle::new(sysprof_waker_new(), ENOMEM).map(Self)
     }
 
@@ -33,8 +33,7 @@ impl Waker {
 
     /// # Safety
     ///
-    /// `file` and `table` are the arguments of a running `poll`, and `self` lives until that file
-    /// is released.
+    /// `file` and `table` must be a running `poll`'s arguments, and `self` must outlive that file.
     pub(super) unsafe fn poll_wait(
         &self,
         file: *mut bindings::file,
@@ -47,7 +46,7 @@ impl Waker {
 
 impl Drop for Waker {
     fn drop(&mut self) {
-        // SAFETY: Nobody can call `wake` any more, and this outlasts any wake-up that is under way.
+        // SAFETY: `wake` can no longer be called, and the free waits for any wake-up in progress.
         unsafe { sysprof_waker_free(self.0.as_ptr()) };
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Stands in for the table unwinder in a build without it. No session can then have an [`Unwinder`].
+//! Stub for builds without `CONFIG_SYSPROF_UNWIND`, in which no [`Unwinder`] can be created.
 
 use core::sync::atomic::AtomicU64;
 

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One CPU's recent rows, by address, and the tight loop that steps by them. It needs `core` alone,
-//! and is tested on the host. Interrupt context.
+//! Per-CPU cache of unwind table rows by address, and the fast unwinding loops that use it. Runs in
+//! IRQ or NMI context. Uses only `core`; tested on the host.
 //!
-//! A key is the address plus a salt, a hash of all else that the row depends on. So the cache is
-//! never emptied: when the mappings or the tables change, old entries just stop matching, and
-//! processes that take turns on a CPU keep theirs. A false match has one chance in 2^64.
+//! A key is the address plus a salt that hashes everything else the row depends on. The cache is
+//! therefore never flushed: when VMAs or tables change, old entries stop matching, and processes
+//! that share a CPU keep their entries. The chance of a false match is 1 in 2^64.
 
 use core::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed};
 
@@ -13,44 +13,44 @@ use crate::abi::table::{Base, Frame, Row, Rule};
 
 const BITS: u32 = 12;
 pub(crate) const N_ENTRIES: usize = 1 << BITS;
-/// 2^64 divided by the golden ratio, which spreads nearby keys over a product's high bits.
+/// Fibonacci hashing multiplier: 2^64 divided by the golden ratio.
 pub(crate) const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// The tight loop sees no more of a stack than this. No frame in such a window is as large as the two
-/// marks below, so the test that a word is inside also tests for them.
+/// Maximum window size in the fast loop. The two sentinels below are too large for any frame in
+/// such a window, so the bounds check on a word also rejects them.
 const MAX_WINDOW_WORDS: usize = 256;
 const NOT_FROM_SP: u32 = u32::MAX;
 const NOT_SAVED: u8 = u8::MAX;
 
-/// From this size on, copying a whole frame costs more than a copy of its own for the top of it.
+/// Frame size from which a separate copy of the frame's top is cheaper than copying all of it.
 pub(crate) const LARGE_FRAME_WORDS: u32 = 96;
-/// The return address, and all the registers that a function can save below it.
+/// Words at the top of a frame: the return address and all callee-saved registers.
 const TOP_WORDS: usize = 7;
 
-/// A key, and its row in the form that the tight loop wants.
+/// A key and its row, pre-decoded for the fast loop.
 #[derive(Default)]
 #[repr(C, align(16))]
 pub(crate) struct Entry {
     key: AtomicU64,
-    /// The size of the frame in words, if its CFA is counted from `sp`.
+    /// Frame size in words if the CFA is `sp`-based, or else `NOT_FROM_SP`.
     sp_words: AtomicU32,
-    /// How many words below the return address `bp` (the low byte) and `bx` were saved.
+    /// Words below the return address at which `bp` (low byte) and `bx` are saved.
     depths: AtomicU16,
-    /// The CFA's offset from `bp`, or 0.
+    /// Offset of the CFA from `bp`, or 0.
     bp_offset: AtomicU16,
 }
 
 pub(crate) struct RuleCache<'a> {
     pub(crate) entries: &'a [Entry; N_ENTRIES],
-    /// Each entry's row as it came. Few steps need it, so it is kept out of their cache lines.
+    /// The original rows. Few steps need them, so they are kept out of the entries' cache lines.
     pub(crate) rows: &'a [AtomicU64; N_ENTRIES],
     pub(crate) salt: u64,
 }
 
-/// A key's one place in the cache.
+/// Returns a key's index in the direct-mapped cache.
 #[inline(always)]
 fn place_of(key: u64) -> usize {
-    // In 32 bits, the factor is a part of the instruction and needs no register.
+    // A 32-bit multiplier fits in an immediate operand, which saves a register.
     ((key as u32).wrapping_mul((SPREAD >> 32) as u32) >> (32 - BITS)) as usize
 }
 
@@ -92,11 +92,11 @@ impl RuleCache<'_> {
         self.rows[place].store(row.0, Relaxed);
     }
 
-    /// Does what [`Row::step`] would, from the caller `frame` on, for as long as the rows are cached
-    /// offsets from `sp` or `bp` and the frames are in `window`, which starts at `base`. Writes the
-    /// frames that it steps out of, and returns how many. It may write one place more.
+    /// Fast path for [`Row::step`], from the caller frame `frame`. Continues while the rows are
+    /// cached `sp` or `bp` offsets and the frames are in `window`, which starts at `base`. Writes
+    /// the unwound frames to `out` and returns their count. May overwrite one further slot.
     ///
-    /// Most of a sample's cost is here. It is not inlined, so that all its values stay in registers.
+    /// This is most of a sample's cost. It is not inlined, so that its values stay in registers.
     #[inline(never)]
     pub(crate) fn unwind_fast(
         &self,
@@ -106,17 +106,17 @@ impl RuleCache<'_> {
         out: &[AtomicU64],
     ) -> usize {
         let window = window.get(..MAX_WINDOW_WORDS).unwrap_or(window);
-        // The rotation turns a misaligned address, like one below the window, into a huge index.
+        // The rotation gives a misaligned address a huge index, as it does one below the window.
         let index_below =
             |cfa: u64| cfa.wrapping_sub(8).wrapping_sub(base).rotate_right(3) as usize;
-        // Where the frame's return address was: the word below its `sp`.
+        // Index of the frame's return address, which is the word below its `sp`.
         let mut index = index_below(frame.sp);
         let wraps = base.checked_add(8 * MAX_WINDOW_WORDS as u64).is_none();
         if index >= window.len() || wraps {
             return 0;
         }
         let entries = self.entries;
-        // Callers are looked up at the return address less one.
+        // A caller's row is looked up at the return address minus one.
         let salt = self.salt.wrapping_sub(1);
         let mut ip = frame.ip;
         let mut count = 0;
@@ -142,7 +142,7 @@ impl RuleCache<'_> {
             if depths != u16::from_le_bytes([NOT_SAVED; 2]) {
                 let frame_words = next.wrapping_sub(index);
                 let restore = |depth: u8, register: &mut u64| {
-                    // A slot below `sp` has been popped.
+                    // A slot below `sp` has already been popped.
                     if usize::from(depth) < frame_words {
                         if let Some(word) = window.get(next.wrapping_sub(depth.into())) {
                             *register = word.load(Relaxed);
@@ -160,8 +160,8 @@ impl RuleCache<'_> {
         count
     }
 
-    /// The same for a run of large frames, each from a copy of just the words that the step needs.
-    /// `read` fills words from an address on, and returns how many it could read.
+    /// Like [`Self::unwind_fast`] for consecutive large frames, copying only the words each step
+    /// needs. `read` copies words from a user address and returns how many were readable.
     #[inline(always)]
     pub(crate) fn unwind_large(
         &self,

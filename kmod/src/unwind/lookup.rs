@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Finds the row for an address of the running task. Interrupt context.
+//! Finds the unwind table row for a code address in the current task. IRQ or NMI context.
 //!
 //! ```text
-//! address -> its mapping -> (inode, file offset) -> the file's table -> a page -> the row
+//! address -> VMA -> (inode, file offset) -> the file's table -> table page -> row
 //! ```
 
 use super::store::{Store, Table, VDSO_KEY};
@@ -12,22 +12,22 @@ use crate::abi::table::Row;
 use crate::sys::context::Context;
 use crate::sys::space::Space;
 
-/// A mapping of a file that has a table.
+/// An executable VMA whose file has an unwind table.
 #[derive(Clone, Copy)]
 struct Code<'a> {
     start: u64,
     bytes: u64,
-    /// The file offset of `start`.
+    /// File offset of `start`.
     offset: u64,
     table: &'a Table,
 }
 
-/// The lookups of one sample.
+/// Lookup state for one sample.
 pub(super) struct Lookup<'a> {
     context: &'a Context,
     store: &'a Store,
     space: Space,
-    /// The last two mappings, newest first. Most stacks go between a program and one library.
+    /// The last two VMAs, newest first. Most stacks alternate between a program and one library.
     recent: [Option<Code<'a>>; 2],
 }
 
@@ -64,8 +64,8 @@ impl<'a> Lookup<'a> {
         } else {
             mapping.inode
         };
-        // Nothing tells whether generated code keeps a frame pointer, and following one that it does
-        // not keep would skip a caller. The reader has the stack and the code's symbols to judge by.
+        // JIT code may not maintain a frame pointer, and following `bp` would then skip a caller.
+        // Leave it to the reader, which has the stack dump and the JIT symbols.
         if key == 0 || !mapping.is_executable {
             return Err(End::NoRule);
         }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Unwinds user stacks by tables that the reader sends: the ioctls for those, and what a sample does.
+//! The in-kernel unwinder, which uses tables that the reader derives from CFI and uploads by ioctl.
 
 mod cache;
 mod lookup;
@@ -26,21 +26,21 @@ use lookup::Lookup;
 use store::{mix, FileVersion, Store, TablePage};
 use walk::{End, Stack, Walked};
 
-/// The least time between two wake-ups for missing tables, on one CPU.
+/// Minimum nanoseconds between two wake-ups for missing table pages, per CPU.
 const MIN_WAKE_GAP: u64 = 1_000_000;
-/// While they bring no page, as for a file that the reader cannot open, the gap doubles up to this.
+/// Backoff limit while wake-ups yield no table page, as for a file that the reader cannot open.
 const MAX_WAKE_GAP: u64 = 128 * MIN_WAKE_GAP;
-/// Cached rows last for 2^this nanoseconds at most. That ends those of a file which is rewritten
-/// under a process that runs it, even if no lookup comes to notice.
+/// Cached rows expire within 2^N nanoseconds. This drops the rows of a file that is rewritten while
+/// a process runs it, even if no lookup detects the change.
 const CACHE_LIFE_BITS: u32 = 32;
 
-/// What one CPU keeps between samples. Only that CPU's sample in progress uses it.
+/// Per-CPU rule cache and wake-up backoff. Only the sample in progress on that CPU uses it.
 pub(crate) struct CpuState {
     entries: KVVec<Entry>,
     rows: KVVec<AtomicU64>,
     woken_at: AtomicU64,
     wake_gap: AtomicU64,
-    /// The store's count of pages at the last wake-up.
+    /// Value of [`Store::pages_added`] at the last wake-up.
     additions: AtomicU64,
 }
 
@@ -63,7 +63,7 @@ impl CpuState {
         })
     }
 
-    /// Whether a missing table is to wake the reader now.
+    /// Returns whether to wake the reader for a missing table page, with exponential backoff.
     fn may_wake(&self, now: u64, additions: u64) -> bool {
         let waited = now.wrapping_sub(self.woken_at.get());
         let is_fresh = additions != self.additions.get() || waited > 2 * MAX_WAKE_GAP;
@@ -84,9 +84,9 @@ impl CpuState {
 
 pub(crate) struct Unwinder {
     store: Pin<KBox<Store>>,
-    /// Keeps a process from working out cache keys, and so from planting rows for another.
+    /// Keeps cache keys unpredictable, so that one process cannot poison another's rows.
     seed: u64,
-    /// The most stack that a sample copies.
+    /// Maximum size of a stack dump.
     stack_bytes: u64,
 }
 
@@ -99,7 +99,7 @@ impl Unwinder {
         })
     }
 
-    /// `IOCTL_ADD_TABLE`.
+    /// Handles `IOCTL_ADD_TABLE`.
     pub(crate) fn add_table(&self, argument: UserPtr) -> Result {
         let (mut input, mut output) =
             UserSlice::new(argument, size_of::<SysprofTablePage>()).reader_writer();
@@ -107,7 +107,7 @@ impl Unwinder {
         if request.flags != 0 || u64::from(request.n_rows) > table::TABLE_PAGE_BYTES {
             return Err(EINVAL);
         }
-        // A table whose number cannot be told could not be dropped.
+        // Check that the argument is writable: a table whose ID is not returned cannot be dropped.
         UserSlice::new(argument, output.len())
             .writer()
             .write(&request)?;
@@ -124,7 +124,7 @@ impl Unwinder {
         output.write(&request)
     }
 
-    /// `IOCTL_DROP_TABLES`.
+    /// Handles `IOCTL_DROP_TABLES`.
     pub(crate) fn drop_tables(&self, argument: UserPtr) -> Result {
         let mut input = UserSlice::new(argument, size_of::<SysprofTableList>()).reader();
         let list = input.read::<SysprofTableList>()?;
@@ -135,12 +135,12 @@ impl Unwinder {
         self.store.remove(&numbers)
     }
 
-    /// How many files have tables, and the bytes of those.
+    /// Returns the number of tables and their size in bytes.
     pub(crate) fn usage(&self) -> (u32, u64) {
         self.store.usage()
     }
 
-    /// Writes to `room` the frames of a task that has 64-bit user registers. Interrupt context.
+    /// Unwinds a 64-bit task's user stack into `out`. IRQ or NMI context.
     #[inline(always)]
     pub(crate) fn unwind(
         &self,
@@ -152,8 +152,8 @@ impl Unwinder {
         room: &[AtomicU64],
     ) -> Option<Unwound> {
         let space = Space::current(context);
-        // While a change is under way the rows from before it still hold: code that it maps cannot
-        // be faulted in, and so cannot run, until it is over.
+        // Ignore the seqcount's low bit: cached rows stay valid during a VMA update, because newly
+        // mapped code cannot be faulted in, and so cannot run, until the update completes.
         let state = (now >> CACHE_LIFE_BITS << 32) | u64::from(space.sequence & !1);
         let salt = mix(
             mix(mix(self.seed, space.id), state),
@@ -189,13 +189,13 @@ impl Unwinder {
         })
     }
 
-    /// Whether the reader is better off with the stack from its start. It can follow only there the
-    /// registers that tables do not, and any frame that it has yet to see may need one.
+    /// Returns whether the reader should unwind from the sampled frame. Only there does it have the
+    /// registers that tables do not track, and any frame not yet unwound may need one of them.
     fn is_better_whole(&self, task: &Task, walked: &Walked) -> bool {
         let in_use = user_stack::stack_in_use(task, task.sp);
         let covered = match walked.end {
             End::Restart => in_use.min(self.stack_bytes),
-            // These pass soon, so the longer copy costs little in all.
+            // These conditions are transient, so the larger dump costs little overall.
             End::NoTable | End::Busy if in_use <= self.stack_bytes => in_use,
             _ => 0,
         };
@@ -203,7 +203,7 @@ impl Unwinder {
     }
 }
 
-/// Copies in an array from an address of the caller's.
+/// Copies in an array from a user address.
 fn user_array<T>(address: u64, count: u32) -> Result<KVVec<T>>
 where
     T: AsBytes + FromBytes + Clone + Default,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A session's unwind tables, by file. Ioctls change them under a mutex; samples read them under RCU.
+//! A session's unwind tables, keyed by inode. Ioctls update them under a mutex; samples use RCU.
 
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 
@@ -17,17 +17,16 @@ use crate::sys::pinned::{PinnedFile, Time};
 use crate::sys::random;
 use crate::sys::rcu::RcuArray;
 
-/// The key of the vDSO, which is no inode's address.
+/// Key of the vDSO's table. No inode has this address.
 pub(super) const VDSO_KEY: u64 = 1;
 
-/// The files are in a hash table that is at most a quarter full.
+/// Sizes the hash table for a load factor of at most 1/4.
 const SLOT_BITS: u32 = MAX_TABLE_FILES.ilog2() + 2;
 const N_SLOTS: usize = 1 << SLOT_BITS;
-/// A file is in one of this many slots from its hash on. That bounds a search, and spares removals
-/// from leaving a mark.
+/// Linear probing limit. Lookups scan the full range, so removals need no tombstones.
 const MAX_PROBES: usize = 16;
 
-/// The rows for 64 kB of a file.
+/// The unwind rows for 64 kB of a file.
 pub(super) struct TablePage {
     index: PageIndex,
     rows: KVVec<Row>,
@@ -36,7 +35,7 @@ pub(super) struct TablePage {
 
 impl TablePage {
     pub(super) fn new(rows: KVVec<Row>) -> Result<KBox<Self>> {
-        // An allocation is rounded up to as much as twice its size.
+        // The allocator may round a size up to the next power of two.
         let bytes = size_of::<Self>().next_power_of_two()
             + size_of_val(rows.as_slice()).next_power_of_two();
         let page = Self {
@@ -48,26 +47,26 @@ impl TablePage {
     }
 }
 
-/// A file in the state that rows were read from.
+/// A file, and its ctime when its CFI was read.
 pub(super) struct FileVersion {
     file: PinnedFile,
     ctime: Time,
 }
 
 impl FileVersion {
-    /// Makes sure that the file has not changed since the caller saw `claimed` as its `st_ctime`,
-    /// and that any later change will show.
+    /// Checks that the file's `st_ctime` still equals `claimed`, and that any later change will be
+    /// detectable.
     pub(super) fn new(file: PinnedFile, claimed: Time) -> Result<Self> {
         let ctime = file.ctime();
-        // A write stamps the file before it changes the bytes, and one through a mapping may not
-        // stamp it at all.
+        // `write` updates the ctime before the data, and a store through a shared mapping may not
+        // update it at all.
         if file.has_writer() {
             return Err(ETXTBSY);
         }
         if file.stat_ctime()? != claimed {
             return Err(compat::estale());
         }
-        // With a coarse clock, another write in the same tick would leave the stamp as it is.
+        // With coarse timestamps, another write in the same tick would not change the ctime.
         if file.next_ctime() == ctime {
             return Err(EAGAIN);
         }
@@ -79,21 +78,21 @@ impl FileVersion {
     }
 }
 
-/// One file's table.
+/// One file's unwind table.
 pub(super) struct Table {
     key: u64,
-    /// What the ABI calls the table. Its low bits are the slot.
+    /// The table's number in the ABI. The low bits are its hash slot.
     number: u64,
-    /// None for the vDSO.
+    /// `None` for the vDSO.
     version: Option<FileVersion>,
-    /// The file was seen to have changed.
+    /// Set once the file is found to have changed.
     is_stale: AtomicBool,
     pages: KVVec<SetOnce<KBox<TablePage>>>,
     memory: Share,
 }
 
 impl Table {
-    /// The row for a file offset. Interrupt context.
+    /// Returns the row for a file offset. IRQ or NMI context.
     #[inline]
     pub(super) fn row(&self, offset: u64) -> Option<Row> {
         let page = self.pages.get((offset / TABLE_PAGE_BYTES) as usize)?;
@@ -111,26 +110,25 @@ impl Table {
     }
 }
 
-/// What the tables take.
 #[derive(Clone, Copy, Default)]
 struct Usage {
     files: u32,
     bytes: u64,
-    /// How many tables there have ever been.
+    /// Number of tables ever created.
     serial: u64,
 }
 
 #[pin_data]
 pub(super) struct Store {
     slots: RcuArray<Table>,
-    /// Changes when rows that a CPU may have cached cease to hold.
+    /// Incremented whenever cached rows may have become invalid.
     generation: AtomicU64,
-    /// How many pages have been added.
     additions: AtomicU64,
     max_bytes: u64,
-    /// A table's number shows its slot, which must not tell of the inode's address.
+    /// Randomises slots: a table's number exposes its slot, which must not leak the inode's
+    /// address.
     seed: u64,
-    /// Held to change the tables.
+    /// Also serialises changes to the tables.
     #[pin]
     usage: Mutex<Usage>,
     _memory: Share,
@@ -158,14 +156,14 @@ impl Store {
         KBox::pin_init(store, GFP_KERNEL)
     }
 
-    /// The slots in which the file with this key may be.
+    /// Returns the probe sequence for `key`.
     #[inline]
     fn slots_of(&self, key: u64) -> impl Iterator<Item = usize> {
         let first = (mix(mix(self.seed, key), self.seed) >> (64 - SLOT_BITS)) as usize;
         (first..first + MAX_PROBES).map(|slot| slot % N_SLOTS)
     }
 
-    /// Whoever sees a generation no longer finds the tables that went before it.
+    /// Returns the generation. After this load, tables from earlier generations are not found.
     #[inline]
     pub(super) fn generation(&self) -> u64 {
         self.generation.load(Acquire)
@@ -175,13 +173,13 @@ impl Store {
         self.additions.load(Relaxed)
     }
 
-    /// How many files have tables, and the bytes of those.
+    /// Returns the number of tables and their size in bytes.
     pub(super) fn usage(&self) -> (u32, u64) {
         let usage = self.usage.lock();
         (usage.files, usage.bytes)
     }
 
-    /// The table of the file with this key, unless the file has changed. Interrupt context.
+    /// Returns the table for `key`, unless its file has changed. IRQ or NMI context.
     pub(super) fn find<'a>(&'a self, context: &'a Context, key: u64) -> Option<&'a Table> {
         let table = self
             .slots_of(key)
@@ -196,7 +194,7 @@ impl Store {
         None
     }
 
-    /// Adds the page at `offset` to the table of a file, or of the vDSO. Returns the table's number.
+    /// Adds the table page at `offset` for a file or the vDSO. Returns the table's number.
     pub(super) fn add(
         &self,
         version: Option<FileVersion>,
@@ -220,7 +218,8 @@ impl Store {
         if let Some(old) = known.take_if(|table| !table.is_current()) {
             self.remove_slots(&mut usage, &[old.number as usize % N_SLOTS])?;
         }
-        // The file may have changed while this call waited, and `known` be of its new state.
+        // The file may have changed while this call waited, and `known` may describe the new
+        // version.
         if !version.as_ref().is_none_or(FileVersion::is_current) {
             return Err(compat::estale());
         }
@@ -241,8 +240,8 @@ impl Store {
         Ok(table.number)
     }
 
-    /// Makes an empty table, if there is room for its first page too: the caller would never learn
-    /// the number of one that is left empty.
+    /// Creates an empty table, but only if its first table page also fits. Otherwise the ioctl
+    /// would fail without returning the number needed to drop the table.
     fn new_table(
         &self,
         usage: &mut Usage,
@@ -279,7 +278,7 @@ impl Store {
         Ok(table)
     }
 
-    /// Drops the tables with these numbers, and passes over numbers that have none.
+    /// Drops the tables with these numbers, ignoring unknown ones.
     pub(super) fn remove(&self, numbers: &[u64]) -> Result {
         let mut slots = KVVec::with_capacity(numbers.len(), GFP_KERNEL)?;
         let mut usage = self.usage.lock();

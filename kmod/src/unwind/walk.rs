@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The walk over a user stack by unwind tables. It needs `core` alone, and is tested on the host.
+//! Walks a user stack using unwind table rows. Uses only `core`; tested on the host.
 //!
-//! It runs in interrupt context: nothing here sleeps, allocates or panics, and each turn of a loop
-//! uses up a place in the trace.
+//! This runs in IRQ or NMI context and must not sleep, allocate or panic. Every loop iteration
+//! consumes an address slot in the trace, which bounds the work.
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -12,13 +12,13 @@ use crate::abi::table::{Frame, Row, Step};
 use crate::abi::FRAME_INTERRUPTED;
 use crate::arch;
 
-/// A step reads the return address first, and then saved registers up to this far below it.
+/// Maximum distance of callee-saved registers below the return address, which a step reads first.
 const SAVED_BYTES: u64 = 48;
-/// After a frame of this size the next is likely as large, and copying what lies between is waste.
+/// After a frame this large the next is probably large too, so a full window would be wasted.
 const LARGE_FRAME_BYTES: u64 = LARGE_FRAME_WORDS as u64 * 8;
-/// What is copied then.
+/// Window size after a large frame.
 const SMALL_WINDOW_WORDS: usize = 12;
-/// The smallest page.
+/// The smallest supported memory page size.
 const PAGE_BYTES: u64 = 4096;
 
 /// Why a walk ended.
@@ -27,7 +27,7 @@ pub(crate) enum End {
     Outermost,
     Full,
     NoTable,
-    /// The row says `Stop`, or there is no file's code at the address.
+    /// The rule is `Stop`, or the address is not in file-backed code.
     NoRule,
     Restart,
     Busy,
@@ -36,27 +36,27 @@ pub(crate) enum End {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Walked {
-    /// How many frames were written. After `Outermost` they include `frame`; otherwise it is next.
+    /// Number of frames written. Includes `frame` only if `end` is `Outermost`.
     pub(crate) count: usize,
     pub(crate) end: End,
     pub(crate) frame: Frame,
-    /// The instruction at which `frame`'s row is looked up.
+    /// Address at which `frame`'s row is looked up.
     pub(crate) address: u64,
 }
 
-/// A user stack, seen through one window at a time.
+/// A user stack, copied one window at a time.
 pub(crate) struct Stack<'a, F> {
-    /// The address of the window's first word.
+    /// Address of the window's first word.
     base: u64,
     window: &'a [AtomicU64],
     scratch: &'a [AtomicU64],
-    /// Fills words from an address on, and returns how many it could read.
+    /// Copies words from a user address, and returns how many were readable.
     read: F,
 }
 
 #[inline(always)]
 fn word_at(base: u64, window: &[AtomicU64], address: u64) -> Option<u64> {
-    // The rotation turns a misaligned address, like one below the window, into a huge index.
+    // The rotation gives a misaligned address a huge index, as it does one below the window.
     let index = address.wrapping_sub(base).rotate_right(3) as usize;
     Some(window.get(index)?.load(Relaxed))
 }
@@ -71,7 +71,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
         }
     }
 
-    /// The word at an address, for a step out of the frame at `sp`.
+    /// Reads the word at `address` while unwinding the frame at `sp`.
     #[inline(always)]
     fn word(&mut self, address: u64, sp: u64) -> Option<u64> {
         word_at(self.base, self.window, address).or_else(|| self.move_window(address, sp))
@@ -79,7 +79,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
 
     #[inline(never)]
     fn move_window(&mut self, address: u64, sp: u64) -> Option<u64> {
-        // The page below may never have been touched, and a copy ends at such a page.
+        // Stay within this page: the one below may be untouched, and a copy stops at such a page.
         let below = SAVED_BYTES.min(address % PAGE_BYTES) & !7;
         self.base = address.wrapping_sub(below);
         let into = match self.scratch.get(..SMALL_WINDOW_WORDS) {
@@ -91,8 +91,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
         word_at(self.base, self.window, address)
     }
 
-    /// Writes the frames from `frame` outwards to `out`. `find` gives the row for an address that is
-    /// not in the cache.
+    /// Unwinds from `frame` into `out`. `find` looks up a row on a cache miss.
     #[inline(always)]
     pub(crate) fn unwind(
         mut self,
@@ -124,7 +123,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
                     frame = caller;
                     count = count.wrapping_add(1);
                     frame.ip = arch::unsigned(frame.ip);
-                    // The tight loops know only of return addresses that a call has pushed.
+                    // The fast loops only handle return addresses that a call pushed on the stack.
                     if !arch::HAS_LINK_REGISTER {
                         let room = out.get(count..).unwrap_or_default();
                         let more = cache.unwind_fast(self.base, self.window, &mut frame, room);
@@ -133,8 +132,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
                         let more = cache.unwind_large(&mut self.read, &mut frame, room);
                         count = count.wrapping_add(more);
                     }
-                    // A call may be its function's last instruction, so it is not looked up by
-                    // what follows it.
+                    // Look up the call itself: it may be the last instruction of its function.
                     address = frame.ip.wrapping_sub(1);
                     mark = 0;
                 }

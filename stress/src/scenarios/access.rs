@@ -1,4 +1,4 @@
-//! Who gets what, and what nobody gets.
+//! Access control and information leaks: capabilities, namespaces, lockdown, uninitialised memory.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -25,14 +25,14 @@ fn assert_zero(words: &[AtomicU64], what: &str) {
     assert_eq!(found, None, "a stray word in {what}");
 }
 
-/// The kernel's own memory: its direct map and `vmalloc` space, or its text and modules.
+/// Returns whether `word` is in the kernel's direct map, `vmalloc` area, text or modules.
 fn is_kernel_address(word: u64) -> bool {
     (0xff10_0000_0000_0000..0xffff_fe00_0000_0000).contains(&word)
         || (0xffff_ffff_8000_0000..0xffff_ffff_ff00_0000).contains(&word)
 }
 
-/// Runs a session that asks for these flags while the thread is in and out of the kernel. Returns
-/// the flags that were granted, and how many kernel addresses there are anywhere in the rings.
+/// Samples this thread in user and kernel mode with `flags`. Returns the granted flags, and the
+/// number of kernel addresses anywhere in the rings.
 fn kernel_addresses(flags: u32) -> (u32, usize) {
     let settings = Settings::this_thread(&[SWITCHES, clock(1000)]).flags(flags);
     let mut session = Session::started(&settings);
@@ -52,7 +52,7 @@ fn kernel_addresses(flags: u32) -> (u32, usize) {
     (session.config.flags, found.count())
 }
 
-/// After free memory has been filled with ones, every word that has no meaning is zero.
+/// Fills free memory with ones, then checks that every unused word that the module exposes is zero.
 pub fn uninitialised(_: &Run) -> String {
     let dirt = Region::new(16 << 10);
     dirt.words().iter().for_each(|word| word.store(!0, Relaxed));
@@ -63,7 +63,7 @@ pub fn uninitialised(_: &Run) -> String {
         assert_zero(ring.words(), "a new ring");
     }
     session::start(&session.file).unwrap();
-    // The stack ends before the window does.
+    // The stack is shorter than the dump size.
     let stack = Region::populated(1);
     let frames = &stack.words()[500..];
     let traces = session.fault_with(chain(frames, 2, 1, 0));
@@ -109,7 +109,7 @@ pub fn uninitialised(_: &Run) -> String {
     "rings, gaps, payloads and reads".into()
 }
 
-/// Inside a pid namespace, only its own tasks are seen, by their own numbers.
+/// Checks that a PID namespace sees only its own tasks, with namespace-local IDs.
 fn in_pid_namespace(outsider: u32) {
     let classic = Region::read_only(&File::open(DEVICE).unwrap(), 0, AREA_BYTES).unwrap();
     let mut session = Session::started(&Settings::system(&[clock(500), SWITCHES]));
@@ -140,7 +140,7 @@ pub fn users(_: &Run) -> String {
     expect(libc::EACCES, &|| process::become_user(NOBODY, 0));
     expect(libc::EACCES, &|| process::become_user(NOBODY, CAP_PERFMON));
     expect(libc::EPERM, &|| process::become_user(0, 0));
-    // What a careless administrator might do changes nothing without the capability.
+    // Even with world-accessible file modes, `open` still requires the capability.
     let _held = [DEVICE, PROC_FILE].map(|path| {
         fs::set_permissions(path, fs::Permissions::from_mode(0o666)).unwrap();
         File::open(path).unwrap()

@@ -1,4 +1,4 @@
-//! Random arguments to `ioctl`, `mmap` and `read`, most of them nearly right.
+//! Fuzzes the arguments of `ioctl`, `mmap` and `read`, mostly with nearly valid values.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -15,7 +15,7 @@ use crate::session::{self, DEVICE, PROC_FILE, Settings, TRACE_BYTES, errno};
 use crate::sys::memory::{PAGE, Region};
 use crate::sys::{self, Target};
 
-/// A number at one of the edges where checks go wrong.
+/// Returns a random number, biased towards boundary values.
 fn edge(random: &mut Rng) -> u64 {
     match random.u8(..4) {
         0 => random.u64(..12),
@@ -97,7 +97,7 @@ fn map(file: &File, random: &mut Rng, memory: &File) -> bool {
     for forbidden in [PROT_WRITE, PROT_EXEC] {
         assert!(region.protect(libc::PROT_READ | forbidden).is_err());
     }
-    // Through this file, a missing page is an error and not a signal; and a debugger can write.
+    // Through `/proc/self/mem`, a missing page gives an error, not `SIGBUS`, and writes are forced.
     let place = region.address() + random.u64(..bytes as u64);
     let _ = memory.read_at(&mut [0], place);
     assert!(memory.write_at(&[1], region.address()).is_err());

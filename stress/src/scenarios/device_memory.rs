@@ -1,4 +1,4 @@
-//! Stacks in a mapping of device memory, which a sample must not read. It needs `scripts/vm --pmu`.
+//! Checks that samples never read a stack in device memory. Needs `scripts/vm --pmu`.
 
 use std::fs::File;
 
@@ -11,7 +11,7 @@ use crate::session::{FAULTS, Session, Settings};
 use crate::sys::memory::{PAGE, PAGE_WORDS, Region};
 
 const TEST_DEVICE: &str = "/dev/sysprof-test";
-/// The offsets at which it gives a PFN mapping, and an uncached page.
+/// The test device's `mmap` offsets for a PFN mapping and for an uncached page.
 const OFFSETS: [u64; 2] = [0, PAGE as u64];
 const SECRET: u64 = 0x5ec2_e700;
 
@@ -28,7 +28,7 @@ pub fn unread(_: &Run) -> String {
     let device = File::options().read(true).write(true).open(TEST_DEVICE);
     let device = device.expect("scripts/vm --pmu");
 
-    // Two pages, the second of which is RAM and then the device's. Stacks begin in each.
+    // Two pages: the second is RAM in the first pass, then device memory. A stack starts in each.
     for offset in [None].into_iter().chain(OFFSETS.map(Some)) {
         let mut region = Region::populated(2);
         if let Some(offset) = offset {
@@ -54,7 +54,7 @@ pub fn unread(_: &Run) -> String {
                 assert_eq!(copied.payload.len(), 2 * n_in_ram);
                 assert!(!unwound.payload.contains(&SECRET));
             }
-            // The table's rule takes the word at `sp` for a return address.
+            // The rule reads the return address from `sp`.
             let has_stepped = unwound.unwind.end != abi::UNWIND_BROKEN;
             assert_eq!(has_stepped, is_ram || n_in_ram != 0, "{unwound:x?}");
         }

@@ -1,4 +1,4 @@
-//! NMIs in x86-64's entry code, where the saved user registers are still those of the last entry.
+//! NMIs in x86-64 syscall entry code, where `pt_regs` still holds the previous entry's registers.
 
 use std::io::Read;
 use std::ops::Range;
@@ -9,12 +9,12 @@ use sysprof_abi as abi;
 use crate::session::{Session, Settings, cycles};
 use crate::{Run, eventually, kernel};
 
-/// One way into the kernel, and what the samples that went through it have shown.
+/// A syscall entry path, and counts of the samples taken in it.
 struct Entry {
     code: Vec<Range<u64>>,
     /// The code that runs before the registers are saved.
     prologue: Vec<Range<u64>>,
-    /// The user code that makes the call, and the return address into its caller.
+    /// Address of the user code that makes the call, and the return address into its caller.
     call: [u64; 2],
     in_prologue: usize,
     right: usize,
@@ -22,7 +22,7 @@ struct Entry {
 }
 
 impl Entry {
-    /// `labels` are the first instruction of each variant, the end of its prologue and its own end.
+    /// `labels` has three symbols per variant: its start, its prologue's end and its end.
     fn new(labels: &[[&str; 3]], call: [u64; 2]) -> Self {
         let range = |first, last| kernel::function(first).start..kernel::function(last).end;
         Self {
@@ -38,7 +38,7 @@ impl Entry {
     fn count(&mut self, kernel: &[u64], user: &[u64]) {
         let is_in = |code: &[Range<u64>], address| code.iter().any(|it| it.contains(address));
         if kernel.iter().any(|address| is_in(&self.code, address)) {
-            // A stale frame pointer can lead to the live frame, so the caller alone proves nothing.
+            // A stale frame pointer can still lead to the live frame, so check `ip` as well.
             let [code, caller] = self.call;
             let is_right =
                 matches!(*user, [ip, next, ..] if ip.wrapping_sub(code) < 256 && next == caller);
@@ -54,7 +54,7 @@ const SYSCALL: [&str; 3] = [
     "entry_SYSCALL_64_safe_stack",
     "entry_SYSRETQ_unsafe_stack",
 ];
-/// The vDSO of a 32-bit process picks one by the processor's vendor.
+/// The 32-bit vDSO chooses between these by CPU vendor.
 const COMPAT: [[&str; 3]; 2] = [
     [
         "entry_SYSCALL_compat",
@@ -69,7 +69,7 @@ const COMPAT: [[&str; 3]; 2] = [
 ];
 const INT80: [&str; 3] = ["asm_int80_emulation"; 3];
 
-/// A sample in a system call has that call's caller or no user stack, and never the other call's.
+/// Checks that a sample in a syscall has the right caller or no user stack, never a stale one.
 pub fn two_calls(run: &Run) -> String {
     let wanted = run.size(20, 500);
     let figures = [("two_calls", &[SYSCALL][..]), ("two_calls32", &COMPAT)].map(|(name, fast)| {

@@ -1,4 +1,4 @@
-//! Memory that is not to be had.
+//! Injected allocation failures, and low memory.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -15,10 +15,10 @@ use crate::sys::memory::{PAGE, Region};
 use crate::sys::{self, process::Child};
 use crate::{Run, eventually, kernel};
 
-/// Makes this thread's allocations and user copies fail, one at a time.
+/// Fails this thread's allocations and user copies one at a time, through `fail-nth`.
 struct Injector {
     control: File,
-    /// In the short form, only every so many is tried.
+    /// The short run injects only at every `step`th call.
     step: usize,
     next: usize,
     has_fired: bool,
@@ -50,12 +50,12 @@ impl Injector {
         }
     }
 
-    /// Runs `call` with the next of its allocations failing.
+    /// Runs `call` with a fault injected at its `self.next`th allocation.
     fn fail<T>(&mut self, call: impl FnOnce() -> io::Result<T>) -> Option<T> {
         let (order, mut left) = (self.next.to_string(), [0; 2]);
         self.control.write_all_at(order.as_bytes(), 0).unwrap();
         let result = call();
-        // If the count has not run out, it may do so in either of these.
+        // If the countdown has not expired, the fault may hit either of these calls.
         let _ = self.control.read_at(&mut left, 0);
         let _ = self.control.write_at(b"0", 0);
         self.has_fired = left == *b"0\n";
@@ -65,7 +65,7 @@ impl Injector {
         result.ok()
     }
 
-    /// Repeats `attempt`, which calls `fail` once, until that call has no allocation left to fail.
+    /// Repeats `attempt`, which calls `fail` once, until every allocation in that call has failed.
     fn each(&mut self, mut attempt: impl FnMut(&mut Self)) {
         (self.next, self.has_fired) = (1, true);
         while self.has_fired {
@@ -75,7 +75,7 @@ impl Injector {
     }
 }
 
-/// A table is there whole or not at all, whichever allocation fails.
+/// Checks that adding or dropping a table is all-or-nothing, whichever allocation fails.
 fn failing_tables(injector: &mut Injector) {
     let settings = Settings::this_thread(&[FAULTS]).flags(abi::CONFIG_UNWIND);
     let program = super::tables::own_program();
@@ -160,7 +160,7 @@ pub fn allocations(run: &Run) -> String {
     failing_tables(&mut injector);
     session::assert_limits_are_free();
 
-    // A load that fails half way must not leave anybody with a file of the module that is gone.
+    // A failed load must not leave any process with an open file of the removed module.
     kernel::unload_for_good();
     let early_bird = Child::fork(|| {
         loop {
@@ -187,10 +187,10 @@ pub fn allocations(run: &Run) -> String {
     format!("{injected} failures injected, {refused} calls refused")
 }
 
-/// Rings are refused before the largest process, which is this one, is killed to make room.
+/// Checks that ring allocation fails before the OOM killer kills this process, the largest.
 pub fn low_memory(_: &Run) -> String {
     let kilobytes = |name| kernel::number(&kernel::read("/proc/meminfo"), name) as usize;
-    // Half of what the module's own limit would allow.
+    // Half of the module's own memory limit.
     let spare = kilobytes("MemTotal:") / 8;
     let _hog = Region::populated((kilobytes("MemAvailable:") - spare) * 1024 / PAGE);
     let mut sessions = Vec::new();

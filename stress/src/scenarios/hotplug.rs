@@ -1,4 +1,4 @@
-//! Every CPU is sampled, and only once, however often it comes and goes.
+//! Checks that every CPU is sampled exactly once, across repeated CPU hotplug.
 
 use std::fs::File;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,7 +11,7 @@ use crate::sys::memory::Region;
 use crate::sys::process::{self, Child};
 use crate::{Run, dawdle, eventually, kernel};
 
-/// A session of each kind, over the whole system.
+/// One system-wide session of each kind.
 struct Witnesses {
     faults: Session,
     timer: Session,
@@ -31,7 +31,7 @@ impl Witnesses {
 
     fn assert_sampled_once(&mut self, cpu: usize) {
         process::run_on([cpu]);
-        // The module hears of a new CPU a moment after its arrival.
+        // The module starts sampling a CPU shortly after it comes online.
         let mut fault = || self.faults.fault_with(Registers::default());
         eventually("a page fault's trace", || !fault().is_empty());
         for _ in 0..5 {
@@ -39,7 +39,7 @@ impl Witnesses {
             assert_eq!(cpus, [cpu], "the rings that got one page fault");
         }
 
-        // The classic ring does not say which CPU a trace is from, so the stack has to.
+        // Classic traces have no CPU number, so mark the stack to identify this CPU's.
         self.checks += 1;
         let (stack, mark) = (Region::populated(1), 0xc0de_0000 + self.checks);
         stack.words()[1].store(mark, Relaxed);
@@ -57,7 +57,7 @@ impl Witnesses {
     }
 }
 
-/// `scripts/stress` runs this one in a guest with 64 CPUs too.
+/// `scripts/stress` also runs this in a guest with 64 CPUs.
 pub fn cpus(_: &Run) -> String {
     let last = kernel::n_cpus() - 1;
     kernel::set_online(last, false);
@@ -71,7 +71,7 @@ pub fn cpus(_: &Run) -> String {
 
 pub fn hotplug(run: &Run) -> String {
     let (rounds, mut random) = (run.size(4, 20), run.random(0));
-    // Other sessions begin and end in the middle of it.
+    // Other sessions start and end concurrently.
     let churn = Child::fork(|| {
         let mut random = run.random(1);
         loop {
@@ -84,7 +84,7 @@ pub fn hotplug(run: &Run) -> String {
         let mut cpus: Vec<usize> = (1..kernel::n_cpus()).collect();
         random.shuffle(&mut cpus);
         cpus.truncate(random.usize(1..=cpus.len().min(3)));
-        // Twice in a row, so that a CPU leaves again before the module has heard of it.
+        // Sometimes twice, so that a CPU goes offline again before the module's work item runs.
         for _ in 0..random.u8(1..=2) {
             for online in [false, true] {
                 cpus.iter().for_each(|&cpu| kernel::set_online(cpu, online));
@@ -98,7 +98,7 @@ pub fn hotplug(run: &Run) -> String {
     format!("{rounds} rounds, {} CPUs checked", witnesses.checks)
 }
 
-/// Sessions are made and ended while a CPU comes and goes. Each that lasts gets that CPU's ring.
+/// Races session creation with CPU hotplug. Every surviving session must get the new CPU's ring.
 pub fn late_rings(run: &Run) -> String {
     let rounds = run.size(3, 30);
     let n_cpus = kernel::n_cpus();

@@ -1,4 +1,4 @@
-//! Loading, opening, configuring, mapping, closing and unloading, in every order at once.
+//! Races between module load, open, configure, `mmap`, close and module unload.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -13,7 +13,7 @@ use crate::sys::memory::Region;
 use crate::sys::{self, process::Child};
 use crate::{Run, dawdle, eventually, kernel};
 
-/// One session of any kind, from open to release.
+/// Runs one session of a random kind, from open to release.
 fn any_session(random: &mut fastrand::Rng) -> io::Result<()> {
     match random.u8(..4) {
         0 => {
@@ -43,7 +43,7 @@ fn any_session(random: &mut fastrand::Rng) -> io::Result<()> {
     Ok(())
 }
 
-/// The module stays for as long as anything refers to a session, and no longer.
+/// Checks that the module is pinned exactly as long as something refers to a session.
 pub fn pinned(_: &Run) -> String {
     let assert_pinned = |by: &str| assert_eq!(errno(kernel::unload()), libc::EWOULDBLOCK, "{by}");
     let reload = || {
@@ -71,7 +71,7 @@ pub fn pinned(_: &Run) -> String {
     heir.kill();
     reload();
 
-    // A stopped session never becomes ready, so the poll lasts until its time-out.
+    // A stopped session never becomes readable, so the poll blocks until its timeout.
     let file = File::open(DEVICE).unwrap();
     Settings::system(&[session::FAULTS]).apply(&file).unwrap();
     let fd = file.as_raw_fd();
@@ -88,7 +88,7 @@ pub fn pinned(_: &Run) -> String {
     "open, watched, mapped, inherited and polled".into()
 }
 
-/// In each round two threads go for a session while a third loads the module and unloads it.
+/// In each round, two threads try to open a session while a third loads and unloads the module.
 pub fn unload(run: &Run) -> String {
     const USERS: usize = 2;
     let rounds = run.size(20, 1000);
@@ -104,7 +104,7 @@ pub fn unload(run: &Run) -> String {
         for number in 0..rounds as u64 {
             round.wait();
             let began = Instant::now();
-            // Until the module is there, or has been and gone.
+            // Retry until the module is loaded, or has already been unloaded again.
             while let Err(error) = any_session(&mut random) {
                 let is_absent = matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV));
                 if !is_absent {
@@ -116,7 +116,7 @@ pub fn unload(run: &Run) -> String {
                     break;
                 }
                 dawdle(&mut random, 20_000);
-                // Looking too often would keep a slow guest from loading the module.
+                // Retrying too often would starve the module load in a slow guest.
                 thread::sleep(began.elapsed() / 16);
             }
             served.fetch_add(1, Relaxed);
@@ -167,8 +167,7 @@ pub fn kill(run: &Run) -> String {
     format!("{} kills", 2 * rounds)
 }
 
-/// Does anything to a file that others use too. Counts the configurations that were accepted, and
-/// the mappings of the classic area.
+/// Runs random operations on a shared file. Counts successful configurations and classic mappings.
 fn meddle(mut file: &File, random: &mut fastrand::Rng, [configured, classic]: &[AtomicU64; 2]) {
     for _ in 0..8 {
         let status = match random.u8(..8) {
@@ -190,7 +189,7 @@ fn meddle(mut file: &File, random: &mut fastrand::Rng, [configured, classic]: &[
     }
 }
 
-/// Two threads in each of two processes use one open file.
+/// Shares one open file between two processes with two threads each.
 pub fn shared(run: &Run) -> String {
     let (rounds, mut n_configured) = (run.size(8, 50), 0);
     for round in 0..rounds {

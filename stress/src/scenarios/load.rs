@@ -1,4 +1,4 @@
-//! Busy machines, idle ones, and more sampling than a machine can bear.
+//! Sampling under fork storms, concurrent renames, excessive sampling rates and idle CPUs.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -18,8 +18,8 @@ use crate::sys::process::{self, Child};
 use crate::sys::{self, forge};
 use crate::{Run, eventually, kernel};
 
-/// Processes fork, start threads, `exec` and exit, under every kind of session, while the sessions
-/// that follow them start and stop.
+/// Forks, spawns threads, execs and exits under every kind of session, while an inheriting session
+/// repeatedly starts and stops.
 pub fn storms(run: &Run) -> String {
     let rounds = run.size(15, 100);
     let cgroup = File::open("/sys/fs/cgroup").unwrap();
@@ -39,7 +39,7 @@ pub fn storms(run: &Run) -> String {
                 0 => (),
                 1 => exec(),
                 2 => (0..3).for_each(|_| drop(thread::spawn(thread::yield_now))),
-                // The thread takes over its leader's id.
+                // A non-leader thread execs, and takes over the leader's ID.
                 _ => thread::scope(|scope| drop(scope.spawn(exec))),
             });
             child.join();
@@ -83,7 +83,7 @@ pub fn storms(run: &Run) -> String {
     format!("{processes} processes, {delivered} traces, {stackless} without a user stack")
 }
 
-/// Files are named while their names and folders are being moved and removed.
+/// Checks the paths in file-read samples while links and directories are renamed and removed.
 pub fn file_reads(run: &Run) -> String {
     let shell = |line: &str| {
         let status = Command::new("sh").args(["-ec", line]).status().unwrap();
@@ -104,7 +104,7 @@ pub fn file_reads(run: &Run) -> String {
     let file = File::open("/tmp/disk/data").unwrap();
     file.sync_all().unwrap();
     let (wanted, mut named) = (run.size(50, 300), 0);
-    // Code that runs for the first time is read from its file too.
+    // Paging in this program's own code causes file reads too.
     let own_code = fs::read_to_string("/proc/self/maps").unwrap();
     let own_code: Vec<&str> = (own_code.lines())
         .filter_map(|line| Some(&line[line.find('/')?..]))
@@ -129,8 +129,8 @@ pub fn file_reads(run: &Run) -> String {
     format!("{named} reads, all named")
 }
 
-/// Keeps every CPU under 500 frames until these sessions have 100 traces each, and then has the
-/// guest do some plain work. Returns how long that took.
+/// Spins on every CPU 500 frames deep until each session has 100 such traces. Returns how long ten
+/// forks then take.
 fn bear(sessions: &mut [Session], stride: usize) -> Duration {
     let stack = Region::populated((500 * stride * 8).div_ceil(PAGE));
     let spinner = |cpu| {
@@ -171,7 +171,7 @@ pub fn overload(_: &Run) -> String {
     };
     let share = abi::MAX_TOTAL_RATE / abi::MAX_SESSIONS;
     let mut figures = Vec::new();
-    // The last has its frames so far apart that each needs a copy of its own.
+    // In the last case the frames are so far apart that each needs its own copy.
     for (count, rate, window, stride) in [
         (2, abi::MAX_RATE, 8192, 2),
         (abi::MAX_SESSIONS, share, 0, 2),
@@ -192,7 +192,7 @@ pub fn overload(_: &Run) -> String {
     figures.join("; ")
 }
 
-/// An idle CPU has no tick, by which perf measures whether a counter fires too often.
+/// Checks that idle CPUs are not throttled, although they have no tick to reset perf's count.
 pub fn idle(_: &Run) -> String {
     let mut session = Session::started(&Settings::system(&[clock(1900)]));
     thread::sleep(Duration::from_secs(4));
@@ -204,7 +204,7 @@ pub fn idle(_: &Run) -> String {
     format!("{traces} traces, none throttled")
 }
 
-/// A task that runs for most of a period has to be sampled more often than not.
+/// Checks that a task that runs for 0.7 of a sampling period is sampled.
 pub fn short_task(_: &Run) -> String {
     let mut session =
         Session::started(&Settings::this_thread(&[clock(1)]).flags(abi::CONFIG_INHERIT));
@@ -216,7 +216,7 @@ pub fn short_task(_: &Run) -> String {
     .join();
     let (child, mut samples) = (page.words()[0].load(Relaxed) as i32, 0);
     session.drain(|trace| samples += u32::from(trace.pid == child));
-    // A slow exit may earn it a second one.
+    // A slow exit may add a second sample.
     assert!(samples > 0);
     "sampled in 0.7 of a period".into()
 }

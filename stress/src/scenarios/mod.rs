@@ -1,4 +1,4 @@
-//! The scenarios. Each returns its figures, and leaves the module loaded and unused.
+//! The list of scenarios. Each returns a summary line, and leaves the module loaded and unused.
 
 mod access;
 mod arguments;
@@ -23,11 +23,11 @@ type Scenario = fn(&Run) -> String;
 const RACES: &str = "races";
 const MODULE: &str = "module";
 const RECORDER: &str = "recorder";
-/// For `scripts/vm --pmu` on x86-64.
+/// Needs `scripts/vm --pmu` on x86-64.
 const PMU: &str = "pmu";
 pub const GROUPS: [&str; 4] = [RACES, MODULE, RECORDER, PMU];
 
-/// With their groups, in the order in which they run. Lockdown cannot be undone, so it is last.
+/// Name, group and function, in execution order. Lockdown is irreversible, so it runs last.
 pub const ALL: &[(&str, &str, Scenario)] = &[
     ("pinned", MODULE, lifecycle::pinned),
     ("unload", RACES, lifecycle::unload),

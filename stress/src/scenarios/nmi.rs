@@ -1,5 +1,4 @@
-//! Samples that a counter takes in an NMI, in the middle of other samples. It needs hardware
-//! counters: QEMU's on arm64, or those of `scripts/vm --pmu`.
+//! NMI samples that interrupt other samples. Needs a PMU: QEMU's on arm64, or `scripts/vm --pmu`.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -13,9 +12,9 @@ use crate::sys::memory::Region;
 use crate::sys::{self, process::Child};
 use crate::{Run, dawdle, kernel};
 
-/// One session has cycles beside events that come with interrupts off, and so drops the samples that
-/// nest. A second has cycles alone: it unwinds in the middle of the first one's lookups, and of the
-/// changes to the mappings, while tables come and go.
+/// The first session mixes cycles with events handled with IRQs disabled, and so drops nested
+/// samples. The second has only cycles: it unwinds during the first one's VMA lookups and during
+/// `mmap`, while tables are added and dropped.
 pub fn nested(run: &Run) -> String {
     let flags = session::UNWINDING | abi::CONFIG_KERNEL;
     let started = |events| Session::started(&Settings::system(events).stack(1024).flags(flags));
@@ -23,7 +22,7 @@ pub fn nested(run: &Run) -> String {
     let alone = [cycles(1_100_000)];
     let mut sessions = [started(&mixed[..]), started(&alone[..])];
     let [lookup, mapping] = ["sysprof_find_mapping", "do_mmap"].map(kernel::function);
-    // Each mapping voids the cache of rows. The stack leads through two files.
+    // Each `mmap` invalidates the rule cache. The stack has addresses in two files.
     let code = [check as *const () as u64, libc::getpid as *const () as u64];
     let busy = [(); 2].map(|()| {
         Child::fork(|| {
@@ -59,7 +58,7 @@ pub fn nested(run: &Run) -> String {
                 let kernel = &trace.addresses[..trace.sample.n_kernel.into()];
                 let is_in = |function: &Range<u64>| kernel.iter().any(|it| function.contains(it));
                 let is_cycles = trace.sample.event == 0;
-                // The first session's own lookups are a part of its samples.
+                // In the first session, such a sample would be nested and dropped.
                 in_lookup += u64::from(index == 1 && is_in(&lookup));
                 in_mmap += u64::from(is_cycles && is_in(&mapping));
             });

@@ -1,4 +1,4 @@
-//! Python heaps that are cyclic, garbage, or torn down while their process is sampled.
+//! Samples fake CPython heaps that are cyclic, corrupt or being torn down.
 
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -18,7 +18,7 @@ use crate::sys::{self, Target};
 use crate::{Run, dawdle};
 
 const CODE_TYPE: u64 = 0x7777;
-/// The heap is objects of this many words, in this order.
+/// Size of each heap object. The indices of the objects follow.
 const OBJECT_WORDS: usize = 8;
 const THREAD: usize = 2;
 const FRAME: usize = 3;
@@ -67,7 +67,7 @@ impl Heap {
         word.store(value, Relaxed);
     }
 
-    /// The words of a `SysprofPython`.
+    /// Returns a `SysprofPython` for this heap, as words.
     fn layout(&self, pid: u32, style: u32) -> [u64; PYTHON_WORDS] {
         let mut words = [0; PYTHON_WORDS];
         words[0] = u64::from(pid) | u64::from(style) << 32;
@@ -93,7 +93,7 @@ impl Heap {
     }
 }
 
-/// Returns the error's number, or 0.
+/// Returns the errno, or 0.
 fn set_python(session: &Session, words: [u64; PYTHON_WORDS]) -> i32 {
     let argument = Region::populated(1);
     for (place, word) in argument.words().iter().zip(words) {
@@ -103,7 +103,7 @@ fn set_python(session: &Session, words: [u64; PYTHON_WORDS]) -> i32 {
     errno(sys::ioctl(&session.file, abi::IOCTL_SET_PYTHON, target))
 }
 
-/// Runs `body` on a thread that it is given the thread pointer of.
+/// Runs `body` on a new thread, and passes it that thread's thread pointer.
 fn with_thread_pointer(body: impl FnOnce(u64) -> String + Send + 'static) -> String {
     let (sender, receiver) = mpsc::channel();
     let thread = thread::spawn(move || body(receiver.recv().unwrap()));
@@ -111,7 +111,7 @@ fn with_thread_pointer(body: impl FnOnce(u64) -> String + Send + 'static) -> Str
     thread.join().unwrap()
 }
 
-/// The Python parts that a stopped or quiet session's rings hold.
+/// Returns the Python parts in the rings of a stopped or idle session.
 fn parts(session: &Session) -> Vec<SysprofPythonPart> {
     let mut parts = Vec::new();
     for (region, _) in &session.rings {
@@ -136,7 +136,7 @@ fn check(part: &SysprofPythonPart) {
     }
 }
 
-/// The Python part of one page fault.
+/// Takes one page fault, and returns its Python part.
 fn part_of_fault(session: &mut Session) -> Option<SysprofPythonPart> {
     let mut traces = session.fault_with(Registers::default());
     let trace = traces.pop().expect("a fault's trace");
@@ -146,7 +146,7 @@ fn part_of_fault(session: &mut Session) -> Option<SysprofPythonPart> {
     part.inspect(check)
 }
 
-/// Cycles with known results, and then random heaps and layouts.
+/// Checks cyclic and invalid heaps with known results, then random heaps and layouts.
 pub fn garbage(run: &Run) -> String {
     let mut random = run.random(0);
     let rounds = run.size(400, 10_000);
@@ -194,8 +194,8 @@ pub fn garbage(run: &Run) -> String {
     })
 }
 
-/// Processes deep in cyclic frames exit or are killed, while a second thread of theirs spoils and
-/// discards the heap and their layouts are rewritten.
+/// Processes with cyclic frames exit or are killed, while a second thread corrupts and discards the
+/// heap and the parent rewrites their layouts.
 pub fn exits(run: &Run) -> String {
     let mut random = run.random(0);
     let rounds = run.size(12, 200);

@@ -1,4 +1,4 @@
-//! Readers that cannot keep up, over traces of which every word can be checked.
+//! Checks that readers that fall behind never get a torn trace. Every trace word is predictable.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -14,8 +14,8 @@ use crate::{Run, dawdle, eventually, kernel};
 const WINDOW: u32 = 256;
 const PAGES: u64 = 64;
 
-/// The writer's memory. Its fault number `n` is on page `n % PAGES`, with `n` in `bx`, under a
-/// stack whose depth and return addresses follow from `n`.
+/// The writer's memory. Fault `n` is on page `n % PAGES`, with `n` in `bx`, and a stack whose depth
+/// and return addresses are derived from `n`.
 struct Stage {
     stack: Region,
     pages: Region,
@@ -39,7 +39,7 @@ impl Stage {
         forge::run_with(registers, &self.pages.words()[page * PAGE_WORDS], 0);
     }
 
-    /// Panics at a torn trace. Returns false for one of the few other faults that the writer takes.
+    /// Panics on a torn trace. Returns false for the writer's few unrelated page faults.
     fn verify(&self, trace: &Trace, window: u32) -> bool {
         let (sample, n) = (&trace.sample, trace.sample.bx);
         let offset = sample.data_address.wrapping_sub(self.pages.address());
@@ -63,7 +63,7 @@ impl Stage {
     }
 }
 
-/// Reads until the writer is done. Leaves what it delivered, verified and lost in `counts`.
+/// Reads until the writer is done. Stores the delivered, verified and lost totals in `counts`.
 fn read(
     session: &mut Session,
     stage: &Stage,
@@ -81,8 +81,8 @@ fn read(
     }
 }
 
-/// Each of two sessions, one with payloads, has a reader that dawdles and one that is stopped and
-/// continued at any instruction.
+/// Runs two sessions, one with payloads. Each has a slow reader, and a reader that gets `SIGSTOP`
+/// and `SIGCONT` at random instructions.
 pub fn slow_and_stopped(run: &Run) -> String {
     const EVENTS: u64 = abi::MAX_EVENTS as u64;
     let faults = run.size(2000, 64_000) as u64;
@@ -138,7 +138,7 @@ pub fn slow_and_stopped(run: &Run) -> String {
         let produced = produced[index / 2];
         assert_eq!(delivered + lost, produced);
         assert!(verified > 0 && lost > 0, "the reader was never lapped");
-        // No fault is missing, and no trace of one has passed for something else.
+        // No fault is missing, and none was mistaken for an unrelated one.
         let others = produced.checked_sub(faults * EVENTS).expect("all faults");
         assert!(delivered - verified <= others && others < 200 * EVENTS);
         (all_verified, all_lost) = (all_verified + verified, all_lost + lost);

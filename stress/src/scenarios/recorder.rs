@@ -1,4 +1,4 @@
-//! `sysprof-rs record`, run as root over processes that do not wish it well.
+//! Runs `sysprof-rs record` as root against hostile processes, CPU hotplug and the test PMU.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -13,7 +13,7 @@ use crate::{Run, eventually, kernel};
 const BACKENDS: [&str; 2] = ["module", "perf"];
 const MOST_FILES: usize = 1024;
 
-/// Records the whole system from `start` to `finish`, in the current folder.
+/// A system-wide recording from `start` to `finish`, saved in the current directory.
 struct Recorder(process::Child);
 
 impl Recorder {
@@ -34,7 +34,7 @@ impl Recorder {
         Self(child)
     }
 
-    /// The recorder hears of all that `work` does only when it is over.
+    /// Runs `work` with the recorder stopped, so that it sees the events only afterwards.
     fn behind_its_back<T>(&self, work: impl FnOnce() -> T) -> T {
         let pid = self.0.id();
         signal(pid as i32, libc::SIGSTOP);
@@ -46,7 +46,7 @@ impl Recorder {
         result
     }
 
-    /// Its open files, and its memory in kilobytes.
+    /// Returns the recorder's open file count and anonymous RSS in kB.
     fn usage(&self) -> (usize, u64) {
         let folder = format!("/proc/{}", self.0.id());
         let status = kernel::read(&format!("{folder}/status"));
@@ -67,7 +67,7 @@ impl Recorder {
 struct Stacks(String);
 
 impl Stacks {
-    /// The lines of the process of this name, of which there have to be some.
+    /// Returns the folded stacks of the process with this comm. Panics if there are none.
     #[track_caller]
     fn of(&self, process: &str) -> String {
         let is_its = |line: &&str| line.split(';').next() == Some(process);
@@ -90,7 +90,7 @@ fn shell(line: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// Moves to an empty folder with copies of the two programs whose one function has their name.
+/// Changes to a fresh directory with `honest` and `decoy`, which each spin in a function so named.
 fn enter_folder(run: &Run) {
     let [honest, decoy] = ["honest", "decoy"].map(|name| run.program(name));
     shell("rm -rf /run/stress; mkdir /run/stress");
@@ -99,7 +99,7 @@ fn enter_folder(run: &Run) {
     fs::copy(decoy, "decoy").unwrap();
 }
 
-/// Runs a copy of `victim.c`. `prepare` gets its process id before it spins.
+/// Runs a build of `victim.c`. `prepare` receives its PID before it starts to spin.
 fn victim(path: &str, arguments: &[&str], prepare: impl FnOnce(u32)) {
     let mut command = Command::new(path);
     let mut child = command
@@ -117,7 +117,7 @@ fn copy_named(name: &str) -> String {
     format!("./{name}")
 }
 
-/// A program that starts on a CPU which has been away gets its names.
+/// Checks that a program started on a newly onlined CPU is symbolized.
 pub fn side_band(run: &Run) -> String {
     let (rounds, last) = (run.size(1, 2), kernel::n_cpus() - 1);
     for backend in BACKENDS {
@@ -127,7 +127,7 @@ pub fn side_band(run: &Run) -> String {
         for round in 0..=rounds {
             kernel::set_online(last, false);
             kernel::set_online(last, true);
-            // The recorder looks for new CPUs a few times a second.
+            // The recorder polls for new CPUs a few times per second.
             thread::sleep(Duration::from_secs(2));
             let program = copy_named(&format!("round{round}"));
             Child::fork(|| {
@@ -144,7 +144,7 @@ pub fn side_band(run: &Run) -> String {
     format!("{} arrivals with each backend", rounds + 1)
 }
 
-/// What a process may put at the path `$P` in place of a plain file. `$DECOY` has tempting names.
+/// Commands that put something other than a regular file at `$P`. `$DECOY` has false symbols.
 const TRAPS: [(&str, &str); 6] = [
     ("fifo", "mkfifo $P"),
     ("zero", "mknod $P c 1 5"),
@@ -159,7 +159,7 @@ pub fn hostile_files(run: &Run) -> String {
     for backend in backends {
         enter_folder(run);
         shell("mkfifo bait; echo '10000000 1000 decoy' >map");
-        // This comes to an end only if somebody opens the other end.
+        // This child exits only if something opens the FIFO for reading.
         let mut bait = Child::fork(|| drop(File::create("bait")));
         let recorder = Recorder::start(backend);
         let jit = |name: &str, line: &str| {
@@ -181,7 +181,8 @@ pub fn hostile_files(run: &Run) -> String {
             "(printf '10000000 1000 '; head -c 3000000 /dev/zero | tr '\\0' x) >$P",
         );
 
-        // A file that is cut short while it is mapped, at a path too long for the kernel to tell.
+        // A file truncated while mapped, then a program whose path is too long for the kernel to
+        // report.
         shell("cp honest code");
         victim(&copy_named("cut"), &["/run/stress/code"], |_| ());
         Child::fork(|| {
@@ -216,8 +217,8 @@ pub fn hostile_files(run: &Run) -> String {
     )
 }
 
-/// One process must not choose the names of another. It maps the other's program, and has the
-/// recorder find a file of the same inode number at that path.
+/// Checks that one process cannot spoof another's symbols. It maps the other's program, then makes
+/// that path resolve to a different file with the same inode number.
 pub fn impostor(run: &Run) -> String {
     enter_folder(run);
     let mount = "/run/vm/busybox mount";
@@ -231,7 +232,7 @@ pub fn impostor(run: &Run) -> String {
             File::open("a/app").unwrap(),
             libc::PROT_READ | libc::PROT_EXEC,
         );
-        // The recorder is not told of an `munmap`, and so keeps what it has opened.
+        // Perf does not report `munmap`, so the recorder keeps the file that it opens.
         drop(Region::of(&file, 0, 99 * PAGE, code, libc::MAP_PRIVATE).unwrap());
         shell(&format!("{mount} --bind b a"));
     });
@@ -251,7 +252,7 @@ pub fn marathon(run: &Run) -> String {
     through_processes(run, 100_000)
 }
 
-/// Each process maps generated code, and every hundredth is a new program that is deleted at once.
+/// Runs `count` processes that map JIT memory. Every hundredth is a new binary, deleted at once.
 fn through_processes(run: &Run, count: usize) -> String {
     enter_folder(run);
     let recorder = Recorder::start("module");
@@ -283,7 +284,7 @@ fn through_processes(run: &Run, count: usize) -> String {
     format!("{count} processes; at most {files} files and {memory} MB")
 }
 
-/// Three events cannot all have one of the test PMU's two counters, and one can.
+/// Checks the multiplexing note: the test PMU has two counters, enough for one event but not three.
 pub fn multiplexing(run: &Run) -> String {
     enter_folder(run);
     let is_noted = |backend: &str, events: &str| {
@@ -303,7 +304,7 @@ pub fn multiplexing(run: &Run) -> String {
     "noted by both backends".into()
 }
 
-/// The test device's `write` spins in a delay loop, flagged as a vCPU that runs its guest.
+/// Checks `[guest]` frames. The test device's `write` spins in a delay loop with `PF_VCPU` set.
 pub fn vcpu(run: &Run) -> String {
     enter_folder(run);
     let guest = "dd if=/dev/zero of=/dev/sysprof-test bs=1 count=100";

@@ -1,4 +1,4 @@
-//! Stacks that no compiler would make.
+//! Tests the frame-pointer walk on forged, corrupt and 32-bit stacks.
 
 use std::fs::{self, File};
 use std::process::Command;
@@ -11,7 +11,7 @@ use crate::sys::forge::{self, Registers};
 use crate::sys::memory::{self, PAGE, PAGE_WORDS, Region};
 use crate::{Run, eventually};
 
-/// The last page that a process can have, with four levels of page tables.
+/// The highest user page with four-level page tables.
 const LAST_PAGE: u64 = if cfg!(target_arch = "aarch64") {
     0xffff_ffff_f000
 } else {
@@ -32,8 +32,8 @@ fn at(address: u64) -> Registers {
     }
 }
 
-/// Fills `words` with frames that are `stride` words apart. Frame `n` returns to `first + n`, and
-/// the last has `end` for a frame pointer.
+/// Fills `words` with frames `stride` words apart. Frame `n` returns to `first + n`, and the last
+/// frame's saved frame pointer is `end`.
 pub fn chain(words: &[AtomicU64], stride: usize, first: u64, end: u64) -> Registers {
     let mut next = end;
     for (n, frame) in words.chunks_exact(stride).enumerate().rev() {
@@ -44,7 +44,7 @@ pub fn chain(words: &[AtomicU64], stride: usize, first: u64, end: u64) -> Regist
     at(next)
 }
 
-/// A stack must be walked alike whether none, some or all of it is copied with the trace.
+/// Sessions that dump none, some or all of the stack. All must produce the same frames.
 struct Walkers(Vec<Session>, usize);
 
 impl Walkers {
@@ -98,12 +98,12 @@ pub fn forged(_: &Run) -> String {
     let before_guard = &words[words.len() - 8..];
     walkers.expect(chain(before_guard, 2, 1, 0), 4, END_OF_CHAIN);
 
-    // Without address randomisation the main stack ends here, and a window reaches past the limit.
+    // Without ASLR the main stack ends here, and a window extends past the user address limit.
     let last = Region::page_at(LAST_PAGE).unwrap();
     let at_the_limit = &last.words()[PAGE_WORDS - 8..];
     walkers.expect(chain(at_the_limit, 2, 1, 0), 4, END_OF_CHAIN);
 
-    // A page that is swapped out, on a stack whose end is known, must not pass for the chain's end.
+    // A non-present page in a stack with a known end must not be mistaken for the chain's end.
     let local = [const { AtomicU64::new(0) }; 5 * PAGE_WORDS];
     let pages = &local[local.as_ptr().align_offset(PAGE)..][..4 * PAGE_WORDS];
     let registers = chain(pages, PAGE_WORDS, 1, 0);
@@ -113,7 +113,7 @@ pub fn forged(_: &Run) -> String {
     pages[3 * PAGE_WORDS + 1].store(3, Relaxed);
     walkers.expect(registers, 3, END_OF_CHAIN);
 
-    // In a file: present, not present, and cut off.
+    // A file-backed stack: present, not present, then truncated.
     let mut options = File::options();
     let file = options.read(true).write(true).create(true);
     let file = file.open("/tmp/stack").unwrap();
@@ -130,7 +130,7 @@ pub fn forged(_: &Run) -> String {
     format!("{} stacks, each with three windows", walkers.1)
 }
 
-/// Timers interrupt random registers over random memory, the module's own rings included.
+/// Samples random registers that point into random memory, including the module's own rings.
 pub fn garbage(run: &Run) -> String {
     let (wanted, mut random) = (run.size(300, 5000) as u64, run.random(0));
     let classic = File::open(DEVICE).unwrap();

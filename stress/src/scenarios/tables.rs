@@ -1,4 +1,4 @@
-//! Unwind tables that are nonsense, that come and go, and whose files are mapped and unmapped.
+//! Tests the in-kernel unwinder with random tables, concurrent table drops and remapped files.
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
@@ -27,7 +27,7 @@ pub fn own_program() -> File {
     File::open("/proc/self/exe").unwrap()
 }
 
-/// Gives every page of a file the rows that `rows` makes, and returns the table's number.
+/// Uploads `rows()` for every table page of a file, and returns the table's number.
 fn add_all(session: &File, file: &File, mut rows: impl FnMut() -> Vec<Row>) -> u64 {
     let mut table = 0;
     for offset in (0..file.metadata().unwrap().len()).step_by(TABLE_PAGE_BYTES as usize) {
@@ -48,7 +48,7 @@ pub fn add_rule(session: &File, file: &File, rule: Rule) -> u64 {
     add_all(session, file, || vec![Row::new(0, rule)])
 }
 
-/// What has to hold of a trace, whatever the tables say.
+/// Checks the invariants that hold for a trace whatever the tables contain.
 pub fn check(trace: &Trace) {
     let SysprofUnwind { n_unwound, end, .. } = trace.unwind;
     let user = &trace.addresses[trace.sample.n_kernel.into()..];
@@ -114,7 +114,7 @@ fn random_page(random: &mut Rng) -> Vec<Row> {
         .collect()
 }
 
-/// Random rows meet random stacks.
+/// Unwinds random stacks with random rows.
 pub fn random(run: &Run) -> String {
     let mut random = run.random(0);
     let program = own_program();
@@ -160,7 +160,7 @@ pub fn random(run: &Run) -> String {
     assert!(deepest > 2, "no walk got anywhere");
     assert_eq!(session::count(&session.file, "table-bytes"), 0);
 
-    // A signal frame that leads to itself has to end at the limit on frames.
+    // A signal frame that points to itself must stop at the frame limit.
     add_rule(&session.file, &program, Rule::Signal);
     stack.words()[20].store(stack.address(), Relaxed);
     stack.words()[21].store(code.address(), Relaxed);
@@ -177,7 +177,7 @@ fn busybox(arguments: &[&str]) -> bool {
     output.unwrap().status.success()
 }
 
-/// A filesystem is busy for just as long as one of its files has a table.
+/// Checks that a filesystem is busy exactly as long as one of its files has a table.
 fn assert_files_are_let_go() {
     const FOLDER: &str = "/tmp/tables";
     fs::create_dir_all(FOLDER).unwrap();
@@ -198,13 +198,13 @@ fn assert_files_are_let_go() {
     }
 }
 
-/// Two threads add and drop the table of a program that every CPU is sampled in.
+/// Adds and drops a program's table from two threads, while every CPU is sampled in that program.
 pub fn dropped(run: &Run) -> String {
     let rounds = run.size(15, 300);
     let settings = Settings::system(&[clock(500), SWITCHES]).stack(1024);
     let mut session = Session::started(&settings.flags(session::UNWINDING));
     let device = session.file.try_clone().unwrap();
-    // Each mapping voids the cache of rows, so that samples keep looking into the tables.
+    // Each `mmap` invalidates the rule cache, so that samples keep reading the tables.
     let busy = [(); 2].map(|()| {
         Child::fork(|| {
             loop {
@@ -247,7 +247,7 @@ pub fn dropped(run: &Run) -> String {
     )
 }
 
-/// Forks, execs and exits, with threads that map and unmap meanwhile, until it is killed.
+/// Forks, execs and exits until killed, with threads that call `mmap` and `munmap` concurrently.
 fn storm(run: &Run, mut random: Rng) {
     loop {
         let has_thread = random.bool();
@@ -269,8 +269,8 @@ fn storm(run: &Run, mut random: Rng) {
     }
 }
 
-/// One thread maps two files in turn at one address, which another's stack returns to. Whenever no
-/// change overlaps a sample, that has to get the row of the file which is there.
+/// One thread alternately maps two files at an address that another thread's stack returns to. A
+/// sample that does not overlap a remap must use the row of the currently mapped file.
 pub fn remapped(run: &Run) -> String {
     let files = ["/tmp/outermost", "/tmp/stop"].map(|path| {
         fs::write(path, [0; PAGE]).unwrap();
@@ -300,7 +300,7 @@ pub fn remapped(run: &Run) -> String {
         sp: memory.address(),
         ..Registers::default()
     };
-    // Odd during a change; half of it is the number of changes.
+    // A seqcount: odd during a remap, and twice the number of remaps.
     let epoch = AtomicU64::new(0);
     let is_over = AtomicBool::new(false);
     let (mut judged, mut busy, mut others) = ([0; 2], 0, 0);
@@ -318,7 +318,7 @@ pub fn remapped(run: &Run) -> String {
         let wanted = run.size(60, 1500);
         while judged.iter().any(|&count| count < wanted) || epoch.load(Relaxed) < 2 * wanted as u64
         {
-            // This takes no lock for writing, so the last sample's rows stay cached.
+            // This does not write-lock `mmap_lock`, so the previous sample's rows stay cached.
             memory::discard(page);
             let before = epoch.load(SeqCst);
             forge::run_with(registers, &page[0], 0);
@@ -346,7 +346,7 @@ pub fn remapped(run: &Run) -> String {
     format!("{changes} changes; {judged:?} samples judged, {busy} busy, {others} of other tasks")
 }
 
-/// Ends a helper thread even if the scenario fails.
+/// Stops a helper thread even if the scenario panics.
 struct SetOnDrop<'a>(&'a AtomicBool);
 
 impl Drop for SetOnDrop<'_> {

@@ -1,4 +1,4 @@
-//! Stacks whose return addresses a uretprobe has replaced. It needs the stock kernel, and x86-64.
+//! Checks that return addresses replaced by a uretprobe are restored. Needs a stock x86-64 kernel.
 
 use std::fs::File;
 use std::path::Path;
@@ -12,10 +12,10 @@ use crate::session::{FAULTS, Session, Settings, Trace};
 use crate::{Run, kernel};
 
 const TRACEFS: &str = "/sys/kernel/tracing";
-/// The fault, and the return addresses of ten calls of `descend` and one of `run`.
+/// The faulting `ip`, and the return addresses of ten calls of `descend` and one of `run`.
 const N_FRAMES: usize = 12;
 
-/// Runs the program. Returns its output, and its fault's trace by frame pointers, copy and tables.
+/// Returns the program's output, and its fault's trace by frame pointers, stack dump and tables.
 fn traces(program: &Path) -> ([u64; 3], [Trace; 3]) {
     let mut sessions = [(0, 0), (0, 4096), (abi::CONFIG_UNWIND, 0)].map(|(flags, stack_bytes)| {
         let settings = Settings::this_thread(&[FAULTS]).stack(stack_bytes);
@@ -39,7 +39,7 @@ fn traces(program: &Path) -> ([u64; 3], [Trace; 3]) {
     (output, traces)
 }
 
-/// Every kind of walk, and the copy, give the same return addresses with a probe as without.
+/// Checks that both walkers and the stack dump give the same addresses with and without a probe.
 pub fn restored(run: &Run) -> String {
     for name in ["probed", "probed32"] {
         let program = run.program(name);

@@ -1,4 +1,4 @@
-//! Runs a few instructions with stack registers of the caller's choosing.
+//! Runs a few instructions with forged `sp`, `bp` and `bx` registers.
 
 use std::arch::asm;
 use std::sync::atomic::AtomicU64;
@@ -10,10 +10,10 @@ pub struct Registers {
     pub bx: u64,
 }
 
-/// With these registers, stores to `word` (a page fault, if its page is untouched) and then spins.
+/// Loads `registers`, stores to `word` (which faults if its page is untouched), then spins.
 pub fn run_with(registers: Registers, word: &AtomicU64, spins: u64) {
-    // SAFETY: The registers are put back, nothing between uses a stack, and the only signal
-    // handlers of this program have a stack of their own. The store is an atomic one.
+    // SAFETY: The registers are restored, the code in between uses no stack, and this program's
+    // only signal handlers run on an alternate stack. The store is atomic.
     unsafe {
         #[cfg(target_arch = "aarch64")]
         asm!(

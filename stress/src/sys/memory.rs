@@ -1,4 +1,4 @@
-//! Mappings, seen as atomic words because the kernel and other processes change them.
+//! Memory mappings, accessed as atomic words because the kernel and other processes modify them.
 
 use std::fs::File;
 use std::io;
@@ -11,11 +11,11 @@ pub const PAGE: usize = 4096;
 pub const PAGE_WORDS: usize = PAGE / 8;
 const WRITABLE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
-/// A mapping. Touching a part that is not there ends the process, which fails the scenario.
+/// An owned mapping. Touching an unbacked part kills the process, which fails the scenario.
 pub struct Region {
     address: usize,
     bytes: usize,
-    /// With the guard page, if there is one.
+    /// Size including the guard page, if any.
     mapped: usize,
 }
 
@@ -35,17 +35,16 @@ impl Region {
         let flags = flags | libc::MAP_ANONYMOUS;
         let mut region = Self::map(0, (pages + 1) * PAGE, WRITABLE, flags, -1, 0).unwrap();
         region.bytes -= PAGE;
-        // SAFETY: The last page is this region's, and nothing refers to it.
+        // SAFETY: This region owns the last page, and nothing refers to it.
         check(unsafe { libc::mprotect((region.address + region.bytes) as _, PAGE, 0) }).unwrap();
         region
     }
 
-    /// Untouched pages, with an inaccessible one after them.
+    /// Maps untouched private pages, followed by a guard page.
     pub fn new(pages: usize) -> Self {
         Self::guarded(pages, libc::MAP_PRIVATE)
     }
 
-    /// Pages that children share.
     pub fn shared(pages: usize) -> Self {
         Self::guarded(pages, libc::MAP_SHARED)
     }
@@ -81,14 +80,14 @@ impl Region {
     }
 
     pub fn protect(&mut self, prot: i32) -> io::Result<()> {
-        // SAFETY: The mapping is ours, and nothing borrows it.
+        // SAFETY: `self` owns the mapping, and nothing borrows it.
         check(unsafe { libc::mprotect(self.address as _, self.bytes, prot) }).map(drop)
     }
 
-    /// Maps the start of another file in this place.
+    /// Replaces the mapping with the start of `file`, at the same address.
     pub fn replace(&mut self, file: &File, prot: i32) -> io::Result<()> {
         let flags = libc::MAP_PRIVATE | libc::MAP_FIXED;
-        // SAFETY: The mapping that this replaces is ours, and nothing borrows it.
+        // SAFETY: `self` owns the replaced mapping, and nothing borrows it.
         let address = unsafe {
             libc::mmap(
                 self.address as _,
@@ -102,31 +101,31 @@ impl Region {
         check(address as i64).map(drop)
     }
 
-    /// Maps a page of a file, writable and shared, in place of the last one.
+    /// Replaces the last page with a writable shared mapping of `file`.
     pub fn share_last_page(&mut self, file: &File, offset: u64) -> io::Result<()> {
         let (last, flags) = (
             self.address + self.bytes - PAGE,
             libc::MAP_SHARED | libc::MAP_FIXED,
         );
         let fd = file.as_raw_fd();
-        // SAFETY: The page that this replaces is ours, and nothing borrows it.
+        // SAFETY: `self` owns the replaced page, and nothing borrows it.
         let address = unsafe { libc::mmap(last as _, PAGE, WRITABLE, flags, fd, offset as i64) };
         check(address as i64).map(drop)
     }
 
     pub fn advise(&mut self, advice: i32) -> io::Result<()> {
-        // SAFETY: The mapping is ours, and nothing borrows it.
+        // SAFETY: `self` owns the mapping, and nothing borrows it.
         check(unsafe { libc::madvise(self.address as _, self.bytes, advice) }).map(drop)
     }
 
     pub fn lock(&self) -> io::Result<()> {
-        // SAFETY: This changes no contents.
+        // SAFETY: `mlock` does not change the contents.
         check(unsafe { libc::mlock(self.address as _, self.bytes) }).map(drop)
     }
 
     pub fn resize(&mut self, bytes: usize) -> io::Result<()> {
         let may_move = libc::MREMAP_MAYMOVE;
-        // SAFETY: The mapping is ours, and nothing borrows it.
+        // SAFETY: `self` owns the mapping, and nothing borrows it.
         let address = unsafe { libc::mremap(self.address as _, self.mapped, bytes, may_move) };
         (self.address, self.bytes, self.mapped) = (check(address as i64)? as usize, bytes, bytes);
         Ok(())
@@ -135,15 +134,15 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        // SAFETY: The mapping is ours, and nothing borrows it.
+        // SAFETY: `self` owns the mapping, and nothing borrows it.
         unsafe { libc::munmap(self.address as _, self.mapped) };
     }
 }
 
-/// Takes whole pages out of the page table; private ones become zeros.
+/// Zaps the PTEs of whole pages with `MADV_DONTNEED`. Private pages become zero.
 pub fn discard(words: &[AtomicU64]) {
     assert_eq!(size_of_val(words) % PAGE, 0);
     let start = words.as_ptr().cast_mut().cast();
-    // SAFETY: These are atomics, to which anybody may store zeros.
+    // SAFETY: The words are atomics, so zeroing them through a shared reference is sound.
     check(unsafe { libc::madvise(start, size_of_val(words), libc::MADV_DONTNEED) }).unwrap();
 }

@@ -1,4 +1,4 @@
-//! The system calls that the standard library lacks: all of this program's `unsafe`.
+//! Wrappers for system calls that `std` does not provide. All of this program's `unsafe` is here.
 
 #![allow(unsafe_code)]
 
@@ -36,42 +36,42 @@ pub fn unload_module(name: &CStr) -> io::Result<()> {
         .map(drop)
 }
 
-/// An address for the kernel to use, where no write can harm this process.
+/// A pointer argument through which a kernel write cannot corrupt this process.
 #[derive(Clone, Copy)]
 pub struct Target<'a>(u64, std::marker::PhantomData<&'a Region>);
 
 impl<'a> Target<'a> {
     pub const NULL: Self = Self(0, std::marker::PhantomData);
 
-    /// What the kernel writes past the region's end stops at its guard page.
+    /// Points into `region`, whose guard page stops a write that overruns it.
     pub fn inside(region: &'a Region, offset: usize) -> Self {
         assert!(offset <= region.bytes());
         Self(region.address() + offset as u64, std::marker::PhantomData)
     }
 
-    /// An address that no process can have mapped.
+    /// Returns an address outside the user address range.
     pub fn wild(bits: u64) -> Self {
         Self(bits | (1 << 63), std::marker::PhantomData)
     }
 }
 
 pub fn ioctl(file: &File, number: u32, argument: Target<'_>) -> io::Result<()> {
-    // SAFETY: See `Target`.
+    // SAFETY: See `UserPtr`.
     check(unsafe { libc::ioctl(file.as_raw_fd(), number as _, argument.0) }).map(drop)
 }
 
 pub fn read(file: &File, into: Target<'_>, bytes: usize) -> io::Result<usize> {
-    // SAFETY: See `Target`.
+    // SAFETY: See `UserPtr`.
     check(unsafe { libc::read(file.as_raw_fd(), into.0 as _, bytes) } as i64).map(|n| n as usize)
 }
 
 pub fn configure(file: &File, config: &mut SysprofConfig) -> io::Result<()> {
     let number = sysprof_abi::IOCTL_CONFIGURE;
-    // SAFETY: The module writes only to this structure, and any bytes are valid in it.
+    // SAFETY: The module writes only to this struct, for which any bit pattern is valid.
     check(unsafe { libc::ioctl(file.as_raw_fd(), number as _, &raw mut *config) }).map(drop)
 }
 
-/// Adds a page to the table of a file as it is now, and returns the table's number.
+/// Uploads a table page with the file's current ctime, and returns the table's number.
 pub fn add_table(device: &File, file: &File, offset: u64, rows: &[Row]) -> io::Result<u64> {
     let metadata = file.metadata()?;
     let mut page = SysprofTablePage {
@@ -84,7 +84,7 @@ pub fn add_table(device: &File, file: &File, offset: u64, rows: &[Row]) -> io::R
         ..SysprofTablePage::default()
     };
     let number = sysprof_abi::IOCTL_ADD_TABLE;
-    // SAFETY: The module writes only to this structure, and any bytes are valid in it.
+    // SAFETY: The module writes only to this struct, for which any bit pattern is valid.
     check(unsafe { libc::ioctl(device.as_raw_fd(), number as _, &raw mut page) })?;
     Ok(page.table)
 }
@@ -96,7 +96,7 @@ pub fn drop_tables(device: &File, tables: &[u64]) -> io::Result<()> {
         flags: 0,
     };
     let number = sysprof_abi::IOCTL_DROP_TABLES;
-    // SAFETY: The module only reads.
+    // SAFETY: The module only reads the argument.
     check(unsafe { libc::ioctl(device.as_raw_fd(), number as _, &raw const list) }).map(drop)
 }
 
@@ -105,7 +105,7 @@ pub fn config_words(config: SysprofConfig) -> [u64; 32] {
     unsafe { std::mem::transmute(config) }
 }
 
-/// Whether the descriptor became readable in time. Another thread may close it meanwhile.
+/// Returns whether `fd` became readable in time. Another thread may close it meanwhile.
 pub fn poll(fd: RawFd, milliseconds: i32) -> bool {
     let mut entry = libc::pollfd {
         fd,
@@ -117,7 +117,7 @@ pub fn poll(fd: RawFd, milliseconds: i32) -> bool {
     entry.revents & libc::POLLIN != 0
 }
 
-/// A new epoll set that watches `file`, and so stays on its wait queue without holding it.
+/// Creates an epoll instance that stays on `file`'s wait queue without holding a reference to it.
 pub fn epoll(file: &File) -> io::Result<File> {
     let mut event = libc::epoll_event {
         events: libc::EPOLLIN as u32,
@@ -135,6 +135,6 @@ pub fn epoll(file: &File) -> io::Result<File> {
 
 /// Drops a file's clean pages from the page cache.
 pub fn evict(file: &File) {
-    // SAFETY: This takes no memory.
+    // SAFETY: The call takes no pointers.
     unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) };
 }

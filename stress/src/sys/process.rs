@@ -1,4 +1,4 @@
-//! Child processes that run a closure, and the calling thread's identity and CPU.
+//! Forked children that run a closure, and the calling thread's credentials and CPU affinity.
 
 use std::io;
 use std::os::unix::process::ExitStatusExt;
@@ -8,20 +8,21 @@ use std::time::Duration;
 
 use super::check;
 
-/// A child, which is killed on drop if it is still there.
+/// A child process, which is killed on drop unless it has been reaped.
 pub struct Child {
     pub pid: i32,
     status: Option<ExitStatus>,
 }
 
 impl Child {
-    /// The child exits with 1 if `body` panics, and dies with the thread that made it.
+    /// Forks a child that exits with 1 if `body` panics, and is killed when the calling thread
+    /// exits.
     pub fn try_fork(body: impl FnOnce()) -> io::Result<Self> {
-        // SAFETY: The C library keeps its allocator usable in a child, and the child shares no
-        // memory but atomics. A lock that another thread held can at worst make it hang.
+        // SAFETY: libc keeps its allocator usable after `fork`, and the child shares only atomics.
+        // A lock held by another thread can at worst deadlock the child.
         let pid = check(unsafe { libc::fork() })? as i32;
         if pid == 0 {
-            // SAFETY: This takes no memory.
+            // SAFETY: The call takes no pointers.
             unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
             let failed = catch_unwind(AssertUnwindSafe(body)).is_err();
             // SAFETY: The parent's values must not be dropped here.
@@ -36,7 +37,7 @@ impl Child {
 
     fn reap(&mut self, flags: i32) -> Option<ExitStatus> {
         let mut status = 0;
-        // SAFETY: `status` is there to be written.
+        // SAFETY: `status` is valid for writes.
         if self.status.is_none() && unsafe { libc::waitpid(self.pid, &raw mut status, flags) } > 0 {
             self.status = Some(ExitStatus::from_raw(status));
         }
@@ -53,7 +54,7 @@ impl Child {
         assert!(status.success(), "a child failed: {status}");
     }
 
-    /// Kills a child that was meant to run for ever.
+    /// Kills the child, and checks that it had not exited by itself.
     #[track_caller]
     pub fn kill(mut self) {
         signal(self.pid, libc::SIGKILL);
@@ -72,22 +73,21 @@ impl Drop for Child {
 }
 
 pub fn signal(pid: i32, number: i32) {
-    // SAFETY: This takes no memory.
+    // SAFETY: The call takes no pointers.
     unsafe { libc::kill(pid, number) };
 }
 
 pub fn tid() -> u32 {
-    // SAFETY: This takes no memory.
+    // SAFETY: The call takes no pointers.
     unsafe { libc::gettid() as u32 }
 }
 
-/// Confines the calling thread to these CPUs.
 pub fn run_on(cpus: impl IntoIterator<Item = usize>) {
     let mut mask = [0u64; 16];
     for cpu in cpus {
         mask[cpu / 64] |= 1 << (cpu % 64);
     }
-    // SAFETY: The mask has the size that is given.
+    // SAFETY: The size argument matches the mask.
     check(unsafe { libc::sched_setaffinity(0, size_of_val(&mask), mask.as_ptr().cast()) }).unwrap();
 }
 
@@ -96,17 +96,17 @@ pub fn cpu_time() -> Duration {
         tv_sec: 0,
         tv_nsec: 0,
     };
-    // SAFETY: `time` is there to be written.
+    // SAFETY: `time` is valid for writes.
     unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) };
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 pub fn unshare(namespaces: i32) {
-    // SAFETY: This takes no memory.
+    // SAFETY: The call takes no pointers.
     check(unsafe { libc::unshare(namespaces) }).expect("unshare");
 }
 
-/// Becomes this user, with exactly these of the capabilities.
+/// Switches to `uid`, with exactly these capabilities.
 pub fn become_user(uid: u32, capabilities: u64) {
     const VERSION_3: u32 = 0x2008_0522;
     let (low, high) = (capabilities as u32, (capabilities >> 32) as u32);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* For access.rs: capabilities, lockdown, and whose a task is. */
+/* Glue for access.rs: capability, lockdown and task credential checks. */
 
 bool sysprof_perfmon_capable(void) { return perfmon_capable(); }
 int sysprof_perf_allow_kernel(void) { return perf_allow_kernel(); }
@@ -14,8 +14,8 @@ u64 sysprof_current_capabilities(void)
 }
 
 /*
- * Whether such a user could trace the task, as __ptrace_may_access() and commoncap decide it. The
- * real credentials count: overlayfs lends a task those of its mounter.
+ * Returns whether these credentials could ptrace the current task, following __ptrace_may_access()
+ * and commoncap. Uses the real cred, because overlayfs overrides a task's cred with its mounter's.
  */
 bool sysprof_current_belongs_to(u32 user, u32 group, u64 capabilities)
 {

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* All that the other C files need to know of arm64. x86.c has the same functions. */
+/* arm64 register access, user copies and kernel stack walk. x86.c has the same interface. */
 
 #include <linux/stacktrace.h>
 #include <asm/irq_regs.h>
@@ -8,16 +8,16 @@
 #error "on arm64 the sysprof module needs CONFIG_STACKTRACE"
 #endif
 
-/* Pointer authentication signs a return address in the bits above these. */
+/* Pointer authentication stores its code (PAC) in the bits above this mask. */
 u64 sysprof_user_address_mask(void) { return TASK_SIZE_64 - 1; }
 
-/* Only such an NMI can come in the middle of a context switch. */
+/* Only an NMI taken with IRQs disabled can interrupt a context switch. */
 static bool sysprof_is_nmi_with_irqs_off(void)
 {
 	return in_nmi() && (!get_irq_regs() || regs_irqs_disabled(get_irq_regs()));
 }
 
-/* An NMI that comes with interrupts on is first entered as an interrupt. */
+/* A pseudo-NMI taken with IRQs enabled enters as an IRQ first, so it counts twice. */
 static inline unsigned int sysprof_arch_own_hardirqs(void)
 {
 	return in_nmi() && !sysprof_is_nmi_with_irqs_off() ? 2 : 1;
@@ -27,9 +27,9 @@ static inline unsigned int sysprof_arch_own_hardirqs(void)
 static inline bool sysprof_arch_in_entry(struct pt_regs *regs) { return false; }
 
 /*
- * 32-bit Arm code has several layouts of a frame, and nothing says which. So it gets no frame pointer.
- * A program sets its thread pointer by itself, and the task has a copy only once it has been switched.
- * In the middle of a switch, that copy is right and the register may be the next task's.
+ * AArch32 has several frame layouts and no way to tell them apart, so it gets no frame pointer.
+ * Userspace writes tpidr_el0 directly, and the task's copy is updated only on a context switch.
+ * During a switch, that copy is correct and the register may already be the next task's.
  */
 static inline void sysprof_arch_task(struct pt_regs *regs, struct sysprof_task *out)
 {
@@ -58,9 +58,9 @@ void sysprof_user_registers(u64 *out)
 }
 
 /*
- * A context switch changes the page tables before it changes `current`, and an NMI can come between.
- * x86 has nmi_uaccess_okay() for that. Where PAN is emulated, each copy loads the task's own tables,
- * under an ASID that it may just have lost.
+ * A context switch changes the page tables before `current`, and an NMI can arrive in between (x86
+ * has nmi_uaccess_okay() for this). With software PAN, each copy loads the task's own page tables,
+ * but under an ASID that the task may just have lost.
  */
 static bool sysprof_has_own_page_tables(void)
 {
@@ -76,7 +76,7 @@ static bool sysprof_has_own_page_tables(void)
 
 static inline unsigned long sysprof_arch_untagged(unsigned long address) { return untagged_addr(address); }
 
-/* Of a leaf entry at any level. */
+/* Takes a leaf page table entry of any level. */
 static inline bool sysprof_arch_is_cacheable(u64 entry)
 {
 	const u64 type = entry & PTE_ATTRINDX_MASK;
@@ -84,12 +84,12 @@ static inline bool sysprof_arch_is_cacheable(u64 entry)
 	return type == PTE_ATTRINDX(MT_NORMAL) || type == PTE_ATTRINDX(MT_NORMAL_TAGGED);
 }
 
-/* While this bit of PSTATE is set, memory tags are not checked. */
+/* PSTATE.TCO, which disables MTE tag checks while set. */
 #define SYSPROF_TCO sys_reg(3, 3, 4, 2, 7)
 
 /*
- * Returns the bytes copied: all that lie before the first page that cannot be read. A copy that
- * faults may stop short of the page at fault, so each page has its own.
+ * Returns the bytes copied, up to the first unreadable page. Copies page by page, because a
+ * faulting copy may stop before it reaches the faulting page.
  */
 static inline unsigned long sysprof_arch_copy(void *to, unsigned long from, unsigned long size)
 {
@@ -113,12 +113,13 @@ static inline unsigned long sysprof_arch_copy(void *to, unsigned long from, unsi
 	return done;
 }
 
-/* The ASID and its generation. No ASID is given out twice in one generation. */
+/* The ASID and its generation. An ASID is never reused within a generation. */
 static inline u64 sysprof_arch_space_id(struct mm_struct *mm) { return atomic64_read(&mm->context.id); }
 
 /*
- * Only a walk that starts here is exported, so the frames of the handler are dropped from it. An
- * interrupt's `pc` is in such a walk, and a software event's is a return address.
+ * The only exported unwinder starts at its caller, so skip the overflow handler's own frames by
+ * searching for regs->pc. The walk contains it for an IRQ, and as a return address for a software
+ * event.
  */
 unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long room, unsigned long most)
 {

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* For compat.rs: the module parameter and the wait for a grace period. */
+/* Glue for compat.rs: the module parameter and synchronize_rcu(). */
 
 #undef MODULE_PARAM_PREFIX
 #ifdef MODULE

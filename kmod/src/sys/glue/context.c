@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* For context.rs: the interrupted task and its registers. */
+/* Glue for context.rs: the interrupted task and its pt_regs. */
 
 struct sysprof_task {
 	u64 ip, sp, bp, bx;
@@ -18,7 +18,7 @@ unsigned long sysprof_copy_from_user(void *to, unsigned long from, unsigned long
 #error "the sysprof module supports x86-64 and arm64 only; use the perf backend"
 #endif
 
-/* A struct pid is freed through RCU, which cannot happen while interrupts are off. */
+/* A struct pid is freed through RCU, so it stays valid while IRQs are disabled. */
 static noinline void sysprof_current_ids(struct pid_namespace *ns, struct sysprof_task *out)
 {
 	out->pid = pid_nr_ns(READ_ONCE(current->signal->pids[PIDTYPE_TGID]), ns);
@@ -36,7 +36,7 @@ void sysprof_current_task(struct pid_namespace *ns, struct sysprof_task *out)
 	out->has_uretprobes = sysprof_first_return_instance();
 	out->in_syscall = syscall_get_nr(task, regs) != -1;
 	if (likely(!ns->level)) {
-		/* A task keeps its ids of the first namespace in itself, even after giving them up. */
+		/* task_struct caches its initial-namespace IDs, even after releasing them. */
 		bool has_ids = READ_ONCE(task->thread_pid);
 
 		out->pid = has_ids ? task->tgid : 0;
@@ -46,7 +46,7 @@ void sysprof_current_task(struct pid_namespace *ns, struct sysprof_task *out)
 	}
 }
 
-/* A timer's or an NMI's handler counts as a hard interrupt itself. */
+/* The hrtimer or NMI that runs this handler is itself included in hardirq_count(). */
 bool sysprof_interrupted_an_interrupt(void)
 {
 	return in_serving_softirq() || hardirq_count() > sysprof_arch_own_hardirqs() * HARDIRQ_OFFSET;

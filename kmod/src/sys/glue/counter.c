@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* For counter.rs: perf events, and the search of a task's counters. */
+/* Glue for counter.rs: in-kernel perf events, and searching the current task's events. */
 
 /* MAX_INTERRUPTS, which is private to perf's core. */
 #define SYSPROF_THROTTLED (~0ULL)
@@ -28,7 +28,7 @@ static void sysprof_overflow(struct perf_event *event, struct perf_sample_data *
 		.throttled = event->hw.interrupts == SYSPROF_THROTTLED,
 		.is_idle = is_idle_task(current),
 		.in_entry = sysprof_arch_in_entry(regs),
-		/* perf_guest_state() is not exported. The tick accounts guest time by this flag. */
+		/* perf_guest_state() is not exported. Tick accounting uses this flag too. */
 		.in_guest = current->flags & PF_VCPU && !event->attr.exclude_guest,
 	};
 
@@ -54,16 +54,16 @@ struct perf_event *sysprof_counter_new(const struct sysprof_counter_attr *wanted
 		.inherit = wanted->inherit,
 		.disabled = wanted->on_exec,
 		.enable_on_exec = wanted->on_exec,
-		/* KVM's mediated PMU and a hardware event that counts in guests exclude each other. */
+		/* KVM's mediated PMU cannot coexist with hardware events that count in guests. */
 		.exclude_guest = wanted->kind != PERF_TYPE_SOFTWARE,
-		/* Arm's counters refuse this, and x86's ignore it. */
+		/* Arm PMUs reject exclude_idle, and x86 PMUs ignore it. */
 		.exclude_idle = wanted->kind == PERF_TYPE_SOFTWARE && !wanted->when_idle,
 	};
 
 	return perf_event_create_kernel_counter(&attr, cpu, task, sysprof_overflow, callback);
 }
 
-/* Sends an IPI for each of the event and its inherited copies that is running. */
+/* Sends an IPI for the event and for each inherited event, if it is running. */
 void sysprof_counter_times(struct perf_event *event, u64 *enabled, u64 *running)
 {
 	perf_event_read_value(event, enabled, running);
@@ -83,7 +83,7 @@ bool sysprof_current_has_counter(const void *callback)
 	struct perf_event_context *context;
 	struct perf_event *event;
 
-	/* A context switch may trade this task's context for a relative's. */
+	/* A context switch may swap this task's perf context with a related task's. */
 	guard(preempt)();
 	guard(rcu)();
 	context = rcu_dereference(current->perf_event_ctxp);

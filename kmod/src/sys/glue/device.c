@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* For device.rs: mappings and their faults, references to the module, and the file in /proc. */
+/* Glue for device.rs: VMAs, page faults, module references and the /proc entry. */
 
 unsigned long sysprof_vma_pgoff(struct vm_area_struct *vma) { return vma->vm_pgoff; }
 void sysprof_vma_set_ops(struct vm_area_struct *vma, const void *ops) { vma->vm_ops = ops; }

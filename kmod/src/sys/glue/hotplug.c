@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* For hotplug.rs: the work item that runs when a CPU comes online. */
+/* Glue for hotplug.rs: the cpuhp callback, and the work item that it queues. */
 
 struct sysprof_hotplug {
 	struct hlist_node node;

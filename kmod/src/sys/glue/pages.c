@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* For pages.rs: memory that user space can map, and how much the machine has. */
+/* Glue for pages.rs: vmalloc_user() and system memory statistics. */
 
 void *sysprof_vmalloc_user(unsigned long size) { return vmalloc_user(size); }
 void sysprof_vfree(void *start) { vfree(start); }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* For readahead.rs: the probes on the page cache's tracepoints, and the naming of an inode. */
+/* Glue for readahead.rs: probes on the readahead tracepoints, and inode-to-path lookup. */
 
 struct sysprof_file_read {
 	struct inode *inode;
@@ -21,10 +21,10 @@ static void sysprof_file_read(const struct sysprof_probe *probe, struct inode *i
 		.file_bytes = i_size_read(inode),
 		.device = new_encode_dev(inode->i_sb->s_dev),
 		.number = inode->i_ino,
-		/* What page_cache_ra_order() cannot add, it hands to page_cache_ra_unbounded(). */
+		/* page_cache_ra_order() falls back to page_cache_ra_unbounded(). */
 		.repeated = by_order && !mapping_large_folio_support(inode->i_mapping),
 		.ends_at_cached = by_order,
-		/* Before 7.0, probes run with preemption off. */
+		/* Before 7.0, probes run with preemption disabled. */
 		.may_lock = preemptible() || !IS_ENABLED(CONFIG_PREEMPT_RT),
 	};
 
@@ -94,10 +94,11 @@ bool sysprof_page_cached(struct inode *inode, unsigned long index)
 }
 
 /*
- * Writes the path so that it ends with the buffer, and returns its start or an error.
+ * Writes the path at the end of the buffer, and returns its start offset or an error.
  *
- * This takes no reference to the name. The last one to be put would evict its folder, under the
- * locks of a read; and a reader inside the filesystem holds no mount, so umount would find it busy.
+ * This takes no dentry reference. A final dput() would evict the parent directory under the read's
+ * locks, and a read issued within the filesystem holds no mount, so umount would find the dentry
+ * busy.
  */
 long sysprof_inode_path(struct inode *inode, char *buffer, int size)
 {

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* For spinlock.rs: a raw spinlock that turns interrupts off. */
+/* Glue for spinlock.rs: a raw spinlock, taken with IRQs disabled. */
 
 raw_spinlock_t *sysprof_lock_new(void)
 {

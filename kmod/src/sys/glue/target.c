@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* For target.rs: the tasks and cgroups that a session follows. */
+/* Glue for target.rs: references to a session's target tasks and cgroup. */
 
 bool sysprof_namespace_is_first(struct pid_namespace *ns) { return ns->level == 0; }
 

@@ -1,8 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/*
- * For space.rs, pinned.rs and rcu.rs, which only the table unwinder uses: the lockless lookup of
- * a mapping, and the pinning of a file.
- */
+/* Glue for the table unwinder (mm.rs, pinned.rs): lockless VMA lookup and inode pinning. */
 
 struct sysprof_space {
 	u64 id;
@@ -33,9 +30,9 @@ void sysprof_current_space(struct sysprof_space *out)
 }
 
 /*
- * As find_active_uprobe_speculative(). Areas and files are SLAB_TYPESAFE_BY_RCU: either may be
- * reused while it is read, and the second look at the sequence then discards what was read. If this
- * has interrupted a writer, the sequence is odd and the half-changed tree is never entered.
+ * Follows find_active_uprobe_speculative(). VMAs and files are SLAB_TYPESAFE_BY_RCU, so either may
+ * be reused while it is read; the seqcount retry then discards the result. If this interrupted a
+ * writer, the seqcount is odd and the half-updated maple tree is never entered.
  */
 bool sysprof_find_mapping(unsigned long address, unsigned int sequence, struct sysprof_mapping *out)
 {
@@ -60,7 +57,7 @@ bool sysprof_find_mapping(unsigned long address, unsigned int sequence, struct s
 	return !mmap_lock_speculate_retry(mm, sequence);
 }
 
-/* The path keeps the filesystem mounted, as a reference to one of its inodes requires. */
+/* The path reference keeps the filesystem mounted, which holding one of its inodes requires. */
 struct sysprof_pin {
 	struct path path;
 	struct inode *inode;
@@ -100,7 +97,7 @@ static struct sysprof_time sysprof_time(struct timespec64 time)
 u64 sysprof_pin_inode(struct sysprof_pin *pin) { return (unsigned long)pin->inode; }
 u64 sysprof_pin_bytes(struct sysprof_pin *pin) { return i_size_read(pin->inode); }
 
-/* A memfd's first descriptor does not count as a writer, but its mappings do. */
+/* A memfd's original descriptor does not count as a writer, but its writable mappings do. */
 bool sysprof_pin_has_writer(struct sysprof_pin *pin)
 {
 	return inode_is_open_for_write(pin->inode) || mapping_writably_mapped(pin->inode->i_mapping);

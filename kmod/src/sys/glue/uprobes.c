@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* For uprobes.rs: the running task's pending uretprobes, and their trampoline. */
+/* Glue for uprobes.rs: the current task's pending uretprobes and their trampoline. */
 
 struct sysprof_return_instance {
 	u64 stack, return_address;
@@ -13,7 +13,7 @@ static inline struct return_instance *sysprof_first_return_instance(void)
 	return unlikely(utask) ? READ_ONCE(utask->return_instances) : NULL;
 }
 
-/* Returns the instance after `previous`, or the first after NULL, and describes it in `out`. */
+/* Returns the instance after `previous` (the first, if NULL), and copies its fields to `out`. */
 struct return_instance *sysprof_next_return_instance(struct return_instance *previous,
 						     struct sysprof_return_instance *out)
 {
@@ -25,8 +25,8 @@ struct return_instance *sysprof_next_return_instance(struct return_instance *pre
 }
 
 /*
- * uprobe_get_trampoline_vaddr() is not exported, and struct xol_area is private. The trampoline starts
- * the one VMA that has these flags and no file. sysprof_find_mapping() explains the lookup.
+ * uprobe_get_trampoline_vaddr() is not exported, and struct xol_area is private. The trampoline is
+ * at the start of the only anonymous VMA with these flags. See sysprof_find_vma() for the lookup.
  */
 bool sysprof_is_uretprobe_trampoline(unsigned long address)
 {

@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
-/* For context.rs: every read of the interrupted task's memory. */
+/* Glue for context.rs: all reads of the interrupted task's user memory. */
 
-/* A special entry is of a PFN mapping, which may be anything. MMIO with a struct page is uncached. */
+/* A special entry is a PFN mapping, which may map anything. MMIO with a struct page is uncached. */
 #define sysprof_maps_ram(level, entry) (!level##_special(entry) && sysprof_arch_is_cacheable(level##_val(entry)))
 
 /*
- * Where the run of present, ordinary memory from `address` ends: at `end` or in the same page table.
- * Reading a device's memory can have side effects, and on arm64 an external abort is a panic.
+ * Returns the end of the present RAM that starts at `address`, limited to `end` and to one page
+ * table. Reading device memory can have side effects, and on arm64 an external abort panics.
  *
- * Interrupts are off, so as in fast GUP no page table is freed under the walk. Unlike a lookup of the
- * VMA, it also works while the mappings are being changed.
+ * IRQs are disabled, so as in GUP-fast no page table is freed during the walk. Unlike a VMA lookup,
+ * this also works while the VMAs are being modified.
  */
 static inline unsigned long sysprof_ram_end(struct mm_struct *mm, unsigned long address, unsigned long end)
 {
@@ -38,7 +38,7 @@ static inline unsigned long sysprof_ram_end(struct mm_struct *mm, unsigned long 
 	if (pmd_leaf(pmd))
 		return sysprof_maps_ram(pmd, pmd) ? end : address;
 	for (ptep = pte_offset_kernel(&pmd, address); address < end; ptep++) {
-		/* arm64's accessors would also gather the access bits of a whole contiguous range. */
+		/* arm64's ptep_get() would also gather the access bits of a contpte range. */
 		const pte_t pte = READ_ONCE(*ptep);
 
 		if (!pte_present(pte) || !(sysprof_maps_ram(pte, pte) || is_zero_pfn(pte_pfn(pte))))
@@ -48,7 +48,7 @@ static inline unsigned long sysprof_ram_end(struct mm_struct *mm, unsigned long 
 	return end;
 }
 
-/* Returns the bytes copied: all that lie before the first page that is absent or is not RAM. */
+/* Returns the bytes copied, up to the first page that is not present or is not RAM. */
 unsigned long sysprof_copy_from_user(void *to, unsigned long from, unsigned long size)
 {
 	const unsigned long limit = TASK_SIZE_MAX;
@@ -58,7 +58,7 @@ unsigned long sysprof_copy_from_user(void *to, unsigned long from, unsigned long
 	from = sysprof_arch_untagged(from);
 	if (from >= limit || !mm)
 		return 0;
-	/* A range that reaches past the user's half would be refused whole. */
+	/* Clip to the user address range, or the entire copy would be rejected. */
 	end = from + min(size, limit - from);
 	checked = from;
 	do {

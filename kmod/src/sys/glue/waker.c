@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* For waker.rs: waking a reader from an interrupt. */
+/* Glue for waker.rs: waking pollers from IRQ or NMI context through irq_work. */
 
 struct sysprof_waker {
 	struct irq_work work;
@@ -33,8 +33,9 @@ void sysprof_waker_poll_wait(struct sysprof_waker *waker, struct file *file, pol
 void sysprof_waker_free(struct sysprof_waker *waker)
 {
 	/*
-	 * The work can be running on two CPUs at once, and the first to finish ends the wait. The
-	 * other is in an interrupt, or under RCU on PREEMPT_RT; unloading waits for a grace period too.
+	 * The work can run on two CPUs at once, and irq_work_sync() waits only for the first. The
+	 * other is in an IRQ, or under RCU on PREEMPT_RT. Module unload waits for a grace period
+	 * too.
 	 */
 	irq_work_sync(&waker->work);
 	kfree_rcu(waker, rcu);

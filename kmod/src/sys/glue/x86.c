@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* All that the other C files need to know of x86-64. arm64.c has the same functions. */
+/* x86-64 register access, user copies and kernel stack walk. arm64.c has the same interface. */
 
 #include <asm/unwind.h>
 #include <asm/vdso.h>
@@ -7,10 +7,10 @@
 u64 sysprof_user_address_mask(void) { return U64_MAX; }
 
 /*
- * Whether task_pt_regs() may be stale or half written in a sample with these registers. Only an NMI
- * can see that, and its stack pointer tells: the entry code starts on the user's stack or on one in the
- * cpu_entry_area, and then pushes or copies the registers to the top of the task's. The exit code goes
- * the same way back, and is not told apart.
+ * Returns whether task_pt_regs() may be stale or partly written. Only an NMI can observe that, and
+ * regs->sp shows it: the entry code starts on the user stack or a cpu_entry_area stack, then pushes
+ * or copies the registers to the top of the task's stack. The exit code reverses this, and is
+ * treated the same.
  */
 static inline bool sysprof_arch_in_entry(struct pt_regs *regs)
 {
@@ -18,15 +18,15 @@ static inline bool sysprof_arch_in_entry(struct pt_regs *regs)
 
 	if (!in_nmi() || user_mode(regs))
 		return false;
-	/* SYSENTER loses ip and sp, and the entry code pushes zeros for its C half to replace. */
+	/* SYSENTER loses ip and sp. The entry asm pushes zeros, which its C part replaces. */
 	return regs->sp < PAGE_OFFSET || regs->sp >= CPU_ENTRY_AREA_BASE ||
 	       (regs->sp > (unsigned long)user && regs->sp <= (unsigned long)(user + 1)) ||
 	       (!user_64bit_mode(user) && (!user->ip || !user->sp));
 }
 
 /*
- * The 32-bit vDSO pushes bp, and uses the register to carry sp through SYSENTER or cx through SYSCALL.
- * The kernel fetches it back only once interrupts are on, so a timer sees that state too.
+ * The 32-bit vDSO pushes bp, and uses the register to pass sp through SYSENTER or cx through
+ * SYSCALL. The kernel reloads it only after enabling IRQs, so an hrtimer can see this state too.
  */
 static noinline u64 sysprof_compat_bp(struct pt_regs *regs)
 {
@@ -65,10 +65,10 @@ void sysprof_user_registers(u64 *out)
 static inline unsigned int sysprof_arch_own_hardirqs(void) { return 1; }
 static inline unsigned long sysprof_arch_untagged(unsigned long address) { return address; }
 
-/* Of a leaf entry at any level. Linux's PAT has write-back wherever these two bits are clear. */
+/* Takes a leaf entry of any level. Linux's PAT maps PCD = PWT = 0 to write-back. */
 static inline bool sysprof_arch_is_cacheable(u64 entry) { return !(entry & (_PAGE_PCD | _PAGE_PWT)); }
 
-/* Returns the bytes copied: all that lie before the first page that cannot be read. */
+/* Returns the bytes copied, up to the first unreadable page. */
 static inline unsigned long sysprof_arch_copy(void *to, unsigned long from, unsigned long size)
 {
 	return size - copy_from_user_nmi(to, (const void __user *)from, size);
@@ -76,7 +76,7 @@ static inline unsigned long sysprof_arch_copy(void *to, unsigned long from, unsi
 
 static inline u64 sysprof_arch_space_id(struct mm_struct *mm) { return mm->context.ctx_id; }
 
-/* As perf_callchain_kernel(), which is not exported. Software events have only some registers. */
+/* Follows perf_callchain_kernel(), which is not exported. Software events have partial pt_regs. */
 unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long room, unsigned long most)
 {
 	struct unwind_state state;
