@@ -1,4 +1,4 @@
-//! The agent's cuts: that they add up, and that their names follow the code.
+//! Tests that the agent's cuts (per-interval profiles) add up and have current JIT symbols.
 
 use std::fs;
 
@@ -9,7 +9,7 @@ use crate::support::recording::Running;
 fn the_cuts_hold_every_event_once() {
     let scratch = Scratch::new();
     scratch.install("shapes", "app");
-    // The gate alone makes these faults last for several cuts.
+    // The gate's delays alone spread these faults over several cuts.
     let mut agent = scratch.agent("--every 0.05 -e page-faults -c 1 --unwind fp -- ./app spin");
     scratch.run_gated(agent.env("FAULTS", "100"));
     assert!(scratch.cuts().len() >= 2, "{}", scratch.log());

@@ -1,10 +1,9 @@
-//! Callers are found where tables are odd or missing, and none is ever made up.
+//! Tests that unwinding finds the real callers, and no false ones, with unusual or missing CFI.
 
 use crate::support::gate::Gated;
 use crate::support::recording::{CAPTURE, Stacks};
 use crate::support::{Scratch, succeed};
 
-/// A folder with this build of a test program as `app`.
 fn with_app(build: &str) -> Scratch {
     let scratch = Scratch::new();
     scratch.install(build, "app");
@@ -15,7 +14,7 @@ fn record(build: &str, mode: &str) -> Stacks {
     with_app(build).record(&["./app", mode])
 }
 
-/// Checks that the report counts every stack through a function as whole.
+/// Asserts that the report counts every stack containing `function` as complete.
 #[track_caller]
 fn assert_counted_whole(scratch: &Scratch, function: &str) {
     let text = scratch.run(&["report", CAPTURE, "--json", "--focus", function]);
@@ -45,7 +44,7 @@ fn a_wait_in_vfork_keeps_its_callers() {
 
 #[test]
 fn rows_may_be_in_debug_frame_alone() {
-    // The call through a pointer is one that no guess would be trusted for.
+    // Heuristic unwinding would not accept this indirect call, so only CFI can find the caller.
     record("callers-debug-frame", "stale").assert_faults(&format!("{START}by_pointer;roomy;"));
 }
 
@@ -61,7 +60,7 @@ fn musl_has_no_rows_and_yet_whole_stacks() {
         for (mode, outer) in [("direct", "main;middle"), ("thread", "in_thread;middle")] {
             let scratch = with_app(build);
             let stacks = scratch.record(&["./app", mode]);
-            // On arm64 musl jumps from its entry to the caller of `main`, whose return address is 0.
+            // On arm64, musl's entry point jumps to `main`'s caller, whose return address is 0.
             if cfg!(target_arch = "aarch64") && mode == "direct" {
                 stacks.assert_faults(&format!("^app;[^;]+;{outer};spin;"));
                 continue;
@@ -128,7 +127,7 @@ fn a_stripped_go_program_has_names_inlining_and_whole_stacks_through_cgo() {
     stacks.assert_faults(&format!(r"{work}main\.inlined_\[i\];main\.leaf;"));
     let in_c = r"runtime\.asmcgocall;[^;]+;app\+0x[0-9a-f]+;";
     if cfg!(target_arch = "aarch64") && crate::BACKEND == "perf" {
-        // There Go replaces the frame pointer as it switches stacks, and only the module can go back.
+        // On arm64, Go's stack switch replaces the frame pointer; only the module can cross it.
         return assert!(
             stacks.count(&format!("^app;{in_c}$")) >= crate::support::gate::FAULTS,
             "{stacks}"

@@ -1,4 +1,4 @@
-//! Generated code whose address is reused never gets another function's name.
+//! Tests that JIT code at a reused address is never given another function's symbol.
 
 use std::fs;
 
@@ -6,7 +6,7 @@ use crate::support::Scratch;
 use crate::support::gate::{EXACT, FAULTS};
 use crate::support::recording::{CAPTURE, Stacks};
 
-/// Records `./app MODE` with these flags, or with the agent.
+/// Records `./app MODE` with `flags`, or under the agent if `flags` is `["agent"]`.
 fn record(mode: &str, flags: &[&str]) -> Stacks {
     let scratch = Scratch::new();
     scratch.install("jit", "app");
@@ -46,7 +46,7 @@ fn a_jitdump_gives_the_one_name_that_held_at_the_sample() {
 #[test]
 fn a_perf_map_gives_every_name_that_may_have_held() {
     let stacks = record("map", &[]);
-    // A sample has one name alone if the reader has seen the map between two of its lines.
+    // A sample has a single symbol if the reader polled the map between the two entries.
     stacks.assert_count(r";run_old;(new or )?old_\[j\];$", 2 * FAULTS);
     stacks.assert_count(r";run_new;new( or old)?_\[j\];$", 2 * FAULTS);
 }

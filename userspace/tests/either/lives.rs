@@ -1,4 +1,5 @@
-//! Each sample gets the names that held at its own time.
+//! Tests that samples get the comm and symbols valid at their timestamp, across fork, exec,
+//! dlclose, file replacement and exit.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -34,7 +35,7 @@ fn after_exec_the_same_addresses_belong_to_the_new_program() {
 
 #[test]
 fn processes_that_are_gone_before_the_reader_hears_of_them_are_named() {
-    // The small copies let a ring hold all the faults of one process.
+    // With small stack dumps, all of one process's samples fit in a ring.
     let line = "for n in 1 2 3; do printf . >&0; head -c1 >/dev/null
         kill -STOP $PPID; ./other spin </dev/null; kill -CONT $PPID; done";
     let stacks = scratch().record(&["--stack-size", "8k", "sh", "-c", line]);
@@ -64,7 +65,7 @@ fn a_stripped_function_does_not_take_its_neighbours_name() {
     );
 }
 
-/// A thread's two outer frames, with libc's debug file or without.
+/// Matches a thread's two outermost frames, with or without libc's debug file.
 const THREAD_START: &str =
     r"(([^;]*clone[^;]*|thread_start);start_thread|libc\.so[^;]+;libc\.so[^;]+)";
 
@@ -149,7 +150,7 @@ fn generated_code_is_named_by_all_its_lines_in_a_map_written_at_exit() {
 
 #[test]
 fn a_reader_that_is_stopped_says_exactly_what_it_lost() {
-    // More than a ring holds. They are all in one, since the program stays on one CPU.
+    // Overflows the ring. The program is pinned to one CPU, so all samples go to one ring.
     const BURST: u64 = 400;
     let scratch = scratch();
     let cpu = nix::sched::sched_getcpu().unwrap().to_string();
@@ -160,7 +161,7 @@ fn a_reader_that_is_stopped_says_exactly_what_it_lost() {
     reader.stop();
     app.release(BURST);
     reader.signal(Signal::SIGCONT);
-    // Before Linux 6.0, perf tells of a loss only ahead of its next record.
+    // Before Linux 6.0, perf reports lost samples only when it writes the next record.
     app.release_paced(1, &reader);
     reader.end();
     let report = scratch.json();

@@ -1,5 +1,5 @@
-//! Workloads with known answers, which either backend must give: perf on the host, and the module
-//! in the guest.
+//! Tests with known results that run on both backends: perf on the host, the module in the guest
+//! (the QEMU test VM).
 
 mod agent;
 mod callers;

@@ -1,4 +1,4 @@
-//! Processes: their command lines and lives, and picking them by name.
+//! Tests process command lines and lifetimes, and selecting a process by name.
 
 use serde_json::Value;
 
@@ -42,7 +42,7 @@ fn each_program_that_ran_has_its_own_command_line_and_times() {
 #[test]
 fn a_process_is_found_by_its_name_and_its_command_line_can_be_left_out() {
     let scratch = Scratch::new();
-    // Longer than the kernel's limit on names, and unlike that of any other test.
+    // Longer than a comm can be, and unique among the tests.
     let name = format!("a-long-name-of-{}", std::process::id());
     scratch.install("shapes", &name);
     let mut app = Gated::hold(

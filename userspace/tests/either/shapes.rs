@@ -1,17 +1,16 @@
-//! Stacks are whole, and shares are right.
+//! Tests that the known call graphs of `shapes.c` yield complete stacks and exact weights.
 
 use crate::support::gate::FAULTS;
 use crate::support::recording::Stacks;
 use crate::support::{Scratch, succeed};
 
-/// Records a build of `shapes.c`, as the process `app`.
 fn record(build: &str, flags: &[&str], mode: &[&str]) -> Stacks {
     let scratch = Scratch::new();
     scratch.install(build, "app");
     scratch.record(&[flags, &["--", "./app"], mode].concat())
 }
 
-/// The frames from the program's entry to `main`.
+/// Matches the frames from the entry point to `main`.
 const START: &str = "^app;_start;([^;]+;){1,3}main;";
 
 #[test]
@@ -24,7 +23,7 @@ fn shares_are_exact_by_tables_and_by_frame_pointers_alone() {
     }
 }
 
-/// A timer stops the program at any instruction, in a prologue or the vDSO too.
+/// A timer can interrupt at any instruction, including in a prologue or the vDSO.
 #[test]
 fn every_sample_by_the_clock_has_its_true_callers() {
     let scratch = Scratch::new();
@@ -76,7 +75,7 @@ fn a_large_frame_is_crossed_by_the_copy_or_by_the_chain_or_else_is_marked() {
     let small = ["--unwind", "copy", "--stack-size", "4k"];
     record("shapes-bare", &[], &["large"]).assert_faults(&format!("{START}large;spin;"));
     record("shapes", &small, &["large"]).assert_faults(";main;large;spin;");
-    // On arm64, GCC puts the return address below the large array.
+    // On arm64, GCC saves the return address below the large array.
     let last = if cfg!(target_arch = "aarch64") {
         "main;large"
     } else {

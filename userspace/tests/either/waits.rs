@@ -1,4 +1,4 @@
-//! Threads that wait.
+//! Tests off-CPU and wall-clock profiling.
 
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{Scratch, stdout, succeed};
@@ -9,7 +9,7 @@ fn scratch() -> Scratch {
     scratch
 }
 
-/// The system call and the number of context switches of each thread.
+/// Returns each thread's current system call and context switch counts.
 fn states(app: &Running) -> Vec<String> {
     let tasks = std::fs::read_dir(format!("/proc/{}/task", app.pid())).unwrap();
     let state = |task: std::io::Result<std::fs::DirEntry>| {
@@ -40,7 +40,7 @@ fn a_hung_process_shows_where_each_thread_is_stuck_and_is_left_alone() {
         (";stuck_in_sleep", "nanosleep"),
     ] {
         let waits = format!(r"{caller};.*{call}\w*_\[k\];.*\[sleeping\];$");
-        // A wait counts from the moment at which /proc was read.
+        // A wait already in progress is counted from when /proc was read.
         assert!(
             (300_000..=duration).contains(&stacks.count(&waits)),
             "{caller}:\n{stacks}"

@@ -1,4 +1,4 @@
-//! `abi-check` against the real module. `scripts/test-faults` shows that it can fail.
+//! Runs `abi-check` against the real module. `scripts/test-faults` shows that the checks can fail.
 
 use std::fs;
 

@@ -1,4 +1,5 @@
-//! The agent on a whole machine: cgroups, its unit's capabilities, and what goes wrong over weeks.
+//! Tests the system-wide agent: cgroups, its systemd unit's capabilities, and failures that a
+//! long-running service must survive.
 
 use std::fs;
 
@@ -9,7 +10,7 @@ use crate::support::{BINARY, Scratch};
 
 const UNIT: &str = include_str!("../../../packaging/sysprof-rs-agent.service");
 
-/// Runs a line of the shell when it is dropped.
+/// Runs a shell command on drop.
 struct Undo<'a>(&'a Scratch, String);
 
 impl Drop for Undo<'_> {
@@ -30,7 +31,7 @@ fn with_its_units_capabilities_it_follows_another_users_process_from_a_unit_into
     let _undo = Undo(&scratch, format!("rmdir {unit} {container}"));
     let line = format!("echo $$ >{unit}/cgroup.procs; exec setpriv --reuid 1 ./app forever");
     let app = Running::ready(scratch.command("sh").args(["-ec", &line]));
-    // Only the process's own mapping leads to its file now.
+    // From here on, the file is reachable only through the process's mapping.
     fs::remove_file(scratch.path("app")).unwrap();
 
     let lists = UNIT

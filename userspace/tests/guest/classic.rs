@@ -1,4 +1,4 @@
-//! Programs that know only the classic interface, or only that of an earlier release.
+//! Tests C and Rust clients of the classic (sysprof 1.x) ABI and of the released extended ABI.
 
 use std::path::Path;
 

@@ -1,4 +1,4 @@
-//! Overflows of a hardware counter, which the lab kernel takes as NMIs.
+//! Tests sampling on hardware counter overflows, which the lab kernel delivers as NMIs.
 
 use regex_lite::Regex;
 
@@ -17,7 +17,7 @@ fn every_sample_by_cycles_has_its_true_callers() {
     }
 }
 
-/// A timer's handler runs with interrupts off, and so does the switch of tasks.
+/// hrtimer callbacks and context switches run with IRQs disabled.
 #[test]
 fn cycles_are_sampled_where_interrupts_are_off_and_a_clock_cannot_be() {
     const MASKED: &str = r";hrtimer_interrupt_\[k\];";

@@ -1,4 +1,4 @@
-//! `doctor`: each remedy that it prints is run, and has to work.
+//! Tests `doctor` by applying each fix that it suggests.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -7,7 +7,7 @@ use std::process::Command;
 use crate::kernel::load_module;
 use crate::support::{BINARY, Scratch, stdout, succeed};
 
-/// A folder, with a copy of the reader, that any user may use.
+/// Creates a world-writable directory with a copy of `sysprof-rs`.
 fn open_scratch() -> Scratch {
     let scratch = Scratch::new();
     fs::set_permissions(scratch.path(""), fs::Permissions::from_mode(0o777)).unwrap();
@@ -27,12 +27,11 @@ fn unprivileged(scratch: &Scratch, arguments: &[&str]) -> Command {
     command
 }
 
-/// What `doctor` tells a user without privileges.
 fn as_user(scratch: &Scratch) -> String {
     String::from_utf8(unprivileged(scratch, &["doctor"]).output().unwrap().stdout).unwrap()
 }
 
-/// Whether a topic works, and its remedies.
+/// Returns whether `doctor` reports `topic` as working, and the fixes that it suggests.
 fn finding<'a>(text: &'a str, topic: &str) -> (bool, Vec<&'a str>) {
     let mut lines = text.lines().skip_while(|line| !line.starts_with(topic));
     let works = lines.next().unwrap()[topic.len()..]

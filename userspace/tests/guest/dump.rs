@@ -1,12 +1,12 @@
-//! `dump`.
+//! Tests `dump`, which prints raw traces from the module's ring.
 
 use crate::kernel::load_module;
 use crate::support::{BINARY, Scratch, stdout};
 
-/// The pid of a busy shell, and what a script prints meanwhile.
+/// Runs `script` next to a spinning shell. Returns that shell's PID and the script's output.
 fn beside_busy_shell(script: &str) -> (String, String) {
     load_module();
-    // A shell of its own: on some arm64 cores, samples cannot read what a fork has not touched.
+    // Exec a new shell: on some arm64 CPUs, sampling cannot read pages untouched since a fork.
     let start = "sh -c 'while :; do :; done' & busy=$!; trap 'kill $busy' EXIT";
     let script = format!("{start}; echo $busy; {script}");
     let output = stdout(Scratch::new().command("sh").args(["-ec", &script, BINARY]));
@@ -42,7 +42,7 @@ fn with_tables_a_program_without_frame_pointers_comes_to_be_unwound_whole() {
     );
     let unwound = text.split_once("unwound=").unwrap().1.split(' ').next();
     let frames: usize = unwound.unwrap().parse().unwrap();
-    // At the least `_start`, two of libc's, `main` and the shell's loop.
+    // At least `_start`, two libc frames, `main` and the shell's loop.
     assert!(frames >= 5, "{text}");
 }
 

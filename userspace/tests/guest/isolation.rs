@@ -1,4 +1,4 @@
-//! `-C` leaves the other CPUs alone, and still hears of what is mapped there.
+//! Tests that `-C` does not disturb the other CPUs, yet still receives their mmap records.
 
 use std::fs;
 
@@ -8,10 +8,10 @@ use crate::record::{BACKENDS, shell};
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{BINARY, Scratch, succeed};
 
-/// The handler of perf's clocks, and what reading a counter makes its CPU run.
+/// ftrace entries for perf's hrtimer callback and for the IPI that reads a counter.
 const DISTURBANCES: [&str; 2] = ["function=perf_swevent_hrtimer", "func=__perf_event_read"];
 
-/// The kernel's own trace of timers and of calls from other CPUs, in a scratch folder with `app`.
+/// An ftrace instance for hrtimers and IPIs on CPU 1, in a scratch directory with `app`.
 struct Tracer(Scratch);
 
 impl Tracer {
@@ -27,12 +27,12 @@ impl Tracer {
         Self(scratch)
     }
 
-    /// Which of [`DISTURBANCES`] CPU 1 meets during a recording.
+    /// Records, and returns which of [`DISTURBANCES`] occurred on CPU 1.
     fn disturbances(&self, arguments: &[&str]) -> [bool; 2] {
         let Self(scratch) = self;
         let trace = scratch.path("tracing/instances/isolation/trace");
         fs::write(&trace, "").unwrap();
-        // A reader on CPU 1 would read its counters with no call.
+        // Pin the reader to CPU 0: on CPU 1 it would read that CPU's counters without an IPI.
         let mut reader = scratch.command("taskset");
         reader.args(["1", BINARY, "record", "-o", CAPTURE, "-F100", "-d0.7"]);
         succeed(reader.args(arguments));
@@ -63,7 +63,7 @@ fn a_cpu_that_is_not_sampled_gets_no_timer_and_is_not_polled() {
             assert_eq!(tracer.disturbances(&arguments), [false; 2], "{arguments:?}");
         }
     }
-    // This shows that the trace would have told.
+    // Positive control: the trace does show the timer when CPU 1 is sampled.
     assert_eq!(tracer.disturbances(&["-a"]), [true, false]);
 }
 
@@ -75,7 +75,7 @@ fn what_is_mapped_on_such_a_cpu_is_known_after_its_hotplug() {
         let _ = fs::remove_file(scratch.path(CAPTURE));
         let mut reader = Running::start(&mut scratch.recorder(&["-q", "-b", backend, "-a", "-C0"]));
         wait_until(|| scratch.path(CAPTURE).exists());
-        // The reader is stopped, so that it never sees the CPU offline.
+        // Stop the reader so that it never sees the CPU offline.
         reader.stop();
         shell(
             &scratch,

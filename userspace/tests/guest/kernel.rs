@@ -1,4 +1,4 @@
-//! What `scripts/test-guest` has prepared: the module, and the programs of `tests/programs`.
+//! Loads the module and locates the test programs, both prepared by `scripts/test-guest`.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -1,4 +1,5 @@
-//! Recording within memory limits, across a cgroup's restart and a CPU's hotplug, and on idle CPUs.
+//! Tests recording under memory limits, across cgroup re-creation and CPU hotplug, and on idle
+//! CPUs.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -14,7 +15,7 @@ use crate::record::{BACKENDS, shell};
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{BINARY, Scratch, succeed};
 
-/// Where `pager` takes its page faults.
+/// Matches the stack of `pager`'s page faults.
 const TOUCH: &str = "^pager;_start;.*;main;touch_all;touch;$";
 const ENTER: &str = "echo $$ >tree/group/cgroup.procs";
 const CPU_1: &str = "/sys/devices/system/cpu/cpu1";
@@ -25,7 +26,7 @@ fn scratch() -> Scratch {
     scratch
 }
 
-/// A scratch folder with `pager`, and the cgroup `tree/group`, which has the memory controller.
+/// A scratch directory with `pager` and the cgroup `tree/group` (memory controller enabled).
 struct Tree(Scratch);
 
 impl Tree {
@@ -47,7 +48,7 @@ impl Drop for Tree {
     }
 }
 
-/// `pager serve`, which runs only when it is asked to.
+/// A `pager serve` process, which sleeps between requests.
 struct Pager(Running);
 
 impl Pager {
@@ -83,7 +84,7 @@ impl Pager {
     }
 }
 
-/// Whether a thread of this name sleeps in a kernel function that has `function` in its name.
+/// Returns whether a thread with comm `thread` has a wchan containing `function`.
 fn waits_in(process: &Running, thread: &str, function: &str) -> bool {
     let mut tasks = fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap();
     tasks.any(|task| {
@@ -93,7 +94,7 @@ fn waits_in(process: &Running, thread: &str, function: &str) -> bool {
     })
 }
 
-/// A shell that runs `prelude` and then becomes `record` with these options.
+/// Builds a shell command that runs `prelude` and then execs `record`.
 fn recorder_after(scratch: &Scratch, prelude: &str, options: &str) -> Command {
     let line = format!(r#"{prelude}; exec "$0" record -q -o {CAPTURE} {options}"#);
     let mut command = scratch.command("sh");
@@ -101,7 +102,7 @@ fn recorder_after(scratch: &Scratch, prelude: &str, options: &str) -> Command {
     command
 }
 
-/// Has the recorder open `files` in place of the machine's own; see `programs/machine.c`.
+/// Redirects the recorder's opens of `files` to the given contents; see `programs/machine.c`.
 fn fake_files(scratch: &Scratch, recorder: &mut Command, files: &[(&str, &str)]) {
     for (name, text) in files {
         let path = scratch.path("root").join(name);
@@ -112,7 +113,7 @@ fn fake_files(scratch: &Scratch, recorder: &mut Command, files: &[(&str, &str)])
     recorder.env("FAKE_ROOT", scratch.path("root"));
 }
 
-/// Returns once it is sampling.
+/// Starts the recorder and waits until it is sampling.
 fn start(recorder: &mut Command) -> Running {
     let reader = Running::start(recorder);
     wait_until(|| is_polling(&reader));
@@ -128,7 +129,6 @@ fn pause(reader: &Running) {
     wait_until(|| waits_in(reader, "sysprof-drain", "signal"));
 }
 
-/// The bytes of all the rings that a recorder maps.
 fn ring_bytes(recorder: &mut Command) -> u64 {
     let mut reader = start(recorder);
     let maps = fs::read_to_string(format!("/proc/{}/maps", reader.pid())).unwrap();
@@ -167,7 +167,7 @@ fn the_rings_shrink_with_the_machines_memory_and_not_with_the_recorders_cgroup()
     }
 }
 
-/// Two rings and a tight limit stand in for hundreds of rings under the unit's `MemoryMax`.
+/// Two rings under a tight limit simulate hundreds of rings under the unit's `MemoryMax`.
 #[test]
 fn full_rings_that_hold_more_than_the_recorders_cgroup_allows_are_drained() {
     let Tree(scratch) = &Tree::new();
@@ -195,7 +195,7 @@ fn full_rings_that_hold_more_than_the_recorders_cgroup_allows_are_drained() {
     }
 }
 
-/// Checks that the coverage of `cpu` is that of its samples, in this much CPU time.
+/// Asserts that the reported coverage equals the sampled time (including losses) over `cpu_ns`.
 #[track_caller]
 fn assert_coverage(scratch: &Scratch, cpu_ns: u64) {
     let report = scratch.json();
@@ -214,7 +214,7 @@ fn a_cgroup_that_is_made_again_is_followed() {
         let options = format!("-b {backend} -e cpu,page-faults -F 100 -c 1 --cgroup tree/group");
         let mut reader = start(&mut recorder_after(scratch, ":", &options));
         shell(scratch, "rmdir tree/group; mkdir tree/group");
-        // The reader opens the new folder, and moves its counters before it polls again.
+        // The reader opens the new cgroup directory and moves its counters before polling again.
         let id = |path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
         let group = id(scratch.path("tree/group"));
         wait_until(|| {
@@ -239,7 +239,7 @@ fn a_cgroup_that_is_made_again_is_followed() {
 #[test]
 fn the_whole_system_has_a_coverage() {
     let scratch = scratch();
-    // In hundredths of a second: user, nice, system, idle, iowait, irq, softirq and steal.
+    // In 10 ms ticks: user, nice, system, idle, iowait, irq, softirq and steal.
     let files = [
         (
             "proc/stat",
@@ -261,12 +261,12 @@ fn the_whole_system_has_a_coverage() {
     }
 }
 
-/// Runs `hotplug` while a recorder that `prelude` has set up is stopped, and so never sees CPU 1
-/// offline. The rescan of `/proc` that must follow is made to last for more samples than a ring holds.
+/// Runs `hotplug` while the recorder (set up by `prelude`) is stopped, so it never sees CPU 1
+/// offline. Slows the ensuing `/proc` rescan until more samples arrive than a ring holds.
 fn assert_hotplug_is_followed(prelude: &str, hotplug: &str) {
     const PROCESSES: u64 = 12;
     let Tree(scratch) = &Tree::new();
-    // The module comes back to a CPU by itself, at a time that cannot be seen from here.
+    // The module re-arms an onlined CPU asynchronously, and the test cannot observe when.
     for (backend, cpu) in [("module", 0), ("perf", 1)] {
         let mut pager = Pager::start(scratch, &["32"]);
         pager.enter_group(scratch);
@@ -289,7 +289,7 @@ fn assert_hotplug_is_followed(prelude: &str, hotplug: &str) {
                 reading.is_some()
             });
             pager.touch();
-            // Longer than a step of the rescan.
+            // Longer than one step of the rescan.
             std::thread::sleep(Duration::from_millis(3));
         }
         drop(listener);
@@ -309,7 +309,7 @@ fn a_cpu_that_goes_and_comes_back_is_followed_without_sysfs_and_without_an_overr
     );
 }
 
-/// By then the kernel has detached the CPU's counters, and it sends no uevent.
+/// At that point the kernel has detached the CPU's counters, and it sends no uevent.
 #[test]
 fn so_is_a_cpu_that_fails_halfway_through_going_offline() {
     assert_hotplug_is_followed(
@@ -319,7 +319,7 @@ fn so_is_a_cpu_that_fails_halfway_through_going_offline() {
     );
 }
 
-/// The kernel's trace of the function-call IPIs that are sent, in a scratch folder.
+/// An ftrace instance that records queued function-call IPIs.
 struct IpiTracer(Scratch);
 
 impl IpiTracer {
@@ -332,7 +332,7 @@ impl IpiTracer {
         Self(scratch)
     }
 
-    /// Begins again, with the threads that a process has and will start.
+    /// Clears the trace and restricts it to the current and future threads of `process`.
     fn follow(&self, process: &Running) {
         let line = format!(
             "cd {}; echo 1 >options/event-fork; ls /proc/{}/task >set_event_pid
@@ -343,8 +343,8 @@ impl IpiTracer {
         shell(&self.0, &line);
     }
 
-    /// Those for CPU 1. Left out are the scheduler's, which any program causes when it wakes another,
-    /// and those from an interrupt, which only borrows the thread.
+    /// Returns the IPIs sent to CPU 1, except the scheduler's, which any wake-up causes, and those
+    /// sent from interrupt context, which are unrelated to the interrupted thread.
     fn calls(&self) -> Vec<String> {
         let trace = fs::read_to_string(self.0.path(Self::FOLDER).join("trace")).unwrap();
         let not_ours = r"func=(sched_ttwu_pending|nohz_csd_func|__hrtick_start)|\d\] ..[shH]";
@@ -373,17 +373,17 @@ fn the_agent_sends_an_idle_cpu_no_ipis() {
         let mut agent = Running::start(agent.args(["-b", backend]).stderr(Stdio::null()));
         scratch.wait_for_more("cuts_total", 1);
         tracer.follow(&agent);
-        // Its slowest routine is the accounting, once a second.
+        // The agent's least frequent periodic task, CPU time accounting, runs once a second.
         std::thread::sleep(Duration::from_secs(1));
         scratch.wait_for_more("cuts_total", 2);
         assert_eq!(tracer.calls(), [""; 0], "{backend}");
-        // Stopping the counters takes some, which shows that the trace would have told.
+        // Positive control: stopping the counters does send IPIs.
         agent.end();
         assert_ne!(tracer.calls(), [""; 0], "{backend}");
     }
 }
 
-/// Only a clock can sample a softirq with both backends, so this runs up to a count of samples.
+/// Only a timer samples softirqs on both backends, so this waits for a minimum sample count.
 #[test]
 fn softirqs_on_an_idle_cpu_are_shown_and_its_rest_is_not() {
     for backend in BACKENDS {
@@ -407,7 +407,7 @@ fn softirqs_on_an_idle_cpu_are_shown_and_its_rest_is_not() {
     }
 }
 
-/// The allowance is shared by all of a user's processes, so this cannot run beside other tests.
+/// The mlock allowance is per user, so this cannot run concurrently with other tests.
 #[test]
 fn root_of_a_user_namespace_keeps_to_the_limit_on_locked_memory() {
     let scratch = scratch();

@@ -1,4 +1,4 @@
-//! Tests that need the module or the whole machine. `scripts/test-guest` runs them, one at a time.
+//! Tests that need the module or a whole machine. `scripts/test-guest` runs them serially in QEMU.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -9,7 +9,7 @@ mod either;
 mod abi_check;
 mod agent;
 mod classic;
-// QEMU emulates the counters of arm64 alone.
+// QEMU emulates a PMU only on arm64.
 #[cfg(target_arch = "aarch64")]
 mod counters;
 mod doctor;
@@ -25,5 +25,5 @@ mod waits;
 
 use kernel::program;
 
-/// The backend that `either` is run with. `record` loads the module itself.
+/// Backend for the `either` tests. `record` loads the module itself.
 const BACKEND: &str = "module";

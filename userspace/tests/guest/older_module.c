@@ -1,6 +1,6 @@
 /*
- * Preloaded into the reader, makes the module seem to be another. With MODULE=released it refuses
- * what release 0.1.0 did not know; with any other value it withholds the table unwinder.
+ * LD_PRELOAD shim that simulates other module versions. MODULE=released rejects configurations that release
+ * 0.1.0 does not support; any other value disables the in-kernel unwinder.
  */
 #include <errno.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-//! Python's frames, as the module walks them.
+//! Tests the module's unwinding of Python interpreter frames.
 
 use std::fs;
 
@@ -8,7 +8,7 @@ use crate::support::recording::{CAPTURE, Running, Stacks};
 use crate::support::{BINARY, Scratch};
 
 const SPIN: &str = r"spin \(shapes\.py\)_\[p\]";
-/// The end of the stacks of `shapes.py`'s own faults.
+/// Matches the kernel frames of the page faults that `shapes.py` takes on purpose.
 const IN_READV: &str = r"vfs_readv_\[k\];.*";
 
 fn with_shapes() -> Scratch {
@@ -24,8 +24,8 @@ fn short_calls_come_out_in_no_impossible_stack() {
     }
 }
 
-/// A lost sample could take a function's names with it, and a fork's faults come with no gate. So the
-/// reader shares the script's CPU, and has priority.
+/// Runs the reader on the script's CPU at real-time priority: the faults of a fork are not gated,
+/// and a lost sample could carry the only copy of a function's name.
 fn record_shapes(scratch: &Scratch, python: &str) -> Stacks {
     let mut command = scratch.command("taskset");
     command.args(["1", python, "-S", "shapes.py"]);
@@ -47,7 +47,7 @@ fn each_kind_of_frame_is_under_its_callers() {
         let scratch = with_shapes();
         let all = record_shapes(&scratch, &python.path);
         let stacks = all.in_python();
-        // 3.10 keeps no qualified names.
+        // Python 3.10 has no qualified names in code objects.
         let class = if python.minor >= 11 { r"Shape\." } else { "" };
         for calls in [
             "key",
@@ -67,7 +67,7 @@ fn each_kind_of_frame_is_under_its_callers() {
         }
         stacks.assert_faults(r"_bootstrap_inner;(Thread\.)?run;in_thread;spin;");
         all.assert_faults(&format!(r"^[^;]*;\[truncated\];.*descend.*{SPIN}.*"));
-        // `sorted` is C, and so has a call of the eval loop on either side.
+        // `sorted` is written in C, so it has an eval loop frame on each side.
         all.assert_faults(
             r";_start;.*;main \(shapes.py\)_\[p\];[^(]+;_PyEval_EvalFrameDefault;key \(.*",
         );

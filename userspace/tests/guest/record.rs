@@ -1,4 +1,4 @@
-//! Recording that needs the module, the whole machine or a change to its settings.
+//! Tests of `record` that need the module, system-wide access or changed sysctls.
 
 use std::fs;
 use std::os::unix::process::CommandExt;
@@ -21,7 +21,7 @@ pub fn shell(scratch: &Scratch, line: &str) -> String {
     stdout(scratch.command("sh").args(["-ec", line]))
 }
 
-/// Gives a file under `/proc/sys/kernel` another value until it is dropped.
+/// Overrides a `kernel.*` sysctl until dropped.
 struct Setting(String, Vec<u8>);
 
 impl Setting {
@@ -83,7 +83,7 @@ fn a_missing_module_is_loaded_and_each_refusal_has_its_own_remedy() {
     assert!(as_nobody(&["-eoff-cpu", "true"]).contains("kernel.perf_event_paranoid=1"));
     shell(&scratch, "rmmod sysprof-module");
     assert!(as_nobody(&["-bmodule", "true"]).contains("the module is not loaded"));
-    // A device that knows no ioctl is what the classic module was.
+    // Like the classic module, /dev/null supports no ioctls.
     let line =
         "ln -s null /dev/sysprof-trace; ./tool record -bmodule true 2>&1 || rm /dev/sysprof-trace";
     assert!(shell(&scratch, line).contains("ABI is too old"));
@@ -96,7 +96,7 @@ fn delivered_and_lost_add_up_to_what_the_module_produced() {
     let app = Running::ready(scratch.command("./app").arg("forever"));
     let mut reader = Running::start(&mut scratch.recorder(&["-q", "-F", "4000", "-p", &app.pid()]));
     wait_until(|| scratch.path(CAPTURE).exists());
-    // The reader has a second descriptor of the session, for its tables.
+    // The reader holds a second descriptor for the session, for uploading unwind tables.
     let produced = || -> u64 {
         let line = format!(
             "cat /proc/{}/fdinfo/* 2>/dev/null | sed -n 's/^sysprof-produced://p' | head -1",
@@ -129,7 +129,7 @@ fn a_cgroup_or_a_cpu_narrows_the_whole_system() {
         &scratch,
         "mkdir tree; mount -t cgroup2 none tree; mkdir -p tree/group",
     );
-    // The kernel gives perf its cgroups only once a controller has been enabled or has moved.
+    // perf cgroup events work only after a controller has been enabled or moved.
     shell(
         &scratch,
         "mkdir v1; mount -t cgroup -o perf_event none v1; umount v1",

@@ -1,9 +1,9 @@
-//! What `record` asks of the module, and what it does with a module that cannot give it.
+//! Tests how `record` configures a module session, and its fallback for unsupported features.
 
 use crate::support::recording::Running;
 use crate::support::{Scratch, succeed};
 
-/// Clocks of the threads' own would never fire.
+/// Per-thread timers would never fire for these threads.
 #[test]
 fn threads_shorter_than_a_period_are_sampled() {
     let scratch = Scratch::new();

@@ -1,4 +1,4 @@
-//! Unwinding in the module, with the tables that `record` sends it.
+//! Tests in-kernel unwinding with the unwind tables that `record` uploads.
 
 use regex_lite::Regex;
 
@@ -17,14 +17,14 @@ fn a_stack_of_megabytes_and_a_handler_on_its_own_stack_are_cut_without_tables_an
     let cut = concat!(
         r"^app;\[truncated\].*;spin;$|",
         r"^app;(libc\.so[^;]+;)?(__restore_rt;|__kernel_rt_sigreturn;)?handler;spin;$|",
-        // On arm64 the C library keeps frame records, so the chain leads a little further.
+        // On arm64, libc has frame records, so the frame-pointer chain reaches a little further.
         r"^app;interrupted;raise;libc\.so[^;]+;__kernel_rt_sigreturn;handler;spin;$",
     );
     for (mode, whole) in [("wide", wide), ("signal", signal)] {
         let app = Gated::hold(scratch.command("./app").arg(mode));
         let pid = app.process.pid();
         let stacks = scratch.attach(app, &["-p", &pid]);
-        // A cut stack brings the tables of its own frames, and the next may lack one further out.
+        // A truncated stack uploads only its own frames' tables; the next may miss an outer one.
         let n_cut = stacks.count(cut);
         assert!((1..=2).contains(&n_cut), "{stacks}");
         stacks.assert_count(whole, FAULTS - n_cut);
@@ -36,7 +36,7 @@ fn waits_below_a_frame_of_a_megabyte_are_whole_from_the_first() {
     let scratch = Scratch::new();
     scratch.install("far_stacks", "app");
     succeed(&mut scratch.recorder(&["-e", "off-cpu", "./app", "naps"]));
-    // Those from before the tables arrived are whole too, by the outer half of their copy.
+    // Samples taken before the upload are completed from the outer half of the stack dump.
     (scratch.stacks(&[])).assert_all(";nap;", "^app;_start;.*;main;wide_naps;nap;");
 }
 
@@ -44,7 +44,7 @@ fn waits_below_a_frame_of_a_megabyte_are_whole_from_the_first() {
 fn copying_can_be_asked_for_and_the_report_says_which_was_done() {
     let scratch = Scratch::new();
     scratch.install("shapes-bare", "app");
-    // Only the first of ten samples lacks its tables.
+    // Only the first of the ten samples is taken before its tables are uploaded.
     for (unwind, in_kernel) in [("auto", 0.9), ("copy", 0.0)] {
         let mut app = Gated::hold(scratch.command("./app").arg("sort").env("FAULTS", "11"));
         let mut reader = scratch.start_recording(&["--unwind", unwind, "-p", &app.process.pid()]);
@@ -64,13 +64,13 @@ fn a_program_that_is_rewritten_in_place_never_meets_its_old_table() {
     let scratch = Scratch::new();
     scratch.install("shapes", "framed");
     scratch.install("shapes-bare", "bare");
-    // The same inode, size and modification time, with other code.
+    // Keep the inode, size and mtime, but change the code.
     shell(&scratch, "truncate -s 1M framed bare; cp framed app");
     let line = "for build in framed bare framed bare; do \
         cat $build >app; touch -d 2020-01-01 app; ./app dive 5; done";
     let stacks = scratch.record(&["sh", "-c", line]);
     stacks.assert_count("^app;_start;.*;main;(dive;){5}spin;$", 2 * FAULTS);
-    // The program that has been overwritten loses its names, but not its frames.
+    // The overwritten program loses its symbols but keeps its frames.
     let unnamed = Regex::new(r"^app;app[^;]+;([^;]*libc[^;]+;)+(app\+[^;]+;){7}$").unwrap();
     let is_spin =
         |(stack, weight): &(String, u64)| unnamed.is_match(stack) && *weight == 2 * FAULTS;

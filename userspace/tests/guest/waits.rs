@@ -1,4 +1,4 @@
-//! `-e disk` and `-e off-cpu`, on both backends.
+//! Tests `-e disk` and `-e off-cpu` on both backends.
 
 use std::fs;
 
@@ -7,11 +7,11 @@ use crate::support::gate::Gated;
 use crate::support::recording::CAPTURE;
 use crate::support::{Scratch, succeed};
 
-/// A scratch folder with `app`, and the virtio disk mounted at `disk`.
+/// A scratch directory with `app` and the virtio disk mounted at `disk`.
 struct Disk(Scratch);
 
 impl Disk {
-    /// The disk holds `file`, of this many pages.
+    /// Formats the disk and creates `disk/file` with `pages` 4 kB pages.
     fn new(pages: u32) -> Self {
         let scratch = Scratch::new();
         scratch.install("waits", "app");
@@ -27,7 +27,7 @@ impl Disk {
         shell(&self.0, "umount disk; mount /dev/vda disk");
     }
 
-    /// The end of a stack that reads the file.
+    /// Returns a regex for the leaf frame of a read from the file.
     fn file(&self) -> String {
         regex_lite::escape(&format!(";{};", self.0.path("disk/file").display())) + "$"
     }
@@ -85,7 +85,7 @@ fn each_cold_page_is_one_event_under_its_function_and_file_and_a_warm_one_is_non
 
 #[test]
 fn the_module_names_the_file_of_a_cold_read_and_counts_its_bytes_and_perf_says_that_it_cannot() {
-    // From glibc 2.41 on, it jumps to functions that make any call which can be cancelled.
+    // Since glibc 2.41, `pread` tail-calls the generic wrappers for cancellable system calls.
     const PREAD: &str = "([^;]*pread[^;]*|__syscall_cancel;[^;]*syscall_cancel)";
     let disk = Disk::new(8192);
     disk.empty_cache();
@@ -99,7 +99,7 @@ fn the_module_names_the_file_of_a_cold_read_and_counts_its_bytes_and_perf_says_t
         "{stacks}"
     );
     let counted = bytes_of_file(&disk.0);
-    // The device reads the filesystem's own blocks too.
+    // The device's count also includes filesystem metadata.
     assert!(
         counted == 8192 * 4096 && counted <= by_device,
         "{counted} against {by_device}"
@@ -130,7 +130,7 @@ fn preemption_is_kept_apart_from_sleep() {
             line,
         ]));
         let stacks = scratch.stacks(&[]);
-        // An interrupt takes the CPU from it. Only a page fault can make it sleep.
+        // An IRQ preempts the spinning thread; only a page fault can make it sleep.
         let interrupt = r";spin;(asm_sysvec|asm_common_interrupt|el0t_64_irq)";
         stacks.assert_all(interrupt, &format!(r";main{interrupt}.*;\[preempted\];$"));
     }

@@ -1,4 +1,4 @@
-//! `abi-check` and `dump` where there is no module.
+//! Tests `abi-check` and `dump` without the module.
 
 use crate::support::Scratch;
 

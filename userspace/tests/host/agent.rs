@@ -1,4 +1,4 @@
-//! The agent's folder, and the commands that read it.
+//! Tests the agent's directory of cuts (per-interval profiles) and the commands that read it.
 
 use std::fs;
 use std::time::SystemTime;
@@ -6,7 +6,6 @@ use std::time::SystemTime;
 use crate::support::recording::{CAPTURE, Running};
 use crate::support::{Scratch, succeed};
 
-/// A scratch folder, and a program that spins until the test ends.
 pub fn spinning() -> (Scratch, Running) {
     let scratch = Scratch::new();
     scratch.install("shapes", "app");
@@ -80,7 +79,7 @@ fn labels_break_down_and_filter_the_folders_of_several_agents() {
     }
     let mut zones = scratch.groups(&["fleet", "--by", "label=zone"]);
     zones.sort();
-    // Each agent's period is up to 2.5% off, and merged samples count in the shorter one.
+    // Each agent's period is detuned by up to 2.5%, and merging rescales to the shorter one.
     for ((zone, merged), (name, own)) in zones.iter().zip(&totals) {
         let scaled = *own..=own * 106 / 100 + 1;
         assert!(

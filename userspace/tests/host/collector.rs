@@ -1,4 +1,4 @@
-//! The library's `Collector`.
+//! Tests the library's `Collector` API.
 
 use sysprof_rs::{Backend, Collector, Settings, Target};
 
@@ -26,7 +26,7 @@ fn it_counts_while_started_and_nothing_older_than_a_reset_appears() {
 
     collector.start().unwrap();
     wait_until(|| collector.sample_count() >= count + 20);
-    // Its last samples are still in the ring at the reset.
+    // The last samples of `old` are still in the ring at the reset.
     drop(old);
     collector.reset();
     wait_until(|| collector.sample_count() >= 20);

@@ -1,4 +1,4 @@
-//! `compare`, where there may be only one backend.
+//! Tests `compare` on the host, where perf may be the only backend.
 
 use crate::support::Scratch;
 

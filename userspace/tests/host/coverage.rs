@@ -1,5 +1,5 @@
-//! A capture has the figures that coverage and its advice are made of. Each claim holds at any speed
-//! and on any load; the library's tests check what a report makes of given figures.
+//! Tests the CPU time accounting behind coverage (the share of the target's CPU time that samples
+//! represent). The assertions hold at any speed and load; unit tests cover the report's advice.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -19,7 +19,7 @@ fn scratch() -> Scratch {
     scratch
 }
 
-/// The capture's last info block, as docs/capture.md specifies it.
+/// Parses the capture's last info block, as specified in docs/capture.md.
 fn info(scratch: &Scratch) -> Value {
     let bytes = fs::read(scratch.path(CAPTURE)).unwrap();
     let mut rest = &bytes[12..];
@@ -34,7 +34,7 @@ fn info(scratch: &Scratch) -> Value {
     serde_json::from_slice(&zstd::decode_all(info).unwrap()).unwrap()
 }
 
-/// A capture leaves `usage` out if all of it is 0.
+/// Returns a `usage` counter. The capture omits `usage` if all counters are 0.
 fn usage(scratch: &Scratch, key: &str) -> u64 {
     info(scratch)["usage"][key].as_u64().unwrap_or(0)
 }
@@ -42,7 +42,7 @@ fn usage(scratch: &Scratch, key: &str) -> u64 {
 #[test]
 fn a_commands_account_has_all_its_cpu_time_its_threads_and_its_samples() {
     let scratch = scratch();
-    // The mode, the threads that it starts, and the most that can run at once.
+    // (mode, threads started, maximum running at once)
     for (mode, started, at_once) in [
         (&["halves"][..], 0, 1),
         (&["children", "40"], 40, 2),
@@ -52,7 +52,7 @@ fn a_commands_account_has_all_its_cpu_time_its_threads_and_its_samples() {
         let mut recorder = scratch.recorder(&["./app"]);
         let began = Instant::now();
         let printed = stdout(recorder.args(mode).env("WORK", "0.03"));
-        // With steal time, the account exceeds the scheduler's.
+        // Steal time can make the accounted time exceed the scheduler's.
         let most = at_once * began.elapsed().as_nanos() as u64;
         let least: u64 = printed.trim().parse().unwrap();
         let cpu_ns = usage(&scratch, "cpu_ns");
@@ -84,7 +84,7 @@ fn there_is_no_figure_without_a_clock() {
     assert!(scratch.json()["coverage"].is_null());
 }
 
-/// `brief.c`, which works only when it is asked to.
+/// A `brief.c` process that burns CPU time only on request.
 struct OnDemand(Running);
 
 impl OnDemand {
@@ -93,7 +93,7 @@ impl OnDemand {
         Self(Running::ready(command))
     }
 
-    /// Returns the nanoseconds of CPU time that it took.
+    /// Requests one unit of work and returns its CPU time in ns.
     fn work(&mut self) -> u64 {
         let child = &mut self.0.0;
         child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
@@ -101,7 +101,7 @@ impl OnDemand {
         lines.next().unwrap().unwrap().parse().unwrap()
     }
 
-    /// Records one piece of work, and returns its CPU time.
+    /// Records one unit of work and returns its CPU time in ns.
     fn record(&mut self, scratch: &Scratch, target: &[&str]) -> u64 {
         let mut recorder = Running::start(scratch.recorder(target).stderr(Stdio::piped()));
         let mut lines = BufReader::new(recorder.0.stderr.take().unwrap()).lines();
@@ -114,12 +114,12 @@ impl OnDemand {
         cpu_ns
     }
 
-    /// Its thread ids, once all its threads sleep.
+    /// Waits until all threads sleep, and returns their TIDs.
     fn sleeping_threads(&self) -> Vec<String> {
         let tasks = fs::read_dir(format!("/proc/{}/task", self.0.pid())).unwrap();
         let asleep = |task: std::io::Result<fs::DirEntry>| {
             let task = task.unwrap();
-            // Unlike the state in `stat`, this changes only once the thread is off its run queue.
+            // Unlike the state in `stat`, `syscall` changes only once the thread is dequeued.
             let call = || fs::read_to_string(task.path().join("syscall")).unwrap();
             let number = |line: String| line.split(' ').next().unwrap().parse().ok();
             let waits = [libc::SYS_read, libc::SYS_clock_nanosleep];
@@ -149,7 +149,7 @@ fn an_attach_counts_only_its_own_threads_and_cpus_and_nothing_earlier() {
     }
     let worked = app.record(&scratch, &["-p", pid]);
     assert!(usage(&scratch, "cpu_ns") >= worked, "{}", info(&scratch));
-    // These have only a counter, which misses a part of each context switch.
+    // These targets are accounted by a perf counter, which misses part of each context switch.
     for target in [&["-t", pid][..], &["-p", pid, "-C", &cpu]] {
         app.record(&scratch, target);
         assert!(usage(&scratch, "cpu_ns") > 0, "{target:?}");
@@ -180,7 +180,7 @@ fn time_in_the_kernel_is_in_the_account_whether_or_not_a_user_may_sample_it() {
     assert_eq!(info(&scratch)["setup"]["user_only"], user_only);
     let is_noted = scratch.notes().contains("Time in the kernel is left out");
     assert_eq!(is_noted, user_only);
-    // It runs until it has had 50 ms there, of which a tick may precede the recording.
+    // The program spends 50 ms in the kernel, one tick of which may precede the recording.
     assert!(usage(&scratch, "kernel_ns") >= 40_000_000);
 }
 
@@ -194,8 +194,8 @@ fn a_storm_of_mappings_does_not_wake_the_reader_for_each() {
     let printed = stdout(&mut scratch.recorder(&["sh", "-c", line]));
     let figures = printed.split_whitespace().map(|it| it.parse().unwrap());
     let [wake_ups, milliseconds]: [u64; 2] = figures.collect::<Vec<_>>().try_into().unwrap();
-    // The drain comes back every 2 ms, once more if it has found nothing, and for each quarter of a
-    // ring. The pipeline's thread wakes for every 128 mappings.
+    // The drain thread wakes every 2 ms, once more after an empty drain, and per quarter ring. The
+    // pipeline thread wakes every 128 mappings.
     assert!(
         wake_ups < 2000 + 2 * milliseconds,
         "{wake_ups} in {milliseconds} ms"

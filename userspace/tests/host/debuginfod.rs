@@ -1,4 +1,4 @@
-//! Downloads of debug files, from servers of the tests' own on the loopback interface.
+//! Tests debuginfod downloads against mock servers on the loopback interface.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -14,7 +14,7 @@ use crate::support::{Scratch, TIMEOUT, stdout, succeed};
 
 const CACHED: &str = "cache/abcdef/debuginfo";
 
-/// A folder with the stripped program `app`, a capture of it, and its debug file under `served`.
+/// Builds and records the stripped program `app`, and puts its debug file under `served`.
 fn recorded() -> Scratch {
     let scratch = Scratch::new();
     let script = r#"gcc -O1 -g -Wl,--build-id=0xabcdef "$0/shapes.c" -o app; mkdir -p served/buildid/abcdef
@@ -36,8 +36,8 @@ fn report(scratch: &Scratch, urls: &str) -> Command {
     with_servers(scratch.sysprof(&["report", CAPTURE]), scratch, urls)
 }
 
-/// A server's URL, and each request for one of the tests' files with the connection to answer it on.
-/// Those for other files, such as libc's, get "not found".
+/// Starts a mock server. Returns its URL and a channel of requests for the tests' build IDs, each
+/// with its connection. Other requests, such as for libc, get a 404.
 fn server() -> (String, Receiver<(String, TcpStream)>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
@@ -57,7 +57,7 @@ fn server() -> (String, Receiver<(String, TcpStream)>) {
     (url, requests)
 }
 
-/// Runs `command`, and lets `answer` deal with its one request. Returns its output.
+/// Runs `command`, passes its single request to `answer`, and returns the command's stdout.
 fn exchange(
     command: &mut Command,
     requests: &Receiver<(String, TcpStream)>,
@@ -77,7 +77,7 @@ fn next_request(requests: &Receiver<(String, TcpStream)>) -> (String, TcpStream)
     requests.recv_timeout(TIMEOUT).expect("a request")
 }
 
-/// With no length ahead, so that only counting the bytes can tell the size.
+/// Omits Content-Length, so the client can enforce a size limit only by counting bytes.
 fn send_debug_file(scratch: &Scratch, stream: &mut TcpStream) {
     let body = fs::read(scratch.path("served/buildid/abcdef/debuginfo")).unwrap();
     let _ = stream.write_all(&[&b"HTTP/1.0 200 OK\r\n\r\n"[..], &body].concat());
@@ -194,7 +194,7 @@ fn downloads_run_side_by_side_show_progress_and_can_be_interrupted() {
             .env("DEBUGINFOD_PROGRESS", "1")
             .stderr(Stdio::piped()),
     );
-    // Neither is answered, so the second comes while the first is running.
+    // Neither request is answered, so the second arrives while the first is in flight.
     let _open = [next_request(&requests), next_request(&requests)];
     let mut lines = BufReader::new(running.0.stderr.take().unwrap())
         .split(b'\r')

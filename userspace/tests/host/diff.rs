@@ -1,11 +1,12 @@
-//! `diff`.
+//! Tests `diff`, which compares profiles and separates changes from noise.
 
 use std::fs;
 
 use crate::support::Scratch;
 use crate::support::recording::CAPTURE;
 
-/// `slow` is `before` at twice the samples, with five points moved from `paint` to `lex`.
+/// Writes three profiles. `again` is `before` plus noise. `slow` has twice the samples, with five
+/// percentage points moved from `paint` to `lex`.
 fn runs() -> Scratch {
     let scratch = Scratch::new();
     for (name, [lex, alloc, paint]) in [
@@ -59,7 +60,7 @@ fn the_flame_graph_shows_the_change() {
     }
 }
 
-/// The text of `perf script` for so many milliseconds in `parse` and in `paint`.
+/// Writes `perf script` text with the given milliseconds in `parse` and `paint`.
 fn timed(scratch: &Scratch, name: &str, period_us: u64, [parse, paint]: [u64; 2]) {
     let samples = |function: &str, milliseconds: u64| {
         let sample =
@@ -87,7 +88,7 @@ fn half_the_time_is_an_improvement_whatever_the_rates() {
     insta::assert_snapshot!(text);
     let message = scratch.fail(&["diff", "new", "old", "--fail-slower", "5"]);
     assert!(message.contains("CPU time rose by 88.2%"), "{message}");
-    // The share of `paint` has risen, which is all that this flag has ever meant.
+    // `--fail-above` looks only at shares, and the share of `paint` rose.
     scratch.fail(&["diff", "old", "new", "--fail-above", "5"]);
     let json = scratch.run(&["diff", "old", "new", "--format", "json"]);
     let json: serde_json::Value = serde_json::from_str(&json).unwrap();

@@ -1,4 +1,4 @@
-//! The module's build on stand-ins for other distributions' kernel packages.
+//! Tests the module's build against mock kernel header packages of several distributions.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -9,7 +9,7 @@ use crate::support::{Scratch, stdout};
 
 const UBUNTU: &str = "CONFIG_VERSION_SIGNATURE=\"Ubuntu 7.3.0-15.15-generic 7.3.0\"\n";
 const LLVM: &str = "CONFIG_CC_IS_CLANG=y\nCONFIG_CLANG_VERSION=990107\nCONFIG_LD_IS_LLD=y\n";
-/// A build that writes down the variables that it was given.
+/// A mock Kbuild that writes its variables into the output file.
 const TELLING_MAKEFILE: &str = "modules:\n\techo LLVM=$(LLVM) IAS=$(LLVM_IAS) CC=$(CC) LD=$(LD) \
     $(RUSTFLAGS_MODULE) >$(MO)/sysprof_module.ko\n";
 
@@ -19,12 +19,12 @@ fn without_metadata(release: &str, config: &str) -> Scratch {
     scratch
 }
 
-/// Makes it seem that a Debian package owns the headers, as on Debian and Ubuntu.
+/// Mocks `dpkg-query` so that a Debian or Ubuntu package appears to own the headers.
 fn add_dpkg(scratch: &Scratch) {
     program(scratch, "earlier/dpkg-query", "echo linux-headers: /");
 }
 
-/// Kbuild's variables in the build that `command` makes.
+/// Runs the build `command` and returns the variables that it passed to Kbuild.
 fn variables(scratch: &Scratch, command: &mut Command) -> String {
     fs::write(scratch.path("linux/Makefile"), TELLING_MAKEFILE).unwrap();
     let module = stdout(command.env_remove("CC").env_remove("LLVM"));

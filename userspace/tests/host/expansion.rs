@@ -1,4 +1,4 @@
-//! Small files that describe huge profiles, and deep recursion, under a cap on memory.
+//! Tests that decompression bombs and deep recursion are handled within a memory limit.
 
 use std::fs;
 use std::io::Write;
@@ -12,8 +12,8 @@ use crate::support::{BINARY, Scratch};
 
 const MAX_MEGABYTES: u64 = 400;
 
-/// Runs `sysprof-rs` with its heap and its files capped, so that excess ends in a signal. The cap
-/// on CPU time only ends a run that would hang. Gives its messages, as an error if it refused.
+/// Runs `sysprof-rs` under heap and file size rlimits; exceeding either is fatal. The CPU rlimit
+/// only stops hangs. Returns stderr, as `Err` on exit status 1.
 fn capped(scratch: &Scratch, arguments: &str) -> Result<String, String> {
     let kilobytes = MAX_MEGABYTES << 10;
     let caps = format!("ulimit -d {kilobytes}; ulimit -f {kilobytes}; ulimit -t 60");
@@ -31,7 +31,7 @@ fn capped(scratch: &Scratch, arguments: &str) -> Result<String, String> {
     }
 }
 
-/// A folder with these bytes, compressed, as `in`.
+/// Creates a scratch directory with `content` gzipped as `in`.
 fn with_input(content: impl AsRef<[u8]>) -> Scratch {
     let scratch = Scratch::new();
     let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
@@ -60,7 +60,7 @@ fn megabytes(scratch: &Scratch, file: &str) -> u64 {
     fs::metadata(scratch.path(file)).unwrap().len() >> 20
 }
 
-/// Folded stacks of 8,000 frames that share no prefix.
+/// Generates folded stacks of 8,000 frames with no common prefix.
 fn deep_stacks(count: usize) -> String {
     let callees = ";f".repeat(8000);
     (0..count)
@@ -68,7 +68,8 @@ fn deep_stacks(count: usize) -> String {
         .collect()
 }
 
-/// A pprof profile. Function `n`, from 1, has location `n`, where it is inlined as often as it says.
+/// Encodes a pprof profile from (name, inline depth) pairs. Function `n` (1-based) has location
+/// `n`.
 fn pprof(functions: &[(String, usize)], stacks: impl Iterator<Item = Vec<u64>>) -> Vec<u8> {
     let numbers = |fields: &[u64]| {
         let mut message = Vec::new();
@@ -97,14 +98,13 @@ fn pprof(functions: &[(String, usize)], stacks: impl Iterator<Item = Vec<u64>>) 
     profile
 }
 
-/// Function 1 is the given one, and `count` plain ones follow.
 fn functions(name: String, frames: usize, count: u64) -> Vec<(String, usize)> {
     let plain = (0..count).map(|it| (format!("f{it}"), 1));
     std::iter::once((name, frames)).chain(plain).collect()
 }
 
-/// `count` leaves under 16,000 frames with a name of 4,000 bytes. With its unused functions the
-/// file packs to about 7 kB.
+/// Encodes `count` leaves, each under 16,000 frames with a 4,000-byte name. Unused functions pad
+/// the compressed file to about 7 kB.
 fn long_names(count: u64) -> Vec<u8> {
     let stack = |leaf| [vec![leaf + 2], vec![1; 16_000]].concat();
     pprof(&functions("x".repeat(4000), 1, 800), (0..count).map(stack))
@@ -198,7 +198,7 @@ fn a_heavy_stack_is_scaled_down_and_not_repeated() {
 
 #[test]
 fn a_recursive_program_gives_pictures_of_bounded_size_that_say_what_they_omit() {
-    // As five seconds of a tree walk give: 5,000 distinct stacks, 200 deep.
+    // Like five seconds of a recursive tree walk: 5,000 distinct stacks, 200 frames deep.
     let mut random = fastrand::Rng::with_seed(1);
     let mut stack = || {
         let calls = (0..100).map(|_| [";walk;left", ";walk;right"][random.usize(..2)]);

@@ -1,4 +1,4 @@
-//! `export`, judged by the tools that each format is meant for.
+//! Tests `export` by loading each format in the tool that it is meant for.
 
 use std::fs;
 use std::path::PathBuf;
@@ -18,7 +18,7 @@ fn exported(name: &str) -> Scratch {
     scratch
 }
 
-/// Each function with its self and total, as pprof prints them in `unit`.
+/// Returns (function, self, total) from `pprof -top`, in `unit`.
 pub fn pprof_top(scratch: &Scratch, file: &str, unit: &str) -> Vec<(String, u64, u64)> {
     let mut pprof = scratch.command("go");
     pprof.args([
@@ -45,7 +45,7 @@ fn pprof_sees_the_same_totals() {
     stacks::assert_costs(pprof_top(&exported("out.pprof"), "out.pprof", "minimum"));
 }
 
-/// Where `scripts/setup` puts what is not a Debian package.
+/// Returns the directory where `scripts/setup` installs tools that Debian does not package.
 pub fn tools() -> PathBuf {
     let variable = |name| std::env::var_os(name).map(PathBuf::from);
     let caches = variable("XDG_CACHE_HOME").or(variable("HOME").map(|home| home.join(".cache")));
@@ -59,7 +59,7 @@ fn gprof2dot_sees_the_same_shares() {
     let mut gprof2dot = scratch.command("python3");
     gprof2dot.arg(tools().join("gprof2dot.py"));
     let graph = support::stdout(gprof2dot.args(["-f", "sysprof", "-n0", "-e0", "out.xml"]));
-    // It draws only the functions that have self time.
+    // gprof2dot draws only functions with self time.
     let drawn = COSTS.iter().filter(|(_, own, _)| *own > 0);
     assert_eq!(graph.matches("label=").count(), drawn.clone().count());
     for &(name, own, total) in drawn {
@@ -130,7 +130,7 @@ fn chromium_zooms_and_searches_the_flame_graph() {
     }
 }
 
-/// The Firefox Profiler's own list of a file's functions, from its command line.
+/// Returns the function list that the Firefox Profiler's CLI computes for `file`.
 fn firefox_functions(scratch: &Scratch, file: &str) -> Value {
     let profiler = |arguments: &[&str]| {
         let mut command = scratch.command(tools().join("node_modules/.bin/profiler-cli"));
@@ -140,7 +140,7 @@ fn firefox_functions(scratch: &Scratch, file: &str) -> Value {
             .output()
             .expect("`make setup` installs the tests' tools")
     };
-    // `load` waits only half a second for the server that it starts, which comes up all the same.
+    // `load` times out after 0.5 s, but the server that it spawned still starts.
     let (loaded, deadline) = (profiler(&["load", file]), Instant::now() + support::TIMEOUT);
     let list = || profiler(&["thread", "functions", "--include-idle", "--json"]);
     let mut tries = std::iter::repeat_with(list).take_while(|_| Instant::now() < deadline);

@@ -1,4 +1,4 @@
-//! A target runs as it would alone.
+//! Tests that profiling does not change the target's arguments, environment, limits or signals.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -11,7 +11,7 @@ use crate::support::{BINARY, Scratch, stdout, succeed};
 
 const PROFILERS: [&str; 2] = ["record -q -b perf --", "agent -q -b perf --dir cuts --"];
 
-/// Each prints its arguments, its environment and its signal masks, and exits with 7.
+/// Commands that print their arguments, environment and signal masks, then exit with status 7.
 const PROBES: [&[&str]; 4] = [
     &[
         "sh",
@@ -95,7 +95,8 @@ fn a_signal_reaches_the_command_once_whether_it_is_sent_to_us_or_to_the_group() 
             let line = format!("kill -{signal} {whom}");
             succeed(scratch.command("bash").args(["-c", &line]));
         };
-        // We take signals in turn, so a second copy of one would come before the next that is for us.
+        // The profiler handles signals in order, so a duplicate would precede the next forwarded
+        // one.
         for (signal, whom) in [
             (libc::SIGUSR1, &us),
             (libc::SIGUSR2, &group),
@@ -146,7 +147,7 @@ fn the_agents_command_does_not_get_its_credentials() {
         stdout(agent.env("OTEL_EXPORTER_OTLP_HEADERS", "key=theirs"))
     };
     assert!(!environment("otlp").contains("_HEADERS="));
-    // The command may well need it for its own traces.
+    // The command may need the OTLP headers for its own traces.
     let beside_pyroscope = environment("pyroscope");
     assert!(beside_pyroscope.contains("key=theirs") && !beside_pyroscope.contains("Authorization"));
 }

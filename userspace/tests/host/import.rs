@@ -1,4 +1,4 @@
-//! Reading what the real perf has just recorded.
+//! Tests importing other tools' profiles, mostly ones freshly recorded with `perf record`.
 
 use std::fs;
 
@@ -8,7 +8,7 @@ use crate::report::json;
 use crate::stacks::with_app;
 use crate::support::{self, BINARY, Scratch};
 
-/// Runs a line of shell. perf keeps its cache of programs in the scratch folder.
+/// Runs a shell command, with perf's build ID cache in the scratch directory.
 fn shell(scratch: &Scratch, line: &str) -> String {
     let mut command = scratch.command("sh");
     support::stdout(
@@ -28,7 +28,7 @@ fn record(options: &str) -> Scratch {
     scratch
 }
 
-/// Of all functions of this name: both a program and its loader have a `_start`.
+/// Sums `key` over all functions of this name: the program and ld.so each have a `_start`.
 fn cost(report: &Value, function: &str, key: &str) -> u64 {
     let rows = report["functions"].as_array().unwrap().iter();
     let rows = rows.filter(|row| row["name"] == function);
@@ -38,7 +38,7 @@ fn cost(report: &Value, function: &str, key: &str) -> u64 {
     sum.unwrap_or_else(|| panic!("no {function} in {report:#}"))
 }
 
-/// Checks the count of samples, and that of the hot functions, against `perf report`.
+/// Checks the total sample count and the hot functions' counts against `perf report`.
 fn assert_as_perf_reports(scratch: &Scratch, file: &str) -> Value {
     let theirs = shell(
         scratch,
@@ -77,7 +77,7 @@ fn call_chains_give_what_perf_reports() {
 fn stack_copies_are_unwound() {
     let scratch = record("-e cpu-clock:u --call-graph dwarf -z");
     let report = assert_as_perf_reports(&scratch, "perf.data");
-    // libc keeps no frame pointers, so a chain would not get this far.
+    // libc has no frame pointers, so the frame-pointer chain would not reach `_start`.
     assert!(cost(&report, "_start", "total") > cost(&report, "hot", "self"));
     assert!(report["whole_stacks"].as_f64().unwrap() > 0.95);
 }
@@ -176,7 +176,7 @@ fn the_hot_instruction_of_an_inlined_loop_is_the_one_that_perf_annotates() {
         &scratch,
         "perf annotate -i perf.data --stdio --no-source -n -d app",
     );
-    // `   57 :   12f4:   mov %rdx,%rax`, for each instruction of the hottest function.
+    // perf prints `   57 :   12f4:   mov %rdx,%rax` for each instruction of the hottest function.
     let counts = |line: &str| {
         let mut fields = line.split(':').map(str::trim);
         let count: u64 = fields.next()?.parse().ok()?;

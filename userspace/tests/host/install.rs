@@ -1,4 +1,4 @@
-//! `make install`, and what the module's build says of kernels that cannot have it.
+//! Tests `make install`, and the module build's diagnostics for unsupported kernels.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -10,7 +10,7 @@ const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 pub const FIT: &str = "CONFIG_X86_64=y\nCONFIG_MODULES=y\nCONFIG_PERF_EVENTS=y\nCONFIG_RUST=y\n\
     CONFIG_RUSTC_VERSION_TEXT=\"rustc 1.0.0 (made up)\"\n";
 
-/// Writes a script. [`make`] has the folders `earlier` and `later` around its `PATH`.
+/// Writes a shell script. [`make`] puts `earlier/` first in `PATH` and `later/` last.
 pub fn program(scratch: &Scratch, name: &str, line: &str) {
     let path = scratch.path(name);
     fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -18,7 +18,7 @@ pub fn program(scratch: &Scratch, name: &str, line: &str) {
     fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
 }
 
-/// A checkout beside made-up kernel headers, whose build writes down its compiler.
+/// Creates a checkout and mock kernel headers, whose Kbuild writes `$(RUSTC)` as the module.
 pub fn lab(release: &str, config: &str) -> Scratch {
     let scratch = Scratch::new();
     let write = |name: &str, text: &str| {

@@ -1,4 +1,4 @@
-//! Input that is made to cost all of the machine's memory or time has to cost little of either.
+//! Tests that malicious profiles and ELF files cannot exhaust memory or CPU time.
 
 use std::fs;
 use std::io::Write;
@@ -11,11 +11,11 @@ use object::{Object, ObjectSection};
 use crate::support::{BINARY, Scratch, succeed};
 
 const MOST_MEGABYTES: u64 = 600;
-/// Of processor time, so that a busy machine changes nothing.
+/// CPU time, so that load on the machine does not matter.
 const MOST_SECONDS: u32 = 30;
 
-/// Runs `sysprof-rs` under both caps. Its input is `head`, and then `endless` for ever unless that
-/// is empty. Returns whether it succeeded, and its messages.
+/// Runs `sysprof-rs` under both limits, feeding it `head` and then `endless` (if not empty)
+/// repeated forever. Returns whether it succeeded, and its stderr.
 fn capped(scratch: &Scratch, arguments: &[&str], head: &[u8], endless: &[u8]) -> (bool, String) {
     let mut child = (scratch.command("sh"))
         .args([
@@ -77,7 +77,7 @@ fn xml_past_a_limit_is_refused() {
     assert_refused(laughs, b"", "&a; is unknown");
 }
 
-/// A capture of these blocks, as `docs/capture.md` describes it.
+/// Encodes a capture from (type, contents) blocks, as specified in `docs/capture.md`.
 fn capture(blocks: &[(u8, &[u8])]) -> Vec<u8> {
     let mut bytes = b"SYSPROF\x1a\x01\0\0\0".to_vec();
     for &(kind, raw) in blocks {
@@ -95,7 +95,7 @@ fn a_capture_past_a_limit_is_refused() {
     const DATA: u8 = 2;
     let zeros = vec![0; 30 << 20];
     assert_refused(capture(&[(99, &zeros[..]); 12]), b"", "times its size");
-    // 2^35 threads; then no threads, files or locations, and a chain of 2^21 frames.
+    // First 2^35 threads; then no threads, files or locations, but a stack of 2^21 frames.
     let threads = [&[0x80, 0x80, 0x80, 0x80, 0x80, 1], &zeros[..]].concat();
     assert_refused(capture(&[(DATA, &threads)]), b"", "times its size");
     let chain = [&[0, 0, 0, 0x80, 0x80, 0x80, 1], &zeros[..]].concat();
@@ -103,7 +103,7 @@ fn a_capture_past_a_limit_is_refused() {
     assert_refused(capture(&[]), b"\xff", "is damaged");
 }
 
-/// A program that runs for a moment, in a file that can be tampered with.
+/// A short-running program whose ELF file the tests corrupt.
 struct Program(Scratch);
 
 impl Program {
@@ -120,15 +120,14 @@ impl Program {
         succeed(self.0.command("sh").args(["-ec", line])).stdout
     }
 
-    /// In a process of its own, since a descriptor of ours could be forked into another test's
-    /// child, and would make the program busy.
+    /// Writes with `dd`: another test's fork could inherit a write descriptor and cause ETXTBSY.
     fn patch(&self, offset: u64, bytes: &[u8]) {
         fs::write(self.0.path("patch"), bytes).unwrap();
         let options = "bs=1M oflag=seek_bytes conv=notrunc";
         self.shell(&format!("dd if=patch of=app seek={offset} {options}"));
     }
 
-    /// Where the file has the header of this section.
+    /// Returns the file offset of a section's header, or of section 0's for `None`.
     fn header(&self, name: Option<&str>) -> u64 {
         let bytes = self.shell("head -c 100000 app");
         let file = object::File::parse(&bytes[..]).unwrap();
@@ -143,7 +142,7 @@ impl Program {
         );
     }
 
-    /// The program may lose its names, but not its samples.
+    /// Asserts that the program yields samples, with or without symbols.
     fn assert_recorded(&self) {
         let arguments = ["record", "-b", "perf", "-o", "out", "--", "./app"];
         let (succeeded, messages) = capped(&self.0, &arguments, b"", b"");
@@ -199,7 +198,7 @@ fn a_program_may_have_a_section_that_claims_to_unpack_to_gigabytes() {
 fn a_program_may_have_mini_debug_info_that_unpacks_to_gigabytes() {
     let program = Program::new();
     let packed = program.shell("head -c 2000000 /dev/zero | xz -0 -T1");
-    // After the headers comes one LZMA2 chunk, which starts afresh and so can be repeated.
+    // The headers are followed by one LZMA2 chunk, which resets the state and so can be repeated.
     let (headers, rest) = packed.split_at(24);
     let chunk = &rest[..7 + usize::from(u16::from_be_bytes([rest[3], rest[4]]))];
     fs::write(
@@ -216,7 +215,7 @@ fn a_program_may_give_a_million_symbols_one_huge_name() {
     let program = Program::new();
     let [symbols, names] = [".symtab", ".strtab"].map(|name| program.header(Some(name)));
     let text = (program.header(Some(".text")) - program.header(None)) / 64;
-    // A global function in `.text`, whose name starts at offset 0.
+    // A global function symbol in `.text` with `st_name` 0.
     let symbol = [(0x12 << 32) | (text << 48), 0, 1]
         .map(u64::to_le_bytes)
         .concat();
@@ -230,7 +229,7 @@ fn a_program_may_give_a_million_symbols_one_huge_name() {
 #[test]
 fn a_program_may_nest_a_million_inlined_calls() {
     let program = Program::new();
-    // A unit and a function that cover all addresses; then calls, each the child of the last.
+    // A CU and a subprogram covering all addresses, then a million nested inlined subroutines.
     let dwarf = r#"
         .section .note.GNU-stack
         .section .debug_abbrev

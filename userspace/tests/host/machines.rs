@@ -1,6 +1,5 @@
-//! Recording on machines unlike this one, and within limits. `programs/machine.c` stands in for them.
-//!
-//! These tests need CPUs 0 and 1, and user namespaces.
+//! Tests recording under resource limits and on hardware simulated by `programs/machine.c`. Needs
+//! CPUs 0 and 1, and user namespaces.
 
 use std::fs;
 use std::io::{BufRead, Write};
@@ -12,12 +11,12 @@ use crate::support::gate::Gated;
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{BINARY, Scratch, succeed};
 
-/// A command with exactly 1,000 page faults in [`TOUCH`]. With a period of 100, all its samples fit
-/// into the least ring, however late the reader is.
+/// A command that takes exactly 1,000 page faults in [`TOUCH`]. At a period of 100, all its samples
+/// fit in the smallest ring, however late the reader drains it.
 const PAGER: [&str; 3] = ["./pager", "once", "1000"];
 const TOUCH: &str = "^pager;_start;.*;main;touch_all;touch;$";
 const FAULTS: [&str; 2] = ["-epage-faults", "-c100"];
-/// It makes [`PAGER`] give ten samples of `cpu`.
+/// Fakes the CPU clock so that [`PAGER`] yields ten `cpu` samples.
 const CLOCK: (&str, &str) = ("FAKE_CLOCK", "100");
 
 fn scratch() -> Scratch {
@@ -27,7 +26,7 @@ fn scratch() -> Scratch {
     scratch
 }
 
-/// A recorder on a machine with these variables of `machine.c`, and these files.
+/// Builds a recorder with `machine.c` preloaded, given its variables and fake files.
 fn on_machine(
     scratch: &Scratch,
     variables: &[(&str, &str)],
@@ -47,7 +46,7 @@ fn on_machine(
     command
 }
 
-/// Records [`PAGER`] on such a machine, and returns the weight of [`TOUCH`].
+/// Records [`PAGER`] with [`on_machine`] and returns the weight of [`TOUCH`].
 fn weight_on_machine(
     scratch: &Scratch,
     variables: &[(&str, &str)],
@@ -124,7 +123,7 @@ fn cycles_exclude_guests_only_where_the_pmu_is_mediated() {
     for module in ["kvm_intel", "kvm_amd"] {
         assert!(excludes_guests(&[("FAKE_VM", "starting")], module, "Y\n"));
     }
-    // Where sysfs does not tell, the kernel's refusal does.
+    // If sysfs does not show the mediated PMU, the error from `perf_event_open` does.
     assert!(excludes_guests(&[("FAKE_VM", "running")], "kvm_intel", ""));
 }
 
@@ -277,7 +276,7 @@ fn a_process_whose_exit_was_lost_is_let_go_of() {
     let scratch = scratch();
     let mut app = Running::ready(scratch.command("./app").arg("vanish").stdin(Stdio::piped()));
     let mut reader = Running::start(&mut scratch.recorder(&["-q", "--children", "-p", &app.pid()]));
-    // The folder of a process's perf map is held open for as long as its generated code is known.
+    // The reader keeps a perf map's directory open while it tracks the process's JIT code.
     let holds_folder = |reader: &Running| {
         let files = fs::read_dir(format!("/proc/{}/fd", reader.pid())).unwrap();
         let mut paths = files.filter_map(|file| fs::read_link(file.ok()?.path()).ok());

@@ -1,4 +1,5 @@
-//! Tests of the command line that need neither the module nor root.
+//! Command-line tests that run on the host, without the module. Those needing root are
+//! `#[ignore]`d.
 
 #[path = "../support/mod.rs"]
 mod support;

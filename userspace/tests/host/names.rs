@@ -1,4 +1,4 @@
-//! Where names come from when the program itself has none.
+//! Tests symbolization from debug links, split DWARF, debuginfod, perf maps and damaged files.
 
 use std::fs;
 
@@ -9,7 +9,7 @@ use crate::support::{BINARY, Scratch, TIMEOUT, succeed};
 const INLINED: &str = r";main;outer;middle_\[i\];inner_\[i\];";
 const STRIP: &str = "objcopy --only-keep-debug app app.debug; strip app";
 
-/// Runs a script in which `build FLAG..` makes `app` with debug information.
+/// Runs `script` in a new scratch directory. In it, `build FLAG..` compiles `app` with `-g`.
 fn prepare(script: &str) -> Scratch {
     let scratch = Scratch::new();
     shell(&scratch, script);
@@ -37,7 +37,7 @@ fn assert_named(script: &str) {
 #[track_caller]
 fn assert_unnamed(stacks: &Stacks) {
     stacks.assert_never(";(main|outer|spin);");
-    // `spin` is called by `outer`, which has the faults of `inner`.
+    // The faults are in `outer` (which inlines `inner`) and in its callee `spin`.
     let function = r"app\+0x[0-9a-f]+00;";
     stacks.assert_faults(&format!(r"main;app\+0x[0-9a-f]+;{function}"));
     stacks.assert_faults(&format!(r"main;app\+0x[0-9a-f]+;{function}{function}"));
@@ -142,7 +142,7 @@ fn debuginfod_is_asked_and_its_answer_cached() {
         "build; {STRIP}; mkdir served; mv app.debug served"
     ));
     assert_unnamed(&record(&scratch));
-    // The server listens on every interface, so it gets a network namespace with loopback alone.
+    // debuginfod listens on all interfaces, so run it in a network namespace with only loopback.
     let script = r#"busybox ip link set lo up
         export DEBUGINFOD_URLS=http://127.0.0.1:8002/ no_proxy=127.0.0.1 DEBUGINFOD_CACHE_PATH=$PWD/cache
         report() { "$0" report capture; }
@@ -195,7 +195,7 @@ fn a_program_overwritten_in_place_does_not_get_the_new_ones_names() {
 #[test]
 fn javascript_is_named_under_its_callers() {
     let scratch = Scratch::new();
-    // The faults are far enough apart for huge pages.
+    // The accesses are far enough apart to fault even with huge pages.
     let script = "const fs = require('fs'), GAP = 4 << 20, { FAULTS } = process.env;
         const memory = new Uint8Array((+FAULTS + 2) * GAP);
         function leaf(at) { memory[at] = 1 }

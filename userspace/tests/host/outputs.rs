@@ -1,4 +1,4 @@
-//! Where `record` and `export` write: links, pipes and open descriptors.
+//! Tests `record` and `export` with a symlink, pipe or open descriptor as the output.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{OpenOptionsExt, symlink};
@@ -37,7 +37,7 @@ fn a_link_stays_and_its_target_gets_the_profile() {
     }
 }
 
-/// A link of our own stands in for `/dev/stdout`, which a fault would replace for the whole machine.
+/// Uses a private symlink, since a bug would replace the real `/dev/stdout` system-wide.
 #[test]
 fn a_link_to_standard_output_writes_to_the_file_behind_it() {
     let scratch = scratch();
@@ -75,7 +75,7 @@ fn what_a_pipe_does_not_take_goes_to_a_file() {
     let mut recorder = Running::ready(&mut scratch.sysprof(&arguments));
     recorder.signal(Signal::SIGUSR1);
     assert!(reader.join().unwrap().starts_with(b"SYSPROF"));
-    // The pipe has no reader now.
+    // The pipe's read end is closed from here on.
     let mut dumps = 0;
     wait_until(|| {
         recorder.signal(Signal::SIGUSR1);

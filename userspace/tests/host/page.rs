@@ -1,4 +1,4 @@
-//! The HTML page. `page/checks.mjs` drives it in one Chromium, and compares it with `report`.
+//! Tests the HTML report. `page/checks.mjs` drives it in Chromium and compares it with `report`.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -9,20 +9,20 @@ use crate::support::{self, BINARY, Scratch};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/page");
 
-/// What a command that has to succeed says on standard error. Its words are split at blanks.
+/// Runs `sysprof-rs` with space-separated arguments, asserts success and returns its stderr.
 fn messages(scratch: &Scratch, words: &str) -> String {
     let words: Vec<&str> = words.split(' ').collect();
     String::from_utf8(support::succeed(&mut scratch.sysprof(&words)).stderr).unwrap()
 }
 
-/// Random stacks of a few functions, so full of recursion, some of which end in a wait.
+/// Generates random, highly recursive folded stacks, some ending in an off-CPU wait.
 fn tangle() -> String {
     const ENDS: [&str; 4] = ["", "", ";schedule_[k];[sleeping]", ";[unknown];[unknown]"];
     let mut random = fastrand::Rng::with_seed(1);
     let line = |_| {
         let frames = (0..random.usize(1..9)).map(|_| format!("f{}", random.u8(..4)));
         let stack = frames.collect::<Vec<_>>().join(";");
-        // The sum is 400, so that many shares lie halfway between two tenths of a percent.
+        // With a total of 400, many percentages are rounding ties at one decimal.
         format!("{stack}{} 1\n", ENDS[random.usize(..ENDS.len())])
     };
     (0..400).map(line).collect()
@@ -75,7 +75,7 @@ fn view_hands_a_private_page_to_the_browser() {
     assert!(String::from_utf8_lossy(&failure.stderr).contains("open that file in a browser"));
     assert!(!failure.status.success());
 
-    // A link, since a script that was just written may still be open in a child of another test.
+    // Use a symlink: executing a freshly written script can fail with ETXTBSY.
     std::os::unix::fs::symlink("/bin/echo", scratch.path("xdg-open")).unwrap();
     let opened = support::stdout(&mut view);
     let opened = opened.trim_end();

@@ -1,11 +1,11 @@
-//! The text of the real `perf script`, with each field that it can print or leave out.
+//! Tests parsing of real `perf script` output, with each optional field added or removed.
 
 use std::collections::BTreeMap;
 use std::fs;
 
 use crate::support::{self, Scratch};
 
-/// Its functions and one of its threads have names that could pass for addresses and a comment.
+/// A program whose function names look like hex addresses, and one of whose comms like a comment.
 const PROGRAM: &str = r##"
 #include <pthread.h>
 #include <sys/prctl.h>
@@ -49,7 +49,7 @@ fn record(options: &str) -> Scratch {
     scratch
 }
 
-/// The weight of each stack that ends in `add` or `face`, and that of all others together.
+/// Returns the weight of each stack ending in `add` or `face`, and the rest summed as `other`.
 fn stacks(scratch: &Scratch, options: &str, has_names: bool) -> BTreeMap<String, u64> {
     shell(
         scratch,

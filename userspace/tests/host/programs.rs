@@ -1,4 +1,4 @@
-//! Builds the programs of `tests/programs`, once.
+//! Builds the programs in `tests/programs` on first use.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use crate::support::succeed;
 
-/// The backend that `either` is run with.
+/// Backend for the `either` tests.
 pub const BACKEND: &str = "perf";
 
 pub const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");

@@ -1,4 +1,4 @@
-//! Pushing cuts, to servers of the tests' own on the loopback interface.
+//! Tests the agent's uploads of cuts (per-interval profiles) to mock servers on loopback.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -19,7 +19,7 @@ use crate::support::{Scratch, TIMEOUT, stdout, succeed};
 const READERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/readers");
 
 struct Request {
-    /// In lower case.
+    /// Request line and headers, lowercased.
     head: String,
     body: Vec<u8>,
     stream: TcpStream,
@@ -39,7 +39,7 @@ impl Request {
         Some(Self { head, body, stream })
     }
 
-    /// `status` may go on with more lines of headers. Returns the request's body.
+    /// Responds with `status`, which may include further header lines. Returns the request body.
     fn answer(mut self, status: &str, text: &str) -> Vec<u8> {
         let length = text.len();
         let _ = write!(
@@ -75,7 +75,7 @@ impl Server {
         self.requests.recv_timeout(TIMEOUT).expect("a request")
     }
 
-    /// Accepts all until the agent has ended, and gives the bodies.
+    /// Accepts every request until the agent exits, and returns the bodies.
     fn serve(&self, agent: &mut Running) -> Vec<Vec<u8>> {
         let mut bodies = Vec::new();
         wait_until(|| {
@@ -85,7 +85,7 @@ impl Server {
         bodies
     }
 
-    /// Has an agent that writes no cut push the folder's queue, and gives the bodies.
+    /// Runs an agent that only pushes the queued cuts, and returns the request bodies.
     fn drain(&self, scratch: &Scratch, protocol: &str) -> Vec<Vec<u8>> {
         let _ = fs::remove_file(scratch.path(CAPTURE).join("metrics.prom"));
         let arguments = format!("--every 600 --push {protocol}={} -- cat", self.url);
@@ -99,11 +99,11 @@ impl Server {
     }
 }
 
-/// The body, and the content of each gzip stream in it.
+/// Returns the body followed by the contents of each gzip stream embedded in it.
 fn unpack(body: &[u8]) -> String {
     let mut plain = body.to_vec();
     for start in memchr::memmem::find_iter(body, b"\x1f\x8b\x08") {
-        // These bytes may also turn up inside a stream.
+        // Ignore errors: the gzip magic can also occur inside a stream.
         let _ = GzDecoder::new(&body[start..]).read_to_end(&mut plain);
     }
     String::from_utf8_lossy(&plain).into()
@@ -119,7 +119,7 @@ fn every_cut_arrives_once_through_failures_a_stall_and_a_kill() {
     let refused_at = Instant::now();
     let first = first.answer("503 Busy\r\nRetry-After: 2", "");
     let again = server.next();
-    // The agent's own first delay is at most a second.
+    // Without Retry-After, the first retry would come within a second.
     assert!(refused_at.elapsed() > Duration::from_millis(1500));
     assert!(
         again
@@ -146,7 +146,7 @@ fn every_cut_arrives_once_through_failures_a_stall_and_a_kill() {
 
     arrived.extend(server.drain(&scratch, "otlp"));
     assert_eq!(arrived[1], stalled.body);
-    // Without its ledger, the agent sends the whole folder again.
+    // Without its state file, the agent pushes every cut again.
     fs::remove_file(scratch.path(CAPTURE).join(".agent")).unwrap();
     let written = server.drain(&scratch, "otlp");
     let log = scratch.log();
@@ -254,7 +254,7 @@ fn no_request_holds_an_argument() {
     }
 }
 
-/// Of its three cuts the first was pushed, the second was refused and the third is queued.
+/// The fixture has three cuts: one pushed, one rejected and one queued.
 #[test]
 fn a_folder_of_release_0_1_is_read_whole_and_its_queue_goes_on() {
     let scratch = Scratch::new();
@@ -289,7 +289,7 @@ fn what_the_size_limit_drops_from_the_queue_is_counted() {
     assert_eq!(scratch.metric("queue_cuts"), scratch.cuts().len() as f64);
 }
 
-/// The bytes of a string as protoc prints it.
+/// Decodes a C-escaped string from protoc's output.
 fn unescape(text: &str) -> Vec<u8> {
     let piece = Regex::new(r"\\[0-7]{3}|\\.|.").unwrap();
     let byte = |piece: &str| match piece.as_bytes() {

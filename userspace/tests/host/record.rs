@@ -1,4 +1,4 @@
-//! `record` as a command: its status, its signals, its file, and what it says.
+//! Tests the `record` command's exit status, signal handling, output file and messages.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -28,7 +28,7 @@ fn files(scratch: &Scratch) -> String {
     stdout(scratch.command("ls").arg("-A")).replace('\n', " ")
 }
 
-/// A shell command line, run with no privilege. `./tool` is `sysprof-rs`.
+/// Builds an unprivileged shell command, in which `./tool` is `sysprof-rs`.
 pub fn unprivileged(scratch: &Scratch, line: &str) -> Command {
     fs::set_permissions(scratch.path("."), fs::Permissions::from_mode(0o777)).unwrap();
     succeed(scratch.command("cp").args([BINARY, "tool"]));
@@ -210,7 +210,7 @@ fn the_flight_recorder_keeps_the_newest_samples_and_every_dump() {
         0 => CAPTURE.into(),
         _ => format!("{CAPTURE}.{dump}.sysprof"),
     };
-    // The window moves on until it reaches the second program, and has then left the first.
+    // Dump until the window contains the second program; by then the first has aged out.
     let mut dumps = 0;
     wait_until(|| {
         reader.signal(Signal::SIGUSR1);
@@ -243,7 +243,7 @@ fn an_ending_asks_for_another_format() {
 fn several_events_are_recorded_together_and_counted_exactly() {
     let scratch = Scratch::new();
     scratch.install("waits", "app");
-    // Each CPU that the program visits would count to ten by itself.
+    // Pin the program, since each CPU's counter counts towards the period separately.
     let cpu = nix::sched::sched_getcpu().unwrap().to_string();
     let mut app = Gated::hold(
         scratch
@@ -306,7 +306,7 @@ fn under_sudo_the_capture_belongs_to_the_caller() {
 #[test]
 fn more_programs_than_open_files_are_named_in_every_mode() {
     let scratch = scratch();
-    // Each is deleted when it has run, so its names can only come from the open file.
+    // Each copy is deleted after it runs, so its symbols can come only from an open descriptor.
     let programs = "for n in $(seq 150); do cp app app$n; ./app$n spin; rm app$n; done";
     for flags in [
         "-o out.sysprof",

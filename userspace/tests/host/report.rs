@@ -1,4 +1,4 @@
-//! `report`. `INSTA_UPDATE=always cargo test` rewrites the expected outputs.
+//! Tests the `report` command. `INSTA_UPDATE=always cargo test` rewrites the snapshots.
 
 use std::fs;
 use std::process::Stdio;
@@ -85,7 +85,7 @@ fn source_that_was_edited_after_the_build_is_not_shown() {
             .args(["-O1", "-g", "-o", "app", "app.c"]),
     );
     scratch.run(&["record", "-b", "perf", "--", "./app", "0.1"]);
-    // With no file named, the one that was just recorded is read.
+    // Without a file argument, `report` reads the capture just recorded.
     let report = |format| scratch.run(&["report", "--format", format, "--function", "hot"]);
     assert!(report("annotate").contains("void hot(void)"));
     fs::write(scratch.path("app.c"), "// a new line\n".repeat(50) + &text).unwrap();

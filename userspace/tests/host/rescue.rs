@@ -1,4 +1,4 @@
-//! A recording outlives its output, and an output that fails leaves nothing behind.
+//! Tests that `record` saves elsewhere if its output fails, and that no partial files are left.
 
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
@@ -7,7 +7,6 @@ use std::process::Command;
 use crate::support::recording::CAPTURE;
 use crate::support::{Scratch, stdout};
 
-/// With `./app`, and the folders `out` and `tmp`.
 fn scratch() -> Scratch {
     let scratch = Scratch::new();
     scratch.install("shapes", "app");
@@ -24,7 +23,7 @@ fn record(scratch: &Scratch, output: &str, line: &str) -> Command {
     command
 }
 
-/// Checks that the command fails, and returns the report of the file that it names instead.
+/// Asserts that `command` fails and saves to `expected` instead. Returns that file's folded stacks.
 #[track_caller]
 fn rescued(scratch: &Scratch, command: &mut Command, expected: &str) -> String {
     let output = command.output().unwrap();
@@ -61,7 +60,7 @@ fn a_capture_that_the_command_deletes_is_written_again() {
 
 #[test]
 fn on_a_full_disk_the_recording_goes_on_elsewhere() {
-    // The first is room for the capture's header, and not for its samples and names.
+    // 1,500 bytes hold the capture's header, but not its samples and symbols.
     for (output, room, kept) in [
         ("out/x", "1500", "tmp/x.1.sysprof"),
         ("x.folded", "9", "tmp/x.1.folded"),

@@ -1,4 +1,5 @@
-//! Python, Node and the JVM with perf: the first advice is a flag, and that flag names the code.
+//! Tests that on the perf backend the report first advises a flag for Python, Node or the JVM, and
+//! that the flag yields symbols.
 
 use std::fs;
 
@@ -6,7 +7,7 @@ use crate::support::python::{check_chains, pythons};
 use crate::support::recording::CAPTURE;
 use crate::support::{Scratch, succeed};
 
-/// The words of the command that the report's first advice says to run.
+/// Returns the command suggested by the report's first note, split into words.
 fn advised_command(scratch: &Scratch) -> Vec<String> {
     let notes = scratch.notes();
     let first = notes.lines().next().unwrap();
@@ -19,7 +20,6 @@ fn advised_command(scratch: &Scratch) -> Vec<String> {
         .collect()
 }
 
-/// Removes the busiest process's perf map, and returns whether there was one.
 fn remove_map(scratch: &Scratch) -> bool {
     let report = scratch.run(&["report", CAPTURE, "--by", "process", "--json"]);
     let report: serde_json::Value = serde_json::from_str(&report).unwrap();
@@ -51,7 +51,7 @@ fn python_needs_its_flag_from_3_12_on_and_the_module_before() {
     }
 }
 
-/// Records a program without flags, and then with the advised ones, which put `named` among its stacks.
+/// Records `program` without and then with the advised flags. Only the latter may match `pattern`.
 fn follow_advice(scratch: &Scratch, program: &[&str], named: &str) {
     let record = |command: &[&str]| {
         succeed(scratch.recorder(command).env("WORK", "0.5"));
@@ -87,7 +87,7 @@ fn the_flags_that_are_advised_for_a_jvm_name_its_methods() {
     let scratch = Scratch::new();
     scratch.install_script("App.java");
     succeed(scratch.command("javac").arg("App.java"));
-    // Without the flag, the JVM soon makes one function of them all.
+    // Without `-XX:-Inline`, the JVM soon inlines all the methods into one.
     let program = ["java", "-Xbatch", "-XX:-Inline", "App"];
     follow_advice(&scratch, &program, r"App\.outer\(\)_\[j\];[^;]*App\.inner");
 }

@@ -1,4 +1,4 @@
-//! What is made to be shared holds no argument, and no file that a stranger has named.
+//! Tests that exports leak neither command-line arguments nor files named by an untrusted profile.
 
 use std::fs;
 use std::io::Read;
@@ -19,7 +19,7 @@ fn unpacked(bytes: &[u8]) -> Option<Vec<u8>> {
     Some(plain)
 }
 
-/// A file's text, with all that it holds gzipped or, as a page does, in base64 too.
+/// Returns a file's text plus its gzipped contents, including gzip in base64 (the HTML report).
 fn contents(scratch: &Scratch, name: &str) -> String {
     let mut bytes = fs::read(scratch.path(name)).unwrap();
     let words = bytes.split(|byte| !(byte.is_ascii_alphanumeric() || b"+/=".contains(byte)));
@@ -105,7 +105,7 @@ fn a_page_has_source_only_of_our_own_recording_or_of_a_program_that_is_here() {
     };
     assert!(has_source(CAPTURE) && has_source("perf.data") && has_source("theirs.pprof"));
 
-    // The program is here, but names another file.
+    // Forge a profile whose program exists locally but whose source path is another file.
     let path = scratch
         .path("shapes.c")
         .into_os_string()

@@ -1,11 +1,10 @@
-//! A small profile whose every figure is known, and a program to record, for the tests of
-//! the commands that read a profile.
+//! Fixtures for the commands that read profiles: known folded stacks, and a program to record.
 
 use std::fs;
 
 use crate::support::{self, Scratch};
 
-/// 1,000 samples, as `report --format folded` writes them.
+/// 1,000 samples in the output format of `report --format folded`.
 pub const STACKS: &str = r#"app;main;load;parse;lex 200
 app;main;load;parse;parse;alloc 100
 app;main;load;read;ksys_read_[k] 100
@@ -17,7 +16,7 @@ app;main;render;paint 300
 app;main;render;red\x1b[31m 30
 "#;
 
-/// Each function, with its self and total.
+/// Expected (function, self, total) for [`STACKS`].
 pub const COSTS: [(&str, u64, u64); 15] = [
     ("<script>alert(1)</script>", 30, 30),
     ("alloc", 150, 150),
@@ -36,14 +35,14 @@ pub const COSTS: [(&str, u64, u64); 15] = [
     ("render", 0, 600),
 ];
 
-/// A folder that holds the profile as `in.folded`, with a real escape character in it.
+/// Creates a scratch directory with [`STACKS`] as `in.folded`, using a literal ESC character.
 pub fn scratch() -> Scratch {
     let scratch = Scratch::new();
     fs::write(scratch.path("in.folded"), STACKS.replace(r"\x1b", "\x1b")).unwrap();
     scratch
 }
 
-/// A folder that holds `three_to_one.c`, built as `app`.
+/// Creates a scratch directory with `three_to_one.c` compiled as `app`.
 pub fn with_app() -> Scratch {
     let scratch = Scratch::new();
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/three_to_one.c");
@@ -52,7 +51,6 @@ pub fn with_app() -> Scratch {
     scratch
 }
 
-/// Checks figures against [`COSTS`], in whatever order they come.
 pub fn assert_costs(costs: impl IntoIterator<Item = (String, u64, u64)>) {
     let mut costs: Vec<_> = costs.into_iter().collect();
     costs.sort();

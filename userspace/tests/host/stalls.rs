@@ -1,4 +1,4 @@
-//! Reading names never holds up a recording, here with a debuginfod server that never answers.
+//! Tests that symbolization never blocks recording, using an unresponsive debuginfod server.
 
 use std::net::TcpListener;
 

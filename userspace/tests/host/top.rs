@@ -1,4 +1,4 @@
-//! `top`, on a process of the test's own.
+//! Tests `top` on a process that the test starts.
 
 use crate::support::Scratch;
 use crate::support::recording::Running;

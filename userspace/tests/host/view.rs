@@ -1,4 +1,4 @@
-//! `view` in a real terminal. Its screens have snapshot tests beside their code.
+//! Tests `view` in a real terminal. The snapshot tests of its screens are in `src/ui/view`.
 
 use std::fs;
 

@@ -1,6 +1,6 @@
 # The programs that the tests profile. Each FILE.c becomes $(OUT)/FILE; variants are listed below.
 .DEFAULT_GOAL = all
-OUT ?= $(error set OUT to a folder)
+OUT ?= $(error set OUT to a directory)
 MACHINE ?= $(shell uname -m)
 MUSL_CC ?= musl-gcc
 CFLAGS = -O1 -Wall -Wextra -Werror -fno-omit-frame-pointer -pthread -I../../../shared-abi/include
@@ -13,7 +13,7 @@ ifeq ($(MACHINE),x86_64)
 VARIANTS += classic-32 released-32 shapes-32
 else
 CFLAGS += -mno-omit-leaf-frame-pointer
-# It looks for a return address in a copy of the stack, where that keeps its signature.
+# This program looks for a return address in the stack dump, where it would still have its PAC bits.
 $(OUT)/released: CFLAGS += -mbranch-protection=none
 endif
 
@@ -41,9 +41,9 @@ all: $(addprefix $(OUT)/,$(PLAIN) $(VARIANTS))
 $(OUT)/%: %.c $(wildcard *.h) Makefile | $(OUT)
 	$(CC) $(CFLAGS) $< -o $@
 
-# Under emulation, the dynamic linker would take most of the time of its short processes.
+# Under emulation, the dynamic linker would dominate the run time of its short processes.
 $(OUT)/churn: CFLAGS += -static
-# Its recorder may have too little memory for libc's debug file.
+# The recorder of this program may have too little memory to load libc's debug file.
 $(OUT)/pager: CFLAGS += -static
 
 $(OUT)/%-32: %.c $(wildcard *.h) Makefile | $(OUT)
@@ -80,7 +80,7 @@ $(OUT)/discarded: others/discarded.c shapes.c work.h Makefile | $(OUT)
 	$(CC) -O1 -g -ffunction-sections -fno-reorder-functions -c $< -o $@.o
 	$(CC) $(CFLAGS) -Wl,--gc-sections shapes.c $@.o -o $@
 
-# Go's cache does not look at a header in another directory, but at the flags.
+# Go's build cache tracks flags but not headers in other directories, so pass the header's checksum.
 $(OUT)/gopher: others/gopher.go work.h | $(OUT)
 	GOCACHE=$(abspath $(OUT))/go-cache CGO_ENABLED=1 CGO_CFLAGS=-DHEADER_SUM=$$(cksum <work.h | cut -d ' ' -f 1) \
 		go build -buildvcs=false -ldflags='-s -w' -o $@ $<

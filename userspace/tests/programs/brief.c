@@ -1,4 +1,4 @@
-/* Programs that are hard to sample: their threads are short, blocked or always switching. */
+/* Workloads that are hard to sample: short-lived, blocked or constantly switching threads. */
 #include "work.h"
 #include <pthread.h>
 #include <sched.h>
@@ -31,7 +31,7 @@ FUNCTION void *answer(void *unused)
     return unused;
 }
 
-/* Two halves of equal time, of which one has all the page faults. */
+/* The half of the "halves" mode that takes all the page faults. Both halves use equal CPU time. */
 FUNCTION void faulting(void)
 {
     WHILE_WORKING {
@@ -62,8 +62,7 @@ static void stay_on_one_cpu(void)
     sched_setaffinity(0, sizeof one, &one);
 }
 
-/* The nanoseconds that the scheduler has counted for this process and its children, since its own
- * clock read `since`. */
+/* Prints in ns the CPU time of this process (minus `since`, in seconds) and of its children. */
 static void print_cpu_time(double since)
 {
     struct rusage children;
@@ -74,7 +73,7 @@ static void print_cpu_time(double since)
     fflush(stdout);
 }
 
-/* Beside a thread that sleeps, it works once for each line of input. */
+/* Starts a sleeping thread, then runs the workload once per line of input. */
 static void work_on_demand(void)
 {
     start(stuck_in_sleep);
@@ -99,7 +98,7 @@ int main(int argc, char **argv)
         }
         wait(NULL);
     }
-    /* Each child has only its copy of the page tables to free. */
+    /* Each child's only work is freeing its copy of the page tables. */
     MODE("teardown") {
         enum { SIZE = 128 << 20 };
         char *memory = mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -123,7 +122,7 @@ int main(int argc, char **argv)
     }
     MODE("on-demand") work_on_demand();
     MODE("maps") map_code(atoi(argv[2]));
-    /* A child with generated code fills the ring of its records at the end of the input, and exits. */
+    /* On EOF, a child with JIT code overflows its side-band ring, so that its exit record is lost. */
     MODE("vanish") {
         if (fork() == 0) {
             stay_on_one_cpu();
@@ -138,7 +137,7 @@ int main(int argc, char **argv)
         say_ready();
         pause();
     }
-    /* The kernel frees the pipes in a softirq, by when the CPU is idle. */
+    /* The kernel frees the pipes in a softirq, which runs after the CPU has gone idle. */
     MODE("deferred") WHILE_WORKING {
         for (int i = 0, ends[2]; i < 50; i++)
             NEED(pipe(ends) == 0 && close(ends[0]) == 0 && close(ends[1]) == 0);

@@ -1,4 +1,4 @@
-/* Code whose callers are hard to find, or whose names are. */
+/* Workloads that are hard to unwind or symbolize. */
 #include "work.h"
 #include <elf.h>
 #include <fcntl.h>
@@ -9,7 +9,7 @@
 FUNCTION void spin(void) { WORK(); }
 FUNCTION void middle(void) { spin(); RETURN_HERE(); }
 
-/* It leaves return addresses behind, where the locals of `roomy` will be. */
+/* Leaves stale return addresses on the stack where the locals of `roomy` will be. */
 FUNCTION void stale(int depth) { if (depth > 0) stale(depth - 1); else getppid(); RETURN_HERE(); }
 FUNCTION void roomy(void) { char unused[600]; __asm__ volatile("" : : "r"(unused)); WORK(); }
 FUNCTION void by_pointer(void (*function)(void)) { stale(20); function(); RETURN_HERE(); }
@@ -18,11 +18,11 @@ FUNCTION void *in_thread(void *unused) { middle(); return unused; }
 FUNCTION void handler(int number) { (void)number; spin(); RETURN_HERE(); }
 FUNCTION void interrupted(void) { raise(SIGUSR1); RETURN_HERE(); }
 
-/* Each aligns the stack and keeps the old pointer in a register, as crypto code does. The first is
- * a leaf and uses a scratch register. The second calls a function that saves and reuses its own. */
+/* Both realign the stack and keep the CFA in a general register, as crypto code does. in_r11 is a leaf that
+ * uses a scratch register. in_r12 uses a callee-saved one, which its callee saves and reuses. */
 void in_r11(char *page), in_r12(char *page);
 #ifdef __aarch64__
-/* There, code that calls another function keeps its frame in the frame pointer. */
+/* On arm64, non-leaf functions use the frame pointer for this, so there is no in_r12. */
 __asm__(".text\n"
         ".type in_r11, @function; in_r11: .cfi_startproc\n"
         "  mov x11, sp; .cfi_def_cfa_register x11\n"
@@ -75,8 +75,7 @@ static char *generate(const char *code, size_t size)
     return page;
 }
 
-/* Generates code that calls its argument, as CPython does for each function, and names it in a
- * jitdump. */
+/* Emits a trampoline that calls its argument, as CPython's -X perf does, and logs it to a jitdump. */
 static void (*trampoline(const char *name))(void (*)(void))
 {
     static const char code[] = TRAMPOLINE;
@@ -98,7 +97,7 @@ static void (*trampoline(const char *name))(void (*)(void))
 }
 FUNCTION void evaluate(void) { trampoline("script_inner")(spin); RETURN_HERE(); }
 
-/* It has a page to itself, so that the page can be replaced while the rest runs. */
+/* Has its own page, so that the page can be remapped while the rest of the program runs. */
 __attribute__((noipa, aligned(4096), section("movable"))) void moved(void) { WORK(); }
 __asm__(".pushsection movable, \"ax\"; .subsection 1; .balign 4096; .popsection");
 
@@ -111,7 +110,7 @@ static void move_text(void)
     NEED(mprotect(moved, sizeof copy, PROT_READ | PROT_EXEC) == 0);
 }
 
-/* Runs the entry point of the ELF file that starts at `start` in another. */
+/* Maps the ELF file embedded at offset `start` of `path`, and calls its entry point. */
 FUNCTION void run_embedded(const char *path, long start)
 {
     int file = open(path, O_RDONLY);

@@ -1,4 +1,4 @@
-/* What comes and goes under an agent. */
+/* Workloads for the agent that keep replacing processes, cgroups, executables and JIT code. */
 #include "work.h"
 #include <fcntl.h>
 #include <sys/sendfile.h>
@@ -25,7 +25,7 @@ static void generate(char *code, const char *name, long number)
     fclose(map);
 }
 
-/* Runs generated code at one address, which gets another name once the file `again` exists. */
+/* Runs JIT code at a fixed address, and gives it a new symbol once the file `again` exists. */
 FUNCTION void reuse(void)
 {
     char *code = map_code(4096);
@@ -38,7 +38,7 @@ FUNCTION void reuse(void)
         ((void (*)(int))code)(1000000);
 }
 
-/* Moves into a new cgroup that is named as a container's, and removes the last. */
+/* Moves into a new Docker-style cgroup and removes the previous one. */
 static void enter_container(long number)
 {
     static char last[128];
@@ -53,7 +53,7 @@ static void enter_container(long number)
     strcpy(last, folder);
 }
 
-/* Makes `copy` a new file of this program. */
+/* Recreates `copy`, a copy of this executable, as a new inode. */
 static void replace_program(void)
 {
     unlink("copy");
@@ -64,8 +64,8 @@ static void replace_program(void)
     close(to);
 }
 
-/* Runs short processes for ever, and keeps their count in the file `processes`. Every 20 get a new
- * cgroup and a new file of their program, and each goes with generated code at a new address. */
+/* Spawns short processes forever, and writes their count to the file `processes`. Emits JIT code at a new
+ * address for each, and replaces the cgroup and the executable after every 20. */
 FUNCTION void churn(void)
 {
     char *code = map_code(16 << 20);

@@ -1,8 +1,8 @@
 /*
- * A reader of the classic interface as one might have written it in 2006: from the description
- * alone, without the project's header. It builds for 64 and for 32 bits.
+ * A reader of the classic (sysprof 1.x) ABI, written from its description without the project's header.
+ * Builds as 64-bit and as 32-bit.
  *
- *   classic           spins three calls deep, after printing where
+ *   classic           prints its return addresses, then spins three calls deep
  *   classic PROGRAM   runs PROGRAM, another build of this file, and checks its traces
  */
 #include <fcntl.h>
@@ -71,7 +71,7 @@ static void end_child(void)
 	kill(child, SIGKILL);
 }
 
-/* Starts the program, and reads its return addresses, innermost first, and where it spins. */
+/* Starts `program` and reads its return addresses, innermost first, and its spinning function's address. */
 static void start(const char *program, uint64_t returns[DEPTH], uint64_t *function)
 {
 	int ends[2];
@@ -117,7 +117,7 @@ int main(int argc, char **argv)
 				continue;
 			int in_kernel = trace->addresses[0] == 1;
 			const uint64_t *user = trace->addresses + in_kernel;
-			/* It may still be on its way out of fflush. */
+			/* The child may still be returning from fflush. */
 			if (user[0] - function > 256) {
 				REQUIRE(++elsewhere < WANTED / 10);
 				continue;

@@ -1,4 +1,4 @@
-/* Stacks that no copy from the stack pointer on can hold, in code without frame pointers. */
+/* Stacks without frame pointers that a user stack dump cannot capture in full. */
 #pragma GCC optimize("omit-frame-pointer")
 #include "work.h"
 #include <signal.h>
@@ -18,7 +18,7 @@ FUNCTION void wide(int depth)
     (void)locals[0];
 }
 
-/* It would fit in a copy, but one page of it is not resident. */
+/* This frame fits in a stack dump, but one of its pages is not resident. */
 FUNCTION void sparse(void)
 {
     size_t page = getpagesize();

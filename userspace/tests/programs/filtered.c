@@ -1,4 +1,4 @@
-/* Runs a command under a seccomp filter that refuses perf_event_open, as a container's does. */
+/* Runs a command under a seccomp filter that denies perf_event_open, as container runtimes do. */
 #include "work.h"
 #include <errno.h>
 #include <linux/filter.h>

@@ -1,5 +1,5 @@
-/* Generates one function after another at the same address, and names them in a perf map ("map") or a
- * jitdump ("dump"). A "buffered" jitdump is written only at the end, as V8's is. */
+/* JIT-compiles successive functions at one address and logs them to a perf map ("map") or a jitdump ("dump").
+ * In "buffered" mode the jitdump is flushed only at exit, as V8's is. */
 #include "work.h"
 #include <stdint.h>
 
@@ -26,7 +26,7 @@ static void load(const char *name)
     }
     if (!is_buffered)
         fflush(log_file);
-    /* A profile's times are whole microseconds. */
+    /* Profile timestamps have microsecond resolution. */
     usleep(10);
 }
 

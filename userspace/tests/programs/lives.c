@@ -1,4 +1,4 @@
-/* Processes whose threads, names and mappings change while they are profiled. */
+/* Processes whose threads, comms and mappings change during a recording. */
 #include "work.h"
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -11,7 +11,7 @@ FUNCTION void after(void) { WORK(); }
 FUNCTION void *in_thread(void *unused) { WORK(); return unused; }
 FUNCTION void *renamed(void *unused) { prctl(PR_SET_NAME, "helper"); WORK(); return unused; }
 
-/* There is one page to fault on. */
+/* The threads share one scratch page, so they fault one at a time. */
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
 FUNCTION void *in_turn(void *unused)
 {
@@ -21,7 +21,7 @@ FUNCTION void *in_turn(void *unused)
     return unused;
 }
 
-/* Returns where the library's function was. */
+/* Loads, calls and unloads a library. Returns the address of its entry point. */
 FUNCTION void *use(const char *path)
 {
     void *library = dlopen(path, RTLD_NOW);
@@ -40,7 +40,7 @@ FUNCTION void run_from_memory(const char *path, char **arguments)
     NEED(fexecve(copy, arguments, environ) == 0);
 }
 
-/* The map is written last, as Java does, and its first line is out of date. */
+/* Runs JIT code, then writes the perf map at exit, as the JVM does. The map's first entry is stale. */
 FUNCTION void generate(void)
 {
     static const STORE_CODE(store);

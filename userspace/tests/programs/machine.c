@@ -1,19 +1,18 @@
-/* With LD_PRELOAD, makes this machine look like one that the tests cannot have.
+/* LD_PRELOAD shim that simulates hardware and kernel behaviour that the test machine does not have. It always
+ * replaces hardware cycles with page faults, so the kernel's frequency logic still runs.
  *
- * Hardware cycles always become page faults, so that the kernel's own logic of rates runs.
- *
- *   FAKE_ROOT       a folder whose files are opened in place of those of the same path
- *   FAKE_CLOCK      cpu-clock ticks once in so many page faults
- *   FAKE_NO_CYCLES  there are no hardware counters at all
- *   FAKE_PERIOD     at a rate, cycles are sampled at each page fault, with this period
+ *   FAKE_ROOT       directory whose files shadow those with the same absolute path
+ *   FAKE_CLOCK      cpu-clock ticks once per this many page faults
+ *   FAKE_NO_CYCLES  there are no hardware counters
+ *   FAKE_PERIOD     in frequency mode, every page fault is a cycles sample with this period
  *   FAKE_MAX_RATE   kernel.perf_event_max_sample_rate
- *   FAKE_LITTLE     CPU 1 counts cycles only if asked by this type of PMU
- *   FAKE_CROWDED    cycles have a counter for half of the time
- *   FAKE_DROPS      each sampling counter says that it has lost this many samples
- *   FAKE_VM         KVM's PMU is mediated, and cycles without exclude_guest meet a VM: if that is
- *                   `running` they are refused, and if it is `starting` they abort the process
- *   FAKE_BUILD_IDS  another perf's PERF_RECORD_MISC_MMAP_BUILD_ID is left on each MMAP2 record
- *   FAKE_SLOW_PROC  opening a /proc/ID/comm lasts until this Unix socket's listener, if any, hangs up
+ *   FAKE_LITTLE     CPU 1 counts cycles only with this PMU type
+ *   FAKE_CROWDED    cycles are multiplexed, running half of the time
+ *   FAKE_DROPS      each sampling counter reports this many lost samples
+ *   FAKE_VM         KVM has a mediated PMU; opening cycles without exclude_guest fails if this is
+ *                   `running`, and aborts the process if it is `starting`
+ *   FAKE_BUILD_IDS  MMAP2 records have PERF_RECORD_MISC_MMAP_BUILD_ID left set by another perf session
+ *   FAKE_SLOW_PROC  opening /proc/ID/comm blocks until this Unix socket's listener, if any, hangs up
  */
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -38,11 +37,11 @@
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
 
-/* The words that the reader gets from a counter. */
+/* Layout of read() on a perf counter. */
 enum { COUNT, TIME_ENABLED, TIME_RUNNING, ID, LOST };
-/* By descriptor. */
+/* Indexed by file descriptor. */
 static struct { char is_cycles, takes_samples, is_edited; } counters[4096];
-/* Records cannot be changed in the kernel's ring, so for these the reader gets a copy. */
+/* The kernel's ring is read-only, so the reader maps a copy when records have to be edited. */
 static struct { struct perf_event_mmap_page *real, *copy; } rings[4096];
 static int n_rings;
 static pthread_mutex_t rings_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -191,7 +190,7 @@ static void copy_records(struct perf_event_mmap_page *real, struct perf_event_mm
         memcpy(&header, word(copy, real, at), 8);
         if (header.type == PERF_RECORD_MMAP2)
             header.misc |= PERF_RECORD_MISC_MMAP_BUILD_ID;
-        /* The period follows the header, the identifier, the address, the thread and the time. */
+        /* The period follows the header, identifier, IP, PID/TID and timestamp. */
         if (header.type == PERF_RECORD_SAMPLE)
             *word(copy, real, at + 5 * 8) = number("FAKE_PERIOD");
         memcpy(word(copy, real, at), &header, 8);
@@ -201,7 +200,7 @@ static void copy_records(struct perf_event_mmap_page *real, struct perf_event_mm
     __atomic_store_n(&real->data_tail, __atomic_load_n(&copy->data_tail, __ATOMIC_ACQUIRE), __ATOMIC_RELEASE);
 }
 
-/* A drain begins by reading the clock, and takes the records that are older. */
+/* A drain first reads the clock and then consumes older records, so refresh the copies here. */
 int clock_gettime(clockid_t clock, struct timespec *time)
 {
     int status = REAL(clock_gettime)(clock, time);

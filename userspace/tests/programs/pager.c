@@ -1,9 +1,8 @@
 /* Takes an exact number of page faults in `touch`, all on one CPU.
  *
- *   once PAGES
- *   serve PAGES [KB]   does that, says "ready", and answers each byte of its input: `t` after
- *                      touching the pages under so much used stack, `s` after spinning. It takes no
- *                      other faults meanwhile.
+ *   once PAGES         touches PAGES pages
+ *   serve PAGES [KB]   does the same, prints "ready", then acknowledges each input byte: `t` touches the
+ *                      pages with KB of stack in use, `s` spins. Serving takes no other faults.
  */
 #include "work.h"
 #include <alloca.h>
@@ -20,7 +19,7 @@ FUNCTION void touch(volatile char *start, long count, long step)
     RETURN_HERE();
 }
 
-/* Brings in the code and the stack that `touch` will use. */
+/* Prefaults the code and the stack that `touch` will use. */
 FUNCTION void prefault_touch(void)
 {
     volatile char stack[256];
@@ -46,7 +45,7 @@ FUNCTION void spin(double time)
 
 int main(int argc, char **argv)
 {
-    /* Each CPU's counter has its own remainder of a period. */
+    /* Pin to one CPU, since each CPU's counter counts towards the period separately. */
     cpu_set_t one = {0};
     CPU_SET(sched_getcpu(), &one);
     NEED(argc > 2 && sched_setaffinity(0, sizeof one, &one) == 0);

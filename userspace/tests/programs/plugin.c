@@ -1,4 +1,4 @@
-/* A library whose one exported function comes just before the one that does the work. */
+/* A library whose only exported function directly precedes the static one that does the work. */
 #include "work.h"
 
 static void HOT(void);

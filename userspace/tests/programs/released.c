@@ -1,6 +1,6 @@
 /*
- * A reader of a configured session, built from the header of release 0.1.0. Whatever the module has
- * gained since, it has to work: it samples its own page faults, and checks each trace.
+ * ABI compatibility check, built against the header of release 0.1.0. Configures a session, samples its own
+ * page faults and checks each trace. Must work with every later module.
  */
 #include <fcntl.h>
 #include <stdint.h>
@@ -24,10 +24,10 @@ enum { FAULTS = 20, PAGE_FAULT_EVENT = 2, STACK_BYTES = 256 };
 		} \
 	} while (0)
 
-/* Returns its own return address, which a trace of the fault has second. */
+/* Faults on `page` and returns its own return address, which is the trace's second entry. */
 __attribute__((noipa)) static uintptr_t touch(volatile char *page)
 {
-	/* Using its frame's address makes even a leaf set up a frame pointer. */
+	/* Taking the frame address forces a frame pointer even in a leaf. */
 	*page = (uintptr_t)__builtin_frame_address(0);
 	return (uintptr_t)__builtin_return_address(0);
 }
@@ -42,7 +42,7 @@ int main(void)
 
 	REQUIRE(pages != MAP_FAILED && device >= 0);
 
-	/* The structure ends where a page begins that the module can neither read nor write. */
+	/* Put a guard page right after the struct, to catch the module accessing beyond its size. */
 	char *guard = pages + (FAULTS + 1) * PAGE;
 	SysprofConfig *config = (SysprofConfig *)guard - 1;
 

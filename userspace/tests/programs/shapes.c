@@ -1,4 +1,4 @@
-/* Call stacks of known shapes. */
+/* Workloads with known call stacks. */
 #include "work.h"
 #include <signal.h>
 #include <sys/timerfd.h>
@@ -19,7 +19,7 @@ FUNCTION void dive(int depth)
     RETURN_HERE();
 }
 
-/* The stack is larger than a default copy of it would be with most profilers. */
+/* This frame is larger than most profilers' default stack dump. */
 FUNCTION void large(void)
 {
     volatile char buffer[40000];
@@ -38,13 +38,13 @@ FUNCTION void sort(void)
     RETURN_HERE();
 }
 
-/* When optimised, it is interrupted at its first instruction. */
+/* When optimised, this faults at its first instruction. */
 FUNCTION void interrupted(volatile char *nowhere) { *nowhere = 0; }
 FUNCTION void handler(int signal) { spin(); _exit(signal != SIGSEGV); }
 
 FUNCTION void ask_time(void) { WHILE_WORKING clock_gettime(CLOCK_MONOTONIC_COARSE, (void *)fresh_page()); }
 
-/* A long system call: an emulator may deliver its interrupts only as a short one begins or ends. */
+/* Makes long system calls: an emulator may deliver IRQs only at the entry or exit of a short one. */
 FUNCTION void call_kernel(void)
 {
     enum { SIZE = 256 << 20 };
@@ -53,7 +53,7 @@ FUNCTION void call_kernel(void)
     WHILE_WORKING NEED((faults ? mincore(memory, 1, (void *)fresh_page()) : mincore(memory, SIZE, resident)) == 0);
 }
 
-/* Many timers expire at once, which makes for a long time in their interrupt. */
+/* Makes many timers expire at once, so that the timer IRQ runs for a long time. */
 FUNCTION void await_timers(void)
 {
     enum { TIMERS = 500 };
@@ -75,7 +75,7 @@ INLINED void inner(void) { WORK(); }
 INLINED void middle(void) { inner(); spin(); RETURN_HERE(); }
 FUNCTION void outer(void) { middle(); }
 
-/* Every 2 ms by the clock, the first fifth is spent in one function. */
+/* Spends the first fifth of every 2 ms of wall time in `fifth`, to expose lockstep sampling. */
 FUNCTION void fifth(double until) { while (seconds(CLOCK_MONOTONIC) < until) COUNT(500); }
 FUNCTION void others(double until) { while (seconds(CLOCK_MONOTONIC) < until) COUNT(500); }
 FUNCTION void periodic(void)

@@ -1,4 +1,4 @@
-/* The same work twice: in many threads that are shorter than a period, and in one long one. */
+/* Does the same work in many threads shorter than a sampling period, and in one long-lived thread. */
 #include "work.h"
 #include <pthread.h>
 
@@ -12,7 +12,7 @@ FUNCTION void in_long_thread(void) { COUNT(turns); }
 int main(int argc, char **argv)
 {
     NEED(argc == 2);
-    /* The fastest try, since a busy host can hold up any one. */
+    /* Calibrate on the fastest run, since a busy host can delay any of them. */
     double fastest = 1e9;
     turns = 20000;
     for (int try = 0; try < 5; try++) {

@@ -1,5 +1,4 @@
-/* Prints the number of each signal that it gets, and ends on SIGRTMAX. With "alone" it first leaves its
- * process group. */
+/* Prints each received signal's number until SIGRTMAX. Mode "alone" first leaves the process group. */
 #include "work.h"
 #include <signal.h>
 

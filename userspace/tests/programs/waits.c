@@ -1,4 +1,4 @@
-/* Programs that wait: for the disk, for time to pass and for a lock. */
+/* Workloads that block on disk I/O, a sleep or a mutex. */
 #include "work.h"
 #include <fcntl.h>
 #include <signal.h>
@@ -28,7 +28,7 @@ static volatile int waits_begun;
 static long microseconds(void) { return seconds(CLOCK_MONOTONIC) * 1e6; }
 static void ignore(int signal) { (void)signal; }
 
-/* Prints the longest that each wait can have been. */
+/* Waits twice, and prints an upper bound on each wait in microseconds. */
 FUNCTION void *waiter(void *unused)
 {
     waiter_tid = gettid();
@@ -40,11 +40,11 @@ FUNCTION void *waiter(void *unused)
     return unused;
 }
 
-/* Keeps the waiter off the CPU for a while, and prints the shortest that its wait can have been. */
+/* Keeps the waiter off-CPU for 100 ms, and prints a lower bound on its wait in microseconds. */
 static void keep_waiting(int wait)
 {
     char path[64], call[16] = "running";
-    /* The kernel gives a system call's number only once the thread is off the CPU. */
+    /* /proc shows a system call number only once the thread is off-CPU. */
     while (waits_begun < wait || call[0] == 'r' || call[0] == '-') {
         usleep(1000);
         snprintf(path, sizeof path, "/proc/self/task/%d/syscall", waiter_tid);

@@ -1,5 +1,5 @@
-/* What the profiled programs are made of. Each takes a mode, and each part of it works in one of two
- * ways: it takes exactly $FAULTS page faults, or without that it spins for $WORK seconds of CPU time. */
+/* Shared helpers for the profiled test programs. argv[1] selects a mode. Each workload function takes exactly
+ * $FAULTS page faults or, if that is unset, spins for $WORK seconds of CPU time. */
 #define _GNU_SOURCE
 #include <link.h>
 #include <pthread.h>
@@ -10,13 +10,13 @@
 #include <time.h>
 #include <unistd.h>
 
-/* Keeps its name and its frame. The alignment makes equal loops equally fast, even when emulated. */
+/* Prevents inlining and cloning. The alignment makes identical loops equally fast, even under emulation. */
 #define FUNCTION __attribute__((noipa, aligned(256)))
-/* After a call, keeps it from becoming a jump. */
+/* Placed after a call, prevents tail-call optimisation. */
 #define RETURN_HERE() __asm__ volatile("")
 #define NEED(condition) ((condition) ? (void)0 : (perror(#condition), exit(99)))
 
-/* These are macros so that their time belongs to the function that uses them. */
+/* Macros, so that their samples are attributed to the calling function. */
 #define COUNT(n) for (volatile unsigned left = (n); left > 0; left--)
 #define FAULT() (*(volatile char *)fresh_page() = 1)
 #define STEP(turns) do { if (faults) FAULT(); else COUNT(turns); } while (0)
@@ -25,7 +25,7 @@
 #define WORK() WHILE_WORKING STEP(200000)
 #define MODE(name) if (argc > 1 && strcmp(argv[1], name) == 0)
 
-/* The machine code of functions that make a frame. One counts its argument down, and one writes to it. */
+/* Machine code that sets up a frame pointer, then counts its argument down (LOOP) or stores to it (STORE). */
 #ifdef __aarch64__
 #define LOOP_CODE(name) unsigned name[] = {0xa9bf7bfd, 0x910003fd, 0x71000400, 0x54ffffe1, 0xa8c17bfd, 0xd65f03c0}
 #define STORE_CODE(name) unsigned name[] = {0xa9bf7bfd, 0x910003fd, 0x3900001f, 0xa8c17bfd, 0xd65f03c0}
@@ -46,7 +46,7 @@ static inline double seconds(clockid_t clock)
     return now.tv_sec + now.tv_nsec / 1e9;
 }
 
-/* Tells a test that it may attach. The alarm ends a program that the test has left behind. */
+/* Signals that the test may attach. The alarm kills the program if the test leaks it. */
 static inline void say_ready(void)
 {
     alarm(600);
@@ -57,7 +57,7 @@ static inline void say_ready(void)
 static int faults;
 static char *scratch_page;
 
-/* Waits for the test's permit: see support/gate.rs. With no socket on standard input it does not wait. */
+/* Blocks until the test replies; see support/gate.rs. Does nothing unless stdin is a socket. */
 static FUNCTION __attribute__((unused)) void gate(size_t bytes)
 {
     char byte = 0;
@@ -65,7 +65,7 @@ static FUNCTION __attribute__((unused)) void gate(size_t bytes)
         NEED(read(0, &byte, bytes) >= 0);
 }
 
-/* With $FAULTS, the first access to this page faults. */
+/* Returns a page whose next access faults, if $FAULTS is set. */
 static FUNCTION __attribute__((unused)) char *fresh_page(void)
 {
     if (!faults)
@@ -75,9 +75,9 @@ static FUNCTION __attribute__((unused)) char *fresh_page(void)
     return scratch_page;
 }
 
-/* Takes the incidental faults now, so that the functions under test have only those of FAULT(): it
- * touches this ELF file's pages and 32 kB more of the stack, and binds what fresh_page() calls. Call
- * it again after a fork, or on a deep stack. */
+/* Takes incidental page faults early, so that the functions under test fault only in FAULT(). Touches this
+ * ELF file's pages and 32 kB of stack, and resolves the PLT entries that fresh_page() uses. Call it again
+ * after a fork or on a deep stack. */
 static FUNCTION void prefault(void)
 {
     extern const ElfW(Ehdr) __ehdr_start __attribute__((visibility("hidden")));
@@ -105,7 +105,7 @@ static __attribute__((constructor)) void read_faults(void)
     prefault();
 }
 
-/* Its stack takes no faults. */
+/* Starts a thread with a prefaulted stack. */
 static inline pthread_t new_thread(void *(*function)(void *))
 {
     const size_t size = 256 << 10;

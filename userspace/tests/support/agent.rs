@@ -1,4 +1,4 @@
-//! Runs the agent, and reads what it leaves in its folder.
+//! Helpers that run the agent and read the cuts (per-interval profiles) and metrics it writes.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -9,11 +9,12 @@ use nix::sys::signal::Signal;
 use super::Scratch;
 use super::recording::{CAPTURE, Running, wait_until};
 
-/// The agent's standard error, from all its runs.
+/// File that collects the agent's stderr across runs.
 const LOG: &str = "log";
 
 impl Scratch {
-    /// Its folder is [`CAPTURE`], so [`Scratch::stacks`] reads it. The arguments are split at blanks.
+    /// Builds an `agent` command from whitespace-separated arguments. It writes to the directory
+    /// [`CAPTURE`], which [`Scratch::stacks`] reads.
     pub fn agent(&self, arguments: &str) -> Command {
         let mut command = self.sysprof(&["agent", "--dir", CAPTURE]);
         for default in [["-b", crate::BACKEND], ["--every", "0.2"], ["-F", "500"]] {
@@ -35,7 +36,7 @@ impl Scratch {
         fs::read_to_string(self.path(LOG)).unwrap()
     }
 
-    /// The cuts that have not been set aside, oldest first.
+    /// Returns the paths of the cuts, oldest first, excluding those that the server rejected.
     pub fn cuts(&self) -> Vec<PathBuf> {
         let entries = fs::read_dir(self.path(CAPTURE)).into_iter().flatten();
         let mut cuts: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
@@ -44,7 +45,7 @@ impl Scratch {
         cuts
     }
 
-    /// 0 until the agent has written it.
+    /// Returns a metric's value, or 0 if the agent has not written it yet.
     pub fn metric(&self, name: &str) -> f64 {
         let text = fs::read_to_string(self.path(CAPTURE).join("metrics.prom")).unwrap_or_default();
         let prefix = format!("sysprof_agent_{name} ");
@@ -52,14 +53,14 @@ impl Scratch {
         value.map_or(0.0, |value| value.parse().unwrap())
     }
 
-    /// Returns once a metric has risen by this much.
+    /// Waits until a metric has increased by `rise`.
     #[track_caller]
     pub fn wait_for_more(&self, name: &str, rise: u32) {
         let goal = self.metric(name) + f64::from(rise);
         wait_until(|| self.metric(name) >= goal);
     }
 
-    /// The names and weights of `report --by`, heaviest first.
+    /// Returns the group names and weights from `report --by`, heaviest first.
     pub fn groups(&self, arguments: &[&str]) -> Vec<(String, u64)> {
         let text = self.run(&[&["report", "--json"], arguments].concat());
         let report: serde_json::Value = serde_json::from_str(&text).unwrap();
@@ -76,7 +77,7 @@ impl Scratch {
 }
 
 impl Running {
-    /// Ends it as systemd would, and checks its status.
+    /// Sends SIGTERM, as systemd would, and asserts a successful exit.
     pub fn end(&mut self) {
         self.signal(Signal::SIGTERM);
         assert!(self.0.wait().unwrap().success());

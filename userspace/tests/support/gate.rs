@@ -1,8 +1,8 @@
-//! Records exact events: the page faults that a test program takes at known points.
+//! Deterministic recording: samples the page faults that a test program takes at known points.
 //!
-//! Before each fault the program writes a byte to its standard input, a socket, and waits for a byte
-//! in return. It gets that once the reader is idle. So no ring overflows and every mapping has been
-//! seen, however the machine schedules the two.
+//! The program's stdin is a socket, the gate. Before each fault it writes a byte and blocks on the
+//! reply, which the test sends once the reader (`sysprof-rs`) is idle. So no ring overflows and
+//! every mapping is processed in time, however the two are scheduled.
 
 use std::fs;
 use std::io::{ErrorKind, Read, Write};
@@ -16,18 +16,18 @@ use nix::sys::signal::Signal;
 use super::Scratch;
 use super::recording::{Running, Stacks, poll_until};
 
-/// How many faults each part of a program takes, unless its command sets `FAULTS`.
+/// Page faults per workload function, unless the command sets `$FAULTS`.
 pub const FAULTS: u64 = 10;
-/// The flags that sample every fault.
+/// Flags that sample every page fault.
 pub const EXACT: [&str; 2] = ["-epage-faults", "-c1"];
-/// Longer than the reader's sleep while mappings keep coming.
+/// Polling interval; longer than the reader's sleep during a burst of mmap records.
 const QUIET_TIME: Duration = Duration::from_millis(3);
 
-/// A process whose standard input is a gate.
+/// A process whose stdin is a gate socket.
 pub struct Gated {
     pub process: Running,
     socket: UnixStream,
-    /// Whether a request has been read and not answered.
+    /// Whether a request awaits its reply.
     is_waiting: bool,
 }
 
@@ -39,7 +39,7 @@ impl Gated {
         let (socket, theirs) = UnixStream::pair().unwrap();
         socket.set_read_timeout(Some(super::TIMEOUT)).unwrap();
         let process = Running::start(command.stdin(OwnedFd::from(theirs)));
-        // This closes our copy of their end.
+        // Close the test's copy of the child's end.
         command.stdin(Stdio::null());
         Self {
             process,
@@ -48,14 +48,14 @@ impl Gated {
         }
     }
 
-    /// Runs a program as far as its first request.
+    /// Starts a program and leaves it blocked on its first request.
     pub fn hold(command: &mut Command) -> Self {
         let mut gated = Self::start(command);
         assert!(gated.has_request(), "{command:?} has ended");
         gated
     }
 
-    /// False once all that had the gate have ended.
+    /// Waits for a request. Returns false once every process holding the socket has exited.
     fn has_request(&mut self) -> bool {
         self.is_waiting = self.is_waiting
             || match self.socket.read_exact(&mut [0]) {
@@ -71,7 +71,7 @@ impl Gated {
         self.is_waiting = false;
     }
 
-    /// Answers this many requests whatever the reader does, and waits for the next.
+    /// Answers `requests` requests without waiting for the reader, then waits for the next.
     pub fn release(&mut self, requests: u64) {
         for _ in 0..requests {
             self.answer();
@@ -79,7 +79,7 @@ impl Gated {
         }
     }
 
-    /// The same, each when the reader is idle.
+    /// Like [`Self::release`], but waits for the reader to be idle before each answer.
     pub fn release_paced(&mut self, requests: u64, reader: &Running) {
         for _ in 0..requests {
             wait_for_idle(&reader.pid());
@@ -87,7 +87,7 @@ impl Gated {
         }
     }
 
-    /// Answers each request when the process `reader` is idle.
+    /// Answers all remaining requests, each once the process with PID `reader` is idle.
     pub fn serve(&mut self, reader: &str) {
         while self.has_request() {
             wait_for_idle(reader);
@@ -96,14 +96,14 @@ impl Gated {
     }
 }
 
-/// Returns once a reader has begun to sample and all its threads sleep, or once it has ended.
+/// Waits until the reader is sampling with all its threads asleep, or has exited.
 pub fn wait_for_idle(reader: &str) {
     let mut last = Vec::new();
     poll_until(QUIET_TIME, || {
         let threads = fs::read_dir(format!("/proc/{reader}/task")).unwrap();
         let status = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status")).ok();
         let all: Vec<String> = threads.flatten().filter_map(status).collect();
-        // Each includes the thread's count of context switches.
+        // `status` includes the context switch counts, so it changes if a thread ran.
         let is_unchanged = std::mem::replace(&mut last, all) == last;
         let any = |text: &str| last.iter().any(|status| status.contains(text));
         let all_sleep = last.iter().all(|status| status.contains("S (sleeping)"));
@@ -112,7 +112,7 @@ pub fn wait_for_idle(reader: &str) {
 }
 
 impl Scratch {
-    /// Runs a command that is a reader, or becomes one by `exec`, with a gate for the programs under it.
+    /// Runs a command that is (or execs) the reader, and serves the gate for its children.
     #[track_caller]
     pub fn run_gated(&self, command: &mut Command) {
         let mut gated = Gated::start(command);
@@ -120,26 +120,26 @@ impl Scratch {
         assert!(gated.process.0.wait().unwrap().success(), "{command:?}");
     }
 
-    /// A quiet [`Self::recorder`] of every fault.
+    /// Builds a quiet [`Self::recorder`] that samples every page fault.
     pub fn fault_recorder(&self, arguments: &[&str]) -> Command {
         self.recorder(&[&["-q"], &EXACT[..], arguments].concat())
     }
 
-    /// Records every fault of a command.
+    /// Records every page fault of a command.
     #[track_caller]
     pub fn record(&self, arguments: &[&str]) -> Stacks {
         self.run_gated(&mut self.fault_recorder(arguments));
         self.stacks(&[])
     }
 
-    /// Starts to record every fault of the target that the arguments name.
+    /// Starts recording every page fault of the target given in `arguments`.
     pub fn start_recording(&self, arguments: &[&str]) -> Running {
         let reader = Running::start(&mut self.fault_recorder(arguments));
         wait_for_idle(&reader.pid());
         reader
     }
 
-    /// Records the remaining faults of a program that is held.
+    /// Records the remaining page faults of a program started with [`Gated::hold`].
     pub fn attach(&self, mut app: Gated, arguments: &[&str]) -> Stacks {
         let mut reader = self.start_recording(arguments);
         app.serve(&reader.pid());
@@ -149,7 +149,7 @@ impl Scratch {
 }
 
 impl Running {
-    /// Returns once all its threads have stopped.
+    /// Sends SIGSTOP and waits until all threads have stopped.
     pub fn stop(&self) {
         self.signal(Signal::SIGSTOP);
         poll_until(QUIET_TIME, || {
@@ -163,7 +163,7 @@ impl Running {
 }
 
 impl Stacks {
-    /// Checks that all the faults of one part of a program have a stack that ends as `whole` does.
+    /// Asserts that exactly [`FAULTS`] samples have a stack ending in the regex `suffix`.
     #[track_caller]
     pub fn assert_faults(&self, whole: &str) {
         self.assert_count(&format!("{whole}$"), FAULTS);

@@ -1,4 +1,4 @@
-//! Drives the real binary, each test in a scratch folder of its own.
+//! Helpers that run the `sysprof-rs` binary in a per-test temporary directory.
 
 #[allow(dead_code, reason = "each test target uses a part")]
 pub mod agent;
@@ -18,7 +18,7 @@ use std::time::Duration;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_sysprof-rs");
 
-/// Ends a test that hangs. No claim depends on it.
+/// Timeout for hung tests. No assertion depends on its value.
 pub const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Scratch(tempfile::TempDir);
@@ -32,7 +32,7 @@ impl Scratch {
         self.0.path().join(name.as_ref())
     }
 
-    /// Any program, set to run in this folder.
+    /// Builds a command that runs in this directory.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command
@@ -49,12 +49,12 @@ impl Scratch {
         command
     }
 
-    /// The standard output of a `sysprof-rs` that has to succeed.
+    /// Runs `sysprof-rs`, asserts success and returns its stdout.
     pub fn run(&self, arguments: &[&str]) -> String {
         stdout(&mut self.sysprof(arguments))
     }
 
-    /// The message of a `sysprof-rs` that has to fail, and not by panicking.
+    /// Runs `sysprof-rs`, asserts that it fails without panicking and returns its stderr.
     pub fn fail(&self, arguments: &[&str]) -> String {
         let output = self.sysprof(arguments).output().unwrap();
         let message = String::from_utf8(output.stderr).unwrap();
@@ -67,14 +67,13 @@ impl Scratch {
     }
 }
 
-/// A thing for 64-bit programs and, on x86-64, its like for 32-bit ones.
+/// Yields the 64-bit value and, on x86-64 only, the 32-bit one.
 #[allow(dead_code, reason = "each test target uses a part")]
 pub fn with_32_bit<T>(of_64_bit: T, of_32_bit: T) -> impl Iterator<Item = T> {
     let count = if cfg!(target_arch = "x86_64") { 2 } else { 1 };
     [of_64_bit, of_32_bit].into_iter().take(count)
 }
 
-/// Runs a command that has to succeed.
 pub fn succeed(command: &mut Command) -> Output {
     let output = command.output().unwrap_or_else(|error| {
         panic!(

@@ -1,4 +1,4 @@
-//! The interpreters to test, and what has to hold of them with either backend.
+//! Lists the Python interpreters under test, and holds the checks shared by both backends.
 
 use std::process::Command;
 
@@ -10,7 +10,7 @@ pub struct Python {
     pub minor: u32,
 }
 
-/// The system's, and those that `SYSPROF_PYTHONS` lists with blanks between them.
+/// Returns the system's Python and those in the space-separated `SYSPROF_PYTHONS`.
 pub fn pythons() -> Vec<Python> {
     let more = std::env::var("SYSPROF_PYTHONS").unwrap_or_default();
     let python = |path: &str| {
@@ -26,7 +26,7 @@ pub fn pythons() -> Vec<Python> {
 }
 
 impl Scratch {
-    /// Copies a file of `tests/programs/runtimes` here.
+    /// Copies a file from `tests/programs/runtimes` into this directory.
     pub fn install_script(&self, name: &str) {
         let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/runtimes");
         std::fs::copy(format!("{folder}/{name}"), self.path(name)).unwrap();
@@ -34,7 +34,7 @@ impl Scratch {
 }
 
 impl Stacks {
-    /// With Python's frames alone, each by its qualified name.
+    /// Keeps only the Python frames, reduced to their qualified names.
     pub fn in_python(&self) -> Self {
         let name = |frame: &str| {
             let (name, _) = frame.strip_suffix("_[p]")?.split_once(" (")?;
@@ -48,7 +48,7 @@ impl Stacks {
     }
 }
 
-/// Records `chains.py` by the clock, and checks that each stack is whole and one that it can have.
+/// Samples `chains.py` on the CPU clock and checks that every stack is complete and possible.
 pub fn check_chains(python: &Python, flags: &[&str]) -> Scratch {
     let scratch = Scratch::new();
     scratch.install_script("chains.py");

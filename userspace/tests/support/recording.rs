@@ -1,4 +1,4 @@
-//! Records the programs of `tests/programs`, and reads the results.
+//! Helpers that record the programs in `tests/programs` and assert on the resulting stacks.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
@@ -10,10 +10,10 @@ use regex_lite::Regex;
 
 use super::{Scratch, TIMEOUT, succeed};
 
-/// The file that [`Scratch::record`] writes.
+/// Output file of [`Scratch::record`].
 pub const CAPTURE: &str = "capture";
 
-/// A folded report.
+/// Folded stacks and their weights. Each stack ends in `;`.
 pub struct Stacks(pub Vec<(String, u64)>);
 
 impl Stacks {
@@ -21,7 +21,7 @@ impl Stacks {
         self.count("")
     }
 
-    /// The weight of the stacks in which a regex is found. Each stack ends in `;`.
+    /// Sums the weights of the stacks that match a regex.
     pub fn count(&self, pattern: &str) -> u64 {
         let pattern = Regex::new(pattern).unwrap();
         let found = self.0.iter().filter(|(stack, _)| pattern.is_match(stack));
@@ -38,7 +38,8 @@ impl Stacks {
         self.assert_count(pattern, 0);
     }
 
-    /// For samples by the clock: some have `part`, and every one of those matches `whole`.
+    /// Asserts that at least one sample matches `part`, and that all of those match `expected`. For
+    /// timer-based sampling, where counts vary.
     #[track_caller]
     pub fn assert_all(&self, part: &str, whole: &str) {
         self.assert_count(whole, self.count(part).max(1));
@@ -55,13 +56,13 @@ impl std::fmt::Display for Stacks {
 }
 
 impl Scratch {
-    /// Copies a test program here under a name of the test's choice.
+    /// Copies a test program into this directory as `name`.
     pub fn install(&self, program: &str, name: impl AsRef<std::ffi::OsStr>) {
-        // Had this process written it, a child of another test could still hold it open for writing.
+        // Use `cp`: another test's fork could inherit a write descriptor and cause ETXTBSY.
         succeed(self.command("cp").arg(crate::program(program)).arg(name));
     }
 
-    /// `record` with this target's backend, into [`CAPTURE`].
+    /// Builds a `record` command that writes [`CAPTURE`], by default with [`crate::BACKEND`].
     pub fn recorder(&self, arguments: &[&str]) -> Command {
         let mut command = self.sysprof(&["record", "-o", CAPTURE]);
         if !arguments.contains(&"-b") {
@@ -85,13 +86,13 @@ impl Scratch {
         serde_json::from_str(&self.run(&["report", CAPTURE, "--format", "json"])).unwrap()
     }
 
-    /// The report's advice and notes, a line each.
+    /// Returns the report's advice and notes, one per line.
     pub fn notes(&self) -> String {
         let notes: Vec<String> = serde_json::from_value(self.json()["notes"].take()).unwrap();
         notes.join("\n")
     }
 
-    /// The first of `top`'s plain tables that `function` leads, as the words of its lines.
+    /// Runs `top` until `function` is the first row, and returns that table split into words.
     #[track_caller]
     pub fn top_table(&self, options: &[&str], function: &str) -> Vec<Vec<String>> {
         let mut top = self.sysprof(&["top", "-n", &TIMEOUT.as_secs().to_string()]);
@@ -111,14 +112,14 @@ impl Scratch {
         panic!("{last:?}");
     }
 
-    /// Returns once a running reader has written a sample that matches.
+    /// Waits until the running reader has written a matching sample.
     #[track_caller]
     pub fn wait_for_sample(&self, pattern: &str) {
         wait_until(|| self.path(CAPTURE).exists() && self.stacks(&[]).count(pattern) > 0);
     }
 }
 
-/// A process that ends with the test.
+/// A child process that is killed on drop.
 pub struct Running(pub Child);
 
 impl Running {
@@ -126,7 +127,7 @@ impl Running {
         Self(command.spawn().unwrap())
     }
 
-    /// Returns once the program has printed a line.
+    /// Starts a program and waits until it prints `ready`.
     pub fn ready(command: &mut Command) -> Self {
         let mut running = Self::start(command.stdout(Stdio::piped()));
         let mut line = String::new();
@@ -145,7 +146,7 @@ impl Running {
         kill(Pid::from_raw(self.0.id() as i32), signal).unwrap();
     }
 
-    /// Returns once the process has used this much more CPU time.
+    /// Waits until the process has used `seconds` more CPU time.
     pub fn let_work(&self, seconds: f64) {
         let used = || {
             let clock = nix::time::ClockId::pid_cpu_clock_id(Pid::from_raw(self.0.id() as i32));

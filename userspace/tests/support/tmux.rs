@@ -1,4 +1,4 @@
-//! A terminal of 80x24 with a shell in it, on a tmux server of its own.
+//! Drives a shell in an 80x24 terminal on a private tmux server.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use super::{BINARY, Scratch, TIMEOUT};
 pub struct Terminal<'a>(&'a Scratch);
 
 impl<'a> Terminal<'a> {
-    /// Types `command` at the shell, in which `$S` is `sysprof-rs`.
+    /// Starts a shell and types `command`. `$S` is the path of `sysprof-rs`.
     pub fn run(scratch: &'a Scratch, command: &str) -> Self {
         let terminal = Self(scratch);
         let mut start = terminal.tmux(&["-f/dev/null", "new-session", "-d", "-x80", "-y24", "sh"]);
@@ -31,17 +31,17 @@ impl<'a> Terminal<'a> {
         command
     }
 
-    /// Each is a key's name, such as `Enter` or `C-c`, or else text to type.
+    /// Sends key names, such as `Enter` or `C-c`, or literal text.
     pub fn press(&self, keys: &[&str]) {
         super::succeed(self.tmux(&["send-keys"]).args(keys));
     }
 
-    /// The screen with its colours, as escape sequences.
+    /// Returns the screen contents, including colour escape sequences.
     pub fn coloured(&self) -> String {
         super::stdout(&mut self.tmux(&["capture-pane", "-p", "-e"]))
     }
 
-    /// The screen, once it shows `text`.
+    /// Waits until the screen shows `text`, and returns its contents.
     pub fn wait_for(&self, text: &str) -> String {
         let deadline = Instant::now() + TIMEOUT;
         loop {
@@ -57,7 +57,7 @@ impl<'a> Terminal<'a> {
         }
     }
 
-    /// Whether the first screen is back, with its cursor.
+    /// Returns whether the alternate screen is off and the cursor is visible.
     pub fn is_restored(&self) -> bool {
         let mut ask = self.tmux(&["display-message", "-p", "#{alternate_on} #{cursor_flag}"]);
         super::stdout(&mut ask) == "0 1\n"

@@ -1,5 +1,5 @@
-// Opens pages in headless Chromium, and reads what they show. SYSPROF_TOOLS is where `make setup`
-// has installed Playwright.
+// Playwright wrapper that opens HTML reports in headless Chromium and reads their contents.
+// SYSPROF_TOOLS is the directory where `make setup` installed Playwright.
 
 import { execFileSync } from "node:child_process";
 import { createRequire } from "node:module";
@@ -8,7 +8,7 @@ import { pathToFileURL } from "node:url";
 const { chromium } = createRequire(`${process.env.SYSPROF_TOOLS}/`)("playwright-core");
 
 export class Browser {
-  /** Console messages, errors, dialogs, and requests for anything but the page itself. */
+  /** Unexpected console messages, errors, dialogs, and requests other than for the report. */
   complaints = [];
 
   static async launch(options = {}) {
@@ -32,7 +32,7 @@ export class Browser {
     return browser;
   }
 
-  /** Loads a file afresh, even if only the fragment differs. */
+  /** Loads a file from scratch, even if only the URL fragment differs. */
   async open(file, fragment = "") {
     await this.page.goto("about:blank");
     await this.page.goto(`${pathToFileURL(file)}${fragment}`);
@@ -43,7 +43,7 @@ export class Browser {
     for (const key of keys) await this.page.keyboard.press(key);
   }
 
-  /** Clicks with the mouse on the first element that matches, without Playwright's slow waits. */
+  /** Clicks the first matching element, bypassing Playwright's slow actionability checks. */
   async click(selector, options = {}) {
     const { x, y, width, height } = await this.page.locator(selector).first().boundingBox();
     await this.page.mouse.click(x + width / 2, y + height / 2, options);
@@ -53,13 +53,13 @@ export class Browser {
     return this.page.textContent(selector);
   }
 
-  /** The exact values of the figures inside an element. */
+  /** Returns the unrounded values of the numbers inside an element. */
   figures(selector) {
     const read = (all) => all.map((figure) => Number(figure.dataset.value));
     return this.page.$$eval(`${selector} [data-value]`, read);
   }
 
-  /** Every row of a table, found by scrolling through it. */
+  /** Returns all rows of a virtualized table by scrolling through it. */
   rows(id) {
     return this.page.$eval(`#${id}`, (table) => {
       const rows = [];
@@ -86,7 +86,7 @@ export class Browser {
     });
   }
 
-  /** Drags over the timeline, between two fractions of its width. */
+  /** Drags across the timeline between two fractions of its width. */
   async drag(from, to) {
     const { x, y, width } = await this.page.locator("#tracks .body .graph").first().boundingBox();
     await this.page.mouse.move(x + from * width, y + 10);

@@ -1,5 +1,5 @@
-// Drives each view of the page as a reader would, and compares its figures with those of `report`.
-// page.rs makes the files in the current folder, and names the program in SYSPROF_READER.
+// Drives each view of the HTML report and compares its numbers with those of `report`. ../html.rs
+// creates the files in the current directory and sets SYSPROF_READER to the binary.
 
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
@@ -17,12 +17,12 @@ const report = (...words) => JSON.parse(run("report", "--json", ...words));
 const sameSet = (shown, expected) =>
   assert.deepEqual(shown.map(String).sort(), expected.map(String).sort());
 
-/** The flags that ask `report` for the range that the page shows. */
+/** Returns the `report` flags for the selected time range. */
 async function rangeFlags() {
   return ["--time", `${await page.inputValue("#from")}..${await page.inputValue("#to")}`];
 }
 
-/** The list of functions must be in view. */
+/** Compares the function list, which must be visible, with `report`. */
 async function assertFunctions(...words) {
   const { functions, weight, event } = report(...words);
   assert.ok(weight > 0);
@@ -48,7 +48,7 @@ async function assertCallers(name, ...words) {
   );
 }
 
-/** Selects a function in the list of functions, by the keyboard, and gives its full name. */
+/** Selects a function in the function list by keyboard, and returns its full name. */
 async function select(short) {
   await browser.press("2");
   const rows = await browser.rows("functions");
@@ -89,13 +89,13 @@ async function assertWaits(...words) {
   return waits;
 }
 
-/** The name and weight of the box that these keys lead to. */
+/** Presses keys and returns the name and weight of the selected flame graph box. */
 async function boxAfter(...keys) {
   await browser.press(...keys);
   return [await browser.text(".tooltip .text"), (await browser.figures(".tooltip"))[0]];
 }
 
-test("the header tells what was recorded, and the tracks what ran", async () => {
+test("the header and the tracks match the recording", async () => {
   await browser.open("wall.html");
   assert.match(await browser.text("#title"), /indexer 300/);
   assert.match(await browser.text("#facts"), /^Recorded 20.*perf backend.*Holds code/);
@@ -118,7 +118,7 @@ test("the header tells what was recorded, and the tracks what ran", async () => 
       probe.style.color = `var(--${color})`;
       const wanted = getComputedStyle(probe).color.match(/\d+/g).map(Number);
       return canvases.some((canvas) => {
-        // Chromium warns of a canvas that is read twice, so a copy is read.
+        // Chromium warns if a canvas is read back twice, so read a copy.
         const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
         copy.drawImage(canvas, 0, 0);
         const { data } = copy.getImageData(0, 0, canvas.width, canvas.height);
@@ -158,7 +158,7 @@ test("a range, a thread and an event filter every view", async () => {
   assert.equal((await boxAfter("i", "ArrowDown"))[1], functions[0].self);
 });
 
-test("a stall leads to its time, and the keyboard alone picks a range and tracks", async () => {
+test("a stall links to its time range, and the keyboard selects a range and tracks", async () => {
   await browser.open("wall.html", "#view=waits");
   const [{ longest }] = await assertWaits("wall.sysprof");
   await browser.click("text=Pick as the range");
@@ -169,7 +169,7 @@ test("a stall leads to its time, and the keyboard alone picks a range and tracks
   await browser.press("Escape", "r");
   await page.keyboard.type("0.05");
   await browser.press("Enter", "t");
-  // Not the main thread's name: a worker has that too, if it is sampled before it takes its own.
+  // Avoid the main thread's comm: a worker has it too if sampled before it renames itself.
   const names = ["parser", "ranker"];
   const fromEnd = (await browser.rows("tracks")).map((row) => row.short).reverse();
   for (const name of names) {
@@ -205,7 +205,7 @@ test("Back undoes a step, and a link restores them all", async () => {
   assert.deepEqual(await browser.figures("#picked"), [report("wall.sysprof").weight]);
 });
 
-test("the filters of the command line hold, and a recording can be a page", async () => {
+test("command-line filters apply, and record can write HTML", async () => {
   await browser.open("part.html", "#view=functions");
   await assertFunctions("wall.sysprof", "--time", "0.1..0.4", "--hide", "^std::", "--user");
   assert.match(await browser.text("#facts"), /Filtered on export/);
@@ -217,7 +217,7 @@ test("the filters of the command line hold, and a recording can be a page", asyn
   assert.ok((await browser.rows("functions")).some((row) => row.short === "search::score"));
 });
 
-test("the flame graph zooms, inverts and searches, and names stay text", async () => {
+test("the flame graph zooms, inverts and searches, and names are escaped", async () => {
   await browser.open("names.html");
   assert.deepEqual(await boxAfter(...Array(4).fill("ArrowDown")), ["render", 600]);
   assert.deepEqual(await boxAfter("ArrowRight", "ArrowDown"), ["parse", 300]);
@@ -251,7 +251,7 @@ test("the flame graph zooms, inverts and searches, and names stay text", async (
   );
 });
 
-test("recursion, waits and rounding count as in the report", async () => {
+test("recursion, waits and rounding match report", async () => {
   await browser.open("tangle.html", "#view=functions");
   await assertFunctions("tangle.folded");
   for (const name of ["f0", "f1"]) await assertCallers(await select(name), "tangle.folded");
@@ -288,7 +288,7 @@ test("a comparison shows the changes of diff, and each side", async () => {
   }
 });
 
-test("an empty profile says so, and one sample is all", async () => {
+test("empty and single-sample profiles are shown", async () => {
   await browser.open("empty.html");
   for (const key of "123") {
     await browser.press(key, "ArrowDown", "Enter");
@@ -301,7 +301,7 @@ test("an empty profile says so, and one sample is all", async () => {
   await assertFunctions("one.folded");
 });
 
-test("both themes fit 1,000 pixels, and the policy stops any request", async () => {
+test("both themes fit 1,000 pixels, and the CSP blocks every request", async () => {
   await browser.open("wall.html", "#range=1000-300000&tracks=1&zoom=0");
   const background = () => page.$eval("main", (main) => getComputedStyle(main).backgroundColor);
   const light = await background();

@@ -1,5 +1,5 @@
-// A small search engine to look at: threads that parse and rank documents, and share one index.
-// Each worker runs for the given number of CPU milliseconds.
+// Demo workload: a toy search engine whose threads parse and rank documents and share one index. The argument
+// is each worker's CPU time in milliseconds.
 #include <algorithm>
 #include <cmath>
 #include <map>

@@ -1,4 +1,4 @@
-"""sink.py PORT-FILE [CERTIFICATE KEY]: a server on the loopback interface that takes every POST."""
+"""sink.py PORT-FILE [CERTIFICATE KEY]: a loopback HTTP(S) server that accepts every POST."""
 import http.server
 import pathlib
 import ssl

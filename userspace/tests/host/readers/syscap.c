@@ -1,4 +1,4 @@
-// Prints each sample of a .syscap as a folded line, as GNOME Sysprof's own library names it.
+// Prints each sample of a .syscap as a folded stack, symbolized by GNOME Sysprof's libsysprof.
 #include <stdio.h>
 #include <sysprof.h>
 

@@ -1,7 +1,7 @@
-/* Unwinds the samples of one process in a perf.data with elfutils, for comparison with ours.
+/* Reference unwinder: unwinds a single-process perf.data with elfutils, to compare with sysprof-rs.
  *
- * Each line is a sample: for each frame, innermost first, PATH+OFFSET of a byte of its instruction;
- * then "whole", or "cut" where the rows or the copy of the stack ran out. */
+ * Prints one line per sample: PATH+OFFSET of an instruction byte for each frame, innermost first, then
+ * "whole" for a complete stack or "cut" if the CFI or the stack dump ran out. */
 #define _GNU_SOURCE
 #include <elfutils/libdwfl.h>
 #include <fcntl.h>
@@ -19,7 +19,7 @@ static struct mapping { uint64_t start, size, offset; const char *path; } mappin
 static int n_mappings;
 static Dwfl *dwfl;
 
-/* The sample at hand. perf lists ax, bx, cx, dx, si, di, bp, sp, ip, flags, cs, ss and r8 to r15. */
+/* The current sample. perf's order is ax, bx, cx, dx, si, di, bp, sp, ip, flags, cs, ss, r8 to r15. */
 static const uint64_t *registers;
 static const char *stack;
 static uint64_t stack_bytes;
@@ -49,7 +49,7 @@ static int print_frame(Dwfl_Frame *frame, void *argument)
     bool is_activation;
     if (!dwfl_frame_pc(frame, &address, &is_activation))
         return DWARF_CB_ABORT;
-    /* elfutils calls both a signal's trampoline and what it interrupted an activation. */
+    /* elfutils reports both the signal trampoline and the interrupted frame as activations. */
     bool is_interrupted = depth++ == 0 || follows_trampoline;
     follows_trampoline = is_activation && !is_interrupted;
     address -= !is_interrupted;
@@ -60,7 +60,7 @@ static int print_frame(Dwfl_Frame *frame, void *argument)
         return DWARF_CB_ABORT;
     printf("%s+%lx ", it->path, address - it->start + it->offset);
 
-    /* With no row, elfutils would go on by the frame pointer, which is only a guess. */
+    /* Without CFI, elfutils would fall back to the frame pointer, which is only a heuristic. */
     Dwarf_CFI *table = dwfl_module_eh_cfi(dwfl_addrmodule(dwfl, address), &bias);
     Dwarf_Frame *row;
     if (!table || dwarf_cfi_addrframe(table, address - bias, &row) != 0)
@@ -81,7 +81,7 @@ static void add_mapping(const uint64_t *words)
         NEED(write(file, (void *)getauxval(AT_SYSINFO_EHDR), it.size) > 0);
     }
     NEED(n_mappings < 1024);
-    /* GNU ld gives code the same offset in memory as in its file. */
+    /* With GNU ld, the text segment's virtual address equals its file offset. */
     if (file >= 0 && dwfl_report_elf(dwfl, it.path, it.path, file, it.start - it.offset, false))
         mappings[n_mappings++] = it;
 }
@@ -121,7 +121,7 @@ int main(int argc, char **argv)
     const struct perf_event_attr *event = (const void *)(bytes + header[3]);
     NEED(event->sample_regs_user == 0xff0fff);
 
-    /* Mappings first, since the records of different CPUs are not in order. */
+    /* Read the mappings first, since records from different CPUs are not ordered. */
     for (int pass = 0; pass < 2; pass++) {
         const struct perf_event_header *record;
         for (uint64_t at = header[5]; at < header[5] + header[6]; at += record->size) {

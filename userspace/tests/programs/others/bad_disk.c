@@ -1,5 +1,5 @@
-/* Preloaded, it stands in for a filesystem. Under $FULL, files take $ROOM bytes each. With $NO_TMPFILE
- * there are no nameless files. With $SIGNAL, the first write to a file is interrupted by that. */
+/* LD_PRELOAD shim that simulates filesystem failures. Files under $FULL are limited to $ROOM bytes.
+ * $NO_TMPFILE makes O_TMPFILE fail. $SIGNAL raises that signal during the first write to a file. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>

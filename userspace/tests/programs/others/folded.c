@@ -1,4 +1,4 @@
-/* Two functions that the linker folds into one, and one with a cold part. */
+/* Two functions that identical code folding (ICF) merges, and one with a .cold part. */
 #include "../work.h"
 
 FUNCTION void encrypt_block(void) { FAULT(); }

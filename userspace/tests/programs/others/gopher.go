@@ -1,4 +1,4 @@
-// A leaf with no frame, an inlined caller, and C code on another stack.
+// Go workload with a frameless leaf, an inlined caller, and cgo code on another stack.
 package main
 
 /*
@@ -27,7 +27,7 @@ func work() {
 	}
 }
 
-// C code then always runs on the stack that has been prefaulted.
+// Lock the thread so that C code always runs on the prefaulted stack.
 func init() { runtime.LockOSThread() }
 
 func main() { work() }

@@ -1,4 +1,4 @@
-/* A server that embeds a JVM, and takes SIGQUIT as its order to shut down. It runs App.main. */
+/* A server that embeds a JVM to run App.main, and shuts down on SIGQUIT. */
 #include "../work.h"
 #include <jni.h>
 #include <signal.h>

@@ -1,4 +1,4 @@
-/* A library that needs no relocation, so that mapping it is all it takes to load it. */
+/* A library without relocations, so mmap alone can load it. */
 __attribute__((noipa)) void payload_leaf(volatile char *page) { *page = 1; }
 
 void payload_entry(char *page)

@@ -1,4 +1,4 @@
-// Inlined functions that share their names, and to which gcc gives no linkage name.
+// Inlined functions that have identical names and no DW_AT_linkage_name from GCC.
 #include "../work.h"
 
 #define INLINED __attribute__((always_inline))

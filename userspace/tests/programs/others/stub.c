@@ -1,10 +1,10 @@
-/* Takes its faults in a PLT stub, as that reads the global offset table. */
+/* Takes page faults inside a PLT stub, on its load from the GOT. */
 #include "../work.h"
 #include <dlfcn.h>
 
 static const void *target;
 
-/* The entry of the global offset table through which the stub jumps, once it is bound. */
+/* Returns the GOT entry of `target`, which must already be bound. */
 static const void **find_slot(void)
 {
     const ElfW(Rela) *relocations = NULL;

@@ -14,7 +14,7 @@ public class App {
     public static void main(String[] arguments) {
         var threads = ManagementFactory.getThreadMXBean();
         double seconds = Double.parseDouble(System.getenv("WORK"));
-        // With -Xbatch, both methods are compiled when this is done.
+        // Warm up: with -Xbatch, both methods are compiled once this loop ends.
         for (int i = 0; i < 1000; i++) outer();
         long end = threads.getCurrentThreadCpuTime() + (long) (seconds * 1e9);
         System.out.println("ready");

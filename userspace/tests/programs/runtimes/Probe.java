@@ -2,7 +2,7 @@ import java.lang.management.ManagementFactory;
 import java.nio.file.Files;
 import java.nio.file.Path;
 
-/** Prints what a profiler could have changed in it. */
+/** Prints the JVM arguments, command line, environment and signal masks, then exits with 7. */
 public class Probe {
     public static void main(String[] arguments) throws Exception {
         System.out.println(ManagementFactory.getRuntimeMXBean().getInputArguments());

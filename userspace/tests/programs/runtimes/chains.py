@@ -1,4 +1,4 @@
-"""Two chains of very short calls that cost the same, one run three times as often."""
+"""Runs two equally expensive chains of very short calls in a 3:1 ratio."""
 import os
 import time
 

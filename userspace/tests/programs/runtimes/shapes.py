@@ -1,4 +1,4 @@
-"""Every way in which Python's frames come to be on a stack. Each takes FAULTS page faults in readv."""
+"""Exercises each kind of Python frame. Each case takes FAULTS page faults in readv."""
 import mmap
 import os
 import threading
@@ -53,7 +53,7 @@ def in_child():
 
 
 def reuse():
-    """Each function is freed before the next, which gets its addresses, is made."""
+    """Frees each function before creating the next, which reuses its addresses."""
     for number in range(2 * FAULTS):
         name = "odd" if number % 2 else "evn"
         scope = {"spin": spin}

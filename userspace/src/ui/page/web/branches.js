@@ -1,5 +1,5 @@
-// The trees that the flame graph draws. They unfold on demand, since a large profile has a hundred
-// times as many nodes as there are boxes wide enough to see.
+// Call trees for the flame graph. Nodes are expanded lazily, since a large profile has a hundred
+// times as many nodes as there are visible boxes.
 
 import { entry } from "./memo.js";
 import { ROOT } from "./tree.js";
@@ -10,7 +10,7 @@ import { ROOT } from "./tree.js";
 export class Branch {
   /** @type {Branch[] | undefined} */
   #children;
-  /** @type {Shift | undefined} Only in a comparison. */
+  /** @type {Shift | undefined} Set only in a comparison. */
   shift;
 
   /**
@@ -24,7 +24,7 @@ export class Branch {
     this.unfold = unfold;
   }
 
-  /** Heaviest first. */
+  /** The children, heaviest first. */
   get children() {
     this.#children ??= this.unfold().sort((a, b) => b.total - a.total || a.call - b.call);
     return this.#children;
@@ -32,7 +32,6 @@ export class Branch {
 }
 
 /**
- * From the root to what it calls.
  * @param {Selection} selection
  * @returns {Branch}
  */
@@ -47,13 +46,13 @@ export function topDown(selection, node = ROOT) {
 }
 
 /**
- * From the functions that have self weight to their callers.
+ * Builds the inverted tree, from functions with self weight to their callers.
  * @param {Selection} selection
  */
 export function bottomUp(selection) {
   const { tree, charged } = selection.calls;
   /**
-   * @param {number[]} nodes Where each of some stacks has got to, on its way to the root.
+   * @param {number[]} nodes Each stack's current node on its walk towards the root.
    * @param {number[]} weights
    * @returns {Branch[]}
    */
@@ -64,7 +63,7 @@ export function bottomUp(selection) {
     nodes.forEach((node, index) => {
       if (node === ROOT) return;
       const group = entry(groups, tree.symbol(node), create);
-      // A function has one box, which counts as inlined only if it always was.
+      // One box per function. The inlined bit survives only if every call was inlined.
       group.call &= tree.call[node];
       group.total += weights[index];
       group.callers.push(tree.parent[node]);
@@ -84,10 +83,7 @@ export function bottomUp(selection) {
   return new Branch(tree.call[ROOT], selection.weight, () => split(nodes, weights));
 }
 
-/**
- * The tree of a comparison.
- * @param {ChangedBox[]} boxes
- */
+/** @param {ChangedBox[]} boxes */
 export function changed(boxes) {
   const children = boxes.map(() => /** @type {Branch[]} */ ([]));
   const branches = boxes.map(({ parent, call, total, shift }, index) => {

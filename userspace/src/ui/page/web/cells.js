@@ -1,4 +1,4 @@
-// The cells and columns that several tables have. A figure keeps its exact value in `data-value`.
+// Table cells and columns shared by the views. Numbers keep their exact value in `data-value`.
 
 import { colorOf, swatch } from "./colors.js";
 import { el } from "./dom.js";
@@ -17,7 +17,7 @@ export function figure(value, text, className = "") {
 }
 
 /**
- * A share of the selection, over a bar of that length.
+ * Creates a cell showing a percentage of the selection, with a proportional bar.
  * @param {number} weight
  * @param {Selection} selection
  * @param {boolean} withAmount
@@ -46,11 +46,11 @@ export function shareColumn(title, selection, withAmount) {
 }
 
 /**
- * The short name, with the full one as its tooltip.
+ * Creates a cell with the short name, and the full name as its tooltip.
  * @param {Sym} symbol
  */
 export function nameCell(symbol, isInlined = false) {
-  // The name of a Python function ends with its file.
+  // A Python function's name already ends with its file.
   const file = symbol.short.endsWith(`(${symbol.file})`) ? "" : symbol.file;
   return el(
     "span",
@@ -76,8 +76,8 @@ export function nameColumn(title, symbols) {
 }
 
 /**
- * The triangle that opens a row of an outline.
- * @param {boolean | undefined} isOpen Nothing for a row that has no children.
+ * Creates the expand/collapse triangle of a tree row.
+ * @param {boolean | undefined} isOpen `undefined` for a leaf.
  * @param {number} depth
  */
 export function twisty(isOpen, depth) {

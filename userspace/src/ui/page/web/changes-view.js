@@ -1,4 +1,4 @@
-// The two views of a comparison: a differential flame graph, and each function's change.
+// Views for comparing two profiles: a differential flame graph and a table of per-function changes.
 
 import { changed } from "./branches.js";
 import { figure, nameCell, nameColumn } from "./cells.js";
@@ -24,7 +24,7 @@ function compared({ unit }, value) {
 }
 
 /**
- * A difference. That of two shares is in points.
+ * Formats a difference. Differences of percentages are in points.
  * @param {Comparison} comparison
  * @param {string} sign
  * @param {number} value
@@ -128,7 +128,7 @@ export class ChangesView {
       nameColumn("Function", symbols),
     ]);
     const matches = matchesOf(symbols, state.search);
-    /** @param {Change} change Real changes of self come first, then those in what is called. */
+    /** @param {Change} change Ranks significant self changes first, then total ones. */
     const rank = ({ self, total }) => (self.isReal ? 0 : total.isReal ? 1 : 2);
     const found = changes.filter(({ symbol }) => matches?.[symbol] ?? true);
     const rows = this.#table.sorted(found.sort((a, b) => rank(a) - rank(b)));

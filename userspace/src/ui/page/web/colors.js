@@ -1,11 +1,11 @@
-// What each colour means. The colours themselves are in theme.css, under the same names.
+// Maps frame kinds and changes to colour names, and switches themes. theme.css defines the colours.
 
 import { el } from "./dom.js";
 import { entry } from "./memo.js";
 
 /** @import { Shift, Sym } from "./data.js" */
 
-/** @type {Record<string, string>} By colour. */
+/** @type {Record<string, string>} Legend label for each colour name. */
 const MEANINGS = {
   user: "User",
   inlined: "Inlined",
@@ -57,7 +57,7 @@ const resolvedColors = new Map();
 let onThemeChange = () => {};
 
 /**
- * A colour of the current theme, in a form that a canvas takes.
+ * Resolves a colour name to the current theme's CSS colour, for use on a canvas.
  * @param {string} color
  */
 export function paint(color) {

@@ -1,31 +1,31 @@
-// The data that the Rust half writes into the page, and its unpacking.
+// Types and decoding for the profile data that the Rust exporter embeds in the HTML report.
 //
-// It is base64 of gzip of: one line of JSON, then the bytes of all columns. Times are microseconds
-// since the recording began. A *call* is a symbol's number times two, plus one if it was inlined.
+// The data is one line of JSON followed by the column bytes, gzipped and base64-encoded. Timestamps
+// are µs since the start of the recording. A *call* is `symbol index << 1 | isInlined`.
 
-/** @typedef {[start: number, count: number]} Column LEB128 numbers among the columns' bytes. */
+/** @typedef {[start: number, count: number]} Column LEB128 numbers in the column bytes. */
 /** @typedef {"samples" | "events" | "microseconds"} Unit */
 
 /**
- * A function, or something like one. Symbol 0 of a recording is the root of its trees.
+ * A function or pseudo-frame. Symbol 0 of a recording is the root of its trees.
  * @typedef {object} Sym
  * @property {string} name
  * @property {string} short
  * @property {string} file
- * @property {string} kind One of the keys of `KINDS` in colors.js.
- * @property {boolean} isWait It is no code, but what the code before it waited for.
+ * @property {string} kind Such as `user` or `kernel`; `colorOf` in colors.js maps it to a colour.
+ * @property {boolean} isWait A pseudo-frame for the reason of a wait, such as `[sleeping]`.
  * @property {boolean} isUserCode
- * @property {boolean} isProgramCode It is neither a runtime's nor the kernel's.
+ * @property {boolean} isProgramCode Neither runtime-internal nor kernel code.
  */
 
 /**
- * One event, or `wall`.
+ * A selectable metric: one perf event, or `wall`.
  * @typedef {object} Measure
  * @property {string} name
  * @property {Unit} unit
- * @property {number[]} factors By event, what its weights are multiplied by.
- * @property {number} unfiltered Its whole weight before the filters of the command line.
- * @property {string[]} quality The Quality lines.
+ * @property {number[]} factors Weight multiplier for each event.
+ * @property {number} unfiltered Total weight before the command-line filters.
+ * @property {string[]} quality The lines of the report's Quality section.
  */
 
 /**
@@ -42,7 +42,7 @@
  * @property {number} tid
  * @property {string} name
  * @property {number} process
- * @property {number} owner The symbol that its stacks hang from: its process's name, or the root.
+ * @property {number} owner Parent symbol of its stacks: the process's name, or the root.
  */
 
 /**
@@ -54,7 +54,7 @@
  * @property {number | null} path
  * @property {number} line
  * @property {number[]} locations
- * @property {number} skipped How many instructions before it were left out.
+ * @property {number} skipped Number of omitted instructions before this one.
  */
 
 /**
@@ -62,7 +62,7 @@
  * @property {number} symbol
  * @property {[path: number, line: number, text: string][]} text
  * @property {Instruction[]} instructions
- * @property {string[]} notes Why text is missing.
+ * @property {string[]} notes Reasons why source text is missing.
  * @property {string | null} whyNoInstructions
  */
 
@@ -73,18 +73,18 @@
  * @property {string} backend
  * @property {string} kernel
  * @property {number} cpus
- * @property {number} duration 0 if the samples have no times.
- * @property {number} from With `to`, the part that was exported.
+ * @property {number} duration 0 if the samples have no timestamps.
+ * @property {number} from Start of the exported time range.
  * @property {number | null} to
  * @property {{name: string, unit: Unit, period_ns: number | null}[]} events
  * @property {Measure[]} measures
- * @property {string} measure The one to open with.
- * @property {number} thinning How many samples a row stands for, at most.
+ * @property {string} measure The initially selected measure.
+ * @property {number} thinning Downsampling factor: the maximum number of samples per row.
  * @property {boolean} noSource
  * @property {boolean} hasCode
  * @property {{processes: Process[], threads: Thread[]}} tasks
  * @property {Record<"parentDistance" | "location", Column>} stacks Numbered from 1; 0 is empty.
- * @property {Record<"count" | "call" | "path" | "line", Column>} frames `count` is by location.
+ * @property {Record<"count" | "call" | "path" | "line", Column>} frames `count` is per location.
  * @property {Record<RowColumn | WakeColumn, Column>} rows
  * @property {Code[]} code
  * @property {string[]} paths
@@ -94,7 +94,10 @@
 /** @typedef {"delay" | "thread" | "event" | "stack" | "weight" | "bytes" | "scale"} RowColumn */
 /** @typedef {"wakeRow" | "wakeAfter" | "wakeThread" | "wakeStack"} WakeColumn */
 
-/** @typedef {{before: number, after: number, noise: number, isReal: boolean}} Shift */
+/**
+ * A weight before and after. `isReal` is set if the change exceeds the noise.
+ * @typedef {{before: number, after: number, noise: number, isReal: boolean}} Shift
+ */
 /** @typedef {{symbol: number, self: Shift, total: Shift}} Change */
 /** @typedef {{parent: number, call: number, total: number, shift: Shift}} ChangedBox */
 
@@ -102,10 +105,10 @@
  * @typedef {object} Comparison
  * @property {string} headline
  * @property {string[]} remarks
- * @property {string[][]} files Those before, and those after.
+ * @property {string[][]} files File names: [before, after].
  * @property {Unit | "percent"} unit
  * @property {Change[]} changes
- * @property {ChangedBox[][]} flames In the shape before, and in the shape after.
+ * @property {ChangedBox[][]} flames Flame graphs sized by [before, after].
  * @property {Sym[]} symbols
  */
 
@@ -134,7 +137,7 @@ export function readColumn(bytes, [start, count]) {
   const numbers = new Float64Array(count);
   let at = start;
   for (let index = 0; index < count; index++) {
-    // Shifts stop at 32 bits, and weights do not.
+    // Multiply, since JavaScript shifts are 32-bit and weights can be larger.
     let number = 0;
     let scale = 1;
     for (; bytes[at] >= 0x80; scale *= 0x80) number += (bytes[at++] - 0x80) * scale;
@@ -144,7 +147,7 @@ export function readColumn(bytes, [start, count]) {
 }
 
 /**
- * Like `readColumn`, for numbers that index a table.
+ * Like `readColumn`, but returns 32-bit integers for use as indices.
  * @param {Uint8Array} bytes
  * @param {Column} column
  */

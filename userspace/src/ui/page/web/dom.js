@@ -1,4 +1,4 @@
-// Builds elements. Strings only ever become text nodes, so no name can become markup.
+// DOM construction helpers. Strings only become text nodes, so a symbol cannot inject markup.
 
 /** @typedef {Node | string | null | false} Child */
 
@@ -24,7 +24,7 @@ export function fill(element, ...children) {
   element.replaceChildren(...children.filter((child) => child !== null && child !== false));
 }
 
-/** @param {string} id One that page.html has. */
+/** @param {string} id Must exist in page.html. */
 export function byId(id) {
   return /** @type {HTMLElement} */ (document.getElementById(id));
 }
@@ -41,7 +41,7 @@ export function button(text, action, attributes = {}) {
 }
 
 /**
- * A row of buttons of which one is pressed.
+ * Creates a segmented control: a row of buttons with one pressed.
  * @param {string} label
  * @param {[value: string, text: string][]} options
  * @param {string} current
@@ -55,7 +55,7 @@ export function choice(label, options, current, pick) {
 }
 
 /**
- * Runs what may rebuild the focused control, and gives the focus to the one that took its place.
+ * Runs `rebuild` and, if it replaced the focused control, focuses the replacement.
  * @param {() => void} rebuild
  */
 export function keepingFocus(rebuild) {
@@ -69,7 +69,7 @@ export function keepingFocus(rebuild) {
 }
 
 /**
- * Clears a canvas and sizes it for the screen's pixels. The context counts in CSS pixels.
+ * Clears a canvas and sizes it in device pixels. The returned context uses CSS pixels.
  * @param {HTMLCanvasElement} canvas
  * @param {number} width
  * @param {number} height

@@ -1,4 +1,4 @@
-// The flame graph of a selection, either way up.
+// The flame graph view of the selected samples, top-down or inverted.
 
 import { bottomUp, topDown } from "./branches.js";
 import { figure, nameCell } from "./cells.js";

@@ -1,5 +1,5 @@
-// A flame graph on a canvas, with its root at the top. It lays out, draws and finds boxes, and
-// leaves what they mean to its source.
+// Canvas flame graph widget, root at the top. Handles layout, drawing and hit testing; a
+// `FlameSource` supplies the tree, colours and labels.
 
 import { paint } from "./colors.js";
 import { el, fill, prepareCanvas } from "./dom.js";
@@ -13,10 +13,10 @@ import { navigate, respond, state } from "./state.js";
  * @typedef {object} FlameSource
  * @property {Branch} root
  * @property {Sym[]} symbols
- * @property {number} symbol The selected one, or -1.
+ * @property {number} symbol The selected symbol, or -1.
  * @property {boolean[] | null} matches
  * @property {(branch: Branch) => string} color
- * @property {(branch: Branch) => string} figure Goes after the name, where there is room.
+ * @property {(branch: Branch) => string} figure Text after the name, if it fits.
  * @property {(branch: Branch) => Child[]} describe
  */
 
@@ -29,9 +29,9 @@ const PADDING_PIXELS = 5;
 export class Flame {
   /** @type {FlameSource | undefined} */
   #source;
-  /** @type {Box[][]} By depth, from left to right. */
+  /** @type {Box[][]} Indexed by depth, then left to right. */
   #levels = [];
-  /** @type {number[]} The calls that lead to the box that the keys move from. */
+  /** @type {number[]} Calls from the root to the keyboard cursor's box. */
   #cursorPath = [];
   #zoomDepth = 0;
   #canvas = el("canvas");
@@ -77,7 +77,7 @@ export class Flame {
     /** @type {Box} */
     let zoomed = { branch: root, parent: null, depth: 0, x: 0, width };
     this.#levels = [[zoomed]];
-    // In a new range the path may end early.
+    // After the time range changes, only a prefix of the zoom path may exist.
     for (const call of state.zoom) {
       const branch = zoomed.branch.children.find((child) => child.call === call);
       if (!branch) break;
@@ -134,7 +134,7 @@ export class Flame {
     const inner = Math.max(Math.round(x + width) - left - 1, 0.6);
     context.beginPath();
     context.roundRect(left, y, inner, BOX_PIXELS - 1, inner > 6 ? 3 : 0);
-    // A shade of its own sets a function apart from its neighbours.
+    // Vary the shade per function to distinguish adjacent boxes.
     const shade = branch.shift ? 1 : 0.8 + 0.05 * ((symbol * 7) % 5);
     context.globalAlpha = isSelected ? 1 : isFaded ? 0.22 : shade;
     context.fillStyle = paint(isSelected ? "accent" : source.color(branch));
@@ -166,7 +166,7 @@ export class Flame {
     return level?.find(({ x, width }) => clientX - left >= x && clientX - left < x + width);
   }
 
-  /** The box that was last picked here or, if another view has moved on, the function's widest. */
+  /** Returns the last box selected here or, if the symbol has changed, that symbol's widest box. */
   #cursor() {
     const symbol = this.#source?.symbol;
     /** @param {Box} box */
@@ -253,7 +253,7 @@ function pathTo(innermost) {
 }
 
 /**
- * A name that is too wide loses its scopes first, since its last part says the most.
+ * Shortens a name to fit, dropping leading scopes first since the last part matters most.
  * @param {CanvasRenderingContext2D} context
  * @param {string} name
  * @param {number} room
@@ -263,7 +263,7 @@ function fitName(context, name, room) {
   const fits = (text) => context.measureText(text).width <= room;
   let rest = name;
   if (fits(rest)) return rest;
-  // A `::` after a bracket may be one of an argument's.
+  // Stop at the first bracket: a later `::` may belong to an argument.
   for (let scope = /^[^<(]*?::/.exec(rest); scope; scope = /^[^<(]*?::/.exec(rest)) {
     rest = rest.slice(scope[0].length);
     if (fits(`…${rest}`)) return `…${rest}`;

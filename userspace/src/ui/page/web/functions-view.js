@@ -1,4 +1,4 @@
-// Classic sysprof's three panes: the functions, and the callers and descendants of the selected one.
+// The three panes of sysprof 1.x: all functions, and the selected one's callers and descendants.
 
 import { figure, nameCell, nameColumn, shareCell, shareColumn, twisty } from "./cells.js";
 import { el } from "./dom.js";
@@ -13,7 +13,7 @@ import { ROOT } from "./tree.js";
 /** @import { Scene } from "./scene.js" */
 /** @import { TableColumn, TableSettings } from "./table.js" */
 
-/** The functions of a scene that match its search. */
+/** A table of the functions that match the search. */
 export class FunctionList {
   /** @param {Pick<TableSettings<FunctionCost>, "id" | "onOpen">} settings */
   constructor(settings) {
@@ -43,14 +43,14 @@ export class FunctionList {
 
 /** @typedef {Cost & {node: number, depth: number}} OutlineRow */
 
-/** A node is open at first if it has this share of the root, up to this depth. */
+/** A node starts expanded if it has this share of the root's weight, up to this depth. */
 const OPEN_SHARE = 0.1;
 const OPEN_DEPTH = 24;
 
 class Descendants {
   /** @type {WeighedTree | undefined} */
   #weighed;
-  /** @type {Set<number>} The nodes that were opened, or closed, against the default. */
+  /** @type {Set<number>} Nodes toggled from their default expansion state. */
   #toggled = new Set();
   #compute = memo(descendantsOf);
   /** @type {Table<OutlineRow>} */

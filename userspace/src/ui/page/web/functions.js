@@ -1,5 +1,5 @@
-// Self and total by function, callers and descendants, by the rules of analysis/functions.rs and
-// analysis/calls.rs. The tests hold the two to the same figures.
+// Computes per-function self and total weight, callers and descendants. Mirrors
+// analysis/functions.rs and analysis/calls.rs; the tests check that the results match.
 
 import { entry, memo } from "./memo.js";
 import { ROOT, sumUp, Tree } from "./tree.js";
@@ -8,9 +8,9 @@ import { ROOT, sumUp, Tree } from "./tree.js";
 /** @import { Selection } from "./selection.js" */
 
 /** @typedef {{symbol: number, self: number, total: number}} Cost */
-/** @typedef {Cost & {waiting: number, bytes: number}} FunctionCost `waiting` is a part of self. */
+/** @typedef {Cost & {waiting: number, bytes: number}} FunctionCost Self includes `waiting`. */
 
-/** By symbol. */
+/** Returns the costs, indexed by symbol. */
 export const costsOf = memo((/** @type {Selection} */ selection) => {
   const { calls, own, total } = selection;
   const { tree, charged, isRecursive } = calls;
@@ -33,7 +33,7 @@ export const costsOf = memo((/** @type {Selection} */ selection) => {
   return costs;
 });
 
-/** The functions on the selected stacks, hottest first. */
+/** Returns the functions on the selected stacks, hottest first. */
 export const functionsOf = memo((/** @type {Selection} */ selection) => {
   /** @param {FunctionCost} cost */
   const isListed = ({ symbol, self, total, bytes }) => {
@@ -48,7 +48,7 @@ export const functionsOf = memo((/** @type {Selection} */ selection) => {
 });
 
 /**
- * Who calls `symbol` directly, with the part of its self and total that each accounts for.
+ * Returns the direct callers of `symbol`, each with its part of the symbol's self and total.
  * @param {Selection} selection
  * @param {number} symbol
  */
@@ -63,7 +63,7 @@ export function callersOf(selection, symbol) {
     const caller = callerOf(node);
     return entry(callers, caller, () => ({ symbol: caller, self: 0, total: 0 }));
   };
-  /** @param {number} node Whether the same caller made the same call further out. */
+  /** @param {number} node Returns whether an ancestor has the same caller and callee. */
   const repeats = (node) => {
     for (let outer = tree.parent[node]; outer !== ROOT; outer = tree.parent[outer]) {
       if (tree.symbol(outer) === symbol && callerOf(outer) === callerOf(node)) return true;
@@ -89,8 +89,8 @@ export function callersOf(selection, symbol) {
 /** @typedef {{tree: Tree, own: Float64Array, total: Float64Array}} WeighedTree */
 
 /**
- * All that `symbol` calls, wherever it was called from, as a tree with `symbol` at its root.
- * Recursion is folded: a call to a function that is already on the path goes back up to it.
+ * Merges all subtrees of `symbol` into one tree rooted at it. Recursion is folded: a call to a
+ * function already on the path is merged into that ancestor.
  * @param {Selection} selection
  * @param {number} symbol
  * @returns {WeighedTree}
@@ -106,7 +106,7 @@ export function descendantsOf(selection, symbol) {
     const parent = node === ROOT ? -1 : placed[tree.parent[node]];
     let place = -1;
     if (parent >= 0) {
-      // Two `[unknown]` frames need not be one function.
+      // Two `[unknown]` frames may be different functions, so do not fold them.
       const folds = calls.isRecursive[node] && calls.symbolAt(node).kind !== "remark";
       if (folds) place = findOnPath(folded, parent, tree.symbol(node));
       if (place < 0) place = folded.child(parent, tree.call[node]);
@@ -132,7 +132,7 @@ function findOnPath(tree, innermost, symbol) {
 }
 
 /**
- * By node, whether a wanted symbol is on its stack.
+ * Returns, per node, whether its stack contains a symbol that satisfies `isWanted`.
  * @param {Calls} calls
  * @param {(symbol: number) => boolean} isWanted
  */

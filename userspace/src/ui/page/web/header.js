@@ -1,4 +1,4 @@
-// The head of the page: what was recorded, when and for how long, and how far to trust it.
+// Renders the header: the recording's target, date, duration and quality warnings.
 
 import { byId, choice, el, fill } from "./dom.js";
 import { counted, duration, percent } from "./numbers.js";

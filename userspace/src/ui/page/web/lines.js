@@ -1,4 +1,4 @@
-// Where inside a function its weight lies, as in analysis/lines.rs and analysis/annotation.rs.
+// Attributes weight to source lines and instructions. Mirrors analysis/{lines,annotation}.rs.
 
 import { entry, memo } from "./memo.js";
 import { sumUp } from "./tree.js";
@@ -10,7 +10,7 @@ import { sumUp } from "./tree.js";
 /** @typedef {{self: number, total: number}} Figures */
 
 /**
- * A line of a source file as one number, in the order of the source.
+ * Packs a file index and a line number into one number that sorts in source order.
  * @param {number} path
  * @param {number} line
  */
@@ -23,7 +23,7 @@ export function splitLineKey(key) {
   return { path: Math.floor(key / 2 ** 32), line: key % 2 ** 32 };
 }
 
-/** The selected weight by stack, and the self weight by frame. */
+/** Returns the selection's total weight per stack and self weight per frame. */
 const stackWeights = memo((/** @type {Selection} */ selection) => {
   const { rows, stacks, frames } = selection.profile;
   const own = new Float64Array(stacks.parent.length);
@@ -37,7 +37,7 @@ const stackWeights = memo((/** @type {Selection} */ selection) => {
 });
 
 /**
- * The frame that gets a stack's self weight: the innermost, or for a wait the innermost user one.
+ * Returns the frame charged with self weight: the innermost, or a wait's innermost user frame.
  * @param {Calls} calls
  * @param {number} innermost
  */
@@ -59,9 +59,9 @@ function chargedFrame(calls, innermost) {
 }
 
 /**
- * Self and total by key. A stack that passes a key twice counts once in its total.
+ * Sums self and total per key. A key that recurs in a stack counts once towards its total.
  * @param {Selection} selection
- * @param {(location: number, frame: number) => number} keyOf -1 for a frame of no interest.
+ * @param {(location: number, frame: number) => number} keyOf Returns -1 to skip a frame.
  */
 function tally(selection, keyOf) {
   const { stacks, frames } = selection.profile;
@@ -70,7 +70,7 @@ function tally(selection, keyOf) {
   const all = new Map();
   /** @param {number} key */
   const figures = (key) => entry(all, key, () => ({ self: 0, total: 0 }));
-  /** @type {(Set<number> | undefined)[]} By location. */
+  /** @type {(Set<number> | undefined)[]} Indexed by location. */
   const keys = new Array(frames.first.length).fill(undefined);
   for (let location = 0; location + 1 < frames.first.length; location++) {
     for (let frame = frames.first[location]; frame < frames.first[location + 1]; frame++) {
@@ -93,7 +93,7 @@ function tally(selection, keyOf) {
 }
 
 /**
- * The figures of a function's lines, by their `lineKey`.
+ * Returns the weights of a function's lines, keyed by `lineKey`.
  * @param {Selection} selection
  * @param {number} symbol
  */
@@ -105,7 +105,7 @@ export function linesOf(selection, symbol) {
 }
 
 /**
- * The figures of instructions, by their index.
+ * Returns the weights of instructions, keyed by index.
  * @param {Selection} selection
  * @param {Instruction[]} instructions
  */
@@ -117,8 +117,7 @@ export function instructionsOf(selection, instructions) {
 }
 
 /**
- * The functions that hold the machine code of `symbol`, heaviest first. They differ from it where
- * it was inlined.
+ * Returns the functions that contain `symbol`'s machine code, inlined or not, heaviest first.
  * @param {Selection} selection
  * @param {number} symbol
  */

@@ -1,4 +1,4 @@
-// Starts the page, shows the views that the state asks for, and takes the keys that work everywhere.
+// Entry point of the HTML report: renders the views for the current state and handles global keys.
 
 import { ChangedFlameView, ChangesView } from "./changes-view.js";
 import { switchTheme, watchTheme } from "./colors.js";
@@ -30,7 +30,7 @@ const SIDES = ["before", "after"];
 const searchField = /** @type {HTMLInputElement} */ (byId("search"));
 
 class Page {
-  /** @type {Map<number, Profile>} Each is decoded when it is first shown. */
+  /** @type {Map<number, Profile>} Decoded on first use. */
   #profiles = new Map();
   #timeline = new TimelineView();
   #views = {
@@ -95,7 +95,7 @@ class Page {
   #showSides(comparison) {
     /** @param {string} side */
     const symbolsOf = (side) => (this.data.recordings[SIDES.indexOf(side)] ?? comparison).symbols;
-    /** @param {string} side Each has its own numbers, so only the function's name carries over. */
+    /** @param {string} side Symbol indices differ per side, so match the selection by name. */
     const pick = (side) => {
       const name = symbolsOf(state.side)[state.symbol]?.name;
       const symbol = symbolsOf(side).findIndex((it) => it.name === name);
@@ -119,7 +119,7 @@ function whyEmpty({ whole }) {
 }
 
 /**
- * Gives the view to show.
+ * Renders the tabs and returns the active view's name.
  * @template {keyof typeof VIEW_TITLES} Name
  * @param {Name[]} names
  */
@@ -140,14 +140,14 @@ function focusView() {
   /** @type {HTMLElement | null} */ (document.querySelector("#view [tabindex]"))?.focus();
 }
 
-/** @param {string} id Presses the button after the pressed one, in the choice inside this element. */
+/** @param {string} id Presses the next button of the segmented control in this element. */
 function pressNext(id) {
   const buttons = [...byId(id).querySelectorAll("button")];
   const pressed = buttons.findIndex((it) => it.ariaPressed === "true");
   buttons[(pressed + 1) % buttons.length]?.click();
 }
 
-/** Undoes one thing that narrows the page, the smallest first. */
+/** Clears one of the search, zoom, selected symbol, and range and tracks, in that order. */
 function clearOne() {
   if (state.search) navigate({ search: "" });
   else if (state.zoom.length > 0) navigate({ zoom: [] });
@@ -157,7 +157,7 @@ function clearOne() {
 
 const helpDialog = /** @type {HTMLDialogElement} */ (byId("help"));
 
-/** @type {Record<string, () => void>} The help in page.html lists them. */
+/** @type {Record<string, () => void>} Keep in sync with the help in page.html. */
 const KEYS = {
   "/": () => searchField.select(),
   "?": () => helpDialog.showModal(),
@@ -199,7 +199,7 @@ async function start() {
   addEventListener("resize", show);
   addEventListener("keydown", onPageKey);
   searchField.addEventListener("input", () => {
-    // Starting a search is a step of history, and each further letter is not.
+    // Only the first character of a search adds a history entry.
     (state.search ? adjust : navigate)({ search: searchField.value });
   });
   byId("theme").addEventListener("click", switchTheme);

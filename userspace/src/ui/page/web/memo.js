@@ -1,7 +1,7 @@
-// Every change of state redraws the page, so costly results are kept until their inputs change.
+// Caching helpers. Every state change re-renders the report, so expensive results are memoized.
 
 /**
- * Remembers the last result of `compute`, for as long as its arguments are identical.
+ * Caches the last result of `compute` while its arguments are identical.
  * @template {unknown[]} Arguments
  * @template Result
  * @param {(...all: Arguments) => Result} compute
@@ -19,7 +19,6 @@ export function memo(compute) {
 }
 
 /**
- * The value under `key`, which `create` makes if it is new.
  * @template Key, Value
  * @param {Map<Key, Value>} map
  * @param {Key} key

@@ -1,4 +1,4 @@
-// Numbers as people read them, worded as in `report`.
+// Formats numbers, durations and sizes the same way as `report`.
 
 /** @import { Unit } from "./data.js" */
 
@@ -18,7 +18,7 @@ export function counted(number, noun, plural = `${noun}s`) {
 }
 
 /**
- * Like `toFixed`, but a tie goes to the even digit, as it does in Rust and so in `report`.
+ * Like `toFixed`, but rounds ties to even, as Rust and therefore `report` do.
  * @param {number} number
  * @param {number} decimals
  */
@@ -29,7 +29,7 @@ function fixed(number, decimals) {
 }
 
 /**
- * Only all of the whole is `100.0%`.
+ * Formats a percentage, never rounding up to `100.0%`.
  * @param {number} part
  * @param {number} whole
  */
@@ -54,7 +54,7 @@ export function size(bytes) {
 }
 
 /**
- * A weight for a column.
+ * Formats a weight for a table column, without the word "samples" or "events".
  * @param {number} weight
  * @param {Unit} unit
  */
@@ -63,7 +63,7 @@ export function amount(weight, unit) {
 }
 
 /**
- * A weight with its unit.
+ * Formats a weight with its unit.
  * @param {number} weight
  * @param {Unit} unit
  */

@@ -1,14 +1,14 @@
-// A recording, decoded: its rows, its stacks, and the tree of calls that they merge into.
+// Decodes a recording into rows, stacks and a call tree.
 //
-// A *row* is a sample or a whole wait. Its stack is a chain of *locations*, and a location has a
-// *frame* for the function that holds it and for each that was inlined there.
+// A *row* is a sample or a complete wait (off-CPU interval). Its stack is a list of *locations*
+// (code addresses). A location has one *frame* for its function and one per inlined call.
 
 import { readColumn, readIndices } from "./data.js";
 import { entry, memo } from "./memo.js";
 import { ROOT, Tree } from "./tree.js";
 
 /** @import { Recording } from "./data.js" */
-/** @typedef {{time: number, thread: number, stack: number}} Wake An interrupt is thread -1. */
+/** @typedef {{time: number, thread: number, stack: number}} Wake Thread -1 is an IRQ. */
 
 export class Profile {
   /**
@@ -21,7 +21,7 @@ export class Profile {
     this.symbols = recording.symbols;
     this.threads = recording.tasks.threads;
     this.hasTimes = recording.duration > 0;
-    /** By event, whether its rows last as long as they weigh. */
+    /** Per event, whether its rows are waits, whose weight is their duration. */
     this.isWaitEvent = recording.events.map((event) => event.unit === "microseconds");
     this.rows = {
       count: rows.delay[1],
@@ -38,7 +38,7 @@ export class Profile {
       location: withZeroFirst(readIndices(bytes, stacks.location)),
     };
     this.frames = {
-      /** By location; the next one's is its end. Frames run from the outermost inwards. */
+      /** Index of each location's first (outermost) frame; the next entry marks its end. */
       first: runningSums(withZeroFirst(readIndices(bytes, frames.count))),
       call: readIndices(bytes, frames.call),
       /** -1 where the source is unknown. */
@@ -46,7 +46,7 @@ export class Profile {
       line: readColumn(bytes, frames.line),
     };
     this.hasInlined = this.frames.call.some((call) => call & 1);
-    /** @type {Map<number, Wake>} By the row of the wait that it ended. */
+    /** @type {Map<number, Wake>} Wake-ups, keyed by the row of the wait. */
     this.wakes = new Map();
     const after = readColumn(bytes, rows.wakeAfter);
     const thread = readIndices(bytes, rows.wakeThread);
@@ -57,13 +57,13 @@ export class Profile {
     });
     this.threadRows = groupByThread(this.rows.thread, this.threads.length);
     const end = Math.max(recording.duration, (this.rows.time.at(-1) ?? 0) + 1);
-    /** The start and end of all its time. */
+    /** The [start, end] timestamps of the profile. */
     this.span = [recording.from, Math.max(Math.min(recording.to ?? end, end), recording.from + 1)];
     this.calls = memo((/** @type {boolean} */ withInlined) => new Calls(this, withInlined));
   }
 }
 
-/** The rows' stacks as one tree: the root, its processes, their functions. */
+/** The call tree of all rows: the root, then processes, then functions. */
 export class Calls {
   /**
    * @param {Profile} profile
@@ -73,11 +73,11 @@ export class Calls {
     this.profile = profile;
     this.withInlined = withInlined;
     this.tree = new Tree(0);
-    /** By row, the node at which its stack ends. */
+    /** Leaf node of each row's stack. */
     this.leaf = new Int32Array(profile.rows.count);
     this.#placeRows();
     this.isRecursive = this.tree.findRecursion(profile.symbols.length);
-    /** By node, the node that gets the self weight of the stacks that end there. */
+    /** Per leaf node, the node charged with its self weight. */
     this.charged = new Int32Array(this.tree.size).map((_, node) => this.#findCharged(node));
   }
 
@@ -88,7 +88,7 @@ export class Calls {
     threads.forEach(({ owner }, thread) => {
       entry(byOwner, owner, () => []).push(threadRows[thread]);
     });
-    // Taking one owner at a time lets flat arrays remember where each stack went.
+    // Process one owner at a time, so that flat arrays can cache each stack's node.
     const placedFor = new Int32Array(stacks.parent.length).fill(-1);
     const placedAt = new Int32Array(stacks.parent.length);
     /** @type {number[]} */
@@ -116,7 +116,7 @@ export class Calls {
   }
 
   /**
-   * A wait counts for the innermost user function, since the scheduler's frames say nothing.
+   * Charges a wait to the innermost user function, since scheduler frames are uninformative.
    * @param {number} leaf
    */
   #findCharged(leaf) {
@@ -138,7 +138,7 @@ export class Calls {
   }
 
   /**
-   * The symbols of a stack, outermost first.
+   * Returns the symbols of a stack, outermost first.
    * @param {number} innermost
    */
   symbolsOf(innermost) {
@@ -156,7 +156,7 @@ export class Calls {
 
 /**
  * @template {Float64Array | Int32Array} Numbers
- * @param {Numbers} numbers Changed in place.
+ * @param {Numbers} numbers Modified in place.
  */
 function runningSums(numbers) {
   for (let index = 1; index < numbers.length; index++) numbers[index] += numbers[index - 1];
@@ -171,7 +171,6 @@ function withZeroFirst(numbers) {
 }
 
 /**
- * By thread, its rows.
  * @param {Int32Array} threadOfRow
  * @param {number} threadCount
  */

@@ -1,4 +1,4 @@
-// Turns the state into what the views draw, and drops any part of it that names nothing.
+// Validates the URL state against the profile and resolves it into a `Scene`, the views' input.
 
 import { memo } from "./memo.js";
 import { Selection } from "./selection.js";
@@ -13,12 +13,12 @@ import { pickThreads, tracksOf } from "./tracks.js";
  * @typedef {object} Scene
  * @property {Profile} profile
  * @property {Selection} selection
- * @property {Selection} whole The same event, at all times and in all threads.
+ * @property {Selection} whole The same measure without the time and thread filters.
  * @property {number[] | null} range
  * @property {number[]} window
  * @property {Track[]} tracks
  * @property {number} symbol -1 if none is selected.
- * @property {boolean[] | null} matches By symbol, if there is a search.
+ * @property {boolean[] | null} matches Search result per symbol; null without a search.
  */
 
 const selectAll = memo((/** @type {Calls} */ calls, /** @type {Measure} */ measure) => {
@@ -30,7 +30,7 @@ const selectPart = memo(
    * @param {Selection} whole
    * @param {number} from
    * @param {number} to
-   * @param {string} trackIds As text, which `memo` can compare.
+   * @param {string} trackIds Comma-separated, so that `memo` can compare by value.
    */
   ({ calls, measure, profile }, from, to, trackIds) => {
     const ids = new Set(trackIds.split(","));
@@ -75,7 +75,7 @@ export function selectedSymbol(symbols) {
 }
 
 export const matchesOf = memo((/** @type {Sym[]} */ symbols, /** @type {string} */ search) => {
-  // Names are full of characters that a pattern would have to escape, so only `|` is special.
+  // Symbols are full of regex metacharacters, so only `|` is special.
   const words = search.split("|").map((word) => word.trim().toLowerCase());
   const wanted = words.filter((word) => word !== "");
   if (wanted.length === 0) return null;

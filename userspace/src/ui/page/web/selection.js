@@ -1,4 +1,4 @@
-// The weights of the rows that lie in the picked time and threads, as in analysis/selection.rs.
+// Sums the weights of the rows in the selected time range and threads, like analysis/selection.rs.
 
 import { ROOT, sumUp } from "./tree.js";
 
@@ -10,8 +10,8 @@ export class Selection {
    * @param {Calls} calls
    * @param {Measure} measure
    * @param {number} from
-   * @param {number} to Infinite if no range is picked.
-   * @param {Uint8Array} isPicked By thread.
+   * @param {number} to Infinity if no range is selected.
+   * @param {Uint8Array} isPicked Indexed by thread.
    */
   constructor(calls, measure, from, to, isPicked) {
     const { profile, tree } = calls;
@@ -20,13 +20,13 @@ export class Selection {
     this.calls = calls;
     this.measure = measure;
     this.from = from;
-    /** By row; 0 for one that is not selected. */
+    /** Weight per row; 0 if the row is not selected. */
     this.rowWeight = new Float64Array(rows.count);
-    /** By thread, picked or not: its weight in the range. */
+    /** Weight in the time range per thread, including unselected threads. */
     this.threadWeight = new Float64Array(profile.threads.length);
-    /** By node, the weight of the stacks that end there. */
+    /** Per node, the weight of the stacks that end there. */
     this.own = new Float64Array(tree.size);
-    /** @type {Map<number, number>} By node, the bytes that those stacks read from disk. */
+    /** @type {Map<number, number>} Per node, the bytes that those stacks read from disk. */
     this.bytes = new Map();
 
     for (let row = 0; row < rows.count && rows.time[row] < to; row++) {
@@ -35,7 +35,7 @@ export class Selection {
       const time = rows.time[row];
       let weight = rows.weight[row] * factor;
       if (profile.isWaitEvent[rows.event[row]]) {
-        // A wait counts with the part of it that lies inside.
+        // Clip the wait to the time range.
         weight = Math.min(time + weight, to) - Math.max(time, from);
         if (weight <= 0) continue;
       } else if (time < from) {
@@ -51,7 +51,7 @@ export class Selection {
         this.bytes.set(leaf, (this.bytes.get(leaf) ?? 0) + rows.bytes[row] * rows.scale[row]);
       }
     }
-    /** By node, the weight of the stacks that pass through it or end there. */
+    /** Inclusive weight per node. */
     this.total = sumUp(tree.parent, this.own);
     this.weight = this.total[ROOT];
   }

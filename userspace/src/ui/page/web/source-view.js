@@ -1,4 +1,4 @@
-// A function's source beside its instructions, each line with its share.
+// The source view: a function's source and disassembly, annotated with each line's share.
 
 import { shareColumn } from "./cells.js";
 import { el, fill } from "./dom.js";
@@ -14,12 +14,12 @@ import { Table } from "./table.js";
 /** @import { Selection } from "./selection.js" */
 
 /**
- * A line of source, an instruction, or a heading among them.
+ * A source line, an instruction or a heading.
  * @typedef {object} CodeText
  * @property {"code" | "heading"} kind
- * @property {string} number A line's number, or an address.
+ * @property {string} number Line number or address.
  * @property {string} text
- * @property {number[]} lines The `lineKey`s that it belongs to, by which the two panes are linked.
+ * @property {number[]} lines The `lineKey`s that link the source and disassembly panes.
  */
 
 /** @typedef {CodeText & Figures} CodeRow */
@@ -40,7 +40,7 @@ function headingRow(text, number = "") {
 function sourceRows(selection, symbol, code) {
   const figures = linesOf(selection, symbol);
   const texts = new Map(code?.text.map(([path, line, text]) => [lineKey(path, line), text]));
-  // The text also holds lines of what was inlined, which only the instructions need.
+  // Show only runs of text around sampled lines. The rest is inlined code, for the disassembly.
   const keys = new Set();
   for (const key of figures.keys()) {
     keys.add(key);
@@ -85,7 +85,7 @@ function instructionRows(selection, code) {
       rows.push(headingRow(`${place}${inlined ? ` in ${inlined}` : ""}  ${source}`));
     }
     lastKey = key;
-    // A sampled instruction also belongs to the lines that its function was inlined at.
+    // A sampled instruction also belongs to the call sites at which it was inlined.
     const lines = [key];
     for (const location of instruction.locations) {
       for (let frame = frames.first[location]; frame < frames.first[location + 1]; frame++) {
@@ -100,7 +100,7 @@ function instructionRows(selection, code) {
 }
 
 class CodePane {
-  /** @type {number[]} The lines that the other pane's cursor is on. */
+  /** @type {number[]} The lines under the other pane's cursor. */
   #linked = [];
   #peak = 1;
   #notes = el("div", "notes");

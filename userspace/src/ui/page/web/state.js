@@ -1,29 +1,28 @@
-// What the reader has picked. It lives in the address's fragment, which gives links and Back.
-//
-// A fragment can be edited, so those who use a value check that it names something.
+// UI state, stored in the URL fragment so that links and the Back button work. The user can edit
+// the fragment, so validate values before use.
 
 const DEFAULTS = {
-  /** Of a comparison: `before`, `after`, or empty for the change. */
+  /** In a comparison: `before`, `after`, or empty for the difference. */
   side: "",
-  /** Of a comparison: the side whose widths the flame graph has. */
+  /** In a comparison: the side that determines the flame graph's widths. */
   shape: "after",
   event: "",
   view: "flame",
-  /** The start and end of the time that counts. */
+  /** The selected time range, as [start, end]. */
   range: /** @type {number[]} */ ([]),
-  /** The start and end of the time that the timeline shows. */
+  /** The time range visible in the timeline. */
   window: /** @type {number[]} */ ([]),
   tracks: /** @type {number[]} */ ([]),
   /** The selected function. */
   symbol: -1,
-  /** The selected place of waits. */
+  /** The ID of the selected wait site. */
   place: -1,
-  /** The calls that lead to the box that fills the flame graph. */
+  /** Calls from the root to the zoomed flame graph box. */
   zoom: /** @type {number[]} */ ([]),
   inverted: false,
   inlined: true,
   search: "",
-  /** The order of each table that was sorted, as `table:column:direction`, with blanks between. */
+  /** Space-separated `table:column:direction` for each table that the user has sorted. */
   sort: "",
 };
 
@@ -70,7 +69,7 @@ export function watchState(listener) {
 }
 
 /**
- * Makes a change that Back undoes.
+ * Updates the state and adds a history entry.
  * @param {Partial<State>} changes
  */
 export function navigate(changes) {
@@ -85,19 +84,19 @@ export function navigate(changes) {
 }
 
 /**
- * Makes a change that is too small to be a step of history, such as a key's.
+ * Updates the state without adding a history entry.
  * @param {Partial<State>} changes
  */
 export function adjust(changes) {
   state = { ...state, ...changes };
-  // Browsers refuse a page that rewrites its address as fast as a key repeats.
+  // Debounce: browsers reject URL updates at the key repeat rate.
   clearTimeout(pendingAddress);
   pendingAddress = setTimeout(() => history.replaceState(null, "", formatState(state)), 150);
   onStateChange();
 }
 
 /**
- * Makes the change that an event asks for: a click is a step of history, and an arrow key is not.
+ * Updates the state, adding a history entry for a click but not for a key press.
  * @param {Event} event
  * @param {Partial<State>} changes
  */

@@ -1,4 +1,4 @@
-// A sortable table with a cursor. Only the rows in view exist as elements, so it may be very long.
+// A sortable, virtualized table with a cursor: only the visible rows have DOM elements.
 
 import { button, el, fill } from "./dom.js";
 import { adjust, state } from "./state.js";
@@ -8,10 +8,10 @@ import { adjust, state } from "./state.js";
  * @typedef {object} TableColumn
  * @property {string} title
  * @property {(row: Row) => Node | string} cell
- * @property {(row: Row) => number | string} [key] What it sorts by, if it does.
- * @property {boolean} [isFigure] A figure is set right, and sorts largest first.
- * @property {string} [width] By default, all that the others leave.
- * @property {Node} [heading] Goes after the title.
+ * @property {(row: Row) => number | string} [key] Sort key, if the column is sortable.
+ * @property {boolean} [isFigure] Right-aligned, and sorted descending by default.
+ * @property {string} [width] Defaults to the remaining width.
+ * @property {Node} [heading] Appended to the title.
  */
 
 /**
@@ -19,15 +19,15 @@ import { adjust, state } from "./state.js";
  * @typedef {object} TableSettings
  * @property {string} id
  * @property {string} label
- * @property {string} [sortedBy] The title of the column that it is sorted by at first.
+ * @property {string} [sortedBy] Title of the initial sort column.
  * @property {number} [rowHeight]
- * @property {(row: Row, event: MouseEvent | KeyboardEvent) => void} [onSelect] The cursor has moved.
- * @property {(row: Row) => void} [onOpen] By Enter, or a double click.
- * @property {(row: Row, event: KeyboardEvent) => boolean} [onKey] Gives whether it took the key.
+ * @property {(row: Row, event: MouseEvent | KeyboardEvent) => void} [onSelect] On a cursor move.
+ * @property {(row: Row) => void} [onOpen] On Enter or a double click.
+ * @property {(row: Row, event: KeyboardEvent) => boolean} [onKey] Returns true if handled.
  * @property {(row: Row) => Record<string, string | number | boolean>} [attributes]
  */
 
-/** Rows beyond those in view, so that scrolling shows no blank. */
+/** Extra rows rendered outside the viewport, so that scrolling shows no gap. */
 const SPARE_ROWS = 4;
 
 /** @template Row */
@@ -61,7 +61,7 @@ export class Table {
     new ResizeObserver(() => this.draw()).observe(this.element);
   }
 
-  /** The column that the state sorts this table by, and 1 or -1 for the direction. */
+  /** Returns the sort column from the state, and 1 or -1 for the direction. */
   #order() {
     const orders = state.sort.split(" ").map((order) => order.split(":"));
     const [, index, direction] = orders.find(([id]) => id === this.settings.id) ?? [];
@@ -82,7 +82,7 @@ export class Table {
   }
 
   /**
-   * A copy in the table's order. The columns must have been set.
+   * Returns the rows in the table's sort order. Call `setColumns` first.
    * @param {Row[]} rows
    */
   sorted(rows) {
@@ -137,7 +137,7 @@ export class Table {
   }
 
   /**
-   * Scrolls a row into view: just so if it is near, and else to the middle.
+   * Scrolls a row into view: minimally if it is near, otherwise to the centre.
    * @param {number} index
    */
   reveal(index) {
@@ -189,10 +189,10 @@ export class Table {
   #onClick(event) {
     const y = event.clientY - this.#body.getBoundingClientRect().top;
     const index = Math.floor(y / this.rowHeight);
-    // Dragging over text to copy it ends in a click too, which must not redraw it.
+    // A text selection drag also ends in a click, and redrawing would clear the selection.
     const isCopying = event.detail < 2 && getSelection()?.isCollapsed === false;
     if (!(index in this.rows) || isCopying) return;
-    // The first click has replaced the row's element, so no `dblclick` would come.
+    // The first click replaces the row's element, so `dblclick` never fires.
     const isOnTwisty = event.target instanceof Element && event.target.matches(".twisty");
     if (event.detail === 2 && this.settings.onOpen && !isOnTwisty) {
       this.settings.onOpen(this.rows[index]);

@@ -1,4 +1,4 @@
-// Picking a range of time: the axis, dragging over the tracks, and the fields that take it as text.
+// Time range selection: the axis, dragging over the tracks, and the From and To fields.
 
 import { button, el, fill } from "./dom.js";
 import { duration } from "./numbers.js";
@@ -7,11 +7,10 @@ import { navigate, state } from "./state.js";
 /** @import { Scene } from "./scene.js" */
 
 const MIN_TICK_PIXELS = 80;
-/** A drag that starts this near to an end of the range moves that end. A shorter one is a click. */
+/** A drag starting this close to a range edge moves the edge. A shorter drag is a click. */
 const GRIP_PIXELS = 4;
 
 /**
- * The labels of the axis.
  * @param {number[]} window
  * @param {number} width
  */
@@ -51,7 +50,7 @@ export class TimeRange {
   #actions = el("span", "actions");
   controls = el("div", "range", "Range", this.#fields[0], "to", this.#fields[1], "s");
 
-  /** @param {HTMLElement} area Holds the elements of class `graph`, over which one can drag. */
+  /** @param {HTMLElement} area Contains the draggable `.graph` elements. */
   constructor(area) {
     this.area = area;
     this.controls.append(this.#length, this.#actions);
@@ -107,7 +106,7 @@ export class TimeRange {
     const { left, width } = graph.getBoundingClientRect();
     const { range, window } = this.#scene;
     const perPixel = (window[1] - window[0]) / width;
-    // Digits finer than a pixel would only clutter the fields and the link.
+    // Round to pixel precision, to keep the fields and the URL short.
     const step = 10 ** Math.max(Math.floor(Math.log10(perPixel)), 0);
     /** @param {PointerEvent} event */
     const timeAt = (event) => {

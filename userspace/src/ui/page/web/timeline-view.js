@@ -1,4 +1,4 @@
-// The timeline: a table of tracks, in which one picks processes, threads and a range of time.
+// The timeline: a table of tracks for selecting processes, threads and a time range.
 
 import { shareCell, twisty } from "./cells.js";
 import { el } from "./dom.js";
@@ -14,7 +14,7 @@ import { tracksOf } from "./tracks.js";
 /** @import { Track } from "./tracks.js" */
 
 const TRACK_PIXELS = 28;
-/** With more processes than this, their threads are folded away at first. */
+/** With more processes than this, all start collapsed. */
 const MAX_OPEN_PROCESSES = 3;
 
 const graphsOf = memo(
@@ -24,7 +24,7 @@ const graphsOf = memo(
 export class TimelineView {
   /** @type {Scene | undefined} */
   #scene;
-  /** @type {Set<Track>} The processes that were opened, or closed, against the default. */
+  /** @type {Set<Track>} Processes toggled from their default expansion state. */
   #toggled = new Set();
   #axis = el("div", "graph axis");
   /** @type {Table<Track>} */
@@ -52,7 +52,7 @@ export class TimelineView {
       .flatMap((track) => [track, ...(this.#isOpen(track) ? table.sorted(track.children) : [])]);
     if (processes.length > 1) rows.unshift(everything);
     table.setRows(rows, rows.indexOf(current));
-    // Only now is it known whether a scroll bar takes some of the width.
+    // The width is known only after the rows are set, since they may add a scroll bar.
     this.#axis.replaceChildren(...ticks(scene.window, this.#axis.clientWidth));
     this.range.show(scene);
   }
@@ -82,7 +82,7 @@ export class TimelineView {
         title: "Share",
         width: "72px",
         isFigure: true,
-        // By the whole recording, so that tracks keep their places while the range changes.
+        // Sort by the whole recording, so that the order is stable when the range changes.
         key: (track) => sum(track, whole.threadWeight),
         cell: (track) => shareCell(sum(track, selection.threadWeight), ofAll, false),
       },
@@ -192,8 +192,8 @@ function startCell({ start }) {
 }
 
 /**
- * A command line without its program. What tells one compilation from the next is most often a
- * source file far down the line, so that goes first.
+ * Shows a command line's arguments, starting at the first source file if there is one: that usually
+ * distinguishes compiler invocations, and comes late in the line.
  * @param {string} commandLine
  */
 function argumentsOf(commandLine) {

@@ -1,4 +1,4 @@
-// The bar above the views, with what is picked, and the bar below them, with the selected function.
+// Renders the toolbar (active filters and options) and the footer (selected function and legend).
 
 import { figure } from "./cells.js";
 import { describeShift } from "./changes-view.js";
@@ -33,12 +33,12 @@ function zoomChip() {
  * @param {"inverted" | "inlined"} flag
  */
 function toggle(text, flag) {
-  // The path of a zoom, and the number of a place, mean nothing in another tree.
+  // The zoom path and the wait site ID are not valid in the other tree.
   const flip = () => navigate({ [flag]: !state[flag], zoom: [], place: -1 });
   return button(text, flip, { id: flag, class: "toggle", "aria-pressed": state[flag] });
 }
 
-/** The weight of the stacks on which a function matches the search. */
+/** Returns the weight of the stacks that contain a search match. */
 const matchedWeight = memo(
   (/** @type {Selection} */ selection, /** @type {boolean[]} */ matches) => {
     const marks = markStacks(selection.calls, (symbol) => matches[symbol]);
@@ -104,7 +104,7 @@ export function showComparisonToolbar(comparison, view) {
   showSelected(comparison.symbols[state.symbol], figures, view);
 }
 
-/** @type {Record<string, string>} By view. */
+/** @type {Record<string, string>} Footer hint for each view. */
 const HINTS = {
   flame: "Click a box to select its function, and double-click to zoom.",
   functions: "Click a function to select it, and a heading to sort.",

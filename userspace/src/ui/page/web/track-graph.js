@@ -1,4 +1,4 @@
-// Draws a track: time on a CPU by the kind of code, waiting for a CPU on top, and sleep as a line.
+// Draws a timeline track: stacked CPU time by frame kind, runqueue wait on top, sleep as a line.
 
 import { paint } from "./colors.js";
 import { prepareCanvas } from "./dom.js";
@@ -10,17 +10,17 @@ import { tracksOf } from "./tracks.js";
 /** @import { Calls } from "./profile.js" */
 /** @import { Track } from "./tracks.js" */
 
-/** The colours that are stacked, from the bottom. */
+/** The stacked layers' colours, bottom first. */
 const STACKED = ["user", "python", "jit", "kernel", "disk", "preempted"];
 const ASLEEP = STACKED.length;
-/** The parts of the stacked layers, and of sleep, that the selected function is on the stack of. */
+/** Layers for the part of the stacked time, and of sleep, that is under the selected function. */
 const SELECTED = ASLEEP + 1;
 const SELECTED_ASLEEP = ASLEEP + 2;
 
 const BIN_PIXELS = 2;
 const SLEEP_PIXELS = 4;
 
-/** By node, the layer of the stacks that end there. */
+/** Returns the layer of each leaf node. */
 const layersOf = memo((/** @type {Calls} */ calls) => {
   const bySymbol = calls.profile.symbols.map(({ kind }) =>
     kind === "sleeping" ? ASLEEP : Math.max(STACKED.indexOf(kind), 0),
@@ -28,9 +28,9 @@ const layersOf = memo((/** @type {Calls} */ calls) => {
   return new Uint8Array(calls.tree.size).map((_, node) => bySymbol[calls.tree.symbol(node)]);
 });
 
-/** The graphs of one stretch of time. Each is worked out when it is first drawn. */
+/** The track graphs for one time range, each computed on first draw. */
 export class TrackGraphs {
-  /** @type {Map<Track, Float32Array[]>} By layer and bin: how many threads were doing that. */
+  /** @type {Map<Track, Float32Array[]>} Average thread count, per layer and time bin. */
   #bins = new Map();
 
   /**
@@ -39,7 +39,7 @@ export class TrackGraphs {
    * @param {number} from
    * @param {number} to
    * @param {number} width
-   * @param {number} symbol The selected one, or -1.
+   * @param {number} symbol The selected symbol, or -1.
    */
   constructor(calls, measure, from, to, width, symbol) {
     this.calls = calls;
@@ -87,7 +87,7 @@ export class TrackGraphs {
         end += rows.weight[row] / binTime;
         height = rows.scale[row];
       } else if (periods[event] > 0) {
-        // A sample stands for the period before it. Spreading it keeps a busy thread's graph level.
+        // Spread a sample over the preceding period, so that a busy thread's graph is flat.
         start -= (rows.weight[row] * rows.scale[row] * periods[event]) / binTime;
       } else {
         start = Math.floor(start);
@@ -103,7 +103,7 @@ export class TrackGraphs {
   }
 
   /**
-   * What the full height of a track stands for: whole CPUs, or for counts the peak of all tracks.
+   * Returns the full-scale value: a whole number of CPUs or, for counts, the peak of all tracks.
    * @param {Track} track
    */
   #capacity(track) {
@@ -131,7 +131,7 @@ export class TrackGraphs {
     /**
      * @param {Float32Array} layer
      * @param {string} color
-     * @param {Float32Array} below The pixels that each bin has filled; this adds to them.
+     * @param {Float32Array} below Pixels already filled in each bin; updated in place.
      */
     const stack = (layer, color, below) => {
       context.fillStyle = paint(color);
@@ -143,7 +143,7 @@ export class TrackGraphs {
       });
     };
     /**
-     * The line is as strong as the share of the track's living threads that sleep.
+     * Draws the sleep line. Its opacity is the fraction of the track's live threads that sleep.
      * @param {Float32Array} layer
      * @param {string} color
      * @param {number} strength
@@ -172,7 +172,7 @@ export class TrackGraphs {
 }
 
 /**
- * Adds `height` to each bin, for as much of it as lies between `start` and `end`.
+ * Adds `height` to each bin, scaled by the bin's overlap with `start`..`end`.
  * @param {Float32Array} layer
  * @param {number} start
  * @param {number} end

@@ -1,4 +1,4 @@
-// The timeline's tracks: one for each process, and below it one for each of its threads.
+// Builds the timeline's tracks: one per process, with a child track per thread.
 
 import { entry, memo } from "./memo.js";
 
@@ -6,20 +6,20 @@ import { entry, memo } from "./memo.js";
 
 /**
  * @typedef {object} Track
- * @property {number} id -1 for the track of everything.
+ * @property {number} id -1 for the "All processes" track.
  * @property {string} name
- * @property {string} number Its pid or tid, or how many processes it has.
+ * @property {string} number PID, TID, or the process count for "All processes".
  * @property {string} commandLine
  * @property {number[]} threads
- * @property {Track[]} children Empty for a thread, and for a process that is its one thread.
+ * @property {Track[]} children Empty for a thread or a single-threaded process.
  * @property {boolean} isThread
- * @property {number} start With `end`, its life as far as that is known.
+ * @property {number} start Start of the known lifetime.
  * @property {number} end
  */
 
 export const tracksOf = memo((/** @type {Profile} */ profile) => {
   const { rows, threads, threadRows } = profile;
-  /** @type {Track[]} By id. */
+  /** @type {Track[]} Indexed by ID. */
   const all = [];
   /**
    * @param {string} name
@@ -47,10 +47,10 @@ export const tracksOf = memo((/** @type {Profile} */ profile) => {
     return track;
   };
 
-  /** @type {Map<number, Map<string, number[]>>} By process, and in it by thread id and name. */
+  /** @type {Map<number, Map<string, number[]>>} Threads by process, then by TID and comm. */
   const members = new Map();
   threads.forEach(({ process, tid, name }, thread) => {
-    // A thread that only ever woke others has no rows.
+    // A thread that appears only as a waker has no rows.
     if (threadRows[thread].length === 0) return;
     const ofProcess = entry(members, process, () => new Map());
     entry(ofProcess, `${tid} ${name}`, () => /** @type {number[]} */ ([])).push(thread);
@@ -85,7 +85,7 @@ export const tracksOf = memo((/** @type {Profile} */ profile) => {
 });
 
 /**
- * By thread, whether it is in one of the tracks. With no track, all are.
+ * Returns a per-thread flag for membership in `tracks`. An empty list selects all threads.
  * @param {Profile} profile
  * @param {Track[]} tracks
  */

@@ -1,21 +1,21 @@
-// A tree of calls in flat arrays, with every parent before its children, as in analysis/tree.rs.
+// A call tree in flat arrays, with parents before their children. Mirrors analysis/tree.rs.
 
 export const ROOT = 0;
 
-/** A node's newest children are found by walking its list, the older ones through a map. */
+/** Lookup scans this many of a node's newest children, then falls back to a map. */
 const SCANNED_CHILDREN = 8;
 
 export class Tree {
   size = 1;
   parent = new Int32Array(1024);
   call = new Int32Array(1024);
-  // The root is nobody's child or sibling, so its number ends these lists.
+  // ROOT is never a child or sibling, so it terminates these lists.
   firstChild = new Int32Array(1024);
   nextSibling = new Int32Array(1024);
   /** @type {Map<number, number>} */
   #olderChildren = new Map();
 
-  /** @param {number} symbol The root's. */
+  /** @param {number} symbol The root's symbol. */
   constructor(symbol) {
     this.call[ROOT] = symbol << 1;
   }
@@ -26,7 +26,7 @@ export class Tree {
   }
 
   /**
-   * The child of `parent` that makes this call, added if it is new.
+   * Returns the child of `parent` for `call`, adding it if needed.
    * @param {number} parent
    * @param {number} call
    */
@@ -67,7 +67,7 @@ export class Tree {
   }
 
   /**
-   * By node, whether an ancestor has the same symbol.
+   * Returns, per node, whether an ancestor has the same symbol.
    * @param {number} symbolCount
    */
   findRecursion(symbolCount) {
@@ -77,7 +77,7 @@ export class Tree {
     do {
       isRecursive[node] = onPath[this.symbol(node)]++ > 0 ? 1 : 0;
       let next = this.firstChild[node];
-      // Leave nodes until one of them has a sibling.
+      // Ascend until a node has a next sibling.
       for (; next === ROOT && node !== ROOT; node = this.parent[node]) {
         onPath[this.symbol(node)]--;
         next = this.nextSibling[node];
@@ -89,7 +89,6 @@ export class Tree {
 }
 
 /**
- * By node, its own weight with that of all below it.
  * @param {Int32Array} parent
  * @param {Float64Array} own
  */

@@ -1,4 +1,4 @@
-// The places where threads block, and for the selected one its longest wait and its wakers.
+// The waits view: a table of wait sites, and the selected site's longest wait and wakers.
 
 import { figure, nameCell } from "./cells.js";
 import { swatch } from "./colors.js";
@@ -16,7 +16,7 @@ import { placesOf, wakersOf } from "./waits.js";
 const MAX_WAKERS = 5;
 
 /**
- * The program's innermost function on a stack or, failing that, the nearest thing to it.
+ * Returns the index of the innermost program frame, else of the innermost user frame, else 0.
  * @param {Profile} profile
  * @param {number[]} stack
  */
@@ -49,7 +49,7 @@ function threadName({ threads }, thread) {
 }
 
 /**
- * A stack from the inside out. What lies inside the program's own code is folded into one line.
+ * Renders a stack innermost first, collapsing the frames below the program's innermost callee.
  * @param {Scene} scene
  * @param {number[]} stack
  */
@@ -144,7 +144,7 @@ export class WaitsView {
     const picked = rows.find((place) => place.id === state.place);
     const wakes =
       picked && wakersOf(selection.calls, picked).some((it) => it.symbols.includes(symbol));
-    // A function that was selected in another view leads to a place that it is in.
+    // If another view selected a function, switch to a wait site that contains it.
     const isStillPicked = picked && (wakes || holdsSymbol(picked));
     const place = isStillPicked ? picked : (rows.find(holdsSymbol) ?? picked ?? rows[0]);
     const whyEmpty =

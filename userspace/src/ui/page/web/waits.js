@@ -1,13 +1,12 @@
-// Where threads block, for how long, and who woke them, as in analysis/waits.rs.
-//
-// A *place* is a stack of functions that ends in a sleep. All preemption is one place.
+// Groups waits (off-CPU intervals) by wait site and finds their wakers, like analysis/waits.rs. A
+// *wait site* is a stack of functions that ends in a sleep. All preemptions form one site.
 
 import { entry, memo } from "./memo.js";
 
 /** @import { Calls, Wake } from "./profile.js" */
 /** @import { Selection } from "./selection.js" */
 
-/** The longest wait of a place is a stall if it is this many times the median, and this long. */
+/** A site's longest wait is a stall if it is this many times the median and at least this long. */
 const STALL_RATIO = 20;
 const STALL_MICROSECONDS = 1000;
 const PREEMPTION = 0;
@@ -15,14 +14,14 @@ const PREEMPTION = 0;
 /**
  * @typedef {object} Wait
  * @property {number} row
- * @property {number} start With `length`, the part of it that is in the range.
+ * @property {number} start Start, clipped to the time range, as is `length`.
  * @property {number} length
  * @property {Wake | undefined} wake
  */
 
 /**
  * @typedef {object} Place
- * @property {number} id The same in every range.
+ * @property {number} id Stable across time ranges.
  * @property {boolean} isPreemption
  * @property {number[]} symbols Outermost first.
  * @property {Wait[]} waits Longest first.
@@ -34,7 +33,7 @@ const PREEMPTION = 0;
 
 /** @typedef {{thread: number, symbols: number[], count: number, total: number}} Waker */
 
-/** Numbers stacks so that those of the same functions share a number, whatever their addresses. */
+/** Assigns IDs to stacks. Stacks with the same functions share an ID, whatever their addresses. */
 const pathNumbers = memo((/** @type {Calls} */ calls) => {
   /** @type {Map<number, number>} */
   const byStack = new Map();
@@ -56,7 +55,6 @@ const pathNumbers = memo((/** @type {Calls} */ calls) => {
   return byStack;
 });
 
-/** The places of the selected waits. */
 export const placesOf = memo((/** @type {Selection} */ selection) => {
   const { calls, profile } = selection;
   const { rows } = profile;
@@ -104,8 +102,8 @@ function describePlace(calls, id, waits) {
 }
 
 /**
- * The stacks that ended a place's waits, by the time that was spent waiting for each. Each has the
- * thread that ended the longest of them.
+ * Groups a site's waits by waker stack, largest total first. Each group has the thread that ended
+ * its longest wait.
  * @param {Calls} calls
  * @param {Place} place
  */
