@@ -1,4 +1,4 @@
-//! A reader of the classic interface: prints the first COUNT traces (default 20).
+//! Prints the first COUNT traces (default 20) from the module's classic (sysprof 1.x) interface.
 //!
 //!     cargo build --example classic_reader && sudo target/debug/examples/classic_reader
 
@@ -25,7 +25,7 @@ fn main() -> Result<()> {
             &mut [PollFd::new(device.as_fd(), PollFlags::POLLIN)],
             PollTimeout::NONE,
         )?;
-        // This `read` comes first, so that no trace slips between `head` and `poll`.
+        // Clear poll readiness before loading `head`, or a trace's wake-up could be missed.
         device.mark_seen()?;
         let head = area.head().load(Ordering::Relaxed);
         fence(Ordering::Acquire);

@@ -1,4 +1,4 @@
-/* What `make demo` profiles: it makes up a text, sorts its words and counts them, for 3 CPU seconds.
+/* The workload of `make demo`: generates, sorts and counts random words for 3 CPU seconds.
  * It is built with -O2 and no frame pointers, as most programs are. */
 #include <stdio.h>
 #include <stdlib.h>

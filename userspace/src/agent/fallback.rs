@@ -1,4 +1,4 @@
-//! Tells the operator why the agent samples with perf in place of the module.
+//! Logs why the agent fell back from the kernel module to the perf backend.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -9,10 +9,10 @@ use nix::sys::utsname::uname;
 use super::Log;
 use crate::sys::device;
 
-/// DKMS has a directory here for each version of the module.
+/// Contains one directory per module version.
 const DKMS_TREE: &str = "/var/lib/dkms/sysprof-rs";
 
-/// `why` is the module's error. Only a failed DKMS build is a warning: most hosts never had the module.
+/// `why` is the module's error. Warns only if DKMS failed, as most hosts never install the module.
 pub fn log_fallback(log: Log, why: &str) {
     if Path::new(device::PATH).exists() {
         return log.info(&format!("the module is not used: {why}"));
@@ -30,7 +30,7 @@ pub fn log_fallback(log: Log, why: &str) {
     }
 }
 
-/// The log of a failed build for this kernel. After a success, DKMS removes `build/`.
+/// Finds the log of a failed build for this kernel. DKMS removes `build/` after a success.
 fn failed_build(tree: &Path, release: &str) -> Option<PathBuf> {
     let is_for_this_kernel = |path: &PathBuf| {
         let first_line = File::open(path)

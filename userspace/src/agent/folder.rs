@@ -1,7 +1,7 @@
-//! The folder of cuts, which is also the queue of those to be pushed.
+//! The agent's directory of cuts (one capture per interval), which doubles as the push queue.
 //!
-//! A cut is named `20260504T031000Z-000123.sysprof`, after its start and its number. The numbers
-//! give the order, since the clock may be set back. Files of other names are never touched.
+//! A cut is named by start time and sequence number: `20260504T031000Z-000123.sysprof`. Cuts are
+//! ordered by number, since the clock may be set back. Other files are never touched.
 
 use std::collections::VecDeque;
 use std::fs;
@@ -18,7 +18,7 @@ use super::ledger::{Ledger, RequestId};
 use crate::formats::CAPTURE_ENDING;
 use crate::sys::output::{Access, Output, is_draft};
 
-/// The folder within it for the cuts that the server has refused.
+/// The subdirectory for cuts that the server rejected.
 const REFUSED: &str = "refused";
 const TIME_FORMAT: &str = "%Y%m%dT%H%M%SZ";
 
@@ -37,10 +37,10 @@ pub enum Limit {
 #[derive(Clone, Copy)]
 struct Entry {
     number: u64,
-    /// In seconds since 1970.
+    /// Start time, in Unix seconds.
     started: i64,
     bytes: u64,
-    /// In seconds since the boot, so that a step of the wall clock cannot make all cuts look old.
+    /// Write time, in seconds since boot, so that a wall-clock step cannot expire every cut.
     written: f64,
     is_refused: bool,
 }
@@ -51,16 +51,16 @@ pub struct Folder {
     ledger: Ledger,
     log: Log,
     has_queue: bool,
-    /// By number.
+    /// Sorted by sequence number.
     cuts: VecDeque<Entry>,
     last_number: u64,
     pub bytes: u64,
-    /// By [`Limit`], the cuts that it has removed, and those of them that were still in the queue.
+    /// Counts per [`Limit`] of deleted cuts, and of cuts deleted before they were pushed.
     pub removed: [u64; 2],
     pub dropped: [u64; 2],
 }
 
-/// A reading of the two clocks that give a cut its age.
+/// The current wall-clock and boot time, used to compute the age of cuts.
 #[derive(Clone, Copy)]
 pub struct Now {
     wall: SystemTime,
@@ -93,7 +93,6 @@ impl Entry {
         )
     }
 
-    /// Nothing if the file is not a cut.
     fn of(file: &fs::DirEntry, is_refused: bool, now: Now) -> Option<Self> {
         let name = file.file_name().into_string().ok()?;
         let (time, number) = name.split_once('.')?.0.split_once('-')?;
@@ -162,7 +161,7 @@ impl Folder {
         self.cuts.len()
     }
 
-    /// Writes a capture that began at this second, after making room for it.
+    /// Writes a cut, evicting old ones as needed. `started` is in Unix seconds.
     pub fn add(&mut self, started: u64, capture: &[u8], now: Now) -> Result<()> {
         let bytes = capture.len() as u64;
         let fits = bytes <= self.limits.bytes;
@@ -178,7 +177,7 @@ impl Folder {
             written: now.since_boot,
             is_refused: false,
         };
-        // Somebody may have removed or emptied the folder to be rid of the old cuts.
+        // The user may have deleted or emptied the directory to clear old cuts.
         if self.ledger.is_removed() {
             fs::create_dir_all(&self.path)?;
             let done = self.ledger.done.clone();
@@ -200,7 +199,7 @@ impl Folder {
         Ok(())
     }
 
-    /// Removes the cuts that are too old, and the oldest until so many more bytes fit.
+    /// Deletes expired cuts, then the oldest ones until `bytes` more fit.
     fn make_room(&mut self, bytes: u64, now: Now) {
         let oldest = now.since_boot - self.limits.age.as_secs_f64();
         while let Some(&cut) = self.cuts.front() {
@@ -243,12 +242,11 @@ impl Folder {
         self.cuts.range(first..).filter(|cut| self.is_queued(cut))
     }
 
-    /// How many cuts wait to be pushed, and their bytes.
+    /// Returns the number and total size of the queued cuts.
     pub fn queue_size(&self) -> (u64, u64) {
         (self.queued()).fold((0, 0), |(cuts, bytes), cut| (cuts + 1, bytes + cut.bytes))
     }
 
-    /// The numbers of the cuts that wait to be pushed, in order.
     pub fn queue(&self) -> impl Iterator<Item = u64> {
         self.queued().map(|cut| cut.number)
     }
@@ -259,7 +257,7 @@ impl Folder {
             .ok()
     }
 
-    /// Nothing if a limit has removed the cut.
+    /// Returns the cut's path, or `None` if it was evicted.
     pub fn file(&self, number: u64) -> Option<PathBuf> {
         Some(self.path_of(&self.cuts[self.index_of(number)?]))
     }
@@ -268,18 +266,16 @@ impl Folder {
         self.ledger.done.contains(request)
     }
 
-    /// Takes a request out of the queue.
     pub fn finish_request(&mut self, request: RequestId) {
         let part = request.part + 1;
         (self.ledger.done).insert(request..RequestId { part, ..request });
         self.save_ledger(false);
     }
 
-    /// Takes a cut out of the queue.
     pub fn finish_cut(&mut self, number: u64) {
         let range = RequestId::first_of(number)..RequestId::first_of(number + 1);
         self.ledger.done.insert(range);
-        // Cuts that were removed before they were pushed must not leave gaps for ever.
+        // Also mark evicted cuts as done, or they would leave permanent gaps in the set.
         let oldest = self.queue().next().unwrap_or(self.last_number + 1);
         (self.ledger.done).insert(RequestId::default()..RequestId::first_of(oldest));
         self.save_ledger(true);
@@ -289,8 +285,8 @@ impl Folder {
         (self.index_of(number)).is_some_and(|index| self.cuts[index].is_refused)
     }
 
-    /// Moves a cut of which the server will never have all. It can still be read, is kept as long,
-    /// and stays in the queue until it is finished.
+    /// Moves a cut that cannot be fully pushed to `refused/`. It stays readable, has the same
+    /// retention, and remains queued until [`Self::finish_cut`].
     pub fn set_aside(&mut self, number: u64) {
         let Some(index) = self.index_of(number) else {
             return;
@@ -311,7 +307,7 @@ impl Folder {
         }
     }
 
-    /// Notes that the agent has ended cleanly.
+    /// Records a clean shutdown.
     pub fn close(&mut self) {
         self.ledger.is_running = false;
         self.save_ledger(true);

@@ -1,4 +1,4 @@
-//! The agent's persistent state: which requests have left the queue, and whether it ended cleanly.
+//! The agent's state file: which push requests are done, and whether the agent shut down cleanly.
 //!
 //! ```text
 //! running 00000000000000000041      every cut up to 41 is done
@@ -6,8 +6,8 @@
 //! 42 4 45 0                         and all from its part 4 to the end of cut 44
 //! ```
 //!
-//! The file is overwritten in place by one write, padded to its old length. So it needs no new
-//! block on a full disk, and a kill cannot leave half of it. Its lock keeps a second agent out.
+//! A single write, padded to the old length, overwrites the file in place. So it needs no new block
+//! on a full disk, and SIGKILL cannot tear it. Its `flock` excludes a second agent.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -22,7 +22,7 @@ use nix::fcntl::{Flock, FlockArg};
 const NAME: &str = ".agent";
 const MAX_BYTES: u64 = 16 << 20;
 
-/// A cut's number, and the index of one of its requests.
+/// A cut's sequence number, and the index of a request within that cut.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RequestId {
     pub cut: u64,
@@ -35,8 +35,7 @@ impl RequestId {
     }
 }
 
-/// The requests that have left the queue, as sorted ranges with gaps between them. The first
-/// range starts at cut 0, which never exists.
+/// The completed requests, as sorted disjoint ranges. The first starts at the unused cut number 0.
 #[derive(Clone)]
 pub struct Done(Vec<Range<RequestId>>);
 
@@ -66,12 +65,12 @@ impl Done {
         (self.0.iter()).any(|range| range.start <= first && cut < range.end.cut)
     }
 
-    /// Every cut up to this one is done.
+    /// Returns the highest number up to which every cut is done.
     pub fn watermark(&self) -> u64 {
         self.0[0].end.cut - 1
     }
 
-    /// The highest number of a cut that has anything done.
+    /// Returns the highest cut number with any completed request.
     pub fn last_cut(&self) -> u64 {
         let end = self.0[self.0.len() - 1].end;
         end.cut - u64::from(end.part == 0)
@@ -102,7 +101,7 @@ impl Ledger {
             }
             Err((_, error)) => bail!("cannot lock {}: {error}", folder.display()),
         };
-        // A file that says nothing has every cut sent, which loses none.
+        // If the file is empty or corrupt, every cut is pushed again, so none is lost.
         let mut text = String::new();
         let _ = (&*file).take(MAX_BYTES).read_to_string(&mut text);
         let mut words = text.split_whitespace();
@@ -130,7 +129,7 @@ impl Ledger {
         self.file.metadata().is_ok_and(|it| it.nlink() == 0)
     }
 
-    /// What is not synced outlasts a kill, but perhaps not a power failure.
+    /// Writes the file. Without `sync`, the update survives SIGKILL but maybe not a power failure.
     pub fn save(&self, sync: bool) -> io::Result<()> {
         let state = if self.is_running {
             "running"

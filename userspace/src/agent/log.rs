@@ -1,4 +1,4 @@
-//! The agent's log: a line on standard error for each thing that an operator should know.
+//! The agent's log, written to stderr one line at a time.
 
 use std::io::{self, Write};
 
@@ -6,7 +6,6 @@ use crate::profile::Name;
 
 #[derive(Clone, Copy)]
 pub struct Log {
-    /// Only warnings are written.
     pub is_quiet: bool,
 }
 
@@ -22,7 +21,7 @@ impl Log {
     }
 }
 
-/// In one piece, since threads share the log. One that is closed or full must not end the agent.
+/// Uses one write, as threads share stderr. Ignores errors, which must not stop the agent.
 fn write_line(level: &str, text: &str) {
     let line = format!("sysprof-rs: {level}{}\n", Name::new(text));
     let _ = io::stderr().write_all(line.as_bytes());

@@ -1,4 +1,4 @@
-//! The agent's own counts, in Prometheus's text format.
+//! Formats the agent's own metrics in the Prometheus text format.
 
 use std::fmt::{Display, Write};
 use std::fs;
@@ -9,19 +9,19 @@ use nix::time::ClockId;
 use super::folder::{Folder, Limit};
 use crate::record::source::procfs;
 
-/// Since the agent started.
+/// Counters since the agent started.
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
-    /// Those that were written, and the samples in them.
+    /// Cuts written. The next two fields are their totals.
     pub cuts: u64,
     pub samples: u64,
     pub written_bytes: u64,
-    /// With the samples of the cuts that could not be written.
+    /// Lost samples, including those in cuts that could not be written.
     pub lost: u64,
     pub unwritten_cuts: u64,
-    /// Of the last cut, if it has a figure.
+    /// The share of CPU time that the last cut's samples account for, if known.
     pub coverage: Option<f64>,
-    /// When the last cut that was written ended, in seconds since 1970.
+    /// End time of the last written cut, in Unix seconds.
     pub last_cut: u64,
     pub pushed_cuts: u64,
     pub pushed_requests: u64,
@@ -35,7 +35,7 @@ pub struct Counts {
 struct Text(String);
 
 impl Text {
-    /// Prometheus's convention has the names of counters end in `_total`.
+    /// Infers the type from the name: by convention, counters end in `_total`.
     fn heading(&mut self, name: &str, help: &str) {
         let kind = if name.ends_with("_total") {
             "counter"

@@ -1,11 +1,11 @@
-//! Keeps the cuts of a recording that never ends, and sends them to a server.
+//! The continuous profiling agent: stores each cut (the profile of one interval) and pushes it.
 //!
 //! ```text
-//! collector -> cuts -> writer thread -> folder -> push thread -> server
-//!                            `-> metrics file <-------'
+//! collector -> cuts -> writer thread -> directory -> push thread -> server
+//!                             `-> metrics file <----------'
 //! ```
 //!
-//! The folder is all that the two threads share, so a server can hold up nothing but its queue.
+//! Cuts reach the push thread only through the directory, so a slow server cannot block writing.
 
 mod fallback;
 mod folder;
@@ -40,8 +40,8 @@ use state::Shared;
 use crate::profile::Labels;
 use crate::record::Cuts;
 
-/// At the end, the queue gets this long to empty, and a request in flight as long again. What is
-/// left is sent after the next start.
+/// Shutdown timeout for emptying the queue, and again for a request in flight. The remaining cuts
+/// are pushed after the next start.
 const LAST_PUSH_TIME: Duration = Duration::from_secs(5);
 const METRICS_FILE: &str = "metrics.prom";
 
@@ -50,7 +50,7 @@ pub struct Options {
     pub limits: Limits,
     pub labels: Labels,
     pub server: Option<Server>,
-    /// By default in the folder.
+    /// Defaults to [`METRICS_FILE`] in `dir`.
     pub metrics: Option<PathBuf>,
     pub log: Log,
 }
@@ -62,7 +62,7 @@ pub struct Agent {
 }
 
 impl Agent {
-    /// Takes over the folder, and waits for cuts.
+    /// Locks the directory and starts the writer and push threads.
     pub fn start(options: Options, cuts: Cuts) -> Result<Self> {
         let Options { log, labels, .. } = options;
         let folder = Folder::open(
@@ -93,12 +93,12 @@ impl Agent {
         })
     }
 
-    /// Whether a thread has ended before its time. [`Self::finish`] then fails.
+    /// Returns whether a thread has exited early, in which case [`Self::finish`] fails.
     pub fn has_failed(&self) -> bool {
         self.writer.is_finished() || self.pusher.as_ref().is_some_and(JoinHandle::is_finished)
     }
 
-    /// To be called once the collector has finished. It waits for the last cut to be written.
+    /// Waits for the last cut to be written. Call it after the collector has finished.
     pub fn finish(self) -> Result<()> {
         (self.writer.join()).map_err(|_| anyhow!("the thread that writes the cuts has failed"))?;
         if let Some(pusher) = self.pusher.filter(|it| it.is_finished()) {

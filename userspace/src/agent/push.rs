@@ -1,4 +1,4 @@
-//! The thread that sends the folder's cuts to the server, one request at a time.
+//! The agent's push thread: sends saved cuts to the server, one request at a time, with back-off.
 
 use std::io;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use crate::sys;
 const FIRST_DELAY: Duration = Duration::from_secs(1);
 const MAX_DELAY: Duration = Duration::from_secs(60);
 
-/// It ends with the process, so that a request which hangs cannot hold that up.
+/// Never returns. The thread is not joined, so a hung request cannot delay exit.
 pub fn run(shared: &Shared, server: &Server) {
     let mut pusher = Pusher::default();
     loop {
@@ -26,7 +26,7 @@ pub fn run(shared: &Shared, server: &Server) {
     }
 }
 
-/// The time to let pass before the next step.
+/// How long to sleep before the next step.
 pub enum Wait {
     Pace(Duration),
     BackOff {
@@ -40,14 +40,14 @@ const NO_WAIT: Wait = Wait::Pace(Duration::ZERO);
 #[derive(Default)]
 pub struct Pusher {
     schedule: Schedule,
-    /// The number and the requests of the cut that was encoded last.
+    /// The sequence number and requests of the most recently encoded cut.
     encoded: Option<(u64, Vec<Request>)>,
-    /// The cause of the last failure that was logged, until the server accepts a request.
+    /// The last logged error, to suppress repeats. Cleared when a request succeeds.
     logged_cause: Option<String>,
 }
 
 impl Pusher {
-    /// Encodes a cut or sends a request. It never sleeps.
+    /// Encodes one cut or sends one request. Never sleeps.
     pub fn step(&mut self, shared: &Shared, server: &Server) -> Wait {
         let Some(id) = self.schedule.next(&shared.lock().folder) else {
             return NO_WAIT;
@@ -79,7 +79,7 @@ impl Pusher {
                 }
                 return NO_WAIT;
             }
-            // Descriptors or memory may be short for a moment.
+            // Running out of file descriptors or memory may be transient.
             Err(error) if error.is::<io::Error>() => {
                 Failure::retryable(format!("cannot read {}: {error}", path.display()))
             }
@@ -88,7 +88,7 @@ impl Pusher {
         self.record(shared, id, Err(failure), Duration::ZERO)
     }
 
-    /// `outcome` has the size of a request that was accepted.
+    /// Records a request's outcome. `Ok` holds the size of its body.
     fn record(
         &mut self,
         shared: &Shared,
@@ -136,7 +136,7 @@ impl Pusher {
         }
     }
 
-    /// The cut's other requests are still sent.
+    /// Abandons one request. The cut's other requests are still sent.
     fn give_up(&mut self, shared: &Shared, id: RequestId, cause: &str) {
         self.schedule.on_refused(id);
         shared.update(|state| {
@@ -152,7 +152,7 @@ impl Pusher {
         });
     }
 
-    /// Takes a request out of the queue. Returns whether it was the last of its cut.
+    /// Removes a request from the queue. Returns whether it was the last of its cut.
     fn finish(&mut self, state: &mut State, id: RequestId) -> bool {
         state.folder.finish_request(id);
         let is_last = self.schedule.unfinished(&state.folder, id.cut).is_empty();
@@ -168,7 +168,7 @@ fn delay(failures_in_a_row: u32) -> Duration {
     MAX_DELAY.min(FIRST_DELAY * (1 << (failures_in_a_row.clamp(1, 16) - 1)))
 }
 
-/// Half of the delay is random, so that a fleet does not return all at once. `random` is in `0..1`.
+/// Randomises half the delay, so that hosts do not all retry at once. `random` is in `0..1`.
 fn with_jitter(delay: Duration, retry_after: Duration, random: f64) -> Duration {
     delay.mul_f64(0.5 + 0.5 * random).max(retry_after)
 }

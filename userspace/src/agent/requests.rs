@@ -1,7 +1,7 @@
-//! Encodes a cut as requests.
+//! Encodes a cut (the profile of one interval) as Pyroscope or OTLP push requests.
 //!
-//! Each holds one profile. Pyroscope stores or rejects the profiles of a request one by one but
-//! answers with one status, so the retry of a request with several would double those that passed.
+//! Each request holds one profile. Pyroscope accepts or rejects profiles individually but returns a
+//! single status, so retrying a request with several would duplicate the accepted ones.
 
 use std::fs::File;
 use std::io::{BufReader, Write};
@@ -17,7 +17,7 @@ use crate::formats::server::{Part, ThreadDetail, series, split};
 use crate::formats::{is_not_found, otlp, pyroscope};
 use crate::profile::{Detail, capture};
 
-/// Pyroscope's default rate limit for a tenant, in uncompressed bytes a second.
+/// Pyroscope's default per-tenant rate limit, in uncompressed bytes per second.
 const RATE: f64 = (4 << 20) as f64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,7 +28,7 @@ pub enum Protocol {
 
 pub struct Request {
     pub body: Vec<u8>,
-    /// How long the server's rate limit takes to recover from it.
+    /// How long to sleep after this request to stay within the rate limit.
     pub pause: Duration,
 }
 
@@ -55,7 +55,7 @@ impl Protocol {
 
     fn body(self, part: &Part) -> Result<Vec<u8>> {
         match self {
-            // The profile in it is compressed already.
+            // The embedded pprof profile is already compressed.
             Self::Pyroscope => pyroscope::request(part),
             Self::Otlp => {
                 let mut zipped = GzEncoder::new(Vec::new(), Compression::new(3));
@@ -66,7 +66,7 @@ impl Protocol {
     }
 }
 
-/// There are none if the cut is empty, or has been removed.
+/// Returns no requests if the cut is empty or was deleted.
 pub fn encode(path: &Path, protocol: Protocol) -> Result<Vec<Request>> {
     let file = match File::open(path).map_err(anyhow::Error::from) {
         Err(error) if is_not_found(&error) => return Ok(Vec::new()),
@@ -75,7 +75,7 @@ pub fn encode(path: &Path, protocol: Protocol) -> Result<Vec<Request>> {
     let mut profile = capture::read(BufReader::new(file), Detail::Totals)?;
     profile.redact_arguments();
     ensure!(profile.info.incomplete.is_empty(), "its file is damaged");
-    // A wait that goes on from the last cut has a weight, but counts as no sample.
+    // Test weights, not counts: an off-CPU wait continued from the last cut is not a new sample.
     if profile.samples.iter().all(|sample| sample.weight == 0) {
         return Ok(Vec::new());
     }
@@ -84,11 +84,11 @@ pub fn encode(path: &Path, protocol: Protocol) -> Result<Vec<Request>> {
         Protocol::Pyroscope => series(&events, ThreadDetail::ProcessName),
         Protocol::Otlp => series(&events, ThreadDetail::Names),
     });
-    // OTLP has no column for the bytes read, and Pyroscope answers 500 to an empty request.
+    // OTLP has no column for bytes read, and Pyroscope returns 500 for an empty request.
     parts.retain(|(part, _)| {
         protocol == Protocol::Pyroscope || part.sums.iter().any(|sum| sum.weight > 0)
     });
-    // The pauses take at most half of the cut's length, or the queue might never catch up.
+    // Cap the pauses at half the cut's duration, or the queue might never catch up.
     let total = parts.iter().map(|&(_, bytes)| bytes as f64).sum::<f64>();
     let seconds = (total / RATE).min(profile.info.duration as f64 / 2e6);
     let request = |(part, bytes): &(Part, usize)| {

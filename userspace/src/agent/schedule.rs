@@ -1,29 +1,27 @@
-//! Picks the next request to send, and tells a request that always fails from a server that does.
+//! Picks the next push request, and distinguishes a permanently failing request from an outage.
 //!
-//! Requests go oldest first. One that has failed twice is passed over, and the newest cut is tried
-//! as a probe. A failed request is tried again whenever the server has accepted part of a newer
-//! cut than before, and a failure then is a *strike*. In an outage nothing is accepted, so there
-//! are no strikes. A request that passes after failing shows that its kind of failure is
-//! temporary, and clears the strikes of all that failed alike.
+//! Requests are sent oldest first. After two failures, the newest cut is tried as a probe. A failed
+//! request is retried whenever the server accepts part of a newer cut than before, and failing that
+//! retry is a *strike*. An outage causes no strikes, as nothing is accepted. If a retry succeeds,
+//! its error was transient, so all requests with the same error lose their strikes.
 
 use std::collections::BTreeMap;
 
 use super::folder::Folder;
 use super::ledger::RequestId;
 
-/// A request is given up at this many.
 pub const MAX_STRIKES: u32 = 5;
 
 #[derive(Default)]
 pub struct Schedule {
-    /// How many requests a cut has, for the queued cuts that have been read.
+    /// The number of requests in each queued cut that has been encoded.
     sizes: BTreeMap<u64, u64>,
     failed: BTreeMap<RequestId, Failed>,
-    /// The newest cut of which the server has accepted a request.
+    /// The newest cut with an accepted request.
     newest_accepted: u64,
-    /// The failures since the server last accepted a request, without strikes.
+    /// Failures since the last accepted request, excluding strikes.
     pub failures_in_a_row: u32,
-    /// Counts all failures, to order them.
+    /// Total failures, used as a sequence number.
     failure_count: u64,
 }
 
@@ -31,15 +29,15 @@ pub struct Schedule {
 struct Failed {
     cause: String,
     strikes: u32,
-    /// It is due again once a cut after this one is accepted.
+    /// The request is retried once a cut newer than this is accepted.
     due_after: u64,
-    /// The `failure_count` of its last failure.
+    /// The value of `failure_count` at this request's last failure.
     last_failure: u64,
 }
 
 impl Schedule {
-    /// Nothing if the queue is empty. Of a cut that has not been read it gives part 0, which may be
-    /// done: the caller then gives [`Self::set_size`], and asks again.
+    /// Returns `None` if the queue is empty. For a cut not yet encoded, returns part 0 even if it
+    /// is done; the caller must then call [`Self::set_request_count`] and try again.
     pub fn next(&mut self, folder: &Folder) -> Option<RequestId> {
         let queue: Vec<u64> = folder.queue().collect();
         let is_queued = |cut: u64| queue.binary_search(&cut).is_ok();
@@ -63,13 +61,13 @@ impl Schedule {
         let usual = || match self.failures_in_a_row as usize {
             0 => oldest(),
             1 => latest.or_else(oldest),
-            // The part varies, since the same series may fail in every cut.
+            // Vary the part, since the same series may fail in every cut.
             count => (queue.iter().rev().find_map(untried)).map(|ids| ids[count % ids.len()]),
         };
         due.or_else(usual).or(stalest)
     }
 
-    /// The requests of a cut that has been read which are still queued.
+    /// Returns the requests of an encoded cut that are still queued.
     pub fn unfinished(&self, folder: &Folder, cut: u64) -> Vec<RequestId> {
         let parts = 0..self.sizes.get(&cut).copied().unwrap_or(0);
         let ids = parts.map(|part| RequestId { cut, part });
@@ -78,7 +76,7 @@ impl Schedule {
 
     pub fn set_size(&mut self, cut: u64, requests: usize) {
         if self.sizes.insert(cut, requests as u64) != Some(requests as u64) {
-            // Any failures so far were failures to read it, or of a file that has since changed.
+            // Earlier failures were read errors, or were for a file that has since changed.
             self.failed.retain(|id, _| id.cut != cut);
         }
     }
@@ -96,7 +94,7 @@ impl Schedule {
         self.failures_in_a_row = 0;
     }
 
-    /// Returns the request's strikes.
+    /// Returns the request's strike count.
     pub fn on_failed(&mut self, id: RequestId, cause: &str) -> u32 {
         let due = self.failed.get(&id).map(|it| it.due_after);
         let is_strike = due.is_some_and(|cut| cut < self.newest_accepted);

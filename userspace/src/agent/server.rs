@@ -1,4 +1,4 @@
-//! One request to a profile server, and what its answer means.
+//! The HTTP client for a Pyroscope or OTLP server: sends one request and classifies the response.
 
 use std::io::{ErrorKind, Read};
 use std::path::PathBuf;
@@ -14,24 +14,21 @@ use super::requests::Protocol;
 use crate::formats::otlp;
 use crate::http::{self, Header};
 
-/// Lines of `Name: value`, as in the file.
+/// Holds `Name: value` lines, like the `--push-headers` file.
 pub const HEADERS_VARIABLE: &str = "SYSPROF_PUSH_HEADERS";
-/// OpenTelemetry's own: `name=value,..`, with the values percent-encoded.
+/// OpenTelemetry's standard variable: `name=value,..`, with percent-encoded values.
 pub const OTLP_HEADERS_VARIABLE: &str = "OTEL_EXPORTER_OTLP_HEADERS";
-/// A server that asks for more patience is tried after this long all the same.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
-/// The requests of one cut share a connection. One that is kept longer may be closed by the server
-/// just as it is reused.
+/// Keep-alive limit. A cut's requests share a connection, but an older one could be closed by the
+/// server just as it is reused.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(1);
 const MAX_ANSWER_BYTES: u64 = 64 << 10;
-/// This much of a server's explanation is logged.
 const MAX_QUOTED_CHARS: usize = 300;
 
 #[derive(Debug, PartialEq)]
 pub enum Failure {
-    /// The server will never take this request.
+    /// Permanent: the server will never accept this request.
     Refused(String),
-    /// Another attempt may succeed.
     Retryable {
         cause: String,
         retry_after: Duration,
@@ -55,17 +52,15 @@ pub struct Server {
 #[derive(Default)]
 struct Response {
     status: u16,
-    /// In lower case.
+    /// Lower-cased.
     content_type: String,
     retry_after: Duration,
     body: Vec<u8>,
-    /// The body could not be read to its end.
     is_truncated: bool,
 }
 
 impl Server {
-    /// `root` is the server's URL without the protocol's path. No error quotes it, in case it holds
-    /// a password.
+    /// `root` is the server's base URL. Errors never quote it, as it may contain a password.
     pub fn new(
         protocol: Protocol,
         root: &str,
@@ -85,7 +80,7 @@ impl Server {
         });
         let uri =
             uri.context("--push needs the server's URL, which begins with http:// or https://")?;
-        // A redirect would take the credentials elsewhere.
+        // Following a redirect could leak the credentials.
         let client = http::client(&uri)
             .max_redirects(0)
             .max_idle_age(MAX_IDLE_TIME);
@@ -99,7 +94,7 @@ impl Server {
         Ok(server)
     }
 
-    /// The user's headers. The file is read for each request, since tokens expire.
+    /// Returns the user's headers. Rereads the file for each request, since tokens expire.
     fn own_headers(&self) -> Result<Vec<Header>> {
         let mut headers = Vec::new();
         if self.protocol == Protocol::Otlp {
@@ -161,7 +156,7 @@ impl Server {
 
 fn no_response(error: ureq::Error) -> Failure {
     let advice = match &error {
-        // A 413 that comes before the body is sent is lost with the connection.
+        // A 413 sent before the body is uploaded appears only as a closed connection.
         ureq::Error::Io(error)
             if matches!(
                 error.kind(),
@@ -176,15 +171,15 @@ fn no_response(error: ureq::Error) -> Failure {
 }
 
 impl Response {
-    /// Whether a 2xx comes from a profile server, and not from something like a login page.
+    /// Returns whether a 2xx response is from a profile server rather than, say, a login page.
     fn is_acknowledgement(&self) -> bool {
         let is_text = self.content_type.starts_with("text/");
         match self.body.trim_ascii() {
             _ if self.content_type.contains("proto") => true,
             b"" => !(is_text && self.is_truncated),
-            // The two protocols' empty responses, as JSON.
+            // The JSON form of each protocol's empty response.
             b"{}" | br#"{"partialSuccess":{}}"# => true,
-            // Pyroscope's response has no fields, so it decodes as OTLP's too.
+            // Pyroscope's response has no fields, so it also decodes as an OTLP response.
             _ => !is_text && otlp::is_response(&self.body),
         }
     }
@@ -207,7 +202,7 @@ fn judge(protocol: Protocol, response: &Response, secrets: &[Header]) -> Result<
             " with a body that is no profile server's, such as a login page; \
              check the URL and the credentials"
         }
-        // These would meet every cut alike, so the queue is kept until somebody has mended them.
+        // Configuration errors affect every cut, so keep the queue until they are fixed.
         300..=399 => "; redirects are not followed, so give --push the final URL",
         401 | 403 | 407 => "; check the credentials in --push-headers",
         404 | 405 | 415 if is_otlp => {
@@ -229,14 +224,13 @@ fn judge(protocol: Protocol, response: &Response, secrets: &[Header]) -> Result<
     Err(Failure::Retryable { cause, retry_after })
 }
 
-/// A server's explanation, to go at the end of a message. One that repeats a word of a header is
-/// left out.
+/// Formats a server's error text as a message suffix. Omits it if it echoes part of a header value.
 fn quote(text: &str, secrets: &[Header]) -> String {
     let values = secrets
         .iter()
         .map(|(_, value)| String::from_utf8_lossy(value.as_bytes()));
     let repeats = |value: &str| {
-        // Servers escape what they quote, so only the plain parts are looked for.
+        // Servers escape what they echo, so also search for the alphanumeric runs.
         let mut words = value.split(|c: char| !c.is_ascii_alphanumeric());
         text.contains(value) || words.any(|word| word.len() >= 6 && text.contains(word))
     };
@@ -247,7 +241,6 @@ fn quote(text: &str, secrets: &[Header]) -> String {
     format!(": {shown}")
 }
 
-/// `Retry-After` is a number of seconds or a date.
 fn retry_delay(text: &str, now: DateTime<Utc>) -> Option<Duration> {
     let delay = match text.trim().parse() {
         Ok(seconds) => Duration::from_secs(seconds),
@@ -289,7 +282,7 @@ mod tests {
         for status in [400, 413, 422] {
             assert_eq!(is_refused(status, b""), Some(true), "{status}");
         }
-        // A partial success with no profile rejected, and with two.
+        // OTLP partial-success responses with zero and two rejected profiles.
         assert_eq!(is_refused(200, b"\x0a\x00"), None);
         assert_eq!(is_refused(200, b"\x0a\x02\x08\x02"), Some(true));
     }

@@ -1,4 +1,4 @@
-//! What the agent's threads share, and how they wait for one another.
+//! State shared by the agent's writer and push threads, and their synchronisation.
 
 use std::path::PathBuf;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -19,11 +19,11 @@ pub struct Shared {
 pub struct State {
     pub folder: Folder,
     pub counts: Counts,
-    /// The push thread waits after a failure.
+    /// The push thread is sleeping after a failure.
     pub is_backing_off: bool,
-    /// The push thread has begun an attempt, and not yet recorded its outcome.
+    /// The push thread has started an attempt and not yet recorded its outcome.
     is_pushing: bool,
-    /// No more attempts may begin.
+    /// Shutdown has begun: no more attempts may start.
     pub is_ending: bool,
     has_warned_of_metrics: bool,
     has_ended: bool,
@@ -50,15 +50,15 @@ impl Shared {
         shared
     }
 
-    /// A thread's failure is reported by whoever joins it.
+    /// Ignores poisoning: a panic is reported when the thread is joined.
     pub fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Changes the state, and writes the metrics.
+    /// Applies `change`, rewrites the metrics file and wakes waiters.
     pub fn update(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.lock();
-        // The process is about to exit, which would leave a draft behind.
+        // The process is about to exit, and could leave a temporary metrics file behind.
         if state.has_ended {
             return;
         }
@@ -74,8 +74,8 @@ impl Shared {
         self.has_changed.notify_all();
     }
 
-    /// Waits for a cut in the queue and runs `attempt`. The agent's end waits for that, since a
-    /// request whose answer goes unrecorded is sent again after the next start.
+    /// Waits for a queued cut, then runs `attempt`. Shutdown waits for the attempt, since a request
+    /// with an unrecorded response would be sent again after a restart.
     pub fn when_queued<T>(&self, attempt: impl FnOnce() -> T) -> T {
         let is_idle = |state: &mut State| state.is_ending || state.folder.queue().next().is_none();
         let waited = self.has_changed.wait_while(self.lock(), is_idle);
@@ -93,7 +93,7 @@ impl Shared {
         self.lock().is_backing_off = false;
     }
 
-    /// Waits for the queue to empty, unless the server is failing, and closes the folder.
+    /// Waits for the queue to empty, unless the server is failing, then records a clean shutdown.
     pub fn end(&self, patience: Duration) {
         let wait_while = |state, condition: fn(&mut State) -> bool| {
             let waited = (self.has_changed).wait_timeout_while(state, patience, condition);

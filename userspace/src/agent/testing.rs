@@ -1,8 +1,8 @@
-//! A stand-in for Pyroscope, on loopback and with a clock that the test moves.
+//! A mock Pyroscope server for tests, on loopback and with a manual clock.
 //!
-//! It takes both protocols, and has the server's default limits. Like the server it converts OTLP
-//! to pprof, applies the rate limit before validation, stores or rejects a request's profiles one
-//! by one, and stores a repeated profile again.
+//! It accepts both protocols and enforces Pyroscope's default limits. Like the real server, it
+//! converts OTLP to pprof, rate-limits before validating, accepts or rejects each profile in a
+//! request individually, and does not deduplicate.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -22,10 +22,10 @@ pub const BYTES_PER_SECOND: f64 = (4 << 20) as f64;
 pub const MAX_SAMPLES: usize = 16_000;
 
 pub type Labels = BTreeMap<String, String>;
-/// By service, type of sample, process and stack.
+/// Sample values keyed by service, sample type, process and stack.
 pub type Totals = BTreeMap<(String, String, String, String), u64>;
 
-/// Sees a profile's service, and may give an answer in place of storing it.
+/// An injected fault: given a profile's service name, may return a reply instead of storing it.
 pub type Fault = Box<dyn FnMut(&str) -> Option<Reply> + Send>;
 
 #[derive(Clone, Copy)]
@@ -41,13 +41,13 @@ pub struct StandIn {
     pub fault: Option<Fault>,
     /// A larger body gets 413 before it is read.
     pub max_body: Option<usize>,
-    /// When the rate limit's bucket will be full again.
+    /// When the rate limiter's token bucket will be full again.
     pub full_at: Duration,
     pub totals: Totals,
     pub series: BTreeSet<Labels>,
     pub bodies: Vec<Vec<u8>>,
     pub rate_limited: usize,
-    /// Profiles that would be dropped for having the series and the millisecond of another.
+    /// Profiles that Pyroscope would drop for sharing a series and millisecond with another.
     pub same_timestamp: usize,
     pub stored_bytes: usize,
     pub stored_samples: usize,
@@ -55,7 +55,6 @@ pub struct StandIn {
 }
 
 impl StandIn {
-    /// Returns its URL too.
     pub fn start() -> (Arc<Mutex<Self>>, String) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
@@ -104,7 +103,7 @@ impl StandIn {
         stream.write_all(response.as_bytes()).unwrap();
     }
 
-    /// Nothing if the profile is stored.
+    /// Returns `None` if the profile is stored.
     fn ingest(&mut self, labels: Labels, profile: &pprof::Profile) -> Option<Reply> {
         let service = &labels["service_name"];
         if let Some(reply) = self.fault.as_mut().and_then(|fault| fault(service)) {
@@ -212,7 +211,7 @@ fn from_otlp(body: &[u8]) -> Vec<(Labels, pprof::Profile)> {
     profiles
 }
 
-/// Each sample gets its own copy of its stack, and a label for each attribute.
+/// Converts to pprof: each sample gets its own copy of its stack, and one label per attribute.
 fn to_pprof(profile: &otlp::Profile, tables: &otlp::Dictionary) -> pprof::Profile {
     let value_type = |it: &otlp::ValueType| pprof::ValueType {
         r#type: it.type_strindex.into(),

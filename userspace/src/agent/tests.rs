@@ -1,4 +1,4 @@
-//! The push queue against the stand-in, with built profiles and a clock that the test moves.
+//! Tests the push queue against the mock server, with synthetic profiles and a manual clock.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -18,17 +18,17 @@ use crate::profile::{
 const PROTOCOLS: [Protocol; 2] = [Protocol::Pyroscope, Protocol::Otlp];
 const MINUTE: Duration = Duration::from_secs(60);
 const PERIOD_NS: u64 = 1_000_000_000 / 19;
-/// The samples of a busy CPU in a cut.
+/// Samples per cut from one busy CPU.
 const BUSY: usize = 19 * 60;
-/// A cut's services, each with its number of CPU samples.
+/// The services in a cut, each with its number of CPU samples.
 type Load<'a> = &'a [(&'a str, usize)];
 
-/// With stacks of 30 frames that seldom repeat.
+/// Builds a cut with 30-frame stacks that rarely repeat.
 fn profile(started: u64, load: Load) -> Profile {
     profile_of_shape(started, load, 30, 2000)
 }
 
-/// Each service has 32 threads, random stacks and a wait.
+/// Each service has 32 threads, random stacks and one off-CPU sample.
 fn profile_of_shape(started: u64, load: Load, depth: usize, functions: usize) -> Profile {
     let event = |name, unit, period_ns| EventKind {
         name: Name::new(name),
@@ -78,13 +78,12 @@ fn profile_of_shape(started: u64, load: Load, depth: usize, functions: usize) ->
     builder.profile
 }
 
-/// The agent's folder and push thread, and the server.
+/// An agent's directory and pusher, connected to a mock server.
 struct Rig {
     directory: tempfile::TempDir,
     agent: Option<(Shared, Pusher)>,
     server: Server,
     stand_in: Arc<Mutex<StandIn>>,
-    /// The end of the last cut.
     cut_end: Duration,
     written: Totals,
 }
@@ -104,7 +103,7 @@ impl Rig {
         rig
     }
 
-    /// As after a kill.
+    /// Simulates a restart after SIGKILL.
     fn restart(&mut self) {
         self.agent = None;
         let limits = Limits {
@@ -170,7 +169,6 @@ impl Rig {
         self.stand_in().now += time;
     }
 
-    /// Pushes until the queue is empty or the clock has come to `time`.
     fn run_until(&mut self, time: Duration) {
         while self.queued() > 0 && self.stand_in().now < time {
             self.step();
@@ -179,7 +177,7 @@ impl Rig {
         stand_in.now = stand_in.now.max(time);
     }
 
-    /// Writes a cut and pushes for a minute, so many times.
+    /// For each minute, writes a cut and then pushes.
     fn run(&mut self, minutes: u32, load: Load) {
         for _ in 0..minutes {
             self.add(load);
@@ -187,7 +185,7 @@ impl Rig {
         }
     }
 
-    /// The server has each sample once, except those of the service `bad`.
+    /// Asserts that every sample was stored exactly once, except for the service `bad`.
     #[track_caller]
     fn assert_delivered(&self) {
         let stand_in = self.stand_in();
@@ -205,8 +203,7 @@ impl Rig {
 
 const GOOD: Load = &[("good", 3)];
 const BAD: Load = &[("bad", 3)];
-/// Minutes after which a request that always fails has been given up. The first can pass in the
-/// back-off.
+/// Minutes until an always-failing request is abandoned. The first may be spent in back-off.
 const VERDICT: u32 = MAX_STRIKES + 2;
 
 fn only_bad(reply: Reply) -> impl FnMut(&str) -> Option<Reply> {
@@ -223,10 +220,10 @@ fn the_cuts_of_busy_hosts_fit_the_default_limits() {
             let counts = rig.counts();
             assert_eq!((counts.pushed_cuts, counts.push_failures), (1, 0));
             let stand_in = rig.stand_in();
-            // As one profile it would have been refused, and unpaced it would have met 429.
+            // Unsplit, the profile would be rejected; without pacing, it would get 429.
             assert!(stand_in.stored_samples > MAX_SAMPLES + 100);
             assert!(cpus == 16 || stand_in.stored_bytes as f64 > 2.0 * BURST_BYTES);
-            // Two services and two events, however many threads there are.
+            // Two services times two events, regardless of the number of threads.
             assert_eq!(stand_in.series.len(), 4);
             println!(
                 "{protocol:?}, {cpus} CPUs: {} requests, {} bytes, {} as pprof",
@@ -308,7 +305,7 @@ fn a_413_before_the_body_is_read_sets_the_cut_aside() {
     rig.stand_in().max_body = Some(50_000);
     rig.run(1, &[("bad", 4 * BUSY)]);
     rig.run(VERDICT, GOOD);
-    // The service's wait is a small request of its own.
+    // The service's off-CPU sample is a separate, small request.
     (rig.stand_in().totals).retain(|key, _| (&*key.0, &*key.1) != ("bad", "off_cpu"));
     rig.assert_delivered();
     assert_eq!((rig.queued(), rig.set_aside()), (0, 1));
@@ -357,7 +354,7 @@ fn a_long_outage_drops_nothing() {
         rig.restart();
         rig.run(20, GOOD);
         assert_eq!((rig.queued(), rig.counts().pushed_cuts), (40, 0));
-        // The back-off has it make one attempt a minute, after its first few.
+        // After the first few, back-off limits attempts to one per minute.
         assert!(rig.counts().push_failures < 30);
         rig.fail(|_| None);
         rig.run(2, GOOD);
@@ -366,7 +363,7 @@ fn a_long_outage_drops_nothing() {
     }
 }
 
-/// Whichever attempt is the first to pass, and however often the outage returns.
+/// Varies which attempt first succeeds, and how often the outage recurs.
 #[test]
 fn a_server_that_comes_and_goes_drops_nothing() {
     for down in 1..=7 {
@@ -397,7 +394,7 @@ fn the_end_waits_for_the_answer_to_a_request_in_flight() {
     let shared = &*shared;
     std::thread::scope(|scope| {
         shared.when_queued(|| {
-            // With this the end does not wait for the queue.
+            // Makes `end` skip waiting for the queue to empty.
             shared.lock().is_backing_off = true;
             scope.spawn(|| shared.end(10 * MINUTE));
             while !shared.lock().is_ending {

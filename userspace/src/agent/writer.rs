@@ -1,4 +1,4 @@
-//! The thread that takes each cut, labels it and writes it into the folder.
+//! The agent's writer thread: labels each cut (the profile of one interval) and saves it to disk.
 
 use anyhow::Result;
 
@@ -35,11 +35,11 @@ pub fn run(shared: &Shared, cuts: Cuts, labels: &Labels) {
 
 fn write(state: &mut State, profile: &Profile) -> Result<()> {
     let info = &profile.info;
-    // The last cut has no length if the agent is ended just as it begins.
+    // The last cut is empty if the agent stops just as that cut starts.
     if info.duration == 0 && profile.samples.is_empty() {
         return Ok(());
     }
-    // Its size has to be known, to make room for it.
+    // Serialise in memory first, since eviction needs the size.
     let mut bytes = Vec::new();
     capture::Writer::save(&mut bytes, profile)?;
     state.folder.add(info.started, &bytes, Now::read())?;

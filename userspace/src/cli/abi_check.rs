@@ -16,27 +16,27 @@ pub struct Args {
     /// Checks or groups to run, such as mmap.offset or proc [default: all]
     #[arg(value_name = "NAME")]
     names: Vec<String>,
-    /// Print the checks and their rules, and run nothing
+    /// List the checks and the rules they test, without running them
     #[arg(short, long, conflicts_with = "format")]
     list: bool,
     #[arg(short, long, value_enum, default_value_t)]
     format: Format,
-    /// The module's device
+    /// Path of the module's device
     #[arg(long, value_name = "PATH", default_value = device::PATH)]
     device: PathBuf,
-    /// The module's file in /proc
+    /// Path of the module's /proc file
     #[arg(long, value_name = "PATH", default_value = "/proc/sysprof-trace")]
     proc_file: PathBuf,
-    /// The module's name in /sys/module
+    /// Name of the module in /sys/module
     #[arg(long, value_name = "NAME", default_value = "sysprof_module")]
     module: PathBuf,
-    /// A folder on a disk, for the checks of file reads
+    /// Writable directory on a disk (not tmpfs), for the checks that read files
     #[arg(long, value_name = "FOLDER", default_value = "/var/tmp")]
     scratch: PathBuf,
-    /// Also take a CPU offline and fill a quarter of the memory, each for a moment
+    /// Also run the checks that briefly take a CPU offline or use a quarter of the memory
     #[arg(long)]
     disruptive: bool,
-    /// How long to wait for anything that has to happen
+    /// Timeout for each condition that a check waits for
     #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u16).range(1..))]
     timeout: u16,
 }
@@ -50,7 +50,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
         return Ok(ExitCode::SUCCESS);
     }
-    // One message with a remedy, in place of a failure from every check.
+    // Fail once, with advice, instead of once per check.
     drop(raw::open(&args.device)?);
     let context = Context {
         device: args.device,
@@ -63,7 +63,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     match abi_check::run(&checks, &context, args.format, io::stdout()) {
         Ok(true) => Ok(ExitCode::SUCCESS),
         Ok(false) => Ok(ExitCode::FAILURE),
-        // A suite that was cut short has not passed.
+        // An interrupted run must not count as a pass.
         Err(error) if super::is_closed_pipe(&error) => Ok(ExitCode::FAILURE),
         Err(error) => Err(error),
     }

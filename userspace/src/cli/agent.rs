@@ -1,4 +1,4 @@
-//! `sysprof-rs agent`: samples all the time, into a folder of cuts and to a server.
+//! `sysprof-rs agent`: profiles continuously, saving and pushing one cut (profile) per interval.
 
 use std::env;
 use std::ffi::OsString;
@@ -22,57 +22,58 @@ use crate::profile::{Detail, Labels, Name};
 use crate::record::source::Settings;
 use crate::record::{Collector, Replay};
 
-/// A prime, so as not to keep step with work that repeats at a round rate.
+/// The default frequency in Hz. A prime avoids lockstep with periodic work.
 const RATE: &str = "19";
 const MIN_EVERY: Duration = Duration::from_millis(50);
-/// How often the agent's threads are looked at.
+/// How often to check that the agent's threads are still running.
 const CHECK: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 #[command(mut_arg("frequency", |arg| arg.default_value(RATE)))]
 #[command(mut_arg("no_debuginfod", |arg| arg.hide(true)))]
 pub struct Args {
-    /// The folder of the cuts [default: /var/lib/sysprof-rs for root, else ~/.local/state/sysprof-rs]
+    /// Directory for the cuts [default: /var/lib/sysprof-rs for root, else
+    /// ~/.local/state/sysprof-rs]
     #[arg(long, value_name = "FOLDER")]
     dir: Option<PathBuf>,
-    /// The length of a cut
+    /// Interval that each cut (one saved profile) covers
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_seconds)]
     every: Duration,
-    /// Remove the oldest cuts to keep them all within this size
+    /// Maximum total size of the cuts; the oldest are deleted first
     #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = parse_size)]
     max_size: u64,
-    /// Remove the cuts that are older than this
+    /// Delete cuts older than this
     #[arg(long, value_name = "TIME", default_value = "14d", value_parser = parse_seconds)]
     max_age: Duration,
-    /// Give every sample this label; may be repeated
+    /// Attach this label to every sample; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
     label: Vec<(Name, Name)>,
-    /// Write the agent's own counts here, for Prometheus [default: metrics.prom in the folder]
+    /// Write the agent's Prometheus metrics to this file [default: DIR/metrics.prom]
     #[arg(long, value_name = "FILE")]
     metrics: Option<PathBuf>,
-    /// Stop after this long; a command that still runs then gets SIGTERM
+    /// Stop after this long, and send SIGTERM to the command if it is still running
     #[arg(short, long, value_name = "SECONDS", value_parser = parse_seconds)]
     duration: Option<Duration>,
-    /// Log nothing but warnings
+    /// Log only warnings
     #[arg(short, long)]
     quiet: bool,
-    /// The command to profile. Beside another target, it only sets how long to record
+    /// Command to profile. If there is another target, such as -a, it only sets the duration
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
-    /// Send each cut to this server, given by its root URL
-    // It is checked later, since an error of clap's would repeat a password in it.
+    /// Push each cut to the server at this base URL
+    // Validated later, because clap's error would echo any password in the URL.
     #[arg(long, value_name = "pyroscope=URL|otlp=URL", help_heading = "Server")]
     push: Option<String>,
-    /// Send the headers in this file, a `Name: value` on each line, and those in SYSPROF_PUSH_HEADERS
+    /// File of HTTP headers to send, one `Name: value` per line; SYSPROF_PUSH_HEADERS is read too
     #[arg(long, value_name = "FILE", requires = "push", help_heading = "Server")]
     push_headers: Option<PathBuf>,
-    /// Give up on a request after this long, and try again later
+    /// Timeout for each request; one that times out is retried later
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds, help_heading = "Server")]
     push_timeout: Duration,
-    /// Read no lines or inlined functions from a file whose .debug_info is larger than this
+    /// Skip line numbers and inlined functions for files with a larger .debug_info than this
     #[arg(long, value_name = "SIZE", default_value = "16M", value_parser = parse_size, help_heading = "Names")]
     max_debug_info: u64,
-    /// For benchmarks: sample nothing, and play this capture's stacks on --replay-cpus busy CPUs
+    /// For benchmarks: replay this capture on --replay-cpus simulated CPUs instead of sampling
     #[arg(long, hide = true, requires = "replay_cpus")]
     replay: Option<PathBuf>,
     #[arg(long, hide = true, requires = "replay")]
@@ -88,7 +89,7 @@ impl Args {
             "--every has to be at least {MIN_EVERY:?}"
         );
         let mut settings = self.target.settings()?;
-        // A slow download would hold up the cuts. Whoever reads them gets the debug files.
+        // A slow download would delay the cuts. Commands that read them can download later.
         settings.search.downloads.is_off = true;
         settings.search.max_debug_info = Some(self.max_debug_info);
         Ok(settings)
@@ -100,7 +101,7 @@ impl Args {
             let is_new = labels.insert(key.clone(), value.clone()).is_none();
             ensure!(is_new, "--label gives {key} twice");
         }
-        // A settings file may say `zone=$ZONE`, with nothing in that.
+        // Drop empty values, as from `zone=$ZONE` in a settings file with `ZONE` unset.
         labels.retain(|_, value| !value.is_empty());
         Ok(Options {
             folder: self.dir.clone().map_or_else(default_folder, Ok)?,
@@ -126,7 +127,7 @@ impl Args {
         Server::new(protocol, url, self.push_headers.clone(), self.push_timeout)
     }
 
-    /// The variables that hold our credentials, which are not the command's business.
+    /// Returns the environment variables with push credentials, to hide from the command.
     fn credentials(&self) -> Vec<&str> {
         let is_otlp = self.push.as_ref().is_some_and(|it| it.starts_with("otlp="));
         let of_otlp = is_otlp.then_some(OTLP_HEADERS_VARIABLE);
@@ -171,7 +172,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut watch = Watch::new(child, false, true)?;
     let (target, rate) = (settings.target.clone(), settings.rate);
     let (mut collector, cuts) = Collector::cutting(settings, args.every);
-    // First, so that an agent which may not sample leaves no folder behind.
+    // Start sampling first, so that a permission error leaves no directory behind.
     match replay {
         Some(replay) => collector.start_replay(replay)?,
         None => collector.start()?,
@@ -200,7 +201,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     collector.stop();
     let is_ended_by_us = watch.end_child(is_time_up)?;
     let outcome = collector.finish().and_then(|_| agent.finish());
-    // Whatever has failed, the command is not left behind.
+    // Wait for the command even after an error, so that it is not orphaned.
     let has_failed = outcome.inspect_err(super::print_error).is_err();
     let status = watch.wait_for_child(None)?.filter(|_| !is_ended_by_us);
     Ok(failure.unwrap_or(exit_code(status, has_failed)))

@@ -1,4 +1,4 @@
-//! Reads the times of `--since` and `--until`.
+//! Parses the wall-clock times given to `--since` and `--until`.
 
 use chrono::{DateTime, Datelike, Days, Local, NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
 
@@ -7,7 +7,7 @@ use super::units::parse_seconds;
 const EXPECTED: &str = "expected a local time such as 03:10, 2026-05-04 or '2026-05-04 03:10:30', \
     one with a zone such as 2026-05-04T03:10:30Z, a time ago such as 15m or 7d, or @SECONDS since 1970";
 
-/// In microseconds since 1970.
+/// Returns microseconds since the Unix epoch.
 pub fn parse_clock_time(text: &str) -> Result<u64, String> {
     parse_at(text, Local::now())
 }
@@ -23,24 +23,24 @@ fn parse_at<Zone: TimeZone>(text: &str, now: DateTime<Zone>) -> Result<u64, Stri
         times.into_iter().flatten().map(|it| it.timestamp_micros())
     };
     let time = if let Some(time) = time_of_day(text) {
-        // The last time that the clock showed this.
+        // Use the most recent occurrence of this time of day.
         let days = (0..3).map(|back| now.date_naive() - Days::new(back));
         let times = days.flat_map(|day| instants(day.and_time(time)));
         times.filter(|&it| it <= now.timestamp_micros()).max()
     } else {
-        // Of an hour that comes twice, the first is meant.
+        // If the end of DST makes the time ambiguous, use the earlier one.
         instants(local_time(text, now.date_naive()).ok_or(EXPECTED)?).min()
     };
     let time = time.ok_or("the clocks skipped this time, as summer time began")?;
     Ok(time.max(0) as u64)
 }
 
-/// The forms that need no local zone.
+/// Parses the forms that do not depend on the local time zone.
 fn in_any_zone<Zone: TimeZone>(text: &str, now: &DateTime<Zone>) -> Option<i64> {
     if text == "now" {
         return Some(now.timestamp_micros());
     }
-    // A number of another length is no time near ours: it is milliseconds, say, or a date.
+    // A bare number is Unix seconds only at 9 or 10 digits. Others may be milliseconds or a date.
     let bare =
         Some(text).filter(|text| matches!(text.split('.').next().map(str::len), Some(9 | 10)));
     if let Some(Ok(seconds)) = text.strip_prefix('@').or(bare).map(str::parse::<f64>) {
@@ -57,7 +57,7 @@ fn in_any_zone<Zone: TimeZone>(text: &str, now: &DateTime<Zone>) -> Option<i64> 
     {
         return Some(now.timestamp_micros() - ago.as_micros() as i64);
     }
-    // As reports print it, too.
+    // Also accept the "DATE TIME UTC" form that reports print.
     let text = text.replace(" UTC", "Z").replacen(' ', "T", 1);
     let formats = ["%Y-%m-%dT%H:%M:%S%.f%#z", "%Y-%m-%dT%H:%M%#z"];
     let time = formats
@@ -78,7 +78,7 @@ fn local_time(text: &str, today: NaiveDate) -> Option<NaiveDateTime> {
         "yesterday" => today.pred_opt()?,
         _ => NaiveDate::parse_from_str(day, "%Y-%m-%d").ok()?,
     };
-    // `%Y` also takes the two digits of a short year.
+    // `%Y` also accepts a two-digit year, which must be rejected.
     (day.year() >= 1970).then_some(day.and_time(time_of_day(time.trim())?))
 }
 

@@ -1,4 +1,4 @@
-//! `sysprof-rs compare`: runs a command unprofiled and under each backend, in turns.
+//! `sysprof-rs compare`: runs a command alternately without profiling and under each backend.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -22,21 +22,21 @@ use crate::ui::report::compare::{self, Contest, Entrant, Run};
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 enum Format {
-    /// Tables, side by side
+    /// Side-by-side tables
     #[default]
     Text,
-    /// The same figures, for scripts
+    /// The same data, for scripts
     Json,
 }
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// How often to run the command unprofiled and with each backend, after one run to warm up
+    /// Number of runs without profiling and with each backend, after one warm-up run
     #[arg(short, long, value_name = "COUNT", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
     #[arg(short, long, value_enum, default_value_t)]
     format: Format,
-    /// The command. Its standard output is discarded
+    /// Command to run. Its stdout is discarded
     #[arg(trailing_var_arg = true, required = true, value_name = "COMMAND")]
     command: Vec<OsString>,
     #[command(flatten)]
@@ -73,13 +73,13 @@ impl Args {
         })
     }
 
-    /// The inner error says why the backend cannot be used.
+    /// Profiles one run. The inner error means that the backend is unavailable.
     fn profile(&self, backend: Backend) -> Result<Result<(Run, Profile)>> {
         let child = self.prepare()?;
         let mut settings = self.sampling.settings(Target::System)?.backend(backend);
         aim_at_command(&mut settings, child.pid(), &self.command);
         let before = cpu_seconds(UsageWho::RUSAGE_SELF)?;
-        // Writing the capture is a part of the cost.
+        // Write a real capture, since that is part of the overhead.
         let capture = tempfile::tempfile().context("cannot create a temporary file: set TMPDIR")?;
         let mut collector =
             Collector::keeping(settings, Keep::Stream(Box::new(capture)), Duration::ZERO);
@@ -142,7 +142,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// One backend's runs, with their samples in one profile.
 fn merge(results: Vec<(Run, Profile)>) -> Entrant {
     let mut builder = Builder::new(results[0].1.info.clone());
     builder.profile.info.take_tally();

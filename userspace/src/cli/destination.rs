@@ -1,7 +1,7 @@
-//! Where `record` puts its profiles: the one at the end, and those that `--last` saves on a signal.
+//! The output of `record`: the final profile, and the snapshots that `--last` saves on a signal.
 //!
-//! The output is opened once, before recording begins, so that a pipe's reader sees no early end
-//! and a bad path costs no recording.
+//! The output is opened once, before recording starts, so that a pipe's consumer sees no early EOF
+//! and a bad path does not waste a recording.
 
 use std::fs;
 use std::io::Write;
@@ -24,26 +24,24 @@ pub const DEFAULT_OUTPUT: &str = "profile.sysprof";
 
 pub struct Destination {
     path: PathBuf,
-    /// Nothing for a capture.
+    /// The export format, or `None` for a capture.
     format: Option<Format>,
     page: page::Options,
-    /// Until the first profile has been written.
+    /// The output opened at start-up, until the first profile is written.
     first: Option<Output>,
-    /// While a capture is streamed to a regular file.
+    /// Set while a capture is streamed to a regular file.
     streamed: Option<MovableCapture>,
     is_file: bool,
     is_pipe: bool,
-    /// Set once the user wants the recording to end.
     pub is_ending: Arc<AtomicBool>,
-    /// Set once a stream has had to go to another file.
+    /// Set when the stream has moved to a fallback file.
     pub has_moved: Arc<AtomicBool>,
 }
 
-/// How a profile was written.
 pub struct Written {
-    /// Not the path that was asked for, if that failed.
+    /// A fallback path, if writing to the requested one failed.
     pub path: PathBuf,
-    /// What the format could not hold.
+    /// A note on data that the format could not represent.
     pub remark: Option<String>,
 }
 
@@ -66,12 +64,12 @@ impl Destination {
         })
     }
 
-    /// What has to be kept of the samples for the format, unless that is a capture.
+    /// Returns the sample detail that the export format needs, or `None` for a capture.
     pub fn detail(&self) -> Option<Detail> {
         self.format.map(Format::detail)
     }
 
-    /// What a capture is written to while it is recorded.
+    /// Returns the writer to stream a capture to while recording.
     pub fn stream(&mut self) -> Result<Box<dyn Write + Send + Sync>> {
         let file = self.first.as_ref().context("the output is taken")?.file()?;
         if !self.is_file {
@@ -81,7 +79,7 @@ impl Destination {
         Ok(Box::new(self.streamed.insert(capture).clone()))
     }
 
-    /// Puts the file of [`Self::stream`] in its place.
+    /// Renames the temporary file of [`Self::stream`] to the output path.
     pub fn begin_stream(&mut self) {
         let Some((output, capture)) = self.first.take().zip(self.streamed.as_ref()) else {
             return;
@@ -89,12 +87,12 @@ impl Destination {
         let outcome = self.commit(output, true);
         capture.set_path(self.path.clone());
         if outcome.is_err() {
-            // If this fails too, the end of the stream tries again and says why.
+            // If this fails too, `end_stream` retries and reports the error.
             let _ = capture.settle();
         }
     }
 
-    /// Completes the stream. If that has failed, the profile's totals go to a new file.
+    /// Finishes the stream. If streaming failed, saves the aggregated profile to a fallback file.
     pub fn end_stream(&self, finished: &mut Finished) -> Result<Written> {
         let written = std::mem::replace(&mut finished.written, Ok(()));
         let written = written.with_context(|| format!("cannot write {}", self.path.display()));
@@ -106,7 +104,7 @@ impl Destination {
             Ok(path) => path,
             Err(why) => return keep_as_capture(&mut finished.profile, Detail::Totals, why),
         };
-        // Until this has succeeded, the capture has all the names of a reused address.
+        // If this rewrite fails, a reused JIT address keeps all the symbols it ever had.
         if let Some(capture) = self
             .streamed
             .as_ref()
@@ -121,7 +119,7 @@ impl Destination {
         Ok(Written { path, remark: None })
     }
 
-    /// Writes a profile. If the output does not take it, a new file does.
+    /// Writes a profile to the output, or to a fallback file if that fails.
     pub fn write(&mut self, profile: &mut Profile) -> Result<Written> {
         let selection = Selection::new(profile, &Filter::default())?;
         if let Some(format) = self.format {
@@ -137,7 +135,7 @@ impl Destination {
             let path = self.path.clone();
             return Ok(Written { path, remark });
         };
-        // A format's own refusal would be the same in every folder.
+        // An encoding error would recur in any directory, so retry only output errors.
         let is_output = !self.is_file || why.chain().any(|it| it.is::<std::io::Error>());
         if let Some(name) = self
             .path
@@ -157,7 +155,7 @@ impl Destination {
         if let Some(output) = self.first.take() {
             return Ok(output);
         }
-        // Only a named pipe can have a new reader. Elsewhere two profiles would run together.
+        // Only a FIFO can get a new consumer. Other streams would concatenate two profiles.
         let is_named_pipe = self.is_pipe && fs::canonicalize(&self.path).is_ok();
         anyhow::ensure!(
             self.is_file || is_named_pipe,
@@ -176,7 +174,7 @@ impl Destination {
         }
     }
 
-    /// Moves aside a file that the user has not asked to replace, and puts the output in its place.
+    /// Renames `output` into place, first backing up a file that the user did not ask to replace.
     fn commit(&self, output: Output, is_first: bool) -> Result<()> {
         if let Some(old) = output.target().filter(|it| it.is_file()) {
             let aside = if is_first {
@@ -193,10 +191,10 @@ impl Destination {
     }
 }
 
-/// The last resort for a profile that could not be written because of `why`.
+/// Saves the profile as a capture in a fallback directory, as the last resort.
 fn keep_as_capture(profile: &mut Profile, detail: Detail, why: anyhow::Error) -> Result<Written> {
     if detail == Detail::Totals {
-        // That says that its samples have no times.
+        // A duration of 0 marks a profile without sample timestamps.
         profile.info.duration = 0;
     }
     let kept = write_elsewhere(DEFAULT_OUTPUT.as_ref(), &why, |out| {

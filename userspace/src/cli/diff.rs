@@ -29,37 +29,37 @@ use crate::ui::{export, page};
        sysprof-rs diff [OPTIONS] BEFORE.. --vs AFTER..
        sysprof-rs diff [OPTIONS] FOLDER --before-since TIME --before-until TIME --since TIME")]
 pub struct Args {
-    /// The earlier profile and the later one, in any format that `report` reads
+    /// The BEFORE and AFTER profiles, in any format that `report` reads
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
-    /// The later runs; every FILE is then an earlier one. Several a side show how much runs differ
+    /// The AFTER runs; every FILE is then a BEFORE run. Repeated runs measure the noise
     #[arg(long, value_name = "AFTER", num_args = 1..)]
     vs: Vec<PathBuf>,
-    /// Where the earlier side begins. With this or --before-until, --since and --until are for the later side alone
+    /// Start time of BEFORE. With this or --before-until, --since and --until apply only to AFTER
     #[arg(long, value_name = "TIME", value_parser = parse_clock_time, allow_hyphen_values = true)]
     before_since: Option<u64>,
-    /// Where the earlier side ends [default: at --since]
+    /// End time of BEFORE [default: the value of --since]
     #[arg(long, value_name = "TIME", value_parser = parse_clock_time, allow_hyphen_values = true)]
     before_until: Option<u64>,
-    /// [default: what the output's extension says, or text]
+    /// Output format [default: from the output file's extension, or text]
     #[arg(short, long, value_enum)]
     format: Option<Format>,
-    /// Write to this file, and print the table as well
+    /// Write to this file, and also print the text tables
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
-    /// Compare each function's share of its own profile, and not its time
+    /// Compare each function's percentage of its profile instead of absolute time
     #[arg(long)]
     shares: bool,
-    /// Fail if the whole time rose by more than this, and beyond noise. Waiting for a CPU does not count
+    /// Fail if total time rose by more than PERCENT and more than noise. Run-queue wait is excluded
     #[arg(long, value_name = "PERCENT", value_parser = parse_rise)]
     fail_slower: Option<f64>,
-    /// Fail if a function's self or total share rose by more than this many points, and beyond noise
+    /// Fail if a function's self or total share rose significantly, by over this many points
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     fail_above: Option<f64>,
-    /// Set changes of less than this part of the whole apart, with the noise
+    /// Treat changes smaller than this percentage of the total as noise
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent, default_value_t = 1.0)]
     min_percent: f64,
-    /// List at most this many functions in each table
+    /// Maximum number of functions per table
     #[arg(short = 'n', long, value_name = "COUNT", default_value_t = 20)]
     limit: usize,
     #[command(flatten)]
@@ -70,13 +70,13 @@ pub struct Args {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
-    /// Tables of what got slower and faster
+    /// Tables of the functions that got slower or faster
     Text,
-    /// Every function's change and noise
+    /// The change and noise estimate of every function
     Json,
     /// A differential flame graph
     Svg,
-    /// A page with the changes, and every view of each side
+    /// An HTML report with the changes and both profiles
     Html,
 }
 
@@ -87,7 +87,7 @@ fn parse_rise(text: &str) -> Result<f64, String> {
 }
 
 impl Args {
-    /// How many of [`Self::paths`] are of the side before.
+    /// Returns how many of [`Self::paths`] belong to BEFORE.
     fn count_before(&self) -> Result<usize> {
         if !self.vs.is_empty() {
             return Ok(self.files.len());
@@ -104,7 +104,6 @@ impl Args {
         self.before_since.or(self.before_until).is_some()
     }
 
-    /// Those of the side before and of the side after.
     fn periods(&self) -> (Period, Period) {
         let after = self.input.period();
         if !self.has_two_periods() {
@@ -121,7 +120,6 @@ impl Args {
         self.files.iter().chain(&self.vs)
     }
 
-    /// The file to write, if there is one, and its format.
     fn output(&self) -> Option<(&Path, Format)> {
         let path = self.output.as_deref().filter(|&it| it != Path::new("-"))?;
         let by_name = match export::Format::of_path(path) {
@@ -201,7 +199,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     if !args.input.filter().full_names {
         comparison.shorten_names();
     }
-    // JSON keeps the order of shares.
+    // JSON output stays sorted by change in share.
     let json_order = comparison.clone();
     comparison.sort(basis);
     let diff = Diff {
@@ -254,10 +252,10 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     let outcome = write_file(stdout, Access::Usual, |out| {
         write(printed, Style::of(&io::stdout()), out)
     });
-    // The verdicts come first, so that a closed pipe cannot turn a failure into success.
+    // Run the checks before handling a write error, so that EPIPE cannot hide a regression.
     if let Some(limit) = args.fail_slower {
         judge_time(&diff, limit)?;
-        // With --user or --kernel, the rest of the time is not asked about.
+        // --user and --kernel exclude part of the CPU time on purpose.
         if args.input.filter().space.is_none() {
             judge_unsampled_time(&diff, limit)?;
         }
@@ -309,7 +307,7 @@ fn warn_of_unsampled_time(recordings: &[Recording], comparison: &Comparison) {
 
 fn warn_of_unlike_events(recordings: &[Recording]) {
     let measures = recordings.iter().map(|it| &it.calls.measure);
-    // Folded text and classic XML do not say what was sampled.
+    // Folded stacks and sysprof 1.x XML do not record the event.
     let mut known = measures.filter(|measure| &*measure.name != "samples");
     let Some(first) = known.next() else { return };
     let is_like_first =
@@ -322,7 +320,7 @@ fn warn_of_unlike_events(recordings: &[Recording]) {
     }
 }
 
-/// A longer stretch of the same load would look slower. The lengths are in microseconds.
+/// Warns because a longer recording of the same load would look slower. Takes microseconds.
 fn warn_of_unlike_lengths(lengths: &[u64]) {
     if let Some((&shortest, &longest)) = lengths.iter().min().zip(lengths.iter().max())
         && longest - shortest > longest / 20

@@ -1,4 +1,4 @@
-//! `sysprof-rs doctor`: says what works on this machine.
+//! `sysprof-rs doctor`: reports which profiling features work on this machine.
 
 use std::io;
 use std::process::ExitCode;
@@ -8,7 +8,6 @@ use anyhow::Result;
 use crate::diagnose::doctor::{self, Machine};
 use crate::ui::report::Style;
 
-/// Fails if neither backend can record.
 pub fn run() -> Result<ExitCode> {
     let machine = Machine::examine();
     doctor::write(&machine, Style::of(&io::stdout()), &mut io::stdout().lock())?;

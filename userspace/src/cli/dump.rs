@@ -1,4 +1,4 @@
-//! `sysprof-rs dump`: prints the module's traces as they arrive.
+//! `sysprof-rs dump`: prints the kernel module's raw traces (samples) as they arrive.
 
 use std::io::{self, BufWriter};
 use std::path::PathBuf;
@@ -15,17 +15,17 @@ use crate::sys::device;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Stop after this many traces [default: at Ctrl-C]
+    /// Stop after this many samples [default: run until Ctrl-C]
     #[arg(short = 'n', long, value_name = "COUNT")]
     count: Option<u64>,
-    /// Use a configured session at this rate, which adds times, threads and kernel frames
-    /// [default: a classic session]
+    /// Sample at this frequency, and also print timestamps, TIDs and kernel frames [default: use
+    /// the classic sysprof 1.x interface]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..=MAX_RATE))]
     frequency: Option<u64>,
-    /// Have the module unwind by tables, and show how far it gets
+    /// Unwind in the kernel with unwind tables, and show where unwinding stops
     #[arg(long, requires = "frequency")]
     unwind: bool,
-    /// The module's device
+    /// Path of the module's device
     #[arg(long, value_name = "PATH", default_value = device::PATH)]
     device: PathBuf,
 }

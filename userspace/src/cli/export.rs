@@ -1,4 +1,4 @@
-//! `sysprof-rs export`: writes a profile as a page, or for another tool.
+//! `sysprof-rs export`: converts a profile to an HTML report or another tool's format.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -18,14 +18,15 @@ use crate::ui::report::other_events;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Captures, folders of them, perf.data, `perf script` text, pprof, .syscap, sysprof 1.x XML or folded stacks,
-    /// compressed or not; - for standard input. Several are merged [default: profile.sysprof]
+    /// Captures, directories of them, perf.data, `perf script` text, pprof, .syscap, sysprof 1.x
+    /// XML or folded stacks, optionally compressed; - for stdin. Several are merged [default:
+    /// profile.sysprof]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// [default: what the output's extension says]
+    /// Output format [default: from the output file's extension]
     #[arg(short, long, value_enum)]
     format: Option<Format>,
-    /// The file to write; - for standard output
+    /// Output file; - for stdout
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
     #[command(flatten)]

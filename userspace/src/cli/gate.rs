@@ -1,4 +1,4 @@
-//! The verdicts of `diff --fail-slower` and `--fail-above`. An error fails the gate.
+//! The regression checks of `diff --fail-slower` and `--fail-above`. An error fails the command.
 
 use anyhow::{Result, bail, ensure};
 
@@ -28,7 +28,7 @@ pub fn judge_time(diff: &Diff, limit: f64) -> Result<()> {
     Ok(())
 }
 
-/// The samples have passed. Where the kernel's count could not be added to them, they may not be all.
+/// Checks CPU time that no sample covers, if it could not be included in the comparison itself.
 pub fn judge_unsampled_time(diff: &Diff, limit: f64) -> Result<()> {
     let Comparison {
         whole,
@@ -84,7 +84,7 @@ mod tests {
     use crate::analysis::{Account, Basis, Coverage, Filter, Selection};
     use crate::formats;
 
-    /// A second of samples of which half pass the filter, beside so many milliseconds without any.
+    /// Builds 1 s of samples, half of which pass the filter, plus unsampled CPU time.
     fn filtered(unsampled_ms: u64) -> Recording {
         let mut profile = formats::folded::read(&b"parse 500\npaint 500\n"[..]).unwrap();
         profile.info.events[0].period_ns = Some(1_000_000);

@@ -1,4 +1,4 @@
-//! The arguments of every command that reads a profile: the filters, and loading with progress.
+//! Filter flags and profile loading, shared by all subcommands that read a profile.
 
 use std::io::{self, IsTerminal};
 use std::ops::Range;
@@ -18,16 +18,15 @@ use crate::formats::{self, Period};
 use crate::profile::{Detail, Name, Profile};
 use crate::sys::{output, stderr};
 
-/// What `record` writes unless it is told otherwise.
 pub const DEFAULT_FILE: &str = "profile.sysprof";
 
 #[derive(Args)]
 #[command(next_help_heading = "Filters")]
 pub struct InputArgs {
-    /// The event to show [default: the first with samples, or `wall` for cpu with off-cpu]
+    /// Event to show [default: the first with samples, or `wall` if cpu and off-cpu were recorded]
     #[arg(short, long)]
     event: Option<String>,
-    /// Only these processes, by name or id
+    /// Only these processes, by name or PID
     #[arg(
         short,
         long,
@@ -36,7 +35,7 @@ pub struct InputArgs {
         value_delimiter = ','
     )]
     process: Vec<String>,
-    /// Only these threads, by name or id
+    /// Only these threads, by name or TID
     #[arg(
         short,
         long,
@@ -48,52 +47,52 @@ pub struct InputArgs {
     /// Only these CPUs, such as 0,2-3
     #[arg(short = 'C', long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cpus)]
     cpu: Vec<(u16, u16)>,
-    /// Only the processes in or below these cgroups
+    /// Only processes in these cgroups or their descendants
     #[arg(long, value_name = "PATH", value_parser = NonEmptyStringValueParser::new())]
     cgroup: Vec<String>,
     /// Only these systemd units
     #[arg(long, value_name = "NAME,..", value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
     unit: Vec<String>,
-    /// Only the containers whose ids begin so
+    /// Only these containers, by ID prefix
     #[arg(long, value_name = "ID,..", value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
     container: Vec<String>,
     /// Only these hosts
     #[arg(long, value_name = "NAME,..", value_delimiter = ',')]
     host: Vec<String>,
-    /// Only what an agent has given this label; may be repeated
+    /// Only samples with this label (see `agent --label`); may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
     label: Vec<(Name, Name)>,
-    /// Only from this clock time on: 03:10, '2026-05-04 03:10', or so long ago, as in 15m or 7d
+    /// Only samples since this time: 03:10, '2026-05-04 03:10', or an age such as 15m or 7d
     #[arg(long, value_name = "TIME", value_parser = parse_clock_time, allow_hyphen_values = true)]
     since: Option<u64>,
-    /// Only before this clock time
+    /// Only samples before this wall-clock time
     #[arg(long, value_name = "TIME", value_parser = parse_clock_time, allow_hyphen_values = true)]
     until: Option<u64>,
-    /// Only this part of the recording, in seconds from its start: 1.5..3, 2.. or ..500ms
+    /// Only this time range, in seconds from the start of the recording: 1.5..3, 2.. or ..500ms
     #[arg(long, value_name = "FROM..TO", value_parser = parse_time_range)]
     time: Option<Range<u64>>,
-    /// Only the stacks in which a function matches
+    /// Only stacks that contain a matching function
     #[arg(long, value_name = "REGEX")]
     focus: Option<Regex>,
-    /// Leave out the stacks in which a function matches
+    /// Exclude stacks that contain a matching function
     #[arg(long, value_name = "REGEX")]
     ignore: Option<Regex>,
-    /// Take matching functions out of the stacks; their callers get their time
+    /// Remove matching functions from stacks, and charge their time to their callers
     #[arg(long, value_name = "REGEX")]
     hide: Option<Regex>,
     /// Only samples taken in the kernel
     #[arg(long, visible_alias = "kernel-only", conflicts_with = "user")]
     kernel: bool,
-    /// Only samples taken in user code, and waits without their kernel frames
+    /// Only samples taken in user code; off-CPU stacks are kept without their kernel frames
     #[arg(long, visible_alias = "user-only")]
     user: bool,
-    /// Count inlined functions as a part of the function that they were inlined into
+    /// Charge inlined functions to the function they were inlined into
     #[arg(long)]
     no_inline: bool,
-    /// Show the frames of Python's interpreter that are folded into Python's functions
+    /// Show the Python interpreter's native frames, which are hidden by default
     #[arg(long)]
     interpreter: bool,
-    /// Show C++ and Rust names with their template arguments and parameters
+    /// Show C++ and Rust symbols with their template arguments and parameters
     #[arg(long, help_heading = "Names")]
     full_names: bool,
     #[command(flatten)]
@@ -103,13 +102,13 @@ pub struct InputArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Names")]
 pub struct NameArgs {
-    /// Look for debug files here too; may be repeated
+    /// Additional directory to search for debug files; may be repeated
     #[arg(long, value_name = "FOLDER")]
     debug_dir: Vec<PathBuf>,
-    /// Take the kernel's names and lines from this file, and not from /proc/kallsyms
+    /// Read kernel symbols and line numbers from this file instead of /proc/kallsyms
     #[arg(long, value_name = "FILE")]
     vmlinux: Option<PathBuf>,
-    /// Download no debug files, whatever DEBUGINFOD_URLS says
+    /// Do not download debug files, even if DEBUGINFOD_URLS is set
     #[arg(long)]
     no_debuginfod: bool,
 }
@@ -176,7 +175,7 @@ impl InputArgs {
         }
     }
 
-    /// Reads profiles and merges them; with no path, the one that `record` writes by default.
+    /// Loads and merges profiles. Loads [`DEFAULT_FILE`] if `paths` is empty.
     pub fn load_all(&self, paths: &[PathBuf], detail: Detail) -> Result<Profile> {
         if paths.is_empty() {
             ensure!(
@@ -192,12 +191,12 @@ impl InputArgs {
         formats::merge(profiles.collect::<Result<_>>()?)
     }
 
-    /// Reads a file or a folder with at least `detail`, and more if the filters need it.
+    /// Loads a file or directory with at least `detail`, or more if the filters need it.
     pub fn load(&self, path: &Path, period: Period, detail: Detail) -> Result<Profile> {
         self.load_named(&[path.into()], period, detail)
     }
 
-    /// `paths` are a series, or else one file.
+    /// `paths` must be a single file unless [`is_series`] is true.
     fn load_named(&self, paths: &[PathBuf], period: Period, detail: Detail) -> Result<Profile> {
         ensure!(
             (period.since.zip(period.until)).is_none_or(|(since, until)| since < until),
@@ -212,7 +211,7 @@ impl InputArgs {
                 formats::load(&paths[0], detail, &search)
             }
         })?;
-        // A stranger can write any host's name into a file, but cannot guess the boot's id.
+        // Trust the boot ID, not the hostname: anyone can forge a hostname, but not guess the ID.
         let boot_id = &profile.info.boot_id;
         profile.info.is_own = !boot_id.is_empty()
             && *boot_id == symbols::boot_id()
@@ -228,17 +227,17 @@ impl InputArgs {
     }
 }
 
-/// Whether the recordings keep their places on the clock.
+/// Returns whether to merge the recordings by wall-clock time, as for an agent's directory.
 fn is_series(paths: &[PathBuf], period: Period) -> bool {
     !period.is_all() || paths.iter().any(|path| path.is_dir())
 }
 
-/// Runs `work`; if that takes long, a terminal shows that it goes on.
+/// Runs `work`, showing a progress line on the terminal if it is slow.
 pub fn with_progress<T>(activity: &str, work: impl FnOnce() -> T) -> T {
     with_downloads(activity, &Downloads::new(true), work)
 }
 
-/// The same for work that may download debug files.
+/// Like [`with_progress`], but also shows debuginfod downloads.
 pub fn with_downloads<T>(activity: &str, downloads: &Downloads, work: impl FnOnce() -> T) -> T {
     let is_asked_for =
         downloads.are_possible() && std::env::var_os("DEBUGINFOD_PROGRESS").is_some();
@@ -269,7 +268,7 @@ pub fn with_downloads<T>(activity: &str, downloads: &Downloads, work: impl FnOnc
     })
 }
 
-/// Keys are such as every profile server takes, and those that begin with `__` are the servers' own.
+/// Accepts only keys that every profile server allows. Servers reserve the `__` prefix.
 pub fn parse_label(text: &str) -> Result<(Name, Name), String> {
     let (key, value) = text
         .split_once('=')

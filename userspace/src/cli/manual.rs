@@ -1,4 +1,4 @@
-//! `sysprof-rs completions` and `man-pages`: both are made from the command line's own description.
+//! `sysprof-rs completions` and `man-pages`: both are generated from the clap definitions.
 
 use std::fs;
 use std::io::{self, Write};
@@ -22,7 +22,7 @@ pub struct ManPagesArgs {
 }
 
 pub fn completions(args: CompletionsArgs) -> Result<ExitCode> {
-    // The generator panics when it cannot write, and offers hidden commands.
+    // clap_complete panics on write errors and includes hidden subcommands, so buffer and filter.
     let (mut script, all) = (Vec::new(), Cli::command());
     let shown = all
         .get_subcommands()
@@ -30,7 +30,7 @@ pub fn completions(args: CompletionsArgs) -> Result<ExitCode> {
     let mut command = clap::Command::new("sysprof-rs")
         .version(env!("CARGO_PKG_VERSION"))
         .subcommands(shown);
-    // Its bash script loses track of subcommands if the program's name has a hyphen.
+    // Its bash script fails to match subcommands if the program name contains a hyphen.
     let name = if args.shell == Shell::Bash {
         "sysprof_rs"
     } else {

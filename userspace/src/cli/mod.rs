@@ -1,4 +1,4 @@
-//! The command line: turns flags into checked settings, runs a command and picks the exit status.
+//! The command line: parses and validates flags, runs a subcommand and picks the exit status.
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod abi_check;
@@ -33,7 +33,7 @@ use clap::{Parser, Subcommand};
 use crate::profile::Name;
 use crate::sys::stderr;
 
-/// A sampling profiler: whole stacks, true names, and an account of what was lost.
+/// A sampling profiler for Linux that records complete call stacks and reports any lost samples
 #[derive(Parser)]
 #[command(name = "sysprof-rs", version)]
 struct Cli {
@@ -43,41 +43,44 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Sample a command, running processes or the whole system into a file
+    /// Profile a command, running processes or the whole system, and save a capture (profile file)
     Record(record::Args),
-    /// Sample all the time, into a folder of captures and to a profile server
+    /// Profile continuously, saving one capture (a "cut") per minute
+    ///
+    /// A cut is the profile of one interval of the recording. Cuts are saved in a directory that
+    /// `report`, `view` and `diff` can read, and can be pushed to a Pyroscope or OTLP server.
     Agent(agent::Args),
-    /// Print where the time went: hot functions, call trees, callers, lines
+    /// Print a profile: hot functions, call trees, callers or source lines
     Report(report::Args),
-    /// Explore a profile in the terminal: three panes and a flame graph
+    /// Browse a profile's functions, callers and flame graph in the terminal
     View(view::Args),
-    /// Write a flame graph, or a profile for pprof, Firefox or Sysprof
+    /// Convert a profile to an HTML report, a flame graph, or for pprof, Firefox or Sysprof
     Export(export::Args),
-    /// Show what got hotter or colder between two profiles
+    /// Compare two profiles and show which functions got slower or faster
     Diff(diff::Args),
-    /// Say what works on this machine, and how to fix what does not
+    /// Check which profiling features work on this machine, and suggest fixes
     Doctor,
-    /// Show the hottest functions, live
+    /// Show the hottest functions in real time
     Top(top::Args),
-    /// Profile a command with the module and with perf, and set the two side by side
+    /// Profile a command with the kernel module and the perf backend, and compare the results
     Compare(compare::Args),
-    /// Check the loaded module against every rule of its ABI
+    /// Run the ABI conformance tests against the loaded kernel module
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     AbiCheck(abi_check::Args),
-    /// Print the module's raw traces as they arrive
+    /// Print raw samples from the kernel module as they arrive
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     Dump(dump::Args),
-    /// Print a shell's script for completing these commands
+    /// Print a shell completion script
     Completions(manual::CompletionsArgs),
-    /// Write the manual pages
+    /// Generate the man pages
     #[command(hide = true)]
     ManPages(manual::ManPagesArgs),
 }
 
-/// Runs the command that the process's arguments name.
+/// Parses the process's arguments and runs the subcommand.
 pub fn run() -> ExitCode {
     let command = Cli::parse().command;
-    // For the others, a closed pipe only says that their reader has seen enough.
+    // For other subcommands, EPIPE only means that the consumer, such as `head`, has exited.
     let runs_command = matches!(command, Command::Record(_) | Command::Agent(_));
     let outcome: anyhow::Result<ExitCode> = match command {
         Command::Record(args) => record::run(args),
@@ -107,7 +110,7 @@ pub fn run() -> ExitCode {
 }
 
 fn print_error(error: &anyhow::Error) {
-    // Messages quote paths and names, which may hold anything.
+    // Escape control characters: messages quote untrusted paths and symbols.
     let message = format!("{error:#}");
     let lines: Vec<_> = message
         .lines()

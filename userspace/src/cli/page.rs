@@ -1,4 +1,4 @@
-//! What the commands that export share: the flags for what is given away, and opening a browser.
+//! Shared by subcommands that export: flags that limit sensitive data, and the browser launcher.
 
 use std::process::{Command, Stdio};
 
@@ -13,16 +13,16 @@ use crate::ui::page::{self, Options};
 
 #[derive(clap::Args)]
 pub struct PageArgs {
-    /// Leave source text and disassembly out of an HTML page
+    /// Omit source code and disassembly from an HTML report
     #[arg(long)]
     pub no_source: bool,
-    /// Export whole command lines, which can hold passwords and tokens [default: programs and their source files]
+    /// Export full command lines, which may contain secrets [default: program and script names]
     #[arg(long)]
     pub command_lines: bool,
 }
 
 impl PageArgs {
-    /// To be called on every profile that is exported.
+    /// Strips command-line arguments, unless requested. Call it on every exported profile.
     pub fn redact(&self, profile: &mut Profile) {
         if !self.command_lines {
             profile.redact_arguments();
@@ -35,7 +35,7 @@ impl PageArgs {
     }
 }
 
-/// The file is private, and stays: nothing tells when the browser has read it.
+/// The temporary file is private. It is not deleted, as the browser may read it at any later time.
 pub fn open_in_browser(selection: &Selection, options: &Options) -> Result<()> {
     let mut name = tempfile::Builder::new();
     let file = name.prefix("sysprof-").suffix(".html").tempfile();

@@ -1,4 +1,4 @@
-//! `sysprof-rs record`: samples a target into a file.
+//! `sysprof-rs record`: profiles a command, processes or the whole system into a file.
 
 use std::ffi::OsString;
 use std::fs;
@@ -30,22 +30,22 @@ const HOTTEST: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The capture to write. An ending such as .html, .svg or .pprof asks for that format instead
+    /// Output file: a capture, unless an extension such as .html, .svg or .pprof selects a format
     #[arg(short, long, value_name = "FILE", default_value = DEFAULT_OUTPUT)]
     output: PathBuf,
-    /// Stop after this long; a command that still runs then gets SIGTERM
+    /// Stop after this long, and send SIGTERM to the command if it is still running
     #[arg(short, long, value_name = "SECONDS", value_parser = parse_seconds)]
     duration: Option<Duration>,
-    /// Leave out this much at the start
+    /// Discard the samples from this initial part of the run
     #[arg(long, value_name = "SECONDS", value_parser = parse_delay)]
     delay: Option<Duration>,
-    /// Keep only the newest samples, in memory, and write them on SIGUSR1 and at the end
+    /// Keep only the last SECONDS of samples, in memory; write them on SIGUSR1 and at exit
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     last: Option<Duration>,
-    /// Print nothing but errors
+    /// Print only errors
     #[arg(short, long)]
     quiet: bool,
-    /// The command to profile. Beside another target, it only sets how long to record
+    /// Command to profile. If there is another target, such as -a, it only sets the duration
     #[arg(trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
     #[command(flatten)]
@@ -76,7 +76,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut destination = Destination::open(path, args.page.options(settings.search.clone()))?;
     let mut watch = Watch::new(child, args.last.is_some(), args.quiet)?;
     Watch::tell_of_ending(&destination.is_ending)?;
-    // A recording with no end of its own must not fill one filesystem after another.
+    // An open-ended recording stops at the first fallback, rather than fill every filesystem.
     if args.command.is_empty() && args.duration.is_none() {
         watch.stop = destination.has_moved.clone();
     }
@@ -111,7 +111,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     collector.stop();
     let is_ended_by_us = watch.end_child(news == News::TimeUp)?;
     let finish = || {
-        // From here on a signal gives up only the downloads: the capture is still written.
+        // From here on, a signal cancels only debuginfod downloads. The capture is still written.
         Watch::tell_of_ending(&downloads.is_interrupted)?;
         let mut finished = with_downloads("Reading names", &downloads, || collector.finish())?;
         let written = if is_stream {
@@ -121,19 +121,19 @@ pub fn run(args: Args) -> Result<ExitCode> {
         };
         anyhow::Ok((finished.profile, written.path))
     };
-    // The command may go on for long, and the user should not have to wait for bad news.
+    // Print errors before waiting for the command, which may run for a long time.
     let outcome = finish().inspect_err(super::print_error);
     let status = watch.wait_for_child(None)?.filter(|_| !is_ended_by_us);
     if let Some((profile, path)) = outcome.as_ref().ok().filter(|_| !args.quiet) {
-        // A closed standard error must not change the command's status.
+        // A closed stderr must not change the exit status.
         let _ = summarize(profile, path);
     }
     let is_in_place = outcome.is_ok_and(|(_, written)| written == *path);
     Ok(exit_code(status, !is_in_place))
 }
 
-/// Starts the command, if there is one, and holds it before its `exec`. It becomes the target
-/// unless a flag names one. It does not get the variables in `withheld`.
+/// Forks the command, if any, and pauses it before `exec`. It becomes the target unless a flag
+/// selects one. `hidden_vars` are removed from its environment.
 pub fn prepare_command(
     command: &[OsString],
     target: &TargetArgs,
@@ -142,14 +142,13 @@ pub fn prepare_command(
 ) -> Result<Option<Child>> {
     let child = (!command.is_empty()).then(|| Child::prepare(command, None, withheld));
     let child = child.transpose().context("cannot start a process")?;
-    // Beside another target, the command only sets how long to record.
     if let Some(child) = child.as_ref().filter(|_| target.target().is_none()) {
         aim_at_command(settings, child.pid(), command);
     }
     Ok(child)
 }
 
-/// Lets that command run. If it cannot, this says why and gives the status that a shell would.
+/// Lets the command `exec`. On failure, prints the error and returns a shell's exit status for it.
 pub fn release_command(watch: &mut Watch, command: &[OsString]) -> Option<ExitCode> {
     let error = watch.child.as_mut()?.release().err()?;
     let name = Name::new(command[0].as_encoded_bytes());
@@ -180,7 +179,7 @@ impl Args {
     }
 }
 
-/// The status of a command that failed comes before our own failure.
+/// Returns the command's exit status if it failed, otherwise sysprof-rs's own.
 pub fn exit_code(command: Option<ExitStatus>, has_failed: bool) -> ExitCode {
     let Some(status) = command.filter(|status| !status.success()) else {
         return ExitCode::from(u8::from(has_failed));

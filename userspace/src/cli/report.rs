@@ -1,4 +1,4 @@
-//! `sysprof-rs report`: prints a profile.
+//! `sysprof-rs report`: prints a profile as text or JSON.
 
 use std::ffi::OsStr;
 use std::io::{self, BufWriter, Write};
@@ -16,28 +16,29 @@ use crate::ui::report::{self, Format, Options, Style};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Captures, folders of them, perf.data, `perf script` text, pprof, .syscap, sysprof 1.x XML or folded stacks,
-    /// compressed or not; - for standard input. Several are merged [default: profile.sysprof]
+    /// Captures, directories of them, perf.data, `perf script` text, pprof, .syscap, sysprof 1.x
+    /// XML or folded stacks, optionally compressed; - for stdin. Several are merged [default:
+    /// profile.sysprof]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
     #[arg(short, long, value_enum, default_value_t)]
     format: Format,
-    /// Give JSON, with what --format or --by shows as a part of it
+    /// Print JSON that includes the view selected by --format or --by
     #[arg(long)]
     json: bool,
-    /// Break the samples down by this, and not by function
+    /// Group samples by this instead of by function
     #[arg(long, value_parser = BreakdownParser, value_name = "WHAT", conflicts_with = "function")]
     by: Option<Breakdown>,
-    /// Show a tree of callers with this many levels, or `all`
+    /// Depth of the caller tree, or `all`
     #[arg(long, value_name = "LEVELS", value_parser = parse_depth)]
     depth: Option<usize>,
-    /// Show this function's descendants, callers, lines, code or waits: a name, or else a regex
+    /// Show callees, callers, lines, disassembly or off-CPU waits of this function (name or regex)
     #[arg(long, value_name = "NAME")]
     function: Option<String>,
-    /// Leave out what is below this share [default: what fits a screen or two]
+    /// Hide entries below this percentage [default: chosen to fit a screen or two]
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     min_percent: Option<f64>,
-    /// List at most this many functions, groups or places
+    /// Maximum number of functions, groups or wait sites to list
     #[arg(short = 'n', long, value_name = "COUNT")]
     limit: Option<usize>,
     #[command(flatten)]
@@ -50,7 +51,7 @@ struct Breakdown {
     label: Option<String>,
 }
 
-/// Takes `label=KEY` beside the plain values.
+/// Parses a [`By`] value or `label=KEY`.
 #[derive(Clone)]
 struct BreakdownParser;
 

@@ -1,4 +1,4 @@
-//! Keeps a recording whose output has failed: a full disk, a deleted folder, a closed pipe.
+//! Saves a recording to another path if its output fails (full disk, deleted file, closed pipe).
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek, Write};
@@ -12,7 +12,7 @@ use crate::profile::{Detail, Name, Profile, capture};
 use crate::sys::output::{Access, Output, is_same_file};
 use crate::sys::stderr;
 
-/// `a.old.svg` for `a.svg`.
+/// Turns `a.svg` into `a.INFIX.svg`.
 pub fn with_infix(path: &Path, infix: &str) -> PathBuf {
     let mut name = path.file_stem().unwrap_or_default().to_owned();
     name.push(format!(".{infix}."));
@@ -20,14 +20,14 @@ pub fn with_infix(path: &Path, infix: &str) -> PathBuf {
     path.with_file_name(name)
 }
 
-/// The first of `a.1.svg`, `a.2.svg` and so on that is free.
+/// Returns the first of `a.1.svg`, `a.2.svg`, ... that does not exist.
 pub fn unused_name(path: &Path) -> PathBuf {
     let mut names = (1..).map(|number: u64| with_infix(path, &number.to_string()));
     let name = names.find(|name| name.symlink_metadata().is_err());
     name.expect("the numbers do not end")
 }
 
-/// Has `fill` write a private file, and returns that open.
+/// Creates a private file, writes it with `fill` and returns it still open.
 fn write_new(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<File> {
     let mut output = Output::create(path, Access::Private)?;
     output.write(fill)?;
@@ -36,8 +36,8 @@ fn write_new(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Re
     Ok(file)
 }
 
-/// Writes a new file that is named after `name`, in the first folder that takes it. It says where,
-/// and why, even under `--quiet`.
+/// Writes a new file named after `name` in the first fallback directory that works. Prints the path
+/// and the cause, even with `--quiet`.
 pub fn write_elsewhere(
     name: &Path,
     why: &anyhow::Error,
@@ -56,14 +56,14 @@ pub fn write_elsewhere(
     Some((path, file))
 }
 
-/// A regular file to which a capture is streamed. It moves, whole, when it cannot stay.
+/// A capture being streamed to a regular file. If a write fails, it continues in a copy elsewhere.
 #[derive(Clone)]
 pub struct MovableCapture(Arc<Mutex<State>>);
 
 struct State {
     file: File,
     length: u64,
-    /// Where it should be. `None` until recording has begun.
+    /// The file's expected path. `None` until recording starts.
     path: Option<PathBuf>,
     has_moved: Arc<AtomicBool>,
 }
@@ -87,7 +87,7 @@ impl MovableCapture {
         self.state().path = Some(path);
     }
 
-    /// Sees to it that the capture has a name, and returns that.
+    /// Returns the capture's path, first recreating the file if it was unlinked or replaced.
     pub fn settle(&self) -> Result<PathBuf> {
         let mut state = self.state();
         let path = state.path.clone().context("recording has not begun")?;
@@ -96,7 +96,7 @@ impl MovableCapture {
         }
         let why = match path.symlink_metadata() {
             Ok(_) => anyhow!("another file has taken the place of {}", path.display()),
-            // As after a `make clean`.
+            // The file was deleted, for example by `make clean`.
             Err(_) => match write_new(&path, |out| state.copy_to(out)) {
                 Ok(file) => {
                     state.file = file;
@@ -108,7 +108,7 @@ impl MovableCapture {
         state.move_elsewhere(&why, &[]).ok_or(why)
     }
 
-    /// The finished capture, with the times of its samples.
+    /// Reads back the finished capture, with sample timestamps.
     pub fn read(&self) -> Result<Profile> {
         let mut file = &self.state().file.try_clone()?;
         file.rewind()?;
@@ -128,14 +128,14 @@ impl State {
         Ok(())
     }
 
-    /// Goes on in a copy, to which `more` is appended.
+    /// Switches to a copy in a fallback directory, and appends `tail` to it.
     fn move_elsewhere(&mut self, why: &anyhow::Error, more: &[u8]) -> Option<PathBuf> {
         let old = self.path.clone()?;
         let (path, file) = write_elsewhere(old.file_name()?.as_ref(), why, |out| {
             self.copy_to(out)?;
             Ok(out.write_all(more)?)
         })?;
-        // The part at the user's own path stays, and opens as one that is cut short.
+        // Delete an earlier fallback copy. The user's own file stays, as a truncated capture.
         if self.has_moved.swap(true, Relaxed) && self.is_at(&old) {
             let _ = fs::remove_file(old);
         }

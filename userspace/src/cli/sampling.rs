@@ -1,4 +1,4 @@
-//! The arguments of every command that records: the target, the events and where names are.
+//! Target, event and unwinding flags, shared by all subcommands that record.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -16,10 +16,10 @@ use crate::record::source::{
 #[derive(Args)]
 #[command(next_help_heading = "Target")]
 pub struct TargetArgs {
-    /// Every process, and the kernel [the default without a command]
+    /// Profile system-wide: all processes and the kernel [default if there is no command]
     #[arg(short, long, group = "target")]
     all: bool,
-    /// These running processes, by id or by name, with what they start
+    /// Profile these running processes, by PID or name, and any children they start
     #[arg(
         short,
         long,
@@ -29,10 +29,10 @@ pub struct TargetArgs {
         value_parser = parse_processes
     )]
     pid: Vec<Pids>,
-    /// With -p, also the children that those have already
+    /// With -p, also profile children that are already running
     #[arg(long, requires = "pid", conflicts_with_all = ["all", "tid", "cgroup"])]
     children: bool,
-    /// These running threads alone
+    /// Profile only these running threads
     #[arg(
         short,
         long,
@@ -41,19 +41,19 @@ pub struct TargetArgs {
         value_delimiter = ','
     )]
     tid: Vec<u32>,
-    /// The tasks in or below a cgroup: its folder, or its name in /proc/PID/cgroup
+    /// Profile a cgroup and its descendants, given as a directory or as in /proc/PID/cgroup
     #[arg(long, group = "target", value_name = "PATH")]
     cgroup: Option<PathBuf>,
-    /// Only on these CPUs, such as 0,2-3
+    /// Sample only on these CPUs, such as 0,2-3
     #[arg(short = 'C', long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cpus)]
     cpu: Vec<(u16, u16)>,
-    /// Keep no command lines even in a capture, which only its owner can read
+    /// Do not save command lines, even in a capture (which only its owner can read)
     #[arg(long)]
     no_command_lines: bool,
-    /// Where samples come from
+    /// Sampling backend
     #[arg(short, long, value_enum, default_value_t, help_heading = "Sampling")]
     backend: Backend,
-    /// cpu, disk, off-cpu, wall (cpu and off-cpu), or one of perf's events; may be repeated
+    /// Event to sample: cpu, disk, off-cpu, wall (cpu and off-cpu) or a perf event; may be repeated
     #[arg(
         short,
         long,
@@ -64,36 +64,36 @@ pub struct TargetArgs {
         help_heading = "Sampling"
     )]
     event: Vec<Events>,
-    /// For perf's events, take a sample every so many occurrences, and not at a rate
+    /// Sampling period for perf events: take one sample per PERIOD occurrences instead of using -F
     #[arg(short = 'c', long, value_name = "PERIOD", help_heading = "Sampling")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=1 << 48))]
     count: Option<u64>,
-    /// Put the events on the processor's counters together or not at all (perf backend)
+    /// Schedule the events on the PMU as one group (perf backend only)
     #[arg(long, help_heading = "Sampling")]
     group: bool,
     #[command(flatten)]
     sampling: SamplingArgs,
 }
 
-/// What one word of `-p` stands for.
+/// The PIDs that one `-p` value matches.
 type Pids = Vec<u32>;
-/// What one word of `-e` stands for.
+/// The events that one `-e` value expands to.
 type Events = Vec<EventSpec>;
 
 #[derive(Args)]
 #[command(next_help_heading = "Sampling")]
 pub struct SamplingArgs {
-    /// Samples a second on each CPU
+    /// Sampling frequency, in samples per second per CPU
     #[arg(short = 'F', long, value_name = "HZ", default_value_t = DEFAULT_RATE)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     frequency: u32,
-    /// How callers are found
+    /// Stack unwinding method
     #[arg(long, value_enum, default_value_t)]
     unwind: Unwind,
-    /// Whether to show a runtime's own functions. A perf map or a jitdump is read either way
+    /// Whether to read interpreter stacks (Python). Perf maps and jitdump files are always read
     #[arg(long, value_enum, default_value_t)]
     runtimes: Runtimes,
-    /// The most stack to copy with a sample, such as 32k [default: 128k, with perf 64k]
+    /// Maximum size of the user stack dump per sample, such as 32k [default: 128k; 64k with perf]
     #[arg(long, value_name = "BYTES", value_parser = parse_stack_size)]
     stack_size: Option<u32>,
     #[command(flatten)]
@@ -112,7 +112,6 @@ impl SamplingArgs {
 }
 
 impl TargetArgs {
-    /// The target that a flag names.
     pub fn target(&self) -> Option<Target> {
         (self.all.then_some(Target::System))
             .or((!self.pid.is_empty()).then(|| Target::Processes(self.pid.concat())))
@@ -138,7 +137,7 @@ impl TargetArgs {
     }
 }
 
-/// Makes a command that waits for its `exec` the target.
+/// Sets the target to a forked command that has not called `exec` yet.
 pub fn aim_at_command(settings: &mut Settings, pid: u32, command: &[OsString]) {
     let name = Path::new(&command[0])
         .file_name()
@@ -176,7 +175,6 @@ pub fn parse_events(text: &str) -> Result<Events, String> {
     names.iter().map(|name| name.parse()).collect()
 }
 
-/// The events in their order, each once.
 pub fn distinct(events: &[EventSpec]) -> Result<Vec<EventSpec>> {
     let is_first = |&(place, event): &(usize, &EventSpec)| !events[..place].contains(event);
     let firsts = events.iter().enumerate().filter(is_first);

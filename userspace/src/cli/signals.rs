@@ -1,9 +1,8 @@
-//! Catches the signals that would kill us, and tells which of them a command still has to get.
+//! Catches signals, and determines which must be forwarded to the profiled command.
 //!
-//! A signal that was sent to our pid is meant for the command too. One that was sent to the process
-//! group or the cgroup, as by a terminal, `timeout` or systemd, has reached it already. `siginfo_t`
-//! does not tell the two apart, so a *sentinel* does: an idle process beside the command, with
-//! every signal blocked. What is pending there was a broadcast.
+//! A signal sent to our PID must be forwarded. A broadcast to the process group or cgroup (by a
+//! terminal, `timeout` or systemd) has already reached the command. `siginfo_t` is the same for
+//! both, so an idle *sentinel* process blocks all signals: any pending there was a broadcast.
 
 use std::io;
 use std::process::{Child, Command, Stdio};
@@ -23,7 +22,7 @@ use crate::sys::output;
 
 /// The signals that end a recording.
 pub const ENDING: [i32; 4] = [SIGINT, SIGTERM, SIGQUIT, SIGHUP];
-/// With the real-time signals, all others but those of faults and of job control.
+/// Forwarded too, as are real-time signals. Excludes only hardware exceptions and job control.
 const FOR_COMMAND: [i32; 13] = [
     libc::SIGTRAP,
     libc::SIGABRT,
@@ -39,7 +38,7 @@ const FOR_COMMAND: [i32; 13] = [
     libc::SIGPWR,
     libc::SIGSYS,
 ];
-/// A sender may signal us first, and the rest of the group or cgroup up to this much later.
+/// Maximum delay between a sender signalling this process and the rest of its group or cgroup.
 const BROADCAST_TIME: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
@@ -51,13 +50,13 @@ pub struct Caught {
 pub struct Signals {
     caught: Receiver<(Origin, Instant)>,
     sentinel: Option<Sentinel>,
-    /// The signals that earlier sentinels got and that have not been asked about, as in `ShdPnd`.
+    /// Mask (as in `ShdPnd`) of signals seen by earlier sentinels and not yet matched to a catch.
     unclaimed: u128,
-    /// The last signal that was found to be a broadcast, and when.
+    /// The last signal identified as a broadcast, with the time of that check.
     broadcast: Option<Caught>,
 }
 
-/// It is `cat` on an empty pipe, so it ends with us, and `pkill sysprof-rs` does not match it.
+/// Runs `cat` on an empty pipe, so it exits with this process and `pkill sysprof-rs` misses it.
 struct Sentinel(Child);
 
 impl Sentinel {
@@ -83,7 +82,7 @@ impl Drop for Sentinel {
 }
 
 impl Signals {
-    /// A command must have been forked already, so that it has the caller's dispositions.
+    /// Installs the handlers. Fork the command first, so that it inherits the original ones.
     pub fn catch(has_command: bool) -> io::Result<Self> {
         let mut wanted = [&ENDING[..], &[SIGCHLD, SIGXFSZ, SIGUSR1, SIGUSR2]].concat();
         if has_command {
@@ -93,10 +92,10 @@ impl Signals {
         let mut source = SignalsInfo::<WithOrigin>::new(wanted)?;
         let (sender, caught) = mpsc::channel();
         thread::Builder::new().spawn(move || {
-            // The caller may have blocked a signal that the command goes on to unblock.
+            // Our parent may have blocked a signal that the command later unblocks.
             let _ = SigSet::all().thread_unblock();
-            // The thread must never end. Dropping `source` closes the socket that the handlers write
-            // to, so one that ran meanwhile would raise SIGPIPE, whose handler would do so again.
+            // This thread must never exit. Dropping `source` closes the handlers' self-pipe, so a
+            // handler running then would raise SIGPIPE, whose handler would raise it again.
             for origin in source.forever() {
                 let _ = sender.send((origin, Instant::now()));
             }
@@ -109,7 +108,7 @@ impl Signals {
         })
     }
 
-    /// The next signal within `timeout`. One that is about this process only ends the wait.
+    /// Waits for a signal. Returns `None` on timeout or if it concerns only this process.
     pub fn next(&self, timeout: Duration) -> Option<Caught> {
         let (
             Origin {
@@ -120,18 +119,18 @@ impl Signals {
             },
             time,
         ) = self.caught.recv_timeout(timeout).ok()?;
-        // A failed write raises its SIGPIPE or SIGXFSZ in our name.
+        // SIGPIPE and SIGXFSZ from a failed write carry our own PID as the sender.
         let is_about_us = signal == SIGCHLD
             || process.is_some_and(|it| it.pid as u32 == std::process::id())
             || signal == SIGXCPU && cause == Cause::Kernel;
         (!is_about_us).then_some(Caught { signal, time })
     }
 
-    /// Whether a signal went to the whole process group. To be asked once for each.
+    /// Returns whether a signal went to the whole process group. Call once per caught signal.
     pub fn was_broadcast(&mut self, caught: Caught) -> bool {
         let bit = 1 << (caught.signal - 1);
         loop {
-            // A blocked signal stays pending, so the next one needs a new sentinel.
+            // A blocked signal stays pending, so detecting the next one needs a new sentinel.
             if let Some(old) = self.sentinel.take_if(|it| it.pending() != 0) {
                 self.sentinel = Sentinel::start().ok();
                 self.unclaimed |= old.pending();
@@ -145,7 +144,7 @@ impl Signals {
                 return true;
             }
             if self.sentinel.is_none() || caught.time.elapsed() >= BROADCAST_TIME {
-                // The sentinel merges repeats, as `timeout` sends, that we may have caught apart.
+                // `timeout` signals twice. We may catch both, while the sentinel sees only one.
                 return (self.broadcast).is_some_and(|last| {
                     last.signal == caught.signal && caught.time < last.time + BROADCAST_TIME
                 });
@@ -155,7 +154,7 @@ impl Signals {
     }
 }
 
-/// Has a signal that kills us remove the draft of an output first.
+/// Makes fatal signals delete the output's temporary file before killing the process.
 pub fn remove_draft_when_killed() -> io::Result<()> {
     let fatal = ENDING.into_iter().chain([SIGXFSZ, SIGXCPU]);
     let fatal = fatal.filter(|&signal| !procfs::ignores_signal(signal));

@@ -1,4 +1,4 @@
-//! `sysprof-rs top`: the hottest functions, live.
+//! `sysprof-rs top`: shows the hottest functions in real time.
 
 use std::io::{self, BufWriter};
 use std::process::ExitCode;
@@ -15,19 +15,19 @@ use crate::ui::view::Screen;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The time between refreshes
+    /// Refresh interval
     #[arg(short, long, value_name = "SECONDS", default_value = "1", value_parser = parse_seconds)]
     delay: Duration,
-    /// Print plain tables [the default without a terminal]
+    /// Print plain-text tables [default if there is no terminal]
     #[arg(long)]
     batch: bool,
-    /// Print this many plain tables, then end
+    /// Print this many plain-text tables, then exit
     #[arg(short = 'n', long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(1..))]
     iterations: Option<u64>,
-    /// The functions in a plain table
+    /// Number of functions per plain-text table
     #[arg(long, value_name = "COUNT", default_value_t = 20)]
     rows: usize,
-    /// Leave out functions with fewer samples than this, after fading
+    /// Hide functions with fewer samples than this (counts decay over time)
     #[arg(long, value_name = "COUNT", default_value_t = 1)]
     min_count: u32,
     /// Only samples taken in the kernel

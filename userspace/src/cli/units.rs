@@ -1,4 +1,4 @@
-//! Reads lengths of time and sizes, with their units.
+//! Parses durations and sizes with unit suffixes.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ pub fn parse_seconds(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "expected a time above 0, such as 2.5, 500ms or 10m".into())
 }
 
-/// Bytes, with units that are powers of 1024.
+/// Parses a size in bytes. Units are powers of 1024.
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let lower = text.to_ascii_lowercase();
     let lower = lower

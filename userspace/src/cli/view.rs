@@ -1,4 +1,4 @@
-//! `sysprof-rs view`: explores a profile in the terminal, or records one there.
+//! `sysprof-rs view`: opens the terminal UI on a saved profile or a live recording.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -15,19 +15,19 @@ use crate::ui::view::{self, Screen};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Captures, folders of them, perf.data, `perf script` text, pprof, .syscap, sysprof 1.x XML or folded stacks,
-    /// compressed or not; - for standard input. Several are merged.
-    /// With none, it records: every process, or the ids in -p or -t, and the events in -e
+    /// Captures, directories of captures, perf.data, `perf script` output, pprof, .syscap, sysprof
+    /// 1.x XML or folded stacks, optionally compressed; - for stdin. Multiple inputs are merged.
+    /// Without FILE, record the -e events live, system-wide or for the IDs in -p or -t
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// With no file, where samples come from
+    /// Sampling backend for a live recording
     #[arg(short, long, value_enum, default_value_t, conflicts_with = "files")]
     backend: Backend,
-    /// With no file, samples a second on each CPU
+    /// Samples per second per CPU for a live recording
     #[arg(short = 'F', long, value_name = "HZ", default_value_t = DEFAULT_RATE, conflicts_with = "files")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     frequency: u32,
-    /// Write the profile as a page, and open that in a browser [default FILE: profile.sysprof]
+    /// Write an HTML report and open it in a browser [default FILE: profile.sysprof]
     #[arg(long, conflicts_with_all = ["backend", "frequency"])]
     browser: bool,
     #[command(flatten)]
@@ -59,7 +59,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Takes out of the filter what says what to record.
+/// Builds live-recording settings, moving the PIDs, TIDs and events out of `filter`.
 fn settings(args: &Args, filter: &mut Filter) -> Result<Settings> {
     ensure!(filter.time.is_none(), "--time needs a file");
     ensure!(

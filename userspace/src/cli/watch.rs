@@ -1,4 +1,4 @@
-//! Waits for the end of a recording: its time, a signal, or the end of its command or target.
+//! The main loop while recording: forwards signals, shows progress and waits for a reason to stop.
 
 use std::io::{self, IsTerminal};
 use std::process::ExitStatus;
@@ -16,36 +16,34 @@ use crate::sys::child::Child;
 use crate::sys::stderr;
 use crate::ui::report::numbers::{counted, grouped};
 
-/// Names are read once a command that was told to end has done so, or after this long. A JVM writes
-/// its perf map as it exits, and V8 flushes its jitdump.
+/// How long to wait for the command to exit before symbolizing. A JVM writes its perf map on exit,
+/// and V8 flushes its jitdump.
 const EXIT_TIME: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_millis(250);
 
-/// Why [`Watch::next`] returned.
 #[derive(PartialEq)]
 pub enum News {
-    /// The command or the target has ended, a signal says to stop, or the capture cannot be written.
+    /// The command or target exited, a stop signal arrived, or the capture cannot be written.
     End,
     TimeUp,
-    /// A signal asks for the samples so far.
+    /// SIGUSR1 or SIGUSR2 requested the samples so far.
     Dump,
 }
 
 pub struct Watch {
     pub child: Option<Child>,
-    /// Ends the recording once it is set.
     pub stop: Arc<AtomicBool>,
     signals: Signals,
-    /// Whether SIGUSR1 and SIGUSR2 are for us.
+    /// Whether SIGUSR1 and SIGUSR2 request a snapshot instead of being forwarded.
     dumps: bool,
-    /// Under nohup, a hang-up is to end nothing.
+    /// Whether SIGHUP was ignored at start-up (nohup). It then does not stop the recording.
     ignores_hangup: bool,
-    /// Whether a terminal shows a status line, and how wide it was last time.
+    /// The width of the last status line, or `None` if the line is disabled.
     status_width: Option<usize>,
 }
 
 impl Watch {
-    /// Takes over the signals.
+    /// Installs the signal handlers.
     pub fn new(child: Option<Child>, dumps: bool, quiet: bool) -> Result<Self> {
         let ignores_hangup = procfs::ignores_signal(SIGHUP);
         let signals = Signals::catch(child.is_some())?;
@@ -62,7 +60,7 @@ impl Watch {
         })
     }
 
-    /// Has the signals that end a recording set a flag, for code that cannot call [`Self::next`].
+    /// Makes SIGINT, SIGTERM and SIGQUIT set `flag`, for code that cannot call [`Self::next`].
     pub fn tell_of_ending(flag: &Arc<AtomicBool>) -> io::Result<()> {
         for signal in [SIGINT, SIGTERM, SIGQUIT] {
             signal_hook::flag::register(signal, flag.clone())?;
@@ -90,7 +88,7 @@ impl Watch {
             if left.is_zero() {
                 break News::TimeUp;
             }
-            // With nothing to show or to poll, waking up would only disturb what is measured.
+            // With nothing to show or poll, wake up less often to avoid perturbing the workload.
             let is_idle = self.child.is_some() && self.status_width.is_none();
             match self.signal(left.min(if is_idle { 4 * TICK } else { TICK })) {
                 Some(news) => break news,
@@ -107,8 +105,7 @@ impl Watch {
         Ok(news)
     }
 
-    /// Gives the command a moment to exit, after a SIGTERM if its time is up. Returns whether it
-    /// got that signal.
+    /// Waits briefly for the command, sending SIGTERM if time is up. Returns whether it did.
     pub fn end_child(&mut self, is_time_up: bool) -> Result<bool> {
         let mut is_ended_by_us = false;
         if let Some(child) = self.child.as_mut().filter(|_| is_time_up)
@@ -121,7 +118,7 @@ impl Watch {
         Ok(is_ended_by_us)
     }
 
-    /// Waits for the command, passing on the signals that come meanwhile.
+    /// Waits for the command to exit, forwarding signals meanwhile.
     pub fn wait_for_child(&mut self, deadline: Option<Instant>) -> Result<Option<ExitStatus>> {
         while let Some(child) = &mut self.child {
             let status = child.try_wait()?;
@@ -133,7 +130,7 @@ impl Watch {
         Ok(None)
     }
 
-    /// Takes the next signal, sees that the command gets it once, and returns what it means for us.
+    /// Waits for one signal and forwards it, unless the command has already received it.
     fn signal(&mut self, timeout: Duration) -> Option<News> {
         let caught = self.signals.next(timeout)?;
         let signal = caught.signal;
@@ -149,7 +146,7 @@ impl Watch {
         (ENDING.contains(&signal) && !is_ignored).then_some(News::End)
     }
 
-    /// Writes at the right edge and puts the cursor back, to stay out of the command's way.
+    /// Draws at the right edge and restores the cursor, to avoid the command's own output.
     fn show(&mut self, text: &str) {
         let is_in_front = || nix::unistd::tcgetpgrp(io::stderr()) == Ok(nix::unistd::getpgrp());
         if let Some(width) = &mut self.status_width

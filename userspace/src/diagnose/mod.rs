@@ -1,4 +1,4 @@
-//! Commands that examine the machine and the module, and not a program.
+//! Diagnostics for the machine and the kernel module: `doctor`, `abi-check` and `dump`.
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub mod abi_check;

@@ -1,4 +1,4 @@
-//! What the checks share: the module's files, and ways to wait for it.
+//! Shared by all ABI checks: the module's paths, and helpers to open sessions and wait for traces.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use super::subject::Subject;
 use crate::diagnose::raw::{ClassicReader, Record, RingReader, Setup, Trace, clock};
 use crate::sys::device::Device;
 
-/// The rate of the checks' own clocks: quick, yet not so high that the module may stretch it.
+/// The checks' sampling rate in Hz: fast, but low enough that the module does not throttle it.
 pub const RATE: u64 = 500;
 
 pub fn timer() -> Setup {
@@ -22,11 +22,10 @@ pub fn timer() -> Setup {
 pub struct Context {
     pub device: PathBuf,
     pub proc_file: PathBuf,
-    /// The module's folder in `/sys/module`.
+    /// The module's directory in `/sys/module`.
     pub module: PathBuf,
-    /// A folder on a disk.
+    /// A writable directory on a disk.
     pub scratch: PathBuf,
-    /// How long to wait for anything that has to happen.
     pub patience: Duration,
     pub is_disruptive: bool,
 }
@@ -41,7 +40,7 @@ impl Context {
             .with_context(|| format!("cannot open {}", self.proc_file.display()))
     }
 
-    /// A new classic session, which only its mapping keeps alive.
+    /// Opens a classic session that only its mapping keeps alive.
     pub(super) fn classic(&self) -> Result<ClassicReader> {
         ClassicReader::new(&self.open()?)
     }
@@ -64,12 +63,11 @@ impl Context {
         Ok(())
     }
 
-    /// Runs a part of a check in a process of its own.
     pub(super) fn apart(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
         Outcome::in_child(self.patience * 2, body)?.into_result()
     }
 
-    /// Tries again and again until `attempt` has a value.
+    /// Polls `attempt` until it returns a value.
     pub(super) fn find<T>(
         &self,
         what: &str,
@@ -93,7 +91,7 @@ impl Context {
         self.find(what, || Ok(holds()?.then_some(())))
     }
 
-    /// Gathers from `source` until there are at least `count`.
+    /// Polls `source` until it has returned at least `count` items.
     pub(super) fn gather<T>(
         &self,
         count: usize,
@@ -108,7 +106,6 @@ impl Context {
         Ok(all)
     }
 
-    /// The next classic trace of a subject's loop, where the loop spends its time.
     pub(super) fn trace_of(&self, reader: &mut ClassicReader, subject: &Subject) -> Result<Trace> {
         self.find("a trace of a busy process", || {
             Ok(reader
@@ -118,7 +115,6 @@ impl Context {
         })
     }
 
-    /// The next `count` or more records of a subject's loop.
     pub(super) fn records_of(
         &self,
         session: &mut RingReader,
@@ -132,7 +128,6 @@ impl Context {
         })
     }
 
-    /// One record of a subject's loop, from a session made for it.
     pub(super) fn record_of(&self, subject: &Subject, stack_bytes: u32) -> Result<Record> {
         let setup = timer().stack_bytes(stack_bytes);
         Ok(self
@@ -140,13 +135,12 @@ impl Context {
             .remove(0))
     }
 
-    /// Lets time pass in which a running session would have sampled the busy subject many times.
+    /// Waits long enough that any running session would have sampled the workload many times.
     pub(super) fn let_run(&self, subject: &Subject) -> Result<()> {
         let mut witness = self.started(&timer())?;
         self.records_of(&mut witness, subject, 20).map(drop)
     }
 
-    /// A number from the module's folder in `/sys`.
     pub(super) fn module_number(&self, file: &str) -> Result<u64> {
         let path = self.module.join(file);
         let text = fs::read_to_string(&path);

@@ -1,7 +1,6 @@
-//! The conformance suite: a named check for each rule of `docs/abi.md`, run against whatever module
-//! is loaded.
+//! The ABI conformance suite: one check per rule of `docs/abi.md`, run against the loaded module.
 //!
-//! Each check runs in a process of its own, so it may crash, hang or give up its privileges.
+//! Each check runs in its own process, so it may crash, hang or drop privileges.
 
 mod checks;
 mod context;
@@ -19,7 +18,7 @@ pub use context::Context;
 pub use outcome::Outcome;
 pub use output::Format;
 
-/// The checks with one of these names or groups; all of them for no name.
+/// Returns the checks that match these check or group names, or all if `names` is empty.
 pub fn select(names: &[String]) -> Result<Vec<Check>> {
     let is_named = |check: &Check, name: &String| check.group() == name || check.name() == *name;
     for name in names {
@@ -37,7 +36,7 @@ pub fn select(names: &[String]) -> Result<Vec<Check>> {
 pub fn run(checks: &[Check], context: &Context, format: Format, out: impl Write) -> Result<bool> {
     let mut printer = output::Printer::new(format, checks.len(), out)?;
     for check in checks {
-        // A check waits for several things in turn.
+        // A check may wait for several conditions in sequence.
         let outcome = Outcome::in_child(context.patience * 4, || (check.run)(context))?;
         printer.add(check, outcome)?;
     }

@@ -1,4 +1,4 @@
-//! How a check ends, and how that gets from its process to the suite's.
+//! Runs an ABI check in a child process and collects its outcome. Also has the assertion helpers.
 
 use std::fmt::{self, Debug};
 use std::io::{self, Read, Write};
@@ -23,7 +23,7 @@ pub enum Outcome {
     Skip(String),
 }
 
-/// The error by which a check says that this machine cannot run it.
+/// The error that a check returns if it cannot run on this machine.
 #[derive(Debug)]
 pub struct Skip(String);
 
@@ -72,10 +72,10 @@ impl Outcome {
     }
 }
 
-/// The signal that ends a child which does this, if any.
+/// Runs `body` in a child, and returns the signal that killed it, if any.
 pub fn fatal_signal(body: impl FnOnce()) -> Result<Option<Signal>> {
     let mut child = Fork::new(|| {
-        // A crash that is meant should leave no core file.
+        // An expected crash should not dump core.
         let _ = set_dumpable(false);
         body();
     })?;
@@ -85,7 +85,7 @@ pub fn fatal_signal(body: impl FnOnce()) -> Result<Option<Signal>> {
     })
 }
 
-/// What `poll` says of a file within this time.
+/// Polls a file for up to `limit`, and returns `revents`.
 pub fn events(file: impl AsFd, limit: Duration) -> Result<PollFlags> {
     let wanted = PollFlags::POLLIN | PollFlags::POLLRDNORM | PollFlags::POLLOUT;
     let mut files = [PollFd::new(file.as_fd(), wanted)];
@@ -96,7 +96,6 @@ pub fn events(file: impl AsFd, limit: Duration) -> Result<PollFlags> {
     Ok(files[0].revents().unwrap_or(PollFlags::all()))
 }
 
-/// Requires a call to have failed with this error.
 pub fn refused<T>(what: &str, result: Result<T, impl Into<io::Error>>, errno: Errno) -> Result<()> {
     let Err(error) = result else {
         bail!("{what} succeeded; expected {errno:?}");
@@ -114,7 +113,7 @@ pub fn equal<T: PartialEq + Debug>(what: &str, found: T, expected: T) -> Result<
     Ok(())
 }
 
-/// As [`equal`], for addresses or stack words, of which there may be thousands.
+/// Like [`equal`] for long arrays of addresses or stack words: reports only the first difference.
 pub fn same_words(what: &str, found: &[u64], expected: &[u64]) -> Result<()> {
     for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
         ensure!(

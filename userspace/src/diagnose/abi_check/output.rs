@@ -1,4 +1,4 @@
-//! Prints outcomes as KTAP while they come, or as JSON at the end.
+//! Prints `abi-check` results as streaming KTAP, or as JSON at the end.
 
 use std::io::Write;
 
@@ -10,10 +10,10 @@ use crate::profile::Name;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
-    /// The kernel's dialect of the Test Anything Protocol
+    /// The kernel's variant of the Test Anything Protocol
     #[default]
     Ktap,
-    /// One object, with totals and every check
+    /// One JSON object with the totals and each check's result
     Json,
 }
 

@@ -1,5 +1,5 @@
-//! A process that spins in the code of a file, on a stack that a check has written, so that the
-//! check can give the module any table for that file and know what has to come of it.
+//! A fixture for the unwinder checks: a process that spins in file-backed code on a synthetic
+//! stack. A check uploads any unwind table for that file and can predict the resulting trace.
 
 use std::fs::File;
 use std::io;
@@ -25,21 +25,20 @@ use crate::sys::processor::{Loop, Registers};
 use crate::sys::spinner::Spinner;
 
 pub const FILE_BYTES: u64 = 2 * TABLE_PAGE_BYTES;
-/// The file offset of the loop. The mapping starts in its page, so that its offset is mostly not 0.
+/// The loop's file offset. The mapping starts at its page, so the VMA's offset is usually not 0.
 pub const LEAF: u16 = 0x4000;
-/// The size of most scenes' stacks.
 pub const STACK_BYTES: usize = 4096;
-/// An offset in the file's second page, for which checks send no rows at first.
+/// A file offset in the second table page, which checks do not upload at first.
 pub const FAR: u64 = TABLE_PAGE_BYTES + 0x100;
-/// The most stack that a sample copies.
+/// The maximum size of a sample's stack dump.
 pub const WINDOW: u32 = 16 << 10;
 
-/// The file offset of a caller's code. Each has 256 bytes.
+/// Returns the file offset of a fake caller function. Each is 256 bytes long.
 pub const fn function(number: u16) -> u16 {
     0x8000 + number * 0x100
 }
 
-/// The rule of a frame of so many words, the return address included.
+/// Returns the rule for a frame of `count` words, including the return address.
 pub fn words(count: u32) -> Rule {
     saving(Base::Sp, count, 0, 0)
 }
@@ -53,7 +52,7 @@ pub fn saving(base: Base, count: u32, bp_slot: u8, bx_slot: u8) -> Rule {
     }
 }
 
-/// A page with the rule of the loop, and then those of functions 0, 1 and so on.
+/// Builds a table page with the loop's rule, followed by the rules of functions 0, 1, ...
 pub fn page(leaf: Rule, callers: &[Rule]) -> Vec<Row> {
     let mut rows = vec![Row::new(0, Rule::Stop), Row::new(LEAF, leaf)];
     rows.extend(
@@ -64,18 +63,17 @@ pub fn page(leaf: Rule, callers: &[Rule]) -> Vec<Row> {
     rows
 }
 
-/// A file that exists only in memory.
 pub fn new_file() -> Result<File> {
     let file = File::from(memfd_create(c"abi-check", MFdFlags::MFD_CLOEXEC)?);
     file.set_len(FILE_BYTES)?;
     Ok(file)
 }
 
-/// Adds a page for a file as it is now, waiting out the tick in which it was changed.
+/// Uploads a table page. Retries while the file's `ctime` is in the current clock tick.
 pub fn add(device: &Device, file: &File, offset: u64, rows: &[Row]) -> io::Result<TableId> {
     let metadata = file.metadata()?;
     let attempt = || device.add_table_page(TableFile::Open(file.as_fd(), &metadata), offset, rows);
-    // The coarsest filesystems count in steps of two seconds.
+    // The coarsest filesystems have 2-second timestamps.
     for _ in 0..300 {
         match attempt() {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
@@ -86,7 +84,7 @@ pub fn add(device: &Device, file: &File, offset: u64, rows: &[Row]) -> io::Resul
     attempt()
 }
 
-/// A stopped session that takes tables.
+/// Returns a stopped session with table unwinding enabled.
 pub fn unwinding(cx: &Context, setup: Setup) -> Result<RingReader> {
     let session = cx.configured(&setup.cpu(cpus()?[0]).flags(abi::CONFIG_UNWIND))?;
     ensure!(
@@ -100,7 +98,7 @@ pub struct Scene {
     pub file: File,
     pub stack: Memory,
     pub registers: Registers,
-    /// Where the file's first byte would be.
+    /// The address that corresponds to file offset 0.
     origin: u64,
     spinner: Option<Spinner>,
     process: Option<Fork>,
@@ -111,7 +109,7 @@ impl Scene {
         Self::with(new_file()?, STACK_BYTES)
     }
 
-    /// The loop's `sp` is the stack's first word, and the stack's end is known to the module.
+    /// Points `sp` at the stack's first word, and the thread pointer at its end to mark the bound.
     pub fn with(file: File, stack_bytes: usize) -> Result<Self> {
         ensure!(
             nix::sys::prctl::get_dumpable()?,
@@ -137,7 +135,7 @@ impl Scene {
         })
     }
 
-    /// The address of a file offset.
+    /// Returns the address of a file offset.
     pub fn code(&self, offset: impl Into<u64>) -> u64 {
         self.origin + offset.into()
     }
@@ -146,18 +144,18 @@ impl Scene {
         self.code(LEAF)
     }
 
-    /// A return address in the middle of a function.
+    /// Returns a return address in the middle of function `number`.
     pub fn caller(&self, number: u16) -> u64 {
         self.code(function(number) + 0x80)
     }
 
-    /// The loop's address, then return addresses in the first `count` functions.
+    /// Returns the loop's address, then return addresses in the first `count` functions.
     pub fn frames(&self, count: u16) -> Vec<u64> {
         let callers = (0..count).map(|number| self.caller(number));
         [self.ip()].into_iter().chain(callers).collect()
     }
 
-    /// The address of a word of the stack.
+    /// Returns the address of a stack word.
     pub fn word(&self, index: usize) -> u64 {
         self.stack.address() + index as u64 * 8
     }
@@ -166,8 +164,8 @@ impl Scene {
         self.stack.store(index * 8, value);
     }
 
-    /// Starts the process, with the stack and registers as they are now, and a session on it that
-    /// has these rows for the file's first page, unless there are none.
+    /// Starts the process with the current stack and registers, and a session that samples it.
+    /// Uploads `rows`, if any, as the file's first table page.
     pub fn run(&mut self, cx: &Context, setup: Setup, rows: &[Row]) -> Result<RingReader> {
         let spinner = self.spinner.take().context("the scene runs already")?;
         let spin = spinner.leak(self.registers);
@@ -187,7 +185,7 @@ impl Scene {
         Ok(session)
     }
 
-    /// A trace of the loop from now on. The next has to be alike, though its rows are cached.
+    /// Returns a fresh trace of the loop. Checks that the next one, using cached rules, matches.
     pub fn record(&self, cx: &Context, session: &mut RingReader) -> Result<Record> {
         let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64;
         let is_wanted = |record: &Record| {

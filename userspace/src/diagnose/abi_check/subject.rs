@@ -1,7 +1,7 @@
-//! Things to sample whose traces are known beforehand.
+//! Workloads with predictable traces, for the ABI checks to sample.
 //!
-//! A [`Subject`] spins in one instruction with registers and a stack that were made up for it, so
-//! every trace of it must be equal, word for word. [`Faults`] gives an exact number of samples.
+//! A [`Workload`] spins on one instruction with synthetic registers and a synthetic stack, so all
+//! its traces must be identical. [`Faults`] produces an exact number of samples.
 
 use std::fs;
 
@@ -20,13 +20,13 @@ use crate::sys::page_size;
 use crate::sys::processor::{Loop, Registers};
 use crate::sys::spinner::Spinner;
 
-/// The stack has this many pages, and an unreadable one above them.
+/// The stack's size in pages. An unreadable guard page follows it.
 pub const STACK_PAGES: usize = 6;
 const FRAME_BYTES: usize = 32;
-/// Where the stack pointer is: not on a multiple of 8, as 32-bit code may have it.
+/// The stack pointer's offset in the stack. It is not 8-byte aligned, as in 32-bit code.
 const SP_OFFSET: usize = 12;
 
-/// What the outermost frame has for its caller's frame pointer.
+/// What the outermost frame's saved frame pointer points to.
 #[derive(Clone, Copy)]
 pub enum Root {
     Null,
@@ -43,19 +43,18 @@ pub const LOWER_RETURNS: [u64; 2] = [0x10e1, 0x10e2];
 #[derive(Clone, Copy)]
 pub struct Plan {
     pub kind: Loop,
-    /// How many return addresses the chain has; at least one.
+    /// The number of return addresses in the frame-pointer chain; at least one.
     pub frames: usize,
     pub root: Root,
     pub cpu: Option<usize>,
-    /// Spin in a second thread, while the first sleeps.
+    /// Spin in a second thread while the main thread sleeps.
     pub in_thread: bool,
-    /// The offset in the stack of the thread pointer.
+    /// The thread pointer, as an offset in the stack.
     pub thread_pointer: Option<usize>,
-    /// A page of the stack, above the frames, that is absent.
+    /// The index of a non-present stack page above the frames.
     pub hole: Option<usize>,
 }
 
-/// The plan that the checks vary.
 pub const PLAIN: Plan = Plan {
     kind: Loop::User,
     frames: 20,
@@ -66,20 +65,19 @@ pub const PLAIN: Plan = Plan {
     hole: None,
 };
 
-/// A busy child process.
+/// A child process that spins as described by a [`Spec`].
 pub struct Subject {
     pub process: Fork,
     pub registers: Registers,
-    /// The instruction pointer, then the return addresses.
+    /// The expected trace: the instruction pointer, then the return addresses.
     pub addresses: Vec<u64>,
-    /// Each with its place in a payload.
+    /// The expected register values, each with its index in a payload.
     pub known_registers: Vec<(usize, u64)>,
     stack: Memory,
     kind: Loop,
 }
 
 impl Subject {
-    /// A plain one that stays on this CPU.
     pub fn on_cpu(cpu: usize) -> Result<Self> {
         Self::new(Plan {
             cpu: Some(cpu),
@@ -141,14 +139,14 @@ impl Subject {
         self.process.pid()
     }
 
-    /// The id of the second thread, once there is one.
+    /// Returns the second thread's TID, once it exists.
     pub fn thread(&self) -> Result<Option<i32>> {
         let tasks = fs::read_dir(format!("/proc/{}/task", self.pid()))?;
         let mut ids = tasks.filter_map(|task| task.ok()?.file_name().to_str()?.parse().ok());
         Ok(ids.find(|&id| id != self.pid()))
     }
 
-    /// The stack's words, from the stack pointer rounded down up to an offset in the stack.
+    /// Returns the stack's words from `sp` (rounded down to 8) up to offset `end`.
     pub fn stack_up_to(&self, end: usize) -> Vec<u64> {
         (SP_OFFSET & !7..end)
             .step_by(8)
@@ -156,8 +154,8 @@ impl Subject {
             .collect()
     }
 
-    /// Whether a classic trace caught the loop in the mode where it spends its time. The other
-    /// mode shows up too: a user loop takes interrupts, and a kernel loop returns.
+    /// Returns whether a classic trace is of the loop in its main mode, user or kernel. The other
+    /// mode also occurs: a user loop takes IRQs, and a system call loop returns to userspace.
     pub fn is_in(&self, trace: &Trace) -> bool {
         let ip = self.addresses[0];
         match trace.addresses[..] {
@@ -167,7 +165,7 @@ impl Subject {
         }
     }
 
-    /// The same for a configured session.
+    /// Like [`Self::matches`], for a configured session.
     pub fn is_in_record(&self, record: &Record) -> bool {
         let in_kernel = record.sample.flags & abi::SAMPLE_IN_KERNEL != 0;
         in_kernel == (self.kind == Loop::Kernel)
@@ -175,7 +173,7 @@ impl Subject {
     }
 }
 
-/// Writes the frames, and returns their return addresses, which no other subject has.
+/// Writes the frame-pointer chain. Returns its return addresses, which are unique to this stack.
 fn lay_chain(stack: &Memory, lower: &Memory, plan: &Plan) -> Vec<u64> {
     let base = stack.address();
     let mut returns = Vec::new();
@@ -192,7 +190,7 @@ fn lay_chain(stack: &Memory, lower: &Memory, plan: &Plan) -> Vec<u64> {
         if plan.kind == Loop::User32 {
             stack.store(offset, address << 32 | caller);
         } else {
-            // Within the smallest address space of arm64, where higher bits are a signature.
+            // Stay within arm64's smallest address space: higher bits hold the PAC signature.
             address ^= 0xa << 32;
             stack.store(offset, caller);
             stack.store(offset + 8, address);
@@ -202,7 +200,7 @@ fn lay_chain(stack: &Memory, lower: &Memory, plan: &Plan) -> Vec<u64> {
     returns
 }
 
-/// A child that runs `body` once it gets `SIGCONT`.
+/// Forks a child that runs `body` after `SIGCONT`.
 pub fn held(body: impl FnOnce()) -> Result<Fork> {
     let mut child = Fork::new(|| {
         pause();
@@ -221,14 +219,13 @@ pub fn pause() {
     let _ = raise(Signal::SIGSTOP);
 }
 
-/// Lets a child run until it pauses or ends.
+/// Continues a child, and waits until it pauses or exits.
 pub fn resume(child: &mut Fork) -> Result<()> {
     child.signal(Signal::SIGCONT)?;
     child.wait()?;
     Ok(())
 }
 
-/// The CPUs that this process may use.
 pub fn cpus() -> Result<Vec<usize>> {
     let set = sched_getaffinity(Pid::from_raw(0))?;
     Ok((0..CpuSet::count())
@@ -236,21 +233,21 @@ pub fn cpus() -> Result<Vec<usize>> {
         .collect())
 }
 
-/// Keeps a thread on one CPU; 0 is the caller.
+/// Pins a thread to one CPU. TID 0 is the caller.
 pub fn pin(tid: i32, cpu: usize) -> Result<()> {
     let mut set = CpuSet::new();
     set.set(cpu)?;
     Ok(sched_setaffinity(Pid::from_raw(tid), &set)?)
 }
 
-/// Untouched pages, each good for one page fault at a known address.
+/// Untouched pages, each of which causes one page fault at a known address.
 pub struct Faults {
     memory: Memory,
     count: usize,
 }
 
 impl Faults {
-    /// A sample for each page fault.
+    /// The `page-faults` event with period 1.
     pub const EVENT: SysprofEvent = SysprofEvent {
         kind: abi::KIND_SOFTWARE,
         flags: 0,
@@ -265,7 +262,7 @@ impl Faults {
         })
     }
 
-    /// Samples the caller's own faults, all into the session's one ring.
+    /// Pins the caller to one CPU, and returns a setup that samples its page faults into one ring.
     pub fn own() -> Result<Setup> {
         let cpu = cpus()?[0];
         pin(0, cpu)?;
@@ -288,7 +285,7 @@ impl Faults {
             .collect()
     }
 
-    /// The records of faults on these pages. A process takes others too.
+    /// Keeps only the records of faults on these pages.
     pub fn among(&self, mut records: Vec<Record>) -> Vec<Record> {
         let pages =
             self.memory.address()..self.memory.address() + (self.count * page_size()) as u64;

@@ -1,4 +1,4 @@
-//! Turns the facts of a machine into findings and remedies.
+//! Turns the probe results in a [`Machine`] into `doctor`'s findings and suggested fixes.
 
 use nix::errno::Errno::{self, EACCES, ENOENT, EPERM};
 
@@ -11,7 +11,6 @@ const SUDO: &str = "run with sudo";
 pub struct Finding {
     pub works: bool,
     pub state: String,
-    /// To be done in order.
     pub remedies: Vec<String>,
 }
 
@@ -122,7 +121,7 @@ fn missing_module(machine: &Machine) -> Finding {
     finding
 }
 
-/// `level` is the highest `perf_event_paranoid` that allows the trial.
+/// `level` is the highest `perf_event_paranoid` at which the probe is allowed.
 fn perf(machine: &Machine, trial: Trial, level: i64, what: &str) -> Finding {
     let Err(errno) = trial else {
         return yes(format!("perf can sample {what}"));
@@ -172,7 +171,7 @@ fn kernel_names(machine: &Machine) -> Finding {
     if finding.works {
         finding = no("/proc/kallsyms hides its addresses", []);
     }
-    // Without CAP_SYSLOG, the addresses take both settings. Level 2 hides them from root too.
+    // Without CAP_SYSLOG, kallsyms needs both sysctls. `kptr_restrict=2` hides addresses from root.
     let highest = i64::from(machine.is_root);
     if machine.kptr_restrict > Some(highest) {
         finding
@@ -224,7 +223,7 @@ mod tests {
     use crate::record::source::tracefs::Unavailable;
     use crate::ui::report::Style;
 
-    /// A user on a new installation of Debian.
+    /// An unprivileged user on a fresh Debian installation.
     fn newcomer() -> Machine {
         Machine {
             release: "7.3.8+deb13-amd64".into(),

@@ -1,6 +1,6 @@
-//! Whether the running kernel could take the module, and which packages building it would need.
+//! Checks whether the running kernel supports the module, and which packages a build would need.
 //!
-//! `scripts/lab/distribution.sh` tells the distributions apart by the same signs.
+//! `scripts/lab/distribution.sh` detects distributions in the same way.
 
 use std::fs::{self, File};
 use std::io;
@@ -10,7 +10,7 @@ use flate2::read::GzDecoder;
 
 use crate::profile::Name;
 
-/// The options that the module needs, each with its name in a sentence.
+/// The required Kconfig options, each with its name for messages.
 const OPTIONS: [(&str, &str); 2] = [
     ("CONFIG_RUST=y", "Rust"),
     ("CONFIG_PERF_EVENTS=y", "perf events"),
@@ -19,17 +19,17 @@ const OPTIONS: [(&str, &str); 2] = [
 #[derive(Clone)]
 pub struct Kernel {
     pub loads_modules: bool,
-    /// Loading has been switched off until the next boot.
+    /// Whether `kernel.modules_disabled` is set, which lasts until reboot.
     pub is_closed_to_modules: bool,
-    /// Whether its configuration was found. Without that, no option is known to be missing.
+    /// Whether the kernel's config was found. If not, `missing_option` is `None`.
     pub has_config: bool,
     pub missing_option: Option<&'static str>,
-    /// The commands that install its headers and Rust metadata, where those are missing.
+    /// Commands that install any missing kernel headers and Rust metadata.
     pub installations: Vec<String>,
 }
 
 impl Kernel {
-    /// `root` is the folder that holds `proc`, `boot` and the rest.
+    /// `root` is the root directory: `/`, except in tests.
     pub fn examine(root: &Path, release: &str) -> Self {
         let text = |path: &str| fs::read_to_string(root.join(path)).ok();
         let exists = |path: &str| root.join(path).exists();
@@ -86,7 +86,7 @@ mod tests {
 
     const FIT: &str = "CONFIG_PERF_EVENTS=y\nCONFIG_RUST=y\n";
 
-    /// A kernel in a tree of these files, with `@` for its release in their paths.
+    /// Examines a fake root with these files. `@` in a path is replaced by `release`.
     fn examine(release: &str, files: &[(&str, &[u8])]) -> Kernel {
         let root = tempfile::tempdir().unwrap();
         for (path, bytes) in files {

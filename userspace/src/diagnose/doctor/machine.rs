@@ -1,4 +1,4 @@
-//! Finds out what this process may do, mostly by trying. Nothing is loaded, changed or fetched.
+//! Probes what this process may profile, for `doctor`. Loads, changes and downloads nothing.
 
 use std::path::Path;
 use std::{env, fs, io};
@@ -15,7 +15,7 @@ use crate::record::source::tracefs;
 use crate::sys::device::{self, Device};
 use crate::sys::perf::{self, Attr, Counter, Subject};
 
-/// How a system call went.
+/// The result of a trial system call.
 pub type Trial = Result<(), Errno>;
 
 #[derive(Clone)]
@@ -23,10 +23,9 @@ pub struct Machine {
     pub release: String,
     pub is_root: bool,
     pub has_known_processor: bool,
-    /// Whether the distribution is of Debian's family.
     pub has_apt: bool,
 
-    /// Whether a session could be configured, and was granted kernel frames.
+    /// The result of configuring a session. `Ok(true)` if kernel frames were granted.
     pub module: Result<bool, Errno>,
     pub is_module_installed: bool,
     pub kernel: Kernel,
@@ -44,7 +43,7 @@ pub struct Machine {
     pub kptr_restrict: Option<i64>,
     pub is_confidential: bool,
 
-    /// Whether the C library, which stands for the system's libraries, has all its names.
+    /// Whether libc has full symbols. It serves as a proxy for all system libraries.
     pub has_libc_names: bool,
     pub has_debuginfod: bool,
 }
@@ -87,7 +86,6 @@ impl Machine {
         }
     }
 
-    /// Whether `record` will be able to load the module.
     pub fn can_load_module(&self) -> bool {
         self.module == Err(Errno::ENOENT) && self.is_module_installed && self.is_root
     }
@@ -96,7 +94,7 @@ impl Machine {
         self.module.is_ok() || self.can_load_module()
     }
 
-    /// The backend that `record` picks by itself.
+    /// Returns the backend that `record` selects by default.
     pub fn backend(&self) -> Option<&'static str> {
         if self.has_module() {
             return Some("the module");
@@ -125,7 +123,7 @@ fn try_module() -> io::Result<bool> {
     Ok(config.flags & abi::CONFIG_KERNEL != 0)
 }
 
-/// Opens the first event of a type, the CPU clock or cycles, and never switches it on.
+/// Opens event 0 of a perf type (`cpu-clock` or `cycles`) without enabling it.
 fn try_perf(kind: u32, subject: Subject<'_>, in_kernel: bool) -> Trial {
     let mut attr = Attr {
         type_: kind,

@@ -1,4 +1,4 @@
-//! What works on this machine, and for what does not, the command that fixes it.
+//! Prints `doctor`'s report: which features work on this machine, and how to fix the others.
 
 mod advice;
 mod kernel;

@@ -1,4 +1,4 @@
-//! Follows the classic ring's `head`.
+//! Reads traces from the module's classic (sysprof 1.x) mmap ring by following its `head` index.
 
 use std::sync::atomic::{Ordering, fence};
 
@@ -29,7 +29,6 @@ impl ClassicReader {
         Trace::in_slot(self.area.words(), slot)
     }
 
-    /// The traces between the last call's `head` and this one's.
     pub fn drain(&mut self) -> Result<Vec<Trace>> {
         let (head, mut traces) = (self.head()?, Vec::new());
         while self.current != head {

@@ -1,4 +1,4 @@
-//! Prints traces as they arrive, one on each line. Lines that begin with `#` tell of losses.
+//! Prints the module's traces (raw samples), one per line. Lines starting with `#` report losses.
 
 use std::fmt::Display;
 use std::io::Write;
@@ -14,11 +14,11 @@ use super::tables::Tables;
 use super::{ClassicReader, Record, RingReader, Setup, clock, produced};
 use crate::sys::device::Device;
 
-/// A configured session wakes its reader only for every 64th trace.
+/// The poll timeout. A configured session sends a wake-up only every 64 traces.
 const POLL_MILLISECONDS: u16 = 100;
 
 pub struct Dump<'a, W> {
-    /// How many more traces to print.
+    /// The number of traces still to print.
     pub left: u64,
     pub interrupted: &'a AtomicBool,
     pub out: W,
@@ -28,7 +28,7 @@ impl<W: Write> Dump<'_, W> {
     pub fn classic(mut self, device: &Device) -> Result<()> {
         let (mut reader, mut passed) = (ClassicReader::new(device)?, 0);
         while self.wait(device)? {
-            // `head` hides whole laps, and the count in fdinfo does not.
+            // `head` cannot show that the ring was lapped, but the count in fdinfo can.
             let total = produced(device)?;
             let traces = reader.drain()?;
             passed += traces.len() as u64;
@@ -39,7 +39,7 @@ impl<W: Write> Dump<'_, W> {
         Ok(())
     }
 
-    /// With `unwinds`, the module unwinds by tables, and is sent those that it lacks.
+    /// Dumps a configured session. If `unwinds` is set, uploads unwind tables on demand.
     pub fn configured(mut self, device: Device, rate: u64, unwinds: bool) -> Result<()> {
         let setup = Setup::new(&[clock(rate)]).flags(abi::CONFIG_KERNEL);
         let mut session = if unwinds {
@@ -59,7 +59,7 @@ impl<W: Write> Dump<'_, W> {
             let lost = session.lost();
             let mut records = session.drain()?;
             records.sort_by_key(|record| record.sample.time);
-            // Only the newest, so that sending never keeps the rings waiting for long.
+            // Upload only for the newest miss, so that the next drain is not delayed for long.
             let lacks_table = |record: &&Record| record.unwind.end == abi::UNWIND_NO_TABLE;
             if let Some(record) = records.iter().rfind(lacks_table) {
                 tables.send(&session.device, record.sample.tid, record.unwind.address);
@@ -69,7 +69,7 @@ impl<W: Write> Dump<'_, W> {
         Ok(())
     }
 
-    /// Waits for news, and says whether to go on.
+    /// Waits for traces or the timeout. Returns whether to continue.
     fn wait(&self, device: &Device) -> Result<bool> {
         if self.left == 0 {
             return Ok(false);

@@ -1,4 +1,4 @@
-//! The device as a file: opening it, with a remedy when that fails, and its `fdinfo`.
+//! Opens the module's device, with advice on failure, and reads its `fdinfo`.
 
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd};
@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::sys::device::{self, Device};
 
-/// Loads the module if its usual device is missing.
+/// Opens the device, loading the module if the default device node is missing.
 pub fn open(path: &Path) -> Result<Device> {
     let is_other_file = fs::metadata(path).is_ok_and(|file| !file.file_type().is_char_device());
     ensure!(
@@ -27,7 +27,7 @@ pub fn open(path: &Path) -> Result<Device> {
     })
 }
 
-/// The value of the line `sysprof-KEY` in a session's `fdinfo`.
+/// Returns the value of `sysprof-KEY` in a session's `fdinfo`.
 pub fn fdinfo(device: impl AsFd, key: &str) -> Result<String> {
     let text = fs::read_to_string(format!("/proc/self/fdinfo/{}", device.as_fd().as_raw_fd()))?;
     let label = format!("sysprof-{key}:");
@@ -38,7 +38,6 @@ pub fn fdinfo(device: impl AsFd, key: &str) -> Result<String> {
         .to_owned())
 }
 
-/// How many traces a session of either kind has produced.
 pub fn produced(device: impl AsFd) -> Result<u64> {
     Ok(fdinfo(device, "produced")?.parse()?)
 }

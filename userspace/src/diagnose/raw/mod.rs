@@ -1,4 +1,4 @@
-//! The device's traces just as the module wrote them, for `dump` and `abi-check`.
+//! Reads the module's traces (raw samples) without any processing, for `dump` and `abi-check`.
 
 mod classic;
 mod dump;
@@ -16,8 +16,8 @@ pub use dump::Dump;
 pub use file::{fdinfo, open, produced};
 pub use rings::{Record, RingReader, Setup, clock};
 
-/// The size of a `SysprofStackTrace`. These readers take the classic layout from its
-/// specification, not from the crate that the module is built with.
+/// The size of a `SysprofStackTrace`. The classic layout is hard-coded from the specification, so
+/// that it is independent of the crate that the module is built with.
 pub const TRACE_BYTES: usize = 4112;
 /// The size of a `SysprofMmapArea`.
 pub const AREA_BYTES: usize = 1_052_680;
@@ -30,7 +30,7 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// Decodes a `SysprofStackTrace`, given the word at each of its offsets.
+    /// Decodes a `SysprofStackTrace`. `word_at` returns the 64-bit word at a byte offset.
     pub fn decode(word_at: impl Fn(usize) -> u64) -> Result<Self> {
         let (first, count) = (word_at(0), word_at(8) as i32);
         let (pid, truncated) = (first as i32, (first >> 32) as i32);

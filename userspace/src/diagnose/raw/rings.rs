@@ -1,4 +1,4 @@
-//! Configures a session and reads its rings.
+//! Configures a session of the module and reads its per-CPU rings, for `dump` and `abi-check`.
 
 use std::io;
 use std::sync::atomic::AtomicU64;
@@ -13,7 +13,7 @@ use sysprof_abi::{
 use super::Trace;
 use crate::sys::device::{Device, Mapping};
 
-/// The CPU clock, at this many samples a second.
+/// Returns the `cpu-clock` event at `rate` Hz.
 pub fn clock(rate: u64) -> SysprofEvent {
     SysprofEvent {
         kind: abi::KIND_SOFTWARE,
@@ -23,13 +23,13 @@ pub fn clock(rate: u64) -> SysprofEvent {
     }
 }
 
-/// A configuration, with the arrays that it points at.
+/// The argument of `CONFIGURE`, with the arrays that it points to.
 #[derive(Clone, Default)]
 pub struct Setup {
     pub config: SysprofConfig,
     pub threads: Vec<u32>,
     pub cpu_mask: Vec<u8>,
-    /// While these two are 0, the structure has the released size.
+    /// If this and `table_bytes` are 0, the base `SysprofConfig` is passed, not the extended one.
     pub payload_bytes: u32,
     pub table_bytes: u32,
 }
@@ -64,7 +64,7 @@ impl Setup {
         self
     }
 
-    /// Returns the structure as the module left it.
+    /// Calls `CONFIGURE`, and returns the structure as updated by the module.
     pub fn apply(&self, device: &Device) -> io::Result<SysprofConfig> {
         let mut config = SysprofExtendedConfig::default();
         config.base = self.config;
@@ -79,7 +79,7 @@ impl Setup {
     }
 }
 
-/// All that a ring holds of one trace.
+/// One trace with its sample metadata and payload.
 #[derive(Clone, Debug)]
 pub struct Record {
     pub cpu: usize,
@@ -103,7 +103,7 @@ impl CpuRing {
         view(&self.mapping)
     }
 
-    /// The next whole trace, if there is one.
+    /// Returns the next trace that was not overwritten while being read, if any.
     pub fn next(&mut self) -> Result<Option<Record>> {
         let ring = view(&self.mapping);
         while let Some(number) = self.cursor.peek(&ring) {
@@ -148,7 +148,6 @@ fn view(mapping: &Mapping) -> Ring<'_> {
     Ring::new(mapping.words()).expect("`ring_bytes` was checked")
 }
 
-/// A configured session.
 pub struct RingReader {
     pub device: Device,
     pub config: SysprofConfig,
@@ -156,7 +155,7 @@ pub struct RingReader {
 }
 
 impl RingReader {
-    /// Configures the session and maps the rings that it has. It is still stopped.
+    /// Configures the session and maps its rings, but does not start it.
     pub fn new(device: Device, setup: &Setup) -> Result<Self> {
         let config = setup.apply(&device).context("CONFIGURE failed")?;
         let bytes = config.ring_bytes;
@@ -174,7 +173,6 @@ impl RingReader {
         Ok(session)
     }
 
-    /// Maps the rings that are not mapped yet.
     fn map_rings(&mut self) -> Result<()> {
         let bytes = self.config.ring_bytes;
         for cpu in 0..self.config.n_cpus as usize {
@@ -206,7 +204,7 @@ impl RingReader {
         self.device.stop().context("STOP failed")
     }
 
-    /// What each ring holds, ring by ring. Stops after a ring's worth, should the writer be faster.
+    /// Reads each ring in turn, at most one lap of each in case the writer is faster.
     pub fn drain(&mut self) -> Result<Vec<Record>> {
         if self.rings[0].view().n_rings().get() > self.rings.len() as u64 {
             self.map_rings()?;

@@ -1,4 +1,4 @@
-//! Sends the module the pages of unwind tables that `dump`'s traces lack.
+//! Uploads missing table pages (64 kB units of a file's unwind table) for `dump --unwind`.
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;
@@ -11,18 +11,18 @@ use crate::code::unwind::table_page;
 use crate::record::source::procfs;
 use crate::sys::device::{Device, TableFile, TableId};
 
-/// Past this many files all are let go, since nothing here tells which are still in use.
+/// All tables are dropped at this many files, since `dump` does not track which are in use.
 const MAX_FILES: usize = 128;
 
 #[derive(Default)]
 pub struct Tables {
-    /// By device, inode and `ctime`.
+    /// Keyed by device, inode and `ctime`.
     images: HashMap<(u64, u64, i64, i64), Image>,
     sent: Vec<TableId>,
 }
 
 impl Tables {
-    /// Sends the page for an address of a thread. Does nothing if the thread or its file is gone.
+    /// Uploads the table page that covers `address`, unless the thread or file no longer exists.
     pub fn send(&mut self, device: &Device, tid: u32, address: u64) -> Option<()> {
         if self.images.len() >= MAX_FILES {
             self.images.clear();

@@ -1,4 +1,4 @@
-//! Who may open the files, and what they get to see.
+//! ABI checks of access control: who may open the module's files, and which tasks they can sample.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -39,7 +39,7 @@ pub const CHECKS: &[Check] = &[
     ),
 ];
 
-/// Gets past a file's mode, which is not the module's doing.
+/// Bypasses the file mode, which the VFS enforces, so that only the module's own check applies.
 pub const DAC_OVERRIDE: u64 = 1 << 1;
 const SYS_ADMIN: u64 = 1 << 21;
 pub const PERFMON: u64 = 1 << 38;
@@ -47,7 +47,7 @@ pub const PERFMON: u64 = 1 << 38;
 fn mode(cx: &Context) -> Result<()> {
     let number = fs::metadata(&cx.device)?.rdev();
     equal("the device's major number", major(number), 10)?;
-    // A udev rule may have changed the node, so this asks what the module registered.
+    // udev may have changed the node's mode, so read the mode that the module registered.
     let uevent = fs::read_to_string(format!("/sys/dev/char/10:{}/uevent", minor(number)))?;
     let mode = uevent
         .lines()
@@ -129,7 +129,7 @@ fn idle(cx: &Context) -> Result<()> {
     Ok(())
 }
 
-/// Asks for kernel frames as a caller with these capabilities, and says whether they were granted.
+/// Requests kernel frames with these capabilities, and returns whether they were granted.
 fn sees_kernel(cx: &Context, capabilities: u64) -> Result<bool> {
     let subject = Subject::new(Plan {
         kind: Loop::Kernel,

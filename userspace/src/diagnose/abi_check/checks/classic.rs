@@ -1,4 +1,4 @@
-//! The classic interface's traces, `head`, `poll` and `read`.
+//! ABI checks of the classic (sysprof 1.x) interface: traces, `head`, `poll` and `read`.
 
 use std::fs::File;
 use std::io::Read;
@@ -48,7 +48,7 @@ pub const CHECKS: &[Check] = &[
     check!(read_marks_seen, "read marks all traces as seen"),
 ];
 
-/// Requires the classic trace of a subject with this plan to be `front`, then its addresses.
+/// Checks that the workload's classic trace is `prefix` followed by its expected addresses.
 fn expect_trace(cx: &Context, plan: Plan, front: &[u64]) -> Result<()> {
     let subject = Subject::new(plan)?;
     let trace = cx.trace_of(&mut cx.classic()?, &subject)?;
@@ -70,7 +70,7 @@ fn layout(cx: &Context) -> Result<()> {
         ProtFlags::PROT_READ,
         MapFlags::MAP_SHARED,
     )?;
-    // Slot 0 would not show the size of a trace.
+    // Skip slot 0, whose offset does not depend on the slot size.
     let start = cx.find("a trace with the instruction pointer at offset 16", || {
         let mut starts = (1..area.load(0) as u32 as usize % 256).map(|slot| 8 + slot * TRACE_BYTES);
         Ok(starts.rfind(|start| area.load(start + 16) == subject.addresses[0]))
@@ -114,7 +114,7 @@ fn rate(cx: &Context) -> Result<()> {
     );
     let cpu = cpus()?[0];
     let subject = Subject::on_cpu(cpu)?;
-    // A busy machine or an emulator misses timers, so the lower bound is what perf gets meanwhile.
+    // A busy machine or an emulator misses timers, so use perf's sample count as the baseline.
     let mut attr = Attr {
         type_: perf::abi::PERF_TYPE_SOFTWARE,
         ..Attr::default()
@@ -242,7 +242,7 @@ fn head_wraps(cx: &Context) -> Result<()> {
     let reader = ClassicReader::new(&device)?;
     cx.until("300 traces", || {
         let (before, head, after) = (produced(&device)?, reader.head()?, produced(&device)?);
-        // A trace may be counted just before it is published.
+        // A trace may be counted just before `head` is updated.
         let is_right = (before.saturating_sub(1)..=after + 1).any(|n| n % 256 == head as u64);
         ensure!(
             is_right,
@@ -261,7 +261,7 @@ fn head_follows_slot(cx: &Context) -> Result<()> {
     })?;
     let reader = cx.classic()?;
     let (began, mut current, mut seen) = (Instant::now(), 0, 0);
-    // No sleeping here: the point is to look at a slot the moment that `head` has passed it.
+    // Busy-wait, to read each slot as soon as `head` has passed it.
     while seen < 60 {
         ensure!(began.elapsed() < cx.patience, "only {seen} traces came");
         if reader.head()? != current {
@@ -283,7 +283,7 @@ fn head_follows_slot(cx: &Context) -> Result<()> {
 fn poll_ready(cx: &Context) -> Result<()> {
     let _busy = Subject::new(PLAIN)?;
     let device = cx.open()?;
-    // Each CPU may have one trace that is counted and not yet announced.
+    // Each CPU may have one trace that is counted but has not yet made `poll` ready.
     let under_way = cpus()?.len() as u64;
     for _ in 0..5 {
         device.mark_seen()?;
@@ -327,7 +327,7 @@ fn read_marks_seen(cx: &Context) -> Result<()> {
     let _busy = Subject::new(PLAIN)?;
     let device = cx.open()?;
     cx.until("news", || Ok(!events(&device, Duration::ZERO)?.is_empty()))?;
-    // A new trace can come between the two calls, but not every time.
+    // A new trace can arrive between the two calls, but not every time.
     for _ in 0..1000 {
         device.mark_seen()?;
         if events(&device, Duration::ZERO)?.is_empty() {

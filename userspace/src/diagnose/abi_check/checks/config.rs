@@ -1,4 +1,4 @@
-//! Which arguments `CONFIGURE` takes, and its errors.
+//! ABI checks of the `CONFIGURE` ioctl's argument validation and error codes.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -67,7 +67,7 @@ pub fn plain() -> SysprofConfig {
     }
 }
 
-/// Configures a new session with the plain structure, changed by `change`.
+/// Calls `CONFIGURE` on a new session, with `change` applied to the default configuration.
 fn attempt(cx: &Context, change: impl FnOnce(&mut SysprofConfig)) -> Result<nix::Result<()>> {
     let (argument, mut config) = (Memory::low(2 * page_size())?, plain());
     change(&mut config);
@@ -115,7 +115,7 @@ fn growth(cx: &Context) -> Result<()> {
 
 fn older_size(cx: &Context) -> Result<()> {
     let argument = Memory::low(page_size())?;
-    // At 260, the size ends after `payload_bytes`.
+    // A size of 260 ends just after `payload_bytes`.
     for (size, next_word) in [(256, u64::MAX), (260, u64::MAX << 32)] {
         argument.store_config(0, SysprofConfig { size, ..plain() });
         argument.store(256, next_word);
@@ -294,7 +294,7 @@ fn cgroup_fd(cx: &Context) -> Result<()> {
 
 fn failure_changes_nothing(cx: &Context) -> Result<()> {
     let (device, argument) = (cx.open()?, Memory::low(page_size())?);
-    // This fails as late as can be: when the module writes its answer.
+    // A read-only argument fails at the last step, when the module copies the result back.
     argument.store_config(0, plain());
     argument.protect(0, ProtFlags::PROT_READ)?;
     ensure!(

@@ -1,4 +1,4 @@
-//! Events and their periods.
+//! ABI checks of the supported perf events and their sampling periods.
 
 use std::time::Instant;
 
@@ -83,7 +83,7 @@ fn software(cx: &Context) -> Result<()> {
             .with_context(|| format!("event {config}"))?;
     }
     invalid(cx, "software event 9", &software_event(9, 1))?;
-    // Context switches are sampled under the scheduler's locks, unlike anything else here.
+    // Only context switches are sampled with the scheduler's locks held, so exercise them.
     let own = std::process::id() as i32;
     let mut session = cx.started(&software_event(3, 1).thread(own))?;
     cx.gather(100, || session.drain())
@@ -142,7 +142,7 @@ fn period(cx: &Context) -> Result<()> {
     faults.take_all();
     session.stop()?;
     let records = faults.among(session.drain()?);
-    // A few faults elsewhere shift the count.
+    // A few unrelated page faults shift the count.
     ensure!(
         records.len().abs_diff(100) <= 3,
         "700 faults gave {} samples",
@@ -161,7 +161,7 @@ fn clock_limit(cx: &Context) -> Result<()> {
 }
 
 fn clock_is_random(cx: &Context) -> Result<()> {
-    // No multiple of a usual tick: a busy host delivers a guest's timers on its own ticks.
+    // Not a multiple of a common tick: a busy host delivers a VM's timers on its own ticks.
     const PERIOD: u64 = 6_000_000;
     let cpu = cpus()?[0];
     let _busy = Subject::on_cpu(cpu)?;
@@ -170,7 +170,7 @@ fn clock_is_random(cx: &Context) -> Result<()> {
     let gap =
         |pair: &[crate::diagnose::raw::Record]| pair[1].sample.time.abs_diff(pair[0].sample.time);
     let gaps: Vec<_> = records.windows(2).map(gap).collect();
-    // An even spread puts a fifth of the gaps this near the period.
+    // A uniform distribution puts a fifth of the intervals within 10% of the period.
     let near = gaps
         .iter()
         .filter(|gap| gap.abs_diff(PERIOD) < PERIOD / 10)
@@ -201,7 +201,7 @@ fn first_interval(cx: &Context) -> Result<()> {
         while session.produced() == 0 && spent()? < PERIOD.mul_f64(0.7) {}
         let periods = began.elapsed().div_duration_f64(PERIOD);
         ensure!(periods > 0.45, "the first sample took {periods:.2} periods");
-        // A stalled guest gets its timers late, but in order: after this one, an earlier one has run.
+        // A stalled VM gets timers late but in order: once this one fires, earlier ones have too.
         let later = TimerFd::new(timerfd::ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_NONBLOCK)?;
         let expiry = Expiration::OneShot(Duration::from_millis(1).into());
         later.set(expiry, TimerSetTimeFlags::empty())?;

@@ -1,4 +1,4 @@
-//! The event for reads into the page cache.
+//! ABI checks of the FILE_READ event, which samples reads that miss the page cache.
 
 use std::fs::File;
 use std::io::Write;
@@ -40,7 +40,7 @@ fn file_bytes() -> usize {
     64 * page_size()
 }
 
-/// A file of which the page cache has nothing.
+/// Creates a file with no pages in the page cache.
 fn cold_file(cx: &Context) -> Result<NamedTempFile> {
     let unfit = || {
         skip(format!(
@@ -56,7 +56,7 @@ fn cold_file(cx: &Context) -> Result<NamedTempFile> {
     Ok(file)
 }
 
-/// The traces of `file` that come while this process does `action`.
+/// Returns the traces for `file` that are produced while `action` runs.
 fn traces(cx: &Context, file: &File, action: impl FnOnce() -> Result<()>) -> Result<Vec<Record>> {
     let setup = Setup::new(&[EVENT])
         .thread(std::process::id() as i32)
@@ -75,7 +75,7 @@ fn traces(cx: &Context, file: &File, action: impl FnOnce() -> Result<()>) -> Res
     Ok(records)
 }
 
-/// The traces of a read of whole pages, without any guess at what comes next.
+/// Reads `count` pages with readahead disabled, and returns the traces.
 fn read(cx: &Context, file: &File, first: usize, count: usize) -> Result<Vec<Record>> {
     posix_fadvise(file, 0, 0, Advice::POSIX_FADV_RANDOM)?;
     let mut buffer = vec![0; count * page_size()];
@@ -117,7 +117,7 @@ fn arguments(cx: &Context) -> Result<()> {
 
 fn missing_pages(cx: &Context) -> Result<()> {
     let file = cold_file(cx)?;
-    // The second read has the first one's pages in its middle.
+    // The second read spans the pages that the first one cached.
     for (first, count, missing) in [(10, 2, 2), (8, 7, 5)] {
         let sample = only(read(cx, file.as_file(), first, count)?)?.sample;
         equal(
@@ -148,7 +148,7 @@ fn identity(cx: &Context) -> Result<()> {
         record.sample.device,
         file.as_file().metadata()?.dev(),
     )?;
-    // A bind mount hides where the filesystem's root is, so only the ends can be compared.
+    // A bind mount hides the filesystem's root, so compare only the start and end of the path.
     let ending = [b"/", file.path().file_name().unwrap_or_default().as_bytes()].concat();
     let is_path = record.name.starts_with(b"/") && record.name.ends_with(&ending);
     ensure!(is_path, "the path is '{}'", record.name.escape_ascii());

@@ -1,4 +1,4 @@
-//! What CONFIGURE, START and STOP do.
+//! ABI checks of the CONFIGURE, START and STOP ioctls.
 
 use nix::sys::signal::Signal;
 
@@ -108,7 +108,7 @@ fn on_classic(cx: &Context) -> Result<()> {
 
 fn unknown(cx: &Context) -> Result<()> {
     let (device, argument) = (cx.open()?, Memory::low(page_size())?);
-    // The last has CONFIGURE's number, with a size and a direction.
+    // The last is CONFIGURE's number with size and direction bits set.
     for number in [0xd500, 0xd5ff, libc::TCGETS as u32, 0xc100_0000 | CONFIGURE] {
         refused(
             &format!("ioctl {number:#x}"),

@@ -1,4 +1,4 @@
-//! What all sessions together may take. These checks need to be the module's only user.
+//! ABI checks of the limits shared by all sessions. Nothing else may be using the module.
 
 use std::fs::File;
 
@@ -23,7 +23,7 @@ pub const CHECKS: &[Check] = &[
 fn open_files(cx: &Context) -> Result<()> {
     let (setup, mut sessions) = (Setup::new(&[clock(1)]).cpu(cpus()?[0]), Vec::new());
     for number in 1..=32 {
-        // Configured and stopped, they take nothing of the total rate.
+        // Stopped sessions do not count towards the total rate limit.
         sessions.push(
             cx.configured(&setup)
                 .with_context(|| format!("session {number}"))?,
@@ -44,7 +44,7 @@ fn open_files(cx: &Context) -> Result<()> {
 }
 
 fn total_rate(cx: &Context) -> Result<()> {
-    // A thread that never runs makes the rates cost nothing.
+    // Target a stopped thread, so that the high rates cost no CPU time.
     let sleeper = held(|| ())?;
     let at = |rate| cx.configured(&Setup::new(&[clock(rate)]).thread(sleeper.pid()));
     let (first, second, third) = (at(25_000)?, at(25_000)?, at(1)?);
@@ -89,7 +89,7 @@ fn memory(cx: &Context) -> Result<()> {
 }
 
 fn stretching(cx: &Context) -> Result<()> {
-    // The cost is judged against the total rate, which a thread that never runs can raise.
+    // The module throttles by cost times total rate. Raise the total using a stopped thread.
     let sleeper = held(|| ())?;
     let ballast =
         cx.configured(&Setup::new(&[clock(25_000), clock(20_000)]).thread(sleeper.pid()))?;

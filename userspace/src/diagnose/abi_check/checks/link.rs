@@ -1,4 +1,4 @@
-//! The rules for arm64's frames. The module takes them on every processor.
+//! ABI checks of arm64's link register (LR) unwind rules, which work on every architecture.
 
 use sysprof_abi::table::Rule;
 
@@ -35,7 +35,7 @@ fn link(words: u32, saved_words: u32) -> Rule {
     }
 }
 
-/// A frame that ends with its record, and is found by that.
+/// A frame with its frame record at the top, whose CFA is based on the frame pointer.
 const FRAMED: Rule = Rule::Link {
     is_from_bp: true,
     offset: 16,
@@ -80,7 +80,7 @@ fn saved(cx: &Context) -> Result<()> {
 
 fn signal(cx: &Context) -> Result<()> {
     const TRAMPOLINE: usize = 100;
-    // After the `siginfo_t`, the start of the `ucontext_t` and the fault's address.
+    // `x0` follows the `siginfo_t`, the start of the `ucontext_t` and `fault_address`.
     const X0: usize = TRAMPOLINE + 16 + 22 + 1;
     let mut scene = Scene::new()?;
     scene.registers.sp = scene.word(TRAMPOLINE);
@@ -140,7 +140,7 @@ fn goroutine(cx: &Context) -> Result<()> {
 }
 
 fn signed(cx: &Context) -> Result<()> {
-    // Every address space of arm64 leaves these bits to a signature. No other processor has one.
+    // These bits hold the PAC signature for every arm64 address size. x86 has no equivalent.
     let signature = if cfg!(target_arch = "aarch64") {
         5 << 52
     } else {
@@ -150,7 +150,7 @@ fn signed(cx: &Context) -> Result<()> {
     scene.registers.bx = scene.caller(0) | signature;
     scene.put(0, scene.word(6));
     scene.put(1, scene.caller(1) | signature);
-    // Tables stop at function 1, and the chain goes on.
+    // Table unwinding stops at function 1, and the frame-pointer walk continues.
     scene.put(7, scene.caller(2) | signature);
     let record = record(cx, &mut scene, &page(link(0, 0), &[link(2, 1), Rule::Stop]))?;
     same_words("addresses", &record.trace.addresses, &scene.frames(3))

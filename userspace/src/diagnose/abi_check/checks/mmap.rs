@@ -1,4 +1,4 @@
-//! Which mappings the device gives.
+//! ABI checks of `mmap` on the device: valid offsets, lengths and protections.
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -80,7 +80,7 @@ fn offset(cx: &Context) -> Result<()> {
 
 fn writable(cx: &Context) -> Result<()> {
     refuses_writable(cx.open()?)?;
-    // With such a file the kernel has no objection of its own.
+    // With an O_RDWR file the kernel allows the mapping, so the module must reject it.
     let device = File::options().read(true).write(true).open(&cx.device)?;
     let mapping = Memory::of_file(&device, 0, page_size(), WRITE, MapFlags::MAP_SHARED);
     refused(

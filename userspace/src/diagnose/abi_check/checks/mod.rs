@@ -1,4 +1,4 @@
-//! The checks, a file for each group, in the order of `docs/abi.md`.
+//! The ABI checks, one file per group, in the order of `docs/abi.md`. IDs are `file.function`.
 
 /// `check!(function, "the rule that it checks")`
 macro_rules! check {
@@ -32,7 +32,6 @@ mod table;
 mod target;
 mod unwind;
 
-/// What every file of checks uses.
 mod prelude {
     pub use std::time::Duration;
 

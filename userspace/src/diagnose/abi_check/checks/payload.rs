@@ -1,4 +1,4 @@
-//! The copies of the user stack.
+//! ABI checks of a sample's payload: the user stack dump and registers.
 
 use super::prelude::*;
 use crate::diagnose::abi_check::subject::STACK_PAGES;
@@ -34,7 +34,7 @@ pub const CHECKS: &[Check] = &[
     ),
 ];
 
-/// More than any check expects in a copy.
+/// Returns a dump size larger than any dump that a check expects.
 fn window() -> u32 {
     4 * page_size() as u32
 }
@@ -145,7 +145,7 @@ fn absent_as_end(cx: &Context) -> Result<()> {
 }
 
 fn registers(cx: &Context) -> Result<()> {
-    // The hole ends the copy before the room that was set aside for it.
+    // The non-present page makes the dump shorter than the space reserved for it.
     let subject = Subject::new(Plan {
         in_thread: true,
         hole: Some(2),

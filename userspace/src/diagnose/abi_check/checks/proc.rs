@@ -1,4 +1,4 @@
-//! The file in `/proc`, which gives one trace for each `read`.
+//! ABI checks of `/proc/sysprof-trace`, which returns one trace (raw sample) per `read`.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read};
@@ -37,7 +37,7 @@ pub const CHECKS: &[Check] = &[
     ),
 ];
 
-/// The next trace, with all 512 of its addresses.
+/// Reads one trace, and also returns all 512 of its address slots.
 fn read(mut file: &File) -> Result<Option<(Trace, Vec<u64>)>> {
     let mut buffer = [0xaa; 2 * TRACE_BYTES];
     match file.read(&mut buffer) {
@@ -56,7 +56,6 @@ fn read(mut file: &File) -> Result<Option<(Trace, Vec<u64>)>> {
     )))
 }
 
-/// Reads until the file has no more.
 fn drain(file: &File) -> Result<Vec<(Trace, Vec<u64>)>> {
     let traces: Vec<_> = std::iter::from_fn(|| read(file).transpose())
         .take(5000)
@@ -76,7 +75,7 @@ fn trace_of(cx: &Context, file: &File, subject: &Subject) -> Result<(Trace, Vec<
     })
 }
 
-/// Runs a subject until a second session has `count` traces of it, and returns its pid.
+/// Runs a workload until a second session has `count` traces of it, and returns its PID.
 fn run_for(cx: &Context, count: usize) -> Result<i32> {
     let (subject, mut witness) = (Subject::new(PLAIN)?, cx.classic()?);
     cx.gather(count, || {
@@ -124,7 +123,7 @@ fn oldest_first(cx: &Context) -> Result<()> {
     let mut order: Vec<_> = traces.iter().map(|(trace, _)| trace.pid).collect();
     order.retain(|pid| [first, second].contains(pid));
     order.dedup();
-    // On a busy machine, the oldest traces may be gone.
+    // On a busy machine, the oldest traces may have been overwritten.
     if has_overflowed && [first, second].ends_with(&order) {
         return Ok(());
     }

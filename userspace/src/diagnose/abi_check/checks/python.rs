@@ -1,4 +1,4 @@
-//! Python's frames.
+//! ABI checks of the module's Python stack walker, using a fake interpreter.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -63,9 +63,8 @@ fn with_python() -> Setup {
     timer().flags(abi::CONFIG_PYTHON)
 }
 
-/// A busy process that is two frames deep in one made-up function, and its layout.
+/// Starts a workload with two Python frames of one fake function. Also returns its struct layout.
 fn interpreter() -> Result<(Subject, SysprofPython)> {
-    // Where in its stack the subject's thread pointer is.
     let thread_offset = 2 * page_size();
     let heap = Memory::low(page_size())?;
     let at = |object: u64| heap.address() + 64 * object;
@@ -83,7 +82,7 @@ fn interpreter() -> Result<(Subject, SysprofPython)> {
         &[1, CODE_TYPE, 0, at(6), 0, 7],
         &[1, 0, 7, 0, 0x64, NAME],
     ];
-    // Its thread pointer is known only now, when it has its own copy of the heap.
+    // Write through `/proc`: the thread pointer is known only after the child has been forked.
     let memory = File::options()
         .write(true)
         .open(format!("/proc/{}/mem", subject.pid()));
@@ -96,7 +95,7 @@ fn interpreter() -> Result<(Subject, SysprofPython)> {
     Ok((subject, layout))
 }
 
-/// The Python part of the subject's next trace, if that has one.
+/// Returns the Python data of the workload's next trace, if any.
 fn next_part(
     cx: &Context,
     session: &mut RingReader,
@@ -104,7 +103,7 @@ fn next_part(
 ) -> Result<Option<(SysprofPythonPart, Vec<u64>)>> {
     session.drain()?;
     session.start()?;
-    // The first may have caught it in the kernel, and only the first describes the code.
+    // Take the first trace, even if taken in the kernel: only it describes the code object.
     let record = cx.find("a trace of a busy process", || {
         let mut records = session.drain()?.into_iter();
         Ok(records.find(|it| it.trace.addresses.contains(&subject.addresses[0])))
@@ -170,7 +169,7 @@ fn payload_ring(cx: &Context) -> Result<()> {
 fn frames(cx: &Context) -> Result<()> {
     let (subject, layout) = interpreter()?;
     let mut session = cx.configured(&with_python())?;
-    // Its first sample has to be one of its loop.
+    // Discard one trace, so that the next sample is certain to be in the loop.
     next_part(cx, &mut session, &subject)?;
     session.device.set_python(layout)?;
     let (part, words) = next_part(cx, &mut session, &subject)?.context("no Python part")?;

@@ -1,4 +1,4 @@
-//! Losses, and when `poll` wakes a reader of the rings.
+//! ABI checks of reading the rings: loss accounting, torn reads and `poll` wake-ups.
 
 use nix::poll::PollFlags;
 
@@ -28,7 +28,7 @@ pub const CHECKS: &[Check] = &[
     ),
 ];
 
-/// Takes `count` faults with nobody reading, and returns how many of them can be read afterwards.
+/// Causes `count` page faults without draining, and returns how many traces can then be read.
 fn overrun(cx: &Context, stack_bytes: u32, count: usize) -> Result<(RingReader, usize)> {
     let faults = Faults::new(count)?;
     let mut session = cx.started(&Faults::own()?.stack_bytes(stack_bytes))?;
@@ -96,7 +96,7 @@ fn never_torn(cx: &Context) -> Result<()> {
         let mut session =
             cx.started(&Setup::new(&[clock(2000)]).cpu(cpu).stack_bytes(stack_bytes))?;
         let (ring, mut delivered) = (&mut session.rings[0], 0);
-        // One trace at a time is slower than the writer, so each is the next to be overwritten.
+        // Read slower than the writer, so that each trace read is the next to be overwritten.
         cx.until("100 traces, with the writer a lap ahead", || {
             let Some(record) = ring.next()? else {
                 return Ok(false);
@@ -123,7 +123,7 @@ fn never_torn(cx: &Context) -> Result<()> {
     Ok(())
 }
 
-/// Takes one fault at a time, and requires `poll` to turn ready after about `quarter` traces.
+/// Causes one page fault at a time, and checks that `poll` is ready after about `quarter` traces.
 fn expect_wake_up(session: &RingReader, quarter: u64) -> Result<()> {
     let faults = Faults::new(256)?;
     session.start()?;

@@ -1,4 +1,4 @@
-//! Where a configured session's rings are, and their counts.
+//! ABI checks of the per-CPU rings of a configured session: offsets, layout and counters.
 
 use nix::sys::signal::Signal;
 
@@ -69,9 +69,9 @@ fn read_only(cx: &Context) -> Result<()> {
     mmap::refuses_mprotect(&session.device)
 }
 
-/// Reads by the numbers of the C header, where the other checks use the Rust crate's views.
+/// Uses the C header's raw offsets, whereas the other checks use the Rust crate's accessors.
 fn layout(cx: &Context) -> Result<()> {
-    // Slow, so that the ring does not come round while this process is held up.
+    // A low rate, so that the ring does not wrap if this process is delayed.
     const SLOW: u64 = 10;
     let cpu = cpus()?[0];
     let subject = Subject::on_cpu(cpu)?;
@@ -202,7 +202,7 @@ fn nested(cx: &Context) -> Result<()> {
     let mut setup = Faults::own()?.stack_bytes(1024);
     (setup.config.events[1], setup.config.n_events) = (clock(2000), 2);
     let mut session = cx.configured(&setup)?;
-    // The clock interrupts some of the faults' samples, and those have to stay whole.
+    // Clock samples interrupt some page-fault samples, which must stay intact.
     for _ in 0..30 {
         let faults = Faults::new(30)?;
         session.start()?;

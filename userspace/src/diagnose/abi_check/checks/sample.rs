@@ -1,4 +1,4 @@
-//! The fields of a `SysprofSample`.
+//! ABI checks of the fields of `SysprofSample`, the metadata stored with each trace.
 
 use nix::time::{ClockId, clock_gettime};
 
@@ -30,7 +30,7 @@ pub const CHECKS: &[Check] = &[
     ),
 ];
 
-/// Runs a child that spends a while in `exit`, after its memory has been taken from it.
+/// Runs a child that spends a while in `exit` after its `mm` has been detached.
 pub fn exit_slowly() -> Result<()> {
     let faults = Faults::new(4000)?;
     fatal_signal(|| faults.take_all()).map(drop)

@@ -1,4 +1,4 @@
-//! A session's life, and its independence of others.
+//! ABI checks of the lifetime, isolation and `fdinfo` of sessions (opens of the device).
 
 use std::fs;
 
@@ -52,7 +52,7 @@ fn fresh(cx: &Context) -> Result<()> {
     cx.trace_of(&mut old, &subject)?;
     let pid = subject.pid();
     drop(subject);
-    // The process's last steps come after its parent has heard of its end.
+    // An exiting process still runs briefly after its parent has reaped it.
     std::thread::sleep(Duration::from_millis(50));
     let beside = cx.classic()?;
     drop(old);
@@ -73,7 +73,7 @@ fn mapping_counts(cx: &Context) -> Result<()> {
     cx.trace_of(&mut reader, &Subject::new(PLAIN)?).map(drop)
 }
 
-/// How many of perf's timers are armed.
+/// Counts perf's armed hrtimers.
 fn timers() -> Result<usize> {
     let list = fs::read_to_string("/proc/timer_list");
     let list = list.map_err(|_| skip("cannot read /proc/timer_list"))?;
@@ -81,7 +81,7 @@ fn timers() -> Result<usize> {
 }
 
 fn ends(cx: &Context) -> Result<()> {
-    // A timer is off the list while it fires.
+    // A timer is not listed while it fires, so take the maximum of several reads.
     let most = || (0..5).try_fold(0, |most, _| timers().map(|count| count.max(most)));
     let before = most()?;
     let sessions = (cx.classic()?, cx.open_proc()?, cx.started(&timer())?);
@@ -96,7 +96,7 @@ fn ends(cx: &Context) -> Result<()> {
 fn idle(cx: &Context) -> Result<()> {
     let subject = Subject::new(PLAIN)?;
     let device = Device::open_idle(&cx.device)?;
-    // In this time a classic session would have had a trace too.
+    // Wait long enough for a classic session to produce a trace.
     cx.trace_of(&mut cx.classic()?, &subject)?;
     equal(
         "sysprof-produced",

@@ -1,4 +1,4 @@
-//! Adding and dropping unwind tables.
+//! ABI checks of ADD_TABLE and DROP_TABLES. Unwind tables are uploaded in 64 kB table pages.
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd};
@@ -60,7 +60,7 @@ fn count(session: &RingReader, key: &str) -> Result<u64> {
     Ok(fdinfo(&session.device, key)?.parse()?)
 }
 
-/// The name of a file on a disk, which nobody has open.
+/// Creates a file on a disk and closes it.
 fn file_on_disk(cx: &Context) -> Result<TempPath> {
     let file = NamedTempFile::new_in(&cx.scratch).map_err(|_| {
         skip(format!(
@@ -139,7 +139,7 @@ fn file(cx: &Context) -> Result<()> {
     Ok(())
 }
 
-/// Writes the structures by the offsets of the C header.
+/// Builds the ioctl arguments from the C header's raw offsets.
 fn arguments(cx: &Context) -> Result<()> {
     const ADD: u32 = 0xd504;
     const DROP: u32 = 0xd505;
@@ -243,10 +243,10 @@ fn rewritten(cx: &Context) -> Result<()> {
     let mut scene = Scene::with(File::open(&path)?, STACK_BYTES)?;
     let rows = two_callers(&scene, Rule::Outermost);
     let mut session = scene.run(cx, timer(), &[])?;
-    // No sample may cache a row of the old table: that is allowed to last for some seconds.
+    // Stop sampling, since a cached row of the old table may legally stay in use for some seconds.
     session.stop()?;
     let old = add(&session.device, &scene.file, 0, &page(Rule::Outermost, &[]))?;
-    // As `cp -p` would: the size and the time of modification stay.
+    // Rewrite the file like `cp -p`, preserving its size and mtime.
     let modified = fs::metadata(&path)?.modified()?;
     let writer = File::options().write(true).open(&path)?;
     writer.write_all_at(&[1], 0)?;

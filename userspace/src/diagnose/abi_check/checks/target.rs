@@ -1,4 +1,4 @@
-//! Which tasks and CPUs a configured session samples.
+//! ABI checks of which tasks and CPUs a configured session samples.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -122,7 +122,7 @@ fn inherit(cx: &Context) -> Result<()> {
     for (flags, expected) in [(abi::CONFIG_INHERIT, 20), (0, 0)] {
         let faults = Faults::new(10)?;
         let mut target = held(|| {
-            // A grandchild process, then a thread, each with its own copy of the pages.
+            // Fault in a grandchild process, then in a thread. Each has its own copy of the pages.
             let _ = fatal_signal(|| _ = fatal_signal(|| faults.take_all()));
             std::thread::scope(|scope| _ = scope.spawn(|| faults.take_all()));
         })?;
@@ -166,7 +166,6 @@ fn on_exec(cx: &Context) -> Result<()> {
     Ok(())
 }
 
-/// The folder of this process's cgroup.
 pub fn own_cgroup() -> Result<PathBuf> {
     let text = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let name = text.lines().find_map(|line| line.strip_prefix("0::/"));
@@ -176,7 +175,6 @@ pub fn own_cgroup() -> Result<PathBuf> {
         .ok_or_else(|| skip("there is no cgroup v2 at /sys/fs/cgroup"))
 }
 
-/// Undoes a change to the machine, however the check ends.
 struct Undo<F: FnMut()>(F);
 
 impl<F: FnMut()> Drop for Undo<F> {
@@ -285,7 +283,7 @@ fn late_rings(cx: &Context) -> Result<()> {
 fn cpu_clocks(cx: &Context) -> Result<()> {
     const BOTH: u32 = abi::CONFIG_CPU_CLOCKS | abi::CONFIG_INHERIT;
     let outsider = Subject::new(PLAIN)?;
-    // The shell leaves a busy orphan behind, which ends when this process closes the pipe.
+    // The shell leaves a busy orphan, which exits when this process closes the pipe.
     let mut shell = Command::new("sh")
         .args(["-c", "read -r go; (while echo; do i=0; while [ $((i += 1)) -lt 2000 ]; do :; done; done) & echo $!"])
         .stdin(Stdio::piped())
@@ -332,7 +330,7 @@ fn cpu_clocks_on_exec(cx: &Context) -> Result<()> {
     cx.until("a trace after the exec", || Ok(session.produced() > 0))
 }
 
-/// Keeps the calling thread busy for this much of its CPU time.
+/// Spins for this much thread CPU time.
 fn work_for(time: Duration) {
     let used =
         || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::MAX, Duration::from);
@@ -341,7 +339,7 @@ fn work_for(time: Duration) {
 }
 
 fn short_threads(cx: &Context) -> Result<()> {
-    // A clock of a thread's own would first fire after 54 ms.
+    // At this rate, a per-thread clock would first fire after 54 ms.
     const SLOW: u64 = 10;
     let own = std::process::id();
     let flags = abi::CONFIG_CPU_CLOCKS | abi::CONFIG_INHERIT;
@@ -371,7 +369,7 @@ fn interrupts(cx: &Context) -> Result<()> {
         let records = session.drain()?.into_iter();
         anyhow::Ok(records.filter(|it| it.trace.pid == 0).collect::<Vec<_>>())
     };
-    // Longer than perf lets a counter fire without a tick.
+    // Sleep past the point where perf throttles a counter that fires without a scheduler tick.
     let mut while_quiet = 0;
     for _ in 0..4 {
         while_quiet += of_idle_task(100)?.len();
@@ -380,7 +378,7 @@ fn interrupts(cx: &Context) -> Result<()> {
         while_quiet < 200,
         "{while_quiet} of 800 idle ticks gave a trace"
     );
-    // A softirq frees these files' inodes a grace period later, while this process sleeps.
+    // A softirq frees these inodes after an RCU grace period, while this process sleeps.
     let records = cx.gather(1, || {
         (0..300).try_for_each(|_| new_file().map(drop))?;
         of_idle_task(50)

@@ -1,4 +1,4 @@
-//! What samples hold when a session has tables.
+//! ABI checks of the module's table-based unwinder: each unwind rule, and each reason to stop.
 
 use nix::sys::prctl;
 use sysprof_abi::table::{Base, Row, Rule, TABLE_PAGE_BYTES};
@@ -68,7 +68,7 @@ pub const CHECKS: &[Check] = &[
     check!(wakes, "a missing page makes `poll` ready at once"),
 ];
 
-/// Requires tables to have led through exactly these frames to the outermost one.
+/// Checks that table unwinding found exactly these frames and reached the outermost one.
 pub fn expect_whole(record: &Record, frames: &[u64]) -> Result<()> {
     same_words("addresses", &record.trace.addresses, frames)?;
     equal("how tables ended", record.unwind.end, abi::UNWIND_OUTERMOST)?;
@@ -81,7 +81,7 @@ pub fn expect_whole(record: &Record, frames: &[u64]) -> Result<()> {
     equal("the payload's size", record.sample.payload_bytes(), 0)
 }
 
-/// Requires tables to have ended so, and the rest to be the stack from word `first` on.
+/// Checks that table unwinding stopped with `end`, and that the stack dump starts at word `first`.
 pub fn expect_rest(
     scene: &Scene,
     record: &Record,
@@ -110,7 +110,7 @@ pub fn record(cx: &Context, scene: &mut Scene, rows: &[Row]) -> Result<Record> {
     scene.record(cx, &mut session)
 }
 
-/// A leaf of two words, called by function 0 of three, called by function 1.
+/// Sets up a 2-word leaf frame, called by function 0 (3 words), called by function 1.
 pub fn two_callers(scene: &Scene, outer: Rule) -> Vec<Row> {
     scene.put(1, scene.caller(0));
     scene.put(4, scene.caller(1));
@@ -130,7 +130,7 @@ fn not_traceable(cx: &Context) -> Result<()> {
     expect_whole(&record(cx, &mut open, &rows)?, &open.frames(2))?;
     drop(open);
 
-    // The scene's process inherits this.
+    // The fixture's process inherits this.
     prctl::set_dumpable(false)?;
     let rows = two_callers(&closed, Rule::Outermost);
     let record = record(cx, &mut closed, &rows)?;
@@ -145,7 +145,7 @@ fn saved_registers(cx: &Context) -> Result<()> {
         saving(Base::Bx, 1, 0, 0),
         Rule::Outermost,
     ];
-    // The leaf's slot for `bx` is below `sp`, as in an epilogue.
+    // The leaf's saved `bx` is below `sp`, as in an epilogue.
     let rows = page(saving(Base::Sp, 1, 0, 2), &callers);
     scene.put(0, scene.caller(0));
     scene.put(1, scene.word(10));
@@ -168,7 +168,7 @@ fn return_address(cx: &Context) -> Result<()> {
 }
 
 fn plt(cx: &Context) -> Result<()> {
-    // The loop is at the start of a stub.
+    // The loop is at the start of a PLT stub.
     for (pushed_from, index) in [(1, 0), (0, 1)] {
         let mut scene = Scene::new()?;
         scene.put(index, scene.caller(0));
@@ -180,12 +180,12 @@ fn plt(cx: &Context) -> Result<()> {
 
 fn signal(cx: &Context) -> Result<()> {
     const HANDLER: usize = 100;
-    // Where x86-64's `ucontext_t` has its `uc_mcontext`.
+    // The offset of `uc_mcontext` in x86-64's `ucontext_t`.
     const MCONTEXT_WORDS: usize = 5;
     let mut scene = Scene::new()?;
     scene.registers.sp = scene.word(HANDLER);
     scene.put(HANDLER, scene.caller(0));
-    // The first instruction of function 2, which as a return address would be in function 1.
+    // Function 2's first instruction. Looked up as a return address, it would be in function 1.
     let interrupted = scene.code(function(2));
     let registers = HANDLER + 1 + MCONTEXT_WORDS;
     scene.put(registers + 10, scene.word(4));
@@ -212,7 +212,7 @@ fn frame_pointer(cx: &Context) -> Result<()> {
     expect_whole(&record(cx, &mut scene, &rows)?, &scene.frames(2))
 }
 
-/// `depth` frames of function 0, each of so many words, between the loop and function 1.
+/// Sets up `depth` recursive frames of function 0 between the loop and function 1.
 fn recursion(depth: usize, frame_words: usize) -> Result<(Scene, Vec<Row>, Vec<u64>)> {
     let stack_bytes = (8 + depth * frame_words * 8).next_multiple_of(STACK_BYTES);
     let scene = Scene::with(new_file()?, stack_bytes)?;
@@ -266,7 +266,7 @@ fn restart(cx: &Context) -> Result<()> {
     expect_rest(&scene, &record, abi::UNWIND_NO_RULE, 0, 0)
 }
 
-/// A scene whose loop is called from a page that has no rows.
+/// Sets up a loop whose caller is in a table page that has not been uploaded.
 fn called_from_far(stack_bytes: usize) -> Result<(Scene, Vec<Row>)> {
     let scene = Scene::with(new_file()?, stack_bytes)?;
     scene.put(1, scene.code(FAR));
