@@ -19,7 +19,7 @@ pub struct Schedule {
     failed: BTreeMap<RequestId, Failed>,
     /// The newest cut with an accepted request.
     newest_accepted: u64,
-    /// Failures since the last accepted request, excluding strikes.
+    /// Failures since a request was last accepted or abandoned, excluding strikes.
     pub failures_in_a_row: u32,
     /// Total failures, used as a sequence number.
     failure_count: u64,

@@ -22,7 +22,7 @@ use crate::sys::output;
 
 /// The signals that end a recording.
 pub const ENDING: [i32; 4] = [SIGINT, SIGTERM, SIGQUIT, SIGHUP];
-/// Forwarded too, as are real-time signals. Excludes only hardware exceptions and job control.
+/// Also forwarded, with the real-time signals. Only crash and job-control signals are not.
 const FOR_COMMAND: [i32; 13] = [
     libc::SIGTRAP,
     libc::SIGABRT,
