@@ -10,7 +10,7 @@
 
 #include "sysprof.h"
 
-static int refuse(int error)
+static int fail_with(int error)
 {
     errno = error;
     return -1;
@@ -24,9 +24,9 @@ int ioctl(int fd, unsigned long number, void *argument)
         abort();
     if (number == SYSPROF_IOCTL_CONFIGURE && strcmp(getenv("MODULE"), "released") == 0) {
         if (config->base.size > sizeof(config->base) && (config->payload_bytes || config->table_bytes))
-            return refuse(E2BIG);
+            return fail_with(E2BIG);
         if (config->base.flags >= SYSPROF_CONFIG_CPU_CLOCKS)
-            return refuse(EINVAL);
+            return fail_with(EINVAL);
     } else if (number == SYSPROF_IOCTL_CONFIGURE) {
         config->base.flags &= ~(SYSPROF_CONFIG_UNWIND | SYSPROF_CONFIG_COMPARE);
     }

@@ -42,15 +42,15 @@ FUNCTION void reuse(void)
 static void enter_container(long number)
 {
     static char last[128];
-    char folder[128], file[160];
-    snprintf(folder, sizeof folder, "/sys/fs/cgroup/docker-%064lx.scope", number);
-    snprintf(file, sizeof file, "%s/cgroup.procs", folder);
-    NEED(mkdir(folder, 0755) == 0);
+    char dir[128], file[160];
+    snprintf(dir, sizeof dir, "/sys/fs/cgroup/docker-%064lx.scope", number);
+    snprintf(file, sizeof file, "%s/cgroup.procs", dir);
+    NEED(mkdir(dir, 0755) == 0);
     int procs = open(file, O_WRONLY);
     NEED(write(procs, "0", 1) == 1);
     close(procs);
     rmdir(last);
-    strcpy(last, folder);
+    strcpy(last, dir);
 }
 
 /* Recreates `copy`, a copy of this executable, as a new inode. */
@@ -81,9 +81,9 @@ FUNCTION void churn(void)
         }
         int status;
         NEED(wait(&status) > 0 && status == 0);
-        char *place = code + number % (1 << 20) * 16;
-        generate(place, "made", number);
-        ((void (*)(int))place)(300000);
+        char *address = code + number % (1 << 20) * 16;
+        generate(address, "made", number);
+        ((void (*)(int))address)(300000);
         lseek(count, 0, SEEK_SET);
         dprintf(count, "%ld\n", number + 1);
     }

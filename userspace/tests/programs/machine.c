@@ -89,10 +89,10 @@ DIR *opendir(const char *path)
     return REAL(opendir)(strncmp(path, "/sys/", 5) == 0 ? redirect(path, other) : path);
 }
 
-static long open_counter(const struct perf_event_attr *asked, long pid, int cpu, long group, long flags)
+static long open_counter(const struct perf_event_attr *requested, long pid, int cpu, long group, long flags)
 {
     _Alignas(8) char copy[512];
-    struct perf_event_attr *attr = memcpy(copy, asked, asked->size);
+    struct perf_event_attr *attr = memcpy(copy, requested, requested->size);
     int is_cycles = attr->type == PERF_TYPE_HARDWARE && (uint32_t)attr->config == PERF_COUNT_HW_CPU_CYCLES;
     long pmu = attr->config >> 32;
     if (number("FAKE_MAX_RATE") && attr->freq && (long)attr->sample_freq > number("FAKE_MAX_RATE"))

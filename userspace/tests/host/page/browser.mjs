@@ -54,8 +54,8 @@ export class Browser {
   }
 
   /** Returns the unrounded values of the numbers inside an element. */
-  figures(selector) {
-    const read = (all) => all.map((figure) => Number(figure.dataset.value));
+  values(selector) {
+    const read = (all) => all.map((cell) => Number(cell.dataset.value));
     return this.page.$$eval(`${selector} [data-value]`, read);
   }
 
@@ -68,13 +68,13 @@ export class Browser {
         table.scrollTop = top;
         table.dispatchEvent(new Event("scroll"));
         for (const row of table.querySelectorAll(".body > .row")) {
-          const figures = [...row.querySelectorAll("[data-value]")];
+          const cells = [...row.querySelectorAll("[data-value]")];
           rows[row.ariaRowIndex - 2] = {
             name: row.querySelector(".name")?.title,
             short: row.querySelector(".text")?.textContent,
             line: row.matches(".code") ? row.querySelector(".line").textContent.trim() : undefined,
-            figures: figures.map((figure) => Number(figure.dataset.value)),
-            shown: figures.map((figure) => figure.querySelector(".percent")?.textContent ?? ""),
+            values: cells.map((cell) => Number(cell.dataset.value)),
+            shown: cells.map((cell) => cell.querySelector(".percent")?.textContent ?? ""),
             level: Number(row.ariaLevel),
             isSelected: row.ariaSelected === "true",
           };

@@ -12,8 +12,8 @@ const { page } = browser;
 after(() => browser.process.close());
 afterEach(() => assert.deepEqual(browser.complaints.splice(0), []));
 
-const run = (...words) => execFileSync(process.env.SYSPROF_READER, words, { encoding: "utf8" });
-const report = (...words) => JSON.parse(run("report", "--json", ...words));
+const run = (...args) => execFileSync(process.env.SYSPROF_READER, args, { encoding: "utf8" });
+const report = (...args) => JSON.parse(run("report", "--json", ...args));
 const sameSet = (shown, expected) =>
   assert.deepEqual(shown.map(String).sort(), expected.map(String).sort());
 
@@ -23,27 +23,27 @@ async function rangeFlags() {
 }
 
 /** Compares the function list, which must be visible, with `report`. */
-async function assertFunctions(...words) {
-  const { functions, weight, event } = report(...words);
+async function assertFunctions(...args) {
+  const { functions, weight, event } = report(...args);
   assert.ok(weight > 0);
-  assert.deepEqual(await browser.figures("#picked"), [weight]);
+  assert.deepEqual(await browser.values("#picked"), [weight]);
   const hasBytes = functions.some((it) => it.bytes);
-  const figures = ({ self, total, sleeping = 0, preempted = 0, bytes = 0 }) => [
+  const values = ({ self, total, sleeping = 0, preempted = 0, bytes = 0 }) => [
     self,
     ...(event === "wall" ? [sleeping + preempted] : []),
     total,
     ...(hasBytes ? [bytes] : []),
   ];
   sameSet(
-    (await browser.rows("functions")).map((row) => [row.name, row.figures]),
-    functions.map((it) => [it.name, figures(it)]),
+    (await browser.rows("functions")).map((row) => [row.name, row.values]),
+    functions.map((it) => [it.name, values(it)]),
   );
 }
 
-async function assertCallers(name, ...words) {
-  const [{ callers }] = report("-f", "callers", "--function", name, ...words).callers;
+async function assertCallers(name, ...args) {
+  const [{ callers }] = report("-f", "callers", "--function", name, ...args).callers;
   sameSet(
-    (await browser.rows("callers")).map((row) => [row.name, row.figures]),
+    (await browser.rows("callers")).map((row) => [row.name, row.values]),
     callers.map((it) => [it.name, it.self, it.total]),
   );
 }
@@ -60,17 +60,17 @@ async function select(short) {
   return name;
 }
 
-async function assertCode(name, ...words) {
+async function assertCode(name, ...args) {
   const sampled = async (id) =>
     (await browser.rows(id))
-      .filter((row) => row.figures[1] > 0)
-      .map((row) => [row.line.split(" ")[0], row.figures]);
-  const [{ lines }] = report("-f", "lines", "--function", name, ...words).lines;
+      .filter((row) => row.values[1] > 0)
+      .map((row) => [row.line.split(" ")[0], row.values]);
+  const [{ lines }] = report("-f", "lines", "--function", name, ...args).lines;
   sameSet(
     await sampled("source"),
     lines.filter((it) => it.file).map((it) => [it.line, it.self, it.total]),
   );
-  const [{ instructions }] = report("-f", "annotate", "--function", name, ...words).annotations;
+  const [{ instructions }] = report("-f", "annotate", "--function", name, ...args).annotations;
   const expected = instructions.filter((it) => it.total > 0);
   assert.ok(expected.length > 0);
   sameSet(
@@ -79,11 +79,11 @@ async function assertCode(name, ...words) {
   );
 }
 
-async function assertWaits(...words) {
-  const { waits } = report("-f", "waits", "--min-percent", "0", ...words);
+async function assertWaits(...args) {
+  const { waits } = report("-f", "waits", "--min-percent", "0", ...args);
   assert.ok(waits.length > 0);
   sameSet(
-    (await browser.rows("waits")).map((row) => row.figures),
+    (await browser.rows("waits")).map((row) => row.values),
     waits.map((it) => [it.total_us, it.count, it.median_us, it.longest.duration_us]),
   );
   return waits;
@@ -92,7 +92,7 @@ async function assertWaits(...words) {
 /** Presses keys and returns the name and weight of the selected flame graph box. */
 async function boxAfter(...keys) {
   await browser.press(...keys);
-  return [await browser.text(".tooltip .text"), (await browser.figures(".tooltip"))[0]];
+  return [await browser.text(".tooltip .text"), (await browser.values(".tooltip"))[0]];
 }
 
 test("the header and the tracks match the recording", async () => {
@@ -109,7 +109,7 @@ test("the header and the tracks match the recording", async () => {
   const [process, ...threads] = await browser.rows("tracks");
   assert.match(process.name, /\n.*indexer 300$/);
   sameSet(
-    threads.map((row) => [row.short, row.figures]),
+    threads.map((row) => [row.short, row.values]),
     report("wall.sysprof", "--by", "thread").groups.map((it) => [it.name, it.weight]),
   );
   const paints = await page.$$eval("#tracks canvas", (canvases) => {
@@ -188,7 +188,7 @@ test("Back undoes a step, and a link restores them all", async () => {
   await browser.click("#functions-1");
   const shown = () => Promise.all(["functions", "callers"].map((id) => browser.rows(id)));
   const before = await shown();
-  const totals = before[0].map((row) => row.figures[2]);
+  const totals = before[0].map((row) => row.values[2]);
   assert.deepEqual(
     totals,
     totals.toSorted((a, b) => b - a),
@@ -202,7 +202,7 @@ test("Back undoes a step, and a link restores them all", async () => {
 
   const nonsense = "#view=x&event=x&range=9-1&window=5-5&tracks=999&symbol=99999&zoom=7-7&sort=x:y";
   await browser.open("wall.html", nonsense);
-  assert.deepEqual(await browser.figures("#picked"), [report("wall.sysprof").weight]);
+  assert.deepEqual(await browser.values("#picked"), [report("wall.sysprof").weight]);
 });
 
 test("command-line filters apply, and record can write HTML", async () => {
@@ -235,7 +235,7 @@ test("the flame graph zooms, inverts and searches, and names are escaped", async
   assert.deepEqual([await nameAt(0.4, 1), await nameAt(0.4, 2)], ["lex", "parse"]);
   await browser.press("/");
   await page.keyboard.type("PARSE|alloc");
-  assert.deepEqual(await browser.figures("#matched"), [350]);
+  assert.deepEqual(await browser.values("#matched"), [350]);
 
   await browser.press("Escape", "2");
   await assertFunctions("in.folded");
@@ -244,7 +244,7 @@ test("the flame graph zooms, inverts and searches, and names are escaped", async
   assert.equal(await page.locator("script").count(), 2);
   assert.ok(!readFileSync("names.html", "utf8").includes("alert(1)"));
   await select("load");
-  const outline = (await browser.rows("descendants")).map((it) => [it.level, it.short, it.figures]);
+  const outline = (await browser.rows("descendants")).map((it) => [it.level, it.short, it.values]);
   assert.equal(
     outline.join(" "),
     "1,load,400,0 2,parse,300,0 3,lex,200,200 3,alloc,100,100 2,read,100,0 3,ksys_read,100,100",
@@ -257,8 +257,8 @@ test("recursion, waits and rounding match report", async () => {
   for (const name of ["f0", "f1"]) await assertCallers(await select(name), "tangle.folded");
   const tree = run("report", "tangle.folded", "--function", "f1", "--min-percent", "0");
   for (const { short, shown } of await browser.rows("descendants")) {
-    const figures = shown.join(" +");
-    assert.match(tree, new RegExp(`${figures} .*${short.replace(/[[\]]/g, "\\$&")}`));
+    const values = shown.join(" +");
+    assert.match(tree, new RegExp(`${values} .*${short.replace(/[[\]]/g, "\\$&")}`));
   }
 });
 
@@ -268,16 +268,16 @@ test("a comparison shows the changes of diff, and each side", async () => {
   assert.ok(run("diff", ...sides).startsWith(await browser.text("#title")));
   assert.deepEqual(await boxAfter(...Array(5).fill("ArrowDown")), ["paint", 600]);
   await browser.press("2");
-  const figures = ({ self, total }) => [
+  const values = ({ self, total }) => [
     ...[self.before, self.after, self.change, self.noise],
     ...[total.before, total.after, total.change],
   ];
   const rows = await browser.rows("changes");
   sameSet(
-    rows.map((row) => [row.name, row.figures]),
+    rows.map((row) => [row.name, row.values]),
     JSON.parse(run("diff", "-f", "json", ...sides)).functions.map((it) => [
       it.name,
-      figures(it.time),
+      values(it.time),
     ]),
   );
   assert.ok(rows[0].name === "paint" && rows[0].isSelected);

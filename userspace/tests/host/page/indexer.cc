@@ -10,12 +10,12 @@
 #include <thread>
 #include <vector>
 
-#define APART __attribute__((noipa))
+#define NOINLINE __attribute__((noipa))
 
 namespace search {
 using Words = std::vector<std::string>;
 
-APART std::string fetch(std::minstd_rand &random)
+NOINLINE std::string fetch(std::minstd_rand &random)
 {
     std::string text;
     while (text.size() < 40000)
@@ -23,7 +23,7 @@ APART std::string fetch(std::minstd_rand &random)
     return text;
 }
 
-APART Words tokenize(const std::string &text)
+NOINLINE Words tokenize(const std::string &text)
 {
     Words words;
     for (size_t start = 0, end; (end = text.find(' ', start)) != text.npos; start = end + 1)
@@ -31,7 +31,7 @@ APART Words tokenize(const std::string &text)
     return words;
 }
 
-APART double score(const Words &words)
+NOINLINE double score(const Words &words)
 {
     double sum = 0;
     for (int pass = 0; pass < 12; pass++)
@@ -46,7 +46,7 @@ class Index {
     std::map<std::string, int> counts;
 
 public:
-    APART void add(const Words &words)
+    NOINLINE void add(const Words &words)
     {
         std::lock_guard held(lock);
         for (const std::string &word : words)
@@ -54,7 +54,7 @@ public:
     }
 
     // Every worker stalls while this holds the lock.
-    APART void flush()
+    NOINLINE void flush()
     {
         std::lock_guard held(lock);
         std::this_thread::sleep_for(std::chrono::milliseconds(150));
@@ -62,7 +62,7 @@ public:
     }
 };
 
-APART void work(Index &index, const char *name, bool ranks, long milliseconds)
+NOINLINE void work(Index &index, const char *name, bool ranks, long milliseconds)
 {
     pthread_setname_np(pthread_self(), name);
     std::minstd_rand random;

@@ -24,7 +24,7 @@ static const uint64_t *registers;
 static const char *stack;
 static uint64_t stack_bytes;
 static int depth;
-static bool follows_trampoline, is_whole;
+static bool follows_trampoline, is_complete;
 
 static pid_t next_thread(Dwfl *unused, void *argument, void **thread) { return *thread ? 0 : (*thread = dwfl, 1); }
 
@@ -65,11 +65,11 @@ static int print_frame(Dwfl_Frame *frame, void *argument)
     Dwarf_Frame *row;
     if (!table || dwarf_cfi_addrframe(table, address - bias, &row) != 0)
         return DWARF_CB_ABORT;
-    Dwarf_Op room[3], *rule;
+    Dwarf_Op buffer[3], *rule;
     size_t length;
-    is_whole = dwarf_frame_register(row, 16, room, &rule, &length) == 0 && length == 0 && rule == room;
+    is_complete = dwarf_frame_register(row, 16, buffer, &rule, &length) == 0 && length == 0 && rule == buffer;
     free(row);
-    return is_whole ? DWARF_CB_ABORT : DWARF_CB_OK;
+    return is_complete ? DWARF_CB_ABORT : DWARF_CB_OK;
 }
 
 static void add_mapping(const uint64_t *words)
@@ -94,12 +94,12 @@ static void print_sample(const uint64_t *words, uint64_t fields)
     words += 1 + words[0];
     NEED(words[0] == PERF_SAMPLE_REGS_ABI_64);
     registers = words + 1;
-    uint64_t room = registers[20];
+    uint64_t dump_size = registers[20];
     stack = (const char *)(registers + 21);
-    stack_bytes = room ? registers[21 + room / 8] : 0;
-    depth = follows_trampoline = is_whole = 0;
+    stack_bytes = dump_size ? registers[21 + dump_size / 8] : 0;
+    depth = follows_trampoline = is_complete = 0;
     dwfl_getthread_frames(dwfl, 1, print_frame, NULL);
-    puts(is_whole ? "whole" : "cut");
+    puts(is_complete ? "whole" : "cut");
 }
 
 static int no_debug_file(Dwfl_Module *module, void **data, const char *name, Dwarf_Addr base, const char *path,

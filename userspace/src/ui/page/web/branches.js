@@ -1,10 +1,10 @@
 // Call trees for the flame graph. Nodes are expanded lazily, since a large profile has a hundred
 // times as many nodes as there are visible boxes.
 
-import { entry } from "./memo.js";
+import { getOrInsert } from "./memo.js";
 import { ROOT } from "./tree.js";
 
-/** @import { ChangedBox, Shift } from "./data.js" */
+/** @import { DiffBox, Shift } from "./data.js" */
 /** @import { Selection } from "./selection.js" */
 
 export class Branch {
@@ -16,17 +16,17 @@ export class Branch {
   /**
    * @param {number} call
    * @param {number} total
-   * @param {() => Branch[]} unfold
+   * @param {() => Branch[]} expand
    */
-  constructor(call, total, unfold) {
+  constructor(call, total, expand) {
     this.call = call;
     this.total = total;
-    this.unfold = unfold;
+    this.expand = expand;
   }
 
   /** The children, heaviest first. */
   get children() {
-    this.#children ??= this.unfold().sort((a, b) => b.total - a.total || a.call - b.call);
+    this.#children ??= this.expand().sort((a, b) => b.total - a.total || a.call - b.call);
     return this.#children;
   }
 }
@@ -62,7 +62,7 @@ export function bottomUp(selection) {
     const create = () => ({ call: -1, total: 0, callers: [], weights: [] });
     nodes.forEach((node, index) => {
       if (node === ROOT) return;
-      const group = entry(groups, tree.symbol(node), create);
+      const group = getOrInsert(groups, tree.symbol(node), create);
       // One box per function. The inlined bit survives only if every call was inlined.
       group.call &= tree.call[node];
       group.total += weights[index];
@@ -83,8 +83,8 @@ export function bottomUp(selection) {
   return new Branch(tree.call[ROOT], selection.weight, () => split(nodes, weights));
 }
 
-/** @param {ChangedBox[]} boxes */
-export function changed(boxes) {
+/** @param {DiffBox[]} boxes */
+export function diffTree(boxes) {
   const children = boxes.map(() => /** @type {Branch[]} */ ([]));
   const branches = boxes.map(({ parent, call, total, shift }, index) => {
     const branch = new Branch(call, total, () => children[index]);

@@ -12,7 +12,7 @@ import { amount, percent } from "./numbers.js";
  * @param {number} value
  * @param {string} text
  */
-export function figure(value, text, className = "") {
+export function numberCell(value, text, className = "") {
   return el("span", { class: `figure ${className}`, "data-value": value }, text);
 }
 
@@ -23,7 +23,7 @@ export function figure(value, text, className = "") {
  * @param {boolean} withAmount
  */
 export function shareCell(weight, { weight: whole, measure }, withAmount) {
-  const cell = figure(weight, "", "share");
+  const cell = numberCell(weight, "", "share");
   if (weight === 0) return cell;
   cell.style.setProperty("--share", `${(100 * weight) / whole}%`);
   cell.title = amount(weight, measure.unit);
@@ -42,7 +42,7 @@ export function shareCell(weight, { weight: whole, measure }, withAmount) {
 export function shareColumn(title, selection, withAmount) {
   const key = (/** @type {Row} */ row) => (title === "Self" ? row.self : row.total);
   const cell = (/** @type {Row} */ row) => shareCell(key(row), selection, withAmount);
-  return { title, width: withAmount ? "124px" : "66px", isFigure: true, key, cell };
+  return { title, width: withAmount ? "124px" : "66px", isNumeric: true, key, cell };
 }
 
 /**

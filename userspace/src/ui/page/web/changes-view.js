@@ -1,14 +1,14 @@
 // Views for comparing two profiles: a differential flame graph and a table of per-function changes.
 
-import { changed } from "./branches.js";
-import { figure, nameCell, nameColumn } from "./cells.js";
+import { diffTree } from "./branches.js";
+import { nameCell, nameColumn, numberCell } from "./cells.js";
 import { colorOfShift } from "./colors.js";
 import { el } from "./dom.js";
 import { Flame } from "./flame.js";
 import { memo } from "./memo.js";
 import { amount } from "./numbers.js";
 import { matchesOf, selectedSymbol } from "./scene.js";
-import { respond, state } from "./state.js";
+import { applyInput, state } from "./state.js";
 import { Table } from "./table.js";
 
 /** @import { Change, Comparison, Shift } from "./data.js" */
@@ -18,7 +18,7 @@ import { Table } from "./table.js";
  * @param {Comparison} comparison
  * @param {number} value
  */
-function compared({ unit }, value) {
+function formatValue({ unit }, value) {
   if (unit === "percent") return `${value.toFixed(1)}%`;
   return value === 0 ? "0" : amount(value, unit);
 }
@@ -29,9 +29,9 @@ function compared({ unit }, value) {
  * @param {string} sign
  * @param {number} value
  */
-function difference(comparison, sign, value) {
+function formatDelta(comparison, sign, value) {
   if (value === 0) return "0";
-  return sign + compared(comparison, Math.abs(value)).replace("%", " pt");
+  return sign + formatValue(comparison, Math.abs(value)).replace("%", " pt");
 }
 
 /**
@@ -40,8 +40,8 @@ function difference(comparison, sign, value) {
  */
 function changeCell(comparison, { before, after, isReal }) {
   const isMore = after > before;
-  const text = difference(comparison, isMore ? "+" : "−", after - before);
-  return figure(after - before, text, isReal ? (isMore ? "more" : "less") : "dim");
+  const text = formatDelta(comparison, isMore ? "+" : "−", after - before);
+  return numberCell(after - before, text, isReal ? (isMore ? "more" : "less") : "dim");
 }
 
 /** @param {Shift | undefined} shift */
@@ -57,14 +57,14 @@ function relativeChange(shift) {
  * @param {Shift} shift
  */
 export function describeShift(comparison, shift) {
-  const sides = [shift.before, shift.after].map((value) => compared(comparison, value));
-  const noise = `${shift.isReal ? "" : "within "}noise ${difference(comparison, "±", shift.noise)}`;
+  const sides = [shift.before, shift.after].map((value) => formatValue(comparison, value));
+  const noise = `${shift.isReal ? "" : "within "}noise ${formatDelta(comparison, "±", shift.noise)}`;
   return [`${sides.join(" → ")} `, changeCell(comparison, shift), el("span", "dim", ` (${noise})`)];
 }
 
-export class ChangedFlameView {
+export class DiffFlameView {
   #flame = new Flame();
-  #rootOf = memo(changed);
+  #rootOf = memo(diffTree);
   element = this.#flame.element;
 
   /** @param {Comparison} comparison */
@@ -76,7 +76,7 @@ export class ChangedFlameView {
       symbol: selectedSymbol(symbols),
       matches: matchesOf(symbols, state.search),
       color: ({ shift }) => (shift ? colorOfShift(shift) : "same"),
-      figure: ({ shift }) => relativeChange(shift),
+      suffix: ({ shift }) => relativeChange(shift),
       describe: ({ call, shift }) => [
         nameCell(symbols[call >> 1], (call & 1) === 1),
         el("p", "shift", ...(shift ? describeShift(comparison, shift) : [])),
@@ -90,7 +90,7 @@ export class ChangesView {
   #table = new Table({
     id: "changes",
     label: "Changes by function",
-    onSelect: ({ symbol }, event) => respond(event, { symbol }),
+    onSelect: ({ symbol }, event) => applyInput(event, { symbol }),
   });
   element = this.#table.element;
 
@@ -103,8 +103,12 @@ export class ChangesView {
      * @param {(change: Change) => Node} [cell]
      * @returns {TableColumn<Change>}
      */
-    const column = (title, key, cell = (it) => figure(key(it), compared(comparison, key(it)))) => {
-      return { title, width: "104px", isFigure: true, key, cell };
+    const column = (
+      title,
+      key,
+      cell = (it) => numberCell(key(it), formatValue(comparison, key(it))),
+    ) => {
+      return { title, width: "104px", isNumeric: true, key, cell };
     };
     /**
      * @param {string} title
@@ -120,7 +124,8 @@ export class ChangesView {
       ),
     ];
     /** @param {Change} change */
-    const noise = ({ self }) => figure(self.noise, difference(comparison, "±", self.noise), "dim");
+    const noise = ({ self }) =>
+      numberCell(self.noise, formatDelta(comparison, "±", self.noise), "dim");
     this.#table.setColumns([
       ...columnsOf("Self", "self"),
       { ...column("Noise", (it) => it.self.noise, noise), width: "84px" },

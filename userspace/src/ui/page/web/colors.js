@@ -1,12 +1,12 @@
 // Maps frame kinds and changes to colour names, and switches themes. theme.css defines the colours.
 
 import { el } from "./dom.js";
-import { entry } from "./memo.js";
+import { getOrInsert } from "./memo.js";
 
 /** @import { Shift, Sym } from "./data.js" */
 
 /** @type {Record<string, string>} Legend label for each colour name. */
-const MEANINGS = {
+const COLOR_LABELS = {
   user: "User",
   inlined: "Inlined",
   python: "Python",
@@ -28,7 +28,7 @@ const MEANINGS = {
  */
 export function colorOf({ kind }, isInlined = false) {
   if (kind === "user" && isInlined) return "inlined";
-  return kind in MEANINGS ? kind : "other";
+  return kind in COLOR_LABELS ? kind : "other";
 }
 
 /** @param {Shift} shift */
@@ -40,15 +40,15 @@ export function colorOfShift({ before, after, isReal }) {
 
 /** @param {string} color */
 export function swatch(color) {
-  const element = el("span", { class: "swatch", title: MEANINGS[color] ?? "" });
+  const element = el("span", { class: "swatch", title: COLOR_LABELS[color] ?? "" });
   element.style.background = `var(--${color})`;
   return element;
 }
 
 /** @param {Set<string>} colors */
 export function legend(colors) {
-  const shown = Object.keys(MEANINGS).filter((color) => colors.has(color));
-  return shown.map((color) => el("span", "key", swatch(color), MEANINGS[color]));
+  const shown = Object.keys(COLOR_LABELS).filter((color) => colors.has(color));
+  return shown.map((color) => el("span", "key", swatch(color), COLOR_LABELS[color]));
 }
 
 const darkSystem = matchMedia("(prefers-color-scheme: dark)");
@@ -60,8 +60,8 @@ let onThemeChange = () => {};
  * Resolves a colour name to the current theme's CSS colour, for use on a canvas.
  * @param {string} color
  */
-export function paint(color) {
-  return entry(resolvedColors, color, () => {
+export function resolveColor(color) {
+  return getOrInsert(resolvedColors, color, () => {
     const probe = document.body.appendChild(swatch(color));
     const resolved = getComputedStyle(probe).backgroundColor;
     probe.remove();

@@ -99,7 +99,7 @@
  * @typedef {{before: number, after: number, noise: number, isReal: boolean}} Shift
  */
 /** @typedef {{symbol: number, self: Shift, total: Shift}} Change */
-/** @typedef {{parent: number, call: number, total: number, shift: Shift}} ChangedBox */
+/** @typedef {{parent: number, call: number, total: number, shift: Shift}} DiffBox */
 
 /**
  * @typedef {object} Comparison
@@ -108,7 +108,7 @@
  * @property {string[][]} files File names: [before, after].
  * @property {Unit | "percent"} unit
  * @property {Change[]} changes
- * @property {ChangedBox[][]} flames Flame graphs sized by [before, after].
+ * @property {DiffBox[][]} flames Flame graphs sized by [before, after].
  * @property {Sym[]} symbols
  */
 

@@ -58,7 +58,7 @@ export function choice(label, options, current, pick) {
  * Runs `rebuild` and, if it replaced the focused control, focuses the replacement.
  * @param {() => void} rebuild
  */
-export function keepingFocus(rebuild) {
+export function preserveFocus(rebuild) {
   const before = document.activeElement;
   rebuild();
   if (!(before instanceof HTMLElement) || before.isConnected) return;

@@ -1,7 +1,7 @@
 // The flame graph view of the selected samples, top-down or inverted.
 
 import { bottomUp, topDown } from "./branches.js";
-import { figure, nameCell } from "./cells.js";
+import { nameCell, numberCell } from "./cells.js";
 import { colorOf } from "./colors.js";
 import { el } from "./dom.js";
 import { Flame } from "./flame.js";
@@ -31,7 +31,7 @@ export class FlameView {
       symbol,
       matches,
       color: ({ call }) => colorOf(symbols[call >> 1], (call & 1) === 1),
-      figure: ({ total }) => percent(total, selection.weight),
+      suffix: ({ total }) => percent(total, selection.weight),
       describe: (branch) => describeBox(selection, branch),
     });
   }
@@ -50,7 +50,7 @@ function describeBox(selection, { call, total }) {
    */
   const line = (label, weight) => [
     el("span", "dim", label),
-    figure(weight, percent(weight, selection.weight)),
+    numberCell(weight, percent(weight, selection.weight)),
     el("span", "right dim", quantity(weight, selection.measure.unit)),
   ];
   return [

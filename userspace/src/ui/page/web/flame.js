@@ -1,9 +1,9 @@
 // Canvas flame graph widget, root at the top. Handles layout, drawing and hit testing; a
 // `FlameSource` supplies the tree, colours and labels.
 
-import { paint } from "./colors.js";
+import { resolveColor } from "./colors.js";
 import { el, fill, prepareCanvas } from "./dom.js";
-import { navigate, respond, state } from "./state.js";
+import { applyInput, navigate, state } from "./state.js";
 
 /** @import { Branch } from "./branches.js" */
 /** @import { Sym } from "./data.js" */
@@ -16,7 +16,7 @@ import { navigate, respond, state } from "./state.js";
  * @property {number} symbol The selected symbol, or -1.
  * @property {boolean[] | null} matches
  * @property {(branch: Branch) => string} color
- * @property {(branch: Branch) => string} figure Text after the name, if it fits.
+ * @property {(branch: Branch) => string} suffix Text after the name, if it fits.
  * @property {(branch: Branch) => Child[]} describe
  */
 
@@ -137,26 +137,26 @@ export class Flame {
     // Vary the shade per function to distinguish adjacent boxes.
     const shade = branch.shift ? 1 : 0.8 + 0.05 * ((symbol * 7) % 5);
     context.globalAlpha = isSelected ? 1 : isFaded ? 0.22 : shade;
-    context.fillStyle = paint(isSelected ? "accent" : source.color(branch));
+    context.fillStyle = resolveColor(isSelected ? "accent" : source.color(branch));
     context.fill();
     if (isSelected && isCursor) {
       context.lineWidth = 2;
-      context.strokeStyle = paint("text");
+      context.strokeStyle = resolveColor("text");
       context.strokeRect(left + 1, y + 1, Math.max(inner - 2, 0), BOX_PIXELS - 3);
     }
 
-    const room = inner - 2 * PADDING_PIXELS;
-    if (room < 16) return;
-    const name = fitName(context, source.symbols[symbol].short, room);
+    const maxWidth = inner - 2 * PADDING_PIXELS;
+    if (maxWidth < 16) return;
+    const name = fitName(context, source.symbols[symbol].short, maxWidth);
     const middle = y + BOX_PIXELS / 2;
     context.globalAlpha = isFaded && !isSelected ? 0.55 : 1;
-    context.fillStyle = paint(isSelected ? "on-accent" : "on-box");
+    context.fillStyle = resolveColor(isSelected ? "on-accent" : "on-box");
     context.fillText(name, left + PADDING_PIXELS, middle);
-    const figure = source.figure(branch);
-    const figureX = context.measureText(name).width + 8;
-    if (figureX + context.measureText(figure).width > room) return;
+    const suffix = source.suffix(branch);
+    const suffixX = context.measureText(name).width + 8;
+    if (suffixX + context.measureText(suffix).width > maxWidth) return;
     context.globalAlpha *= 0.7;
-    context.fillText(figure, left + PADDING_PIXELS + figureX, middle);
+    context.fillText(suffix, left + PADDING_PIXELS + suffixX, middle);
   }
 
   /** @param {MouseEvent} event */
@@ -184,7 +184,7 @@ export class Flame {
    */
   #select(box, event) {
     this.#cursorPath = box ? pathTo(box) : [];
-    respond(event, { symbol: box ? box.branch.call >> 1 : -1 });
+    applyInput(event, { symbol: box ? box.branch.call >> 1 : -1 });
   }
 
   /** @param {Box | undefined} box */
@@ -256,11 +256,11 @@ function pathTo(innermost) {
  * Shortens a name to fit, dropping leading scopes first since the last part matters most.
  * @param {CanvasRenderingContext2D} context
  * @param {string} name
- * @param {number} room
+ * @param {number} maxWidth
  */
-function fitName(context, name, room) {
+function fitName(context, name, maxWidth) {
   /** @param {string} text */
-  const fits = (text) => context.measureText(text).width <= room;
+  const fits = (text) => context.measureText(text).width <= maxWidth;
   let rest = name;
   if (fits(rest)) return rest;
   // Stop at the first bracket: a later `::` may belong to an argument.
@@ -269,7 +269,7 @@ function fitName(context, name, room) {
     if (fits(`…${rest}`)) return `…${rest}`;
   }
   if (fits(rest)) return rest;
-  let length = Math.floor((rest.length * room) / context.measureText(rest).width);
+  let length = Math.floor((rest.length * maxWidth) / context.measureText(rest).width);
   while (length > 0 && !fits(`${rest.slice(0, length)}…`)) length--;
   return length > 1 ? `${rest.slice(0, length)}…` : "";
 }

@@ -1,15 +1,15 @@
 // The three panes of sysprof 1.x: all functions, and the selected one's callers and descendants.
 
-import { figure, nameCell, nameColumn, shareCell, shareColumn, twisty } from "./cells.js";
+import { nameCell, nameColumn, numberCell, shareCell, shareColumn, twisty } from "./cells.js";
 import { el } from "./dom.js";
 import { callersOf, descendantsOf, functionsOf } from "./functions.js";
 import { memo } from "./memo.js";
 import { size } from "./numbers.js";
-import { navigate, respond } from "./state.js";
+import { applyInput, navigate } from "./state.js";
 import { Table } from "./table.js";
 import { ROOT } from "./tree.js";
 
-/** @import { Cost, FunctionCost, WeighedTree } from "./functions.js" */
+/** @import { Cost, FunctionCost, WeightedTree } from "./functions.js" */
 /** @import { Scene } from "./scene.js" */
 /** @import { TableColumn, TableSettings } from "./table.js" */
 
@@ -21,18 +21,18 @@ export class FunctionList {
     this.table = new Table({
       label: "Functions",
       sortedBy: "Self",
-      onSelect: ({ symbol }, event) => respond(event, { symbol }),
+      onSelect: ({ symbol }, event) => applyInput(event, { symbol }),
       ...settings,
     });
   }
 
   /**
    * @param {Scene} scene
-   * @param {TableColumn<FunctionCost>[]} figures
+   * @param {TableColumn<FunctionCost>[]} columns
    * @param {number} symbol
    */
-  show({ selection, matches, profile }, figures, symbol) {
-    this.table.setColumns([...figures, nameColumn("Function", profile.symbols)]);
+  show({ selection, matches, profile }, columns, symbol) {
+    this.table.setColumns([...columns, nameColumn("Function", profile.symbols)]);
     const rows = this.table.sorted(
       functionsOf(selection).filter((it) => matches?.[it.symbol] ?? true),
     );
@@ -41,19 +41,19 @@ export class FunctionList {
   }
 }
 
-/** @typedef {Cost & {node: number, depth: number}} OutlineRow */
+/** @typedef {Cost & {node: number, depth: number}} TreeRow */
 
 /** A node starts expanded if it has this share of the root's weight, up to this depth. */
 const OPEN_SHARE = 0.1;
 const OPEN_DEPTH = 24;
 
 class Descendants {
-  /** @type {WeighedTree | undefined} */
-  #weighed;
+  /** @type {WeightedTree | undefined} */
+  #weighted;
   /** @type {Set<number>} Nodes toggled from their default expansion state. */
   #toggled = new Set();
   #compute = memo(descendantsOf);
-  /** @type {Table<OutlineRow>} */
+  /** @type {Table<TreeRow>} */
   table = new Table({
     id: "descendants",
     label: "Descendants",
@@ -71,14 +71,14 @@ class Descendants {
    * @param {number} symbol
    */
   show({ selection, profile }, symbol) {
-    const weighed = this.#compute(selection, symbol);
-    const isNew = weighed !== this.#weighed;
+    const weighted = this.#compute(selection, symbol);
+    const isNew = weighted !== this.#weighted;
     if (isNew) this.#toggled.clear();
-    this.#weighed = weighed;
-    /** @param {OutlineRow} row */
+    this.#weighted = weighted;
+    /** @param {TreeRow} row */
     const cell = (row) => {
-      const name = nameCell(profile.symbols[row.symbol], (weighed.tree.call[row.node] & 1) === 1);
-      const isLeaf = weighed.tree.firstChild[row.node] === ROOT;
+      const name = nameCell(profile.symbols[row.symbol], (weighted.tree.call[row.node] & 1) === 1);
+      const isLeaf = weighted.tree.firstChild[row.node] === ROOT;
       name.prepend(twisty(isLeaf ? undefined : this.#isOpen(row), row.depth));
       return name;
     };
@@ -93,8 +93,8 @@ class Descendants {
 
   /** @param {number} current The node under the cursor. */
   #list(current) {
-    if (!this.#weighed) return;
-    const { tree, own, total } = this.#weighed;
+    if (!this.#weighted) return;
+    const { tree, own, total } = this.#weighted;
     /**
      * @param {number} node
      * @param {number} depth
@@ -111,31 +111,31 @@ class Descendants {
       const children = this.table.sorted(tree.children(row.node).map((it) => rowOf(it, depth)));
       for (const child of children.reverse()) pending.push(child);
     }
-    const deepest = rows.reduce((most, row) => Math.max(most, row.depth), 0);
+    const deepest = rows.reduce((max, row) => Math.max(max, row.depth), 0);
     this.table.element.style.setProperty("--least-width", `${300 + 12 * deepest}px`);
     const cursor = rows.findIndex((row) => row.node === current);
     this.table.setRows(rows, cursor, "The function is on none of these stacks.");
   }
 
-  /** @param {OutlineRow} row */
+  /** @param {TreeRow} row */
   #isOpen({ node, depth, total }) {
-    const isHot = total >= OPEN_SHARE * (this.#weighed?.total[ROOT] ?? 0) && depth < OPEN_DEPTH;
+    const isHot = total >= OPEN_SHARE * (this.#weighted?.total[ROOT] ?? 0) && depth < OPEN_DEPTH;
     return isHot !== this.#toggled.has(node);
   }
 
-  /** @param {OutlineRow} row */
+  /** @param {TreeRow} row */
   #toggle({ node }) {
     if (!this.#toggled.delete(node)) this.#toggled.add(node);
     this.#list(node);
   }
 
   /**
-   * @param {OutlineRow} row
+   * @param {TreeRow} row
    * @param {string} key
    */
   #onKey(row, key) {
-    if (!this.#weighed || (key !== "ArrowLeft" && key !== "ArrowRight")) return false;
-    const { firstChild, parent } = this.#weighed.tree;
+    if (!this.#weighted || (key !== "ArrowLeft" && key !== "ArrowRight")) return false;
+    const { firstChild, parent } = this.#weighted.tree;
     const canToggle = firstChild[row.node] !== ROOT && this.#isOpen(row) === (key === "ArrowLeft");
     if (canToggle) this.#toggle(row);
     else if (key === "ArrowLeft") this.#list(parent[row.node]);
@@ -169,19 +169,19 @@ export class FunctionsView {
     const { selection, profile } = scene;
     const functions = functionsOf(selection);
     /** @type {TableColumn<FunctionCost>[]} */
-    const figures = [shareColumn("Self", selection, true), shareColumn("Total", selection, true)];
+    const columns = [shareColumn("Self", selection, true), shareColumn("Total", selection, true)];
     if (selection.measure.name === "wall") {
       const key = (/** @type {FunctionCost} */ row) => row.waiting;
       const cell = (/** @type {FunctionCost} */ row) => shareCell(row.waiting, selection, false);
-      figures.splice(1, 0, { title: "Waiting", width: "76px", isFigure: true, key, cell });
+      columns.splice(1, 0, { title: "Waiting", width: "76px", isNumeric: true, key, cell });
     }
     if (functions.some((cost) => cost.bytes > 0)) {
       const key = (/** @type {FunctionCost} */ row) => row.bytes;
       const cell = (/** @type {FunctionCost} */ { bytes }) =>
-        figure(bytes, bytes ? size(bytes) : "");
-      figures.push({ title: "Read", width: "84px", isFigure: true, key, cell });
+        numberCell(bytes, bytes ? size(bytes) : "");
+      columns.push({ title: "Read", width: "84px", isNumeric: true, key, cell });
     }
-    this.#functions.show(scene, figures, scene.symbol);
+    this.#functions.show(scene, columns, scene.symbol);
 
     const symbol = Math.max(scene.symbol, 0);
     this.#callers.setColumns([

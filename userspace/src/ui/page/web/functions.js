@@ -1,8 +1,8 @@
 // Computes per-function self and total weight, callers and descendants. Mirrors
 // analysis/functions.rs and analysis/calls.rs; the tests check that the results match.
 
-import { entry, memo } from "./memo.js";
-import { ROOT, sumUp, Tree } from "./tree.js";
+import { getOrInsert, memo } from "./memo.js";
+import { inclusiveWeights, ROOT, Tree } from "./tree.js";
 
 /** @import { Calls } from "./profile.js" */
 /** @import { Selection } from "./selection.js" */
@@ -61,7 +61,7 @@ export function callersOf(selection, symbol) {
   /** @param {number} node */
   const costOf = (node) => {
     const caller = callerOf(node);
-    return entry(callers, caller, () => ({ symbol: caller, self: 0, total: 0 }));
+    return getOrInsert(callers, caller, () => ({ symbol: caller, self: 0, total: 0 }));
   };
   /** @param {number} node Returns whether an ancestor has the same caller and callee. */
   const repeats = (node) => {
@@ -86,37 +86,41 @@ export function callersOf(selection, symbol) {
   return [...callers.values()];
 }
 
-/** @typedef {{tree: Tree, own: Float64Array, total: Float64Array}} WeighedTree */
+/** @typedef {{tree: Tree, own: Float64Array, total: Float64Array}} WeightedTree */
 
 /**
  * Merges all subtrees of `symbol` into one tree rooted at it. Recursion is folded: a call to a
  * function already on the path is merged into that ancestor.
  * @param {Selection} selection
  * @param {number} symbol
- * @returns {WeighedTree}
+ * @returns {WeightedTree}
  */
 export function descendantsOf(selection, symbol) {
   const { calls } = selection;
   const { tree } = calls;
   const folded = new Tree(symbol);
   const own = new Float64Array(tree.size);
-  const placed = new Int32Array(tree.size).fill(-1);
+  const foldedNode = new Int32Array(tree.size).fill(-1);
   for (let node = 0; node < tree.size; node++) {
     if (selection.total[node] === 0) continue;
-    const parent = node === ROOT ? -1 : placed[tree.parent[node]];
-    let place = -1;
+    const parent = node === ROOT ? -1 : foldedNode[tree.parent[node]];
+    let target = -1;
     if (parent >= 0) {
       // Two `[unknown]` frames may be different functions, so do not fold them.
       const folds = calls.isRecursive[node] && calls.symbolAt(node).kind !== "remark";
-      if (folds) place = findOnPath(folded, parent, tree.symbol(node));
-      if (place < 0) place = folded.child(parent, tree.call[node]);
+      if (folds) target = findOnPath(folded, parent, tree.symbol(node));
+      if (target < 0) target = folded.child(parent, tree.call[node]);
     } else if (tree.symbol(node) === symbol) {
-      place = ROOT;
+      target = ROOT;
     }
-    if (place >= 0) own[place] += selection.own[node];
-    placed[node] = place;
+    if (target >= 0) own[target] += selection.own[node];
+    foldedNode[node] = target;
   }
-  return { tree: folded, own, total: sumUp(folded.parent, own.subarray(0, folded.size)) };
+  return {
+    tree: folded,
+    own,
+    total: inclusiveWeights(folded.parent, own.subarray(0, folded.size)),
+  };
 }
 
 /**

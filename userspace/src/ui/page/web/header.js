@@ -1,7 +1,7 @@
 // Renders the header: the recording's target, date, duration and quality warnings.
 
 import { byId, choice, el, fill } from "./dom.js";
-import { counted, duration, percent } from "./numbers.js";
+import { duration, percent, pluralize } from "./numbers.js";
 import { navigate } from "./state.js";
 
 /** @import { Comparison } from "./data.js" */
@@ -9,49 +9,49 @@ import { navigate } from "./state.js";
 
 /**
  * @param {string} title
- * @param {(string | false | null)[]} facts
+ * @param {(string | false | null)[]} details
  * @param {string[]} advice
  */
-function showHead(title, facts, advice) {
+function showHead(title, details, advice) {
   document.title = `${title} – sysprof-rs`;
   byId("title").textContent = title;
   byId("title").title = title;
   fill(
     byId("facts"),
-    ...facts.map((fact) => (fact ? el("span", {}, fact.replace(/\.$/, "")) : null)),
+    ...details.map((detail) => (detail ? el("span", {}, detail.replace(/\.$/, "")) : null)),
   );
   fill(byId("advice"), ...advice.map((line) => el("li", {}, line.trim())));
 }
 
 /** @param {Scene} scene */
-export function showHeader({ profile, whole }) {
+export function showHeader({ profile, full }) {
   const { recording } = profile;
   const { backend, thinning, measures } = recording;
-  const [quality, ...advice] = whole.measure.quality;
+  const [quality, ...advice] = full.measure.quality;
   if (thinning > 1) {
     advice.unshift(
       `Too large for a page, so thinned to about 1 sample in ${thinning}: figures are estimates. ` +
         "report gives exact ones, as does a page of a part (--time, -p).",
     );
   }
-  const isOurs = backend === "module" || backend === "perf";
-  const { unfiltered } = whole.measure;
-  const isFiltered = thinning === 1 && whole.weight < unfiltered;
-  const facts = [
+  const isSysprof = backend === "module" || backend === "perf";
+  const { unfiltered } = full.measure;
+  const isFiltered = thinning === 1 && full.weight < unfiltered;
+  const details = [
     recording.recorded,
     profile.hasTimes && duration(recording.duration),
-    isOurs ? `${backend} backend` : backend,
+    isSysprof ? `${backend} backend` : backend,
     recording.kernel && `Linux ${recording.kernel}`,
-    recording.cpus > 0 && counted(recording.cpus, "CPU"),
-    isFiltered && `Filtered on export to ${percent(whole.weight, unfiltered)} of all`,
+    recording.cpus > 0 && pluralize(recording.cpus, "CPU"),
+    isFiltered && `Filtered on export to ${percent(full.weight, unfiltered)} of all`,
     recording.hasCode && "Holds code of the hottest functions",
   ];
-  showHead(recording.target || "Profile", facts, advice);
+  showHead(recording.target || "Profile", details, advice);
   byId("quality").textContent = quality;
   byId("quality").className = advice.length > 0 ? "warned" : "sound";
   const options = measures.map(({ name }) => /** @type {[string, string]} */ ([name, name]));
   const pick = (/** @type {string} */ event) => navigate({ event });
-  fill(byId("events"), options.length > 1 && choice("Event", options, whole.measure.name, pick));
+  fill(byId("events"), options.length > 1 && choice("Event", options, full.measure.name, pick));
 }
 
 /** @param {Comparison} comparison */

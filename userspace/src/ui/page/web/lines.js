@@ -1,13 +1,13 @@
 // Attributes weight to source lines and instructions. Mirrors analysis/{lines,annotation}.rs.
 
-import { entry, memo } from "./memo.js";
-import { sumUp } from "./tree.js";
+import { getOrInsert, memo } from "./memo.js";
+import { inclusiveWeights } from "./tree.js";
 
 /** @import { Instruction } from "./data.js" */
 /** @import { Calls } from "./profile.js" */
 /** @import { Selection } from "./selection.js" */
 
-/** @typedef {{self: number, total: number}} Figures */
+/** @typedef {{self: number, total: number}} Weights */
 
 /**
  * Packs a file index and a line number into one number that sorts in source order.
@@ -33,7 +33,7 @@ const stackWeights = memo((/** @type {Selection} */ selection) => {
     const frame = own[stack] > 0 ? chargedFrame(selection.calls, stack) : -1;
     if (frame >= 0) frameSelf[frame] += own[stack];
   }
-  return { total: sumUp(stacks.parent, own), frameSelf };
+  return { total: inclusiveWeights(stacks.parent, own), frameSelf };
 });
 
 /**
@@ -66,10 +66,10 @@ function chargedFrame(calls, innermost) {
 function tally(selection, keyOf) {
   const { stacks, frames } = selection.profile;
   const { total, frameSelf } = stackWeights(selection);
-  /** @type {Map<number, Figures>} */
+  /** @type {Map<number, Weights>} */
   const all = new Map();
   /** @param {number} key */
-  const figures = (key) => entry(all, key, () => ({ self: 0, total: 0 }));
+  const weightsOf = (key) => getOrInsert(all, key, () => ({ self: 0, total: 0 }));
   /** @type {(Set<number> | undefined)[]} Indexed by location. */
   const keys = new Array(frames.first.length).fill(undefined);
   for (let location = 0; location + 1 < frames.first.length; location++) {
@@ -77,7 +77,7 @@ function tally(selection, keyOf) {
       const key = selection.calls.shows(frame) ? keyOf(location, frame) : -1;
       if (key < 0) continue;
       keys[location] = (keys[location] ?? new Set()).add(key);
-      figures(key).self += frameSelf[frame];
+      weightsOf(key).self += frameSelf[frame];
     }
   }
   for (let stack = 1; stack < total.length; stack++) {
@@ -86,7 +86,7 @@ function tally(selection, keyOf) {
     for (const key of here) {
       let outer = stacks.parent[stack];
       while (outer !== 0 && !keys[stacks.location[outer]]?.has(key)) outer = stacks.parent[outer];
-      if (outer === 0) figures(key).total += total[stack];
+      if (outer === 0) weightsOf(key).total += total[stack];
     }
   }
   return all;

@@ -1,17 +1,17 @@
 // Entry point of the HTML report: renders the views for the current state and handles global keys.
 
-import { ChangedFlameView, ChangesView } from "./changes-view.js";
+import { ChangesView, DiffFlameView } from "./changes-view.js";
 import { switchTheme, watchTheme } from "./colors.js";
 import { unpack } from "./data.js";
-import { button, byId, choice, el, fill, keepingFocus } from "./dom.js";
+import { button, byId, choice, el, fill, preserveFocus } from "./dom.js";
 import { FlameView } from "./flame-view.js";
 import { FunctionsView } from "./functions-view.js";
 import { showComparisonHeader, showHeader } from "./header.js";
-import { entry } from "./memo.js";
+import { getOrInsert } from "./memo.js";
 import { Profile } from "./profile.js";
 import { sceneOf } from "./scene.js";
 import { SourceView } from "./source-view.js";
-import { adjust, navigate, state, watchState } from "./state.js";
+import { navigate, state, updateState, watchState } from "./state.js";
 import { toggleTimeZoom } from "./time-range.js";
 import { TimelineView } from "./timeline-view.js";
 import { showComparisonToolbar, showToolbar } from "./toolbar.js";
@@ -29,7 +29,7 @@ const VIEW_TITLES = {
 const SIDES = ["before", "after"];
 const searchField = /** @type {HTMLInputElement} */ (byId("search"));
 
-class Page {
+class App {
   /** @type {Map<number, Profile>} Decoded on first use. */
   #profiles = new Map();
   #timeline = new TimelineView();
@@ -39,7 +39,7 @@ class Page {
     source: new SourceView(),
     waits: new WaitsView(),
   };
-  #changeViews = { flame: new ChangedFlameView(), functions: new ChangesView() };
+  #changeViews = { flame: new DiffFlameView(), functions: new ChangesView() };
 
   /** @param {Data} data */
   constructor(data) {
@@ -56,7 +56,7 @@ class Page {
       this.#showComparison(comparison);
     } else {
       const decode = () => new Profile(recordings[side], bytes);
-      this.#showScene(sceneOf(entry(this.#profiles, side, decode)));
+      this.#showScene(sceneOf(getOrInsert(this.#profiles, side, decode)));
     }
   }
 
@@ -112,9 +112,9 @@ class Page {
 }
 
 /** @param {Scene} scene */
-function whyEmpty({ whole }) {
-  if (whole.measure.unfiltered === 0) return "No samples were recorded for this event.";
-  if (whole.weight === 0) return "No samples pass the filters that the page was written with.";
+function whyEmpty({ full }) {
+  if (full.measure.unfiltered === 0) return "No samples were recorded for this event.";
+  if (full.weight === 0) return "No samples pass the filters that the page was written with.";
   return "No samples lie in the range and tracks that are picked.";
 }
 
@@ -148,7 +148,7 @@ function pressNext(id) {
 }
 
 /** Clears one of the search, zoom, selected symbol, and range and tracks, in that order. */
-function clearOne() {
+function clearOneFilter() {
   if (state.search) navigate({ search: "" });
   else if (state.zoom.length > 0) navigate({ zoom: [] });
   else if (state.symbol >= 0) navigate({ symbol: -1 });
@@ -161,7 +161,7 @@ const helpDialog = /** @type {HTMLDialogElement} */ (byId("help"));
 const KEYS = {
   "/": () => searchField.select(),
   "?": () => helpDialog.showModal(),
-  Escape: clearOne,
+  Escape: clearOneFilter,
   c: () => pressNext("sides"),
   d: switchTheme,
   e: () => pressNext("events"),
@@ -172,7 +172,7 @@ const KEYS = {
 };
 
 /** @param {KeyboardEvent} event */
-function onPageKey(event) {
+function onGlobalKey(event) {
   if (event.ctrlKey || event.metaKey || event.altKey || helpDialog.open) return;
   const tab = byId("tabs").querySelectorAll("button")[Number(event.key) - 1];
   if (event.target instanceof HTMLInputElement) {
@@ -192,15 +192,15 @@ function onPageKey(event) {
 }
 
 async function start() {
-  const page = new Page(await unpack(byId("data").textContent ?? ""));
-  const show = () => keepingFocus(() => page.show());
+  const app = new App(await unpack(byId("data").textContent ?? ""));
+  const show = () => preserveFocus(() => app.show());
   watchState(show);
   watchTheme(show);
   addEventListener("resize", show);
-  addEventListener("keydown", onPageKey);
+  addEventListener("keydown", onGlobalKey);
   searchField.addEventListener("input", () => {
     // Only the first character of a search adds a history entry.
-    (state.search ? adjust : navigate)({ search: searchField.value });
+    (state.search ? updateState : navigate)({ search: searchField.value });
   });
   byId("theme").addEventListener("click", switchTheme);
   byId("keys").addEventListener("click", () => helpDialog.showModal());

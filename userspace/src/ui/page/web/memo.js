@@ -24,7 +24,7 @@ export function memo(compute) {
  * @param {Key} key
  * @param {() => Value} create
  */
-export function entry(map, key, create) {
+export function getOrInsert(map, key, create) {
   let value = map.get(key);
   if (value === undefined) {
     value = create();

@@ -3,7 +3,7 @@
 /** @import { Unit } from "./data.js" */
 
 /** @param {number} number */
-export function grouped(number) {
+export function withCommas(number) {
   return Math.round(number)
     .toString()
     .replace(/\B(?=(\d{3})+$)/g, ",");
@@ -13,8 +13,8 @@ export function grouped(number) {
  * @param {number} number
  * @param {string} noun
  */
-export function counted(number, noun, plural = `${noun}s`) {
-  return `${grouped(number)} ${number === 1 ? noun : plural}`;
+export function pluralize(number, noun, plural = `${noun}s`) {
+  return `${withCommas(number)} ${number === 1 ? noun : plural}`;
 }
 
 /**
@@ -59,7 +59,7 @@ export function size(bytes) {
  * @param {Unit} unit
  */
 export function amount(weight, unit) {
-  return unit === "microseconds" ? duration(weight) : grouped(weight);
+  return unit === "microseconds" ? duration(weight) : withCommas(weight);
 }
 
 /**
@@ -69,5 +69,5 @@ export function amount(weight, unit) {
  */
 export function quantity(weight, unit) {
   if (unit === "microseconds") return duration(weight);
-  return counted(weight, unit === "samples" ? "sample" : "event");
+  return pluralize(weight, unit === "samples" ? "sample" : "event");
 }

@@ -4,11 +4,11 @@
 // (code addresses). A location has one *frame* for its function and one per inlined call.
 
 import { readColumn, readIndices } from "./data.js";
-import { entry, memo } from "./memo.js";
+import { getOrInsert, memo } from "./memo.js";
 import { ROOT, Tree } from "./tree.js";
 
 /** @import { Recording } from "./data.js" */
-/** @typedef {{time: number, thread: number, stack: number}} Wake Thread -1 is an IRQ. */
+/** @typedef {{time: number, thread: number, stack: number}} Wakeup Thread -1 is an IRQ. */
 
 export class Profile {
   /**
@@ -46,7 +46,7 @@ export class Profile {
       line: readColumn(bytes, frames.line),
     };
     this.hasInlined = this.frames.call.some((call) => call & 1);
-    /** @type {Map<number, Wake>} Wake-ups, keyed by the row of the wait. */
+    /** @type {Map<number, Wakeup>} Wake-ups, keyed by the row of the wait. */
     this.wakes = new Map();
     const after = readColumn(bytes, rows.wakeAfter);
     const thread = readIndices(bytes, rows.wakeThread);
@@ -75,39 +75,39 @@ export class Calls {
     this.tree = new Tree(0);
     /** Leaf node of each row's stack. */
     this.leaf = new Int32Array(profile.rows.count);
-    this.#placeRows();
+    this.#insertRows();
     this.isRecursive = this.tree.findRecursion(profile.symbols.length);
     /** Per leaf node, the node charged with its self weight. */
     this.charged = new Int32Array(this.tree.size).map((_, node) => this.#findCharged(node));
   }
 
-  #placeRows() {
+  #insertRows() {
     const { rows, stacks, frames, threads, threadRows } = this.profile;
     /** @type {Map<number, Int32Array[]>} */
     const byOwner = new Map();
     threads.forEach(({ owner }, thread) => {
-      entry(byOwner, owner, () => []).push(threadRows[thread]);
+      getOrInsert(byOwner, owner, () => []).push(threadRows[thread]);
     });
     // Process one owner at a time, so that flat arrays can cache each stack's node.
-    const placedFor = new Int32Array(stacks.parent.length).fill(-1);
-    const placedAt = new Int32Array(stacks.parent.length);
+    const cachedOwner = new Int32Array(stacks.parent.length).fill(-1);
+    const cachedNode = new Int32Array(stacks.parent.length);
     /** @type {number[]} */
     const pending = [];
     for (const [owner, lists] of byOwner) {
-      placedFor[0] = owner;
-      placedAt[0] = owner === 0 ? ROOT : this.tree.child(ROOT, owner << 1);
+      cachedOwner[0] = owner;
+      cachedNode[0] = owner === 0 ? ROOT : this.tree.child(ROOT, owner << 1);
       for (const list of lists) {
         for (const row of list) {
           let stack = rows.stack[row];
-          for (; placedFor[stack] !== owner; stack = stacks.parent[stack]) pending.push(stack);
-          let node = placedAt[stack];
+          for (; cachedOwner[stack] !== owner; stack = stacks.parent[stack]) pending.push(stack);
+          let node = cachedNode[stack];
           for (let next = pending.pop(); next !== undefined; next = pending.pop()) {
             const location = stacks.location[next];
             for (let frame = frames.first[location]; frame < frames.first[location + 1]; frame++) {
               if (this.shows(frame)) node = this.tree.child(node, frames.call[frame]);
             }
-            placedFor[next] = owner;
-            placedAt[next] = node;
+            cachedOwner[next] = owner;
+            cachedNode[next] = node;
           }
           this.leaf[row] = node;
         }

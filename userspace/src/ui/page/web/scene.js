@@ -13,7 +13,7 @@ import { pickThreads, tracksOf } from "./tracks.js";
  * @typedef {object} Scene
  * @property {Profile} profile
  * @property {Selection} selection
- * @property {Selection} whole The same measure without the time and thread filters.
+ * @property {Selection} full The same measure without the time and thread filters.
  * @property {number[] | null} range
  * @property {number[]} window
  * @property {Track[]} tracks
@@ -27,7 +27,7 @@ const selectAll = memo((/** @type {Calls} */ calls, /** @type {Measure} */ measu
 
 const selectPart = memo(
   /**
-   * @param {Selection} whole
+   * @param {Selection} full
    * @param {number} from
    * @param {number} to
    * @param {string} trackIds Comma-separated, so that `memo` can compare by value.
@@ -44,12 +44,12 @@ const selectPart = memo(
  * @returns {Scene}
  */
 export function sceneOf(profile) {
-  const { measures, measure: usual } = profile.recording;
+  const { measures, measure: fallback } = profile.recording;
   /** @param {string} name */
   const named = (name) => measures.find((measure) => measure.name === name);
-  const whole = selectAll(
+  const full = selectAll(
     profile.calls(state.inlined),
-    named(state.event) ?? named(usual) ?? measures[0],
+    named(state.event) ?? named(fallback) ?? measures[0],
   );
   /** @param {number[]} times */
   const checked = ([from, to]) => (profile.hasTimes && from < to ? [from, to] : null);
@@ -59,8 +59,8 @@ export function sceneOf(profile) {
   const trackIds = tracks.map((track) => track.id).join();
   return {
     profile,
-    selection: range || trackIds ? selectPart(whole, from, to, trackIds) : whole,
-    whole,
+    selection: range || trackIds ? selectPart(full, from, to, trackIds) : full,
+    full,
     range,
     window: checked(state.window) ?? profile.span,
     tracks,

@@ -1,6 +1,6 @@
 // Sums the weights of the rows in the selected time range and threads, like analysis/selection.rs.
 
-import { ROOT, sumUp } from "./tree.js";
+import { inclusiveWeights, ROOT } from "./tree.js";
 
 /** @import { Measure } from "./data.js" */
 /** @import { Calls } from "./profile.js" */
@@ -52,7 +52,7 @@ export class Selection {
       }
     }
     /** Inclusive weight per node. */
-    this.total = sumUp(tree.parent, this.own);
+    this.total = inclusiveWeights(tree.parent, this.own);
     this.weight = this.total[ROOT];
   }
 }

@@ -5,11 +5,11 @@ import { el, fill } from "./dom.js";
 import { functionsOf } from "./functions.js";
 import { FunctionList } from "./functions-view.js";
 import { hostsOf, instructionsOf, lineKey, linesOf, splitLineKey } from "./lines.js";
-import { counted } from "./numbers.js";
+import { pluralize } from "./numbers.js";
 import { Table } from "./table.js";
 
 /** @import { Code } from "./data.js" */
-/** @import { Figures } from "./lines.js" */
+/** @import { Weights } from "./lines.js" */
 /** @import { Scene } from "./scene.js" */
 /** @import { Selection } from "./selection.js" */
 
@@ -22,7 +22,7 @@ import { Table } from "./table.js";
  * @property {number[]} lines The `lineKey`s that link the source and disassembly panes.
  */
 
-/** @typedef {CodeText & Figures} CodeRow */
+/** @typedef {CodeText & Weights} CodeRow */
 
 /**
  * @param {string} text
@@ -38,11 +38,11 @@ function headingRow(text, number = "") {
  * @param {Code | undefined} code
  */
 function sourceRows(selection, symbol, code) {
-  const figures = linesOf(selection, symbol);
+  const weights = linesOf(selection, symbol);
   const texts = new Map(code?.text.map(([path, line, text]) => [lineKey(path, line), text]));
   // Show only runs of text around sampled lines. The rest is inlined code, for the disassembly.
   const keys = new Set();
-  for (const key of figures.keys()) {
+  for (const key of weights.keys()) {
     keys.add(key);
     for (const step of [-1, 1]) {
       for (let near = key + step; texts.has(near) && !keys.has(near); near += step) keys.add(near);
@@ -57,7 +57,7 @@ function sourceRows(selection, symbol, code) {
       rows.push(headingRow(selection.profile.recording.paths[here.path]));
     else if (here.line > last.line + 1 && texts.size > 0) rows.push(headingRow("", "⋮"));
     const text = texts.get(key) ?? "";
-    const { self = 0, total = 0 } = figures.get(key) ?? {};
+    const { self = 0, total = 0 } = weights.get(key) ?? {};
     rows.push({ kind: "code", number: String(here.line), text, lines: [key], self, total });
     last = here;
   }
@@ -70,19 +70,19 @@ function sourceRows(selection, symbol, code) {
  */
 function instructionRows(selection, code) {
   const { frames, recording } = selection.profile;
-  const figures = instructionsOf(selection, code.instructions);
+  const weights = instructionsOf(selection, code.instructions);
   const texts = new Map(code.text.map(([path, line, text]) => [lineKey(path, line), text]));
   /** @type {CodeRow[]} */
   const rows = [];
   let lastKey = -1;
   code.instructions.forEach((instruction, index) => {
     const { address, target, inlined, path, line, skipped } = instruction;
-    if (skipped > 0) rows.push(headingRow(counted(skipped, "instruction"), "⋮"));
+    if (skipped > 0) rows.push(headingRow(pluralize(skipped, "instruction"), "⋮"));
     const key = path === null ? -1 : lineKey(path, line);
     if (path !== null && (key !== lastKey || skipped > 0)) {
-      const place = `${recording.paths[path].split("/").at(-1)}:${line}`;
+      const position = `${recording.paths[path].split("/").at(-1)}:${line}`;
       const source = texts.get(key)?.trim() ?? "";
-      rows.push(headingRow(`${place}${inlined ? ` in ${inlined}` : ""}  ${source}`));
+      rows.push(headingRow(`${position}${inlined ? ` in ${inlined}` : ""}  ${source}`));
     }
     lastKey = key;
     // A sampled instruction also belongs to the call sites at which it was inlined.
@@ -93,7 +93,7 @@ function instructionRows(selection, code) {
       }
     }
     const text = target ? `${instruction.text} <${target}>` : instruction.text;
-    const { self = 0, total = 0 } = figures.get(index) ?? {};
+    const { self = 0, total = 0 } = weights.get(index) ?? {};
     rows.push({ kind: "code", number: address, text, lines, self, total });
   });
   return rows;
@@ -148,13 +148,13 @@ class CodePane {
    * @param {string[]} notes
    */
   show(selection, title, rows, whyEmpty, notes) {
-    /** @param {(row: CodeRow) => number} figure */
-    const most = (figure) => rows.reduce((all, row) => Math.max(all, figure(row)), 1);
-    this.#peak = most((row) => row.total);
+    /** @param {(row: CodeRow) => number} getValue */
+    const max = (getValue) => rows.reduce((all, row) => Math.max(all, getValue(row)), 1);
+    this.#peak = max((row) => row.total);
     this.#linked = [];
-    const digits = most((row) => row.number.length);
-    const least = 160 + 7.5 * (digits + most((row) => row.text.length));
-    this.table.element.style.setProperty("--least-width", `${least}px`);
+    const digits = max((row) => row.number.length);
+    const minWidth = 160 + 7.5 * (digits + max((row) => row.text.length));
+    this.table.element.style.setProperty("--least-width", `${minWidth}px`);
     /** @param {CodeRow} row */
     const cell = ({ number, text, total }) => {
       const line = el("span", "line", el("span", "dim", number.padStart(digits)), "  ", text);
@@ -195,7 +195,7 @@ export class SourceView {
     /** @param {number} wanted */
     const codeOf = (wanted) => all.find((code) => code.symbol === wanted);
     /** @param {string} format */
-    const whyAbsent = (format) =>
+    const whyMissing = (format) =>
       noSource
         ? "The page was written with --no-source."
         : `The page holds this only for the hottest functions: try report -f ${format} --function.`;
@@ -204,9 +204,9 @@ export class SourceView {
     const lines = sourceRows(selection, symbol, code);
     const hosts = hostsOf(selection, symbol).flatMap((host) => codeOf(host) ?? []);
     const host = hosts.find((it) => it.instructions.length > 0);
-    const lacksText = lines.length > 0 && !code?.text.length;
-    const whyNoText = code ? "The source file was not found, or has changed." : whyAbsent("lines");
-    const notes = lacksText && !code?.notes.length ? [whyNoText] : [];
+    const isTextMissing = lines.length > 0 && !code?.text.length;
+    const whyNoText = code ? "The source file was not found, or has changed." : whyMissing("lines");
+    const notes = isTextMissing && !code?.notes.length ? [whyNoText] : [];
     this.#source.show(
       selection,
       `Source of ${profile.symbols[symbol].short}`,
@@ -218,7 +218,7 @@ export class SourceView {
       selection,
       `Instructions of ${profile.symbols[host?.symbol ?? symbol].short}`,
       host ? instructionRows(selection, host) : [],
-      hosts[0]?.whyNoInstructions ?? whyAbsent("annotate"),
+      hosts[0]?.whyNoInstructions ?? whyMissing("annotate"),
       [],
     );
   }

@@ -31,12 +31,12 @@ const DEFAULTS = {
 /** @param {string} fragment */
 function parseState(fragment) {
   const given = new URLSearchParams(fragment.slice(1));
-  const entries = Object.entries(DEFAULTS).map(([key, usual]) => {
+  const entries = Object.entries(DEFAULTS).map(([key, fallback]) => {
     const text = given.get(key);
-    if (text === null) return [key, usual];
-    if (Array.isArray(usual)) return [key, (text.match(/\d{1,16}/g) ?? []).map(Number)];
-    if (typeof usual === "number") return [key, /^\d+$/.test(text) ? Number(text) : usual];
-    return [key, typeof usual === "boolean" ? text === "true" : text];
+    if (text === null) return [key, fallback];
+    if (Array.isArray(fallback)) return [key, (text.match(/\d{1,16}/g) ?? []).map(Number)];
+    if (typeof fallback === "number") return [key, /^\d+$/.test(text) ? Number(text) : fallback];
+    return [key, typeof fallback === "boolean" ? text === "true" : text];
   });
   return /** @type {State} */ (Object.fromEntries(entries));
 }
@@ -56,13 +56,13 @@ export let state = parseState(location.hash);
 
 /** @type {() => void} */
 let onStateChange = () => {};
-let pendingAddress = 0;
+let urlTimer = 0;
 
 /** @param {() => void} listener */
 export function watchState(listener) {
   onStateChange = listener;
   addEventListener("popstate", () => {
-    clearTimeout(pendingAddress);
+    clearTimeout(urlTimer);
     state = parseState(location.hash);
     listener();
   });
@@ -76,7 +76,7 @@ export function navigate(changes) {
   const before = formatState(state);
   state = { ...state, ...changes };
   if (formatState(state) !== before) {
-    clearTimeout(pendingAddress);
+    clearTimeout(urlTimer);
     history.replaceState(null, "", before);
     history.pushState(null, "", formatState(state));
   }
@@ -87,11 +87,11 @@ export function navigate(changes) {
  * Updates the state without adding a history entry.
  * @param {Partial<State>} changes
  */
-export function adjust(changes) {
+export function updateState(changes) {
   state = { ...state, ...changes };
   // Debounce: browsers reject URL updates at the key repeat rate.
-  clearTimeout(pendingAddress);
-  pendingAddress = setTimeout(() => history.replaceState(null, "", formatState(state)), 150);
+  clearTimeout(urlTimer);
+  urlTimer = setTimeout(() => history.replaceState(null, "", formatState(state)), 150);
   onStateChange();
 }
 
@@ -100,6 +100,6 @@ export function adjust(changes) {
  * @param {Event} event
  * @param {Partial<State>} changes
  */
-export function respond(event, changes) {
-  (event instanceof KeyboardEvent ? adjust : navigate)(changes);
+export function applyInput(event, changes) {
+  (event instanceof KeyboardEvent ? updateState : navigate)(changes);
 }

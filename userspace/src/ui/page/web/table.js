@@ -1,7 +1,7 @@
 // A sortable, virtualized table with a cursor: only the visible rows have DOM elements.
 
 import { button, el, fill } from "./dom.js";
-import { adjust, state } from "./state.js";
+import { state, updateState } from "./state.js";
 
 /**
  * @template Row
@@ -9,7 +9,7 @@ import { adjust, state } from "./state.js";
  * @property {string} title
  * @property {(row: Row) => Node | string} cell
  * @property {(row: Row) => number | string} [key] Sort key, if the column is sortable.
- * @property {boolean} [isFigure] Right-aligned, and sorted descending by default.
+ * @property {boolean} [isNumeric] Right-aligned, and sorted descending by default.
  * @property {string} [width] Defaults to the remaining width.
  * @property {Node} [heading] Appended to the title.
  */
@@ -28,7 +28,7 @@ import { adjust, state } from "./state.js";
  */
 
 /** Extra rows rendered outside the viewport, so that scrolling shows no gap. */
-const SPARE_ROWS = 4;
+const OVERSCAN_ROWS = 4;
 
 /** @template Row */
 export class Table {
@@ -67,7 +67,7 @@ export class Table {
     const [, index, direction] = orders.find(([id]) => id === this.settings.id) ?? [];
     const column =
       this.columns[Number(index)] ?? this.columns.find((it) => it.title === this.settings.sortedBy);
-    const isDown = direction ? direction === "down" : column?.isFigure;
+    const isDown = direction ? direction === "down" : column?.isNumeric;
     return { column, sign: isDown ? -1 : 1 };
   }
 
@@ -75,10 +75,10 @@ export class Table {
   #sortBy(column) {
     const { id } = this.settings;
     const now = this.#order();
-    const isDown = now.column === column ? now.sign > 0 : column.isFigure;
+    const isDown = now.column === column ? now.sign > 0 : column.isNumeric;
     const others = state.sort.split(" ").filter((order) => order && !order.startsWith(`${id}:`));
     const order = `${id}:${this.columns.indexOf(column)}:${isDown ? "down" : "up"}`;
-    adjust({ sort: [...others, order].join(" ") });
+    updateState({ sort: [...others, order].join(" ") });
   }
 
   /**
@@ -101,12 +101,12 @@ export class Table {
     this.element.style.setProperty("--columns", widths.join(" "));
     const order = this.#order();
     const headings = columns.map((column) => {
-      const { title, key, isFigure, heading = null } = column;
+      const { title, key, isNumeric, heading = null } = column;
       const focus = { "data-focus": `${this.settings.id} ${title}` };
       const text = key ? button(title, () => this.#sortBy(column), focus) : title;
       const cell = el(
         "div",
-        { role: "columnheader", class: isFigure ? "right" : "" },
+        { role: "columnheader", class: isNumeric ? "right" : "" },
         text,
         heading,
       );
@@ -153,8 +153,8 @@ export class Table {
   draw() {
     if (!this.element.isConnected) return;
     const { scrollTop, clientHeight } = this.element;
-    const first = Math.max(Math.floor(scrollTop / this.rowHeight) - SPARE_ROWS, 0);
-    const end = Math.ceil((scrollTop + clientHeight) / this.rowHeight) + SPARE_ROWS;
+    const first = Math.max(Math.floor(scrollTop / this.rowHeight) - OVERSCAN_ROWS, 0);
+    const end = Math.ceil((scrollTop + clientHeight) / this.rowHeight) + OVERSCAN_ROWS;
     const shown = this.rows.slice(first, end).map((row, offset) => {
       const index = first + offset;
       const cells = this.columns.map((column) => el("div", { role: "gridcell" }, column.cell(row)));

@@ -15,9 +15,9 @@ const GRIP_PIXELS = 4;
  * @param {number} width
  */
 export function ticks([from, to], width) {
-  const least = Math.max(((to - from) / width) * MIN_TICK_PIXELS, 1);
-  const power = 10 ** Math.floor(Math.log10(least));
-  const step = power * ([1, 2, 5].find((factor) => factor * power >= least) ?? 10);
+  const minStep = Math.max(((to - from) / width) * MIN_TICK_PIXELS, 1);
+  const power = 10 ** Math.floor(Math.log10(minStep));
+  const step = power * ([1, 2, 5].find((factor) => factor * power >= minStep) ?? 10);
   const [unit, scale] = to < 1e6 ? ["ms", 1e3] : ["s", 1e6];
   const decimals = Math.max(Math.ceil(Math.log10(scale / step)), 0);
   const first = Math.ceil(from / step);
@@ -55,7 +55,7 @@ export class TimeRange {
     this.area = area;
     this.controls.append(this.#length, this.#actions);
     area.addEventListener("pointerdown", (event) => this.#drag(event));
-    for (const field of this.#fields) field.addEventListener("change", () => this.#takeFields());
+    for (const field of this.#fields) field.addEventListener("change", () => this.#applyFields());
   }
 
   /** @param {Scene} scene */
@@ -87,7 +87,7 @@ export class TimeRange {
     });
   }
 
-  #takeFields() {
+  #applyFields() {
     if (!this.#scene) return;
     const { span } = this.#scene.profile;
     const texts = this.#fields.map((field) => field.value.trim().replace(",", "."));

@@ -62,7 +62,7 @@ export class TimelineView {
    * @returns {TableColumn<Track>[]}
    */
   #columns(scene) {
-    const { selection, whole } = scene;
+    const { selection, full } = scene;
     /**
      * @param {Track} track
      * @param {Float64Array} weights
@@ -81,9 +81,9 @@ export class TimelineView {
       {
         title: "Share",
         width: "72px",
-        isFigure: true,
+        isNumeric: true,
         // Sort by the whole recording, so that the order is stable when the range changes.
-        key: (track) => sum(track, whole.threadWeight),
+        key: (track) => sum(track, full.threadWeight),
         cell: (track) => shareCell(sum(track, selection.threadWeight), ofAll, false),
       },
     ];

@@ -1,12 +1,12 @@
 // Renders the toolbar (active filters and options) and the footer (selected function and legend).
 
-import { figure } from "./cells.js";
+import { numberCell } from "./cells.js";
 import { describeShift } from "./changes-view.js";
 import { colorOf, legend, swatch } from "./colors.js";
 import { button, byId, choice, el, fill } from "./dom.js";
 import { costsOf, markStacks } from "./functions.js";
 import { memo } from "./memo.js";
-import { counted, percent, quantity } from "./numbers.js";
+import { percent, pluralize, quantity } from "./numbers.js";
 import { navigate, state } from "./state.js";
 
 /** @import { Comparison, Sym } from "./data.js" */
@@ -55,13 +55,13 @@ const colorsOf = memo((/** @type {Profile} */ { frames, symbols }) => {
  * @param {Scene} scene
  * @param {string} view
  */
-export function showToolbar({ profile, selection, whole, range, tracks, matches, symbol }, view) {
+export function showToolbar({ profile, selection, full, range, tracks, matches, symbol }, view) {
   const { weight, measure } = selection;
-  const names = tracks.length > 1 ? counted(tracks.length, "track") : tracks[0]?.name;
+  const names = tracks.length > 1 ? pluralize(tracks.length, "track") : tracks[0]?.name;
   fill(
     byId("picked"),
-    figure(weight, quantity(weight, measure.unit)),
-    selection !== whole && el("span", "dim", `${percent(weight, whole.weight)} of all`),
+    numberCell(weight, quantity(weight, measure.unit)),
+    selection !== full && el("span", "dim", `${percent(weight, full.weight)} of all`),
     range !== null && chip("Range", { range: [], window: [] }),
     tracks.length > 0 && chip(names, { tracks: [] }),
     view === "flame" && zoomChip(),
@@ -72,14 +72,14 @@ export function showToolbar({ profile, selection, whole, range, tracks, matches,
     profile.hasInlined && toggle("Inlined", "inlined"),
   );
   const matched = matches ? matchedWeight(selection, matches) : 0;
-  fill(byId("matched"), matches && figure(matched, percent(matched, weight)));
+  fill(byId("matched"), matches && numberCell(matched, percent(matched, weight)));
   fill(byId("legend"), ...legend(colorsOf(profile)));
 
   const cost = costsOf(selection)[symbol];
   /** @param {number} part */
   const share = (part) => `${percent(part, weight)} (${quantity(part, measure.unit)})`;
-  const figures = cost ? [`Self ${share(cost.self)}, total ${share(cost.total)}`] : [];
-  showSelected(profile.symbols[symbol], figures, view);
+  const summary = cost ? [`Self ${share(cost.self)}, total ${share(cost.total)}`] : [];
+  showSelected(profile.symbols[symbol], summary, view);
 }
 
 /**
@@ -100,8 +100,8 @@ export function showComparisonToolbar(comparison, view) {
   const colors = isFlame ? ["much-less", "less", "same", "more", "much-more"] : [];
   fill(byId("legend"), ...legend(new Set(colors)));
   const change = comparison.changes.find(({ symbol }) => symbol === state.symbol);
-  const figures = change ? ["Total ", ...describeShift(comparison, change.total)] : [];
-  showSelected(comparison.symbols[state.symbol], figures, view);
+  const summary = change ? ["Total ", ...describeShift(comparison, change.total)] : [];
+  showSelected(comparison.symbols[state.symbol], summary, view);
 }
 
 /** @type {Record<string, string>} Footer hint for each view. */
@@ -114,10 +114,10 @@ const HINTS = {
 
 /**
  * @param {Sym | undefined} symbol
- * @param {Child[]} figures
+ * @param {Child[]} summary
  * @param {string} view
  */
-function showSelected(symbol, figures, view) {
+function showSelected(symbol, summary, view) {
   if (!symbol) {
     fill(byId("selected"), el("span", "dim", HINTS[view]));
     return;
@@ -131,6 +131,6 @@ function showSelected(symbol, figures, view) {
       symbol.name,
       el("span", "dim", ` ${symbol.file}`),
     ),
-    el("div", "figures", ...figures),
+    el("div", "figures", ...summary),
   );
 }

@@ -1,9 +1,9 @@
 // Draws a timeline track: stacked CPU time by frame kind, runqueue wait on top, sleep as a line.
 
-import { paint } from "./colors.js";
+import { resolveColor } from "./colors.js";
 import { prepareCanvas } from "./dom.js";
 import { markStacks } from "./functions.js";
-import { entry, memo } from "./memo.js";
+import { getOrInsert, memo } from "./memo.js";
 import { tracksOf } from "./tracks.js";
 
 /** @import { Measure } from "./data.js" */
@@ -58,7 +58,7 @@ export class TrackGraphs {
 
   /** @param {Track} track */
   #binsOf(track) {
-    return entry(this.#bins, track, () => {
+    return getOrInsert(this.#bins, track, () => {
       const bins = Array.from(
         { length: SELECTED_ASLEEP + 1 },
         () => new Float32Array(this.binCount),
@@ -95,9 +95,9 @@ export class TrackGraphs {
         height = rows.weight[row] * rows.scale[row];
       }
       const leaf = this.calls.leaf[row];
-      cover(bins[layers[leaf]], start, end, height);
+      addToBins(bins[layers[leaf]], start, end, height);
       if (marks?.[leaf]) {
-        cover(bins[layers[leaf] === ASLEEP ? SELECTED_ASLEEP : SELECTED], start, end, height);
+        addToBins(bins[layers[leaf] === ASLEEP ? SELECTED_ASLEEP : SELECTED], start, end, height);
       }
     }
   }
@@ -125,7 +125,7 @@ export class TrackGraphs {
     const floor = hasWaits ? height - SLEEP_PIXELS - 1 : height;
     const capacity = this.#capacity(track);
     const x = (/** @type {number} */ time) => ((time - this.from) / this.binTime) * BIN_PIXELS;
-    context.fillStyle = paint("life");
+    context.fillStyle = resolveColor("life");
     context.fillRect(x(track.start), 0, Math.max(x(track.end) - x(track.start), 1), floor);
 
     /**
@@ -134,7 +134,7 @@ export class TrackGraphs {
      * @param {Float32Array} below Pixels already filled in each bin; updated in place.
      */
     const stack = (layer, color, below) => {
-      context.fillStyle = paint(color);
+      context.fillStyle = resolveColor(color);
       layer.forEach((value, bin) => {
         if (value === 0) return;
         const pixels = Math.max((value / capacity) * floor, 0.5);
@@ -146,26 +146,26 @@ export class TrackGraphs {
      * Draws the sleep line. Its opacity is the fraction of the track's live threads that sleep.
      * @param {Float32Array} layer
      * @param {string} color
-     * @param {number} strength
+     * @param {number} opacity
      */
-    const underline = (layer, color, strength) => {
-      context.fillStyle = paint(color);
+    const underline = (layer, color, opacity) => {
+      context.fillStyle = resolveColor(color);
       layer.forEach((value, bin) => {
         if (value === 0) return;
-        const living = STACKED.reduce((sum, _, at) => sum + bins[at][bin], bins[ASLEEP][bin]);
-        context.globalAlpha = (strength * value) / Math.max(living, 1);
+        const live = STACKED.reduce((sum, _, at) => sum + bins[at][bin], bins[ASLEEP][bin]);
+        context.globalAlpha = (opacity * value) / Math.max(live, 1);
         context.fillRect(bin * BIN_PIXELS, height - SLEEP_PIXELS, BIN_PIXELS, SLEEP_PIXELS);
       });
       context.globalAlpha = 1;
     };
 
-    const strength = this.marks ? 0.45 : 1;
+    const opacity = this.marks ? 0.45 : 1;
     const below = new Float32Array(this.binCount);
-    context.globalAlpha = strength;
+    context.globalAlpha = opacity;
     STACKED.forEach((color, layer) => {
       stack(bins[layer], color, below);
     });
-    underline(bins[ASLEEP], "sleeping", strength);
+    underline(bins[ASLEEP], "sleeping", opacity);
     stack(bins[SELECTED], "accent", below.fill(0));
     underline(bins[SELECTED_ASLEEP], "accent", 1);
   }
@@ -178,7 +178,7 @@ export class TrackGraphs {
  * @param {number} end
  * @param {number} height
  */
-function cover(layer, start, end, height) {
+function addToBins(layer, start, end, height) {
   const last = Math.min(end, layer.length);
   for (let bin = Math.max(Math.floor(start), 0); bin < last; bin++) {
     layer[bin] += height * (Math.min(end, bin + 1) - Math.max(start, bin));

@@ -1,6 +1,6 @@
 // Builds the timeline's tracks: one per process, with a child track per thread.
 
-import { entry, memo } from "./memo.js";
+import { getOrInsert, memo } from "./memo.js";
 
 /** @import { Profile } from "./profile.js" */
 
@@ -52,8 +52,8 @@ export const tracksOf = memo((/** @type {Profile} */ profile) => {
   threads.forEach(({ process, tid, name }, thread) => {
     // A thread that appears only as a waker has no rows.
     if (threadRows[thread].length === 0) return;
-    const ofProcess = entry(members, process, () => new Map());
-    entry(ofProcess, `${tid} ${name}`, () => /** @type {number[]} */ ([])).push(thread);
+    const ofProcess = getOrInsert(members, process, () => new Map());
+    getOrInsert(ofProcess, `${tid} ${name}`, () => /** @type {number[]} */ ([])).push(thread);
   });
   const processes = [...members].map(([index, ofProcess]) => {
     const process = profile.recording.tasks.processes[index];

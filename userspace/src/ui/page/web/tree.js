@@ -92,7 +92,7 @@ export class Tree {
  * @param {Int32Array} parent
  * @param {Float64Array} own
  */
-export function sumUp(parent, own) {
+export function inclusiveWeights(parent, own) {
   const total = own.slice();
   for (let node = own.length - 1; node > ROOT; node--) total[parent[node]] += total[node];
   return total;

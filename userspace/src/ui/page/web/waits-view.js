@@ -1,17 +1,17 @@
 // The waits view: a table of wait sites, and the selected site's longest wait and wakers.
 
-import { figure, nameCell } from "./cells.js";
+import { nameCell, numberCell } from "./cells.js";
 import { swatch } from "./colors.js";
 import { button, el, fill } from "./dom.js";
-import { counted, duration, grouped, percent } from "./numbers.js";
-import { navigate, respond, state } from "./state.js";
+import { duration, percent, pluralize, withCommas } from "./numbers.js";
+import { applyInput, navigate, state } from "./state.js";
 import { Table } from "./table.js";
-import { placesOf, wakersOf } from "./waits.js";
+import { waitSitesOf, wakersOf } from "./waits.js";
 
 /** @import { Profile } from "./profile.js" */
 /** @import { Scene } from "./scene.js" */
 /** @import { TableColumn } from "./table.js" */
-/** @import { Place } from "./waits.js" */
+/** @import { WaitSite } from "./waits.js" */
 
 const MAX_WAKERS = 5;
 
@@ -20,7 +20,7 @@ const MAX_WAKERS = 5;
  * @param {Profile} profile
  * @param {number[]} stack
  */
-function tellingFrame({ symbols }, stack) {
+function keyFrame({ symbols }, stack) {
   const found = [
     stack.findLastIndex((symbol) => symbols[symbol].isProgramCode),
     stack.findLastIndex((symbol) => symbols[symbol].isUserCode),
@@ -30,11 +30,11 @@ function tellingFrame({ symbols }, stack) {
 
 /**
  * @param {Profile} profile
- * @param {Place} place
+ * @param {WaitSite} site
  */
-function placeTitle(profile, { isPreemption, symbols: stack }) {
+function siteTitle(profile, { isPreemption, symbols: stack }) {
   if (isPreemption) return "Waiting for a CPU";
-  const frame = tellingFrame(profile, stack);
+  const frame = keyFrame(profile, stack);
   const caller = stack.slice(0, frame).findLast((symbol) => profile.symbols[symbol].isProgramCode);
   const names = [caller, stack[frame]].flatMap((it) => profile.symbols[it ?? -1]?.short ?? []);
   return names.join(" → ") || "[unknown]";
@@ -62,27 +62,27 @@ function stackList({ profile, symbol: selected }, stack) {
     return item;
   });
   const hasUserCode = frames.some((symbol) => profile.symbols[symbol].isUserCode);
-  const inner = hasUserCode ? items.splice(tellingFrame(profile, frames) + 2).reverse() : [];
-  const summary = el("summary", "dim", counted(inner.length, "inner frame"));
+  const inner = hasUserCode ? items.splice(keyFrame(profile, frames) + 2).reverse() : [];
+  const summary = el("summary", "dim", pluralize(inner.length, "inner frame"));
   const folded = inner.length > 0 && el("details", {}, summary, ...inner);
   return el("div", "stack", folded, ...items.reverse());
 }
 
 /**
  * @param {Scene} scene
- * @param {Place} place
+ * @param {WaitSite} site
  */
-function describeWaits(scene, place) {
+function describeWaits(scene, site) {
   const { profile, selection } = scene;
-  const { row, start, length, wake } = place.waits[0];
+  const { row, start, length, wake } = site.waits[0];
   const thread = threadName(profile, profile.rows.thread[row]);
   const window = [Math.max(start - 2 * length, 0), start + 3 * length];
   const show = () => navigate({ range: [start, start + length], window });
-  const wakers = wakersOf(selection.calls, place);
-  const ratio = `, ${grouped(Math.floor(length / Math.max(place.median, 1)))} × the median`;
-  const isOneWaker = wakers.length === 1 && wakers[0].count === place.count;
+  const wakers = wakersOf(selection.calls, site);
+  const ratio = `, ${withCommas(Math.floor(length / Math.max(site.median, 1)))} × the median`;
+  const isOneWaker = wakers.length === 1 && wakers[0].count === site.count;
   const others = wakers.slice(0, isOneWaker ? 0 : MAX_WAKERS).map((waker) => {
-    const share = `${percent(waker.total, place.total)} of the time, ${counted(waker.count, "wait")}`;
+    const share = `${percent(waker.total, site.total)} of the time, ${pluralize(waker.count, "wait")}`;
     const summary = el("summary", {}, `${share}: ${threadName(profile, waker.thread)}`);
     return el("details", "waker", summary, stackList(scene, waker.symbols));
   });
@@ -94,14 +94,14 @@ function describeWaits(scene, place) {
       "p",
       "longest",
       el("strong", {}, `Longest: ${duration(length)}`),
-      ` at ${(start / 1e6).toFixed(3)} s in ${thread}${place.hasStall ? ratio : ""} `,
+      ` at ${(start / 1e6).toFixed(3)} s in ${thread}${site.hasStall ? ratio : ""} `,
       button("Pick as the range", show),
     ),
     el(
       "div",
       "stacks",
-      el("section", {}, el("h2", {}, "Waited in"), stackList(scene, place.symbols)),
-      !place.isPreemption &&
+      el("section", {}, el("h2", {}, "Waited in"), stackList(scene, site.symbols)),
+      !site.isPreemption &&
         el(
           "section",
           { id: "wakers" },
@@ -119,14 +119,14 @@ function describeWaits(scene, place) {
 export class WaitsView {
   /** @type {Profile | undefined} */
   #profile;
-  /** @type {Table<Place>} */
+  /** @type {Table<WaitSite>} */
   #table = new Table({
     id: "waits",
     label: "Places where threads wait",
     sortedBy: "Total",
     onSelect: ({ id, symbols, isPreemption }, event) => {
-      const frame = isPreemption || !this.#profile ? -1 : tellingFrame(this.#profile, symbols);
-      respond(event, { place: id, symbol: symbols.at(frame) ?? -1 });
+      const frame = isPreemption || !this.#profile ? -1 : keyFrame(this.#profile, symbols);
+      applyInput(event, { place: id, symbol: symbols.at(frame) ?? -1 });
     },
   });
   #details = el("div", { id: "wait-details", tabindex: 0 });
@@ -137,56 +137,56 @@ export class WaitsView {
     const { profile, selection, matches, symbol } = scene;
     this.#profile = profile;
     this.#table.setColumns(waitColumns(profile));
-    const isFound = (/** @type {Place} */ place) =>
-      place.symbols.some((it) => matches?.[it] ?? true);
-    const rows = this.#table.sorted(placesOf(selection).filter((it) => !matches || isFound(it)));
-    const holdsSymbol = (/** @type {Place} */ place) => place.symbols.includes(symbol);
-    const picked = rows.find((place) => place.id === state.place);
+    const isFound = (/** @type {WaitSite} */ site) =>
+      site.symbols.some((it) => matches?.[it] ?? true);
+    const rows = this.#table.sorted(waitSitesOf(selection).filter((it) => !matches || isFound(it)));
+    const hasSymbol = (/** @type {WaitSite} */ site) => site.symbols.includes(symbol);
+    const picked = rows.find((site) => site.id === state.place);
     const wakes =
       picked && wakersOf(selection.calls, picked).some((it) => it.symbols.includes(symbol));
     // If another view selected a function, switch to a wait site that contains it.
-    const isStillPicked = picked && (wakes || holdsSymbol(picked));
-    const place = isStillPicked ? picked : (rows.find(holdsSymbol) ?? picked ?? rows[0]);
+    const isStillPicked = picked && (wakes || hasSymbol(picked));
+    const site = isStillPicked ? picked : (rows.find(hasSymbol) ?? picked ?? rows[0]);
     const whyEmpty =
       selection.measure.unit === "microseconds"
         ? "No waits pass the filters."
         : `${selection.measure.name} has no waits: pick wall or off-cpu above.`;
-    this.#table.setRows(rows, rows.indexOf(place), whyEmpty);
-    fill(this.#details, ...(place ? describeWaits(scene, place) : []));
+    this.#table.setRows(rows, rows.indexOf(site), whyEmpty);
+    fill(this.#details, ...(site ? describeWaits(scene, site) : []));
   }
 }
 
 /**
  * @param {Profile} profile
- * @returns {TableColumn<Place>[]}
+ * @returns {TableColumn<WaitSite>[]}
  */
 function waitColumns(profile) {
   /**
    * @param {string} title
-   * @param {(place: Place) => number} key
+   * @param {(site: WaitSite) => number} key
    * @param {(value: number) => string} format
-   * @returns {TableColumn<Place>}
+   * @returns {TableColumn<WaitSite>}
    */
   const column = (title, key, format) => {
-    const cell = (/** @type {Place} */ place) => figure(key(place), format(key(place)));
-    return { title, width: "78px", isFigure: true, key, cell };
+    const cell = (/** @type {WaitSite} */ site) => numberCell(key(site), format(key(site)));
+    return { title, width: "78px", isNumeric: true, key, cell };
   };
   const stall = { class: "badge", title: "One wait was far longer than is usual at this place" };
   return [
-    column("Total", (place) => place.total, duration),
-    column("Waits", (place) => place.count, grouped),
-    column("Median", (place) => place.median, duration),
-    column("Longest", (place) => place.waits[0].length, duration),
+    column("Total", (site) => site.total, duration),
+    column("Waits", (site) => site.count, withCommas),
+    column("Median", (site) => site.median, duration),
+    column("Longest", (site) => site.waits[0].length, duration),
     {
       title: "Place",
-      key: (place) => placeTitle(profile, place),
-      cell: (place) =>
+      key: (site) => siteTitle(profile, site),
+      cell: (site) =>
         el(
           "span",
-          { class: "name", title: placeTitle(profile, place) },
-          swatch(place.isPreemption ? "preempted" : "sleeping"),
-          place.hasStall && el("span", stall, "stall"),
-          el("span", "text", placeTitle(profile, place)),
+          { class: "name", title: siteTitle(profile, site) },
+          swatch(site.isPreemption ? "preempted" : "sleeping"),
+          site.hasStall && el("span", stall, "stall"),
+          el("span", "text", siteTitle(profile, site)),
         ),
     },
   ];

@@ -1,9 +1,9 @@
 // Groups waits (off-CPU intervals) by wait site and finds their wakers, like analysis/waits.rs. A
 // *wait site* is a stack of functions that ends in a sleep. All preemptions form one site.
 
-import { entry, memo } from "./memo.js";
+import { getOrInsert, memo } from "./memo.js";
 
-/** @import { Calls, Wake } from "./profile.js" */
+/** @import { Calls, Wakeup } from "./profile.js" */
 /** @import { Selection } from "./selection.js" */
 
 /** A site's longest wait is a stall if it is this many times the median and at least this long. */
@@ -16,11 +16,11 @@ const PREEMPTION = 0;
  * @property {number} row
  * @property {number} start Start, clipped to the time range, as is `length`.
  * @property {number} length
- * @property {Wake | undefined} wake
+ * @property {Wakeup | undefined} wake
  */
 
 /**
- * @typedef {object} Place
+ * @typedef {object} WaitSite
  * @property {number} id Stable across time ranges.
  * @property {boolean} isPreemption
  * @property {number[]} symbols Outermost first.
@@ -34,7 +34,7 @@ const PREEMPTION = 0;
 /** @typedef {{thread: number, symbols: number[], count: number, total: number}} Waker */
 
 /** Assigns IDs to stacks. Stacks with the same functions share an ID, whatever their addresses. */
-const pathNumbers = memo((/** @type {Calls} */ calls) => {
+const stackIds = memo((/** @type {Calls} */ calls) => {
   /** @type {Map<number, number>} */
   const byStack = new Map();
   /** @type {Map<string, number>} */
@@ -44,7 +44,7 @@ const pathNumbers = memo((/** @type {Calls} */ calls) => {
     const key = calls.symbolsOf(stack).join();
     byStack.set(
       stack,
-      entry(bySymbols, key, () => bySymbols.size + 1),
+      getOrInsert(bySymbols, key, () => bySymbols.size + 1),
     );
   };
   const { rows, wakes, isWaitEvent } = calls.profile;
@@ -55,32 +55,32 @@ const pathNumbers = memo((/** @type {Calls} */ calls) => {
   return byStack;
 });
 
-export const placesOf = memo((/** @type {Selection} */ selection) => {
+export const waitSitesOf = memo((/** @type {Selection} */ selection) => {
   const { calls, profile } = selection;
   const { rows } = profile;
-  const numbers = pathNumbers(calls);
+  const ids = stackIds(calls);
   /** @type {Map<number, Wait[]>} */
-  const places = new Map();
+  const sites = new Map();
   for (let row = 0; row < rows.count; row++) {
     if (selection.rowWeight[row] === 0 || !profile.isWaitEvent[rows.event[row]]) continue;
     const isPreempted = calls.symbolAt(calls.leaf[row]).kind === "preempted";
-    const id = isPreempted ? PREEMPTION : (numbers.get(rows.stack[row]) ?? PREEMPTION);
+    const id = isPreempted ? PREEMPTION : (ids.get(rows.stack[row]) ?? PREEMPTION);
     const start = Math.max(rows.time[row], selection.from);
     const length = selection.rowWeight[row] / rows.scale[row];
     const wake = profile.wakes.get(row);
     const wait = { row, start, length, wake: wake && wake.time >= start ? wake : undefined };
-    entry(places, id, () => []).push(wait);
+    getOrInsert(sites, id, () => []).push(wait);
   }
-  return [...places].map(([id, waits]) => describePlace(calls, id, waits));
+  return [...sites].map(([id, waits]) => describeSite(calls, id, waits));
 });
 
 /**
  * @param {Calls} calls
  * @param {number} id
  * @param {Wait[]} waits
- * @returns {Place}
+ * @returns {WaitSite}
  */
-function describePlace(calls, id, waits) {
+function describeSite(calls, id, waits) {
   const { scale, stack } = calls.profile.rows;
   waits.sort((a, b) => b.length - a.length || a.start - b.start);
   const count = waits.reduce((sum, wait) => sum + scale[wait.row], 0);
@@ -105,15 +105,15 @@ function describePlace(calls, id, waits) {
  * Groups a site's waits by waker stack, largest total first. Each group has the thread that ended
  * its longest wait.
  * @param {Calls} calls
- * @param {Place} place
+ * @param {WaitSite} site
  */
-export function wakersOf(calls, place) {
+export function wakersOf(calls, site) {
   /** @type {Map<string, Waker>} */
   const wakers = new Map();
-  for (const { row, length, wake } of place.waits) {
+  for (const { row, length, wake } of site.waits) {
     if (!wake) continue;
     const { thread, stack } = wake;
-    const waker = entry(wakers, `${thread < 0} ${pathNumbers(calls).get(stack)}`, () => {
+    const waker = getOrInsert(wakers, `${thread < 0} ${stackIds(calls).get(stack)}`, () => {
       return { thread, symbols: calls.symbolsOf(stack), count: 0, total: 0 };
     });
     waker.count += calls.profile.rows.scale[row];
