@@ -1,4 +1,4 @@
-//! The handle of a recording: it starts and stops the threads, and hands out profiles.
+//! [`Collector`], the handle of a recording. It starts and stops the threads, and returns profiles.
 
 use std::io::{self, PipeReader, PipeWriter};
 use std::path::Path;
@@ -22,8 +22,8 @@ use crate::pipeline::event::Batch;
 use crate::profile::{Detail, File, Info, Name, Profile, capture};
 use crate::sys;
 
-/// A file that no process maps any more stays open this long, in case its program is run again.
-/// Until then its filesystem cannot be unmounted.
+/// How long a file stays open after its last mapping is removed, in case the program runs again.
+/// Its filesystem cannot be unmounted until then.
 const IDLE_FILE_NS: u64 = 2_000_000_000;
 const MAX_IDLE_FILES: usize = 512;
 
@@ -39,16 +39,16 @@ const MAX_IDLE_FILES: usize = 512;
 ///     std::hint::spin_loop();
 /// }
 /// collector.stop();
-/// # let folder = tempfile::tempdir()?;
-/// # let path = folder.path().join("profile.sysprof");
+/// # let dir = tempfile::tempdir()?;
+/// # let path = dir.path().join("profile.sysprof");
 /// collector.save(&path)?;
 /// # Ok::<(), anyhow::Error>(())
 /// ```
 pub struct Collector {
     settings: Settings,
-    /// Until the first start, which makes the store.
+    /// Consumed by the first start, which creates the store.
     keep: Option<Keep>,
-    /// The first samples are left out for this long.
+    /// Initial interval whose samples are discarded.
     delay: Duration,
     batch_time: Duration,
     facts: SourceInfo,
@@ -60,32 +60,29 @@ pub struct Collector {
 #[derive(Default)]
 pub(super) struct Shared {
     store: Mutex<Option<Store>>,
-    /// A copy of the store's, which may be locked for long while unwind tables are read.
+    /// A copy of the store's counts, since the store is locked for as long as CFI parsing takes.
     counts: Mutex<Counts>,
 }
 
-/// How far a recording has come.
 pub(crate) struct Progress {
     pub samples: u64,
     pub lost: u64,
-    /// The time that those samples cover.
+    /// The duration that the samples cover.
     pub length: Duration,
-    /// How long ago that time ended.
+    /// Time since the end of that duration.
     pub lag: Duration,
 }
 
-/// A recording that has ended.
 pub(crate) struct Finished {
-    /// Of a stream it has only totals.
+    /// For a streamed capture, this holds only per-stack totals.
     pub profile: Profile,
-    /// What a stream's samples still have to be split by.
+    /// Reused JIT addresses, by which a streamed capture's samples have yet to be split.
     pub reuse: Reuse,
-    /// Whether a stream has all of the recording.
     pub written: io::Result<()>,
 }
 
 struct Running {
-    /// Closing it stops the drain, and that ends the pipeline thread.
+    /// Writing to or closing this pipe stops the drain thread, which ends the pipeline thread.
     stop: PipeWriter,
     threads: [JoinHandle<()>; 2],
 }
@@ -95,7 +92,6 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Shared {
-    /// Works on the store, if there is one yet.
     pub(super) fn with<T>(&self, work: impl FnOnce(&mut Store) -> T) -> Option<T> {
         let mut store = lock(&self.store);
         let store = store.as_mut()?;
@@ -110,7 +106,7 @@ impl Shared {
 }
 
 impl Collector {
-    /// A collector that is stopped, and will keep its samples in memory.
+    /// Creates a stopped collector that keeps its samples in memory.
     pub fn new(settings: Settings) -> Self {
         Self::keeping(settings, Keep::Memory(Detail::Timeline), Duration::ZERO)
     }
@@ -128,26 +124,26 @@ impl Collector {
         }
     }
 
-    /// A collector that keeps nothing, and the cuts that it will end at this interval. The last of
-    /// them comes with [`Self::finish`].
+    /// Creates a collector for continuous recording, and the iterator of its cuts, one per interval
+    /// `every`. [`Self::finish`] produces the last cut.
     pub(crate) fn cutting(settings: Settings, every: Duration) -> (Self, Cuts) {
         let runtimes = settings.runtimes;
         let (cutter, cuts) = Cutter::new(every);
         let mut collector = Self::keeping(settings, Keep::Cuts(cutter), Duration::ZERO);
-        // A cut can end only with a batch.
+        // A cut can end only at a batch boundary.
         collector.batch_time = collector.batch_time.min(every / 2);
         let (symbolizer, shared) = (collector.symbolizer.clone(), collector.shared.clone());
         (collector, Cuts::new(cuts, symbolizer, shared, runtimes))
     }
 
-    /// Starts sampling, or goes on after a stop. It raises the process's limit on open files.
+    /// Starts or resumes sampling. Raises the process's limit on open files.
     ///
-    /// An error says what was refused and what to change.
+    /// An error message includes the cause and a remedy.
     pub fn start(&mut self) -> Result<()> {
         if self.running.is_some() {
             return Ok(());
         }
-        // Before the counters are opened, which may be many.
+        // Raise the fd limit first, since there may be many counters.
         let idle_limit = idle_limit();
         let mut batch = Batch::default();
         let kernel = symbols::running_kernel();
@@ -161,14 +157,14 @@ impl Collector {
         self.spawn_threads(move |stop, outbox| drain::run(source, batch, stop, outbox, batch_time))
     }
 
-    /// Like the first [`Self::start`], with a replay in place of the counters.
+    /// Like the first [`Self::start`], but with samples from a replay.
     pub(crate) fn start_replay(&mut self, replay: Replay) -> Result<()> {
         let facts = replay.facts();
         let start = facts.started;
         self.start_with(facts, move |stop, outbox| replay.run(start, stop, outbox))
     }
 
-    /// Like the first [`Self::start`], with the batches that `drain` sends.
+    /// Like the first [`Self::start`], but with the batches that `drain` sends.
     pub(super) fn start_with(
         &mut self,
         facts: SourceInfo,
@@ -204,7 +200,7 @@ impl Collector {
         Ok(())
     }
 
-    /// `drain` sends batches until its pipe becomes readable.
+    /// Spawns both threads. `drain` must send batches until its pipe becomes readable.
     fn spawn_threads(
         &mut self,
         drain: impl FnOnce(&PipeReader, &Outbox) + Send + 'static,
@@ -225,12 +221,12 @@ impl Collector {
         Ok(())
     }
 
-    /// Stops sampling. When it returns, every sample has been counted.
+    /// Stops sampling. Returns once every sample has been processed.
     pub fn stop(&mut self) {
         let Some(Running { stop, threads }) = self.running.take() else {
             return;
         };
-        // A child between its fork and its exec would keep the pipe open.
+        // Closing is not enough: a child between `fork` and `exec` would hold the pipe open.
         let _ = io::Write::write(&mut &stop, &[0]);
         for thread in threads {
             if let Err(panic) = thread.join() {
@@ -240,18 +236,18 @@ impl Collector {
         self.shared.with(Store::pause);
     }
 
-    /// Discards the samples. None that was taken before this call will appear later.
+    /// Discards all samples taken before this call, including those still in flight.
     pub fn reset(&mut self) {
         self.shared
             .with(|store| store.reset(source::now(), seconds_since_1970()));
     }
 
-    /// The samples since the last reset. While running, it lags by a few tenths of a second.
+    /// Returns the sample count since the last reset. It can lag by a few tenths of a second.
     pub fn sample_count(&self) -> u64 {
         self.shared.counts().samples
     }
 
-    /// Writes the samples so far, with their names, as a capture.
+    /// Symbolizes the samples so far and writes them to a capture file.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let profile = self
             .snapshot()
@@ -259,12 +255,12 @@ impl Collector {
         capture::save(path.as_ref(), &profile)
     }
 
-    /// The samples in memory with their names, once the collector has been started.
+    /// Returns a symbolized copy of the samples in memory, or `None` before the first start.
     pub(crate) fn snapshot(&self) -> Option<Profile> {
         self.snapshot_with(Patience::Again)
     }
 
-    /// Like [`Self::snapshot`], with only the names that can be found in this time.
+    /// Like [`Self::snapshot`], but waits at most `time` for symbols.
     pub(crate) fn quick_snapshot(&self, time: Duration) -> Option<Profile> {
         self.snapshot_with(Patience::Until(time))
     }
@@ -293,12 +289,11 @@ impl Collector {
         self.shared.counts().lost
     }
 
-    /// Whether writing the stream has failed. [`Self::finish`] says how.
+    /// Returns whether writing a streamed capture has failed. [`Self::finish`] returns the error.
     pub(crate) fn has_failed(&self) -> bool {
         self.shared.counts().has_failed
     }
 
-    /// Whether it has been started, and none of its threads has ended.
     pub(crate) fn is_running(&self) -> bool {
         (self.running.as_ref()).is_some_and(|it| !it.threads.iter().any(JoinHandle::is_finished))
     }
@@ -307,7 +302,7 @@ impl Collector {
         &self.facts
     }
 
-    /// Stops, completes a stream, and gives the named profile.
+    /// Stops sampling, completes a streamed capture, and returns the symbolized profile.
     pub(crate) fn finish(mut self) -> Result<Finished> {
         self.stop();
         let store = lock(&self.shared.store).take();
@@ -365,16 +360,17 @@ impl Drop for Collector {
     }
 }
 
-/// It raises the process's limit on open files.
+/// Raises the process's limit on open files, and derives the limit on idle files from it.
 fn idle_limit() -> IdleLimit {
-    // Half of the descriptors may wait for names, and the rest are for mapped files and counters.
+    // The symbolizer's queue holds a multiple of this, up to half of the fds. The rest are for
+    // mapped files and counters.
     IdleLimit {
         files: MAX_IDLE_FILES.min(sys::inherited::raise_file_limit() / 8),
         nanoseconds: IDLE_FILE_NS,
     }
 }
 
-/// Where it is allowed, the thread gets this nice value, to keep up on a machine that is overloaded.
+/// Spawns a thread with this nice value, if permitted, so that it keeps up under overload.
 fn spawn(name: &str, nice: i32, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     let thread = thread::Builder::new().name(name.into()).spawn(move || {
         sys::try_to_set_nice(nice);

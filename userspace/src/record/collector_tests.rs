@@ -1,4 +1,4 @@
-//! Scripted recordings, through the collector's threads and each sink to the figures of a report.
+//! Runs scripted recordings through the collector's threads and each sink, and checks the reports.
 
 use std::io::Seek;
 use std::time::Duration;
@@ -14,14 +14,14 @@ use crate::pipeline::testing::{map_code, plain_sample, sample, weights};
 use crate::profile::{Detail, Losses, Profile, Usage, capture};
 use crate::ui::report::{self, Format, Options};
 
-/// Above the kernel's highest, so that nothing is read of a real process.
+/// Above the kernel's maximum pid, so that no real process is read from `/proc`.
 const PID: u32 = 1 << 23;
-/// So many drains of 100 samples each, with [`STEP`] between them. It makes 50 batches.
+/// Number of drains, [`STEP`] apart, with 100 samples each. They form 50 batches.
 const N_DRAINS: u64 = 200;
 const STEP: u64 = 50 * MS;
 const END: u64 = N_DRAINS * STEP;
 
-/// Event 0 is a clock of 2 kHz, and event 1 counts cycles.
+/// Event 0 is a 2 kHz clock, and event 1 is `cycles`.
 fn settings() -> Settings {
     let mut settings = Settings::new(Target::Processes(vec![PID])).rate(2000);
     settings.events.push("cycles".parse().unwrap());
@@ -50,8 +50,8 @@ fn record(keep: Keep, delay: Duration, script: Script) -> Profile {
     collector.finish().unwrap().profile
 }
 
-/// The same recording from memory, from totals, from a window that holds it all, and from a stream:
-/// its summary and its capture.
+/// Records the script with each sink. Returns the profiles from the timeline, the totals, a window
+/// that covers everything, a stream's summary, and that stream's capture.
 fn in_every_sink(script: fn() -> Script) -> Vec<Profile> {
     let mut file = tempfile::tempfile().unwrap();
     let keeps = [
@@ -66,8 +66,7 @@ fn in_every_sink(script: fn() -> Script) -> Vec<Profile> {
     profiles
 }
 
-/// `fill` gets each drain's number and the time at which its samples begin. The last comes only
-/// with the stop.
+/// Calls `fill` with each drain's number and start timestamp. The last drain happens in `stop`.
 fn drains(fill: fn(&mut Batch, u64, u64)) -> Script {
     let mut script = Script::ending_at(END);
     script.at(0, |batch| map_code(batch, 0, PID));
@@ -78,8 +77,8 @@ fn drains(fill: fn(&mut Batch, u64, u64)) -> Script {
     script
 }
 
-/// The leaves 10, 20 and 30 have 60, 30 and 10 samples a drain, on 4 CPUs. Every other second they
-/// come as the module's plain samples do. Each drain loses 10, and accounts for 62.5 ms.
+/// Builds a script in which leaves 10, 20 and 30 get 60, 30 and 10 samples per drain, on 4 CPUs.
+/// Odd seconds use the module's fast path. Each drain loses 10 samples and uses 62.5 ms of CPU.
 fn split() -> Script {
     drains(|batch, number, start| {
         for tick in 0..100 {
@@ -119,7 +118,6 @@ fn usage(drains: u64) -> Usage {
     }
 }
 
-/// The weight of each leaf, by address.
 fn by_leaf<'a>(profiles: impl IntoIterator<Item = &'a Profile>) -> Vec<(u64, u64)> {
     let stacks = weights(profiles).into_iter();
     stacks.map(|(key, weight)| (key.3[0].1, weight)).collect()
@@ -187,7 +185,7 @@ fn a_counters_sample_weighs_its_own_period_and_a_clocks_weighs_one() {
     let script = || {
         drains(|batch, number, start| {
             let settings = settings();
-            // The leaf 20 has half as many samples of cycles as the leaf 10, but most of the weight.
+            // Leaf 20 has half as many `cycles` samples as leaf 10, but most of the weight.
             let samples = [
                 (1, 10, 1),
                 (1, 10, number + 1),
@@ -214,7 +212,7 @@ fn a_counters_sample_weighs_its_own_period_and_a_clocks_weighs_one() {
 fn wall_time_is_the_clocks_periods_and_the_waits() {
     let mut settings = settings().rate(1000);
     settings.events[1] = "off-cpu".parse().unwrap();
-    // Each 50 ms are 30 on the CPU and 20 asleep.
+    // Each 50 ms step has 30 ms on the CPU and 20 ms asleep.
     let script = drains(|batch, _, start| {
         for tick in 0..30 {
             sample(batch, start + tick * MS, PID, Cause::Count(1), &[10]);
@@ -242,7 +240,7 @@ fn a_window_has_the_samples_of_its_length() {
     assert_is_split(&record(keep, Duration::ZERO, split()), 30);
 }
 
-/// How many cuts there are depends on how soon each is taken.
+/// The number of cuts depends on how quickly the consumer takes them.
 #[test]
 fn cuts_add_up_to_the_recording() {
     let (collector, cuts) = Collector::cutting(settings(), Duration::from_secs(1));

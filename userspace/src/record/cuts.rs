@@ -1,5 +1,5 @@
-//! The receiving end of a recording that is cut at intervals. It names each cut, dates it by the
-//! wall clock, and brings its cgroups up to date.
+//! Receives the cuts (per-interval profiles) of a continuous recording. Symbolizes each one, sets
+//! its wall-clock start time, and updates its processes' cgroups.
 
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
@@ -13,23 +13,22 @@ use super::source::{self, Runtimes, procfs};
 use crate::code::symbols::Symbolizer;
 use crate::profile::Profile;
 
-/// The two clocks are slewed alike, so they move apart by this much only if one is set or stopped.
+/// Both clocks are slewed equally, so their offset changes this much only by a step or a suspend.
 const CLOCK_STEP_NS: i64 = 100_000_000;
 
-/// It ends once the collector has finished.
+/// An iterator of cuts, which ends once the collector has finished.
 pub struct Cuts {
     receiver: Receiver<RawCut>,
     symbolizer: Arc<Symbolizer>,
     shared: Arc<Shared>,
     runtimes: Runtimes,
-    /// How far the wall clock is ahead of the events' clock, in nanoseconds.
     clock_offset: i64,
     online_cpus: Vec<u16>,
 }
 
 pub struct Cut {
     pub profile: Profile,
-    /// While this lives, the next cut is not ended unless it is full.
+    /// Until this is dropped, the next cut is ended only if it is full.
     _ticket: Ticket,
 }
 
@@ -53,7 +52,7 @@ impl Cuts {
     fn date(&mut self, profile: &mut Profile, start: u64) {
         let offset = source::wall_clock_offset();
         let step = offset - self.clock_offset;
-        // Otherwise the old offset stays, so that each cut begins just where the last one ended.
+        // Ignore small changes, so that each cut starts exactly where the previous one ended.
         if step.abs() >= CLOCK_STEP_NS {
             self.clock_offset = offset;
             let seconds = step as f64 / 1e9;
@@ -83,14 +82,14 @@ impl Cuts {
         }
     }
 
-    /// No event tells of a move to another cgroup. Parents are looked at too, since a process that
-    /// ends before it can be read is taken to be in its parent's.
+    /// Rereads the processes' cgroups, since no record reports a migration. Parents are read too,
+    /// because a process that exits before it is read is assigned its parent's cgroup.
     fn follow_cgroups(&self, profile: &mut Profile) {
         let mut cgroups = FxHashMap::default();
         for process in profile.processes.iter_mut() {
             let parent = process.parent;
             (cgroups.entry(parent)).or_insert_with(|| source::cgroup_of(parent));
-            // A cgroup that is unknown says that this pid has never been seen in `/proc`.
+            // An empty cgroup means that this pid was never seen in `/proc`.
             if process.end.is_some() || process.cgroup.is_empty() {
                 continue;
             }

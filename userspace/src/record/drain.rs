@@ -1,4 +1,4 @@
-//! The thread that empties the rings, and hands batches on to the pipeline thread.
+//! The drain thread, which empties the rings, and its queue of batches to the pipeline thread.
 
 use std::io::PipeReader;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -11,19 +11,17 @@ use super::source::{Source, memory, now};
 use super::unmaps::UnmapWatcher;
 use crate::pipeline::event::Batch;
 
-/// A batch is handed on when it is this old or this large.
+/// A batch is sent once it reaches this age, `BATCH_BYTES` or `BATCH_MAPPINGS`.
 pub const BATCH_TIME: Duration = Duration::from_millis(200);
 const BATCH_BYTES: usize = 1 << 20;
-/// Or when it has this many mappings, each of which may hold a file open.
+/// Each mapping in a batch may hold a file open.
 const BATCH_MAPPINGS: usize = 128;
-/// While more than this waits in the queue, samples are counted as lost. Where memory is short,
-/// the limit is [`memory::heap_budget`].
+/// Queue size above which samples are dropped and counted, unless the heap budget is smaller.
 const MAX_BACKLOG_BYTES: usize = 256 << 20;
 
-/// The drain's end of the queue.
 pub struct Outbox {
     batches: Sender<(Batch, u64)>,
-    /// Batches that are done with. New memory would cost a page fault for every few samples.
+    /// Processed batches, for reuse. Fresh memory would cost a page fault every few samples.
     spares: Receiver<Batch>,
     backlog: Arc<AtomicUsize>,
     max_backlog: usize,
@@ -60,13 +58,13 @@ impl Outbox {
             batch.losses.backlog += batch.discard_samples() as u64;
         }
         self.backlog.fetch_add(batch.bytes(), Relaxed);
-        // The other thread is gone only if it has panicked, which joining it will show.
+        // This fails only if the pipeline thread has panicked, which joining it will report.
         let _ = self.batches.send((batch, until));
     }
 }
 
 impl Inbox {
-    /// Gives `take` each batch, and the time up to which all events have now come.
+    /// Calls `take` with each batch and the timestamp up to which all events have arrived.
     pub fn serve(self, mut take: impl FnMut(&mut Batch, u64)) {
         for (mut batch, until) in self.batches {
             let bytes = batch.bytes();
@@ -78,7 +76,7 @@ impl Inbox {
     }
 }
 
-/// What the drain needs of a [`Source`], and its clock. Tests have a scripted one.
+/// The drain thread's interface to a [`Source`] and the clock, so that tests can mock them.
 pub trait EventSource {
     fn now(&self) -> u64;
     fn wait(&mut self, time: Duration, stop: BorrowedFd<'_>) -> bool;
@@ -114,7 +112,7 @@ impl EventSource for Source {
     }
 }
 
-/// Drains until the other end of `stop` is closed. `batch` holds the events so far.
+/// Drains until `stop` becomes readable. `batch` holds the start-up events.
 pub fn run(
     mut source: impl EventSource,
     mut batch: Batch,
@@ -128,7 +126,7 @@ pub fn run(
     let mut due = time + batch_time;
     let mut unmaps = UnmapWatcher::default();
     let mut mappings = unmaps.follow(&mut batch, 0, time);
-    // The slack lets a wake-up by a ring come first, and so spares one by the clock.
+    // The slack lets a ring's wake-up come first, which saves a timer wake-up.
     while source.wait(Duration::from_nanos(due - time) + slack, stop.as_fd()) {
         time = source.now();
         let first_new = batch.events.len();
@@ -163,7 +161,7 @@ mod tests {
         }
     }
 
-    /// The millisecond at which each batch was sent, and its number of events.
+    /// Returns the send time in milliseconds and the event count of each batch.
     fn batches(script: Script) -> Vec<(u64, usize)> {
         let (outbox, inbox) = queue();
         let (stop, _writer) = std::io::pipe().unwrap();

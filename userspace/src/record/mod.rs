@@ -2,10 +2,10 @@
 //!
 //! ```text
 //! source -> drain thread -> queue -> pipeline thread -> sink
-//!                                          `-> closed files -> symbolizer's thread
+//!                                          `-> closed files -> symbolizer thread
 //! ```
 //!
-//! Names are read by whoever asks for a profile, after the pipeline's lock has been released.
+//! The thread that requests a profile symbolizes it, after releasing the pipeline's lock.
 
 mod collector;
 #[cfg(test)]

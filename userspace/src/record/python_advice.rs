@@ -1,4 +1,4 @@
-//! Says what Python's frames cost, or why a profile lacks them.
+//! Adds notes to a profile on why Python frames are missing, or on the overhead of getting them.
 
 use crate::code::python::{Interpreter, Unsupported};
 use crate::code::symbols::program;
@@ -6,10 +6,10 @@ use crate::profile::python::{self, NOT_SHOWN, SeenInterpreter};
 use crate::profile::{File, Profile};
 use crate::record::source::Runtimes;
 
-/// An interpreter with fewer stacks may have ended before the module heard of it.
+/// An interpreter with fewer stacks may have exited before it was registered with the module.
 const MIN_STACKS_FOR_BLAME: usize = 40;
 
-/// Adds notes to a profile that has its names.
+/// Adds the notes. The profile must already be symbolized.
 pub fn advise(profile: &mut Profile, runtimes: Runtimes) {
     let has_module = &*profile.info.backend == "module";
     for seen in python::interpreters(profile) {
@@ -25,7 +25,7 @@ pub fn advise(profile: &mut Profile, runtimes: Runtimes) {
     }
 }
 
-/// Nothing if the file is not to be had any more.
+/// Returns `None` if the file can no longer be read.
 fn examine(file: &File) -> Option<Result<Interpreter, Unsupported>> {
     let image = program::image_of(file);
     image.elf().ok()?;

@@ -1,7 +1,7 @@
-//! Plays a capture's stacks as the module's samples of many busy CPUs, in real time. It is for
-//! measuring what a larger machine would cost.
+//! Replays a capture's stacks in real time as module samples from many busy CPUs, to measure the
+//! recorder's overhead on a larger machine.
 //!
-//! Each CPU runs a process of its own, which is the worst case for the caches by address.
+//! Each CPU runs a separate process, which is the worst case for the address caches.
 
 use std::io::PipeReader;
 use std::ops::Range;
@@ -20,18 +20,16 @@ use crate::pipeline::event::{
 };
 use crate::profile::{EventKind, FileKind, Name, Profile, Unit};
 
-/// Each file gets this much of a made-up address space.
 const FILE_SPAN: u64 = 1 << 32;
-/// Above the kernel's highest, so that no real process is taken for one of these.
+/// Above the kernel's maximum pid, so that no real process collides with these.
 const FIRST_PID: u32 = 1 << 23;
-/// The module wakes its reader at a quarter of a ring of 256 slots.
+/// The module wakes the reader after a quarter of a 256-slot ring, which is 64 ms at 1 kHz.
 const DRAIN_MILLISECONDS: u16 = 64;
 
 pub struct Replay {
     mappings: Vec<Mapping>,
-    /// Each distinct stack's user frames, as the module writes them, end to end.
+    /// The user frames of all distinct stacks, concatenated, in the module's format.
     words: Vec<u64>,
-    /// Each sample's part of `words`.
     chains: Vec<Range<u32>>,
     cpus: u16,
     period_ns: u64,
@@ -54,7 +52,7 @@ impl Replay {
             let in_programs =
                 locations.filter(|it| profile.files[it.file].kind == FileKind::Program);
             let before = words.len() as u32;
-            // A caller's offset is that of the byte before its return address.
+            // A profile stores a caller's return address minus 1.
             words.extend(in_programs.enumerate().map(|(depth, location)| {
                 base(location.file.index()) + location.offset % FILE_SPAN + u64::from(depth > 0)
             }));
@@ -91,7 +89,7 @@ impl Replay {
         }
     }
 
-    /// Sends the samples from the time `start` on, until `stop` becomes readable.
+    /// Sends samples from the timestamp `start` on, until `stop` becomes readable.
     pub(super) fn run(self, start: u64, stop: &PipeReader, outbox: &Outbox) {
         let mut batch = Batch::default();
         for pid in FIRST_PID..FIRST_PID + u32::from(self.cpus) {

@@ -1,4 +1,4 @@
-//! The perf backend on this machine's kernel, with events whose number is known.
+//! Tests the perf backend against the host kernel, using events whose count is known.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
@@ -15,7 +15,7 @@ use crate::pipeline::testing::weights;
 use crate::profile::{File, Info, StackEnd};
 use crate::sys::page_size;
 
-/// A thread that stays on one CPU, and takes page faults when it is asked to.
+/// A thread pinned to one CPU that takes page faults on request.
 struct Worker {
     tid: u32,
     requests: Sender<usize>,
@@ -50,14 +50,13 @@ impl Worker {
         self.answers.recv().unwrap()
     }
 
-    /// The kernel's own count: `minflt` and `majflt`. Its channels may cause a few.
+    /// Returns the kernel's `minflt + majflt`, which may include a few faults from the channels.
     fn faults(&self) -> u64 {
         let stat = std::fs::read_to_string(format!("/proc/self/task/{}/stat", self.tid)).unwrap();
         let fields: Vec<_> = stat.rsplit_once(')').unwrap().1.split(' ').collect();
         fields[8].parse::<u64>().unwrap() + fields[10].parse::<u64>().unwrap()
     }
 
-    /// One sample for each `period` faults.
     fn record(&self, period: u64, batch: &mut Batch) -> Source {
         let mut settings = Settings::new(Target::Threads(vec![self.tid])).backend(Backend::Perf);
         settings.events = vec!["page-faults:u".parse().unwrap()];
@@ -66,19 +65,19 @@ impl Worker {
     }
 }
 
-/// At a fault on the stack itself, the kernel cannot copy it.
+/// Pre-faults the stack, because the kernel cannot dump it during a fault on the stack itself.
 #[inline(never)]
 fn touch_stack() {
     std::hint::black_box(&mut [1u8; 128 << 10]);
 }
 
-/// Touches each of so many new pages in libc's `memset`, this many calls deep.
+/// Faults in `pages` new pages from libc's `memset`, `depth` calls deep.
 #[inline(never)]
 fn fault(depth: usize, pages: usize) {
     if depth > 0 {
         fault(depth - 1, pages);
     } else {
-        // One at a time, as a larger mapping might get a huge page.
+        // Map one page at a time, as a larger mapping might get a huge page.
         (0..pages).for_each(|_| MmapMut::map_anon(page_size()).unwrap().fill(1));
     }
     std::hint::black_box(depth);
@@ -114,8 +113,8 @@ fn a_hundred_cuts_of_a_running_recording_add_up_to_it_and_find_no_rule_twice() {
 
 #[test]
 fn each_period_of_faults_is_a_sample_of_that_weight_or_a_counted_loss() {
-    // 3,000 copies of the stack overrun any ring. A record tells of the loss if another follows it,
-    // and else only the counter does.
+    // 3,000 stack dumps overrun any ring. `PERF_RECORD_LOST` reports the loss if another record
+    // follows; otherwise only the counter's lost count does.
     for (period, rounds) in [(7, &[28][..]), (1, &[3000, 1]), (1, &[3000, 1, 3000])] {
         let worker = Worker::start();
         let mut batch = Batch::default();
@@ -168,7 +167,7 @@ fn the_account_of_a_delayed_recording_has_only_the_later_forks() {
     assert_eq!(batch.usage.threads_started, 3);
 }
 
-/// Settings for 500 Hz, and the period that they draw from the thread's generator.
+/// Returns settings for 500 Hz and their randomly scaled period, seeded by `stream`.
 fn detuned(stream: u64) -> (Settings, u64) {
     fastrand::seed(crate::testing::random(stream).u64(..));
     let settings = Settings::new(Target::Threads(vec![gettid().as_raw() as u32])).rate(500);
@@ -181,7 +180,7 @@ fn detuned(stream: u64) -> (Settings, u64) {
 #[test]
 fn work_that_repeats_at_the_sampling_period_is_seen_in_all_its_phases() {
     const CYCLE: u64 = 2_000_000;
-    // Of 600 samples, how many fall into each fifth of the cycle.
+    // Counts how many of 600 samples fall into each fifth of the cycle.
     let fifths = |period: u64| {
         let mut counts = [0; 5];
         (0..600).for_each(|tick| counts[(tick * period % CYCLE * 5 / CYCLE) as usize] += 1);
@@ -194,7 +193,7 @@ fn work_that_repeats_at_the_sampling_period_is_seen_in_all_its_phases() {
             (29_999..=50_001).contains(&period.abs_diff(CYCLE)),
             "{period}"
         );
-        // A sweep through the phases takes 40 to 67 samples, and the last one is unfinished.
+        // One sweep through the phases takes 40 to 67 samples, and the last sweep is incomplete.
         let counts = fifths(period);
         assert!(
             counts.iter().all(|it| (100..=140).contains(it)),

@@ -1,4 +1,4 @@
-//! What the pipeline thread works on: the pipeline, its sink, and the running counts.
+//! The state of the pipeline thread: the pipeline, its sink, and the running counts.
 
 use std::sync::Arc;
 
@@ -10,23 +10,21 @@ use crate::pipeline::Pipeline;
 use crate::pipeline::event::Batch;
 use crate::profile::Name;
 
-/// How far a recording has come since its last reset.
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
     pub samples: u64,
     pub lost: u64,
-    /// The time of the start or of that reset.
+    /// Timestamp of the start or of the last reset.
     pub first_time: u64,
-    /// All events up to this time have been taken.
+    /// Timestamp up to which all events have been processed.
     pub horizon: u64,
-    /// The sink takes no more samples.
     pub has_failed: bool,
 }
 
 pub struct Store {
     pipeline: Pipeline,
     sink: Box<dyn Sink>,
-    /// While a session of the module is running that unwinds by tables.
+    /// Set while a module session with in-kernel unwinding is running.
     tables: Option<TableSender>,
     symbolizer: Arc<Symbolizer>,
     idle_limit: IdleLimit,
@@ -54,7 +52,7 @@ impl Store {
         }
     }
 
-    /// Takes a batch that completes the events up to `until`.
+    /// Processes a batch, after which all events up to `until` have been seen.
     pub fn take(&mut self, batch: &mut Batch, until: u64) {
         self.counting(|pipeline| pipeline.feed(batch));
         self.counts.horizon = until;
@@ -75,7 +73,7 @@ impl Store {
         self.counts.has_failed = self.sink.has_failed();
     }
 
-    /// Counts the samples and losses that `work` adds, before the sink can take them away.
+    /// Runs `work` and counts the samples and losses that it adds, before the sink removes them.
     fn counting(&mut self, work: impl FnOnce(&mut Pipeline)) {
         let samples = self.pipeline.profile().samples.len();
         let lost = self.pipeline.profile().info.losses.samples();
@@ -91,15 +89,15 @@ impl Store {
         self.counting(|pipeline| pipeline.catch_up(now));
     }
 
-    /// Ends the waits in progress and forgets all processes, since sampling has stopped.
+    /// Ends the waits in progress and drops all process state, after sampling has stopped.
     pub fn pause(&mut self) {
         self.catch_up();
         self.pipeline.pause();
-        // This is the last descriptor of the session, whose end frees its rings and its tables.
+        // This closes the session's last fd, which frees its rings and unwind tables.
         self.tables = None;
     }
 
-    /// Discards the samples so far, and those from before `now` that are still to come.
+    /// Discards the samples so far, and any still in flight from before `now`.
     pub fn reset(&mut self, now: u64, seconds_since_1970: u64) {
         self.pipeline.reset(now);
         self.pipeline.profile().info.started = seconds_since_1970;
@@ -115,14 +113,13 @@ impl Store {
         self.pipeline.move_to_cgroup(pid, cgroup);
     }
 
-    /// A copy of the samples in memory.
     pub fn snapshot(&mut self) -> UnnamedProfile {
         self.catch_up();
         let profile = self.sink.snapshot(&mut self.pipeline, self.counts.horizon);
         self.pipeline.prepare_naming(profile, self.counts.horizon)
     }
 
-    /// The whole profile, and the sink that waits for its names.
+    /// Returns the final profile, and the sink to finish once that has been symbolized.
     pub fn end(mut self) -> (UnnamedProfile, Box<dyn Sink>) {
         let profile = self.sink.end(&mut self.pipeline, self.counts.horizon);
         (
@@ -134,7 +131,7 @@ impl Store {
 
 #[cfg(test)]
 impl Store {
-    /// The number of files in the pipeline's profile, and of those that it holds open.
+    /// Returns the number of files in the profile, and the number that the pipeline holds open.
     pub fn sizes(&mut self) -> (usize, usize) {
         (
             self.pipeline.profile().files.len(),

@@ -1,7 +1,7 @@
-//! Gives the module the pages of unwind tables that its samples lacked, and takes them back when
-//! their files are closed.
+//! Uploads unwind tables to the module on demand, one table page (the rules for 64 kB of a file) at
+//! a time, and drops them when their files are closed.
 //!
-//! Nothing depends on a page arriving: until it has, samples come with a copy of the stack.
+//! Uploads are only an optimisation: until a table page arrives, samples carry a stack dump.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -17,25 +17,24 @@ use crate::code::unwind::table_page;
 use crate::pipeline::WantedPages;
 use crate::sys::device::{Device, TableFile, TableId};
 
-/// A page that the module refused, or lacks although it was sent, is sent again at most this often.
+/// Minimum interval before resending a table page that the module rejected or still misses.
 const RESEND_AFTER_NS: u64 = 250_000_000;
-/// A file in which this many pages have been missed is a large program that runs all over its code,
-/// such as a compiler. Each further miss would cost a copied sample, so it brings more pages along.
+/// Misses in one file after which neighbouring table pages are uploaded too. Such a file is a large
+/// program with poor locality, such as a compiler, and each miss costs a stack dump.
 const MISSES_BEFORE_READAHEAD: u32 = 24;
 const READAHEAD_PAGES: usize = 7;
-/// When the module is full, half of the tables are dropped, but no more often than this: if more
-/// code runs than fits, it is cheaper to copy some samples than to keep sending the same pages.
+/// Minimum interval between evictions of half the tables when the module is full. If the working
+/// set does not fit, some stack dumps are cheaper than uploading the same table pages repeatedly.
 const EVICT_AFTER_NS: u64 = 10_000_000_000;
 
-/// What has been sent of one file.
 #[derive(Default)]
 struct SentFile {
     table: Option<TableId>,
-    /// By offset, when each page was last sent or refused.
+    /// Timestamp of the last upload attempt for each table page, by file offset.
     pages: FxHashMap<u64, u64>,
     misses: u32,
     last_miss: u64,
-    /// The same open file, read afresh because it may have changed since its process mapped it.
+    /// The same open file, parsed again because it may have changed since it was mapped.
     reread: Option<Arc<Image>>,
 }
 
@@ -63,7 +62,7 @@ impl TableSender {
             let file = self.files.entry(id).or_default();
             let is_due = match (file.pages.get(&offset), missed_at) {
                 (None, _) => true,
-                // The module has dropped it, as it does when the file's inode changes.
+                // The module has dropped the table page, as it does when the inode changes.
                 (Some(&sent), Some(missed)) => missed > sent + RESEND_AFTER_NS,
                 (Some(_), None) => false,
             };
@@ -84,7 +83,7 @@ impl TableSender {
         }
     }
 
-    /// The pages that have not been sent of the segment that holds `missed`, nearest first.
+    /// Returns unsent table pages of the segment that contains `missed`, nearest first.
     fn unsent_neighbours(&self, id: CodeId, image: &Image, missed: u64) -> Vec<u64> {
         let (Ok(elf), Some(file)) = (image.elf(), self.files.get(&id)) else {
             return Vec::new();
@@ -105,20 +104,20 @@ impl TableSender {
         let file = self.files.entry(id).or_default();
         match file.add_page(&self.device, image, offset) {
             Ok(table) => {
-                // A new number means that the module has begun the file's table anew.
+                // A new id means that the module has discarded the file's old table.
                 if file.table.replace(table).is_some_and(|old| old != table) {
                     file.pages.clear();
                 }
             }
             Err(error) if error.raw_os_error() == Some(libc::ENOSPC) => self.evict(),
-            // The file is being written, say. The next sample in it asks again.
+            // The file may be open for writing, for example. A later miss retries.
             Err(_) => {}
         }
         let file = self.files.entry(id).or_default();
         file.pages.insert(offset, now());
     }
 
-    /// Drops the tables of the files in which nothing has been missed for longest.
+    /// Drops the tables of the half of the files whose last miss is oldest.
     fn evict(&mut self) {
         let time = now();
         if self
@@ -138,10 +137,9 @@ impl TableSender {
         self.drop_tables(&older.collect::<Vec<_>>());
     }
 
-    /// Has the module let go of these files.
     pub fn drop_tables(&mut self, files: &[CodeId]) {
         let sent = files.iter().filter_map(|id| self.files.remove(id)?.table);
-        // It can fail only for lack of memory, and then the session's end lets them go.
+        // This fails only when out of memory, and closing the session then releases them.
         let _ = self.device.drop_tables(&sent.collect::<Vec<_>>());
     }
 }
@@ -160,8 +158,8 @@ impl SentFile {
             }
             return Err(std::io::ErrorKind::NotFound.into());
         };
-        // The module takes the rows only if the inode is still as it is now. So rows that come from
-        // an image of this state are those of the code that runs, whatever was done to the file.
+        // The module accepts the rows only if the inode still matches `metadata`. So rows parsed
+        // from an image with the same metadata always match the running code.
         let metadata = file.metadata()?;
         let mut image = self.reread.as_ref().unwrap_or(mapped);
         if !image.is_unchanged(&metadata) {

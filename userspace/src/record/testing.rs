@@ -1,4 +1,4 @@
-//! A source that follows a script, on a clock that moves only while it waits.
+//! A scripted [`EventSource`] for tests, with a fake clock that advances only in `wait`.
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
@@ -11,7 +11,7 @@ pub const MS: u64 = 1_000_000;
 
 type Step = Box<dyn FnOnce(&mut Batch) + Send>;
 
-/// It starts at the time 0, and runs to its end whenever it is told to stop.
+/// The clock starts at 0. Stop requests are ignored: the script always runs to `end`.
 pub struct Script {
     now: u64,
     end: u64,
@@ -27,7 +27,7 @@ impl Script {
         }
     }
 
-    /// At this time a ring wakes the drain, and `fill` adds its records. Times must not descend.
+    /// Schedules a wake-up at `time`, at which `fill` adds events. Times must not decrease.
     pub fn at(&mut self, time: u64, fill: impl FnOnce(&mut Batch) + Send + 'static) {
         self.steps.push_back((time, Box::new(fill)));
     }

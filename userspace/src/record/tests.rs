@@ -1,3 +1,5 @@
+//! Tests that the sinks bound their memory, by feeding batches directly to a [`Store`].
+
 use std::sync::Arc;
 use std::time::Duration;
 

@@ -1,8 +1,8 @@
-//! Finds out what processes have unmapped, which the kernel does not report.
+//! Detects unmapped code, since perf has no record for `munmap`.
 //!
-//! Without this, a process that keeps loading and unloading code would have all of it remembered,
-//! and its files held open. So `/proc/PID/maps` is read again of the processes that map things
-//! after their start-up, more rarely the longer they leave their mappings alone.
+//! Otherwise a process that keeps loading and unloading code would accumulate mappings and open
+//! files. So `/proc/PID/maps` is reread for processes that map anything after start-up, with
+//! exponential backoff while they map nothing new.
 
 use std::ops::Range;
 
@@ -11,20 +11,19 @@ use rustc_hash::FxHashMap;
 use super::source::procfs;
 use crate::pipeline::event::{Batch, EventData};
 
-/// What a program maps in this time after its `exec` is its own libraries, which stay.
+/// Mappings this soon after `exec` are assumed to be the program's libraries, and permanent.
 const START_UP_NS: u64 = 200_000_000;
 const MIN_INTERVAL_NS: u64 = 1_000_000_000;
 const MAX_INTERVAL_NS: u64 = 32_000_000_000;
-/// Reading a line of the maps takes about a microsecond, and holds up the process's own calls of
-/// `mmap`. This keeps that to a thousandth of the time.
+/// Minimum interval per line of `maps`. Reading a line takes about 1 µs and blocks the process's
+/// `mmap` calls, so this limits the blocking to 0.1% of the time.
 const INTERVAL_A_LINE_NS: u64 = 1_000_000;
-/// More mappings than this are no start-up, however early they come.
 const START_UP_MAPPINGS: usize = 64;
 
 #[derive(Default)]
 struct Watched {
     exec_time: Option<u64>,
-    /// What has been mapped since the start-up, and not found to be gone.
+    /// Ranges mapped after start-up and not yet found to be unmapped.
     ranges: Vec<Range<u64>>,
     early_mappings: usize,
     next_check: u64,
@@ -34,13 +33,13 @@ struct Watched {
 #[derive(Default)]
 pub struct UnmapWatcher {
     processes: FxHashMap<u32, Watched>,
-    /// A process, a range that it did not have, and when it was asked.
+    /// Results not yet added to a batch: the pid, the unmapped range, and the check's timestamp.
     found: Vec<(u32, Range<u64>, u64)>,
 }
 
 impl UnmapWatcher {
-    /// Takes note of the events from `first` on, which complete those up to `now`, and returns how
-    /// many of them were mappings. It adds the events of what the last check found.
+    /// Tracks the batch's events from index `first` on, which are complete up to `now`, and returns
+    /// the number of mappings among them. Adds `Unmap` events for the results of earlier checks.
     pub fn follow(&mut self, batch: &mut Batch, first: usize, now: u64) -> usize {
         let mut mappings = 0;
         let first = if batch.is_plain() {
@@ -67,7 +66,7 @@ impl UnmapWatcher {
                 _ => {}
             }
         }
-        // Only now are the samples from before that check at hand, which still need the mappings.
+        // Delay each `Unmap` until the earlier samples, which still need the mapping, are drained.
         for (pid, range, time) in self.found.extract_if(.., |found| found.2 <= now) {
             batch.push(time, pid, pid, EventData::Unmap(range));
         }
@@ -75,7 +74,7 @@ impl UnmapWatcher {
     }
 
     fn note_mapping(&mut self, pid: u32, time: u64, range: Range<u64>) {
-        // The time is 0 for what was there before the recording.
+        // Synthetic events for pre-existing mappings have timestamp 0.
         if time == 0 {
             return;
         }
@@ -92,8 +91,8 @@ impl UnmapWatcher {
         watched.ranges.push(range);
     }
 
-    /// Looks at the processes that are due. `now` must be read just before the call: whatever is
-    /// mapped after it has a later event, which outlasts the unmapping.
+    /// Checks the processes that are due. `now` must be read just before the call, so that any new
+    /// mapping of the same range has a later timestamp than the `Unmap`.
     pub fn check(&mut self, now: u64) {
         self.check_with(now, |pid| {
             let lines = procfs::maps(pid).into_iter();
@@ -110,7 +109,7 @@ impl UnmapWatcher {
                 return true;
             }
             let mapped = maps(pid);
-            // It has ended, or is not ours to look at.
+            // The process has exited, or its maps are not readable.
             if mapped.is_empty() {
                 return false;
             }

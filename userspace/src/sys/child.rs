@@ -1,4 +1,4 @@
-//! A command that waits before its `exec`, so that it can be sampled from its first instruction.
+//! Spawns a command paused before its `exec`, so that it can be sampled from its first instruction.
 
 use std::ffi::{CString, OsString};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
@@ -15,7 +15,7 @@ use super::inherited;
 /// A child process. If this is dropped before [`Child::release`], the command never runs.
 pub struct Child {
     pid: Pid,
-    /// A byte written to the first lets it go; the second gives the error of a failed `exec`.
+    /// Writing a byte to the first pipe releases the child. The second reports a failed `exec`.
     pipes: Option<(PipeWriter, PipeReader)>,
     status: Option<ExitStatus>,
     is_reaped: bool,
@@ -27,8 +27,8 @@ fn null_terminated(strings: &[CString]) -> Vec<*const libc::c_char> {
 }
 
 impl Child {
-    /// `output` replaces the command's standard output. It gets our environment, but for the
-    /// variables in `withheld`.
+    /// Forks the paused child. `output` replaces its stdout. It inherits the environment, except
+    /// for the variables in `hidden_vars`.
     pub fn prepare(
         command: &[OsString],
         output: Option<BorrowedFd<'_>>,
@@ -44,7 +44,7 @@ impl Child {
         let (argv, envp) = (null_terminated(&words), null_terminated(&variables));
         let (mut gate, go) = io::pipe()?;
         let (verdict, mut failure) = io::pipe()?;
-        // SAFETY: The child makes only system calls, with memory that was allocated before, so it
+        // SAFETY: The child only makes system calls, using memory allocated before the fork, so it
         // needs no lock that another thread may have held.
         if let ForkResult::Parent { child } = unsafe { fork() }? {
             return Ok(Self {
@@ -56,8 +56,8 @@ impl Child {
         }
         drop(go);
         if gate.read_exact(&mut [0]).is_ok() {
-            // SAFETY: Only `exec` or `_exit` follows. The descriptor is open. The strings end in
-            // NUL and their lists in a null pointer.
+            // SAFETY: Only `exec` or `_exit` follows. The fd is open. The strings are
+            // NUL-terminated, and both arrays end in a null pointer.
             unsafe {
                 inherited::restore();
                 output.map(|fd| libc::dup2(fd.as_raw_fd(), libc::STDOUT_FILENO));
@@ -65,7 +65,7 @@ impl Child {
             }
             let _ = failure.write_all(&nix::Error::last_raw().to_ne_bytes());
         }
-        // SAFETY: It ends the child without running the parent's destructors or exit handlers.
+        // SAFETY: This ends the child without running the parent's destructors or exit handlers.
         unsafe { libc::_exit(127) }
     }
 
@@ -77,7 +77,7 @@ impl Child {
         getpgid(Some(self.pid)) == Ok(getpgrp())
     }
 
-    /// Lets the command start, and returns once it has or could not.
+    /// Lets the child proceed, and returns once its `exec` has succeeded or failed.
     pub fn release(&mut self) -> io::Result<()> {
         let Some((mut go, mut verdict)) = self.pipes.take() else {
             return Ok(());
@@ -92,14 +92,14 @@ impl Child {
     }
 
     pub fn signal(&self, signal: i32) {
-        // Until it is reaped, the id cannot be another process's.
+        // The pid cannot be reused until the child is reaped.
         if !self.is_reaped {
-            // SAFETY: The call takes no address. nix's `kill` has no real-time signals.
+            // SAFETY: The call takes no pointer. nix's `kill` does not support real-time signals.
             unsafe { libc::kill(self.pid.as_raw(), signal) };
         }
     }
 
-    /// Its status, if it has ended. It stays a zombie, whose CPU time can still be read.
+    /// Returns the status if the child has exited. It stays a zombie, so its CPU time is readable.
     pub fn try_wait(&mut self) -> io::Result<Option<ExitStatus>> {
         if self.status.is_none() {
             self.wait_id(libc::WNOHANG | libc::WNOWAIT)?;
@@ -107,7 +107,6 @@ impl Child {
         Ok(self.status)
     }
 
-    /// Waits for its end, and reaps it.
     pub fn wait(&mut self) -> io::Result<ExitStatus> {
         loop {
             if let Some(status) = self.status.filter(|_| self.is_reaped) {
@@ -117,11 +116,11 @@ impl Child {
         }
     }
 
-    /// Returns whether it has ended. nix's `waitid` fails for a death by a real-time signal.
+    /// Returns whether the child has exited. nix's `waitid` fails if a real-time signal killed it.
     fn wait_id(&mut self, flags: i32) -> io::Result<bool> {
         let flags = flags | libc::WEXITED;
-        // SAFETY: Zeros are a valid `siginfo_t`, and the kernel writes no more than one. For a
-        // child that has ended it fills the fields that are read; else they stay zero.
+        // SAFETY: A zeroed `siginfo_t` is valid, and the kernel writes at most one. If the child
+        // has exited, the kernel fills in the fields that are read; otherwise they stay zero.
         let (result, code, pid, value) = unsafe {
             let mut info: libc::siginfo_t = std::mem::zeroed();
             let result = libc::waitid(libc::P_PID, self.pid(), &raw mut info, flags);
@@ -140,12 +139,12 @@ impl Child {
     }
 }
 
-/// The CPU time of a child of ours that has ended and is not yet reaped, with that of the children
-/// that it has waited for. `/proc` has the latter only in clock ticks.
+/// Returns the CPU time of a zombie child of this process, including the children that it reaped.
+/// `/proc` reports the latter only in clock ticks.
 pub fn zombie_cpu_time(pid: u32) -> Option<Duration> {
     let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
-    // SAFETY: Zeros are a valid `siginfo_t` and `rusage`, and the kernel writes no more than one of
-    // each. libc's `waitid` lacks the last argument.
+    // SAFETY: A zeroed `siginfo_t` and `rusage` are valid, and the kernel writes at most one of
+    // each. libc's `waitid` has no `rusage` argument.
     let (has_ended, usage) = unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
         let mut usage: libc::rusage = std::mem::zeroed();

@@ -1,4 +1,4 @@
-//! The module's device: its ioctls, and its mappings as words of shared memory.
+//! Safe wrappers for `/dev/sysprof-trace`: the module's ioctls and its shared-memory mappings.
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
@@ -15,10 +15,9 @@ use sysprof_abi::table::{Row, SysprofTableList, SysprofTablePage, TABLE_VDSO};
 use sysprof_abi::{self as abi, SysprofConfig, SysprofExtendedConfig};
 
 pub const PATH: &str = "/dev/sysprof-trace";
-/// How long udev may take to make the device's node.
+/// Maximum time to wait for udev to create the device node.
 const NODE_WAIT: Duration = Duration::from_millis(500);
 
-/// Whether this error from `open` means that the module is not loaded.
 pub fn is_missing(error: &io::Error) -> bool {
     matches!(
         error.raw_os_error(),
@@ -26,7 +25,7 @@ pub fn is_missing(error: &io::Error) -> bool {
     )
 }
 
-/// The cause and the remedy of an error from opening `path`, if it is one of the usual two.
+/// Returns the cause and remedy if opening `path` failed for a missing module or permission.
 pub fn refusal(path: &Path, error: &io::Error) -> Option<String> {
     let path = path.display();
     match error.kind() {
@@ -40,7 +39,6 @@ pub fn refusal(path: &Path, error: &io::Error) -> Option<String> {
     }
 }
 
-/// Whether `modprobe`, with these options, succeeds for the module.
 pub fn modprobe(options: &[&str]) -> bool {
     let run = |program| {
         let mut command = Command::new(program);
@@ -52,16 +50,15 @@ pub fn modprobe(options: &[&str]) -> bool {
         .is_ok_and(|status| status.success())
 }
 
-/// The file that a page of an unwind table is for.
 #[derive(Clone, Copy)]
 pub enum TableFile<'a> {
-    /// A file, with its metadata from before the rows were read from it.
+    /// An open file, with its metadata from before its CFI was read.
     Open(BorrowedFd<'a>, &'a Metadata),
     /// The vDSO of 64-bit processes.
     Vdso,
 }
 
-/// The module's number for one file's unwind table.
+/// The module's id for one file's unwind table.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TableId(pub u64);
@@ -70,7 +67,6 @@ fn length<T>(array: &[T]) -> io::Result<u32> {
     u32::try_from(array.len()).map_err(|_| io::ErrorKind::InvalidInput.into())
 }
 
-/// Fills in a configuration's size, version and arrays.
 fn complete(
     config: &mut SysprofConfig,
     size: usize,
@@ -86,29 +82,29 @@ fn complete(
     Ok(())
 }
 
-/// An open `/dev/sysprof-trace`: a session.
+/// An open `/dev/sysprof-trace`. Each open is a separate sampling session.
 pub struct Device(File);
 
 impl Device {
-    /// Begins a classic session.
+    /// Opens a classic session, which has sysprof 1.x's ABI and starts sampling at once.
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         File::open(path).map(Self)
     }
 
-    /// Begins a session that starts no timer until it is configured. A module of release 0.1.0
-    /// ignores the flag, and begins a classic one.
+    /// Opens a session that starts no timer until it is configured. Module version 0.1.0 ignores
+    /// `O_EXCL`, and opens a classic session.
     pub(crate) fn open_idle(path: impl AsRef<Path>) -> io::Result<Self> {
         let mut options = File::options();
         options.read(true).custom_flags(libc::O_EXCL);
         options.open(path).map(Self)
     }
 
-    /// Opens `/dev/sysprof-trace`, loading the module first if it is installed.
+    /// Opens `/dev/sysprof-trace`, loading the module first if necessary.
     pub fn load_and_open() -> io::Result<Self> {
         Self::load_and(|| Self::open(PATH))
     }
 
-    /// Calls `open`. If the device is missing, it loads the module and calls it again.
+    /// Calls `open`. If the device is missing, loads the module and retries.
     pub(crate) fn load_and(open: impl Fn() -> io::Result<Self>) -> io::Result<Self> {
         let mut outcome = open();
         if outcome.as_ref().is_err_and(is_missing) && modprobe(&[]) {
@@ -130,12 +126,12 @@ impl Device {
         cpu_mask: &[u8],
     ) -> io::Result<()> {
         complete(config, size_of::<SysprofConfig>(), threads, cpu_mask)?;
-        // SAFETY: The module writes only to the structure, whose size it is told, and reads only
-        // that and the two arrays.
+        // SAFETY: The module writes only to the struct, within its `size`, and reads only that and
+        // the two arrays.
         unsafe { self.ioctl(abi::IOCTL_CONFIGURE, config) }
     }
 
-    /// The same with the later fields. A module that does not know one refuses all but zero there.
+    /// Like [`Self::configure`], with extended fields. A module rejects unknown non-zero fields.
     pub(crate) fn configure_extended(
         &self,
         config: &mut SysprofExtendedConfig,
@@ -148,10 +144,10 @@ impl Device {
         unsafe { self.ioctl(abi::IOCTL_CONFIGURE, config) }
     }
 
-    /// Gives the module the rows for the 64 kB of a file from `offset` on. It keeps the file open
-    /// until the table is dropped. A page that it has already stays as it is.
+    /// Uploads a table page: the unwind rows for the 64 kB of a file at `offset`. The module holds
+    /// the file open until the table is dropped, and does not replace an existing table page.
     ///
-    /// All descriptors of one unchanged file give the same table. `docs/abi.md` lists the errors.
+    /// All fds of one unchanged file share a table. `docs/abi.md` lists the errors.
     pub(crate) fn add_table_page(
         &self,
         file: TableFile<'_>,
@@ -170,13 +166,13 @@ impl Device {
             page.ctime_seconds = metadata.ctime();
             page.ctime_nanoseconds = metadata.ctime_nsec() as u32;
         }
-        // SAFETY: The module writes only to the structure, and reads only that and the rows.
+        // SAFETY: The module writes only to the struct, and reads only that and the rows.
         unsafe { self.ioctl(abi::IOCTL_ADD_TABLE, &mut page) }?;
         Ok(TableId(page.table))
     }
 
-    /// Drops tables and lets their files go, passing over those that are gone already. Each call
-    /// waits some milliseconds for running samples, so many are best dropped at once.
+    /// Drops tables and releases their files, ignoring unknown ids. Each call waits a few
+    /// milliseconds for samples in progress, so drop many at once.
     pub(crate) fn drop_tables(&self, tables: &[TableId]) -> io::Result<()> {
         for part in tables.chunks(abi::table::MAX_TABLE_FILES as usize) {
             let mut list = SysprofTableList {
@@ -184,28 +180,27 @@ impl Device {
                 n_tables: length(part)?,
                 flags: 0,
             };
-            // SAFETY: The module only reads the structure and the numbers.
+            // SAFETY: The module only reads the struct and the ids.
             unsafe { self.ioctl(abi::IOCTL_DROP_TABLES, &mut list) }?;
         }
         Ok(())
     }
 
-    /// Tells the module where a process's interpreter is, or that it has none.
+    /// Registers or unregisters a process's Python interpreter.
     pub(crate) fn set_python(&self, mut process: SysprofPython) -> io::Result<()> {
-        // SAFETY: The module only reads the structure.
+        // SAFETY: The module only reads the struct.
         unsafe { self.ioctl(abi::IOCTL_SET_PYTHON, &mut process) }
     }
 
-    /// Another descriptor of the same session, for another thread.
     pub(crate) fn try_clone(&self) -> io::Result<Self> {
         self.0.try_clone().map(Self)
     }
 
     /// # Safety
     ///
-    /// The ioctl writes to nothing but `argument`, and leaves a valid `T` there.
+    /// The ioctl must write only to `argument`, and leave a valid `T` there.
     unsafe fn ioctl<T>(&self, number: u32, argument: &mut T) -> io::Result<()> {
-        // SAFETY: The caller vouches for it.
+        // SAFETY: Guaranteed by the caller.
         let status = unsafe { libc::ioctl(self.0.as_raw_fd(), number as _, &raw mut *argument) };
         Ok(nix::Error::result(status).map(drop)?)
     }
@@ -226,8 +221,8 @@ impl Device {
         Ok(nix::Error::result(status).map(drop)?)
     }
 
-    /// A hardware event's time running over its time enabled, up to the last stop. Nothing for other
-    /// events, or from a module that does not report it.
+    /// Returns a hardware event's `time_running / time_enabled` up to the last stop. Returns `None`
+    /// for other events, or if the module does not report it.
     pub(crate) fn running_share(&self, event: usize) -> Option<f64> {
         let path = format!("/proc/self/fdinfo/{}", self.0.as_raw_fd());
         let fdinfo = std::fs::read_to_string(path).ok()?;
@@ -239,12 +234,12 @@ impl Device {
         Some(time("running")? / time("enabled")?)
     }
 
-    /// Makes `poll` wait for news from now on.
+    /// Clears the readiness, so that `poll` waits for new samples.
     pub fn mark_seen(&self) -> io::Result<()> {
         (&self.0).read(&mut [0]).map(drop)
     }
 
-    /// `offset` is a multiple of the page size.
+    /// Maps part of the device read-only. `offset` must be a multiple of the page size.
     pub fn map(&self, offset: u64, bytes: usize) -> io::Result<Mapping> {
         if !offset.is_multiple_of(super::page_size() as u64) {
             return Err(io::ErrorKind::InvalidInput.into());
@@ -267,13 +262,13 @@ impl AsFd for Device {
 pub struct Mapping(MmapRaw);
 
 impl Mapping {
-    /// Takes now the page faults that reading would take one by one, while samples come.
+    /// Pre-faults the mapping, to avoid page faults while sampling.
     pub(crate) fn populate(&self) {
-        // A kernel that cannot do so only leaves them for later.
+        // If the kernel does not support this, the pages are faulted in on demand.
         let _ = self.0.advise(memmap2::Advice::PopulateRead);
     }
 
-    /// Only relaxed loads are possible on these; a store ends the process.
+    /// Returns the memory as words. Only relaxed loads are allowed; a store kills the process.
     pub fn words(&self) -> &[AtomicU64] {
         // SAFETY: The mapping is page-aligned and lives as long as `self`, any bytes are a valid
         // atomic, and the module writes whole words.
@@ -281,18 +276,19 @@ impl Mapping {
     }
 }
 
-/// Appends a copy of words of a [`Mapping`]. If the module is rewriting them the copy is torn, which
-/// the ring's protocol tells afterwards.
+/// Appends a copy of words from a [`Mapping`]. If the module is overwriting them, the copy is torn,
+/// which the ring protocol detects afterwards.
 #[cfg(target_arch = "x86_64")]
 #[inline]
 pub fn append_words(to: &mut Vec<u64>, from: &[AtomicU64]) {
     to.reserve(from.len());
     let length = to.len() + from.len();
     let end = to.spare_capacity_mut().as_mut_ptr();
-    // SAFETY: There is room for `from`, which is readable and no part of `to`. A `memcpy` that Rust
-    // calls may not race with a writer. One that assembly calls is only the processor's loads, which
-    // act as relaxed atomic loads of each byte, and any bytes are valid words. Without `nostack` the
-    // stack is ready for a call, and `clobber_abi` covers all that the callee may change.
+    // SAFETY: `to` has capacity for `from`, which is readable and does not overlap it. A `memcpy`
+    // called from Rust must not race with a writer. Called from assembly it is just machine loads,
+    // which act as relaxed atomic loads of each byte, and any bytes are valid words. Without
+    // `nostack` the stack is ready for a call, and `clobber_abi` covers all that the callee may
+    // change.
     unsafe {
         std::arch::asm!(
             "call {memcpy}",
@@ -306,7 +302,7 @@ pub fn append_words(to: &mut Vec<u64>, from: &[AtomicU64]) {
     }
 }
 
-/// Appends a copy of words of a [`Mapping`], one atomic load at a time.
+/// Appends a copy of words from a [`Mapping`], one atomic load at a time.
 #[cfg(not(target_arch = "x86_64"))]
 pub fn append_words(to: &mut Vec<u64>, from: &[AtomicU64]) {
     use std::sync::atomic::Ordering::Relaxed;

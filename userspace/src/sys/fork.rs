@@ -1,4 +1,4 @@
-//! Child processes that run a closure, and can afford to give up their capabilities.
+//! Runs a closure in a forked child, where `abi-check` can drop capabilities or crash safely.
 
 use std::fs;
 use std::io;
@@ -10,19 +10,19 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
 
-/// A copy of this process. It is killed when this value or its parent goes.
+/// A forked child. It is killed when this value is dropped or the parent exits.
 pub struct Fork {
     pid: Pid,
     is_reaped: bool,
 }
 
 impl Fork {
-    /// Runs `body` in a child. Refuses if this process has a second thread.
+    /// Runs `body` in a child. Fails if this process has more than one thread.
     pub fn new(body: impl FnOnce()) -> io::Result<Self> {
         if fs::read_dir("/proc/self/task")?.count() != 1 {
             return Err(io::Error::other("cannot fork with several threads"));
         }
-        // SAFETY: There is no other thread, whose locks the child could find held.
+        // SAFETY: There is no other thread that could hold a lock at the fork.
         match unsafe { fork() }? {
             ForkResult::Parent { child } => Ok(Self {
                 pid: child,
@@ -49,7 +49,7 @@ impl Fork {
         }
     }
 
-    /// Waits until the child stops or ends.
+    /// Waits until the child stops or exits.
     pub fn wait(&mut self) -> nix::Result<WaitStatus> {
         let status = waitpid(self.pid, Some(WaitPidFlag::WUNTRACED))?;
         self.is_reaped = !matches!(status, WaitStatus::Stopped(..));
@@ -71,7 +71,7 @@ impl Drop for Fork {
     }
 }
 
-/// Makes these the calling thread's only effective capabilities, a bit for each.
+/// Sets the calling thread's effective capabilities to the bits of `mask`.
 pub fn keep_capabilities(mask: u64) -> nix::Result<()> {
     const VERSION_3: u32 = 0x2008_0522;
     let mut header = [VERSION_3, 0];

@@ -1,7 +1,7 @@
-//! The state that this process was started with and has changed since. A command gets it back.
+//! Saves inherited state that this process changes, and restores it for the profiled command.
 //!
-//! Before `main`, Rust's runtime ignores SIGPIPE and opens `/dev/null` on each standard descriptor
-//! that is closed. So both are read earlier still, by a constructor.
+//! Before `main`, Rust's runtime ignores `SIGPIPE` and opens `/dev/null` on each closed standard
+//! fd. So both are saved even earlier, by an ELF constructor.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -9,17 +9,17 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 static IGNORED_SIGPIPE: AtomicBool = AtomicBool::new(false);
-/// By standard descriptor.
+/// Indexed by fd.
 static WAS_CLOSED: [AtomicBool; 3] = [const { AtomicBool::new(false) }; 3];
 static FILE_LIMITS: OnceLock<Option<(libc::rlim_t, libc::rlim_t)>> = OnceLock::new();
 
-// SAFETY: The section holds pointers to C functions, and this one needs no runtime.
+// SAFETY: The section holds pointers to C functions, and `save` does not need Rust's runtime.
 #[unsafe(link_section = ".init_array")]
 #[used]
 static CONSTRUCTOR: extern "C" fn() = save;
 
 extern "C" fn save() {
-    // SAFETY: Zeros are a valid `sigaction`, and with no new action the call only fills it.
+    // SAFETY: A zeroed `sigaction` is valid, and with a null new action the call only fills it in.
     let handler = unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(libc::SIGPIPE, std::ptr::null(), &raw mut action);
@@ -27,7 +27,7 @@ extern "C" fn save() {
     };
     IGNORED_SIGPIPE.store(handler == libc::SIG_IGN, Relaxed);
     for (descriptor, was_closed) in (0..).zip(&WAS_CLOSED) {
-        // SAFETY: The call takes no address, and changes nothing.
+        // SAFETY: The call takes no pointer, and changes nothing.
         was_closed.store(
             unsafe { libc::fcntl(descriptor, libc::F_GETFD) } < 0,
             Relaxed,
@@ -35,7 +35,7 @@ extern "C" fn save() {
     }
 }
 
-/// Allows this process as many open files as it may have, and returns how many.
+/// Raises the soft `RLIMIT_NOFILE` to the hard limit, and returns the resulting limit.
 pub fn raise_file_limit() -> usize {
     let limits = FILE_LIMITS.get_or_init(|| getrlimit(Resource::RLIMIT_NOFILE).ok());
     let raise =
@@ -43,7 +43,7 @@ pub fn raise_file_limit() -> usize {
     limits.map_or(1024, raise).try_into().unwrap_or(usize::MAX)
 }
 
-/// Puts that state back. It is async-signal-safe.
+/// Restores the fd limit, `SIGPIPE` and the closed standard fds. Async-signal-safe.
 ///
 /// # Safety
 ///
@@ -53,12 +53,12 @@ pub(super) unsafe fn restore() {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
     }
     if !IGNORED_SIGPIPE.load(Relaxed) {
-        // SAFETY: The default action runs no code of ours.
+        // SAFETY: The default action runs no handler.
         unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     }
     for (descriptor, was_closed) in (0..).zip(&WAS_CLOSED) {
         if was_closed.load(Relaxed) {
-            // SAFETY: Only the standard streams use it, and the caller is done with those.
+            // SAFETY: Only the standard streams use this fd, and the caller is done with them.
             unsafe { libc::close(descriptor) };
         }
     }

@@ -1,5 +1,5 @@
-//! Mappings with any protection, and system calls with raw arguments: what it takes to ask the
-//! module for things that it has to refuse.
+//! Mappings with arbitrary protection, and ioctls with raw pointers. `abi-check` uses them to test
+//! that the module rejects bad input.
 
 use std::ffi::c_void;
 use std::num::NonZeroUsize;
@@ -13,30 +13,30 @@ use sysprof_abi::SysprofConfig;
 
 use super::{page_size, processor};
 
-/// A mapping that is reached only as atomic words. Using a part that its protection forbids, or
-/// that its file lacks, ends the process by a signal.
+/// A mapping that is accessed only as atomic words. An access that violates its protection, or is
+/// beyond the end of its file, kills the process with a signal.
 pub struct Memory {
     start: NonNull<c_void>,
     bytes: usize,
 }
 
-// SAFETY: A shared reference reaches the memory only through atomics and system calls.
+// SAFETY: A shared reference accesses the memory only through atomics and system calls.
 unsafe impl Sync for Memory {}
 
 impl Memory {
-    /// Untouched private pages of the small size, where 32-bit x86 code can reach them.
+    /// Maps untouched anonymous small pages, at an address that 32-bit x86 code can use.
     pub fn low(bytes: usize) -> nix::Result<Self> {
         let flags = MapFlags::MAP_PRIVATE | processor::LOW_MAPPING;
         let length = NonZeroUsize::new(bytes).ok_or(Errno::EINVAL)?;
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: The kernel picks a free address.
         let start = unsafe { mman::mmap_anonymous(None, length, protection, flags) }?;
-        // SAFETY: This advice changes no contents. It fails where there are no huge pages.
+        // SAFETY: This advice changes no contents. It fails on a kernel without huge pages.
         let _ = unsafe { mman::madvise(start, bytes, MmapAdvise::MADV_NOHUGEPAGE) };
         Ok(Self { start, bytes })
     }
 
-    /// A private copy of a part of a file, which can be written and run, as low.
+    /// Maps part of a file privately as writable and executable, at an address like [`Self::low`].
     pub fn low_code(file: impl AsFd, offset: i64, bytes: usize) -> nix::Result<Self> {
         let length = NonZeroUsize::new(bytes).ok_or(Errno::EINVAL)?;
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE | ProtFlags::PROT_EXEC;
@@ -66,11 +66,11 @@ impl Memory {
     }
 
     pub fn words(&self) -> &[AtomicU64] {
-        // SAFETY: The mapping is page-aligned and lives as long as `self`; any bytes are an atomic.
+        // SAFETY: The mapping is page-aligned and lives as long as `self`; any bytes are valid.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr().cast(), self.bytes / 8) }
     }
 
-    /// Reads a word, even if the value goes unused.
+    /// Loads a word, even if the value is unused.
     pub fn load(&self, offset: usize) -> u64 {
         std::hint::black_box(self.words()[offset / 8].load(Relaxed))
     }
@@ -84,17 +84,17 @@ impl Memory {
     }
 
     pub fn protect(&self, page: usize, protection: ProtFlags) -> nix::Result<()> {
-        // SAFETY: The page is ours, and the type's description covers forbidden uses.
+        // SAFETY: `self` owns the page, and the type documents that a forbidden access is fatal.
         unsafe { mman::mprotect(self.page(page), page_size(), protection) }
     }
 
-    /// Makes a page absent, as if it had never been touched.
+    /// Discards a page, so that it is not present, as if it had never been touched.
     pub fn discard(&self, page: usize) -> nix::Result<()> {
-        // SAFETY: The page is ours, and atomics may change under their users.
+        // SAFETY: `self` owns the page, and atomics may change while they are borrowed.
         unsafe { mman::madvise(self.page(page), page_size(), MmapAdvise::MADV_DONTNEED) }
     }
 
-    /// Whether the page cache has this page of a file.
+    /// Returns whether the page is resident, which for a file means in the page cache.
     pub fn is_resident(&self, page: usize) -> nix::Result<bool> {
         let mut state = 0;
         // SAFETY: The page is mapped, and the kernel writes one byte for it.
@@ -104,8 +104,8 @@ impl Memory {
         Ok(state & 1 != 0)
     }
 
-    /// Reads each page that is present. A fork marks a child's pages as not accessed, and where the
-    /// processor does not mark them itself, a sample cannot read them until the child has.
+    /// Reads each resident page. `fork` clears the accessed bit in the child's PTEs, and unless the
+    /// CPU sets it in hardware, the module cannot read a page until the child has.
     pub fn access(&self) {
         let pages = 0..self.bytes.div_ceil(page_size());
         for page in pages.filter(|&page| self.is_resident(page) == Ok(true)) {
@@ -114,23 +114,23 @@ impl Memory {
     }
 
     pub fn store_config(&self, offset: usize, config: SysprofConfig) {
-        // SAFETY: The structure is integers without padding, and the sizes are checked to agree.
+        // SAFETY: The struct consists of integers without padding, and `transmute` checks the size.
         let words: [u64; 32] = unsafe { std::mem::transmute(config) };
         for (index, word) in words.into_iter().enumerate() {
             self.store(offset + index * 8, word);
         }
     }
 
-    /// An ioctl of the sysprof device whose argument is at `offset`. The caller leaves room for
-    /// a `SysprofConfig` there, which is all that the module writes.
+    /// Issues a device ioctl whose argument is at `offset`. There must be space for a
+    /// `SysprofConfig` there, which is the most that the module writes.
     pub fn ioctl(&self, device: impl AsFd, number: u32, offset: usize) -> nix::Result<()> {
         let argument = self.words()[offset / 8..][..size_of::<SysprofConfig>() / 8].as_ptr();
-        // SAFETY: What the module may write lies in this mapping, which holds only atomics.
+        // SAFETY: The module can write only within this mapping, which holds only atomics.
         let status = unsafe { libc::ioctl(device.as_fd().as_raw_fd(), number as _, argument) };
         Errno::result(status).map(drop)
     }
 
-    /// The same from a 32-bit caller. Without 32-bit system calls, this gives `SIGSEGV` or fails.
+    /// Issues a 32-bit (compat) ioctl. Without 32-bit system calls, this raises `SIGSEGV` or fails.
     pub fn ioctl_32(&self, device: impl AsFd, number: u32) -> nix::Result<()> {
         let argument = self.words()[..size_of::<SysprofConfig>() / 8].as_ptr() as u64;
         let argument = u32::try_from(argument).map_err(|_| Errno::EFAULT)?;
@@ -141,7 +141,7 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        // SAFETY: The mapping is ours, and nothing borrows from it any more.
+        // SAFETY: `self` owns the mapping, and nothing borrows from it any more.
         let _ = unsafe { mman::munmap(self.start, self.bytes) };
     }
 }

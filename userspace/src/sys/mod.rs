@@ -1,4 +1,4 @@
-//! Safe wrappers over the system calls that have none: all of this crate's `unsafe`.
+//! Safe wrappers for system calls. All of this crate's `unsafe` code is in this module.
 
 #![allow(unsafe_code)]
 
@@ -27,17 +27,16 @@ pub fn page_size() -> usize {
         .expect("Linux has a page size") as usize
 }
 
-/// Gives the heap's free pages back to the kernel. glibc would keep those of a past peak.
+/// Returns free heap pages to the kernel. glibc would otherwise keep them after a peak.
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]
-    // SAFETY: The call takes no address, and touches only memory that is free.
+    // SAFETY: The call takes no pointer, and touches only free memory.
     unsafe {
         libc::malloc_trim(0)
     };
 }
 
-/// Sets the calling thread's nice value, if it may.
 pub fn try_to_set_nice(nice: i32) {
-    // SAFETY: The call takes no address.
+    // SAFETY: The call takes no pointer.
     unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, nice) };
 }

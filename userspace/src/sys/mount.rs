@@ -1,4 +1,4 @@
-//! A filesystem that is mounted for one descriptor alone.
+//! Creates detached mounts with `fsopen` and `fsmount`.
 
 use std::ffi::CStr;
 use std::io;
@@ -8,12 +8,12 @@ const CLOEXEC: libc::c_uint = 1;
 const FSCONFIG_CMD_CREATE: libc::c_uint = 6;
 const MOUNT_ATTR_RDONLY: libc::c_uint = 1;
 
-/// The root of a read-only mount of a kernel filesystem such as tracefs. It is in no mount
-/// namespace, and is gone when the descriptor is closed. It takes `CAP_SYS_ADMIN`.
+/// Mounts a kernel filesystem such as tracefs read-only, and returns its root. The mount is in no
+/// mount namespace, and disappears when the fd is closed. Requires `CAP_SYS_ADMIN`.
 pub fn detached(kind: &CStr) -> io::Result<OwnedFd> {
     let none = std::ptr::null::<libc::c_char>();
-    // SAFETY: `kind` ends in NUL, and the other calls take no address but null. Each descriptor is
-    // new, and nothing else owns it.
+    // SAFETY: `kind` is NUL-terminated, and all other pointers are null. Each fd is new, and
+    // nothing else owns it.
     unsafe {
         let context = nix::Error::result(libc::syscall(libc::SYS_fsopen, kind.as_ptr(), CLOEXEC))?;
         let context = OwnedFd::from_raw_fd(context as i32);

@@ -1,9 +1,8 @@
-//! The one way in which an output is opened, for captures and exports alike.
+//! Opens and atomically replaces output files, for both captures and exports.
 //!
-//! A file is written as a *draft* and takes its place only when it is complete, so that a failure
-//! leaves what was there before. A draft has no name (`O_TMPFILE`) where the filesystem allows.
-//! A symbolic link is followed, and stays. A pipe, a device
-//! and an open descriptor such as `/dev/stdout` are written to, and never replaced.
+//! A regular file is written to a temporary file (`O_TMPFILE` where supported) and renamed when
+//! complete, so a failure preserves the old contents. Symlinks are followed, not replaced. Pipes,
+//! devices and open fds such as `/dev/stdout` are written to directly.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -21,22 +20,19 @@ use nix::sys::statfs::{PROC_SUPER_MAGIC, statfs};
 use nix::unistd::linkat;
 use tempfile::{NamedTempFile, TempPath};
 
-/// How the name of a file begins while it is being written.
 const DRAFT_PREFIX: &str = ".sysprof-rs-draft-";
-/// The kernel's own limit on a chain of symbolic links.
+/// The kernel's limit on a chain of symlinks.
 const MAX_LINKS: usize = 40;
-/// After [`Output::give_up_when`]'s flag is set, a pipe that takes nothing for this long has failed.
+/// Timeout for a stalled pipe write, once the flag of [`Output::give_up_when`] is set.
 const STALL_MILLISECONDS: u16 = 3000;
 
-/// Whether a file of this name is one that was being written.
 pub fn is_draft(name: &std::ffi::OsStr) -> bool {
     name.as_encoded_bytes().starts_with(DRAFT_PREFIX.as_bytes())
 }
 
-/// The last draft that had to have a name.
 static NAMED_DRAFT: Mutex<Option<PathBuf>> = Mutex::new(None);
 
-/// Removes that draft, and calls `exit`. Until it returns, no other can be made.
+/// Removes [`LAST_TEMP_FILE`] and calls `exit`, holding the lock so that no other can be created.
 pub fn remove_draft_and(exit: impl FnOnce()) {
     let draft = NAMED_DRAFT.lock();
     if let Ok(Some(path)) = draft.as_deref() {
@@ -45,37 +41,34 @@ pub fn remove_draft_and(exit: impl FnOnce()) {
     exit();
 }
 
-/// Who may read a new file.
 #[derive(Clone, Copy)]
 pub enum Access {
-    /// Its owner alone. A capture tells much about a machine.
+    /// Owner only, because a capture reveals much about a machine.
     Private,
-    /// Whoever may read the file that it replaces, or else whoever the umask allows.
+    /// The mode of the replaced file, or else the umask's default.
     Usual,
 }
 
 pub struct Output {
-    /// As the user gave it.
     path: PathBuf,
     sink: OutputFile,
-    /// For a regular file: the draft's name, if it has one, and where it is to go.
+    /// For a regular file: the temporary file's path, if it has one, and the destination.
     draft: Option<(Option<TempPath>, PathBuf)>,
 }
 
-/// The open file of an [`Output`].
 pub struct OutputFile {
     file: File,
-    /// For a pipe: set once the user wants us to end.
+    /// For a pipe: a flag that is set once the user has asked the program to exit.
     gives_up: Option<Arc<AtomicBool>>,
 }
 
 impl Output {
-    /// `-` is standard output. For a named pipe, this waits for a reader.
+    /// Opens `path`, where `-` is stdout. For a FIFO, this blocks until the read end is opened.
     pub fn create(path: &Path, access: Access) -> Result<Self> {
         Self::open(path, access, 0).with_context(|| cannot_write(path))
     }
 
-    /// Like [`Self::create`], but a named pipe that nobody is reading is an error.
+    /// Like [`Self::create`], but fails if a FIFO's read end is not open.
     pub fn create_without_waiting(path: &Path, access: Access) -> Result<Self> {
         let output = Self::open(path, access, libc::O_NONBLOCK);
         output.with_context(|| cannot_write(path))
@@ -114,7 +107,7 @@ impl Output {
         Ok(output(file, Some((draft, target))))
     }
 
-    /// The regular file that [`Self::commit`] replaces or makes, with links followed.
+    /// Returns the regular file that [`Self::commit`] replaces or creates, with symlinks resolved.
     pub fn target(&self) -> Option<&Path> {
         self.draft.as_ref().map(|(_, target)| target.as_path())
     }
@@ -124,12 +117,12 @@ impl Output {
         metadata.is_ok_and(|it| it.file_type().is_fifo())
     }
 
-    /// Keeps a pipe whose reader has stalled from blocking us for ever, once `flag` is set.
+    /// Makes writes to a stalled pipe time out once `flag` is set.
     pub fn give_up_when(&mut self, flag: &Arc<AtomicBool>) {
         self.sink.gives_up = self.is_pipe().then(|| flag.clone());
     }
 
-    /// A second handle, for an output that goes on growing after its commit.
+    /// Returns a second handle, for an output that keeps growing after its commit.
     pub fn file(&self) -> io::Result<OutputFile> {
         Ok(OutputFile {
             file: self.sink.file.try_clone()?,
@@ -137,26 +130,24 @@ impl Output {
         })
     }
 
-    /// Has `fill` write all of the output.
     pub fn write<T>(&mut self, fill: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
         let mut out = BufWriter::with_capacity(1 << 16, &mut self.sink);
         let result = fill(&mut out).and_then(|value| Ok(out.flush().map(|()| value)?));
-        // Dropping the buffer would try to write it once more.
+        // Dropping the `BufWriter` would retry a failed write.
         drop(out.into_parts());
         result.with_context(|| cannot_write(&self.path))
     }
 
-    /// Waits until a regular file is on the disk.
     pub fn sync(&self) -> Result<()> {
         (self.sink.file.sync_data()).with_context(|| cannot_write(&self.path))
     }
 
-    /// Puts the file in its place.
+    /// Renames the temporary file to the destination.
     pub fn commit(self) -> Result<()> {
         let Some((draft, target)) = self.draft else {
             return Ok(());
         };
-        // Unlike `rename`, `linkat` replaces no file.
+        // `linkat` cannot replace a file, so link to a temporary name and then rename.
         let open_file = format!("/proc/self/fd/{}", self.sink.file.as_raw_fd());
         let follow = AtFlags::AT_SYMLINK_FOLLOW;
         let link = |path: &Path| Ok(linkat(AT_FDCWD, &*open_file, AT_FDCWD, path, follow)?);
@@ -166,7 +157,6 @@ impl Output {
     }
 }
 
-/// Has `fill` write the output at `path`.
 pub fn write_file<T>(
     path: &Path,
     access: Access,
@@ -195,7 +185,7 @@ impl Write for OutputFile {
             match poll(&mut fds, STALL_MILLISECONDS) {
                 Ok(0) if is_last_try => return Err(io::Error::other("its reader has stalled")),
                 Ok(0) | Err(Errno::EINTR) => {}
-                // A pipe that polls as ready takes this much without blocking.
+                // A pipe that polls as writable accepts `PIPE_BUF` bytes without blocking.
                 Ok(_) => return self.file.write(&bytes[..bytes.len().min(libc::PIPE_BUF)]),
                 Err(error) => return Err(error.into()),
             }
@@ -211,8 +201,8 @@ fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 
-/// Where a path's last link leads, which need not exist. Nothing if it leads through `/proc`, whose
-/// links stand for open files and not for names.
+/// Resolves symlinks in the last component of `path`. The result need not exist. Returns `None` for
+/// a link in `/proc`, which refers to an open file rather than to a path.
 fn follow_links(path: &Path) -> Result<Option<PathBuf>> {
     let mut path = std::path::absolute(path)?;
     for _ in 0..=MAX_LINKS {
@@ -232,7 +222,7 @@ fn follow_links(path: &Path) -> Result<Option<PathBuf>> {
     bail!("it leads through too many symbolic links")
 }
 
-/// The rule of `fs.protected_symlinks`, which reading a link does not apply.
+/// Applies the rule of `fs.protected_symlinks`, which `readlink` does not enforce.
 fn may_follow(link: &Path, folder: &Path) -> io::Result<bool> {
     const SHARED: u32 = libc::S_ISVTX | libc::S_IWOTH;
     let (link, folder) = (fs::symlink_metadata(link)?, fs::metadata(folder)?);
@@ -244,7 +234,8 @@ fn duplicate(descriptor: impl AsFd) -> io::Result<File> {
     descriptor.as_fd().try_clone_to_owned().map(File::from)
 }
 
-/// Our standard output and error keep their position, and may be what cannot be opened by name.
+/// Opens a `/proc` fd link. Stdout and stderr are duplicated instead, which keeps their offset and
+/// works even if they cannot be reopened.
 fn open_descriptor(path: &Path, flags: i32) -> Result<File> {
     let wanted = fs::metadata(path)?;
     let is_wanted = |file: &File| file.metadata().is_ok_and(|it| is_same_file(&it, &wanted));
@@ -257,13 +248,13 @@ fn open_descriptor(path: &Path, flags: i32) -> Result<File> {
 
 fn open_in_place(path: &Path, flags: i32) -> Result<File> {
     let mut options = File::options();
-    // Only to an open that may create does `fs.protected_fifos` refuse another user's pipe in /tmp.
+    // `fs.protected_fifos` rejects another user's FIFO in `/tmp` only with `O_CREAT`.
     options.append(true).create(true).mode(0o600);
     let file = match options.custom_flags(flags).open(path) {
         Err(error) if error.raw_os_error() == Some(libc::ENXIO) => bail!("nobody is reading it"),
         file => file?,
     };
-    // Only the opening was not to wait.
+    // Clear `O_NONBLOCK`, which was meant only for the `open`.
     fcntl(&file, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
     Ok(file)
 }
@@ -272,25 +263,24 @@ fn folder_of(target: &Path) -> &Path {
     target.parent().unwrap_or(Path::new("/"))
 }
 
-/// Has `make` create a file of an unused name beside `target`.
+/// Calls `make` to create a file with an unused name in the directory of `target`.
 fn name_draft<T>(
     target: &Path,
     make: impl FnMut(&Path) -> io::Result<T>,
 ) -> io::Result<NamedTempFile<T>> {
     let mut last = NAMED_DRAFT.lock().expect("it is held only to make a file");
-    // With tempfile's own way of opening, an error would name the draft, which the user has never
-    // heard of.
+    // `tempfile_in` would put the temporary name in its errors, which means nothing to the user.
     let draft = (tempfile::Builder::new().prefix(DRAFT_PREFIX)).make_in(folder_of(target), make)?;
     *last = Some(draft.path().into());
     Ok(draft)
 }
 
-/// Makes a draft in the folder of `target`, with what the umask leaves of `mode`.
+/// Creates a temporary file in the directory of `target`, with `mode` less the umask.
 fn create_beside(target: &Path, mode: u32) -> Result<(File, Option<TempPath>)> {
     let folder = folder_of(target);
     let mut options = File::options();
     options.read(true).write(true).mode(mode);
-    // A nameless file gets its name through `/proc`.
+    // Linking an `O_TMPFILE` file later requires `/proc`.
     let nameless = options.clone().custom_flags(libc::O_TMPFILE).open(folder);
     let (file, draft) = match nameless
         .ok()
@@ -306,7 +296,7 @@ fn create_beside(target: &Path, mode: u32) -> Result<(File, Option<TempPath>)> {
         }
     };
     if let Some((user, group)) = sudo_caller() {
-        // Some filesystems have no owners.
+        // Some filesystems do not support ownership.
         let _ = fchown(&file, Some(user), Some(group));
     }
     Ok((file, draft))
@@ -316,7 +306,7 @@ pub fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
     (a.dev(), a.ino()) == (b.dev(), b.ino())
 }
 
-/// Whether a file belongs to this user, or to the one who ran sudo.
+/// Returns whether a file is owned by this user or by the user who ran sudo.
 pub fn is_ours(path: &Path) -> bool {
     let users = [
         Some(nix::unistd::geteuid().as_raw()),
@@ -325,7 +315,6 @@ pub fn is_ours(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|it| users.contains(&Some(it.uid())))
 }
 
-/// The user and group that ran sudo.
 fn sudo_caller() -> Option<(u32, u32)> {
     let id = |name| std::env::var(name).ok()?.parse().ok();
     let caller = id("SUDO_UID").zip(id("SUDO_GID"));

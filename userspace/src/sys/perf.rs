@@ -1,4 +1,4 @@
-//! `perf_event_open`: a counter, and the ring that it writes records to.
+//! Safe wrappers for `perf_event_open` counters and their memory-mapped rings.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -10,7 +10,6 @@ use memmap2::{MmapOptions, MmapRaw};
 pub use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
 use perf_event_open_sys::{ioctls, perf_event_open};
 
-/// Whose events a counter counts.
 #[derive(Clone, Copy)]
 pub enum Subject<'a> {
     Everything,
@@ -33,15 +32,15 @@ fn open_event(
     let leader = leader.map_or(-1, File::as_raw_fd);
     let flags = (flags | abi::PERF_FLAG_FD_CLOEXEC).into();
     attr.size = size_of::<Attr>() as u32;
-    // SAFETY: The kernel reads and writes no more of `attr` than its `size`.
+    // SAFETY: The kernel accesses at most `attr.size` bytes of `attr`.
     let fd = unsafe { perf_event_open(&raw mut attr, pid, cpu, leader, flags) };
     let fd = nix::Error::result(fd)?;
     // SAFETY: The descriptor is new, and nothing else owns it.
     Ok(unsafe { File::from_raw_fd(fd) })
 }
 
-/// A group of two disabled events on one CPU. The kernel splits it up when it detaches that CPU's
-/// events for hotplug, and reading a disabled group sends no IPI.
+/// A group of two disabled events on one CPU. The kernel breaks up the group when hotplug detaches
+/// that CPU's events, and reading a disabled group sends no IPI.
 pub struct HotplugProbe {
     leader: File,
     _sibling: File,
@@ -58,7 +57,7 @@ impl HotplugProbe {
     }
 
     pub fn is_attached(&self) -> bool {
-        // The number of members, then the count of each.
+        // `PERF_FORMAT_GROUP` gives the number of members, then the count of each.
         let mut words = [[0; 8]; 3];
         (&self.leader).read(words.as_flattened_mut()).is_ok() && u64::from_ne_bytes(words[0]) == 2
     }
@@ -66,20 +65,19 @@ impl HotplugProbe {
 
 pub struct Counter(File);
 
-/// What a counter says of itself.
 #[derive(Clone, Copy, Default)]
 pub struct Reading {
-    /// The nanoseconds for which it really counted: its thread ran, on its CPU, and the processor
-    /// had a counter free. It includes the time of its descendants.
+    /// Nanoseconds for which the counter was active: its thread ran on its CPU, and the PMU had a
+    /// free counter. Includes inherited counters.
     pub time_running: u64,
-    /// What its samples, and those of its descendants, carry as their identifier.
+    /// The id in this counter's samples, and in those of counters inherited from it.
     pub id: u64,
-    /// Records that found the ring full. Always 0 before Linux 6.0.
+    /// Number of records dropped because the ring was full. Always 0 before Linux 6.0.
     pub lost: u64,
 }
 
 impl Counter {
-    /// With no `cpu`, a thread is followed on all of them, but an inherited counter can have no ring.
+    /// With no `cpu`, the counter follows its thread everywhere, but has no ring if inherited.
     pub fn open(
         mut attr: Attr,
         subject: Subject<'_>,
@@ -98,25 +96,25 @@ impl Counter {
         }
     }
 
-    /// Switches the counter and those inherited from it on or off.
+    /// Enables or disables the counter and those inherited from it.
     pub fn set_enabled(&self, enabled: bool) -> io::Result<()> {
         let ioctl = if enabled {
             ioctls::ENABLE
         } else {
             ioctls::DISABLE
         };
-        // SAFETY: These ioctls take flags, not an address.
+        // SAFETY: These ioctls take flags, not a pointer.
         Ok(nix::Error::result(unsafe { ioctl(self.0.as_raw_fd(), 0) }).map(drop)?)
     }
 
-    /// Has this counter write to the ring of `owner`, which is on the same CPU.
+    /// Redirects this counter's records to the ring of `owner`, which must be on the same CPU.
     pub fn share_ring(&self, owner: &Counter) -> io::Result<()> {
-        // SAFETY: This ioctl takes a descriptor, not an address.
+        // SAFETY: This ioctl takes an fd, not a pointer.
         let status = unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), owner.0.as_raw_fd()) };
         Ok(nix::Error::result(status).map(drop)?)
     }
 
-    /// It sends an IPI to each CPU on which the counter, or one inherited from it, is running.
+    /// Sends an IPI to each CPU on which this counter or an inherited one is active.
     pub fn read(&self) -> io::Result<Reading> {
         let mut words = [[0; 8]; 5];
         let _filled = (&self.0).read(words.as_flattened_mut())?;
@@ -128,7 +126,7 @@ impl Counter {
         })
     }
 
-    /// Gives the counter a ring. `bytes` is a power of two, and at least a page.
+    /// Maps the counter's ring. `bytes` must be a power of two, and at least one page.
     pub fn map(&self, bytes: usize) -> io::Result<Ring> {
         let page = super::page_size();
         assert!(bytes.is_power_of_two() && bytes >= page);
@@ -146,20 +144,20 @@ impl AsFd for Counter {
     }
 }
 
-/// A control page, then records. The kernel leaves those from the tail to the head alone.
+/// A perf ring: a control page, then records. The kernel does not write between tail and head.
 pub struct Ring {
     memory: MmapRaw,
     first_word: usize,
-    /// A copy of a record that wraps around the ring's end.
+    /// A contiguous copy of a record that wraps around the end of the ring.
     joined: Vec<u64>,
 }
 
 impl Ring {
-    /// The positions up to which the kernel has written, and up to which we have read.
+    /// Returns `data_head`, the kernel's write position, and `data_tail`, the read position.
     fn head_and_tail(memory: &MmapRaw) -> (&AtomicU64, &AtomicU64) {
         let start = memory.as_mut_ptr().cast::<u64>();
         // SAFETY: Both offsets are of aligned words in the control page, which lives as long as
-        // `memory`. The kernel accesses them whole.
+        // `memory`. The kernel accesses them atomically.
         let control = |offset: usize| unsafe { AtomicU64::from_ptr(start.add(offset / 8)) };
         (
             control(offset_of!(abi::perf_event_mmap_page, data_head)),
@@ -173,7 +171,7 @@ impl Ring {
         (head.load(Ordering::Relaxed)).wrapping_sub(tail.load(Ordering::Relaxed))
     }
 
-    /// The word at this index of the waiting records, which stay in the ring.
+    /// Returns the word at `index` from the tail, without consuming it.
     #[inline]
     pub fn waiting_word(&self, index: usize) -> Option<u64> {
         let (head, tail) = Self::head_and_tail(&self.memory);
@@ -183,19 +181,19 @@ impl Ring {
         }
         let n_words = self.memory.len() / 8 - self.first_word;
         let at = self.first_word + position as usize % n_words;
-        // SAFETY: The word is in the mapping, and between tail and head, where the kernel leaves it
-        // alone. Only `&mut self` moves the tail.
+        // SAFETY: The word is in the mapping and between tail and head, where the kernel does not
+        // write. Moving the tail requires `&mut self`.
         Some(unsafe { self.memory.as_ptr().cast::<u64>().add(at).read() })
     }
 
-    /// No record is larger than half of its ring, so an emptier one has not turned any away.
+    /// No record exceeds half of the ring, so a ring that is less than half full has dropped none.
     #[inline]
     pub fn is_half_full(&self) -> bool {
         2 * self.waiting_bytes() >= (self.memory.len() - 8 * self.first_word) as u64
     }
 
-    /// For a ring whose records are never read: lets the kernel write about so many more bytes, and
-    /// no more. Returns whether it had less room than that.
+    /// Moves the tail so that about `bytes` are free, and returns whether it had to move. Only for
+    /// a ring whose records are never read.
     pub fn leave_room(&mut self, bytes: usize) -> bool {
         let (head, tail) = Self::head_and_tail(&self.memory);
         let filled = (self.memory.len() - 8 * self.first_word - bytes) as u64;
@@ -203,16 +201,15 @@ impl Ring {
         tail.swap(position, Ordering::Release) != position
     }
 
-    /// Shows `visit` each waiting record, header first. One that it answers with `false` stays,
-    /// with all after it.
+    /// Calls `visit` with each unread record, and stops without consuming it if that returns false.
     pub fn drain(&mut self, mut visit: impl FnMut(&[u64]) -> bool) {
         let start = self.memory.as_mut_ptr().cast::<u64>();
         let n_words = self.memory.len() / 8 - self.first_word;
         let (head, tail) = Self::head_and_tail(&self.memory);
         let words = |from: usize, count: usize| {
             assert!(from + count <= n_words);
-            // SAFETY: The words are in the mapping, as just checked. Callers ask only for those
-            // between tail and head, and are done with them before they move the tail.
+            // SAFETY: The words are in the mapping, as just checked. Callers request only words
+            // between tail and head, and finish with them before moving the tail.
             unsafe { std::slice::from_raw_parts(start.add(self.first_word + from), count) }
         };
         let end = head.load(Ordering::Acquire);
@@ -242,12 +239,12 @@ impl Ring {
     }
 }
 
-/// A record's first word.
+/// A decoded `perf_event_header`.
 #[derive(Clone, Copy)]
 pub struct Header {
     pub kind: u32,
     pub misc: u32,
-    /// Of the whole record, in bytes.
+    /// Size of the whole record in bytes.
     pub size: u16,
 }
 

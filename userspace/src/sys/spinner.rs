@@ -1,4 +1,4 @@
-//! Loops that run with made-up registers, for a child process that has no further use for its own.
+//! Endless loops that run with arbitrary register values, for `abi-check` to sample in a child.
 
 use nix::sys::mman::ProtFlags;
 use nix::sys::signal::SigSet;
@@ -6,7 +6,7 @@ use nix::sys::signal::SigSet;
 use super::memory::Memory;
 use super::processor::{self, Loop, Registers};
 
-/// What [`Loop::Kernel`] has the kernel fill.
+/// Size of the buffer that [`Loop::Kernel`] passes to `getrandom`.
 const BUFFER_BYTES: usize = 64 << 10;
 
 /// A loop's machine code, ready to run.
@@ -22,7 +22,7 @@ impl Spinner {
         Self::in_memory(kind, Memory::low(16)?, 0)
     }
 
-    /// Writes the loop to a multiple of 16 in the first page of `code`, which is low memory.
+    /// Writes the loop at `offset`, a multiple of 16 in the first page of `code`, a low mapping.
     pub fn in_memory(kind: Loop, code: Memory, offset: usize) -> nix::Result<Self> {
         let [first, second] = processor::loop_code(kind, code.address() + offset as u64);
         code.store(offset, first);
@@ -40,7 +40,7 @@ impl Spinner {
         self.code.address() + self.offset as u64
     }
 
-    /// The user instruction pointer that samples of the loop have.
+    /// Returns the user IP that samples of the loop report.
     pub fn ip(&self) -> u64 {
         match self.kind {
             Loop::Kernel => self.start() + processor::AFTER_SYSCALL,
@@ -48,13 +48,13 @@ impl Spinner {
         }
     }
 
-    /// The registers of a user loop whose values are known, each with its place in a payload.
+    /// Returns the known registers of a user-mode loop, as pairs of payload index and value.
     pub fn known_registers(&self, given: Registers) -> Vec<(usize, u64)> {
         let buffer = self.buffer.address();
         processor::loop_registers(self.start(), given, buffer, BUFFER_BYTES as u64)
     }
 
-    /// A function that turns its thread into the loop.
+    /// Leaks the memory, and returns a closure that enters the loop on the calling thread.
     pub fn leak(self, registers: Registers) -> impl FnOnce() + Send {
         let (code, buffer) = (self.start(), self.buffer.address());
         std::mem::forget(self);

@@ -1,4 +1,4 @@
-//! Ends the profile at intervals, and hands each cut to another thread. It never waits for that.
+//! The sink that sends one profile (a cut) per interval to another thread, without ever blocking.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -10,17 +10,17 @@ use crate::code::symbols::UnnamedProfile;
 use crate::pipeline::Pipeline;
 use crate::profile::Profile;
 
-/// A cut is ended early at this many samples and nodes of its call tree, to bound its memory.
+/// Number of samples plus call-tree nodes at which a cut ends early, to bound its memory.
 const MAX_ENTRIES: usize = 1 << 20;
 
 pub struct RawCut {
     pub unnamed: UnnamedProfile,
-    /// In nanoseconds on the events' clock.
+    /// Start timestamp on the event clock, in nanoseconds.
     pub start: u64,
     pub ticket: Ticket,
 }
 
-/// Counts a cut as being worked on, until it is dropped.
+/// Counts a cut as in flight until dropped.
 pub struct Ticket(Arc<AtomicUsize>);
 
 impl Drop for Ticket {
@@ -33,9 +33,9 @@ pub struct Cutter {
     every: Duration,
     cuts: Sender<RawCut>,
     tickets: Arc<AtomicUsize>,
-    /// When the cut in hand began and when it is due, once the first batch has come.
+    /// Start and due timestamps of the current cut. `None` until the first batch.
     times: Option<(u64, u64)>,
-    /// How many notes are about the recording as a whole, and so belong in every cut.
+    /// Number of leading notes that apply to the whole recording, and are repeated in every cut.
     pub(super) lasting_notes: usize,
 }
 
@@ -60,7 +60,7 @@ impl Cutter {
     fn cut(&mut self, pipeline: &mut Pipeline, now: u64) -> RawCut {
         let (start, mut due) = self.times(pipeline);
         if now >= due {
-            // Counting from the last due time keeps late batches from adding up to a drift.
+            // Advance from the previous due time, so that late batches cause no drift.
             let every = self.every.as_nanos() as u64;
             due += ((now - due) / every + 1) * every;
         }
@@ -81,7 +81,7 @@ impl Sink for Cutter {
         let (_, due) = self.times(pipeline);
         let profile = pipeline.profile();
         let is_full = profile.samples.len() + profile.stacks.len() >= MAX_ENTRIES;
-        // While the other thread is behind, the cut in hand goes on for as long as it has room.
+        // While the consumer lags, extend the cut until full. With two in flight, drop it then.
         match (self.tickets.load(Relaxed), is_full) {
             (0, false) if now < due => {}
             (0, _) | (1, true) => {
@@ -106,7 +106,7 @@ impl Sink for Cutter {
         self.times = None;
     }
 
-    /// The last cut goes the way of the others, and leaves an empty profile.
+    /// Sends the last cut like the others, and returns an empty profile.
     fn end(&mut self, pipeline: &mut Pipeline, now: u64) -> Profile {
         let cut = self.cut(pipeline, now);
         let _ = self.cuts.send(cut);

@@ -1,11 +1,11 @@
-//! Keeps a whole recording in memory: every sample, or one total for each distinct stack.
+//! The sink that keeps a whole recording in memory: every sample, or one total per distinct stack.
 
 use super::Sink;
 use crate::pipeline::Pipeline;
 use crate::profile::{Detail, Profile, Totals};
 
 pub struct Memory {
-    /// Without them, the samples stay in the pipeline's profile.
+    /// If `None`, the samples stay in the pipeline's profile.
     totals: Option<Totals>,
 }
 

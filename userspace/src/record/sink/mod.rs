@@ -1,5 +1,4 @@
-//! Where the pipeline's samples go: to a file, into memory, into a window of the newest, or into a
-//! series of cuts.
+//! Destinations for the pipeline's samples: a file, memory, a sliding window, or a series of cuts.
 
 mod cutter;
 mod memory;
@@ -14,15 +13,14 @@ pub(super) use cutter::{Cutter, RawCut, Ticket};
 use crate::pipeline::Pipeline;
 use crate::profile::{Detail, Info, Profile};
 
-/// What a recording keeps.
 pub enum Keep {
-    /// In memory. With [`Detail::Totals`], memory follows the distinct stacks and not the time.
+    /// In memory. With [`Detail::Totals`], memory grows with distinct stacks instead of with time.
     Memory(Detail),
-    /// In memory, the samples of the last so long.
+    /// In memory, keeping only a sliding window of this length.
     Last(Duration),
-    /// In a capture that is written as the samples come.
+    /// In a capture that is written incrementally.
     Stream(Box<dyn Write + Send + Sync>),
-    /// Nothing: it is handed on in cuts.
+    /// Sent to another thread as one profile (a cut) per interval.
     Cuts(Cutter),
 }
 
@@ -40,28 +38,26 @@ impl Keep {
     }
 }
 
-/// The profiles that a sink gives have no names.
+/// A destination for samples. The profiles that it returns are not symbolized.
 pub(super) trait Sink: Send {
-    /// Takes what it wants of the pipeline's profile. All events up to `now` have been fed.
+    /// Consumes new data from the pipeline's profile. All events up to `now` have been processed.
     fn take(&mut self, pipeline: &mut Pipeline, now: u64);
 
-    /// A copy of what it has in memory.
     fn snapshot(&mut self, pipeline: &mut Pipeline, now: u64) -> Profile;
 
-    /// Drops what it has in memory.
     fn reset(&mut self);
 
-    /// The last profile, for which no copy need be made.
+    /// Returns the final profile, which may be moved out instead of copied.
     fn end(&mut self, pipeline: &mut Pipeline, now: u64) -> Profile {
         self.snapshot(pipeline, now)
     }
 
-    /// Completes the sink with the profile of [`Self::end`], which has its names now.
+    /// Completes the output, given the profile from [`Self::end`] after symbolization.
     fn finish(self: Box<Self>, _named: &mut Profile) -> io::Result<()> {
         Ok(())
     }
 
-    /// Whether it takes no more samples. [`Self::finish`] says why.
+    /// Returns whether the sink has stopped accepting samples. [`Self::finish`] returns the error.
     fn has_failed(&self) -> bool {
         false
     }

@@ -1,4 +1,4 @@
-//! Writes a capture as the samples come, and keeps only their totals, for a summary.
+//! The sink that writes a capture incrementally. It keeps only per-stack totals, for a summary.
 
 use std::io::{self, Write};
 
@@ -7,16 +7,15 @@ use crate::pipeline::Pipeline;
 use crate::profile::capture::Writer;
 use crate::profile::{Info, Losses, Profile, Totals};
 
-/// Samples are written once they are this old. With the time that they spend in a ring and in a
-/// batch, that keeps what a kill can cost below a second.
+/// Interval between writes. Together with the time that samples spend in a ring and in a batch, it
+/// limits the data lost to a `SIGKILL` to under a second.
 const FLUSH_AFTER_NS: u64 = 380_000_000;
 
 pub struct Stream {
-    /// After an error, the error.
+    /// Replaced by the first write error.
     writer: io::Result<Writer<Box<dyn Write + Send + Sync>>>,
     totals: Totals,
     last_flush: u64,
-    /// The losses and the number of notes that the capture has so far.
     written: (Losses, usize),
 }
 
@@ -42,7 +41,7 @@ impl Stream {
         let Ok(writer) = &mut self.writer else {
             return Ok(());
         };
-        // A capture that is cut short has to tell of its losses too.
+        // Write these as they change, so that a truncated capture also reports its losses.
         let news = (profile.info.losses, profile.info.notes.len());
         if self.written != news {
             self.written = news;
@@ -71,20 +70,20 @@ impl Sink for Stream {
         }
     }
 
-    /// What has been written stays, and the ids in it would clash with those of a new profile.
+    /// Fails the stream: written data cannot be taken back, and its ids would clash with new ones.
     fn reset(&mut self) {
         self.writer = Err(io::Error::other("a stream cannot be reset"));
     }
 
     fn end(&mut self, pipeline: &mut Pipeline, _now: u64) -> Profile {
-        // Naming can take a while, and a kill in that time is to cost no samples.
+        // Flush first, so that a kill during the slow symbolization loses no samples.
         self.flush(pipeline.profile());
         std::mem::take(pipeline.profile())
     }
 
     fn finish(self: Box<Self>, named: &mut Profile) -> io::Result<()> {
         let written = self.writer.and_then(|mut writer| {
-            // Naming adds the files of kernel modules.
+            // Symbolization adds files for kernel modules.
             writer.append(named)?;
             writer.finish(named)
         });

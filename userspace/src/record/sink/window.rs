@@ -1,4 +1,4 @@
-//! Keeps the samples and the losses of the last so long. Times here are the profile's.
+//! The sink that keeps a sliding window of samples and losses. Times are in µs from the start.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -7,13 +7,12 @@ use super::Sink;
 use crate::pipeline::Pipeline;
 use crate::profile::{Copier, Profile, Tally, Unit};
 
-/// The tables are rebuilt when they have doubled, and grown by this many entries.
+/// The profile's tables are compacted when they exceed twice their last size plus this many.
 const COMPACT_AFTER: usize = 10_000;
 
 pub struct Window {
-    /// In microseconds.
     length: u64,
-    /// Each batch's tally, with the time at which the batch ended.
+    /// Each batch's end time, and its losses and CPU usage.
     tallies: VecDeque<(u64, Tally)>,
     last_trim: u64,
     compacted_size: usize,
@@ -29,7 +28,7 @@ impl Window {
         }
     }
 
-    /// Drops what has left the window, and returns when the window starts.
+    /// Drops data older than the window, and returns the window's start time.
     fn trim(&mut self, pipeline: &mut Pipeline) -> u64 {
         let profile = pipeline.profile();
         self.last_trim = profile.info.duration;
@@ -53,7 +52,7 @@ impl Window {
     }
 }
 
-/// A thread or a file takes several times the memory of a stack.
+/// Estimates memory in stack entries. A thread or a file costs several times as much as a stack.
 fn table_size(profile: &Profile) -> usize {
     profile.stacks.len() + 4 * (profile.threads.len() + profile.files.len())
 }
@@ -65,7 +64,7 @@ impl Sink for Window {
         if tally != Tally::default() {
             self.tallies.push_back((time, tally));
         }
-        // In steps, so that the samples are not moved for every batch.
+        // Trim in steps, to avoid moving the samples for every batch.
         if time.saturating_sub(self.last_trim) > self.length / 8 {
             self.trim(pipeline);
         }
@@ -80,7 +79,7 @@ impl Sink for Window {
         for sample in &mut copy.samples {
             sample.time -= start;
             let is_wait = copy.info.events[usize::from(sample.event)].unit == Unit::Microseconds;
-            // The piece that counted for the wait may have left the window.
+            // Only a wait's first piece has a count, and that piece may have left the window.
             if is_wait && !std::mem::replace(&mut has_waited[sample.thread.index()], true) {
                 sample.count = 1;
             }

@@ -1,4 +1,4 @@
-//! What this machine lets this user count, found out by trying, and the settings that fit it.
+//! Probes which perf features this machine and user support, and adapts the settings to them.
 
 use std::fs;
 
@@ -9,22 +9,22 @@ use super::{Settings, SourceInfo, procfs, side_band};
 use crate::profile::Name;
 use crate::sys::perf::{Attr, Counter, Subject, abi};
 
-/// The kernel's timers go no faster.
+/// Maximum sampling rate of the kernel's timers, in Hz.
 pub const MAX_RATE: u32 = 100_000;
 
 pub struct Abilities {
-    /// Whether time in the kernel may be sampled with perf.
+    /// Whether perf may sample kernel mode.
     pub kernel: Result<(), Errno>,
-    /// Empty unless the processor has several kinds of core.
+    /// Empty unless the CPU is hybrid.
     pub core_kinds: Vec<CoreKind>,
 }
 
-/// One kind of core of a hybrid processor. Each kind has counters of its own.
+/// The PMU of one core type of a hybrid CPU.
 #[derive(Clone)]
 pub struct CoreKind {
-    /// Such as `cpu_atom`.
+    /// The name in sysfs, such as `cpu_atom`.
     pub name: String,
-    /// The `type` that asks for its counters.
+    /// The `perf_event_attr.type` that selects this PMU.
     pub pmu: u32,
     pub cpus: Vec<u16>,
 }
@@ -40,7 +40,7 @@ impl Abilities {
     }
 }
 
-/// Opens a counter on our own thread, and never switches it on.
+/// Opens and closes a disabled counter on the calling thread.
 fn try_counter(mut attr: Attr) -> Result<(), Errno> {
     attr.set_disabled(1);
     let outcome = Counter::open(attr, Subject::Thread(0), None, None);
@@ -48,7 +48,7 @@ fn try_counter(mut attr: Attr) -> Result<(), Errno> {
     outcome.map(drop).map_err(errno)
 }
 
-/// Of all units that count, only those of cores list their `cpus`, and only if they are unlike.
+/// Lists a hybrid CPU's core PMUs, which are the only PMUs with a `cpus` file in sysfs.
 fn core_kinds() -> Vec<CoreKind> {
     let units = fs::read_dir("/sys/bus/event_source/devices").into_iter();
     let kind = |unit: fs::DirEntry| {
@@ -72,8 +72,8 @@ fn try_cycles(excludes_guests: bool) -> Result<(), Errno> {
     try_counter(attr)
 }
 
-/// Whether hardware events need `exclude_guest`. With KVM's mediated PMU, one without it is refused
-/// while a VM runs, and until then keeps VMs from starting; so there it is not even tried.
+/// Returns whether hardware events need `exclude_guest`. With KVM's mediated PMU, an event without
+/// it is rejected while a VM runs and otherwise blocks VMs from starting, so it is not even probed.
 pub fn must_exclude_guests() -> bool {
     let is_mediated = |module| {
         let path = format!("/sys/module/{module}/parameters/enable_mediated_pmu");
@@ -83,7 +83,7 @@ pub fn must_exclude_guests() -> bool {
         || try_cycles(false) == Err(Errno::EOPNOTSUPP) && try_cycles(true).is_ok()
 }
 
-/// Whether the machine is known to have no counter of cycles that can sample.
+/// Returns whether this machine definitely cannot sample `cycles`.
 pub fn lacks_cycles() -> bool {
     matches!(
         try_cycles(must_exclude_guests()),
@@ -91,8 +91,8 @@ pub fn lacks_cycles() -> bool {
     )
 }
 
-/// The kernel's `perf_event_max_sample_rate`, up to [`MAX_RATE`]. It lowers that by itself when
-/// sampling takes long, refuses a frequency above it, and throttles a clock that goes faster.
+/// Probes `perf_event_max_sample_rate`, up to [`MAX_RATE`]. The kernel lowers that limit itself
+/// when sampling is slow, rejects a higher frequency, and throttles a faster clock event.
 fn max_rate() -> Option<u32> {
     let try_rate = |rate: u32| {
         let mut attr = side_band::dummy();
@@ -117,12 +117,12 @@ fn max_rate() -> Option<u32> {
     Some(allowed)
 }
 
-/// The settings that this machine can meet, with a note for each change.
+/// Returns the settings adapted to this machine, and adds a note to `info` for each change.
 pub fn adapt(settings: &Settings, facts: &mut SourceInfo) -> Settings {
     let mut settings = settings.clone();
     replace_cycles(&mut settings, facts);
     let limit = max_rate();
-    // A rate that no kernel allows is a mistake, which the backend refuses.
+    // A rate above `MAX_RATE` is a user error, which the backend rejects.
     if let Some(limit) = limit
         && (limit + 1..=MAX_RATE).contains(&settings.rate)
     {
@@ -132,7 +132,7 @@ pub fn adapt(settings: &Settings, facts: &mut SourceInfo) -> Settings {
         )));
         settings.rate = limit;
     }
-    // Near the limit, only a longer period is left to detune to.
+    // If the scaled period would exceed the rate limit, scale it up instead of down.
     if f64::from(settings.rate) / settings.detuning > f64::from(limit.unwrap_or(MAX_RATE)) {
         settings.detuning = 2.0 - settings.detuning;
     }
@@ -144,7 +144,7 @@ pub fn adapt(settings: &Settings, facts: &mut SourceInfo) -> Settings {
     settings
 }
 
-/// Where there are no hardware counters, the clock stands in for `cycles`.
+/// Replaces `cycles` with the CPU clock on a machine without hardware counters.
 fn replace_cycles(settings: &mut Settings, facts: &mut SourceInfo) {
     if !settings.has_event(EventType::CYCLES) || !lacks_cycles() {
         return;

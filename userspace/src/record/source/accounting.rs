@@ -1,8 +1,8 @@
-//! Compares the samples with the kernel's own account of the target's CPU time, about once a second.
+//! Reads the target's CPU time from the kernel about once a second, to compare it with the samples.
 //!
-//! | Target | Account |
+//! | Target | Source of CPU time |
 //! |---|---|
-//! | Threads, processes, a command | [`TaskAccount`] |
+//! | Threads, processes, a command | [`TaskCpuTime`] |
 //! | A cgroup | Its `cpu.stat` |
 //! | The whole system, or some of its CPUs | `/proc/stat` |
 
@@ -15,17 +15,17 @@ use super::{Settings, SourceInfo, cgroup, procfs};
 use crate::pipeline::event::{Event, EventData};
 use crate::profile::Usage;
 
-/// With very many threads a reading takes long. It may take one part in so many of the time.
+/// Inverse of the maximum share of time spent on readings, which are slow with many threads.
 const READING_SHARE: u64 = 200;
 
 enum Account {
     Tasks(TaskAccount),
     Cgroup(File),
-    /// Empty for all.
+    /// The CPUs to read from `/proc/stat`. Empty means all.
     Cpus(Vec<u16>),
 }
 
-/// The event whose samples stand for CPU time.
+/// The event whose samples represent CPU time.
 #[derive(Clone, Copy)]
 struct Clock {
     event: u8,
@@ -33,7 +33,7 @@ struct Clock {
     is_alone: bool,
 }
 
-/// What has come since the last reading.
+/// Counts since the last reading.
 #[derive(Default)]
 struct Tally {
     of_clock: u64,
@@ -44,18 +44,18 @@ struct Tally {
 
 #[derive(Default)]
 pub struct Accounting {
-    /// Absent if no event is a clock, or the target has no account.
+    /// `None` if no event is a clock, or the target's CPU time cannot be read.
     subject: Option<(Clock, Account)>,
     tally: Tally,
-    /// The highest totals so far. Absent when the next reading only begins a stretch.
+    /// The highest totals so far. `None` if the next reading only sets the baseline.
     totals: Option<Usage>,
     due: u64,
-    /// When a delayed recording begins, until it has.
+    /// Start timestamp of a delayed recording, until that time is reached.
     beginning: Option<u64>,
 }
 
 impl Accounting {
-    /// The account begins with the first [`Self::read`].
+    /// The first [`Self::read`] sets the baseline.
     pub fn open(settings: &Settings, scope: &Scope, facts: &mut SourceInfo) -> Self {
         let mut events = (0..).zip(&settings.events).zip(&facts.events);
         let clock = events.find_map(|((event, spec), kind)| {
@@ -73,7 +73,6 @@ impl Accounting {
         }
     }
 
-    /// Leaves out all that comes before this time.
     pub fn begin_at(&mut self, time: u64, now: u64) {
         if time > now {
             self.totals = None;
@@ -82,19 +81,18 @@ impl Accounting {
         }
     }
 
-    /// Goes on with a new cgroup, all of whose time is to be counted.
+    /// Switches to a recreated cgroup, whose CPU time is counted from zero.
     pub fn replace_cgroup(&mut self, folder: &File) {
         if let Some((_, Account::Cgroup(old))) = &mut self.subject
             && let Ok(new) = folder.try_clone()
         {
             *old = new;
-            // The old one's last stretch can no longer be read, so its samples go uncompared.
+            // The old cgroup's final CPU time is unreadable, so ignore its samples since then.
             self.tally = Tally::default();
             self.totals = self.beginning.is_none().then(Usage::default);
         }
     }
 
-    /// Takes a drain's samples, and the number of those that were lost.
     pub fn count_samples(&mut self, samples: &[Event], lost: u64) {
         let Some((clock, _)) = &self.subject else {
             return;
@@ -108,7 +106,7 @@ impl Accounting {
         self.tally.lost += lost;
     }
 
-    /// Takes a drain's side-band events, in their order of time.
+    /// Tracks forks in a drain's side-band events, which must be sorted by timestamp.
     pub fn observe(&mut self, events: &[Event]) {
         let Some((_, Account::Tasks(tasks))) = &mut self.subject else {
             return;
@@ -123,35 +121,33 @@ impl Accounting {
         }
     }
 
-    /// When the next reading should be taken.
     pub fn due(&self) -> u64 {
         self.due
     }
 
-    /// A time for which it is worth waking up.
+    /// Returns the start of a delayed recording, at which the drain thread must wake for a reading.
     pub fn beginning(&self) -> Option<u64> {
         self.beginning
     }
 
-    /// The increment since the last reading. The work for this one `began` at that time.
+    /// Returns the usage since the last reading. `began` is when the work for this reading started.
     pub fn read(&mut self, began: u64) -> Usage {
         let reading = self.totals();
         self.schedule(began, now());
         self.increment(reading)
     }
 
-    /// Sets when the next reading is due, after one that took from `began` to `end`.
     fn schedule(&mut self, began: u64, end: u64) {
         self.due = end + SECOND.max(end.saturating_sub(began) * READING_SHARE);
         self.beginning = None;
     }
 
-    /// The first half of a reading: what the kernel says now.
+    /// Reads the kernel's current totals. This is the first half of [`Self::read`].
     pub fn totals(&mut self) -> Option<Usage> {
         self.subject.as_mut()?.1.read()
     }
 
-    /// The second half: it sets that against the samples so far.
+    /// Combines `reading` with the samples counted since the last one. This is the second half.
     pub fn increment(&mut self, reading: Option<Usage>) -> Usage {
         let tally = std::mem::take(&mut self.tally);
         let Some((&(clock, _), reading)) = self.subject.as_ref().zip(reading) else {
@@ -162,7 +158,7 @@ impl Accounting {
             self.totals = Some(reading);
             return Usage::default();
         };
-        // A total can dip, when a process is gone whose time its parent does not get.
+        // A total can decrease when a process exits and its time is not added to its parent's.
         let increment = Usage {
             cpu_ns: reading.cpu_ns.saturating_sub(totals.cpu_ns),
             kernel_ns: reading.kernel_ns.saturating_sub(totals.kernel_ns),
@@ -177,8 +173,8 @@ impl Accounting {
 }
 
 impl Tally {
-    /// The clock's samples, delivered or lost. A ring that several events share does not say whose
-    /// it lost, so each is taken to have lost its share.
+    /// Returns the clock's samples, delivered or lost. A shared ring does not report losses per
+    /// event, so they are split in proportion to the delivered samples.
     fn ticks(&self, clock: Clock) -> u64 {
         if clock.is_alone {
             return self.of_clock + self.lost;
@@ -192,7 +188,7 @@ impl Account {
         if !scope.is_wide() {
             return TaskAccount::open(settings, scope).map(Self::Tasks);
         }
-        // Tasks outside our pid namespace are in both accounts, but are not sampled.
+        // `cpu.stat` and `/proc/stat` also count unsampled tasks outside this pid namespace.
         match &scope.cgroup {
             Some(folder) if settings.cpus.is_empty() => folder.try_clone().ok().map(Self::Cgroup),
             None if procfs::is_in_first_pid_namespace() => Some(Self::Cpus(settings.cpus.clone())),
@@ -200,7 +196,7 @@ impl Account {
         }
     }
 
-    /// The totals so far, from any beginning.
+    /// Returns cumulative totals from an arbitrary origin.
     fn read(&mut self) -> Option<Usage> {
         let (cpu_ns, kernel_ns) = match self {
             Self::Tasks(tasks) => return tasks.read(),
@@ -224,7 +220,7 @@ mod tests {
     const MS: u64 = 1_000_000;
     const PERIOD: u64 = 980_000;
 
-    /// Of a process that had used 500 ms at the first reading. The clock is event 0.
+    /// Returns accounting for a process with 500 ms at the first reading. The clock is event 0.
     fn accounting(is_alone: bool) -> Accounting {
         let clock = Clock {
             event: 0,
@@ -256,7 +252,7 @@ mod tests {
         }
     }
 
-    /// One drain, with so many samples of each event.
+    /// Simulates a drain with `samples[i]` samples of event `i`.
     fn drain(accounting: &mut Accounting, samples: &[u64], lost: u64, forks: u32) {
         let mut batch = Batch::default();
         for (event, &count) in (0..).zip(samples) {

@@ -1,11 +1,11 @@
-//! Wakes the reader at once when code is mapped, but not for each mapping of a storm.
+//! Wakes the drain thread as soon as code is mapped, but not for every `mmap` of a burst.
 //!
-//! A program's file has to be opened before it is deleted, so the first record after a quiet time
-//! is urgent. But a wake-up costs the mapping thread an interrupt, which doubles the price of an
-//! `mmap`, and a ring's watermark cannot be changed. So the side-band's rings wake nobody until they
-//! fill, and a second counter writes the same records to a ring that wakes for each, but has room
-//! for only a few. While records keep coming, the reader comes back by the clock and leaves that
-//! ring full; a record that finds no room wakes nobody.
+//! A mapped file must be opened before it is deleted, so the first mmap record after a quiet
+//! interval is urgent. But a wake-up costs the mapping thread an IRQ, which doubles the cost of
+//! `mmap`, and a ring's watermark cannot be changed. So the side-band rings have a high watermark,
+//! and a second counter writes the same records to a ring that wakes on every record but has space
+//! for only a few. During a burst the drain thread polls on a timer and leaves that ring full: a
+//! dropped record causes no wake-up.
 
 use std::time::Duration;
 
@@ -14,28 +14,27 @@ use super::scope::Scope;
 use super::{descriptors, side_band};
 use crate::sys::page_size;
 
-/// How soon the reader comes back while records keep coming.
 const BUSY_POLL: Duration = Duration::from_millis(2);
-/// Room for a record with a long path, or for ten of anonymous memory.
+/// Free space left in the ring: one record with a long path, or ten for anonymous memory.
 const ROOM_BYTES: usize = 768;
-/// More counters than this cost too many descriptors, and too much of a process's `fork`.
+/// More counters would use too many fds, and slow down the target's `fork` too much.
 const MAX_COUNTERS: usize = 1024;
-/// The programs' files have the better claim to the last descriptors.
+/// Number of fds to leave free for opening mapped files, which matters more.
 const SPARE_DESCRIPTORS: usize = 64;
 
 pub struct Bell {
     pub rings: PerfRings,
-    /// Whether the last drain found records of mappings or processes.
+    /// Whether the last drain found side-band records other than context switches.
     pub is_busy: bool,
 }
 
 impl Bell {
-    /// The memory that it locks on each CPU: a control page and a ring.
+    /// Returns the locked memory per CPU: a control page and a one-page ring.
     pub fn locked_bytes() -> usize {
         2 * page_size()
     }
 
-    /// Nothing if it cannot be afforded.
+    /// Returns `None` if the counters cannot be opened, or would use too many fds.
     pub fn open(scope: &Scope) -> Option<Self> {
         let subjects = scope.watched();
         if subjects.count() * scope.all_cpus.len() > MAX_COUNTERS {
@@ -63,14 +62,14 @@ impl Bell {
         self.rings.rings.retain(|ring| !ring.is_retired);
     }
 
-    /// Gets ready for a wait. Returns how long that may last if the bell cannot be relied on.
+    /// Prepares for a `poll`. Returns a timeout if the notifier may fail to wake it.
     pub fn arm(&mut self) -> Option<Duration> {
         if self.is_busy {
             return Some(BUSY_POLL);
         }
         let mut was_silenced = false;
         for cpu_ring in &mut self.rings.rings {
-            // A record that came since the last drain may have found no room.
+            // A record written since the last drain may have been dropped without a wake-up.
             was_silenced |= cpu_ring.ring.leave_room(ROOM_BYTES);
         }
         was_silenced.then_some(BUSY_POLL)

@@ -1,8 +1,8 @@
-//! The threads that are already off the CPU when a recording of waits begins.
+//! Synthesises samples for threads that are already blocked when an `off-cpu` recording starts.
 //!
-//! Such a thread gives no sample until it has run and blocks again, which a hung one never does. So
-//! one is made for it from `/proc`, which does not disturb it: `syscall` has its user stack and
-//! instruction pointers, `mem` its user stack, and `stack` its kernel frames.
+//! Such a thread produces no sample until it runs and blocks again, which a hung thread never does.
+//! So its sample is built from `/proc/TID`, without disturbing it: `syscall` has its user SP and
+//! IP, `mem` its user stack, and `stack` its kernel frames.
 
 use std::fs::{self, File};
 use std::io;
@@ -21,17 +21,16 @@ use crate::pipeline::event::{Batch, Cause, EventData, RawSample, Unwound};
 use crate::pipeline::perf_record::MapLine;
 use crate::profile::Name;
 
-/// No ring limits these copies.
+/// Large, because these stack dumps do not pass through a ring.
 const DEFAULT_STACK_BYTES: u32 = 128 << 10;
 
 pub struct Blocked {
-    /// The index of `off-cpu`.
+    /// Index of the `off-cpu` event.
     event: u8,
-    /// Empty unless kernel stacks can be read, which takes `CAP_SYS_ADMIN`.
+    /// Empty unless kernel stacks are readable, which requires `CAP_SYS_ADMIN`.
     kernel: Functions,
 }
 
-/// Where a thread is in its own code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Position {
     sp: u64,
@@ -39,7 +38,7 @@ struct Position {
 }
 
 impl Blocked {
-    /// Does the slow part, before there are rings to keep up with. Nothing if no thread can matter.
+    /// Does the slow kallsyms read before the rings start. Returns `None` if no sample is needed.
     pub fn prepare(settings: &Settings) -> Option<Self> {
         let event = settings.event_index(EventType::OffCpu)?;
         if settings.awaited.is_some() {
@@ -52,8 +51,7 @@ impl Blocked {
         })
     }
 
-    /// Adds a sample for each blocked thread. Call it once switches are recorded, so that a thread
-    /// which has woken meanwhile is seen to.
+    /// Adds a sample per blocked thread. Call it once switches are recorded, to miss no wake-up.
     pub fn add_threads(
         &self,
         settings: &Settings,
@@ -67,7 +65,7 @@ impl Blocked {
         let mut maps: FxHashMap<u32, Vec<MapLine>> = FxHashMap::default();
         let mut has_refusals = false;
         for (pid, tid) in threads {
-            // From this time on, any switch of the thread is later, and ends or replaces the wait.
+            // Read the clock first, so that any later context switch ends or replaces this wait.
             let time = now();
             let Some(stat) = Stat::of_thread(pid, tid) else {
                 continue;
@@ -115,14 +113,14 @@ impl Blocked {
         }
     }
 
-    /// A sample with the thread's kernel frames, which are appended to `words`.
+    /// Appends the thread's kernel frames to `words`, and returns a sample with only those.
     fn kernel_part(&self, tid: u32, cpu: u16, words: &mut Vec<u64>) -> RawSample {
         let first_word = words.len();
-        // Each line is `[<0>] NAME+0xOFFSET/0xSIZE`, of a return address.
+        // Each line is a return address, printed as `[<0>] NAME+0xOFFSET/0xSIZE`.
         let text = fs::read_to_string(format!("/proc/{tid}/stack")).unwrap_or_default();
         let address = |line: &str| self.kernel.address(line.split(' ').nth(1)?);
         words.extend(text.lines().map_while(address));
-        // A sample's first frame is an instruction, so this one steps back into its call.
+        // A sample's first frame is an IP, not a return address, so move it back into the call.
         if let Some(first) = words.get_mut(first_word) {
             *first -= 1;
         }
@@ -145,7 +143,6 @@ impl Blocked {
     }
 }
 
-/// The process and id of each thread of the target.
 fn threads(scope: &Scope) -> Vec<(u32, u32)> {
     if scope.cgroup.is_some() {
         let threads = cgroup::threads(&scope.cgroup_path).into_iter();
@@ -164,13 +161,13 @@ fn threads(scope: &Scope) -> Vec<(u32, u32)> {
     threads.filter(|&(_, tid)| is_sampled(tid)).collect()
 }
 
-/// Nothing if the thread runs. A kernel thread is at 0.
+/// Returns the thread's user SP and IP, or `None` if it is running. Both are 0 for a kernel thread.
 fn position(tid: u32) -> io::Result<Option<Position>> {
     let line = fs::read_to_string(format!("/proc/{tid}/syscall"))?;
     Ok(parse_position(&line))
 }
 
-/// `NUMBER [ARGUMENT..] SP IP`, or `running`.
+/// Parses `/proc/TID/syscall`: `NUMBER [ARGUMENT..] SP IP`, or `running`.
 fn parse_position(line: &str) -> Option<Position> {
     let hex = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
     let mut words = line.split_whitespace().rev();
@@ -179,7 +176,6 @@ fn parse_position(line: &str) -> Option<Position> {
     Some(Position { sp, ip })
 }
 
-/// The stack from `sp` to the end of its mapping, or as much of that as may be had.
 fn copy_stack(tid: u32, sp: u64, most: usize, maps: &[MapLine]) -> Vec<u64> {
     let mapping = maps.get(maps.partition_point(|line| line.end <= sp));
     let used = mapping.map_or(0, |line| line.end - sp);

@@ -1,53 +1,52 @@
-//! Knows which threads live, and finds those that are gone without a record of their exit, so that
-//! their processes' mappings and files are not kept for ever.
+//! Tracks the target's live threads. After side-band records are lost, it checks `/proc` for
+//! threads that exited unnoticed, so that their processes' mappings and files are released.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::clock::SECOND;
 use super::procfs;
 
-/// How long after a loss `/proc` is asked. A thread that was exiting then has ended by now.
+/// Delay from a loss to the rescan, long enough for a thread that was exiting to finish.
 const CHECK_AFTER: u64 = SECOND;
-/// The threads that are looked up between two drains. All at once could overrun a ring.
+/// Threads checked between two drains. Checking all at once could overrun a ring.
 const THREADS_PER_STEP: usize = 128;
 
 #[derive(Default)]
 pub struct Census {
-    /// By process, the threads that are taken to be alive.
+    /// The tids believed to be alive, by pid.
     processes: FxHashMap<u32, FxHashSet<u32>>,
-    /// When to ask `/proc`, if records have been lost.
     due: Option<u64>,
     last_doubt: u64,
-    /// The process and id of each thread that the present check has yet to look up.
+    /// The `(pid, tid)` pairs that the current rescan has yet to check.
     unchecked: Vec<(u32, u32)>,
 }
 
 impl Census {
-    /// Records may have been lost at about this time.
+    /// Schedules a rescan because records may have been lost around `time`.
     pub fn doubt(&mut self, time: u64) {
         self.due.get_or_insert(time.saturating_add(CHECK_AFTER));
         self.last_doubt = time;
     }
 
-    /// While in doubt, even a thread's start may have been lost, and only its samples tell of it.
+    /// While this is true, fork records may be missing too, so callers add threads from samples.
     pub fn is_in_doubt(&self) -> bool {
         self.due.is_some()
     }
 
     pub fn add(&mut self, pid: u32, tid: u32) {
-        // The idle task never ends.
+        // The idle task never exits.
         if pid != 0 {
             self.processes.entry(pid).or_default().insert(tid);
         }
     }
 
-    /// After an `exec` a process has one thread, with its own id.
+    /// Records an `exec`, which leaves a single thread whose tid is the pid.
     pub fn exec(&mut self, pid: u32) {
         self.processes.remove(&pid);
         self.add(pid, pid);
     }
 
-    /// Returns whether that was the process's last thread.
+    /// Removes a thread, and returns whether it was the last of its process.
     pub fn remove(&mut self, pid: u32, tid: u32) -> bool {
         let Some(threads) = self.processes.get_mut(&pid) else {
             return true;
@@ -56,12 +55,12 @@ impl Census {
         threads.is_empty() && self.processes.remove(&pid).is_some()
     }
 
-    /// Whether [`Self::departed`] has more to do at once.
+    /// Returns whether a rescan is under way, so that [`Self::find_exited`] has more to do.
     pub fn is_checking(&self) -> bool {
         !self.unchecked.is_empty()
     }
 
-    /// The process and id of some threads that have ended and are yet to be removed.
+    /// Runs one step of a due rescan. Returns exited `(pid, tid)` pairs for the caller to remove.
     pub fn departed(&mut self, now: u64) -> Vec<(u32, u32)> {
         if !self.is_checking() && self.due.is_some_and(|due| now >= due) {
             let is_fresh = self.last_doubt.saturating_add(CHECK_AFTER) > now;
@@ -104,7 +103,7 @@ mod tests {
     #[test]
     fn many_threads_are_checked_in_steps() {
         let mut census = Census::default();
-        // No thread has such an id.
+        // These tids are above the kernel's maximum.
         (0..300).for_each(|index| census.add(1, 1 << 30 | index));
         census.doubt(0);
         let steps = [(); 4].map(|()| (census.departed(SECOND).len(), census.is_checking()));

@@ -1,4 +1,4 @@
-//! A cgroup v2 that is the target.
+//! Opens a target cgroup (v2), reads its threads and CPU time, and detects its removal.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -12,15 +12,14 @@ use super::procfs;
 
 const ROOT: &str = "/sys/fs/cgroup";
 
-/// What has become of the cgroup that was opened.
 pub enum Fate {
     Alive,
     Removed,
-    /// Another was made at its path, as a service's restart does. Counters stay on the old one.
+    /// Recreated at the same path, as by a service restart. Counters stay on the old cgroup.
     Replaced(File),
 }
 
-/// Takes a folder, or a cgroup's name as `/proc/PID/cgroup` gives it. Returns the folder.
+/// Opens a cgroup given as a directory or as a name from `/proc/PID/cgroup`, and returns its path.
 pub fn find(path: &Path) -> Result<(PathBuf, File)> {
     let by_name = Path::new(ROOT).join(path.strip_prefix("/").unwrap_or(path));
     let found = [path, &by_name]
@@ -40,7 +39,7 @@ fn open(path: &Path) -> Option<File> {
 }
 
 pub fn fate(path: &Path, folder: &File) -> Fate {
-    // A cgroup's inode number is its id, which is never used again.
+    // A cgroup's inode number is its id, which is never reused.
     let id = |metadata: fs::Metadata| metadata.ino();
     match fs::metadata(path).map(id) {
         Ok(now) if folder.metadata().is_ok_and(|then| id(then) == now) => Fate::Alive,
@@ -49,14 +48,13 @@ pub fn fate(path: &Path, folder: &File) -> Fate {
     }
 }
 
-/// The nanoseconds that its tasks have run: in all, and in the kernel.
+/// Returns the cgroup's total and kernel-mode CPU time, in nanoseconds.
 pub fn cpu_time(folder: &File) -> Option<(u64, u64)> {
     let stat = fs::read_to_string(format!("/proc/self/fd/{}/cpu.stat", folder.as_raw_fd())).ok()?;
     let nanoseconds = |key| procfs::keyed_number(&stat, key)?.checked_mul(1000);
     nanoseconds("usage_usec").zip(nanoseconds("system_usec"))
 }
 
-/// The threads in or below it.
 pub fn threads(path: &Path) -> Vec<u32> {
     let mut threads = Vec::new();
     let mut folders = vec![path.to_owned()];

@@ -1,4 +1,4 @@
-//! The one clock of all events: the kernel's own `CLOCK_MONOTONIC`.
+//! The event clock: the kernel's `CLOCK_MONOTONIC`, without any time namespace offset.
 
 use std::fs;
 use std::sync::LazyLock;
@@ -8,12 +8,12 @@ use nix::time::{ClockId, clock_gettime};
 
 pub const SECOND: u64 = 1_000_000_000;
 
-/// How far our time namespace is ahead. The kernel stamps events without regard to it.
+/// Offset of this process's time namespace. The kernel's event timestamps do not include it.
 static NAMESPACE_OFFSET: LazyLock<i64> = LazyLock::new(|| namespace_offset("self"));
 
-/// How far the `CLOCK_MONOTONIC` of `/proc/{process}` is ahead of the kernel's.
+/// Returns how far `CLOCK_MONOTONIC` in `/proc/{process}` is ahead of the kernel's, in nanoseconds.
 pub fn namespace_offset(process: &str) -> i64 {
-    // The file is of the namespace that its children get, which need not be its own.
+    // `timens_offsets` describes the namespace for children, which may not be the process's own.
     let namespace = |name: &str| fs::read_link(format!("/proc/{process}/ns/{name}")).ok();
     if namespace("time") != namespace("time_for_children") {
         return 0;
@@ -22,7 +22,7 @@ pub fn namespace_offset(process: &str) -> i64 {
     monotonic_offset(&offsets.unwrap_or_default()).unwrap_or(0)
 }
 
-/// From a line `monotonic SECONDS NANOSECONDS`, in which only the seconds can be negative.
+/// Parses the line `monotonic SECONDS NANOSECONDS`. Only the seconds can be negative.
 fn monotonic_offset(offsets: &str) -> Option<i64> {
     let line = offsets
         .lines()
@@ -33,19 +33,19 @@ fn monotonic_offset(offsets: &str) -> Option<i64> {
     seconds.checked_mul(SECOND as i64)?.checked_add(nanoseconds)
 }
 
-/// Any clock as this process sees it, in nanoseconds; 0 if there is no such clock.
+/// Reads a clock in this process's time namespace, in nanoseconds. Returns 0 if it does not exist.
 pub fn clock(id: ClockId) -> u64 {
     clock_gettime(id).map_or(0, |time| Duration::from(time).as_nanos() as u64)
 }
 
-/// The time on the clock of all events, in nanoseconds.
+/// Returns the current timestamp on the event clock, in nanoseconds.
 pub fn now() -> u64 {
     clock(ClockId::CLOCK_MONOTONIC).saturating_add_signed(-*NAMESPACE_OFFSET)
 }
 
-/// How far the wall clock is ahead of the events' clock, in nanoseconds.
+/// Returns how far the wall clock is ahead of the event clock, in nanoseconds.
 pub fn wall_clock_offset() -> i64 {
-    // Of a few readings, the quickest is one that nothing has interrupted.
+    // Use the fastest of a few readings, which is unlikely to have been interrupted.
     let reading = |_| {
         let before = now();
         let wall = clock(ClockId::CLOCK_REALTIME);
@@ -54,14 +54,14 @@ pub fn wall_clock_offset() -> i64 {
     (0..3).map(reading).min().map_or(0, |(_, offset)| offset)
 }
 
-/// Whether a record belongs to a later drain than the one that began at `until`.
+/// Returns whether a record must be left for a later drain than the one that began at `until`.
 ///
-/// What a sample depends on was in its ring before the sample was taken. So a drain that takes
-/// only what is older than its own start misses nothing that those samples need.
+/// The side-band records that a sample depends on are written before the sample. So a drain that
+/// takes only records older than its own start has all that its samples need.
 #[inline]
 pub fn is_later(time: u64, until: u64) -> bool {
-    // Should the two clocks differ after all, a record must not block its ring. But after a
-    // long stall, `until` itself can be that old.
+    // A timestamp far in the future means the clocks disagree, and must not block the ring. But
+    // after a long stall `until` itself can be that old, so compare with `now()` too.
     const ABSURD: u64 = 60 * SECOND;
     time > until && (time - until < ABSURD || time <= now())
 }

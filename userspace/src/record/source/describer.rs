@@ -1,4 +1,4 @@
-//! Reads each process's command line, parent and cgroup from `/proc`, as no record has them.
+//! Reads each process's command line, parent and cgroup from `/proc`: perf records omit them.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -10,27 +10,27 @@ use super::procfs::{self, Stat};
 use crate::pipeline::event::{Batch, Description, EventData};
 use crate::profile::{Name, Process};
 
-/// A child is left this long to `exec`, as most do. One that stays may have given itself a title.
+/// Delay after a fork. Most children `exec` by then; the others may have set a process title.
 const AFTER_FORK_NS: u64 = 100_000_000;
-/// The kernel tells of an `exec` before it has set up the arguments. They are tried for this long.
+/// How long to retry an empty `cmdline`. The kernel reports an `exec` before it sets up `argv`.
 const PATIENCE_NS: u64 = 1_000_000_000;
-/// A longer command line is cut here, before it is shortened further.
+/// Maximum bytes read from `cmdline`. [`Process::command_line`] shortens the result further.
 const MAX_ARGUMENT_BYTES: u64 = 256 << 10;
 
 #[derive(Default)]
 pub struct Describer {
     pub with_command_lines: bool,
-    /// By process, from when on it is to be read.
+    /// Timestamp from which each process is due to be read, by pid.
     due: FxHashMap<u32, u64>,
-    /// When a process was read, its id, and what was found.
+    /// Results not yet added to a batch: the timestamp of the read, the pid, and the data.
     found: Vec<(u64, u32, Description)>,
 }
 
 impl Describer {
-    /// Takes note of a side-band event.
+    /// Schedules or cancels a read in response to a side-band event.
     pub fn observe(&mut self, time: u64, pid: u32, tid: u32, data: &EventData) {
         match data {
-            // The time is 0 for a command that has yet to run.
+            // Timestamp 0 marks the synthetic `exec` of a command that has not started yet.
             EventData::Exec(_) if time != 0 => self.due.insert(pid, time),
             EventData::Fork { .. } if pid == tid => self.due.insert(pid, time + AFTER_FORK_NS),
             EventData::Exit if pid == tid => self.due.remove(&pid),
@@ -38,10 +38,10 @@ impl Describer {
         };
     }
 
-    /// Reads the processes that are due, and adds what was read before `until`.
+    /// Reads the processes that are due, and adds the results read up to `until` to `batch`.
     ///
-    /// A description has the time of its reading, and is held back until all earlier events are in.
-    /// So it goes to the program that ran then, even if the process has called `exec` again.
+    /// A result has the timestamp of its read and is held back until all earlier events are in, so
+    /// that it applies to the program running then, even after another `exec`.
     pub fn drain(&mut self, until: u64, batch: &mut Batch) {
         self.due.retain(|&pid, &mut due| {
             if due > until {
@@ -63,7 +63,6 @@ impl Describer {
         }
     }
 
-    /// A process as it is now.
     pub fn describe(&self, pid: u32) -> Option<Description> {
         let arguments = self.with_command_lines.then(|| arguments(pid));
         describe(pid, arguments.flatten())
@@ -90,13 +89,13 @@ fn read_cgroup(pid: u32) -> Name {
     cgroup(&fs::read(format!("/proc/{pid}/cgroup")).unwrap_or_default())
 }
 
-/// The cgroup that a process is in now. Nothing if it has ended.
+/// Returns a process's current cgroup, or `None` if it has exited.
 pub fn cgroup_of(pid: u32) -> Option<Name> {
-    // A zombie's cgroup may have been removed, and under version 1 it reads as the root.
+    // A zombie's cgroup may have been removed, and under cgroup v1 it reads as the root.
     Some(read_cgroup(pid)).filter(|name| !name.is_empty() && procfs::is_running(pid))
 }
 
-/// From lines of `ID:CONTROLLERS:NAME`: the cgroup v2, or where there is none, systemd's.
+/// Parses `ID:CONTROLLERS:NAME` lines. Returns the v2 cgroup, or else systemd's v1 cgroup.
 fn cgroup(lines: &[u8]) -> Name {
     let of = |wanted: &[u8]| {
         lines.split(|&byte| byte == b'\n').find_map(|line| {

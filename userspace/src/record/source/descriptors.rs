@@ -1,7 +1,7 @@
-//! Tells when this process has run out of file descriptors.
+//! Detects when this process has run out of file descriptors.
 //!
-//! A file that cannot be opened looks like one that is missing, to all that read `/proc` or a
-//! program. So the source asks here, and names the real cause.
+//! Code that reads `/proc` or an ELF file treats a failed `open` as a missing file. This check lets
+//! the recorder report the real cause.
 
 use std::fs::File;
 
@@ -9,7 +9,6 @@ use anyhow::anyhow;
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
 
-/// Whether so many more files can be opened.
 pub fn can_open(count: usize) -> bool {
     let opened: std::io::Result<Vec<File>> = (0..count).map(|_| File::open("/")).collect();
     let errno = opened.err().and_then(|error| error.raw_os_error());

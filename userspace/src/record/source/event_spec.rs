@@ -1,4 +1,4 @@
-//! The events that can be asked for, by perf's names and our own three.
+//! Parses event names (perf's, plus `cpu`, `disk` and `off-cpu`) and maps them to perf counters.
 
 use std::str::FromStr;
 
@@ -8,7 +8,7 @@ use crate::pipeline::event::Cause;
 use crate::profile::{EventKind, Name, Unit};
 use crate::sys::perf::abi;
 
-/// A name's place is its `config`.
+/// Space-separated aliases of each event, indexed by `perf_event_attr.config`.
 const HARDWARE: [&str; 10] = [
     "cycles cpu-cycles",
     "instructions",
@@ -41,21 +41,21 @@ const CACHES: [&str; 7] = [
     "branch",
     "node",
 ];
-/// By operation: its accesses, then its misses.
+/// The access and miss suffixes of each cache operation.
 const CACHE_EVENTS: [[&str; 2]; 3] = [
     ["loads", "load-misses"],
     ["stores", "store-misses"],
     ["prefetches", "prefetch-misses"],
 ];
 
-/// The samples a second that are assumed of an event with a period.
+/// Samples per second assumed for an event with a fixed period, other than a clock.
 const ASSUMED_RATE: u64 = 10_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EventSpec {
     pub name: Name,
     pub event_type: EventType,
-    /// By the suffixes `:u` and `:k`.
+    /// The modes that are sampled, as selected by the suffixes `:u` and `:k`.
     pub in_user: bool,
     pub in_kernel: bool,
 }
@@ -65,7 +65,7 @@ pub enum EventType {
     Cpu,
     Disk,
     OffCpu,
-    /// perf's `type` and `config`.
+    /// The `type` and `config` of `perf_event_attr`.
     Perf(u32, u64),
 }
 
@@ -76,7 +76,6 @@ impl EventType {
     );
 }
 
-/// Whether events of this perf `type` are counted by the processor.
 pub fn is_hardware(kind: u32) -> bool {
     matches!(
         kind,
@@ -84,12 +83,11 @@ pub fn is_hardware(kind: u32) -> bool {
     )
 }
 
-/// The perf counter behind an event.
 #[derive(Clone, Copy)]
 pub struct CounterSpec {
     pub kind: u32,
     pub config: u64,
-    /// Occurrences per sample, or samples a second.
+    /// Occurrences per sample, or samples per second if `is_frequency`.
     pub period: u64,
     pub is_frequency: bool,
 }
@@ -99,7 +97,6 @@ impl CounterSpec {
         self.kind == abi::PERF_TYPE_SOFTWARE && self.config <= abi::PERF_COUNT_SW_TASK_CLOCK.into()
     }
 
-    /// About how many samples it gives a second on a busy CPU.
     pub fn rate(&self) -> u64 {
         if self.is_frequency {
             self.period
@@ -121,7 +118,7 @@ impl EventSpec {
         }
     }
 
-    /// Whether `-c` applies to it.
+    /// Returns whether `-c` applies to this event.
     pub fn takes_period(&self) -> bool {
         matches!(self.event_type, EventType::Perf(..))
     }
@@ -137,12 +134,12 @@ impl EventSpec {
         )
     }
 
-    /// Whether all its samples are taken in the kernel.
+    /// Returns whether all samples of this event are taken in kernel mode.
     pub fn needs_kernel(&self) -> bool {
         !self.in_user || self.event_type == EventType::OffCpu
     }
 
-    /// `cpu`, with this event's suffix.
+    /// Returns the `cpu` event with this event's `:u` or `:k` suffix.
     pub fn by_the_clock(&self) -> Self {
         let name = match (self.in_user, self.in_kernel) {
             (true, false) => "cpu:u",
@@ -156,11 +153,11 @@ impl EventSpec {
         }
     }
 
-    /// Rates are divided by `detuning`.
+    /// Returns the counter for this event. The sampling rate is divided by `period_scale`.
     pub fn counter(&self, settings: &Settings, detuning: f64) -> CounterSpec {
         let software = |config: u32| (abi::PERF_TYPE_SOFTWARE, u64::from(config));
         let ((kind, config), period) = match self.event_type {
-            // Never by cycles: at a rate, each sample would stand for another amount of time.
+            // Not cycles: in frequency mode, each sample would represent a different duration.
             EventType::Cpu => (software(abi::PERF_COUNT_SW_CPU_CLOCK), None),
             EventType::Disk => (software(abi::PERF_COUNT_SW_PAGE_FAULTS_MAJ), Some(1)),
             EventType::OffCpu => (software(abi::PERF_COUNT_SW_CONTEXT_SWITCHES), Some(1)),
@@ -183,7 +180,6 @@ impl EventSpec {
         counter
     }
 
-    /// The entry for a profile's list of events.
     pub fn describe(&self, counter: &CounterSpec) -> EventKind {
         let (unit, period_ns) = match self.event_type {
             EventType::OffCpu => (Unit::Microseconds, None),
@@ -197,7 +193,7 @@ impl EventSpec {
         }
     }
 
-    /// What a sample of this event means that stands for `period` occurrences.
+    /// Returns the cause of a sample that represents `period` occurrences of this event.
     #[inline]
     pub fn cause(&self, counter: &CounterSpec, period: u64, data_address: u64) -> Cause {
         match self.event_type {
@@ -208,7 +204,6 @@ impl EventSpec {
         }
     }
 
-    /// Whether a sample that was taken there is of this event.
     #[inline]
     pub fn wants(&self, in_kernel: bool) -> bool {
         if in_kernel {

@@ -1,23 +1,22 @@
-//! Bounds the heap that one drain takes.
+//! Limits the heap used by one drain.
 //!
-//! The rings of hundreds of CPUs can hold more than the recorder's memory cgroup allows. All have to
-//! be drained up to the same timestamp, the horizon, so an earlier one is chosen when they are full.
+//! The rings of hundreds of CPUs can hold more than the recorder's memory cgroup allows. All rings
+//! must be drained up to the same timestamp, so an earlier one is chosen when they hold too much.
 
-/// The records that wait in one ring.
 pub trait Unread {
-    /// At least the bytes of heap that they will take. It must be quick.
+    /// Returns an upper bound on the heap that the records need. Must be fast.
     fn max_heap_bytes(&self) -> usize;
 
-    /// For each, oldest first: its timestamp, and at least the bytes of heap that it will take.
+    /// Returns each record's timestamp and an upper bound on its heap bytes, oldest first.
     fn records(&self) -> Box<dyn Iterator<Item = (u64, usize)> + '_>;
 }
 
-/// A timestamp up to which the records take at most `limit` bytes and two more of each ring. At
-/// least one record is that old. Nothing if all of them fit.
+/// Returns a timestamp up to which the records need at most `limit` bytes plus two records per
+/// ring. It always admits at least one record. Returns `None` if all records fit.
 pub fn horizon<'a>(rings: impl Iterator<Item = &'a dyn Unread>, limit: usize) -> Option<u64> {
     let sized = rings.map(|ring| (ring.max_heap_bytes(), ring));
     let mut rings: Vec<_> = sized.filter(|&(bytes, _)| bytes > 0).collect();
-    // Each ring gets an equal share, and passes what it does not need on to the fuller ones.
+    // Each ring gets an equal share, and any unused part goes to the fuller rings.
     rings.sort_unstable_by_key(|&(bytes, _)| bytes);
     let mut left = limit;
     let shares = (1..=rings.len()).rev().zip(rings);
@@ -29,10 +28,10 @@ pub fn horizon<'a>(rings: impl Iterator<Item = &'a dyn Unread>, limit: usize) ->
     ends.min()
 }
 
-/// The timestamp that a drain needs to reach the first record after so many bytes.
+/// Returns the timestamp up to which a drain must go to include the first record beyond `bytes`.
 fn first_beyond(ring: &dyn Unread, bytes: usize) -> Option<u64> {
     let mut taken = 0;
-    // An NMI can put a later record before an earlier one.
+    // An NMI can write a later record before an earlier one.
     let mut latest = 0;
     ring.records().find_map(|(time, size)| {
         latest = latest.max(time);
@@ -49,7 +48,7 @@ mod tests {
     const RECORD_BYTES: usize = 64 << 10;
     const LIMIT: usize = 16 << 20;
 
-    /// Timestamps.
+    /// A mock ring: the timestamps of its records.
     impl Unread for Vec<u64> {
         fn max_heap_bytes(&self) -> usize {
             self.len() * RECORD_BYTES
@@ -60,7 +59,7 @@ mod tests {
         }
     }
 
-    /// How many records each drain takes.
+    /// Drains the rings, and returns the number of records in each drain.
     fn drains(mut rings: Vec<Vec<u64>>, limit: usize) -> Vec<usize> {
         let mut counts = Vec::new();
         while rings.iter().any(|ring| !ring.is_empty()) {

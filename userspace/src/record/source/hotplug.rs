@@ -1,8 +1,8 @@
-//! Notices CPU hotplug without interrupting any CPU.
+//! Detects CPU hotplug without sending IPIs.
 //!
-//! Going offline detaches a CPU's perf events for good, and so does an attempt that fails halfway.
-//! Nothing tells their owner. Uevents do not reach a container, and sysfs shows no failed attempt,
-//! so the perf core itself is asked, through a [`HotplugProbe`] on each CPU.
+//! Taking a CPU offline detaches its perf events permanently and silently, even if the attempt
+//! fails halfway. Uevents do not reach a container and sysfs does not show failed attempts, so the
+//! perf core itself is queried through a [`HotplugProbe`] on each CPU.
 
 use std::cell::LazyCell;
 
@@ -11,20 +11,20 @@ use crate::sys::perf::HotplugProbe;
 
 #[derive(Default)]
 pub struct HotplugWatcher {
-    /// A CPU has no probe while it is offline.
+    /// One entry per CPU. The probe is `None` while the CPU is offline.
     probes: Vec<(u16, Option<HotplugProbe>)>,
 }
 
 impl HotplugWatcher {
-    /// Call it before opening the counters that it is to watch over.
+    /// Must be called before opening the counters that hotplug could detach.
     pub fn open(cpus: &[u16]) -> Self {
         let probes = cpus.iter().map(|&cpu| (cpu, probe(cpu))).collect();
         Self { probes }
     }
 
-    /// The CPUs that have gone offline, come online, or both, since the last call.
+    /// Returns the CPUs that have gone offline, come online, or both, since the last call.
     pub fn changed_cpus(&mut self) -> Vec<u16> {
-        // It only spares failing calls, which are many with SMT switched off.
+        // Only an optimisation: it avoids failing syscalls, which are many with SMT disabled.
         let offline = LazyCell::new(procfs::offline_cpus);
         let mut changed = Vec::new();
         for (cpu, slot) in &mut self.probes {

@@ -1,4 +1,4 @@
-//! The addresses of kernel functions, by name. Naming addresses is the symbolizer's job.
+//! Looks up kernel functions by name in `/proc/kallsyms`. The symbolizer does the reverse lookup.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
@@ -6,10 +6,10 @@ use std::ops::{ControlFlow, Range};
 
 use rustc_hash::FxHashMap;
 
-/// Shows `visit` each symbol of code, with the addresses up to the next. Shows none if the kernel
-/// hides them. The kernel is slow to print them all, so `visit` may stop early.
+/// Calls `visit` with each text symbol and its address range, unless the kernel hides addresses.
+/// Reading all of kallsyms is slow, so `visit` may stop early.
 fn scan(input: impl BufRead, mut visit: impl FnMut(&str, Range<u64>) -> ControlFlow<()>) {
-    // Symbols that share an address share their end.
+    // Aliases at one address get the same range.
     let mut names: Vec<String> = Vec::new();
     let mut start = 0;
     for line in input.lines().map_while(Result::ok) {
@@ -42,11 +42,11 @@ fn open() -> Option<impl BufRead> {
     File::open("/proc/kallsyms").ok().map(BufReader::new)
 }
 
-/// The code through which the kernel enters an interrupt or a softirq.
+/// Address ranges of the kernel's IRQ and softirq entry code.
 pub struct InterruptCode(Vec<Range<u64>>);
 
 impl InterruptCode {
-    /// Nothing if the kernel hides its addresses.
+    /// Returns `None` if the kernel hides its addresses.
     pub fn find() -> Option<Self> {
         Self::find_in(open()?)
     }
@@ -63,7 +63,7 @@ impl InterruptCode {
                     ranges.extend(entry_start.map(|start| start..range.start));
                     has_entries = true;
                 }
-                // The first has held the loop since Linux 6.9. The second only jumps to it now.
+                // From Linux 6.9, the softirq loop is in `handle_softirqs`, not `__do_softirq`.
                 "handle_softirqs" | "__do_softirq" => {
                     ranges.push(range);
                     has_softirqs = true;
@@ -79,14 +79,14 @@ impl InterruptCode {
         has_softirqs.then_some(Self(ranges))
     }
 
-    /// Whether a chain of kernel frames passes through it.
+    /// Returns whether a kernel callchain passes through the entry code.
     pub fn is_on(&self, chain: &[u64]) -> bool {
         let holds = |address| self.0.iter().any(|range| range.contains(address));
         chain.iter().any(holds)
     }
 }
 
-/// All functions. Static ones can share a name.
+/// Address ranges of all kernel functions, by name. Static functions can share a name.
 #[derive(Default)]
 pub struct Functions(FxHashMap<Box<str>, Vec<Range<u64>>>);
 
@@ -98,7 +98,7 @@ impl Functions {
     fn read_from(kallsyms: impl BufRead) -> Self {
         let mut functions = Self::default();
         scan(kallsyms, |name, range| {
-            // Every function has one of these before it.
+            // Skip the padding symbols that precede every function.
             if !name.starts_with("__pfx_") && !name.starts_with("__cfi_") {
                 functions.0.entry(name.into()).or_default().push(range);
             }
@@ -107,7 +107,7 @@ impl Functions {
         functions
     }
 
-    /// The address that the kernel prints as `NAME+0xOFFSET/0xSIZE`.
+    /// Returns the address that the kernel prints as `NAME+0xOFFSET/0xSIZE`.
     pub fn address(&self, printed: &str) -> Option<u64> {
         let (name, numbers) = printed.split_once("+0x")?;
         let (offset, size) = numbers.split_once("/0x")?;
@@ -115,7 +115,7 @@ impl Functions {
         let size = u64::from_str_radix(size, 16).ok()?;
         let function = match &self.0.get(name)?[..] {
             [only] => only,
-            // A module's symbols are in no order, so its sizes are not known here.
+            // Match by size. That fails for kernel modules, whose symbols are not sorted.
             namesakes => (namesakes.iter()).find(|it| it.end.wrapping_sub(it.start) == size)?,
         };
         function.start.checked_add(offset)

@@ -1,9 +1,9 @@
-//! How much memory the rings, and the samples that are copied out of them, may take.
+//! Computes the memory budgets for the rings and for the samples copied out of them.
 //!
-//! The kernel would sooner kill a process than refuse a ring's pages, and the process that it picks
-//! is the largest: usually the target. So the rings are sized before they are asked for. No memory
-//! cgroup is charged for them, as neither perf nor the module allocates with `__GFP_ACCOUNT`. The
-//! recorder's cgroup limits its heap alone.
+//! The kernel invokes the OOM killer rather than fail a ring's allocation, and the victim is the
+//! largest process: usually the target. So rings are sized before they are allocated. They are not
+//! charged to a memory cgroup, as neither perf nor the module uses `__GFP_ACCOUNT`. The recorder's
+//! cgroup limits only its heap.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,13 +15,13 @@ use super::privileges::Privileges;
 use super::{SourceInfo, mounts, procfs};
 use crate::profile::Name;
 
-/// The rings get one part in so many of what is available to them, and so do the samples that wait
-/// to be unwound. The rest is for the target, and for unwind tables and names.
+/// The rings and the queue of samples each get the available memory divided by this. The rest is
+/// left for the target, unwind tables and symbols.
 const SHARE: u64 = 4;
-/// With less than this, hardly a stack would be whole.
+/// Minimum size of a stack dump. Below it, almost every stack would be truncated.
 pub const MIN_STACK_BYTES: u32 = 4 << 10;
 
-/// The bytes that the kernel can allocate before something is killed or swapped out.
+/// Returns the bytes that the kernel can allocate without swapping or an OOM kill.
 fn available() -> u64 {
     available_to_kernel(Path::new("/"))
 }
@@ -30,30 +30,30 @@ fn share_of(bytes: u64) -> usize {
     usize::try_from(bytes / SHARE).unwrap_or(usize::MAX)
 }
 
-/// What all the rings that are yet to be made may take together.
+/// Returns the total budget for rings that are not yet allocated, in bytes.
 pub fn ring_budget() -> usize {
     share_of(available())
 }
 
-/// What the samples that wait to be unwound may take.
+/// Returns the budget for samples queued for unwinding, in bytes.
 pub fn heap_budget() -> usize {
     share_of(available_to_heap(Path::new("/")))
 }
 
-/// What all of perf's rings may take together, if this user has no others.
+/// Returns the locked memory allowed for perf rings, assuming that this user has no others.
 pub fn lockable() -> usize {
     if Privileges::own().may_lock_any_amount() {
         return usize::MAX;
     }
     let per_cpu = procfs::setting("perf_event_mlock_kb").unwrap_or(516) as usize * 1024;
     let limit = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(soft, _)| soft);
-    // The allowance counts online CPUs, though a thread gets a ring on each present one.
+    // The allowance counts online CPUs, although a thread gets a ring on every present CPU.
     let allowance = per_cpu.saturating_mul(procfs::online_cpus().len());
     allowance.saturating_add(usize::try_from(limit).unwrap_or(usize::MAX))
 }
 
-/// Halves a sample's stack copy until `n_rings` rings fit the budget, and returns its size.
-/// `ring_bytes` gives the size of one ring for a size of the copy.
+/// Halves the stack dump until `n_rings` rings fit the budget, and returns its size. `ring_bytes`
+/// maps a dump size to the size of one ring.
 pub fn fit_stack(
     wanted: u32,
     n_rings: usize,
@@ -81,7 +81,7 @@ pub fn too_little(n_rings: usize) -> anyhow::Error {
     )
 }
 
-/// Keeps the size of the stack copy for the report, with a note if it is less than was wanted.
+/// Stores the stack dump size for the report, and adds a note if it is smaller than requested.
 pub fn note_stack_size(wanted: u32, granted: u32, facts: &mut SourceInfo) {
     facts.setup.stack_bytes = granted;
     if granted >= wanted {
@@ -100,11 +100,10 @@ pub fn note_stack_size(wanted: u32, granted: u32, facts: &mut SourceInfo) {
     )));
 }
 
-/// The files in which one version of the memory controller keeps its figures.
 struct Controller {
     limits: &'static [&'static str],
     usage: &'static str,
-    /// The keys in `memory.stat` of the page cache, which gives way before anything is killed.
+    /// Keys in `memory.stat` for the page cache, which is reclaimed before an OOM kill.
     cache: [&'static str; 2],
 }
 
@@ -120,12 +119,11 @@ const VERSION_2: Controller = Controller {
 };
 
 impl Controller {
-    /// What is left under one cgroup's limit, if it has one.
     fn headroom(&self, folder: &Path) -> Option<u64> {
         let text = |name: &str| fs::read_to_string(folder.join(name)).unwrap_or_default();
         let number = |name: &str| text(name).trim().parse::<u64>().ok();
         let stat = text("memory.stat");
-        // Version 1 also tells the limit of the ancestors that a container does not see.
+        // Cgroup v1 also reports the limit of ancestors that are hidden from a container.
         let inherited = procfs::keyed_number(&stat, "hierarchical_memory_limit");
         let limits = self.limits.iter().filter_map(|name| number(name));
         let limit = limits.chain(inherited).min()?;
@@ -136,14 +134,14 @@ impl Controller {
     }
 }
 
-/// With `/proc` under `root`.
+/// Returns `MemAvailable` in bytes. `root` is the directory that contains `proc`.
 fn available_to_kernel(root: &Path) -> u64 {
     let meminfo = fs::read_to_string(root.join("proc/meminfo")).unwrap_or_default();
     let kilobytes = procfs::keyed_number(&meminfo, "MemAvailable:");
     kilobytes.map_or(u64::MAX, |kilobytes| kilobytes.saturating_mul(1024))
 }
 
-/// The part of that which this process's memory cgroups allow, with `/proc` and `/sys` under `root`.
+/// Like [`available_to_kernel`], but also limited by this process's memory cgroups.
 fn available_to_heap(root: &Path) -> u64 {
     let read = |path: &str| fs::read(root.join(path)).unwrap_or_default();
     let mut least = available_to_kernel(root);
@@ -152,7 +150,7 @@ fn available_to_heap(root: &Path) -> u64 {
         let Some((controller, folder)) = memory_cgroup(line, &mountinfo) else {
             continue;
         };
-        // Above the mount point there are no such files, and so no limits.
+        // Directories above the mount point have no such files, and so add no limit.
         let folder = root.join(folder.strip_prefix("/").unwrap_or(&folder));
         let headrooms = folder.ancestors().filter_map(|it| controller.headroom(it));
         least = headrooms.fold(least, u64::min);
@@ -160,7 +158,7 @@ fn available_to_heap(root: &Path) -> u64 {
     least
 }
 
-/// The folder of a line of `/proc/self/cgroup`, `ID:CONTROLLERS:NAME`, if it can limit memory.
+/// Returns the directory for a line of `/proc/self/cgroup`, if its hierarchy can limit memory.
 fn memory_cgroup(line: &str, mountinfo: &[u8]) -> Option<(Controller, PathBuf)> {
     let (controllers, name) = line.split_once(':')?.1.split_once(':')?;
     let (controller, mounts) = if controllers.is_empty() {

@@ -1,5 +1,5 @@
-//! Gathers events from a backend and from the side-band. It parses no program's file, so that
-//! draining a ring never has to wait.
+//! Collects samples from a backend (the module or perf) and side-band records into batches of
+//! pipeline events. Symbols and CFI are parsed elsewhere, so that draining a ring never stalls.
 
 pub mod abilities;
 mod accounting;
@@ -63,54 +63,51 @@ use wakers::Wakers;
 use crate::pipeline::event::Batch;
 use crate::profile::{EventKind, Name, Setup};
 
-/// With fewer free descriptors than this, reading `/proc` would fail in ways that mislead.
+/// Minimum number of free fds. With fewer, reads of `/proc` fail in misleading ways.
 const MIN_DESCRIPTORS: usize = 8;
-/// How often a cgroup's path is looked at, in nanoseconds, and how often while nothing is there.
+/// Polling interval for the target cgroup's path in nanoseconds, while it exists and while missing.
 const CGROUP_POLL: u64 = 100_000_000;
 const MISSING_CGROUP_POLL: u64 = 10_000_000;
-/// A drain may fill an eighth of [`memory::heap_budget`], within these bounds: several batches are in
-/// use or kept as spares at a time.
+/// Bounds on the heap used by one drain. Within them it gets an eighth of the heap budget, since
+/// several batches are in flight or kept for reuse at any time.
 const MIN_DRAIN_BYTES: usize = 256 << 10;
 const MAX_DRAIN_BYTES: usize = 16 << 20;
 
-/// How a source turned out.
+/// The backend, events and configuration that a [`Source`] ended up with.
 #[derive(Clone, Default)]
 pub struct SourceInfo {
     pub backend: Backend,
-    /// Why the module was not taken, if the choice was ours.
+    /// The reason why [`Backend::Auto`] fell back to perf, if it did.
     pub fallback: Option<String>,
     pub events: Vec<EventKind>,
     pub setup: Setup,
     pub notes: Vec<Name>,
-    /// When sampling began. Getting ready for it can take a while.
+    /// Timestamp at which sampling began, after the possibly slow set-up.
     pub started: u64,
 }
 
-/// Running counters, and the rings that they fill.
+/// The running counters of a recording, and their rings.
 pub struct Source {
-    /// As they were adapted to the machine, with the backend that was taken.
+    /// The settings after adaptation to this machine, with the backend in use.
     settings: Settings,
     abilities: Abilities,
     scope: Scope,
-    /// Absent only if a cgroup's successor could not be followed.
+    /// `None` only after a failure to reopen the counters on a recreated cgroup.
     sampler: Option<Sampler>,
     side_band: SideBand,
     hotplug: HotplugWatcher,
     python: Option<PythonWatcher>,
     wakers: Option<Wakers>,
     accounting: Accounting,
-    /// When to look at the cgroup's path again.
     cgroup_due: u64,
-    /// About the most heap that a drain may fill.
     drain_bytes: usize,
-    /// The time up to which all events have been taken.
     drained: u64,
-    /// Whether the last drain left older records behind, as they did not fit.
+    /// Whether the last drain stopped early at `max_drain_bytes`.
     is_behind: bool,
 }
 
 impl Source {
-    /// Starts sampling. `batch` gets the processes that exist already, and their blocked threads.
+    /// Starts sampling. Adds the existing processes and their blocked threads to `batch`.
     pub fn start(settings: &Settings, batch: &mut Batch) -> Result<(Self, SourceInfo)> {
         ensure!(settings.rate > 0, "the rate must be above 0");
         if !descriptors::can_open(MIN_DESCRIPTORS) {
@@ -133,7 +130,7 @@ impl Source {
             drained: 0,
             is_behind: false,
         };
-        // Hotplug leaves the counters on threads alone.
+        // CPU hotplug does not affect per-thread counters.
         let hotplug =
             (source.scope.is_wide()).then(|| HotplugWatcher::open(&source.scope.all_cpus));
         let refusal = source.side_band.open(&source.settings, &source.scope).err();
@@ -143,7 +140,7 @@ impl Source {
         let wanted = source.settings.backend;
 
         let mut attempt = |backend| match &refusal {
-            // Without the side-band, the module alone can go on, and only if it needs no switches.
+            // Only the module works without the side-band, and not for `off-cpu`.
             Some(refusal) if backend == Backend::Perf || needs_switches => {
                 Err(anyhow!("{refusal}"))
             }
@@ -175,7 +172,7 @@ impl Source {
         Ok((source, facts))
     }
 
-    /// Opens all that goes with a backend, and then starts it. After a failure another can be tried.
+    /// Opens and starts a backend. After a failure, another backend can be tried.
     fn start_backend(
         &mut self,
         backend: Backend,
@@ -185,7 +182,7 @@ impl Source {
         facts.backend = backend;
         let (sampler, wakers) = self.open_counters(&mut facts)?;
         self.accounting = Accounting::open(&self.settings, &self.scope, &mut facts);
-        // Mappings have to be known from before the first sample on.
+        // The side-band starts first, so that even the first sample has its mappings.
         self.side_band.start(&self.settings, &self.scope, batch)?;
         self.python = sampler.python_session().and_then(PythonWatcher::start);
         if let Some(python) = &mut self.python {
@@ -197,7 +194,7 @@ impl Source {
         Ok(facts)
     }
 
-    /// For `facts.backend`. If wakers cannot be recorded, that is only noted.
+    /// Opens the counters of `info.backend`. A failure to record wakers only adds a note.
     fn open_counters(&self, facts: &mut SourceInfo) -> Result<(Sampler, Option<Wakers>)> {
         let Self {
             settings, scope, ..
@@ -228,18 +225,18 @@ impl Source {
         Ok(())
     }
 
-    /// Leaves the CPU time before `origin` out of the batches' usage, as its samples will be.
+    /// Excludes CPU time before `origin` from the accounting, as those samples are discarded.
     pub fn begin_at(&mut self, origin: u64) {
         self.accounting.begin_at(origin, now());
     }
 
-    /// Waits until a ring needs draining or the time is up. False if `stop` became readable.
+    /// Waits until a ring needs draining or `time` elapses. Returns false if `stop` is readable.
     pub fn wait(&mut self, time: Duration, stop: BorrowedFd<'_>) -> bool {
         let cgroup_due = self.scope.cgroup.as_ref().map(|_| self.cgroup_due);
         let deadlines = [self.accounting.beginning(), cgroup_due]
             .into_iter()
             .flatten();
-        // The time-out is cut to whole milliseconds, and must not come early.
+        // Round up: `poll` truncates its timeout to milliseconds, and must not return early.
         let left = |due: u64| Duration::from_millis(due.saturating_sub(now()).div_ceil(1_000_000));
         let limits = deadlines.map(left).chain(self.side_band.arm());
         let time = limits.fold(
@@ -254,7 +251,7 @@ impl Source {
         fds.extend(waker_rings.flat_map(PerfRings::fds).map(readable));
         fds.extend(self.side_band.fds().map(readable));
         let timeout = PollTimeout::try_from(time).unwrap_or(PollTimeout::MAX);
-        // A signal only makes this drain an early one.
+        // `EINTR` only causes an early drain.
         let _ = poll(&mut fds, timeout);
 
         let answer = |fd: &PollFd<'_>| fd.revents().unwrap_or(PollFlags::empty());
@@ -270,11 +267,11 @@ impl Source {
         goes_on
     }
 
-    /// Adds all events up to `time`, which has passed, or up to an earlier time if they are too many
-    /// for one batch. Returns that time.
+    /// Adds all events up to `time`, which must be in the past, or up to an earlier timestamp if
+    /// they do not fit in one batch. Returns the timestamp reached.
     pub fn drain(&mut self, time: u64, batch: &mut Batch) -> u64 {
         let full = batch.bytes() + self.drain_bytes;
-        // The horizon allows for whole stack copies, of which mostly a small part is used.
+        // `drain_limit` assumes full-size stack dumps, but most are much smaller, so repeat.
         let until = loop {
             let until = self.horizon(time).unwrap_or(time);
             self.take_events(until, batch);
@@ -294,7 +291,7 @@ impl Source {
         until
     }
 
-    /// Where a drain has to end, if it cannot go on up to `time`.
+    /// Returns the timestamp at which a drain must stop, if the events up to `time` do not fit.
     fn horizon(&self, time: u64) -> Option<u64> {
         let samples = self.sampler.iter().flat_map(Sampler::unread);
         let wakes = self.wakers.iter().flat_map(|wakers| wakers.rings.unread());
@@ -313,7 +310,7 @@ impl Source {
         self.drained = until;
     }
 
-    /// Has the sampler add samples or losses, and accounts for them.
+    /// Runs `take` on the sampler, and passes the samples and losses it adds to the accounting.
     fn take_samples(&mut self, batch: &mut Batch, take: impl FnOnce(&mut Sampler, &mut Batch)) {
         let Some(sampler) = &mut self.sampler else {
             return;
@@ -334,7 +331,7 @@ impl Source {
         }
     }
 
-    /// Moves the counters to the cgroup that has taken the target's path, if there is one.
+    /// If the target cgroup was recreated at the same path, moves the counters to the new one.
     fn follow_cgroup(&mut self, time: u64, batch: &mut Batch) {
         let Some(cgroup) = &mut self.scope.cgroup else {
             self.cgroup_due = u64::MAX;
@@ -352,7 +349,7 @@ impl Source {
                 *cgroup = successor;
             }
         }
-        // The old rings go first, as there may be memory for only one set.
+        // Free the old rings first: there may be memory for only one set.
         if let Some(mut old) = self.sampler.take() {
             old.stop();
             old.finish(batch);
@@ -377,7 +374,6 @@ impl Source {
         batch.notes.push(Name::new(note));
     }
 
-    /// Takes in the CPUs that have come online.
     pub fn follow_hotplug(&mut self, batch: &mut Batch) {
         let cpus = self.hotplug.changed_cpus();
         self.take_samples(batch, |sampler, batch| sampler.follow_hotplug(&cpus, batch));
@@ -388,20 +384,20 @@ impl Source {
         self.side_band.follow_hotplug(&cpus, batch);
     }
 
-    /// Reads a few processes again from `/proc` if a hotplug calls for that. Call it after each drain.
+    /// Continues a `/proc` rescan after CPU hotplug, if one is pending. Call it after each drain.
     pub fn rescan(&mut self, until: u64, batch: &mut Batch) {
         self.side_band.rescan(until, batch);
     }
 
-    /// Stops sampling, and adds all that is left. If that is too much for one batch, `send` gets the
-    /// earlier ones, each with the time up to which it goes. Returns when sampling ended.
+    /// Stops sampling, drains the rest into `batch`, and returns the end timestamp. If that takes
+    /// several batches, `send` gets all but the last, each with its own end timestamp.
     pub fn stop(mut self, batch: &mut Batch, mut send: impl FnMut(&mut Batch, u64)) -> u64 {
         if let Some(sampler) = &self.sampler {
             sampler.stop();
         }
         let end = now();
         self.side_band.stop();
-        // The account runs on, so it is read before the samples are, which can take long.
+        // The target's CPU time keeps growing, so read it before the possibly long drain.
         let mut totals = None;
         while let Some(until) = self.horizon(end) {
             totals.get_or_insert_with(|| self.accounting.totals());

@@ -1,4 +1,5 @@
-//! The module backend: drains the rings of a configured session of `/dev/sysprof-trace`.
+//! The module backend: drains the per-CPU rings of a `/dev/sysprof-trace` session. A ring slot
+//! (trace) holds a sample's frames, and its payload any stack dump, registers or file name.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -26,15 +27,15 @@ struct CpuRing {
     cpu: u16,
     mapping: Mapping,
     cursor: Cursor,
-    /// The counts of lost, nested and throttled that have been passed on.
+    /// The lost, nested and throttled counts reported so far.
     told: [u64; 3],
 }
 
-/// The most heap that a trace takes beside its payload.
+/// Maximum heap used by one trace, excluding its payload.
 const TRACE_HEAP_BYTES: usize = size_of::<Event>() + size_of::<abi::SysprofStackTrace>();
 
 impl CpuRing {
-    /// The ring, and the numbers of the traces in it that the cursor has yet to pass.
+    /// Returns the ring, and the sequence numbers of its unread traces.
     fn unread(&self) -> Option<(Ring<'_>, Range<u64>)> {
         let ring = Ring::new(self.mapping.words())?;
         let end = ring.produced().load(Relaxed);
@@ -76,23 +77,23 @@ impl Unread for CpuRing {
 
 pub struct ModuleSampler {
     pub device: Device,
-    /// Time on the other kinds of core then looks like multiplexing.
+    /// Whether only one PMU of a hybrid CPU counts. Time on the others looks like multiplexing.
     pub misses_core_kinds: bool,
     config: SysprofConfig,
-    /// A second descriptor of a session that takes unwind tables, until the first drain hands it on.
+    /// A second fd of the session for uploading unwind tables. The first drain moves it to a batch.
     table_session: Option<Device>,
     rings: Vec<CpuRing>,
-    /// The CPUs that have been offline ever since the session began, and so have no ring yet.
+    /// CPUs that have been offline since the session began, and so have no ring yet.
     awaited_cpus: Vec<u16>,
-    /// By the session's events: the profile's event, and its counter unless it is of file reads.
+    /// Per session event: its index in the profile, spec, and counter (`None` for file reads).
     sources: Vec<(u8, EventSpec, Option<CounterSpec>)>,
-    /// By the session's events: the profile's event, if it is a clock whose samples all count.
+    /// Per session event: its index in the profile, if it is a clock without `:u` or `:k`.
     clocks: [Option<u8>; abi::MAX_EVENTS],
     unwinds: bool,
     mounts: Mounts,
-    /// The file name in the last payload.
+    /// The file name from the last payload.
     name: Vec<u8>,
-    /// The descriptions in the last Python part.
+    /// The descriptions of Python code objects from the last payload.
     python_code: Vec<u64>,
 }
 
@@ -161,7 +162,6 @@ impl ModuleSampler {
         Ok(sampler)
     }
 
-    /// Maps the rings that the module has made since the last call.
     fn map_rings(&mut self) -> Result<()> {
         let bytes = self.config.ring_bytes;
         for cpu in self.awaited_cpus.clone() {
@@ -189,7 +189,7 @@ impl ModuleSampler {
         first.is_none_or(|ring| ring.n_rings().load(Relaxed) > self.rings.len() as u64)
     }
 
-    /// A second descriptor of the session, if it takes Python's interpreters.
+    /// Returns a second fd of the session, if the session reads Python frames.
     pub fn python_session(&self) -> Option<Device> {
         let takes_python = self.config.flags & abi::CONFIG_PYTHON != 0;
         takes_python.then(|| self.device.try_clone().ok())?
@@ -199,7 +199,7 @@ impl ModuleSampler {
         self.device.start().map_err(|error| explain(error, None))
     }
 
-    /// A note for each event that had to share the PMU's counters. The session has to be stopped.
+    /// Returns a note for each event that was multiplexed on the PMU. The session must be stopped.
     pub fn multiplexing_notes(&self) -> Vec<Name> {
         let note = |(index, (_, spec, _)): (usize, &(u8, EventSpec, _))| {
             let share = self.device.running_share(index)?;
@@ -212,13 +212,12 @@ impl ModuleSampler {
         self.rings.iter().map(|ring| ring as _)
     }
 
-    /// Takes the traces up to the time `until`, following each ring's head with its own cursor.
     pub fn drain(&mut self, until: u64, batch: &mut Batch) {
         if self.table_session.is_some() {
             batch.table_session = self.table_session.take();
         }
         if self.may_have_new_rings() {
-            // A ring that cannot be mapped now is tried again, and its cursor counts what was missed.
+            // The next drain retries a failed `mmap`, and the cursor then counts the missed traces.
             let _ = self.map_rings();
         }
         for CpuRing {
@@ -262,7 +261,7 @@ impl ModuleSampler {
                         let payload = has_payload.then_some(sample.payload);
                         (PythonSpan::default(), cursor.confirm(&ring, payload))
                     }
-                    // Python's part comes first, and so is the first to be overwritten.
+                    // The Python data comes first in the payload ring, so it is overwritten first.
                     Some((span, payload)) => {
                         let is_whole = cursor.confirm(&ring, Some(payload));
                         if is_whole {
@@ -320,7 +319,7 @@ impl ModuleSampler {
                     stack_base: sample.sp & !7,
                 };
                 if sample.flags & abi::SAMPLE_IN_GUEST != 0 {
-                    // KVM's own frames only show where the host took the interrupt.
+                    // The kernel frames are KVM's, and only show where the host took the IRQ.
                     let kernel = first_word..first_word + usize::from(n_kernel);
                     batch.words.splice(kernel, [GUEST_FRAME]);
                     raw.n_kernel = 1;
@@ -340,8 +339,8 @@ impl ModuleSampler {
     }
 }
 
-/// Takes the traces that nearly all are: of a clock, with all their frames and no payload. In a
-/// loop of their own they cost a third less than in the general one.
+/// The fast path for the common trace: a clock sample with all its frames and no payload. A
+/// separate loop costs a third less than the general one.
 struct PlainTraces<'a> {
     ring: Ring<'a>,
     cpu: u16,
@@ -350,7 +349,7 @@ struct PlainTraces<'a> {
 }
 
 impl PlainTraces<'_> {
-    /// Returns the number of the first trace that is of another kind, or later than `until`.
+    /// Drains up to a trace that is uncommon or later than `until`, and returns its number.
     #[inline(never)]
     fn take(&self, cursor: &mut Cursor, until: u64, batch: &mut Batch) -> Option<u64> {
         let ring = self.ring;
@@ -423,8 +422,8 @@ fn unwound(summary: &SysprofUnwind, n_user: u16, python: PythonSpan) -> Unwound 
     }
 }
 
-/// The registers of the frame at which the reader's unwinding starts, if there is one. `words` are
-/// the sample's from that frame on: `n_user` frames, then its payload.
+/// Returns the registers of the frame at which userspace unwinding starts, if any. `words` holds
+/// the sample from that frame on: `n_user` frames, then the payload.
 #[inline(always)]
 fn registers(sample: &SysprofSample, n_user: u16, words: &[u64]) -> Option<Registers> {
     let machine = Machine::NATIVE.of_task(sample.flags & abi::SAMPLE_32_BIT != 0)?;
@@ -442,8 +441,8 @@ fn registers(sample: &SysprofSample, n_user: u16, words: &[u64]) -> Option<Regis
     })
 }
 
-/// Appends a trace's copy of the stack and its registers to `words`, and returns the length of the
-/// copy. `name` gets its file name.
+/// Appends a trace's stack dump and registers to `words`, and stores its file name in `name`.
+/// Returns the length of the dump in words.
 #[inline(never)]
 fn copy_payload(ring: &Ring<'_>, number: u64, words: &mut Vec<u64>, name: &mut Vec<u8>) -> u32 {
     let sample = ring.sample(number);

@@ -1,4 +1,4 @@
-//! Configures a session of `/dev/sysprof-trace`, with as much as the loaded module can do.
+//! Opens and configures a `/dev/sysprof-trace` session, falling back to fewer features if needed.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -15,32 +15,30 @@ use super::{Settings, SourceInfo, Unwind, descriptors, memory, procfs};
 use crate::profile::Name;
 use crate::sys::device::{self, Device};
 
-/// Only the used part is copied, so a large window costs little.
+/// Only the used part of the stack is copied, so a large limit costs little.
 const DEFAULT_STACK_BYTES: u32 = 128 << 10;
-/// A payload ring has room for this many of the largest copies when every sample has a copy.
+/// Capacity of a payload ring in maximum-size stack dumps, when every sample has a dump.
 const COPIES_PER_RING: u32 = 64;
-/// And for this many when only samples that tables cannot unwind have one.
+/// The same, when only samples that the module cannot unwind have a dump.
 const FALLBACK_COPIES_PER_RING: u32 = 16;
-/// The longest file name in a payload.
 const NAME_BYTES: u32 = 4096;
-/// What the module keeps for each CPU beside its ring.
+/// The module's per-CPU memory in addition to the ring.
 const SCRATCH_BYTES: usize = 100 << 10;
 
-/// Whether the module unwinds by tables, if it can.
+/// Whether the module unwinds user stacks in the kernel, using uploaded tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KernelUnwinding {
-    /// Every stack is copied.
+    /// Every stack is copied to userspace.
     Off,
     On,
     /// Every stack is both unwound and copied, to compare the two unwinders.
     Compare,
 }
 
-/// What to ask of the module.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Request {
     Current(KernelUnwinding),
-    /// Only what the module of release 0.1.0 knows.
+    /// Only the features of module version 0.1.0.
     Released,
 }
 
@@ -55,8 +53,8 @@ impl Request {
         ];
         if let Self::Current(unwinding) = self {
             flags.extend([
-                // Only a new thread can be too short for a clock of its own. And a thread's own
-                // clock would go with it to the CPUs that are not to be disturbed.
+                // Per-CPU clocks are needed if new threads may live for less than one period, or if
+                // a per-thread clock would follow its thread to CPUs that must not be interrupted.
                 (
                     abi::CONFIG_CPU_CLOCKS,
                     scope.inherits || !scope.is_wide() && scope.cpus != scope.all_cpus,
@@ -73,10 +71,9 @@ impl Request {
         wanted.fold(0, |all, (flag, _)| all | flag)
     }
 
-    /// The size of a payload ring for copies of this size, with or without file names.
     fn payload_bytes(self, stack_bytes: u32, name_bytes: u32) -> u32 {
         let bytes = match self {
-            // Few samples have a name, so the names need no room of their own.
+            // Few samples have a file name, so names need no extra space.
             Self::Current(KernelUnwinding::On) => (stack_bytes * FALLBACK_COPIES_PER_RING)
                 .max((4 * name_bytes).max(NAME_BYTES) * FALLBACK_COPIES_PER_RING),
             _ => (stack_bytes + name_bytes) * COPIES_PER_RING,
@@ -88,7 +85,7 @@ impl Request {
         }
     }
 
-    /// How many rings the module makes at once.
+    /// Returns the number of rings that the module allocates up front.
     fn n_rings(self, scope: &Scope) -> usize {
         let online = procfs::online_cpus();
         let has_ring = |cpu: &&u16| self == Self::Released || online.contains(cpu);
@@ -135,7 +132,7 @@ impl Request {
             ..SysprofConfig::default()
         };
         config.base.events[..events.len()].copy_from_slice(events);
-        // For any other request, that is the module's default.
+        // For other requests, the module's default is already this size.
         if self == Self::Current(KernelUnwinding::On) {
             config.payload_bytes = payload_bytes(stack_bytes);
         }
@@ -143,10 +140,10 @@ impl Request {
     }
 }
 
-/// A configured session, which is still stopped.
+/// A configured session that has not been started.
 pub struct Session {
     pub device: Device,
-    /// As the module left it.
+    /// The configuration as returned by the module.
     pub config: SysprofConfig,
 }
 
@@ -164,7 +161,7 @@ impl Session {
         }
         let mut request = Request::Current(unwinding(settings));
         loop {
-            // What an attempt notes holds only if it succeeds.
+            // Keep an attempt's notes only if it succeeds.
             let mut noted = facts.clone();
             let mut config = request.config(settings, scope, events, &mut noted)?;
             let asked = config.base.flags;
@@ -176,7 +173,7 @@ impl Session {
                     request = Request::Released;
                 }
                 Err(error) => return Err(explain(error, Some(&config))),
-                // These rings are too small for a copy in every sample.
+                // Reopen: these rings are too small for a stack dump in every sample.
                 Ok(()) if withheld & abi::CONFIG_UNWIND != 0 => {
                     drop(device);
                     device = open_device()?;
@@ -204,12 +201,10 @@ fn unwinding(settings: &Settings) -> KernelUnwinding {
     }
 }
 
-/// Whether this is how a module refuses a flag or a field that it does not know.
 fn is_unknown_to_module(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EINVAL | libc::E2BIG))
 }
 
-/// Opens the device, loading the module first if it is installed.
 pub fn open_device() -> Result<Device> {
     Device::load_and(|| Device::open_idle(device::PATH)).map_err(|error| {
         match device::refusal(device::PATH.as_ref(), &error) {
@@ -250,7 +245,7 @@ pub fn explain(error: io::Error, config: Option<&SysprofConfig>) -> anyhow::Erro
     }
 }
 
-/// The module's event for a counter, or for file reads.
+/// Converts a counter to the ABI's event. `None` selects file reads.
 pub fn session_event(counter: Option<&CounterSpec>) -> SysprofEvent {
     match counter {
         Some(counter) => SysprofEvent {

@@ -1,4 +1,4 @@
-//! Turns the module's names of files, which start at the root of their filesystem, into paths.
+//! Parses `mountinfo` to turn filesystem-relative names, as the module reports them, into paths.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -9,13 +9,13 @@ use rustc_hash::FxHashMap;
 
 use super::procfs::unescape;
 
-/// The folder `root` of a filesystem is mounted at `point`.
+/// A mount of the filesystem's directory `root` at `point`.
 pub struct Mount {
     root: PathBuf,
     point: PathBuf,
 }
 
-/// By device, read when it first turns up.
+/// A lazily filled cache of the mounts of each device.
 #[derive(Default)]
 pub struct Mounts(FxHashMap<u64, Vec<Mount>>);
 
@@ -35,7 +35,7 @@ impl Mounts {
     }
 }
 
-/// A line is `ID PARENT DEVICE ROOT POINT OPTIONS [TAG..] - TYPE SOURCE OPTIONS`.
+/// Filters lines of the form `ID PARENT DEVICE ROOT POINT OPTIONS [TAG..] - TYPE SOURCE OPTIONS`.
 fn matching(mountinfo: &[u8], is_wanted: impl Fn(&[&[u8]]) -> bool) -> Vec<Mount> {
     let mount = |line: &[u8]| {
         let words: Vec<_> = line.split(|&byte| byte == b' ').collect();
@@ -56,7 +56,6 @@ pub fn of_device(mountinfo: &[u8], numbers: &str) -> Vec<Mount> {
     matching(mountinfo, |words| words[2] == numbers.as_bytes())
 }
 
-/// The mounts of a type of filesystem; with an `option`, only those that have it.
 pub fn of_type(mountinfo: &[u8], wanted: &str, option: Option<&str>) -> Vec<Mount> {
     matching(mountinfo, |words| {
         let [.., kind, _source, options] = *words else {
@@ -68,7 +67,7 @@ pub fn of_type(mountinfo: &[u8], wanted: &str, option: Option<&str>) -> Vec<Moun
     })
 }
 
-/// The path of what has this name in its filesystem, through the first mount that shows it.
+/// Returns the path of a filesystem-relative `name` under the first mount that contains it.
 pub fn find(mounts: &[Mount], name: &Path) -> Option<PathBuf> {
     mounts.iter().find_map(|mount| {
         let rest = name.strip_prefix(&mount.root).ok()?;
@@ -76,7 +75,7 @@ pub fn find(mounts: &[Mount], name: &Path) -> Option<PathBuf> {
     })
 }
 
-/// The name stays as it is if no mount of ours shows the file.
+/// Like [`find`], but returns `name` unchanged if no mount contains it.
 pub fn resolve(mounts: &[Mount], name: PathBuf) -> PathBuf {
     find(mounts, &name).unwrap_or(name)
 }

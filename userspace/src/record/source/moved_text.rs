@@ -1,9 +1,8 @@
-//! Recognises a program's own code after it has been moved, at the same address, into anonymous
-//! memory or a file of huge pages. Databases and runtimes do that to spare the TLB.
+//! Recognises a program's text after it has been remapped, at the same address, onto anonymous
+//! memory or a hugetlbfs file. Databases and runtimes do this to reduce TLB misses.
 //!
-//! Such code fills a hole among the mappings of a file that is still loaded, just where one of the
-//! file's executable segments belongs. Generated code never does: the loader reserves those
-//! addresses.
+//! Such text fills a gap in the mappings of a file that is still loaded, exactly where one of the
+//! file's executable segments belongs. JIT code never does: the loader reserves those addresses.
 
 use super::opener::{file_path, is_huge_page_file};
 use super::procfs;
@@ -11,10 +10,10 @@ use crate::code::address::{ElfAddress, FileOffset};
 use crate::code::image::Elf;
 use crate::pipeline::perf_record::MapLine;
 
-/// A program's segments are aligned to huge pages at the most, so its mappings lie this close.
+/// Maximum gap between one file's mappings: segments are aligned to at most a huge page.
 const MAX_GAP_BYTES: u64 = 2 << 20;
 
-/// The mappings of files that a process had at some moment, in order.
+/// A snapshot of a process's file mappings, sorted by address.
 pub struct FileMappings(Vec<MapLine>);
 
 impl FileMappings {
@@ -24,12 +23,12 @@ impl FileMappings {
         Self(lines)
     }
 
-    /// Leaves out a mapping that has turned out not to be of a program.
+    /// Removes a mapping that turned out not to be of an ELF file.
     pub fn remove(&mut self, line: &MapLine) {
         self.0.retain(|it| it.start != line.start);
     }
 
-    /// The mappings that overlap `line` or come just before and after it.
+    /// Returns up to two mappings that overlap `line` or are just before and after it.
     pub fn around<'a>(&'a self, line: &MapLine) -> impl Iterator<Item = &'a MapLine> + use<'a> {
         let first = self.0.partition_point(|it| it.end <= line.start);
         let near = line.start.saturating_sub(MAX_GAP_BYTES)..line.end.saturating_add(MAX_GAP_BYTES);
@@ -38,11 +37,11 @@ impl FileMappings {
     }
 }
 
-/// The file offset that the start of `line` stands for, if it takes the place of code of `elf`.
-/// `neighbour` is a mapping of that file.
+/// Returns the file offset that corresponds to the start of `line`, if `line` replaces text of
+/// `elf`. `neighbour` is a nearby mapping of that file.
 pub fn offset_in_file(elf: &Elf, neighbour: &MapLine, line: &MapLine) -> Option<u64> {
     let page = crate::sys::page_size() as u64;
-    // A page may be in two segments, and so be mapped at two addresses: each is tried.
+    // A page can belong to two segments, and so be mapped at two addresses. Try each.
     let mut segments = elf.segments.iter().filter(|segment| {
         let pages = segment.offset / page * page..segment.offset.saturating_add(segment.size);
         pages.contains(&neighbour.offset)
@@ -56,7 +55,7 @@ pub fn offset_in_file(elf: &Elf, neighbour: &MapLine, line: &MapLine) -> Option<
             .code
             .iter()
             .find(|code| start < code.end && code.start < end)?;
-        // Memory that reaches outside the file's addresses was not reserved for it.
+        // Memory that extends beyond the file's address range is not remapped text.
         let loaded_end = elf
             .segments
             .iter()

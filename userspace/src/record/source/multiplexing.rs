@@ -1,12 +1,11 @@
-//! The note on a hardware event that had to share the PMU's counters, for both backends.
+//! Builds the note that warns of a hardware event multiplexed on the PMU, for both backends.
 
 use super::event_spec::EventSpec;
 use crate::profile::Name;
 
-/// An event that was on a counter for less than this share of the time gets a note.
 const FULL_SHARE: f64 = 0.99;
 
-/// `share` is the event's time running over its time enabled.
+/// `share` is the event's `time_running / time_enabled`.
 pub fn note(event: &EventSpec, share: f64) -> Option<Name> {
     (event.is_hardware() && share < FULL_SHARE).then(|| {
         Name::new(format!(

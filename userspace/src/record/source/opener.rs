@@ -1,5 +1,5 @@
-//! Opens the file behind each mapping of code at once, before it can be deleted or replaced, or
-//! its mount namespace be gone. Only the first page of an ordinary file is read here.
+//! Opens the file behind each executable mapping immediately, before it can be deleted or replaced
+//! or its mount namespace disappears. Only the first page of an ordinary file is read here.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -22,18 +22,18 @@ use crate::pipeline::event::{Backing, Mapping};
 use crate::pipeline::perf_record::MapLine;
 use crate::profile::{Stamp, SymbolStatus};
 
-/// A device and an inode.
+/// Key of the image cache: a device and an inode number.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Key {
-    /// The open file's own.
+    /// The device and inode of the opened file.
     File((u32, u32), u64),
-    /// A mapping's, for which a file of another device was found. That is usual on btrfs and
-    /// overlays, but a process can also arrange it, to choose the names of another's program. So it
-    /// serves only a process whose own file cannot be found.
+    /// The device and inode of a mapping whose opened file reports another device. That is normal
+    /// on btrfs and overlayfs, but a process could also arrange it to spoof the symbols of
+    /// another's program. So an alias is used only when a process's own file cannot be opened.
     Alias((u32, u32), u64),
 }
 
-/// An image, and the offsets of the mapped file that it stands for.
+/// A cached image, and the range of the mapped file that it covers.
 #[derive(Clone)]
 struct Part {
     offsets: Range<u64>,
@@ -42,16 +42,16 @@ struct Part {
 
 #[derive(Default)]
 pub struct Opener {
-    /// While an image lives, its open file keeps the inode from reuse.
+    /// A live image holds its file open, so the inode number cannot be reused.
     images: FxHashMap<Key, Vec<Part>>,
-    /// For 64-bit and for 32-bit processes.
+    /// The 64-bit and the 32-bit vDSO.
     vdso: [Option<Arc<Image>>; 2],
     jit_maps: FxHashMap<u32, Arc<JitMap>>,
-    /// Of processes that map anonymous code, since each last loaded a file.
+    /// Cached file mappings of processes with anonymous code. Dropped when the process maps a file.
     file_mappings: FxHashMap<u32, FileMappings>,
 }
 
-/// The path of the file behind a mapping, unless it is only memory.
+/// Returns the path of a mapping's file, or `None` for anonymous or SysV shared memory.
 pub fn file_path(line: &MapLine) -> Option<&Path> {
     let path = line.path.strip_suffix(b" (deleted)").unwrap_or(&line.path);
     let is_memory = !path.starts_with(b"/")
@@ -60,7 +60,7 @@ pub fn file_path(line: &MapLine) -> Option<&Path> {
     (!is_memory).then(|| Path::new(OsStr::from_bytes(path)))
 }
 
-/// Whether a mapping is of a nameless file that was made only to have huge pages.
+/// Returns whether a mapping is of an unlinked hugetlbfs file, created only to get huge pages.
 pub(super) fn is_huge_page_file(line: &MapLine) -> bool {
     let is_on_hugetlbfs =
         |path: &Path| statfs(path).is_ok_and(|it| it.filesystem_type() == HUGETLBFS_MAGIC);
@@ -71,7 +71,7 @@ pub(super) fn is_huge_page_file(line: &MapLine) -> bool {
 }
 
 impl Opener {
-    /// `time` is when the mapping was made, if that is known.
+    /// Resolves a mapping to an image, JIT code or data. `time` is its timestamp, if known.
     pub fn mapping(&mut self, pid: u32, tid: u32, time: Option<u64>, line: &MapLine) -> Mapping {
         let path = file_path(line);
         let is_memfd = line.path.starts_with(b"/memfd:");
@@ -108,7 +108,7 @@ impl Opener {
         }
     }
 
-    /// The process has ended, or has become another program.
+    /// Drops a process's state after its exit or `exec`.
     pub fn forget(&mut self, pid: u32) {
         self.file_mappings.remove(&pid);
         if let Some(map) = self.jit_maps.remove(&pid) {
@@ -116,8 +116,8 @@ impl Opener {
         }
     }
 
-    /// The image that is mapped, and the mapping's offset in it. Nothing for mere memory, even if a
-    /// memfd or a file of huge pages is behind it.
+    /// Returns the mapped image and the mapping's offset in it, or `None` for plain memory, even if
+    /// that is backed by a memfd or a hugetlbfs file.
     fn image(&mut self, tid: u32, time: Option<u64>, line: &MapLine) -> Option<(Arc<Image>, u64)> {
         let path = file_path(line).filter(|_| !is_huge_page_file(line))?;
         let mapped = Key::File(line.device, line.inode);
@@ -132,7 +132,7 @@ impl Opener {
         });
         let whole = file.clone().map(|file| Contents::File(file, 0));
         let is_memfd = line.path.starts_with(b"/memfd:");
-        // A JIT maps its memfd thousands of times, and each search through it would be long.
+        // A JIT maps its memfd thousands of times, and searching it for embedded ELF files is slow.
         let searched_from = if is_memfd { 0 } else { line.offset };
         let elf = whole
             .as_ref()
@@ -164,7 +164,7 @@ impl Opener {
     }
 
     fn remember(&mut self, key: Key, part: Part) {
-        // Closed files are swept out only when the table would have to grow.
+        // Evict closed files only when the hash map would otherwise grow.
         if self.images.len() + 1 >= self.images.capacity() {
             let is_open = |part: &Part| part.image.strong_count() > 0;
             self.images.retain(|_, parts| parts.iter().any(is_open));
@@ -181,10 +181,10 @@ impl Opener {
         Some((image, offset - part.offsets.start))
     }
 
-    /// Like [`Self::image`], for memory into which a file's code has been moved.
+    /// Like [`Self::image`], for a file's text that was remapped onto anonymous or huge pages.
     fn moved_text(&mut self, pid: u32, tid: u32, line: &MapLine) -> Option<(Arc<Image>, u64)> {
-        // A JIT maps code very often, so `/proc` is read again only if the last reading has a match.
-        // That may be of a library which has been unloaded since.
+        // A JIT maps code very often, so `/proc` is reread only if the cached mappings match. The
+        // match must be confirmed, as the library may have been unloaded since.
         let is_fresh = !self.file_mappings.contains_key(&pid);
         let mappings = self
             .file_mappings
@@ -204,7 +204,7 @@ impl Opener {
                 self.file_mappings.remove(&pid);
                 return self.moved_text(pid, tid, line);
             }
-            // If the file is mapped there now, it came after this memory had gone.
+            // If the file overlaps the range now, it was mapped after this memory was unmapped.
             let is_hole = neighbours
                 .iter()
                 .all(|it| it.end <= line.start || line.end <= it.start);
@@ -213,7 +213,7 @@ impl Opener {
         None
     }
 
-    /// The image of a mapping that need not be of code, if it is of an ordinary ELF file.
+    /// Returns the image behind any mapping, executable or not, if it is an ordinary ELF file.
     fn loaded_image(&mut self, tid: u32, line: &MapLine) -> Option<Arc<Image>> {
         if let Some((image, offset)) = self.known(Key::File(line.device, line.inode), line.offset) {
             return (offset == line.offset).then_some(image);
@@ -259,7 +259,7 @@ impl Opener {
     }
 }
 
-/// Tries each way to the mapped file, and takes the first that leads to that very file.
+/// Tries each path that may lead to the mapped file, and returns the first that is the same file.
 fn open(tid: u32, time: Option<u64>, line: &MapLine, path: &Path) -> Result<File, SymbolStatus> {
     let is_memfd = line.path.starts_with(b"/memfd:");
     let process = PathBuf::from(format!("/proc/{tid}"));
@@ -269,7 +269,7 @@ fn open(tid: u32, time: Option<u64>, line: &MapLine, path: &Path) -> Result<File
             .join(path.strip_prefix("/").unwrap_or(path)),
         path.into(),
     ];
-    // Only root may follow the first, and the second is right for the program alone.
+    // `map_files` requires root, and `exe` matches only the main executable.
     let by_link = [
         format!("map_files/{:x}-{:x}", line.start, line.end),
         "exe".into(),
@@ -297,19 +297,19 @@ fn open(tid: u32, time: Option<u64>, line: &MapLine, path: &Path) -> Result<File
         else {
             continue;
         };
-        // Devices are not compared: btrfs reports two for one file. Older kernels report the inode
-        // below an overlay, which cannot be seen from above.
+        // Devices are not compared: btrfs reports two for one file. On overlayfs, older kernels
+        // report the underlying inode, which is not visible through the overlay.
         let is_overlay =
             || fstatfs(&file).is_ok_and(|it| it.filesystem_type() == OVERLAYFS_SUPER_MAGIC);
         let is_same = metadata.ino() == line.inode || is_by_path && is_overlay();
-        // A new file may well get the inode of the one that it replaces.
+        // A replacement file often reuses the inode number, so check the mtime as well.
         let written = Stamp::modified(&metadata);
         let is_newer = time.is_some_and(|time| {
             let age = super::now().saturating_sub(time);
             let now = clock(ClockId::CLOCK_REALTIME);
             (now.saturating_sub(age) + 1..now).contains(&written)
         });
-        // A dump is written to all the time.
+        // A jitdump is appended to constantly, so its mtime means nothing.
         if is_same && !(is_by_path && is_newer && !is_jitdump(path)) {
             return Ok(file);
         }

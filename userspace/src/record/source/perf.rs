@@ -1,4 +1,4 @@
-//! The perf backend: samples from `perf_event_open`.
+//! The perf backend: opens sampling counters with `perf_event_open` and drains their samples.
 
 use anyhow::{Result, bail, ensure};
 
@@ -16,9 +16,9 @@ use crate::pipeline::perf_record::{Dated, Layout, Notice};
 use crate::profile::Name;
 use crate::sys::perf::{Attr, Header, abi};
 
-/// A record's size has 16 bits, and the kernel shortens the copy to fit.
+/// A record's size field has 16 bits, and the kernel truncates the stack dump to fit.
 const MAX_STACK_BYTES: u32 = 65_528;
-/// Every sample takes its whole window in the ring, used or not, so this trades against loss.
+/// Every sample occupies the full dump size in the ring, so a larger one means more lost samples.
 const DEFAULT_STACK_BYTES: u32 = MAX_STACK_BYTES;
 
 struct SampledEvent {
@@ -30,7 +30,7 @@ struct SampledEvent {
 pub struct PerfSampler {
     pub rings: PerfRings,
     events: Vec<SampledEvent>,
-    /// Present if idle CPUs are sampled, to tell their work from their rest.
+    /// Set if idle CPUs are sampled, to separate IRQ and softirq work from idle time.
     interrupt_code: Option<InterruptCode>,
 }
 
@@ -50,7 +50,7 @@ impl PerfSampler {
         );
         let wanted_stack = wanted_stack.min(MAX_STACK_BYTES);
         let sees_kernel = abilities.kernel.is_ok();
-        // In a pid namespace, the tasks outside it have the id 0 too.
+        // In a pid namespace, tasks outside it also have pid 0, like the idle task.
         let sees_idle = settings.target == Target::System && procfs::is_in_first_pid_namespace();
         let interrupt_code = (sees_idle && sees_kernel)
             .then(InterruptCode::find)
@@ -60,9 +60,9 @@ impl PerfSampler {
         let attr = |(event, counter): (&EventSpec, &CounterSpec), stack_bytes| {
             let mut attr = sample_attr(event, counter, stack_bytes);
             attr.set_exclude_kernel((!sees_kernel || !event.in_kernel).into());
-            // Linux 7.3 asks for the right to kernel frames even where no sample can have any.
+            // Linux 7.3 requires permission for kernel callchains even with `exclude_kernel`.
             attr.set_exclude_callchain_kernel(attr.exclude_kernel());
-            // Some processors' drivers refuse this for their own counters.
+            // Some PMU drivers reject `exclude_idle`, so set it only for software clocks.
             attr.set_exclude_idle((counter.is_clock() && interrupt_code.is_none()).into());
             attr.set_exclude_guest((excludes_guests && event.is_hardware()).into());
             scope.apply(&mut attr);
@@ -84,7 +84,7 @@ impl PerfSampler {
             };
             match PerfRings::open(plan) {
                 Ok(rings) => break rings,
-                // This user's other profilers have a part of the allowance.
+                // The user's other profilers may hold part of the locked-memory allowance.
                 Err(Failure::Map(error)) if size.halve(&error) => {}
                 Err(failure) => return Err(refusal::explain(failure, settings)),
             }
@@ -159,7 +159,6 @@ impl PerfSampler {
         }
     }
 
-    /// Takes the records up to the time `until`.
     pub fn drain(&mut self, until: u64, batch: &mut Batch) {
         for ring in &mut self.rings.rings {
             ring.check_fill();
@@ -180,7 +179,7 @@ impl PerfSampler {
                 if is_later(sample.time, until) {
                     return false;
                 }
-                // The idle task, or a task outside our pid namespace.
+                // The idle task, or a task outside this pid namespace.
                 if sample.pid == 0 {
                     let is_work = |code: &InterruptCode| code.is_on(sample.chain());
                     if event.spec.event_type == EventType::OffCpu
@@ -200,7 +199,6 @@ impl PerfSampler {
         }
     }
 
-    /// A note for each event that had to take turns on the processor's counters.
     pub fn multiplexing_notes(&self) -> Vec<Name> {
         let shares = self.events.iter().zip(self.rings.running_shares());
         let notes = shares.filter_map(|(event, share)| multiplexing::note(&event.spec, share));
@@ -208,7 +206,7 @@ impl PerfSampler {
     }
 }
 
-/// Counts a record that is no sample, and returns how many samples it says were lost.
+/// Counts a lost or throttle record, and returns the number of lost samples that it reports.
 #[cold]
 fn take_notice(record: &[u64], batch: &mut Batch) -> u64 {
     let trailer = Layout {
@@ -223,7 +221,7 @@ fn take_notice(record: &[u64], batch: &mut Batch) -> u64 {
             batch.losses.overrun += count;
             return count;
         }
-        // An idle CPU has no tick to reset the kernel's count, and so is throttled at any rate.
+        // An idle CPU has no tick to reset the kernel's interrupt count, so it is always throttled.
         Some(Dated {
             notice: Notice::Throttled,
             pid: 1..,
@@ -234,7 +232,7 @@ fn take_notice(record: &[u64], batch: &mut Batch) -> u64 {
     0
 }
 
-/// The counter of each event, if it is within this user's reach.
+/// Returns the counter for each event. Fails if a rate is too high or a privilege is missing.
 fn counters(settings: &Settings, abilities: &Abilities) -> Result<Vec<CounterSpec>> {
     let counter = |event: &EventSpec| {
         let counter = event.counter(settings, settings.detuning);
@@ -261,7 +259,7 @@ fn counters(settings: &Settings, abilities: &Abilities) -> Result<Vec<CounterSpe
     settings.events.iter().map(counter).collect()
 }
 
-/// The fields of a sample that also end every other record.
+/// The sample fields that `sample_id_all` appends to all other records.
 const TRAILER: u32 = abi::PERF_SAMPLE_IDENTIFIER | abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME;
 
 fn sample_attr(event: &EventSpec, counter: &CounterSpec, stack_bytes: u32) -> Attr {
@@ -270,7 +268,7 @@ fn sample_attr(event: &EventSpec, counter: &CounterSpec, stack_bytes: u32) -> At
     attr.config = counter.config;
     attr.sample_period = counter.period;
     let mut fields = TRAILER | abi::PERF_SAMPLE_IP | abi::PERF_SAMPLE_CALLCHAIN;
-    // Asked for its period, a software counter with a fixed one would sample every occurrence.
+    // With `PERF_SAMPLE_PERIOD`, a fixed-period software counter would sample every occurrence.
     if counter.is_frequency {
         attr.set_freq(1);
         fields |= abi::PERF_SAMPLE_PERIOD;

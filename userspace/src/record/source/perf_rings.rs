@@ -1,4 +1,4 @@
-//! A set of perf counters on each CPU, which share one ring there.
+//! Opens and manages a set of perf counters on each CPU. The counters of one CPU share a ring.
 
 use std::fs::File;
 use std::io;
@@ -16,12 +16,11 @@ use crate::pipeline::perf_record::{Dated, Layout};
 use crate::sys::page_size;
 use crate::sys::perf::{Attr, Counter, Header, Ring, Subject, abi};
 
-/// The heap that a record takes beside a copy of its bytes.
+/// Heap used by a parsed record, in addition to a copy of its bytes.
 const RECORD_OVERHEAD: usize = size_of::<Dated>() + size_of::<Event>();
-/// A header, a thread and a timestamp: a context switch.
+/// Size of the smallest record, a context switch: header, pid and tid, and timestamp.
 const MIN_RECORD_BYTES: usize = 24;
 
-/// Whose events are counted.
 pub enum Subjects {
     Everything,
     Cgroup(File),
@@ -47,16 +46,15 @@ pub struct Plan {
     pub grouped: bool,
     pub subjects: Subjects,
     pub cpus: Vec<u16>,
-    /// A power of two, and at least a page.
+    /// A power of two, and at least one page.
     pub ring_bytes: usize,
-    /// Wake the reader for every record, and not only when a quarter of the ring is full.
+    /// Whether `poll` wakes on every record, instead of when the ring is a quarter full.
     pub is_urgent: bool,
     pub core_kinds: Vec<CoreKind>,
 }
 
-/// What could not be done.
 pub enum Failure {
-    /// Opening a counter with the attributes of this index.
+    /// `perf_event_open` or the set-up failed for the attr at this index.
     Open(usize, io::Error),
     Map(io::Error),
 }
@@ -64,37 +62,36 @@ pub enum Failure {
 pub struct CpuRing {
     pub cpu: u16,
     pub ring: Ring,
-    /// By a counter's identifier, the index of its attributes.
+    /// Maps a counter's perf id to the index of its attr.
     pub ids: FxHashMap<u64, u8>,
-    /// The losses that have been passed on.
     pub lost: u64,
-    /// Whether the ring was near full when it last held records. A record tells of losses only
-    /// once there is room for another.
+    /// Whether the ring was at least half full when last drained. The kernel writes
+    /// `PERF_RECORD_LOST` only once there is space for another record.
     pub may_have_overrun: bool,
-    /// Whether the last drain left a part of such a ring's records behind.
+    /// Whether the last drain left records behind in a ring that may have overrun.
     pub has_backlog: bool,
-    /// The samples that have been kept since the counters were last read for their losses.
+    /// Samples kept since the counters' lost counts were last read.
     pub unchecked_samples: u64,
-    /// Its counters have been stopped after a hotplug. It stays until it has been drained.
+    /// Whether the counters were disabled after a hotplug. The ring is kept until it is drained.
     pub is_retired: bool,
-    /// Enough of it to find a record's timestamp, which all the counters have in the same place.
+    /// Only used to locate a record's timestamp, which is at the same offset for all counters.
     layout: Layout,
     counters: Vec<Counter>,
-    /// Any counter can be polled for the ring until its threads have ended. Those before this have.
+    /// Index of the counter to poll. Earlier ones have hung up because their threads exited.
     polled: usize,
-    /// Counters that run whenever their subjects do, to compare the processor's own with.
+    /// Dummy software counters, never multiplexed, to compare hardware counters' running time with.
     references: Vec<Counter>,
 }
 
 pub struct PerfRings {
     plan: Plan,
     pub rings: Vec<CpuRing>,
-    /// The CPUs whose counters have yet to be opened after a hotplug.
+    /// CPUs whose counters have yet to be reopened after a hotplug.
     pending_cpus: Vec<u16>,
 }
 
 impl PerfRings {
-    /// The counters are disabled until [`Self::set_enabled`] or, if they ask for it, an `exec`.
+    /// Opens the counters disabled. [`Self::set_enabled`] or `enable_on_exec` starts them.
     pub fn open(plan: Plan) -> Result<Self, Failure> {
         let mut rings = Vec::new();
         for &cpu in &plan.cpus {
@@ -121,12 +118,11 @@ impl PerfRings {
         &self.plan.attrs
     }
 
-    /// What the rings take of the memory that may be locked.
     pub fn locked_bytes(&self) -> usize {
         self.rings.len() * (self.plan.ring_bytes + page_size())
     }
 
-    /// Whether one of these CPUs is sampled, but not for the attributes of this index.
+    /// Returns whether one of `cpus` is sampled but has no counter for the attr at `index`.
     pub fn lacks(&self, index: usize, cpus: &[u16]) -> bool {
         let counts = |cpu| (self.rings.iter()).any(|ring| ring.cpu == cpu && ring.counts(index));
         (cpus.iter()).any(|&cpu| self.plan.cpus.contains(&cpu) && !counts(cpu))
@@ -142,12 +138,12 @@ impl PerfRings {
         self.rings.iter().map(|ring| ring as _)
     }
 
-    /// What to poll: one for each ring that can still get records.
+    /// Returns one fd to poll for each ring that can still receive records.
     pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         (self.rings.iter()).filter_map(|ring| Some(ring.counters.get(ring.polled)?.as_fd()))
     }
 
-    /// Takes what `poll` said of each of [`Self::fds`], and moves on from those that have hung up.
+    /// Consumes one `revents` per fd of [`Self::fds`]. After `POLLHUP`, polls the next counter.
     pub fn polled(&mut self, answers: &mut impl Iterator<Item = PollFlags>) {
         let rings = self.rings.iter_mut();
         for ring in rings.filter(|ring| ring.polled < ring.counters.len()) {
@@ -160,12 +156,12 @@ impl PerfRings {
         }
     }
 
-    /// Replaces the counters on CPUs that have been hotplugged, and says whether it opened any. What
-    /// fails is tried again by the next call. Call it only while enabled.
+    /// Replaces the counters on hotplugged CPUs, and returns whether it opened any. The next call
+    /// retries failures. Call it only while the counters are enabled.
     pub fn follow_hotplug(&mut self, changed_cpus: &[u16]) -> bool {
         for &cpu in changed_cpus {
             for ring in self.rings.iter_mut().filter(|ring| ring.cpu == cpu) {
-                // They are still attached if the CPU came online just as they were being opened.
+                // The counters are still attached if the CPU came online while they were opened.
                 let _ = ring.set_enabled(false);
                 ring.is_retired = true;
             }
@@ -184,15 +180,15 @@ impl PerfRings {
         self.rings.len() > before
     }
 
-    /// Closes the retired rings that are empty, and returns their [`Self::untold_losses`].
+    /// Closes the retired rings that are empty, and returns their [`Self::unreported_losses`].
     pub fn close_retired(&mut self) -> u64 {
         let is_done = |ring: &mut CpuRing| ring.is_retired && ring.ring.waiting_bytes() == 0;
         let closed = self.rings.extract_if(.., is_done);
         closed.map(|ring| ring.untold_losses()).sum()
     }
 
-    /// The records that the kernel has dropped from rings with room. Asking costs the CPU an IPI, so
-    /// a ring is left for a later call until it has given `min_samples`.
+    /// Returns the number of records that the kernel dropped although the ring had space. Reading a
+    /// counter costs an IPI, so a ring is skipped until it has delivered `min_samples`.
     pub fn take_drops(&mut self, min_samples: u64) -> u64 {
         let mut drops = 0;
         for ring in &mut self.rings {
@@ -201,7 +197,7 @@ impl PerfRings {
             }
             ring.unchecked_samples = 0;
             let untold = ring.untold_losses();
-            // It may have filled since the drain.
+            // The ring may have filled since the drain, which would make these overruns.
             if !ring.may_have_overrun && !ring.ring.is_half_full() {
                 ring.lost += untold;
                 drops += untold;
@@ -210,12 +206,12 @@ impl PerfRings {
         drops
     }
 
-    /// The losses that no record has told of, because none was written after them.
+    /// Returns the losses with no `PERF_RECORD_LOST`, because no record was written after them.
     pub fn untold_losses(&self) -> u64 {
         self.rings.iter().map(CpuRing::untold_losses).sum()
     }
 
-    /// By attributes, the share of the subjects' time for which they were on a counter.
+    /// Returns, for each attr, the share of the targets' run time that it was on the PMU.
     pub fn running_shares(&self) -> Vec<f64> {
         let mut running = vec![0; self.plan.attrs.len()];
         let mut possible = running.clone();
@@ -225,7 +221,7 @@ impl PerfRings {
                     running[usize::from(index)] += reading.time_running;
                 }
             }
-            // A counter's own time enabled would include its thread's time on other CPUs.
+            // A counter's own `time_enabled` would include its thread's time on other CPUs.
             let references = ring.references.iter().filter_map(|it| it.read().ok());
             let time: u64 = references.map(|reading| reading.time_running).sum();
             for index in (0..possible.len()).filter(|&index| ring.counts(index)) {
@@ -241,7 +237,7 @@ impl PerfRings {
 }
 
 impl CpuRing {
-    /// Call it before each drain.
+    /// Updates `may_have_overrun`. Call it before each drain.
     #[inline]
     pub fn check_fill(&mut self) {
         if self.ring.waiting_bytes() > 0 {
@@ -254,7 +250,7 @@ impl CpuRing {
     }
 
     fn set_enabled(&self, enabled: bool) -> io::Result<()> {
-        // The references run within the counters' time, so that a full share is never below 1.
+        // The references run strictly within the counters' time, so a full share is never below 1.
         let (first, second) = if enabled {
             (&self.counters, &self.references)
         } else {
@@ -288,7 +284,6 @@ impl Unread for CpuRing {
 }
 
 impl Plan {
-    /// With the least ring, which wakes the reader when a quarter of it is full.
     pub fn new(attrs: Vec<Attr>, subjects: Subjects, cpus: Vec<u16>) -> Self {
         Self {
             attrs,
@@ -301,17 +296,17 @@ impl Plan {
         }
     }
 
-    /// A counter on a thread is not troubled by hotplug.
+    /// Returns whether the counters are system-wide, and so are detached by CPU hotplug.
     fn follows_cpus(&self) -> bool {
         !matches!(self.subjects, Subjects::Threads(_))
     }
 
-    /// Whether these attributes may mean something to some cores alone.
+    /// Returns whether the attr is a hardware event on a hybrid CPU, where some PMUs may reject it.
     fn is_hybrid(&self, index: usize) -> bool {
         !self.core_kinds.is_empty() && is_hardware(self.attrs[index].type_)
     }
 
-    /// Nothing if the CPU is offline or lacks the event, or the thread has ended.
+    /// Returns `None` for an offline CPU, an event that the CPU cannot count, or an exited thread.
     fn open_counter(
         &self,
         index: usize,
@@ -329,7 +324,7 @@ impl Plan {
         };
         let mut outcome = Counter::open(attr, subject, cpu, group);
         let errno = |outcome: &io::Result<Counter>| outcome.as_ref().err()?.raw_os_error();
-        // Left to itself, the kernel may offer an event to the first kind of core alone.
+        // Without an explicit PMU type, the kernel may try only the first core PMU.
         if self.is_hybrid(index)
             && errno(&outcome) == Some(libc::ENOENT)
             && let Some(kind) = self.core_kinds.iter().find(|it| it.cpus.contains(&cpu))
@@ -348,7 +343,7 @@ impl Plan {
         }
     }
 
-    /// Nothing if there is nothing to count there.
+    /// Opens one CPU's counters and ring. Returns `None` if no counter applies to that CPU.
     fn open_on(&self, cpu: u16) -> Result<Option<CpuRing>, Failure> {
         let mut counters: Vec<Counter> = Vec::new();
         let mut references = Vec::new();
@@ -375,7 +370,7 @@ impl Plan {
                 attr.set_disabled(1);
                 attr.set_inherit(hardware.inherit());
                 attr.set_enable_on_exec(hardware.enable_on_exec());
-                // Time in a guest with a mediated PMU is then left out of both.
+                // Both counters then exclude time in a guest with a mediated PMU.
                 attr.set_exclude_guest(hardware.exclude_guest());
                 references.extend(Counter::open(attr, subject, cpu, None).ok());
             }

@@ -1,4 +1,4 @@
-//! What stands between this process and `perf_event_open`, for `record`'s errors and for `doctor`.
+//! Determines why `perf_event_open` is denied to this process, for `record`'s errors and `doctor`.
 
 use nix::errno::Errno::{self, EACCES, ENOSYS, EPERM};
 
@@ -8,13 +8,13 @@ const CAP_IPC_LOCK: i32 = 14;
 const CAP_SYS_ADMIN: i32 = 21;
 const CAP_PERFMON: i32 = 38;
 
-/// Above this level of `perf_event_paranoid`, Debian's and Ubuntu's kernels want `CAP_SYS_ADMIN`.
+/// Above this `perf_event_paranoid` level, Debian and Ubuntu kernels require `CAP_SYS_ADMIN`.
 const HIGHEST_MAINLINE_LEVEL: i64 = 2;
 
-/// Capabilities and root count only in the first user namespace, as they do for perf.
+/// Root and capabilities count only in the initial user namespace, as in the kernel's perf checks.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Privileges {
-    /// `kernel.perf_event_paranoid`, which a kernel without perf events lacks.
+    /// `kernel.perf_event_paranoid`, or `None` on a kernel without perf events.
     pub paranoid: Option<i64>,
     pub is_root: bool,
     pub has_admin: bool,
@@ -27,19 +27,19 @@ pub struct Privileges {
 pub enum Obstacle {
     NoPerfEvents,
     Seccomp,
-    /// `perf_event_paranoid` is at the level `found`, and `needed` would do.
+    /// `perf_event_paranoid` is `found`, but must be at most `needed`.
     Paranoid {
         found: i64,
         needed: i64,
     },
-    /// Root without its capabilities, as in a container.
+    /// Root without capabilities, as in a container.
     LacksPerfmon {
         found: i64,
     },
     LacksAdmin {
         found: i64,
     },
-    /// All that we can see allows the call.
+    /// All visible settings allow the call, so an LSM must have denied it.
     SecurityModule,
 }
 
@@ -57,15 +57,14 @@ impl Privileges {
         }
     }
 
-    /// Whether perf's rings are free of the limits on locked memory.
     pub fn may_lock_any_amount(&self) -> bool {
         self.has_ipc_lock || self.paranoid.is_some_and(|level| level < 0)
     }
 
-    /// Why a counter was refused that `perf_event_paranoid` allows up to the level `needed`.
-    /// Nothing if the error is no refusal.
+    /// Returns why opening a counter failed, or `None` if `errno` is not a permission error.
+    /// `needed` is the highest `perf_event_paranoid` level that allows the counter.
     pub fn obstacle(&self, errno: Errno, needed: i64) -> Option<Obstacle> {
-        // The kernel's own checks answer EACCES; a filter mostly answers one of the other two.
+        // The kernel's own checks return `EACCES`; seccomp usually returns `EPERM` or `ENOSYS`.
         let found = match (errno, self.paranoid) {
             (ENOSYS, None) => return Some(Obstacle::NoPerfEvents),
             (ENOSYS, _) => return Some(Obstacle::Seccomp),
@@ -101,7 +100,7 @@ impl Obstacle {
         }
     }
 
-    /// A command where there is one.
+    /// Returns the remedy, as a shell command if possible.
     pub fn remedy(self) -> String {
         match self {
             Self::NoPerfEvents => "boot one with CONFIG_PERF_EVENTS".into(),
@@ -115,7 +114,7 @@ impl Obstacle {
         }
     }
 
-    /// The remedy as a part of a sentence.
+    /// Returns the remedy, phrased for use in a sentence.
     pub fn advice(self) -> String {
         match self {
             Self::Paranoid { .. } => format!("run as root, or `{}`", self.remedy()),

@@ -1,4 +1,4 @@
-//! What `/proc` and `/sys` say of processes and of the machine.
+//! Reads information about processes and the machine from `/proc` and `/sys`.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -11,14 +11,13 @@ use super::clock::SECOND;
 use crate::pipeline::perf_record::MapLine;
 use crate::profile::Name;
 
-/// The kernel's limit on a thread's name.
 pub const NAME_BYTES: usize = 15;
 
 fn text(path: impl AsRef<Path>) -> Option<String> {
     Some(String::from_utf8_lossy(&fs::read(path).ok()?).into())
 }
 
-/// A number under `/proc/sys/kernel`.
+/// Reads a numeric sysctl under `/proc/sys/kernel`.
 pub fn setting(name: &str) -> Option<i64> {
     text(format!("/proc/sys/kernel/{name}"))?
         .trim()
@@ -26,12 +25,11 @@ pub fn setting(name: &str) -> Option<i64> {
         .ok()
 }
 
-/// The most frames in a chain of perf's.
 pub fn max_chain_frames() -> usize {
     setting("perf_event_max_stack").unwrap_or(127) as usize
 }
 
-/// The number after a key in lines of `KEY NUMBER ..`.
+/// Returns the number after `key` in lines of the form `KEY NUMBER ..`.
 pub fn keyed_number(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| {
         let mut words = line.split_whitespace();
@@ -40,7 +38,7 @@ pub fn keyed_number(text: &str, key: &str) -> Option<u64> {
     })
 }
 
-/// A list such as `0-3,8`.
+/// Parses a list such as `0-3,8`.
 pub fn parse_cpu_list(list: &str) -> Vec<u16> {
     let range = |part: &str| {
         let (from, to) = part.split_once('-').unwrap_or((part, part));
@@ -49,7 +47,7 @@ pub fn parse_cpu_list(list: &str) -> Vec<u16> {
     list.trim().split(',').filter_map(range).flatten().collect()
 }
 
-/// Never empty.
+/// Reads a CPU list from sysfs, falling back to the available parallelism. Never empty.
 fn cpus(state: &str) -> Vec<u16> {
     let list = text(format!("/sys/devices/system/cpu/{state}")).unwrap_or_default();
     let cpus = parse_cpu_list(&list);
@@ -60,7 +58,7 @@ fn cpus(state: &str) -> Vec<u16> {
     cpus
 }
 
-/// The CPUs that are online or could be brought online.
+/// Returns the CPUs that are online or could be brought online.
 pub fn present_cpus() -> Vec<u16> {
     cpus("present")
 }
@@ -69,18 +67,17 @@ pub fn online_cpus() -> Vec<u16> {
     cpus("online")
 }
 
-/// Empty without sysfs.
+/// Returns an empty list if sysfs is not mounted.
 pub fn offline_cpus() -> Vec<u16> {
     parse_cpu_list(&text("/sys/devices/system/cpu/offline").unwrap_or_default())
 }
 
-/// Converts the unit of all times in `/proc`.
 fn ticks_to_ns(ticks: u64) -> u64 {
     let per_second = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100);
     ticks.saturating_mul(SECOND / per_second as u64)
 }
 
-/// The nanoseconds that these CPUs, or with none all, have not been idle: in all, and in the kernel.
+/// Returns the total and kernel-mode busy time of `cpus` (all if empty), in nanoseconds.
 pub fn busy_time(cpus: &[u16]) -> Option<(u64, u64)> {
     let is_wanted = |number: &str| match number.parse() {
         Ok(cpu) => cpus.contains(&cpu),
@@ -102,7 +99,7 @@ pub fn busy_time(cpus: &[u16]) -> Option<(u64, u64)> {
     Some((ticks_to_ns(in_user + in_kernel), ticks_to_ns(in_kernel)))
 }
 
-/// The first namespace of each kind has a fixed inode. A kernel without the kind has no other.
+/// Initial namespaces have fixed inode numbers. If `kind` is compiled out, there is only one.
 fn is_in_first_namespace(kind: &str, inode: u64) -> bool {
     let namespace = fs::metadata(format!("/proc/self/ns/{kind}")).ok();
     namespace.is_none_or(|it| it.ino() == inode)
@@ -116,7 +113,6 @@ pub fn is_in_first_pid_namespace() -> bool {
     is_in_first_namespace("pid", 0xefff_fffc)
 }
 
-/// The words of a line of `/proc/ID/status`.
 fn status_field<'a>(status: &'a str, name: &str) -> impl DoubleEndedIterator<Item = &'a str> {
     let line = status
         .lines()
@@ -124,7 +120,7 @@ fn status_field<'a>(status: &'a str, name: &str) -> impl DoubleEndedIterator<Ite
     line.unwrap_or_default().split_whitespace()
 }
 
-/// A mask in a process's status; 0 if that cannot be read.
+/// Returns a hex mask from `/proc/ID/status`, or 0 if it cannot be read.
 fn status_mask(process: impl std::fmt::Display, field: &str) -> u128 {
     let status = text(format!("/proc/{process}/status")).unwrap_or_default();
     let hex = status_field(&status, field).next();
@@ -132,12 +128,11 @@ fn status_mask(process: impl std::fmt::Display, field: &str) -> u128 {
         .unwrap_or(0)
 }
 
-/// A bit of a mask in our own status.
 fn own_bit(field: &str, bit: i32) -> bool {
     status_mask("self", field) >> bit & 1 == 1
 }
 
-/// In our own user namespace.
+/// Returns whether this process has an effective capability in its own user namespace.
 pub fn has_capability(capability: i32) -> bool {
     own_bit("CapEff", capability)
 }
@@ -151,7 +146,7 @@ pub fn ignores_signal(signal: i32) -> bool {
     own_bit("SigIgn", signal - 1)
 }
 
-/// Bit 0 is for signal 1.
+/// Returns the mask of process-wide pending signals. Bit 0 is signal 1.
 pub fn pending_signals(pid: u32) -> u128 {
     status_mask(pid, "ShdPnd")
 }
@@ -163,7 +158,7 @@ pub fn process_of(tid: u32) -> Option<u32> {
         .ok()
 }
 
-/// A process's id in its own namespace, and its effective user.
+/// Returns a process's pid in its innermost pid namespace, and its effective uid.
 pub fn identity(tid: u32) -> Option<(u32, u32)> {
     let status = text(format!("/proc/{tid}/status"))?;
     let pid = status_field(&status, "NStgid")
@@ -175,7 +170,7 @@ pub fn identity(tid: u32) -> Option<(u32, u32)> {
     ))
 }
 
-/// The line of `/proc/ID/stat`, from after the name.
+/// The part of `/proc/ID/stat` after the comm.
 pub struct Stat(String);
 
 impl Stat {
@@ -183,7 +178,7 @@ impl Stat {
         Self::read(format!("/proc/{id}/stat"))
     }
 
-    /// Cheaper for a process of many threads, as it adds up none of their times.
+    /// Faster than [`Self::of`] with many threads, because the kernel does not sum their times.
     pub fn of_thread(pid: u32, tid: u32) -> Option<Self> {
         Self::read(format!("/proc/{pid}/task/{tid}/stat"))
     }
@@ -192,7 +187,7 @@ impl Stat {
         Some(Self(text(path)?.rsplit_once(')')?.1.into()))
     }
 
-    /// Numbered as in the manual, from the state (3) on.
+    /// Returns a field by its number in proc(5), which must be 3 (the state) or more.
     fn field(&self, number: usize) -> Option<&str> {
         self.0.split_whitespace().nth(number - 3)
     }
@@ -210,7 +205,7 @@ impl Stat {
         self.field(3) == Some("X")
     }
 
-    /// Asleep or stopped.
+    /// Returns whether the task is sleeping or stopped.
     pub fn is_blocked(&self) -> bool {
         !self.has_ended() && self.field(3) != Some("R")
     }
@@ -223,7 +218,7 @@ impl Stat {
         ticks_to_ns(self.number(15))
     }
 
-    /// Of the children that it has waited for.
+    /// Returns `cutime`, the user time of reaped children.
     pub fn children_user_ns(&self) -> u64 {
         ticks_to_ns(self.number(16))
     }
@@ -232,7 +227,6 @@ impl Stat {
         ticks_to_ns(self.number(17))
     }
 
-    /// From boot to its start.
     pub fn start_ns(&self) -> u64 {
         ticks_to_ns(self.number(22))
     }
@@ -242,13 +236,13 @@ impl Stat {
     }
 }
 
-/// A field of `/proc/ID/stat`, numbered as in its manual, from the state (3) on.
+/// Returns a field of `/proc/ID/stat` by its number in proc(5), which must be 3 or more.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub fn stat_field(id: u32, number: usize) -> Option<String> {
     Stat::of(id)?.field(number).map(String::from)
 }
 
-/// Seconds from boot to the process's start.
+/// Returns a process's start time in seconds since boot.
 pub fn start_time(pid: u32) -> Option<u64> {
     Some(Stat::of(pid)?.start_ns() / SECOND)
 }
@@ -257,7 +251,7 @@ pub fn is_running(tid: u32) -> bool {
     !has_ended(tid, tid)
 }
 
-/// False where that cannot be told, as when descriptors have run out.
+/// Returns false if unsure, for example when out of fds.
 pub fn has_ended(pid: u32, tid: u32) -> bool {
     match Stat::of_thread(pid, tid) {
         Some(stat) => stat.has_ended(),
@@ -265,7 +259,7 @@ pub fn has_ended(pid: u32, tid: u32) -> bool {
     }
 }
 
-/// The processes below these, parents first. We and our own children are not among them.
+/// Returns the descendants of `roots`, parents first, excluding this process and its descendants.
 pub fn descendants(roots: &[u32]) -> Vec<u32> {
     let mut children: FxHashMap<u32, Vec<u32>> = FxHashMap::default();
     for pid in processes() {
@@ -305,10 +299,10 @@ pub fn thread_name(tid: u32) -> Option<Name> {
     Some(Name::new(comm.strip_suffix(b"\n").unwrap_or(&comm)))
 }
 
-/// The running processes of this name, other than ours.
+/// Returns the running processes with this name, excluding this process.
 pub fn processes_named(name: &str) -> Vec<u32> {
     let short = Name::new(&name.as_bytes()[..name.len().min(NAME_BYTES)]);
-    // Programs whose names begin alike are told apart by their file or their first argument.
+    // A comm is truncated, so check a longer name against `exe` and the first two arguments.
     let has_whole_name = |pid: u32| {
         let file = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
         let arguments = text(format!("/proc/{pid}/cmdline")).unwrap_or_default();
@@ -332,7 +326,7 @@ pub fn maps(tid: u32) -> Vec<MapLine> {
         .collect()
 }
 
-/// `START-END rwxp OFFSET MAJOR:MINOR INODE   PATH`
+/// Parses a line of `/proc/ID/maps`: `START-END rwxp OFFSET MAJOR:MINOR INODE   PATH`.
 pub fn parse_map(line: &[u8]) -> Option<MapLine> {
     let mut words = line.splitn(6, |&byte| byte == b' ');
     let mut word = || str::from_utf8(words.next()?).ok();
@@ -353,7 +347,7 @@ pub fn parse_map(line: &[u8]) -> Option<MapLine> {
     })
 }
 
-/// Undoes the kernel's `\012` for those bytes that it writes so.
+/// Decodes the kernel's octal escapes, such as `\012`, but only for the bytes in `escaped`.
 pub fn unescape(mut text: &[u8], escaped: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(text.len());
     while let Some(&byte) = text.split_off_first() {

@@ -1,8 +1,8 @@
-//! Tells the module which processes have a Python interpreter, and takes its frames out of a ring.
+//! Registers CPython processes with the module, and copies Python frames out of its rings.
 //!
-//! Telling an interpreter means reading its file, which the drain must not wait for. Nor can that
-//! wait for the pipeline, whose batches are as old as a short script's whole life. So it has a
-//! thread of its own, which hears only of files that it has not seen and of Python's processes.
+//! Detecting an interpreter means parsing its ELF file, which must not stall the drain. The
+//! pipeline thread is too late: a short script may have exited before its batch arrives. So a
+//! worker thread does it, and receives only events about unexamined files and Python processes.
 
 use std::ops::Range;
 use std::sync::mpsc::{self, Sender};
@@ -18,10 +18,10 @@ use crate::code::python::Interpreter;
 use crate::pipeline::event::{Backing, Event, EventData, Mapping, PythonSpan};
 use crate::sys::device::{self, Device};
 
-/// Even an interpreter that is built for size has more code than this. Few other files do.
+/// Even a size-optimised interpreter has more code than this. Few other files do.
 const MIN_CODE_BYTES: u64 = 1 << 20;
 
-/// What a file has turned out to be.
+/// The interpreter found in a file, if any. Set once by the worker.
 type Verdict = Arc<OnceLock<Option<Interpreter>>>;
 
 enum Message {
@@ -36,18 +36,17 @@ enum Message {
         pid: u32,
         parent: u32,
     },
-    /// The process has ended, or has become another program.
+    /// The process has exited or called `exec`.
     Forget(u32),
-    /// A session takes the place of the last.
     Session(Device),
 }
 
 pub struct PythonWatcher {
-    /// Absent only while this is dropped.
+    /// `None` only during `drop`.
     worker: Option<(Sender<Message>, JoinHandle<()>)>,
-    /// By the image's address, which the weak reference keeps from being used again.
+    /// Keyed by the image's address, which the weak reference protects from reuse.
     verdicts: FxHashMap<usize, (Weak<Image>, Verdict)>,
-    /// The processes that the thread has heard of.
+    /// The pids that have been sent to the worker.
     followed: FxHashSet<u32>,
 }
 
@@ -55,7 +54,7 @@ impl PythonWatcher {
     pub fn start(session: Device) -> Option<Self> {
         let (sender, messages) = mpsc::channel();
         let work = move || {
-            // The frames of a script's first samples are missed for as long as this has to wait.
+            // A script's samples have no Python frames until this thread has run.
             crate::sys::try_to_set_nice(-10);
             let mut processes = Processes {
                 session,
@@ -77,7 +76,7 @@ impl PythonWatcher {
         self.send(Message::Session(session));
     }
 
-    /// Takes the side-band's news, which come ring by ring.
+    /// Forwards the relevant side-band events to the worker. They need not be sorted.
     pub fn observe(&mut self, events: &[Event]) {
         let matters = |event: &&Event| match &event.data {
             EventData::Map(Mapping { range, .. }) => {
@@ -132,14 +131,14 @@ impl PythonWatcher {
 
     fn send(&self, message: Message) {
         if let Some((sender, _)) = &self.worker {
-            // The thread is gone only if it has panicked, and has said so.
+            // This fails only if the worker has panicked, which has already printed a message.
             let _ = sender.send(message);
         }
     }
 }
 
 impl Drop for PythonWatcher {
-    /// The thread holds the session open.
+    /// Joins the worker, which holds the session open.
     fn drop(&mut self) {
         if let Some((sender, thread)) = self.worker.take() {
             drop(sender);
@@ -148,7 +147,7 @@ impl Drop for PythonWatcher {
     }
 }
 
-/// The processes that have an interpreter.
+/// The worker's state: the interpreter layout of each Python process.
 struct Processes {
     session: Device,
     layouts: FxHashMap<u32, SysprofPython>,
@@ -167,7 +166,7 @@ impl Processes {
                 let interpreter = verdict.get_or_init(|| Interpreter::of(&image).ok());
                 let layout =
                     (interpreter.as_ref()).and_then(|it| it.in_process(pid, &range, offset));
-                // An extension may pull in a libpython that the program's own overrides.
+                // Keep the first: an extension may load a libpython that the executable overrides.
                 if let Some(layout) = layout.filter(|_| !self.layouts.contains_key(&pid)) {
                     self.add(layout);
                 }
@@ -201,13 +200,13 @@ impl Processes {
     }
 
     fn tell(&self, layout: SysprofPython) {
-        // A process for which the module has no room keeps its native stacks.
+        // If the module's table is full, the process just keeps its native stacks.
         let _ = self.session.set_python(layout);
     }
 }
 
-/// Appends a trace's Python frames to `words`, and makes `descriptions` its descriptions. Returns
-/// where in the payload ring they began: the copies count only once that has been confirmed.
+/// Appends a trace's Python frames to `words`, and stores its code descriptions in `descriptions`.
+/// Also returns their position in the payload ring, which the caller must check for an overwrite.
 #[inline(never)]
 pub fn copy_part(
     ring: &Ring<'_>,

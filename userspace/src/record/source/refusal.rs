@@ -1,4 +1,4 @@
-//! Says why the kernel refused perf's counters or rings, and what to change.
+//! Turns failures to open or map perf counters into messages with a cause and a remedy.
 
 use std::io;
 
@@ -23,7 +23,7 @@ pub fn explain(failure: Failure, settings: &Settings) -> anyhow::Error {
     }
 }
 
-/// What would let this user sample the kernel, after a trial that ended in `errno`.
+/// Returns advice on enabling kernel sampling, after a probe failed with `errno`.
 pub fn kernel_advice(errno: Errno) -> String {
     let obstacle = Privileges::own().obstacle(errno, 1);
     obstacle.map_or_else(|| errno.desc().into(), Obstacle::advice)
@@ -35,7 +35,7 @@ fn explain_counter(index: usize, error: &io::Error, settings: &Settings) -> anyh
     let is_wide = matches!(target, Target::System | Target::Cgroup(_));
     let privileges = Privileges::own();
     if let Some(obstacle) = privileges.obstacle(errno, if is_wide { 0 } else { 2 }) {
-        // Without CAP_PERFMON, an attach also takes the right to read the process by ptrace.
+        // Without `CAP_PERFMON`, attaching also requires ptrace read access to the process.
         let is_attach = !is_wide && settings.awaited.is_none();
         if obstacle == Obstacle::SecurityModule && is_attach && !privileges.has_perfmon {
             return anyhow!(
@@ -45,7 +45,7 @@ fn explain_counter(index: usize, error: &io::Error, settings: &Settings) -> anyh
         }
         return forbidden(obstacle, is_wide.then_some(target));
     }
-    // The counters that only serve the events come after them.
+    // Auxiliary counters have indices beyond the user's events.
     let event = &settings.events.get(index).unwrap_or(&settings.events[0]);
     let name = &event.name;
     match errno {

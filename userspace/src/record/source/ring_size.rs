@@ -1,7 +1,7 @@
-//! The size of the perf backend's rings, and of the stack copy that goes with it.
+//! Chooses the size of the perf backend's rings and of the user stack dump.
 //!
-//! Every sample takes its whole copy in the ring, used or not. A small ring with large samples is
-//! full before the reader has woken, so the two shrink together.
+//! Every sample occupies the full dump size in the ring, used or not. A small ring with large
+//! samples overruns before the drain thread wakes up, so the two sizes shrink together.
 
 use std::io;
 
@@ -11,20 +11,20 @@ use super::memory::{self, MIN_STACK_BYTES};
 use crate::profile::Setup;
 use crate::sys::page_size;
 
-/// Rings are sized to hold this much time.
+/// Duration of sampling that a ring should hold.
 const RING_MILLISECONDS: u64 = 250;
 const MAX_RING_BYTES: usize = 16 << 20;
-/// On many CPUs, rings are smaller so as to stay within this sum. But that costs no stack.
+/// Limit on all rings together, for machines with many CPUs. It never shrinks the stack dump.
 const MAX_TOTAL_BYTES: usize = 512 << 20;
 const MIN_RING_BYTES: usize = 32 << 10;
 const MAX_RECORD_BYTES: usize = 1 << 16;
-/// A sample apart from its stack copy: a chain of 127 frames at most, and mostly a few.
+/// Allowance for a sample without its stack dump. A callchain has at most 127 frames, usually few.
 const HEADER_BYTES: usize = 1 << 10;
-/// A ring has to hold the samples of this much time, for which the reader may have to wait for a CPU.
+/// Scheduling latency of the drain thread that a ring must be able to absorb.
 const REACTION_MILLISECONDS: u64 = 32;
-/// But no more than this many: at a high rate, a loss is better than no whole stacks at all.
+/// Cap on the samples reserved for that latency. At high rates, losses beat truncating every stack.
 const ENOUGH_SAMPLES: u64 = 32;
-/// Most programs' stacks fit into this much. To keep it, a ring may hold half as many samples.
+/// A dump size that fits most stacks. To keep it, a ring may hold half as many samples.
 const COMMON_STACK_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,15 +36,15 @@ enum Shortage {
 pub struct RingSize {
     bytes: usize,
     shortage: Option<Shortage>,
-    /// Samples a second on each CPU.
+    /// Samples per second per CPU.
     rate: u64,
     wanted_stack: u32,
-    /// The user has chosen the size of the copy, which is kept while two samples fit.
+    /// Whether the user chose the dump size. If so, it is kept as long as two samples fit.
     is_stack_fixed: bool,
 }
 
 impl RingSize {
-    /// The size that is wanted where nothing is short.
+    /// Returns the preferred size, before any memory limit is applied.
     pub fn new(rate: u64, wanted_stack: u32, is_stack_fixed: bool) -> Self {
         let samples = (rate * RING_MILLISECONDS / 1000).max(4) as usize;
         let bytes = samples.saturating_mul(record_bytes(wanted_stack));
@@ -58,7 +58,7 @@ impl RingSize {
         }
     }
 
-    /// Shrinks `n_rings` rings to what is available, and to what may be locked beside `locked_bytes`.
+    /// Shrinks `n_rings` rings to fit available memory and the memlock limit less `locked_bytes`.
     pub fn fit(&mut self, n_rings: usize, locked_bytes: usize) -> Result<()> {
         let lockable = memory::lockable().saturating_sub(locked_bytes);
         if self.fit_into(n_rings, memory::ring_budget(), lockable) {
@@ -77,7 +77,7 @@ impl RingSize {
             None,
         );
         self.limit(share(budget), Some(Shortage::Memory));
-        // Should even the least ring be too much to lock, the kernel says so without harm.
+        // If even the smallest ring exceeds the memlock limit, `mmap` fails harmlessly.
         self.limit(share(lockable), Some(Shortage::LockedMemory));
         self.bytes <= share(budget)
     }
@@ -90,7 +90,7 @@ impl RingSize {
         }
     }
 
-    /// Takes the next smaller size after the kernel has refused this one. False if there is none.
+    /// Halves the size after `mmap` failed with `error`. Returns false at the minimum size.
     pub fn halve(&mut self, refusal: &io::Error) -> bool {
         let shortage = match refusal.raw_os_error() {
             Some(libc::ENOMEM) => Shortage::Memory,
@@ -137,7 +137,7 @@ mod tests {
     const PLENTY: usize = usize::MAX;
     const WHOLE: u32 = 65_528;
 
-    /// The kilobytes of a ring and of a stack copy, at 1 kHz.
+    /// Returns the sizes of a ring and a stack dump in kB, at 1 kHz.
     fn sizes(n_rings: usize, budget: usize, lockable: usize) -> Option<(usize, u32)> {
         let mut size = RingSize::new(1000, WHOLE, false);
         let fits = size.fit_into(n_rings, budget, lockable);

@@ -1,4 +1,4 @@
-//! Either backend, behind one set of calls.
+//! A common interface to the module backend and the perf backend.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -14,8 +14,8 @@ use super::{Backend, EventSpec, Settings, SourceInfo};
 use crate::pipeline::event::Batch;
 use crate::profile::Name;
 
-/// A CPU's counters are read for drops after this many samples. So the IPI adds a thousandth to the
-/// interrupts of sampling, and an idle CPU gets none.
+/// Samples between reads of a CPU's lost counts. Each read is an IPI, so this adds 0.1% to the
+/// interrupts of sampling, and none on an idle CPU.
 const SAMPLES_PER_DROP_CHECK: u64 = 1000;
 
 pub enum Sampler {
@@ -24,7 +24,7 @@ pub enum Sampler {
 }
 
 impl Sampler {
-    /// Opens `facts.backend`, stopped. The side-band has `locked_bytes` of what may be locked.
+    /// Opens `info.backend` without starting it. `locked_bytes` is the side-band's locked memory.
     pub fn open(
         settings: &Settings,
         scope: &Scope,
@@ -37,7 +37,7 @@ impl Sampler {
             return Ok(Self::Perf(sampler.into()));
         }
         let mut sampler = ModuleSampler::open(settings, scope, facts)?;
-        // The module's counter on a thread is bound to no CPU, and so to the first kind of core.
+        // The module's per-thread counter has no CPU, so the kernel binds it to the first PMU.
         let has_hardware = settings.events.iter().any(EventSpec::is_hardware);
         if has_hardware && !scope.is_wide() && !abilities.core_kinds.is_empty() {
             ensure!(
@@ -68,7 +68,6 @@ impl Sampler {
         }
     }
 
-    /// What to poll.
     pub fn fds(&self) -> Vec<BorrowedFd<'_>> {
         match self {
             Self::Module(module) => vec![module.device.as_fd()],
@@ -76,12 +75,12 @@ impl Sampler {
         }
     }
 
-    /// Takes what `poll` said of each of [`Self::fds`].
+    /// Consumes one `revents` per fd of [`Self::fds`].
     pub fn polled(&mut self, answers: &mut impl Iterator<Item = PollFlags>) {
         match self {
             Self::Module(module) => {
                 if answers.next().is_some_and(|answer| !answer.is_empty()) {
-                    // It cannot fail on an open session.
+                    // Cannot fail on an open session.
                     let _ = module.device.mark_seen();
                 }
             }
@@ -96,7 +95,6 @@ impl Sampler {
         }
     }
 
-    /// Adds the samples up to the time `until`.
     pub fn drain(&mut self, until: u64, batch: &mut Batch) {
         match self {
             Self::Module(module) => module.drain(until, batch),
@@ -104,14 +102,14 @@ impl Sampler {
         }
     }
 
-    /// Adds the losses that only the counters know of.
+    /// Adds the losses that appear only in the perf counters' lost counts.
     pub fn count_drops(&mut self, batch: &mut Batch) {
         if let Self::Perf(perf) = self {
             batch.losses.dropped += perf.rings.take_drops(SAMPLES_PER_DROP_CHECK);
         }
     }
 
-    /// The module does this for its own counters.
+    /// Reopens perf counters after a CPU hotplug. The module handles hotplug itself.
     pub fn follow_hotplug(&mut self, changed_cpus: &[u16], batch: &mut Batch) {
         if let Self::Perf(perf) = self {
             batch.losses.overrun += perf.rings.close_retired();
@@ -120,14 +118,13 @@ impl Sampler {
     }
 
     pub fn stop(&self) {
-        // Neither can fail on an open session, and dropping it would end the sampling anyway.
+        // Neither can fail on an open session, and closing it would stop sampling anyway.
         let _ = match self {
             Self::Module(module) => module.device.stop(),
             Self::Perf(perf) => perf.rings.set_enabled(false),
         };
     }
 
-    /// Adds all that is left after [`Self::stop`].
     pub fn finish(&mut self, batch: &mut Batch) {
         self.drain(u64::MAX, batch);
         match self {

@@ -1,4 +1,4 @@
-//! A target, resolved to the threads, CPUs or cgroup that counters are put on.
+//! Resolves a [`Target`] to the threads, CPUs or cgroup on which counters are opened.
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -10,16 +10,15 @@ use super::{Settings, Target, cgroup, procfs};
 use crate::sys::perf::Attr;
 
 pub struct Scope {
-    /// The sampled threads in ascending order. Empty if counters are on CPUs.
+    /// The sampled tids in ascending order. Empty for a system-wide or cgroup target.
     pub threads: Vec<u32>,
-    /// The processes of those threads.
+    /// The pids of those threads.
     pub processes: Vec<u32>,
-    /// The descendants that those have already, and that are not sampled. Parents come first.
+    /// Existing descendants of those processes that are not sampled, parents first.
     pub left_out: Vec<u32>,
     pub inherits: bool,
     pub awaits_exec: bool,
     pub cgroup: Option<File>,
-    /// Where that was found.
     pub cgroup_path: PathBuf,
     /// The sampled CPUs, online or not.
     pub cpus: Vec<u16>,
@@ -91,8 +90,8 @@ impl Scope {
         })
     }
 
-    /// Whose mappings and names matter. Any thread of a process can change them, and any process
-    /// can be moved into a cgroup.
+    /// Returns the tasks that need side-band records. This is more than the sampled tasks: any
+    /// thread can change its process's mappings, and any process can be moved into a cgroup.
     pub fn watched(&self) -> Subjects {
         if self.is_wide() {
             return Subjects::Everything;
@@ -107,7 +106,7 @@ impl Scope {
     }
 }
 
-/// `kind` is what the user takes the ids for.
+/// Returns the pid of each id. `kind` is "thread" or "process", for the error message.
 fn processes_of(ids: &[u32], kind: &str) -> Result<Vec<u32>> {
     ensure!(!ids.is_empty(), "the list of ids to profile is empty");
     let process = |&id| procfs::process_of(id).with_context(|| format!("there is no {kind} {id}"));

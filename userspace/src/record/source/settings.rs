@@ -1,4 +1,4 @@
-//! What to record, and how.
+//! The settings of a recording: target, backend, events, rate and unwinding method.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -9,55 +9,55 @@ use crate::profile::Name;
 
 pub const DEFAULT_RATE: u32 = 1000;
 
-/// Whose samples are wanted.
+/// The tasks to sample.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Target {
     /// Every process, and the kernel.
     System,
-    /// These processes, with the threads and processes that they create.
+    /// These processes, including the threads and processes that they create.
     Processes(Vec<u32>),
-    /// These threads alone.
+    /// Only these threads.
     Threads(Vec<u32>),
-    /// The tasks in or below this cgroup v2 folder.
+    /// The tasks in or below this cgroup v2 directory.
     Cgroup(PathBuf),
 }
 
-/// Where samples come from.
+/// The source of samples.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
 pub enum Backend {
-    /// The module if it can be used, else perf
+    /// The module if it is usable, otherwise perf
     #[default]
     Auto,
     /// The sysprof kernel module
     Module,
-    /// The kernel's perf events, which need no module
+    /// perf_event_open, which needs no module
     Perf,
 }
 
-/// How callers are found.
+/// The method of unwinding user stacks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Unwind {
-    /// Unwind tables, and frame pointers where there are none; with the module, in the kernel
+    /// CFI, or frame pointers where there is none; the module unwinds in the kernel
     #[default]
     Auto,
-    /// The same, but always by the reader, from a copy of the stack
+    /// Like auto, but always in userspace, from a copy of the stack
     Copy,
-    /// Frame pointers alone: cheapest, but stacks stop in code that is built without them
+    /// Frame pointers only: cheapest, but stacks are truncated in code built without them
     Fp,
-    /// In the kernel and from a copy, counting where the two disagree. It is for tests.
+    /// Both in the kernel and from a copy, counting mismatches. For tests.
     #[value(hide = true)]
     Both,
 }
 
 impl Unwind {
-    /// Frame pointers, on a processor for which there is no other way.
+    /// Returns `self`, or [`Self::Fp`] on an architecture without CFI unwinding.
     pub fn where_possible(self) -> Self {
         if crate::arch::UNWINDS { self } else { Self::Fp }
     }
 
-    /// What a profile calls it.
+    /// Returns the name stored in a profile.
     pub fn name(self) -> &'static str {
         match self {
             Self::Auto => "auto",
@@ -67,49 +67,48 @@ impl Unwind {
     }
 }
 
-/// Whether a runtime's own structures are read. No setting changes the target.
+/// Whether to read interpreter frames from a language runtime's memory. The target is not modified.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Runtimes {
-    /// With the module, read Python's frames from its memory
+    /// Read Python frames from the interpreter's memory (module only)
     #[default]
     Auto,
-    /// Read nothing of a runtime's memory
+    /// Do not read a runtime's memory
     Off,
 }
 
-/// What a [`Collector`](crate::Collector) records.
+/// The settings of a [`Collector`](crate::Collector).
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub(crate) target: Target,
-    /// Whether processes are taken with the descendants that they have already.
+    /// Whether the target processes' existing descendants are sampled too.
     pub(crate) with_children: bool,
     pub(crate) backend: Backend,
     pub(crate) events: Vec<EventSpec>,
     pub(crate) rate: u32,
-    /// Occurrences per sample, in place of the rate.
+    /// Sampling period in occurrences. Overrides `rate`.
     pub(crate) period: Option<u64>,
-    /// The events are on the processor's counters together or not at all.
+    /// Whether the events form a perf group, which is scheduled on the PMU as a unit.
     pub(crate) grouped: bool,
-    /// Empty for all.
+    /// The CPUs to sample. Empty means all.
     pub(crate) cpus: Vec<u16>,
     pub(crate) unwind: Unwind,
-    /// How much of the stack a sample carries to be unwound, if not the backend's default.
+    /// Size of the user stack dump. `None` selects the backend's default.
     pub(crate) stack_bytes: Option<u32>,
-    /// The target is a command of this name that is held before its `exec`.
+    /// The name of the target command, if it is a child that is paused before its `exec`.
     pub(crate) awaited: Option<Name>,
-    /// What the profile calls the target, if not what [`Target`] prints.
+    /// The target's name in the profile. Defaults to the `Display` form of [`Target`].
     pub(crate) title: Option<Name>,
-    /// Whether the processes' command lines are kept.
     pub(crate) with_command_lines: bool,
     pub(crate) runtimes: Runtimes,
     pub(crate) search: Search,
-    /// The perf backend's period is this many times the one asked for, so that work which repeats
-    /// at that one is not always seen in the same phase.
+    /// Random factor near 1 on the perf backend's period. It prevents lockstep sampling of work
+    /// that repeats at the requested period.
     pub(crate) detuning: f64,
 }
 
 impl Settings {
-    /// CPU time at 1 kHz with whole stacks, by whichever backend can be used.
+    /// Returns the defaults: CPU time at 1 kHz with complete stacks, on any usable backend.
     pub fn new(target: Target) -> Self {
         let amount = 0.015 + 0.01 * fastrand::f64();
         Self {
@@ -142,13 +141,12 @@ impl Settings {
         Self { backend, ..self }
     }
 
-    /// Sets the samples a second on each CPU.
+    /// Sets the sampling rate, in samples per second per CPU.
     #[must_use]
     pub fn rate(self, rate: u32) -> Self {
         Self { rate, ..self }
     }
 
-    /// The stack bytes of a sample, for a backend with this default.
     pub(super) fn window_bytes(&self, default: u32) -> u32 {
         if self.unwind == Unwind::Fp {
             return 0;
@@ -156,7 +154,6 @@ impl Settings {
         self.stack_bytes.unwrap_or(default).next_multiple_of(8)
     }
 
-    /// The place of an event among the profile's.
     pub(super) fn event_index(&self, wanted: EventType) -> Option<u8> {
         let place = self.events.iter().position(|it| it.event_type == wanted)?;
         place.try_into().ok()
@@ -168,7 +165,6 @@ impl Settings {
 }
 
 impl Target {
-    /// Whether the processes or threads are all gone.
     pub(crate) fn has_ended(&self) -> bool {
         let is_running = |&tid: &u32| procfs::is_running(tid);
         let has_threads = |&pid: &u32| procfs::threads(pid).iter().any(is_running);

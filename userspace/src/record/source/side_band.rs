@@ -1,5 +1,5 @@
-//! Mappings, names, forks, exits and context switches, for both backends: one look at `/proc`, and
-//! from then on the records of a perf counter that counts nothing.
+//! Collects side-band events (mappings, comms, forks, exits and context switches) for both
+//! backends: first a snapshot of `/proc`, then the records of a `PERF_COUNT_SW_DUMMY` counter.
 
 use std::collections::BTreeSet;
 use std::os::fd::BorrowedFd;
@@ -27,22 +27,20 @@ use crate::sys::perf::{Attr, abi};
 
 const FIELDS: u64 = (abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME) as u64;
 const RING_BYTES: usize = 512 << 10;
-/// With a record for each context switch.
 const SWITCH_RING_BYTES: usize = 2 << 20;
-/// Where little may be locked, a ring gets this much if that leaves the samples most of it.
+/// Ring size under a low memlock limit, provided that it is at most a quarter of that limit.
 const MODEST_RING_BYTES: usize = 128 << 10;
-/// A record of a mapping may hold a path of 4 kB.
+/// An mmap record may hold a path of 4 kB.
 const MIN_RING_BYTES: usize = 8 << 10;
-/// How soon records are seen where no bell rings for them.
+/// Polling interval when there is no [`MmapNotifier`].
 const POLL: Duration = Duration::from_millis(20);
-/// Without records, what `/proc` said of a process is trusted for this many nanoseconds.
+/// Nanoseconds for which a process's `/proc` snapshot stays valid when there are no rings.
 const SNAPSHOT_LASTS: u64 = SECOND;
-/// A rescan of `/proc` goes back to the rings after this many nanoseconds.
+/// Maximum duration of one step of a `/proc` rescan, after which the rings are drained.
 const RESCAN_STEP_NS: u64 = 2_000_000;
-/// Opening a mapping's file takes up to this many descriptors at once.
 const DESCRIPTORS_TO_OPEN: usize = 3;
 
-/// A counter that counts nothing, needs no privilege and is on the clock of all events.
+/// Returns the attr of an unprivileged dummy counter on `CLOCK_MONOTONIC`, the base of all attrs.
 pub fn dummy() -> Attr {
     let mut attr = Attr {
         type_: abi::PERF_TYPE_SOFTWARE,
@@ -57,7 +55,7 @@ pub fn dummy() -> Attr {
 
 #[derive(Default)]
 pub struct SideBand {
-    /// Absent where `perf_event_open` is refused.
+    /// `None` if `perf_event_open` failed.
     rings: Option<PerfRings>,
     bell: Option<Bell>,
     is_started: bool,
@@ -65,19 +63,18 @@ pub struct SideBand {
     opener: Opener,
     census: Census,
     describer: Describer,
-    /// When `/proc` was last read for each process, if there are no rings.
+    /// Timestamp of each process's last `/proc` snapshot. Used only when there are no rings.
     looked: FxHashMap<u32, u64>,
     rescan: Rescan,
     has_run_out_of_descriptors: bool,
 }
 
-/// What has yet to be read again from `/proc` after a hotplug.
+/// The processes and threads that remain to be reread from `/proc` after a CPU hotplug.
 #[derive(Default)]
 struct Rescan {
     processes: BTreeSet<u32>,
-    /// Those of them that have been sampled meanwhile. They go first.
+    /// The subset of `processes` that has been sampled meanwhile, and is read first.
     sampled: BTreeSet<u32>,
-    /// The process and id of each thread whose name is still to be read.
     threads: Vec<(u32, u32)>,
 }
 
@@ -95,7 +92,7 @@ impl Rescan {
 }
 
 impl SideBand {
-    /// On failure it can still be used, and then relies on `/proc`.
+    /// Opens the rings. After a failure, `self` is still usable and falls back to `/proc`.
     pub fn open(&mut self, settings: &Settings, scope: &Scope) -> Result<()> {
         self.wants_data = settings.has_event(EventType::Disk);
         self.describer.with_command_lines = settings.with_command_lines;
@@ -127,7 +124,7 @@ impl SideBand {
                     ring_bytes /= 2;
                 }
                 Err(failure) => {
-                    // No event that the user asked for is to blame.
+                    // The user's events did not cause this, so keep them out of the message.
                     let mut settings = settings.clone();
                     settings.events = Settings::new(Target::System).events;
                     return Err(refusal::explain(failure, &settings));
@@ -136,25 +133,25 @@ impl SideBand {
         }
     }
 
-    /// What it takes, or will, of the memory that may be locked.
+    /// Returns the locked memory of the rings, including the notifier's, which are opened later.
     pub fn locked_bytes(&self) -> usize {
         let bytes = |it: &PerfRings| it.locked_bytes() + it.rings.len() * Bell::locked_bytes();
         self.rings.as_ref().map_or(0, bytes)
     }
 
-    /// Starts the records, and tells of what came before them. A second call does nothing.
+    /// Enables the counters and adds synthetic events for existing processes. Idempotent.
     pub fn start(&mut self, settings: &Settings, scope: &Scope, batch: &mut Batch) -> Result<()> {
         if std::mem::replace(&mut self.is_started, true) {
             return Ok(());
         }
         self.bell = self.rings.as_ref().and_then(|_| Bell::open(scope));
         if let Some((name, &pid)) = settings.awaited.clone().zip(scope.processes.first()) {
-            // Counters start a little before the kernel tells of the `exec`.
+            // The counters start slightly before the kernel reports the `exec`.
             self.tell(0, pid, pid, EventData::Exec(name), batch);
             return Ok(());
         }
         if scope.is_wide() {
-            // The idle task is sampled for the interrupts that it hosts, and is not in `/proc`.
+            // The idle task is sampled for the IRQs that run on it, but is not in `/proc`.
             batch.push(0, 0, 0, EventData::Rename(Name::new("swapper")));
         }
         if let Some(rings) = &self.rings {
@@ -169,7 +166,7 @@ impl SideBand {
         Ok(())
     }
 
-    /// Gets ready for a wait, and returns how long that may last at most.
+    /// Prepares for a `poll`, and returns its maximum timeout.
     pub fn arm(&mut self) -> Option<Duration> {
         if !self.rescan.is_done() || self.census.is_checking() {
             return Some(Duration::ZERO);
@@ -181,14 +178,13 @@ impl SideBand {
         self.rings.iter().flat_map(PerfRings::unread)
     }
 
-    /// What to poll.
     pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let bell = self.bell.as_ref().filter(|bell| !bell.is_busy);
         let sets = self.rings.iter().chain(bell.map(|bell| &bell.rings));
         sets.flat_map(PerfRings::fds)
     }
 
-    /// Takes what `poll` said of each of [`Self::fds`].
+    /// Consumes one `revents` per fd of [`Self::fds`].
     pub fn polled(&mut self, answers: &mut impl Iterator<Item = PollFlags>) {
         let bell = self.bell.as_mut().map(|bell| &mut bell.rings);
         for rings in self.rings.iter_mut().chain(bell) {
@@ -196,7 +192,7 @@ impl SideBand {
         }
     }
 
-    /// A CPU that has come online may have run for a while with no records.
+    /// Reopens the counters and starts a rescan, since a new CPU may have run without records.
     pub fn follow_hotplug(&mut self, changed_cpus: &[u16], batch: &mut Batch) {
         let Some(rings) = &mut self.rings else {
             return;
@@ -210,8 +206,7 @@ impl SideBand {
         }
     }
 
-    /// Does the next step of a rescan, if one is under way, after the drain up to `until`. All of it
-    /// at once could take longer than a ring lasts.
+    /// Runs one step of a rescan after the drain up to `until`. All at once could overrun a ring.
     pub fn rescan(&mut self, until: u64, batch: &mut Batch) {
         if self.rescan.is_done() {
             return;
@@ -236,11 +231,11 @@ impl SideBand {
     }
 
     pub fn stop(&self) {
-        // It cannot fail on open counters.
+        // Cannot fail on open counters.
         let _ = self.rings.as_ref().map(|rings| rings.set_enabled(false));
     }
 
-    /// Adds what the last samples need, those from `first_sample` on, and the last losses.
+    /// Adds the final losses or, without rings, snapshots for the samples from `first_sample` on.
     pub fn finish(&mut self, batch: &mut Batch, first_sample: usize) {
         match &self.rings {
             Some(rings) => batch.losses.side_band += rings.untold_losses(),
@@ -248,7 +243,7 @@ impl SideBand {
         }
     }
 
-    /// Takes the records up to the time `until`. The samples from `first_sample` on are new.
+    /// Drains the records up to `until`. The new samples in `batch` begin at `first_sample`.
     pub fn drain(&mut self, until: u64, batch: &mut Batch, first_sample: usize) {
         let samples = first_sample..batch.events.len();
         let (notices, may_have_lost) = self.take_records(until, batch);
@@ -290,7 +285,7 @@ impl SideBand {
         }
     }
 
-    /// The records in their order of time, and whether any may be missing.
+    /// Returns the records sorted by timestamp, and whether any may have been lost.
     fn take_records(&mut self, until: u64, batch: &mut Batch) -> (Vec<Dated>, bool) {
         let Some(rings) = &mut self.rings else {
             return (Vec::new(), true);
@@ -321,7 +316,7 @@ impl SideBand {
                     batch.losses.side_band += count;
                     may_have_lost = true;
                 } else if dated.pid != 0 {
-                    // Neither the idle task, nor one outside our pid namespace.
+                    // Pid 0 is the idle task or a task outside this pid namespace.
                     notices.push(dated);
                 }
                 true
@@ -330,15 +325,14 @@ impl SideBand {
         if let Some(bell) = &mut self.bell {
             bell.is_busy = is_busy;
         }
-        // The opener has to hear of an exec before the mappings that follow it on another CPU.
+        // The opener must see an `exec` before the later mappings, which may be on another CPU.
         notices.sort_by_key(|dated| dated.time);
         (notices, may_have_lost)
     }
 
-    /// Adds an event to the batch, and keeps track of the threads that live.
     fn tell(&mut self, time: u64, pid: u32, tid: u32, data: EventData, batch: &mut Batch) {
         self.describer.observe(time, pid, tid, &data);
-        // A child inherits what is out of date in its parent.
+        // A child inherits its parent's stale mappings, so it needs a rescan too.
         if let EventData::Fork { parent_pid, .. } = data
             && self.rescan.processes.contains(&parent_pid)
         {
@@ -356,14 +350,14 @@ impl SideBand {
                     self.opener.forget(pid);
                 }
             }
-            // The process's start may have been lost.
+            // The process's fork record may have been lost.
             EventData::Map(_) if self.census.is_in_doubt() => self.census.add(pid, tid),
             _ => {}
         }
         batch.push(time, pid, tid, data);
     }
 
-    /// Tells of these processes as they are now, as if at `time`.
+    /// Adds synthetic events with timestamp `time` for the current state of `processes`.
     fn snapshot(&mut self, processes: &[u32], time: u64, batch: &mut Batch) {
         for &pid in processes {
             let threads = procfs::threads(pid);
@@ -381,12 +375,12 @@ impl SideBand {
         }
     }
 
-    /// Its description and its mappings.
+    /// Adds a process's command line, parent, cgroup and mappings from `/proc`.
     fn read_process(&mut self, pid: u32, threads: &[u32], time: u64, batch: &mut Batch) {
         if let Some(description) = self.describer.describe(pid) {
             batch.push(time, pid, pid, EventData::Describe(description));
         }
-        // A main thread that has ended shows no mappings.
+        // A main thread that has exited shows no mappings, so try a few threads.
         let mut maps = threads.iter().take(4).map(|&tid| (tid, procfs::maps(tid)));
         let (tid, lines) = maps
             .find(|(_, lines)| !lines.is_empty())
@@ -404,7 +398,7 @@ impl SideBand {
         }
     }
 
-    /// Stands in for the records, by reading `/proc` for the process of each new sample.
+    /// Snapshots the process of each new sample. This is the fallback when there are no rings.
     fn look_up_processes(&mut self, now: u64, batch: &mut Batch, first_sample: usize) {
         for index in first_sample..batch.events.len() {
             let pid = batch.events[index].pid;
@@ -419,7 +413,7 @@ impl SideBand {
     }
 }
 
-/// The samples' rings are to have most of the memory, and most of what may be locked.
+/// Returns the size of one ring, leaving most memory and most of the memlock limit for samples.
 fn ring_bytes(wants_switches: bool, n_rings: usize) -> usize {
     let wanted = if wants_switches {
         SWITCH_RING_BYTES

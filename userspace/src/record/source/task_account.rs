@@ -1,12 +1,13 @@
-//! The CPU time of threads, or of processes with all that they start.
+//! Measures the CPU time of threads, or of processes and their new descendants.
 //!
-//! The kernel has two accounts of it, and each can only be too low:
-//! - An inherited counter follows every descendant, orphans too, on just the chosen CPUs. But it
-//!   leaves a process before its memory is torn down, and at the `exec` of a set-user-id program.
-//! - The scheduler's times miss nothing of a process, and pass to the parent that waits for it. But
-//!   they are lost with an orphan, and `/proc` truncates a parent's sum to clock ticks.
+//! The kernel offers two measurements, and both can only undercount:
+//! - An inherited perf counter follows every descendant, including orphans, on just the chosen
+//!   CPUs. But it detaches before a process's address space is torn down, and at a set-user-id
+//!   `exec`.
+//! - The scheduler's times cover a whole process, and are added to the parent that reaps it. But an
+//!   orphan's time is lost, and `/proc` truncates a parent's sum to clock ticks.
 //!
-//! So the CPU time is the counter's, plus the most by which the scheduler's has been ahead of it.
+//! So the result is the counter's time plus the scheduler's greatest lead over it so far.
 
 use nix::time::ClockId;
 use nix::unistd::Pid;
@@ -18,21 +19,21 @@ use crate::profile::Usage;
 use crate::sys::child::zombie_cpu_time;
 use crate::sys::perf::{Counter, Subject};
 
-/// More would take descriptors that the programs' files need.
+/// More counters would use fds that are needed for mapped files.
 const MAX_COUNTERS: usize = 4096;
 const SPARE_DESCRIPTORS: usize = 32;
-/// The most that `cutime` and `cstime` together lack: a tick of `USER_HZ` each.
+/// Maximum truncation error of `cutime + cstime`: one `USER_HZ` tick each.
 const TRUNCATION_NS: u64 = 20_000_000;
 
 #[derive(Default)]
 pub struct TaskAccount {
     pub inherits: bool,
     counters: Vec<Counter>,
-    /// Absent where the target is not whole processes on all CPUs.
+    /// `None` unless the target is whole processes on all CPUs.
     family: Option<Family>,
-    /// The descendants from before the attach, which are not sampled.
+    /// Descendants that existed before the attach, and are not sampled.
     earlier: Family,
-    /// The scheduler's greatest lead. It stays when a process takes its time out of that account.
+    /// The scheduler's greatest lead over the counters, kept even if it later loses an orphan.
     detached_ns: u64,
 }
 
@@ -46,7 +47,7 @@ impl TaskAccount {
         if scope.threads.len() * cpus.len() > MAX_COUNTERS {
             return None;
         }
-        // It counts nothing: the time for which it runs is that for which its threads do.
+        // The counter counts nothing, but its `time_running` is the CPU time of its threads.
         let mut attr = side_band::dummy();
         scope.apply(&mut attr);
         attr.set_disabled(scope.awaits_exec.into());
@@ -64,7 +65,7 @@ impl TaskAccount {
             return None;
         }
         let earlier = &scope.left_out;
-        // A parent gets the time of its earlier children too, which is not the target's.
+        // A parent's `cutime` also gains the time of unsampled children, which must not count.
         let children = if scope.awaits_exec {
             Children::All
         } else if earlier.is_empty() {
@@ -91,9 +92,8 @@ impl TaskAccount {
         }
     }
 
-    /// The totals since the start.
     pub fn read(&mut self) -> Option<Usage> {
-        // In this order, the time between the two readings does not look detached.
+        // Read the scheduler first, so that the time between the two reads is not taken for a lead.
         let scheduled = self.family.as_mut().map(|it| it.spent(ProcessTimes::of));
         let mut counted = 0;
         for counter in &self.counters {
@@ -125,15 +125,14 @@ struct Times {
 
 struct ProcessTimes {
     own: Times,
-    /// Of those that it has waited for.
     children: Times,
 }
 
 impl ProcessTimes {
     fn of(pid: u32) -> Option<Self> {
-        // A process is in `/proc` for a moment after its parent has got its time.
+        // A reaped process stays in `/proc` briefly after its time was added to its parent's.
         let stat = procfs::Stat::of(pid).filter(|stat| !stat.is_reaped())?;
-        // The process's clock is exact, where `stat` has hundredths of a second.
+        // The process's CPU clock is exact, whereas `stat` has a resolution of 10 ms.
         let own_ns = ClockId::pid_cpu_clock_id(Pid::from_raw(pid as i32)).map_or(0, clock);
         let children_ns = match zombie_cpu_time(pid) {
             Some(both) => (both.as_nanos() as u64).saturating_sub(own_ns),
@@ -152,27 +151,26 @@ impl ProcessTimes {
     }
 }
 
-/// How much counts of the time that a process has from the children that it has waited for.
+/// How much of the time of a process's reaped children is counted.
 #[derive(Clone, Copy)]
 enum Children {
     Excluded,
-    /// It is new, and has had none.
+    /// The process is new, so it has no earlier children.
     All,
     FromNow,
 }
 
 struct Member {
     pid: u32,
-    /// The most that its children's time can have been at the start. Counting from the truncated
-    /// figure would take earlier time for the recording's. Absent if that time is not added.
+    /// Upper bound on the children's time at the start, or `None` if that time is excluded. Using
+    /// the truncated value as the baseline would attribute earlier time to the recording.
     children_floor_ns: Option<u64>,
 }
 
-/// Processes by the scheduler's account.
+/// A set of processes whose CPU time is read from the scheduler.
 #[derive(Default)]
 struct Family {
-    /// Parents come first. A child that is reaped during a reading is then missed, and never
-    /// counted twice.
+    /// Parents come first, so a child reaped during a reading is missed rather than counted twice.
     members: Vec<Member>,
     at_start: Times,
 }
@@ -195,7 +193,7 @@ impl Family {
         family
     }
 
-    /// Since the start. It forgets the members that are gone.
+    /// Returns the time used since the start, and removes members that no longer exist.
     fn spent(&mut self, read: impl Fn(u32) -> Option<ProcessTimes>) -> Times {
         let mut sum = Times::default();
         self.members.retain(|member| {
@@ -223,7 +221,7 @@ mod tests {
 
     const MS: u64 = 1_000_000;
 
-    /// A third of it is in the kernel.
+    /// Returns times of which a third is kernel time.
     fn times(milliseconds: u64) -> Times {
         Times {
             cpu_ns: milliseconds * MS,
@@ -231,7 +229,7 @@ mod tests {
         }
     }
 
-    /// Stands in for `/proc`: each process's id, its own milliseconds and its children's.
+    /// Mocks `/proc`. Each entry is a pid, its own milliseconds, and its children's.
     fn proc(processes: &[(u32, u64, u64)]) -> impl Fn(u32) -> Option<ProcessTimes> {
         move |pid| {
             let &(_, own, children) = processes.iter().find(|it| it.0 == pid)?;
@@ -263,7 +261,7 @@ mod tests {
             let mut family = Family::of(&[1], children, proc(&[(1, 500, 100)]));
             family.spent(proc(&[later])).cpu_ns / MS
         };
-        // 59.9 + 59.9 ms read as 100, and 0.2 ms later as 120.
+        // 59.9 + 59.9 ms is truncated to 100, and 0.2 ms later reads as 120.
         assert_eq!(spent(Children::FromNow, (1, 507, 120)), 7);
         assert_eq!(spent(Children::FromNow, (1, 507, 100)), 7);
         assert_eq!(spent(Children::FromNow, (1, 507, 200)), 87);

@@ -1,4 +1,4 @@
-//! The numbers and formats of tracepoints, which only tracefs tells.
+//! Reads tracepoint ids and record formats from tracefs.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -9,10 +9,9 @@ use anyhow::{Context, Result, bail};
 
 use crate::sys::mount;
 
-/// The second is inside debugfs, where older systems have it.
+/// Older systems mount tracefs only inside debugfs.
 const MOUNT_POINTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
 
-/// Why no tracepoint can be looked up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unavailable {
     NotInKernel,
@@ -38,7 +37,6 @@ impl Unavailable {
     }
 }
 
-/// The folder that holds a folder for each group of tracepoints.
 pub fn events_folder() -> Result<PathBuf, Unavailable> {
     let folders = MOUNT_POINTS.map(|point| Path::new(point).join("events"));
     if let Some(folder) = folders.iter().find(|folder| fs::read_dir(folder).is_ok()) {
@@ -52,7 +50,7 @@ pub fn events_folder() -> Result<PathBuf, Unavailable> {
     })
 }
 
-/// A tracepoint's `config`, or a message.
+/// Returns a tracepoint's id for `perf_event_attr.config`, or an error message.
 pub fn id(group: &str, name: &str) -> Result<u64, String> {
     let unavailable = |why: Unavailable| {
         let cause = why.cause();
@@ -68,7 +66,7 @@ pub fn id(group: &str, name: &str) -> Result<u64, String> {
     id.map_err(|_| format!("{} holds no number", path.display()))
 }
 
-/// The description of a tracepoint's records. Root gets it even where tracefs is not mounted.
+/// Returns a tracepoint's `format` file. If tracefs is not mounted, root uses a detached mount.
 pub fn format(group: &str, name: &str) -> Result<String> {
     let private;
     let folder = match events_folder() {
@@ -85,7 +83,7 @@ pub fn format(group: &str, name: &str) -> Result<String> {
     text.with_context(|| format!("the tracepoint {group}:{name} cannot be read"))
 }
 
-/// From a format's line `field:TYPE NAME; offset:N; ..`.
+/// Parses a field's offset from the line `field:TYPE NAME; offset:N; ..` of a `format` file.
 pub fn field_offset(format: &str, name: &str) -> Option<usize> {
     format.lines().find_map(|line| {
         let mut parts = line.split(';');

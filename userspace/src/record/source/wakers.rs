@@ -1,8 +1,8 @@
-//! Who woke a sleeping thread, and from where: the tracepoint `sched_waking`, for both backends.
+//! Records the waker of each wake-up and its stack, using `sched:sched_waking`, for both backends.
 //!
-//! It fires in the waker, so it is counted on the target's threads, and a wait that was ended from
-//! outside the target has no waker. Older kernels, 6.18 among them, also tell the woken thread's
-//! counters, which gives such a waker without its names, and the others twice.
+//! The tracepoint fires in the waker and is counted on the target's threads, so a wake-up from
+//! outside the target has no waker. Older kernels, including 6.18, also deliver it to the wakee's
+//! counters. That yields outside wakers without symbols, and duplicates of the others.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::errno::Errno;
@@ -19,29 +19,27 @@ use crate::pipeline::event::{Batch, Cause};
 use crate::pipeline::perf_record::{Layout, Notice};
 use crate::sys::perf::{Attr, Header, abi};
 
-/// Half of what perf can copy: each waking takes this much of a ring, and there are many.
+/// Half of perf's maximum, because each wake-up occupies this much of a ring and there are many.
 const DEFAULT_STACK_BYTES: u32 = 32 << 10;
 const MAX_STACK_BYTES: u32 = 65_528;
-/// The wakings a second on each CPU that the rings are sized for.
+/// Wake-ups per second per CPU that the rings are sized for.
 const ASSUMED_RATE: u64 = 1000;
-/// The level of `perf_event_paranoid` that allows a tracepoint's own fields.
+/// The `perf_event_paranoid` level that allows `PERF_SAMPLE_RAW` on a tracepoint.
 const NEEDED_LEVEL: i64 = -1;
-/// Every tracepoint's record has its flags here. These say that it is in an interrupt, a softirq or
-/// an NMI.
+/// Offset of `common_flags` in a tracepoint record, and its bits for IRQ, softirq and NMI context.
 const FLAGS_OFFSET: usize = 2;
 const IN_INTERRUPT: u8 = 0x08 | 0x10 | 0x40;
 
 pub struct Wakers {
     pub rings: PerfRings,
     layout: Layout,
-    /// The index of `off-cpu`.
+    /// Index of the `off-cpu` event.
     event: u8,
-    /// Where the tracepoint's record has the woken thread's id.
     woken_offset: usize,
 }
 
 impl Wakers {
-    /// Opens the counters, stopped, if waits are recorded. An error says what would allow that.
+    /// Opens the counters disabled, if `off-cpu` is recorded. An error includes the remedy.
     pub fn open(settings: &Settings, scope: &Scope) -> Result<Option<Self>> {
         let Some(event) = settings.event_index(EventType::OffCpu) else {
             return Ok(None);
@@ -60,7 +58,7 @@ impl Wakers {
         let rings = loop {
             let mut attr = attr(id, size.stack_bytes());
             scope.apply(&mut attr);
-            // A thread that is sampled alone is mostly woken by another of its process.
+            // Include unsampled threads: a thread is usually woken by another in its process.
             let subjects = if scope.is_wide() {
                 scope.sampled()?
             } else {
@@ -91,7 +89,6 @@ impl Wakers {
         }))
     }
 
-    /// Takes the wakings up to the time `until`.
     pub fn drain(&mut self, until: u64, batch: &mut Batch) {
         for ring in &mut self.rings.rings {
             ring.ring.drain(|record| {
@@ -113,7 +110,7 @@ impl Wakers {
                 if let Some((woken_tid, [flags])) = woken_tid.zip(sample.raw_bytes(FLAGS_OFFSET)) {
                     let cause = Cause::Wake {
                         woken_tid,
-                        // The idle task does nothing but what interrupts have left for it.
+                        // The idle task only runs work deferred by IRQs.
                         in_interrupt: flags & IN_INTERRUPT != 0 || sample.pid == 0,
                     };
                     sample.add_to(batch, self.event, cause);
@@ -124,7 +121,7 @@ impl Wakers {
     }
 
     pub fn finish(&mut self, batch: &mut Batch) {
-        // It cannot fail on open counters.
+        // Cannot fail on open counters.
         let _ = self.rings.set_enabled(false);
         self.drain(u64::MAX, batch);
         batch.losses.wakes += self.rings.untold_losses();
@@ -153,7 +150,7 @@ fn attr(tracepoint: u64, stack_bytes: u32) -> Attr {
 }
 
 fn explain(failure: Failure, settings: &Settings) -> anyhow::Error {
-    // For a tracepoint's fields, the kernel's own refusal is EPERM.
+    // The kernel denies raw tracepoint data with `EPERM` instead of `EACCES`.
     if let Failure::Open(_, error) = &failure
         && error.raw_os_error() == Some(libc::EPERM)
         && let Some(obstacle) = Privileges::own().obstacle(Errno::EACCES, NEEDED_LEVEL)

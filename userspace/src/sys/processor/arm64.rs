@@ -1,4 +1,4 @@
-//! The assembly of `abi-check` for arm64. Here a 64-bit process cannot run 32-bit code.
+//! arm64 assembly for `abi-check`. On arm64, a 64-bit process cannot run 32-bit code.
 
 use nix::errno::Errno;
 use nix::sys::mman::MapFlags;
@@ -6,10 +6,9 @@ use nix::sys::mman::MapFlags;
 use super::{Loop, Registers};
 
 pub const LOW_MAPPING: MapFlags = MapFlags::empty();
-/// How far into [`Loop::Kernel`] its system call returns.
+/// Offset in [`Loop::Kernel`] of the instruction after the system call.
 pub const AFTER_SYSCALL: u64 = 8;
 
-/// The words of a loop.
 pub fn loop_code(kind: Loop, _address: u64) -> [u64; 2] {
     match kind {
         // b .
@@ -19,17 +18,17 @@ pub fn loop_code(kind: Loop, _address: u64) -> [u64; 2] {
     }
 }
 
-/// Turns this thread into the loop at `code`.
+/// Loads `registers` and jumps to the loop at `code`.
 ///
 /// # Safety
 ///
-/// `code` has [`loop_code`], and `buffer` has `bytes` that nothing else uses; both stay for ever. The
-/// thread has blocked all signals.
+/// `code` must hold [`loop_code`], and `buffer` must have `bytes` that nothing else uses. Both must
+/// stay mapped for ever. The thread must have blocked all signals.
 pub unsafe fn enter_loop(code: u64, registers: Registers, buffer: u64, bytes: u64) -> ! {
-    // SAFETY: The thread never returns to Rust or runs a handler, so nothing depends on its registers.
+    // SAFETY: The thread never returns or runs a signal handler, so nothing needs its registers.
     unsafe {
         std::arch::asm!(
-            // The loop was written as data, and fits one cache line.
+            // Sync the instruction cache: the loop was written as data, and fits one cache line.
             "dc cvau, x12", "dsb ish", "ic ivau, x12", "dsb ish", "isb",
             "msr tpidr_el0, x10", "mov sp, x9", "mov x29, x13", "mov x30, x14",
             "br x12",
@@ -41,7 +40,7 @@ pub unsafe fn enter_loop(code: u64, registers: Registers, buffer: u64, bytes: u6
     }
 }
 
-/// What [`enter_loop`] leaves in a user loop's registers, each with its place in a payload.
+/// Returns the registers that [`enter_loop`] sets for a user loop, as (payload index, value).
 pub fn loop_registers(code: u64, given: Registers, buffer: u64, bytes: u64) -> Vec<(usize, u64)> {
     let Registers { sp, bp, bx, .. } = given;
     let getrandom = libc::SYS_getrandom as u64;
@@ -58,11 +57,11 @@ pub fn loop_registers(code: u64, given: Registers, buffer: u64, bytes: u64) -> V
     [&low[..], &high].concat()
 }
 
-/// There is no such call: it gives `ENOSYS`.
+/// Returns `ENOSYS`: a 64-bit process cannot make compat system calls.
 ///
 /// # Safety
 ///
-/// None is needed here.
+/// Always safe. It is `unsafe` to match the x86 signature.
 pub unsafe fn ioctl_32(_fd: i32, _number: u32, _argument: u32) -> nix::Result<()> {
     Err(Errno::ENOSYS)
 }

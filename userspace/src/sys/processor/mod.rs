@@ -1,4 +1,4 @@
-//! What `abi-check` needs in assembly, a file for each processor.
+//! Assembly helpers for `abi-check`, with one file per architecture.
 
 #[cfg_attr(target_arch = "x86_64", path = "x86.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "arm64.rs")]
@@ -6,7 +6,7 @@ mod native;
 
 pub use native::*;
 
-/// An endless loop that touches no memory of its own.
+/// The kind of an endless loop. Its user-mode code accesses no memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Loop {
     User,
@@ -15,7 +15,7 @@ pub enum Loop {
     Kernel,
 }
 
-/// The registers with which a loop runs. They need not point at anything.
+/// Register values for a loop. They need not be valid addresses.
 #[derive(Clone, Copy, Default)]
 pub struct Registers {
     pub sp: u64,

@@ -1,16 +1,15 @@
-//! The assembly of `abi-check` for x86-64.
+//! x86-64 assembly for `abi-check`.
 
 use nix::errno::Errno;
 use nix::sys::mman::MapFlags;
 
 use super::{Loop, Registers};
 
-/// Keeps a mapping where 32-bit code can reach it.
+/// The `mmap` flag for addresses that 32-bit code can use.
 pub const LOW_MAPPING: MapFlags = MapFlags::MAP_32BIT;
-/// How far into [`Loop::Kernel`] its system call returns.
+/// Offset in [`Loop::Kernel`] of the instruction after the system call.
 pub const AFTER_SYSCALL: u64 = 5;
 
-/// The words of a loop that is to be at `address`.
 pub fn loop_code(kind: Loop, address: u64) -> [u64; 2] {
     let bytes = match kind {
         // jmp .
@@ -18,21 +17,21 @@ pub fn loop_code(kind: Loop, address: u64) -> [u64; 2] {
         // mov eax, r8d; syscall; jmp start
         Loop::Kernel => [0x44, 0x89, 0xc0, 0x0f, 0x05, 0xeb, 0xf9, 0],
     };
-    // A far pointer to the loop, whose segment sets the word size. An `iretq` would do as well,
-    // but QEMU 7 emulates that wrongly in user mode.
+    // A far pointer to the loop, whose segment selects 32-bit or 64-bit mode. `iretq` would also
+    // work, but QEMU 7 emulates it wrongly in user mode.
     let segment = if kind == Loop::User32 { 0x23 } else { 0x33 };
     [u64::from_le_bytes(bytes), segment << 32 | address]
 }
 
-/// Turns this thread into the loop at `code`.
+/// Loads `registers` and jumps to the loop at `code`.
 ///
 /// # Safety
 ///
-/// `code` has [`loop_code`], and `buffer` has `bytes` that nothing else uses; both stay for ever. The
-/// thread has blocked all signals.
+/// `code` must hold [`loop_code`], and `buffer` must have `bytes` that nothing else uses. Both must
+/// stay mapped for ever. The thread must have blocked all signals.
 pub unsafe fn enter_loop(code: u64, registers: Registers, buffer: u64, bytes: u64) -> ! {
     const SET_FS: u64 = 0x1002;
-    // SAFETY: The thread never returns to Rust or runs a handler, so nothing depends on its registers.
+    // SAFETY: The thread never returns or runs a signal handler, so nothing needs its registers.
     unsafe {
         std::arch::asm!(
             "syscall",
@@ -46,7 +45,7 @@ pub unsafe fn enter_loop(code: u64, registers: Registers, buffer: u64, bytes: u6
     }
 }
 
-/// What [`enter_loop`] leaves in a user loop's registers, each with its place in a payload.
+/// Returns the registers that [`enter_loop`] sets for a user loop, as (payload index, value).
 pub fn loop_registers(code: u64, given: Registers, buffer: u64, bytes: u64) -> Vec<(usize, u64)> {
     let Registers { sp, bp, bx, .. } = given;
     let getrandom = libc::SYS_getrandom as u64;
@@ -72,16 +71,15 @@ pub fn loop_registers(code: u64, given: Registers, buffer: u64, bytes: u64) -> V
     [&low[..], &high].concat()
 }
 
-/// An ioctl from a 32-bit caller. Without 32-bit system calls, this gives `SIGSEGV`.
+/// Issues a 32-bit (compat) ioctl. Without 32-bit system calls, this raises `SIGSEGV`.
 ///
 /// # Safety
 ///
-/// The kernel may write what the ioctl writes at `argument`.
+/// The memory at `argument` must be valid for the ioctl's writes.
 pub unsafe fn ioctl_32(fd: i32, number: u32, argument: u32) -> nix::Result<()> {
     const IOCTL: i32 = 54;
     let status: i32;
-    // SAFETY: The caller answers for the memory. The compiler keeps `rbx` to itself, so it is swapped
-    // in and out.
+    // SAFETY: The caller guarantees the memory. The compiler reserves `rbx`, so it is swapped.
     unsafe {
         std::arch::asm!(
             "xchg rbx, {fd}", "int 0x80", "xchg rbx, {fd}",
