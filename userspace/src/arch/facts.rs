@@ -1,14 +1,14 @@
-//! The form in which each processor describes its registers.
+//! Types that describe an architecture's registers: their DWARF and perf numbers and their roles.
 
 use gimli::Register;
 use sysprof_abi::table::Frame;
 
 use super::instruction_set::InstructionSet;
 
-/// DWARF numbers the general registers from 0 up to this, at most.
+/// Upper bound on the DWARF numbers of general registers.
 pub const GENERAL_REGISTERS: usize = 32;
 
-/// One thing for each of the four registers that nearly every step needs.
+/// One value for each register that nearly every unwind step needs. On arm64, `bx` is LR.
 pub struct Four<T> {
     pub ip: T,
     pub sp: T,
@@ -17,21 +17,20 @@ pub struct Four<T> {
 }
 
 pub struct Facts {
-    /// The size of an address.
+    /// Address size in bytes.
     pub word: u8,
     pub dwarf: Four<Register>,
     pub perf: Four<u32>,
-    /// perf's number of each general register, by DWARF's.
+    /// perf register numbers, indexed by DWARF number.
     pub perf_numbers: &'static [u32],
-    /// Those beside `bp` and `bx` that a function has to preserve and that a later row may need.
+    /// Callee-saved registers, other than `bp` and `bx`, that a caller's CFI may refer to.
     pub callee_saved: &'static [Register],
-    /// How far above `sp` a signal trampoline has the interrupted registers, for 64-bit code.
+    /// Offsets from a signal trampoline's `sp` to the saved registers. 64-bit code only.
     pub signal_frame: Frame,
     pub instructions: &'static dyn InstructionSet,
 }
 
-/// A set of registers: bit `n` stands for the one that perf numbers `n`. Their values are listed
-/// lowest bit first.
+/// A bit mask of perf register numbers. The registers' values are stored lowest bit first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RegisterSet(pub u32);
 
@@ -43,7 +42,7 @@ impl RegisterSet {
     }
 }
 
-/// The value of the register that perf numbers `bit`, out of the list for `mask`.
+/// Returns the value of perf register `bit` from `values`, which holds the registers in `mask`.
 #[inline]
 pub fn pick(mask: u64, bit: u32, values: &[u64]) -> Option<u64> {
     let index = (mask & ((1 << bit) - 1)).count_ones() as usize;

@@ -1,49 +1,49 @@
-//! Follows a function's instructions from its entry along every branch, to give each its frame.
+//! Computes the stack frame layout at each instruction of a function without CFI, by following its
+//! control flow from the entry point.
 
 use std::collections::VecDeque;
 
 use super::frame_shape::{FrameShape, FrameShapes};
 
-/// Where execution goes after an instruction.
 #[derive(Clone, Copy)]
 pub enum Successor {
     Next,
-    /// To the next, if the call returns.
+    /// The next instruction, if the call returns.
     AfterCall,
     Jump(u64),
     NextOrJump(u64),
-    /// Through a register or memory, as a `switch` does.
+    /// A jump through a register or memory, as in a `switch`.
     IndirectJump,
     Nowhere,
 }
 
-/// An instruction, as far as it bears on the frame.
+/// An instruction's effect on control flow and on the stack frame.
 pub trait FrameInstruction {
     fn address(&self) -> u64;
 
     fn successor(&self) -> Successor;
 
-    /// The shape after it. Nothing if it takes more off the stack than was put there.
+    /// Returns the layout after this instruction, or `None` if it pops more than was pushed.
     fn after(&self, before: FrameShape) -> Option<FrameShape>;
 
-    /// Whether the ABI lets it run with so many bytes on the stack.
+    /// Returns whether the ABI allows this instruction at a stack depth of `depth` bytes.
     fn allows_depth(&self, depth: u64) -> bool;
 }
 
 struct Flow<'a, I> {
     instructions: &'a [I],
     shapes: Vec<Option<FrameShape>>,
-    /// At the deepest indirect jump. No direct jump leads to the cases of a `switch`.
+    /// The layout at the deepest indirect jump. Used for `switch` cases, which have no direct jump.
     at_switch: Option<FrameShape>,
-    /// The paths agree with each other and with the ABI. If not, the code is entered with a frame
-    /// already made, as a function's cold part is, or pushes in a loop.
+    /// Whether all paths agree with each other and with the ABI. If not, the code pushes in a loop
+    /// or is entered with a frame already set up, like a function's cold part.
     is_consistent: bool,
 }
 
 impl<I: FrameInstruction> Flow<'_, I> {
-    /// Gives a shape to all that can be reached from the instruction at `first`.
+    /// Propagates a layout to every instruction reachable from index `first`.
     fn follow(&mut self, first: usize, shape: FrameShape) {
-        // Each entry says whether it follows a call. Those come last, as a call may never return.
+        // The flag marks instructions after a call. They go last, since a call may never return.
         let mut pending = VecDeque::from([(first, shape, false)]);
         while let Some((index, shape, follows_call)) = pending.pop_front() {
             let Some(instruction) = self.instructions.get(index) else {
@@ -80,7 +80,7 @@ impl<I: FrameInstruction> Flow<'_, I> {
     }
 }
 
-/// `instructions` are a function from its entry up to `end`.
+/// Computes a function's frame layouts. `instructions` run from its entry point to `end`.
 pub fn follow<I: FrameInstruction>(instructions: &[I], end: u64) -> FrameShapes {
     let mut flow = Flow {
         instructions,

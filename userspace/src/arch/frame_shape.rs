@@ -1,17 +1,17 @@
-//! What a function's instructions show of its frame, where no unwind rows tell.
+//! Stack frame layouts inferred from instructions, for unwinding functions that have no CFI.
 
-/// The frame before one instruction. Its top is the return address that the call pushed or, with a
-/// link register, the CFA.
+/// The stack frame just before an instruction executes. Offsets are from the frame's top: the
+/// pushed return address or, on architectures with a link register, the CFA.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FrameShape {
-    /// The bytes between the stack pointer and the top; the least, unless it is exact.
+    /// Bytes between the stack pointer and the top. A lower bound unless `is_exact`.
     pub depth: u64,
     pub is_exact: bool,
-    /// How far below the top the caller's `bp` is saved.
+    /// Offset below the top at which the caller's `bp` is saved.
     pub saved_bp: Option<u64>,
-    /// The same for the link register. Assembly may have it above, in its caller's frame.
+    /// Likewise for the link register. Negative if assembly code saves it in the caller's frame.
     pub saved_link: Option<i64>,
-    /// `bp` points at the caller's `bp`, and the return address is the next word.
+    /// `bp` points at the caller's saved `bp`, and the return address is the next word.
     pub has_frame_pointer: bool,
 }
 
@@ -25,16 +25,15 @@ impl FrameShape {
     };
 }
 
-/// The shapes of one function's frame.
 #[derive(Default)]
 pub struct FrameShapes {
-    /// Each holds from its address up to the next one's.
+    /// Each layout applies from its address up to the next entry's.
     runs: Vec<(u64, FrameShape)>,
 }
 
 impl FrameShapes {
-    /// From each instruction's address and shape, if it has one, and the address after the last.
-    /// None is exact unless the function's paths are consistent.
+    /// Takes each instruction's address and layout, if known, and the function's end address.
+    /// Unless `is_consistent`, all layouts are marked inexact.
     pub(super) fn new(
         shapes: impl Iterator<Item = (u64, Option<FrameShape>)>,
         end: u64,
@@ -50,7 +49,7 @@ impl FrameShapes {
         Self { runs }
     }
 
-    /// The shape before the instruction that holds `address`.
+    /// Returns the layout before the instruction that contains `address`.
     pub fn at(&self, address: u64) -> FrameShape {
         let before = &self.runs[..self.runs.partition_point(|run| run.0 <= address)];
         before.last().map_or(FrameShape::default(), |run| run.1)

@@ -1,18 +1,18 @@
-//! Finds where one function ends and the next begins, in code that has no symbols and no rows.
+//! Heuristically finds function boundaries in code that has neither symbols nor CFI.
 
 use std::ops::Range;
 
 /// An instruction that is not padding.
 pub struct Candidate {
     pub address: u64,
-    /// Execution never runs into it from the one before.
+    /// The previous instruction never falls through to this one.
     pub follows_end: bool,
-    /// Where it jumps to, if it is a direct jump.
+    /// The target, if this is a direct jump.
     pub jump: Option<u64>,
 }
 
-/// Where further functions begin in `code`, which begins with one: at the instructions that
-/// execution neither runs into nor jumps across.
+/// Returns the function starts in `code` after the one at its beginning: the instructions that
+/// control flow neither falls through to nor jumps across.
 pub fn find(code: Range<u64>, instructions: impl Iterator<Item = Candidate>) -> Vec<u64> {
     let inside = code.start.saturating_add(1)..code.end;
     let mut starts = Vec::new();

@@ -1,4 +1,4 @@
-//! The processors whose code is unwound.
+//! The architectures whose code can be unwound.
 
 use gimli::Register;
 use object::elf;
@@ -14,7 +14,7 @@ pub enum Machine {
     Arm64,
 }
 
-/// The kernel's, on this machine.
+/// The running kernel's architecture.
 impl Default for Machine {
     fn default() -> Self {
         Self::NATIVE
@@ -37,7 +37,7 @@ impl Machine {
         }
     }
 
-    /// By what `uname -m` says. A 32-bit x86 kernel numbers its registers as a 64-bit one does.
+    /// Parses `uname -m`. A 32-bit x86 kernel uses the same perf register numbers as a 64-bit one.
     pub fn of_kernel(name: &str) -> Option<Self> {
         match name {
             "x86_64" | "i386" | "i686" => Some(Self::X86_64),
@@ -46,7 +46,7 @@ impl Machine {
         }
     }
 
-    /// That of a task under a kernel for this machine. 32-bit Arm code is not unwound.
+    /// Returns a task's architecture under a `self` kernel. 32-bit Arm code is not unwound.
     #[inline]
     pub fn of_task(self, is_32_bit: bool) -> Option<Self> {
         match self {
@@ -65,13 +65,13 @@ impl Machine {
         }
     }
 
-    /// The size of a return address on the stack.
+    /// Returns the size in bytes of a return address on the stack.
     #[inline]
     pub fn word(self) -> u8 {
         self.facts().word
     }
 
-    /// Whether a call leaves its return address in a register, which stands in `bx`'s place.
+    /// Returns whether calls put the return address in a link register, which is stored as `bx`.
     #[inline]
     pub fn has_link_register(self) -> bool {
         self == Self::Arm64

@@ -1,7 +1,7 @@
-//! What the unwinder and the symbolizer need to know of a processor, a folder for each.
+//! Architecture support for the unwinder and the symbolizer, with one directory per architecture.
 //!
-//! Every build reads the files of x86-64, i386 and arm64. On any other processor, stacks come from the
-//! kernel's frame-pointer chain.
+//! Every build can process x86-64, i386 and arm64 binaries. On other architectures, stacks come
+//! from the kernel's frame-pointer chain.
 
 mod arm64;
 mod facts;
@@ -19,14 +19,14 @@ pub use instruction_set::{Branch, Decoded, InstructionSet, MAX_CALL_BYTES};
 pub use machine::Machine;
 pub use registers::Registers;
 
-/// Whether this machine's samples can carry registers for the unwinder.
+/// Whether samples on the host architecture can carry registers for the unwinder.
 pub const UNWINDS: bool = cfg!(any(
     target_arch = "x86_64",
     target_arch = "x86",
     target_arch = "aarch64"
 ));
 
-/// What perf is asked for, as `sample_regs_user`: all general registers. The module gives the same.
+/// The `sample_regs_user` mask: all general registers. The module provides the same set.
 pub const PERF_REGISTERS: u64 = if cfg!(target_arch = "aarch64") {
     arm64::PERF_REGISTERS
 } else {

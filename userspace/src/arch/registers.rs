@@ -1,34 +1,34 @@
-//! A sample's user registers.
+//! A sample's user-mode registers, decoded from perf's `PERF_SAMPLE_REGS_USER` format.
 
 use super::facts::{GENERAL_REGISTERS, RegisterSet, pick};
 use super::machine::Machine;
 
-/// The four that nearly every step needs are here. The values of the others are kept apart, so that
-/// an event stays small.
+/// The registers that nearly every unwind step needs. The other values are stored separately, to
+/// keep the pipeline's events small.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Registers {
     pub ip: u64,
     pub sp: u64,
     /// The frame pointer.
     pub bp: u64,
-    /// On x86 the dynamic linker's resolver keeps its frame here. On arm64 it is the link register.
+    /// On x86, the CFA base in the dynamic linker's resolver. On arm64, the link register.
     pub bx: u64,
     pub machine: Machine,
-    /// Which values the sample has besides. They may repeat the four above.
+    /// The separately stored registers, which may include the four above.
     pub others: RegisterSet,
 }
 
 impl Registers {
-    /// Stands in for a register's value. No frame is at this address, so a step from it fails.
+    /// Marks an unknown value. It is not a valid stack address, so unwinding from it fails.
     pub const UNKNOWN: u64 = u64::MAX;
 
-    /// The registers out of the values that perf gives for `mask`, and the values of their `others`.
+    /// Decodes perf's register `values` for `mask`. Also returns the values of `others`.
     #[inline]
     pub fn from_perf(machine: Machine, mask: u64, values: &[u64]) -> Option<(Self, &[u64])> {
-        // The bits above these are of vector registers and of arm64's `pc`, whose values come last.
+        // Higher bits are vector registers and arm64's `pc`, whose values come last.
         let others = RegisterSet(mask as u32);
         let [bx, bp, sp, ip] = match *values {
-            // Our own recordings and `perf record`'s have x86's first nine: no bits need counting.
+            // Fast path: sysprof and `perf record` both sample the first nine x86 registers.
             [_, bx, _, _, _, _, bp, sp, ip, ..]
                 if mask & 0x1ff == 0x1ff && machine != Machine::Arm64 =>
             {
@@ -51,7 +51,7 @@ impl Registers {
         Some((registers, values.get(..others.count())?))
     }
 
-    /// The general registers by their DWARF numbers, out of the `values` of [`Self::others`].
+    /// Returns the general registers by DWARF number, given the `values` of [`Self::others`].
     pub fn by_dwarf_number(&self, values: &[u64]) -> [u64; GENERAL_REGISTERS] {
         let mut all = [Self::UNKNOWN; GENERAL_REGISTERS];
         for (place, &bit) in all.iter_mut().zip(self.machine.facts().perf_numbers) {
@@ -74,10 +74,10 @@ mod tests {
         };
         let x86 = four(Machine::X86_64, 0xff_01ff);
         assert_eq!(x86, Some(([108, 107, 106, 101], 17)));
-        // With SVE, `perf record` also asks for the vector length.
+        // With SVE, `perf record` also samples the vector length.
         let arm = four(Machine::Arm64, 0x1_ffff_ffff | 1 << 46);
         assert_eq!(arm, Some(([132, 131, 129, 130], 32)));
-        // For `--call-graph fp` it asks for the link register alone.
+        // With `--call-graph fp` it samples only the link register.
         assert_eq!(four(Machine::Arm64, 1 << 30), None);
     }
 }

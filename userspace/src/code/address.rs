@@ -1,4 +1,4 @@
-//! The three ways to say where an instruction is.
+//! Types for the three kinds of instruction address, and the conversions between them.
 //!
 //! ```text
 //! Address --(the mapping at that time)--> FileOffset --(the PT_LOAD that holds it)--> ElfAddress
@@ -6,20 +6,19 @@
 
 use crate::profile::Segment;
 
-/// Where an instruction was in a process's memory.
+/// A virtual address in a running process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Address(pub u64);
 
-/// Where an instruction is in its file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FileOffset(pub u64);
 
-/// Where an ELF file's symbols and tables say that an instruction is.
+/// A link-time virtual address, as used by an ELF file's symbols and CFI.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ElfAddress(pub u64);
 
 impl Address {
-    /// A byte of the call that returns to `return_address`. What follows a call may belong to
+    /// Returns an address inside the call instruction. The return address itself may belong to
     /// another line, or to another function if the call never returns.
     #[inline]
     pub fn of_call(return_address: u64) -> Self {

@@ -1,17 +1,17 @@
-//! What was found lately at each address of each process. Nearly every frame is found here.
+//! A cache keyed by process and virtual address. Nearly every frame lookup hits here.
 
 use super::address::Address;
 
-/// An address that has lost its slot costs a few lookups to find again.
+/// An evicted address costs only a few lookups to resolve again.
 const SLOTS: usize = 1 << 14;
 
-/// One state of one process's code. It changes whenever an address of code changes its meaning,
-/// which voids the process's entries without a search for them.
+/// Identifies one state of one process's code mappings. Changing it invalidates the process's cache
+/// entries without scanning for them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SpaceVersion(u64);
 
 impl SpaceVersion {
-    /// Never the default, which marks an empty slot.
+    /// Never returns the default, which marks an empty slot.
     pub fn next(self) -> Self {
         Self(self.0 + 1)
     }
@@ -24,23 +24,22 @@ struct Slot<T> {
     value: T,
 }
 
-/// Direct-mapped: an address has one slot, and takes it from whichever had it.
+/// A direct-mapped cache: each address has one slot, and evicts its previous occupant.
 pub struct AddressCache<T>(Box<[Slot<T>; SLOTS]>);
 
 impl<T: Copy> AddressCache<T> {
-    /// `filler` is for the empty slots, and is never found.
+    /// `filler` initialises the empty slots, and is never returned.
     pub fn new(filler: T) -> Self {
         let empty = Slot {
             version: SpaceVersion::default(),
             address: Address(0),
             value: filler,
         };
-        // Through a vector, since the array is too large for a thread's stack.
+        // Allocate through a `Vec`: the array is too large for a thread's stack.
         let slots = vec![empty; SLOTS].try_into();
         Self(slots.unwrap_or_else(|_| unreachable!("the length is right")))
     }
 
-    /// Looks up the addresses of one process.
     #[inline(always)]
     pub fn of_process<'a>(&'a self, version: SpaceVersion) -> impl Fn(Address) -> Option<&'a T> {
         let slots = &*self.0;
@@ -67,7 +66,7 @@ impl<T: Copy> AddressCache<T> {
 
 #[inline(always)]
 fn slot_index(version: SpaceVersion, address: Address) -> usize {
-    // The version keeps processes that share their addresses from sharing their slots.
+    // Mix in the version, so that processes with the same addresses use different slots.
     let hash = (address.0 as u32 ^ (version.0 as u32).swap_bytes()).wrapping_mul(0x9e37_79b1);
     (hash >> (u32::BITS - SLOTS.ilog2())) as usize
 }

@@ -1,7 +1,7 @@
-//! The files of code that processes have mapped, and what has been worked out about their
-//! instructions. None of it belongs to a profile, so it outlives every cut and reset.
+//! Caches the mapped code files and their *sites*: the distinct instructions seen in stacks, each
+//! with an ID and an unwind rule. It is independent of any profile, so it survives cuts and resets.
 //!
-//! The cache alone holds those files open. It counts each file's mappings; a file with none is
+//! Only this cache holds the files open. It counts each file's mappings. A file with none is
 //! *idle*, and stays open for a while because the same program is often run again.
 
 use rustc_hash::FxHashMap;
@@ -14,64 +14,62 @@ use super::symbols::CodeSource;
 use super::unwind::{Rule, Site, SiteId};
 use crate::profile::File;
 
-/// How many instructions may stay cached, with their rules or their names, after a cut that has this
-/// many locations. A long run samples ever more of a program's instructions, so without a limit the
-/// caches would grow with its length, and not with its working set.
+/// Returns how many instructions may keep a cached unwind rule or symbol after a cut with this many
+/// locations. Without a limit, the caches would grow with a recording's duration rather than with
+/// its working set.
 pub fn max_cached_instructions(locations: usize) -> usize {
     (4 * locations).clamp(1 << 12, 1 << 17)
 }
 
-/// A file in the cache. The id of a closed file is never given to another.
+/// Identifies a cached file. IDs are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CodeId(u64);
 
-/// Where a site is.
+/// An instruction's position in a cached file.
 #[derive(Clone, Copy)]
 pub struct Place {
     pub file: CodeId,
-    /// A file offset; in generated code, an address.
+    /// A file offset, or a virtual address in JIT code.
     pub offset: u64,
 }
 
-/// How many idle files stay open, and for how long.
 #[derive(Clone, Copy)]
 pub struct IdleLimit {
     pub files: usize,
     pub nanoseconds: u64,
 }
 
-/// A file that samples have been in, as the cache lets go of it.
 pub struct ClosedFile {
     pub id: CodeId,
     pub entry: File,
     pub source: CodeSource,
-    /// Other instructions will get these ids.
+    /// Site IDs that will be reused for other instructions.
     pub sites: Vec<SiteId>,
 }
 
 struct OpenFile {
     source: CodeSource,
-    /// Its entry for a profile. That takes reading its headers, so it waits for the first sample.
+    /// The file's profile entry. It needs the ELF headers, so it is created at the first sample.
     entry: Option<File>,
     mappings: usize,
-    /// By [`Place::offset`].
+    /// Keyed by [`CodeOffset::offset`].
     sites: FxHashMap<u64, KnownSite>,
-    /// Python's, in generated code. They need not keep a frame pointer.
+    /// CPython's perf trampolines in JIT code, which may not keep a frame pointer.
     trampolines: Trampolines,
 }
 
 struct KnownSite {
     id: SiteId,
-    /// Found only once the reader has to step out of this frame. Most never need it: the kernel
-    /// has unwound them, or their callers came by frame pointers.
+    /// Looked up only when the reader has to unwind this frame. Most sites never need it, because
+    /// the module unwinds them or their callers come from a frame-pointer chain.
     rule: Option<Rule>,
 }
 
-/// The address caches, which are filled by whoever knows the address space.
+/// Caches by virtual address. They are filled by the caller, which has the address space.
 pub struct Recent {
-    /// For unwinding.
+    /// For unwinding stack copies.
     pub sites: AddressCache<Site>,
-    /// For frames whose callers are known. By the word of a chain, as the module writes it.
+    /// For frames that are already unwound. Keyed by the raw word in the sample.
     pub ids: AddressCache<SiteId>,
 }
 
@@ -89,15 +87,15 @@ impl Default for Recent {
 #[derive(Default)]
 pub struct CodeCache {
     files: FxHashMap<CodeId, OpenFile>,
-    /// By [`CodeSource::identity`].
+    /// Keyed by [`CodeSource::identity`].
     ids: FxHashMap<usize, CodeId>,
     last_id: u64,
-    /// The files with no mapping, and when [`Self::close_idle`] first saw them so.
+    /// Files without mappings, and when [`Self::close_idle`] first saw each idle.
     idle: FxHashMap<CodeId, Option<u64>>,
-    /// By [`SiteId`].
+    /// Indexed by [`SiteId`].
     places: Vec<Place>,
     free_sites: Vec<SiteId>,
-    /// The rows of the [`Rule::Interpreted`]s.
+    /// The CFI rows that [`Rule::Interpreted`] refers to.
     rows: FxHashMap<u32, Row>,
     last_row: u32,
     scratch: RowScratch,
@@ -107,7 +105,7 @@ pub struct CodeCache {
 }
 
 impl CodeCache {
-    /// The id of a file, which is added if it is new. It is idle until [`Self::add_mapping`].
+    /// Returns a file's ID, adding the file if it is new. It is idle until [`Self::add_mapping`].
     pub fn add(&mut self, source: CodeSource) -> CodeId {
         *self.ids.entry(source.identity()).or_insert_with(|| {
             self.last_id += 1;
@@ -153,13 +151,12 @@ impl CodeCache {
         &self.files[&id].source
     }
 
-    /// The profile's entry for a file that has a site.
+    /// Returns the profile entry of a file that has at least one site.
     pub fn entry(&self, id: CodeId) -> &File {
         let entry = self.files[&id].entry.as_ref();
         entry.expect("its first site has described the file")
     }
 
-    /// The open files that samples have been in.
     pub fn sampled_files(&self) -> impl Iterator<Item = (&File, &CodeSource)> {
         let files = self.files.values();
         files.filter_map(|file| Some((file.entry.as_ref()?, &file.source)))
@@ -173,7 +170,7 @@ impl CodeCache {
         self.rows.get(&number)
     }
 
-    /// The id of the instruction at a place. It reads no more of the file than its headers.
+    /// Returns the site ID of an instruction. Reads only the file's headers.
     pub fn site_id(&mut self, place: Place) -> SiteId {
         let file = self
             .files
@@ -196,7 +193,7 @@ impl CodeCache {
         site.id
     }
 
-    /// The same with its rule, for which the file's unwind tables are read.
+    /// Returns an instruction's site ID and unwind rule. May read the file's CFI.
     pub fn site(&mut self, place: Place) -> Site {
         let id = self.site_id(place);
         let file = self
@@ -228,13 +225,13 @@ impl CodeCache {
         Site { id, rule }
     }
 
-    /// Closes the idle files that are past the limit, and returns those that had samples.
+    /// Closes the idle files that exceed the limit, and returns those that had samples.
     pub fn close_idle(&mut self, limit: IdleLimit, now: u64) -> Vec<ClosedFile> {
         let mut due = Vec::new();
         let mut kept = Vec::new();
         for (&id, since) in &mut self.idle {
             let since = *since.get_or_insert(now);
-            // Nothing has been read from a file with no sample, so keeping it would save nothing.
+            // An unsampled file has not been parsed, so keeping it open would save nothing.
             let is_unused = self.files[&id].entry.is_none();
             if is_unused || now.saturating_sub(since) >= limit.nanoseconds {
                 due.push(id);
@@ -243,7 +240,7 @@ impl CodeCache {
             }
         }
         if kept.len() > limit.files {
-            // Half of them at once, since each round of closing costs a pass over the profile.
+            // Close half at once, since each round of closing costs a pass over the profile.
             kept.sort_unstable();
             let excess = kept.len() - limit.files / 2;
             due.extend(kept[..excess].iter().map(|&(_, id)| id));
@@ -251,8 +248,7 @@ impl CodeCache {
         due.into_iter().filter_map(|id| self.close(id)).collect()
     }
 
-    /// The address caches may keep the file's sites: no address space that is left has a version
-    /// under which they were entered.
+    /// Stale sites can stay in the address caches: their versions match no live address space.
     fn close(&mut self, id: CodeId) -> Option<ClosedFile> {
         self.idle.remove(&id);
         let file = self.files.remove(&id)?;
@@ -273,18 +269,16 @@ impl CodeCache {
         })
     }
 
-    /// How many instructions have an id.
     pub fn known_sites(&self) -> usize {
         self.places.len() - self.free_sites.len()
     }
 
-    /// Forgets the sites in generated code, whose number no file's size bounds. Whoever holds a
-    /// [`SiteId`] has to forget it too.
+    /// Drops the sites in JIT code, whose number is not bounded by a file size. The caller must
+    /// discard any [`SiteId`] it holds.
     pub fn forget_generated_sites(&mut self) {
         self.forget_sites_in(|source| matches!(source, CodeSource::Jit(_)));
     }
 
-    /// The same for all code.
     pub fn forget_all_sites(&mut self) {
         self.forget_sites_in(|_| true);
         self.rows.clear();

@@ -1,4 +1,4 @@
-//! What is known of code, whichever process runs it: addresses, ELF images, symbols and unwinding.
+//! Process-independent handling of executable code: addresses, ELF images, symbols and unwinding.
 
 pub mod address;
 pub mod address_cache;

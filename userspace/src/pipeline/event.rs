@@ -1,5 +1,5 @@
-//! What both backends and the importers of raw addresses produce: samples, and the changes to
-//! processes that give their addresses a meaning.
+//! The pipeline's input, produced by both backends and by the importers: raw samples, and the
+//! side-band events (mmap, comm, fork, exit) needed to interpret their addresses.
 
 use std::ops::Range;
 use std::path::Path;
@@ -10,26 +10,25 @@ use crate::code::image::{Image, JitMap};
 use crate::profile::{Losses, Name, Usage};
 use crate::sys::device::Device;
 
-/// Events of one stretch of time, in any order. No later batch holds an earlier event that matters
-/// to these.
+/// The events of one time range, in any order. They never depend on an event of a later batch.
 #[derive(Default)]
 pub struct Batch {
     pub events: Vec<Event>,
-    /// The addresses and stack copies that the samples refer to.
+    /// Storage for the samples' addresses and stack copies.
     pub words: Vec<u64>,
-    /// What was lost since the batch before.
+    /// Losses since the previous batch.
     pub losses: Losses,
-    /// The CPU time that was accounted for since the batch before.
+    /// CPU time accounted since the previous batch.
     pub usage: Usage,
-    /// For [`crate::profile::Info::notes`].
+    /// Warnings for [`crate::profile::Info::notes`].
     pub notes: Vec<Name>,
-    /// A session of the module that takes unwind tables, in its first batch.
+    /// The device to upload unwind tables to. Set only in a module session's first batch.
     pub table_session: Option<Device>,
-    /// Whether a sample was copied for lack of a table. Until this batch is taken, more will be.
+    /// Whether the module copied a stack because a table page was missing. It keeps doing so until
+    /// this batch is processed.
     pub lacks_tables: bool,
-    /// Descriptions of Python's code objects, as the module writes them.
+    /// Python code objects, in the module's encoding.
     pub python_code: Vec<u64>,
-    /// How many of the events came by [`Self::push_plain`].
     plain_samples: usize,
 }
 
@@ -44,12 +43,12 @@ impl Batch {
         });
     }
 
-    /// Adds a sample whose cause is [`Cause::Count`]. Most batches have nothing else, and knowing
-    /// that spares several passes over them.
+    /// Adds a sample whose cause is [`Cause::Count`]. Most batches hold nothing else, and tracking
+    /// that saves several passes over them.
     #[inline(always)]
     pub fn push_plain(&mut self, time: u64, pid: u32, tid: u32, sample: RawSample) {
         debug_assert!(matches!(sample.cause, Cause::Count(_)));
-        // Unlike `push`, this makes room first, so the event is built in its place.
+        // Unlike `Vec::push`, this reserves first, so the event is constructed in the vector.
         self.events.extend(std::iter::once_with(|| Event {
             time,
             pid,
@@ -59,12 +58,11 @@ impl Batch {
         self.plain_samples += 1;
     }
 
-    /// Whether all events are known to be samples of a clock or a counter.
     pub fn is_plain(&self) -> bool {
         self.plain_samples == self.events.len()
     }
 
-    /// Leaves only the events that are no samples, and frees the rest. Returns how many there were.
+    /// Frees the samples and keeps the side-band events. Returns the number of samples dropped.
     pub fn discard_samples(&mut self) -> usize {
         let before = self.events.len();
         self.events
@@ -81,7 +79,7 @@ impl Batch {
 
     pub fn clear(&mut self) {
         if self.is_plain() {
-            // These own no memory, so nothing is lost by not looking at each.
+            // Counter samples own no memory, so their destructors can be skipped.
             self.events.drain(..).for_each(std::mem::forget);
         }
         self.events.clear();
@@ -97,7 +95,7 @@ impl Batch {
 }
 
 pub struct Event {
-    /// Nanoseconds, on the one clock of all events.
+    /// Timestamp in nanoseconds. All events use the same clock.
     pub time: u64,
     pub pid: u32,
     pub tid: u32,
@@ -107,20 +105,19 @@ pub struct Event {
 pub enum EventData {
     Sample(RawSample),
     Map(Mapping),
-    /// The process has been found to have nothing at these addresses any more.
+    /// The address range was found to be unmapped.
     Unmap(Range<u64>),
-    /// The thread has this name now.
+    /// The thread changed its comm.
     Rename(Name),
-    /// The process runs a new program of this name, and has no mappings.
+    /// The process called `exec`, which gives it this comm and removes its mappings.
     Exec(Name),
-    /// What `/proc` said of the process at this time.
+    /// A snapshot from `/proc`.
     Describe(Description),
-    /// The thread or process is new.
     Fork {
         parent_pid: u32,
         parent_tid: u32,
     },
-    /// The thread has ended, though a few samples of it may follow.
+    /// The thread exited. A few of its samples may still follow.
     Exit,
     SwitchOut {
         preempted: bool,
@@ -130,45 +127,45 @@ pub enum EventData {
 
 #[derive(Clone, Default)]
 pub struct Description {
-    /// 0 if unknown.
+    /// Parent PID, or 0 if unknown.
     pub parent: u32,
-    /// Empty if it is unknown or is left out.
+    /// Empty if unknown or omitted.
     pub command_line: Name,
     pub cgroup: Name,
 }
 
-/// The one kernel frame of a sample that was taken in a virtual machine's guest, whose addresses
-/// mean nothing on its host. No code is at this address.
+/// Placeholder kernel frame for a sample taken inside a VM guest, whose addresses are meaningless
+/// on the host. It is never a valid code address.
 pub const GUEST_FRAME: u64 = u64::MAX;
 
-/// A sample before its addresses are looked up.
+/// A sample whose addresses have not been resolved.
 pub struct RawSample {
-    /// An index into the profile's events.
+    /// Index of the sampled perf event in the profile's event list.
     pub event: u8,
     pub cpu: u16,
     pub cause: Cause,
     pub in_kernel: bool,
-    /// Where its part of [`Batch::words`] starts: kernel frames, user frames that the module unwound,
-    /// the other user frames, the stack copy, then the values of [`Registers::others`]. Each list of
-    /// frames is an instruction pointer and then return addresses.
+    /// Index of the sample's data in [`Batch::words`]: kernel frames, user frames unwound by the
+    /// module, the frame-pointer chain, the stack copy, then the values of [`Registers::others`].
+    /// Each list of frames is an instruction pointer followed by return addresses.
     pub first_word: usize,
     pub n_kernel: u16,
-    /// All that follows is of the rest of the user stack, from the frame where the module stopped.
+    /// The fields after this one describe the user stack from the frame where the module stopped.
     pub unwound: Unwound,
     pub n_user: u16,
     pub n_stack: u32,
-    /// The user frames reached the backend's limit.
+    /// The frame-pointer chain reached the backend's frame limit.
     pub chain_is_cut: bool,
-    /// The stack copy had room for more, so it ends at the stack's top or at an absent page.
+    /// The stack copy is smaller than requested: it ends at the stack's top or a non-present page.
     pub copy_is_short: bool,
-    /// Present if the sample is to be unwound by tables.
+    /// Present if the reader has to unwind the stack copy.
     pub registers: Option<Registers>,
-    /// The address of the stack copy's first byte.
+    /// Address of the stack copy's first byte.
     pub stack_base: u64,
 }
 
 impl RawSample {
-    /// The kernel frames, the user frames and the stack copy.
+    /// Returns the kernel frames, the frame-pointer chain and the stack copy.
     #[inline]
     pub fn parts<'a>(&self, words: &'a [u64]) -> (&'a [u64], &'a [u64], &'a [u64]) {
         let (kernel, rest) = words[self.first_word..].split_at(self.n_kernel.into());
@@ -177,8 +174,8 @@ impl RawSample {
         (kernel, user, &rest[..self.n_stack as usize])
     }
 
-    /// The user frames that the module unwound. One that a signal interrupted has the bit
-    /// [`sysprof_abi::FRAME_INTERRUPTED`], and is no return address.
+    /// Returns the user frames that the module unwound. A frame interrupted by a signal has
+    /// [`sysprof_abi::FRAME_INTERRUPTED`] set and is not a return address.
     #[inline]
     pub fn unwound_frames<'a>(&self, words: &'a [u64]) -> &'a [u64] {
         &words[self.first_word + usize::from(self.n_kernel)..][..self.unwound.n_frames.into()]
@@ -192,15 +189,15 @@ impl RawSample {
         PythonFrames { frames, is_cut }
     }
 
-    /// All user frames of a sample that has no registers. They came either by the module's tables
-    /// or by frame pointers, never by both.
+    /// Returns all user frames of a sample without registers. They come either from the module's
+    /// unwind tables or from frame pointers, never from both.
     #[inline]
     pub fn user_chain<'a>(&self, words: &'a [u64]) -> &'a [u64] {
         let first = self.first_word + usize::from(self.n_kernel);
         &words[first..first + usize::from(self.unwound.n_frames) + usize::from(self.n_user)]
     }
 
-    /// The words that begin with the values of [`Registers::others`].
+    /// Returns a slice that starts with the values of [`Registers::others`].
     #[inline]
     pub fn other_registers<'a>(&self, words: &'a [u64]) -> &'a [u64] {
         let frames = usize::from(self.n_kernel)
@@ -210,16 +207,16 @@ impl RawSample {
     }
 }
 
-/// How far the module got with a sample's user stack by tables.
+/// The result of the module's table-based unwinding of a user stack.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Unwound {
-    /// After a stop this is 0 if the module chose to hand over the stack from its start.
+    /// 0 if the module stopped early and chose to copy the stack from the innermost frame.
     pub n_frames: u16,
     pub end: UnwindEnd,
     pub python: PythonSpan,
-    /// The bytes of stack that are left out between the two halves of the copy.
+    /// Bytes of stack omitted between the two halves of the copy.
     pub stack_gap: u32,
-    /// The instruction at which it ended: for a caller, the return address less one.
+    /// Address where unwinding ended. In a caller frame, the return address minus one.
     pub address: u64,
 }
 
@@ -228,71 +225,67 @@ pub enum UnwindEnd {
     #[default]
     NotTried,
     Outermost,
-    /// At the limit on frames.
+    /// Reached the frame limit.
     TooDeep,
-    /// At code of a file for which the module lacks that page of the table.
+    /// The table page for this address has not been uploaded.
     NoTable,
-    /// At any other frame that is left to the reader.
+    /// Any other frame that the module leaves to the reader.
     Stopped,
 }
 
-/// The Python frames that the module walked. They lie just before the sample's first word.
+/// The Python frames that the module walked, stored just before the sample's first word.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PythonSpan {
     pub n_frames: u16,
-    /// The outermost ones did not fit.
     pub is_cut: bool,
 }
 
 #[derive(Clone, Copy)]
 pub struct PythonFrames<'a> {
-    /// Innermost first: a code object's key, and a place in it.
+    /// Innermost first: a code object's key, then the bytecode offset with flags.
     pub frames: &'a [[u64; 2]],
     pub is_cut: bool,
 }
 
-/// Why a sample was taken.
 pub enum Cause {
-    /// A clock or a counter; the sample has this weight.
+    /// A timer or counter overflow, with this weight.
     Count(u64),
-    /// A page fault at this address needed the disk.
+    /// A major page fault at this address.
     MajorFault(u64),
     Read(Box<FileRead>),
-    /// The thread is leaving the CPU. Its next `SwitchIn` gives the weight.
+    /// The thread is being switched out. Its next `SwitchIn` determines the weight.
     Switch,
-    /// The thread, or an interrupt that came upon it, makes a sleeping one ready to run.
+    /// The thread, or an IRQ that interrupted it, wakes another thread.
     Wake {
         woken_tid: u32,
         in_interrupt: bool,
     },
 }
 
-/// The kernel is about to read a part of a file into the page cache.
+/// A read of part of a file into the page cache.
 pub struct FileRead {
     pub path: Arc<Path>,
     pub offset: u64,
     pub bytes: u64,
-    /// For a page fault, which has a sample of its own if the thread had to wait.
+    /// Caused by a page fault, which gets its own sample if the thread had to wait.
     pub in_fault: bool,
 }
 
-/// A range of a process's addresses. It replaces whatever was there.
+/// A new memory mapping. It replaces any mapping that it overlaps.
 #[derive(Clone)]
 pub struct Mapping {
     pub range: Range<u64>,
-    /// The file offset of the range's start.
+    /// File offset of the range's start.
     pub offset: u64,
     pub backing: Backing,
 }
 
 #[derive(Clone)]
 pub enum Backing {
-    /// Code from a file.
+    /// Executable and file-backed.
     Image(Arc<Image>),
-    /// Code that the process generated.
     Generated(Arc<JitMap>),
-    /// A file that is not mapped as code.
+    /// File-backed but not executable.
     Data(Arc<Path>),
-    /// Memory with nothing behind it but swap.
     Anonymous,
 }

@@ -1,13 +1,13 @@
-//! Turns events into profiles. The recorder and the importers of raw addresses share it, whatever
-//! their events came from.
+//! Builds profiles from batches of samples and side-band records. It is used by the recorder and by
+//! the importers of formats that hold raw addresses.
 //!
 //! ```text
-//! Batch -> tracker -> Unwinder -> frames -> Assembler -> profile, with no names
+//! Batch -> tracker -> Unwinder -> frames -> Assembler -> unsymbolized profile
 //!              \         |                      |
 //!               `---- CodeCache          one Builder per cut
 //! ```
 //!
-//! Nothing here waits for a name to be read.
+//! The pipeline never blocks on symbolization.
 
 mod assembler;
 pub mod event;
@@ -32,23 +32,24 @@ use crate::code::cache::{CodeCache, CodeId, IdleLimit, max_cached_instructions};
 use crate::code::symbols::{CodeSource, FileSymbols, NameSource, Symbolizer, UnnamedProfile};
 use crate::profile::{File, FileId, FileKind, Info, Name, Profile};
 
-/// This many times as many files as may be idle may wait for their names: they come in bursts.
+/// Limit on closed files queued for symbolization, as a multiple of the idle-file limit, since
+/// files are closed in bursts.
 const BACKLOG_FACTOR: usize = 4;
 const CLOSED_UNNAMED: &str = "Programs came and went faster than their names could be read, and the \
     limit on open files let no more of them wait. Some lack names: raise `ulimit -Hn`.";
 
-/// A cut frees the symbol tables of a file that has had no sample for this long.
+/// A cut frees the symbols of files that have not been sampled for this long.
 const UNUSED_SYMBOLS_NS: u64 = 600_000_000_000;
 
 #[derive(Default)]
 struct KeptSymbols {
     symbols: Arc<FileSymbols>,
-    /// The time of the last cut that had the file.
+    /// Timestamp of the last cut that contained the file.
     last_used: u64,
 }
 
-/// What the two stages remember of a thread. They count frames from the same last stack, so they
-/// are only ever reset together.
+/// Per-thread state of the unwinder and the assembler. Both describe the thread's previous stack,
+/// so they must be reset together.
 #[derive(Default)]
 struct ThreadMemo {
     last_callers: LastCallers,
@@ -60,17 +61,17 @@ pub struct Pipeline {
     cache: CodeCache,
     unwinder: Unwinder,
     assembler: Assembler,
-    /// The names found so far in the files that are open or in the profile.
+    /// Symbolization results for the files that are open or in the profile.
     symbols: FxHashMap<File, KeptSymbols>,
-    /// Samples before this time are left out.
+    /// Timestamp before which samples are discarded.
     first_time: u64,
-    /// A process for whose sake no unwind tables are wanted.
+    /// PID excluded from unwind table uploads.
     untabled: Option<u32>,
     names_need_times: bool,
 }
 
 impl Pipeline {
-    /// The profile begins at the events' time `start`. `kernel` is the entry for kernel frames.
+    /// Starts a profile at timestamp `start`. `kernel` is the file entry for kernel frames.
     pub fn new(info: Info, start: u64, kernel: File) -> Self {
         Self {
             tracker: Tracker::default(),
@@ -84,42 +85,41 @@ impl Pipeline {
         }
     }
 
-    /// The profile so far. Its samples may be taken away at any time; its tables only grow.
+    /// Returns the current profile. The caller may remove samples; the other tables only grow.
     pub fn profile(&mut self) -> &mut Profile {
         self.assembler.profile()
     }
 
-    /// Has the module's frames checked against the reader's, in samples that come with both.
+    /// Enables checking the module's unwinder against the reader's, on samples that allow both.
     pub fn compare_unwinders(&mut self) {
         self.unwinder.compares = true;
     }
 
-    /// Leaves a process's samples to be copied. A page of a table costs as much as some thirty
-    /// copies, which the recorder's own few and scattered samples would never repay.
+    /// Stops a process's samples from requesting unwind tables. A table page costs about as much as
+    /// 30 stack copies, which the recorder's own few, scattered samples would never make up for.
     pub fn want_no_tables_for(&mut self, pid: u32) {
         self.untabled = Some(pid);
     }
 
-    /// The pages of unwind tables that the module should get, and the cache that has their files.
-    /// To be taken before [`Self::advance`] closes any.
+    /// Returns the table pages to upload to the module, and the cache that holds their files. Call
+    /// it before [`Self::advance`], which may close those files.
     pub fn take_wanted_pages(&mut self) -> (WantedPages, &CodeCache) {
         (std::mem::take(&mut self.unwinder.wanted_pages), &self.cache)
     }
 
-    /// Whether samples have to keep their times: there is generated code, whose names depend on them.
+    /// Returns whether samples must keep their timestamps, which symbolizing JIT code depends on.
     pub fn names_need_times(&self) -> bool {
         self.names_need_times
     }
 
-    /// The time of the start or of the last reset.
     pub fn first_time(&self) -> u64 {
         self.first_time
     }
 
-    /// Adds a batch to the profile. It may put the batch's events in another order.
+    /// Adds a batch to the profile. May reorder the batch's events.
     pub fn feed(&mut self, batch: &mut Batch) {
-        // Samples that change nothing can stay as they came, ring by ring: then a thread's samples
-        // follow one another, and it has to be found only once for all of them.
+        // A batch of only counter samples needs no sorting. In ring order a thread's samples are
+        // consecutive, so the thread is looked up once for all of them.
         let is_inert = |event: &Event| match &event.data {
             EventData::Sample(sample) => matches!(sample.cause, Cause::Count(_)),
             _ => false,
@@ -143,7 +143,7 @@ impl Pipeline {
                 rest = &rest[1..];
             }
         }
-        // What a recording begins with is told at the time 0, which says nothing of the batch.
+        // Synthetic start-up events have timestamp 0, which must not be used to date the batch.
         let last = batch.events.last().map(|event| event.time);
         let last = last.filter(|&time| time != 0);
         let info = &mut self.assembler.profile().info;
@@ -203,7 +203,7 @@ impl Pipeline {
         }
     }
 
-    /// Adds the samples of one thread that `events` begins with, and returns how many there were.
+    /// Adds the leading samples of `events` that belong to one thread, and returns their count.
     fn add_samples(&mut self, events: &[Event], words: &[u64]) -> usize {
         let Event { pid, tid, .. } = events[0];
         let (process, thread) = self.tracker.find(pid, tid);
@@ -220,10 +220,10 @@ impl Pipeline {
                 EventData::Sample(raw) if event.tid == tid && event.pid == pid => raw,
                 _ => return count,
             };
-            // Its memory is being torn down, and its last switch has no waking to end it.
+            // Its address space is being torn down, and no switch-in follows its last switch-out.
             let is_dying = has_exited && raw.in_kernel;
             let is_wanted = match raw.cause {
-                // A wait that began early still counts from the start on.
+                // A wait that began before the profile still counts from the profile's start.
                 Cause::Switch => !is_dying,
                 Cause::Wake { woken_tid, .. } => {
                     event.time >= self.first_time && self.assembler.awaits_waker(woken_tid)
@@ -233,7 +233,7 @@ impl Pipeline {
             if !is_wanted {
                 continue;
             }
-            // The thread that an interrupt came upon has no part in what that does.
+            // Don't attribute IRQ wake-ups to the interrupted thread.
             let is_bystander = matches!(
                 raw.cause,
                 Cause::Wake {
@@ -254,25 +254,24 @@ impl Pipeline {
         events.len()
     }
 
-    /// Counts the time up to `now` of the threads that are off the CPU, and notes the duration.
+    /// Accounts the waits (off-CPU intervals) in progress up to `now`, and updates the duration.
     pub fn catch_up(&mut self, now: u64) {
         self.assembler.catch_up(now);
     }
 
-    /// Notes the duration alone, and returns it.
     pub fn note_duration(&mut self, now: u64) -> u64 {
         self.assembler.note_duration(now)
     }
 
-    /// Forgets all processes, since no events will tell what they do next.
+    /// Drops all process state, which would go stale while no events arrive.
     pub fn pause(&mut self) {
         self.tracker.forget_processes(&mut self.cache);
         self.assembler.pause();
     }
 
-    /// Forgets the processes that have ended, and closes the files that none has mapped for a while.
-    /// Those that the profile needs go to the symbolizer's thread, which reads their names first.
-    /// Returns the files that had samples.
+    /// Drops exited processes and closes files that have been unmapped for a while. Files that the
+    /// profile refers to are first symbolized on a background thread. Returns the closed files that
+    /// had samples.
     pub fn advance(&mut self, limit: IdleLimit, now: u64, symbolizer: &Symbolizer) -> Vec<CodeId> {
         for (_, source) in self.cache.sampled_files() {
             if let CodeSource::Jit(map) = source {
@@ -280,7 +279,7 @@ impl Pipeline {
             }
         }
         self.tracker.sweep(now, &mut self.cache);
-        // Without waiting for the next sweep, if descriptors may run out.
+        // Don't wait for the next sweep if file descriptors may run out.
         if self.cache.open_files() > limit.files {
             self.tracker.unmap_exited(&mut self.cache);
         }
@@ -303,7 +302,7 @@ impl Pipeline {
         }
         for (closed, offsets) in needed.into_values() {
             if symbolizer.backlog() >= BACKLOG_FACTOR * limit.files {
-                // It will be looked for by its path at the end.
+                // The final symbolization will reopen it by path.
                 if !closed.entry.path.exists() {
                     self.profile().info.note(CLOSED_UNNAMED);
                 }
@@ -323,8 +322,8 @@ impl Pipeline {
         kept.symbols.clone()
     }
 
-    /// Adds to the present profile, or to a copy of it, what it takes to name it on any thread. The
-    /// profile ends at the events' time `end`.
+    /// Bundles the current profile, or a copy of it, with the state needed to symbolize it on any
+    /// thread. `end` is the timestamp at which the profile ends.
     pub fn prepare_naming(&mut self, profile: Profile, end: u64) -> UnnamedProfile {
         let open = self.cache.sampled_files();
         let mut open: FxHashMap<File, _> = open.map(|(a, b)| (a.clone(), b.clone())).collect();
@@ -349,8 +348,8 @@ impl Pipeline {
         }
     }
 
-    /// Ends the profile and begins the next, with no sample between the two. All events up to
-    /// `now` must have been fed. What is known of code stays.
+    /// Ends the profile and starts the next without losing a sample. All events up to `now` must
+    /// have been fed. The code cache is kept.
     pub fn cut(&mut self, now: u64) -> UnnamedProfile {
         let profile = self.assembler.cut(now);
         let unnamed = self.prepare_naming(profile, now);
@@ -359,7 +358,7 @@ impl Pipeline {
         unnamed
     }
 
-    /// Bounds what is kept from cut to cut.
+    /// Bounds the caches that persist across cuts.
     fn expire_symbols(&mut self, ended: &Profile, now: u64) {
         if self.cache.known_sites() > max_cached_instructions(ended.locations.len()) {
             self.cache.forget_all_sites();
@@ -369,13 +368,12 @@ impl Pipeline {
                 kept.last_used = now;
             }
         }
-        // Generated code is named anew, since other code may have its addresses by the next cut.
+        // JIT code is symbolized again, since its addresses may be reused by the next cut.
         self.symbols.retain(|file, kept| {
             file.kind != FileKind::Jit && now.saturating_sub(kept.last_used) < UNUSED_SYMBOLS_NS
         });
     }
 
-    /// Takes note that a running process is in another cgroup than was known.
     pub fn move_to_cgroup(&mut self, pid: u32, cgroup: &Name) {
         if let Some(life) = self.tracker.life(pid)
             && life.end.is_none()
@@ -390,13 +388,13 @@ impl Pipeline {
         }
     }
 
-    /// Discards the profile, and all samples from before `now` that are still to come.
+    /// Discards the profile, and any samples from before `now` that arrive later.
     pub fn reset(&mut self, now: u64) {
         self.cut(now);
         self.first_time = now;
     }
 
-    /// Drops from the tables all that the profile's present samples do not need.
+    /// Drops the table entries that no remaining sample refers to.
     pub fn compact(&mut self) {
         self.assembler.compact();
         self.forget_old_profile();

@@ -1,4 +1,5 @@
-//! Decodes the records of a perf ring or of a `perf.data` file, given as words with their header.
+//! Decodes `PERF_RECORD_*` records from a perf ring or a `perf.data` file. A record is passed as
+//! 64-bit words, including its header.
 
 use crate::arch::{Machine, Registers};
 use crate::pipeline::event::{Batch, Cause, EventData, GUEST_FRAME, RawSample};
@@ -10,22 +11,21 @@ const AFTER_TIME_IN_TRAILER: u32 = abi::PERF_SAMPLE_ID
     | abi::PERF_SAMPLE_CPU
     | abi::PERF_SAMPLE_IDENTIFIER;
 
-/// The parts of a counter's attributes that say what its records hold.
+/// The `perf_event_attr` settings that determine the layout of records.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Layout {
     pub sample_type: u64,
     pub read_format: u64,
     pub branch_sample_type: u64,
     pub user_registers: u64,
-    /// The kernel's, which numbers those registers.
+    /// The kernel's architecture, which defines the bits of `user_registers`.
     pub machine: Machine,
-    /// The kernel ends a call chain at this many frames.
+    /// The kernel's limit on callchain length.
     pub max_frames: usize,
-    /// The counter has `precise_ip`.
     pub is_precise: bool,
-    /// The counter is known not to have `build_id`, so its `MMAP2` records hold inodes whatever
-    /// their header says. From Linux 5.12 on, many kernels leave `PERF_RECORD_MISC_MMAP_BUILD_ID` set
-    /// for every counter that comes after one that asked for it, such as another perf's.
+    /// The event is known not to have `build_id` set, so its `MMAP2` records hold inodes whatever
+    /// their header says. Since Linux 5.12, many kernels leak `PERF_RECORD_MISC_MMAP_BUILD_ID` to
+    /// every event served after one that requested it, such as another perf instance's.
     pub lacks_build_ids: bool,
 }
 
@@ -39,12 +39,12 @@ pub struct PerfSample<'a> {
     pub data_address: u64,
     pub in_kernel: bool,
     in_guest: bool,
-    /// The processor has told which instruction it was. The chain starts where the interrupt came.
+    /// `ip` is exact, whereas the callchain starts at the interrupted instruction (skid).
     is_precise: bool,
     ip: u64,
     chain: &'a [u64],
     max_frames: usize,
-    /// A tracepoint's record, after four bytes that give its size.
+    /// `PERF_SAMPLE_RAW`: a 32-bit size, then the tracepoint's record.
     raw: &'a [u64],
     registers: Option<Registers>,
     other_registers: &'a [u64],
@@ -52,7 +52,7 @@ pub struct PerfSample<'a> {
     copy_is_short: bool,
 }
 
-/// A mapping as the kernel tells of it.
+/// A mapping, from `PERF_RECORD_MMAP`, `PERF_RECORD_MMAP2` or `/proc/PID/maps`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct MapLine {
     pub start: u64,
@@ -62,16 +62,15 @@ pub struct MapLine {
     /// Major and minor.
     pub device: (u32, u32),
     pub inode: u64,
-    /// In place of device and inode, if the counter asked for it.
+    /// Replaces `device` and `inode` if the event has `build_id` set.
     pub build_id: Vec<u8>,
     pub path: Vec<u8>,
 }
 
-/// A record that is not a sample.
 pub enum Notice {
     Map(MapLine),
     Change(EventData),
-    /// This many records found the ring full.
+    /// Number of records dropped because the ring was full.
     Lost(u64),
     Throttled,
 }
@@ -83,7 +82,6 @@ pub struct Dated {
     pub notice: Notice,
 }
 
-/// The two 32-bit fields in a word.
 #[inline]
 fn halves(word: u64) -> (u32, u32) {
     let [a, b, c, d, e, f, g, h] = word.to_ne_bytes();
@@ -109,7 +107,7 @@ impl<'a> Fields<'a> {
         self.0.split_off_first().copied()
     }
 
-    /// A word that may be absent, and is 0 then.
+    /// Reads an optional word, or returns 0 if it is not present.
     #[inline]
     fn word_if(&mut self, is_present: bool) -> Option<u64> {
         if is_present { self.word() } else { Some(0) }
@@ -127,7 +125,8 @@ impl Layout {
         self.sample_type & u64::from(field) != 0
     }
 
-    /// Which word of a record is its timestamp, for a counter with that and with `sample_id_all`.
+    /// Returns the word index of a record's timestamp, given `PERF_SAMPLE_TIME` and
+    /// `sample_id_all`.
     pub fn time_index(&self, header: Header) -> Option<usize> {
         let count = |fields: u32| (self.sample_type & u64::from(fields)).count_ones() as usize;
         if header.kind == abi::PERF_RECORD_SAMPLE {
@@ -137,7 +136,6 @@ impl Layout {
         usize::from(header.size / 8).checked_sub(1 + count(AFTER_TIME_IN_TRAILER))
     }
 
-    /// Decodes a `PERF_RECORD_SAMPLE`.
     #[inline]
     pub fn sample<'a>(&self, record: &'a [u64]) -> Option<PerfSample<'a>> {
         let mut fields = Fields(record);
@@ -214,7 +212,7 @@ impl Layout {
         Some(())
     }
 
-    /// Decodes any other record of interest, from a counter with `sample_id_all`.
+    /// Decodes a side-band record, or returns `None` for other types. Needs `sample_id_all`.
     pub fn notice(&self, record: &[u64]) -> Option<Dated> {
         let (&header, body) = record.split_first()?;
         let Header { kind, misc, .. } = Header::of(header);
@@ -291,7 +289,7 @@ impl Layout {
 }
 
 impl PerfSample<'_> {
-    /// The bytes at an offset in a tracepoint's record.
+    /// Returns `N` bytes at `offset` in the tracepoint's record.
     pub fn raw_bytes<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
         let mut rest = bytes(self.raw).skip(4 + offset);
         let mut found = [0; N];
@@ -301,7 +299,7 @@ impl PerfSample<'_> {
         Some(found)
     }
 
-    /// Its frames, innermost first, among markers that say whose they are.
+    /// Returns the callchain, innermost first, including its `PERF_CONTEXT_*` markers.
     pub fn chain(&self) -> &[u64] {
         self.chain
     }
@@ -334,7 +332,7 @@ impl PerfSample<'_> {
             *interrupted = std::slice::from_ref(&self.ip);
         }
         if self.in_guest {
-            // What user frames there are belong to the host's thread that runs the guest.
+            // Any user frames belong to the host's vCPU thread.
             kernel = &[GUEST_FRAME];
         }
         let first_word = batch.words.len();
@@ -380,7 +378,7 @@ mod tests {
         u64::from_ne_bytes(bytes.try_into().unwrap())
     }
 
-    /// The kernel frames, the user frames and whether they are cut, of a sample at 7.
+    /// Decodes a sample with IP 7 into its kernel frames, user frames and truncation flag.
     fn frames(mode: u32, chain: &[u64]) -> (Vec<u64>, Vec<u64>, bool) {
         let layout = Layout {
             sample_type: (abi::PERF_SAMPLE_IP | abi::PERF_SAMPLE_CALLCHAIN).into(),

@@ -1,4 +1,4 @@
-//! Made-up batches, and a way to compare the profiles that come of them.
+//! Test helpers that build synthetic batches and compare the resulting profiles.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -8,10 +8,10 @@ use super::event::{Backing, Batch, Cause, EventData, Mapping, RawSample};
 use crate::code::image::JitMap;
 use crate::profile::{EventKind, File, Info, Name, Profile, StackEnd, Unit};
 
-/// Addresses below this are of code, once [`map_code`] has been called.
+/// End of the address range that [`map_code`] maps as code.
 pub const CODE_END: u64 = 100;
 
-/// Its events are `cpu` and `off-cpu`.
+/// Returns a pipeline that records the events `cpu` and `off-cpu`.
 pub fn pipeline() -> Pipeline {
     let event = |name, unit| EventKind {
         name: Name::new(name),
@@ -37,8 +37,7 @@ pub fn map_code(batch: &mut Batch, time: u64, pid: u32) {
     batch.push(time, pid, pid, EventData::Map(mapping));
 }
 
-/// Adds a sample with this instruction pointer and these return addresses, and lets the caller
-/// change it.
+/// Adds and returns a sample. `chain` is an instruction pointer followed by return addresses.
 pub fn sample<'a>(
     batch: &'a mut Batch,
     time: u64,
@@ -51,7 +50,6 @@ pub fn sample<'a>(
     last_sample(batch)
 }
 
-/// Like [`sample`], by [`Batch::push_plain`].
 pub fn plain_sample<'a>(
     batch: &'a mut Batch,
     time: u64,
@@ -91,10 +89,10 @@ fn last_sample(batch: &mut Batch) -> &mut RawSample {
     }
 }
 
-/// A thread id, an event, whether the stack is whole, and its files and offsets, innermost first.
+/// TID, event index, whether the stack is complete, and its (file, offset) frames, innermost first.
 pub type Key = (u32, u8, bool, Vec<(PathBuf, u64)>);
 
-/// The weight of each distinct stack in these profiles together.
+/// Sums the weights of each distinct stack over all `profiles`.
 pub fn weights<'a>(profiles: impl IntoIterator<Item = &'a Profile>) -> BTreeMap<Key, u64> {
     let mut weights = BTreeMap::new();
     for profile in profiles {

@@ -82,7 +82,7 @@ fn a_sample_that_was_being_written_during_a_cut_counts_and_one_from_before_a_res
     assert_eq!(pipeline.profile().samples.len(), 0);
 }
 
-/// Process `pid` maps a file that no path leads to, is sampled at its entry point, and ends.
+/// Adds a process that maps a deleted file, is sampled at its entry point, and exits.
 fn run_briefly(batch: &mut Batch, time: u64, pid: u32) -> std::sync::Weak<Image> {
     let contents = Contents::from(open_plain("/proc/self/exe").unwrap());
     let image = Arc::new(Image::held(format!("/gone/{pid}").into(), Ok(contents)));
@@ -116,7 +116,7 @@ fn a_file_is_closed_after_its_last_process_and_keeps_its_names() {
         pipeline.advance(limit, now * SECOND, &symbolizer);
     }
     assert_eq!(pipeline.cache.open_files(), 0);
-    // Its sites' ids go to another file.
+    // Another file reuses its site IDs.
     run_briefly(&mut batch, 6 * SECOND, 2);
     pipeline.feed(&mut batch);
     let profile = symbolizer.name(pipeline.cut(7 * SECOND), Patience::Final);
@@ -130,13 +130,12 @@ fn a_file_is_closed_after_its_last_process_and_keeps_its_names() {
     assert_eq!(leaves.collect::<Vec<_>>(), expected);
 }
 
-/// Names a cut of 100 samples at each of these offsets from our entry point. Returns the most sites
-/// and names that were cached after any of them, and how often the names were dropped.
+/// Symbolizes one cut of 100 samples for each offset from this program's entry point. Returns the
+/// peak numbers of cached sites and symbols, and how often the symbol cache was cleared.
 fn cache_peaks(offsets: impl Iterator<Item = u64>) -> (usize, usize, usize) {
     let (mut pipeline, symbolizer) = (pipeline(), Symbolizer::default());
     let mut batch = Batch::default();
     let image = run_briefly(&mut batch, 0, 1).upgrade().unwrap();
-    // Only the mapping.
     batch.events.truncate(1);
     let elf = image.elf().unwrap();
     let entry = crate::code::address::ElfAddress(elf.entry).to_offset(&elf.segments);
@@ -178,7 +177,6 @@ fn what_is_cached_across_cuts_follows_the_working_set_and_not_the_length_of_the_
     assert_eq!(cache_peaks(recurring), (991, 991, 0));
 }
 
-/// What a process does in one step of a made-up recording.
 #[derive(Clone, Debug)]
 enum Step {
     Sample(Vec<u64>),
@@ -187,7 +185,7 @@ enum Step {
     Exec,
 }
 
-/// Few addresses, so that chains share their outer frames, and now and then one that is not code.
+/// Uses few addresses, so that chains share outer frames. Occasionally an address is not code.
 fn chain() -> impl Strategy<Value = Vec<u64>> {
     prop::collection::vec(prop_oneof![20 => 1..3u64, 1 => Just(2 * CODE_END)], 0..8)
 }

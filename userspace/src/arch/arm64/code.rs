@@ -1,4 +1,5 @@
-//! Calls, jumps and stubs in arm64 code. Every instruction is one aligned word, so none is in doubt.
+//! Recognises calls, jumps and PLT stubs in arm64 code. Instructions are aligned 32-bit words, so
+//! decoding is unambiguous.
 
 use std::ops::Range;
 
@@ -11,17 +12,17 @@ use crate::arch::frame_shape::FrameShapes;
 use crate::arch::function_starts::{self, Candidate};
 use crate::arch::instruction_set::{Branch, Decoded, InstructionSet};
 
-/// A stub has four instructions, or six with a landing pad or a check of a signature.
+/// A PLT stub has four instructions, or six with BTI or pointer authentication.
 const MAX_STUB_BYTES: u64 = 24;
-/// The stub that calls the dynamic linker's resolver.
+/// Size of PLT0, the stub that calls the dynamic linker's resolver.
 const LAZY_STUB_BYTES: u64 = 32;
 /// `stp x16, x30, [sp, #-16]!`
 const LAZY_PUSH: u32 = 0xa9bf_7bf0;
 /// `mov x8, #139; svc #0`
 const SIGRETURN: [u32; 2] = [0xd280_1168, 0xd400_0001];
-/// `ldp x1, x0, [sp], #16; blr x1`, of musl's `clone`. glibc's has rows.
+/// `ldp x1, x0, [sp], #16; blr x1`, in musl's `clone`. glibc's `clone` has CFI.
 const THREAD_START: [u32; 2] = [0xa8c1_03e1, 0xd63f_0020];
-/// `str xN, [sp, #8]; blr x1`, without N: Go's `asmcgocall` notes its way back, and calls.
+/// `str xN, [sp, #8]; blr x1` with N masked out: `asmcgocall` saves Go's stack depth, then calls.
 const CGO_CALL: [u32; 2] = [0xf900_07e0, 0xd63f_0020];
 
 pub struct Code;
@@ -111,7 +112,7 @@ impl InstructionSet for Code {
         decode_all(code, address).filter_map(jump).collect()
     }
 
-    /// A conditional jump reaches 1 MB at most, so compilers have it lead to a plain one.
+    /// Includes unconditional jumps: compilers go through one to exceed the 1 MB conditional range.
     fn far_conditional_jumps(&self, code: &[u8], address: u64) -> Vec<u64> {
         let target = |(jump, _)| match jump {
             Branch::Direct(target) => Some(target),
@@ -170,7 +171,7 @@ impl InstructionSet for Code {
                 Instruction::Page { page, .. } => Some(page),
                 _ => target,
             };
-            // The decoder gives distances, as in `$+0x10`.
+            // The decoder prints PC-relative targets, as in `$+0x10`.
             let text = match text.split_once('$').zip(absolute) {
                 Some(((start, _), absolute)) => format!("{start}{absolute:#x}"),
                 None => text,

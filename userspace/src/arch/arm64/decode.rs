@@ -1,43 +1,42 @@
-//! The few kinds of arm64 instructions that matter to calls and frames. The masks are those of the
-//! Arm Architecture Reference Manual's index by encoding.
+//! Decodes the arm64 instructions that affect control flow or the stack frame. The masks come from
+//! the "index by encoding" in the Arm Architecture Reference Manual.
 
 pub const FRAME_POINTER: u8 = 29;
 pub const LINK: u8 = 30;
-/// As a base or in arithmetic; elsewhere this number is the zero register.
+/// Register 31 is `sp` as a base register or in arithmetic, and the zero register elsewhere.
 pub const SP: u8 = 31;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Instruction {
-    /// Nothing for the target of one that goes through a register.
+    /// The target is `None` for an indirect call or jump.
     Call(Option<u64>),
     Jump(Option<u64>),
     ConditionalJump(u64),
     Return,
     Trap,
-    /// `nop`, `bti`, and the signing and checking of the link register.
+    /// `nop`, `bti`, and pointer authentication of the link register.
     Hint,
-    /// `add` or `sub` with a constant, which `mov` to and from `sp` is too.
+    /// `add` or `sub` with an immediate, including the aliases `mov` to and from `sp`.
     Add {
         to: u8,
         from: u8,
         amount: i64,
     },
-    /// Any other change of `sp`.
+    /// Any other write to `sp`.
     SetsSp,
-    /// A load or store at `sp` plus `offset`, after which `sp` has changed by `step`.
+    /// A load or store at `sp + offset`, after which `sp` has changed by `writeback`.
     Stack {
         is_store: bool,
-        /// The 64-bit general registers that it moves, by ascending address.
+        /// The 64-bit general registers transferred, by ascending address.
         registers: [Option<u8>; 2],
         offset: i64,
         step: i64,
     },
-    /// `adrp`.
     Page {
         to: u8,
         page: u64,
     },
-    /// A 64-bit `ldr` from another base than `sp`.
+    /// A 64-bit `ldr` whose base is not `sp`.
     Load {
         to: u8,
         base: u8,
@@ -46,7 +45,6 @@ pub enum Instruction {
     Other,
 }
 
-/// The instructions of `code`, each with its address.
 pub fn decode_all(code: &[u8], address: u64) -> impl Iterator<Item = (u64, Instruction)> {
     (0u64..).zip(code.as_chunks().0).map(move |(index, &word)| {
         let address = address.wrapping_add(4 * index);
@@ -68,7 +66,7 @@ pub fn decode(word: u32, address: u64) -> Instruction {
             Instruction::ConditionalJump(target(5, 19))
         }
         _ if is(0x7e00_0000, 0x3600_0000) => Instruction::ConditionalJump(target(5, 14)),
-        // br, blr and ret, each also in the forms that check a signature.
+        // br, blr and ret, including their pointer authentication forms.
         _ if is(0xfeff_f000, 0xd61f_0000) => Instruction::Jump(None),
         _ if is(0xfeff_f000, 0xd63f_0000) => Instruction::Call(None),
         _ if is(0xffff_f000, 0xd65f_0000) => Instruction::Return,
@@ -83,7 +81,7 @@ pub fn decode(word: u32, address: u64) -> Instruction {
                 amount: if field(30, 1) == 1 { -amount } else { amount },
             }
         }
-        // add and sub of a register, `and` with a constant, and SVE's addvl and addpl.
+        // add and sub of a register, `and` with an immediate, and SVE's addvl and addpl.
         _ if first == SP
             && (is(0xbfe0_0000, 0x8b20_0000)
                 || is(0xff80_0000, 0x9200_0000)
@@ -130,7 +128,7 @@ pub fn decode(word: u32, address: u64) -> Instruction {
     }
 }
 
-/// `mode` is 1 where `sp` changes after the access, and 3 where it does before.
+/// Decodes an `sp`-based access. `mode` is 1 for post-index and 3 for pre-index addressing.
 fn on_stack(word: u32, registers: [Option<u8>; 2], distance: i64, mode: u32) -> Instruction {
     Instruction::Stack {
         is_store: word >> 22 & 1 == 0,

@@ -1,11 +1,10 @@
-//! What arm64 instructions do to the frame of a function that has no unwind rows, as in the vDSO.
+//! Models how arm64 instructions change the stack frame, for code without CFI such as the vDSO.
 
 use super::decode::{FRAME_POINTER, Instruction, LINK, SP, decode_all};
 use crate::arch::flow::{self, FrameInstruction, Successor};
 use crate::arch::frame_shape::{FrameShape, FrameShapes};
 
-/// Notes a store or a load of a register at `slot`, if that is known. Says whether the register has
-/// its caller's value back.
+/// Tracks a register's save or restore at `slot`, if known. Returns whether it was restored.
 fn follow<T: Copy + PartialEq>(saved: &mut Option<T>, is_store: bool, slot: Option<T>) -> bool {
     if is_store {
         *saved = saved.or(slot);
@@ -16,9 +15,9 @@ fn follow<T: Copy + PartialEq>(saved: &mut Option<T>, is_store: bool, slot: Opti
         .is_some()
 }
 
-/// The shape after an instruction. Nothing if that takes more off the stack than was put there.
+/// Returns the layout after `instruction`, or `None` if it pops more than was pushed.
 fn after(mut shape: FrameShape, instruction: Instruction) -> Option<FrameShape> {
-    // How far below the CFA an address is that lies so far above `sp`.
+    // Convert an offset above `sp` to an offset below the CFA.
     let (depth, is_exact) = (shape.depth, shape.is_exact);
     let below_cfa = |offset: i64| is_exact.then_some(depth as i64 - offset);
     let in_frame = |offset: i64| u64::try_from(below_cfa(offset)?).ok();
@@ -54,12 +53,12 @@ fn after(mut shape: FrameShape, instruction: Instruction) -> Option<FrameShape> 
             }
             _ => {}
         },
-        // Go does so when it switches stacks.
+        // Go loads the frame pointer when it switches stacks.
         Instruction::Load {
             to: FRAME_POINTER, ..
         } => shape.has_frame_pointer = false,
         Instruction::SetsSp => shape.is_exact = false,
-        // The return address is lost: the function never returns, or keeps it in another register.
+        // The call clobbers LR: the function never returns, or keeps LR in another register.
         Instruction::Call(_) if shape.saved_link.is_none() => shape.is_exact = false,
         _ => {}
     }
@@ -91,7 +90,6 @@ impl FrameInstruction for (u64, Instruction) {
     }
 }
 
-/// `code` is a function from its entry at `address` on.
 pub fn frame_shapes(code: &[u8], address: u64) -> FrameShapes {
     let instructions: Vec<_> = decode_all(code, address).collect();
     flow::follow(&instructions, address.saturating_add(code.len() as u64))

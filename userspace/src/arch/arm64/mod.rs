@@ -1,4 +1,4 @@
-//! arm64: its registers' DWARF and perf numbers, and what its code tells.
+//! arm64 support: DWARF and perf register numbers, and machine code analysis.
 
 mod code;
 mod decode;
@@ -30,8 +30,7 @@ pub static FACTS: Facts = Facts {
         0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24,
         25, 26, 27, 28, 29, 30, 31,
     ],
-    // Compilers count a CFA from another register only while they probe the stack, and so never in
-    // a caller.
+    // Compilers base the CFA on another register only while probing the stack, never at a call.
     callee_saved: &[],
     signal_frame: ARM64_SIGNAL_FRAME,
     instructions: &code::Code,

@@ -1,7 +1,7 @@
-//! Calls and jumps in x86 code, found by their bytes alone.
+//! Recognises calls, jumps and PLT stubs in x86 code by byte patterns, without full decoding.
 //!
-//! That works backwards from a return address too. But each may also be a part of some other
-//! instruction, and callers allow for that.
+//! This also works backwards from a return address. However, a match may be part of another
+//! instruction, and callers must allow for that.
 
 use std::ops::Range;
 
@@ -61,7 +61,7 @@ impl InstructionSet for Code {
             _ => {}
         }
         let is_call = |start: usize| match code[start..] {
-            // Opcode ff with 2 in the middle field of ModRM.
+            // Opcode ff /2.
             [0xff, mod_rm, ref rest @ ..] if mod_rm >> 3 & 7 == 2 => {
                 operand_bytes(mod_rm, rest.first().copied()) == rest.len()
             }
@@ -74,7 +74,7 @@ impl InstructionSet for Code {
         memchr::memchr_iter(0xe8, code)
             .filter_map(move |at| {
                 let (end, &distance) = (at as u64 + 5, code[at + 1..].first_chunk()?);
-                // A call of the next instruction only fetches its address.
+                // A call of the next instruction only fetches the instruction pointer.
                 let target = Some(relative(end, distance)).filter(|&target| target != end)?;
                 let before = code.get(..usize::try_from(target).ok()?)?;
                 let follows_an_end = matches!(
@@ -91,7 +91,7 @@ impl InstructionSet for Code {
         (0..code.len())
             .filter_map(move |at| {
                 let end = |length: usize| address.wrapping_add((at + length) as u64);
-                // An `ff` after such a byte is mostly the top of a negative distance.
+                // An `ff` after such a byte is usually the high byte of a negative displacement.
                 let follows_distance = at > 0 && code[at - 1] >= 0xf0;
                 Some(match code[at..] {
                     [0xe9, a, b, c, d, ..] => {
@@ -114,7 +114,7 @@ impl InstructionSet for Code {
             .collect()
     }
 
-    /// That is `jcc rel32`, at each place in the code that reads as one.
+    /// Matches `jcc rel32` at every byte offset.
     fn far_conditional_jumps(&self, code: &[u8], address: u64) -> Vec<u64> {
         let target = |(bytes, end): (&[u8], u64)| match *bytes {
             [0x0f, 0x80..=0x8f, a, b, c, d] => {
@@ -129,8 +129,8 @@ impl InstructionSet for Code {
         self.bits == 64 && code.starts_with(&[0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05])
     }
 
-    /// The ABI has the outermost frame clear `bp`, and only that frame pops an argument which it never
-    /// pushed.
+    /// The ABI requires the outermost frame to clear `bp`, and only that frame pops an argument it
+    /// never pushed.
     fn starts_thread(&self, code: &[u8]) -> bool {
         let musl = [0x31, 0xed, 0x5f, 0x41, 0xff, 0xd1];
         let glibc = [0x31, 0xed, 0x58, 0x5f, 0xff, 0xd0];
@@ -150,7 +150,7 @@ impl InstructionSet for Code {
     }
 }
 
-/// How many bytes of SIB and displacement follow a ModRM byte.
+/// Returns the number of SIB and displacement bytes after a ModRM byte.
 fn operand_bytes(mod_rm: u8, next: Option<u8>) -> usize {
     let has_sib = mod_rm & 7 == 4;
     let base = if has_sib { next.unwrap_or(0) } else { mod_rm } & 7;

@@ -1,4 +1,4 @@
-//! x86 code as text, in the syntax of `objdump` and `perf annotate`.
+//! Disassembles x86 code in AT&T syntax, like `objdump` and `perf annotate`.
 
 use iced_x86::{Decoder, DecoderOptions, Formatter, GasFormatter, Mnemonic, OpKind};
 

@@ -1,4 +1,4 @@
-//! What x86 instructions do to the frame of a function that has no unwind rows.
+//! Models the effect of x86 instructions on the stack frame, for unwinding code without CFI.
 
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
@@ -15,10 +15,10 @@ fn is_bp(register: Register) -> bool {
 }
 
 impl FrameShape {
-    /// The shape after an instruction. Nothing if that takes more off the stack than was put there.
+    /// Returns the layout after `instruction`, or `None` if it pops more than was pushed.
     fn after(mut self, instruction: &Instruction, word: u64) -> Option<Self> {
         let (to, from) = (instruction.op0_register(), instruction.op1_register());
-        // As a signed number of the processor's width.
+        // Sign-extend from 32 bits.
         let signed = |value: u64| i64::from(value as i32);
         match instruction.mnemonic() {
             Mnemonic::Push | Mnemonic::Pushfd | Mnemonic::Pushfq => {
@@ -35,7 +35,7 @@ impl FrameShape {
             }
             Mnemonic::Leave if self.has_frame_pointer => self = Self::AT_ENTRY,
             Mnemonic::Leave => return None,
-            // 32-bit code calls the next instruction to learn its own address.
+            // 32-bit PIC code calls the next instruction to get its own address.
             Mnemonic::Call if instruction.near_branch_target() == instruction.next_ip() => {
                 self.depth += word;
             }
@@ -72,7 +72,7 @@ impl FrameShape {
     }
 }
 
-/// An instruction, and the size of an address in bytes.
+/// An instruction and the address size in bytes.
 struct WithWord(Instruction, u64);
 
 impl FrameInstruction for WithWord {
@@ -105,7 +105,6 @@ impl FrameInstruction for WithWord {
     }
 }
 
-/// `code` is a function from its entry at `address` on.
 pub fn shapes(bits: u32, code: &[u8], address: u64) -> FrameShapes {
     let instructions = instructions(bits, code, address).map(|it| WithWord(it, (bits / 8).into()));
     let end = address.saturating_add(code.len() as u64);
@@ -116,7 +115,7 @@ pub fn shapes(bits: u32, code: &[u8], address: u64) -> FrameShapes {
 mod tests {
     use super::*;
 
-    /// The depth before each instruction, or nothing where it is not exact.
+    /// Returns the stack depth before each instruction, or `None` where it is inexact.
     fn depths(instructions: &[&[u8]]) -> Vec<Option<u64>> {
         let shapes = shapes(64, &instructions.concat(), 0x100);
         let mut address = 0x100;

@@ -1,10 +1,10 @@
-//! Finds where one x86 function ends and the next begins, in code that has no symbols and no rows.
+//! Heuristically finds x86 function boundaries in code that has neither symbols nor CFI.
 
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
 
 use crate::arch::function_starts::{self, Candidate};
 
-/// Whether execution never goes on from `last` to `next`, the first instruction after any padding.
+/// Returns whether `last` never falls through to `next`, the first instruction after any padding.
 fn ends_flow(before_last: Mnemonic, last: &Instruction, next: &Instruction) -> bool {
     let is_end = |it| {
         matches!(
@@ -14,18 +14,17 @@ fn ends_flow(before_last: Mnemonic, last: &Instruction, next: &Instruction) -> b
     };
     let is_padded = last.next_ip() != next.ip();
     let begins = is_padded && matches!(next.mnemonic(), Mnemonic::Push | Mnemonic::Endbr64);
-    // A call that never returns is mostly a block of its own, as that of `__stack_chk_fail` is.
+    // A `noreturn` call, such as to `__stack_chk_fail`, is usually a basic block of its own.
     is_end(last.mnemonic()) || last.mnemonic() == Mnemonic::Call && (is_end(before_last) || begins)
 }
 
-/// The instructions of `code`, without the padding between them.
+/// Decodes `code`, skipping padding.
 pub fn instructions(bits: u32, code: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
     let decoder = Decoder::with_ip(bits, code, address, DecoderOptions::NONE);
     let is_padding = |it: &Instruction| matches!(it.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
     decoder.into_iter().filter(move |it| !is_padding(it))
 }
 
-/// Where further functions begin in `code`, which begins with one.
 pub fn starts(bits: u32, code: &[u8], address: u64) -> Vec<u64> {
     let end = address.saturating_add(code.len() as u64);
     let (mut before_last, mut last) = (Mnemonic::INVALID, Instruction::default());
@@ -52,7 +51,7 @@ mod tests {
         assert_eq!(starts(&[0x53, 0x5b, 0xc3, 0x90, 0x31, 0xc0, 0xc3]), [0x104]);
         // je over the ret
         assert!(starts(&[0x74, 0x01, 0xc3, 0x31, 0xc0, 0xc3]).is_empty());
-        // A case of a switch, which jumps back to the epilogue.
+        // A switch case that jumps back to the epilogue.
         assert!(starts(&[0x53, 0x5b, 0xc3, 0x31, 0xc0, 0xeb, 0xfa]).is_empty());
     }
 }

@@ -1,4 +1,4 @@
-//! x86-64 and i386: their registers' DWARF and perf numbers, and what their code tells.
+//! x86-64 and i386 support: DWARF and perf register numbers, and machine code analysis.
 
 mod code;
 mod disassembly;
@@ -10,7 +10,7 @@ use sysprof_abi::table::X86_64_SIGNAL_FRAME;
 
 use super::facts::{Facts, Four};
 
-/// ax, bx, cx, dx, si, di, bp, sp and ip, then r8 to r15. A 32-bit kernel refuses the last eight.
+/// ax, bx, cx, dx, si, di, bp, sp and ip, then r8 to r15. A 32-bit kernel rejects the last eight.
 pub const PERF_REGISTERS: u64 = if cfg!(target_arch = "x86") {
     0x1ff
 } else {

@@ -1,6 +1,6 @@
-//! What a file's instructions tell of calls and frames, for the unwinder to check its guesses by.
+//! Analyses calls and prologues in an ELF file's code, to validate heuristic unwind steps.
 //!
-//! Nothing is read until code with no unwind rows is sampled, and each answer is remembered.
+//! Nothing is read until code without CFI is sampled, and every result is cached.
 
 use std::hash::Hash;
 use std::ops::Range;
@@ -12,31 +12,29 @@ use super::{Elf, Image, SlotTarget};
 use crate::arch::{Branch, FrameShape, FrameShapes, InstructionSet, MAX_CALL_BYTES};
 use crate::code::address::ElfAddress;
 
-/// How much of a function is read.
 const MAX_FUNCTION_BYTES: u64 = 64 << 10;
-/// How many functions are followed from one call, through tail calls.
+/// Maximum number of functions followed through tail calls from one call.
 const MAX_TAIL_CALLED: usize = 16;
-/// How much code of a stripped file is searched for the starts of functions.
+/// Maximum amount of a stripped file's code scanned for function starts.
 const MAX_SEARCHED_BYTES: u64 = 64 << 20;
 
-/// Why an address may be on a stack as a return address.
+/// The kind of call that precedes a return address.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Call {
     Direct(ElfAddress),
-    /// Of the function with this mangled name, wherever the dynamic linker finds it.
+    /// A call through the PLT or GOT to this mangled name.
     Import(Arc<[u8]>),
     Indirect,
-    /// The indirect call that a thread begins with.
+    /// The indirect call of a thread's start function.
     StartsThread,
-    /// No call: the kernel makes a signal handler return here.
+    /// Not a call: the signal trampoline that handlers return to.
     Sigreturn,
 }
 
-/// Whether a call leads to a function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reach {
     No,
-    /// It depends on a value that we do not have.
+    /// It depends on a run-time value.
     Maybe,
     Yes,
 }
@@ -56,10 +54,10 @@ impl<K: Eq + Hash, V: Clone> Memo<K, V> {
     }
 }
 
-/// Where functions start or end, beyond what the unwind rows say.
+/// Function start and end addresses, to supplement the FDEs.
 struct Bounds {
     sorted: Vec<u64>,
-    /// They come from a symbol table that has every function.
+    /// They come from `.symtab`, which lists every function.
     are_all: bool,
 }
 
@@ -73,16 +71,16 @@ fn narrow(extent: &mut Range<u64>, bounds: &[u64], address: u64) {
 #[derive(Default)]
 pub(super) struct CallMemos {
     bounds: OnceLock<Bounds>,
-    /// In a stripped file: by the start of a stretch between two bounds, the functions that follow.
+    /// Function starts found heuristically in a stripped file, keyed by the preceding bound.
     unlisted_starts: Memo<u64, Arc<[u64]>>,
-    /// By mangled name. Nothing for a function that only picks another.
+    /// Keyed by mangled name. `None` for an IFUNC or an ambiguous symbol.
     exports: OnceLock<FxHashMap<Box<[u8]>, Option<ElfAddress>>>,
     calls: Memo<u64, Option<Call>>,
     shapes: Memo<u64, Arc<FrameShapes>>,
     reaches: Memo<(u64, Option<u64>), Reach>,
 }
 
-/// An image whose instructions can be read.
+/// Machine code analysis of an image of a supported architecture.
 #[derive(Clone, Copy)]
 pub struct Instructions<'a> {
     image: &'a Image,
@@ -110,7 +108,7 @@ impl<'a> Instructions<'a> {
         self.read(function.start, size.min(MAX_FUNCTION_BYTES))
     }
 
-    /// What made `return_address` one, if anything.
+    /// Returns the call that precedes `return_address`, if there is one.
     pub fn call_before(self, ElfAddress(return_address): ElfAddress) -> Option<Call> {
         self.image.memos.calls.get(return_address, || {
             let code = self.elf.code_at(return_address.checked_sub(1)?)?;
@@ -140,7 +138,7 @@ impl<'a> Instructions<'a> {
         })
     }
 
-    /// The return addresses of the calls in the function at `entry`, where instructions are words.
+    /// Returns the return addresses of all calls in the function at `entry`. arm64 only.
     pub fn return_addresses(self, entry: ElfAddress) -> Vec<ElfAddress> {
         let function = self.function(entry);
         let code = self.code_of(&function);
@@ -153,7 +151,7 @@ impl<'a> Instructions<'a> {
         ends.filter_map(after_call).collect()
     }
 
-    /// The frame just before the instruction that holds `address` runs.
+    /// Returns the frame layout just before the instruction that contains `address`.
     pub fn frame_shape(self, address: ElfAddress) -> FrameShape {
         let function = self.function(address);
         let shapes = self.image.memos.shapes.get(function.start, || {
@@ -163,14 +161,14 @@ impl<'a> Instructions<'a> {
         shapes.at(address.0)
     }
 
-    /// Whether a call of the import `name` leads to the function that holds `callee`.
+    /// Returns whether a call of the imported symbol `name` reaches the function around `callee`.
     pub fn import_reaches(self, name: &[u8], callee: ElfAddress) -> Reach {
         let exports = self.image.memos.exports.get_or_init(|| {
             let mut exports = FxHashMap::default();
             self.elf.symbols(".dynsym", |symbol| {
                 if symbol.code.is_some() {
                     let address = Some(ElfAddress(symbol.address)).filter(|_| !symbol.is_chooser);
-                    // Of several versions of a symbol, we cannot tell which one is called.
+                    // If the symbol has several versions, the one called is unknown.
                     let known = exports.entry(symbol.name.into()).or_insert(address);
                     known.take_if(|known| Some(*known) != address);
                 }
@@ -184,8 +182,8 @@ impl<'a> Instructions<'a> {
         }
     }
 
-    /// Whether a call of `entry` leads to the function that holds `callee`, at once or by tail
-    /// calls. `None` stands for any function outside this file.
+    /// Returns whether a call of `entry` reaches the function around `callee`, directly or through
+    /// tail calls. A `callee` of `None` means any function outside this file.
     pub fn reaches(self, entry: ElfAddress, callee: Option<ElfAddress>) -> Reach {
         let key = (entry.0, callee.map(|it| it.0));
         self.image.memos.reaches.get(key, || {
@@ -211,14 +209,14 @@ impl<'a> Instructions<'a> {
         })
     }
 
-    /// Where the function at `entry` may jump out to. `None` is a place that we cannot know.
+    /// Returns the targets of jumps out of the function at `entry`. `None` is an unknown target.
     fn tail_calls(self, entry: u64, wanted: &Range<u64>) -> Vec<Option<u64>> {
         let function = self.function(ElfAddress(entry));
         let code = self.code_of(&function);
         let target = |(jump, is_short): (Branch, bool)| match jump {
             Branch::Direct(to) if function.contains(&to) || self.elf.code_at(to).is_none() => None,
             Branch::Direct(to) if self.elf.plt_at(ElfAddress(to)).is_some() => Some(None),
-            // A function's cold part is entered anywhere. Other such "jumps" are operands' bytes.
+            // A cold part can be entered anywhere. Other mid-function targets are false matches.
             Branch::Direct(to) if wanted.contains(&to) && !is_short => Some(Some(to)),
             Branch::Direct(to) => (self.function(ElfAddress(to)).start == to).then_some(Some(to)),
             Branch::ThroughSlot(_) | Branch::Indirect => Some(None),
@@ -227,7 +225,6 @@ impl<'a> Instructions<'a> {
         jumps.into_iter().filter_map(target).collect()
     }
 
-    /// The extent of the function at an address.
     fn function(self, address: ElfAddress) -> Range<u64> {
         let mut extent = self.elf.code_at(address.0).cloned().unwrap_or(0..0);
         if let Some(table) = self.image.frames() {
@@ -241,7 +238,7 @@ impl<'a> Instructions<'a> {
         let bounds = self.image.memos.bounds.get_or_init(|| self.find_bounds());
         narrow(&mut extent, &bounds.sorted, address.0);
         if !bounds.are_all {
-            // No call shows the start of a function that is only reached through a pointer.
+            // Call targets miss the functions that are only called through a pointer.
             let starts = self.image.memos.unlisted_starts.get(extent.start, || {
                 let code = self.code_of(&extent);
                 self.set.function_starts(&code, extent.start).into()
@@ -255,7 +252,7 @@ impl<'a> Instructions<'a> {
         let mut bounds = vec![self.elf.entry];
         let mut add = |table| {
             self.elf.symbols(table, |symbol| {
-                // A local symbol with no size is mostly a label inside a function.
+                // A local symbol without a size is usually a label inside a function.
                 if symbol.code.is_some() && (symbol.size != 0 || !symbol.is_local) {
                     bounds.extend([symbol.address, symbol.address.saturating_add(symbol.size)]);
                 }

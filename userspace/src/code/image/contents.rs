@@ -1,6 +1,6 @@
-//! The bytes of a file that somebody else may change at any time.
+//! Reads untrusted files that another process may modify at any time.
 //!
-//! They are read, never mapped: a mapped file that is cut short would kill the reader.
+//! It uses `pread`, never `mmap`: truncating a mapped file would kill the profiler with `SIGBUS`.
 
 use std::fs::{self, File};
 use std::io;
@@ -11,17 +11,17 @@ use std::sync::Arc;
 
 use crate::profile::Stamp;
 
-/// The most that is read in one piece, such as an ELF section, compressed or not.
+/// Limit on a single read, such as of an ELF section, before and after decompression.
 pub const MAX_PIECE_BYTES: u64 = 4 << 30;
 
-/// The most that this many stored bytes are believed to hold. Holes and compression let anybody
-/// make a file that is cheap to have and ruinous to read; real ones gain a tenth of this.
+/// Returns the largest plausible size of data that occupies `stored_bytes`. This guards against
+/// huge sparse files and decompression bombs. Real files expand by a tenth of this.
 pub(super) fn most_held_by(stored_bytes: u64) -> u64 {
     stored_bytes.saturating_mul(100).max(64 << 20)
 }
 
-/// Opens a regular file. Anything else is refused unopened, since opening a FIFO can block and
-/// opening a device can have effects.
+/// Opens a regular file. Other types are rejected without opening them, since opening a FIFO can
+/// block and opening a device can have side effects.
 pub fn open_plain(path: impl AsRef<Path>) -> io::Result<File> {
     open_checked(path.as_ref(), 0)
 }
@@ -32,13 +32,13 @@ pub(super) fn open_checked(path: &Path, flags: i32) -> io::Result<File> {
     if !handle.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    // Without O_NONBLOCK, the holder of a lease could keep this waiting.
+    // Without O_NONBLOCK, a lease holder could block the open.
     (options.custom_flags(libc::O_NONBLOCK)).open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
 }
 
 #[derive(Clone)]
 pub enum Contents {
-    /// A file from this offset on.
+    /// A file, and the offset at which the contents start.
     File(Arc<File>, u64),
     Bytes(Arc<[u8]>),
 }
@@ -50,7 +50,6 @@ impl From<File> for Contents {
 }
 
 impl Contents {
-    /// A copy of a process's memory.
     pub fn of_memory(process: &str, start: u64, end: u64) -> Option<Self> {
         let mut bytes = vec![0; end.checked_sub(start).filter(|&size| size <= 1 << 20)? as usize];
         let memory = File::open(format!("/proc/{process}/mem")).ok()?;
@@ -67,7 +66,6 @@ impl Contents {
         Self::of_memory("self", hex(start)?, hex(end)?)
     }
 
-    /// The file as it is now.
     pub fn metadata(&self) -> Option<fs::Metadata> {
         match self {
             Self::File(file, _) => file.metadata().ok(),
@@ -79,7 +77,7 @@ impl Contents {
         self.metadata().as_ref().map(Stamp::of_file)
     }
 
-    /// Where the file is now, with links resolved.
+    /// Returns the file's current path, with symlinks resolved.
     pub fn path(&self) -> Option<std::path::PathBuf> {
         match self {
             Self::File(file, _) => {
@@ -98,10 +96,10 @@ impl Contents {
         }
     }
 
-    /// The most bytes that are worth reading, judging by the room that the file takes.
+    /// Returns the largest plausible read size, given the file's allocated blocks.
     pub fn most_to_read(&self) -> u64 {
         match self {
-            // Some filesystems count no blocks; on the others, an ELF header takes one.
+            // Some filesystems report no blocks. On the others, the ELF header takes at least one.
             Self::File(file, _) => match file.metadata().map_or(0, |metadata| metadata.blocks()) {
                 0 => u64::MAX,
                 blocks => most_held_by(blocks.saturating_mul(512)),
@@ -110,7 +108,6 @@ impl Contents {
         }
     }
 
-    /// Exactly these bytes.
     pub fn read(&self, offset: u64, size: u64) -> Option<Vec<u8>> {
         let end = offset.checked_add(size)?;
         let is_inflated = size > most_held_by(0) && size > self.most_to_read();
@@ -128,7 +125,7 @@ impl Contents {
     }
 }
 
-/// Lets `object` read headers piece by piece.
+/// Adapter that lets the `object` crate read headers on demand.
 pub(super) struct Cursor<'a> {
     pub contents: &'a Contents,
     pub position: u64,

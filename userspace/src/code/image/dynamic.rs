@@ -1,4 +1,4 @@
-//! Makes up the sections of a file that has no section headers, from what the dynamic linker needs.
+//! Synthesises sections from the dynamic segment, for ELF files without section headers.
 
 use object::{Endian, elf};
 
@@ -16,10 +16,10 @@ const DT_GNU_HASH: u64 = 0x6fff_fef5;
 
 /// A real dynamic segment has a few dozen entries.
 const MAX_DYNAMIC_BYTES: u64 = 64 << 10;
-/// And a bucket of the hash table a few symbols.
+/// A real hash bucket has a few symbols.
 const MAX_CHAIN_BYTES: u64 = 64 << 10;
 
-/// `.dynstr`, `.dynsym`, and a section for each executable segment.
+/// Returns `.dynstr`, `.dynsym`, and a `.text` for each executable segment.
 pub fn sections(file: &Elf, dynamic: Segment) -> Option<Vec<Section>> {
     let bytes = (file.contents).read(dynamic.offset, dynamic.size.min(MAX_DYNAMIC_BYTES))?;
     let words: Vec<u64> = if file.is_64_bit {
@@ -47,12 +47,12 @@ pub fn sections(file: &Elf, dynamic: Segment) -> Option<Vec<Section>> {
             is_code: name == ".text",
             kind: elf::SHT_PROGBITS,
             offset: ElfAddress(address).to_offset(&file.segments)?.0,
-            // The symbols' strings are the first section.
+            // `.dynstr` is section 0.
             link: 0,
             is_compressed: false,
         })
     };
-    // Only a hash table tells how many symbols there are.
+    // Only a hash table records the number of symbols.
     let count = match value(DT_HASH) {
         Some(table) => numbers(file, &file.read_at(table, 8)?).nth(1)?.into(),
         None => count_by_gnu_hash(file, value(DT_GNU_HASH)?)?,
@@ -75,8 +75,8 @@ fn numbers(file: &Elf, bytes: &[u8]) -> impl Iterator<Item = u32> {
     words.map(|&word| file.endian.read_u32(word))
 }
 
-/// The table is a header, a Bloom filter, each bucket's first symbol, and a word for each symbol
-/// from `first` on, whose low bit ends a bucket. The last bucket ends with the last symbol.
+/// Counts the symbols in `DT_GNU_HASH`. It holds a header, a Bloom filter, each bucket's first
+/// symbol, and one word per symbol from `first` on, whose low bit marks the end of a bucket.
 fn count_by_gnu_hash(file: &Elf, table: u64) -> Option<u64> {
     let header: Vec<u64> = numbers(file, &file.read_at(table, 12)?)
         .map(u64::from)

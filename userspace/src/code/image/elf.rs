@@ -1,6 +1,6 @@
-//! An ELF file's headers, and its sections, symbols and relocations on request.
+//! Parses an ELF file's headers, and reads its sections, symbols and relocations on demand.
 //!
-//! Each part is read on its own, so damage to one leaves the others usable.
+//! Each part is read separately, so corruption in one leaves the others usable.
 
 use std::ops::Range;
 
@@ -17,11 +17,11 @@ use crate::profile::Segment;
 type Header32 = elf::FileHeader32<Endianness>;
 type Header64 = elf::FileHeader64<Endianness>;
 
-/// Real files have notes of tens of bytes, and section names of a few thousand.
+/// Limit on notes and on `.shstrtab`, which normally take tens and thousands of bytes.
 const MAX_SMALL_BYTES: u64 = 16 << 20;
-/// Of sections, and of segments. A linked file has dozens.
+/// Limit on section headers and on program headers. A linked file has dozens.
 const MAX_HEADERS: u64 = 1 << 18;
-/// Symbols share the ends of their names, but not this many times over.
+/// Limit on total symbol name length, as a multiple of the tables' size. Names can share suffixes.
 const MAX_NAME_SHARING: usize = 8;
 
 pub struct Elf {
@@ -32,14 +32,13 @@ pub struct Elf {
     pub entry: u64,
     pub build_id: Vec<u8>,
     pub segments: Vec<Segment>,
-    /// The addresses of the executable segments.
+    /// Address ranges of the executable segments.
     pub code: Vec<Range<u64>>,
-    /// The `PT_GNU_EH_FRAME` header.
     pub eh_frame_hdr: Option<Segment>,
-    /// For a file with no section headers, those that its dynamic segment tells of.
+    /// Synthesised from the dynamic segment if the file has no section headers.
     pub sections: Vec<Section>,
     has_section_headers: bool,
-    /// The file says that it has section headers, but they cannot be read.
+    /// The file declares section headers, but they are unreadable.
     pub has_lost_sections: bool,
 }
 
@@ -61,13 +60,13 @@ pub struct ElfSymbol<'a> {
     pub size: u64,
     pub is_local: bool,
     pub is_weak: bool,
-    /// An indirect function: the dynamic linker calls it to pick the real one.
+    /// `STT_GNU_IFUNC`: the dynamic linker calls it to select the implementation.
     pub is_chooser: bool,
-    /// The section of a function, or of a label in code.
+    /// The containing section, if the symbol is a function or a label in code.
     pub code: Option<&'a Section>,
 }
 
-/// A slot that the dynamic linker fills: with a symbol of `.dynsym`, or by calling `addend`.
+/// A dynamic relocation. The slot gets a `.dynsym` symbol, or the result of the IFUNC at `addend`.
 pub struct Relocation {
     pub slot: u64,
     pub symbol: u32,
@@ -79,7 +78,7 @@ pub(super) fn text_at(strings: &[u8], offset: u32) -> &[u8] {
     std::ffi::CStr::from_bytes_until_nul(rest).map_or(rest, |text| text.to_bytes())
 }
 
-/// The whole entries in a table, whatever the alignment of its bytes.
+/// Casts a table's bytes to its complete entries, regardless of alignment.
 fn entries<T: pod::Pod>(bytes: &[u8]) -> &[T] {
     pod::slice_from_bytes(bytes, bytes.len() / size_of::<T>()).map_or(&[], |(entries, _)| entries)
 }
@@ -133,7 +132,7 @@ impl Elf {
                 is_compressed: section.sh_flags(endian).contains(elf::SHF_COMPRESSED),
             }
         };
-        // A debug file keeps its notes as sections; a file with no sections, as segments.
+        // A debug file has its notes in sections; a file without sections has them in segments.
         let in_sections = (headers
             .iter()
             .filter(|s| s.sh_type(endian) == elf::SHT_NOTE))
@@ -171,12 +170,11 @@ impl Elf {
         Some(file)
     }
 
-    /// The size of an address in bytes.
     pub fn word(&self) -> u8 {
         if self.is_64_bit { 8 } else { 4 }
     }
 
-    /// The bytes at an address: `size` of them, or as many as its segment still has.
+    /// Reads `size` bytes at `address`, or fewer if the segment ends first.
     pub fn read_at(&self, address: u64, size: u64) -> Option<Vec<u8>> {
         self.segments.iter().find_map(|segment| {
             let into = address.checked_sub(segment.address)?;
@@ -185,22 +183,20 @@ impl Elf {
         })
     }
 
-    /// The executable segment that holds an address.
     pub fn code_at(&self, address: u64) -> Option<&Range<u64>> {
         self.code.iter().find(|code| code.contains(&address))
     }
 
-    /// The section of stubs that holds an address.
     pub fn plt_at(&self, address: ElfAddress) -> Option<&Section> {
         (self.sections.iter()).find(|it| it.contains(address.0) && it.is_plt())
     }
 
-    /// The build id in the running kernel's notes.
+    /// Extracts the build ID from the contents of `/sys/kernel/notes`.
     pub fn build_id_in_notes(notes: &[u8]) -> Option<Vec<u8>> {
         find_build_id::<Header32>(Endianness::default(), 4, notes)
     }
 
-    /// perf pads short build ids with zeros to 20 bytes.
+    /// Compares build IDs, allowing for perf's zero padding of short ones to 20 bytes.
     pub fn has_build_id(&self, wanted: &[u8]) -> bool {
         let padding = wanted.strip_prefix(&self.build_id[..]);
         !self.build_id.is_empty() && padding.is_some_and(|rest| rest.iter().all(|&byte| byte == 0))
@@ -213,26 +209,26 @@ impl Elf {
         }
     }
 
-    /// The section of this name, if the file holds its bytes.
+    /// Finds a section by name, ignoring `SHT_NOBITS` sections.
     pub fn section(&self, name: &str) -> Option<&Section> {
         (self.sections.iter())
             .find(|section| section.name == name && section.kind != elf::SHT_NOBITS)
     }
 
-    /// The uncompressed bytes of the section of this name.
+    /// Reads a section by name, decompressing it if needed.
     pub fn read_named(&self, name: &str) -> Option<Vec<u8>> {
         if let Some(section) = self.section(name) {
             return self.read(section);
         }
-        // Before SHF_COMPRESSED, the name and a prefix told of compression.
+        // The legacy format, from before SHF_COMPRESSED: a `.zdebug_*` name and a "ZLIB" header.
         let bytes = self.read(self.section(&format!(".z{}", name.strip_prefix('.')?))?)?;
         let (size, data) = bytes.strip_prefix(b"ZLIB")?.split_first_chunk()?;
         inflate(CompressionFormat::Zlib, data, u64::from_be_bytes(*size))
     }
 
-    /// About the size that [`Self::read_named`] would give, without reading anything.
+    /// Estimates the size of [`Self::read_named`]'s result without reading the section.
     pub fn rough_size(&self, name: &str) -> u64 {
-        /// What zlib gains on DWARF.
+        /// Typical zlib compression ratio for DWARF.
         const RATIO: u64 = 3;
         if let Some(section) = self.section(name).filter(|it| !it.is_compressed) {
             return section.size;
@@ -263,7 +259,7 @@ impl Elf {
         inflate(format, data, header.ch_size(self.endian).into())
     }
 
-    /// The name of the separate debug file, and its CRC-32.
+    /// Returns the debug file name and CRC-32 from `.gnu_debuglink`.
     pub fn debuglink(&self) -> Option<(Vec<u8>, u32)> {
         let bytes = self.read_named(".gnu_debuglink")?;
         let name = text_at(&bytes, 0);
@@ -271,7 +267,7 @@ impl Elf {
         Some((name.to_vec(), self.endian.read_u32(*crc.first_chunk()?)))
     }
 
-    /// Shows `visit` each entry of `.symtab` or `.dynsym` in order. False if that cannot be read.
+    /// Calls `visit` on each entry of `.symtab` or `.dynsym` in order. Returns false if unreadable.
     pub fn symbols(&self, table: &str, visit: impl FnMut(ElfSymbol<'_>)) -> bool {
         let read = |table: &Section| {
             let strings = self.read(self.sections.get(table.link as usize)?)?;
@@ -307,11 +303,11 @@ impl Elf {
             let section = if self.has_section_headers {
                 self.sections.get(index)
             } else {
-                // The number means nothing now, except that 0 is for an import.
+                // Without section headers, the index only shows whether the symbol is undefined.
                 let mut code = self.sections.iter().filter(|it| it.is_code && index != 0);
                 code.find(|it| it.contains(address))
             };
-            // Arm's assemblers mark where code and data begin.
+            // Arm mapping symbols mark the starts of code and data.
             let is_mapping = matches!(name, [b'$', b'x' | b'd'] | [b'$', b'x' | b'd', b'.', ..]);
             visit(ElfSymbol {
                 name,
@@ -327,7 +323,7 @@ impl Elf {
         }
     }
 
-    /// The relocations of the slots that PLT stubs jump through, among others.
+    /// Returns the dynamic relocations, including those of the GOT slots used by the PLT.
     pub fn relocations(&self) -> Vec<Relocation> {
         if self.is_64_bit {
             self.relocations_as::<Header64>()

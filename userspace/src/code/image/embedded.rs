@@ -1,5 +1,5 @@
-//! Finds an ELF file that is mapped from inside another file: a library in a zip archive, or the
-//! payload behind a launcher.
+//! Finds an ELF file embedded in another mapped file, such as a library in a zip archive or a
+//! program appended to a launcher.
 
 use std::ffi::OsString;
 use std::ops::Range;
@@ -10,13 +10,13 @@ use object::{Endianness, elf};
 
 use super::Contents;
 
-/// It has to start on a page, or it could not be mapped.
+/// An embedded ELF file must be page-aligned to be mapped.
 const PAGE_BYTES: u64 = 4096;
-/// How far before its code the start of an ELF file is looked for.
+/// How far before the mapped code to search for the ELF header.
 const MAX_SEARCHED_BYTES: u64 = 256 << 20;
 
-/// The part of `contents` that is loaded as the ELF file which `offset` is in. It reads only
-/// headers, and for an ordinary file only the first page.
+/// Returns the byte range of the ELF file that contains `offset`, up to its last segment. Reads
+/// only headers, and for an ordinary file only the first page.
 pub fn elf_around(contents: &Contents, offset: u64) -> Option<Range<u64>> {
     let size = contents.size();
     let elf_at = |start: u64| {
@@ -30,11 +30,11 @@ pub fn elf_around(contents: &Contents, offset: u64) -> Option<Range<u64>> {
     elf_at(0).or_else(|| starts.find_map(elf_at))
 }
 
-/// Where the last segment ends, in a file that begins with `page`.
+/// Returns the end offset of the last segment, given an ELF file's first page.
 fn loaded_bytes<H: FileHeader<Endian = Endianness>>(page: &[u8]) -> Option<u64> {
     let header = H::parse(page).ok()?;
     let endian = header.endian().ok()?;
-    // Tools that edit a file may move its program headers far back.
+    // Tools that patch ELF files may move the program headers beyond the first page.
     let Ok(programs) = header.program_headers(endian, page) else {
         return Some(u64::MAX);
     };
@@ -44,14 +44,13 @@ fn loaded_bytes<H: FileHeader<Endian = Endianness>>(page: &[u8]) -> Option<u64> 
         .max()
 }
 
-/// The name of an embedded file, such as `app.apk!0x2000`.
+/// Returns the path that denotes an embedded file, such as `app.apk!0x2000`.
 pub fn embedded_path(outer: &Path, start: u64) -> PathBuf {
     let mut path = OsString::from(outer);
     path.push(format!("!{start:#x}"));
     path.into()
 }
 
-/// Undoes [`embedded_path`].
 pub fn split_embedded_path(path: &Path) -> Option<(PathBuf, u64)> {
     let (outer, start) = path.file_name()?.to_str()?.rsplit_once("!0x")?;
     Some((

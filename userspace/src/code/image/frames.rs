@@ -1,5 +1,5 @@
-//! A file's `.eh_frame` or `.debug_frame`: where each function starts, and how to find its caller's
-//! registers.
+//! Parses the call frame information (CFI) in `.eh_frame` or `.debug_frame`, to get function ranges
+//! and the rules for recovering a caller's registers.
 
 use std::ops::Range;
 
@@ -22,14 +22,14 @@ pub struct FrameTable {
     bytes: Vec<u8>,
     endian: RunTimeEndian,
     address_size: u8,
-    /// arm64 has an instruction of its own, for signed return addresses.
+    /// arm64 has a vendor CFI instruction for signed return addresses.
     vendor: Vendor,
     bases: BaseAddresses,
-    /// Each function's start and the offset of its entry, in order of address.
+    /// Each FDE's start address and section offset, sorted by address.
     index: Vec<(u64, usize)>,
 }
 
-/// What the table says at one instruction. The CFA is the caller's stack pointer at its call.
+/// The CFI rules at one instruction. The CFA is the caller's stack pointer at the call.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Row {
     pub machine: Machine,
@@ -39,29 +39,28 @@ pub struct Row {
     pub registers: Vec<(Register, RegisterRule<usize>)>,
     /// The bytes that the rules' expressions refer to.
     pub expressions: Vec<u8>,
-    /// The "caller" was interrupted: its `ip` is no return address.
+    /// The next frame was interrupted by a signal, so its `ip` is not a return address.
     pub is_signal_frame: bool,
 }
 
-/// A function's entry as compilers write it: its instructions begin with nothing saved, and the CFA
-/// counting from `sp`.
+/// A typical compiler-generated FDE: initially nothing is saved and the CFA is based on `sp`.
 #[derive(Clone, Copy)]
 pub struct UsualEntry<'a> {
     pub instructions: &'a [u8],
     pub common: UsualCommon,
 }
 
-/// What such entries share, in bytes.
+/// The CIE parameters of a [`SimpleFde`], in bytes.
 #[derive(Clone, Copy)]
 pub struct UsualCommon {
-    /// From `sp` to the CFA at a function's first instruction.
+    /// Offset from `sp` to the CFA at a function's entry.
     pub first_offset: u8,
     pub code_unit: u8,
-    /// Saved registers are a number of these below the CFA.
+    /// The negated data alignment factor: saved registers are multiples of it below the CFA.
     pub data_unit: u8,
 }
 
-/// Where rows are worked out. They are copied about, and gimli's own have room for 192 registers.
+/// Scratch space for evaluating CFI. Rows are copied often, and gimli's default holds 192 rules.
 #[derive(Default)]
 pub struct RowScratch(UnwindContext<usize, SmallRows>);
 
@@ -72,11 +71,11 @@ impl UnwindContextStorage<usize> for SmallRows {
     type Stack = Box<[UnwindTableRow<usize, Self>; 4]>;
 }
 
-/// How every linker begins `.eh_frame_hdr`: version 1, then a pointer, a count and a table, all of
-/// 32-bit numbers. Each pair in the table is a function and its entry, from the header's start.
+/// The `.eh_frame_hdr` prefix that all linkers emit: version 1, with 32-bit encodings for the
+/// pointer, count and table. The table holds (function, FDE) offsets from the header's start.
 const USUAL_HEADER: [u8; 4] = [1, 0x1b, 0x03, 0x3b];
 
-/// Evaluates `$body` with `$section` as whichever of gimli's two types the table is.
+/// Evaluates `$body` with `$section` bound to a `DebugFrame` or an `EhFrame`, as appropriate.
 macro_rules! with_section {
     ($table:expr, $section:ident => $body:expr) => {
         if $table.is_debug_frame {
@@ -119,7 +118,7 @@ impl FrameTable {
             None => {
                 let parsed = EhFrameHdr::new(&header, elf.gimli_endian()).parse(&bases, elf.word());
                 let address = parsed.ok()?.eh_frame_ptr().direct().ok()?;
-                // With no section headers, the table's end is not known.
+                // Without section headers, the size of `.eh_frame` is unknown.
                 (address, elf.read_at(address, u64::MAX)?)
             }
         };
@@ -144,7 +143,7 @@ impl FrameTable {
         Some(table)
     }
 
-    /// The rows of code that was built with `-g` but without unwind tables.
+    /// Reads `.debug_frame`, which covers code built with `-g` but without unwind tables.
     pub fn of_debug_frame(elf: &Elf) -> Option<Self> {
         let mut table = Self::new(elf, elf.read_named(".debug_frame")?);
         table.is_debug_frame = true;
@@ -152,7 +151,7 @@ impl FrameTable {
         Some(table)
     }
 
-    /// Builds the index that the linker left out.
+    /// Builds the index by scanning all FDEs, when there is no usable `.eh_frame_hdr`.
     fn scan(&mut self) {
         let mut index = Vec::new();
         with_section!(self, section => {
@@ -160,7 +159,7 @@ impl FrameTable {
             while let Ok(Some(entry)) = entries.next() {
                 if let CieOrFde::Fde(partial) = entry
                     && let Ok(function) = partial.parse(UnwindSection::cie_from_offset)
-                    // The entries of discarded functions stay, moved to address 0.
+                    // FDEs of functions that the linker discarded remain, at address 0.
                     && function.initial_address() != 0
                     && function.len() != 0
                 {
@@ -172,12 +171,11 @@ impl FrameTable {
         self.index = index;
     }
 
-    /// How many functions start at or before an address.
+    /// Counts the FDEs that start at or before `address`.
     fn count_until(&self, address: ElfAddress) -> usize {
         self.index.partition_point(|&(start, _)| start <= address.0)
     }
 
-    /// The entry of the last function that starts at or before an address.
     fn entry_before(&self, address: ElfAddress) -> Option<Entry<'_>> {
         let offset = self.index[self.count_until(address).checked_sub(1)?].1;
         with_section!(self, section => {
@@ -185,24 +183,23 @@ impl FrameTable {
         })
     }
 
-    /// The extent of the last function that starts at or before an address.
+    /// Returns the range of the last function that starts at or before `address`.
     pub fn function_before(&self, address: ElfAddress) -> Option<Range<u64>> {
         (self.entry_before(address)).map(|entry| entry.initial_address()..entry.end_address())
     }
 
-    /// The extent of the function that holds an instruction.
     pub fn function(&self, address: ElfAddress) -> Option<Range<u64>> {
         (self.function_before(address)).filter(|function| function.contains(&address.0))
     }
 
-    /// The start of the first function after an address, or `u64::MAX`.
+    /// Returns the start of the first function after `address`, or `u64::MAX`.
     pub fn next_function(&self, address: ElfAddress) -> u64 {
         let next = self.index.get(self.count_until(address));
         next.map_or(u64::MAX, |&(start, _)| start)
     }
 
-    /// Shows `visit` each row and its first address, from the start of `range` for as far as the
-    /// function there has rows. Returns where they end, or nothing if there is none at the start.
+    /// Calls `visit` with the start address of each row in `range`, within the FDE that covers
+    /// `range.start`. Returns the address where the rows end, or `None` if there are none.
     pub fn rows(
         &self,
         machine: Machine,
@@ -226,8 +223,8 @@ impl FrameTable {
         (next > range.start).then_some(next)
     }
 
-    /// The functions within `range`, each with its entry if that is a usual one. Any other function
-    /// is taken to reach to the next.
+    /// Yields the range of each function that overlaps `range`, with its FDE if that is a simple
+    /// one. Any other function is assumed to extend to the next.
     pub fn entries(
         &self,
         machine: Machine,
@@ -239,7 +236,7 @@ impl FrameTable {
         } else {
             self.index.len()
         };
-        // A file has a handful of common entries, which all of its functions share.
+        // A file has only a few CIEs, shared by all its FDEs.
         let mut usual_commons = FxHashMap::default();
         let numbers = (first..count).take_while(move |&number| self.index[number].0 < range.end);
         numbers.map(move |number| {
@@ -249,8 +246,7 @@ impl FrameTable {
                 .get(number + 1)
                 .map_or(u64::MAX, |&(start, _)| start);
             let mut parse = || {
-                // Its length, the distance to its common entry, its start, its size, and one byte
-                // for the length of the data that comes before its instructions.
+                // Length, CIE pointer, start address, size, and a one-byte augmentation length.
                 let (header, rest) = self.bytes.get(offset..)?.split_first_chunk::<17>()?;
                 let field = |index: usize| self.endian.read_u32(&header[4 * index..]) as usize;
                 let common = (offset + 4).checked_sub(field(1))?;
@@ -279,7 +275,7 @@ impl FrameTable {
         } else {
             (8, numbers.ip)
         };
-        // On arm64 GCC counts in instructions and words, and LLVM in bytes and half words.
+        // On arm64, GCC uses alignment factors of 4 and -8, and LLVM uses 1 and -4.
         let (code_unit, data_unit) = match (
             common.code_alignment_factor(),
             common.data_alignment_factor(),
@@ -310,7 +306,6 @@ impl FrameTable {
         })
     }
 
-    /// A row that can outlive the table.
     fn copy(
         &self,
         machine: Machine,

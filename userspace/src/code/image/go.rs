@@ -1,8 +1,8 @@
-//! The table in which a Go program describes its functions to its own runtime (`.gopclntab`): each
-//! instruction's frame size, name, line and inlining. Stripping leaves it in.
+//! Parses `.gopclntab`, the Go runtime's table of each instruction's frame size, function name,
+//! line and inlining. It survives stripping.
 //!
-//! The layouts are those of Go 1.18 and of Go 1.20 on, from `runtime/symtab.go`. Older programs are
-//! treated like any other code.
+//! The Go 1.18 and Go 1.20+ layouts are supported (see `runtime/symtab.go`). Older programs are
+//! treated as ordinary native code.
 
 use std::ops::Range;
 
@@ -13,52 +13,51 @@ use crate::code::address::ElfAddress;
 const MAGIC_1_18: [u8; 4] = 0xffff_fff0u32.to_le_bytes();
 const MAGIC_1_20: [u8; 4] = 0xffff_fff1u32.to_le_bytes();
 
-/// Offsets of the fields of a `runtime._func`.
+/// Field offsets in `runtime._func`.
 const NAME: usize = 4;
 const FRAME_SIZES: usize = 16;
 const FILES: usize = 20;
 const LINES: usize = 24;
 const TABLE_COUNT: usize = 28;
 const UNIT: usize = 32;
-/// Bits of its flags.
+/// Bits of `_func.flag`.
 const TOP_FRAME: u8 = 1;
 const SP_WRITE: u8 = 2;
-/// Which of the tables that follow it gives indices into the inline tree, and which of the data is
-/// that tree.
+/// `PCDATA_InlTreeIndex` and `FUNCDATA_InlTree`.
 const INLINE_INDEX_TABLE: usize = 2;
 const INLINE_TREE_DATA: usize = 3;
 
-/// The word of a `runtime.moduledata` that holds the start of the code.
+/// Word index of `text` in `runtime.moduledata`.
 const MODULE_TEXT: usize = 22;
-/// Where it may hold the base of the functions' data: new fields keep moving that.
+/// Candidate word indices of `gofunc`, the funcdata base. It moves between Go versions.
 const MODULE_FUNCTION_DATA: Range<usize> = 38..48;
 
-/// Real code inlines far less deeply. A damaged tree may hold a circle.
+/// Limit on inlining depth, far above real code's. A corrupt tree may contain a cycle.
 const MAX_INLINED: usize = 256;
 
 pub struct GoTable {
     bytes: Vec<u8>,
-    /// Go 1.20 added a field to functions, and changed the inline tree.
+    /// Go 1.20 added a field to `_func` and changed the inline tree.
     is_1_20: bool,
-    /// The unit of steps between instructions.
+    /// Unit of PC deltas, in bytes.
     quantum: u64,
     count: usize,
-    /// The address from which functions' starts count.
+    /// Base address of function entry offsets.
     text: u64,
-    /// Where the parts begin in `bytes`.
+    /// Offsets of the sub-tables in `bytes`.
     names: usize,
     units: usize,
     files: usize,
     runs: usize,
     functions: usize,
-    /// The address from which inline trees count.
+    /// Base address of inline trees (`gofunc`).
     function_data: Option<u64>,
 }
 
 pub struct GoFunction<'a> {
     table: &'a GoTable,
     pub extent: Range<u64>,
-    /// From its `_func` to the table's end.
+    /// The bytes from its `_func` to the end of the table.
     record: &'a [u8],
 }
 
@@ -94,7 +93,7 @@ impl GoTable {
         if let Some(section) = own_section {
             return Self::parse(elf, section.address, elf.read(section)?);
         }
-        // A C linker merges the table of a position-independent program into its like.
+        // In a PIE, an external linker merges the table into `.data.rel.ro`.
         elf.section(".go.buildinfo")?;
         let section = elf.section(".data.rel.ro")?;
         let bytes = elf.read(section)?;
@@ -128,7 +127,7 @@ impl GoTable {
         };
         let names = part(3)?;
         let module = find_module(elf, address, address.wrapping_add(names as u64));
-        // From Go 1.26 on, the header no longer has the start of the code.
+        // The header holds the text address only before Go 1.26.
         let text = module.get(MODULE_TEXT).copied().or(field(2));
         let mut table = Self {
             is_1_20: magic == MAGIC_1_20,
@@ -143,7 +142,7 @@ impl GoTable {
             function_data: None,
             bytes,
         };
-        // Each function has 8 bytes in the index, which ends with the end of the last.
+        // The index has 8 bytes per function, followed by the last function's end.
         u32_at(&table.bytes, table.functions + 8 * table.count)?;
         let mut candidates = module
             .get(MODULE_FUNCTION_DATA)
@@ -154,7 +153,7 @@ impl GoTable {
         Some(table)
     }
 
-    /// Whether the first inline trees make sense if they count from `base`.
+    /// Returns whether the first few inline trees are valid with `base` as the funcdata base.
     fn has_inline_trees_at(&self, elf: &Elf, base: u64) -> bool {
         let functions = (0..self.count).filter_map(|index| self.function_number(index));
         let mut inlining = functions.filter(|it| it.inline_tree().is_some()).take(16);
@@ -174,7 +173,7 @@ impl GoTable {
         self.text.saturating_add(offset.into())
     }
 
-    /// How many of the functions' starts, and the last one's end, are at or before an address.
+    /// Counts the function starts, plus the last function's end, at or before `address`.
     fn count_until(&self, address: ElfAddress) -> usize {
         let mut range = 0..self.count + 1;
         while !range.is_empty() {
@@ -197,12 +196,12 @@ impl GoTable {
         })
     }
 
-    /// The function that holds an instruction, or the padding after it.
+    /// Returns the function that contains `address`, including its trailing padding.
     pub fn function(&self, address: ElfAddress) -> Option<GoFunction<'_>> {
         self.function_number(self.count_until(address).checked_sub(1)?)
     }
 
-    /// The next address at which a function starts or the last one ends, or `u64::MAX`.
+    /// Returns the next function boundary after `address`, or `u64::MAX`.
     pub fn next_function(&self, address: ElfAddress) -> u64 {
         match self.count_until(address) {
             next if next <= self.count => self.start_of(next),
@@ -215,8 +214,8 @@ impl GoTable {
     }
 }
 
-/// The words of the `runtime.moduledata`, which begins with the addresses of the table and of its
-/// names. Empty if it is not found.
+/// Finds `runtime.moduledata`, which starts with the addresses of the table and of its function
+/// names. Returns its words, or an empty list.
 fn find_module(elf: &Elf, table: u64, names: u64) -> Vec<u64> {
     let size = usize::from(elf.word());
     let search = |name: &str, relocates: bool| {
@@ -246,7 +245,7 @@ fn find_module(elf: &Elf, table: u64, names: u64) -> Vec<u64> {
                 .collect(),
         )
     };
-    // lld leaves a pointer that needs relocation at 0 in the file.
+    // lld leaves pointers that need relocation as 0 in the file.
     let in_section = |name: &str| search(name, false).or_else(|| search(name, true));
     let found = [".go.module", ".noptrdata", ".data"]
         .into_iter()
@@ -259,8 +258,8 @@ impl<'a> GoFunction<'a> {
         u32_at(self.record, offset).unwrap_or(0)
     }
 
-    /// The size of the fixed part of the `_func`. Its last four bytes are a kind, the flags, padding
-    /// and the count of data.
+    /// Returns the size of the fixed part of `_func`. It ends with four bytes: `funcID`, `flag`,
+    /// padding and `nfuncdata`.
     fn fixed_bytes(&self) -> usize {
         if self.table.is_1_20 { 44 } else { 40 }
     }
@@ -273,23 +272,23 @@ impl<'a> GoFunction<'a> {
         self.table.name(self.field(NAME))
     }
 
-    /// Whether it is the first function of a goroutine or a thread.
+    /// Returns whether this is the entry function of a goroutine or thread.
     pub fn is_outermost(&self) -> bool {
         self.flags() & TOP_FRAME != 0
     }
 
-    /// Whether it loads the stack pointer, so that its frame sizes do not tell where its caller is.
+    /// Returns whether the function overwrites `sp`, so its frame sizes cannot locate the caller.
     pub fn switches_stack(&self) -> bool {
         self.flags() & SP_WRITE != 0
     }
 
-    /// Runs of instructions, each as its end and the bytes between the stack pointer and the return
-    /// address. The first run begins with the function.
+    /// Decodes the `pcsp` table. Yields consecutive address ranges from the function's entry, each
+    /// as its end and the distance in bytes from `sp` to the return address.
     pub fn frame_sizes(&self) -> impl Iterator<Item = (u64, i32)> + use<'a> {
         self.runs(self.field(FRAME_SIZES))
     }
 
-    /// Decodes pairs of a zigzag-coded change of value and a length. A change of 0 ends them.
+    /// Decodes a PC-value table: pairs of a zigzag value delta and a PC delta, until a delta of 0.
     fn runs(&self, offset: u32) -> impl Iterator<Item = (u64, i32)> + use<'a> {
         let table = self.table;
         let start = Some(table.runs + offset as usize).filter(|_| offset != 0);
@@ -311,7 +310,7 @@ impl<'a> GoFunction<'a> {
         })
     }
 
-    /// A table's value at an instruction, unless it is negative.
+    /// Returns a PC-value table's value at `address`, unless it is negative.
     fn value(&self, offset: u32, address: u64) -> Option<u32> {
         let (_, value) = self.runs(offset).find(|&(end, _)| address < end)?;
         value.try_into().ok()
@@ -328,7 +327,7 @@ impl<'a> GoFunction<'a> {
         (!path.is_empty()).then_some((path, line))
     }
 
-    /// The offset of its table of inline indices, and that of its inline tree.
+    /// Returns the offsets of the function's inline index table and inline tree.
     fn inline_tree(&self) -> Option<(u32, u32)> {
         let tables = self.field(TABLE_COUNT) as usize;
         let data = usize::from(self.field(self.fixed_bytes() - 4).to_le_bytes()[3]);
@@ -338,8 +337,8 @@ impl<'a> GoFunction<'a> {
             .then_some((indices, tree))
     }
 
-    /// An entry of the inline tree: the offset of the callee's name, and an instruction that has
-    /// the call's place in the source.
+    /// Reads an inline tree entry. Returns the offset of the callee's name, and an address whose
+    /// source position is that of the call site.
     fn inlined_call(&self, elf: &Elf, base: u64, index: u32) -> Option<(u32, u64)> {
         let (size, name_at) = if self.table.is_1_20 {
             (16, 4)
@@ -355,7 +354,7 @@ impl<'a> GoFunction<'a> {
         Some((u32_at(&entry, name_at)?, call))
     }
 
-    /// The frames at an instruction, outermost first.
+    /// Returns the function and its inlined calls at an address, outermost first.
     pub fn frames(&self, elf: &Elf, ElfAddress(mut address): ElfAddress) -> Vec<GoFrame<'a>> {
         let mut frames = Vec::new();
         while frames.len() < MAX_INLINED

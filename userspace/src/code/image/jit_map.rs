@@ -1,7 +1,7 @@
-//! The `perf-PID.map` or `jit-PID.dump` in which a process names the code that it generates.
+//! Locates and holds open a process's JIT symbol files, `perf-PID.map` and `jit-PID.dump`.
 //!
-//! The process may be in a container that is gone before its names are needed, and may write the
-//! file only as it exits. So its `/tmp` is held open from its first generated code on.
+//! The process may write its map only at exit, and its container may be removed before
+//! symbolization. Its `/tmp` is therefore held open from its first JIT mapping on.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -13,14 +13,14 @@ use std::time::Duration;
 use super::contents::open_checked;
 use crate::profile::{self, FileKind, Stamp};
 
-/// File times are coarse, and so is a process's start time.
+/// Tolerance when comparing an mtime with a process's start time. Both are coarse.
 const CLOCK_SLACK_SECONDS: u64 = 2;
-/// A file's modification time is that of the last timer tick, which is at most this old.
+/// Maximum timer tick length. An mtime is that of the last tick.
 const TICK: Duration = Duration::from_millis(10);
-/// With more, every other one of the older half is dropped.
+/// Above this limit, every second checkpoint in the older half is dropped.
 const MAX_CHECKPOINTS: usize = 4096;
 
-/// A perf map had `size` bytes by `time`, in nanoseconds of the samples' clock.
+/// The perf map had reached `size` bytes by `time`, a sample-clock timestamp in nanoseconds.
 #[derive(Clone, Copy)]
 pub struct Checkpoint {
     pub size: u64,
@@ -28,24 +28,24 @@ pub struct Checkpoint {
 }
 
 pub struct JitMap {
-    /// The process's id in its own namespace.
+    /// The PID in the process's own namespace.
     pid: u32,
     folder: Option<File>,
-    /// The process's user, if that is known.
+    /// The process's UID, if known.
     owner: Option<u32>,
-    /// When the process started, in seconds since 1970. An older map is another process's.
+    /// The process's start in Unix seconds. An older map belongs to another process.
     started: u64,
-    /// Sets this process apart from others with the same `pid`.
+    /// Distinguishes processes that have the same `pid`.
     serial: u64,
     file: Mutex<Option<Arc<File>>>,
-    /// The dump, and how far its clock is ahead of the samples', if that is known.
+    /// The jitdump, and its clock minus the sample clock, if known.
     dump: OnceLock<(File, Option<i64>)>,
-    /// Reads the samples' clock, while the recording is being made.
+    /// Reads the sample clock. `None` unless recording live.
     clock: Option<fn() -> u64>,
     growth: Mutex<Vec<Checkpoint>>,
 }
 
-/// Whether a mapping of this file announces a jitdump. It maps no code, though it is executable.
+/// Returns whether `path` names a jitdump. Its executable mapping is a marker, not code.
 pub fn is_jitdump(path: &Path) -> bool {
     let name = path
         .file_name()
@@ -58,7 +58,7 @@ pub fn is_jitdump(path: &Path) -> bool {
 }
 
 impl JitMap {
-    /// The map of a running process, whose `/proc` folder is `process`.
+    /// Creates the map of a running process. `process` is its `/proc` directory.
     pub fn of_process(
         process: &Path,
         pid: u32,
@@ -77,7 +77,7 @@ impl JitMap {
         }
     }
 
-    /// The map of a process that is known from a recording: it is looked for in our own `/tmp`.
+    /// Creates the map of a process from a recording. It is looked up in the local `/tmp`.
     pub fn recorded(pid: u32, started: u64) -> Self {
         Self {
             pid,
@@ -92,7 +92,7 @@ impl JitMap {
         }
     }
 
-    /// The map that [`Self::describe`] gave this entry for.
+    /// The inverse of [`Self::file_entry`].
     pub fn described_by(file: &profile::File) -> Option<Self> {
         let pid = file.path.file_stem()?.to_str()?.strip_prefix("perf-")?;
         let started = match file.stamp {
@@ -110,7 +110,7 @@ impl JitMap {
     }
 
     pub fn add_dump(&self, dump: File, clock_offset: Option<i64>) {
-        // The process may map its dump again.
+        // Ignore a second mapping of the dump.
         let _ = self.dump.set((dump, clock_offset));
     }
 
@@ -119,8 +119,8 @@ impl JitMap {
         Some((dump, *clock_offset))
     }
 
-    /// Notes how far the map has grown, which is all that dates its lines. Returns whether a name
-    /// may depend on the time of its sample.
+    /// Records the map's current size, which is the only way to date its lines. Returns whether
+    /// symbolization may depend on sample timestamps.
     pub fn poll(&self) -> bool {
         let is_dated = self.add_checkpoint().is_some();
         is_dated || self.dump.get().is_some_and(|(_, offset)| offset.is_some())
@@ -135,7 +135,7 @@ impl JitMap {
         let mut growth = self.growth.lock().ok()?;
         match growth.last() {
             Some(last) if last.size == size => return Some(()),
-            // It has been written anew.
+            // The map was rewritten.
             Some(last) if last.size > size => growth.clear(),
             _ => {}
         }
@@ -155,12 +155,12 @@ impl JitMap {
         Some(())
     }
 
-    /// Oldest first.
+    /// Returns the checkpoints, oldest first.
     pub fn growth(&self) -> Vec<Checkpoint> {
         self.growth.lock().map(|it| it.clone()).unwrap_or_default()
     }
 
-    /// The file as it is now or, if it is gone, as it was at an earlier call.
+    /// Opens the map. If it has been removed, returns the file from an earlier call.
     pub fn hold(&self) -> Option<Arc<File>> {
         let mut held = self.file.lock().ok()?;
         if let Some(file) = self.open() {
@@ -178,7 +178,7 @@ impl JitMap {
     }
 
     fn open(&self) -> Option<File> {
-        // A link could have a privileged reader copy any file's lines into a profile.
+        // A symlink could make a privileged reader copy lines from any file into a profile.
         let file = open_checked(&self.path(), libc::O_NOFOLLOW).ok()?;
         file.metadata()
             .is_ok_and(|it| self.is_own(&it))
@@ -189,7 +189,7 @@ impl JitMap {
         let owner = self
             .owner
             .unwrap_or_else(|| nix::unistd::geteuid().as_raw());
-        // A process may write its map before it gives up root.
+        // A process may write its map before it drops root.
         (metadata.uid() == owner || metadata.uid() == 0)
             && metadata.nlink() <= 1
             && (metadata.mtime() as u64).saturating_add(CLOCK_SLACK_SECONDS) >= self.started

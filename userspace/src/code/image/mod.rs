@@ -1,4 +1,4 @@
-//! The files behind code: held open from the moment they are mapped, and parsed only on demand.
+//! Executables and libraries. An [`Image`] is opened when it is mapped and parsed lazily.
 
 mod calls;
 mod contents;
@@ -26,16 +26,15 @@ pub use plt::{SlotTarget, Slots};
 
 use crate::profile::{File, FileKind, Stamp, SymbolStatus};
 
-/// The path of the code that the kernel maps into every process.
 pub const VDSO: &str = "[vdso]";
 
-/// A program or library as it was when a process mapped it.
+/// An executable or library, as it was when a process mapped it.
 pub struct Image {
     pub path: PathBuf,
-    /// What the image must have, if it is known by a record of it and not by an open file.
+    /// The expected build ID, if the image comes from a recording rather than an open file.
     build_id: Vec<u8>,
     stamp: Stamp,
-    /// The inode's `ctime` when it was opened, which unlike `mtime` cannot be set back.
+    /// The inode's ctime when it was opened. Unlike mtime, it cannot be set back.
     change_time: Option<ChangeTime>,
     contents: OnceLock<Result<Contents, SymbolStatus>>,
     elf: OnceLock<Result<Elf, SymbolStatus>>,
@@ -62,7 +61,7 @@ impl ChangeTime {
 }
 
 impl Image {
-    /// An image whose contents are at hand, or are known not to be.
+    /// Creates an image from open contents, or from the reason they are unavailable.
     pub fn held(path: PathBuf, contents: Result<Contents, SymbolStatus>) -> Self {
         let metadata = contents.as_ref().ok().and_then(Contents::metadata);
         let stamp = metadata.as_ref().map(Stamp::of_file);
@@ -73,8 +72,8 @@ impl Image {
         }
     }
 
-    /// An image known from a recording. What is at `path` now is used only if it has the build id
-    /// or, without one, the stamp. With neither, it is trusted.
+    /// Creates an image from a recording. The file at `path` is used only if it matches the build
+    /// ID or, failing one, the size and mtime. If neither was recorded, it is trusted.
     pub fn recorded(path: PathBuf, build_id: Vec<u8>, stamp: Stamp) -> Self {
         Self {
             path,
@@ -91,13 +90,13 @@ impl Image {
         }
     }
 
-    /// Whatever is at `path`.
+    /// Uses the file at `path` without verifying it.
     #[cfg(test)]
     pub fn trusted(path: PathBuf) -> Self {
         Self::recorded(path, Vec::new(), Stamp::Unknown)
     }
 
-    /// The file, if it is open and the image is all of it.
+    /// Returns the file if it is open and the image is not embedded in it.
     pub fn open_file(&self) -> Option<&std::fs::File> {
         match self.contents.get()? {
             Ok(Contents::File(file, 0)) => Some(file),
@@ -105,12 +104,12 @@ impl Image {
         }
     }
 
-    /// Whether nothing at all was done to the inode between its opening and `metadata`.
+    /// Returns whether `metadata` shows no change to the inode since it was opened.
     pub fn is_unchanged(&self, metadata: &Metadata) -> bool {
         self.change_time == Some(ChangeTime::of(metadata)) && self.stamp == Stamp::of_file(metadata)
     }
 
-    /// The same open file as it is now.
+    /// Returns a new image of the same open file, with its current contents.
     pub fn reread(&self) -> Self {
         let contents = self.contents.get().cloned();
         Self::held(
@@ -119,13 +118,13 @@ impl Image {
         )
     }
 
-    /// Whether the contents are at hand, and are surely those of a new mapping of the same inode.
+    /// Returns whether the image is open and unchanged, so a new mapping of the inode can reuse it.
     pub fn is_intact(&self) -> bool {
         let contents = self.contents.get().and_then(|held| held.as_ref().ok());
         contents.is_some_and(|it| it.metadata().is_none_or(|now| self.is_unchanged(&now)))
     }
 
-    /// Whether the file was written to after it was opened, so that it is no longer what ran.
+    /// Returns whether the file was modified after it was opened, and so is not the code that ran.
     pub fn was_overwritten(&self) -> bool {
         let Some(Ok(contents)) = self.contents.get() else {
             return false;
@@ -136,14 +135,13 @@ impl Image {
         if contents.stamp().is_some_and(|now| now != self.stamp) {
             return true;
         }
-        // A writer can set the time back. `ctime` shows that, but so it does a mere `chmod` or `rm`.
+        // A writer can restore mtime. ctime reveals that, but also changes on `chmod` or `rm`.
         let Some(Ok(before)) = self.elf.get().filter(|_| !self.is_intact()) else {
             return false;
         };
         Elf::parse(contents.clone()).is_none_or(|now| now.build_id != before.build_id)
     }
 
-    /// The ELF file, or why it is not to be had.
     pub fn elf(&self) -> Result<&Elf, SymbolStatus> {
         self.elf
             .get_or_init(|| self.parse())
@@ -160,7 +158,7 @@ impl Image {
                     Some(Contents::File(open_plain(outer).ok()?.into(), start))
                 });
             }
-            // Another kernel's vDSO has other code at the same offsets.
+            // Another kernel's vDSO has different code, so a build ID is needed to verify the local one.
             Contents::own_vdso().filter(|_| !self.build_id.is_empty())
         };
         let contents = self
@@ -176,13 +174,13 @@ impl Image {
         Ok(elf)
     }
 
-    /// `.eh_frame`. Like the tables below, it is read at the first call.
+    /// Returns `.eh_frame`. Like the tables below, it is read on first use.
     pub fn frames(&self) -> Option<&FrameTable> {
         let read = || FrameTable::of_eh_frame(self.elf().ok()?);
         self.frames.get_or_init(read).as_ref()
     }
 
-    /// `.debug_frame`, from the file itself or else from its debug file.
+    /// Returns `.debug_frame`, from the file itself or else from its debug file.
     pub fn debug_frames(&self, debug_file: impl FnOnce() -> Option<Elf>) -> Option<&FrameTable> {
         let read = || {
             let own = FrameTable::of_debug_frame(self.elf().ok()?);
@@ -201,7 +199,6 @@ impl Image {
         Some(self.slots.get_or_init(|| Slots::read(elf)))
     }
 
-    /// The entry for a profile's table of files.
     pub fn describe(&self) -> File {
         let elf = self.elf();
         File {

@@ -1,4 +1,4 @@
-//! Where the stubs and slots lead through which a file calls functions of other files.
+//! Resolves PLT stubs and GOT slots to the functions that they call.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,11 +8,11 @@ use rustc_hash::FxHashMap;
 use super::Elf;
 use crate::code::address::ElfAddress;
 
-/// What a slot of the global offset table is filled with.
+/// The value that the dynamic linker stores in a GOT slot.
 pub enum SlotTarget {
-    /// The symbol of this mangled name.
+    /// The symbol with this mangled name.
     Import(Arc<[u8]>),
-    /// What the function at this address picks.
+    /// The result of the IFUNC resolver at this address.
     Chosen(ElfAddress),
 }
 
@@ -50,7 +50,6 @@ impl Slots {
         self.0.get(&slot)
     }
 
-    /// Where the stub that holds `address` goes.
     pub fn of_stub(&self, elf: &Elf, address: ElfAddress) -> Option<&SlotTarget> {
         let section = elf.plt_at(address)?;
         let set = elf.machine?.instructions();

@@ -1,4 +1,4 @@
-//! A code object, as the module described it at the instant of a sample.
+//! Decodes the snapshots of Python code objects that the module sends with samples.
 
 use sysprof_abi::python::{PYTHON_FRAME_OBJECTS, SysprofPythonCode};
 
@@ -7,7 +7,7 @@ use super::lines::{in_line_table, in_location_table};
 #[derive(Clone, Debug)]
 pub struct Description {
     pub key: u64,
-    /// Qualified from 3.11 on.
+    /// The qualified name since Python 3.11.
     pub name: String,
     pub path: String,
     first_line: u32,
@@ -15,14 +15,14 @@ pub struct Description {
     has_old_line_table: bool,
 }
 
-/// Takes this many bytes, and their padding, off the start of `words`.
+/// Consumes `size` bytes and their padding from `words`.
 fn take_bytes(words: &mut &[u64], size: usize) -> Option<Vec<u8>> {
     let taken = words.split_off(..size.div_ceil(8))?;
     let bytes = taken.iter().flat_map(|word| word.to_le_bytes());
     Some(bytes.take(size).collect())
 }
 
-/// CPython stores a string as code points of one, two or four bytes.
+/// Decodes a CPython string, whose code points are `width` (1, 2 or 4) bytes each.
 fn decode(bytes: &[u8], width: u8) -> String {
     let character = |bytes: &[u8]| {
         let point = (bytes.iter().rev()).fold(0, |point, &byte| point << 8 | u32::from(byte));
@@ -33,7 +33,6 @@ fn decode(bytes: &[u8], width: u8) -> String {
 }
 
 impl Description {
-    /// Takes the next description off the start of `words`.
     pub fn take(words: &mut &[u64]) -> Option<Self> {
         let (&header, rest) = words.split_first_chunk()?;
         *words = rest;
@@ -48,11 +47,11 @@ impl Description {
         })
     }
 
-    /// The line of the instruction that a frame's place gives. Nothing if that part of the line
-    /// table was not copied.
+    /// Returns the source line for a frame's `position`, whose low 32 bits are the bytecode offset.
+    /// Returns `None` if that part of the line table was not copied.
     pub fn line(&self, place: u64) -> Option<u32> {
         let Ok(offset) = u32::try_from(place as i32) else {
-            // The frame has yet to begin.
+            // The frame has not started executing.
             return Some(self.first_line);
         };
         if self.has_old_line_table {
@@ -62,8 +61,8 @@ impl Description {
         }
     }
 
-    /// Whether this is the frame that 3.13 and later put between a class's caller and its
-    /// `__init__`, which tracebacks leave out too.
+    /// Returns whether this is the shim frame that Python 3.13+ inserts between a class's caller
+    /// and its `__init__`. Tracebacks omit it too.
     pub fn is_internal(&self) -> bool {
         self.name == "__init__" && self.path == "__init__"
     }

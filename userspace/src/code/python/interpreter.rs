@@ -1,4 +1,5 @@
-//! Tells whether a program or a library holds CPython, whatever it is called and however stripped.
+//! Detects CPython in an executable or library, even if renamed or stripped, and determines the
+//! struct layout that the module needs to walk its frames.
 
 use std::fmt;
 use std::ops::Range;
@@ -11,41 +12,38 @@ use crate::code::address::ElfAddress;
 use crate::code::image::{Elf, Image};
 use crate::profile::python::EVAL_LOOP;
 
-/// From 3.10 on `_PyRuntime` has a section of its own, so that tools can find it.
+/// Since 3.10, `_PyRuntime` has its own section so that tools can find it.
 const RUNTIME_SECTION: &str = ".PyRuntime";
-/// The start of the interpreter's own table of offsets: this, its version, and whether it is
-/// free-threaded.
+/// `_Py_DebugOffsets` starts with this cookie, the version and a free-threaded flag.
 const TABLE_COOKIE: u64 = u64::from_le_bytes(*b"xdebugpy");
 const TABLE_FREE_THREADED: usize = 16;
-/// A real eval loop has some 60 kB.
+/// A real eval loop is about 60 kB.
 const MAX_EVAL_BYTES: u64 = 4 << 20;
 
 /// An interpreter whose frames the module can walk.
 #[derive(Clone, Debug)]
 pub struct Interpreter {
-    /// With ELF addresses, and no process.
+    /// Holds ELF addresses, not yet relocated for a process.
     layout: SysprofPython,
     minor_version: u8,
     eval_loop: Range<u64>,
-    /// The file offset of the eval loop's start.
     eval_offset: u64,
 }
 
-/// Why an interpreter's frames cannot be walked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unsupported {
-    /// It is older than 3.10, or it is no interpreter at all.
+    /// Older than 3.10, or not a Python interpreter.
     NoRuntime,
-    /// This minor version.
+    /// Holds the minor version.
     TooNew(u8),
     FreeThreaded,
     Not64Bit,
     NoSymbols,
-    /// Its own table of offsets is not as that of its version should be.
+    /// `_Py_DebugOffsets` does not match the layout expected for its version.
     OddTable,
 }
 
-/// The code of an interpreter's eval loop, by file offset.
+/// The file offset ranges of an interpreter's eval loop.
 pub struct EvalLoop {
     pub start: u64,
     parts: Vec<Range<u64>>,
@@ -55,14 +53,14 @@ pub struct EvalLoop {
 struct Symbols {
     eval_loop: Option<Range<u64>>,
     code_type: Option<u64>,
-    /// Exported from 3.11 on.
+    /// `Py_Version`, exported since 3.11.
     version: Option<u64>,
 }
 
 impl Symbols {
     fn of(elf: &Elf) -> Self {
         let mut found = Self::default();
-        // A program that embeds Python need not export it.
+        // A program that embeds Python may not export these symbols.
         for table in [".dynsym", ".symtab"] {
             elf.symbols(table, |symbol| match symbol.name {
                 _ if symbol.address == 0 => {}
@@ -82,7 +80,6 @@ impl Symbols {
     }
 }
 
-/// What the file holds for an address.
 fn word_at(elf: &Elf, address: u64) -> Option<u64> {
     let offset = ElfAddress(address).to_offset(&elf.segments)?;
     let bytes = elf.contents.read(offset.0, 8)?;
@@ -90,7 +87,7 @@ fn word_at(elf: &Elf, address: u64) -> Option<u64> {
 }
 
 impl Interpreter {
-    /// For any other file, this reads no more than the headers.
+    /// Detects an interpreter. For any other file, only the headers are read.
     pub fn of(image: &Image) -> Result<Self, Unsupported> {
         let elf = image.elf().map_err(|_| Unsupported::NoRuntime)?;
         let runtime = elf.sections.iter().find(|it| it.name == RUNTIME_SECTION);
@@ -117,7 +114,7 @@ impl Interpreter {
         let (_, fields) = fields.ok_or(Unsupported::TooNew(minor))?;
 
         let mut layout = SysprofPython {
-            // Any process, for the check below.
+            // A dummy PID, to pass `is_valid` below.
             pid: 1,
             style: match minor {
                 10 => abi::PYTHON_FRAME_OBJECTS,
@@ -151,13 +148,12 @@ impl Interpreter {
         })
     }
 
-    /// Whether it can put its functions on the C stack for perf.
     pub fn has_trampolines(&self) -> bool {
         self.minor_version >= 12
     }
 
-    /// What to tell the module of a process that has the file from `offset` on at these addresses.
-    /// Nothing unless that part has the eval loop.
+    /// Returns the layout to send to the module for a process that maps the file's `offset` at
+    /// `mapped`. Returns `None` unless the mapping contains the eval loop.
     pub fn in_process(&self, pid: u32, mapped: &Range<u64>, offset: u64) -> Option<SysprofPython> {
         let eval_loop = (mapped.start).checked_add(self.eval_offset.checked_sub(offset)?)?;
         let bias = eval_loop.wrapping_sub(self.eval_loop.start);
@@ -170,7 +166,7 @@ impl Interpreter {
         })
     }
 
-    /// The eval loop, with the parts that the compiler has moved out of it for being seldom run.
+    /// Returns the eval loop's code, including the cold parts that the compiler split off.
     pub fn eval_loop(&self, image: &Image) -> EvalLoop {
         let mut parts = self.cold_parts(image).unwrap_or_default();
         parts.push(self.eval_loop.clone());
@@ -185,8 +181,8 @@ impl Interpreter {
         }
     }
 
-    /// A stripped file has no name for them. But they have their own unwind entries, and the loop
-    /// jumps into their middle, as it does into no other function's.
+    /// Finds the eval loop's cold parts. A stripped file has no symbols for them, but they have
+    /// their own FDEs, and they are the only functions that the loop jumps into the middle of.
     fn cold_parts(&self, image: &Image) -> Option<Vec<Range<u64>>> {
         let Range { start, end } = self.eval_loop;
         let code = (image.elf().ok()?.contents).read(self.eval_offset, end - start)?;
@@ -202,8 +198,8 @@ impl Interpreter {
                 *entries.entry(function).or_default() += 1;
             }
         }
-        // Bytes that only look like a jump hardly ever lead into a function, let alone thrice. Tail
-        // calls all lead to one place.
+        // Require three distinct targets. False matches rarely land in a function at all, and tail
+        // calls all have the same target.
         entries.retain(|_, count| *count >= 3);
         Some(entries.into_keys().collect())
     }

@@ -1,4 +1,5 @@
-//! Where each version keeps what the walk reads. `scripts/python-offsets` prints the entries.
+//! Field offsets in CPython's structs for each version, as used by the module's frame walker.
+//! `scripts/python-offsets` generates the entries.
 
 use Offset::{Fixed, InTable};
 use sysprof_abi::python::Field;
@@ -6,7 +7,7 @@ use sysprof_abi::python::Field;
 #[derive(Clone, Copy)]
 pub enum Offset {
     Fixed(u16),
-    /// The interpreter's own table, at the start of `_PyRuntime`, has it this many bytes in.
+    /// Stored at this byte offset in `_Py_DebugOffsets`, at the start of `_PyRuntime`.
     InTable(usize),
 }
 

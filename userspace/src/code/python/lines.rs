@@ -1,8 +1,8 @@
-//! Decodes a code object's `co_linetable`. Offsets count bytes from its first instruction.
+//! Decodes a Python code object's `co_linetable`. Offsets are in bytes from its first instruction.
 //!
-//! An instruction that the compiler made up has no line of its own, and gets the one before it.
+//! A compiler-generated instruction has no line, and gets that of the preceding instruction.
 
-/// The table of 3.10: pairs of a number of bytes and a change of line.
+/// Looks up a line in Python 3.10's format: pairs of a byte count and a line delta.
 pub fn in_line_table(table: &[u8], first_line: u32, offset: u32) -> Option<u32> {
     const NO_LINE: i8 = -128;
     let mut line = i64::from(first_line);
@@ -19,7 +19,7 @@ pub fn in_line_table(table: &[u8], first_line: u32, offset: u32) -> Option<u32> 
     None
 }
 
-/// The table of 3.11 and later. Only an entry's first byte has the top bit:
+/// Looks up a line in the format of Python 3.11+. Only an entry's first byte has the top bit set:
 ///
 /// ```text
 /// | 1 | form: 4 bits | two-byte units, less one: 3 bits |  then lines and columns, by the form
@@ -42,7 +42,7 @@ pub fn in_location_table(table: &[u8], first_line: u32, offset: u32) -> Option<u
     None
 }
 
-/// Six bits a byte, lowest first, while bit 6 is set. The lowest bit of all is the sign.
+/// Decodes a signed varint: 6 bits per byte, lowest first. Bit 6 continues; bit 0 is the sign.
 fn signed_number(bytes: &[u8]) -> Option<i64> {
     let last = bytes.iter().take(6).position(|byte| byte & 0x40 == 0)?;
     let digits = bytes[..=last].iter().rev();

@@ -1,5 +1,4 @@
-//! CPython: how to tell an interpreter, where its structures' fields are, and what its code objects
-//! and its trampolines for perf say.
+//! CPython support: interpreter detection, struct layouts, code objects and perf trampolines.
 
 mod description;
 mod interpreter;

@@ -1,4 +1,4 @@
-//! The module's walk and the layouts, against the memory of real interpreters.
+//! Tests the module's frame walker and the struct layouts against running Python interpreters.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -12,7 +12,7 @@ use sysprof_abi::python_walk::{WORKSPACE_WORDS, Walk};
 use super::{Description, Interpreter, Unsupported};
 use crate::code::image::{Image, open_plain};
 
-/// On one line, it prints its thread and its own idea of its stack, and waits.
+/// Prints its thread ID and its stack, as Python reports it, on one line, then waits.
 const SCRIPT: &str = "
 import os, sys, threading
 
@@ -57,7 +57,7 @@ fn layout(pid: u32) -> SysprofPython {
     maps.lines().find_map(in_line).unwrap()
 }
 
-/// The thread's frames as the script prints them, and the number of calls of the eval loop.
+/// Returns the thread's frames in the script's format, and the number of eval loop calls.
 fn walk(pid: u32, thread: u64) -> Option<(Vec<String>, usize)> {
     let memory = File::open(format!("/proc/{pid}/mem")).unwrap();
     let read = |address, into: &[AtomicU64]| {
@@ -87,7 +87,7 @@ fn walk(pid: u32, thread: u64) -> Option<(Vec<String>, usize)> {
     Some((texts, calls))
 }
 
-/// The system's interpreter, and those that `SYSPROF_PYTHONS` lists.
+/// Tests the system interpreter and any listed in `SYSPROF_PYTHONS`.
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn the_walk_finds_the_frames_that_python_itself_reports() {
@@ -104,7 +104,7 @@ fn the_walk_finds_the_frames_that_python_itself_reports() {
         let thread = words.next().unwrap().parse().unwrap();
         let found = walk(child.id(), thread);
         let of_stranger = walk(child.id(), thread + 8);
-        // That closes its input.
+        // `wait` closes the child's stdin, which lets it exit.
         assert!(child.wait().unwrap().success());
         assert_eq!(found, Some((words.collect(), 4)), "{python}");
         assert_eq!(of_stranger, None);

@@ -1,6 +1,6 @@
-//! The trampolines that Python 3.12 and later can put on the C stack, one for each function.
+//! Unwind rules for the perf trampolines that Python 3.12+ can generate, one per Python function.
 //!
-//! Its perf map has a line `START SIZE py::QUALNAME:PATH` for each, written before it first runs.
+//! Before a trampoline first runs, Python adds `START SIZE py::QUALNAME:PATH` to its perf map.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -12,23 +12,22 @@ use crate::code::unwind::{Base, Extra, Link, Rule};
 use crate::profile::python::TRAMPOLINE_PREFIX;
 
 const READ_BYTES: usize = 64 << 10;
-/// The rest of a longer map is not read.
+/// The rest of a longer perf map is ignored.
 const MAX_MAP_BYTES: u64 = 256 << 20;
-/// `endbr64`, with which a trampoline may begin.
 const LANDING_BYTES: u64 = 4;
 
-/// One process's trampolines, as far as its map has been read.
+/// One process's trampolines, from the part of its perf map read so far.
 #[derive(Default)]
 pub struct Trampolines {
-    /// By their start.
+    /// Keyed by start address.
     sizes: BTreeMap<u64, u64>,
     read_bytes: u64,
-    /// There is no map, or it is another runtime's.
+    /// There is no perf map, or another runtime wrote it.
     is_foreign: bool,
 }
 
 impl Trampolines {
-    /// The rule at an address, if a trampoline is there. `map` opens the process's perf map.
+    /// Returns the unwind rule if `address` is in a trampoline. `map` opens the perf map.
     pub fn rule_at<F: AsRef<File>>(
         &mut self,
         address: u64,
@@ -53,7 +52,6 @@ impl Trampolines {
         (address - start < size).then_some((address - start, size))
     }
 
-    /// Takes in the whole lines that the map has gained.
     fn read_on(&mut self, map: &File) {
         let mut buffer = vec![0; READ_BYTES];
         while !self.is_foreign && self.read_bytes < MAX_MAP_BYTES {
@@ -73,7 +71,7 @@ impl Trampolines {
     }
 }
 
-/// The two forms of x86-64's trampoline differ in size:
+/// Returns the rule at `offset` in an x86-64 trampoline. Its two forms differ in size:
 ///
 /// ```text
 /// sub $8,%rsp; call *%rcx; add $8,%rsp; ret            4 + 2 + 4 + 1 bytes
@@ -97,7 +95,7 @@ fn x86_64_rule(into: u64, size: u64) -> Option<Rule> {
     })
 }
 
-/// arm64's has five instructions, or two more that sign and check the return address:
+/// Likewise for arm64. It has five instructions, or seven with pointer authentication:
 ///
 /// ```text
 /// stp x29, x30, [sp, #-16]!; mov x29, sp; blr x3; ldp x29, x30, [sp], #16; ret

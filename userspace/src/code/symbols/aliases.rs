@@ -1,8 +1,8 @@
-//! Names a function that has several symbols, or a symbol that is a part of a function.
+//! Chooses the display name of a function that has several symbols or a compiler-added suffix.
 //!
-//! Symbols at one address are either aliases that a programmer declared, as `malloc` and
-//! `__libc_malloc`, or distinct functions with identical code, which the compiler or the linker
-//! folded into one (ICF). A sample cannot tell which of the latter was called, so all are shown.
+//! Symbols at one address are either declared aliases, like `malloc` and `__libc_malloc`, or
+//! distinct functions merged by identical code folding (ICF). A sample cannot show which folded
+//! function was called, so all of them are listed.
 
 use memchr::memmem;
 
@@ -10,7 +10,7 @@ use super::demangle::demangle;
 use crate::profile::Name;
 use crate::profile::name::any_of;
 
-/// What gcc and LLVM append to the name of a function's cold part, or of a specialised clone.
+/// Suffixes that GCC and LLVM add to a function's cold part or specialised clone.
 const SUFFIXES: [&[u8]; 9] = [
     b".cold",
     b".part",
@@ -23,7 +23,6 @@ const SUFFIXES: [&[u8]; 9] = [
     b".__uniq",
 ];
 
-/// More symbols of one address are not looked at.
 const MAX_ALIASES: usize = 64;
 
 pub struct Alias<'a> {
@@ -31,8 +30,8 @@ pub struct Alias<'a> {
     pub is_weak: bool,
 }
 
-/// Whether the symbols are aliases in the way of a C library: one is weak, all have reserved names, or
-/// a reserved name holds a public one. In C++ every template is weak, so that says nothing.
+/// Returns whether the symbols look like C library aliases: one is weak, all names are reserved, or
+/// a reserved name contains a public one. Weak C++ symbols don't count, as all templates are weak.
 fn are_declared(aliases: &[Alias]) -> bool {
     let in_c = aliases
         .iter()
@@ -48,7 +47,7 @@ fn are_declared(aliases: &[Alias]) -> bool {
         || public.iter().any(is_in_reserved)
 }
 
-/// The name of the code that has these symbols, of which the preferred one is first.
+/// Returns the display name for symbols at one address. The preferred symbol comes first.
 pub fn name_of<'a>(aliases: impl Iterator<Item = Alias<'a>>) -> Option<Name> {
     let mut aliases: Vec<Alias> = aliases.take(MAX_ALIASES).collect();
     if are_declared(&aliases) {
@@ -57,7 +56,6 @@ pub fn name_of<'a>(aliases: impl Iterator<Item = Alias<'a>>) -> Option<Name> {
     any_of(aliases.iter().map(|it| demangle(source_function(it.name))))
 }
 
-/// A symbol's name without [`SUFFIXES`].
 pub(super) fn source_function(symbol: &[u8]) -> &[u8] {
     let begins_suffix = |&dot: &usize| {
         let after = SUFFIXES
@@ -73,7 +71,7 @@ pub(super) fn source_function(symbol: &[u8]) -> &[u8] {
 mod tests {
     use super::*;
 
-    /// A `?` before a symbol makes it weak.
+    /// A `?` prefix marks a weak symbol.
     fn name(symbols: &str) -> String {
         let aliases = symbols.split(' ').map(|symbol| Alias {
             name: symbol.trim_start_matches('?').as_bytes(),

@@ -1,4 +1,4 @@
-//! Finds the separate files that hold a program's names, and checks that they are its own.
+//! Finds a binary's separate debug files, and verifies them by build ID or CRC.
 
 use std::ffi::OsStr;
 use std::io::Read;
@@ -12,7 +12,7 @@ use crate::code::image::{Contents, Elf, open_plain};
 use crate::profile::Name;
 
 const SYSTEM_DIR: &str = "/usr/lib/debug";
-/// MiniDebugInfo holds symbols alone.
+/// Size limit on MiniDebugInfo, which holds only symbols.
 const MAX_MINI_BYTES: u64 = 256 << 20;
 
 pub fn open_elf(path: &Path) -> Option<Elf> {
@@ -34,7 +34,7 @@ fn by_build_id(build_id: &[u8], search: &Search) -> Option<Elf> {
         .find_map(|root| open_elf(&root.join(&name)).filter(|elf| elf.has_build_id(build_id)))
 }
 
-/// Whether this machine has the names of all of a program's functions, not only the exported ones.
+/// Returns whether symbols for a binary's non-exported functions are available locally.
 pub fn has_local_names(path: &Path) -> bool {
     open_elf(path).is_some_and(|elf| {
         elf.section(".symtab")
@@ -44,7 +44,7 @@ pub fn has_local_names(path: &Path) -> bool {
     })
 }
 
-/// The debug file, or an unstripped copy, of the program that was at `path`.
+/// Finds the debug file, or an unstripped copy, of the binary that was at `path`.
 pub fn find(
     path: &Path,
     build_id: &[u8],
@@ -55,7 +55,7 @@ pub fn find(
     find_local(path, build_id, program, search).or_else(|| search.downloads.fetch(build_id, notes))
 }
 
-/// Looks only in the usual places and downloads nothing, so the recorder may wait for it.
+/// Searches only the standard directories and never downloads, so the recorder can call it.
 pub fn installed_debug_file(path: &Path, program: &Elf) -> Option<Elf> {
     find_local(path, &program.build_id, Some(program), &Search::default())
 }
@@ -94,7 +94,7 @@ fn find_local(path: &Path, build_id: &[u8], program: Option<&Elf>, search: &Sear
         .or_else(by_name)
 }
 
-/// The file into which dwz moved what several debug files have in common.
+/// Finds the dwz supplementary file named by `.gnu_debugaltlink`.
 pub fn shared_part(debug: &Elf, search: &Search, notes: &mut Vec<Name>) -> Option<Elf> {
     let link = debug.read_named(".gnu_debugaltlink")?;
     let (path, build_id) = link.split_at(link.iter().position(|&byte| byte == 0)?);
@@ -115,7 +115,7 @@ pub fn shared_part(debug: &Elf, search: &Search, notes: &mut Vec<Name>) -> Optio
     .or_else(|| search.downloads.fetch(build_id, notes))
 }
 
-/// The compressed symbol table that some distributions leave in a stripped program.
+/// Decompresses `.gnu_debugdata`, the symbol table that some distributions keep in stripped files.
 pub fn mini_debug_info(program: &Elf) -> Option<Elf> {
     let packed = program.read_named(".gnu_debugdata")?;
     let mut input = XzReader::new_mem_limit(&packed[..], false, (MAX_MINI_BYTES >> 10) as u32)

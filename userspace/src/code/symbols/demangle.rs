@@ -1,22 +1,22 @@
-//! Turns a linker's name into the one in the source.
+//! Demangles C++, Rust and OCaml symbol names.
 
 use cpp_demangle::{DemangleOptions, ParseOptions};
 
 use crate::profile::Name;
 
-/// Longer names are left alone; so are those that would grow longer than this.
+/// Limit on both the mangled and the demangled length. Longer names stay mangled.
 const MAX_BYTES: usize = 16 << 10;
-/// cpp_demangle's own limit refuses some names of real templates.
+/// cpp_demangle's default limit rejects some real template names.
 const MAX_NESTING: u32 = 160;
 
 pub fn demangle(raw: &[u8]) -> Name {
-    // `memcpy@@GLIBC_2.14` is `memcpy`.
+    // Strip the symbol version, as in `memcpy@@GLIBC_2.14`.
     let version = raw
         .iter()
         .position(|&byte| byte == b'@')
         .filter(|&at| at > 0);
     let raw = &raw[..version.unwrap_or(raw.len())];
-    // Link-time optimisation makes local names unique so.
+    // Strip the suffix that LTO adds to make local names unique.
     let number = raw.windows(6).position(|part| part == b".llvm.");
     let raw = &raw[..number.unwrap_or(raw.len())];
     let readable = match raw {
@@ -30,9 +30,9 @@ pub fn demangle(raw: &[u8]) -> Name {
     readable.map_or_else(|| Name::new(raw), Name::new)
 }
 
-/// OCaml joins modules and the function with `__`, or from 5.1 on ends the modules with a dot, and
-/// writes an operator's bytes as `$` and two hex digits. The number at the end tells apart functions
-/// of the same name, so it stays.
+/// OCaml separates modules and the function with `__`, or since 5.1 ends the module path with a
+/// dot. It escapes operator bytes as `$` and two hex digits. The trailing number is kept, since it
+/// distinguishes functions with the same name.
 fn ocaml(raw: &[u8]) -> Option<String> {
     let mut name = Vec::with_capacity(raw.len());
     let mut rest = raw;
@@ -52,13 +52,13 @@ fn ocaml(raw: &[u8]) -> Option<String> {
             name.push(byte);
         }
     }
-    // With no module, it is some C function's name.
+    // Without a module, it is a C function.
     String::from_utf8(name).ok().filter(|_| !is_in_module)
 }
 
-/// gcc writes `Type::value` in a template's signature as `sr`, the type and the name, which the ABI
-/// has since changed and cpp_demangle does not read. `sc`, a cast, has the same operands, and so
-/// leaves later back references right. It is nearly always in the return type, which is not shown.
+/// Rewrites `sr` as `sc`. GCC mangles `Type::value` in a template signature in an obsolete `sr`
+/// form that cpp_demangle cannot parse. `sc` (a cast) takes the same operands, so later
+/// substitutions stay valid. It is nearly always in the return type, which is not shown.
 fn without_old_scopes(raw: &[u8]) -> Option<Vec<u8>> {
     let mut changed = raw.to_vec();
     let mut at = 0;
@@ -71,10 +71,10 @@ fn without_old_scopes(raw: &[u8]) -> Option<Vec<u8>> {
                 changed[at + 1] = b'c';
                 2
             }
-            // The digits in back references and literals are no lengths.
+            // Digits in substitutions and literals are not length prefixes.
             [b'S' | b'T', b'0'..=b'9', ..] => 1 + count(at + 1, u8::is_ascii_alphanumeric),
             [b'L', b'a'..=b'z', ..] => 2 + count(at + 2, u8::is_ascii_digit),
-            // An identifier, which may well hold "sr".
+            // Skip an identifier, which may contain "sr".
             [b'1'..=b'9', ..] => {
                 let digits = count(at, u8::is_ascii_digit);
                 let length: u16 = str::from_utf8(&raw[at..at + digits]).ok()?.parse().ok()?;
@@ -89,7 +89,7 @@ fn without_old_scopes(raw: &[u8]) -> Option<Vec<u8>> {
 fn rust(raw: &str) -> Option<String> {
     let symbol = rustc_demangle::try_demangle(raw).ok()?;
     let short = format!("{symbol:#}");
-    // The older scheme looks like C++, but for the hash that the short form leaves out.
+    // Legacy Rust mangling differs from C++ only by the hash, which the short form omits.
     (raw.starts_with("_R") || short != symbol.to_string()).then_some(short)
 }
 
@@ -108,7 +108,7 @@ fn cpp(raw: &[u8]) -> Option<String> {
     Some(text.0)
 }
 
-/// Back references let a short name unfold exponentially.
+/// A length-limited output buffer. Substitutions let a short name expand exponentially.
 struct Bounded(String);
 
 impl std::fmt::Write for Bounded {

@@ -1,4 +1,4 @@
-//! Inlined functions, source files and lines, from DWARF.
+//! Looks up inlined calls, source files and lines in DWARF, including split DWARF and dwz files.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -18,22 +18,22 @@ use crate::code::address::ElfAddress;
 use crate::code::image::Elf;
 use crate::profile::{Name, UNKNOWN};
 
-/// The most frames of one address, which real code stays far below.
+/// Limit on inlined frames per address, far above real code's.
 const MAX_INLINED: usize = 256;
 
 pub struct DebugInfo {
     dwarf: Arc<Dwarf<Reader>>,
     context: Context<Reader>,
     package: Option<DwarfPackage<Reader>>,
-    /// Where a `.dwo` file may have gone with its program.
+    /// Directories to search for `.dwo` files that were moved with the program.
     folders: Vec<PathBuf>,
     names: Names,
 }
 
-/// The names that have been made, to be shared by the frames of other addresses.
+/// Interned function names and source paths.
 #[derive(Default)]
 struct Names {
-    /// By their raw bytes.
+    /// Keyed by mangled name.
     functions: FxHashMap<Vec<u8>, Name>,
     sources: FxHashMap<String, Name>,
     scopes: Scopes,
@@ -43,7 +43,7 @@ fn read(elf: &Elf, name: Option<&str>) -> Result<Reader, gimli::Error> {
     static EMPTY: LazyLock<Arc<[u8]>> = LazyLock::new(Arc::default);
     let bytes = name.and_then(|name| elf.read_named(name));
     let bytes = bytes.map_or_else(|| EMPTY.clone(), Arc::from);
-    // In the other sections, 0 is also the base of a unit's ranges.
+    // In other sections, 0 is also a valid base address for a compilation unit's ranges.
     let zero = match name {
         Some(".debug_line") => Zero::Discarded,
         _ => Zero::Address,
@@ -51,7 +51,7 @@ fn read(elf: &Elf, name: Option<&str>) -> Result<Reader, gimli::Error> {
     Ok(Reader(EndianArcSlice::new(bytes, elf.gimli_endian()), zero))
 }
 
-/// Leaves out the large sections that tell only of variables, types and macros.
+/// Reads a section, skipping the large ones that describe only variables, types and macros.
 fn section(elf: &Elf, id: SectionId, name: Option<&str>) -> Result<Reader, gimli::Error> {
     let is_needed = !matches!(
         id,
@@ -72,7 +72,7 @@ pub fn has_dwarf(elf: &Elf) -> bool {
 }
 
 impl DebugInfo {
-    /// `shared` is the file into which dwz moved common parts. `program` is the path of the code.
+    /// Loads DWARF. `supplementary` is dwz's shared file, and `program` is the binary's path.
     pub fn read(
         elf: &Elf,
         shared: Option<&Elf>,
@@ -95,7 +95,7 @@ impl DebugInfo {
         let package = folders.iter().find_map(|folder| {
             let elf = open_elf(&folder.join(&package_name))?;
             let empty = read(&elf, None).ok()?;
-            // Its index has to find every section that it lists.
+            // Load every section: the package index requires all that it lists.
             DwarfPackage::load(|id| read(&elf, id.dwo_name()), empty).ok()
         });
         Self::new(dwarf.into(), package, folders)
@@ -115,14 +115,13 @@ impl DebugInfo {
         })
     }
 
-    /// addr2line keeps the lines and functions of each unit that a lookup has touched, and frees them
-    /// only with its context.
+    /// Recreates addr2line's context, which is the only way to free its parsed compilation units.
     pub fn without_parsed_units(self) -> Option<Self> {
         drop((self.context, self.names));
         Self::new(self.dwarf, self.package, self.folders)
     }
 
-    /// The frames at an address, outermost first. One whose function has no name is not `named`.
+    /// Returns the frames at `address`, outermost first. Unnamed functions get a placeholder.
     pub fn find(&mut self, address: ElfAddress) -> Vec<Found> {
         let load = |unit: &_| split_unit(unit, self.package.as_ref(), &self.folders).map(Arc::new);
         let Ok(mut lookup) = limited(|| complete(self.context.find_frames(address.0), load)) else {
@@ -135,7 +134,7 @@ impl DebugInfo {
         if let Some((unit, entry)) = unit.zip(entry)
             && is_discarded(unit, entry) == Ok(true)
         {
-            // The innermost line is from the line table, and holds.
+            // The innermost line comes from the line table, and is still valid.
             return vec![Found {
                 source: self.names.source(&innermost_first[0]),
                 ..Found::placeholder(UNKNOWN)
@@ -186,7 +185,7 @@ impl Names {
     }
 }
 
-/// Runs a lookup to its end, and gives it the split units that it asks for.
+/// Drives a lookup to completion, loading the split units that it requests.
 fn complete<L: LookupContinuation<Buf = Reader>>(
     mut lookup: LookupResult<L>,
     load_unit: impl Fn(&SplitDwarfLoad<Reader>) -> Option<Arc<Dwarf<Reader>>>,
@@ -201,8 +200,8 @@ fn complete<L: LookupContinuation<Buf = Reader>>(
     }
 }
 
-/// The entry of a function that the linker left out stays, moved to address 0. A long one reaches
-/// into the program's first code.
+/// Returns whether the linker discarded a function. Its DIE remains at address 0, so a large one
+/// overlaps the start of the program's code.
 fn is_discarded(unit: UnitRef<'_, Reader>, function: UnitOffset) -> gimli::Result<bool> {
     let first = unit.die_ranges(&unit.entry(function)?)?.next()?;
     Ok(first.is_some_and(|range| range.begin == 0))
@@ -212,7 +211,7 @@ fn is_cpp(language: gimli::DwLang) -> bool {
     (language.static_string()).is_some_and(|name| name.contains("C_plus_plus"))
 }
 
-/// The part of a unit that `-gsplit-dwarf` left out of the program.
+/// Loads a `-gsplit-dwarf` compilation unit from the `.dwp` package or its `.dwo` file.
 fn split_unit(
     load: &SplitDwarfLoad<Reader>,
     package: Option<&DwarfPackage<Reader>>,

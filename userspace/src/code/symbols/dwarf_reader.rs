@@ -1,15 +1,15 @@
-//! The bytes of DWARF as addr2line reads them, with two guards that it has no option for.
+//! A `gimli::Reader` that works around two problems in addr2line.
 //!
-//! - It recurses for each inlined call inside another, without limit, and a level takes only a byte
-//!   of the file. Each level begins with a number, so reading one checks the depth.
-//! - It takes the lines of discarded code for those of the program's first code: see [`Zero`].
+//! - It recurses without limit on nested inlined calls, and a level takes only one byte of input.
+//!   Each DIE starts with a ULEB128, so reading one checks the stack depth.
+//! - It attributes the lines of discarded code to the start of the program: see [`ZeroAddress`].
 
 use std::borrow::Cow;
 use std::cell::Cell;
 
 use gimli::{EndianArcSlice, Error, Reader, ReaderOffsetId, Result, RunTimeEndian};
 
-/// Enough for hundreds of levels, and a quarter of what a thread has.
+/// Stack budget: enough for hundreds of levels, and a quarter of a thread's stack.
 const STACK_BYTES: usize = 512 << 10;
 
 thread_local! {
@@ -23,7 +23,7 @@ fn stack_address() -> usize {
     (&raw const local).addr()
 }
 
-/// Runs `work`, in which each [`Guarded`] fails once the stack has grown by [`STACK_BYTES`].
+/// Runs `work`. Any [`GuardedReader`] in it fails once the stack has grown by [`STACK_BYTES`].
 pub fn limited<T>(work: impl FnOnce() -> T) -> T {
     let outer = FLOOR.replace(stack_address().saturating_sub(STACK_BYTES));
     let result = work();
@@ -34,11 +34,10 @@ pub fn limited<T>(work: impl FnOnce() -> T) -> T {
 #[derive(Clone, Debug)]
 pub struct Guarded(pub EndianArcSlice<RunTimeEndian>, pub Zero);
 
-/// What an address of 0 means in a section.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Zero {
     Address,
-    /// Code that the linker left out. It is read as DWARF's tombstone, which gimli skips.
+    /// Code that the linker discarded. It is read as DWARF's tombstone value, which gimli skips.
     Discarded,
 }
 

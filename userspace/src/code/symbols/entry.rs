@@ -1,4 +1,4 @@
-//! Enters the frames that were found into a profile's tables of functions and files.
+//! Interns symbolized frames in a profile's function and file tables.
 
 use rustc_hash::FxHashMap;
 
@@ -7,7 +7,6 @@ use crate::profile::name::ALTERNATIVE;
 use crate::profile::python::trampoline_function;
 use crate::profile::{File, FileId, FileKind, Frame, Function, FunctionId, Profile};
 
-/// An index of a profile's functions.
 pub struct Functions(FxHashMap<Function, FunctionId>);
 
 impl Functions {
@@ -16,7 +15,7 @@ impl Functions {
         Self(known.zip((0..).map(FunctionId)).collect())
     }
 
-    /// The frame for what was found in `file`. Its function is added if it is new.
+    /// Converts a frame resolved in `file` to a profile frame, adding its function if it is new.
     pub fn frame(&mut self, profile: &mut Profile, file: FileId, found: &Found) -> Frame {
         let mut function = Function {
             file,
@@ -45,7 +44,6 @@ impl Functions {
     }
 }
 
-/// Finds a file, or adds it.
 fn file_entry(
     profile: &mut Profile,
     is_it: impl Fn(&File) -> bool,

@@ -1,7 +1,7 @@
-//! The names that have been found in one file, and the lookups that are still to be made in it.
+//! Per-file symbolization state: cached results and pending lookups.
 //!
-//! Asking and reading are apart. Asking takes no time, so the recorder may do it; reading parses
-//! the file and may download its debug file, and is left to other threads.
+//! Requesting and resolving are separate steps. A request is cheap, so the recorder can make it.
+//! Resolving parses the file and may download its debug file, so it runs on other threads.
 
 use std::sync::{Mutex, MutexGuard};
 
@@ -15,30 +15,27 @@ use crate::code::address::FileOffset;
 use crate::code::image::JitMap;
 use crate::profile::{File, FileKind, KERNEL, Name, SymbolStatus, UNKNOWN, python};
 
-/// Offsets to be named.
 pub(super) struct Request {
     pub file: File,
-    /// Without it, the file is looked for by its path.
+    /// If `None`, the file is opened by path.
     pub source: Option<CodeSource>,
     pub offsets: Vec<u64>,
-    /// Whether more requests are likely. The parsed tables keep the file open.
+    /// Whether to keep the resolver, and thus the file, open for further requests.
     pub keeps_tables: bool,
-    /// Whether the running kernel and the maps in `/tmp` are those of the profile.
+    /// Whether the profile is from this boot, so the running kernel and `/tmp`'s perf maps apply.
     pub is_this_boot: bool,
 }
 
-/// What has been found so far.
 #[derive(Default)]
 pub(super) struct Results {
-    /// By offset, outermost first.
+    /// Frames by offset, outermost first.
     pub frames: FxHashMap<u64, Vec<Found>>,
-    /// In their place for generated code.
+    /// Replaces `frames` for JIT code.
     pub histories: FxHashMap<u64, History>,
     pub status: SymbolStatus,
     pub notes: Vec<Name>,
 }
 
-/// What has been parsed of the file.
 enum Tables {
     Program(Box<ProgramNames>),
     Kernel(Box<KernelNames>),
@@ -48,7 +45,7 @@ enum Tables {
 pub struct FileSymbols {
     pending: Mutex<Option<Request>>,
     results: Mutex<Results>,
-    /// Locked for the whole of a reading. The other two locks are held only briefly.
+    /// Held throughout [`Self::resolve`]. The other two locks are held only briefly.
     tables: Mutex<Option<Tables>>,
 }
 
@@ -57,7 +54,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl FileSymbols {
-    /// Adds to what the next [`Self::read`] looks up.
+    /// Queues offsets for the next [`Self::resolve`].
     pub(super) fn ask(&self, mut request: Request) {
         let mut pending = lock(&self.pending);
         if let Some(earlier) = pending.take() {
@@ -77,8 +74,7 @@ impl FileSymbols {
         self.tables.try_lock().is_err()
     }
 
-    /// Of the kernel, forgets all but its own code: the addresses of modules and of BPF programs
-    /// are used again.
+    /// Drops the kernel results outside the core kernel: module and BPF addresses are reused.
     pub(super) fn forget_loadable_code(&self) {
         if let Some(Tables::Kernel(names)) = &mut *lock(&self.tables) {
             names.is_stale = true;
@@ -87,7 +83,7 @@ impl FileSymbols {
         frames.retain(|_, frames| frames[0].named && frames[0].module.is_none());
     }
 
-    /// Frees all that lookups have cached. What was read of the file stays.
+    /// Frees cached lookup results, but keeps the parsed file.
     pub(super) fn forget_lookups(&self) {
         let mut tables = lock(&self.tables);
         if let Some(Tables::Program(names)) = &mut *tables {
@@ -96,12 +92,11 @@ impl FileSymbols {
         self.results().frames = FxHashMap::default();
     }
 
-    /// How many offsets have been looked up.
     pub fn known_offsets(&self) -> usize {
         self.results().frames.len()
     }
 
-    /// Looks up all that has been asked for. If another thread is at it, this waits for that.
+    /// Resolves all pending requests. Blocks while another thread is resolving this file.
     pub(super) fn read(&self, search: &Search) {
         let mut tables = lock(&self.tables);
         let Some(mut request) = lock(&self.pending).take() else {
@@ -128,7 +123,7 @@ impl FileSymbols {
         }
     }
 
-    /// While its files are open they are read anew each time, since they grow.
+    /// While the perf map and jitdump are open they may grow, so they are reread every time.
     fn read_generated(&self, mut request: Request) {
         let recorded;
         let map = match &request.source {
@@ -158,7 +153,6 @@ impl FileSymbols {
 }
 
 impl Request {
-    /// The frames at each offset.
     fn look_up(
         &self,
         tables: &mut Option<Tables>,

@@ -1,4 +1,4 @@
-//! The names of the kernel and its modules, from `/proc/kallsyms` or a vmlinux file.
+//! Symbolizes kernel and module addresses, from `/proc/kallsyms` or a vmlinux file.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -13,10 +13,10 @@ use crate::code::image::{Elf, Image};
 use crate::profile::{Anchor, File, FileKind, KERNEL, Name, Stamp, SymbolStatus};
 
 const KALLSYMS: &str = "/proc/kallsyms";
-/// A kernel has a few hundred thousand symbols, with short names. An imported list may be forged.
+/// A real kernel has a few hundred thousand short symbols, but an imported list is untrusted.
 const MAX_SYMBOLS: usize = 1 << 21;
 const MAX_LINE_BYTES: usize = 16 << 10;
-/// kallsyms has no sizes. No function is larger than this, so what lies further on is not its own.
+/// kallsyms has no sizes. An address further than this from a symbol is not attributed to it.
 const MAX_FUNCTION_BYTES: u64 = 256 << 10;
 
 pub fn boot_id() -> Name {
@@ -27,7 +27,7 @@ pub fn boot_id() -> Name {
     )
 }
 
-/// Where the running kernel has a symbol, unless it hides that. Only early ones are quick to find.
+/// Returns a symbol's address in the running kernel, unless hidden. Fast only for early symbols.
 pub fn kernel_address(name: &[u8]) -> Option<u64> {
     let lines = BufReader::with_capacity(1 << 10, fs::File::open(KALLSYMS).ok()?).split(b'\n');
     let address = |line: Vec<u8>| {
@@ -38,7 +38,6 @@ pub fn kernel_address(name: &[u8]) -> Option<u64> {
     (lines.map_while(Result::ok).find_map(address)).filter(|&address| address != 0)
 }
 
-/// The running kernel's entry for a profile.
 pub fn running_kernel() -> File {
     let anchor = kernel_address(Anchor::Stext.symbol()).unwrap_or(0);
     let notes = fs::read("/sys/kernel/notes").unwrap_or_default();
@@ -68,7 +67,7 @@ fn parse(line: &[u8]) -> Option<Line<'_>> {
         .filter(|word| !word.is_empty());
     let address = u64::from_str_radix(str::from_utf8(words.next()?).ok()?, 16).ok()?;
     let (kind, name) = (*words.next()?.first()?, words.next()?);
-    // The end of a section of code is marked by a symbol of the same kind as a function.
+    // These mark the end of a text section, but have the same type as functions.
     let is_end = matches!(name, b"_etext" | b"_einittext");
     Some(Line {
         address,
@@ -81,18 +80,18 @@ fn parse(line: &[u8]) -> Option<Line<'_>> {
 
 struct Symbol {
     address: u64,
-    /// The lowest at an address is shown.
+    /// Among symbols at one address, the lowest rank is shown.
     rank: u8,
-    /// Where its line is in the text.
+    /// Offset of its line in `Kallsyms::text`.
     line: usize,
 }
 
-/// A kallsyms file, read only as far as it is needed: the kernel takes long to print it.
+/// A kallsyms parser that reads only as far as needed, since the kernel generates the file slowly.
 pub struct Kallsyms<R> {
     input: R,
     text: Vec<u8>,
     symbols: Vec<Symbol>,
-    /// The kernel's own symbols come first and in order. These are the first and last so far.
+    /// Address range of the core kernel symbols read so far. They come first and are sorted.
     covered: Option<(u64, u64)>,
     is_in_order: bool,
 }
@@ -108,7 +107,7 @@ impl<R: BufRead> Kallsyms<R> {
         }
     }
 
-    /// Whether the address is in the kernel itself, as far as that has been read.
+    /// Returns whether `address` is in the part of the core kernel read so far.
     fn covers(&self, address: u64) -> bool {
         (self.covered).is_some_and(|(from, to)| (from..to).contains(&address))
     }
@@ -158,7 +157,7 @@ impl<R: BufRead> Kallsyms<R> {
         }
     }
 
-    /// The function and the module at each address.
+    /// Returns the function and module at each address.
     pub fn look_up(&mut self, addresses: &[u64]) -> Vec<Option<(Name, Option<Name>)>> {
         if let Some((&lowest, &highest)) = addresses.iter().min().zip(addresses.iter().max()) {
             self.read_for(lowest, highest);
@@ -179,7 +178,7 @@ impl<R: BufRead> Kallsyms<R> {
         addresses.iter().map(find).collect()
     }
 
-    /// Where the symbol starts that [`Self::look_up`] has found for an address.
+    /// Returns the start of the symbol that [`Self::look_up`] found for `address`.
     fn start_of(&self, address: u64) -> Option<u64> {
         let after = self
             .symbols
@@ -189,10 +188,10 @@ impl<R: BufRead> Kallsyms<R> {
 }
 
 pub struct KernelNames {
-    /// With how far the running kernel was moved from the file's addresses.
+    /// The last element is the KASLR offset.
     vmlinux: Option<(ProgramNames, Arc<Image>, u64)>,
     kallsyms: Option<Kallsyms<BufReader<fs::File>>>,
-    /// Modules and BPF programs may have come and gone since it was read.
+    /// Modules and BPF programs may have been loaded or unloaded since `kallsyms` was read.
     pub(super) is_stale: bool,
 }
 

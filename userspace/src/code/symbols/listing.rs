@@ -1,6 +1,6 @@
-//! The instructions of a function, each with its source line and the name of what it calls.
+//! Disassembles functions for annotation, with each instruction's source line and call target.
 //!
-//! They are read from the file on this machine, and only if that is the one that ran.
+//! The code is read from the local file, and only if that is the file that was profiled.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,50 +12,48 @@ use crate::code::address::{ElfAddress, FileOffset};
 use crate::code::image::{Elf, Image, SlotTarget};
 use crate::profile::{File, FileKind, Name, Stamp, SymbolStatus};
 
-/// The most code that is listed for one function. Generated parsers reach a tenth of it.
+/// Limit on the code listed for one function. Generated parsers reach a tenth of it.
 const MAX_CODE_BYTES: u64 = 4 << 20;
 
-/// Why a function's code cannot be shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NoCode {
-    /// The profile came from a format that holds only names.
+    /// The profile was imported from a format without addresses.
     NoAddresses,
-    /// It is not code from a file.
     NoFile,
     File(SymbolStatus),
     OtherProcessor,
     NeedsVmlinux,
-    /// What is wrong with the file, as words to follow its name.
+    /// The problem with the file, as a phrase that follows its name.
     BadVmlinux(&'static str),
     KernelModule,
-    /// Neither a symbol nor an unwind table says where the function starts and ends.
+    /// No symbol or FDE gives the function's address range.
     NoExtent,
 }
 
 pub struct Instruction {
-    /// In the file, as `objdump` shows it.
+    /// As shown by `objdump`.
     pub address: ElfAddress,
     pub text: String,
-    /// The function that it calls, or jumps to outside its own.
+    /// The function that it calls or jumps to, unless it is a local jump.
     pub target: Option<Name>,
     pub source: Option<(Name, u32)>,
-    /// The innermost inlined function that it belongs to.
+    /// The innermost inlined function that contains it.
     pub inlined: Option<Name>,
 }
 
-/// A program, a library or a vmlinux, open for listing.
+/// An executable, library or vmlinux, opened for disassembly.
 pub struct Listing {
     image: Arc<Image>,
     names: ProgramNames,
-    /// Of a kernel, how far the one that ran was moved from the file's addresses.
+    /// The KASLR offset, for a kernel.
     kernel_shift: Option<u64>,
-    /// The functions that have a symbol with a size.
+    /// Address ranges of the function symbols that have a size.
     extents: Vec<Range<u64>>,
 }
 
 impl Listing {
     pub fn open(file: &File, search: &Search) -> Result<Self, NoCode> {
-        // The report has told of any trouble with debug files already.
+        // Discard notes: the report has already shown any problems with debug files.
         let notes = &mut Vec::new();
         let (names, image, kernel_shift) = match file.kind {
             FileKind::Kernel => {
@@ -89,7 +87,6 @@ impl Listing {
         })
     }
 
-    /// Where the file has the instruction of a location's offset.
     pub fn address(&self, offset: u64) -> Option<ElfAddress> {
         match self.kernel_shift {
             Some(shift) => Some(ElfAddress(offset.wrapping_sub(shift))),
@@ -97,7 +94,7 @@ impl Listing {
         }
     }
 
-    /// The source files that the file's own debug information gives for a location's offset.
+    /// Returns the source paths for a location's offset, from the file's own debug information.
     pub fn source_paths(&mut self, offset: u64) -> Vec<Name> {
         let segments = self.image.elf().map_or(&[][..], |elf| &elf.segments);
         let offset = self.address(offset).and_then(|it| it.to_offset(segments));
@@ -105,8 +102,8 @@ impl Listing {
         frames.filter_map(|frame| Some(frame.source?.0)).collect()
     }
 
-    /// The instructions of the functions that hold these offsets, in order of address. Static
-    /// functions of one name are one function in a profile, so there may be several.
+    /// Disassembles the functions that contain `offsets`, sorted by address. There can be several,
+    /// since a profile merges static functions that have the same name.
     pub fn functions_at(&mut self, offsets: &[u64]) -> Result<Vec<Instruction>, NoCode> {
         let mut extents: Vec<Range<u64>> = Vec::new();
         for &offset in offsets {
@@ -145,7 +142,7 @@ impl Listing {
             let offset = ElfAddress(address).to_offset(&elf.segments);
             offset.map_or_else(Vec::new, |offset| self.names.find(offset))
         };
-        // A jump to the function's own start is a recursive call, or one made into a loop.
+        // A jump to the function's own start is a recursive call or tail call.
         let elsewhere = |target: &u64| !extent.contains(target) || *target == extent.start;
         let direct = decoded.target.filter(elsewhere).map(&mut frames_at);
         let direct = direct.and_then(|frames| frames.into_iter().next());
@@ -164,7 +161,7 @@ impl Listing {
     }
 }
 
-/// The file at the recorded path, if its build id or else its size and time show it to be the same.
+/// Opens the recorded path, verifying the file by its build ID or else its size and mtime.
 fn image_that_ran(file: &File) -> Result<Image, NoCode> {
     let image = image_of(file);
     image.elf().map_err(NoCode::File)?;

@@ -1,7 +1,7 @@
-//! Gives a profile's locations their names: functions, inlined functions, files and lines.
+//! Symbolization: resolves a profile's locations to functions, inlined calls, files and lines.
 //!
-//! Code that has no name gets a placeholder, never its neighbour's name. Whatever goes wrong with one
-//! file is noted in its `SymbolStatus` and costs only that file's names.
+//! Code without a symbol gets a placeholder, never a neighbouring symbol. An error in one file is
+//! recorded in its `SymbolStatus` and does not affect other files.
 
 mod aliases;
 mod debug_files;
@@ -34,17 +34,17 @@ pub use symbolizer::{NameSource, Patience, Symbolizer, UnnamedProfile};
 use crate::code::image::{Image, JitMap};
 use crate::profile::{File, Name, UNKNOWN};
 
-/// Where to look for names, beyond the usual places.
+/// Options for finding debug files outside the standard directories.
 #[derive(Clone, Debug, Default)]
 pub struct Search {
     pub debug_dirs: Vec<PathBuf>,
     pub vmlinux: Option<PathBuf>,
     pub downloads: Downloads,
-    /// A file with a larger `.debug_info` is named by its symbols alone.
+    /// Size limit on `.debug_info`. Above it, only the symbol table is used.
     pub max_debug_info: Option<u64>,
 }
 
-/// A file of code that has been held open since it was mapped.
+/// A source of code symbols, held open since the code was mapped.
 #[derive(Clone)]
 pub enum CodeSource {
     Image(Arc<Image>),
@@ -52,7 +52,6 @@ pub enum CodeSource {
 }
 
 impl CodeSource {
-    /// The entry for a profile's table of files.
     pub fn describe(&self) -> File {
         match self {
             Self::Image(image) => image.describe(),
@@ -60,7 +59,7 @@ impl CodeSource {
         }
     }
 
-    /// The same for all clones, and for no other source while one of them lives.
+    /// Returns a key shared by all clones, and unique for as long as one of them exists.
     pub fn identity(&self) -> usize {
         match self {
             Self::Image(image) => Arc::as_ptr(image) as usize,
@@ -69,16 +68,14 @@ impl CodeSource {
     }
 }
 
-/// A frame, before it is entered in a profile.
+/// A symbolized frame that has not yet been added to a profile.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Found {
     name: Name,
     named: bool,
     inlined: bool,
     source: Option<(Name, u32)>,
-    /// The kernel module that holds the function.
     module: Option<Name>,
-    /// The address at which a kernel function starts.
     kernel_start: Option<u64>,
 }
 
@@ -94,7 +91,6 @@ impl Found {
         }
     }
 
-    /// Of generated code, which may have no name.
     fn generated(name: Option<Name>) -> Self {
         name.map_or_else(|| Self::placeholder(UNKNOWN), Self::named)
     }

@@ -1,4 +1,4 @@
-//! The names of a program or library, from the file itself and from its debug file.
+//! Symbolizes addresses in an executable or library, using the file itself and its debug file.
 
 use std::ops::Range;
 use std::path::Path;
@@ -22,24 +22,24 @@ pub struct ProgramNames {
     debug_info: Option<DebugInfo>,
 }
 
-/// The file that a profile's entry describes, if it is still at its path.
+/// Returns the image for a profile's file entry, to be opened from its recorded path.
 pub fn image_of(file: &File) -> Image {
     Image::recorded(file.path.clone(), file.build_id.clone(), file.stamp)
 }
 
-/// Whether naming the file again could give more than last time.
+/// Returns whether symbolizing the file again could give better results.
 pub fn may_gain(file: &File, search: &Search, notes: &mut Vec<Name>) -> bool {
     let image = image_of(file);
     let was_absent = matches!(
         file.symbol_status,
         SymbolStatus::Missing | SymbolStatus::Changed
     );
-    // With nothing to know it by, what is at the path now may be anything.
+    // Without a build ID or size and mtime, the file now at the path cannot be verified.
     let elf = image
         .elf()
         .ok()
         .filter(|_| !file.build_id.is_empty() || file.stamp != Stamp::Unknown);
-    // An unstripped build may have taken the place of a stripped one.
+    // An unstripped build may have replaced a stripped one.
     let is_better = |elf: &Elf| was_absent || elf.section(".symtab").is_some();
     file.symbol_status != SymbolStatus::Found && elf.is_some_and(is_better)
         || debug_files::find(&file.path, &file.build_id, elf, search, notes).is_some()
@@ -49,7 +49,7 @@ impl ProgramNames {
     pub fn new(file: &File, image: Arc<Image>, search: &Search, notes: &mut Vec<Name>) -> Self {
         let is_unknown = file.build_id.is_empty() && file.stamp == Stamp::Unknown;
         let image = match file.symbol_status {
-            // What the recorder could not open is not to be replaced by whatever has its path.
+            // The recorder could not open it, so don't trust the file now at its path.
             why @ (SymbolStatus::Missing | SymbolStatus::Changed) if is_unknown => {
                 Image::held(file.path.clone(), Err(why)).into()
             }
@@ -106,7 +106,6 @@ impl ProgramNames {
         }
     }
 
-    /// Frees what [`Self::find`] has cached.
     pub(super) fn forget_lookups(&mut self) {
         self.symbols.forget_demangled();
         self.debug_info = self
@@ -115,7 +114,7 @@ impl ProgramNames {
             .and_then(DebugInfo::without_parsed_units);
     }
 
-    /// The frames at an instruction, outermost first.
+    /// Returns the function and its inlined calls at `offset`, outermost first.
     pub fn find(&mut self, offset: FileOffset) -> Vec<Found> {
         let placeholder = |at: u64| Found::placeholder(format!("{}+{at:#x}", self.short_name));
         let Some(address) = offset.to_elf(&self.segments) else {
@@ -123,7 +122,7 @@ impl ProgramNames {
         };
         if let Ok(elf) = self.image.elf()
             && let Some(function) = self.image.go_table().and_then(|it| it.function(address))
-            // Go's own linker lists C functions too, by name alone.
+            // Go's internal linker also lists C functions, but with only a name.
             && function.frame_sizes().next().is_some()
         {
             return go_frames(elf, &function, address);
@@ -133,7 +132,7 @@ impl ProgramNames {
             .or_else(|| unpadded_trampoline(&self.image, &mut self.symbols, address))
             .or_else(|| self.symbols.find(address, function))
             .or_else(|| signal_trampoline(&self.image, &mut self.symbols, address));
-        // The lines and the inlined calls of folded functions are those of just one of them.
+        // After identical code folding, DWARF describes only one of the merged functions.
         if let Some(name) = symbol.as_ref().filter(|it| it.contains(ALTERNATIVE)) {
             return vec![Found::named(name.clone())];
         }
@@ -177,8 +176,8 @@ fn stub_name(image: &Image, symbols: &mut SymbolTable, address: ElfAddress) -> O
     ))
 }
 
-/// A signal handler returns to the first byte of its trampoline, so the frame, like every caller's,
-/// is at the byte before: in padding, which no symbol holds.
+/// Symbolizes a signal trampoline. A handler returns to its first byte, so the frame's address (the
+/// return address minus one) is in the preceding padding, outside any symbol.
 fn signal_trampoline(
     image: &Image,
     symbols: &mut SymbolTable,
@@ -200,8 +199,8 @@ fn signal_trampoline(
         })
 }
 
-/// On arm64 the byte before the trampoline may be another function's last. No instruction begins
-/// there, so it can only stand for the trampoline.
+/// Handles arm64, where the byte before a signal trampoline may be another function's last. No
+/// instruction starts at that byte, so the address can only mean the trampoline.
 fn unpadded_trampoline(
     image: &Image,
     symbols: &mut SymbolTable,
@@ -216,7 +215,7 @@ fn unpadded_trampoline(
     is_trampoline.then(|| signal_trampoline(image, symbols, address))?
 }
 
-/// The vDSO's exported functions jump to code that has no symbol.
+/// Returns the target if `function` is a single jump, as vDSO exports to unnamed code are.
 fn jump_target(elf: &Elf, function: Range<u64>) -> Option<u64> {
     let size = function.end.checked_sub(function.start)?;
     let code = elf.read_at(function.start, size.min(16))?;

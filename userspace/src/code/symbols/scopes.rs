@@ -1,7 +1,7 @@
-//! The full names of C++ functions to which the compiler gave no linkage name.
+//! Builds qualified names for C++ functions that have no `DW_AT_linkage_name`.
 //!
-//! gcc leaves it out for lambdas and for all with internal linkage. Their entry says only `run` or
-//! `operator()`; the namespace, class or function is the entry that it is nested in.
+//! GCC omits it for lambdas and for functions with internal linkage. Their DIE is named just `run`
+//! or `operator()`, so the namespace, class or function has to come from the enclosing DIEs.
 
 use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, BuildHasherDefault};
@@ -13,38 +13,38 @@ use rustc_hash::{FxHashMap, FxHasher};
 use super::demangle::demangle;
 use super::dwarf_reader::Guarded as Reader;
 
-/// How many references and enclosing scopes are followed for one name.
+/// Maximum number of references and enclosing scopes followed for one name.
 const MAX_STEPS: u32 = 64;
 
-/// An entry that is or may hold a function.
+/// A function, class or namespace DIE.
 #[derive(Clone, Copy)]
 struct Nested {
     offset: UnitOffset,
-    /// Nothing at the unit's top level.
+    /// `None` at the top level of the compilation unit.
     parent: Option<UnitOffset>,
-    /// For a class with no name, how many such its parent has up to and with this one.
+    /// For an unnamed class, its 1-based index among its parent's unnamed classes.
     number: u32,
 }
 
-/// A function's parent, and a hash of its name.
+/// A function's parent DIE and a hash of its name.
 type Overloads = (Option<UnitOffset>, u64);
 
-/// What nests in what, in one unit. DWARF has no links to parents.
+/// The scope tree of one compilation unit. DIEs have no parent links.
 #[derive(Default)]
 struct Nesting {
-    /// In order of offset.
+    /// Sorted by offset.
     entries: Vec<Nested>,
-    /// The line of the function of each name, or nothing if there are several.
+    /// Each function's declaration line, or `None` if the name is overloaded.
     lines: FxHashMap<Overloads, Option<u64>>,
 }
 
-/// The address of a unit's `Dwarf`, and its offset there.
+/// The address of a compilation unit's `Dwarf`, and the unit's offset in it.
 type UnitKey = (usize, usize);
 
 #[derive(Default)]
 pub struct Scopes {
     nestings: FxHashMap<UnitKey, Nesting>,
-    /// For references between units, which link-time optimisation and dwz make.
+    /// For cross-unit references, which LTO and dwz produce.
     headers: FxHashMap<usize, Vec<UnitHeader<Reader>>>,
     units: FxHashMap<UnitKey, Arc<Unit<Reader>>>,
 }
@@ -65,12 +65,12 @@ fn is_class(tag: gimli::DwTag) -> bool {
 }
 
 impl Scopes {
-    /// The name of the function, or of the inlined call, at this entry.
+    /// Returns the qualified name of the function or inlined call at this DIE.
     pub fn name(&mut self, unit: UnitRef<'_, Reader>, offset: UnitOffset) -> Option<String> {
         self.qualify(unit, offset, false, MAX_STEPS)
     }
 
-    /// `is_lambda` says that the entry is the parent of an `operator()`.
+    /// `is_lambda` is set if the DIE is the parent of an `operator()`.
     fn qualify(
         &mut self,
         unit: UnitRef<'_, Reader>,
@@ -113,7 +113,7 @@ impl Scopes {
         let name = name.as_ref().map(|name| name.0.bytes());
         let own = match name {
             Some(name) if nesting.lines.get(&(parent, hash(name))) == Some(&None) => {
-                // Its parameters' types would tell overloads apart too, but take a printer of types.
+                // Parameter types would also distinguish overloads, but need a type printer.
                 let line = entry.attr_value(gimli::DW_AT_decl_line)?.udata_value()?;
                 format!("{}[line {line}]", String::from_utf8_lossy(name))
             }
@@ -150,13 +150,13 @@ impl Scopes {
 impl Nesting {
     fn read(unit: UnitRef<'_, Reader>) -> Self {
         let mut nesting = Self::default();
-        // What is read before any damage is still of use.
+        // Keep the DIEs parsed before any error.
         let _ = nesting.add_all(unit);
         nesting
     }
 
     fn add_all(&mut self, unit: UnitRef<'_, Reader>) -> gimli::Result<()> {
-        // The scopes that are open: each one's depth, offset and count of unnamed classes.
+        // The enclosing scopes, each with its depth, offset and count of unnamed classes.
         let mut open: Vec<(isize, Option<UnitOffset>, u32)> = vec![(isize::MIN, None, 0)];
         let mut entries = unit.entries_raw(None)?;
         while !entries.is_empty() {

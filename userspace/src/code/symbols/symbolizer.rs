@@ -1,4 +1,4 @@
-//! Names a profile: shares its files out among threads, and enters what they find.
+//! Symbolizes a profile: resolves its files in parallel, and adds the resulting frames to it.
 
 use std::cmp::Reverse;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -15,17 +15,16 @@ use super::{CodeSource, Found, Search, boot_id, program};
 use crate::code::cache::max_cached_instructions;
 use crate::profile::{File, FileId, FileKind, LocationId, Profile, SymbolStatus};
 
-/// Files are read side by side, by at most this many threads.
 const MAX_THREADS: usize = 8;
-/// Stands for code whose file was still being read when [`Patience::Until`] ran out.
+/// Placeholder for code whose file was still being read when [`SymbolizeMode::Timeout`] expired.
 const NOT_YET_NAMED: &str = "[reading names]";
 
-/// A profile whose locations have no names yet, with what it takes to find them.
+/// An unsymbolized profile, with the state needed to symbolize it.
 pub struct UnnamedProfile {
     pub profile: Profile,
-    /// A file that is not here is looked for by its path.
+    /// Files not listed here are opened by path.
     pub files: FxHashMap<FileId, NameSource>,
-    /// The profile's time 0, in nanoseconds of the events' clock.
+    /// Timestamp of the profile's start, in nanoseconds.
     pub origin: u64,
 }
 
@@ -36,27 +35,25 @@ pub struct NameSource {
     pub source: Option<CodeSource>,
 }
 
-/// How long naming may take, and whether it will be asked for again.
+/// How long symbolization may take, and whether it will be repeated.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Patience {
-    /// All names; the files' tables are freed as soon as each is done.
+    /// Resolve everything, and free each file's tables when it is done.
     Final,
-    /// All names; the tables are kept for the next time.
+    /// Resolve everything, and keep the tables for the next call.
     Again,
-    /// The names that are found in this time. Reading goes on, and the next time gets its results.
+    /// Use the results available by this time. Work continues in the background for the next call.
     Until(Duration),
 }
 
 #[derive(Default)]
 pub struct Symbolizer {
     search: Search,
-    /// To the thread that reads closed files, which the first of them starts.
+    /// Queue of the thread that symbolizes closed files. The thread starts on first use.
     closed_files: OnceLock<mpsc::Sender<Arc<FileSymbols>>>,
-    /// How many of those it has not finished.
     backlog: Arc<AtomicUsize>,
 }
 
-/// One file's share of a profile.
 struct Job {
     file: FileId,
     locations: Vec<LocationId>,
@@ -77,7 +74,8 @@ impl Symbolizer {
         profile
     }
 
-    /// Like [`Self::name`], for a profile whose samples are elsewhere.
+    /// Like [`Self::symbolize`], but leaves splitting reused JIT addresses to the caller, which
+    /// holds the samples.
     pub fn name_unsplit(&self, unnamed: UnnamedProfile, patience: Patience) -> (Profile, Reuse) {
         let UnnamedProfile {
             mut profile,
@@ -94,8 +92,9 @@ impl Symbolizer {
         (profile, reuse)
     }
 
-    /// Names one of a series of cuts. Kernel code that has taken an address since the last one gets
-    /// its own name. The names cached from earlier cuts are dropped once they far outnumber its own.
+    /// Symbolizes one cut of a continuous recording. Module and BPF addresses are resolved again,
+    /// as they may have been reused. Results cached from earlier cuts are dropped once they far
+    /// outnumber this cut's locations.
     pub fn name_cut(&self, cut: UnnamedProfile) -> Profile {
         let cached = cut.files.values().map(|from| from.symbols.known_offsets());
         let is_over_limit =
@@ -105,7 +104,7 @@ impl Symbolizer {
             if is_kernel {
                 from.symbols.forget_loadable_code();
             }
-            // A closed file's names could not be looked up again.
+            // Keep a closed file's results: they could not be resolved again.
             if is_over_limit && (is_kernel || from.source.is_some()) {
                 from.symbols.forget_lookups();
             }
@@ -113,22 +112,22 @@ impl Symbolizer {
         self.name(cut, Patience::Again)
     }
 
-    /// How many files of [`Self::name_later`] are still open.
+    /// Returns the number of files from [`Self::symbolize_later`] that are still open.
     pub fn backlog(&self) -> usize {
         self.backlog.load(Relaxed)
     }
 
-    /// Has another thread name these offsets of a file and then close it. It never waits.
+    /// Queues a file for a background thread to symbolize and then close. Never blocks.
     pub fn name_later(&self, file: File, from: NameSource, offsets: Vec<u64>) {
         let queue = self.closed_files.get_or_init(|| {
             let (queue, files) = mpsc::channel::<Arc<FileSymbols>>();
             let search = self.search.clone();
             let backlog = self.backlog.clone();
-            // If there is no thread, the backlog fills up, and naming the profile does the work.
+            // If spawning fails, the backlog fills and the final symbolization does the work.
             let _ = thread::Builder::new()
                 .name("sysprof-names".into())
                 .spawn(move || {
-                    // It would inherit the recorder's priority.
+                    // Don't inherit the recorder's priority.
                     crate::sys::try_to_set_nice(0);
                     for symbols in files {
                         symbols.read(&search);
@@ -148,12 +147,12 @@ impl Symbolizer {
         let _ = queue.send(from.symbols);
     }
 
-    /// Completes the names of a capture, and betters them from debug files that have turned up.
+    /// Symbolizes a capture's remaining locations, and improves the rest from new debug files.
     pub fn improve(&self, profile: &mut Profile) {
         let search = &self.search;
         let notes = Mutex::new(Vec::new());
         let may_gain = |file: &File| match (file.kind, file.symbol_status) {
-            // Names from a format that holds no addresses cannot be bettered.
+            // Imported from a format without addresses, so there is nothing to look up.
             (_, SymbolStatus::Pending) => false,
             (FileKind::Program, SymbolStatus::Found) if search.debug_dirs.is_empty() => false,
             (FileKind::Program, _) => {
@@ -223,7 +222,7 @@ impl Symbolizer {
             }
         };
         let mut jobs: Vec<Job> = wanted.into_iter().map(ask).collect();
-        // The slowest first, so that the threads end together. The kernel is slow to list its names.
+        // Start the slowest first, so that the threads finish together. kallsyms is slow to read.
         jobs.sort_by_key(|job| {
             let is_kernel = profile.files[job.file].kind == FileKind::Kernel;
             (!is_kernel, Reverse(job.locations.len()), job.file)
@@ -251,10 +250,10 @@ impl Symbolizer {
 
 fn read_all(files: Vec<Arc<FileSymbols>>, search: &Search) {
     let threads = if search.downloads.are_possible() {
-        // Most of them will be waiting for a server.
+        // Most threads will be waiting for a debuginfod server.
         MAX_THREADS
     } else {
-        // Two at the least, so that one slow file does not hold up all the others.
+        // At least two, so that one slow file does not block the others.
         let cpus = thread::available_parallelism().map_or(1, usize::from);
         cpus.clamp(2, MAX_THREADS)
     };
@@ -268,7 +267,7 @@ fn in_parallel<T: Send>(items: Vec<T>, threads: usize, work: impl Fn(T) + Sync) 
     let worker = || std::iter::from_fn(next).for_each(&work);
     thread::scope(|scope| {
         for _ in 1..threads {
-            // If no thread can be had, this one does the work.
+            // If spawning fails, the current thread does the work.
             let _ = thread::Builder::new().spawn_scoped(scope, worker);
         }
         worker();
@@ -295,7 +294,7 @@ impl Job {
                 Some(frames) => &frames[..],
                 None => generated.as_ref().unwrap_or(&not_yet),
             };
-            // The file that ran may be gone by now, with names that no debug file has.
+            // Keep better existing frames: the original file may have been removed since.
             let old = &location.frames;
             if !old.is_empty() && (found.len() < old.len() || !found[0].named) {
                 continue;

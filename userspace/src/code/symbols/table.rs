@@ -1,4 +1,4 @@
-//! Finds the symbol that holds an address.
+//! Looks up addresses in an ELF file's symbol tables.
 
 use std::ops::Range;
 
@@ -7,11 +7,11 @@ use crate::code::address::ElfAddress;
 use crate::code::image::Elf;
 use crate::profile::Name;
 
-/// How many earlier symbols are searched for one that encloses a smaller one.
+/// Number of preceding symbols searched for one that encloses the address.
 const NESTING: usize = 16;
-/// As much as can be demangled.
+/// The demangler's length limit.
 const MAX_NAME_BYTES: usize = 16 << 10;
-/// Symbols may share the bytes of their names; copied apart, they must stay within this.
+/// Limit on the total size of copied names, which may overlap in the string table.
 const MAX_TEXT_BYTES: usize = 1 << 30;
 
 struct Symbol {
@@ -19,7 +19,7 @@ struct Symbol {
     /// For a label, the end of its section.
     end: u64,
     kind: Kind,
-    /// Among aliases, the lowest is shown: the one that a programmer would call.
+    /// Among aliases, the lowest rank is shown: the name that a programmer would call.
     rank: (bool, u8, u16),
     is_weak: bool,
     name: Range<u32>,
@@ -29,9 +29,9 @@ struct Symbol {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Kind {
     Sized,
-    /// No size, in a table that has all symbols: it reaches to the next.
+    /// No size, in a complete symbol table, so it extends to the next symbol.
     Label,
-    /// No size, in a table that leaves most symbols out.
+    /// No size, in a table that omits most symbols, such as `.dynsym`.
     LoneLabel,
 }
 
@@ -42,11 +42,11 @@ pub struct SymbolTable {
 }
 
 impl SymbolTable {
-    /// Adds the code symbols of `.symtab` or `.dynsym`. Says whether there were any.
+    /// Adds the code symbols of `.symtab` or `.dynsym`. Returns whether there were any.
     pub fn add(&mut self, elf: &Elf, table: &str) -> bool {
         let before = self.symbols.len();
         elf.symbols(table, |symbol| {
-            // Mapping symbols, local labels, and mold's names for stubs.
+            // Skip mapping symbols, local labels, and mold's symbols for PLT stubs.
             let is_noise = matches!(symbol.name, [] | [b'$', ..] | [b'.', b'L', ..]);
             let Some(section) = symbol.code.filter(|section| !is_noise && !section.is_plt()) else {
                 return;
@@ -101,7 +101,7 @@ impl SymbolTable {
         (self.symbols).sort_unstable_by_key(|it| (it.start, it.kind, it.rank, it.name.start));
     }
 
-    /// Where a symbol is nothing but a jump to code with no symbol, gives that code its name.
+    /// For each function that is a single jump, also assigns its name to the jump's target.
     pub fn follow_jumps(&mut self, target: impl Fn(Range<u64>) -> Option<u64>) {
         for index in 0..self.symbols.len() {
             let Symbol {
@@ -129,7 +129,7 @@ impl SymbolTable {
         }
     }
 
-    /// `function` gives the extent of the function at the address by the unwind tables.
+    /// Returns the symbol at an address. `function` returns the range of the FDE that covers it.
     pub fn find(
         &mut self,
         ElfAddress(address): ElfAddress,
@@ -145,7 +145,7 @@ impl SymbolTable {
         let start = self.symbols[sized.or(near().next())?].start;
         let first = self.symbols.partition_point(|symbol| symbol.start < start);
         let aliases = &self.symbols[first..after];
-        // Past a function's end, a label at its start holds no more than it does.
+        // A label at a function's start does not extend past the function's end.
         let has_size = aliases[0].kind == Kind::Sized;
         let index =
             (aliases.iter()).position(|it| holds(it) && (it.kind == Kind::Sized) == has_size)?;

@@ -1,4 +1,4 @@
-//! Names, inline chains and lines, against llvm-symbolizer on real binaries.
+//! Compares symbols, inlined calls and lines with llvm-symbolizer's on real binaries.
 
 use std::path::Path;
 use std::process::Command;
@@ -22,7 +22,7 @@ fn output(command: &mut Command) -> Vec<u8> {
     output.stdout
 }
 
-/// A function's name, its file's name and its line.
+/// Function name, source file name and line.
 type Place = (Name, String, u64);
 
 fn place(name: Name, path: &str, line: u64) -> Place {
@@ -79,7 +79,7 @@ fn compare(path: &Path) {
             });
         let mut theirs: Vec<Place> = theirs.collect();
         let found = names.find(ElfAddress(address).to_offset(&file.segments).unwrap());
-        // The padding between functions has no name, for either.
+        // Neither symbolizer resolves the padding between functions.
         if !found[0].named
             && (theirs[0].0.is_empty()
                 || image
@@ -96,7 +96,7 @@ fn compare(path: &Path) {
         });
         let ours: Vec<Place> = ours.collect();
         if let Some((first, _)) = ours[0].0.split_once(ALTERNATIVE) {
-            // Of folded functions LLVM picks one.
+            // LLVM picks one of several functions merged by identical code folding.
             assert!(
                 are_aliases(&Name::new(first), &theirs[0].0),
                 "{ours:?} {theirs:?}"

@@ -1,7 +1,8 @@
-//! Builds the profile: a raw sample and its user frames in, a sample with its whole stack out.
+//! The pipeline's last stage: combines a raw sample with its unwound user frames, and adds the
+//! result to the profile.
 //!
-//! The assembler alone owns the [`Builder`]. Its locations have no names; those are given to what
-//! it hands out.
+//! The assembler owns the profile's [`Builder`]. Its locations are not symbolized; that happens
+//! after a profile is handed out.
 
 mod python;
 mod stacks;
@@ -25,17 +26,17 @@ use crate::profile::{
     StackEnd, Thread, ThreadId, UNKNOWN, Wake,
 };
 
-/// What the assembler remembers of a thread. It holds for one profile only.
+/// The assembler's per-thread cache. Valid for one profile only.
 #[derive(Default)]
 pub struct ThreadState {
     id: Option<ThreadId>,
-    /// At the callers of its last user frames.
+    /// Points at the callers of the thread's previous user stack.
     cursor: StackCursor,
-    /// Takes the cursor's place from the thread's first Python frames on.
+    /// Replaces `cursor` once the thread has had Python frames.
     python: Option<Box<PythonThread>>,
 }
 
-/// The thread that a run of samples is of.
+/// The thread that a run of consecutive samples belongs to.
 pub struct Subject<'a> {
     pub process: &'a Process,
     pub name: &'a Name,
@@ -46,17 +47,17 @@ pub struct Assembler {
     stacks: Stacks,
     waits: Waits,
     splicer: Splicer,
-    /// When the profile begins, in microseconds of the events' clock.
+    /// Timestamp of the profile's start, in microseconds.
     start: u64,
-    /// The entry for kernel frames.
+    /// File entry for kernel frames.
     kernel: File,
     page_bytes: u64,
-    /// The threads that are in a page fault whose bytes have been counted.
+    /// Threads in a page fault whose bytes a [`Cause::Read`] sample has already counted.
     in_counted_fault: FxHashSet<u32>,
 }
 
 impl Assembler {
-    /// `start` is a time of the events, in nanoseconds.
+    /// `start` is a timestamp in nanoseconds.
     pub fn new(info: Info, start: u64, kernel: File) -> Self {
         Self {
             waits: Waits::new(&info, start / 1000),
@@ -69,7 +70,6 @@ impl Assembler {
         }
     }
 
-    /// The profile so far. Its samples may be taken away at any time; its tables only grow.
     pub fn profile(&mut self) -> &mut Profile {
         &mut self.stacks.builder.profile
     }
@@ -85,7 +85,7 @@ impl Assembler {
     ) {
         let time = event.time / 1000;
         let mut sample = Sample {
-            // A sample that was being written during a cut is a little older than its profile.
+            // A sample written during a cut can be slightly older than its profile.
             time: time.saturating_sub(self.start),
             weight: 0,
             bytes: 0,
@@ -112,7 +112,7 @@ impl Assembler {
                     self.splicer.user_stack(stacks, cache, python, user, frames);
             }
         }
-        // A read comes from a tracepoint, which gives no kernel frames.
+        // Reads come from a tracepoint, which provides no kernel frames.
         if (raw.in_kernel || user.is_none()) && !matches!(raw.cause, Cause::Read(_)) {
             sample.stack = if raw.in_kernel {
                 let frames = raw.parts(words).0;
@@ -137,7 +137,7 @@ impl Assembler {
         self.profile().samples.push(sample);
     }
 
-    /// `waker` has the thread that ran, and its stack.
+    /// Records a wake-up. `waker` holds the waking thread and its stack.
     #[cold]
     fn add_wake(&mut self, time: u64, woken_tid: u32, in_interrupt: bool, waker: &Sample) {
         if let Some(time) = self.waits.wake(woken_tid, time) {
@@ -155,7 +155,7 @@ impl Assembler {
         self.waits.awaits_waker(tid)
     }
 
-    /// Brings a process's entry up to date. It has one only if it has been sampled.
+    /// Updates a process's entry in the profile. Only sampled processes have one.
     pub fn update_process(&mut self, pid: u32, life: &Life) {
         let entry = life.entry(pid, self.start);
         if self.stacks.builder.has_process(&entry) {
@@ -184,7 +184,7 @@ impl Assembler {
         *thread.state.id.insert(id)
     }
 
-    /// Gives a sample of the disk its weight, its bytes and its last frame.
+    /// Sets the weight and bytes of a disk I/O sample, and adds the file as its leaf frame.
     #[cold]
     fn with_file(
         &mut self,
@@ -212,12 +212,12 @@ impl Assembler {
                 });
                 sample.stack = match file {
                     Some((path, offset)) => self.stacks.with_data(sample.stack, path, offset.0),
-                    // Also where nothing is known: growth of the heap by `mremap` is not reported.
+                    // Includes unknown addresses: heap growth by `mremap` is not reported.
                     None => self.stacks.with_label(sample.stack, SWAP),
                 };
             }
             Cause::Read(read) => {
-                // The fault's own sample follows, and is the one that counts as an event.
+                // The page fault's own sample follows and carries the weight.
                 if read.in_fault {
                     self.in_counted_fault.insert(tid);
                 } else {
@@ -231,7 +231,7 @@ impl Assembler {
         sample
     }
 
-    /// Takes in descriptions of Python's code objects, before the samples that need them.
+    /// Adds Python code objects. Call it before adding the samples that refer to them.
     pub fn learn_python(&mut self, descriptions: &[u64], now: u64) {
         self.splicer.learn(descriptions, now);
     }
@@ -250,7 +250,7 @@ impl Assembler {
         self.in_counted_fault.remove(&tid);
     }
 
-    /// Counts the time up to `now` of the threads that are off the CPU, and notes the duration.
+    /// Accounts the waits (off-CPU intervals) in progress up to `now`, and updates the duration.
     pub fn catch_up(&mut self, now: u64) {
         self.waits
             .record_so_far(now / 1000, self.start, &mut self.stacks);
@@ -263,22 +263,22 @@ impl Assembler {
         duration
     }
 
-    /// Drops the waits that have begun, since no event will end them.
+    /// Drops the waits in progress, since no event will end them.
     pub fn pause(&mut self) {
         self.waits.clear();
     }
 
-    /// Takes note of a file that the cache has closed, and gives its entry in the profile, if any.
+    /// Handles the cache closing a file. Returns the file's ID in the profile, if it has one.
     pub fn close(&mut self, closed: &ClosedFile) -> Option<FileId> {
         self.stacks.forget(closed);
         self.stacks.builder.find_file(&closed.entry)
     }
 
-    /// Ends the profile at `now` and begins the next. A wait in progress is split between the two.
-    /// Every [`ThreadState`] has to be reset.
+    /// Ends the profile at `now` and starts the next, splitting any wait in progress between the
+    /// two. The caller must reset every [`ThreadState`].
     pub fn cut(&mut self, now: u64) -> Profile {
         self.catch_up(now);
-        // The processes of the waits that go on have begun before the next profile.
+        // Processes carried over with a wait started before the next profile: omit their start.
         let processes = self.profile().processes.iter_mut();
         let starts: Vec<_> = processes.map(|process| process.start.take()).collect();
         let mut ended = self.rebuild(false);
@@ -293,13 +293,12 @@ impl Assembler {
         ended
     }
 
-    /// Drops from the tables all that the profile's present samples do not need. Every
-    /// [`ThreadState`] has to be reset.
+    /// Drops unreferenced table entries. The caller must reset every [`ThreadState`].
     pub fn compact(&mut self) {
         self.rebuild(true);
     }
 
-    /// Goes on with a new builder, and returns the old one's profile.
+    /// Switches to a new builder, and returns the old builder's profile.
     fn rebuild(&mut self, keeps_samples: bool) -> Profile {
         let old = std::mem::take(self.profile());
         let mut copier = Copier::new(&old);

@@ -5,8 +5,8 @@
 //! Python                  <module> f                  key
 //! ```
 //!
-//! Each call of the eval loop runs a stretch of Python frames, whose outermost one is marked. Calls
-//! and stretches are paired from the inner end, since the outer end of either may be missing.
+//! Each eval loop call runs a group of Python frames, whose outermost is flagged as the entry
+//! frame. Calls and groups are paired innermost first, since either stack may be truncated.
 
 use std::convert::identity;
 
@@ -24,51 +24,50 @@ use crate::profile::{
     python,
 };
 
-/// The module describes code that is in use again well within this time.
+/// Expiry time of a cached code object. The module resends those in use well within it.
 const DESCRIPTION_LIFE_NS: u64 = 8 * PYTHON_DESCRIPTION_NS;
-/// Keys differ from process to process, so in a long recording those that are known have to go.
+/// Limit on cached locations. Keys differ between processes, so the cache would grow forever.
 const MAX_PLACES: usize = 1 << 18;
-/// While the eval loop is being entered or left, it calls no deeper than this.
+/// Maximum depth of native calls from the eval loop's prologue or epilogue.
 const MAX_PROLOGUE_DEPTH: usize = 2;
 
-/// What is remembered of a thread that has run Python. It holds for one profile only.
+/// State of a thread that has run Python code. Valid for one profile only.
 pub struct PythonThread {
-    /// Its last native callers, outermost first.
+    /// The previous sample's native callers, outermost first.
     callers: Vec<LocationId>,
-    /// Its last user stack, innermost first.
+    /// The previous sample's spliced user stack, innermost first.
     frames: Vec<LocationId>,
     cursor: StackCursor,
 }
 
-/// What a native frame is to the splicing.
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Unexamined,
     Other,
     Generated,
-    /// With the location of the loop's start.
+    /// Holds the location of the eval loop's first instruction.
     EvalLoop(LocationId),
 }
 
 #[derive(Default)]
 pub struct Splicer {
-    /// By key, with the time at which each came.
+    /// Code objects by key, with the timestamp at which each was received.
     descriptions: FxHashMap<u64, (Description, u64)>,
     last_sweep: u64,
-    /// By a frame's key and instruction. Nothing for a frame that is not shown.
+    /// Keyed by code object key and bytecode offset. `None` for a hidden frame.
     places: FxHashMap<(u64, u32), Option<LocationId>>,
-    /// By [`LocationId`].
+    /// Indexed by [`LocationId`].
     roles: Vec<Role>,
     eval_loops: FxHashMap<FileId, Option<EvalLoop>>,
-    /// The stack at hand, innermost first.
+    /// The stack being built, innermost first.
     frames: Vec<LocationId>,
 }
 
 impl PythonThread {
-    /// Takes over from a cursor that is at the thread's last native callers.
+    /// Initialises from the cursor that points at the thread's previous native callers.
     pub fn new(stacks: &Stacks, native: &StackCursor) -> Box<Self> {
         let profile = &stacks.builder.profile;
-        // The label of a truncated stack is no caller.
+        // Skip the `[truncated]` label, which is not a caller.
         let is_code =
             |&id: &LocationId| profile.files[profile.locations[id].file].kind != FileKind::Label;
         let mut callers: Vec<_> = profile.walk(native.stack()).filter(is_code).collect();
@@ -84,7 +83,7 @@ impl PythonThread {
 }
 
 impl Splicer {
-    /// Takes in descriptions of code objects, and forgets those that are out of use.
+    /// Adds code objects from the module, and expires unused ones.
     pub fn learn(&mut self, mut words: &[u64], now: u64) {
         while let Some(description) = Description::take(&mut words) {
             self.descriptions
@@ -107,7 +106,6 @@ impl Splicer {
         self.eval_loops.clear();
     }
 
-    /// The sample's user stack, and how it ends.
     #[inline(never)]
     pub fn user_stack(
         &mut self,
@@ -170,7 +168,7 @@ impl Splicer {
         }
         let is_entry = |frame: &[u64; 2]| frame[1] & PYTHON_IS_ENTRY != 0;
         let n_stretches = python.frames.iter().filter(|it| is_entry(it)).count();
-        // A call that has only begun, or is about to return, has no frames in the thread's list.
+        // An eval loop call in its prologue or epilogue has no Python frames yet, or none left.
         let is_between_frames = n_calls == n_stretches + 1
             && !python.is_cut
             && native.len() - 1 - innermost_call <= MAX_PROLOGUE_DEPTH;
@@ -190,21 +188,21 @@ impl Splicer {
             {
                 self.add_python(stacks, stretch);
                 if python.is_cut && stretches.peek().is_none() {
-                    // Further native frames would hide that Python's are missing here.
+                    // More native frames would hide that Python frames are missing here.
                     return;
                 }
-                // Where in the loop it was says nothing of the program, and would multiply stacks.
+                // The position within the eval loop is irrelevant, and would multiply the stacks.
                 self.frames.push(start);
                 is_after_call = true;
                 continue;
             }
-            // The process's own trampoline for perf would show the function twice.
+            // Skip CPython's perf trampoline, which would show the function twice.
             if !(is_after_call && role == Role::Generated) {
                 self.frames.push(location);
             }
             is_after_call = false;
         }
-        // The native stack ended early, but these are callers of all of it.
+        // The native stack ended early. The remaining Python frames are its callers.
         for stretch in stretches {
             self.add_python(stacks, stretch);
         }
@@ -226,7 +224,7 @@ impl Splicer {
 
     #[cold]
     fn new_place(&mut self, stacks: &mut Stacks, key: u64, place: u64) -> Option<LocationId> {
-        // Its names were unreadable, or came with a sample that was lost.
+        // The code object was unreadable, or was sent with a sample that was lost.
         let Some((code, _)) = self.descriptions.get(&key) else {
             return Some(stacks.label(UNKNOWN));
         };

@@ -1,4 +1,4 @@
-//! Gives frames their locations and their stacks in one profile. All of it is dropped at a cut.
+//! Interns frames as the locations and stacks of one profile. A cut discards all of this state.
 
 use std::path::Path;
 
@@ -22,7 +22,7 @@ fn known(locations: &[LocationId], site: SiteId) -> LocationId {
 #[derive(Default)]
 pub struct Stacks {
     pub builder: Builder,
-    /// By [`SiteId`].
+    /// Indexed by [`SiteId`].
     locations: Vec<LocationId>,
     files: FxHashMap<CodeId, FileId>,
     kernel: Option<FileId>,
@@ -37,7 +37,7 @@ impl Stacks {
         }
     }
 
-    /// `cursor` is at the callers of the thread's last frames, and is moved to those of these.
+    /// Interns a user stack, and moves `cursor` from the previous stack's callers to this one's.
     #[inline]
     pub fn user_stack(
         &mut self,
@@ -98,7 +98,7 @@ impl Stacks {
         location
     }
 
-    /// Forgets the ids of a file's sites, which the cache will use again.
+    /// Invalidates a closed file's site IDs, which the cache will reuse.
     pub fn forget(&mut self, closed: &ClosedFile) {
         self.files.remove(&closed.id);
         for site in &closed.sites {
@@ -108,8 +108,8 @@ impl Stacks {
         }
     }
 
-    /// Goes on from a user stack through an instruction pointer and its return addresses.
-    /// Without them, or if the kernel's status is `Hidden`, the kernel is one frame.
+    /// Appends kernel frames (an instruction pointer, then return addresses) to a user stack. If
+    /// there are none, or kernel addresses are hidden, appends one placeholder frame.
     #[inline(never)]
     pub fn with_kernel_frames(&mut self, user: StackId, kernel: &File, frames: &[u64]) -> StackId {
         if frames == [GUEST_FRAME] {
@@ -136,7 +136,7 @@ impl Stacks {
         })
     }
 
-    /// Adds a remark, such as `[truncated]`, to a stack.
+    /// Appends a pseudo-frame such as `[truncated]`.
     pub fn with_label(&mut self, stack: StackId, text: &'static str) -> StackId {
         let label = self.label(text);
         self.builder.stack(stack, label)
@@ -149,7 +149,7 @@ impl Stacks {
         })
     }
 
-    /// Adds the part of a file that was read to a stack.
+    /// Appends a pseudo-frame for the file offset that was read.
     pub fn with_data(&mut self, stack: StackId, path: &Path, offset: u64) -> StackId {
         let file = File::new(FileKind::Data, path.as_os_str().as_encoded_bytes());
         let file = self.builder.file(file);

@@ -21,7 +21,7 @@ fn a_guest_is_one_frame_under_the_code_that_runs_it() {
     assert_eq!(frames[1].1, 0x10);
 }
 
-/// A thread's timeline, in microseconds.
+/// Builds one thread's events. Times are in microseconds.
 struct Thread {
     batch: Batch,
     now: u64,
@@ -51,7 +51,7 @@ impl Thread {
         (self.batch).push(self.now * MICROSECOND, 1, 1, EventData::SwitchIn);
     }
 
-    /// Its CPU time, and the lengths of its waits.
+    /// Returns the thread's CPU time and the durations of its waits.
     fn profile(&mut self) -> (u64, Vec<u64>) {
         let mut info: Info = pipeline().profile().info.clone();
         info.events[0].period_ns = Some(PERIOD * MICROSECOND);
@@ -67,7 +67,7 @@ impl Thread {
 #[test]
 fn the_time_of_a_switch_is_not_counted_twice() {
     let mut thread = Thread::new();
-    // The clock takes each turn for 25 µs, of which 5 are within the waits.
+    // The CPU clock counts 25 µs per turn, of which 5 overlap the waits.
     for turn in 1..=4000 {
         thread.run(20, u64::from(turn % 40 == 0));
         thread.wait(30);

@@ -1,7 +1,8 @@
-//! Holds a thread's sample from when it leaves the CPU until it is known for how long.
+//! Measures waits (off-CPU intervals). The sample taken at a thread's switch-out is held until its
+//! switch-in gives the duration.
 //!
-//! Times here are whole microseconds of the events' clock. Rounding the times, and not their
-//! differences, makes the pieces of a wait add up to the whole exactly.
+//! Timestamps are in whole microseconds. Rounding timestamps rather than durations makes the pieces
+//! of a split wait add up exactly.
 
 use rustc_hash::FxHashMap;
 
@@ -9,23 +10,23 @@ use super::stacks::Stacks;
 use crate::profile::{Info, PREEMPTED, SLEEPING, Sample, Unit};
 
 struct Wait {
-    /// The start of the part that is not in a profile yet.
+    /// Start of the part not yet added to a profile.
     since: u64,
-    /// The start of the whole, within the recording.
+    /// Start of the whole wait, clamped to the start of the recording.
     began: u64,
     preempted: bool,
     has_waker: bool,
     sample: Sample,
 }
 
-/// The event whose samples are added to the waits, to give wall-clock time.
+/// The CPU clock event, whose samples plus the waits give wall-clock time.
 #[derive(Clone, Copy)]
 struct Clock {
     event: u8,
     period: u64,
 }
 
-/// What a thread's samples of the clock and its ended waits add up to.
+/// A thread's accounted time: its CPU clock samples plus its finished waits.
 #[derive(Default)]
 struct Account {
     total: u64,
@@ -33,12 +34,12 @@ struct Account {
 }
 
 pub struct Waits {
-    /// By thread id.
+    /// Waits in progress, by TID.
     open: FxHashMap<u32, Wait>,
     /// Present if both CPU time and waits are recorded.
     clock: Option<Clock>,
     accounts: FxHashMap<u32, Account>,
-    /// When the recording began. Cuts do not move it.
+    /// Start of the recording. Cuts do not change it.
     origin: u64,
 }
 
@@ -58,7 +59,6 @@ impl Waits {
         }
     }
 
-    /// Takes note of a sample of a thread that runs.
     #[inline]
     pub fn note_running(&mut self, tid: u32, event: u8) {
         if let Some(clock) = self.clock.filter(|clock| clock.event == event) {
@@ -82,7 +82,7 @@ impl Waits {
         self.open.insert(tid, wait);
     }
 
-    /// The thread has left the CPU, on which it still was while its sample was written.
+    /// Moves the wait's start to the switch-out: the thread was on the CPU while it was sampled.
     pub fn switch_out(&mut self, tid: u32, now: u64, preempted: bool) {
         let start = now + self.overlap(tid, now);
         if let Some(wait) = self.open.get_mut(&tid) {
@@ -92,36 +92,37 @@ impl Waits {
         }
     }
 
-    /// How much of the wait that begins now has been counted as CPU time already.
+    /// Estimates how much of the wait that starts now has already been counted as CPU time.
     ///
-    /// The clock runs on through a context switch, which the records of switches count as a part of
-    /// the wait. For threads that take turns that is several percent of their time. So a thread
-    /// that has been given more time than has passed pays it back, but only a little with each wait:
-    /// most of such a surplus is the chance of sampling, and must not shorten a stall.
+    /// The CPU clock keeps running during a context switch, which the switch records count as part
+    /// of the wait. For threads that switch often, that is several percent of their time. So when a
+    /// thread's accounted time exceeds the elapsed time, the surplus is deducted from its waits,
+    /// but only a little from each: most of it is sampling noise, and must not shorten a real
+    /// stall.
     fn overlap(&self, tid: u32, now: u64) -> u64 {
         let Some((clock, account)) = self.clock.zip(self.accounts.get(&tid)) else {
             return 0;
         };
-        // Room is kept for the samples that come before a few more waits have paid for them.
+        // Leave a margin for samples that arrive before later waits have offset them.
         let reserve = 2 * clock.period;
         let surplus = (self.origin + account.total + reserve).saturating_sub(now);
         surplus.min(account.last_wait / 2).min(clock.period / 4)
     }
 
-    /// Whether the thread sleeps, and is not known to have been woken.
+    /// Returns whether the thread is sleeping and no wake-up has been recorded for it.
     pub fn awaits_waker(&self, tid: u32) -> bool {
         let wait = self.open.get(&tid);
         wait.is_some_and(|wait| !wait.preempted && !wait.has_waker)
     }
 
-    /// Notes that the thread was woken, and returns when within its wait.
+    /// Records a wake-up, and returns its timestamp clamped to the wait.
     pub fn wake(&mut self, tid: u32, now: u64) -> Option<u64> {
         let wait = self.open.get_mut(&tid)?;
         wait.has_waker = true;
         Some(now.max(wait.since))
     }
 
-    /// Adds the thread's wait to the profile that began at `start`.
+    /// Ends the thread's wait and adds it to the profile that started at `start`.
     pub fn end(&mut self, tid: u32, now: u64, start: u64, stacks: &mut Stacks) {
         let Some(mut wait) = self.open.remove(&tid) else {
             return;
@@ -134,7 +135,7 @@ impl Waits {
         }
     }
 
-    /// Adds what has passed of every wait, so that a long one shows before it ends.
+    /// Adds the elapsed part of every wait, so that a long wait is visible before it ends.
     pub fn record_so_far(&mut self, now: u64, start: u64, stacks: &mut Stacks) {
         for wait in self.open.values_mut() {
             wait.record(now, start, stacks);
@@ -142,7 +143,7 @@ impl Waits {
         }
     }
 
-    /// Drops the wait of a thread that has ended, if the record of its waking was lost.
+    /// Drops an exited thread's state, including a wait whose switch-in record was lost.
     pub fn forget(&mut self, tid: u32) {
         self.open.remove(&tid);
         self.accounts.remove(&tid);
@@ -170,7 +171,7 @@ impl Wait {
                 ..self.sample
             };
             stacks.builder.profile.samples.push(sample);
-            // Any further piece is of the same wait.
+            // Later pieces of this wait must not count as new waits.
             self.sample.count = 0;
         }
     }

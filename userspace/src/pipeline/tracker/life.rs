@@ -1,21 +1,21 @@
-//! What is known of one run of one program, apart from its code.
+//! Process metadata: start and end timestamps, parent, command line and cgroup.
 
 use crate::pipeline::event::Description;
 use crate::profile;
 
-/// From a `fork` or an `exec` to the next `exec`, or to the exit. Times are those of the events.
+/// A process from a `fork` or `exec` to the next `exec` or its exit. Timestamps are in nanoseconds.
 #[derive(Clone, Default)]
 pub struct Life {
     pub description: Description,
-    /// Nothing if no event has told of it.
+    /// `None` if no event reported it.
     pub start: Option<u64>,
     pub end: Option<u64>,
 }
 
 impl Life {
-    /// The entry for a profile that began at `origin`, in microseconds.
+    /// Converts to the entry for a profile that started at `origin`, in microseconds.
     pub fn entry(&self, pid: u32, origin: u64) -> profile::Process {
-        // What a recording begins with is told at the time 0.
+        // Synthetic start-up events have timestamp 0.
         let start = self.start.filter(|&time| time != 0);
         profile::Process {
             pid,

@@ -1,8 +1,7 @@
-//! Follows processes and threads through their events, which it is given in order of time. So it
-//! always knows the names and the address space that held at the next sample.
+//! Tracks processes and threads from side-band events. Events are applied in timestamp order, so
+//! the comms and address spaces are those in effect at the next sample.
 //!
-//! `T` is what the caller remembers of a thread. It is reset to its default whenever what it may
-//! have been derived from changes.
+//! `T` is the caller's per-thread cache, reset when the thread's comm or process version changes.
 
 mod life;
 mod space;
@@ -20,20 +19,19 @@ use crate::code::address_cache::SpaceVersion;
 use crate::code::cache::CodeCache;
 use crate::profile::Name;
 
-/// How long an ended thread is remembered. Its exit is reported before the kernel tears it down,
-/// which is sampled too.
+/// How long an exited thread is kept. The kernel reports the exit before it tears the thread down,
+/// and the teardown is sampled too.
 const EXIT_GRACE_NS: u64 = 2_000_000_000;
 
 #[derive(Default)]
 pub struct Process {
-    /// The name of the main thread.
+    /// The main thread's comm.
     pub name: Name,
     pub space: AddressSpace,
-    /// Changes whenever the process's name or the meaning of a code address does. No two processes
-    /// of a tracker ever have the same.
+    /// Changes whenever the process's comm or code mappings do. Unique within a tracker.
     pub version: SpaceVersion,
     pub life: Life,
-    /// The threads that are remembered, and those of them that have not exited.
+    /// Tracked threads, including exited ones. `n_running` excludes those.
     n_threads: usize,
     n_running: usize,
 }
@@ -43,7 +41,7 @@ pub struct Thread<T> {
     pid: u32,
     pub name: Name,
     pub exited: Option<u64>,
-    /// The process's version that `memo` was made under.
+    /// The process version for which `cached` is valid.
     version: SpaceVersion,
     pub memo: T,
 }
@@ -54,12 +52,12 @@ pub struct Tracker<T> {
     threads: FxHashMap<u32, Thread<T>>,
     last_version: SpaceVersion,
     last_sweep: u64,
-    /// The spaces of forgotten processes, until the next sweep takes them out of the cache's counts.
+    /// Address spaces of removed processes. The next sweep releases their mappings in the cache.
     dead_spaces: Vec<AddressSpace>,
 }
 
 impl<T: Default> Tracker<T> {
-    /// A thread and its process, which are made up if no event has told of them.
+    /// Returns a thread and its process, creating them if no event has reported them.
     #[inline]
     pub fn find(&mut self, pid: u32, tid: u32) -> (&mut Process, &mut Thread<T>) {
         let is_known = self.threads.get(&tid).is_some_and(|it| it.pid == pid);
@@ -105,7 +103,7 @@ impl<T: Default> Tracker<T> {
         }
     }
 
-    /// Notes that a thread of the process has been forgotten.
+    /// Drops one thread's reference to the process, and removes the process after the last.
     fn release(&mut self, pid: u32) {
         let Some(process) = self.processes.get_mut(&pid) else {
             return;
@@ -117,7 +115,7 @@ impl<T: Default> Tracker<T> {
         }
     }
 
-    /// Makes everything remembered of a process and its threads stale.
+    /// Gives the process a new version, which invalidates its cached state and its threads'.
     fn renew(&mut self, pid: u32, tid: u32) -> &mut Process {
         self.last_version = self.last_version.next();
         let version = self.last_version;
@@ -153,7 +151,7 @@ impl<T: Default> Tracker<T> {
     }
 
     pub fn exec(&mut self, time: u64, pid: u32, name: Name, cache: &mut CodeCache) {
-        // A thread that calls `exec` takes over the main thread's id, and its own gets no exit.
+        // A thread that calls `exec` takes over the main thread's TID. Its old TID gets no exit.
         if self.find(pid, pid).0.n_threads > 1 {
             for thread in self.threads.values_mut().filter(|thread| thread.pid == pid) {
                 thread.exited.get_or_insert(time);
@@ -171,7 +169,7 @@ impl<T: Default> Tracker<T> {
 
     pub fn describe(&mut self, pid: u32, description: &Description) {
         if let Some(process) = self.processes.get_mut(&pid) {
-            // An orphan's parent in `/proc` is whoever has adopted it.
+            // Keep the original parent: `/proc` reports the process that adopted an orphan.
             let known = &mut process.life.description;
             let parent = known.parent;
             *known = description.clone();
@@ -181,7 +179,6 @@ impl<T: Default> Tracker<T> {
         }
     }
 
-    /// Notes when a process that has just been forked began.
     pub fn set_start(&mut self, pid: u32, time: u64) {
         self.find(pid, pid).0.life.start = Some(time);
     }
@@ -205,7 +202,7 @@ impl<T: Default> Tracker<T> {
             process.life = Life::default();
             process.life.description = description.unwrap_or_default();
             process.life.description.parent = parent_pid;
-            // The id may have been another process's.
+            // The PID may be reused from an earlier process.
             process.space.clear(cache);
             process.space = space.unwrap_or_default();
         }
@@ -223,7 +220,7 @@ impl<T: Default> Tracker<T> {
         }
     }
 
-    /// Forgets the threads that ended a while before `now`, and the processes left with none.
+    /// Removes threads whose exit grace time has passed, and processes left without threads.
     pub fn sweep(&mut self, now: u64, cache: &mut CodeCache) {
         if now.saturating_sub(self.last_sweep) >= EXIT_GRACE_NS / 2 {
             self.last_sweep = now;
@@ -242,8 +239,8 @@ impl<T: Default> Tracker<T> {
         }
     }
 
-    /// Unmaps all of the processes whose threads have all ended. What samples may still come of
-    /// them are in the kernel, and need only their names.
+    /// Clears the address spaces of processes whose threads have all exited. Any further samples
+    /// from them are in the kernel and need only the comm.
     pub fn unmap_exited(&mut self, cache: &mut CodeCache) {
         let running = self.threads.values().filter(|it| it.exited.is_none());
         let running: FxHashSet<u32> = running.map(|thread| thread.pid).collect();
@@ -263,7 +260,6 @@ impl<T: Default> Tracker<T> {
         }
     }
 
-    /// Resets all that the caller remembers.
     pub fn forget_memos(&mut self) {
         for thread in self.threads.values_mut() {
             thread.memo = T::default();

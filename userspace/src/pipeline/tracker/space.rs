@@ -1,7 +1,7 @@
-//! What a process has mapped at one moment.
+//! A process's memory mappings, for translating addresses to file offsets.
 //!
-//! Every region of code is counted in the [`CodeCache`], which is why all that changes a space
-//! takes the cache, and why a space has to be cleared before it is dropped.
+//! The [`CodeCache`] counts references from code regions. Every mutation therefore takes the cache,
+//! and an address space must be cleared before it is dropped.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -13,31 +13,28 @@ use crate::code::cache::{CodeCache, CodeId};
 use crate::code::symbols::CodeSource;
 use crate::pipeline::event::{Backing, Mapping};
 
-/// What is mapped at an address.
 #[derive(Clone, PartialEq)]
 pub enum Content {
     Code(CodeId),
-    /// A file that is not mapped as code.
+    /// File-backed but not executable.
     Data(Arc<Path>),
-    /// Memory with nothing behind it but swap.
     Anonymous,
 }
 
 #[derive(Clone)]
 struct Region {
     end: u64,
-    /// The file offset less the address, which stays the same when the region is cut.
+    /// File offset minus address, which is unchanged when the region is split.
     shift: u64,
     content: Content,
 }
 
-/// Regions that do not overlap, by their start. A fork shares them until either side changes.
+/// Non-overlapping regions, keyed by start address. Copy-on-write across a fork.
 #[derive(Default)]
 pub struct AddressSpace(Arc<BTreeMap<u64, Region>>);
 
 impl AddressSpace {
-    /// Adds a mapping, cutting away what it covers. Says whether that changed the meaning of any
-    /// address of code.
+    /// Adds a mapping, replacing any overlap. Returns whether an existing code mapping changed.
     pub fn map(&mut self, mapping: &Mapping, cache: &mut CodeCache) -> bool {
         let Range { start, end } = mapping.range;
         if start >= end {
@@ -47,7 +44,7 @@ impl AddressSpace {
         let content = match &mapping.backing {
             Backing::Image(image) => Content::Code(cache.add(CodeSource::Image(image.clone()))),
             Backing::Generated(map) => {
-                // Generated code is known by its address, whatever offset the kernel reports.
+                // JIT code is identified by address, whatever offset the kernel reports.
                 shift = 0;
                 Content::Code(cache.add(CodeSource::Jit(map.clone())))
             }
@@ -65,17 +62,17 @@ impl AddressSpace {
         code_changed
     }
 
-    /// The start of the last mapping, or 0.
+    /// Returns the start of the last mapping, or 0.
     pub fn highest_address(&self) -> u64 {
         self.0.last_key_value().map_or(0, |(&start, _)| start)
     }
 
-    /// Removes a range, and says whether there was code in it.
+    /// Removes a range. Returns whether it contained code.
     pub fn unmap(&mut self, range: Range<u64>, cache: &mut CodeCache) -> bool {
         !range.is_empty() && self.cut_out(range, cache, |_| false)
     }
 
-    /// Says whether the range held code that `comes_back` denies.
+    /// Removes a range. Returns whether it contained code for which `is_remapped` is false.
     fn cut_out(
         &mut self,
         range: Range<u64>,
@@ -117,7 +114,6 @@ impl AddressSpace {
         })
     }
 
-    /// The space of a child.
     pub fn fork(&self, cache: &mut CodeCache) -> Self {
         self.code().for_each(|file| cache.add_mapping(file));
         Self(self.0.clone())
@@ -151,7 +147,7 @@ mod tests {
     proptest! {
         #![proptest_config(crate::testing::seeded())]
 
-        /// A step with no offset unmaps its range.
+        /// A step without an offset unmaps its range.
         #[test]
         fn each_address_is_in_the_last_mapping_that_covered_it_and_only_those_files_stay_open(
             steps in prop::collection::vec((0..40u64, 0..20u64, prop::option::of(0..1000u64)), 0..12),

@@ -1,11 +1,11 @@
-//! Finds a sample's user frames: a raw sample and an address space in, sites of the
-//! [`CodeCache`] out. It knows nothing of any profile.
+//! Resolves a raw sample's user stack to sites: the [`CodeCache`]'s IDs for instructions. This
+//! stage is independent of any profile.
 //!
-//! A sample brings its callers as a chain of return addresses, which frame pointers or the module's
-//! tables led to; or as a copy of the stack, which is unwound here; or as the one and then the other.
+//! A sample carries a chain of return addresses (from frame pointers or the module's unwind
+//! tables), a stack copy that is unwound here, or a chain followed by a copy.
 //!
-//! A thread's next stack mostly has the same outer frames as its last. Those are only counted, so
-//! that neither this stage nor the next looks them up again.
+//! Consecutive stacks of a thread usually share their outer frames. Shared frames are only counted,
+//! so neither the unwinder nor the assembler looks them up again.
 
 mod process_code;
 
@@ -22,41 +22,40 @@ use crate::code::cache::{CodeCache, CodeId, Place};
 use crate::code::unwind::{Code, MAX_FRAMES, Rule, SiteId, Stack, Window};
 use crate::profile::{StackEnd, Unwinding};
 
-/// The pages of unwind tables that samples went through for lack of one of them, by file and offset.
-/// For those that the module is known to have lacked, the time of the last such sample.
+/// Table pages to upload to the module, keyed by file and offset. The value is the timestamp of the
+/// last sample that stopped at that missing table page, or `None` for a prefetch.
 pub type WantedPages = FxHashMap<(CodeId, u64), Option<u64>>;
 
-/// A sample's user frames.
 pub struct UserFrames<'a> {
-    /// Nothing if no known code is at the instruction pointer.
+    /// `None` if the instruction pointer is not in a known code mapping.
     pub leaf: Option<SiteId>,
-    /// The callers inside the shared ones, innermost first.
+    /// The callers that are not shared, innermost first.
     pub callers: &'a [SiteId],
-    /// How many of the outermost callers are those of the thread's last frames.
+    /// Number of outermost callers shared with the thread's previous stack.
     pub shared: usize,
     pub end: StackEnd,
 }
 
 impl UserFrames<'_> {
-    /// Whether frames are missing at the outer end for lack of room.
+    /// Returns whether the frame limit or the end of the stack copy dropped outer frames.
     #[inline]
     pub fn is_truncated(&self) -> bool {
         matches!(self.end, StackEnd::TooDeep | StackEnd::PastWindow)
     }
 }
 
-/// The callers in a thread's last frames, innermost first. At most one of the lists is in use.
+/// The callers in a thread's previous stack, innermost first. At most one list is non-empty.
 #[derive(Default)]
 pub struct LastCallers {
-    /// If they came as a chain.
+    /// Used if the sample carried a chain of return addresses.
     addresses: Vec<u64>,
-    /// If they were unwound from a copy.
+    /// Used if the sample was unwound from a stack copy.
     sites: Vec<SiteId>,
     is_truncated: bool,
 }
 
 impl LastCallers {
-    /// A truncated stack has another root, and so shares nothing with a whole one.
+    /// A truncated stack has a different root, so it shares no frames with a complete one.
     #[inline]
     fn set_truncated(&mut self, is_truncated: bool) {
         if self.is_truncated != is_truncated {
@@ -67,10 +66,10 @@ impl LastCallers {
     }
 }
 
-/// Makes `new` the `last` list, and returns how many entries at their ends were the same.
+/// Replaces `last` with `new`, and returns the length of their common suffix.
 #[inline]
 fn replace_counting_shared<T: Copy + PartialEq>(last: &mut Vec<T>, new: &[T]) -> usize {
-    // This is the usual case, and one comparison of memory.
+    // Fast path for the common case: a single `memcmp`.
     if last == new {
         return new.len();
     }
@@ -83,21 +82,20 @@ fn replace_counting_shared<T: Copy + PartialEq>(last: &mut Vec<T>, new: &[T]) ->
 
 #[derive(Default)]
 pub struct Unwinder {
-    /// Whether samples come both unwound by the module and with a copy from their start.
+    /// Whether samples carry both the module's frames and a full stack copy, for comparison.
     pub compares: bool,
-    /// Counts since the last time that they were taken.
+    /// Statistics since the pipeline last took them.
     pub counts: Unwinding,
     pub wanted_pages: WantedPages,
-    /// Whether the sample at hand is of a process for whose sake no tables are wanted.
     pub skips_tables: bool,
-    /// The frames at hand, innermost first.
+    /// The current sample's callers, innermost first.
     callers: Vec<SiteId>,
-    /// Those of them that the module unwound, if it did not get to the end.
+    /// Scratch space for the frames of a stack that the module unwound only in part.
     inner: Vec<SiteId>,
 }
 
 impl Unwinder {
-    /// Nothing if the sample has no user stack.
+    /// Returns `None` if the sample has no user stack.
     #[inline]
     pub fn unwind(
         &mut self,
@@ -121,7 +119,7 @@ impl Unwinder {
         let (&ip, return_addresses) = sample.user_chain(words).split_first()?;
         let leaf = code.site_id(ip | FRAME_INTERRUPTED);
         if leaf.is_none() && sample.in_kernel {
-            // During `exec` the registers are still those of the program that is gone.
+            // During `exec` the registers still belong to the old program.
             return None;
         }
         self.counts.user_stacks += 1;
@@ -140,8 +138,8 @@ impl Unwinder {
         })
     }
 
-    /// Looks up a chain of return addresses that ends as `end` says. Returns how many of them are
-    /// shared, and how the stack ends after all.
+    /// Resolves a chain of return addresses. Returns the number of shared frames and `end`,
+    /// corrected if the chain is invalid.
     #[inline]
     fn follow_chain(
         &mut self,
@@ -161,14 +159,14 @@ impl Unwinder {
         if code.site_ids(changed, &mut self.callers) {
             return (shared, end);
         }
-        // Code that uses `bp` for something else sent the walk through data, or the record of a
-        // mapping was lost. From the first address that is not known as code, none is believed.
+        // Either code that uses `bp` as a general register sent the walk through data, or an mmap
+        // record was lost. Discard everything from the first address that is not code.
         last.is_truncated = false;
         last.addresses.truncate(self.callers.len());
         (0, StackEnd::Unknown)
     }
 
-    /// Unwinds a sample's copy of the stack, which begins where the module stopped.
+    /// Unwinds a sample's stack copy, which starts at the frame where the module stopped.
     #[inline(never)]
     fn unwind_copy(
         &mut self,
@@ -191,7 +189,7 @@ impl Unwinder {
             None => first.map(|site| site.id),
         };
         if leaf.is_none() && sample.in_kernel {
-            // During `exec` the registers are still those of the program that is gone.
+            // During `exec` the registers still belong to the old program.
             return None;
         }
         let word = registers.machine.word().into();
@@ -235,8 +233,8 @@ impl Unwinder {
         })
     }
 
-    /// Puts the callers that the module found, and the frame at which it stopped, before those
-    /// from the copy. Returns how the whole stack ends.
+    /// Prepends the module's callers, and the frame where it stopped, to the callers unwound from
+    /// the stack copy. Returns how the combined stack ends.
     #[cold]
     fn join(
         &mut self,
@@ -259,7 +257,7 @@ impl Unwinder {
         StackEnd::TooDeep
     }
 
-    /// Counts whether the module's frames are those that were found here in the same sample.
+    /// Compares the module's frames with the reader's for the same sample, and counts the result.
     #[cold]
     fn compare(
         &mut self,
@@ -273,7 +271,7 @@ impl Unwinder {
         let is_sound = code.site_ids(&by_module[1..], &mut self.inner);
         let (theirs, ours) = (&self.inner, &self.callers);
         let callers_agree = match (module_end, end) {
-            // The copy ended first, so its frames are all that can be compared.
+            // The stack copy ran out, so only the common prefix can be compared.
             (_, StackEnd::PastWindow) => theirs.starts_with(ours) || ours.starts_with(theirs),
             (UnwindEnd::Outermost, _) => theirs == ours && end == StackEnd::Whole,
             _ => ours.starts_with(theirs),
@@ -284,8 +282,8 @@ impl Unwinder {
         }
     }
 
-    /// Asks for the page that the module lacked, and for those of all other frames at hand, which
-    /// it would stop at next.
+    /// Requests the missing table page, and prefetches those of the sample's other frames, where
+    /// the module would stop next.
     #[cold]
     fn want_pages(
         &mut self,

@@ -1,4 +1,5 @@
-//! The code of one process at one moment: its address space joined to the [`CodeCache`].
+//! Resolves one process's addresses to sites (instruction IDs) and unwind rules, by combining its
+//! address space with the [`CodeCache`].
 
 use sysprof_abi::FRAME_INTERRUPTED;
 
@@ -26,7 +27,7 @@ impl<'a> ProcessCode<'a> {
         }
     }
 
-    /// Nothing if there is no code at the address.
+    /// Returns `None` if the address is not in a code mapping.
     pub fn place_at(&self, address: Address) -> Option<Place> {
         match self.space.find(address)? {
             (&Content::Code(file), offset) => Some(Place {
@@ -37,8 +38,8 @@ impl<'a> ProcessCode<'a> {
         }
     }
 
-    /// The bits that an address can have, where the kernel leaves those above to pointer
-    /// authentication. It maps the dynamic linker and the vDSO in the top half of that range.
+    /// Returns the mask that strips pointer authentication bits from an address. It is inferred
+    /// from the mappings: the dynamic linker and the vDSO are in the top half of the valid range.
     pub fn address_mask(&self) -> u64 {
         const SMALLEST: u64 = (1 << 36) - 1;
         u64::MAX >> (self.space.highest_address() | SMALLEST).leading_zeros()
@@ -48,18 +49,18 @@ impl<'a> ProcessCode<'a> {
         self.cache.place(site)
     }
 
-    /// The site of a word of a chain: a return address or, with [`FRAME_INTERRUPTED`], the address
-    /// of the instruction itself. The cache is keyed by the word, which spares decoding it.
+    /// Resolves a return address or, if [`FRAME_INTERRUPTED`] is set, an instruction's own address.
+    /// The cache is keyed by the raw word, so a hit needs no decoding.
     #[inline(always)]
     pub fn site_id(&mut self, word: u64) -> Option<SiteId> {
         let known = self.cache.recent.ids.of_process(self.version)(Address(word)).copied();
         known.or_else(|| self.new_site_id(word))
     }
 
-    /// Gives `sites` those of a chain, as far as its words are of code. Says whether all were.
+    /// Resolves `chain` into `sites`. Stops and returns false at the first non-code address.
     #[inline(never)]
     pub fn site_ids(&mut self, chain: &[u64], sites: &mut Vec<SiteId>) -> bool {
-        // Filling in a list of the full length keeps checks of capacity out of the loop.
+        // Resizing up front keeps capacity checks out of the loop.
         sites.resize(chain.len(), SiteId::new(0));
         let mut done = 0;
         loop {

@@ -1,4 +1,4 @@
-//! The `DEBUGINFOD_*` variables, as elfutils reads them.
+//! Parses the `DEBUGINFOD_*` environment variables, compatibly with elfutils.
 
 use std::env;
 use std::fs;
@@ -12,9 +12,9 @@ const DEFAULT_MISS_SECONDS: u64 = 600;
 
 #[derive(Clone)]
 pub struct Server {
-    /// Without a closing slash.
+    /// Has no trailing slash.
     pub url: String,
-    /// It is listed under `ima:enforcing`.
+    /// The server is listed under `ima:enforcing`.
     pub needs_signature: bool,
 }
 
@@ -22,13 +22,13 @@ pub struct Server {
 pub struct Config {
     pub servers: Vec<Server>,
     pub cache: PathBuf,
-    /// How long the cache remembers that no server has a file.
+    /// How long a "not found" result stays cached.
     pub miss_lasts: Duration,
-    /// A server that sends less than 100 kB in this many seconds is given up.
+    /// Seconds within which a server must send 100 kB, or the download is abandoned.
     pub timeout: Option<u64>,
     pub max_seconds: Option<u64>,
     pub max_bytes: Option<u64>,
-    /// They may hold secrets.
+    /// May contain secrets.
     pub headers: Vec<Header>,
 }
 
@@ -38,7 +38,7 @@ fn path(variable: &str) -> Option<PathBuf> {
         .map(PathBuf::from)
 }
 
-/// Zero or less means no limit.
+/// Parses a limit from `variable`. Zero or less means no limit.
 fn limit(variable: &str, default: Option<u64>) -> Result<Option<u64>, String> {
     let text = env::var_os(variable).unwrap_or_default();
     match text.to_string_lossy().trim() {
@@ -87,12 +87,12 @@ fn headers() -> Result<Vec<Header>, String> {
     let text = fs::read_to_string(file).map_err(|error| {
         format!("DEBUGINFOD_HEADERS_FILE cannot be read ({error}), so no debug file is downloaded.")
     })?;
-    // elfutils skips what is no header too.
+    // Like elfutils, skip lines that are not headers.
     Ok(http::header_lines(&text).flatten().collect())
 }
 
 impl Config {
-    /// The error is a note for the report.
+    /// Reads the configuration. An error is a note to show in the report.
     pub fn read() -> Result<Self, String> {
         let cache = cache().ok_or("debuginfod has no cache folder: set DEBUGINFOD_CACHE_PATH.")?;
         let miss_seconds = fs::read_to_string(cache.join("cache_miss_s")).ok();

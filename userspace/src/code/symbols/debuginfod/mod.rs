@@ -1,6 +1,6 @@
-//! Fetches debug files from the servers in `DEBUGINFOD_URLS`, into the cache that gdb shares.
+//! A debuginfod client. It downloads debug files into the cache shared with gdb.
 //!
-//! The variables and the cache are those of elfutils: see debuginfod-client-config(7).
+//! The environment variables and the cache layout follow elfutils: see debuginfod-client-config(7).
 
 mod config;
 mod transfer;
@@ -18,12 +18,12 @@ use super::debug_files::{hex, open_elf};
 use crate::code::image::{Contents, Elf};
 use crate::profile::Name;
 
-/// The downloads of one command. Clones share their state.
+/// Download state for one command. Clones share it.
 #[derive(Clone, Debug, Default)]
 pub struct Downloads {
-    /// No server is asked, and the cache is not read.
+    /// Disables both the servers and the cache.
     pub is_off: bool,
-    /// Once it is set, running downloads end and no more begin.
+    /// When set, cancels running downloads and prevents new ones.
     pub is_interrupted: Arc<AtomicBool>,
     shared: Arc<Shared>,
 }
@@ -32,7 +32,7 @@ pub struct Downloads {
 struct Shared {
     running: AtomicU64,
     bytes: AtomicU64,
-    /// Servers that did not answer, and are not asked again.
+    /// Servers that did not respond and are not tried again.
     unreachable: Mutex<Vec<String>>,
 }
 
@@ -44,12 +44,11 @@ impl Downloads {
         }
     }
 
-    /// Whether there are servers to ask.
     pub fn are_possible(&self) -> bool {
         !self.is_off && !config::servers().is_empty()
     }
 
-    /// How many downloads are running, and how many bytes all have brought so far.
+    /// Returns the number of running downloads and the total bytes received.
     pub fn progress(&self) -> (u64, u64) {
         (
             self.shared.running.load(Relaxed),
@@ -57,7 +56,7 @@ impl Downloads {
         )
     }
 
-    /// The debug file with this build id. `notes` is told why there is none, unless no server has it.
+    /// Fetches the debug file for a build ID. Failures other than "not found" are added to `notes`.
     pub(super) fn fetch(&self, build_id: &[u8], notes: &mut Vec<Name>) -> Option<Elf> {
         if build_id.is_empty() || !self.are_possible() {
             return None;
@@ -75,7 +74,7 @@ impl Downloads {
         if let Some(elf) = open_elf(&path).filter(|elf| elf.has_build_id(build_id)) {
             return Ok(Some(elf));
         }
-        // An empty file says that no server had it.
+        // An empty file is a cached "not found".
         let is_recent = |file: &fs::Metadata| {
             let age = file.modified().ok().and_then(|time| time.elapsed().ok());
             age.unwrap_or_default() < config.miss_lasts
@@ -89,7 +88,7 @@ impl Downloads {
         fs::create_dir_all(&folder).map_err(unwritable)?;
         let mut first_failure = None;
         for server in &config.servers {
-            // It has no name until it is checked, so a kill leaves nothing behind.
+            // The file is anonymous until verified, so being killed leaves nothing behind.
             let draft = Arc::new(tempfile::tempfile_in(&folder).map_err(unwritable)?);
             let checked = self
                 .download(config, server, build_id, &draft)
@@ -99,7 +98,7 @@ impl Downloads {
                         .ok_or(Failure::WrongFile)
                 });
             match checked {
-                // The cache's copy has a path, which dwz's links to its shared file count from.
+                // Prefer the cached copy: dwz's relative links need a file that has a path.
                 Ok(elf) => {
                     return Ok(store(&draft, &path)
                         .ok()
@@ -110,7 +109,7 @@ impl Downloads {
                 Err(failure) => first_failure = first_failure.or(Some(failure)),
             }
         }
-        // gdb would believe this too, so only a plain "no" from every server is remembered.
+        // gdb trusts cached misses too, so cache one only if every server said "not found".
         if let Some(failure) = first_failure {
             return Err(failure.note());
         }

@@ -1,4 +1,4 @@
-//! One download, over HTTP or from a folder.
+//! Downloads one debug file from an HTTP or `file://` debuginfod URL, with size and time limits.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -15,21 +15,20 @@ use ureq::http::Uri;
 use super::config::Config;
 use crate::http;
 
-/// A host that drops our packets is not waited for as long as a slow server is.
+/// Shorter than the transfer timeout, so that a host that drops packets fails quickly.
 const CONNECT_TIME: Duration = Duration::from_secs(5);
-/// What a server has to send within [`Config::timeout`].
+/// Bytes that a server must send within [`Config::timeout`].
 const LEAST_BYTES: u64 = 100 << 10;
-/// How often a download looks whether it has been interrupted.
 const POLL: Duration = Duration::from_millis(50);
 const CHUNK_BYTES: usize = 64 << 10;
 
-/// A piece of the file. An empty one is its end.
+/// A chunk of the file. An empty chunk marks the end.
 type Chunk = Result<Vec<u8>, Failure>;
 
 #[derive(Debug, PartialEq)]
 pub enum Failure {
     NotFound,
-    /// With this HTTP status.
+    /// Any other HTTP error status.
     Refused(u16),
     NoAnswer,
     TooLarge,
@@ -49,7 +48,7 @@ impl From<io::Error> for Failure {
 }
 
 impl Failure {
-    /// It names no server, since a URL may hold a password and a capture keeps its notes.
+    /// Formats the error without the URL, which may hold a password: notes are saved in captures.
     pub fn note(&self) -> String {
         let cause = match self {
             Self::NotFound => "No server in DEBUGINFOD_URLS has a debug file".into(),
@@ -83,7 +82,7 @@ impl Failure {
     }
 }
 
-/// Copies what is at `url` into `to`, and adds its bytes to `progress` as they come.
+/// Downloads `url` into `to`, adding received bytes to `progress`.
 pub fn download(
     url: &str,
     config: &Config,
@@ -94,7 +93,7 @@ pub fn download(
     if is_interrupted.load(Relaxed) {
         return Err(Failure::Interrupted);
     }
-    // A read cannot be interrupted, so it has a thread of its own, which is not waited for.
+    // A blocking read cannot be cancelled, so it runs on a detached thread.
     let (sender, chunks) = mpsc::sync_channel(4);
     let (its_url, its_config) = (url.to_owned(), config.clone());
     std::thread::Builder::new().spawn(move || {
@@ -107,7 +106,7 @@ pub fn download(
     };
     let started = Instant::now();
     let mut bytes = 0;
-    // When the server had last sent enough, and how much it had sent by then.
+    // The time and byte count at which the server last met the minimum transfer rate.
     let mut milestone = (started, 0);
     loop {
         match chunks.recv_timeout(POLL) {
@@ -139,7 +138,7 @@ pub fn download(
     }
 }
 
-/// Sends the file in chunks, for as long as they are taken.
+/// Sends the file in chunks until it ends or the receiver is dropped.
 fn receive(url: &str, config: &Config, chunks: &SyncSender<Chunk>) -> Result<(), Failure> {
     let mut body = match url.strip_prefix("file://") {
         Some(path) => open_file(path)?,
@@ -169,12 +168,12 @@ fn open_file(path: &str) -> Result<Box<dyn Read>, Failure> {
 }
 
 fn request(url: &str, config: &Config) -> Result<Box<dyn Read>, Failure> {
-    // elfutils takes a bare host name too.
+    // elfutils also accepts a bare host name.
     let scheme = if url.contains("://") { "" } else { "http://" };
     let uri = format!("{scheme}{url}").parse::<Uri>().ok();
     let uri = uri.filter(|it| matches!(it.scheme_str(), Some("http" | "https")));
     let uri = uri.ok_or(Failure::BadUrl)?;
-    // These only end a thread that nobody waits for any more, so they come a little later.
+    // These timeouts only clean up an abandoned thread, so they expire after the caller's.
     let later = |seconds: u64| Duration::from_secs(seconds.min(u32::MAX.into()) + 1);
     let client = http::client(&uri)
         .redirect_auth_headers(RedirectAuthHeaders::SameHost)
@@ -185,7 +184,7 @@ fn request(url: &str, config: &Config) -> Result<Box<dyn Read>, Failure> {
     let authorization = http::basic_authorization(&uri).filter(|it| !is_replaced(it));
     let mut request = client.build().new_agent().get(uri);
     if let Some(bytes) = config.max_bytes {
-        // With this the server refuses at once, before it unpacks the file.
+        // Lets the server reject an oversized file before extracting it.
         request = request.header("X-DEBUGINFOD-MAXSIZE", bytes);
     }
     for (name, value) in config.headers.iter().chain(&authorization) {

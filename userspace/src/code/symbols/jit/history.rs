@@ -1,4 +1,4 @@
-//! The functions that have had an address, one after another, and when each got it.
+//! Records which JIT functions have occupied an address over time, and when each was loaded.
 
 use std::collections::VecDeque;
 use std::ops::{Range, RangeInclusive};
@@ -7,23 +7,22 @@ use std::sync::Arc;
 use crate::profile::Name;
 use crate::profile::name::any_of;
 
-/// The loads that are kept for all addresses together. Each keeps its newest.
+/// Limit on the loads kept for all addresses together. Each address keeps its newest.
 const MAX_LOADS: usize = 1 << 20;
 const MIN_LOADS_PER_ADDRESS: usize = 8;
-/// A forged file may have every record cover every address. A real one stays far below this many
-/// pairs of the two.
+/// Limit on (record, address) matches. In a crafted file every record could cover every address.
 const MAX_MATCHES: usize = 1 << 26;
 
-/// A function took an address at some time within `loaded`, in nanoseconds of the samples' clock.
+/// A function was loaded at some time within `loaded`, in nanoseconds of the sample clock.
 #[derive(Clone, Debug, PartialEq)]
 struct Load<N> {
-    /// `None` stands for all those before, which were not kept.
+    /// `None` represents all earlier loads, which were evicted.
     name: Option<N>,
     loaded: RangeInclusive<u64>,
 }
 
-/// Oldest first. The first load is taken to hold from the beginning, since a runtime that starts
-/// to log late lists the code that it has by then.
+/// The loads at one address, oldest first. The first applies from the beginning, since a runtime
+/// that starts logging late lists its existing code.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct History(Arc<[Load<Name>]>);
 
@@ -32,7 +31,7 @@ impl History {
         self.0.is_empty()
     }
 
-    /// The loads whose code may have been at the address at some time within `time`.
+    /// Returns the indices of the loads that may have occupied the address during `time`.
     pub fn candidates(&self, time: RangeInclusive<u64>) -> Range<usize> {
         let certain = self.0.partition_point(|it| it.loaded.end() <= time.start());
         let possible = self.0.partition_point(|it| it.loaded.start() <= time.end());
@@ -40,7 +39,7 @@ impl History {
         first..possible.max(first + 1).min(self.0.len())
     }
 
-    /// Their names, newest first, as in `new or old`.
+    /// Joins the candidates' names, newest first, as in `new or old`.
     pub fn name(&self, candidates: Range<usize>) -> Option<Name> {
         let loads = &self.0[candidates];
         loads.last()?.name.as_ref()?;
@@ -54,12 +53,12 @@ impl History {
     }
 }
 
-/// Gathers the histories of some addresses from a file's records. Memory follows the addresses, not
-/// the file. `N` is a name, or a way to find one.
+/// Builds the histories of given addresses from a file's records. Memory use depends on the number
+/// of addresses, not on the file's size. `N` is a name or a reference to one.
 pub struct Histories<'a, N> {
     addresses: &'a [u64],
     sorted: Vec<u64>,
-    /// By the index in `sorted`.
+    /// Parallel to `sorted`.
     loads: Vec<VecDeque<Load<N>>>,
     matches: usize,
 }
@@ -76,7 +75,7 @@ impl<'a, N: Clone> Histories<'a, N> {
         }
     }
 
-    /// Takes the file's next record. Returns false if no more should be read.
+    /// Adds the file's next record. Returns false if the caller should stop reading.
     pub fn add(
         &mut self,
         (start, size): (u64, u64),
@@ -102,10 +101,10 @@ impl<'a, N: Clone> Histories<'a, N> {
         self.matches < MAX_MATCHES
     }
 
-    /// In the order of the addresses.
+    /// Returns the histories in the order of the addresses.
     pub fn finish(self, mut resolve: impl FnMut(&N) -> Option<Name>) -> Vec<History> {
         if self.matches >= MAX_MATCHES {
-            // The records that were not read may have replaced any name.
+            // An unread record could have replaced any name.
             return vec![History::default(); self.addresses.len()];
         }
         let history = |&address: &u64| {

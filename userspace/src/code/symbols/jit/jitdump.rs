@@ -1,5 +1,5 @@
-//! Reads a `jit-PID.dump`, as V8, wasmtime, Julia and CPython write it. Linux's
-//! `tools/perf/Documentation/jitdump-specification.txt` has the format.
+//! Parses `jit-PID.dump` files, as written by V8, wasmtime, Julia and CPython. The format is in
+//! Linux's `tools/perf/Documentation/jitdump-specification.txt`.
 
 use std::io::{BufReader, Read, Seek};
 
@@ -9,27 +9,26 @@ use crate::profile::Name;
 const MAGIC: u32 = 0x4a69_5444;
 const CODE_LOAD: u32 = 0;
 const CODE_MOVE: u32 = 1;
-/// A record begins with its kind, its size and a time.
+/// A record starts with its type, size and timestamp.
 const RECORD_HEADER_BYTES: usize = 16;
-/// The rest of a longer name is not read.
+/// Longer names are truncated.
 const MAX_NAME_BYTES: u64 = 8 << 10;
-/// In the header's flags: timestamps are of the processor's counter, and not `CLOCK_MONOTONIC`.
+/// Header flag: timestamps come from a CPU counter instead of `CLOCK_MONOTONIC`.
 const ARCH_TIMESTAMP: u64 = 1;
-/// No machine is up for 36 years, so a timestamp from here on is of the wall clock.
+/// About 36 years. A larger timestamp must be wall-clock time, not uptime.
 const MAX_UPTIME_NS: u64 = 1 << 60;
 
-/// A function's place in memory, from some record on.
+/// A function's address range, from a load or move record.
 struct Placement {
     start: u64,
     size: u64,
-    /// Where its name is in the file.
     name_at: u64,
-    /// On the process's `CLOCK_MONOTONIC`, if that is what the dump uses.
+    /// The process's `CLOCK_MONOTONIC`, or `None` if the dump uses another clock.
     timestamp: Option<u64>,
 }
 
-/// The history of each address. `clock_offset` is how far the process's `CLOCK_MONOTONIC` is ahead
-/// of the samples' clock; without it the dump's timestamps are of no use.
+/// Returns each address's history. `clock_offset` is the process's `CLOCK_MONOTONIC` minus the
+/// sample clock. Without it, the dump's timestamps are ignored.
 pub fn look_up(
     dump: impl Read + Seek,
     clock_offset: Option<i64>,
@@ -52,7 +51,7 @@ fn read_name(input: &mut BufReader<impl Read + Seek>, at: u64) -> Option<Name> {
     input.seek(std::io::SeekFrom::Start(at)).ok()?;
     let mut name = Vec::new();
     input.take(MAX_NAME_BYTES).read_until(0, &mut name).ok()?;
-    // Without its end, the record is still being written.
+    // A missing terminator means that the record is still being written.
     let is_whole = name.pop() == Some(0) || name.len() as u64 + 1 == MAX_NAME_BYTES;
     (is_whole && !name.is_empty()).then(|| Name::new(name))
 }
@@ -62,7 +61,7 @@ fn read<const N: usize>(input: &mut impl Read) -> Option<[u8; N]> {
     input.read_exact(&mut bytes).ok().map(|()| bytes)
 }
 
-/// Shows `visit` each placement, for as long as it returns true and the file is sound.
+/// Calls `visit` on each load or move, until it returns false or the file ends or is corrupt.
 fn read_records(
     input: &mut BufReader<impl Read + Seek>,
     mut visit: impl FnMut(Placement) -> bool,
@@ -70,29 +69,29 @@ fn read_records(
     let number = |bytes: &[u8], index: usize| u32::from_ne_bytes(bytes.as_chunks().0[index]);
     let word = |bytes: &[u8], index: usize| u64::from_ne_bytes(bytes.as_chunks().0[index]);
     input.rewind().ok()?;
-    // The magic, a version and the header's size; the machine, padding and pid; a timestamp; flags.
+    // Magic, version, header size, ELF machine, padding, PID, timestamp, flags.
     let header = read::<40>(input).filter(|header| number(header, 0) == MAGIC)?;
     let is_monotonic = word(&header, 4) & ARCH_TIMESTAMP == 0;
     let mut position = header.len() as u64;
     let mut record_at = u64::from(number(&header, 2));
-    // A move has no name, only the index of the load that it moves.
+    // A move record has no name, only the index of the original load.
     let mut loads = rustc_hash::FxHashMap::default();
     loop {
-        // Unlike a seek, this keeps what is buffered.
+        // Unlike `seek`, this keeps the buffer.
         input
             .seek_relative(record_at.checked_sub(position)? as i64)
             .ok()?;
         let header = read::<RECORD_HEADER_BYTES>(input)?;
         position = record_at + RECORD_HEADER_BYTES as u64;
         let placed = match number(&header, 0) {
-            // Process and thread, virtual address, code address, size, index; the name; the code.
+            // PID and TID, virtual address, code address, size, index; then the name and code.
             CODE_LOAD => {
                 let body = read::<40>(input)?;
                 position += body.len() as u64;
                 loads.insert(word(&body, 4), position);
                 Some((word(&body, 2), word(&body, 3), position))
             }
-            // Process and thread, virtual address, old and new code address, size, index.
+            // PID and TID, virtual address, old and new code address, size, index.
             CODE_MOVE => {
                 let body = read::<48>(input)?;
                 position += body.len() as u64;

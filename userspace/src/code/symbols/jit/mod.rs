@@ -1,6 +1,6 @@
-//! Names generated code from the perf map or the jitdump that its process wrote.
+//! Symbolizes JIT code from the process's perf map or jitdump.
 //!
-//! A JIT reuses addresses, so an address has a [`History`] of names, and a sample's time picks one.
+//! A JIT reuses addresses, so each address has a [`History`] that is searched by sample timestamp.
 
 mod history;
 mod jitdump;
@@ -15,7 +15,6 @@ pub use reuse::Reuse;
 use crate::code::image::JitMap;
 use crate::profile::SymbolStatus;
 
-/// The history of each of these addresses.
 pub fn look_up(map: Option<&JitMap>, addresses: &[u64]) -> (SymbolStatus, Vec<History>) {
     let mut status = SymbolStatus::Missing;
     let mut histories = vec![History::default(); addresses.len()];
@@ -28,7 +27,7 @@ pub fn look_up(map: Option<&JitMap>, addresses: &[u64]) -> (SymbolStatus, Vec<Hi
     }
     if let Some((dump, clock_offset)) = map.dump() {
         status = SymbolStatus::Found;
-        // Its timestamps are exact, so it is believed before the map.
+        // The jitdump has exact timestamps, so it overrides the perf map.
         let in_dump = jitdump::look_up(dump, clock_offset, addresses);
         for (history, in_dump) in histories.iter_mut().zip(in_dump) {
             if !in_dump.is_empty() {

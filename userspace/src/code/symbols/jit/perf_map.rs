@@ -1,7 +1,7 @@
-//! Reads a perf map: lines of `START SIZE NAME`, the first two in hex.
+//! Parses `perf-PID.map` files: lines of `START SIZE NAME`, with the numbers in hex.
 //!
-//! A line has no timestamp. All that is known is that its code was loaded before the line was seen
-//! in the file; the runtime may have buffered it for any length of time.
+//! Lines have no timestamps, and the runtime may buffer them indefinitely. The time when a line was
+//! first seen is therefore only an upper bound on when its code was loaded.
 
 use std::io::{BufRead, BufReader, Read};
 
@@ -9,11 +9,11 @@ use super::history::{Histories, History};
 use crate::code::image::Checkpoint;
 use crate::profile::Name;
 
-/// The rest of a longer file or line is not read.
+/// Longer files and lines are truncated.
 const MAX_FILE_BYTES: u64 = 1 << 30;
 const MAX_LINE_BYTES: u64 = 8 << 10;
 
-/// The history of each address. `growth` is how large the map was at some times, oldest first.
+/// Returns each address's history. `growth` holds the map's size over time, oldest first.
 pub fn look_up(map: impl Read, growth: &[Checkpoint], addresses: &[u64]) -> Vec<History> {
     let mut histories = Histories::new(addresses);
     let mut input = BufReader::with_capacity(1 << 16, map.take(MAX_FILE_BYTES));
@@ -40,7 +40,7 @@ pub fn look_up(map: impl Read, growth: &[Checkpoint], addresses: &[u64]) -> Vec<
     histories.finish(|name| Some(name.clone()))
 }
 
-/// The start, size and name in a line of a map.
+/// Parses a line into its start, size and name.
 pub fn parse(line: &[u8]) -> Option<(u64, u64, &[u8])> {
     let mut rest = line
         .strip_prefix("\u{feff}".as_bytes())

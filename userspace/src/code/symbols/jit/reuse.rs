@@ -1,7 +1,7 @@
-//! Gives each sample the name that a reused address had at the sample's time.
+//! Attributes samples at a reused JIT address to the function loaded there at their timestamp.
 //!
-//! A runtime may buffer its records for seconds, so this can only be done after the fact: a location
-//! first gets all the names that it had during the profile, and is then split.
+//! A runtime may buffer its records for seconds, so this is a post-processing step: a location
+//! first gets every name it had during the profile, and is then split into one per name.
 
 use std::ops::Range;
 
@@ -12,10 +12,10 @@ use crate::code::symbols::Found;
 use crate::code::symbols::entry::Functions;
 use crate::profile::{Location, LocationId, Node, Profile, StackId};
 
-/// The locations of a profile that had more than one name.
+/// The locations of a profile that had more than one function.
 #[derive(Default)]
 pub struct Reuse {
-    /// The profile's time 0, in nanoseconds of the samples' clock.
+    /// Timestamp of the profile's start, in nanoseconds.
     pub(in crate::code::symbols) origin: u64,
     pub(in crate::code::symbols) histories: FxHashMap<LocationId, History>,
 }
@@ -23,7 +23,7 @@ pub struct Reuse {
 struct Splitter<'a> {
     reuse: &'a Reuse,
     functions: Functions,
-    /// By stack: whether it has one of those locations.
+    /// For each stack, whether it contains a reused location.
     is_affected: Vec<bool>,
     locations: FxHashMap<(LocationId, Range<usize>), LocationId>,
     stacks: FxHashMap<(StackId, LocationId), StackId>,
@@ -34,7 +34,8 @@ impl Reuse {
         self.histories.is_empty()
     }
 
-    /// `profile` has the locations of the one that was named, and its samples have their times.
+    /// Splits the reused locations. `profile` must have the location table that was symbolized, and
+    /// its samples must have timestamps.
     pub fn split(&self, profile: &mut Profile) {
         if self.is_empty() {
             return;
@@ -62,7 +63,7 @@ impl Reuse {
 }
 
 impl Splitter<'_> {
-    /// `time` is the profile's, in microseconds.
+    /// `time` is in microseconds since the profile's start.
     fn stack(&mut self, profile: &mut Profile, mut stack: StackId, time: u64) -> StackId {
         let mut inner = Vec::new();
         while self.is_affected.get(stack.index()) == Some(&true) {
