@@ -1,4 +1,4 @@
-//! Fuzzes the parser that `SYSPROF_FUZZ` names.
+//! libFuzzer entry point. The environment variable `SYSPROF_FUZZ` selects the target.
 
 #![no_main]
 
@@ -15,11 +15,11 @@ fuzz_target!(|bytes: &[u8]| {
     (TARGET.run)(bytes);
 });
 
-// Now and then it starts over from the valid input, so that no corpus has to be kept.
-fuzz_mutator!(|bytes: &mut [u8], size: usize, most: usize, random: u32| {
-    if random % 64 == 0 && SEED.len() <= most {
+// Occasionally restart from the seed input, so that no corpus has to be stored.
+fuzz_mutator!(|bytes: &mut [u8], size: usize, max_size: usize, random: u32| {
+    if random % 64 == 0 && SEED.len() <= max_size {
         bytes[..SEED.len()].copy_from_slice(&SEED);
-        return fuzzer_mutate(bytes, SEED.len(), most);
+        return fuzzer_mutate(bytes, SEED.len(), max_size);
     }
-    fuzzer_mutate(bytes, size, most)
+    fuzzer_mutate(bytes, size, max_size)
 });

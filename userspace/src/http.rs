@@ -1,5 +1,5 @@
-//! What every HTTP request shares: the system's certificates, the user's proxy, and headers that
-//! may hold secrets. No message from here quotes a URL or a header's value.
+//! HTTP client set-up shared by all requests: root certificates, proxies and headers. URLs and
+//! header values may hold secrets, so no error message from here quotes them.
 
 use std::net::IpAddr;
 use std::sync::{Arc, LazyLock};
@@ -16,7 +16,7 @@ use ureq::{Agent, Error, Proxy};
 
 pub type Header = (HeaderName, HeaderValue);
 
-/// `SSL_CERT_FILE` and `SSL_CERT_DIR` take the place of the system's store.
+/// TLS configuration. `SSL_CERT_FILE` and `SSL_CERT_DIR` override the system's trust store.
 static TLS: LazyLock<TlsConfig> = LazyLock::new(|| {
     let found = rustls_native_certs::load_native_certs().certs;
     let roots = found.iter().map(|it| Certificate::from_der(it).to_owned());
@@ -31,7 +31,7 @@ static TLS: LazyLock<TlsConfig> = LazyLock::new(|| {
         .build()
 });
 
-/// The settings of a client for requests to `uri`. Any status is an answer, and no error.
+/// Returns the client configuration for `uri`. No HTTP status is treated as an error.
 pub fn client(uri: &Uri) -> ConfigBuilder<AgentScope> {
     Agent::config_builder()
         .http_status_as_error(false)
@@ -40,7 +40,7 @@ pub fn client(uri: &Uri) -> ConfigBuilder<AgentScope> {
         .proxy(proxy(uri))
 }
 
-/// As curl picks it. The library would take any scheme's proxy for all.
+/// Selects the proxy as curl does. ureq would use any scheme's proxy variable for all schemes.
 fn proxy(uri: &Uri) -> Option<Proxy> {
     let host = uri.host()?.trim_matches(['[', ']']);
     let is_local = host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
@@ -56,8 +56,7 @@ fn proxy(uri: &Uri) -> Option<Proxy> {
     variables.find_map(|name| Proxy::new(&std::env::var(name).ok()?).ok())
 }
 
-/// Whether a `no_proxy` list has the host, a domain above it or its network. The library's own
-/// matching knows neither of the last two.
+/// Matches `host` against a `no_proxy` list. Unlike ureq, supports parent domains and CIDR ranges.
 fn is_listed(host: &str, list: &str) -> bool {
     let address = host.parse::<IpAddr>().ok();
     let dotted = format!(".{}", host.trim_end_matches('.').to_ascii_lowercase());
@@ -75,7 +74,7 @@ fn is_listed(host: &str, list: &str) -> bool {
     })
 }
 
-/// The header for a URL's `user:password@`. The library would send them still percent-encoded.
+/// Builds the header for a URL's `user:password@`, which ureq would send still percent-encoded.
 pub fn basic_authorization(uri: &Uri) -> Option<Header> {
     let (credentials, _) = uri.authority()?.as_str().rsplit_once('@')?;
     let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
@@ -93,8 +92,7 @@ pub fn header(name: &str, value: &[u8]) -> Option<Header> {
     Some((name, value))
 }
 
-/// Reads lines of `Name: value`. Blank lines and those that begin with `#` are skipped. For a line
-/// that is no header, it gives that line's number.
+/// Parses `Name: value` lines, skipping empty and `#` lines. A malformed line yields its number.
 pub fn header_lines(text: &str) -> impl Iterator<Item = Result<Header, usize>> {
     let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
     let lines = (1..)
@@ -106,7 +104,6 @@ pub fn header_lines(text: &str) -> impl Iterator<Item = Result<Header, usize>> {
     })
 }
 
-/// Why the connection could not be made secure, if that is what went wrong.
 pub fn tls_failure(error: &Error) -> Option<String> {
     let cause = match error {
         Error::Rustls(cause) => cause,
@@ -124,7 +121,7 @@ pub fn tls_failure(error: &Error) -> Option<String> {
     })
 }
 
-/// Why a request got no answer.
+/// Describes why a request got no response.
 pub fn explain(error: &Error) -> String {
     tls_failure(error).unwrap_or_else(|| match error {
         Error::Timeout(_) => "it did not answer in time".into(),

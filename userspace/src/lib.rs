@@ -1,6 +1,6 @@
-//! A sampling profiler for Linux. A program records with a [`Collector`].
+//! A sampling profiler for Linux. Use a [`Collector`] to record from your own program.
 
-// These macros panic when their stream is closed.
+// `print!` and `eprint!` panic if their stream is closed.
 #![cfg_attr(
     not(any(test, fuzzing)),
     deny(clippy::print_stderr, clippy::print_stdout)

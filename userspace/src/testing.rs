@@ -1,4 +1,4 @@
-//! The seed of the tests' random input. It is 0 unless `SYSPROF_TEST_SEED` gives another number.
+//! Seeds the tests' random input. The seed is `SYSPROF_TEST_SEED`, or 0 by default.
 
 use proptest::test_runner::{Config, RngSeed};
 
@@ -6,7 +6,6 @@ fn seed() -> u64 {
     std::env::var("SYSPROF_TEST_SEED").map_or(0, |text| text.parse().unwrap())
 }
 
-/// For every `proptest!` block.
 pub fn seeded() -> Config {
     Config {
         rng_seed: RngSeed::Fixed(seed()),
@@ -14,7 +13,7 @@ pub fn seeded() -> Config {
     }
 }
 
-/// One of many independent generators.
+/// Returns a seeded generator. Each `stream` gives an independent sequence.
 pub fn random(stream: u64) -> fastrand::Rng {
     fastrand::Rng::with_seed(seed().rotate_left(32) ^ stream)
 }

@@ -1,6 +1,6 @@
-//! Dates as text.
+//! Date formatting.
 
-/// Seconds since 1970 in ISO 8601, in UTC.
+/// Formats seconds since the epoch as an ISO 8601 date and time in UTC.
 pub fn iso_date(seconds: u64) -> String {
     let seconds = seconds.min(u32::MAX.into());
     let (mut days, mut year, mut month) = (seconds / 86_400, 1970u64, 1);

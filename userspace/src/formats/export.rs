@@ -1,4 +1,4 @@
-//! Writes a profile in a format that another tool reads.
+//! Exports a profile: selects the format's writer and applies compression.
 
 use std::io::Write;
 use std::path::Path;
@@ -31,7 +31,6 @@ pub enum Format {
 }
 
 impl Format {
-    /// The format that a file's extension asks for.
     pub fn of_path(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_string_lossy().to_lowercase();
         let endings = [
@@ -60,7 +59,7 @@ impl Format {
     }
 }
 
-/// No format can hold an empty profile in a way that its readers accept.
+/// Rejects an empty selection, which no format can represent in a way that its consumers accept.
 pub fn ensure_samples(selection: &Selection) -> Result<()> {
     ensure!(
         selection.samples().any(|(_, weight)| weight > 0),
@@ -73,7 +72,7 @@ pub fn ensure_samples(selection: &Selection) -> Result<()> {
     Ok(())
 }
 
-/// Like [`write`], and compressed if the format or the ending of `path` asks for that.
+/// Like [`write`], but gzips the output if the format is pprof or `path` ends in `.gz`.
 pub fn write_as_named(
     selection: &Selection,
     format: Format,
@@ -84,7 +83,7 @@ pub fn write_as_named(
     if format != Format::Pprof && !ending.eq_ignore_ascii_case("gz") {
         return write(selection, format, out);
     }
-    // The encoder is slow with the many small writes of a serialiser.
+    // Buffer the serialiser's many small writes, which are slow in the encoder.
     let mut zipped = std::io::BufWriter::new(GzEncoder::new(out, Compression::default()));
     let remark = write(selection, format, &mut zipped)?;
     zipped.flush()?;

@@ -1,4 +1,4 @@
-//! Takes little-endian fields off the front of some bytes. What is not there gives `None`.
+//! A cursor that reads little-endian fields from a byte slice. Reads past the end return `None`.
 
 pub struct Fields<'a>(pub &'a [u8]);
 
@@ -33,7 +33,7 @@ impl<'a> Fields<'a> {
         self.array().map(u64::from_le_bytes)
     }
 
-    /// The bytes before the next zero, which is taken too; without one, all that are left.
+    /// Reads a NUL-terminated string, or all remaining bytes if there is no NUL.
     pub fn text(&mut self) -> &'a [u8] {
         let end = self.0.iter().position(|&byte| byte == 0);
         let (text, rest) = self.0.split_at(end.unwrap_or(self.0.len()));
@@ -41,7 +41,6 @@ impl<'a> Fields<'a> {
         text
     }
 
-    /// All that is left, eight bytes at a time.
     #[inline]
     pub fn words(self) -> impl DoubleEndedIterator<Item = u64> + 'a {
         (self.0.as_chunks().0.iter()).map(|&word| u64::from_le_bytes(word))

@@ -1,4 +1,4 @@
-//! The Firefox Profiler's processed profile, with names already in it.
+//! Writes the Firefox Profiler's processed profile format, already symbolized.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -17,17 +17,17 @@ use crate::analysis::{Kind, Selection};
 use crate::profile::{EMPTY_STACK, ProcessId, Sample, StackId, ThreadId, Unit};
 
 const MILLISECOND_NS: u64 = 1_000_000;
-/// A wait as long as the whole recording is cut into this many samples.
+/// A wait (off-CPU interval) that spans the whole recording is split into this many samples.
 const WAIT_PIECES: u64 = 500;
 
-/// A JSON object whose members stay text. As a `Value`, each number of a table would take 32 bytes.
+/// A JSON object with unparsed members. As a `Value`, each number in a table would take 32 bytes.
 type Object = BTreeMap<String, Box<RawValue>>;
 
 struct Writer<'a> {
     budget: Budget,
     selection: &'a Selection<'a>,
     theirs: Profile,
-    /// User, kernel, JIT, waiting.
+    /// User, kernel, JIT, waiting, Python.
     categories: [CategoryHandle; 5],
     processes:
         FxHashMap<(u32, Option<ProcessId>, &'a str), fxprof_processed_profile::ProcessHandle>,
@@ -64,8 +64,8 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         stacks: FxHashMap::default(),
     };
 
-    // The library takes 32-bit whole weights, but a wait is in fractions of a millisecond and a
-    // count of cycles is large. So it is given an index, for which the weight is put in afterwards.
+    // The library's weights are `i32`, but waits are fractional milliseconds and cycle counts
+    // overflow. So pass it an index into `weights`, and patch the JSON afterwards.
     let mut weights: Vec<Value> = Vec::new();
     let mut made_up_time = 0u64;
     let longest_piece = (info.duration / WAIT_PIECES).max(1000);
@@ -79,7 +79,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         made_up_time += MILLISECOND_NS;
         let period = info.events[usize::from(sample.event)].period_ns;
         let busy = period.map_or(0, |period| period.saturating_mul(sample.weight));
-        // The viewer counts a sample wholly at its time, so a long wait has to come in pieces.
+        // The viewer attributes a sample's whole weight to its timestamp, so split long waits.
         let is_timed_wait = info.duration > 0 && selection.is_wait(sample);
         let piece = if is_timed_wait {
             longest_piece.max(weight / WAIT_PIECES)
@@ -113,7 +113,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         let indices: Vec<usize> = take(&mut samples, "weight")?;
         let column: Vec<&Value> = indices.iter().map(|&index| &weights[index]).collect();
         samples.insert("weight".into(), to_raw_value(&column)?);
-        // With CPU use of zero throughout, the viewer would draw no activity at all.
+        // If all CPU deltas were zero, the viewer would draw no activity at all.
         if measure.period_ns.is_none() && &*measure.name != crate::analysis::WALL {
             samples.remove("threadCPUDelta");
         }
@@ -145,7 +145,7 @@ impl Writer<'_> {
             } else {
                 &*ours.process
             };
-            // The viewer has no place for a command line but the process's name.
+            // The viewer can show a command line only as the process name.
             let line = life.map(|it| &*it.command_line).filter(|it| !it.is_empty());
             let title = line.unwrap_or(name);
             let process = *(self.processes.entry((ours.pid, ours.process_id, title)))

@@ -1,10 +1,10 @@
-//! Folded stacks: a line per stack, with its frames root first, joined by `;`, then a weight.
+//! Reads and writes folded stacks: one line per stack, with frames root first, then a weight.
 //!
 //! ```text
 //! app;main;parse_[i];read;ksys_read_[k] 42
 //! ```
 //!
-//! The text does not say whether a first frame is a process, so it is read as a function.
+//! The format does not mark process names, so the first frame is always read as a function.
 
 use std::io::{self, BufRead, Write};
 
@@ -20,7 +20,7 @@ use crate::profile::{
     ThreadId, Totals, UNKNOWN,
 };
 
-/// Refuses a text that is out of all proportion to the file that the profile came from.
+/// Fails if the output would exceed the size limit derived from the profile's input file.
 pub fn check_size(calls: &Calls, floor: u64, info: &Info) -> Result<()> {
     let tree = &calls.tree;
     let (mut lengths, mut size) = (vec![0u64], 0u64);
@@ -37,7 +37,7 @@ pub fn check_size(calls: &Calls, floor: u64, info: &Info) -> Result<()> {
     outcome.context("folded stacks repeat every caller's name, unlike pprof")
 }
 
-/// Writes the stacks that weigh at least `floor`, sorted by their frames.
+/// Writes the stacks whose weight is at least `min_weight`, sorted by their frames.
 pub fn write(calls: &Calls, floor: u64, out: &mut dyn Write) -> io::Result<()> {
     let push_node = |node: NodeId, line: &mut String| {
         let symbol = calls.symbol_at(node);
@@ -57,8 +57,7 @@ pub fn write(calls: &Calls, floor: u64, out: &mut dyn Write) -> io::Result<()> {
     for_each_stack(calls, is_heavy, push_node, write_line)
 }
 
-/// Visits every node that is wanted, callers first, with its folded stack.
-/// `push_node` adds a node's frame to a line.
+/// Visits wanted nodes in pre-order with their folded stacks. `push_node` appends one frame.
 pub fn for_each_stack<E>(
     calls: &Calls,
     is_wanted: impl Fn(NodeId) -> bool,
@@ -67,7 +66,7 @@ pub fn for_each_stack<E>(
 ) -> Result<(), E> {
     let tree = &calls.tree;
     let mut line = String::new();
-    // Each node waits with the length that the line has at its parent.
+    // Each entry is a node and the length of its parent's line.
     let mut pending: Vec<(NodeId, usize)> = vec![(ROOT, 0)];
     while let Some((node, length)) = pending.pop() {
         line.truncate(length);
@@ -106,7 +105,7 @@ pub fn push_frame(name: &str, kind: Kind, inlined: bool, line: &mut String) {
     }
 }
 
-/// Whether text that starts so has a line with several frames, or one that ends in a weight.
+/// Returns whether the first line of data has several frames or ends in a weight.
 pub fn recognise(head: &[u8]) -> bool {
     let mut lines = head.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
     let first = lines.find(|line| !line.is_empty() && !line.starts_with(b"#"));
@@ -127,16 +126,16 @@ pub fn read_within(input: impl BufRead, budget: &Budget) -> Result<Profile> {
 struct Reader {
     builder: Builder,
     budget: Budget,
-    /// Lines of one stack are merged, so that memory follows the number of distinct stacks.
+    /// Aggregates lines with the same stack, so that memory grows only with distinct stacks.
     totals: Totals,
     locations: FxHashMap<Box<[u8]>, LocationId>,
-    /// The last stack's text, and for each of its frames where it ends and the stack up to it.
-    /// Lines are mostly sorted, so this saves looking up most frames.
+    /// The previous stack's text and, in `path`, each frame's end offset and stack id. Input is
+    /// usually sorted, so reusing the common prefix saves most lookups.
     previous: Vec<u8>,
     path: Vec<(usize, StackId)>,
     total: u64,
     lines: u64,
-    /// How many stacks end in a blank and digits, and the first line that does.
+    /// Number of stacks that end in a space and digits, and the line number of the first.
     numbered_leaves: (u64, u64),
 }
 
@@ -169,7 +168,7 @@ impl Reader {
         }
         let weight = weight.ok_or_else(|| bad_weight(last_word))?;
         if stack.is_empty() {
-            // py-spy writes a blank and a count for the samples that had no Python frame.
+            // py-spy writes a space and a count for samples without Python frames.
             ensure!(is_indented, "there is a weight but no stack before it");
             stack = UNKNOWN.as_bytes();
         }

@@ -1,4 +1,4 @@
-//! What every importer is given besides the file's bytes.
+//! Options shared by all importers, and detection of binaries rebuilt since the recording.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -8,7 +8,7 @@ use super::limits::Budget;
 use crate::code::symbols::Search;
 use crate::profile::{Detail, Info, Profile, Stamp};
 
-/// Some filesystems round a file's times to this many seconds.
+/// Coarsest mtime granularity among filesystems, in seconds.
 const MTIME_RESOLUTION: u64 = 2;
 
 const NO_BUILD_IDS: &str = "The recording lacks build ids, so names come from the files now at its \
@@ -19,12 +19,11 @@ pub struct Import {
     pub detail: Detail,
     pub search: Search,
     pub budget: Budget,
-    /// The file's mtime in seconds since 1970. A pipe has none.
+    /// The input's mtime in seconds since the epoch; `None` for a pipe.
     pub modified: Option<u64>,
 }
 
 impl Import {
-    /// For input of unknown size and age.
     #[cfg(any(test, fuzzing))]
     pub fn new(detail: Detail) -> Self {
         Self {
@@ -35,15 +34,15 @@ impl Import {
         }
     }
 
-    /// Whether the program at `path` was written after the recording, and so is not what ran.
-    /// `ended` is the recording's end in seconds since 1970, if the file states it.
+    /// Returns whether the binary at `path` was modified after the recording. `ended` is the end of
+    /// the recording in seconds since the epoch, if the input states it.
     pub fn predates(&self, path: &Path, ended: Option<u64>) -> bool {
         let ended = ended.into_iter().chain(self.modified).min();
         let modified = fs::metadata(path).ok().map(|it| it.mtime().max(0) as u64);
         (ended.zip(modified)).is_some_and(|(ended, it)| it.saturating_sub(ended) > MTIME_RESOLUTION)
     }
 
-    /// Keeps the addresses in programs with no build id from being named from a later build.
+    /// Prevents binaries without a build id from being symbolized against a later build.
     pub fn reject_rebuilt_programs(&self, profile: &mut Profile, ended: Option<u64>) {
         let unnamed = profile.locations.iter().filter(|it| it.frames.is_empty());
         let mut files: Vec<_> = unnamed.map(|location| location.file).collect();
@@ -54,7 +53,7 @@ impl Import {
             note_missing_build_ids(&mut profile.info);
             let file = &mut profile.files[id];
             if self.predates(&file.path, ended) {
-                // No program is empty, so the symbolizer reports this one as changed.
+                // No binary has size 0, so the symbolizer reports this one as changed.
                 file.stamp = Stamp::File {
                     size: 0,
                     modified: 1,

@@ -1,8 +1,8 @@
-//! The limits on what a file may expand to, for every format.
+//! Resource limits for imports and exports, which guard against decompression bombs.
 //!
 //! Compression, shared stack prefixes, inlining and weights all let a few bytes describe a huge
 //! profile. Each [`Resource`] therefore has a base allowance plus an amount per byte of the file.
-//! `docs/formats.md` lists the figures.
+//! `docs/formats.md` lists the values.
 
 use std::cell::Cell;
 use std::io::{self, Read};
@@ -12,32 +12,31 @@ use anyhow::{Result, bail, ensure};
 
 use crate::profile::{Info, Location, Profile, Sample, capture};
 
-/// The most frames in an imported stack.
 pub const MAX_DEPTH: usize = 16_384;
-/// These two hold for a file of any size, and bound memory at several gigabytes.
+/// This and `MAX_SAMPLES` apply regardless of file size, and cap memory at several gigabytes.
 pub const MAX_NODES: usize = 100_000_000;
 const MAX_SAMPLES: usize = 200_000_000;
 
-/// Set to 1, it lifts the limits that depend on a file's size.
+/// Environment variable that, if set to 1, lifts the limits derived from file size.
 const TRUST_VARIABLE: &str = "SYSPROF_TRUST_INPUT";
 
 #[derive(Clone, Copy)]
 pub enum Resource {
-    /// Bytes out of gzip, zstd or xz.
+    /// Bytes decompressed from gzip, zstd or xz.
     Unpacked,
-    /// Bytes out of `perf record -z`, where identical copies of idle stacks pack very well.
+    /// Bytes decompressed from `perf record -z`, where identical idle stacks compress very well.
     PerfRecords,
-    /// Bytes that have to be in memory together to be decoded.
+    /// Bytes that must be in memory at once for decoding.
     Buffered,
     /// Lines, frames and XML tags: a measure of parsing time.
     Tokens,
-    /// Samples and other records, whether or not they are merged.
+    /// Samples and other records, before aggregation.
     Records,
-    /// Rows of the tables of locations, functions or threads.
+    /// Entries in the location, function or thread table.
     Entries,
     /// Bytes in the names of distinct functions.
     Names,
-    /// Nodes of the call tree, which has a copy of each stack per process name, inlining expanded.
+    /// Call tree nodes, with a copy of each stack per process name and inlined frames expanded.
     Nodes,
     /// Like `Nodes`, with a copy per thread.
     ThreadNodes,
@@ -52,7 +51,7 @@ pub enum Resource {
 const RESOURCES: usize = Resource::Output as usize + 1;
 
 impl Resource {
-    /// The base allowance, the allowance per byte of the file, and the unit.
+    /// Returns the base allowance, the allowance per input byte, and the unit.
     fn limit(self) -> (u64, u64, &'static str) {
         match self {
             Self::Unpacked => (64 << 20, 2000, "unpacked bytes"),
@@ -71,7 +70,7 @@ impl Resource {
     }
 }
 
-/// What one file may expand to. Clones share their counts.
+/// Tracks one input file's resource use against its limits. Clones share their counters.
 #[derive(Clone, Default)]
 pub struct Budget(Rc<Counts>);
 
@@ -79,7 +78,7 @@ pub struct Budget(Rc<Counts>);
 struct Counts {
     file_bytes: Cell<u64>,
     spent: [Cell<u64>; RESOURCES],
-    /// How many functions have had their names counted.
+    /// Number of functions whose names have been charged.
     functions: Cell<usize>,
 }
 
@@ -91,12 +90,12 @@ impl Budget {
         budget
     }
 
-    /// The budget for exporting a profile. A live recording has no limits.
+    /// Returns the budget for exporting a profile. A live recording has no limits.
     pub fn of(info: &Info) -> Self {
         Self::new(info.file_bytes.unwrap_or(u64::MAX))
     }
 
-    /// Wraps a pipe, whose size is known only as it is read.
+    /// Wraps a pipe, whose size is unknown, so that the budget grows with each byte read.
     pub fn earning<R: Read>(&self, pipe: R) -> impl Read + use<R> {
         Earning(pipe, self.clone())
     }
@@ -119,7 +118,7 @@ impl Budget {
         self.refuse(resource)
     }
 
-    /// Like [`Self::check`], for the sum of all calls.
+    /// Like [`Self::check`], but for the running total over all calls.
     #[inline]
     pub fn spend(&self, resource: Resource, amount: usize) -> Result<()> {
         let spent = &self.0.spent[resource as usize];
@@ -154,7 +153,7 @@ impl Budget {
         self.spend(Resource::Names, new.map(|it| it.name.len()).sum())
     }
 
-    /// Checks what the views will expand a finished profile to.
+    /// Checks the size that a finished profile will have once the views expand it.
     pub fn check_expansion(&self, profile: &Profile) -> Result<()> {
         let max_nodes = self.limit(Resource::Nodes).try_into();
         if !capture::call_tree_fits(profile, max_nodes.unwrap_or(usize::MAX)) {
@@ -169,7 +168,7 @@ impl Budget {
         self.check_stacks(Resource::FrameNames, &sizes, || profile.samples.iter())
     }
 
-    /// Checks the size of these samples' stacks when each is written out in full.
+    /// Checks the number of frames in these samples' distinct stacks, each written out in full.
     pub fn check_frames<'a, I: Iterator<Item = &'a Sample>>(
         &self,
         profile: &Profile,
@@ -185,7 +184,7 @@ impl Budget {
         samples: impl Fn() -> I,
     ) -> Result<()> {
         let size = |stack: usize| sizes.get(stack).map_or(0, |&size| u64::from(size));
-        // Counting repeats too saves the sort for nearly every profile.
+        // Fast path: nearly every profile fits even with duplicates counted, which avoids the sort.
         if samples().map(|it| size(it.stack.index())).sum::<u64>() <= self.limit(resource) {
             return Ok(());
         }
@@ -196,12 +195,12 @@ impl Budget {
     }
 }
 
-/// By stack, its number of frames, inlined ones included.
+/// Returns each stack's depth, including inlined frames.
 pub fn depths(profile: &Profile) -> Vec<u32> {
     stack_sums(profile, |location| location.frames.len().max(1))
 }
 
-/// By stack, the saturating sum of `size` over its locations.
+/// Returns, for each stack, the saturating sum of `size` over its locations.
 fn stack_sums(profile: &Profile, size: impl Fn(&Location) -> usize) -> Vec<u32> {
     let sizes = profile.locations.iter().map(size);
     let sizes: Vec<u32> = sizes.map(|it| it.try_into().unwrap_or(u32::MAX)).collect();

@@ -1,4 +1,4 @@
-//! Opens a profile of any format, which its first bytes decide.
+//! Loads a profile in any supported format, detecting format and compression from its first bytes.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
@@ -15,19 +15,19 @@ use super::{classic, folded, perf_data, perf_script, pprof, syscap, unsupported}
 use crate::code::symbols::Search;
 use crate::profile::{Detail, Profile, capture};
 
-/// Enough of a file to recognise it.
+/// Number of leading bytes used for format detection.
 const HEAD_BYTES: u64 = 4096;
 const BUFFER_BYTES: usize = 1 << 16;
-/// A pprof file is gzipped already when somebody compresses a folder of them.
+/// Maximum nested compression. pprof files are already gzipped, and may be compressed again.
 const MAX_LAYERS: usize = 2;
 
-/// UTF-16 is converted in memory, so it has a limit that other text does not.
+/// UTF-16 is converted in memory, so unlike other text it has a size limit.
 const MAX_UTF16_BYTES: u64 = 1 << 30;
 
 const KNOWN: &str = "a sysprof-rs capture, perf.data, the text of `perf script`, pprof, .syscap, \
     sysprof 1.x XML or folded stacks";
 
-/// Reads the profile at `path`, or from standard input for `-`. Its locations may lack names yet.
+/// Reads the profile at `path`, or from standard input for `-`. It may still need symbolizing.
 pub fn load(path: &Path, detail: Detail, search: &Search) -> Result<Profile> {
     let read_path = || {
         let file = match path.to_str() {
@@ -58,7 +58,7 @@ pub fn read_bytes(bytes: &[u8], detail: Detail) -> Result<Profile> {
     read(bytes, None, &Import::new(detail))
 }
 
-/// `file` is what `input` reads from, if that can be read at any place.
+/// Decompresses and parses `input`. `file` is the underlying file, if that is seekable.
 fn read<'a>(input: impl Read + 'a, file: Option<&File>, import: &Import) -> Result<Profile> {
     let mut input: Box<dyn Read + 'a> = Box::new(input);
     let mut layers = Vec::new();
@@ -86,7 +86,7 @@ fn read<'a>(input: impl Read + 'a, file: Option<&File>, import: &Import) -> Resu
     }
 }
 
-/// The file itself or, if there is none, a temporary copy of all that comes out of `input`.
+/// Returns `file` or, if there is none, a temporary file with the contents of `input`.
 fn seekable(file: Option<&File>, mut input: impl Read) -> Result<File> {
     if let Some(file) = file {
         return Ok(file.try_clone()?);
@@ -103,7 +103,7 @@ fn read_unpacked(
     import: &Import,
 ) -> Result<Profile> {
     ensure!(!head.is_empty(), "it is empty");
-    // A capture has limits of its own, which whatever the recorder writes is within.
+    // Captures have their own limits, which admit everything that the recorder writes.
     if head.starts_with(&capture::MAGIC[..head.len().min(8)]) {
         return capture::read(input, import.detail);
     }
@@ -155,7 +155,7 @@ fn read_text(head: &[u8], input: impl BufRead, import: &Import) -> Result<Profil
     })
 }
 
-/// Windows PowerShell writes redirected output so.
+/// Reads UTF-16 text, which Windows PowerShell produces when it redirects output.
 fn read_utf16(input: impl Read, unit: fn([u8; 2]) -> u16, import: &Import) -> Result<Profile> {
     let mut bytes = Vec::new();
     input.take(MAX_UTF16_BYTES + 1).read_to_end(&mut bytes)?;

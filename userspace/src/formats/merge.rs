@@ -1,5 +1,4 @@
-//! Merges several profiles into one. They are added one by one, so only the result has to fit in
-//! memory.
+//! Merges profiles. They are added one at a time, so only the result has to fit in memory.
 
 use std::sync::Arc;
 
@@ -17,16 +16,15 @@ const MAX_EVENTS: usize = 255;
 #[derive(Default)]
 pub(super) struct Merger {
     pub builder: Builder,
-    /// An imported location may have no offset, so its frames are a part of its identity.
+    /// The key includes the frames because an imported location may have no offset.
     locations: FxHashMap<(FileId, u64, Vec<Frame>), LocationId>,
-    /// By boot and origin and then by pid, the processes that have not been seen to end.
+    /// Processes with no recorded exit, by (boot id, origin) and then by pid.
     running: FxHashMap<(Name, Origin), FxHashMap<u32, ProcessId>>,
     /// Whether the profiles differ in their hosts or labels.
     has_origins: bool,
 }
 
-/// Lays the profiles' times end to end, in the order of their starts. They must have their names
-/// already, since each may be of another boot or build.
+/// Concatenates profiles by start time. Symbolize them first: their boots or builds may differ.
 pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
     if profiles.len() == 1 {
         return Ok(profiles.remove(0));
@@ -52,20 +50,19 @@ pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
     Ok(merged)
 }
 
-/// Whether it is the event of a format that does not say what was sampled, such as folded text.
+/// Returns whether `event` comes from a format that names no event, such as folded stacks.
 fn is_nameless(event: &EventKind) -> bool {
     &*event.name == "samples"
 }
 
-/// perf's `cpu-clock` and our `cpu` are one thing, whatever their rates. Nameless samples are taken
-/// to be that too.
+/// Treats all clock events (perf's `cpu-clock`, our `cpu`, unnamed) as equal, at any frequency.
 fn is_same_event(a: &EventKind, b: &EventKind) -> bool {
     let may_be_clock = |event: &EventKind| event.period_ns.is_some() || is_nameless(event);
     a.unit == b.unit && (a.name == b.name || may_be_clock(a) && may_be_clock(b))
 }
 
-/// For each of a profile's events its place among `all`, which gains those that it lacks. Two events
-/// of one profile never share a place, or their samples would count twice.
+/// Returns the index in `all` of each of one profile's events, appending missing ones. No two get
+/// the same index, or their samples would count twice.
 fn place_events(all: &mut Vec<EventKind>, events: &[EventKind]) -> Vec<usize> {
     let mut places = Vec::new();
     for event in events {
@@ -85,7 +82,7 @@ fn place_events(all: &mut Vec<EventKind>, events: &[EventKind]) -> Vec<usize> {
     places
 }
 
-/// What the profiles have in common, and all their events.
+/// Returns the metadata common to all profiles, with the union of their events.
 fn common_info(infos: &[&Info]) -> Result<Info> {
     let first = infos[0];
     let if_common = |field: fn(&Info) -> &Name| {
@@ -128,7 +125,7 @@ fn check_events(merged: &Info) -> Result<()> {
 }
 
 impl Merger {
-    /// Takes the facts of all the profiles that will be added, of which there is at least one.
+    /// Creates a merger. `infos` must describe every profile to be added, and must not be empty.
     pub fn new(infos: &[&Info]) -> Result<Self> {
         let differs = |info: &&Info| info.host != infos[0].host || info.labels != infos[0].labels;
         Ok(Self {
@@ -153,8 +150,7 @@ impl Merger {
         }
     }
 
-    /// `start` is where the profile's times begin among the merged ones. The merged duration is
-    /// left to the caller.
+    /// Adds a profile, offsetting its timestamps by `start`. The caller sets the merged duration.
     pub fn add(&mut self, from: &Profile, start: u64) -> Result<()> {
         self.add_info(&from.info);
         let threads = self.threads(from, start);
@@ -199,7 +195,7 @@ impl Merger {
         Ok(())
     }
 
-    /// By the profile's ids, the merged ones.
+    /// Merges processes and threads. Returns the merged thread ids, indexed by the ids in `from`.
     fn threads(&mut self, from: &Profile, start: u64) -> Vec<ThreadId> {
         let origin = Origin {
             host: from.info.host.clone(),
@@ -214,7 +210,7 @@ impl Merger {
         let mut add = |process: &Process| {
             let later = |time: Option<u64>| time.map(|time| time.saturating_add(start));
             let origin = process.origin.clone().or(origin.clone());
-            // Files that were cut from one recording share their long-lived processes.
+            // Consecutive cuts (intervals of one recording) share their long-lived processes.
             let goes_on = |&id: &ProcessId| {
                 let known: &Process = &all[id];
                 process.start.is_none()
@@ -238,7 +234,7 @@ impl Merger {
             id
         };
         let processes: Vec<ProcessId> = from.processes.iter().map(&mut add).collect();
-        // Only an entry can keep the origin of a thread that comes with none.
+        // Origins are stored per process, so synthesise a process for threads that have none.
         let keeps_origins = self.has_origins && !from.info.host.is_empty();
         let mut made_up = FxHashMap::default();
         let mut process_of = |thread: &Thread| match thread.process_id {
@@ -266,7 +262,7 @@ impl Merger {
         from.threads.iter().zip(ids).map(copy).collect()
     }
 
-    /// By the profile's ids, the merged ones.
+    /// Merges the code tables and stacks. Returns the merged stack ids, indexed by those in `from`.
     fn stacks(&mut self, from: &Profile) -> Vec<StackId> {
         let builder = &mut self.builder;
         let files: Vec<FileId> = from
@@ -320,7 +316,6 @@ mod tests {
     use crate::formats::folded;
     use crate::formats::testing::as_folded;
 
-    /// A second of a clock.
     fn clocked(text: &str, name: &str, period_ns: u64, started: u64) -> Profile {
         let mut profile = folded::read(text.as_bytes()).unwrap();
         profile.info.events[0].name = Name::new(name);

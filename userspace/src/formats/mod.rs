@@ -1,4 +1,4 @@
-//! The formats that other tools speak, and the recognition of a file by its content.
+//! Import and export of other tools' profile formats, with format detection and merging.
 
 pub mod classic;
 mod date;

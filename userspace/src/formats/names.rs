@@ -1,4 +1,4 @@
-//! Builds profiles from the formats that hold names and counts but no addresses.
+//! Helpers for importing formats that have symbols and counts but no addresses.
 
 use std::borrow::Cow;
 
@@ -22,12 +22,12 @@ pub fn info(format: &str) -> Info {
     }
 }
 
-/// A perf event's name without the kind of core that counted it: `cpu_atom/cycles/u` is `cycles:u`.
+/// Strips the hybrid PMU from a perf event's name: `cpu_atom/cycles/u` becomes `cycles:u`.
 pub fn without_core_kind(name: &str) -> Cow<'_, str> {
     let Some((counter, rest)) = name.split_once('/') else {
         return name.into();
     };
-    // Intel's are `cpu_core`, `cpu_atom` and `cpu_lowpower`; Arm's are named after each core.
+    // Intel's PMUs are `cpu_core`, `cpu_atom` and `cpu_lowpower`; Arm's are named after the core.
     let is_of_core = ["cpu_", "armv8_", "armv9_"]
         .iter()
         .any(|it| counter.starts_with(it));
@@ -38,7 +38,6 @@ pub fn without_core_kind(name: &str) -> Cow<'_, str> {
     }
 }
 
-/// Whether a frame of this name is a remark, and no code.
 pub fn is_label(name: &str) -> bool {
     [UNKNOWN, TRUNCATED, SLEEPING, PREEMPTED, SWAP, GUEST].contains(&name)
 }
@@ -47,7 +46,7 @@ pub fn is_placeholder(name: &str) -> bool {
     file_of_placeholder(name).is_some()
 }
 
-/// The location for a frame that is known by its text alone.
+/// Interns the location of a frame for which only a symbol is known.
 pub fn locate(builder: &mut Builder, text: &[u8], kind: FileKind, inlined: bool) -> LocationId {
     let name = Name::new(if text.is_empty() {
         UNKNOWN.as_bytes()
@@ -64,7 +63,6 @@ pub fn locate(builder: &mut Builder, text: &[u8], kind: FileKind, inlined: bool)
     locate_in(builder, name, file, inlined)
 }
 
-/// Like [`locate`], where the file that holds the code is known.
 pub fn locate_in(builder: &mut Builder, name: Name, file: File, inlined: bool) -> LocationId {
     let function = Function {
         named: file_of_placeholder(&name).is_none(),
@@ -74,7 +72,7 @@ pub fn locate_in(builder: &mut Builder, name: Name, file: File, inlined: bool) -
     builder.named_location(function, inlined)
 }
 
-/// If `name` only stands in for a missing one, the file that it mentions.
+/// If `name` is a placeholder for a missing symbol, returns the file in it (possibly empty).
 fn file_of_placeholder(name: &str) -> Option<&str> {
     let is_hex = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_hexdigit());
     if matches!(name, UNKNOWN | KERNEL) || name.strip_prefix("0x").is_some_and(is_hex) {

@@ -1,11 +1,11 @@
-//! A stretch of clock time, and the part of a profile that lies in it.
+//! Wall-clock time ranges, and clipping a profile to one.
 
 use std::ops::Range;
 
 use super::iso_date;
 use crate::profile::{Copier, Info, Profile, Unit};
 
-/// In microseconds since 1970. `until` is not a part of it.
+/// A half-open range in microseconds since the epoch. `None` is unbounded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Period {
     pub since: Option<u64>,
@@ -22,7 +22,7 @@ impl Period {
         self.since.max(other.since).unwrap_or(0) < until.min(other_until)
     }
 
-    /// Its part of a recording, in that recording's own time. It may be empty.
+    /// Returns the intersection with a recording, relative to its start. It may be empty.
     pub(super) fn within(self, info: &Info) -> Range<u64> {
         let own = |time: u64| time.saturating_sub(info.start_time());
         self.since.map_or(0, own)..self.until.map_or(u64::MAX, own).min(info.duration)
@@ -32,17 +32,17 @@ impl Period {
         self.within(info) == (0..info.duration)
     }
 
-    /// The profile must have the times of its samples. Of a wait, the part inside is kept.
+    /// Clips a profile, and any waits that cross a bound. The samples must have timestamps.
     pub(super) fn clip(self, mut profile: Profile) -> Profile {
         let Range { start, end } = self.within(&profile.info);
         let info = &mut profile.info;
-        // A sample may be a moment later than the end of its recording.
+        // A sample's timestamp may be slightly past the end of its recording.
         let limit = if end == info.duration { u64::MAX } else { end };
         profile.samples.retain_mut(|sample| {
             if info.events[usize::from(sample.event)].unit == Unit::Microseconds {
                 let wait_end = sample.time.saturating_add(sample.weight).min(limit);
                 if sample.time < start {
-                    // The piece that counted for the wait may be outside.
+                    // The wait's first fragment, which carries the count, may be out of range.
                     sample.count = sample.count.max(1);
                     sample.time = start;
                 }
@@ -54,7 +54,7 @@ impl Period {
         profile.wakes.retain(|it| (start..limit).contains(&it.time));
         profile.samples.iter_mut().for_each(|it| it.time -= start);
         profile.wakes.iter_mut().for_each(|it| it.time -= start);
-        // Losses and CPU time have no times, so they are taken to be spread evenly.
+        // Losses and CPU time have no timestamps, so prorate them.
         let share = end.saturating_sub(start) as f64 / info.duration.max(1) as f64;
         let losses = &mut info.losses;
         for lost in [
@@ -77,7 +77,7 @@ impl Period {
 impl std::fmt::Display for Period {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         const SECOND: u64 = 1_000_000;
-        // Whole seconds would show these two ends as one time.
+        // Show microseconds if both bounds fall within the same second.
         let is_brief = (self.since.zip(self.until)).is_some_and(|(a, b)| a / SECOND == b / SECOND);
         let date = |time: u64| match iso_date(time / SECOND) {
             date if is_brief => date.replace('Z', &format!(".{:06}Z", time % SECOND)),

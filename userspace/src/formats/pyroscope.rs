@@ -1,5 +1,5 @@
-//! The body of Pyroscope's `push.v1.PusherService/Push`, from its `api/push/v1/push.proto`: a
-//! series' labels with a pprof profile.
+//! Encodes requests for Pyroscope's `push.v1.PusherService/Push` (`api/push/v1/push.proto`): a
+//! series' labels and a pprof profile.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -15,7 +15,7 @@ use crate::code::symbols::hex;
 use crate::profile::ThreadLabels;
 
 pub const PATH: &str = "/push.v1.PusherService/Push";
-/// The server's default limit. A longer value would have it refuse the series.
+/// The server's default limit on a label value. It rejects a series that exceeds this.
 const MAX_VALUE_BYTES: usize = 2048;
 
 #[derive(Message)]
@@ -50,7 +50,7 @@ pub struct RawSample {
 }
 
 pub fn request(part: &Part) -> Result<Vec<u8>> {
-    // Grafana looks for CPU time under this name.
+    // Grafana expects CPU profiles under this name.
     let name = match &*part.selection.measure.name {
         "cpu" => "process_cpu".into(),
         event => identifier(event),
@@ -67,7 +67,7 @@ pub fn request(part: &Part) -> Result<Vec<u8>> {
     Ok(PushRequest { series }.encode_to_vec())
 }
 
-/// In the order of their names, each once. The user's take the place of ours.
+/// Returns the labels, sorted by name and unique. User-defined labels override built-in ones.
 fn labels(name: &str, service: &str, of: &ThreadLabels) -> Vec<LabelPair> {
     let ours = [
         ("__name__", name),
@@ -89,7 +89,7 @@ fn labels(name: &str, service: &str, of: &ThreadLabels) -> Vec<LabelPair> {
     all.into_iter().map(pair).collect()
 }
 
-/// Of version 8, whose bits are the maker's own.
+/// Formats `id` as a version 8 (vendor-defined) UUID.
 fn uuid(mut id: [u8; 16]) -> String {
     id[6] = id[6] & 0x0f | 0x80;
     id[8] = id[8] & 0x3f | 0x80;

@@ -1,8 +1,8 @@
-//! Turns weights into whole counts, for formats with no weights or only small ones.
+//! Converts weights to integer counts, for formats that have no weights or only small ones.
 
 use crate::profile::Unit;
 
-/// Hands out a count for each weight; what rounding leaves over is carried to the next.
+/// Divides weights by a fixed step, carrying each remainder into the next weight.
 pub struct Quantum {
     size: u64,
     unit: Unit,
@@ -10,7 +10,7 @@ pub struct Quantum {
 }
 
 impl Quantum {
-    /// One count stands for `least` of the unit, or for more if `total` would exceed `most` counts.
+    /// Uses a step of `min_step`, or a larger one if `total` would exceed `max_count` steps.
     pub fn new(unit: Unit, total: u64, least: u64, most: u64) -> Self {
         let size = total.div_ceil(most).max(least).max(1);
         let carried = size / 2;
@@ -27,7 +27,7 @@ impl Quantum {
         sum / self.size
     }
 
-    /// Says what a count stands for, unless it is just a sample or an event.
+    /// Returns a note on the weight of one count, unless that is one sample or one event.
     pub fn remark(&self) -> Option<String> {
         let unit = match self.unit {
             Unit::Samples | Unit::Events if self.size == 1 => return None,

@@ -1,7 +1,7 @@
-//! Reads folders of captures, and other recordings, as one profile on the wall clock.
+//! Loads directories of captures, and other recordings, as one profile aligned by wall-clock time.
 //!
-//! Only the first block of each capture is read to find those of the period. They are then merged
-//! one at a time, so that a week takes the memory of its distinct stacks.
+//! Only each capture's first block is read to select those in the time range. They are then merged
+//! one at a time, so memory grows with the number of distinct stacks, even for a week of data.
 
 use std::fs::{self, File};
 use std::io;
@@ -14,16 +14,16 @@ use super::{Period, load};
 use crate::code::symbols::{Search, Symbolizer};
 use crate::profile::{Detail, Info, Name, Profile, Totals, capture};
 
-/// The ending of the files that are read from a folder.
+/// Extension of the files that are loaded from a directory.
 pub const CAPTURE_ENDING: &str = "sysprof";
-/// Less time than this without a recording is not worth a mention, in microseconds.
+/// Minimum unrecorded time that is reported in a note, in microseconds.
 const NOTABLE_GAP: u64 = 1_000_000;
 
-/// One recording that has a part in the period.
+/// A recording that overlaps the time range.
 struct Part {
     path: PathBuf,
     info: Info,
-    /// Present if all of it had to be read to know its times.
+    /// Set if the whole file had to be loaded to find its start and duration.
     profile: Option<Profile>,
 }
 
@@ -31,13 +31,12 @@ struct Reader<'a> {
     period: Period,
     search: &'a Search,
     parts: Vec<Part>,
-    /// From the start of the first recording to the end of the last, in the period or not.
+    /// Earliest start and latest end of all recordings, including those outside the range.
     extent: Option<(u64, u64)>,
-    /// Why files in a folder were left out.
     failures: Vec<Error>,
 }
 
-/// `paths` are files, or folders whose captures are read at any depth.
+/// Loads and merges `paths`, clipped to `range`. Directories are searched recursively.
 pub fn load_series(
     paths: &[PathBuf],
     period: Period,
@@ -84,7 +83,7 @@ impl Reader<'_> {
         for entry in fs::read_dir(folder).with_context(cannot_list)? {
             let entry = entry.with_context(cannot_list)?;
             let path = entry.path();
-            // Links to folders are not followed, since they may lead in a circle.
+            // Don't follow symlinks to directories: they may form a cycle.
             let outcome = if entry.file_type().is_ok_and(|it| it.is_dir()) {
                 if entry.file_name() == "lost+found" {
                     continue;
@@ -95,7 +94,7 @@ impl Reader<'_> {
             } else {
                 continue;
             };
-            // The agent removes its oldest cuts at any time.
+            // The agent may delete its oldest captures at any time.
             (self.failures).extend(outcome.err().filter(|error| !is_not_found(error)));
         }
         Ok(())
@@ -125,7 +124,7 @@ impl Reader<'_> {
         let (first, last) = self.extent.unwrap_or((start, end));
         self.extent = Some((first.min(start), last.max(end)));
         if !self.period.within(&info).is_empty() {
-            // These are large, and come again with the profile.
+            // These are large, and are read again with the profile.
             info.kernel_starts.clear();
             info.notes.clear();
             let path = path.into();
@@ -138,7 +137,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// The part of a recording that is in the period, with names.
+    /// Loads and symbolizes a recording, and clips it to the time range.
     fn read(&self, part: Part, detail: Detail) -> Result<Profile> {
         let is_whole = self.period.holds_all_of(&part.info);
         let detail = if is_whole { detail } else { Detail::Timeline };
@@ -182,7 +181,7 @@ impl Reader<'_> {
                 let samples = merger.builder.profile.samples.drain(..);
                 samples.for_each(|sample| totals.add(&sample));
             }
-            // Those of several hosts overlap.
+            // Recordings from different hosts may overlap.
             let its_end = start.saturating_add(profile.info.duration);
             recorded += its_end.saturating_sub(start.max(end));
             end = end.max(its_end);
@@ -231,7 +230,7 @@ mod tests {
 
     const SECOND: u64 = 1_000_000;
 
-    /// Ten seconds from `start` on, with a sample in each.
+    /// Returns a ten-second profile that begins at `start`, with one sample per second.
     fn cut(function: &str, start: u64) -> Profile {
         let mut profile = folded::read(format!("{function} 1\n").as_bytes()).unwrap();
         let sample = profile.samples[0];

@@ -1,5 +1,5 @@
-//! What the profile servers' formats share: the division of a profile into series, and of a series
-//! into parts that a server's limits admit.
+//! Code shared by the OTLP and Pyroscope exporters: groups samples into series by their labels, and
+//! splits each series into parts that fit the server's limits.
 
 use std::collections::BTreeMap;
 
@@ -10,40 +10,38 @@ use super::sums::{Sum, sums};
 use crate::analysis::Selection;
 use crate::profile::{FileId, LocationId, Profile, Thread, ThreadLabels};
 
-/// The user's labels that name the service, in OpenTelemetry's spelling and in Pyroscope's.
+/// Label keys that set the service name, in OpenTelemetry's and Pyroscope's spelling.
 pub const SERVICE_KEYS: [&str; 2] = ["service.name", "service_name"];
 
-/// Half of Pyroscope's default burst. It counts a profile as uncompressed pprof, also one that came
-/// as OTLP, and answers 429 for ever to one that is larger than the burst.
+/// Half of Pyroscope's default burst size. It measures profiles as uncompressed pprof, even those
+/// sent as OTLP, and always responds 429 to one that exceeds the burst size.
 const MAX_PART_BYTES: usize = 1 << 20;
-/// Pyroscope's default limit for a profile.
+/// Pyroscope's default limit on samples per profile.
 const MAX_PART_SAMPLES: usize = 16_000;
-/// Pyroscope drops all but one of a series' profiles that have the same timestamp, which its
-/// queries compare in milliseconds.
+/// Pyroscope keeps only one profile per series and timestamp, and queries compare milliseconds.
 const TIMESTAMP_STEP_NS: u64 = 1_000_000;
 
-/// One profile on a server: samples of one event that have the same service and labels.
+/// One profile as sent to a server: samples with the same event, service and labels.
 pub struct Part<'a> {
     pub selection: &'a Selection<'a>,
     pub service: &'a str,
     pub labels: ThreadLabels<'a>,
     pub sums: Vec<Sum>,
-    /// Nanoseconds since 1970.
+    /// Nanoseconds since the epoch.
     pub timestamp: u64,
 }
 
-/// What a sample says of its thread. Pyroscope makes a series of each distinct value.
+/// The thread attributes attached to each sample. Pyroscope creates a series per distinct value.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum ThreadDetail {
     ProcessName,
-    /// The thread's name too.
+    /// Process and thread names.
     Names,
-    /// The pid and tid too.
+    /// Names, pid and tid.
     Ids,
 }
 
-/// A part for each event, service and set of labels. Samples that `detail` does not tell apart
-/// are merged.
+/// Returns one part per event, service and label set, merging threads that are equal at `detail`.
 pub fn series<'a>(events: &'a [Selection<'a>], detail: ThreadDetail) -> Vec<Part<'a>> {
     let mut parts = Vec::new();
     for selection in events {
@@ -74,7 +72,7 @@ pub fn series<'a>(events: &'a [Selection<'a>], detail: ThreadDetail) -> Vec<Part
     parts
 }
 
-/// Sorts by stack, so that a part's stacks share frames, and adds up equal samples.
+/// Sorts by stack, so that the stacks in a part share frames, and sums duplicates.
 fn merge(mut sums: Vec<Sum>) -> Vec<Sum> {
     sums.sort_unstable_by_key(|sum| (sum.stack, sum.thread));
     sums.dedup_by(|sum, kept| {
@@ -89,10 +87,9 @@ fn merge(mut sums: Vec<Sum>) -> Vec<Sum> {
     sums
 }
 
-/// Splits series into parts within Pyroscope's default limits, each with its own timestamp. With
-/// each goes an upper bound on the bytes that it counts for in the server's rate limit.
-///
-/// The same series always give the same parts, so a push can resume after a restart.
+/// Splits series into parts that fit Pyroscope's default limits, each with a unique timestamp and
+/// an upper bound on the bytes that it counts for in the server's rate limit. The split is
+/// deterministic, so a push can resume after a restart.
 pub fn split(series: Vec<Part>) -> Vec<(Part, usize)> {
     let mut parts = Vec::new();
     for whole in &series {
@@ -101,7 +98,7 @@ pub fn split(series: Vec<Part>) -> Vec<(Part, usize)> {
             let mut size = SizeBound::default();
             let sizes = rest.iter().map(|sum| size.add(whole.selection, sum));
             let sizes = sizes.take(MAX_PART_SAMPLES).enumerate();
-            // A sample cannot be split, so the first is taken whatever its size.
+            // A sample cannot be split, so always take the first.
             let fitting = sizes.take_while(|&(index, bytes)| index == 0 || bytes <= MAX_PART_BYTES);
             let (last, bytes) = fitting.last().unwrap_or_default();
             let sums = rest[..=last].to_vec();
@@ -111,7 +108,7 @@ pub fn split(series: Vec<Part>) -> Vec<(Part, usize)> {
     }
     let count = parts.len() as u64;
     for (index, (part, _)) in (0..).zip(&mut parts) {
-        // They stay within the recording, so that none meets a timestamp of the next.
+        // Keep timestamps within the recording, so that they don't collide with the next one's.
         let duration = part.selection.profile.info.duration.saturating_mul(1000);
         let step = (duration / count).clamp(1, TIMESTAMP_STEP_NS);
         part.timestamp = part.timestamp.saturating_add(index * step);
@@ -119,7 +116,7 @@ pub fn split(series: Vec<Part>) -> Vec<(Part, usize)> {
     parts
 }
 
-/// An upper bound on the size of some samples as pprof, without encoding them.
+/// Computes an upper bound on the pprof size of samples without encoding them.
 #[derive(Default)]
 struct SizeBound<'a> {
     bytes: usize,
@@ -129,14 +126,14 @@ struct SizeBound<'a> {
 }
 
 impl<'a> SizeBound<'a> {
-    /// The sample types, comments and series labels.
+    /// Bytes for the sample types, comments and series labels.
     const HEADER: usize = 1024;
-    /// A sample with its values and labels, a location, a mapping, or a line with its function.
+    /// Bytes per sample (with values and labels), location, mapping, or line with its function.
     const MESSAGE: usize = 48;
-    /// An id in a sample's list of locations, or the tag and length of a string.
+    /// Bytes per location id in a sample, or for a string's tag and length.
     const FIELD: usize = 3;
 
-    /// Returns the bound with this sample.
+    /// Adds a sample and returns the new bound.
     fn add(&mut self, selection: &Selection<'a>, sum: &Sum) -> usize {
         let profile = selection.profile;
         let thread = &profile.threads[sum.thread];
@@ -171,8 +168,7 @@ impl<'a> SizeBound<'a> {
 }
 
 impl Part<'_> {
-    /// The same each time that the part is sent, so that a server can tell a repetition. Nothing
-    /// from a command line goes into it.
+    /// Returns a stable id, so that a server can detect retries. It hashes no command-line data.
     pub fn id(&self) -> [u8; 16] {
         let info = &self.selection.profile.info;
         let total: u64 = self.sums.iter().map(|sum| sum.weight).sum();
@@ -186,14 +182,14 @@ impl Part<'_> {
     }
 }
 
-/// The user's label, or else the systemd service, or else the process's name. A scope's name is
-/// made up anew for each session or container, so it would make a service of each.
+/// Returns the user-defined service label, or the systemd service, or the process name. Scopes are
+/// ignored: their names are unique per login or container, so each would become a service.
 fn service_name<'a>(profile: &'a Profile, thread: &'a Thread) -> &'a str {
     let labels = profile.labels_of(thread);
     let of_unit = labels.unit().strip_suffix(".service");
-    // A container that is below its runtime's service is no part of that.
+    // A container nested in its runtime's cgroup does not belong to the runtime's service.
     let of_unit = of_unit.filter(|_| labels.container().is_empty());
-    // A kernel thread is named after its CPU too, as in `kworker/3:1`.
+    // Strip the CPU from kernel thread names such as `kworker/3:1`.
     let of_process = thread.process.split('/').next();
     let names = SERVICE_KEYS.map(|key| labels.get(key)).into_iter();
     let mut names = names.chain(of_unit).chain(of_process);
@@ -202,7 +198,7 @@ fn service_name<'a>(profile: &'a Profile, thread: &'a Thread) -> &'a str {
         .unwrap_or("unknown_service")
 }
 
-/// A name with only letters, digits and `_`.
+/// Replaces every character that is not an ASCII letter or digit with `_`.
 pub fn identifier(name: &str) -> String {
     name.replace(|c: char| !c.is_ascii_alphanumeric(), "_")
 }

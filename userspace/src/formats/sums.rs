@@ -1,4 +1,4 @@
-//! A selection summed by thread and stack, for the formats that hold no times.
+//! Aggregates a selection by thread and stack, for formats without timestamps.
 
 use rustc_hash::FxHashMap;
 
@@ -14,7 +14,7 @@ pub struct Sum {
     pub bytes: u64,
 }
 
-/// In the order of threads, and then of stacks.
+/// Returns the sums, sorted by thread and then by stack.
 pub fn sums(selection: &Selection) -> Vec<Sum> {
     let mut sums = FxHashMap::default();
     for (sample, weight) in selection.samples() {

@@ -1,4 +1,4 @@
-//! Flame graphs, drawn by inferno from folded lines that are prepared to suit it.
+//! Writes SVG flame graphs by generating folded stacks and rendering them with inferno.
 
 use std::borrow::Cow;
 use std::io::Write;
@@ -12,17 +12,15 @@ use super::{folded, iso_date};
 use crate::analysis::{Calls, Kind, NodeId, Omitted, ROOT, Shift};
 use crate::profile::{Info, Unit};
 
-/// A bound on the memory that drawing takes, which long names and deep stacks reach before the
-/// number of boxes does.
+/// Memory limit for rendering. Long names and deep stacks reach it before the box limit.
 const MAX_BYTES: usize = 128 << 20;
-/// What a box's name costs for each of its bytes, with escaping and copies.
+/// Bytes of memory per byte of a box's name, allowing for escaping and copies.
 const NAME_COPIES: usize = 8;
-/// What a frame of a folded line costs besides its name, in the time to parse it.
+/// Cost of parsing one frame of a folded line, excluding its name, in equivalent bytes.
 const FRAME_BYTES: usize = 16;
-/// Stands in the subtitle where the key goes, which inferno cannot draw. No name holds it.
+/// Subtitle placeholder for the legend, which inferno cannot draw. No `Name` can contain it.
 const KEY_MARK: &str = "\u{2028}";
 
-/// The kinds of code in the key, with the words for them.
 const KINDS: [(Kind, &str); 7] = [
     (Kind::User, "user"),
     (Kind::Kernel, "kernel"),
@@ -37,7 +35,7 @@ const fn rgb(r: u8, g: u8, b: u8) -> Color {
     Color { r, g, b }
 }
 
-/// The colours of a change, from the largest fall to the largest rise.
+/// Colours and captions of a differential graph, from largest decrease to largest increase.
 const CHANGES: [(Color, &str); 5] = [
     (rgb(80, 150, 240), "down by 25% or more"),
     (rgb(165, 205, 250), "down"),
@@ -46,8 +44,8 @@ const CHANGES: [(Color, &str); 5] = [
     (rgb(245, 95, 80), "up by 25% or more"),
 ];
 
-/// `calls` is grouped by name; its short names are shown if it has them. Gives a remark if boxes
-/// that are wide enough to see were left out.
+/// Writes a flame graph of `calls`, which must be grouped by name, using its short names if it has
+/// any. Returns a warning if boxes that are wide enough to see had to be omitted.
 pub fn write(calls: &Calls, info: &Info, out: &mut dyn Write) -> Result<Option<String>> {
     let mut key = Vec::new();
     let boxes = Boxes::new(calls, |node, label| {
@@ -88,7 +86,7 @@ pub fn write(calls: &Calls, info: &Info, out: &mut dyn Write) -> Result<Option<S
     }))
 }
 
-/// Such as `12 boxes of up to 0.01% are left out`.
+/// Formats a message such as `12 boxes of up to 0.01% are left out`.
 pub fn omission(omitted: Omitted) -> String {
     let percent = (100.0 * omitted.widest_percent).ceil() / 100.0;
     match omitted.count {
@@ -97,7 +95,7 @@ pub fn omission(omitted: Omitted) -> String {
     }
 }
 
-/// The shape of `after`, with each box coloured by how its total has changed. `shifts` is by node.
+/// Writes a differential flame graph: `after`, coloured by the change in each node's total.
 pub fn write_difference(
     after: &Calls,
     shifts: &FxHashMap<NodeId, Shift>,
@@ -127,7 +125,7 @@ pub fn write_difference(
     boxes.draw(options, &CHANGES, out)
 }
 
-/// What inferno draws from: folded lines, and the colour of each text in them.
+/// The input for inferno: folded lines, and a colour for each frame name.
 struct Boxes {
     nodes: FxHashSet<NodeId>,
     omitted: Option<Omitted>,
@@ -136,13 +134,13 @@ struct Boxes {
 }
 
 impl Boxes {
-    /// `paint` turns a node and its name into its box's text and colour.
+    /// Builds the input. `paint` maps a node and its name to the box's text and colour.
     fn new(calls: &Calls, mut paint: impl FnMut(NodeId, String) -> (String, Color)) -> Self {
         let tree = &calls.tree;
         let nodes = fitting_nodes(calls);
         let mut lines = Vec::new();
         let mut palette = PaletteMap::default();
-        // The box that inferno calls `all`.
+        // The root box, which inferno labels `all`.
         palette.insert("", colour(Kind::Everything, ""));
         palette.insert("[other]", colour(Kind::Everything, ""));
         let push_frame = |node: NodeId, line: &mut String| {
@@ -176,7 +174,7 @@ impl Boxes {
     fn draw(mut self, options: Options, key: &[(Color, &str)], out: &mut dyn Write) -> Result<()> {
         let mut options = options;
         options.palette_map = Some(&mut self.palette);
-        // A flame chart reads its lines from last to first.
+        // In flame chart mode, inferno reads the lines in reverse.
         let lines = self.lines.iter().rev().map(String::as_str);
         let mut svg = Vec::new();
         flamegraph::from_lines(&mut options, lines, &mut svg)?;
@@ -185,7 +183,7 @@ impl Boxes {
         };
         let mut key: String = key.iter().map(swatch).collect();
         if let Some(omitted) = self.omitted {
-            // The subtitle has no room left, so this is a line above the title.
+            // The subtitle is full, so put this on a line above the title.
             let omission = omission(omitted);
             key += &format!(r#"<tspan x="50%" y="9" font-size="10">{omission}</tspan>"#);
         }
@@ -205,11 +203,11 @@ fn label(calls: &Calls, node: NodeId) -> String {
     }
 }
 
-/// The widest boxes, as many as [`MAX_BYTES`] allows. A box that its children do not cover takes a
-/// folded line, which repeats the names of all its callers.
+/// Selects the widest boxes that fit in [`MAX_BYTES`]. Each box that its children do not fully
+/// cover needs a folded line, which repeats the names of all its callers.
 fn fitting_nodes(calls: &Calls) -> FxHashSet<NodeId> {
     let tree = &calls.tree;
-    // By box, the size of its line and the weight that its children leave uncovered.
+    // Per box: the length of its line, and the weight that its children do not cover.
     let mut lines = FxHashMap::from_iter([(ROOT, (0, tree[ROOT].total))]);
     let mut bytes = 0;
     for node in tree.flame_boxes().into_iter().skip(1) {
@@ -226,7 +224,7 @@ fn fitting_nodes(calls: &Calls) -> FxHashSet<NodeId> {
     lines.into_keys().collect()
 }
 
-/// inferno would take the end of `worker 2` for a weight, and `# x` for a comment.
+/// Escapes spaces where inferno would parse `worker 2` as having a weight, or `# x` as a comment.
 fn disarm(frame: &str) -> Cow<'_, str> {
     const NO_BREAK_SPACE: &str = "\u{a0}";
     let is_number = |word: &str| word.bytes().all(|b| b.is_ascii_digit() || b == b'.');
@@ -247,7 +245,7 @@ fn options<'a>(calls: &Calls, boxes: &FxHashSet<NodeId>) -> Options<'a> {
     }
     .into();
     options.bgcolors = Some(BackgroundColor::Grey);
-    // Where most names have a scope, a narrow box has to keep their ends.
+    // If most names are namespace-qualified, truncate on the left to keep the function name.
     let is_scoped = |id: &NodeId| calls.symbol_at(*id).name.contains("::");
     let user_boxes = (boxes.iter().copied()).filter(|&id| calls.symbol_at(id).kind == Kind::User);
     let scoped = user_boxes.clone().filter(is_scoped).count();
@@ -257,12 +255,12 @@ fn options<'a>(calls: &Calls, boxes: &FxHashSet<NodeId>) -> Options<'a> {
         TextTruncateDirection::Right
     };
     options.min_width = 0.0;
-    // Keeps our order. inferno's own sorting puts `f.cold` between `f` and `f;g`, and splits `f`.
+    // Disable inferno's sort, which puts `f.cold` between `f` and `f;g` and so splits `f`.
     options.flame_chart = true;
     options
 }
 
-/// A hue for each kind of code, and a shade of it that a name always keeps.
+/// Returns a colour whose hue depends on `kind`, and whose shade is a hash of `name`.
 pub fn colour(kind: Kind, name: &str) -> Color {
     let shade = (crc32fast::hash(name.as_bytes()) % 56) as u8;
     let (r, g, b) = match kind {

@@ -1,4 +1,4 @@
-//! What the tests of all formats share.
+//! Test helpers shared by all formats.
 
 use anyhow::Result;
 
@@ -6,7 +6,6 @@ use super::folded;
 use crate::analysis::{Calls, Filter, Grouping, Quality, Selection};
 use crate::profile::Profile;
 
-/// The default view of a profile, as folded text.
 pub fn as_folded(profile: &Profile) -> String {
     let selection = Selection::new(profile, &Filter::default()).unwrap();
     let mut text = Vec::new();
@@ -14,7 +13,7 @@ pub fn as_folded(profile: &Profile) -> String {
     String::from_utf8(text).unwrap()
 }
 
-/// A copy with up to three small changes, which the seed decides.
+/// Returns a copy of `good` with up to three small mutations, determined by `seed`.
 pub fn mutated(good: &[u8], seed: u64) -> Vec<u8> {
     let mut random = crate::testing::random(seed);
     let mut bytes = good.to_vec();
@@ -33,7 +32,7 @@ pub fn mutated(good: &[u8], seed: u64) -> Vec<u8> {
     bytes
 }
 
-/// Damages a good file in many ways. Each must be refused, or give a profile whose sums agree.
+/// Checks that each of many mutations of a valid file is rejected or yields consistent totals.
 pub fn survives_mutation(good: &[u8], read: impl Fn(&[u8]) -> Result<Profile>) {
     read(good).unwrap();
     let rounds = std::env::var("SYSPROF_MUTATIONS").map_or(2000, |text| text.parse().unwrap());

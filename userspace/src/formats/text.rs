@@ -1,4 +1,4 @@
-//! The lines of a text file, whatever its line endings and byte order marks.
+//! Splits text input into lines, accepting any line ending and skipping byte order marks.
 
 use std::io::{BufRead, Read};
 
@@ -9,7 +9,7 @@ use super::limits::{Budget, Resource};
 const MAX_LINE_BYTES: usize = 64 << 20;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-/// Shows `visit` each line, with its blanks but not its ending, and its number from 1.
+/// Calls `visit` with each line, untrimmed but without its terminator, and its 1-based number.
 pub fn for_each_line(
     mut input: impl BufRead,
     budget: &Budget,
@@ -34,7 +34,7 @@ pub fn for_each_line(
         for line in text[..end.map_or(0, |at| at + 1)].split(|&byte| byte == b'\r') {
             number += 1;
             budget.spend(Resource::Tokens, 1)?;
-            // Files that were joined with `cat` have a mark at each seam.
+            // Files joined with `cat` may have a BOM at the start of each part.
             let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line);
             visit(line, number).with_context(|| format!("line {number}"))?;
         }

@@ -1,4 +1,4 @@
-//! Reads through gzip, zstd or xz, up to a limit on how much may come out.
+//! Streaming gzip, zstd and xz decompression, with a limit on the output size.
 
 use std::io::{self, BufReader, Read};
 
@@ -7,7 +7,7 @@ use lzma_rust2::XzReader;
 
 use super::limits::{Budget, Resource};
 
-/// `xz -9` needs 65 MiB. zstd's own limit is a window of 128 MiB.
+/// Memory limit for the xz decoder. `xz -9` needs 65 MiB; zstd limits its own window to 128 MiB.
 const MAX_XZ_KIB: u32 = 256 << 10;
 
 #[derive(Clone, Copy)]
@@ -21,7 +21,7 @@ impl Compression {
     pub fn of(head: &[u8]) -> Option<Self> {
         match head {
             [0x1f, 0x8b, ..] => Some(Self::Gzip),
-            // pzstd starts with a frame to be skipped.
+            // pzstd output starts with a skippable frame.
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50, 0x2a, 0x4d, 0x18, ..] => Some(Self::Zstd),
             [0xfd, b'7', b'z', b'X', b'Z', ..] => Some(Self::Xz),
             _ => None,
@@ -36,7 +36,7 @@ impl Compression {
         }
     }
 
-    /// All layers of one file draw on the same budget.
+    /// Wraps `input` in a decoder. Nested compression layers share one budget.
     pub fn unpack<'a>(
         self,
         input: impl Read + 'a,

@@ -1,9 +1,9 @@
-//! Names the profile formats that are not read, so that a refusal says what the file is.
+//! Detects unsupported profile formats, so that the error can name the format and a remedy.
 
 const TO_FOLDED: &str = "convert it to folded stacks or pprof";
 const RECORD_INSTEAD: &str = "record the program with `sysprof-rs record` instead";
 
-/// Formats that a file's first bytes identify.
+/// Formats identified by their first bytes, as (prefix, name, remedy).
 const BY_PREFIX: [(&[u8], &str, &str); 14] = [
     (
         b"FLR\0",
@@ -37,7 +37,7 @@ const CALLGRIND: &str = "a callgrind or cachegrind profile";
 const LEGACY_PPROF: &str = "a profile in one of pprof's legacy formats";
 const TO_PROTO: &str = "convert it with `pprof -proto`";
 
-/// Text formats, by how one of their first lines starts.
+/// Text formats identified by the prefix of an early line.
 const BY_LINE: [(&[&str], &str, &str); 6] = [
     (
         &["events: ", "creator: callgrind", "creator: xdebug"],
@@ -63,7 +63,7 @@ const BY_LINE: [(&[&str], &str, &str); 6] = [
     ),
 ];
 
-/// JSON formats, by a text near their start. A Chrome trace may embed a `.cpuprofile`.
+/// JSON formats by an early key, in priority order: a Chrome trace may embed a `.cpuprofile`.
 const BY_KEY: [(&[&str], &str); 4] = [
     (
         &["speedscope.app", "\"speedscope@", "\"shared\""],
@@ -80,7 +80,7 @@ const BY_KEY: [(&[&str], &str); 4] = [
     ),
 ];
 
-/// What a file that starts with `head` is and what to do with it, if it is of such a format.
+/// Returns the format's name and a remedy if `head` is the start of a known unsupported format.
 pub fn identify(head: &[u8]) -> Option<(&'static str, &'static str)> {
     let head = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head);
     if let Some(&(_, name, remedy)) = BY_PREFIX.iter().find(|it| head.starts_with(it.0)) {
@@ -102,7 +102,7 @@ pub fn identify(head: &[u8]) -> Option<(&'static str, &'static str)> {
             .find(|it| it.0.iter().any(|key| text.contains(key)));
         return Some((format.map_or("JSON", |it| it.1), TO_FOLDED));
     }
-    // A `;` outside a comment is a sign of folded stacks, whose frames may have any name.
+    // Stop at a `;` outside a comment: it suggests folded stacks, whose frames may have any name.
     let mut lines = (text.lines())
         .take_while(|it| it.starts_with(['#', '<']) || !it.contains(';') || it.contains(": "));
     lines.find_map(|line| {

@@ -1,5 +1,5 @@
-//! Each parser as a function of any bytes, which panics if the parser or what it returns is at
-//! fault. `scripts/fuzz` drives these with libFuzzer, and the test below with seeded mutations.
+//! Fuzz targets: each runs one parser on arbitrary bytes, and panics on a bug in it or its result.
+//! `scripts/fuzz` drives them with libFuzzer, and the test below with seeded mutations.
 
 mod seeds;
 
@@ -21,12 +21,12 @@ use crate::profile::{Detail, Name, Profile, capture};
 use crate::record::source::{mounts, procfs};
 use crate::ui::report;
 
-/// A parser.
+/// A fuzz target.
 pub struct Target {
     name: &'static str,
-    /// Says whether the parser made anything of the bytes.
+    /// Runs the parser, and returns whether it accepted the input.
     pub run: fn(&[u8]) -> bool,
-    /// Input that it accepts.
+    /// Returns a valid input.
     pub seed: fn() -> Vec<u8>,
 }
 
@@ -71,7 +71,7 @@ impl Target {
         Self { name, run, seed }
     }
 
-    /// The target of this name.
+    /// Looks up a target by name.
     pub fn named(name: &str) -> Self {
         let found = TARGETS.into_iter().find(|target| target.name == name);
         found.expect("a target of that name")
@@ -86,7 +86,7 @@ fn import(bytes: &[u8]) -> Import {
     Import::new(detail(bytes))
 }
 
-/// A profile that was accepted has to add up, and to survive an output that the input picks.
+/// Checks that an accepted profile's totals agree, then runs a report or export chosen by `bytes`.
 fn shown(profile: Result<Profile>, bytes: &[u8]) -> bool {
     let Ok(mut profile) = profile else {
         return false;
@@ -117,7 +117,7 @@ fn shown(profile: Result<Profile>, bytes: &[u8]) -> bool {
             style: report::Style::plain((bytes.len() % 90) as u16),
             ..report::Options::default()
         };
-        // A refusal, as of lines where there are none, is no fault.
+        // An error, as for a line report without line information, is not a bug.
         let _ = report::write(&selection, &options, &mut text);
         let text = String::from_utf8(text).expect("a report is UTF-8");
         assert!(
@@ -131,8 +131,8 @@ fn shown(profile: Result<Profile>, bytes: &[u8]) -> bool {
     true
 }
 
-/// The bytes are blocks of a kind, a 16-bit length and the content. They get their compression and
-/// checksum here, or no mutation would get past those.
+/// Fuzzes capture blocks, given as (kind, 16-bit length, content). Compression and checksums are
+/// added here, or no mutation would get past them.
 fn capture(bytes: &[u8]) -> bool {
     let (mut file, mut rest) = ([&capture::MAGIC[..], &[1, 0, 0, 0]].concat(), bytes);
     while let Some((&[kind, low, high], after)) = rest.split_first_chunk()
@@ -149,7 +149,7 @@ fn capture(bytes: &[u8]) -> bool {
     shown(capture::read(&file[..], detail(bytes)), bytes)
 }
 
-/// Four words of layout, then a record.
+/// Fuzzes the perf record decoder. The input is four words of `Layout`, then one record.
 fn perf_records(bytes: &[u8]) -> bool {
     let words = bytes.as_chunks().0.iter().take(8192);
     let words: Vec<u64> = words.map(|&word| u64::from_le_bytes(word)).collect();
@@ -191,7 +191,7 @@ fn perf_records(bytes: &[u8]) -> bool {
     layout.notice(record).is_some() || !batch.events.is_empty()
 }
 
-/// What follows the magic.
+/// Fuzzes the `perf.data` importer. The input excludes the magic.
 fn perf_data(bytes: &[u8]) -> bool {
     let whole = [perf_data::MAGIC, bytes].concat();
     if perf_data::is_stream(&whole) {
@@ -206,7 +206,6 @@ fn syscap(bytes: &[u8]) -> bool {
     shown(syscap::read(Cursor::new(bytes), &import(bytes)), bytes)
 }
 
-/// `/proc/PID/maps`, and `mountinfo`.
 fn maps(bytes: &[u8]) -> bool {
     mounts::resolve(&mounts::of_device(bytes, "8:1"), "/a/b".into());
     let lines = bytes.split(|&byte| byte == b'\n');
@@ -215,7 +214,7 @@ fn maps(bytes: &[u8]) -> bool {
     checked.count() > 0
 }
 
-/// Addresses around those of the seeds, and at the ends.
+/// Lookup addresses: near those in the seeds, and at the extremes.
 const ADDRESSES: [u64; 8] = [0, 1, 0x1000, 0x1008, 0x1100, 0x2001, u64::MAX - 1, u64::MAX];
 
 fn assert_printable(name: &Name) {
@@ -229,7 +228,7 @@ fn kallsyms(bytes: &[u8]) -> bool {
     found.inspect(|(name, _)| assert_printable(name)).count() > 0
 }
 
-/// An address has the same name whichever others are looked up with it.
+/// Checks that an address resolves to the same symbol alone and in a batch.
 fn jit_map(bytes: &[u8]) -> bool {
     let look_up = |addresses| {
         let histories = jit::perf_map::look_up(bytes, &[], addresses).into_iter();
@@ -246,7 +245,7 @@ fn jit_map(bytes: &[u8]) -> bool {
         > 0
 }
 
-/// Symbols, stubs, debug information and unwind rules, at offsets all over the file.
+/// Looks up symbols, PLT stubs, debug info and unwind rules at offsets across the file.
 fn elf(bytes: &[u8]) -> bool {
     let contents = Contents::Bytes(bytes.into());
     let image = std::sync::Arc::new(Image::held(crate::code::image::VDSO.into(), Ok(contents)));
@@ -278,7 +277,7 @@ fn every_parser_accepts_its_seed_and_survives_mutations_of_it() {
     }
 }
 
-/// Each `fuzz/found/TARGET-*` is input that has made that target fail, or is at the edge of its limits.
+/// Replays `fuzz/found/TARGET-*`: inputs that once failed the target, or that are near its limits.
 #[test]
 fn what_the_fuzzer_has_found_stays_fixed() {
     let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../fuzz/found");

@@ -1,4 +1,4 @@
-//! A small, valid input for each target.
+//! A small, valid seed input for each fuzz target.
 
 use crate::analysis::{Filter, Selection};
 use crate::code::image::Contents;
@@ -42,7 +42,6 @@ pub fn perf_script() -> Vec<u8> {
         .into()
 }
 
-/// Folded text inside zstd inside gzip.
 pub fn packed() -> Vec<u8> {
     let inner = zstd::encode_all(&folded()[..], 1).unwrap();
     let mut outer = flate2::read::GzEncoder::new(&inner[..], flate2::Compression::none());
@@ -98,7 +97,6 @@ pub fn perf_record() -> Vec<u8> {
     bytes(&[vec![FIELDS, 0, 0, REGISTERS], sample()].concat())
 }
 
-/// A file with one event, and no features.
 pub fn perf_data() -> Vec<u8> {
     let text = |text: &[u8; 8]| u64::from_le_bytes(*text);
     let data = [
@@ -164,7 +162,7 @@ pub fn jit_map() -> Vec<u8> {
     "1000 100 outer function\n0x1008 8 inner\r\nfffffffffffffff0 20 last".into()
 }
 
-/// The vDSO is the smallest real file that every machine has.
+/// Returns the vDSO, the smallest real ELF file that every machine has.
 pub fn elf() -> Vec<u8> {
     let vdso = Contents::own_vdso().unwrap();
     vdso.read(0, vdso.size()).unwrap()

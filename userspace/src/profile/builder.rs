@@ -1,4 +1,4 @@
-//! Fills in a profile, keeping each thread, file, function, location and stack once.
+//! Builds a [`Profile`], interning its threads, files, functions, locations and stacks.
 
 use std::hash::Hash;
 
@@ -23,7 +23,7 @@ pub struct Builder {
     stacks: NodeIndex,
 }
 
-/// The index of `key`, after adding the row that `make` gives if it is new.
+/// Returns the id of `key`, first appending `make(key)` to `table` if the key is new.
 fn intern<K: Eq + Hash, T, Id: Copy>(
     index: &mut FxHashMap<K, Id>,
     table: &mut Vec<T>,
@@ -58,7 +58,7 @@ impl Builder {
         )
     }
 
-    /// Adds a process, or replaces the one of the same pid and start with what is known now.
+    /// Adds a process, or replaces the entry with the same pid and start time.
     pub fn process(&mut self, process: Process) -> ProcessId {
         let id = intern(
             &mut self.processes,
@@ -71,7 +71,7 @@ impl Builder {
         id
     }
 
-    /// Whether there is an entry that [`Self::process`] would replace.
+    /// Returns whether [`Self::process`] would replace an existing entry.
     pub fn has_process(&self, process: &Process) -> bool {
         self.processes.contains_key(&(process.pid, process.start))
     }
@@ -100,7 +100,7 @@ impl Builder {
         )
     }
 
-    /// The location at an offset in a file, to be named later.
+    /// Interns the location at `offset` in `file`, to be symbolized later.
     pub fn location(&mut self, file: FileId, offset: u64) -> LocationId {
         let unnamed = |_: &_| Location {
             file,
@@ -116,7 +116,7 @@ impl Builder {
         )
     }
 
-    /// A location known only by its function, as in formats that hold names and no addresses.
+    /// Interns a location by its function, for formats that have symbols but no addresses.
     pub fn named_location(&mut self, function: Function, inlined: bool) -> LocationId {
         let file = function.file;
         let frame = Frame {
@@ -138,7 +138,6 @@ impl Builder {
         )
     }
 
-    /// A location that is a remark, such as [`super::TRUNCATED`].
     pub fn label(&mut self, text: &str) -> LocationId {
         let file = File::new(FileKind::Label, text);
         let function = Function {
@@ -149,9 +148,9 @@ impl Builder {
         self.named_location(function, false)
     }
 
-    /// Goes on from `stack` through `frames`, from their end, for as long as each has a location
-    /// and its stack is the node after the last, or a new one at the table's end. Returns how many
-    /// that were.
+    /// Extends `stack` by `frames`, last first, without hashing, and returns the number consumed.
+    /// Stops at a frame that has no location, or whose node neither follows its parent in the table
+    /// nor can be appended there.
     #[inline(always)]
     pub fn follow<T: Copy>(
         &mut self,
@@ -165,7 +164,7 @@ impl Builder {
         let (new_frames, known_frames) = frames.split_at(frames.len() - known);
         let after = &after[..known];
         for count in 0..known {
-            // No node has `NO_LOCATION`, so that needs no test of its own.
+            // No node has `NO_LOCATION`, so the comparison below covers that case.
             let location = locate(known_frames[known - 1 - count]);
             if after[count].location != location || after[count].parent != stack.after(count) {
                 return count;
@@ -185,10 +184,10 @@ impl Builder {
         count
     }
 
-    /// The stack in which `parent` calls `location`.
+    /// Interns the stack in which `parent` calls `location`.
     ///
-    /// A new stack's frames are added one after another, so most nodes directly follow their
-    /// parent. Those are found by their place, and only the others are indexed.
+    /// A new stack's nodes are appended consecutively, so most directly follow their parent and are
+    /// found by position. Only the others go into the hash index.
     #[inline]
     pub fn stack(&mut self, parent: StackId, location: LocationId) -> StackId {
         let nodes = &mut self.profile.stacks;

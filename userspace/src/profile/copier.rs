@@ -1,4 +1,4 @@
-//! Copies samples into a new profile, with only those entries of the tables that they need.
+//! Copies samples into a new profile, along with only the table entries that they reference.
 
 use super::{
     Builder, EMPTY_STACK, FileId, Frame, Function, LocationId, Profile, Sample, StackId, Thread,
@@ -19,7 +19,6 @@ impl<'a> Copier<'a> {
         Self::onto(Builder::new(from.info.clone()), from)
     }
 
-    /// Copies into a profile that holds something already.
     pub fn onto(builder: Builder, from: &'a Profile) -> Self {
         Self {
             from,
@@ -31,7 +30,7 @@ impl<'a> Copier<'a> {
         }
     }
 
-    /// Copies the wakes too.
+    /// Copies all samples and wake-ups.
     pub fn with_all_samples(mut self) -> Self {
         for sample in &self.from.samples {
             let sample = self.sample(sample);
@@ -44,7 +43,7 @@ impl<'a> Copier<'a> {
         self
     }
 
-    /// The sample as it reads in the new profile.
+    /// Returns `sample` with its ids remapped to the new profile.
     pub fn sample(&mut self, sample: &Sample) -> Sample {
         Sample {
             thread: self.thread(sample.thread),
@@ -53,7 +52,6 @@ impl<'a> Copier<'a> {
         }
     }
 
-    /// The wake as it reads in the new profile.
     pub fn wake(&mut self, wake: &Wake) -> Wake {
         Wake {
             waker: wake.waker.map(|thread| self.thread(thread)),
@@ -62,7 +60,6 @@ impl<'a> Copier<'a> {
         }
     }
 
-    /// Copies a thread, and its process with it.
     fn thread(&mut self, id: ThreadId) -> ThreadId {
         *self.threads[id.index()].get_or_insert_with(|| {
             let thread = &self.from.threads[id];
@@ -115,7 +112,7 @@ impl<'a> Copier<'a> {
         let file = self.file(location.file);
         let mut copy = self.builder.location(file, location.offset);
         let locations = &mut self.builder.profile.locations;
-        // An address in generated code has a location for each name that it has had.
+        // JIT code may reuse an address, which then needs one location per symbol.
         if !locations[copy].frames.is_empty() && locations[copy].frames != frames {
             locations.push(locations[copy].clone());
             copy = LocationId::new(locations.len() - 1);

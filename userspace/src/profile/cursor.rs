@@ -1,12 +1,12 @@
-//! A place in a profile's tree of stacks, from which the next stack of the same thread is found
-//! without going through the outer frames that the two share.
+//! A cursor into a profile's stack tree. It interns a thread's next stack without looking up the
+//! outer frames that it shares with the previous one.
 
 use super::{Builder, EMPTY_STACK, LocationId, NO_LOCATION, StackId};
 
-/// A stretch of the cursor's path in which each frame adds one to the stack's number.
+/// A segment of the cursor's path whose nodes have consecutive stack ids.
 #[derive(Clone, Copy)]
 struct Run {
-    /// How many frames below the root it starts, and the stack that is so deep.
+    /// Depth of the run's first node, in frames below the root.
     depth: usize,
     stack: StackId,
 }
@@ -14,7 +14,7 @@ struct Run {
 /// The path from a root to the cursor.
 #[derive(Default)]
 pub struct StackCursor {
-    /// Outermost first, starting with the root.
+    /// Outermost first, starting at the root.
     runs: Vec<Run>,
     depth: usize,
 }
@@ -30,7 +30,7 @@ impl StackCursor {
         self.depth = 0;
     }
 
-    /// Goes back to this many frames below the root.
+    /// Moves back up to `depth` frames below the root.
     #[inline]
     pub fn rewind(&mut self, depth: usize) {
         if depth < self.depth {
@@ -39,8 +39,8 @@ impl StackCursor {
         }
     }
 
-    /// Goes on through `frames`, from their end, and adds the stacks that are new. It stops at a
-    /// frame for which `locate` gives [`NO_LOCATION`], and returns the frames from there on.
+    /// Descends through `frames`, last first, interning new stacks. Stops at a frame that `locate`
+    /// maps to [`NO_LOCATION`], and returns the frames not consumed.
     #[inline]
     pub fn descend<'a, T: Copy>(
         &mut self,

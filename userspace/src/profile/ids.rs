@@ -1,4 +1,4 @@
-//! The indices by which a profile's tables refer to one another. Each indexes only its own table.
+//! Typed indices into a profile's tables. Each type can index only its own table.
 
 use std::ops::{Index, IndexMut};
 
@@ -11,7 +11,7 @@ macro_rules! table_id {
         pub struct $id(pub u32);
 
         impl $id {
-            /// Every loader refuses tables of 2^32 entries, and no recording reaches that.
+            /// Lossless: loaders reject tables of 2^32 entries, and no recording gets that large.
             #[inline]
             pub fn new(index: usize) -> Self {
                 Self(index as u32)
@@ -48,14 +48,14 @@ table_id!(ProcessId, Process);
 table_id!(StackId, Node);
 table_id!(ThreadId, Thread);
 
-/// The stack with no frames, and so the parent of every outermost frame. It has no [`Node`].
+/// The stack with no frames, and the parent of every outermost frame. It has no [`Node`].
 pub const EMPTY_STACK: StackId = StackId(u32::MAX);
 
-/// Stands for a location that is not known yet, where an `Option` would cost too much.
+/// Sentinel for an unresolved location, in hot paths where an `Option` costs too much.
 pub const NO_LOCATION: LocationId = LocationId(u32::MAX);
 
 impl StackId {
-    /// Its number when the empty stack is 0 and the first node 1.
+    /// Returns the 1-based id, with 0 for the empty stack.
     #[inline]
     pub fn ordinal(self) -> u32 {
         self.0.wrapping_add(1)
@@ -66,7 +66,7 @@ impl StackId {
         Self(ordinal.wrapping_sub(1))
     }
 
-    /// The stack whose node is `count` places after this one's.
+    /// Returns the id `count` entries after this one.
     #[inline]
     pub fn after(self, count: usize) -> Self {
         Self(self.0.wrapping_add(count as u32))

@@ -1,4 +1,4 @@
-//! Facts about a recording as a whole.
+//! Metadata of a recording: backend, events, machine, and loss and unwinding statistics.
 
 use std::collections::BTreeSet;
 
@@ -11,21 +11,20 @@ use crate::profile::{Labels, Name, Setup, Usage};
 pub struct Info {
     /// `module` or `perf`, or the format that the profile was imported from.
     pub backend: Name,
-    /// `auto`, `copy` or `fp`; for an import empty, or `none` if it has no call stacks.
+    /// Unwind mode: `auto`, `copy` or `fp`. Imports leave it empty, or use `none` without stacks.
     pub unwind: Name,
     /// What was recorded: a command line, `pid 12`, `all processes`.
     pub target: Name,
-    /// Never empty.
+    /// The sampled events. Never empty.
     pub events: Vec<EventKind>,
-    /// Seconds since 1970 at which recording began; 0 if unknown.
+    /// Start of the recording in seconds since the epoch; 0 if unknown.
     pub started: u64,
-    /// The microseconds to add to `started`, where they are known.
+    /// Sub-second part of `started`, in microseconds; 0 if unknown.
     #[serde(skip_serializing_if = "is_zero")]
     pub started_fraction: u32,
-    /// Microseconds; 0 if the samples have no times.
+    /// Duration in microseconds; 0 if the samples have no timestamps.
     pub duration: u64,
-    /// For recordings that were merged on the clock, the sum of their durations: it leaves out the
-    /// gaps, and counts each host.
+    /// Total duration of recordings merged by wall-clock time: excludes gaps, counts every host.
     #[serde(skip)]
     pub summed_duration: Option<u64>,
     pub host: Name,
@@ -34,7 +33,7 @@ pub struct Info {
     pub kernel: Name,
     pub machine: Name,
     pub cpus: u32,
-    /// Tells whether the running kernel is the one whose addresses the profile holds.
+    /// Used to check that the profile's kernel addresses belong to the running kernel.
     pub boot_id: Name,
     pub losses: Losses,
     #[serde(skip_serializing_if = "Setup::is_unknown")]
@@ -43,18 +42,18 @@ pub struct Info {
     pub usage: Usage,
     #[serde(skip_serializing_if = "Unwinding::is_unknown")]
     pub unwinding: Unwinding,
-    /// The kernel's functions that are in the profile, and the address at which each starts.
+    /// Name and start address of each kernel function in the profile.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub kernel_starts: BTreeSet<(Name, u64)>,
-    /// The size of the files that it was read from, which sets the limits of an export.
+    /// Total size of the input files, from which export limits are derived.
     #[serde(skip)]
     pub file_bytes: Option<u64>,
-    /// What a reader of the profile should be told, a sentence each.
+    /// Notes to show to the user, one sentence each.
     pub notes: Vec<Name>,
-    /// Why the file gave only a part of the recording; empty if it gave all.
+    /// Why only part of the recording could be loaded; empty if all of it was.
     #[serde(skip)]
     pub incomplete: Name,
-    /// This user recorded it on this machine, so the paths in it are not of a stranger's choosing.
+    /// Whether this user recorded it on this machine, so that the paths in it can be trusted.
     #[serde(skip)]
     pub is_own: bool,
 }
@@ -63,7 +62,7 @@ fn is_zero(number: &u32) -> bool {
     *number == 0
 }
 
-/// The figures of an [`Info`] that grow with time, for some stretch of it.
+/// The cumulative counters of an [`Info`], over some time range.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
     losses: Losses,
@@ -72,7 +71,7 @@ pub struct Tally {
 }
 
 impl Info {
-    /// When recording began, in microseconds since 1970.
+    /// Returns the start of the recording in microseconds since the epoch.
     pub fn start_time(&self) -> u64 {
         let whole = self.started.saturating_mul(1_000_000);
         whole.saturating_add(self.started_fraction.into())
@@ -83,7 +82,6 @@ impl Info {
         self.started_fraction = (microseconds % 1_000_000) as u32;
     }
 
-    /// Takes those figures out, and leaves them zero.
     pub fn take_tally(&mut self) -> Tally {
         Tally {
             losses: std::mem::take(&mut self.losses),
@@ -98,8 +96,8 @@ impl Info {
         self.unwinding.add(&more.unwinding);
     }
 
-    /// The share of the user stacks that the module unwound by its tables, with no copy. Nothing
-    /// where that does not apply: for perf, frame pointers alone, and captures from before.
+    /// Returns the fraction of user stacks that the module unwound without a stack copy. Returns
+    /// `None` for the perf backend, for `fp` mode, and for captures without these statistics.
     pub fn unwound_in_kernel(&self) -> Option<f64> {
         let Unwinding {
             user_stacks,
@@ -110,8 +108,7 @@ impl Info {
         applies.then(|| (in_kernel as f64 / user_stacks as f64).min(1.0))
     }
 
-    /// A kernel address as the kernel's own messages and tools write it, such as `schedule+0x1f`.
-    /// Unlike the address, that is the same at each boot.
+    /// Formats a kernel address as `schedule+0x1f`, which is stable across boots.
     pub fn kernel_place(&self, function: &Name, address: u64) -> Option<String> {
         let mut starts =
             (self.kernel_starts).range((function.clone(), 0)..=(function.clone(), address));
@@ -119,7 +116,7 @@ impl Info {
         Some(format!("{function}+{:#x}", address - start))
     }
 
-    /// Adds a note, unless it is there already.
+    /// Adds a note unless it is a duplicate.
     pub fn note(&mut self, text: &str) {
         if !self.notes.iter().any(|note| &**note == text) {
             self.notes.push(Name::new(text));
@@ -127,20 +124,20 @@ impl Info {
     }
 }
 
-/// Who unwound the user stacks, in numbers of samples.
+/// Sample counts by how the user stack was unwound.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Unwinding {
     pub user_stacks: u64,
-    /// Unwound to their end by the module's tables.
+    /// Completely unwound by the module, using its unwind tables.
     pub in_kernel: u64,
-    /// Cut where the stack copy ended.
+    /// Truncated at the end of the stack copy.
     pub past_copy: u64,
-    /// Those of them whose copy ended early, at a page that was not resident.
+    /// Subset of `past_copy` whose copy ended early at a non-resident page.
     pub at_absent_page: u64,
-    /// Unwound by both the module and the reader, as a test of the two.
+    /// Unwound by both the module and the reader, as a cross-check.
     pub compared: u64,
-    /// Those of them on which the two disagree.
+    /// Subset of `compared` where the results differ.
     pub differing: u64,
 }
 
@@ -159,17 +156,16 @@ impl Unwinding {
     }
 }
 
-/// One of the things that were sampled.
+/// A sampled event, in perf's sense.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EventKind {
     /// `cpu`, `disk`, `off-cpu`, or a perf event's name.
     pub name: Name,
     pub unit: Unit,
-    /// The CPU time that one sample stands for, if the event is a clock.
+    /// CPU time that one sample represents, if the event is a clock.
     pub period_ns: Option<u64>,
 }
 
-/// What a sample's weight counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Unit {
@@ -178,23 +174,20 @@ pub enum Unit {
     Microseconds,
 }
 
-/// What did not reach the profile.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Losses {
-    /// Samples that found a ring full, or were overwritten before the reader came.
+    /// Samples lost to a full ring, or overwritten before the reader consumed them.
     pub overrun: u64,
-    /// Samples that the kernel counted as lost although the ring had room.
+    /// Samples that the kernel counted as lost although the ring had free space.
     pub dropped: u64,
-    /// Samples that interrupted another on the same CPU.
+    /// Samples that interrupted another sample on the same CPU.
     pub nested: u64,
-    /// Samples that the reader threw away because unwinding fell too far behind.
+    /// Samples that the reader discarded because unwinding fell too far behind.
     pub backlog: u64,
-    /// Records of mappings, names, forks and exits; without them frames may lack names.
+    /// Side-band records (mmap, comm, fork, exit). Losing them may leave frames unsymbolized.
     pub side_band: u64,
-    /// Records of who woke a thread.
     pub wakes: u64,
-    /// Times that the kernel paused sampling because it cost too much.
     pub throttles: u64,
 }
 

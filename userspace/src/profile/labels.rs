@@ -1,21 +1,19 @@
-//! What a sample is labelled with: its host and the user's labels, and its process's cgroup, with
-//! the systemd unit and the container that follow from that.
+//! Sample labels: host, user-defined labels, cgroup, systemd unit and container id.
 
 use std::collections::BTreeMap;
 
 use super::{Name, Profile, Thread};
 
-/// The user's labels, by key.
 pub type Labels = BTreeMap<Name, Name>;
 
-/// Where a process ran, in a profile that was merged from recordings which differ in that.
+/// A process's host and labels, in a profile merged from recordings where those differ.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Origin {
     pub host: Name,
     pub labels: Labels,
 }
 
-/// The labels of one thread's samples. What is unknown is empty.
+/// The labels of one thread's samples. Unknown values are empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ThreadLabels<'a> {
     pub host: &'a str,
@@ -41,18 +39,18 @@ impl Profile {
 }
 
 impl<'a> ThreadLabels<'a> {
-    /// The innermost service or scope, so that a user's units are told apart within `user@.service`.
+    /// Returns the innermost systemd unit, which distinguishes the units inside `user@.service`.
     pub fn unit(&self) -> &'a str {
         const KINDS: [&str; 5] = [".service", ".scope", ".socket", ".mount", ".swap"];
         let is_unit = |part: &&str| KINDS.iter().any(|kind| part.ends_with(kind));
         self.cgroup.rsplit('/').find(is_unit).unwrap_or_default()
     }
 
-    /// Runtimes name a container's cgroup `ID`, or under systemd `RUNTIME-ID.scope`. There may be
-    /// more cgroups below it.
+    /// Returns the container id. Runtimes name a container's cgroup `ID`, or `RUNTIME-ID.scope`
+    /// under systemd. It may have child cgroups.
     pub fn container(&self) -> &'a str {
         let id = |part: &'a str| {
-            // This is the container's monitor, which runs outside it.
+            // conmon, the container's monitor, runs outside the container.
             if part.contains("-conmon-") {
                 return None;
             }
@@ -64,14 +62,13 @@ impl<'a> ThreadLabels<'a> {
         self.cgroup.rsplit('/').find_map(id).unwrap_or_default()
     }
 
-    /// The value of one of the user's labels.
     pub fn get(&self, key: &str) -> &'a str {
         let found = self.labels.iter().find(|(its, _)| ***its == *key);
         found.map_or("", |(_, value)| value)
     }
 }
 
-/// Such as `env=prod, zone=b`.
+/// Formats labels as `env=prod, zone=b`.
 pub fn labels_as_text(labels: &Labels) -> String {
     let pairs = labels.iter().map(|(key, value)| format!("{key}={value}"));
     pairs.collect::<Vec<_>>().join(", ")

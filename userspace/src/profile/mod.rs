@@ -1,7 +1,7 @@
-//! A profile: samples, the stacks they share, and the names of the places on those stacks.
+//! The in-memory profile: samples, their deduplicated stacks, and the symbols of their frames.
 //!
-//! The recorder and every importer fill one in through [`Builder`]; a capture stores one; every
-//! view reads one. Tables refer to one another by index, and every index is valid.
+//! The recorder and every importer fill one in through [`Builder`], a capture (our file format)
+//! stores one, and every view reads one. Tables refer to each other by index, always in bounds.
 //!
 //! ```text
 //! Sample -> Node -> Node -> ..        (leaf to root)
@@ -43,19 +43,19 @@ pub use setup::{Setup, Usage};
 pub use stamp::{Anchor, Stamp};
 pub use totals::Totals;
 
-/// The label at the root of a stack whose outer frames were cut.
+/// Pseudo-frame at the root of a stack whose outer frames are missing.
 pub const TRUNCATED: &str = "[truncated]";
-/// A frame at an address of which nothing is known.
+/// Pseudo-frame for an address that cannot be attributed to any file.
 pub const UNKNOWN: &str = "[unknown]";
-/// The kernel's file, and its one frame where its addresses are hidden.
+/// Path of the kernel's [`File`], and the only kernel frame if kernel addresses are hidden.
 pub const KERNEL: &str = "[kernel]";
-/// The last frame of a thread that was running a virtual machine's guest.
+/// Leaf pseudo-frame of a thread that was running a VM guest.
 pub const GUEST: &str = "[guest]";
-/// The last frame of a thread that gave up the CPU.
+/// Leaf pseudo-frame of a thread that blocked.
 pub const SLEEPING: &str = "[sleeping]";
-/// The last frame of a thread that had the CPU taken from it.
+/// Leaf pseudo-frame of a thread that was preempted.
 pub const PREEMPTED: &str = "[preempted]";
-/// The last frame of a fault that read from swap.
+/// Leaf pseudo-frame of a page fault that read from swap.
 pub const SWAP: &str = "[swap]";
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -65,24 +65,24 @@ pub struct Profile {
     pub files: Vec<File>,
     pub functions: Vec<Function>,
     pub locations: Vec<Location>,
-    /// A node's parent comes before it.
+    /// The prefix tree of all stacks. Parents precede their children.
     pub stacks: Vec<Node>,
-    /// Roughly in order of time.
+    /// Roughly in timestamp order.
     pub samples: Vec<Sample>,
-    /// Empty where the source does not tell of them.
+    /// Empty if the input has no process information.
     pub processes: Vec<Process>,
-    /// Roughly in order of time. Like samples, they may be taken away once they are written.
+    /// Roughly in timestamp order. Like samples, they may be removed once written to a capture.
     pub wakes: Vec<Wake>,
 }
 
 impl Profile {
-    /// How many samples it holds, of all events.
+    /// Returns the number of samples, over all events.
     pub fn sample_count(&self) -> u64 {
         let weighed = self.samples.iter().filter(|sample| sample.weight > 0);
         weighed.map(|sample| u64::from(sample.count)).sum()
     }
 
-    /// The locations of a stack, innermost first.
+    /// Iterates over the locations of a stack, innermost first.
     pub fn walk(&self, stack: StackId) -> impl Iterator<Item = LocationId> + '_ {
         let node = |id: StackId| self.stacks.get(id.index());
         std::iter::successors(node(stack), move |child| node(child.parent))
@@ -90,38 +90,36 @@ impl Profile {
     }
 }
 
-/// How much of a profile a loader has to keep.
+/// How much per-sample detail a loader must keep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Detail {
-    /// Samples alike in thread, CPU, event, stack and end may be merged, and lose their times.
-    /// Wakes may be left out.
+    /// Samples that differ only in timestamp may be aggregated, and wake-ups may be omitted.
     Totals,
-    /// Every sample, with its time.
+    /// Every sample is kept, with its timestamp.
     Timeline,
 }
 
-/// A thread under the names that it had when it was sampled; after `exec` it is another entry.
+/// A thread and its comm at the time of sampling. After `exec` it gets a new entry.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Thread {
     pub pid: u32,
     pub tid: u32,
-    /// Empty where the source names no process, as in folded text.
+    /// The process's comm. Empty if the input has none, as in folded stacks.
     pub process: Name,
     pub name: Name,
-    /// Its process's entry, if there is one.
     pub process_id: Option<ProcessId>,
 }
 
-/// What a location lies in.
+/// The object that contains a location: an ELF file, the kernel, a process's JIT code, etc.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct File {
     pub kind: FileKind,
-    /// Raw bytes, for opening. Print [`File::name`] or [`File::short_name`].
+    /// Unescaped, for opening the file. To print it, use [`File::name`] or [`File::short_name`].
     pub path: PathBuf,
-    /// For a Python function, its qualified name.
+    /// The GNU build id or, for a Python function, its qualified name.
     pub build_id: Vec<u8>,
     pub stamp: Stamp,
-    /// With these, a debug file alone is enough to name an offset.
+    /// Maps file offsets to ELF addresses, so that a debug file alone is enough to symbolize.
     pub segments: Vec<Segment>,
     pub symbol_status: SymbolStatus,
 }
@@ -159,32 +157,31 @@ impl File {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum FileKind {
-    /// A program, a library or the vDSO. Offsets are file offsets.
+    /// An executable, a shared library or the vDSO. Offsets are file offsets.
     #[default]
     Program,
     /// The kernel and its modules. Offsets are addresses.
     Kernel,
-    /// Code generated by one process. Offsets are addresses.
+    /// The JIT code of one process. Offsets are addresses.
     Jit,
-    /// Not code but a remark, such as `[truncated]` or `[unknown]`. The path is its text.
+    /// A pseudo-frame such as `[truncated]` or `[unknown]`. The path is the frame's text.
     Label,
-    /// A file that was read from disk, as the last frame. Offsets are file offsets.
+    /// A file that was read from disk, shown as the leaf frame. Offsets are file offsets.
     Data,
-    /// Python's source, as [`python`] describes it. Offsets are lines.
+    /// A Python source file (see [`python`]). Offsets are line numbers.
     Python,
 }
 
-/// How looking for a file's names went.
+/// The outcome of loading a file's symbols.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum SymbolStatus {
-    /// Nobody has looked.
     #[default]
     Pending,
     Found,
-    /// Only the exported functions have names.
+    /// Only exported functions have symbols.
     Stripped,
     Missing,
-    /// What is at the path is not what ran.
+    /// The file at the path is not the one that was profiled.
     Changed,
     Damaged,
     /// The kernel hides its addresses from this user.
@@ -200,13 +197,12 @@ pub struct Function {
     pub named: bool,
 }
 
-/// One instruction; for a caller, a byte of its call instruction.
+/// One instruction. For a caller, the offset points into its call instruction.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Location {
     pub file: FileId,
     pub offset: u64,
-    /// The function that holds the instruction, then those inlined into it, outermost first.
-    /// Empty only until the profile has been given names.
+    /// The containing function, then its inlined callees, outermost first. Empty until symbolized.
     pub frames: Vec<Frame>,
 }
 
@@ -214,29 +210,29 @@ pub struct Location {
 pub struct Frame {
     pub function: FunctionId,
     pub inlined: bool,
-    /// The source file and line that this frame is at.
+    /// Source file and line number.
     pub source: Option<(Name, u32)>,
 }
 
-/// A stack: its innermost location, and the stack that called it.
+/// A stack, stored as its innermost location and its caller's stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Node {
     pub parent: StackId,
     pub location: LocationId,
 }
 
-/// One sample, or several alike that were merged because their times are of no interest.
+/// One sample, or an aggregate of samples that differ only in timestamp.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-// In this order, the fields of the context are one word.
+// This field order lets `context` compile to a single load.
 #[repr(C)]
 pub struct Sample {
     /// Microseconds since the recording began.
     pub time: u64,
-    /// In the event's [`Unit`], for all `count` samples together. Zero if only `bytes` matters.
+    /// Total of all `count` samples, in the event's [`Unit`]. Zero if only `bytes` matters.
     pub weight: u64,
-    /// Bytes read from disk, where known.
+    /// Bytes read from disk, if known.
     pub bytes: u64,
-    /// Zero for a piece of a wait that goes on from the thread's last piece.
+    /// Number of samples. Zero if this continues the thread's previous wait (off-CPU interval).
     pub count: u32,
     pub stack: StackId,
     pub thread: ThreadId,
@@ -247,7 +243,7 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// One sample of the first event, of weight 1.
+    /// Returns one sample of the first event, with weight 1.
     pub fn new(thread: ThreadId, stack: StackId) -> Self {
         let end = StackEnd::Unknown;
         Self {
@@ -263,7 +259,7 @@ impl Sample {
         }
     }
 
-    /// Its thread, CPU, event and end, as one number.
+    /// Packs `thread`, `cpu`, `event` and `end` into one word.
     #[inline]
     pub fn context(&self) -> u64 {
         u64::from(self.thread.0)
@@ -273,18 +269,18 @@ impl Sample {
     }
 }
 
-/// What is known of the outer end of a sample's user stack.
+/// Why unwinding of a sample's user stack stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum StackEnd {
-    /// A frame-pointer chain or an imported stack: only the names can tell whether it is whole.
+    /// A frame-pointer chain or an imported stack: only its symbols show whether it is complete.
     Unknown,
-    /// The unwind tables say that the outermost frame has no caller.
+    /// The CFI marks the outermost frame as having no caller.
     Whole,
-    /// There were more frames than the limit.
+    /// The frame limit was reached.
     TooDeep,
-    /// The stack is larger than the part that was copied.
+    /// The stack extends beyond the user stack dump.
     PastWindow,
-    /// Neither tables nor a frame pointer led on.
+    /// Neither CFI nor a frame pointer led to a caller.
     Broken,
     /// A kernel thread, or a process in the middle of `exec` or exit.
     NoUserStack,

@@ -1,4 +1,4 @@
-//! Text that came from a profiled program, made safe to print.
+//! Strings from profiled programs (symbols, comms, paths), sanitised for printing.
 
 use std::fmt::{self, Write};
 use std::ops::Deref;
@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// Longer names are cut, and end in `…`.
+/// Longer names are truncated and end in `…`.
 pub const MAX_BYTES: usize = 4096;
 
-/// A name with no control characters, in valid UTF-8 and of bounded length.
+/// A valid UTF-8 string of bounded length, without control characters.
 ///
-/// Everything else is escaped as `\xNN` or `\u{NNNN}` on the way in, so no view can forget to.
-/// Escaping an escaped name changes nothing.
+/// The constructor escapes controls and invalid bytes as `\xNN` or `\u{NNNN}`, so no view can
+/// forget to. Escaping is idempotent.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(from = "String", into = "String")]
 pub struct Name(Arc<str>);
@@ -52,7 +52,7 @@ impl Name {
     }
 }
 
-/// Controls, line separators, direction overrides, and the two characters that XML forbids.
+/// Matches controls, line separators, bidi overrides and the two characters that XML forbids.
 fn disturbs_layout(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
@@ -84,10 +84,10 @@ impl From<Name> for String {
     }
 }
 
-/// Joins the names of code that may be any of several functions.
+/// Separator between candidate symbols, for code that may belong to any of several functions.
 pub const ALTERNATIVE: &str = " or ";
 
-/// `a or b`: the first few of these names that differ.
+/// Joins the first few distinct names as `a or b`.
 pub fn any_of(names: impl IntoIterator<Item = impl std::borrow::Borrow<Name>>) -> Option<Name> {
     const MOST: usize = 3;
     let mut distinct: Vec<Name> = Vec::new();

@@ -1,28 +1,28 @@
-//! Finds a node of the tree of stacks by its parent and location.
+//! Hash index from (parent, location) to a node of the stack tree.
 //!
-//! This lookup is most of what a varied stack costs the recorder. A general hash map takes three
-//! times the instructions and the memory, since it stores the keys, which here are in the tree.
+//! This lookup dominates the recorder's cost when stacks vary. A general hash map takes three times
+//! the instructions and memory because it stores the keys, which are already in the tree.
 
 use super::{EMPTY_STACK, Node, StackId};
 
 const FIRST_SLOTS: usize = 1 << 12;
 
-/// An open-addressed table of stack ids with linear probing. It is at most half full, so a search
-/// soon meets a free slot, which holds [`EMPTY_STACK`].
+/// An open-addressing table of stack ids with linear probing. The load factor is at most 1/2, so
+/// probe sequences are short. A free slot holds [`EMPTY_STACK`].
 #[derive(Default)]
 pub struct NodeIndex {
-    /// None, or a power of two.
+    /// The length is zero or a power of two.
     slots: Vec<StackId>,
-    /// How many more entries it takes.
+    /// Number of insertions left before the table must grow.
     room: usize,
 }
 
 impl NodeIndex {
-    /// The id of a node in `nodes`, to which it is added if the index does not have it.
+    /// Returns the id of `node`, appending it to `nodes` if it is not in the index.
     #[inline(always)]
     pub fn intern(&mut self, nodes: &mut Vec<Node>, node: Node) -> StackId {
         let mut slot = self.first_slot(node);
-        // A free slot's id is no index of a node, which ends the search too.
+        // `EMPTY_STACK` is out of bounds for `nodes`, so a free slot also ends the loop.
         while let Some(&id) = self.slots.get(slot)
             && let Some(&found) = nodes.get(id.index())
         {

@@ -1,4 +1,4 @@
-//! What a profile knows beside its samples: the lives of its processes, and who woke whom.
+//! Process lifetimes and wake-ups, which a profile records alongside its samples.
 
 use std::sync::Arc;
 
@@ -9,25 +9,23 @@ use super::{Name, Origin, Profile, StackId, ThreadId};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Process {
     pub pid: u32,
-    /// Its parent's pid; 0 if unknown.
+    /// The parent's pid; 0 if unknown.
     pub parent: u32,
-    /// Microseconds since the recording began; `None` if it was running by then. With `pid`, this
-    /// tells it from every other process.
+    /// Microseconds since the recording began; `None` if already running. Unique per `pid`.
     pub start: Option<u64>,
     /// `None` if it outlived the recording.
     pub end: Option<u64>,
-    /// Empty if it is unknown or was left out.
+    /// Empty if unknown or omitted.
     pub command_line: Name,
-    /// Its path in the cgroup hierarchy, such as `/system.slice/cron.service`; empty if unknown.
+    /// Path in the cgroup hierarchy, such as `/system.slice/cron.service`; empty if unknown.
     pub cgroup: Name,
-    /// Takes the place of the profile's host and labels. A capture does not store it.
+    /// Overrides the profile's host and labels. Not stored in captures.
     pub origin: Option<Arc<Origin>>,
 }
 
 impl Process {
-    /// A command line from arguments that each end in a zero byte, as in `/proc/PID/cmdline`.
-    ///
-    /// One that is too long for a [`Name`] loses its middle, since a compiler's ends in its source file.
+    /// Joins NUL-terminated arguments, as in `/proc/PID/cmdline`. If they are too long for a
+    /// [`Name`], the middle is elided, because a compiler's command line ends in its source file.
     pub fn command_line(arguments: &[u8]) -> Name {
         let blank_for_zero = |&byte: &u8| if byte == 0 { b' ' } else { byte };
         let line: Vec<u8> = arguments.iter().map(blank_for_zero).collect();
@@ -35,14 +33,14 @@ impl Process {
         if line.len() <= MAX_BYTES {
             return Name::new(line);
         }
-        // Less than half each, to leave room for the mark and for escapes.
+        // Keep less than half at each end, to leave space for the ellipsis and for escapes.
         let kept = MAX_BYTES * 3 / 8;
         Name::new([&line[..kept], " … ".as_bytes(), &line[line.len() - kept..]].concat())
     }
 }
 
 impl Profile {
-    /// Counts the processes' times from a beginning that is so many microseconds later.
+    /// Makes process start and end times relative to an origin that is `microseconds` later.
     pub fn move_processes_back(&mut self, microseconds: u64) {
         for process in self.processes.iter_mut() {
             process.start = process.start.and_then(|it| it.checked_sub(microseconds));
@@ -51,16 +49,15 @@ impl Profile {
     }
 }
 
-/// The moment at which a sleeping thread was made ready to run.
+/// A wake-up: a sleeping thread became runnable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Wake {
-    /// Microseconds since the recording began. It lies within the wait that it ends.
+    /// Microseconds since the recording began. Falls within the wakee's off-CPU interval.
     pub time: u64,
-    /// The id of the thread that was asleep.
     pub woken_tid: u32,
-    /// `None` for an interrupt, such as a timer's: the thread that it happened to interrupt did nothing.
+    /// `None` for a wake-up from an IRQ, which is not attributed to the interrupted thread.
     pub waker: Option<ThreadId>,
-    /// The waker's stack; of an interrupt, the kernel's frames alone.
+    /// The waker's stack. For an IRQ, only the kernel frames.
     pub stack: StackId,
 }
 

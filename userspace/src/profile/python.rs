@@ -1,34 +1,32 @@
-//! How a profile holds Python's functions.
+//! Representation of Python functions in a profile.
 //!
-//! Their names are known at once, but a capture gets names only at its end. So each function that
-//! the module finds is a [`File`] of its own, with its source's path and its qualified name, and a
-//! location's offset is a line. A capture that is cut short then names them all by itself.
+//! Their names are known at sampling time, but a capture stores symbols only at its end. So each
+//! function that the module finds gets its own [`File`], with the source path and qualified name,
+//! and location offsets are line numbers. Even a truncated capture can then be symbolized.
 
 use std::os::unix::ffi::OsStrExt;
 
 use super::{File, FileId, FileKind, LocationId, Name, Profile, Stamp};
 
-/// The C function that runs Python's bytecode.
+/// CPython's bytecode interpreter loop.
 pub const EVAL_LOOP: &str = "_PyEval_EvalFrameDefault";
 
-/// How the note begins that says why a profile lacks Python's frames.
+/// Prefix of the note that explains why a profile has no Python frames.
 pub const NOT_SHOWN: &str = "Python's functions are not shown";
 
 /// In a perf map, a function's trampoline is `py::QUALNAME:PATH`.
 pub const TRAMPOLINE_PREFIX: &str = "py::";
 
-/// Format 1 has no such kind of file, so a capture has generated code with this stamp in its place.
+/// Capture format 1 has no Python file kind, so it stores a JIT file with this identity instead.
 const STAMP: Stamp = Stamp::Process {
     serial: u64::MAX,
     started: u64::MAX,
 };
 
-/// The entry for a source file, where its functions' names are known otherwise.
 pub fn source_file(path: impl AsRef<[u8]>) -> File {
     File::new(FileKind::Python, path)
 }
 
-/// The entry for one function.
 pub fn function_file(qualified_name: &str, path: &str) -> File {
     File {
         build_id: qualified_name.into(),
@@ -36,27 +34,27 @@ pub fn function_file(qualified_name: &str, path: &str) -> File {
     }
 }
 
-/// `QUALNAME (FILE.py)`.
+/// Formats a function's name as `QUALNAME (FILE.py)`.
 pub fn function_name(qualified_name: &[u8], source: &File) -> Name {
     let path = source.path.as_os_str().as_bytes();
-    // Code that has no file has a remark there, such as `<frozen os>`.
+    // Code without a source file has a pseudo-path such as `<frozen os>`.
     let short = path.rsplit(|&byte| byte == b'/').next().unwrap_or(path);
     Name::new([qualified_name, b" (", short, b")"].concat())
 }
 
-/// The name and the source file of the function that a line of a perf map is for, if it is Python's.
+/// Parses the perf map symbol of a Python trampoline into a function name and a source file.
 pub fn trampoline_function(symbol: &str) -> Option<(Name, File)> {
     let (qualified_name, path) = symbol.strip_prefix(TRAMPOLINE_PREFIX)?.split_once(':')?;
     let file = source_file(path);
     Some((function_name(qualified_name.as_bytes(), &file), file))
 }
 
-/// The `FILE.py` in a function's name.
+/// Extracts `FILE.py` from the result of [`function_name`].
 pub fn file_in_name(name: &str) -> Option<&str> {
     Some(name.strip_suffix(')')?.split_once(" (")?.1)
 }
 
-/// The kind and the stamp that a capture has for a file.
+/// Returns the kind and identity under which a capture stores `file`.
 pub(super) fn stored(file: &File) -> (FileKind, Stamp) {
     match file.kind {
         FileKind::Python => (FileKind::Jit, STAMP),
@@ -64,7 +62,7 @@ pub(super) fn stored(file: &File) -> (FileKind, Stamp) {
     }
 }
 
-/// Undoes [`stored`].
+/// Reverses [`to_stored`].
 pub(super) fn restore(file: &mut File) {
     if file.kind == FileKind::Jit && file.stamp == STAMP {
         file.kind = FileKind::Python;
@@ -72,16 +70,16 @@ pub(super) fn restore(file: &mut File) {
     }
 }
 
-/// A file with an eval loop that samples went through.
+/// A binary whose eval loop appears in sampled stacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SeenInterpreter {
     pub file: FileId,
-    /// How many stacks end in its eval loop or lead through it, roughly.
+    /// Approximate number of stacks that include the eval loop.
     pub stacks: usize,
     pub has_python_frames: bool,
 }
 
-/// The interpreters of a profile that has its names.
+/// Finds the Python interpreters in a symbolized profile.
 pub fn interpreters(profile: &Profile) -> Vec<SeenInterpreter> {
     let mut found: Vec<SeenInterpreter> = Vec::new();
     if !profile.functions.iter().any(|it| &*it.name == EVAL_LOOP) {
@@ -98,7 +96,7 @@ pub fn interpreters(profile: &Profile) -> Vec<SeenInterpreter> {
         let Some(caller) = profile.stacks.get(node.parent.index()) else {
             continue;
         };
-        // The module's frames come after the eval loop, and a trampoline before it.
+        // Python frames from the module are callees of the eval loop; trampolines are its callers.
         for (one, other) in [
             (node.location, caller.location),
             (caller.location, node.location),

@@ -1,7 +1,7 @@
-//! Takes the arguments out of a profile that is to be shared: they can hold passwords and tokens.
+//! Removes command-line arguments, which may hold secrets, from a profile that is to be shared.
 //!
-//! What is left of a command line is its program, and the base names of the arguments that are
-//! plainly source files, so that a build's compilations can be told apart.
+//! A redacted command line keeps the program, and the base names of arguments that are clearly
+//! source files, so that the compiler runs of a build can still be distinguished.
 
 use std::sync::LazyLock;
 
@@ -10,7 +10,6 @@ use rustc_hash::FxHashMap;
 
 use super::{Name, Profile};
 
-/// The kernel's limit on a task's name.
 const COMM_BYTES: usize = 15;
 
 fn regex(pattern: &str) -> Regex {
@@ -23,10 +22,10 @@ static SOURCE_FILE: LazyLock<Regex> = LazyLock::new(|| {
         r"java|kt|scala|cs|ml|hs|erl|ex|py|rb|php|pl|lua|jl|js|mjs|cjs|jsx|ts|tsx|sh)$"
     ))
 });
-/// An option whose value is no source file, however it looks.
+/// Matches options whose value may be a secret, even if it looks like a source file.
 static SECRET_OPTION: LazyLock<Regex> =
     LazyLock::new(|| regex(r"(?i)^-(p|[^=]*(pass|pw|secret|token|key|auth|cred)[^=]*)$"));
-/// The targets that are no command.
+/// Matches values of `Info::target` that are not command lines.
 static PLAIN_TARGET: LazyLock<Regex> =
     LazyLock::new(|| regex(r"^(all processes|(pid|thread) [\d,]+|cgroup \S+|\d+ files)$"));
 
@@ -34,12 +33,12 @@ fn base_name(word: &str) -> &str {
     word.rsplit('/').next().unwrap_or(word)
 }
 
-/// `comm` is the kernel's name for the process, if that is known.
+/// Redacts a command line. `comm` is the process's comm, if known.
 fn redact(line: &str, comm: Option<&str>) -> Name {
-    // The arguments were joined with blanks, so a word need not be a whole one.
+    // The arguments were joined with spaces, so a word may be only part of an argument.
     let words: Vec<&str> = line.split(' ').collect();
     let first = base_name(words[0]);
-    // The first word may also be a part of a path with blanks, or a title that the process set.
+    // The first word may be a fragment of a path with spaces, or a title set by the process.
     let program = comm.filter(|comm| !line.is_empty() && !first.starts_with(comm));
     let mut kept = vec![program.unwrap_or(first)];
     let mut follows_secret_option = false;
@@ -54,8 +53,8 @@ fn redact(line: &str, comm: Option<&str>) -> Name {
     Name::new(kept.join(" "))
 }
 
-/// What is left of a process's name, if that may hold arguments. npm and others copy theirs into it,
-/// and some formats name a process by its command line. `line` is `None` for an import.
+/// Redacts a process name if it may contain arguments: npm and others copy theirs into the comm,
+/// and some formats name a process by its command line. `line` is `None` for an imported profile.
 fn redact_name(name: &str, line: Option<&str>) -> Option<Name> {
     let mut words = name.split(' ');
     let (first, second) = (words.next()?, words.next()?);
@@ -77,7 +76,7 @@ impl Profile {
         }
         let mut comms = vec![None; self.processes.len()];
         for thread in &mut self.threads {
-            // A new thread inherits its name.
+            // New threads inherit the comm, so redact thread names too.
             for name in [&mut thread.process, &mut thread.name] {
                 *name = names.get(name).unwrap_or(name).clone();
             }

@@ -1,53 +1,50 @@
-//! How a recording was made and what its target used: what the Quality lines need to name the true
-//! cause of a gap. In an imported profile all of it is zero.
+//! A recording's effective settings and its target's CPU time. The report's Quality section uses
+//! them to explain missing samples. All fields are zero in an imported profile.
 
 use serde::{Deserialize, Serialize};
 
-/// The settings that were in force, which may be less than those asked for.
+/// The effective settings, which may be lower than those requested.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Setup {
-    /// Samples a second on each CPU, for the events that have a rate.
+    /// Sampling frequency per CPU in Hz, for frequency-based events.
     pub rate: u32,
     /// `kernel.perf_event_max_sample_rate` at the start; 0 if unknown.
     pub max_rate: u32,
-    /// Whether one of perf's events has a period, as `-c` sets, in place of the rate.
+    /// Whether any perf event has a fixed period (`-c`) instead of a frequency.
     pub has_period: bool,
-    /// Whether `-C` picked the CPUs.
+    /// Whether `-C` selected the CPUs.
     pub has_cpu_list: bool,
-    /// The most stack that a sample carries.
+    /// Maximum size of a sample's stack copy.
     pub stack_bytes: u32,
-    /// Whether the stack copy was made smaller to fit the rings.
+    /// Whether the stack copy size was reduced to fit the rings.
     pub stack_is_shrunk: bool,
-    /// The rings are smaller than wanted because little memory was available.
+    /// Whether the rings were shrunk because little memory was available.
     pub short_of_memory: bool,
-    /// The rings are smaller than wanted because this user may lock no more.
+    /// Whether the rings were shrunk to fit the user's locked-memory limit.
     pub short_of_locked_memory: bool,
-    /// Each thread has its own clock on each CPU, which starts with a whole period to go.
+    /// Whether there is a clock counter per thread and CPU, each starting with a full period.
     pub clock_per_thread: bool,
-    /// This user may not sample the kernel.
+    /// Whether the user has no permission to sample the kernel.
     pub user_only: bool,
-    /// [`Usage::cpu_ns`] is itself sampled, by the kernel's tick.
+    /// Whether [`Usage::cpu_ns`] comes from tick-based accounting, and so is itself sampled.
     pub accounted_by_ticks: bool,
 }
 
-/// The target's CPU time by the kernel's accounting, and how much of it was sampled.
-///
-/// All fields cover the same stretches of time, so a sum of increments can be compared within
-/// itself however a recording is cut.
+/// The target's CPU time as the kernel accounts it, and how much of it was sampled. All fields
+/// cover the same time ranges, so they stay comparable when summed over any set of intervals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Usage {
     pub cpu_ns: u64,
-    /// What the samples of a clock, and those counted as lost, stand for.
+    /// CPU time represented by clock samples, including lost ones.
     pub sampled_ns: u64,
-    /// The part of `cpu_ns` that was spent in the kernel, roughly.
+    /// Approximate part of `cpu_ns` spent in the kernel.
     pub kernel_ns: u64,
-    /// The part of `cpu_ns` that no counter on a thread sees: the teardown of a process, and
-    /// set-user-id programs.
+    /// Part of `cpu_ns` that per-thread counters miss: process teardown and setuid programs.
     pub detached_ns: u64,
     pub threads_started: u64,
-    /// The time of the children that a process had before the attach. It is no part of `cpu_ns`.
+    /// CPU time of children that existed before attaching. Not included in `cpu_ns`.
     pub children_ns: u64,
 }
 

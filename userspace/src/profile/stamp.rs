@@ -1,4 +1,4 @@
-//! What tells a profile's file from others of the same path. A capture stores it as two numbers.
+//! File identity, which distinguishes files with the same path. Captures store it as two numbers.
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
@@ -9,15 +9,15 @@ use super::FileKind;
 pub enum Stamp {
     #[default]
     Unknown,
-    /// It recognises a program that has no build id. The time is in nanoseconds since 1970.
+    /// Size and mtime (nanoseconds since the epoch), to verify a binary that has no build id.
     File { size: u64, modified: u64 },
-    /// Where the kernel had a symbol, which places a vmlinux.
+    /// Run-time address of a kernel symbol, used to relocate a vmlinux.
     Kernel { anchor: Anchor, address: u64 },
-    /// The process that generated code: a number of its own, and its start in seconds since 1970.
+    /// The process that owns JIT code: a unique serial, and its start in seconds since the epoch.
     Process { serial: u64, started: u64 },
 }
 
-/// perf places the kernel by `_text`, which is not `_stext` on every machine.
+/// The kernel's relocation symbol. perf uses `_text`, which differs from `_stext` on some machines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Anchor {
     Stext,
@@ -41,13 +41,13 @@ impl Stamp {
         }
     }
 
-    /// A file's modification time in nanoseconds since 1970.
+    /// Returns a file's mtime in nanoseconds since the epoch.
     pub fn modified(metadata: &Metadata) -> u64 {
         let seconds = (metadata.mtime() as u64).wrapping_mul(1_000_000_000);
         seconds.wrapping_add(metadata.mtime_nsec() as u64)
     }
 
-    /// Nothing is known of a kernel that hides its addresses.
+    /// Returns `Unknown` if `address` is 0, which means that the kernel hides its addresses.
     pub fn of_kernel(anchor: Anchor, address: u64) -> Self {
         match address {
             0 => Self::Unknown,

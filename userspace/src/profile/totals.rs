@@ -1,27 +1,26 @@
-//! Merges samples that differ in nothing but their time.
+//! Aggregates samples that differ only in timestamp.
 
 use rustc_hash::FxHashMap;
 
 use super::{Sample, StackId};
 
-/// Takes memory by the number of distinct stacks, however long a recording is.
+/// Aggregated samples. Memory use grows with the number of distinct stacks, not with duration.
 #[derive(Default)]
 pub struct Totals {
     pub samples: Vec<Sample>,
-    /// By stack, counting from the empty one: the place of its first total, counting from 1. Most
-    /// stacks have no other.
+    /// By stack ordinal, the 1-based index of the stack's first (and usually only) total.
     first: Vec<u32>,
     others: FxHashMap<(StackId, (u64, bool)), u32>,
 }
 
-/// All that sets a sample apart but its stack and its time.
+/// Returns the aggregation key, apart from the stack.
 #[inline]
 fn kind(sample: &Sample) -> (u64, bool) {
-    // Samples of no weight only carry bytes, and are not counted with the others.
+    // Zero-weight samples only carry bytes, and must not be counted with the others.
     (sample.context(), sample.weight == 0)
 }
 
-/// Returns false if the total is full.
+/// Adds `sample` to `total`. Returns false if the count would overflow.
 #[inline(always)]
 fn merge(total: &mut Sample, sample: &Sample) -> bool {
     let Some(count) = total.count.checked_add(sample.count) else {
@@ -43,15 +42,13 @@ impl Totals {
         }
     }
 
-    /// Moves samples into the totals, and forgets their CPUs: a machine with hundreds would have
-    /// as many totals of each stack.
+    /// Drains `samples` into the totals, ignoring the CPU to avoid one total per CPU and stack.
     pub fn take_from_all_cpus(&mut self, samples: &mut Vec<Sample>) {
         for sample in samples.drain(..) {
             self.add(&Sample { cpu: 0, ..sample });
         }
     }
 
-    /// Puts the totals before the samples that were not merged.
     pub fn prepend_to(mut self, samples: &mut Vec<Sample>) {
         self.samples.append(samples);
         *samples = self.samples;

@@ -1,12 +1,12 @@
-//! The XML that sysprof 1.x saves: a table of objects, which are names, and a tree of nodes.
+//! The classic (sysprof 1.x) XML format: a table of objects, which are symbols, and a call tree.
 //!
 //! ```text
-//! <profile> <size/> <call_tree/>                         samples; the first root
+//! <profile> <size/> <call_tree/>                         sample count; id of the first root
 //!   <objects> <object id> <name/> <total/> <self/>       the name is in double quotes
 //!   <nodes>   <node id> <object/> <siblings/> <children/> <parent/> <total/> <self/> <toplevel/>
 //! ```
 //!
-//! Objects and nodes share one space of ids, in which 0 is none. A root named `[x]` is process x.
+//! Objects and nodes share one id space, in which 0 is null. A root named `[x]` is process x.
 
 mod read;
 mod write;

@@ -1,4 +1,4 @@
-//! Reads sysprof 1.x XML: first its two tables, then the tree that their ids make.
+//! Reads sysprof 1.x XML: parses the object and node tables, then follows ids to build the tree.
 
 use std::io::{BufRead, Read, Take};
 
@@ -11,14 +11,13 @@ use crate::formats::limits::{Budget, MAX_DEPTH, MAX_NODES, Resource};
 use crate::formats::names;
 use crate::profile::{Builder, EMPTY_STACK, FileKind, Name, Profile, Thread};
 
-/// The most XML that is read.
 const MAX_BYTES: u64 = 16 << 30;
-/// The most in one tag, comment or text, which has to fit in memory.
+/// Maximum size of one tag, comment or text node, which must fit in memory.
 const MAX_PIECE_BYTES: u64 = 16 << 20;
 /// The format nests four elements deep.
 const MAX_NESTING: usize = 16;
 
-/// Whether text that starts so is XML rather than folded stacks, which may start with `<module>`.
+/// Returns whether `head` is XML. A leading `<` is not enough: folded stacks may have `<module>`.
 pub fn recognise(head: &[u8]) -> bool {
     let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head);
     let text = text.trim_ascii_start();
@@ -169,7 +168,7 @@ impl Tables {
         Ok(id)
     }
 
-    /// Takes in an element that has ended, `depth` deep; `id` is that of the latest row.
+    /// Stores the value of an element that closed at `depth`. `id` is the current object or node.
     fn set(&mut self, depth: usize, id: u64, tag: &[u8], text: &[u8]) -> Result<()> {
         match (depth, tag, self.nodes.get_mut(&id)) {
             (2, b"size", _) => self.size = Some(number(text)?),
@@ -193,7 +192,7 @@ fn build(mut tables: Tables, budget: &Budget) -> Result<Profile> {
     let mut builder = Builder::new(names::info("classic"));
     let mut locations = FxHashMap::default();
     let mut sum = 0u64;
-    // Each node waits with its parent's thread (none among the roots), stack and depth.
+    // Each entry is a node id with its parent's thread (`None` for a root), stack and depth.
     let mut pending = vec![(tables.call_tree, None, EMPTY_STACK, 0)];
     while let Some((id, thread, parent, depth)) = pending.pop() {
         if id == 0 {

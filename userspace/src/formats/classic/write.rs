@@ -11,7 +11,7 @@ use crate::formats::quantum::Quantum;
 
 pub fn write(calls: &Calls, out: &mut dyn Write) -> Result<Option<String>> {
     let tree = &calls.tree;
-    // Counts are C ints.
+    // sysprof 1.x stores counts as C `int`.
     let most = i32::MAX as u64 - 1;
     let mut quantum = Quantum::new(calls.measure.unit, calls.weight(), 1, most);
     let own: Vec<u64> = tree.ids().map(|id| quantum.take(tree[id].own)).collect();
@@ -19,7 +19,7 @@ pub fn write(calls: &Calls, out: &mut dyn Write) -> Result<Option<String>> {
     for id in tree.ids().skip(1).rev() {
         total[tree[id].parent as usize] += total[id as usize];
     }
-    // A node keeps its id, so the root is the null pointer, unless it has weight to show.
+    // Nodes keep their ids, so the root is 0 (null) and is omitted, unless it has self weight.
     let shift = u64::from(own[ROOT as usize] > 0);
     let node_id = |id: NodeId| u64::from(id) + shift;
     let object_id = |symbol: SymbolId| tree.ids().len() as u64 + 1 + u64::from(symbol);

@@ -1,4 +1,4 @@
-//! Fills in the tables that all profiles of a message share, with each value once.
+//! Builds the OTLP dictionary: the deduplicated tables that all profiles in a request share.
 
 use std::hash::Hash;
 
@@ -11,7 +11,7 @@ use crate::analysis::Selection;
 use crate::code::symbols::hex;
 use crate::profile::{FileId, FileKind, Frame, LocationId, StackId};
 
-/// The zero value has the index 0.
+/// An interning table. As OTLP requires, index 0 is the zero value.
 struct Table<T>(FxHashMap<T, i32>);
 
 impl<T: Default + Eq + Hash> Default for Table<T> {
@@ -55,7 +55,7 @@ pub struct Tables<'a> {
     functions: Table<Function>,
     locations: Table<Location>,
     stacks: Table<Stack>,
-    /// By our ids, the indices so far. A location has 0 if all its frames are hidden.
+    /// Dictionary indices by sysprof id. A location maps to 0 if all its frames are hidden.
     known_files: FxHashMap<FileId, i32>,
     known_locations: FxHashMap<LocationId, i32>,
 }
@@ -109,7 +109,7 @@ impl<'a> Tables<'a> {
         let Some(outermost) = selection.frames(id).next() else {
             return 0;
         };
-        // The values of the semantic conventions. Nothing says which runtime generated code.
+        // Values from the semantic conventions. JIT frames get none: their runtime is unknown.
         let frame_type = match profile.files[profile.functions[outermost.function].file].kind {
             FileKind::Program => Some("native"),
             FileKind::Kernel => Some("kernel"),
@@ -138,7 +138,7 @@ impl<'a> Tables<'a> {
         }
     }
 
-    /// Addresses are file offsets, so every mapping starts at zero.
+    /// Interns a file's mapping. Addresses are file offsets, so every mapping starts at zero.
     fn mapping(&mut self, id: FileId) -> i32 {
         if let Some(&index) = self.known_files.get(&id) {
             return index;
@@ -164,7 +164,7 @@ impl<'a> Tables<'a> {
             mapping_table: self.mappings.into_list(),
             location_table: self.locations.into_list(),
             function_table: self.functions.into_list(),
-            // Some decoders insist on the ids' full lengths, even in the zero entry.
+            // Some decoders require full-length ids even in the zero entry.
             link_table: vec![Link {
                 trace_id: vec![0; 16],
                 span_id: vec![0; 8],

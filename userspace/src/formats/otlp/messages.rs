@@ -1,9 +1,9 @@
-//! The messages of `profiles.proto` and its service, with the fields that are used here. A field
-//! that ends in `index` or `indices` refers to a table of the [`Dictionary`].
+//! The subset of OTLP's `profiles.proto` and service messages that the exporter uses. Fields ending
+//! in `index` or `indices` refer to tables of the [`Dictionary`].
 
 use prost::Message;
 
-/// `ExportProfilesServiceRequest`, which is laid out as `ProfilesData` is.
+/// `ExportProfilesServiceRequest`, which has the same layout as `ProfilesData`.
 #[derive(Message)]
 pub struct Request {
     #[prost(message, repeated, tag = 1)]

@@ -1,5 +1,5 @@
-//! OpenTelemetry's profiles signal, as releases 1.10 and 1.11 of opentelemetry-proto have it. The
-//! signal is not stable yet, and earlier releases number some fields differently.
+//! Exports the OTLP profiles signal, as defined in opentelemetry-proto 1.10 and 1.11. The signal is
+//! not stable yet, and earlier releases number some fields differently.
 
 mod dictionary;
 pub mod messages;
@@ -14,14 +14,12 @@ pub fn is_response(answer: &[u8]) -> bool {
     messages::Response::decode(answer).is_ok()
 }
 
-/// From the answer to a request that was accepted: how many profiles were rejected all the same,
-/// and why.
+/// Returns the rejected-profile count and error message of a partial-success response.
 pub fn rejected(answer: &[u8]) -> Option<(i64, String)> {
     let partial = messages::Response::decode(answer).ok()?.partial_success?;
     (partial.rejected_profiles > 0).then_some((partial.rejected_profiles, partial.error_message))
 }
 
-/// The message in the answer to a request that failed.
 pub fn status_message(answer: &[u8]) -> Option<String> {
     let status = messages::Status::decode(answer).ok()?;
     Some(status.message).filter(|message| !message.is_empty())

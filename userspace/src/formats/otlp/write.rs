@@ -1,4 +1,4 @@
-//! Writes a request: a resource for each service and cgroup, with a profile for each event.
+//! Encodes an OTLP export request: one resource per service and cgroup, one profile per event.
 
 use std::collections::BTreeMap;
 
@@ -15,14 +15,14 @@ use crate::formats::server::{Part, SERVICE_KEYS, ThreadDetail, identifier, serie
 use crate::formats::sums::signed;
 use crate::profile::{Thread, ThreadLabels, Unit};
 
-/// It holds each of the profile's events, unless the filter names one.
+/// Encodes a request with all of the profile's events, unless the filter selects one.
 pub fn request(selection: &Selection) -> Result<Vec<u8>> {
     let events = selection.of_each_event()?;
     let parts = series(&events, ThreadDetail::Ids);
     Ok(encode(selection, &parts, ThreadDetail::Ids))
 }
 
-/// One part, without pids and tids.
+/// Encodes a request for one part, without pids and tids.
 pub fn push_request(part: &Part) -> Vec<u8> {
     encode(
         part.selection,
@@ -74,8 +74,8 @@ fn encode(selection: &Selection, parts: &[Part], detail: ThreadDetail) -> Vec<u8
     request.encode_to_vec()
 }
 
-/// A clock's values are counts of samples, and its period is their CPU time. Other events have a
-/// period of 1 in their own unit: Pyroscope refuses a profile with none.
+/// Builds a `Profile`. For a clock event, values are sample counts and the period is CPU time.
+/// Other events get a period of 1 in their own unit, because Pyroscope requires a period.
 fn profile(tables: &mut Tables, part: &Part, samples: Vec<Sample>) -> Profile {
     let (info, measure) = (&part.selection.profile.info, &part.selection.measure);
     let event = &*identifier(&measure.name);
@@ -122,7 +122,7 @@ fn thread_attributes(tables: &mut Tables, thread: &Thread, detail: ThreadDetail)
         .collect()
 }
 
-/// The user's labels take the place of ours.
+/// Builds the resource attributes. User-defined labels override built-in ones.
 fn resource(service: &str, of: &ThreadLabels) -> Resource {
     let ours = [
         (SERVICE_KEYS[0], service),

@@ -1,5 +1,4 @@
-//! Unwinds the raw samples that `perf record` saves of real programs, and compares every stack with
-//! what elfutils makes of the same bytes.
+//! Differential test: unwinds `perf record` samples of real programs, and compares with elfutils.
 
 use std::fs;
 use std::os::unix::fs::FileExt;
@@ -49,7 +48,7 @@ fn folder_with_unwinder() -> TempDir {
     folder
 }
 
-/// Records a command of one process as `perf.data`, and returns elfutils' stacks.
+/// Records a single-process command into `perf.data`, and returns elfutils' stacks.
 fn record(folder: &Path, environment: &str, command: &str) -> Vec<Stack> {
     let perf = "perf record -q -N -o perf.data --no-bpf-event --per-thread \
         -e cpu-clock:u -c 500000 --call-graph dwarf,32768";
@@ -82,8 +81,8 @@ fn our_stacks(folder: &Path) -> Vec<Stack> {
     stacks.collect()
 }
 
-/// Checks that no stack of ours has a frame that differs from theirs. Returns how many of theirs are
-/// whole, and how many of those we have whole too.
+/// Asserts that no frame differs between the two unwinders. Returns the number of stacks that
+/// elfutils unwinds completely, and how many of those sysprof also does.
 fn compare(ours: &[Stack], theirs: &[Stack]) -> (usize, usize) {
     assert_eq!(ours.len(), theirs.len());
     let mut wrong = Vec::new();
@@ -111,7 +110,7 @@ fn compare(ours: &[Stack], theirs: &[Stack]) -> (usize, usize) {
             .filter(|(_, theirs)| theirs.is_whole)
     };
     let whole = pairs().count();
-    // How many there are depends on the machine's speed, and on how many perf has lost.
+    // The count depends on the machine's speed and on how many samples perf lost.
     assert!(whole > 0, "none of {} is whole", theirs.len());
     (whole, pairs().filter(|(ours, _)| ours.is_whole).count())
 }
@@ -137,7 +136,7 @@ fn every_stack_of_real_programs_is_that_of_elfutils() {
     }
 }
 
-/// elfutils has the library's rows, and we do not: all our steps through it are guesses.
+/// elfutils sees the library's CFI but sysprof does not, so it must unwind heuristically.
 #[test]
 fn a_real_library_that_has_lost_its_rows_gets_no_false_caller() {
     let folder = folder_with_unwinder();

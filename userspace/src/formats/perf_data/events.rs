@@ -1,4 +1,4 @@
-//! The names of perf's events, and the joining of an event's halves on a hybrid processor.
+//! Default names of perf events, and merging of an event's per-PMU instances on hybrid CPUs.
 
 use crate::formats::names::without_core_kind;
 use crate::profile::{EventKind, Name};
@@ -8,7 +8,7 @@ pub const SOFTWARE: u32 = 1;
 const CACHE: u32 = 3;
 const RAW: u32 = 4;
 
-// Each list is in the order of the kernel's numbers.
+// Each list is indexed by the kernel's event id.
 const HARDWARE_NAMES: [&str; 10] = [
     "cycles",
     "instructions",
@@ -50,9 +50,9 @@ const ACCESSES: [[&str; 2]; 3] = [
     ["prefetches", "prefetch-misses"],
 ];
 
-/// What perf calls the event of this type and config, for a file that names none.
+/// Returns perf's name for a `type` and `config`, for files without event descriptions.
 pub fn usual_name(kind: u32, config: u64) -> String {
-    // On a hybrid processor the upper half of a standard event's config picks the kind of core.
+    // On hybrid CPUs, the upper 32 bits of a generic event's config select the PMU.
     let number = config as u32 as usize;
     let of_cache = || {
         let access = ACCESSES.get(number >> 8 & 0xff)?.get(number >> 16)?;
@@ -70,10 +70,8 @@ pub fn usual_name(kind: u32, config: u64) -> String {
     name.unwrap_or_else(|| format!("{kind}/{config:#x}"))
 }
 
-/// The events with the halves of each joined, and for each of `events` its place among those.
-///
-/// A hybrid processor counts an event apart on each kind of core. `cores` has, for each event, a
-/// number for its kind of core, so that an event that was asked for twice is not counted double.
+/// Merges the per-PMU instances of each event, and returns each input's index in the result. Inputs
+/// with the same entry in `pmus` stay separate, so a repeated event is not counted twice.
 pub fn join_halves(events: &[EventKind], cores: &[u64]) -> (Vec<EventKind>, Vec<u8>) {
     let mut joined: Vec<(EventKind, Vec<u64>)> = Vec::new();
     let mut places = Vec::new();
@@ -91,7 +89,7 @@ pub fn join_halves(events: &[EventKind], cores: &[u64]) -> (Vec<EventKind>, Vec<
         }
         places.push(place.unwrap_or(joined.len() - 1) as u8);
     }
-    // An event of one kind of core alone keeps the name that says so.
+    // An event that was opened on only one PMU keeps the PMU in its name.
     for (event, &place) in events.iter().zip(&places) {
         let (whole, cores) = &mut joined[usize::from(place)];
         if cores.len() == 1 {

@@ -1,11 +1,11 @@
-//! What a `perf.data` says of itself: its events, and the "features" that describe the recording.
+//! Parses the `perf.data` header: event attributes, and feature sections with the metadata.
 //!
 //! ```text
 //! 0 magic   8 header size   16 size of an attribute   24 attributes   40 data   72 feature bits
 //! ```
 //!
-//! A section is an offset and a size. Each set feature bit has a section, listed after the data.
-//! A pipe has none of this: its attributes and features come as records.
+//! A section is an (offset, size) pair. A table after the data has one per set feature bit. Pipe
+//! mode has no sections: attributes and features arrive as records.
 
 use std::fs::File;
 use std::ops::Range;
@@ -21,9 +21,9 @@ use crate::pipeline::perf_record::Layout;
 use crate::profile::{EventKind, Info, Name, Unit};
 use crate::sys::perf::abi;
 
-/// A sample's event is stored in a byte.
+/// A sample's event index is stored in one byte.
 const MAX_EVENTS: usize = 256;
-/// For all ids together, and for each feature that is read.
+/// Size limit for each feature section, and for all event ids together.
 const MAX_SECTION_BYTES: u64 = 64 << 20;
 const HEADER_BYTES: u64 = 104;
 
@@ -46,7 +46,7 @@ const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
 /// The default of `kernel.perf_event_max_stack`.
 const USUAL_MAX_STACK: usize = 127;
 
-/// The parts of a `perf_event_attr` that say what an event is and how its records are laid out.
+/// The `perf_event_attr` fields that identify an event and determine its record layout.
 #[derive(Clone)]
 pub struct Attribute {
     kind: u32,
@@ -56,12 +56,12 @@ pub struct Attribute {
     clock_id: i32,
     pub layout: Layout,
     name: Option<Name>,
-    /// Its place among the profile's events; none for an event that only carries side-band.
+    /// Event index before hybrid events are merged; `None` for a dummy (side-band only) event.
     pub event: Option<u8>,
 }
 
 impl Attribute {
-    /// Older attributes are shorter, and what they lack is zero.
+    /// Parses an attr. Older versions are shorter, and their missing fields read as zero.
     fn parse(bytes: &[u8]) -> Self {
         let word = |at: usize| {
             Fields(bytes.get(at..).unwrap_or_default())
@@ -94,17 +94,17 @@ impl Attribute {
         }
     }
 
-    /// Whether records other than samples end in the thread, time and id too.
+    /// Returns whether non-sample records end in a `sample_id` (tid, timestamp, id).
     pub fn has_sample_id_all(&self) -> bool {
         self.flags & FLAG_SAMPLE_ID_ALL != 0
     }
 
-    /// `cpu-clock` or `task-clock`, whose samples all weigh the same.
+    /// Returns whether this is `cpu-clock` or `task-clock`, whose samples all have equal weight.
     fn is_clock(&self) -> bool {
         self.kind == SOFTWARE && self.config <= 1
     }
 
-    /// What a sample weighs, given the period that it carries.
+    /// Returns a sample's weight, given its `PERF_SAMPLE_PERIOD` value.
     pub fn weight(&self, period: Option<u64>) -> u64 {
         match self.flags & FLAG_FREQUENCY {
             _ if self.is_clock() => 1,
@@ -113,8 +113,7 @@ impl Attribute {
         }
     }
 
-    /// A number for the counters that the event is on. A standard event names them in the upper
-    /// half of its config, and any other by its type.
+    /// Identifies the PMU: by the upper half of `config` for generic events, otherwise by type.
     fn core_kind(&self) -> u64 {
         self.config & !0xffff_ffff | u64::from(self.kind)
     }
@@ -140,11 +139,11 @@ impl Attribute {
 #[derive(Default)]
 pub struct Header {
     pub attributes: Vec<Attribute>,
-    /// By the id in a record, the index of its attribute.
+    /// Index into `attributes`, by sample id.
     pub ids: FxHashMap<u64, usize>,
-    /// By path.
+    /// Build ids by path.
     pub build_ids: FxHashMap<Vec<u8>, Vec<u8>>,
-    /// All but the events.
+    /// The recording's metadata, except for `events`.
     pub info: Info,
 }
 
@@ -161,14 +160,14 @@ fn read_section(file: &File, range: Range<u64>) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-/// A length, then that many bytes of text padded with zeros.
+/// Reads a `perf_header_string`: a length, then NUL-padded text.
 fn string<'a>(fields: &mut Fields<'a>) -> Option<&'a [u8]> {
     let length = fields.u32()?;
     Some(Fields(fields.take(length.into())?).text())
 }
 
 impl Header {
-    /// Reads all but the data, and says where that is. It is empty if perf never finished the file.
+    /// Reads the header and features. Also returns the data range, empty if perf did not finish.
     pub fn read(file: &File) -> Result<(Self, Range<u64>)> {
         let bytes = read_section(file, 0..HEADER_BYTES).context("it is cut off in its header")?;
         let mut fields = Fields(&bytes[16..]);
@@ -224,9 +223,9 @@ impl Header {
             feature != DIR_FORMAT,
             "`perf record --threads` spread it over several files: record without that option"
         );
-        // A damaged feature costs only what it would have told.
+        // Ignore a damaged feature: only its metadata is lost.
         self.parse_feature(feature, &mut Fields(body));
-        // Each processor gives the numbers of the registers its own meaning.
+        // Register numbers depend on the architecture.
         if let Some(machine) = Machine::of_kernel(&self.info.machine) {
             (self.attributes.iter_mut()).for_each(|it| it.layout.machine = machine);
         } else if !self.info.machine.is_empty() && self.has_stack_copies() {
@@ -239,7 +238,7 @@ impl Header {
         Ok(())
     }
 
-    /// Whether timestamps are of `CLOCK_MONOTONIC`, as with `perf record -k mono`.
+    /// Returns whether timestamps use `CLOCK_MONOTONIC`, as with `perf record -k mono`.
     pub fn is_monotonic(&self) -> bool {
         (self.attributes.first()).is_some_and(|it| {
             it.flags & FLAG_USE_CLOCKID != 0 && it.clock_id == libc::CLOCK_MONOTONIC
@@ -276,7 +275,7 @@ impl Header {
         Some(())
     }
 
-    /// Takes the body of a build-id record: a pid, 24 bytes for the id, and a path.
+    /// Parses the body of a build-id record: a pid, 24 bytes for the id, and a path.
     pub fn add_build_id(&mut self, misc: u16, body: &[u8]) -> Option<()> {
         let mut fields = Fields(body);
         let id = fields.skip(4)?.take(24)?;
@@ -298,7 +297,7 @@ impl Header {
         self.samples_have(abi::PERF_SAMPLE_CALLCHAIN)
     }
 
-    /// Whether one event's samples carry the counts of its whole group.
+    /// Returns whether the group leader's samples carry the counts of its whole group.
     pub fn has_group_counts(&self) -> bool {
         self.samples_have(abi::PERF_SAMPLE_READ) && self.events().0.len() > 1
     }
@@ -307,13 +306,13 @@ impl Header {
         self.samples_have(abi::PERF_SAMPLE_STACK_USER)
     }
 
-    /// Whether perf could ask the kernel how many records were lost in all.
+    /// Returns whether `PERF_FORMAT_LOST` is set, which lets perf read the kernel's loss totals.
     pub fn sums_losses(&self) -> bool {
         (self.attributes.iter())
             .any(|it| it.layout.read_format & u64::from(abi::PERF_FORMAT_LOST) != 0)
     }
 
-    /// The profile's events and, for each [`Attribute::event`], its place among them.
+    /// Returns the profile's events, and the index among them of each [`Attribute::event`].
     pub fn events(&self) -> (Vec<EventKind>, Vec<u8>) {
         let shown = self.attributes.iter().filter(|it| it.event.is_some());
         let events: Vec<_> = shown.clone().map(Attribute::describe).collect();

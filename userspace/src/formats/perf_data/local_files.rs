@@ -1,4 +1,4 @@
-//! Finds, on this machine, the code that a recording speaks of: programs, JIT maps and the kernel.
+//! Resolves a `perf.data` file's mappings to local binaries, JIT maps and the running kernel.
 
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
@@ -17,19 +17,19 @@ use crate::pipeline::perf_record::MapLine;
 use crate::profile::{Anchor, FileKind, Info, Profile, Stamp, SymbolStatus};
 use crate::record::source::file_path;
 
-/// The kernel's "path". In its mapping, the name of the symbol that places it follows.
+/// Path of the kernel's mmap record, where the relocation symbol's name is appended to it.
 const KALLSYMS: &[u8] = b"[kernel.kallsyms]";
 
 pub struct LocalFiles {
     import: Import,
-    /// By path and build id.
+    /// Opened images by path and build id.
     images: FxHashMap<(PathBuf, Vec<u8>), Weak<Image>>,
     jit_maps: FxHashMap<u32, Arc<JitMap>>,
     kernel: Option<MapLine>,
     pub has_build_ids: bool,
 }
 
-/// Whether the host's name and the kernel's release are this machine's, as far as they are given.
+/// Returns whether the recorded hostname and kernel release, where present, match this machine.
 fn is_this_machine(info: &Info) -> bool {
     let agrees = |theirs: &str, ours: &std::ffi::OsStr| theirs.is_empty() || ours == theirs;
     nix::sys::utsname::uname()
@@ -47,7 +47,7 @@ impl LocalFiles {
         }
     }
 
-    /// Nothing for the mappings of data and of the kernel, which no process's frames are in.
+    /// Resolves an mmap record to user code. Returns `None` for data and kernel mappings.
     pub fn mapping(&mut self, pid: u32, line: MapLine, header: &Header) -> Option<Mapping> {
         if line.path.starts_with(KALLSYMS) {
             self.kernel = Some(line);
@@ -58,8 +58,8 @@ impl LocalFiles {
         }
         let is_vdso = line.path == VDSO.as_bytes();
         let path = file_path(&line).filter(|_| !line.path.starts_with(b"/memfd:"));
-        // A recording does not say when its processes started. No map here is new enough to be that
-        // of another machine's process.
+        // Process start times are not recorded. For another machine's recording, use a start time
+        // that makes every local perf map look stale.
         let started = || {
             if is_this_machine(&header.info) {
                 0
@@ -112,14 +112,14 @@ impl LocalFiles {
         })
     }
 
-    /// Lets the running kernel name the profile's kernel frames, if it is the one that was recorded.
+    /// Lets the running kernel symbolize the kernel frames, if it is the recorded build.
     pub fn place_kernel(&self, header: &Header, profile: &mut Profile) {
         let is_kernel = |file: &crate::profile::File| file.kind == FileKind::Kernel;
         let (Some(id), Some(line)) = (profile.files.iter().position(is_kernel), &self.kernel)
         else {
             return;
         };
-        // The offset is the symbol's address, or 0 where the kernel hid that.
+        // The offset is the symbol's address, or 0 if the kernel hid it.
         let (symbol, then) = (&line.path[KALLSYMS.len()..], line.offset);
         let file = &mut profile.files[id];
         file.build_id = header
@@ -135,7 +135,7 @@ impl LocalFiles {
         file.stamp = Stamp::of_kernel(anchor, then);
         let running = symbols::running_kernel();
         let is_running = if file.build_id.is_empty() || running.build_id.is_empty() {
-            // An old stream does not say which kernel it is of, and then it could be any.
+            // Old pipe-mode recordings have no kernel release, and could come from any kernel.
             !header.info.kernel.is_empty() && is_this_machine(&header.info)
         } else {
             file.build_id.starts_with(&running.build_id)
@@ -149,7 +149,7 @@ impl LocalFiles {
         file.stamp = running.stamp;
         profile.info.boot_id = symbols::boot_id();
         if now != then {
-            // Another boot put the kernel elsewhere, and its modules who knows where.
+            // KASLR moved the kernel. Relocate its addresses; those in modules cannot be recovered.
             let in_kernel = profile
                 .locations
                 .iter_mut()
@@ -178,14 +178,14 @@ fn find(path: &Path, build_id: Vec<u8>, line: &MapLine, info: &Info) -> Image {
         .unwrap_or(image)
 }
 
-/// An overlay reports other numbers than its mappings do, so the device has to be the same.
+/// Detects a replaced file. Devices must match, since overlayfs's `stat` and mmap numbers differ.
 fn has_other_inode(path: &Path, line: &MapLine, info: &Info) -> bool {
     let device = makedev(line.device.0.into(), line.device.1.into());
     let differs = |it: std::fs::Metadata| it.dev() == device && it.ino() != line.inode;
     !info.host.is_empty() && is_this_machine(info) && path.metadata().is_ok_and(differs)
 }
 
-/// perf keeps a copy of each file that was sampled, which outlasts a rebuild.
+/// Looks up a file in perf's build-id cache, whose copies survive a rebuild.
 fn in_perf_cache(build_id: &[u8]) -> Option<PathBuf> {
     let (first, rest) = build_id.split_first()?;
     let rest = symbols::hex(rest);
@@ -193,9 +193,9 @@ fn in_perf_cache(build_id: &[u8]) -> Option<PathBuf> {
     path.exists().then_some(path)
 }
 
-/// With no build id to go by, the same layout is what tells of the same file.
+/// Returns whether a segment matches the mapping: the only check possible without a build id.
 fn has_segment(image: &Image, line: &MapLine) -> bool {
-    // The file does not say how large its machine's pages were.
+    // The file does not record the page size, so try each common one.
     [4 << 10, 16 << 10, 64 << 10].into_iter().any(|page| {
         let pages = |bytes: Range<u64>| bytes.start / page..bytes.end.div_ceil(page);
         let mapped = pages(line.offset..line.offset.saturating_add(line.end - line.start));

@@ -1,6 +1,5 @@
-//! perf's own recordings, as a file or as the stream of `perf record -o -`.
-//!
-//! The records are the kernel's, so they are decoded and interpreted as the perf backend's are.
+//! Imports `perf.data`, in file mode or pipe mode (`perf record -o -`). Its records are the
+//! kernel's, so they go through the same decoder and pipeline as the perf backend's.
 
 #[cfg(test)]
 mod against_elfutils;
@@ -24,11 +23,11 @@ use records::End;
 use replay::Replay;
 
 pub const MAGIC: &[u8; 8] = b"PERFILE2";
-/// The magic of a big-endian machine.
+/// The magic as a big-endian machine writes it.
 pub const SWAPPED_MAGIC: &[u8; 8] = b"2ELIFREP";
 const STREAM_HEADER_BYTES: u64 = 16;
 
-/// Whether what starts so is a stream, which can be read without seeking.
+/// Returns whether `head` starts with a pipe-mode header. Such input needs no seeking.
 pub fn is_stream(head: &[u8]) -> bool {
     head.get(8..16) == Some(&STREAM_HEADER_BYTES.to_le_bytes())
 }
@@ -43,7 +42,7 @@ pub fn read_file(mut file: File, import: &Import) -> Result<Profile> {
     let length = file.metadata()?.len();
     ensure!(data.start <= length, "it is cut off before its data");
     file.seek(SeekFrom::Start(data.start))?;
-    // perf fills in the size of the data only as it exits.
+    // perf writes the data size only on exit, so it is 0 if perf was killed.
     let size = if data.is_empty() {
         u64::MAX
     } else {

@@ -1,10 +1,10 @@
-//! Splits the data of a `perf.data` into records, and unpacks those that are compressed.
+//! Splits the data section of a `perf.data` into records, decompressing them if necessary.
 //!
 //! ```text
 //! record   0 type   4 misc   6 size   8 body
 //! ```
 //!
-//! Compressed records together form one zstd stream of records, cut without regard to their ends.
+//! Compressed records together form one zstd stream. An inner record may span two of them.
 
 use std::io::{self, Read};
 
@@ -19,9 +19,9 @@ const AUXTRACE: u32 = 71;
 const COMPRESSED: u32 = 81;
 const COMPRESSED2: u32 = 83;
 
-/// More than the largest record, and little enough to stay in the cache.
+/// Larger than any record, but small enough to stay in the CPU cache.
 const CHUNK_BYTES: usize = 256 << 10;
-/// perf's highest level needs a window of 128 MiB.
+/// perf's highest compression level needs a 128 MiB window.
 const MAX_WINDOW_LOG: u32 = 27;
 
 #[derive(Clone, Copy)]
@@ -31,11 +31,10 @@ pub struct Record<'a> {
     pub body: &'a [u8],
 }
 
-/// How the data ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
     Clean,
-    /// Inside a record, or at one that has no valid size.
+    /// Inside a record, or at a record with an invalid size.
     Early,
 }
 
@@ -60,7 +59,7 @@ fn next<'a>(bytes: &mut &'a [u8]) -> Next<'a> {
     Next::Whole(Record { kind, misc, body })
 }
 
-/// Shows `visit` every record, in the order of the file.
+/// Calls `visit` for every record, in file order.
 pub fn for_each(
     mut input: impl Read,
     budget: &Budget,
@@ -91,7 +90,7 @@ pub fn for_each(
                         &mut visit,
                     )?;
                 }
-                // These two are followed by bytes that their size leaves out.
+                // These two are followed by data that their header size does not include.
                 TRACING_DATA => skip(fields.u32().map(u64::from), &mut rest, &mut input)?,
                 AUXTRACE => skip(fields.u64(), &mut rest, &mut input)?,
                 _ => visit(record)?,
@@ -115,7 +114,7 @@ fn skip(count: Option<u64>, buffered: &mut &[u8], input: impl Read) -> io::Resul
 
 struct Unpacker {
     decoder: Decoder<'static>,
-    /// Unpacked bytes that do not yet make a record.
+    /// Decompressed bytes that do not yet form a complete record.
     buffer: Vec<u8>,
     budget: Budget,
 }

@@ -1,7 +1,7 @@
-//! Feeds a recording's records to the pipeline, in order of time.
+//! Feeds the records of a `perf.data` to the pipeline in timestamp order.
 //!
-//! perf empties one CPU's ring after another, and marks the end of each such round. Whatever is
-//! no later than the last record of one round has been written by the end of the next.
+//! perf drains each CPU's ring in turn, then writes `PERF_RECORD_FINISHED_ROUND`. All records up to
+//! the latest timestamp of one round have been written by the end of the next.
 
 use anyhow::{Context, Result, ensure};
 
@@ -26,15 +26,15 @@ const HEADER_ATTR: u32 = 64;
 const HEADER_BUILD_ID: u32 = 67;
 const FINISHED_ROUND: u32 = 68;
 const HEADER_FEATURE: u32 = 80;
-/// On a count of samples that a BPF filter dropped on purpose.
+/// Flag on a `LOST_SAMPLES` record for samples that a BPF filter dropped on purpose.
 const MISC_FILTERED: u16 = 1 << 15;
 
 /// In `branch_sample_type`, for `--call-graph lbr`.
 const BRANCH_CALL_STACK: u64 = 1 << 11;
 
-/// Old files have no rounds. When this much waits, its older half is taken to be complete.
+/// Queue limit, for old files without rounds. When it is exceeded, the older half is flushed.
 const MAX_WAITING_BYTES: usize = 256 << 20;
-/// Files that no process maps any more stay open up to this number.
+/// Limit on files that stay open after their last mapping is removed.
 const IDLE_LIMIT: IdleLimit = IdleLimit {
     files: 256,
     nanoseconds: u64::MAX,
@@ -44,18 +44,18 @@ pub struct Replay {
     header: Header,
     budget: Budget,
     files: LocalFiles,
-    /// Made at the end of the first round, when the events of a stream are known.
+    /// Created at the end of the first round, when a pipe-mode file's attributes are known.
     pipeline: Option<Pipeline>,
     symbolizer: Symbolizer,
     totals: Option<Totals>,
     waiting: Batch,
     spare: Batch,
-    /// The record at hand, with its header.
+    /// The current record, including its header.
     words: Vec<u64>,
-    /// The latest time so far, and at the end of the last round.
+    /// Latest timestamp so far. `round_end` is its value at the end of the previous round.
     latest: u64,
     complete: u64,
-    /// The times of the first and the last sample.
+    /// Timestamps of the first and last samples.
     span: Option<(u64, u64)>,
     losses: Losses,
     lost_samples: u64,
@@ -127,7 +127,7 @@ impl Replay {
         Ok(())
     }
 
-    /// The attribute of the record at hand. All attributes have the id in the same place.
+    /// Returns the current record's attribute. The id is at the same position for all attributes.
     fn attribute(&self, is_sample: bool) -> Option<&Attribute> {
         let first = self.header.attributes.first()?;
         let count =
@@ -147,7 +147,7 @@ impl Replay {
             true => self.words.get(1 + from_start),
             false => self.words.iter().nth_back(from_end),
         };
-        // What perf makes up for the processes that exist already has no id.
+        // Records that perf synthesises for existing processes have no id.
         let index = id.and_then(|id| self.header.ids.get(id));
         Some(index.map_or(first, |&index| &self.header.attributes[index]))
     }
@@ -191,7 +191,7 @@ impl Replay {
         Some(())
     }
 
-    /// Feeds the events up to `until`; the later ones go on waiting.
+    /// Feeds the pipeline events up to timestamp `until`, and keeps later ones queued.
     fn feed(&mut self, until: u64) -> Result<()> {
         let (due, later) = (&mut self.waiting, &mut self.spare);
         for mut event in due.events.extract_if(.., |event| event.time > until) {
@@ -247,7 +247,7 @@ impl Replay {
         if self.header.has_group_counts() {
             self.header.info.note("Of a group sampled with :S only the leader is read: record without that to see the others.");
         }
-        // Since 6.1, perf ends a file with a sum of what the rings lost, counting that twice.
+        // Since 6.1, perf appends loss totals that repeat the `LOST` records. Don't count both.
         self.losses.overrun = match self.header.sums_losses() {
             true => self.losses.overrun.max(self.lost_samples),
             false => self.losses.overrun.saturating_add(self.lost_samples),

@@ -1,4 +1,4 @@
-//! Small recordings put together by hand. The host tests read those of the real perf.
+//! Tests on synthetic `perf.data` files. The host tests cover files from the real perf.
 
 use std::io::Write;
 
@@ -24,7 +24,7 @@ fn record(kind: u32, body: &[u8]) -> Vec<u8> {
     [&words(&[header]), body].concat()
 }
 
-/// The hardware event of this number, with `sample_id_all`.
+/// Returns the attr of hardware event `config`, with `sample_id_all`.
 fn attribute(config: u64) -> Vec<u8> {
     words(&[64 << 32, config, 100, SAMPLE_TYPE.into(), 0, 1 << 18, 0, 0])
 }
@@ -56,7 +56,7 @@ fn sample(time: u64, id: u64, period: u64) -> Vec<u8> {
     record(abi::PERF_RECORD_SAMPLE, &words(&body))
 }
 
-/// The second mapping is written a round after the sample that it precedes.
+/// Returns records in which the second mmap is written one round after a sample that needs it.
 fn data() -> Vec<u8> {
     [
         notice(abi::PERF_RECORD_COMM, 0, &[WHO], "app"),
@@ -79,7 +79,7 @@ fn stream(data: &[u8]) -> Vec<u8> {
     [&MAGIC[..], &words(&[16]), &event(0), &event(1), data].concat()
 }
 
-/// With the host's name as its one feature.
+/// Returns a file-mode recording whose only feature is `HEADER_HOSTNAME`.
 fn file(data: &[u8]) -> Vec<u8> {
     let end = 280 + data.len() as u64;
     let header = words(&[
@@ -103,7 +103,7 @@ fn file(data: &[u8]) -> Vec<u8> {
     [&MAGIC[..], &header, &event(0), &event(1), data, &feature].concat()
 }
 
-/// Cut into records at places where none of its own ends.
+/// Compresses `data` into two records, split at an arbitrary offset.
 fn compressed(data: &[u8]) -> Vec<u8> {
     let packed = zstd::encode_all(data, 1).unwrap();
     let (first, second) = packed.split_at(packed.len() / 2);
@@ -151,7 +151,7 @@ fn every_container_gives_the_same_profile() {
 #[test]
 fn the_halves_of_a_hybrid_processors_event_are_one() {
     let event = |config, id| record(64, &[attribute(config), words(&[id])].concat());
-    // Instructions, which have no samples, and then cycles on two kinds of core.
+    // Instructions, which has no samples, then cycles on two PMUs.
     let events = [event(1, 3), event(8 << 32, 1), event(4 << 32, 2)].concat();
     let profile = read(&[&MAGIC[..], &words(&[16]), &events, &data()].concat()).unwrap();
     let names: Vec<_> = profile.info.events.iter().map(|it| &*it.name).collect();
@@ -207,7 +207,7 @@ fn the_file_of_a_killed_perf_is_read_and_says_so() {
 
 #[test]
 fn what_unpacks_past_the_limit_is_refused() {
-    // The bytes 0x70 make records of an unknown kind, and pack to next to nothing.
+    // 0x70 bytes form records of an unknown type, and compress to almost nothing.
     let error = read(&stream(&compressed(&vec![0x70; 64 << 20]))).unwrap_err();
     assert!(
         error.to_string().contains("10000 times its size"),

@@ -1,10 +1,10 @@
-//! Parses a frame, `ADDRESS SYMBOL+0xOFFSET (FILE)`, of which only the address is always there.
+//! Parses a `perf script` frame, `ADDRESS SYMBOL+0xOFFSET (FILE)`. Only the address is required.
 
 use super::heading::first_word;
 use crate::code::symbols::demangle;
 use crate::profile::{Builder, File, FileKind, Function, KERNEL, LocationId, Name, UNKNOWN};
 
-/// The width of an instruction's address in a heading, with the blank before it.
+/// Width of the `ip` field in a header line, including the leading space.
 const ADDRESS_WIDTH: usize = 17;
 
 #[derive(Debug, PartialEq)]
@@ -24,7 +24,7 @@ fn is_kernel_address(address: u64) -> bool {
     address >> 48 == 0xffff
 }
 
-/// What is inside the parentheses that `text` starts with. A path may hold more of them.
+/// Returns the contents of the parentheses that `text` starts with. They may nest in a path.
 fn parenthesized(text: &str) -> Option<&str> {
     let inside = text.strip_prefix('(')?;
     let mut depth = 1;
@@ -35,8 +35,7 @@ fn parenthesized(text: &str) -> Option<&str> {
     Some(&inside[..inside.find(closes).or(inside.rfind(')'))?])
 }
 
-/// Whether a word after a heading's frame starts another field: registers, a branch stack, the
-/// instruction, IPC or a page size.
+/// Detects a field that follows the frame: registers, branch stack, instruction, IPC or page size.
 fn starts_trailing_field(word: &str) -> bool {
     let is_page_size = word
         .strip_suffix(['K', 'M', 'G'])
@@ -49,7 +48,7 @@ fn starts_trailing_field(word: &str) -> bool {
 }
 
 impl<'a> Frame<'a> {
-    /// Whatever follows the file is ignored.
+    /// Parses a frame, ignoring any text after the file.
     pub fn parse(text: &'a str) -> Option<Self> {
         let (address, rest) = first_word(text);
         let address = parse_address(address)?;
@@ -58,8 +57,8 @@ impl<'a> Frame<'a> {
             (after.is_empty() || after.starts_with([' ', '\t'])).then_some((&rest[..at], after))
         });
         let (symbol, after) = offset.unwrap_or_else(|| {
-            // A C++ or JavaScript name may hold ` (` too. A kernel's does not, and there the file
-            // may be a BPF program's name.
+            // C++ and JavaScript symbols may contain ` (`. Kernel symbols don't, but their file may
+            // be a BPF program's name rather than a path.
             let starts = [" (/", " ([", " (inlined)"].map(|start| rest.rfind(start));
             let start = match is_kernel_address(address) {
                 true => rest.find(" ("),
@@ -74,17 +73,17 @@ impl<'a> Frame<'a> {
         })
     }
 
-    /// The text of the frame in the rest of a heading, without the fields around it.
+    /// Extracts the frame from the rest of a header line, dropping the surrounding fields.
     pub fn in_heading(rest: &str) -> &str {
         // A branch's target follows the arrow.
         let rest = rest.split(" => ").next().unwrap_or(rest);
-        // The data address, with a symbol of its own, the data source and the weights come first.
+        // Skip the data address (which has its own symbol), the data source and the weights.
         let (mut frame, mut end, mut left) = (rest, 0, rest);
         while let (word, after) = first_word(left)
             && !word.is_empty()
         {
             let is_wide = left.len() - after.len() >= ADDRESS_WIDTH;
-            // A data source, `1e05 |OP LOAD|LVL L1 hit|SNP N/A|..`, is no address with a symbol.
+            // Don't mistake a data source, `1e05 |OP LOAD|LVL L1 hit|SNP N/A|..`, for a frame.
             if is_wide && parse_address(word).is_some() || word == "|OP" || word.contains("|SNP") {
                 frame = left;
             } else if starts_trailing_field(word) && parse_address(first_word(frame).0).is_some() {
@@ -94,7 +93,7 @@ impl<'a> Frame<'a> {
             left = after;
         }
         let frame = frame[..frame.len() - end].trim_ascii_start();
-        // With neither offset nor file, only its padding sets a physical address apart.
+        // Without an offset or file, only padding separates a physical address from the symbol.
         frame.split("   ").next().unwrap_or(frame)
     }
 

@@ -1,16 +1,15 @@
-//! Parses the line that starts a sample. `-F` may leave out any of its fields:
+//! Parses the header line of a `perf script` sample. `-F` may omit any of its fields:
 //!
 //! ```text
 //! comm  pid/tid  [cpu]  misc  tod  time:  period  event:  the rest
 //! ```
 //!
-//! A thread's name may hold blanks, digits and colons. So the time or else the event is found
-//! first, and the fields before it are read from right to left. Where two fields look alike,
-//! perf's column widths decide.
+//! A comm may contain spaces, digits and colons, so the parser finds the timestamp (or the event)
+//! and reads the preceding fields from right to left. perf's column widths resolve ambiguity.
 
-/// The time or event starts within this many bytes: a long name, and every field before the time.
+/// Maximum offset of the timestamp or event: enough for a long comm and all preceding fields.
 const MAX_PREFIX_BYTES: usize = 128;
-/// Widths with the blank before the field: perf prints `%5d` and `%10lu`.
+/// Field widths, including the leading space: perf prints `%5d` and `%10lu`.
 const TID_WIDTH: usize = 6;
 const PERIOD_WIDTH: usize = 11;
 
@@ -20,22 +19,22 @@ pub struct Heading<'a> {
     pub pid: Option<u32>,
     pub tid: Option<u32>,
     pub cpu: u16,
-    /// Microseconds.
+    /// Timestamp in microseconds.
     pub time: Option<u64>,
     pub period: Option<u64>,
     pub event: &'a str,
-    /// A frame, a tracepoint's fields and the like, with the blanks before them.
+    /// The remaining text (a frame, tracepoint fields, etc.), with its leading spaces.
     pub rest: &'a str,
 }
 
-/// Splits off the first word. What is left starts with the blanks after it.
+/// Splits off the first word. The remainder keeps its leading whitespace.
 pub fn first_word(text: &str) -> (&str, &str) {
     let text = text.trim_ascii_start();
     let end = text.bytes().position(|byte| byte.is_ascii_whitespace());
     text.split_at(end.unwrap_or(text.len()))
 }
 
-/// Splits off the last word, and gives its width with the blanks before it.
+/// Splits off the last word, and returns its width including leading whitespace.
 fn last_word(text: &str) -> (&str, &str, usize) {
     let text = text.trim_ascii_end();
     let blank = text.bytes().rposition(|byte| byte.is_ascii_whitespace());
@@ -44,7 +43,7 @@ fn last_word(text: &str) -> (&str, &str, usize) {
     (before, word, text.len() - before.len())
 }
 
-/// Splits `line` around the first of its early words that `parse` accepts.
+/// Splits `line` around the first word within `MAX_PREFIX_BYTES` that `parse` accepts.
 fn find_word<T>(line: &str, parse: impl Fn(&str, &str) -> Option<T>) -> Option<(&str, T, &str)> {
     let mut rest = line;
     while !rest.is_empty() && line.len() - rest.len() < MAX_PREFIX_BYTES {
@@ -66,7 +65,7 @@ fn is_event(word: &str) -> bool {
     word.len() > 1 && word.ends_with(':') || word.starts_with("PERF_RECORD_")
 }
 
-/// `TID` or `PID/TID`. perf prints -1 for a thread that has exited.
+/// Parses `TID` or `PID/TID`. perf prints -1 for a thread that has exited.
 fn parse_ids(word: &str) -> Option<(Option<u32>, u32)> {
     let id = |text: &str| text.parse::<i32>().ok().map(|id| id.max(0) as u32);
     match word.split_once('/') {
@@ -80,19 +79,19 @@ fn parse_cpu(word: &str) -> Option<u16> {
     Some(number.try_into().unwrap_or(0))
 }
 
-/// Seconds with six or nine decimals and a colon, as microseconds.
+/// Parses seconds with six or nine decimals and a trailing colon into microseconds.
 fn parse_time(word: &str) -> Option<u64> {
     let (seconds, fraction) = word.strip_suffix(':')?.split_once('.')?;
     let microseconds: u32 = fraction.get(..6)?.parse().ok()?;
     let seconds: u64 = seconds.parse().ok()?;
-    // No machine has been up for a thousand years, and a capture could not hold such a time.
+    // Reject uptimes of over a thousand years, which a capture could not store.
     (seconds < 1 << 35).then(|| seconds * 1_000_000 + u64::from(microseconds))
 }
 
 impl<'a> Heading<'a> {
-    /// `None` unless the line has a time, or an event that follows a thread's id.
+    /// Returns `None` unless the line has a timestamp, or a tid followed by an event.
     pub fn parse(line: &'a str) -> Option<Self> {
-        // perf puts a blank after the event, and another before a frame.
+        // perf prints a space after the event, and another before a frame.
         let is_padded = line.ends_with(": ") || line.contains(":  ");
         let line = line.trim_ascii();
         if let Some((before, time, rest)) = find_word(line, |_, word| parse_time(word)) {
@@ -119,7 +118,7 @@ impl<'a> Heading<'a> {
         Some(heading)
     }
 
-    /// Reads the fields from the name to the time of day.
+    /// Parses the fields from the comm to the time of day.
     fn of_thread(mut text: &'a str) -> Self {
         let mut heading = Self::default();
         // `-F +tod` gives `2024-05-04 03:10:59.286361`.
@@ -148,7 +147,7 @@ impl<'a> Heading<'a> {
         heading
     }
 
-    /// An address may have only decimal digits too, but it is wider and no event follows it.
+    /// Consumes the period. An address may be all decimal too, but is wider and precedes no event.
     fn take_period(&mut self) {
         let (word, after) = first_word(self.rest);
         let width = self.rest.len() - after.len();
@@ -160,7 +159,7 @@ impl<'a> Heading<'a> {
 
     fn take_event(&mut self) {
         let (mut word, mut after) = first_word(self.rest);
-        // perf calls a raw event that has no name `raw 0x1c0`.
+        // perf prints an unnamed raw event as `raw 0x1c0`.
         if word == "raw" {
             (word, after) = first_word(after);
         }
@@ -171,12 +170,12 @@ impl<'a> Heading<'a> {
     }
 }
 
-/// Splits the period, if there is one, off the fields before an event that follows no time.
+/// Splits the period, if any, off the fields before the event in a line without a timestamp.
 fn split_period(text: &str, is_padded: bool) -> (&str, Option<u64>) {
     let (before, word, width) = last_word(text);
     let (_, previous, previous_width) = last_word(before);
-    // In `pool 2 32677 cycles: ` only the second number is wide enough for an id, if the line still
-    // has perf's blanks.
+    // In `pool 2 32677 cycles: `, only the second number is wide enough to be a tid, provided that
+    // the line still has perf's padding.
     let ends_in_id =
         is_padded && is_number(previous) && previous_width < TID_WIDTH && width >= TID_WIDTH;
     let is_period = is_number(word)

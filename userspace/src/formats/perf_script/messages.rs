@@ -1,13 +1,13 @@
-//! Takes perf's own warnings out of text that was written with `2>&1`.
+//! Filters perf's warnings out of `perf script` output that was redirected with `2>&1`.
 //!
-//! perf buffers its standard output but not its standard error, so a warning lands anywhere, most
-//! often in the middle of a line. The two halves of that line are joined again.
+//! perf buffers stdout but not stderr, so a warning usually lands in the middle of a line. The two
+//! halves of that line are rejoined.
 
 use std::borrow::Cow;
 
 use super::heading::Heading;
 
-/// How the first line of a warning starts and ends.
+/// Prefix and suffix of each warning's first line.
 const WARNINGS: [(&str, &str); 4] = [
     ("Warning:", "Warning:"),
     ("Failed to open ", "continuing without symbols"),
@@ -15,7 +15,7 @@ const WARNINGS: [(&str, &str); 4] = [
     ("addr2line ", "could not read first record"),
 ];
 
-/// What the lines that follow `Warning:` contain.
+/// Substrings of the lines that follow `Warning:`.
 const WARNING_TEXTS: [&str; 18] = [
     "Processed ",
     "Check IO/CPU overload!",
@@ -37,7 +37,6 @@ const WARNING_TEXTS: [&str; 18] = [
     " can't be resolved",
 ];
 
-/// Where in the line one of perf's warnings starts.
 #[inline]
 pub fn find_warning(line: &str) -> Option<usize> {
     let (start, _) = WARNINGS.iter().find(|(_, end)| line.ends_with(end))?;
@@ -46,15 +45,14 @@ pub fn find_warning(line: &str) -> Option<usize> {
 
 #[derive(Default)]
 pub struct Messages {
-    /// Inside a warning, what came before it on its first line.
+    /// While inside a warning, the partial line that it interrupted.
     interrupted: Option<String>,
-    /// How many lines were skipped, and the most telling of them.
+    /// Number of skipped lines. `example` is the most informative one.
     pub count: u64,
     pub example: String,
 }
 
 impl Messages {
-    /// Counts a line that is no part of a sample.
     pub fn skip(&mut self, line: &str) {
         self.count += 1;
         let tells_of_loss = line.contains(" lost ") && !self.example.contains(" lost ");
@@ -63,7 +61,7 @@ impl Messages {
         }
     }
 
-    /// Gives the lines of data that `line` completes: none, one or two.
+    /// Returns the data lines that `line` completes: none, one or two.
     #[inline]
     pub fn filter<'a>(&mut self, line: &'a str) -> [Option<Cow<'a, str>>; 2] {
         if let Some(start) = find_warning(line) {
@@ -87,7 +85,7 @@ impl Messages {
             self.interrupted = Some(before);
             return [None, None];
         }
-        // The warning may have come just before the line's end, which then passed for a blank line.
+        // If the warning came just before a newline, that newline was mistaken for a blank line.
         let is_new_line =
             line.starts_with('\t') || before.ends_with(')') && Heading::parse(line).is_some();
         match is_new_line && !before.trim().is_empty() {
@@ -96,7 +94,7 @@ impl Messages {
         }
     }
 
-    /// The start of a line that nothing came to complete.
+    /// Takes the interrupted line, if one is left at the end of the input.
     pub fn unfinished(&mut self) -> Option<String> {
         self.interrupted.take()
     }

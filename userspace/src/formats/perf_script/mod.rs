@@ -1,4 +1,4 @@
-//! The text that `perf script` prints: a heading for each sample, then its frames, innermost first.
+//! Imports `perf script` output: a header line per sample, then its frames, innermost first.
 //!
 //! ```text
 //! app 4242/4243 [002] 100.001000:    1000000 cpu-clock:pppH:
@@ -6,9 +6,9 @@
 //!             1060 main+0x10 (/opt/demo/app)
 //! ```
 //!
-//! A sample with no call chain has its one frame in its heading. This file decides what each line
-//! is. A line that is not understood is skipped with a note, unless frames follow it: they could
-//! then be of another sample, so the file is refused.
+//! A sample without a call chain has its only frame in the header. This file classifies lines. An
+//! unrecognised line is skipped with a note. If frames follow it, they could belong to another
+//! sample, so the input is rejected.
 
 mod frame;
 mod heading;
@@ -33,11 +33,11 @@ use samples::Samples;
 const REMEDY: &str = "run `perf script` with its usual fields or at least -F tid,time,ip,sym, \
     and keep its standard error out of the file";
 
-/// Whether text that starts so is the output of `perf script`, with any fields.
+/// Returns whether `head` looks like `perf script` output, with any choice of fields.
 pub fn recognise(head: &[u8]) -> bool {
     let head = String::from_utf8_lossy(head);
     for line in head.trim_start_matches('\u{feff}').lines() {
-        // `--header` and warnings may put pages of text before the first sample.
+        // `--header` and warnings may put a lot of text before the first sample.
         if line == "# ========" || find_warning(line).is_some() {
             return true;
         }
@@ -54,7 +54,7 @@ pub fn recognise(head: &[u8]) -> bool {
         if is_stack {
             return false;
         }
-        // perf right-aligns a frame's address, and a thread's name, in 16 columns.
+        // perf right-aligns frame addresses and comms in 16 columns.
         let (is_frame, columns) = (
             line.starts_with('\t'),
             line.trim_start_matches('\t').as_bytes(),
@@ -93,28 +93,28 @@ pub fn read(input: impl BufRead, import: &Import) -> Result<Profile> {
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
-    /// No frame may come before the next heading.
+    /// Between samples, where a frame is an error.
     Outside,
-    /// In a record that is no sample, whose further lines are skipped.
+    /// In a non-sample record, whose continuation lines are skipped.
     InRecord,
-    /// After a sample's heading, or after one of its frames.
+    /// After a sample's header or one of its frames.
     InSample,
 }
 
-/// The fields of the first sample's heading. A JIT frame such as `1190 JS: run` lacks them.
+/// The fields in the first header, used to tell headers from JIT frames such as `1190 JS: run`.
 #[derive(Clone, Copy, PartialEq)]
 struct HeadingStyle {
     has_name: bool,
     has_time: bool,
 }
 
-/// How the first frame was written.
+/// The formatting of the first frame.
 #[derive(Clone, Copy)]
 struct FrameStyle {
     has_tab: bool,
     has_symbol: bool,
     has_file: bool,
-    /// The blank lines before it: 1 if the text is double-spaced. More than that end a sample.
+    /// Blank lines before it: 1 if the text is double-spaced. A longer gap ends a sample.
     spacing: u32,
 }
 
@@ -125,7 +125,6 @@ struct Reader {
     state: State,
     heading_style: Option<HeadingStyle>,
     frame_style: Option<FrameStyle>,
-    /// Since the last line that was not blank.
     blank_lines: u32,
 }
 
@@ -146,7 +145,7 @@ impl Reader {
         if is_source_code(raw) {
             return Ok(());
         }
-        // perf starts a frame with a tab, which an editor may have turned into blanks or removed.
+        // perf starts a frame with a tab, which an editor may have expanded or removed.
         if !raw.starts_with('\t')
             && let Some(heading) = self.parse_heading(whole.trim_ascii_start())
         {
@@ -161,7 +160,7 @@ impl Reader {
         if raw.starts_with([' ', '\t'])
             && (self.state != State::Outside || self.frame_style.is_some())
         {
-            // A source line, registers, or the rest of a record. `-F +srcline` moves this mark here.
+            // A source line, registers or a continuation. `-F +srcline` moves `(inlined)` here.
             if line.ends_with(" (inlined)") {
                 self.samples.mark_last_frame_inlined();
             }
@@ -185,7 +184,7 @@ impl Reader {
     fn heading(&mut self, heading: &Heading) -> Result<()> {
         self.budget.spend(Resource::Records, 1)?;
         self.samples.end()?;
-        // `-F +metric` repeats a sample's heading for each metric.
+        // `-F +metric` repeats a sample's header for each metric.
         if heading.event.starts_with("PERF_RECORD_") || heading.event == "metric" {
             let lost = heading.rest.trim_ascii_start().strip_prefix("lost ");
             self.samples
@@ -193,7 +192,7 @@ impl Reader {
             self.state = State::InRecord;
             return Ok(());
         }
-        // Without it, the number in a name such as `pool 2` would pass for the id.
+        // Require a tid, or the number in a comm such as `pool 2` would be mistaken for it.
         let tid = heading
             .tid
             .context("the sample has no thread id: give `perf script` -F +tid")?;
@@ -205,7 +204,7 @@ impl Reader {
         self.samples.begin(heading, tid)
     }
 
-    /// Whether the line is written like the file's frames. Other lines may start with hex digits too.
+    /// Returns whether `raw` is formatted like a frame. Other lines may start with hex digits too.
     fn may_be_frame(&self, raw: &str) -> bool {
         if let Some(frame) = raw.strip_prefix('\t') {
             // `-F +brstackinsn` lists instructions, with a tab after the address.
@@ -222,7 +221,7 @@ impl Reader {
             && (!has_file || raw.ends_with(')') || raw.contains("+0x"))
     }
 
-    /// Returns false if the line is not a frame.
+    /// Adds a frame to the current sample. Returns false if the line is not a frame.
     fn frame(&mut self, raw: &str, blank_lines: u32) -> Result<bool> {
         let text = raw.trim_ascii_start();
         if self.state == State::Outside || self.frame_style.is_none() {
@@ -261,7 +260,7 @@ impl Reader {
     }
 }
 
-/// `-F +srccode` prints `|`, the line's number in eight columns, and its text.
+/// Detects `-F +srccode` lines: `|`, the line number in eight columns, then the source text.
 fn is_source_code(line: &str) -> bool {
     let number = line
         .strip_prefix('|')

@@ -1,4 +1,4 @@
-//! Builds a profile from parsed headings and frames.
+//! Builds a profile from parsed `perf script` headers and frames.
 
 use anyhow::{Result, ensure};
 use rustc_hash::FxHashMap;
@@ -19,17 +19,16 @@ pub struct Samples {
     builder: Builder,
     budget: Budget,
     totals: Option<Totals>,
-    /// By a frame's text.
     locations: FxHashMap<Box<str>, LocationId>,
     threads: FxHashMap<(Option<u32>, u32), (Name, ThreadId)>,
-    /// By process id, the name of its main thread.
+    /// The main thread's comm, by pid.
     processes: FxHashMap<u32, Name>,
-    /// The threads that were seen before their main thread.
+    /// Threads that were seen before their main thread.
     orphans: Vec<ThreadId>,
-    /// The sample being read, and its frames so far.
+    /// The sample being parsed. `frames` holds its frames so far.
     sample: Option<Sample>,
     frames: Vec<LocationId>,
-    /// The rest of its heading, which has its one frame if no call chain follows.
+    /// The rest of the sample's header, which holds its only frame if no call chain follows.
     heading_rest: String,
     times: Times,
     has_chains: bool,
@@ -52,7 +51,7 @@ impl Times {
         self.backward_steps += u64::from(time < std::mem::replace(&mut self.previous, time));
     }
 
-    /// perf sorts by time, but `--deltatime` prints 0 and then the time since the last sample.
+    /// Detects `--deltatime` output, which starts at 0 and, unlike timestamps, is not sorted.
     fn are_deltas(&self) -> bool {
         self.span.is_some_and(|(first, _)| first == 0) && self.backward_steps * 10 > self.count
     }
@@ -104,7 +103,7 @@ impl Samples {
         Ok(())
     }
 
-    /// Adds a frame to the call chain. Returns false if the text is not one.
+    /// Appends a frame to the call chain. Returns false if `text` is not a frame.
     pub fn add_frame(&mut self, text: &str) -> Result<bool> {
         let Some(location) = self.locate(text)? else {
             return Ok(false);
@@ -167,7 +166,7 @@ impl Samples {
             return *id;
         }
         let name = Name::new(heading.name);
-        // By default perf prints the thread's id alone, and nothing says which process it is of.
+        // By default perf prints only the tid, so the process is unknown.
         let pid = heading.pid.unwrap_or(tid);
         if pid == tid {
             self.processes.insert(pid, name.clone());
@@ -198,7 +197,6 @@ impl Samples {
         Ok(Some(location))
     }
 
-    /// Ends the sample being read, if there is one.
     pub fn end(&mut self) -> Result<()> {
         let Some(mut sample) = self.sample.take() else {
             return Ok(());
@@ -221,7 +219,7 @@ impl Samples {
         self.budget.check_tables(&self.builder.profile)
     }
 
-    /// `None` if there were no samples.
+    /// Returns the profile, or `None` if there were no samples.
     pub fn finish(self) -> Option<Profile> {
         let mut profile = self.builder.profile;
         profile.info.events.first()?;

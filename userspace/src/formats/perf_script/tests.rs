@@ -1,4 +1,4 @@
-//! Texts written by hand. The host tests read what the real perf prints, with each of its fields.
+//! Tests on synthetic `perf script` text. The host tests cover real output, with every field.
 
 use super::*;
 use crate::formats::limits::MAX_DEPTH;

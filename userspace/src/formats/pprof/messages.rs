@@ -1,4 +1,4 @@
-//! The messages of `profile.proto`, with the fields that are read or written here.
+//! The subset of pprof's `profile.proto` that sysprof-rs reads or writes.
 
 use prost::Message;
 
@@ -14,10 +14,10 @@ pub struct Profile {
     pub location: Vec<Location>,
     #[prost(message, repeated, tag = 5)]
     pub function: Vec<Function>,
-    /// Bytes, since not every writer keeps to UTF-8.
+    /// Raw bytes, because some producers write invalid UTF-8.
     #[prost(bytes = "vec", repeated, tag = 6)]
     pub string_table: Vec<Vec<u8>>,
-    /// Patterns of function names.
+    /// This and `keep_frames` are string indices of regexes over function names.
     #[prost(int64, tag = 7)]
     pub drop_frames: i64,
     #[prost(int64, tag = 8)]
@@ -79,7 +79,7 @@ pub struct Mapping {
     pub filename: i64,
     #[prost(int64, tag = 6)]
     pub build_id: i64,
-    /// Keeps pprof from looking for names itself.
+    /// If set, pprof does not try to symbolize the mapping.
     #[prost(bool, tag = 7)]
     pub has_functions: bool,
     #[prost(bool, tag = 8)]
@@ -117,7 +117,7 @@ pub struct Function {
     pub id: u64,
     #[prost(int64, tag = 2)]
     pub name: i64,
-    /// It is not written: given one equal to `name`, pprof strips what is in `<>` and `()`.
+    /// Not written: if it equals `name`, pprof strips template arguments and parameters.
     #[prost(int64, tag = 3)]
     pub system_name: i64,
     #[prost(int64, tag = 4)]

@@ -1,4 +1,4 @@
-//! pprof's `profile.proto`, without the gzip that is usually around it.
+//! Reads and writes pprof's `profile.proto`. Callers handle the usual gzip wrapper.
 
 pub mod messages;
 mod prune;

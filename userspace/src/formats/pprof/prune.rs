@@ -1,5 +1,5 @@
-//! Applies a profile's `drop_frames` and `keep_frames` as pprof does: a matching frame is removed
-//! with all that it calls, so that a heap profile's bytes go to the allocator's callers.
+//! Applies `drop_frames` and `keep_frames` as pprof does: a matching frame is removed with all its
+//! callees, so that a heap profile attributes bytes to the allocator's callers.
 
 use anyhow::{Context, Result};
 use regex_lite::{Regex, RegexBuilder};
@@ -7,18 +7,18 @@ use regex_lite::{Regex, RegexBuilder};
 use crate::formats::limits::{Budget, Resource};
 use crate::profile::{Name, Profile, StackId};
 
-/// What happens to a location that has a caller which is kept.
+/// How much of a location is pruned, provided that one of its callers is kept.
 #[derive(Clone, Copy, PartialEq)]
 enum Cut {
     None,
-    /// An inlined frame matched: the frames around it stay, as the leaf.
+    /// An inlined frame matched: the location keeps its outer frames and becomes the leaf.
     Callees,
     Whole,
 }
 
 pub fn prune(profile: &mut Profile, drop: &[u8], keep: &[u8], budget: &Budget) -> Result<()> {
     let (dropped, kept) = (compile(drop)?, compile(keep)?);
-    // Matching may take the product of the two lengths. A token is about 64 such steps.
+    // Matching costs up to pattern length times name length. Charge a token per 64 such steps.
     let tokens_per_byte = (drop.len() + keep.len()).div_ceil(64);
     let mut is_dropped = Vec::new();
     for function in &profile.functions {
@@ -41,8 +41,8 @@ pub fn prune(profile: &mut Profile, drop: &[u8], keep: &[u8], budget: &Budget) -
         );
     }
 
-    // By stack: what is left of it, and whether a frame that matches nothing is on it. Matches
-    // before the first such frame are kept, or the stack would be empty.
+    // Per stack: the pruned stack, and whether it has a non-matching frame. Matches before the
+    // first such frame are kept, or the stack would become empty.
     let mut pruned: Vec<(StackId, bool)> = Vec::with_capacity(profile.stacks.len());
     for (id, node) in (0..).map(StackId).zip(&profile.stacks) {
         let parent = pruned.get(node.parent.index()).copied();
@@ -63,7 +63,7 @@ pub fn prune(profile: &mut Profile, drop: &[u8], keep: &[u8], budget: &Budget) -
     Ok(())
 }
 
-/// The pattern has to match a whole name.
+/// Compiles `pattern`, anchored at both ends.
 fn compile(pattern: &[u8]) -> Result<Regex> {
     let anchored = format!("^(?:{})$", String::from_utf8_lossy(pattern));
     // Counted repetition could otherwise make a short pattern slow.
@@ -77,7 +77,6 @@ fn compile(pattern: &[u8]) -> Result<Regex> {
     })
 }
 
-/// The name up to its parameter list.
 fn without_parameters(name: &str) -> &str {
     let is_part_of_name = |at: usize| {
         name[at..].starts_with("(anonymous namespace)")

@@ -1,4 +1,4 @@
-//! Reads a pprof profile. Each of its sample types becomes an event; its samples have no times.
+//! Reads a pprof profile. Each sample type becomes an event. Samples have no timestamps.
 
 use std::io::Read;
 
@@ -19,19 +19,18 @@ use crate::profile::{
     Unit,
 };
 
-/// The message is decoded whole. Real ones are a few megabytes.
+/// Maximum message size, since it is decoded in memory. Real profiles are a few megabytes.
 const MAX_BYTES: u64 = 128 << 20;
-/// Of samples, locations, functions and strings together: an empty one is two bytes in the file,
-/// but a hundred in memory.
+/// Maximum total of samples, locations, functions and strings. An empty one takes two bytes in the
+/// file but a hundred in memory.
 const MAX_ENTRIES: usize = 5_000_000;
 const MISSING_STRING: &str = "it refers to a string that it does not hold";
 const MAX_SAMPLE_TYPES: usize = 32;
-/// Go cuts a stack at 32 frames or more, by its version and the kind of profile, and then leaves
-/// out a few of the runtime's. A stack shorter than this was not cut.
+/// Go stacks shallower than this are complete. Go truncates at 32 frames or more, depending on
+/// version and profile type, and then omits a few runtime frames.
 const GO_UNCUT_DEPTH: usize = 24;
 
-/// The number of top-level fields in `bytes`, of which the last may be cut off; `None` if they are
-/// not a profile's.
+/// Counts top-level fields, of which the last may be truncated. Returns `None` if not a `Profile`.
 fn count_fields(mut bytes: &[u8]) -> Option<usize> {
     const NUMBER: u8 = 0;
     const BYTES: u8 = 2;
@@ -53,7 +52,7 @@ fn count_fields(mut bytes: &[u8]) -> Option<usize> {
     Some(count)
 }
 
-/// The format has no magic number. Text may start like it, but lacks the low bytes of its keys.
+/// Detects pprof, which has no magic number. Text may parse as fields, but has no bytes below 9.
 pub fn recognise(head: &[u8]) -> bool {
     head.iter().any(|&byte| byte <= 8) && count_fields(head).is_some_and(|count| count >= 2)
 }
@@ -68,7 +67,7 @@ pub fn read(input: impl Read, import: &Import) -> Result<Profile> {
         MAX_BYTES >> 20
     );
     budget.check(Resource::Buffered, bytes.len() as u64)?;
-    // A later version may have fields of its own, and then half the size is all that is known.
+    // If a later version adds unknown fields, fall back to the bound of two bytes per field.
     let entries = count_fields(&bytes).unwrap_or(bytes.len() / 2);
     budget.check(Resource::Records, entries as u64)?;
     ensure!(
@@ -101,7 +100,7 @@ pub fn read(input: impl Read, import: &Import) -> Result<Profile> {
     let info = &mut reader.builder.profile.info;
     info.started = u64::try_from(message.time_nanos).unwrap_or(0) / 1_000_000_000;
     for &comment in &message.comment {
-        // As our own export words it.
+        // Recover the loss count from the comment that `pprof::write` adds.
         let comment = reader.strings.get(comment as usize);
         let lost = comment.and_then(|it| it.strip_suffix(" samples lost")?.parse().ok());
         info.losses.overrun = lost.unwrap_or(info.losses.overrun);
@@ -113,7 +112,7 @@ pub fn read(input: impl Read, import: &Import) -> Result<Profile> {
     mark_whole_go_stacks(&mut profile);
     let pattern = |index: i64| (message.string_table.get(index as usize)).context(MISSING_STRING);
     if message.drop_frames != 0 && !pattern(message.drop_frames)?.is_empty() {
-        // The patterns apply to the names that are found on this machine too.
+        // Symbolize first, so that the patterns also match locally resolved symbols.
         Symbolizer::new(import.search.clone()).improve(&mut profile);
         let (drop, keep) = (pattern(message.drop_frames)?, pattern(message.keep_frames)?);
         prune(&mut profile, drop, keep, budget)?;
@@ -121,8 +120,8 @@ pub fn read(input: impl Read, import: &Import) -> Result<Profile> {
     Ok(profile)
 }
 
-/// Go leaves out `runtime.goexit`, so a stack starts in whatever function its goroutine did. The
-/// stacks that are too short to have been cut show which functions those are.
+/// Marks Go stacks as complete if their root is a goroutine entry point. Go omits `runtime.goexit`,
+/// so entry points are inferred from the stacks that are too shallow to have been truncated.
 fn mark_whole_go_stacks(profile: &mut Profile) {
     let is_go = |frame: &Frame| {
         frame
@@ -130,7 +129,7 @@ fn mark_whole_go_stacks(profile: &mut Profile) {
             .as_ref()
             .is_some_and(|it| it.0.ends_with(".go"))
     };
-    // By stack, its depth and its outermost function, if that is Go's.
+    // Per stack: its depth, and its outermost function if that is Go code.
     let mut roots: Vec<(usize, Option<FunctionId>)> = Vec::with_capacity(profile.stacks.len());
     for node in &profile.stacks {
         let frames = &profile.locations[node.location].frames;
@@ -157,7 +156,7 @@ fn mark_whole_go_stacks(profile: &mut Profile) {
     }
 }
 
-/// One of the values of each sample, and how it becomes a weight.
+/// A sample type: its index in `Sample::value`, and how a value converts to a weight.
 struct Column {
     index: usize,
     event: EventKind,
@@ -169,7 +168,7 @@ struct Reader<'a> {
     message: &'a theirs::Profile,
     strings: Vec<Name>,
     builder: Builder,
-    // All by pprof's ids.
+    // These maps are keyed by pprof ids.
     mappings: FxHashMap<u64, &'a theirs::Mapping>,
     functions: FxHashMap<u64, &'a theirs::Function>,
     files: FxHashMap<u64, FileId>,
@@ -198,7 +197,7 @@ impl Reader<'_> {
             path if path.contains("/perf-") && path.ends_with(".map") => {
                 File::new(FileKind::Jit, path)
             }
-            // Code with no file has a remark in its place, such as `<frozen os>`.
+            // Python code without a source file has a pseudo-path such as `<frozen os>`.
             path if path.ends_with(".py") || path.starts_with('<') => {
                 crate::profile::python::source_file(path)
             }
@@ -267,7 +266,7 @@ impl Reader<'_> {
         Ok(id)
     }
 
-    /// A program's address is named later, from the file on this machine.
+    /// Interns a location without lines. If it is in a binary, it is symbolized locally later.
     fn unnamed_location(&mut self, id: FileId, offset: u64) -> LocationId {
         let file = &self.builder.profile.files[id];
         match file.kind {
@@ -282,7 +281,7 @@ impl Reader<'_> {
         }
     }
 
-    /// The columns that become events, the default first, and the one that counts the samples.
+    /// Returns the columns that become events, default first, and the index of the sample count.
     fn columns(&mut self) -> Result<(Vec<Column>, Option<usize>)> {
         let (types, samples) = (&self.message.sample_type, &self.message.sample);
         let has_negatives = |index: usize| samples.iter().any(|it| it.value[index] < 0);
@@ -297,7 +296,7 @@ impl Reader<'_> {
             }
         }
         ensure!(!columns.is_empty(), "all its sample types have one name");
-        // As in pprof, the last is the default unless one is named.
+        // As in pprof, the last type is the default unless `default_sample_type` is set.
         let is_default = |it: &Column| types[it.index].r#type == self.message.default_sample_type;
         let default = columns.iter().position(is_default);
         let default = default.unwrap_or(columns.len() - 1);
@@ -308,7 +307,7 @@ impl Reader<'_> {
              give the two profiles to `sysprof-rs diff` instead",
             columns[0].event.name
         );
-        // Go's `allocs?seconds=N` has what was allocated, and the change in what is in use.
+        // In Go's `allocs?seconds=N` profiles, the in-use types are deltas and may be negative.
         for column in columns.extract_if(.., |it| has_negatives(it.index)) {
             let name = column.event.name;
             let note = format!("The sample type {name} has negative values, and was left out.");
@@ -335,7 +334,7 @@ impl Reader<'_> {
             "seconds" => 1_000_000_000,
             _ if &*name == "samples" => return column(name, Unit::Samples, None, 1, 1),
             "count" | "" => return column(name, Unit::Events, None, 1, 1),
-            // A weight has no unit but "events", so the name carries it.
+            // `Unit` cannot represent other units, so append the unit to the event's name.
             _ => {
                 return column(
                     Name::new(format!("{name}/{unit}")),

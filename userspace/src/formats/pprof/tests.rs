@@ -1,4 +1,4 @@
-//! Messages put together by hand. The host tests read what Go's runtime writes.
+//! Tests on synthetic pprof messages. The host tests cover real profiles from Go's runtime.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -25,7 +25,7 @@ const STRINGS: [&str; 9] = [
     "a.c",
 ];
 
-/// `main` with `inner` inlined, which calls an address that has no name.
+/// Returns a profile in which `inner`, inlined into `main`, calls an unsymbolized address.
 fn message() -> Profile {
     let kind = |r#type, unit| ValueType { r#type, unit };
     let line = |function_id| Line {
@@ -74,7 +74,6 @@ fn read(bytes: &[u8]) -> anyhow::Result<crate::profile::Profile> {
     super::read(bytes, &Import::new(Detail::Totals))
 }
 
-/// Reads a message and names its addresses, as loading does.
 fn named(bytes: &[u8]) -> anyhow::Result<crate::profile::Profile> {
     let mut profile = read(bytes)?;
     crate::code::symbols::Symbolizer::default().improve(&mut profile);
@@ -131,7 +130,7 @@ fn a_sample_type_with_negative_values_is_left_out_unless_it_is_the_default() {
     assert!(profile.info.notes[0].contains("space/bytes has negative values"));
 }
 
-/// A sample for each stack. Locations are joined by `;`, and the frames of one by `>`.
+/// Builds one sample per stack. `;` separates locations, and `>` the frames within one.
 fn of_stacks(stacks: &[&str], source: &str) -> Profile {
     let mut message = Profile {
         sample_type: vec![ValueType { r#type: 1, unit: 0 }],

@@ -17,17 +17,16 @@ struct Writer<'a> {
     selection: &'a Selection<'a>,
     message: Profile,
     strings: FxHashMap<String, i64>,
-    /// By our id, pprof's; none if all its frames are hidden.
+    /// pprof ids by sysprof id; `None` if all of the location's frames are hidden.
     locations: FxHashMap<LocationId, Option<u64>>,
     mappings: FxHashMap<FileId, u64>,
     functions: FxHashMap<(FunctionId, Option<&'a Name>), u64>,
 }
 
-/// Who will read the profile.
 #[derive(Clone, Copy, PartialEq)]
 enum Reader {
     Pprof,
-    /// It makes a series of each distinct set of labels, so there are none for ids and threads.
+    /// Pyroscope creates a series per label set, so the thread, pid and tid labels are omitted.
     Pyroscope,
 }
 
@@ -62,19 +61,19 @@ fn encode(selection: &Selection, sums: &[Sum], timestamp: u64, reader: Reader) -
         functions: FxHashMap::default(),
     };
     writer.string("");
-    // pprof takes the first mapping for the main program, and heads its pages with it.
+    // pprof treats the first mapping as the main binary, and shows it in report headers.
     if reader == Reader::Pprof
         && let Some(program) = main_program(selection)
     {
         writer.mapping(program);
     }
 
-    // Pyroscope refuses a type with a `-` in it, and separates the parts of one by `:`.
+    // Pyroscope rejects `-` in a sample type, and uses `:` as a separator.
     let event = match reader {
         Reader::Pprof => measure.name.to_string(),
         Reader::Pyroscope => identifier(&measure.name),
     };
-    // Each column has a name, a unit, the sum that it shows and a factor. The last is the default.
+    // Each column is (type, unit, index into `sum` below, factor). The last is the default.
     let mut columns = Vec::new();
     if sums.iter().any(|sum| sum.bytes > 0) {
         columns.push(("read", "bytes", 2, 1));
@@ -114,7 +113,7 @@ fn encode(selection: &Selection, sums: &[Sum], timestamp: u64, reader: Reader) -
     let notes = info.notes.iter().map(|note| &**note);
     let comments = match reader {
         Reader::Pprof => [&*info.target, &lost].into_iter().chain(notes).collect(),
-        // The target is a command line, and a note may quote one.
+        // Omit the target and the notes, which may contain command lines.
         Reader::Pyroscope => vec![&*lost],
     };
     for comment in comments.into_iter().filter(|comment| !comment.is_empty()) {
@@ -126,10 +125,10 @@ fn encode(selection: &Selection, sums: &[Sum], timestamp: u64, reader: Reader) -
     writer.message.encode_to_vec()
 }
 
-/// The file that is on the most stacks, of those that are no library if there are any.
+/// Returns the binary with the greatest inclusive weight, preferring executables to libraries.
 fn main_program(selection: &Selection) -> Option<FileId> {
     let profile = selection.profile;
-    // With each weight goes the last stack counted, so that a file counts once on a stack.
+    // Per file: its weight and the last stack counted, so that it counts once per stack.
     let mut weights = vec![(0u64, None); profile.files.len()];
     for (stack, weight) in selection.stack_weights() {
         for location in profile.walk(stack) {
@@ -208,7 +207,7 @@ impl<'a> Writer<'a> {
         new
     }
 
-    /// Addresses are file offsets, so every mapping starts at zero.
+    /// Interns a file's mapping. Addresses are file offsets, so every mapping starts at zero.
     fn mapping(&mut self, id: FileId) -> u64 {
         if let Some(&known) = self.mappings.get(&id) {
             return known;

@@ -1,7 +1,7 @@
-//! The names that a `.syscap` carries: JIT names, `__symbols__` and the kernel's symbols.
+//! Symbols embedded in a `.syscap`: JITMAP frames, `__symbols__` and a copy of `/proc/kallsyms`.
 //!
 //! ```text
-//! __symbols__   records of (begin, end, pid, name, tag, 0), one of zeros, then the strings
+//! __symbols__   (begin, end, pid, name, tag, 0) records, an all-zero record, then the strings
 //! ```
 
 use std::io::{Cursor, Read};
@@ -17,10 +17,10 @@ use crate::formats::limits::{Budget, Resource};
 use crate::profile::name::{self, Name};
 
 const SYMBOLS: &str = "__symbols__";
-/// For each embedded file that is used, packed or not. A kallsyms is about 15 MB.
+/// Maximum size of an embedded file, compressed or not. kallsyms is about 15 MB.
 const MAX_FILE_BYTES: usize = 256 << 20;
 
-/// Gathers the pieces, which may come anywhere in the file.
+/// Collects JITMAP and FILE_CHUNK frames, which may appear anywhere in the file.
 #[derive(Default)]
 pub struct Pieces {
     generated: FxHashMap<u64, Name>,
@@ -60,7 +60,7 @@ impl Pieces {
             return Ok(self.files.remove(path.as_bytes()).unwrap_or_default());
         };
         let mut bytes = Vec::new();
-        // A file that is cut short still has the names before the cut.
+        // Ignore errors: a truncated file still yields the symbols up to that point.
         let most = budget.limit(Resource::Buffered).min(MAX_FILE_BYTES as u64);
         let _ = (GzDecoder::new(&packed[..]).take(most + 1)).read_to_end(&mut bytes);
         check_size(&bytes, budget).with_context(|| format!("in {path}.gz"))?;
@@ -78,7 +78,7 @@ impl Pieces {
         let mut symbols: Vec<_> = strings.chunks_exact(32).map_while(record).collect();
         symbols.sort_unstable();
         let mut kallsyms = Kallsyms::new(Cursor::new(self.file(KALLSYMS, budget)?));
-        // Has it read to its end in one go.
+        // Force the whole table to be parsed in one pass.
         kallsyms.look_up(&[0, u64::MAX]);
         Ok(Embedded {
             generated: self.generated,
@@ -100,19 +100,19 @@ fn check_size(file: &[u8], budget: &Budget) -> Result<()> {
 
 pub struct Embedded {
     generated: FxHashMap<u64, Name>,
-    /// A process and a first address, a last address, and where the name is in `strings`.
+    /// Sorted entries of ((pid, start address), end address, offset of the name in `strings`).
     symbols: Vec<((u32, u64), u64, u32)>,
     strings: Vec<u8>,
     kallsyms: Kallsyms<Cursor<Vec<u8>>>,
 }
 
 impl Embedded {
-    /// The name that Sysprof gave an address when it recorded.
+    /// Returns the symbol that Sysprof resolved for `address` at recording time.
     pub fn name(&self, pid: u32, address: u64) -> Option<Name> {
         if let Some(name) = self.generated.get(&address) {
             return Some(name.clone());
         }
-        // Up to 3.46 a range includes its end, and later it does not; then the next one wins.
+        // Ends are inclusive up to Sysprof 3.46 and exclusive after, so the later range wins.
         let after = (self.symbols).partition_point(|&(begin, ..)| begin <= (pid, address));
         let ((owner, _), end, name) = self.symbols[after.checked_sub(1)?];
         let text = self.strings.get(name as usize..)?;

@@ -1,4 +1,4 @@
-//! Reads the header of a `.syscap`, and splits the rest into frames.
+//! Reads the header of a `.syscap`, and splits the rest into frames (Sysprof's term for records).
 
 use std::io::{self, BufRead, Seek};
 
@@ -9,14 +9,14 @@ use crate::formats::fields::Fields;
 
 pub struct Header {
     pub date: String,
-    /// Nanoseconds. The end is zero in a file that was never finished.
+    /// Timestamps in nanoseconds. `end` is zero if the file was never finished.
     pub start: u64,
     pub end: u64,
 }
 
 pub struct Frame<'a> {
     pub kind: u8,
-    /// Negative for none.
+    /// Negative if the frame has no CPU.
     pub cpu: i16,
     pub pid: u32,
     pub time: u64,
@@ -39,7 +39,7 @@ pub fn header(input: &mut (impl BufRead + Seek)) -> Result<Header> {
     })
 }
 
-/// Shows `visit` every frame. Gives the offset at which the file stops making sense, if it does.
+/// Calls `visit` for every frame. Returns the offset of the first truncated or invalid one, if any.
 pub fn for_each(
     input: &mut (impl BufRead + Seek),
     mut visit: impl FnMut(Frame) -> Result<()>,

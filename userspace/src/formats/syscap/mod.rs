@@ -1,11 +1,11 @@
-//! GNOME Sysprof's capture: a 256-byte header, then frames, each a multiple of 8 bytes long.
+//! GNOME Sysprof's `.syscap` format: a 256-byte header, then 8-byte-aligned records, called frames.
 //!
 //! ```text
 //! header  0 magic   4 version   5 flags   8 date as text   72 start   80 end
 //! frame   0 length  2 cpu       4 pid     8 time           16 type    24 body
 //! ```
 //!
-//! A sample's addresses are innermost first, with perf's markers where the context changes.
+//! A sample's addresses are innermost first, with `PERF_CONTEXT_*` markers at each context change.
 
 mod embedded;
 mod frames;
@@ -32,7 +32,7 @@ const FILE_CHUNK: u8 = 13;
 const KERNEL_CONTEXT: u64 = -128i64 as u64;
 const USER_CONTEXT: u64 = -512i64 as u64;
 
-/// A "JIT address" is this plus a counter, and only stands for a name.
+/// Base of the synthetic addresses that JITMAP frames map to symbols.
 const JITMAP_MARK: u64 = 0xe000_0000_0000_0000;
 
 const KALLSYMS: &str = "/proc/kallsyms";

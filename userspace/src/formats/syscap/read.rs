@@ -1,7 +1,6 @@
-//! Reads a `.syscap` in two passes, because names and mappings may follow the samples that need them.
+//! Reads a `.syscap` in two passes, because symbols and mappings may follow their samples.
 //!
-//! An address gets the name that the file carries for it. Failing that, it becomes a place in the
-//! file that was mapped there, and is named later like any other.
+//! An address without an embedded symbol becomes a file offset, to be symbolized later.
 
 use std::io::{BufRead, Seek};
 use std::path::Path;
@@ -27,9 +26,9 @@ use crate::profile::{
     Thread, Totals, UNKNOWN,
 };
 
-/// perf's markers of context are the last few thousand addresses.
+/// `PERF_CONTEXT_MAX`: addresses from here up are context markers.
 const FIRST_CONTEXT: u64 = -4095i64 as u64;
-/// A process that only forked has no frames of its own; this many ancestors are asked.
+/// Ancestors searched for mappings and a name, since a forked child has no MAP or PROCESS frames.
 const MAX_ANCESTORS: usize = 64;
 
 #[derive(Default)]
@@ -40,12 +39,11 @@ struct Process {
     known: FxHashMap<Spot, LocationId>,
 }
 
-/// An address on a stack.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Spot {
     address: u64,
     in_kernel: bool,
-    /// It is a return address.
+    /// Whether `address` is a return address.
     is_caller: bool,
 }
 
@@ -91,9 +89,9 @@ pub fn read(mut input: impl BufRead + Seek, import: &Import) -> Result<Profile> 
         }
         Ok(())
     })?;
-    // The files are mapped as data, since none is opened here; so this stays empty.
+    // Stays empty: all files are mapped as data, because none is opened here.
     let mut no_code = CodeCache::default();
-    // Until the second pass comes to a mapping of an address, the first that will come holds.
+    // Preload the earliest mapping of each address, for samples that precede their MAP frame.
     for (pid, mapping) in mappings.into_iter().rev() {
         reader.process(pid).space.map(&mapping, &mut no_code);
     }
@@ -152,7 +150,6 @@ impl Reader {
         self.processes.entry(pid).or_default()
     }
 
-    /// A process, its parent, and so on.
     fn lineage(&self, pid: u32) -> impl Iterator<Item = &Process> {
         let parent = |child: &&Process| self.processes.get(&child.parent?);
         std::iter::successors(self.processes.get(&pid), parent).take(MAX_ANCESTORS)
@@ -230,7 +227,7 @@ impl Reader {
         };
         let name = embedded.name(pid, spot.address);
         if spot.in_kernel {
-            // Later versions list the kernel's names once, under pid 0.
+            // Later Sysprof versions list kernel symbols once, under pid 0.
             let name = (name.or_else(|| embedded.name(0, spot.address)))
                 .or_else(|| embedded.kernel_name(instruction.0));
             let kernel = File::new(FileKind::Kernel, KERNEL);
@@ -263,7 +260,7 @@ impl Reader {
     }
 }
 
-/// Sysprof stores a command line where it has one, and else the name that the kernel has.
+/// Parses a PROCESS frame, which holds the command line if Sysprof had it, otherwise the comm.
 fn process_name(mut body: Fields) -> Name {
     let line = body.text();
     if !line.starts_with(b"/") && !line.starts_with(b"./") {
@@ -287,7 +284,7 @@ fn from_hex(text: &[u8]) -> Option<Vec<u8>> {
     text.chunks(2).map(byte).collect()
 }
 
-/// The inverse of [`iso_date`], whose texts sort as their times do.
+/// Inverts [`iso_date`] by binary search, since ISO dates sort chronologically. Returns 0 on error.
 fn seconds_of(text: &str) -> u64 {
     let with_bit = |seconds: u64, bit: u32| match *iso_date(seconds | 1 << bit) <= *text {
         true => seconds | 1 << bit,

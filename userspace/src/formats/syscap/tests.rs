@@ -1,4 +1,4 @@
-//! Files put together as Sysprof's own recorders write them, and our own read back.
+//! Tests on synthetic files that mimic Sysprof's recorders, and round trips of the exporter.
 
 use std::io::{Cursor, Write};
 
@@ -169,6 +169,6 @@ fn a_stack_too_deep_for_sysprof_keeps_its_inner_frames_and_is_marked() {
     let reread = super::read(std::io::Cursor::new(bytes), &Import::new(Detail::Totals)).unwrap();
     let folded = crate::formats::testing::as_folded(&reread);
     assert!(folded.contains("[truncated];f;") && folded.ends_with(";f;leaf 1\n"));
-    // Two of the 1,024 addresses are markers.
+    // Two of the 1,024 addresses are context markers.
     assert_eq!(reread.walk(reread.samples[0].stack).count(), 1022);
 }

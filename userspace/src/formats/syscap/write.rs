@@ -1,8 +1,8 @@
-//! Writes a `.syscap` that needs no files from the recorded machine.
+//! Writes a self-contained `.syscap`, which needs no files from the recorded machine.
 //!
-//! Sysprof has one address map per process, for all time, which `exec` and `dlclose` defeat. So
-//! no real address is written: user frames are JIT names, and kernel frames are entries of a
-//! made-up `/proc/kallsyms`, because JIT names are not looked up in the kernel's context.
+//! Sysprof keeps one address map per process for the whole recording, which `exec` and `dlclose`
+//! invalidate. So all addresses are synthetic: user frames are JITMAP entries, and kernel frames
+//! are entries of a synthetic `/proc/kallsyms`, because Sysprof ignores JITMAP in kernel context.
 
 use std::io::{self, Write};
 
@@ -19,17 +19,17 @@ use crate::formats::limits::{Budget, Resource, depths};
 use crate::formats::quantum::Quantum;
 use crate::profile::{StackId, TRUNCATED, Unit};
 
-/// A sample has no weight, so a heavy one is repeated, up to about this many in all.
+/// Approximate cap on samples written. The format has no weights, so samples are repeated.
 const MAX_REPEATS: u64 = 5_000_000;
-/// Sysprof leaves a sample with more out of its call graph. The markers of contexts count.
+/// Sysprof omits longer samples from its call graph. Context markers count as addresses.
 const MAX_ADDRESSES: usize = 1024;
 const CHUNK_BYTES: usize = 32_000;
 
-/// Zero would mean "no time".
+/// Timestamp of the start. Sysprof treats zero as "no timestamp".
 const START_NS: u64 = 1_000_000_000;
 const KERNEL_BASE: u64 = 0xffff_ffff_8100_0000;
 const KERNEL_SYMBOL_BYTES: u64 = 16;
-/// Above any real process id.
+/// Base of synthetic pids, above any real one.
 const MADE_UP_PIDS: u32 = 1 << 22;
 
 #[derive(Clone, Copy)]
@@ -57,7 +57,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<Option<String
     let most = max_repeats(selection, total).max(profile.samples.len() as u64);
     let mut quantum = Quantum::new(unit, total, least, most);
 
-    // Samples with no times are spread out, a millisecond apart.
+    // Space samples without timestamps one millisecond apart.
     let timeless = profile.info.duration == 0;
     let duration = match timeless {
         true => total.min(most) * 1000,
@@ -91,7 +91,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<Option<String
         body.extend(or_made_up(thread.tid).to_le_bytes());
         body.extend(chain.iter().flat_map(|address| address.to_le_bytes()));
         let repeats = quantum.take(weight);
-        // A wait's samples are spread over it, so that any range of time gets its part.
+        // Spread a wait's samples over its duration, so that any time range gets its share.
         let length = if selection.is_wait(sample) { weight } else { 0 };
         for repeat in 0..repeats {
             let time = selection
@@ -105,7 +105,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<Option<String
     Ok(quantum.remark())
 }
 
-/// How many samples fit in a quarter of the limit on an export's size, at their mean depth.
+/// Returns how many samples of mean depth fit in a quarter of the export size limit.
 fn max_repeats(selection: &Selection, total: u64) -> u64 {
     let depths = depths(selection.profile);
     let bytes = selection.samples().map(|(sample, weight)| {
@@ -135,7 +135,7 @@ fn write_header(started: u64, duration: u64, out: &mut dyn Write) -> io::Result<
     out.write_all(&header)
 }
 
-/// In the words of Sysprof's own sampler.
+/// Logs the lost-sample count, worded as by Sysprof's own sampler.
 fn write_loss(lost: u64, out: &mut dyn Write) -> io::Result<()> {
     const CRITICAL: u8 = 1 << 3;
     if lost == 0 {
@@ -146,7 +146,7 @@ fn write_loss(lost: u64, out: &mut dyn Write) -> io::Result<()> {
     write_frame(LOG, NOWHERE, &body, out)
 }
 
-/// Writes every function's name, and gives the address that now stands for each.
+/// Writes every function's symbol, and returns the synthetic address of each.
 fn write_names(selection: &Selection, out: &mut dyn Write) -> io::Result<Vec<u64>> {
     let profile = selection.profile;
     let mut addresses = Vec::new();
@@ -166,7 +166,7 @@ fn write_names(selection: &Selection, out: &mut dyn Write) -> io::Result<Vec<u64
         }
     }
     write_jit_name(truncated_address(&addresses), TRUNCATED, out)?;
-    // A symbol reaches as far as the next one.
+    // A kallsyms symbol extends to the next one, so the last needs a terminator.
     let end = KERNEL_BASE + (addresses.len() as u64 + 1) * KERNEL_SYMBOL_BYTES;
     writeln!(kallsyms, "{KERNEL_BASE:x} T _stext\n{end:x} T _etext")?;
     let mut chunks = kallsyms.chunks(CHUNK_BYTES).peekable();
@@ -191,7 +191,7 @@ fn write_jit_name(address: u64, name: &str, out: &mut dyn Write) -> io::Result<(
     write_frame(JITMAP, NOWHERE, &body, out)
 }
 
-/// The address that stands for the frames that a stack has lost, after those of the functions.
+/// Returns the synthetic address of `[truncated]`, which follows those of the functions.
 fn truncated_address(addresses: &[u64]) -> u64 {
     JITMAP_MARK | (addresses.len() as u64 + 1)
 }

@@ -1,14 +1,14 @@
-//! How large a capture's call tree will be. Stacks and locations are stored once, however many
-//! processes and stacks share them, so a small file can describe an enormous tree.
+//! Bounds the size of a profile's expanded call tree. Stacks and locations are stored once, however
+//! many processes and stacks share them, so a small file can describe an enormous tree.
 
 use rustc_hash::FxHashMap;
 
 use crate::profile::{Node, Profile};
 
-/// What a view takes for each frame of each stack of each process name.
+/// Memory that a view needs per call tree node. Each process name has its own subtree.
 pub const NODE_BYTES: usize = 64;
 
-/// Whether the call tree has at most so many nodes, with inlining expanded.
+/// Returns whether the call tree has at most `max_nodes` nodes, with inlined frames expanded.
 pub fn call_tree_fits(profile: &Profile, most: usize) -> bool {
     let frames = |node: &Node| profile.locations[node.location].frames.len().max(1);
     let mut numbers = FxHashMap::default();
@@ -42,7 +42,7 @@ mod tests {
     use crate::profile::capture::{Writer, read};
     use crate::profile::{Builder, Detail, EMPTY_STACK, EventKind, Name, Sample, Thread, Unit};
 
-    /// Whether a capture opens in which so many programs share a deep stack of so many frames a location.
+    /// Tests loading a deep stack that `programs` processes share, with `frames` per location.
     fn opens(programs: u32, frames: usize) -> bool {
         let mut builder = Builder::default();
         builder.profile.info.events = vec![EventKind {

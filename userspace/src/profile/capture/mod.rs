@@ -1,10 +1,10 @@
-//! The capture file, as `docs/capture.md` specifies it.
+//! The capture, sysprof-rs's own profile file format. `docs/capture.md` is the specification.
 //!
 //! ```text
-//! header | info | data | data | info | .. | data | info | names | .. | end
+//! header | info | data | data | info | .. | data | info | symbols | .. | end
 //! ```
 //!
-//! It only ever grows by whole, checksummed blocks, so any prefix of it can be read.
+//! The file is append-only and made of checksummed blocks, so any prefix of it is readable.
 
 mod growth;
 mod processes;
@@ -26,9 +26,9 @@ use crate::sys::output::{Access, write_file};
 pub const MAGIC: &[u8; 8] = b"SYSPROF\x1a";
 const VERSION: u32 = 1;
 
-/// A block's kind, its packed and unpacked sizes, and the CRC-32 of those and the packed bytes.
+/// Block kind, compressed and uncompressed sizes, and a CRC-32 of those and the compressed bytes.
 const BLOCK_HEADER_BYTES: usize = 13;
-/// The limit on a block's size, packed or not.
+/// Maximum size of a block, compressed or not.
 const MAX_BLOCK_BYTES: usize = 32 << 20;
 
 const INFO: u8 = 1;
@@ -38,7 +38,7 @@ const END: u8 = 4;
 const PROCESSES: u8 = 5;
 const WAKES: u8 = 6;
 
-// A value's number in the file is its place in these lists.
+// Enum values are encoded as their index in these lists.
 const FILE_KINDS: [FileKind; 5] = [
     FileKind::Program,
     FileKind::Kernel,
@@ -64,7 +64,7 @@ const STACK_ENDS: [StackEnd; 6] = [
     StackEnd::NoUserStack,
 ];
 
-/// Writes a whole profile to a file that only its owner may read.
+/// Writes `profile` to a file that only its owner can read.
 pub fn save(path: &Path, profile: &Profile) -> anyhow::Result<()> {
     write_file(path, Access::Private, |out| Ok(Writer::save(out, profile)?))
 }

@@ -1,11 +1,11 @@
-//! The blocks of processes and of wakes, which a reader may skip.
+//! Encodes and decodes a capture's process and wake-up blocks, which a parser may skip.
 
 use anyhow::{Result, ensure};
 
 use super::wire::{In, Out, unzigzag, zigzag};
 use crate::profile::{Process, ProcessId, Profile, StackId, ThreadId, Wake};
 
-/// `None` is 0, and every number one more than itself.
+/// Encodes `None` as 0 and `Some(n)` as `n + 1`.
 fn write_optional(out: &mut Out, number: Option<u64>) {
     out.number(number.map_or(0, |number| number.saturating_add(1)));
 }
@@ -14,7 +14,7 @@ fn read_optional(input: &mut In<'_>) -> Result<Option<u64>> {
     Ok(input.number()?.checked_sub(1))
 }
 
-/// Writes processes with their numbers, and then which process each of some threads is in.
+/// Writes a process block: (index, process) entries, then (thread, process) index pairs.
 pub fn write_processes(
     out: &mut Out,
     processes: &[(usize, &Process)],
@@ -37,7 +37,7 @@ pub fn write_processes(
     }
 }
 
-/// Reads the `count` processes of a block, and the rest of it.
+/// Reads a process block whose leading `count` has already been consumed.
 pub fn read_processes(mut input: In<'_>, count: usize, profile: &mut Profile) -> Result<()> {
     for _ in 0..count {
         let number = input.index(profile.processes.len() + 1)? as usize;

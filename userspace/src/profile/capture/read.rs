@@ -1,4 +1,4 @@
-//! Reads a capture, as far as it is whole.
+//! Reads a capture, up to its last intact block.
 
 use std::ffi::OsStr;
 use std::io::Read;
@@ -18,15 +18,15 @@ use crate::profile::{
     Name, Node, Process, Profile, Sample, Segment, StackId, Stamp, Thread, ThreadId, Totals, Wake,
 };
 
-/// Far more than the recorder's 512 user frames and the kernel's.
+/// Maximum stack depth. Far above the recorder's 512 user frames plus kernel frames.
 const MAX_DEPTH: u16 = 16_384;
-/// How much memory the profile may take for each byte read, beyond a first allowance. Real captures
-/// need less than a tenth of it; this stops a small file that unpacks to an enormous one.
+/// Maximum bytes of memory per byte read, beyond `ALLOWANCE_BYTES`, as a guard against
+/// decompression bombs. Real captures need less than a tenth of this.
 const MAX_GROWTH: usize = 1000;
 const ALLOWANCE_BYTES: usize = 256 << 20;
 
-/// Reads a capture. If it is cut short or damaged, the profile holds what comes before, with a
-/// note that says so, and its locations may have no names.
+/// Reads a capture. If it is truncated or damaged, returns the intact prefix with
+/// `Info::incomplete` set. Its locations may then be unsymbolized.
 pub fn read(input: impl Read, detail: Detail) -> Result<Profile> {
     let mut blocks = Blocks::open(input)?;
     let mut reader = Reader {
@@ -74,8 +74,7 @@ pub fn read(input: impl Read, detail: Detail) -> Result<Profile> {
     Ok(profile)
 }
 
-/// The facts that a capture begins with. One that was written as its samples came has no duration
-/// in them.
+/// Reads only the first info block. Its duration is 0 if the capture was streamed while recording.
 pub fn read_first_info(input: impl Read) -> Result<Info> {
     let mut blocks = Blocks::open(input)?;
     ensure!(
@@ -100,7 +99,6 @@ struct Blocks<R> {
 }
 
 impl<R: Read> Blocks<R> {
-    /// Reads the header.
     fn open(mut input: R) -> Result<Self> {
         let mut header = Vec::new();
         input.by_ref().take(12).read_to_end(&mut header)?;
@@ -133,7 +131,7 @@ impl<R: Read> Blocks<R> {
         Ok(self.packed.len() == size)
     }
 
-    /// Unpacks the next block into `raw`.
+    /// Decompresses the next block into `raw`.
     fn next(&mut self) -> Result<Block> {
         if !self.fill(BLOCK_HEADER_BYTES)? {
             return Ok(Block::Cut);
@@ -171,13 +169,12 @@ impl<R: Read> Blocks<R> {
 struct Reader {
     profile: Profile,
     totals: Option<Totals>,
-    /// The number of frames in each stack.
     depths: Vec<u16>,
     sources: Vec<Name>,
-    /// How many locations have had their names.
+    /// Number of locations whose frames have been read.
     named: usize,
     latest: u64,
-    /// The bytes that the profile may take, and has taken.
+    /// Memory limit for the profile, in bytes.
     room: usize,
     taken: usize,
 }
@@ -219,18 +216,18 @@ impl Reader {
                 let count = self.charge(input.number()?, 2 * size_of::<Process>())?;
                 processes::read_processes(input, count, &mut self.profile)?;
             }
-            // Without the times of the waits, wakes say nothing.
+            // Wake-ups are useless without the samples' timestamps.
             WAKES if self.totals.is_none() => {
                 let count = self.charge(input.number()?, size_of::<Wake>())?;
                 processes::read_wakes(input, count, &mut self.profile)?;
             }
-            // A later release may add kinds that can be done without.
+            // Skip unknown blocks: a later release may add optional kinds.
             _ => {}
         }
         Ok(())
     }
 
-    /// Accounts for the memory of `count` entries of `size` bytes.
+    /// Charges `count` entries of `size` bytes against the memory limit, and returns `count`.
     fn charge(&mut self, count: u64, size: usize) -> Result<usize> {
         let count = usize::try_from(count).unwrap_or(usize::MAX);
         self.taken = self.taken.saturating_add(count.saturating_mul(size));
@@ -345,7 +342,7 @@ impl Reader {
         Ok(())
     }
 
-    /// The frames of the next location.
+    /// Reads the frames of the next location.
     fn names(&mut self, input: &mut In<'_>) -> Result<()> {
         let location = checked_index(self.named as u64, self.profile.locations.len())?;
         let count = input.index(usize::from(MAX_DEPTH))?;

@@ -4,7 +4,7 @@ use super::*;
 use crate::profile::*;
 use crate::profile::{Name, Segment, StackId};
 
-/// A profile with every kind of field in use, and `n` samples.
+/// Returns a profile with `n` samples that uses every kind of field.
 fn profile(n: u32) -> Profile {
     let mut builder = Builder::new(Info {
         backend: Name::new("module"),
@@ -74,7 +74,7 @@ fn saved(profile: &Profile) -> Vec<u8> {
     bytes
 }
 
-/// A capture whose samples are in blocks of ten, and where each of those ends.
+/// Writes a capture with ten samples per block. Returns it and the end offset of each such block.
 fn streamed(whole: &Profile) -> (Vec<u8>, Vec<usize>) {
     let file = tempfile::NamedTempFile::new().unwrap();
     let mut writer = Writer::new(file.as_file(), &whole.info).unwrap();

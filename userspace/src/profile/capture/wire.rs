@@ -1,4 +1,4 @@
-//! The numbers and strings inside a block.
+//! Encodes and decodes the varints and strings inside a capture's blocks.
 
 use anyhow::{Context, Result};
 
@@ -8,7 +8,6 @@ use crate::profile::Name;
 pub struct Out(pub Vec<u8>);
 
 impl Out {
-    /// LEB128.
     #[inline]
     pub fn number(&mut self, value: impl Into<u64>) {
         let mut value = value.into();
@@ -19,7 +18,7 @@ impl Out {
         self.0.push(value as u8);
     }
 
-    /// Many numbers, at less cost for each.
+    /// Writes many varints, faster than one call each.
     #[inline(always)]
     pub fn numbers(&mut self, values: impl IntoIterator<Item = u64>) {
         const LONGEST: usize = 10;
@@ -56,7 +55,7 @@ impl Out {
         self.0.extend_from_slice(bytes.as_ref());
     }
 
-    /// The place of `value` in `all`.
+    /// Writes the index of `value` in `all`.
     #[inline]
     pub fn choice<T: PartialEq>(&mut self, all: &[T], value: T) {
         self.count(
@@ -67,7 +66,7 @@ impl Out {
     }
 }
 
-/// Maps a wrapped difference to a number that is small if the difference is, in either direction.
+/// Zigzag-encodes a wrapping difference, so that small values of either sign stay small.
 #[inline]
 pub fn zigzag(difference: u64) -> u64 {
     (difference << 1) ^ ((difference as i64) >> 63) as u64
@@ -99,7 +98,7 @@ impl<'a> In<'a> {
         T::try_from(self.number()?).map_err(|_| broken("a number is too large"))
     }
 
-    /// An index into a table of `length` entries.
+    /// Reads an index into a table of `length` entries, and checks its bounds.
     #[inline]
     pub fn index(&mut self, length: usize) -> Result<u32> {
         checked_index(self.number()?, length)

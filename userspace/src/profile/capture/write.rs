@@ -1,4 +1,4 @@
-//! Writes a capture, a piece at a time as the profile grows.
+//! Writes a capture incrementally as the profile grows.
 
 use std::io::{self, Write};
 use std::ops::Range;
@@ -14,15 +14,13 @@ use super::{
 };
 use crate::profile::{Info, Name, Process, Profile, Sample, python};
 
-/// A block takes this many entries of a table of numbers, or this many that hold text. That keeps
-/// it below the limit on its size.
+/// Maximum entries per block for numeric tables and tables with strings, to bound the block size.
 const MAX_NUMBERS: usize = 1 << 16;
 const MAX_TEXTS: usize = 1 << 10;
-/// A block of names is ended once it is this large.
+/// Size at which a symbol block is flushed.
 const NAMES_BYTES: usize = 1 << 20;
 
-/// Building code tables costs more than a small block could gain from them, and negative levels
-/// build none.
+/// Huffman tables cost more to build than they save on a small block. Negative levels skip them.
 const SMALL_BLOCK_BYTES: usize = 16 << 10;
 const SMALL_BLOCK_LEVEL: i32 = -48;
 const LEVEL: i32 = 1;
@@ -32,16 +30,16 @@ pub struct Writer<W> {
     compressor: Compressor<'static>,
     block: Out,
     packed: Vec<u8>,
-    /// How many entries of each table are in the file.
+    /// Number of entries already written, per table.
     threads: usize,
     files: usize,
     locations: usize,
     stacks: usize,
-    /// The processes as the file has them.
+    /// The processes as last written.
     processes: Vec<Process>,
 }
 
-/// The entries from `*done` on that the next block takes.
+/// Returns the range of entries for the next block, and advances `done` past it.
 fn next_part(done: &mut usize, length: usize, most: usize) -> Range<usize> {
     let part = *done..length.min(*done + most);
     *done = part.end;
@@ -77,7 +75,6 @@ impl<W: Write> Writer<W> {
         Ok(writer)
     }
 
-    /// Writes a whole profile.
     pub fn save(out: W, profile: &Profile) -> io::Result<()> {
         let mut writer = Self::new(out, &profile.info)?;
         writer.append(profile)?;
@@ -89,7 +86,7 @@ impl<W: Write> Writer<W> {
         self.end_block(INFO)
     }
 
-    /// Writes what the profile's tables have gained since the last call, and all its samples and wakes.
+    /// Writes the table entries added since the last call, and all of the samples and wake-ups.
     pub fn append(&mut self, profile: &Profile) -> io::Result<()> {
         let first_thread = self.threads;
         self.data(profile)?;
@@ -101,8 +98,7 @@ impl<W: Write> Writer<W> {
         Ok(())
     }
 
-    /// Writes the processes from `first` on that are new or have changed, and then the process of
-    /// each thread from `first_thread` on.
+    /// Writes new or changed processes from `first`, then thread links from `first_thread`.
     fn processes(
         &mut self,
         profile: &Profile,
@@ -132,7 +128,7 @@ impl<W: Write> Writer<W> {
     fn data(&mut self, profile: &Profile) -> io::Result<()> {
         let mut samples = &profile.samples[..];
         loop {
-            // A table's entries go out only after all those that they can refer to.
+            // Write a table's entries only after all the entries that they can reference.
             let is_whole = self.threads_and_files(profile);
             let is_whole = self.locations(profile, is_whole);
             let is_whole = self.stacks(profile, is_whole);
@@ -195,7 +191,7 @@ impl<W: Write> Writer<W> {
         let part = next_part(&mut self.stacks, profile.stacks.len(), most);
         let nodes = &profile.stacks[part.clone()];
         self.block.count(nodes.len());
-        // Counting from one gives the empty stack the number 0.
+        // A parent is 0 if it is the previous node, otherwise its ordinal + 1.
         let parents = part
             .zip(nodes)
             .map(|(id, node)| match node.parent.ordinal() {
@@ -208,7 +204,7 @@ impl<W: Write> Writer<W> {
         is_due && self.stacks == profile.stacks.len()
     }
 
-    /// Like values lie together, which compresses better than sample by sample.
+    /// Writes samples in columns, which compress better than rows.
     #[inline(never)]
     fn samples(&mut self, samples: &[Sample]) {
         let out = &mut self.block;
@@ -216,7 +212,7 @@ impl<W: Write> Writer<W> {
         let (mut column, mut contexts) = (Out::default(), Out::default());
         column.0.reserve(samples.len() * 3);
         let figures = |it: &Sample| (it.context(), it.count, it.weight, it.bytes);
-        // No sample has such a context.
+        // An impossible context forces the first sample's to be written.
         let (mut time, mut last) = (0, (u64::MAX, 0, 0, 0));
         column.numbers(samples.iter().map(|sample| {
             let step = zigzag(sample.time.wrapping_sub(time)) << 1;
@@ -230,7 +226,7 @@ impl<W: Write> Writer<W> {
         }));
         out.bytes(column.0);
         out.bytes(contexts.0);
-        // A stack that no sample has had yet comes shortly after the highest that one has.
+        // A new stack's id is just above the highest so far, so encode it as a delta.
         let mut highest = 0;
         out.numbers(
             samples
@@ -242,15 +238,14 @@ impl<W: Write> Writer<W> {
         );
     }
 
-    /// Writes the final facts and the names, and marks the capture as complete. All of the profile
-    /// must have been appended.
+    /// Writes the final info, symbol and end blocks. The whole profile must have been appended.
     pub fn finish(&mut self, profile: &Profile) -> io::Result<()> {
-        // A process's end is known only after its entry has been written.
+        // A process's end time is known only after its entry was first written.
         self.processes(profile, 0, profile.threads.len())?;
         self.info(&profile.info)?;
         let mut sources: FxHashMap<&Name, usize> = FxHashMap::default();
         let mut functions = 0usize;
-        // A function or a source file is spelled out where it is first used.
+        // Functions and source paths are written inline at first use, then referenced by index.
         let mut numbers: Vec<Option<usize>> = vec![None; profile.functions.len()];
         for location in &profile.locations {
             let out = &mut self.block;
