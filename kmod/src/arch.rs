@@ -19,7 +19,7 @@ pub(crate) fn set_address_mask(mask: u64) {
 
 /// Strips the pointer authentication code (PAC) from a return address.
 #[inline(always)]
-pub(crate) fn unsigned(return_address: u64) -> u64 {
+pub(crate) fn strip_pac(return_address: u64) -> u64 {
     if HAS_LINK_REGISTER {
         return_address & ADDRESS_MASK.load(Relaxed)
     } else {

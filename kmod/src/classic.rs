@@ -9,9 +9,10 @@ use kernel::prelude::*;
 use kernel::sync::Arc;
 
 use crate::abi::{Area, Trace, AREA_WORDS, END_FULL, KERNEL_MARKER, N_TRACES, TRACE_WORDS};
-use crate::limits::Share;
+use crate::fp_walk::Stack;
+use crate::limits::Charge;
 use crate::per_cpu::PerCpuCounters;
-use crate::signal::Signal;
+use crate::readiness::PollReadiness;
 use crate::sys::context::Context;
 use crate::sys::counter::{Attr, Callback, Handler, Overflow, CPU_CLOCK};
 use crate::sys::pages::{Page, Pages};
@@ -19,8 +20,7 @@ use crate::sys::spinlock::RawSpinLock;
 use crate::sys::target::Namespace;
 use crate::sys::{hotplug, waker::Waker};
 use crate::user_stack::{read_stack, user_regs, WINDOW_WORDS};
-use crate::walk::Stack;
-use crate::{abi, pace};
+use crate::{abi, timer};
 
 /// Per-CPU scratch trace and stack window. Walking into it keeps the lock held only for the copy.
 const SCRATCH_WORDS: usize = TRACE_WORDS + WINDOW_WORDS;
@@ -34,7 +34,7 @@ pub(crate) fn set_rate(rate: u64) {
 }
 
 pub(crate) struct ClassicRing {
-    pub(crate) signal: Signal,
+    pub(crate) readiness: PollReadiness,
     pub(crate) namespace: Namespace,
     area: Pages,
     scratch: Pages,
@@ -43,43 +43,43 @@ pub(crate) struct ClassicRing {
     produced: AtomicU64,
     throttled: AtomicU64,
     period: u64,
-    _memory: Share,
+    _memory: Charge,
 }
 
 /// The per-CPU timers of a classic session. Dropping this stops sampling.
 pub(crate) struct ClassicSampler {
     _counters: PerCpuCounters<ClassicRing>,
-    _rate: Share,
+    _rate: Charge,
 }
 
 impl ClassicRing {
     pub(crate) fn new() -> Result<Arc<Callback<Self>>> {
         let rate = RATE.load(Relaxed);
-        let scratch_bytes = hotplug::cpu_limit() * SCRATCH_WORDS * 8;
+        let scratch_bytes = hotplug::nr_cpu_ids() * SCRATCH_WORDS * 8;
         Callback::new(Self {
-            _memory: Share::memory((AREA_WORDS * 8 + scratch_bytes) as u64)?,
-            signal: Signal::new(Arc::new(Waker::new()?, GFP_KERNEL)?),
+            _memory: Charge::memory((AREA_WORDS * 8 + scratch_bytes) as u64)?,
+            readiness: PollReadiness::new(Arc::new(Waker::new()?, GFP_KERNEL)?),
             namespace: Namespace::current()?,
             area: Pages::new(AREA_WORDS * 8)?,
             scratch: Pages::new(scratch_bytes)?,
             lock: RawSpinLock::new()?,
             produced: AtomicU64::new(0),
             throttled: AtomicU64::new(0),
-            period: pace::SECOND.checked_div(rate).ok_or(EINVAL)?,
+            period: timer::NSEC_PER_SEC.checked_div(rate).ok_or(EINVAL)?,
         })
     }
 
     pub(crate) fn start(ring: &Arc<Callback<Self>>) -> Result<ClassicSampler> {
         // The spinlock is safe to take because an hrtimer's handler never runs in an NMI.
-        let timer = Attr {
+        let attr = Attr {
             kind: abi::KIND_SOFTWARE,
             config: CPU_CLOCK,
-            period: pace::first_interval(ring.period),
+            period: timer::first_interval(ring.period),
             ..Attr::default()
         };
         Ok(ClassicSampler {
-            _rate: Share::rate(RATE.load(Relaxed))?,
-            _counters: PerCpuCounters::start(timer, ring.clone(), |_| true)?,
+            _rate: Charge::rate(RATE.load(Relaxed))?,
+            _counters: PerCpuCounters::start(attr, ring.clone(), |_| true)?,
         })
     }
 
@@ -96,7 +96,7 @@ impl ClassicRing {
     }
 
     /// Copies the oldest surviving trace numbered `next` or later, and advances `next` past it.
-    pub(crate) fn take(&self, next: &AtomicU64, into: Trace<'_>) -> Option<()> {
+    pub(crate) fn read_next(&self, next: &AtomicU64, into: Trace<'_>) -> Option<()> {
         let area = Area::new(self.area.words())?;
         self.lock.with(|| {
             let produced = self.produced();
@@ -123,7 +123,7 @@ impl ClassicRing {
             .chunks_exact(SCRATCH_WORDS)
             .nth(context.cpu())?;
         let trace = Trace::new(scratch)?;
-        let (marker, room) = trace.room().split_at_checked(usize::from(in_kernel))?;
+        let (marker, out) = trace.room().split_at_checked(usize::from(in_kernel))?;
         marker
             .iter()
             .for_each(|word| word.store(KERNEL_MARKER, Relaxed));
@@ -131,7 +131,7 @@ impl ClassicRing {
         let stack = Stack::new(0, &[], window, |address, into| {
             read_stack(context, task, address, into)
         });
-        let walked = user_regs(task).map(|regs| stack.walk(&regs, false, room));
+        let walked = user_regs(task).map(|regs| stack.walk(&regs, false, out));
         let (count, end) = walked.unwrap_or_default();
         trace.set_header(task.pid, end == END_FULL, marker.len() + count);
 
@@ -145,16 +145,16 @@ impl ClassicRing {
             fence(Release);
             area.head().store(produced % N_TRACES as u64, Relaxed);
         });
-        self.signal.raise();
+        self.readiness.set();
         Some(())
     }
 }
 
 impl Handler for ClassicRing {
     fn overflow(&self, context: &Context, overflow: &Overflow) {
-        let began = context.now();
+        let start = context.now();
         self.sample(context, overflow.in_kernel);
-        if pace::schedule(context, overflow, self.period, began) || overflow.throttled {
+        if timer::rearm(context, overflow, self.period, start) || overflow.throttled {
             self.throttled.fetch_add(1, Relaxed);
         }
     }

@@ -8,11 +8,11 @@ use kernel::transmute::AsBytes;
 use kernel::uaccess::{UserSlice, UserSliceReader};
 
 use crate::abi::{self, SysprofConfig, SysprofEvent, SysprofExtendedConfig};
-use crate::limits::Share;
-use crate::pace::SECOND;
+use crate::limits::Charge;
 use crate::sys::counter::{Attr, CPU_CLOCK, TASK_CLOCK};
 use crate::sys::target::{Cgroup, Namespace, Thread};
 use crate::sys::{access, compat, hotplug};
+use crate::timer::NSEC_PER_SEC;
 
 /// `PERF_COUNT_SW_EMULATION_FAULTS`. Later software events count nothing that can be sampled.
 const LAST_SOFTWARE_EVENT: u64 = 8;
@@ -20,7 +20,6 @@ const LAST_SOFTWARE_EVENT: u64 = 8;
 const MAX_PERIOD: u64 = 1 << 48;
 /// Approximate kernel memory used by one per-thread perf counter.
 const COUNTER_BYTES: u64 = 2048;
-/// Maximum length of a file name in a payload.
 pub(crate) const MAX_NAME_BYTES: usize = 4096;
 /// Default payload ring capacity, in maximum-size payloads. Most payloads are far smaller.
 const PAYLOADS_PER_RING: usize = 64;
@@ -36,7 +35,6 @@ const UNWIND_FLAGS: u32 = abi::CONFIG_UNWIND | abi::CONFIG_COMPARE;
 const THREAD_FLAGS: u32 = abi::CONFIG_INHERIT | abi::CONFIG_ON_EXEC | abi::CONFIG_CPU_CLOCKS;
 const SYSTEM_FLAGS: u32 = abi::CONFIG_INTERRUPTS;
 
-/// An event to sample on.
 #[derive(Clone, Copy)]
 pub(crate) enum Source {
     /// An hrtimer; `period` is its mean sampling period.
@@ -56,11 +54,11 @@ pub(crate) struct Plan {
     pub(crate) cpu_clocks: bool,
     /// Samples per second per CPU, summed over the events whose rate is known in advance.
     pub(crate) rate: u64,
-    _memory: Share,
+    _memory: Charge,
 }
 
 /// Settings for the contents and filtering of samples.
-pub(crate) struct Shape {
+pub(crate) struct SampleOptions {
     pub(crate) kernel_frames: bool,
     pub(crate) stack_bytes: usize,
     pub(crate) payload_bytes: usize,
@@ -76,7 +74,7 @@ pub(crate) struct Shape {
     cpu_mask: KVec<u8>,
 }
 
-impl Shape {
+impl SampleOptions {
     pub(crate) fn has_cpu(&self, cpu: usize) -> bool {
         let in_mask = self
             .cpu_mask
@@ -92,7 +90,7 @@ fn reader(address: u64, bytes: usize) -> UserSliceReader {
 
 /// Copies in the extensible struct like `copy_struct_from_user()`: fields that the caller omits are
 /// zero, and trailing bytes unknown to the module must be zero.
-pub(crate) fn fetch(argument: UserPtr) -> Result<SysprofExtendedConfig> {
+pub(crate) fn copy_in(argument: UserPtr) -> Result<SysprofExtendedConfig> {
     let mut header = UserSlice::new(argument, 8).reader();
     let (size, version) = (header.read::<u32>()?, header.read::<u32>()?);
     if version != abi::ABI_VERSION {
@@ -126,12 +124,12 @@ fn source(event: &SysprofEvent) -> Result<(Source, u64)> {
         return is_plain.then_some((Source::FileRead, 0)).ok_or(EINVAL);
     }
     let is_frequency = event.flags == abi::EVENT_FREQUENCY;
-    let most = if is_frequency {
+    let max_period = if is_frequency {
         abi::MAX_RATE
     } else {
         MAX_PERIOD
     };
-    if event.flags & !abi::EVENT_FREQUENCY != 0 || !(1..=most).contains(&event.period) {
+    if event.flags & !abi::EVENT_FREQUENCY != 0 || !(1..=max_period).contains(&event.period) {
         return Err(EINVAL);
     }
     let SysprofEvent {
@@ -150,11 +148,11 @@ fn source(event: &SysprofEvent) -> Result<(Source, u64)> {
     match (kind, config) {
         (abi::KIND_SOFTWARE, CPU_CLOCK | TASK_CLOCK) => {
             let period = if is_frequency {
-                SECOND / period
+                NSEC_PER_SEC / period
             } else {
                 period
             };
-            if period < SECOND / abi::MAX_RATE {
+            if period < NSEC_PER_SEC / abi::MAX_RATE {
                 return Err(EINVAL);
             }
             Ok((
@@ -163,7 +161,7 @@ fn source(event: &SysprofEvent) -> Result<(Source, u64)> {
                     is_frequency: false,
                     ..attr
                 }),
-                SECOND / period,
+                NSEC_PER_SEC / period,
             ))
         }
         (abi::KIND_SOFTWARE, ..=LAST_SOFTWARE_EVENT)
@@ -202,21 +200,21 @@ fn payload_bytes(config: &SysprofExtendedConfig, sources: &[Source]) -> Result<u
     let name_bytes = if has_names { MAX_NAME_BYTES } else { 0 };
     let largest = config.base.stack_bytes as usize + name_bytes;
     let wanted = config.payload_bytes;
-    let least = if config.base.flags & abi::CONFIG_PYTHON != 0 {
+    let min_bytes = if config.base.flags & abi::CONFIG_PYTHON != 0 {
         // A trace's stack dump must not wrap onto its own Python frames. 4 kB covers the registers.
-        let of_one_trace = abi::python::MAX_PYTHON_BYTES + 2 * largest + 4096;
-        of_one_trace.max(abi::python::MIN_PYTHON_PAYLOAD_BYTES as usize)
+        let per_trace = abi::python::MAX_PYTHON_BYTES + 2 * largest + 4096;
+        per_trace.max(abi::python::MIN_PYTHON_PAYLOAD_BYTES as usize)
     } else {
         0
     };
     if wanted == 0 {
-        return Ok(match (largest * PAYLOADS_PER_RING).max(least) {
+        return Ok(match (largest * PAYLOADS_PER_RING).max(min_bytes) {
             0 => 0,
             bytes => bytes.next_power_of_two().max(PAGE_SIZE),
         });
     }
     // Twice the largest payload also leaves space for the registers.
-    let is_enough = wanted as usize >= (2 * largest).max(least).max(PAGE_SIZE);
+    let is_enough = wanted as usize >= (2 * largest).max(min_bytes).max(PAGE_SIZE);
     if !wanted.is_power_of_two() || !is_enough || wanted > abi::MAX_PAYLOAD_BYTES {
         return Err(EINVAL);
     }
@@ -224,33 +222,33 @@ fn payload_bytes(config: &SysprofExtendedConfig, sources: &[Source]) -> Result<u
 }
 
 /// Returns the flags that the caller is not permitted to use, or that this build does not support.
-fn withheld(flags: u32, namespace: &Namespace) -> u32 {
-    let mut withheld = 0;
+fn denied_flags(flags: u32, namespace: &Namespace) -> u32 {
+    let mut denied = 0;
     if flags & abi::CONFIG_KERNEL != 0 && !access::may_see_kernel() {
-        withheld |= abi::CONFIG_KERNEL;
+        denied |= abi::CONFIG_KERNEL;
     }
     // The idle task is visible only in the initial PID namespace.
-    if !namespace.is_first() {
-        withheld |= abi::CONFIG_INTERRUPTS;
+    if !namespace.is_initial() {
+        denied |= abi::CONFIG_INTERRUPTS;
     }
     if !cfg!(sysprof_unwind) {
-        withheld |= UNWIND_FLAGS;
+        denied |= UNWIND_FLAGS;
     }
-    withheld
+    denied
 }
 
 /// Validates a configuration, and clears the flags that are denied.
 pub(crate) fn check(
     extended: &mut SysprofExtendedConfig,
     namespace: &Namespace,
-) -> Result<(Plan, Shape)> {
+) -> Result<(Plan, SampleOptions)> {
     let config = &mut extended.base;
-    let for_target = if config.n_threads == 0 {
+    let target_flags = if config.n_threads == 0 {
         SYSTEM_FLAGS
     } else {
         THREAD_FLAGS
     };
-    if config.flags & !(COMMON_FLAGS | for_target) != 0
+    if config.flags & !(COMMON_FLAGS | target_flags) != 0
         || config.flags & UNWIND_FLAGS == abi::CONFIG_COMPARE
         || config.padding != 0
         || config.n_events == 0
@@ -261,7 +259,7 @@ pub(crate) fn check(
     {
         return Err(EINVAL);
     }
-    config.flags &= !withheld(config.flags, namespace);
+    config.flags &= !denied_flags(config.flags, namespace);
     let config = &extended.base;
     let has = |flag| config.flags & flag != 0;
 
@@ -271,13 +269,13 @@ pub(crate) fn check(
         .get(..config.n_events as usize)
         .ok_or(EINVAL)?
     {
-        let (source, its_rate) = source(event)?;
+        let (source, event_rate) = source(event)?;
         sources.push(source, GFP_KERNEL)?;
-        rate += its_rate;
+        rate += event_rate;
     }
     let mut cpu_mask = KVec::new();
     reader(config.cpu_mask, config.cpu_mask_bytes as usize).read_all(&mut cpu_mask, GFP_KERNEL)?;
-    let shape = Shape {
+    let options = SampleOptions {
         kernel_frames: has(abi::CONFIG_KERNEL),
         stack_bytes: config.stack_bytes as usize,
         payload_bytes: payload_bytes(extended, &sources)?,
@@ -297,12 +295,12 @@ pub(crate) fn check(
             .transpose()?,
         cpu_mask,
     };
-    if !(0..hotplug::cpu_limit()).any(|cpu| shape.has_cpu(cpu)) {
+    if !(0..hotplug::nr_cpu_ids()).any(|cpu| options.has_cpu(cpu)) {
         return Err(EINVAL);
     }
     let n_counters = u64::from(config.n_threads) * u64::from(config.n_events);
     let plan = Plan {
-        _memory: Share::memory(n_counters * COUNTER_BYTES)?,
+        _memory: Charge::memory(n_counters * COUNTER_BYTES)?,
         sources,
         threads: threads(config, namespace)?,
         inherit: has(abi::CONFIG_INHERIT),
@@ -310,5 +308,5 @@ pub(crate) fn check(
         cpu_clocks: has(abi::CONFIG_CPU_CLOCKS),
         rate,
     };
-    Ok((plan, shape))
+    Ok((plan, options))
 }

@@ -7,28 +7,28 @@ use kernel::prelude::*;
 
 use crate::abi::{SysprofSample, SAMPLE_IN_KERNEL};
 use crate::config::MAX_NAME_BYTES;
-use crate::hook::Hook;
-use crate::missing::missing;
+use crate::handler::EventHandler;
 use crate::sys::context::Context;
 use crate::sys::readahead::{FileRead, Listener};
-use crate::trace::{self, Cause};
+use crate::trace::{self, SampleInput};
+use crate::uncached::uncached_pages;
 
 /// Limits the page cache lookups per read. Readahead windows are far smaller.
 const MAX_PAGES: u64 = 1 << 16;
 
-pub(crate) struct FileReads(pub(crate) Hook);
+pub(crate) struct FileReads(pub(crate) EventHandler);
 
 impl Listener for FileReads {
     fn file_read(&self, read: &FileRead) {
-        let Self(hook) = self;
-        if read.repeated || !hook.is_target() || !hook.rings.wants_current() {
+        let Self(handler) = self;
+        if read.repeated || !handler.is_target() || !handler.rings.in_cgroup() {
             return;
         }
         let page_bytes = PAGE_SIZE as u64;
         let end = read.first_page.saturating_add(read.n_pages.min(MAX_PAGES));
         let pages = read.first_page..end.min(read.file_bytes.div_ceil(page_bytes));
         let is_cached = |page| read.is_cached(page);
-        let Some((first, count)) = missing(pages, is_cached, read.ends_at_cached) else {
+        let Some((first, count)) = uncached_pages(pages, is_cached, read.ends_at_cached) else {
             return;
         };
         let weight = count * page_bytes;
@@ -41,20 +41,20 @@ impl Listener for FileReads {
         Context::enter(|context| {
             let sample = SysprofSample {
                 time: context.now(),
-                event: hook.event,
+                event: handler.event,
                 weight,
                 data_address: first.saturating_mul(page_bytes),
                 device: read.device,
-                inode: read.number,
+                inode: read.ino,
                 flags: SAMPLE_IN_KERNEL,
                 ..SysprofSample::default()
             };
-            let cause = Cause {
+            let input = SampleInput {
                 sample,
                 overflow: None,
                 name,
             };
-            trace::record(&hook.rings, context, cause);
+            trace::record(&handler.rings, context, input);
         });
     }
 }

@@ -14,13 +14,13 @@ static RATE: AtomicU64 = AtomicU64::new(0);
 static MEMORY: AtomicU64 = AtomicU64::new(0);
 
 /// An amount charged against one of the limits, and uncharged on drop.
-pub(crate) struct Share {
+pub(crate) struct Charge {
     total: &'static AtomicU64,
     amount: u64,
 }
 
-impl Share {
-    fn take(total: &'static AtomicU64, amount: u64, limit: u64) -> Option<Self> {
+impl Charge {
+    fn try_new(total: &'static AtomicU64, amount: u64, limit: u64) -> Option<Self> {
         let grow = |used: u64| used.checked_add(amount).filter(|&sum| sum <= limit);
         total
             .fetch_update(Relaxed, Relaxed, grow)
@@ -33,16 +33,15 @@ impl Share {
         self.amount
     }
 
-    /// Checks the caller's capabilities, and charges one session.
     pub(crate) fn session() -> Result<Self> {
         if !access::may_profile() {
             return Err(EPERM);
         }
-        Self::take(&SESSIONS, 1, MAX_SESSIONS).ok_or(EBUSY)
+        Self::try_new(&SESSIONS, 1, MAX_SESSIONS).ok_or(EBUSY)
     }
 
-    pub(crate) fn rate(samples_a_second: u64) -> Result<Self> {
-        Self::take(&RATE, samples_a_second, MAX_TOTAL_RATE).ok_or_else(compat::edquot)
+    pub(crate) fn rate(hz: u64) -> Result<Self> {
+        Self::try_new(&RATE, hz, MAX_TOTAL_RATE).ok_or_else(compat::edquot)
     }
 
     pub(crate) fn memory(bytes: u64) -> Result<Self> {
@@ -50,11 +49,11 @@ impl Share {
         if bytes > pages::available_memory() / 2 {
             return Err(ENOMEM);
         }
-        Self::take(&MEMORY, bytes, pages::total_memory() / 4).ok_or(ENOMEM)
+        Self::try_new(&MEMORY, bytes, pages::total_memory() / 4).ok_or(ENOMEM)
     }
 }
 
-impl Drop for Share {
+impl Drop for Charge {
     fn drop(&mut self) {
         self.total.fetch_sub(self.amount, Relaxed);
     }

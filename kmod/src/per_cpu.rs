@@ -25,7 +25,7 @@ struct CpuSlots<H: Handler> {
 
 impl<H: Handler> CpuSlots<H> {
     /// Replaces a CPU's counter. Perf permanently detaches a counter when its CPU goes offline.
-    fn renew(&self, cpu: usize) -> Result {
+    fn recreate(&self, cpu: usize) -> Result {
         let mut counters = self.counters.lock();
         let Some(slot) = counters.get_mut(cpu).filter(|slot| slot.is_wanted) else {
             return Ok(());
@@ -43,7 +43,7 @@ impl<H: Handler> CpuSlots<H> {
 
 impl<H: Handler> Listener for CpuSlots<H> {
     fn online(&self, cpu: usize) {
-        if let Err(error) = self.renew(cpu) {
+        if let Err(error) = self.recreate(cpu) {
             pr_notice!(
                 "CPU {} came online, and cannot be sampled: {:?}\n",
                 cpu,
@@ -63,8 +63,8 @@ impl<H: Handler> PerCpuCounters<H> {
         callback: Arc<Callback<H>>,
         wanted: impl Fn(usize) -> bool,
     ) -> Result<Self> {
-        let mut slots = KVVec::with_capacity(hotplug::cpu_limit(), GFP_KERNEL)?;
-        for cpu in 0..hotplug::cpu_limit() {
+        let mut slots = KVVec::with_capacity(hotplug::nr_cpu_ids(), GFP_KERNEL)?;
+        for cpu in 0..hotplug::nr_cpu_ids() {
             let is_wanted = hotplug::is_possible(cpu) && wanted(cpu);
             slots.push(
                 Slot {
@@ -77,8 +77,8 @@ impl<H: Handler> PerCpuCounters<H> {
         let slots = pin_init!(CpuSlots { attr, callback, counters <- new_mutex!(slots) });
         // Register for hotplug first, so that a CPU coming online during the loop is not missed.
         let watch = Watch::new(Arc::pin_init(slots, GFP_KERNEL)?)?;
-        for cpu in 0..hotplug::cpu_limit() {
-            watch.listener().renew(cpu)?;
+        for cpu in 0..hotplug::nr_cpu_ids() {
+            watch.listener().recreate(cpu)?;
         }
         Ok(Self { _watch: watch })
     }

@@ -10,17 +10,17 @@ use kernel::uaccess::UserSliceWriter;
 
 use crate::abi::{Trace, TRACE_WORDS};
 use crate::classic::{ClassicRing, ClassicSampler};
-use crate::limits::Share;
+use crate::limits::Charge;
 use crate::sys::compat;
 use crate::sys::counter::Callback;
 use crate::sys::device::Readable;
 use crate::sys::waker::Waker;
 
-static IS_ADMITTING: AtomicBool = AtomicBool::new(false);
+static CAN_OPEN: AtomicBool = AtomicBool::new(false);
 
 /// Allows `open`. Called once module init can no longer fail.
-pub(crate) fn admit() {
-    IS_ADMITTING.store(true, Release);
+pub(crate) fn allow_open() {
+    CAN_OPEN.store(true, Release);
 }
 
 pub(crate) struct ProcSession {
@@ -28,15 +28,15 @@ pub(crate) struct ProcSession {
     ring: Arc<Callback<ClassicRing>>,
     /// Number of the next trace to return.
     next: AtomicU64,
-    _admission: Share,
+    _session_charge: Charge,
 }
 
 impl Readable for ProcSession {
     fn open(_: u32) -> Result<Pin<KBox<Self>>> {
-        if !IS_ADMITTING.load(Acquire) {
+        if !CAN_OPEN.load(Acquire) {
             return Err(ENOENT);
         }
-        let _admission = Share::session()?;
+        let _session_charge = Charge::session()?;
         let ring = ClassicRing::new()?;
         let _sampler = ClassicRing::start(&ring)?;
         Ok(KBox::pin(
@@ -44,7 +44,7 @@ impl Readable for ProcSession {
                 _sampler,
                 ring,
                 next: AtomicU64::new(0),
-                _admission,
+                _session_charge,
             },
             GFP_KERNEL,
         )?)
@@ -59,7 +59,7 @@ impl Readable for ProcSession {
             words.push(AtomicU64::new(0), GFP_KERNEL)?;
         }
         let trace = Trace::new(&words).ok_or(EINVAL)?;
-        self.ring.take(&self.next, trace).ok_or(EAGAIN)?;
+        self.ring.read_next(&self.next, trace).ok_or(EAGAIN)?;
         for word in &words {
             buffer.write(&word.load(Relaxed))?;
         }
@@ -67,7 +67,7 @@ impl Readable for ProcSession {
     }
 
     fn waker(&self) -> &Waker {
-        &self.ring.signal.waker
+        &self.ring.readiness.waker
     }
 
     fn is_ready(&self) -> bool {

@@ -12,12 +12,11 @@ use crate::abi::protocol::{Claim, Word};
 use crate::abi::python::{self, SysprofPython, SysprofPythonPart, PYTHON_WORDS};
 use crate::abi::python_walk::{Walk, WORKSPACE_WORDS};
 use crate::abi::Ring;
-use crate::limits::Share;
+use crate::limits::Charge;
 use crate::sys::compat::SetOnce;
 use crate::sys::context::{Context, Task};
 use crate::sys::pages::Pages;
 
-/// Size of the per-CPU scratch area for Python walks.
 pub(crate) const WORKSPACE_BYTES: usize = WORKSPACE_WORDS * 8;
 
 /// Associativity of the process table. The PID selects the set.
@@ -31,13 +30,13 @@ struct Table {
     pids: KVVec<[AtomicU32; WAYS]>,
     /// One [`SysprofPython`] per slot of `pids`.
     entries: Pages,
-    _memory: Share,
+    _memory: Charge,
 }
 
 impl Table {
     fn new() -> Result<Self> {
         let bytes = python::MAX_PYTHON_PROCESSES * size_of::<SysprofPython>();
-        let _memory = Share::memory((bytes + N_SETS * size_of::<[AtomicU32; WAYS]>()) as u64)?;
+        let _memory = Charge::memory((bytes + N_SETS * size_of::<[AtomicU32; WAYS]>()) as u64)?;
         let mut pids = KVVec::with_capacity(N_SETS, GFP_KERNEL)?;
         for _ in 0..N_SETS {
             pids.push(Default::default(), GFP_KERNEL)?;
@@ -49,19 +48,19 @@ impl Table {
         })
     }
 
-    /// Returns the first slot in `pid`'s set that satisfies `is_wanted`, and its entry.
+    /// Returns the first slot in `pid`'s set that satisfies `matches`, and its entry.
     #[inline(always)]
     fn find(
         &self,
         pid: u32,
-        is_wanted: impl FnMut(&AtomicU32) -> bool,
+        matches: impl FnMut(&AtomicU32) -> bool,
     ) -> Option<(&AtomicU32, &[AtomicU64; PYTHON_WORDS])> {
         let set = pid as usize % N_SETS;
-        let places = self.pids.get(set)?;
-        let way = places.iter().position(is_wanted)?;
+        let slots = self.pids.get(set)?;
+        let way = slots.iter().position(matches)?;
         let first_word = (set * WAYS + way) * PYTHON_WORDS;
         let entry = self.entries.words().get(first_word..)?.first_chunk()?;
-        Some((places.get(way)?, entry))
+        Some((slots.get(way)?, entry))
     }
 }
 
@@ -85,8 +84,8 @@ impl Interpreters {
         }
         let pid = request.pid;
         let old = self.table.as_ref();
-        if let Some((place, _)) = old.and_then(|it| it.find(pid, |it| it.load(Relaxed) == pid)) {
-            place.store(FREE, Relaxed);
+        if let Some((slot, _)) = old.and_then(|it| it.find(pid, |it| it.load(Relaxed) == pid)) {
+            slot.store(FREE, Relaxed);
         }
         if request.style == python::PYTHON_NONE {
             return Ok(());
@@ -95,12 +94,12 @@ impl Interpreters {
             self.table.populate(Table::new()?);
         }
         let table = self.table.as_ref().ok_or(ENOMEM)?;
-        let free = table.find(pid, |place| place.load(Relaxed) == FREE);
-        let (place, entry) = free.ok_or(ENOSPC)?;
+        let free = table.find(pid, |slot| slot.load(Relaxed) == FREE);
+        let (slot, entry) = free.ok_or(ENOSPC)?;
         for (to, word) in entry.iter().zip(words) {
             to.set(word);
         }
-        place.store(pid, Release);
+        slot.store(pid, Release);
         Ok(())
     }
 
@@ -126,7 +125,7 @@ impl Interpreters {
         }
         let pid = task.pid as u32;
         let table = self.table.as_ref()?;
-        let (_, entry) = table.find(pid, |place| place.load(Acquire) == pid)?;
+        let (_, entry) = table.find(pid, |slot| slot.load(Acquire) == pid)?;
         let layout = SysprofPython::from_words(entry.each_ref().map(Word::get));
         let read = |address, into: &[AtomicU64]| context.read_user(address, into);
         let walked =
@@ -149,8 +148,7 @@ impl Interpreters {
     }
 }
 
-/// Copies in the argument of `IOCTL_SET_PYTHON`.
-pub(crate) fn fetch(argument: UserPtr) -> Result<[u64; PYTHON_WORDS]> {
+pub(crate) fn copy_in(argument: UserPtr) -> Result<[u64; PYTHON_WORDS]> {
     let mut input = UserSlice::new(argument, size_of::<SysprofPython>()).reader();
     input.read()
 }

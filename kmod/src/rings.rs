@@ -8,11 +8,11 @@ use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
 
 use crate::abi::{self, Ring};
-use crate::config::Shape;
-use crate::limits::Share;
+use crate::config::SampleOptions;
+use crate::limits::Charge;
 use crate::python::{Interpreters, WORKSPACE_BYTES};
-use crate::signal::Signal;
-use crate::sys::access::Inspector;
+use crate::readiness::PollReadiness;
+use crate::sys::access::PtraceCreds;
 use crate::sys::compat::SetOnce;
 use crate::sys::hotplug::{self, Listener};
 use crate::sys::pages::{Page, Pages};
@@ -32,27 +32,26 @@ pub(crate) struct CpuRing {
     /// Set while a trace is being written, so that a nested NMI does not write another.
     pub(crate) busy: AtomicBool,
     /// Value of `payload_reserved` at the reader's last wake-up.
-    pub(crate) woken_at: AtomicU64,
+    pub(crate) last_wakeup: AtomicU64,
     /// Set for a ring added on hotplug. The initial rings are charged together in [`Rings`].
-    _memory: Option<Share>,
+    _memory: Option<Charge>,
 }
 
 impl CpuRing {
-    /// Returns the total memory needed per CPU.
-    pub(crate) fn bytes(shape: &Shape) -> u64 {
-        let unwinding = if shape.unwinds { CpuState::BYTES } else { 0 };
-        let python = if shape.python { WORKSPACE_BYTES } else { 0 };
-        (abi::PAYLOAD_OFFSET + shape.payload_bytes + PAGE_SIZE + unwinding + python) as u64
+    pub(crate) fn bytes(options: &SampleOptions) -> u64 {
+        let unwinding = if options.unwinds { CpuState::BYTES } else { 0 };
+        let python = if options.python { WORKSPACE_BYTES } else { 0 };
+        (abi::PAYLOAD_OFFSET + options.payload_bytes + PAGE_SIZE + unwinding + python) as u64
     }
 
-    fn new(shape: &Shape, memory: Option<Share>) -> Result<Self> {
+    fn new(options: &SampleOptions, memory: Option<Charge>) -> Result<Self> {
         Ok(Self {
-            pages: Pages::new(abi::PAYLOAD_OFFSET + shape.payload_bytes)?,
+            pages: Pages::new(abi::PAYLOAD_OFFSET + options.payload_bytes)?,
             window: Pages::new(WINDOW_WORDS * 8)?,
-            unwinding: shape.unwinds.then(CpuState::new).transpose()?,
-            python: (shape.python.then(|| Pages::new(WORKSPACE_BYTES))).transpose()?,
+            unwinding: options.unwinds.then(CpuState::new).transpose()?,
+            python: (options.python.then(|| Pages::new(WORKSPACE_BYTES))).transpose()?,
             busy: AtomicBool::new(false),
-            woken_at: AtomicU64::new(0),
+            last_wakeup: AtomicU64::new(0),
             _memory: memory,
         })
     }
@@ -69,76 +68,81 @@ pub(crate) struct Rings {
     /// Indexed by CPU number. A ring lives until the session ends.
     cpus: KVVec<SetOnce<CpuRing>>,
     n_rings: AtomicU64,
-    pub(crate) shape: Shape,
+    pub(crate) options: SampleOptions,
     pub(crate) namespace: Namespace,
-    pub(crate) signal: Signal,
+    pub(crate) readiness: PollReadiness,
     pub(crate) unwinder: Option<Unwinder>,
     pub(crate) interpreters: Interpreters,
     /// Unwind tables and Python offsets control which addresses a sample reads, so they are applied
     /// only to tasks that these credentials could ptrace.
-    pub(crate) inspector: Inspector,
+    pub(crate) creds: PtraceCreds,
     pub(crate) times: [EventTimes; abi::MAX_EVENTS],
-    _memory: Share,
+    _memory: Charge,
 }
 
 impl Rings {
-    pub(crate) fn new(shape: Shape, namespace: Namespace, signal: Signal) -> Result<Self> {
-        let mut first_cpus = KVVec::new();
-        let mut cpus = KVVec::with_capacity(hotplug::cpu_limit(), GFP_KERNEL)?;
-        for cpu in 0..hotplug::cpu_limit() {
+    pub(crate) fn new(
+        options: SampleOptions,
+        namespace: Namespace,
+        readiness: PollReadiness,
+    ) -> Result<Self> {
+        let mut initial_cpus = KVVec::new();
+        let mut cpus = KVVec::with_capacity(hotplug::nr_cpu_ids(), GFP_KERNEL)?;
+        for cpu in 0..hotplug::nr_cpu_ids() {
             cpus.push(SetOnce::new(), GFP_KERNEL)?;
-            if shape.has_cpu(cpu) && (!shape.late_rings || hotplug::is_online(cpu)) {
-                first_cpus.push(cpu, GFP_KERNEL)?;
+            if options.has_cpu(cpu) && (!options.late_rings || hotplug::is_online(cpu)) {
+                initial_cpus.push(cpu, GFP_KERNEL)?;
             }
         }
-        let n_rings = first_cpus.len() as u64;
-        let memory = Share::memory(n_rings * CpuRing::bytes(&shape))?;
-        for &cpu in &first_cpus {
-            cpus[cpu].populate(CpuRing::new(&shape, None)?);
+        let n_rings = initial_cpus.len() as u64;
+        let memory = Charge::memory(n_rings * CpuRing::bytes(&options))?;
+        for &cpu in &initial_cpus {
+            cpus[cpu].populate(CpuRing::new(&options, None)?);
         }
-        let new_unwinder = || Unwinder::new(shape.table_bytes, shape.stack_bytes);
+        let new_unwinder = || Unwinder::new(options.table_bytes, options.stack_bytes);
         let rings = Self {
             cpus,
             n_rings: AtomicU64::new(n_rings),
-            unwinder: shape.unwinds.then(new_unwinder).transpose()?,
+            unwinder: options.unwinds.then(new_unwinder).transpose()?,
             interpreters: Interpreters::new(),
-            inspector: Inspector::current(),
+            creds: PtraceCreds::current(),
             times: Default::default(),
-            shape,
+            options,
             namespace,
-            signal,
+            readiness,
             _memory: memory,
         };
-        if rings.shape.late_rings {
-            rings.announce(n_rings);
+        if rings.options.late_rings {
+            rings.publish_count(n_rings);
         }
         Ok(rings)
     }
 
     /// Allocates a ring for a selected CPU that is online and has none yet.
     pub(crate) fn add_ring(&self, cpu: usize) -> Result {
-        let is_due = self.shape.has_cpu(cpu) && hotplug::is_online(cpu) && self.cpu(cpu).is_none();
-        let Some(place) = self.cpus.get(cpu).filter(|_| is_due) else {
+        let needs_ring =
+            self.options.has_cpu(cpu) && hotplug::is_online(cpu) && self.cpu(cpu).is_none();
+        let Some(slot) = self.cpus.get(cpu).filter(|_| needs_ring) else {
             return Ok(());
         };
-        let memory = Share::memory(CpuRing::bytes(&self.shape))?;
-        if place.populate(CpuRing::new(&self.shape, Some(memory))?) {
+        let memory = Charge::memory(CpuRing::bytes(&self.options))?;
+        if slot.populate(CpuRing::new(&self.options, Some(memory))?) {
             // If two rings are added concurrently, the later increment sees both.
-            self.announce(self.n_rings.fetch_add(1, AcqRel) + 1);
-            self.signal.raise();
+            self.publish_count(self.n_rings.fetch_add(1, AcqRel) + 1);
+            self.readiness.set();
         }
         Ok(())
     }
 
     /// Stores the ring count in every ring, since the reader may check any of them.
-    fn announce(&self, n_rings: u64) {
+    fn publish_count(&self, n_rings: u64) {
         for ring in self.all() {
             ring.n_rings().fetch_max(n_rings, Release);
         }
     }
 
     pub(crate) fn ring_bytes(&self) -> usize {
-        abi::PAYLOAD_OFFSET + self.shape.payload_bytes
+        abi::PAYLOAD_OFFSET + self.options.payload_bytes
     }
 
     #[inline]
@@ -160,18 +164,18 @@ impl Rings {
         let cpu = index / per_ring;
         match self.cpu(cpu) {
             Some(ring) => ring.pages.page(index % per_ring).ok_or(EINVAL),
-            None if self.shape.has_cpu(cpu) => Err(ENODEV),
+            None if self.options.has_cpu(cpu) => Err(ENODEV),
             None => Err(EINVAL),
         }
     }
 
     /// Returns whether the current task passes the session's cgroup filter, if any.
     #[inline]
-    pub(crate) fn wants_current(&self) -> bool {
-        self.shape
+    pub(crate) fn in_cgroup(&self) -> bool {
+        self.options
             .cgroup
             .as_ref()
-            .is_none_or(|cgroup| cgroup.holds_current())
+            .is_none_or(|cgroup| cgroup.contains_current())
     }
 }
 

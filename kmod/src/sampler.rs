@@ -8,27 +8,27 @@ use kernel::sync::Arc;
 use crate::abi::KIND_SOFTWARE;
 use crate::config::{Plan, Source};
 use crate::file_read::FileReads;
-use crate::hook::{Hook, Marker};
-use crate::limits::Share;
-use crate::pace;
+use crate::handler::{EventHandler, Marker};
+use crate::limits::Charge;
 use crate::per_cpu::PerCpuCounters;
 use crate::rings::Rings;
 use crate::sys::counter::{Attr, Callback, Counter, Handler, DUMMY};
 use crate::sys::readahead::Probe;
+use crate::timer;
 
 /// Owns all sample sources of a session. Dropping it stops sampling.
 pub(crate) struct Sampler {
     probes: KVec<Probe<FileReads>>,
-    on_cpus: KVec<PerCpuCounters<Hook>>,
-    on_threads: KVVec<Counter<Hook>>,
+    on_cpus: KVec<PerCpuCounters<EventHandler>>,
+    on_threads: KVVec<Counter<EventHandler>>,
     markers: KVVec<Counter<Marker>>,
-    _rate: Share,
+    _rate: Charge,
 }
 
 impl Sampler {
     pub(crate) fn start(plan: &Plan, rings: &Arc<Rings>) -> Result<Self> {
         let mut sampler = Self {
-            _rate: Share::rate(plan.rate)?,
+            _rate: Charge::rate(plan.rate)?,
             probes: KVec::new(),
             on_cpus: KVec::new(),
             on_threads: KVVec::new(),
@@ -44,7 +44,7 @@ impl Sampler {
         let marker = needs_marker.then(|| sampler.mark(plan)).transpose()?;
 
         for (event, source) in (0..).zip(&plan.sources) {
-            let mut hook = Hook {
+            let mut handler = EventHandler {
                 rings: rings.clone(),
                 event,
                 clock: None,
@@ -52,32 +52,32 @@ impl Sampler {
             };
             let attr = match *source {
                 Source::Clock(attr) => {
-                    hook.clock = Some(attr.period);
+                    handler.clock = Some(attr.period);
                     Attr {
-                        period: pace::first_interval(attr.period),
-                        when_idle: rings.shape.interrupts,
+                        period: timer::first_interval(attr.period),
+                        when_idle: rings.options.interrupts,
                         ..attr
                     }
                 }
                 Source::Counter(attr) => attr,
                 Source::FileRead => {
-                    let probe = Probe::new(FileReads(hook))?;
+                    let probe = Probe::new(FileReads(handler))?;
                     sampler.probes.push(probe, GFP_KERNEL)?;
                     continue;
                 }
             };
-            let hook = Callback::new(hook)?;
+            let handler = Callback::new(handler)?;
             if sees_every_task(source) {
-                let counters = PerCpuCounters::start(attr, hook, |cpu| rings.shape.has_cpu(cpu))?;
+                let counters =
+                    PerCpuCounters::start(attr, handler, |cpu| rings.options.has_cpu(cpu))?;
                 sampler.on_cpus.push(counters, GFP_KERNEL)?;
             } else {
-                follow_threads(plan, attr, &hook, &mut sampler.on_threads)?;
+                attach_to_threads(plan, attr, &handler, &mut sampler.on_threads)?;
             }
         }
         Ok(sampler)
     }
 
-    /// Attaches a [`Marker`] counter to each target thread.
     fn mark(&mut self, plan: &Plan) -> Result<Arc<Callback<Marker>>> {
         let marker = Callback::new(Marker)?;
         let attr = Attr {
@@ -85,13 +85,13 @@ impl Sampler {
             config: DUMMY,
             ..Attr::default()
         };
-        follow_threads(plan, attr, &marker, &mut self.markers)?;
+        attach_to_threads(plan, attr, &marker, &mut self.markers)?;
         Ok(marker)
     }
 }
 
 /// Adds a counter for each target thread. Skips exited threads, and fails if all have exited.
-fn follow_threads<H: Handler>(
+fn attach_to_threads<H: Handler>(
     plan: &Plan,
     attr: Attr,
     callback: &Arc<Callback<H>>,

@@ -19,10 +19,10 @@ use crate::abi::protocol::{Shared, Word};
 use crate::abi::{self, Ring};
 use crate::classic::{ClassicRing, ClassicSampler};
 use crate::config::{self, Plan};
-use crate::limits::Share;
+use crate::limits::Charge;
+use crate::readiness::PollReadiness;
 use crate::rings::{CpuRing, Rings};
 use crate::sampler::Sampler;
-use crate::signal::Signal;
 use crate::sys::compat::{self, SetOnce};
 use crate::sys::counter::Callback;
 use crate::sys::device::{Device, Readable};
@@ -55,27 +55,27 @@ pub(crate) struct Session {
     sampler: Mutex<Sampling>,
     kind: AtomicU8,
     /// Opened with `O_EXCL`: the classic ring is never written, so mapping it is rejected.
-    began_idle: bool,
+    opened_idle: bool,
     classic: Arc<Callback<ClassicRing>>,
     /// Set shortly after `kind` becomes `CONFIGURED`.
     rings: SetOnce<Arc<Rings>>,
-    _admission: Share,
+    _session_charge: Charge,
 }
 
 /// Adds rings on CPU hotplug, and for CPUs that came online since the initial rings were allocated.
 fn watch_cpus(rings: &Arc<Rings>) -> Result<Watch<Rings>> {
     let watch = Watch::new(rings.clone())?;
-    for cpu in 0..hotplug::cpu_limit() {
+    for cpu in 0..hotplug::nr_cpu_ids() {
         rings.add_ring(cpu)?;
     }
     Ok(watch)
 }
 
 impl Session {
-    fn signal(&self) -> &Signal {
+    fn readiness(&self) -> &PollReadiness {
         match self.rings.as_ref() {
-            Some(rings) => &rings.signal,
-            None => &self.classic.signal,
+            Some(rings) => &rings.readiness,
+            None => &self.classic.readiness,
         }
     }
 
@@ -85,24 +85,24 @@ impl Session {
     }
 
     fn configure(&self, argument: UserPtr) -> Result {
-        let mut config = config::fetch(argument)?;
+        let mut config = config::copy_in(argument)?;
         if self.kind.load(Relaxed) != UNDECIDED {
             return Err(EBUSY);
         }
-        let (plan, shape) = config::check(&mut config, &self.classic.namespace)?;
-        let signal = Signal::new(self.classic.signal.waker.clone());
-        let rings = Rings::new(shape, self.classic.namespace.clone(), signal)?;
+        let (plan, options) = config::check(&mut config, &self.classic.namespace)?;
+        let readiness = PollReadiness::new(self.classic.readiness.waker.clone());
+        let rings = Rings::new(options, self.classic.namespace.clone(), readiness)?;
         let rings = Arc::new(rings, GFP_KERNEL)?;
-        let wants_late_rings = rings.shape.late_rings;
+        let wants_late_rings = rings.options.late_rings;
         let late_rings = wants_late_rings.then(|| watch_cpus(&rings)).transpose()?;
         // All output fields are in the base struct, which every caller passes.
-        let mut answer = config.base;
-        answer.ring_bytes = rings.ring_bytes() as u64;
-        answer.n_cpus = hotplug::cpu_limit() as u32;
+        let mut reply = config.base;
+        reply.ring_bytes = rings.ring_bytes() as u64;
+        reply.n_cpus = hotplug::nr_cpu_ids() as u32;
         // This is the last step that the caller can make fail, and the session is still unchanged.
-        UserSlice::new(argument, size_of_val(&answer))
+        UserSlice::new(argument, size_of_val(&reply))
             .writer()
-            .write(&answer)?;
+            .write(&reply)?;
 
         let mut sampler = self.sampler.lock();
         self.kind
@@ -119,11 +119,11 @@ impl Session {
 
     fn set_python(&self, argument: UserPtr) -> Result {
         let rings = self.rings.as_ref().ok_or(EINVAL)?;
-        if !rings.shape.python {
+        if !rings.options.python {
             return Err(compat::eopnotsupp());
         }
-        let request = crate::python::fetch(argument)?;
-        let _one_at_a_time = self.sampler.lock();
+        let request = crate::python::copy_in(argument)?;
+        let _guard = self.sampler.lock();
         rings.interpreters.set(request)
     }
 
@@ -146,10 +146,10 @@ impl Session {
 
 impl Readable for Session {
     fn open(flags: u32) -> Result<Pin<KBox<Self>>> {
-        let admission = Share::session()?;
+        let charge = Charge::session()?;
         let classic = ClassicRing::new()?;
-        let began_idle = flags & O_EXCL != 0;
-        let sampling = if began_idle {
+        let opened_idle = flags & O_EXCL != 0;
+        let sampling = if opened_idle {
             Sampling::Idle
         } else {
             let _timers = ClassicRing::start(&classic)?;
@@ -158,25 +158,25 @@ impl Readable for Session {
         let session = pin_init!(Self {
             sampler <- new_mutex!(sampling),
             kind: AtomicU8::new(UNDECIDED),
-            began_idle,
+            opened_idle,
             classic,
             rings: SetOnce::new(),
-            _admission: admission,
+            _session_charge: charge,
         });
         KBox::pin_init(session, GFP_KERNEL)
     }
 
     fn read(&self, _: UserSliceWriter) -> Result<usize> {
-        self.signal().clear();
+        self.readiness().clear();
         Ok(0)
     }
 
     fn waker(&self) -> &Waker {
-        &self.classic.signal.waker
+        &self.classic.readiness.waker
     }
 
     fn is_ready(&self) -> bool {
-        self.signal().is_raised()
+        self.readiness().is_set()
     }
 }
 
@@ -203,7 +203,7 @@ impl Device for Session {
         if let Some(rings) = self.rings.as_ref() {
             return rings.page(first_page).map(|_| ());
         }
-        if first_page != 0 || self.began_idle {
+        if first_page != 0 || self.opened_idle {
             return Err(EINVAL);
         }
         match self
@@ -244,7 +244,7 @@ impl Device for Session {
         print("payload-bytes", sum(|ring| ring.reserved().get()));
         let n_rings = sum(|_| 1);
         print("rings", n_rings);
-        print("ring-bytes", n_rings * CpuRing::bytes(&rings.shape));
+        print("ring-bytes", n_rings * CpuRing::bytes(&rings.options));
         let (n_tables, table_bytes) = self.unwinder().map_or((0, 0), Unwinder::usage);
         print("tables", n_tables.into());
         print("table-bytes", table_bytes);

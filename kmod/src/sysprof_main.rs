@@ -22,24 +22,24 @@ mod arch;
 mod classic;
 mod config;
 mod file_read;
-mod hook;
+mod fp_walk;
+mod handler;
 mod limits;
-mod missing;
-mod pace;
 mod per_cpu;
 mod proc_file;
 mod python;
+mod readiness;
 mod rings;
 mod sampler;
 mod session;
-mod signal;
 mod sys;
+mod timer;
 mod trace;
-#[cfg_attr(not(sysprof_unwind), path = "unwind/absent.rs")]
+mod uncached;
+#[cfg_attr(not(sysprof_unwind), path = "unwind/stub.rs")]
 mod unwind;
 mod uretprobe;
 mod user_stack;
-mod walk;
 
 use kernel::prelude::*;
 
@@ -78,7 +78,7 @@ impl kernel::Module for Sysprof {
             _proc_file: ProcFile::register::<proc_file::ProcSession>(FILE_NAME)?,
             _device: MiscDevice::register::<session::Session>(FILE_NAME)?,
         };
-        proc_file::admit();
+        proc_file::allow_open();
         pr_info!("loaded ({})\n", VERSION);
         Ok(module)
     }

@@ -14,18 +14,18 @@ use core::sync::atomic::{compiler_fence, AtomicU64, Ordering::*};
 use crate::abi::protocol::{Claim, Shared, Word};
 use crate::abi::{self, Ring, SysprofSample, SysprofUnwind};
 use crate::arch;
+use crate::fp_walk::UserRegs;
 use crate::rings::{CpuRing, Rings};
 use crate::sys::context::{Context, Task};
 use crate::sys::counter::Overflow;
 use crate::uretprobe::Uretprobes;
 use crate::user_stack::{self, user_regs, Payload, Unwound};
-use crate::walk::UserRegs;
 
 /// Leaves most of a trace for user frames.
 const MAX_KERNEL_FRAMES: usize = 128;
 
 /// The data that an overflow handler or tracepoint supplies for a sample.
-pub(crate) struct Cause<'a> {
+pub(crate) struct SampleInput<'a> {
     /// Has the fields that do not come from the task or its stack.
     pub(crate) sample: SysprofSample,
     pub(crate) overflow: Option<&'a Overflow>,
@@ -34,22 +34,22 @@ pub(crate) struct Cause<'a> {
 
 /// Writes a trace of the current task, unless the session filters it out.
 #[inline(always)]
-pub(crate) fn record(rings: &Rings, context: &Context, cause: Cause<'_>) -> Option<()> {
+pub(crate) fn record(rings: &Rings, context: &Context, input: SampleInput<'_>) -> Option<()> {
     let mut task = MaybeUninit::uninit();
     let task = context.task(&rings.namespace, &mut task);
-    let is_interrupt_work = || {
-        let is_idle = cause.overflow.is_some_and(|overflow| overflow.is_idle);
-        is_idle && rings.shape.interrupts && context.interrupted_an_interrupt()
+    let is_idle_irq = || {
+        let is_idle = input.overflow.is_some_and(|overflow| overflow.is_idle);
+        is_idle && rings.options.interrupts && context.in_nested_irq()
     };
     let has_ids = task.pid > 0 && task.tid > 0;
-    if !(has_ids || is_interrupt_work()) || !rings.wants_current() {
+    if !(has_ids || is_idle_irq()) || !rings.in_cgroup() {
         return None;
     }
-    if cause.overflow.is_some_and(|overflow| overflow.in_entry) {
+    if input.overflow.is_some_and(|overflow| overflow.in_entry) {
         task.has_user_regs = false;
     }
     if arch::HAS_LINK_REGISTER && task.has_uretprobes {
-        task.bx = context.restore_link(task.bx, task.sp);
+        task.bx = context.restore_lr(task.bx, task.sp);
     }
     let cpu = rings.cpu(context.cpu())?;
     let ring = Ring::new(cpu.pages.words())?;
@@ -69,15 +69,15 @@ pub(crate) fn record(rings: &Rings, context: &Context, cause: Cause<'_>) -> Opti
     };
     // A session with `CONFIG_PYTHON` has a payload ring even if it never uses it.
     let has_payloads =
-        rings.shape.stack_bytes != 0 || !cause.name.is_empty() || rings.interpreters.is_in_use();
-    let is_due = if !has_payloads && rings.unwinder.is_none() {
-        writer.write::<true>(cause)
+        rings.options.stack_bytes != 0 || !input.name.is_empty() || rings.interpreters.is_in_use();
+    let wake = if !has_payloads && rings.unwinder.is_none() {
+        writer.write::<true>(input)
     } else {
-        writer.write::<false>(cause)
+        writer.write::<false>(input)
     };
     cpu.busy.store(false, Release);
-    if is_due {
-        rings.signal.raise();
+    if wake {
+        rings.readiness.set();
     }
     Some(())
 }
@@ -92,17 +92,17 @@ struct Writer<'a> {
 }
 
 /// The part of a user stack that the unwind tables did not cover.
-struct Rest {
+struct Remainder {
     /// Registers of its innermost frame, or `None` if nothing remains.
     regs: Option<UserRegs>,
     /// It starts at the sampled frame, so the full register set is valid.
-    is_whole: bool,
+    from_sample: bool,
     /// Number of table-unwound frames before it in the trace.
     n_unwound: usize,
     /// The trace's `END_*` value if nothing remains.
     end: u8,
     /// Unwinding stopped for a transient reason: a missing table page or a VMA update.
-    awaits_rows: bool,
+    is_transient: bool,
     wakes_reader: bool,
 }
 
@@ -110,24 +110,24 @@ impl Writer<'_> {
     /// Writes the trace, and returns whether to wake the reader. `IS_PLAIN` selects a much shorter
     /// instantiation for traces that have no payload and use no unwind tables.
     #[inline(always)]
-    fn write<const IS_PLAIN: bool>(&self, cause: Cause<'_>) -> bool {
+    fn write<const IS_PLAIN: bool>(&self, input: SampleInput<'_>) -> bool {
         let Self { ring, task, .. } = *self;
-        let shape = &self.rings.shape;
-        let mut sample = cause.sample;
+        let options = &self.rings.options;
+        let mut sample = input.sample;
         let mut claim = Claim::new(&ring, 0);
         let trace = ring.area.trace(claim.number);
 
-        let n_kernel = match cause.overflow {
-            Some(overflow) if shape.kernel_frames => {
+        let n_kernel = match input.overflow {
+            Some(overflow) if options.kernel_frames => {
                 overflow.kernel_stack(trace.room(), MAX_KERNEL_FRAMES)
             }
             _ => 0,
         };
-        let room = trace.room().get(n_kernel..).unwrap_or_default();
+        let out = trace.room().get(n_kernel..).unwrap_or_default();
         let rest = if IS_PLAIN {
-            self.whole_stack()
+            self.full_stack()
         } else {
-            self.unwind(claim.number, sample.time, room)
+            self.unwind(claim.number, sample.time, out)
         };
 
         let has_python = !IS_PLAIN
@@ -138,29 +138,29 @@ impl Writer<'_> {
         }
 
         let stack_bytes = if rest.regs.is_some() {
-            shape.stack_bytes
+            options.stack_bytes
         } else {
             0
         };
-        let has_payload = stack_bytes != 0 || !cause.name.is_empty();
+        let has_payload = stack_bytes != 0 || !input.name.is_empty();
         let mut copy: &[AtomicU64] = &[];
         if has_payload && !IS_PLAIN {
             let payload = Payload {
-                name: cause.name,
-                has_registers: shape.registers && rest.is_whole && stack_bytes != 0,
+                name: input.name,
+                has_registers: options.registers && rest.from_sample && stack_bytes != 0,
                 sp: rest.regs.map_or(0, |regs| regs.sp),
                 max_stack_bytes: stack_bytes,
-                wants_both_ends: rest.awaits_rows && stack_bytes != 0,
+                dump_both_ends: rest.is_transient && stack_bytes != 0,
             };
             let copied = payload.write(self.context, task, ring, &mut claim);
-            copy = copied.unbroken;
+            copy = copied.prefix;
             if copied.gap != 0 {
                 let mut summary = ring.unwind(claim.number);
                 summary.stack_gap = copied.gap;
                 ring.set_unwind(claim.number, &summary);
             }
             sample.stack_bytes = copied.words.wrapping_mul(8) as u32;
-            sample.name_bytes = cause.name.len() as u16;
+            sample.name_bytes = input.name.len() as u16;
             if payload.has_registers {
                 sample.flags |= abi::SAMPLE_REGISTERS;
             }
@@ -174,7 +174,7 @@ impl Writer<'_> {
                 sample.flags |= abi::SAMPLE_32_BIT;
             }
         }
-        if cause.overflow.is_none() && !task.in_syscall {
+        if input.overflow.is_none() && !task.in_syscall {
             sample.flags |= abi::SAMPLE_IN_FAULT;
         }
         sample.tid = task.tid as u32;
@@ -184,9 +184,9 @@ impl Writer<'_> {
 
         let (n_chain, end) = match &rest.regs {
             Some(regs) => {
-                let room = room.get(rest.n_unwound..).unwrap_or_default();
+                let out = out.get(rest.n_unwound..).unwrap_or_default();
                 let stack = user_stack::stack(self.context, task, regs, copy, self.window());
-                stack.walk(regs, shape.switches_stacks, room)
+                stack.walk(regs, options.switches_stacks, out)
             }
             None => (0, rest.end),
         };
@@ -194,20 +194,20 @@ impl Writer<'_> {
         trace.set_header(task.pid, end == abi::END_FULL, n_addresses);
         ring.set_end(claim.number, end);
         claim.publish(&ring);
-        self.has_gained_a_quarter(has_payload && !IS_PLAIN || has_python) || rest.wakes_reader
+        self.passed_watermark(has_payload && !IS_PLAIN || has_python) || rest.wakes_reader
     }
 
     #[inline(always)]
     fn write_python(&self, now: u64, claim: &mut Claim) -> Option<()> {
-        let workspace = self.cpu.python.as_ref().filter(|_| self.may_inspect())?;
+        let workspace = self.cpu.python.as_ref().filter(|_| self.may_read_task())?;
         let interpreters = &self.rings.interpreters;
         interpreters.write(self.context, self.task, now, workspace, self.ring, claim)
     }
 
     /// Checked on every sample, because a process can gain privileges at any time.
     #[inline(always)]
-    fn may_inspect(&self) -> bool {
-        self.rings.inspector.may_read_current(self.context)
+    fn may_read_task(&self) -> bool {
+        self.rings.creds.may_read_current(self.context)
     }
 
     #[inline(always)]
@@ -216,60 +216,60 @@ impl Writer<'_> {
     }
 
     #[inline(always)]
-    fn whole_stack(&self) -> Rest {
-        Rest {
+    fn full_stack(&self) -> Remainder {
+        Remainder {
             regs: user_regs(self.task),
-            is_whole: true,
+            from_sample: true,
             n_unwound: 0,
             end: abi::END_NO_USER_STACK,
-            awaits_rows: false,
+            is_transient: false,
             wakes_reader: false,
         }
     }
 
     /// Unwinds into `out` with the session's tables, if any, and returns the remainder.
     #[inline(always)]
-    fn unwind(&self, number: u64, now: u64, room: &[AtomicU64]) -> Rest {
-        let whole = self.whole_stack();
+    fn unwind(&self, number: u64, now: u64, out: &[AtomicU64]) -> Remainder {
+        let full = self.full_stack();
         let (Some(unwinder), Some(state)) = (&self.rings.unwinder, &self.cpu.unwinding) else {
-            return whole;
+            return full;
         };
-        let unwound = match whole.regs {
-            Some(regs) if !regs.is_32_bit && self.may_inspect() => {
-                unwinder.unwind(self.context, state, self.task, now, self.window(), room)
+        let unwound = match full.regs {
+            Some(regs) if !regs.is_32_bit && self.may_read_task() => {
+                unwinder.unwind(self.context, state, self.task, now, self.window(), out)
             }
             _ => None,
         };
         let Some(Unwound {
             mut summary,
             rest,
-            wants_restart,
+            needs_restart,
             wakes_reader,
         }) = unwound
         else {
             self.ring.set_unwind(number, &SysprofUnwind::default());
-            return whole;
+            return full;
         };
-        let compares = self.rings.shape.compares;
-        if wants_restart && !compares {
+        let compares = self.rings.options.compares;
+        if needs_restart && !compares {
             summary.n_unwound = 0;
         }
         self.ring.set_unwind(number, &summary);
-        let is_whole = compares || rest.is_some() && summary.n_unwound == 0;
-        Rest {
-            regs: if is_whole {
-                whole.regs
+        let from_sample = compares || rest.is_some() && summary.n_unwound == 0;
+        Remainder {
+            regs: if from_sample {
+                full.regs
             } else {
                 rest.map(UserRegs::from)
             },
-            is_whole,
+            from_sample,
             n_unwound: summary.n_unwound.into(),
             end: if summary.end == abi::UNWIND_FULL {
                 abi::END_FULL
             } else {
                 abi::END_OF_CHAIN
             },
-            awaits_rows: matches!(summary.end, abi::UNWIND_NO_TABLE | abi::UNWIND_BUSY),
+            is_transient: matches!(summary.end, abi::UNWIND_NO_TABLE | abi::UNWIND_BUSY),
             wakes_reader,
         }
     }
@@ -277,14 +277,14 @@ impl Writer<'_> {
     /// Returns whether a quarter of the slots or payload bytes were written since the last
     /// watermark wake-up. The other three quarters give the reader time to respond.
     #[inline(always)]
-    fn has_gained_a_quarter(&self, has_payload: bool) -> bool {
+    fn passed_watermark(&self, has_payload: bool) -> bool {
         let Self { ring, cpu, .. } = self;
-        let unannounced = || ring.reserved().get().wrapping_sub(cpu.woken_at.get());
-        let is_due = ring.produced().get() % (Ring::SLOTS / 4) == 0
-            || has_payload && unannounced() > ring.capacity() / 4;
-        if is_due {
-            cpu.woken_at.set(ring.reserved().get());
+        let new_bytes = || ring.reserved().get().wrapping_sub(cpu.last_wakeup.get());
+        let wake = ring.produced().get() % (Ring::SLOTS / 4) == 0
+            || has_payload && new_bytes() > ring.capacity() / 4;
+        if wake {
+            cpu.last_wakeup.set(ring.reserved().get());
         }
-        is_due
+        wake
     }
 }

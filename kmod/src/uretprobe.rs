@@ -23,7 +23,6 @@ pub(crate) struct ReturnInstance {
     pub(crate) return_address: u64,
 }
 
-/// Access to the current task's uretprobes.
 pub(crate) trait Uretprobes {
     /// The trampoline is page-aligned.
     const PAGE_BYTES: u64;
@@ -61,25 +60,25 @@ pub(crate) trait Uretprobes {
     }
 
     /// Patches `words` on arm64, where a function may save LR anywhere below its entry `sp`.
-    fn restore_saved(&self, base: u64, words: &[AtomicU64]) {
+    fn restore_saved_lrs(&self, base: u64, words: &[AtomicU64]) {
         let is_candidate = |word: &AtomicU64| {
-            let address = arch::unsigned(word.load(Relaxed));
+            let address = arch::strip_pac(word.load(Relaxed));
             Self::may_be_trampoline(address)
         };
         let candidates = (1u64..).zip(words).filter(|(_, word)| is_candidate(word));
         for (count, word) in candidates.take(MAX_CANDIDATES) {
             let above = base.wrapping_add(count.wrapping_mul(8));
-            word.store(self.restore_link(word.load(Relaxed), above), Relaxed);
+            word.store(self.restore_lr(word.load(Relaxed), above), Relaxed);
         }
     }
 
     /// Returns the original LR of the innermost function whose entry `sp` is at or above `sp`.
-    fn restore_link(&self, link: u64, sp: u64) -> u64 {
-        let address = arch::unsigned(link);
+    fn restore_lr(&self, lr: u64, sp: u64) -> u64 {
+        let address = arch::strip_pac(lr);
         if !Self::may_be_trampoline(address) || !self.is_trampoline(address) {
-            return link;
+            return lr;
         }
         let owner = self.pending().find(|instance| instance.stack >= sp);
-        owner.map_or(link, |instance| instance.return_address)
+        owner.map_or(lr, |instance| instance.return_address)
     }
 }

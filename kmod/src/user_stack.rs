@@ -10,9 +10,9 @@ use crate::abi::protocol::{Claim, Word};
 use crate::abi::table::Frame;
 use crate::abi::{Ring, SysprofUnwind, N_REGISTERS};
 use crate::arch;
+use crate::fp_walk::{Stack, UserRegs};
 use crate::sys::context::{Context, Task};
 use crate::uretprobe::Uretprobes;
-use crate::walk::{Stack, UserRegs};
 
 /// Words that a walker copies at a time. A smaller window needs more copies; a larger wastes more.
 pub(crate) const WINDOW_WORDS: usize = 2048 / 8;
@@ -23,13 +23,12 @@ const ABOVE_START_STACK: u64 = 16;
 /// Index of `x30` in a payload's registers.
 const LINK_REGISTER: usize = 30;
 
-/// The result of table-based unwinding.
 pub(crate) struct Unwound {
     pub(crate) summary: SysprofUnwind,
     /// The frame at which the reader must resume, or `None` if unwinding finished.
     pub(crate) rest: Option<Frame>,
     /// Dump the stack from the sampled frame, not from `rest`.
-    pub(crate) wants_restart: bool,
+    pub(crate) needs_restart: bool,
     /// Wake the reader immediately, so that it uploads the missing table page.
     pub(crate) wakes_reader: bool,
 }
@@ -83,7 +82,7 @@ pub(crate) fn read_stack(context: &Context, task: &Task, base: u64, into: &[Atom
 #[cold]
 fn restore_return_addresses(context: &Context, task: &Task, base: u64, words: &[AtomicU64]) {
     if arch::HAS_LINK_REGISTER {
-        context.restore_saved(base, words);
+        context.restore_saved_lrs(base, words);
     } else {
         context.restore_pushed(base, words, task.is_64_bit);
     }
@@ -127,14 +126,13 @@ pub(crate) struct Payload<'a> {
     pub(crate) has_registers: bool,
     /// If the stack does not fit, use half of the dump for its outer end. The usual cause is a
     /// single large frame, which the reader can then step over.
-    pub(crate) wants_both_ends: bool,
+    pub(crate) dump_both_ends: bool,
 }
 
-/// The result of dumping a stack.
 pub(crate) struct Copied<'a> {
     pub(crate) words: usize,
     /// The dump up to the first non-present page or gap.
-    pub(crate) unbroken: &'a [AtomicU64],
+    pub(crate) prefix: &'a [AtomicU64],
     /// Bytes omitted between the two halves of the dump.
     pub(crate) gap: u32,
 }
@@ -172,7 +170,7 @@ impl Payload<'_> {
         // An excess above 4 GB is not real: it means that the end of this stack is unknown.
         let excess = u32::try_from((in_use & !7).saturating_sub(max_bytes));
         let copied = match excess {
-            Ok(gap @ 1..) if self.wants_both_ends => copy_ends(context, task, base, for_stack, gap),
+            Ok(gap @ 1..) if self.dump_both_ends => copy_ends(context, task, base, for_stack, gap),
             _ => copy_stack(context, task, base, for_stack, in_use <= max_bytes),
         };
         let for_registers = rest
@@ -181,8 +179,8 @@ impl Payload<'_> {
         if let Some(registers) = for_registers.filter(|_| self.has_registers) {
             context.user_registers(registers);
             // Only arm64 has this index. `task` holds LR with any uretprobe undone.
-            if let Some(link) = registers.get(LINK_REGISTER) {
-                link.set(task.bx);
+            if let Some(lr) = registers.get(LINK_REGISTER) {
+                lr.set(task.bx);
             }
         }
         copied
@@ -203,7 +201,7 @@ fn copy_ends<'a>(
     copy_stack(context, task, base.wrapping_add(skipped), outer, true);
     Copied {
         words: into.len(),
-        unbroken: copy_stack(context, task, base, inner, true).unbroken,
+        prefix: copy_stack(context, task, base, inner, true).prefix,
         gap,
     }
 }
@@ -225,7 +223,7 @@ fn copy_stack<'a>(
     } else {
         read_stack(context, task, base, into)
     };
-    let unbroken = into.get(..done).unwrap_or_default();
+    let prefix = into.get(..done).unwrap_or_default();
     while is_bounded && done < into.len() {
         let in_page = (base as usize).wrapping_add(done * 8) % PAGE_SIZE;
         for word in into.iter().skip(done).take((PAGE_SIZE - in_page) / 8) {
@@ -237,7 +235,7 @@ fn copy_stack<'a>(
     }
     Copied {
         words: done,
-        unbroken,
+        prefix,
         gap: 0,
     }
 }

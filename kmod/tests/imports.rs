@@ -7,8 +7,8 @@ use std::path::Path;
 
 /// Each Rust module may import only earlier ones.
 const ORDER: &str =
-    "abi arch uretprobe sys walk missing signal limits pace user_stack config unwind python rings \
-     trace hook file_read per_cpu sampler classic proc_file session sysprof_main";
+    "abi arch uretprobe sys fp_walk uncached readiness limits timer user_stack config unwind \
+     python rings trace handler file_read per_cpu sampler classic proc_file session sysprof_main";
 
 /// Returns the text of a file, or of all files in a directory.
 fn source(path: &Path) -> String {
@@ -38,16 +38,16 @@ fn imports(source: &str) -> Vec<&str> {
 }
 
 #[test]
-fn each_part_imports_only_those_before_it() {
-    let place = |name: &str| {
-        let place = ORDER.split_whitespace().position(|it| it == name);
-        place.unwrap_or_else(|| panic!("{name} is not in the order"))
+fn modules_import_only_earlier_ones() {
+    let rank = |name: &str| {
+        let rank = ORDER.split_whitespace().position(|it| it == name);
+        rank.unwrap_or_else(|| panic!("{name} is not in the order"))
     };
     for entry in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("src")).unwrap() {
         let path = entry.unwrap().path();
         let name = path.file_stem().unwrap().to_str().unwrap();
         for import in imports(&source(&path)) {
-            assert!(place(import) <= place(name), "{name} imports {import}");
+            assert!(rank(import) <= rank(name), "{name} imports {import}");
         }
     }
 }

@@ -65,7 +65,7 @@ impl Cpu {
         frame: Frame,
         salt: u64,
         window: usize,
-        room: usize,
+        capacity: usize,
     ) -> (Vec<u64>, Walked) {
         let cache = RuleCache {
             entries: self.entries.first_chunk().unwrap(),
@@ -73,7 +73,7 @@ impl Cpu {
             salt,
         };
         let scratch = zeros(window);
-        let out: Vec<AtomicU64> = zeros(room);
+        let out: Vec<AtomicU64> = zeros(capacity);
         let read = |address: u64, into: &[AtomicU64]| {
             let values = (0..).map_while(|n: u64| program.word(address.checked_add(n * 8)?));
             let stores = into
@@ -108,12 +108,12 @@ impl Program {
     }
 
     /// Reference unwinder that uses only [`Row::step`].
-    fn expected(&self, mut frame: Frame, room: usize) -> (Vec<u64>, Walked) {
+    fn expected(&self, mut frame: Frame, capacity: usize) -> (Vec<u64>, Walked) {
         let mut frames = Vec::new();
         let mut address = frame.ip;
         let mut shown = frame.ip;
         let end = loop {
-            if frames.len() == room {
+            if frames.len() == capacity {
                 break End::Full;
             }
             let Ok(row) = self.row(address) else {
@@ -169,7 +169,7 @@ impl Program {
 }
 
 #[test]
-fn only_a_frame_that_does_not_fit_fills_the_trace() {
+fn a_stack_that_fits_exactly_is_not_truncated() {
     for (depth, end) in [(511, End::Outermost), (512, End::Full)] {
         let (program, frame) = Program::recursion(depth, 16);
         let (frames, walked) = Cpu::new().walk(&program, frame, 1, 256, 512);
@@ -178,7 +178,7 @@ fn only_a_frame_that_does_not_fit_fills_the_trace() {
 }
 
 #[test]
-fn a_stack_of_megabytes_is_unwound_from_a_few_words_a_frame() {
+fn large_frames_copy_only_a_few_words_each() {
     let (program, frame) = Program::recursion(40, 64 << 10);
     let mut cpu = Cpu::new();
     let (frames, walked) = cpu.walk(&program, frame, 1, 256, 512);
@@ -236,13 +236,13 @@ proptest! {
     #![proptest_config(seed::seeded())]
 
     #[test]
-    fn any_rows_on_any_stack_give_what_bare_steps_give(
+    fn random_rows_and_stacks_match_the_reference(
         rules in prop::collection::vec(any_rule(), 6),
         base in prop::sample::select(vec![0x10000, u64::MAX - 4095]),
         // Each word becomes a return address, a pointer slightly up the stack, or noise.
         values in prop::collection::vec((0..40_u8, any::<u64>()), 512),
         window in 8..300_usize,
-        room in 0..200_usize,
+        capacity in 0..200_usize,
     ) {
         let word = |(index, &(kind, value)): (usize, &(u8, u64))| match kind {
             0 => value,
@@ -257,8 +257,8 @@ proptest! {
             let sp = base + start * 8;
             let ip = FUNCTION_BYTES + start * 3;
             let frame = Frame { ip, sp, bp: sp.wrapping_add(32), bx: sp.wrapping_add(16) };
-            let found = cpu.walk(&program, frame, 0x1234_5678_9abc_def0, window, room);
-            prop_assert_eq!(found, program.expected(frame, room));
+            let found = cpu.walk(&program, frame, 0x1234_5678_9abc_def0, window, capacity);
+            prop_assert_eq!(found, program.expected(frame, capacity));
         }
     }
 }

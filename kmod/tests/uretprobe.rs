@@ -42,7 +42,7 @@ fn after<const N: usize>(words: [u64; N], restore: impl Fn(&[AtomicU64])) -> [u6
 }
 
 #[test]
-fn each_slot_gets_its_own_address_whatever_longjmp_has_left() {
+fn stale_longjmp_instances_do_not_affect_restoration() {
     let pending = Pending(&[(-8, 1), (0, 2), (8, 3), (16, 4), (24, 5), (24, 5), (32, 6)]);
     let stack = [TRAMPOLINE, OTHER_PAGE, 77, TRAMPOLINE];
     let found = after(stack, |words| pending.restore_pushed(BASE, words, true));
@@ -50,7 +50,7 @@ fn each_slot_gets_its_own_address_whatever_longjmp_has_left() {
 }
 
 #[test]
-fn a_32_bit_slot_leaves_the_other_half_of_its_word() {
+fn restoring_a_32_bit_slot_preserves_its_neighbour() {
     let pending = Pending(&[(0, 1), (12, 2), (14, 3)]);
     let stack = [(7 << 32) | TRAMPOLINE, (TRAMPOLINE << 32) | 8];
     let found = after(stack, |words| pending.restore_pushed(BASE, words, false));
@@ -58,11 +58,11 @@ fn a_32_bit_slot_leaves_the_other_half_of_its_word() {
 }
 
 #[test]
-fn a_saved_link_register_belongs_to_the_nearest_entry_above_it() {
+fn a_saved_lr_matches_the_nearest_instance_above_it() {
     let pending = Pending(&[(0, 1), (16, 2), (48, 3)]);
     let stack = [0, TRAMPOLINE, TRAMPOLINE, OTHER_PAGE, 0, 0, TRAMPOLINE];
-    let found = after(stack, |words| pending.restore_saved(BASE, words));
+    let found = after(stack, |words| pending.restore_saved_lrs(BASE, words));
     assert_eq!(found, [0, 2, 3, OTHER_PAGE, 0, 0, TRAMPOLINE]);
-    assert_eq!(pending.restore_link(TRAMPOLINE, BASE), 1);
-    assert_eq!(pending.restore_link(OTHER_PAGE, BASE), OTHER_PAGE);
+    assert_eq!(pending.restore_lr(TRAMPOLINE, BASE), 1);
+    assert_eq!(pending.restore_lr(OTHER_PAGE, BASE), OTHER_PAGE);
 }

@@ -34,11 +34,10 @@ pub const CONFIG_ON_EXEC: u32 = 1 << 1;
 pub const CONFIG_KERNEL: u32 = 1 << 2;
 /// Sample only tasks in or below the cgroup `cgroup_fd`.
 pub const CONFIG_CGROUP: u32 = 1 << 3;
-/// Use per-CPU clock events filtered to the targets, so that short-lived threads are sampled
-/// fairly.
+/// Use per-CPU clock events filtered to the targets, so that short threads are sampled fairly.
 pub const CONFIG_CPU_CLOCKS: u32 = 1 << 4;
-/// Record IRQ and softirq work on idle CPUs, as PID 0. The module clears this outside the initial
-/// PID namespace.
+/// Record IRQ work on idle CPUs, as PID 0. The module clears this outside the initial PID
+/// namespace.
 pub const CONFIG_INTERRUPTS: u32 = 1 << 5;
 /// Let the frame-pointer walk continue on a stack at a lower address.
 pub const CONFIG_SWITCH_STACKS: u32 = 1 << 6;

@@ -137,10 +137,10 @@ impl Cursor {
     #[must_use]
     pub fn confirm<R: Shared>(&mut self, ring: &R, payload: Option<u64>) -> bool {
         R::Word::fence(Ordering::Acquire);
-        let whole = ring.sequence(self.current).get() == self.current + 1
+        let intact = ring.sequence(self.current).get() == self.current + 1
             && payload.is_none_or(|at| ring.reserved().get().wrapping_sub(at) <= ring.capacity());
         self.current += 1;
-        self.lost += u64::from(!whole);
-        whole
+        self.lost += u64::from(!intact);
+        intact
     }
 }

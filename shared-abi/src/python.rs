@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The ABI for CPython frames: the interpreter layout that the reader supplies, and the frames that
-//! the module returns.
+//! The ABI for CPython frames: the reader supplies struct offsets, and the module returns frames.
 //!
 //! A trace's Python part is in the payload ring, before the trace's other payload:
 //!
@@ -23,7 +22,7 @@ pub const MAX_PYTHON_FRAMES: usize = 512;
 pub const MAX_PYTHON_BYTES: usize = 64 << 10;
 /// Minimum payload ring size with [`CONFIG_PYTHON`](super::CONFIG_PYTHON).
 pub const MIN_PYTHON_PAYLOAD_BYTES: u32 = 256 << 10;
-/// Fields of thread states, frames and code objects must end within this many bytes of the object.
+/// Upper bound on field offsets in thread states, frames and code objects.
 pub const MAX_PYTHON_OBJECT_BYTES: u32 = 256;
 /// Maximum nanoseconds before a sampled code object is described again on each CPU.
 pub const PYTHON_DESCRIPTION_NS: u64 = 1 << 30;

@@ -30,7 +30,7 @@ pub const MAX_COPIES: usize = 4096;
 /// Budget cost of a copy that faults on a non-present page.
 pub const FAILED_COPY_COST: usize = 64;
 /// Copies reserved for frames. Descriptions can be deferred to a later walk.
-const KEPT_FOR_FRAMES: usize = 4 * MAX_PYTHON_FRAMES;
+const FRAME_COPY_RESERVE: usize = 4 * MAX_PYTHON_FRAMES;
 /// Longer names are truncated.
 const MAX_TEXT_BYTES: usize = 512;
 /// Longer line tables are truncated.
@@ -42,8 +42,7 @@ const FRAME_WORDS: usize = 2 * MAX_PYTHON_FRAMES;
 const DESCRIPTION_WORDS: usize = MAX_PYTHON_BYTES / 8 - FRAME_WORDS;
 const SENT_SLOTS: usize = 4096;
 const THREAD_SLOTS: usize = 64;
-/// Slots in each of the per-walk caches of code objects and file names.
-const MEMO_SLOTS: usize = 8;
+const CACHE_SLOTS: usize = 8;
 
 // These are the same in every CPython version, as `scripts/python-offsets` asserts.
 const TYPE_OFFSET: usize = 8;
@@ -91,22 +90,21 @@ pub struct Walk<'a, F> {
     threads: &'a [AtomicU64; THREAD_SLOTS],
     /// Nothing that this thread's frames refer to can be freed during the walk, so these two caches
     /// can identify objects by address.
-    codes: Memo,
-    files: Memo,
+    codes: HashCache,
+    files: HashCache,
 }
 
 /// A direct-mapped cache from an object's address to its hash.
 #[derive(Default)]
-struct Memo([(u64, u64); MEMO_SLOTS]);
+struct HashCache([(u64, u64); CACHE_SLOTS]);
 
-impl Memo {
+impl HashCache {
     #[inline(always)]
     fn slot(&mut self, address: u64) -> &mut (u64, u64) {
-        &mut self.0[slot(address, MEMO_SLOTS)]
+        &mut self.0[slot(address, CACHE_SLOTS)]
     }
 }
 
-/// The character data of a Python string.
 struct Text<'a> {
     /// The last word is zero-padded.
     words: &'a [AtomicU64],
@@ -122,17 +120,17 @@ struct Code {
     first_line: u32,
 }
 
-const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
 #[inline(always)]
 fn mix(hash: u64, value: u64) -> u64 {
-    let product = (hash ^ value).wrapping_mul(SPREAD);
+    let product = (hash ^ value).wrapping_mul(GOLDEN_RATIO);
     product ^ (product >> 32)
 }
 
 #[inline(always)]
 fn slot(value: u64, slots: usize) -> usize {
-    (value.wrapping_mul(SPREAD) >> 40) as usize % slots
+    (value.wrapping_mul(GOLDEN_RATIO) >> 40) as usize % slots
 }
 
 /// Returns the word at `offset` in a copied object, or its upper bytes if `offset` is unaligned.
@@ -142,10 +140,10 @@ fn field(object: &[AtomicU64; OBJECT_WORDS], offset: usize) -> u64 {
 }
 
 /// Copies `words` to the start of `out`, and returns the rest of `out`.
-fn append<'a>(room: &'a [AtomicU64], words: &[AtomicU64]) -> Option<&'a [AtomicU64]> {
-    let (places, rest) = room.split_at_checked(words.len())?;
-    for (place, word) in places.iter().zip(words) {
-        place.store(word.load(Relaxed), Relaxed);
+fn append<'a>(out: &'a [AtomicU64], words: &[AtomicU64]) -> Option<&'a [AtomicU64]> {
+    let (slots, rest) = out.split_at_checked(words.len())?;
+    for (slot, word) in slots.iter().zip(words) {
+        slot.store(word.load(Relaxed), Relaxed);
     }
     Some(rest)
 }
@@ -176,8 +174,8 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
             described: 0,
             sent: rest.first_chunk()?,
             threads,
-            codes: Memo::default(),
-            files: Memo::default(),
+            codes: HashCache::default(),
+            files: HashCache::default(),
         })
     }
 
@@ -284,8 +282,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         None
     }
 
-    /// Writes the frames from `frame` outwards. Returns the word count and the `PYTHON_END_*`
-    /// reason.
+    /// Writes the frames from `frame` outwards. Returns the word count and a `PYTHON_END_*`.
     #[inline(always)]
     fn frames(&mut self, mut frame: u64) -> Option<(usize, u8)> {
         use Field::*;
@@ -298,7 +295,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
             let code = self.get(FrameCode) & !3;
             let instruction = self.get(FrameInstruction);
             let mark = self.get(FrameMark) as u8;
-            let (key, place) = if style == PYTHON_ENTRY_FRAME && mark >= FIRST_ENTRY_OWNER {
+            let (key, position) = if style == PYTHON_ENTRY_FRAME && mark >= FIRST_ENTRY_OWNER {
                 (0, PYTHON_IS_ENTRY | PYTHON_NO_CODE)
             } else {
                 let first = code.wrapping_add(self.layout.offset(CodeInstructions) as u64);
@@ -311,7 +308,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
                 (self.key(code)?, u64::from(offset as u32) | flags)
             };
             out[2 * index].store(key, Relaxed);
-            out[2 * index + 1].store(place, Relaxed);
+            out[2 * index + 1].store(position, Relaxed);
             if frame == 0 {
                 return Some((2 * index + 2, PYTHON_END_WHOLE));
             }
@@ -349,21 +346,20 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
     /// objects and strings, so the key hashes the name and file name, which every walk rereads.
     #[inline(always)]
     fn identify(&mut self, code: Code, size: u64) -> Option<u64> {
-        let (known, mut of_file) = *self.files.slot(code.file);
+        let (known, mut file_hash) = *self.files.slot(code.file);
         if known != code.file {
-            of_file = self.hash(self.layout.salt, code.file, USUAL_FILE_WORDS)?;
-            *self.files.slot(code.file) = (code.file, of_file);
+            file_hash = self.hash(self.layout.salt, code.file, USUAL_FILE_WORDS)?;
+            *self.files.slot(code.file) = (code.file, file_hash);
         }
         let shape = (size << 32) | u64::from(code.first_line);
-        let seed = mix(mix(of_file, shape), code.lines);
+        let seed = mix(mix(file_hash, shape), code.lines);
         let key = self.hash(seed, code.name, USUAL_NAME_WORDS)? | 1;
-        // Two-way associative: otherwise two keys in one stack could evict each other on every
-        // walk.
+        // Two-way associative, or two keys in one stack could evict each other on every walk.
         let index = slot(key, SENT_SLOTS);
         let [newer, older] = [index & !1, index | 1].map(|index| &self.sent[index]);
         let tag = key.wrapping_add(self.epoch << 1);
         let is_sent = newer.load(Relaxed) == tag || older.load(Relaxed) == tag;
-        let may_describe = self.copies_left > KEPT_FOR_FRAMES;
+        let may_describe = self.copies_left > FRAME_COPY_RESERVE;
         if !is_sent && may_describe && self.describe(key, code).is_some() {
             older.store(newer.load(Relaxed), Relaxed);
             newer.store(tag, Relaxed);
@@ -416,18 +412,18 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
     #[cold]
     #[inline(never)]
     fn describe(&mut self, key: u64, code: Code) -> Option<()> {
-        let room = self.descriptions.get(self.described..)?;
-        let (header, room) = room.split_first_chunk::<PYTHON_CODE_WORDS>()?;
+        let out = self.descriptions.get(self.described..)?;
+        let (header, out) = out.split_first_chunk::<PYTHON_CODE_WORDS>()?;
         let name = self.text(code.name, USUAL_NAME_WORDS)?;
-        let room = append(room, name.words)?;
+        let out = append(out, name.words)?;
         let file = self.text(code.file, USUAL_FILE_WORDS)?;
-        let room = append(room, file.words)?;
+        let out = append(out, file.words)?;
 
         // The line table's page is not present if the process has never touched it.
         let has_lines = self.load(code.lines, SIZE_OFFSET).is_some();
         let size = field(self.object, SIZE_OFFSET).min(MAX_LINE_BYTES as u64) as usize;
         let wanted = if has_lines { size } else { 0 };
-        let into = room.get(..wanted.div_ceil(8))?;
+        let into = out.get(..wanted.div_ceil(8))?;
         let copied = self
             .copy(code.lines.wrapping_add(BYTES_DATA_OFFSET), into)
             .min(into.len());
@@ -441,10 +437,10 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
             file_bytes: file.bytes as u16,
             line_bytes: wanted.min(copied * 8) as u32,
         };
-        for (place, word) in header.iter().zip(description.to_words()) {
-            place.store(word, Relaxed);
+        for (slot, word) in header.iter().zip(description.to_words()) {
+            slot.store(word, Relaxed);
         }
-        self.described = DESCRIPTION_WORDS - room.len() + copied;
+        self.described = DESCRIPTION_WORDS - out.len() + copied;
         Some(())
     }
 }

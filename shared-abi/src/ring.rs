@@ -27,8 +27,7 @@ pub const END_UNREADABLE: u8 = 1;
 pub const END_NO_PROGRESS: u8 = 2;
 /// The trace is full, so the stack is truncated.
 pub const END_FULL: u8 = 3;
-/// There is no user stack: a kernel thread, a process in `exec` or exit, or an NMI in the kernel's
-/// entry or exit code.
+/// No user stack: a kernel thread, a task in `exec` or exit, or an NMI in entry or exit code.
 pub const END_NO_USER_STACK: u8 = 4;
 
 /// The sample interrupted the kernel.

@@ -137,8 +137,7 @@ pub enum Rule {
     },
     /// The entry function of a process or thread, which has no caller.
     Outermost,
-    /// A lazy-binding PLT of 16-byte stubs. The CFA is `sp + 8`, or `sp + 16` after the stub's
-    /// push.
+    /// A lazy PLT of 16-byte stubs. The CFA is `sp + 8`, or `sp + 16` after the stub's push.
     Plt {
         /// Offset in each stub of the instruction after the push: 11 for most linkers.
         pushed_from: u8,
@@ -403,8 +402,7 @@ impl Row {
         };
         let saved_at = self.link_saved_at();
         if saved_at == 0 {
-            // The CFA may equal `sp` here. The caller's frame is not empty, so the walk still
-            // advances.
+            // The CFA may equal `sp`. The caller's frame is not empty, so the walk still advances.
             return (caller.ip != 0 && cfa >= frame.sp).then_some(caller);
         }
         let slot = cfa.wrapping_sub(saved_at);
@@ -423,9 +421,9 @@ fn link_field(offset: u32, saved_at: u32, saves_bp: bool) -> Option<u16> {
         (bytes % 8 == 0 && words <= LINK_WORDS).then_some(words)
     };
     let from_base = || Some(words(offset.checked_sub(saved_at)?)? | LINK_FROM_BASE);
-    let place = words(saved_at).or_else(from_base)?;
+    let encoded = words(saved_at).or_else(from_base)?;
     let fits = offset < OFFSET_LIMIT && (saved_at != 0 || !saves_bp);
-    fits.then_some(place | if saves_bp { LINK_SAVES_BP } else { 0 })
+    fits.then_some(encoded | if saves_bp { LINK_SAVES_BP } else { 0 })
 }
 
 /// Returns the caller's frame for this CFA, without restoring callee-saved registers.
@@ -460,17 +458,16 @@ fn return_to_goroutine(
     frame: &Frame,
     mut read: impl FnMut(u64) -> Option<u64>,
 ) -> Option<Frame> {
-    let (goroutine, place) = (read(frame.sp)?, read(frame.sp.wrapping_add(8))?);
+    let (goroutine, depth) = (read(frame.sp)?, read(frame.sp.wrapping_add(8))?);
     let sp = match goroutine {
-        0 => place,
-        _ => read(goroutine.wrapping_add(8))?.checked_sub(place)?,
+        0 => depth,
+        _ => read(goroutine.wrapping_add(8))?.checked_sub(depth)?,
     };
     let end = sp.checked_add(size)?;
     let caller = Frame {
         ip: read(sp)?,
         sp: end,
-        // Go keeps `bp` one word below `sp`. The saved copy is overwritten if the goroutine is
-        // null.
+        // Go keeps `bp` a word below `sp`. With a null goroutine, its saved copy is overwritten.
         bp: end.wrapping_sub(8),
         bx: 0,
     };
@@ -498,30 +495,29 @@ pub const ARM64_SIGNAL_FRAME: Frame = Frame {
 };
 
 #[inline(always)]
-fn interrupted_frame(sp: u64, places: &Frame, mut read: impl FnMut(u64) -> Option<u64>) -> Step {
+fn interrupted_frame(sp: u64, offsets: &Frame, mut read: impl FnMut(u64) -> Option<u64>) -> Step {
     let mut register = |offset: u64| read(sp.wrapping_add(offset));
     let mut frame = || {
         Some(Frame {
-            bp: register(places.bp)?,
-            bx: register(places.bx)?,
-            sp: register(places.sp)?,
-            ip: register(places.ip)?,
+            bp: register(offsets.bp)?,
+            bx: register(offsets.bx)?,
+            sp: register(offsets.sp)?,
+            ip: register(offsets.ip)?,
         })
     };
     frame().map_or(Step::Broken, Step::Interrupted)
 }
 
-/// Bytes of a table page per [`PageIndex`] bucket.
 const BUCKET_BYTES: usize = 256;
 const N_BUCKETS: usize = TABLE_PAGE_BYTES as usize / BUCKET_BYTES;
 
 /// Bits that [`Row::new`] never sets, indexed by the low nibble of the row's kind.
-static STRAY_BITS: [u64; 16] = {
+static UNUSED_BITS: [u64; 16] = {
     const KIND_AND_START: u64 = (0xffff << 24) | 0xf;
-    let mut stray = [u64::MAX; 16];
+    let mut unused = [u64::MAX; 16];
     let mut kind = RULE_STOP;
     while kind <= RULE_LINK_GOROUTINE {
-        stray[kind as usize] = match kind {
+        unused[kind as usize] = match kind {
             RULE_SP | RULE_BP | RULE_BX | RULE_LINK_SP | RULE_LINK_BP => 0xf0,
             RULE_PLT => !(KIND_AND_START | ((PLT_STUB_BYTES - 1) << 40)),
             RULE_LINK_GOROUTINE => !(KIND_AND_START | (u64::MAX << 40)),
@@ -529,7 +525,7 @@ static STRAY_BITS: [u64; 16] = {
         };
         kind += 1;
     }
-    stray
+    unused
 };
 
 /// Maps each 256-byte bucket of a table page to the row in effect at its start, to narrow searches.
@@ -548,21 +544,20 @@ impl PageIndex {
         let mut previous = -1;
         for (number, row) in rows.iter().enumerate() {
             let start = i32::from(row.start());
-            if row.0 & STRAY_BITS[usize::from(row.kind() % 16)] != 0 || start <= previous {
+            if row.0 & UNUSED_BITS[usize::from(row.kind() % 16)] != 0 || start <= previous {
                 return None;
             }
             previous = start;
             index[usize::from(row.start()).div_ceil(BUCKET_BYTES)] = number as u16;
         }
-        let mut holding = 0;
+        let mut current = 0;
         Some(Self(core::array::from_fn(|bucket| {
-            holding = index[bucket].max(holding);
-            holding
+            current = index[bucket].max(current);
+            current
         })))
     }
 
-    /// Returns the row in effect at `offset`. `rows` must be the rows that this index was built
-    /// from.
+    /// Returns the row in effect at `offset`. `rows` must be the indexed rows.
     #[inline]
     pub fn find(&self, rows: &[Row], offset: u16) -> Option<Row> {
         let bucket = usize::from(offset) / BUCKET_BYTES;
@@ -571,7 +566,7 @@ impl PageIndex {
             Some(&last) => rows.get(first..usize::from(last) + 1)?,
             None => rows.get(first..)?,
         };
-        let begun = near.partition_point(|row| row.start() <= offset);
-        near.get(begun.wrapping_sub(1)).copied()
+        let n_started = near.partition_point(|row| row.start() <= offset);
+        near.get(n_started.wrapping_sub(1)).copied()
     }
 }

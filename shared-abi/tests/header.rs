@@ -15,52 +15,52 @@ fn field_size<T, F>(_: fn(&T) -> &F) -> usize {
 }
 
 macro_rules! layout {
-    ($facts:ident, $name:ident: $($field:ident)*) => {
+    ($checks:ident, $name:ident: $($field:ident)*) => {
         let name = stringify!($name);
-        $facts.push((format!("sizeof({name})"), size_of::<$name>() as u64));
+        $checks.push((format!("sizeof({name})"), size_of::<$name>() as u64));
         $(
             let field = stringify!($field);
             let size = field_size(|value: &$name| &value.$field);
-            $facts.push((format!("offsetof({name}, {field})"), offset_of!($name, $field) as u64));
-            $facts.push((format!("sizeof((({name} *)0)->{field})"), size as u64));
+            $checks.push((format!("offsetof({name}, {field})"), offset_of!($name, $field) as u64));
+            $checks.push((format!("sizeof((({name} *)0)->{field})"), size as u64));
         )*
     };
 }
 
 macro_rules! constants {
-    ($facts:ident, $($name:ident)*) => {
-        $($facts.push((format!("SYSPROF_{}", stringify!($name)), $name as u64));)*
+    ($checks:ident, $($name:ident)*) => {
+        $($checks.push((format!("SYSPROF_{}", stringify!($name)), $name as u64));)*
     };
 }
 
 /// Returns C expressions from the released header, with their values in Rust.
-fn released_facts() -> Vec<(String, u64)> {
-    let mut facts = Vec::new();
-    layout!(facts, SysprofStackTrace: pid truncated n_addresses padding addresses);
-    layout!(facts, SysprofMmapArea: head padding traces);
-    layout!(facts, SysprofEvent: kind flags config period);
-    layout!(facts, SysprofConfig: size version flags stack_bytes n_events n_threads cpu_mask_bytes cgroup_fd
+fn released_checks() -> Vec<(String, u64)> {
+    let mut checks = Vec::new();
+    layout!(checks, SysprofStackTrace: pid truncated n_addresses padding addresses);
+    layout!(checks, SysprofMmapArea: head padding traces);
+    layout!(checks, SysprofEvent: kind flags config period);
+    layout!(checks, SysprofConfig: size version flags stack_bytes n_events n_threads cpu_mask_bytes cgroup_fd
         threads cpu_mask events ring_bytes n_cpus padding);
-    layout!(facts, SysprofSample: sequence time tid event n_kernel stack_bytes name_bytes end flags payload
+    layout!(checks, SysprofSample: sequence time tid event n_kernel stack_bytes name_bytes end flags payload
         weight sp bp bx data_address device inode reserved);
-    layout!(facts, SysprofRingControl: produced payload_reserved nested throttled reserved samples);
-    constants!(facts, N_TRACES MAX_ADDRESSES KERNEL_MARKER ABI_VERSION IOCTL_CONFIGURE IOCTL_START IOCTL_STOP
+    layout!(checks, SysprofRingControl: produced payload_reserved nested throttled reserved samples);
+    constants!(checks, N_TRACES MAX_ADDRESSES KERNEL_MARKER ABI_VERSION IOCTL_CONFIGURE IOCTL_START IOCTL_STOP
         CONFIG_INHERIT CONFIG_ON_EXEC CONFIG_KERNEL CONFIG_CGROUP KIND_HARDWARE KIND_SOFTWARE
         KIND_HW_CACHE KIND_RAW KIND_FILE_READ EVENT_FREQUENCY MAX_EVENTS MAX_THREADS
         MAX_CPU_MASK_BYTES MAX_STACK_BYTES MAX_RATE MAX_TOTAL_RATE MAX_SESSIONS MAX_CONFIG_BYTES
         CONTROL_OFFSET PAYLOAD_OFFSET END_OF_CHAIN END_UNREADABLE END_NO_PROGRESS END_FULL
         END_NO_USER_STACK SAMPLE_IN_KERNEL SAMPLE_32_BIT SAMPLE_IN_FAULT);
-    facts
+    checks
 }
 
 /// Returns the same pairs for definitions that are not in the released header.
-fn later_facts() -> Vec<(String, u64)> {
-    let mut facts = Vec::new();
-    layout!(facts, SysprofExtendedConfig: base payload_bytes table_bytes);
-    layout!(facts, SysprofUnwind: n_unwound end padding stack_gap address);
-    layout!(facts, SysprofTablePage: fd n_rows rows offset ctime_seconds ctime_nanoseconds flags table);
-    layout!(facts, SysprofTableList: tables n_tables flags);
-    constants!(facts, IOCTL_ADD_TABLE IOCTL_DROP_TABLES CONFIG_CPU_CLOCKS CONFIG_INTERRUPTS
+fn later_checks() -> Vec<(String, u64)> {
+    let mut checks = Vec::new();
+    layout!(checks, SysprofExtendedConfig: base payload_bytes table_bytes);
+    layout!(checks, SysprofUnwind: n_unwound end padding stack_gap address);
+    layout!(checks, SysprofTablePage: fd n_rows rows offset ctime_seconds ctime_nanoseconds flags table);
+    layout!(checks, SysprofTableList: tables n_tables flags);
+    constants!(checks, IOCTL_ADD_TABLE IOCTL_DROP_TABLES CONFIG_CPU_CLOCKS CONFIG_INTERRUPTS
         CONFIG_SWITCH_STACKS CONFIG_REGISTERS CONFIG_LATE_RINGS CONFIG_UNWIND CONFIG_COMPARE
         MAX_PAYLOAD_BYTES DEFAULT_TABLE_BYTES SAMPLE_REGISTERS N_REGISTERS CONTROL_N_RINGS UNWIND_NONE
         UNWIND_OUTERMOST UNWIND_FULL UNWIND_NO_TABLE UNWIND_NO_RULE UNWIND_BUSY UNWIND_BROKEN SAMPLE_IN_GUEST
@@ -75,16 +75,16 @@ fn later_facts() -> Vec<(String, u64)> {
         bx_slot: 0xfd,
     };
     let row = "SYSPROF_ROW(0xfedc, SYSPROF_RULE_BP, 0xabcdef, 0xfe, 0xfd)";
-    facts.push((row.into(), Row::new(0xfedc, rule).0));
-    facts
+    checks.push((row.into(), Row::new(0xfedc, rule).0));
+    checks
 }
 
-fn python_facts() -> Vec<(String, u64)> {
-    let mut facts = Vec::new();
-    layout!(facts, SysprofPython: pid style flags padding runtime code_type salt offsets);
-    layout!(facts, SysprofPythonPart: payload description_bytes n_frames end padding);
-    layout!(facts, SysprofPythonCode: key first_line style name_width file_width name_bytes file_bytes line_bytes);
-    constants!(facts, IOCTL_SET_PYTHON CONFIG_PYTHON SAMPLE_PYTHON MAX_PYTHON_PROCESSES MAX_PYTHON_FRAMES
+fn python_checks() -> Vec<(String, u64)> {
+    let mut checks = Vec::new();
+    layout!(checks, SysprofPython: pid style flags padding runtime code_type salt offsets);
+    layout!(checks, SysprofPythonPart: payload description_bytes n_frames end padding);
+    layout!(checks, SysprofPythonCode: key first_line style name_width file_width name_bytes file_bytes line_bytes);
+    constants!(checks, IOCTL_SET_PYTHON CONFIG_PYTHON SAMPLE_PYTHON MAX_PYTHON_PROCESSES MAX_PYTHON_FRAMES
         MAX_PYTHON_BYTES MIN_PYTHON_PAYLOAD_BYTES MAX_PYTHON_OBJECT_BYTES PYTHON_DESCRIPTION_NS PYTHON_NONE
         PYTHON_FRAME_OBJECTS PYTHON_ENTRY_FLAG PYTHON_ENTRY_FRAME PYTHON_INDIRECT N_PYTHON_OFFSETS
         PYTHON_END_WHOLE PYTHON_END_FULL PYTHON_END_BROKEN PYTHON_IS_ENTRY PYTHON_NO_CODE);
@@ -108,27 +108,27 @@ fn python_facts() -> Vec<(String, u64)> {
         ("ASCII_TEXT", Field::AsciiText),
         ("WIDE_TEXT", Field::WideText),
     ];
-    facts.extend(fields.map(|(name, field)| (format!("SYSPROF_FIELD_{name}"), field as u64)));
-    facts
+    checks.extend(fields.map(|(name, field)| (format!("SYSPROF_FIELD_{name}"), field as u64)));
+    checks
 }
 
-fn facts() -> Vec<(String, u64)> {
-    [released_facts(), later_facts(), python_facts()].concat()
+fn checks() -> Vec<(String, u64)> {
+    [released_checks(), later_checks(), python_checks()].concat()
 }
 
 #[test]
 fn the_header_agrees_for_64_bit_and_32_bit_programs() {
-    assert_agrees(HEADER, facts());
+    assert_agrees(HEADER, checks());
 }
 
 #[test]
 fn nothing_in_the_released_header_has_changed() {
-    assert_agrees(include_str!("released/sysprof.h"), released_facts());
+    assert_agrees(include_str!("released/sysprof.h"), released_checks());
 }
 
-fn assert_agrees(header: &str, facts: Vec<(String, u64)>) {
+fn assert_agrees(header: &str, checks: Vec<(String, u64)>) {
     let mut source = format!("#include <stddef.h>\n{header}");
-    for (expression, value) in facts {
+    for (expression, value) in checks {
         source += &format!("_Static_assert({expression} == {value}ULL, \"{expression}\");\n");
     }
     for bits in ["-m64", "-m32"] {
@@ -160,11 +160,11 @@ fn assert_agrees(header: &str, facts: Vec<(String, u64)>) {
 
 #[test]
 fn every_number_in_the_header_is_compared() {
-    let facts = facts();
+    let checks = checks();
     for line in HEADER.lines().filter(|line| !line.contains('"')) {
         if let ["#define", name, _] = line.split(' ').collect::<Vec<_>>()[..] {
             assert!(
-                facts.iter().any(|(expression, _)| expression == name),
+                checks.iter().any(|(expression, _)| expression == name),
                 "{name}"
             );
         }
@@ -172,7 +172,7 @@ fn every_number_in_the_header_is_compared() {
 }
 
 #[test]
-fn the_view_puts_each_field_where_the_structure_has_it() {
+fn the_ring_view_matches_the_struct_layout() {
     let words: Vec<_> = (0..PAYLOAD_OFFSET / 8)
         .map(|_| Default::default())
         .collect();

@@ -66,12 +66,12 @@ fn read<const F: bool>(ring: &Tiny<F>, cursor: &mut Cursor, with_payload: bool) 
     let number = cursor.peek(ring)?;
     let slot = ring.slots[number as usize % 2].get();
     let payload = with_payload.then(|| ring.payload.get());
-    let whole = cursor.confirm(ring, with_payload.then_some(number * 8));
+    let intact = cursor.confirm(ring, with_payload.then_some(number * 8));
     assert!(
-        !whole || (slot == 100 + number && payload.is_none_or(|word| word == slot)),
+        !intact || (slot == 100 + number && payload.is_none_or(|word| word == slot)),
         "torn"
     );
-    Some(whole)
+    Some(intact)
 }
 
 fn check<const FENCED: bool>(traces: u64, with_payload: bool) {
@@ -93,8 +93,8 @@ fn check<const FENCED: bool>(traces: u64, with_payload: bool) {
             claim.publish(&*ring);
         }
         let (mut delivered, mut cursor) = reader.join().unwrap();
-        while let Some(whole) = read(&ring, &mut cursor, with_payload) {
-            delivered += u64::from(whole);
+        while let Some(intact) = read(&ring, &mut cursor, with_payload) {
+            delivered += u64::from(intact);
         }
         assert_eq!(delivered + cursor.lost, traces);
         assert!(delivered >= 1, "the newest trace is always there");
@@ -114,6 +114,6 @@ fn a_lapped_payload_is_counted_and_never_delivered() {
 
 #[test]
 #[should_panic = "torn"]
-fn the_model_finds_a_torn_trace_once_the_fences_are_taken_out() {
+fn the_model_finds_a_torn_trace_without_fences() {
     check::<false>(3, false);
 }

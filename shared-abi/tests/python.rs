@@ -139,7 +139,7 @@ fn in_function(name: &str) -> (Heap, u64, u64) {
 }
 
 #[test]
-fn code_is_described_once_and_again_when_that_is_due() {
+fn code_is_described_once_per_epoch() {
     let (mut heap, ..) = in_function("work");
     let first = heap.walk().unwrap();
     let key = first.frames[0][0];
@@ -171,7 +171,7 @@ fn code_is_described_once_and_again_when_that_is_due() {
 }
 
 #[test]
-fn new_code_at_the_addresses_of_old_code_has_another_key() {
+fn code_at_a_reused_address_gets_a_new_key() {
     let long = "a name that takes more than the first copy holds ";
     for [old, new] in [
         ["f1", "f2"].map(String::from),
@@ -187,7 +187,7 @@ fn new_code_at_the_addresses_of_old_code_has_another_key() {
 }
 
 #[test]
-fn only_the_threads_own_state_with_frames_counts() {
+fn foreign_and_frameless_thread_states_are_skipped() {
     let (mut heap, frame, _) = in_function("f");
     let own = heap.words[2];
     let entry = heap.entry_frame(0);
@@ -202,7 +202,7 @@ fn only_the_threads_own_state_with_frames_counts() {
 }
 
 #[test]
-fn a_frame_that_makes_no_sense_spoils_all() {
+fn an_invalid_frame_discards_the_stack() {
     for victim in 0..3 {
         let (mut heap, frame, code) = in_function("f");
         *heap.word([frame, frame + 8, code + 8][victim]) = 8;
@@ -220,7 +220,7 @@ fn unreadable_names_leave_a_frame_without_a_key() {
 }
 
 #[test]
-fn cycles_end() {
+fn cyclic_lists_terminate() {
     let (mut heap, frame, _) = in_function("f");
     *heap.word(frame) = frame;
     let found = heap.walk().unwrap();
@@ -251,7 +251,7 @@ fn deepest(change: impl Fn(&mut Heap, u64)) -> Heap {
 }
 
 #[test]
-fn the_deepest_stack_of_new_code_is_whole_within_the_limit_on_copies() {
+fn the_deepest_stack_fits_the_copy_budget() {
     let heap = deepest(|_, _| {});
     let found = heap.walk().unwrap();
     assert_eq!(found.end, PYTHON_END_WHOLE);
@@ -260,7 +260,7 @@ fn the_deepest_stack_of_new_code_is_whole_within_the_limit_on_copies() {
 }
 
 #[test]
-fn a_walk_that_keeps_meeting_absent_pages_gives_up() {
+fn repeated_faults_exhaust_the_copy_budget() {
     let heap = deepest(|heap, code| {
         let name = code + heap.layout.offset(Field::CodeName) as u64;
         *heap.word(name) = 8;
@@ -270,7 +270,7 @@ fn a_walk_that_keeps_meeting_absent_pages_gives_up() {
 }
 
 #[test]
-fn code_that_finds_no_room_is_described_by_later_walks() {
+fn descriptions_that_do_not_fit_are_deferred() {
     let mut heap = Heap::new();
     let lines = heap.add(&[1, 0, u64::MAX, 0]);
     heap.add(&[0; 4096]);
@@ -287,7 +287,7 @@ fn code_that_finds_no_room_is_described_by_later_walks() {
 }
 
 #[test]
-fn no_heap_and_no_layout_makes_it_panic_or_run_on() {
+fn random_heaps_and_layouts_never_panic_or_hang() {
     let seed = std::env::var("SYSPROF_TEST_SEED").map_or(0u64, |text| text.parse().unwrap());
     // A xorshift generator must not start at 0.
     let mut state = seed << 1 | 1;

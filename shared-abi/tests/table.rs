@@ -41,7 +41,7 @@ fn caller(sp: u64) -> Frame {
 }
 
 #[test]
-fn a_row_keeps_its_rule_or_leaves_it_to_the_reader() {
+fn a_rule_round_trips_or_becomes_stop() {
     let rules = [
         Rule::Stop,
         Rule::Restart,
@@ -62,19 +62,19 @@ fn a_row_keeps_its_rule_or_leaves_it_to_the_reader() {
         let row = Row::new(u16::MAX, rule);
         assert_eq!((row.start(), row.rule()), (u16::MAX, rule));
     }
-    for unfit in [
+    for invalid in [
         offset(Base::Sp, 1 << 24, 0, 0),
         Rule::Plt { pushed_from: 16 },
         link(false, 1 << 24, 8),
         link(false, 1 << 23, 1 << 22),
         link(false, 32, 12),
     ] {
-        assert_eq!(Row::new(7, unfit), Row::new(7, Rule::Stop));
+        assert_eq!(Row::new(7, invalid), Row::new(7, Rule::Stop));
     }
 }
 
 #[test]
-fn the_cfa_is_counted_from_the_base() {
+fn the_cfa_is_base_plus_offset() {
     for (base, cfa) in [(Base::Sp, 0x8010), (Base::Bp, 0x8050), (Base::Bx, 0x8090)] {
         assert_eq!(
             step(offset(base, 16, 0, 0), FRAME),
@@ -99,7 +99,7 @@ fn saved_registers_are_restored_unless_they_were_popped() {
 }
 
 #[test]
-fn a_step_has_to_lead_up_a_readable_stack() {
+fn a_step_must_move_up_a_readable_stack() {
     assert_eq!(step(offset(Base::Sp, 0, 0, 0), FRAME), Step::Broken);
     for bp in [0, 0x7ff0, u64::MAX] {
         let frame = Frame { bp, ..FRAME };
@@ -111,7 +111,7 @@ fn a_step_has_to_lead_up_a_readable_stack() {
 }
 
 #[test]
-fn the_link_register_serves_for_one_step_only() {
+fn lr_is_valid_for_one_step_only() {
     let Step::Caller(first) = step(link(false, 0, 0), FRAME) else {
         panic!("no frame");
     };
@@ -139,7 +139,7 @@ fn a_frame_record_may_be_at_either_end_of_a_frame() {
 }
 
 #[test]
-fn a_stub_that_has_pushed_has_a_word_more() {
+fn a_plt_stubs_cfa_includes_its_push() {
     for (ip, cfa) in [(0x1010, 0x8008), (0x101a, 0x8008), (0x101b, 0x8010)] {
         let found = step(Rule::Plt { pushed_from: 11 }, Frame { ip, ..FRAME });
         assert_eq!(found, Step::Caller(caller(cfa)));
@@ -160,7 +160,7 @@ fn a_frame_pointer_may_lead_to_a_lower_stack() {
 }
 
 #[test]
-fn a_signal_frame_has_the_registers_where_the_c_library_puts_them() {
+fn signal_frame_offsets_match_ucontext_t() {
     let Step::Interrupted(frame) = step(Rule::Signal, FRAME) else {
         panic!("no frame");
     };
@@ -182,10 +182,10 @@ fn a_signal_frame_has_the_registers_where_the_c_library_puts_them() {
 }
 
 #[test]
-fn only_ascending_canonical_rows_from_zero_are_a_page() {
+fn a_table_page_needs_ascending_canonical_rows_from_zero() {
     let row = |start| Row::new(start, Rule::Outermost);
     assert!(PageIndex::new(&[row(0), row(1)]).is_some());
-    let unfit: [&[Row]; 6] = [
+    let invalid: [&[Row]; 6] = [
         &[],
         &[row(1)],
         &[row(0), row(0)],
@@ -193,13 +193,13 @@ fn only_ascending_canonical_rows_from_zero_are_a_page() {
         &[Row(15)],
         &[Row(row(0).0 | 1 << 8)],
     ];
-    for rows in unfit {
+    for rows in invalid {
         assert!(PageIndex::new(rows).is_none(), "{rows:x?}");
     }
 }
 
 #[test]
-fn a_row_is_accepted_just_if_its_rule_gives_it_back() {
+fn only_canonical_rows_are_accepted() {
     for kind in 0..=255 {
         for bit in (8..24).chain(40..64).map(|bit| 1 << bit).chain([0]) {
             let row = Row(kind | bit);

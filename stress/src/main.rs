@@ -17,11 +17,9 @@ use sys::process::Child;
 
 /// Far longer than any scenario takes in an emulated guest on a busy host.
 const DEADLINE: Duration = Duration::from_secs(3600);
-/// Polling backs off to this interval, because in a slow guest it costs as much as the awaited
-/// work.
+/// Limit of the polling backoff. In a slow guest, polling costs as much as the awaited work.
 const LONGEST_NAP: Duration = Duration::from_millis(50);
 
-/// The parameters of a stress run.
 struct Run {
     seed: u64,
     is_short: bool,

@@ -151,7 +151,6 @@ pub fn errno<T>(result: io::Result<T>) -> i32 {
     result.map_or_else(|error| error.raw_os_error().unwrap(), |_| 0)
 }
 
-/// A trace copied out of a ring.
 #[derive(Clone, Debug, Default)]
 pub struct Trace {
     pub cpu: usize,

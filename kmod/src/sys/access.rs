@@ -17,7 +17,7 @@ unsafe extern "C" {
     safe fn sysprof_current_uid() -> u32;
     safe fn sysprof_current_gid() -> u32;
     safe fn sysprof_current_capabilities() -> u64;
-    safe fn sysprof_current_belongs_to(uid: u32, gid: u32, capabilities: u64) -> bool;
+    safe fn sysprof_may_ptrace_current(uid: u32, gid: u32, capabilities: u64) -> bool;
 }
 
 /// Returns whether the caller has `CAP_PERFMON` or `CAP_SYS_ADMIN` in the initial user namespace.
@@ -31,14 +31,14 @@ pub(crate) fn may_see_kernel() -> bool {
 }
 
 /// The session owner's credentials, for a ptrace-style check before reading a task's memory.
-pub(crate) struct Inspector {
+pub(crate) struct PtraceCreds {
     may_read_any: bool,
     uid: u32,
     gid: u32,
     capabilities: u64,
 }
 
-impl Inspector {
+impl PtraceCreds {
     pub(crate) fn current() -> Self {
         Self {
             may_read_any: sysprof_ptrace_capable(),
@@ -50,7 +50,7 @@ impl Inspector {
 
     #[inline]
     pub(crate) fn may_read_current(&self, _: &Context) -> bool {
-        self.may_read_any || sysprof_current_belongs_to(self.uid, self.gid, self.capabilities)
+        self.may_read_any || sysprof_may_ptrace_current(self.uid, self.gid, self.capabilities)
     }
 }
 

@@ -95,8 +95,7 @@ mod set_once {
             if self.is_claimed.swap(true, Relaxed) {
                 return false;
             }
-            // SAFETY: This call won `is_claimed`, and nothing reads `value` before `is_ready` is
-            // set.
+            // SAFETY: This call won `is_claimed`, and reads start only once `is_ready` is set.
             unsafe { *self.value.get() = Some(value) };
             self.is_ready.store(true, Release);
             true

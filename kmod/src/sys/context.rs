@@ -8,14 +8,14 @@ use core::sync::atomic::AtomicU64;
 
 use kernel::prelude::*;
 
-use super::layout::mirrors;
+use super::layout::assert_layout;
 use super::target::Namespace;
 use crate::abi::N_REGISTERS;
 
 unsafe extern "C" {
     fn sysprof_current_task(namespace: *mut c_void, out: *mut Task);
     fn sysprof_user_registers(out: *mut u64);
-    safe fn sysprof_interrupted_an_interrupt() -> bool;
+    safe fn sysprof_in_nested_irq() -> bool;
     safe fn sysprof_user_address_mask() -> u64;
     safe fn sysprof_now() -> u64;
     fn sysprof_cpu() -> c_uint;
@@ -47,7 +47,7 @@ pub(crate) struct Task {
     pub(crate) in_syscall: bool,
 }
 
-mirrors!(Task = task: ip sp bp bx start_stack thread_pointer pid tid has_user_regs has_uretprobes is_64_bit in_syscall);
+assert_layout!(Task = task: ip sp bp bx start_stack thread_pointer pid tid has_user_regs has_uretprobes is_64_bit in_syscall);
 
 pub(crate) fn user_address_mask() -> u64 {
     sysprof_user_address_mask()
@@ -90,13 +90,13 @@ impl Context {
     pub(crate) fn task<'a>(
         &self,
         namespace: &Namespace,
-        place: &'a mut MaybeUninit<Task>,
+        out: &'a mut MaybeUninit<Task>,
     ) -> &'a mut Task {
         // SAFETY: The namespace is alive, IRQs are disabled, and the call initialises every field.
         // Only the task itself changes its `mm`, and it is running this code.
         unsafe {
-            sysprof_current_task(namespace.as_ptr(), place.as_mut_ptr());
-            place.assume_init_mut()
+            sysprof_current_task(namespace.as_ptr(), out.as_mut_ptr());
+            out.assume_init_mut()
         }
     }
 
@@ -107,8 +107,8 @@ impl Context {
     }
 
     /// Returns whether this overflow handler interrupted a softirq or another IRQ handler.
-    pub(crate) fn interrupted_an_interrupt(&self) -> bool {
-        sysprof_interrupted_an_interrupt()
+    pub(crate) fn in_nested_irq(&self) -> bool {
+        sysprof_in_nested_irq()
     }
 
     /// Copies user memory up to the first non-present or device page. Returns the words copied.

@@ -10,7 +10,7 @@ use kernel::prelude::*;
 use kernel::sync::Arc;
 
 use super::context::Context;
-use super::layout::mirrors;
+use super::layout::assert_layout;
 use super::target::Thread;
 use super::{compat, Handle};
 use crate::abi::KIND_SOFTWARE;
@@ -32,9 +32,10 @@ unsafe extern "C" {
     fn sysprof_counter_times(event: *mut c_void, enabled: &mut u64, running: &mut u64);
     fn sysprof_counter_free(event: *mut c_void);
     fn sysprof_counter_set_period(event: *mut c_void, nanoseconds: u64);
-    fn sysprof_counter_restart_rate_limit(event: *mut c_void);
+    fn sysprof_counter_reset_throttle(event: *mut c_void);
     safe fn sysprof_current_has_counter(callback: *const c_void) -> bool;
-    fn sysprof_kernel_stack(regs: *mut c_void, out: *mut u64, room: usize, most: usize) -> usize;
+    fn sysprof_kernel_stack(regs: *mut c_void, out: *mut u64, capacity: usize, max: usize)
+        -> usize;
 }
 
 /// `struct sysprof_counter_attr`: the fields of `perf_event_attr` that vary.
@@ -51,7 +52,7 @@ pub(crate) struct Attr {
     pub(crate) when_idle: bool,
 }
 
-mirrors!(Attr = counter_attr: config period kind is_frequency inherit on_exec when_idle);
+assert_layout!(Attr = counter_attr: config period kind is_frequency inherit on_exec when_idle);
 
 /// `struct sysprof_overflow`.
 ///
@@ -75,37 +76,35 @@ pub(crate) struct Overflow {
     pub(crate) in_guest: bool,
 }
 
-mirrors!(Overflow = overflow: event regs period address in_kernel throttled is_idle in_entry in_guest);
+assert_layout!(Overflow = overflow: event regs period address in_kernel throttled is_idle in_entry in_guest);
 
 impl Overflow {
-    /// Sets the interval to a clock event's next overflow.
     pub(crate) fn set_interval(&self, nanoseconds: u64) {
         // SAFETY: The event is alive by the invariant, and only this CPU is using the field.
         unsafe { sysprof_counter_set_period(self.event, nanoseconds) };
     }
 
     /// Resets the overflow count that perf throttles by, as a tick would.
-    pub(crate) fn restart_rate_limit(&self) {
+    pub(crate) fn reset_throttle(&self) {
         // SAFETY: As in `set_interval`.
-        unsafe { sysprof_counter_restart_rate_limit(self.event) };
+        unsafe { sysprof_counter_reset_throttle(self.event) };
     }
 
     /// Writes up to `max` frames of the interrupted kernel stack, innermost first, and returns
     /// their count. May overwrite the rest of `out`.
-    pub(crate) fn kernel_stack(&self, out: &[AtomicU64], most: usize) -> usize {
-        if !self.in_kernel || !(1..=out.len()).contains(&most) {
+    pub(crate) fn kernel_stack(&self, out: &[AtomicU64], max: usize) -> usize {
+        if !self.in_kernel || !(1..=out.len()).contains(&max) {
             return 0;
         }
         let words = out.as_ptr().cast_mut().cast();
         // SAFETY: `regs` is valid by the invariant, and is from kernel mode. `out` holds `max`
         // atomics, writable when shared, and `max` covers the one word that is always written.
-        unsafe { sysprof_kernel_stack(self.regs, words, out.len(), most) }
+        unsafe { sysprof_kernel_stack(self.regs, words, out.len(), max) }
     }
 }
 
 pub(crate) trait Handler: Send + Sync + 'static {
-    /// Runs with IRQs disabled: in an NMI for a hardware event, and under the scheduler's locks for
-    /// a context switch.
+    /// Runs with IRQs off: in an NMI (hardware events) or under scheduler locks (context switches).
     fn overflow(&self, context: &Context, overflow: &Overflow);
 
     /// Receives a hardware counter's enabled and running nanoseconds just before its release.
@@ -118,7 +117,7 @@ struct CallbackHeader {
     overflow: unsafe extern "C" fn(*const c_void, *const c_void),
 }
 
-mirrors!(CallbackHeader = callback: overflow);
+assert_layout!(CallbackHeader = callback: overflow);
 
 /// A handler, prefixed with the header that the C glue expects.
 #[repr(C)]
@@ -151,9 +150,8 @@ impl<H: Handler> Callback<H> {
         )?)
     }
 
-    /// Returns whether the current task has an enabled counter, own or inherited, with this
-    /// callback.
-    pub(crate) fn follows_current(&self) -> bool {
+    /// Returns whether the current task has or inherited an enabled counter with this callback.
+    pub(crate) fn is_on_current(&self) -> bool {
         sysprof_current_has_counter(ptr::from_ref(self).cast())
     }
 
@@ -214,8 +212,7 @@ impl<H: Handler> Counter<H> {
         if attr.kind == KIND_SOFTWARE && !matches!(attr.config, CPU_CLOCK | TASK_CLOCK | DUMMY) {
             callback.has_software_events.store(true, Relaxed);
         }
-        // SAFETY: The task is null or alive, perf validates `cpu`, and `Self` keeps the callback
-        // alive.
+        // SAFETY: The task is null or alive, perf checks `cpu`, and `Self` keeps `callback` alive.
         let event = unsafe { sysprof_counter_new(attr, cpu, task, Arc::as_ptr(callback).cast()) };
         // INVARIANT: `Handle::new` rejects an `ERR_PTR`.
         Ok(Self {

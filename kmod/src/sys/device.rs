@@ -36,7 +36,6 @@ unsafe extern "C" {
 
 /// State of an open file. Dropped on `release`, which comes after the last `munmap`.
 pub(crate) trait Readable: Sized + Send + Sync + 'static {
-    /// `flags` are the `open(2)` flags.
     fn open(flags: u32) -> Result<Pin<KBox<Self>>>;
     fn read(&self, buffer: UserSliceWriter) -> Result<usize>;
     /// Returns the pollers' wait queue. It must always be the same one, and live as long as `self`.
@@ -57,13 +56,13 @@ pub(crate) trait Device: Readable {
 ///
 /// Only the kernel may call them, with valid arguments, and (except for `open`) only on a file for
 /// which `open` succeeded. The safety comments below rely on this.
-struct Entry<T>(PhantomData<T>);
+struct Ops<T>(PhantomData<T>);
 
 fn status(result: Result) -> c_int {
     result.err().map_or(0, Error::to_errno)
 }
 
-impl<T: Readable> Entry<T> {
+impl<T: Readable> Ops<T> {
     /// # Safety
     ///
     /// `open` succeeded for `file`, which is not released during `'a`.
@@ -74,7 +73,7 @@ impl<T: Readable> Entry<T> {
 
     /// # Safety
     ///
-    /// See [`Entry`].
+    /// See [`Ops`].
     unsafe extern "C" fn open(_: *mut inode, file: *mut file) -> c_int {
         // SAFETY: The file is not shared yet.
         let flags = unsafe { (*file).f_flags };
@@ -88,7 +87,7 @@ impl<T: Readable> Entry<T> {
 
     /// # Safety
     ///
-    /// See [`Entry`].
+    /// See [`Ops`].
     unsafe extern "C" fn release(_: *mut inode, file: *mut file) -> c_int {
         // SAFETY: This is the box from `open`, and `release` is the file's last operation.
         drop(unsafe { KBox::<T>::from_raw((*file).private_data.cast()) });
@@ -97,7 +96,7 @@ impl<T: Readable> Entry<T> {
 
     /// # Safety
     ///
-    /// See [`Entry`].
+    /// See [`Ops`].
     unsafe extern "C" fn read(file: *mut file, to: *mut c_char, size: usize, _: *mut i64) -> isize {
         let buffer = UserSlice::new(UserPtr::from_ptr(to.cast()), size).writer();
         // SAFETY: The caller holds a reference to the file.
@@ -109,7 +108,7 @@ impl<T: Readable> Entry<T> {
 
     /// # Safety
     ///
-    /// See [`Entry`].
+    /// See [`Ops`].
     unsafe extern "C" fn poll(file: *mut file, table: *mut bindings::poll_table) -> c_uint {
         // SAFETY: The caller holds a reference to the file.
         let state = unsafe { Self::state(file) };
@@ -128,7 +127,7 @@ impl<T: Readable> Entry<T> {
     ///
     /// # Safety
     ///
-    /// See [`Entry`].
+    /// See [`Ops`].
     unsafe extern "C" fn open_holding_module(inode: *mut inode, file: *mut file) -> c_int {
         if !sysprof_module_get() {
             return ENODEV.to_errno();
@@ -144,7 +143,7 @@ impl<T: Readable> Entry<T> {
 
     /// # Safety
     ///
-    /// See [`Entry`].
+    /// See [`Ops`].
     unsafe extern "C" fn release_holding_module(inode: *mut inode, file: *mut file) -> c_int {
         // SAFETY: The arguments are passed on unchanged, and the reference is the one that
         // `open_holding_module` took. `proc_remove` waits for this call to return.
@@ -168,7 +167,7 @@ impl<T: Readable> Entry<T> {
     }
 }
 
-impl<T: Device> Entry<T> {
+impl<T: Device> Ops<T> {
     const VM_OPERATIONS: &'static bindings::vm_operations_struct =
         &bindings::vm_operations_struct {
             fault: Some(Self::fault),
@@ -177,7 +176,7 @@ impl<T: Device> Entry<T> {
 
     /// # Safety
     ///
-    /// See [`Entry`].
+    /// See [`Ops`].
     unsafe extern "C" fn ioctl(file: *mut file, command: c_uint, argument: usize) -> c_long {
         // SAFETY: The caller holds a reference to the file.
         status(unsafe { Self::state(file) }.ioctl(command, UserPtr::from_addr(argument))) as c_long
@@ -185,7 +184,7 @@ impl<T: Device> Entry<T> {
 
     /// # Safety
     ///
-    /// See [`Entry`].
+    /// See [`Ops`].
     unsafe extern "C" fn mmap(file: *mut file, vma: *mut bindings::vm_area_struct) -> c_int {
         // SAFETY: The caller holds the file, and the VMA is still being set up. The operations are
         // static, and the VMA pins the file, which pins the module.
@@ -197,7 +196,7 @@ impl<T: Device> Entry<T> {
 
     /// # Safety
     ///
-    /// See [`Entry`].
+    /// See [`Ops`].
     unsafe extern "C" fn fault(fault: *mut bindings::vm_fault) -> bindings::vm_fault_t {
         let fault = fault.cast();
         // SAFETY: The fault is in a VMA that `mmap` accepted, and the VMA pins its file.
@@ -214,14 +213,14 @@ impl<T: Device> Entry<T> {
 
     /// # Safety
     ///
-    /// See [`Entry`].
+    /// See [`Ops`].
     unsafe extern "C" fn fdinfo(out: *mut bindings::seq_file, file: *mut file) {
         // SAFETY: The caller holds the file, and has exclusive access to `out`.
         unsafe { Self::state(file).fdinfo(SeqFile::from_raw(out)) };
     }
 }
 
-struct Tables {
+struct Registration {
     misc: Opaque<bindings::miscdevice>,
     operations: bindings::file_operations,
 }
@@ -229,7 +228,7 @@ struct Tables {
 /// # Invariants
 ///
 /// `misc` is registered, with `operations` as its `fops`.
-pub(crate) struct MiscDevice(KBox<Tables>);
+pub(crate) struct MiscDevice(KBox<Registration>);
 
 // SAFETY: A misc device may be deregistered from any thread.
 unsafe impl Send for MiscDevice {}
@@ -239,32 +238,32 @@ unsafe impl Sync for MiscDevice {}
 impl MiscDevice {
     pub(crate) fn register<T: Device>(name: &'static CStr) -> Result<Self> {
         let operations = bindings::file_operations {
-            unlocked_ioctl: Some(Entry::<T>::ioctl),
+            unlocked_ioctl: Some(Ops::<T>::ioctl),
             // The ioctl arguments have the same layout for 32-bit and 64-bit callers.
-            compat_ioctl: Some(Entry::<T>::ioctl),
-            mmap: Some(Entry::<T>::mmap),
-            show_fdinfo: Some(Entry::<T>::fdinfo),
-            ..Entry::<T>::operations()
+            compat_ioctl: Some(Ops::<T>::ioctl),
+            mmap: Some(Ops::<T>::mmap),
+            show_fdinfo: Some(Ops::<T>::fdinfo),
+            ..Ops::<T>::operations()
         };
-        let tables = KBox::new(
-            Tables {
+        let registration = KBox::new(
+            Registration {
                 misc: Opaque::zeroed(),
                 operations,
             },
             GFP_KERNEL,
         )?;
-        let misc = tables.misc.get();
+        let misc = registration.misc.get();
         // SAFETY: The struct is not shared yet. The box lives until deregistration, and open files,
         // which use `operations`, pin the module and therefore the box.
         to_result(unsafe {
             (*misc).minor = bindings::MISC_DYNAMIC_MINOR as c_int;
             (*misc).name = name.as_char_ptr();
             (*misc).mode = MODE;
-            (*misc).fops = &raw const tables.operations;
+            (*misc).fops = &raw const registration.operations;
             bindings::misc_register(misc)
         })?;
         // INVARIANT: Registration succeeded.
-        Ok(Self(tables))
+        Ok(Self(registration))
     }
 }
 
@@ -283,9 +282,9 @@ pub(crate) struct ProcFile(Handle);
 impl ProcFile {
     pub(crate) fn register<T: Readable>(name: &'static CStr) -> Result<Self> {
         let operations = bindings::file_operations {
-            open: Some(Entry::<T>::open_holding_module),
-            release: Some(Entry::<T>::release_holding_module),
-            ..Entry::<T>::operations()
+            open: Some(Ops::<T>::open_holding_module),
+            release: Some(Ops::<T>::release_holding_module),
+            ..Ops::<T>::operations()
         };
         // SAFETY: The name and the operations are copied before the call returns.
         let entry = unsafe {

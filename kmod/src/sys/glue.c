@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * C glue for kernel interfaces that have no Rust bindings. This file compiles glue/*.c as one unit.
+ * C glue for kernel interfaces that have no Rust bindings. This file compiles glue/ as one unit.
  * Most functions forward a call or read a field; the rest need C macros or inline functions. All
  * sampling policy is in Rust, and the Rust files here declare these functions and their contracts.
  */

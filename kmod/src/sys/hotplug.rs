@@ -25,7 +25,7 @@ unsafe extern "C" {
     safe fn sysprof_cpu_online(cpu: c_uint) -> bool;
 }
 
-pub(crate) fn cpu_limit() -> usize {
+pub(crate) fn nr_cpu_ids() -> usize {
     kernel::cpu::nr_cpu_ids() as usize
 }
 

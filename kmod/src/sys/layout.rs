@@ -22,11 +22,11 @@ const fn find(prefix: &[u8]) -> usize {
         }
         at += 1;
     }
-    panic!("layout.h lacks this line");
+    panic!("layout.h is missing this line");
 }
 
 /// Returns whether exactly these numbers follow `prefix` in `layout.h`.
-pub(super) const fn lists(prefix: &str, numbers: &[usize]) -> bool {
+pub(super) const fn has_line(prefix: &str, numbers: &[usize]) -> bool {
     let mut at = find(prefix.as_bytes());
     let mut index = 0;
     while index < numbers.len() {
@@ -49,14 +49,14 @@ pub(super) const fn field_size<T, F>(_: fn(&T) -> &F) -> usize {
 }
 
 /// `assert_layout!(Type = name: all fields)` checks `Type` against `struct sysprof_NAME`.
-macro_rules! mirrors {
+macro_rules! assert_layout {
     ($type:ident = $name:ident: $($field:ident)*) => {
         const _: () = {
-            use $crate::sys::layout::{field_size, lists};
+            use $crate::sys::layout::{field_size, has_line};
             // This pattern fails to compile if a field is missing from the list.
             let _ = |$type { $($field: _),* }: $type| ();
-            assert!(lists(concat!("STRUCT(", stringify!($name)), &[size_of::<$type>()]));
-            $(assert!(lists(
+            assert!(has_line(concat!("STRUCT(", stringify!($name)), &[size_of::<$type>()]));
+            $(assert!(has_line(
                 concat!("FIELD(", stringify!($name), ", ", stringify!($field)),
                 &[core::mem::offset_of!($type, $field), field_size(|it: &$type| &it.$field)],
             ));)*
@@ -64,4 +64,4 @@ macro_rules! mirrors {
     };
 }
 
-pub(super) use mirrors;
+pub(super) use assert_layout;

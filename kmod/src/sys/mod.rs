@@ -11,14 +11,14 @@ pub(crate) mod counter;
 pub(crate) mod device;
 pub(crate) mod hotplug;
 mod layout;
+#[cfg(sysprof_unwind)]
+pub(crate) mod mm;
 pub(crate) mod pages;
 #[cfg(sysprof_unwind)]
 pub(crate) mod pinned;
 #[cfg(sysprof_unwind)]
 pub(crate) mod rcu;
 pub(crate) mod readahead;
-#[cfg(sysprof_unwind)]
-pub(crate) mod space;
 pub(crate) mod spinlock;
 pub(crate) mod target;
 mod uprobes;

@@ -16,7 +16,6 @@ unsafe extern "C" {
     safe fn sysprof_available_pages() -> usize;
 }
 
-/// Returns total RAM in bytes.
 pub(crate) fn total_memory() -> u64 {
     sysprof_totalram_pages() as u64 * PAGE_SIZE as u64
 }

@@ -5,7 +5,7 @@
 use kernel::error::to_result;
 use kernel::prelude::*;
 
-use super::layout::mirrors;
+use super::layout::assert_layout;
 use super::Handle;
 
 unsafe extern "C" {
@@ -27,7 +27,7 @@ pub(crate) struct Time {
     pub(crate) nanoseconds: u32,
 }
 
-mirrors!(Time = time: seconds nanoseconds);
+assert_layout!(Time = time: seconds nanoseconds);
 
 /// A regular file. On overlayfs this pins the underlying inode, which is the one that VMAs map.
 ///

@@ -52,7 +52,6 @@ impl<T> RcuArray<T> {
         })
     }
 
-    /// Fails with `EEXIST` if the slot is occupied.
     pub(crate) fn insert(&self, index: usize, entry: Arc<T>) -> Result {
         let slot = self.slots.get(index).ok_or(EINVAL)?;
         let entry = Arc::into_raw(entry).cast_mut();

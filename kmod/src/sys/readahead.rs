@@ -7,7 +7,7 @@ use core::ptr;
 use kernel::error::to_result;
 use kernel::prelude::*;
 
-use super::layout::mirrors;
+use super::layout::assert_layout;
 
 /// Length of `sysprof_tracepoints` in `glue/readahead.c`.
 const N_TRACEPOINTS: c_uint = 2;
@@ -32,7 +32,7 @@ pub(crate) struct FileRead {
     pub(crate) n_pages: u64,
     pub(crate) file_bytes: u64,
     pub(crate) device: u64,
-    pub(crate) number: u64,
+    pub(crate) ino: u64,
     /// Another tracepoint hit will report the same pages.
     pub(crate) repeated: bool,
     /// Another tracepoint hit will report the range from the first cached page onwards.
@@ -41,7 +41,7 @@ pub(crate) struct FileRead {
     pub(crate) may_lock: bool,
 }
 
-mirrors!(FileRead = file_read: inode first_page n_pages file_bytes device number repeated ends_at_cached may_lock);
+assert_layout!(FileRead = file_read: inode first_page n_pages file_bytes device ino repeated ends_at_cached may_lock);
 
 impl FileRead {
     pub(crate) fn is_cached(&self, page: u64) -> bool {
@@ -73,7 +73,7 @@ struct CallbackHeader {
     file_read: unsafe extern "C" fn(*const c_void, *const c_void),
 }
 
-mirrors!(CallbackHeader = probe: file_read);
+assert_layout!(CallbackHeader = probe: file_read);
 
 /// A listener, prefixed with the header that the C glue expects.
 #[repr(C)]

@@ -9,7 +9,7 @@ use kernel::sync::aref::ARef;
 use super::Handle;
 
 unsafe extern "C" {
-    fn sysprof_namespace_is_first(namespace: *mut c_void) -> bool;
+    fn sysprof_pid_ns_is_initial(namespace: *mut c_void) -> bool;
     fn sysprof_task_get(tid: c_int, namespace: *mut c_void) -> *mut c_void;
     fn sysprof_task_put(task: *mut c_void);
     safe fn sysprof_cgroup_get(fd: c_int) -> *mut c_void;
@@ -21,7 +21,6 @@ unsafe extern "C" {
 pub(crate) struct Namespace(ARef<PidNamespace>);
 
 impl Namespace {
-    /// Returns the calling process's PID namespace.
     pub(crate) fn current() -> Result<Self> {
         Ok(Self(current!().active_pid_ns().ok_or(ESRCH)?.into()))
     }
@@ -30,10 +29,9 @@ impl Namespace {
         self.0.as_ptr().cast()
     }
 
-    /// Returns whether this is the initial PID namespace.
-    pub(crate) fn is_first(&self) -> bool {
+    pub(crate) fn is_initial(&self) -> bool {
         // SAFETY: `self` holds a reference to the namespace.
-        unsafe { sysprof_namespace_is_first(self.as_ptr()) }
+        unsafe { sysprof_pid_ns_is_initial(self.as_ptr()) }
     }
 
     pub(crate) fn thread(&self, tid: i32) -> Option<Thread> {
@@ -68,7 +66,7 @@ impl Cgroup {
     }
 
     /// Returns whether the current task is in this cgroup or a descendant. Safe in any context.
-    pub(crate) fn holds_current(&self) -> bool {
+    pub(crate) fn contains_current(&self) -> bool {
         // SAFETY: The cgroup is alive by the invariant.
         unsafe { sysprof_current_under_cgroup(self.0.as_ptr()) }
     }

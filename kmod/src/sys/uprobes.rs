@@ -8,7 +8,7 @@ use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
 
 use super::context::Context;
-use super::layout::mirrors;
+use super::layout::assert_layout;
 use crate::uretprobe::{ReturnInstance, Uretprobes};
 
 unsafe extern "C" {
@@ -17,7 +17,7 @@ unsafe extern "C" {
     safe fn sysprof_is_uretprobe_trampoline(address: u64) -> bool;
 }
 
-mirrors!(ReturnInstance = return_instance: stack return_address);
+assert_layout!(ReturnInstance = return_instance: stack return_address);
 
 impl Uretprobes for Context {
     const PAGE_BYTES: u64 = PAGE_SIZE as u64;

@@ -14,7 +14,7 @@ use crate::abi::table::{Base, Frame, Row, Rule};
 const BITS: u32 = 12;
 pub(crate) const N_ENTRIES: usize = 1 << BITS;
 /// Fibonacci hashing multiplier: 2^64 divided by the golden ratio.
-pub(crate) const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+pub(crate) const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Maximum window size in the fast loop. The two sentinels below are too large for any frame in
 /// such a window, so the bounds check on a word also rejects them.
@@ -49,17 +49,17 @@ pub(crate) struct RuleCache<'a> {
 
 /// Returns a key's index in the direct-mapped cache.
 #[inline(always)]
-fn place_of(key: u64) -> usize {
+fn index_of(key: u64) -> usize {
     // A 32-bit multiplier fits in an immediate operand, which saves a register.
-    ((key as u32).wrapping_mul((SPREAD >> 32) as u32) >> (32 - BITS)) as usize
+    ((key as u32).wrapping_mul((GOLDEN_RATIO >> 32) as u32) >> (32 - BITS)) as usize
 }
 
 impl RuleCache<'_> {
     #[inline(always)]
     pub(crate) fn get(&self, address: u64) -> Option<Row> {
         let key = address.wrapping_add(self.salt);
-        let place = place_of(key);
-        (self.entries[place].key.load(Relaxed) == key).then(|| Row(self.rows[place].load(Relaxed)))
+        let index = index_of(key);
+        (self.entries[index].key.load(Relaxed) == key).then(|| Row(self.rows[index].load(Relaxed)))
     }
 
     #[inline(always)]
@@ -83,13 +83,13 @@ impl RuleCache<'_> {
             }
         }
         let key = address.wrapping_add(self.salt);
-        let place = place_of(key);
-        let entry = &self.entries[place];
+        let index = index_of(key);
+        let entry = &self.entries[index];
         entry.key.store(key, Relaxed);
         entry.sp_words.store(sp_words, Relaxed);
         entry.depths.store(u16::from_le_bytes(depths), Relaxed);
         entry.bp_offset.store(bp_offset, Relaxed);
-        self.rows[place].store(row.0, Relaxed);
+        self.rows[index].store(row.0, Relaxed);
     }
 
     /// Fast path for [`Row::step`], from the caller frame `frame`. Continues while the rows are
@@ -120,10 +120,10 @@ impl RuleCache<'_> {
         let salt = self.salt.wrapping_sub(1);
         let mut ip = frame.ip;
         let mut count = 0;
-        while let Some(place) = out.get(count) {
-            place.store(ip, Relaxed);
+        while let Some(slot) = out.get(count) {
+            slot.store(ip, Relaxed);
             let key = ip.wrapping_add(salt);
-            let entry = &entries[place_of(key)];
+            let entry = &entries[index_of(key)];
             if entry.key.load(Relaxed) != key {
                 break;
             }
@@ -178,7 +178,7 @@ impl RuleCache<'_> {
     #[inline(always)]
     fn large_entry(&self, return_address: u64) -> Option<&Entry> {
         let key = return_address.wrapping_add(self.salt).wrapping_sub(1);
-        let entry = &self.entries[place_of(key)];
+        let entry = &self.entries[index_of(key)];
         let is_large = (LARGE_FRAME_WORDS..NOT_FROM_SP).contains(&entry.sp_words.load(Relaxed));
         (is_large && entry.key.load(Relaxed) == key).then_some(entry)
     }
@@ -193,7 +193,7 @@ impl RuleCache<'_> {
     ) -> usize {
         let buffer: [AtomicU64; TOP_WORDS] = Default::default();
         let mut count = 0;
-        while let Some(place) = out.get(count) {
+        while let Some(slot) = out.get(count) {
             // `NOT_SAVED` wraps to slot 0.
             let [bp_slot, bx_slot] = entry
                 .depths
@@ -212,7 +212,7 @@ impl RuleCache<'_> {
             if read(cfa.wrapping_sub(size_of_val(top) as u64), top) != top.len() {
                 break;
             }
-            place.store(frame.ip, Relaxed);
+            slot.store(frame.ip, Relaxed);
             count += 1;
             frame.sp = cfa;
             for (slot, register) in [

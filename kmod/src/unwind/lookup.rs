@@ -10,11 +10,11 @@ use super::store::{Store, Table, VDSO_KEY};
 use super::walk::End;
 use crate::abi::table::Row;
 use crate::sys::context::Context;
-use crate::sys::space::Space;
+use crate::sys::mm::MmState;
 
 /// An executable VMA whose file has an unwind table.
 #[derive(Clone, Copy)]
-struct Code<'a> {
+struct CodeVma<'a> {
     start: u64,
     bytes: u64,
     /// File offset of `start`.
@@ -22,30 +22,29 @@ struct Code<'a> {
     table: &'a Table,
 }
 
-/// Lookup state for one sample.
 pub(super) struct Lookup<'a> {
     context: &'a Context,
     store: &'a Store,
-    space: Space,
+    mm: MmState,
     /// The last two VMAs, newest first. Most stacks alternate between a program and one library.
-    recent: [Option<Code<'a>>; 2],
+    recent: [Option<CodeVma<'a>>; 2],
 }
 
 impl<'a> Lookup<'a> {
     #[inline]
-    pub(super) fn new(context: &'a Context, store: &'a Store, space: Space) -> Self {
+    pub(super) fn new(context: &'a Context, store: &'a Store, mm: MmState) -> Self {
         Self {
             context,
             store,
-            space,
+            mm,
             recent: [None; 2],
         }
     }
 
     #[inline(never)]
     pub(super) fn row(&mut self, address: u64) -> Result<Row, End> {
-        let holds = |code: &&Code<'_>| address.wrapping_sub(code.start) < code.bytes;
-        let code = match self.recent.iter().flatten().find(holds) {
+        let contains = |code: &&CodeVma<'_>| address.wrapping_sub(code.start) < code.bytes;
+        let code = match self.recent.iter().flatten().find(contains) {
             Some(&code) => code,
             None => {
                 let code = self.code(address)?;
@@ -57,22 +56,18 @@ impl<'a> Lookup<'a> {
         code.table.row(offset).ok_or(End::NoTable)
     }
 
-    fn code(&self, address: u64) -> Result<Code<'a>, End> {
-        let mapping = self.space.find(self.context, address).ok_or(End::Busy)?;
-        let key = if mapping.is_vdso {
-            VDSO_KEY
-        } else {
-            mapping.inode
-        };
+    fn code(&self, address: u64) -> Result<CodeVma<'a>, End> {
+        let vma = self.mm.find(self.context, address).ok_or(End::Busy)?;
+        let key = if vma.is_vdso { VDSO_KEY } else { vma.inode };
         // JIT code may not maintain a frame pointer, and following `bp` would then skip a caller.
         // Leave it to the reader, which has the stack dump and the JIT symbols.
-        if key == 0 || !mapping.is_executable {
+        if key == 0 || !vma.is_executable {
             return Err(End::NoRule);
         }
-        Ok(Code {
-            start: mapping.start,
-            bytes: mapping.end.wrapping_sub(mapping.start),
-            offset: mapping.offset,
+        Ok(CodeVma {
+            start: vma.start,
+            bytes: vma.end.wrapping_sub(vma.start),
+            offset: vma.offset,
             table: self.store.find(self.context, key).ok_or(End::NoTable)?,
         })
     }

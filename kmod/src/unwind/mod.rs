@@ -17,9 +17,9 @@ use crate::abi::protocol::Word;
 use crate::abi::table::{self, Frame, Row, SysprofTableList, SysprofTablePage};
 use crate::abi::{self, SysprofUnwind};
 use crate::sys::context::{Context, Task};
+use crate::sys::mm::MmState;
 use crate::sys::pinned::{PinnedFile, Time};
 use crate::sys::random;
-use crate::sys::space::Space;
 use crate::user_stack::{self, Unwound};
 use cache::{Entry, RuleCache, N_ENTRIES};
 use lookup::Lookup;
@@ -27,21 +27,21 @@ use store::{mix, FileVersion, Store, TablePage};
 use walk::{End, Stack, Walked};
 
 /// Minimum nanoseconds between two wake-ups for missing table pages, per CPU.
-const MIN_WAKE_GAP: u64 = 1_000_000;
+const MIN_WAKE_NS: u64 = 1_000_000;
 /// Backoff limit while wake-ups yield no table page, as for a file that the reader cannot open.
-const MAX_WAKE_GAP: u64 = 128 * MIN_WAKE_GAP;
+const MAX_WAKE_NS: u64 = 128 * MIN_WAKE_NS;
 /// Cached rows expire within 2^N nanoseconds. This drops the rows of a file that is rewritten while
 /// a process runs it, even if no lookup detects the change.
-const CACHE_LIFE_BITS: u32 = 32;
+const CACHE_TTL_BITS: u32 = 32;
 
 /// Per-CPU rule cache and wake-up backoff. Only the sample in progress on that CPU uses it.
 pub(crate) struct CpuState {
     entries: KVVec<Entry>,
     rows: KVVec<AtomicU64>,
-    woken_at: AtomicU64,
-    wake_gap: AtomicU64,
+    last_wakeup: AtomicU64,
+    backoff: AtomicU64,
     /// Value of [`Store::pages_added`] at the last wake-up.
-    additions: AtomicU64,
+    pages_added: AtomicU64,
 }
 
 impl CpuState {
@@ -57,27 +57,27 @@ impl CpuState {
         Ok(Self {
             entries,
             rows,
-            woken_at: AtomicU64::new(0),
-            wake_gap: AtomicU64::new(0),
-            additions: AtomicU64::new(0),
+            last_wakeup: AtomicU64::new(0),
+            backoff: AtomicU64::new(0),
+            pages_added: AtomicU64::new(0),
         })
     }
 
     /// Returns whether to wake the reader for a missing table page, with exponential backoff.
-    fn may_wake(&self, now: u64, additions: u64) -> bool {
-        let waited = now.wrapping_sub(self.woken_at.get());
-        let is_fresh = additions != self.additions.get() || waited > 2 * MAX_WAKE_GAP;
+    fn may_wake(&self, now: u64, pages_added: u64) -> bool {
+        let waited = now.wrapping_sub(self.last_wakeup.get());
+        let is_fresh = pages_added != self.pages_added.get() || waited > 2 * MAX_WAKE_NS;
         let gap = if is_fresh {
-            MIN_WAKE_GAP
+            MIN_WAKE_NS
         } else {
-            self.wake_gap.get()
+            self.backoff.get()
         };
         if waited < gap {
             return false;
         }
-        self.woken_at.set(now);
-        self.wake_gap.set(gap.saturating_mul(2).min(MAX_WAKE_GAP));
-        self.additions.set(additions);
+        self.last_wakeup.set(now);
+        self.backoff.set(gap.saturating_mul(2).min(MAX_WAKE_NS));
+        self.pages_added.set(pages_added);
         true
     }
 }
@@ -86,7 +86,6 @@ pub(crate) struct Unwinder {
     store: Pin<KBox<Store>>,
     /// Keeps cache keys unpredictable, so that one process cannot poison another's rows.
     seed: u64,
-    /// Maximum size of a stack dump.
     stack_bytes: u64,
 }
 
@@ -149,23 +148,20 @@ impl Unwinder {
         task: &Task,
         now: u64,
         scratch: &[AtomicU64],
-        room: &[AtomicU64],
+        out: &[AtomicU64],
     ) -> Option<Unwound> {
-        let space = Space::current(context);
+        let mm = MmState::current(context);
         // Ignore the seqcount's low bit: cached rows stay valid during a VMA update, because newly
         // mapped code cannot be faulted in, and so cannot run, until the update completes.
-        let state = (now >> CACHE_LIFE_BITS << 32) | u64::from(space.sequence & !1);
-        let salt = mix(
-            mix(mix(self.seed, space.id), state),
-            self.store.generation(),
-        );
+        let state = (now >> CACHE_TTL_BITS << 32) | u64::from(mm.sequence & !1);
+        let salt = mix(mix(mix(self.seed, mm.id), state), self.store.generation());
         let cache = RuleCache {
             entries: cpu.entries.first_chunk()?,
             rows: cpu.rows.first_chunk()?,
             salt,
         };
-        let mut lookup = Lookup::new(context, &self.store, space);
-        let own = Frame {
+        let mut lookup = Lookup::new(context, &self.store, mm);
+        let sampled = Frame {
             ip: task.ip,
             sp: task.sp,
             bp: task.bp,
@@ -174,7 +170,7 @@ impl Unwinder {
         let stack = Stack::new(scratch, |address, into: &[AtomicU64]| {
             user_stack::read_window(context, task, address, into)
         });
-        let walked = stack.unwind(own, &cache, |address| lookup.row(address), room);
+        let walked = stack.unwind(sampled, &cache, |address| lookup.row(address), out);
         let has_rest = !matches!(walked.end, End::Outermost | End::Full);
         Some(Unwound {
             summary: SysprofUnwind {
@@ -184,14 +180,14 @@ impl Unwinder {
                 ..SysprofUnwind::default()
             },
             rest: has_rest.then_some(walked.frame),
-            wants_restart: has_rest && self.is_better_whole(task, &walked),
-            wakes_reader: walked.end == End::NoTable && cpu.may_wake(now, self.store.additions()),
+            needs_restart: has_rest && self.should_restart(task, &walked),
+            wakes_reader: walked.end == End::NoTable && cpu.may_wake(now, self.store.pages_added()),
         })
     }
 
     /// Returns whether the reader should unwind from the sampled frame. Only there does it have the
     /// registers that tables do not track, and any frame not yet unwound may need one of them.
-    fn is_better_whole(&self, task: &Task, walked: &Walked) -> bool {
+    fn should_restart(&self, task: &Task, walked: &Walked) -> bool {
         let in_use = user_stack::stack_in_use(task, task.sp);
         let covered = match walked.end {
             End::Restart => in_use.min(self.stack_bytes),
@@ -203,7 +199,6 @@ impl Unwinder {
     }
 }
 
-/// Copies in an array from a user address.
 fn user_array<T>(address: u64, count: u32) -> Result<KVVec<T>>
 where
     T: AsBytes + FromBytes + Clone + Default,

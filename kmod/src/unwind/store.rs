@@ -8,9 +8,9 @@ use kernel::new_mutex;
 use kernel::prelude::*;
 use kernel::sync::{Arc, Mutex};
 
-use super::cache::SPREAD;
+use super::cache::GOLDEN_RATIO;
 use crate::abi::table::{PageIndex, Row, MAX_TABLE_FILES, MAX_TABLE_OFFSET, TABLE_PAGE_BYTES};
-use crate::limits::Share;
+use crate::limits::Charge;
 use crate::sys::compat::{self, SetOnce};
 use crate::sys::context::Context;
 use crate::sys::pinned::{PinnedFile, Time};
@@ -30,7 +30,7 @@ const MAX_PROBES: usize = 16;
 pub(super) struct TablePage {
     index: PageIndex,
     rows: KVVec<Row>,
-    memory: Share,
+    memory: Charge,
 }
 
 impl TablePage {
@@ -41,7 +41,7 @@ impl TablePage {
         let page = Self {
             index: PageIndex::new(&rows).ok_or(EINVAL)?,
             rows,
-            memory: Share::memory(bytes as u64)?,
+            memory: Charge::memory(bytes as u64)?,
         };
         Ok(KBox::new(page, GFP_KERNEL)?)
     }
@@ -54,12 +54,10 @@ pub(super) struct FileVersion {
 }
 
 impl FileVersion {
-    /// Checks that the file's `st_ctime` still equals `claimed`, and that any later change will be
-    /// detectable.
+    /// Checks that `st_ctime` still equals `claimed`, and that later changes will be detectable.
     pub(super) fn new(file: PinnedFile, claimed: Time) -> Result<Self> {
         let ctime = file.ctime();
-        // `write` updates the ctime before the data, and a store through a shared mapping may not
-        // update it at all.
+        // `write` updates ctime before the data, and a shared mapping may not update it at all.
         if file.has_writer() {
             return Err(ETXTBSY);
         }
@@ -78,17 +76,15 @@ impl FileVersion {
     }
 }
 
-/// One file's unwind table.
 pub(super) struct Table {
     key: u64,
     /// The table's number in the ABI. The low bits are its hash slot.
     number: u64,
     /// `None` for the vDSO.
     version: Option<FileVersion>,
-    /// Set once the file is found to have changed.
     is_stale: AtomicBool,
     pages: KVVec<SetOnce<KBox<TablePage>>>,
-    memory: Share,
+    memory: Charge,
 }
 
 impl Table {
@@ -123,31 +119,30 @@ pub(super) struct Store {
     slots: RcuArray<Table>,
     /// Incremented whenever cached rows may have become invalid.
     generation: AtomicU64,
-    additions: AtomicU64,
+    pages_added: AtomicU64,
     max_bytes: u64,
-    /// Randomises slots: a table's number exposes its slot, which must not leak the inode's
-    /// address.
+    /// Randomises slots, so that a table's number does not leak the inode's address.
     seed: u64,
     /// Also serialises changes to the tables.
     #[pin]
     usage: Mutex<Usage>,
-    _memory: Share,
+    _memory: Charge,
 }
 
 #[inline(always)]
 pub(super) fn mix(hash: u64, value: u64) -> u64 {
-    let product = (hash ^ value).wrapping_mul(SPREAD);
+    let product = (hash ^ value).wrapping_mul(GOLDEN_RATIO);
     product ^ (product >> 32)
 }
 
 impl Store {
     pub(super) fn new(max_bytes: u64) -> Result<Pin<KBox<Self>>> {
-        let memory = Share::memory((N_SLOTS * size_of::<usize>()) as u64)?;
+        let memory = Charge::memory((N_SLOTS * size_of::<usize>()) as u64)?;
         let slots = RcuArray::new(N_SLOTS)?;
         let store = pin_init!(Self {
             slots,
             generation: AtomicU64::new(0),
-            additions: AtomicU64::new(0),
+            pages_added: AtomicU64::new(0),
             max_bytes,
             seed: random(),
             usage <- new_mutex!(Usage::default()),
@@ -169,8 +164,8 @@ impl Store {
         self.generation.load(Acquire)
     }
 
-    pub(super) fn additions(&self) -> u64 {
-        self.additions.load(Relaxed)
+    pub(super) fn pages_added(&self) -> u64 {
+        self.pages_added.load(Relaxed)
     }
 
     /// Returns the number of tables and their size in bytes.
@@ -218,8 +213,7 @@ impl Store {
         if let Some(old) = known.take_if(|table| !table.is_current()) {
             self.remove_slots(&mut usage, &[old.number as usize % N_SLOTS])?;
         }
-        // The file may have changed while this call waited, and `known` may describe the new
-        // version.
+        // The file may have changed during the wait, so that `known` is for a newer version.
         if !version.as_ref().is_none_or(FileVersion::is_current) {
             return Err(compat::estale());
         }
@@ -228,14 +222,14 @@ impl Store {
             Some(table) => table,
             None => self.new_table(&mut usage, key, version, n_pages, page_bytes)?,
         };
-        let place = table.pages.get(index).ok_or(EINVAL)?;
-        if place.as_ref().is_none() {
+        let slot = table.pages.get(index).ok_or(EINVAL)?;
+        if slot.as_ref().is_none() {
             if usage.bytes + page_bytes > self.max_bytes {
                 return Err(ENOSPC);
             }
-            place.populate(page);
+            slot.populate(page);
             usage.bytes += page_bytes;
-            self.additions.fetch_add(1, Relaxed);
+            self.pages_added.fetch_add(1, Relaxed);
         }
         Ok(table.number)
     }
@@ -257,7 +251,7 @@ impl Store {
         }
         let is_free = |&slot: &usize| self.slots.cloned(slot).is_none();
         let slot = self.slots_of(key).find(is_free).ok_or(ENOSPC)?;
-        let memory = Share::memory(bytes)?;
+        let memory = Charge::memory(bytes)?;
         let mut pages = KVVec::with_capacity(n_pages, GFP_KERNEL)?;
         for _ in 0..n_pages {
             pages.push(SetOnce::new(), GFP_KERNEL)?;

@@ -21,7 +21,6 @@ const SMALL_WINDOW_WORDS: usize = 12;
 /// The smallest supported memory page size.
 const PAGE_BYTES: u64 = 4096;
 
-/// Why a walk ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum End {
     Outermost,
@@ -102,9 +101,9 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
     ) -> Walked {
         let mut count = 0usize;
         let mut address = frame.ip;
-        let mut mark = 0;
+        let mut flag = 0;
         let end = loop {
-            let Some(place) = out.get(count) else {
+            let Some(slot) = out.get(count) else {
                 break End::Full;
             };
             let row = match cache.get(address) {
@@ -117,30 +116,30 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
                     Err(end) => break end,
                 },
             };
-            place.store(frame.ip | mark, Relaxed);
+            slot.store(frame.ip | flag, Relaxed);
             match row.step(&frame, |at| self.word(at, frame.sp)) {
                 Step::Caller(caller) => {
                     frame = caller;
                     count = count.wrapping_add(1);
-                    frame.ip = arch::unsigned(frame.ip);
+                    frame.ip = arch::strip_pac(frame.ip);
                     // The fast loops only handle return addresses that a call pushed on the stack.
                     if !arch::HAS_LINK_REGISTER {
-                        let room = out.get(count..).unwrap_or_default();
-                        let more = cache.unwind_fast(self.base, self.window, &mut frame, room);
+                        let free = out.get(count..).unwrap_or_default();
+                        let more = cache.unwind_fast(self.base, self.window, &mut frame, free);
                         count = count.wrapping_add(more);
-                        let room = out.get(count..).unwrap_or_default();
-                        let more = cache.unwind_large(&mut self.read, &mut frame, room);
+                        let free = out.get(count..).unwrap_or_default();
+                        let more = cache.unwind_large(&mut self.read, &mut frame, free);
                         count = count.wrapping_add(more);
                     }
                     // Look up the call itself: it may be the last instruction of its function.
                     address = frame.ip.wrapping_sub(1);
-                    mark = 0;
+                    flag = 0;
                 }
                 Step::Interrupted(interrupted) => {
                     frame = interrupted;
                     count = count.wrapping_add(1);
                     address = frame.ip;
-                    mark = FRAME_INTERRUPTED;
+                    flag = FRAME_INTERRUPTED;
                 }
                 Step::Outermost => {
                     count = count.wrapping_add(1);

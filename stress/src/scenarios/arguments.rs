@@ -15,7 +15,6 @@ use crate::session::{self, DEVICE, PROC_FILE, Settings, TRACE_BYTES, errno};
 use crate::sys::memory::{PAGE, Region};
 use crate::sys::{self, Target};
 
-/// Returns a random number, biased towards boundary values.
 fn edge(random: &mut Rng) -> u64 {
     match random.u8(..4) {
         0 => random.u64(..12),

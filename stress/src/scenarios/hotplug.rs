@@ -11,7 +11,6 @@ use crate::sys::memory::Region;
 use crate::sys::process::{self, Child};
 use crate::{Run, dawdle, eventually, kernel};
 
-/// One system-wide session of each kind.
 struct Witnesses {
     faults: Session,
     timer: Session,

@@ -13,7 +13,6 @@ use crate::sys::memory::Region;
 use crate::sys::{self, process::Child};
 use crate::{Run, dawdle, eventually, kernel};
 
-/// Runs one session of a random kind, from open to release.
 fn any_session(random: &mut fastrand::Rng) -> io::Result<()> {
     match random.u8(..4) {
         0 => {

@@ -93,7 +93,6 @@ impl Heap {
     }
 }
 
-/// Returns the errno, or 0.
 fn set_python(session: &Session, words: [u64; PYTHON_WORDS]) -> i32 {
     let argument = Region::populated(1);
     for (place, word) in argument.words().iter().zip(words) {
@@ -136,7 +135,6 @@ fn check(part: &SysprofPythonPart) {
     }
 }
 
-/// Takes one page fault, and returns its Python part.
 fn part_of_fault(session: &mut Session) -> Option<SysprofPythonPart> {
     let mut traces = session.fault_with(Registers::default());
     let trace = traces.pop().expect("a fault's trace");

@@ -181,8 +181,7 @@ pub fn hostile_files(run: &Run) -> String {
             "(printf '10000000 1000 '; head -c 3000000 /dev/zero | tr '\\0' x) >$P",
         );
 
-        // A file truncated while mapped, then a program whose path is too long for the kernel to
-        // report.
+        // A file truncated while mapped, then a path that is too long for the kernel to report.
         shell("cp honest code");
         victim(&copy_named("cut"), &["/run/stress/code"], |_| ());
         Child::fork(|| {

@@ -15,8 +15,7 @@ pub struct Child {
 }
 
 impl Child {
-    /// Forks a child that exits with 1 if `body` panics, and is killed when the calling thread
-    /// exits.
+    /// Forks a child that exits with 1 if `body` panics, and is killed when this thread exits.
     pub fn try_fork(body: impl FnOnce()) -> io::Result<Self> {
         // SAFETY: libc keeps its allocator usable after `fork`, and the child shares only atomics.
         // A lock held by another thread can at worst deadlock the child.
@@ -106,7 +105,6 @@ pub fn unshare(namespaces: i32) {
     check(unsafe { libc::unshare(namespaces) }).expect("unshare");
 }
 
-/// Switches to `uid`, with exactly these capabilities.
 pub fn become_user(uid: u32, capabilities: u64) {
     const VERSION_3: u32 = 0x2008_0522;
     let (low, high) = (capabilities as u32, (capabilities >> 32) as u32);

@@ -17,7 +17,7 @@ u64 sysprof_current_capabilities(void)
  * Returns whether these credentials could ptrace the current task, following __ptrace_may_access()
  * and commoncap. Uses the real cred, because overlayfs overrides a task's cred with its mounter's.
  */
-bool sysprof_current_belongs_to(u32 user, u32 group, u64 capabilities)
+bool sysprof_may_ptrace_current(u32 user, u32 group, u64 capabilities)
 {
 	const struct cred *cred = current_real_cred();
 	const struct user_namespace *ns = cred->user_ns;

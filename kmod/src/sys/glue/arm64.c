@@ -114,21 +114,21 @@ static inline unsigned long sysprof_arch_copy(void *to, unsigned long from, unsi
 }
 
 /* The ASID and its generation. An ASID is never reused within a generation. */
-static inline u64 sysprof_arch_space_id(struct mm_struct *mm) { return atomic64_read(&mm->context.id); }
+static inline u64 sysprof_arch_mm_id(struct mm_struct *mm) { return atomic64_read(&mm->context.id); }
 
 /*
  * The only exported unwinder starts at its caller, so skip the overflow handler's own frames by
  * searching for regs->pc. The walk contains it for an IRQ, and as a return address for a software
  * event.
  */
-unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long room, unsigned long most)
+unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long capacity, unsigned long max)
 {
-	const unsigned long walked = stack_trace_save((unsigned long *)out, room, 0);
+	const unsigned long walked = stack_trace_save((unsigned long *)out, capacity, 0);
 	unsigned long first = 0, count;
 
 	while (first < walked && out[first] != regs->pc)
 		first++;
-	count = clamp(walked - first, 1UL, most);
+	count = clamp(walked - first, 1UL, max);
 	out[0] = regs->pc;
 	for (unsigned long index = 1; index < walked; index++)
 		out[index] = index < count ? out[first + index] : 0;

@@ -47,7 +47,7 @@ void sysprof_current_task(struct pid_namespace *ns, struct sysprof_task *out)
 }
 
 /* The hrtimer or NMI that runs this handler is itself included in hardirq_count(). */
-bool sysprof_interrupted_an_interrupt(void)
+bool sysprof_in_nested_irq(void)
 {
 	return in_serving_softirq() || hardirq_count() > sysprof_arch_own_hardirqs() * HARDIRQ_OFFSET;
 }

@@ -72,7 +72,7 @@ void sysprof_counter_times(struct perf_event *event, u64 *enabled, u64 *running)
 void sysprof_counter_free(struct perf_event *event) { perf_event_release_kernel(event); }
 void sysprof_counter_set_period(struct perf_event *event, u64 ns) { event->hw.sample_period = ns; }
 
-void sysprof_counter_restart_rate_limit(struct perf_event *event)
+void sysprof_counter_reset_throttle(struct perf_event *event)
 {
 	if (event->hw.interrupts != SYSPROF_THROTTLED)
 		event->hw.interrupts = 0;

@@ -10,7 +10,7 @@ struct sysprof_hotplug {
 	struct cpumask pending;
 };
 
-static int sysprof_cpu_came(unsigned int cpu, struct hlist_node *node)
+static int sysprof_hotplug_online(unsigned int cpu, struct hlist_node *node)
 {
 	struct sysprof_hotplug *hotplug = container_of(node, struct sysprof_hotplug, node);
 
@@ -31,7 +31,7 @@ static void sysprof_hotplug_run(struct work_struct *work)
 
 int sysprof_hotplug_setup(void)
 {
-	return cpuhp_setup_state_multi(CPUHP_AP_ONLINE_DYN, "sysprof:online", sysprof_cpu_came, NULL);
+	return cpuhp_setup_state_multi(CPUHP_AP_ONLINE_DYN, "sysprof:online", sysprof_hotplug_online, NULL);
 }
 
 void sysprof_hotplug_remove(int state) { cpuhp_remove_multi_state(state); }

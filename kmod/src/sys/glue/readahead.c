@@ -3,7 +3,7 @@
 
 struct sysprof_file_read {
 	struct inode *inode;
-	u64 first_page, n_pages, file_bytes, device, number;
+	u64 first_page, n_pages, file_bytes, device, ino;
 	bool repeated, ends_at_cached, may_lock;
 };
 
@@ -20,7 +20,7 @@ static void sysprof_file_read(const struct sysprof_probe *probe, struct inode *i
 		.n_pages = pages,
 		.file_bytes = i_size_read(inode),
 		.device = new_encode_dev(inode->i_sb->s_dev),
-		.number = inode->i_ino,
+		.ino = inode->i_ino,
 		/* page_cache_ra_order() falls back to page_cache_ra_unbounded(). */
 		.repeated = by_order && !mapping_large_folio_support(inode->i_mapping),
 		.ends_at_cached = by_order,

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Glue for target.rs: references to a session's target tasks and cgroup. */
 
-bool sysprof_namespace_is_first(struct pid_namespace *ns) { return ns->level == 0; }
+bool sysprof_pid_ns_is_initial(struct pid_namespace *ns) { return ns->level == 0; }
 
 struct task_struct *sysprof_task_get(int tid, struct pid_namespace *ns)
 {

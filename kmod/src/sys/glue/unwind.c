@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Glue for the table unwinder (mm.rs, pinned.rs): lockless VMA lookup and inode pinning. */
 
-struct sysprof_space {
+struct sysprof_mm_state {
 	u64 id;
 	u32 sequence;
 };
 
-struct sysprof_mapping {
+struct sysprof_vma {
 	u64 start, end, offset, inode;
 	bool is_executable, is_vdso;
 };
@@ -19,12 +19,12 @@ struct sysprof_time {
 #ifdef SYSPROF_UNWIND
 u64 sysprof_random(void) { return get_random_u64(); }
 
-void sysprof_current_space(struct sysprof_space *out)
+void sysprof_current_mm_state(struct sysprof_mm_state *out)
 {
 	struct mm_struct *mm = current->mm;
 
 	if (mm) {
-		out->id = sysprof_arch_space_id(mm);
+		out->id = sysprof_arch_mm_id(mm);
 		out->sequence = raw_read_seqcount(&mm->mm_lock_seq);
 	}
 }
@@ -34,7 +34,7 @@ void sysprof_current_space(struct sysprof_space *out)
  * be reused while it is read; the seqcount retry then discards the result. If this interrupted a
  * writer, the seqcount is odd and the half-updated maple tree is never entered.
  */
-bool sysprof_find_mapping(unsigned long address, unsigned int sequence, struct sysprof_mapping *out)
+bool sysprof_find_vma(unsigned long address, unsigned int sequence, struct sysprof_vma *out)
 {
 	struct mm_struct *mm = current->mm;
 	struct vm_area_struct *vma;

@@ -74,10 +74,10 @@ static inline unsigned long sysprof_arch_copy(void *to, unsigned long from, unsi
 	return size - copy_from_user_nmi(to, (const void __user *)from, size);
 }
 
-static inline u64 sysprof_arch_space_id(struct mm_struct *mm) { return mm->context.ctx_id; }
+static inline u64 sysprof_arch_mm_id(struct mm_struct *mm) { return mm->context.ctx_id; }
 
 /* Follows perf_callchain_kernel(), which is not exported. Software events have partial pt_regs. */
-unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long room, unsigned long most)
+unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long capacity, unsigned long max)
 {
 	struct unwind_state state;
 	unsigned long count = 0, address;
@@ -88,7 +88,7 @@ unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long
 	} else {
 		unwind_start(&state, current, NULL, (void *)regs->sp);
 	}
-	for (; count < most && (address = unwind_get_return_address(&state)); unwind_next_frame(&state))
+	for (; count < max && (address = unwind_get_return_address(&state)); unwind_next_frame(&state))
 		out[count++] = address;
 	return count;
 }

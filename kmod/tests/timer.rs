@@ -2,10 +2,9 @@
 
 //! Tests the randomised sampling intervals against a simulated clock.
 
-#[path = "../src/pace.rs"]
-mod pace;
+#[path = "../src/timer.rs"]
+mod timer;
 
-/// Mock of the total sampling rate.
 mod limits {
     thread_local!(pub static RATE: std::cell::Cell<u64> = const { std::cell::Cell::new(0) });
 
@@ -38,9 +37,9 @@ mod sys {
     }
 }
 
-use pace::SECOND;
 use sys::context::Context;
 use sys::counter::Overflow;
+use timer::NSEC_PER_SEC as SEC;
 
 const PERIOD: u64 = 2_000_000;
 const N_SAMPLES: usize = 100_000;
@@ -48,14 +47,14 @@ const N_SAMPLES: usize = 100_000;
 /// Returns the interval after a sample that took `spent` ns, and whether it was throttled.
 fn next(period: u64, began: u64, spent: u64) -> (u64, bool) {
     let overflow = Overflow::default();
-    let is_stretched = pace::schedule(&Context(began + spent), &overflow, period, began);
+    let is_stretched = timer::rearm(&Context(began + spent), &overflow, period, began);
     (overflow.0.get(), is_stretched)
 }
 
 /// Returns the sample timestamps of a jitter-free timer whose clock has this resolution.
 fn samples(resolution: u64) -> Vec<u64> {
     let after = |&time: &u64| Some(time + next(PERIOD, time - time % resolution, 0).0);
-    let times = std::iter::successors(Some(SECOND), after);
+    let times = std::iter::successors(Some(SEC), after);
     times.take(N_SAMPLES).collect()
 }
 
@@ -67,7 +66,7 @@ fn deciles(values: impl Iterator<Item = u64>) -> [usize; 10] {
 }
 
 #[test]
-fn work_that_repeats_at_the_sampling_period_is_seen_in_all_its_phases() {
+fn periodic_work_is_sampled_in_all_phases() {
     for resolution in [1, 40, 1000] {
         let phases = samples(resolution).into_iter().map(|time| time % PERIOD);
         assert_eq!(deciles(phases), [10; 10], "{resolution}");
@@ -88,18 +87,18 @@ fn the_first_interval_is_the_mean_wait_from_a_random_moment() {
     let times = samples(1);
     let intervals = times.windows(2).map(|pair| pair[1] - pair[0]);
     let wait = intervals.map(|it| it * it / 2).sum::<u64>() / (times[N_SAMPLES - 1] - times[0]);
-    let first = pace::first_interval(PERIOD);
+    let first = timer::first_interval(PERIOD);
     assert!(first.abs_diff(wait) < PERIOD / 200, "{first} {wait}");
 }
 
 #[test]
-fn sampling_that_would_take_over_a_quarter_of_a_cpu_is_slowed_in_proportion() {
-    let period = SECOND / 10_000;
-    let (usual, _) = next(period, SECOND, 0);
+fn sampling_is_throttled_to_a_quarter_of_a_cpu() {
+    let period = SEC / 10_000;
+    let (usual, _) = next(period, SEC, 0);
     limits::RATE.set(2000);
-    assert_eq!(next(period, SECOND, SECOND), (usual, false));
+    assert_eq!(next(period, SEC, SEC), (usual, false));
     limits::RATE.set(10_000);
-    assert_eq!(next(period, SECOND, period / 4), (usual, false));
-    assert_eq!(next(period, SECOND, period), (4 * usual, true));
-    assert_eq!(next(period, SECOND, u64::MAX / 2), (100 * usual, true));
+    assert_eq!(next(period, SEC, period / 4), (usual, false));
+    assert_eq!(next(period, SEC, period), (4 * usual, true));
+    assert_eq!(next(period, SEC, u64::MAX / 2), (100 * usual, true));
 }

@@ -5,15 +5,15 @@
 #[path = "../src/arch.rs"]
 #[expect(dead_code, reason = "each walk uses a part")]
 mod arch;
+#[path = "../src/fp_walk.rs"]
+mod fp_walk;
 mod seed;
-#[path = "../src/walk.rs"]
-mod walk;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use fp_walk::{Stack, UserRegs};
 use proptest::prelude::*;
 use sysprof_abi::{self as abi, END_FULL, END_NO_PROGRESS, END_OF_CHAIN, END_UNREADABLE};
-use walk::{Stack, UserRegs};
 
 const IP: u64 = 0x1234;
 
@@ -109,7 +109,7 @@ impl Memory {
 }
 
 #[test]
-fn only_a_frame_that_does_not_fit_truncates() {
+fn a_stack_that_fits_exactly_is_not_truncated() {
     for size in [4, 8] {
         for (depth, count, end) in [
             (511, 511, END_OF_CHAIN),
@@ -170,7 +170,7 @@ fn a_32_bit_walk_ignores_the_upper_half_of_registers() {
 }
 
 #[test]
-fn a_chain_goes_on_to_a_lower_stack_only_when_asked_and_never_in_a_circle() {
+fn stack_switches_are_opt_in_and_cannot_loop() {
     const LOW: u64 = 0x20000;
     const HIGH: u64 = LOW + 32;
     let mut memory = Memory::chain(LOW, 8, &[0, 0]);
@@ -180,9 +180,9 @@ fn a_chain_goes_on_to_a_lower_stack_only_when_asked_and_never_in_a_circle() {
     link(&mut memory, HIGH, LOW);
     link(&mut memory, LOW + 16, 0);
     let walk = |memory: &Memory, bp, may_switch| memory.walk_from(HIGH, bp, may_switch, 0, 128);
-    let cut = (vec![IP, 0x1002], END_NO_PROGRESS);
+    let truncated = (vec![IP, 0x1002], END_NO_PROGRESS);
     let both = vec![IP, 0x1002, 0x1000, 0x1001];
-    assert_eq!(walk(&memory, HIGH, false), cut);
+    assert_eq!(walk(&memory, HIGH, false), truncated);
     assert_eq!(walk(&memory, HIGH, true), (both.clone(), END_OF_CHAIN));
     assert_eq!(walk(&memory, LOW, true), (vec![IP], END_NO_PROGRESS));
 
@@ -190,14 +190,14 @@ fn a_chain_goes_on_to_a_lower_stack_only_when_asked_and_never_in_a_circle() {
     assert_eq!(walk(&memory, HIGH, true), (both, END_NO_PROGRESS));
     // `bp` points at data, not at a frame.
     link(&mut memory, LOW, 7);
-    assert_eq!(walk(&memory, HIGH, true), cut);
+    assert_eq!(walk(&memory, HIGH, true), truncated);
 }
 
 proptest! {
     #![proptest_config(seed::seeded())]
 
     #[test]
-    fn a_true_chain_is_found_through_any_windows(
+    fn valid_stacks_are_walked_with_any_window_size(
         gaps in prop::collection::vec(0..70_usize, 0..100),
         size in prop::sample::select(vec![4, 8]),
         first in 0..300_usize,
@@ -209,7 +209,7 @@ proptest! {
     }
 
     #[test]
-    fn garbage_gives_what_a_plain_walk_gives(
+    fn random_stacks_match_the_reference(
         (size, base) in prop::sample::select(vec![(8, 0), (8, 0x8000), (8, u64::MAX - 511), (4, 0xffff_fe00)]),
         // Mostly pointers into the stack itself, so that walks make progress.
         values in prop::collection::vec(prop_oneof![4 => (0..140_u64).prop_map(|n| n * 4), 1 => any::<u64>()], 128),

@@ -20,9 +20,9 @@ use crate::abi::{END_FULL, END_NO_PROGRESS, END_OF_CHAIN, END_UNREADABLE};
 use crate::arch;
 
 /// No stack is below this address. Rejecting small integers in `bp` avoids a page fault.
-const LOWEST_STACK: u64 = 64 << 10;
+const MIN_STACK_ADDRESS: u64 = 64 << 10;
 /// Maximum distance from a plausible frame to its caller's, after a stack switch.
-const LARGEST_FRAME: u64 = 16 << 20;
+const MAX_FRAME_BYTES: u64 = 16 << 20;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -114,8 +114,8 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
             let floor = regs.sp.saturating_sub(arch::RECORD_BELOW_SP);
             let (count, end) = self.follow::<8>(floor, regs.bp, may_switch, out);
             if arch::HAS_LINK_REGISTER {
-                for place in out.get(1..count).unwrap_or_default() {
-                    place.store(arch::unsigned(place.load(Relaxed)), Relaxed);
+                for slot in out.get(1..count).unwrap_or_default() {
+                    slot.store(arch::strip_pac(slot.load(Relaxed)), Relaxed);
                 }
             }
             (count, end)
@@ -126,7 +126,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
     /// pointers in `bp`, and those are usually below the stack too.
     #[cold]
     fn is_frame<const SIZE: u64>(&mut self, frame: u64) -> bool {
-        if frame < LOWEST_STACK || frame % SIZE != 0 {
+        if frame < MIN_STACK_ADDRESS || frame % SIZE != 0 {
             return false;
         }
         // Copy only the two words needed, since this is usually not a stack.
@@ -135,7 +135,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
         self.window = two.get(..(self.read)(self.base, two)).unwrap_or_default();
         let distance = |(next, _): (u64, u64)| next.wrapping_sub(frame);
         let distance = self.frame_in_window::<SIZE>(frame).map(distance);
-        distance.is_some_and(|bytes| (2 * SIZE..LARGEST_FRAME).contains(&bytes))
+        distance.is_some_and(|bytes| (2 * SIZE..MAX_FRAME_BYTES).contains(&bytes))
     }
 
     #[inline(always)]
@@ -152,8 +152,8 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
         // Start of the lowest stack seen so far, or 0 if stack switches are not allowed.
         let mut lowest = if may_switch { sp } else { 0 };
         loop {
-            // The walk cannot loop: frames ascend within a stack, and each stack switch must go
-            // below all earlier frames.
+            // No loop is possible: frames ascend, and a stack switch must go below all earlier
+            // ones.
             if frame < floor || frame % SIZE != 0 {
                 if frame == 0 {
                     return (count, END_OF_CHAIN);
@@ -174,25 +174,25 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
                 return (count, END_OF_CHAIN);
             }
             // Check for space last, so that only a real extra frame counts as truncation.
-            let Some(place) = out.get(count) else {
+            let Some(slot) = out.get(count) else {
                 return (count, END_FULL);
             };
-            place.store(return_address, Relaxed);
+            slot.store(return_address, Relaxed);
             floor = above;
             frame = next;
             count = count.wrapping_add(1);
             if SIZE == 8 {
-                let room = out.get(count..).unwrap_or_default();
-                let mut link = Link { floor, frame };
-                count = count.wrapping_add(follow_fast(self.base, self.window, &mut link, room));
-                Link { floor, frame } = link;
+                let free = out.get(count..).unwrap_or_default();
+                let mut cursor = Cursor { floor, frame };
+                count = count.wrapping_add(follow_fast(self.base, self.window, &mut cursor, free));
+                Cursor { floor, frame } = cursor;
             }
         }
     }
 }
 
 /// The next frame's address, and the end of the previous frame record (`floor`).
-struct Link {
+struct Cursor {
     floor: u64,
     frame: u64,
 }
@@ -203,7 +203,7 @@ struct Link {
 ///
 /// This is most of a sample's cost. It is not inlined, so that all its values stay in registers.
 #[inline(never)]
-fn follow_fast(base: u64, window: &[AtomicU64], link: &mut Link, out: &[AtomicU64]) -> usize {
+fn follow_fast(base: u64, window: &[AtomicU64], cursor: &mut Cursor, out: &[AtomicU64]) -> usize {
     // Exclude frames whose end address would wrap.
     let usable = window.len().min(((u64::MAX - base) / 8) as usize);
     let Some(returns) = window.get(1..usable) else {
@@ -212,28 +212,29 @@ fn follow_fast(base: u64, window: &[AtomicU64], link: &mut Link, out: &[AtomicU6
     // The rotation gives a misaligned frame a huge index, as it does a frame below the window.
     let index_of = |frame: u64| frame.wrapping_sub(base).rotate_right(3) as usize;
     let address_of = |index: usize| base.wrapping_add((index as u64).rotate_left(3));
-    let link_at = |index, last| Link {
+    let cursor_at = |index, last| Cursor {
         floor: address_of(last).wrapping_add(8),
         frame: address_of(index),
     };
-    let (mut index, mut last) = (index_of(link.frame), index_of(link.floor).wrapping_sub(1));
+    let mut index = index_of(cursor.frame);
+    let mut last = index_of(cursor.floor).wrapping_sub(1);
     let mut count = 0usize;
     // Chunking lets the compiler unroll the loop and check for space once per chunk.
-    for group in out.chunks_exact(8) {
-        for (done, place) in group.iter().enumerate() {
+    for chunk in out.chunks_exact(8) {
+        for (done, slot) in chunk.iter().enumerate() {
             let return_address = match returns.get(index) {
                 Some(word) if index > last => word.load(Relaxed),
                 _ => 0,
             };
             if return_address == 0 {
-                *link = link_at(index, last);
+                *cursor = cursor_at(index, last);
                 return count.wrapping_add(done);
             }
-            place.store(return_address, Relaxed);
+            slot.store(return_address, Relaxed);
             (index, last) = (index_of(window[index].load(Relaxed)), index + 1);
         }
-        count = count.wrapping_add(group.len());
+        count = count.wrapping_add(chunk.len());
     }
-    *link = link_at(index, last);
+    *cursor = cursor_at(index, last);
     count
 }

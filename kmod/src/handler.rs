@@ -7,11 +7,11 @@ use core::sync::atomic::Ordering::Relaxed;
 use kernel::sync::Arc;
 
 use crate::abi::{SysprofSample, SAMPLE_IN_GUEST, SAMPLE_IN_KERNEL};
-use crate::pace;
 use crate::rings::Rings;
 use crate::sys::context::Context;
 use crate::sys::counter::{Callback, Handler, Overflow};
-use crate::trace::{self, Cause};
+use crate::timer;
+use crate::trace::{self, SampleInput};
 
 /// Handler for a dummy counter that never fires and only marks a task as a target.
 ///
@@ -25,7 +25,7 @@ impl Handler for Marker {
 }
 
 /// Handler for one of a session's perf events.
-pub(crate) struct Hook {
+pub(crate) struct EventHandler {
     pub(crate) rings: Arc<Rings>,
     pub(crate) event: u16,
     /// Mean sampling period, for a clock event.
@@ -34,16 +34,16 @@ pub(crate) struct Hook {
     pub(crate) marker: Option<Arc<Callback<Marker>>>,
 }
 
-impl Hook {
+impl EventHandler {
     #[inline]
     pub(crate) fn is_target(&self) -> bool {
         self.marker
             .as_ref()
-            .is_none_or(|marker| marker.follows_current())
+            .is_none_or(|marker| marker.is_on_current())
     }
 }
 
-impl Handler for Hook {
+impl Handler for EventHandler {
     #[inline(always)]
     fn overflow(&self, context: &Context, overflow: &Overflow) {
         let time = context.now();
@@ -57,23 +57,22 @@ impl Handler for Hook {
                     | (u8::from(overflow.in_guest) * SAMPLE_IN_GUEST),
                 ..SysprofSample::default()
             };
-            let cause = Cause {
+            let input = SampleInput {
                 sample,
                 overflow: Some(overflow),
                 name: &[],
             };
-            trace::record(&self.rings, context, cause);
+            trace::record(&self.rings, context, input);
         }
-        let mut is_slowed = overflow.throttled;
+        let mut is_throttled = overflow.throttled;
         if let Some(period) = self.clock {
             if overflow.is_idle {
-                // Perf throttles by overflows per tick, and an idle CPU has no tick to reset the
-                // count.
-                overflow.restart_rate_limit();
+                // Perf throttles by overflows per tick, and an idle CPU has no tick.
+                overflow.reset_throttle();
             }
-            is_slowed |= pace::schedule(context, overflow, period, time);
+            is_throttled |= timer::rearm(context, overflow, period, time);
         }
-        if is_slowed {
+        if is_throttled {
             if let Some(ring) = self.rings.ring(context.cpu()) {
                 ring.throttled().fetch_add(1, Relaxed);
             }

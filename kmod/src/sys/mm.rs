@@ -5,29 +5,29 @@
 use kernel::prelude::*;
 
 use super::context::Context;
-use super::layout::mirrors;
+use super::layout::assert_layout;
 
 unsafe extern "C" {
-    fn sysprof_current_space(out: *mut Space);
-    fn sysprof_find_mapping(address: u64, sequence: c_uint, out: *mut Mapping) -> bool;
+    fn sysprof_current_mm_state(out: *mut MmState);
+    fn sysprof_find_vma(address: u64, sequence: c_uint, out: *mut Vma) -> bool;
 }
 
 /// `struct sysprof_mm_state`: identifies an `mm_struct` and the version of its VMAs.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Space {
+pub(crate) struct MmState {
     /// Unique among all address spaces since boot.
     pub(crate) id: u64,
     /// `mm_lock_seq`, incremented on write-locking and unlocking `mmap_lock`. Odd while locked.
     pub(crate) sequence: u32,
 }
 
-mirrors!(Space = space: id sequence);
+assert_layout!(MmState = mm_state: id sequence);
 
 /// `struct sysprof_vma`. All zero if the address is unmapped.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Mapping {
+pub(crate) struct Vma {
     pub(crate) start: u64,
     pub(crate) end: u64,
     /// File offset of `start`.
@@ -38,22 +38,21 @@ pub(crate) struct Mapping {
     pub(crate) is_vdso: bool,
 }
 
-mirrors!(Mapping = mapping: start end offset inode is_executable is_vdso);
+assert_layout!(Vma = vma: start end offset inode is_executable is_vdso);
 
-impl Space {
+impl MmState {
     #[inline]
     pub(crate) fn current(_: &Context) -> Self {
-        let mut space = Self::default();
+        let mut mm_state = Self::default();
         // SAFETY: The call only fills in the struct. An interrupted task's `mm` cannot change.
-        unsafe { sysprof_current_space(&mut space) };
-        space
+        unsafe { sysprof_current_mm_state(&mut mm_state) };
+        mm_state
     }
 
-    /// Returns the VMA at `address`, or `None` if the VMAs are changing or have changed since
-    /// `self`.
-    pub(crate) fn find(&self, _: &Context, address: u64) -> Option<Mapping> {
-        let mut mapping = Mapping::default();
+    /// Returns the VMA at `address`, or `None` if the `mm` is write-locked or has changed.
+    pub(crate) fn find(&self, _: &Context, address: u64) -> Option<Vma> {
+        let mut vma = Vma::default();
         // SAFETY: As in `current`. The lookup takes no lock and does not wait.
-        unsafe { sysprof_find_mapping(address, self.sequence, &mut mapping) }.then_some(mapping)
+        unsafe { sysprof_find_vma(address, self.sequence, &mut vma) }.then_some(vma)
     }
 }

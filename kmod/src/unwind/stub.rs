@@ -45,7 +45,7 @@ impl Unwinder {
         _: &Task,
         _now: u64,
         _scratch: &[AtomicU64],
-        _room: &[AtomicU64],
+        _out: &[AtomicU64],
     ) -> Option<Unwound> {
         match *self {}
     }

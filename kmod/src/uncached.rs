@@ -6,14 +6,14 @@ use core::ops::Range;
 
 /// Returns the first uncached page in `pages` and the number of uncached pages. `ends_at_cached`
 /// stops the count at a cached page, because another tracepoint hit reports the remainder.
-pub(crate) fn missing(
+pub(crate) fn uncached_pages(
     pages: Range<u64>,
     is_cached: impl Fn(u64) -> bool,
     ends_at_cached: bool,
 ) -> Option<(u64, u64)> {
-    let mut missing = pages
+    let mut uncached = pages
         .map(|page| (!is_cached(page)).then_some(page))
         .take_while(|page| page.is_some() || !ends_at_cached)
         .flatten();
-    Some((missing.next()?, 1 + missing.count() as u64))
+    Some((uncached.next()?, 1 + uncached.count() as u64))
 }

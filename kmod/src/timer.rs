@@ -6,12 +6,12 @@ use crate::limits;
 use crate::sys::context::Context;
 use crate::sys::counter::Overflow;
 
-pub(crate) const SECOND: u64 = 1_000_000_000;
+pub(crate) const NSEC_PER_SEC: u64 = 1_000_000_000;
 
 /// Total rate in Hz below which even the slowest samples leave a CPU most of its time.
-const HARMLESS_RATE: u64 = 2_000;
-/// Above that rate, sampling is limited to 1/N of a CPU.
-const CPU_PARTS: u64 = 4;
+const MAX_UNTHROTTLED_RATE: u64 = 2_000;
+/// Above that total rate, sampling is limited to 1/N of a CPU.
+const CPU_DIVISOR: u64 = 4;
 
 /// Returns the interval before a clock's first sample. Inherited counters start with it too.
 ///
@@ -25,21 +25,21 @@ pub(crate) fn first_interval(period: u64) -> u64 {
 /// Sets a clock's next interval, given its mean `period` and the current sample's start time.
 /// Returns whether the interval was lengthened to limit overhead.
 #[inline]
-pub(crate) fn schedule(context: &Context, overflow: &Overflow, period: u64, began: u64) -> bool {
+pub(crate) fn rearm(context: &Context, overflow: &Overflow, period: u64, start: u64) -> bool {
     // Uniform in 0.5 to 1.5 periods, to avoid sampling periodic work in lockstep. The timestamp's
     // low bits supply the randomness, and the multiplications mix them.
-    let mixed = began.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let mixed = start.wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let fraction = (mixed ^ (mixed >> 29)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let interval = period / 2 + ((u128::from(fraction) * u128::from(period)) >> 64) as u64;
 
     let total_rate = limits::total_rate();
-    if total_rate > HARMLESS_RATE {
+    if total_rate > MAX_UNTHROTTLED_RATE {
         // Scale the interval so that sampling stays within budget if all samples cost this much.
-        let spent = context.now().saturating_sub(began);
-        let load = spent.saturating_mul(CPU_PARTS).saturating_mul(total_rate);
-        if load > SECOND {
-            let stretch = (load / (SECOND / 16)).min(100 * 16);
-            overflow.set_interval((interval.min(SECOND) * stretch / 16).max(interval));
+        let spent = context.now().saturating_sub(start);
+        let load = spent.saturating_mul(CPU_DIVISOR).saturating_mul(total_rate);
+        if load > NSEC_PER_SEC {
+            let stretch = (load / (NSEC_PER_SEC / 16)).min(100 * 16);
+            overflow.set_interval((interval.min(NSEC_PER_SEC) * stretch / 16).max(interval));
             return true;
         }
     }
