@@ -342,14 +342,26 @@ impl Row {
     /// Unwinds `frame` by one step. `read` returns the stack word at an address.
     #[inline(always)]
     pub fn step(self, frame: &Frame, read: impl FnMut(u64) -> Option<u64>) -> Step {
+        self.step_with_word(8, frame, read)
+    }
+
+    /// [`Self::step`] with `word`-byte stack slots in a [`Rule::Offset`], for 32-bit x86.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn step_with_word(
+        self,
+        word: u64,
+        frame: &Frame,
+        read: impl FnMut(u64) -> Option<u64>,
+    ) -> Step {
         let caller = match self.kind() {
-            RULE_SP => self.step_from(frame.sp, frame, read),
-            RULE_BP => self.step_from(frame.bp, frame, read),
-            RULE_BX => self.step_from(frame.bx, frame, read),
+            RULE_SP => self.step_from(frame.sp, word, frame, read),
+            RULE_BP => self.step_from(frame.bp, word, frame, read),
+            RULE_BX => self.step_from(frame.bx, word, frame, read),
             RULE_PLT => {
                 let has_pushed = frame.ip % PLT_STUB_BYTES >= self.offset();
                 let size = if has_pushed { 16 } else { 8 };
-                step_to(frame.sp.wrapping_add(size), frame, read)
+                step_to(frame.sp.wrapping_add(size), 8, frame, read)
             }
             RULE_FRAME_POINTER => follow_frame_pointer(frame, read),
             RULE_LINK_SP => self.step_by_link(frame.sp, frame, read),
@@ -368,13 +380,14 @@ impl Row {
     fn step_from(
         self,
         base: u64,
+        word: u64,
         frame: &Frame,
         mut read: impl FnMut(u64) -> Option<u64>,
     ) -> Option<Frame> {
         let cfa = base.wrapping_add(self.offset());
-        let mut caller = step_to(cfa, frame, &mut read)?;
+        let mut caller = step_to(cfa, word, frame, &mut read)?;
         let mut restore = |slot: u8, current: u64| {
-            let address = cfa.wrapping_sub(u64::from(slot) << 3);
+            let address = cfa.wrapping_sub(u64::from(slot).wrapping_mul(word));
             // In an epilogue, CFI may still list a popped slot; the register is already restored.
             if slot == 0 || address < frame.sp {
                 return Some(current);
@@ -428,12 +441,17 @@ fn link_field(offset: u32, saved_at: u32, saves_bp: bool) -> Option<u16> {
 
 /// Returns the caller's frame for this CFA, without restoring callee-saved registers.
 #[inline(always)]
-fn step_to(cfa: u64, frame: &Frame, mut read: impl FnMut(u64) -> Option<u64>) -> Option<Frame> {
+fn step_to(
+    cfa: u64,
+    word: u64,
+    frame: &Frame,
+    mut read: impl FnMut(u64) -> Option<u64>,
+) -> Option<Frame> {
     if cfa <= frame.sp {
         return None;
     }
     Some(Frame {
-        ip: read(cfa.wrapping_sub(8))?,
+        ip: read(cfa.wrapping_sub(word))?,
         sp: cfa,
         ..*frame
     })

@@ -1,7 +1,6 @@
 //! Types that describe an architecture's registers: their DWARF and perf numbers and their roles.
 
 use gimli::Register;
-use sysprof_abi::table::Frame;
 
 use super::instruction_set::InstructionSet;
 
@@ -25,8 +24,6 @@ pub struct Facts {
     pub perf_numbers: &'static [u32],
     /// Callee-saved registers, other than `bp` and `bx`, that a caller's CFI may refer to.
     pub callee_saved: &'static [Register],
-    /// Offsets from a signal trampoline's `sp` to the saved registers. 64-bit code only.
-    pub signal_frame: Frame,
     pub instructions: &'static dyn InstructionSet,
 }
 

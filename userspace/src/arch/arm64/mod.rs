@@ -5,7 +5,6 @@ mod decode;
 mod frame;
 
 use gimli::AArch64;
-use sysprof_abi::table::ARM64_SIGNAL_FRAME;
 
 use super::facts::{Facts, Four};
 
@@ -32,6 +31,5 @@ pub static FACTS: Facts = Facts {
     ],
     // Compilers base the CFA on another register only while probing the stack, never at a call.
     callee_saved: &[],
-    signal_frame: ARM64_SIGNAL_FRAME,
     instructions: &code::Code,
 };

@@ -6,7 +6,6 @@ mod frame;
 mod functions;
 
 use gimli::{X86, X86_64};
-use sysprof_abi::table::X86_64_SIGNAL_FRAME;
 
 use super::facts::{Facts, Four};
 
@@ -35,7 +34,6 @@ pub static X86_64_FACTS: Facts = Facts {
     perf: PERF,
     perf_numbers: &[0, 3, 2, 1, 4, 5, 6, 7, 16, 17, 18, 19, 20, 21, 22, 23],
     callee_saved: &[X86_64::R12, X86_64::R13, X86_64::R14, X86_64::R15],
-    signal_frame: X86_64_SIGNAL_FRAME,
     instructions: &code::Code { bits: 64 },
 };
 
@@ -50,6 +48,5 @@ pub static I386_FACTS: Facts = Facts {
     perf: PERF,
     perf_numbers: &[0, 2, 3, 1, 7, 6, 4, 5],
     callee_saved: &[X86::ESI, X86::EDI],
-    signal_frame: X86_64_SIGNAL_FRAME,
     instructions: &code::Code { bits: 32 },
 };

@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 
 use crate::arch::Machine;
 use crate::code::symbols::jit::perf_map;
-use crate::code::unwind::{Base, Extra, Link, Rule};
+use crate::code::unwind::{CompactRule, Extra, Rule};
 use crate::profile::python::TRAMPOLINE_PREFIX;
 
 const READ_BYTES: usize = 64 << 10;
@@ -86,13 +86,14 @@ fn x86_64_rule(into: u64, size: u64) -> Option<Rule> {
         _ => return None,
     };
     let has_frame = first < into && into < size - 1;
-    Some(Rule::Plain {
-        base: Base::Sp,
-        offset: if has_frame { 16 } else { 8 },
-        bp: if has_frame && pushes_bp { -16 } else { 0 },
-        bx: 0,
-        extra: Extra::NONE,
-    })
+    let offset = if has_frame { 16 } else { 8 };
+    let bp_slot = if has_frame && pushes_bp { 2 } else { 0 };
+    Some(Rule::offset(
+        sysprof_abi::table::Base::Sp,
+        offset,
+        bp_slot,
+        Extra::NONE,
+    ))
 }
 
 /// Likewise for arm64. It has five instructions, or seven with pointer authentication:
@@ -106,10 +107,10 @@ fn arm64_rule(into: u64, size: u64) -> Option<Rule> {
         28 => 4,
         _ => return None,
     };
-    Some(Rule::Linked(if (first + 4..first + 16).contains(&into) {
-        Link::with_record(16, 8)
+    Some(Rule::Compact(if (first + 4..first + 16).contains(&into) {
+        CompactRule::with_record(false, 16, 8)
     } else {
-        Link::leaf(0)
+        CompactRule::leaf(0)
     }))
 }
 
@@ -134,15 +135,12 @@ mod tests {
     fn the_map_is_followed_as_it_grows() {
         let map = Arc::new(tempfile::tempfile().unwrap());
         let mut trampolines = Trampolines::default();
-        let mut bytes_at = |address| match trampolines.rule_at(address, || Some(map.clone()))? {
-            Rule::Plain { offset, .. } => Some(offset),
-            rule => panic!("{rule:?}"),
-        };
+        let mut rule_at = |address| trampolines.rule_at(address, || Some(map.clone()));
         write!(&*map, "100 b py::f:a.py\n200 b other\n110 b py::g").unwrap();
-        let in_f = [0x100, 0x104, 0x105, 0x106, 0x10a].map(&mut bytes_at);
-        assert_eq!(in_f, [8, 16, 16, 16, 8].map(Some));
-        assert_eq!([0x10b, 0x204, 0x114].map(&mut bytes_at), [None; 3]);
+        let in_f = [0x100, 0x104, 0x105, 0x106, 0x10a].map(&mut rule_at);
+        assert_eq!(in_f, [8, 16, 16, 16, 8].map(Rule::frameless).map(Some));
+        assert_eq!([0x10b, 0x204, 0x114].map(&mut rule_at), [None; 3]);
         writeln!(&*map, ":a.py").unwrap();
-        assert_eq!(bytes_at(0x114), Some(16));
+        assert_eq!(rule_at(0x114), Some(Rule::frameless(16)));
     }
 }

@@ -1,6 +1,8 @@
 //! Goes on by the kernel's frame-pointer chain where the copy of the stack ends: past its top, or
 //! on another stack.
 
+use sysprof_abi::table as abi;
+
 use super::frame::{Frame, Stuck};
 use super::guess::{call_before, frame_shape, may_reach};
 use super::{Code, Located, MAX_FRAMES, Rule, SiteId, Stack};
@@ -45,7 +47,7 @@ impl Stack<'_> {
             callers.push(site.id);
             // The rule at a function's first instruction does not show the frame that it makes.
             rule = if frame.is_interrupted {
-                Rule::framed(8)
+                Rule::framed()
             } else {
                 site.rule
             };
@@ -79,10 +81,15 @@ fn links_to(code: &impl Code, rule: Rule, frame: &Frame, return_address: u64) ->
                 && may_reach(code, return_address, frame.address())
         }
         // GCC's rows count from `sp` even where there is a frame pointer.
-        Rule::Linked(link) => {
-            link.saves_bp && (link.is_from_bp || frame_shape(code, frame).has_frame_pointer)
-        }
-        _ => rule.keeps_frame_pointer(),
+        Rule::Compact(compact) => match compact.row.rule() {
+            abi::Rule::Link {
+                is_from_bp,
+                saves_bp,
+                ..
+            } => saves_bp && (is_from_bp || frame_shape(code, frame).has_frame_pointer),
+            _ => rule.keeps_frame_pointer(frame.registers.machine.word()),
+        },
+        _ => false,
     }
 }
 

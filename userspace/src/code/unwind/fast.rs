@@ -1,15 +1,19 @@
-//! The loop that takes nearly all steps. Most of the cost of unwinding is here.
+//! The inner loop of x86-64 unwinding, which takes nearly all steps and most of the time.
+//!
+//! It uses the same stepper as the general loop, but skips that loop's checks and its lookups in
+//! files. BENCH
 
-use super::rule::{Base, Rule};
+use sysprof_abi::table::{self as abi, Step};
+
+use super::rule::Rule;
 use super::{Code, MAX_FRAMES, SiteId, Window};
 use crate::arch::Registers;
 use crate::code::address::Address;
 
-/// Frames are gathered on the stack, this many at a time, so the loop never checks a capacity.
+/// Frames are buffered on the stack, this many at a time, so the loop never checks a capacity.
 const BATCH: usize = 48;
 
-/// Takes 64-bit steps for as long as they are of the commonest kind, plainly sound and to a known
-/// site, and returns the rule that stopped it. Each step is the one that `Frame::step_to` takes.
+/// Steps while the rule is compact and the caller is in the address cache. Returns the next rule.
 #[inline(never)]
 pub fn unwind_fast(
     code: &impl Code,
@@ -18,50 +22,30 @@ pub fn unwind_fast(
     registers: &mut Registers,
     callers: &mut Vec<SiteId>,
 ) -> Rule {
-    // The rotation turns a misaligned offset, like one below the copy, into a huge index.
-    let read = |offset: u64| {
-        let index = usize::try_from(offset.rotate_right(3)).ok()?;
+    // The rotation turns a misaligned address, like one below the copy, into a huge index.
+    let read = |address: u64| {
+        let index = usize::try_from(address.wrapping_sub(base).rotate_right(3)).ok()?;
         words.get(index).copied()
     };
     let known_site = code.known_sites();
     let mut rule = &first;
-    // These two count from the copy's start, which saves a subtraction for each read.
-    let mut sp = registers.sp.wrapping_sub(base);
-    let mut bp = registers.bp.wrapping_sub(base);
+    let Registers { ip, sp, bp, bx, .. } = *registers;
+    let mut frame = abi::Frame { ip, sp, bp, bx };
     let mut sites = [SiteId(0); BATCH];
     let mut count = 0;
     let room = BATCH.min((MAX_FRAMES - 1).saturating_sub(callers.len()));
     while count < room
-        && let &Rule::Plain {
-            base: from @ (Base::Sp | Base::Bp),
-            offset,
-            bp: saved_bp,
-            bx: saved_bx,
-            ..
-        } = rule
-        && let cfa = if from == Base::Sp { sp } else { bp }.wrapping_add_signed(offset.into())
-        && cfa > sp
-        && let Some(ip) = read(cfa.wrapping_sub(8))
-        && let Some(site) = known_site(Address::of_call(ip))
+        && let &Rule::Compact(compact) = rule
+        && let Step::Caller(caller) = compact.row.step(&frame, read)
+        && let Some(site) = known_site(Address::of_call(caller.ip))
     {
-        if saved_bp != 0
-            && let Some(value) = read(cfa.wrapping_add_signed(saved_bp.into()))
-        {
-            bp = value.wrapping_sub(base);
-        }
-        if saved_bx != 0
-            && let Some(value) = read(cfa.wrapping_add_signed(saved_bx.into()))
-        {
-            registers.bx = value;
-        }
-        registers.ip = ip;
-        sp = cfa;
+        frame = caller;
         rule = &site.rule;
         sites[count] = site.id;
         count += 1;
     }
     callers.extend_from_slice(&sites[..count]);
-    registers.sp = sp.wrapping_add(base);
-    registers.bp = bp.wrapping_add(base);
+    (registers.ip, registers.sp) = (frame.ip, frame.sp);
+    (registers.bp, registers.bx) = (frame.bp, frame.bx);
     *rule
 }

@@ -2,8 +2,10 @@
 
 use gimli::{CfaRule, EvaluationResult, Register, RegisterRule, UnwindExpression};
 
+use sysprof_abi::table::{self as abi, Base, Step};
+
 use super::Window;
-use super::rule::{Base, Extra, Saved};
+use super::rule::{CompactRule, Saved};
 use crate::arch::{GENERAL_REGISTERS, Registers};
 use crate::code::address::Address;
 use crate::code::image::Row;
@@ -56,85 +58,98 @@ impl Frame {
         }
     }
 
-    /// A step by a plain rule, whose CFA is known. `bp`, `bx` and `extra` are the rule's.
+    /// Returns the caller's frame by a compact rule.
     #[inline]
-    pub fn step_to(
-        &mut self,
-        cfa: u64,
-        bp: i16,
-        bx: i16,
-        extra: Extra,
-        window: &Window<'_>,
-    ) -> Result<(), Stuck> {
-        let registers = &mut self.registers;
-        if cfa <= registers.sp {
+    pub fn caller(&self, rule: CompactRule, window: &Window<'_>) -> Result<Self, Stuck> {
+        let Registers {
+            ip,
+            sp,
+            bp,
+            bx,
+            machine,
+            ..
+        } = self.registers;
+        // A saved register that wasn't copied only becomes unknown.
+        let mut unreadable = None;
+        let read = |address| {
+            window.read(address).or_else(|| {
+                unreadable.get_or_insert(address);
+                Some(Registers::UNKNOWN)
+            })
+        };
+        let step = rule
+            .row
+            .step_with_word(window.word, &abi::Frame { ip, sp, bp, bx }, read);
+        let (Step::Caller(next) | Step::Interrupted(next)) = step else {
             return Err(Stuck::Lost);
+        };
+        // Only an interrupted frame may be empty, so the walk always makes progress.
+        if next.ip == Registers::UNKNOWN || next.sp == sp && !self.is_interrupted {
+            return Err(unreadable.map_or(Stuck::Lost, Stuck::Unreadable));
         }
-        registers.ip = window.need(cfa.wrapping_sub(window.word))?;
-        registers.sp = cfa;
-        self.is_interrupted = false;
-        for (register, offset) in [(&mut registers.bp, bp), (&mut registers.bx, bx)] {
-            if offset != 0 {
-                *register = window.restore(cfa.wrapping_add_signed(offset.into()), *register);
-            }
-        }
-        if let Some(others) = &mut self.others {
+        let is_interrupted = matches!(step, Step::Interrupted(_));
+        let is_link_clobbered = machine.has_link_register() && !is_interrupted;
+        let mut caller = Self {
+            registers: Registers {
+                ip: window.unsigned(next.ip),
+                sp: next.sp,
+                bp: next.bp,
+                bx: if is_link_clobbered {
+                    Registers::UNKNOWN
+                } else {
+                    next.bx
+                },
+                ..self.registers
+            },
+            is_interrupted,
+            is_bp_in_doubt: false,
+            is_sp_in_doubt: false,
+            ..*self
+        };
+        if let Some(others) = &mut caller.others {
             let old = std::mem::replace(others, [Registers::UNKNOWN; GENERAL_REGISTERS]);
-            for (index, number) in registers.machine.callee_saved().iter().enumerate() {
+            for (index, number) in machine.callee_saved().iter().enumerate() {
                 let number = usize::from(number.0);
-                others[number] = match extra.saved(index) {
+                others[number] = match rule.callee_saved.saved(index) {
                     Saved::Unchanged => old[number],
                     Saved::WordsBelowCfa(words) => {
-                        let slot = cfa.wrapping_sub(u64::from(words) * window.word);
+                        let slot = next.sp.wrapping_sub(u64::from(words) * window.word);
                         window.restore(slot, old[number])
                     }
-                    Saved::Elsewhere => Registers::UNKNOWN,
+                    Saved::Unknown => Registers::UNKNOWN,
                 };
             }
         }
-        Ok(())
+        Ok(caller)
     }
 
-    /// A step out of a function of which only the CFA is known, and perhaps where it saved `bp`.
-    pub fn step_by_guess(
-        &mut self,
+    /// x86: returns the caller's frame for a guessed CFA and, if known, the address of the saved `bp`.
+    pub fn guessed_caller(
+        &self,
         cfa: u64,
         saved_bp: Option<u64>,
         window: &Window<'_>,
-    ) -> Result<(), Stuck> {
-        self.step_to(cfa, 0, 0, Extra::NONE, window)?;
-        if let Some(slot) = saved_bp {
-            self.registers.bp = window.restore(slot, self.registers.bp);
+    ) -> Result<Self, Stuck> {
+        if cfa <= self.registers.sp {
+            return Err(Stuck::Lost);
         }
-        self.is_bp_in_doubt = saved_bp.and_then(|slot| window.read(slot)).is_none();
-        if let Some(others) = &mut self.others {
-            others.fill(Registers::UNKNOWN);
-        }
-        Ok(())
-    }
-
-    /// A step out of a signal trampoline that has no rows, such as musl's and that of arm64's vDSO.
-    pub fn step_over_signal(&mut self, window: &Window<'_>) -> Result<(), Stuck> {
-        let (context, places) = (
-            self.registers.sp,
-            &self.registers.machine.facts().signal_frame,
-        );
-        let saved = |offset| window.need(context.wrapping_add(offset));
-        self.registers = Registers {
-            ip: saved(places.ip)?,
-            sp: saved(places.sp)?,
-            bp: saved(places.bp)?,
-            bx: saved(places.bx)?,
-            ..self.registers
-        };
-        self.is_interrupted = true;
-        self.is_bp_in_doubt = false;
-        self.is_sp_in_doubt = false;
-        Ok(())
+        let bp = self.registers.bp;
+        Ok(Self {
+            registers: Registers {
+                ip: window.need(cfa.wrapping_sub(window.word))?,
+                sp: cfa,
+                bp: saved_bp.map_or(bp, |slot| window.restore(slot, bp)),
+                ..self.registers
+            },
+            others: self.others.map(|_| [Registers::UNKNOWN; GENERAL_REGISTERS]),
+            is_interrupted: false,
+            is_bp_in_doubt: saved_bp.and_then(|slot| window.read(slot)).is_none(),
+            ..*self
+        })
     }
 
     /// A step by a row of any shape.
-    pub fn step_by_row(&mut self, row: &Row, window: &Window<'_>) -> Result<(), Stuck> {
+    pub fn caller_by_row(&self, row: &Row, window: &Window<'_>) -> Result<Self, Stuck> {
         let callee = RowEvaluator {
             row,
             window,
@@ -186,8 +201,7 @@ impl Frame {
             )?;
         }
         caller.is_sp_in_doubt = false;
-        *self = caller;
-        Ok(())
+        Ok(caller)
     }
 }
 

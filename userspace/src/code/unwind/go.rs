@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use gimli::{CfaRule, RegisterRule};
+use sysprof_abi::table::Base;
 
-use super::rule::{Base, Extra, Link, Rule};
+use super::rule::{CompactRule, Extra, Rule};
 use super::runs::RunList;
 use crate::arch::Machine;
 use crate::code::image::{Elf, GoFunction, Row};
@@ -41,7 +42,8 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
             .frame_sizes()
             .skip_while(|&(end, _)| end <= range.start)
         {
-            let offset = size.saturating_add(word.into());
+            // The stepper rejects an offset of 0, which only a damaged table gives.
+            let offset = size.saturating_add(word.into()).max(0) as u32;
             let has_frame = size > 0 && has_frame_pointers;
             let rule = match name {
                 _ if function.is_outermost() => Rule::Outermost,
@@ -58,25 +60,15 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
                         Rule::frameless(offset)
                     }
                 }
-                _ if function.switches_stack() && has_frame => Rule::Plain {
-                    base: Base::Bp,
-                    offset: 16,
-                    bp: -16,
-                    bx: 0,
-                    extra: Extra::FRAME_POINTER,
-                },
+                _ if function.switches_stack() && has_frame => {
+                    Rule::offset(Base::Bp, 16, 2, Extra::FRAME_POINTER)
+                }
                 _ if function.switches_stack() => Rule::Unlisted,
                 // A signal handler makes it look as if the interrupted instruction had called these.
                 b"runtime.asyncPreempt" | b"runtime.sigpanic" => {
                     Rule::Interpreted((self.keep)(interrupting_row(machine, offset, has_frame)))
                 }
-                _ if has_frame => Rule::Plain {
-                    base: Base::Sp,
-                    offset,
-                    bp: -16,
-                    bx: 0,
-                    extra: Extra::FRAME_POINTER,
-                },
+                _ if has_frame => Rule::offset(Base::Sp, offset, 2, Extra::FRAME_POINTER),
                 _ => Rule::frameless(offset),
             };
             self.push(next, rule);
@@ -98,16 +90,14 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
         let Ok(size) = u32::try_from(size) else {
             return Rule::Unlisted;
         };
-        let link = match function.name() {
+        match function.name() {
             // A signal handler has pushed the link register, and put the interrupted `ip` in it.
             b"runtime.asyncPreempt" | b"runtime.sigpanic" => {
-                return Rule::Interpreted((self.keep)(interrupting_link_row(machine, size)));
+                Rule::Interpreted((self.keep)(interrupting_link_row(machine, size)))
             }
-            _ if function.switches_stack() => return Rule::Unlisted,
-            _ if size > 0 => Link::with_record(size, size),
-            _ => Link::leaf(0),
-        };
-        Rule::Linked(link)
+            _ if function.switches_stack() => Rule::Unlisted,
+            _ => Rule::Compact(CompactRule::with_record(false, size, size)),
+        }
     }
 }
 
@@ -150,7 +140,7 @@ fn interrupting_link_row(machine: Machine, size: u32) -> Row {
 }
 
 /// The row of a Go function whose "return address" is an interrupted instruction.
-fn interrupting_row(machine: Machine, offset: i32, saves_bp: bool) -> Row {
+fn interrupting_row(machine: Machine, offset: u32, saves_bp: bool) -> Row {
     let word = i64::from(machine.word());
     let bp = (machine.dwarf().bp, RegisterRule::Offset(-2 * word));
     Row {

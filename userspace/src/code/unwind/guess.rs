@@ -5,8 +5,10 @@
 //! that call is indirect, and so can lead anywhere, the next few frames have to fit as well.
 //! Otherwise the stack is cut: a false caller is worse than none.
 
+use sysprof_abi::table as abi;
+
 use super::frame::{Frame, Stuck};
-use super::rule::Rule;
+use super::rule::{CompactRule, Rule};
 use super::{Code, Located, Stack};
 use crate::arch::{FrameShape, Registers};
 use crate::code::address::{Address, ElfAddress};
@@ -63,6 +65,17 @@ pub fn may_reach(code: &impl Code, return_address: u64, callee: Address) -> bool
     reach(code, return_address, callee) >= Some(Reach::Maybe)
 }
 
+/// `caller`, if its call leads to `frame`'s function with at least this certainty.
+pub fn checked(
+    code: &impl Code,
+    frame: &Frame,
+    caller: Frame,
+    least: Reach,
+) -> Result<Frame, Stuck> {
+    let is_believed = reach(code, caller.registers.ip, frame.address()) >= Some(least);
+    is_believed.then_some(caller).ok_or(Stuck::Lost)
+}
+
 /// What the instructions of a frame's function show of it.
 pub fn frame_shape(code: &impl Code, frame: &Frame) -> FrameShape {
     let Some(Located::File(file, within)) = code.locate(frame.address()) else {
@@ -84,32 +97,34 @@ impl Stack<'_> {
     pub(super) fn guess(
         &self,
         code: &mut impl Code,
-        frame: &mut Frame,
+        frame: &Frame,
         lookahead: Lookahead,
-    ) -> Result<(), Stuck> {
+    ) -> Result<Frame, Stuck> {
         let window = &self.window;
         let Registers { ip, sp, bp, .. } = frame.registers;
+        let has_link = frame.registers.machine.has_link_register();
+        // musl's signal trampoline has no CFI.
         if call_before(code, ip) == Some(Call::Sigreturn) {
-            return frame.step_over_signal(window);
+            let signal = if has_link {
+                abi::Rule::LinkSignal
+            } else {
+                abi::Rule::Signal
+            };
+            return frame.caller(CompactRule::new(signal), window);
         }
-        if frame.registers.machine.has_link_register() {
-            return self.guess_by_shape(code, frame).map(|it| *frame = it);
+        if has_link {
+            return self.guess_by_shape(code, frame);
         }
         let callee = frame.address();
         let shape = frame_shape(code, frame);
         let least = sp.wrapping_add(shape.depth);
         // `slot` is where the return address is.
         let caller_at = |slot: u64| {
-            let mut caller = *frame;
             let saved_bp = shape.saved_bp.map(|below| slot.wrapping_sub(below));
-            caller.step_by_guess(slot.wrapping_add(window.word), saved_bp, window)?;
-            Ok(caller)
+            frame.guessed_caller(slot.wrapping_add(window.word), saved_bp, window)
         };
-        let by_frame_pointer = || {
-            let mut caller = *frame;
-            caller.step_by_guess(bp.wrapping_add(2 * window.word), Some(bp), window)?;
-            Ok(caller)
-        };
+        let by_frame_pointer =
+            || frame.guessed_caller(bp.wrapping_add(2 * window.word), Some(bp), window);
         let is_bp_usable = bp != Registers::UNKNOWN && shape.has_frame_pointer;
         if shape.is_exact || is_bp_usable {
             let caller = if is_bp_usable {
@@ -118,10 +133,7 @@ impl Stack<'_> {
                 caller_at(least)
             };
             match caller {
-                Ok(caller) if may_reach(code, caller.registers.ip, callee) => {
-                    *frame = caller;
-                    return Ok(());
-                }
+                Ok(caller) if may_reach(code, caller.registers.ip, callee) => return Ok(caller),
                 Err(stuck @ Stuck::Unreadable(address)) if window.ends_before(address) => {
                     return Err(stuck);
                 }
@@ -149,8 +161,7 @@ impl Stack<'_> {
                 Some(Reach::Maybe | Reach::No) => false,
             };
             if is_believed {
-                *frame = caller;
-                return Ok(());
+                return Ok(caller);
             }
             passed.get_or_insert(slot);
         }
@@ -159,8 +170,7 @@ impl Stack<'_> {
             passed.is_none_or(|slot| slot > bp) && may_reach(code, caller.registers.ip, callee)
         });
         let in_gap = passed.filter(|&slot| window.is_in_gap(slot));
-        *frame = inherited.ok_or(in_gap.map_or(Stuck::Lost, Stuck::Unreadable))?;
-        Ok(())
+        inherited.ok_or(in_gap.map_or(Stuck::Lost, Stuck::Unreadable))
     }
 
     /// A step out of code that cannot be read. Compilers of such code keep frame pointers, but a
@@ -168,16 +178,15 @@ impl Stack<'_> {
     pub(super) fn guess_generated(
         &self,
         code: &mut impl Code,
-        frame: &mut Frame,
+        frame: &Frame,
         lookahead: Lookahead,
-    ) -> Result<(), Stuck> {
+    ) -> Result<Frame, Stuck> {
         let window = &self.window;
         let Registers { sp, bp, .. } = frame.registers;
-        let mut framed = *frame;
         let by_frame_pointer =
-            framed.step_by_guess(bp.wrapping_add(2 * window.word), Some(bp), window);
+            frame.guessed_caller(bp.wrapping_add(2 * window.word), Some(bp), window);
         let is_plausible = match by_frame_pointer {
-            Ok(()) => may_reach(code, framed.registers.ip, frame.address()),
+            Ok(framed) => may_reach(code, framed.registers.ip, frame.address()),
             Err(Stuck::Unreadable(address)) => window.ends_before(address),
             Err(_) => false,
         };
@@ -198,23 +207,16 @@ impl Stack<'_> {
             let Some(reach) = reach(code, word, frame.address()) else {
                 continue;
             };
-            let mut caller = *frame;
-            caller.step_by_guess(slot.wrapping_add(window.word), None, window)?;
+            let caller = frame.guessed_caller(slot.wrapping_add(window.word), None, window)?;
             let rival = Some(bp).filter(|_| is_plausible);
             if reach != Reach::No
                 && (lookahead == Lookahead::Skipped || self.is_confirmed(code, caller, rival))
             {
-                *frame = caller;
-                return Ok(());
+                return Ok(caller);
             }
             break;
         }
-        by_frame_pointer?;
-        if !is_plausible {
-            return Err(Stuck::Lost);
-        }
-        *frame = framed;
-        Ok(())
+        is_plausible.then_some(by_frame_pointer?).ok_or(Stuck::Lost)
     }
 
     /// Whether the frames from `frame` outwards are each called by the next.
@@ -239,8 +241,8 @@ impl Stack<'_> {
             {
                 return true;
             }
-            match self.step(code, site.rule, &mut frame, Lookahead::Skipped) {
-                Ok(()) => {}
+            match self.caller(code, site.rule, &frame, Lookahead::Skipped) {
+                Ok(caller) => frame = caller,
                 Err(Stuck::Unreadable(address)) => {
                     return steps > 0 && self.window.ends_before(address);
                 }
@@ -254,7 +256,7 @@ impl Stack<'_> {
             // that keeps a frame pointer, so the frame's size has to bear it out.
             let claims_rival = rival.is_some_and(|bp| bp.wrapping_add(2 * word) == sp);
             if claims_rival
-                && site.rule.keeps_frame_pointer()
+                && site.rule.keeps_frame_pointer(word as u8)
                 && reach(code, ip, callee.address()) != Some(Reach::Yes)
             {
                 let depth = frame_shape(code, &callee).depth;

@@ -3,8 +3,6 @@
 use std::cell::Cell;
 use std::path::Path;
 
-use sysprof_abi::table as abi;
-
 use super::tests::{BASE, assert_runs_agree, run_script, unwind_from};
 use super::usual_rows::{Arm64, UsualRows};
 use super::*;
@@ -13,9 +11,14 @@ use crate::code::image::{Image, RowScratch, SlotTarget};
 /// `make setup` installs this.
 const LIBC: &str = "/usr/aarch64-linux-gnu/lib/libc.so.6";
 
-const LEAF: Rule = Rule::Linked(Link::leaf(0));
+fn leaf() -> Rule {
+    Rule::Compact(CompactRule::leaf(0))
+}
+
 /// GCC's frame of 32 bytes, whose record is at its bottom.
-const FRAMED: Rule = Rule::Linked(Link::with_record(32, 24));
+fn framed() -> Rule {
+    Rule::Compact(CompactRule::with_record(false, 32, 24))
+}
 
 fn unwind(rules: &[Rule], bp: u64, link: u64, words: &[u64]) -> (Vec<u64>, StackEnd) {
     let registers = Registers {
@@ -33,7 +36,7 @@ fn unwind(rules: &[Rule], bp: u64, link: u64, words: &[u64]) -> (Vec<u64>, Stack
 fn a_leaf_returns_by_the_link_register_and_signatures_are_stripped() {
     let words = [0, 0x310 | 0x2a << 48, 0, 0];
     let found = unwind(
-        &[LEAF, FRAMED, Rule::Outermost],
+        &[leaf(), framed(), Rule::Outermost],
         BASE,
         0x210 | 1 << 39,
         &words,
@@ -43,7 +46,7 @@ fn a_leaf_returns_by_the_link_register_and_signatures_are_stripped() {
 
 #[test]
 fn a_caller_or_an_unknown_link_register_gives_no_frame() {
-    let rules = [LEAF, LEAF, Rule::Outermost];
+    let rules = [leaf(), leaf(), Rule::Outermost];
     assert_eq!(unwind(&rules, 0, 0x210, &[]), (vec![1], StackEnd::Broken));
     let found = unwind(&rules, 0, Registers::UNKNOWN, &[0, 0x310]);
     assert_eq!(found, (vec![], StackEnd::Broken));
@@ -89,15 +92,9 @@ fn a_lookahead_does_not_search_for_a_leafs_caller() {
             chain: &[],
             chain_is_cut: false,
         };
-        let leaf = Frame {
-            registers,
-            others: None,
-            is_interrupted: true,
-            is_bp_in_doubt: false,
-            is_sp_in_doubt: false,
-        };
+        let leaf = stack.first_frame();
         let mut code = Searched(Cell::new(0));
-        let caller = stack.step_by_link(&mut code, Link::leaf(0), &leaf, lookahead);
+        let caller = stack.step_by_link(&mut code, CompactRule::leaf(0), &leaf, lookahead);
         assert!(caller.is_err());
         code.0.get()
     };
@@ -108,21 +105,17 @@ fn a_lookahead_does_not_search_for_a_leafs_caller() {
 #[test]
 fn generated_code_is_crossed_by_its_record() {
     let words = [9, 9, BASE + 32, 0x210, 0, 0x310, 0, 0];
-    let rules = [Rule::FramePointer, FRAMED, Rule::Outermost];
+    let rules = [Rule::FramePointer, framed(), Rule::Outermost];
     let found = unwind(&rules, BASE + 16, 0x120, &words);
     assert_eq!(found, (vec![1, 2], StackEnd::Whole));
 }
 
 #[test]
 fn a_signal_frame_gives_a_leaf_its_link_register_back() {
+    let signal = Rule::Compact(CompactRule::new(abi::Rule::LinkSignal));
     let mut words = [0; 80];
     words[68..72].copy_from_slice(&[0, 0x410, BASE + 600, 0x300]);
-    let found = unwind(
-        &[LEAF, Rule::Signal, LEAF, Rule::Outermost],
-        0,
-        0x210,
-        &words,
-    );
+    let found = unwind(&[leaf(), signal, leaf(), Rule::Outermost], 0, 0x210, &words);
     assert_eq!(found, (vec![1, 2, 3], StackEnd::Whole));
 }
 
@@ -182,16 +175,23 @@ fn frames_that_are_read_from_instructions_agree_with_the_rows() {
     let runs = Rule::runs(&image, range, &mut RowScratch::default(), |_| 0);
     let (mut all, mut known, mut wrong) = (0, 0, Vec::new());
     for pair in runs.windows(2) {
-        let (start, Rule::Linked(link)) = pair[0] else {
+        let (start, rule) = (pair[0].0, table::of_rule(pair[0].1));
+        let abi::Rule::Link {
+            is_from_bp,
+            offset,
+            saved_at,
+            ..
+        } = rule
+        else {
             continue;
         };
         for address in (start.0..pair[1].0.0).step_by(4) {
             let shape = file.frame_shape(ElfAddress(address));
-            let (offset, saved_at) = (u64::from(link.offset), u64::from(link.saved_at));
+            let (offset, saved_at) = (u64::from(offset), u64::from(saved_at));
             // A row may lag behind a store, or a load, for as long as the register is good too.
             let is_link_right =
                 saved_at == 0 || shape.saved_link.is_none_or(|it| it == saved_at as i64);
-            let is_cfa_right = if link.is_from_bp {
+            let is_cfa_right = if is_from_bp {
                 !shape.has_frame_pointer || shape.saved_bp == Some(offset)
             } else {
                 !shape.is_exact || shape.depth == offset
@@ -218,8 +218,8 @@ fn each_instruction_of_a_stub_has_its_slot_and_its_rule() {
         let address = ElfAddress(plt.address + offset);
         Rule::find(&image, address, &mut RowScratch::default(), |_| 0)
     };
-    let pushed = Rule::Linked(Link::leaf(16));
-    assert_eq!([0, 8, 28, 32].map(rule), [LEAF, pushed, pushed, LEAF]);
+    let pushed = Rule::Compact(CompactRule::leaf(16));
+    assert_eq!([0, 8, 28, 32].map(rule), [leaf(), pushed, pushed, leaf()]);
     let name = |offset| match image
         .slots()?
         .of_stub(elf, ElfAddress(plt.address + offset))?

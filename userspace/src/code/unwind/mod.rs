@@ -24,13 +24,14 @@ mod window;
 use fast::unwind_fast;
 use frame::{Frame, Stuck};
 use guess::Lookahead;
-pub use rule::{Base, Extra, Link, Rule};
+pub use rule::{CompactRule, Extra, Rule};
+use sysprof_abi::table::{self as abi, Base};
 pub use table::table_page;
 pub use window::Window;
 
 use crate::arch::{Machine, Registers};
 use crate::code::address::{Address, ElfAddress};
-use crate::code::image::{Instructions, Row};
+use crate::code::image::{Instructions, Reach, Row};
 use crate::profile::StackEnd;
 
 /// The most user frames in a stack.
@@ -152,8 +153,8 @@ impl Stack<'_> {
             if self.is_outermost(code, rule, frame) {
                 return Some(StackEnd::Whole);
             }
-            match self.step(code, rule, frame, Lookahead::Wanted) {
-                Ok(()) => {}
+            match self.caller(code, rule, frame, Lookahead::Wanted) {
+                Ok(caller) => *frame = caller,
                 Err(Stuck::NeedsOthers) => return None,
                 // A null frame pointer ends a chain, but says nothing of code that keeps none. And
                 // a thread whose `bp` we were never told has nothing wrong with its code.
@@ -182,46 +183,35 @@ impl Stack<'_> {
         }
     }
 
-    /// Turns `frame` into its caller's, or leaves it as it is.
-    fn step(
+    /// Takes one unwind step.
+    fn caller(
         &self,
         code: &mut impl Code,
         rule: Rule,
-        frame: &mut Frame,
+        frame: &Frame,
         lookahead: Lookahead,
-    ) -> Result<(), Stuck> {
+    ) -> Result<Frame, Stuck> {
         match rule {
-            Rule::Plain {
-                base,
-                offset,
-                bp,
-                bx,
-                extra,
-            } => {
-                if frame.base(base) == Registers::UNKNOWN {
-                    return self.guess(code, frame, lookahead);
+            Rule::Compact(rule) => match rule.row.rule() {
+                abi::Rule::Offset { base, .. } if frame.base(base) == Registers::UNKNOWN => {
+                    self.guess(code, frame, lookahead)
                 }
-                let cfa = frame.base(base).wrapping_add_signed(offset.into());
-                if frame.is_bp_in_doubt && base == Base::Bp {
-                    let return_address = self.window.need(cfa.wrapping_sub(self.window.word))?;
-                    if !guess::may_reach(code, return_address, frame.address()) {
-                        return Err(Stuck::Lost);
+                abi::Rule::Offset { base, bp_slot, .. } => {
+                    let mut caller = frame.caller(rule, &self.window)?;
+                    caller.is_bp_in_doubt = frame.is_bp_in_doubt && bp_slot == 0;
+                    if frame.is_bp_in_doubt && base == Base::Bp {
+                        return guess::checked(code, frame, caller, Reach::Maybe);
                     }
+                    Ok(caller)
                 }
-                frame.step_to(cfa, bp, bx, extra, &self.window)?;
-                frame.is_bp_in_doubt &= bp == 0;
-                Ok(())
-            }
-            Rule::Linked(link) => self
-                .step_by_link(code, link, frame, lookahead)
-                .map(|it| *frame = it),
-            Rule::Signal => frame.step_over_signal(&self.window),
+                _ => self.step_by_link(code, rule, frame, lookahead),
+            },
             Rule::Interpreted(number) => {
-                frame.step_by_row(code.row(number).ok_or(Stuck::Lost)?, &self.window)
+                frame.caller_by_row(code.row(number).ok_or(Stuck::Lost)?, &self.window)
             }
             Rule::Unlisted | Rule::LeftGoroutine(_) => self.guess(code, frame, lookahead),
             Rule::FramePointer if frame.registers.machine.has_link_register() => {
-                self.guess_by_record(code, frame).map(|it| *frame = it)
+                self.guess_by_record(code, frame)
             }
             Rule::FramePointer => self.guess_generated(code, frame, lookahead),
             // Only the chain reaches the stack that it came from.

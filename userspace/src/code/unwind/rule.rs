@@ -1,204 +1,164 @@
-//! How to get from a frame's registers to its caller's.
+//! Unwind rules: how to recover the caller's registers at one instruction.
 //!
-//! ```text
-//!  CFA ->  | the caller's frame |    CFA = sp, bp or bx, plus a constant
-//!          | return address     |    always the word below the CFA
-//!          | saved registers    |    at constant offsets, if the function saves them
-//!   sp ->  | locals             |
-//! ```
-//!
-//! Nearly all rows of x86's `.eh_frame` have this shape, and become a [`Rule::Plain`]; arm64's become
-//! a [`Rule::Linked`]. The rest, such as signal frames and PLT stubs, are kept whole and interpreted.
+//! Nearly every CFI row reduces to a [`CompactRule`], which is the ABI's 8-byte rule: the module and
+//! the reader execute it with the same stepper. The other rows, such as those of signal frames and
+//! PLT stubs, are kept in full and interpreted.
 
 use gimli::{CfaRule, RegisterRule};
+use sysprof_abi::table::{self as abi, Base};
 
 use crate::arch::Machine;
 use crate::code::image::Row;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Base {
-    Sp,
-    Bp,
-    Bx,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
-    /// `bp` and `bx` are where those were saved, from the CFA; 0 if they were not.
-    Plain {
-        base: Base,
-        offset: i32,
-        bp: i16,
-        bx: i16,
-        extra: Extra,
-    },
-    Linked(Link),
-    /// A signal trampoline that has no rows.
-    Signal,
-    /// The number under which the caller of [`Rule::find`] keeps the row.
+    Compact(CompactRule),
+    /// A full CFI row, by the number under which the caller of [`Rule::find`] stored it.
     Interpreted(u32),
-    /// The first function of a process or thread.
+    /// The entry function of a process or thread.
     Outermost,
-    /// Code of a file that has no row for it.
+    /// Code in a readable file that has no CFI.
     Unlisted,
-    /// Generated code, or a file that cannot be read: only a frame pointer can lead on.
+    /// JIT code or an unreadable file, where only the frame pointer can be followed.
     FramePointer,
-    /// Go code that has moved to another stack without making a frame: `bp` is still its caller's.
+    /// Go code that has switched stacks without setting up a frame: `bp` is still its caller's.
     OnOtherStack,
-    /// arm64: Go's call of C code, from a frame of so many bytes on the goroutine's stack. Only the
-    /// module can read that stack; for the reader this is like [`Self::Unlisted`].
+    /// arm64: Go's cgo call, from a frame of this many bytes on the goroutine's stack. Only the
+    /// module can read that stack; the reader treats this like [`Self::Unlisted`].
     LeftGoroutine(u32),
 }
 
-/// How to leave a frame on arm64.
+/// Packed, so that a [`Rule`] takes 12 bytes in the address caches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C, packed(2))]
-pub struct Link {
-    /// From `sp` or `bp` to the CFA.
-    pub offset: u32,
-    /// How far below the CFA the return address is; 0 if it is in the link register.
-    pub saved_at: u32,
-    pub is_from_bp: bool,
-    /// The word below the return address is the caller's `bp`.
-    pub saves_bp: bool,
+#[repr(C, packed)]
+pub struct CompactRule {
+    pub row: abi::Row,
+    pub callee_saved: Extra,
 }
 
-impl Link {
-    /// A frame of so many bytes that saves nothing.
-    pub const fn leaf(offset: u32) -> Self {
-        Self {
+impl CompactRule {
+    /// A rule that doesn't say where the other callee-saved registers are.
+    pub fn new(rule: abi::Rule) -> Self {
+        let (row, callee_saved) = (abi::Row::new(0, rule), Extra::UNKNOWN);
+        Self { row, callee_saved }
+    }
+
+    /// arm64: a frame of `offset` bytes that saves no register.
+    pub fn leaf(offset: u32) -> Self {
+        Self::with_record(false, offset, 0)
+    }
+
+    /// arm64: the CFA is `offset` above `bp` or `sp`, and the return address is `saved_at` below
+    /// the CFA, in a frame record.
+    pub fn with_record(is_from_bp: bool, offset: u32, saved_at: u32) -> Self {
+        Self::new(abi::Rule::Link {
+            is_from_bp,
             offset,
-            saved_at: 0,
-            is_from_bp: false,
-            saves_bp: false,
-        }
-    }
-
-    /// A frame of so many bytes, whose return address is `saved_at` in a frame record.
-    pub const fn with_record(offset: u32, saved_at: u32) -> Self {
-        Self {
             saved_at,
-            saves_bp: true,
-            ..Self::leaf(offset)
-        }
-    }
-
-    fn of_row(row: &Row) -> Option<Self> {
-        let numbers = row.machine.dwarf();
-        let CfaRule::RegisterAndOffset { register, offset } = row.cfa else {
-            return None;
-        };
-        let saved_at = match row.ip {
-            RegisterRule::Register(register) if register == numbers.bx => 0,
-            RegisterRule::Offset(offset @ ..0) => offset.unsigned_abs().try_into().ok()?,
-            _ => return None,
-        };
-        let saves_bp = match row.register(numbers.bp) {
-            None | Some(RegisterRule::SameValue | RegisterRule::Undefined) => false,
-            Some(&RegisterRule::Offset(it)) if saved_at != 0 && it == -i64::from(saved_at) - 8 => {
-                true
-            }
-            Some(_) => return None,
-        };
-        let is_usual = [numbers.sp, numbers.bp].contains(&register)
-            && row.register(numbers.sp).is_none()
-            && !row.is_signal_frame;
-        is_usual.then_some(Self {
-            offset: offset.try_into().ok()?,
-            saved_at,
-            is_from_bp: register == numbers.bp,
-            saves_bp,
+            saves_bp: saved_at != 0,
         })
     }
 }
 
-/// What few steps need to know of a [`Rule::Plain`], packed into the bytes that would be padding.
+/// The stack slots of [`Machine::callee_saved`], which the module doesn't track.
 ///
-/// Each of [`Machine::callee_saved`] has five bits, for how many words below the CFA it is saved.
-/// The top bit marks Go's frames: `bp` is a frame pointer, and may lead to another stack.
+/// Each register has five bits: its distance below the CFA in words. The top bit marks a Go frame,
+/// whose `bp` is a frame pointer that may lead to another stack.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Extra([u8; 3]);
 
-/// Where a frame has its caller's value of a register.
+/// Where the caller's value of a callee-saved register is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Saved {
     Unchanged,
     WordsBelowCfa(u32),
-    /// Somewhere that [`Extra`] cannot express.
-    Elsewhere,
+    Unknown,
 }
 
 impl Extra {
     pub const NONE: Self = Self([0; 3]);
+    pub const UNKNOWN: Self = Self([0xff, 0xff, 0x0f]);
     pub const FRAME_POINTER: Self = Self([0, 0, 0x80]);
     const FIELD_BITS: usize = 5;
-    const ELSEWHERE: u32 = (1 << Self::FIELD_BITS) - 1;
+    const FIELD_MASK: u32 = (1 << Self::FIELD_BITS) - 1;
 
     fn of_row(row: &Row) -> Self {
-        let word = i64::from(row.machine.word());
         let mut bits = 0;
         for (index, &number) in row.machine.callee_saved().iter().enumerate() {
             let field = match row.register(number) {
-                None | Some(RegisterRule::SameValue) => 0,
-                Some(&RegisterRule::Offset(offset @ ..0)) if offset % word == 0 => {
-                    (offset / -word).min(Self::ELSEWHERE.into()) as u32
-                }
-                Some(_) => Self::ELSEWHERE,
+                Some(RegisterRule::Undefined) => None,
+                _ => words_below_cfa(row, number),
             };
-            bits |= field << (Self::FIELD_BITS * index);
+            bits |= field.map_or(Self::FIELD_MASK, |it| Self::FIELD_MASK.min(it.into()))
+                << (Self::FIELD_BITS * index);
         }
         let [low, middle, high, _] = bits.to_le_bytes();
         Self([low, middle, high])
     }
 
-    /// `index` is the register's in [`Machine::callee_saved`].
+    /// Looks up a register by its index in [`Machine::callee_saved`].
     pub fn saved(self, index: usize) -> Saved {
         let [low, middle, high] = self.0;
         let bits = u32::from_le_bytes([low, middle, high, 0]);
-        match bits >> (Self::FIELD_BITS * index) & Self::ELSEWHERE {
+        match bits >> (Self::FIELD_BITS * index) & Self::FIELD_MASK {
             0 => Saved::Unchanged,
-            Self::ELSEWHERE => Saved::Elsewhere,
+            Self::FIELD_MASK => Saved::Unknown,
             words => Saved::WordsBelowCfa(words),
         }
     }
 }
 
+/// Returns how many bytes below the CFA a row saves a register, or 0 if it isn't saved.
+fn bytes_below_cfa(row: &Row, register: gimli::Register) -> Option<u32> {
+    match row.register(register) {
+        None | Some(RegisterRule::SameValue | RegisterRule::Undefined) => Some(0),
+        Some(&RegisterRule::Offset(offset @ ..0)) => offset.unsigned_abs().try_into().ok(),
+        Some(_) => None,
+    }
+}
+
+fn words_below_cfa(row: &Row, register: gimli::Register) -> Option<u8> {
+    let word = u32::from(row.machine.word());
+    let bytes = bytes_below_cfa(row, register).filter(|it| it % word == 0)?;
+    (bytes / word).try_into().ok()
+}
+
 impl Rule {
-    /// The rule of a function that has this many bytes between `sp` and the CFA, and saves nothing.
-    pub const fn frameless(offset: i32) -> Self {
-        Self::Plain {
-            base: Base::Sp,
-            offset,
-            bp: 0,
-            bx: 0,
-            extra: Extra::NONE,
-        }
+    /// x86: the CFA is `base + offset`, and `bp` is saved `bp_slot` words below it unless that is 0.
+    pub fn offset(base: Base, offset: u32, bp_slot: u8, callee_saved: Extra) -> Self {
+        let row = abi::Row::new(
+            0,
+            abi::Rule::Offset {
+                base,
+                offset,
+                bp_slot,
+                bx_slot: 0,
+            },
+        );
+        Self::Compact(CompactRule { row, callee_saved })
     }
 
-    /// The rule of a function that has pushed `bp` and pointed it there.
-    pub const fn framed(word: u8) -> Self {
-        Self::Plain {
-            base: Base::Bp,
-            offset: 2 * word as i32,
-            bp: -2 * word as i16,
-            bx: 0,
-            extra: Extra::NONE,
-        }
+    /// x86: a frame of `offset` bytes that saves no register.
+    pub fn frameless(offset: u32) -> Self {
+        Self::offset(Base::Sp, offset, 0, Extra::NONE)
+    }
+
+    /// x86-64: the frame after `push %rbp; mov %rsp,%rbp`.
+    pub fn framed() -> Self {
+        Self::offset(Base::Bp, 16, 2, Extra::NONE)
     }
 
     /// The rule at a function's first instruction.
     pub(super) fn at_entry(machine: Machine) -> Self {
         if machine.has_link_register() {
-            Self::Linked(Link::leaf(0))
+            Self::Compact(CompactRule::leaf(0))
         } else {
             Self::frameless(machine.word().into())
         }
     }
 
-    pub(super) fn plain(row: &Row) -> Option<Self> {
-        if row.machine.has_link_register() {
-            return Link::of_row(row).map(Self::Linked);
-        }
+    /// Reduces a CFI row to a compact rule, if it fits one.
+    pub(super) fn compact(row: &Row) -> Option<Self> {
         let numbers = row.machine.dwarf();
         let CfaRule::RegisterAndOffset { register, offset } = row.cfa else {
             return None;
@@ -208,37 +168,66 @@ impl Rule {
             (numbers.bp, Base::Bp),
             (numbers.bx, Base::Bx),
         ];
-        let saved = |number| match row.register(number) {
-            None | Some(RegisterRule::SameValue | RegisterRule::Undefined) => Some(0),
-            Some(&RegisterRule::Offset(offset)) => i16::try_from(offset).ok(),
-            Some(_) => None,
+        let base = bases.iter().find(|(number, _)| *number == register)?.1;
+        let offset = offset.try_into().ok()?;
+        let rule = if row.machine.has_link_register() {
+            let saved_at: u32 = match row.ip {
+                RegisterRule::Register(register) if register == numbers.bx => 0,
+                RegisterRule::Offset(offset @ ..0) => offset.unsigned_abs().try_into().ok()?,
+                _ => return None,
+            };
+            let bp_at = bytes_below_cfa(row, numbers.bp)?;
+            let saves_bp = bp_at != 0;
+            if base == Base::Bx || saves_bp && bp_at.checked_sub(8) != Some(saved_at) {
+                return None;
+            }
+            let is_from_bp = base == Base::Bp;
+            CompactRule::new(abi::Rule::Link {
+                is_from_bp,
+                offset,
+                saved_at,
+                saves_bp,
+            })
+        } else if row.ip == RegisterRule::Offset(-i64::from(row.machine.word())) {
+            let bp_slot = words_below_cfa(row, numbers.bp)?;
+            let bx_slot = words_below_cfa(row, numbers.bx)?;
+            CompactRule {
+                row: abi::Row::new(
+                    0,
+                    abi::Rule::Offset {
+                        base,
+                        offset,
+                        bp_slot,
+                        bx_slot,
+                    },
+                ),
+                callee_saved: Extra::of_row(row),
+            }
+        } else {
+            return None;
         };
-        let returns_as_usual = row.ip == RegisterRule::Offset(-i64::from(row.machine.word()))
-            && matches!(
-                row.register(numbers.sp),
-                None | Some(RegisterRule::ValOffset(0))
-            )
-            && !row.is_signal_frame;
-        returns_as_usual.then_some(Self::Plain {
-            base: bases.iter().find(|(number, _)| *number == register)?.1,
-            offset: offset.try_into().ok()?,
-            bp: saved(numbers.bp)?,
-            bx: saved(numbers.bx)?,
-            extra: Extra::of_row(row),
-        })
+        let sp_is_cfa = matches!(
+            row.register(numbers.sp),
+            None | Some(RegisterRule::ValOffset(0))
+        );
+        // `abi::Row::new` turns a rule whose numbers don't fit into `Stop`.
+        let fits = rule.row.rule() != abi::Rule::Stop;
+        (sp_is_cfa && fits && !row.is_signal_frame).then_some(Self::Compact(rule))
     }
 
-    /// Whether the rule says that `bp` is this frame's frame pointer.
-    pub fn keeps_frame_pointer(self) -> bool {
-        match self {
-            Self::Plain {
+    /// Returns whether the rule shows that `bp` is this x86 frame's frame pointer.
+    pub fn keeps_frame_pointer(self, word: u8) -> bool {
+        let Self::Compact(CompactRule { row, callee_saved }) = self else {
+            return false;
+        };
+        match row.rule() {
+            abi::Rule::Offset {
                 base: Base::Bp,
                 offset,
-                bp,
+                bp_slot,
                 ..
-            } => offset == -i32::from(bp) && offset <= 16,
-            Self::Plain { extra, .. } => extra == Extra::FRAME_POINTER,
-            _ => false,
+            } => bp_slot == 2 && offset == 2 * u32::from(word),
+            _ => callee_saved == Extra::FRAME_POINTER,
         }
     }
 }

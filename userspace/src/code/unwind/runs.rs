@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use gimli::RegisterRule;
+use sysprof_abi::table as abi;
 
-use super::rule::{Link, Rule};
+use super::rule::{CompactRule, Rule};
 use crate::arch::Machine;
 use crate::code::address::ElfAddress;
 use crate::code::image::{Elf, Image, Row, RowScratch, VDSO};
@@ -67,7 +68,7 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
         let rule = if row.ip == RegisterRule::Undefined {
             Rule::Outermost
         } else {
-            Rule::plain(&row).unwrap_or_else(|| Rule::Interpreted((self.keep)(row)))
+            Rule::compact(&row).unwrap_or_else(|| Rule::Interpreted((self.keep)(row)))
         };
         self.push(start, rule);
     }
@@ -136,12 +137,13 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
                 (
                     pushed.start,
                     pushed.end - pushed.start,
-                    Rule::Linked(Link::leaf(16)),
+                    Rule::Compact(CompactRule::leaf(16)),
                 )
             });
         let stubs = plts.map(|it| (it.address, it.size, Rule::at_entry(machine)));
         // Its rule begins a byte early, where a caller's is looked up.
-        let trampoline = vdso_trampoline(image, elf, machine).map(|it| (it - 1, 9, Rule::Signal));
+        let signal = Rule::Compact(CompactRule::new(abi::Rule::LinkSignal));
+        let trampoline = vdso_trampoline(image, elf, machine).map(|it| (it - 1, 9, signal));
         let mut rule = Rule::Unlisted;
         let known = entry
             .into_iter()

@@ -7,9 +7,9 @@
 use std::ops::Range;
 
 use gimli::{CfaRule, RegisterRule, X86_64, constants as dw};
-use sysprof_abi::table::{self as abi, TABLE_PAGE_BYTES, X86_64_SIGNAL_FRAME};
+use sysprof_abi::table::{self as abi, Base, TABLE_PAGE_BYTES, X86_64_SIGNAL_FRAME};
 
-use super::rule::{Base, Extra, Rule};
+use super::rule::{CompactRule, Extra, Rule};
 use super::usual_rows::{Arm64, State, UsualRows, X86};
 use crate::arch::Machine;
 use crate::code::address::{ElfAddress, FileOffset};
@@ -143,44 +143,13 @@ impl Page {
 }
 
 pub(super) fn of_rule(rule: Rule) -> abi::Rule {
-    let slot = |offset: i16| u8::try_from(offset / -8).ok().filter(|_| offset % 8 == 0);
     match rule {
-        Rule::Plain {
-            base: Base::Bp,
-            extra: Extra::FRAME_POINTER,
-            ..
-        } => abi::Rule::FramePointer,
-        Rule::Plain {
-            base,
-            offset,
-            bp,
-            bx,
-            ..
-        } => {
-            let (Ok(offset), Some(bp_slot), Some(bx_slot)) =
-                (offset.try_into(), slot(bp), slot(bx))
-            else {
-                return abi::Rule::Stop;
-            };
-            let base = match base {
-                Base::Sp => abi::Base::Sp,
-                Base::Bp => abi::Base::Bp,
-                Base::Bx => abi::Base::Bx,
-            };
-            abi::Rule::Offset {
-                base,
-                offset,
-                bp_slot,
-                bx_slot,
+        Rule::Compact(CompactRule { row, callee_saved }) => match row.rule() {
+            abi::Rule::Offset { base: Base::Bp, .. } if callee_saved == Extra::FRAME_POINTER => {
+                abi::Rule::FramePointer
             }
-        }
-        Rule::Linked(link) => abi::Rule::Link {
-            is_from_bp: link.is_from_bp,
-            offset: link.offset,
-            saved_at: link.saved_at,
-            saves_bp: link.saves_bp,
+            rule => rule,
         },
-        Rule::Signal => abi::Rule::LinkSignal,
         Rule::LeftGoroutine(size) => abi::Rule::LinkGoroutine { size },
         Rule::Outermost => abi::Rule::Outermost,
         // The reader crosses it by the frame-pointer chain of the whole sample.

@@ -1,15 +1,19 @@
-//! Walks over made-up stacks. `tests/host/oracle.rs` and `tests/either` have real ones.
+//! Walks over made-up stacks. `tests/host/stacks.rs` and `tests/either` have real ones.
 
 use proptest::prelude::*;
-use sysprof_abi::table as abi;
 
-use super::rule::Extra;
 use super::*;
 use crate::code::image::{Image, RowScratch};
 
 pub const BASE: u64 = 0x7000;
-const FRAMED: Rule = Rule::framed(8);
-const FRAMELESS: Rule = Rule::frameless(8);
+
+fn framed() -> Rule {
+    Rule::framed()
+}
+
+fn leaf() -> Rule {
+    Rule::frameless(8)
+}
 
 /// Function `n` is at `0x100 * (n + 1)` and has the `n`th rule.
 struct Functions(Vec<Site>);
@@ -75,7 +79,7 @@ pub fn unwind_from(
 
 #[test]
 fn a_frameless_leaf_keeps_the_caller_that_the_chain_skips() {
-    let rules = [FRAMELESS, FRAMED, Rule::Outermost];
+    let rules = [leaf(), framed(), Rule::Outermost];
     let found = unwind(&rules, BASE + 8, &[0x210, 0, 0x310], &[0x110, 0x310]);
     assert_eq!(found, (vec![1, 2], StackEnd::Whole));
 }
@@ -83,14 +87,8 @@ fn a_frameless_leaf_keeps_the_caller_that_the_chain_skips() {
 #[test]
 fn a_large_frame_is_crossed_only_if_its_return_address_is_past_the_gap() {
     let across = |frame_bytes| {
-        let large = Rule::Plain {
-            base: rule::Base::Sp,
-            offset: frame_bytes,
-            bp: -16,
-            bx: 0,
-            extra: Extra::NONE,
-        };
-        let rules = [large, FRAMED, Rule::Outermost, Rule::Outermost];
+        let large = Rule::offset(Base::Sp, frame_bytes, 2, Extra::NONE);
+        let rules = [large, framed(), Rule::Outermost, Rule::Outermost];
         // The outer half begins at 1000. The leaf's own `bp` would lead to the stale 0x410.
         let outer = [0x210, BASE + 1024, 0x210, 0, 0x310, 0x410];
         let copy = [[0; 6], outer].concat();
@@ -113,7 +111,7 @@ fn a_guess_does_not_skip_the_frames_in_the_gap() {
 
 #[test]
 fn a_frame_pointer_that_was_saved_in_the_gap_doubles_no_frame() {
-    let rules = [Rule::FramePointer, FRAMED, Rule::Outermost];
+    let rules = [Rule::FramePointer, framed(), Rule::Outermost];
     let copy = [0, 0, 0, 0x210, 0, 0x310];
     let window = Window::new(BASE, &copy, 8, 1000 - 24);
     let found = unwind_window(&rules, BASE + 992, window, &[0x110, 0x210, 0x310]);
@@ -122,13 +120,13 @@ fn a_frame_pointer_that_was_saved_in_the_gap_doubles_no_frame() {
 
 #[test]
 fn a_call_at_the_very_end_of_a_function_belongs_to_it() {
-    let rules = [FRAMELESS, Rule::Outermost, FRAMED];
+    let rules = [leaf(), Rule::Outermost, framed()];
     assert_eq!(unwind(&rules, 0, &[0x300], &[]), (vec![1], StackEnd::Whole));
 }
 
 #[test]
 fn generated_code_is_crossed_by_its_frame_pointer() {
-    let rules = [Rule::FramePointer, FRAMELESS, Rule::Outermost];
+    let rules = [Rule::FramePointer, leaf(), Rule::Outermost];
     let found = unwind(&rules, BASE + 8, &[9, 0, 0x210, 0x310], &[]);
     assert_eq!(found, (vec![1, 2], StackEnd::Whole));
 }
@@ -137,15 +135,25 @@ fn generated_code_is_crossed_by_its_frame_pointer() {
 fn the_chain_takes_over_past_the_copy_until_a_function_keeps_no_frame_pointer() {
     let (words, chain) = ([BASE + 0x900, 0x210], [0x110, 0x210, 0x310, 0x410]);
     let found = unwind(
-        &[FRAMED, FRAMED, FRAMED, Rule::Outermost],
+        &[framed(), framed(), framed(), Rule::Outermost],
         BASE,
         &words,
         &chain,
     );
     assert_eq!(found, (vec![1, 2, 3], StackEnd::Whole));
-    let found = unwind(&[FRAMED, FRAMED, FRAMELESS, FRAMED], BASE, &words, &chain);
+    let found = unwind(
+        &[framed(), framed(), leaf(), framed()],
+        BASE,
+        &words,
+        &chain,
+    );
     assert_eq!(found, (vec![1, 2], StackEnd::Unknown));
-    let found = unwind(&[FRAMED, FRAMELESS, FRAMED, FRAMED], BASE, &words, &chain);
+    let found = unwind(
+        &[framed(), leaf(), framed(), framed()],
+        BASE,
+        &words,
+        &chain,
+    );
     assert_eq!(found, (vec![1], StackEnd::PastWindow));
 }
 
@@ -159,7 +167,7 @@ fn a_stack_is_too_deep_only_when_a_frame_does_not_fit() {
     for (depth, end) in [(512, StackEnd::Whole), (513, StackEnd::TooDeep)] {
         let mut words = vec![0x110; depth - 2];
         words.push(0x210);
-        let found = unwind(&[FRAMELESS, Rule::Outermost], 0, &words, &[]);
+        let found = unwind(&[leaf(), Rule::Outermost], 0, &words, &[]);
         assert_eq!((found.0.len() + 1, found.1), (MAX_FRAMES, end));
     }
 }
@@ -172,21 +180,21 @@ proptest! {
         bp in prop_oneof![BASE..BASE + 200, any::<u64>()],
         words in prop::collection::vec(prop_oneof![0x100..0x500u64, BASE..BASE + 200, any::<u64>()], 0..30),
     ) {
-        let rules = [Rule::Unlisted, FRAMED, FRAMELESS, Rule::FramePointer];
+        let rules = [Rule::Unlisted, framed(), leaf(), Rule::FramePointer];
         prop_assert!(unwind(&rules, bp, &words, &words).0.len() < MAX_FRAMES);
     }
 }
 
 fn any_rule() -> impl Strategy<Value = Rule> {
     let base = prop_oneof![4 => Just(Base::Sp), 2 => Just(Base::Bp), 1 => Just(Base::Bx)];
-    let slot = || (-4..1i16).prop_map(|words| 8 * words);
-    let offset = prop_oneof![20 => (1..4).prop_map(|words| 8 * words), 1 => -20..40];
-    let plain = (base, offset, slot(), slot()).prop_map(|(base, offset, bp, bx)| Rule::Plain {
-        base,
-        offset,
-        bp,
-        bx,
-        extra: Extra::NONE,
+    let offset = prop_oneof![20 => (1..4u32).prop_map(|words| 8 * words), 1 => 0..40u32];
+    let plain = (base, offset, 0..5u8, 0..5u8).prop_map(|(base, offset, bp_slot, bx_slot)| {
+        Rule::Compact(CompactRule::new(abi::Rule::Offset {
+            base,
+            offset,
+            bp_slot,
+            bx_slot,
+        }))
     });
     prop_oneof![20 => plain, 1 => Just(Rule::FramePointer), 1 => Just(Rule::Outermost)]
 }
