@@ -100,21 +100,16 @@ impl<'a> Selection<'a> {
         self.profile.samples.iter().filter_map(move |sample| {
             let mut weight = self.measure.weigh(sample)?.min(room);
             if let Some(time) = &self.filter.time {
-                weight = self.weight_within(time, sample, weight)?;
+                let inside = self.profile.info.clip(sample, time)?;
+                if self.is_wait(sample) {
+                    weight = weight.min(inside.weight);
+                }
             }
             self.passes(sample).then(|| {
                 room -= weight;
                 (sample, weight)
             })
         })
-    }
-
-    fn weight_within(&self, time: &Range<u64>, sample: &Sample, weight: u64) -> Option<u64> {
-        if !self.is_wait(sample) {
-            return time.contains(&sample.time).then_some(weight);
-        }
-        let end = sample.time.saturating_add(weight).min(time.end);
-        Some(end.saturating_sub(self.start(sample))).filter(|&inside| inside > 0)
     }
 
     /// Returns this selection with CPython's runtime-internal frames visible.
@@ -166,7 +161,7 @@ impl<'a> Selection<'a> {
 
     /// Returns whether the sample is an off-CPU interval, whose weight is its duration.
     pub fn is_wait(&self, sample: &Sample) -> bool {
-        self.profile.info.events[usize::from(sample.event)].unit == Unit::Microseconds
+        self.profile.info.is_wait(sample)
     }
 
     /// Returns the sample's timestamp, clipped to the start of the time range.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::iso_date;
-use crate::profile::{Copier, Info, Profile, Unit};
+use crate::profile::{Copier, Info, Profile};
 
 /// A half-open range in microseconds since the epoch. `None` is unbounded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,25 +35,15 @@ impl Period {
     /// Clips a profile, and any waits that cross a bound. The samples must have timestamps.
     pub(super) fn clip(self, mut profile: Profile) -> Profile {
         let Range { start, end } = self.within(&profile.info);
+        // A sample may be a moment later than the end of its recording.
+        let limit = if end == profile.info.duration {
+            u64::MAX
+        } else {
+            end
+        };
+        profile.clip(&(start..limit));
+        profile.rebase_times(start);
         let info = &mut profile.info;
-        // A sample's timestamp may be slightly past the end of its recording.
-        let limit = if end == info.duration { u64::MAX } else { end };
-        profile.samples.retain_mut(|sample| {
-            if info.events[usize::from(sample.event)].unit == Unit::Microseconds {
-                let wait_end = sample.time.saturating_add(sample.weight).min(limit);
-                if sample.time < start {
-                    // The wait's first fragment, which carries the count, may be out of range.
-                    sample.count = sample.count.max(1);
-                    sample.time = start;
-                }
-                sample.weight = wait_end.saturating_sub(sample.time);
-                return sample.weight > 0;
-            }
-            (start..limit).contains(&sample.time)
-        });
-        profile.wakes.retain(|it| (start..limit).contains(&it.time));
-        profile.samples.iter_mut().for_each(|it| it.time -= start);
-        profile.wakes.iter_mut().for_each(|it| it.time -= start);
         // Losses and CPU time have no timestamps, so prorate them.
         let share = end.saturating_sub(start) as f64 / info.duration.max(1) as f64;
         let losses = &mut info.losses;
@@ -68,9 +58,7 @@ impl Period {
         info.usage.scale(share);
         info.set_start_time(info.start_time().saturating_add(start));
         info.duration = end.saturating_sub(start);
-        let mut clipped = Copier::new(&profile).with_all_samples().builder.profile;
-        clipped.move_processes_back(start);
-        clipped
+        Copier::new(&profile).with_all_samples().builder.profile
     }
 }
 

@@ -11,6 +11,7 @@
 
 mod builder;
 pub mod capture;
+mod clip;
 mod copier;
 mod cursor;
 mod ids;

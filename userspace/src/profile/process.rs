@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::name::MAX_BYTES;
-use super::{Name, Origin, Profile, StackId, ThreadId};
+use super::{Name, Origin, StackId, ThreadId};
 
 /// One run of one program: from `fork` or `exec` to the next `exec`, or to its exit.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -36,16 +36,6 @@ impl Process {
         // Keep less than half at each end, to leave space for the ellipsis and for escapes.
         let kept = MAX_BYTES * 3 / 8;
         Name::new([&line[..kept], " … ".as_bytes(), &line[line.len() - kept..]].concat())
-    }
-}
-
-impl Profile {
-    /// Makes process start and end times relative to an origin that is `microseconds` later.
-    pub fn move_processes_back(&mut self, microseconds: u64) {
-        for process in self.processes.iter_mut() {
-            process.start = process.start.and_then(|it| it.checked_sub(microseconds));
-            process.end = process.end.map(|it| it.saturating_sub(microseconds));
-        }
     }
 }
 

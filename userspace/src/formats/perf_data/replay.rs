@@ -266,11 +266,10 @@ impl Replay {
             ..self.header.info.clone()
         };
         profile.info.notes.extend(earlier_notes);
-        profile.samples.iter_mut().for_each(|it| it.time -= first);
+        profile.rebase_times(first);
         if let Some(totals) = self.totals {
             totals.prepend_to(&mut profile.samples);
         }
-        profile.move_processes_back(first);
         for sample in &mut profile.samples {
             sample.event = places[usize::from(sample.event)];
         }

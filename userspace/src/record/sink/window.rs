@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Sink;
 use crate::pipeline::Pipeline;
-use crate::profile::{Copier, Profile, Tally, Unit};
+use crate::profile::{Copier, Profile, Tally};
 
 /// The profile's tables are compacted when they exceed twice their last size plus this many.
 const COMPACT_AFTER: usize = 10_000;
@@ -33,16 +33,7 @@ impl Window {
         let profile = pipeline.profile();
         self.last_trim = profile.info.duration;
         let start = profile.info.duration.saturating_sub(self.length);
-        profile.samples.retain_mut(|sample| {
-            let early = start.saturating_sub(sample.time);
-            let is_wait = profile.info.events[usize::from(sample.event)].unit == Unit::Microseconds;
-            if is_wait && early < sample.weight {
-                sample.time += early;
-                sample.weight -= early;
-            }
-            sample.time >= start
-        });
-        profile.wakes.retain(|wake| wake.time >= start);
+        profile.clip(&(start..u64::MAX));
         self.tallies.retain(|&(end, _)| end >= start);
         if table_size(profile) > 2 * self.compacted_size + COMPACT_AFTER {
             pipeline.compact();
@@ -77,17 +68,14 @@ impl Sink for Window {
         let mut copy = copier.builder.profile;
         let mut has_waited = vec![false; copy.threads.len()];
         for sample in &mut copy.samples {
-            sample.time -= start;
-            let is_wait = copy.info.events[usize::from(sample.event)].unit == Unit::Microseconds;
             // Only a wait's first piece has a count, and that piece may have left the window.
-            if is_wait && !std::mem::replace(&mut has_waited[sample.thread.index()], true) {
+            if copy.info.is_wait(sample)
+                && !std::mem::replace(&mut has_waited[sample.thread.index()], true)
+            {
                 sample.count = 1;
             }
         }
-        for wake in &mut copy.wakes {
-            wake.time -= start;
-        }
-        copy.move_processes_back(start);
+        copy.rebase_times(start);
         for (_, tally) in &self.tallies {
             copy.info.add_tally(tally);
         }

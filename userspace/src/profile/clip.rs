@@ -1,0 +1,52 @@
+//! Restricts a profile to a time range. A wait keeps the part of it that is inside the range.
+
+use std::ops::Range;
+
+use super::{Info, Profile, Sample, Unit};
+
+impl Info {
+    /// Returns whether a sample is an off-CPU interval, whose weight is its duration.
+    pub fn is_wait(&self, sample: &Sample) -> bool {
+        self.events[usize::from(sample.event)].unit == Unit::Microseconds
+    }
+
+    /// Returns the part of a sample that is inside `range`, if there is any.
+    #[inline]
+    pub fn clip(&self, sample: &Sample, range: &Range<u64>) -> Option<Sample> {
+        if !self.is_wait(sample) {
+            return range.contains(&sample.time).then_some(*sample);
+        }
+        let time = sample.time.max(range.start);
+        let end = sample.time.saturating_add(sample.weight).min(range.end);
+        (time < end).then(|| Sample {
+            time,
+            weight: end - time,
+            // The wait's first piece, which has its count, may be outside the range.
+            count: sample.count.max((sample.time < time).into()),
+            ..*sample
+        })
+    }
+}
+
+impl Profile {
+    /// Drops the samples and wake-ups outside `range`.
+    pub fn clip(&mut self, range: &Range<u64>) {
+        self.samples.retain_mut(|sample| {
+            self.info
+                .clip(sample, range)
+                .map(|it| *sample = it)
+                .is_some()
+        });
+        self.wakes.retain(|wake| range.contains(&wake.time));
+    }
+
+    /// Makes all timestamps relative to `origin`. No sample or wake-up may be earlier than that.
+    pub fn rebase_times(&mut self, origin: u64) {
+        self.samples.iter_mut().for_each(|it| it.time -= origin);
+        self.wakes.iter_mut().for_each(|it| it.time -= origin);
+        for process in &mut self.processes {
+            process.start = process.start.and_then(|it| it.checked_sub(origin));
+            process.end = process.end.map(|it| it.saturating_sub(origin));
+        }
+    }
+}
