@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 
 use super::quantum::Quantum;
 use crate::profile::{
-    Builder, EMPTY_STACK, EventKind, FileId, Frame, Function, Info, Location, LocationId, Name,
-    Origin, Process, ProcessId, Profile, Sample, StackId, Thread, ThreadId, Unit, Wake,
+    Builder, Copier, EventKind, Info, Name, Origin, Process, ProcessId, Profile, Sample, Thread,
+    ThreadId, Unit, Wake,
 };
 
 const MAX_EVENTS: usize = 255;
@@ -16,8 +16,6 @@ const MAX_EVENTS: usize = 255;
 #[derive(Default)]
 pub(super) struct Merger {
     pub builder: Builder,
-    /// The key includes the frames because an imported location may have no offset.
-    locations: FxHashMap<(FileId, u64, Vec<Frame>), LocationId>,
     /// Processes with no recorded exit, by (boot id, origin) and then by pid.
     running: FxHashMap<(Name, Origin), FxHashMap<u32, ProcessId>>,
     /// Whether the profiles differ in their hosts or labels.
@@ -153,9 +151,6 @@ impl Merger {
     /// Adds a profile, offsetting its timestamps by `start`. The caller sets the merged duration.
     pub fn add(&mut self, from: &Profile, start: u64) -> Result<()> {
         self.add_info(&from.info);
-        let threads = self.threads(from, start);
-        let stacks = self.stacks(from);
-        let stack = |id: StackId| stacks.get(id.index()).copied().unwrap_or(EMPTY_STACK);
         let profile = &mut self.builder.profile;
         let places = place_events(&mut profile.info.events, &from.info.events);
         check_events(&profile.info)?;
@@ -175,23 +170,28 @@ impl Merger {
             }
             events.push((place as u8, theirs, Quantum::new(Unit::Samples, 0, ours, 1)));
         }
+        let threads = self.threads(from, start);
+        let mut copier =
+            Copier::onto(std::mem::take(&mut self.builder), from).with_all_stacks(threads);
         for sample in &from.samples {
             let (event, period, quantum) = &mut events[usize::from(sample.event)];
-            profile.samples.push(Sample {
+            let sample = Sample {
                 time: sample.time.saturating_add(start),
                 weight: quantum.take(sample.weight.saturating_mul(*period)),
-                thread: threads[sample.thread.index()],
-                stack: stack(sample.stack),
                 event: *event,
-                ..*sample
-            });
+                ..copier.sample(sample)
+            };
+            copier.builder.profile.samples.push(sample);
         }
-        profile.wakes.extend(from.wakes.iter().map(|wake| Wake {
-            time: wake.time.saturating_add(start),
-            woken_tid: wake.woken_tid,
-            waker: wake.waker.map(|thread| threads[thread.index()]),
-            stack: stack(wake.stack),
-        }));
+        for wake in &from.wakes {
+            let time = wake.time.saturating_add(start);
+            let wake = Wake {
+                time,
+                ..copier.wake(wake)
+            };
+            copier.builder.profile.wakes.push(wake);
+        }
+        self.builder = copier.builder;
         Ok(())
     }
 
@@ -260,53 +260,6 @@ impl Merger {
             })
         };
         from.threads.iter().zip(ids).map(copy).collect()
-    }
-
-    /// Merges the code tables and stacks. Returns the merged stack ids, indexed by those in `from`.
-    fn stacks(&mut self, from: &Profile) -> Vec<StackId> {
-        let builder = &mut self.builder;
-        let files: Vec<FileId> = from
-            .files
-            .iter()
-            .map(|it| builder.file(it.clone()))
-            .collect();
-        let copy = |function: &Function| {
-            builder.function(Function {
-                file: files[function.file.index()],
-                ..function.clone()
-            })
-        };
-        let functions: Vec<_> = from.functions.iter().map(copy).collect();
-        let mut locations = Vec::new();
-        for location in &from.locations {
-            let frames = location.frames.iter().map(|frame| Frame {
-                function: functions[frame.function.index()],
-                ..frame.clone()
-            });
-            let key = (
-                files[location.file.index()],
-                location.offset,
-                frames.collect(),
-            );
-            let entry = self.locations.entry(key);
-            locations.push(*entry.or_insert_with_key(|(file, offset, frames)| {
-                builder.profile.locations.push(Location {
-                    file: *file,
-                    offset: *offset,
-                    frames: frames.clone(),
-                });
-                LocationId::new(builder.profile.locations.len() - 1)
-            }));
-        }
-        let mut stacks: Vec<StackId> = Vec::with_capacity(from.stacks.len());
-        for node in &from.stacks {
-            let parent = stacks
-                .get(node.parent.index())
-                .copied()
-                .unwrap_or(EMPTY_STACK);
-            stacks.push(builder.stack(parent, locations[node.location.index()]));
-        }
-        stacks
     }
 }
 

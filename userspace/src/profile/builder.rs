@@ -19,7 +19,8 @@ pub struct Builder {
     files: FxHashMap<File, FileId>,
     functions: FxHashMap<Function, FunctionId>,
     addresses: FxHashMap<(FileId, u64), LocationId>,
-    named: FxHashMap<Frame, LocationId>,
+    /// Locations that only their frames identify: imported ones, and reused JIT addresses.
+    named: FxHashMap<Location, LocationId>,
     stacks: NodeIndex,
 }
 
@@ -124,17 +125,33 @@ impl Builder {
             inlined,
             source: None,
         };
-        let named = |frame: &Frame| Location {
+        self.intern_named(Location {
             file,
             offset: 0,
-            frames: vec![frame.clone()],
-        };
+            frames: vec![frame],
+        })
+    }
+
+    /// Adds a location that may be symbolized already.
+    pub(super) fn copy_location(&mut self, location: Location) -> LocationId {
+        let id = self.location(location.file, location.offset);
+        let known = &mut self.profile.locations[id];
+        if known.frames.is_empty() {
+            *known = location;
+        } else if *known != location {
+            return self.intern_named(location);
+        }
+        id
+    }
+
+    fn intern_named(&mut self, location: Location) -> LocationId {
+        let table = &mut self.profile.locations;
         intern(
             &mut self.named,
-            &mut self.profile.locations,
+            table,
             LocationId::new,
-            frame,
-            named,
+            location,
+            Location::clone,
         )
     }
 

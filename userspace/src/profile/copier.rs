@@ -1,8 +1,8 @@
 //! Copies samples into a new profile, along with only the table entries that they reference.
 
 use super::{
-    Builder, EMPTY_STACK, FileId, Frame, Function, LocationId, Profile, Sample, StackId, Thread,
-    ThreadId, Wake,
+    Builder, EMPTY_STACK, FileId, Frame, Function, Location, LocationId, Profile, Sample, StackId,
+    Thread, ThreadId, Wake,
 };
 
 pub struct Copier<'a> {
@@ -28,6 +28,16 @@ impl<'a> Copier<'a> {
             locations: vec![None; from.locations.len()],
             stacks: vec![None; from.stacks.len()],
         }
+    }
+
+    /// Copies all stacks, and maps the threads to `threads`, which the builder has already.
+    pub fn with_all_stacks(mut self, threads: Vec<ThreadId>) -> Self {
+        self.threads = threads.into_iter().map(Some).collect();
+        for (index, node) in self.from.stacks.iter().enumerate() {
+            let (parent, location) = (self.stack(node.parent), self.location(node.location));
+            self.stacks[index] = Some(self.builder.stack(parent, location));
+        }
+        self
     }
 
     /// Copies all samples and wake-ups.
@@ -110,14 +120,11 @@ impl<'a> Copier<'a> {
         });
         let frames: Vec<Frame> = frames.collect();
         let file = self.file(location.file);
-        let mut copy = self.builder.location(file, location.offset);
-        let locations = &mut self.builder.profile.locations;
-        // JIT code may reuse an address, which then needs one location per symbol.
-        if !locations[copy].frames.is_empty() && locations[copy].frames != frames {
-            locations.push(locations[copy].clone());
-            copy = LocationId::new(locations.len() - 1);
-        }
-        locations[copy].frames = frames;
+        let copy = self.builder.copy_location(Location {
+            file,
+            offset: location.offset,
+            frames,
+        });
         *self.locations[id.index()].insert(copy)
     }
 

@@ -199,7 +199,7 @@ pub struct Function {
 }
 
 /// One instruction. For a caller, the offset points into its call instruction.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Location {
     pub file: FileId,
     pub offset: u64,
