@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader};
+use std::ops::{ControlFlow, Range};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -51,6 +52,35 @@ pub fn running_kernel() -> File {
         },
         ..File::new(FileKind::Kernel, KERNEL)
     }
+}
+
+/// Visits each text symbol of a kallsyms file with its addresses, which end at the next symbol. Visits
+/// none if the kernel hides addresses. The kernel is slow to print them, so `visit` may stop early.
+pub fn scan_kallsyms(
+    input: impl BufRead,
+    mut visit: impl FnMut(&[u8], Range<u64>) -> ControlFlow<()>,
+) {
+    // Symbols that share an address share their end.
+    let mut names: Vec<Vec<u8>> = Vec::new();
+    let mut start = 0;
+    for text in input.split(b'\n').map_while(Result::ok) {
+        let Some(line) = parse(&text).filter(|line| line.is_code) else {
+            continue;
+        };
+        let mut visit = |name: Vec<u8>| visit(&name, start..line.address);
+        if line.address == 0
+            || line.address != start && names.drain(..).try_for_each(&mut visit).is_break()
+        {
+            return;
+        }
+        start = line.address;
+        names.push(line.name.into());
+    }
+    let _ = names.iter().try_for_each(|name| visit(name, start..start));
+}
+
+pub fn open_kallsyms() -> Option<BufReader<fs::File>> {
+    fs::File::open(KALLSYMS).ok().map(BufReader::new)
 }
 
 struct Line<'a> {
@@ -163,10 +193,7 @@ impl<R: BufRead> Kallsyms<R> {
             self.read_for(lowest, highest);
         }
         let find = |&address: &u64| {
-            let after = self
-                .symbols
-                .partition_point(|symbol| symbol.address <= address);
-            let symbol = &self.symbols[after.checked_sub(1)?];
+            let symbol = self.symbol_before(address)?;
             let line = parse(
                 self.text[symbol.line..]
                     .split(|&byte| byte == b'\n')
@@ -178,12 +205,9 @@ impl<R: BufRead> Kallsyms<R> {
         addresses.iter().map(find).collect()
     }
 
-    /// Returns the start of the symbol that [`Self::look_up`] found for `address`.
-    fn start_of(&self, address: u64) -> Option<u64> {
-        let after = self
-            .symbols
-            .partition_point(|symbol| symbol.address <= address);
-        Some(self.symbols[after.checked_sub(1)?].address)
+    fn symbol_before(&self, address: u64) -> Option<&Symbol> {
+        let after = self.symbols.partition_point(|it| it.address <= address);
+        self.symbols.get(after.checked_sub(1)?)
     }
 }
 
@@ -207,12 +231,12 @@ impl KernelNames {
             };
             vmlinux.map_err(tell).ok()
         });
-        let kallsyms = is_this_boot
-            .then(|| fs::File::open(KALLSYMS).ok())
-            .flatten();
         Self {
             vmlinux,
-            kallsyms: kallsyms.map(|file| Kallsyms::new(BufReader::new(file))),
+            kallsyms: is_this_boot
+                .then(open_kallsyms)
+                .flatten()
+                .map(Kallsyms::new),
             is_stale: false,
         }
     }
@@ -233,9 +257,9 @@ impl KernelNames {
         if let Some(kallsyms) = &mut self.kallsyms
             && self.is_stale
             && !rest.iter().all(|&address| kallsyms.covers(address))
-            && let Ok(file) = fs::File::open(KALLSYMS)
+            && let Some(input) = open_kallsyms()
         {
-            *kallsyms = Kallsyms::new(BufReader::new(file));
+            *kallsyms = Kallsyms::new(input);
             self.is_stale = false;
         }
         let mut rest = self
@@ -247,7 +271,10 @@ impl KernelNames {
         let mut in_kallsyms = |address: u64| match rest.next().flatten() {
             Some((name, module)) => vec![Found {
                 module,
-                kernel_start: self.kallsyms.as_ref().and_then(|it| it.start_of(address)),
+                kernel_start: self
+                    .kallsyms
+                    .as_ref()
+                    .and_then(|it| Some(it.symbol_before(address)?.address)),
                 ..Found::named(name)
             }],
             None => vec![Found::placeholder(KERNEL)],

@@ -28,7 +28,7 @@ pub use debug_files::{has_local_names, hex, installed_debug_file};
 pub use debuginfod::Downloads;
 pub use demangle::demangle;
 pub use file_symbols::FileSymbols;
-pub use kernel::{Kallsyms, boot_id, kernel_address, running_kernel};
+pub use kernel::{Kallsyms, boot_id, kernel_address, open_kallsyms, running_kernel, scan_kallsyms};
 pub use symbolizer::{NameSource, Patience, Symbolizer, UnnamedProfile};
 
 use crate::code::image::{Image, JitMap};

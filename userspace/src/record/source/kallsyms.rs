@@ -1,46 +1,11 @@
 //! Looks up kernel functions by name in `/proc/kallsyms`. The symbolizer does the reverse lookup.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::BufRead;
 use std::ops::{ControlFlow, Range};
 
 use rustc_hash::FxHashMap;
 
-/// Calls `visit` with each text symbol and its address range, unless the kernel hides addresses.
-/// Reading all of kallsyms is slow, so `visit` may stop early.
-fn scan(input: impl BufRead, mut visit: impl FnMut(&str, Range<u64>) -> ControlFlow<()>) {
-    // Aliases at one address get the same range.
-    let mut names: Vec<String> = Vec::new();
-    let mut start = 0;
-    for line in input.lines().map_while(Result::ok) {
-        let mut words = line.split_ascii_whitespace();
-        let address = words.next().and_then(|it| u64::from_str_radix(it, 16).ok());
-        let (Some(address), Some("t" | "T" | "w" | "W"), Some(name)) =
-            (address, words.next(), words.next())
-        else {
-            continue;
-        };
-        if address == 0 {
-            return;
-        }
-        if address != start {
-            for name in names.drain(..) {
-                if visit(&name, start..address).is_break() {
-                    return;
-                }
-            }
-            start = address;
-        }
-        names.push(name.into());
-    }
-    for name in names {
-        let _ = visit(&name, start..start);
-    }
-}
-
-fn open() -> Option<impl BufRead> {
-    File::open("/proc/kallsyms").ok().map(BufReader::new)
-}
+use crate::code::symbols::{open_kallsyms, scan_kallsyms};
 
 /// Address ranges of the kernel's IRQ and softirq entry code.
 pub struct InterruptCode(Vec<Range<u64>>);
@@ -48,7 +13,7 @@ pub struct InterruptCode(Vec<Range<u64>>);
 impl InterruptCode {
     /// Returns `None` if the kernel hides its addresses.
     pub fn find() -> Option<Self> {
-        Self::find_in(open()?)
+        Self::find_in(open_kallsyms()?)
     }
 
     fn find_in(kallsyms: impl BufRead) -> Option<Self> {
@@ -56,15 +21,15 @@ impl InterruptCode {
         let mut entry_start = None;
         let mut has_entries = false;
         let mut has_softirqs = false;
-        scan(kallsyms, |name, range| {
+        scan_kallsyms(kallsyms, |name, range| {
             match name {
-                "__irqentry_text_start" => entry_start = Some(range.start),
-                "__irqentry_text_end" => {
+                b"__irqentry_text_start" => entry_start = Some(range.start),
+                b"__irqentry_text_end" => {
                     ranges.extend(entry_start.map(|start| start..range.start));
                     has_entries = true;
                 }
                 // From Linux 6.9, the softirq loop is in `handle_softirqs`, not `__do_softirq`.
-                "handle_softirqs" | "__do_softirq" => {
+                b"handle_softirqs" | b"__do_softirq" => {
                     ranges.push(range);
                     has_softirqs = true;
                 }
@@ -88,18 +53,18 @@ impl InterruptCode {
 
 /// Address ranges of all kernel functions, by name. Static functions can share a name.
 #[derive(Default)]
-pub struct Functions(FxHashMap<Box<str>, Vec<Range<u64>>>);
+pub struct Functions(FxHashMap<Box<[u8]>, Vec<Range<u64>>>);
 
 impl Functions {
     pub fn read() -> Self {
-        open().map(Self::read_from).unwrap_or_default()
+        open_kallsyms().map(Self::read_from).unwrap_or_default()
     }
 
     fn read_from(kallsyms: impl BufRead) -> Self {
         let mut functions = Self::default();
-        scan(kallsyms, |name, range| {
+        scan_kallsyms(kallsyms, |name, range| {
             // Skip the padding symbols that precede every function.
-            if !name.starts_with("__pfx_") && !name.starts_with("__cfi_") {
+            if !name.starts_with(b"__pfx_") && !name.starts_with(b"__cfi_") {
                 functions.0.entry(name.into()).or_default().push(range);
             }
             ControlFlow::Continue(())
@@ -113,7 +78,7 @@ impl Functions {
         let (offset, size) = numbers.split_once("/0x")?;
         let offset = u64::from_str_radix(offset, 16).ok()?;
         let size = u64::from_str_radix(size, 16).ok()?;
-        let function = match &self.0.get(name)?[..] {
+        let function = match &self.0.get(name.as_bytes())?[..] {
             [only] => only,
             // Match by size. That fails for kernel modules, whose symbols are not sorted.
             namesakes => (namesakes.iter()).find(|it| it.end.wrapping_sub(it.start) == size)?,
