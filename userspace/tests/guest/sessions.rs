@@ -16,7 +16,7 @@ fn threads_shorter_than_a_period_are_sampled() {
 }
 
 #[test]
-fn stacks_are_copied_if_the_module_is_older_or_has_no_unwinder() {
+fn an_older_module_gives_way_to_perf_and_one_without_an_unwinder_to_stack_copies() {
     let scratch = Scratch::new();
     scratch.install("shapes-bare", "app");
     let folder = env!("CARGO_MANIFEST_DIR");
@@ -24,10 +24,22 @@ fn stacks_are_copied_if_the_module_is_older_or_has_no_unwinder() {
     compiler.args(["-shared", "-fPIC", "-o", "older_module.so"]);
     compiler.arg(format!("-I{folder}/../shared-abi/include"));
     succeed(compiler.arg(format!("{folder}/tests/guest/older_module.c")));
-    for module in ["released", "without-unwinder"] {
-        let mut command = scratch.fault_recorder(&["./app", "spin"]);
+    for (module, backend) in [("released", "perf"), ("without-unwinder", "module")] {
+        let mut command = scratch.fault_recorder(&["-b", "auto", "./app", "spin"]);
         command.env("LD_PRELOAD", scratch.path("older_module.so"));
         scratch.run_gated(command.env("MODULE", module));
         (scratch.stacks(&[])).assert_faults("^app;_start;.*;main;spin;");
+        assert_eq!(scratch.json()["backend"], backend);
     }
+    for backend in ["auto", "module"] {
+        let mut command = scratch.sysprof(&["record", "-b", backend, "true"]);
+        command.env("LD_PRELOAD", scratch.path("older_module.so"));
+        let output = command.env("MODULE", "released").output().unwrap();
+        assert_eq!(output.status.success(), backend == "auto");
+        assert!(String::from_utf8_lossy(&output.stderr).contains("should be reloaded"));
+    }
+    // An event that the current module rejects is not blamed on its age.
+    let period = (1u64 << 49).to_string();
+    let error = scratch.fail(&["record", "-bmodule", "-efaults", "-c", &period, "true"]);
+    assert!(error.contains("Invalid argument"), "{error}");
 }

@@ -1,4 +1,4 @@
-//! Opens and configures a `/dev/sysprof-trace` session, falling back to fewer features if needed.
+//! Configures a session of `/dev/sysprof-trace`.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -8,6 +8,7 @@ use sysprof_abi::python::MIN_PYTHON_PAYLOAD_BYTES;
 use sysprof_abi::python_walk::WORKSPACE_WORDS;
 use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent, SysprofExtendedConfig};
 
+use super::clock::SECOND;
 use super::event_spec::CounterSpec;
 use super::scope::Scope;
 use super::settings::Runtimes;
@@ -25,6 +26,9 @@ const NAME_BYTES: u32 = 4096;
 /// The module's per-CPU memory in addition to the ring.
 const SCRATCH_BYTES: usize = 100 << 10;
 
+const TOO_OLD: &str = "the module's ABI is too old, so it should be reloaded: \
+    run `make insert-module`, or `rmmod sysprof_module` if a newer one is installed";
+
 /// Whether the module unwinds user stacks in the kernel, using uploaded tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KernelUnwinding {
@@ -35,38 +39,25 @@ pub enum KernelUnwinding {
     Compare,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Request {
-    Current(KernelUnwinding),
-    /// Only the features of module version 0.1.0.
-    Released,
-}
-
-impl Request {
+impl KernelUnwinding {
     fn flags(self, scope: &Scope) -> u32 {
         let has_cgroup = scope.cgroup.is_some();
-        let mut flags = vec![
+        // Only a new thread can be too short-lived for its own clock. And a per-thread clock would
+        // follow its thread to CPUs that must not be disturbed.
+        let cpu_clocks = scope.inherits || !scope.is_wide() && scope.cpus != scope.all_cpus;
+        let flags = [
             (abi::CONFIG_KERNEL, true),
             (abi::CONFIG_INHERIT, scope.inherits),
             (abi::CONFIG_ON_EXEC, scope.awaits_exec),
             (abi::CONFIG_CGROUP, has_cgroup),
+            (abi::CONFIG_CPU_CLOCKS, cpu_clocks),
+            (abi::CONFIG_INTERRUPTS, scope.is_wide() && !has_cgroup),
+            (abi::CONFIG_SWITCH_STACKS, true),
+            (abi::CONFIG_REGISTERS, true),
+            (abi::CONFIG_LATE_RINGS, true),
+            (abi::CONFIG_UNWIND, self != Self::Off),
+            (abi::CONFIG_COMPARE, self == Self::Compare),
         ];
-        if let Self::Current(unwinding) = self {
-            flags.extend([
-                // Per-CPU clocks are needed if new threads may live for less than one period, or if
-                // a per-thread clock would follow its thread to CPUs that must not be interrupted.
-                (
-                    abi::CONFIG_CPU_CLOCKS,
-                    scope.inherits || !scope.is_wide() && scope.cpus != scope.all_cpus,
-                ),
-                (abi::CONFIG_INTERRUPTS, scope.is_wide() && !has_cgroup),
-                (abi::CONFIG_SWITCH_STACKS, true),
-                (abi::CONFIG_REGISTERS, true),
-                (abi::CONFIG_LATE_RINGS, true),
-                (abi::CONFIG_UNWIND, unwinding != KernelUnwinding::Off),
-                (abi::CONFIG_COMPARE, unwinding == KernelUnwinding::Compare),
-            ]);
-        }
         let wanted = flags.into_iter().filter(|&(_, is_wanted)| is_wanted);
         wanted.fold(0, |all, (flag, _)| all | flag)
     }
@@ -74,7 +65,7 @@ impl Request {
     fn payload_bytes(self, stack_bytes: u32, name_bytes: u32) -> u32 {
         let bytes = match self {
             // Few samples have a file name, so names need no extra space.
-            Self::Current(KernelUnwinding::On) => (stack_bytes * FALLBACK_COPIES_PER_RING)
+            Self::On => (stack_bytes * FALLBACK_COPIES_PER_RING)
                 .max((4 * name_bytes).max(NAME_BYTES) * FALLBACK_COPIES_PER_RING),
             _ => (stack_bytes + name_bytes) * COPIES_PER_RING,
         };
@@ -83,13 +74,6 @@ impl Request {
         } else {
             bytes.next_power_of_two()
         }
-    }
-
-    /// Returns the number of rings that the module allocates up front.
-    fn n_rings(self, scope: &Scope) -> usize {
-        let online = procfs::online_cpus();
-        let has_ring = |cpu: &&u16| self == Self::Released || online.contains(cpu);
-        scope.cpus.iter().filter(has_ring).count()
     }
 
     fn config(
@@ -101,7 +85,7 @@ impl Request {
     ) -> Result<SysprofExtendedConfig> {
         let has_names = events.iter().any(|event| event.kind == abi::KIND_FILE_READ);
         let name_bytes = if has_names { NAME_BYTES } else { 0 };
-        let walks_python = self != Self::Released && settings.runtimes == Runtimes::Auto;
+        let walks_python = settings.runtimes == Runtimes::Auto;
         let (python_flag, least_payload, workspace_bytes) = if walks_python {
             (
                 abi::CONFIG_PYTHON,
@@ -122,7 +106,10 @@ impl Request {
                 + payload_bytes(stack_bytes) as usize
         };
         let wanted = settings.window_bytes(DEFAULT_STACK_BYTES);
-        let stack_bytes = memory::fit_stack(wanted, self.n_rings(scope), ring_bytes, facts)?;
+        // An offline CPU gets its ring only when it comes online.
+        let online = procfs::online_cpus();
+        let n_rings = scope.cpus.iter().filter(|cpu| online.contains(cpu)).count();
+        let stack_bytes = memory::fit_stack(wanted, n_rings, ring_bytes, facts)?;
         let mut config = SysprofExtendedConfig::default();
         config.base = SysprofConfig {
             stack_bytes,
@@ -133,7 +120,7 @@ impl Request {
         };
         config.base.events[..events.len()].copy_from_slice(events);
         // For other requests, the module's default is already this size.
-        if self == Self::Current(KernelUnwinding::On) {
+        if self == Self::On {
             config.payload_bytes = payload_bytes(stack_bytes);
         }
         Ok(config)
@@ -159,25 +146,40 @@ impl Session {
         for &cpu in &scope.cpus {
             mask[usize::from(cpu) / 8] |= 1 << (cpu % 8);
         }
-        let mut request = Request::Current(unwinding(settings));
+        let mut request = match settings.unwind {
+            Unwind::Auto => KernelUnwinding::On,
+            Unwind::Copy | Unwind::Fp => KernelUnwinding::Off,
+            Unwind::Both => KernelUnwinding::Compare,
+        };
         loop {
             // Keep an attempt's notes only if it succeeds.
             let mut noted = facts.clone();
             let mut config = request.config(settings, scope, events, &mut noted)?;
             let asked = config.base.flags;
             let outcome = device.configure_extended(&mut config, &scope.threads, &mask);
-            let config = config.base;
-            let withheld = asked & !config.flags;
+            let withheld = asked & !config.base.flags;
+            // An older module rejects our flags with EINVAL. If an event was the cause instead, the
+            // same request succeeds with a plain clock.
+            let is_too_old = |mut probe: SysprofExtendedConfig| {
+                probe.base.n_events = 1;
+                probe.base.events[0] = SysprofEvent {
+                    kind: abi::KIND_SOFTWARE,
+                    period: SECOND,
+                    ..SysprofEvent::default()
+                };
+                let outcome = device.configure_extended(&mut probe, &scope.threads, &mask);
+                outcome.as_ref().is_err_and(is_einval)
+            };
             match outcome {
-                Err(error) if request != Request::Released && is_unknown_to_module(&error) => {
-                    request = Request::Released;
+                Err(error) if is_einval(&error) && is_too_old(config) => {
+                    return Err(anyhow!(TOO_OLD));
                 }
-                Err(error) => return Err(explain(error, Some(&config))),
+                Err(error) => return Err(explain(error, Some(&config.base))),
                 // Reopen: these rings are too small for a stack dump in every sample.
                 Ok(()) if withheld & abi::CONFIG_UNWIND != 0 => {
                     drop(device);
                     device = open_device()?;
-                    request = Request::Current(KernelUnwinding::Off);
+                    request = KernelUnwinding::Off;
                 }
                 Ok(()) => {
                     *facts = noted;
@@ -186,23 +188,18 @@ impl Session {
                             "The kernel is locked down, or closed to this user: its time is shown as [kernel].",
                         ));
                     }
-                    return Ok(Self { device, config });
+                    return Ok(Self {
+                        device,
+                        config: config.base,
+                    });
                 }
             }
         }
     }
 }
 
-fn unwinding(settings: &Settings) -> KernelUnwinding {
-    match settings.unwind {
-        Unwind::Auto => KernelUnwinding::On,
-        Unwind::Copy | Unwind::Fp => KernelUnwinding::Off,
-        Unwind::Both => KernelUnwinding::Compare,
-    }
-}
-
-fn is_unknown_to_module(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EINVAL | libc::E2BIG))
+fn is_einval(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EINVAL)
 }
 
 pub fn open_device() -> Result<Device> {
@@ -221,10 +218,7 @@ pub fn explain(error: io::Error, config: Option<&SysprofConfig>) -> anyhow::Erro
         libc::EPROTO if version > ours => anyhow!(
             "the module's ABI is too new: it has version {version}, and this reader {ours}. Update sysprof-rs"
         ),
-        libc::EPROTO | libc::ENOTTY | libc::E2BIG => anyhow!(
-            "the module's ABI is too old: this reader needs version {ours}. Load this release's \
-             module with `make insert-module`"
-        ),
+        libc::EPROTO | libc::ENOTTY | libc::E2BIG => anyhow!(TOO_OLD),
         libc::EBUSY => anyhow!(
             "the module is at its limit of {} sessions: end another reader",
             abi::MAX_SESSIONS
