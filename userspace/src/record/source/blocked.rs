@@ -60,7 +60,7 @@ impl Blocked {
         facts: &mut SourceInfo,
     ) {
         let threads = threads(scope);
-        let most = memory::ring_budget() / threads.len().max(1);
+        let most = memory::heap_budget() / threads.len().max(1);
         let stack_bytes = most.min(settings.window_bytes(DEFAULT_STACK_BYTES) as usize);
         let mut maps: FxHashMap<u32, Vec<MapLine>> = FxHashMap::default();
         let mut has_refusals = false;
