@@ -298,7 +298,7 @@ fn locate(builder: &mut Builder, mut frame: &[u8]) -> LocationId {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::formats::testing::{as_folded, survives_mutation};
+    use crate::formats::testing::as_folded;
 
     fn reread(text: &str) -> String {
         as_folded(&read(text.as_bytes()).unwrap())
@@ -345,10 +345,5 @@ mod tests {
     fn limits_are_enforced() {
         assert!(refusal(&format!("{}f 1", "f;".repeat(MAX_DEPTH))).contains("deeper"));
         assert!(refusal(&format!("a {0}\nb {0}\n", i64::MAX)).contains("add up"));
-    }
-
-    #[test]
-    fn mutated_text_never_panics() {
-        survives_mutation(CLEAN.as_bytes(), |bytes| read(bytes));
     }
 }

@@ -1,14 +1,15 @@
 //! Fuzz targets: each runs one parser on arbitrary bytes, and panics on a bug in it or its result.
 //! `scripts/fuzz` drives them with libFuzzer, and the test below with seeded mutations.
 
-mod seeds;
+#[cfg(test)]
+mod tests;
 
 use std::io::{self, Cursor, Write};
 
 use anyhow::Result;
 use clap::ValueEnum;
 
-use crate::analysis::{By, Calls, Filter, Grouping, Selection};
+use crate::analysis::{By, Calls, Filter, Grouping, Quality, Selection};
 use crate::arch::Machine;
 use crate::code::address::FileOffset;
 use crate::code::image::{Contents, Image};
@@ -21,61 +22,33 @@ use crate::profile::{Detail, Name, Profile, capture};
 use crate::record::source::{mounts, procfs};
 use crate::ui::report;
 
-/// A fuzz target.
-pub struct Target {
-    name: &'static str,
-    /// Runs the parser, and returns whether it accepted the input.
-    pub run: fn(&[u8]) -> bool,
-    /// Returns a valid input.
-    pub seed: fn() -> Vec<u8>,
-}
+/// Runs a parser on any bytes, and returns whether it accepted them.
+pub type Target = fn(&[u8]) -> bool;
 
-const TARGETS: [Target; 13] = [
-    Target::new("capture", capture, seeds::capture),
-    Target::new("perf_records", perf_records, seeds::perf_record),
-    Target::new("perf_data", perf_data, seeds::perf_data),
-    Target::new("syscap", syscap, seeds::syscap),
-    Target::new(
-        "xml",
-        |bytes| shown(classic::read(bytes, &import(bytes).budget), bytes),
-        seeds::xml,
-    ),
-    Target::new(
-        "folded",
-        |bytes| shown(folded::read(bytes), bytes),
-        seeds::folded,
-    ),
-    Target::new(
-        "pprof",
-        |bytes| shown(pprof::read(bytes, &import(bytes)), bytes),
-        seeds::pprof,
-    ),
-    Target::new(
-        "perf_script",
-        |bytes| shown(perf_script::read(bytes, &import(bytes)), bytes),
-        seeds::perf_script,
-    ),
-    Target::new(
-        "packed",
-        |bytes| shown(formats::read_bytes(bytes, detail(bytes)), bytes),
-        seeds::packed,
-    ),
-    Target::new("maps", maps, seeds::maps),
-    Target::new("kallsyms", kallsyms, seeds::kallsyms),
-    Target::new("jit_map", jit_map, seeds::jit_map),
-    Target::new("elf", elf, seeds::elf),
+const TARGETS: [(&str, Target); 13] = [
+    ("capture", capture),
+    ("perf_records", perf_records),
+    ("perf_data", perf_data),
+    ("syscap", syscap),
+    ("xml", |it| shown(classic::read(it, &import(it).budget), it)),
+    ("folded", |it| shown(folded::read(it), it)),
+    ("pprof", |it| shown(pprof::read(it, &import(it)), it)),
+    ("perf_script", |it| {
+        shown(perf_script::read(it, &import(it)), it)
+    }),
+    ("packed", |it| {
+        shown(formats::read_bytes(it, detail(it)), it)
+    }),
+    ("maps", maps),
+    ("kallsyms", kallsyms),
+    ("jit_map", jit_map),
+    ("elf", elf),
 ];
 
-impl Target {
-    const fn new(name: &'static str, run: fn(&[u8]) -> bool, seed: fn() -> Vec<u8>) -> Self {
-        Self { name, run, seed }
-    }
-
-    /// Looks up a target by name.
-    pub fn named(name: &str) -> Self {
-        let found = TARGETS.into_iter().find(|target| target.name == name);
-        found.expect("a target of that name")
-    }
+/// Looks up a target by name.
+pub fn target(name: &str) -> Target {
+    let found = TARGETS.into_iter().find(|target| target.0 == name);
+    found.expect("a target of that name").1
 }
 
 fn detail(bytes: &[u8]) -> Detail {
@@ -98,6 +71,7 @@ fn shown(profile: Result<Profile>, bytes: &[u8]) -> bool {
     let calls = Calls::new(&selection, Grouping::Function);
     let selves: u64 = calls.functions().iter().map(|cost| cost.own).sum();
     assert_eq!(selves, calls.weight());
+    assert_eq!(Quality::new(&selection).samples, calls.samples);
 
     let (reports, exports) = (
         report::Format::value_variants(),
@@ -261,32 +235,4 @@ fn elf(bytes: &[u8]) -> bool {
         }
     }
     image.elf().is_ok()
-}
-
-#[test]
-fn every_parser_accepts_its_seed_and_survives_mutations_of_it() {
-    for Target { name, run, seed } in TARGETS {
-        let (good, mut accepted) = (seed(), 0);
-        assert!(run(&good), "{name} refuses its seed");
-        for round in 0..1000 {
-            let bytes = formats::testing::mutated(&good, round);
-            let outcome = std::panic::catch_unwind(|| run(&bytes));
-            accepted += u32::from(outcome.unwrap_or_else(|_| panic!("{name}, mutation {round}")));
-        }
-        assert!(accepted > 0, "no mutation gets far into {name}");
-    }
-}
-
-/// Replays `fuzz/found/TARGET-*`: inputs that once failed the target, or that are near its limits.
-#[test]
-fn what_the_fuzzer_has_found_stays_fixed() {
-    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../fuzz/found");
-    let entries: Vec<_> = folder.read_dir().unwrap().map(Result::unwrap).collect();
-    assert!(!entries.is_empty());
-    for entry in entries {
-        let name = entry.file_name().into_string().unwrap();
-        println!("{name}");
-        let target = Target::named(name.split_once('-').unwrap().0);
-        (target.run)(&std::fs::read(entry.path()).unwrap());
-    }
 }

@@ -19,7 +19,7 @@ mod tests {
     use super::*;
     use crate::analysis::{Calls, Filter, Grouping, Selection};
     use crate::formats::folded;
-    use crate::formats::testing::{as_folded, survives_mutation};
+    use crate::formats::testing::as_folded;
 
     fn xml_of(stacks: &str) -> String {
         let profile = folded::read(stacks.as_bytes()).unwrap();
@@ -68,10 +68,5 @@ mod tests {
         assert!(refusal(&xml.replace("<self>40<", "<self>41<")).contains("add up"));
         let looped = xml.replace("<children>0<", "<children>1<");
         assert!(refusal(&looped).contains("twice"));
-    }
-
-    #[test]
-    fn mutated_xml_never_panics() {
-        survives_mutation(xml_of(STACKS).as_bytes(), read);
     }
 }

@@ -9,7 +9,7 @@ mod local_files;
 mod records;
 mod replay;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use super::*;
-use crate::formats::testing::{as_folded, survives_mutation};
+use crate::formats::testing::as_folded;
 use crate::profile::Detail;
 use crate::sys::perf::abi;
 
@@ -15,7 +15,7 @@ const SAMPLE_TYPE: u32 = abi::PERF_SAMPLE_IP
     | abi::PERF_SAMPLE_CALLCHAIN;
 const WHO: u64 = 7 | 7 << 32;
 
-fn words(words: &[u64]) -> Vec<u8> {
+pub fn words(words: &[u64]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_le_bytes()).collect()
 }
 
@@ -109,6 +109,11 @@ fn compressed(data: &[u8]) -> Vec<u8> {
     let (first, second) = packed.split_at(packed.len() / 2);
     let second = [&words(&[second.len() as u64]), second, &[0; 3]].concat();
     [record(81, first), record(83, &second)].concat()
+}
+
+/// The same records as a file, a stream and a compressed stream.
+pub fn containers() -> [Vec<u8>; 3] {
+    [file(&data()), stream(&data()), stream(&compressed(&data()))]
 }
 
 fn read(bytes: &[u8]) -> Result<Profile> {
@@ -213,11 +218,4 @@ fn what_unpacks_past_the_limit_is_refused() {
         error.to_string().contains("10000 times its size"),
         "{error}"
     );
-}
-
-#[test]
-fn a_mutated_recording_never_panics() {
-    for good in [file(&data()), stream(&data()), stream(&compressed(&data()))] {
-        survives_mutation(&good, read);
-    }
 }

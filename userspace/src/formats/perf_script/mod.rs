@@ -15,7 +15,7 @@ mod heading;
 mod messages;
 mod samples;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::io::BufRead;
 

@@ -2,10 +2,10 @@
 
 use super::*;
 use crate::formats::limits::MAX_DEPTH;
-use crate::formats::testing::{as_folded, survives_mutation};
+use crate::formats::testing::as_folded;
 use crate::profile::Detail;
 
-const TEXT: &str = "\
+pub const TEXT: &str = "\
 # ========
 # cmdline : perf record -g
 my app 2  7/8 [001] 10.000000:     250000 cpu-clock:u:
@@ -185,10 +185,4 @@ fn folded_stacks_are_not_mistaken_for_it() {
     ] {
         assert!(!recognise(line.as_bytes()), "{line}");
     }
-}
-
-#[test]
-fn mutated_text_never_panics() {
-    let import = || Import::new(Detail::Timeline);
-    survives_mutation(TEXT.as_bytes(), |bytes| read(bytes, &import()));
 }

@@ -4,7 +4,7 @@ pub mod messages;
 mod prune;
 mod read;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod write;
 
 pub use read::{read, recognise};

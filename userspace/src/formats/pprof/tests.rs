@@ -8,7 +8,7 @@ use super::messages::{Function, Line, Location, Mapping, Profile, Sample, ValueT
 use super::*;
 use crate::analysis::{Filter, Quality, Selection};
 use crate::formats::Import;
-use crate::formats::testing::{as_folded, survives_mutation};
+use crate::formats::testing::as_folded;
 use crate::profile::{
     Builder, Detail, EMPTY_STACK, File, FileKind, Name, SymbolStatus, Thread, Unit,
 };
@@ -26,7 +26,7 @@ const STRINGS: [&str; 9] = [
 ];
 
 /// Returns a profile in which `inner`, inlined into `main`, calls an unsymbolized address.
-fn message() -> Profile {
+pub fn message() -> Profile {
     let kind = |r#type, unit| ValueType { r#type, unit };
     let line = |function_id| Line {
         function_id,
@@ -254,9 +254,4 @@ fn the_first_mapping_is_the_main_program() {
         message.string_table[message.mapping[0].filename as usize],
         b"/bin/app"
     );
-}
-
-#[test]
-fn a_mutated_message_never_panics() {
-    survives_mutation(&message().encode_to_vec(), named);
 }

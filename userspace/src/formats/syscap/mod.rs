@@ -11,7 +11,7 @@ mod embedded;
 mod frames;
 mod read;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod write;
 
 pub use read::read;

@@ -8,7 +8,8 @@ use flate2::write::GzEncoder;
 use super::*;
 use crate::analysis::{Filter, Selection};
 use crate::code::symbols::Symbolizer;
-use crate::formats::testing::{as_folded, survives_mutation};
+use crate::formats::perf_data::tests::words;
+use crate::formats::testing::as_folded;
 use crate::formats::{Import, folded};
 use crate::profile::{Detail, Profile};
 
@@ -16,10 +17,6 @@ fn named(bytes: &[u8]) -> Result<Profile> {
     let mut profile = read(Cursor::new(bytes), &Import::new(Detail::Timeline))?;
     Symbolizer::default().improve(&mut profile);
     Ok(profile)
-}
-
-fn words(words: &[u64]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_le_bytes()).collect()
 }
 
 fn frame(kind: u8, pid: u64, body: &[u8]) -> Vec<u8> {
@@ -70,7 +67,7 @@ fn file(frames: &[Vec<u8>]) -> Vec<u8> {
     [header, frames.concat()].concat()
 }
 
-fn recording() -> Vec<u8> {
+pub fn recording() -> Vec<u8> {
     let symbols = [
         &words(&[0x1100, 0x1180, 7 | 64 << 32, 0, 0, 0, 0, 0])[..],
         b"main\0",
@@ -148,11 +145,6 @@ fn an_embedded_file_that_unpacks_past_the_limit_is_refused() {
     assert!(
         format!("{:#}", named(&file(&chunks)).unwrap_err()).contains("bytes to decode in memory")
     );
-}
-
-#[test]
-fn a_mutated_file_never_panics() {
-    survives_mutation(&recording(), named);
 }
 
 #[test]
