@@ -146,18 +146,19 @@ fn add_own_use(text: &mut Text) {
         let seconds = Duration::from(time).as_secs_f64();
         text.add("cpu_seconds_total", "The agent's CPU time.", seconds);
     }
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    for (key, name, help) in [
-        (
-            "VmRSS:",
+    if let Some((Some(resident), Some(peak))) =
+        procfs::status("self").map(|it| (it.vmrss, it.vmhwm))
+    {
+        text.add(
             "resident_memory_bytes",
             "The agent's memory, with the rings.",
-        ),
-        ("VmHWM:", "peak_memory_bytes", "The most that it has been."),
-    ] {
-        if let Some(kilobytes) = procfs::keyed_number(&status, key) {
-            text.add(name, help, kilobytes * 1024);
-        }
+            resident * 1024,
+        );
+        text.add(
+            "peak_memory_bytes",
+            "The most that it has been.",
+            peak * 1024,
+        );
     }
     if let Ok(descriptors) = fs::read_dir("/proc/self/fd") {
         text.add(

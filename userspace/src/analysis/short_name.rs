@@ -4,6 +4,8 @@
 //! each gets back the least detail that disambiguates it, or else a `#N` suffix.
 
 use rustc_hash::FxHashMap;
+use unicode_truncate::UnicodeTruncateStr;
+use unicode_width::UnicodeWidthStr;
 
 use super::brackets::{Keep, strip};
 use super::{Kind, Symbol};
@@ -66,7 +68,7 @@ impl ShortName {
                 return cut;
             }
         } else if let Some(distinct) = &self.distinct
-            && distinct.chars().count() <= room
+            && distinct.width() <= room
         {
             return distinct.to_string();
         }
@@ -162,8 +164,7 @@ fn distinct_names(names: &[Name]) -> Vec<Option<Name>> {
 
 /// Truncates `name` to `width` characters, dropping outer scopes first as the least informative.
 pub fn cut_scope(name: &str, room: usize) -> String {
-    let length = |text: &str| text.chars().count();
-    if length(name) <= room {
+    if name.width() <= room {
         return name.into();
     }
     let room = room.saturating_sub(1);
@@ -177,15 +178,15 @@ pub fn cut_scope(name: &str, room: usize) -> String {
         .filter(|_| is_path)
         .map(|(at, _)| at);
     let starts = scopes.chain(folders);
-    let fitting = starts.clone().filter(|&at| length(&name[at..]) <= room);
+    let fitting = starts.clone().filter(|&at| name[at..].width() <= room);
     if let Some(start) = fitting.min() {
         return format!("…{}", &name[start..]);
     }
     // Even the last component is too long. Keep both ends, as in `parse_header.cold`.
     let last = &name[starts.max().unwrap_or(0)..];
     let tail = if room >= LEAST_FOR_TAIL { room / 3 } else { 0 };
-    let head: String = last.chars().take(room - tail).collect();
-    let tail: String = last.chars().skip(length(last) - tail).collect();
+    let (head, _) = last.unicode_truncate(room - tail);
+    let (tail, _) = last.unicode_truncate_start(tail);
     format!("{head}…{tail}")
 }
 
@@ -281,6 +282,7 @@ mod tests {
         );
         assert_eq!(labels(&["run (lib/app.py:3)"], 16), ["run (lib/a…py:3)"]);
         assert_eq!(labels(&["a_very_long_name.cold"], 16), ["a_very_lon….cold"]);
+        assert_eq!(labels(&["计算每个订单的总价格"], 16), ["计算每个订…价格"]);
     }
 
     proptest! {
@@ -288,11 +290,11 @@ mod tests {
 
         #[test]
         fn any_names_fit_and_stay_apart(
-            names in prop::collection::hash_set("(a|é|::|<|>|\\(|\\)|operator| as |-|…){1,12}", 1..6),
+            names in prop::collection::hash_set("(a|é|数|::|<|>|\\(|\\)|operator| as |-|…){1,12}", 1..6),
             room in 8..30usize,
         ) {
             let names: Vec<&str> = names.iter().map(String::as_str).collect();
-            prop_assert!(labels(&names, room).iter().all(|it| it.chars().count() <= room));
+            prop_assert!(labels(&names, room).iter().all(|it| it.width() <= room));
             let wide: std::collections::HashSet<_> = labels(&names, 1000).into_iter().collect();
             prop_assert_eq!(wide.len(), names.len());
         }

@@ -187,17 +187,9 @@ pub fn distinct(events: &[EventSpec]) -> Result<Vec<EventSpec>> {
 }
 
 fn parse_stack_size(text: &str) -> Result<u32, String> {
-    let lower = text.to_ascii_lowercase();
-    let kilobytes = ["kib", "kb", "k"]
-        .iter()
-        .find_map(|unit| lower.strip_suffix(unit));
-    let bytes = match kilobytes {
-        Some(number) => number
-            .parse::<u32>()
-            .ok()
-            .and_then(|it| it.checked_mul(1024)),
-        None => lower.parse().ok(),
-    };
+    let bytes = super::units::parse_size(text)
+        .ok()
+        .and_then(|it| it.try_into().ok());
     (bytes.filter(|bytes| (256..=sysprof_abi::MAX_STACK_BYTES).contains(bytes)))
         .ok_or_else(|| "expected from 256 bytes to 256k".into())
 }

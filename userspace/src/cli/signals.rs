@@ -51,7 +51,7 @@ pub struct Signals {
     caught: Receiver<(Origin, Instant)>,
     sentinel: Option<Sentinel>,
     /// Mask (as in `ShdPnd`) of signals seen by earlier sentinels and not yet matched to a catch.
-    unclaimed: u128,
+    unclaimed: u64,
     /// The last signal identified as a broadcast, with the time of that check.
     broadcast: Option<Caught>,
 }
@@ -69,7 +69,7 @@ impl Sentinel {
         child.map(Self)
     }
 
-    fn pending(&self) -> u128 {
+    fn pending(&self) -> u64 {
         procfs::pending_signals(self.0.id())
     }
 }

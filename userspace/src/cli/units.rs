@@ -21,20 +21,12 @@ pub fn parse_seconds(text: &str) -> Result<Duration, String> {
 
 /// Parses a size in bytes. Units are powers of 1024.
 pub fn parse_size(text: &str) -> Result<u64, String> {
-    let lower = text.to_ascii_lowercase();
-    let lower = lower
-        .strip_suffix("ib")
-        .or(lower.strip_suffix('b'))
-        .unwrap_or(&lower);
-    let units = [("k", 10), ("m", 20), ("g", 30), ("t", 40), ("", 0)];
-    let bytes = |(unit, shift): (&str, u32)| {
-        let number: f64 = lower.strip_suffix(unit)?.trim_end().parse().ok()?;
-        Some(number * (1u64 << shift) as f64)
-    };
-    (units.into_iter().find_map(bytes))
-        .filter(|bytes| (1.0..1e18).contains(bytes))
-        .map(|bytes| bytes as u64)
-        .ok_or_else(|| "expected a size above 0, such as 500M or 2G".into())
+    (parse_size::Config::new()
+        .with_binary()
+        .parse_size(text)
+        .ok())
+    .filter(|bytes| (1..1 << 60).contains(bytes))
+    .ok_or_else(|| "expected a size above 0, such as 500M or 2G".into())
 }
 
 #[cfg(test)]

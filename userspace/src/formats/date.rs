@@ -1,25 +1,9 @@
-//! Date formatting.
+//! Formats wall-clock times.
 
-/// Formats seconds since the epoch as an ISO 8601 date and time in UTC.
+use chrono::{DateTime, SecondsFormat};
+
+/// Formats a Unix time in ISO 8601, in UTC. A forged time is clamped, so that it stays a date.
 pub fn iso_date(seconds: u64) -> String {
-    let seconds = seconds.min(u32::MAX.into());
-    let (mut days, mut year, mut month) = (seconds / 86_400, 1970u64, 1);
-    loop {
-        let leap = year.is_multiple_of(4) && year != 2100;
-        let length = match month {
-            2 => 28 + u64::from(leap),
-            4 | 6 | 9 | 11 => 30,
-            _ => 31,
-        };
-        if days < length {
-            break;
-        }
-        days -= length;
-        (year, month) = (year + month / 12, month % 12 + 1);
-    }
-    let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
-    format!(
-        "{year}-{month:02}-{:02}T{hour:02}:{minute:02}:{second:02}Z",
-        days + 1
-    )
+    let time = DateTime::from_timestamp(seconds.min(u32::MAX.into()) as i64, 0);
+    (time.unwrap_or_default()).to_rfc3339_opts(SecondsFormat::Secs, true)
 }

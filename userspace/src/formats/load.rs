@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::import::Import;
-use super::limits::{Budget, Resource};
+use super::limits::Budget;
 use super::unpack::Compression;
 use super::{classic, folded, perf_data, perf_script, pprof, syscap, unsupported};
 use crate::code::symbols::Search;
@@ -20,9 +20,6 @@ const HEAD_BYTES: u64 = 4096;
 const BUFFER_BYTES: usize = 1 << 16;
 /// Maximum nested compression. pprof files are already gzipped, and may be compressed again.
 const MAX_LAYERS: usize = 2;
-
-/// UTF-16 is converted in memory, so unlike other text it has a size limit.
-const MAX_UTF16_BYTES: u64 = 1 << 30;
 
 const KNOWN: &str = "a sysprof-rs capture, perf.data, the text of `perf script`, pprof, .syscap, \
     sysprof 1.x XML or folded stacks";
@@ -75,6 +72,12 @@ fn read<'a>(input: impl Read + 'a, file: Option<&File>, import: &Import) -> Resu
             input = compression.unpack(whole, &import.budget)?;
             continue;
         }
+        // Windows PowerShell writes redirected output in UTF-16.
+        if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] = head[..] {
+            layers.push("UTF-16");
+            input = Box::new(encoding_rs_io::DecodeReaderBytes::new(whole));
+            continue;
+        }
         let file = file.filter(|_| layers.is_empty());
         let whole = BufReader::with_capacity(BUFFER_BYTES, whole);
         let profile = (outcome.map_err(anyhow::Error::from))
@@ -122,8 +125,6 @@ fn read_unpacked(
             let input = BufReader::with_capacity(BUFFER_BYTES, seekable(file, input)?);
             syscap::read(input, import).context("as .syscap")
         }
-        [0xff, 0xfe, ..] => read_utf16(input, u16::from_le_bytes, import),
-        [0xfe, 0xff, ..] => read_utf16(input, u16::from_be_bytes, import),
         [b'P', b'K', 3, 4, ..] | [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => {
             bail!("it is compressed, and not with gzip, zstd or xz: unpack it first")
         }
@@ -153,23 +154,4 @@ fn read_text(head: &[u8], input: impl BufRead, import: &Import) -> Result<Profil
         true => "as folded stacks".into(),
         false => format!("it does not look like {KNOWN}; as folded stacks"),
     })
-}
-
-/// Reads UTF-16 text, which Windows PowerShell produces when it redirects output.
-fn read_utf16(input: impl Read, unit: fn([u8; 2]) -> u16, import: &Import) -> Result<Profile> {
-    let mut bytes = Vec::new();
-    input.take(MAX_UTF16_BYTES + 1).read_to_end(&mut bytes)?;
-    import
-        .budget
-        .check(Resource::Buffered, bytes.len() as u64)?;
-    ensure!(
-        bytes.len() as u64 <= MAX_UTF16_BYTES,
-        "it is UTF-16 and over the limit of 1 GiB for that: convert it to UTF-8"
-    );
-    let units = bytes.as_chunks().0.iter().skip(1).map(|&pair| unit(pair));
-    let text: String = char::decode_utf16(units)
-        .map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER))
-        .collect();
-    let text = text.as_bytes();
-    read_text(&text[..text.len().min(HEAD_BYTES as usize)], text, import)
 }

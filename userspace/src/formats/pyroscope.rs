@@ -11,7 +11,6 @@ use prost::Message;
 
 use super::pprof;
 use super::server::{Part, identifier};
-use crate::code::symbols::hex;
 use crate::profile::ThreadLabels;
 
 pub const PATH: &str = "/push.v1.PusherService/Push";
@@ -94,6 +93,6 @@ fn uuid(mut id: [u8; 16]) -> String {
     id[6] = id[6] & 0x0f | 0x80;
     id[8] = id[8] & 0x3f | 0x80;
     [0..4, 4..6, 6..8, 8..10, 10..16]
-        .map(|part| hex(&id[part]))
+        .map(|part| hex::encode(&id[part]))
         .join("-")
 }

@@ -40,6 +40,6 @@ fn an_older_module_gives_way_to_perf_and_one_without_an_unwinder_to_stack_copies
     }
     // An event that the current module rejects is not blamed on its age.
     let period = (1u64 << 49).to_string();
-    let error = scratch.fail(&["record", "-bmodule", "-efaults", "-c", &period, "true"]);
+    let error = scratch.fail(&["record", "-bmodule", "-epage-faults", "-c", &period, "true"]);
     assert!(error.contains("Invalid argument"), "{error}");
 }

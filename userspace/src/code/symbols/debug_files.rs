@@ -19,17 +19,13 @@ pub fn open_elf(path: &Path) -> Option<Elf> {
     Elf::parse(open_plain(path).ok()?.into())
 }
 
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 fn roots(search: &Search) -> impl Iterator<Item = &Path> {
     (search.debug_dirs.iter().map(PathBuf::as_path)).chain([Path::new(SYSTEM_DIR)])
 }
 
 fn by_build_id(build_id: &[u8], search: &Search) -> Option<Elf> {
     let (first, rest) = build_id.split_first()?;
-    let name = format!(".build-id/{first:02x}/{}.debug", hex(rest));
+    let name = format!(".build-id/{first:02x}/{}.debug", hex::encode(rest));
     roots(search)
         .find_map(|root| open_elf(&root.join(&name)).filter(|elf| elf.has_build_id(build_id)))
 }

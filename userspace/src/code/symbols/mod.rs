@@ -24,7 +24,7 @@ mod tests;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use debug_files::{has_local_names, hex, installed_debug_file};
+pub use debug_files::{has_local_names, installed_debug_file};
 pub use debuginfod::Downloads;
 pub use demangle::demangle;
 pub use file_symbols::FileSymbols;

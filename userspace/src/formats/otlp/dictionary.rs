@@ -8,7 +8,6 @@ use super::messages::{
     AnyValue, Attribute, Dictionary, Function, Line, Link, Location, Mapping, Stack,
 };
 use crate::analysis::Selection;
-use crate::code::symbols::hex;
 use crate::profile::{FileId, FileKind, Frame, LocationId, StackId};
 
 /// An interning table. As OTLP requires, index 0 is the zero value.
@@ -146,7 +145,7 @@ impl<'a> Tables<'a> {
         let file = &self.selection.profile.files[id];
         let has_build_id = file.kind != FileKind::Python && !file.build_id.is_empty();
         let build_id = has_build_id.then(|| {
-            let build_id = text(&hex(&file.build_id));
+            let build_id = text(&hex::encode(&file.build_id));
             self.attribute("process.executable.build_id.gnu", build_id)
         });
         let mapping = Mapping {

@@ -12,11 +12,12 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
+use bytes::Buf;
 use rustc_hash::FxHashMap;
 
 use super::events::{SOFTWARE, join_halves, usual_name};
 use crate::arch::Machine;
-use crate::formats::fields::Fields;
+use crate::formats::fields::{c_string, words};
 use crate::pipeline::perf_record::Layout;
 use crate::profile::{EventKind, Info, Name, Unit};
 use crate::sys::perf::abi;
@@ -63,11 +64,7 @@ pub struct Attribute {
 impl Attribute {
     /// Parses an attr. Older versions are shorter, and their missing fields read as zero.
     fn parse(bytes: &[u8]) -> Self {
-        let word = |at: usize| {
-            Fields(bytes.get(at..).unwrap_or_default())
-                .u64()
-                .unwrap_or(0)
-        };
+        let word = |at: usize| bytes.get(at..).and_then(|it| words(it).next()).unwrap_or(0);
         Self {
             kind: word(0) as u32,
             config: word(8),
@@ -147,9 +144,9 @@ pub struct Header {
     pub info: Info,
 }
 
-fn section(fields: &mut Fields) -> Option<Range<u64>> {
-    let start = fields.u64()?;
-    Some(start..start.checked_add(fields.u64()?)?)
+fn section(fields: &mut &[u8]) -> Option<Range<u64>> {
+    let start = fields.try_get_u64_le().ok()?;
+    Some(start..start.checked_add(fields.try_get_u64_le().ok()?)?)
 }
 
 fn read_section(file: &File, range: Range<u64>) -> Option<Vec<u8>> {
@@ -161,17 +158,23 @@ fn read_section(file: &File, range: Range<u64>) -> Option<Vec<u8>> {
 }
 
 /// Reads a `perf_header_string`: a length, then NUL-padded text.
-fn string<'a>(fields: &mut Fields<'a>) -> Option<&'a [u8]> {
-    let length = fields.u32()?;
-    Some(Fields(fields.take(length.into())?).text())
+fn string<'a>(fields: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let length = fields.try_get_u32_le().ok()?;
+    Some(c_string(&mut fields.split_off(..length as usize)?))
 }
 
 impl Header {
     /// Reads the header and features. Also returns the data range, empty if perf did not finish.
     pub fn read(file: &File) -> Result<(Self, Range<u64>)> {
         let bytes = read_section(file, 0..HEADER_BYTES).context("it is cut off in its header")?;
-        let mut fields = Fields(&bytes[16..]);
-        let mut parse = || Some((fields.u64()?, section(&mut fields)?, section(&mut fields)?));
+        let mut fields = &bytes[16..];
+        let mut parse = || {
+            Some((
+                fields.try_get_u64_le().ok()?,
+                section(&mut fields)?,
+                section(&mut fields)?,
+            ))
+        };
         let (entry_bytes, attributes, data) = parse().context("its header is damaged")?;
 
         let mut header = Self::default();
@@ -180,16 +183,16 @@ impl Header {
             .context("its list of events is damaged")?
             .chunks_exact(entry_bytes as usize)
         {
-            let (attribute, ids) = entry.split_at(entry.len() - 16);
-            let ids = section(&mut Fields(ids)).and_then(|ids| read_section(file, ids));
+            let (attribute, mut ids) = entry.split_at(entry.len() - 16);
+            let ids = section(&mut ids).and_then(|ids| read_section(file, ids));
             header.add_attribute(attribute, &ids.context("its list of events is damaged")?)?;
         }
-        let bits = Fields(&bytes[72..]).u64().filter(|_| !data.is_empty());
+        let bits = words(&bytes[72..]).next().filter(|_| !data.is_empty());
         let features = (0..64).filter(|feature| bits.unwrap_or(0) >> feature & 1 == 1);
         for (index, feature) in (0u64..).zip(features) {
             let at = data.end.saturating_add(16 * index);
             let entry = read_section(file, at..at.saturating_add(16)).unwrap_or_default();
-            let body = section(&mut Fields(&entry)).and_then(|body| read_section(file, body));
+            let body = section(&mut &entry[..]).and_then(|body| read_section(file, body));
             header.add_feature(feature, &body.unwrap_or_default())?;
         }
         Ok((header, data))
@@ -209,7 +212,7 @@ impl Header {
         let is_dummy = (attribute.kind, attribute.config) == (SOFTWARE, DUMMY);
         attribute.event = (!is_dummy).then_some(shown.count() as u8);
         let index = self.attributes.len();
-        self.ids.extend(Fields(ids).words().map(|id| (id, index)));
+        self.ids.extend(words(ids).map(|id| (id, index)));
         self.attributes.push(attribute);
         Ok(())
     }
@@ -224,7 +227,7 @@ impl Header {
             "`perf record --threads` spread it over several files: record without that option"
         );
         // Ignore a damaged feature: only its metadata is lost.
-        self.parse_feature(feature, &mut Fields(body));
+        self.parse_feature(feature, &mut &*body);
         // Register numbers depend on the architecture.
         if let Some(machine) = Machine::of_kernel(&self.info.machine) {
             (self.attributes.iter_mut()).for_each(|it| it.layout.machine = machine);
@@ -245,29 +248,36 @@ impl Header {
         })
     }
 
-    fn parse_feature(&mut self, feature: u64, fields: &mut Fields) -> Option<()> {
+    fn parse_feature(&mut self, feature: u64, fields: &mut &[u8]) -> Option<()> {
         match feature {
             HOSTNAME => self.info.host = Name::new(string(fields)?),
             OSRELEASE => self.info.kernel = Name::new(string(fields)?),
             ARCH => self.info.machine = Name::new(string(fields)?),
-            NRCPUS => self.info.cpus = fields.skip(4)?.u32()?,
-            CLOCK_DATA => self.info.started = fields.skip(8)?.u64()? / 1_000_000_000,
+            NRCPUS => self.info.cpus = fields.get(4..)?.try_get_u32_le().ok()?,
+            CLOCK_DATA => {
+                self.info.started = fields.get(8..)?.try_get_u64_le().ok()? / 1_000_000_000
+            }
             CMDLINE => {
-                let words: Option<Vec<_>> = (0..fields.u32()?).map(|_| string(fields)).collect();
+                let words: Option<Vec<_>> = (0..fields.try_get_u32_le().ok()?)
+                    .map(|_| string(fields))
+                    .collect();
                 // The first word is perf's own path.
                 let arguments = words?.get(1..)?.join(&b' ');
                 self.info.target = Name::new([b"perf ", &arguments[..]].concat());
             }
             BUILD_ID => loop {
-                let (misc, size) = (fields.skip(4)?.u16()?, fields.u16()?);
-                self.add_build_id(misc, fields.take(size.checked_sub(8)?.into())?);
+                let mut header = fields.split_off(..8)?.get(4..)?;
+                let (misc, size) = (header.get_u16_le(), header.get_u16_le());
+                self.add_build_id(misc, fields.split_off(..size.checked_sub(8)?.into())?);
             },
             EVENT_DESC => {
-                let (count, attribute_bytes) = (fields.u32()?, fields.u32()?);
+                let (count, attribute_bytes) =
+                    (fields.try_get_u32_le().ok()?, fields.try_get_u32_le().ok()?);
                 for index in 0..count as usize {
-                    let ids = fields.skip(attribute_bytes.into())?.u32()?;
+                    fields.split_off(..attribute_bytes as usize)?;
+                    let ids = fields.try_get_u32_le().ok()?;
                     self.attributes.get_mut(index)?.name = Some(Name::new(string(fields)?));
-                    fields.skip(8 * u64::from(ids))?;
+                    fields.split_off(..(ids as usize).checked_mul(8)?)?;
                 }
             }
             _ => {}
@@ -276,16 +286,15 @@ impl Header {
     }
 
     /// Parses the body of a build-id record: a pid, 24 bytes for the id, and a path.
-    pub fn add_build_id(&mut self, misc: u16, body: &[u8]) -> Option<()> {
-        let mut fields = Fields(body);
-        let id = fields.skip(4)?.take(24)?;
+    pub fn add_build_id(&mut self, misc: u16, mut body: &[u8]) -> Option<()> {
+        let id = &body.split_off(..28)?[4..];
         let length = if misc & MISC_BUILD_ID_SIZE != 0 {
             id[20].min(20)
         } else {
             20
         };
         self.build_ids
-            .insert(fields.text().into(), id[..length.into()].into());
+            .insert(c_string(&mut body).into(), id[..length.into()].into());
         Some(())
     }
 

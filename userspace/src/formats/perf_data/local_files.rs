@@ -188,7 +188,7 @@ fn has_other_inode(path: &Path, line: &MapLine, info: &Info) -> bool {
 /// Looks up a file in perf's build-id cache, whose copies survive a rebuild.
 fn in_perf_cache(build_id: &[u8]) -> Option<PathBuf> {
     let (first, rest) = build_id.split_first()?;
-    let rest = symbols::hex(rest);
+    let rest = hex::encode(rest);
     let path = std::env::home_dir()?.join(format!(".debug/.build-id/{first:02x}/{rest}/elf"));
     path.exists().then_some(path)
 }

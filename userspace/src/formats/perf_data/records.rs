@@ -9,9 +9,9 @@
 use std::io::{self, Read};
 
 use anyhow::{Context, Result, ensure};
+use bytes::Buf;
 use zstd::stream::raw::{DParameter, Decoder, InBuffer, Operation, OutBuffer};
 
-use crate::formats::fields::Fields;
 use crate::formats::limits::{Budget, Resource};
 
 const TRACING_DATA: u32 = 66;
@@ -45,17 +45,22 @@ enum Next<'a> {
 }
 
 fn next<'a>(bytes: &mut &'a [u8]) -> Next<'a> {
-    let mut fields = Fields(bytes);
-    let (Some(kind), Some(misc), Some(size)) = (fields.u32(), fields.u16(), fields.u16()) else {
+    let mut fields = *bytes;
+    if fields.len() < 8 {
         return Next::Partial;
-    };
+    }
+    let (kind, misc, size) = (
+        fields.get_u32_le(),
+        fields.get_u16_le(),
+        fields.get_u16_le(),
+    );
     let Some(body_bytes) = size.checked_sub(8) else {
         return Next::Invalid;
     };
-    let Some(body) = fields.take(body_bytes.into()) else {
+    let Some(body) = fields.split_off(..body_bytes.into()) else {
         return Next::Partial;
     };
-    *bytes = fields.0;
+    *bytes = fields;
     Next::Whole(Record { kind, misc, body })
 }
 
@@ -80,19 +85,26 @@ pub fn for_each(
                 Next::Partial => break,
                 Next::Invalid => return Ok(End::Early),
             };
-            let mut fields = Fields(record.body);
+            let mut fields = record.body;
             match record.kind {
                 COMPRESSED => unpacker.unpack(record.body, &mut visit)?,
                 COMPRESSED2 => {
-                    let packed = fields.u64().and_then(|size| fields.take(size));
+                    let packed = fields
+                        .try_get_u64_le()
+                        .ok()
+                        .and_then(|size| fields.get(..size.try_into().ok()?));
                     unpacker.unpack(
                         packed.context("a compressed record is damaged")?,
                         &mut visit,
                     )?;
                 }
                 // These two are followed by data that their header size does not include.
-                TRACING_DATA => skip(fields.u32().map(u64::from), &mut rest, &mut input)?,
-                AUXTRACE => skip(fields.u64(), &mut rest, &mut input)?,
+                TRACING_DATA => skip(
+                    fields.try_get_u32_le().ok().map(u64::from),
+                    &mut rest,
+                    &mut input,
+                )?,
+                AUXTRACE => skip(fields.try_get_u64_le().ok(), &mut rest, &mut input)?,
                 _ => visit(record)?,
             }
         }
@@ -106,7 +118,7 @@ pub fn for_each(
 
 fn skip(count: Option<u64>, buffered: &mut &[u8], input: impl Read) -> io::Result<()> {
     io::copy(
-        &mut buffered.chain(input).take(count.unwrap_or(0)),
+        &mut Read::chain(buffered, input).take(count.unwrap_or(0)),
         &mut io::sink(),
     )
     .map(drop)

@@ -4,13 +4,14 @@
 //! the latest timestamp of one round have been written by the end of the next.
 
 use anyhow::{Context, Result, ensure};
+use bytes::Buf;
 
 use super::header::{Attribute, Header};
 use super::local_files::LocalFiles;
 use super::records::Record;
 use crate::code::cache::IdleLimit;
 use crate::code::symbols::{Patience, Symbolizer};
-use crate::formats::fields::Fields;
+use crate::formats::fields::words;
 use crate::formats::import::{Import, note_missing_build_ids};
 use crate::formats::limits::{Budget, Resource};
 use crate::formats::names::NO_CALL_STACKS;
@@ -84,8 +85,14 @@ impl Replay {
         }
     }
 
-    pub fn take(&mut self, Record { kind, misc, body }: Record) -> Result<()> {
-        let mut fields = Fields(body);
+    pub fn take(
+        &mut self,
+        Record {
+            kind,
+            misc,
+            mut body,
+        }: Record,
+    ) -> Result<()> {
         match kind {
             CALLCHAIN_DEFERRED => self.header.info.note(
                 "Deferred call chains are not read, so stacks lack their user frames: give the \
@@ -95,7 +102,7 @@ impl Replay {
                 self.budget.spend(Resource::Records, 1)?;
                 self.words.clear();
                 self.words.push(u64::from(kind) | u64::from(misc) << 32);
-                self.words.extend(fields.words());
+                self.words.extend(words(body));
                 if self.decode(kind, misc).is_none() && kind == abi::PERF_RECORD_SAMPLE {
                     self.header
                         .info
@@ -113,14 +120,14 @@ impl Replay {
                 self.feed(until)?;
             }
             HEADER_ATTR => {
-                let size = fields.skip(4).and_then(Fields::u32);
+                let size = words(body).next().map(|it| it >> 32);
                 let parts = size.and_then(|size| body.split_at_checked(size as usize));
                 let (attribute, ids) = parts.context("one of its events is damaged")?;
                 self.header.add_attribute(attribute, ids)?;
             }
             HEADER_FEATURE => self
                 .header
-                .add_feature(fields.u64().unwrap_or(0), fields.0)?,
+                .add_feature(body.try_get_u64_le().unwrap_or(0), body)?,
             HEADER_BUILD_ID => drop(self.header.add_build_id(misc, body)),
             _ => {}
         }

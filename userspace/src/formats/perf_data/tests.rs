@@ -111,9 +111,10 @@ fn compressed(data: &[u8]) -> Vec<u8> {
     [record(81, first), record(83, &second)].concat()
 }
 
-/// The same records as a file, a stream and a compressed stream.
-pub fn containers() -> [Vec<u8>; 3] {
-    [file(&data()), stream(&data()), stream(&compressed(&data()))]
+/// The same records as a file and as a stream, plain and compressed.
+pub fn containers() -> [Vec<u8>; 4] {
+    let (data, packed) = (data(), compressed(&data()));
+    [file(&data), stream(&data), file(&packed), stream(&packed)]
 }
 
 fn read(bytes: &[u8]) -> Result<Profile> {
@@ -127,12 +128,7 @@ fn read(bytes: &[u8]) -> Result<Profile> {
 
 #[test]
 fn every_container_gives_the_same_profile() {
-    for bytes in [
-        file(&data()),
-        stream(&data()),
-        file(&compressed(&data())),
-        stream(&compressed(&data())),
-    ] {
+    for bytes in containers() {
         let profile = read(&bytes).unwrap();
         assert_eq!(as_folded(&profile), STACKS);
         let samples: Vec<_> = profile

@@ -202,7 +202,7 @@ impl Reader<'_> {
                 crate::profile::python::source_file(path)
             }
             path => File {
-                build_id: from_hex(&build_id).unwrap_or_default(),
+                build_id: hex::decode(&*build_id).unwrap_or_default(),
                 ..File::new(FileKind::Program, path)
             },
         };
@@ -417,9 +417,4 @@ impl Reader<'_> {
         self.builder.profile.info.events = columns.into_iter().map(|it| it.event).collect();
         Ok(())
     }
-}
-
-fn from_hex(text: &str) -> Option<Vec<u8>> {
-    let byte = |at: usize| u8::from_str_radix(text.get(at..at + 2)?, 16).ok();
-    (0..text.len()).step_by(2).map(byte).collect()
 }

@@ -215,7 +215,7 @@ impl<'a> Writer<'a> {
         let file = &self.selection.profile.files[id];
         let build_id = match file.kind {
             FileKind::Python => String::new(),
-            _ => crate::code::symbols::hex(&file.build_id),
+            _ => hex::encode(&file.build_id),
         };
         let new = self.mappings.len() as u64 + 1;
         let mapping = Mapping {

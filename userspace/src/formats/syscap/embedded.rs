@@ -7,12 +7,13 @@
 use std::io::{Cursor, Read};
 
 use anyhow::{Context, Result, ensure};
+use bytes::Buf;
 use flate2::read::GzDecoder;
 use rustc_hash::FxHashMap;
 
 use super::{KALLSYMS, PATH_BYTES};
 use crate::code::symbols::Kallsyms;
-use crate::formats::fields::Fields;
+use crate::formats::fields::c_string;
 use crate::formats::limits::{Budget, Resource};
 use crate::profile::name::{self, Name};
 
@@ -28,20 +29,19 @@ pub struct Pieces {
 }
 
 impl Pieces {
-    pub fn add_jit_names(&mut self, mut body: Fields) -> Option<()> {
-        for _ in 0..body.u32()? {
-            self.generated.insert(body.u64()?, Name::new(body.text()));
+    pub fn add_jit_names(&mut self, mut body: &[u8]) -> Option<()> {
+        for _ in 0..body.try_get_u32_le().ok()? {
+            self.generated
+                .insert(body.try_get_u64_le().ok()?, Name::new(c_string(&mut body)));
         }
         Some(())
     }
 
-    pub fn add_chunk(&mut self, mut body: Fields, budget: &Budget) -> Result<()> {
+    pub fn add_chunk(&mut self, mut body: &[u8], budget: &Budget) -> Result<()> {
         let mut parse = || {
-            let length = body.skip(2)?.u16()?;
-            Some((
-                Fields(body.take(PATH_BYTES as u64)?).text(),
-                body.take(length.into())?,
-            ))
+            let length = body.split_off(..4)?.get(2..)?.try_get_u16_le().ok()?;
+            let path = c_string(&mut body.split_off(..PATH_BYTES)?);
+            Some((path, body.get(..length.into())?))
         };
         let Some((path, data)) = parse() else {
             return Ok(());
@@ -69,10 +69,9 @@ impl Pieces {
 
     pub fn finish(mut self, budget: &Budget) -> Result<Embedded> {
         let strings = self.file(SYMBOLS, budget)?;
-        let record = |bytes| {
-            let mut fields = Fields(bytes);
-            let (begin, end) = (fields.u64()?, fields.u64()?);
-            let (pid, name) = (fields.u32()?, fields.u32()?);
+        let record = |mut fields: &[u8]| {
+            let (begin, end) = (fields.get_u64_le(), fields.get_u64_le());
+            let (pid, name) = (fields.get_u32_le(), fields.get_u32_le());
             ((begin, end, pid, name) != (0, 0, 0, 0)).then_some(((pid, begin), end, name))
         };
         let mut symbols: Vec<_> = strings.chunks_exact(32).map_while(record).collect();
@@ -116,7 +115,7 @@ impl Embedded {
         let after = (self.symbols).partition_point(|&(begin, ..)| begin <= (pid, address));
         let ((owner, _), end, name) = self.symbols[after.checked_sub(1)?];
         let text = self.strings.get(name as usize..)?;
-        let text = Fields(&text[..text.len().min(2 * name::MAX_BYTES)]).text();
+        let text = c_string(&mut &text[..text.len().min(2 * name::MAX_BYTES)]);
         (owner == pid && address <= end && name != 0).then(|| Name::new(text))
     }
 

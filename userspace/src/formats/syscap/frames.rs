@@ -3,9 +3,10 @@
 use std::io::{self, BufRead, Seek};
 
 use anyhow::{Context, Result, ensure};
+use bytes::Buf;
 
 use super::{FRAME_HEADER_BYTES, HEADER_BYTES};
-use crate::formats::fields::Fields;
+use crate::formats::fields::c_string;
 
 pub struct Header {
     pub date: String,
@@ -20,7 +21,7 @@ pub struct Frame<'a> {
     pub cpu: i16,
     pub pid: u32,
     pub time: u64,
-    pub body: Fields<'a>,
+    pub body: &'a [u8],
 }
 
 pub fn header(input: &mut (impl BufRead + Seek)) -> Result<Header> {
@@ -31,9 +32,9 @@ pub fn header(input: &mut (impl BufRead + Seek)) -> Result<Header> {
         bytes[5] & 1 == 1,
         "it was recorded on a big-endian machine, and only little-endian files are read"
     );
-    let time = |at: usize| Fields(&bytes[at..]).u64().unwrap_or(0);
+    let time = |at: usize| (&bytes[at..]).get_u64_le();
     Ok(Header {
-        date: String::from_utf8_lossy(Fields(&bytes[8..72]).text()).into(),
+        date: String::from_utf8_lossy(c_string(&mut &bytes[8..72])).into(),
         start: time(72),
         end: time(80),
     })
@@ -52,25 +53,22 @@ pub fn for_each(
             other => other.map(|()| true),
         };
         let has_length = fill(&mut bytes[..2])?;
-        let length = usize::from(u16::from_le_bytes([bytes[0], bytes[1]]));
+        let length = usize::from((&bytes[..]).get_u16_le());
         let is_valid = has_length && length >= FRAME_HEADER_BYTES && length.is_multiple_of(8);
         let is_whole = is_valid && fill(&mut bytes[2..length])?;
-        let Some(frame) = is_whole.then(|| parse(&bytes[2..length])).flatten() else {
+        if !is_whole {
             return Ok(Some(offset));
+        }
+        let mut rest = &bytes[2..length];
+        let frame = Frame {
+            cpu: rest.get_i16_le(),
+            pid: rest.get_u32_le(),
+            time: rest.get_u64_le(),
+            kind: rest.get_u64_le() as u8,
+            body: rest,
         };
         visit(frame).with_context(|| format!("at byte {offset}"))?;
         offset += length as u64;
     }
     Ok(None)
-}
-
-fn parse(bytes: &[u8]) -> Option<Frame<'_>> {
-    let mut fields = Fields(bytes);
-    Some(Frame {
-        cpu: fields.u16()? as i16,
-        pid: fields.u32()?,
-        time: fields.u64()?,
-        kind: fields.u64()? as u8,
-        body: fields,
-    })
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+use bytes::Buf;
 use rustc_hash::FxHashMap;
 
 use super::embedded::{Embedded, Pieces};
@@ -14,9 +15,8 @@ use super::frames::{self, Frame};
 use super::{FILE_CHUNK, FORK, JITMAP, KERNEL_CONTEXT, LOG, MAP, PROCESS, SAMPLE};
 use crate::code::address::Address;
 use crate::code::cache::CodeCache;
-use crate::formats::fields::Fields;
+use crate::formats::fields::{c_string, words};
 use crate::formats::import::Import;
-use crate::formats::iso_date;
 use crate::formats::limits::Resource;
 use crate::formats::names;
 use crate::pipeline::event::{Backing, Mapping};
@@ -67,7 +67,7 @@ pub fn read(mut input: impl BufRead + Seek, import: &Import) -> Result<Profile> 
         budget.spend(Resource::Records, 1)?;
         match frame.kind {
             JITMAP => {
-                budget.spend(Resource::Names, frame.body.0.len())?;
+                budget.spend(Resource::Names, frame.body.len())?;
                 pieces.add_jit_names(frame.body);
             }
             FILE_CHUNK => pieces.add_chunk(frame.body, budget)?,
@@ -77,7 +77,7 @@ pub fn read(mut input: impl BufRead + Seek, import: &Import) -> Result<Profile> 
                 name.get_or_insert(process_name(frame.body));
             }
             FORK => {
-                if let Some(child) = frame.body.u32() {
+                if let Some(child) = frame.body.try_get_u32_le().ok() {
                     reader.process(child).parent = Some(frame.pid);
                 }
             }
@@ -111,7 +111,7 @@ pub fn read(mut input: impl BufRead + Seek, import: &Import) -> Result<Profile> 
             SAMPLE => {
                 let time = frame.time.saturating_sub(header.start) / 1000;
                 last = last.max(time + 1);
-                budget.spend(Resource::Tokens, frame.body.0.len() / 8)?;
+                budget.spend(Resource::Tokens, frame.body.len() / 8)?;
                 match (reader.sample(frame, &mut embedded), detail) {
                     (Some(sample), Detail::Totals) => totals.add(&sample),
                     (Some(sample), Detail::Timeline) => {
@@ -138,7 +138,8 @@ pub fn read(mut input: impl BufRead + Seek, import: &Import) -> Result<Profile> 
     }
     profile.samples = totals.samples;
     profile.info.duration = last.max(header.end.saturating_sub(header.start) / 1000);
-    let started = seconds_of(&header.date);
+    let date = chrono::DateTime::parse_from_rfc3339(&header.date);
+    let started = date.map_or(0, |it| it.timestamp().max(0) as u64);
     profile.info.started = started;
     let ended = (started > 0).then(|| started + profile.info.duration / 1_000_000);
     import.reject_rebuilt_programs(&mut profile, ended);
@@ -155,13 +156,17 @@ impl Reader {
         std::iter::successors(self.processes.get(&pid), parent).take(MAX_ANCESTORS)
     }
 
-    fn mapping(&mut self, mut body: Fields) -> Option<Mapping> {
-        let (range, offset) = (body.u64()?..body.u64()?, body.u64()?);
-        let path = body.skip(8)?.text();
+    fn mapping(&mut self, mut body: &[u8]) -> Option<Mapping> {
+        let mut fixed = body.split_off(..32)?;
+        let (range, offset) = (fixed.get_u64_le()..fixed.get_u64_le(), fixed.get_u64_le());
+        let path = c_string(&mut body);
         let mut backing = Backing::Anonymous;
         if path == b"[vdso]" || path.starts_with(b"/") && path != b"//anon" {
             let path: Arc<Path> = File::new(FileKind::Program, path).path.into();
-            if let Some(id) = body.text().strip_prefix(b"@").and_then(from_hex) {
+            if let Some(id) = c_string(&mut body)
+                .strip_prefix(b"@")
+                .and_then(|it| hex::decode(it).ok())
+            {
                 self.build_ids.insert(path.clone(), id);
             }
             backing = Backing::Data(path);
@@ -174,14 +179,11 @@ impl Reader {
     }
 
     fn sample(&mut self, mut frame: Frame, embedded: &mut Embedded) -> Option<Sample> {
-        let (pid, body) = (frame.pid, &mut frame.body);
-        let mut parse = || {
-            let (count, tid) = (body.u16()?, body.skip(2)?.u32()?);
-            Some((tid, Fields(body.take(8 * u64::from(count))?)))
-        };
-        let (tid, addresses) = parse()?;
+        let (pid, mut fixed) = (frame.pid, frame.body.split_off(..8)?);
+        let (count, tid) = (fixed.get_u32_le() as u16, fixed.get_u32_le());
+        let addresses = frame.body.get(..8 * usize::from(count))?;
         let (mut in_kernel, mut is_caller) = (false, false);
-        for address in addresses.words() {
+        for address in words(addresses) {
             if address >= FIRST_CONTEXT {
                 (in_kernel, is_caller) = (address == KERNEL_CONTEXT, false);
             } else {
@@ -261,8 +263,8 @@ impl Reader {
 }
 
 /// Parses a PROCESS frame, which holds the command line if Sysprof had it, otherwise the comm.
-fn process_name(mut body: Fields) -> Name {
-    let line = body.text();
+fn process_name(mut body: &[u8]) -> Name {
+    let line = c_string(&mut body);
     if !line.starts_with(b"/") && !line.starts_with(b"./") {
         return Name::new(line);
     }
@@ -270,30 +272,11 @@ fn process_name(mut body: Fields) -> Name {
     File::new(FileKind::Program, program).short_name()
 }
 
-fn lost_samples(mut body: Fields) -> Option<u64> {
-    let message = str::from_utf8(body.skip(40)?.text()).ok()?;
+fn lost_samples(body: &[u8]) -> Option<u64> {
+    let message = str::from_utf8(c_string(&mut body.get(40..)?)).ok()?;
     message
         .strip_prefix("Lost ")?
         .strip_suffix(" samples")?
         .parse()
         .ok()
-}
-
-fn from_hex(text: &[u8]) -> Option<Vec<u8>> {
-    let byte = |pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok();
-    text.chunks(2).map(byte).collect()
-}
-
-/// Inverts [`iso_date`] by binary search, since ISO dates sort chronologically. Returns 0 on error.
-fn seconds_of(text: &str) -> u64 {
-    let with_bit = |seconds: u64, bit: u32| match *iso_date(seconds | 1 << bit) <= *text {
-        true => seconds | 1 << bit,
-        false => seconds,
-    };
-    let seconds = (0..32).rev().fold(0, with_bit);
-    if iso_date(seconds) == text {
-        seconds
-    } else {
-        0
-    }
 }

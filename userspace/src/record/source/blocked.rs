@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use super::clock::now;
 use super::event_spec::EventType;
 use super::kallsyms::Functions;
-use super::procfs::{self, Stat};
+use super::procfs;
 use super::scope::Scope;
 use super::{Settings, SourceInfo, Unwind, cgroup, memory};
 use crate::arch::{Machine, RegisterSet, Registers};
@@ -67,10 +67,11 @@ impl Blocked {
         for (pid, tid) in threads {
             // Read the clock first, so that any later context switch ends or replaces this wait.
             let time = now();
-            let Some(stat) = Stat::of_thread(pid, tid) else {
+            let Some(stat) = procfs::thread_stat(pid, tid) else {
                 continue;
             };
-            if !stat.is_blocked() || !scope.cpus.contains(&stat.last_cpu()) {
+            let cpu = stat.processor.unwrap_or(0) as u16;
+            if matches!(stat.state, 'R' | 'Z' | 'X') || !scope.cpus.contains(&cpu) {
                 continue;
             }
             let position = match position(tid) {
@@ -82,7 +83,7 @@ impl Blocked {
                 }
                 Err(_) => continue,
             };
-            let mut sample = self.kernel_part(tid, stat.last_cpu(), &mut batch.words);
+            let mut sample = self.kernel_part(tid, cpu, &mut batch.words);
             if let Some(position) = position {
                 batch.words.push(position.ip);
                 sample.n_user = 1;

@@ -6,7 +6,7 @@ use std::io::Read;
 use rustc_hash::FxHashMap;
 
 use super::clock::now;
-use super::procfs::{self, Stat};
+use super::procfs;
 use crate::pipeline::event::{Batch, Description, EventData};
 use crate::profile::{Name, Process};
 
@@ -79,7 +79,7 @@ fn arguments(pid: u32) -> Option<Vec<u8>> {
 fn describe(pid: u32, arguments: Option<Vec<u8>>) -> Option<Description> {
     let cgroup = read_cgroup(pid);
     Some(Description {
-        parent: Stat::of_thread(pid, pid)?.parent(),
+        parent: procfs::thread_stat(pid, pid)?.ppid as u32,
         command_line: Process::command_line(&arguments.unwrap_or_default()),
         cgroup,
     })

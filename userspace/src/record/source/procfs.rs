@@ -5,6 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use nix::unistd::{SysconfVar, sysconf};
+use procfs_core::FromRead;
+use procfs_core::process::{Stat, Status};
 use rustc_hash::FxHashMap;
 
 use super::clock::SECOND;
@@ -72,7 +74,7 @@ pub fn offline_cpus() -> Vec<u16> {
     parse_cpu_list(&text("/sys/devices/system/cpu/offline").unwrap_or_default())
 }
 
-fn ticks_to_ns(ticks: u64) -> u64 {
+pub fn ticks_to_ns(ticks: u64) -> u64 {
     let per_second = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100);
     ticks.saturating_mul(SECOND / per_second as u64)
 }
@@ -113,138 +115,52 @@ pub fn is_in_first_pid_namespace() -> bool {
     is_in_first_namespace("pid", 0xefff_fffc)
 }
 
-fn status_field<'a>(status: &'a str, name: &str) -> impl DoubleEndedIterator<Item = &'a str> {
-    let line = status
-        .lines()
-        .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
-    line.unwrap_or_default().split_whitespace()
+/// Parses `/proc/ID/status`. It is converted to text first, since a comm need not be UTF-8.
+pub fn status(id: impl std::fmt::Display) -> Option<Status> {
+    Status::from_read(text(format!("/proc/{id}/status"))?.as_bytes()).ok()
 }
 
-/// Returns a hex mask from `/proc/ID/status`, or 0 if it cannot be read.
-fn status_mask(process: impl std::fmt::Display, field: &str) -> u128 {
-    let status = text(format!("/proc/{process}/status")).unwrap_or_default();
-    let hex = status_field(&status, field).next();
-    hex.and_then(|hex| u128::from_str_radix(hex, 16).ok())
-        .unwrap_or(0)
-}
-
-fn own_bit(field: &str, bit: i32) -> bool {
-    status_mask("self", field) >> bit & 1 == 1
-}
-
-/// Returns whether this process has an effective capability in its own user namespace.
+/// Checks for a capability in our own user namespace.
 pub fn has_capability(capability: i32) -> bool {
-    own_bit("CapEff", capability)
+    status("self").is_some_and(|it| it.capeff >> capability & 1 == 1)
 }
 
 pub fn has_seccomp_filter() -> bool {
-    let status = text("/proc/self/status").unwrap_or_default();
-    keyed_number(&status, "Seccomp:").is_some_and(|mode| mode != 0)
+    status("self").is_some_and(|it| it.seccomp > Some(0))
 }
 
 pub fn ignores_signal(signal: i32) -> bool {
-    own_bit("SigIgn", signal - 1)
+    status("self").is_some_and(|it| it.sigign >> (signal - 1) & 1 == 1)
 }
 
-/// Returns the mask of process-wide pending signals. Bit 0 is signal 1.
-pub fn pending_signals(pid: u32) -> u128 {
-    status_mask(pid, "ShdPnd")
+/// Returns a process's pending signals, with bit 0 for signal 1.
+pub fn pending_signals(pid: u32) -> u64 {
+    status(pid).map_or(0, |it| it.shdpnd)
 }
 
 pub fn process_of(tid: u32) -> Option<u32> {
-    status_field(&text(format!("/proc/{tid}/status"))?, "Tgid")
-        .next()?
-        .parse()
-        .ok()
+    Some(status(tid)?.tgid as u32)
 }
 
-/// Returns a process's pid in its innermost pid namespace, and its effective uid.
+/// Returns a process's PID in its own namespace, and its effective UID.
 pub fn identity(tid: u32) -> Option<(u32, u32)> {
-    let status = text(format!("/proc/{tid}/status"))?;
-    let pid = status_field(&status, "NStgid")
-        .next_back()
-        .or(status_field(&status, "Tgid").next())?;
-    Some((
-        pid.parse().ok()?,
-        status_field(&status, "Uid").nth(1)?.parse().ok()?,
-    ))
+    let status = status(tid)?;
+    let pid = status.nstgid.and_then(|mut pids| pids.pop());
+    Some((pid.unwrap_or(status.tgid) as u32, status.euid))
 }
 
-/// The part of `/proc/ID/stat` after the comm.
-pub struct Stat(String);
-
-impl Stat {
-    pub fn of(id: u32) -> Option<Self> {
-        Self::read(format!("/proc/{id}/stat"))
-    }
-
-    /// Faster than [`Self::of`] with many threads, because the kernel does not sum their times.
-    pub fn of_thread(pid: u32, tid: u32) -> Option<Self> {
-        Self::read(format!("/proc/{pid}/task/{tid}/stat"))
-    }
-
-    fn read(path: String) -> Option<Self> {
-        Some(Self(text(path)?.rsplit_once(')')?.1.into()))
-    }
-
-    /// Returns a field by its number in proc(5), which must be 3 (the state) or more.
-    fn field(&self, number: usize) -> Option<&str> {
-        self.0.split_whitespace().nth(number - 3)
-    }
-
-    fn number(&self, number: usize) -> u64 {
-        let field = self.field(number).and_then(|field| field.parse().ok());
-        field.unwrap_or(0)
-    }
-
-    fn has_ended(&self) -> bool {
-        matches!(self.field(3), Some("Z" | "X"))
-    }
-
-    pub fn is_reaped(&self) -> bool {
-        self.field(3) == Some("X")
-    }
-
-    /// Returns whether the task is sleeping or stopped.
-    pub fn is_blocked(&self) -> bool {
-        !self.has_ended() && self.field(3) != Some("R")
-    }
-
-    pub fn parent(&self) -> u32 {
-        self.number(4) as u32
-    }
-
-    pub fn system_ns(&self) -> u64 {
-        ticks_to_ns(self.number(15))
-    }
-
-    /// Returns `cutime`, the user time of reaped children.
-    pub fn children_user_ns(&self) -> u64 {
-        ticks_to_ns(self.number(16))
-    }
-
-    pub fn children_system_ns(&self) -> u64 {
-        ticks_to_ns(self.number(17))
-    }
-
-    pub fn start_ns(&self) -> u64 {
-        ticks_to_ns(self.number(22))
-    }
-
-    pub fn last_cpu(&self) -> u16 {
-        self.number(39) as u16
-    }
+pub fn stat(pid: u32) -> Option<Stat> {
+    Stat::from_file(format!("/proc/{pid}/stat")).ok()
 }
 
-/// Returns a field of `/proc/ID/stat` by its number in proc(5), which must be 3 or more.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-pub fn stat_field(id: u32, number: usize) -> Option<String> {
-    Stat::of(id)?.field(number).map(String::from)
+/// Cheaper than [`stat`] for a process with many threads, as the kernel doesn't sum their times.
+pub fn thread_stat(pid: u32, tid: u32) -> Option<Stat> {
+    Stat::from_file(format!("/proc/{pid}/task/{tid}/stat")).ok()
 }
 
 /// Returns a process's start time in seconds since boot.
 pub fn start_time(pid: u32) -> Option<u64> {
-    Some(Stat::of(pid)?.start_ns() / SECOND)
+    Some(ticks_to_ns(stat(pid)?.starttime) / SECOND)
 }
 
 pub fn is_running(tid: u32) -> bool {
@@ -253,8 +169,8 @@ pub fn is_running(tid: u32) -> bool {
 
 /// Returns false if unsure, for example when out of fds.
 pub fn has_ended(pid: u32, tid: u32) -> bool {
-    match Stat::of_thread(pid, tid) {
-        Some(stat) => stat.has_ended(),
+    match thread_stat(pid, tid) {
+        Some(stat) => matches!(stat.state, 'Z' | 'X'),
         None => !Path::new(&format!("/proc/{pid}/task/{tid}")).exists(),
     }
 }
@@ -265,9 +181,9 @@ pub fn descendants(roots: &[u32]) -> Vec<u32> {
     for pid in processes() {
         if pid != std::process::id()
             && !roots.contains(&pid)
-            && let Some(stat) = Stat::of(pid)
+            && let Some(stat) = stat(pid)
         {
-            children.entry(stat.parent()).or_default().push(pid);
+            children.entry(stat.ppid as u32).or_default().push(pid);
         }
     }
     let mut family = roots.to_vec();
@@ -326,6 +242,7 @@ pub fn maps(tid: u32) -> Vec<MapLine> {
         .collect()
 }
 
+/// Parsed by hand, because `procfs_core` rejects paths that are not UTF-8:
 /// Parses a line of `/proc/ID/maps`: `START-END rwxp OFFSET MAJOR:MINOR INODE   PATH`.
 pub fn parse_map(line: &[u8]) -> Option<MapLine> {
     let mut words = line.splitn(6, |&byte| byte == b' ');

@@ -131,21 +131,21 @@ struct ProcessTimes {
 impl ProcessTimes {
     fn of(pid: u32) -> Option<Self> {
         // A reaped process stays in `/proc` briefly after its time was added to its parent's.
-        let stat = procfs::Stat::of(pid).filter(|stat| !stat.is_reaped())?;
+        let stat = procfs::stat(pid).filter(|stat| stat.state != 'X')?;
         // The process's CPU clock is exact, whereas `stat` has a resolution of 10 ms.
         let own_ns = ClockId::pid_cpu_clock_id(Pid::from_raw(pid as i32)).map_or(0, clock);
         let children_ns = match zombie_cpu_time(pid) {
             Some(both) => (both.as_nanos() as u64).saturating_sub(own_ns),
-            None => stat.children_user_ns() + stat.children_system_ns(),
+            None => procfs::ticks_to_ns((stat.cutime + stat.cstime) as u64),
         };
         Some(Self {
             own: Times {
                 cpu_ns: own_ns,
-                kernel_ns: stat.system_ns(),
+                kernel_ns: procfs::ticks_to_ns(stat.stime),
             },
             children: Times {
                 cpu_ns: children_ns,
-                kernel_ns: stat.children_system_ns(),
+                kernel_ns: procfs::ticks_to_ns(stat.cstime as u64),
             },
         })
     }

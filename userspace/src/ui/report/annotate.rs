@@ -2,10 +2,11 @@
 
 use std::io::{self, Write};
 
+use unicode_width::UnicodeWidthStr;
+
 use super::Report;
 use super::numbers::{counted, percent, percent_or_blank, quantity};
 use super::sources::Sources;
-use super::table::length;
 use crate::analysis::{Annotation, Annotator, InstructionCost, bare_name, cut_scope, hosts};
 use crate::code::symbols::listing::{Instruction, NoCode};
 use crate::profile::{File, FunctionId, Name, SymbolStatus};
@@ -81,7 +82,7 @@ fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write)
         quantity(annotation.own, calls.measure.unit),
         percent(annotation.total, calls.weight()),
     );
-    let name = symbol.label(style.room(length(&figures)));
+    let name = symbol.label(style.room(figures.width()));
     writeln!(out, "{}{figures}", style.bold(name))?;
     let costs = match &annotation.instructions {
         Ok(costs) => costs,
@@ -224,7 +225,7 @@ fn instruction_line(
         address.0,
     );
     if let Some(target) = target {
-        let room = report.options.style.room(length(&line) + 3);
+        let room = report.options.style.room(line.width() + 3);
         line += &format!(" <{}>", cut_scope(&label(report, target), room));
     }
     line

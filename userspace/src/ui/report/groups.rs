@@ -3,9 +3,11 @@
 use std::io::{self, Write};
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use unicode_width::UnicodeWidthStr;
 
 use super::numbers::{amount, duration, grouped, percent, unit_name};
-use super::table::{Figures, length};
+use super::padded;
+use super::table::Figures;
 use super::{Report, shortened};
 use crate::analysis::{By, Group, cut_scope, groups};
 use crate::profile::{Info, UNKNOWN};
@@ -64,8 +66,8 @@ pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
     let figures = Figures::new(&headings, rows.iter());
     let room = style.room_to_fill(figures.width());
     let names = names(&groups, by, room);
-    let width = names.iter().map(|name| length(name));
-    let width = width.fold(length(subject), usize::max);
+    let width = names.iter().map(|name| name.width());
+    let width = width.fold(subject.width(), usize::max);
     // Without a width limit, the last column always fits.
     let left = style.room(figures.width()).saturating_sub(width + 2);
     let last_heading = if left >= FUNCTION_COLUMNS {
@@ -83,7 +85,12 @@ pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
         match group.hottest.filter(|_| left >= FUNCTION_COLUMNS) {
             Some((function, _)) => {
                 let function = style.dim(calls.symbol(function.0).label(left));
-                writeln!(out, "{}{name:width$}  {function}", figures.line(cells))?;
+                writeln!(
+                    out,
+                    "{}{}  {function}",
+                    figures.line(cells),
+                    padded(name, width)
+                )?;
             }
             None => writeln!(out, "{}{name}", figures.line(cells))?,
         }
@@ -161,7 +168,7 @@ fn names(groups: &[Group], by: By, room: usize) -> Vec<String> {
 
 /// Abbreviates a command line to the program name and its most distinctive arguments, in order.
 fn fit_command_line(line: &str, uses: &Uses, room: usize) -> String {
-    if length(line) <= room {
+    if line.width() <= room {
         return line.into();
     }
     let words: Vec<&str> = line.split(' ').filter(|word| !word.is_empty()).collect();
@@ -205,12 +212,12 @@ fn fit_command_line(line: &str, uses: &Uses, room: usize) -> String {
             .trim_end()
             .to_string()
     };
-    let longest = room.saturating_sub(length(&program) + " … ".len());
+    let longest = room.saturating_sub(program.width() + " … ".len());
     let mut seen = FxHashSet::default();
     let is_new = |&place: &usize| seen.insert(arguments[place].rsplit('/').next());
     for place in order.into_iter().filter(is_new) {
         shown[place] = Some(cut_scope(arguments[place], longest));
-        if length(&join(&shown)) > room {
+        if join(&shown).width() > room {
             shown[place] = None;
             break;
         }

@@ -40,7 +40,7 @@ use crate::profile::{Detail, Profile};
 pub use annotate::{HOTTEST_MARK, why_no_code};
 pub use quality::quality_lines;
 pub use sources::{SourceReader, Sources, read_source};
-pub use style::{Style, shortened};
+pub use style::{Style, padded, shortened};
 pub use summary::{headline, other_events, recorded};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]

@@ -43,12 +43,8 @@ pub fn duration(microseconds: u64) -> String {
 }
 
 pub fn size(bytes: u64) -> String {
-    match bytes {
-        0..0x400 => format!("{bytes} B"),
-        0x400..0x10_0000 => format!("{:.1} KiB", bytes as f64 / 1024.0),
-        0x10_0000..0x4000_0000 => format!("{:.1} MiB", bytes as f64 / 1024f64.powi(2)),
-        _ => format!("{:.2} GiB", bytes as f64 / 1024f64.powi(3)),
-    }
+    let decimals = if bytes < bytesize::GIB { 1 } else { 2 };
+    format!("{:.decimals$}", bytesize::ByteSize(bytes).display().iec())
 }
 
 /// Formats a weight for a column headed by [`unit_name`].

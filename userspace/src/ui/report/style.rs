@@ -1,9 +1,12 @@
 //! Colours and wraps report text, depending on whether the output is a terminal or a pipe.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::IsTerminal;
 
 use ratatui::crossterm::terminal;
+use unicode_truncate::{Alignment, UnicodeTruncateStr};
+use unicode_width::UnicodeWidthStr;
 
 use crate::analysis::{Kind, Symbol};
 
@@ -108,11 +111,10 @@ impl Style {
 /// Joins `items` with `separator` into lines of up to `width` characters. A separator that is not
 /// just whitespace also starts each continuation line.
 pub fn fill(items: impl IntoIterator<Item = String>, joint: &str, room: usize) -> Vec<String> {
-    let length = |text: &str| text.chars().count();
     let mut lines: Vec<String> = Vec::new();
     for item in items {
         match lines.last_mut() {
-            Some(line) if length(line) + length(joint) + length(&item) <= room => {
+            Some(line) if line.width() + joint.width() + item.width() <= room => {
                 line.extend([joint, &item]);
             }
             Some(_) => lines.push(format!("{}{item}", joint.trim_start())),
@@ -122,10 +124,15 @@ pub fn fill(items: impl IntoIterator<Item = String>, joint: &str, room: usize) -
     lines
 }
 
+/// Pads `text` with spaces to `columns` terminal columns. `format!` would count characters instead.
+pub fn padded(text: &str, columns: usize) -> Cow<'_, str> {
+    text.unicode_pad(columns, Alignment::Left, false)
+}
+
 /// Truncates `text` to `width` characters, ending in `…`.
 pub fn shortened(text: String, room: usize) -> String {
-    match text.chars().count() > room {
-        true => text.chars().take(room - 1).chain(['…']).collect(),
+    match text.width() > room {
+        true => format!("{}…", text.unicode_truncate(room - 1).0),
         false => text,
     }
 }

@@ -1,8 +1,9 @@
 //! Formats the header lines of a report.
 
+use unicode_width::UnicodeWidthStr;
+
 use super::numbers::grouped;
 use super::numbers::{counted, duration, percent, quantity, size};
-use super::table::length;
 use super::{Style, shortened};
 use crate::analysis::{By, Calls, FunctionCost, Group, Measure, Selection, busiest};
 use crate::formats::iso_date;
@@ -122,5 +123,5 @@ pub fn function_heading(calls: &Calls, function: &FunctionCost, style: Style) ->
         percent(function.own, calls.weight()),
         percent(function.total, calls.weight()),
     );
-    style.bold(symbol.label(style.room(length(&figures)))) + &figures
+    style.bold(symbol.label(style.room(figures.width()))) + &figures
 }

@@ -2,6 +2,8 @@
 
 use std::io::{self, Write};
 
+use unicode_width::UnicodeWidthStr;
+
 use super::numbers::{amount, percent, size, unit_name};
 use super::{Style, shortened};
 use crate::analysis::{Calls, FunctionCost, Kind, Symbol};
@@ -13,19 +15,15 @@ const WIDEST_NAME: usize = 60;
 const ROOM_FOR_NAMES: usize = 32;
 const ROOM_FOR_FILES: usize = 9;
 
-pub fn length(text: &str) -> usize {
-    text.chars().count()
-}
-
 /// The widths of a table's right-aligned numeric columns.
 pub struct Figures(Vec<usize>);
 
 impl Figures {
     pub fn new<'a>(headings: &[&str], rows: impl Iterator<Item = &'a Vec<String>>) -> Self {
-        let mut widths: Vec<usize> = headings.iter().map(|it| length(it).max(6)).collect();
+        let mut widths: Vec<usize> = headings.iter().map(|it| it.width().max(6)).collect();
         for cells in rows {
             for (width, cell) in widths.iter_mut().zip(cells) {
-                *width = length(cell).max(*width);
+                *width = cell.width().max(*width);
             }
         }
         Self(widths)
@@ -75,7 +73,7 @@ impl Table<'_> {
             )?;
             let file = file_of(symbol);
             if files > 0 && !file.is_empty() {
-                let gap = names.saturating_sub(length(&name));
+                let gap = names.saturating_sub(name.width());
                 write!(out, "{:gap$}  {}", "", style.dim(shortened(file, files)))?;
             }
             writeln!(out)?;
@@ -86,9 +84,9 @@ impl Table<'_> {
     /// Splits `available` columns into the widths of the name and the file.
     fn widths(&self, room: usize) -> (usize, usize) {
         let symbols = || self.rows.iter().map(|&(_, symbol)| symbol);
-        let names = symbols().map(|symbol| length(&symbol.label(room)));
-        let names = names.fold(length(self.subject), usize::max);
-        let wanted = symbols().map(|it| length(&file_of(it))).max().unwrap_or(0);
+        let names = symbols().map(|symbol| symbol.label(room).width());
+        let names = names.fold(self.subject.width(), usize::max);
+        let wanted = symbols().map(|it| file_of(it).width()).max().unwrap_or(0);
         let wanted = if wanted > 0 {
             wanted.max("File".len())
         } else {

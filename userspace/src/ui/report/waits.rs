@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
+use unicode_width::UnicodeWidthStr;
 
 use super::numbers::{counted, duration, grouped, percent};
 use super::table::Figures;
@@ -135,7 +136,7 @@ fn title(report: &Report, place: &WaitPlace, room: usize) -> String {
     let caller = innermost.checked_sub(1).map(|place| path[place]);
     let caller = caller.filter(|it| it.is_program_code());
     let both = caller.map(|caller| format!("{} → {name}", caller.label(room)));
-    both.filter(|it| it.chars().count() <= room).unwrap_or(name)
+    both.filter(|it| it.width() <= room).unwrap_or(name)
 }
 
 fn thread_name(report: &Report, thread: Option<ThreadId>) -> String {

@@ -20,6 +20,7 @@ use crate::record::source::Target;
 use crate::sys::stderr;
 use crate::ui::report::Style;
 use crate::ui::report::numbers::counted;
+use crate::ui::report::padded;
 use crate::ui::view::Screen;
 
 /// The retention time of samples. At this age their weight has decayed to 3%.
@@ -111,12 +112,9 @@ impl Top {
             }
             writeln!(out, "{}", text::heading(&board, 0, text::NAME_COLUMNS))?;
             for row in board.sorted(0, self.options.least.into()).iter().take(rows) {
-                let (name, file, width) = (
-                    row.symbol.label(text::NAME_COLUMNS),
-                    &row.symbol.file,
-                    text::NAME_COLUMNS,
-                );
-                let line = format!("{}{name:width$}  {file}", text::figures(&board, row, 0));
+                let name = row.symbol.label(text::NAME_COLUMNS);
+                let (name, file) = (padded(&name, text::NAME_COLUMNS), &row.symbol.file);
+                let line = format!("{}{name}  {file}", text::figures(&board, row, 0));
                 writeln!(out, "{}", line.trim_end())?;
             }
             writeln!(out)?;

@@ -6,10 +6,12 @@ use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Style};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, List, ListState, Paragraph};
+use unicode_width::UnicodeWidthStr;
 
 use super::board::{Board, Detail, Row};
 use super::text::{self, Status};
 use crate::analysis::{Kind, Space, Symbol};
+use crate::ui::report::padded;
 use crate::ui::view::edit;
 
 const KEYS: &str =
@@ -164,8 +166,7 @@ impl State {
         const FILE_COLUMNS: usize = 18;
         let [heading, body] =
             Layout::vertical([Constraint::Length(1), Constraint::Fill(1)]).areas(area);
-        let taken =
-            text::heading(board, self.sorted, 0).chars().count() - "Function".len() - "File".len();
+        let taken = text::heading(board, self.sorted, 0).width() - "Function".len() - "File".len();
         let room = usize::from(area.width)
             .saturating_sub(taken + FILE_COLUMNS)
             .max(16);
@@ -185,7 +186,7 @@ impl State {
             };
             Line::from_iter([
                 Span::raw(text::figures(board, row, self.sorted)),
-                Span::styled(format!("{name:room$}  "), style),
+                Span::styled(format!("{}  ", padded(&name, room)), style),
                 Span::styled(row.symbol.file.to_string(), Style::new().dim()),
             ])
         };

@@ -1,5 +1,7 @@
 //! Formats the lines of `top`'s table, for both the interactive screen and plain output.
 
+use unicode_width::UnicodeWidthStr;
+
 use super::board::{Board, Row};
 use crate::ui::report::numbers::grouped;
 
@@ -28,7 +30,7 @@ pub fn header(status: &Status, board: &Board) -> String {
 }
 
 fn width(board: &Board, column: usize) -> usize {
-    board.columns[column].event.chars().count().max(6) + 2
+    board.columns[column].event.width().max(6) + 2
 }
 
 /// Formats the headings. With several events, `*` marks the sort column.

@@ -6,6 +6,7 @@ use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use ratatui::style::{Modifier, Style};
 use ratatui::widgets::{Block, BorderType, Widget};
+use unicode_width::UnicodeWidthStr;
 
 use super::keys::Motion;
 use super::paint::{Paint, put};
@@ -117,7 +118,7 @@ impl List<'_> {
                 let room = usize::from(rest.width);
                 let name = paint.calls.symbol(symbol).label_within(room);
                 // Drop the suffix rather than truncate the name.
-                let fits = name.chars().count() + row.suffix.len() <= room;
+                let fits = name.width() + row.suffix.len() <= room;
                 let name = if fits { name + row.suffix } else { name };
                 put(buffer, rest, &name, paint.name(symbol));
             }

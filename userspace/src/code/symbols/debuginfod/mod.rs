@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 use config::Config;
 use transfer::Failure;
 
-use super::debug_files::{hex, open_elf};
+use super::debug_files::open_elf;
 use crate::code::image::{Contents, Elf};
 use crate::profile::Name;
 
@@ -69,7 +69,7 @@ impl Downloads {
     }
 
     fn fetch_with(&self, config: &Config, build_id: &[u8]) -> Result<Option<Elf>, String> {
-        let folder = config.cache.join(hex(build_id));
+        let folder = config.cache.join(hex::encode(build_id));
         let path = folder.join("debuginfo");
         if let Some(elf) = open_elf(&path).filter(|elf| elf.has_build_id(build_id)) {
             return Ok(Some(elf));
@@ -136,7 +136,7 @@ impl Downloads {
         if unreachable().contains(&server.url) {
             return Err(Failure::NoAnswer);
         }
-        let url = format!("{}/buildid/{}/debuginfo", server.url, hex(build_id));
+        let url = format!("{}/buildid/{}/debuginfo", server.url, hex::encode(build_id));
         self.shared.running.fetch_add(1, Relaxed);
         let result = transfer::download(&url, config, to, &self.shared.bytes, &self.is_interrupted);
         self.shared.running.fetch_sub(1, Relaxed);

@@ -76,9 +76,8 @@ fn never_wraps(cx: &Context) -> Result<()> {
 }
 
 fn main_stack_end(cx: &Context) -> Result<()> {
-    const STARTSTACK: usize = 28;
-    let field = crate::record::source::procfs::stat_field(std::process::id(), STARTSTACK);
-    let first_sp: u64 = field.context("/proc/self/stat is too short")?.parse()?;
+    let stat = crate::record::source::procfs::stat(std::process::id());
+    let first_sp = stat.context("cannot read /proc/self/stat")?.startstack;
     let (mut session, faults) = (
         cx.configured(&Faults::own()?.stack_bytes(256 << 10))?,
         Faults::new(1)?,

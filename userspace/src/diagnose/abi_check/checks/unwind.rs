@@ -334,9 +334,11 @@ fn broken(cx: &Context) -> Result<()> {
 }
 
 fn vdso(cx: &Context) -> Result<()> {
-    let maps = std::fs::read_to_string("/proc/self/maps")?;
-    let line = maps.lines().find(|line| line.ends_with("[vdso]"));
-    let start = line.and_then(|line| u64::from_str_radix(line.split('-').next()?, 16).ok());
+    let maps = crate::record::source::procfs::maps(std::process::id());
+    let start = maps
+        .iter()
+        .find(|it| it.path == b"[vdso]")
+        .map(|it| it.start);
     let caller = start.ok_or_else(|| skip("processes have no vDSO"))? + 0x108;
     let mut scene = Scene::new()?;
     scene.put(0, caller);
