@@ -1,5 +1,5 @@
-//! Goes on by the kernel's frame-pointer chain where the copy of the stack ends: past its top, or
-//! on another stack.
+//! Continues a stack along the kernel's frame-pointer chain when the caller isn't in the stack
+//! copy, because it is above the copy or on another stack.
 
 use sysprof_abi::table as abi;
 
@@ -11,7 +11,8 @@ use crate::code::image::Call;
 use crate::profile::StackEnd;
 
 impl Stack<'_> {
-    /// Continues from a frame whose caller is not in the copy.
+    /// Appends the chain's frames beyond `frame`, for as long as each function keeps a frame
+    /// pointer.
     #[cold]
     pub(super) fn go_on_by_chain(
         &self,
@@ -28,7 +29,7 @@ impl Stack<'_> {
         let mut rest = rest.iter().copied().peekable();
         while let Some(&return_address) = rest.peek() {
             let address = if rule == Rule::OnOtherStack {
-                // The chain leaves out this function's caller, but has the call of that caller.
+                // The chain skips this function's caller, but contains the call to that caller.
                 frame.is_interrupted = true;
                 called_function(code, return_address)
             } else {
@@ -45,7 +46,7 @@ impl Stack<'_> {
                 return StackEnd::TooDeep;
             }
             callers.push(site.id);
-            // The rule at a function's first instruction does not show the frame that it makes.
+            // The rule at a function's entry doesn't show the frame that its prologue sets up.
             rule = if frame.is_interrupted {
                 Rule::framed()
             } else {
@@ -71,8 +72,8 @@ impl Stack<'_> {
     }
 }
 
-/// Whether the chain's next return address is that of `frame`. The link out of a function that
-/// keeps no frame pointer may skip any number of frames.
+/// Returns whether the chain's next return address belongs to `frame`. If its function has no frame
+/// pointer, the chain may skip any number of frames here.
 fn links_to(code: &impl Code, rule: Rule, frame: &Frame, return_address: u64) -> bool {
     match rule {
         Rule::FramePointer => may_reach(code, return_address, frame.address()),
@@ -80,7 +81,7 @@ fn links_to(code: &impl Code, rule: Rule, frame: &Frame, return_address: u64) ->
             frame_shape(code, frame).has_frame_pointer
                 && may_reach(code, return_address, frame.address())
         }
-        // GCC's rows count from `sp` even where there is a frame pointer.
+        // GCC's CFI is relative to `sp` even in a function with a frame pointer.
         Rule::Compact(compact) => match compact.row.rule() {
             abi::Rule::Link {
                 is_from_bp,
@@ -93,7 +94,7 @@ fn links_to(code: &impl Code, rule: Rule, frame: &Frame, return_address: u64) ->
     }
 }
 
-/// The start of the function that was called directly from before a return address.
+/// Returns the target of the direct call that precedes a return address.
 pub fn called_function(code: &impl Code, return_address: u64) -> Option<Address> {
     let call = Address::of_call(return_address);
     match (call_before(code, return_address)?, code.locate(call)?) {

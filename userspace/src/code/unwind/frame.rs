@@ -1,4 +1,5 @@
-//! A frame's registers, and the steps that turn them into its caller's.
+//! A frame's registers, and the unwind steps that compute its caller's: by a compact rule, by a
+//! guessed CFA, or by a full CFI row with DWARF expressions.
 
 use gimli::{CfaRule, EvaluationResult, Register, RegisterRule, UnwindExpression};
 
@@ -10,36 +11,35 @@ use crate::arch::{GENERAL_REGISTERS, Registers};
 use crate::code::address::Address;
 use crate::code::image::Row;
 
-/// Real expressions are a dozen operations with no loop.
+/// Limit for a DWARF expression. Real ones have a dozen operations and no loop.
 const MAX_OPERATIONS: u32 = 100;
 
-/// Why a step failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stuck {
-    /// It needs the stack at this address, which was not copied.
+    /// The stack at this address wasn't copied.
     Unreadable(u64),
-    /// It needs one of [`Frame::others`], which this walk does not follow.
+    /// The rule needs one of [`Frame::others`], which this walk doesn't track.
     NeedsOthers,
-    /// It needs a register that is not known, or would not lead up the stack.
+    /// A needed register is unknown, or the step wouldn't move up the stack.
     Lost,
 }
 
 #[derive(Clone, Copy)]
 pub struct Frame {
     pub registers: Registers,
-    /// The general registers by DWARF number, if the walk follows them. `registers` has the true
-    /// values of those that are in both.
+    /// The general registers by DWARF number, if the walk tracks them. For a register that is in
+    /// both, `registers` takes precedence.
     pub others: Option<[u64; GENERAL_REGISTERS]>,
     /// `ip` is the next instruction to run, not a return address.
     pub is_interrupted: bool,
-    /// A function with no rows may have changed `bp` since it was last read.
+    /// A callee without CFI may have clobbered `bp` since it was last restored.
     pub is_bp_in_doubt: bool,
-    /// `sp` may be too low: it was worked out from a frame pointer on arm64.
+    /// `sp` is only a lower bound: on arm64 it was derived from a frame pointer.
     pub is_sp_in_doubt: bool,
 }
 
 impl Frame {
-    /// An address in the instruction that the frame is at.
+    /// Returns an address inside the frame's current instruction: for a caller, its call.
     #[inline]
     pub fn address(&self) -> Address {
         if self.is_interrupted {
@@ -148,7 +148,7 @@ impl Frame {
         })
     }
 
-    /// A step by a row of any shape.
+    /// Returns the caller's frame by interpreting a full CFI row.
     pub fn caller_by_row(&self, row: &Row, window: &Window<'_>) -> Result<Self, Stuck> {
         let callee = RowEvaluator {
             row,
@@ -167,8 +167,8 @@ impl Frame {
         caller.registers.ip = window.unsigned(callee.restore(&row.ip, cfa)?);
         let own_sp = row.register(numbers.sp);
         caller.registers.sp = own_sp.map_or(Ok(cfa), |rule| callee.restore(rule, cfa))?;
-        // A signal handler may run on a stack of its own, anywhere. `vfork` has popped its return
-        // address, so its frame is empty.
+        // A signal handler may run on an alternate stack, at any address. `vfork` has popped its
+        // return address, so its frame is empty.
         let is_in_register = matches!(row.ip, RegisterRule::Register(_));
         let climbs = cfa > self.registers.sp || cfa == self.registers.sp && is_in_register;
         if !climbs && !row.is_signal_frame && own_sp.is_none() {
@@ -205,7 +205,7 @@ impl Frame {
     }
 }
 
-/// Works out the values that a row describes, from the callee's registers.
+/// Evaluates a CFI row's rules against the callee's registers.
 struct RowEvaluator<'a> {
     row: &'a Row,
     window: &'a Window<'a>,

@@ -1,4 +1,4 @@
-//! The rules for Go's code, from the frame sizes in its own table.
+//! Derives unwind rules for Go code from the frame sizes in `.gopclntab`.
 
 use std::ops::Range;
 
@@ -11,12 +11,12 @@ use crate::arch::Machine;
 use crate::code::image::{Elf, GoFunction, Row};
 
 const CGO_CALLER: &[u8] = b"runtime.asmcgocall";
-/// That function is shorter than this.
+/// Upper bound on the size of that function.
 const MAX_CGO_CALLER_BYTES: u64 = 4096;
 
 impl<K: FnMut(Row) -> u32> RunList<K> {
-    /// Adds rules from the start of `range` on, and returns where they end. Nothing in the padding
-    /// after the function.
+    /// Appends rules from `range.start` on, and returns their end address. Returns `None` in the
+    /// padding after the function.
     pub fn extend_go(
         &mut self,
         elf: &Elf,
@@ -34,7 +34,7 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
             range.end = range.end.min(call.start);
         }
         let word = machine.word();
-        // Go keeps frame pointers on 64-bit machines alone.
+        // Go keeps frame pointers only on 64-bit architectures.
         let has_frame_pointers = word == 8;
         let name = function.name();
         let mut next = range.start;
@@ -47,10 +47,10 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
             let has_frame = size > 0 && has_frame_pointers;
             let rule = match name {
                 _ if function.is_outermost() => Rule::Outermost,
-                // These leave the goroutine for good, and begin the scheduler's stack anew.
+                // These never return to the goroutine: they restart the scheduler's stack.
                 b"runtime.mcall" | b"runtime.morestack" => Rule::Outermost,
                 _ if machine.has_link_register() => self.go_rule_with_link(function, machine, size),
-                // These come back. They have had a frame since Go 1.21.
+                // These switch stacks and return. They have a frame in Go 1.21 and later.
                 b"runtime.systemstack" | b"runtime.asmcgocall"
                     if !has_frame && has_frame_pointers =>
                 {
@@ -64,7 +64,7 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
                     Rule::offset(Base::Bp, 16, 2, Extra::FRAME_POINTER)
                 }
                 _ if function.switches_stack() => Rule::Unlisted,
-                // A signal handler makes it look as if the interrupted instruction had called these.
+                // A signal handler injects these as if the interrupted instruction had called them.
                 b"runtime.asyncPreempt" | b"runtime.sigpanic" => {
                     Rule::Interpreted((self.keep)(interrupting_row(machine, offset, has_frame)))
                 }
@@ -80,7 +80,7 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
         (next > range.start).then_some(next)
     }
 
-    /// On arm64 a frame has its return address at `sp`, and the caller's `bp` in the word below that.
+    /// An arm64 Go frame has its return address at `sp`, and the caller's `bp` one word below.
     fn go_rule_with_link(
         &mut self,
         function: &GoFunction<'_>,
@@ -101,7 +101,7 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
     }
 }
 
-/// If this is the function that calls C code, its calls and the size of its frame.
+/// For `asmcgocall`, returns the address ranges of its calls into C, and its frame size.
 fn cgo_calls(
     elf: &Elf,
     function: &GoFunction<'_>,
@@ -117,7 +117,7 @@ fn cgo_calls(
     Some((calls, size.unsigned_abs()))
 }
 
-/// [`interrupting_row`] for arm64, of a function whose frame has this size.
+/// The arm64 form of [`injected_call_row`], for a frame of `size` bytes.
 fn interrupting_link_row(machine: Machine, size: u32) -> Row {
     let (numbers, offset) = (machine.dwarf(), i64::from(size) + 16);
     let mut row = Row {
@@ -139,7 +139,7 @@ fn interrupting_link_row(machine: Machine, size: u32) -> Row {
     row
 }
 
-/// The row of a Go function whose "return address" is an interrupted instruction.
+/// Builds the CFI row of a Go function whose "return address" is an interrupted instruction.
 fn interrupting_row(machine: Machine, offset: u32, saves_bp: bool) -> Row {
     let word = i64::from(machine.word());
     let bp = (machine.dwarf().bp, RegisterRule::Offset(-2 * word));

@@ -1,9 +1,9 @@
-//! Steps out of x86 code that has no unwind rows. `link.rs` does that for arm64.
+//! Unwinds x86 code that has no CFI, by stack scanning. `arm64.rs` has the heuristics for arm64.
 //!
-//! Its return address is somewhere above the stack pointer, among stale ones that earlier calls
-//! have left there. A word is believed only if the call before it can lead to this function. If
-//! that call is indirect, and so can lead anywhere, the next few frames have to fit as well.
-//! Otherwise the stack is cut: a false caller is worse than none.
+//! The return address is somewhere above the stack pointer, among stale ones from earlier calls. A
+//! word is accepted only if the call before it can reach this function. An indirect call can reach
+//! anything, so then the next few frames must be consistent too. Otherwise the stack is truncated:
+//! a false caller is worse than none.
 
 use sysprof_abi::table as abi;
 
@@ -14,23 +14,23 @@ use crate::arch::{FrameShape, Registers};
 use crate::code::address::{Address, ElfAddress};
 use crate::code::image::{Call, Reach};
 
-/// How many words are searched, above what the function is known to have put on the stack.
+/// How many words are scanned above the function's known frame size.
 pub const MAX_SEARCHED_WORDS: u64 = 256;
-/// The same, for a call that only may lead here. Code seldom pushes more than is known.
+/// The same limit for an indirect call. Code seldom pushes more than its known frame size.
 const MAX_PUSHED_WORDS: u64 = 12;
-/// How many further steps have to fit, at the least and at the most, to confirm a guess.
+/// Minimum and maximum number of further unwind steps that confirm a guess.
 const MIN_CONFIRMING_STEPS: usize = 3;
 const MAX_CONFIRMING_STEPS: usize = 16;
 
-/// Whether a guess that rests on an indirect call is tested by the frames beyond it.
+/// Whether a guess that relies on an indirect call is confirmed by unwinding further.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lookahead {
     Wanted,
-    /// This step is itself a part of such a test.
+    /// This step is itself part of such a confirmation.
     Skipped,
 }
 
-/// The call that returns to an address. Nothing if there is none, or the code cannot be read.
+/// Decodes the call before a return address. `None` if there is none, or the code is unreadable.
 pub fn call_before(code: &impl Code, return_address: u64) -> Option<Call> {
     match code.locate(Address::of_call(return_address))? {
         Located::File(file, call) => file.call_before(ElfAddress(call.0.wrapping_add(1))),
@@ -38,8 +38,8 @@ pub fn call_before(code: &impl Code, return_address: u64) -> Option<Call> {
     }
 }
 
-/// Whether the call that returns to an address leads to the function that holds `callee`.
-/// Nothing if the word is no return address.
+/// Returns whether the call before `return_address` can reach the function containing `callee`, or
+/// `None` if no call precedes it.
 pub fn reach(code: &impl Code, return_address: u64, callee: Address) -> Option<Reach> {
     let Located::File(caller, call) = code.locate(Address::of_call(return_address))? else {
         return Some(Reach::Maybe);
@@ -65,7 +65,7 @@ pub fn may_reach(code: &impl Code, return_address: u64, callee: Address) -> bool
     reach(code, return_address, callee) >= Some(Reach::Maybe)
 }
 
-/// `caller`, if its call leads to `frame`'s function with at least this certainty.
+/// Accepts `caller` if its call reaches `frame`'s function with at least this certainty.
 pub fn checked(
     code: &impl Code,
     frame: &Frame,
@@ -76,7 +76,7 @@ pub fn checked(
     is_believed.then_some(caller).ok_or(Stuck::Lost)
 }
 
-/// What the instructions of a frame's function show of it.
+/// Infers a frame's layout by decoding its function's instructions.
 pub fn frame_shape(code: &impl Code, frame: &Frame) -> FrameShape {
     let Some(Located::File(file, within)) = code.locate(frame.address()) else {
         return FrameShape::default();
@@ -92,7 +92,7 @@ pub fn is_in_file(code: &impl Code, return_address: u64) -> bool {
 }
 
 impl Stack<'_> {
-    /// A step out of a file's code, by what its instructions show.
+    /// Guesses the caller of readable code that has no CFI.
     #[cold]
     pub(super) fn guess(
         &self,
@@ -140,8 +140,7 @@ impl Stack<'_> {
                 _ => {}
             }
         }
-        // The lowest slot that was passed over or could not be read. It may hold the true return
-        // address.
+        // The lowest slot that was rejected or unreadable. It may hold the true return address.
         let mut passed = None;
         for index in 0..MAX_SEARCHED_WORDS {
             let slot = least.wrapping_add(index * window.word);
@@ -153,7 +152,7 @@ impl Stack<'_> {
             let is_believed = match reach(code, word, callee) {
                 None => continue,
                 Some(Reach::Yes) => true,
-                // Any pointer into generated code looks like a return address.
+                // Any pointer into JIT code looks like a return address.
                 Some(Reach::Maybe) if index > 0 && !is_in_file(code, word) => continue,
                 Some(Reach::Maybe) if passed.is_none() && index <= MAX_PUSHED_WORDS => {
                     lookahead == Lookahead::Skipped || self.is_confirmed(code, caller, None)
@@ -165,7 +164,7 @@ impl Stack<'_> {
             }
             passed.get_or_insert(slot);
         }
-        // A function may also be jumped to with its frame made, as V8's builtins are.
+        // A function may also be jumped to with its frame already set up, as V8's builtins are.
         let inherited = by_frame_pointer().ok().filter(|caller| {
             passed.is_none_or(|slot| slot > bp) && may_reach(code, caller.registers.ip, callee)
         });
@@ -173,8 +172,8 @@ impl Stack<'_> {
         inherited.ok_or(in_gap.map_or(Stuck::Lost, Stuck::Unreadable))
     }
 
-    /// A step out of code that cannot be read. Compilers of such code keep frame pointers, but a
-    /// trampoline between two compiled functions only aligns the stack.
+    /// Guesses the caller of JIT code. JIT compilers keep frame pointers, but a trampoline between
+    /// two compiled functions only aligns the stack.
     pub(super) fn guess_generated(
         &self,
         code: &mut impl Code,
@@ -190,7 +189,7 @@ impl Stack<'_> {
             Err(Stuck::Unreadable(address)) => window.ends_before(address),
             Err(_) => false,
         };
-        // Only an interrupted function can have its return address on top: calls align the stack.
+        // Only an interrupted function can have its return address at `sp`: calls align the stack.
         let first = u64::from(!frame.is_interrupted);
         let last = if is_plausible { 1 } else { MAX_PUSHED_WORDS };
         for index in first..=last {
@@ -219,10 +218,10 @@ impl Stack<'_> {
         is_plausible.then_some(by_frame_pointer?).ok_or(Stuck::Lost)
     }
 
-    /// Whether the frames from `frame` outwards are each called by the next.
+    /// Returns whether each of the next few frames, from `frame` outwards, is called by its caller.
     ///
-    /// `rival` is a frame pointer that may belong to the function that we are stepping out of. Its
-    /// locals may hold whole stale frames, so the test goes on until it is past them.
+    /// `rival_bp` is a frame pointer that may belong to the function being unwound. That function's
+    /// locals may hold entire stale frames, so the check continues until it is past them.
     pub(super) fn is_confirmed(
         &self,
         code: &mut impl Code,
@@ -252,8 +251,8 @@ impl Stack<'_> {
             if !frame.is_interrupted && !may_reach(code, ip, callee.address()) {
                 return false;
             }
-            // The rival's frame is being claimed for this function. That always "works" for one
-            // that keeps a frame pointer, so the frame's size has to bear it out.
+            // This step takes `rival_bp` as its own frame pointer. That always succeeds for a
+            // function with a frame pointer, so the frame size must match too.
             let claims_rival = rival.is_some_and(|bp| bp.wrapping_add(2 * word) == sp);
             if claims_rival
                 && site.rule.keeps_frame_pointer(word as u8)
@@ -268,7 +267,7 @@ impl Stack<'_> {
         true
     }
 
-    /// Whether a frame is the first of its thread.
+    /// Returns whether a frame is its thread's entry function.
     #[inline]
     pub(super) fn is_outermost(&self, code: &impl Code, rule: Rule, frame: &Frame) -> bool {
         match rule {

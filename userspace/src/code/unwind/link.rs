@@ -1,4 +1,4 @@
-//! Steps on arm64, where a call leaves its return address in the link register.
+//! Unwinding on arm64, where a call leaves its return address in the link register (LR).
 //!
 //! ```text
 //!  CFA ->  | the caller's frame |
@@ -8,8 +8,8 @@
 //!   sp ->  | locals             |
 //! ```
 //!
-//! So a frame pointer gives the caller's `ip` and `bp`, but not its `sp`. After such a step `sp` is in
-//! doubt, until a frame's own pointer has shown where that frame ends.
+//! So a frame pointer gives the caller's `ip` and `bp`, but not its `sp`. After such a step `sp` is
+//! only a lower bound, until a later frame pointer and frame size give it exactly.
 
 use sysprof_abi::table as abi;
 
@@ -26,7 +26,7 @@ use crate::code::image::Reach;
 const RECORD_BYTES: u64 = 16;
 
 impl Stack<'_> {
-    /// The caller by the record at `bp`, which lies `below_cfa` if that is known.
+    /// Follows the frame record at `bp`, which is `below_cfa` bytes below the CFA if that is known.
     fn caller_by_record(&self, frame: &Frame, below_cfa: Option<u64>) -> Result<Frame, Stuck> {
         let offset = below_cfa.unwrap_or(RECORD_BYTES).try_into();
         let offset = offset.ok().filter(|&it: &u32| it > 8).ok_or(Stuck::Lost)?;
@@ -40,7 +40,7 @@ impl Stack<'_> {
         })
     }
 
-    /// The caller of a function that has yet to save the link register, and may have moved `sp`.
+    /// Returns the caller of a function that hasn't saved LR yet, but may have moved `sp`.
     fn caller_by_register(&self, frame: &Frame) -> Result<Frame, Stuck> {
         Ok(Frame {
             is_sp_in_doubt: true,
@@ -89,7 +89,7 @@ impl Stack<'_> {
             return is_believed.then_some(caller).ok_or(Stuck::Lost);
         }
         let lacks_link = frame.is_interrupted && frame.registers.bx == Registers::UNKNOWN;
-        // The search looks ahead itself, and a forged signal frame could lead it back here.
+        // The scan uses lookahead itself, and a forged signal frame could make it recurse.
         if saved_at == 0 && lacks_link && lookahead == Lookahead::Wanted {
             return self
                 .caller_of_leaf(code, rule, frame, cfa)
@@ -98,11 +98,12 @@ impl Stack<'_> {
         frame.caller(rule, &self.window)
     }
 
-    /// The caller of a leaf whose link register is not known, as for a thread that `/proc` tells of.
+    /// Finds the caller of a leaf whose LR is unknown, as for a blocked thread read from `/proc`.
     ///
-    /// The caller's own return address is on the stack, after a call that names the caller. That is
-    /// believed if the function so named calls the leaf at just one place, if its frame there holds
-    /// that very address, and if the frames beyond fit too.
+    /// The caller's own return address is on the stack, and the direct call before it identifies
+    /// the caller. A candidate is accepted if it calls the leaf from exactly one call site, if
+    /// unwinding from that call site yields that return address, and if the next frames are
+    /// consistent too.
     #[cold]
     fn caller_of_leaf(
         &self,
@@ -143,7 +144,7 @@ impl Stack<'_> {
         None
     }
 
-    /// A step out of a file's code, by what its instructions show.
+    /// Guesses the caller of readable code that has no CFI, from its decoded frame layout.
     #[cold]
     pub(super) fn guess_by_shape(&self, code: &impl Code, frame: &Frame) -> Result<Frame, Stuck> {
         let Registers { sp, bp, .. } = frame.registers;
@@ -171,8 +172,8 @@ impl Stack<'_> {
         if let Ok(caller) = by_register.and_then(|it| checked(code, frame, it, Reach::Yes)) {
             return Ok(caller);
         }
-        // A function that calls without saving its return address was jumped to with its frame made,
-        // as a cold part and V8's builtins are. For any other, `bp` may be an ancestor's.
+        // A function that makes a call without saving LR was jumped to with its frame set up, as
+        // cold parts and V8's builtins are. In any other function, `bp` may be an ancestor's.
         let has_inherited = !frame.is_interrupted && shape.saved_link.is_none();
         let least = if has_inherited {
             Reach::Maybe
@@ -182,12 +183,12 @@ impl Stack<'_> {
         checked(code, frame, self.caller_by_record(frame, None)?, least)
     }
 
-    /// A step out of code that cannot be read. Compilers of such code keep frame records.
+    /// Guesses the caller of JIT code. JIT compilers keep frame records.
     #[cold]
     pub(super) fn guess_by_record(&self, code: &impl Code, frame: &Frame) -> Result<Frame, Stuck> {
         let by_record = self.caller_by_record(frame, None);
-        // Any call that this code has made has left the link register pointing into it. So if that
-        // points into a file, and is not in the record at `bp`, the record is a caller's.
+        // Any call from this code would have left LR pointing into it. So if LR points into a file
+        // and differs from the record at `bp`, that record is a caller's.
         if let Ok(caller) = self.caller_by_register(frame)
             && is_in_file(code, caller.registers.ip)
             && may_reach(code, caller.registers.ip, frame.address())

@@ -1,4 +1,4 @@
-//! arm64's rules, guesses and stubs, on every host: against its C library, and on made-up stacks.
+//! Tests arm64 unwinding on any host, against arm64's libc and on synthetic stacks.
 
 use std::cell::Cell;
 use std::path::Path;
@@ -52,7 +52,7 @@ fn a_caller_or_an_unknown_link_register_gives_no_frame() {
     assert_eq!(found, (vec![], StackEnd::Broken));
 }
 
-/// Counts the words that a search has tried as return addresses.
+/// Counts the words that a stack scan has tried as return addresses.
 struct Searched(Cell<usize>);
 
 impl Code for Searched {
@@ -74,7 +74,7 @@ impl Code for Searched {
     }
 }
 
-/// The search looks ahead, so the two would call each other for as long as forged frames last.
+/// The scan uses lookahead, so otherwise the two would recurse for as long as forged frames last.
 #[test]
 fn a_lookahead_does_not_search_for_a_leafs_caller() {
     let searched = |lookahead| {
@@ -126,7 +126,7 @@ fn the_modules_pages_have_the_rules_of_the_c_library() {
     assert_mostly_usual(LIBC.as_ref());
 }
 
-/// Any other entry takes the slow way into a page.
+/// Checks that nearly all FDEs take the fast decoder.
 fn assert_mostly_usual(path: &Path) {
     let image = Image::trusted(path.into());
     let entries = image.frames().unwrap().entries(Machine::Arm64, 0..u64::MAX);
@@ -165,7 +165,7 @@ fn the_modules_pages_have_the_rules_of_llvm_and_of_go() {
     );
 }
 
-/// The compiler's rows are the reference for what the instructions are read to say.
+/// The compiler's CFI is the reference for the layouts that are inferred from instructions.
 #[test]
 fn frames_that_are_read_from_instructions_agree_with_the_rows() {
     let image = Image::trusted(LIBC.into());
@@ -188,7 +188,7 @@ fn frames_that_are_read_from_instructions_agree_with_the_rows() {
         for address in (start.0..pair[1].0.0).step_by(4) {
             let shape = file.frame_shape(ElfAddress(address));
             let (offset, saved_at) = (u64::from(offset), u64::from(saved_at));
-            // A row may lag behind a store, or a load, for as long as the register is good too.
+            // CFI may lag behind a store or a load while the register is still valid too.
             let is_link_right =
                 saved_at == 0 || shape.saved_link.is_none_or(|it| it == saved_at as i64);
             let is_cfa_right = if is_from_bp {
@@ -205,7 +205,7 @@ fn frames_that_are_read_from_instructions_agree_with_the_rows() {
     }
     println!("{known} of {all} known, {} wrong", wrong.len());
     assert!(all > 200_000 && known > all / 100 * 95, "{known} of {all}");
-    // Assembly has a few rows that are a step late.
+    // Assembly code has a few CFI rows that are one instruction late.
     assert!(wrong.len() < all as usize / 1000, "{wrong:x?}");
 }
 

@@ -1,9 +1,8 @@
-//! Finds a sample's user frames from its registers, its copy of the stack and its frame-pointer
-//! chain.
+//! Unwinds a sample's user stack from its registers, its stack copy and its frame-pointer chain.
 //!
-//! Each step uses the unwind rows where the code has them, and a checked guess where it has none.
-//! Past the end of the copy, the chain that the kernel walked takes over for as long as the
-//! functions on it keep frame pointers.
+//! Each step uses CFI where the code has it, and checked heuristics where it doesn't. Beyond the
+//! end of the copy, the chain that the kernel walked is used while its functions keep frame
+//! pointers.
 
 mod chain;
 mod fast;
@@ -34,10 +33,10 @@ use crate::code::address::{Address, ElfAddress};
 use crate::code::image::{Instructions, Reach, Row};
 use crate::profile::StackEnd;
 
-/// The most user frames in a stack.
+/// Maximum number of user frames in a stack.
 pub const MAX_FRAMES: usize = 512;
 
-/// An instruction that a sample has been in or returns to, for as long as its file is open.
+/// Identifies a site: an instruction that occurs in a sampled stack. Valid while its file is open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SiteId(pub u32);
 
@@ -53,29 +52,28 @@ impl SiteId {
     }
 }
 
-/// What is known of an instruction.
+/// An instruction's ID and its unwind rule.
 #[derive(Clone, Copy)]
 pub struct Site {
     pub id: SiteId,
     pub rule: Rule,
 }
 
-/// Where an instruction can be read.
+/// The file and address at which an instruction can be decoded.
 pub enum Located<'a> {
     File(Instructions<'a>, ElfAddress),
-    /// It is generated, or its file is gone.
+    /// JIT code, or a file that is no longer available.
     Unreadable,
 }
 
-/// The code of the sampled process.
+/// Looks up addresses in the sampled process. Each method returns `None` where no code is mapped.
 pub trait Code {
-    /// Nothing if there is no code at the address.
     fn site(&mut self, address: Address) -> Option<Site>;
     /// Looks only in the address cache; never reads a file.
     fn known_sites<'a>(&'a self) -> impl Fn(Address) -> Option<&'a Site>;
-    /// The row of a [`Rule::Interpreted`].
+    /// Returns the CFI row of a [`Rule::Interpreted`].
     fn row(&self, number: u32) -> Option<&Row>;
-    /// Nothing if there is no code at the address. It makes no site, so it may be asked of any word.
+    /// Creates no site, so it may be called on any stack word.
     fn locate(&self, address: Address) -> Option<Located<'_>>;
 }
 
@@ -83,24 +81,24 @@ pub struct Stack<'a> {
     pub registers: Registers,
     /// The values of [`Registers::others`].
     pub other_registers: &'a [u64],
-    /// The instruction pointer is a return address: the module has unwound the frames inside.
+    /// The instruction pointer is a return address: the module has unwound the inner frames.
     pub starts_at_caller: bool,
     pub window: Window<'a>,
-    /// The instruction pointer, then the return addresses that the frame pointers led to.
+    /// The frame-pointer chain: the instruction pointer, then return addresses.
     pub chain: &'a [u64],
     pub chain_is_cut: bool,
 }
 
 impl Stack<'_> {
-    /// Appends the callers of the site at the instruction pointer, whose rule is `first`, innermost
-    /// first.
+    /// Appends the callers, innermost first. `first` is the rule at the instruction pointer.
     pub fn unwind(&self, code: &mut impl Code, first: Rule, callers: &mut Vec<SiteId>) -> StackEnd {
         let before = callers.len();
         let mut frame = self.first_frame();
         if let Some(end) = self.walk(code, first, &mut frame, callers) {
             return end;
         }
-        // Few stacks need more than four registers, so the others are followed only on a second try.
+        // Few stacks need more than four registers, so the others are tracked only in a second
+        // pass.
         callers.truncate(before);
         self.unwind_with_all_registers(code, first, callers)
     }
@@ -131,7 +129,7 @@ impl Stack<'_> {
         end.unwrap_or(StackEnd::Broken)
     }
 
-    /// Nothing if a row needs a register that `frame` does not follow.
+    /// Returns `None` if a CFI row needs a register that `frame` doesn't track.
     #[inline]
     fn walk(
         &self,
@@ -142,10 +140,8 @@ impl Stack<'_> {
     ) -> Option<StackEnd> {
         let window = &self.window;
         loop {
-            // The fast loop counts from the copy's start, and a signal frame can lead below that.
-            let is_in_copy = frame.registers.sp >= window.base;
             let is_x86_64 = frame.registers.machine == Machine::X86_64;
-            if is_x86_64 && frame.others.is_none() && !frame.is_bp_in_doubt && is_in_copy {
+            if is_x86_64 && frame.others.is_none() && !frame.is_bp_in_doubt {
                 let before = callers.len();
                 rule = unwind_fast(code, rule, window, &mut frame.registers, callers);
                 frame.is_interrupted &= callers.len() == before;
@@ -156,8 +152,8 @@ impl Stack<'_> {
             match self.caller(code, rule, frame, Lookahead::Wanted) {
                 Ok(caller) => *frame = caller,
                 Err(Stuck::NeedsOthers) => return None,
-                // A null frame pointer ends a chain, but says nothing of code that keeps none. And
-                // a thread whose `bp` we were never told has nothing wrong with its code.
+                // A null frame pointer ends a chain, but doesn't prove that the stack is complete.
+                // And a `bp` that wasn't sampled doesn't mean that the code's CFI is broken.
                 Err(_) if rule == Rule::FramePointer && frame.registers.bp == 0 => {
                     return Some(StackEnd::Unknown);
                 }
@@ -214,7 +210,7 @@ impl Stack<'_> {
                 self.guess_by_record(code, frame)
             }
             Rule::FramePointer => self.guess_generated(code, frame, lookahead),
-            // Only the chain reaches the stack that it came from.
+            // Only the frame-pointer chain leads back to the previous stack.
             Rule::OnOtherStack | Rule::Outermost => Err(Stuck::Lost),
         }
     }

@@ -1,4 +1,5 @@
-//! Where a file says how its frames are left: in its rows, in Go's table, or by the kind of code.
+//! Looks up unwind rules in `.eh_frame`, `.gopclntab` and `.debug_frame`, and supplies rules for
+//! entry points, PLT stubs and signal trampolines that have no CFI.
 
 use std::ops::Range;
 
@@ -11,11 +12,11 @@ use crate::code::address::ElfAddress;
 use crate::code::image::{Elf, Image, Row, RowScratch, VDSO};
 use crate::code::symbols::installed_debug_file;
 
-/// The start-up code at a file's entry point is shorter than this.
+/// Upper bound on the size of the start-up code at a file's entry point.
 const ENTRY_CODE_BYTES: u64 = 128;
 
 impl Rule {
-    /// The rule for an instruction. `keep` is given a row that fits no simpler one.
+    /// Returns the rule for one instruction. `store` gets a CFI row that fits no compact rule.
     pub fn find(
         image: &Image,
         address: ElfAddress,
@@ -27,8 +28,8 @@ impl Rule {
         runs.first().map_or(Self::Unlisted, |&(_, rule)| rule)
     }
 
-    /// The rules for a range of code, each with the first address that it holds for. The first
-    /// starts the range, and neighbours differ.
+    /// Returns the rules for a range of code, each with its start address. The first starts at
+    /// `range.start`, and consecutive rules differ.
     pub fn runs(
         image: &Image,
         range: Range<ElfAddress>,
@@ -51,7 +52,7 @@ impl Rule {
     }
 }
 
-/// The result of [`Rule::runs`], as it grows.
+/// Accumulates the result of [`Rule::for_range`].
 pub(super) struct RunList<K> {
     runs: Vec<(ElfAddress, Rule)>,
     pub keep: K,
@@ -73,8 +74,8 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
         self.push(start, rule);
     }
 
-    /// Adds rules from the start of `range` on, and returns where they end. The sources are asked
-    /// in turn; each that has no answer ends the range where it may have its next.
+    /// Appends rules from `range.start` on, and returns their end address. The sections are tried
+    /// in turn; one without a rule here shortens the range to its next function.
     fn extend(
         &mut self,
         image: &Image,
@@ -89,7 +90,8 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
             if let Some(end) = table.rows(machine, range.clone(), scratch, push) {
                 return end;
             }
-            // A signal handler returns to the very start of its trampoline, which no call precedes.
+            // A signal handler returns to the first byte of its trampoline, but callers are looked
+            // up one byte earlier.
             let next = table.next_function(ElfAddress(start));
             if next == start + 1 {
                 let mut first = None;
@@ -120,13 +122,13 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
             }
             range.end = range.end.min(table.next_function(ElfAddress(start)));
         }
-        // The dynamic linker's entry point has no row, and nor has musl's.
+        // The entry points of the dynamic linker and of musl have no CFI.
         let of_entry = image
             .frames()
             .and_then(|it| it.function_before(ElfAddress(elf.entry)));
         let lacks_row = elf.entry != 0 && !of_entry.is_some_and(|it| it.contains(&elf.entry));
         let entry = lacks_row.then_some((elf.entry, ENTRY_CODE_BYTES, Rule::Outermost));
-        // lld and mold write no rows for their stubs, and no linker does on arm64.
+        // lld and mold write no CFI for PLT stubs, and no linker does on arm64.
         let plts = elf.sections.iter().filter(|it| it.is_plt());
         let lazy_stubs = plts
             .clone()
@@ -141,7 +143,7 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
                 )
             });
         let stubs = plts.map(|it| (it.address, it.size, Rule::at_entry(machine)));
-        // Its rule begins a byte early, where a caller's is looked up.
+        // The rule starts one byte early, because callers are looked up at the return address - 1.
         let signal = Rule::Compact(CompactRule::new(abi::Rule::LinkSignal));
         let trampoline = vdso_trampoline(image, elf, machine).map(|it| (it - 1, 9, signal));
         let mut rule = Rule::Unlisted;
@@ -164,7 +166,7 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
     }
 }
 
-/// Where arm64's vDSO has the code that signal handlers return to.
+/// Returns the address of the signal trampoline in arm64's vDSO.
 fn vdso_trampoline(image: &Image, elf: &Elf, machine: Machine) -> Option<u64> {
     if !machine.has_link_register() || image.path.as_os_str() != VDSO {
         return None;

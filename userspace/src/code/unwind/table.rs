@@ -1,8 +1,7 @@
-//! A file's rules in the form in which the module takes them, a page at a time.
+//! Builds table pages: the unwind rules for 64 kB of a file, in the format that the module takes.
 //!
-//! A large program has tens of thousands of rows, and a recording pays for each that it sends. So
-//! the entries that compilers write are decoded by [`UsualRows`]. All else goes the general way,
-//! through [`Rule::runs`].
+//! The FDEs that compilers typically write are decoded by [`SimpleFdeRows`]. Everything else goes
+//! through [`Rule::for_range`].
 
 use std::ops::Range;
 
@@ -15,10 +14,10 @@ use crate::arch::Machine;
 use crate::code::address::{ElfAddress, FileOffset};
 use crate::code::image::{Image, Row, RowScratch, UsualEntry};
 
-/// A gap between two functions that is shorter than this is not looked into: it is padding.
+/// A shorter gap between two functions is alignment padding, and isn't looked up.
 const MAX_PADDING_BYTES: u64 = 16;
 
-/// The rows for the page at a file offset. There is at least one, and it starts the page.
+/// Returns the rows of the table page at a file offset. The first always starts at offset 0.
 pub fn table_page(image: &Image, page_offset: u64) -> Vec<abi::Row> {
     let mut page = Page {
         rows: vec![abi::Row::new(0, abi::Rule::Stop)],
@@ -57,13 +56,13 @@ struct Page {
     rows: Vec<abi::Row>,
     /// The last row's rule, as a row that starts at 0.
     last: abi::Row,
-    /// The address that the page's first byte has by the segment at hand.
+    /// The ELF address of the table page's first byte, according to the current segment.
     origin: u64,
     scratch: RowScratch,
 }
 
 impl Page {
-    /// Addresses come in order. A rule replaces an earlier one for the same address.
+    /// Addresses must ascend. A rule replaces an earlier one for the same address.
     #[inline(always)]
     fn push(&mut self, address: u64, rule: abi::Rule) {
         let start = address.wrapping_sub(self.origin) as u16;
@@ -118,8 +117,8 @@ impl Page {
         }
     }
 
-    /// Runs the instructions of the function at `address` for as long as they are of the usual
-    /// kinds. Adds the rows for `wanted`, and returns the address that they reach.
+    /// Decodes the FDE of the function at `address` up to its first unsupported instruction.
+    /// Appends the rows for `wanted`, and returns the address that they reach.
     fn add_usual<S: State>(
         &mut self,
         mut address: u64,
@@ -152,7 +151,7 @@ pub(super) fn of_rule(rule: Rule) -> abi::Rule {
         },
         Rule::LeftGoroutine(size) => abi::Rule::LinkGoroutine { size },
         Rule::Outermost => abi::Rule::Outermost,
-        // The reader crosses it by the frame-pointer chain of the whole sample.
+        // The reader needs the frame-pointer chain from the sample's first frame on.
         Rule::OnOtherStack => abi::Rule::Restart,
         Rule::Interpreted(_) | Rule::Unlisted | Rule::FramePointer => abi::Rule::Stop,
     }
@@ -168,10 +167,10 @@ pub(super) fn of_odd_row(row: &Row) -> abi::Rule {
     }
 }
 
-/// The rule for the row of a signal trampoline or of a PLT.
+/// Recognises the CFI expressions of a signal trampoline and of a PLT.
 fn x86_64_rule(row: &Row) -> Option<abi::Rule> {
     let bytes = |it: &gimli::UnwindExpression<usize>| &row.expressions[it.offset..][..it.length];
-    // The offset in `DW_OP_breg7 OFFSET`, which is `sp` plus that.
+    // Decodes `DW_OP_breg7 OFFSET`, which is `sp + OFFSET`.
     let above_sp = |expression: &[u8]| match *expression {
         [0x77, low @ 0x80..=0xff, high @ 0..0x40] => {
             Some(u64::from(low & 0x7f) | u64::from(high) << 7)
@@ -214,12 +213,12 @@ fn x86_64_rule(row: &Row) -> Option<abi::Rule> {
     None
 }
 
-/// Whether the reader may need more than `sp`, `bp` and `bx` for a step by this row.
+/// Returns whether a CFI row may need registers other than `sp`, `bp` and `bx`.
 fn needs_other_registers(row: &Row) -> bool {
     let four = row.machine.dwarf();
     let is_other = |register| ![four.ip, four.sp, four.bp, four.bx].contains(&register);
     let mut rules = row.registers.iter().map(|(_, rule)| rule).chain([&row.ip]);
-    // An operand may look like `DW_OP_bregN` too, which costs only a larger sample.
+    // An operand may be mistaken for `DW_OP_bregN`, which only costs a larger sample.
     let is_other_in_expression = |&byte: &u8| match byte {
         0x70..0x90 => is_other(gimli::Register((byte - 0x70).into())),
         _ => byte == dw::DW_OP_bregx.0,

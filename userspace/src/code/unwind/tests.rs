@@ -1,4 +1,4 @@
-//! Walks over made-up stacks. `tests/host/stacks.rs` and `tests/either` have real ones.
+//! Unwinds synthetic stacks. `tests/host/stacks.rs` and `tests/either` unwind real ones.
 
 use proptest::prelude::*;
 
@@ -49,7 +49,7 @@ fn unwind_window(rules: &[Rule], bp: u64, window: Window, chain: &[u64]) -> (Vec
     unwind_from(rules, registers, window, chain)
 }
 
-/// The frames from function 0 outwards, with `sp` at the window's start.
+/// Unwinds from function 0, with `sp` at the start of the stack copy.
 pub fn unwind_from(
     rules: &[Rule],
     registers: Registers,
@@ -234,9 +234,9 @@ proptest! {
     }
 }
 
-/// Checks [`Rule::runs`] against [`Rule::find`] at each address around the start of a file's code,
-/// which has the stubs and the entry point, and around its end. Then checks all the module's pages.
-/// Returns the rules other than offsets that they have.
+/// Checks [`Rule::for_range`] against [`Rule::find`] at each address near the start of a file's
+/// code (PLT stubs, entry point) and near its end. Then checks all its table pages, and returns the
+/// kinds of rule in them other than plain offsets.
 pub fn assert_runs_agree(path: &std::path::Path) -> Vec<abi::Rule> {
     let image = Image::trusted(path.into());
     // On arm64 the executable segment begins and ends with data.
@@ -279,7 +279,7 @@ pub fn assert_runs_agree(path: &std::path::Path) -> Vec<abi::Rule> {
             Rule::Interpreted(number) => table::of_odd_row(&rows[number as usize]),
             _ => table::of_rule(rule),
         };
-        // Go has frames of 16 MB and more, which no row can hold.
+        // Go has frames of 16 MB and more, which don't fit a table row.
         let expected = abi::Row::new(0, expected).rule();
         if !matches!(expected, abi::Rule::Offset { .. } | abi::Rule::Link { .. })
             && !kinds.contains(&expected)
@@ -302,7 +302,7 @@ pub fn assert_runs_agree(path: &std::path::Path) -> Vec<abi::Rule> {
     kinds
 }
 
-/// `$0` is the folder with the test programs' sources.
+/// Runs a shell script in `dir`, with the directory of the test programs' sources as `$0`.
 pub fn run_script(script: &str, folder: &std::path::Path) {
     let sources = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
     let mut shell = std::process::Command::new("sh");

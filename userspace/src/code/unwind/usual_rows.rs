@@ -1,23 +1,26 @@
-//! Decodes the few kinds of `.eh_frame` instructions that compilers write, straight into the
-//! module's rules. It is several times as fast as working out whole rows.
+//! Decodes the few CFI instructions that compilers typically emit, directly into the module's
+//! rules.
+//!
+//! This duplicates gimli for speed: a recording converts tens of thousands of rows for each large
+//! program. BENCH
 
 use gimli::{AArch64, Register, X86_64, constants as dw};
 use sysprof_abi::table as abi;
 
 use crate::code::image::UsualEntry;
 
-/// The part of a row that the module follows. A method gives nothing for what it cannot express.
+/// The part of a CFI row that the module tracks. A method returns `None` for what doesn't fit.
 pub trait State: Copy {
     const AT_ENTRY: Self;
-    /// Whether there is an instruction that says that the return address is signed.
+    /// Whether `DW_CFA_AARCH64_negate_ra_state` (pointer authentication) is valid.
     const HAS_SIGNATURES: bool;
 
     fn set_base(&mut self, register: Register) -> Option<()>;
 
-    /// The register is so many bytes below the CFA, or has its caller's value if that is 0.
+    /// Records that a register is saved `below` bytes below the CFA, or is unchanged if that is 0.
     fn save(&mut self, register: Register, below: u32) -> Option<()>;
 
-    /// `offset` is from the base to the CFA.
+    /// Builds the rule for a CFA that is `offset` above the base register.
     fn rule(self, offset: u32) -> Option<abi::Rule>;
 }
 
@@ -114,8 +117,8 @@ impl State for Arm64 {
     }
 }
 
-/// A function's rules, each with the bytes of code that it holds for. They end at an instruction of
-/// an unusual kind.
+/// Iterates over an FDE's rules, each with its length in bytes of code. Ends at the first
+/// unsupported instruction.
 pub struct UsualRows<'a, S> {
     entry: UsualEntry<'a>,
     state: S,
@@ -133,7 +136,8 @@ impl<'a, S: State> UsualRows<'a, S> {
         }
     }
 
-    /// Completes a row, and returns its length in the entry's units.
+    /// Executes instructions up to the next row, and returns this row's length in code alignment
+    /// units.
     #[inline]
     fn run_to_next_row(&mut self) -> Option<u64> {
         let code = &mut self.entry.instructions;
@@ -192,7 +196,7 @@ fn take<const N: usize>(code: &mut &[u8]) -> Option<[u8; N]> {
     code.split_off(..N)?.try_into().ok()
 }
 
-/// An unsigned LEB128 number of up to three bytes.
+/// Reads a ULEB128 of up to three bytes.
 #[inline]
 fn number(code: &mut &[u8]) -> Option<u32> {
     let mut value = 0;

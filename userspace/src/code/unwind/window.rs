@@ -1,4 +1,4 @@
-//! The copy of a user stack that came with a sample.
+//! Reads the copy of the user stack that came with a sample (perf's user stack dump).
 
 use super::frame::Stuck;
 use crate::arch::Registers;
@@ -10,16 +10,16 @@ pub struct Window<'a> {
     pub words: &'a [u64],
     /// The size of an address in bytes: 4 or 8.
     pub word: u64,
-    /// The bytes of stack that are missing between `words` and `outer`.
+    /// Number of stack bytes omitted between `words` and `outer`.
     gap: u64,
-    /// The outer end of a 64-bit stack that was too large to be copied whole.
+    /// The outermost part of a 64-bit stack that was too large to copy completely.
     outer: &'a [u64],
-    /// The bits that an address of the process can have.
+    /// The valid bits of a user address.
     pub address_mask: u64,
 }
 
 impl<'a> Window<'a> {
-    /// Unless `gap` is 0, so many bytes are left out between the halves of `copy`.
+    /// A nonzero `gap` is the number of bytes omitted between the two halves of `copy`.
     pub fn new(base: u64, copy: &'a [u64], word: u64, gap: u32) -> Self {
         let (words, outer) = copy.split_at(copy.len() / if gap == 0 { 1 } else { 2 });
         let gap = gap.into();
@@ -33,13 +33,13 @@ impl<'a> Window<'a> {
         }
     }
 
-    /// A return address without the signature of pointer authentication.
+    /// Strips the pointer authentication code from a return address.
     #[inline]
     pub fn unsigned(&self, return_address: u64) -> u64 {
         return_address & self.address_mask
     }
 
-    /// The address-sized value at an address.
+    /// Reads an address-sized value.
     #[inline]
     pub fn read(&self, address: u64) -> Option<u64> {
         let offset = address.wrapping_sub(self.base);
@@ -57,9 +57,9 @@ impl<'a> Window<'a> {
         self.outer.get(usize::try_from(offset / 8).ok()?).copied()
     }
 
-    /// The caller's value of a register that has the value `own`, and was saved at `slot`. In an
-    /// epilogue, rows go on naming a slot that was popped: it is below the copy, and the register
-    /// has its value back.
+    /// Returns the caller's value of a register that was saved at `slot` and is now `current`. In
+    /// an epilogue, CFI still refers to a slot that was popped: it is below the copy, and the
+    /// register is already restored.
     #[inline]
     pub(super) fn restore(&self, slot: u64, own: u64) -> u64 {
         self.read(slot).unwrap_or_else(|| {
@@ -77,7 +77,7 @@ impl<'a> Window<'a> {
         offset.wrapping_sub(size_of_val(self.words) as u64) < self.gap
     }
 
-    /// Like [`Self::read`], for a value that a step cannot do without.
+    /// Like [`Self::read`], but an unreadable address is an error.
     #[inline]
     pub(super) fn need(&self, address: u64) -> Result<u64, Stuck> {
         self.read(address).ok_or(Stuck::Unreadable(address))
@@ -92,7 +92,7 @@ impl<'a> Window<'a> {
         })
     }
 
-    /// Whether an address lies above the copy, but near enough to be on the same stack.
+    /// Returns whether an address is above the copy, but near enough to be on the same stack.
     pub fn ends_before(&self, address: u64) -> bool {
         const LARGEST_STACK: u64 = 1 << 30;
         let last = (self.words.len() as u64 * 8).saturating_sub(self.word - 1);
