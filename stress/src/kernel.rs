@@ -77,7 +77,7 @@ pub fn unload_for_good() {
     });
     let areas = read("/proc/vmallocinfo");
     let left = areas.lines().find(|line| line.contains("[sysprof_module]"));
-    assert_eq!(left, None, "memory outlives its session");
+    assert_eq!(left, None, "a session leaked vmalloc memory");
     unload().expect("unloading the module");
 }
 
@@ -97,7 +97,7 @@ pub fn set_online(cpu: usize, online: bool) {
 pub fn assert_unharmed() {
     let taints: u64 = read("/proc/sys/kernel/tainted").trim().parse().unwrap();
     let harm = (1 << 5) | (1 << 7) | (1 << 9) | (1 << 14);
-    assert_eq!(taints & harm, 0, "the kernel has reported a fault");
+    assert_eq!(taints & harm, 0, "the kernel has reported a bug");
     if let Ok(text) = fs::read_to_string("/proc/lockdep_stats") {
         assert_eq!(number(&text, "debug_locks:"), 1, "lockdep has stopped");
     }
@@ -111,7 +111,7 @@ pub fn leak_detector() -> Option<File> {
 
 pub fn assert_no_leaks(detector: Option<File>) -> String {
     let Some(mut detector) = detector else {
-        return "NOT CHECKED: only the debug kernel can".into();
+        return "NOT CHECKED: needs the debug kernel".into();
     };
     // kmemleak reports an object once it is five seconds old and unchanged across two scans.
     detector.write_all(b"scan").expect("kmemleak is enabled");

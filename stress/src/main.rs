@@ -84,7 +84,7 @@ fn main() -> ExitCode {
     let ([form, seed, programs, names @ ..], true) =
         (&arguments[..], Path::new("/run/vm/job").exists())
     else {
-        eprintln!("This program endangers the machine that it runs on: use scripts/stress.");
+        eprintln!("This program can crash the machine that it runs on: use scripts/stress.");
         return ExitCode::from(2);
     };
     let run = Run {

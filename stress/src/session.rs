@@ -253,7 +253,7 @@ pub fn assert_limits_are_free() {
     let idle = |rate| Settings::this_thread(&[clock(rate)]).flags(abi::CONFIG_ON_EXEC);
     let fastest = [(); 2].map(|()| Session::new(&idle(abi::MAX_RATE)).unwrap());
     for session in &fastest {
-        start(&session.file).expect("the whole rate");
+        start(&session.file).expect("the maximum total rate");
     }
     assert_eq!(errno(File::open(DEVICE)), libc::EDQUOT);
     drop(fastest);

@@ -112,7 +112,7 @@ pub fn tls_failure(error: &Error) -> Option<String> {
     };
     Some(match cause {
         rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer) => {
-            "its certificate is not trusted; SSL_CERT_FILE names a private authority".into()
+            "its certificate is not trusted; set SSL_CERT_FILE to trust a private CA".into()
         }
         rustls::Error::InvalidCertificate(_) => {
             "its certificate is not valid for this name or at this time".into()
@@ -127,7 +127,7 @@ pub fn explain(error: &Error) -> String {
         Error::Timeout(_) => "it did not answer in time".into(),
         Error::Io(error) => error.to_string(),
         Error::BadUri(_) => "its URL is not valid".into(),
-        Error::Protocol(_) => "its answer is not HTTP".into(),
+        Error::Protocol(_) => "its response is not HTTP".into(),
         other => other.to_string(),
     })
 }

@@ -103,7 +103,7 @@ fn failing_tables(injector: &mut Injector) {
 
 pub fn allocations(run: &Run) -> String {
     if !fs::exists("/proc/self/fail-nth").unwrap() {
-        return "NOT CHECKED: only the debug kernel can".into();
+        return "NOT CHECKED: needs the debug kernel".into();
     }
     let mut injector = Injector::new(run.size(7, 1));
     for path in [DEVICE, PROC_FILE] {
@@ -142,7 +142,7 @@ pub fn allocations(run: &Run) -> String {
             let is_running = session::count(&session.file, "running") == 1;
             assert_eq!(is_running, started.is_some());
             let traces = session.fault_with(Default::default()).len();
-            assert_eq!(traces, usize::from(is_running), "it half started");
+            assert_eq!(traces, usize::from(is_running), "the session partly started");
             session.stop();
         });
         injector.each(|injector| {

@@ -65,7 +65,7 @@ pub fn cpus(_: &Run) -> String {
     for cpu in 0..=last {
         witnesses.assert_sampled_once(cpu);
     }
-    format!("{} CPUs, the last of them a latecomer", last + 1)
+    format!("{} CPUs, the last onlined late", last + 1)
 }
 
 pub fn hotplug(run: &Run) -> String {

@@ -126,7 +126,7 @@ pub fn file_reads(run: &Run) -> String {
     renamer.kill();
     drop((file, session));
     shell("/run/vm/busybox umount /tmp/disk");
-    format!("{named} reads, all named")
+    format!("{named} reads, all with paths")
 }
 
 /// Spins on every CPU 500 frames deep until each session has 100 such traces. Returns how long ten

@@ -21,7 +21,7 @@ pub fn nested(run: &Run) -> String {
     let mixed = [cycles(1_700_000), FAULTS, SWITCHES, clock(300)];
     let alone = [cycles(1_100_000)];
     let mut sessions = [started(&mixed[..]), started(&alone[..])];
-    let [lookup, mapping] = ["sysprof_find_mapping", "do_mmap"].map(kernel::function);
+    let [lookup, mapping] = ["sysprof_find_vma", "do_mmap"].map(kernel::function);
     // Each `mmap` invalidates the rule cache. The stack has addresses in two files.
     let code = [check as *const () as u64, libc::getpid as *const () as u64];
     let busy = [(); 2].map(|()| {

@@ -188,7 +188,7 @@ pub fn garbage(run: &Run) -> String {
         }
         let [whole, full, broken] = ends;
         assert!(whole > 0 && broken > 0, "{ends:?}");
-        format!("{whole} whole, {full} full and {broken} broken walks")
+        format!("{whole} complete, {full} truncated and {broken} broken walks")
     })
 }
 

@@ -141,7 +141,7 @@ pub fn side_band(run: &Run) -> String {
             stacks.assert_named(&format!("round{round}"), "main;honest");
         }
     }
-    format!("{} arrivals with each backend", rounds + 1)
+    format!("{} hotplugs with each backend", rounds + 1)
 }
 
 /// Commands that put something other than a regular file at `$P`. `$DECOY` has false symbols.
@@ -240,7 +240,7 @@ pub fn impostor(run: &Run) -> String {
     victim("a/app", &[], |_| ());
     recorder.finish().assert_named("app", "main;honest");
     shell("/run/vm/busybox umount -l a b");
-    "the other's names are its own".into()
+    "symbols were not spoofed".into()
 }
 
 pub fn processes(run: &Run) -> String {

@@ -58,7 +58,7 @@ impl Walkers {
             };
             let found = (trace.addresses[1..].to_vec(), trace.sample.end);
             let expected = ((1..=frames).collect(), end);
-            assert_eq!(found, expected, "with a window of {window} bytes");
+            assert_eq!(found, expected, "with a dump of {window} bytes");
             assert_eq!(trace.truncated, end == END_FULL);
             assert_eq!(
                 (trace.sample.sp, trace.sample.bp),
@@ -127,7 +127,7 @@ pub fn forged(_: &Run) -> String {
     file.set_len(0).unwrap();
     walkers.expect(registers, 0, END_UNREADABLE);
     fs::remove_file("/tmp/stack").unwrap();
-    format!("{} stacks, each with three windows", walkers.1)
+    format!("{} stacks, each with three dump sizes", walkers.1)
 }
 
 /// Samples random registers that point into random memory, including the module's own rings.
@@ -187,5 +187,5 @@ pub fn thirty_two_bit(run: &Run) -> String {
         });
         deep > 0 && garbage > 10
     });
-    format!("{deep} whole stacks of 101 frames, {garbage} at the end of the address space")
+    format!("{deep} complete stacks of 101 frames, {garbage} at the end of the address space")
 }

@@ -157,7 +157,7 @@ pub fn random(run: &Run) -> String {
         }
         sys::drop_tables(&session.file, &[table]).unwrap();
     }
-    assert!(deepest > 2, "no walk got anywhere");
+    assert!(deepest > 2, "no walk made progress");
     assert_eq!(session::count(&session.file, "table-bytes"), 0);
 
     // A signal frame that points to itself must stop at the frame limit.
@@ -236,7 +236,7 @@ pub fn dropped(run: &Run) -> String {
         }
     });
     busy.into_iter().for_each(Child::kill);
-    assert!(whole > 0 && missed > 0, "{whole} whole, {missed} missed");
+    assert!(whole > 0 && missed > 0, "{whole} hits, {missed} misses");
     assert_eq!(session::count(&device, "tables"), 0);
     assert_eq!(session::count(&device, "table-bytes"), 0);
     session.stop();
@@ -343,7 +343,7 @@ pub fn remapped(run: &Run) -> String {
     });
     storm.kill();
     let changes = epoch.into_inner() / 2;
-    format!("{changes} changes; {judged:?} samples judged, {busy} busy, {others} of other tasks")
+    format!("{changes} changes; {judged:?} samples checked, {busy} busy, {others} of other tasks")
 }
 
 /// Stops a helper thread even if the scenario panics.

@@ -113,10 +113,10 @@ impl Entry {
 impl Folder {
     pub fn open(path: &Path, limits: Limits, has_queue: bool, log: Log, now: Now) -> Result<Self> {
         fs::create_dir_all(path)
-            .with_context(|| format!("cannot make the folder {}", path.display()))?;
+            .with_context(|| format!("cannot create directory {}", path.display()))?;
         let mut ledger = Ledger::open(path)?;
         if std::mem::replace(&mut ledger.is_running, true) {
-            log.warn("the last agent did not end cleanly, so the cut that it had in hand is lost");
+            log.warn("the last agent did not end cleanly, so its unfinished cut is lost");
         }
         let mut cuts = Vec::new();
         let files =
@@ -317,7 +317,7 @@ impl Folder {
         if let Err(error) = self.ledger.save(sync) {
             let folder = self.path.display();
             self.log.warn(&format!(
-                "cannot note the agent's state in {folder}: {error}"
+                "cannot save the agent's state in {folder}: {error}"
             ));
         }
     }

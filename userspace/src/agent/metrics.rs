@@ -71,11 +71,11 @@ pub fn text(counts: &Counts, folder: &Folder) -> String {
         ),
         (
             "lost_samples_total",
-            "Samples that are in no cut.",
+            "Samples lost.",
             counts.lost,
         ),
         ("cuts_total", "Cuts written.", counts.cuts),
-        ("written_bytes_total", "Their size.", counts.written_bytes),
+        ("written_bytes_total", "Bytes written.", counts.written_bytes),
         (
             "unwritten_cuts_total",
             "Cuts that could not be written.",
@@ -86,38 +86,38 @@ pub fn text(counts: &Counts, folder: &Folder) -> String {
             "When the last cut ended.",
             counts.last_cut,
         ),
-        ("folder_cuts", "Cuts in the folder.", folder.cuts() as u64),
-        ("folder_bytes", "Their size.", folder.bytes),
-        ("queue_cuts", "Cuts that wait to be pushed.", queued_cuts),
-        ("queue_bytes", "Their size.", queued_bytes),
+        ("folder_cuts", "Cuts on disk.", folder.cuts() as u64),
+        ("folder_bytes", "Size of the cuts on disk.", folder.bytes),
+        ("queue_cuts", "Cuts waiting to be pushed.", queued_cuts),
+        ("queue_bytes", "Size of the queued cuts.", queued_bytes),
         (
             "pushed_cuts_total",
-            "Cuts that the server took whole.",
+            "Cuts that the server accepted in full.",
             counts.pushed_cuts,
         ),
         (
             "pushed_requests_total",
-            "Requests that the server took.",
+            "Requests that the server accepted.",
             counts.pushed_requests,
         ),
         (
             "pushed_bytes_total",
-            "The size of their bodies.",
+            "Size of the accepted request bodies.",
             counts.pushed_bytes,
         ),
         (
             "refused_cuts_total",
-            "Cuts that were set aside.",
+            "Cuts moved to refused/.",
             counts.refused_cuts,
         ),
         (
             "refused_requests_total",
-            "Requests that were refused or given up.",
+            "Requests rejected or abandoned.",
             counts.refused_requests,
         ),
         (
             "push_failures_total",
-            "Attempts that will be repeated.",
+            "Failed attempts that will be retried.",
             counts.push_failures,
         ),
     ] {
@@ -125,16 +125,16 @@ pub fn text(counts: &Counts, folder: &Folder) -> String {
     }
     text.add_by_limit(
         "removed_cuts_total",
-        "Cuts that a limit removed.",
+        "Cuts deleted by --max-size or --max-age.",
         folder.removed,
     );
     text.add_by_limit(
         "dropped_cuts_total",
-        "Those of them that were still queued.",
+        "Cuts deleted before they were pushed.",
         folder.dropped,
     );
     if let Some(coverage) = counts.coverage {
-        let help = "The share of the CPU time that the last cut's samples and losses stand for.";
+        let help = "Share of CPU time that the last cut's samples and losses account for.";
         text.add("coverage_ratio", help, coverage);
     }
     add_own_use(&mut text);
@@ -151,12 +151,12 @@ fn add_own_use(text: &mut Text) {
     {
         text.add(
             "resident_memory_bytes",
-            "The agent's memory, with the rings.",
+            "The agent's RSS, including ring buffers.",
             resident * 1024,
         );
         text.add(
             "peak_memory_bytes",
-            "The most that it has been.",
+            "The agent's peak RSS.",
             peak * 1024,
         );
     }

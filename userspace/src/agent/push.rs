@@ -100,7 +100,7 @@ impl Pusher {
             Ok(bytes) => {
                 self.schedule.on_accepted(id);
                 if self.logged_cause.take().is_some() {
-                    shared.log.info("the server takes cuts again");
+                    shared.log.info("the server accepts cuts again");
                 }
                 shared.update(|state| {
                     state.counts.pushed_requests += 1;
@@ -119,13 +119,13 @@ impl Pusher {
                 let strikes = self.schedule.on_failed(id, &cause);
                 if strikes == MAX_STRIKES {
                     let cause =
-                        format!("it failed after each of {strikes} later cuts passed: {cause}");
+                        format!("it kept failing while {strikes} later cuts succeeded: {cause}");
                     self.give_up(shared, id, &cause);
                     return Wait::Pace(pause.max(retry_after));
                 }
                 if strikes == 0 && self.logged_cause.as_ref() != Some(&cause) {
                     shared.log.warn(&format!(
-                        "cannot push, so the cuts wait in the folder: {cause}"
+                        "cannot push, so the cuts stay queued on disk: {cause}"
                     ));
                     self.logged_cause = Some(cause);
                 }
@@ -143,7 +143,7 @@ impl Pusher {
             let path = state.folder.file(id.cut);
             if let Some(path) = path.filter(|_| !state.folder.is_set_aside(id.cut)) {
                 let name = path.file_name().unwrap_or_default().display();
-                shared.log.warn(&format!("{name} is set aside: {cause}"));
+                shared.log.warn(&format!("moving {name} to refused/: {cause}"));
                 state.folder.set_aside(id.cut);
                 state.counts.refused_cuts += 1;
             }

@@ -199,7 +199,7 @@ fn judge(protocol: Protocol, response: &Response, secrets: &[Header]) -> Result<
             };
         }
         200..=299 => {
-            " with a body that is no profile server's, such as a login page; \
+            " with an unexpected body, such as a login page; \
              check the URL and the credentials"
         }
         // Configuration errors affect every cut, so keep the queue until they are fixed.

@@ -65,7 +65,7 @@ impl<'a> Selection<'a> {
     pub fn new(profile: &'a Profile, filter: &Filter) -> Result<Self> {
         ensure!(
             filter.time.is_none() || profile.info.duration > 0,
-            "this profile has no times, so a time range cannot be picked from it"
+            "this profile has no timestamps, so a time range cannot be selected"
         );
         let hidden = profile
             .functions

@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME", default_value = "sysprof_module")]
     module: PathBuf,
     /// Writable directory on a disk (not tmpfs), for the checks that read files
-    #[arg(long, value_name = "FOLDER", default_value = "/var/tmp")]
+    #[arg(long, value_name = "DIR", default_value = "/var/tmp")]
     scratch: PathBuf,
     /// Also run the checks that briefly take a CPU offline or use a quarter of the memory
     #[arg(long)]

@@ -34,7 +34,7 @@ const CHECK: Duration = Duration::from_secs(5);
 pub struct Args {
     /// Directory for the cuts [default: /var/lib/sysprof-rs for root, else
     /// ~/.local/state/sysprof-rs]
-    #[arg(long, value_name = "FOLDER")]
+    #[arg(long, value_name = "DIR")]
     dir: Option<PathBuf>,
     /// Interval that each cut (one saved profile) covers
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_seconds)]
@@ -71,7 +71,7 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds, help_heading = "Server")]
     push_timeout: Duration,
     /// Skip line numbers and inlined functions for files with a larger .debug_info than this
-    #[arg(long, value_name = "SIZE", default_value = "16M", value_parser = parse_size, help_heading = "Names")]
+    #[arg(long, value_name = "SIZE", default_value = "16M", value_parser = parse_size, help_heading = "Symbols")]
     max_debug_info: u64,
     /// For benchmarks: replay this capture on --replay-cpus simulated CPUs instead of sampling
     #[arg(long, hide = true, requires = "replay_cpus")]

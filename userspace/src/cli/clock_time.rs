@@ -31,7 +31,7 @@ fn parse_at<Zone: TimeZone>(text: &str, now: DateTime<Zone>) -> Result<u64, Stri
         // If the end of DST makes the time ambiguous, use the earlier one.
         instants(local_time(text, now.date_naive()).ok_or(EXPECTED)?).min()
     };
-    let time = time.ok_or("the clocks skipped this time, as summer time began")?;
+    let time = time.ok_or("this local time does not exist: daylight saving time skipped it")?;
     Ok(time.max(0) as u64)
 }
 

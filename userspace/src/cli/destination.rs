@@ -71,7 +71,7 @@ impl Destination {
 
     /// Returns the writer to stream a capture to while recording.
     pub fn stream(&mut self) -> Result<Box<dyn Write + Send + Sync>> {
-        let file = self.first.as_ref().context("the output is taken")?.file()?;
+        let file = self.first.as_ref().context("the output is already in use")?.file()?;
         if !self.is_file {
             return Ok(Box::new(file));
         }
@@ -159,7 +159,7 @@ impl Destination {
         let is_named_pipe = self.is_pipe && fs::canonicalize(&self.path).is_ok();
         anyhow::ensure!(
             self.is_file || is_named_pipe,
-            "{} has had a profile already",
+            "a profile was already written to {}",
             self.path.display()
         );
         let mut output = Output::create_without_waiting(&self.path, access(self.format))?;
@@ -201,7 +201,7 @@ fn keep_as_capture(profile: &mut Profile, detail: Detail, why: anyhow::Error) ->
         Ok(Writer::save(out, profile)?)
     });
     let (path, _) =
-        kept.ok_or_else(|| anyhow::anyhow!("{why:#}; no other folder took it either"))?;
+        kept.ok_or_else(|| anyhow::anyhow!("{why:#}; no fallback directory is writable"))?;
     Ok(Written { path, remark: None })
 }
 

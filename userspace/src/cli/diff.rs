@@ -27,7 +27,7 @@ use crate::ui::{export, page};
 #[derive(clap::Args)]
 #[command(override_usage = "sysprof-rs diff [OPTIONS] BEFORE AFTER
        sysprof-rs diff [OPTIONS] BEFORE.. --vs AFTER..
-       sysprof-rs diff [OPTIONS] FOLDER --before-since TIME --before-until TIME --since TIME")]
+       sysprof-rs diff [OPTIONS] DIR --before-since TIME --before-until TIME --since TIME")]
 pub struct Args {
     /// The BEFORE and AFTER profiles, in any format that `report` reads
     #[arg(value_name = "FILE", required = true)]
@@ -94,8 +94,8 @@ impl Args {
         }
         ensure!(
             self.files.len() == 2,
-            "diff takes two profiles, or several runs a side as in `diff a1 a2 --vs b1 b2`, \
-             or one folder with --before-since and --since"
+            "diff takes two profiles, or several runs per side as in `diff a1 a2 --vs b1 b2`, \
+             or one directory with --before-since and --since"
         );
         Ok(1)
     }
@@ -137,11 +137,11 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     if args.has_two_periods() && args.vs.is_empty() && args.files.len() == 1 {
         ensure!(
             period_after.since.is_some(),
-            "the later side needs a period too: give --since"
+            "the later side needs a time range too: give --since"
         );
         ensure!(
             !period_before.overlaps(period_after),
-            "the periods {period_before} and {period_after} overlap, so both sides would have \
+            "the ranges {period_before} and {period_after} overlap, so both sides would have \
              the same samples: set --before-until to --since or earlier"
         );
         args.vs = args.files.clone();
@@ -298,7 +298,7 @@ fn warn_of_unsampled_time(recordings: &[Recording], comparison: &Comparison) {
             "so it looks faster than it was"
         };
         stderr::say(format!(
-            "warning: the samples of {name} stand for only {:.0}% of its CPU time, {effect}; its \
+            "warning: the samples of {name} cover only {:.0}% of its CPU time, {effect}; its \
              report says why",
             100.0 * coverage.share()
         ));
@@ -326,7 +326,7 @@ fn warn_of_unlike_lengths(lengths: &[u64]) {
         && longest - shortest > longest / 20
     {
         stderr::say(format!(
-            "warning: comparing the time used in {} of recording with that in {}; --shares ignores the lengths",
+            "warning: the recordings differ in duration ({} and {}); --shares ignores that",
             duration(shortest),
             duration(longest)
         ));

@@ -10,7 +10,7 @@ use crate::ui::report::numbers::duration;
 pub fn judge_time(diff: &Diff, limit: f64) -> Result<()> {
     ensure!(
         diff.comparison.scale.is_some(),
-        "--fail-slower cannot judge sides that count different things: pick one event with -e"
+        "--fail-slower cannot judge profiles of different events: pick one event with -e"
     );
     let whole = diff.comparison.whole;
     let rise = whole.percent(whole.change());
@@ -45,7 +45,7 @@ pub fn judge_unsampled_time(diff: &Diff, limit: f64) -> Result<()> {
         Some(sum? as f64 / 1e3 / side.len() as f64)
     };
     let [Some(before), Some(after)] = diff.sides.map(mean_unsampled_us) else {
-        stderr::say("warning: without the kernel's count of CPU time, only sampled time is judged");
+        stderr::say("warning: no CPU time accounting was recorded, so only samples are checked");
         return Ok(());
     };
     let mut coverages = diff.sides[1].iter().flat_map(|it| &it.coverage);
@@ -54,7 +54,7 @@ pub fn judge_unsampled_time(diff: &Diff, limit: f64) -> Result<()> {
             || after - before <= whole.noise
             || whole.percent(whole.change() + after - before) <= limit,
         "CPU time without samples rose by {}, and --fail-slower cannot tell how much of it the \
-         filters would keep: drop them, or mend the coverage as the report says",
+         filters would keep: drop them, or fix the coverage as `report` advises",
         duration((after - before) as u64)
     );
     Ok(())

@@ -93,17 +93,17 @@ pub struct InputArgs {
     #[arg(long)]
     interpreter: bool,
     /// Show C++ and Rust symbols with their template arguments and parameters
-    #[arg(long, help_heading = "Names")]
+    #[arg(long, help_heading = "Symbols")]
     full_names: bool,
     #[command(flatten)]
     names: NameArgs,
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Names")]
+#[command(next_help_heading = "Symbols")]
 pub struct NameArgs {
     /// Additional directory to search for debug files; may be repeated
-    #[arg(long, value_name = "FOLDER")]
+    #[arg(long, value_name = "DIR")]
     debug_dir: Vec<PathBuf>,
     /// Read kernel symbols and line numbers from this file instead of /proc/kallsyms
     #[arg(long, value_name = "FILE")]
@@ -118,7 +118,7 @@ impl NameArgs {
         for folder in &self.debug_dir {
             ensure!(
                 folder.is_dir(),
-                "--debug-dir: {} is not a folder",
+                "--debug-dir: {} is not a directory",
                 folder.display()
             );
         }
@@ -200,7 +200,7 @@ impl InputArgs {
     fn load_named(&self, paths: &[PathBuf], period: Period, detail: Detail) -> Result<Profile> {
         ensure!(
             (period.since.zip(period.until)).is_none_or(|(since, until)| since < until),
-            "the period {period} ends before it begins"
+            "the time range {period} ends before it begins"
         );
         let detail = self.time.as_ref().map_or(detail, |_| Detail::Timeline);
         let search = self.search()?;
@@ -217,7 +217,7 @@ impl InputArgs {
             && *boot_id == symbols::boot_id()
             && paths.iter().all(|path| output::is_ours(path));
         let symbolizer = Symbolizer::new(search.clone());
-        with_downloads("Reading names", &search.downloads, || {
+        with_downloads("Symbolizing", &search.downloads, || {
             symbolizer.improve(&mut profile)
         });
         if !profile.info.incomplete.is_empty() {

@@ -18,7 +18,7 @@ pub struct CompletionsArgs {
 
 #[derive(clap::Args)]
 pub struct ManPagesArgs {
-    folder: PathBuf,
+    dir: PathBuf,
 }
 
 pub fn completions(args: CompletionsArgs) -> Result<ExitCode> {
@@ -42,9 +42,9 @@ pub fn completions(args: CompletionsArgs) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn man_pages(ManPagesArgs { folder }: ManPagesArgs) -> Result<ExitCode> {
-    fs::create_dir_all(&folder)
-        .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
-        .with_context(|| format!("cannot write to {}", folder.display()))?;
+pub fn man_pages(ManPagesArgs { dir }: ManPagesArgs) -> Result<ExitCode> {
+    fs::create_dir_all(&dir)
+        .and_then(|()| clap_mangen::generate_to(Cli::command(), &dir))
+        .with_context(|| format!("cannot write to {}", dir.display()))?;
     Ok(ExitCode::SUCCESS)
 }

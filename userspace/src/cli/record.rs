@@ -113,7 +113,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let finish = || {
         // From here on, a signal cancels only debuginfod downloads. The capture is still written.
         Watch::tell_of_ending(&downloads.is_interrupted)?;
-        let mut finished = with_downloads("Reading names", &downloads, || collector.finish())?;
+        let mut finished = with_downloads("Symbolizing", &downloads, || collector.finish())?;
         let written = if is_stream {
             destination.end_stream(&mut finished)?
         } else {

@@ -86,7 +86,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     );
     ensure!(
         args.format != Format::Folded || !args.json,
-        "folded output is no JSON: leave out one of the two"
+        "--format folded cannot be combined with --json"
     );
     ensure!(
         args.by.is_none() || matches!(args.format, Format::Tree | Format::Flat | Format::Json),

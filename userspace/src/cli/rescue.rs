@@ -24,7 +24,7 @@ pub fn with_infix(path: &Path, infix: &str) -> PathBuf {
 pub fn unused_name(path: &Path) -> PathBuf {
     let mut names = (1..).map(|number: u64| with_infix(path, &number.to_string()));
     let name = names.find(|name| name.symlink_metadata().is_err());
-    name.expect("the numbers do not end")
+    name.expect("the range is unbounded")
 }
 
 /// Creates a private file, writes it with `fill` and returns it still open.
@@ -95,7 +95,7 @@ impl MovableCapture {
             return Ok(path);
         }
         let why = match path.symlink_metadata() {
-            Ok(_) => anyhow!("another file has taken the place of {}", path.display()),
+            Ok(_) => anyhow!("{} was replaced by another file", path.display()),
             // The file was deleted, for example by `make clean`.
             Err(_) => match write_new(&path, |out| state.copy_to(out)) {
                 Ok(file) => {

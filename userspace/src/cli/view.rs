@@ -64,7 +64,7 @@ fn settings(args: &Args, filter: &mut Filter) -> Result<Settings> {
     ensure!(filter.time.is_none(), "--time needs a file");
     ensure!(
         args.input.period().is_all(),
-        "--since and --until need a file or a folder"
+        "--since and --until need a file or a directory"
     );
     let ids = |list: &mut Vec<String>| {
         let ids: Vec<u32> = list

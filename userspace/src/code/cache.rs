@@ -154,7 +154,7 @@ impl CodeCache {
     /// Returns the profile entry of a file that has at least one site.
     pub fn entry(&self, id: CodeId) -> &File {
         let entry = self.files[&id].entry.as_ref();
-        entry.expect("its first site has described the file")
+        entry.expect("a file with a site has an entry")
     }
 
     pub fn sampled_files(&self) -> impl Iterator<Item = (&File, &CodeSource)> {

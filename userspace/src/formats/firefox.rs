@@ -126,7 +126,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
 fn take<T: serde::de::DeserializeOwned>(object: &mut Object, key: &str) -> Result<T> {
     let member = object
         .remove(key)
-        .with_context(|| format!("the profile lacks `{key}`"))?;
+        .with_context(|| format!("the profile has no `{key}`"))?;
     Ok(serde_json::from_str(member.get())?)
 }
 

@@ -274,7 +274,7 @@ fn bad_weight(word: &[u8]) -> Error {
              write it without separators, and scale fractions up"
         );
     }
-    anyhow!("it ends in `{quoted}`, not in a blank and a weight as `main;work 42` does")
+    anyhow!("it ends in `{quoted}`, not in a space and a weight as `main;work 42` does")
 }
 
 fn locate(builder: &mut Builder, mut frame: &[u8]) -> LocationId {

@@ -11,7 +11,7 @@ use crate::profile::{Detail, Info, Profile, Stamp};
 /// Coarsest mtime granularity among filesystems, in seconds.
 const MTIME_RESOLUTION: u64 = 2;
 
-const NO_BUILD_IDS: &str = "The recording lacks build ids, so names come from the files now at its \
+const NO_BUILD_IDS: &str = "The recording has no build ids, so symbols come from the files at its \
     paths, unless those are newer than the recording.";
 
 #[derive(Clone)]

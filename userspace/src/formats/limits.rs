@@ -54,8 +54,8 @@ impl Resource {
     /// Returns the base allowance, the allowance per input byte, and the unit.
     fn limit(self) -> (u64, u64, &'static str) {
         match self {
-            Self::Unpacked => (64 << 20, 2000, "unpacked bytes"),
-            Self::PerfRecords => (16 << 20, 10_000, "bytes of unpacked records"),
+            Self::Unpacked => (64 << 20, 2000, "decompressed bytes"),
+            Self::PerfRecords => (16 << 20, 10_000, "bytes of decompressed records"),
             Self::Buffered => (12 << 20, 100, "bytes to decode in memory"),
             Self::Tokens => (10_000_000, 200, "lines, frames and tags"),
             Self::Records => (500_000, 8, "samples and records"),

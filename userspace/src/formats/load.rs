@@ -66,7 +66,7 @@ fn read<'a>(input: impl Read + 'a, file: Option<&File>, import: &Import) -> Resu
         if let Some(compression) = Compression::of(&head) {
             ensure!(
                 layers.len() < MAX_LAYERS,
-                "it is compressed more than {MAX_LAYERS} times over: unpack it first"
+                "it is compressed more than {MAX_LAYERS} times over: decompress it first"
             );
             layers.push(compression.name());
             input = compression.unpack(whole, &import.budget)?;
@@ -126,7 +126,7 @@ fn read_unpacked(
             syscap::read(input, import).context("as .syscap")
         }
         [b'P', b'K', 3, 4, ..] | [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => {
-            bail!("it is compressed, and not with gzip, zstd or xz: unpack it first")
+            bail!("it is compressed, and not with gzip, zstd or xz: decompress it first")
         }
         _ if head.get(257..262) == Some(b"ustar") => bail!("it is a tar archive: unpack it first"),
         [0x7f, b'E', b'L', b'F', ..] => {

@@ -32,7 +32,7 @@ pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
     let has_times = infos.iter().all(|info| info.duration > 0);
     let mut merger = Merger::new(&infos)?;
     let times = if has_times {
-        ", with their times laid end to end"
+        ", with their timelines concatenated"
     } else {
         ""
     };

@@ -37,7 +37,7 @@ impl Quantum {
         };
         let size = self.size;
         Some(format!(
-            "this format has no units: each of its samples stands for {size} {unit}"
+            "this format has no units: each of its samples represents {size} {unit}"
         ))
     }
 }

@@ -116,7 +116,7 @@ impl Reader<'_> {
     fn add(&mut self, path: &Path, mut info: Info, profile: Option<Profile>) -> Result<()> {
         ensure!(
             info.started > 0 && info.duration > 0,
-            "{} does not say when it was recorded, so it has no place among clock times",
+            "{} has no start time or duration, so it cannot be aligned by wall-clock time",
             path.display()
         );
         let start = info.start_time();

@@ -24,7 +24,7 @@ const KEY_MARK: &str = "\u{2028}";
 const KINDS: [(Kind, &str); 7] = [
     (Kind::User, "user"),
     (Kind::Kernel, "kernel"),
-    (Kind::Jit, "generated"),
+    (Kind::Jit, "JIT"),
     (Kind::Python, "Python"),
     (Kind::Sleeping, "waiting"),
     (Kind::Preempted, "waiting"),
@@ -81,7 +81,7 @@ pub fn write(calls: &Calls, info: &Info, out: &mut dyn Write) -> Result<Option<S
     Ok(omitted.map(|it| {
         let omission = omission(it);
         format!(
-            "the flame graph is too large to draw whole: {omission}; --focus picks a part of it"
+            "the flame graph is too large to draw in full: {omission}; --focus picks a part of it"
         )
     }))
 }

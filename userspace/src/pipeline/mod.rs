@@ -35,8 +35,8 @@ use crate::profile::{File, FileId, FileKind, Info, Name, Profile};
 /// Limit on closed files queued for symbolization, as a multiple of the idle-file limit, since
 /// files are closed in bursts.
 const BACKLOG_FACTOR: usize = 4;
-const CLOSED_UNNAMED: &str = "Programs came and went faster than their names could be read, and the \
-    limit on open files let no more of them wait. Some lack names: raise `ulimit -Hn`.";
+const CLOSED_UNNAMED: &str = "Programs exited faster than they could be symbolized, and the open \
+    file limit was reached. Some symbols are missing: raise `ulimit -Hn`.";
 
 /// A cut frees the symbols of files that have not been sampled for this long.
 const UNUSED_SYMBOLS_NS: u64 = 600_000_000_000;

@@ -170,7 +170,7 @@ impl Collector {
         facts: SourceInfo,
         drain: impl FnOnce(&PipeReader, &Outbox) + Send + 'static,
     ) -> Result<()> {
-        let keep = self.keep.take().context("it has been started before")?;
+        let keep = self.keep.take().context("the collector was already started")?;
         self.open_store(keep, facts, symbols::running_kernel(), idle_limit())?;
         self.spawn_threads(drain)
     }

@@ -44,7 +44,7 @@ fn with_module(file: &File, seen: SeenInterpreter, runtimes: Runtimes) -> Option
         _ if runtimes == Runtimes::Off => "record without `--runtimes off`".into(),
         _ if seen.stacks < MIN_STACKS_FOR_BLAME => return None,
         _ => format!(
-            "the module could not read the frames of {name}. That takes this release's module, \
+            "the module could not read the frames of {name}. That requires this release's module, \
              CPython 3.10 to 3.14, and root for another user's process"
         ),
     };
@@ -53,8 +53,8 @@ fn with_module(file: &File, seen: SeenInterpreter, runtimes: Runtimes) -> Option
 
 fn with_perf(file: &File, seen: SeenInterpreter) -> String {
     if seen.has_python_frames {
-        return "Python's names come from its trampolines for perf, which can double the time of \
-                a call and give no lines; the module needs none."
+        return "Python symbols come from its perf trampolines, which can double the time of \
+                a call and give no line numbers; the module needs none."
             .into();
     }
     let has_trampolines = examine(file).map(|interpreter| match interpreter {
@@ -64,11 +64,11 @@ fn with_perf(file: &File, seen: SeenInterpreter) -> String {
     let name = file.short_name();
     let remedy = match has_trampolines {
         Some(true) => "run `python -X perf`, or set PYTHONPERFSUPPORT=1 behind a wrapper, though \
-                       some programs crash so; or use the module"
+                       that crashes some programs; or use the module"
             .into(),
         Some(false) => format!(
             "they need the module (Python 3.10 or later), or `python -X perf` from Python 3.12 on, \
-             which {name} lacks"
+             which {name} does not support"
         ),
         None => "they need the module, or Python 3.12 or later with `-X perf`".into(),
     };

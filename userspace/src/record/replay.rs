@@ -83,7 +83,7 @@ impl Replay {
                 unit: Unit::Samples,
                 period_ns: Some(self.period_ns),
             }],
-            notes: vec![Name::new("This is a replay, and no recording.")],
+            notes: vec![Name::new("This is a replay, not a recording.")],
             started: now(),
             ..SourceInfo::default()
         }

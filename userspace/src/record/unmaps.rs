@@ -153,7 +153,7 @@ mod tests {
         batch.push(SECOND, 1, 1, EventData::Exec(Name::new("app")));
         map(&mut batch, SECOND + 1, 10..20);
         watcher.follow(&mut batch, 0, SECOND + 1);
-        watcher.check_with(SECOND + 2, |_| panic!("a start-up is no reason to look"));
+        watcher.check_with(SECOND + 2, |_| panic!("start-up mappings must not be checked"));
 
         batch.clear();
         map(&mut batch, 2 * SECOND, 30..40);

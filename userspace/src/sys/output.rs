@@ -92,7 +92,7 @@ impl Output {
             Err(error) => return Err(error.into()),
         };
         let is_folder = existing.as_ref().is_some_and(|it| it.is_dir());
-        ensure!(!is_folder, "it is a folder: name a file");
+        ensure!(!is_folder, "it is a directory: name a file");
         let Some(target) = follow_links(path)? else {
             return Ok(output(open_descriptor(path, flags)?, None));
         };
@@ -183,7 +183,7 @@ impl Write for OutputFile {
             let is_last_try = gives_up.load(Relaxed);
             let mut fds = [PollFd::new(self.file.as_fd(), PollFlags::POLLOUT)];
             match poll(&mut fds, STALL_MILLISECONDS) {
-                Ok(0) if is_last_try => return Err(io::Error::other("its reader has stalled")),
+                Ok(0) if is_last_try => return Err(io::Error::other("the pipe has stalled")),
                 Ok(0) | Err(Errno::EINTR) => {}
                 // A pipe that polls as writable accepts `PIPE_BUF` bytes without blocking.
                 Ok(_) => return self.file.write(&bytes[..bytes.len().min(libc::PIPE_BUF)]),
@@ -214,7 +214,7 @@ fn follow_links(path: &Path) -> Result<Option<PathBuf>> {
         }
         ensure!(
             may_follow(&path, folder)?,
-            "{} is another user's link in a shared folder: name another file",
+            "{} is another user's link in a shared directory: name another file",
             path.display()
         );
         path = folder.join(link);
@@ -268,7 +268,7 @@ fn name_draft<T>(
     target: &Path,
     make: impl FnMut(&Path) -> io::Result<T>,
 ) -> io::Result<NamedTempFile<T>> {
-    let mut last = NAMED_DRAFT.lock().expect("it is held only to make a file");
+    let mut last = NAMED_DRAFT.lock().expect("the lock is not poisoned");
     // `tempfile_in` would put the temporary name in its errors, which means nothing to the user.
     let draft = (tempfile::Builder::new().prefix(DRAFT_PREFIX)).make_in(folder_of(target), make)?;
     *last = Some(draft.path().into());

@@ -34,7 +34,7 @@ impl ValueEnum for Format {
     fn to_possible_value(&self) -> Option<PossibleValue> {
         match self {
             Self::Html => {
-                let help = "Every view in one page that works offline (.html)";
+                let help = "Every view in one HTML report that works offline (.html)";
                 Some(PossibleValue::new("html").help(help))
             }
             Self::Foreign(format) => format.to_possible_value(),

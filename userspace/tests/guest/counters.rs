@@ -7,19 +7,19 @@ use crate::support::recording::{CAPTURE, Running};
 use crate::support::{Scratch, succeed};
 
 #[test]
-fn every_sample_by_cycles_has_its_true_callers() {
+fn every_cycles_sample_has_correct_callers() {
     let scratch = Scratch::new();
     scratch.install("shapes-bare", "app");
     for backend in BACKENDS {
         succeed(&mut scratch.recorder(&["-b", backend, "-e", "cycles", "./app", "shares"]));
-        let whole = "^app;_start;.*;main;(most;six|rest;three|rest;one);";
-        scratch.stacks(&[]).assert_all(";(six|three|one);", whole);
+        let expected = "^app;_start;.*;main;(most;six|rest;three|rest;one);";
+        scratch.stacks(&[]).assert_all(";(six|three|one);", expected);
     }
 }
 
 /// hrtimer callbacks and context switches run with IRQs disabled.
 #[test]
-fn cycles_are_sampled_where_interrupts_are_off_and_a_clock_cannot_be() {
+fn cycles_sample_irqs_off_code_but_a_timer_does_not() {
     const MASKED: &str = r";hrtimer_interrupt_\[k\];";
     for backend in BACKENDS {
         let scratch = Scratch::new();

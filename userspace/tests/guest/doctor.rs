@@ -49,7 +49,7 @@ fn finding<'a>(text: &'a str, topic: &str) -> (bool, Vec<&'a str>) {
 fn root_has_the_module_perf_and_kernel_names() {
     load_module();
     let text = Scratch::new().run(&["doctor"]);
-    for topic in ["module", "perf", "whole system", "kernel names"] {
+    for topic in ["module", "perf", "whole system", "kernel symbols"] {
         assert!(finding(&text, topic).0, "{text}");
     }
     let has_counters = ["cpu", "armv8_pmuv3"]
@@ -74,7 +74,7 @@ fn a_users_remedies_work() {
         format!("{name}={before}")
     };
     let mut outcomes = Vec::new();
-    for topic in ["whole system", "kernel names"] {
+    for topic in ["whole system", "kernel symbols"] {
         let before = [
             set("kernel.perf_event_paranoid=2"),
             set("kernel.kptr_restrict=1"),

@@ -230,7 +230,7 @@ fn a_cgroup_that_is_made_again_is_followed() {
         reader.end();
         let faults = scratch.stacks(&["-e", "page-faults"]);
         assert_eq!([faults.count(TOUCH), faults.total()], [50; 2], "{backend}");
-        assert!(scratch.notes().contains("made again"), "{backend}");
+        assert!(scratch.notes().contains("recreated"), "{backend}");
         let usage = shell(scratch, "sed -n 's/^usage_usec //p' tree/group/cpu.stat");
         assert_coverage(scratch, usage.trim().parse::<u64>().unwrap() * 1000);
     }

@@ -139,7 +139,7 @@ fn an_attach_counts_only_its_own_threads_and_cpus_and_nothing_earlier() {
     let mut app = OnDemand::start(command.args(["-c", &cpu, "./app", "on-demand"]));
     app.work();
     let [pid, sleeper] = &app.sleeping_threads()[..] else {
-        panic!("it has two threads");
+        panic!("expected two threads");
     };
     succeed(&mut scratch.recorder(&["-p", pid, "-d", "0.01"]));
     assert_eq!(usage(&scratch, "cpu_ns"), 0);

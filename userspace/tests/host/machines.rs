@@ -104,7 +104,7 @@ fn cycles_fall_back_to_the_clock_with_a_note() {
     let options = ["-ecycles", "-c1000000"];
     assert_eq!(weight_on_machine(&scratch, &variables, &[], &options), 10);
     assert_eq!(scratch.json()["events"], serde_json::json!(["cpu"]));
-    assert_noted(&scratch, "no counter of cycles");
+    assert_noted(&scratch, "no cycle counter");
 }
 
 #[test]

@@ -83,7 +83,7 @@ fn a_failed_start_leaves_the_old_capture_and_nothing_else() {
         (&["--", "./capture"], 126, "Permission denied"),
         (&["-p", "4194305"], 1, "there is no process 4194305"),
         (&["-C", "9999", "true"], 1, "there is no CPU 9999"),
-        (&["--cgroup", "absent"], 1, "not a cgroup v2 folder"),
+        (&["--cgroup", "absent"], 1, "not a cgroup v2 directory"),
         (&["-F", "2000000", "true"], 1, "lower -F"),
         (&["-e", "cycle", "true"], 2, "no such event"),
     ] {
@@ -147,7 +147,7 @@ fn after_kill_9_the_capture_opens_with_names_and_a_warning() {
         .assert_all(";spin;", "^app;_start;.*;main;spin;");
     let warning = stderr(&mut scratch.sysprof(&["report", CAPTURE]));
     assert!(
-        warning.contains("warning: The capture is cut short"),
+        warning.contains("warning: The capture is truncated"),
         "{warning}"
     );
 }

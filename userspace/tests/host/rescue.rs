@@ -37,7 +37,7 @@ fn rescued(scratch: &Scratch, command: &mut Command, expected: &str) -> String {
         .sysprof(&["report", expected, "-f", "folded"])
         .output()
         .unwrap();
-    assert_eq!(report.stderr, b"", "it is whole");
+    assert_eq!(report.stderr, b"", "the file must be complete");
     String::from_utf8(report.stdout).unwrap()
 }
 

@@ -68,7 +68,7 @@ fn follow_advice(scratch: &Scratch, program: &[&str], named: &str) {
     let stacks = record(&command);
     assert!(stacks.count(named) > 0, "{stacks}");
     assert!(!scratch.notes().contains("run `"));
-    assert!(remove_map(scratch), "the user's map stays");
+    assert!(remove_map(scratch), "the perf map must be kept");
 }
 
 #[test]

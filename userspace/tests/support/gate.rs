@@ -51,7 +51,7 @@ impl Gated {
     /// Starts a program and leaves it blocked on its first request.
     pub fn hold(command: &mut Command) -> Self {
         let mut gated = Self::start(command);
-        assert!(gated.has_request(), "{command:?} has ended");
+        assert!(gated.has_request(), "{command:?} exited early");
         gated
     }
 
@@ -75,7 +75,7 @@ impl Gated {
     pub fn release(&mut self, requests: u64) {
         for _ in 0..requests {
             self.answer();
-            assert!(self.has_request(), "it has ended");
+            assert!(self.has_request(), "the program exited early");
         }
     }
 

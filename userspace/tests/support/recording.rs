@@ -173,7 +173,7 @@ pub fn wait_until(condition: impl FnMut() -> bool) {
 pub fn poll_until(interval: Duration, mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + TIMEOUT;
     while !condition() {
-        assert!(Instant::now() < deadline, "it never happened");
+        assert!(Instant::now() < deadline, "timed out");
         std::thread::sleep(interval);
     }
 }

@@ -50,7 +50,7 @@ pub struct FileSymbols {
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("no reader of names has panicked")
+    mutex.lock().expect("no symbolizer thread has panicked")
 }
 
 impl FileSymbols {

@@ -77,7 +77,7 @@ impl ProgramNames {
             let size = elf.rough_size(".debug_info");
             if search.max_debug_info.is_some_and(|most| size > most) {
                 notes.push(Name::new(format!(
-                    "{} has no lines or inlined functions: they take `--max-debug-info {}M`.",
+                    "{} has no lines or inlined functions: they need `--max-debug-info {}M`.",
                     file.short_name(),
                     size.div_ceil(1 << 20)
                 )));

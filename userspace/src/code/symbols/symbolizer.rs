@@ -160,7 +160,7 @@ impl Symbolizer {
                 let may_gain = program::may_gain(file, search, &mut its_notes);
                 notes
                     .lock()
-                    .expect("it is held only to add")
+                    .expect("the lock is not poisoned")
                     .extend(its_notes);
                 may_gain
             }

@@ -167,7 +167,7 @@ impl Scene {
     /// Starts the process with the current stack and registers, and a session that samples it.
     /// Uploads `rows`, if any, as the file's first table page.
     pub fn run(&mut self, cx: &Context, setup: Setup, rows: &[Row]) -> Result<RingReader> {
-        let spinner = self.spinner.take().context("the scene runs already")?;
+        let spinner = self.spinner.take().context("the fixture is already running")?;
         let spin = spinner.leak(self.registers);
         let process = held(|| {
             self.stack.access();

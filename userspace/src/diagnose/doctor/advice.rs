@@ -37,7 +37,7 @@ pub fn findings(machine: &Machine) -> [(&'static str, Finding); 7] {
             perf(machine, machine.perf_own, 2, "your own programs"),
         ),
         ("whole system", whole_system(machine)),
-        ("kernel names", kernel_names(machine)),
+        ("kernel symbols", kernel_names(machine)),
         ("hardware counters", hardware(machine)),
         ("tracepoints", tracepoints(machine)),
         ("debug files", debug_files(machine)),
@@ -85,13 +85,13 @@ fn missing_module(machine: &Machine) -> Finding {
     let is_old = matches!((numbers.next(), numbers.next()),
         (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < OLDEST_LINUX);
     if !machine.has_known_processor {
-        return no("it exists for x86-64 and arm64 only", []);
+        return no("it supports x86-64 and arm64 only", []);
     } else if !kernel.loads_modules {
         return no("this kernel cannot load modules", OTHER_KERNEL);
     } else if is_old {
         let (major, minor) = OLDEST_LINUX;
         return no(
-            format!("it is made for Linux {major}.{minor} and later"),
+            format!("it supports Linux {major}.{minor} and later"),
             OTHER_KERNEL,
         );
     } else if let Some(option) = kernel.missing_option {
@@ -101,11 +101,11 @@ fn missing_module(machine: &Machine) -> Finding {
         );
     }
     let state = if !kernel.has_config {
-        "not installed; it takes a kernel with CONFIG_RUST"
+        "not installed; it needs a kernel with CONFIG_RUST"
     } else if machine.needs_signature {
-        "not installed; this kernel can take it, if signed"
+        "not installed; this kernel supports it, if signed"
     } else {
-        "not installed; this kernel can take it"
+        "not installed; this kernel supports it"
     };
     let mut finding = no(state, []);
     finding.remedies.clone_from(&kernel.installations);
@@ -193,8 +193,8 @@ fn hardware(machine: &Machine) -> Finding {
     match machine.cycles {
         Ok(()) => yes("`record -e cycles` works"),
         Err(ENOENT | Errno::EOPNOTSUPP) => no(
-            "none here; `-e cycles` falls back to the clock",
-            ["in a guest, turn on the virtual PMU"],
+            "none here; `-e cycles` falls back to cpu-clock",
+            ["in a VM, turn on the virtual PMU"],
         ),
         trial => perf(machine, trial, 2, ""),
     }
@@ -202,16 +202,16 @@ fn hardware(machine: &Machine) -> Finding {
 
 fn debug_files(machine: &Machine) -> Finding {
     if machine.has_libc_names {
-        yes("the C library has its names")
+        yes("the C library has full symbols")
     } else if machine.has_debuginfod {
-        yes("asked of DEBUGINFOD_URLS when needed")
+        yes("downloaded from DEBUGINFOD_URLS when needed")
     } else {
         let remedy = if machine.has_apt {
             "sudo apt install libc6-dbg"
         } else {
             "set DEBUGINFOD_URLS to the distribution's server"
         };
-        no("the C library has only its exported names", [remedy])
+        no("the C library has only its exported symbols", [remedy])
     }
 }
 
@@ -334,11 +334,11 @@ mod tests {
                 ..newcomer()
             })
             .state,
-            "not installed; this kernel can take it"
+            "not installed; this kernel supports it"
         );
         let mut unknown = newcomer();
         unknown.kernel.has_config = false;
-        assert!(!module(&unknown).state.contains("can take"));
+        assert!(!module(&unknown).state.contains("supports it"));
     }
 
     #[test]

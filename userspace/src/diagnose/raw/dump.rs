@@ -44,7 +44,7 @@ impl<W: Write> Dump<'_, W> {
         let setup = Setup::new(&[clock(rate)]).flags(abi::CONFIG_KERNEL);
         let mut session = if unwinds {
             let session = RingReader::new(device, &setup.flags(abi::CONFIG_UNWIND))
-                .context("cannot unwind by tables; a module of release 0.1.0 has none")?;
+                .context("cannot enable table unwinding, which module 0.1.0 does not support")?;
             ensure!(
                 session.config.flags & abi::CONFIG_UNWIND != 0,
                 "the module was built without the table unwinder: leave out --unwind"

@@ -63,7 +63,7 @@ mod tests {
     #[test]
     fn damage_is_refused_rather_than_misread() {
         let xml = xml_of(STACKS);
-        assert!(refusal(&xml[..xml.len() - 12]).contains("cut off"));
+        assert!(refusal(&xml[..xml.len() - 12]).contains("truncated"));
         assert!(refusal(&xml.replace("<self>40<", "<self>4,0<")).contains("`4,0`"));
         assert!(refusal(&xml.replace("<self>40<", "<self>41<")).contains("add up"));
         let looped = xml.replace("<children>0<", "<children>1<");

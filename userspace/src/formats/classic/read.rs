@@ -137,7 +137,7 @@ fn read_tables(
                 }
             },
             Event::Eof if finished => return Ok(tables),
-            Event::Eof => bail!("the file is cut off before </profile>"),
+            Event::Eof => bail!("the file is truncated before </profile>"),
             _ => {}
         }
     }
@@ -205,7 +205,7 @@ fn build(mut tables: Tables, budget: &Budget) -> Result<Profile> {
         let node = (tables.nodes.remove(&id))
             .with_context(|| format!("node {id} is missing, or is in the tree twice"))?;
         let name = (tables.names.get(&node.object))
-            .with_context(|| format!("node {id} is of object {}, which is missing", node.object))?;
+            .with_context(|| format!("node {id} refers to missing object {}", node.object))?;
         pending.push((node.siblings, thread, parent, depth));
         sum += node.own;
 

@@ -111,7 +111,7 @@ fn compare(ours: &[Stack], theirs: &[Stack]) -> (usize, usize) {
     };
     let whole = pairs().count();
     // The count depends on the machine's speed and on how many samples perf lost.
-    assert!(whole > 0, "none of {} is whole", theirs.len());
+    assert!(whole > 0, "none of {} is complete", theirs.len());
     (whole, pairs().filter(|(ours, _)| ours.is_whole).count())
 }
 
@@ -160,6 +160,6 @@ fn a_real_library_that_has_lost_its_rows_gets_no_false_caller() {
             .unwrap();
     }
     let (whole, also_ours) = compare(&our_stacks(folder), &theirs);
-    println!("{also_ours} of {whole} stacks are whole without the rows");
+    println!("{also_ours} of {whole} stacks are complete without CFI");
     assert!(also_ours * 4 > whole);
 }

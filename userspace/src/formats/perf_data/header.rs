@@ -166,7 +166,7 @@ fn string<'a>(fields: &mut &'a [u8]) -> Option<&'a [u8]> {
 impl Header {
     /// Reads the header and features. Also returns the data range, empty if perf did not finish.
     pub fn read(file: &File) -> Result<(Self, Range<u64>)> {
-        let bytes = read_section(file, 0..HEADER_BYTES).context("it is cut off in its header")?;
+        let bytes = read_section(file, 0..HEADER_BYTES).context("its header is truncated")?;
         let mut fields = &bytes[16..];
         let mut parse = || {
             Some((
@@ -235,7 +235,7 @@ impl Header {
             let unwinding = u64::from(abi::PERF_SAMPLE_REGS_USER | abi::PERF_SAMPLE_STACK_USER);
             (self.attributes.iter_mut()).for_each(|it| it.layout.sample_type &= !unwinding);
             self.info.notes.push(Name::new(
-                "Its stack copies are not unwound: that is done for x86 and arm64 alone.",
+                "Its stack copies are not unwound: only x86 and arm64 are supported.",
             ));
         }
         Ok(())

@@ -40,7 +40,7 @@ pub fn read_stream(mut input: impl Read, import: &Import) -> Result<Profile> {
 pub fn read_file(mut file: File, import: &Import) -> Result<Profile> {
     let (header, data) = Header::read(&file)?;
     let length = file.metadata()?.len();
-    ensure!(data.start <= length, "it is cut off before its data");
+    ensure!(data.start <= length, "it is truncated before its data");
     file.seek(SeekFrom::Start(data.start))?;
     // perf writes the data size only on exit, so it is 0 if perf was killed.
     let size = if data.is_empty() {
@@ -63,7 +63,7 @@ fn read_data(
     let mut profile = replay.finish()?;
     if end == End::Early || !is_finished {
         profile.info.incomplete = Name::new(
-            "The recording is cut short or damaged, as when perf is killed: this is what comes before.",
+            "The recording is truncated or damaged (was perf killed?): only its start was read.",
         );
     }
     Ok(profile)

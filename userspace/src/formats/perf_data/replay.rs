@@ -252,7 +252,7 @@ impl Replay {
                 .note("Stacks from LBR are not read: give the output of `perf script` instead.");
         }
         if self.header.has_group_counts() {
-            self.header.info.note("Of a group sampled with :S only the leader is read: record without that to see the others.");
+            self.header.info.note("Only the leader of a group sampled with :S is read: record without :S to see the others.");
         }
         // Since 6.1, perf appends loss totals that repeat the `LOST` records. Don't count both.
         self.losses.overrun = match self.header.sums_losses() {

@@ -203,7 +203,7 @@ fn the_file_of_a_killed_perf_is_read_and_says_so() {
     bytes[48..56].fill(0);
     let profile = read(&bytes).unwrap();
     assert_eq!(as_folded(&profile), STACKS);
-    assert!(profile.info.incomplete.contains("cut short"));
+    assert!(profile.info.incomplete.contains("truncated"));
 }
 
 #[test]

@@ -230,7 +230,7 @@ impl Reader {
             };
             if self.state == State::Outside {
                 bail!(
-                    "it is a frame, but no sample's heading or other frame is before it: {REMEDY}"
+                    "it is a frame, but no sample header or other frame precedes it: {REMEDY}"
                 );
             }
             self.frame_style = Some(FrameStyle {
@@ -253,7 +253,7 @@ impl Reader {
         let Messages { count, example, .. } = self.messages;
         if count > 0 {
             profile.info.note(&format!(
-                "Lines that are no part of a sample were skipped ({count} in all), such as `{example}`."
+                "Lines that belong to no sample were skipped ({count} in all), such as `{example}`."
             ));
         }
         Ok(profile)

@@ -234,7 +234,7 @@ impl Samples {
         }
         let info = &mut profile.info;
         if self.times.are_deltas() {
-            info.note("The times are not in order, as with --deltatime, and were not read.");
+            info.note("The timestamps are unsorted, as with --deltatime, and were ignored.");
             profile.samples.iter_mut().for_each(|it| it.time = 0);
         } else if let Some((first, last)) = self.times.span {
             info.duration = last - first + 1;
@@ -244,7 +244,7 @@ impl Samples {
         }
         if self.threads.len() > 1 && self.threads.keys().all(|(pid, _)| pid.is_none()) {
             info.note(
-                "The text has one id a sample, so each thread is shown as a process: give \
+                "The text has no pids, so each thread is shown as a process: give \
                  `perf script` -F +pid,+tid.",
             );
         }

@@ -126,7 +126,7 @@ fn an_unknown_line_is_skipped_between_samples_and_refused_before_a_frame() {
         b"Failed to open /opt/x, continuing without symbols\n"
     ));
     for rest in ["oops\n\t1 f (/a)\n", "\t1 f (/a)\n"] {
-        assert!(refusal(&format!("{sample}{rest}")).contains("no sample's heading"));
+        assert!(refusal(&format!("{sample}{rest}")).contains("no sample header"));
     }
 }
 

@@ -24,7 +24,7 @@ const MAX_BYTES: u64 = 128 << 20;
 /// Maximum total of samples, locations, functions and strings. An empty one takes two bytes in the
 /// file but a hundred in memory.
 const MAX_ENTRIES: usize = 5_000_000;
-const MISSING_STRING: &str = "it refers to a string that it does not hold";
+const MISSING_STRING: &str = "it refers to a string that is missing";
 const MAX_SAMPLE_TYPES: usize = 32;
 /// Go stacks shallower than this are complete. Go truncates at 32 frames or more, depending on
 /// version and profile type, and then omits a few runtime frames.
@@ -63,7 +63,7 @@ pub fn read(input: impl Read, import: &Import) -> Result<Profile> {
     input.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(
         bytes.len() as u64 <= MAX_BYTES,
-        "it is larger than the limit of {} MiB, unpacked",
+        "it is larger than the limit of {} MiB, uncompressed",
         MAX_BYTES >> 20
     );
     budget.check(Resource::Buffered, bytes.len() as u64)?;
@@ -74,7 +74,7 @@ pub fn read(input: impl Read, import: &Import) -> Result<Profile> {
         entries <= MAX_ENTRIES,
         "it has more than the limit of {MAX_ENTRIES} samples, locations, functions and strings"
     );
-    let message = theirs::Profile::decode(&bytes[..]).context("it is cut short or damaged")?;
+    let message = theirs::Profile::decode(&bytes[..]).context("it is truncated or damaged")?;
     drop(bytes);
     ensure!(
         (1..=MAX_SAMPLE_TYPES).contains(&message.sample_type.len()),
@@ -229,7 +229,7 @@ impl Reader<'_> {
         let mut frames = Vec::with_capacity(theirs.line.len());
         for line in theirs.line.iter().rev() {
             let function = self.functions.get(&line.function_id);
-            let &function = function.context("it refers to a function that it does not hold")?;
+            let &function = function.context("it refers to a function that is missing")?;
             let path = Some(self.string(function.filename)?).filter(|path| !path.is_empty());
             let number = u32::try_from(line.line).ok().filter(|&number| number > 0);
             frames.push(Frame {
@@ -295,7 +295,7 @@ impl Reader<'_> {
                 columns.push(self.column(index, name, &self.string(kind.unit)?));
             }
         }
-        ensure!(!columns.is_empty(), "all its sample types have one name");
+        ensure!(!columns.is_empty(), "its sample types are all `samples`");
         // As in pprof, the last type is the default unless `default_sample_type` is set.
         let is_default = |it: &Column| types[it.index].r#type == self.message.default_sample_type;
         let default = columns.iter().position(is_default);
@@ -379,7 +379,7 @@ impl Reader<'_> {
         let mut stack = EMPTY_STACK;
         for id in locations.iter().rev() {
             let location = self.locations.get(id);
-            let &location = location.context("it refers to a location that it does not hold")?;
+            let &location = location.context("it refers to a location that is missing")?;
             stack = self.builder.stack(stack, location);
         }
         self.budget.check_tables(&self.builder.profile)?;

@@ -27,7 +27,7 @@ pub struct Frame<'a> {
 pub fn header(input: &mut (impl BufRead + Seek)) -> Result<Header> {
     let mut bytes = [0; HEADER_BYTES];
     input.rewind()?;
-    (input.read_exact(&mut bytes)).context("it is cut off in its header")?;
+    (input.read_exact(&mut bytes)).context("its header is truncated")?;
     ensure!(
         bytes[5] & 1 == 1,
         "it was recorded on a big-endian machine, and only little-endian files are read"

@@ -133,7 +133,7 @@ pub fn read(mut input: impl BufRead + Seek, import: &Import) -> Result<Profile> 
     let mut profile = reader.builder.profile;
     if let Some(offset) = flaw {
         profile.info.incomplete = Name::new(format!(
-            "The file is cut short or damaged at byte {offset}: this is what comes before."
+            "The file is truncated or damaged at byte {offset}: only its start was read."
         ));
     }
     profile.samples = totals.samples;

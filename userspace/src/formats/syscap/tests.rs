@@ -132,7 +132,7 @@ fn a_cut_file_gives_what_comes_before_and_says_so() {
     let bytes = file(&[sample(1, &[1]), sample(1, &[2])]);
     let profile = named(&bytes[..bytes.len() - 1]).unwrap();
     assert_eq!(profile.samples.len(), 1);
-    assert!(profile.info.incomplete.contains("cut short"));
+    assert!(profile.info.incomplete.contains("truncated"));
 }
 
 #[test]

@@ -83,7 +83,7 @@ pub fn read_wakes(mut input: In<'_>, count: usize, profile: &mut Profile) -> Res
         let waker = read_optional(&mut input)?;
         ensure!(
             waker.is_none_or(|thread| thread < profile.threads.len() as u64),
-            "it refers to a thread that it does not hold"
+            "it refers to a thread that is missing"
         );
         profile.wakes.push(Wake {
             time,

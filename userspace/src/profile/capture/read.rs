@@ -39,7 +39,7 @@ pub fn read(input: impl Read, detail: Detail) -> Result<Profile> {
             Block::Whole(kind) => kind,
             Block::Cut => {
                 break Some(
-                    "is cut short, as when the recorder is killed or the disk is full".into(),
+                    "is truncated (the recorder was killed, or the disk was full)".into(),
                 );
             }
             Block::Damaged => break Some(format!("is damaged at byte {start}")),
@@ -62,12 +62,12 @@ pub fn read(input: impl Read, detail: Detail) -> Result<Profile> {
     let mut profile = reader.profile;
     match flaw {
         Some(flaw) if profile.info.events.is_empty() => {
-            bail!("the capture {flaw}, and holds nothing before that")
+            bail!("the capture {flaw}, and has no readable data")
         }
         Some(flaw) => {
             profile.info.duration = profile.info.duration.max(reader.latest);
             profile.info.incomplete =
-                Name::new(format!("The capture {flaw}: this is what came before."));
+                Name::new(format!("The capture {flaw}: only its start was read."));
         }
         None => {}
     }
@@ -79,7 +79,7 @@ pub fn read_first_info(input: impl Read) -> Result<Info> {
     let mut blocks = Blocks::open(input)?;
     ensure!(
         matches!(blocks.next()?, Block::Whole(INFO)),
-        "the capture is cut short or damaged in its first block"
+        "the capture is truncated or damaged in its first block"
     );
     serde_json::from_slice(&blocks.raw).context("the capture's first block is malformed")
 }
@@ -106,7 +106,7 @@ impl<R: Read> Blocks<R> {
             .strip_prefix(MAGIC)
             .and_then(|rest| rest.try_into().ok());
         let version =
-            u32::from_le_bytes(version.context("the capture is cut short in its header")?);
+            u32::from_le_bytes(version.context("the capture's header is truncated")?);
         ensure!(
             version == VERSION,
             "it is a capture of format {version}, and this sysprof-rs reads format {VERSION}: {}",
@@ -233,7 +233,7 @@ impl Reader {
         self.taken = self.taken.saturating_add(count.saturating_mul(size));
         ensure!(
             self.taken <= self.room,
-            "it unpacks to over {MAX_GROWTH} times its size, which is the limit"
+            "it expands to over {MAX_GROWTH} times its size, which is the limit"
         );
         Ok(count)
     }

@@ -159,9 +159,9 @@ fn cut_at_any_length_it_gives_its_whole_blocks_and_a_warning() {
         match read(&bytes[..length], Detail::Timeline) {
             Ok(profile) => {
                 assert_eq!(profile.samples, whole.samples[..expected], "{length}");
-                assert!(profile.info.incomplete.contains("cut short"));
+                assert!(profile.info.incomplete.contains("truncated"));
             }
-            Err(error) => assert!(expected == 0 && error.to_string().contains("cut short")),
+            Err(error) => assert!(expected == 0 && error.to_string().contains("truncated")),
         }
     }
 }

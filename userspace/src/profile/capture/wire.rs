@@ -90,7 +90,7 @@ impl<'a> In<'a> {
                 return Ok(value);
             }
         }
-        Err(broken("a number has no end"))
+        Err(broken("a varint is unterminated"))
     }
 
     #[inline]
@@ -106,7 +106,7 @@ impl<'a> In<'a> {
 
     pub fn bytes(&mut self) -> Result<&'a [u8]> {
         let length: usize = self.small()?;
-        self.0.split_off(..length).context("a string has no end")
+        self.0.split_off(..length).context("a string is truncated")
     }
 
     pub fn name(&mut self) -> Result<Name> {
@@ -123,7 +123,7 @@ impl<'a> In<'a> {
 pub fn checked_index(index: u64, length: usize) -> Result<u32> {
     match index < length as u64 {
         true => Ok(index as u32),
-        false => Err(broken("it refers to something that it does not hold")),
+        false => Err(broken("an index is out of range")),
     }
 }
 

@@ -162,6 +162,6 @@ fn replace_cycles(settings: &mut Settings, facts: &mut SourceInfo) {
         settings.period = None;
     }
     facts.notes.push(Name::new(
-        "This machine has no counter of cycles, so the clock was sampled instead, as the event cpu.",
+        "This machine has no cycle counter, so the CPU clock (event cpu) was sampled instead.",
     ));
 }

@@ -109,7 +109,7 @@ impl Blocked {
         if has_refusals {
             facts.notes.push(Name::new(
                 "Threads that were blocked before the recording began have no stacks, as reading \
-                 those takes the right to ptrace them: run as root, or see kernel.yama.ptrace_scope.",
+                 them requires ptrace permission: run as root, or see kernel.yama.ptrace_scope.",
             ));
         }
     }

@@ -27,7 +27,7 @@ pub fn find(path: &Path) -> Result<(PathBuf, File)> {
         .find_map(|path| Some((path.into(), open(path)?)));
     found.with_context(|| {
         format!(
-            "{} is not a cgroup v2 folder, nor the name of one under {ROOT}",
+            "{} is not a cgroup v2 directory, nor the name of one under {ROOT}",
             path.display()
         )
     })

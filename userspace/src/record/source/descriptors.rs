@@ -32,7 +32,7 @@ pub fn shortage() -> anyhow::Error {
 pub fn note() -> String {
     format!(
         "The recorder ran out of file descriptors, at the limit of {} open files, so some code \
-         lacks names and callers: raise `ulimit -Hn`.",
+         has no symbols or callers: raise `ulimit -Hn`.",
         limit()
     )
 }

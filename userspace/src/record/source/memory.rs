@@ -94,7 +94,7 @@ pub fn note_stack_size(wanted: u32, granted: u32, facts: &mut SourceInfo) {
         format!("Only {} MB of memory is available", available() >> 20)
     };
     facts.notes.push(Name::new(format!(
-        "{cause}, so the rings are small, and a sample carries {} kB of stack in place of {} kB.",
+        "{cause}, so the rings are small, and a sample carries {} kB of stack instead of {} kB.",
         granted.div_ceil(1024),
         wanted.div_ceil(1024)
     )));

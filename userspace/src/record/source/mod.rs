@@ -159,13 +159,13 @@ impl Source {
         }
         if let Some(refusal) = refusal {
             facts.notes.push(Name::new(format!(
-                "Mappings were read from /proc, so processes that lived briefly lack names; {refusal}."
+                "Mappings were read from /proc, so short-lived processes lack symbols; {refusal}."
             )));
         }
         if source.settings.target == Target::System && !procfs::is_in_first_pid_namespace() {
             facts.notes.push(Name::new(
-                "Only the processes of this pid namespace are seen: record outside the container \
-                 for all.",
+                "Only processes in this pid namespace are sampled: record outside the container \
+                 to sample all.",
             ));
         }
         source.settings.backend = facts.backend;
@@ -365,11 +365,11 @@ impl Source {
         let outcome = opened.and_then(|(sampler, wakers)| self.start_counters(sampler, wakers));
         let note = match outcome {
             Ok(()) => {
-                "The cgroup was removed and made again. The new one was followed, but for up \
-                       to its first tenth of a second."
+                "The cgroup was removed and recreated. Recording continued in the new one, \
+                 missing up to its first 0.1 s."
                     .into()
             }
-            Err(error) => format!("The cgroup was made again, and is not followed: {error}."),
+            Err(error) => format!("The cgroup was recreated, and cannot be sampled: {error}."),
         };
         batch.notes.push(Name::new(note));
     }

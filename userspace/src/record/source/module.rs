@@ -102,7 +102,7 @@ impl ModuleSampler {
         let device = open_device()?;
         ensure!(
             !settings.grouped,
-            "the module has no groups of events: use `-b perf`"
+            "the module does not support event groups: use `-b perf`"
         );
         let mut sources = Vec::new();
         for (index, event) in (0..).zip(&settings.events) {

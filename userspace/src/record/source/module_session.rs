@@ -185,7 +185,7 @@ impl Session {
                     *facts = noted;
                     if withheld & abi::CONFIG_KERNEL != 0 {
                         facts.notes.push(Name::new(
-                            "The kernel is locked down, or closed to this user: its time is shown as [kernel].",
+                            "The kernel is locked down, or access is denied: its time is shown as [kernel].",
                         ));
                     }
                     return Ok(Self {
@@ -233,7 +233,7 @@ pub fn explain(error: io::Error, config: Option<&SysprofConfig>) -> anyhow::Erro
         libc::EMFILE | libc::ENFILE => descriptors::shortage(),
         libc::ESRCH => anyhow!("the target has ended"),
         libc::ENOENT | libc::EOPNOTSUPP => anyhow!(
-            "this machine cannot sample one of the events; a virtual one often has no hardware counters: try -e cpu"
+            "this machine cannot sample one of the events; a VM often has no hardware counters: try -e cpu"
         ),
         _ => anyhow!("the module refused the session: {error}"),
     }

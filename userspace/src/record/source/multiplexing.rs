@@ -10,7 +10,7 @@ pub fn note(event: &EventSpec, share: f64) -> Option<Name> {
     (event.is_hardware() && share < FULL_SHARE).then(|| {
         Name::new(format!(
             "{} was multiplexed: it had a counter for {:.0}% of the time, and its weights are \
-             of that part alone. Record fewer events, or end other users of the counters.",
+             for that time only. Record fewer events, or stop other users of the PMU.",
             event.name,
             100.0 * share
         ))

@@ -134,14 +134,14 @@ impl PerfSampler {
         }
         if (self.rings.attrs().iter()).any(|attr| attr.exclude_guest() != 0) {
             note(
-                "Hardware events leave out KVM guests, in which this machine cannot count them for \
-                 the host. `-e cpu` shows the guests' time."
+                "Hardware events leave out KVM guests, as this machine cannot count them there \
+                 for the host. `-e cpu` shows the guests' time."
                     .into(),
             );
         }
         if settings.has_event(EventType::Disk) {
             note(
-                "perf sees page faults alone, as a page each: reads that miss the cache, and \
+                "perf records only major faults, one page each: page-cache misses in reads, and \
                  readahead, need the module."
                     .into(),
             );

@@ -105,9 +105,9 @@ impl Obstacle {
         match self {
             Self::NoPerfEvents => "boot one with CONFIG_PERF_EVENTS".into(),
             Self::Seccomp => "allow it in the container's or service's filter".into(),
-            Self::SecurityModule => "allow perf events in SELinux's or the like's policy".into(),
+            Self::SecurityModule => "allow perf events in the SELinux or other LSM policy".into(),
             Self::LacksPerfmon { .. } => "give the container CAP_PERFMON".into(),
-            Self::LacksAdmin { .. } => "give it CAP_SYS_ADMIN, which this level asks for".into(),
+            Self::LacksAdmin { .. } => "give it CAP_SYS_ADMIN, which this level requires".into(),
             Self::Paranoid { needed, .. } => {
                 format!("sudo sysctl kernel.perf_event_paranoid={needed}")
             }

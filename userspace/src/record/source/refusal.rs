@@ -39,7 +39,7 @@ fn explain_counter(index: usize, error: &io::Error, settings: &Settings) -> anyh
         let is_attach = !is_wide && settings.awaited.is_none();
         if obstacle == Obstacle::SecurityModule && is_attach && !privileges.has_perfmon {
             return anyhow!(
-                "no permission to profile {target}, which is not this user's to inspect: run as \
+                "no permission to profile {target}, which this user may not ptrace: run as \
                  root, or with CAP_PERFMON"
             );
         }
@@ -66,11 +66,11 @@ fn explain_counter(index: usize, error: &io::Error, settings: &Settings) -> anyh
             )
         }
         Errno::ENOENT | Errno::EOPNOTSUPP | Errno::ENODEV => anyhow!(
-            "this machine cannot sample `{name}`; a virtual one often has no hardware counters: \
+            "this machine cannot sample `{name}`; a VM often has no hardware counters: \
              try -e cpu"
         ),
         Errno::EINVAL if settings.grouped && index > 0 => anyhow!(
-            "`{name}` does not fit on the processor's counters with the events before it: leave \
+            "`{name}` does not fit on the PMU together with the events before it: leave \
              out --group, or an event"
         ),
         _ => anyhow!("the kernel refused to sample `{name}`: {error}"),

@@ -42,12 +42,12 @@ impl Sampler {
         if has_hardware && !scope.is_wide() && !abilities.core_kinds.is_empty() {
             ensure!(
                 settings.backend != Backend::Auto,
-                "the module counts on one kind of core"
+                "the module counts on only one core type of a hybrid CPU"
             );
             sampler.misses_core_kinds = true;
             facts.notes.push(Name::new(
-                "This processor has unlike cores, and the module counts hardware events on one \
-                 kind alone: `-b perf` counts on all.",
+                "This is a hybrid CPU, and the module counts hardware events on only one core \
+                 type: `-b perf` counts on all.",
             ));
         }
         Ok(Self::Module(sampler.into()))

@@ -155,7 +155,7 @@ impl SideBand {
             batch.push(0, 0, 0, EventData::Rename(Name::new("swapper")));
         }
         if let Some(rings) = &self.rings {
-            rings.set_enabled(true).context("cannot follow processes")?;
+            rings.set_enabled(true).context("cannot enable side-band records")?;
             let processes = if scope.is_wide() {
                 procfs::processes()
             } else {

@@ -51,7 +51,7 @@ impl Wakers {
         let format = tracefs::format("sched", "sched_waking")?;
         let id = procfs::keyed_number(&format, "ID:");
         let (id, woken_offset) = (id.zip(tracefs::field_offset(&format, "pid")))
-            .context("this kernel's sched_waking is of an unknown form")?;
+            .context("this kernel's sched_waking has an unknown format")?;
         let wanted_stack = settings.window_bytes(DEFAULT_STACK_BYTES);
         let mut size = RingSize::new(ASSUMED_RATE, wanted_stack.min(MAX_STACK_BYTES), false);
         size.fit(scope.all_cpus.len(), 0)?;

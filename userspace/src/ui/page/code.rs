@@ -25,7 +25,7 @@ const MAX_INSTRUCTIONS: usize = 2000;
 const CONTEXT: u32 = 6;
 
 const UNTRUSTED_PATH: &str = "Source text is left out: this user did not record the profile on this \
-    machine since its last boot, and no program here with the recorded build id names the file.";
+    machine since its last boot, and no local binary with the recorded build id lists the file.";
 
 #[derive(Default, Serialize)]
 pub struct Code {

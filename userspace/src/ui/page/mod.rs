@@ -79,14 +79,14 @@ fn remark(recordings: &[Encoded]) -> Option<String> {
     let mut remarks = Vec::new();
     if recordings.iter().any(|it| it.has_code) {
         remarks.push(
-            "the page holds source or disassembly of the hottest functions, which --no-source \
-             leaves out",
+            "the HTML report contains source or disassembly of the hottest functions, which \
+             --no-source leaves out",
         );
     }
     if recordings.iter().any(|it| it.is_thinned) {
         remarks.push(
-            "the profile is too large for a page, so its samples were thinned and its figures are \
-             estimates: a part of it, picked with --time or -p, stays exact",
+            "the profile is too large for an HTML report, so it was downsampled and its numbers \
+             are estimates: for exact numbers, select a part with --time or -p",
         );
     }
     (!remarks.is_empty()).then(|| remarks.join("; "))

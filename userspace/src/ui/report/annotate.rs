@@ -54,7 +54,7 @@ pub fn chosen(report: &Report) -> Vec<Annotation> {
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     let annotations = chosen(report);
     if annotations.is_empty() {
-        return writeln!(out, "That is no function, and has no instructions.\n");
+        return writeln!(out, "That is not a function, so it has no instructions.\n");
     }
     (annotations.iter()).try_for_each(|annotation| write_function(report, annotation, out))
 }
@@ -161,7 +161,7 @@ fn write_gap(report: &Report, count: u64, out: &mut dyn Write) -> io::Result<()>
     );
     writeln!(
         out,
-        "{:FIGURE_COLUMNS$} {}",
+        "{:SHARE_COLUMNS$} {}",
         "",
         report.options.style.dim(text)
     )
@@ -197,7 +197,7 @@ fn write_source(
     );
     writeln!(
         out,
-        "{:FIGURE_COLUMNS$} {}",
+        "{:SHARE_COLUMNS$} {}",
         "",
         style.cold(line.trim_end())
     )
@@ -238,23 +238,23 @@ pub fn why_no_code(report: &Report, function: FunctionId, why: NoCode) -> String
     let path = file.name();
     match why {
         NoCode::NoAddresses => "The profile holds no addresses for it.".into(),
-        NoCode::NoFile => "Its code was in no file, and a profile keeps no code.".into(),
-        NoCode::File(SymbolStatus::Missing) => format!("{path} is not there: put it back."),
+        NoCode::NoFile => "Its code was not file-backed, and profiles store no code.".into(),
+        NoCode::File(SymbolStatus::Missing) => format!("{path} is missing: restore it."),
         NoCode::File(SymbolStatus::Changed) => {
-            format!("{path} has changed since it ran: put that build back, or record again.")
+            format!("{path} has changed since it ran: restore that build, or record again.")
         }
         NoCode::File(SymbolStatus::Pending) => format!(
-            "Nothing shows that {path} is the file that ran: link it with --build-id, and record again."
+            "Cannot verify that {path} is the file that ran: link with --build-id and record again."
         ),
         NoCode::File(_) => format!("{path} is damaged."),
         NoCode::OtherProcessor => "Only x86 and arm64 code is disassembled.".into(),
         NoCode::NeedsVmlinux => {
-            "For the kernel's code, pass the kernel that ran with --vmlinux.".into()
+            "To disassemble kernel code, pass the recorded kernel with --vmlinux.".into()
         }
         NoCode::BadVmlinux(why) => format!("The file given with --vmlinux {why}."),
-        NoCode::KernelModule => "The code of kernel modules is not read.".into(),
+        NoCode::KernelModule => "Kernel modules are not disassembled.".into(),
         NoCode::NoExtent => {
-            "No symbol or unwind table says where it starts; -f lines shows its hot addresses."
+            "No symbol or FDE gives its start address; -f lines shows its hot addresses."
                 .into()
         }
     }

@@ -180,14 +180,14 @@ pub fn write(contest: &Contest, style: Style, out: &mut dyn Write) -> Result<()>
         style.bold(row("", &|it| it.backend.into())),
         row("Samples", &|it| grouped(it.samples)),
         row(
-            "Samples a CPU second",
+            "Samples per CPU second",
             &|it| grouped(it.rate.round() as u64),
         ),
         row("Lost", &|it| grouped(it.lost)),
         row("Whole stacks", &|it| percent(it.whole_stacks)),
         row("Unwound in the kernel", &|it| percent(it.unwound_in_kernel)),
         row("Slowdown", &|it| signed(it.slowdown_percent)),
-        row("Reader CPU a run", &|it| {
+        row("Reader CPU per run", &|it| {
             format!("{:.3} s", it.reader_cpu_seconds)
         }),
     ] {
@@ -227,7 +227,7 @@ pub fn write(contest: &Contest, style: Style, out: &mut dyn Write) -> Result<()>
         _ if backends.len() < 2 => {}
         0 => writeln!(
             out,
-            "The backends agree within a point, or within sampling noise."
+            "The backends agree within one percentage point, or within sampling noise."
         )?,
         count => writeln!(
             out,

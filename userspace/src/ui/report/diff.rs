@@ -99,22 +99,22 @@ impl Diff<'_> {
     pub fn remarks(&self) -> Vec<&'static str> {
         let mut remarks = Vec::new();
         if self.comparison.scale == Some(Scale::Samples) {
-            remarks.push("Samples stand for time only if both sides were sampled at one rate.");
+            remarks.push("Sample counts reflect time only if both sides were sampled at one rate.");
         }
         let is_unsampled =
             |it: &Change| &*it.symbol.name == UNSAMPLED && it.own_amount.is_real(0.0);
         if self.basis == Basis::Amount && self.comparison.changes.iter().any(is_unsampled) {
-            remarks.push("Time without samples has changed. It is in no stack: see [unsampled].");
+            remarks.push("Unsampled CPU time has changed. It has no stacks: see [unsampled].");
         }
         if self.comparison.cpu_wait.is_some() {
             remarks.push("Waiting for a CPU depends on the machine's load, and is left out.");
         }
         if self.basis == Basis::Share {
-            remarks.push("Changes are in points of each profile's own 100%.");
+            remarks.push("Changes are in percentage points of each profile's total.");
         }
         remarks.push(match self.sides.map(<[_]>::len) {
-            [1, 1] => "Noise is that of sampling alone; several runs a side (--vs) show the rest.",
-            _ => "Figures are means of the runs, and noise includes how much they differ.",
+            [1, 1] => "Noise is sampling error only; repeat runs (--vs) to see run-to-run noise.",
+            _ => "Values are means over the runs, and noise includes run-to-run variance.",
         });
         remarks
     }
@@ -180,7 +180,7 @@ impl Diff<'_> {
             let in_itself = |change: &&Change| change.shifts(basis)[0].is_real(least);
             let (own, callers): (Vec<_>, Vec<_>) = changes.into_iter().partition(in_itself);
             self.write_table(&title, &own, self.most, style, out)?;
-            let title = format!("{title} in what they call");
+            let title = format!("{title} in their callees");
             self.write_table(&title, &callers, self.most.min(MAX_CALLERS), style, out)?;
         }
         let cpu_wait = comparison

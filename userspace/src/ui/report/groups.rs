@@ -118,15 +118,15 @@ pub fn remark(info: &Info, by: By, groups: &[Group]) -> Option<&'static str> {
     let lacks_source = |group: &Group| group.name.starts_with("[no source");
     Some(match by {
         By::Process | By::Thread if is_only(UNKNOWN) => {
-            "The profile names no processes or threads."
+            "The profile identifies no processes or threads."
         }
         By::Process if !groups.iter().any(has_line) => "The profile holds no command lines.",
         By::Cgroup | By::Unit | By::Container if is_only(UNKNOWN) => {
             "The profile holds no cgroups."
         }
-        By::Library if is_only(UNKNOWN) => "The profile names no files of code.",
+        By::Library if is_only(UNKNOWN) => "The profile identifies no binaries.",
         By::Cpu if is_imported && is_only("0") => {
-            "A file that holds no CPUs reads as all on CPU 0. perf records them with --sample-cpu."
+            "Without CPU numbers, all samples appear on CPU 0. perf records them with --sample-cpu."
         }
         By::Source if groups.iter().all(lacks_source) => {
             "No source lines: build with -g, or install the debug package."

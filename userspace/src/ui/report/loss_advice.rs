@@ -36,8 +36,8 @@ pub fn losses(info: &Info) -> Vec<String> {
     }
     if losses.dropped > 0 {
         lines.push(format!(
-            "The kernel dropped {} although the ring had room, as some kernels do when they come \
-             fast: {}.",
+            "The kernel dropped {} although the ring had room, as some kernels do at high \
+             rates: {}.",
             counted(losses.dropped, "sample"),
             fewer_samples(info)
         ));
@@ -47,10 +47,10 @@ pub fn losses(info: &Info) -> Vec<String> {
         let line = if off_cpu(info) && !setup.is_unknown() {
             format!(
                 "{records} of switches, mappings and processes lost: some waits are missing, and \
-                 some frames may lack names"
+                 some frames may have no symbol"
             )
         } else {
-            format!("{records} of mappings and processes lost: some frames may lack names")
+            format!("{records} of mappings and processes lost: some frames may have no symbol")
         };
         lines.push(match larger_rings(info) {
             Some(larger) => format!("{line}; {larger}."),
@@ -59,8 +59,8 @@ pub fn losses(info: &Info) -> Vec<String> {
     }
     if losses.wakes > 0 {
         lines.push(format!(
-            "{} of wakers lost, so some waits have none: make them smaller with --stack-size or \
-             --unwind fp.",
+            "{} of wake-ups lost, so some waits have no waker: shrink the records with \
+             --stack-size or --unwind fp.",
             counted(losses.wakes, "record")
         ));
     }
@@ -87,18 +87,18 @@ fn off_cpu(info: &Info) -> bool {
 /// Returns the remedy for too many samples, if some event's sample count does not depend on `-F`.
 fn sampled_by_count(info: &Info) -> Option<String> {
     if info.setup.has_period {
-        return Some("take fewer with a larger -c".into());
+        return Some("take fewer samples with a larger -c".into());
     }
     let cause = if off_cpu(info) {
-        "off-cpu takes one at every context switch"
+        "off-cpu takes a sample at every context switch"
     } else if info.events.iter().any(|event| &*event.name == "disk") {
-        "disk takes one for every read"
+        "disk takes a sample for every read"
     } else {
         return None;
     };
     let cheaper = match info.setup.stack_bytes {
         0 => "",
-        _ => "make them smaller with --stack-size or --unwind fp, or ",
+        _ => "shrink the samples with --stack-size or --unwind fp, or ",
     };
     Some(format!("{cause}, so {cheaper}record fewer threads"))
 }
@@ -127,8 +127,8 @@ fn why_throttled(info: &Info) -> String {
             setup.max_rate
         )
     } else if info.events.iter().any(|event| event.unit == Unit::Events) {
-        ", while it sought the period that gives the rate, or after it had lowered its limit: set \
-         a period with -c"
+        ", while it adjusted the period to reach the rate, or after it lowered its maximum rate: \
+         set a fixed period with -c"
             .into()
     } else {
         ", as it does at any rate on a tickless CPU (idle, or nohz_full): each pause ends at the \
@@ -166,7 +166,7 @@ pub fn shortfall(info: &Info, coverage: &Coverage) -> Vec<String> {
         ),
         Shortfall::Throttled => "Sampling was paused while the kernel throttled it.".into(),
         Shortfall::LateTimer => "The sampling timer came late, as it does in a virtual machine on \
-            a busy host, and in kernel code that keeps interrupts off: a lower -F misses less."
+            a busy host, and in kernel code that disables IRQs: a lower -F misses less."
             .to_owned(),
     };
     let causes = coverage.causes.iter().map(explain);
@@ -179,7 +179,7 @@ pub fn elsewhere(profile: &Profile) -> Option<String> {
     let usage = &info.usage;
     if usage.children_ns >= NOTABLE_CHILDREN_NS.max(usage.cpu_ns / 10) {
         return Some(format!(
-            "The children that the target had before the recording used {} of CPU time, and it {}. \
+            "The target's pre-existing children used {} of CPU time, and the target {}. \
              They are not recorded: add --children.",
             duration(usage.children_ns / 1000),
             duration(usage.cpu_ns / 1000)
@@ -191,7 +191,7 @@ pub fn elsewhere(profile: &Profile) -> Option<String> {
         && info.duration >= MIN_IDLE_MICROSECONDS
         && usage.cpu_ns / 1000 < info.duration / 100;
     let advice = if info.setup.has_cpu_list {
-        "The target hardly ran on the CPUs that -C picked."
+        "The target hardly ran on the CPUs selected with -C."
     } else {
         "The target hardly ran: `record -e off-cpu` shows where it waits."
     };

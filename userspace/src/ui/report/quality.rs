@@ -14,7 +14,7 @@ pub fn quality_lines(profile: &Profile, quality: &Quality) -> Vec<String> {
     let mut figures = Vec::new();
     if quality.with_user_stack > 0 {
         let share = percent(quality.whole, quality.with_user_stack);
-        figures.push(format!("{share} whole stacks"));
+        figures.push(format!("{share} complete stacks"));
     }
     let unwinding = &profile.info.unwinding;
     if profile.info.unwound_in_kernel().is_some() && &*profile.info.unwind == "auto" {
@@ -40,7 +40,7 @@ fn losses(losses: &Losses) -> String {
     let causes: Vec<_> = [
         (losses.overrun, "to a full ring"),
         (losses.dropped, "dropped by the kernel"),
-        (losses.nested, "inside another sample"),
+        (losses.nested, "nested in another sample"),
         (losses.backlog, "because unwinding fell behind"),
     ]
     .iter()
@@ -70,8 +70,8 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
             }
             Gap::Unnamed(id) => why_unnamed(file(id)),
             Gap::Cut(end, id) => why_cut(&profile.info, end, id.map(file))?,
-            Gap::SignalStack => "were taken in a signal handler that has a stack of its own \
-                (sigaltstack): only that is copied, so the interrupted code's callers are missing"
+            Gap::SignalStack => "were taken in a signal handler on a sigaltstack: only that \
+                stack is copied, so the interrupted code's callers are missing"
                 .into(),
         };
         let share = percent(count, quality.samples);
@@ -105,20 +105,20 @@ fn why_unnamed(file: &File) -> String {
     const DEBUG_FILES: &str = "install its debug package, set DEBUGINFOD_URLS or pass --debug-dir";
     let name = file.short_name();
     match (file.kind, file.symbol_status) {
-        (FileKind::Jit, _) => "end in generated code that is in no perf map or jitdump".into(),
+        (FileKind::Jit, _) => "end in JIT code that is in no perf map or jitdump".into(),
         (_, SymbolStatus::Hidden) => {
             "end in the kernel, which hides its addresses: record as root, or \
             lower kernel.kptr_restrict"
                 .into()
         }
-        (FileKind::Label, _) => "end at an address that no known mapping holds".into(),
+        (FileKind::Label, _) => "end at an address outside all known mappings".into(),
         (FileKind::Kernel, SymbolStatus::Pending) => {
-            "end in kernel code that the profile has no name for".into()
+            "end in kernel code that the profile has no symbol for".into()
         }
         (FileKind::Kernel, _) => {
-            "end in kernel code with no name: pass the kernel that ran with --vmlinux".into()
+            "end in kernel code with no symbol: pass the recorded kernel with --vmlinux".into()
         }
-        _ if name.is_empty() => "end in code that the profile has no name for".into(),
+        _ if name.is_empty() => "end in code that the profile has no symbol for".into(),
         (_, SymbolStatus::Stripped) => format!("end in {name}, which is stripped: {DEBUG_FILES}"),
         (_, SymbolStatus::Missing) => {
             format!(
@@ -140,19 +140,19 @@ fn why_past_window(info: &Info) -> String {
     let remedy = match (&*info.backend, loss_advice::larger_rings(info)) {
         (_, Some(larger)) if info.setup.stack_is_shrunk => larger,
         ("perf", _) => {
-            "--stack-size goes up to 64k with perf, its default, and to 256k with the module"
+            "--stack-size goes up to 64k (the default) with perf, and to 256k with the module"
         }
         ("perf.data", _) => {
-            "give `perf record --call-graph dwarf,65528`, or use `sysprof-rs record`"
+            "use `perf record --call-graph dwarf,65528`, or use `sysprof-rs record`"
         }
         _ if info.setup.stack_bytes >= sysprof_abi::MAX_STACK_BYTES => {
-            "no more can be copied, but frame pointers (-fno-omit-frame-pointer) lead beyond it"
+            "that is the maximum, but frame pointers (-fno-omit-frame-pointer) can unwind further"
         }
         _ => "record with a larger --stack-size",
     };
-    let too_large = format!("a stack larger than the part copied: {remedy}");
+    let too_large = format!("a stack larger than the stack dump: {remedy}");
     let absent = "a stack whose copy stopped at a page that was not resident, such as the untouched \
-        part of a large local array: frame pointers (-fno-omit-frame-pointer) lead beyond it";
+        part of a large local array: frame pointers (-fno-omit-frame-pointer) can unwind past it";
     match info.unwinding.at_absent_page {
         0 => format!("have {too_large}"),
         count if count == info.unwinding.past_copy => format!("have {absent}"),
@@ -162,12 +162,12 @@ fn why_past_window(info: &Info) -> String {
 
 fn why_broken(file: Option<&File>) -> String {
     let Some(file) = file.filter(|file| file.kind != FileKind::Label) else {
-        return "have a stack that stops at an address that no known mapping holds".into();
+        return "have a stack that stops at an address outside all known mappings".into();
     };
     let name = file.short_name();
     let cause = match (file.kind, file.symbol_status) {
         (FileKind::Jit, _) => {
-            return "have a stack that stops in generated code that keeps no frame pointer: have \
+            return "have a stack that stops in JIT code with no frame pointer: have \
                 the runtime keep one (java -XX:+PreserveFramePointer)"
                 .into();
         }
@@ -175,7 +175,7 @@ fn why_broken(file: Option<&File>) -> String {
         (_, SymbolStatus::Changed) => "whose file changed before its unwind tables were read",
         (_, SymbolStatus::Damaged) => "whose file is damaged",
         _ => {
-            "where neither unwind tables nor a frame pointer led on: unless that is hand-written \
+            "which has no usable CFI or frame pointer there: unless that is hand-written \
              assembly, build it with -fasynchronous-unwind-tables or -fno-omit-frame-pointer"
         }
     };
@@ -192,10 +192,10 @@ fn why_cut(info: &Info, end: StackEnd, file: Option<&File>) -> Option<String> {
         _ => match (&*info.unwind, &*info.backend) {
             // A recording note already says that no stacks were recorded.
             ("none", _) => return None,
-            ("fp", _) => "have a stack that stops short, as code without frame pointers does: \
+            ("fp", _) => "have a truncated stack, as is typical without frame pointers: \
                 record with --unwind auto"
                 .into(),
-            (_, "perf.data" | "syscap") => "have a stack that stops short: `sysprof-rs record` \
+            (_, "perf.data" | "syscap") => "have a truncated stack: `sysprof-rs record` \
                 also unwinds code without frame pointers"
                 .into(),
             // An imported profile may be from a language whose stacks have no `main`.

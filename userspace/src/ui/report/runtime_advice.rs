@@ -21,23 +21,23 @@ pub fn missing_names(quality: &Quality, least: f64) -> Vec<String> {
                 format!(
                     "run `java -XX:+PreserveFramePointer -XX:+UnlockDiagnosticVMOptions \
                      -XX:+DumpPerfMapAtExit {KEEP_METHODS}` (JDK 16 or later); if it outlives the \
-                     recording, also `jcmd PID Compiler.perfmap` just before that ends"
+                     recording, also run `jcmd PID Compiler.perfmap` just before the recording ends"
                 ),
             ),
             Runtime::Node => (
                 "JavaScript",
-                "run `node --perf-basic-prof --interpreted-frames-native-stack`; behind npm, put \
+                "run `node --perf-basic-prof --interpreted-frames-native-stack`; under npm, put \
                  those flags in NODE_OPTIONS"
                     .into(),
             ),
             Runtime::DotNet => (".NET code", "set DOTNET_PerfMapEnabled=1".into()),
             Runtime::Unknown => (
-                "generated code",
+                "JIT code",
                 "have its runtime write a perf map or a jitdump".into(),
             ),
         };
         let share = percent(code.unnamed, quality.samples);
-        format!("{share} of samples are in or under {what} with no name: {remedy}.")
+        format!("{share} of samples are in or under {what} with no symbols: {remedy}.")
     };
     lacking.map(line).collect()
 }
@@ -50,8 +50,8 @@ pub fn stale_names(profile: &Profile, quality: &Quality, least: f64) -> Option<S
     let is_ours = !profile.info.unwind.is_empty();
     (is_named && is_ours && !has_flag).then(|| {
         format!(
-            "A JVM's perf map has the methods of the moment at which it was written. Unless the JVM \
-             ran with {KEEP_METHODS}, a method that was freed by then shows under another's name."
+            "A JVM's perf map is a snapshot of its compiled methods. Unless the JVM ran with \
+             {KEEP_METHODS}, a method that was freed earlier may be misattributed."
         )
     })
 }

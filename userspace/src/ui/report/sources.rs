@@ -92,7 +92,7 @@ impl Sources {
         let SourceFile { text, modified } = (self.read)(path)?;
         if let Some((_, event)) = self.deadline.as_ref().filter(|(time, _)| modified > *time) {
             self.warnings.push(format!(
-                "{path} has changed since {event}, by its time of modification, so its text is \
+                "{path} has changed since {event}, according to its mtime, so its text is \
                  not shown: build and record again."
             ));
             return None;

@@ -168,7 +168,7 @@ fn missing_cpu_time_is_told_with_its_amount_and_its_one_cause() {
 
 #[test]
 fn good_coverage_is_only_in_the_json_and_there_is_none_without_an_account() {
-    let quality = ["Quality: 100.0% whole stacks, 100.0% named leaves, 0 samples lost.".to_owned()];
+    let quality = ["Quality: 100.0% complete stacks, 100.0% named leaves, 0 samples lost.".to_owned()];
     let good = coverage(|info| info.usage.sampled_ns = 950 * MS);
     assert_eq!(good, (Some(0.95), quality.to_vec()));
     let unknown = coverage(|info| info.usage = Default::default());

@@ -91,13 +91,13 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
         )?;
     }
     if places.len() < count {
-        let more = counted((count - places.len()) as u64, "more place");
+        let more = counted((count - places.len()) as u64, "more wait site");
         writeln!(out, "     and {more}; --min-percent 0 shows all")?;
     }
     if places.iter().any(WaitPlace::has_outlier) {
         writeln!(
             out,
-            "     ! marks a stall: a wait far longer than is usual at its place."
+            "     ! marks a stall: a wait far longer than the median of its wait site."
         )?;
     }
     // If wakers could not be recorded at all, the recording's notes explain why.
@@ -105,8 +105,8 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
         .iter()
         .any(|it| !it.preempted && it.longest.wake.is_none())
     {
-        let remark = "Where no waker is shown, none was recorded, as for a timer, or for a thread \
-            outside the target.";
+        let remark = "Where no waker is shown, none was recorded: it may have been a timer or a \
+            thread outside the target.";
         writeln!(out, "{}", style.wrap(&format!("     {remark}")))?;
     }
     writeln!(out)?;
@@ -133,7 +133,7 @@ fn title(report: &Report, place: &WaitPlace, room: usize) -> String {
         return call_path::lines(&path, false, room.min(60), 1).concat();
     };
     let name = path[innermost].label(room);
-    let caller = innermost.checked_sub(1).map(|place| path[place]);
+    let caller = innermost.checked_sub(1).map(|it| path[it]);
     let caller = caller.filter(|it| it.is_program_code());
     let both = caller.map(|caller| format!("{} → {name}", caller.label(room)));
     both.filter(|it| it.width() <= room).unwrap_or(name)

@@ -180,7 +180,7 @@ impl App {
             Command::Time if self.strip.has_times() => {
                 self.mode = Mode::Picking(self.strip.picker(self.filter.time.as_ref()));
             }
-            Command::Time => self.message = Some("This profile has no times.".into()),
+            Command::Time => self.message = Some("This profile has no timestamps.".into()),
             Command::AllTime => self.change(self.filter.event.clone(), None)?,
             Command::Event => self.next_event()?,
             Command::Info => self.mode = Mode::Reading("This profile", self.facts()?),
@@ -330,7 +330,7 @@ impl App {
 
     fn back(&mut self) -> Result<()> {
         let Some(place) = self.history.pop() else {
-            self.message = Some("This is where you began; q quits.".into());
+            self.message = Some("Nothing to go back to; q quits.".into());
             return Ok(());
         };
         // The same filter yields the same tree, so the saved flame graph node ids are valid again.

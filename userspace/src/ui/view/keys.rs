@@ -65,7 +65,7 @@ pub const HELP: [(&str, &str); 20] = [
     ),
     ("W", "waits: where threads block, and who woke them"),
     ("t", "pick a time range: ← →, Space at one end, Enter"),
-    ("a", "all of the time again"),
+    ("a", "clear the time range"),
     ("e", "next event"),
     ("i", "about this profile, and how far to trust it"),
     ("w", "save, as .sysprof, .html, .svg or any other export"),

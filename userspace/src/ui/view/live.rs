@@ -50,7 +50,7 @@ pub fn record(settings: Settings, filter: Filter) -> Result<()> {
             None => {}
             Some(Request::Quit) => return Ok(()),
             Some(Request::StartOrStop) if session.is_recording => {
-                setting.notice = vec!["Reading names…".into()];
+                setting.notice = vec!["Symbolizing…".into()];
                 screen.draw(|frame| window::draw(&mut app, &setting, frame))?;
                 session.collector.stop();
                 session.is_recording = false;

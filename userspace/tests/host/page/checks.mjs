@@ -98,7 +98,7 @@ async function boxAfter(...keys) {
 test("the header and the tracks match the recording", async () => {
   await browser.open("wall.html");
   assert.match(await browser.text("#title"), /indexer 300/);
-  assert.match(await browser.text("#facts"), /^Recorded 20.*perf backend.*Holds code/);
+  assert.match(await browser.text("#facts"), /^Recorded 20.*perf backend.*Includes code/);
   const text = run("report", "wall.sysprof").replace(/\s+/g, " ");
   assert.ok(text.includes(await browser.text("#quality")));
   assert.deepEqual(
@@ -161,7 +161,7 @@ test("a range, a thread and an event filter every view", async () => {
 test("a stall links to its time range, and the keyboard selects a range and tracks", async () => {
   await browser.open("wall.html", "#view=waits");
   const [{ longest }] = await assertWaits("wall.sysprof");
-  await browser.click("text=Pick as the range");
+  await browser.click("text=Select time range");
   const ends = [longest.start_us, longest.start_us + longest.duration_us];
   assert.deepEqual(await rangeFlags(), ["--time", ends.map((it) => it / 1e6).join("..")]);
   await assertWaits("wall.sysprof", ...(await rangeFlags()));

@@ -94,7 +94,7 @@ fn headers() -> Result<Vec<Header>, String> {
 impl Config {
     /// Reads the configuration. An error is a note to show in the report.
     pub fn read() -> Result<Self, String> {
-        let cache = cache().ok_or("debuginfod has no cache folder: set DEBUGINFOD_CACHE_PATH.")?;
+        let cache = cache().ok_or("debuginfod has no cache directory: set DEBUGINFOD_CACHE_PATH.")?;
         let miss_seconds = fs::read_to_string(cache.join("cache_miss_s")).ok();
         let miss_seconds = miss_seconds.and_then(|text| text.trim().parse().ok());
         Ok(Self {

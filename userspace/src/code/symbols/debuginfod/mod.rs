@@ -128,7 +128,7 @@ impl Downloads {
             self.shared
                 .unreachable
                 .lock()
-                .expect("it is held only for a look")
+                .expect("the lock is not poisoned")
         };
         if server.needs_signature {
             return Err(Failure::NeedsSignature);

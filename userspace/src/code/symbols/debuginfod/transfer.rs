@@ -54,7 +54,7 @@ impl Failure {
             Self::NotFound => "No server in DEBUGINFOD_URLS has a debug file".into(),
             Self::Refused(status @ (401 | 403)) => {
                 format!(
-                    "A server in DEBUGINFOD_URLS wants credentials (HTTP {status}; see DEBUGINFOD_HEADERS_FILE)"
+                    "A server in DEBUGINFOD_URLS requires credentials (HTTP {status}; see DEBUGINFOD_HEADERS_FILE)"
                 )
             }
             Self::Refused(status) => {
@@ -65,20 +65,20 @@ impl Failure {
             Self::TooSlow => "A download took longer than DEBUGINFOD_MAXTIME".into(),
             Self::Interrupted => "The download of debug files was interrupted".into(),
             Self::WrongFile => {
-                "A server in DEBUGINFOD_URLS sent a file with another build id".into()
+                "A server in DEBUGINFOD_URLS sent a file with the wrong build ID".into()
             }
             Self::NeedsSignature => {
-                "Servers under ima:enforcing are not asked, as signatures are not checked here \
+                "Servers under ima:enforcing are skipped, as signatures are not checked here \
                  (`debuginfod-find debuginfo FILE` fills the cache)"
                     .into()
             }
             Self::BadUrl => {
-                "DEBUGINFOD_URLS has an entry that is no http, https or file URL".into()
+                "DEBUGINFOD_URLS has an entry that is not an http, https or file URL".into()
             }
             Self::Tls(why) => format!("A server in DEBUGINFOD_URLS is not used ({why})"),
             Self::Io(error) => format!("A debug file could not be downloaded ({error})"),
         };
-        format!("{cause}, so names may be missing.")
+        format!("{cause}, so symbols may be missing.")
     }
 }
 

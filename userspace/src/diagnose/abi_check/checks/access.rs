@@ -18,7 +18,7 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         user_namespace,
-        "only capabilities in the first user namespace count"
+        "only capabilities in the initial user namespace count"
     ),
     check!(
         pid_namespace,
@@ -31,11 +31,11 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         lockdown,
-        "KERNEL is cleared under lockdown for confidentiality, and only then"
+        "with CAP_PERFMON, KERNEL is cleared only under lockdown=confidentiality"
     ),
     check!(
         handed_over,
-        "whoever is handed the open file can configure it"
+        "any process that holds the open file can configure it"
     ),
 ];
 
@@ -98,7 +98,7 @@ fn pid_namespace(cx: &Context) -> Result<()> {
         let mut traces = cx.gather(40, || reader.drain())?;
         for record in cx.gather(40, || session.drain())? {
             equal(
-                "a lone thread's id",
+                "a main thread's id",
                 record.sample.tid as i32,
                 record.trace.pid,
             )?;

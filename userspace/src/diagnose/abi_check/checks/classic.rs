@@ -14,7 +14,7 @@ use crate::sys::perf::{self, Attr, Counter};
 pub const CHECKS: &[Check] = &[
     check!(
         layout,
-        "`head` and the traces' fields are at the offsets of 2006"
+        "`head` and the traces' fields are at sysprof 1.x's offsets"
     ),
     check!(
         starts_at_open,
@@ -28,16 +28,16 @@ pub const CHECKS: &[Check] = &[
         "a trace is the instruction pointer, then the return addresses"
     ),
     check!(addresses_32, "32-bit code is walked with 4-byte frames"),
-    check!(marker, "a sample taken in the kernel has 0x1 in front"),
+    check!(marker, "a sample taken in the kernel starts with 0x1"),
     check!(
         marker_alone,
         "0x1 stands alone for a task without a user stack"
     ),
     check!(truncated, "`truncated` is 1 only when a frame did not fit"),
-    check!(head_wraps, "`head` goes from 0 to 255 and round again"),
+    check!(head_wraps, "`head` goes from 0 to 255 and wraps"),
     check!(
         head_follows_slot,
-        "`head` moves only when the slot before it is whole"
+        "`head` moves only when the slot before it is complete"
     ),
     check!(
         poll_ready,
@@ -125,7 +125,7 @@ fn rate(cx: &Context) -> Result<()> {
     let began = Instant::now();
     let mut reader = cx.classic()?;
     let counter = Counter::open(attr, perf::Subject::Everything, cpu as u16, None)
-        .map_err(|error| skip(format!("perf cannot be had to compare with: {error}")))?;
+        .map_err(|error| skip(format!("cannot open a perf counter to compare with: {error}")))?;
     let (mut witness, mut found, mut by_perf) = (counter.map(16 * page_size())?, 0, 0);
     cx.until("200 samples by perf", || {
         witness.drain(|record| {
@@ -290,7 +290,7 @@ fn poll_ready(cx: &Context) -> Result<()> {
         let before = produced(&device)?;
         cx.until("a trace", || Ok(produced(&device)? > before + under_way))?;
         let ready = PollFlags::POLLIN | PollFlags::POLLRDNORM;
-        equal("poll's answer", events(&device, Duration::ZERO)?, ready)?;
+        equal("poll's result", events(&device, Duration::ZERO)?, ready)?;
     }
     Ok(())
 }
@@ -326,7 +326,7 @@ fn read_copies_nothing(cx: &Context) -> Result<()> {
 fn read_marks_seen(cx: &Context) -> Result<()> {
     let _busy = Subject::new(PLAIN)?;
     let device = cx.open()?;
-    cx.until("news", || Ok(!events(&device, Duration::ZERO)?.is_empty()))?;
+    cx.until("a trace", || Ok(!events(&device, Duration::ZERO)?.is_empty()))?;
     // A new trace can arrive between the two calls, but not every time.
     for _ in 0..1000 {
         device.mark_seen()?;

@@ -24,13 +24,13 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         flags,
-        "a flag that is unknown, or does not suit the target or the other flags, is EINVAL"
+        "a flag that is unknown, or conflicts with the target or other flags, is EINVAL"
     ),
     check!(padding, "`padding` must be zero"),
     check!(stack_bytes, "`stack_bytes` is a multiple of 8 up to 256 kB"),
     check!(
         payload_bytes,
-        "`payload_bytes` is a power of two, from two of the largest payloads to 64 MB"
+        "`payload_bytes` is a power of two, from twice the largest payload to 64 MB"
     ),
     check!(
         thread_list,
@@ -43,7 +43,7 @@ pub const CHECKS: &[Check] = &[
     check!(event_count, "there are one to eight events"),
     check!(
         unreadable,
-        "a structure or array that cannot be reached is EFAULT"
+        "an inaccessible structure or array is EFAULT"
     ),
     check!(
         busy,
@@ -51,7 +51,7 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         cgroup_fd,
-        "a `cgroup_fd` that is not a cgroup v2 folder is EBADF"
+        "a `cgroup_fd` that is not a cgroup v2 directory is EBADF"
     ),
     check!(
         failure_changes_nothing,
@@ -110,7 +110,7 @@ fn growth(cx: &Context) -> Result<()> {
     argument.store(4088, 1 << 56);
     refused("a last byte of 1", configure(4096)?, Errno::E2BIG)?;
     configure(4095)?.context("a byte past `size` was read")?;
-    equal("the word that `size` cuts", argument.load(4088), 1 << 56)
+    equal("the word that straddles `size`", argument.load(4088), 1 << 56)
 }
 
 fn older_size(cx: &Context) -> Result<()> {
@@ -282,7 +282,7 @@ fn cgroup_fd(cx: &Context) -> Result<()> {
     let folder = File::open("/proc")?;
     for (what, fd) in [
         ("a closed descriptor", -1),
-        ("another folder", folder.as_raw_fd()),
+        ("another directory", folder.as_raw_fd()),
     ] {
         let change = |config: &mut SysprofConfig| {
             (config.flags, config.cgroup_fd) = (abi::CONFIG_CGROUP, fd);

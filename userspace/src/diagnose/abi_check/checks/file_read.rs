@@ -17,11 +17,11 @@ pub const CHECKS: &[Check] = &[
     check!(arguments, "FILE_READ takes `config` 0 and `period` 1"),
     check!(
         missing_pages,
-        "a trace has the offset and the bytes that the page cache lacks"
+        "a trace has the offset and size of the page cache miss"
     ),
     check!(
         cached_pages,
-        "reading what the page cache has gives no trace"
+        "a page cache hit gives no trace"
     ),
     check!(
         identity,

@@ -11,7 +11,7 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         start,
-        "START starts sampling, and counts go on from where they were"
+        "START starts sampling, and the counts are not reset"
     ),
     check!(stop, "when STOP returns, the counts are final"),
     check!(stop_descendants, "STOP stops sampling in descendants too"),
@@ -54,7 +54,7 @@ fn start(cx: &Context) -> Result<()> {
         session.stop()?;
         let records = faults.among(session.drain()?);
         equal("the number of traces for 10 faults", records.len(), 10)?;
-        ensure!(records[0].number >= before, "the count began anew");
+        ensure!(records[0].number >= before, "the count was reset");
     }
     Ok(())
 }

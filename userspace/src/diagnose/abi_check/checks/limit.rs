@@ -16,7 +16,7 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         stretching,
-        "costly clocks stretch their intervals, and count that in `throttled`"
+        "expensive clock events are throttled, and count that in `throttled`"
     ),
 ];
 
@@ -103,7 +103,7 @@ fn stretching(cx: &Context) -> Result<()> {
             .stack_bytes(32 << 10),
     )?;
     ballast.start()?;
-    cx.until("a stretched interval", || {
+    cx.until("a throttled interval", || {
         let is_stretched = session.sum(|ring| ring.throttled().get()) > 0;
         ensure!(
             is_stretched || session.produced() < 10_000,

@@ -17,13 +17,13 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         signal,
-        "arm64's signal frame gives the interrupted code its link register back"
+        "arm64's signal frame restores the interrupted code's link register"
     ),
     check!(
         goroutine,
-        "a call of C code leads back to its goroutine's stack, or stays on its own"
+        "a cgo call unwinds to its goroutine's stack, or stays on the current one"
     ),
-    check!(signed, "a return address loses its signature"),
+    check!(signed, "a return address has its PAC signature stripped"),
 ];
 
 fn link(words: u32, saved_words: u32) -> Rule {
@@ -56,7 +56,7 @@ fn register(cx: &Context) -> Result<()> {
     let (scene, record) = run(link(2, 0))?;
     let summary = (record.unwind.end, record.unwind.n_unwound);
     equal(
-        "how tables ended, and `n_unwound`,",
+        "(`unwind.end`, `n_unwound`)",
         summary,
         (abi::UNWIND_BROKEN, 1),
     )?;

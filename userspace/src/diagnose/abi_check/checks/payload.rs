@@ -14,23 +14,23 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         main_stack_end,
-        "a main thread's copy ends at its first stack pointer"
+        "a main thread's stack dump ends at its initial stack pointer"
     ),
     check!(
         thread_stack_end,
-        "another thread's copy ends at its thread pointer"
+        "another thread's stack dump ends at its thread pointer"
     ),
     check!(
         absent_as_zeros,
-        "before a known end, absent pages are zeros"
+        "if the stack's end is known, non-present pages are dumped as zeros"
     ),
     check!(
         absent_as_end,
-        "without a known end, the copy ends at the first absent page"
+        "if the stack's end is unknown, the dump ends at the first non-present page"
     ),
     check!(
         registers,
-        "with REGISTERS, all general registers follow the copy, in perf's order"
+        "with REGISTERS, all general registers follow the stack dump, in perf's order"
     ),
 ];
 
@@ -66,7 +66,7 @@ fn never_wraps(cx: &Context) -> Result<()> {
         session.rings[0].view().capacity(),
         subject.stack_up_to(page_size()),
     );
-    cx.until("two rounds of the payload bytes", || {
+    cx.until("two laps of the payload ring", || {
         let records = cx.records_of(&mut session, &subject, 1)?;
         for record in &records {
             same_words("the stack", &record.stack, &expected[..BYTES / 8])?;

@@ -176,13 +176,13 @@ fn poll(cx: &Context) -> Result<()> {
     run_for(cx, 15)?;
     let ready = PollFlags::POLLIN | PollFlags::POLLRDNORM;
     for _ in 0..2 {
-        equal("poll's answer", events(&file, Duration::ZERO)?, ready)?;
+        equal("poll's result", events(&file, Duration::ZERO)?, ready)?;
         ensure!(
             read(&file)?.is_some(),
             "poll was ready, and read had no trace"
         );
     }
-    cx.until("poll to have nothing", || {
+    cx.until("poll to be not ready", || {
         drain(&file)?;
         Ok(events(&file, Duration::ZERO)?.is_empty())
     })

@@ -15,7 +15,7 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         arguments,
-        "an unknown style or flag, and an offset that is too far or misaligned, are EINVAL"
+        "an unknown style or flag, and an offset that is too large or misaligned, are EINVAL"
     ),
     check!(
         payload_ring,
@@ -23,7 +23,7 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         frames,
-        "a trace has its thread's frames, and the first one a description of their code"
+        "a trace has its thread's frames, and the first trace also describes their code objects"
     ),
     check!(
         private,
@@ -199,7 +199,7 @@ fn private(cx: &Context) -> Result<()> {
     let has_part = |session: &mut _| anyhow::Ok(next_part(cx, session, &subject)?.is_some());
     ensure!(
         has_part(&mut told)?,
-        "the session that was told has no frames"
+        "the session with SET_PYTHON has no frames"
     );
     ensure!(!has_part(&mut other)?, "another session has frames");
     layout.style = PYTHON_NONE;

@@ -12,7 +12,7 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         payloads_lost,
-        "`payload_reserved` gives away an overwritten payload"
+        "`payload_reserved` reveals an overwritten payload"
     ),
     check!(
         never_torn,
@@ -142,18 +142,18 @@ fn expect_wake_up(session: &RingReader, quarter: u64) -> Result<()> {
             session.produced()
         );
         equal(
-            "poll's answer",
+            "poll's result",
             answer,
             PollFlags::POLLIN | PollFlags::POLLRDNORM,
         )?;
         equal(
-            "poll's second answer",
+            "poll's second result",
             events(&session.device, Duration::ZERO)?,
             answer,
         )?;
         session.device.mark_seen()?;
         return equal(
-            "poll's answer after read",
+            "poll's result after read",
             events(&session.device, Duration::ZERO)?,
             PollFlags::empty(),
         );

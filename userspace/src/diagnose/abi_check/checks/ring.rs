@@ -17,7 +17,7 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         payload_size,
-        "a power of two of payload bytes, or none, start at 0x110000"
+        "the payload ring starts at 0x110000, and its size is 0 or a power of two"
     ),
     check!(
         produced_and_head,
@@ -83,7 +83,7 @@ fn layout(cx: &Context) -> Result<()> {
     session.stop()?;
     ensure!(
         session.produced() <= 256,
-        skip("the check was held up for too long")
+        skip("the check was delayed for too long")
     );
     let word = |offset: usize| session.rings[0].mapping.words()[offset / 8].get();
     equal("`produced`", word(0x102000), produced(&session.device)?)?;

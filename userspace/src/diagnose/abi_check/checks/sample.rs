@@ -26,7 +26,7 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         switch_stacks,
-        "with SWITCH_STACKS, and only then, the walk goes on to a lower stack"
+        "with SWITCH_STACKS, and only then, the walk continues onto a lower stack"
     ),
 ];
 

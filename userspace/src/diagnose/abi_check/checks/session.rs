@@ -9,7 +9,7 @@ use crate::sys::device::Device;
 pub const CHECKS: &[Check] = &[
     check!(
         independent,
-        "reading, configuring or closing a session leaves another as it was"
+        "reading, configuring or closing a session does not affect another"
     ),
     check!(fresh, "a new session holds no old traces"),
     check!(
@@ -32,7 +32,7 @@ fn independent(cx: &Context) -> Result<()> {
     let subject = Subject::new(PLAIN)?;
     let (first, second) = (cx.open()?, cx.open()?);
     let mut reader = ClassicReader::new(&first)?;
-    cx.until("news", || Ok(!events(&first, Duration::ZERO)?.is_empty()))?;
+    cx.until("a trace", || Ok(!events(&first, Duration::ZERO)?.is_empty()))?;
     second.mark_seen()?;
     ensure!(
         !events(&first, Duration::ZERO)?.is_empty(),

@@ -22,7 +22,7 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         rows,
-        "a page's rows start at 0, ascend, and have no stray bit"
+        "a table page's rows start at 0, ascend, and have no stray bit"
     ),
     check!(offset, "`offset` is a multiple of 64 kB inside the file"),
     check!(file, "`fd` is a regular file that is open for reading"),
@@ -34,7 +34,7 @@ pub const CHECKS: &[Check] = &[
     check!(writer, "a file that is open for writing is ETXTBSY"),
     check!(
         one_for_a_file,
-        "all descriptors of a file give one table, whose pages stay as they are"
+        "all descriptors of a file share one table, whose table pages are immutable"
     ),
     check!(private, "tables belong to their session"),
     check!(
@@ -43,11 +43,11 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         rewritten,
-        "a file that has been rewritten never meets its old table"
+        "a file that has been rewritten is never unwound with its old table"
     ),
     check!(
         memory,
-        "past `table_bytes` a page is ENOSPC, until tables are dropped"
+        "past `table_bytes` a table page is ENOSPC, until tables are dropped"
     ),
     check!(files, "a session has tables for up to 4,096 files"),
 ];
@@ -74,7 +74,7 @@ fn file_on_disk(cx: &Context) -> Result<TempPath> {
 
 fn expect_no_table(cx: &Context, scene: &Scene, session: &mut RingReader) -> Result<()> {
     let unwind = scene.record(cx, session)?.unwind;
-    equal("how tables ended", unwind.end, abi::UNWIND_NO_TABLE)?;
+    equal("`unwind.end`", unwind.end, abi::UNWIND_NO_TABLE)?;
     equal("`address`", unwind.address, scene.ip())
 }
 
@@ -126,7 +126,7 @@ fn file(cx: &Context) -> Result<()> {
     let (session, file) = (unwinding(cx, timer())?, new_file()?);
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
     for (what, file, errno) in [
-        ("a folder", File::open("/")?, Errno::EINVAL),
+        ("a directory", File::open("/")?, Errno::EINVAL),
         ("the device", File::open(&cx.device)?, Errno::EINVAL),
         (
             "a file that is not open for reading",
@@ -194,7 +194,7 @@ fn writer(cx: &Context) -> Result<()> {
     let attempt = || add(&session.device, &file, 0, &outermost());
     refused("a file with a writer", attempt(), Errno::ETXTBSY)?;
     drop(writer);
-    attempt().map(drop).context("once the writer is gone")
+    attempt().map(drop).context("after the writer closed it")
 }
 
 fn one_for_a_file(cx: &Context) -> Result<()> {
@@ -278,7 +278,7 @@ fn memory(cx: &Context) -> Result<()> {
         "1,000 rows take {taken} bytes"
     );
     let second = add(&session.device, &file, TABLE_PAGE_BYTES, &rows);
-    refused("a second page", second, Errno::ENOSPC)?;
+    refused("a second table page", second, Errno::ENOSPC)?;
     refused(
         "a second file",
         add(&session.device, &other, 0, &rows),

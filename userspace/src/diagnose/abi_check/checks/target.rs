@@ -22,11 +22,11 @@ pub const CHECKS: &[Check] = &[
     check!(threads, "only the given threads are sampled"),
     check!(
         ended,
-        "threads that have ended are passed over; if all have, it is ESRCH"
+        "threads that have exited are skipped; if all have, it is ESRCH"
     ),
     check!(
         inherit,
-        "with INHERIT, and only then, what the threads create is sampled too"
+        "with INHERIT, and only then, new threads and children are sampled too"
     ),
     check!(
         on_exec,
@@ -43,20 +43,20 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         late_rings,
-        "with LATE_RINGS, an offline CPU's ring is ENODEV until it comes, and is then announced"
+        "with LATE_RINGS, an offline CPU's ring is ENODEV until it is online, then counted"
     ),
     check!(
         cpu_clocks,
         "with CPU_CLOCKS, just the targets and their descendants are kept, orphans too"
     ),
-    check!(cpu_clocks_on_exec, "with CPU_CLOCKS, ON_EXEC holds too"),
+    check!(cpu_clocks_on_exec, "with CPU_CLOCKS, ON_EXEC still works"),
     check!(
         short_threads,
         "with CPU_CLOCKS, threads far shorter than a period are sampled"
     ),
     check!(
         interrupts,
-        "with INTERRUPTS, interrupt work on an idle CPU is process 0, and idle time is not"
+        "with INTERRUPTS, IRQs on an idle CPU are sampled as pid 0, and idle time is skipped"
     ),
 ];
 
@@ -243,9 +243,9 @@ fn hotplug(cx: &Context) -> Result<()> {
     // A cpuset takes a moment to get the CPU back.
     let subject = cx.find("the CPU", || Ok(Subject::on_cpu(cpu).ok()))?;
     cx.records_of(&mut older, &subject, 1)
-        .context("in a session older than the CPU's absence")?;
+        .context("in a session started before the CPU went offline")?;
     cx.records_of(&mut newer, &subject, 1)
-        .context("in a session started in the CPU's absence")?;
+        .context("in a session started while the CPU was offline")?;
     cx.trace_of(&mut classic, &subject)
         .map(drop)
         .context("in a classic session")

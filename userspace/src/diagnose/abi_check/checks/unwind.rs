@@ -13,26 +13,26 @@ use crate::sys::device::TableFile;
 use crate::sys::fork::keep_capabilities;
 
 pub const CHECKS: &[Check] = &[
-    check!(whole, "a stack that tables unwind to its end has no copy"),
+    check!(whole, "a completely unwound stack has no stack dump"),
     check!(
         saved_registers,
-        "the CFA may count from `bp` and `bx`, which are restored from their slots"
+        "the CFA may be based on `bp` or `bx`, which are restored from their slots"
     ),
     check!(
         return_address,
-        "a caller's row is that of its return address less one"
+        "a caller's row is that of its return address minus one"
     ),
-    check!(plt, "a stub's frame has a word more once it has pushed"),
+    check!(plt, "a PLT stub's frame is one word larger after its push"),
     check!(
         signal,
-        "a signal frame leads to any stack, and to a frame that is marked and looked up exactly"
+        "a signal frame may switch stacks; the interrupted address is marked and not decremented"
     ),
-    check!(frame_pointer, "FRAME_POINTER leads to any stack"),
+    check!(frame_pointer, "FRAME_POINTER may switch stacks"),
     check!(any_size, "a stack may be far larger than `stack_bytes`"),
     check!(full, "a trace is truncated only when a frame does not fit"),
     check!(
         stop,
-        "after STOP come the chain, registers and stack of the frame that stopped"
+        "at a STOP rule, the frame-pointer walk, registers and stack dump start from that frame"
     ),
     check!(
         restart,
@@ -40,38 +40,38 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         no_table,
-        "without a page, a stack that fits is copied whole"
+        "on a table page miss, a stack that fits is dumped in full"
     ),
     check!(
         no_table_large,
-        "without a page, half the copy of a larger stack is from where tables stopped, and half is its end"
+        "on a table page miss, a larger stack is dumped in two halves: from the miss, and its end"
     ),
-    check!(generated, "code outside any file is left to the reader"),
+    check!(generated, "JIT code (in no file) is left for userspace to unwind"),
     check!(
         broken,
-        "a step to memory that cannot be read is left to the reader"
+        "an unwind step into unreadable memory is left for userspace to unwind"
     ),
     check!(vdso, "the vDSO has a table of its own"),
     check!(
         not_tried,
-        "32-bit code is walked and copied as without tables"
+        "32-bit code is sampled as if there were no tables"
     ),
     check!(
         not_traceable,
-        "without CAP_SYS_PTRACE, a task that is not dumpable is walked and copied as without tables"
+        "without CAP_SYS_PTRACE, a task that is not dumpable is sampled without tables"
     ),
     check!(other_events, "context switches are unwound like clocks"),
     check!(
         compare,
-        "with COMPARE, a stack is both unwound and copied from its start"
+        "with COMPARE, a stack is both unwound and dumped from its start"
     ),
-    check!(wakes, "a missing page makes `poll` ready at once"),
+    check!(wakes, "a table page miss makes `poll` ready at once"),
 ];
 
 /// Checks that table unwinding found exactly these frames and reached the outermost one.
 pub fn expect_whole(record: &Record, frames: &[u64]) -> Result<()> {
     same_words("addresses", &record.trace.addresses, frames)?;
-    equal("how tables ended", record.unwind.end, abi::UNWIND_OUTERMOST)?;
+    equal("`unwind.end`", record.unwind.end, abi::UNWIND_OUTERMOST)?;
     equal(
         "`n_unwound`",
         usize::from(record.unwind.n_unwound),
@@ -89,7 +89,7 @@ pub fn expect_rest(
     n_unwound: u16,
     first: usize,
 ) -> Result<()> {
-    equal("how tables ended", record.unwind.end, end)?;
+    equal("`unwind.end`", record.unwind.end, end)?;
     equal("`n_unwound`", record.unwind.n_unwound, n_unwound)?;
     equal("`sp`", record.sample.sp, scene.word(first))?;
     equal("`stack_gap`", record.unwind.stack_gap, 0)?;
@@ -239,7 +239,7 @@ fn full(cx: &Context) -> Result<()> {
     let (mut scene, rows, frames) = recursion(511, 3)?;
     let cut = record(cx, &mut scene, &rows)?;
     same_words("addresses", &cut.trace.addresses, &frames[..512])?;
-    equal("how tables ended", cut.unwind.end, abi::UNWIND_FULL)?;
+    equal("`unwind.end`", cut.unwind.end, abi::UNWIND_FULL)?;
     equal("`truncated` for 513 frames", cut.trace.truncated, true)
 }
 
@@ -295,7 +295,7 @@ fn no_table_large(cx: &Context) -> Result<()> {
     let record = record(cx, &mut scene, &rows)?;
     let unwind = (record.unwind.end, record.unwind.n_unwound);
     equal(
-        "how tables ended, and `n_unwound`,",
+        "(`unwind.end`, `n_unwound`)",
         unwind,
         (abi::UNWIND_NO_TABLE, 1),
     )?;
@@ -313,7 +313,7 @@ fn generated(cx: &Context) -> Result<()> {
     let record = cx.records_of(&mut session, &subject, 1)?.remove(0);
     let unwind = (record.unwind.end, record.unwind.n_unwound);
     equal(
-        "how tables ended, and `n_unwound`,",
+        "(`unwind.end`, `n_unwound`)",
         unwind,
         (abi::UNWIND_NO_RULE, 0),
     )?;
@@ -344,7 +344,7 @@ fn vdso(cx: &Context) -> Result<()> {
     scene.put(0, caller);
     let mut session = scene.run(cx, timer(), &page(words(1), &[]))?;
     let end = scene.record(cx, &mut session)?.unwind.end;
-    equal("how tables ended without it", end, abi::UNWIND_NO_TABLE)?;
+    equal("`unwind.end` before the upload", end, abi::UNWIND_NO_TABLE)?;
     let rows = [Row::new(0, Rule::Stop), Row::new(0x100, Rule::Outermost)];
     session.device.add_table_page(TableFile::Vdso, 0, &rows)?;
     expect_whole(&scene.record(cx, &mut session)?, &[scene.ip(), caller])
@@ -403,7 +403,7 @@ fn wakes(cx: &Context) -> Result<()> {
         .context("the fault gave no trace")?
         .unwind
         .end;
-    equal("how tables ended", end, abi::UNWIND_NO_TABLE)?;
+    equal("`unwind.end`", end, abi::UNWIND_NO_TABLE)?;
     ensure!(
         session.produced() < 64,
         skip("other faults filled a quarter of the ring")

@@ -30,8 +30,8 @@ export function showHeader({ profile, full }) {
   const [quality, ...advice] = full.measure.quality;
   if (thinning > 1) {
     advice.unshift(
-      `Too large for a page, so thinned to about 1 sample in ${thinning}: figures are estimates. ` +
-        "report gives exact ones, as does a page of a part (--time, -p).",
+      `Downsampled to about 1 sample in ${thinning} to limit the size: numbers are estimates. ` +
+        "For exact ones, use report, or export a subset (--time, -p).",
     );
   }
   const isSysprof = backend === "module" || backend === "perf";
@@ -44,7 +44,7 @@ export function showHeader({ profile, full }) {
     recording.kernel && `Linux ${recording.kernel}`,
     recording.cpus > 0 && pluralize(recording.cpus, "CPU"),
     isFiltered && `Filtered on export to ${percent(full.weight, unfiltered)} of all`,
-    recording.hasCode && "Holds code of the hottest functions",
+    recording.hasCode && "Includes code of the hottest functions",
   ];
   showHead(recording.target || "Profile", details, advice);
   byId("quality").textContent = quality;

@@ -114,8 +114,8 @@ class App {
 /** @param {Scene} scene */
 function whyEmpty({ full }) {
   if (full.measure.unfiltered === 0) return "No samples were recorded for this event.";
-  if (full.weight === 0) return "No samples pass the filters that the page was written with.";
-  return "No samples lie in the range and tracks that are picked.";
+  if (full.weight === 0) return "No samples pass the filters that were applied on export.";
+  return "No samples in the selected range and tracks.";
 }
 
 /**
@@ -210,7 +210,7 @@ async function start() {
 }
 
 start().catch((error) => {
-  const cause = "The file may be cut short, or the browser older than 2024.";
+  const cause = "The file may be truncated, or the browser older than 2024.";
   fill(byId("view"), el("p", "note", `The profile cannot be shown (${error}). ${cause}`));
   throw error;
 });

@@ -197,8 +197,8 @@ export class SourceView {
     /** @param {string} format */
     const whyMissing = (format) =>
       noSource
-        ? "The page was written with --no-source."
-        : `The page holds this only for the hottest functions: try report -f ${format} --function.`;
+        ? "This report was written with --no-source."
+        : `This is included only for the hottest functions: try report -f ${format} --function.`;
 
     const code = codeOf(symbol);
     const lines = sourceRows(selection, symbol, code);

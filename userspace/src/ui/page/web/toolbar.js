@@ -109,7 +109,7 @@ const HINTS = {
   flame: "Click a box to select its function, and double-click to zoom.",
   functions: "Click a function to select it, and a heading to sort.",
   source: "Click a line to find its instructions.",
-  waits: "Click a place to see its longest wait.",
+  waits: "Click a wait site to see its longest wait.",
 };
 
 /**

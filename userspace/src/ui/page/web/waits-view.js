@@ -95,7 +95,7 @@ function describeWaits(scene, site) {
       "longest",
       el("strong", {}, `Longest: ${duration(length)}`),
       ` at ${(start / 1e6).toFixed(3)} s in ${thread}${site.hasStall ? ratio : ""} `,
-      button("Pick as the range", show),
+      button("Select time range", show),
     ),
     el(
       "div",
@@ -122,7 +122,7 @@ export class WaitsView {
   /** @type {Table<WaitSite>} */
   #table = new Table({
     id: "waits",
-    label: "Places where threads wait",
+    label: "Wait sites",
     sortedBy: "Total",
     onSelect: ({ id, symbols, isPreemption }, event) => {
       const frame = isPreemption || !this.#profile ? -1 : keyFrame(this.#profile, symbols);
@@ -171,14 +171,14 @@ function waitColumns(profile) {
     const cell = (/** @type {WaitSite} */ site) => numberCell(key(site), format(key(site)));
     return { title, width: "78px", isNumeric: true, key, cell };
   };
-  const stall = { class: "badge", title: "One wait was far longer than is usual at this place" };
+  const stall = { class: "badge", title: "One wait was far longer than the median at this site" };
   return [
     column("Total", (site) => site.total, duration),
     column("Waits", (site) => site.count, withCommas),
     column("Median", (site) => site.median, duration),
     column("Longest", (site) => site.waits[0].length, duration),
     {
-      title: "Place",
+      title: "Wait site",
       key: (site) => siteTitle(profile, site),
       cell: (site) =>
         el(
