@@ -44,7 +44,7 @@ setup:
 
 test: setup lint test-host test-guest
 
-# What CI runs after `test`.
+# CI runs this after `test`.
 test-more: setup test-reader-faults test-faults test-stress
 
 lint:
@@ -60,14 +60,14 @@ lint:
 	scripts/lint-python
 	scripts/lint-page
 
-# The tests that are ignored need root, or one of `test-servers`' servers.
+# The #[ignore] tests need root, or a server that `test-servers` builds.
 test-host:
 	cargo test --locked --workspace -- $(if $(filter 0,$(shell id -u)),--include-ignored --skip a_collector_)
 
 test-guest:
 	scripts/test-guest
 
-# With the interpreters that SYSPROF_PYTHONS lists, beside the system's.
+# Tests the interpreters listed in SYSPROF_PYTHONS, in addition to the system's.
 test-pythons:
 	cargo test --locked --workspace --lib --test host python
 	scripts/test-guest -- python::
@@ -81,7 +81,7 @@ test-faults:
 test-reader-faults:
 	scripts/test-reader-faults
 
-# From here to `soak`, the tests are too slow for CI.
+# The targets from here to `soak` are too slow for CI.
 test-kernels: setup
 	scripts/test-kernels
 

@@ -1,11 +1,10 @@
-/* The clock of the workloads. Each reading is a mark for the plugin that counts instructions. */
+/* The workloads' clock. Each call also executes a marker for count.c, the QEMU plugin. */
 #include <time.h>
 
 static long long now(void)
 {
     struct timespec time;
 #ifdef __x86_64__
-    /* The mark that count.c looks for. */
     __asm__ volatile("nopl 0x12345678(%rax)");
 #endif
     clock_gettime(CLOCK_MONOTONIC, &time);

@@ -1,9 +1,10 @@
 # shellcheck shell=bash
-# Shared by the benchmarks: the workloads, the peers, arithmetic and the table's rows.
+# Shared by the benchmarks: paths, arithmetic and Markdown table output. A "peer" is a profiler compared with
+# sysprof-rs, usually perf. The "maze" is the workload that maze.awk generates.
 
 . "$(dirname "${BASH_SOURCE[0]}")/../lab/common.sh"
 HERE=$ROOT/scripts/benchmarks
-# Holds the workloads, and a `perf-VERSION` for each perf that is to be had.
+# Contains the built workloads, and a `perf-VERSION` wrapper for each available perf.
 BUILT=$ROOT/build/bench
 PERFS=("$BUILT"/perf-*)
 export HERE BUILT PERFS
@@ -11,16 +12,14 @@ export HERE BUILT PERFS
 # calc FORMAT EXPRESSION
 calc() { awk "BEGIN { printf \"$1\", $2 }"; }
 
-# The kernel frees a profiler's rings some time after its end, which must not fall into a measurement.
+# Waits for the kernel's deferred freeing of the previous profiler's ring buffers, to keep it out of a measurement.
 settle() { sleep 5; }
 
-# row CELL..
 row() { printf '| %s ' "$@" && echo '|'; }
 
-# heading CELL..
 heading() { echo && row "$@" && printf '|---%.0s' "$@" && echo '|'; }
 
-# verdict OURS THEIRS [MOST]: the ratio and the target, as two cells.
+# ratio_cells SYSPROF PEER [MAX]: prints the ratio and its target as two table cells.
 verdict() {
     calc '%.2fx | ' "$1 / $2"
     [[ -z ${3:-} ]] || printf '%sx' "$3"
@@ -29,18 +28,18 @@ verdict() {
 # median COLUMN FILE
 median() { cut -d ' ' -f "$1" "$2" | sort -g | awk '{ all[NR] = $1 } END { print all[int((NR + 1) / 2)] }'; }
 
-# Of lines of a figure and a name, the one with the lowest figure.
+# Reads "NUMBER NAME" lines and prints the line with the lowest number.
 lowest() { sort -g | sed -n 1p; }
 
-# peer_name PATH: `perf 6.1` for `perf-6.1`.
+# peer_name PATH: prints `perf 6.1` for `perf-6.1`.
 peer_name() { basename "$1" | tr - ' '; }
 
-# fact KEY CAPTURE: a number from the JSON report.
+# report_field KEY CAPTURE: prints a numeric field of the JSON report.
 fact() { sysprof-rs report "$2" --format json --limit 0 | sed -n "s/^ *\"$1\": \([0-9.]*\),\$/\1/p"; }
 
 # perf_samples PERF FILE
 perf_samples() { "$1" report -i "$2" --stats 2>/dev/null | awk '/SAMPLE events/ && !seen++ { print $3 }'; }
 
-# The flags of every `perf record`. Copying files into ~/.debug is not counted against it.
+# Flags for every `perf record`. The build-ID cache is off, so that perf is not charged for copying to ~/.debug.
 PERF_FLAGS=(-q -e cpu-clock --no-buildid-cache)
 export PERF_FLAGS

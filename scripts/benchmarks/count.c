@@ -1,11 +1,11 @@
-/* A QEMU plugin that counts how often each instruction runs between two of a workload's marks, and
- * writes the counts to FOLDER/counts.N for the Nth such pair. Its one argument is folder=FOLDER. */
+/* A QEMU plugin that counts executions of each instruction between a workload's two marker NOPs
+ * (clock.h), and writes them to DIR/counts.N for the Nth pair. Its one argument is folder=DIR. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* Version 1 of the interface, up to QEMU 8.2. Debian has no package with its header. */
+/* Plugin API version 1, up to QEMU 8.2. Debian does not package its header. */
 int qemu_plugin_version = 1;
 void qemu_plugin_register_vcpu_tb_trans_cb(uint64_t id, void (*)(uint64_t id, void *block));
 size_t qemu_plugin_tb_n_insns(void *block);
@@ -51,7 +51,7 @@ static void translated(uint64_t id, void *block)
     for (size_t index = 0; index < qemu_plugin_tb_n_insns(block); index++) {
         void *instruction = qemu_plugin_tb_get_insn(block, index);
         uint64_t address = qemu_plugin_insn_vaddr(instruction);
-        /* Only the workloads are this low. */
+        /* Only the workloads, which are not PIE, are mapped below 4 GB. */
         if (address >> 32)
             qemu_plugin_register_vcpu_insn_exec_inline(instruction, 0, count_of(address), 1);
         else if (qemu_plugin_insn_size(instruction) == 7 && !memcmp(qemu_plugin_insn_data(instruction), mark, 7))

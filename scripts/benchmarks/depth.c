@@ -1,4 +1,4 @@
-/* Works at the bottom of a stack of fixed depth. A round is a million instructions. */
+/* A workload that spins at a fixed stack depth. A round is a million instructions. */
 #include "timed.h"
 
 APART static void descend(int depth)

@@ -1,8 +1,8 @@
-# Prints a C program whose stacks vary as those of a large application do.
+# Generates the "maze" workload: a C program whose stacks are as varied as a large application's.
 #
-# Its functions are in `layers` layers of 50. Each calls one favourite in the next layer, and 2% of
-# the time one of three others; low numbers are called more often. A walk works at a depth of 20 to
-# 40. A round is 40 walks, about a million instructions.
+# It has `layers` layers of 50 functions. Each usually calls one fixed function in the next layer, and 2% of the time
+# one of three others; low-numbered functions are called more often. A walk descends to a depth of 20 to 40 and spins
+# there. A round is 40 walks, about a million instructions.
 function random() { seed = seed * 48271 % 2147483647; return seed / 2147483647 }
 function callee(layer) { return sprintf("f%d_%d(depth)", layer + 1, 50 * random() ^ 2) }
 

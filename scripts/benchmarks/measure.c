@@ -1,5 +1,5 @@
-/* measure FILE COMMAND..: appends the command's wall seconds, CPU seconds and peak megabytes to FILE.
- * time(1) counts only hundredths of a second. */
+/* measure FILE COMMAND..: appends the command's wall seconds, CPU seconds and peak RSS in MB to FILE.
+ * time(1) has a resolution of only 10 ms. */
 #include <stdio.h>
 #include <sys/resource.h>
 #include <sys/wait.h>

@@ -1,5 +1,5 @@
-// Times a page in headless Chromium. Each line has the target, the wall time and the CPU time of the
-// page's thread, in milliseconds, and a title. An action has the median of its slowest view.
+// Times an HTML report in headless Chromium. Prints a line per action: target, wall time and main-thread CPU time in
+// ms, then a title. The times are the medians in the slowest view.
 
 import { Browser } from "../../userspace/tests/host/page/browser.mjs";
 
@@ -13,7 +13,7 @@ async function cpuTime() {
   return 1000 * metrics.find(({ name }) => name === "ThreadTime").value;
 }
 
-/** The page's clock once the next frame has been drawn. */
+/** Returns performance.now() after the next frame has been drawn. */
 function drawn() {
   return page.evaluate(async () => {
     await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
@@ -27,7 +27,7 @@ async function medians(measure) {
   return [0, 1].map((column) => runs.map((it) => it[column]).sort((a, b) => a - b)[2]);
 }
 
-/** From the release of the mouse's button to the frame that shows the result. */
+/** Times an action from mouse button release to the frame that shows the result. */
 async function timeAction(act) {
   const before = await cpuTime();
   await page.evaluate(() => {
@@ -54,7 +54,7 @@ const ranges = [];
 const selections = [];
 for (const view of ["view=flame", "inverted=true", "view=functions", "view=source"]) {
   await browser.open(process.argv[2], `#${view}`);
-  // Nearly all of the time, and functions near the root, are the most work.
+  // Worst cases: selecting nearly the whole time range, and functions near the root.
   const drag = (run) => browser.drag(0.02 + run / 100, 0.98 - run / 100);
   ranges.push(await medians((run) => timeAction(() => drag(run))));
   if (view === "view=functions") await browser.click('#functions button:text-is("Total")');

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# Real programs as the distribution built them, with work that is the same in every run.
+# Deterministic benchmark workloads that use the distribution's own binaries.
 
-# python_job ROUNDS and sqlite_job ROWS put the command in the array `job`.
+# Each *_job function stores a command in the array `job`. The arguments are python_job ROUNDS and sqlite_job ROWS.
 python_job() {
     job=(/usr/bin/python3 -c '
 import json, re, sys
@@ -22,7 +22,7 @@ sqlite_job() {
         select count(*) from (select shop, min(code) from sales group by shop order by 2);")
 }
 
-# gcc_job UNITS writes their sources into the current folder.
+# gcc_job UNITS: also writes the source files into the current directory.
 gcc_job() {
     local unit
     job=(make -sB -j"$(nproc)" CC=gcc "CFLAGS=-O2 -I$HERE")
@@ -32,14 +32,14 @@ gcc_job() {
     done
 }
 
-# The sources are this project's dependencies, so nothing is downloaded.
+# Builds two of this project's dependencies, so nothing is downloaded.
 rust_job() {
     # shellcheck disable=SC2016 # the inner shell expands these
     job=(sh -c 'rm -rf "$1" && cd "$0" && cargo build -q --locked --release -p regex-lite -p rustc-demangle --target-dir "$1"'
         "$ROOT" "$PWD/target")
 }
 
-# The front end alone, on less code: the guest is slow.
+# Runs only rustc's front end, on a small crate, because the guest is slow.
 rustc_job() {
     job=("$(rustc --print sysroot)/bin/rustc" --edition 2021 --crate-type lib --crate-name abi --emit metadata
         --cap-lints allow "$ROOT/shared-abi/src/lib.rs")

@@ -1,6 +1,5 @@
-/* timed COMMAND..: prints the nanoseconds that a command takes, less those in which the one CPU had
- * nothing to do, and none of its output. Its addresses are not randomised, so that it runs the same
- * instructions every time. */
+/* timed COMMAND..: prints a command's run time in ns, excluding idle time on the single CPU, and
+ * discards its stdout. ASLR is disabled so that every run executes the same instructions. */
 #define _GNU_SOURCE
 #include <sched.h>
 #include <signal.h>
@@ -12,8 +11,8 @@
 
 #include "clock.h"
 
-/* When a guest that counts instructions waits for a file of the host, its clock jumps to the next
- * timer, which may be seconds away. This process fills those waits, and its time is taken off. */
+/* When an icount guest idles on host file I/O, its clock jumps to the next timer, which may be
+ * seconds away. This SCHED_IDLE spinner prevents idling, and its CPU time is subtracted. */
 static pid_t start_filler(void)
 {
     pid_t filler = fork();

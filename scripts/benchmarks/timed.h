@@ -1,5 +1,5 @@
-/* The `main` of a workload: PROGRAM ROUNDS [DEPTH [CPUS]] does fixed work, shared out among so many
- * CPUs, and prints its nanoseconds. */
+/* The workloads' `main`: PROGRAM ROUNDS [DEPTH [CPUS]] runs a fixed amount of work, split across
+ * CPUS processes, and prints the elapsed nanoseconds. */
 #define _GNU_SOURCE
 #include <sched.h>
 #include <stdio.h>
@@ -10,7 +10,7 @@
 #include "clock.h"
 
 #define APART __attribute__((noipa))
-/* The counter is in memory so that a leaf has a frame too. */
+/* The counter is volatile so that leaf functions have a stack frame too. */
 #define WORK(turns) for (volatile int left = (turns); left > 0; left--)
 
 static void one_round(int depth);

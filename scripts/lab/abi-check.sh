@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Runs abi-check in a guest, for the tests of other kernels than the lab's own. Needs foreign.sh.
+# Runs `sysprof-rs abi-check` in a QEMU guest, for the scripts that test other kernel builds. Needs foreign.sh.
 
 use_debug_reader() {
     use_guest_target
@@ -7,8 +7,8 @@ use_debug_reader() {
     export SYSPROF_READER=$BUILT/debug/sysprof-rs
 }
 
-# abi_check COMMANDS SKIPPED [scripts/vm OPTION..]: COMMANDS have to give the guest its device. Then
-# no check may fail, and none but those named in SKIPPED may be skipped, beside x86's own.
+# abi_check COMMANDS SKIPPED [scripts/vm OPTION..]: runs COMMANDS, which must create /dev/sysprof-trace, then abi-check.
+# Fails if a check fails, or if the skipped checks, apart from x86-only ones, differ from SKIPPED.
 abi_check() {
     local disk=$ROOT/build/abi-check.img output status=0
     mkdir -p "$ROOT/build"
@@ -23,5 +23,5 @@ abi_check() {
     grep -v '^ok [0-9]* [^#]*$' <<<"$output"
     ((status == 0)) || die "abi-check failed"
     [[ $(awk '/# SKIP/ && !/only on x86-64/ { print $3 }' <<<"$output") == "$2" ]] ||
-        die "abi-check skipped other checks than '$2'"
+        die "the checks that abi-check skipped differ from the expected '$2'"
 }

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The guest's processor, which SYSPROF_ARCH names, and what each tool calls it. Needs common.sh.
+# Selects the test VM's architecture from SYSPROF_ARCH, and sets its name for each tool. Needs common.sh.
 
 case $(uname -m) in
     aarch64) HOST_ARCH=arm64 ;;
@@ -16,7 +16,7 @@ use_arch() {
         arm64 | aarch64)
             GUEST_ARCH=arm64 MACHINE=aarch64 DEBIAN_ARCH=arm64 KBUILD_ARCH=arm64 KERNEL_IMAGE=arch/arm64/boot/Image
             ;;
-        *) die "there is no guest for '$1'" "The processors are x86-64 and arm64." ;;
+        *) die "unsupported guest architecture '$1'" "Use x86-64 or arm64." ;;
     esac
     [[ $GUEST_ARCH == "$HOST_ARCH" || $GUEST_ARCH == arm64 ]] || die "an x86-64 guest needs an x86-64 host"
     export SYSPROF_ARCH=$GUEST_ARCH

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Shared by the scripts: where things live, and how to report progress and failure.
+# Shared by all scripts: paths, progress and error reporting, and queries about a kernel build directory (KDIR).
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 CACHE=${SYSPROF_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/sysprof-rs}
@@ -7,15 +7,15 @@ export ROOT CACHE
 
 # shellcheck disable=SC2034 # for the scripts that include this one
 {
-    # The versions of Linux on which `make test-kernels` runs the module, oldest first.
+    # Kernel series (major.minor) that `make test-kernels` covers, oldest first.
     TESTED_SERIES=(6.18 7.0 7.2 7.3)
-    # Those of which Debian has headers, for `make test-stock`.
+    # Series for which Debian ships headers, for `make test-stock`.
     STOCK_SERIES=(7.2 7.3)
-    # Older kernels lack Rust interfaces that the module imports. `doctor` has this number too.
+    # Older kernels are missing Rust APIs that the module uses. Keep in sync with `sysprof-rs doctor`.
     OLDEST_SERIES=6.18
-    # Debian's packages for building the module, beside the kernel's headers.
+    # Debian packages needed to build the module, besides the kernel headers.
     MODULE_TOOLS=(make gcc libc6-dev rustc rust-src bindgen flex bison bc xz-utils kmod)
-    WITHOUT_MODULE=("Without the module, 'sysprof-rs record -b perf' does the same job."
+    WITHOUT_MODULE=("Without the module, 'sysprof-rs record -b perf' records with perf events instead."
         "To try the module in a guest, run 'make demo' or 'scripts/vm -- COMMAND'.")
 }
 
@@ -29,13 +29,13 @@ die() {
     exit "${FAILURE_STATUS:-1}"
 }
 
-# step TITLE COMMAND..: runs a long command quietly, with a sign of life every 20 seconds.
+# step TITLE COMMAND..: runs a long command quietly, printing its last log line every 20 seconds.
 step() {
     local title=$1 log pid started=$SECONDS next=20
     shift
     log=$(mktemp)
     say "==> $title"
-    # A command in the background would ignore Ctrl-C.
+    # Reset the traps: background commands ignore Ctrl-C by default.
     (trap - INT QUIT && "$@") >"$log" 2>&1 </dev/null &
     pid=$!
     while kill -0 "$pid" 2>/dev/null; do
@@ -47,12 +47,12 @@ step() {
     done
     if ! wait "$pid"; then
         tail -n 40 "$log" >&2
-        die "failed: $title" "The whole log is in $log"
+        die "failed: $title" "The full log is in $log"
     fi
     rm -f "$log"
 }
 
-# lock NAME: waits for other scripts that work on the same part of the cache. Held until exit.
+# lock NAME: locks one cache entry against other scripts until exit.
 lock() {
     local fd
     mkdir -p "$CACHE/locks"
@@ -64,10 +64,10 @@ as_root() {
     if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
 
-# A short, stable name for whatever is on standard input.
+# Prints a short hash of stdin.
 digest() { sha256sum | cut -c 1-10; }
 
-# kernel_compiler CONFIG..: the C compiler for a kernel with this configuration, and for its modules.
+# kernel_compiler CONFIG..: prints the C compiler for a kernel with this configuration, and for its modules.
 kernel_compiler() {
     local version name
     if ! grep -qx CONFIG_CC_IS_CLANG=y "$@"; then
@@ -79,8 +79,8 @@ kernel_compiler() {
     if command -v "clang-${version:-19}" >/dev/null; then echo "clang-${version:-19}"; else echo clang; fi
 }
 
-# kernel_tools CONFIG..: Kbuild's variables for the tools that build such a kernel, a line each.
-# With LTO the objects are bitcode, which only LLVM's own linker and binutils can read.
+# kernel_tools CONFIG..: prints the Kbuild toolchain variables for this configuration, one per line.
+# With LTO the objects are bitcode, which only LLVM's linker and binutils can read.
 kernel_tools() {
     local compiler suffix
     compiler=$(kernel_compiler "$@")
@@ -95,7 +95,7 @@ kernel_tools() {
     if grep -qx CONFIG_CC_IS_CLANG=y "$@" && grep -qx CONFIG_AS_IS_GNU=y "$@"; then echo LLVM_IAS=0; fi
 }
 
-# missing_tools VARIABLE..: those of the programs that `kernel_tools` has named that are not installed.
+# missing_tools VARIABLE..: prints the programs in `kernel_tools` output that are not installed.
 missing_tools() {
     local variable value program needed=() llvm=(clang ld.lld llvm-{ar,nm,objcopy})
     for variable; do
@@ -110,13 +110,13 @@ missing_tools() {
     for program in "${needed[@]}"; do command -v "$program" >/dev/null || echo "$program"; done
 }
 
-# kernel_option KDIR NAME: the value of CONFIG_NAME.
+# kernel_option KDIR NAME: prints the value of CONFIG_NAME.
 kernel_option() { sed -n "s/^CONFIG_$2=\"\?\([^\"]*\)\"\?$/\1/p" "$1/.config"; }
 
-# kernel_release KDIR: what `uname -r` says under that kernel.
+# kernel_release KDIR: prints that kernel's `uname -r`.
 kernel_release() { sed -n 's/^#define UTS_RELEASE "\(.*\)"$/\1/p' "$1/include/generated/utsrelease.h"; }
 
-# kernel_series KDIR: such as 7.3.
+# kernel_series KDIR: prints the major.minor version, such as 7.3.
 kernel_series() { kernel_release "$1" | grep -Eo '^[0-9]+\.[0-9]+'; }
 
 # refuse_if_too_old SERIES
@@ -129,10 +129,10 @@ refuse_if_too_old() {
 # warn_if_untested SERIES
 warn_if_untested() {
     [[ " ${TESTED_SERIES[*]} " == *" $1 "* ]] ||
-        say "warning: the module is untested on Linux $1 (tested: ${TESTED_SERIES[*]}); going on"
+        say "warning: the module is untested on Linux $1 (tested: ${TESTED_SERIES[*]}); continuing"
 }
 
-# find_tool NAME VERSION-TEXT: the copy of a program whose --version says just that.
+# find_tool NAME VERSION-TEXT: prints the path of the installed NAME whose --version output is VERSION-TEXT.
 find_tool() {
     local path
     while read -r path; do
@@ -144,16 +144,16 @@ find_tool() {
     return 1
 }
 
-# use_rust_target TARGET: installs Rust's library for it, if that is missing.
+# use_rust_target TARGET: installs the Rust standard library for TARGET if it is missing.
 use_rust_target() {
-    [[ -d $(rustc --print target-libdir --target "$1") ]] || step "Installing Rust's library for $1" rustup target add "$1"
+    [[ -d $(rustc --print target-libdir --target "$1") ]] || step "Installing rust-std for $1" rustup target add "$1"
 }
 
-# build_tests NAME: builds one of the reader's test programs, and prints its path.
+# build_tests NAME: builds the integration test binary NAME and prints its path.
 build_tests() {
     cargo test --locked --manifest-path "$ROOT/Cargo.toml" --workspace --test "$1" --no-run \
         --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\/'"$1"'-[0-9a-f]*\)".*/\1/p'
 }
 
-# With fewer targets than these, dependencies get other features than in the tests, and all is built twice.
+# With fewer targets, cargo resolves different dependency features than for the tests, and builds everything twice.
 build_debug() { cargo build --locked --quiet --manifest-path "$ROOT/Cargo.toml" --workspace --bins --examples; }

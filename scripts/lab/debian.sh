@@ -1,22 +1,22 @@
 # shellcheck shell=bash
-# Downloads from a Debian suite through a private apt configuration, leaving the system's alone.
+# Downloads packages from a Debian suite with a private apt configuration, leaving the system's untouched.
 
 KERNEL_SUITE=${SYSPROF_KERNEL_SUITE:-trixie-backports}
 APT_HOME=$CACHE/apt APT_ARCH=''
 
-# The address of the Debian mirror that this machine uses.
+# Prints the URL of the host's Debian mirror.
 debian_mirror() {
     local mirror=${DEBIAN_MIRROR:-}
     if [[ -z $mirror ]] && command -v apt-get >/dev/null; then
         # shellcheck disable=SC2016 # apt expands this, not the shell
         mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | head -n 1)
     fi
-    [[ -n $mirror ]] || die "this machine's apt sources name no Debian mirror" \
+    [[ -n $mirror ]] || die "no Debian mirror found in the apt sources" \
         "Set DEBIAN_MIRROR to one, or SYSPROF_KERNEL_SOURCE to an unpacked Linux source tree."
     printf '%s\n' "${mirror%/}"
 }
 
-# suite_apt PROGRAM ARGUMENT..: apt-get or apt-cache, seeing only the kernel suite.
+# suite_apt PROGRAM ARGUMENT..: runs apt-get or apt-cache with KERNEL_SUITE as the only source.
 suite_apt() {
     local home=$APT_HOME
     "$1" -o "Dir::Etc::SourceList=$home/sources.list" -o Dir::Etc::SourceParts=- \
@@ -59,7 +59,7 @@ fetch_kernel_source() (
         suite_unpack "$PWD" "linux-source-$1"
         archive=(usr/src/"linux-source-$1.tar.xz")
     else
-        # Of an older series the suite keeps only the source package. Its tarball lacks Debian's patches.
+        # For older series the suite has only the source package, whose tarball is without Debian's patches.
         version=$(suite_apt apt-cache showsrc --only-source linux |
             sed -n "s/^Version: \(${1/./\\.}[.-].*\)/\1/p" | sort -V | tail -n 1)
         [[ -n $version ]] || die "$KERNEL_SUITE has no source of Linux $1" "Set SYSPROF_KERNEL_SOURCE to a tree."
@@ -67,7 +67,7 @@ fetch_kernel_source() (
         archive=(linux_*.orig.tar.xz)
     fi
     tar -C tree --strip-components 1 -I 'xz -T0' -xf "${archive[0]}"
-    # Debian's last 6.18 is older than Rust 1.95, which asks for these bounds.
+    # Debian's last 6.18 predates Rust 1.95, which requires these 'static bounds.
     [[ $1 != 6.18 ]] || sed -i "s/\(_callback<T: \(Threaded\)\?Handler\)>/\1 + 'static>/" tree/rust/kernel/irq/request.rs
     mv tree "$2"
     rm -rf "$2.part"

@@ -1,9 +1,9 @@
 # shellcheck shell=bash
-# Where distributions keep what a Rust module needs, and what to tell a user who lacks it.
-# The remedies are printed a line each. Needs common.sh.
+# Detects a kernel's distribution, locates its Rust metadata, and prints distribution-specific advice (the *_remedy
+# functions, one line per step) when a prerequisite of the module build is missing. Needs common.sh.
 
-# kernel_maker KDIR: ubuntu, fedora, arch or debian; nothing for any other kernel, such as a user's own.
-# The kernel counts and not the system, which may be a derivative or run somebody else's kernel.
+# kernel_distro KDIR: prints ubuntu, fedora, arch or debian, or nothing for any other kernel, such as a custom one.
+# Checks the kernel rather than the OS, which may be a derivative or run another distribution's kernel.
 kernel_maker() {
     if [[ $(kernel_option "$1" VERSION_SIGNATURE) == Ubuntu* ]]; then
         echo ubuntu
@@ -16,33 +16,33 @@ kernel_maker() {
     fi
 }
 
-# headers_remedy KDIR: for a folder such as /lib/modules/RELEASE/build that has no headers.
+# headers_remedy KDIR: prints how to get the headers that are missing from KDIR, such as /lib/modules/RELEASE/build.
 headers_remedy() {
     local modules=${1%/build}
     local release=${modules##*/}
     if [[ $1 != */modules/$release/build ]]; then
-        echo "Set KDIR to a kernel's headers, or to the folder in which it was built."
+        echo "Set KDIR to a kernel's headers, or to its build directory."
     elif [[ -f $modules/pkgbase ]]; then
         echo "Run 'sudo pacman -S $(<"$modules/pkgbase")-headers'."
     elif [[ $release == *.fc[0-9]* ]]; then
         echo "Run 'sudo dnf install kernel-devel-$release'."
     elif [[ -e /etc/debian_version ]]; then
-        echo "Run 'sudo apt install linux-headers-$release', or set KDIR to the folder in which it was built."
+        echo "Run 'sudo apt install linux-headers-$release', or set KDIR to its build directory."
     else
-        echo "Install the headers of Linux $release, or set KDIR to the folder in which it was built."
+        echo "Install the headers of Linux $release, or set KDIR to its build directory."
     fi
 }
 
-# packaged_metadata KDIR: the folder with the Rust metadata that came with the kernel, if there is one.
+# packaged_metadata KDIR: prints the directory of the Rust metadata (*.rmeta) shipped with the kernel, if any.
 packaged_metadata() {
     local folder
-    # Ubuntu has a package for it, and the headers' link to that dangles in its HWE kernels.
+    # Ubuntu packages it separately, and in HWE kernels the symlink from the headers is dangling.
     for folder in "$1/rust" "${1%/*}/linux-lib-rust-$(kernel_release "$1")/rust"; do
         if [[ -e $folder/libkernel.rmeta ]]; then echo "$folder" && return; fi
     done
 }
 
-# metadata_remedy KDIR: for a kernel that came without metadata, and whose source we cannot fetch.
+# metadata_remedy KDIR: prints how to get Rust metadata when the kernel's source cannot be fetched automatically.
 metadata_remedy() {
     local release
     release=$(kernel_release "$1")
@@ -60,11 +60,11 @@ It can be made from the kernel's source:
   make -C "\$SYSPROF_KERNEL_SOURCE" mrproper
 RECIPE
             ;;
-        *) echo "Set KDIR to the folder in which the kernel was built, or SYSPROF_KERNEL_SOURCE to its source." ;;
+        *) echo "Set KDIR to the kernel's build directory, or SYSPROF_KERNEL_SOURCE to its source." ;;
     esac
 }
 
-# rustc_remedy KDIR: how to get the compiler that built the kernel. Its version says who built it in turn.
+# rustc_remedy KDIR: prints how to get the rustc that built the kernel. The version string identifies its packager.
 rustc_remedy() {
     local text version build
     text=$(kernel_option "$1" RUSTC_VERSION_TEXT)
@@ -77,7 +77,7 @@ rustc_remedy() {
             ;;
         *'(Arch Linux '*)
             echo "Upgrade the kernel and rust together, or install rust $build from /var/cache/pacman/pkg" \
-                "or the Arch Linux Archive, with the llvm-libs of its time."
+                "or the Arch Linux Archive, with the matching llvm-libs."
             ;;
         ubuntu:*)
             echo "Run 'sudo apt install rustc-${version%.*}'. If the archive has dropped that, upgrade the kernel."
@@ -87,14 +87,14 @@ rustc_remedy() {
                 "$version, upgrade the kernel, or fetch the old packages from Debian's snapshot archive."
             ;;
         *')'*'('* | *-nightly* | *-beta* | *-dev*)
-            echo "Install that one, or upgrade the kernel to one that was built by the present compiler."
+            echo "Install that rustc, or upgrade to a kernel built with the installed one."
             ;;
-        # The Rust project's own releases have nothing after the commit and its date.
+        # Official Rust releases have no suffix after the commit hash and date.
         *) echo "Run 'rustup toolchain install $version --component rust-src'." ;;
     esac
 }
 
-# install_remedy KDIR DEBIAN FEDORA ARCH: the command that installs one of these lists of packages.
+# install_remedy KDIR DEBIAN FEDORA ARCH: prints the install command for the matching distribution's package list.
 install_remedy() {
     case $(kernel_maker "$1") in
         fedora) echo "Run 'sudo dnf install $3'." ;;

@@ -1,13 +1,13 @@
 # shellcheck shell=bash
-# The programs of an arm64 guest on an x86-64 host: a Debian root, and compilers that link against it.
-# Needs common.sh, arch.sh and debian.sh.
+# Cross-compilation for a foreign guest (an arm64 test VM on an x86-64 host): a Debian arm64 root filesystem, and
+# compilers that use it as their sysroot. Needs common.sh, arch.sh and debian.sh.
 
 FOREIGN_PACKAGES=(base-files base-passwd bash dash coreutils sed grep mawk findutils diffutils tar gzip procps
     util-linux mount kmod sysvinit-utils e2fsprogs ncurses-base python3 sqlite3 tmux gcc libc6-dev libc6-dbg musl-dev)
 FOREIGN_ROOT=$CACHE/root-arm64
 FOREIGN_TARGET=aarch64-unknown-linux-gnu
 
-# The packages are only unpacked. That needs neither root nor an emulator.
+# Unpacks the packages without configuring them, which needs neither root nor an emulator.
 make_foreign_root() (
     set -e
     # shellcheck disable=SC2034 # for debian.sh
@@ -17,7 +17,7 @@ make_foreign_root() (
     suite_update
     suite_apt apt-get install -y --download-only --no-install-recommends "${FOREIGN_PACKAGES[@]}" busybox-static
     for deb in "$APT_HOME"/cache/archives/*.deb; do dpkg-deb -x "$deb" "$root"; done
-    # What their scripts would have made.
+    # Create the files that the maintainer scripts would have created.
     cp "$root/usr/share/base-passwd/passwd.master" "$root/etc/passwd"
     cp "$root/usr/share/base-passwd/group.master" "$root/etc/group"
     ln -s mawk "$root/usr/bin/awk"
@@ -30,7 +30,7 @@ make_foreign_root() (
 
 has_foreign_root() { grep -qsxF "${FOREIGN_PACKAGES[*]}" "$FOREIGN_ROOT/packages"; }
 
-# Makes the root if need be, and has cargo build for it.
+# Creates the root filesystem if necessary, and configures cargo to cross-compile against it.
 use_foreign_root() {
     local tool
     for tool in clang-19 ld.lld-19 llvm-ar-19; do
@@ -49,7 +49,7 @@ use_foreign_root() {
     export CARGO_BUILD_TARGET=$FOREIGN_TARGET
 }
 
-# Prepares cargo to build for the guest. BUILT is then the folder with its `debug` and `release`.
+# Configures cargo to build for the guest, and sets BUILT to the directory that contains `debug` and `release`.
 use_guest_target() {
     BUILT=${CARGO_TARGET_DIR:-$ROOT/target}
     if is_foreign; then
@@ -58,7 +58,7 @@ use_guest_target() {
     fi
 }
 
-# Debian's cross gcc cannot be installed beside gcc-multilib, though its binutils and libraries can.
+# Debian's cross gcc conflicts with gcc-multilib, so unpack it privately. Its binutils and libraries do not conflict.
 unpack_cross_gcc() (
     set -e
     into=$1 version=$2 own=lib/gcc-cross/aarch64-linux-gnu/$2
@@ -82,7 +82,7 @@ use_guest_gcc() {
     version=$(gcc -dumpversion)
     folder=$FOREIGN_ROOT-gcc-$version
     [[ -d $folder ]] || step "Unpacking GCC for arm64" unpack_cross_gcc "$folder" "$version"
-    # Distributions build with pointer authentication.
+    # Enable pointer authentication, as distributions do.
     export CC="$folder/usr/bin/aarch64-linux-gnu-gcc-$version -mbranch-protection=standard"
     export CXX=${CC/gnu-gcc/gnu-g++} MUSL_CC="$CC -specs $folder/musl.specs" GOARCH=arm64
 }

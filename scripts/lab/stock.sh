@@ -1,10 +1,10 @@
 # shellcheck shell=bash
-# Debian's unmodified kernels, installed with their headers and compilers in a Debian root in the cache.
+# Installs stock (unmodified Debian) kernels, with their headers and compilers, in a cached Debian chroot.
 # Needs common.sh, arch.sh and debian.sh.
 
 STOCK_ROOT=$CACHE/debian-${KERNEL_SUITE%%-*}
 
-# in_root FOLDER USER:GROUP COMMAND..: runs in the checkout, which is at its own path in there too.
+# in_root DIR USER:GROUP COMMAND..: runs COMMAND in the chroot DIR, from the checkout, bind-mounted at the same path.
 in_root() {
     # shellcheck disable=SC2016,SC2153 # the inner shell expands these, and common.sh sets ROOT
     as_root unshare --mount sh -ec '
@@ -33,7 +33,7 @@ make_stock_root() (
     as_root touch "$STOCK_ROOT/complete"
 )
 
-# install_stock_kernel SERIES: the newest, without the package that would make an initramfs.
+# install_stock_kernel SERIES: installs the newest release, without the package that would build an initramfs.
 install_stock_kernel() (
     set -e
     stock_apt update
@@ -46,37 +46,37 @@ install_stock_kernel() (
     echo "$release" | as_root tee "$STOCK_ROOT/release-$1"
 )
 
-# Prints the release of the stock kernel, installing it if need be.
+# Prints the stock kernel's release, installing the kernel if necessary.
 stock_release() (
     series=${SYSPROF_KERNEL_SERIES:-7.3}
     if [[ ! -e $STOCK_ROOT/release-$series ]]; then
         [[ -x /usr/sbin/debootstrap ]] || die "debootstrap is not installed" "Run 'scripts/setup stock'."
         lock stock
-        as_root true || exit "${FAILURE_STATUS:-1}" # asks for the password now, while there is a terminal
-        [[ -e $STOCK_ROOT/complete ]] || step "Making a Debian root in $STOCK_ROOT (4 minutes, once)" make_stock_root
+        as_root true || exit "${FAILURE_STATUS:-1}" # prompt for the sudo password before `step` redirects I/O
+        [[ -e $STOCK_ROOT/complete ]] || step "Creating a Debian chroot in $STOCK_ROOT (4 minutes, once)" make_stock_root
         [[ -e $STOCK_ROOT/release-$series ]] || step "Installing Debian's Linux $series" install_stock_kernel "$series"
     fi
     cat "$STOCK_ROOT/release-$series"
 )
 
-# in_stock_root COMMAND..: as the calling user, who then owns what is built in the checkout.
+# in_stock_root COMMAND..: runs in the chroot as the calling user, so that build outputs belong to that user.
 in_stock_root() { in_root "$STOCK_ROOT" "$(id -u):$(id -g)" "$@"; }
 
-# copy_stock_root: sets `work` to a temporary directory, and `root` to a copy of the Debian root in it.
+# copy_stock_root: sets `work` to a temporary directory, and `root` to a copy of the chroot inside it.
 copy_stock_root() {
     work=$(mktemp -d "$CACHE/packages.XXXXXX") root=$work/debian
     chmod 755 "$work"
     trap 'as_root rm -rf --one-file-system "$work"' EXIT
-    step "Copying the Debian root" as_root cp -a --reflink=auto "$STOCK_ROOT" "$root"
+    step "Copying the Debian chroot" as_root cp -a --reflink=auto "$STOCK_ROOT" "$root"
 }
 
-# in_debian COMMAND..: as root, in that copy.
+# in_debian COMMAND..: runs as root in the copy made by copy_stock_root.
 in_debian() { in_root "$root" 0:0 "$@"; }
 
-# Prints the copy's packages of kernel headers. DKMS builds for each of them.
+# Prints the kernel header packages installed in the copy. DKMS builds for each of them.
 installed_headers() { in_debian dpkg-query -W "linux-headers-*-$DEBIAN_ARCH" | cut -f 1; }
 
-# stock_drivers RELEASE FOLDER: unpacks the modules that the guest needs, numbered in loading order.
+# stock_drivers RELEASE DIR: decompresses the modules that the guest needs into DIR, numbered in load order.
 stock_drivers() {
     local path number=10
     mkdir -p "$2"
@@ -87,7 +87,7 @@ stock_drivers() {
         -a virtio_pci virtio_console 9pnet_virtio 9p overlay virtio_blk ext4 | awk '$1 == "insmod" && !seen[$2]++ { print $2 }')
 }
 
-# Prints the Debian release whose kernel is of a series that is too old for the module, if there is one.
+# Prints the Debian release that ships SYSPROF_KERNEL_SERIES if that is too old for the module, else nothing.
 old_suite() {
     case ${SYSPROF_KERNEL_SERIES:-} in
         5.10) echo bullseye ;;
@@ -108,7 +108,7 @@ unpack_old_kernel() (
     rm -rf "$1.part"
 )
 
-# Prints the folder with such a kernel and its drivers, unpacking it if need be.
+# Prints the directory with old_suite's kernel and drivers, unpacking them if necessary.
 old_kernel_root() (
     folder=$CACHE/stock-$SYSPROF_KERNEL_SERIES
     [[ -d $folder ]] || lock "${folder##*/}"

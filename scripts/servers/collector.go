@@ -1,5 +1,5 @@
-// collector ADDRESS FILE: an OpenTelemetry Collector with its own OTLP receiver, and an exporter that
-// writes a line of JSON into FILE for each sample. It prints "ready" once it listens.
+// collector ADDRESS FILE: an OpenTelemetry Collector with the standard OTLP receiver, and an exporter that writes one
+// JSON line per sample to FILE. Prints "ready" once it is listening.
 package main
 
 import (
@@ -36,7 +36,7 @@ type lines struct {
 	xconsumer.Profiles
 }
 
-// The functions of a stack, outermost first, each with a semicolon after it.
+// fold returns a stack's function names, outermost first, each followed by a semicolon.
 func fold(tables pprofile.ProfilesDictionary, index int32) (stack string) {
 	for _, location := range tables.StackTable().At(int(index)).LocationIndices().All() {
 		for _, line := range tables.LocationTable().At(int(location)).Lines().All() {

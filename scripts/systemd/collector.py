@@ -1,4 +1,4 @@
-"""A stand-in OTLP server on loopback. It saves each authorized request, unzipped, in the current directory."""
+"""A mock OTLP server on loopback. Saves each authorized request, decompressed, in the current directory."""
 import gzip
 import http.server
 import itertools
