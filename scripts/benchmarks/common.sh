@@ -20,7 +20,7 @@ row() { printf '| %s ' "$@" && echo '|'; }
 heading() { echo && row "$@" && printf '|---%.0s' "$@" && echo '|'; }
 
 # ratio_cells SYSPROF PEER [MAX]: prints the ratio and its target as two table cells.
-verdict() {
+ratio_cells() {
     calc '%.2fx | ' "$1 / $2"
     [[ -z ${3:-} ]] || printf '%sx' "$3"
 }
@@ -35,7 +35,7 @@ lowest() { sort -g | sed -n 1p; }
 peer_name() { basename "$1" | tr - ' '; }
 
 # report_field KEY CAPTURE: prints a numeric field of the JSON report.
-fact() { sysprof-rs report "$2" --format json --limit 0 | sed -n "s/^ *\"$1\": \([0-9.]*\),\$/\1/p"; }
+report_field() { sysprof-rs report "$2" --format json --limit 0 | sed -n "s/^ *\"$1\": \([0-9.]*\),\$/\1/p"; }
 
 # perf_samples PERF FILE
 perf_samples() { "$1" report -i "$2" --stats 2>/dev/null | awk '/SAMPLE events/ && !seen++ { print $3 }'; }

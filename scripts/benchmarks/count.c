@@ -18,7 +18,7 @@ void qemu_plugin_register_vcpu_insn_exec_cb(void *instruction, void (*)(unsigned
 
 #define BITS 23
 static struct { uint64_t address, count; } slots[1 << BITS];
-static char *folder;
+static char *dir;
 
 static uint64_t *count_of(uint64_t address)
 {
@@ -33,7 +33,7 @@ static void at_mark(unsigned cpu, void *unused)
 {
     static int marks;
     char path[4096];
-    snprintf(path, sizeof path, "%s/counts.%d", folder, marks++ / 2);
+    snprintf(path, sizeof path, "%s/counts.%d", dir, marks++ / 2);
     FILE *file = fopen(path, "w");
     if (!file)
         perror(path), exit(1);
@@ -63,7 +63,7 @@ int qemu_plugin_install(uint64_t id, void *info, int argc, char **argv)
 {
     if (argc != 1 || !strchr(argv[0], '='))
         return 1;
-    folder = strdup(strchr(argv[0], '=') + 1);
+    dir = strdup(strchr(argv[0], '=') + 1);
     qemu_plugin_register_vcpu_tb_trans_cb(id, translated);
     return 0;
 }

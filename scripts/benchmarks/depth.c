@@ -1,7 +1,7 @@
 /* A workload that spins at a fixed stack depth. A round is a million instructions. */
 #include "timed.h"
 
-APART static void descend(int depth)
+NOIPA static void descend(int depth)
 {
 #ifdef FRAME_BYTES
     volatile char locals[FRAME_BYTES];

@@ -12,7 +12,7 @@ BEGIN {
     print "#define DRAW(n) ((state = state * 6364136223846793005ULL + 1442695040888963407ULL) >> 33) % (n)"
     for (layer = layers - 1; layer >= 0; layer--) {
         for (i = 0; i < 50; i++) {
-            printf "APART void f%d_%d(int depth) {\n", layer, i
+            printf "NOIPA void f%d_%d(int depth) {\n", layer, i
             work = sprintf("WORK(%d);", 1000 + 7000 * random())
             if (layer == layers - 1) { print work "}"; continue }
             print "unsigned draw = DRAW(1000);"
@@ -23,11 +23,11 @@ BEGIN {
             print "else " callee(layer) ";}"
         }
     }
-    printf "static void (*const doors[])(int) = {"
+    printf "static void (*const roots[])(int) = {"
     for (i = 0; i < 50; i++) printf "f0_%d,", i
     print "};"
     print "static void one_round(int unused) {"
     print "for (int walk = 0; walk < 40; walk++) {"
-    print "unsigned among = 1 + DRAW(50), door = DRAW(among);"
-    print "doors[door](20 + DRAW(21)); } }"
+    print "unsigned among = 1 + DRAW(50), root = DRAW(among);"
+    print "roots[root](20 + DRAW(21)); } }"
 }

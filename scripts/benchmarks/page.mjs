@@ -38,8 +38,8 @@ async function timeAction(act) {
   return [wall, (await cpuTime()) - before];
 }
 
-function print(most, times, title) {
-  console.log(most, ...times.map(Math.round), title);
+function print(target, times, title) {
+  console.log(target, ...times.map(Math.round), title);
 }
 
 const opening = await medians(async () => {

@@ -9,7 +9,7 @@
 
 #include "clock.h"
 
-#define APART __attribute__((noipa))
+#define NOIPA __attribute__((noipa))
 /* The counter is volatile so that leaf functions have a stack frame too. */
 #define WORK(turns) for (volatile int left = (turns); left > 0; left--)
 

@@ -38,14 +38,14 @@ suite_update() {
 # suite_unpack DIRECTORY PACKAGE..
 suite_unpack() (
     set -e
-    into=$1
+    dest=$1
     shift
     downloads=$(mktemp -d)
     trap 'rm -rf "$downloads"' EXIT
-    mkdir -p "$into"
+    mkdir -p "$dest"
     cd "$downloads"
     suite_apt apt-get download "$@"
-    for deb in *.deb; do dpkg-deb -x "$deb" "$into"; done
+    for deb in *.deb; do dpkg-deb -x "$deb" "$dest"; done
 )
 
 # fetch_kernel_source SERIES DIRECTORY

@@ -4,7 +4,7 @@
 
 # kernel_distro KDIR: prints ubuntu, fedora, arch or debian, or nothing for any other kernel, such as a custom one.
 # Checks the kernel rather than the OS, which may be a derivative or run another distribution's kernel.
-kernel_maker() {
+kernel_distro() {
     if [[ $(kernel_option "$1" VERSION_SIGNATURE) == Ubuntu* ]]; then
         echo ubuntu
     elif [[ $(kernel_release "$1") == *.fc[0-9]* ]]; then
@@ -35,10 +35,10 @@ headers_remedy() {
 
 # packaged_metadata KDIR: prints the directory of the Rust metadata (*.rmeta) shipped with the kernel, if any.
 packaged_metadata() {
-    local folder
+    local dir
     # Ubuntu packages it separately, and in HWE kernels the symlink from the headers is dangling.
-    for folder in "$1/rust" "${1%/*}/linux-lib-rust-$(kernel_release "$1")/rust"; do
-        if [[ -e $folder/libkernel.rmeta ]]; then echo "$folder" && return; fi
+    for dir in "$1/rust" "${1%/*}/linux-lib-rust-$(kernel_release "$1")/rust"; do
+        if [[ -e $dir/libkernel.rmeta ]]; then echo "$dir" && return; fi
     done
 }
 
@@ -46,7 +46,7 @@ packaged_metadata() {
 metadata_remedy() {
     local release
     release=$(kernel_release "$1")
-    case $(kernel_maker "$1") in
+    case $(kernel_distro "$1") in
         ubuntu) echo "Run 'sudo apt install linux-lib-rust-$release'." ;;
         arch) echo "Arch keeps it in the headers: run 'sudo pacman -S $(<"$1/../pkgbase")-headers'." ;;
         fedora)
@@ -70,7 +70,7 @@ rustc_remedy() {
     text=$(kernel_option "$1" RUSTC_VERSION_TEXT)
     read -r _ version _ <<<"$text"
     build=${text##* } build=${build%)}
-    case $(kernel_maker "$1"):$text in
+    case $(kernel_distro "$1"):$text in
         *'(Fedora '*)
             echo "Run 'sudo dnf install rust-$build'. If the archive has dropped that, upgrade the kernel," \
                 "or fetch it with 'koji download-build --arch=$(uname -m) --arch=noarch rust-$build'."
@@ -96,7 +96,7 @@ rustc_remedy() {
 
 # install_remedy KDIR DEBIAN FEDORA ARCH: prints the install command for the matching distribution's package list.
 install_remedy() {
-    case $(kernel_maker "$1") in
+    case $(kernel_distro "$1") in
         fedora) echo "Run 'sudo dnf install $3'." ;;
         arch) echo "Run 'sudo pacman -S $4'." ;;
         debian | ubuntu) echo "Run 'sudo apt install $2'." ;;

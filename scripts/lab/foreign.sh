@@ -61,28 +61,28 @@ use_guest_target() {
 # Debian's cross gcc conflicts with gcc-multilib, so unpack it privately. Its binutils and libraries do not conflict.
 unpack_cross_gcc() (
     set -e
-    into=$1 version=$2 own=lib/gcc-cross/aarch64-linux-gnu/$2
-    rm -rf "$into.part"
-    mkdir -p "$into.part/usr/$own"
-    cd "$into.part"
+    dest=$1 version=$2 gcc_dir=lib/gcc-cross/aarch64-linux-gnu/$2
+    rm -rf "$dest.part"
+    mkdir -p "$dest.part/usr/$gcc_dir"
+    cd "$dest.part"
     apt-get -o APT::Sandbox::User= -o Acquire::Retries=3 download {cpp,gcc,g++}"-$version-aarch64-linux-gnu"
     for deb in *.deb; do dpkg-deb -x "$deb" . && rm "$deb"; done
-    cp -asn "/usr/$own/." "usr/$own"
+    cp -asn "/usr/$gcc_dir/." "usr/$gcc_dir"
     ln -s /usr/aarch64-linux-gnu usr/
-    ln -s /usr/bin/ld.{lld,mold} "usr/$own"
+    ln -s /usr/bin/ld.{lld,mold} "usr/$gcc_dir"
     sed "s|/usr/[a-z]*/aarch64-linux-musl|$FOREIGN_ROOT&|g" \
         "$FOREIGN_ROOT/usr/lib/aarch64-linux-musl/musl-gcc.specs" >musl.specs
-    mv "$into.part" "$into"
+    mv "$dest.part" "$dest"
 )
 
 # Exports CC, CXX, MUSL_CC and GOARCH for the test programs of a foreign guest.
 use_guest_gcc() {
     is_foreign || return 0
-    local version folder
+    local version dir
     version=$(gcc -dumpversion)
-    folder=$FOREIGN_ROOT-gcc-$version
-    [[ -d $folder ]] || step "Unpacking GCC for arm64" unpack_cross_gcc "$folder" "$version"
+    dir=$FOREIGN_ROOT-gcc-$version
+    [[ -d $dir ]] || step "Unpacking GCC for arm64" unpack_cross_gcc "$dir" "$version"
     # Enable pointer authentication, as distributions do.
-    export CC="$folder/usr/bin/aarch64-linux-gnu-gcc-$version -mbranch-protection=standard"
-    export CXX=${CC/gnu-gcc/gnu-g++} MUSL_CC="$CC -specs $folder/musl.specs" GOARCH=arm64
+    export CC="$dir/usr/bin/aarch64-linux-gnu-gcc-$version -mbranch-protection=standard"
+    export CXX=${CC/gnu-gcc/gnu-g++} MUSL_CC="$CC -specs $dir/musl.specs" GOARCH=arm64
 }

@@ -110,8 +110,8 @@ unpack_old_kernel() (
 
 # Prints the directory with old_suite's kernel and drivers, unpacking them if necessary.
 old_kernel_root() (
-    folder=$CACHE/stock-$SYSPROF_KERNEL_SERIES
-    [[ -d $folder ]] || lock "${folder##*/}"
-    [[ -d $folder ]] || step "Unpacking Debian's Linux $SYSPROF_KERNEL_SERIES" unpack_old_kernel "$folder"
-    echo "$folder"
+    dir=$CACHE/stock-$SYSPROF_KERNEL_SERIES
+    [[ -d $dir ]] || lock "${dir##*/}"
+    [[ -d $dir ]] || step "Unpacking Debian's Linux $SYSPROF_KERNEL_SERIES" unpack_old_kernel "$dir"
+    echo "$dir"
 )

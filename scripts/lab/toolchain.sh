@@ -5,11 +5,11 @@ BINDGEN_VERSION=0.72.1
 
 # Prints the standard library's source directory for the current rustc, fetching it if necessary.
 rust_library_source() {
-    local version own fetched
+    local version installed fetched
     version=$(rustc --version | cut -d ' ' -f 2)
-    own=$(rustc --print sysroot)/lib/rustlib/src/rust/library
+    installed=$(rustc --print sysroot)/lib/rustlib/src/rust/library
     fetched=$CACHE/rust-src-$version/lib/rustlib/src/rust/library
-    if [[ ! -d $own && ! -d $fetched ]]; then
+    if [[ ! -d $installed && ! -d $fetched ]]; then
         say "==> Fetching rust-src $version"
         timeout 120 rustup component add rust-src >/dev/null 2>&1 ||
             micromamba create -q -y --no-deps -p "$CACHE/rust-src-$version" \
@@ -17,15 +17,15 @@ rust_library_source() {
             die "rust-src $version (the standard library's source) is missing" \
                 "Run 'rustup component add rust-src', or set RUST_LIB_SRC to its 'library' directory."
     fi
-    if [[ -d $fetched ]]; then echo "$fetched"; else echo "$own"; fi
+    if [[ -d $fetched ]]; then echo "$fetched"; else echo "$installed"; fi
 }
 
 # Exports the variables that point Kbuild at these tools.
 use_kernel_toolchain() {
-    local folder
+    local dir
     if [[ -z ${LIBCLANG_PATH:-} ]]; then
-        for folder in /usr/lib/llvm-*/lib; do
-            if [[ -e $folder/libclang.so ]]; then export LIBCLANG_PATH=$folder; fi
+        for dir in /usr/lib/llvm-*/lib; do
+            if [[ -e $dir/libclang.so ]]; then export LIBCLANG_PATH=$dir; fi
         done
     fi
     if [[ ! -x $CACHE/tools/bin/bindgen ]]; then
