@@ -120,7 +120,7 @@ fn a_missing_rustc_is_traced_to_its_maker() {
         ),
         (TARBALL, UBUNTU, true, "apt install rustc-1.2'"),
         (TARBALL, "", true, "snapshot archive"),
-        (TARBALL, "", false, "Install that one"),
+        (TARBALL, "", false, "Install that rustc"),
         ("", "", true, "rustup toolchain install 1.2.3 "),
     ] {
         let version = format!("1.2.3 (0123abcde 2026-01-01){maker}");
