@@ -20,14 +20,14 @@ pub fn write(path: &str, text: &str) {
 }
 
 /// Parses the number after `name` in a file with one entry per line, such as `/proc/meminfo`.
-pub fn number(text: &str, name: &str) -> u64 {
+pub fn parse_field(text: &str, name: &str) -> u64 {
     let rest = text.lines().find_map(|line| line.trim().strip_prefix(name));
     rest.and_then(|rest| rest.split_whitespace().next()?.parse().ok())
         .unwrap_or_else(|| panic!("no {name} in {text}"))
 }
 
-pub fn prepare() {
-    for (kind, folder) in [
+pub fn mount_filesystems() {
+    for (kind, dir) in [
         ("debugfs", "debug"),
         ("securityfs", "security"),
         ("tracefs", "tracing"),
@@ -35,13 +35,13 @@ pub fn prepare() {
         // Ignore errors: only the scenarios that need the filesystem should fail.
         let _ = Command::new("/run/vm/busybox")
             .args(["mount", "-t", kind, "none"])
-            .arg(format!("/sys/kernel/{folder}"))
+            .arg(format!("/sys/kernel/{dir}"))
             .output();
     }
 }
 
 /// Returns the address range from a kernel symbol to the next one.
-pub fn function(name: &str) -> Range<u64> {
+pub fn symbol_range(name: &str) -> Range<u64> {
     static SYMBOLS: LazyLock<Vec<(u64, String)>> = LazyLock::new(|| {
         let parse = |line: &str| {
             let (address, rest) = line.split_once(' ')?;
@@ -71,7 +71,7 @@ pub fn unload() -> io::Result<()> {
 }
 
 /// Waits for the module's refcount to reach 0, checks that no ring has leaked, and unloads it.
-pub fn unload_for_good() {
+pub fn unload_when_unused() {
     eventually("the module's last reference", || {
         read("/sys/module/sysprof_module/refcnt").trim() == "0"
     });
@@ -94,17 +94,17 @@ pub fn set_online(cpu: usize, online: bool) {
 
 /// Fails on the bad page, oops, warning and soft lockup taints, or if lockdep has disabled itself,
 /// as it does after its first report. `scripts/vm` prints the report.
-pub fn assert_unharmed() {
+pub fn assert_healthy() {
     let taints: u64 = read("/proc/sys/kernel/tainted").trim().parse().unwrap();
-    let harm = (1 << 5) | (1 << 7) | (1 << 9) | (1 << 14);
-    assert_eq!(taints & harm, 0, "the kernel has reported a bug");
+    let bug_taints = (1 << 5) | (1 << 7) | (1 << 9) | (1 << 14);
+    assert_eq!(taints & bug_taints, 0, "the kernel has reported a bug");
     if let Ok(text) = fs::read_to_string("/proc/lockdep_stats") {
-        assert_eq!(number(&text, "debug_locks:"), 1, "lockdep has stopped");
+        assert_eq!(parse_field(&text, "debug_locks:"), 1, "lockdep has stopped");
     }
 }
 
 /// Opens kmemleak's debugfs file, if any. Call this early, because lockdown would block it.
-pub fn leak_detector() -> Option<File> {
+pub fn open_kmemleak() -> Option<File> {
     let open = || File::options().read(true).write(true).open(KMEMLEAK);
     fs::exists(KMEMLEAK).unwrap().then(|| open().unwrap())
 }
@@ -125,8 +125,8 @@ pub fn assert_no_leaks(detector: Option<File>) -> String {
 }
 
 pub fn print_blocked_tasks() {
-    let folders = |path| fs::read_dir(path).into_iter().flatten().flatten();
-    for task in folders("/proc".into()).flat_map(|process| folders(process.path().join("task"))) {
+    let entries = |path| fs::read_dir(path).into_iter().flatten().flatten();
+    for task in entries("/proc".into()).flat_map(|process| entries(process.path().join("task"))) {
         let read = |name| fs::read_to_string(task.path().join(name)).unwrap_or_default();
         if read("stat").contains(") D ") {
             eprintln!("{}{}", read("comm"), read("stack"));

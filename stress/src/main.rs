@@ -18,7 +18,7 @@ use sys::process::Child;
 /// Far longer than any scenario takes in an emulated guest on a busy host.
 const DEADLINE: Duration = Duration::from_secs(3600);
 /// Limit of the polling backoff. In a slow guest, polling costs as much as the awaited work.
-const LONGEST_NAP: Duration = Duration::from_millis(50);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 struct Run {
     seed: u64,
@@ -50,22 +50,22 @@ fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
         std::thread::sleep(
             Duration::from_millis(1)
                 .max(began.elapsed() / 4)
-                .min(LONGEST_NAP),
+                .min(MAX_POLL_INTERVAL),
         );
     }
 }
 
 /// Sleeps for a random time of up to `max`, `max / 10` or `max / 100` microseconds.
-fn dawdle(random: &mut fastrand::Rng, most: u64) {
-    let most = most / 10u64.pow(random.u32(..3));
-    std::thread::sleep(Duration::from_micros(random.u64(..=most)));
+fn random_sleep(random: &mut fastrand::Rng, max: u64) {
+    let max = max / 10u64.pow(random.u32(..3));
+    std::thread::sleep(Duration::from_micros(random.u64(..=max)));
 }
 
-fn passes(name: &str, body: impl FnOnce() -> String) -> bool {
+fn run_scenario(name: &str, body: impl FnOnce() -> String) -> bool {
     let began = Instant::now();
     let mut child = Child::fork(|| {
-        let figures = body();
-        println!("{name:<16} {:>4} s  {figures}", began.elapsed().as_secs());
+        let summary = body();
+        println!("{name:<16} {:>4} s  {summary}", began.elapsed().as_secs());
     });
     while began.elapsed() < DEADLINE {
         if let Some(status) = child.try_wait() {
@@ -99,22 +99,22 @@ fn main() -> ExitCode {
         return ExitCode::from(2);
     }
 
-    kernel::prepare();
-    let detector = kernel::leak_detector();
+    kernel::mount_filesystems();
+    let detector = kernel::open_kmemleak();
     for &(name, group, scenario) in scenarios::ALL {
         let is_chosen = names.iter().any(|it| it == name || it == group);
         let checked = || {
             kernel::load().expect("loading the module");
-            let figures = scenario(&run);
-            kernel::unload_for_good();
-            kernel::assert_unharmed();
-            figures
+            let summary = scenario(&run);
+            kernel::unload_when_unused();
+            kernel::assert_healthy();
+            summary
         };
-        if is_chosen && !passes(name, checked) {
+        if is_chosen && !run_scenario(name, checked) {
             eprintln!("FAILED: scripts/stress --seed {seed} {name}");
             return ExitCode::FAILURE;
         }
     }
-    let is_tight = passes("kmemleak", || kernel::assert_no_leaks(detector));
-    ExitCode::from(u8::from(!is_tight))
+    let is_leak_free = run_scenario("kmemleak", || kernel::assert_no_leaks(detector));
+    ExitCode::from(u8::from(!is_leak_free))
 }

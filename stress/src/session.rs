@@ -11,7 +11,7 @@ use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofEvent, SysprofSample,
 use crate::kernel;
 use crate::sys::forge::{self, Registers};
 use crate::sys::memory::Region;
-use crate::sys::{self, Target};
+use crate::sys::{self, UserPtr};
 
 pub const DEVICE: &str = "/dev/sysprof-trace";
 pub const PROC_FILE: &str = "/proc/sysprof-trace";
@@ -131,11 +131,11 @@ impl Settings {
 }
 
 pub fn start(file: &File) -> io::Result<()> {
-    sys::ioctl(file, abi::IOCTL_START, Target::NULL)
+    sys::ioctl(file, abi::IOCTL_START, UserPtr::NULL)
 }
 
 pub fn stop(file: &File) -> io::Result<()> {
-    sys::ioctl(file, abi::IOCTL_STOP, Target::NULL)
+    sys::ioctl(file, abi::IOCTL_STOP, UserPtr::NULL)
 }
 
 pub fn fdinfo(file: &File) -> String {
@@ -144,7 +144,7 @@ pub fn fdinfo(file: &File) -> String {
 
 /// Returns the value of `sysprof-NAME` in the file's `fdinfo`.
 pub fn count(file: &File, name: &str) -> u64 {
-    kernel::number(&fdinfo(file), &format!("sysprof-{name}:"))
+    kernel::parse_field(&fdinfo(file), &format!("sysprof-{name}:"))
 }
 
 pub fn errno<T>(result: io::Result<T>) -> i32 {

@@ -48,11 +48,11 @@ fn proxy(uri: &Uri) -> Option<Proxy> {
     if is_local || is_listed(host, &exempt.unwrap_or_default()) {
         return None;
     }
-    let own: &[&str] = match uri.scheme_str() {
+    let by_scheme: &[&str] = match uri.scheme_str() {
         Some("https") => &["https_proxy", "HTTPS_PROXY"],
         _ => &["http_proxy"],
     };
-    let mut variables = own.iter().chain(&["all_proxy", "ALL_PROXY"]);
+    let mut variables = by_scheme.iter().chain(&["all_proxy", "ALL_PROXY"]);
     variables.find_map(|name| Proxy::new(&std::env::var(name).ok()?).ok())
 }
 
@@ -177,7 +177,7 @@ mod tests {
     }
 
     #[test]
-    fn headers_read_alike_with_crlf_blank_lines_and_comments() {
+    fn header_lines_accept_crlf_blank_lines_and_comments() {
         let text = "\u{feff}# a comment\r\n\r\n X-Key :  a: b \r\nno header\n";
         let lines: Vec<_> = header_lines(text).collect();
         assert_eq!(lines, [Ok(header("x-key", b"a: b").unwrap()), Err(4)]);

@@ -54,9 +54,12 @@ fn kernel_addresses(flags: u32) -> (u32, usize) {
 
 /// Fills free memory with ones, then checks that every unused word that the module exposes is zero.
 pub fn uninitialised(_: &Run) -> String {
-    let dirt = Region::new(16 << 10);
-    dirt.words().iter().for_each(|word| word.store(!0, Relaxed));
-    drop(dirt);
+    let poison = Region::new(16 << 10);
+    poison
+        .words()
+        .iter()
+        .for_each(|word| word.store(!0, Relaxed));
+    drop(poison);
 
     let mut session = Session::new(&Settings::this_thread(&[FAULTS]).stack(4096)).unwrap();
     for (ring, _) in &session.rings {

@@ -13,9 +13,9 @@ use sysprof_abi as abi;
 use crate::Run;
 use crate::session::{self, DEVICE, PROC_FILE, Settings, TRACE_BYTES, errno};
 use crate::sys::memory::{PAGE, Region};
-use crate::sys::{self, Target};
+use crate::sys::{self, UserPtr};
 
-fn edge(random: &mut Rng) -> u64 {
+fn edge_value(random: &mut Rng) -> u64 {
     match random.u8(..4) {
         0 => random.u64(..12),
         1 => (1u64 << random.u32(..64)).wrapping_add_signed(random.i64(-1..=1)),
@@ -24,17 +24,17 @@ fn edge(random: &mut Rng) -> u64 {
     }
 }
 
-fn target<'a>(random: &mut Rng, buffer: &'a Region) -> Target<'a> {
+fn target<'a>(random: &mut Rng, buffer: &'a Region) -> UserPtr<'a> {
     match random.u8(..8) {
-        0 => Target::NULL,
-        1 => Target::wild(edge(random)),
-        2 => Target::inside(buffer, buffer.bytes() - random.usize(..300)),
-        _ => Target::inside(buffer, 0),
+        0 => UserPtr::NULL,
+        1 => UserPtr::wild(edge_value(random)),
+        2 => UserPtr::inside(buffer, buffer.bytes() - random.usize(..300)),
+        _ => UserPtr::inside(buffer, 0),
     }
 }
 
 #[track_caller]
-fn among(status: i32, expected: &[i32]) -> bool {
+fn assert_ok_or(status: i32, expected: &[i32]) -> bool {
     assert!(status == 0 || expected.contains(&status), "error {status}");
     status == 0
 }
@@ -48,12 +48,12 @@ fn configure(file: &File, random: &mut Rng, buffer: &Region) -> bool {
     let mut words = sys::config_words(config);
     for _ in 0..random.u8(..4) {
         // The fields in use are at the front.
-        let most = if random.u8(..4) == 0 { 32 } else { 12 };
-        let word = &mut words[random.usize(..most)];
+        let n_words = if random.u8(..4) == 0 { 32 } else { 12 };
+        let word = &mut words[random.usize(..n_words)];
         *word = match random.u8(..3) {
-            0 => edge(random),
-            1 => (*word & 0xffff_ffff) | (edge(random) << 32),
-            _ => (*word & !0xffff_ffff) | (edge(random) & 0xffff_ffff),
+            0 => edge_value(random),
+            1 => (*word & 0xffff_ffff) | (edge_value(random) << 32),
+            _ => (*word & !0xffff_ffff) | (edge_value(random) & 0xffff_ffff),
         };
     }
     for (to, word) in buffer.words().iter().zip(words) {
@@ -64,7 +64,7 @@ fn configure(file: &File, random: &mut Rng, buffer: &Region) -> bool {
         abi::IOCTL_CONFIGURE,
         target(random, buffer),
     ));
-    among(
+    assert_ok_or(
         status,
         &[EPROTO, E2BIG, EINVAL, EFAULT, EBUSY, EBADF, ESRCH, ENOMEM],
     )
@@ -72,11 +72,12 @@ fn configure(file: &File, random: &mut Rng, buffer: &Region) -> bool {
 
 fn map(file: &File, random: &mut Rng, memory: &File) -> bool {
     let offset = match random.u8(..4) {
-        0 => edge(random) & !(PAGE as u64 - 1),
+        0 => edge_value(random) & !(PAGE as u64 - 1),
         1 => (random.usize(..2000) * PAGE) as u64,
         _ => 0,
     };
-    let bytes = [random.usize(1..3 << 20), edge(random) as usize][usize::from(random.u8(..5) == 0)];
+    let bytes =
+        [random.usize(1..3 << 20), edge_value(random) as usize][usize::from(random.u8(..5) == 0)];
     let prot = [libc::PROT_READ, random.i32(0..8)][random.usize(..2)];
     let extra = [0, libc::MAP_POPULATE, libc::MAP_LOCKED, libc::MAP_GROWSDOWN];
     let flags = random.i32(1..=3)
@@ -89,7 +90,7 @@ fn map(file: &File, random: &mut Rng, memory: &File) -> bool {
         Ok(region) => region,
         error => {
             let expected = [EINVAL, EPERM, EACCES, ENOMEM, EOVERFLOW, EOPNOTSUPP, EAGAIN];
-            return among(errno(error), &expected);
+            return assert_ok_or(errno(error), &expected);
         }
     };
     assert_eq!(prot & (PROT_WRITE | PROT_EXEC), 0);
@@ -97,8 +98,8 @@ fn map(file: &File, random: &mut Rng, memory: &File) -> bool {
         assert!(region.protect(libc::PROT_READ | forbidden).is_err());
     }
     // Through `/proc/self/mem`, a missing page gives an error, not `SIGBUS`, and writes are forced.
-    let place = region.address() + random.u64(..bytes as u64);
-    let _ = memory.read_at(&mut [0], place);
+    let address = region.address() + random.u64(..bytes as u64);
+    let _ = memory.read_at(&mut [0], address);
     assert!(memory.write_at(&[1], region.address()).is_err());
     if bytes < 3 << 20 {
         let _ = region.advise(random.i32(0..26));
@@ -130,11 +131,12 @@ pub fn random(run: &Run) -> String {
                     let number = [
                         0xd502,
                         random.u32(0xd502..0xd508),
-                        edge(random) as u32 | 1 << 16,
+                        edge_value(random) as u32 | 1 << 16,
                     ];
                     let number = number[random.usize(..3)];
-                    let status = errno(sys::ioctl(&file, number, Target::wild(edge(random))));
-                    among(
+                    let status =
+                        errno(sys::ioctl(&file, number, UserPtr::wild(edge_value(random))));
+                    assert_ok_or(
                         status,
                         &[ENOTTY, EINVAL, ENOENT, EOPNOTSUPP, EDQUOT, ESRCH, EFAULT],
                     );
@@ -142,15 +144,17 @@ pub fn random(run: &Run) -> String {
                 4 | 5 if may_map_first || times_configured > 0 => {
                     mapped += u32::from(map(&file, random, &memory));
                 }
-                6 => match sys::read(&file, target(random, &buffer), edge(random) as usize) {
+                6 => match sys::read(&file, target(random, &buffer), edge_value(random) as usize) {
                     Ok(bytes) => assert_eq!(bytes, 0),
-                    error => _ = among(errno(error), &[EFAULT, EINVAL]),
+                    error => _ = assert_ok_or(errno(error), &[EFAULT, EINVAL]),
                 },
                 _ => {
-                    let bytes = [TRACE_BYTES, edge(random) as usize][random.usize(..2)];
+                    let bytes = [TRACE_BYTES, edge_value(random) as usize][random.usize(..2)];
                     match sys::read(&proc_file, target(random, &buffer), bytes) {
                         Ok(bytes) => assert_eq!(bytes, TRACE_BYTES),
-                        error => _ = among(errno(error), &[EFAULT, EINVAL, EAGAIN, EMSGSIZE]),
+                        error => {
+                            _ = assert_ok_or(errno(error), &[EFAULT, EINVAL, EAGAIN, EMSGSIZE])
+                        }
                     }
                     sys::poll(file.as_raw_fd(), 0);
                 }

@@ -10,7 +10,7 @@ use crate::session::{Session, Settings, cycles};
 use crate::{Run, eventually, kernel};
 
 /// A syscall entry path, and counts of the samples taken in it.
-struct Entry {
+struct EntryPath {
     code: Vec<Range<u64>>,
     /// The code that runs before the registers are saved.
     prologue: Vec<Range<u64>>,
@@ -21,10 +21,10 @@ struct Entry {
     wrong: usize,
 }
 
-impl Entry {
+impl EntryPath {
     /// `labels` has three symbols per variant: its start, its prologue's end and its end.
     fn new(labels: &[[&str; 3]], call: [u64; 2]) -> Self {
-        let range = |first, last| kernel::function(first).start..kernel::function(last).end;
+        let range = |first, last| kernel::symbol_range(first).start..kernel::symbol_range(last).end;
         Self {
             code: labels.iter().map(|it| range(it[0], it[2])).collect(),
             prologue: labels.iter().map(|it| range(it[0], it[1])).collect(),
@@ -72,7 +72,7 @@ const INT80: [&str; 3] = ["asm_int80_emulation"; 3];
 /// Checks that a sample in a syscall has the right caller or no user stack, never a stale one.
 pub fn two_calls(run: &Run) -> String {
     let wanted = run.size(20, 500);
-    let figures = [("two_calls", &[SYSCALL][..]), ("two_calls32", &COMPAT)].map(|(name, fast)| {
+    let counts = [("two_calls", &[SYSCALL][..]), ("two_calls32", &COMPAT)].map(|(name, fast)| {
         let mut command = Command::new(run.program(name));
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         let mut word = |()| {
@@ -81,7 +81,8 @@ pub fn two_calls(run: &Run) -> String {
             output.read_exact(&mut bytes).unwrap();
             u64::from_ne_bytes(bytes)
         };
-        let mut entries = [fast, &[INT80]].map(|labels| Entry::new(labels, [(); 2].map(&mut word)));
+        let mut entries =
+            [fast, &[INT80]].map(|labels| EntryPath::new(labels, [(); 2].map(&mut word)));
         let settings = Settings {
             threads: vec![child.id()],
             ..Settings::system(&[cycles(500_000)]).flags(abi::CONFIG_KERNEL)
@@ -103,8 +104,8 @@ pub fn two_calls(run: &Run) -> String {
     });
     let text = format!(
         "[in the prologue, right, wrong]: {:?}",
-        figures.as_flattened()
+        counts.as_flattened()
     );
-    assert!(figures.as_flattened().iter().all(|it| it[2] == 0), "{text}");
+    assert!(counts.as_flattened().iter().all(|it| it[2] == 0), "{text}");
     text
 }

@@ -142,7 +142,11 @@ pub fn allocations(run: &Run) -> String {
             let is_running = session::count(&session.file, "running") == 1;
             assert_eq!(is_running, started.is_some());
             let traces = session.fault_with(Default::default()).len();
-            assert_eq!(traces, usize::from(is_running), "the session partly started");
+            assert_eq!(
+                traces,
+                usize::from(is_running),
+                "the session partly started"
+            );
             session.stop();
         });
         injector.each(|injector| {
@@ -161,8 +165,8 @@ pub fn allocations(run: &Run) -> String {
     session::assert_limits_are_free();
 
     // A failed load must not leave any process with an open file of the removed module.
-    kernel::unload_for_good();
-    let early_bird = Child::fork(|| {
+    kernel::unload_when_unused();
+    let opener = Child::fork(|| {
         loop {
             if let Ok(file) = File::open(PROC_FILE) {
                 assert!(fs::exists("/sys/class/misc/sysprof-trace").unwrap());
@@ -178,7 +182,7 @@ pub fn allocations(run: &Run) -> String {
         }
         assert!(!fs::exists(PROC_FILE).unwrap());
     });
-    early_bird.kill();
+    opener.kill();
     kernel::load().unwrap();
     let Injector {
         injected, refused, ..
@@ -189,23 +193,23 @@ pub fn allocations(run: &Run) -> String {
 
 /// Checks that ring allocation fails before the OOM killer kills this process, the largest.
 pub fn low_memory(_: &Run) -> String {
-    let kilobytes = |name| kernel::number(&kernel::read("/proc/meminfo"), name) as usize;
+    let kilobytes = |name| kernel::parse_field(&kernel::read("/proc/meminfo"), name) as usize;
     // Half of the module's own memory limit.
-    let spare = kilobytes("MemTotal:") / 8;
-    let _hog = Region::populated((kilobytes("MemAvailable:") - spare) * 1024 / PAGE);
+    let free_kb = kilobytes("MemTotal:") / 8;
+    let _hog = Region::populated((kilobytes("MemAvailable:") - free_kb) * 1024 / PAGE);
     let mut sessions = Vec::new();
     let settings = Settings::system(&[FAULTS]).stack(64 << 10);
-    let refusal = loop {
+    let status = loop {
         match Session::new(&settings) {
             Ok(session) => sessions.push(session),
             error => break errno(error),
         }
     };
-    assert_eq!(refusal, libc::ENOMEM);
+    assert_eq!(status, libc::ENOMEM);
     assert!(!sessions.is_empty());
     format!(
         "{} sessions in {} MB, then ENOMEM",
         sessions.len(),
-        spare / 1024
+        free_kb / 1024
     )
 }

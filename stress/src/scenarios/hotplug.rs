@@ -9,16 +9,16 @@ use crate::session::{self, AREA_BYTES, DEVICE, FAULTS, Session, Settings, clock}
 use crate::sys::forge::{self, Registers};
 use crate::sys::memory::Region;
 use crate::sys::process::{self, Child};
-use crate::{Run, dawdle, eventually, kernel};
+use crate::{Run, eventually, kernel, random_sleep};
 
-struct Witnesses {
+struct Sessions {
     faults: Session,
     timer: Session,
     classic: Region,
     checks: u64,
 }
 
-impl Witnesses {
+impl Sessions {
     fn new() -> Self {
         Self {
             faults: Session::started(&Settings::system(&[FAULTS])),
@@ -29,7 +29,7 @@ impl Witnesses {
     }
 
     fn assert_sampled_once(&mut self, cpu: usize) {
-        process::run_on([cpu]);
+        process::set_affinity([cpu]);
         // The module starts sampling a CPU shortly after it comes online.
         let mut fault = || self.faults.fault_with(Registers::default());
         eventually("a page fault's trace", || !fault().is_empty());
@@ -52,7 +52,7 @@ impl Witnesses {
             let is_marked = |slot| area.trace(slot).room()[1].load(Relaxed) == mark;
             (0..abi::N_TRACES as u64).any(is_marked) && self.timer.produced_on(cpu) > before
         });
-        process::run_on([0]);
+        process::set_affinity([0]);
     }
 }
 
@@ -60,10 +60,10 @@ impl Witnesses {
 pub fn cpus(_: &Run) -> String {
     let last = kernel::n_cpus() - 1;
     kernel::set_online(last, false);
-    let mut witnesses = Witnesses::new();
+    let mut sessions = Sessions::new();
     kernel::set_online(last, true);
     for cpu in 0..=last {
-        witnesses.assert_sampled_once(cpu);
+        sessions.assert_sampled_once(cpu);
     }
     format!("{} CPUs, the last onlined late", last + 1)
 }
@@ -75,10 +75,10 @@ pub fn hotplug(run: &Run) -> String {
         let mut random = run.random(1);
         loop {
             let _session = Session::started(&Settings::random(&mut random));
-            dawdle(&mut random, 100_000);
+            random_sleep(&mut random, 100_000);
         }
     });
-    let mut witnesses = Witnesses::new();
+    let mut sessions = Sessions::new();
     for _ in 0..rounds {
         let mut cpus: Vec<usize> = (1..kernel::n_cpus()).collect();
         random.shuffle(&mut cpus);
@@ -90,11 +90,11 @@ pub fn hotplug(run: &Run) -> String {
             }
         }
         for cpu in cpus.into_iter().chain([0]) {
-            witnesses.assert_sampled_once(cpu);
+            sessions.assert_sampled_once(cpu);
         }
     }
     churn.kill();
-    format!("{rounds} rounds, {} CPUs checked", witnesses.checks)
+    format!("{rounds} rounds, {} CPUs checked", sessions.checks)
 }
 
 /// Races session creation with CPU hotplug. Every surviving session must get the new CPU's ring.
@@ -109,7 +109,7 @@ pub fn late_rings(run: &Run) -> String {
         session::start(&file).unwrap();
         file
     };
-    let brief = Child::fork(|| {
+    let churn = Child::fork(|| {
         loop {
             drop(started());
         }
@@ -128,6 +128,6 @@ pub fn late_rings(run: &Run) -> String {
             });
         }
     }
-    brief.kill();
+    churn.kill();
     format!("{rounds} rounds")
 }

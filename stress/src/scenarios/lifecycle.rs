@@ -11,7 +11,7 @@ use std::time::Instant;
 use crate::session::{self, AREA_BYTES, DEVICE, PROC_FILE, Session, Settings, TRACE_BYTES, errno};
 use crate::sys::memory::Region;
 use crate::sys::{self, process::Child};
-use crate::{Run, dawdle, eventually, kernel};
+use crate::{Run, eventually, kernel, random_sleep};
 
 fn any_session(random: &mut fastrand::Rng) -> io::Result<()> {
     match random.u8(..4) {
@@ -26,7 +26,7 @@ fn any_session(random: &mut fastrand::Rng) -> io::Result<()> {
             let file = File::open(DEVICE)?;
             let (_watcher, area) = (sys::epoll(&file)?, Region::read_only(&file, 0, AREA_BYTES)?);
             drop(file);
-            dawdle(random, 5000);
+            random_sleep(random, 5000);
             assert!(area.words()[0].load(Relaxed) < 256);
         }
         _ => {
@@ -46,7 +46,7 @@ fn any_session(random: &mut fastrand::Rng) -> io::Result<()> {
 pub fn pinned(_: &Run) -> String {
     let assert_pinned = |by: &str| assert_eq!(errno(kernel::unload()), libc::EWOULDBLOCK, "{by}");
     let reload = || {
-        kernel::unload_for_good();
+        kernel::unload_when_unused();
         kernel::load().unwrap();
     };
     for path in [DEVICE, PROC_FILE] {
@@ -60,14 +60,14 @@ pub fn pinned(_: &Run) -> String {
 
     let area = Region::read_only(&File::open(DEVICE).unwrap(), 0, AREA_BYTES).unwrap();
     assert_pinned("a mapping");
-    let heir = Child::fork(|| {
+    let child = Child::fork(|| {
         loop {
             area.words()[0].load(Relaxed);
         }
     });
     drop(area);
     assert_pinned("a child's mapping");
-    heir.kill();
+    child.kill();
     reload();
 
     // A stopped session never becomes readable, so the poll blocks until its timeout.
@@ -114,7 +114,7 @@ pub fn unload(run: &Run) -> String {
                     refused.fetch_add(1, Relaxed);
                     break;
                 }
-                dawdle(&mut random, 20_000);
+                random_sleep(&mut random, 20_000);
                 // Retrying too often would starve the module load in a slow guest.
                 thread::sleep(began.elapsed() / 16);
             }
@@ -129,7 +129,7 @@ pub fn unload(run: &Run) -> String {
         for _ in 0..rounds {
             round.wait();
             kernel::load().unwrap();
-            dawdle(&mut random, 50_000);
+            random_sleep(&mut random, 50_000);
             eventually("rmmod", || {
                 let status = errno(kernel::unload());
                 assert!(matches!(status, 0 | libc::EWOULDBLOCK), "rmmod: {status}");
@@ -158,7 +158,7 @@ pub fn kill(run: &Run) -> String {
             })
         });
         for victim in victims {
-            dawdle(&mut random, 400_000);
+            random_sleep(&mut random, 400_000);
             victim.kill();
         }
     }
@@ -167,7 +167,7 @@ pub fn kill(run: &Run) -> String {
 }
 
 /// Runs random operations on a shared file. Counts successful configurations and classic mappings.
-fn meddle(mut file: &File, random: &mut fastrand::Rng, [configured, classic]: &[AtomicU64; 2]) {
+fn random_ops(mut file: &File, random: &mut fastrand::Rng, [configured, classic]: &[AtomicU64; 2]) {
     for _ in 0..8 {
         let status = match random.u8(..8) {
             0 | 1 => errno(Settings::random(random).apply(file).inspect(|_| {
@@ -198,7 +198,7 @@ pub fn shared(run: &Run) -> String {
             thread::scope(|scope| {
                 for thread in 0..2 {
                     let (file, stream) = (&file, 4 * round + 2 * process + thread);
-                    scope.spawn(move || meddle(file, &mut run.random(stream), wins));
+                    scope.spawn(move || random_ops(file, &mut run.random(stream), wins));
                 }
             });
         };

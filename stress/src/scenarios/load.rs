@@ -131,11 +131,11 @@ pub fn file_reads(run: &Run) -> String {
 
 /// Spins on every CPU 500 frames deep until each session has 100 such traces. Returns how long ten
 /// forks then take.
-fn bear(sessions: &mut [Session], stride: usize) -> Duration {
+fn time_under_load(sessions: &mut [Session], stride: usize) -> Duration {
     let stack = Region::populated((500 * stride * 8).div_ceil(PAGE));
     let spinner = |cpu| {
         Child::fork(|| {
-            process::run_on([cpu]);
+            process::set_affinity([cpu]);
             let registers = chain(&stack.words()[..500 * stride], stride, 1, 0);
             loop {
                 forge::run_with(registers, &AtomicU64::new(0), u64::MAX);
@@ -170,7 +170,7 @@ pub fn overload(_: &Run) -> String {
         Session::new(&settings.stack(window)).unwrap()
     };
     let share = abi::MAX_TOTAL_RATE / abi::MAX_SESSIONS;
-    let mut figures = Vec::new();
+    let mut results = Vec::new();
     // In the last case the frames are so far apart that each needs its own copy.
     for (count, rate, window, stride) in [
         (2, abi::MAX_RATE, 8192, 2),
@@ -178,18 +178,18 @@ pub fn overload(_: &Run) -> String {
         (1, 2000, abi::MAX_STACK_BYTES, 512),
     ] {
         let mut sessions: Vec<Session> = (0..count).map(|_| new(rate, window)).collect();
-        let took = bear(&mut sessions, stride).as_millis();
+        let took = time_under_load(&mut sessions, stride).as_millis();
         let throttled = |session: &Session| session::count(&session.file, "throttled");
         let throttled: u64 = sessions.iter().map(throttled).sum();
         assert!(
             throttled > 0 || rate * count <= 2000,
             "no throttling at {count} x {rate} Hz"
         );
-        figures.push(format!(
+        results.push(format!(
             "{count} x {rate} Hz: {throttled} throttled, 10 forks in {took} ms"
         ));
     }
-    figures.join("; ")
+    results.join("; ")
 }
 
 /// Checks that idle CPUs are not throttled, although they have no tick to reset perf's count.

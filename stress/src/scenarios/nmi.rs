@@ -10,7 +10,7 @@ use crate::session::{self, FAULTS, SWITCHES, Session, Settings, clock, cycles};
 use crate::sys::forge::{self, Registers};
 use crate::sys::memory::Region;
 use crate::sys::{self, process::Child};
-use crate::{Run, dawdle, kernel};
+use crate::{Run, kernel, random_sleep};
 
 /// The first session mixes cycles with events handled with IRQs disabled, and so drops nested
 /// samples. The second has only cycles: it unwinds during the first one's VMA lookups and during
@@ -21,7 +21,7 @@ pub fn nested(run: &Run) -> String {
     let mixed = [cycles(1_700_000), FAULTS, SWITCHES, clock(300)];
     let alone = [cycles(1_100_000)];
     let mut sessions = [started(&mixed[..]), started(&alone[..])];
-    let [lookup, mapping] = ["sysprof_find_vma", "do_mmap"].map(kernel::function);
+    let [lookup, mapping] = ["sysprof_find_vma", "do_mmap"].map(kernel::symbol_range);
     // Each `mmap` invalidates the rule cache. The stack has addresses in two files.
     let code = [check as *const () as u64, libc::getpid as *const () as u64];
     let busy = [(); 2].map(|()| {
@@ -43,16 +43,16 @@ pub fn nested(run: &Run) -> String {
     let (wanted, mut random) = (run.size(20, 1000) as u64, run.random(0));
     let (mut in_lookup, mut in_mmap, mut delivered) = (0, 0, [0; 2]);
     let nested = |session: &Session| session::count(&session.file, "nested");
-    let (began, patience) = (Instant::now(), Duration::from_secs(wanted * 30));
+    let (began, timeout) = (Instant::now(), Duration::from_secs(wanted * 30));
     while in_lookup < wanted || in_mmap < wanted || nested(&sessions[0]) < wanted {
         assert!(
-            began.elapsed() < patience,
+            began.elapsed() < timeout,
             "gave up waiting: {} nested, {in_lookup} in a lookup, {in_mmap} in mmap",
             nested(&sessions[0])
         );
         for (index, session) in sessions.iter_mut().enumerate() {
             let table = add_rule(&session.file, &own_program(), CALLED_FROM_SP);
-            dawdle(&mut random, 200_000);
+            random_sleep(&mut random, 200_000);
             delivered[index] += session.drain(|trace| {
                 check(trace);
                 let kernel = &trace.addresses[..trace.sample.n_kernel.into()];

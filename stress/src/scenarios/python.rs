@@ -14,8 +14,8 @@ use crate::session::{FAULTS, SWITCHES, Session, Settings, UNWINDING, clock, errn
 use crate::sys::forge::Registers;
 use crate::sys::memory::{self, PAGE_WORDS, Region};
 use crate::sys::process::Child;
-use crate::sys::{self, Target};
-use crate::{Run, dawdle};
+use crate::sys::{self, UserPtr};
+use crate::{Run, random_sleep};
 
 const CODE_TYPE: u64 = 0x7777;
 /// Size of each heap object. The indices of the objects follow.
@@ -55,7 +55,7 @@ impl Heap {
         }
     }
 
-    fn spoil(&self, random: &mut Rng) {
+    fn corrupt(&self, random: &mut Rng) {
         let value = match random.u8(..6) {
             0 => random.u64(..),
             1 => random.u64(..300).wrapping_neg(),
@@ -95,10 +95,10 @@ impl Heap {
 
 fn set_python(session: &Session, words: [u64; PYTHON_WORDS]) -> i32 {
     let argument = Region::populated(1);
-    for (place, word) in argument.words().iter().zip(words) {
-        place.store(word, Relaxed);
+    for (slot, word) in argument.words().iter().zip(words) {
+        slot.store(word, Relaxed);
     }
-    let target = Target::inside(&argument, 0);
+    let target = UserPtr::inside(&argument, 0);
     errno(sys::ioctl(&session.file, abi::IOCTL_SET_PYTHON, target))
 }
 
@@ -180,15 +180,15 @@ pub fn garbage(run: &Run) -> String {
             }
             heap.fill(thread);
             for _ in 0..random.u8(1..6) {
-                heap.spoil(&mut random);
+                heap.corrupt(&mut random);
             }
             if let Some(part) = part_of_fault(&mut session) {
                 ends[usize::from(part.end)] += 1;
             }
         }
-        let [whole, full, broken] = ends;
-        assert!(whole > 0 && broken > 0, "{ends:?}");
-        format!("{whole} complete, {full} truncated and {broken} broken walks")
+        let [complete, full, broken] = ends;
+        assert!(complete > 0 && broken > 0, "{ends:?}");
+        format!("{complete} complete, {full} truncated and {broken} broken walks")
     })
 }
 
@@ -212,8 +212,8 @@ pub fn exits(run: &Run) -> String {
                             memory::discard(&heap.0.words()[..PAGE_WORDS]);
                             heap.fill(thread);
                             heap.word(FRAME, 0).store(heap.at(FRAME), Relaxed);
-                            heap.spoil(&mut own_random);
-                            dawdle(&mut own_random, 3000);
+                            heap.corrupt(&mut own_random);
+                            random_sleep(&mut own_random, 3000);
                         }
                         std::process::exit(0);
                     });
@@ -225,7 +225,7 @@ pub fn exits(run: &Run) -> String {
             let pid = child.pid as u32;
             for _ in 0..10 {
                 assert_eq!(set_python(&session, heap.layout(pid, random.u32(1..=3))), 0);
-                dawdle(&mut random, 20_000);
+                random_sleep(&mut random, 20_000);
             }
             if ends_itself {
                 child.join();

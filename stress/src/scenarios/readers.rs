@@ -9,21 +9,21 @@ use crate::session::{self, FAULTS, Session, Settings, Trace};
 use crate::sys::forge::{self, Registers};
 use crate::sys::memory::{self, PAGE, PAGE_WORDS, Region};
 use crate::sys::process::{self, Child};
-use crate::{Run, dawdle, eventually, kernel};
+use crate::{Run, eventually, kernel, random_sleep};
 
-const WINDOW: u32 = 256;
+const DUMP_BYTES: u32 = 256;
 const PAGES: u64 = 64;
 
 /// The writer's memory. Fault `n` is on page `n % PAGES`, with `n` in `bx`, and a stack whose depth
 /// and return addresses are derived from `n`.
-struct Stage {
+struct Workload {
     stack: Region,
     pages: Region,
 }
 
-impl Stage {
+impl Workload {
     fn depth(n: u64) -> u64 {
-        WINDOW as u64 / 16 + n % 23
+        DUMP_BYTES as u64 / 16 + n % 23
     }
 
     fn fault(&self, n: u64) {
@@ -43,22 +43,22 @@ impl Stage {
     fn verify(&self, trace: &Trace, window: u32) -> bool {
         let (sample, n) = (&trace.sample, trace.sample.bx);
         let offset = sample.data_address.wrapping_sub(self.pages.address());
-        let is_on_stage = [
+        let in_workload = [
             sample.sp == self.stack.address(),
             offset < PAGES * PAGE as u64,
         ];
-        if is_on_stage == [false; 2] {
+        if in_workload == [false; 2] {
             return false;
         }
         let returns = || (0..Self::depth(n)).map(|frame| ((n + 1) << 8) + frame);
-        let is_whole = is_on_stage == [true; 2]
+        let is_intact = in_workload == [true; 2]
             && offset == n % PAGES * PAGE as u64
             && sample.end == abi::END_OF_CHAIN
             && sample.stack_bytes == window
             && trace.addresses[1..].iter().copied().eq(returns())
             && (trace.payload.iter().skip(1).step_by(2).copied())
                 .eq(returns().take(window as usize / 16));
-        assert!(is_whole, "torn: {trace:x?}");
+        assert!(is_intact, "torn: {trace:x?}");
         true
     }
 }
@@ -66,7 +66,7 @@ impl Stage {
 /// Reads until the writer is done. Stores the delivered, verified and lost totals in `counts`.
 fn read(
     session: &mut Session,
-    stage: &Stage,
+    workload: &Workload,
     mut pause: impl FnMut() -> bool,
     counts: &[AtomicU64],
 ) {
@@ -74,7 +74,7 @@ fn read(
     let (mut delivered, mut verified, mut is_last) = (0, 0, false);
     while !is_last {
         is_last = pause();
-        delivered += session.drain(|trace| verified += u64::from(stage.verify(trace, window)));
+        delivered += session.drain(|trace| verified += u64::from(workload.verify(trace, window)));
     }
     for (count, value) in counts.iter().zip([delivered, verified, session.lost()]) {
         count.store(value, Relaxed);
@@ -86,7 +86,7 @@ fn read(
 pub fn slow_and_stopped(run: &Run) -> String {
     const EVENTS: u64 = abi::MAX_EVENTS as u64;
     let faults = run.size(2000, 64_000) as u64;
-    let stage = Stage {
+    let workload = Workload {
         stack: Region::new(1),
         pages: Region::new(PAGES as usize),
     };
@@ -96,24 +96,25 @@ pub fn slow_and_stopped(run: &Run) -> String {
         eventually("the start", || go.load(Relaxed) != 0);
         for n in 0..faults {
             if n % 1000 == 0 {
-                process::run_on([(n / 1000) as usize % kernel::n_cpus()]);
+                process::set_affinity([(n / 1000) as usize % kernel::n_cpus()]);
             }
-            stage.fault(n);
+            workload.fault(n);
         }
     });
     let settings = Settings {
         threads: vec![writer.pid as u32],
         ..Settings::system(&[FAULTS; abi::MAX_EVENTS])
     };
-    let mut sessions = [0, WINDOW].map(|bytes| Session::started(&settings.clone().stack(bytes)));
+    let mut sessions =
+        [0, DUMP_BYTES].map(|bytes| Session::started(&settings.clone().stack(bytes)));
     let reader = |index: usize| {
         let (mut random, is_slow) = (run.random(index + 1), index.is_multiple_of(2));
         let pause = || {
-            dawdle(&mut random, if is_slow { 50_000 } else { 2000 });
+            random_sleep(&mut random, if is_slow { 50_000 } else { 2000 });
             done.load(Relaxed) != 0
         };
         let session = &mut sessions[index / 2];
-        Child::fork(|| read(session, &stage, pause, &counts[3 * index..]))
+        Child::fork(|| read(session, &workload, pause, &counts[3 * index..]))
     };
     let readers = [0, 1, 2, 3].map(reader);
 
@@ -123,7 +124,7 @@ pub fn slow_and_stopped(run: &Run) -> String {
         for signal in [libc::SIGSTOP, libc::SIGCONT] {
             process::signal(readers[1].pid, signal);
             process::signal(readers[3].pid, signal);
-            dawdle(&mut random, 200_000);
+            random_sleep(&mut random, 200_000);
         }
     }
     writer.join();

@@ -7,11 +7,11 @@ use std::thread;
 use std::time::Duration;
 
 use crate::sys::memory::{PAGE, Region};
-use crate::sys::process::{Child, run_on, signal};
+use crate::sys::process::{Child, set_affinity, signal};
 use crate::{Run, eventually, kernel};
 
 const BACKENDS: [&str; 2] = ["module", "perf"];
-const MOST_FILES: usize = 1024;
+const MAX_FILES: usize = 1024;
 
 /// A system-wide recording from `start` to `finish`, saved in the current directory.
 struct Recorder(process::Child);
@@ -22,7 +22,7 @@ impl Recorder {
         let mut child = Command::new("sh")
             .args([
                 "-c",
-                &format!("ulimit -n {MOST_FILES}; exec {record}"),
+                &format!("ulimit -n {MAX_FILES}; exec {record}"),
                 backend,
             ])
             .stdin(Stdio::piped())
@@ -35,7 +35,7 @@ impl Recorder {
     }
 
     /// Runs `work` with the recorder stopped, so that it sees the events only afterwards.
-    fn behind_its_back<T>(&self, work: impl FnOnce() -> T) -> T {
+    fn while_stopped<T>(&self, work: impl FnOnce() -> T) -> T {
         let pid = self.0.id();
         signal(pid as i32, libc::SIGSTOP);
         let is_stopped = || kernel::read(&format!("/proc/{pid}/stat")).contains(") T ");
@@ -48,10 +48,10 @@ impl Recorder {
 
     /// Returns the recorder's open file count and anonymous RSS in kB.
     fn usage(&self) -> (usize, u64) {
-        let folder = format!("/proc/{}", self.0.id());
-        let status = kernel::read(&format!("{folder}/status"));
-        let files = fs::read_dir(format!("{folder}/fd")).unwrap().count();
-        (files, kernel::number(&status, "RssAnon:"))
+        let dir = format!("/proc/{}", self.0.id());
+        let status = kernel::read(&format!("{dir}/status"));
+        let files = fs::read_dir(format!("{dir}/fd")).unwrap().count();
+        (files, kernel::parse_field(&status, "RssAnon:"))
     }
 
     fn finish(mut self) -> Stacks {
@@ -70,14 +70,14 @@ impl Stacks {
     /// Returns the folded stacks of the process with this comm. Panics if there are none.
     #[track_caller]
     fn of(&self, process: &str) -> String {
-        let is_its = |line: &&str| line.split(';').next() == Some(process);
-        let lines: Vec<&str> = self.0.lines().filter(is_its).collect();
+        let matches_comm = |line: &&str| line.split(';').next() == Some(process);
+        let lines: Vec<&str> = self.0.lines().filter(matches_comm).collect();
         assert!(!lines.is_empty(), "no samples of {process}");
         lines.join("\n")
     }
 
     #[track_caller]
-    fn assert_named(&self, process: &str, function: &str) {
+    fn assert_has_frame(&self, process: &str, function: &str) {
         let lines = self.of(process);
         assert!(lines.contains(function), "no {function} in\n{lines}");
     }
@@ -91,7 +91,7 @@ fn shell(line: &str) -> String {
 }
 
 /// Changes to a fresh directory with `honest` and `decoy`, which each spin in a function so named.
-fn enter_folder(run: &Run) {
+fn enter_dir(run: &Run) {
     let [honest, decoy] = ["honest", "decoy"].map(|name| run.program(name));
     shell("rm -rf /run/stress; mkdir /run/stress");
     std::env::set_current_dir("/run/stress").unwrap();
@@ -121,7 +121,7 @@ fn copy_named(name: &str) -> String {
 pub fn side_band(run: &Run) -> String {
     let (rounds, last) = (run.size(1, 2), kernel::n_cpus() - 1);
     for backend in BACKENDS {
-        enter_folder(run);
+        enter_dir(run);
         kernel::set_online(last, false);
         let recorder = Recorder::start(backend);
         for round in 0..=rounds {
@@ -131,14 +131,14 @@ pub fn side_band(run: &Run) -> String {
             thread::sleep(Duration::from_secs(2));
             let program = copy_named(&format!("round{round}"));
             Child::fork(|| {
-                run_on([last]);
+                set_affinity([last]);
                 victim(&program, &[], |_| ());
             })
             .join();
         }
         let stacks = recorder.finish();
         for round in 0..=rounds {
-            stacks.assert_named(&format!("round{round}"), "main;honest");
+            stacks.assert_has_frame(&format!("round{round}"), "main;honest");
         }
     }
     format!("{} hotplugs with each backend", rounds + 1)
@@ -157,7 +157,7 @@ const TRAPS: [(&str, &str); 6] = [
 pub fn hostile_files(run: &Run) -> String {
     let backends = &BACKENDS[..run.size(1, 2)];
     for backend in backends {
-        enter_folder(run);
+        enter_dir(run);
         shell("mkfifo bait; echo '10000000 1000 decoy' >map");
         // This child exits only if something opens the FIFO for reading.
         let mut bait = Child::fork(|| drop(File::create("bait")));
@@ -168,7 +168,7 @@ pub fn hostile_files(run: &Run) -> String {
         };
         for (name, trap) in TRAPS {
             jit(&format!("jit-{name}"), trap);
-            recorder.behind_its_back(|| {
+            recorder.while_stopped(|| {
                 victim(&copy_named(name), &[], |_| ());
                 shell(&format!("P={name} DECOY=decoy; rm $P; {trap}"));
             });
@@ -199,14 +199,14 @@ pub fn hostile_files(run: &Run) -> String {
         assert!(bait.try_wait().is_none(), "a FIFO was opened");
         for (name, _) in TRAPS {
             stacks.of(&format!("jit-{name}"));
-            stacks.assert_named(name, &format!("{name}+0x"));
+            stacks.assert_has_frame(name, &format!("{name}+0x"));
         }
         for name in ["jit-hard", "jit-other", "deep"] {
             stacks.of(name);
         }
-        stacks.assert_named("jit-plain", "generated_[j]");
-        stacks.assert_named("jit-huge", "xxx…_[j]");
-        stacks.assert_named("cut", "code+0x");
+        stacks.assert_has_frame("jit-plain", "generated_[j]");
+        stacks.assert_has_frame("jit-huge", "xxx…_[j]");
+        stacks.assert_has_frame("cut", "code+0x");
         assert!(stacks.0.lines().all(|line| line.len() < 8192));
     }
     format!(
@@ -219,14 +219,14 @@ pub fn hostile_files(run: &Run) -> String {
 /// Checks that one process cannot spoof another's symbols. It maps the other's program, then makes
 /// that path resolve to a different file with the same inode number.
 pub fn impostor(run: &Run) -> String {
-    enter_folder(run);
+    enter_dir(run);
     let mount = "/run/vm/busybox mount";
     shell(&format!(
         "mkdir a b; {mount} -t tmpfs a a; {mount} -t tmpfs b b"
     ));
     shell("cp honest a/app; cp decoy b/app; test $(stat -c %i a/app) = $(stat -c %i b/app)");
     let recorder = Recorder::start("module");
-    recorder.behind_its_back(|| {
+    recorder.while_stopped(|| {
         let (file, code) = (
             File::open("a/app").unwrap(),
             libc::PROT_READ | libc::PROT_EXEC,
@@ -238,22 +238,22 @@ pub fn impostor(run: &Run) -> String {
     thread::sleep(Duration::from_secs(2));
     shell("/run/vm/busybox umount -l a");
     victim("a/app", &[], |_| ());
-    recorder.finish().assert_named("app", "main;honest");
+    recorder.finish().assert_has_frame("app", "main;honest");
     shell("/run/vm/busybox umount -l a b");
     "symbols were not spoofed".into()
 }
 
 pub fn processes(run: &Run) -> String {
-    through_processes(run, run.size(200, 2000))
+    spawn_many(run, run.size(200, 2000))
 }
 
 pub fn marathon(run: &Run) -> String {
-    through_processes(run, 100_000)
+    spawn_many(run, 100_000)
 }
 
 /// Runs `count` processes that map JIT memory. Every hundredth is a new binary, deleted at once.
-fn through_processes(run: &Run, count: usize) -> String {
-    enter_folder(run);
+fn spawn_many(run: &Run, count: usize) -> String {
+    enter_dir(run);
     let recorder = Recorder::start("module");
     let spawner = |stream| {
         Child::fork(move || {
@@ -272,11 +272,11 @@ fn through_processes(run: &Run, count: usize) -> String {
     }
     spawners.into_iter().for_each(Child::join);
     victim(&copy_named("last"), &[], |_| ());
-    recorder.finish().assert_named("last", "main;honest");
+    recorder.finish().assert_has_frame("last", "main;honest");
     let files = usage.iter().map(|&(files, _)| files).max().unwrap();
     let memory = usage.iter().map(|&(_, memory)| memory).max().unwrap() / 1024;
     assert!(
-        files < MOST_FILES - 24,
+        files < MAX_FILES - 24,
         "the recorder ran out of descriptors"
     );
     assert!(memory < 64, "the recorder took {memory} MB");
@@ -285,7 +285,7 @@ fn through_processes(run: &Run, count: usize) -> String {
 
 /// Checks the multiplexing note: the test PMU has two counters, enough for one event but not three.
 pub fn multiplexing(run: &Run) -> String {
-    enter_folder(run);
+    enter_dir(run);
     let is_noted = |backend: &str, events: &str| {
         let record = format!("sysprof-rs record -q -b {backend} -e {events} -o capture -- ls /");
         let report = shell(&format!(
@@ -305,13 +305,13 @@ pub fn multiplexing(run: &Run) -> String {
 
 /// Checks `[guest]` frames. The test device's `write` spins in a delay loop with `PF_VCPU` set.
 pub fn vcpu(run: &Run) -> String {
-    enter_folder(run);
+    enter_dir(run);
     let guest = "dd if=/dev/zero of=/dev/sysprof-test bs=1 count=100";
     shell(&format!(
         "sysprof-rs record -q -b module -o capture -- {guest}"
     ));
     let stacks = Stacks(shell("sysprof-rs report capture --format folded"));
-    stacks.assert_named("dd", "write;[guest] ");
+    stacks.assert_has_frame("dd", "write;[guest] ");
     let lines = stacks.of("dd");
     assert!(!lines.contains("delay"), "{lines}");
     "[guest] under its thread's frames".into()

@@ -14,7 +14,7 @@ use crate::session::{self, FAULTS, FILE_READS, SWITCHES, Session, Settings, Trac
 use crate::sys::forge::{self, Registers};
 use crate::sys::memory::{self, PAGE, PAGE_WORDS, Region};
 use crate::sys::{self, process::Child};
-use crate::{Run, dawdle, eventually};
+use crate::{Run, eventually, random_sleep};
 
 pub const CALLED_FROM_SP: Rule = Rule::Offset {
     base: Base::Sp,
@@ -132,10 +132,10 @@ pub fn random(run: &Run) -> String {
     let mut ends = [0; abi::UNWIND_BROKEN as usize + 1];
     let mut deepest = 0;
     for _ in 0..run.size(8, 100) {
-        let mut spoiled = random_page(&mut random);
-        let victim = random.usize(..spoiled.len());
-        spoiled[victim].0 ^= 1 << random.u32(..64);
-        let status = errno(sys::add_table(&session.file, &program, 0, &spoiled));
+        let mut corrupted = random_page(&mut random);
+        let victim = random.usize(..corrupted.len());
+        corrupted[victim].0 ^= 1 << random.u32(..64);
+        let status = errno(sys::add_table(&session.file, &program, 0, &corrupted));
         assert!(matches!(status, 0 | libc::EINVAL), "error {status}");
         let table = add_all(&session.file, &program, || random_page(&mut random));
         for _ in 0..25 {
@@ -178,23 +178,23 @@ fn busybox(arguments: &[&str]) -> bool {
 }
 
 /// Checks that a filesystem is busy exactly as long as one of its files has a table.
-fn assert_files_are_let_go() {
-    const FOLDER: &str = "/tmp/tables";
-    fs::create_dir_all(FOLDER).unwrap();
+fn assert_files_unpinned() {
+    const DIR: &str = "/tmp/tables";
+    fs::create_dir_all(DIR).unwrap();
     for is_dropped in [true, false] {
-        assert!(busybox(&["mount", "-t", "tmpfs", "none", FOLDER]));
-        let path = format!("{FOLDER}/code");
+        assert!(busybox(&["mount", "-t", "tmpfs", "none", DIR]));
+        let path = format!("{DIR}/code");
         fs::write(&path, [0; 100]).unwrap();
         let settings = Settings::this_thread(&[clock(100)]).flags(abi::CONFIG_UNWIND);
         let session = Session::started(&settings);
         let table = add_rule(&session.file, &File::open(path).unwrap(), Rule::Stop);
-        assert!(!busybox(&["umount", FOLDER]), "the file is not held");
+        assert!(!busybox(&["umount", DIR]), "the file is not held");
         if is_dropped {
             sys::drop_tables(&session.file, &[table]).unwrap();
         } else {
             drop(session);
         }
-        assert!(busybox(&["umount", FOLDER]), "the file is still held");
+        assert!(busybox(&["umount", DIR]), "the file is still held");
     }
 }
 
@@ -218,11 +218,11 @@ pub fn dropped(run: &Run) -> String {
         let program = own_program();
         for _ in 0..rounds {
             let table = add_rule(&device, &program, Rule::Outermost);
-            dawdle(&mut random, 50_000);
+            random_sleep(&mut random, 50_000);
             sys::drop_tables(&device, &[table, random.u64(..), table]).unwrap();
         }
     };
-    let (mut whole, mut missed) = (0, 0);
+    let (mut hits, mut missed) = (0, 0);
     thread::scope(|scope| {
         let threads = [1, 2].map(|stream| scope.spawn(move || churn(stream)));
         while !threads.iter().all(|thread| thread.is_finished()) {
@@ -230,19 +230,19 @@ pub fn dropped(run: &Run) -> String {
             session.drain(|trace| {
                 check(trace);
                 assert!(trace.unwind.n_unwound <= 1, "{trace:x?}");
-                whole += u32::from(trace.unwind.end == abi::UNWIND_OUTERMOST);
+                hits += u32::from(trace.unwind.end == abi::UNWIND_OUTERMOST);
                 missed += u32::from(trace.unwind.end == abi::UNWIND_NO_TABLE);
             });
         }
     });
     busy.into_iter().for_each(Child::kill);
-    assert!(whole > 0 && missed > 0, "{whole} hits, {missed} misses");
+    assert!(hits > 0 && missed > 0, "{hits} hits, {missed} misses");
     assert_eq!(session::count(&device, "tables"), 0);
     assert_eq!(session::count(&device, "table-bytes"), 0);
     session.stop();
-    assert_files_are_let_go();
+    assert_files_unpinned();
     format!(
-        "{} drops; {whole} samples had the table, {missed} had none",
+        "{} drops; {hits} samples had the table, {missed} had none",
         2 * rounds
     )
 }
@@ -303,7 +303,7 @@ pub fn remapped(run: &Run) -> String {
     // A seqcount: odd during a remap, and twice the number of remaps.
     let epoch = AtomicU64::new(0);
     let is_over = AtomicBool::new(false);
-    let (mut judged, mut busy, mut others) = ([0; 2], 0, 0);
+    let (mut checked, mut busy, mut others) = ([0; 2], 0, 0);
     thread::scope(|scope| {
         scope.spawn(|| {
             let mut random = run.random(2);
@@ -311,12 +311,12 @@ pub fn remapped(run: &Run) -> String {
                 let next = epoch.fetch_add(1, SeqCst) as usize / 2 + 1;
                 code.replace(&files[next % 2], executable).unwrap();
                 epoch.fetch_add(1, SeqCst);
-                dawdle(&mut random, 30_000);
+                random_sleep(&mut random, 30_000);
             }
         });
         let _over = SetOnDrop(&is_over);
         let wanted = run.size(60, 1500);
-        while judged.iter().any(|&count| count < wanted) || epoch.load(Relaxed) < 2 * wanted as u64
+        while checked.iter().any(|&count| count < wanted) || epoch.load(Relaxed) < 2 * wanted as u64
         {
             // This does not write-lock `mmap_lock`, so the previous sample's rows stay cached.
             memory::discard(page);
@@ -335,7 +335,7 @@ pub fn remapped(run: &Run) -> String {
                     busy += 1;
                 } else if is_settled {
                     assert_eq!(trace.unwind.end, expected[file], "{trace:x?}");
-                    judged[file] += 1;
+                    checked[file] += 1;
                 }
             });
             others += system.drain(check);
@@ -343,7 +343,7 @@ pub fn remapped(run: &Run) -> String {
     });
     storm.kill();
     let changes = epoch.into_inner() / 2;
-    format!("{changes} changes; {judged:?} samples checked, {busy} busy, {others} of other tasks")
+    format!("{changes} changes; {checked:?} samples checked, {busy} busy, {others} of other tasks")
 }
 
 /// Stops a helper thread even if the scenario panics.

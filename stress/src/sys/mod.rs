@@ -38,9 +38,9 @@ pub fn unload_module(name: &CStr) -> io::Result<()> {
 
 /// A pointer argument through which a kernel write cannot corrupt this process.
 #[derive(Clone, Copy)]
-pub struct Target<'a>(u64, std::marker::PhantomData<&'a Region>);
+pub struct UserPtr<'a>(u64, std::marker::PhantomData<&'a Region>);
 
-impl<'a> Target<'a> {
+impl<'a> UserPtr<'a> {
     pub const NULL: Self = Self(0, std::marker::PhantomData);
 
     /// Points into `region`, whose guard page stops a write that overruns it.
@@ -55,12 +55,12 @@ impl<'a> Target<'a> {
     }
 }
 
-pub fn ioctl(file: &File, number: u32, argument: Target<'_>) -> io::Result<()> {
+pub fn ioctl(file: &File, number: u32, argument: UserPtr<'_>) -> io::Result<()> {
     // SAFETY: See `UserPtr`.
     check(unsafe { libc::ioctl(file.as_raw_fd(), number as _, argument.0) }).map(drop)
 }
 
-pub fn read(file: &File, into: Target<'_>, bytes: usize) -> io::Result<usize> {
+pub fn read(file: &File, into: UserPtr<'_>, bytes: usize) -> io::Result<usize> {
     // SAFETY: See `UserPtr`.
     check(unsafe { libc::read(file.as_raw_fd(), into.0 as _, bytes) } as i64).map(|n| n as usize)
 }

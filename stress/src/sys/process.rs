@@ -81,7 +81,7 @@ pub fn tid() -> u32 {
     unsafe { libc::gettid() as u32 }
 }
 
-pub fn run_on(cpus: impl IntoIterator<Item = usize>) {
+pub fn set_affinity(cpus: impl IntoIterator<Item = usize>) {
     let mut mask = [0u64; 16];
     for cpu in cpus {
         mask[cpu / 64] |= 1 << (cpu % 64);

@@ -47,7 +47,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_build_for_this_kernel_is_blamed() {
+    fn only_a_build_for_this_kernel_is_reported() {
         let tree = tempfile::tempdir().unwrap();
         let path = tree.path().join("0.2.0/build/make.log");
         fs::create_dir_all(path.parent().unwrap()).unwrap();

@@ -37,9 +37,9 @@ impl RequestId {
 
 /// The completed requests, as sorted disjoint ranges. The first starts at the unused cut number 0.
 #[derive(Clone)]
-pub struct Done(Vec<Range<RequestId>>);
+pub struct DoneSet(Vec<Range<RequestId>>);
 
-impl Done {
+impl DoneSet {
     fn up_to(cut: u64) -> Self {
         Self(vec![RequestId::default()..RequestId::first_of(cut + 1)])
     }
@@ -79,27 +79,25 @@ impl Done {
 
 pub struct Ledger {
     file: Flock<File>,
-    pub done: Done,
+    pub done: DoneSet,
     pub is_running: bool,
 }
 
 impl Ledger {
-    pub fn open(folder: &Path) -> Result<Self> {
+    pub fn open(dir: &Path) -> Result<Self> {
         let mut options = File::options();
         options.read(true).write(true).create(true).mode(0o600);
-        let file = options
-            .custom_flags(libc::O_NOFOLLOW)
-            .open(folder.join(NAME));
-        let file = file.with_context(|| format!("cannot write in {}", folder.display()))?;
+        let file = options.custom_flags(libc::O_NOFOLLOW).open(dir.join(NAME));
+        let file = file.with_context(|| format!("cannot write in {}", dir.display()))?;
         let file = match Flock::lock(file, FlockArg::LockExclusiveNonblock) {
             Ok(file) => file,
             Err((_, Errno::EWOULDBLOCK)) => {
                 bail!(
                     "another agent is using {}: end it, or give another --dir",
-                    folder.display()
+                    dir.display()
                 )
             }
-            Err((_, error)) => bail!("cannot lock {}: {error}", folder.display()),
+            Err((_, error)) => bail!("cannot lock {}: {error}", dir.display()),
         };
         // If the file is empty or corrupt, every cut is pushed again, so none is lost.
         let mut text = String::new();
@@ -109,7 +107,7 @@ impl Ledger {
         let numbers = words.map_while(|word| word.parse().ok().filter(|&it| it < u64::MAX / 2));
         let numbers: Vec<u64> = numbers.collect();
         let (&watermark, ranges) = numbers.split_first().unwrap_or((&0, &[]));
-        let mut done = Done::up_to(watermark);
+        let mut done = DoneSet::up_to(watermark);
         for range in ranges.as_chunks().0 {
             let [first_cut, first_part, cut, part] = *range;
             let start = RequestId {

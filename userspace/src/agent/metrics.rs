@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nix::time::ClockId;
 
-use super::folder::{Folder, Limit};
+use super::cut_dir::{CutDir, Limit};
 use crate::record::source::procfs;
 
 /// Counters since the agent started.
@@ -60,22 +60,22 @@ impl Text {
     }
 }
 
-pub fn text(counts: &Counts, folder: &Folder) -> String {
+pub fn text(counts: &Counts, dir: &CutDir) -> String {
     let mut text = Text::default();
-    let (queued_cuts, queued_bytes) = folder.queue_size();
+    let (queued_cuts, queued_bytes) = dir.queue_size();
     for (name, help, value) in [
         (
             "samples_total",
             "Samples in the cuts written.",
             counts.samples,
         ),
-        (
-            "lost_samples_total",
-            "Samples lost.",
-            counts.lost,
-        ),
+        ("lost_samples_total", "Samples lost.", counts.lost),
         ("cuts_total", "Cuts written.", counts.cuts),
-        ("written_bytes_total", "Bytes written.", counts.written_bytes),
+        (
+            "written_bytes_total",
+            "Bytes written.",
+            counts.written_bytes,
+        ),
         (
             "unwritten_cuts_total",
             "Cuts that could not be written.",
@@ -86,8 +86,8 @@ pub fn text(counts: &Counts, folder: &Folder) -> String {
             "When the last cut ended.",
             counts.last_cut,
         ),
-        ("folder_cuts", "Cuts on disk.", folder.cuts() as u64),
-        ("folder_bytes", "Size of the cuts on disk.", folder.bytes),
+        ("folder_cuts", "Cuts on disk.", dir.cuts() as u64),
+        ("folder_bytes", "Size of the cuts on disk.", dir.bytes),
         ("queue_cuts", "Cuts waiting to be pushed.", queued_cuts),
         ("queue_bytes", "Size of the queued cuts.", queued_bytes),
         (
@@ -126,22 +126,22 @@ pub fn text(counts: &Counts, folder: &Folder) -> String {
     text.add_by_limit(
         "removed_cuts_total",
         "Cuts deleted by --max-size or --max-age.",
-        folder.removed,
+        dir.removed,
     );
     text.add_by_limit(
         "dropped_cuts_total",
         "Cuts deleted before they were pushed.",
-        folder.dropped,
+        dir.dropped,
     );
     if let Some(coverage) = counts.coverage {
         let help = "Share of CPU time that the last cut's samples and losses account for.";
         text.add("coverage_ratio", help, coverage);
     }
-    add_own_use(&mut text);
+    add_process_metrics(&mut text);
     text.0
 }
 
-fn add_own_use(text: &mut Text) {
+fn add_process_metrics(text: &mut Text) {
     if let Ok(time) = ClockId::CLOCK_PROCESS_CPUTIME_ID.now() {
         let seconds = Duration::from(time).as_secs_f64();
         text.add("cpu_seconds_total", "The agent's CPU time.", seconds);
@@ -154,11 +154,7 @@ fn add_own_use(text: &mut Text) {
             "The agent's RSS, including ring buffers.",
             resident * 1024,
         );
-        text.add(
-            "peak_memory_bytes",
-            "The agent's peak RSS.",
-            peak * 1024,
-        );
+        text.add("peak_memory_bytes", "The agent's peak RSS.", peak * 1024);
     }
     if let Ok(descriptors) = fs::read_dir("/proc/self/fd") {
         text.add(

@@ -7,8 +7,8 @@
 //!
 //! Cuts reach the push thread only through the directory, so a slow server cannot block writing.
 
+mod cut_dir;
 mod fallback;
-mod folder;
 mod ledger;
 mod log;
 mod metrics;
@@ -29,9 +29,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+pub use cut_dir::Limits;
+use cut_dir::{Clocks, CutDir};
 pub use fallback::log_fallback;
-pub use folder::Limits;
-use folder::{Folder, Now};
 pub use log::Log;
 pub use requests::Protocol;
 pub use server::{HEADERS_VARIABLE, OTLP_HEADERS_VARIABLE, Server};
@@ -42,11 +42,11 @@ use crate::record::Cuts;
 
 /// Shutdown timeout for emptying the queue, and again for a request in flight. The remaining cuts
 /// are pushed after the next start.
-const LAST_PUSH_TIME: Duration = Duration::from_secs(5);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 const METRICS_FILE: &str = "metrics.prom";
 
 pub struct Options {
-    pub folder: PathBuf,
+    pub dir: PathBuf,
     pub limits: Limits,
     pub labels: Labels,
     pub server: Option<Server>,
@@ -65,15 +65,15 @@ impl Agent {
     /// Locks the directory and starts the writer and push threads.
     pub fn start(options: Options, cuts: Cuts) -> Result<Self> {
         let Options { log, labels, .. } = options;
-        let folder = Folder::open(
-            &options.folder,
+        let dir = CutDir::open(
+            &options.dir,
             options.limits,
             options.server.is_some(),
             log,
-            Now::read(),
+            Clocks::read(),
         )?;
-        let metrics = (options.metrics).unwrap_or(options.folder.join(METRICS_FILE));
-        let shared = Arc::new(Shared::new(folder, metrics, log));
+        let metrics = (options.metrics).unwrap_or(options.dir.join(METRICS_FILE));
+        let shared = Arc::new(Shared::new(dir, metrics, log));
         let spawn = |name: &str, work: Box<dyn FnOnce(&Shared) + Send>| {
             let shared = shared.clone();
             let thread = thread::Builder::new().name(name.into());
@@ -104,7 +104,7 @@ impl Agent {
         if let Some(pusher) = self.pusher.filter(|it| it.is_finished()) {
             (pusher.join()).map_err(|_| anyhow!("the thread that pushes the cuts has failed"))?;
         }
-        self.shared.end(LAST_PUSH_TIME);
+        self.shared.shut_down(SHUTDOWN_TIMEOUT);
         Ok(())
     }
 }

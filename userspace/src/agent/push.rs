@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::ledger::RequestId;
 use super::requests::{self, Request};
-use super::schedule::{MAX_STRIKES, Schedule};
+use super::schedule::{MAX_STRIKES, Scheduler};
 use super::server::{Failure, Server};
 use super::state::{Shared, State};
 use crate::sys;
@@ -39,7 +39,7 @@ const NO_WAIT: Wait = Wait::Pace(Duration::ZERO);
 
 #[derive(Default)]
 pub struct Pusher {
-    schedule: Schedule,
+    scheduler: Scheduler,
     /// The sequence number and requests of the most recently encoded cut.
     encoded: Option<(u64, Vec<Request>)>,
     /// The last logged error, to suppress repeats. Cleared when a request succeeds.
@@ -49,7 +49,7 @@ pub struct Pusher {
 impl Pusher {
     /// Encodes one cut or sends one request. Never sleeps.
     pub fn step(&mut self, shared: &Shared, server: &Server) -> Wait {
-        let Some(id) = self.schedule.next(&shared.lock().folder) else {
+        let Some(id) = self.scheduler.next(&shared.lock().dir) else {
             return NO_WAIT;
         };
         match &self.encoded {
@@ -65,17 +65,17 @@ impl Pusher {
 
     fn encode(&mut self, shared: &Shared, server: &Server, id: RequestId) -> Wait {
         self.encoded = None;
-        let Some(path) = shared.lock().folder.file(id.cut) else {
+        let Some(path) = shared.lock().dir.file(id.cut) else {
             return NO_WAIT;
         };
         let requests = requests::encode(&path, server.protocol);
         sys::release_free_memory();
         let failure = match requests {
             Ok(requests) => {
-                self.schedule.set_size(id.cut, requests.len());
+                self.scheduler.set_request_count(id.cut, requests.len());
                 self.encoded = Some((id.cut, requests));
-                if (self.schedule.unfinished(&shared.lock().folder, id.cut)).is_empty() {
-                    shared.update(|state| state.folder.finish_cut(id.cut));
+                if (self.scheduler.unfinished(&shared.lock().dir, id.cut)).is_empty() {
+                    shared.update(|state| state.dir.finish_cut(id.cut));
                 }
                 return NO_WAIT;
             }
@@ -98,14 +98,14 @@ impl Pusher {
     ) -> Wait {
         match outcome {
             Ok(bytes) => {
-                self.schedule.on_accepted(id);
+                self.scheduler.on_accepted(id);
                 if self.logged_cause.take().is_some() {
                     shared.log.info("the server accepts cuts again");
                 }
                 shared.update(|state| {
                     state.counts.pushed_requests += 1;
                     state.counts.pushed_bytes += bytes;
-                    if self.finish(state, id) && !state.folder.is_set_aside(id.cut) {
+                    if self.finish(state, id) && !state.dir.is_refused(id.cut) {
                         state.counts.pushed_cuts += 1;
                     }
                 });
@@ -116,7 +116,7 @@ impl Pusher {
                 Wait::Pace(pause)
             }
             Err(Failure::Retryable { cause, retry_after }) => {
-                let strikes = self.schedule.on_failed(id, &cause);
+                let strikes = self.scheduler.on_failed(id, &cause);
                 if strikes == MAX_STRIKES {
                     let cause =
                         format!("it kept failing while {strikes} later cuts succeeded: {cause}");
@@ -130,7 +130,7 @@ impl Pusher {
                     self.logged_cause = Some(cause);
                 }
                 shared.update(|state| state.counts.push_failures += 1);
-                let delay = delay(self.schedule.failures_in_a_row);
+                let delay = delay(self.scheduler.failures_in_a_row);
                 Wait::BackOff { delay, retry_after }
             }
         }
@@ -138,13 +138,15 @@ impl Pusher {
 
     /// Abandons one request. The cut's other requests are still sent.
     fn give_up(&mut self, shared: &Shared, id: RequestId, cause: &str) {
-        self.schedule.on_refused(id);
+        self.scheduler.on_refused(id);
         shared.update(|state| {
-            let path = state.folder.file(id.cut);
-            if let Some(path) = path.filter(|_| !state.folder.is_set_aside(id.cut)) {
+            let path = state.dir.file(id.cut);
+            if let Some(path) = path.filter(|_| !state.dir.is_refused(id.cut)) {
                 let name = path.file_name().unwrap_or_default().display();
-                shared.log.warn(&format!("moving {name} to refused/: {cause}"));
-                state.folder.set_aside(id.cut);
+                shared
+                    .log
+                    .warn(&format!("moving {name} to refused/: {cause}"));
+                state.dir.move_to_refused(id.cut);
                 state.counts.refused_cuts += 1;
             }
             state.counts.refused_requests += 1;
@@ -154,10 +156,10 @@ impl Pusher {
 
     /// Removes a request from the queue. Returns whether it was the last of its cut.
     fn finish(&mut self, state: &mut State, id: RequestId) -> bool {
-        state.folder.finish_request(id);
-        let is_last = self.schedule.unfinished(&state.folder, id.cut).is_empty();
+        state.dir.finish_request(id);
+        let is_last = self.scheduler.unfinished(&state.dir, id.cut).is_empty();
         if is_last {
-            state.folder.finish_cut(id.cut);
+            state.dir.finish_cut(id.cut);
             self.encoded = None;
         }
         is_last
@@ -185,7 +187,7 @@ mod tests {
     }
 
     #[test]
-    fn jitter_takes_up_to_half_of_the_delay_and_nothing_of_retry_after() {
+    fn jitter_at_most_halves_the_delay_and_respects_retry_after() {
         for (retry_after, random, seconds) in [(0, 0.0, 30), (0, 0.5, 45), (40, 0.0, 40)] {
             let time = with_jitter(MAX_DELAY, Duration::from_secs(retry_after), random);
             assert_eq!(time, Duration::from_secs(seconds));

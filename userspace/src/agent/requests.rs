@@ -18,7 +18,7 @@ use crate::formats::{is_not_found, otlp, pyroscope};
 use crate::profile::{Detail, capture};
 
 /// Pyroscope's default per-tenant rate limit, in uncompressed bytes per second.
-const RATE: f64 = (4 << 20) as f64;
+const RATE_LIMIT: f64 = (4 << 20) as f64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Protocol {
@@ -79,7 +79,7 @@ pub fn encode(path: &Path, protocol: Protocol) -> Result<Vec<Request>> {
     if profile.samples.iter().all(|sample| sample.weight == 0) {
         return Ok(Vec::new());
     }
-    let events = Selection::new(&profile, &Filter::default())?.of_each_event()?;
+    let events = Selection::new(&profile, &Filter::default())?.per_event()?;
     let mut parts = split(match protocol {
         Protocol::Pyroscope => series(&events, ThreadDetail::ProcessName),
         Protocol::Otlp => series(&events, ThreadDetail::Names),
@@ -90,7 +90,7 @@ pub fn encode(path: &Path, protocol: Protocol) -> Result<Vec<Request>> {
     });
     // Cap the pauses at half the cut's duration, or the queue might never catch up.
     let total = parts.iter().map(|&(_, bytes)| bytes as f64).sum::<f64>();
-    let seconds = (total / RATE).min(profile.info.duration as f64 / 2e6);
+    let seconds = (total / RATE_LIMIT).min(profile.info.duration as f64 / 2e6);
     let request = |(part, bytes): &(Part, usize)| {
         Ok(Request {
             body: protocol.body(part)?,

@@ -7,15 +7,15 @@
 
 use std::collections::BTreeMap;
 
-use super::folder::Folder;
+use super::cut_dir::CutDir;
 use super::ledger::RequestId;
 
 pub const MAX_STRIKES: u32 = 5;
 
 #[derive(Default)]
-pub struct Schedule {
+pub struct Scheduler {
     /// The number of requests in each queued cut that has been encoded.
-    sizes: BTreeMap<u64, u64>,
+    request_counts: BTreeMap<u64, u64>,
     failed: BTreeMap<RequestId, Failed>,
     /// The newest cut with an accepted request.
     newest_accepted: u64,
@@ -35,18 +35,18 @@ struct Failed {
     last_failure: u64,
 }
 
-impl Schedule {
+impl Scheduler {
     /// Returns `None` if the queue is empty. For a cut not yet encoded, returns part 0 even if it
     /// is done; the caller must then call [`Self::set_request_count`] and try again.
-    pub fn next(&mut self, folder: &Folder) -> Option<RequestId> {
-        let queue: Vec<u64> = folder.queue().collect();
+    pub fn next(&mut self, dir: &CutDir) -> Option<RequestId> {
+        let queue: Vec<u64> = dir.queue().collect();
         let is_queued = |cut: u64| queue.binary_search(&cut).is_ok();
-        self.sizes.retain(|&cut, _| is_queued(cut));
+        self.request_counts.retain(|&cut, _| is_queued(cut));
         self.failed.retain(|id, _| is_queued(id.cut));
 
         let untried = |&cut: &u64| {
-            let mut ids = match self.sizes.get(&cut) {
-                Some(_) => self.unfinished(folder, cut),
+            let mut ids = match self.request_counts.get(&cut) {
+                Some(_) => self.unfinished(dir, cut),
                 None => vec![RequestId::first_of(cut)],
             };
             ids.retain(|id| !self.failed.contains_key(id));
@@ -68,14 +68,14 @@ impl Schedule {
     }
 
     /// Returns the requests of an encoded cut that are still queued.
-    pub fn unfinished(&self, folder: &Folder, cut: u64) -> Vec<RequestId> {
-        let parts = 0..self.sizes.get(&cut).copied().unwrap_or(0);
+    pub fn unfinished(&self, dir: &CutDir, cut: u64) -> Vec<RequestId> {
+        let parts = 0..self.request_counts.get(&cut).copied().unwrap_or(0);
         let ids = parts.map(|part| RequestId { cut, part });
-        ids.filter(|&id| !folder.is_done(id)).collect()
+        ids.filter(|&id| !dir.is_done(id)).collect()
     }
 
-    pub fn set_size(&mut self, cut: u64, requests: usize) {
-        if self.sizes.insert(cut, requests as u64) != Some(requests as u64) {
+    pub fn set_request_count(&mut self, cut: u64, requests: usize) {
+        if self.request_counts.insert(cut, requests as u64) != Some(requests as u64) {
             // Earlier failures were read errors, or were for a file that has since changed.
             self.failed.retain(|id, _| id.cut != cut);
         }

@@ -22,7 +22,7 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
 /// Keep-alive limit. A cut's requests share a connection, but an older one could be closed by the
 /// server just as it is reused.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(1);
-const MAX_ANSWER_BYTES: u64 = 64 << 10;
+const MAX_RESPONSE_BYTES: u64 = 64 << 10;
 const MAX_QUOTED_CHARS: usize = 300;
 
 #[derive(Debug, PartialEq)]
@@ -90,12 +90,12 @@ impl Server {
             client: client.timeout_global(Some(timeout)).build().new_agent(),
             headers_file,
         };
-        server.own_headers()?;
+        server.user_headers()?;
         Ok(server)
     }
 
     /// Returns the user's headers. Rereads the file for each request, since tokens expire.
-    fn own_headers(&self) -> Result<Vec<Header>> {
+    fn user_headers(&self) -> Result<Vec<Header>> {
         let mut headers = Vec::new();
         if self.protocol == Protocol::Otlp {
             let list = env::var(OTLP_HEADERS_VARIABLE).unwrap_or_default();
@@ -131,7 +131,7 @@ impl Server {
 
     pub fn send(&self, body: &[u8]) -> Result<(), Failure> {
         let secrets =
-            (self.own_headers()).map_err(|error| Failure::retryable(format!("{error:#}")))?;
+            (self.user_headers()).map_err(|error| Failure::retryable(format!("{error:#}")))?;
         let mut request = self.client.post(&self.uri);
         for &(name, value) in self.protocol.headers() {
             request = request.header(name, value);
@@ -139,22 +139,22 @@ impl Server {
         for (name, value) in &secrets {
             request = request.header(name, value);
         }
-        let response = request.send(body).map_err(no_response)?;
+        let response = request.send(body).map_err(transport_failure)?;
         let header = |name| response.headers().get(name)?.to_str().ok();
         let retry_after = header("retry-after").and_then(|it| retry_delay(it, Utc::now()));
-        let mut answer = Response {
+        let mut parsed = Response {
             status: response.status().as_u16(),
             content_type: header("content-type").unwrap_or("").to_ascii_lowercase(),
             retry_after: retry_after.unwrap_or_default(),
             ..Response::default()
         };
-        let mut reader = response.into_body().into_reader().take(MAX_ANSWER_BYTES);
-        answer.is_truncated = reader.read_to_end(&mut answer.body).is_err();
-        judge(self.protocol, &answer, &secrets)
+        let mut reader = response.into_body().into_reader().take(MAX_RESPONSE_BYTES);
+        parsed.is_truncated = reader.read_to_end(&mut parsed.body).is_err();
+        classify(self.protocol, &parsed, &secrets)
     }
 }
 
-fn no_response(error: ureq::Error) -> Failure {
+fn transport_failure(error: ureq::Error) -> Failure {
     let advice = match &error {
         // A 413 sent before the body is uploaded appears only as a closed connection.
         ureq::Error::Io(error)
@@ -185,12 +185,12 @@ impl Response {
     }
 }
 
-fn judge(protocol: Protocol, response: &Response, secrets: &[Header]) -> Result<(), Failure> {
-    let (status, answer) = (response.status, &response.body);
+fn classify(protocol: Protocol, response: &Response, secrets: &[Header]) -> Result<(), Failure> {
+    let (status, body) = (response.status, &response.body);
     let is_otlp = protocol == Protocol::Otlp;
     let advice = match status {
         200..=299 if response.is_acknowledgement() => {
-            return match otlp::rejected(answer).filter(|_| is_otlp) {
+            return match otlp::rejected(body).filter(|_| is_otlp) {
                 Some((count, why)) => Err(Failure::Refused(format!(
                     "the server rejected {count} of its profiles{}",
                     quote(&why, secrets)
@@ -211,8 +211,8 @@ fn judge(protocol: Protocol, response: &Response, secrets: &[Header]) -> Result<
         404 | 405 | 415 => "; check the URL",
         408 | 425 | 429 | 500.. => "",
         _ => {
-            let why = otlp::status_message(answer).filter(|_| is_otlp);
-            let why = why.unwrap_or_else(|| String::from_utf8_lossy(answer).into());
+            let why = otlp::status_message(body).filter(|_| is_otlp);
+            let why = why.unwrap_or_else(|| String::from_utf8_lossy(body).into());
             let why = quote(&why, secrets);
             return Err(Failure::Refused(format!(
                 "the server refused it with HTTP {status}{why}"
@@ -229,12 +229,12 @@ fn quote(text: &str, secrets: &[Header]) -> String {
     let values = secrets
         .iter()
         .map(|(_, value)| String::from_utf8_lossy(value.as_bytes()));
-    let repeats = |value: &str| {
+    let is_echoed = |value: &str| {
         // Servers escape what they echo, so also search for the alphanumeric runs.
         let mut words = value.split(|c: char| !c.is_ascii_alphanumeric());
         text.contains(value) || words.any(|word| word.len() >= 6 && text.contains(word))
     };
-    if text.trim().is_empty() || values.filter(|it| !it.is_empty()).any(|it| repeats(&it)) {
+    if text.trim().is_empty() || values.filter(|it| !it.is_empty()).any(|it| is_echoed(&it)) {
         return String::new();
     }
     let shown: String = text.trim().chars().take(MAX_QUOTED_CHARS).collect();
@@ -266,14 +266,14 @@ mod tests {
     }
 
     #[test]
-    fn only_an_answer_about_the_cut_itself_sets_it_aside() {
+    fn only_errors_about_the_request_itself_are_permanent() {
         let is_refused = |status, answer: &[u8]| {
             let response = Response {
                 status,
                 body: answer.into(),
                 ..Response::default()
             };
-            let outcome = judge(Protocol::Otlp, &response, &[]);
+            let outcome = classify(Protocol::Otlp, &response, &[]);
             outcome.err().map(|it| matches!(it, Failure::Refused(_)))
         };
         for status in [301, 401, 404, 429, 500, 503] {
@@ -288,7 +288,7 @@ mod tests {
     }
 
     #[test]
-    fn a_200_counts_only_if_it_is_empty_or_the_protocols_own() {
+    fn a_200_needs_an_empty_or_valid_body() {
         for (content_type, body, is_truncated, is_delivered) in [
             ("", "", false, true),
             ("", "", true, true),
@@ -311,7 +311,7 @@ mod tests {
                 ..Response::default()
             };
             for protocol in [Protocol::Pyroscope, Protocol::Otlp] {
-                match judge(protocol, &response, &[]) {
+                match classify(protocol, &response, &[]) {
                     Ok(()) => assert!(is_delivered, "{content_type} {body}"),
                     Err(Failure::Retryable { .. }) => assert!(!is_delivered, "{content_type}"),
                     Err(refusal) => panic!("{refusal:?}"),
@@ -321,7 +321,7 @@ mod tests {
     }
 
     #[test]
-    fn an_answer_that_repeats_a_header_is_not_quoted() {
+    fn a_response_that_echoes_a_header_is_not_quoted() {
         let secrets = [http::header("authorization", b"Basic c2VjcmV0/+==").unwrap()];
         assert_eq!(quote("too old\n", &secrets), ": too old");
         assert_eq!(quote(r"bad token c2VjcmV0\/+", &secrets), "");

@@ -5,7 +5,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::Log;
-use super::folder::Folder;
+use super::cut_dir::CutDir;
 use super::metrics::{self, Counts};
 use crate::sys::output::{Access, write_file};
 
@@ -17,28 +17,28 @@ pub struct Shared {
 }
 
 pub struct State {
-    pub folder: Folder,
+    pub dir: CutDir,
     pub counts: Counts,
     /// The push thread is sleeping after a failure.
     pub is_backing_off: bool,
     /// The push thread has started an attempt and not yet recorded its outcome.
     is_pushing: bool,
     /// Shutdown has begun: no more attempts may start.
-    pub is_ending: bool,
+    pub is_stopping: bool,
     has_warned_of_metrics: bool,
-    has_ended: bool,
+    has_stopped: bool,
 }
 
 impl Shared {
-    pub fn new(folder: Folder, metrics_path: PathBuf, log: Log) -> Self {
+    pub fn new(dir: CutDir, metrics_path: PathBuf, log: Log) -> Self {
         let state = State {
-            folder,
+            dir,
             counts: Counts::default(),
             is_backing_off: false,
             is_pushing: false,
-            is_ending: false,
+            is_stopping: false,
             has_warned_of_metrics: false,
-            has_ended: false,
+            has_stopped: false,
         };
         let shared = Self {
             state: Mutex::new(state),
@@ -59,12 +59,12 @@ impl Shared {
     pub fn update(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.lock();
         // The process is about to exit, and could leave a temporary metrics file behind.
-        if state.has_ended {
+        if state.has_stopped {
             return;
         }
         change(&mut state);
-        let text = metrics::text(&state.counts, &state.folder);
-        let outcome = write_file(&self.metrics_path, Access::Usual, |out| {
+        let text = metrics::text(&state.counts, &state.dir);
+        let outcome = write_file(&self.metrics_path, Access::Default, |out| {
             Ok(out.write_all(text.as_bytes())?)
         });
         let has_warned = std::mem::replace(&mut state.has_warned_of_metrics, outcome.is_err());
@@ -77,7 +77,7 @@ impl Shared {
     /// Waits for a queued cut, then runs `attempt`. Shutdown waits for the attempt, since a request
     /// with an unrecorded response would be sent again after a restart.
     pub fn when_queued<T>(&self, attempt: impl FnOnce() -> T) -> T {
-        let is_idle = |state: &mut State| state.is_ending || state.folder.queue().next().is_none();
+        let is_idle = |state: &mut State| state.is_stopping || state.dir.queue().next().is_none();
         let waited = self.has_changed.wait_while(self.lock(), is_idle);
         waited.unwrap_or_else(PoisonError::into_inner).is_pushing = true;
         let outcome = attempt();
@@ -94,18 +94,18 @@ impl Shared {
     }
 
     /// Waits for the queue to empty, unless the server is failing, then records a clean shutdown.
-    pub fn end(&self, patience: Duration) {
+    pub fn shut_down(&self, timeout: Duration) {
         let wait_while = |state, condition: fn(&mut State) -> bool| {
-            let waited = (self.has_changed).wait_timeout_while(state, patience, condition);
+            let waited = (self.has_changed).wait_timeout_while(state, timeout, condition);
             waited.unwrap_or_else(PoisonError::into_inner).0
         };
         let mut state = wait_while(self.lock(), |state| {
-            !state.is_backing_off && state.folder.queue().next().is_some()
+            !state.is_backing_off && state.dir.queue().next().is_some()
         });
-        state.is_ending = true;
+        state.is_stopping = true;
         let mut state = wait_while(state, |state| state.is_pushing);
-        state.has_ended = true;
-        state.folder.close();
+        state.has_stopped = true;
+        state.dir.close();
         let Counts {
             cuts,
             samples,
@@ -113,7 +113,7 @@ impl Shared {
             ..
         } = state.counts;
         let mut line = format!("ended; cuts written: {cuts}, samples: {samples}, lost: {lost}");
-        if let (queued @ 1.., _) = state.folder.queue_size() {
+        if let (queued @ 1.., _) = state.dir.queue_size() {
             line += &format!(", cuts left to push after the next start: {queued}");
         }
         self.log.info(&line);

@@ -36,7 +36,7 @@ pub enum Reply {
 }
 
 #[derive(Default)]
-pub struct StandIn {
+pub struct MockServer {
     pub now: Duration,
     pub fault: Option<Fault>,
     /// A larger body gets 413 before it is read.
@@ -54,18 +54,18 @@ pub struct StandIn {
     rows: BTreeSet<(Labels, i64)>,
 }
 
-impl StandIn {
+impl MockServer {
     pub fn start() -> (Arc<Mutex<Self>>, String) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let stand_in = Arc::new(Mutex::new(Self::default()));
-        let shared = stand_in.clone();
+        let mock = Arc::new(Mutex::new(Self::default()));
+        let shared = mock.clone();
         std::thread::spawn(move || {
             for stream in listener.incoming() {
                 shared.lock().unwrap().serve(&stream.unwrap());
             }
         });
-        (stand_in, url)
+        (mock, url)
     }
 
     fn serve(&mut self, mut stream: &TcpStream) {
@@ -135,12 +135,14 @@ impl StandIn {
         let kind = profile.sample_type.last().unwrap();
         let mut rows = BTreeSet::new();
         for sample in &profile.sample {
-            let own = sample
+            let sample_labels = sample
                 .label
                 .iter()
                 .map(|it| (text(it.key).into(), text(it.str).into()));
-            let own: Labels = own.collect();
-            let process = own.get("process").or(own.get("process.executable.name"));
+            let sample_labels: Labels = sample_labels.collect();
+            let process = sample_labels
+                .get("process")
+                .or(sample_labels.get("process.executable.name"));
             let stack: Vec<_> = sample.location_id.iter().map(function).collect();
             let value = *sample.value.last().unwrap() as u64;
             let (kind, nanoseconds) = match (text(kind.r#type), text(kind.unit)) {
@@ -155,7 +157,7 @@ impl StandIn {
                 stack.join(";"),
             );
             *self.totals.entry(key).or_default() += nanoseconds;
-            rows.insert(own);
+            rows.insert(sample_labels);
         }
         for mut series in rows {
             series.extend(labels.clone());

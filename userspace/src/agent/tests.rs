@@ -3,12 +3,12 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use super::folder::{Folder, Now};
+use super::cut_dir::{Clocks, CutDir};
 use super::metrics::Counts;
 use super::push::{Pusher, Wait};
 use super::schedule::MAX_STRIKES;
 use super::state::Shared;
-use super::testing::{BURST_BYTES, MAX_SAMPLES, Reply, StandIn, Totals};
+use super::testing::{BURST_BYTES, MAX_SAMPLES, MockServer, Reply, Totals};
 use super::{Limits, Log, Protocol, Server};
 use crate::profile::{
     Builder, EMPTY_STACK, EventKind, File, FileKind, Function, Info, LocationId, Name, Process,
@@ -47,8 +47,15 @@ fn profile_of_shape(started: u64, load: Load, depth: usize, functions: usize) ->
     let file = builder.file(File::new(FileKind::Program, "/bin/app"));
     let location = |index| {
         let name = Name::new(format!("app::handler_{index}"));
-        let named = true;
-        builder.named_location(Function { name, file, named }, false)
+        let has_symbol = true;
+        builder.symbolic_location(
+            Function {
+                name,
+                file,
+                has_symbol,
+            },
+            false,
+        )
     };
     let locations: Vec<_> = (0..functions).map(location).collect();
     let mut random = fastrand::Rng::with_seed(started);
@@ -83,19 +90,19 @@ struct Rig {
     directory: tempfile::TempDir,
     agent: Option<(Shared, Pusher)>,
     server: Server,
-    stand_in: Arc<Mutex<StandIn>>,
+    mock: Arc<Mutex<MockServer>>,
     cut_end: Duration,
     written: Totals,
 }
 
 impl Rig {
     fn new(protocol: Protocol) -> Self {
-        let (stand_in, url) = StandIn::start();
+        let (mock, url) = MockServer::start();
         let mut rig = Self {
             directory: tempfile::tempdir().unwrap(),
             agent: None,
             server: Server::new(protocol, &url, None, 10 * MINUTE).unwrap(),
-            stand_in,
+            mock,
             cut_end: Duration::ZERO,
             written: Totals::new(),
         };
@@ -111,17 +118,17 @@ impl Rig {
             age: Duration::MAX,
         };
         let (path, log) = (self.directory.path(), Log { is_quiet: true });
-        let folder = Folder::open(path, limits, true, log, Now::ZERO).unwrap();
-        let shared = Shared::new(folder, path.join("metrics"), log);
+        let dir = CutDir::open(path, limits, true, log, Clocks::ZERO).unwrap();
+        let shared = Shared::new(dir, path.join("metrics"), log);
         self.agent = Some((shared, Pusher::default()));
     }
 
-    fn stand_in(&self) -> MutexGuard<'_, StandIn> {
-        self.stand_in.lock().unwrap()
+    fn mock(&self) -> MutexGuard<'_, MockServer> {
+        self.mock.lock().unwrap()
     }
 
     fn fail(&self, fault: impl FnMut(&str) -> Option<Reply> + Send + 'static) {
-        self.stand_in().fault = Some(Box::new(fault));
+        self.mock().fault = Some(Box::new(fault));
     }
 
     fn shared(&self) -> &Shared {
@@ -133,10 +140,10 @@ impl Rig {
     }
 
     fn queued(&self) -> usize {
-        self.shared().lock().folder.queue().count()
+        self.shared().lock().dir.queue().count()
     }
 
-    fn set_aside(&self) -> usize {
+    fn refused(&self) -> usize {
         let refused = self.directory.path().join("refused").read_dir();
         refused.map_or(0, Iterator::count)
     }
@@ -153,8 +160,8 @@ impl Rig {
         }
         let mut bytes = Vec::new();
         capture::Writer::save(&mut bytes, profile).unwrap();
-        let folder = &mut self.shared().lock().folder;
-        folder.add(profile.info.started, &bytes, Now::ZERO).unwrap();
+        let dir = &mut self.shared().lock().dir;
+        dir.add(profile.info.started, &bytes, Clocks::ZERO).unwrap();
     }
 
     fn add(&mut self, load: Load) {
@@ -166,15 +173,15 @@ impl Rig {
         let (shared, pusher) = self.agent.as_mut().unwrap();
         let (Wait::Pace(time) | Wait::BackOff { delay: time, .. }) =
             pusher.step(shared, &self.server);
-        self.stand_in().now += time;
+        self.mock().now += time;
     }
 
     fn run_until(&mut self, time: Duration) {
-        while self.queued() > 0 && self.stand_in().now < time {
+        while self.queued() > 0 && self.mock().now < time {
             self.step();
         }
-        let mut stand_in = self.stand_in();
-        stand_in.now = stand_in.now.max(time);
+        let mut mock = self.mock();
+        mock.now = mock.now.max(time);
     }
 
     /// For each minute, writes a cut and then pushes.
@@ -188,23 +195,23 @@ impl Rig {
     /// Asserts that every sample was stored exactly once, except for the service `bad`.
     #[track_caller]
     fn assert_delivered(&self) {
-        let stand_in = self.stand_in();
+        let mock = self.mock();
         let expected = self.written.iter().filter(|(key, _)| key.0 != "bad");
         let sum = |totals: &Totals| totals.values().sum::<u64>();
         assert!(
-            expected.eq(&stand_in.totals),
+            expected.eq(&mock.totals),
             "{} ns of {}",
-            sum(&stand_in.totals),
+            sum(&mock.totals),
             sum(&self.written)
         );
-        assert_eq!(stand_in.same_timestamp, 0);
+        assert_eq!(mock.same_timestamp, 0);
     }
 }
 
 const GOOD: Load = &[("good", 3)];
 const BAD: Load = &[("bad", 3)];
 /// Minutes until an always-failing request is abandoned. The first may be spent in back-off.
-const VERDICT: u32 = MAX_STRIKES + 2;
+const GIVE_UP_MINUTES: u32 = MAX_STRIKES + 2;
 
 fn only_bad(reply: Reply) -> impl FnMut(&str) -> Option<Reply> {
     move |service| (service == "bad").then_some(reply)
@@ -219,15 +226,15 @@ fn the_cuts_of_busy_hosts_fit_the_default_limits() {
             rig.assert_delivered();
             let counts = rig.counts();
             assert_eq!((counts.pushed_cuts, counts.push_failures), (1, 0));
-            let stand_in = rig.stand_in();
+            let mock = rig.mock();
             // Unsplit, the profile would be rejected; without pacing, it would get 429.
-            assert!(stand_in.stored_samples > MAX_SAMPLES + 100);
-            assert!(cpus == 16 || stand_in.stored_bytes as f64 > 2.0 * BURST_BYTES);
+            assert!(mock.stored_samples > MAX_SAMPLES + 100);
+            assert!(cpus == 16 || mock.stored_bytes as f64 > 2.0 * BURST_BYTES);
             // Two services times two events, regardless of the number of threads.
-            assert_eq!(stand_in.series.len(), 4);
+            assert_eq!(mock.series.len(), 4);
             println!(
                 "{protocol:?}, {cpus} CPUs: {} requests, {} bytes, {} as pprof",
-                counts.pushed_requests, counts.pushed_bytes, stand_in.stored_bytes
+                counts.pushed_requests, counts.pushed_bytes, mock.stored_bytes
             );
         }
     }
@@ -244,7 +251,7 @@ fn a_small_profile_with_too_many_samples_is_split() {
     ));
     rig.run_until(MINUTE);
     rig.assert_delivered();
-    assert!(rig.stand_in().stored_samples > MAX_SAMPLES + 100);
+    assert!(rig.mock().stored_samples > MAX_SAMPLES + 100);
 }
 
 #[test]
@@ -266,21 +273,21 @@ fn a_cut_that_fails_in_the_middle_resumes_there_even_after_a_restart() {
             }
         }
         rig.assert_delivered();
-        assert!(restarts >= 3 && rig.set_aside() == 0);
+        assert!(restarts >= 3 && rig.refused() == 0);
     }
 }
 
 #[test]
-fn a_rate_limit_that_other_hosts_have_used_up_loses_nothing() {
+fn an_exhausted_rate_limit_loses_nothing() {
     let mut rig = Rig::new(Protocol::Pyroscope);
-    rig.stand_in().full_at = 2 * MINUTE;
+    rig.mock().full_at = 2 * MINUTE;
     rig.run(4, &[("shop", BUSY), ("cron", 5)]);
     rig.assert_delivered();
-    assert!(rig.stand_in().rate_limited > 0 && rig.set_aside() == 0);
+    assert!(rig.mock().rate_limited > 0 && rig.refused() == 0);
 }
 
 #[test]
-fn a_cut_that_always_fails_holds_up_no_other_and_is_set_aside() {
+fn a_cut_that_always_fails_blocks_no_other_and_moves_to_refused() {
     let statuses = [500, 503, 429, 403].map(Reply::Status);
     for reply in statuses
         .into_iter()
@@ -291,52 +298,52 @@ fn a_cut_that_always_fails_holds_up_no_other_and_is_set_aside() {
         rig.run(1, BAD);
         rig.run(2, GOOD);
         rig.assert_delivered();
-        assert_eq!((rig.queued(), rig.set_aside()), (1, 0));
-        rig.run(VERDICT, GOOD);
+        assert_eq!((rig.queued(), rig.refused()), (1, 0));
+        rig.run(GIVE_UP_MINUTES, GOOD);
         rig.assert_delivered();
-        assert_eq!((rig.queued(), rig.set_aside()), (0, 1));
-        assert_eq!(rig.counts().pushed_cuts, u64::from(2 + VERDICT));
+        assert_eq!((rig.queued(), rig.refused()), (0, 1));
+        assert_eq!(rig.counts().pushed_cuts, u64::from(2 + GIVE_UP_MINUTES));
     }
 }
 
 #[test]
-fn a_413_before_the_body_is_read_sets_the_cut_aside() {
+fn a_413_before_the_body_is_read_moves_the_cut_to_refused() {
     let mut rig = Rig::new(Protocol::Pyroscope);
-    rig.stand_in().max_body = Some(50_000);
+    rig.mock().max_body = Some(50_000);
     rig.run(1, &[("bad", 4 * BUSY)]);
-    rig.run(VERDICT, GOOD);
+    rig.run(GIVE_UP_MINUTES, GOOD);
     // The service's off-CPU sample is a separate, small request.
-    (rig.stand_in().totals).retain(|key, _| (&*key.0, &*key.1) != ("bad", "off_cpu"));
+    (rig.mock().totals).retain(|key, _| (&*key.0, &*key.1) != ("bad", "off_cpu"));
     rig.assert_delivered();
-    assert_eq!((rig.queued(), rig.set_aside()), (0, 1));
+    assert_eq!((rig.queued(), rig.refused()), (0, 1));
 }
 
 #[test]
-fn many_bad_cuts_in_a_row_are_passed_and_a_restart_sends_nothing_twice() {
+fn consecutive_bad_cuts_are_skipped_and_a_restart_sends_nothing_twice() {
     let mut rig = Rig::new(Protocol::Pyroscope);
     rig.fail(only_bad(Reply::Status(500)));
     rig.run(12, BAD);
-    assert_eq!(rig.set_aside(), 0);
+    assert_eq!(rig.refused(), 0);
     rig.run(3, GOOD);
     rig.assert_delivered();
     rig.restart();
-    rig.run(12 + VERDICT, GOOD);
+    rig.run(12 + GIVE_UP_MINUTES, GOOD);
     rig.assert_delivered();
-    assert_eq!((rig.queued(), rig.set_aside()), (0, 12));
+    assert_eq!((rig.queued(), rig.refused()), (0, 12));
 }
 
 #[test]
-fn a_series_that_fails_in_every_cut_holds_up_no_other() {
+fn a_series_that_always_fails_blocks_no_other() {
     for status in [500, 400] {
         let mut rig = Rig::new(Protocol::Pyroscope);
         rig.fail(only_bad(Reply::Status(status)));
         rig.run(10, &[("bad", 3), ("good", 3)]);
-        rig.run(VERDICT, GOOD);
+        rig.run(GIVE_UP_MINUTES, GOOD);
         rig.assert_delivered();
         let counts = rig.counts();
-        assert_eq!((rig.queued(), rig.set_aside()), (0, 10));
+        assert_eq!((rig.queued(), rig.refused()), (0, 10));
         assert_eq!((counts.refused_cuts, counts.refused_requests), (10, 20));
-        assert_eq!(counts.pushed_cuts, u64::from(VERDICT));
+        assert_eq!(counts.pushed_cuts, u64::from(GIVE_UP_MINUTES));
     }
 }
 
@@ -359,13 +366,13 @@ fn a_long_outage_drops_nothing() {
         rig.fail(|_| None);
         rig.run(2, GOOD);
         rig.assert_delivered();
-        assert_eq!((rig.queued(), rig.set_aside()), (0, 0));
+        assert_eq!((rig.queued(), rig.refused()), (0, 0));
     }
 }
 
 /// Varies which attempt first succeeds, and how often the outage recurs.
 #[test]
-fn a_server_that_comes_and_goes_drops_nothing() {
+fn intermittent_outages_drop_nothing() {
     for down in 1..=7 {
         for up in [1, 2, 3, 1000] {
             let mut rig = Rig::new(Protocol::Otlp);
@@ -378,14 +385,14 @@ fn a_server_that_comes_and_goes_drops_nothing() {
                 (0..6).for_each(|_| rig.step());
             }
             rig.run_until(10_000 * MINUTE);
-            assert_eq!((rig.queued(), rig.set_aside()), (0, 0), "{down} {up}");
+            assert_eq!((rig.queued(), rig.refused()), (0, 0), "{down} {up}");
             rig.assert_delivered();
         }
     }
 }
 
 #[test]
-fn the_end_waits_for_the_answer_to_a_request_in_flight() {
+fn shutdown_waits_for_a_request_in_flight() {
     let mut rig = Rig::new(Protocol::Otlp);
     rig.add(GOOD);
     // This only encodes the cut.
@@ -396,8 +403,8 @@ fn the_end_waits_for_the_answer_to_a_request_in_flight() {
         shared.when_queued(|| {
             // Makes `end` skip waiting for the queue to empty.
             shared.lock().is_backing_off = true;
-            scope.spawn(|| shared.end(10 * MINUTE));
-            while !shared.lock().is_ending {
+            scope.spawn(|| shared.shut_down(10 * MINUTE));
+            while !shared.lock().is_stopping {
                 std::thread::yield_now();
             }
             pusher.step(shared, &rig.server)
@@ -410,17 +417,17 @@ fn the_end_waits_for_the_answer_to_a_request_in_flight() {
 }
 
 #[test]
-fn a_damaged_cut_is_set_aside() {
+fn a_corrupt_cut_moves_to_refused() {
     let mut rig = Rig::new(Protocol::Otlp);
-    let added = rig.shared().lock().folder.add(0, b"no capture", Now::ZERO);
+    let added = rig.shared().lock().dir.add(0, b"no capture", Clocks::ZERO);
     added.unwrap();
     rig.run(1, GOOD);
     rig.assert_delivered();
-    assert_eq!((rig.queued(), rig.set_aside()), (0, 1));
+    assert_eq!((rig.queued(), rig.refused()), (0, 1));
 }
 
 #[test]
-fn no_byte_of_a_request_depends_on_a_command_line() {
+fn requests_do_not_leak_command_lines() {
     for protocol in PROTOCOLS {
         let bodies = ["app", "app --password=hunter2"].map(|line| {
             let mut profile = profile(1_800_000_000, GOOD);
@@ -431,7 +438,7 @@ fn no_byte_of_a_request_depends_on_a_command_line() {
             rig.write(&profile);
             rig.run_until(MINUTE);
             rig.assert_delivered();
-            rig.stand_in().bodies.clone()
+            rig.mock().bodies.clone()
         });
         assert!(bodies[0] == bodies[1]);
     }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::folder::Now;
+use super::cut_dir::Clocks;
 use super::state::{Shared, State};
 use crate::analysis::Coverage;
 use crate::profile::{Labels, Profile, capture};
@@ -42,7 +42,7 @@ fn write(state: &mut State, profile: &Profile) -> Result<()> {
     // Serialise in memory first, since eviction needs the size.
     let mut bytes = Vec::new();
     capture::Writer::save(&mut bytes, profile)?;
-    state.folder.add(info.started, &bytes, Now::read())?;
+    state.dir.add(info.started, &bytes, Clocks::read())?;
     let counts = &mut state.counts;
     counts.cuts += 1;
     counts.samples += profile.sample_count();

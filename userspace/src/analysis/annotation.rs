@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 
 use super::Selection;
-use crate::code::symbols::Search;
+use crate::code::symbols::SearchOptions;
 use crate::code::symbols::listing::{Instruction, Listing, NoCode};
 use crate::profile::{FileId, FunctionId, LocationId, Name, Profile, StackId};
 
@@ -36,32 +36,35 @@ impl Annotation {
     }
 }
 
-fn host_at(profile: &Profile, location: LocationId) -> Option<FunctionId> {
+fn physical_at(profile: &Profile, location: LocationId) -> Option<FunctionId> {
     let outermost = profile.locations[location].frames.first();
     outermost.map(|frame| frame.function)
 }
 
 /// Returns the physical functions that contain the code of `function`, heaviest first. For `None`,
 /// ranks all physical functions by self weight.
-pub fn hosts(selection: &Selection, function: Option<FunctionId>) -> Vec<FunctionId> {
+pub fn physical_functions(selection: &Selection, function: Option<FunctionId>) -> Vec<FunctionId> {
     let profile = selection.profile;
-    let holds_it = |&location: &LocationId| {
+    let contains_it = |&location: &LocationId| {
         let mut frames = profile.locations[location].frames.iter();
         frames.any(|frame| Some(frame.function) == function)
     };
     let mut weights: FxHashMap<FunctionId, u64> = FxHashMap::default();
     for (stack, weight) in selection.stack_weights() {
         let location = match function {
-            Some(_) => profile.walk(stack).find(holds_it),
-            None => selection.charged_frame(stack).map(|(location, _)| location),
+            Some(_) => profile.walk(stack).find(contains_it),
+            None => selection.self_frame(stack).map(|(location, _)| location),
         };
-        if let Some(host) = location.and_then(|location| host_at(profile, location)) {
-            *weights.entry(host).or_default() += weight;
+        if let Some(physical) = location.and_then(|location| physical_at(profile, location)) {
+            *weights.entry(physical).or_default() += weight;
         }
     }
-    let mut hosts: Vec<_> = weights.into_iter().collect();
-    hosts.sort_by_key(|&(host, weight)| (Reverse(weight), host));
-    hosts.into_iter().map(|(host, _)| host).collect()
+    let mut physical_functions: Vec<_> = weights.into_iter().collect();
+    physical_functions.sort_by_key(|&(physical, weight)| (Reverse(weight), physical));
+    physical_functions
+        .into_iter()
+        .map(|(physical, _)| physical)
+        .collect()
 }
 
 /// Accumulates self and total. `counted` is the last stack added, so that recursion counts once.
@@ -85,12 +88,12 @@ impl Sums {
 
 /// Annotates functions, opening each binary only once.
 pub struct Annotator<'a> {
-    search: &'a Search,
+    search: &'a SearchOptions,
     listings: FxHashMap<FileId, Result<Listing, NoCode>>,
 }
 
 impl<'a> Annotator<'a> {
-    pub fn new(search: &'a Search) -> Self {
+    pub fn new(search: &'a SearchOptions) -> Self {
         let listings = FxHashMap::default();
         Self { search, listings }
     }
@@ -98,15 +101,15 @@ impl<'a> Annotator<'a> {
     /// `function` must come from [`physical_functions`].
     pub fn annotate(&mut self, selection: &Selection, function: FunctionId) -> Annotation {
         let profile = selection.profile;
-        let mut whole = Sums::default();
+        let mut overall = Sums::default();
         let mut sampled: FxHashMap<LocationId, Sums> = FxHashMap::default();
         for (stack, weight) in selection.stack_weights() {
             // With recursion the leaf location also occurs as a caller. Count it as self only once.
-            let mut charged = selection.charged_frame(stack).map(|(location, _)| location);
+            let mut self_location = selection.self_frame(stack).map(|(location, _)| location);
             for location in profile.walk(stack) {
-                let is_own = charged.take_if(|it| *it == location).is_some();
-                if host_at(profile, location) == Some(function) {
-                    whole.add(stack, weight, is_own);
+                let is_own = self_location.take_if(|it| *it == location).is_some();
+                if physical_at(profile, location) == Some(function) {
+                    overall.add(stack, weight, is_own);
                     let sums = sampled.entry(location).or_default();
                     sums.add(stack, weight, is_own);
                 }
@@ -114,8 +117,8 @@ impl<'a> Annotator<'a> {
         }
         Annotation {
             function,
-            own: whole.own,
-            total: whole.total,
+            own: overall.own,
+            total: overall.total,
             instructions: self.instructions(profile, function, &sampled),
         }
     }

@@ -55,9 +55,9 @@ pub fn strip(name: &str, keep: Keep) -> Option<String> {
         .iter()
         .any(|it| name.contains(it))
     {
-        for (theirs, ours) in SPELLINGS {
-            if name.contains(theirs) {
-                name = name.replace(theirs, ours).into();
+        for (demangled, source) in SPELLINGS {
+            if name.contains(demangled) {
+                name = name.replace(demangled, source).into();
             }
         }
     }
@@ -73,7 +73,7 @@ fn is_plain_function(name: &str, rest: &str) -> bool {
         && name.ends_with(|c: char| c.is_alphanumeric() || c == '_')
         && !name.ends_with("operator")
         && !name.starts_with("std::")
-        && closing(rest).is_some_and(ends_name)
+        && closing_bracket(rest).is_some_and(ends_name)
 }
 
 /// Recursion limit against crafted names. Rust nests `<A as B>` only a few levels deep.
@@ -92,7 +92,7 @@ fn strip_into(name: &str, keep: Keep, nesting: usize, short: &mut String) -> Opt
             rest = &rest[length..];
             continue;
         }
-        let Some(end) = closing(rest) else {
+        let Some(end) = closing_bracket(rest) else {
             // A name that was truncated at the length limit may end inside brackets.
             return name.ends_with('…').then(|| short.push('…'));
         };
@@ -168,7 +168,7 @@ fn push_group(group: &str, nesting: usize, short: &mut String) -> Option<()> {
 }
 
 /// Returns the index of the bracket that closes the one at the start of `text`.
-fn closing(text: &str) -> Option<usize> {
+fn closing_bracket(text: &str) -> Option<usize> {
     let bytes = text.as_bytes();
     // Comparisons in template arguments are parenthesised, so ignore `<` and `>` in parentheses.
     let (mut parentheses, mut angles) = (0usize, 0usize);
@@ -215,8 +215,8 @@ fn qualifiers_length(after: &str) -> usize {
 /// Extracts `Type` from Rust's `Type as Trait`, `impl Trait for Type` or `impl Type`.
 fn implementor(inside: &str) -> &str {
     let outside_brackets = |word: &str| {
-        let mut places = inside.match_indices(word).map(|(at, _)| at);
-        places.find(|&at| inside[..at].matches('<').count() <= inside[..at].matches('>').count())
+        let mut offsets = inside.match_indices(word).map(|(at, _)| at);
+        offsets.find(|&at| inside[..at].matches('<').count() <= inside[..at].matches('>').count())
     };
     match inside.strip_prefix("impl ") {
         Some(only_type) => outside_brackets(" for ").map_or(only_type, |at| &inside[at + 5..]),

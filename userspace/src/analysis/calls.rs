@@ -54,20 +54,20 @@ impl Calls {
             .collect();
 
         // Sorting by process lets one flat array cache the tree node of each stack.
-        let mut picked: Vec<_> = selection.samples().collect();
-        picked.sort_unstable_by_key(|(sample, _)| owners[sample.thread.index()]);
-        let mut placed = vec![(SymbolId::MAX, ROOT); profile.stacks.len()];
+        let mut selected: Vec<_> = selection.samples().collect();
+        selected.sort_unstable_by_key(|(sample, _)| owners[sample.thread.index()]);
+        let mut node_map = vec![(SymbolId::MAX, ROOT); profile.stacks.len()];
         let mut pending: Vec<StackId> = Vec::new();
         let mut bytes = FxHashMap::default();
         let mut samples = 0u64;
-        for (sample, weight) in picked {
+        for (sample, weight) in selected {
             let owner = owners[sample.thread.index()];
             let mut stack = sample.stack;
-            while stack != EMPTY_STACK && placed[stack.index()].0 != owner {
+            while stack != EMPTY_STACK && node_map[stack.index()].0 != owner {
                 pending.push(stack);
                 stack = profile.stacks[stack].parent;
             }
-            let mut node = match placed.get(stack.index()) {
+            let mut node = match node_map.get(stack.index()) {
                 Some(&(_, node)) => node,
                 None if owner == everything => ROOT,
                 None => tree.child(ROOT, Call::new(owner, false)),
@@ -77,7 +77,7 @@ impl Calls {
                     let symbol = canonical[frame.function.index()];
                     node = tree.child(node, Call::new(symbol, frame.inlined));
                 }
-                placed[stack.index()] = (owner, node);
+                node_map[stack.index()] = (owner, node);
             }
             tree.add(node, weight);
             samples = samples.saturating_add(selection.count(sample));
@@ -86,7 +86,7 @@ impl Calls {
                 *sum = sum.saturating_add(sample.bytes);
             }
         }
-        let tree = tree.summed();
+        let tree = tree.with_totals();
         Self {
             recursive: find_recursion(&tree, symbols.len()),
             symbols,
@@ -98,7 +98,7 @@ impl Calls {
     }
 
     /// Like [`Self::new`], but shortens names unless the filter sets `full_names`.
-    pub fn readable(selection: &Selection, grouping: Grouping) -> Self {
+    pub fn for_display(selection: &Selection, grouping: Grouping) -> Self {
         if selection.filter().full_names {
             return Self::new(selection, grouping);
         }
@@ -143,27 +143,30 @@ impl Calls {
     ///
     /// Recursion is collapsed: a call to a function already on the path maps to that ancestor.
     pub fn descendants(&self, symbol: SymbolId) -> Tree {
-        let mut folded = Tree::new(symbol);
-        let mut placed: Vec<Option<NodeId>> = Vec::with_capacity(self.recursive.len());
+        let mut merged = Tree::new(symbol);
+        let mut node_map: Vec<Option<NodeId>> = Vec::with_capacity(self.recursive.len());
         for id in self.tree.ids() {
             let node = &self.tree[id];
             let callee = node.call.symbol();
-            let place = match placed.get(node.parent as usize) {
+            let target = match node_map.get(node.parent as usize) {
                 Some(&Some(parent)) => {
                     // Two `[unknown]` frames may be different functions.
-                    let folds = self.is_recursive(id) && self.symbol(callee).kind != Kind::Remark;
-                    let same = |&earlier: &NodeId| folded[earlier].call.symbol() == callee;
-                    let earlier = folds.then(|| folded.ancestry(parent).find(same)).flatten();
-                    Some(earlier.unwrap_or_else(|| folded.child(parent, node.call)))
+                    let collapses =
+                        self.is_recursive(id) && self.symbol(callee).kind != Kind::Placeholder;
+                    let same = |&earlier: &NodeId| merged[earlier].call.symbol() == callee;
+                    let earlier = collapses
+                        .then(|| merged.ancestry(parent).find(same))
+                        .flatten();
+                    Some(earlier.unwrap_or_else(|| merged.child(parent, node.call)))
                 }
                 _ => (callee == symbol).then_some(ROOT),
             };
-            if let Some(place) = place {
-                folded.add(place, node.own);
+            if let Some(target) = target {
+                merged.add(target, node.own);
             }
-            placed.push(place);
+            node_map.push(target);
         }
-        folded.summed()
+        merged.with_totals()
     }
 
     /// Returns the inverted tree of the callers of `symbol`, up to `depth` levels.
@@ -181,7 +184,7 @@ impl Calls {
             });
             inverted.add(last, self.tree[id].total);
         }
-        inverted.summed().without_self()
+        inverted.with_totals().without_self()
     }
 }
 

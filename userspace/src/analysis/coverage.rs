@@ -8,7 +8,7 @@ const MIN_STEPS: u64 = 20;
 /// The longest scheduler tick (`HZ=100`).
 const TICK_NS: u64 = 10_000_000;
 /// The smallest unsampled share that is reported.
-const NOTABLE: f64 = 0.1;
+const MIN_SHORTFALL: f64 = 0.1;
 /// A cause is reported if it explains at least 1/N of the unsampled time.
 const CAUSE_SHARE: u64 = 4;
 
@@ -56,7 +56,7 @@ impl Coverage {
         // The standard error of a count of n steps is sqrt(n).
         let noise = (cpu_ns as f64 * step as f64).sqrt();
         let missing = cpu_ns - coverage.sampled_ns;
-        if missing as f64 > (3.0 * noise).max(NOTABLE * cpu_ns as f64) {
+        if missing as f64 > (3.0 * noise).max(MIN_SHORTFALL * cpu_ns as f64) {
             coverage.causes = causes(info, missing, period_ns);
         }
         Some(coverage)
@@ -80,8 +80,8 @@ fn causes(info: &Info, missing: u64, period_ns: u64) -> Vec<Shortfall> {
     if setup.clock_per_thread {
         estimates.push((Shortfall::Detached, detached_ns));
         // A thread leaves up to one period unsampled per CPU that it ran on, usually one or two.
-        let most = usage.threads_started.saturating_mul(period_ns);
-        estimates.push((Shortfall::ShortThreads, most.saturating_mul(2)));
+        let per_cpu_ns = usage.threads_started.saturating_mul(period_ns);
+        estimates.push((Shortfall::ShortThreads, per_cpu_ns.saturating_mul(2)));
     }
     // Kernel time accounting is not available for every kind of target.
     let rest = if setup.user_only && usage.kernel_ns == 0 {
@@ -128,14 +128,14 @@ mod tests {
     }
 
     #[test]
-    fn chance_gives_no_advice_and_a_moment_no_figure() {
+    fn sampling_error_and_short_runs_are_not_reported() {
         assert_eq!(Coverage::of(&info(10, 0)), None);
         assert_eq!(causes(&info(100, 80)), []);
         assert_eq!(Coverage::of(&info(100, 104)).unwrap().share(), 1.0);
     }
 
     #[test]
-    fn a_cause_is_named_only_if_it_can_explain_the_gap() {
+    fn a_cause_is_reported_only_if_it_explains_the_shortfall() {
         let mut info = info(1000, 400);
         info.usage.threads_started = 8;
         assert_eq!(causes(&info), [Shortfall::LateTimer]);
@@ -148,7 +148,7 @@ mod tests {
     }
 
     #[test]
-    fn a_gap_has_a_cause_once_it_exceeds_a_tenth_and_three_standard_errors() {
+    fn a_shortfall_must_exceed_a_tenth_and_three_standard_errors() {
         for (cpu_ms, sampled_ms) in [(100, 70), (10_000, 9000)] {
             assert_eq!(causes(&info(cpu_ms, sampled_ms)), []);
             let short = info(cpu_ms, sampled_ms - 1);
@@ -157,21 +157,21 @@ mod tests {
     }
 
     #[test]
-    fn a_figure_takes_twenty_periods_or_ticks_and_a_clock() {
-        let has_figure = |cpu_ms, by_ticks| {
+    fn coverage_needs_a_clock_and_twenty_periods_or_ticks() {
+        let has_coverage = |cpu_ms, by_ticks| {
             let mut info = info(cpu_ms, 0);
             info.setup.accounted_by_ticks = by_ticks;
             Coverage::of(&info).is_some()
         };
-        assert_eq!([19, 20].map(|it| has_figure(it, false)), [false, true]);
-        assert_eq!([219, 220].map(|it| has_figure(it, true)), [false, true]);
+        assert_eq!([19, 20].map(|it| has_coverage(it, false)), [false, true]);
+        assert_eq!([219, 220].map(|it| has_coverage(it, true)), [false, true]);
         let mut info = info(1000, 400);
         info.events[0].period_ns = None;
         assert_eq!(Coverage::of(&info), None);
     }
 
     #[test]
-    fn teardown_and_short_threads_matter_only_to_clocks_on_threads() {
+    fn teardown_and_short_threads_affect_only_per_thread_clocks() {
         let mut info = info(1000, 400);
         info.usage.detached_ns = 200 * MS;
         info.usage.threads_started = 2500;
@@ -184,7 +184,7 @@ mod tests {
     }
 
     #[test]
-    fn a_teardown_that_may_not_be_sampled_anyway_is_time_in_the_kernel() {
+    fn teardown_is_kernel_time_in_a_user_only_recording() {
         let mut info = info(1000, 400);
         info.setup.user_only = true;
         info.usage.kernel_ns = 300 * MS;

@@ -6,17 +6,17 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::noise::{Sampling, deviations, mean};
+use super::noise::{SamplingError, critical_z, mean};
 use super::short_name::shorten;
-use super::{Account, Calls, Kind, NodeId, ROOT, Run, Shift, Symbol};
+use super::{Accounting, Calls, Delta, Kind, NodeId, ROOT, Run, Symbol};
 use crate::profile::{Name, Unit};
 
 /// The family-wise error rate: the probability that noise alone flags any function.
-const FALSE_ALARMS: f64 = 0.01;
+const FAMILY_ALPHA: f64 = 0.01;
 /// The part of that rate spent on tests of self. The rest goes to total.
-const FOR_SELF: f64 = 0.8;
+const SELF_ALPHA_SHARE: f64 = 0.8;
 /// The overall change is a single test and uses a 95% confidence interval.
-const Z_OF_WHOLE: f64 = 1.96;
+const Z_OVERALL: f64 = 1.96;
 
 /// The row for CPU time that the kernel accounted but no sample represents.
 pub const UNSAMPLED: &str = "[unsampled]";
@@ -40,27 +40,27 @@ pub enum Basis {
 pub struct Change {
     pub symbol: Symbol,
     /// Shares, in percent.
-    pub own: Shift,
-    pub total: Shift,
+    pub own: Delta,
+    pub total: Delta,
     /// Absolute amounts, in the comparison's [`Scale`].
-    pub own_amount: Shift,
-    pub total_amount: Shift,
+    pub own_amount: Delta,
+    pub total_amount: Delta,
 }
 
 impl Change {
     /// Creates a row for time that belongs to no function and so has no share of the profile.
-    fn outside_functions(name: &str, amount: Shift) -> Self {
+    fn unattributed(name: &str, amount: Delta) -> Self {
         Self {
-            symbol: Symbol::without_file(Kind::Remark, Name::new(name)),
-            own: Shift::default(),
-            total: Shift::default(),
+            symbol: Symbol::without_file(Kind::Placeholder, Name::new(name)),
+            own: Delta::default(),
+            total: Delta::default(),
             own_amount: amount,
             total_amount: amount,
         }
     }
 
     /// Returns `[self, total]`.
-    pub fn shifts(&self, basis: Basis) -> [Shift; 2] {
+    pub fn deltas(&self, basis: Basis) -> [Delta; 2] {
         match basis {
             Basis::Amount => [self.own_amount, self.total_amount],
             Basis::Share => [self.own, self.total],
@@ -68,9 +68,12 @@ impl Change {
     }
 
     /// Returns the change in self if it is significant, else the change in total if that is.
-    pub fn real_change(&self, basis: Basis, least: f64) -> Option<f64> {
-        let real = self.shifts(basis).into_iter().find(|it| it.is_real(least));
-        real.map(|shift| shift.change())
+    pub fn significant_change(&self, basis: Basis, min_change: f64) -> Option<f64> {
+        let significant = self
+            .deltas(basis)
+            .into_iter()
+            .find(|it| it.is_significant(min_change));
+        significant.map(|delta| delta.change())
     }
 }
 
@@ -79,7 +82,7 @@ pub struct Comparison {
     /// `None` if the sides count different events, so that only shares are comparable.
     pub scale: Option<Scale>,
     /// The sum over all functions, plus the unsampled time if known.
-    pub whole: Shift,
+    pub overall: Delta,
     /// Whether `overall` includes the unsampled time, and so matches the kernel's accounting.
     pub is_accounted: bool,
     /// Time spent preempted, if waits are compared. It reflects load and is not in `overall`.
@@ -100,8 +103,8 @@ struct Runs {
 
 impl Comparison {
     pub fn new(before: &Calls, after: &Calls) -> Self {
-        let account = Account::default();
-        let run = |calls| Run { calls, account };
+        let accounting = Accounting::default();
+        let run = |calls| Run { calls, accounting };
         Self::of_runs(&[run(before)], &[run(after)])
     }
 
@@ -117,13 +120,13 @@ impl Comparison {
         // Per function: its self and total fractions in each run.
         let mut functions: FxHashMap<_, (&Symbol, Vec<f64>, Vec<f64>)> = FxHashMap::default();
         for (index, Run { calls, .. }) in all.iter().enumerate() {
-            let whole = calls.weight().max(1) as f64;
+            let overall = calls.weight().max(1) as f64;
             for cost in calls.functions() {
                 let symbol = calls.symbol(cost.symbol);
                 let zeros = || (symbol, vec![0.0; all.len()], vec![0.0; all.len()]);
                 let (_, own, total) = functions.entry(key(symbol)).or_insert_with(zeros);
-                own[index] += cost.own as f64 / whole;
-                total[index] += cost.total as f64 / whole;
+                own[index] += cost.own as f64 / overall;
+                total[index] += cost.total as f64 / overall;
             }
         }
         let programs = program_names([before[0].calls, after[0].calls]);
@@ -131,9 +134,9 @@ impl Comparison {
 
         let totals: f64 = functions.values().map(|it| runs.pooled(&it.2)).sum();
         let compare = |(symbol, own, total): (&Symbol, Vec<f64>, Vec<f64>)| {
-            let own_z = deviations(FALSE_ALARMS * FOR_SELF * runs.pooled(&own));
+            let own_z = critical_z(FAMILY_ALPHA * SELF_ALPHA_SHARE * runs.pooled(&own));
             let total_z =
-                deviations(FALSE_ALARMS * (1.0 - FOR_SELF) * runs.pooled(&total) / totals);
+                critical_z(FAMILY_ALPHA * (1.0 - SELF_ALPHA_SHARE) * runs.pooled(&total) / totals);
             Change {
                 symbol: symbol.clone(),
                 own: runs.share(&own, own_z),
@@ -144,7 +147,7 @@ impl Comparison {
         };
         let mut comparison = Self {
             scale,
-            whole: runs.amount(&vec![1.0; all.len()], Z_OF_WHOLE),
+            overall: runs.amount(&vec![1.0; all.len()], Z_OVERALL),
             is_accounted: false,
             cpu_wait: None,
             changes: functions.into_values().map(compare).collect(),
@@ -159,7 +162,7 @@ impl Comparison {
     }
 
     fn add_unsampled(&mut self, all: &[Run]) {
-        let unsampled: Option<Vec<f64>> = all.iter().map(|run| run.account.unsampled).collect();
+        let unsampled: Option<Vec<f64>> = all.iter().map(|run| run.accounting.unsampled).collect();
         let Some(unsampled) = unsampled else { return };
         let runs = &self.runs;
         let of_sampled = |part: fn(f64) -> f64| -> Vec<f64> {
@@ -169,49 +172,49 @@ impl Comparison {
                 .collect()
         };
         // Kernel accounting has no sampling error, but assume that runs vary at least that much.
-        self.whole = runs.amount(&of_sampled(|it| 1.0 + it), Z_OF_WHOLE);
-        let mut row = runs.amount(&of_sampled(|it| it.max(0.0)), Z_OF_WHOLE);
-        row.noise = row.noise.max(self.whole.noise);
-        self.changes.push(Change::outside_functions(UNSAMPLED, row));
+        self.overall = runs.amount(&of_sampled(|it| 1.0 + it), Z_OVERALL);
+        let mut row = runs.amount(&of_sampled(|it| it.max(0.0)), Z_OVERALL);
+        row.noise = row.noise.max(self.overall.noise);
+        self.changes.push(Change::unattributed(UNSAMPLED, row));
         self.is_accounted = true;
     }
 
     fn add_cpu_wait(&mut self, all: &[Run]) {
-        if all.iter().any(|run| run.account.preempted.is_none()) {
+        if all.iter().any(|run| run.accounting.preempted.is_none()) {
             return;
         }
-        let shift = |figure: fn(&Account) -> f64| {
-            let figures: Vec<f64> = all.iter().map(|run| figure(&run.account)).collect();
-            let (before, after) = figures.split_at(self.runs.before);
+        let delta = |value: fn(&Accounting) -> f64| {
+            let values: Vec<f64> = all.iter().map(|run| value(&run.accounting)).collect();
+            let (before, after) = values.split_at(self.runs.before);
             let (before, after) = (mean(before), mean(after));
             let noise = (after - before).abs();
-            Shift {
+            Delta {
                 before,
                 after,
                 noise,
             }
         };
-        let preempted = shift(|it| it.preempted.unwrap_or(0.0));
-        let induced = shift(|it| it.induced_sleep).change();
-        if induced * self.whole.change() > 0.0 {
-            self.whole.noise += induced.abs();
+        let preempted = delta(|it| it.preempted.unwrap_or(0.0));
+        let induced = delta(|it| it.induced_sleep).change();
+        if induced * self.overall.change() > 0.0 {
+            self.overall.noise += induced.abs();
         }
         // Induced sleep can shift any share by up to its own share of the overall time.
-        let points = 100.0 * induced.abs() / self.whole.before.max(self.whole.after);
+        let points = 100.0 * induced.abs() / self.overall.before.max(self.overall.after);
         for change in &mut self.changes {
             change.own.noise += points;
             change.total.noise += points;
         }
-        self.cpu_wait = Some(Change::outside_functions(CPU_WAIT, preempted));
+        self.cpu_wait = Some(Change::unattributed(CPU_WAIT, preempted));
     }
 
     /// Sorts by absolute change in self, then in total. Among callers that changed equally, the
     /// innermost comes first.
     pub fn sort(&mut self, basis: Basis) {
         self.changes.sort_by(|a, b| {
-            let larger = |a: Shift, b: Shift| b.change().abs().total_cmp(&a.change().abs());
-            let [a_own, a_total] = a.shifts(basis);
-            let [b_own, b_total] = b.shifts(basis);
+            let larger = |a: Delta, b: Delta| b.change().abs().total_cmp(&a.change().abs());
+            let [a_own, a_total] = a.deltas(basis);
+            let [b_own, b_total] = b.deltas(basis);
             (larger(a_own, b_own).then(larger(a_total, b_total)))
                 .then(a_total.after.total_cmp(&b_total.after))
                 .then_with(|| key(&a.symbol).cmp(&key(&b.symbol)))
@@ -220,31 +223,31 @@ impl Comparison {
 
     /// Returns the change in total for each flame graph box of `shape`. `runs` are the compared
     /// runs, with the "before" side first.
-    pub fn node_shifts(
+    pub fn node_deltas(
         &self,
         runs: &[Run],
         shape: &Calls,
         basis: Basis,
-    ) -> FxHashMap<NodeId, Shift> {
+    ) -> FxHashMap<NodeId, Delta> {
         /// Two-sided p = 0.001, so that among hundreds of boxes hardly one is coloured by chance.
         const Z: f64 = 3.3;
         let boxes = shape.tree.flame_boxes();
-        let partners: Vec<_> = runs
+        let matched: Vec<_> = runs
             .iter()
             .map(|it| match_nodes(it.calls, shape, &boxes))
             .collect();
-        let shift = |node: NodeId| {
-            let fraction = |(Run { calls, .. }, partners): (&Run, &FxHashMap<_, _>)| {
-                let total = partners.get(&node).map_or(0, |&it| calls.tree[it].total);
+        let delta = |node: NodeId| {
+            let fraction = |(Run { calls, .. }, matched): (&Run, &FxHashMap<_, _>)| {
+                let total = matched.get(&node).map_or(0, |&it| calls.tree[it].total);
                 total as f64 / calls.weight().max(1) as f64
             };
-            let fractions: Vec<f64> = runs.iter().zip(&partners).map(fraction).collect();
+            let fractions: Vec<f64> = runs.iter().zip(&matched).map(fraction).collect();
             match basis {
                 Basis::Amount => self.runs.amount(&fractions, Z),
                 Basis::Share => self.runs.share(&fractions, Z),
             }
         };
-        boxes.iter().map(|&node| (node, shift(node))).collect()
+        boxes.iter().map(|&node| (node, delta(node))).collect()
     }
 
     pub fn shorten_names(&mut self) {
@@ -254,7 +257,7 @@ impl Comparison {
     /// Converts `percent` of the overall amount before into the unit of `basis`.
     pub fn threshold(&self, basis: Basis, percent: f64) -> f64 {
         match basis {
-            Basis::Amount => self.whole.before * percent / 100.0,
+            Basis::Amount => self.overall.before * percent / 100.0,
             Basis::Share => percent,
         }
     }
@@ -277,34 +280,34 @@ impl Runs {
     }
 
     /// Runs a two-proportion z-test.
-    fn share(&self, fractions: &[f64], z: f64) -> Shift {
+    fn share(&self, fractions: &[f64], z: f64) -> Delta {
         let share = self.pooled(fractions);
         let spread = self.variance(|run| 1.0 / self.observations[run]);
-        let sampling = Sampling {
+        let sampling = SamplingError {
             variance: 100.0 * 100.0 * share * (1.0 - share) * spread,
-            rounding: if share > 0.0 { 50.0 * spread } else { 0.0 },
+            continuity: if share > 0.0 { 50.0 * spread } else { 0.0 },
         };
         let percents: Vec<f64> = fractions.iter().map(|it| 100.0 * it).collect();
         let (before, after) = percents.split_at(self.before);
-        Shift::of_runs(before, after, sampling, z)
+        Delta::of_runs(before, after, sampling, z)
     }
 
     /// Compares amounts, treating a function's sample count as Poisson-distributed.
-    fn amount(&self, fractions: &[f64], z: f64) -> Shift {
+    fn amount(&self, fractions: &[f64], z: f64) -> Delta {
         let amounts = fractions.iter().zip(&self.amounts).map(|(a, b)| a * b);
         let amounts: Vec<f64> = amounts.collect();
         let step = |run: usize| self.amounts[run] / self.observations[run];
         let is_sampled = mean(&amounts) > 0.0;
-        let sampling = Sampling {
+        let sampling = SamplingError {
             variance: self.variance(|run| amounts[run] * step(run)),
-            rounding: if is_sampled {
+            continuity: if is_sampled {
                 self.variance(step) / 2.0
             } else {
                 0.0
             },
         };
         let (before, after) = amounts.split_at(self.before);
-        Shift::of_runs(before, after, sampling, z)
+        Delta::of_runs(before, after, sampling, z)
     }
 }
 
@@ -338,7 +341,7 @@ fn amount(run: &Run, scale: Option<Scale>, all: &[Run]) -> f64 {
         _ => weight,
     };
     // Scale up for lost samples, assumed to be typical, so that loss does not look like a gain.
-    amount * (1.0 + run.account.lost)
+    amount * (1.0 + run.accounting.lost)
 }
 
 /// Matches by name and kernel flag only: some formats do not mark JIT code or placeholders.
@@ -352,7 +355,7 @@ fn observations(calls: &Calls) -> f64 {
         Unit::Samples => calls.weight() / common_period(calls),
         Unit::Events => calls.samples,
         // Waits are measured exactly, but vary between runs as if they were sampled.
-        Unit::Microseconds => calls.weight() / calls.measure.coarsest_step().max(1000),
+        Unit::Microseconds => calls.weight() / calls.measure.max_factor().max(1000),
     };
     count.max(1) as f64
 }
@@ -410,21 +413,21 @@ fn match_nodes(before: &Calls, after: &Calls, nodes: &[NodeId]) -> FxHashMap<Nod
         )
     }
     let renamed = renamed_roots(before, after);
-    let (mut partners, mut children) = (FxHashMap::default(), FxHashMap::default());
+    let (mut matched, mut children) = (FxHashMap::default(), FxHashMap::default());
     for &id in nodes {
-        let partner = match renamed {
+        let old_id = match renamed {
             _ if id == ROOT => Some(ROOT),
             Some([old, new]) if new == id => Some(old),
-            _ => (partners.get(&after.tree[id].parent))
+            _ => (matched.get(&after.tree[id].parent))
                 .and_then(|&parent| children.get(&edge(after, parent, id)).copied()),
         };
-        if let Some(partner) = partner {
-            partners.insert(id, partner);
-            let theirs = before.tree.children(partner);
-            children.extend(theirs.map(|child| (edge(before, partner, child), child)));
+        if let Some(old_id) = old_id {
+            matched.insert(id, old_id);
+            let old_children = before.tree.children(old_id);
+            children.extend(old_children.map(|child| (edge(before, old_id, child), child)));
         }
     }
-    partners
+    matched
 }
 
 #[cfg(test)]
@@ -452,8 +455,11 @@ mod tests {
 
     fn flagged(before: &Calls, after: &Calls) -> Vec<String> {
         let changes = Comparison::new(before, after).changes.into_iter();
-        let real = changes.filter(|change| change.real_change(Basis::Share, 0.0).is_some());
-        real.map(|change| change.symbol.title()).collect()
+        let significant =
+            changes.filter(|change| change.significant_change(Basis::Share, 0.0).is_some());
+        significant
+            .map(|change| change.symbol.full_name())
+            .collect()
     }
 
     #[test]
@@ -474,7 +480,7 @@ mod tests {
     }
 
     #[test]
-    fn several_runs_tell_what_varies_between_runs_from_a_change() {
+    fn repeated_runs_separate_variance_from_change() {
         let alarms = |runs: usize, load_after: f64| {
             let is_flagged = |&pair: &u64| {
                 let side = |first: u64, load: f64| -> Vec<Calls> {
@@ -484,11 +490,11 @@ mod tests {
                 let calls = [side(0, 2500.0), side(50, load_after)].concat();
                 let run = |calls| Run {
                     calls,
-                    account: Account::default(),
+                    accounting: Accounting::default(),
                 };
                 let all: Vec<Run> = calls.iter().map(run).collect();
                 let changes = Comparison::of_runs(&all[..runs], &all[runs..]).changes;
-                (changes.iter()).any(|it| it.real_change(Basis::Amount, 0.0).is_some())
+                (changes.iter()).any(|it| it.significant_change(Basis::Amount, 0.0).is_some())
             };
             (0..200).filter(is_flagged).count()
         };
@@ -498,7 +504,7 @@ mod tests {
     }
 
     #[test]
-    fn five_points_are_found() {
+    fn a_five_point_change_is_detected() {
         let found = |&seed: &u64| {
             flagged(&run(seed, 0.2), &run(seed + 1000, 0.25)).contains(&"f0".to_string())
         };

@@ -18,14 +18,14 @@ pub struct Omitted {
     /// The total of the widest omitted node, in percent of the root's total.
     pub widest_percent: f64,
     /// Whether nodes that were wide enough to draw were omitted because of [`MAX_BOXES`].
-    pub is_for_size: bool,
+    pub hit_box_limit: bool,
 }
 
 impl Tree {
     /// Returns the nodes to draw, widest first and then shallowest first. Parents therefore precede
     /// their children, and every prefix of the list is a tree.
     pub fn flame_boxes(&self) -> Vec<NodeId> {
-        let floor = self.narrowest_box();
+        let floor = self.min_box_weight();
         let mut candidates = BinaryHeap::from([(self[ROOT].total, Reverse((0u32, ROOT)))]);
         let mut boxes = Vec::new();
         while boxes.len() < MAX_BOXES
@@ -48,11 +48,11 @@ impl Tree {
         Some(Omitted {
             count: self.ids().filter(|&id| self[id].total > 0).count() - boxes.len(),
             widest_percent: 100.0 * widest as f64 / self[ROOT].total as f64,
-            is_for_size: widest >= self.narrowest_box(),
+            hit_box_limit: widest >= self.min_box_weight(),
         })
     }
 
-    fn narrowest_box(&self) -> u64 {
+    fn min_box_weight(&self) -> u64 {
         (self[ROOT].total / RESOLUTION).max(1)
     }
 }
@@ -69,7 +69,7 @@ mod tests {
             let leaf = (0..length).fold(ROOT, |node, _| tree.child(node, Call::new(symbol, false)));
             tree.add(leaf, weight);
         }
-        tree.summed()
+        tree.with_totals()
     }
 
     fn omitted(tree: &Tree) -> Option<Omitted> {
@@ -77,18 +77,18 @@ mod tests {
     }
 
     #[test]
-    fn narrow_boxes_are_left_out_and_counted() {
+    fn narrow_boxes_are_omitted_and_counted() {
         assert_eq!(omitted(&chains(&[(3, 9_999), (2, 1)])), None);
         let expected = Omitted {
             count: 2,
             widest_percent: 0.001,
-            is_for_size: false,
+            hit_box_limit: false,
         };
         assert_eq!(omitted(&chains(&[(3, 99_999), (2, 1)])), Some(expected));
     }
 
     #[test]
-    fn past_the_limit_a_wide_stack_stays_whole_and_narrow_ones_keep_their_roots() {
+    fn the_box_limit_keeps_wide_stacks_and_all_roots() {
         let mut all = vec![(1000, 1); 100];
         all.push((2000, 100));
         let tree = chains(&all);
@@ -99,7 +99,7 @@ mod tests {
         let expected = Omitted {
             count: 102_001 - MAX_BOXES,
             widest_percent: 0.5,
-            is_for_size: true,
+            hit_box_limit: true,
         };
         assert_eq!(omitted(&tree), Some(expected));
     }

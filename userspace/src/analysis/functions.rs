@@ -44,7 +44,7 @@ impl Calls {
                 costs[index(id)].total += node.total;
             }
             if node.own > 0 {
-                let cost = &mut costs[index(self.charged(id))];
+                let cost = &mut costs[index(self.self_node(id))];
                 cost.own += node.own;
                 match self.symbol_at(id).kind {
                     Kind::Sleeping => cost.sleeping += node.own,
@@ -54,8 +54,8 @@ impl Calls {
             }
         }
         for (&leaf, &bytes) in &self.bytes {
-            let reader = self.charged(leaf);
-            for node in std::iter::once(leaf).chain((reader != leaf).then_some(reader)) {
+            let charged = self.self_node(leaf);
+            for node in std::iter::once(leaf).chain((charged != leaf).then_some(charged)) {
                 let sum = &mut costs[index(node)].bytes;
                 *sum = sum.saturating_add(bytes);
             }
@@ -92,18 +92,18 @@ impl Calls {
             let (Step::Enter(id) | Step::Leave(id)) = step;
             let node = &self.tree[id];
             if let Some(caller) = caller_of(id) {
-                let (cost, open) = callers.entry(caller).or_default();
+                let (cost, depth) = callers.entry(caller).or_default();
                 cost.symbol = caller;
                 if step == Step::Leave(id) {
-                    *open -= 1;
+                    *depth -= 1;
                 } else {
-                    cost.total += if *open == 0 { node.total } else { 0 };
-                    *open += 1;
+                    cost.total += if *depth == 0 { node.total } else { 0 };
+                    *depth += 1;
                 }
             }
             if step == Step::Enter(id)
                 && node.own > 0
-                && let Some(caller) = caller_of(self.charged(id))
+                && let Some(caller) = caller_of(self.self_node(id))
             {
                 callers.entry(caller).or_default().0.own += node.own;
             }
@@ -118,7 +118,7 @@ impl Calls {
     }
 
     /// Returns the node that receives the self weight of the stacks ending at `leaf`.
-    fn charged(&self, leaf: NodeId) -> NodeId {
+    fn self_node(&self, leaf: NodeId) -> NodeId {
         if !self.symbol_at(leaf).kind.is_wait() {
             return leaf;
         }
@@ -206,7 +206,7 @@ mod tests {
     }
 
     #[test]
-    fn a_wait_is_the_self_time_of_the_innermost_user_function() {
+    fn waits_count_as_self_of_the_innermost_user_function() {
         let calls = calls("main;nap;schedule_[k];[sleeping] 30\nmain;nap;[preempted] 4\n");
         let nap = calls.functions()[0];
         assert_eq!(nap.symbol, id(&calls, "nap"));

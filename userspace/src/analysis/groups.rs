@@ -75,10 +75,13 @@ pub fn groups<'a>(selection: &Selection<'a>, by: By, label: Option<&str>) -> Vec
     }
     let mut groups: FxHashMap<Key, (Group, FxHashMap<FunctionId, u64>)> = FxHashMap::default();
     for (sample, weight, count) in merged.into_values().filter(|sums| sums.1 > 0) {
-        let frame = selection.charged_frame(sample.stack).map(|(_, it)| it);
+        let frame = selection.self_frame(sample.stack).map(|(_, it)| it);
         let key = key(selection.profile, by, label, sample, frame);
         let (group, functions) = groups.entry(key).or_insert_with_key(|key| {
-            (describe(selection.profile, key, sample), Default::default())
+            (
+                empty_group(selection.profile, key, sample),
+                Default::default(),
+            )
         });
         group.weight += weight;
         group.samples = group.samples.saturating_add(count);
@@ -104,7 +107,7 @@ pub fn busiest<'a>(selection: &Selection<'a>, by: By) -> Vec<Group<'a>> {
     let mut groups: std::collections::BTreeMap<Key, Group> = Default::default();
     for (sample, weight) in threads.into_iter().flatten() {
         let entry = groups.entry(key(selection.profile, by, None, sample, None));
-        let group = entry.or_insert_with_key(|key| describe(selection.profile, key, sample));
+        let group = entry.or_insert_with_key(|key| empty_group(selection.profile, key, sample));
         group.weight += weight;
     }
     let mut groups: Vec<_> = groups.into_values().collect();
@@ -120,12 +123,16 @@ fn key(
     frame: Option<&Frame>,
 ) -> Key {
     let thread = &profile.threads[sample.thread];
-    let of = profile.labels_of(thread);
+    let labels = profile.labels_of(thread);
     let or = |name: &str, otherwise| {
         Key::Named(Name::new(if name.is_empty() { otherwise } else { name }))
     };
     // If the cgroup is unknown, so are the unit and the container.
-    let outside = if of.cgroup.is_empty() { UNKNOWN } else { NONE };
+    let fallback = if labels.cgroup.is_empty() {
+        UNKNOWN
+    } else {
+        NONE
+    };
     match by {
         // Without a process record, only the comm distinguishes before and after `exec`.
         By::Process => Key::Process(
@@ -134,13 +141,13 @@ fn key(
         ),
         By::Thread => Key::Thread(thread.pid, thread.tid, thread.name.clone()),
         By::Cpu => Key::Cpu(sample.cpu),
-        By::Cgroup => or(of.cgroup, UNKNOWN),
-        By::Unit => or(of.unit(), outside),
-        By::Container => or(of.container(), outside),
-        By::Host => or(of.host, UNKNOWN),
+        By::Cgroup => or(labels.cgroup, UNKNOWN),
+        By::Unit => or(labels.unit(), fallback),
+        By::Container => or(labels.container(), fallback),
+        By::Host => or(labels.host, UNKNOWN),
         By::Label => match label {
-            Some(key) => or(of.get(key), NONE),
-            None => or(&labels_as_text(of.labels), NONE),
+            Some(key) => or(labels.get(key), NONE),
+            None => or(&labels_as_text(labels.labels), NONE),
         },
         By::Library => Key::Named(or_unknown(frame.map(|frame| library(profile, frame)))),
         By::Source => Key::Named(or_unknown(frame.map(|frame| source(profile, frame)))),
@@ -168,21 +175,21 @@ fn source(profile: &Profile, frame: &Frame) -> Name {
         return path.clone();
     }
     let function = &profile.functions[frame.function];
-    let holder = match Kind::of(profile, function) {
+    let binary = match Kind::of(profile, function) {
         Kind::Kernel => Name::new("the kernel"),
         Kind::Jit => Name::new("generated code"),
         Kind::Python => return profile.files[function.file].name(),
         Kind::User => profile.files[function.file].short_name(),
         _ => Name::default(),
     };
-    match &*holder {
+    match &*binary {
         "" => Name::new("[no source]"),
-        holder => Name::new(format!("[no source: {holder}]")),
+        binary => Name::new(format!("[no source: {binary}]")),
     }
 }
 
 /// Returns the empty group for `key`, taking its process details from `sample`.
-fn describe<'a>(profile: &'a Profile, key: &Key, sample: &Sample) -> Group<'a> {
+fn empty_group<'a>(profile: &'a Profile, key: &Key, sample: &Sample) -> Group<'a> {
     let thread = &profile.threads[sample.thread];
     let process = thread.process_id.map(|id| &profile.processes[id]);
     let of_process = Group {

@@ -17,26 +17,26 @@ pub struct LabelFilter {
 }
 
 impl LabelFilter {
-    pub fn passes(&self, of: &ThreadLabels) -> bool {
+    pub fn passes(&self, thread: &ThreadLabels) -> bool {
         let any = |list: &[String], matches: &dyn Fn(&str) -> bool| {
             list.is_empty() || list.iter().any(|wanted| matches(wanted))
         };
         let is_in_cgroup = |wanted: &str| {
-            let mut parts = of.cgroup.split('/').filter(|part| !part.is_empty());
+            let mut parts = thread.cgroup.split('/').filter(|part| !part.is_empty());
             let mut wanted = wanted.split('/').filter(|part| !part.is_empty());
-            !of.cgroup.is_empty() && wanted.all(|part| parts.next() == Some(part))
+            !thread.cgroup.is_empty() && wanted.all(|part| parts.next() == Some(part))
         };
         let is_unit =
-            |wanted: &str| matches!(of.unit().strip_prefix(wanted), Some("" | ".service"));
+            |wanted: &str| matches!(thread.unit().strip_prefix(wanted), Some("" | ".service"));
         let has_label = |(key, _): &(Name, Name)| {
             let mut labels = self.labels.iter();
-            labels.any(|(its, value)| its == key && of.get(key) == &**value)
+            labels.any(|(other_key, value)| other_key == key && thread.get(key) == &**value)
         };
-        any(&self.hosts, &|wanted| of.host == wanted)
+        any(&self.hosts, &|wanted| thread.host == wanted)
             && any(&self.cgroups, &is_in_cgroup)
             && any(&self.units, &is_unit)
             && any(&self.containers, &|wanted| {
-                of.container().starts_with(wanted)
+                thread.container().starts_with(wanted)
             })
             && self.labels.iter().all(has_label)
     }
@@ -62,7 +62,7 @@ mod tests {
     }
 
     #[test]
-    fn values_of_one_key_are_alternatives_and_keys_are_not() {
+    fn values_are_ored_and_keys_are_anded() {
         assert!(passes(|it| it.labels = pairs("env=test env=prod zone=b")));
         assert!(!passes(|it| it.labels = pairs("env=prod zone=a")));
     }

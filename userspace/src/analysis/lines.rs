@@ -7,55 +7,59 @@ use crate::code::address::FileOffset;
 use crate::profile::{Frame, FunctionId, Location, LocationId, Name, StackId};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Place {
+pub enum Position {
     Line(Name, u32),
     /// An ELF virtual address, as a disassembler shows it. 0 if the profile has no addresses.
     Offset(u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PlaceCost {
-    pub place: Place,
+pub struct PositionCost {
+    pub position: Position,
     pub own: u64,
     pub total: u64,
 }
 
 /// Returns the cost of each sampled position in `function`, in source order.
-pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PlaceCost> {
+pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PositionCost> {
     let profile = selection.profile;
     let is_wanted = |frame: &Frame| frame.function == function;
-    let holds: Vec<bool> = (profile.locations.iter())
+    let has_function: Vec<bool> = (profile.locations.iter())
         .map(|location| location.frames.iter().any(is_wanted))
         .collect();
-    let place = |location: LocationId, frame: &Frame| match &frame.source {
-        Some((file, line)) => Place::Line(file.clone(), *line),
+    let position = |location: LocationId, frame: &Frame| match &frame.source {
+        Some((file, line)) => Position::Line(file.clone(), *line),
         None => {
             let Location { file, offset, .. } = profile.locations[location];
             let address = FileOffset(offset).to_elf(&profile.files[file].segments);
-            Place::Offset(address.map_or(offset, |address| address.0))
+            Position::Offset(address.map_or(offset, |address| address.0))
         }
     };
 
     // Values are (self, total, last stack counted), so that recursion counts once.
-    let mut costs: FxHashMap<Place, (u64, u64, Option<StackId>)> = FxHashMap::default();
+    let mut costs: FxHashMap<Position, (u64, u64, Option<StackId>)> = FxHashMap::default();
     for (stack, weight) in selection.stack_weights() {
-        for location in profile.walk(stack).filter(|&id| holds[id.index()]) {
+        for location in profile.walk(stack).filter(|&id| has_function[id.index()]) {
             for frame in selection.frames(location).filter(|frame| is_wanted(frame)) {
-                let (_, total, counted) = costs.entry(place(location, frame)).or_default();
+                let (_, total, counted) = costs.entry(position(location, frame)).or_default();
                 if counted.replace(stack) != Some(stack) {
                     *total += weight;
                 }
             }
         }
-        if let Some((location, frame)) = selection.charged_frame(stack)
+        if let Some((location, frame)) = selection.self_frame(stack)
             && is_wanted(frame)
         {
-            costs.entry(place(location, frame)).or_default().0 += weight;
+            costs.entry(position(location, frame)).or_default().0 += weight;
         }
     }
     let mut costs: Vec<_> = (costs.into_iter())
-        .map(|(place, (own, total, _))| PlaceCost { place, own, total })
+        .map(|(position, (own, total, _))| PositionCost {
+            position,
+            own,
+            total,
+        })
         .collect();
-    costs.sort_by(|a, b| a.place.cmp(&b.place));
+    costs.sort_by(|a, b| a.position.cmp(&b.position));
     costs
 }

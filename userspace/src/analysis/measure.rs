@@ -78,7 +78,7 @@ impl Measure {
     }
 
     /// Returns the largest weight of a single clock sample.
-    pub(super) fn coarsest_step(&self) -> u64 {
+    pub(super) fn max_factor(&self) -> u64 {
         self.factors.iter().copied().max().unwrap_or(1)
     }
 

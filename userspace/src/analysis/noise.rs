@@ -7,33 +7,33 @@ use std::f64::consts::FRAC_2_PI;
 
 /// A measurement before and after, each the mean of that side's runs.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Shift {
+pub struct Delta {
     pub before: f64,
     pub after: f64,
     /// The margin of error of the change: the half-width of its confidence interval.
     pub noise: f64,
 }
 
-pub struct Sampling {
+pub struct SamplingError {
     pub variance: f64,
     /// Continuity correction: half the weight of one sample on each side.
-    pub rounding: f64,
+    pub continuity: f64,
 }
 
-impl Shift {
+impl Delta {
     /// Takes one measurement per run. `z` is the critical value, in standard errors.
-    pub(super) fn of_runs(before: &[f64], after: &[f64], sampling: Sampling, z: f64) -> Self {
+    pub(super) fn of_runs(before: &[f64], after: &[f64], sampling: SamplingError, z: f64) -> Self {
         let mut variance = z * z * sampling.variance;
-        let freedom = (before.len() + after.len() - 2) as f64;
-        if freedom > 0.0 {
-            let of_one_run = (squared_deviations(before) + squared_deviations(after)) / freedom;
-            let observed = of_one_run * (1.0 / before.len() as f64 + 1.0 / after.len() as f64);
-            variance += student(z, freedom).powi(2) * (observed - sampling.variance).max(0.0);
+        let dof = (before.len() + after.len() - 2) as f64;
+        if dof > 0.0 {
+            let pooled = (squared_deviations(before) + squared_deviations(after)) / dof;
+            let observed = pooled * (1.0 / before.len() as f64 + 1.0 / after.len() as f64);
+            variance += critical_t(z, dof).powi(2) * (observed - sampling.variance).max(0.0);
         }
         Self {
             before: mean(before),
             after: mean(after),
-            noise: variance.sqrt() + sampling.rounding,
+            noise: variance.sqrt() + sampling.continuity,
         }
     }
 
@@ -45,8 +45,8 @@ impl Shift {
         100.0 * amount / self.before
     }
 
-    pub fn is_real(&self, least: f64) -> bool {
-        self.change().abs() > self.noise && self.change().abs() >= least
+    pub fn is_significant(&self, min_change: f64) -> bool {
+        self.change().abs() > self.noise && self.change().abs() >= min_change
     }
 }
 
@@ -60,17 +60,17 @@ fn squared_deviations(values: &[f64]) -> f64 {
 }
 
 /// Returns the z for which P(|Z| > z) = `alpha`. Valid only for small `alpha`.
-pub(super) fn deviations(chance: f64) -> f64 {
+pub(super) fn critical_z(alpha: f64) -> f64 {
     // For large z, the tail probability is just under sqrt(2/pi) exp(-z^2/2) / z.
-    let chance = chance.max(1e-15);
-    let step = |z: f64, _| (2.0 * (FRAC_2_PI.sqrt() / (chance * z)).ln()).sqrt();
+    let alpha = alpha.max(1e-15);
+    let step = |z: f64, _| (2.0 * (FRAC_2_PI.sqrt() / (alpha * z)).ln()).sqrt();
     (0..5).fold(3.0, step)
 }
 
 /// Returns the t with the same tail probability as `z`, by Wallace's approximation (errs high).
-fn student(z: f64, freedom: f64) -> f64 {
-    let scaled = z * (8.0 * freedom + 3.0) / (8.0 * freedom + 1.0);
-    (freedom * (scaled * scaled / freedom).exp_m1()).sqrt()
+fn critical_t(z: f64, dof: f64) -> f64 {
+    let scaled = z * (8.0 * dof + 3.0) / (8.0 * dof + 1.0);
+    (dof * (scaled * scaled / dof).exp_m1()).sqrt()
 }
 
 #[cfg(test)]
@@ -78,10 +78,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_quantiles_are_those_of_the_tables() {
-        assert!((deviations(0.001) - 3.291).abs() < 0.03);
-        for (freedom, t) in [(2.0, 4.303), (4.0, 2.776), (10.0, 2.228)] {
-            assert!((student(1.96, freedom) / t - 1.0).abs() < 0.05, "{freedom}");
+    fn quantiles_match_published_tables() {
+        assert!((critical_z(0.001) - 3.291).abs() < 0.03);
+        for (dof, t) in [(2.0, 4.303), (4.0, 2.776), (10.0, 2.228)] {
+            assert!((critical_t(1.96, dof) / t - 1.0).abs() < 0.05, "{dof}");
         }
     }
 }

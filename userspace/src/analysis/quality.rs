@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::runtimes::{GeneratedCode, Runtime, generated_code};
+use super::runtimes::{JitSamples, Runtime, jit_samples};
 use super::{Kind, Selection};
 use crate::profile::{
     FileId, FileKind, Function, LocationId, Profile, StackEnd, StackId, ThreadId,
@@ -36,11 +36,11 @@ const SIGNAL_TRAMPOLINES: [&str; 4] = [
 
 /// The reason why a sample is unsymbolized or truncated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Gap {
+pub enum Defect {
     /// The leaf frame is in this file and is unsymbolized.
-    Unnamed(FileId),
+    Unsymbolized(FileId),
     /// The stack is truncated, in this file if known.
-    Cut(StackEnd, Option<FileId>),
+    Truncated(StackEnd, Option<FileId>),
     /// The stack is truncated at a signal frame, because the handler ran on a `sigaltstack`.
     SignalStack,
 }
@@ -50,74 +50,81 @@ pub enum Gap {
 pub struct Quality {
     pub samples: u64,
     pub with_user_stack: u64,
-    pub whole: u64,
-    pub named: u64,
+    pub complete: u64,
+    pub symbolized: u64,
     /// Largest first.
-    pub gaps: Vec<(Gap, u64)>,
-    pub generated: BTreeMap<Runtime, GeneratedCode>,
+    pub defects: Vec<(Defect, u64)>,
+    pub jit: BTreeMap<Runtime, JitSamples>,
 }
 
 impl Quality {
     pub fn new(selection: &Selection) -> Self {
         let profile = selection.profile;
-        let outer = outer_ends(profile);
+        let outer = root_prefixes(profile);
         let mut quality = Self {
-            generated: generated_code(selection),
+            jit: jit_samples(selection),
             ..Self::default()
         };
-        let mut gaps: FxHashMap<Gap, u64> = FxHashMap::default();
-        let mut with_unfamiliar_root = 0;
+        let mut defects: FxHashMap<Defect, u64> = FxHashMap::default();
+        let mut with_unknown_root = 0;
         for (sample, _) in selection.samples() {
             let count = selection.count(sample).min(u64::MAX - quality.samples);
             quality.samples += count;
             match leaf(profile, sample.stack) {
-                Some(function) if function.named => quality.named += count,
-                Some(function) => *gaps.entry(Gap::Unnamed(function.file)).or_default() += count,
+                Some(function) if function.has_symbol => quality.symbolized += count,
+                Some(function) => {
+                    *defects
+                        .entry(Defect::Unsymbolized(function.file))
+                        .or_default() += count
+                }
                 None => {}
             }
             let Some(&end) = outer.get(sample.stack.index()) else {
                 continue;
             };
-            let mut ends = profile.walk(end).filter_map(|id| holder(profile, id));
+            let mut ends = profile
+                .walk(end)
+                .filter_map(|id| physical_function(profile, id));
             let (second, first) = match (ends.next(), ends.next()) {
                 (Some(second), Some(first)) => (Some(second), first),
                 (Some(first), None) => (None, first),
                 _ => continue,
             };
             let in_kernel = |function| Kind::of(profile, function) == Kind::Kernel;
-            let whole = match sample.end {
+            let complete = match sample.end {
                 StackEnd::NoUserStack => continue,
                 StackEnd::Unknown if in_kernel(first) => continue,
                 // In folded stacks, a kernel thread's comm precedes its frames.
                 StackEnd::Unknown if is_nameless_process(profile, sample.thread, second) => {
                     continue;
                 }
-                StackEnd::Unknown => looks_whole(profile, first, second),
-                end => end == StackEnd::Whole,
+                StackEnd::Unknown => looks_complete(profile, first, second),
+                end => end == StackEnd::Complete,
             };
             quality.with_user_stack += count;
-            if whole {
-                quality.whole += count;
+            if complete {
+                quality.complete += count;
             } else {
-                let is_code = |it: &Function| it.named && Kind::of(profile, it) != Kind::Remark;
+                let is_code =
+                    |it: &Function| it.has_symbol && Kind::of(profile, it) != Kind::Placeholder;
                 if is_code(first) && second.is_none_or(is_code) {
-                    with_unfamiliar_root += count;
+                    with_unknown_root += count;
                 }
-                let gap = cut(profile, sample.end, first, second);
-                *gaps.entry(gap).or_default() += count;
+                let defect = truncation(profile, sample.end, first, second);
+                *defects.entry(defect).or_default() += count;
             }
         }
         if LANGUAGE_NEUTRAL.contains(&&*profile.info.backend)
-            && with_unfamiliar_root > quality.with_user_stack / 2
+            && with_unknown_root > quality.with_user_stack / 2
         {
-            (quality.with_user_stack, quality.whole) = (0, 0);
+            (quality.with_user_stack, quality.complete) = (0, 0);
         }
-        quality.gaps = gaps.into_iter().collect();
-        quality.gaps.sort_by_key(|&(gap, count)| {
-            let tie = match gap {
-                Gap::Cut(end, file) => (end as u32, file),
-                Gap::Unnamed(file) => (u32::MAX, Some(file)),
-                Gap::SignalStack => (u32::MAX, None),
+        quality.defects = defects.into_iter().collect();
+        quality.defects.sort_by_key(|&(defect, count)| {
+            let tie = match defect {
+                Defect::Truncated(end, file) => (end as u32, file),
+                Defect::Unsymbolized(file) => (u32::MAX, Some(file)),
+                Defect::SignalStack => (u32::MAX, None),
             };
             (Reverse(count), tie)
         });
@@ -125,35 +132,40 @@ impl Quality {
     }
 
     /// Returns the share of complete stacks among the samples with a user stack, if there are any.
-    pub fn whole_stacks(&self) -> Option<f64> {
-        (self.with_user_stack > 0).then(|| self.whole as f64 / self.with_user_stack as f64)
+    pub fn complete_stacks(&self) -> Option<f64> {
+        (self.with_user_stack > 0).then(|| self.complete as f64 / self.with_user_stack as f64)
     }
 
     pub fn named_leaves(&self) -> Option<f64> {
-        (self.samples > 0).then(|| self.named as f64 / self.samples as f64)
+        (self.samples > 0).then(|| self.symbolized as f64 / self.samples as f64)
     }
 }
 
 /// Classifies a truncated stack by its two outermost functions.
-fn cut(profile: &Profile, end: StackEnd, first: &Function, second: Option<&Function>) -> Gap {
+fn truncation(
+    profile: &Profile,
+    end: StackEnd,
+    first: &Function,
+    second: Option<&Function>,
+) -> Defect {
     let outermost = || [Some(first), second].into_iter().flatten();
     let is_trampoline = |function: &Function| SIGNAL_TRAMPOLINES.contains(&&*function.name);
     // The stack dump held the signal frame and the interrupted PC, but not the interrupted stack.
-    if matches!(end, StackEnd::Broken | StackEnd::PastWindow) && outermost().any(is_trampoline) {
-        return Gap::SignalStack;
+    if matches!(end, StackEnd::Broken | StackEnd::PastCopy) && outermost().any(is_trampoline) {
+        return Defect::SignalStack;
     }
     let code = outermost().find(|function| Kind::of(profile, function).is_user_code());
     let file = code.map(|function| function.file);
-    let is_generated = |&file: &FileId| profile.files[file].kind == FileKind::Jit;
+    let is_jit = |&file: &FileId| profile.files[file].kind == FileKind::Jit;
     match end {
-        StackEnd::Broken => Gap::Cut(end, file),
-        StackEnd::Unknown => Gap::Cut(end, file.filter(is_generated)),
-        _ => Gap::Cut(end, None),
+        StackEnd::Broken => Defect::Truncated(end, file),
+        StackEnd::Unknown => Defect::Truncated(end, file.filter(is_jit)),
+        _ => Defect::Truncated(end, None),
     }
 }
 
 /// Maps each stack to its prefix of two outermost locations.
-fn outer_ends(profile: &Profile) -> Vec<StackId> {
+fn root_prefixes(profile: &Profile) -> Vec<StackId> {
     let mut ends: Vec<StackId> = Vec::with_capacity(profile.stacks.len());
     for (id, node) in (0..).map(StackId).zip(&profile.stacks) {
         let grandparent = (profile.stacks.get(node.parent.index()))
@@ -164,15 +176,17 @@ fn outer_ends(profile: &Profile) -> Vec<StackId> {
 }
 
 /// Returns the non-inlined function that contains a location.
-fn holder(profile: &Profile, location: LocationId) -> Option<&Function> {
+fn physical_function(profile: &Profile, location: LocationId) -> Option<&Function> {
     let frame = profile.locations[location].frames.first()?;
     Some(&profile.functions[frame.function])
 }
 
 /// Returns the non-inlined function at the leaf of a stack, skipping wait pseudo-frames.
 pub fn leaf(profile: &Profile, stack: StackId) -> Option<&Function> {
-    (profile.walk(stack).filter_map(|id| holder(profile, id)))
-        .find(|function| !Kind::of(profile, function).is_wait())
+    (profile
+        .walk(stack)
+        .filter_map(|id| physical_function(profile, id)))
+    .find(|function| !Kind::of(profile, function).is_wait())
 }
 
 fn is_nameless_process(profile: &Profile, thread: ThreadId, second: Option<&Function>) -> bool {
@@ -181,7 +195,7 @@ fn is_nameless_process(profile: &Profile, thread: ThreadId, second: Option<&Func
 }
 
 /// Guesses from its two outermost functions whether a stack is complete, if that is unknown.
-fn looks_whole(profile: &Profile, first: &Function, second: Option<&Function>) -> bool {
+fn looks_complete(profile: &Profile, first: &Function, second: Option<&Function>) -> bool {
     let in_libc = |function: &Function| {
         let path = &profile.files[function.file].path;
         let name = path.file_name().and_then(|name| name.to_str());
@@ -190,7 +204,7 @@ fn looks_whole(profile: &Profile, first: &Function, second: Option<&Function>) -
     // In a stripped libc, the caller of `main` or of a thread's start routine is unsymbolized.
     is_entry_point(&first.name)
         || second.is_some_and(|second| {
-            is_entry_point(&second.name) || !first.named && in_libc(first) && !in_libc(second)
+            is_entry_point(&second.name) || !first.has_symbol && in_libc(first) && !in_libc(second)
         })
 }
 

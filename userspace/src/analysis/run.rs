@@ -9,12 +9,12 @@ use crate::profile::ThreadId;
 pub struct Run<'a> {
     /// Grouped by name, since nothing else is stable between two builds.
     pub calls: &'a Calls,
-    pub account: Account,
+    pub accounting: Accounting,
 }
 
 /// Times are in microseconds.
 #[derive(Clone, Copy, Default)]
-pub struct Account {
+pub struct Accounting {
     /// The ratio of lost samples to recorded samples.
     pub lost: f64,
     /// CPU time as the kernel accounts it, minus sampled and lost time. Sampling error can make it
@@ -26,12 +26,12 @@ pub struct Account {
     pub induced_sleep: f64,
 }
 
-impl Account {
+impl Accounting {
     /// Returns the call tree without preemptions, and the matching accounting.
     pub fn of(selection: &Selection) -> (Calls, Self) {
         let profile = selection.profile;
         let (measure, usage) = (&selection.measure, &profile.info.usage);
-        let kept: f64 = profile.samples.iter().map(|it| f64::from(it.count)).sum();
+        let recorded: f64 = profile.samples.iter().map(|it| f64::from(it.count)).sum();
         let selected: u64 = selection.samples().map(|(_, weight)| weight).sum();
         let is_accounted = usage.cpu_ns > 0
             && (measure.period_ns.is_some() || &*measure.name == WALL)
@@ -39,8 +39,8 @@ impl Account {
             && selected == selection.unfiltered_weight();
         let calls = Calls::new(&selection.without_preemption(), Grouping::Name);
         let has_waits = [WALL, "off-cpu"].contains(&&*measure.name);
-        let account = Self {
-            lost: profile.info.losses.samples() as f64 / kept.max(1.0),
+        let accounting = Self {
+            lost: profile.info.losses.samples() as f64 / recorded.max(1.0),
             unsampled: is_accounted.then(|| (usage.cpu_ns as f64 - usage.sampled_ns as f64) / 1e3),
             preempted: has_waits.then(|| selected.saturating_sub(calls.weight()) as f64),
             induced_sleep: if has_waits {
@@ -49,7 +49,7 @@ impl Account {
                 0.0
             },
         };
-        (calls, account)
+        (calls, accounting)
     }
 }
 

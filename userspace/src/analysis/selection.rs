@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use regex_lite::Regex;
 use rustc_hash::FxHashMap;
 
-use super::plumbing::python_plumbing;
+use super::python_internals::internal_functions;
 use super::{Kind, LabelFilter, Measure, bare_name};
 use crate::profile::{Frame, FunctionId, LocationId, Profile, Sample, StackId, Thread, Unit};
 
@@ -57,7 +57,7 @@ pub struct Selection<'a> {
     /// Per thread: the flags that its stacks must have, or `None` if it is filtered out.
     threads: Vec<Option<u8>>,
     /// Per-stack flags. Empty if no filter needs them.
-    marks: Vec<u8>,
+    flags: Vec<u8>,
     hidden: Vec<bool>,
 }
 
@@ -77,18 +77,19 @@ impl<'a> Selection<'a> {
         });
         let mut hidden: Vec<bool> = hidden.collect();
         if !filter.interpreter {
-            for (hidden, is_plumbing) in hidden.iter_mut().zip(python_plumbing(profile)) {
-                *hidden |= is_plumbing;
+            for (hidden, is_internal) in hidden.iter_mut().zip(internal_functions(profile)) {
+                *hidden |= is_internal;
             }
         }
         let threads = profile.threads.iter().map(|thread| {
-            demands(filter, thread).filter(|_| filter.labels.passes(&profile.labels_of(thread)))
+            required_flags(filter, thread)
+                .filter(|_| filter.labels.passes(&profile.labels_of(thread)))
         });
         Ok(Self {
             profile,
             measure: Measure::pick(profile, filter.event.as_deref())?,
             threads: threads.collect(),
-            marks: mark_stacks(profile, filter),
+            flags: stack_flags(profile, filter),
             hidden,
             filter: filter.clone(),
         })
@@ -96,9 +97,9 @@ impl<'a> Selection<'a> {
 
     /// Returns the selected samples and their weights, clamped so that the sum fits a `u64`.
     pub fn samples(&self) -> impl Iterator<Item = (&'a Sample, u64)> + '_ {
-        let mut room = u64::MAX;
+        let mut headroom = u64::MAX;
         self.profile.samples.iter().filter_map(move |sample| {
-            let mut weight = self.measure.weigh(sample)?.min(room);
+            let mut weight = self.measure.weigh(sample)?.min(headroom);
             if let Some(time) = &self.filter.time {
                 let inside = self.profile.info.clip(sample, time)?;
                 if self.is_wait(sample) {
@@ -106,7 +107,7 @@ impl<'a> Selection<'a> {
                 }
             }
             self.passes(sample).then(|| {
-                room -= weight;
+                headroom -= weight;
                 (sample, weight)
             })
         })
@@ -123,26 +124,26 @@ impl<'a> Selection<'a> {
 
     pub fn without_preemption(&self) -> Self {
         let profile = self.profile;
-        let mut marks = self.marks.clone();
-        marks.resize(profile.stacks.len(), 0);
+        let mut flags = self.flags.clone();
+        flags.resize(profile.stacks.len(), 0);
         let is_preempted =
             |it: &Frame| Kind::of(profile, &profile.functions[it.function]) == Kind::Preempted;
         let locations: Vec<bool> = (profile.locations.iter())
             .map(|it| it.frames.iter().any(is_preempted))
             .collect();
-        for (marks, node) in marks.iter_mut().zip(&profile.stacks) {
+        for (flags, node) in flags.iter_mut().zip(&profile.stacks) {
             if locations[node.location.index()] {
-                *marks |= IGNORED;
+                *flags |= IGNORED;
             }
         }
         Self {
-            marks,
+            flags,
             ..self.clone()
         }
     }
 
     /// Returns one selection per event, or only one if the filter specifies an event.
-    pub fn of_each_event(&self) -> Result<Vec<Self>> {
+    pub fn per_event(&self) -> Result<Vec<Self>> {
         if self.filter.event.is_some() {
             return Ok(vec![Self::new(self.profile, &self.filter)?]);
         }
@@ -185,12 +186,12 @@ impl<'a> Selection<'a> {
             Unit::Samples => sample.weight,
             _ if sample.weight == 0 => 0,
             // The wait's first fragment, which carries the count, is outside the time range.
-            _ if sample.count == 0 && self.holds_start_of_range(sample) => 1,
+            _ if sample.count == 0 && self.starts_before_range(sample) => 1,
             _ => sample.count.into(),
         }
     }
 
-    fn holds_start_of_range(&self, sample: &Sample) -> bool {
+    fn starts_before_range(&self, sample: &Sample) -> bool {
         (self.filter.time.as_ref()).is_some_and(|time| sample.time <= time.start)
     }
 
@@ -204,7 +205,7 @@ impl<'a> Selection<'a> {
     /// Returns the visible frames of a location, outermost first.
     pub fn frames(&self, location: LocationId) -> impl DoubleEndedIterator<Item = &'a Frame> + '_ {
         let frames = &self.profile.locations[location].frames;
-        frames.iter().filter(|frame| self.shows(frame))
+        frames.iter().filter(|frame| self.is_visible(frame))
     }
 
     /// Returns the visible functions of a stack, outermost first.
@@ -216,7 +217,7 @@ impl<'a> Selection<'a> {
     }
 
     /// Returns the frame that gets self weight: the leaf, or for a wait the innermost user frame.
-    pub fn charged_frame(&self, stack: StackId) -> Option<(LocationId, &'a Frame)> {
+    pub fn self_frame(&self, stack: StackId) -> Option<(LocationId, &'a Frame)> {
         let profile = self.profile;
         let kind = |frame: &Frame| Kind::of(profile, &profile.functions[frame.function]);
         let mut frames = (profile.walk(stack))
@@ -232,18 +233,18 @@ impl<'a> Selection<'a> {
             .or(Some(caller))
     }
 
-    fn shows(&self, frame: &Frame) -> bool {
+    fn is_visible(&self, frame: &Frame) -> bool {
         !(self.hidden[frame.function.index()] || frame.inlined && self.filter.no_inline)
     }
 
     fn passes(&self, sample: &Sample) -> bool {
-        let Some(demanded) = self.threads[sample.thread.index()] else {
+        let Some(required) = self.threads[sample.thread.index()] else {
             return false;
         };
-        let marks = marks_of(&self.marks, sample.stack);
+        let flags = flags_of(&self.flags, sample.stack);
         let filter = &self.filter;
-        marks & (demanded | IGNORED) == demanded
-            && (filter.space != Some(Space::User) || marks & (KERNEL | WAIT) != KERNEL)
+        flags & (required | IGNORED) == required
+            && (filter.space != Some(Space::User) || flags & (KERNEL | WAIT) != KERNEL)
             && (filter.cpus.is_empty() || filter.cpus.contains(&sample.cpu))
     }
 }
@@ -262,30 +263,30 @@ fn matching(profile: &Profile, pattern: &Option<Regex>) -> Vec<bool> {
     names.map(|name| regex.is_match(&bare_name(name))).collect()
 }
 
-fn marks_of(marks: &[u8], stack: StackId) -> u8 {
-    marks.get(stack.index()).copied().unwrap_or(0)
+fn flags_of(flags: &[u8], stack: StackId) -> u8 {
+    flags.get(stack.index()).copied().unwrap_or(0)
 }
 
 /// Returns the flags that a thread's stacks must have, or `None` if the thread is filtered out.
-fn demands(filter: &Filter, thread: &Thread) -> Option<u8> {
+fn required_flags(filter: &Filter, thread: &Thread) -> Option<u8> {
     let listed = |list: &[String], name: &str, id: u32| {
         list.is_empty() || (list.iter()).any(|item| item == name || item.parse() == Ok(id))
     };
-    let mut demanded = 0;
+    let mut required = 0;
     if !listed(&filter.processes, &thread.process, thread.pid) {
         // In folded stacks the root frame may be a process name, so match against that.
-        demanded |= thread.process.is_empty().then_some(IN_NAMED_PROCESS)?;
+        required |= thread.process.is_empty().then_some(IN_NAMED_PROCESS)?;
     }
     if filter.focus.is_some() {
-        demanded |= FOCUSED;
+        required |= FOCUSED;
     }
     if filter.space == Some(Space::Kernel) {
-        demanded |= KERNEL;
+        required |= KERNEL;
     }
-    listed(&filter.threads, &thread.name, thread.tid).then_some(demanded)
+    listed(&filter.threads, &thread.name, thread.tid).then_some(required)
 }
 
-fn mark_stacks(profile: &Profile, filter: &Filter) -> Vec<u8> {
+fn stack_flags(profile: &Profile, filter: &Filter) -> Vec<u8> {
     let patterns = filter.focus.is_some() || filter.ignore.is_some();
     if !patterns && filter.space.is_none() && filter.processes.is_empty() {
         return Vec::new();
@@ -306,16 +307,16 @@ fn mark_stacks(profile: &Profile, filter: &Filter) -> Vec<u8> {
     let locations: Vec<u8> = (profile.locations.iter())
         .map(|location| {
             let frames = location.frames.iter();
-            frames.fold(0, |marks, frame| marks | functions[frame.function.index()])
+            frames.fold(0, |flags, frame| flags | functions[frame.function.index()])
         })
         .collect();
-    let mut marks = Vec::with_capacity(profile.stacks.len());
+    let mut flags = Vec::with_capacity(profile.stacks.len());
     for node in &profile.stacks {
         let own = locations[node.location.index()];
-        marks.push(match marks.get(node.parent.index()) {
+        flags.push(match flags.get(node.parent.index()) {
             Some(inherited) => inherited | own & !IN_NAMED_PROCESS,
             None => own,
         });
     }
-    marks
+    flags
 }

@@ -13,16 +13,16 @@ use crate::profile::Name;
 use crate::profile::name::ALTERNATIVE;
 
 /// The maximum length of a disambiguated name. Longer names get a `#N` suffix at any width.
-const LONGEST_DISTINCT: usize = 80;
+const MAX_DISTINCT_LEN: usize = 80;
 
 /// Above this many colliding names (typical of container methods), all get a `#N` suffix.
-const MOST_DISTINCT: usize = 32;
+const MAX_COLLISIONS: usize = 32;
 
 /// Below this width, a truncated name keeps only its start.
-const LEAST_FOR_TAIL: usize = 12;
+const MIN_WIDTH_FOR_TAIL: usize = 12;
 
 /// The ways to disambiguate equal bare names, shortest first.
-const DISTINCTIONS: [Keep; 3] = [
+const DETAIL_LEVELS: [Keep; 3] = [
     Keep {
         parameters: true,
         arguments: false,
@@ -44,9 +44,9 @@ pub struct ShortName {
     /// The shortest unique form of a colliding name, unless it is too long.
     distinct: Option<Name>,
     /// Whether another function has the same bare name.
-    has_namesake: bool,
+    has_collision: bool,
     /// The length in bytes of the longest suffix that `bare` shares with another bare name.
-    shared_tail: usize,
+    shared_suffix: usize,
     /// The 1-based index among the functions whose bare names have the same last component.
     number: usize,
 }
@@ -59,28 +59,28 @@ impl ShortName {
     }
 
     /// Returns the most informative form that fits in `width` characters.
-    pub fn fit(&self, room: usize) -> String {
-        if !self.has_namesake {
-            let cut = cut_scope(&self.bare, room);
+    pub fn fit(&self, width: usize) -> String {
+        if !self.has_collision {
+            let elided = elide_scope(&self.bare, width);
             // The remaining suffix, with its leading `::`, may also end another name.
-            let is_ambiguous = |tail: &str| tail.len() + 2 <= self.shared_tail;
-            if !cut.strip_prefix('…').is_some_and(is_ambiguous) {
-                return cut;
+            let is_ambiguous = |tail: &str| tail.len() + 2 <= self.shared_suffix;
+            if !elided.strip_prefix('…').is_some_and(is_ambiguous) {
+                return elided;
             }
         } else if let Some(distinct) = &self.distinct
-            && distinct.width() <= room
+            && distinct.width() <= width
         {
             return distinct.to_string();
         }
         let number = format!(" #{}", self.number);
-        cut_scope(&self.bare, room.saturating_sub(number.len())) + &number
+        elide_scope(&self.bare, width.saturating_sub(number.len())) + &number
     }
 }
 
 pub fn shorten<'a>(symbols: impl IntoIterator<Item = &'a mut Symbol>) {
     let with_bare_name = |symbol: &'a mut Symbol| match symbol.kind {
         Kind::User | Kind::Kernel => (bare_name(&symbol.name), symbol),
-        Kind::Process => (Name::new(symbol.title()), symbol),
+        Kind::Process => (Name::new(symbol.full_name()), symbol),
         _ => (symbol.name.clone(), symbol),
     };
     let mut all: Vec<_> = symbols.into_iter().map(with_bare_name).collect();
@@ -92,28 +92,28 @@ pub fn shorten<'a>(symbols: impl IntoIterator<Item = &'a mut Symbol>) {
     while let Some(group) = groups.next() {
         let bare = group[0].0.clone();
         let next = groups.peek().map_or("", |next| &*next[0].0);
-        let shared_tail = common_tail(&bare, &previous).max(common_tail(&bare, next));
-        if last_part(&bare) != last_part(&previous) {
+        let shared_suffix = common_suffix(&bare, &previous).max(common_suffix(&bare, next));
+        if last_component(&bare) != last_component(&previous) {
             numbered = 0;
         }
         // The same function may occur in several files. The File column distinguishes those.
         let mut names: Vec<Name> = group.iter().map(|(_, it)| it.name.clone()).collect();
         names.sort_unstable();
         names.dedup();
-        let has_namesake = names.len() > 1;
-        let distinct = if has_namesake {
+        let has_collision = names.len() > 1;
+        let distinct = if has_collision {
             distinct_names(&names)
         } else {
             Vec::new()
         };
         for (_, symbol) in group {
-            let place = names.partition_point(|name| *name < symbol.name);
+            let index = names.partition_point(|name| *name < symbol.name);
             symbol.short = Some(ShortName {
                 bare: bare.clone(),
-                distinct: distinct.get(place).cloned().flatten(),
-                has_namesake,
-                shared_tail,
-                number: numbered + place + 1,
+                distinct: distinct.get(index).cloned().flatten(),
+                has_collision,
+                shared_suffix,
+                number: numbered + index + 1,
             });
         }
         numbered += names.len();
@@ -121,12 +121,12 @@ pub fn shorten<'a>(symbols: impl IntoIterator<Item = &'a mut Symbol>) {
     }
 }
 
-fn common_tail(a: &str, b: &str) -> usize {
+fn common_suffix(a: &str, b: &str) -> usize {
     let pairs = a.bytes().rev().zip(b.bytes().rev());
     pairs.take_while(|(a, b)| a == b).count()
 }
 
-fn last_part(name: &str) -> &str {
+fn last_component(name: &str) -> &str {
     name.rsplit(':').next().unwrap_or(name)
 }
 
@@ -137,10 +137,10 @@ pub fn bare_name(name: &Name) -> Name {
 /// Returns the shortest unique form of each of `names`.
 fn distinct_names(names: &[Name]) -> Vec<Option<Name>> {
     let mut distinct = vec![None; names.len()];
-    if names.len() > MOST_DISTINCT {
+    if names.len() > MAX_COLLISIONS {
         return distinct;
     }
-    let stripped = DISTINCTIONS.into_iter().map(Some);
+    let stripped = DETAIL_LEVELS.into_iter().map(Some);
     for keep in stripped.chain([None]) {
         let form = |name: &Name| {
             (keep.and_then(|keep| strip(name, keep))).unwrap_or_else(|| name.to_string())
@@ -151,7 +151,7 @@ fn distinct_names(names: &[Name]) -> Vec<Option<Name>> {
             *uses.entry(form).or_default() += 1;
         }
         for (form, chosen) in forms.iter().zip(&mut distinct) {
-            if chosen.is_none() && uses[form.as_str()] == 1 && form.len() <= LONGEST_DISTINCT {
+            if chosen.is_none() && uses[form.as_str()] == 1 && form.len() <= MAX_DISTINCT_LEN {
                 *chosen = Some(Name::new(form));
             }
         }
@@ -163,29 +163,33 @@ fn distinct_names(names: &[Name]) -> Vec<Option<Name>> {
 }
 
 /// Truncates `name` to `width` characters, dropping outer scopes first as the least informative.
-pub fn cut_scope(name: &str, room: usize) -> String {
-    if name.width() <= room {
+pub fn elide_scope(name: &str, width: usize) -> String {
+    if name.width() <= width {
         return name.into();
     }
-    let room = room.saturating_sub(1);
+    let width = width.saturating_sub(1);
     // Don't let `a::f or b::g` be truncated to `g`.
     let first = name.split(ALTERNATIVE).next().unwrap_or(name);
     let scopes = first.match_indices("::").map(|(at, _)| at + 2);
     // In Python's `run (lib/app.py:3)`, keep the function name and truncate the path.
     let is_path = !name.contains(' ');
-    let folders = name
+    let dirs = name
         .match_indices('/')
         .filter(|_| is_path)
         .map(|(at, _)| at);
-    let starts = scopes.chain(folders);
-    let fitting = starts.clone().filter(|&at| name[at..].width() <= room);
+    let starts = scopes.chain(dirs);
+    let fitting = starts.clone().filter(|&at| name[at..].width() <= width);
     if let Some(start) = fitting.min() {
         return format!("…{}", &name[start..]);
     }
     // Even the last component is too long. Keep both ends, as in `parse_header.cold`.
     let last = &name[starts.max().unwrap_or(0)..];
-    let tail = if room >= LEAST_FOR_TAIL { room / 3 } else { 0 };
-    let (head, _) = last.unicode_truncate(room - tail);
+    let tail = if width >= MIN_WIDTH_FOR_TAIL {
+        width / 3
+    } else {
+        0
+    };
+    let (head, _) = last.unicode_truncate(width - tail);
     let (tail, _) = last.unicode_truncate_start(tail);
     format!("{head}…{tail}")
 }
@@ -199,15 +203,15 @@ mod tests {
     const STRING: &str =
         "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char> >";
 
-    fn labels(names: &[&str], room: usize) -> Vec<String> {
+    fn labels(names: &[&str], width: usize) -> Vec<String> {
         let symbol = |name: &&str| Symbol::without_file(Kind::User, Name::new(name));
         let mut symbols: Vec<_> = names.iter().map(symbol).collect();
         shorten(&mut symbols);
-        symbols.iter().map(|symbol| symbol.label(room)).collect()
+        symbols.iter().map(|symbol| symbol.label(width)).collect()
     }
 
     #[test]
-    fn arguments_and_parameters_are_left_out() {
+    fn arguments_and_parameters_are_stripped() {
         let compare = format!("{STRING}::compare({STRING} const&) const");
         for (full, short) in [
             (&*compare, "std::string::compare"),
@@ -250,7 +254,7 @@ mod tests {
     }
 
     #[test]
-    fn functions_of_one_bare_name_stay_apart() {
+    fn colliding_names_are_disambiguated() {
         let names = [
             "geo::area(int)",
             "geo::area(double)",
@@ -289,12 +293,12 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn any_names_fit_and_stay_apart(
+        fn short_names_fit_and_are_unique(
             names in prop::collection::hash_set("(a|é|数|::|<|>|\\(|\\)|operator| as |-|…){1,12}", 1..6),
-            room in 8..30usize,
+            width in 8..30usize,
         ) {
             let names: Vec<&str> = names.iter().map(String::as_str).collect();
-            prop_assert!(labels(&names, room).iter().all(|it| it.width() <= room));
+            prop_assert!(labels(&names, width).iter().all(|it| it.width() <= width));
             let wide: std::collections::HashSet<_> = labels(&names, 1000).into_iter().collect();
             prop_assert_eq!(wide.len(), names.len());
         }

@@ -1,6 +1,6 @@
 //! [`Symbol`]: a function or pseudo-frame, as shown in a table row or a flame graph box.
 
-use super::short_name::{ShortName, cut_scope};
+use super::short_name::{ShortName, elide_scope};
 use crate::profile::{FileKind, Function, KERNEL, Name, PREEMPTED, Profile, SLEEPING, SWAP};
 
 /// An index into [`super::Calls::symbols`]. For a function it equals the `FunctionId`.
@@ -24,7 +24,7 @@ impl PartialEq for Symbol {
 }
 
 /// File name prefixes of the C and C++ runtime libraries.
-const RUNTIME_FILES: [&str; 8] = [
+const RUNTIME_LIBS: [&str; 8] = [
     "libc.",
     "libc-",
     "libpthread",
@@ -35,7 +35,7 @@ const RUNTIME_FILES: [&str; 8] = [
     "[vdso]",
 ];
 /// Name prefixes of runtime functions that are statically linked or inlined into a program.
-const RUNTIME_NAMES: [&str; 9] = [
+const RUNTIME_PREFIXES: [&str; 9] = [
     "_", "std::", "core::", "alloc::", "<std::", "<core::", "<alloc::", "runtime.", "pthread_",
 ];
 
@@ -49,7 +49,7 @@ pub enum Kind {
     Jit,
     Python,
     /// `[truncated]`, `[unknown]` and the like.
-    Remark,
+    Placeholder,
     Sleeping,
     Preempted,
     /// A file that was read, or swap.
@@ -64,12 +64,12 @@ impl Kind {
             FileKind::Jit => Self::Jit,
             FileKind::Python => Self::Python,
             FileKind::Data => Self::Disk,
-            FileKind::Label => match &*function.name {
+            FileKind::Pseudo => match &*function.name {
                 SLEEPING => Self::Sleeping,
                 PREEMPTED => Self::Preempted,
                 SWAP => Self::Disk,
                 KERNEL => Self::Kernel,
-                _ => Self::Remark,
+                _ => Self::Placeholder,
             },
         }
     }
@@ -99,7 +99,7 @@ impl Symbol {
     pub(super) fn of_functions(profile: &Profile) -> Vec<Self> {
         let files: Vec<Name> = (profile.files.iter())
             .map(|file| match file.kind {
-                FileKind::Label | FileKind::Data => Name::default(),
+                FileKind::Pseudo | FileKind::Data => Name::default(),
                 _ => file.short_name(),
             })
             .collect();
@@ -116,31 +116,31 @@ impl Symbol {
     pub fn is_program_code(&self) -> bool {
         self.kind == Kind::Python
             || self.kind.is_user_code()
-                && !RUNTIME_FILES.iter().any(|it| self.file.starts_with(it))
-                && !RUNTIME_NAMES.iter().any(|it| self.name.starts_with(it))
+                && !RUNTIME_LIBS.iter().any(|it| self.file.starts_with(it))
+                && !RUNTIME_PREFIXES.iter().any(|it| self.name.starts_with(it))
     }
 
     /// Returns the display name for a column of `width` characters. Full names are not truncated.
-    pub fn label(&self, room: usize) -> String {
+    pub fn label(&self, width: usize) -> String {
         match &self.short {
-            Some(short) => short.fit(room),
-            None => self.title(),
+            Some(short) => short.fit(width),
+            None => self.full_name(),
         }
     }
 
     /// Like [`Self::label`], but truncates full names too.
-    pub fn label_within(&self, room: usize) -> String {
-        cut_scope(&self.label(room), room)
+    pub fn clipped_label(&self, width: usize) -> String {
+        elide_scope(&self.label(width), width)
     }
 
     /// Returns whether `text` is the symbol's full name or one of its short forms.
-    pub fn is_called(&self, text: &str) -> bool {
+    pub fn has_name(&self, text: &str) -> bool {
         let is_short = |short: &ShortName| short.is_shown_as(text);
-        self.title() == text || self.short.as_ref().is_some_and(is_short)
+        self.full_name() == text || self.short.as_ref().is_some_and(is_short)
     }
 
     /// Returns the full name. Process names are bracketed, as in classic sysprof.
-    pub fn title(&self) -> String {
+    pub fn full_name(&self) -> String {
         match self.kind {
             Kind::Process => format!("[{}]", self.name),
             _ => self.name.to_string(),

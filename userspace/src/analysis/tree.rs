@@ -116,7 +116,7 @@ impl Tree {
     }
 
     /// Computes the totals. Call this after all weight has been added.
-    pub(super) fn summed(mut self) -> Self {
+    pub(super) fn with_totals(mut self) -> Self {
         for id in (0..self.nodes.len()).rev() {
             let node = &mut self.nodes[id];
             node.total += node.own;

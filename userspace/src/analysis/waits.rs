@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Kind, Selection};
-use crate::profile::{FunctionId, Profile, StackId, ThreadId, Wake};
+use crate::profile::{FunctionId, Profile, StackId, ThreadId, Wakeup};
 
 /// A site's longest wait is an outlier if it is at least `RATIO` times the median and at least `US`
 /// microseconds long, and the site has `COUNT` waits or more, for a meaningful median.
@@ -23,7 +23,7 @@ pub struct Wait {
     pub length: u64,
     pub thread: ThreadId,
     pub stack: StackId,
-    pub wake: Option<Wake>,
+    pub wake: Option<Wakeup>,
 }
 
 /// The waits of one site that were woken from the same stack.
@@ -40,7 +40,7 @@ pub struct Waker {
 }
 
 #[derive(Clone, Debug)]
-pub struct WaitPlace {
+pub struct WaitSite {
     pub preempted: bool,
     /// Outermost first. For preemption, the stack of the longest wait.
     pub functions: Vec<FunctionId>,
@@ -52,36 +52,36 @@ pub struct WaitPlace {
     pub wakers: Vec<Waker>,
 }
 
-impl WaitPlace {
+impl WaitSite {
     pub fn has_outlier(&self) -> bool {
-        let least = self.median.saturating_mul(OUTLIER_RATIO).max(OUTLIER_US);
-        self.count >= OUTLIER_COUNT && self.longest.length >= least
+        let threshold = self.median.saturating_mul(OUTLIER_RATIO).max(OUTLIER_US);
+        self.count >= OUTLIER_COUNT && self.longest.length >= threshold
     }
 }
 
 /// Returns the selected wait sites, by descending total. Requires sample timestamps.
-pub fn wait_places(selection: &Selection) -> Vec<WaitPlace> {
-    let mut paths = Paths::new(selection);
-    let mut places: FxHashMap<Option<usize>, Vec<Wait>> = FxHashMap::default();
-    for wait in whole_waits(selection) {
+pub fn wait_sites(selection: &Selection) -> Vec<WaitSite> {
+    let mut paths = PathInterner::new(selection);
+    let mut sites: FxHashMap<Option<usize>, Vec<Wait>> = FxHashMap::default();
+    for wait in merged_waits(selection) {
         let is_asleep = !is_preempted(selection.profile, wait.stack);
-        let place = is_asleep.then(|| paths.number(wait.stack));
-        places.entry(place).or_default().push(wait);
+        let site = is_asleep.then(|| paths.intern(wait.stack));
+        sites.entry(site).or_default().push(wait);
     }
-    let mut places: Vec<WaitPlace> = (places.into_iter())
-        .map(|(place, waits)| sum_up(place.is_none(), waits, &mut paths))
+    let mut sites: Vec<WaitSite> = (sites.into_iter())
+        .map(|(site, waits)| summarize(site.is_none(), waits, &mut paths))
         .collect();
-    places.sort_by_key(|it| (Reverse(it.total), it.longest.start, it.longest.thread));
-    places
+    sites.sort_by_key(|it| (Reverse(it.total), it.longest.start, it.longest.thread));
+    sites
 }
 
-fn sum_up(preempted: bool, mut waits: Vec<Wait>, paths: &mut Paths) -> WaitPlace {
+fn summarize(preempted: bool, mut waits: Vec<Wait>, paths: &mut PathInterner) -> WaitSite {
     waits.sort_unstable_by_key(|wait| (Reverse(wait.length), wait.start));
     let mut wakers: FxHashMap<(bool, usize), Waker> = FxHashMap::default();
     let mut others = FxHashSet::default();
     for wait in &waits {
         let Some(wake) = wait.wake else { continue };
-        let key = (wake.waker.is_some(), paths.number(wake.stack));
+        let key = (wake.waker.is_some(), paths.intern(wake.stack));
         let waker = wakers.entry(key).or_insert_with(|| Waker {
             thread: wake.waker,
             other_threads: 0,
@@ -98,7 +98,7 @@ fn sum_up(preempted: bool, mut waits: Vec<Wait>, paths: &mut Paths) -> WaitPlace
     }
     let mut wakers: Vec<Waker> = wakers.into_values().collect();
     wakers.sort_by(|a, b| (b.total, &a.functions).cmp(&(a.total, &b.functions)));
-    WaitPlace {
+    WaitSite {
         preempted,
         functions: paths.selection.functions(waits[0].stack),
         count: waits.len() as u64,
@@ -110,14 +110,14 @@ fn sum_up(preempted: bool, mut waits: Vec<Wait>, paths: &mut Paths) -> WaitPlace
 }
 
 /// Returns the selected waits, merging each wait's fragments and attaching its wake-up.
-pub fn whole_waits(selection: &Selection) -> Vec<Wait> {
+pub fn merged_waits(selection: &Selection) -> Vec<Wait> {
     let profile = selection.profile;
-    let mut pieces: Vec<_> = selection.samples().collect();
-    pieces.retain(|&(sample, weight)| weight > 0 && selection.is_wait(sample));
-    pieces.sort_by_key(|(sample, _)| (sample.thread, sample.time));
+    let mut fragments: Vec<_> = selection.samples().collect();
+    fragments.retain(|&(sample, weight)| weight > 0 && selection.is_wait(sample));
+    fragments.sort_by_key(|(sample, _)| (sample.thread, sample.time));
     // Also track each wait's unclipped end, which may be outside the time range.
     let mut waits: Vec<(Wait, u64)> = Vec::new();
-    for (sample, length) in pieces {
+    for (sample, length) in fragments {
         let end = sample.time.saturating_add(sample.weight);
         match waits.last_mut() {
             Some((wait, last_end))
@@ -140,17 +140,17 @@ pub fn whole_waits(selection: &Selection) -> Vec<Wait> {
             }
         }
     }
-    let mut wakes: Vec<&Wake> = profile.wakes.iter().collect();
-    wakes.sort_by_key(|wake| (wake.woken_tid, wake.time));
+    let mut wakes: Vec<&Wakeup> = profile.wakeups.iter().collect();
+    wakes.sort_by_key(|wake| (wake.wakee_tid, wake.time));
     let with_wake = |(wait, end): (Wait, u64)| {
         let tid = profile.threads[wait.thread].tid;
         // Start and length are rounded separately, so the end may be 1 µs early.
         let latest = (tid, end.saturating_add(1));
-        let after = wakes.partition_point(|wake| (wake.woken_tid, wake.time) <= latest);
+        let after = wakes.partition_point(|wake| (wake.wakee_tid, wake.time) <= latest);
         let wake = after.checked_sub(1).map(|last| *wakes[last]);
-        let is_its_own = |wake: &Wake| wake.woken_tid == tid && wake.time >= wait.start;
+        let ends_wait = |wake: &Wakeup| wake.wakee_tid == tid && wake.time >= wait.start;
         Wait {
-            wake: wake.filter(|wake| is_its_own(wake) && !is_preempted(profile, wait.stack)),
+            wake: wake.filter(|wake| ends_wait(wake) && !is_preempted(profile, wait.stack)),
             ..wait
         }
     };
@@ -164,13 +164,13 @@ fn is_preempted(profile: &Profile, stack: StackId) -> bool {
 }
 
 /// Assigns one id to all stacks with the same sequence of functions, ignoring addresses.
-struct Paths<'a> {
+struct PathInterner<'a> {
     selection: &'a Selection<'a>,
     by_stack: FxHashMap<StackId, usize>,
     by_functions: FxHashMap<Vec<FunctionId>, usize>,
 }
 
-impl<'a> Paths<'a> {
+impl<'a> PathInterner<'a> {
     fn new(selection: &'a Selection<'a>) -> Self {
         Self {
             selection,
@@ -179,7 +179,7 @@ impl<'a> Paths<'a> {
         }
     }
 
-    fn number(&mut self, stack: StackId) -> usize {
+    fn intern(&mut self, stack: StackId) -> usize {
         *self.by_stack.entry(stack).or_insert_with(|| {
             let next = self.by_functions.len();
             let functions = self.selection.functions(stack);

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use super::frame_shape::{FrameShape, FrameShapes};
+use super::frame_layout::{FrameLayout, FrameLayouts};
 
 #[derive(Clone, Copy)]
 pub enum Successor {
@@ -24,7 +24,7 @@ pub trait FrameInstruction {
     fn successor(&self) -> Successor;
 
     /// Returns the layout after this instruction, or `None` if it pops more than was pushed.
-    fn after(&self, before: FrameShape) -> Option<FrameShape>;
+    fn after(&self, before: FrameLayout) -> Option<FrameLayout>;
 
     /// Returns whether the ABI allows this instruction at a stack depth of `depth` bytes.
     fn allows_depth(&self, depth: u64) -> bool;
@@ -32,9 +32,9 @@ pub trait FrameInstruction {
 
 struct Flow<'a, I> {
     instructions: &'a [I],
-    shapes: Vec<Option<FrameShape>>,
+    layouts: Vec<Option<FrameLayout>>,
     /// The layout at the deepest indirect jump. Used for `switch` cases, which have no direct jump.
-    at_switch: Option<FrameShape>,
+    at_switch: Option<FrameLayout>,
     /// Whether all paths agree with each other and with the ABI. If not, the code pushes in a loop
     /// or is entered with a frame already set up, like a function's cold part.
     is_consistent: bool,
@@ -42,21 +42,21 @@ struct Flow<'a, I> {
 
 impl<I: FrameInstruction> Flow<'_, I> {
     /// Propagates a layout to every instruction reachable from index `first`.
-    fn follow(&mut self, first: usize, shape: FrameShape) {
+    fn propagate(&mut self, first: usize, layout: FrameLayout) {
         // The flag marks instructions after a call. They go last, since a call may never return.
-        let mut pending = VecDeque::from([(first, shape, false)]);
-        while let Some((index, shape, follows_call)) = pending.pop_front() {
+        let mut pending = VecDeque::from([(first, layout, false)]);
+        while let Some((index, layout, follows_call)) = pending.pop_front() {
             let Some(instruction) = self.instructions.get(index) else {
                 continue;
             };
-            if let Some(known) = self.shapes[index] {
-                self.is_consistent &= follows_call || known.depth == shape.depth;
+            if let Some(known) = self.layouts[index] {
+                self.is_consistent &= follows_call || known.depth == layout.depth;
                 continue;
             }
-            self.shapes[index] = Some(shape);
-            let after = instruction.after(shape);
-            let keeps_abi = !shape.is_exact || instruction.allows_depth(shape.depth);
-            self.is_consistent &= after.is_some() && keeps_abi;
+            self.layouts[index] = Some(layout);
+            let after = instruction.after(layout);
+            let obeys_abi = !layout.is_exact || instruction.allows_depth(layout.depth);
+            self.is_consistent &= after.is_some() && obeys_abi;
             let after = after.unwrap_or_default();
             let successor = instruction.successor();
             match successor {
@@ -81,19 +81,19 @@ impl<I: FrameInstruction> Flow<'_, I> {
 }
 
 /// Computes a function's frame layouts. `instructions` run from its entry point to `end`.
-pub fn follow<I: FrameInstruction>(instructions: &[I], end: u64) -> FrameShapes {
+pub fn follow<I: FrameInstruction>(instructions: &[I], end: u64) -> FrameLayouts {
     let mut flow = Flow {
         instructions,
-        shapes: vec![None; instructions.len()],
+        layouts: vec![None; instructions.len()],
         at_switch: None,
         is_consistent: true,
     };
-    flow.follow(0, FrameShape::AT_ENTRY);
+    flow.propagate(0, FrameLayout::AT_ENTRY);
     for index in 0..instructions.len() {
-        if let (None, Some(shape)) = (flow.shapes[index], flow.at_switch) {
-            flow.follow(index, shape);
+        if let (None, Some(layout)) = (flow.layouts[index], flow.at_switch) {
+            flow.propagate(index, layout);
         }
     }
     let addresses = instructions.iter().map(I::address);
-    FrameShapes::new(addresses.zip(flow.shapes), end, flow.is_consistent)
+    FrameLayouts::new(addresses.zip(flow.layouts), end, flow.is_consistent)
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::frame_shape::FrameShapes;
+use super::frame_layout::FrameLayouts;
 
 /// Bytes of code before a return address needed to recognise the call.
 pub const MAX_CALL_BYTES: u64 = 8;
@@ -69,7 +69,7 @@ pub trait InstructionSet: Sync {
     fn function_starts(&self, code: &[u8], address: u64) -> Vec<u64>;
 
     /// Computes a function's frame layouts. `code` starts at its entry point.
-    fn frame_shapes(&self, code: &[u8], address: u64) -> FrameShapes;
+    fn frame_layouts(&self, code: &[u8], address: u64) -> FrameLayouts;
 
     /// Disassembles `code`. Invalid instructions are shown as `(bad)`.
     fn disassemble(&self, code: &[u8], address: u64) -> Vec<Decoded>;

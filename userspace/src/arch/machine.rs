@@ -3,8 +3,8 @@
 use gimli::Register;
 use object::elf;
 
-use super::facts::{Facts, Four};
 use super::instruction_set::InstructionSet;
+use super::register_layout::{RegisterLayout, UnwindRegs};
 use super::{arm64, x86};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,18 +57,18 @@ impl Machine {
     }
 
     #[inline]
-    pub fn facts(self) -> &'static Facts {
+    pub fn layout(self) -> &'static RegisterLayout {
         match self {
-            Self::X86_64 => &x86::X86_64_FACTS,
-            Self::I386 => &x86::I386_FACTS,
-            Self::Arm64 => &arm64::FACTS,
+            Self::X86_64 => &x86::X86_64_LAYOUT,
+            Self::I386 => &x86::I386_LAYOUT,
+            Self::Arm64 => &arm64::LAYOUT,
         }
     }
 
     /// Returns the size in bytes of a return address on the stack.
     #[inline]
     pub fn word(self) -> u8 {
-        self.facts().word
+        self.layout().word
     }
 
     /// Returns whether calls put the return address in a link register, which is stored as `bx`.
@@ -77,15 +77,15 @@ impl Machine {
         self == Self::Arm64
     }
 
-    pub fn dwarf(self) -> &'static Four<Register> {
-        &self.facts().dwarf
+    pub fn dwarf(self) -> &'static UnwindRegs<Register> {
+        &self.layout().dwarf
     }
 
     pub fn callee_saved(self) -> &'static [Register] {
-        self.facts().callee_saved
+        self.layout().callee_saved
     }
 
     pub fn instructions(self) -> &'static dyn InstructionSet {
-        self.facts().instructions
+        self.layout().instructions
     }
 }

@@ -4,23 +4,23 @@
 //! from the kernel's frame-pointer chain.
 
 mod arm64;
-mod facts;
 mod flow;
-mod frame_shape;
+mod frame_layout;
 mod function_starts;
 mod instruction_set;
 mod machine;
+mod register_layout;
 mod registers;
 mod x86;
 
-pub use facts::{GENERAL_REGISTERS, RegisterSet};
-pub use frame_shape::{FrameShape, FrameShapes};
+pub use frame_layout::{FrameLayout, FrameLayouts};
 pub use instruction_set::{Branch, Decoded, InstructionSet, MAX_CALL_BYTES};
 pub use machine::Machine;
+pub use register_layout::{GENERAL_REGISTERS, RegisterSet};
 pub use registers::Registers;
 
 /// Whether samples on the host architecture can carry registers for the unwinder.
-pub const UNWINDS: bool = cfg!(any(
+pub const CAN_UNWIND: bool = cfg!(any(
     target_arch = "x86_64",
     target_arch = "x86",
     target_arch = "aarch64"

@@ -1,7 +1,7 @@
 //! A sample's user-mode registers, decoded from perf's `PERF_SAMPLE_REGS_USER` format.
 
-use super::facts::{GENERAL_REGISTERS, RegisterSet, pick};
 use super::machine::Machine;
+use super::register_layout::{GENERAL_REGISTERS, RegisterSet, register_value};
 
 /// The registers that nearly every unwind step needs. The other values are stored separately, to
 /// keep the pipeline's events small.
@@ -35,7 +35,10 @@ impl Registers {
                 [bx, bp, sp, ip]
             }
             _ => {
-                let (value, bits) = (|bit| pick(mask, bit, values), &machine.facts().perf);
+                let (value, bits) = (
+                    |bit| register_value(mask, bit, values),
+                    &machine.layout().perf,
+                );
                 let bx = value(bits.bx).unwrap_or(Self::UNKNOWN);
                 [bx, value(bits.bp)?, value(bits.sp)?, value(bits.ip)?]
             }
@@ -54,8 +57,8 @@ impl Registers {
     /// Returns the general registers by DWARF number, given the `values` of [`Self::others`].
     pub fn by_dwarf_number(&self, values: &[u64]) -> [u64; GENERAL_REGISTERS] {
         let mut all = [Self::UNKNOWN; GENERAL_REGISTERS];
-        for (place, &bit) in all.iter_mut().zip(self.machine.facts().perf_numbers) {
-            *place = pick(self.others.0.into(), bit, values).unwrap_or(Self::UNKNOWN);
+        for (slot, &bit) in all.iter_mut().zip(self.machine.layout().perf_numbers) {
+            *slot = register_value(self.others.0.into(), bit, values).unwrap_or(Self::UNKNOWN);
         }
         all
     }
@@ -66,18 +69,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_machine_has_its_own_order_of_registers() {
+    fn each_architecture_has_its_own_register_order() {
         let values: Vec<u64> = (100..134).collect();
-        let four = |machine, mask| {
+        let decode = |machine, mask| {
             let (it, others) = Registers::from_perf(machine, mask, &values)?;
             Some(([it.ip, it.sp, it.bp, it.bx], others.len()))
         };
-        let x86 = four(Machine::X86_64, 0xff_01ff);
+        let x86 = decode(Machine::X86_64, 0xff_01ff);
         assert_eq!(x86, Some(([108, 107, 106, 101], 17)));
         // With SVE, `perf record` also samples the vector length.
-        let arm = four(Machine::Arm64, 0x1_ffff_ffff | 1 << 46);
+        let arm = decode(Machine::Arm64, 0x1_ffff_ffff | 1 << 46);
         assert_eq!(arm, Some(([132, 131, 129, 130], 32)));
         // With `--call-graph fp` it samples only the link register.
-        assert_eq!(four(Machine::Arm64, 1 << 30), None);
+        assert_eq!(decode(Machine::Arm64, 1 << 30), None);
     }
 }

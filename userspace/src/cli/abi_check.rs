@@ -57,7 +57,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         proc_file: args.proc_file,
         module: Path::new("/sys/module").join(args.module),
         scratch: args.scratch,
-        patience: Duration::from_secs(args.timeout.into()),
+        timeout: Duration::from_secs(args.timeout.into()),
         is_disruptive: args.disruptive,
     };
     match abi_check::run(&checks, &context, args.format, io::stdout()) {

@@ -12,7 +12,7 @@ use super::input::parse_label;
 use super::record::{exit_code, prepare_command, release_command};
 use super::sampling::TargetArgs;
 use super::units::{parse_seconds, parse_size};
-use super::watch::{News, Watch};
+use super::watch::{WakeReason, Watch};
 use crate::agent::{
     Agent, HEADERS_VARIABLE, Limits, Log, OTLP_HEADERS_VARIABLE, Options, Protocol, Server,
     log_fallback,
@@ -26,7 +26,7 @@ use crate::record::{Collector, Replay};
 const RATE: &str = "19";
 const MIN_EVERY: Duration = Duration::from_millis(50);
 /// How often to check that the agent's threads are still running.
-const CHECK: Duration = Duration::from_secs(5);
+const HEALTH_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 #[command(mut_arg("frequency", |arg| arg.default_value(RATE)))]
@@ -104,7 +104,7 @@ impl Args {
         // Drop empty values, as from `zone=$ZONE` in a settings file with `ZONE` unset.
         labels.retain(|_, value| !value.is_empty());
         Ok(Options {
-            folder: self.dir.clone().map_or_else(default_folder, Ok)?,
+            dir: self.dir.clone().map_or_else(default_dir, Ok)?,
             limits: Limits {
                 bytes: self.max_size,
                 age: self.max_age,
@@ -128,10 +128,10 @@ impl Args {
     }
 
     /// Returns the environment variables with push credentials, to hide from the command.
-    fn credentials(&self) -> Vec<&str> {
+    fn secret_vars(&self) -> Vec<&str> {
         let is_otlp = self.push.as_ref().is_some_and(|it| it.starts_with("otlp="));
-        let of_otlp = is_otlp.then_some(OTLP_HEADERS_VARIABLE);
-        [HEADERS_VARIABLE].into_iter().chain(of_otlp).collect()
+        let otlp_var = is_otlp.then_some(OTLP_HEADERS_VARIABLE);
+        [HEADERS_VARIABLE].into_iter().chain(otlp_var).collect()
     }
 
     fn replay(&self, settings: &Settings) -> Result<Option<Replay>> {
@@ -143,7 +143,7 @@ impl Args {
     }
 }
 
-fn default_folder() -> Result<PathBuf> {
+fn default_dir() -> Result<PathBuf> {
     if nix::unistd::geteuid().is_root() {
         return Ok("/var/lib/sysprof-rs".into());
     }
@@ -161,17 +161,17 @@ fn default_folder() -> Result<PathBuf> {
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut settings = args.settings()?;
     let options = args.options()?;
-    let (log, folder) = (options.log, options.folder.clone());
+    let (log, dir) = (options.log, options.dir.clone());
     let replay = args.replay(&settings)?;
     let child = prepare_command(
         &args.command,
         &args.target,
-        &args.credentials(),
+        &args.secret_vars(),
         &mut settings,
     )?;
     let mut watch = Watch::new(child, false, true)?;
     let (target, rate) = (settings.target.clone(), settings.rate);
-    let (mut collector, cuts) = Collector::cutting(settings, args.every);
+    let (mut collector, cuts) = Collector::continuous(settings, args.every);
     // Start sampling first, so that a permission error leaves no directory behind.
     match replay {
         Some(replay) => collector.start_replay(replay)?,
@@ -180,29 +180,29 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let agent = Agent::start(options, cuts)?;
     log.info(&format!(
         "sampling {target} at {rate} Hz with the {} backend, into {}: a cut every {:?}",
-        collector.facts().backend,
-        folder.display(),
+        collector.source_info().backend,
+        dir.display(),
         args.every
     ));
-    if let Some(why) = &collector.facts().fallback {
+    if let Some(why) = &collector.source_info().fallback {
         log_fallback(log, why);
     }
     let failure = release_command(&mut watch, &args.command);
     let deadline = args.duration.map(|duration| Instant::now() + duration);
     let mut is_time_up = false;
     while failure.is_none() && !is_time_up && !agent.has_failed() && collector.is_running() {
-        let check = Instant::now() + CHECK;
+        let check = Instant::now() + HEALTH_INTERVAL;
         let next = deadline.map_or(check, |deadline| deadline.min(check));
-        if watch.next(&collector, &target, Some(next))? == News::End {
+        if watch.next(&collector, &target, Some(next))? == WakeReason::End {
             break;
         }
         is_time_up = Some(next) == deadline;
     }
     collector.stop();
-    let is_ended_by_us = watch.end_child(is_time_up)?;
+    let sent_sigterm = watch.end_child(is_time_up)?;
     let outcome = collector.finish().and_then(|_| agent.finish());
     // Wait for the command even after an error, so that it is not orphaned.
     let has_failed = outcome.inspect_err(super::print_error).is_err();
-    let status = watch.wait_for_child(None)?.filter(|_| !is_ended_by_us);
+    let status = watch.wait_for_child(None)?.filter(|_| !sent_sigterm);
     Ok(failure.unwrap_or(exit_code(status, has_failed)))
 }

@@ -14,7 +14,7 @@ pub fn parse_clock_time(text: &str) -> Result<u64, String> {
 
 fn parse_at<Zone: TimeZone>(text: &str, now: DateTime<Zone>) -> Result<u64, String> {
     let text = text.trim();
-    if let Some(time) = in_any_zone(text, &now) {
+    if let Some(time) = parse_absolute(text, &now) {
         return Ok(time.max(0) as u64);
     }
     let instants = |local: NaiveDateTime| {
@@ -36,7 +36,7 @@ fn parse_at<Zone: TimeZone>(text: &str, now: DateTime<Zone>) -> Result<u64, Stri
 }
 
 /// Parses the forms that do not depend on the local time zone.
-fn in_any_zone<Zone: TimeZone>(text: &str, now: &DateTime<Zone>) -> Option<i64> {
+fn parse_absolute<Zone: TimeZone>(text: &str, now: &DateTime<Zone>) -> Option<i64> {
     if text == "now" {
         return Some(now.timestamp_micros());
     }
@@ -92,7 +92,7 @@ mod tests {
     }
 
     #[test]
-    fn every_form_gives_its_time() {
+    fn every_form_parses() {
         for (text, time) in [
             ("03:10", "2026-05-04T01:10:00Z"),
             ("23:10:05", "2026-05-03T21:10:05Z"),
@@ -114,7 +114,7 @@ mod tests {
     }
 
     #[test]
-    fn what_is_no_time_is_refused() {
+    fn invalid_times_are_rejected() {
         for text in [
             "",
             "10",

@@ -11,14 +11,14 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
-use super::sampling::{SamplingArgs, aim_at_command};
+use super::sampling::{SamplingArgs, target_command};
 use crate::profile::{Builder, Copier, Profile};
 use crate::record::source::{Backend, Target};
-use crate::record::{Collector, Finished, Keep};
+use crate::record::{Collector, Finished, SinkKind};
 use crate::sys::child::Child;
 use crate::sys::stderr;
 use crate::ui::report::Style;
-use crate::ui::report::compare::{self, Contest, Entrant, Run};
+use crate::ui::report::compare::{self, BackendComparison, BackendRuns, Run};
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 enum Format {
@@ -50,8 +50,8 @@ fn cpu_seconds(who: UsageWho) -> Result<f64> {
 
 impl Args {
     fn prepare(&self) -> Result<Child> {
-        let nowhere = File::options().write(true).open("/dev/null")?;
-        Child::prepare(&self.command, Some(nowhere.as_fd()), &[]).context("cannot start a process")
+        let dev_null = File::options().write(true).open("/dev/null")?;
+        Child::prepare(&self.command, Some(dev_null.as_fd()), &[]).context("cannot start a process")
     }
 
     fn time(&self, mut child: Child) -> Result<Run> {
@@ -77,12 +77,15 @@ impl Args {
     fn profile(&self, backend: Backend) -> Result<Result<(Run, Profile)>> {
         let child = self.prepare()?;
         let mut settings = self.sampling.settings(Target::System)?.backend(backend);
-        aim_at_command(&mut settings, child.pid(), &self.command);
+        target_command(&mut settings, child.pid(), &self.command);
         let before = cpu_seconds(UsageWho::RUSAGE_SELF)?;
         // Write a real capture, since that is part of the overhead.
         let capture = tempfile::tempfile().context("cannot create a temporary file: set TMPDIR")?;
-        let mut collector =
-            Collector::keeping(settings, Keep::Stream(Box::new(capture)), Duration::ZERO);
+        let mut collector = Collector::with_sink(
+            settings,
+            SinkKind::Stream(Box::new(capture)),
+            Duration::ZERO,
+        );
         if let Err(why) = collector.start() {
             return Ok(Err(why));
         }
@@ -104,12 +107,12 @@ impl Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let backends = [Backend::Module, Backend::Perf];
-    let mut plain = Vec::new();
+    let mut baseline = Vec::new();
     let mut results = backends.map(|_| Ok(Vec::new()));
     args.time(args.prepare()?)?;
     for round in 1..=args.runs {
-        stderr::say(format!("round {round} of {}", args.runs));
-        plain.push(args.time(args.prepare()?)?);
+        stderr::print(format!("round {round} of {}", args.runs));
+        baseline.push(args.time(args.prepare()?)?);
         for (backend, result) in backends.into_iter().zip(&mut results) {
             if let Ok(runs) = result {
                 match args.profile(backend)? {
@@ -122,37 +125,37 @@ pub fn run(args: Args) -> Result<ExitCode> {
             bail!("neither backend can be used\nmodule: {module}\nperf: {perf}");
         }
     }
-    let mut contest = Contest {
-        plain,
-        entrants: Vec::new(),
-        absent: Vec::new(),
+    let mut comparison = BackendComparison {
+        baseline,
+        backends: Vec::new(),
+        unavailable: Vec::new(),
     };
     for (backend, result) in backends.into_iter().zip(results) {
         match result {
-            Ok(runs) => contest.entrants.push(merge(runs)),
-            Err(why) => contest.absent.push((backend.to_string(), why)),
+            Ok(runs) => comparison.backends.push(merge(runs)),
+            Err(why) => comparison.unavailable.push((backend.to_string(), why)),
         }
     }
     let mut out = BufWriter::new(io::stdout().lock());
     match args.format {
-        Format::Text => compare::write(&contest, Style::of(&io::stdout()), &mut out)?,
-        Format::Json => compare::write_json(&contest, &mut out)?,
+        Format::Text => compare::write(&comparison, Style::of(&io::stdout()), &mut out)?,
+        Format::Json => compare::write_json(&comparison, &mut out)?,
     }
     out.flush()?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn merge(results: Vec<(Run, Profile)>) -> Entrant {
+fn merge(results: Vec<(Run, Profile)>) -> BackendRuns {
     let mut builder = Builder::new(results[0].1.info.clone());
-    builder.profile.info.take_tally();
+    builder.profile.info.take_stats();
     for (_, profile) in &results {
         builder
             .profile
             .info
-            .add_tally(&profile.info.clone().take_tally());
+            .add_stats(&profile.info.clone().take_stats());
         builder = Copier::onto(builder, profile).with_all_samples().builder;
     }
-    Entrant {
+    BackendRuns {
         runs: results.iter().map(|(run, _)| *run).collect(),
         profile: builder.profile,
     }

@@ -11,14 +11,14 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result};
 
-use super::rescue::{MovableCapture, unused_name, with_infix, write_elsewhere};
+use super::fallback_output::{MovableCapture, unused_name, with_infix, write_fallback};
 use crate::analysis::{Filter, Selection};
 use crate::profile::capture::{self, Writer};
 use crate::profile::{Detail, Profile};
 use crate::record::Finished;
 use crate::sys::output::{Access, Output};
 use crate::ui::export::Format;
-use crate::ui::page;
+use crate::ui::html;
 
 pub const DEFAULT_OUTPUT: &str = "profile.sysprof";
 
@@ -26,14 +26,14 @@ pub struct Destination {
     path: PathBuf,
     /// The export format, or `None` for a capture.
     format: Option<Format>,
-    page: page::Options,
+    html: html::Options,
     /// The output opened at start-up, until the first profile is written.
     first: Option<Output>,
     /// Set while a capture is streamed to a regular file.
     streamed: Option<MovableCapture>,
     is_file: bool,
     is_pipe: bool,
-    pub is_ending: Arc<AtomicBool>,
+    pub is_stopping: Arc<AtomicBool>,
     /// Set when the stream has moved to a fallback file.
     pub has_moved: Arc<AtomicBool>,
 }
@@ -46,20 +46,20 @@ pub struct Written {
 }
 
 impl Destination {
-    pub fn open(path: &Path, page: page::Options) -> Result<Self> {
+    pub fn open(path: &Path, html: html::Options) -> Result<Self> {
         let format = Format::of_path(path);
-        let is_ending = Arc::default();
+        let is_stopping = Arc::default();
         let mut output = Output::create(path, access(format))?;
-        output.give_up_when(&is_ending);
+        output.give_up_when(&is_stopping);
         Ok(Self {
             path: path.into(),
             format,
-            page,
+            html,
             is_file: output.target().is_some(),
             is_pipe: output.is_pipe(),
             first: Some(output),
             streamed: None,
-            is_ending,
+            is_stopping,
             has_moved: Arc::default(),
         })
     }
@@ -71,7 +71,11 @@ impl Destination {
 
     /// Returns the writer to stream a capture to while recording.
     pub fn stream(&mut self) -> Result<Box<dyn Write + Send + Sync>> {
-        let file = self.first.as_ref().context("the output is already in use")?.file()?;
+        let file = self
+            .first
+            .as_ref()
+            .context("the output is already in use")?
+            .file()?;
         if !self.is_file {
             return Ok(Box::new(file));
         }
@@ -88,7 +92,7 @@ impl Destination {
         capture.set_path(self.path.clone());
         if outcome.is_err() {
             // If this fails too, `end_stream` retries and reports the error.
-            let _ = capture.settle();
+            let _ = capture.ensure_linked();
         }
     }
 
@@ -97,12 +101,12 @@ impl Destination {
         let written = std::mem::replace(&mut finished.written, Ok(()));
         let written = written.with_context(|| format!("cannot write {}", self.path.display()));
         let path = written.and_then(|()| match &self.streamed {
-            Some(capture) => capture.settle(),
+            Some(capture) => capture.ensure_linked(),
             None => Ok(self.path.clone()),
         });
         let path = match path {
             Ok(path) => path,
-            Err(why) => return keep_as_capture(&mut finished.profile, Detail::Totals, why),
+            Err(cause) => return save_fallback(&mut finished.profile, Detail::Totals, cause),
         };
         // If this rewrite fails, a reused JIT address keeps all the symbols it ever had.
         if let Some(capture) = self
@@ -131,24 +135,24 @@ impl Destination {
             remark = output.write(|out| self.fill(out, &selection))?;
             self.commit(output, is_first)
         });
-        let Err(why) = outcome else {
+        let Err(cause) = outcome else {
             let path = self.path.clone();
             return Ok(Written { path, remark });
         };
         // An encoding error would recur in any directory, so retry only output errors.
-        let is_output = !self.is_file || why.chain().any(|it| it.is::<std::io::Error>());
+        let is_output_error = !self.is_file || cause.chain().any(|it| it.is::<std::io::Error>());
         if let Some(name) = self
             .path
             .file_name()
-            .filter(|_| self.format.is_some() && is_output)
-            && let Some((path, _)) = write_elsewhere(name.as_ref(), &why, |out| {
+            .filter(|_| self.format.is_some() && is_output_error)
+            && let Some((path, _)) = write_fallback(name.as_ref(), &cause, |out| {
                 remark = self.fill(out, &selection)?;
                 Ok(())
             })
         {
             return Ok(Written { path, remark });
         }
-        keep_as_capture(profile, self.detail().unwrap_or(Detail::Timeline), why)
+        save_fallback(profile, self.detail().unwrap_or(Detail::Timeline), cause)
     }
 
     fn next_output(&mut self) -> Result<Output> {
@@ -163,13 +167,13 @@ impl Destination {
             self.path.display()
         );
         let mut output = Output::create_without_waiting(&self.path, access(self.format))?;
-        output.give_up_when(&self.is_ending);
+        output.give_up_when(&self.is_stopping);
         Ok(output)
     }
 
     fn fill(&self, out: &mut dyn Write, selection: &Selection) -> Result<Option<String>> {
         match self.format {
-            Some(format) => format.write(selection, &self.page, &self.path, out),
+            Some(format) => format.write(selection, &self.html, &self.path, out),
             None => Ok(Writer::save(out, selection.profile).map(|()| None)?),
         }
     }
@@ -177,14 +181,14 @@ impl Destination {
     /// Renames `output` into place, first backing up a file that the user did not ask to replace.
     fn commit(&self, output: Output, is_first: bool) -> Result<()> {
         if let Some(old) = output.target().filter(|it| it.is_file()) {
-            let aside = if is_first {
+            let backup = if is_first {
                 (self.path == Path::new(DEFAULT_OUTPUT)).then(|| with_infix(old, "old"))
             } else {
                 Some(unused_name(old))
             };
-            if let Some(aside) = aside {
-                let outcome = fs::rename(old, &aside);
-                outcome.with_context(|| format!("cannot write {}", aside.display()))?;
+            if let Some(backup) = backup {
+                let outcome = fs::rename(old, &backup);
+                outcome.with_context(|| format!("cannot write {}", backup.display()))?;
             }
         }
         output.commit()
@@ -192,22 +196,22 @@ impl Destination {
 }
 
 /// Saves the profile as a capture in a fallback directory, as the last resort.
-fn keep_as_capture(profile: &mut Profile, detail: Detail, why: anyhow::Error) -> Result<Written> {
+fn save_fallback(profile: &mut Profile, detail: Detail, cause: anyhow::Error) -> Result<Written> {
     if detail == Detail::Totals {
         // A duration of 0 marks a profile without sample timestamps.
         profile.info.duration = 0;
     }
-    let kept = write_elsewhere(DEFAULT_OUTPUT.as_ref(), &why, |out| {
+    let saved = write_fallback(DEFAULT_OUTPUT.as_ref(), &cause, |out| {
         Ok(Writer::save(out, profile)?)
     });
     let (path, _) =
-        kept.ok_or_else(|| anyhow::anyhow!("{why:#}; no fallback directory is writable"))?;
+        saved.ok_or_else(|| anyhow::anyhow!("{cause:#}; no fallback directory is writable"))?;
     Ok(Written { path, remark: None })
 }
 
 fn access(format: Option<Format>) -> Access {
     match format {
-        Some(_) => Access::Usual,
+        Some(_) => Access::Default,
         None => Access::Private,
     }
 }

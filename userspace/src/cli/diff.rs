@@ -7,22 +7,22 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 
 use super::clock_time::parse_clock_time;
-use super::export::refuse_to_overwrite;
-use super::gate::{judge_shares, judge_time, judge_unsampled_time};
+use super::export::ensure_not_input;
+use super::export_args::ExportArgs;
+use super::gate::{check_shares, check_time, check_unsampled_time};
 use super::input::{InputArgs, parse_percent};
-use super::page::PageArgs;
-use super::signals::remove_draft_when_killed;
+use super::signals::remove_temp_when_killed;
 use crate::analysis::{
-    Account, Basis, Calls, Comparison, Coverage, Grouping, Measure, Run, Selection,
+    Accounting, Basis, Calls, Comparison, Coverage, Grouping, Measure, Run, Selection,
 };
-use crate::formats::{self, Period, svg};
+use crate::formats::{self, TimeRange, svg};
 use crate::profile::{Detail, Name, Profile};
 use crate::sys::output::{Access, write_file};
 use crate::sys::stderr;
 use crate::ui::report::Style;
 use crate::ui::report::diff::{Diff, Recording};
 use crate::ui::report::numbers::duration;
-use crate::ui::{export, page};
+use crate::ui::{export, html};
 
 #[derive(clap::Args)]
 #[command(override_usage = "sysprof-rs diff [OPTIONS] BEFORE AFTER
@@ -63,7 +63,7 @@ pub struct Args {
     #[arg(short = 'n', long, value_name = "COUNT", default_value_t = 20)]
     limit: usize,
     #[command(flatten)]
-    page: PageArgs,
+    export: ExportArgs,
     #[command(flatten)]
     input: InputArgs,
 }
@@ -100,16 +100,16 @@ impl Args {
         Ok(1)
     }
 
-    fn has_two_periods(&self) -> bool {
+    fn has_two_ranges(&self) -> bool {
         self.before_since.or(self.before_until).is_some()
     }
 
-    fn periods(&self) -> (Period, Period) {
-        let after = self.input.period();
-        if !self.has_two_periods() {
+    fn time_ranges(&self) -> (TimeRange, TimeRange) {
+        let after = self.input.time_range();
+        if !self.has_two_ranges() {
             return (after, after);
         }
-        let before = Period {
+        let before = TimeRange {
             since: self.before_since,
             until: self.before_until.or(after.since),
         };
@@ -133,59 +133,59 @@ impl Args {
 }
 
 pub fn run(mut args: Args) -> Result<ExitCode> {
-    let (period_before, period_after) = args.periods();
-    if args.has_two_periods() && args.vs.is_empty() && args.files.len() == 1 {
+    let (range_before, range_after) = args.time_ranges();
+    if args.has_two_ranges() && args.vs.is_empty() && args.files.len() == 1 {
         ensure!(
-            period_after.since.is_some(),
+            range_after.since.is_some(),
             "the later side needs a time range too: give --since"
         );
         ensure!(
-            !period_before.overlaps(period_after),
-            "the ranges {period_before} and {period_after} overlap, so both sides would have \
+            !range_before.overlaps(range_after),
+            "the ranges {range_before} and {range_after} overlap, so both sides would have \
              the same samples: set --before-until to --since or earlier"
         );
         args.vs = args.files.clone();
     }
-    let mut lengths = Vec::new();
+    let mut durations = Vec::new();
     let count_before = args.count_before()?;
     if let Some((output, _)) = args.output() {
-        remove_draft_when_killed()?;
-        (args.paths()).try_for_each(|path| refuse_to_overwrite(path, output))?;
+        remove_temp_when_killed()?;
+        (args.paths()).try_for_each(|path| ensure_not_input(path, output))?;
     }
     let format = args.output().map(|(_, format)| format).or(args.format);
-    let (mut recordings, mut drawn) = (Vec::new(), Vec::new());
-    let is_page = format == Some(Format::Html);
-    let detail = if is_page {
+    let (mut recordings, mut to_render) = (Vec::new(), Vec::new());
+    let is_html = format == Some(Format::Html);
+    let detail = if is_html {
         Detail::Timeline
     } else {
         Detail::Totals
     };
-    for (place, path) in args.paths().enumerate() {
-        let period = if place < count_before {
-            period_before
+    for (index, path) in args.paths().enumerate() {
+        let range = if index < count_before {
+            range_before
         } else {
-            period_after
+            range_after
         };
-        let mut profile = args.input.load(path, period, detail)?;
+        let mut profile = args.input.load(path, range, detail)?;
         let mut name = Name::new(path.as_os_str().as_encoded_bytes()).to_string();
-        if args.has_two_periods() {
-            name += &format!(" {period}");
+        if args.has_two_ranges() {
+            name += &format!(" {range}");
         }
-        lengths.extend(profile.info.summed_duration);
+        durations.extend(profile.info.summed_duration);
         recordings.push(recording(&args, name, &profile)?);
-        if is_page || place >= count_before && format == Some(Format::Svg) {
-            args.page.redact(&mut profile);
-            drawn.push(profile);
+        if is_html || index >= count_before && format == Some(Format::Svg) {
+            args.export.redact(&mut profile);
+            to_render.push(profile);
         }
     }
-    warn_of_unlike_events(&recordings);
+    warn_if_events_differ(&recordings);
     if !args.shares {
-        warn_of_unlike_lengths(&lengths);
+        warn_if_durations_differ(&durations);
     }
     let runs: Vec<Run> = (recordings.iter())
         .map(|it| Run {
             calls: &it.calls,
-            account: it.account,
+            accounting: it.accounting,
         })
         .collect();
     let mut comparison = Comparison::of_runs(&runs[..count_before], &runs[count_before..]);
@@ -206,8 +206,8 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         sides: recordings.split_at(count_before).into(),
         comparison: &comparison,
         basis,
-        least: args.min_percent.min(args.fail_above.unwrap_or(f64::MAX)),
-        most: args.limit,
+        min_change: args.min_percent.min(args.fail_above.unwrap_or(f64::MAX)),
+        max_rows: args.limit,
     };
 
     let mut write = |format: Format, style: Style, out: &mut dyn Write| match format {
@@ -218,22 +218,22 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         }
         .write_json(out)?),
         Format::Html => {
-            let after = formats::merge(drawn.split_off(count_before))?;
-            let before = formats::merge(std::mem::take(&mut drawn))?;
+            let after = formats::merge(to_render.split_off(count_before))?;
+            let before = formats::merge(std::mem::take(&mut to_render))?;
             let before = Selection::new(&before, &args.input.filter())?;
             let after = Selection::new(&after, &args.input.filter())?;
-            let options = args.page.options(args.input.search()?);
+            let options = args.export.options(args.input.search()?);
             let sides = [&before, &after];
-            if let Some(remark) = page::write_difference(&diff, &runs, sides, &options, out)? {
-                stderr::say(remark);
+            if let Some(remark) = html::write_difference(&diff, &runs, sides, &options, out)? {
+                stderr::print(remark);
             }
             Ok(())
         }
         Format::Svg => {
-            let after = formats::merge(std::mem::take(&mut drawn))?;
+            let after = formats::merge(std::mem::take(&mut to_render))?;
             let after = Selection::new(&after, &args.input.filter())?;
-            let shape = Calls::readable(&after.without_preemption(), Grouping::Name);
-            let shifts = comparison.node_shifts(&runs, &shape, basis);
+            let shape = Calls::for_display(&after.without_preemption(), Grouping::Name);
+            let shifts = comparison.node_deltas(&runs, &shape, basis);
             let title = match basis {
                 Basis::Amount => diff.headline(),
                 Basis::Share => "Changes in each stack's share of its own profile".into(),
@@ -243,32 +243,32 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     };
     let mut printed = args.format.unwrap_or(Format::Text);
     if let Some((output, format)) = args.output() {
-        write_file(output, Access::Usual, |out| {
+        write_file(output, Access::Default, |out| {
             write(format, Style::default(), out)
         })?;
         printed = Format::Text;
     }
     let stdout = Path::new("-");
-    let outcome = write_file(stdout, Access::Usual, |out| {
+    let outcome = write_file(stdout, Access::Default, |out| {
         write(printed, Style::of(&io::stdout()), out)
     });
     // Run the checks before handling a write error, so that EPIPE cannot hide a regression.
     if let Some(limit) = args.fail_slower {
-        judge_time(&diff, limit)?;
+        check_time(&diff, limit)?;
         // --user and --kernel exclude part of the CPU time on purpose.
         if args.input.filter().space.is_none() {
-            judge_unsampled_time(&diff, limit)?;
+            check_unsampled_time(&diff, limit)?;
         }
     }
     if let Some(limit) = args.fail_above {
-        judge_shares(&json_order, limit)?;
+        check_shares(&json_order, limit)?;
     }
     outcome.map(|()| ExitCode::SUCCESS)
 }
 
 fn recording(args: &Args, name: String, profile: &Profile) -> Result<Recording> {
     let selection = Selection::new(profile, &args.input.filter()).context(name.clone())?;
-    let (calls, account) = Account::of(&selection);
+    let (calls, accounting) = Accounting::of(&selection);
     ensure!(
         calls.weight() > 0,
         "{name} has no samples to compare, or none pass the filters"
@@ -281,7 +281,7 @@ fn recording(args: &Args, name: String, profile: &Profile) -> Result<Recording> 
     Ok(Recording {
         name,
         calls,
-        account,
+        accounting,
         lost,
         coverage: Coverage::of(&profile.info),
     })
@@ -297,7 +297,7 @@ fn warn_of_unsampled_time(recordings: &[Recording], comparison: &Comparison) {
         } else {
             "so it looks faster than it was"
         };
-        stderr::say(format!(
+        stderr::print(format!(
             "warning: the samples of {name} cover only {:.0}% of its CPU time, {effect}; its \
              report says why",
             100.0 * coverage.share()
@@ -305,15 +305,15 @@ fn warn_of_unsampled_time(recordings: &[Recording], comparison: &Comparison) {
     }
 }
 
-fn warn_of_unlike_events(recordings: &[Recording]) {
+fn warn_if_events_differ(recordings: &[Recording]) {
     let measures = recordings.iter().map(|it| &it.calls.measure);
     // Folded stacks and sysprof 1.x XML do not record the event.
     let mut known = measures.filter(|measure| &*measure.name != "samples");
     let Some(first) = known.next() else { return };
-    let is_like_first =
+    let is_comparable =
         |it: &Measure| it.name == first.name || it.period_ns.is_some() && first.period_ns.is_some();
-    if let Some(other) = known.find(|it| !is_like_first(it)) {
-        stderr::say(format!(
+    if let Some(other) = known.find(|it| !is_comparable(it)) {
+        stderr::print(format!(
             "comparing {} with {}; -e picks an event from both",
             first.name, other.name
         ));
@@ -321,11 +321,11 @@ fn warn_of_unlike_events(recordings: &[Recording]) {
 }
 
 /// Warns because a longer recording of the same load would look slower. Takes microseconds.
-fn warn_of_unlike_lengths(lengths: &[u64]) {
-    if let Some((&shortest, &longest)) = lengths.iter().min().zip(lengths.iter().max())
+fn warn_if_durations_differ(durations: &[u64]) {
+    if let Some((&shortest, &longest)) = durations.iter().min().zip(durations.iter().max())
         && longest - shortest > longest / 20
     {
-        stderr::say(format!(
+        stderr::print(format!(
             "warning: the recordings differ in duration ({} and {}); --shares ignores that",
             duration(shortest),
             duration(longest)

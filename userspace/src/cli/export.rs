@@ -6,9 +6,9 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 
+use super::export_args::ExportArgs;
 use super::input::{DEFAULT_FILE, InputArgs, with_progress};
-use super::page::PageArgs;
-use super::signals::remove_draft_when_killed;
+use super::signals::remove_temp_when_killed;
 use crate::analysis::Selection;
 use crate::formats::Format::Otlp;
 use crate::sys::output::is_same_file;
@@ -30,7 +30,7 @@ pub struct Args {
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
     #[command(flatten)]
-    page: PageArgs,
+    export: ExportArgs,
     #[command(flatten)]
     input: InputArgs,
 }
@@ -46,27 +46,27 @@ pub fn run(args: Args) -> Result<ExitCode> {
     })?;
     let inputs = args.files.iter().map(PathBuf::as_path);
     for input in inputs.chain(args.files.is_empty().then_some(Path::new(DEFAULT_FILE))) {
-        refuse_to_overwrite(input, &args.output)?;
+        ensure_not_input(input, &args.output)?;
     }
-    remove_draft_when_killed()?;
+    remove_temp_when_killed()?;
     let mut profile = args.input.load_all(&args.files, format.detail())?;
-    args.page.redact(&mut profile);
+    args.export.redact(&mut profile);
     let selection = Selection::new(&profile, &args.input.filter())?;
-    let options = args.page.options(args.input.search()?);
-    let export = || format.export(&selection, &options, &args.output);
-    let remark = with_progress("Writing", export)?;
+    let options = args.export.options(args.input.search()?);
+    let write = || format.export(&selection, &options, &args.output);
+    let remark = with_progress("Writing", write)?;
     let holds_all_events = match format {
         Format::Html => true,
         Format::Foreign(format) => format == Otlp && selection.filter().event.is_none(),
     };
     let other_events = other_events(&selection).filter(|_| !holds_all_events);
     for line in remark.iter().chain(&other_events) {
-        stderr::say(line);
+        stderr::print(line);
     }
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn refuse_to_overwrite(input: &Path, output: &Path) -> Result<()> {
+pub fn ensure_not_input(input: &Path, output: &Path) -> Result<()> {
     let both = fs::metadata(input).ok().zip(fs::metadata(output).ok());
     ensure!(
         !both.is_some_and(|(input, output)| input.is_file() && is_same_file(&input, &output)),

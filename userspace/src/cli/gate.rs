@@ -7,12 +7,12 @@ use crate::sys::stderr;
 use crate::ui::report::diff::{Diff, Recording};
 use crate::ui::report::numbers::duration;
 
-pub fn judge_time(diff: &Diff, limit: f64) -> Result<()> {
+pub fn check_time(diff: &Diff, limit: f64) -> Result<()> {
     ensure!(
         diff.comparison.scale.is_some(),
         "--fail-slower cannot judge profiles of different events: pick one event with -e"
     );
-    let whole = diff.comparison.whole;
+    let whole = diff.comparison.overall;
     let rise = whole.percent(whole.change());
     if rise <= limit {
         return Ok(());
@@ -21,17 +21,17 @@ pub fn judge_time(diff: &Diff, limit: f64) -> Result<()> {
         "{} rose by {rise:.1}%, more than the {limit}% allowed",
         diff.subject()
     );
-    ensure!(!whole.is_real(0.0), verdict);
-    stderr::say(format!(
+    ensure!(!whole.is_significant(0.0), verdict);
+    stderr::print(format!(
         "warning: {verdict}, but within noise: record longer, or more runs"
     ));
     Ok(())
 }
 
 /// Checks CPU time that no sample covers, if it could not be included in the comparison itself.
-pub fn judge_unsampled_time(diff: &Diff, limit: f64) -> Result<()> {
+pub fn check_unsampled_time(diff: &Diff, limit: f64) -> Result<()> {
     let Comparison {
-        whole,
+        overall,
         scale,
         is_accounted,
         ..
@@ -45,14 +45,14 @@ pub fn judge_unsampled_time(diff: &Diff, limit: f64) -> Result<()> {
         Some(sum? as f64 / 1e3 / side.len() as f64)
     };
     let [Some(before), Some(after)] = diff.sides.map(mean_unsampled_us) else {
-        stderr::say("warning: no CPU time accounting was recorded, so only samples are checked");
+        stderr::print("warning: no CPU time accounting was recorded, so only samples are checked");
         return Ok(());
     };
     let mut coverages = diff.sides[1].iter().flat_map(|it| &it.coverage);
     ensure!(
         coverages.all(|it| it.causes.is_empty())
-            || after - before <= whole.noise
-            || whole.percent(whole.change() + after - before) <= limit,
+            || after - before <= overall.noise
+            || overall.percent(overall.change() + after - before) <= limit,
         "CPU time without samples rose by {}, and --fail-slower cannot tell how much of it the \
          filters would keep: drop them, or fix the coverage as `report` advises",
         duration((after - before) as u64)
@@ -60,17 +60,17 @@ pub fn judge_unsampled_time(diff: &Diff, limit: f64) -> Result<()> {
     Ok(())
 }
 
-pub fn judge_shares(comparison: &Comparison, limit: f64) -> Result<()> {
+pub fn check_shares(comparison: &Comparison, limit: f64) -> Result<()> {
     let rise = |change: &Change| {
         [("self", change.own), ("total", change.total)]
             .into_iter()
-            .find(|(_, shift)| shift.is_real(limit) && shift.change() > limit)
+            .find(|(_, shift)| shift.is_significant(limit) && shift.change() > limit)
     };
     for change in &comparison.changes {
         if let Some((what, shift)) = rise(change) {
             bail!(
                 "the {what} share of {} rose by {:.1} points, more than the {limit} allowed",
-                change.symbol.title(),
+                change.symbol.full_name(),
                 shift.change()
             );
         }
@@ -81,7 +81,7 @@ pub fn judge_shares(comparison: &Comparison, limit: f64) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::{Account, Basis, Coverage, Filter, Selection};
+    use crate::analysis::{Accounting, Basis, Coverage, Filter, Selection};
     use crate::formats;
 
     /// Builds 1 s of samples, half of which pass the filter, plus unsampled CPU time.
@@ -94,30 +94,30 @@ mod tests {
             focus: regex_lite::Regex::new("parse").ok(),
             ..Default::default()
         };
-        let (calls, account) = Account::of(&Selection::new(&profile, &filter).unwrap());
+        let (calls, accounting) = Accounting::of(&Selection::new(&profile, &filter).unwrap());
         let coverage = Coverage::of(&profile.info);
         Recording {
             name: String::new(),
             calls,
-            account,
+            accounting,
             lost: 0,
             coverage,
         }
     }
 
     #[test]
-    fn a_filtered_gate_does_not_pass_a_rise_in_unsampled_time() {
+    fn a_filtered_check_fails_if_unsampled_time_rises() {
         for (unsampled, passes) in [([0, 1000], false), ([1000, 1010], true), ([1000, 0], true)] {
             let [before, after] = unsampled.map(|it| [filtered(it)]);
             let diff = Diff {
                 sides: [&before, &after],
                 comparison: &Comparison::new(&before[0].calls, &after[0].calls),
                 basis: Basis::Amount,
-                least: 1.0,
-                most: 1,
+                min_change: 1.0,
+                max_rows: 1,
             };
             assert_eq!(
-                judge_unsampled_time(&diff, 5.0).is_ok(),
+                check_unsampled_time(&diff, 5.0).is_ok(),
                 passes,
                 "{unsampled:?}"
             );

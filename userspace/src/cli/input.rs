@@ -13,8 +13,8 @@ use regex_lite::Regex;
 
 use super::clock_time::parse_clock_time;
 use crate::analysis::{Filter, LabelFilter, Space};
-use crate::code::symbols::{self, Downloads, Search, Symbolizer};
-use crate::formats::{self, Period};
+use crate::code::symbols::{self, Downloads, SearchOptions, Symbolizer};
+use crate::formats::{self, TimeRange};
 use crate::profile::{Detail, Name, Profile};
 use crate::sys::{output, stderr};
 
@@ -69,7 +69,7 @@ pub struct InputArgs {
     #[arg(long, value_name = "TIME", value_parser = parse_clock_time, allow_hyphen_values = true)]
     until: Option<u64>,
     /// Only this time range, in seconds from the start of the recording: 1.5..3, 2.. or ..500ms
-    #[arg(long, value_name = "FROM..TO", value_parser = parse_time_range)]
+    #[arg(long, value_name = "FROM..TO", value_parser = parse_offset_range)]
     time: Option<Range<u64>>,
     /// Only stacks that contain a matching function
     #[arg(long, value_name = "REGEX")]
@@ -96,12 +96,12 @@ pub struct InputArgs {
     #[arg(long, help_heading = "Symbols")]
     full_names: bool,
     #[command(flatten)]
-    names: NameArgs,
+    symbols: SymbolArgs,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Symbols")]
-pub struct NameArgs {
+pub struct SymbolArgs {
     /// Additional directory to search for debug files; may be repeated
     #[arg(long, value_name = "DIR")]
     debug_dir: Vec<PathBuf>,
@@ -113,13 +113,13 @@ pub struct NameArgs {
     no_debuginfod: bool,
 }
 
-impl NameArgs {
-    pub fn search(&self) -> Result<Search> {
-        for folder in &self.debug_dir {
+impl SymbolArgs {
+    pub fn search(&self) -> Result<SearchOptions> {
+        for dir in &self.debug_dir {
             ensure!(
-                folder.is_dir(),
+                dir.is_dir(),
                 "--debug-dir: {} is not a directory",
-                folder.display()
+                dir.display()
             );
         }
         if let Some(file) = &self.vmlinux {
@@ -129,7 +129,7 @@ impl NameArgs {
                 file.display()
             );
         }
-        Ok(Search {
+        Ok(SearchOptions {
             debug_dirs: self.debug_dir.clone(),
             vmlinux: self.vmlinux.clone(),
             downloads: Downloads::new(self.no_debuginfod),
@@ -164,12 +164,12 @@ impl InputArgs {
         }
     }
 
-    pub fn search(&self) -> Result<Search> {
-        self.names.search()
+    pub fn search(&self) -> Result<SearchOptions> {
+        self.symbols.search()
     }
 
-    pub fn period(&self) -> Period {
-        Period {
+    pub fn time_range(&self) -> TimeRange {
+        TimeRange {
             since: self.since,
             until: self.until,
         }
@@ -182,54 +182,61 @@ impl InputArgs {
                 Path::new(DEFAULT_FILE).exists(),
                 "there is no {DEFAULT_FILE} here: name a profile, or make one with `sysprof-rs record`"
             );
-            return self.load(Path::new(DEFAULT_FILE), self.period(), detail);
+            return self.load(Path::new(DEFAULT_FILE), self.time_range(), detail);
         }
-        if is_series(paths, self.period()) {
-            return self.load_named(paths, self.period(), detail);
+        if is_series(paths, self.time_range()) {
+            return self.load_symbolized(paths, self.time_range(), detail);
         }
-        let profiles = paths.iter().map(|it| self.load(it, self.period(), detail));
+        let profiles = paths
+            .iter()
+            .map(|it| self.load(it, self.time_range(), detail));
         formats::merge(profiles.collect::<Result<_>>()?)
     }
 
     /// Loads a file or directory with at least `detail`, or more if the filters need it.
-    pub fn load(&self, path: &Path, period: Period, detail: Detail) -> Result<Profile> {
-        self.load_named(&[path.into()], period, detail)
+    pub fn load(&self, path: &Path, time_range: TimeRange, detail: Detail) -> Result<Profile> {
+        self.load_symbolized(&[path.into()], time_range, detail)
     }
 
     /// `paths` must be a single file unless [`is_series`] is true.
-    fn load_named(&self, paths: &[PathBuf], period: Period, detail: Detail) -> Result<Profile> {
+    fn load_symbolized(
+        &self,
+        paths: &[PathBuf],
+        time_range: TimeRange,
+        detail: Detail,
+    ) -> Result<Profile> {
         ensure!(
-            (period.since.zip(period.until)).is_none_or(|(since, until)| since < until),
-            "the time range {period} ends before it begins"
+            (time_range.since.zip(time_range.until)).is_none_or(|(since, until)| since < until),
+            "the time range {time_range} ends before it begins"
         );
         let detail = self.time.as_ref().map_or(detail, |_| Detail::Timeline);
         let search = self.search()?;
         let mut profile = with_downloads("Reading the profile", &search.downloads, || {
-            if is_series(paths, period) {
-                formats::load_series(paths, period, detail, &search)
+            if is_series(paths, time_range) {
+                formats::load_series(paths, time_range, detail, &search)
             } else {
                 formats::load(&paths[0], detail, &search)
             }
         })?;
         // Trust the boot ID, not the hostname: anyone can forge a hostname, but not guess the ID.
         let boot_id = &profile.info.boot_id;
-        profile.info.is_own = !boot_id.is_empty()
+        profile.info.is_trusted = !boot_id.is_empty()
             && *boot_id == symbols::boot_id()
-            && paths.iter().all(|path| output::is_ours(path));
+            && paths.iter().all(|path| output::is_owned_by_user(path));
         let symbolizer = Symbolizer::new(search.clone());
         with_downloads("Symbolizing", &search.downloads, || {
-            symbolizer.improve(&mut profile)
+            symbolizer.resymbolize(&mut profile)
         });
         if !profile.info.incomplete.is_empty() {
-            stderr::say(format!("warning: {}", profile.info.incomplete));
+            stderr::print(format!("warning: {}", profile.info.incomplete));
         }
         Ok(profile)
     }
 }
 
 /// Returns whether to merge the recordings by wall-clock time, as for an agent's directory.
-fn is_series(paths: &[PathBuf], period: Period) -> bool {
-    !period.is_all() || paths.iter().any(|path| path.is_dir())
+fn is_series(paths: &[PathBuf], time_range: TimeRange) -> bool {
+    !time_range.is_unbounded() || paths.iter().any(|path| path.is_dir())
 }
 
 /// Runs `work`, showing a progress line on the terminal if it is slow.
@@ -239,9 +246,8 @@ pub fn with_progress<T>(activity: &str, work: impl FnOnce() -> T) -> T {
 
 /// Like [`with_progress`], but also shows debuginfod downloads.
 pub fn with_downloads<T>(activity: &str, downloads: &Downloads, work: impl FnOnce() -> T) -> T {
-    let is_asked_for =
-        downloads.are_possible() && std::env::var_os("DEBUGINFOD_PROGRESS").is_some();
-    if !io::stderr().is_terminal() && !is_asked_for {
+    let is_requested = downloads.is_enabled() && std::env::var_os("DEBUGINFOD_PROGRESS").is_some();
+    if !io::stderr().is_terminal() && !is_requested {
         return work();
     }
     let (done, waiting) = mpsc::channel::<()>();
@@ -273,12 +279,12 @@ pub fn parse_label(text: &str) -> Result<(Name, Name), String> {
     let (key, value) = text
         .split_once('=')
         .ok_or("expected KEY=VALUE, such as env=prod")?;
-    let is_sound = key.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+    let is_valid = key.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
         && key
             .chars()
             .all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
         && !key.starts_with("__");
-    if !is_sound {
+    if !is_valid {
         return Err(
             "a key has letters, digits and `_.-`, and begins with a letter or one `_`".into(),
         );
@@ -299,7 +305,7 @@ pub fn parse_cpus(text: &str) -> Result<(u16, u16), String> {
         .ok_or_else(|| "expected a CPU's number or a range such as 2-3".into())
 }
 
-fn parse_time_range(text: &str) -> Result<Range<u64>, String> {
+fn parse_offset_range(text: &str) -> Result<Range<u64>, String> {
     let microseconds = |text: &str, open: u64| {
         if text.is_empty() {
             return Some(open);
@@ -324,12 +330,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_time_range_may_be_open_but_not_backwards() {
-        assert_eq!(parse_time_range("1.5..3s"), Ok(1_500_000..3_000_000));
-        assert_eq!(parse_time_range("..500ms"), Ok(0..500_000));
-        assert_eq!(parse_time_range("2.."), Ok(2_000_000..u64::MAX));
+    fn a_time_range_may_be_open_but_not_reversed() {
+        assert_eq!(parse_offset_range("1.5..3s"), Ok(1_500_000..3_000_000));
+        assert_eq!(parse_offset_range("..500ms"), Ok(0..500_000));
+        assert_eq!(parse_offset_range("2.."), Ok(2_000_000..u64::MAX));
         for bad in ["3..1", "2", "a..b", "nan..1"] {
-            assert!(parse_time_range(bad).is_err(), "{bad}");
+            assert!(parse_offset_range(bad).is_err(), "{bad}");
         }
     }
 }

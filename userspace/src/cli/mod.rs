@@ -11,13 +11,13 @@ mod doctor;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod dump;
 mod export;
+mod export_args;
+mod fallback_output;
 mod gate;
 mod input;
 mod manual;
-mod page;
 mod record;
 mod report;
-mod rescue;
 mod sampling;
 mod signals;
 mod top;
@@ -116,7 +116,7 @@ fn print_error(error: &anyhow::Error) {
         .lines()
         .map(|line| Name::new(line).to_string())
         .collect();
-    stderr::say(lines.join("\n  "));
+    stderr::print(lines.join("\n  "));
 }
 
 fn is_closed_pipe(error: &anyhow::Error) -> bool {

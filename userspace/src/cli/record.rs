@@ -11,22 +11,22 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use super::destination::{DEFAULT_OUTPUT, Destination, Written};
+use super::export_args::ExportArgs;
 use super::input::with_downloads;
-use super::page::PageArgs;
-use super::sampling::{TargetArgs, aim_at_command};
+use super::sampling::{TargetArgs, target_command};
 use super::units::parse_seconds;
-use super::watch::{News, Watch};
+use super::watch::{WakeReason, Watch};
 use crate::formats::Format::Svg;
 use crate::profile::{Name, Profile};
 use crate::record::source::Settings;
-use crate::record::{Collector, Keep};
+use crate::record::{Collector, SinkKind};
 use crate::sys::child::Child;
 use crate::sys::stderr;
 use crate::ui::export::Format;
 use crate::ui::report::numbers::{counted, size};
 use crate::ui::report::{Style, write_advice, write_hottest};
 
-const HOTTEST: usize = 8;
+const SUMMARY_ROWS: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,7 +49,7 @@ pub struct Args {
     #[arg(trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
     #[command(flatten)]
-    page: PageArgs,
+    export: ExportArgs,
     #[command(flatten)]
     target: TargetArgs,
 }
@@ -73,24 +73,24 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut settings = args.target.settings()?;
     let downloads = settings.search.downloads.clone();
     let child = prepare_command(&args.command, &args.target, &[], &mut settings)?;
-    let mut destination = Destination::open(path, args.page.options(settings.search.clone()))?;
+    let mut destination = Destination::open(path, args.export.options(settings.search.clone()))?;
     let mut watch = Watch::new(child, args.last.is_some(), args.quiet)?;
-    Watch::tell_of_ending(&destination.is_ending)?;
+    Watch::set_on_stop_signal(&destination.is_stopping)?;
     // An open-ended recording stops at the first fallback, rather than fill every filesystem.
     if args.command.is_empty() && args.duration.is_none() {
         watch.stop = destination.has_moved.clone();
     }
     let keep = match (args.last, destination.detail()) {
-        (Some(window), _) => Keep::Last(window),
-        (None, Some(detail)) => Keep::Memory(detail),
-        (None, None) => Keep::Stream(destination.stream()?),
+        (Some(window), _) => SinkKind::Window(window),
+        (None, Some(detail)) => SinkKind::Memory(detail),
+        (None, None) => SinkKind::Stream(destination.stream()?),
     };
-    let is_stream = matches!(keep, Keep::Stream(_));
+    let is_stream = matches!(keep, SinkKind::Stream(_));
     let target = settings.target.clone();
     let delay = args.delay.unwrap_or_default();
-    let mut collector = Collector::keeping(settings, keep, delay);
+    let mut collector = Collector::with_sink(settings, keep, delay);
     collector.start()?;
-    args.say(&greeting(&args, &collector));
+    args.say(&start_message(&args, &collector));
     if let Some(failure) = release_command(&mut watch, &args.command) {
         return Ok(failure);
     }
@@ -100,19 +100,22 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if is_stream {
         destination.begin_stream();
     }
-    let mut news = watch.next(&collector, &target, deadline)?;
-    while let Some(mut profile) = (news == News::Dump).then(|| collector.snapshot()).flatten() {
+    let mut reason = watch.next(&collector, &target, deadline)?;
+    while let Some(mut profile) = (reason == WakeReason::Snapshot)
+        .then(|| collector.snapshot())
+        .flatten()
+    {
         match args.write(&mut destination, &mut profile) {
             Ok(it) => args.say(&written(&profile, &it.path)),
             Err(error) => super::print_error(&error),
         }
-        news = watch.next(&collector, &target, deadline)?;
+        reason = watch.next(&collector, &target, deadline)?;
     }
     collector.stop();
-    let is_ended_by_us = watch.end_child(news == News::TimeUp)?;
+    let sent_sigterm = watch.end_child(reason == WakeReason::TimeUp)?;
     let finish = || {
         // From here on, a signal cancels only debuginfod downloads. The capture is still written.
-        Watch::tell_of_ending(&downloads.is_interrupted)?;
+        Watch::set_on_stop_signal(&downloads.is_interrupted)?;
         let mut finished = with_downloads("Symbolizing", &downloads, || collector.finish())?;
         let written = if is_stream {
             destination.end_stream(&mut finished)?
@@ -123,13 +126,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     // Print errors before waiting for the command, which may run for a long time.
     let outcome = finish().inspect_err(super::print_error);
-    let status = watch.wait_for_child(None)?.filter(|_| !is_ended_by_us);
+    let status = watch.wait_for_child(None)?.filter(|_| !sent_sigterm);
     if let Some((profile, path)) = outcome.as_ref().ok().filter(|_| !args.quiet) {
         // A closed stderr must not change the exit status.
         let _ = summarize(profile, path);
     }
-    let is_in_place = outcome.is_ok_and(|(_, written)| written == *path);
-    Ok(exit_code(status, !is_in_place))
+    let is_at_path = outcome.is_ok_and(|(_, written)| written == *path);
+    Ok(exit_code(status, !is_at_path))
 }
 
 /// Forks the command, if any, and pauses it before `exec`. It becomes the target unless a flag
@@ -137,13 +140,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
 pub fn prepare_command(
     command: &[OsString],
     target: &TargetArgs,
-    withheld: &[&str],
+    hidden_vars: &[&str],
     settings: &mut Settings,
 ) -> Result<Option<Child>> {
-    let child = (!command.is_empty()).then(|| Child::prepare(command, None, withheld));
+    let child = (!command.is_empty()).then(|| Child::prepare(command, None, hidden_vars));
     let child = child.transpose().context("cannot start a process")?;
     if let Some(child) = child.as_ref().filter(|_| target.target().is_none()) {
-        aim_at_command(settings, child.pid(), command);
+        target_command(settings, child.pid(), command);
     }
     Ok(child)
 }
@@ -152,7 +155,7 @@ pub fn prepare_command(
 pub fn release_command(watch: &mut Watch, command: &[OsString]) -> Option<ExitCode> {
     let error = watch.child.as_mut()?.release().err()?;
     let name = Name::new(command[0].as_encoded_bytes());
-    stderr::say(format!("cannot run {name}: {error}"));
+    stderr::print(format!("cannot run {name}: {error}"));
     Some(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
         127
     } else {
@@ -163,7 +166,7 @@ pub fn release_command(watch: &mut Watch, command: &[OsString]) -> Option<ExitCo
 impl Args {
     fn write(&self, destination: &mut Destination, profile: &mut Profile) -> Result<Written> {
         if destination.detail().is_some() {
-            self.page.redact(profile);
+            self.export.redact(profile);
         }
         let written = destination.write(profile)?;
         if let Some(remark) = &written.remark {
@@ -174,7 +177,7 @@ impl Args {
 
     fn say(&self, text: &str) {
         if !self.quiet {
-            stderr::say(Name::new(text));
+            stderr::print(Name::new(text));
         }
     }
 }
@@ -188,8 +191,8 @@ pub fn exit_code(command: Option<ExitStatus>, has_failed: bool) -> ExitCode {
     ExitCode::from(code.unwrap_or(1) as u8)
 }
 
-fn greeting(args: &Args, collector: &Collector) -> String {
-    let facts = collector.facts();
+fn start_message(args: &Args, collector: &Collector) -> String {
+    let facts = collector.source_info();
     let mut text = format!("recording with the {} backend", facts.backend);
     if let Some(why) = &facts.fallback {
         text += &format!(" ({})", why.split(':').next().unwrap_or(why));
@@ -222,23 +225,23 @@ fn summarize(profile: &Profile, path: &Path) -> Result<()> {
         write_advice(profile, &mut text)?;
     } else {
         writeln!(text)?;
-        write_hottest(profile, HOTTEST, Style::of(&io::stderr()), &mut text)?;
-        let word = Name::new(path.as_os_str().as_encoded_bytes());
-        let is_plain = word
+        write_hottest(profile, SUMMARY_ROWS, Style::of(&io::stderr()), &mut text)?;
+        let shell_arg = Name::new(path.as_os_str().as_encoded_bytes());
+        let is_plain = shell_arg
             .chars()
             .all(|c| c.is_alphanumeric() || "/._-+".contains(c));
-        let word = if is_plain {
-            word.to_string()
+        let shell_arg = if is_plain {
+            shell_arg.to_string()
         } else {
-            format!("'{}'", word.replace('\'', r"'\''"))
+            format!("'{}'", shell_arg.replace('\'', r"'\''"))
         };
         match Format::of_path(path) {
             None => writeln!(
                 text,
-                "Next: sysprof-rs report {word}, or sysprof-rs view {word}"
+                "Next: sysprof-rs report {shell_arg}, or sysprof-rs view {shell_arg}"
             )?,
             Some(Format::Html | Format::Foreign(Svg)) => {
-                writeln!(text, "Next: open {word} in a browser")?
+                writeln!(text, "Next: open {shell_arg} in a browser")?
             }
             Some(_) => {}
         }

@@ -118,7 +118,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     out.flush()?;
     let lost = profile.info.losses.samples();
     if args.format == Format::Folded && lost > 0 {
-        stderr::say(format!("{lost} lost samples are not among these stacks"));
+        stderr::print(format!("{lost} lost samples are not among these stacks"));
     }
     Ok(ExitCode::SUCCESS)
 }

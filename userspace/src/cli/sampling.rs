@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::input::{NameArgs, parse_cpus};
+use super::input::{SymbolArgs, parse_cpus};
 use crate::analysis::WALL;
 use crate::profile::Name;
 use crate::record::source::{
@@ -97,16 +97,16 @@ pub struct SamplingArgs {
     #[arg(long, value_name = "BYTES", value_parser = parse_stack_size)]
     stack_size: Option<u32>,
     #[command(flatten)]
-    names: NameArgs,
+    symbols: SymbolArgs,
 }
 
 impl SamplingArgs {
     pub fn settings(&self, target: Target) -> Result<Settings> {
         let mut settings = Settings::new(target).rate(self.frequency);
-        settings.unwind = self.unwind.where_possible();
+        settings.unwind = self.unwind.or_fallback();
         settings.runtimes = self.runtimes;
         settings.stack_bytes = self.stack_size;
-        settings.search = self.names.search()?;
+        settings.search = self.symbols.search()?;
         Ok(settings)
     }
 }
@@ -138,13 +138,13 @@ impl TargetArgs {
 }
 
 /// Sets the target to a forked command that has not called `exec` yet.
-pub fn aim_at_command(settings: &mut Settings, pid: u32, command: &[OsString]) {
+pub fn target_command(settings: &mut Settings, pid: u32, command: &[OsString]) {
     let name = Path::new(&command[0])
         .file_name()
         .unwrap_or_default()
         .as_encoded_bytes();
     settings.target = Target::Processes(vec![pid]);
-    settings.awaited = Some(Name::new(&name[..name.len().min(procfs::NAME_BYTES)]));
+    settings.paused_command = Some(Name::new(&name[..name.len().min(procfs::MAX_COMM_BYTES)]));
     let shown = if settings.with_command_lines {
         command
     } else {
@@ -176,7 +176,7 @@ pub fn parse_events(text: &str) -> Result<Events, String> {
 }
 
 pub fn distinct(events: &[EventSpec]) -> Result<Vec<EventSpec>> {
-    let is_first = |&(place, event): &(usize, &EventSpec)| !events[..place].contains(event);
+    let is_first = |&(index, event): &(usize, &EventSpec)| !events[..index].contains(event);
     let firsts = events.iter().enumerate().filter(is_first);
     let events: Vec<_> = firsts.map(|(_, event)| event.clone()).collect();
     ensure!(

@@ -21,9 +21,9 @@ use crate::record::source::procfs;
 use crate::sys::output;
 
 /// The signals that end a recording.
-pub const ENDING: [i32; 4] = [SIGINT, SIGTERM, SIGQUIT, SIGHUP];
+pub const TERMINATING: [i32; 4] = [SIGINT, SIGTERM, SIGQUIT, SIGHUP];
 /// Also forwarded, with the real-time signals. Only crash and job-control signals are not.
-const FOR_COMMAND: [i32; 13] = [
+const FORWARDED: [i32; 13] = [
     libc::SIGTRAP,
     libc::SIGABRT,
     libc::SIGPIPE,
@@ -39,7 +39,7 @@ const FOR_COMMAND: [i32; 13] = [
     libc::SIGSYS,
 ];
 /// Maximum delay between a sender signalling this process and the rest of its group or cgroup.
-const BROADCAST_TIME: Duration = Duration::from_millis(100);
+const BROADCAST_WINDOW: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
 pub struct Caught {
@@ -84,9 +84,9 @@ impl Drop for Sentinel {
 impl Signals {
     /// Installs the handlers. Fork the command first, so that it inherits the original ones.
     pub fn catch(has_command: bool) -> io::Result<Self> {
-        let mut wanted = [&ENDING[..], &[SIGCHLD, SIGXFSZ, SIGUSR1, SIGUSR2]].concat();
+        let mut wanted = [&TERMINATING[..], &[SIGCHLD, SIGXFSZ, SIGUSR1, SIGUSR2]].concat();
         if has_command {
-            wanted.extend(FOR_COMMAND);
+            wanted.extend(FORWARDED);
             wanted.extend(libc::SIGRTMIN()..=libc::SIGRTMAX());
         }
         let mut source = SignalsInfo::<WithOrigin>::new(wanted)?;
@@ -120,10 +120,10 @@ impl Signals {
             time,
         ) = self.caught.recv_timeout(timeout).ok()?;
         // SIGPIPE and SIGXFSZ from a failed write carry our own PID as the sender.
-        let is_about_us = signal == SIGCHLD
+        let is_internal = signal == SIGCHLD
             || process.is_some_and(|it| it.pid as u32 == std::process::id())
             || signal == SIGXCPU && cause == Cause::Kernel;
-        (!is_about_us).then_some(Caught { signal, time })
+        (!is_internal).then_some(Caught { signal, time })
     }
 
     /// Returns whether a signal went to the whole process group. Call once per caught signal.
@@ -143,25 +143,25 @@ impl Signals {
                 });
                 return true;
             }
-            if self.sentinel.is_none() || caught.time.elapsed() >= BROADCAST_TIME {
+            if self.sentinel.is_none() || caught.time.elapsed() >= BROADCAST_WINDOW {
                 // `timeout` signals twice. We may catch both, while the sentinel sees only one.
                 return (self.broadcast).is_some_and(|last| {
-                    last.signal == caught.signal && caught.time < last.time + BROADCAST_TIME
+                    last.signal == caught.signal && caught.time < last.time + BROADCAST_WINDOW
                 });
             }
-            thread::sleep(BROADCAST_TIME / 20);
+            thread::sleep(BROADCAST_WINDOW / 20);
         }
     }
 }
 
 /// Makes fatal signals delete the output's temporary file before killing the process.
-pub fn remove_draft_when_killed() -> io::Result<()> {
-    let fatal = ENDING.into_iter().chain([SIGXFSZ, SIGXCPU]);
+pub fn remove_temp_when_killed() -> io::Result<()> {
+    let fatal = TERMINATING.into_iter().chain([SIGXFSZ, SIGXCPU]);
     let fatal = fatal.filter(|&signal| !procfs::ignores_signal(signal));
     let mut source = signal_hook::iterator::Signals::new(fatal)?;
     thread::Builder::new().spawn(move || {
         for signal in source.forever() {
-            output::remove_draft_and(|| drop(emulate_default_handler(signal)));
+            output::remove_temp_file_and(|| drop(emulate_default_handler(signal)));
         }
     })?;
     Ok(())

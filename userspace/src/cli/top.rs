@@ -9,7 +9,7 @@ use anyhow::Result;
 use super::sampling::TargetArgs;
 use super::units::parse_seconds;
 use crate::analysis::Space;
-use crate::record::{Collector, Keep};
+use crate::record::{Collector, SinkKind};
 use crate::ui::top::{Options, Top, WINDOW};
 use crate::ui::view::Screen;
 
@@ -43,12 +43,12 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let settings = args.target.settings()?;
     let target = settings.target.clone();
-    let mut collector = Collector::keeping(settings, Keep::Last(WINDOW), Duration::ZERO);
+    let mut collector = Collector::with_sink(settings, SinkKind::Window(WINDOW), Duration::ZERO);
     collector.start()?;
     let options = Options {
         refresh: args.delay,
         space: (args.kernel.then_some(Space::Kernel)).or(args.user.then_some(Space::User)),
-        least: args.min_count,
+        min_samples: args.min_count,
     };
     let top = Top::new(collector, target, options);
     if args.batch || args.iterations.is_some() || Screen::check().is_err() {

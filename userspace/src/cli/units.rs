@@ -34,7 +34,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_size_takes_any_spelling_of_its_unit() {
+    fn a_size_accepts_every_unit_spelling() {
         for text in ["1536", "1.5k", "1.5KB", "1.5 KiB"] {
             assert_eq!(parse_size(text), Ok(1536), "{text}");
         }

@@ -5,8 +5,8 @@ use std::process::ExitCode;
 
 use anyhow::{Error, Result, ensure};
 
+use super::export_args::{ExportArgs, open_in_browser};
 use super::input::InputArgs;
-use super::page::{PageArgs, open_in_browser};
 use super::sampling::{distinct, parse_events};
 use crate::analysis::{Filter, Selection};
 use crate::profile::Detail;
@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["backend", "frequency"])]
     browser: bool,
     #[command(flatten)]
-    page: PageArgs,
+    export: ExportArgs,
     #[command(flatten)]
     input: InputArgs,
 }
@@ -39,13 +39,13 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     if args.browser {
         let mut profile = args.input.load_all(&args.files, Detail::Timeline)?;
-        args.page.redact(&mut profile);
+        args.export.redact(&mut profile);
         let selection = Selection::new(&profile, &args.input.filter())?;
-        open_in_browser(&selection, &args.page.options(args.input.search()?))?;
+        open_in_browser(&selection, &args.export.options(args.input.search()?))?;
         return Ok(ExitCode::SUCCESS);
     }
     ensure!(
-        !args.page.no_source && !args.page.command_lines,
+        !args.export.no_source && !args.export.command_lines,
         "--no-source and --command-lines are for --browser"
     );
     Screen::check()?;
@@ -63,7 +63,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 fn settings(args: &Args, filter: &mut Filter) -> Result<Settings> {
     ensure!(filter.time.is_none(), "--time needs a file");
     ensure!(
-        args.input.period().is_all(),
+        args.input.time_range().is_unbounded(),
         "--since and --until need a file or a directory"
     );
     let ids = |list: &mut Vec<String>| {

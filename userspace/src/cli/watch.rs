@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 
-use super::signals::{ENDING, Signals};
+use super::signals::{Signals, TERMINATING};
 use crate::record::Collector;
 use crate::record::source::{Target, procfs};
 use crate::sys::child::Child;
@@ -18,16 +18,16 @@ use crate::ui::report::numbers::{counted, grouped};
 
 /// How long to wait for the command to exit before symbolizing. A JVM writes its perf map on exit,
 /// and V8 flushes its jitdump.
-const EXIT_TIME: Duration = Duration::from_secs(2);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_millis(250);
 
 #[derive(PartialEq)]
-pub enum News {
+pub enum WakeReason {
     /// The command or target exited, a stop signal arrived, or the capture cannot be written.
     End,
     TimeUp,
     /// SIGUSR1 or SIGUSR2 requested the samples so far.
-    Dump,
+    Snapshot,
 }
 
 pub struct Watch {
@@ -35,7 +35,7 @@ pub struct Watch {
     pub stop: Arc<AtomicBool>,
     signals: Signals,
     /// Whether SIGUSR1 and SIGUSR2 request a snapshot instead of being forwarded.
-    dumps: bool,
+    snapshots: bool,
     /// Whether SIGHUP was ignored at start-up (nohup). It then does not stop the recording.
     ignores_hangup: bool,
     /// The width of the last status line, or `None` if the line is disabled.
@@ -44,7 +44,7 @@ pub struct Watch {
 
 impl Watch {
     /// Installs the signal handlers.
-    pub fn new(child: Option<Child>, dumps: bool, quiet: bool) -> Result<Self> {
+    pub fn new(child: Option<Child>, snapshots: bool, quiet: bool) -> Result<Self> {
         let ignores_hangup = procfs::ignores_signal(SIGHUP);
         let signals = Signals::catch(child.is_some())?;
         let is_shown = !quiet
@@ -54,14 +54,14 @@ impl Watch {
             child,
             stop: Arc::default(),
             signals,
-            dumps,
+            snapshots,
             ignores_hangup,
             status_width: is_shown.then_some(0),
         })
     }
 
     /// Makes SIGINT, SIGTERM and SIGQUIT set `flag`, for code that cannot call [`Self::next`].
-    pub fn tell_of_ending(flag: &Arc<AtomicBool>) -> io::Result<()> {
+    pub fn set_on_stop_signal(flag: &Arc<AtomicBool>) -> io::Result<()> {
         for signal in [SIGINT, SIGTERM, SIGQUIT] {
             signal_hook::flag::register(signal, flag.clone())?;
         }
@@ -73,49 +73,49 @@ impl Watch {
         collector: &Collector,
         target: &Target,
         deadline: Option<Instant>,
-    ) -> Result<News> {
-        let news = loop {
+    ) -> Result<WakeReason> {
+        let reason = loop {
             let left = deadline.map_or(Duration::MAX, |it| {
                 it.saturating_duration_since(Instant::now())
             });
             let has_ended = match &mut self.child {
                 Some(child) => child.try_wait()?.is_some(),
-                None => target.has_ended(),
+                None => target.has_exited(),
             };
             if has_ended || collector.has_failed() || self.stop.load(Relaxed) {
-                break News::End;
+                break WakeReason::End;
             }
             if left.is_zero() {
-                break News::TimeUp;
+                break WakeReason::TimeUp;
             }
             // With nothing to show or poll, wake up less often to avoid perturbing the workload.
             let is_idle = self.child.is_some() && self.status_width.is_none();
             match self.signal(left.min(if is_idle { 4 * TICK } else { TICK })) {
-                Some(news) => break news,
+                Some(reason) => break reason,
                 None => {
                     let samples = counted(collector.sample_count(), "sample");
-                    self.show(&format!(
+                    self.show_status(&format!(
                         "[sysprof-rs: {samples}, {} lost]",
                         grouped(collector.lost())
                     ));
                 }
             }
         };
-        self.show("");
-        Ok(news)
+        self.show_status("");
+        Ok(reason)
     }
 
     /// Waits briefly for the command, sending SIGTERM if time is up. Returns whether it did.
     pub fn end_child(&mut self, is_time_up: bool) -> Result<bool> {
-        let mut is_ended_by_us = false;
+        let mut sent_sigterm = false;
         if let Some(child) = self.child.as_mut().filter(|_| is_time_up)
             && child.try_wait()?.is_none()
         {
             child.signal(SIGTERM);
-            is_ended_by_us = true;
+            sent_sigterm = true;
         }
-        self.wait_for_child(Some(Instant::now() + EXIT_TIME))?;
-        Ok(is_ended_by_us)
+        self.wait_for_child(Some(Instant::now() + EXIT_TIMEOUT))?;
+        Ok(sent_sigterm)
     }
 
     /// Waits for the command to exit, forwarding signals meanwhile.
@@ -131,11 +131,11 @@ impl Watch {
     }
 
     /// Waits for one signal and forwards it, unless the command has already received it.
-    fn signal(&mut self, timeout: Duration) -> Option<News> {
+    fn signal(&mut self, timeout: Duration) -> Option<WakeReason> {
         let caught = self.signals.next(timeout)?;
         let signal = caught.signal;
-        if self.dumps && [SIGUSR1, SIGUSR2].contains(&signal) {
-            return Some(News::Dump);
+        if self.snapshots && [SIGUSR1, SIGUSR2].contains(&signal) {
+            return Some(WakeReason::Snapshot);
         }
         if let Some(child) = &self.child
             && !(self.signals.was_broadcast(caught) && child.is_in_our_process_group())
@@ -143,15 +143,15 @@ impl Watch {
             child.signal(signal);
         }
         let is_ignored = signal == SIGHUP && self.ignores_hangup;
-        (ENDING.contains(&signal) && !is_ignored).then_some(News::End)
+        (TERMINATING.contains(&signal) && !is_ignored).then_some(WakeReason::End)
     }
 
     /// Draws at the right edge and restores the cursor, to avoid the command's own output.
-    fn show(&mut self, text: &str) {
-        let is_in_front = || nix::unistd::tcgetpgrp(io::stderr()) == Ok(nix::unistd::getpgrp());
+    fn show_status(&mut self, text: &str) {
+        let is_foreground = || nix::unistd::tcgetpgrp(io::stderr()) == Ok(nix::unistd::getpgrp());
         if let Some(width) = &mut self.status_width
             && let columns @ 1.. = text.len().max(*width)
-            && is_in_front()
+            && is_foreground()
         {
             let line = format!("\x1b7\x1b[999C\x1b[{columns}D{text:>columns$}\x1b8");
             stderr::write(line);

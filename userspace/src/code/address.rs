@@ -29,8 +29,8 @@ impl Address {
 impl FileOffset {
     pub fn to_elf(self, segments: &[Segment]) -> Option<ElfAddress> {
         segments.iter().find_map(|segment| {
-            let into = self.0.checked_sub(segment.offset)?;
-            (into < segment.size).then(|| ElfAddress(segment.address.wrapping_add(into)))
+            let delta = self.0.checked_sub(segment.offset)?;
+            (delta < segment.size).then(|| ElfAddress(segment.address.wrapping_add(delta)))
         })
     }
 }
@@ -38,8 +38,8 @@ impl FileOffset {
 impl ElfAddress {
     pub fn to_offset(self, segments: &[Segment]) -> Option<FileOffset> {
         segments.iter().find_map(|segment| {
-            let into = self.0.checked_sub(segment.address)?;
-            (into < segment.size).then(|| FileOffset(segment.offset.wrapping_add(into)))
+            let delta = self.0.checked_sub(segment.address)?;
+            (delta < segment.size).then(|| FileOffset(segment.offset.wrapping_add(delta)))
         })
     }
 }

@@ -27,7 +27,7 @@ pub struct CodeId(u64);
 
 /// An instruction's position in a cached file.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct CodeOffset {
     pub file: CodeId,
     /// A file offset, or a virtual address in JIT code.
     pub offset: u64,
@@ -53,12 +53,12 @@ struct OpenFile {
     entry: Option<File>,
     mappings: usize,
     /// Keyed by [`CodeOffset::offset`].
-    sites: FxHashMap<u64, KnownSite>,
+    sites: FxHashMap<u64, CachedSite>,
     /// CPython's perf trampolines in JIT code, which may not keep a frame pointer.
     trampolines: Trampolines,
 }
 
-struct KnownSite {
+struct CachedSite {
     id: SiteId,
     /// Looked up only when the reader has to unwind this frame. Most sites never need it, because
     /// the module unwinds them or their callers come from a frame-pointer chain.
@@ -66,14 +66,14 @@ struct KnownSite {
 }
 
 /// Caches by virtual address. They are filled by the caller, which has the address space.
-pub struct Recent {
+pub struct AddressCaches {
     /// For unwinding stack copies.
     pub sites: AddressCache<Site>,
     /// For frames that are already unwound. Keyed by the raw word in the sample.
     pub ids: AddressCache<SiteId>,
 }
 
-impl Default for Recent {
+impl Default for AddressCaches {
     fn default() -> Self {
         let id = SiteId::new(0);
         let rule = Rule::FramePointer;
@@ -93,13 +93,13 @@ pub struct CodeCache {
     /// Files without mappings, and when [`Self::close_idle`] first saw each idle.
     idle: FxHashMap<CodeId, Option<u64>>,
     /// Indexed by [`SiteId`].
-    places: Vec<Place>,
+    positions: Vec<CodeOffset>,
     free_sites: Vec<SiteId>,
     /// The CFI rows that [`Rule::Interpreted`] refers to.
     rows: FxHashMap<u32, Row>,
     last_row: u32,
     scratch: RowScratch,
-    pub recent: Recent,
+    pub by_address: AddressCaches,
     #[cfg(test)]
     pub rules_found: usize,
 }
@@ -162,8 +162,8 @@ impl CodeCache {
         files.filter_map(|file| Some((file.entry.as_ref()?, &file.source)))
     }
 
-    pub fn place(&self, site: SiteId) -> Place {
-        self.places[site.index()]
+    pub fn position(&self, site: SiteId) -> CodeOffset {
+        self.positions[site.index()]
     }
 
     pub fn row(&self, number: u32) -> Option<&Row> {
@@ -171,49 +171,49 @@ impl CodeCache {
     }
 
     /// Returns the site ID of an instruction. Reads only the file's headers.
-    pub fn site_id(&mut self, place: Place) -> SiteId {
+    pub fn site_id(&mut self, position: CodeOffset) -> SiteId {
         let file = self
             .files
-            .get_mut(&place.file)
+            .get_mut(&position.file)
             .expect("a mapped file is open");
-        file.entry.get_or_insert_with(|| file.source.describe());
-        let site = file.sites.entry(place.offset).or_insert_with(|| {
+        file.entry.get_or_insert_with(|| file.source.file_entry());
+        let site = file.sites.entry(position.offset).or_insert_with(|| {
             let id = match self.free_sites.pop() {
                 Some(id) => {
-                    self.places[id.index()] = place;
+                    self.positions[id.index()] = position;
                     id
                 }
                 None => {
-                    self.places.push(place);
-                    SiteId::new(self.places.len() - 1)
+                    self.positions.push(position);
+                    SiteId::new(self.positions.len() - 1)
                 }
             };
-            KnownSite { id, rule: None }
+            CachedSite { id, rule: None }
         });
         site.id
     }
 
     /// Returns an instruction's site ID and unwind rule. May read the file's CFI.
-    pub fn site(&mut self, place: Place) -> Site {
-        let id = self.site_id(place);
+    pub fn site(&mut self, position: CodeOffset) -> Site {
+        let id = self.site_id(position);
         let file = self
             .files
-            .get_mut(&place.file)
+            .get_mut(&position.file)
             .expect("a mapped file is open");
-        let site = file.sites.get_mut(&place.offset).expect("it has an id");
+        let site = file.sites.get_mut(&position.offset).expect("it has an id");
         let rule = *site.rule.get_or_insert_with(|| {
             #[cfg(test)]
             {
                 self.rules_found += 1;
             }
             if let CodeSource::Jit(map) = &file.source {
-                let rule = file.trampolines.rule_at(place.offset, || map.hold());
+                let rule = file.trampolines.rule_at(position.offset, || map.hold());
                 return rule.unwrap_or(Rule::FramePointer);
             }
             let (CodeSource::Image(image), Some(entry)) = (&file.source, &file.entry) else {
                 return Rule::FramePointer;
             };
-            let Some(address) = FileOffset(place.offset).to_elf(&entry.segments) else {
+            let Some(address) = FileOffset(position.offset).to_elf(&entry.segments) else {
                 return Rule::FramePointer;
             };
             Rule::find(image, address, &mut self.scratch, |row| {
@@ -227,14 +227,14 @@ impl CodeCache {
 
     /// Closes the idle files that exceed the limit, and returns those that had samples.
     pub fn close_idle(&mut self, limit: IdleLimit, now: u64) -> Vec<ClosedFile> {
-        let mut due = Vec::new();
+        let mut expired = Vec::new();
         let mut kept = Vec::new();
         for (&id, since) in &mut self.idle {
             let since = *since.get_or_insert(now);
             // An unsampled file has not been parsed, so keeping it open would save nothing.
             let is_unused = self.files[&id].entry.is_none();
             if is_unused || now.saturating_sub(since) >= limit.nanoseconds {
-                due.push(id);
+                expired.push(id);
             } else {
                 kept.push((since, id));
             }
@@ -243,9 +243,12 @@ impl CodeCache {
             // Close half at once, since each round of closing costs a pass over the profile.
             kept.sort_unstable();
             let excess = kept.len() - limit.files / 2;
-            due.extend(kept[..excess].iter().map(|&(_, id)| id));
+            expired.extend(kept[..excess].iter().map(|&(_, id)| id));
         }
-        due.into_iter().filter_map(|id| self.close(id)).collect()
+        expired
+            .into_iter()
+            .filter_map(|id| self.close(id))
+            .collect()
     }
 
     /// Stale sites can stay in the address caches: their versions match no live address space.
@@ -269,30 +272,30 @@ impl CodeCache {
         })
     }
 
-    pub fn known_sites(&self) -> usize {
-        self.places.len() - self.free_sites.len()
+    pub fn site_count(&self) -> usize {
+        self.positions.len() - self.free_sites.len()
     }
 
     /// Drops the sites in JIT code, whose number is not bounded by a file size. The caller must
     /// discard any [`SiteId`] it holds.
-    pub fn forget_generated_sites(&mut self) {
-        self.forget_sites_in(|source| matches!(source, CodeSource::Jit(_)));
+    pub fn clear_jit_sites(&mut self) {
+        self.clear_sites_in(|source| matches!(source, CodeSource::Jit(_)));
     }
 
-    pub fn forget_all_sites(&mut self) {
-        self.forget_sites_in(|_| true);
+    pub fn clear_all_sites(&mut self) {
+        self.clear_sites_in(|_| true);
         self.rows.clear();
     }
 
-    fn forget_sites_in(&mut self, is_meant: impl Fn(&CodeSource) -> bool) {
+    fn clear_sites_in(&mut self, filter: impl Fn(&CodeSource) -> bool) {
         let before = self.free_sites.len();
-        for file in self.files.values_mut().filter(|it| is_meant(&it.source)) {
+        for file in self.files.values_mut().filter(|it| filter(&it.source)) {
             let sites = std::mem::take(&mut file.sites);
             self.free_sites.extend(sites.values().map(|site| site.id));
         }
         if self.free_sites.len() > before {
-            self.recent.sites.clear();
-            self.recent.ids.clear();
+            self.by_address.sites.clear();
+            self.by_address.ids.clear();
         }
     }
 }

@@ -33,7 +33,7 @@ pub enum Format {
 impl Format {
     pub fn of_path(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_string_lossy().to_lowercase();
-        let endings = [
+        let suffixes = [
             (".svg", Self::Svg),
             (".pprof", Self::Pprof),
             (".pprof.gz", Self::Pprof),
@@ -47,7 +47,7 @@ impl Format {
             (".otlp", Self::Otlp),
             (".otlp.gz", Self::Otlp),
         ];
-        let found = endings.iter().find(|(ending, _)| name.ends_with(ending));
+        let found = suffixes.iter().find(|(suffix, _)| name.ends_with(suffix));
         found.map(|&(_, format)| format)
     }
 
@@ -73,22 +73,22 @@ pub fn ensure_samples(selection: &Selection) -> Result<()> {
 }
 
 /// Like [`write`], but gzips the output if the format is pprof or `path` ends in `.gz`.
-pub fn write_as_named(
+pub fn write_for_path(
     selection: &Selection,
     format: Format,
     path: &Path,
     out: &mut dyn Write,
 ) -> Result<Option<String>> {
-    let ending = path.extension().unwrap_or_default();
-    if format != Format::Pprof && !ending.eq_ignore_ascii_case("gz") {
+    let suffix = path.extension().unwrap_or_default();
+    if format != Format::Pprof && !suffix.eq_ignore_ascii_case("gz") {
         return write(selection, format, out);
     }
     // Buffer the serialiser's many small writes, which are slow in the encoder.
     let mut zipped = std::io::BufWriter::new(GzEncoder::new(out, Compression::default()));
-    let remark = write(selection, format, &mut zipped)?;
+    let note = write(selection, format, &mut zipped)?;
     zipped.flush()?;
     zipped.get_mut().try_finish()?;
-    Ok(remark)
+    Ok(note)
 }
 
 pub fn write(selection: &Selection, format: Format, out: &mut dyn Write) -> Result<Option<String>> {
@@ -100,7 +100,7 @@ pub fn write(selection: &Selection, format: Format, out: &mut dyn Write) -> Resu
     }
     match format {
         Format::Svg => {
-            let calls = Calls::readable(selection, Grouping::Name);
+            let calls = Calls::for_display(selection, Grouping::Name);
             return svg::write(&calls, &profile.info, out);
         }
         Format::Pprof => pprof::write(selection, out)?,

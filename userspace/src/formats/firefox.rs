@@ -26,7 +26,7 @@ type Object = BTreeMap<String, Box<RawValue>>;
 struct Writer<'a> {
     budget: Budget,
     selection: &'a Selection<'a>,
-    theirs: Profile,
+    firefox: Profile,
     /// User, kernel, JIT, waiting, Python.
     categories: [CategoryHandle; 5],
     processes:
@@ -37,7 +37,7 @@ struct Writer<'a> {
 
 pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     let (info, measure) = (&selection.profile.info, &selection.measure);
-    let mut theirs = Profile::new(
+    let mut firefox = Profile::new(
         if info.target.is_empty() {
             "sysprof-rs"
         } else {
@@ -46,7 +46,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         ReferenceTimestamp::from_millis_since_unix_epoch(info.started as f64 * 1e3),
         SamplingInterval::from_nanos(measure.period_ns.unwrap_or(MILLISECOND_NS).max(1)),
     );
-    theirs.set_symbolicated(true);
+    firefox.set_symbolicated(true);
     let categories = [
         ("User", CategoryColor::Yellow),
         ("Kernel", CategoryColor::Orange),
@@ -57,8 +57,8 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     let mut writer = Writer {
         budget: Budget::of(info),
         selection,
-        categories: categories.map(|(name, colour)| theirs.add_category(name, colour)),
-        theirs,
+        categories: categories.map(|(name, colour)| firefox.add_category(name, colour)),
+        firefox,
         processes: FxHashMap::default(),
         threads: FxHashMap::default(),
         stacks: FxHashMap::default(),
@@ -67,16 +67,16 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     // The library's weights are `i32`, but waits are fractional milliseconds and cycle counts
     // overflow. So pass it an index into `weights`, and patch the JSON afterwards.
     let mut weights: Vec<Value> = Vec::new();
-    let mut made_up_time = 0u64;
+    let mut synthetic_time = 0u64;
     let longest_piece = (info.duration / WAIT_PIECES).max(1000);
     for (sample, weight) in selection.samples().filter(|&(_, weight)| weight > 0) {
         let thread = writer.thread(sample.thread);
         let stack = writer.stack(thread, sample)?;
         let start = match info.duration {
-            0 => made_up_time,
+            0 => synthetic_time,
             _ => selection.start(sample).saturating_mul(1000),
         };
-        made_up_time += MILLISECOND_NS;
+        synthetic_time += MILLISECOND_NS;
         let period = info.events[usize::from(sample.event)].period_ns;
         let busy = period.map_or(0, |period| period.saturating_mul(sample.weight));
         // The viewer attributes a sample's whole weight to its timestamp, so split long waits.
@@ -89,7 +89,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         for done in (0..weight).step_by(piece as usize) {
             let time = start.saturating_add(done.saturating_mul(1000));
             let index = weights.len().try_into();
-            writer.theirs.add_sample(
+            writer.firefox.add_sample(
                 thread,
                 Timestamp::from_nanos_since_reference(time),
                 stack,
@@ -103,7 +103,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
             });
         }
     }
-    let text = serde_json::to_string(&writer.theirs)?;
+    let text = serde_json::to_string(&writer.firefox)?;
     drop(writer);
     let mut json: Object = serde_json::from_str(&text)?;
     drop(text);
@@ -133,36 +133,39 @@ fn take<T: serde::de::DeserializeOwned>(object: &mut Object, key: &str) -> Resul
 impl Writer<'_> {
     fn thread(&mut self, id: ThreadId) -> ThreadHandle {
         let profile = self.selection.profile;
-        let ours = &profile.threads[id];
-        let life = ours.process_id.map(|id| &profile.processes[id]);
+        let source = &profile.threads[id];
+        let lifetime = source.process_id.map(|id| &profile.processes[id]);
         let timestamp =
             |time: u64| Timestamp::from_nanos_since_reference(time.saturating_mul(1000));
-        let start = timestamp(life.and_then(|it| it.start).unwrap_or(0));
-        let end = life.and_then(|it| it.end).map(timestamp);
+        let start = timestamp(lifetime.and_then(|it| it.start).unwrap_or(0));
+        let end = lifetime.and_then(|it| it.end).map(timestamp);
         *self.threads.entry(id).or_insert_with(|| {
-            let name = if ours.process.is_empty() {
+            let name = if source.process.is_empty() {
                 "all"
             } else {
-                &*ours.process
+                &*source.process
             };
             // The viewer can show a command line only as the process name.
-            let line = life.map(|it| &*it.command_line).filter(|it| !it.is_empty());
+            let line = lifetime
+                .map(|it| &*it.command_line)
+                .filter(|it| !it.is_empty());
             let title = line.unwrap_or(name);
-            let process = *(self.processes.entry((ours.pid, ours.process_id, title)))
-                .or_insert_with(|| self.theirs.add_process(title, ours.pid, start));
-            let thread = (self.theirs).add_thread(process, ours.tid, start, ours.pid == ours.tid);
+            let process = *(self.processes.entry((source.pid, source.process_id, title)))
+                .or_insert_with(|| self.firefox.add_process(title, source.pid, start));
+            let thread =
+                (self.firefox).add_thread(process, source.tid, start, source.pid == source.tid);
             if let Some(end) = end {
-                self.theirs.set_process_end_time(process, end);
-                self.theirs.set_thread_end_time(thread, end);
+                self.firefox.set_process_end_time(process, end);
+                self.firefox.set_thread_end_time(thread, end);
             }
-            let name = if ours.name.is_empty() {
+            let name = if source.name.is_empty() {
                 name
             } else {
-                &ours.name
+                &source.name
             };
-            self.theirs.set_thread_name(thread, name);
+            self.firefox.set_thread_name(thread, name);
             if self.selection.measure.unit == Unit::Microseconds {
-                (self.theirs).set_thread_samples_weight_type(thread, WeightType::TracingMs);
+                (self.firefox).set_thread_samples_weight_type(thread, WeightType::TracingMs);
             }
             thread
         })
@@ -189,12 +192,12 @@ impl Writer<'_> {
                     _ => CategoryHandle::OTHER,
                 };
                 let frame = FrameInfo {
-                    frame: Frame::Label(self.theirs.intern_string(&function.name)),
+                    frame: Frame::Label(self.firefox.intern_string(&function.name)),
                     category_pair: category.into(),
                     flags: FrameFlags::empty(),
                 };
-                let frame = self.theirs.intern_frame(thread, frame);
-                stack = Some(self.theirs.intern_stack(thread, stack, frame));
+                let frame = self.firefox.intern_frame(thread, frame);
+                stack = Some(self.firefox.intern_stack(thread, stack, frame));
             }
             self.stacks.insert((sample.thread, id), stack);
         }

@@ -12,7 +12,7 @@ use anyhow::{Context, Error, Result, anyhow, ensure};
 use rustc_hash::FxHashMap;
 
 use super::limits::{Budget, MAX_DEPTH, Resource};
-use super::names;
+use super::symbolic;
 use super::text::for_each_line;
 use crate::analysis::{Calls, Kind, NodeId, ROOT};
 use crate::profile::{
@@ -21,13 +21,13 @@ use crate::profile::{
 };
 
 /// Fails if the output would exceed the size limit derived from the profile's input file.
-pub fn check_size(calls: &Calls, floor: u64, info: &Info) -> Result<()> {
+pub fn check_size(calls: &Calls, min_weight: u64, info: &Info) -> Result<()> {
     let tree = &calls.tree;
     let (mut lengths, mut size) = (vec![0u64], 0u64);
     for id in tree.ids().skip(1) {
         let length = lengths[tree[id].parent as usize] + calls.symbol_at(id).name.len() as u64 + 1;
         lengths.push(length);
-        size = size.saturating_add(if tree[id].own < floor.max(1) {
+        size = size.saturating_add(if tree[id].own < min_weight.max(1) {
             0
         } else {
             length
@@ -38,7 +38,7 @@ pub fn check_size(calls: &Calls, floor: u64, info: &Info) -> Result<()> {
 }
 
 /// Writes the stacks whose weight is at least `min_weight`, sorted by their frames.
-pub fn write(calls: &Calls, floor: u64, out: &mut dyn Write) -> io::Result<()> {
+pub fn write(calls: &Calls, min_weight: u64, out: &mut dyn Write) -> io::Result<()> {
     let push_node = |node: NodeId, line: &mut String| {
         let symbol = calls.symbol_at(node);
         push_frame(
@@ -49,11 +49,11 @@ pub fn write(calls: &Calls, floor: u64, out: &mut dyn Write) -> io::Result<()> {
         );
     };
     let write_line = |node: NodeId, stack: &str| match calls.tree[node].own {
-        own if own < floor.max(1) => Ok(()),
+        own if own < min_weight.max(1) => Ok(()),
         own if node == ROOT => writeln!(out, "[unknown] {own}"),
         own => writeln!(out, "{stack} {own}"),
     };
-    let is_heavy = |node| calls.tree[node].total >= floor.max(1);
+    let is_heavy = |node| calls.tree[node].total >= min_weight.max(1);
     for_each_stack(calls, is_heavy, push_node, write_line)
 }
 
@@ -114,16 +114,16 @@ pub fn recognise(head: &[u8]) -> bool {
 
 #[cfg(any(test, fuzzing))]
 pub fn read(input: impl BufRead) -> Result<Profile> {
-    read_within(input, &Budget::default())
+    read_with_budget(input, &Budget::default())
 }
 
-pub fn read_within(input: impl BufRead, budget: &Budget) -> Result<Profile> {
-    let mut reader = Reader::new(budget);
-    for_each_line(input, budget, |line, number| reader.line(line, number))?;
-    reader.finish()
+pub fn read_with_budget(input: impl BufRead, budget: &Budget) -> Result<Profile> {
+    let mut parser = Parser::new(budget);
+    for_each_line(input, budget, |line, number| parser.line(line, number))?;
+    parser.finish()
 }
 
-struct Reader {
+struct Parser {
     builder: Builder,
     budget: Budget,
     /// Aggregates lines with the same stack, so that memory grows only with distinct stacks.
@@ -139,9 +139,9 @@ struct Reader {
     numbered_leaves: (u64, u64),
 }
 
-impl Reader {
+impl Parser {
     fn new(budget: &Budget) -> Self {
-        let mut builder = Builder::new(names::info("folded"));
+        let mut builder = Builder::new(symbolic::info("folded"));
         builder.thread(Thread::default());
         Self {
             builder,
@@ -246,8 +246,8 @@ impl Reader {
 }
 
 fn split_last_word(line: &[u8]) -> (&[u8], &[u8]) {
-    let blank = line.iter().rposition(u8::is_ascii_whitespace);
-    let (before, word) = line.split_at(blank.map_or(0, |blank| blank + 1));
+    let space = line.iter().rposition(u8::is_ascii_whitespace);
+    let (before, word) = line.split_at(space.map_or(0, |space| space + 1));
     (before.trim_ascii_end(), word)
 }
 
@@ -292,7 +292,7 @@ fn locate(builder: &mut Builder, mut frame: &[u8]) -> LocationId {
         }
         frame = name;
     }
-    names::locate(builder, frame, kind, inlined)
+    symbolic::locate(builder, frame, kind, inlined)
 }
 
 #[cfg(test)]
@@ -304,14 +304,14 @@ mod tests {
         as_folded(&read(text.as_bytes()).unwrap())
     }
 
-    fn refusal(text: &str) -> String {
+    fn error_of(text: &str) -> String {
         format!("{:#}", read(text.as_bytes()).unwrap_err())
     }
 
     const CLEAN: &str = "app;main 1\napp;main;f(int, char)_[i];read_[k] 20\napp;mainly;js_[j] 3\n";
 
     #[test]
-    fn clean_text_comes_back_as_it_was() {
+    fn clean_text_round_trips() {
         assert_eq!(reread(CLEAN), CLEAN);
     }
 
@@ -324,26 +324,26 @@ mod tests {
     }
 
     #[test]
-    fn py_spys_samples_with_no_frame_count() {
+    fn frameless_py_spy_samples_are_counted() {
         let text = "<module> (a.py:3);work (a.py:1) 9\n 2\n";
         assert_eq!(
             reread(text),
             "<module> (a.py:3);work (a.py:1) 9\n[unknown] 2\n"
         );
-        assert!(refusal("a 1\n2\n").contains("no stack"));
+        assert!(error_of("a 1\n2\n").contains("no stack"));
     }
 
     #[test]
-    fn what_is_ambiguous_is_refused_with_its_line() {
-        assert!(refusal("a 1\nb 1,234\n").starts_with("line 2: the weight `1,234`"));
-        assert!(refusal("a 1.000\n").starts_with("line 1: the weight `1.000`"));
-        assert!(refusal("a 1\n\na;b\n").starts_with("line 3: it ends in `a;b`"));
-        assert!(refusal("a 1 2\na;b 3 4\n").contains("differential"));
+    fn ambiguous_input_is_rejected_with_its_line_number() {
+        assert!(error_of("a 1\nb 1,234\n").starts_with("line 2: the weight `1,234`"));
+        assert!(error_of("a 1.000\n").starts_with("line 1: the weight `1.000`"));
+        assert!(error_of("a 1\n\na;b\n").starts_with("line 3: it ends in `a;b`"));
+        assert!(error_of("a 1 2\na;b 3 4\n").contains("differential"));
     }
 
     #[test]
     fn limits_are_enforced() {
-        assert!(refusal(&format!("{}f 1", "f;".repeat(MAX_DEPTH))).contains("deeper"));
-        assert!(refusal(&format!("a {0}\nb {0}\n", i64::MAX)).contains("add up"));
+        assert!(error_of(&format!("{}f 1", "f;".repeat(MAX_DEPTH))).contains("deeper"));
+        assert!(error_of(&format!("a {0}\nb {0}\n", i64::MAX)).contains("add up"));
     }
 }

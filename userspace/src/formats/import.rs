@@ -5,8 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::limits::Budget;
-use crate::code::symbols::Search;
-use crate::profile::{Detail, Info, Profile, Stamp};
+use crate::code::symbols::SearchOptions;
+use crate::profile::{Detail, FileIdentity, Info, Profile};
 
 /// Coarsest mtime granularity among filesystems, in seconds.
 const MTIME_RESOLUTION: u64 = 2;
@@ -15,20 +15,20 @@ const NO_BUILD_IDS: &str = "The recording has no build ids, so symbols come from
     paths, unless those are newer than the recording.";
 
 #[derive(Clone)]
-pub struct Import {
+pub struct ImportOptions {
     pub detail: Detail,
-    pub search: Search,
+    pub search: SearchOptions,
     pub budget: Budget,
     /// The input's mtime in seconds since the epoch; `None` for a pipe.
     pub modified: Option<u64>,
 }
 
-impl Import {
+impl ImportOptions {
     #[cfg(any(test, fuzzing))]
     pub fn new(detail: Detail) -> Self {
         Self {
             detail,
-            search: Search::default(),
+            search: SearchOptions::default(),
             budget: Budget::default(),
             modified: None,
         }
@@ -44,8 +44,8 @@ impl Import {
 
     /// Prevents binaries without a build id from being symbolized against a later build.
     pub fn reject_rebuilt_programs(&self, profile: &mut Profile, ended: Option<u64>) {
-        let unnamed = profile.locations.iter().filter(|it| it.frames.is_empty());
-        let mut files: Vec<_> = unnamed.map(|location| location.file).collect();
+        let unresolved = profile.locations.iter().filter(|it| it.frames.is_empty());
+        let mut files: Vec<_> = unresolved.map(|location| location.file).collect();
         files.sort_unstable();
         files.dedup();
         files.retain(|&id| profile.files[id].build_id.is_empty());
@@ -54,7 +54,7 @@ impl Import {
             let file = &mut profile.files[id];
             if self.predates(&file.path, ended) {
                 // No binary has size 0, so the symbolizer reports this one as changed.
-                file.stamp = Stamp::File {
+                file.identity = FileIdentity::File {
                     size: 0,
                     modified: 1,
                 };

@@ -23,7 +23,7 @@ const TRUST_VARIABLE: &str = "SYSPROF_TRUST_INPUT";
 #[derive(Clone, Copy)]
 pub enum Resource {
     /// Bytes decompressed from gzip, zstd or xz.
-    Unpacked,
+    Decompressed,
     /// Bytes decompressed from `perf record -z`, where identical idle stacks compress very well.
     PerfRecords,
     /// Bytes that must be in memory at once for decoding.
@@ -54,7 +54,7 @@ impl Resource {
     /// Returns the base allowance, the allowance per input byte, and the unit.
     fn limit(self) -> (u64, u64, &'static str) {
         match self {
-            Self::Unpacked => (64 << 20, 2000, "decompressed bytes"),
+            Self::Decompressed => (64 << 20, 2000, "decompressed bytes"),
             Self::PerfRecords => (16 << 20, 10_000, "bytes of decompressed records"),
             Self::Buffered => (12 << 20, 100, "bytes to decode in memory"),
             Self::Tokens => (10_000_000, 200, "lines, frames and tags"),
@@ -96,8 +96,8 @@ impl Budget {
     }
 
     /// Wraps a pipe, whose size is unknown, so that the budget grows with each byte read.
-    pub fn earning<R: Read>(&self, pipe: R) -> impl Read + use<R> {
-        Earning(pipe, self.clone())
+    pub fn meter<R: Read>(&self, pipe: R) -> impl Read + use<R> {
+        Metered(pipe, self.clone())
     }
 
     pub fn file_bytes(&self) -> u64 {
@@ -115,7 +115,7 @@ impl Budget {
         if amount <= self.limit(resource) {
             return Ok(());
         }
-        self.refuse(resource)
+        self.exceeded(resource)
     }
 
     /// Like [`Self::check`], but for the running total over all calls.
@@ -127,7 +127,7 @@ impl Budget {
     }
 
     #[cold]
-    fn refuse(&self, resource: Resource) -> Result<()> {
+    fn exceeded(&self, resource: Resource) -> Result<()> {
         let (base, per_byte, unit) = resource.limit();
         bail!(
             "the profile expands to more than the limit of {} {unit} ({base} plus {per_byte} \
@@ -157,7 +157,7 @@ impl Budget {
     pub fn check_expansion(&self, profile: &Profile) -> Result<()> {
         let max_nodes = self.limit(Resource::Nodes).try_into();
         if !capture::call_tree_fits(profile, max_nodes.unwrap_or(usize::MAX)) {
-            return self.refuse(Resource::Nodes);
+            return self.exceeded(Resource::Nodes);
         }
         self.check_frames(profile, || profile.samples.iter())?;
         let name_bytes = |location: &Location| {
@@ -212,9 +212,9 @@ fn stack_sums(profile: &Profile, size: impl Fn(&Location) -> usize) -> Vec<u32> 
     sums
 }
 
-struct Earning<R>(R, Budget);
+struct Metered<R>(R, Budget);
 
-impl<R: Read> Read for Earning<R> {
+impl<R: Read> Read for Metered<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.0.read(buffer)?;
         let total = self.1.file_bytes().saturating_add(count as u64);

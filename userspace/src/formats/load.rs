@@ -8,11 +8,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::import::Import;
+use super::decompress::Compression;
+use super::import::ImportOptions;
 use super::limits::Budget;
-use super::unpack::Compression;
 use super::{classic, folded, perf_data, perf_script, pprof, syscap, unsupported};
-use crate::code::symbols::Search;
+use crate::code::symbols::SearchOptions;
 use crate::profile::{Detail, Profile, capture};
 
 /// Number of leading bytes used for format detection.
@@ -21,20 +21,23 @@ const BUFFER_BYTES: usize = 1 << 16;
 /// Maximum nested compression. pprof files are already gzipped, and may be compressed again.
 const MAX_LAYERS: usize = 2;
 
-const KNOWN: &str = "a sysprof-rs capture, perf.data, the text of `perf script`, pprof, .syscap, \
+const KNOWN_FORMATS: &str = "a sysprof-rs capture, perf.data, the text of `perf script`, pprof, .syscap, \
     sysprof 1.x XML or folded stacks";
 
 /// Reads the profile at `path`, or from standard input for `-`. It may still need symbolizing.
-pub fn load(path: &Path, detail: Detail, search: &Search) -> Result<Profile> {
+pub fn load(path: &Path, detail: Detail, search: &SearchOptions) -> Result<Profile> {
     let read_path = || {
         let file = match path.to_str() {
             Some("-") => io::stdin().as_fd().try_clone_to_owned().map(File::from)?,
             _ => File::open(path)?,
         };
         let metadata = file.metadata()?;
-        ensure!(!metadata.is_dir(), "it is a directory, and not {KNOWN}");
+        ensure!(
+            !metadata.is_dir(),
+            "it is a directory, and not {KNOWN_FORMATS}"
+        );
         let regular = metadata.is_file().then_some(&metadata);
-        let import = Import {
+        let import = ImportOptions {
             detail,
             search: search.clone(),
             budget: Budget::new(regular.map_or(0, |it| it.len())),
@@ -42,7 +45,7 @@ pub fn load(path: &Path, detail: Detail, search: &Search) -> Result<Profile> {
         };
         let mut profile = match regular {
             Some(_) => read(&file, Some(&file), &import)?,
-            None => read(import.budget.earning(&file), None, &import)?,
+            None => read(import.budget.meter(&file), None, &import)?,
         };
         profile.info.file_bytes = Some(import.budget.file_bytes());
         Ok(profile)
@@ -52,36 +55,36 @@ pub fn load(path: &Path, detail: Detail, search: &Search) -> Result<Profile> {
 
 #[cfg(any(test, fuzzing))]
 pub fn read_bytes(bytes: &[u8], detail: Detail) -> Result<Profile> {
-    read(bytes, None, &Import::new(detail))
+    read(bytes, None, &ImportOptions::new(detail))
 }
 
 /// Decompresses and parses `input`. `file` is the underlying file, if that is seekable.
-fn read<'a>(input: impl Read + 'a, file: Option<&File>, import: &Import) -> Result<Profile> {
+fn read<'a>(input: impl Read + 'a, file: Option<&File>, import: &ImportOptions) -> Result<Profile> {
     let mut input: Box<dyn Read + 'a> = Box::new(input);
     let mut layers = Vec::new();
     loop {
         let mut head = Vec::new();
         let outcome = input.by_ref().take(HEAD_BYTES).read_to_end(&mut head);
-        let whole = Cursor::new(head.clone()).chain(input);
+        let stream = Cursor::new(head.clone()).chain(input);
         if let Some(compression) = Compression::of(&head) {
             ensure!(
                 layers.len() < MAX_LAYERS,
                 "it is compressed more than {MAX_LAYERS} times over: decompress it first"
             );
             layers.push(compression.name());
-            input = compression.unpack(whole, &import.budget)?;
+            input = compression.decoder(stream, &import.budget)?;
             continue;
         }
         // Windows PowerShell writes redirected output in UTF-16.
         if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] = head[..] {
             layers.push("UTF-16");
-            input = Box::new(encoding_rs_io::DecodeReaderBytes::new(whole));
+            input = Box::new(encoding_rs_io::DecodeReaderBytes::new(stream));
             continue;
         }
         let file = file.filter(|_| layers.is_empty());
-        let whole = BufReader::with_capacity(BUFFER_BYTES, whole);
+        let stream = BufReader::with_capacity(BUFFER_BYTES, stream);
         let profile = (outcome.map_err(anyhow::Error::from))
-            .and_then(|_| read_unpacked(&head, whole, file, import));
+            .and_then(|_| read_uncompressed(&head, stream, file, import));
         return match layers.last() {
             Some(layer) => profile.with_context(|| format!("inside {layer}")),
             None => profile,
@@ -99,11 +102,11 @@ fn seekable(file: Option<&File>, mut input: impl Read) -> Result<File> {
     Ok(copy)
 }
 
-fn read_unpacked(
+fn read_uncompressed(
     head: &[u8],
     input: impl BufRead,
     file: Option<&File>,
-    import: &Import,
+    import: &ImportOptions,
 ) -> Result<Profile> {
     ensure!(!head.is_empty(), "it is empty");
     // Captures have their own limits, which admit everything that the recorder writes.
@@ -111,8 +114,8 @@ fn read_unpacked(
         return capture::read(input, import.detail);
     }
     let profile = match head {
-        _ if head.starts_with(perf_data::MAGIC) && perf_data::is_stream(head) => {
-            perf_data::read_stream(input, import).context("as perf.data")
+        _ if head.starts_with(perf_data::MAGIC) && perf_data::is_pipe(head) => {
+            perf_data::read_pipe(input, import).context("as perf.data")
         }
         _ if head.starts_with(perf_data::MAGIC) => {
             perf_data::read_file(seekable(file, input)?, import).context("as perf.data")
@@ -139,19 +142,19 @@ fn read_unpacked(
     Ok(profile)
 }
 
-fn read_text(head: &[u8], input: impl BufRead, import: &Import) -> Result<Profile> {
+fn read_text(head: &[u8], input: impl BufRead, import: &ImportOptions) -> Result<Profile> {
     if let Some((format, remedy)) = unsupported::identify(head) {
         bail!("it is {format}, which sysprof-rs does not read: {remedy}");
     }
-    ensure!(!head.contains(&0), "it is not {KNOWN}");
+    ensure!(!head.contains(&0), "it is not {KNOWN_FORMATS}");
     if classic::recognise(head) {
         return classic::read(input, &import.budget).context("as sysprof 1.x XML");
     }
     if perf_script::recognise(head) {
         return perf_script::read(input, import).context("as the text of `perf script`");
     }
-    folded::read_within(input, &import.budget).with_context(|| match folded::recognise(head) {
+    folded::read_with_budget(input, &import.budget).with_context(|| match folded::recognise(head) {
         true => "as folded stacks".into(),
-        false => format!("it does not look like {KNOWN}; as folded stacks"),
+        false => format!("it does not look like {KNOWN_FORMATS}; as folded stacks"),
     })
 }

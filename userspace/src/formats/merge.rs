@@ -5,10 +5,10 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use rustc_hash::FxHashMap;
 
-use super::quantum::Quantum;
+use super::rounder::WeightRounder;
 use crate::profile::{
     Builder, Copier, EventKind, Info, Name, Origin, Process, ProcessId, Profile, Sample, Thread,
-    ThreadId, Unit, Wake,
+    ThreadId, Unit, Wakeup,
 };
 
 const MAX_EVENTS: usize = 255;
@@ -29,9 +29,9 @@ pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
     }
     profiles.sort_by_key(|profile| profile.info.start_time());
     let infos: Vec<&Info> = profiles.iter().map(|profile| &profile.info).collect();
-    let has_times = infos.iter().all(|info| info.duration > 0);
+    let has_timestamps = infos.iter().all(|info| info.duration > 0);
     let mut merger = Merger::new(&infos)?;
-    let times = if has_times {
+    let times = if has_timestamps {
         ", with their timelines concatenated"
     } else {
         ""
@@ -43,41 +43,41 @@ pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
         start = start.saturating_add(profile.info.duration);
     }
     let mut merged = merger.builder.profile;
-    merged.info.duration = if has_times { start } else { 0 };
+    merged.info.duration = if has_timestamps { start } else { 0 };
     merged.info.note(&note);
     Ok(merged)
 }
 
 /// Returns whether `event` comes from a format that names no event, such as folded stacks.
-fn is_nameless(event: &EventKind) -> bool {
+fn is_unnamed(event: &EventKind) -> bool {
     &*event.name == "samples"
 }
 
 /// Treats all clock events (perf's `cpu-clock`, our `cpu`, unnamed) as equal, at any frequency.
 fn is_same_event(a: &EventKind, b: &EventKind) -> bool {
-    let may_be_clock = |event: &EventKind| event.period_ns.is_some() || is_nameless(event);
+    let may_be_clock = |event: &EventKind| event.period_ns.is_some() || is_unnamed(event);
     a.unit == b.unit && (a.name == b.name || may_be_clock(a) && may_be_clock(b))
 }
 
 /// Returns the index in `all` of each of one profile's events, appending missing ones. No two get
 /// the same index, or their samples would count twice.
-fn place_events(all: &mut Vec<EventKind>, events: &[EventKind]) -> Vec<usize> {
-    let mut places = Vec::new();
+fn merge_events(all: &mut Vec<EventKind>, events: &[EventKind]) -> Vec<usize> {
+    let mut indices = Vec::new();
     for event in events {
         let is_free =
-            |&place: &usize| is_same_event(&all[place], event) && !places.contains(&place);
-        let place = (0..all.len()).find(is_free).unwrap_or_else(|| {
+            |&index: &usize| is_same_event(&all[index], event) && !indices.contains(&index);
+        let index = (0..all.len()).find(is_free).unwrap_or_else(|| {
             all.push(event.clone());
             all.len() - 1
         });
-        match (all[place].period_ns, event.period_ns) {
-            (Some(known), Some(new)) => all[place].period_ns = Some(known.min(new)),
-            (None, Some(_)) => all[place] = event.clone(),
+        match (all[index].period_ns, event.period_ns) {
+            (Some(known), Some(new)) => all[index].period_ns = Some(known.min(new)),
+            (None, Some(_)) => all[index] = event.clone(),
             (_, None) => {}
         }
-        places.push(place);
+        indices.push(index);
     }
-    places
+    indices
 }
 
 /// Returns the metadata common to all profiles, with the union of their events.
@@ -97,7 +97,7 @@ fn common_info(infos: &[&Info]) -> Result<Info> {
         kernel: if_common(|it| &it.kernel).unwrap_or_default(),
         machine: if_common(|it| &it.machine).unwrap_or_default(),
         boot_id: if_common(|it| &it.boot_id).unwrap_or_default(),
-        is_own: infos.iter().all(|info| info.is_own),
+        is_trusted: infos.iter().all(|info| info.is_trusted),
         started: first.started,
         started_fraction: first.started_fraction,
         cpus: infos.iter().map(|info| info.cpus).max().unwrap_or(0),
@@ -108,7 +108,7 @@ fn common_info(infos: &[&Info]) -> Result<Info> {
     }
     for info in infos {
         (merged.labels).retain(|key, value| info.labels.get(key) == Some(value));
-        place_events(&mut merged.events, &info.events);
+        merge_events(&mut merged.events, &info.events);
         check_events(&merged)?;
     }
     Ok(merged)
@@ -152,44 +152,48 @@ impl Merger {
     pub fn add(&mut self, from: &Profile, start: u64) -> Result<()> {
         self.add_info(&from.info);
         let profile = &mut self.builder.profile;
-        let places = place_events(&mut profile.info.events, &from.info.events);
+        let indices = merge_events(&mut profile.info.events, &from.info.events);
         check_events(&profile.info)?;
         let mut events = Vec::new();
-        for (theirs, place) in from.info.events.iter().zip(places) {
-            let merged_period = profile.info.events[place].period_ns;
-            if theirs.period_ns.is_none() && merged_period.is_some() {
+        for (source, index) in from.info.events.iter().zip(indices) {
+            let merged_period = profile.info.events[index].period_ns;
+            if source.period_ns.is_none() && merged_period.is_some() {
                 let note =
                     "A file does not state its rate, and is taken to have that of the others.";
                 profile.info.note(note);
             }
-            let periods = theirs.period_ns.zip(merged_period);
-            let (theirs, ours) = periods.unwrap_or((1, 1));
-            if theirs != ours {
+            let periods = source.period_ns.zip(merged_period);
+            let (source, target) = periods.unwrap_or((1, 1));
+            if source != target {
                 let note = "The files' rates differ: a sample of a lower rate counts as several.";
                 profile.info.note(note);
             }
-            events.push((place as u8, theirs, Quantum::new(Unit::Samples, 0, ours, 1)));
+            events.push((
+                index as u8,
+                source,
+                WeightRounder::new(Unit::Samples, 0, target, 1),
+            ));
         }
         let threads = self.threads(from, start);
         let mut copier =
             Copier::onto(std::mem::take(&mut self.builder), from).with_all_stacks(threads);
         for sample in &from.samples {
-            let (event, period, quantum) = &mut events[usize::from(sample.event)];
+            let (event, period, rounder) = &mut events[usize::from(sample.event)];
             let sample = Sample {
                 time: sample.time.saturating_add(start),
-                weight: quantum.take(sample.weight.saturating_mul(*period)),
+                weight: rounder.round(sample.weight.saturating_mul(*period)),
                 event: *event,
                 ..copier.sample(sample)
             };
             copier.builder.profile.samples.push(sample);
         }
-        for wake in &from.wakes {
-            let time = wake.time.saturating_add(start);
-            let wake = Wake {
+        for wakeup in &from.wakeups {
+            let time = wakeup.time.saturating_add(start);
+            let wakeup = Wakeup {
                 time,
-                ..copier.wake(wake)
+                ..copier.wakeup(wakeup)
             };
-            copier.builder.profile.wakes.push(wake);
+            copier.builder.profile.wakeups.push(wakeup);
         }
         self.builder = copier.builder;
         Ok(())
@@ -208,26 +212,26 @@ impl Merger {
         let origin = self.has_origins.then(|| Arc::new(origin));
         let all = &mut self.builder.profile.processes;
         let mut add = |process: &Process| {
-            let later = |time: Option<u64>| time.map(|time| time.saturating_add(start));
+            let shift = |time: Option<u64>| time.map(|time| time.saturating_add(start));
             let origin = process.origin.clone().or(origin.clone());
             // Consecutive cuts (intervals of one recording) share their long-lived processes.
-            let goes_on = |&id: &ProcessId| {
+            let is_same = |&id: &ProcessId| {
                 let known: &Process = &all[id];
                 process.start.is_none()
                     && known.command_line == process.command_line
                     && known.cgroup == process.cgroup
                     && known.origin == origin
             };
-            let known = running.remove(&process.pid).filter(goes_on);
+            let known = running.remove(&process.pid).filter(is_same);
             let id = known.unwrap_or_else(|| {
                 all.push(Process {
-                    start: later(process.start),
+                    start: shift(process.start),
                     origin,
                     ..process.clone()
                 });
                 ProcessId::new(all.len() - 1)
             });
-            all[id].end = later(process.end);
+            all[id].end = shift(process.end);
             if process.end.is_none() {
                 running.insert(process.pid, id);
             }
@@ -236,12 +240,12 @@ impl Merger {
         let processes: Vec<ProcessId> = from.processes.iter().map(&mut add).collect();
         // Origins are stored per process, so synthesise a process for threads that have none.
         let keeps_origins = self.has_origins && !from.info.host.is_empty();
-        let mut made_up = FxHashMap::default();
+        let mut synthetic = FxHashMap::default();
         let mut process_of = |thread: &Thread| match thread.process_id {
             Some(id) => Some(processes[id.index()]),
             None if !keeps_origins => None,
             None => Some(
-                *made_up
+                *synthetic
                     .entry((thread.pid, thread.process.clone()))
                     .or_insert_with(|| {
                         add(&Process {
@@ -280,10 +284,10 @@ mod tests {
     }
 
     #[test]
-    fn time_is_kept_where_the_rates_differ() {
-        let later = clocked("main;a 10\nmain;b 1\n", "cpu-clock", 1_000_000, 9);
+    fn cpu_time_is_preserved_across_different_rates() {
+        let shift = clocked("main;a 10\nmain;b 1\n", "cpu-clock", 1_000_000, 9);
         let earlier = clocked("main;c 3\nmain;a 8\n", "cpu", 250_000, 5);
-        let merged = merge(vec![later, earlier]).unwrap();
+        let merged = merge(vec![shift, earlier]).unwrap();
         assert_eq!(as_folded(&merged), "main;a 48\nmain;b 4\nmain;c 3\n");
         let times: Vec<_> = merged.samples.iter().map(|it| it.time).collect();
         assert_eq!(times, [0, 0, 1_000_000, 1_000_000]);
@@ -296,7 +300,7 @@ mod tests {
     }
 
     #[test]
-    fn samples_of_no_stated_rate_join_a_clock_with_a_note() {
+    fn samples_of_unknown_rate_merge_into_a_clock_with_a_note() {
         let folded = folded::read(&b"main;a 2\n"[..]).unwrap();
         let merged = merge(vec![clocked("main;a 5\n", "cpu", 1000, 9), folded]).unwrap();
         assert_eq!(as_folded(&merged), "main;a 7\n");
@@ -314,7 +318,7 @@ mod tests {
     }
 
     #[test]
-    fn samples_keep_their_hosts_and_the_profile_the_labels_that_all_share() {
+    fn samples_keep_their_origin_and_common_labels_are_kept() {
         let of = |host: &str| {
             let mut profile = clocked("main 1\n", "cpu", 1, 0);
             profile.info.host = Name::new(host);
@@ -324,17 +328,17 @@ mod tests {
         };
         let merged = merge(vec![of("a"), of("b"), of("a")]).unwrap();
         let labels = |it: &Sample| merged.labels_of(&merged.threads[it.thread]);
-        let places = merged
+        let origins = merged
             .samples
             .iter()
             .map(labels)
             .map(|it| (it.host, it.get("rack")));
-        assert!(places.eq([("a", "a"), ("b", "b"), ("a", "a")]));
+        assert!(origins.eq([("a", "a"), ("b", "b"), ("a", "a")]));
         assert_eq!((merged.info.labels.len(), merged.processes.len()), (1, 2));
     }
 
     #[test]
-    fn a_process_that_runs_through_two_files_is_one() {
+    fn a_process_spanning_two_files_is_merged() {
         let part = |start, end| {
             let mut profile = clocked("main 1\n", "cpu", 1, 0);
             profile.processes.push(Process {
@@ -351,7 +355,10 @@ mod tests {
             part(Some(7), None),
         ];
         let processes = merge(parts).unwrap().processes;
-        let lives: Vec<_> = processes.iter().map(|it| (it.start, it.end)).collect();
-        assert_eq!(lives, [(Some(5), Some(1_000_006)), (Some(2_000_007), None)]);
+        let lifetimes: Vec<_> = processes.iter().map(|it| (it.start, it.end)).collect();
+        assert_eq!(
+            lifetimes,
+            [(Some(5), Some(1_000_006)), (Some(2_000_007), None)]
+        );
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod classic;
 mod date;
+mod decompress;
 pub mod export;
 mod fields;
 mod firefox;
@@ -10,32 +11,31 @@ mod import;
 mod limits;
 mod load;
 mod merge;
-mod names;
 pub mod otlp;
 pub mod perf_data;
 pub mod perf_script;
-mod period;
 pub mod pprof;
 pub mod pyroscope;
-mod quantum;
+mod rounder;
 mod series;
 pub mod server;
 mod sums;
 pub mod svg;
+mod symbolic;
 pub mod syscap;
 #[cfg(test)]
 pub mod testing;
 mod text;
-mod unpack;
+mod time_range;
 mod unsupported;
 
 pub use date::iso_date;
-pub use export::{Format, ensure_samples, write_as_named};
+pub use export::{Format, ensure_samples, write_for_path};
 #[cfg(any(test, fuzzing))]
-pub use import::Import;
+pub use import::ImportOptions;
 pub use load::load;
 #[cfg(any(test, fuzzing))]
 pub use load::read_bytes;
 pub use merge::merge;
-pub use period::Period;
-pub use series::{CAPTURE_ENDING, is_not_found, load_series};
+pub use series::{CAPTURE_EXTENSION, is_not_found, load_series};
+pub use time_range::TimeRange;

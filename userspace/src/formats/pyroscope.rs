@@ -67,17 +67,20 @@ pub fn request(part: &Part) -> Result<Vec<u8>> {
 }
 
 /// Returns the labels, sorted by name and unique. User-defined labels override built-in ones.
-fn labels(name: &str, service: &str, of: &ThreadLabels) -> Vec<LabelPair> {
-    let ours = [
+fn labels(name: &str, service: &str, source: &ThreadLabels) -> Vec<LabelPair> {
+    let built_in = [
         ("__name__", name),
         ("service_name", service),
-        ("host", of.host),
-        ("cgroup", of.cgroup),
-        ("unit", of.unit()),
-        ("container_id", of.container()),
+        ("host", source.host),
+        ("cgroup", source.cgroup),
+        ("unit", source.unit()),
+        ("container_id", source.container()),
     ];
-    let users = of.labels.iter().map(|(key, value)| (&**key, &**value));
-    let known = ours.into_iter().chain(users).filter(|it| !it.1.is_empty());
+    let custom = source.labels.iter().map(|(key, value)| (&**key, &**value));
+    let known = built_in
+        .into_iter()
+        .chain(custom)
+        .filter(|it| !it.1.is_empty());
     let all: BTreeMap<_, _> = known.map(|(key, value)| (identifier(key), value)).collect();
     let pair = |(name, value): (String, &str)| {
         let ends = (0..=value.len().min(MAX_VALUE_BYTES)).rev();

@@ -10,27 +10,27 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Error, Result, bail, ensure};
 
 use super::merge::Merger;
-use super::{Period, load};
-use crate::code::symbols::{Search, Symbolizer};
+use super::{TimeRange, load};
+use crate::code::symbols::{SearchOptions, Symbolizer};
 use crate::profile::{Detail, Info, Name, Profile, Totals, capture};
 
 /// Extension of the files that are loaded from a directory.
-pub const CAPTURE_ENDING: &str = "sysprof";
+pub const CAPTURE_EXTENSION: &str = "sysprof";
 /// Minimum unrecorded time that is reported in a note, in microseconds.
 const NOTABLE_GAP: u64 = 1_000_000;
 
 /// A recording that overlaps the time range.
-struct Part {
+struct Input {
     path: PathBuf,
     info: Info,
     /// Set if the whole file had to be loaded to find its start and duration.
     profile: Option<Profile>,
 }
 
-struct Reader<'a> {
-    period: Period,
-    search: &'a Search,
-    parts: Vec<Part>,
+struct Loader<'a> {
+    range: TimeRange,
+    search: &'a SearchOptions,
+    inputs: Vec<Input>,
     /// Earliest start and latest end of all recordings, including those outside the range.
     extent: Option<(u64, u64)>,
     failures: Vec<Error>,
@@ -39,48 +39,48 @@ struct Reader<'a> {
 /// Loads and merges `paths`, clipped to `range`. Directories are searched recursively.
 pub fn load_series(
     paths: &[PathBuf],
-    period: Period,
+    range: TimeRange,
     detail: Detail,
-    search: &Search,
+    search: &SearchOptions,
 ) -> Result<Profile> {
-    let mut reader = Reader {
-        period,
+    let mut loader = Loader {
+        range,
         search,
-        parts: Vec::new(),
+        inputs: Vec::new(),
         extent: None,
         failures: Vec::new(),
     };
     for path in paths {
         if path.is_dir() {
-            reader.add_folder(path)?;
+            loader.add_dir(path)?;
         } else {
             let profile = load(path, Detail::Timeline, search)?;
-            reader.add(path, profile.info.clone(), Some(profile))?;
+            loader.add(path, profile.info.clone(), Some(profile))?;
         }
     }
-    if reader.parts.is_empty() {
-        let place = paths.iter().map(|path| path.display().to_string());
-        let place = place.take(3).collect::<Vec<_>>().join(", ");
-        let Some((since, until)) = reader.extent else {
-            return Err(reader.failures.pop().unwrap_or_else(|| {
+    if loader.inputs.is_empty() {
+        let sources = paths.iter().map(|path| path.display().to_string());
+        let sources = sources.take(3).collect::<Vec<_>>().join(", ");
+        let Some((since, until)) = loader.extent else {
+            return Err(loader.failures.pop().unwrap_or_else(|| {
                 anyhow::anyhow!(
-                    "{place} is a directory with no captures, named *.{CAPTURE_ENDING}, in it"
+                    "{sources} is a directory with no captures, named *.{CAPTURE_EXTENSION}, in it"
                 )
             }));
         };
-        let held = Period {
+        let available = TimeRange {
             since: Some(since),
             until: Some(until),
         };
-        bail!("nothing was recorded {period}: the recordings in {place} go {held}");
+        bail!("nothing was recorded {range}: the recordings in {sources} go {available}");
     }
-    reader.merge(detail)
+    loader.merge(detail)
 }
 
-impl Reader<'_> {
-    fn add_folder(&mut self, folder: &Path) -> Result<()> {
-        let cannot_list = || format!("cannot list {}", folder.display());
-        for entry in fs::read_dir(folder).with_context(cannot_list)? {
+impl Loader<'_> {
+    fn add_dir(&mut self, dir: &Path) -> Result<()> {
+        let cannot_list = || format!("cannot list {}", dir.display());
+        for entry in fs::read_dir(dir).with_context(cannot_list)? {
             let entry = entry.with_context(cannot_list)?;
             let path = entry.path();
             // Don't follow symlinks to directories: they may form a cycle.
@@ -88,8 +88,8 @@ impl Reader<'_> {
                 if entry.file_name() == "lost+found" {
                     continue;
                 }
-                self.add_folder(&path)
-            } else if path.extension().is_some_and(|it| it == CAPTURE_ENDING) && path.is_file() {
+                self.add_dir(&path)
+            } else if path.extension().is_some_and(|it| it == CAPTURE_EXTENSION) && path.is_file() {
                 self.add_capture(&path)
             } else {
                 continue;
@@ -123,12 +123,12 @@ impl Reader<'_> {
         let end = start.saturating_add(info.duration);
         let (first, last) = self.extent.unwrap_or((start, end));
         self.extent = Some((first.min(start), last.max(end)));
-        if !self.period.within(&info).is_empty() {
+        if !self.range.relative_to(&info).is_empty() {
             // These are large, and are read again with the profile.
             info.kernel_starts.clear();
             info.notes.clear();
             let path = path.into();
-            self.parts.push(Part {
+            self.inputs.push(Input {
                 path,
                 info,
                 profile,
@@ -138,36 +138,36 @@ impl Reader<'_> {
     }
 
     /// Loads and symbolizes a recording, and clips it to the time range.
-    fn read(&self, part: Part, detail: Detail) -> Result<Profile> {
-        let is_whole = self.period.holds_all_of(&part.info);
-        let detail = if is_whole { detail } else { Detail::Timeline };
-        let mut profile = match part.profile {
+    fn read(&self, input: Input, detail: Detail) -> Result<Profile> {
+        let is_covered = self.range.covers(&input.info);
+        let detail = if is_covered { detail } else { Detail::Timeline };
+        let mut profile = match input.profile {
             Some(profile) => profile,
-            None => load(&part.path, detail, self.search)?,
+            None => load(&input.path, detail, self.search)?,
         };
         if profile.locations.iter().any(|it| it.frames.is_empty()) {
-            Symbolizer::new(self.search.clone()).improve(&mut profile);
+            Symbolizer::new(self.search.clone()).resymbolize(&mut profile);
         }
         if !profile.info.incomplete.is_empty() {
-            let (path, why) = (part.path.display(), &profile.info.incomplete);
+            let (path, why) = (input.path.display(), &profile.info.incomplete);
             profile.info.incomplete = Name::new(format!("{path}: {why}"));
         }
-        Ok(if is_whole {
+        Ok(if is_covered {
             profile
         } else {
-            self.period.clip(profile)
+            self.range.clip(profile)
         })
     }
 
     fn merge(mut self, detail: Detail) -> Result<Profile> {
-        let mut parts = std::mem::take(&mut self.parts);
-        parts.sort_by(|a, b| (a.info.start_time(), &a.path).cmp(&(b.info.start_time(), &b.path)));
-        let mut merger = Merger::new(&parts.iter().map(|it| &it.info).collect::<Vec<_>>())?;
+        let mut inputs = std::mem::take(&mut self.inputs);
+        inputs.sort_by(|a, b| (a.info.start_time(), &a.path).cmp(&(b.info.start_time(), &b.path)));
+        let mut merger = Merger::new(&inputs.iter().map(|it| &it.info).collect::<Vec<_>>())?;
         let mut totals = Totals::default();
         let mut first = None;
         let (mut end, mut recorded, mut summed, mut count) = (0u64, 0, 0u64, 0);
-        for part in parts {
-            let profile = match self.read(part, detail) {
+        for input in inputs {
+            let profile = match self.read(input, detail) {
                 Ok(profile) => profile,
                 Err(error) => {
                     self.failures.push(error);
@@ -182,9 +182,9 @@ impl Reader<'_> {
                 samples.for_each(|sample| totals.add(&sample));
             }
             // Recordings from different hosts may overlap.
-            let its_end = start.saturating_add(profile.info.duration);
-            recorded += its_end.saturating_sub(start.max(end));
-            end = end.max(its_end);
+            let input_end = start.saturating_add(profile.info.duration);
+            recorded += input_end.saturating_sub(start.max(end));
+            end = end.max(input_end);
             summed = summed.saturating_add(profile.info.duration);
             count += 1;
         }
@@ -197,7 +197,7 @@ impl Reader<'_> {
         info.set_start_time(first);
         info.duration = end;
         info.summed_duration = Some(summed);
-        let covered = Period {
+        let covered = TimeRange {
             since: Some(first),
             until: Some(first.saturating_add(end)),
         };
@@ -246,37 +246,32 @@ mod tests {
         profile
     }
 
-    fn folder() -> tempfile::TempDir {
-        let folder = tempfile::tempdir().unwrap();
-        fs::create_dir(folder.path().join("below")).unwrap();
+    fn dir() -> tempfile::TempDir {
+        let dir = tempfile::tempdir().unwrap();
+        fs::create_dir(dir.path().join("below")).unwrap();
         for (name, function, start) in [("z", "a", 100), ("below/y", "b", 110), ("x", "c", 130)] {
-            let path = folder.path().join(format!("{name}.sysprof"));
+            let path = dir.path().join(format!("{name}.sysprof"));
             capture::save(&path, &cut(function, start)).unwrap();
         }
-        fs::write(folder.path().join("notes.txt"), "no capture").unwrap();
-        folder
+        fs::write(dir.path().join("notes.txt"), "no capture").unwrap();
+        dir
     }
 
-    fn read(
-        folder: &Path,
-        since: Option<u64>,
-        until: Option<u64>,
-        detail: Detail,
-    ) -> Result<Profile> {
+    fn read(dir: &Path, since: Option<u64>, until: Option<u64>, detail: Detail) -> Result<Profile> {
         let [since, until] = [since, until].map(|time| time.map(|it| it * SECOND));
         load_series(
-            &[folder.into()],
-            Period { since, until },
+            &[dir.into()],
+            TimeRange { since, until },
             detail,
-            &Search::default(),
+            &SearchOptions::default(),
         )
     }
 
     #[test]
-    fn a_period_takes_its_part_of_the_cuts_at_its_ends_and_keeps_their_gaps() {
-        let folder = folder();
+    fn a_range_clips_the_outer_cuts_and_keeps_gaps() {
+        let dir = dir();
         for detail in [Detail::Totals, Detail::Timeline] {
-            let profile = read(folder.path(), Some(107), Some(132), detail).unwrap();
+            let profile = read(dir.path(), Some(107), Some(132), detail).unwrap();
             assert_eq!(as_folded(&profile), "a 3\nb 10\nc 2\n");
             let info = &profile.info;
             assert_eq!((info.started, info.duration), (107, 25 * SECOND));
@@ -290,23 +285,23 @@ mod tests {
     }
 
     #[test]
-    fn a_period_with_no_recording_is_told_what_there_is() {
-        let error = read(folder().path(), Some(120), Some(130), Detail::Totals).unwrap_err();
-        let held = "go from 1970-01-01T00:01:40Z to 1970-01-01T00:02:20Z";
-        assert!(error.to_string().ends_with(held), "{error}");
+    fn an_empty_range_reports_the_available_range() {
+        let error = read(dir().path(), Some(120), Some(130), Detail::Totals).unwrap_err();
+        let available = "go from 1970-01-01T00:01:40Z to 1970-01-01T00:02:20Z";
+        assert!(error.to_string().ends_with(available), "{error}");
     }
 
     #[test]
-    fn a_damaged_capture_costs_only_itself_and_is_named() {
-        let folder = folder();
-        fs::write(folder.path().join("x.sysprof"), "").unwrap();
-        let profile = read(folder.path(), None, None, Detail::Totals).unwrap();
+    fn a_damaged_capture_is_skipped_and_reported() {
+        let dir = dir();
+        fs::write(dir.path().join("x.sysprof"), "").unwrap();
+        let profile = read(dir.path(), None, None, Detail::Totals).unwrap();
         assert_eq!(as_folded(&profile), "a 10\nb 10\n");
         assert!(profile.info.incomplete.contains("x.sysprof"));
     }
 
     #[test]
-    fn a_wait_counts_with_its_part_of_the_period() {
+    fn a_wait_is_clipped_to_the_range() {
         let mut profile = cut("wait", 100);
         profile.info.events[0] = EventKind {
             name: Name::new("off-cpu"),
@@ -315,11 +310,11 @@ mod tests {
         };
         profile.samples.truncate(1);
         profile.samples[0].weight = 9 * SECOND;
-        let period = Period {
+        let range = TimeRange {
             since: Some(102 * SECOND),
             until: Some(105 * SECOND),
         };
-        let wait = period.clip(profile).samples[0];
+        let wait = range.clip(profile).samples[0];
         assert_eq!((wait.time, wait.weight), (0, 3 * SECOND));
     }
 }

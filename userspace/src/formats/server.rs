@@ -48,13 +48,13 @@ pub fn series<'a>(events: &'a [Selection<'a>], detail: ThreadDetail) -> Vec<Part
         let profile = selection.profile;
         let mut groups: BTreeMap<_, (FxHashMap<_, _>, Vec<Sum>)> = BTreeMap::new();
         for sums in sums(selection).chunk_by(|a, b| a.thread == b.thread) {
-            let its = &profile.threads[sums[0].thread];
-            let key = (service_name(profile, its), profile.labels_of(its));
+            let entry = &profile.threads[sums[0].thread];
+            let key = (service_name(profile, entry), profile.labels_of(entry));
             let (threads, group) = groups.entry(key).or_default();
             let identity = (
-                &its.process,
-                (detail >= ThreadDetail::Names).then_some(&its.name),
-                (detail >= ThreadDetail::Ids).then_some((its.pid, its.tid)),
+                &entry.process,
+                (detail >= ThreadDetail::Names).then_some(&entry.name),
+                (detail >= ThreadDetail::Ids).then_some((entry.pid, entry.tid)),
             );
             let thread = *threads.entry(identity).or_insert(sums[0].thread);
             group.extend(sums.iter().map(|&sum| Sum { thread, ..sum }));
@@ -92,18 +92,18 @@ fn merge(mut sums: Vec<Sum>) -> Vec<Sum> {
 /// deterministic, so a push can resume after a restart.
 pub fn split(series: Vec<Part>) -> Vec<(Part, usize)> {
     let mut parts = Vec::new();
-    for whole in &series {
-        let mut rest = &whole.sums[..];
+    for unsplit in &series {
+        let mut rest = &unsplit.sums[..];
         while !rest.is_empty() {
             let mut size = SizeBound::default();
-            let sizes = rest.iter().map(|sum| size.add(whole.selection, sum));
+            let sizes = rest.iter().map(|sum| size.add(unsplit.selection, sum));
             let sizes = sizes.take(MAX_PART_SAMPLES).enumerate();
             // A sample cannot be split, so always take the first.
             let fitting = sizes.take_while(|&(index, bytes)| index == 0 || bytes <= MAX_PART_BYTES);
             let (last, bytes) = fitting.last().unwrap_or_default();
             let sums = rest[..=last].to_vec();
             rest = &rest[last + 1..];
-            parts.push((Part { sums, ..*whole }, bytes));
+            parts.push((Part { sums, ..*unsplit }, bytes));
         }
     }
     let count = parts.len() as u64;
@@ -186,13 +186,13 @@ impl Part<'_> {
 /// ignored: their names are unique per login or container, so each would become a service.
 fn service_name<'a>(profile: &'a Profile, thread: &'a Thread) -> &'a str {
     let labels = profile.labels_of(thread);
-    let of_unit = labels.unit().strip_suffix(".service");
+    let from_unit = labels.unit().strip_suffix(".service");
     // A container nested in its runtime's cgroup does not belong to the runtime's service.
-    let of_unit = of_unit.filter(|_| labels.container().is_empty());
+    let from_unit = from_unit.filter(|_| labels.container().is_empty());
     // Strip the CPU from kernel thread names such as `kworker/3:1`.
-    let of_process = thread.process.split('/').next();
+    let from_comm = thread.process.split('/').next();
     let names = SERVICE_KEYS.map(|key| labels.get(key)).into_iter();
-    let mut names = names.chain(of_unit).chain(of_process);
+    let mut names = names.chain(from_unit).chain(from_comm);
     names
         .find(|name| !name.is_empty())
         .unwrap_or("unknown_service")

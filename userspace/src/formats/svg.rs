@@ -9,7 +9,7 @@ use inferno::flamegraph::{self, Options, TextTruncateDirection};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{folded, iso_date};
-use crate::analysis::{Calls, Kind, NodeId, Omitted, ROOT, Shift};
+use crate::analysis::{Calls, Delta, Kind, NodeId, Omitted, ROOT};
 use crate::profile::{Info, Unit};
 
 /// Memory limit for rendering. Long names and deep stacks reach it before the box limit.
@@ -19,7 +19,7 @@ const NAME_COPIES: usize = 8;
 /// Cost of parsing one frame of a folded line, excluding its name, in equivalent bytes.
 const FRAME_BYTES: usize = 16;
 /// Subtitle placeholder for the legend, which inferno cannot draw. No `Name` can contain it.
-const KEY_MARK: &str = "\u{2028}";
+const LEGEND_MARK: &str = "\u{2028}";
 
 const KINDS: [(Kind, &str); 7] = [
     (Kind::User, "user"),
@@ -47,37 +47,37 @@ const CHANGES: [(Color, &str); 5] = [
 /// Writes a flame graph of `calls`, which must be grouped by name, using its short names if it has
 /// any. Returns a warning if boxes that are wide enough to see had to be omitted.
 pub fn write(calls: &Calls, info: &Info, out: &mut dyn Write) -> Result<Option<String>> {
-    let mut key = Vec::new();
+    let mut legend = Vec::new();
     let boxes = Boxes::new(calls, |node, label| {
         let kind = calls.symbol_at(node).kind;
-        key.extend(KINDS.iter().position(|&(other, _)| other == kind));
+        legend.extend(KINDS.iter().position(|&(other, _)| other == kind));
         let colour = colour(kind, &label);
         (label, colour)
     });
-    key.sort_unstable();
-    key.dedup_by_key(|place| KINDS[*place].1);
-    let entry = |place: usize| (colour(KINDS[place].0, ""), KINDS[place].1);
-    let key: Vec<_> = key.into_iter().map(entry).collect();
+    legend.sort_unstable();
+    legend.dedup_by_key(|index| KINDS[*index].1);
+    let entry = |index: usize| (colour(KINDS[index].0, ""), KINDS[index].1);
+    let legend: Vec<_> = legend.into_iter().map(entry).collect();
     let mut options = options(calls, &boxes.nodes);
     if !info.target.is_empty() {
         options.title = info.target.chars().take(120).collect();
     }
-    let mut facts = format!("{} samples", calls.samples);
+    let mut summary = format!("{} samples", calls.samples);
     if &*calls.measure.name != "samples" {
-        facts += &format!(" of {}", calls.measure.name);
+        summary += &format!(" of {}", calls.measure.name);
     }
     if info.duration > 0 {
-        facts += &format!(" over {:.2} s", info.duration as f64 / 1e6);
+        summary += &format!(" over {:.2} s", info.duration as f64 / 1e6);
     }
     if info.started > 0 {
-        facts += &format!(", {}", iso_date(info.started));
+        summary += &format!(", {}", iso_date(info.started));
     }
     options.subtitle = Some(format!(
-        "{facts}, {} samples lost. Click to zoom; Ctrl+F to search. {KEY_MARK}",
+        "{summary}, {} samples lost. Click to zoom; Ctrl+F to search. {LEGEND_MARK}",
         info.losses.samples()
     ));
-    let omitted = boxes.omitted.filter(|it| it.is_for_size);
-    boxes.draw(options, &key, out)?;
+    let omitted = boxes.omitted.filter(|it| it.hit_box_limit);
+    boxes.draw(options, &legend, out)?;
     Ok(omitted.map(|it| {
         let omission = omission(it);
         format!(
@@ -98,13 +98,13 @@ pub fn omission(omitted: Omitted) -> String {
 /// Writes a differential flame graph: `after`, coloured by the change in each node's total.
 pub fn write_difference(
     after: &Calls,
-    shifts: &FxHashMap<NodeId, Shift>,
+    shifts: &FxHashMap<NodeId, Delta>,
     title: &str,
     out: &mut dyn Write,
 ) -> Result<()> {
     let boxes = Boxes::new(after, |node, label| {
         let shift = shifts[&node];
-        if !shift.is_real(0.0) {
+        if !shift.is_significant(0.0) {
             return (label, CHANGES[2].0);
         }
         if shift.before == 0.0 {
@@ -121,7 +121,7 @@ pub fn write_difference(
     });
     let mut options = options(after, &boxes.nodes);
     options.title = title.into();
-    options.subtitle = Some(format!("Widths are those after the change. {KEY_MARK}"));
+    options.subtitle = Some(format!("Widths are those after the change. {LEGEND_MARK}"));
     boxes.draw(options, &CHANGES, out)
 }
 
@@ -148,7 +148,7 @@ impl Boxes {
             let (text, colour) = paint(node, label(calls, node));
             let mut frame = String::new();
             folded::push_frame(&text, symbol.kind, tree[node].call.inlined(), &mut frame);
-            let frame = disarm(&frame);
+            let frame = escape_frame(&frame);
             palette.insert(&frame, colour);
             line.push_str(&frame);
         };
@@ -171,25 +171,30 @@ impl Boxes {
         }
     }
 
-    fn draw(mut self, options: Options, key: &[(Color, &str)], out: &mut dyn Write) -> Result<()> {
+    fn draw(
+        mut self,
+        options: Options,
+        legend: &[(Color, &str)],
+        out: &mut dyn Write,
+    ) -> Result<()> {
         let mut options = options;
         options.palette_map = Some(&mut self.palette);
         // In flame chart mode, inferno reads the lines in reverse.
         let lines = self.lines.iter().rev().map(String::as_str);
         let mut svg = Vec::new();
         flamegraph::from_lines(&mut options, lines, &mut svg)?;
-        let swatch = |(Color { r, g, b }, words): &(Color, &str)| {
-            format!(r#"<tspan dx="10" fill="rgb({r},{g},{b})">█</tspan> {words}"#)
+        let swatch = |(Color { r, g, b }, caption): &(Color, &str)| {
+            format!(r#"<tspan dx="10" fill="rgb({r},{g},{b})">█</tspan> {caption}"#)
         };
-        let mut key: String = key.iter().map(swatch).collect();
+        let mut legend: String = legend.iter().map(swatch).collect();
         if let Some(omitted) = self.omitted {
             // The subtitle is full, so put this on a line above the title.
             let omission = omission(omitted);
-            key += &format!(r#"<tspan x="50%" y="9" font-size="10">{omission}</tspan>"#);
+            legend += &format!(r#"<tspan x="50%" y="9" font-size="10">{omission}</tspan>"#);
         }
         Ok(out.write_all(
             String::from_utf8(svg)?
-                .replacen(KEY_MARK, &key, 1)
+                .replacen(LEGEND_MARK, &legend, 1)
                 .as_bytes(),
         )?)
     }
@@ -212,10 +217,10 @@ fn fitting_nodes(calls: &Calls) -> FxHashSet<NodeId> {
     let mut bytes = 0;
     for node in tree.flame_boxes().into_iter().skip(1) {
         let name = label(calls, node).len();
-        let (of_parent, uncovered) = lines.entry(tree[node].parent).or_default();
-        let line = *of_parent + name + FRAME_BYTES;
+        let (parent_len, uncovered) = lines.entry(tree[node].parent).or_default();
+        let line = *parent_len + name + FRAME_BYTES;
         *uncovered -= tree[node].total;
-        bytes += NAME_COPIES * name + line - if *uncovered == 0 { *of_parent } else { 0 };
+        bytes += NAME_COPIES * name + line - if *uncovered == 0 { *parent_len } else { 0 };
         if bytes > MAX_BYTES {
             break;
         }
@@ -225,7 +230,7 @@ fn fitting_nodes(calls: &Calls) -> FxHashSet<NodeId> {
 }
 
 /// Escapes spaces where inferno would parse `worker 2` as having a weight, or `# x` as a comment.
-fn disarm(frame: &str) -> Cow<'_, str> {
+fn escape_frame(frame: &str) -> Cow<'_, str> {
     const NO_BREAK_SPACE: &str = "\u{a0}";
     let is_number = |word: &str| word.bytes().all(|b| b.is_ascii_digit() || b == b'.');
     match frame.rsplit_once(' ') {
@@ -269,7 +274,7 @@ pub fn colour(kind: Kind, name: &str) -> Color {
         Kind::Jit => (110 + shade, 205 + shade / 2, 110 + shade),
         Kind::Python => (95 + shade, 210 + shade / 3, 195 + shade / 2),
         Kind::Sleeping | Kind::Preempted | Kind::Disk => (190 + shade / 2, 160 + shade, 235),
-        Kind::Everything | Kind::Process | Kind::Remark => (200, 200, 200),
+        Kind::Everything | Kind::Process | Kind::Placeholder => (200, 200, 200),
     };
     Color { r, g, b }
 }

@@ -119,7 +119,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn other_formats_are_named() {
+    fn unsupported_formats_are_identified() {
         for (head, name) in [
             ("FLR\0\0\x02\0\x01", "JFR"),
             (
@@ -144,7 +144,7 @@ mod tests {
     }
 
     #[test]
-    fn folded_stacks_are_not_mistaken_for_them() {
+    fn folded_stacks_are_not_misidentified() {
         for head in [
             "{main};f 1\n",
             "[unknown];f 1\n",

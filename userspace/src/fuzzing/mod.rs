@@ -13,9 +13,9 @@ use crate::analysis::{By, Calls, Filter, Grouping, Quality, Selection};
 use crate::arch::Machine;
 use crate::code::address::FileOffset;
 use crate::code::image::{Contents, Image};
-use crate::code::symbols::{Search, jit, kernel::Kallsyms, program::ProgramNames};
+use crate::code::symbols::{SearchOptions, jit, kernel::Kallsyms, program::ElfResolver};
 use crate::code::unwind::Rule;
-use crate::formats::{self, Import, classic, folded, perf_data, perf_script, pprof, syscap};
+use crate::formats::{self, ImportOptions, classic, folded, perf_data, perf_script, pprof, syscap};
 use crate::pipeline::event::{Batch, Cause, EventData};
 use crate::pipeline::perf_record::Layout;
 use crate::profile::{Detail, Name, Profile, capture};
@@ -30,14 +30,14 @@ const TARGETS: [(&str, Target); 13] = [
     ("perf_records", perf_records),
     ("perf_data", perf_data),
     ("syscap", syscap),
-    ("xml", |it| shown(classic::read(it, &import(it).budget), it)),
-    ("folded", |it| shown(folded::read(it), it)),
-    ("pprof", |it| shown(pprof::read(it, &import(it)), it)),
+    ("xml", |it| check(classic::read(it, &import(it).budget), it)),
+    ("folded", |it| check(folded::read(it), it)),
+    ("pprof", |it| check(pprof::read(it, &import(it)), it)),
     ("perf_script", |it| {
-        shown(perf_script::read(it, &import(it)), it)
+        check(perf_script::read(it, &import(it)), it)
     }),
     ("packed", |it| {
-        shown(formats::read_bytes(it, detail(it)), it)
+        check(formats::read_bytes(it, detail(it)), it)
     }),
     ("maps", maps),
     ("kallsyms", kallsyms),
@@ -55,22 +55,22 @@ fn detail(bytes: &[u8]) -> Detail {
     [Detail::Totals, Detail::Timeline][bytes.len() % 2]
 }
 
-fn import(bytes: &[u8]) -> Import {
-    Import::new(detail(bytes))
+fn import(bytes: &[u8]) -> ImportOptions {
+    ImportOptions::new(detail(bytes))
 }
 
 /// Checks that an accepted profile's totals agree, then runs a report or export chosen by `bytes`.
-fn shown(profile: Result<Profile>, bytes: &[u8]) -> bool {
+fn check(profile: Result<Profile>, bytes: &[u8]) -> bool {
     let Ok(mut profile) = profile else {
         return false;
     };
-    crate::code::symbols::Symbolizer::default().improve(&mut profile);
+    crate::code::symbols::Symbolizer::default().resymbolize(&mut profile);
     let Ok(selection) = Selection::new(&profile, &Filter::default()) else {
         return false;
     };
     let calls = Calls::new(&selection, Grouping::Function);
-    let selves: u64 = calls.functions().iter().map(|cost| cost.own).sum();
-    assert_eq!(selves, calls.weight());
+    let self_total: u64 = calls.functions().iter().map(|cost| cost.own).sum();
+    assert_eq!(self_total, calls.weight());
     assert_eq!(Quality::new(&selection).samples, calls.samples);
 
     let (reports, exports) = (
@@ -120,7 +120,7 @@ fn capture(bytes: &[u8]) -> bool {
         rest = after;
     }
     file.extend(rest);
-    shown(capture::read(&file[..], detail(bytes)), bytes)
+    check(capture::read(&file[..], detail(bytes)), bytes)
 }
 
 /// Fuzzes the perf record decoder. The input is four words of `Layout`, then one record.
@@ -145,7 +145,7 @@ fn perf_records(bytes: &[u8]) -> bool {
         machine: [Machine::X86_64, Machine::Arm64][(read_format >> 1 & 1) as usize],
         max_frames: 127,
         is_precise: read_format & 1 == 1,
-        lacks_build_ids: read_format & 2 == 2,
+        no_build_ids: read_format & 2 == 2,
     };
     let mut batch = Batch::default();
     if let Some(sample) = layout.sample(record) {
@@ -162,22 +162,22 @@ fn perf_records(bytes: &[u8]) -> bool {
             );
         }
     }
-    layout.notice(record).is_some() || !batch.events.is_empty()
+    layout.side_band(record).is_some() || !batch.events.is_empty()
 }
 
 /// Fuzzes the `perf.data` importer. The input excludes the magic.
 fn perf_data(bytes: &[u8]) -> bool {
     let whole = [perf_data::MAGIC, bytes].concat();
-    if perf_data::is_stream(&whole) {
-        return shown(perf_data::read_stream(&whole[..], &import(bytes)), bytes);
+    if perf_data::is_pipe(&whole) {
+        return check(perf_data::read_pipe(&whole[..], &import(bytes)), bytes);
     }
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(&whole).unwrap();
-    shown(perf_data::read_file(file, &import(bytes)), bytes)
+    check(perf_data::read_file(file, &import(bytes)), bytes)
 }
 
 fn syscap(bytes: &[u8]) -> bool {
-    shown(syscap::read(Cursor::new(bytes), &import(bytes)), bytes)
+    check(syscap::read(Cursor::new(bytes), &import(bytes)), bytes)
 }
 
 fn maps(bytes: &[u8]) -> bool {
@@ -209,8 +209,8 @@ fn jit_map(bytes: &[u8]) -> bool {
         Vec::from_iter(histories.map(|it| it.name(it.candidates(0..=0))))
     };
     let names = look_up(&ADDRESSES);
-    let place = bytes.len() % ADDRESSES.len();
-    assert_eq!(look_up(&ADDRESSES[place..=place])[0], names[place]);
+    let index = bytes.len() % ADDRESSES.len();
+    assert_eq!(look_up(&ADDRESSES[index..=index])[0], names[index]);
     names
         .iter()
         .flatten()
@@ -222,9 +222,17 @@ fn jit_map(bytes: &[u8]) -> bool {
 /// Looks up symbols, PLT stubs, debug info and unwind rules at offsets across the file.
 fn elf(bytes: &[u8]) -> bool {
     let contents = Contents::Bytes(bytes.into());
-    let image = std::sync::Arc::new(Image::held(crate::code::image::VDSO.into(), Ok(contents)));
-    let (file, mut context) = (image.describe(), crate::code::image::RowScratch::default());
-    let mut names = ProgramNames::new(&file, image.clone(), &Search::default(), &mut Vec::new());
+    let image = std::sync::Arc::new(Image::opened(crate::code::image::VDSO.into(), Ok(contents)));
+    let (file, mut context) = (
+        image.file_entry(),
+        crate::code::image::RowScratch::default(),
+    );
+    let mut names = ElfResolver::new(
+        &file,
+        image.clone(),
+        &SearchOptions::default(),
+        &mut Vec::new(),
+    );
     for offset in (0..bytes.len() as u64)
         .step_by(1 + bytes.len() / 32)
         .map(FileOffset)

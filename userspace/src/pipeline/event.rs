@@ -26,10 +26,10 @@ pub struct Batch {
     pub table_session: Option<Device>,
     /// Whether the module copied a stack because a table page was missing. It keeps doing so until
     /// this batch is processed.
-    pub lacks_tables: bool,
+    pub needs_tables: bool,
     /// Python code objects, in the module's encoding.
     pub python_code: Vec<u64>,
-    plain_samples: usize,
+    n_counter_samples: usize,
 }
 
 impl Batch {
@@ -46,7 +46,7 @@ impl Batch {
     /// Adds a sample whose cause is [`Cause::Count`]. Most batches hold nothing else, and tracking
     /// that saves several passes over them.
     #[inline(always)]
-    pub fn push_plain(&mut self, time: u64, pid: u32, tid: u32, sample: RawSample) {
+    pub fn push_counter_sample(&mut self, time: u64, pid: u32, tid: u32, sample: RawSample) {
         debug_assert!(matches!(sample.cause, Cause::Count(_)));
         // Unlike `Vec::push`, this reserves first, so the event is constructed in the vector.
         self.events.extend(std::iter::once_with(|| Event {
@@ -55,11 +55,11 @@ impl Batch {
             tid,
             data: EventData::Sample(sample),
         }));
-        self.plain_samples += 1;
+        self.n_counter_samples += 1;
     }
 
-    pub fn is_plain(&self) -> bool {
-        self.plain_samples == self.events.len()
+    pub fn only_counter_samples(&self) -> bool {
+        self.n_counter_samples == self.events.len()
     }
 
     /// Frees the samples and keeps the side-band events. Returns the number of samples dropped.
@@ -69,7 +69,7 @@ impl Batch {
             .retain(|event| !matches!(event.data, EventData::Sample(_)));
         self.events.shrink_to_fit();
         self.words = Vec::new();
-        self.plain_samples = 0;
+        self.n_counter_samples = 0;
         before - self.events.len()
     }
 
@@ -78,18 +78,18 @@ impl Batch {
     }
 
     pub fn clear(&mut self) {
-        if self.is_plain() {
+        if self.only_counter_samples() {
             // Counter samples own no memory, so their destructors can be skipped.
             self.events.drain(..).for_each(std::mem::forget);
         }
         self.events.clear();
-        self.plain_samples = 0;
+        self.n_counter_samples = 0;
         self.words.clear();
         self.losses = Losses::default();
         self.usage = Usage::default();
         self.notes.clear();
         self.table_session = None;
-        self.lacks_tables = false;
+        self.needs_tables = false;
         self.python_code.clear();
     }
 }
@@ -108,11 +108,11 @@ pub enum EventData {
     /// The address range was found to be unmapped.
     Unmap(Range<u64>),
     /// The thread changed its comm.
-    Rename(Name),
+    Comm(Name),
     /// The process called `exec`, which gives it this comm and removes its mappings.
     Exec(Name),
     /// A snapshot from `/proc`.
-    Describe(Description),
+    Info(ProcessInfo),
     Fork {
         parent_pid: u32,
         parent_tid: u32,
@@ -126,7 +126,7 @@ pub enum EventData {
 }
 
 #[derive(Clone, Default)]
-pub struct Description {
+pub struct ProcessInfo {
     /// Parent PID, or 0 if unknown.
     pub parent: u32,
     /// Empty if unknown or omitted.
@@ -151,11 +151,11 @@ pub struct RawSample {
     pub first_word: usize,
     pub n_kernel: u16,
     /// The fields after this one describe the user stack from the frame where the module stopped.
-    pub unwound: Unwound,
+    pub unwound: ModuleUnwind,
     pub n_user: u16,
     pub n_stack: u32,
     /// The frame-pointer chain reached the backend's frame limit.
-    pub chain_is_cut: bool,
+    pub chain_truncated: bool,
     /// The stack copy is smaller than requested: it ends at the stack's top or a non-present page.
     pub copy_is_short: bool,
     /// Present if the reader has to unwind the stack copy.
@@ -183,10 +183,16 @@ impl RawSample {
 
     #[inline]
     pub fn python_frames<'a>(&self, words: &'a [u64]) -> PythonFrames<'a> {
-        let PythonSpan { n_frames, is_cut } = self.unwound.python;
+        let PythonSpan {
+            n_frames,
+            is_truncated,
+        } = self.unwound.python;
         let first = self.first_word - 2 * usize::from(n_frames);
         let frames = words[first..self.first_word].as_chunks().0;
-        PythonFrames { frames, is_cut }
+        PythonFrames {
+            frames,
+            is_truncated,
+        }
     }
 
     /// Returns all user frames of a sample without registers. They come either from the module's
@@ -209,7 +215,7 @@ impl RawSample {
 
 /// The result of the module's table-based unwinding of a user stack.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Unwound {
+pub struct ModuleUnwind {
     /// 0 if the module stopped early and chose to copy the stack from the innermost frame.
     pub n_frames: u16,
     pub end: UnwindEnd,
@@ -237,14 +243,14 @@ pub enum UnwindEnd {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PythonSpan {
     pub n_frames: u16,
-    pub is_cut: bool,
+    pub is_truncated: bool,
 }
 
 #[derive(Clone, Copy)]
 pub struct PythonFrames<'a> {
     /// Innermost first: a code object's key, then the bytecode offset with flags.
     pub frames: &'a [[u64; 2]],
-    pub is_cut: bool,
+    pub is_truncated: bool,
 }
 
 pub enum Cause {
@@ -284,7 +290,7 @@ pub struct Mapping {
 pub enum Backing {
     /// Executable and file-backed.
     Image(Arc<Image>),
-    Generated(Arc<JitMap>),
+    Jit(Arc<JitMap>),
     /// File-backed but not executable.
     Data(Arc<Path>),
     Anonymous,

@@ -21,28 +21,28 @@ mod unwinder;
 
 use std::sync::Arc;
 
-use assembler::{Assembler, Subject, ThreadState};
-use event::{Batch, Cause, Description, Event, EventData};
+use assembler::{Assembler, SampledThread, ThreadState};
+use event::{Batch, Cause, Event, EventData, ProcessInfo};
 use rustc_hash::{FxHashMap, FxHashSet};
-use tracker::{Life, Tracker};
-pub use unwinder::WantedPages;
+use tracker::{ProcessLifetime, Tracker};
+pub use unwinder::TablePageRequests;
 use unwinder::{LastCallers, Unwinder};
 
 use crate::code::cache::{CodeCache, CodeId, IdleLimit, max_cached_instructions};
-use crate::code::symbols::{CodeSource, FileSymbols, NameSource, Symbolizer, UnnamedProfile};
+use crate::code::symbols::{CodeSource, FileSymbols, RawProfile, SymbolSource, Symbolizer};
 use crate::profile::{File, FileId, FileKind, Info, Name, Profile};
 
 /// Limit on closed files queued for symbolization, as a multiple of the idle-file limit, since
 /// files are closed in bursts.
 const BACKLOG_FACTOR: usize = 4;
-const CLOSED_UNNAMED: &str = "Programs exited faster than they could be symbolized, and the open \
+const BACKLOG_NOTE: &str = "Programs exited faster than they could be symbolized, and the open \
     file limit was reached. Some symbols are missing: raise `ulimit -Hn`.";
 
 /// A cut frees the symbols of files that have not been sampled for this long.
 const UNUSED_SYMBOLS_NS: u64 = 600_000_000_000;
 
 #[derive(Default)]
-struct KeptSymbols {
+struct CachedSymbols {
     symbols: Arc<FileSymbols>,
     /// Timestamp of the last cut that contained the file.
     last_used: u64,
@@ -51,23 +51,23 @@ struct KeptSymbols {
 /// Per-thread state of the unwinder and the assembler. Both describe the thread's previous stack,
 /// so they must be reset together.
 #[derive(Default)]
-struct ThreadMemo {
+struct ThreadCache {
     last_callers: LastCallers,
     state: ThreadState,
 }
 
 pub struct Pipeline {
-    tracker: Tracker<ThreadMemo>,
+    tracker: Tracker<ThreadCache>,
     cache: CodeCache,
     unwinder: Unwinder,
     assembler: Assembler,
     /// Symbolization results for the files that are open or in the profile.
-    symbols: FxHashMap<File, KeptSymbols>,
+    symbols: FxHashMap<File, CachedSymbols>,
     /// Timestamp before which samples are discarded.
     first_time: u64,
     /// PID excluded from unwind table uploads.
-    untabled: Option<u32>,
-    names_need_times: bool,
+    excluded_pid: Option<u32>,
+    needs_timestamps: bool,
 }
 
 impl Pipeline {
@@ -80,8 +80,8 @@ impl Pipeline {
             assembler: Assembler::new(info, start, kernel),
             symbols: FxHashMap::default(),
             first_time: start,
-            untabled: None,
-            names_need_times: false,
+            excluded_pid: None,
+            needs_timestamps: false,
         }
     }
 
@@ -92,24 +92,27 @@ impl Pipeline {
 
     /// Enables checking the module's unwinder against the reader's, on samples that allow both.
     pub fn compare_unwinders(&mut self) {
-        self.unwinder.compares = true;
+        self.unwinder.compare_mode = true;
     }
 
     /// Stops a process's samples from requesting unwind tables. A table page costs about as much as
     /// 30 stack copies, which the recorder's own few, scattered samples would never make up for.
-    pub fn want_no_tables_for(&mut self, pid: u32) {
-        self.untabled = Some(pid);
+    pub fn exclude_from_tables(&mut self, pid: u32) {
+        self.excluded_pid = Some(pid);
     }
 
     /// Returns the table pages to upload to the module, and the cache that holds their files. Call
     /// it before [`Self::advance`], which may close those files.
-    pub fn take_wanted_pages(&mut self) -> (WantedPages, &CodeCache) {
-        (std::mem::take(&mut self.unwinder.wanted_pages), &self.cache)
+    pub fn take_table_requests(&mut self) -> (TablePageRequests, &CodeCache) {
+        (
+            std::mem::take(&mut self.unwinder.table_requests),
+            &self.cache,
+        )
     }
 
     /// Returns whether samples must keep their timestamps, which symbolizing JIT code depends on.
-    pub fn names_need_times(&self) -> bool {
-        self.names_need_times
+    pub fn needs_timestamps(&self) -> bool {
+        self.needs_timestamps
     }
 
     pub fn first_time(&self) -> u64 {
@@ -120,11 +123,11 @@ impl Pipeline {
     pub fn feed(&mut self, batch: &mut Batch) {
         // A batch of only counter samples needs no sorting. In ring order a thread's samples are
         // consecutive, so the thread is looked up once for all of them.
-        let is_inert = |event: &Event| match &event.data {
+        let is_counter = |event: &Event| match &event.data {
             EventData::Sample(sample) => matches!(sample.cause, Cause::Count(_)),
             _ => false,
         };
-        if !batch.is_plain() && !batch.events.iter().all(is_inert) {
+        if !batch.only_counter_samples() && !batch.events.iter().all(is_counter) {
             batch.events.sort_by_key(|event| event.time);
         }
         if let Some(event) = batch
@@ -132,14 +135,15 @@ impl Pipeline {
             .last()
             .filter(|_| !batch.python_code.is_empty())
         {
-            self.assembler.learn_python(&batch.python_code, event.time);
+            self.assembler
+                .add_python_code(&batch.python_code, event.time);
         }
         let mut rest = &batch.events[..];
         while let [event, ..] = rest {
             if matches!(event.data, EventData::Sample(_)) {
                 rest = &rest[self.add_samples(rest, &batch.words)..];
             } else {
-                self.track(event);
+                self.apply_side_band(event);
                 rest = &rest[1..];
             }
         }
@@ -156,19 +160,19 @@ impl Pipeline {
         batch.notes.iter().for_each(|note| info.note(note));
     }
 
-    fn track(&mut self, event: &Event) {
+    fn apply_side_band(&mut self, event: &Event) {
         let &Event { time, pid, tid, .. } = event;
         let cache = &mut self.cache;
         match &event.data {
             EventData::Sample(_) => {}
             EventData::Map(mapping) => self.tracker.map(pid, tid, mapping, cache),
             EventData::Unmap(range) => self.tracker.unmap(pid, range.clone(), cache),
-            EventData::Rename(name) => self.tracker.rename(pid, tid, name.clone()),
+            EventData::Comm(name) => self.tracker.rename(pid, tid, name.clone()),
             EventData::Exec(name) => {
-                if let Some(life) = self.tracker.life(pid) {
-                    let ended = Life {
+                if let Some(lifetime) = self.tracker.lifetime(pid) {
+                    let ended = ProcessLifetime {
                         end: Some(time),
-                        ..life.clone()
+                        ..lifetime.clone()
                     };
                     self.assembler.update_process(pid, &ended);
                 }
@@ -183,8 +187,8 @@ impl Pipeline {
                     self.tracker.set_start(pid, time);
                 }
             }
-            EventData::Describe(description) => {
-                self.tracker.describe(pid, description);
+            EventData::Info(info) => {
+                self.tracker.set_info(pid, info);
                 self.update_process(pid);
             }
             EventData::Exit => {
@@ -198,8 +202,8 @@ impl Pipeline {
     }
 
     fn update_process(&mut self, pid: u32) {
-        if let Some(life) = self.tracker.life(pid) {
-            self.assembler.update_process(pid, life);
+        if let Some(lifetime) = self.tracker.lifetime(pid) {
+            self.assembler.update_process(pid, lifetime);
         }
     }
 
@@ -207,13 +211,13 @@ impl Pipeline {
     fn add_samples(&mut self, events: &[Event], words: &[u64]) -> usize {
         let Event { pid, tid, .. } = events[0];
         let (process, thread) = self.tracker.find(pid, tid);
-        self.unwinder.skips_tables = self.untabled == Some(pid);
+        self.unwinder.is_excluded = self.excluded_pid == Some(pid);
         let has_exited = thread.exited.is_some();
-        let last_callers = &mut thread.memo.last_callers;
-        let mut subject = Subject {
+        let last_callers = &mut thread.cached.last_callers;
+        let mut sampled = SampledThread {
             process,
             name: &thread.name,
-            state: &mut thread.memo.state,
+            state: &mut thread.cached.state,
         };
         for (count, event) in events.iter().enumerate() {
             let raw = match &event.data {
@@ -221,10 +225,10 @@ impl Pipeline {
                 _ => return count,
             };
             // Its address space is being torn down, and no switch-in follows its last switch-out.
-            let is_dying = has_exited && raw.in_kernel;
+            let is_exiting = has_exited && raw.in_kernel;
             let is_wanted = match raw.cause {
                 // A wait that began before the profile still counts from the profile's start.
-                Cause::Switch => !is_dying,
+                Cause::Switch => !is_exiting,
                 Cause::Wake { woken_tid, .. } => {
                     event.time >= self.first_time && self.assembler.awaits_waker(woken_tid)
                 }
@@ -234,14 +238,14 @@ impl Pipeline {
                 continue;
             }
             // Don't attribute IRQ wake-ups to the interrupted thread.
-            let is_bystander = matches!(
+            let is_irq_wake = matches!(
                 raw.cause,
                 Cause::Wake {
                     in_interrupt: true,
                     ..
                 }
             );
-            let frames = if is_dying || is_bystander {
+            let frames = if is_exiting || is_irq_wake {
                 None
             } else {
                 let cache = &mut self.cache;
@@ -249,23 +253,23 @@ impl Pipeline {
                     .unwind(cache, process, last_callers, (event.time, raw), words)
             };
             self.assembler
-                .add_sample(&self.cache, &mut subject, (event, raw), words, frames);
+                .add_sample(&self.cache, &mut sampled, (event, raw), words, frames);
         }
         events.len()
     }
 
     /// Accounts the waits (off-CPU intervals) in progress up to `now`, and updates the duration.
-    pub fn catch_up(&mut self, now: u64) {
-        self.assembler.catch_up(now);
+    pub fn flush_waits(&mut self, now: u64) {
+        self.assembler.flush_waits(now);
     }
 
-    pub fn note_duration(&mut self, now: u64) -> u64 {
-        self.assembler.note_duration(now)
+    pub fn update_duration(&mut self, now: u64) -> u64 {
+        self.assembler.update_duration(now)
     }
 
     /// Drops all process state, which would go stale while no events arrive.
     pub fn pause(&mut self) {
-        self.tracker.forget_processes(&mut self.cache);
+        self.tracker.clear_processes(&mut self.cache);
         self.assembler.pause();
     }
 
@@ -275,7 +279,7 @@ impl Pipeline {
     pub fn advance(&mut self, limit: IdleLimit, now: u64, symbolizer: &Symbolizer) -> Vec<CodeId> {
         for (_, source) in self.cache.sampled_files() {
             if let CodeSource::Jit(map) = source {
-                self.names_need_times |= map.poll();
+                self.needs_timestamps |= map.poll();
             }
         }
         self.tracker.sweep(now, &mut self.cache);
@@ -304,36 +308,36 @@ impl Pipeline {
             if symbolizer.backlog() >= BACKLOG_FACTOR * limit.files {
                 // The final symbolization will reopen it by path.
                 if !closed.entry.path.exists() {
-                    self.profile().info.note(CLOSED_UNNAMED);
+                    self.profile().info.note(BACKLOG_NOTE);
                 }
                 continue;
             }
-            let from = NameSource {
+            let from = SymbolSource {
                 symbols: self.symbols_of(&closed.entry),
                 source: Some(closed.source),
             };
-            symbolizer.name_later(closed.entry, from, offsets);
+            symbolizer.symbolize_later(closed.entry, from, offsets);
         }
         ids
     }
 
     fn symbols_of(&mut self, file: &File) -> Arc<FileSymbols> {
-        let kept = self.symbols.entry(file.clone()).or_default();
-        kept.symbols.clone()
+        let cached = self.symbols.entry(file.clone()).or_default();
+        cached.symbols.clone()
     }
 
     /// Bundles the current profile, or a copy of it, with the state needed to symbolize it on any
     /// thread. `end` is the timestamp at which the profile ends.
-    pub fn prepare_naming(&mut self, profile: Profile, end: u64) -> UnnamedProfile {
+    pub fn prepare_symbolization(&mut self, profile: Profile, end: u64) -> RawProfile {
         let open = self.cache.sampled_files();
         let mut open: FxHashMap<File, _> = open.map(|(a, b)| (a.clone(), b.clone())).collect();
         let mut files = FxHashMap::default();
         for (index, file) in profile.files.iter().enumerate() {
             if !matches!(
                 file.kind,
-                FileKind::Label | FileKind::Data | FileKind::Python
+                FileKind::Pseudo | FileKind::Data | FileKind::Python
             ) {
-                let source = NameSource {
+                let source = SymbolSource {
                     symbols: self.symbols_of(file),
                     source: open.remove(file),
                 };
@@ -341,7 +345,7 @@ impl Pipeline {
             }
         }
         let origin = (end / 1000).saturating_sub(profile.info.duration) * 1000;
-        UnnamedProfile {
+        RawProfile {
             profile,
             files,
             origin,
@@ -350,40 +354,40 @@ impl Pipeline {
 
     /// Ends the profile and starts the next without losing a sample. All events up to `now` must
     /// have been fed. The code cache is kept.
-    pub fn cut(&mut self, now: u64) -> UnnamedProfile {
+    pub fn cut(&mut self, now: u64) -> RawProfile {
         let profile = self.assembler.cut(now);
-        let unnamed = self.prepare_naming(profile, now);
-        self.forget_old_profile();
-        self.expire_symbols(&unnamed.profile, now);
-        unnamed
+        let raw = self.prepare_symbolization(profile, now);
+        self.reset_profile_caches();
+        self.expire_symbols(&raw.profile, now);
+        raw
     }
 
     /// Bounds the caches that persist across cuts.
     fn expire_symbols(&mut self, ended: &Profile, now: u64) {
-        if self.cache.known_sites() > max_cached_instructions(ended.locations.len()) {
-            self.cache.forget_all_sites();
+        if self.cache.site_count() > max_cached_instructions(ended.locations.len()) {
+            self.cache.clear_all_sites();
         }
         for file in &ended.files {
-            if let Some(kept) = self.symbols.get_mut(file) {
-                kept.last_used = now;
+            if let Some(cached) = self.symbols.get_mut(file) {
+                cached.last_used = now;
             }
         }
         // JIT code is symbolized again, since its addresses may be reused by the next cut.
-        self.symbols.retain(|file, kept| {
-            file.kind != FileKind::Jit && now.saturating_sub(kept.last_used) < UNUSED_SYMBOLS_NS
+        self.symbols.retain(|file, cached| {
+            file.kind != FileKind::Jit && now.saturating_sub(cached.last_used) < UNUSED_SYMBOLS_NS
         });
     }
 
     pub fn move_to_cgroup(&mut self, pid: u32, cgroup: &Name) {
-        if let Some(life) = self.tracker.life(pid)
-            && life.end.is_none()
-            && life.description.cgroup != *cgroup
+        if let Some(lifetime) = self.tracker.lifetime(pid)
+            && lifetime.end.is_none()
+            && lifetime.info.cgroup != *cgroup
         {
-            let description = Description {
+            let info = ProcessInfo {
                 cgroup: cgroup.clone(),
-                ..life.description.clone()
+                ..lifetime.info.clone()
             };
-            self.tracker.describe(pid, &description);
+            self.tracker.set_info(pid, &info);
             self.update_process(pid);
         }
     }
@@ -397,12 +401,12 @@ impl Pipeline {
     /// Drops the table entries that no remaining sample refers to.
     pub fn compact(&mut self) {
         self.assembler.compact();
-        self.forget_old_profile();
+        self.reset_profile_caches();
     }
 
-    fn forget_old_profile(&mut self) {
-        self.tracker.forget_memos();
-        self.cache.forget_generated_sites();
+    fn reset_profile_caches(&mut self) {
+        self.tracker.clear_thread_caches();
+        self.cache.clear_jit_sites();
         let open = self.cache.sampled_files().map(|(file, _)| file);
         let needed: FxHashSet<&File> = open.chain(&self.assembler.profile().files).collect();
         self.symbols

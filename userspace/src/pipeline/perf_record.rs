@@ -26,7 +26,7 @@ pub struct Layout {
     /// The event is known not to have `build_id` set, so its `MMAP2` records hold inodes whatever
     /// their header says. Since Linux 5.12, many kernels leak `PERF_RECORD_MISC_MMAP_BUILD_ID` to
     /// every event served after one that requested it, such as another perf instance's.
-    pub lacks_build_ids: bool,
+    pub no_build_ids: bool,
 }
 
 #[derive(Default)]
@@ -54,7 +54,7 @@ pub struct PerfSample<'a> {
 
 /// A mapping, from `PERF_RECORD_MMAP`, `PERF_RECORD_MMAP2` or `/proc/PID/maps`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct MapLine {
+pub struct MapEntry {
     pub start: u64,
     pub end: u64,
     pub offset: u64,
@@ -67,19 +67,19 @@ pub struct MapLine {
     pub path: Vec<u8>,
 }
 
-pub enum Notice {
-    Map(MapLine),
+pub enum SideBandRecord {
+    Map(MapEntry),
     Change(EventData),
     /// Number of records dropped because the ring was full.
     Lost(u64),
     Throttled,
 }
 
-pub struct Dated {
+pub struct TimedRecord {
     pub time: u64,
     pub pid: u32,
     pub tid: u32,
-    pub notice: Notice,
+    pub side_band: SideBandRecord,
 }
 
 #[inline]
@@ -163,7 +163,7 @@ impl Layout {
         sample.cpu = halves(field(abi::PERF_SAMPLE_CPU)?).0 as u16;
         sample.period = Some(field(abi::PERF_SAMPLE_PERIOD)?).filter(|&period| period != 0);
         if self.has(abi::PERF_SAMPLE_READ) {
-            self.skip_counts(&mut fields)?;
+            self.skip_read_values(&mut fields)?;
         }
         let count = fields.word_if(self.has(abi::PERF_SAMPLE_CALLCHAIN))?;
         sample.chain = fields.words(count)?;
@@ -189,16 +189,16 @@ impl Layout {
                 sample.other_registers = others;
             }
         }
-        let room = fields.word_if(self.has(abi::PERF_SAMPLE_STACK_USER))?;
-        if room != 0 {
-            let stack = fields.words(room / 8)?;
+        let stack_size = fields.word_if(self.has(abi::PERF_SAMPLE_STACK_USER))?;
+        if stack_size != 0 {
+            let stack = fields.words(stack_size / 8)?;
             sample.stack = stack.get(..usize::try_from(fields.word()? / 8).ok()?)?;
             sample.copy_is_short = sample.stack.len() < stack.len();
         }
         Some(sample)
     }
 
-    fn skip_counts(&self, fields: &mut Fields<'_>) -> Option<()> {
+    fn skip_read_values(&self, fields: &mut Fields<'_>) -> Option<()> {
         let count = |flags: u32| u64::from((self.read_format & u64::from(flags)).count_ones());
         let members = match count(abi::PERF_FORMAT_GROUP) {
             0 => 1,
@@ -213,7 +213,7 @@ impl Layout {
     }
 
     /// Decodes a side-band record, or returns `None` for other types. Needs `sample_id_all`.
-    pub fn notice(&self, record: &[u64]) -> Option<Dated> {
+    pub fn side_band(&self, record: &[u64]) -> Option<TimedRecord> {
         let (&header, body) = record.split_first()?;
         let Header { kind, misc, .. } = Header::of(header);
         let in_trailer = abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME | AFTER_TIME_IN_TRAILER;
@@ -222,44 +222,44 @@ impl Layout {
         let mut trailer = Fields(trailer);
         let mut ids = halves(trailer.word_if(self.has(abi::PERF_SAMPLE_TID))?);
         let time = trailer.word_if(self.has(abi::PERF_SAMPLE_TIME))?;
-        let notice = match (kind, body) {
+        let side_band = match (kind, body) {
             (
                 abi::PERF_RECORD_MMAP | abi::PERF_RECORD_MMAP2,
-                &[who, start, size, offset, ref rest @ ..],
+                &[pid_tid, start, size, offset, ref rest @ ..],
             ) => {
-                ids = halves(who);
-                let mut line = MapLine {
+                ids = halves(pid_tid);
+                let mut entry = MapEntry {
                     start,
                     end: start.saturating_add(size),
                     offset,
                     is_code: misc & abi::PERF_RECORD_MISC_MMAP_DATA == 0,
-                    ..MapLine::default()
+                    ..MapEntry::default()
                 };
                 let (identity, path) =
                     rest.split_at_checked(if kind == abi::PERF_RECORD_MMAP { 0 } else { 4 })?;
-                line.path = text(path);
+                entry.path = text(path);
                 if let &[device, inode, _, _] = identity {
-                    if self.lacks_build_ids || misc & abi::PERF_RECORD_MISC_MMAP_BUILD_ID == 0 {
-                        (line.device, line.inode) = (halves(device), inode);
+                    if self.no_build_ids || misc & abi::PERF_RECORD_MISC_MMAP_BUILD_ID == 0 {
+                        (entry.device, entry.inode) = (halves(device), inode);
                     } else {
                         let size = device.to_ne_bytes()[0].min(20);
-                        line.build_id = bytes(identity).skip(4).take(size.into()).collect();
+                        entry.build_id = bytes(identity).skip(4).take(size.into()).collect();
                     }
                 }
-                Notice::Map(line)
+                SideBandRecord::Map(entry)
             }
-            (abi::PERF_RECORD_COMM, [who, name @ ..]) => {
-                ids = halves(*who);
+            (abi::PERF_RECORD_COMM, [pid_tid, name @ ..]) => {
+                ids = halves(*pid_tid);
                 let name = Name::new(text(name));
-                Notice::Change(match misc & abi::PERF_RECORD_MISC_COMM_EXEC {
-                    0 => EventData::Rename(name),
+                SideBandRecord::Change(match misc & abi::PERF_RECORD_MISC_COMM_EXEC {
+                    0 => EventData::Comm(name),
                     _ => EventData::Exec(name),
                 })
             }
             (abi::PERF_RECORD_FORK | abi::PERF_RECORD_EXIT, &[pids, tids, ..]) => {
                 let ((pid, parent_pid), (tid, parent_tid)) = (halves(pids), halves(tids));
                 ids = (pid, tid);
-                Notice::Change(match kind {
+                SideBandRecord::Change(match kind {
                     abi::PERF_RECORD_FORK => EventData::Fork {
                         parent_pid,
                         parent_tid,
@@ -269,21 +269,21 @@ impl Layout {
             }
             (abi::PERF_RECORD_SWITCH | abi::PERF_RECORD_SWITCH_CPU_WIDE, _) => {
                 let preempted = misc & abi::PERF_RECORD_MISC_SWITCH_OUT_PREEMPT != 0;
-                Notice::Change(match misc & abi::PERF_RECORD_MISC_SWITCH_OUT {
+                SideBandRecord::Change(match misc & abi::PERF_RECORD_MISC_SWITCH_OUT {
                     0 => EventData::SwitchIn,
                     _ => EventData::SwitchOut { preempted },
                 })
             }
-            (abi::PERF_RECORD_LOST, &[_, count, ..]) => Notice::Lost(count),
-            (abi::PERF_RECORD_THROTTLE, _) => Notice::Throttled,
+            (abi::PERF_RECORD_LOST, &[_, count, ..]) => SideBandRecord::Lost(count),
+            (abi::PERF_RECORD_THROTTLE, _) => SideBandRecord::Throttled,
             _ => return None,
         };
         let (pid, tid) = ids;
-        Some(Dated {
+        Some(TimedRecord {
             time,
             pid,
             tid,
-            notice,
+            side_band,
         })
     }
 }
@@ -322,7 +322,7 @@ impl PerfSample<'_> {
             &[]
         };
         let mut user = context(abi::PERF_CONTEXT_USER);
-        let chain_is_cut = !user.is_empty() && kernel.len() + user.len() >= self.max_frames;
+        let chain_truncated = !user.is_empty() && kernel.len() + user.len() >= self.max_frames;
         let interrupted = if self.in_kernel {
             &mut kernel
         } else {
@@ -347,7 +347,7 @@ impl PerfSample<'_> {
             unwound: Default::default(),
             n_user: user.len() as u16,
             n_stack: self.stack.len() as u32,
-            chain_is_cut,
+            chain_truncated,
             copy_is_short: self.copy_is_short,
             registers: self.registers,
             stack_base: self.registers.map_or(0, |registers| registers.sp),
@@ -399,11 +399,11 @@ mod tests {
             unreachable!();
         };
         let (kernel, user, _) = sample.parts(&batch.words);
-        (kernel.into(), user.into(), sample.chain_is_cut)
+        (kernel.into(), user.into(), sample.chain_truncated)
     }
 
     #[test]
-    fn markers_divide_a_chain_and_do_not_count_towards_its_limit() {
+    fn context_markers_split_a_callchain_and_do_not_count_as_frames() {
         let chain = [abi::PERF_CONTEXT_KERNEL, 7, 8, abi::PERF_CONTEXT_USER, 1, 2];
         let mode = abi::PERF_RECORD_MISC_KERNEL;
         assert_eq!(frames(mode, &chain[..5]), (vec![7, 8], vec![1], false));
@@ -411,7 +411,7 @@ mod tests {
     }
 
     #[test]
-    fn an_empty_chain_leaves_the_instruction_pointer() {
+    fn an_empty_callchain_falls_back_to_the_ip() {
         assert_eq!(
             frames(abi::PERF_RECORD_MISC_USER, &[]),
             (vec![], vec![7], false)
@@ -423,7 +423,7 @@ mod tests {
     }
 
     #[test]
-    fn a_precise_sample_ends_at_its_own_instruction() {
+    fn a_precise_sample_has_its_exact_ip_as_the_leaf() {
         let chain = [abi::PERF_CONTEXT_USER, 9, 2];
         let mode = abi::PERF_RECORD_MISC_USER;
         assert_eq!(frames(mode, &chain).1, [9, 2]);
@@ -432,7 +432,7 @@ mod tests {
     }
 
     #[test]
-    fn a_guests_address_is_not_taken_for_the_hosts() {
+    fn guest_addresses_are_not_treated_as_host_addresses() {
         let chain = [abi::PERF_CONTEXT_KERNEL, 7, abi::PERF_CONTEXT_USER, 1, 2];
         for mode in [
             abi::PERF_RECORD_MISC_GUEST_KERNEL,
@@ -447,7 +447,7 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn noise_gives_no_more_than_it_holds(
+        fn random_records_decode_to_no_more_than_their_size(
             (sample_type, read_format, user_registers) in any::<(u64, u64, u64)>(),
             (kind, misc) in (0..16u32, any::<u32>()),
             body in prop::collection::vec(prop_oneof![0..4u64, any::<u64>()], 0..40),
@@ -459,8 +459,8 @@ mod tests {
                 sample.add_to(&mut batch, 0, Cause::Count(1));
             }
             prop_assert!(batch.words.len() <= record.len());
-            if let Some(Dated { notice: Notice::Map(line), .. }) = layout.notice(&record) {
-                prop_assert!(line.path.len() <= 8 * body.len());
+            if let Some(TimedRecord { side_band: SideBandRecord::Map(entry), .. }) = layout.side_band(&record) {
+                prop_assert!(entry.path.len() <= 8 * body.len());
             }
         }
     }

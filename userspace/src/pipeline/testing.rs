@@ -32,7 +32,7 @@ pub fn map_code(batch: &mut Batch, time: u64, pid: u32) {
     let mapping = Mapping {
         range: 0..CODE_END,
         offset: 0,
-        backing: Backing::Generated(JitMap::recorded(pid, u64::MAX).into()),
+        backing: Backing::Jit(JitMap::recorded(pid, u64::MAX).into()),
     };
     batch.push(time, pid, pid, EventData::Map(mapping));
 }
@@ -50,7 +50,7 @@ pub fn sample<'a>(
     last_sample(batch)
 }
 
-pub fn plain_sample<'a>(
+pub fn counter_sample<'a>(
     batch: &'a mut Batch,
     time: u64,
     pid: u32,
@@ -58,7 +58,7 @@ pub fn plain_sample<'a>(
     chain: &[u64],
 ) -> &'a mut RawSample {
     let sample = raw_sample(batch, cause, chain);
-    batch.push_plain(time, pid, pid, sample);
+    batch.push_counter_sample(time, pid, pid, sample);
     last_sample(batch)
 }
 
@@ -73,7 +73,7 @@ fn raw_sample(batch: &mut Batch, cause: Cause, chain: &[u64]) -> RawSample {
         unwound: Default::default(),
         n_user: chain.len() as u16,
         n_stack: 0,
-        chain_is_cut: false,
+        chain_truncated: false,
         copy_is_short: false,
         registers: None,
         stack_base: 0,
@@ -102,8 +102,8 @@ pub fn weights<'a>(profiles: impl IntoIterator<Item = &'a Profile>) -> BTreeMap<
                 (profile.files[location.file].path.clone(), location.offset)
             });
             let tid = profile.threads[sample.thread].tid;
-            let is_whole = sample.end == StackEnd::Whole;
-            let key = (tid, sample.event, is_whole, frames.collect());
+            let is_complete = sample.end == StackEnd::Complete;
+            let key = (tid, sample.event, is_complete, frames.collect());
             *weights.entry(key).or_default() += sample.weight;
         }
     }

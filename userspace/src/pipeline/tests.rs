@@ -5,14 +5,14 @@ use proptest::prelude::*;
 use super::event::{Backing, FileRead, Mapping};
 use super::testing::{CODE_END, map_code, pipeline, sample, weights};
 use super::*;
-use crate::code::image::{Contents, Image, open_plain};
-use crate::code::symbols::Patience;
+use crate::code::image::{Contents, Image, open_regular};
+use crate::code::symbols::SymbolizeMode;
 use crate::profile::Name;
 
 const SECOND: u64 = 1_000_000_000;
 
 #[test]
-fn a_fault_ends_in_its_file_or_in_swap_and_its_bytes_count_once() {
+fn a_page_fault_is_attributed_to_its_file_or_swap_and_counted_once() {
     let page = crate::sys::page_size() as u64;
     let mut pipeline = pipeline();
     let mut batch = Batch::default();
@@ -49,7 +49,7 @@ fn a_fault_ends_in_its_file_or_in_swap_and_its_bytes_count_once() {
 }
 
 #[test]
-fn compacting_keeps_only_what_the_remaining_samples_need() {
+fn compacting_drops_unreferenced_entries() {
     let mut pipeline = pipeline();
     let mut batch = Batch::default();
     for pid in 1..=1000 {
@@ -70,7 +70,7 @@ fn compacting_keeps_only_what_the_remaining_samples_need() {
 }
 
 #[test]
-fn a_sample_that_was_being_written_during_a_cut_counts_and_one_from_before_a_reset_does_not() {
+fn a_late_sample_survives_a_cut_but_not_a_reset() {
     let mut pipeline = pipeline();
     let mut batch = Batch::default();
     sample(&mut batch, SECOND - 1, 1, Cause::Count(1), &[]);
@@ -84,8 +84,8 @@ fn a_sample_that_was_being_written_during_a_cut_counts_and_one_from_before_a_res
 
 /// Adds a process that maps a deleted file, is sampled at its entry point, and exits.
 fn run_briefly(batch: &mut Batch, time: u64, pid: u32) -> std::sync::Weak<Image> {
-    let contents = Contents::from(open_plain("/proc/self/exe").unwrap());
-    let image = Arc::new(Image::held(format!("/gone/{pid}").into(), Ok(contents)));
+    let contents = Contents::from(open_regular("/proc/self/exe").unwrap());
+    let image = Arc::new(Image::opened(format!("/gone/{pid}").into(), Ok(contents)));
     let mapping = Mapping {
         range: 0..1 << 40,
         offset: 0,
@@ -100,7 +100,7 @@ fn run_briefly(batch: &mut Batch, time: u64, pid: u32) -> std::sync::Weak<Image>
 }
 
 #[test]
-fn a_file_is_closed_after_its_last_process_and_keeps_its_names() {
+fn a_file_is_closed_after_its_last_process_and_still_symbolized() {
     let mut pipeline = pipeline();
     let symbolizer = Symbolizer::default();
     let limit = IdleLimit {
@@ -119,7 +119,7 @@ fn a_file_is_closed_after_its_last_process_and_keeps_its_names() {
     // Another file reuses its site IDs.
     run_briefly(&mut batch, 6 * SECOND, 2);
     pipeline.feed(&mut batch);
-    let profile = symbolizer.name(pipeline.cut(7 * SECOND), Patience::Final);
+    let profile = symbolizer.symbolize(pipeline.cut(7 * SECOND), SymbolizeMode::Final);
     assert_eq!(first.strong_count(), 0);
     let leaves = profile.samples.iter().map(|sample| {
         let location = &profile.locations[profile.walk(sample.stack).next().unwrap()];
@@ -140,7 +140,7 @@ fn cache_peaks(offsets: impl Iterator<Item = u64>) -> (usize, usize, usize) {
     let elf = image.elf().unwrap();
     let entry = crate::code::address::ElfAddress(elf.entry).to_offset(&elf.segments);
     let entry = entry.unwrap().0;
-    let (mut sites, mut names, mut drops, mut last_names) = (0, 0, 0, 0);
+    let (mut sites, mut symbols, mut drops, mut last_symbols) = (0, 0, 0, 0);
     for (second, first) in (1..).zip(offsets) {
         for offset in [0].into_iter().chain(first + 1..first + 100) {
             sample(
@@ -153,23 +153,23 @@ fn cache_peaks(offsets: impl Iterator<Item = u64>) -> (usize, usize, usize) {
         }
         pipeline.feed(&mut batch);
         batch.clear();
-        let cut = symbolizer.name_cut(pipeline.cut(second * SECOND));
+        let cut = symbolizer.symbolize_cut(pipeline.cut(second * SECOND));
         let leaf = &cut.locations[cut.walk(cut.samples[0].stack).next().unwrap()];
         assert_eq!(&*cut.functions[leaf.frames[0].function].name, "_start");
         let cached = pipeline
             .symbols
             .values()
-            .map(|it| it.symbols.known_offsets());
+            .map(|it| it.symbols.cached_offsets());
         let cached: usize = cached.sum();
-        drops += usize::from(cached < std::mem::replace(&mut last_names, cached));
-        sites = sites.max(pipeline.cache.known_sites());
-        names = names.max(cached);
+        drops += usize::from(cached < std::mem::replace(&mut last_symbols, cached));
+        sites = sites.max(pipeline.cache.site_count());
+        symbols = symbols.max(cached);
     }
-    (sites, names, drops)
+    (sites, symbols, drops)
 }
 
 #[test]
-fn what_is_cached_across_cuts_follows_the_working_set_and_not_the_length_of_the_run() {
+fn cache_size_across_cuts_is_bounded_by_the_working_set() {
     // Each cut adds 99 instructions, and the 42nd takes them past 4,096.
     let always_new = (0..1000).map(|cut| 100 * cut);
     assert_eq!(cache_peaks(always_new), (1 + 41 * 99, 1 + 42 * 99, 23));
@@ -203,7 +203,7 @@ proptest! {
     #![proptest_config(crate::testing::seeded())]
 
     #[test]
-    fn cuts_add_up_to_the_uncut_profile(
+    fn cuts_add_up_to_the_whole_profile(
         steps in prop::collection::vec((1..3u32, step(), 0..5000u64, any::<bool>()), 0..60),
     ) {
         let mut whole = pipeline();
@@ -243,13 +243,13 @@ proptest! {
         cuts.push(pieces.cut(now).profile);
         let whole = whole.cut(now).profile;
         prop_assert_eq!(weights(&cuts), weights([&whole]));
-        let sum = |figure: fn(&Info) -> u64| cuts.iter().map(|cut| figure(&cut.info)).sum::<u64>();
+        let sum = |field: fn(&Info) -> u64| cuts.iter().map(|cut| field(&cut.info)).sum::<u64>();
         prop_assert_eq!(sum(|info| info.duration), whole.info.duration);
         prop_assert_eq!(sum(|info| info.losses.overrun), whole.info.losses.overrun);
     }
 
     #[test]
-    fn each_chain_gives_its_own_frames_whatever_came_before(
+    fn frames_do_not_depend_on_the_previous_stack(
         chains in prop::collection::vec((chain(), any::<bool>()), 1..30),
     ) {
         let mut pipeline = pipeline();
@@ -257,7 +257,7 @@ proptest! {
         map_code(&mut batch, 0, 1);
         for (chain, is_cut) in &chains {
             let chain = [&[50], &chain[..]].concat();
-            sample(&mut batch, 1, 1, Cause::Count(1), &chain).chain_is_cut = *is_cut;
+            sample(&mut batch, 1, 1, Cause::Count(1), &chain).chain_truncated = *is_cut;
         }
         pipeline.feed(&mut batch);
         let profile = &*pipeline.profile();

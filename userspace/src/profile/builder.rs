@@ -20,7 +20,7 @@ pub struct Builder {
     functions: FxHashMap<Function, FunctionId>,
     addresses: FxHashMap<(FileId, u64), LocationId>,
     /// Locations that only their frames identify: imported ones, and reused JIT addresses.
-    named: FxHashMap<Location, LocationId>,
+    symbolic: FxHashMap<Location, LocationId>,
     stacks: NodeIndex,
 }
 
@@ -103,7 +103,7 @@ impl Builder {
 
     /// Interns the location at `offset` in `file`, to be symbolized later.
     pub fn location(&mut self, file: FileId, offset: u64) -> LocationId {
-        let unnamed = |_: &_| Location {
+        let unresolved = |_: &_| Location {
             file,
             offset,
             frames: Vec::new(),
@@ -113,12 +113,12 @@ impl Builder {
             &mut self.profile.locations,
             LocationId::new,
             (file, offset),
-            unnamed,
+            unresolved,
         )
     }
 
     /// Interns a location by its function, for formats that have symbols but no addresses.
-    pub fn named_location(&mut self, function: Function, inlined: bool) -> LocationId {
+    pub fn symbolic_location(&mut self, function: Function, inlined: bool) -> LocationId {
         let file = function.file;
         let frame = Frame {
             function: self.function(function),
@@ -147,7 +147,7 @@ impl Builder {
     fn intern_named(&mut self, location: Location) -> LocationId {
         let table = &mut self.profile.locations;
         intern(
-            &mut self.named,
+            &mut self.symbolic,
             table,
             LocationId::new,
             location,
@@ -155,21 +155,21 @@ impl Builder {
         )
     }
 
-    pub fn label(&mut self, text: &str) -> LocationId {
-        let file = File::new(FileKind::Label, text);
+    pub fn pseudo_frame(&mut self, text: &str) -> LocationId {
+        let file = File::new(FileKind::Pseudo, text);
         let function = Function {
             name: file.name(),
             file: self.file(file),
-            named: text != UNKNOWN,
+            has_symbol: text != UNKNOWN,
         };
-        self.named_location(function, false)
+        self.symbolic_location(function, false)
     }
 
     /// Extends `stack` by `frames`, last first, without hashing, and returns the number consumed.
     /// Stops at a frame that has no location, or whose node neither follows its parent in the table
     /// nor can be appended there.
     #[inline(always)]
-    pub fn follow<T: Copy>(
+    pub fn extend_run<T: Copy>(
         &mut self,
         stack: StackId,
         frames: &[T],
@@ -244,7 +244,7 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn each_stack_is_kept_once(
+        fn stacks_are_interned(
             stacks in prop::collection::vec(prop::collection::vec((0..3u32).prop_map(LocationId), 0..6), 0..40),
         ) {
             let mut builder = Builder::default();

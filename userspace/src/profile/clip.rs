@@ -37,13 +37,13 @@ impl Profile {
                 .map(|it| *sample = it)
                 .is_some()
         });
-        self.wakes.retain(|wake| range.contains(&wake.time));
+        self.wakeups.retain(|wake| range.contains(&wake.time));
     }
 
     /// Makes all timestamps relative to `origin`. No sample or wake-up may be earlier than that.
     pub fn rebase_times(&mut self, origin: u64) {
         self.samples.iter_mut().for_each(|it| it.time -= origin);
-        self.wakes.iter_mut().for_each(|it| it.time -= origin);
+        self.wakeups.iter_mut().for_each(|it| it.time -= origin);
         for process in &mut self.processes {
             process.start = process.start.and_then(|it| it.checked_sub(origin));
             process.end = process.end.map(|it| it.saturating_sub(origin));

@@ -2,7 +2,7 @@
 
 use super::{
     Builder, EMPTY_STACK, FileId, Frame, Function, Location, LocationId, Profile, Sample, StackId,
-    Thread, ThreadId, Wake,
+    Thread, ThreadId, Wakeup,
 };
 
 pub struct Copier<'a> {
@@ -46,9 +46,9 @@ impl<'a> Copier<'a> {
             let sample = self.sample(sample);
             self.builder.profile.samples.push(sample);
         }
-        for wake in &self.from.wakes {
-            let wake = self.wake(wake);
-            self.builder.profile.wakes.push(wake);
+        for wakeup in &self.from.wakeups {
+            let wakeup = self.wakeup(wakeup);
+            self.builder.profile.wakeups.push(wakeup);
         }
         self
     }
@@ -62,11 +62,11 @@ impl<'a> Copier<'a> {
         }
     }
 
-    pub fn wake(&mut self, wake: &Wake) -> Wake {
-        Wake {
-            waker: wake.waker.map(|thread| self.thread(thread)),
-            stack: self.stack(wake.stack),
-            ..*wake
+    pub fn wakeup(&mut self, wakeup: &Wakeup) -> Wakeup {
+        Wakeup {
+            waker: wakeup.waker.map(|thread| self.thread(thread)),
+            stack: self.stack(wakeup.stack),
+            ..*wakeup
         }
     }
 

@@ -50,9 +50,9 @@ impl StackCursor {
     ) -> &'a [T] {
         let mut stack = self.stack();
         loop {
-            let followed = builder.follow(stack, frames, &locate);
-            frames = &frames[..frames.len() - followed];
-            self.depth += followed;
+            let consumed = builder.extend_run(stack, frames, &locate);
+            frames = &frames[..frames.len() - consumed];
+            self.depth += consumed;
             let [inner @ .., outermost] = frames else {
                 return frames;
             };
@@ -60,7 +60,7 @@ impl StackCursor {
             if location == NO_LOCATION {
                 return frames;
             }
-            stack = builder.stack(stack.after(followed), location);
+            stack = builder.stack(stack.after(consumed), location);
             frames = inner;
             self.depth += 1;
             self.runs.push(Run {

@@ -40,8 +40,8 @@ pub struct Info {
     pub setup: Setup,
     #[serde(skip_serializing_if = "Usage::is_unknown")]
     pub usage: Usage,
-    #[serde(skip_serializing_if = "Unwinding::is_unknown")]
-    pub unwinding: Unwinding,
+    #[serde(skip_serializing_if = "UnwindStats::is_unknown")]
+    pub unwinding: UnwindStats,
     /// Name and start address of each kernel function in the profile.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub kernel_starts: BTreeSet<(Name, u64)>,
@@ -55,7 +55,7 @@ pub struct Info {
     pub incomplete: Name,
     /// Whether this user recorded it on this machine, so that the paths in it can be trusted.
     #[serde(skip)]
-    pub is_own: bool,
+    pub is_trusted: bool,
 }
 
 fn is_zero(number: &u32) -> bool {
@@ -64,10 +64,10 @@ fn is_zero(number: &u32) -> bool {
 
 /// The cumulative counters of an [`Info`], over some time range.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct RecordingStats {
     losses: Losses,
     usage: Usage,
-    unwinding: Unwinding,
+    unwinding: UnwindStats,
 }
 
 impl Info {
@@ -82,24 +82,24 @@ impl Info {
         self.started_fraction = (microseconds % 1_000_000) as u32;
     }
 
-    pub fn take_tally(&mut self) -> Tally {
-        Tally {
+    pub fn take_stats(&mut self) -> RecordingStats {
+        RecordingStats {
             losses: std::mem::take(&mut self.losses),
             usage: std::mem::take(&mut self.usage),
             unwinding: std::mem::take(&mut self.unwinding),
         }
     }
 
-    pub fn add_tally(&mut self, more: &Tally) {
-        self.losses.add(&more.losses);
-        self.usage.add(&more.usage);
-        self.unwinding.add(&more.unwinding);
+    pub fn add_stats(&mut self, other: &RecordingStats) {
+        self.losses.add(&other.losses);
+        self.usage.add(&other.usage);
+        self.unwinding.add(&other.unwinding);
     }
 
     /// Returns the fraction of user stacks that the module unwound without a stack copy. Returns
     /// `None` for the perf backend, for `fp` mode, and for captures without these statistics.
     pub fn unwound_in_kernel(&self) -> Option<f64> {
-        let Unwinding {
+        let UnwindStats {
             user_stacks,
             in_kernel,
             ..
@@ -109,7 +109,7 @@ impl Info {
     }
 
     /// Formats a kernel address as `schedule+0x1f`, which is stable across boots.
-    pub fn kernel_place(&self, function: &Name, address: u64) -> Option<String> {
+    pub fn kernel_symbol(&self, function: &Name, address: u64) -> Option<String> {
         let mut starts =
             (self.kernel_starts).range((function.clone(), 0)..=(function.clone(), address));
         let (_, start) = starts.next_back()?;
@@ -127,7 +127,7 @@ impl Info {
 /// Sample counts by how the user stack was unwound.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Unwinding {
+pub struct UnwindStats {
     pub user_stacks: u64,
     /// Completely unwound by the module, using its unwind tables.
     pub in_kernel: u64,
@@ -141,18 +141,18 @@ pub struct Unwinding {
     pub differing: u64,
 }
 
-impl Unwinding {
+impl UnwindStats {
     fn is_unknown(&self) -> bool {
         *self == Self::default()
     }
 
-    pub fn add(&mut self, more: &Self) {
-        self.user_stacks = self.user_stacks.saturating_add(more.user_stacks);
-        self.in_kernel = self.in_kernel.saturating_add(more.in_kernel);
-        self.past_copy = self.past_copy.saturating_add(more.past_copy);
-        self.at_absent_page = self.at_absent_page.saturating_add(more.at_absent_page);
-        self.compared = self.compared.saturating_add(more.compared);
-        self.differing = self.differing.saturating_add(more.differing);
+    pub fn add(&mut self, other: &Self) {
+        self.user_stacks = self.user_stacks.saturating_add(other.user_stacks);
+        self.in_kernel = self.in_kernel.saturating_add(other.in_kernel);
+        self.past_copy = self.past_copy.saturating_add(other.past_copy);
+        self.at_absent_page = self.at_absent_page.saturating_add(other.at_absent_page);
+        self.compared = self.compared.saturating_add(other.compared);
+        self.differing = self.differing.saturating_add(other.differing);
     }
 }
 
@@ -199,13 +199,13 @@ impl Losses {
             .saturating_add(self.backlog)
     }
 
-    pub fn add(&mut self, more: &Self) {
-        self.overrun = self.overrun.saturating_add(more.overrun);
-        self.dropped = self.dropped.saturating_add(more.dropped);
-        self.nested = self.nested.saturating_add(more.nested);
-        self.backlog = self.backlog.saturating_add(more.backlog);
-        self.side_band = self.side_band.saturating_add(more.side_band);
-        self.wakes = self.wakes.saturating_add(more.wakes);
-        self.throttles = self.throttles.saturating_add(more.throttles);
+    pub fn add(&mut self, other: &Self) {
+        self.overrun = self.overrun.saturating_add(other.overrun);
+        self.dropped = self.dropped.saturating_add(other.dropped);
+        self.nested = self.nested.saturating_add(other.nested);
+        self.backlog = self.backlog.saturating_add(other.backlog);
+        self.side_band = self.side_band.saturating_add(other.side_band);
+        self.wakes = self.wakes.saturating_add(other.wakes);
+        self.throttles = self.throttles.saturating_add(other.throttles);
     }
 }

@@ -63,7 +63,7 @@ impl<'a> ThreadLabels<'a> {
     }
 
     pub fn get(&self, key: &str) -> &'a str {
-        let found = self.labels.iter().find(|(its, _)| ***its == *key);
+        let found = self.labels.iter().find(|(name, _)| ***name == *key);
         found.map_or("", |(_, value)| value)
     }
 }
@@ -79,7 +79,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn units_and_containers_are_found_as_systemd_and_the_runtimes_name_them() {
+    fn units_and_container_ids_are_parsed_from_cgroups() {
         let id = "0123456789abcdef".repeat(4);
         for (cgroup, unit, is_container) in [
             ("/", "", false),

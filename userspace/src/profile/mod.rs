@@ -14,6 +14,7 @@ pub mod capture;
 mod clip;
 mod copier;
 mod cursor;
+mod identity;
 mod ids;
 mod info;
 mod labels;
@@ -23,7 +24,6 @@ mod process;
 pub mod python;
 mod redaction;
 mod setup;
-mod stamp;
 mod totals;
 
 use std::ffi::OsStr;
@@ -33,15 +33,15 @@ use std::path::PathBuf;
 pub use builder::Builder;
 pub use copier::Copier;
 pub use cursor::StackCursor;
+pub use identity::{FileIdentity, RelocSymbol};
 pub use ids::{
     EMPTY_STACK, FileId, FunctionId, LocationId, NO_LOCATION, ProcessId, StackId, ThreadId,
 };
-pub use info::{EventKind, Info, Losses, Tally, Unit, Unwinding};
+pub use info::{EventKind, Info, Losses, RecordingStats, Unit, UnwindStats};
 pub use labels::{Labels, Origin, ThreadLabels, labels_as_text};
 pub use name::Name;
-pub use process::{Process, Wake};
+pub use process::{Process, Wakeup};
 pub use setup::{Setup, Usage};
-pub use stamp::{Anchor, Stamp};
 pub use totals::Totals;
 
 /// Pseudo-frame at the root of a stack whose outer frames are missing.
@@ -73,14 +73,14 @@ pub struct Profile {
     /// Empty if the input has no process information.
     pub processes: Vec<Process>,
     /// Roughly in timestamp order. Like samples, they may be removed once written to a capture.
-    pub wakes: Vec<Wake>,
+    pub wakeups: Vec<Wakeup>,
 }
 
 impl Profile {
     /// Returns the number of samples, over all events.
     pub fn sample_count(&self) -> u64 {
-        let weighed = self.samples.iter().filter(|sample| sample.weight > 0);
-        weighed.map(|sample| u64::from(sample.count)).sum()
+        let weighted = self.samples.iter().filter(|sample| sample.weight > 0);
+        weighted.map(|sample| u64::from(sample.count)).sum()
     }
 
     /// Iterates over the locations of a stack, innermost first.
@@ -119,7 +119,7 @@ pub struct File {
     pub path: PathBuf,
     /// The GNU build id or, for a Python function, its qualified name.
     pub build_id: Vec<u8>,
-    pub stamp: Stamp,
+    pub identity: FileIdentity,
     /// Maps file offsets to ELF addresses, so that a debug file alone is enough to symbolize.
     pub segments: Vec<Segment>,
     pub symbol_status: SymbolStatus,
@@ -166,7 +166,7 @@ pub enum FileKind {
     /// The JIT code of one process. Offsets are addresses.
     Jit,
     /// A pseudo-frame such as `[truncated]` or `[unknown]`. The path is the frame's text.
-    Label,
+    Pseudo,
     /// A file that was read from disk, shown as the leaf frame. Offsets are file offsets.
     Data,
     /// A Python source file (see [`python`]). Offsets are line numbers.
@@ -195,7 +195,7 @@ pub struct Function {
     pub name: Name,
     pub file: FileId,
     /// False for a placeholder such as `libc.so.6+0x27180` or `[unknown]`.
-    pub named: bool,
+    pub has_symbol: bool,
 }
 
 /// One instruction. For a caller, the offset points into its call instruction.
@@ -276,11 +276,11 @@ pub enum StackEnd {
     /// A frame-pointer chain or an imported stack: only its symbols show whether it is complete.
     Unknown,
     /// The CFI marks the outermost frame as having no caller.
-    Whole,
+    Complete,
     /// The frame limit was reached.
     TooDeep,
     /// The stack extends beyond the user stack dump.
-    PastWindow,
+    PastCopy,
     /// Neither CFI nor a frame pointer led to a caller.
     Broken,
     /// A kernel thread, or a process in the middle of `exec` or exit.

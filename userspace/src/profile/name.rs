@@ -31,7 +31,7 @@ impl Name {
             for c in chunk.valid().chars() {
                 let _ = match c {
                     _ if c.is_ascii_control() => write!(text, "\\x{:02x}", u32::from(c)),
-                    _ if disturbs_layout(c) => write!(text, "{}", c.escape_unicode()),
+                    _ if needs_escape(c) => write!(text, "{}", c.escape_unicode()),
                     _ => text.write_char(c),
                 };
             }
@@ -40,9 +40,9 @@ impl Name {
             }
         }
         if text.len() > MAX_BYTES {
-            let room = MAX_BYTES - '…'.len_utf8();
+            let max_len = MAX_BYTES - '…'.len_utf8();
             text.truncate(
-                (0..=room)
+                (0..=max_len)
                     .rfind(|&end| text.is_char_boundary(end))
                     .unwrap_or(0),
             );
@@ -53,7 +53,7 @@ impl Name {
 }
 
 /// Matches controls, line separators, bidi overrides and the two characters that XML forbids.
-fn disturbs_layout(c: char) -> bool {
+fn needs_escape(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
 }
@@ -89,14 +89,14 @@ pub const ALTERNATIVE: &str = " or ";
 
 /// Joins the first few distinct names as `a or b`.
 pub fn any_of(names: impl IntoIterator<Item = impl std::borrow::Borrow<Name>>) -> Option<Name> {
-    const MOST: usize = 3;
+    const MAX_NAMES: usize = 3;
     let mut distinct: Vec<Name> = Vec::new();
     for name in names {
         let name = name.borrow();
         if distinct.contains(name) {
             continue;
         }
-        if distinct.len() == MOST {
+        if distinct.len() == MAX_NAMES {
             distinct.push(Name::new(".."));
             break;
         }
@@ -115,13 +115,13 @@ mod tests {
     use proptest::prelude::*;
 
     #[test]
-    fn controls_and_stray_bytes_are_escaped_and_the_rest_is_kept() {
+    fn only_controls_and_invalid_bytes_are_escaped() {
         let name = Name::new(b"a\x1b[31m\n\xff caf\xc3\xa9 \xc2\x9b <b>;");
         assert_eq!(&*name, r"a\x1b[31m\x0a\xff café \u{9b} <b>;");
     }
 
     #[test]
-    fn a_huge_name_is_cut() {
+    fn a_huge_name_is_truncated() {
         let name = Name::new("é".repeat(1 << 20));
         assert!(name.len() <= MAX_BYTES && name.ends_with("é…"));
     }

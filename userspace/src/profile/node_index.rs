@@ -5,7 +5,7 @@
 
 use super::{EMPTY_STACK, Node, StackId};
 
-const FIRST_SLOTS: usize = 1 << 12;
+const INITIAL_SLOTS: usize = 1 << 12;
 
 /// An open-addressing table of stack ids with linear probing. The load factor is at most 1/2, so
 /// probe sequences are short. A free slot holds [`EMPTY_STACK`].
@@ -14,7 +14,7 @@ pub struct NodeIndex {
     /// The length is zero or a power of two.
     slots: Vec<StackId>,
     /// Number of insertions left before the table must grow.
-    room: usize,
+    growth_left: usize,
 }
 
 impl NodeIndex {
@@ -44,7 +44,7 @@ impl NodeIndex {
 
     #[inline(never)]
     fn add(&mut self, nodes: &mut Vec<Node>, node: Node) -> StackId {
-        if self.room == 0 {
+        if self.growth_left == 0 {
             self.grow(nodes);
         }
         let id = StackId::new(nodes.len());
@@ -60,14 +60,14 @@ impl NodeIndex {
             slot = (slot + 1) & (self.slots.len() - 1);
         }
         self.slots[slot] = id;
-        self.room -= 1;
+        self.growth_left -= 1;
     }
 
     #[cold]
     fn grow(&mut self, nodes: &[Node]) {
-        let size = FIRST_SLOTS.max(2 * self.slots.len());
+        let size = INITIAL_SLOTS.max(2 * self.slots.len());
         let old = std::mem::replace(&mut self.slots, vec![EMPTY_STACK; size]);
-        self.room = size / 2;
+        self.growth_left = size / 2;
         for id in old.into_iter().filter(|&id| id != EMPTY_STACK) {
             self.insert(id, nodes[id.index()]);
         }

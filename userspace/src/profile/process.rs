@@ -27,8 +27,8 @@ impl Process {
     /// Joins NUL-terminated arguments, as in `/proc/PID/cmdline`. If they are too long for a
     /// [`Name`], the middle is elided, because a compiler's command line ends in its source file.
     pub fn command_line(arguments: &[u8]) -> Name {
-        let blank_for_zero = |&byte: &u8| if byte == 0 { b' ' } else { byte };
-        let line: Vec<u8> = arguments.iter().map(blank_for_zero).collect();
+        let nul_to_space = |&byte: &u8| if byte == 0 { b' ' } else { byte };
+        let line: Vec<u8> = arguments.iter().map(nul_to_space).collect();
         let line = line.trim_ascii();
         if line.len() <= MAX_BYTES {
             return Name::new(line);
@@ -41,10 +41,10 @@ impl Process {
 
 /// A wake-up: a sleeping thread became runnable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Wake {
+pub struct Wakeup {
     /// Microseconds since the recording began. Falls within the wakee's off-CPU interval.
     pub time: u64,
-    pub woken_tid: u32,
+    pub wakee_tid: u32,
     /// `None` for a wake-up from an IRQ, which is not attributed to the interrupted thread.
     pub waker: Option<ThreadId>,
     /// The waker's stack. For an IRQ, only the kernel frames.

@@ -6,7 +6,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use super::{File, FileId, FileKind, LocationId, Name, Profile, Stamp};
+use super::{File, FileId, FileIdentity, FileKind, LocationId, Name, Profile};
 
 /// CPython's bytecode interpreter loop.
 pub const EVAL_LOOP: &str = "_PyEval_EvalFrameDefault";
@@ -18,7 +18,7 @@ pub const NOT_SHOWN: &str = "Python's functions are not shown";
 pub const TRAMPOLINE_PREFIX: &str = "py::";
 
 /// Capture format 1 has no Python file kind, so it stores a JIT file with this identity instead.
-const STAMP: Stamp = Stamp::Process {
+const IDENTITY: FileIdentity = FileIdentity::Process {
     serial: u64::MAX,
     started: u64::MAX,
 };
@@ -55,18 +55,18 @@ pub fn file_in_name(name: &str) -> Option<&str> {
 }
 
 /// Returns the kind and identity under which a capture stores `file`.
-pub(super) fn stored(file: &File) -> (FileKind, Stamp) {
+pub(super) fn to_stored(file: &File) -> (FileKind, FileIdentity) {
     match file.kind {
-        FileKind::Python => (FileKind::Jit, STAMP),
-        kind => (kind, file.stamp),
+        FileKind::Python => (FileKind::Jit, IDENTITY),
+        kind => (kind, file.identity),
     }
 }
 
 /// Reverses [`to_stored`].
 pub(super) fn restore(file: &mut File) {
-    if file.kind == FileKind::Jit && file.stamp == STAMP {
+    if file.kind == FileKind::Jit && file.identity == IDENTITY {
         file.kind = FileKind::Python;
-        file.stamp = Stamp::Unknown;
+        file.identity = FileIdentity::Unknown;
     }
 }
 
@@ -85,13 +85,13 @@ pub fn interpreters(profile: &Profile) -> Vec<SeenInterpreter> {
     if !profile.functions.iter().any(|it| &*it.name == EVAL_LOOP) {
         return found;
     }
-    let holder = |id: LocationId| {
+    let function_at = |id: LocationId| {
         let frame = profile.locations[id].frames.first()?;
         Some(&profile.functions[frame.function])
     };
-    let eval_file = |id| Some(holder(id).filter(|it| &*it.name == EVAL_LOOP)?.file);
+    let eval_file = |id| Some(function_at(id).filter(|it| &*it.name == EVAL_LOOP)?.file);
     let is_python =
-        |id| holder(id).is_some_and(|it| profile.files[it.file].kind == FileKind::Python);
+        |id| function_at(id).is_some_and(|it| profile.files[it.file].kind == FileKind::Python);
     for node in &profile.stacks {
         let Some(caller) = profile.stacks.get(node.parent.index()) else {
             continue;
@@ -104,8 +104,8 @@ pub fn interpreters(profile: &Profile) -> Vec<SeenInterpreter> {
             let Some(file) = eval_file(one) else {
                 continue;
             };
-            let place = found.iter().position(|it| it.file == file);
-            let place = place.unwrap_or_else(|| {
+            let index = found.iter().position(|it| it.file == file);
+            let index = index.unwrap_or_else(|| {
                 found.push(SeenInterpreter {
                     file,
                     stacks: 0,
@@ -113,8 +113,8 @@ pub fn interpreters(profile: &Profile) -> Vec<SeenInterpreter> {
                 });
                 found.len() - 1
             });
-            found[place].stacks += 1;
-            found[place].has_python_frames |= is_python(other);
+            found[index].stacks += 1;
+            found[index].has_python_frames |= is_python(other);
         }
     }
     found

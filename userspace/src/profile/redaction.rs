@@ -105,7 +105,7 @@ mod tests {
 
     #[test]
     fn only_the_program_and_its_source_files_are_left() {
-        for (line, comm, left) in [
+        for (line, comm, expected) in [
             (
                 "/usr/lib/cc1 -quiet -DKEY=x src/lex.c -o lex.s",
                 "cc1",
@@ -131,25 +131,25 @@ mod tests {
             ),
             ("", "kworker/0:1", ""),
         ] {
-            assert_eq!(&*redact(line, Some(comm)), left);
+            assert_eq!(&*redact(line, Some(comm)), expected);
         }
     }
 
     #[test]
-    fn a_name_into_which_a_process_has_copied_its_arguments_loses_them() {
+    fn arguments_in_a_comm_are_redacted() {
         let npm = "npm run s hunte";
-        for (name, line, left) in [
+        for (name, line, expected) in [
             (npm, "node /usr/bin/npm run s hunter2", Some("npm")),
             (npm, "", Some("npm")),
             ("Web Content", "firefox -contentproc", None),
         ] {
-            assert_eq!(redact_name(name, Some(line)).as_deref(), left);
+            assert_eq!(redact_name(name, Some(line)).as_deref(), expected);
         }
     }
 
     #[test]
     fn a_title_or_a_process_name_is_redacted_if_it_may_be_a_command_line() {
-        for (name, left) in [
+        for (name, expected) in [
             ("all processes", "all processes"),
             ("pid 1,2", "pid 1,2"),
             ("perf record -g ./app hunter2", "perf"),
@@ -164,7 +164,7 @@ mod tests {
             });
             profile.redact_arguments();
             let Thread { process, name, .. } = &profile.threads[0];
-            assert_eq!([&*profile.info.target, &**process, &**name], [left; 3]);
+            assert_eq!([&*profile.info.target, &**process, &**name], [expected; 3]);
         }
     }
 }

@@ -60,7 +60,7 @@ impl Usage {
     }
 
     pub fn scale(&mut self, share: f64) {
-        for figure in [
+        for value in [
             &mut self.cpu_ns,
             &mut self.sampled_ns,
             &mut self.kernel_ns,
@@ -68,16 +68,16 @@ impl Usage {
             &mut self.threads_started,
             &mut self.children_ns,
         ] {
-            *figure = (*figure as f64 * share).round() as u64;
+            *value = (*value as f64 * share).round() as u64;
         }
     }
 
-    pub fn add(&mut self, more: &Self) {
-        self.cpu_ns = self.cpu_ns.saturating_add(more.cpu_ns);
-        self.sampled_ns = self.sampled_ns.saturating_add(more.sampled_ns);
-        self.kernel_ns = self.kernel_ns.saturating_add(more.kernel_ns);
-        self.detached_ns = self.detached_ns.saturating_add(more.detached_ns);
-        self.threads_started = self.threads_started.saturating_add(more.threads_started);
-        self.children_ns = self.children_ns.saturating_add(more.children_ns);
+    pub fn add(&mut self, other: &Self) {
+        self.cpu_ns = self.cpu_ns.saturating_add(other.cpu_ns);
+        self.sampled_ns = self.sampled_ns.saturating_add(other.sampled_ns);
+        self.kernel_ns = self.kernel_ns.saturating_add(other.kernel_ns);
+        self.detached_ns = self.detached_ns.saturating_add(other.detached_ns);
+        self.threads_started = self.threads_started.saturating_add(other.threads_started);
+        self.children_ns = self.children_ns.saturating_add(other.children_ns);
     }
 }

@@ -15,7 +15,7 @@ pub struct Totals {
 
 /// Returns the aggregation key, apart from the stack.
 #[inline]
-fn kind(sample: &Sample) -> (u64, bool) {
+fn key(sample: &Sample) -> (u64, bool) {
     // Zero-weight samples only carry bytes, and must not be counted with the others.
     (sample.context(), sample.weight == 0)
 }
@@ -35,15 +35,15 @@ fn merge(total: &mut Sample, sample: &Sample) -> bool {
 impl Totals {
     #[inline(always)]
     pub fn add(&mut self, sample: &Sample) {
-        let place = self.first.get(sample.stack.ordinal() as usize);
-        let total = place.and_then(|&place| self.samples.get_mut((place as usize).wrapping_sub(1)));
-        if !total.is_some_and(|total| kind(total) == kind(sample) && merge(total, sample)) {
+        let index = self.first.get(sample.stack.ordinal() as usize);
+        let total = index.and_then(|&index| self.samples.get_mut((index as usize).wrapping_sub(1)));
+        if !total.is_some_and(|total| key(total) == key(sample) && merge(total, sample)) {
             self.add_other(sample);
         }
     }
 
     /// Drains `samples` into the totals, ignoring the CPU to avoid one total per CPU and stack.
-    pub fn take_from_all_cpus(&mut self, samples: &mut Vec<Sample>) {
+    pub fn add_ignoring_cpu(&mut self, samples: &mut Vec<Sample>) {
         for sample in samples.drain(..) {
             self.add(&Sample { cpu: 0, ..sample });
         }
@@ -60,15 +60,15 @@ impl Totals {
         if stack >= self.first.len() {
             self.first.resize((stack + 1).next_multiple_of(4096), 0);
         }
-        let mut place = &mut self.first[stack];
-        let total = self.samples.get((*place as usize).wrapping_sub(1));
-        if total.is_some_and(|total| kind(total) != kind(sample)) {
-            place = self.others.entry((sample.stack, kind(sample))).or_default();
+        let mut index = &mut self.first[stack];
+        let total = self.samples.get((*index as usize).wrapping_sub(1));
+        if total.is_some_and(|total| key(total) != key(sample)) {
+            index = self.others.entry((sample.stack, key(sample))).or_default();
         }
-        let total = self.samples.get_mut((*place as usize).wrapping_sub(1));
+        let total = self.samples.get_mut((*index as usize).wrapping_sub(1));
         if !total.is_some_and(|total| merge(total, sample)) {
             self.samples.push(Sample { time: 0, ..*sample });
-            *place = self.samples.len() as u32;
+            *index = self.samples.len() as u32;
         }
     }
 }

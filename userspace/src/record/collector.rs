@@ -8,15 +8,15 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 
-use super::drain::{self, Outbox};
+use super::drain::{self, BatchSender};
 use super::python_advice;
 use super::sink::Cutter;
 use super::source::{self, Settings, Source, SourceInfo, Target, Unwind};
 use super::store::{Counts, Store};
-use super::{Cuts, Keep, Replay};
+use super::{Cuts, Replay, SinkKind};
 use crate::code::cache::IdleLimit;
-use crate::code::symbols::jit::Reuse;
-use crate::code::symbols::{self, Patience, Symbolizer};
+use crate::code::symbols::jit::ReusedAddresses;
+use crate::code::symbols::{self, SymbolizeMode, Symbolizer};
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::Batch;
 use crate::profile::{Detail, File, Info, Name, Profile, capture};
@@ -47,11 +47,11 @@ const MAX_IDLE_FILES: usize = 512;
 pub struct Collector {
     settings: Settings,
     /// Consumed by the first start, which creates the store.
-    keep: Option<Keep>,
+    keep: Option<SinkKind>,
     /// Initial interval whose samples are discarded.
     delay: Duration,
     batch_time: Duration,
-    facts: SourceInfo,
+    source_info: SourceInfo,
     symbolizer: Arc<Symbolizer>,
     shared: Arc<Shared>,
     running: Option<Running>,
@@ -77,7 +77,7 @@ pub(crate) struct Finished {
     /// For a streamed capture, this holds only per-stack totals.
     pub profile: Profile,
     /// Reused JIT addresses, by which a streamed capture's samples have yet to be split.
-    pub reuse: Reuse,
+    pub reuse: ReusedAddresses,
     pub written: io::Result<()>,
 }
 
@@ -108,17 +108,17 @@ impl Shared {
 impl Collector {
     /// Creates a stopped collector that keeps its samples in memory.
     pub fn new(settings: Settings) -> Self {
-        Self::keeping(settings, Keep::Memory(Detail::Timeline), Duration::ZERO)
+        Self::with_sink(settings, SinkKind::Memory(Detail::Timeline), Duration::ZERO)
     }
 
-    pub(crate) fn keeping(settings: Settings, keep: Keep, delay: Duration) -> Self {
+    pub(crate) fn with_sink(settings: Settings, keep: SinkKind, delay: Duration) -> Self {
         Self {
             symbolizer: Symbolizer::new(settings.search.clone()).into(),
             settings,
             keep: Some(keep),
             delay,
             batch_time: drain::BATCH_TIME,
-            facts: SourceInfo::default(),
+            source_info: SourceInfo::default(),
             shared: Arc::default(),
             running: None,
         }
@@ -126,10 +126,10 @@ impl Collector {
 
     /// Creates a collector for continuous recording, and the iterator of its cuts, one per interval
     /// `every`. [`Self::finish`] produces the last cut.
-    pub(crate) fn cutting(settings: Settings, every: Duration) -> (Self, Cuts) {
+    pub(crate) fn continuous(settings: Settings, every: Duration) -> (Self, Cuts) {
         let runtimes = settings.runtimes;
         let (cutter, cuts) = Cutter::new(every);
-        let mut collector = Self::keeping(settings, Keep::Cuts(cutter), Duration::ZERO);
+        let mut collector = Self::with_sink(settings, SinkKind::Cuts(cutter), Duration::ZERO);
         // A cut can end only at a batch boundary.
         collector.batch_time = collector.batch_time.min(every / 2);
         let (symbolizer, shared) = (collector.symbolizer.clone(), collector.shared.clone());
@@ -147,49 +147,58 @@ impl Collector {
         let idle_limit = idle_limit();
         let mut batch = Batch::default();
         let kernel = symbols::running_kernel();
-        let (mut source, facts) = Source::start(&self.settings, &mut batch)?;
+        let (mut source, source_info) = Source::start(&self.settings, &mut batch)?;
         if let Some(keep) = self.keep.take() {
-            let start = facts.started.saturating_add(self.delay.as_nanos() as u64);
+            let start = source_info
+                .started
+                .saturating_add(self.delay.as_nanos() as u64);
             source.begin_at(start);
-            self.open_store(keep, facts, kernel, idle_limit)?;
+            self.open_store(keep, source_info, kernel, idle_limit)?;
         }
         let batch_time = self.batch_time;
-        self.spawn_threads(move |stop, outbox| drain::run(source, batch, stop, outbox, batch_time))
+        self.spawn_threads(move |stop, sender| drain::run(source, batch, stop, sender, batch_time))
     }
 
     /// Like the first [`Self::start`], but with samples from a replay.
     pub(crate) fn start_replay(&mut self, replay: Replay) -> Result<()> {
-        let facts = replay.facts();
-        let start = facts.started;
-        self.start_with(facts, move |stop, outbox| replay.run(start, stop, outbox))
+        let source_info = replay.source_info();
+        let start = source_info.started;
+        self.start_with(source_info, move |stop, sender| {
+            replay.run(start, stop, sender)
+        })
     }
 
     /// Like the first [`Self::start`], but with the batches that `drain` sends.
     pub(super) fn start_with(
         &mut self,
-        facts: SourceInfo,
-        drain: impl FnOnce(&PipeReader, &Outbox) + Send + 'static,
+        source_info: SourceInfo,
+        drain: impl FnOnce(&PipeReader, &BatchSender) + Send + 'static,
     ) -> Result<()> {
-        let keep = self.keep.take().context("the collector was already started")?;
-        self.open_store(keep, facts, symbols::running_kernel(), idle_limit())?;
+        let keep = self
+            .keep
+            .take()
+            .context("the collector was already started")?;
+        self.open_store(keep, source_info, symbols::running_kernel(), idle_limit())?;
         self.spawn_threads(drain)
     }
 
     fn open_store(
         &mut self,
-        keep: Keep,
-        facts: SourceInfo,
+        keep: SinkKind,
+        source_info: SourceInfo,
         kernel: File,
         idle_limit: IdleLimit,
     ) -> Result<()> {
-        let start = facts.started.saturating_add(self.delay.as_nanos() as u64);
-        self.settings.backend = facts.backend;
-        self.facts = facts;
+        let start = source_info
+            .started
+            .saturating_add(self.delay.as_nanos() as u64);
+        self.settings.backend = source_info.backend;
+        self.source_info = source_info;
         let info = self.info();
         let sink = keep.into_sink(&info).context("cannot write the capture")?;
         let mut pipeline = Pipeline::new(info, start, kernel);
         if matches!(self.settings.target, Target::System | Target::Cgroup(_)) {
-            pipeline.want_no_tables_for(std::process::id());
+            pipeline.exclude_from_tables(std::process::id());
         }
         if self.settings.unwind == Unwind::Both {
             pipeline.compare_unwinders();
@@ -203,19 +212,19 @@ impl Collector {
     /// Spawns both threads. `drain` must send batches until its pipe becomes readable.
     fn spawn_threads(
         &mut self,
-        drain: impl FnOnce(&PipeReader, &Outbox) + Send + 'static,
+        drain: impl FnOnce(&PipeReader, &BatchSender) + Send + 'static,
     ) -> Result<()> {
         let (stopped, stop) = io::pipe()?;
-        let (outbox, inbox) = drain::queue();
+        let (sender, receiver) = drain::queue();
         let shared = self.shared.clone();
         let feed = move || {
-            inbox.serve(|batch, until| {
-                shared.with(|store| store.take(batch, until));
+            receiver.for_each(|batch, until| {
+                shared.with(|store| store.process(batch, until));
             });
         };
         let threads = [
             spawn("sysprof-unwind", -5, feed)?,
-            spawn("sysprof-drain", -15, move || drain(&stopped, &outbox))?,
+            spawn("sysprof-drain", -15, move || drain(&stopped, &sender))?,
         ];
         self.running = Some(Running { stop, threads });
         Ok(())
@@ -239,7 +248,7 @@ impl Collector {
     /// Discards all samples taken before this call, including those still in flight.
     pub fn reset(&mut self) {
         self.shared
-            .with(|store| store.reset(source::now(), seconds_since_1970()));
+            .with(|store| store.reset(source::now(), unix_seconds()));
     }
 
     /// Returns the sample count since the last reset. It can lag by a few tenths of a second.
@@ -257,18 +266,18 @@ impl Collector {
 
     /// Returns a symbolized copy of the samples in memory, or `None` before the first start.
     pub(crate) fn snapshot(&self) -> Option<Profile> {
-        self.snapshot_with(Patience::Again)
+        self.snapshot_with(SymbolizeMode::Repeated)
     }
 
     /// Like [`Self::snapshot`], but waits at most `time` for symbols.
     pub(crate) fn quick_snapshot(&self, time: Duration) -> Option<Profile> {
-        self.snapshot_with(Patience::Until(time))
+        self.snapshot_with(SymbolizeMode::Timeout(time))
     }
 
-    fn snapshot_with(&self, patience: Patience) -> Option<Profile> {
-        let unnamed = self.shared.with(Store::snapshot)?;
-        let mut profile = self.symbolizer.name(unnamed, patience);
-        if !matches!(patience, Patience::Until(_)) {
+    fn snapshot_with(&self, mode: SymbolizeMode) -> Option<Profile> {
+        let unsymbolized = self.shared.with(Store::snapshot)?;
+        let mut profile = self.symbolizer.symbolize(unsymbolized, mode);
+        if !matches!(mode, SymbolizeMode::Timeout(_)) {
             python_advice::advise(&mut profile, self.settings.runtimes);
         }
         Some(profile)
@@ -276,7 +285,7 @@ impl Collector {
 
     pub(crate) fn progress(&self) -> Progress {
         let counts = self.shared.counts();
-        let end = counts.horizon.max(counts.first_time);
+        let end = counts.processed_until.max(counts.first_time);
         Progress {
             samples: counts.samples,
             lost: counts.lost,
@@ -298,16 +307,18 @@ impl Collector {
         (self.running.as_ref()).is_some_and(|it| !it.threads.iter().any(JoinHandle::is_finished))
     }
 
-    pub(crate) fn facts(&self) -> &SourceInfo {
-        &self.facts
+    pub(crate) fn source_info(&self) -> &SourceInfo {
+        &self.source_info
     }
 
     /// Stops sampling, completes a streamed capture, and returns the symbolized profile.
     pub(crate) fn finish(mut self) -> Result<Finished> {
         self.stop();
         let store = lock(&self.shared.store).take();
-        let (unnamed, sink) = store.context("nothing has been recorded")?.end();
-        let (mut profile, reuse) = self.symbolizer.name_unsplit(unnamed, Patience::Final);
+        let (unsymbolized, sink) = store.context("nothing has been recorded")?.end();
+        let (mut profile, reuse) = self
+            .symbolizer
+            .symbolize_unsplit(unsymbolized, SymbolizeMode::Final);
         reuse.split(&mut profile);
         python_advice::advise(&mut profile, self.settings.runtimes);
         let written = sink.finish(&mut profile);
@@ -320,7 +331,7 @@ impl Collector {
 
     fn info(&self) -> Info {
         let system = nix::sys::utsname::uname().ok();
-        let fact = |field: fn(&nix::sys::utsname::UtsName) -> &std::ffi::OsStr| {
+        let uname_field = |field: fn(&nix::sys::utsname::UtsName) -> &std::ffi::OsStr| {
             Name::new(
                 system
                     .as_ref()
@@ -331,22 +342,22 @@ impl Collector {
         };
         let settings = &self.settings;
         Info {
-            backend: Name::new(self.facts.backend.to_string()),
+            backend: Name::new(self.source_info.backend.to_string()),
             unwind: Name::new(settings.unwind.name()),
             target: settings
                 .title
                 .clone()
                 .unwrap_or_else(|| Name::new(settings.target.to_string())),
-            events: self.facts.events.clone(),
-            started: seconds_since_1970() + self.delay.as_secs(),
-            host: fact(|system| system.nodename()),
-            kernel: fact(|system| system.release()),
-            machine: fact(|system| system.machine()),
+            events: self.source_info.events.clone(),
+            started: unix_seconds() + self.delay.as_secs(),
+            host: uname_field(|system| system.nodename()),
+            kernel: uname_field(|system| system.release()),
+            machine: uname_field(|system| system.machine()),
             cpus: source::procfs::present_cpus().len() as u32,
             boot_id: symbols::boot_id(),
-            setup: self.facts.setup,
-            notes: self.facts.notes.clone(),
-            is_own: true,
+            setup: self.source_info.setup,
+            notes: self.source_info.notes.clone(),
+            is_trusted: true,
             ..Info::default()
         }
     }
@@ -379,7 +390,7 @@ fn spawn(name: &str, nice: i32, work: impl FnOnce() + Send + 'static) -> Result<
     thread.context("cannot start a thread")
 }
 
-fn seconds_since_1970() -> u64 {
+fn unix_seconds() -> u64 {
     SystemTime::UNIX_EPOCH
         .elapsed()
         .map_or(0, |time| time.as_secs())

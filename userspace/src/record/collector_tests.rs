@@ -6,11 +6,11 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::source::{EventSpec, Settings, SourceInfo, Target};
-use super::testing::{MS, Script};
-use super::{Collector, Keep, drain};
+use super::testing::{MS, ScriptedSource};
+use super::{Collector, SinkKind, drain};
 use crate::analysis::{Filter, Selection};
 use crate::pipeline::event::{Batch, Cause, EventData};
-use crate::pipeline::testing::{map_code, plain_sample, sample, weights};
+use crate::pipeline::testing::{counter_sample, map_code, sample, weights};
 use crate::profile::{Detail, Losses, Profile, Usage, capture};
 use crate::ui::report::{self, Format, Options};
 
@@ -28,22 +28,22 @@ fn settings() -> Settings {
     settings
 }
 
-fn start(mut collector: Collector, settings: &Settings, script: Script) -> Collector {
+fn start(mut collector: Collector, settings: &Settings, script: ScriptedSource) -> Collector {
     let describe = |event: &EventSpec| event.describe(&event.counter(settings, 1.0));
-    let facts = SourceInfo {
+    let info = SourceInfo {
         events: settings.events.iter().map(describe).collect(),
         ..SourceInfo::default()
     };
-    let started = collector.start_with(facts, |stop, outbox| {
-        drain::run(script, Batch::default(), stop, outbox, drain::BATCH_TIME);
+    let started = collector.start_with(info, |stop, sender| {
+        drain::run(script, Batch::default(), stop, sender, drain::BATCH_TIME);
     });
     started.unwrap();
     collector
 }
 
-fn record(keep: Keep, delay: Duration, script: Script) -> Profile {
+fn record(keep: SinkKind, delay: Duration, script: ScriptedSource) -> Profile {
     let collector = start(
-        Collector::keeping(settings(), keep, delay),
+        Collector::with_sink(settings(), keep, delay),
         &settings(),
         script,
     );
@@ -52,13 +52,13 @@ fn record(keep: Keep, delay: Duration, script: Script) -> Profile {
 
 /// Records the script with each sink. Returns the profiles from the timeline, the totals, a window
 /// that covers everything, a stream's summary, and that stream's capture.
-fn in_every_sink(script: fn() -> Script) -> Vec<Profile> {
+fn in_every_sink(script: fn() -> ScriptedSource) -> Vec<Profile> {
     let mut file = tempfile::tempfile().unwrap();
     let keeps = [
-        Keep::Memory(Detail::Timeline),
-        Keep::Memory(Detail::Totals),
-        Keep::Last(Duration::from_nanos(END)),
-        Keep::Stream(Box::new(file.try_clone().unwrap())),
+        SinkKind::Memory(Detail::Timeline),
+        SinkKind::Memory(Detail::Totals),
+        SinkKind::Window(Duration::from_nanos(END)),
+        SinkKind::Stream(Box::new(file.try_clone().unwrap())),
     ];
     let mut profiles = Vec::from(keeps.map(|keep| record(keep, Duration::ZERO, script())));
     file.rewind().unwrap();
@@ -67,8 +67,8 @@ fn in_every_sink(script: fn() -> Script) -> Vec<Profile> {
 }
 
 /// Calls `fill` with each drain's number and start timestamp. The last drain happens in `stop`.
-fn drains(fill: fn(&mut Batch, u64, u64)) -> Script {
-    let mut script = Script::ending_at(END);
+fn drains(fill: fn(&mut Batch, u64, u64)) -> ScriptedSource {
+    let mut script = ScriptedSource::ending_at(END);
     script.at(0, |batch| map_code(batch, 0, PID));
     for number in 0..N_DRAINS {
         let start = number * STEP;
@@ -79,7 +79,7 @@ fn drains(fill: fn(&mut Batch, u64, u64)) -> Script {
 
 /// Builds a script in which leaves 10, 20 and 30 get 60, 30 and 10 samples per drain, on 4 CPUs.
 /// Odd seconds use the module's fast path. Each drain loses 10 samples and uses 62.5 ms of CPU.
-fn split() -> Script {
+fn three_leaves() -> ScriptedSource {
     drains(|batch, number, start| {
         for tick in 0..100 {
             let time = start + tick * STEP / 100;
@@ -87,7 +87,7 @@ fn split() -> Script {
                 [10, 20, 10, 10, 30, 10, 20, 10, 20, 10][tick as usize % 10],
                 90,
             ];
-            let add = [sample, plain_sample][number as usize / 20 % 2];
+            let add = [sample, counter_sample][number as usize / 20 % 2];
             add(batch, time, PID, Cause::Count(1), &chain).cpu = tick as u16 % 4;
         }
         batch.losses.add(&losses(1));
@@ -124,7 +124,7 @@ fn by_leaf<'a>(profiles: impl IntoIterator<Item = &'a Profile>) -> Vec<(u64, u64
 }
 
 #[track_caller]
-fn assert_is_split(profile: &Profile, drains: u64) {
+fn assert_three_leaves(profile: &Profile, drains: u64) {
     let expected = [(10, 60 * drains), (20, 30 * drains), (30, 10 * drains)];
     assert_eq!(by_leaf([profile]), expected);
     assert_eq!(profile.sample_count(), 100 * drains);
@@ -148,20 +148,20 @@ fn json(profile: &Profile, event: &str) -> Value {
 
 #[test]
 fn every_sink_has_the_exact_shares_losses_and_coverage() {
-    for profile in in_every_sink(split) {
-        assert_is_split(&profile, N_DRAINS);
+    for profile in in_every_sink(three_leaves) {
+        assert_three_leaves(&profile, N_DRAINS);
         assert_eq!(profile.info.losses, losses(N_DRAINS));
         assert_eq!(profile.info.usage, usage(N_DRAINS));
         let report = json(&profile, "cpu");
-        let figures = ["samples", "weight", "period_ns", "lost", "coverage"].map(|it| &report[it]);
-        assert_eq!(json!(figures), json!([20_000, 20_000, 500_000, 2000, 0.88]));
+        let values = ["samples", "weight", "period_ns", "lost", "coverage"].map(|it| &report[it]);
+        assert_eq!(json!(values), json!([20_000, 20_000, 500_000, 2000, 0.88]));
         assert_eq!(report["losses"], json!(losses(N_DRAINS)));
     }
 }
 
 #[test]
-fn every_sample_arrives_once_with_its_time_and_its_cpu() {
-    let profiles = in_every_sink(split);
+fn every_sample_arrives_once_with_timestamp_and_cpu() {
+    let profiles = in_every_sink(three_leaves);
     let expected: Vec<_> = (0..20_000).map(|it| (it * 500, it as u16 % 4)).collect();
     for with_times in [0, 2, 4] {
         let samples = profiles[with_times].samples.iter();
@@ -172,16 +172,16 @@ fn every_sample_arrives_once_with_its_time_and_its_cpu() {
 }
 
 #[test]
-fn the_running_counts_are_those_of_the_profile() {
-    let mut collector = start(Collector::new(settings()), &settings(), split());
+fn running_counts_match_the_profile() {
+    let mut collector = start(Collector::new(settings()), &settings(), three_leaves());
     collector.stop();
     assert_eq!((collector.sample_count(), collector.lost()), (20_000, 2000));
     assert_eq!(collector.progress().length, Duration::from_nanos(END));
-    assert_is_split(&collector.snapshot().unwrap(), N_DRAINS);
+    assert_three_leaves(&collector.snapshot().unwrap(), N_DRAINS);
 }
 
 #[test]
-fn a_counters_sample_weighs_its_own_period_and_a_clocks_weighs_one() {
+fn weight_is_the_period_for_counters_and_one_for_clocks() {
     let script = || {
         drains(|batch, number, start| {
             let settings = settings();
@@ -203,13 +203,13 @@ fn a_counters_sample_weighs_its_own_period_and_a_clocks_weighs_one() {
     for profile in in_every_sink(script) {
         assert_eq!(by_leaf([&profile]), [(30, 200), (10, light), (20, heavy)]);
         let report = json(&profile, "cycles");
-        let figures = ["samples", "weight", "unit"].map(|key| &report[key]);
-        assert_eq!(json!(figures), json!([600, light + heavy, "events"]));
+        let values = ["samples", "weight", "unit"].map(|key| &report[key]);
+        assert_eq!(json!(values), json!([600, light + heavy, "events"]));
     }
 }
 
 #[test]
-fn wall_time_is_the_clocks_periods_and_the_waits() {
+fn wall_time_is_cpu_time_plus_waits() {
     let mut settings = settings().rate(1000);
     settings.events[1] = "off-cpu".parse().unwrap();
     // Each 50 ms step has 30 ms on the CPU and 20 ms asleep.
@@ -227,31 +227,33 @@ fn wall_time_is_the_clocks_periods_and_the_waits() {
 }
 
 #[test]
-fn a_delay_leaves_out_the_samples_and_the_losses_before_it() {
-    let keep = Keep::Memory(Detail::Timeline);
-    let profile = record(keep, Duration::from_nanos(40 * STEP), split());
-    assert_is_split(&profile, N_DRAINS - 40);
+fn a_delay_discards_earlier_samples_and_losses() {
+    let keep = SinkKind::Memory(Detail::Timeline);
+    let profile = record(keep, Duration::from_nanos(40 * STEP), three_leaves());
+    assert_three_leaves(&profile, N_DRAINS - 40);
     assert_eq!(profile.info.losses, losses(N_DRAINS - 40));
 }
 
 #[test]
 fn a_window_has_the_samples_of_its_length() {
-    let keep = Keep::Last(Duration::from_nanos(30 * STEP));
-    assert_is_split(&record(keep, Duration::ZERO, split()), 30);
+    let keep = SinkKind::Window(Duration::from_nanos(30 * STEP));
+    assert_three_leaves(&record(keep, Duration::ZERO, three_leaves()), 30);
 }
 
 /// The number of cuts depends on how quickly the consumer takes them.
 #[test]
 fn cuts_add_up_to_the_recording() {
-    let (collector, cuts) = Collector::cutting(settings(), Duration::from_secs(1));
-    let taker = std::thread::spawn(|| cuts.map(|cut| cut.profile).collect::<Vec<_>>());
-    start(collector, &settings(), split()).finish().unwrap();
-    let cuts = taker.join().unwrap();
+    let (collector, cuts) = Collector::continuous(settings(), Duration::from_secs(1));
+    let consumer = std::thread::spawn(|| cuts.map(|cut| cut.profile).collect::<Vec<_>>());
+    start(collector, &settings(), three_leaves())
+        .finish()
+        .unwrap();
+    let cuts = consumer.join().unwrap();
     assert_eq!(cuts[0].info.duration, 1_000_000);
     let mut drains_in_all = 0;
     for cut in cuts.iter().filter(|cut| cut.info.duration > 0) {
         let drains = cut.info.duration * 1000 / STEP;
-        assert_is_split(cut, drains);
+        assert_three_leaves(cut, drains);
         assert_eq!(
             (cut.info.losses, cut.info.usage),
             (losses(drains), usage(drains))

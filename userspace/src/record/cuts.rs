@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::collector::Shared;
 use super::python_advice;
-use super::sink::{RawCut, Ticket};
+use super::sink::{InFlightGuard, RawCut};
 use super::source::{self, Runtimes, procfs};
 use crate::code::symbols::Symbolizer;
 use crate::profile::Profile;
@@ -29,7 +29,7 @@ pub struct Cuts {
 pub struct Cut {
     pub profile: Profile,
     /// Until this is dropped, the next cut is ended only if it is full.
-    _ticket: Ticket,
+    _in_flight: InFlightGuard,
 }
 
 impl Cuts {
@@ -49,7 +49,7 @@ impl Cuts {
         }
     }
 
-    fn date(&mut self, profile: &mut Profile, start: u64) {
+    fn set_start_time(&mut self, profile: &mut Profile, start: u64) {
         let offset = source::wall_clock_offset();
         let step = offset - self.clock_offset;
         // Ignore small changes, so that each cut starts exactly where the previous one ended.
@@ -84,7 +84,7 @@ impl Cuts {
 
     /// Rereads the processes' cgroups, since no record reports a migration. Parents are read too,
     /// because a process that exits before it is read is assigned its parent's cgroup.
-    fn follow_cgroups(&self, profile: &mut Profile) {
+    fn update_cgroups(&self, profile: &mut Profile) {
         let mut cgroups = FxHashMap::default();
         for process in profile.processes.iter_mut() {
             let parent = process.parent;
@@ -113,18 +113,18 @@ impl Iterator for Cuts {
 
     fn next(&mut self) -> Option<Cut> {
         let RawCut {
-            mut unnamed,
+            mut unsymbolized,
             start,
-            ticket,
+            in_flight,
         } = self.receiver.recv().ok()?;
-        self.date(&mut unnamed.profile, start);
-        self.note_hotplug(&mut unnamed.profile);
-        self.follow_cgroups(&mut unnamed.profile);
-        let mut profile = self.symbolizer.name_cut(unnamed);
+        self.set_start_time(&mut unsymbolized.profile, start);
+        self.note_hotplug(&mut unsymbolized.profile);
+        self.update_cgroups(&mut unsymbolized.profile);
+        let mut profile = self.symbolizer.symbolize_cut(unsymbolized);
         python_advice::advise(&mut profile, self.runtimes);
         Some(Cut {
             profile,
-            _ticket: ticket,
+            _in_flight: in_flight,
         })
     }
 }

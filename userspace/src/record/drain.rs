@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::time::Duration;
 
-use super::source::{Source, memory, now};
-use super::unmaps::UnmapWatcher;
+use super::source::{Source, memory_budget, now};
+use super::unmap_watcher::UnmapWatcher;
 use crate::pipeline::event::Batch;
 
 /// A batch is sent once it reaches this age, `BATCH_BYTES` or `BATCH_MAPPINGS`.
@@ -19,41 +19,41 @@ const BATCH_MAPPINGS: usize = 128;
 /// Queue size above which samples are dropped and counted, unless the heap budget is smaller.
 const MAX_BACKLOG_BYTES: usize = 256 << 20;
 
-pub struct Outbox {
+pub struct BatchSender {
     batches: Sender<(Batch, u64)>,
     /// Processed batches, for reuse. Fresh memory would cost a page fault every few samples.
-    spares: Receiver<Batch>,
+    recycled: Receiver<Batch>,
     backlog: Arc<AtomicUsize>,
     max_backlog: usize,
 }
 
-pub struct Inbox {
+pub struct BatchReceiver {
     batches: Receiver<(Batch, u64)>,
-    spares: SyncSender<Batch>,
+    recycled: SyncSender<Batch>,
     backlog: Arc<AtomicUsize>,
 }
 
-pub fn queue() -> (Outbox, Inbox) {
+pub fn queue() -> (BatchSender, BatchReceiver) {
     let batches = mpsc::channel();
-    let spares = mpsc::sync_channel(4);
+    let recycled = mpsc::sync_channel(4);
     let backlog = Arc::default();
-    let outbox = Outbox {
+    let sender = BatchSender {
         batches: batches.0,
-        spares: spares.1,
+        recycled: recycled.1,
         backlog: Arc::clone(&backlog),
-        max_backlog: MAX_BACKLOG_BYTES.min(memory::heap_budget()),
+        max_backlog: MAX_BACKLOG_BYTES.min(memory_budget::heap_budget()),
     };
-    let inbox = Inbox {
+    let receiver = BatchReceiver {
         batches: batches.1,
-        spares: spares.0,
+        recycled: recycled.0,
         backlog,
     };
-    (outbox, inbox)
+    (sender, receiver)
 }
 
-impl Outbox {
+impl BatchSender {
     pub fn send(&self, batch: &mut Batch, until: u64) {
-        let mut batch = std::mem::replace(batch, self.spares.try_recv().unwrap_or_default());
+        let mut batch = std::mem::replace(batch, self.recycled.try_recv().unwrap_or_default());
         if self.backlog.load(Relaxed) > self.max_backlog {
             batch.losses.backlog += batch.discard_samples() as u64;
         }
@@ -63,15 +63,15 @@ impl Outbox {
     }
 }
 
-impl Inbox {
+impl BatchReceiver {
     /// Calls `take` with each batch and the timestamp up to which all events have arrived.
-    pub fn serve(self, mut take: impl FnMut(&mut Batch, u64)) {
+    pub fn for_each(self, mut take: impl FnMut(&mut Batch, u64)) {
         for (mut batch, until) in self.batches {
             let bytes = batch.bytes();
             take(&mut batch, until);
             self.backlog.fetch_sub(bytes, Relaxed);
             batch.clear();
-            let _ = self.spares.try_send(batch);
+            let _ = self.recycled.try_send(batch);
         }
     }
 }
@@ -82,7 +82,7 @@ pub trait EventSource {
     fn wait(&mut self, time: Duration, stop: BorrowedFd<'_>) -> bool;
     fn drain(&mut self, time: u64, batch: &mut Batch) -> u64;
     fn rescan(&mut self, until: u64, batch: &mut Batch);
-    fn follow_hotplug(&mut self, batch: &mut Batch);
+    fn handle_hotplug(&mut self, batch: &mut Batch);
     fn stop(self, batch: &mut Batch, send: impl FnMut(&mut Batch, u64)) -> u64;
 }
 
@@ -103,8 +103,8 @@ impl EventSource for Source {
         Source::rescan(self, until, batch);
     }
 
-    fn follow_hotplug(&mut self, batch: &mut Batch) {
-        Source::follow_hotplug(self, batch);
+    fn handle_hotplug(&mut self, batch: &mut Batch) {
+        Source::handle_hotplug(self, batch);
     }
 
     fn stop(self, batch: &mut Batch, send: impl FnMut(&mut Batch, u64)) -> u64 {
@@ -117,7 +117,7 @@ pub fn run(
     mut source: impl EventSource,
     mut batch: Batch,
     stop: &PipeReader,
-    outbox: &Outbox,
+    sender: &BatchSender,
     batch_time: Duration,
 ) {
     let slack = batch_time / 2;
@@ -125,27 +125,27 @@ pub fn run(
     let mut time = source.now();
     let mut due = time + batch_time;
     let mut unmaps = UnmapWatcher::default();
-    let mut mappings = unmaps.follow(&mut batch, 0, time);
+    let mut mappings = unmaps.observe(&mut batch, 0, time);
     // The slack lets a ring's wake-up come first, which saves a timer wake-up.
     while source.wait(Duration::from_nanos(due - time) + slack, stop.as_fd()) {
         time = source.now();
         let first_new = batch.events.len();
         let until = source.drain(time, &mut batch);
-        mappings += unmaps.follow(&mut batch, first_new, until);
+        mappings += unmaps.observe(&mut batch, first_new, until);
         source.rescan(until, &mut batch);
         let is_full = batch.bytes() >= BATCH_BYTES || mappings >= BATCH_MAPPINGS;
-        if time >= due || is_full || batch.lacks_tables {
-            outbox.send(&mut batch, until);
+        if time >= due || is_full || batch.needs_tables {
+            sender.send(&mut batch, until);
             mappings = 0;
         }
         if time >= due {
-            source.follow_hotplug(&mut batch);
+            source.handle_hotplug(&mut batch);
             unmaps.check(source.now());
             due = time + batch_time;
         }
     }
-    let end = source.stop(&mut batch, |batch, until| outbox.send(batch, until));
-    outbox.send(&mut batch, end);
+    let end = source.stop(&mut batch, |batch, until| sender.send(batch, until));
+    sender.send(&mut batch, end);
 }
 
 #[cfg(test)]
@@ -153,7 +153,7 @@ mod tests {
     use super::*;
     use crate::pipeline::event::{Cause, EventData};
     use crate::pipeline::testing::{map_code, sample};
-    use crate::record::testing::{MS, Script};
+    use crate::record::testing::{MS, ScriptedSource};
 
     fn add_samples(batch: &mut Batch, count: usize) {
         for _ in 0..count {
@@ -162,19 +162,19 @@ mod tests {
     }
 
     /// Returns the send time in milliseconds and the event count of each batch.
-    fn batches(script: Script) -> Vec<(u64, usize)> {
-        let (outbox, inbox) = queue();
+    fn batches(script: ScriptedSource) -> Vec<(u64, usize)> {
+        let (sender, receiver) = queue();
         let (stop, _writer) = std::io::pipe().unwrap();
-        run(script, Batch::default(), &stop, &outbox, BATCH_TIME);
-        drop(outbox);
+        run(script, Batch::default(), &stop, &sender, BATCH_TIME);
+        drop(sender);
         let mut batches = Vec::new();
-        inbox.serve(|batch, until| batches.push((until / MS, batch.events.len())));
+        receiver.for_each(|batch, until| batches.push((until / MS, batch.events.len())));
         batches
     }
 
     #[test]
-    fn a_batch_is_sent_at_the_first_wake_up_after_its_time_or_else_by_a_timeout() {
-        let mut script = Script::ending_at(1000 * MS);
+    fn a_due_batch_is_sent_on_wake_up_or_timeout() {
+        let mut script = ScriptedSource::ending_at(1000 * MS);
         for time in [90, 180, 270, 360, 900] {
             script.at(time * MS, |batch| add_samples(batch, 1));
         }
@@ -182,8 +182,8 @@ mod tests {
     }
 
     #[test]
-    fn a_batch_goes_early_if_it_is_large_or_holds_many_files_or_lacks_tables() {
-        let mut script = Script::ending_at(100 * MS);
+    fn size_mappings_or_a_table_miss_send_a_batch_early() {
+        let mut script = ScriptedSource::ending_at(100 * MS);
         script.at(10 * MS, |batch| batch.words.resize(BATCH_BYTES / 8 - 1, 0));
         script.at(20 * MS, |batch| batch.words.push(0));
         for (time, count) in [(30, BATCH_MAPPINGS - 1), (40, 1), (50, 1)] {
@@ -191,44 +191,44 @@ mod tests {
                 (0..count).for_each(|_| map_code(batch, 0, 1));
             });
         }
-        script.at(60 * MS, |batch| batch.lacks_tables = true);
+        script.at(60 * MS, |batch| batch.needs_tables = true);
         let expected = [(20, 0), (40, BATCH_MAPPINGS), (60, 1), (100, 0)];
         assert_eq!(batches(script), expected);
     }
 
     #[test]
-    fn a_backlog_costs_only_samples_which_are_counted_and_ends_when_it_is_served() {
-        let (mut outbox, inbox) = queue();
-        outbox.max_backlog = 0;
-        let send = |outbox: &Outbox, samples| {
+    fn a_backlog_drops_only_samples_and_counts_them() {
+        let (mut sender, receiver) = queue();
+        sender.max_backlog = 0;
+        let send = |sender: &BatchSender, samples| {
             let mut batch = Batch::default();
             add_samples(&mut batch, samples);
             batch.push(0, 1, 1, EventData::Exit);
-            outbox.send(&mut batch, 0);
+            sender.send(&mut batch, 0);
         };
-        send(&outbox, 3);
-        send(&outbox, 5);
-        let backlog = outbox.backlog.clone();
-        drop(outbox);
+        send(&sender, 3);
+        send(&sender, 5);
+        let backlog = sender.backlog.clone();
+        drop(sender);
         let mut seen = Vec::new();
-        inbox.serve(|batch, _| seen.push((batch.events.len(), batch.losses.backlog)));
+        receiver.for_each(|batch, _| seen.push((batch.events.len(), batch.losses.backlog)));
         assert_eq!(seen, [(4, 0), (1, 5)]);
         assert_eq!(backlog.load(Relaxed), 0);
     }
 
     #[test]
-    fn a_batch_that_is_used_again_has_nothing_of_its_last_use() {
-        let (outbox, inbox) = queue();
+    fn a_recycled_batch_is_empty() {
+        let (sender, receiver) = queue();
         let mut batch = Batch::default();
         add_samples(&mut batch, 3);
         batch.losses.overrun = 1;
         batch.usage.cpu_ns = 1;
-        batch.lacks_tables = true;
-        outbox.send(&mut batch, 0);
-        drop(outbox.batches);
-        inbox.serve(|_, _| {});
-        let spare = outbox.spares.try_recv().unwrap();
-        assert_eq!((spare.bytes(), spare.lacks_tables), (0, false));
+        batch.needs_tables = true;
+        sender.send(&mut batch, 0);
+        drop(sender.batches);
+        receiver.for_each(|_, _| {});
+        let spare = sender.recycled.try_recv().unwrap();
+        assert_eq!((spare.bytes(), spare.needs_tables), (0, false));
         assert_eq!((spare.losses, spare.usage), Default::default());
     }
 }

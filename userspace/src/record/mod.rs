@@ -19,15 +19,15 @@ pub mod source;
 #[cfg(test)]
 mod source_tests;
 mod store;
-mod tables;
+mod table_uploader;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]
 mod tests;
-mod unmaps;
+mod unmap_watcher;
 
 pub use collector::Collector;
 pub(crate) use collector::Finished;
 pub use cuts::Cuts;
 pub use replay::Replay;
-pub use sink::Keep;
+pub use sink::SinkKind;

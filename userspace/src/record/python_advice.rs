@@ -7,7 +7,7 @@ use crate::profile::{File, Profile};
 use crate::record::source::Runtimes;
 
 /// An interpreter with fewer stacks may have exited before it was registered with the module.
-const MIN_STACKS_FOR_BLAME: usize = 40;
+const MIN_STACKS_FOR_NOTE: usize = 40;
 
 /// Adds the notes. The profile must already be symbolized.
 pub fn advise(profile: &mut Profile, runtimes: Runtimes) {
@@ -15,9 +15,9 @@ pub fn advise(profile: &mut Profile, runtimes: Runtimes) {
     for seen in python::interpreters(profile) {
         let file = &profile.files[seen.file];
         let note = if has_module {
-            with_module(file, seen, runtimes)
+            module_note(file, seen, runtimes)
         } else {
-            Some(with_perf(file, seen))
+            Some(perf_note(file, seen))
         };
         if let Some(note) = note {
             profile.info.note(&note);
@@ -32,7 +32,7 @@ fn examine(file: &File) -> Option<Result<Interpreter, Unsupported>> {
     Some(Interpreter::of(&image))
 }
 
-fn with_module(file: &File, seen: SeenInterpreter, runtimes: Runtimes) -> Option<String> {
+fn module_note(file: &File, seen: SeenInterpreter, runtimes: Runtimes) -> Option<String> {
     if seen.has_python_frames {
         return None;
     }
@@ -42,7 +42,7 @@ fn with_module(file: &File, seen: SeenInterpreter, runtimes: Runtimes) -> Option
             format!("{name} {why}; the module reads 64-bit CPython 3.10 to 3.14 with the GIL")
         }
         _ if runtimes == Runtimes::Off => "record without `--runtimes off`".into(),
-        _ if seen.stacks < MIN_STACKS_FOR_BLAME => return None,
+        _ if seen.stacks < MIN_STACKS_FOR_NOTE => return None,
         _ => format!(
             "the module could not read the frames of {name}. That requires this release's module, \
              CPython 3.10 to 3.14, and root for another user's process"
@@ -51,7 +51,7 @@ fn with_module(file: &File, seen: SeenInterpreter, runtimes: Runtimes) -> Option
     Some(format!("{NOT_SHOWN}: {cause}."))
 }
 
-fn with_perf(file: &File, seen: SeenInterpreter) -> String {
+fn perf_note(file: &File, seen: SeenInterpreter) -> String {
     if seen.has_python_frames {
         return "Python symbols come from its perf trampolines, which can double the time of \
                 a call and give no line numbers; the module needs none."

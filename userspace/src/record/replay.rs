@@ -12,11 +12,11 @@ use anyhow::{Result, ensure};
 use nix::poll::{PollFd, PollFlags, poll};
 use rustc_hash::FxHashMap;
 
-use super::drain::Outbox;
+use super::drain::BatchSender;
 use super::source::{Backend, SourceInfo, now};
 use crate::code::symbols::program;
 use crate::pipeline::event::{
-    Backing, Batch, Cause, EventData, Mapping, RawSample, UnwindEnd, Unwound,
+    Backing, Batch, Cause, EventData, Mapping, ModuleUnwind, RawSample, UnwindEnd,
 };
 use crate::profile::{EventKind, FileKind, Name, Profile, Unit};
 
@@ -30,7 +30,7 @@ pub struct Replay {
     mappings: Vec<Mapping>,
     /// The user frames of all distinct stacks, concatenated, in the module's format.
     words: Vec<u64>,
-    chains: Vec<Range<u32>>,
+    stack_ranges: Vec<Range<u32>>,
     cpus: u16,
     period_ns: u64,
 }
@@ -60,8 +60,9 @@ impl Replay {
         };
         let mut known = FxHashMap::default();
         let stacks = profile.samples.iter().map(|sample| sample.stack);
-        let chains = stacks.map(|stack| known.entry(stack).or_insert_with(|| add(stack)).clone());
-        let chains = chains.filter(|chain| !chain.is_empty()).collect();
+        let stack_ranges =
+            stacks.map(|stack| known.entry(stack).or_insert_with(|| add(stack)).clone());
+        let stack_ranges = stack_ranges.filter(|chain| !chain.is_empty()).collect();
         ensure!(
             !words.is_empty(),
             "the capture has no user stacks to replay"
@@ -69,13 +70,13 @@ impl Replay {
         Ok(Self {
             mappings: mappings.collect(),
             words,
-            chains,
+            stack_ranges,
             cpus,
             period_ns: (1_000_000_000 / u64::from(rate)).max(1),
         })
     }
 
-    pub(super) fn facts(&self) -> SourceInfo {
+    pub(super) fn source_info(&self) -> SourceInfo {
         SourceInfo {
             backend: Backend::Module,
             events: vec![EventKind {
@@ -90,30 +91,30 @@ impl Replay {
     }
 
     /// Sends samples from the timestamp `start` on, until `stop` becomes readable.
-    pub(super) fn run(self, start: u64, stop: &PipeReader, outbox: &Outbox) {
+    pub(super) fn run(self, start: u64, stop: &PipeReader, sender: &BatchSender) {
         let mut batch = Batch::default();
         for pid in FIRST_PID..FIRST_PID + u32::from(self.cpus) {
-            batch.push(0, pid, pid, EventData::Rename(Name::new("replay")));
+            batch.push(0, pid, pid, EventData::Comm(Name::new("replay")));
             for mapping in &self.mappings {
                 batch.push(0, pid, pid, EventData::Map(mapping.clone()));
             }
         }
-        outbox.send(&mut batch, start);
-        let mut chains = self.chains.iter().cycle();
+        sender.send(&mut batch, start);
+        let mut stack_ranges = self.stack_ranges.iter().cycle();
         let mut done = 0;
         let mut fds = [PollFd::new(stop.as_fd(), PollFlags::POLLIN)];
         while !matches!(poll(&mut fds, DRAIN_MILLISECONDS), Ok(1..)) {
             let until = now();
             let ticks = (until - start) / self.period_ns;
             for cpu in 0..self.cpus {
-                for (tick, chain) in (done..ticks).zip(&mut chains) {
+                for (tick, chain) in (done..ticks).zip(&mut stack_ranges) {
                     let time = start + tick * self.period_ns;
                     let words = &self.words[chain.start as usize..chain.end as usize];
                     add_sample(&mut batch, time, cpu, words);
                 }
             }
             done = ticks;
-            outbox.send(&mut batch, until);
+            sender.send(&mut batch, until);
         }
     }
 }
@@ -126,19 +127,19 @@ fn add_sample(batch: &mut Batch, time: u64, cpu: u16, chain: &[u64]) {
         in_kernel: false,
         first_word: batch.words.len(),
         n_kernel: 0,
-        unwound: Unwound {
+        unwound: ModuleUnwind {
             n_frames: chain.len() as u16,
             end: UnwindEnd::Outermost,
-            ..Unwound::default()
+            ..ModuleUnwind::default()
         },
         n_user: 0,
         n_stack: 0,
-        chain_is_cut: false,
+        chain_truncated: false,
         copy_is_short: false,
         registers: None,
         stack_base: 0,
     };
     batch.words.extend_from_slice(chain);
     let pid = FIRST_PID + u32::from(cpu);
-    batch.push_plain(time, pid, pid, sample);
+    batch.push_counter_sample(time, pid, pid, sample);
 }

@@ -88,7 +88,7 @@ fn pipeline() -> Pipeline {
 }
 
 #[test]
-fn a_hundred_cuts_of_a_running_recording_add_up_to_it_and_find_no_rule_twice() {
+fn cuts_add_up_and_share_cached_unwind_rules() {
     let worker = Worker::start();
     let mut batch = Batch::default();
     let mut source = worker.record(1, &mut batch);
@@ -106,13 +106,13 @@ fn a_hundred_cuts_of_a_running_recording_add_up_to_it_and_find_no_rule_twice() {
     let uncut = whole.cut(now()).profile;
     assert_eq!(weights(&cuts), weights([&uncut]));
     assert!(uncut.sample_count() + uncut.info.losses.samples() >= 300);
-    assert!(uncut.samples.iter().all(|it| it.end == StackEnd::Whole));
+    assert!(uncut.samples.iter().all(|it| it.end == StackEnd::Complete));
     assert!(whole.rules_found() >= 5);
     assert_eq!(pieces.rules_found(), whole.rules_found());
 }
 
 #[test]
-fn each_period_of_faults_is_a_sample_of_that_weight_or_a_counted_loss() {
+fn each_period_yields_a_sample_or_a_counted_loss() {
     // 3,000 stack dumps overrun any ring. `PERF_RECORD_LOST` reports the loss if another record
     // follows; otherwise only the counter's lost count does.
     for (period, rounds) in [(7, &[28][..]), (1, &[3000, 1]), (1, &[3000, 1, 3000])] {
@@ -142,7 +142,7 @@ fn each_period_of_faults_is_a_sample_of_that_weight_or_a_counted_loss() {
 }
 
 #[test]
-fn the_account_of_a_delayed_recording_has_only_the_later_forks() {
+fn a_delayed_recording_counts_only_later_forks() {
     let mut shell = Command::new("sh");
     shell.args(["-c", "while read line; do (:); echo; done"]);
     let piped = shell.stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -168,17 +168,17 @@ fn the_account_of_a_delayed_recording_has_only_the_later_forks() {
 }
 
 /// Returns settings for 500 Hz and their randomly scaled period, seeded by `stream`.
-fn detuned(stream: u64) -> (Settings, u64) {
+fn scaled_period(stream: u64) -> (Settings, u64) {
     fastrand::seed(crate::testing::random(stream).u64(..));
     let settings = Settings::new(Target::Threads(vec![gettid().as_raw() as u32])).rate(500);
     let period = EventSpec::cpu()
-        .counter(&settings, settings.detuning)
+        .counter(&settings, settings.period_scale)
         .period;
     (settings, period)
 }
 
 #[test]
-fn work_that_repeats_at_the_sampling_period_is_seen_in_all_its_phases() {
+fn periodic_work_is_sampled_in_all_phases() {
     const CYCLE: u64 = 2_000_000;
     // Counts how many of 600 samples fall into each fifth of the cycle.
     let fifths = |period: u64| {
@@ -187,7 +187,7 @@ fn work_that_repeats_at_the_sampling_period_is_seen_in_all_its_phases() {
         counts
     };
     assert_eq!(fifths(CYCLE), [600, 0, 0, 0, 0]);
-    let periods: Vec<u64> = (0..1000).map(|stream| detuned(stream).1).collect();
+    let periods: Vec<u64> = (0..1000).map(|stream| scaled_period(stream).1).collect();
     for &period in &periods {
         assert!(
             (29_999..=50_001).contains(&period.abs_diff(CYCLE)),
@@ -204,9 +204,9 @@ fn work_that_repeats_at_the_sampling_period_is_seen_in_all_its_phases() {
 }
 
 #[test]
-fn perf_samples_at_the_detuned_period_and_the_profile_says_so() {
-    let (settings, period) = detuned(0);
+fn the_profile_reports_the_scaled_period() {
+    let (settings, period) = scaled_period(0);
     let settings = settings.backend(Backend::Perf);
-    let (_, facts) = Source::start(&settings, &mut Batch::default()).unwrap();
-    assert_eq!(facts.events[0].period_ns, Some(period));
+    let (_, info) = Source::start(&settings, &mut Batch::default()).unwrap();
+    assert_eq!(info.events[0].period_ns, Some(period));
 }

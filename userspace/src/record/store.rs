@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::sink::Sink;
-use super::tables::TableSender;
+use super::table_uploader::TableUploader;
 use crate::code::cache::IdleLimit;
-use crate::code::symbols::{Symbolizer, UnnamedProfile};
+use crate::code::symbols::{RawProfile, Symbolizer};
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::Batch;
 use crate::profile::Name;
@@ -17,7 +17,7 @@ pub struct Counts {
     /// Timestamp of the start or of the last reset.
     pub first_time: u64,
     /// Timestamp up to which all events have been processed.
-    pub horizon: u64,
+    pub processed_until: u64,
     pub has_failed: bool,
 }
 
@@ -25,7 +25,7 @@ pub struct Store {
     pipeline: Pipeline,
     sink: Box<dyn Sink>,
     /// Set while a module session with in-kernel unwinding is running.
-    tables: Option<TableSender>,
+    tables: Option<TableUploader>,
     symbolizer: Arc<Symbolizer>,
     idle_limit: IdleLimit,
     pub counts: Counts,
@@ -53,15 +53,15 @@ impl Store {
     }
 
     /// Processes a batch, after which all events up to `until` have been seen.
-    pub fn take(&mut self, batch: &mut Batch, until: u64) {
-        self.counting(|pipeline| pipeline.feed(batch));
-        self.counts.horizon = until;
+    pub fn process(&mut self, batch: &mut Batch, until: u64) {
+        self.with_counting(|pipeline| pipeline.feed(batch));
+        self.counts.processed_until = until;
         if let Some(session) = batch.table_session.take() {
-            self.tables = Some(TableSender::new(session));
+            self.tables = Some(TableUploader::new(session));
         }
-        let (wanted, cache) = self.pipeline.take_wanted_pages();
+        let (wanted, cache) = self.pipeline.take_table_requests();
         if let Some(tables) = &mut self.tables {
-            tables.send(wanted, cache);
+            tables.upload(wanted, cache);
         }
         let closed = self
             .pipeline
@@ -69,24 +69,24 @@ impl Store {
         if let Some(tables) = &mut self.tables {
             tables.drop_tables(&closed);
         }
-        self.sink.take(&mut self.pipeline, until);
+        self.sink.consume(&mut self.pipeline, until);
         self.counts.has_failed = self.sink.has_failed();
     }
 
     /// Runs `work` and counts the samples and losses that it adds, before the sink removes them.
-    fn counting(&mut self, work: impl FnOnce(&mut Pipeline)) {
+    fn with_counting(&mut self, work: impl FnOnce(&mut Pipeline)) {
         let samples = self.pipeline.profile().samples.len();
         let lost = self.pipeline.profile().info.losses.samples();
         work(&mut self.pipeline);
         let profile = self.pipeline.profile();
-        let weighed = profile.samples[samples..].iter().filter(|it| it.weight > 0);
-        self.counts.samples += weighed.map(|it| u64::from(it.count)).sum::<u64>();
+        let weighted = profile.samples[samples..].iter().filter(|it| it.weight > 0);
+        self.counts.samples += weighted.map(|it| u64::from(it.count)).sum::<u64>();
         self.counts.lost += profile.info.losses.samples() - lost;
     }
 
     fn catch_up(&mut self) {
-        let now = self.counts.horizon;
-        self.counting(|pipeline| pipeline.catch_up(now));
+        let now = self.counts.processed_until;
+        self.with_counting(|pipeline| pipeline.flush_waits(now));
     }
 
     /// Ends the waits in progress and drops all process state, after sampling has stopped.
@@ -98,13 +98,13 @@ impl Store {
     }
 
     /// Discards the samples so far, and any still in flight from before `now`.
-    pub fn reset(&mut self, now: u64, seconds_since_1970: u64) {
+    pub fn reset(&mut self, now: u64, unix_seconds: u64) {
         self.pipeline.reset(now);
-        self.pipeline.profile().info.started = seconds_since_1970;
+        self.pipeline.profile().info.started = unix_seconds;
         self.sink.reset();
         self.counts = Counts {
             first_time: now,
-            horizon: self.counts.horizon,
+            processed_until: self.counts.processed_until,
             ..Counts::default()
         };
     }
@@ -113,17 +113,23 @@ impl Store {
         self.pipeline.move_to_cgroup(pid, cgroup);
     }
 
-    pub fn snapshot(&mut self) -> UnnamedProfile {
+    pub fn snapshot(&mut self) -> RawProfile {
         self.catch_up();
-        let profile = self.sink.snapshot(&mut self.pipeline, self.counts.horizon);
-        self.pipeline.prepare_naming(profile, self.counts.horizon)
+        let profile = self
+            .sink
+            .snapshot(&mut self.pipeline, self.counts.processed_until);
+        self.pipeline
+            .prepare_symbolization(profile, self.counts.processed_until)
     }
 
     /// Returns the final profile, and the sink to finish once that has been symbolized.
-    pub fn end(mut self) -> (UnnamedProfile, Box<dyn Sink>) {
-        let profile = self.sink.end(&mut self.pipeline, self.counts.horizon);
+    pub fn end(mut self) -> (RawProfile, Box<dyn Sink>) {
+        let profile = self
+            .sink
+            .end(&mut self.pipeline, self.counts.processed_until);
         (
-            self.pipeline.prepare_naming(profile, self.counts.horizon),
+            self.pipeline
+                .prepare_symbolization(profile, self.counts.processed_until),
             self.sink,
         )
     }

@@ -12,13 +12,13 @@ pub const MS: u64 = 1_000_000;
 type Step = Box<dyn FnOnce(&mut Batch) + Send>;
 
 /// The clock starts at 0. Stop requests are ignored: the script always runs to `end`.
-pub struct Script {
+pub struct ScriptedSource {
     now: u64,
     end: u64,
     steps: VecDeque<(u64, Step)>,
 }
 
-impl Script {
+impl ScriptedSource {
     pub fn ending_at(end: u64) -> Self {
         Self {
             now: 0,
@@ -33,7 +33,7 @@ impl Script {
     }
 }
 
-impl EventSource for Script {
+impl EventSource for ScriptedSource {
     fn now(&self) -> u64 {
         self.now
     }
@@ -52,7 +52,7 @@ impl EventSource for Script {
 
     fn rescan(&mut self, _until: u64, _batch: &mut Batch) {}
 
-    fn follow_hotplug(&mut self, _batch: &mut Batch) {}
+    fn handle_hotplug(&mut self, _batch: &mut Batch) {}
 
     fn stop(mut self, batch: &mut Batch, _send: impl FnMut(&mut Batch, u64)) -> u64 {
         self.drain(u64::MAX, batch);

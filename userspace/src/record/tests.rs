@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Keep;
+use super::SinkKind;
 use super::store::Store;
 use crate::code::cache::IdleLimit;
 use crate::pipeline::event::{Batch, Cause};
@@ -12,7 +12,7 @@ use crate::profile::Detail;
 
 const SECOND: u64 = 1_000_000_000;
 
-fn store(keep: Keep) -> Store {
+fn store(keep: SinkKind) -> Store {
     let mut pipeline = pipeline();
     let sink = keep.into_sink(&pipeline.profile().info).unwrap();
     let limit = IdleLimit {
@@ -23,9 +23,9 @@ fn store(keep: Keep) -> Store {
 }
 
 #[test]
-fn totals_take_memory_by_distinct_stacks_on_any_number_of_cpus() {
-    let stream = Keep::Stream(Box::new(std::io::sink()));
-    for keep in [Keep::Memory(Detail::Totals), stream] {
+fn totals_merge_equal_stacks_across_cpus() {
+    let stream = SinkKind::Stream(Box::new(std::io::sink()));
+    for keep in [SinkKind::Memory(Detail::Totals), stream] {
         let mut store = store(keep);
         for second in 1..=20 {
             let mut batch = Batch::default();
@@ -36,7 +36,7 @@ fn totals_take_memory_by_distinct_stacks_on_any_number_of_cpus() {
                 let chain = [1 + u64::from(cpu % 2)];
                 sample(&mut batch, second * SECOND, 1, Cause::Count(1), &chain).cpu = cpu;
             }
-            store.take(&mut batch, second * SECOND);
+            store.process(&mut batch, second * SECOND);
         }
         let samples = store.snapshot().profile.samples;
         let counts: Vec<_> = samples.iter().map(|sample| sample.count).collect();
@@ -45,13 +45,13 @@ fn totals_take_memory_by_distinct_stacks_on_any_number_of_cpus() {
 }
 
 #[test]
-fn a_window_has_only_its_own_losses_and_its_part_of_a_wait() {
-    let mut store = store(Keep::Last(Duration::from_secs(2)));
+fn a_window_clips_losses_and_waits() {
+    let mut store = store(SinkKind::Window(Duration::from_secs(2)));
     let mut batch = Batch::default();
     sample(&mut batch, SECOND, 1, Cause::Switch, &[]);
     for (second, lost) in [(1, 100), (5, 0), (9, 7), (10, 0)] {
         batch.losses.overrun = lost;
-        store.take(&mut batch, second * SECOND);
+        store.process(&mut batch, second * SECOND);
         batch.clear();
     }
     let profile = store.snapshot().profile;
@@ -66,8 +66,8 @@ fn a_window_has_only_its_own_losses_and_its_part_of_a_wait() {
 }
 
 #[test]
-fn a_window_forgets_the_code_and_the_processes_that_have_left_it() {
-    let mut store = store(Keep::Last(Duration::from_secs(1)));
+fn a_window_releases_old_files_and_processes() {
+    let mut store = store(SinkKind::Window(Duration::from_secs(1)));
     let mut batch = Batch::default();
     for second in 1..=100 {
         for pid in (0..200).map(|number| 200 * second as u32 + number) {
@@ -76,7 +76,7 @@ fn a_window_forgets_the_code_and_the_processes_that_have_left_it() {
             let exit = crate::pipeline::event::EventData::Exit;
             batch.push(second * SECOND, pid, pid, exit);
         }
-        store.take(&mut batch, second * SECOND);
+        store.process(&mut batch, second * SECOND);
         batch.clear();
     }
     let (profile, open_files) = store.sizes();

@@ -32,24 +32,24 @@ impl Child {
     pub fn prepare(
         command: &[OsString],
         output: Option<BorrowedFd<'_>>,
-        withheld: &[&str],
+        hidden_vars: &[&str],
     ) -> io::Result<Self> {
         let variables = std::env::vars_os()
-            .filter(|(name, _)| withheld.iter().all(|it| name != it))
+            .filter(|(name, _)| hidden_vars.iter().all(|it| name != it))
             .map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()));
         let variables = variables.collect::<Result<Vec<_>, _>>()?;
-        let words = command.iter().map(|word| CString::new(word.as_bytes()));
-        let words = words.collect::<Result<Vec<_>, _>>()?;
-        let program = words.first().ok_or(io::ErrorKind::InvalidInput)?;
-        let (argv, envp) = (null_terminated(&words), null_terminated(&variables));
+        let args = command.iter().map(|word| CString::new(word.as_bytes()));
+        let args = args.collect::<Result<Vec<_>, _>>()?;
+        let program = args.first().ok_or(io::ErrorKind::InvalidInput)?;
+        let (argv, envp) = (null_terminated(&args), null_terminated(&variables));
         let (mut gate, go) = io::pipe()?;
-        let (verdict, mut failure) = io::pipe()?;
+        let (exec_error, mut error_writer) = io::pipe()?;
         // SAFETY: The child only makes system calls, using memory allocated before the fork, so it
         // needs no lock that another thread may have held.
         if let ForkResult::Parent { child } = unsafe { fork() }? {
             return Ok(Self {
                 pid: child,
-                pipes: Some((go, verdict)),
+                pipes: Some((go, exec_error)),
                 status: None,
                 is_reaped: false,
             });
@@ -63,7 +63,7 @@ impl Child {
                 output.map(|fd| libc::dup2(fd.as_raw_fd(), libc::STDOUT_FILENO));
                 libc::execvpe(program.as_ptr(), argv.as_ptr(), envp.as_ptr());
             }
-            let _ = failure.write_all(&nix::Error::last_raw().to_ne_bytes());
+            let _ = error_writer.write_all(&nix::Error::last_raw().to_ne_bytes());
         }
         // SAFETY: This ends the child without running the parent's destructors or exit handlers.
         unsafe { libc::_exit(127) }
@@ -79,12 +79,12 @@ impl Child {
 
     /// Lets the child proceed, and returns once its `exec` has succeeded or failed.
     pub fn release(&mut self) -> io::Result<()> {
-        let Some((mut go, mut verdict)) = self.pipes.take() else {
+        let Some((mut go, mut exec_error)) = self.pipes.take() else {
             return Ok(());
         };
         go.write_all(&[0])?;
         let mut code = [0; 4];
-        if verdict.read_exact(&mut code).is_err() {
+        if exec_error.read_exact(&mut code).is_err() {
             return Ok(());
         }
         self.wait()?;
@@ -145,7 +145,7 @@ pub fn zombie_cpu_time(pid: u32) -> Option<Duration> {
     let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
     // SAFETY: A zeroed `siginfo_t` and `rusage` are valid, and the kernel writes at most one of
     // each. libc's `waitid` has no `rusage` argument.
-    let (has_ended, usage) = unsafe {
+    let (has_exited, usage) = unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
         let mut usage: libc::rusage = std::mem::zeroed();
         let (to_info, to_usage) = (&raw mut info, &raw mut usage);
@@ -153,7 +153,7 @@ pub fn zombie_cpu_time(pid: u32) -> Option<Duration> {
         (result == 0 && info.si_pid() != 0, usage)
     };
     let time = |it: libc::timeval| Duration::new(it.tv_sec as u64, it.tv_usec as u32 * 1000);
-    has_ended.then(|| time(usage.ru_utime) + time(usage.ru_stime))
+    has_exited.then(|| time(usage.ru_utime) + time(usage.ru_stime))
 }
 
 impl Drop for Child {

@@ -18,7 +18,7 @@ pub const PATH: &str = "/dev/sysprof-trace";
 /// Maximum time to wait for udev to create the device node.
 const NODE_WAIT: Duration = Duration::from_millis(500);
 
-pub fn is_missing(error: &io::Error) -> bool {
+pub fn is_module_missing(error: &io::Error) -> bool {
     matches!(
         error.raw_os_error(),
         Some(libc::ENOENT | libc::ENODEV | libc::ENXIO)
@@ -26,10 +26,10 @@ pub fn is_missing(error: &io::Error) -> bool {
 }
 
 /// Returns the cause and remedy if opening `path` failed for a missing module or permission.
-pub fn refusal(path: &Path, error: &io::Error) -> Option<String> {
+pub fn explain_open_error(path: &Path, error: &io::Error) -> Option<String> {
     let path = path.display();
     match error.kind() {
-        _ if is_missing(error) => Some(format!(
+        _ if is_module_missing(error) => Some(format!(
             "the module is not loaded: there is no {path}. Load it with `make insert-module`"
         )),
         io::ErrorKind::PermissionDenied => Some(format!(
@@ -67,7 +67,7 @@ fn length<T>(array: &[T]) -> io::Result<u32> {
     u32::try_from(array.len()).map_err(|_| io::ErrorKind::InvalidInput.into())
 }
 
-fn complete(
+fn fill_header(
     config: &mut SysprofConfig,
     size: usize,
     threads: &[u32],
@@ -107,10 +107,10 @@ impl Device {
     /// Calls `open`. If the device is missing, loads the module and retries.
     pub(crate) fn load_and(open: impl Fn() -> io::Result<Self>) -> io::Result<Self> {
         let mut outcome = open();
-        if outcome.as_ref().is_err_and(is_missing) && modprobe(&[]) {
+        if outcome.as_ref().is_err_and(is_module_missing) && modprobe(&[]) {
             let start = Instant::now();
             outcome = open();
-            while outcome.as_ref().is_err_and(is_missing) && start.elapsed() < NODE_WAIT {
+            while outcome.as_ref().is_err_and(is_module_missing) && start.elapsed() < NODE_WAIT {
                 std::thread::sleep(Duration::from_millis(10));
                 outcome = open();
             }
@@ -125,7 +125,7 @@ impl Device {
         threads: &[u32],
         cpu_mask: &[u8],
     ) -> io::Result<()> {
-        complete(config, size_of::<SysprofConfig>(), threads, cpu_mask)?;
+        fill_header(config, size_of::<SysprofConfig>(), threads, cpu_mask)?;
         // SAFETY: The module writes only to the struct, within its `size`, and reads only that and
         // the two arrays.
         unsafe { self.ioctl(abi::IOCTL_CONFIGURE, config) }
@@ -139,7 +139,7 @@ impl Device {
         cpu_mask: &[u8],
     ) -> io::Result<()> {
         let size = size_of_val(config);
-        complete(&mut config.base, size, threads, cpu_mask)?;
+        fill_header(&mut config.base, size, threads, cpu_mask)?;
         // SAFETY: As in `configure`.
         unsafe { self.ioctl(abi::IOCTL_CONFIGURE, config) }
     }
@@ -154,7 +154,7 @@ impl Device {
         offset: u64,
         rows: &[Row],
     ) -> io::Result<TableId> {
-        let mut page = SysprofTablePage {
+        let mut table_page = SysprofTablePage {
             fd: TABLE_VDSO,
             n_rows: length(rows)?,
             rows: rows.as_ptr() as u64,
@@ -162,13 +162,13 @@ impl Device {
             ..SysprofTablePage::default()
         };
         if let TableFile::Open(fd, metadata) = file {
-            page.fd = fd.as_raw_fd();
-            page.ctime_seconds = metadata.ctime();
-            page.ctime_nanoseconds = metadata.ctime_nsec() as u32;
+            table_page.fd = fd.as_raw_fd();
+            table_page.ctime_seconds = metadata.ctime();
+            table_page.ctime_nanoseconds = metadata.ctime_nsec() as u32;
         }
         // SAFETY: The module writes only to the struct, and reads only that and the rows.
-        unsafe { self.ioctl(abi::IOCTL_ADD_TABLE, &mut page) }?;
-        Ok(TableId(page.table))
+        unsafe { self.ioctl(abi::IOCTL_ADD_TABLE, &mut table_page) }?;
+        Ok(TableId(table_page.table))
     }
 
     /// Drops tables and releases their files, ignoring unknown ids. Each call waits a few

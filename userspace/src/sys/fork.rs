@@ -72,7 +72,7 @@ impl Drop for Fork {
 }
 
 /// Sets the calling thread's effective capabilities to the bits of `mask`.
-pub fn keep_capabilities(mask: u64) -> nix::Result<()> {
+pub fn set_effective_caps(mask: u64) -> nix::Result<()> {
     const VERSION_3: u32 = 0x2008_0522;
     let mut header = [VERSION_3, 0];
     // The effective, permitted and inheritable sets: first the low halves, then the high ones.

@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
 use sysprof_abi::SysprofConfig;
 
-use super::{page_size, processor};
+use super::{asm, page_size};
 
 /// A mapping that is accessed only as atomic words. An access that violates its protection, or is
 /// beyond the end of its file, kills the process with a signal.
@@ -26,7 +26,7 @@ unsafe impl Sync for Memory {}
 impl Memory {
     /// Maps untouched anonymous small pages, at an address that 32-bit x86 code can use.
     pub fn low(bytes: usize) -> nix::Result<Self> {
-        let flags = MapFlags::MAP_PRIVATE | processor::LOW_MAPPING;
+        let flags = MapFlags::MAP_PRIVATE | asm::LOW_MAPPING;
         let length = NonZeroUsize::new(bytes).ok_or(Errno::EINVAL)?;
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: The kernel picks a free address.
@@ -40,7 +40,7 @@ impl Memory {
     pub fn low_code(file: impl AsFd, offset: i64, bytes: usize) -> nix::Result<Self> {
         let length = NonZeroUsize::new(bytes).ok_or(Errno::EINVAL)?;
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE | ProtFlags::PROT_EXEC;
-        let flags = MapFlags::MAP_PRIVATE | processor::LOW_MAPPING;
+        let flags = MapFlags::MAP_PRIVATE | asm::LOW_MAPPING;
         // SAFETY: The kernel picks a free address.
         let start = unsafe { mman::mmap(None, length, protection, flags, file, offset) }?;
         Ok(Self { start, bytes })
@@ -106,7 +106,7 @@ impl Memory {
 
     /// Reads each resident page. `fork` clears the accessed bit in the child's PTEs, and unless the
     /// CPU sets it in hardware, the module cannot read a page until the child has.
-    pub fn access(&self) {
+    pub fn touch_resident(&self) {
         let pages = 0..self.bytes.div_ceil(page_size());
         for page in pages.filter(|&page| self.is_resident(page) == Ok(true)) {
             self.load(page * page_size());
@@ -135,7 +135,7 @@ impl Memory {
         let argument = self.words()[..size_of::<SysprofConfig>() / 8].as_ptr() as u64;
         let argument = u32::try_from(argument).map_err(|_| Errno::EFAULT)?;
         // SAFETY: As in `ioctl`.
-        unsafe { processor::ioctl_32(device.as_fd().as_raw_fd(), number, argument) }
+        unsafe { asm::ioctl_32(device.as_fd().as_raw_fd(), number, argument) }
     }
 }
 

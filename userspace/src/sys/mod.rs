@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub mod asm;
 pub mod child;
 pub mod device;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
@@ -12,8 +14,6 @@ pub mod memory;
 pub mod mount;
 pub mod output;
 pub mod perf;
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-pub mod processor;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub mod spinner;
 pub mod stderr;

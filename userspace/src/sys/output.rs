@@ -20,22 +20,22 @@ use nix::sys::statfs::{PROC_SUPER_MAGIC, statfs};
 use nix::unistd::linkat;
 use tempfile::{NamedTempFile, TempPath};
 
-const DRAFT_PREFIX: &str = ".sysprof-rs-draft-";
+const TEMP_PREFIX: &str = ".sysprof-rs-draft-";
 /// The kernel's limit on a chain of symlinks.
 const MAX_LINKS: usize = 40;
 /// Timeout for a stalled pipe write, once the flag of [`Output::give_up_when`] is set.
 const STALL_MILLISECONDS: u16 = 3000;
 
-pub fn is_draft(name: &std::ffi::OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(DRAFT_PREFIX.as_bytes())
+pub fn is_temp_file(name: &std::ffi::OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(TEMP_PREFIX.as_bytes())
 }
 
-static NAMED_DRAFT: Mutex<Option<PathBuf>> = Mutex::new(None);
+static LAST_TEMP_FILE: Mutex<Option<PathBuf>> = Mutex::new(None);
 
 /// Removes [`LAST_TEMP_FILE`] and calls `exit`, holding the lock so that no other can be created.
-pub fn remove_draft_and(exit: impl FnOnce()) {
-    let draft = NAMED_DRAFT.lock();
-    if let Ok(Some(path)) = draft.as_deref() {
+pub fn remove_temp_file_and(exit: impl FnOnce()) {
+    let temp = LAST_TEMP_FILE.lock();
+    if let Ok(Some(path)) = temp.as_deref() {
         let _ = fs::remove_file(path);
     }
     exit();
@@ -46,20 +46,20 @@ pub enum Access {
     /// Owner only, because a capture reveals much about a machine.
     Private,
     /// The mode of the replaced file, or else the umask's default.
-    Usual,
+    Default,
 }
 
 pub struct Output {
     path: PathBuf,
     sink: OutputFile,
     /// For a regular file: the temporary file's path, if it has one, and the destination.
-    draft: Option<(Option<TempPath>, PathBuf)>,
+    temp: Option<(Option<TempPath>, PathBuf)>,
 }
 
 pub struct OutputFile {
     file: File,
     /// For a pipe: a flag that is set once the user has asked the program to exit.
-    gives_up: Option<Arc<AtomicBool>>,
+    stop_flag: Option<Arc<AtomicBool>>,
 }
 
 impl Output {
@@ -75,13 +75,13 @@ impl Output {
     }
 
     fn open(path: &Path, access: Access, flags: i32) -> Result<Self> {
-        let output = |file, draft| Self {
+        let output = |file, temp| Self {
             path: path.into(),
             sink: OutputFile {
                 file,
-                gives_up: None,
+                stop_flag: None,
             },
-            draft,
+            temp,
         };
         if path == Path::new("-") {
             return Ok(output(duplicate(io::stdout())?, None));
@@ -91,8 +91,8 @@ impl Output {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             Err(error) => return Err(error.into()),
         };
-        let is_folder = existing.as_ref().is_some_and(|it| it.is_dir());
-        ensure!(!is_folder, "it is a directory: name a file");
+        let is_dir = existing.as_ref().is_some_and(|it| it.is_dir());
+        ensure!(!is_dir, "it is a directory: name a file");
         let Some(target) = follow_links(path)? else {
             return Ok(output(open_descriptor(path, flags)?, None));
         };
@@ -101,15 +101,15 @@ impl Output {
         }
         let mode = match access {
             Access::Private => 0o600,
-            Access::Usual => existing.map_or(0o666, |it| it.permissions().mode() & 0o777),
+            Access::Default => existing.map_or(0o666, |it| it.permissions().mode() & 0o777),
         };
-        let (file, draft) = create_beside(&target, mode)?;
-        Ok(output(file, Some((draft, target))))
+        let (file, temp) = create_temp_file(&target, mode)?;
+        Ok(output(file, Some((temp, target))))
     }
 
     /// Returns the regular file that [`Self::commit`] replaces or creates, with symlinks resolved.
     pub fn target(&self) -> Option<&Path> {
-        self.draft.as_ref().map(|(_, target)| target.as_path())
+        self.temp.as_ref().map(|(_, target)| target.as_path())
     }
 
     pub fn is_pipe(&self) -> bool {
@@ -119,14 +119,14 @@ impl Output {
 
     /// Makes writes to a stalled pipe time out once `flag` is set.
     pub fn give_up_when(&mut self, flag: &Arc<AtomicBool>) {
-        self.sink.gives_up = self.is_pipe().then(|| flag.clone());
+        self.sink.stop_flag = self.is_pipe().then(|| flag.clone());
     }
 
     /// Returns a second handle, for an output that keeps growing after its commit.
     pub fn file(&self) -> io::Result<OutputFile> {
         Ok(OutputFile {
             file: self.sink.file.try_clone()?,
-            gives_up: self.sink.gives_up.clone(),
+            stop_flag: self.sink.stop_flag.clone(),
         })
     }
 
@@ -144,15 +144,15 @@ impl Output {
 
     /// Renames the temporary file to the destination.
     pub fn commit(self) -> Result<()> {
-        let Some((draft, target)) = self.draft else {
+        let Some((temp, target)) = self.temp else {
             return Ok(());
         };
         // `linkat` cannot replace a file, so link to a temporary name and then rename.
         let open_file = format!("/proc/self/fd/{}", self.sink.file.as_raw_fd());
         let follow = AtFlags::AT_SYMLINK_FOLLOW;
         let link = |path: &Path| Ok(linkat(AT_FDCWD, &*open_file, AT_FDCWD, path, follow)?);
-        let draft = draft.map_or_else(|| Ok(name_draft(&target, link)?.into_temp_path()), Ok);
-        let outcome = draft.and_then(|it| it.persist(target).map_err(|failure| failure.error));
+        let temp = temp.map_or_else(|| Ok(make_temp_name(&target, link)?.into_temp_path()), Ok);
+        let outcome = temp.and_then(|it| it.persist(target).map_err(|failure| failure.error));
         outcome.with_context(|| cannot_write(&self.path))
     }
 }
@@ -176,11 +176,11 @@ impl From<OutputFile> for File {
 
 impl Write for OutputFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let Some(gives_up) = &self.gives_up else {
+        let Some(stop_flag) = &self.stop_flag else {
             return self.file.write(bytes);
         };
         loop {
-            let is_last_try = gives_up.load(Relaxed);
+            let is_last_try = stop_flag.load(Relaxed);
             let mut fds = [PollFd::new(self.file.as_fd(), PollFlags::POLLOUT)];
             match poll(&mut fds, STALL_MILLISECONDS) {
                 Ok(0) if is_last_try => return Err(io::Error::other("the pipe has stalled")),
@@ -206,28 +206,28 @@ fn cannot_write(path: &Path) -> String {
 fn follow_links(path: &Path) -> Result<Option<PathBuf>> {
     let mut path = std::path::absolute(path)?;
     for _ in 0..=MAX_LINKS {
-        let (Ok(link), Some(folder)) = (fs::read_link(&path), path.parent()) else {
+        let (Ok(link), Some(dir)) = (fs::read_link(&path), path.parent()) else {
             return Ok(Some(path));
         };
-        if statfs(folder).is_ok_and(|it| it.filesystem_type() == PROC_SUPER_MAGIC) {
+        if statfs(dir).is_ok_and(|it| it.filesystem_type() == PROC_SUPER_MAGIC) {
             return Ok(None);
         }
         ensure!(
-            may_follow(&path, folder)?,
+            may_follow(&path, dir)?,
             "{} is another user's link in a shared directory: name another file",
             path.display()
         );
-        path = folder.join(link);
+        path = dir.join(link);
     }
     bail!("it leads through too many symbolic links")
 }
 
 /// Applies the rule of `fs.protected_symlinks`, which `readlink` does not enforce.
-fn may_follow(link: &Path, folder: &Path) -> io::Result<bool> {
+fn may_follow(link: &Path, dir: &Path) -> io::Result<bool> {
     const SHARED: u32 = libc::S_ISVTX | libc::S_IWOTH;
-    let (link, folder) = (fs::symlink_metadata(link)?, fs::metadata(folder)?);
-    let trusted = [folder.uid(), nix::unistd::geteuid().as_raw()];
-    Ok(folder.mode() & SHARED != SHARED || trusted.contains(&link.uid()))
+    let (link, dir) = (fs::symlink_metadata(link)?, fs::metadata(dir)?);
+    let trusted = [dir.uid(), nix::unistd::geteuid().as_raw()];
+    Ok(dir.mode() & SHARED != SHARED || trusted.contains(&link.uid()))
 }
 
 fn duplicate(descriptor: impl AsFd) -> io::Result<File> {
@@ -239,8 +239,8 @@ fn duplicate(descriptor: impl AsFd) -> io::Result<File> {
 fn open_descriptor(path: &Path, flags: i32) -> Result<File> {
     let wanted = fs::metadata(path)?;
     let is_wanted = |file: &File| file.metadata().is_ok_and(|it| is_same_file(&it, &wanted));
-    let ours = [duplicate(io::stdout()), duplicate(io::stderr())];
-    match ours.into_iter().flatten().find(is_wanted) {
+    let std_streams = [duplicate(io::stdout()), duplicate(io::stderr())];
+    match std_streams.into_iter().flatten().find(is_wanted) {
         Some(file) => Ok(file),
         None => open_in_place(path, flags),
     }
@@ -259,39 +259,35 @@ fn open_in_place(path: &Path, flags: i32) -> Result<File> {
     Ok(file)
 }
 
-fn folder_of(target: &Path) -> &Path {
+fn parent_dir(target: &Path) -> &Path {
     target.parent().unwrap_or(Path::new("/"))
 }
 
 /// Calls `make` to create a file with an unused name in the directory of `target`.
-fn name_draft<T>(
+fn make_temp_name<T>(
     target: &Path,
     make: impl FnMut(&Path) -> io::Result<T>,
 ) -> io::Result<NamedTempFile<T>> {
-    let mut last = NAMED_DRAFT.lock().expect("the lock is not poisoned");
+    let mut last = LAST_TEMP_FILE.lock().expect("the lock is not poisoned");
     // `tempfile_in` would put the temporary name in its errors, which means nothing to the user.
-    let draft = (tempfile::Builder::new().prefix(DRAFT_PREFIX)).make_in(folder_of(target), make)?;
-    *last = Some(draft.path().into());
-    Ok(draft)
+    let temp = (tempfile::Builder::new().prefix(TEMP_PREFIX)).make_in(parent_dir(target), make)?;
+    *last = Some(temp.path().into());
+    Ok(temp)
 }
 
 /// Creates a temporary file in the directory of `target`, with `mode` less the umask.
-fn create_beside(target: &Path, mode: u32) -> Result<(File, Option<TempPath>)> {
-    let folder = folder_of(target);
+fn create_temp_file(target: &Path, mode: u32) -> Result<(File, Option<TempPath>)> {
+    let dir = parent_dir(target);
     let mut options = File::options();
     options.read(true).write(true).mode(mode);
     // Linking an `O_TMPFILE` file later requires `/proc`.
-    let nameless = options.clone().custom_flags(libc::O_TMPFILE).open(folder);
-    let (file, draft) = match nameless
-        .ok()
-        .filter(|_| Path::new("/proc/self/fd").exists())
-    {
+    let unnamed = options.clone().custom_flags(libc::O_TMPFILE).open(dir);
+    let (file, temp) = match unnamed.ok().filter(|_| Path::new("/proc/self/fd").exists()) {
         Some(file) => (file, None),
         None => {
-            let draft = name_draft(target, |path| options.create_new(true).open(path));
-            let draft =
-                draft.with_context(|| format!("cannot create a file in {}", folder.display()));
-            let (file, name) = draft?.into_parts();
+            let temp = make_temp_name(target, |path| options.create_new(true).open(path));
+            let temp = temp.with_context(|| format!("cannot create a file in {}", dir.display()));
+            let (file, name) = temp?.into_parts();
             (file, Some(name))
         }
     };
@@ -299,7 +295,7 @@ fn create_beside(target: &Path, mode: u32) -> Result<(File, Option<TempPath>)> {
         // Some filesystems do not support ownership.
         let _ = fchown(&file, Some(user), Some(group));
     }
-    Ok((file, draft))
+    Ok((file, temp))
 }
 
 pub fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
@@ -307,7 +303,7 @@ pub fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
 }
 
 /// Returns whether a file is owned by this user or by the user who ran sudo.
-pub fn is_ours(path: &Path) -> bool {
+pub fn is_owned_by_user(path: &Path) -> bool {
     let users = [
         Some(nix::unistd::geteuid().as_raw()),
         sudo_caller().map(|(user, _)| user),
@@ -328,27 +324,27 @@ mod tests {
     use super::*;
 
     fn write(path: &Path, text: &str) -> Result<()> {
-        write_file(path, Access::Usual, |out| Ok(write!(out, "{text}")?))
+        write_file(path, Access::Default, |out| Ok(write!(out, "{text}")?))
     }
 
     #[test]
-    fn a_failure_half_way_leaves_the_old_file_and_no_other() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("out");
+    fn a_failed_write_leaves_only_the_old_file() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("out");
         fs::write(&path, "old").unwrap();
-        let outcome: Result<()> = write_file(&path, Access::Usual, |out| {
+        let outcome: Result<()> = write_file(&path, Access::Default, |out| {
             out.write_all(&[0; 1 << 17])?;
             bail!("disk full")
         });
         assert!(outcome.is_err());
         assert_eq!(fs::read(&path).unwrap(), b"old");
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
     }
 
     #[test]
-    fn links_stay_and_their_target_is_made_or_replaced() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = |name| folder.path().join(name);
+    fn symlinks_are_followed_not_replaced() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = |name| dir.path().join(name);
         symlink("second", path("first")).unwrap();
         symlink("target", path("second")).unwrap();
         for text in ["made", "replaced"] {
@@ -361,9 +357,9 @@ mod tests {
     }
 
     #[test]
-    fn a_link_to_an_open_descriptor_adds_to_its_file() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = |name| folder.path().join(name);
+    fn a_link_to_an_open_fd_appends() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = |name| dir.path().join(name);
         let mut file = File::create(path("file")).unwrap();
         file.write_all(b"before ").unwrap();
         symlink(format!("/proc/self/fd/{}", file.as_raw_fd()), path("link")).unwrap();

@@ -11,22 +11,22 @@ pub use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
 use perf_event_open_sys::{ioctls, perf_event_open};
 
 #[derive(Clone, Copy)]
-pub enum Subject<'a> {
-    Everything,
+pub enum PerfTarget<'a> {
+    All,
     Thread(u32),
     Cgroup(BorrowedFd<'a>),
 }
 
 fn open_event(
     mut attr: Attr,
-    subject: Subject<'_>,
+    target: PerfTarget<'_>,
     cpu: Option<u16>,
     leader: Option<&File>,
 ) -> io::Result<File> {
-    let (pid, flags) = match subject {
-        Subject::Everything => (-1, 0),
-        Subject::Thread(tid) => (tid as i32, 0),
-        Subject::Cgroup(folder) => (folder.as_raw_fd(), abi::PERF_FLAG_PID_CGROUP),
+    let (pid, flags) = match target {
+        PerfTarget::All => (-1, 0),
+        PerfTarget::Thread(tid) => (tid as i32, 0),
+        PerfTarget::Cgroup(dir) => (dir.as_raw_fd(), abi::PERF_FLAG_PID_CGROUP),
     };
     let cpu = cpu.map_or(-1, i32::from);
     let leader = leader.map_or(-1, File::as_raw_fd);
@@ -50,7 +50,7 @@ impl HotplugProbe {
     pub fn open(mut attr: Attr, cpu: u16) -> io::Result<Self> {
         attr.set_disabled(1);
         attr.read_format = abi::PERF_FORMAT_GROUP.into();
-        let open = |leader| open_event(attr, Subject::Everything, Some(cpu), leader);
+        let open = |leader| open_event(attr, PerfTarget::All, Some(cpu), leader);
         let leader = open(None)?;
         let _sibling = open(Some(&leader))?;
         Ok(Self { leader, _sibling })
@@ -66,7 +66,7 @@ impl HotplugProbe {
 pub struct Counter(File);
 
 #[derive(Clone, Copy, Default)]
-pub struct Reading {
+pub struct CounterValues {
     /// Nanoseconds for which the counter was active: its thread ran on its CPU, and the PMU had a
     /// free counter. Includes inherited counters.
     pub time_running: u64,
@@ -80,7 +80,7 @@ impl Counter {
     /// With no `cpu`, the counter follows its thread everywhere, but has no ring if inherited.
     pub fn open(
         mut attr: Attr,
-        subject: Subject<'_>,
+        target: PerfTarget<'_>,
         cpu: impl Into<Option<u16>>,
         group: Option<&Counter>,
     ) -> io::Result<Self> {
@@ -88,7 +88,7 @@ impl Counter {
         let mut open = |more: u32| {
             let times = abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_TOTAL_TIME_RUNNING;
             attr.read_format = (times | abi::PERF_FORMAT_ID | more).into();
-            open_event(attr, subject, cpu, group.map(|leader| &leader.0)).map(Self)
+            open_event(attr, target, cpu, group.map(|leader| &leader.0)).map(Self)
         };
         match open(abi::PERF_FORMAT_LOST) {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => open(0),
@@ -115,11 +115,11 @@ impl Counter {
     }
 
     /// Sends an IPI to each CPU on which this counter or an inherited one is active.
-    pub fn read(&self) -> io::Result<Reading> {
+    pub fn read(&self) -> io::Result<CounterValues> {
         let mut words = [[0; 8]; 5];
         let _filled = (&self.0).read(words.as_flattened_mut())?;
         let [_count, _time_enabled, time_running, id, lost] = words.map(u64::from_ne_bytes);
-        Ok(Reading {
+        Ok(CounterValues {
             time_running,
             id,
             lost,
@@ -133,7 +133,7 @@ impl Counter {
         Ok(Ring {
             memory: MmapOptions::new().len(page + bytes).map_raw(&self.0)?,
             first_word: page / 8,
-            joined: Vec::new(),
+            wrapped: Vec::new(),
         })
     }
 }
@@ -149,7 +149,7 @@ pub struct Ring {
     memory: MmapRaw,
     first_word: usize,
     /// A contiguous copy of a record that wraps around the end of the ring.
-    joined: Vec<u64>,
+    wrapped: Vec<u64>,
 }
 
 impl Ring {
@@ -166,14 +166,14 @@ impl Ring {
     }
 
     #[inline]
-    pub fn waiting_bytes(&self) -> u64 {
+    pub fn unread_bytes(&self) -> u64 {
         let (head, tail) = Self::head_and_tail(&self.memory);
         (head.load(Ordering::Relaxed)).wrapping_sub(tail.load(Ordering::Relaxed))
     }
 
     /// Returns the word at `index` from the tail, without consuming it.
     #[inline]
-    pub fn waiting_word(&self, index: usize) -> Option<u64> {
+    pub fn peek_word(&self, index: usize) -> Option<u64> {
         let (head, tail) = Self::head_and_tail(&self.memory);
         let position = tail.load(Ordering::Relaxed) / 8 + index as u64;
         if position >= head.load(Ordering::Acquire) / 8 {
@@ -189,12 +189,12 @@ impl Ring {
     /// No record exceeds half of the ring, so a ring that is less than half full has dropped none.
     #[inline]
     pub fn is_half_full(&self) -> bool {
-        2 * self.waiting_bytes() >= (self.memory.len() - 8 * self.first_word) as u64
+        2 * self.unread_bytes() >= (self.memory.len() - 8 * self.first_word) as u64
     }
 
     /// Moves the tail so that about `bytes` are free, and returns whether it had to move. Only for
     /// a ring whose records are never read.
-    pub fn leave_room(&mut self, bytes: usize) -> bool {
+    pub fn set_free_bytes(&mut self, bytes: usize) -> bool {
         let (head, tail) = Self::head_and_tail(&self.memory);
         let filled = (self.memory.len() - 8 * self.first_word - bytes) as u64;
         let position = head.load(Ordering::Relaxed).wrapping_sub(filled);
@@ -224,11 +224,11 @@ impl Ring {
             let count = usize::from(size / 8);
             let mut record = words(at, count.min(n_words - at));
             if record.len() < count {
-                self.joined.clear();
-                self.joined.extend_from_slice(record);
-                self.joined
+                self.wrapped.clear();
+                self.wrapped.extend_from_slice(record);
+                self.wrapped
                     .extend_from_slice(words(0, count - record.len()));
-                record = &self.joined;
+                record = &self.wrapped;
             }
             if !visit(record) {
                 return;

@@ -3,8 +3,8 @@
 use nix::sys::mman::ProtFlags;
 use nix::sys::signal::SigSet;
 
+use super::asm::{self, Loop, Registers};
 use super::memory::Memory;
-use super::processor::{self, Loop, Registers};
 
 /// Size of the buffer that [`Loop::Kernel`] passes to `getrandom`.
 const BUFFER_BYTES: usize = 64 << 10;
@@ -24,7 +24,7 @@ impl Spinner {
 
     /// Writes the loop at `offset`, a multiple of 16 in the first page of `code`, a low mapping.
     pub fn in_memory(kind: Loop, code: Memory, offset: usize) -> nix::Result<Self> {
-        let [first, second] = processor::loop_code(kind, code.address() + offset as u64);
+        let [first, second] = asm::loop_code(kind, code.address() + offset as u64);
         code.store(offset, first);
         code.store(offset + 8, second);
         code.protect(0, ProtFlags::PROT_READ | ProtFlags::PROT_EXEC)?;
@@ -43,7 +43,7 @@ impl Spinner {
     /// Returns the user IP that samples of the loop report.
     pub fn ip(&self) -> u64 {
         match self.kind {
-            Loop::Kernel => self.start() + processor::AFTER_SYSCALL,
+            Loop::Kernel => self.start() + asm::AFTER_SYSCALL,
             Loop::User | Loop::User32 => self.start(),
         }
     }
@@ -51,7 +51,7 @@ impl Spinner {
     /// Returns the known registers of a user-mode loop, as pairs of payload index and value.
     pub fn known_registers(&self, given: Registers) -> Vec<(usize, u64)> {
         let buffer = self.buffer.address();
-        processor::loop_registers(self.start(), given, buffer, BUFFER_BYTES as u64)
+        asm::loop_registers(self.start(), given, buffer, BUFFER_BYTES as u64)
     }
 
     /// Leaks the memory, and returns a closure that enters the loop on the calling thread.
@@ -63,7 +63,7 @@ impl Spinner {
                 .thread_block()
                 .expect("signals can be blocked");
             // SAFETY: The code and the buffer are never unmapped, and signals are blocked.
-            unsafe { processor::enter_loop(code, registers, buffer, BUFFER_BYTES as u64) }
+            unsafe { asm::enter_loop(code, registers, buffer, BUFFER_BYTES as u64) }
         }
     }
 }

@@ -8,6 +8,6 @@ pub fn write(text: impl AsRef<[u8]>) {
     let _ = io::stderr().write_all(text.as_ref());
 }
 
-pub fn say(message: impl Display) {
+pub fn print(message: impl Display) {
     write(format!("sysprof-rs: {message}\n"));
 }

@@ -12,7 +12,7 @@ use crate::analysis::Selection;
 use crate::formats;
 use crate::profile::Detail;
 use crate::sys::output::{Access, write_file};
-use crate::ui::page;
+use crate::ui::html;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -44,8 +44,8 @@ impl ValueEnum for Format {
 
 impl Format {
     pub fn of_path(path: &Path) -> Option<Self> {
-        let ending = path.extension().unwrap_or_default();
-        if ending.eq_ignore_ascii_case("html") || ending.eq_ignore_ascii_case("htm") {
+        let extension = path.extension().unwrap_or_default();
+        if extension.eq_ignore_ascii_case("html") || extension.eq_ignore_ascii_case("htm") {
             return Some(Self::Html);
         }
         formats::Format::of_path(path).map(Self::Foreign)
@@ -70,24 +70,24 @@ impl Format {
     pub fn write(
         self,
         selection: &Selection,
-        options: &page::Options,
+        options: &html::Options,
         path: &Path,
         out: &mut dyn Write,
     ) -> Result<Option<String>> {
         match self {
-            Self::Html => page::write(selection, options, out),
-            Self::Foreign(format) => formats::write_as_named(selection, format, path, out),
+            Self::Html => html::write(selection, options, out),
+            Self::Foreign(format) => formats::write_for_path(selection, format, path, out),
         }
     }
 
     pub fn export(
         self,
         selection: &Selection,
-        options: &page::Options,
+        options: &html::Options,
         path: &Path,
     ) -> Result<Option<String>> {
         self.check(selection)?;
-        write_file(path, Access::Usual, |out| {
+        write_file(path, Access::Default, |out| {
             self.write(selection, options, path, out)
         })
     }

@@ -6,7 +6,7 @@ use crate::support::Scratch;
 use crate::support::recording::Running;
 
 #[test]
-fn the_cuts_hold_every_event_once() {
+fn cuts_contain_every_sample_once() {
     let scratch = Scratch::new();
     scratch.install("shapes", "app");
     // The gate's delays alone spread these faults over several cuts.
@@ -19,7 +19,7 @@ fn the_cuts_hold_every_event_once() {
 }
 
 #[test]
-fn generated_code_at_a_reused_address_gets_its_new_name() {
+fn jit_code_at_a_reused_address_gets_its_new_symbol() {
     let scratch = Scratch::new();
     scratch.install("churn", "app");
     let app = Running::ready(scratch.command("./app").arg("reuse"));

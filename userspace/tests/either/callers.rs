@@ -16,7 +16,7 @@ fn record(build: &str, mode: &str) -> Stacks {
 
 /// Asserts that the report counts every stack containing `function` as complete.
 #[track_caller]
-fn assert_counted_whole(scratch: &Scratch, function: &str) {
+fn assert_complete(scratch: &Scratch, function: &str) {
     let text = scratch.run(&["report", CAPTURE, "--json", "--focus", function]);
     let report: serde_json::Value = serde_json::from_str(&text).unwrap();
     assert_eq!(report["whole_stacks"], 1.0, "{text}");
@@ -25,7 +25,7 @@ fn assert_counted_whole(scratch: &Scratch, function: &str) {
 const START: &str = "^app;_start;([^;]+;){1,3}main;";
 
 #[test]
-fn a_frame_may_be_found_through_any_register() {
+fn the_cfa_may_be_based_on_any_register() {
     let stacks = record("callers-bare", "registers");
     stacks.assert_faults(&format!("{START}in_registers;in_r11;"));
     if cfg!(target_arch = "x86_64") {
@@ -38,24 +38,24 @@ fn a_frame_may_be_found_through_any_register() {
 fn a_wait_in_vfork_keeps_its_callers() {
     let scratch = with_app("callers-bare");
     succeed(&mut scratch.recorder(&["-e", "off-cpu", "--", "./app", "vfork"]));
-    let whole = format!("{START}spawn;[^;]*vfork;");
-    (scratch.stacks(&[])).assert_all("^app;([^;]*[^];];)*[^;]*vfork;", &whole);
+    let expected = format!("{START}spawn;[^;]*vfork;");
+    (scratch.stacks(&[])).assert_all("^app;([^;]*[^];];)*[^;]*vfork;", &expected);
 }
 
 #[test]
-fn rows_may_be_in_debug_frame_alone() {
+fn cfi_may_be_in_debug_frame_only() {
     // Heuristic unwinding would not accept this indirect call, so only CFI can find the caller.
     record("callers-debug-frame", "stale").assert_faults(&format!("{START}by_pointer;roomy;"));
 }
 
 #[test]
-fn code_with_no_rows_has_its_true_callers_and_no_stale_one() {
+fn code_without_cfi_gets_no_stale_callers() {
     record("callers-rowless", "direct").assert_faults(&format!("{START}middle;spin;"));
     record("callers-rowless", "stale").assert_faults("^app;(((.*;)?main;)?by_pointer;)?roomy;");
 }
 
 #[test]
-fn musl_has_no_rows_and_yet_whole_stacks() {
+fn musl_stacks_are_complete_without_cfi() {
     for build in ["callers-musl", "callers-musl-static"] {
         for (mode, outer) in [("direct", "main;middle"), ("thread", "in_thread;middle")] {
             let scratch = with_app(build);
@@ -66,13 +66,13 @@ fn musl_has_no_rows_and_yet_whole_stacks() {
                 continue;
             }
             stacks.assert_faults(&format!("^app;[^;]+;[^;]+;{outer};spin;"));
-            assert_counted_whole(&scratch, "^spin$");
+            assert_complete(&scratch, "^spin$");
         }
     }
 }
 
 #[test]
-fn the_signal_trampoline_has_its_name_and_is_crossed_without_rows() {
+fn the_signal_trampoline_is_symbolized_and_unwound_without_cfi() {
     for build in ["callers-bare", "callers-musl-static"] {
         record(build, "signal").assert_faults(
             ";main;interrupted;([^;]+;)+(__restore(_rt)?|__kernel_rt_sigreturn);handler;spin;",
@@ -81,24 +81,24 @@ fn the_signal_trampoline_has_its_name_and_is_crossed_without_rows() {
 }
 
 #[test]
-fn frameless_trampolines_are_crossed_and_named_by_a_jitdump() {
+fn frameless_trampolines_are_unwound_and_symbolized_by_jitdump() {
     for build in ["callers", "callers-bare"] {
-        let whole = format!(r"{START}script_outer_\[j\];evaluate;script_inner_\[j\];spin;");
-        record(build, "trampolines").assert_faults(&whole);
+        let expected = format!(r"{START}script_outer_\[j\];evaluate;script_inner_\[j\];spin;");
+        record(build, "trampolines").assert_faults(&expected);
     }
 }
 
 #[test]
-fn text_that_is_moved_to_anonymous_memory_stays_the_programs() {
-    let (scratch, whole) = (with_app("callers-bare"), format!("{START}moved;"));
-    scratch.record(&["./app", "moved"]).assert_faults(&whole);
+fn text_remapped_to_anonymous_memory_keeps_its_symbols() {
+    let (scratch, expected) = (with_app("callers-bare"), format!("{START}moved;"));
+    scratch.record(&["./app", "moved"]).assert_faults(&expected);
     let app = Gated::hold(scratch.command(scratch.path("app")).arg("moved"));
     let pid = app.process.pid();
-    scratch.attach(app, &["-p", &pid]).assert_faults(&whole);
+    scratch.attach(app, &["-p", &pid]).assert_faults(&expected);
 }
 
 #[test]
-fn an_elf_file_inside_another_file_has_names_and_callers() {
+fn an_embedded_elf_file_is_symbolized_and_unwound() {
     for outer in ["/dev/null", "app"] {
         let scratch = with_app("callers-bare");
         scratch.install("payload.so", "payload");
@@ -112,7 +112,7 @@ fn an_elf_file_inside_another_file_has_names_and_callers() {
 }
 
 #[test]
-fn a_library_with_no_section_headers_has_its_exported_names() {
+fn a_library_without_section_headers_uses_dynamic_symbols() {
     let scratch = with_app("callers-bare");
     scratch.install("payload-headerless.so", "payload");
     let stacks = scratch.record(&["./app", "embedded", "payload", "0"]);
@@ -120,7 +120,7 @@ fn a_library_with_no_section_headers_has_its_exported_names() {
 }
 
 #[test]
-fn a_stripped_go_program_has_names_inlining_and_whole_stacks_through_cgo() {
+fn stripped_go_has_symbols_inlining_and_complete_cgo_stacks() {
     let scratch = with_app("gopher");
     let stacks = scratch.record(&["./app"]);
     let work = r"^app;runtime\.goexit;runtime\.main;main\.main;main\.work;";
@@ -136,11 +136,11 @@ fn a_stripped_go_program_has_names_inlining_and_whole_stacks_through_cgo() {
     stacks.assert_faults(&format!(
         r"{work}main\._Cfunc_c_leaf;runtime\.cgocall;{in_c}"
     ));
-    assert_counted_whole(&scratch, "leaf$");
+    assert_complete(&scratch, "leaf$");
 }
 
 #[test]
-fn inlined_cpp_functions_of_one_name_stay_apart() {
+fn same_named_inlined_cpp_functions_stay_distinct() {
     for build in ["scopes", "scopes-lto"] {
         let stacks = record(build, "");
         for name in [

@@ -3,8 +3,8 @@
 
 mod agent;
 mod callers;
-mod generated;
-mod lives;
+mod jit;
+mod lifetimes;
 mod processes;
 mod shapes;
 mod waits;

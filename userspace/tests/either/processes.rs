@@ -12,7 +12,7 @@ fn processes(scratch: &Scratch) -> Vec<Value> {
     serde_json::from_value(report["groups"].take()).unwrap()
 }
 
-fn with_line<'a>(processes: &'a [Value], line: &str) -> &'a Value {
+fn by_command_line<'a>(processes: &'a [Value], line: &str) -> &'a Value {
     let found = processes.iter().find(|it| it["command_line"] == line);
     found.unwrap_or_else(|| panic!("no `{line}` in {processes:#?}"))
 }
@@ -29,7 +29,7 @@ fn each_program_that_ran_has_its_own_command_line_and_times() {
         "./next spin one",
         "./next spin two",
     ]
-    .map(|line| with_line(&processes, line));
+    .map(|line| by_command_line(&processes, line));
     assert_eq!(first["pid"], second["pid"]);
     assert_eq!(first["end_us"], second["start_us"]);
     assert_eq!(second["parent"], third["parent"]);
@@ -57,7 +57,7 @@ fn a_process_is_found_by_its_name_and_its_command_line_can_be_left_out() {
     app.release(1);
     reader.end();
     let all = processes(&scratch);
-    let process = with_line(&all, &format!("./{name} spin secret"));
+    let process = by_command_line(&all, &format!("./{name} spin secret"));
     assert_eq!(process["pid"].to_string(), pid);
     assert_eq!(process["parent"], std::process::id());
     assert!(process["start_us"].is_null() && process["end_us"].is_null());

@@ -14,7 +14,7 @@ fn record(build: &str, flags: &[&str], mode: &[&str]) -> Stacks {
 const START: &str = "^app;_start;([^;]+;){1,3}main;";
 
 #[test]
-fn shares_are_exact_by_tables_and_by_frame_pointers_alone() {
+fn weights_are_exact_with_cfi_and_with_frame_pointers() {
     for unwind in ["auto", "fp"] {
         let stacks = record("shapes", &["--unwind", unwind], &["shares"]);
         for (path, tenths) in [("most;six", 6), ("rest;three", 3), ("rest;one", 1)] {
@@ -25,12 +25,14 @@ fn shares_are_exact_by_tables_and_by_frame_pointers_alone() {
 
 /// A timer can interrupt at any instruction, including in a prologue or the vDSO.
 #[test]
-fn every_sample_by_the_clock_has_its_true_callers() {
+fn every_timer_sample_has_correct_callers() {
     let scratch = Scratch::new();
     scratch.install("shapes-bare", "app");
     succeed(&mut scratch.recorder(&["./app", "shares"]));
-    let whole = format!("{START}(most;six|rest;three|rest;one);");
-    scratch.stacks(&[]).assert_all(";(six|three|one);", &whole);
+    let expected = format!("{START}(most;six|rest;three|rest;one);");
+    scratch
+        .stacks(&[])
+        .assert_all(";(six|three|one);", &expected);
 }
 
 #[test]
@@ -43,35 +45,35 @@ fn every_linker_gives_the_same_stack() {
 
 #[test]
 #[cfg(target_arch = "x86_64")]
-fn a_32_bit_program_is_unwound_both_ways() {
+fn a_32_bit_program_unwinds_with_cfi_and_with_frame_pointers() {
     let stacks = record("shapes-32", &[], &["sort"]);
     stacks.assert_faults(&format!("{START}sort;([^;]+;)+order;spin;"));
     record("shapes-32", &["--unwind", "fp"], &["dive", "2"]).assert_faults(";main;dive;dive;spin;");
 }
 
 #[test]
-fn a_stack_with_no_frame_pointers_is_whole_through_libc() {
+fn a_stack_without_frame_pointers_is_complete_through_libc() {
     let stacks = record("shapes-bare", &[], &["sort"]);
     stacks.assert_faults(&format!("{START}sort;([^;]+;)+order;spin;"));
 }
 
 #[test]
-fn a_stack_of_400_frames_is_whole() {
+fn a_stack_of_400_frames_is_complete() {
     let stacks = record("shapes-bare", &[], &["dive", "400"]);
     stacks.assert_faults(&format!("{START}(dive;){{400}}spin;"));
 }
 
 #[test]
-fn a_stack_past_the_limit_keeps_its_inner_frames_and_is_marked() {
-    let chain = if crate::BACKEND == "perf" { 126 } else { 511 };
-    for (unwind, kept) in [("auto", 511), ("fp", chain)] {
+fn a_too_deep_stack_keeps_its_inner_frames_and_is_marked_truncated() {
+    let max_fp_depth = if crate::BACKEND == "perf" { 126 } else { 511 };
+    for (unwind, kept) in [("auto", 511), ("fp", max_fp_depth)] {
         let stacks = record("shapes", &["--unwind", unwind], &["dive", "5000"]);
         stacks.assert_faults(&format!(r"^app;\[truncated\];(dive;){{{kept}}}spin;"));
     }
 }
 
 #[test]
-fn a_large_frame_is_crossed_by_the_copy_or_by_the_chain_or_else_is_marked() {
+fn a_large_frame_is_unwound_by_dump_or_frame_pointer_or_marked_truncated() {
     let small = ["--unwind", "copy", "--stack-size", "4k"];
     record("shapes-bare", &[], &["large"]).assert_faults(&format!("{START}large;spin;"));
     record("shapes", &small, &["large"]).assert_faults(";main;large;spin;");
@@ -86,7 +88,7 @@ fn a_large_frame_is_crossed_by_the_copy_or_by_the_chain_or_else_is_marked() {
 }
 
 #[test]
-fn a_signal_handler_is_under_what_it_interrupted() {
+fn a_signal_handler_unwinds_into_the_interrupted_function() {
     for build in crate::support::with_32_bit("shapes-bare", "shapes-32") {
         let stacks = record(build, &[], &["signal"]);
         stacks.assert_faults(&format!("{START}interrupted;[^;]+;handler;spin;"));
@@ -94,16 +96,16 @@ fn a_signal_handler_is_under_what_it_interrupted() {
 }
 
 #[test]
-fn each_linkers_stub_is_named_and_keeps_its_callers() {
+fn each_linkers_plt_stub_is_symbolized_and_unwound() {
     for build in ["stub-bfd", "stub-lld", "stub-mold"] {
         record(build, &[], &[]).assert_faults(&format!("{START}call_stub;getpgrp@plt;"));
     }
 }
 
 #[test]
-fn the_vdso_is_named_and_keeps_its_callers() {
-    let whole = format!("{START}ask_time;clock_gettime;(__vdso_|__kernel_)?clock_gettime;");
-    record("shapes-bare", &[], &["vdso"]).assert_faults(&whole);
+fn the_vdso_is_symbolized_and_unwound() {
+    let expected = format!("{START}ask_time;clock_gettime;(__vdso_|__kernel_)?clock_gettime;");
+    record("shapes-bare", &[], &["vdso"]).assert_faults(&expected);
 }
 
 #[test]

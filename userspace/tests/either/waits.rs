@@ -22,7 +22,7 @@ fn states(app: &Running) -> Vec<String> {
 
 #[test]
 #[ignore = "it needs root"]
-fn a_hung_process_shows_where_each_thread_is_stuck_and_is_left_alone() {
+fn a_hung_process_shows_each_blocked_stack_without_being_woken() {
     let scratch = scratch();
     let app = Running::ready(scratch.command("./app").arg("hang"));
     wait_until(|| {
@@ -54,7 +54,7 @@ fn a_hung_process_shows_where_each_thread_is_stuck_and_is_left_alone() {
 
 #[test]
 #[ignore = "it needs root"]
-fn threads_that_take_turns_have_no_more_wall_time_than_there_was() {
+fn wall_time_of_alternating_threads_is_bounded_by_elapsed_time() {
     let scratch = scratch();
     succeed(&mut scratch.recorder(&["-e", "wall", "--unwind", "fp", "./app", "ping-pong"]));
     let report = scratch.json();
@@ -65,7 +65,7 @@ fn threads_that_take_turns_have_no_more_wall_time_than_there_was() {
 
 #[test]
 #[ignore = "it needs root"]
-fn a_wait_lasts_as_long_as_it_took_and_has_the_stack_that_ended_it() {
+fn a_wait_has_its_duration_and_its_wakers_stack() {
     let scratch = Scratch::new();
     scratch.install("waits", "app");
     let bounds = stdout(&mut scratch.recorder(&["-ecpu", "-eoff-cpu", "./app", "block"]));
@@ -87,9 +87,9 @@ fn a_wait_lasts_as_long_as_it_took_and_has_the_stack_that_ended_it() {
 
     let text = scratch.run(&["report", CAPTURE, "-f", "waits", "--json"]);
     let report: serde_json::Value = serde_json::from_str(&text).unwrap();
-    let mut places = report["waits"].as_array().unwrap().iter();
-    let place = places.find(|place| place["stack"].to_string().contains("contend"));
-    let waker = &place.unwrap()["longest"]["waker"];
+    let mut sites = report["waits"].as_array().unwrap().iter();
+    let site = sites.find(|site| site["stack"].to_string().contains("contend"));
+    let waker = &site.unwrap()["longest"]["waker"];
     assert!(waker["stack"].to_string().contains("hold_lock"), "{text}");
     assert_eq!(waker["thread"]["pid"], waker["thread"]["tid"]);
 }

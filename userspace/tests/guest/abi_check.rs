@@ -36,7 +36,7 @@ fn the_module_passes_every_check_and_none_is_skipped() {
 }
 
 #[test]
-fn another_node_of_the_device_can_be_named() {
+fn another_device_node_can_be_specified() {
     load_module();
     let scratch = Scratch::new();
     succeed(

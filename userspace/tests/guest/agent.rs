@@ -11,16 +11,16 @@ use crate::support::{BINARY, Scratch};
 const UNIT: &str = include_str!("../../../packaging/sysprof-rs-agent.service");
 
 /// Runs a shell command on drop.
-struct Undo<'a>(&'a Scratch, String);
+struct Cleanup<'a>(&'a Scratch, String);
 
-impl Drop for Undo<'_> {
+impl Drop for Cleanup<'_> {
     fn drop(&mut self) {
         let _ = self.0.command("sh").args(["-c", &self.1]).status();
     }
 }
 
 #[test]
-fn with_its_units_capabilities_it_follows_another_users_process_from_a_unit_into_a_container() {
+fn unit_capabilities_suffice_to_track_another_users_process_across_cgroups() {
     load_module();
     let scratch = Scratch::new();
     scratch.install("shapes", "app");
@@ -28,7 +28,7 @@ fn with_its_units_capabilities_it_follows_another_users_process_from_a_unit_into
     let [unit, container] =
         ["web.service", &format!("docker-{id}.scope")].map(|it| format!("/sys/fs/cgroup/{it}"));
     shell(&scratch, &format!("mkdir {unit} {container}; chmod 755 ."));
-    let _undo = Undo(&scratch, format!("rmdir {unit} {container}"));
+    let _cleanup = Cleanup(&scratch, format!("rmdir {unit} {container}"));
     let line = format!("echo $$ >{unit}/cgroup.procs; exec setpriv --reuid 1 ./app forever");
     let app = Running::ready(scratch.command("sh").args(["-ec", &line]));
     // From here on, the file is reachable only through the process's mapping.
@@ -37,14 +37,14 @@ fn with_its_units_capabilities_it_follows_another_users_process_from_a_unit_into
     let lists = UNIT
         .lines()
         .filter_map(|it| it.strip_prefix("CapabilityBoundingSet="));
-    let kept: String = lists
+    let capabilities: String = lists
         .flat_map(str::split_whitespace)
         .map(|it| it.replace("CAP_", ",+"))
         .collect();
     let mut command = scratch.command("setpriv");
     command.args([
         "--nnp",
-        &format!("--bounding-set=-all{}", kept.to_lowercase()),
+        &format!("--bounding-set=-all{}", capabilities.to_lowercase()),
         BINARY,
     ]);
     command.args([
@@ -95,7 +95,7 @@ fn with_its_units_capabilities_it_follows_another_users_process_from_a_unit_into
 }
 
 #[test]
-fn a_full_disk_a_step_of_the_clock_and_a_cpu_going_offline_are_logged_and_outlived() {
+fn a_full_disk_a_clock_step_and_cpu_hotplug_are_logged_and_survived() {
     const CPU: &str = "/sys/devices/system/cpu/cpu1/online";
     for backend in BACKENDS {
         let scratch = Scratch::new();
@@ -104,35 +104,35 @@ fn a_full_disk_a_step_of_the_clock_and_a_cpu_going_offline_are_logged_and_outliv
             &scratch,
             &format!("mkdir {CAPTURE}; mount -t tmpfs -o size=4m none {CAPTURE}"),
         );
-        let _undo = Undo(&scratch, format!("umount {CAPTURE}; echo 1 >{CPU}"));
+        let _cleanup = Cleanup(&scratch, format!("umount {CAPTURE}; echo 1 >{CPU}"));
         let app = Running::ready(scratch.command("./app").arg("forever"));
         let mut agent = Running::start(&mut scratch.agent(&format!(
             "-b {backend} -F 50 --max-age 1h --max-debug-info 1k"
         )));
         scratch.wait_for_more("cuts_total", 1);
         let first = scratch.cuts().remove(0);
-        let outlives = |line: &str, logged: &str| {
+        let survives = |line: &str, logged: &str| {
             shell(&scratch, line);
             wait_until(|| scratch.log().contains(logged));
         };
-        outlives(
+        survives(
             &format!("cat /dev/zero >{CAPTURE}/ballast || true"),
             "samples is lost",
         );
         assert!(scratch.log().contains("No space left"), "{}", scratch.log());
         fs::remove_file(scratch.path(CAPTURE).join("ballast")).unwrap();
         {
-            let _undo = Undo(&scratch, "date -s '-2 days' >/dev/null".into());
-            outlives("date -s '+2 days'", "The clock was stepped by +172");
+            let _cleanup = Cleanup(&scratch, "date -s '-2 days' >/dev/null".into());
+            survives("date -s '+2 days'", "The clock was stepped by +172");
             scratch.wait_for_more("cuts_total", 1);
         }
-        outlives(&format!("echo 0 >{CPU}"), "CPU 1 went offline");
-        outlives(&format!("echo 1 >{CPU}"), "CPU 1 came online");
+        survives(&format!("echo 0 >{CPU}"), "CPU 1 went offline");
+        survives(&format!("echo 1 >{CPU}"), "CPU 1 came online");
         let since = shell(
             &scratch,
             &format!("taskset -pc 1 {} >/dev/null; date +@%s.%N", app.pid()),
         );
-        app.let_work(0.8);
+        app.wait_for_cpu_time(0.8);
         agent.end();
 
         assert!(first.exists() && scratch.metric("unwritten_cuts_total") > 0.0);

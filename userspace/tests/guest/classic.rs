@@ -7,7 +7,7 @@ use crate::support::with_32_bit;
 use crate::support::{BINARY, Scratch, stdout};
 
 #[test]
-fn a_c_reader_gets_right_traces_in_either_word_size() {
+fn a_c_reader_gets_correct_traces_in_both_word_sizes() {
     load_module();
     for (reader, bits) in with_32_bit(("classic", 64), ("classic-32", 32)) {
         for profiled in with_32_bit("classic", "classic-32") {

@@ -13,7 +13,9 @@ fn every_cycles_sample_has_correct_callers() {
     for backend in BACKENDS {
         succeed(&mut scratch.recorder(&["-b", backend, "-e", "cycles", "./app", "shares"]));
         let expected = "^app;_start;.*;main;(most;six|rest;three|rest;one);";
-        scratch.stacks(&[]).assert_all(";(six|three|one);", expected);
+        scratch
+            .stacks(&[])
+            .assert_all(";(six|three|one);", expected);
     }
 }
 

@@ -8,7 +8,7 @@ use crate::kernel::load_module;
 use crate::support::{BINARY, Scratch, stdout, succeed};
 
 /// Creates a world-writable directory with a copy of `sysprof-rs`.
-fn open_scratch() -> Scratch {
+fn public_scratch() -> Scratch {
     let scratch = Scratch::new();
     fs::set_permissions(scratch.path(""), fs::Permissions::from_mode(0o777)).unwrap();
     fs::copy(BINARY, scratch.path("sysprof-rs")).unwrap();
@@ -27,7 +27,7 @@ fn unprivileged(scratch: &Scratch, arguments: &[&str]) -> Command {
     command
 }
 
-fn as_user(scratch: &Scratch) -> String {
+fn unprivileged_doctor(scratch: &Scratch) -> String {
     String::from_utf8(unprivileged(scratch, &["doctor"]).output().unwrap().stdout).unwrap()
 }
 
@@ -46,7 +46,7 @@ fn finding<'a>(text: &'a str, topic: &str) -> (bool, Vec<&'a str>) {
 }
 
 #[test]
-fn root_has_the_module_perf_and_kernel_names() {
+fn root_has_the_module_perf_and_kernel_symbols() {
     load_module();
     let text = Scratch::new().run(&["doctor"]);
     for topic in ["module", "perf", "whole system", "kernel symbols"] {
@@ -63,9 +63,9 @@ fn root_has_the_module_perf_and_kernel_names() {
 }
 
 #[test]
-fn a_users_remedies_work() {
+fn suggested_fixes_work_for_an_unprivileged_user() {
     load_module();
-    let scratch = open_scratch();
+    let scratch = public_scratch();
     let set = |setting: &str| {
         let (name, value) = setting.split_once('=').unwrap();
         let path = format!("/proc/sys/{}", name.replace('.', "/"));
@@ -79,11 +79,11 @@ fn a_users_remedies_work() {
             set("kernel.perf_event_paranoid=2"),
             set("kernel.kptr_restrict=1"),
         ];
-        let text = as_user(&scratch);
+        let text = unprivileged_doctor(&scratch);
         for remedy in finding(&text, topic).1 {
             set(remedy.strip_prefix("sudo sysctl ").unwrap());
         }
-        outcomes.push((topic, text, as_user(&scratch)));
+        outcomes.push((topic, text, unprivileged_doctor(&scratch)));
         before.iter().for_each(|setting| _ = set(setting));
     }
     for (topic, before, after) in outcomes {
@@ -99,19 +99,19 @@ fn a_users_remedies_work() {
 
     succeed(scratch.command("rmmod").arg("sysprof_module"));
     assert_eq!(
-        finding(&as_user(&scratch), "module").1,
+        finding(&unprivileged_doctor(&scratch), "module").1,
         ["sudo modprobe sysprof-module"]
     );
 }
 
 #[test]
-fn a_user_who_is_promised_perf_can_record() {
-    let scratch = open_scratch();
+fn a_user_can_record_when_doctor_reports_perf_usable() {
+    let scratch = public_scratch();
     assert_eq!(
         fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap(),
         "2\n"
     );
-    assert!(as_user(&scratch).ends_with("will use perf.\n"));
+    assert!(unprivileged_doctor(&scratch).ends_with("will use perf.\n"));
     let busy = "i=0; while [ $i -lt 20000 ]; do i=$((i + 1)); done";
     succeed(&mut unprivileged(
         &scratch,

@@ -15,7 +15,7 @@ fn beside_busy_shell(script: &str) -> (String, String) {
 }
 
 #[test]
-fn prints_that_many_classic_traces() {
+fn prints_the_requested_number_of_classic_traces() {
     let (pid, text) = beside_busy_shell(r#""$0" dump -n 40"#);
     assert_eq!(text.lines().count(), 40);
     assert!(
@@ -36,7 +36,7 @@ fn a_rate_adds_threads_and_kernel_frames() {
 }
 
 #[test]
-fn with_tables_a_program_without_frame_pointers_comes_to_be_unwound_whole() {
+fn unwind_tables_complete_stacks_without_frame_pointers() {
     let (_, text) = beside_busy_shell(
         r#"timeout 120 "$0" dump -F 200 --unwind | grep -m 1 " tid=$busy .* tables=outermost ""#,
     );
@@ -47,7 +47,7 @@ fn with_tables_a_program_without_frame_pointers_comes_to_be_unwound_whole() {
 }
 
 #[test]
-fn says_what_it_lost_while_stopped() {
+fn reports_traces_lost_while_stopped() {
     for options in ["", "-F 1000"] {
         let (_, text) = beside_busy_shell(&format!(
             r#"
@@ -67,7 +67,7 @@ fn says_what_it_lost_while_stopped() {
 }
 
 #[test]
-fn a_rate_past_the_limit_is_refused() {
+fn a_rate_above_the_limit_is_rejected() {
     assert!(
         Scratch::new()
             .fail(&["dump", "-F", "25001"])

@@ -68,7 +68,7 @@ fn a_cpu_that_is_not_sampled_gets_no_timer_and_is_not_polled() {
 }
 
 #[test]
-fn what_is_mapped_on_such_a_cpu_is_known_after_its_hotplug() {
+fn mmaps_on_an_unsampled_cpu_are_seen_after_hotplug() {
     let scratch = Scratch::new();
     scratch.install("shapes", "app");
     for backend in BACKENDS {

@@ -17,7 +17,7 @@ use crate::support::{BINARY, Scratch, succeed};
 
 /// Matches the stack of `pager`'s page faults.
 const TOUCH: &str = "^pager;_start;.*;main;touch_all;touch;$";
-const ENTER: &str = "echo $$ >tree/group/cgroup.procs";
+const JOIN_CGROUP: &str = "echo $$ >tree/group/cgroup.procs";
 const CPU_1: &str = "/sys/devices/system/cpu/cpu1";
 
 fn scratch() -> Scratch {
@@ -27,9 +27,9 @@ fn scratch() -> Scratch {
 }
 
 /// A scratch directory with `pager` and the cgroup `tree/group` (memory controller enabled).
-struct Tree(Scratch);
+struct CgroupTree(Scratch);
 
-impl Tree {
+impl CgroupTree {
     fn new() -> Self {
         let scratch = scratch();
         shell(
@@ -41,7 +41,7 @@ impl Tree {
     }
 }
 
-impl Drop for Tree {
+impl Drop for CgroupTree {
     fn drop(&mut self) {
         let line = "rmdir tree/group; umount tree";
         let _ = self.0.command("sh").args(["-c", line]).status();
@@ -64,7 +64,7 @@ impl Pager {
         wait_until(|| waits_in(&self.0, "pager", "pipe"));
     }
 
-    fn ask(&mut self, request: u8) {
+    fn send(&mut self, request: u8) {
         let child = &mut self.0.0;
         child.stdin.as_ref().unwrap().write_all(&[request]).unwrap();
         child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
@@ -72,14 +72,14 @@ impl Pager {
     }
 
     fn touch(&mut self) {
-        self.ask(b't');
+        self.send(b't');
     }
 
     fn move_to_cpu(&self, scratch: &Scratch, cpu: u32) {
         shell(scratch, &format!("taskset -pc {cpu} {}", self.0.pid()));
     }
 
-    fn enter_group(&self, scratch: &Scratch) {
+    fn join_cgroup(&self, scratch: &Scratch) {
         fs::write(scratch.path("tree/group/cgroup.procs"), self.0.pid()).unwrap();
     }
 }
@@ -143,16 +143,16 @@ fn ring_bytes(recorder: &mut Command) -> u64 {
 }
 
 #[test]
-fn the_rings_shrink_with_the_machines_memory_and_not_with_the_recorders_cgroup() {
+fn rings_shrink_with_system_memory_but_not_with_the_cgroup_limit() {
     const LIMIT: u64 = 24 << 20;
-    let Tree(scratch) = &Tree::new();
+    let CgroupTree(scratch) = &CgroupTree::new();
     let pager = Pager::start(scratch, &["1"]);
     fs::write(scratch.path("tree/group/memory.max"), LIMIT.to_string()).unwrap();
     for (backend, stack) in [("module", "--stack-size 256k --unwind copy"), ("perf", "")] {
         let options = format!("-b {backend} {stack} -C 0,1 -p {}", pager.0.pid());
         let wanted = ring_bytes(&mut recorder_after(scratch, ":", &options));
         assert!(wanted > LIMIT, "{backend}: {wanted}");
-        let in_cgroup = ring_bytes(&mut recorder_after(scratch, ENTER, &options));
+        let in_cgroup = ring_bytes(&mut recorder_after(scratch, JOIN_CGROUP, &options));
         assert_eq!(in_cgroup, wanted, "{backend}");
 
         let mut on_small_machine = recorder_after(scratch, ":", &options);
@@ -169,8 +169,8 @@ fn the_rings_shrink_with_the_machines_memory_and_not_with_the_recorders_cgroup()
 
 /// Two rings under a tight limit simulate hundreds of rings under the unit's `MemoryMax`.
 #[test]
-fn full_rings_that_hold_more_than_the_recorders_cgroup_allows_are_drained() {
-    let Tree(scratch) = &Tree::new();
+fn full_rings_larger_than_the_cgroup_limit_are_drained() {
+    let CgroupTree(scratch) = &CgroupTree::new();
     let mut pager = Pager::start(scratch, &["300", "300"]);
     shell(scratch, "echo 24M >tree/group/memory.max");
     for backend in [
@@ -178,7 +178,7 @@ fn full_rings_that_hold_more_than_the_recorders_cgroup_allows_are_drained() {
         "-b perf --stack-size 64k",
     ] {
         let options = format!("{backend} -e page-faults -c 1 -p {}", pager.0.pid());
-        let mut reader = start(&mut recorder_after(scratch, ENTER, &options));
+        let mut reader = start(&mut recorder_after(scratch, JOIN_CGROUP, &options));
         pause(&reader);
         for cpu in [0, 1] {
             pager.move_to_cpu(scratch, cpu);
@@ -208,8 +208,8 @@ fn assert_coverage(scratch: &Scratch, cpu_ns: u64) {
 }
 
 #[test]
-fn a_cgroup_that_is_made_again_is_followed() {
-    let Tree(scratch) = &Tree::new();
+fn a_recreated_cgroup_is_followed() {
+    let CgroupTree(scratch) = &CgroupTree::new();
     for backend in BACKENDS {
         let options = format!("-b {backend} -e cpu,page-faults -F 100 -c 1 --cgroup tree/group");
         let mut reader = start(&mut recorder_after(scratch, ":", &options));
@@ -224,9 +224,9 @@ fn a_cgroup_that_is_made_again_is_followed() {
         wait_until(|| is_polling(&reader));
 
         let mut pager = Pager::start(scratch, &["50"]);
-        pager.enter_group(scratch);
+        pager.join_cgroup(scratch);
         pager.touch();
-        pager.ask(b's');
+        pager.send(b's');
         reader.end();
         let faults = scratch.stacks(&["-e", "page-faults"]);
         assert_eq!([faults.count(TOUCH), faults.total()], [50; 2], "{backend}");
@@ -237,7 +237,7 @@ fn a_cgroup_that_is_made_again_is_followed() {
 }
 
 #[test]
-fn the_whole_system_has_a_coverage() {
+fn system_wide_recording_reports_coverage() {
     let scratch = scratch();
     // In 10 ms ticks: user, nice, system, idle, iowait, irq, softirq and steal.
     let files = [
@@ -254,7 +254,7 @@ fn the_whole_system_has_a_coverage() {
         let mut recorder = recorder_after(&scratch, ":", &format!("-b {backend} -F 100 -a"));
         fake_files(&scratch, &mut recorder, &files);
         let mut reader = start(&mut recorder);
-        Pager::start(&scratch, &["1"]).ask(b's');
+        Pager::start(&scratch, &["1"]).send(b's');
         fs::rename(scratch.path("root/later"), scratch.path("root/proc/stat")).unwrap();
         reader.end();
         assert_coverage(&scratch, 1000 * 1_000_000_000);
@@ -265,11 +265,11 @@ fn the_whole_system_has_a_coverage() {
 /// offline. Slows the ensuing `/proc` rescan until more samples arrive than a ring holds.
 fn assert_hotplug_is_followed(prelude: &str, hotplug: &str) {
     const PROCESSES: u64 = 12;
-    let Tree(scratch) = &Tree::new();
+    let CgroupTree(scratch) = &CgroupTree::new();
     // The module re-arms an onlined CPU asynchronously, and the test cannot observe when.
     for (backend, cpu) in [("module", 0), ("perf", 1)] {
         let mut pager = Pager::start(scratch, &["32"]);
-        pager.enter_group(scratch);
+        pager.join_cgroup(scratch);
         let options = format!("-b {backend} -e page-faults -c 1 --cgroup tree/group");
         let inner = recorder_after(scratch, prelude, &options);
         let mut recorder = scratch.command("unshare");
@@ -302,7 +302,7 @@ fn assert_hotplug_is_followed(prelude: &str, hotplug: &str) {
 }
 
 #[test]
-fn a_cpu_that_goes_and_comes_back_is_followed_without_sysfs_and_without_an_overrun() {
+fn cpu_hotplug_is_followed_without_sysfs_or_overruns() {
     assert_hotplug_is_followed(
         "mount -t tmpfs none /sys/devices/system/cpu",
         "echo 0 >online; echo 1 >online",
@@ -311,7 +311,7 @@ fn a_cpu_that_goes_and_comes_back_is_followed_without_sysfs_and_without_an_overr
 
 /// At that point the kernel has detached the CPU's counters, and it sends no uevent.
 #[test]
-fn so_is_a_cpu_that_fails_halfway_through_going_offline() {
+fn an_aborted_cpu_offline_is_followed() {
     assert_hotplug_is_followed(
         ":",
         "sed -n 's|: smpboot/threads:online||p' ../hotplug/states | tr -d ' ' >hotplug/fail
@@ -323,12 +323,12 @@ fn so_is_a_cpu_that_fails_halfway_through_going_offline() {
 struct IpiTracer(Scratch);
 
 impl IpiTracer {
-    const FOLDER: &str = "tracing/instances/ipis";
+    const DIR: &str = "tracing/instances/ipis";
 
     fn new() -> Self {
         let scratch = Scratch::new();
         shell(&scratch, "mkdir tracing; mount -t tracefs none tracing");
-        fs::create_dir(scratch.path(Self::FOLDER)).unwrap();
+        fs::create_dir(scratch.path(Self::DIR)).unwrap();
         Self(scratch)
     }
 
@@ -337,7 +337,7 @@ impl IpiTracer {
         let line = format!(
             "cd {}; echo 1 >options/event-fork; ls /proc/{}/task >set_event_pid
              echo csd:csd_queue_cpu >set_event; echo >trace",
-            Self::FOLDER,
+            Self::DIR,
             process.pid()
         );
         shell(&self.0, &line);
@@ -346,19 +346,19 @@ impl IpiTracer {
     /// Returns the IPIs sent to CPU 1, except the scheduler's, which any wake-up causes, and those
     /// sent from interrupt context, which are unrelated to the interrupted thread.
     fn calls(&self) -> Vec<String> {
-        let trace = fs::read_to_string(self.0.path(Self::FOLDER).join("trace")).unwrap();
-        let not_ours = r"func=(sched_ttwu_pending|nohz_csd_func|__hrtick_start)|\d\] ..[shH]";
-        let not_ours = Regex::new(not_ours).unwrap();
+        let trace = fs::read_to_string(self.0.path(Self::DIR).join("trace")).unwrap();
+        let unrelated = r"func=(sched_ttwu_pending|nohz_csd_func|__hrtick_start)|\d\] ..[shH]";
+        let unrelated = Regex::new(unrelated).unwrap();
         let calls = trace
             .lines()
-            .filter(|line| line.contains(" cpu=1 ") && !not_ours.is_match(line));
+            .filter(|line| line.contains(" cpu=1 ") && !unrelated.is_match(line));
         calls.map(String::from).collect()
     }
 }
 
 impl Drop for IpiTracer {
     fn drop(&mut self) {
-        let line = format!("rmdir {}; umount tracing", Self::FOLDER);
+        let line = format!("rmdir {}; umount tracing", Self::DIR);
         let _ = self.0.command("sh").args(["-c", &line]).status();
     }
 }
@@ -385,7 +385,7 @@ fn the_agent_sends_an_idle_cpu_no_ipis() {
 
 /// Only a timer samples softirqs on both backends, so this waits for a minimum sample count.
 #[test]
-fn softirqs_on_an_idle_cpu_are_shown_and_its_rest_is_not() {
+fn softirqs_on_an_idle_cpu_are_shown_but_idle_time_is_not() {
     for backend in BACKENDS {
         let scratch = Scratch::new();
         scratch.install("brief", "app");
@@ -409,7 +409,7 @@ fn softirqs_on_an_idle_cpu_are_shown_and_its_rest_is_not() {
 
 /// The mlock allowance is per user, so this cannot run concurrently with other tests.
 #[test]
-fn root_of_a_user_namespace_keeps_to_the_limit_on_locked_memory() {
+fn user_namespace_root_respects_the_memlock_limit() {
     let scratch = scratch();
     let options = "-b perf -e page-faults -c 100 ./pager once 1000";
     let recorder = recorder_after(&scratch, "ulimit -l 0", options);

@@ -18,7 +18,7 @@ fn with_shapes() -> Scratch {
 }
 
 #[test]
-fn short_calls_come_out_in_no_impossible_stack() {
+fn short_calls_yield_no_impossible_stacks() {
     for python in pythons() {
         check_chains(&python, &[]);
     }
@@ -41,7 +41,7 @@ fn record_shapes(scratch: &Scratch, python: &str) -> Stacks {
 }
 
 #[test]
-fn each_kind_of_frame_is_under_its_callers() {
+fn each_kind_of_frame_has_its_callers() {
     for python in pythons() {
         eprintln!("{}", python.path);
         let scratch = with_shapes();
@@ -85,7 +85,7 @@ fn each_kind_of_frame_is_under_its_callers() {
 }
 
 #[test]
-fn a_wait_and_a_read_from_disk_have_the_function_that_asked() {
+fn waits_and_disk_reads_have_python_frames() {
     let scratch = Scratch::new();
     let script = "import os, time\n\
                   def load(): open('disk/file', 'rb').read()\n\
@@ -101,17 +101,17 @@ fn a_wait_and_a_read_from_disk_have_the_function_that_asked() {
     let napping = r"nap \(reader\.py\)_\[p\];.*\[sleeping\]";
     assert!(waits.count(napping) > 0, "{waits}");
     let stacks = scratch.stacks(&["-e", "disk"]);
-    let of_file = stacks.count("/file;$");
-    assert!(of_file > 0, "{stacks}");
+    let file_reads = stacks.count("/file;$");
+    assert!(file_reads > 0, "{stacks}");
     assert_eq!(
         stacks.count(r"load \(reader\.py\)_\[p\];.*/file;$"),
-        of_file,
+        file_reads,
         "{stacks}"
     );
 }
 
 #[test]
-fn a_running_interpreter_of_any_name_in_a_container_has_its_frames() {
+fn a_renamed_interpreter_in_a_container_has_python_frames() {
     let scratch = with_shapes();
     let shell = "mkdir -p own && mount -t tmpfs none own && cp /usr/bin/python3 own/app && \
                  PYTHONHOME=/usr exec own/app -S shapes.py";
@@ -135,7 +135,7 @@ fn a_running_interpreter_of_any_name_in_a_container_has_its_frames() {
 }
 
 #[test]
-fn names_outlive_a_killed_script_and_a_killed_recorder() {
+fn symbols_survive_killing_the_script_and_the_recorder() {
     let scratch = with_shapes();
     let mut script = Gated::hold(
         scratch

@@ -22,9 +22,9 @@ pub fn shell(scratch: &Scratch, line: &str) -> String {
 }
 
 /// Overrides a `kernel.*` sysctl until dropped.
-struct Setting(String, Vec<u8>);
+struct Sysctl(String, Vec<u8>);
 
-impl Setting {
+impl Sysctl {
     fn new(name: &str, value: &str) -> Self {
         let path = format!("/proc/sys/kernel/{name}");
         let old = fs::read(&path).unwrap();
@@ -33,33 +33,33 @@ impl Setting {
     }
 }
 
-impl Drop for Setting {
+impl Drop for Sysctl {
     fn drop(&mut self) {
         fs::write(&self.0, &self.1).unwrap();
     }
 }
 
 #[test]
-fn system_wide_kernel_frames_are_under_the_user_frames_that_called_them() {
+fn system_wide_kernel_frames_have_their_user_callers() {
     let scratch = scratch();
     let entry = if cfg!(target_arch = "aarch64") {
         r"el0t_64_sync_\[k\];el0t_64_sync_handler_\[k\];el0_svc_\[k\]"
     } else {
         r"entry_SYSCALL_64\w*_\[k\];do_syscall_64_\[k\]"
     };
-    let whole = |caller| format!("^app;.*;main;{caller}mincore;{entry};.*sys_mincore_.*");
+    let expected = |caller| format!("^app;.*;main;{caller}mincore;{entry};.*sys_mincore_.*");
     for backend in BACKENDS {
         succeed(&mut scratch.recorder(&["-b", backend, "-a", "./app", "kernel"]));
-        (scratch.stacks(&[])).assert_all(r"sys_mincore_\[k\]", &whole("call_kernel;"));
+        (scratch.stacks(&[])).assert_all(r"sys_mincore_\[k\]", &expected("call_kernel;"));
     }
     for (unwind, caller) in [("auto", "call_kernel;"), ("fp", "")] {
         let stacks = scratch.record(&["--unwind", unwind, "-a", "./app", "kernel"]);
-        stacks.assert_faults(&whole(caller));
+        stacks.assert_faults(&expected(caller));
     }
 }
 
 #[test]
-fn a_missing_module_is_loaded_and_each_refusal_has_its_own_remedy() {
+fn a_missing_module_is_loaded_and_each_error_suggests_a_fix() {
     let scratch = scratch();
     load_module();
     shell(&scratch, "cp $(command -v sysprof-rs) tool; chmod 777 .");
@@ -122,7 +122,7 @@ fn delivered_and_lost_add_up_to_what_the_module_produced() {
 }
 
 #[test]
-fn a_cgroup_or_a_cpu_narrows_the_whole_system() {
+fn a_cgroup_or_cpu_restricts_system_wide_recording() {
     let scratch = scratch();
     scratch.install("shapes", "outsider");
     shell(
@@ -154,7 +154,7 @@ fn a_cgroup_or_a_cpu_narrows_the_whole_system() {
 }
 
 #[test]
-fn a_container_that_is_gone_keeps_its_programs_and_generated_names() {
+fn an_exited_container_keeps_its_elf_and_jit_symbols() {
     let scratch = Scratch::new();
     scratch.install("lives", "app");
     let inside = "mount -t tmpfs none /tmp; cp app /tmp/app; /tmp/app generate";
@@ -164,7 +164,7 @@ fn a_container_that_is_gone_keeps_its_programs_and_generated_names() {
 
 #[test]
 fn hidden_kernel_addresses_give_one_frame_and_a_hint() {
-    let (scratch, _hidden) = (scratch(), Setting::new("kptr_restrict", "2"));
+    let (scratch, _hidden) = (scratch(), Sysctl::new("kptr_restrict", "2"));
     let stacks = scratch.record(&["./app", "kernel"]);
     stacks.assert_faults(r";mincore;\[kernel\]_\[k\];");
     stacks.assert_never(r"_\[k\];.*_\[k\];");
@@ -176,10 +176,10 @@ fn hidden_kernel_addresses_give_one_frame_and_a_hint() {
 }
 
 #[test]
-fn a_vmlinux_names_the_kernel_if_it_is_the_one_that_ran() {
+fn vmlinux_is_used_only_if_it_matches_the_recorded_kernel() {
     let scratch = scratch();
     scratch.record(&["./app", "kernel"]);
-    let _hidden = Setting::new("kptr_restrict", "2");
+    let _hidden = Sysctl::new("kptr_restrict", "2");
     let vmlinux = shell(&scratch, "printf /lib/modules/$(uname -r)/build/vmlinux");
     let report = |file: &str| scratch.run(&["report", CAPTURE, "-fflat", "--vmlinux", file]);
     let right = report(&vmlinux);
@@ -191,7 +191,7 @@ fn a_vmlinux_names_the_kernel_if_it_is_the_one_that_ran() {
 }
 
 #[test]
-fn a_really_full_disk_ends_an_endless_recording_with_a_whole_copy_and_a_part_that_opens() {
+fn a_full_disk_ends_recording_with_a_complete_copy_and_a_readable_original() {
     let scratch = scratch();
     let app = Running::ready(scratch.command("./app").arg("forever"));
     shell(
@@ -201,13 +201,13 @@ fn a_really_full_disk_ends_an_endless_recording_with_a_whole_copy_and_a_part_tha
     let message = scratch.fail(&["record", "-o", "small/capture", "-p", &app.pid()]);
     shell(&scratch, "cp small/capture .; umount small");
     assert!(message.contains("No space left"), "{message}");
-    let whole = succeed(&mut scratch.sysprof(&["report", "capture.1.sysprof"]));
-    assert!(message.contains("capture.1.sysprof") && whole.stderr.is_empty());
+    let rescued = succeed(&mut scratch.sysprof(&["report", "capture.1.sysprof"]));
+    assert!(message.contains("capture.1.sysprof") && rescued.stderr.is_empty());
     scratch.stacks(&[]).assert_all(";spin;", ";main;spin;");
 }
 
 #[test]
-fn compare_sets_the_backends_side_by_side() {
+fn compare_reports_both_backends() {
     let scratch = scratch();
     let output = succeed(&mut scratch.sysprof(&["compare", "-r2", "-fjson", "./app", "shares"]));
     let result: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
@@ -236,7 +236,7 @@ fn compare_sets_the_backends_side_by_side() {
 }
 
 #[test]
-fn top_of_the_whole_system_puts_a_spinning_function_first() {
+fn system_wide_top_ranks_a_spinning_function_first() {
     let scratch = scratch();
     let _app = Running::ready(scratch.command("./app").arg("forever"));
     for backend in BACKENDS {

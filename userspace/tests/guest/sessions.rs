@@ -19,11 +19,11 @@ fn threads_shorter_than_a_period_are_sampled() {
 fn an_older_module_gives_way_to_perf_and_one_without_an_unwinder_to_stack_copies() {
     let scratch = Scratch::new();
     scratch.install("shapes-bare", "app");
-    let folder = env!("CARGO_MANIFEST_DIR");
+    let dir = env!("CARGO_MANIFEST_DIR");
     let mut compiler = scratch.command("cc");
     compiler.args(["-shared", "-fPIC", "-o", "older_module.so"]);
-    compiler.arg(format!("-I{folder}/../shared-abi/include"));
-    succeed(compiler.arg(format!("{folder}/tests/guest/older_module.c")));
+    compiler.arg(format!("-I{dir}/../shared-abi/include"));
+    succeed(compiler.arg(format!("{dir}/tests/guest/older_module.c")));
     for (module, backend) in [("released", "perf"), ("without-unwinder", "module")] {
         let mut command = scratch.fault_recorder(&["-b", "auto", "./app", "spin"]);
         command.env("LD_PRELOAD", scratch.path("older_module.so"));

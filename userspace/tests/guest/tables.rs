@@ -8,31 +8,30 @@ use crate::support::recording::{CAPTURE, wait_until};
 use crate::support::{Scratch, succeed};
 
 #[test]
-fn a_stack_of_megabytes_and_a_handler_on_its_own_stack_are_cut_without_tables_and_whole_with_them()
-{
+fn huge_and_sigaltstack_stacks_are_truncated_until_tables_are_uploaded() {
     let scratch = Scratch::new();
     scratch.install("far_stacks", "app");
     let wide = "^app;_start;.*;main;(wide;){32}spin;$";
     let signal = "^app;_start;.*;main;interrupted;.*;handler;spin;$";
-    let cut = concat!(
+    let truncated = concat!(
         r"^app;\[truncated\].*;spin;$|",
         r"^app;(libc\.so[^;]+;)?(__restore_rt;|__kernel_rt_sigreturn;)?handler;spin;$|",
         // On arm64, libc has frame records, so the frame-pointer chain reaches a little further.
         r"^app;interrupted;raise;libc\.so[^;]+;__kernel_rt_sigreturn;handler;spin;$",
     );
-    for (mode, whole) in [("wide", wide), ("signal", signal)] {
+    for (mode, complete) in [("wide", wide), ("signal", signal)] {
         let app = Gated::hold(scratch.command("./app").arg(mode));
         let pid = app.process.pid();
         let stacks = scratch.attach(app, &["-p", &pid]);
         // A truncated stack uploads only its own frames' tables; the next may miss an outer one.
-        let n_cut = stacks.count(cut);
-        assert!((1..=2).contains(&n_cut), "{stacks}");
-        stacks.assert_count(whole, FAULTS - n_cut);
+        let n_truncated = stacks.count(truncated);
+        assert!((1..=2).contains(&n_truncated), "{stacks}");
+        stacks.assert_count(complete, FAULTS - n_truncated);
     }
 }
 
 #[test]
-fn waits_below_a_frame_of_a_megabyte_are_whole_from_the_first() {
+fn waits_below_a_megabyte_frame_are_complete_from_the_first_sample() {
     let scratch = Scratch::new();
     scratch.install("far_stacks", "app");
     succeed(&mut scratch.recorder(&["-e", "off-cpu", "./app", "naps"]));
@@ -41,7 +40,7 @@ fn waits_below_a_frame_of_a_megabyte_are_whole_from_the_first() {
 }
 
 #[test]
-fn copying_can_be_asked_for_and_the_report_says_which_was_done() {
+fn stack_copying_can_be_forced_and_the_method_is_reported() {
     let scratch = Scratch::new();
     scratch.install("shapes-bare", "app");
     // Only the first of the ten samples is taken before its tables are uploaded.
@@ -52,15 +51,15 @@ fn copying_can_be_asked_for_and_the_report_says_which_was_done() {
         reader.end();
         (scratch.stacks(&[])).assert_faults("^app;_start;.*;main;sort;.*;order;spin;");
         assert_eq!(scratch.json()["unwound_in_kernel"], in_kernel);
-        let says_so = scratch
+        let is_reported = scratch
             .run(&["report", CAPTURE])
             .contains("unwound in the kernel");
-        assert_eq!(says_so, unwind == "auto");
+        assert_eq!(is_reported, unwind == "auto");
     }
 }
 
 #[test]
-fn a_program_that_is_rewritten_in_place_never_meets_its_old_table() {
+fn a_program_rewritten_in_place_never_uses_its_stale_table() {
     let scratch = Scratch::new();
     scratch.install("shapes", "framed");
     scratch.install("shapes-bare", "bare");
@@ -71,9 +70,9 @@ fn a_program_that_is_rewritten_in_place_never_meets_its_old_table() {
     let stacks = scratch.record(&["sh", "-c", line]);
     stacks.assert_count("^app;_start;.*;main;(dive;){5}spin;$", 2 * FAULTS);
     // The overwritten program loses its symbols but keeps its frames.
-    let unnamed = Regex::new(r"^app;app[^;]+;([^;]*libc[^;]+;)+(app\+[^;]+;){7}$").unwrap();
+    let unsymbolized = Regex::new(r"^app;app[^;]+;([^;]*libc[^;]+;)+(app\+[^;]+;){7}$").unwrap();
     let is_spin =
-        |(stack, weight): &(String, u64)| unnamed.is_match(stack) && *weight == 2 * FAULTS;
+        |(stack, weight): &(String, u64)| unsymbolized.is_match(stack) && *weight == 2 * FAULTS;
     assert!(stacks.0.iter().any(is_spin), "{stacks}");
 }
 
@@ -101,7 +100,7 @@ fn a_filesystem_can_be_unmounted_soon_after_its_last_program_has_ended() {
 }
 
 #[test]
-fn the_module_and_the_reader_agree_on_every_frame_of_real_programs() {
+fn module_and_reader_unwind_real_programs_identically() {
     let scratch = Scratch::new();
     let python = "import json, re\nfor n in range(5): \
         re.findall(r'\\d+', json.dumps(sorted(({'a': str(i * 7919 % 1009)} for i in range(2000)), key=str)))";
@@ -123,7 +122,7 @@ fn the_module_and_the_reader_agree_on_every_frame_of_real_programs() {
 }
 
 #[test]
-fn recording_to_standard_output_leaves_its_link_in_dev() {
+fn recording_to_dev_stdout_preserves_the_symlink() {
     let scratch = Scratch::new();
     shell(
         &scratch,

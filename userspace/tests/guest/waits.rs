@@ -23,7 +23,7 @@ impl Disk {
         Self(scratch)
     }
 
-    fn empty_cache(&self) {
+    fn drop_page_cache(&self) {
         shell(&self.0, "umount disk; mount /dev/vda disk");
     }
 
@@ -57,10 +57,10 @@ fn bytes_of_file(scratch: &Scratch) -> u64 {
 }
 
 #[test]
-fn each_cold_page_is_one_event_under_its_function_and_file_and_a_warm_one_is_none() {
+fn only_uncached_pages_yield_one_event_each_with_function_and_file() {
     let disk = Disk::new(1024);
     for backend in BACKENDS {
-        disk.empty_cache();
+        disk.drop_page_cache();
         let record = || {
             succeed(&mut disk.0.recorder(&[
                 "-b",
@@ -84,11 +84,11 @@ fn each_cold_page_is_one_event_under_its_function_and_file_and_a_warm_one_is_non
 }
 
 #[test]
-fn the_module_names_the_file_of_a_cold_read_and_counts_its_bytes_and_perf_says_that_it_cannot() {
+fn only_the_module_reports_the_file_and_bytes_of_an_uncached_read() {
     // Since glibc 2.41, `pread` tail-calls the generic wrappers for cancellable system calls.
     const PREAD: &str = "([^;]*pread[^;]*|__syscall_cancel;[^;]*syscall_cancel)";
     let disk = Disk::new(8192);
-    disk.empty_cache();
+    disk.drop_page_cache();
     let before = bytes_read_from_device();
     succeed(&mut disk.0.recorder(&["-edisk", "./app", "read", "disk/file"]));
     let by_device = bytes_read_from_device() - before;
@@ -113,7 +113,7 @@ fn the_module_names_the_file_of_a_cold_read_and_counts_its_bytes_and_perf_says_t
 }
 
 #[test]
-fn preemption_is_kept_apart_from_sleep() {
+fn preemption_is_distinguished_from_sleep() {
     let scratch = Scratch::new();
     scratch.install("shapes", "app");
     for backend in BACKENDS {

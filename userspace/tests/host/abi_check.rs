@@ -10,7 +10,7 @@ fn lists_a_group_with_its_rules() {
 }
 
 #[test]
-fn an_unknown_name_is_not_a_pass() {
+fn an_unknown_check_name_is_an_error() {
     let message = Scratch::new().fail(&["abi-check", "mmap.ofset"]);
     assert!(
         message.contains("'mmap.ofset'") && message.contains("--list"),
@@ -19,7 +19,7 @@ fn an_unknown_name_is_not_a_pass() {
 }
 
 #[test]
-fn a_missing_or_wrong_device_is_named() {
+fn a_missing_or_wrong_device_is_reported() {
     let scratch = Scratch::new();
     std::fs::write(scratch.path("plain"), "").unwrap();
     for command in ["abi-check", "dump"] {

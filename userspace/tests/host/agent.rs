@@ -21,7 +21,7 @@ fn now() -> String {
 }
 
 #[test]
-fn every_reading_command_takes_a_period_of_the_folder() {
+fn report_diff_and_export_take_a_time_range_of_the_directory() {
     let scratch = Scratch::new();
     scratch.install("shapes", "app");
     let start = now();
@@ -41,10 +41,10 @@ fn every_reading_command_takes_a_period_of_the_folder() {
         scratch.stacks(&["--since", "-1h"]).total()
     );
 
-    let periods = ["diff", CAPTURE, "--before-since", &start, "--since", middle];
-    let text = scratch.run(&periods);
+    let ranges = ["diff", CAPTURE, "--before-since", &start, "--since", middle];
+    let text = scratch.run(&ranges);
     assert!(text.contains("capture since 2"), "{text}");
-    let text = scratch.run(&[&periods[..], &["-f", "json"]].concat());
+    let text = scratch.run(&[&ranges[..], &["-f", "json"]].concat());
     let diff: serde_json::Value = serde_json::from_str(&text).unwrap();
     assert_eq!(diff["before"]["weight"], before.total());
     assert_eq!(diff["after"]["weight"], after.total());
@@ -65,7 +65,7 @@ fn every_reading_command_takes_a_period_of_the_folder() {
 }
 
 #[test]
-fn labels_break_down_and_filter_the_folders_of_several_agents() {
+fn labels_group_and_filter_several_agents_directories() {
     let (scratch, app) = spinning();
     let mut totals = Vec::new();
     fs::create_dir(scratch.path("fleet")).unwrap();
@@ -89,17 +89,17 @@ fn labels_break_down_and_filter_the_folders_of_several_agents() {
     }
     assert_eq!(zones.len(), 2);
     let host = nix::unistd::gethostname().unwrap().into_string().unwrap();
-    let of_b = scratch.groups(&[
+    let zone_b = scratch.groups(&[
         "fleet", "--by", "host", "--label", "zone=b", "--host", &host,
     ]);
-    assert_eq!(of_b, [(host, zones[1].1)]);
+    assert_eq!(zone_b, [(host, zones[1].1)]);
     let labels = scratch.groups(&["fleet/a", "--by", "label"]);
     assert_eq!(labels, [("env=prod, zone=a".into(), totals[0].1)]);
     assert!(scratch.run(&["report", "fleet"]).contains("(env=prod)."));
 }
 
 #[test]
-fn the_folder_keeps_within_its_size_and_has_one_agent() {
+fn the_directory_has_a_size_limit_and_a_lock() {
     let (scratch, app) = spinning();
     let arguments = format!("-p {} --every 0.05 --max-size 6k", app.pid());
     let mut agent = Running::start(&mut scratch.agent(&arguments));
@@ -115,7 +115,7 @@ fn the_folder_keeps_within_its_size_and_has_one_agent() {
 }
 
 #[test]
-fn a_file_with_too_much_debug_information_keeps_its_functions_and_is_named() {
+fn oversized_debug_info_falls_back_to_symbols_with_a_note() {
     let scratch = Scratch::new();
     scratch.install("shapes-debug", "app");
     scratch
@@ -150,7 +150,7 @@ fn a_replay_gives_each_cpu_its_rate_and_the_captures_stacks() {
 }
 
 #[test]
-fn bad_settings_are_refused_before_anything_is_made_and_no_password_is_repeated() {
+fn bad_settings_are_rejected_early_without_echoing_passwords() {
     let scratch = Scratch::new();
     fs::write(scratch.path("headers"), "\nBearer hunter2\n").unwrap();
     for (arguments, cause) in [

@@ -6,7 +6,7 @@ use crate::support::Scratch;
 use crate::support::recording::{CAPTURE, Running, wait_until};
 
 #[test]
-fn it_counts_while_started_and_nothing_older_than_a_reset_appears() {
+fn it_counts_only_while_started_and_reset_discards_older_samples() {
     let scratch = Scratch::new();
     scratch.install("shapes", "old");
     scratch.install("shapes", "new");
@@ -20,7 +20,7 @@ fn it_counts_while_started_and_nothing_older_than_a_reset_appears() {
     wait_until(|| collector.sample_count() >= 20);
     collector.stop();
     let count = collector.sample_count();
-    old.let_work(0.05);
+    old.wait_for_cpu_time(0.05);
     collector.save(scratch.path(CAPTURE)).unwrap();
     assert_eq!(scratch.stacks(&[]).total(), count);
 

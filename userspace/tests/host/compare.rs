@@ -3,7 +3,7 @@
 use crate::support::Scratch;
 
 #[test]
-fn each_backend_has_figures_or_a_reason_and_the_commands_output_stays_out() {
+fn each_backend_has_results_or_a_reason_and_command_output_is_hidden() {
     let scratch = Scratch::new();
     scratch.install("shapes", "app");
     let text = scratch.run(&[

@@ -40,7 +40,7 @@ fn usage(scratch: &Scratch, key: &str) -> u64 {
 }
 
 #[test]
-fn a_commands_account_has_all_its_cpu_time_its_threads_and_its_samples() {
+fn accounting_covers_a_commands_cpu_time_threads_and_samples() {
     let scratch = scratch();
     // (mode, threads started, maximum running at once)
     for (mode, started, at_once) in [
@@ -53,24 +53,24 @@ fn a_commands_account_has_all_its_cpu_time_its_threads_and_its_samples() {
         let began = Instant::now();
         let printed = stdout(recorder.args(mode).env("WORK", "0.03"));
         // Steal time can make the accounted time exceed the scheduler's.
-        let most = at_once * began.elapsed().as_nanos() as u64;
-        let least: u64 = printed.trim().parse().unwrap();
+        let max_ns = at_once * began.elapsed().as_nanos() as u64;
+        let min_ns: u64 = printed.trim().parse().unwrap();
         let cpu_ns = usage(&scratch, "cpu_ns");
         assert!(
-            (least..=most).contains(&cpu_ns),
-            "{mode:?}: {cpu_ns} is not in {least}..={most}"
+            (min_ns..=max_ns).contains(&cpu_ns),
+            "{mode:?}: {cpu_ns} is not in {min_ns}..={max_ns}"
         );
         assert_eq!(usage(&scratch, "threads_started"), started);
         assert_eq!(info(&scratch)["setup"]["clock_per_thread"], true);
         let report = scratch.json();
-        let figure = |key: &str| report[key].as_u64().unwrap();
-        let sampled_ns = (figure("samples") + figure("lost")) * figure("period_ns");
+        let field = |key: &str| report[key].as_u64().unwrap();
+        let sampled_ns = (field("samples") + field("lost")) * field("period_ns");
         assert_eq!(usage(&scratch, "sampled_ns"), sampled_ns, "{mode:?}");
     }
 }
 
 #[test]
-fn a_command_that_ends_during_the_delay_has_no_account() {
+fn a_command_that_exits_during_the_delay_has_no_accounting() {
     let scratch = scratch();
     succeed(&mut scratch.recorder(&["--delay", "3600", "./app", "threads", "200"]));
     assert_eq!(info(&scratch)["usage"], Value::Null);
@@ -78,7 +78,7 @@ fn a_command_that_ends_during_the_delay_has_no_account() {
 }
 
 #[test]
-fn there_is_no_figure_without_a_clock() {
+fn there_is_no_coverage_without_a_clock_event() {
     let scratch = scratch();
     succeed(&mut scratch.recorder(&["-epage-faults", "./app", "threads", "200"]));
     assert!(scratch.json()["coverage"].is_null());
@@ -105,8 +105,8 @@ impl OnDemand {
     fn record(&mut self, scratch: &Scratch, target: &[&str]) -> u64 {
         let mut recorder = Running::start(scratch.recorder(target).stderr(Stdio::piped()));
         let mut lines = BufReader::new(recorder.0.stderr.take().unwrap()).lines();
-        let greeting = lines.next().unwrap().unwrap();
-        assert!(greeting.contains("recording with"), "{greeting}");
+        let banner = lines.next().unwrap().unwrap();
+        assert!(banner.contains("recording with"), "{banner}");
         let cpu_ns = self.work();
         recorder.signal(Signal::SIGINT);
         let summary: Vec<_> = lines.collect();
@@ -131,7 +131,7 @@ impl OnDemand {
 }
 
 #[test]
-fn an_attach_counts_only_its_own_threads_and_cpus_and_nothing_earlier() {
+fn attach_accounts_only_the_target_threads_and_cpus_from_the_start() {
     let scratch = scratch();
     let cpu = nix::sched::sched_getcpu().unwrap();
     let [cpu, other_cpu] = [cpu, usize::from(cpu == 0)].map(|it| it.to_string());
@@ -157,7 +157,7 @@ fn an_attach_counts_only_its_own_threads_and_cpus_and_nothing_earlier() {
 }
 
 #[test]
-fn the_busy_children_of_an_idle_parent_are_pointed_out_and_can_be_included() {
+fn busy_children_of_an_idle_parent_are_reported_and_can_be_included() {
     let scratch = scratch();
     let mut app = OnDemand::start(scratch.command("./app").arg("parent"));
     let pid = app.0.pid();
@@ -171,7 +171,7 @@ fn the_busy_children_of_an_idle_parent_are_pointed_out_and_can_be_included() {
 }
 
 #[test]
-fn time_in_the_kernel_is_in_the_account_whether_or_not_a_user_may_sample_it() {
+fn kernel_time_is_accounted_even_if_it_cannot_be_sampled() {
     let scratch = scratch();
     let line = format!("exec ./tool record -b perf -o {CAPTURE} ./app kernel");
     succeed(&mut crate::record::unprivileged(&scratch, &line));
@@ -185,15 +185,15 @@ fn time_in_the_kernel_is_in_the_account_whether_or_not_a_user_may_sample_it() {
 }
 
 #[test]
-fn a_storm_of_mappings_does_not_wake_the_reader_for_each() {
+fn an_mmap_storm_does_not_wake_the_reader_per_mapping() {
     let scratch = scratch();
     let line = "count() { cat /proc/$PPID/task/*/status | awk '/^voluntary/ { n += $2 } END { print n }'; }
         before=$(count); began=$(date +%s%N)
         ./app maps 100000 >/dev/null
         echo $(($(count) - before)) $((($(date +%s%N) - began) / 1000000))";
     let printed = stdout(&mut scratch.recorder(&["sh", "-c", line]));
-    let figures = printed.split_whitespace().map(|it| it.parse().unwrap());
-    let [wake_ups, milliseconds]: [u64; 2] = figures.collect::<Vec<_>>().try_into().unwrap();
+    let numbers = printed.split_whitespace().map(|it| it.parse().unwrap());
+    let [wake_ups, milliseconds]: [u64; 2] = numbers.collect::<Vec<_>>().try_into().unwrap();
     // The drain thread wakes every 2 ms, once more after an empty drain, and per quarter ring. The
     // pipeline thread wakes every 128 mappings.
     assert!(
@@ -203,7 +203,7 @@ fn a_storm_of_mappings_does_not_wake_the_reader_for_each() {
 }
 
 #[test]
-fn the_cause_of_a_cut_stack_is_named_and_no_other() {
+fn only_the_actual_cause_of_truncation_is_reported() {
     let causes = [
         ("signal", "sigaltstack"),
         ("sparse", "not resident"),
@@ -216,8 +216,8 @@ fn the_cause_of_a_cut_stack_is_named_and_no_other() {
         let pid = app.process.pid();
         scratch.attach(app, &["-p", &pid]);
         let notes = scratch.notes();
-        for (of_mode, cause) in causes {
-            assert_eq!(notes.contains(cause), of_mode == mode, "{mode}: {notes}");
+        for (cause_mode, cause) in causes {
+            assert_eq!(notes.contains(cause), cause_mode == mode, "{mode}: {notes}");
         }
         assert!(!notes.contains("build it"), "{mode}: {notes}");
     }

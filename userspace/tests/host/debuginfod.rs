@@ -88,7 +88,7 @@ fn wait_for_hangup(stream: &mut TcpStream) {
 }
 
 #[test]
-fn a_folder_serves_unless_it_needs_signatures_or_downloads_are_off() {
+fn a_file_url_is_used_unless_ima_is_enforced_or_debuginfod_is_off() {
     let scratch = recorded();
     let url = format!("file://{}", scratch.path("served").display());
     let off = stdout(report(&scratch, &url).arg("--no-debuginfod"));
@@ -100,18 +100,18 @@ fn a_folder_serves_unless_it_needs_signatures_or_downloads_are_off() {
         "{enforcing}"
     );
     assert!(!scratch.path(CACHED).exists());
-    let named = stdout(&mut report(
+    let symbolized = stdout(&mut report(
         &scratch,
         &format!("ima:enforcing ima:ignore {url}"),
     ));
     assert!(
-        !named.contains("app+0x") && scratch.path(CACHED).exists(),
-        "{named}"
+        !symbolized.contains("app+0x") && scratch.path(CACHED).exists(),
+        "{symbolized}"
     );
 }
 
 #[test]
-fn limits_and_failures_are_named_and_never_cached_as_a_miss() {
+fn limits_and_failures_are_reported_and_never_cached_as_a_miss() {
     let scratch = recorded();
     let (url, requests) = server();
     let mut command = report(&scratch, &url);
@@ -182,7 +182,7 @@ fn headers_are_sent_and_are_on_no_command_line() {
 }
 
 #[test]
-fn downloads_run_side_by_side_show_progress_and_can_be_interrupted() {
+fn downloads_run_concurrently_show_progress_and_can_be_interrupted() {
     let scratch = recorded();
     let script = r#"gcc -s -Wl,--build-id=0xabcde0 "$0/shapes.c" -o other"#;
     succeed(scratch.command("sh").args(["-ec", script, SOURCES]));

@@ -21,7 +21,7 @@ fn runs() -> Scratch {
 }
 
 #[test]
-fn noise_is_set_apart() {
+fn noise_is_not_reported_as_change() {
     let text = runs().run(&["diff", "before", "again", "--fail-above", "0"]);
     assert!(text.contains("No function changed by more than noise explains."));
 }
@@ -96,7 +96,7 @@ fn half_the_time_is_an_improvement_whatever_the_rates() {
 }
 
 #[test]
-fn what_runs_of_one_side_differ_by_is_noise() {
+fn variance_between_runs_of_one_side_is_noise() {
     let scratch = Scratch::new();
     for (name, load) in [
         ("a1", 9000),
@@ -147,7 +147,7 @@ fn lost_samples_do_not_make_a_run_faster() {
 }
 
 #[test]
-fn a_root_that_one_format_has_and_another_lacks_is_no_change() {
+fn a_root_frame_in_only_one_format_is_not_a_change() {
     let scratch = Scratch::new();
     fs::write(scratch.path("short"), "main;work 1000").unwrap();
     fs::write(scratch.path("long"), "app;main;work 1000").unwrap();
@@ -160,7 +160,7 @@ fn a_root_that_one_format_has_and_another_lacks_is_no_change() {
 }
 
 #[test]
-fn a_change_beyond_noise_is_not_called_noise_for_being_small() {
+fn a_small_significant_change_is_not_called_noise() {
     let scratch = Scratch::new();
     fs::write(scratch.path("old"), "main;a 500000\nmain;b 500000").unwrap();
     fs::write(scratch.path("new"), "main;a 509000\nmain;b 491000").unwrap();
@@ -172,7 +172,7 @@ fn a_change_beyond_noise_is_not_called_noise_for_being_small() {
 }
 
 #[test]
-fn time_in_the_kernel_counts_for_a_user_who_may_not_sample_it() {
+fn kernel_time_counts_even_if_it_cannot_be_sampled() {
     let scratch = Scratch::new();
     // Both spin for the same CPU time, and the second then reads for four times as much.
     let script = "import os, sys, time\n\

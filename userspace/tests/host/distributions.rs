@@ -4,63 +4,63 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
-use crate::install::{FIT, lab, make, program, refusal};
+use crate::install::{GOOD_CONFIG, build_error, make, mock_kernel, write_script};
 use crate::support::{Scratch, stdout};
 
 const UBUNTU: &str = "CONFIG_VERSION_SIGNATURE=\"Ubuntu 7.3.0-15.15-generic 7.3.0\"\n";
 const LLVM: &str = "CONFIG_CC_IS_CLANG=y\nCONFIG_CLANG_VERSION=990107\nCONFIG_LD_IS_LLD=y\n";
 /// A mock Kbuild that writes its variables into the output file.
-const TELLING_MAKEFILE: &str = "modules:\n\techo LLVM=$(LLVM) IAS=$(LLVM_IAS) CC=$(CC) LD=$(LD) \
+const ECHO_MAKEFILE: &str = "modules:\n\techo LLVM=$(LLVM) IAS=$(LLVM_IAS) CC=$(CC) LD=$(LD) \
     $(RUSTFLAGS_MODULE) >$(MO)/sysprof_module.ko\n";
 
 fn without_metadata(release: &str, config: &str) -> Scratch {
-    let scratch = lab(release, config);
+    let scratch = mock_kernel(release, config);
     fs::remove_dir_all(scratch.path("linux/rust")).unwrap();
     scratch
 }
 
 /// Mocks `dpkg-query` so that a Debian or Ubuntu package appears to own the headers.
 fn add_dpkg(scratch: &Scratch) {
-    program(scratch, "earlier/dpkg-query", "echo linux-headers: /");
+    write_script(scratch, "earlier/dpkg-query", "echo linux-headers: /");
 }
 
 /// Runs the build `command` and returns the variables that it passed to Kbuild.
 fn variables(scratch: &Scratch, command: &mut Command) -> String {
-    fs::write(scratch.path("linux/Makefile"), TELLING_MAKEFILE).unwrap();
+    fs::write(scratch.path("linux/Makefile"), ECHO_MAKEFILE).unwrap();
     let module = stdout(command.env_remove("CC").env_remove("LLVM"));
     fs::read_to_string(module.trim_end()).unwrap()
 }
 
 #[test]
-fn ubuntus_metadata_is_asked_for_and_then_found_past_a_dangling_link() {
-    let scratch = without_metadata("7.3.0-15-generic", &format!("{FIT}{UBUNTU}"));
+fn ubuntus_metadata_package_is_suggested_then_found_despite_a_dangling_link() {
+    let scratch = without_metadata("7.3.0-15-generic", &format!("{GOOD_CONFIG}{UBUNTU}"));
     add_dpkg(&scratch);
     let hwe = "../linux-hwe-7.3-lib-rust-7.3.0-15-generic/rust";
     symlink(hwe, scratch.path("linux/rust")).unwrap();
-    let message = refusal(&scratch);
+    let message = build_error(&scratch);
     assert!(
         message.contains("apt install linux-lib-rust-7.3.0-15-generic'")
             && !message.contains("apt update"),
         "{message}"
     );
 
-    let folder = scratch.path("linux-lib-rust-7.3.0-15-generic/rust");
-    fs::create_dir_all(&folder).unwrap();
-    fs::write(folder.join("libkernel.rmeta"), "").unwrap();
+    let dir = scratch.path("linux-lib-rust-7.3.0-15-generic/rust");
+    fs::create_dir_all(&dir).unwrap();
+    fs::write(dir.join("libkernel.rmeta"), "").unwrap();
     let given = variables(&scratch, &mut make(&scratch, "module"));
     assert!(
-        given.ends_with(&format!(" -L{}\n", folder.display())),
+        given.ends_with(&format!(" -L{}\n", dir.display())),
         "{given}"
     );
 }
 
 #[test]
-fn arch_is_told_its_package_and_fedora_its_recipe() {
-    let arch = without_metadata("7.3.1-1-lts", FIT);
+fn arch_gets_a_package_name_and_fedora_build_steps() {
+    let arch = without_metadata("7.3.1-1-lts", GOOD_CONFIG);
     fs::write(arch.path("pkgbase"), "linux-lts\n").unwrap();
-    assert!(refusal(&arch).contains("pacman -S linux-lts-headers"));
+    assert!(build_error(&arch).contains("pacman -S linux-lts-headers"));
 
-    let message = refusal(&without_metadata("7.3.1-200.fc44.x86_64", FIT));
+    let message = build_error(&without_metadata("7.3.1-200.fc44.x86_64", GOOD_CONFIG));
     for step in [
         "download-build --arch=src kernel-7.3.1-200.fc44\n",
         "-name linux-7.3.1-200.fc44.x86_64)",
@@ -71,8 +71,8 @@ fn arch_is_told_its_package_and_fedora_its_recipe() {
 }
 
 #[test]
-fn missing_headers_are_named_unless_the_kernel_is_too_old() {
-    let scratch = lab("7.3.1", FIT);
+fn missing_headers_are_reported_unless_the_kernel_is_too_old() {
+    let scratch = mock_kernel("7.3.1", GOOD_CONFIG);
     fs::create_dir_all(scratch.path("modules/7.3.1-zen1")).unwrap();
     fs::write(scratch.path("modules/7.3.1-zen1/pkgbase"), "linux-zen\n").unwrap();
     for (release, advice) in [
@@ -91,10 +91,10 @@ fn missing_headers_are_named_unless_the_kernel_is_too_old() {
 }
 
 #[test]
-fn a_kernel_that_is_too_old_is_refused_for_that() {
-    let message = refusal(&lab(
+fn a_too_old_kernel_is_rejected_for_its_version() {
+    let message = build_error(&mock_kernel(
         "6.12.57+deb13-amd64",
-        &FIT.replace("CONFIG_RUST=y", ""),
+        &GOOD_CONFIG.replace("CONFIG_RUST=y", ""),
     ));
     assert!(
         message.contains("or later, and this is 6.12") && message.contains("-b perf"),
@@ -103,9 +103,9 @@ fn a_kernel_that_is_too_old_is_refused_for_that() {
 }
 
 #[test]
-fn a_missing_rustc_is_traced_to_its_maker() {
+fn advice_for_a_missing_rustc_matches_its_vendor() {
     const TARBALL: &str = " (built from a source tarball)";
-    for (maker, config, has_dpkg, advice) in [
+    for (vendor, config, has_dpkg, advice) in [
         (
             " (Fedora 1.2.3-1.fc44)",
             "",
@@ -123,31 +123,31 @@ fn a_missing_rustc_is_traced_to_its_maker() {
         (TARBALL, "", false, "Install that rustc"),
         ("", "", true, "rustup toolchain install 1.2.3 "),
     ] {
-        let version = format!("1.2.3 (0123abcde 2026-01-01){maker}");
-        let scratch = lab(
+        let version = format!("1.2.3 (0123abcde 2026-01-01){vendor}");
+        let scratch = mock_kernel(
             "7.3.1",
-            &(FIT.replace("1.0.0 (made up)", &version) + config),
+            &(GOOD_CONFIG.replace("1.0.0 (made up)", &version) + config),
         );
         if has_dpkg {
             add_dpkg(&scratch);
         }
-        let message = refusal(&scratch);
+        let message = build_error(&scratch);
         assert!(message.contains(advice), "{message}");
     }
 }
 
 #[test]
 fn a_module_is_built_with_its_kernels_tools() {
-    let scratch = lab("7.3.1", &format!("{FIT}{LLVM}"));
-    program(&scratch, "later/clang-99", "");
-    let message = refusal(&scratch);
+    let scratch = mock_kernel("7.3.1", &format!("{GOOD_CONFIG}{LLVM}"));
+    write_script(&scratch, "later/clang-99", "");
+    let message = build_error(&scratch);
     assert!(
         message.contains("missing: ld.lld-99 llvm-ar-99")
             && message.contains("apt install clang-99 lld-99 llvm-99"),
         "{message}"
     );
     for tool in ["ld.lld", "llvm-ar", "llvm-nm", "llvm-objcopy"] {
-        program(&scratch, &format!("later/{tool}-99"), "");
+        write_script(&scratch, &format!("later/{tool}-99"), "");
     }
     for (config, expected) in [
         (LLVM.into(), "LLVM=-99 IAS= "),
@@ -160,7 +160,11 @@ fn a_module_is_built_with_its_kernels_tools() {
             "LLVM= IAS= CC=gcc LD=ld.lld\n",
         ),
     ] {
-        fs::write(scratch.path("linux/.config"), format!("{FIT}{config}")).unwrap();
+        fs::write(
+            scratch.path("linux/.config"),
+            format!("{GOOD_CONFIG}{config}"),
+        )
+        .unwrap();
         let given = variables(&scratch, &mut make(&scratch, "module"));
         assert!(given.starts_with(expected), "{given}");
     }

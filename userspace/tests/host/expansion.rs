@@ -41,7 +41,7 @@ fn with_input(content: impl AsRef<[u8]>) -> Scratch {
 }
 
 #[track_caller]
-fn assert_refusal(scratch: &Scratch, arguments: &str, limit: &str) {
+fn assert_rejected(scratch: &Scratch, arguments: &str, limit: &str) {
     let message = capped(scratch, arguments).unwrap_err();
     assert!(
         message.contains(limit) && message.contains("SYSPROF_TRUST_INPUT=1"),
@@ -111,7 +111,7 @@ fn long_names(count: u64) -> Vec<u8> {
 }
 
 #[test]
-fn what_expands_past_a_limit_is_refused_with_the_limit_and_the_remedy() {
+fn input_that_expands_past_a_limit_is_rejected_with_the_override() {
     let inlined = pprof(
         &functions("f".into(), 16_000, 5000),
         (0..5000).map(|root| vec![1, root + 2]),
@@ -133,14 +133,14 @@ fn what_expands_past_a_limit_is_refused_with_the_limit_and_the_remedy() {
         (b"\n".repeat(30_000_000), "lines, frames and tags"),
         (b"a 1 cycles:\n".repeat(1_500_000), "samples and records"),
     ] {
-        assert_refusal(&with_input(content), "report in", limit);
+        assert_rejected(&with_input(content), "report in", limit);
     }
 }
 
 #[test]
 fn a_trusted_file_is_read_past_the_limits() {
     let scratch = with_input(deep_stacks(200));
-    assert_refusal(&scratch, "report - <in", "call tree nodes");
+    assert_rejected(&scratch, "report - <in", "call tree nodes");
     let mut report = scratch.sysprof(&["report", "in", "-f", "json"]);
     let printed = crate::support::stdout(report.env("SYSPROF_TRUST_INPUT", "1"));
     assert_eq!(
@@ -161,43 +161,47 @@ fn deep_stacks_go_through_every_output() {
     for format in ["tree", "flat", "callers", "lines", "annotate", "folded"] {
         capped(&scratch, &format!("report in -f {format}")).unwrap();
     }
-    for ending in [
+    for extension in [
         "html", "svg", "json", "otlp", "pprof", "syscap", "xml", "folded",
     ] {
-        capped(&scratch, &format!("export in -o out.{ending}")).unwrap();
+        capped(&scratch, &format!("export in -o out.{extension}")).unwrap();
     }
-    for ending in ["pprof", "syscap", "xml", "folded"] {
-        assert_eq!(weight(&scratch, &format!("out.{ending}")), 100, "{ending}");
+    for extension in ["pprof", "syscap", "xml", "folded"] {
+        assert_eq!(
+            weight(&scratch, &format!("out.{extension}")),
+            100,
+            "{extension}"
+        );
     }
-    for ending in ["txt", "json", "svg", "html"] {
-        capped(&scratch, &format!("diff in in -o out.{ending}")).unwrap();
-        assert!(megabytes(&scratch, &format!("out.{ending}")) < 10);
+    for extension in ["txt", "json", "svg", "html"] {
+        capped(&scratch, &format!("diff in in -o out.{extension}")).unwrap();
+        assert!(megabytes(&scratch, &format!("out.{extension}")) < 10);
     }
 }
 
 #[test]
-fn long_names_bound_the_flame_graph_and_refuse_folded_text() {
+fn long_names_limit_the_flame_graph_and_fail_folded_output() {
     let scratch = with_input(long_names(5));
-    let remark = capped(&scratch, "export in -o out.svg").unwrap();
-    assert!(remark.contains("of up to 100% are left out"), "{remark}");
+    let warning = capped(&scratch, "export in -o out.svg").unwrap();
+    assert!(warning.contains("of up to 100% are left out"), "{warning}");
     assert!(megabytes(&scratch, "out.svg") < 20);
     for arguments in ["export in -o out.folded", "report in -f folded"] {
-        assert_refusal(&scratch, arguments, "bytes of output");
+        assert_rejected(&scratch, arguments, "bytes of output");
     }
 }
 
 #[test]
 fn a_heavy_stack_is_scaled_down_and_not_repeated() {
     let scratch = with_input("f;".repeat(1000) + "g 1000000000\n");
-    let remark = capped(&scratch, "export in -o out.syscap").unwrap();
-    let (_, scale) = remark.split_once("stands for ").unwrap();
+    let warning = capped(&scratch, "export in -o out.syscap").unwrap();
+    let (_, scale) = warning.split_once("stands for ").unwrap();
     let scale: u64 = scale.split(' ').next().unwrap().parse().unwrap();
     assert!((weight(&scratch, "out.syscap") * scale).abs_diff(1_000_000_000) <= scale);
     assert!(megabytes(&scratch, "out.syscap") < 100);
 }
 
 #[test]
-fn a_recursive_program_gives_pictures_of_bounded_size_that_say_what_they_omit() {
+fn recursion_gives_bounded_flame_graphs_that_report_omissions() {
     // Like five seconds of a recursive tree walk: 5,000 distinct stacks, 200 frames deep.
     let mut random = fastrand::Rng::with_seed(1);
     let mut stack = || {
@@ -205,8 +209,8 @@ fn a_recursive_program_gives_pictures_of_bounded_size_that_say_what_they_omit() 
         format!("main{} 1\n", calls.collect::<String>())
     };
     let scratch = with_input((0..5000).map(|_| stack()).collect::<String>());
-    let remark = capped(&scratch, "export in -o out.svg").unwrap();
-    assert!(remark.contains("--focus"), "{remark}");
+    let warning = capped(&scratch, "export in -o out.svg").unwrap();
+    assert!(warning.contains("--focus"), "{warning}");
     capped(&scratch, "diff in in -o diff.svg").unwrap();
     for file in ["out.svg", "diff.svg"] {
         let graph = fs::read_to_string(scratch.path(file)).unwrap();

@@ -10,7 +10,7 @@ use crate::report::json;
 use crate::stacks::{self, COSTS, STACKS};
 use crate::support::{self, Scratch};
 
-const READERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/readers");
+const HELPERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/readers");
 
 fn exported(name: &str) -> Scratch {
     let scratch = stacks::scratch();
@@ -80,16 +80,17 @@ fn libsysprof_sees_the_same_stacks() {
                 .args(["--cflags", "--libs", "sysprof-4"]),
         );
     let mut compile = scratch.command("cc");
-    compile.args([&format!("{READERS}/syscap.c"), "-o", "reader"]);
+    compile.args([&format!("{HELPERS}/syscap.c"), "-o", "reader"]);
     support::succeed(compile.args(flags.split_whitespace()));
-    let theirs = support::stdout(scratch.command(scratch.path("reader")).arg("out.syscap"));
-    fs::write(scratch.path("theirs"), theirs).unwrap();
+    let folded_by_libsysprof =
+        support::stdout(scratch.command(scratch.path("reader")).arg("out.syscap"));
+    fs::write(scratch.path("theirs"), folded_by_libsysprof).unwrap();
     let folded = scratch.run(&["report", "theirs", "--format", "folded"]);
     assert_eq!(folded, STACKS.replace("_[i]", ""));
 }
 
 #[test]
-fn the_flame_graph_has_its_count_and_a_key() {
+fn the_flame_graph_has_a_sample_count_and_a_legend() {
     let graph = fs::read_to_string(exported("out.svg").path("out.svg")).unwrap();
     for text in [
         ">1000 samples, 0 samples lost.",
@@ -103,7 +104,7 @@ fn the_flame_graph_has_its_count_and_a_key() {
 #[test]
 fn chromium_zooms_and_searches_the_flame_graph() {
     let scratch = exported("out.svg");
-    fs::copy(format!("{READERS}/flame.html"), scratch.path("flame.html")).unwrap();
+    fs::copy(format!("{HELPERS}/flame.html"), scratch.path("flame.html")).unwrap();
     let mut chromium = scratch.command("chromium");
     chromium.args([
         "--headless",
@@ -178,13 +179,13 @@ fn waits_are_exported_as_time() {
         "./app",
         "0.1",
     ]);
-    let ours = json(&scratch, &["in", "--function", "nap"]);
+    let nap_report = json(&scratch, &["in", "--function", "nap"]);
     assert_eq!(
-        (&ours["event"], &ours["unit"]),
+        (&nap_report["event"], &nap_report["unit"]),
         (&"wall".into(), &"microseconds".into())
     );
-    let napped = ours["functions"][0]["total"].as_u64().unwrap();
-    assert!(napped > 0, "{ours:#}");
+    let napped = nap_report["functions"][0]["total"].as_u64().unwrap();
+    assert!(napped > 0, "{nap_report:#}");
     for name in ["out.pprof", "out.json", "out.svg"] {
         scratch.run(&["export", "in", "-o", name]);
     }
@@ -211,7 +212,7 @@ fn classic_xml_reads_back() {
 }
 
 #[test]
-fn a_refusal_leaves_every_file_as_it_was() {
+fn a_failed_export_changes_no_file() {
     let scratch = exported("out.svg");
     let contents = || ["in.folded", "out.svg"].map(|name| fs::read(scratch.path(name)).unwrap());
     let before = contents();
@@ -231,7 +232,7 @@ fn a_refusal_leaves_every_file_as_it_was() {
 }
 
 #[test]
-fn an_ending_in_capitals_means_the_same() {
+fn the_extension_is_case_insensitive() {
     let scratch = stacks::scratch();
     scratch.run(&["export", "in.folded", "-o", "OUT.JSON.GZ"]);
     let bytes = fs::read(scratch.path("OUT.JSON.GZ")).unwrap();

@@ -39,31 +39,34 @@ fn cost(report: &Value, function: &str, key: &str) -> u64 {
 }
 
 /// Checks the total sample count and the hot functions' counts against `perf report`.
-fn assert_as_perf_reports(scratch: &Scratch, file: &str) -> Value {
-    let theirs = shell(
+fn assert_matches_perf_report(scratch: &Scratch, file: &str) -> Value {
+    let from_perf = shell(
         scratch,
         &format!("perf report -i {file} -q --no-children -g none -F sample,sym"),
     );
-    let rows: Vec<(u64, &str)> = (theirs.lines().map(str::split_whitespace))
+    let rows: Vec<(u64, &str)> = (from_perf.lines().map(str::split_whitespace))
         .filter_map(|mut words| Some((words.next()?.parse().ok()?, words.nth(1)?)))
         .collect();
-    let ours = json(scratch, &[file]);
-    assert_eq!(ours["samples"], rows.iter().map(|row| row.0).sum::<u64>());
+    let imported = json(scratch, &[file]);
+    assert_eq!(
+        imported["samples"],
+        rows.iter().map(|row| row.0).sum::<u64>()
+    );
     for function in ["hot", "warm"] {
         assert!(
-            rows.contains(&(cost(&ours, function, "self"), function)),
-            "{theirs}\n{ours:#}"
+            rows.contains(&(cost(&imported, function, "self"), function)),
+            "{from_perf}\n{imported:#}"
         );
     }
-    assert_eq!(ours["functions"][0]["name"], "hot");
-    ours
+    assert_eq!(imported["functions"][0]["name"], "hot");
+    imported
 }
 
 #[test]
-fn call_chains_give_what_perf_reports() {
+fn callchains_match_perf_report() {
     for (options, file) in [("", "perf.data"), ("-z", "perf.data"), ("-o -", "stream")] {
         let scratch = record(&format!("-e cpu-clock:u -g {options}"));
-        let report = assert_as_perf_reports(&scratch, file);
+        let report = assert_matches_perf_report(&scratch, file);
         assert!(
             cost(&report, "main", "total") > cost(&report, "hot", "self"),
             "{options}"
@@ -76,15 +79,15 @@ fn call_chains_give_what_perf_reports() {
 #[test]
 fn stack_copies_are_unwound() {
     let scratch = record("-e cpu-clock:u --call-graph dwarf -z");
-    let report = assert_as_perf_reports(&scratch, "perf.data");
+    let report = assert_matches_perf_report(&scratch, "perf.data");
     // libc has no frame pointers, so the frame-pointer chain would not reach `_start`.
     assert!(cost(&report, "_start", "total") > cost(&report, "hot", "self"));
     assert!(report["whole_stacks"].as_f64().unwrap() > 0.95);
 }
 
 #[test]
-fn a_recording_with_no_stacks_says_so() {
-    let report = assert_as_perf_reports(&record("-e cpu-clock:u"), "perf.data");
+fn a_recording_without_stacks_gets_a_note() {
+    let report = assert_matches_perf_report(&record("-e cpu-clock:u"), "perf.data");
     assert!(report["notes"].to_string().contains("no call stacks"));
 }
 
@@ -107,7 +110,7 @@ fn the_first_event_is_shown_and_the_others_can_be_picked() {
 }
 
 #[test]
-fn a_rebuilt_program_is_named_from_perfs_copy_or_not_at_all() {
+fn a_rebuilt_program_is_symbolized_only_from_the_build_id_cache() {
     let scratch = record("-e cpu-clock:u -g");
     fs::remove_file(scratch.path("app")).unwrap();
     fs::copy(BINARY, scratch.path("app")).unwrap();
@@ -120,7 +123,7 @@ fn a_rebuilt_program_is_named_from_perfs_copy_or_not_at_all() {
 }
 
 #[test]
-fn a_time_range_picks_its_share() {
+fn time_ranges_partition_the_samples() {
     let scratch = record("-e cpu-clock:u -g");
     let count = |range| {
         json(&scratch, &["perf.data", "--time", range])["samples"]
@@ -135,7 +138,7 @@ fn a_time_range_picks_its_share() {
 }
 
 #[test]
-fn the_text_of_perf_script_gives_what_its_recording_does() {
+fn perf_script_text_matches_its_perf_data() {
     let scratch = record("-e cpu-clock:u -g");
     let binary = json(&scratch, &["perf.data"]);
     for options in [
@@ -157,7 +160,7 @@ fn the_text_of_perf_script_gives_what_its_recording_does() {
 }
 
 #[test]
-fn the_hot_instruction_of_an_inlined_loop_is_the_one_that_perf_annotates() {
+fn annotation_of_an_inlined_loop_matches_perf_annotate() {
     let scratch = Scratch::new();
     let source = concat!(
         env!("CARGO_MANIFEST_DIR"),
@@ -172,7 +175,7 @@ fn the_hot_instruction_of_an_inlined_loop_is_the_one_that_perf_annotates() {
         &scratch,
         "perf record -q -F 1000 -e cpu-clock:u --call-graph dwarf,1024 -o perf.data ./app 0.3",
     );
-    let theirs = shell(
+    let from_perf = shell(
         &scratch,
         "perf annotate -i perf.data --stdio --no-source -n -d app",
     );
@@ -182,9 +185,9 @@ fn the_hot_instruction_of_an_inlined_loop_is_the_one_that_perf_annotates() {
         let count: u64 = fields.next()?.parse().ok()?;
         Some((u64::from_str_radix(fields.next()?, 16).ok()?, count))
     };
-    let hottest = theirs.split("Source code & Disassembly").nth(1).unwrap();
-    let mut theirs: Vec<_> = hottest.lines().filter_map(counts).collect();
-    theirs.retain(|&(_, count)| count > 0);
+    let hottest = from_perf.split("Source code & Disassembly").nth(1).unwrap();
+    let mut from_perf: Vec<_> = hottest.lines().filter_map(counts).collect();
+    from_perf.retain(|&(_, count)| count > 0);
 
     let annotate = |function: &str| {
         let arguments = [
@@ -207,10 +210,10 @@ fn the_hot_instruction_of_an_inlined_loop_is_the_one_that_perf_annotates() {
         let address = it["address"].as_str()?.strip_prefix("0x")?;
         Some((u64::from_str_radix(address, 16).ok()?, it["self"].as_u64()?))
     };
-    let mut ours: Vec<_> = instructions.iter().filter_map(count).collect();
-    ours.retain(|&(_, count)| count > 0);
-    assert!(!ours.is_empty());
-    assert_eq!(ours, theirs);
+    let mut imported: Vec<_> = instructions.iter().filter_map(count).collect();
+    imported.retain(|&(_, count)| count > 0);
+    assert!(!imported.is_empty());
+    assert_eq!(imported, from_perf);
     let division = instructions
         .iter()
         .find(|it| it["text"].as_str().unwrap().starts_with("div"));
@@ -263,7 +266,7 @@ fn any_input_may_be_compressed_and_several_are_merged() {
 }
 
 #[test]
-fn a_profile_of_gos_runtime_gives_what_pprof_shows() {
+fn a_go_runtime_profile_matches_pprof() {
     const PROGRAM: &str = r#"package main
 import ("os"; "runtime/pprof")
 var sum int
@@ -275,21 +278,24 @@ func main() { pprof.StartCPUProfile(os.Stdout); spin(); pprof.StopCPUProfile() }
     fs::write(scratch.path("main.go"), PROGRAM).unwrap();
     let output = support::succeed(scratch.command("go").args(["run", "main.go"]));
     fs::write(scratch.path("cpu.pprof"), output.stdout).unwrap();
-    let ours = json(&scratch, &["cpu.pprof"]);
-    assert_eq!(ours["period_ns"], 10_000_000);
-    assert!(cost(&ours, "main.spin", "total") > 0);
-    assert!(ours["whole_stacks"].as_f64().unwrap() > 0.9, "{ours:#}");
+    let imported = json(&scratch, &["cpu.pprof"]);
+    assert_eq!(imported["period_ns"], 10_000_000);
+    assert!(cost(&imported, "main.spin", "total") > 0);
+    assert!(
+        imported["whole_stacks"].as_f64().unwrap() > 0.9,
+        "{imported:#}"
+    );
     for (name, own, total) in crate::export::pprof_top(&scratch, "cpu.pprof", "ms") {
         let name = name.trim_end_matches(" (inline)");
         assert_eq!(
             [own, total],
-            ["self", "total"].map(|key| 10 * cost(&ours, name, key))
+            ["self", "total"].map(|key| 10 * cost(&imported, name, key))
         );
     }
 }
 
 #[test]
-fn a_program_with_no_build_id_is_not_named_from_a_later_build() {
+fn a_program_without_build_id_is_not_symbolized_from_a_later_build() {
     let scratch = record("-e cpu-clock:u --no-buildid");
     assert!(shell(&scratch, "$S report perf.data -n 1").contains(" hot "));
     let text = shell(&scratch, "touch -d tomorrow app; $S report perf.data");
@@ -300,7 +306,7 @@ fn a_program_with_no_build_id_is_not_named_from_a_later_build() {
 }
 
 #[test]
-fn a_format_that_is_not_read_is_named_even_when_compressed() {
+fn an_unsupported_format_is_identified_even_when_compressed() {
     let scratch = Scratch::new();
     fs::write(
         scratch.path("in"),

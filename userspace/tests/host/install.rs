@@ -7,11 +7,11 @@ use std::process::Command;
 use crate::support::{BINARY, Scratch, stdout, succeed};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-pub const FIT: &str = "CONFIG_X86_64=y\nCONFIG_MODULES=y\nCONFIG_PERF_EVENTS=y\nCONFIG_RUST=y\n\
+pub const GOOD_CONFIG: &str = "CONFIG_X86_64=y\nCONFIG_MODULES=y\nCONFIG_PERF_EVENTS=y\nCONFIG_RUST=y\n\
     CONFIG_RUSTC_VERSION_TEXT=\"rustc 1.0.0 (made up)\"\n";
 
 /// Writes a shell script. [`make`] puts `earlier/` first in `PATH` and `later/` last.
-pub fn program(scratch: &Scratch, name: &str, line: &str) {
+pub fn write_script(scratch: &Scratch, name: &str, line: &str) {
     let path = scratch.path(name);
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(&path, format!("#!/bin/sh\n{line}\n")).unwrap();
@@ -19,7 +19,7 @@ pub fn program(scratch: &Scratch, name: &str, line: &str) {
 }
 
 /// Creates a checkout and mock kernel headers, whose Kbuild writes `$(RUSTC)` as the module.
-pub fn lab(release: &str, config: &str) -> Scratch {
+pub fn mock_kernel(release: &str, config: &str) -> Scratch {
     let scratch = Scratch::new();
     let write = |name: &str, text: &str| {
         fs::create_dir_all(scratch.path(name).parent().unwrap()).unwrap();
@@ -35,7 +35,7 @@ pub fn lab(release: &str, config: &str) -> Scratch {
         "linux/Makefile",
         "modules:\n\techo $(RUSTC) >$(MO)/sysprof_module.ko\n",
     );
-    program(&scratch, "later/rustc", "echo 'rustc 1.0.0 (made up)'");
+    write_script(&scratch, "later/rustc", "echo 'rustc 1.0.0 (made up)'");
     fs::create_dir(scratch.path("checkout")).unwrap();
     let parts =
         "Makefile Kbuild CHANGELOG.md COPYING LICENSE-MIT docs kmod packaging scripts shared-abi";
@@ -66,7 +66,7 @@ pub fn make(scratch: &Scratch, target: &str) -> Command {
     command
 }
 
-pub fn refusal(scratch: &Scratch) -> String {
+pub fn build_error(scratch: &Scratch) -> String {
     let output = make(scratch, "module").output().unwrap();
     assert!(!output.status.success());
     String::from_utf8(output.stderr).unwrap()
@@ -77,29 +77,29 @@ fn staged(scratch: &Scratch) -> String {
 }
 
 #[test]
-fn each_unfit_kernel_is_told_apart() {
+fn each_unsupported_kernel_gets_its_own_error() {
     for (line, cause) in [
         ("CONFIG_X86_64=y", "neither x86-64 nor arm64"),
         ("CONFIG_MODULES=y", "no CONFIG_MODULES"),
         ("CONFIG_RUST=y", "no CONFIG_RUST"),
         ("made up", "the very same compiler"),
     ] {
-        let message = refusal(&lab("7.3.1", &FIT.replace(line, "")));
+        let message = build_error(&mock_kernel("7.3.1", &GOOD_CONFIG.replace(line, "")));
         assert!(
             message.contains(cause) && message.contains("-b perf"),
             "{message}"
         );
     }
-    let scratch = lab("7.3.1", FIT);
+    let scratch = mock_kernel("7.3.1", GOOD_CONFIG);
     fs::remove_file(scratch.path("linux/rust/libkernel.rmeta")).unwrap();
-    assert!(refusal(&scratch).contains("no Rust metadata"));
+    assert!(build_error(&scratch).contains("no Rust metadata"));
     fs::remove_file(scratch.path("linux/.config")).unwrap();
-    assert!(refusal(&scratch).contains("no kernel headers"));
+    assert!(build_error(&scratch).contains("no kernel headers"));
 }
 
 #[test]
-fn the_kernels_compiler_is_found_behind_another() {
-    let scratch = lab("7.3.1", FIT);
+fn the_kernels_rustc_is_found_later_in_path() {
+    let scratch = mock_kernel("7.3.1", GOOD_CONFIG);
     let module = stdout(&mut make(&scratch, "module"));
     let compiler = fs::read_to_string(module.trim_end()).unwrap();
     assert_eq!(
@@ -109,9 +109,9 @@ fn the_kernels_compiler_is_found_behind_another() {
 }
 
 #[test]
-fn another_version_is_called_untested_and_built() {
+fn an_untested_kernel_version_builds_with_a_warning() {
     for (release, is_tested) in [("7.2.0+x", true), ("7.3.1", true), ("7.30.1", false)] {
-        let output = succeed(&mut make(&lab(release, FIT), "module"));
+        let output = succeed(&mut make(&mock_kernel(release, GOOD_CONFIG), "module"));
         let message = String::from_utf8(output.stderr).unwrap();
         assert_eq!(
             message.contains("untested on Linux 7.30"),
@@ -122,8 +122,8 @@ fn another_version_is_called_untested_and_built() {
 }
 
 #[test]
-fn uninstall_removes_all_that_install_put_there() {
-    let scratch = lab("7.3.1", FIT);
+fn uninstall_removes_every_installed_file() {
+    let scratch = mock_kernel("7.3.1", GOOD_CONFIG);
     succeed(&mut make(&scratch, "install"));
     let files = staged(&scratch);
     for name in [
@@ -154,8 +154,8 @@ fn uninstall_removes_all_that_install_put_there() {
 }
 
 #[test]
-fn the_agents_unit_names_its_files_and_changed_settings_are_kept() {
-    let scratch = lab("7.3.1", FIT);
+fn the_agents_unit_has_installed_paths_and_edited_settings_are_kept() {
+    let scratch = mock_kernel("7.3.1", GOOD_CONFIG);
     succeed(&mut make(&scratch, "install-reader"));
     let top = scratch.path("stage/opt/some where");
     let unit = fs::read_to_string(top.join("lib/systemd/system/sysprof-rs-agent.service")).unwrap();
@@ -210,15 +210,15 @@ fn a_module_that_does_not_build_never_fails_a_kernels_installation() {
             format!("[ $1 = status ] && echo '{status}' && return; echo $1 $7; return {build}");
         let script = format!("dkms() {{ {dkms}; }}\n{hook}");
         let output = succeed(scratch.command("sh").args(["-c", &script, "hook", kernel]));
-        let said = String::from_utf8(output.stderr).unwrap();
-        assert_eq!(said.split(',').next().unwrap(), expected);
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(message.split(',').next().unwrap(), expected);
         assert_eq!(output.stdout, b"");
     }
 }
 
 #[test]
-fn install_says_when_it_leaves_the_module_out() {
-    let scratch = lab("7.3.1", &FIT.replace("CONFIG_RUST=y", ""));
+fn install_reports_skipping_the_module() {
+    let scratch = mock_kernel("7.3.1", &GOOD_CONFIG.replace("CONFIG_RUST=y", ""));
     let message = String::from_utf8(succeed(&mut make(&scratch, "install")).stderr).unwrap();
     assert!(
         message.contains("no CONFIG_RUST") && message.contains("without the module"),

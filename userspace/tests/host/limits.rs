@@ -10,9 +10,9 @@ use object::{Object, ObjectSection};
 
 use crate::support::{BINARY, Scratch, succeed};
 
-const MOST_MEGABYTES: u64 = 600;
+const MAX_MEGABYTES: u64 = 600;
 /// CPU time, so that load on the machine does not matter.
-const MOST_SECONDS: u32 = 30;
+const MAX_SECONDS: u32 = 30;
 
 /// Runs `sysprof-rs` under both limits, feeding it `head` and then `endless` (if not empty)
 /// repeated forever. Returns whether it succeeded, and its stderr.
@@ -20,7 +20,7 @@ fn capped(scratch: &Scratch, arguments: &[&str], head: &[u8], endless: &[u8]) ->
     let mut child = (scratch.command("sh"))
         .args([
             "-c",
-            &format!("ulimit -t {MOST_SECONDS}; exec \"$@\" 2>messages"),
+            &format!("ulimit -t {MAX_SECONDS}; exec \"$@\" 2>messages"),
         ])
         .args(["sh", BINARY])
         .args(arguments)
@@ -35,13 +35,15 @@ fn capped(scratch: &Scratch, arguments: &[&str], head: &[u8], endless: &[u8]) ->
         while !endless.is_empty() && input.write_all(&endless).is_ok() {}
     });
     let status = loop {
-        let facts = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
-        let peak = facts.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+        let proc_status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
+        let peak = proc_status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmHWM:"));
         let peak = peak.map_or(0, |it| it.trim_end_matches("kB").trim().parse().unwrap());
-        if peak > MOST_MEGABYTES << 10 {
+        if peak > MAX_MEGABYTES << 10 {
             child.kill().unwrap();
             child.wait().unwrap();
-            panic!("it took more than {MOST_MEGABYTES} MB");
+            panic!("it took more than {MAX_MEGABYTES} MB");
         }
         match child.try_wait().unwrap() {
             Some(status) => break status,
@@ -54,27 +56,27 @@ fn capped(scratch: &Scratch, arguments: &[&str], head: &[u8], endless: &[u8]) ->
 }
 
 #[track_caller]
-fn assert_refused(head: impl AsRef<[u8]>, endless: &[u8], reason: &str) {
+fn assert_rejected(head: impl AsRef<[u8]>, endless: &[u8], reason: &str) {
     let (succeeded, messages) = capped(&Scratch::new(), &["report", "-"], head.as_ref(), endless);
     assert!(!succeeded && messages.contains(reason), "{messages}");
 }
 
 #[test]
-fn folded_stacks_past_a_limit_are_refused() {
-    assert_refused("", b"a", "longer than the limit");
-    assert_refused("a;".repeat(1 << 20) + "a 1\n", b"", "deeper than the limit");
+fn folded_stacks_past_a_limit_are_rejected() {
+    assert_rejected("", b"a", "longer than the limit");
+    assert_rejected("a;".repeat(1 << 20) + "a 1\n", b"", "deeper than the limit");
 }
 
 #[test]
-fn xml_past_a_limit_is_refused() {
-    assert_refused("<profile>", b"<a>", "nest too deeply");
+fn xml_past_a_limit_is_rejected() {
+    assert_rejected("<profile>", b"<a>", "nest too deeply");
     for start in ["", "<!--", "<![CDATA[", "<a b='", "<"] {
-        assert_refused(format!("<profile>{start}"), b"a", "longer than the limit");
+        assert_rejected(format!("<profile>{start}"), b"a", "longer than the limit");
     }
     let pieces = format!("{}&amp;", "a".repeat(200));
-    assert_refused("<profile>", pieces.as_bytes(), "longer than the limit");
+    assert_rejected("<profile>", pieces.as_bytes(), "longer than the limit");
     let laughs = "<!DOCTYPE profile [<!ENTITY a '&a;&a;'>]><profile>&a;</profile>";
-    assert_refused(laughs, b"", "&a; is unknown");
+    assert_rejected(laughs, b"", "&a; is unknown");
 }
 
 /// Encodes a capture from (type, contents) blocks, as specified in `docs/capture.md`.
@@ -91,16 +93,16 @@ fn capture(blocks: &[(u8, &[u8])]) -> Vec<u8> {
 }
 
 #[test]
-fn a_capture_past_a_limit_is_refused() {
+fn a_capture_past_a_limit_is_rejected() {
     const DATA: u8 = 2;
     let zeros = vec![0; 30 << 20];
-    assert_refused(capture(&[(99, &zeros[..]); 12]), b"", "times its size");
+    assert_rejected(capture(&[(99, &zeros[..]); 12]), b"", "times its size");
     // First 2^35 threads; then no threads, files or locations, but a stack of 2^21 frames.
     let threads = [&[0x80, 0x80, 0x80, 0x80, 0x80, 1], &zeros[..]].concat();
-    assert_refused(capture(&[(DATA, &threads)]), b"", "times its size");
-    let chain = [&[0, 0, 0, 0x80, 0x80, 0x80, 1], &zeros[..]].concat();
-    assert_refused(capture(&[(DATA, &chain)]), b"", "deeper than the limit");
-    assert_refused(capture(&[]), b"\xff", "is damaged");
+    assert_rejected(capture(&[(DATA, &threads)]), b"", "times its size");
+    let stack = [&[0, 0, 0, 0x80, 0x80, 0x80, 1], &zeros[..]].concat();
+    assert_rejected(capture(&[(DATA, &stack)]), b"", "deeper than the limit");
+    assert_rejected(capture(&[]), b"\xff", "is damaged");
 }
 
 /// A short-running program whose ELF file the tests corrupt.
@@ -135,7 +137,7 @@ impl Program {
         u64::from_le_bytes(bytes[0x28..0x30].try_into().unwrap()) + 64 * index as u64
     }
 
-    fn place(&self, header: u64, offset: u64, size: u64) {
+    fn set_extent(&self, header: u64, offset: u64, size: u64) {
         self.patch(
             header + 24,
             [offset, size].map(u64::to_le_bytes).as_flattened(),
@@ -158,7 +160,7 @@ impl Program {
 #[test]
 fn a_program_may_claim_a_hundred_million_sections() {
     let program = Program::new();
-    program.place(program.header(None), 0, 100_000_000);
+    program.set_extent(program.header(None), 0, 100_000_000);
     program.patch(0x3c, &[0, 0]);
     program.shell("truncate -s 8G app");
     program.assert_recorded();
@@ -167,7 +169,7 @@ fn a_program_may_claim_a_hundred_million_sections() {
 #[test]
 fn a_program_may_have_a_section_that_is_one_huge_hole() {
     let program = Program::new();
-    program.place(program.header(Some(".debug_info")), 1 << 20, 3 << 30);
+    program.set_extent(program.header(Some(".debug_info")), 1 << 20, 3 << 30);
     program.shell("truncate -s 4G app");
     program.assert_recorded();
 }
@@ -190,7 +192,7 @@ fn a_program_may_have_a_section_that_claims_to_unpack_to_gigabytes() {
     section.resize(1 << 20, 1);
     program.patch(1 << 20, &section);
     program.patch(header + 8, &COMPRESSED.to_le_bytes());
-    program.place(header, 1 << 20, 1 << 20);
+    program.set_extent(header, 1 << 20, 1 << 20);
     program.assert_recorded();
 }
 
@@ -221,8 +223,8 @@ fn a_program_may_give_a_million_symbols_one_huge_name() {
         .concat();
     program.patch(1 << 20, &[vec![b'a'; 16 << 20], vec![0]].concat());
     program.patch(32 << 20, &symbol.repeat(1_000_000));
-    program.place(names, 1 << 20, (16 << 20) + 1);
-    program.place(symbols, 32 << 20, 24_000_000);
+    program.set_extent(names, 1 << 20, (16 << 20) + 1);
+    program.set_extent(symbols, 32 << 20, 24_000_000);
     program.assert_recorded();
 }
 

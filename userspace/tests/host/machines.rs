@@ -71,14 +71,14 @@ fn failure(command: &mut Command) -> String {
 }
 
 #[test]
-fn cpu_is_counted_by_the_clock_where_there_are_cycles_too() {
+fn the_cpu_event_uses_the_clock_even_if_cycles_are_available() {
     let scratch = scratch();
     assert_eq!(weight_on_machine(&scratch, &[CLOCK], &[], &[]), 10);
     assert_eq!(scratch.json()["events"], serde_json::json!(["cpu"]));
 }
 
 #[test]
-fn cycles_are_weighed_by_their_period() {
+fn cycles_are_weighted_by_their_period() {
     let scratch = scratch();
     let fixed = weight_on_machine(&scratch, &[], &[], &["-ecycles", "-c100"]);
     assert_eq!(fixed, 1000);
@@ -128,7 +128,7 @@ fn cycles_exclude_guests_only_where_the_pmu_is_mediated() {
 }
 
 #[test]
-fn another_perfs_build_id_flag_costs_no_names_and_no_callers() {
+fn a_stray_mmap2_build_id_flag_keeps_symbols_and_callers() {
     let variables = [("FAKE_BUILD_IDS", "1")];
     assert_eq!(
         weight_on_machine(&scratch(), &variables, &[], &FAULTS),
@@ -151,18 +151,18 @@ fn the_rate_is_clamped_to_the_kernels_limit() {
 }
 
 #[test]
-fn multiplexing_is_told_only_where_it_happened() {
+fn multiplexing_is_reported_only_if_it_happened() {
     let scratch = scratch();
     let arguments = ["-ecycles", "./app", "threads", "100"];
     succeed(&mut on_machine(&scratch, &[], &[], &arguments));
     assert!(!scratch.notes().contains("multiplexed"));
-    let crowded = [("FAKE_CROWDED", "1")];
-    succeed(&mut on_machine(&scratch, &crowded, &[], &arguments));
+    let multiplexed = [("FAKE_CROWDED", "1")];
+    succeed(&mut on_machine(&scratch, &multiplexed, &[], &arguments));
     assert_noted(&scratch, "cycles was multiplexed: it had a counter for 50%");
 }
 
 #[test]
-fn a_hybrid_processor_counts_on_both_kinds_of_core_or_says_that_it_cannot() {
+fn hybrid_cpus_count_on_both_pmus_or_get_a_note() {
     let scratch = scratch();
     let files = [
         ("sys/bus/event_source/devices/cpu_core/cpus", "0\n"),
@@ -182,7 +182,7 @@ fn a_hybrid_processor_counts_on_both_kinds_of_core_or_says_that_it_cannot() {
 }
 
 #[test]
-fn samples_dropped_from_a_ring_with_room_are_not_put_down_to_a_full_one() {
+fn drops_with_free_ring_space_are_not_counted_as_overruns() {
     let scratch = scratch();
     succeed(&mut on_machine(
         &scratch,
@@ -198,7 +198,7 @@ fn samples_dropped_from_a_ring_with_room_are_not_put_down_to_a_full_one() {
 }
 
 #[test]
-fn a_cpus_drops_are_counted_once_it_has_given_a_thousand_samples() {
+fn a_cpus_drops_are_read_after_a_thousand_samples() {
     let scratch = scratch();
     let mut pager = scratch.command("./pager");
     let pager = Running::ready(pager.args(["serve", "1000"]).stdin(Stdio::piped()));
@@ -213,7 +213,7 @@ fn a_cpus_drops_are_counted_once_it_has_given_a_thousand_samples() {
 }
 
 #[test]
-fn rings_and_stack_copies_shrink_with_the_memory_or_are_refused() {
+fn rings_and_stack_dumps_shrink_or_fail_on_low_memory() {
     let scratch = scratch();
     let cpus = ("sys/devices/system/cpu/present", "0\n");
     let little = [cpus, ("proc/meminfo", "MemAvailable: 3000 kB\n")];
@@ -241,7 +241,7 @@ fn a_time_namespace_changes_nothing() {
 }
 
 #[test]
-fn running_out_of_descriptors_is_said_as_that() {
+fn descriptor_exhaustion_is_reported() {
     let scratch = scratch();
     let mut outcomes = Vec::new();
     for limit in (14..40).step_by(2) {
@@ -250,13 +250,13 @@ fn running_out_of_descriptors_is_said_as_that() {
         command.args(["-c", &line, BINARY]).args(FAULTS).args(PAGER);
         let output = command.output().unwrap();
         let message = String::from_utf8(output.stderr).unwrap();
-        let is_said = message.contains("out of file descriptors");
-        let is_whole = || scratch.stacks(&[]).count(TOUCH) == 1000;
+        let is_reported = message.contains("out of file descriptors");
+        let is_complete = || scratch.stacks(&[]).count(TOUCH) == 1000;
         assert!(
-            is_said || output.status.success() && is_whole(),
+            is_reported || output.status.success() && is_complete(),
             "{limit}: {message}"
         );
-        outcomes.push(is_said);
+        outcomes.push(is_reported);
     }
     assert!(outcomes[0], "{outcomes:?}");
 
@@ -272,30 +272,30 @@ fn running_out_of_descriptors_is_said_as_that() {
 }
 
 #[test]
-fn a_process_whose_exit_was_lost_is_let_go_of() {
+fn a_process_whose_exit_record_was_lost_is_released() {
     let scratch = scratch();
     let mut app = Running::ready(scratch.command("./app").arg("vanish").stdin(Stdio::piped()));
     let mut reader = Running::start(&mut scratch.recorder(&["-q", "--children", "-p", &app.pid()]));
     // The reader keeps a perf map's directory open while it tracks the process's JIT code.
-    let holds_folder = |reader: &Running| {
+    let has_dir_open = |reader: &Running| {
         let files = fs::read_dir(format!("/proc/{}/fd", reader.pid())).unwrap();
         let mut paths = files.filter_map(|file| fs::read_link(file.ok()?.path()).ok());
         paths.any(|path| path.as_os_str() == "/tmp")
     };
-    wait_until(|| scratch.path(CAPTURE).exists() && holds_folder(&reader));
+    wait_until(|| scratch.path(CAPTURE).exists() && has_dir_open(&reader));
     reader.signal(Signal::SIGSTOP);
     drop(app.0.stdin.take());
     let mut output = std::io::BufReader::new(app.0.stdout.as_mut().unwrap());
     output.read_line(&mut String::new()).unwrap();
     reader.signal(Signal::SIGCONT);
-    wait_until(|| !holds_folder(&reader));
+    wait_until(|| !has_dir_open(&reader));
     reader.signal(Signal::SIGINT);
     assert!(reader.0.wait().unwrap().success());
     assert!(scratch.json()["losses"]["side_band"].as_u64() > Some(0));
 }
 
 #[test]
-fn a_seccomp_filter_is_named_and_the_sysctl_is_not() {
+fn the_error_under_seccomp_does_not_blame_the_sysctl() {
     let scratch = Scratch::new();
     let filtered = || scratch.command(crate::program("filtered"));
     let message = failure(filtered().args([BINARY, "record", "-b", "perf", "true"]));
@@ -309,7 +309,7 @@ fn a_seccomp_filter_is_named_and_the_sysctl_is_not() {
 }
 
 #[test]
-fn a_tracefs_that_is_not_mounted_is_named() {
+fn an_unmounted_tracefs_is_reported() {
     let scratch = Scratch::new();
     let line = "mount -t tmpfs none /sys/kernel; exec \"$0\" record -e sched:sched_switch true";
     let mut command = scratch.command("unshare");

@@ -26,7 +26,7 @@ fn assert_has_spin(scratch: &Scratch, name: &str) {
 }
 
 #[test]
-fn a_link_stays_and_its_target_gets_the_profile() {
+fn a_symlink_is_preserved_and_its_target_written() {
     let scratch = scratch();
     for (link, flags) in [("a", &[][..]), ("b", &["--last", "1h"]), ("c.folded", &[])] {
         fs::write(scratch.path("target"), "old").unwrap();
@@ -39,7 +39,7 @@ fn a_link_stays_and_its_target_gets_the_profile() {
 
 /// Uses a private symlink, since a bug would replace the real `/dev/stdout` system-wide.
 #[test]
-fn a_link_to_standard_output_writes_to_the_file_behind_it() {
+fn a_symlink_to_stdout_writes_to_the_redirected_file() {
     let scratch = scratch();
     symlink("/proc/self/fd/1", scratch.path("stdout")).unwrap();
     let record = ["record", "-o", "stdout", "--", "./app", "spin"];
@@ -58,23 +58,23 @@ fn a_named_pipe_gets_the_profile_in_every_mode() {
     for (name, flags) in [("a", &[][..]), ("b", &["--last", "1h"]), ("c.folded", &[])] {
         make_fifo(&scratch, name);
         let path = scratch.path(name);
-        let reader = thread::spawn(|| fs::read(path).unwrap());
+        let consumer = thread::spawn(|| fs::read(path).unwrap());
         scratch.run(&[&["record", "-o", name], flags, &["--", "./app", "spin"]].concat());
-        fs::write(scratch.path("read"), reader.join().unwrap()).unwrap();
+        fs::write(scratch.path("read"), consumer.join().unwrap()).unwrap();
         assert_has_spin(&scratch, "read");
     }
 }
 
 #[test]
-fn what_a_pipe_does_not_take_goes_to_a_file() {
+fn output_to_a_closed_pipe_falls_back_to_a_file() {
     let scratch = scratch();
     make_fifo(&scratch, "pipe");
     let path = scratch.path("pipe");
-    let reader = thread::spawn(|| fs::read(path).unwrap());
+    let consumer = thread::spawn(|| fs::read(path).unwrap());
     let arguments = ["record", "-qo", "pipe", "--last", "1h", "./app", "forever"];
     let mut recorder = Running::ready(&mut scratch.sysprof(&arguments));
     recorder.signal(Signal::SIGUSR1);
-    assert!(reader.join().unwrap().starts_with(b"SYSPROF"));
+    assert!(consumer.join().unwrap().starts_with(b"SYSPROF"));
     // The pipe's read end is closed from here on.
     let mut dumps = 0;
     wait_until(|| {
@@ -90,7 +90,7 @@ fn what_a_pipe_does_not_take_goes_to_a_file() {
 }
 
 #[test]
-fn a_pipe_whose_reader_has_stalled_does_not_outlast_sigterm() {
+fn a_full_pipe_does_not_block_exit_on_sigterm() {
     let scratch = scratch();
     make_fifo(&scratch, "pipe");
     let mut options = File::options();

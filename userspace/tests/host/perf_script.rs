@@ -50,7 +50,7 @@ fn record(options: &str) -> Scratch {
 }
 
 /// Returns the weight of each stack ending in `add` or `face`, and the rest summed as `other`.
-fn stacks(scratch: &Scratch, options: &str, has_names: bool) -> BTreeMap<String, u64> {
+fn stacks(scratch: &Scratch, options: &str, has_comm: bool) -> BTreeMap<String, u64> {
     shell(
         scratch,
         &format!("perf script -i perf.data {options} >text"),
@@ -58,12 +58,12 @@ fn stacks(scratch: &Scratch, options: &str, has_names: bool) -> BTreeMap<String,
     let mut stacks = BTreeMap::new();
     for line in scratch.run(&["report", "text", "-f", "folded"]).lines() {
         let (stack, weight) = line.rsplit_once(' ').unwrap();
-        let stack = match has_names {
+        let stack = match has_comm {
             true => stack.into(),
             false => format!("?;{stack}"),
         };
-        let is_ours = stack.ends_with(";add") || stack.ends_with(";face");
-        let key = if is_ours { stack } else { "other".into() };
+        let is_workload = stack.ends_with(";add") || stack.ends_with(";face");
+        let key = if is_workload { stack } else { "other".into() };
         *stacks.entry(key).or_default() += weight.parse::<u64>().unwrap();
     }
     stacks
@@ -73,11 +73,14 @@ fn stacks(scratch: &Scratch, options: &str, has_names: bool) -> BTreeMap<String,
 fn no_field_changes_the_stacks() {
     for options in ["-g", ""] {
         let scratch = record(options);
-        let usual = stacks(&scratch, "--max-stack 1", true);
+        let baseline = stacks(&scratch, "--max-stack 1", true);
         for thread in ["app", "#worker", "pool 2"] {
-            assert!(usual.contains_key(&format!("{thread};add")), "{usual:?}");
+            assert!(
+                baseline.contains_key(&format!("{thread};add")),
+                "{baseline:?}"
+            );
         }
-        let usual = stacks(&scratch, "", true);
+        let baseline = stacks(&scratch, "", true);
         let all = "+misc,+tod,+addr,+data_src,+weight,+iregs,+insn,+insnlen,+data_page_size";
         let others = [
             "+flags", "+srcline", "+srccode", "-time", "-period", "-cpu", "-symoff",
@@ -92,7 +95,7 @@ fn no_field_changes_the_stacks() {
         for fields in all.split(',').chain(others).chain(together) {
             assert_eq!(
                 stacks(&scratch, &format!("-F {fields}"), true),
-                usual,
+                baseline,
                 "{options} {fields}"
             );
         }
@@ -103,22 +106,26 @@ fn no_field_changes_the_stacks() {
             "| sed G",
             "| sed 's/^\\s*//'",
         ] {
-            assert_eq!(stacks(&scratch, other, true), usual, "{options} {other}");
+            assert_eq!(stacks(&scratch, other, true), baseline, "{options} {other}");
         }
 
-        let mut nameless = BTreeMap::new();
-        for (stack, weight) in usual {
+        let mut without_comm = BTreeMap::new();
+        for (stack, weight) in baseline {
             let stack = stack
                 .split_once(';')
                 .map_or(stack.clone(), |it| format!("?;{}", it.1));
-            *nameless.entry(stack).or_default() += weight;
+            *without_comm.entry(stack).or_default() += weight;
         }
-        assert_eq!(stacks(&scratch, "-F -comm", false), nameless, "{options}");
+        assert_eq!(
+            stacks(&scratch, "-F -comm", false),
+            without_comm,
+            "{options}"
+        );
     }
 }
 
 #[test]
-fn too_few_fields_are_refused_with_those_to_add() {
+fn missing_fields_are_rejected_with_advice() {
     for options in ["-g", ""] {
         let scratch = record(options);
         for fields in ["-tid", "-time,-event", "comm,ip,sym", "ip,sym", "comm,tid"] {

@@ -12,11 +12,11 @@ pub const BACKEND: &str = "perf";
 pub const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
 
 pub fn program(name: &str) -> PathBuf {
-    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
-        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("programs");
-        let out = format!("OUT={}", folder.display());
+    static DIR: LazyLock<PathBuf> = LazyLock::new(|| {
+        let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join("programs");
+        let out = format!("OUT={}", dir.display());
         succeed(Command::new("make").args(["-s", "-j2", "-C", SOURCES, &out]));
-        folder
+        dir
     });
-    FOLDER.join(name)
+    DIR.join(name)
 }

@@ -16,7 +16,7 @@ use crate::export::pprof_top;
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{Scratch, TIMEOUT, stdout, succeed};
 
-const READERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/readers");
+const HELPERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/readers");
 
 struct Request {
     /// Request line and headers, lowercased.
@@ -116,11 +116,11 @@ fn every_cut_arrives_once_through_failures_a_stall_and_a_kill() {
     let arguments = format!("-p {} --every 0.4 --push otlp={}", app.pid(), server.url);
     let agent = Running::start(&mut scratch.agent(&arguments));
     let first = server.next();
-    let refused_at = Instant::now();
+    let rejected_at = Instant::now();
     let first = first.answer("503 Busy\r\nRetry-After: 2", "");
     let again = server.next();
     // Without Retry-After, the first retry would come within a second.
-    assert!(refused_at.elapsed() > Duration::from_millis(1500));
+    assert!(rejected_at.elapsed() > Duration::from_millis(1500));
     assert!(
         again
             .head
@@ -168,7 +168,7 @@ fn every_cut_arrives_once_through_failures_a_stall_and_a_kill() {
 }
 
 #[test]
-fn a_refused_cut_is_set_aside_and_secrets_go_only_to_the_server() {
+fn a_rejected_cut_is_moved_aside_and_secrets_go_only_to_the_server() {
     let (scratch, app) = spinning();
     let server = Server::start();
     let write_token = |token| {
@@ -235,7 +235,7 @@ fn a_refused_cut_is_set_aside_and_secrets_go_only_to_the_server() {
 
 #[test]
 #[ignore = "it needs root"]
-fn no_request_holds_an_argument() {
+fn no_request_contains_command_line_arguments() {
     let scratch = Scratch::new();
     scratch.install("shapes", "app");
     let command = ["sh", "-c", "./app spin; true", "--password=hunter2"];
@@ -256,10 +256,10 @@ fn no_request_holds_an_argument() {
 
 /// The fixture has three cuts: one pushed, one rejected and one queued.
 #[test]
-fn a_folder_of_release_0_1_is_read_whole_and_its_queue_goes_on() {
+fn a_version_0_1_directory_is_read_and_its_queue_resumes() {
     let scratch = Scratch::new();
-    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/captures/agent-0.1");
-    succeed(scratch.command("cp").args(["-r", folder, CAPTURE]));
+    let dir = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/captures/agent-0.1");
+    succeed(scratch.command("cp").args(["-r", dir, CAPTURE]));
     assert_eq!(scratch.stacks(&[]).total(), 13);
     let bodies = Server::start().drain(&scratch, "otlp");
     assert_eq!(bodies.len(), 1);
@@ -269,7 +269,7 @@ fn a_folder_of_release_0_1_is_read_whole_and_its_queue_goes_on() {
 }
 
 #[test]
-fn what_the_size_limit_drops_from_the_queue_is_counted() {
+fn queued_cuts_dropped_by_the_size_limit_are_counted() {
     let (scratch, app) = spinning();
     let server = Server::start();
     let arguments = format!(
@@ -322,7 +322,7 @@ fn protoc_and_pprof_read_the_request_to_pyroscope() {
     assert!(request.head.contains("content-type: application/proto\n"));
     fs::write(scratch.path("body"), request.accept()).unwrap();
     let mut protoc = scratch.command("protoc");
-    protoc.args(["-I", READERS, "--decode", "PushRequest", "push.proto"]);
+    protoc.args(["-I", HELPERS, "--decode", "PushRequest", "push.proto"]);
     let text = stdout(protoc.stdin(File::open(scratch.path("body")).unwrap()));
     assert!(
         !Regex::new(r"(?m)^ *\d+[: ]").unwrap().is_match(&text),
@@ -360,24 +360,24 @@ fn protoc_and_pprof_read_the_request_to_pyroscope() {
     let period = report["period_ns"].as_u64().unwrap();
     for name in ["most", "rest", "main"] {
         let mut functions = report["functions"].as_array().unwrap().iter();
-        let ours = functions.find(|it| it["name"] == name).unwrap();
-        let time = |key: &str| ours[key].as_u64().unwrap() * period;
+        let function = functions.find(|it| it["name"] == name).unwrap();
+        let time = |key: &str| function[key].as_u64().unwrap() * period;
         assert!(
             rows.contains(&(name.into(), time("self"), time("total"))),
-            "{ours}: {rows:?}"
+            "{function}: {rows:?}"
         );
     }
 }
 
 #[test]
-fn a_certificate_is_checked_against_the_authorities_that_the_user_names() {
+fn certificates_are_verified_against_the_configured_cas() {
     let scratch = Scratch::new();
     scratch.install("shapes", "app");
     let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem \
         -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
     succeed(scratch.command("openssl").args(request.split_whitespace()));
     let mut server = scratch.command("python3");
-    server.args([&format!("{READERS}/sink.py"), "port", "cert.pem", "key.pem"]);
+    server.args([&format!("{HELPERS}/sink.py"), "port", "cert.pem", "key.pem"]);
     let _server = Running::ready(server.stderr(Stdio::null()));
     let port = fs::read_to_string(scratch.path("port")).unwrap();
     let arguments = format!("--every 600 --push otlp=https://127.0.0.1:{port} -- ./app spin");
@@ -398,7 +398,7 @@ fn a_certificate_is_checked_against_the_authorities_that_the_user_names() {
 
 #[test]
 #[ignore = "it needs the Collector that `make test-servers` builds"]
-fn a_collector_gives_back_the_stacks_totals_and_labels() {
+fn a_collector_receives_the_stacks_totals_and_labels() {
     let scratch = Scratch::new();
     scratch.install("shapes-debug", "app");
     let free = TcpListener::bind("127.0.0.1:0")

@@ -41,7 +41,7 @@ pub fn unprivileged(scratch: &Scratch, line: &str) -> Command {
 }
 
 #[test]
-fn it_names_its_backend_and_ends_with_the_hottest_functions_and_what_to_try() {
+fn it_prints_the_backend_hottest_functions_and_next_steps() {
     let scratch = scratch();
     let text = stderr(&mut scratch.sysprof(&["record", "--", "./app", "spin"]));
     for part in [
@@ -61,7 +61,7 @@ fn it_names_its_backend_and_ends_with_the_hottest_functions_and_what_to_try() {
 }
 
 #[test]
-fn the_commands_status_becomes_ours() {
+fn the_commands_exit_status_is_propagated() {
     let scratch = Scratch::new();
     let status = |line: &str| {
         scratch
@@ -112,7 +112,7 @@ fn the_highest_rate_is_accepted_however_the_period_is_detuned() {
 }
 
 #[test]
-fn sigterm_reaches_the_command_and_leaves_a_whole_file() {
+fn sigterm_reaches_the_command_and_leaves_a_complete_file() {
     let scratch = scratch();
     let mut reader = Running::ready(&mut scratch.recorder(&["-q", "--", "./app", "forever"]));
     scratch.wait_for_sample(";spin;");
@@ -136,7 +136,7 @@ fn on_a_terminal_there_is_a_status_line_and_ctrl_c_ends_it() {
 }
 
 #[test]
-fn after_kill_9_the_capture_opens_with_names_and_a_warning() {
+fn after_sigkill_the_capture_opens_with_symbols_and_a_warning() {
     let scratch = scratch();
     let app = Running::ready(scratch.command("./app").arg("forever"));
     let reader = Running::start(&mut scratch.recorder(&["-q", "-p", &app.pid()]));
@@ -153,7 +153,7 @@ fn after_kill_9_the_capture_opens_with_names_and_a_warning() {
 }
 
 #[test]
-fn with_no_room_anywhere_it_is_an_error_and_what_was_written_opens() {
+fn running_out_of_space_fails_and_leaves_a_readable_capture() {
     let scratch = scratch();
     let app = Running::ready(scratch.command("./app").arg("forever"));
     let line = format!(
@@ -232,7 +232,7 @@ fn the_flight_recorder_keeps_the_newest_samples_and_every_dump() {
 }
 
 #[test]
-fn an_ending_asks_for_another_format() {
+fn the_extension_selects_the_format() {
     let scratch = scratch();
     scratch.run(&["record", "-o", "x.svg", "--", "./app", "spin"]);
     let svg = fs::read_to_string(scratch.path("x.svg")).unwrap();
@@ -270,7 +270,7 @@ fn several_events_are_recorded_together_and_counted_exactly() {
 }
 
 #[test]
-fn an_unprivileged_user_gets_whole_stacks_even_with_no_memory_to_lock() {
+fn an_unprivileged_user_gets_complete_stacks_with_zero_memlock() {
     let scratch = scratch();
     let line = "ulimit -l 0; exec ./tool record -qo capture -e page-faults -c 1 ./app sort";
     scratch.run_gated(&mut unprivileged(&scratch, line));
@@ -288,15 +288,11 @@ fn under_sudo_the_capture_belongs_to_the_caller() {
             .env("SUDO_GID", "567"),
     );
     let file = scratch.path(CAPTURE).metadata().unwrap();
-    let ourselves = (
+    let own_ids = (
         nix::unistd::geteuid().as_raw(),
         nix::unistd::getegid().as_raw(),
     );
-    let owner = if ourselves.0 == 0 {
-        (1234, 567)
-    } else {
-        ourselves
-    };
+    let owner = if own_ids.0 == 0 { (1234, 567) } else { own_ids };
     assert_eq!(
         ((file.uid(), file.gid()), file.mode() & 0o777),
         (owner, 0o600)
@@ -304,7 +300,7 @@ fn under_sudo_the_capture_belongs_to_the_caller() {
 }
 
 #[test]
-fn more_programs_than_open_files_are_named_in_every_mode() {
+fn more_programs_than_the_descriptor_limit_are_symbolized_in_every_mode() {
     let scratch = scratch();
     // Each copy is deleted after it runs, so its symbols can come only from an open descriptor.
     let programs = "for n in $(seq 150); do cp app app$n; ./app$n spin; rm app$n; done";

@@ -23,7 +23,7 @@ fn each_text_format_is_as_expected() {
 }
 
 #[test]
-fn folded_output_is_the_input_made_safe() {
+fn folded_output_is_the_escaped_input() {
     let folded = stacks::scratch().run(&["report", "in.folded", "--format", "folded"]);
     assert_eq!(folded, STACKS);
 }
@@ -69,8 +69,9 @@ fn lines_come_with_their_source() {
     let scratch = stacks::with_app();
     scratch.run(&["record", "-b", "perf", "-o", "in", "--", "./app", "0.1"]);
     let text = scratch.run(&["report", "in", "--format", "lines", "--function", "hot"]);
-    let is_it = |line: &str| line.contains("three_to_one.c:") && line.contains("void hot(void)");
-    assert!(text.lines().any(is_it), "{text}");
+    let is_hot_line =
+        |line: &str| line.contains("three_to_one.c:") && line.contains("void hot(void)");
+    assert!(text.lines().any(is_hot_line), "{text}");
 }
 
 #[test]
@@ -108,7 +109,7 @@ fn source_that_was_edited_after_the_build_is_not_shown() {
 }
 
 #[test]
-fn long_names_are_shortened_to_their_columns_and_stay_apart() {
+fn long_names_are_shortened_to_fit_and_stay_distinct() {
     const STRING: &str =
         "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char> >";
     let compare = format!("{STRING}::compare({STRING} const&) const");
@@ -204,7 +205,7 @@ fn a_closed_pipe_is_quiet() {
 }
 
 #[test]
-fn endless_input_is_refused_within_a_cap_on_memory_and_time() {
+fn endless_input_is_rejected_in_bounded_memory_and_time() {
     for (input, reason) in [
         ("yes f | tr -d '\\n'", "limit of 64 MiB"),
         (
@@ -239,7 +240,7 @@ fn endless_input_is_refused_within_a_cap_on_memory_and_time() {
 }
 
 #[test]
-fn what_is_no_profile_is_refused_with_the_reason() {
+fn invalid_input_is_rejected_with_the_reason() {
     let scratch = stacks::scratch();
     fs::write(scratch.path("empty"), "").unwrap();
     fs::write(scratch.path("prose"), "Dear reader,\n").unwrap();

@@ -10,8 +10,8 @@ use crate::support::{Scratch, stdout};
 fn scratch() -> Scratch {
     let scratch = Scratch::new();
     scratch.install("shapes", "app");
-    for folder in ["out", "tmp"] {
-        fs::create_dir(scratch.path(folder)).unwrap();
+    for dir in ["out", "tmp"] {
+        fs::create_dir(scratch.path(dir)).unwrap();
     }
     scratch
 }
@@ -42,11 +42,11 @@ fn rescued(scratch: &Scratch, command: &mut Command, expected: &str) -> String {
 }
 
 #[test]
-fn a_recording_outlives_its_folder() {
-    for (output, kept) in [("out/x", "x.1.sysprof"), ("out/x.folded", "x.1.folded")] {
+fn a_recording_survives_removal_of_its_directory() {
+    for (output, fallback) in [("out/x", "x.1.sysprof"), ("out/x.folded", "x.1.folded")] {
         let scratch = scratch();
         let mut command = record(&scratch, output, "./app spin; rm -r out");
-        assert!(rescued(&scratch, &mut command, kept).contains(";main;spin"));
+        assert!(rescued(&scratch, &mut command, fallback).contains(";main;spin"));
     }
 }
 
@@ -59,9 +59,9 @@ fn a_capture_that_the_command_deletes_is_written_again() {
 }
 
 #[test]
-fn on_a_full_disk_the_recording_goes_on_elsewhere() {
+fn a_full_disk_falls_back_to_tmpdir() {
     // 1,500 bytes hold the capture's header, but not its samples and symbols.
-    for (output, room, kept) in [
+    for (output, free_bytes, fallback) in [
         ("out/x", "1500", "tmp/x.1.sysprof"),
         ("x.folded", "9", "tmp/x.1.folded"),
     ] {
@@ -71,8 +71,10 @@ fn on_a_full_disk_the_recording_goes_on_elsewhere() {
         std::os::unix::fs::symlink(elsewhere.path(""), scratch.path("tmp")).unwrap();
         let mut command = record(&scratch, output, "./app spin; ./app dive 1");
         command.env("LD_PRELOAD", crate::program("bad_disk.so"));
-        command.env("FULL", scratch.path("")).env("ROOM", room);
-        let report = rescued(&scratch, &mut command, kept);
+        command
+            .env("FULL", scratch.path(""))
+            .env("ROOM", free_bytes);
+        let report = rescued(&scratch, &mut command, fallback);
         assert!(
             report.contains(";main;spin") && report.contains(";dive"),
             "{report}"
@@ -81,7 +83,7 @@ fn on_a_full_disk_the_recording_goes_on_elsewhere() {
 }
 
 #[test]
-fn an_export_that_is_killed_leaves_no_draft() {
+fn a_killed_export_leaves_no_temporary_file() {
     let scratch = Scratch::new();
     fs::write(scratch.path("in"), "main 1\n").unwrap();
     for arguments in [

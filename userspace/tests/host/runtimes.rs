@@ -52,12 +52,12 @@ fn python_needs_its_flag_from_3_12_on_and_the_module_before() {
 }
 
 /// Records `program` without and then with the advised flags. Only the latter may match `pattern`.
-fn follow_advice(scratch: &Scratch, program: &[&str], named: &str) {
+fn follow_advice(scratch: &Scratch, program: &[&str], pattern: &str) {
     let record = |command: &[&str]| {
         succeed(scratch.recorder(command).env("WORK", "0.5"));
         scratch.stacks(&[])
     };
-    record(program).assert_never(named);
+    record(program).assert_never(pattern);
     assert!(!remove_map(scratch));
     let advised = advised_command(scratch);
     let words = advised
@@ -66,13 +66,13 @@ fn follow_advice(scratch: &Scratch, program: &[&str], named: &str) {
         .chain(program[1..].iter().copied());
     let command: Vec<&str> = words.collect();
     let stacks = record(&command);
-    assert!(stacks.count(named) > 0, "{stacks}");
+    assert!(stacks.count(pattern) > 0, "{stacks}");
     assert!(!scratch.notes().contains("run `"));
     assert!(remove_map(scratch), "the perf map must be kept");
 }
 
 #[test]
-fn the_flags_that_are_advised_for_node_name_its_functions() {
+fn the_advised_node_flags_symbolize_its_functions() {
     let scratch = Scratch::new();
     scratch.install_script("app.js");
     follow_advice(
@@ -83,7 +83,7 @@ fn the_flags_that_are_advised_for_node_name_its_functions() {
 }
 
 #[test]
-fn the_flags_that_are_advised_for_a_jvm_name_its_methods() {
+fn the_advised_jvm_flags_symbolize_its_methods() {
     let scratch = Scratch::new();
     scratch.install_script("App.java");
     succeed(scratch.command("javac").arg("App.java"));

@@ -33,7 +33,7 @@ fn contents(scratch: &Scratch, name: &str) -> String {
 }
 
 #[test]
-fn no_export_holds_an_argument_unless_it_is_asked_to() {
+fn exports_contain_arguments_only_on_request() {
     let scratch = Scratch::new();
     scratch.install("shapes", "app");
     let line = format!("./app spin --password={SECRET} src/lex.c {SECRET}; true");
@@ -44,8 +44,8 @@ fn no_export_holds_an_argument_unless_it_is_asked_to() {
             .run(&["report", CAPTURE, "--by", "process", "--json"])
             .contains(SECRET)
     );
-    let check = |arguments: &[&str], rest: &[&str], ending: &str| {
-        let name = format!("out.{ending}");
+    let check = |arguments: &[&str], rest: &[&str], extension: &str| {
+        let name = format!("out.{extension}");
         let text = |flags: &[&str]| {
             scratch.run(&[arguments, &["-o", &name], flags, rest].concat());
             contents(&scratch, &name)
@@ -54,23 +54,23 @@ fn no_export_holds_an_argument_unless_it_is_asked_to() {
         assert!(!by_default.contains(SECRET), "{arguments:?} {name}");
         (by_default, text(&["--command-lines"]).contains(SECRET))
     };
-    for ending in [
+    for extension in [
         "html", "svg", "pprof", "json", "syscap", "xml", "folded", "otlp",
     ] {
-        let (by_default, when_asked) = check(&["export", CAPTURE], &[], ending);
+        let (by_default, with_flag) = check(&["export", CAPTURE], &[], extension);
         assert_eq!(
-            when_asked,
-            ["html", "svg", "pprof", "json"].contains(&ending),
-            "{ending}"
+            with_flag,
+            ["html", "svg", "pprof", "json"].contains(&extension),
+            "{extension}"
         );
         assert_eq!(
             by_default.contains("app lex.c"),
-            ["html", "json"].contains(&ending),
-            "{ending}"
+            ["html", "json"].contains(&extension),
+            "{extension}"
         );
     }
-    for ending in ["html", "svg", "pprof", "json"] {
-        assert!(check(&["record", "-b", "perf"], &command, ending).1);
+    for extension in ["html", "svg", "pprof", "json"] {
+        assert!(check(&["record", "-b", "perf"], &command, extension).1);
     }
     let titled = "process.title = 'job ' + process.argv[1]; while (process.cpuUsage().user < 4e5);";
     assert!(
@@ -81,16 +81,16 @@ fn no_export_holds_an_argument_unless_it_is_asked_to() {
         )
         .1
     );
-    for ending in ["html", "svg", "json", "txt"] {
+    for extension in ["html", "svg", "json", "txt"] {
         assert_eq!(
-            check(&["diff", CAPTURE, CAPTURE], &[], ending).1,
-            ending == "html"
+            check(&["diff", CAPTURE, CAPTURE], &[], extension).1,
+            extension == "html"
         );
     }
 }
 
 #[test]
-fn a_page_has_source_only_of_our_own_recording_or_of_a_program_that_is_here() {
+fn html_embeds_source_only_for_a_local_capture_or_local_program() {
     const LINE: &str = "FUNCTION void spin";
     let scratch = Scratch::new();
     let build = r#"cp "$0/shapes.c" "$0/work.h" .; gcc -O1 -g -pthread shapes.c -o app"#;
@@ -111,13 +111,13 @@ fn a_page_has_source_only_of_our_own_recording_or_of_a_program_that_is_here() {
         .into_os_string()
         .into_string()
         .unwrap();
-    let mut theirs = unpacked(&fs::read(scratch.path("theirs.pprof")).unwrap()).unwrap();
-    let at = theirs
+    let mut forged = unpacked(&fs::read(scratch.path("theirs.pprof")).unwrap()).unwrap();
+    let at = forged
         .windows(path.len())
         .position(|it| it == path.as_bytes())
         .unwrap();
-    theirs[at + path.len() - 1] = b'x';
-    fs::write(scratch.path("forged.pprof"), theirs).unwrap();
+    forged[at + path.len() - 1] = b'x';
+    fs::write(scratch.path("forged.pprof"), forged).unwrap();
     let private = format!("yes {SECRET} | head -n 999 >shapes.x; touch -r shapes.c shapes.x");
     succeed(scratch.command("sh").args(["-c", &private]));
     scratch.run(&["export", "forged.pprof", "-o", "out.html"]);

@@ -102,7 +102,7 @@ fn without_a_terminal_it_points_to_report() {
 }
 
 #[test]
-fn a_report_has_colour_on_a_terminal_unless_that_is_refused() {
+fn a_report_has_colour_on_a_terminal_unless_no_color_is_set() {
     for (setting, coloured) in [("", true), ("NO_COLOR=1", false)] {
         let scratch = stacks::scratch();
         let terminal = Terminal::run(&scratch, &format!("{setting} $S report in.folded -f flat"));

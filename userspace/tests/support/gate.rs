@@ -36,9 +36,9 @@ impl Gated {
         if command.get_envs().all(|(name, _)| name != "FAULTS") {
             command.env("FAULTS", FAULTS.to_string());
         }
-        let (socket, theirs) = UnixStream::pair().unwrap();
+        let (socket, child_end) = UnixStream::pair().unwrap();
         socket.set_read_timeout(Some(super::TIMEOUT)).unwrap();
-        let process = Running::start(command.stdin(OwnedFd::from(theirs)));
+        let process = Running::start(command.stdin(OwnedFd::from(child_end)));
         // Close the test's copy of the child's end.
         command.stdin(Stdio::null());
         Self {
@@ -165,7 +165,7 @@ impl Running {
 impl Stacks {
     /// Asserts that exactly [`FAULTS`] samples have a stack ending in the regex `suffix`.
     #[track_caller]
-    pub fn assert_faults(&self, whole: &str) {
-        self.assert_count(&format!("{whole}$"), FAULTS);
+    pub fn assert_faults(&self, suffix: &str) {
+        self.assert_count(&format!("{suffix}$"), FAULTS);
     }
 }

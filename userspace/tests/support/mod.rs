@@ -69,9 +69,9 @@ impl Scratch {
 
 /// Yields the 64-bit value and, on x86-64 only, the 32-bit one.
 #[allow(dead_code, reason = "each test target uses a part")]
-pub fn with_32_bit<T>(of_64_bit: T, of_32_bit: T) -> impl Iterator<Item = T> {
+pub fn with_32_bit<T>(for_64_bit: T, for_32_bit: T) -> impl Iterator<Item = T> {
     let count = if cfg!(target_arch = "x86_64") { 2 } else { 1 };
-    [of_64_bit, of_32_bit].into_iter().take(count)
+    [for_64_bit, for_32_bit].into_iter().take(count)
 }
 
 pub fn succeed(command: &mut Command) -> Output {

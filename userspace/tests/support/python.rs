@@ -28,8 +28,8 @@ pub fn pythons() -> Vec<Python> {
 impl Scratch {
     /// Copies a file from `tests/programs/runtimes` into this directory.
     pub fn install_script(&self, name: &str) {
-        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/runtimes");
-        std::fs::copy(format!("{folder}/{name}"), self.path(name)).unwrap();
+        let dir = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/runtimes");
+        std::fs::copy(format!("{dir}/{name}"), self.path(name)).unwrap();
     }
 }
 

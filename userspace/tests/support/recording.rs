@@ -41,8 +41,8 @@ impl Stacks {
     /// Asserts that at least one sample matches `part`, and that all of those match `expected`. For
     /// timer-based sampling, where counts vary.
     #[track_caller]
-    pub fn assert_all(&self, part: &str, whole: &str) {
-        self.assert_count(whole, self.count(part).max(1));
+    pub fn assert_all(&self, part: &str, expected: &str) {
+        self.assert_count(expected, self.count(part).max(1));
     }
 }
 
@@ -147,7 +147,7 @@ impl Running {
     }
 
     /// Waits until the process has used `seconds` more CPU time.
-    pub fn let_work(&self, seconds: f64) {
+    pub fn wait_for_cpu_time(&self, seconds: f64) {
         let used = || {
             let clock = nix::time::ClockId::pid_cpu_clock_id(Pid::from_raw(self.0.id() as i32));
             Duration::from(clock.unwrap().now().unwrap()).as_secs_f64()

@@ -59,8 +59,8 @@ impl<'a> Terminal<'a> {
 
     /// Returns whether the alternate screen is off and the cursor is visible.
     pub fn is_restored(&self) -> bool {
-        let mut ask = self.tmux(&["display-message", "-p", "#{alternate_on} #{cursor_flag}"]);
-        super::stdout(&mut ask) == "0 1\n"
+        let mut query = self.tmux(&["display-message", "-p", "#{alternate_on} #{cursor_flag}"]);
+        super::stdout(&mut query) == "0 1\n"
     }
 }
 

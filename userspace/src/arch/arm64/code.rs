@@ -7,8 +7,8 @@ use yaxpeax_arch::{Decoder, U8Reader};
 use yaxpeax_arm::armv8::a64::InstDecoder;
 
 use super::decode::{Instruction, decode, decode_all};
-use super::frame::frame_shapes;
-use crate::arch::frame_shape::FrameShapes;
+use super::frame::frame_layouts;
+use crate::arch::frame_layout::FrameLayouts;
 use crate::arch::function_starts::{self, Candidate};
 use crate::arch::instruction_set::{Branch, Decoded, InstructionSet};
 
@@ -38,7 +38,7 @@ impl InstructionSet for Code {
         let (mut page, mut slot) = (None, None);
         for (address, instruction) in decode_all(code, address) {
             match instruction {
-                Instruction::Page { to, page: value } => page = Some((to, value)),
+                Instruction::Adrp { to, page: value } => page = Some((to, value)),
                 Instruction::Load { base, offset, .. } => {
                     let page = page.filter(|&(register, _)| register == base);
                     slot = page.map(|(_, page)| page.wrapping_add(offset));
@@ -153,8 +153,8 @@ impl InstructionSet for Code {
         function_starts::find(address..end, candidates)
     }
 
-    fn frame_shapes(&self, code: &[u8], address: u64) -> FrameShapes {
-        frame_shapes(code, address)
+    fn frame_layouts(&self, code: &[u8], address: u64) -> FrameLayouts {
+        frame_layouts(code, address)
     }
 
     fn disassemble(&self, code: &[u8], address: u64) -> Vec<Decoded> {
@@ -168,7 +168,7 @@ impl InstructionSet for Code {
                 _ => None,
             };
             let absolute = match instruction {
-                Instruction::Page { page, .. } => Some(page),
+                Instruction::Adrp { page, .. } => Some(page),
                 _ => target,
             };
             // The decoder prints PC-relative targets, as in `$+0x10`.
@@ -200,7 +200,7 @@ mod tests {
     }
 
     #[test]
-    fn instructions_have_their_text_and_branches_their_targets() {
+    fn disassembly_has_text_and_branch_targets() {
         let code = bytes(&[0x8b01_0000, 0x9400_0003, 0xb5ff_ffc0, 0xb000_0010, !0]);
         let decoded = Code.disassemble(&code, 0x1000);
         let decoded: Vec<_> = decoded.iter().map(|it| (&*it.text, it.target)).collect();
@@ -215,7 +215,7 @@ mod tests {
     }
 
     #[test]
-    fn each_form_of_call_is_known() {
+    fn each_call_form_is_recognised() {
         let call = |word, end| Code.call_ending(&bytes(&[word]), end, &|to| to < 0x2000);
         assert_eq!(call(0x97ff_ffff, 0x1000), Some(Branch::Direct(0xff8)));
         // blr x1, blraaz x1, and blrab x1, x2.
@@ -227,7 +227,7 @@ mod tests {
     }
 
     #[test]
-    fn stubs_with_landing_pads_have_their_own_slots() {
+    fn bti_plt_stubs_resolve_to_their_got_slots() {
         // bti c; adrp x16, 0x2000; ldr x17, [x16, OFFSET]; add x16, ..; br x17; nop
         let stub = |words: u32| {
             let load = 0xf940_0211 | words << 10;
@@ -250,7 +250,7 @@ mod tests {
     }
 
     #[test]
-    fn a_cgo_call_follows_the_store_of_its_way_back() {
+    fn a_cgo_call_is_recognised_by_the_preceding_store() {
         // str x4, [sp, #8]; blr x1; str x4, [sp, #16]; blr x1; str x2, [sp, #8]; blr x1
         let call = 0xd63f_0020;
         let code = bytes(&[0xf900_07e4, call, 0xf900_0be4, call, 0xf900_07e2, call]);

@@ -2,7 +2,7 @@
 //! the "index by encoding" in the Arm Architecture Reference Manual.
 
 pub const FRAME_POINTER: u8 = 29;
-pub const LINK: u8 = 30;
+pub const LR: u8 = 30;
 /// Register 31 is `sp` as a base register or in arithmetic, and the zero register elsewhere.
 pub const SP: u8 = 31;
 
@@ -30,9 +30,9 @@ pub enum Instruction {
         /// The 64-bit general registers transferred, by ascending address.
         registers: [Option<u8>; 2],
         offset: i64,
-        step: i64,
+        writeback: i64,
     },
-    Page {
+    Adrp {
         to: u8,
         page: u64,
     },
@@ -91,7 +91,7 @@ pub fn decode(word: u32, address: u64) -> Instruction {
         }
         _ if is(0x9f00_0000, 0x9000_0000) => {
             let pages = signed(5, 19) << 2 | i64::from(field(29, 2));
-            Instruction::Page {
+            Instruction::Adrp {
                 to: first,
                 page: (address & !0xfff).wrapping_add_signed(pages << 12),
             }
@@ -113,27 +113,27 @@ pub fn decode(word: u32, address: u64) -> Instruction {
             };
             let pair =
                 [first, field(10, 5) as u8].map(|it| (size == 2 && !is_vector).then_some(it));
-            on_stack(word, pair, signed(15, 7) << scale, field(23, 2))
+            stack_access(word, pair, signed(15, 7) << scale, field(23, 2))
         }
         // ldr and str with a signed offset, of any register.
         _ if is(0x3b20_0000, 0x3800_0000) => {
             let register = is(0xc480_0000, 0xc000_0000).then_some(first);
-            on_stack(word, [register, None], signed(12, 9), field(10, 2))
+            stack_access(word, [register, None], signed(12, 9), field(10, 2))
         }
         // The same with an unsigned offset, of a 64-bit general register.
         _ if is(0xff80_0000, 0xf900_0000) => {
-            on_stack(word, [Some(first), None], i64::from(field(10, 12)) * 8, 0)
+            stack_access(word, [Some(first), None], i64::from(field(10, 12)) * 8, 0)
         }
         _ => Instruction::Other,
     }
 }
 
 /// Decodes an `sp`-based access. `mode` is 1 for post-index and 3 for pre-index addressing.
-fn on_stack(word: u32, registers: [Option<u8>; 2], distance: i64, mode: u32) -> Instruction {
+fn stack_access(word: u32, registers: [Option<u8>; 2], distance: i64, mode: u32) -> Instruction {
     Instruction::Stack {
         is_store: word >> 22 & 1 == 0,
         registers,
         offset: if mode == 1 { 0 } else { distance },
-        step: if mode & 1 == 1 { distance } else { 0 },
+        writeback: if mode & 1 == 1 { distance } else { 0 },
     }
 }

@@ -1,11 +1,11 @@
 //! Models how arm64 instructions change the stack frame, for code without CFI such as the vDSO.
 
-use super::decode::{FRAME_POINTER, Instruction, LINK, SP, decode_all};
+use super::decode::{FRAME_POINTER, Instruction, LR, SP, decode_all};
 use crate::arch::flow::{self, FrameInstruction, Successor};
-use crate::arch::frame_shape::{FrameShape, FrameShapes};
+use crate::arch::frame_layout::{FrameLayout, FrameLayouts};
 
 /// Tracks a register's save or restore at `slot`, if known. Returns whether it was restored.
-fn follow<T: Copy + PartialEq>(saved: &mut Option<T>, is_store: bool, slot: Option<T>) -> bool {
+fn track_save<T: Copy + PartialEq>(saved: &mut Option<T>, is_store: bool, slot: Option<T>) -> bool {
     if is_store {
         *saved = saved.or(slot);
         return false;
@@ -16,9 +16,9 @@ fn follow<T: Copy + PartialEq>(saved: &mut Option<T>, is_store: bool, slot: Opti
 }
 
 /// Returns the layout after `instruction`, or `None` if it pops more than was pushed.
-fn after(mut shape: FrameShape, instruction: Instruction) -> Option<FrameShape> {
+fn after(mut layout: FrameLayout, instruction: Instruction) -> Option<FrameLayout> {
     // Convert an offset above `sp` to an offset below the CFA.
-    let (depth, is_exact) = (shape.depth, shape.is_exact);
+    let (depth, is_exact) = (layout.depth, layout.is_exact);
     let below_cfa = |offset: i64| is_exact.then_some(depth as i64 - offset);
     let in_frame = |offset: i64| u64::try_from(below_cfa(offset)?).ok();
     match instruction {
@@ -26,43 +26,45 @@ fn after(mut shape: FrameShape, instruction: Instruction) -> Option<FrameShape> 
             is_store,
             registers,
             offset,
-            step,
+            writeback,
         } => {
             for (register, offset) in registers.into_iter().zip([offset, offset + 8]) {
                 let is_restored = match register {
-                    Some(FRAME_POINTER) => follow(&mut shape.saved_bp, is_store, in_frame(offset)),
-                    Some(LINK) => follow(&mut shape.saved_link, is_store, below_cfa(offset)),
+                    Some(FRAME_POINTER) => {
+                        track_save(&mut layout.saved_bp, is_store, in_frame(offset))
+                    }
+                    Some(LR) => track_save(&mut layout.saved_lr, is_store, below_cfa(offset)),
                     _ => false,
                 };
-                shape.has_frame_pointer &= !is_restored;
+                layout.has_frame_pointer &= !is_restored;
             }
-            shape.depth = depth.checked_add_signed(-step)?;
+            layout.depth = depth.checked_add_signed(-writeback)?;
         }
         Instruction::Add { to, from, amount } => match (to, from) {
-            (SP, SP) => shape.depth = depth.checked_add_signed(-amount)?,
-            (SP, FRAME_POINTER) if shape.has_frame_pointer => {
-                shape.depth = shape.saved_bp?.checked_add_signed(-amount)?;
-                shape.is_exact = true;
+            (SP, SP) => layout.depth = depth.checked_add_signed(-amount)?,
+            (SP, FRAME_POINTER) if layout.has_frame_pointer => {
+                layout.depth = layout.saved_bp?.checked_add_signed(-amount)?;
+                layout.is_exact = true;
             }
-            (SP, _) => shape.is_exact = false,
+            (SP, _) => layout.is_exact = false,
             (FRAME_POINTER, _) => {
                 let record = in_frame(amount).filter(|_| from == SP);
-                shape.has_frame_pointer = record.is_some()
-                    && shape.saved_bp == record
-                    && shape.saved_link == below_cfa(amount + 8);
+                layout.has_frame_pointer = record.is_some()
+                    && layout.saved_bp == record
+                    && layout.saved_lr == below_cfa(amount + 8);
             }
             _ => {}
         },
         // Go loads the frame pointer when it switches stacks.
         Instruction::Load {
             to: FRAME_POINTER, ..
-        } => shape.has_frame_pointer = false,
-        Instruction::SetsSp => shape.is_exact = false,
+        } => layout.has_frame_pointer = false,
+        Instruction::SetsSp => layout.is_exact = false,
         // The call clobbers LR: the function never returns, or keeps LR in another register.
-        Instruction::Call(_) if shape.saved_link.is_none() => shape.is_exact = false,
+        Instruction::Call(_) if layout.saved_lr.is_none() => layout.is_exact = false,
         _ => {}
     }
-    Some(shape)
+    Some(layout)
 }
 
 impl FrameInstruction for (u64, Instruction) {
@@ -81,7 +83,7 @@ impl FrameInstruction for (u64, Instruction) {
         }
     }
 
-    fn after(&self, before: FrameShape) -> Option<FrameShape> {
+    fn after(&self, before: FrameLayout) -> Option<FrameLayout> {
         after(before, self.1)
     }
 
@@ -90,7 +92,7 @@ impl FrameInstruction for (u64, Instruction) {
     }
 }
 
-pub fn frame_shapes(code: &[u8], address: u64) -> FrameShapes {
+pub fn frame_layouts(code: &[u8], address: u64) -> FrameLayouts {
     let instructions: Vec<_> = decode_all(code, address).collect();
     flow::follow(&instructions, address.saturating_add(code.len() as u64))
 }

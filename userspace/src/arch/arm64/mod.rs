@@ -6,20 +6,20 @@ mod frame;
 
 use gimli::AArch64;
 
-use super::facts::{Facts, Four};
+use super::register_layout::{RegisterLayout, UnwindRegs};
 
 /// x0 to x30, sp and pc.
 pub const PERF_REGISTERS: u64 = (1 << 33) - 1;
 
-pub static FACTS: Facts = Facts {
+pub static LAYOUT: RegisterLayout = RegisterLayout {
     word: 8,
-    dwarf: Four {
+    dwarf: UnwindRegs {
         ip: AArch64::PC,
         sp: AArch64::SP,
         bp: AArch64::X29,
         bx: AArch64::X30,
     },
-    perf: Four {
+    perf: UnwindRegs {
         ip: 32,
         sp: 31,
         bp: 29,

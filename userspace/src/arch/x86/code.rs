@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::{disassembly, frame, functions};
-use crate::arch::frame_shape::FrameShapes;
+use crate::arch::frame_layout::FrameLayouts;
 use crate::arch::instruction_set::{Branch, Decoded, InstructionSet};
 
 pub struct Code {
@@ -92,7 +92,7 @@ impl InstructionSet for Code {
             .filter_map(move |at| {
                 let end = |length: usize| address.wrapping_add((at + length) as u64);
                 // An `ff` after such a byte is usually the high byte of a negative displacement.
-                let follows_distance = at > 0 && code[at - 1] >= 0xf0;
+                let in_displacement = at > 0 && code[at - 1] >= 0xf0;
                 Some(match code[at..] {
                     [0xe9, a, b, c, d, ..] => {
                         (Branch::Direct(relative(end(5), [a, b, c, d])), false)
@@ -105,7 +105,7 @@ impl InstructionSet for Code {
                         (Branch::Direct(target), true)
                     }
                     [0xff, 0xe0..=0xe7, ..] => (Branch::Indirect, true),
-                    [0xff, mod_rm, ..] if mod_rm >> 3 & 7 == 4 && !follows_distance => {
+                    [0xff, mod_rm, ..] if mod_rm >> 3 & 7 == 4 && !in_displacement => {
                         (Branch::Indirect, true)
                     }
                     _ => return None,
@@ -141,8 +141,8 @@ impl InstructionSet for Code {
         functions::starts(self.bits, code, address)
     }
 
-    fn frame_shapes(&self, code: &[u8], address: u64) -> FrameShapes {
-        frame::shapes(self.bits, code, address)
+    fn frame_layouts(&self, code: &[u8], address: u64) -> FrameLayouts {
+        frame::layouts(self.bits, code, address)
     }
 
     fn disassemble(&self, code: &[u8], address: u64) -> Vec<Decoded> {
@@ -169,7 +169,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_form_of_call_is_known_by_its_last_bytes() {
+    fn each_call_form_is_recognised_from_its_return_address() {
         let call = |code: &[u8]| Code { bits: 64 }.call_ending(code, 0x1000, &|to| to < 0x2000);
         assert_eq!(
             call(&[0x90, 0xe8, 0x10, 0, 0, 0]),

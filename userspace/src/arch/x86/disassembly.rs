@@ -36,7 +36,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn instructions_have_their_text_and_calls_their_targets() {
+    fn disassembly_has_text_and_call_targets() {
         let code = b"\x48\x01\xd0\xe8\x08\x00\x00\x00\xff\x15\x02\x01\x00\x00";
         let decoded = disassemble(64, code, 0x1000);
         let decoded: Vec<_> = (decoded.iter())

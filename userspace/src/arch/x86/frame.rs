@@ -4,7 +4,7 @@ use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
 use super::functions::instructions;
 use crate::arch::flow::{self, FrameInstruction, Successor};
-use crate::arch::frame_shape::{FrameShape, FrameShapes};
+use crate::arch::frame_layout::{FrameLayout, FrameLayouts};
 
 fn is_sp(register: Register) -> bool {
     matches!(register, Register::RSP | Register::ESP)
@@ -14,7 +14,7 @@ fn is_bp(register: Register) -> bool {
     matches!(register, Register::RBP | Register::EBP)
 }
 
-impl FrameShape {
+impl FrameLayout {
     /// Returns the layout after `instruction`, or `None` if it pops more than was pushed.
     fn after(mut self, instruction: &Instruction, word: u64) -> Option<Self> {
         let (to, from) = (instruction.op0_register(), instruction.op1_register());
@@ -73,9 +73,9 @@ impl FrameShape {
 }
 
 /// An instruction and the address size in bytes.
-struct WithWord(Instruction, u64);
+struct X86Instruction(Instruction, u64);
 
-impl FrameInstruction for WithWord {
+impl FrameInstruction for X86Instruction {
     fn address(&self) -> u64 {
         self.0.ip()
     }
@@ -92,7 +92,7 @@ impl FrameInstruction for WithWord {
         }
     }
 
-    fn after(&self, before: FrameShape) -> Option<FrameShape> {
+    fn after(&self, before: FrameLayout) -> Option<FrameLayout> {
         before.after(&self.0, self.1)
     }
 
@@ -105,8 +105,9 @@ impl FrameInstruction for WithWord {
     }
 }
 
-pub fn shapes(bits: u32, code: &[u8], address: u64) -> FrameShapes {
-    let instructions = instructions(bits, code, address).map(|it| WithWord(it, (bits / 8).into()));
+pub fn layouts(bits: u32, code: &[u8], address: u64) -> FrameLayouts {
+    let instructions =
+        instructions(bits, code, address).map(|it| X86Instruction(it, (bits / 8).into()));
     let end = address.saturating_add(code.len() as u64);
     flow::follow(&instructions.collect::<Vec<_>>(), end)
 }
@@ -117,12 +118,12 @@ mod tests {
 
     /// Returns the stack depth before each instruction, or `None` where it is inexact.
     fn depths(instructions: &[&[u8]]) -> Vec<Option<u64>> {
-        let shapes = shapes(64, &instructions.concat(), 0x100);
+        let layouts = layouts(64, &instructions.concat(), 0x100);
         let mut address = 0x100;
         let depth = |bytes: &&[u8]| {
-            let shape = shapes.at(address);
+            let layout = layouts.at(address);
             address += bytes.len() as u64;
-            shape.is_exact.then_some(shape.depth)
+            layout.is_exact.then_some(layout.depth)
         };
         instructions.iter().map(depth).collect()
     }
@@ -134,13 +135,13 @@ mod tests {
 
     #[test]
     fn an_early_return_and_a_tail_call_have_no_frame() {
-        let (over_it_all, tail_call): (&[u8], &[u8]) = (&[0x74, 12], &[0xe9, 0, 0x10, 0, 0]);
-        let found = depths(&[over_it_all, PUSH_BX, CALL, POP_BX, tail_call, RET]);
+        let (jump_to_ret, tail_call): (&[u8], &[u8]) = (&[0x74, 12], &[0xe9, 0, 0x10, 0, 0]);
+        let found = depths(&[jump_to_ret, PUSH_BX, CALL, POP_BX, tail_call, RET]);
         assert_eq!(found, [0, 0, 8, 8, 0, 0].map(Some));
     }
 
     #[test]
-    fn the_cases_of_a_switch_have_its_frame() {
+    fn switch_cases_inherit_the_layout_at_the_jump() {
         let found = depths(&[PUSH_BX, &[0xff, 0xe0], POP_BX, RET]);
         assert_eq!(found, [0, 8, 8, 0].map(Some));
     }
@@ -151,7 +152,7 @@ mod tests {
     }
 
     #[test]
-    fn only_the_frame_pointer_finds_an_aligned_frame() {
+    fn a_realigned_stack_needs_the_frame_pointer() {
         let code: [&[u8]; 6] = [
             &[0x55],
             &[0x48, 0x89, 0xe5],
@@ -164,7 +165,7 @@ mod tests {
             depths(&code),
             [Some(0), Some(8), Some(8), None, None, Some(0)]
         );
-        let at_call = shapes(64, &code.concat(), 0).at(8);
+        let at_call = layouts(64, &code.concat(), 0).at(8);
         assert_eq!(
             (at_call.has_frame_pointer, at_call.saved_bp),
             (true, Some(8))

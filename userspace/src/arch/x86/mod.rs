@@ -7,7 +7,7 @@ mod functions;
 
 use gimli::{X86, X86_64};
 
-use super::facts::{Facts, Four};
+use super::register_layout::{RegisterLayout, UnwindRegs};
 
 /// ax, bx, cx, dx, si, di, bp, sp and ip, then r8 to r15. A 32-bit kernel rejects the last eight.
 pub const PERF_REGISTERS: u64 = if cfg!(target_arch = "x86") {
@@ -16,16 +16,16 @@ pub const PERF_REGISTERS: u64 = if cfg!(target_arch = "x86") {
     0xff_01ff
 };
 
-const PERF: Four<u32> = Four {
+const PERF: UnwindRegs<u32> = UnwindRegs {
     ip: 8,
     sp: 7,
     bp: 6,
     bx: 1,
 };
 
-pub static X86_64_FACTS: Facts = Facts {
+pub static X86_64_LAYOUT: RegisterLayout = RegisterLayout {
     word: 8,
-    dwarf: Four {
+    dwarf: UnwindRegs {
         ip: X86_64::RA,
         sp: X86_64::RSP,
         bp: X86_64::RBP,
@@ -37,9 +37,9 @@ pub static X86_64_FACTS: Facts = Facts {
     instructions: &code::Code { bits: 64 },
 };
 
-pub static I386_FACTS: Facts = Facts {
+pub static I386_LAYOUT: RegisterLayout = RegisterLayout {
     word: 4,
-    dwarf: Four {
+    dwarf: UnwindRegs {
         ip: X86::RA,
         sp: X86::ESP,
         bp: X86::EBP,

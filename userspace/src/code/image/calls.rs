@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use rustc_hash::FxHashMap;
 
 use super::{Elf, Image, SlotTarget};
-use crate::arch::{Branch, FrameShape, FrameShapes, InstructionSet, MAX_CALL_BYTES};
+use crate::arch::{Branch, FrameLayout, FrameLayouts, InstructionSet, MAX_CALL_BYTES};
 use crate::code::address::ElfAddress;
 
 const MAX_FUNCTION_BYTES: u64 = 64 << 10;
@@ -39,18 +39,18 @@ pub enum Reach {
     Yes,
 }
 
-struct Memo<K, V>(Mutex<FxHashMap<K, V>>);
+struct Cache<K, V>(Mutex<FxHashMap<K, V>>);
 
-impl<K, V> Default for Memo<K, V> {
+impl<K, V> Default for Cache<K, V> {
     fn default() -> Self {
         Self(Mutex::default())
     }
 }
 
-impl<K: Eq + Hash, V: Clone> Memo<K, V> {
+impl<K: Eq + Hash, V: Clone> Cache<K, V> {
     fn get(&self, key: K, work: impl FnOnce() -> V) -> V {
-        let mut answers = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        answers.entry(key).or_insert_with(work).clone()
+        let mut results = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        results.entry(key).or_insert_with(work).clone()
     }
 }
 
@@ -58,7 +58,7 @@ impl<K: Eq + Hash, V: Clone> Memo<K, V> {
 struct Bounds {
     sorted: Vec<u64>,
     /// They come from `.symtab`, which lists every function.
-    are_all: bool,
+    is_complete: bool,
 }
 
 /// Narrows `extent` to the nearest of the sorted `bounds` on either side of `address`.
@@ -69,15 +69,15 @@ fn narrow(extent: &mut Range<u64>, bounds: &[u64], address: u64) {
 }
 
 #[derive(Default)]
-pub(super) struct CallMemos {
+pub(super) struct CallCache {
     bounds: OnceLock<Bounds>,
     /// Function starts found heuristically in a stripped file, keyed by the preceding bound.
-    unlisted_starts: Memo<u64, Arc<[u64]>>,
+    guessed_starts: Cache<u64, Arc<[u64]>>,
     /// Keyed by mangled name. `None` for an IFUNC or an ambiguous symbol.
     exports: OnceLock<FxHashMap<Box<[u8]>, Option<ElfAddress>>>,
-    calls: Memo<u64, Option<Call>>,
-    shapes: Memo<u64, Arc<FrameShapes>>,
-    reaches: Memo<(u64, Option<u64>), Reach>,
+    calls: Cache<u64, Option<Call>>,
+    layouts: Cache<u64, Arc<FrameLayouts>>,
+    reaches: Cache<(u64, Option<u64>), Reach>,
 }
 
 /// Machine code analysis of an image of a supported architecture.
@@ -95,7 +95,7 @@ impl<'a> Instructions<'a> {
         Some(Self { image, elf, set })
     }
 
-    pub fn is_of_same_file(self, other: Self) -> bool {
+    pub fn is_same_file(self, other: Self) -> bool {
         std::ptr::eq(self.image, other.image)
     }
 
@@ -110,7 +110,7 @@ impl<'a> Instructions<'a> {
 
     /// Returns the call that precedes `return_address`, if there is one.
     pub fn call_before(self, ElfAddress(return_address): ElfAddress) -> Option<Call> {
-        self.image.memos.calls.get(return_address, || {
+        self.image.call_cache.calls.get(return_address, || {
             let code = self.elf.code_at(return_address.checked_sub(1)?)?;
             if self.set.is_sigreturn(&self.read(return_address, 16)) {
                 return Some(Call::Sigreturn);
@@ -133,7 +133,7 @@ impl<'a> Instructions<'a> {
             };
             Some(match slot {
                 Some(SlotTarget::Import(name)) => Call::Import(name.clone()),
-                Some(SlotTarget::Chosen(_)) | None => Call::Indirect,
+                Some(SlotTarget::Ifunc(_)) | None => Call::Indirect,
             })
         })
     }
@@ -152,22 +152,22 @@ impl<'a> Instructions<'a> {
     }
 
     /// Returns the frame layout just before the instruction that contains `address`.
-    pub fn frame_shape(self, address: ElfAddress) -> FrameShape {
+    pub fn frame_layout(self, address: ElfAddress) -> FrameLayout {
         let function = self.function(address);
-        let shapes = self.image.memos.shapes.get(function.start, || {
+        let layouts = self.image.call_cache.layouts.get(function.start, || {
             let code = self.code_of(&function);
-            Arc::new(self.set.frame_shapes(&code, function.start))
+            Arc::new(self.set.frame_layouts(&code, function.start))
         });
-        shapes.at(address.0)
+        layouts.at(address.0)
     }
 
     /// Returns whether a call of the imported symbol `name` reaches the function around `callee`.
     pub fn import_reaches(self, name: &[u8], callee: ElfAddress) -> Reach {
-        let exports = self.image.memos.exports.get_or_init(|| {
+        let exports = self.image.call_cache.exports.get_or_init(|| {
             let mut exports = FxHashMap::default();
             self.elf.symbols(".dynsym", |symbol| {
                 if symbol.code.is_some() {
-                    let address = Some(ElfAddress(symbol.address)).filter(|_| !symbol.is_chooser);
+                    let address = Some(ElfAddress(symbol.address)).filter(|_| !symbol.is_ifunc);
                     // If the symbol has several versions, the one called is unknown.
                     let known = exports.entry(symbol.name.into()).or_insert(address);
                     known.take_if(|known| Some(*known) != address);
@@ -186,7 +186,7 @@ impl<'a> Instructions<'a> {
     /// tail calls. A `callee` of `None` means any function outside this file.
     pub fn reaches(self, entry: ElfAddress, callee: Option<ElfAddress>) -> Reach {
         let key = (entry.0, callee.map(|it| it.0));
-        self.image.memos.reaches.get(key, || {
+        self.image.call_cache.reaches.get(key, || {
             let wanted = callee.map_or(0..0, |callee| self.function(callee));
             let mut reach = Reach::No;
             let mut entries = vec![entry.0];
@@ -227,7 +227,7 @@ impl<'a> Instructions<'a> {
 
     fn function(self, address: ElfAddress) -> Range<u64> {
         let mut extent = self.elf.code_at(address.0).cloned().unwrap_or(0..0);
-        if let Some(table) = self.image.frames() {
+        if let Some(table) = self.image.eh_frame() {
             match table.function_before(address) {
                 Some(function) if function.contains(&address.0) => return function,
                 Some(function) => extent.start = extent.start.max(function.end),
@@ -235,11 +235,15 @@ impl<'a> Instructions<'a> {
             }
             extent.end = extent.end.min(table.next_function(address));
         }
-        let bounds = self.image.memos.bounds.get_or_init(|| self.find_bounds());
+        let bounds = self
+            .image
+            .call_cache
+            .bounds
+            .get_or_init(|| self.find_bounds());
         narrow(&mut extent, &bounds.sorted, address.0);
-        if !bounds.are_all {
+        if !bounds.is_complete {
             // Call targets miss the functions that are only called through a pointer.
-            let starts = self.image.memos.unlisted_starts.get(extent.start, || {
+            let starts = self.image.call_cache.guessed_starts.get(extent.start, || {
                 let code = self.code_of(&extent);
                 self.set.function_starts(&code, extent.start).into()
             });
@@ -258,8 +262,8 @@ impl<'a> Instructions<'a> {
                 }
             })
         };
-        let are_all = add(".symtab");
-        if !are_all {
+        let is_complete = add(".symtab");
+        if !is_complete {
             add(".dynsym");
             let mut left = MAX_SEARCHED_BYTES;
             for range in &self.elf.code {
@@ -272,7 +276,7 @@ impl<'a> Instructions<'a> {
         bounds.dedup();
         Bounds {
             sorted: bounds,
-            are_all,
+            is_complete,
         }
     }
 }

@@ -9,20 +9,20 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::profile::Stamp;
+use crate::profile::FileIdentity;
 
 /// Limit on a single read, such as of an ELF section, before and after decompression.
-pub const MAX_PIECE_BYTES: u64 = 4 << 30;
+pub const MAX_READ_BYTES: u64 = 4 << 30;
 
 /// Returns the largest plausible size of data that occupies `stored_bytes`. This guards against
 /// huge sparse files and decompression bombs. Real files expand by a tenth of this.
-pub(super) fn most_held_by(stored_bytes: u64) -> u64 {
+pub(super) fn max_expanded_size(stored_bytes: u64) -> u64 {
     stored_bytes.saturating_mul(100).max(64 << 20)
 }
 
 /// Opens a regular file. Other types are rejected without opening them, since opening a FIFO can
 /// block and opening a device can have side effects.
-pub fn open_plain(path: impl AsRef<Path>) -> io::Result<File> {
+pub fn open_regular(path: impl AsRef<Path>) -> io::Result<File> {
     open_checked(path.as_ref(), 0)
 }
 
@@ -73,8 +73,8 @@ impl Contents {
         }
     }
 
-    pub fn stamp(&self) -> Option<Stamp> {
-        self.metadata().as_ref().map(Stamp::of_file)
+    pub fn stamp(&self) -> Option<FileIdentity> {
+        self.metadata().as_ref().map(FileIdentity::of_file)
     }
 
     /// Returns the file's current path, with symlinks resolved.
@@ -97,12 +97,12 @@ impl Contents {
     }
 
     /// Returns the largest plausible read size, given the file's allocated blocks.
-    pub fn most_to_read(&self) -> u64 {
+    pub fn max_read_size(&self) -> u64 {
         match self {
             // Some filesystems report no blocks. On the others, the ELF header takes at least one.
             Self::File(file, _) => match file.metadata().map_or(0, |metadata| metadata.blocks()) {
                 0 => u64::MAX,
-                blocks => most_held_by(blocks.saturating_mul(512)),
+                blocks => max_expanded_size(blocks.saturating_mul(512)),
             },
             Self::Bytes(_) => u64::MAX,
         }
@@ -110,8 +110,8 @@ impl Contents {
 
     pub fn read(&self, offset: u64, size: u64) -> Option<Vec<u8>> {
         let end = offset.checked_add(size)?;
-        let is_inflated = size > most_held_by(0) && size > self.most_to_read();
-        if size > MAX_PIECE_BYTES || is_inflated || end > self.size() {
+        let is_implausible = size > max_expanded_size(0) && size > self.max_read_size();
+        if size > MAX_READ_BYTES || is_implausible || end > self.size() {
             return None;
         }
         match self {

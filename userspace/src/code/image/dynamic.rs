@@ -26,7 +26,7 @@ pub fn sections(file: &Elf, dynamic: Segment) -> Option<Vec<Section>> {
         let words = bytes.as_chunks().0.iter();
         words.map(|&word| file.endian.read_u64(word)).collect()
     } else {
-        numbers(file, &bytes).map(u64::from).collect()
+        read_u32s(file, &bytes).map(u64::from).collect()
     };
     let value = |wanted| {
         let mut entries = words
@@ -54,7 +54,7 @@ pub fn sections(file: &Elf, dynamic: Segment) -> Option<Vec<Section>> {
     };
     // Only a hash table records the number of symbols.
     let count = match value(DT_HASH) {
-        Some(table) => numbers(file, &file.read_at(table, 8)?).nth(1)?.into(),
+        Some(table) => read_u32s(file, &file.read_at(table, 8)?).nth(1)?.into(),
         None => count_by_gnu_hash(file, value(DT_GNU_HASH)?)?,
     };
     let mut sections = vec![
@@ -70,7 +70,7 @@ pub fn sections(file: &Elf, dynamic: Segment) -> Option<Vec<Section>> {
     Some(sections)
 }
 
-fn numbers(file: &Elf, bytes: &[u8]) -> impl Iterator<Item = u32> {
+fn read_u32s(file: &Elf, bytes: &[u8]) -> impl Iterator<Item = u32> {
     let words = bytes.as_chunks().0.iter();
     words.map(|&word| file.endian.read_u32(word))
 }
@@ -78,16 +78,16 @@ fn numbers(file: &Elf, bytes: &[u8]) -> impl Iterator<Item = u32> {
 /// Counts the symbols in `DT_GNU_HASH`. It holds a header, a Bloom filter, each bucket's first
 /// symbol, and one word per symbol from `first` on, whose low bit marks the end of a bucket.
 fn count_by_gnu_hash(file: &Elf, table: u64) -> Option<u64> {
-    let header: Vec<u64> = numbers(file, &file.read_at(table, 12)?)
+    let header: Vec<u64> = read_u32s(file, &file.read_at(table, 12)?)
         .map(u64::from)
         .collect();
     let &[bucket_count, first, filter_words] = &header[..] else {
         return None;
     };
     let buckets = table.checked_add(16 + filter_words * u64::from(file.word()))?;
-    let last_bucket = u64::from(numbers(file, &file.read_at(buckets, 4 * bucket_count)?).max()?);
+    let last_bucket = u64::from(read_u32s(file, &file.read_at(buckets, 4 * bucket_count)?).max()?);
     let chain = buckets.checked_add(4 * (bucket_count + last_bucket.checked_sub(first)?))?;
     let chain = file.read_at(chain, MAX_CHAIN_BYTES)?;
-    let length = numbers(file, &chain).position(|word| word & 1 == 1)?;
+    let length = read_u32s(file, &chain).position(|word| word & 1 == 1)?;
     Some(last_bucket + length as u64 + 1)
 }

@@ -9,7 +9,7 @@ use object::read::elf::{
 };
 use object::{CompressedData, CompressionFormat, Endian, Endianness, ReadCache, elf, pod};
 
-use super::contents::{Contents, Cursor, MAX_PIECE_BYTES, most_held_by};
+use super::contents::{Contents, Cursor, MAX_READ_BYTES, max_expanded_size};
 use crate::arch::Machine;
 use crate::code::address::ElfAddress;
 use crate::profile::Segment;
@@ -39,7 +39,7 @@ pub struct Elf {
     pub sections: Vec<Section>,
     has_section_headers: bool,
     /// The file declares section headers, but they are unreadable.
-    pub has_lost_sections: bool,
+    pub has_bad_sections: bool,
 }
 
 pub struct Section {
@@ -61,7 +61,7 @@ pub struct ElfSymbol<'a> {
     pub is_local: bool,
     pub is_weak: bool,
     /// `STT_GNU_IFUNC`: the dynamic linker calls it to select the implementation.
-    pub is_chooser: bool,
+    pub is_ifunc: bool,
     /// The containing section, if the symbol is a function or a label in code.
     pub code: Option<&'a Section>,
 }
@@ -73,7 +73,7 @@ pub struct Relocation {
     pub addend: u64,
 }
 
-pub(super) fn text_at(strings: &[u8], offset: u32) -> &[u8] {
+pub(super) fn string_at(strings: &[u8], offset: u32) -> &[u8] {
     let rest = strings.get(offset as usize..).unwrap_or_default();
     std::ffi::CStr::from_bytes_until_nul(rest).map_or(rest, |text| text.to_bytes())
 }
@@ -111,7 +111,7 @@ impl Elf {
         let headers = (header.shnum(endian, data).ok())
             .filter(|&count| u64::from(count) <= MAX_HEADERS)
             .and_then(|_| header.section_headers(endian, data).ok());
-        let has_lost_sections = headers.is_none();
+        let has_bad_sections = headers.is_none();
         let headers = headers.unwrap_or_default();
         let names = (header.shstrndx(endian, data).ok())
             .and_then(|index| small(headers.get(index as usize)?.file_range(endian)?))
@@ -119,7 +119,7 @@ impl Elf {
         let section = |section: &H::SectionHeader| {
             let rest = names.get(section.sh_name(endian) as usize..);
             let rest = rest.unwrap_or_default();
-            let name = text_at(&rest[..rest.len().min(64)], 0);
+            let name = string_at(&rest[..rest.len().min(64)], 0);
             Section {
                 name: String::from_utf8_lossy(name).into(),
                 address: section.sh_addr(endian).into(),
@@ -159,7 +159,7 @@ impl Elf {
             eh_frame_hdr: of_kind(elf::PT_GNU_EH_FRAME).next(),
             sections: headers.iter().map(section).collect(),
             has_section_headers: !headers.is_empty(),
-            has_lost_sections,
+            has_bad_sections,
             code: code.take(256).collect(),
         };
         if !file.has_section_headers
@@ -177,9 +177,9 @@ impl Elf {
     /// Reads `size` bytes at `address`, or fewer if the segment ends first.
     pub fn read_at(&self, address: u64, size: u64) -> Option<Vec<u8>> {
         self.segments.iter().find_map(|segment| {
-            let into = address.checked_sub(segment.address)?;
-            let rest = segment.size.checked_sub(into).filter(|&rest| rest > 0)?;
-            (self.contents).read(segment.offset.checked_add(into)?, rest.min(size))
+            let delta = address.checked_sub(segment.address)?;
+            let rest = segment.size.checked_sub(delta).filter(|&rest| rest > 0)?;
+            (self.contents).read(segment.offset.checked_add(delta)?, rest.min(size))
         })
     }
 
@@ -227,7 +227,7 @@ impl Elf {
     }
 
     /// Estimates the size of [`Self::read_named`]'s result without reading the section.
-    pub fn rough_size(&self, name: &str) -> u64 {
+    pub fn estimated_size(&self, name: &str) -> u64 {
         /// Typical zlib compression ratio for DWARF.
         const RATIO: u64 = 3;
         if let Some(section) = self.section(name).filter(|it| !it.is_compressed) {
@@ -262,7 +262,7 @@ impl Elf {
     /// Returns the debug file name and CRC-32 from `.gnu_debuglink`.
     pub fn debuglink(&self) -> Option<(Vec<u8>, u32)> {
         let bytes = self.read_named(".gnu_debuglink")?;
-        let name = text_at(&bytes, 0);
+        let name = string_at(&bytes, 0);
         let crc = bytes.get((name.len() + 1).next_multiple_of(4)..)?;
         Some((name.to_vec(), self.endian.read_u32(*crc.first_chunk()?)))
     }
@@ -290,13 +290,13 @@ impl Elf {
         strings: &[u8],
         mut visit: impl FnMut(ElfSymbol<'_>),
     ) {
-        let mut allowance = MAX_NAME_SHARING * (strings.len() + table.len());
+        let mut budget = MAX_NAME_SHARING * (strings.len() + table.len());
         for symbol in entries::<H::Sym>(table) {
-            let name = text_at(strings, symbol.st_name(self.endian));
-            let Some(left) = allowance.checked_sub(name.len()) else {
+            let name = string_at(strings, symbol.st_name(self.endian));
+            let Some(left) = budget.checked_sub(name.len()) else {
                 return;
             };
-            allowance = left;
+            budget = left;
             let may_be_code = [elf::STT_FUNC, elf::STT_GNU_IFUNC, elf::STT_NOTYPE];
             let address = symbol.st_value(self.endian).into();
             let index = usize::from(symbol.st_shndx(self.endian).0);
@@ -312,7 +312,7 @@ impl Elf {
             visit(ElfSymbol {
                 name,
                 address,
-                is_chooser: symbol.st_type() == elf::STT_GNU_IFUNC,
+                is_ifunc: symbol.st_type() == elf::STT_GNU_IFUNC,
                 size: symbol.st_size(self.endian).into(),
                 is_local: symbol.is_local(),
                 is_weak: symbol.is_weak(),
@@ -357,7 +357,7 @@ impl Elf {
 
 impl Section {
     pub fn contains(&self, address: u64) -> bool {
-        (address.checked_sub(self.address)).is_some_and(|into| into < self.size)
+        (address.checked_sub(self.address)).is_some_and(|delta| delta < self.size)
     }
 
     pub fn is_plt(&self) -> bool {
@@ -366,13 +366,13 @@ impl Section {
 }
 
 fn inflate(format: CompressionFormat, data: &[u8], uncompressed_size: u64) -> Option<Vec<u8>> {
-    let most = most_held_by(data.len() as u64).min(MAX_PIECE_BYTES);
+    let max_size = max_expanded_size(data.len() as u64).min(MAX_READ_BYTES);
     let compressed = CompressedData {
         format,
         data,
         uncompressed_size,
     };
-    (uncompressed_size <= most).then(|| Some(compressed.decompress().ok()?.into_owned()))?
+    (uncompressed_size <= max_size).then(|| Some(compressed.decompress().ok()?.into_owned()))?
 }
 
 fn find_build_id<H: FileHeader>(

@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::Elf;
-use super::elf::text_at;
+use super::elf::string_at;
 use crate::code::address::ElfAddress;
 
 const MAGIC_1_18: [u8; 4] = 0xffff_fff0u32.to_le_bytes();
@@ -18,8 +18,8 @@ const NAME: usize = 4;
 const FRAME_SIZES: usize = 16;
 const FILES: usize = 20;
 const LINES: usize = 24;
-const TABLE_COUNT: usize = 28;
-const UNIT: usize = 32;
+const PCDATA_COUNT: usize = 28;
+const CU_OFFSET: usize = 32;
 /// Bits of `_func.flag`.
 const TOP_FRAME: u8 = 1;
 const SP_WRITE: u8 = 2;
@@ -48,7 +48,7 @@ pub struct GoTable {
     names: usize,
     units: usize,
     files: usize,
-    runs: usize,
+    pc_tables: usize,
     functions: usize,
     /// Base address of inline trees (`gofunc`).
     function_data: Option<u64>,
@@ -137,7 +137,7 @@ impl GoTable {
             names,
             units: part(4)?,
             files: part(5)?,
-            runs: part(6)?,
+            pc_tables: part(6)?,
             functions: part(7)?,
             function_data: None,
             bytes,
@@ -155,7 +155,7 @@ impl GoTable {
 
     /// Returns whether the first few inline trees are valid with `base` as the funcdata base.
     fn has_inline_trees_at(&self, elf: &Elf, base: u64) -> bool {
-        let functions = (0..self.count).filter_map(|index| self.function_number(index));
+        let functions = (0..self.count).filter_map(|index| self.function_at_index(index));
         let mut inlining = functions.filter(|it| it.inline_tree().is_some()).take(16);
         inlining.all(|function| {
             function
@@ -187,7 +187,7 @@ impl GoTable {
         range.start
     }
 
-    fn function_number(&self, index: usize) -> Option<GoFunction<'_>> {
+    fn function_at_index(&self, index: usize) -> Option<GoFunction<'_>> {
         let offset = u32_at(&self.bytes, self.functions + 8 * index + 4)?;
         (index < self.count).then_some(GoFunction {
             table: self,
@@ -198,7 +198,7 @@ impl GoTable {
 
     /// Returns the function that contains `address`, including its trailing padding.
     pub fn function(&self, address: ElfAddress) -> Option<GoFunction<'_>> {
-        self.function_number(self.count_until(address).checked_sub(1)?)
+        self.function_at_index(self.count_until(address).checked_sub(1)?)
     }
 
     /// Returns the next function boundary after `address`, or `u64::MAX`.
@@ -210,7 +210,7 @@ impl GoTable {
     }
 
     fn name(&self, offset: u32) -> &[u8] {
-        text_at(&self.bytes[self.names..], offset)
+        string_at(&self.bytes[self.names..], offset)
     }
 }
 
@@ -285,13 +285,13 @@ impl<'a> GoFunction<'a> {
     /// Decodes the `pcsp` table. Yields consecutive address ranges from the function's entry, each
     /// as its end and the distance in bytes from `sp` to the return address.
     pub fn frame_sizes(&self) -> impl Iterator<Item = (u64, i32)> + use<'a> {
-        self.runs(self.field(FRAME_SIZES))
+        self.pc_values(self.field(FRAME_SIZES))
     }
 
     /// Decodes a PC-value table: pairs of a zigzag value delta and a PC delta, until a delta of 0.
-    fn runs(&self, offset: u32) -> impl Iterator<Item = (u64, i32)> + use<'a> {
+    fn pc_values(&self, offset: u32) -> impl Iterator<Item = (u64, i32)> + use<'a> {
         let table = self.table;
-        let start = Some(table.runs + offset as usize).filter(|_| offset != 0);
+        let start = Some(table.pc_tables + offset as usize).filter(|_| offset != 0);
         let mut bytes = start
             .and_then(|at| table.bytes.get(at..))
             .unwrap_or_default();
@@ -299,8 +299,8 @@ impl<'a> GoFunction<'a> {
         let mut end = start;
         let mut value = -1i32;
         std::iter::from_fn(move || {
-            let change = varint(&mut bytes).filter(|&change| change != 0 || end == start)?;
-            value = value.wrapping_add((change >> 1) as i32 ^ -((change & 1) as i32));
+            let delta = varint(&mut bytes).filter(|&delta| delta != 0 || end == start)?;
+            value = value.wrapping_add((delta >> 1) as i32 ^ -((delta & 1) as i32));
             let length = u64::from(varint(&mut bytes)?) * table.quantum;
             if end >= limit {
                 return None;
@@ -312,14 +312,15 @@ impl<'a> GoFunction<'a> {
 
     /// Returns a PC-value table's value at `address`, unless it is negative.
     fn value(&self, offset: u32, address: u64) -> Option<u32> {
-        let (_, value) = self.runs(offset).find(|&(end, _)| address < end)?;
+        let (_, value) = self.pc_values(offset).find(|&(end, _)| address < end)?;
         value.try_into().ok()
     }
 
     fn source(&self, address: u64) -> Option<(&'a [u8], u32)> {
         let table = self.table;
-        let number = self.value(self.field(FILES), address)? as usize + self.field(UNIT) as usize;
-        let path = text_at(
+        let number =
+            self.value(self.field(FILES), address)? as usize + self.field(CU_OFFSET) as usize;
+        let path = string_at(
             &table.bytes[table.files..],
             u32_at(&table.bytes, table.units + 4 * number)?,
         );
@@ -329,7 +330,7 @@ impl<'a> GoFunction<'a> {
 
     /// Returns the offsets of the function's inline index table and inline tree.
     fn inline_tree(&self) -> Option<(u32, u32)> {
-        let tables = self.field(TABLE_COUNT) as usize;
+        let tables = self.field(PCDATA_COUNT) as usize;
         let data = usize::from(self.field(self.fixed_bytes() - 4).to_le_bytes()[3]);
         let indices = self.field(self.fixed_bytes() + 4 * INLINE_INDEX_TABLE);
         let tree = self.field(self.fixed_bytes() + 4 * (tables + INLINE_TREE_DATA));

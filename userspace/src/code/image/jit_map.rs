@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::contents::open_checked;
-use crate::profile::{self, FileKind, Stamp};
+use crate::profile::{self, FileIdentity, FileKind};
 
 /// Tolerance when comparing an mtime with a process's start time. Both are coarse.
 const CLOCK_SLACK_SECONDS: u64 = 2;
@@ -30,7 +30,7 @@ pub struct Checkpoint {
 pub struct JitMap {
     /// The PID in the process's own namespace.
     pid: u32,
-    folder: Option<File>,
+    dir: Option<File>,
     /// The process's UID, if known.
     owner: Option<u32>,
     /// The process's start in Unix seconds. An older map belongs to another process.
@@ -67,9 +67,9 @@ impl JitMap {
         clock: fn() -> u64,
     ) -> Self {
         let flags = libc::O_PATH | libc::O_DIRECTORY;
-        let folder = |path| File::options().read(true).custom_flags(flags).open(path);
+        let dir = |path| File::options().read(true).custom_flags(flags).open(path);
         Self {
-            folder: folder(process.join("root/tmp")).ok(),
+            dir: dir(process.join("root/tmp")).ok(),
             owner,
             clock: Some(clock),
             serial: fastrand::u64(1..),
@@ -81,7 +81,7 @@ impl JitMap {
     pub fn recorded(pid: u32, started: u64) -> Self {
         Self {
             pid,
-            folder: None,
+            dir: None,
             owner: None,
             started,
             serial: 0,
@@ -93,18 +93,18 @@ impl JitMap {
     }
 
     /// The inverse of [`Self::file_entry`].
-    pub fn described_by(file: &profile::File) -> Option<Self> {
+    pub fn from_entry(file: &profile::File) -> Option<Self> {
         let pid = file.path.file_stem()?.to_str()?.strip_prefix("perf-")?;
-        let started = match file.stamp {
-            Stamp::Process { started, .. } => started,
+        let started = match file.identity {
+            FileIdentity::Process { started, .. } => started,
             _ => 0,
         };
         Some(Self::recorded(pid.parse().ok()?, started))
     }
 
-    pub fn describe(&self) -> profile::File {
+    pub fn file_entry(&self) -> profile::File {
         profile::File {
-            stamp: Stamp::from_numbers(FileKind::Jit, [self.serial, self.started]),
+            identity: FileIdentity::from_numbers(FileKind::Jit, [self.serial, self.started]),
             ..profile::File::new(FileKind::Jit, format!("/tmp/perf-{}.map", self.pid))
         }
     }
@@ -122,15 +122,15 @@ impl JitMap {
     /// Records the map's current size, which is the only way to date its lines. Returns whether
     /// symbolization may depend on sample timestamps.
     pub fn poll(&self) -> bool {
-        let is_dated = self.add_checkpoint().is_some();
-        is_dated || self.dump.get().is_some_and(|(_, offset)| offset.is_some())
+        let has_checkpoint = self.add_checkpoint().is_some();
+        has_checkpoint || self.dump.get().is_some_and(|(_, offset)| offset.is_some())
     }
 
     fn add_checkpoint(&self) -> Option<()> {
         let clock = self.clock?;
         let metadata = fs::symlink_metadata(self.path())
             .ok()
-            .filter(|it| self.is_own(it))?;
+            .filter(|it| self.belongs_to_process(it))?;
         let size = metadata.len();
         let mut growth = self.growth.lock().ok()?;
         match growth.last() {
@@ -170,22 +170,22 @@ impl JitMap {
     }
 
     fn path(&self) -> PathBuf {
-        let folder: PathBuf = match &self.folder {
-            Some(folder) => format!("/proc/self/fd/{}", folder.as_raw_fd()).into(),
+        let dir: PathBuf = match &self.dir {
+            Some(dir) => format!("/proc/self/fd/{}", dir.as_raw_fd()).into(),
             None => "/tmp".into(),
         };
-        folder.join(format!("perf-{}.map", self.pid))
+        dir.join(format!("perf-{}.map", self.pid))
     }
 
     fn open(&self) -> Option<File> {
         // A symlink could make a privileged reader copy lines from any file into a profile.
         let file = open_checked(&self.path(), libc::O_NOFOLLOW).ok()?;
         file.metadata()
-            .is_ok_and(|it| self.is_own(&it))
+            .is_ok_and(|it| self.belongs_to_process(&it))
             .then_some(file)
     }
 
-    fn is_own(&self, metadata: &fs::Metadata) -> bool {
+    fn belongs_to_process(&self, metadata: &fs::Metadata) -> bool {
         let owner = self
             .owner
             .unwrap_or_else(|| nix::unistd::geteuid().as_raw());

@@ -1,11 +1,11 @@
 //! Executables and libraries. An [`Image`] is opened when it is mapped and parsed lazily.
 
 mod calls;
+mod cfi;
 mod contents;
 mod dynamic;
 mod elf;
 mod embedded;
-mod frames;
 mod go;
 mod jit_map;
 mod plt;
@@ -16,15 +16,15 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 pub use calls::{Call, Instructions, Reach};
-pub use contents::{Contents, open_plain};
+pub use cfi::{CfiTable, Row, RowScratch, SimpleFde};
+pub use contents::{Contents, open_regular};
 pub use elf::Elf;
 pub use embedded::{elf_around, embedded_path};
-pub use frames::{FrameTable, Row, RowScratch, UsualEntry};
 pub use go::{GoFunction, GoTable};
 pub use jit_map::{Checkpoint, JitMap, is_jitdump};
-pub use plt::{SlotTarget, Slots};
+pub use plt::{GotSlots, SlotTarget};
 
-use crate::profile::{File, FileKind, Stamp, SymbolStatus};
+use crate::profile::{File, FileIdentity, FileKind, SymbolStatus};
 
 pub const VDSO: &str = "[vdso]";
 
@@ -33,16 +33,16 @@ pub struct Image {
     pub path: PathBuf,
     /// The expected build ID, if the image comes from a recording rather than an open file.
     build_id: Vec<u8>,
-    stamp: Stamp,
+    stamp: FileIdentity,
     /// The inode's ctime when it was opened. Unlike mtime, it cannot be set back.
     change_time: Option<ChangeTime>,
     contents: OnceLock<Result<Contents, SymbolStatus>>,
     elf: OnceLock<Result<Elf, SymbolStatus>>,
-    frames: OnceLock<Option<FrameTable>>,
-    debug_frames: OnceLock<Option<FrameTable>>,
+    eh_frame: OnceLock<Option<CfiTable>>,
+    debug_frame: OnceLock<Option<CfiTable>>,
     go_table: OnceLock<Option<GoTable>>,
-    slots: OnceLock<Slots>,
-    memos: calls::CallMemos,
+    slots: OnceLock<GotSlots>,
+    call_cache: calls::CallCache,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -62,9 +62,9 @@ impl ChangeTime {
 
 impl Image {
     /// Creates an image from open contents, or from the reason they are unavailable.
-    pub fn held(path: PathBuf, contents: Result<Contents, SymbolStatus>) -> Self {
+    pub fn opened(path: PathBuf, contents: Result<Contents, SymbolStatus>) -> Self {
         let metadata = contents.as_ref().ok().and_then(Contents::metadata);
-        let stamp = metadata.as_ref().map(Stamp::of_file);
+        let stamp = metadata.as_ref().map(FileIdentity::of_file);
         Self {
             change_time: metadata.as_ref().map(ChangeTime::of),
             contents: contents.into(),
@@ -74,7 +74,7 @@ impl Image {
 
     /// Creates an image from a recording. The file at `path` is used only if it matches the build
     /// ID or, failing one, the size and mtime. If neither was recorded, it is trusted.
-    pub fn recorded(path: PathBuf, build_id: Vec<u8>, stamp: Stamp) -> Self {
+    pub fn recorded(path: PathBuf, build_id: Vec<u8>, stamp: FileIdentity) -> Self {
         Self {
             path,
             build_id,
@@ -82,18 +82,18 @@ impl Image {
             change_time: None,
             contents: OnceLock::new(),
             elf: OnceLock::new(),
-            frames: OnceLock::new(),
-            debug_frames: OnceLock::new(),
+            eh_frame: OnceLock::new(),
+            debug_frame: OnceLock::new(),
             go_table: OnceLock::new(),
             slots: OnceLock::new(),
-            memos: calls::CallMemos::default(),
+            call_cache: calls::CallCache::default(),
         }
     }
 
     /// Uses the file at `path` without verifying it.
     #[cfg(test)]
     pub fn trusted(path: PathBuf) -> Self {
-        Self::recorded(path, Vec::new(), Stamp::Unknown)
+        Self::recorded(path, Vec::new(), FileIdentity::Unknown)
     }
 
     /// Returns the file if it is open and the image is not embedded in it.
@@ -106,13 +106,14 @@ impl Image {
 
     /// Returns whether `metadata` shows no change to the inode since it was opened.
     pub fn is_unchanged(&self, metadata: &Metadata) -> bool {
-        self.change_time == Some(ChangeTime::of(metadata)) && self.stamp == Stamp::of_file(metadata)
+        self.change_time == Some(ChangeTime::of(metadata))
+            && self.stamp == FileIdentity::of_file(metadata)
     }
 
     /// Returns a new image of the same open file, with its current contents.
     pub fn reread(&self) -> Self {
         let contents = self.contents.get().cloned();
-        Self::held(
+        Self::opened(
             self.path.clone(),
             contents.unwrap_or(Err(SymbolStatus::Missing)),
         )
@@ -120,7 +121,7 @@ impl Image {
 
     /// Returns whether the image is open and unchanged, so a new mapping of the inode can reuse it.
     pub fn is_intact(&self) -> bool {
-        let contents = self.contents.get().and_then(|held| held.as_ref().ok());
+        let contents = self.contents.get().and_then(|opened| opened.as_ref().ok());
         contents.is_some_and(|it| it.metadata().is_none_or(|now| self.is_unchanged(&now)))
     }
 
@@ -129,7 +130,7 @@ impl Image {
         let Some(Ok(contents)) = self.contents.get() else {
             return false;
         };
-        if !self.build_id.is_empty() || self.stamp == Stamp::Unknown {
+        if !self.build_id.is_empty() || self.stamp == FileIdentity::Unknown {
             return false;
         }
         if contents.stamp().is_some_and(|now| now != self.stamp) {
@@ -146,16 +147,16 @@ impl Image {
         self.elf
             .get_or_init(|| self.parse())
             .as_ref()
-            .map_err(|&why| why)
+            .map_err(|&status| status)
     }
 
     fn parse(&self) -> Result<Elf, SymbolStatus> {
         let open = || {
             if self.path != Path::new(VDSO) {
-                let whole = open_plain(&self.path).ok().map(Contents::from);
+                let whole = open_regular(&self.path).ok().map(Contents::from);
                 return whole.or_else(|| {
                     let (outer, start) = embedded::split_embedded_path(&self.path)?;
-                    Some(Contents::File(open_plain(outer).ok()?.into(), start))
+                    Some(Contents::File(open_regular(outer).ok()?.into(), start))
                 });
             }
             // Another kernel's vDSO has different code, so a build ID is needed to verify the local one.
@@ -175,18 +176,18 @@ impl Image {
     }
 
     /// Returns `.eh_frame`. Like the tables below, it is read on first use.
-    pub fn frames(&self) -> Option<&FrameTable> {
-        let read = || FrameTable::of_eh_frame(self.elf().ok()?);
-        self.frames.get_or_init(read).as_ref()
+    pub fn eh_frame(&self) -> Option<&CfiTable> {
+        let read = || CfiTable::of_eh_frame(self.elf().ok()?);
+        self.eh_frame.get_or_init(read).as_ref()
     }
 
     /// Returns `.debug_frame`, from the file itself or else from its debug file.
-    pub fn debug_frames(&self, debug_file: impl FnOnce() -> Option<Elf>) -> Option<&FrameTable> {
+    pub fn debug_frame(&self, debug_file: impl FnOnce() -> Option<Elf>) -> Option<&CfiTable> {
         let read = || {
-            let own = FrameTable::of_debug_frame(self.elf().ok()?);
-            own.or_else(|| FrameTable::of_debug_frame(&debug_file()?))
+            let own = CfiTable::of_debug_frame(self.elf().ok()?);
+            own.or_else(|| CfiTable::of_debug_frame(&debug_file()?))
         };
-        self.debug_frames.get_or_init(read).as_ref()
+        self.debug_frame.get_or_init(read).as_ref()
     }
 
     pub fn go_table(&self) -> Option<&GoTable> {
@@ -194,18 +195,18 @@ impl Image {
         self.go_table.get_or_init(read).as_ref()
     }
 
-    pub fn slots(&self) -> Option<&Slots> {
+    pub fn slots(&self) -> Option<&GotSlots> {
         let elf = self.elf().ok()?;
-        Some(self.slots.get_or_init(|| Slots::read(elf)))
+        Some(self.slots.get_or_init(|| GotSlots::read(elf)))
     }
 
-    pub fn describe(&self) -> File {
+    pub fn file_entry(&self) -> File {
         let elf = self.elf();
         File {
             kind: FileKind::Program,
             path: self.path.clone(),
             build_id: elf.map_or(&self.build_id, |elf| &elf.build_id).clone(),
-            stamp: self.stamp,
+            identity: self.stamp,
             segments: elf.map(|elf| elf.segments.clone()).unwrap_or_default(),
             symbol_status: elf.err().unwrap_or(SymbolStatus::Pending),
         }

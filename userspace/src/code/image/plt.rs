@@ -13,12 +13,12 @@ pub enum SlotTarget {
     /// The symbol with this mangled name.
     Import(Arc<[u8]>),
     /// The result of the IFUNC resolver at this address.
-    Chosen(ElfAddress),
+    Ifunc(ElfAddress),
 }
 
-pub struct Slots(FxHashMap<u64, SlotTarget>);
+pub struct GotSlots(FxHashMap<u64, SlotTarget>);
 
-impl Slots {
+impl GotSlots {
     pub fn read(elf: &Elf) -> Self {
         let tables = [".got", ".got.plt"].map(|name| elf.section(name));
         let is_in_table = |slot| tables.iter().flatten().any(|table| table.contains(slot));
@@ -26,22 +26,22 @@ impl Slots {
         let mut slots = FxHashMap::default();
         for relocation in elf.relocations().iter().filter(|it| is_in_table(it.slot)) {
             if relocation.symbol == 0 {
-                let chooser = ElfAddress(relocation.addend);
-                slots.insert(relocation.slot, SlotTarget::Chosen(chooser));
+                let resolver = ElfAddress(relocation.addend);
+                slots.insert(relocation.slot, SlotTarget::Ifunc(resolver));
             } else {
-                let its_slots = slots_of.entry(relocation.symbol).or_default();
-                its_slots.push(relocation.slot);
+                let symbol_slots = slots_of.entry(relocation.symbol).or_default();
+                symbol_slots.push(relocation.slot);
             }
         }
-        let mut number = 0;
+        let mut index = 0;
         elf.symbols(".dynsym", |symbol| {
-            if let Some(its_slots) = slots_of.get(&number) {
+            if let Some(symbol_slots) = slots_of.get(&index) {
                 let name: Arc<[u8]> = symbol.name.into();
-                for &slot in its_slots {
+                for &slot in symbol_slots {
                     slots.insert(slot, SlotTarget::Import(name.clone()));
                 }
             }
-            number += 1;
+            index += 1;
         });
         Self(slots)
     }

@@ -40,7 +40,7 @@ pub enum Unsupported {
     Not64Bit,
     NoSymbols,
     /// `_Py_DebugOffsets` does not match the layout expected for its version.
-    OddTable,
+    BadOffsets,
 }
 
 /// The file offset ranges of an interpreter's eval loop.
@@ -133,11 +133,11 @@ impl Interpreter {
                 Offset::Fixed(offset) => offset,
                 Offset::InTable(at) => (in_table(at).filter(|_| has_table))
                     .and_then(|offset| offset.try_into().ok())
-                    .ok_or(Unsupported::OddTable)?,
+                    .ok_or(Unsupported::BadOffsets)?,
             };
         }
         if !layout.is_valid() {
-            return Err(Unsupported::OddTable);
+            return Err(Unsupported::BadOffsets);
         }
         let eval_offset = ElfAddress(eval_loop.start).to_offset(&elf.segments);
         Ok(Self {
@@ -186,7 +186,7 @@ impl Interpreter {
     fn cold_parts(&self, image: &Image) -> Option<Vec<Range<u64>>> {
         let Range { start, end } = self.eval_loop;
         let code = (image.elf().ok()?.contents).read(self.eval_offset, end - start)?;
-        let frames = image.frames()?;
+        let cfi = image.eh_frame()?;
         let set = image.elf().ok()?.machine?.instructions();
         let mut targets = set.far_conditional_jumps(&code, start);
         targets.retain(|target| !self.eval_loop.contains(target));
@@ -194,7 +194,7 @@ impl Interpreter {
         targets.dedup();
         let mut entries: FxHashMap<Range<u64>, usize> = FxHashMap::default();
         for target in targets {
-            if let Some(function) = frames.function(ElfAddress(target)) {
+            if let Some(function) = cfi.function(ElfAddress(target)) {
                 *entries.entry(function).or_default() += 1;
             }
         }
@@ -219,7 +219,7 @@ impl fmt::Display for Unsupported {
             Self::FreeThreaded => write!(f, "is a free-threaded build"),
             Self::Not64Bit => write!(f, "is a 32-bit build"),
             Self::NoSymbols => write!(f, "has none of Python's symbols"),
-            Self::OddTable => write!(f, "is a build whose layout is not known"),
+            Self::BadOffsets => write!(f, "is a build whose layout is not known"),
         }
     }
 }

@@ -7,9 +7,9 @@ pub fn in_line_table(table: &[u8], first_line: u32, offset: u32) -> Option<u32> 
     const NO_LINE: i8 = -128;
     let mut line = i64::from(first_line);
     let mut end = 0;
-    for &[bytes, change] in table.as_chunks().0 {
-        if change as i8 != NO_LINE {
-            line += i64::from(change as i8);
+    for &[bytes, delta] in table.as_chunks().0 {
+        if delta as i8 != NO_LINE {
+            line += i64::from(delta as i8);
         }
         end += u64::from(bytes);
         if u64::from(offset) < end {
@@ -31,7 +31,7 @@ pub fn in_location_table(table: &[u8], first_line: u32, offset: u32) -> Option<u
         let (&first, rest) = entry.split_first()?;
         line += match first >> 3 & 15 {
             form @ 10..=12 => i64::from(form - 10),
-            13 | 14 => signed_number(rest)?,
+            13 | 14 => signed_varint(rest)?,
             _ => 0,
         };
         end += 2 * (u64::from(first & 7) + 1);
@@ -43,7 +43,7 @@ pub fn in_location_table(table: &[u8], first_line: u32, offset: u32) -> Option<u
 }
 
 /// Decodes a signed varint: 6 bits per byte, lowest first. Bit 6 continues; bit 0 is the sign.
-fn signed_number(bytes: &[u8]) -> Option<i64> {
+fn signed_varint(bytes: &[u8]) -> Option<i64> {
     let last = bytes.iter().take(6).position(|byte| byte & 0x40 == 0)?;
     let digits = bytes[..=last].iter().rev();
     let number = digits.fold(0, |number, byte| number << 6 | i64::from(byte & 0x3f));
@@ -58,7 +58,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_line_table_goes_up_and_down_and_ends() {
+    fn a_line_table_has_signed_deltas_and_an_end() {
         let table = [4, 1, 0, 127, 2, 3, 2, 0x80, 2, -100i8 as u8];
         let lines = [0, 2, 4, 6, 8, 10].map(|offset| in_line_table(&table, 10, offset));
         let known = [11, 11, 141, 141, 41].map(Some);

@@ -1,6 +1,6 @@
 //! CPython support: interpreter detection, struct layouts, code objects and perf trampolines.
 
-mod description;
+mod code_object;
 mod interpreter;
 mod layouts;
 mod lines;
@@ -8,6 +8,6 @@ mod lines;
 mod tests;
 mod trampolines;
 
-pub use description::Description;
+pub use code_object::CodeObject;
 pub use interpreter::{EvalLoop, Interpreter, Unsupported};
 pub use trampolines::Trampolines;

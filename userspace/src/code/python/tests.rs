@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use sysprof_abi::python::{PYTHON_END_WHOLE, PYTHON_IS_ENTRY, PYTHON_NO_CODE, SysprofPython};
 use sysprof_abi::python_walk::{WORKSPACE_WORDS, Walk};
 
-use super::{Description, Interpreter, Unsupported};
-use crate::code::image::{Image, open_plain};
+use super::{CodeObject, Interpreter, Unsupported};
+use crate::code::image::{Image, open_regular};
 
 /// Prints its thread ID and its stack, as Python reports it, on one line, then waits.
 const SCRIPT: &str = "
@@ -39,7 +39,10 @@ next(produce())
 ";
 
 fn image(path: &str) -> Option<Image> {
-    Some(Image::held(path.into(), Ok(open_plain(path).ok()?.into())))
+    Some(Image::opened(
+        path.into(),
+        Ok(open_regular(path).ok()?.into()),
+    ))
 }
 
 fn layout(pid: u32) -> SysprofPython {
@@ -74,14 +77,19 @@ fn walk(pid: u32, thread: u64) -> Option<(Vec<String>, usize)> {
     let copy = |words: &[AtomicU64]| words.iter().map(|it| it.load(Relaxed)).collect::<Vec<_>>();
     let described = copy(walked.descriptions);
     let mut rest = &described[..];
-    let descriptions: Vec<_> = std::iter::from_fn(|| Description::take(&mut rest)).collect();
+    let code_objects: Vec<_> = std::iter::from_fn(|| CodeObject::take(&mut rest)).collect();
     let mut texts = Vec::new();
     let mut calls = 0;
-    for &[key, place] in copy(walked.frames).as_chunks().0 {
-        calls += usize::from(place & PYTHON_IS_ENTRY != 0);
-        if place & PYTHON_NO_CODE == 0 {
-            let code = descriptions.iter().find(|code| code.key == key)?;
-            texts.push(format!("{}:{}:{}", code.name, code.path, code.line(place)?));
+    for &[key, position] in copy(walked.frames).as_chunks().0 {
+        calls += usize::from(position & PYTHON_IS_ENTRY != 0);
+        if position & PYTHON_NO_CODE == 0 {
+            let code = code_objects.iter().find(|code| code.key == key)?;
+            texts.push(format!(
+                "{}:{}:{}",
+                code.name,
+                code.path,
+                code.line(position)?
+            ));
         }
     }
     Some((texts, calls))
@@ -103,16 +111,16 @@ fn the_walk_finds_the_frames_that_python_itself_reports() {
         let mut words = line.split_whitespace().map(String::from);
         let thread = words.next().unwrap().parse().unwrap();
         let found = walk(child.id(), thread);
-        let of_stranger = walk(child.id(), thread + 8);
+        let unknown_thread = walk(child.id(), thread + 8);
         // `wait` closes the child's stdin, which lets it exit.
         assert!(child.wait().unwrap().success());
         assert_eq!(found, Some((words.collect(), 4)), "{python}");
-        assert_eq!(of_stranger, None);
+        assert_eq!(unknown_thread, None);
     }
 }
 
 #[test]
-fn another_program_is_no_interpreter() {
+fn another_program_is_not_an_interpreter() {
     let outcome = Interpreter::of(&image("/proc/self/exe").unwrap());
     assert_eq!(outcome.unwrap_err(), Unsupported::NoRuntime);
 }

@@ -8,13 +8,13 @@ use std::os::unix::fs::FileExt;
 
 use crate::arch::Machine;
 use crate::code::symbols::jit::perf_map;
-use crate::code::unwind::{CompactRule, Extra, Rule};
+use crate::code::unwind::{CalleeSavedSlots, CompactRule, Rule};
 use crate::profile::python::TRAMPOLINE_PREFIX;
 
 const READ_BYTES: usize = 64 << 10;
 /// The rest of a longer perf map is ignored.
 const MAX_MAP_BYTES: u64 = 256 << 20;
-const LANDING_BYTES: u64 = 4;
+const ENDBR_BYTES: u64 = 4;
 
 /// One process's trampolines, from the part of its perf map read so far.
 #[derive(Default)]
@@ -35,14 +35,14 @@ impl Trampolines {
     ) -> Option<Rule> {
         if !self.is_foreign && self.find(address).is_none() {
             match map() {
-                Some(map) => self.read_on(map.as_ref()),
+                Some(map) => self.read_new_lines(map.as_ref()),
                 None => self.is_foreign = true,
             }
         }
-        let (into, size) = self.find(address)?;
+        let (offset, size) = self.find(address)?;
         match Machine::NATIVE {
-            Machine::Arm64 => arm64_rule(into, size),
-            _ if cfg!(target_arch = "x86_64") => x86_64_rule(into, size),
+            Machine::Arm64 => arm64_rule(offset, size),
+            _ if cfg!(target_arch = "x86_64") => x86_64_rule(offset, size),
             _ => None,
         }
     }
@@ -52,7 +52,7 @@ impl Trampolines {
         (address - start < size).then_some((address - start, size))
     }
 
-    fn read_on(&mut self, map: &File) {
+    fn read_new_lines(&mut self, map: &File) {
         let mut buffer = vec![0; READ_BYTES];
         while !self.is_foreign && self.read_bytes < MAX_MAP_BYTES {
             let size = map.read_at(&mut buffer, self.read_bytes).unwrap_or(0);
@@ -77,22 +77,22 @@ impl Trampolines {
 /// sub $8,%rsp; call *%rcx; add $8,%rsp; ret            4 + 2 + 4 + 1 bytes
 /// push %rbp; mov %rsp,%rbp; call *%rcx; pop %rbp; ret  1 + 3 + 2 + 1 + 1 bytes
 /// ```
-fn x86_64_rule(into: u64, size: u64) -> Option<Rule> {
+fn x86_64_rule(offset: u64, size: u64) -> Option<Rule> {
     let (first, pushes_bp) = match size {
         11 => (0, false),
-        15 => (LANDING_BYTES, false),
+        15 => (ENDBR_BYTES, false),
         8 => (0, true),
-        12 => (LANDING_BYTES, true),
+        12 => (ENDBR_BYTES, true),
         _ => return None,
     };
-    let has_frame = first < into && into < size - 1;
-    let offset = if has_frame { 16 } else { 8 };
+    let has_frame = first < offset && offset < size - 1;
+    let cfa_offset = if has_frame { 16 } else { 8 };
     let bp_slot = if has_frame && pushes_bp { 2 } else { 0 };
     Some(Rule::offset(
         sysprof_abi::table::Base::Sp,
-        offset,
+        cfa_offset,
         bp_slot,
-        Extra::NONE,
+        CalleeSavedSlots::NONE,
     ))
 }
 
@@ -101,17 +101,19 @@ fn x86_64_rule(into: u64, size: u64) -> Option<Rule> {
 /// ```text
 /// stp x29, x30, [sp, #-16]!; mov x29, sp; blr x3; ldp x29, x30, [sp], #16; ret
 /// ```
-fn arm64_rule(into: u64, size: u64) -> Option<Rule> {
+fn arm64_rule(offset: u64, size: u64) -> Option<Rule> {
     let first = match size {
         20 => 0,
         28 => 4,
         _ => return None,
     };
-    Some(Rule::Compact(if (first + 4..first + 16).contains(&into) {
-        CompactRule::with_record(false, 16, 8)
-    } else {
-        CompactRule::leaf(0)
-    }))
+    Some(Rule::Compact(
+        if (first + 4..first + 16).contains(&offset) {
+            CompactRule::with_record(false, 16, 8)
+        } else {
+            CompactRule::leaf(0)
+        },
+    ))
 }
 
 #[cfg(test)]
@@ -123,7 +125,7 @@ mod tests {
     use crate::profile::python::trampoline_function;
 
     #[test]
-    fn a_trampoline_is_named_like_the_modules_frames() {
+    fn trampoline_names_match_the_modules_python_frames() {
         let (name, file) = trampoline_function("py::A.b.<locals>.c:/x/y:z/app.py").unwrap();
         assert_eq!(&*name, "A.b.<locals>.c (app.py)");
         assert_eq!(&*file.name(), "/x/y:z/app.py");

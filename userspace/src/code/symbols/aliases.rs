@@ -48,15 +48,15 @@ fn are_declared(aliases: &[Alias]) -> bool {
 }
 
 /// Returns the display name for symbols at one address. The preferred symbol comes first.
-pub fn name_of<'a>(aliases: impl Iterator<Item = Alias<'a>>) -> Option<Name> {
+pub fn display_name<'a>(aliases: impl Iterator<Item = Alias<'a>>) -> Option<Name> {
     let mut aliases: Vec<Alias> = aliases.take(MAX_ALIASES).collect();
     if are_declared(&aliases) {
         aliases.truncate(1);
     }
-    any_of(aliases.iter().map(|it| demangle(source_function(it.name))))
+    any_of(aliases.iter().map(|it| demangle(strip_suffixes(it.name))))
 }
 
-pub(super) fn source_function(symbol: &[u8]) -> &[u8] {
+pub(super) fn strip_suffixes(symbol: &[u8]) -> &[u8] {
     let begins_suffix = |&dot: &usize| {
         let after = SUFFIXES
             .iter()
@@ -77,11 +77,11 @@ mod tests {
             name: symbol.trim_start_matches('?').as_bytes(),
             is_weak: symbol.starts_with('?'),
         });
-        name_of(aliases).unwrap().into()
+        display_name(aliases).unwrap().into()
     }
 
     #[test]
-    fn declared_aliases_have_one_name_and_folded_functions_all() {
+    fn aliases_show_one_name_and_folded_functions_show_all() {
         assert_eq!(name("free cfree __libc_free"), "free");
         assert_eq!(name("strchr ?index"), "strchr");
         assert_eq!(name("_ZN1AC1Ev _ZN1AC2Ev"), "A::A()");
@@ -96,7 +96,7 @@ mod tests {
     }
 
     #[test]
-    fn parts_and_clones_have_their_functions_name() {
+    fn cold_parts_and_clones_use_the_original_name() {
         assert_eq!(name("insert.cold"), "insert");
         assert_eq!(name("insert.constprop.0.isra.0.cold.1"), "insert");
         assert_eq!(name("insert insert.localalias"), "insert");

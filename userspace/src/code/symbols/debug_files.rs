@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use lzma_rust2::XzReader;
 
-use super::Search;
-use crate::code::image::{Contents, Elf, open_plain};
+use super::SearchOptions;
+use crate::code::image::{Contents, Elf, open_regular};
 use crate::profile::Name;
 
 const SYSTEM_DIR: &str = "/usr/lib/debug";
@@ -16,14 +16,14 @@ const SYSTEM_DIR: &str = "/usr/lib/debug";
 const MAX_MINI_BYTES: u64 = 256 << 20;
 
 pub fn open_elf(path: &Path) -> Option<Elf> {
-    Elf::parse(open_plain(path).ok()?.into())
+    Elf::parse(open_regular(path).ok()?.into())
 }
 
-fn roots(search: &Search) -> impl Iterator<Item = &Path> {
+fn roots(search: &SearchOptions) -> impl Iterator<Item = &Path> {
     (search.debug_dirs.iter().map(PathBuf::as_path)).chain([Path::new(SYSTEM_DIR)])
 }
 
-fn by_build_id(build_id: &[u8], search: &Search) -> Option<Elf> {
+fn by_build_id(build_id: &[u8], search: &SearchOptions) -> Option<Elf> {
     let (first, rest) = build_id.split_first()?;
     let name = format!(".build-id/{first:02x}/{}.debug", hex::encode(rest));
     roots(search)
@@ -31,12 +31,12 @@ fn by_build_id(build_id: &[u8], search: &Search) -> Option<Elf> {
 }
 
 /// Returns whether symbols for a binary's non-exported functions are available locally.
-pub fn has_local_names(path: &Path) -> bool {
+pub fn has_local_symbols(path: &Path) -> bool {
     open_elf(path).is_some_and(|elf| {
         elf.section(".symtab")
             .or(elf.section(".gnu_debugdata"))
             .is_some()
-            || by_build_id(&elf.build_id, &Search::default()).is_some()
+            || by_build_id(&elf.build_id, &SearchOptions::default()).is_some()
     })
 }
 
@@ -45,7 +45,7 @@ pub fn find(
     path: &Path,
     build_id: &[u8],
     program: Option<&Elf>,
-    search: &Search,
+    search: &SearchOptions,
     notes: &mut Vec<Name>,
 ) -> Option<Elf> {
     find_local(path, build_id, program, search).or_else(|| search.downloads.fetch(build_id, notes))
@@ -53,45 +53,58 @@ pub fn find(
 
 /// Searches only the standard directories and never downloads, so the recorder can call it.
 pub fn installed_debug_file(path: &Path, program: &Elf) -> Option<Elf> {
-    find_local(path, &program.build_id, Some(program), &Search::default())
+    find_local(
+        path,
+        &program.build_id,
+        Some(program),
+        &SearchOptions::default(),
+    )
 }
 
-fn find_local(path: &Path, build_id: &[u8], program: Option<&Elf>, search: &Search) -> Option<Elf> {
-    let has_names = |elf: &Elf| elf.section(".symtab").is_some() || super::dwarf::has_dwarf(elf);
-    let by_link = || {
+fn find_local(
+    path: &Path,
+    build_id: &[u8],
+    program: Option<&Elf>,
+    search: &SearchOptions,
+) -> Option<Elf> {
+    let has_symbols = |elf: &Elf| elf.section(".symtab").is_some() || super::dwarf::has_dwarf(elf);
+    let by_debuglink = || {
         let (name, crc) = program?.debuglink()?;
         let name = Path::new(OsStr::from_bytes(&name)).file_name()?;
-        let folder = path.parent()?;
-        let inside = folder.strip_prefix("/").unwrap_or(folder);
-        let folders = [folder.to_owned(), folder.join(".debug")].into_iter();
-        let folders =
-            folders.chain(roots(search).flat_map(|root| [root.join(inside), root.into()]));
-        let is_its_own = |elf: &Elf| {
+        let dir = path.parent()?;
+        let inside = dir.strip_prefix("/").unwrap_or(dir);
+        let dirs = [dir.to_owned(), dir.join(".debug")].into_iter();
+        let dirs = dirs.chain(roots(search).flat_map(|root| [root.join(inside), root.into()]));
+        let is_match = |elf: &Elf| {
             if build_id.is_empty() || elf.build_id.is_empty() {
                 checksum(&elf.contents) == Some(crc)
             } else {
                 elf.has_build_id(build_id)
             }
         };
-        let mut files = folders.filter_map(|folder| open_elf(&folder.join(name)));
-        files.find(|elf| has_names(elf) && is_its_own(elf))
+        let mut files = dirs.filter_map(|dir| open_elf(&dir.join(name)));
+        files.find(|elf| has_symbols(elf) && is_match(elf))
     };
     let by_name = || {
         let name = path.file_name()?;
-        let mut with_ending = name.to_owned();
-        with_ending.push(".debug");
+        let mut with_suffix = name.to_owned();
+        with_suffix.push(".debug");
         let paths =
-            (search.debug_dirs.iter()).flat_map(|dir| [dir.join(&with_ending), dir.join(name)]);
+            (search.debug_dirs.iter()).flat_map(|dir| [dir.join(&with_suffix), dir.join(name)]);
         (paths.filter_map(|path| open_elf(&path)))
-            .find(|elf| elf.has_build_id(build_id) && has_names(elf))
+            .find(|elf| elf.has_build_id(build_id) && has_symbols(elf))
     };
     by_build_id(build_id, search)
-        .or_else(by_link)
+        .or_else(by_debuglink)
         .or_else(by_name)
 }
 
 /// Finds the dwz supplementary file named by `.gnu_debugaltlink`.
-pub fn shared_part(debug: &Elf, search: &Search, notes: &mut Vec<Name>) -> Option<Elf> {
+pub fn supplementary_file(
+    debug: &Elf,
+    search: &SearchOptions,
+    notes: &mut Vec<Name>,
+) -> Option<Elf> {
     let link = debug.read_named(".gnu_debugaltlink")?;
     let (path, build_id) = link.split_at(link.iter().position(|&byte| byte == 0)?);
     let path = Path::new(OsStr::from_bytes(path));
@@ -122,14 +135,14 @@ pub fn mini_debug_info(program: &Elf) -> Option<Elf> {
 }
 
 fn checksum(contents: &Contents) -> Option<u32> {
-    const PIECE: u64 = 1 << 20;
+    const CHUNK: u64 = 1 << 20;
     let mut crc = crc32fast::Hasher::new();
     let size = contents.size();
-    if size > contents.most_to_read() {
+    if size > contents.max_read_size() {
         return None;
     }
-    for offset in (0..size).step_by(PIECE as usize) {
-        crc.update(&contents.read(offset, PIECE.min(size - offset))?);
+    for offset in (0..size).step_by(CHUNK as usize) {
+        crc.update(&contents.read(offset, CHUNK.min(size - offset))?);
     }
     Some(crc.finalize())
 }

@@ -23,7 +23,7 @@ pub fn demangle(raw: &[u8]) -> Name {
         _ if raw.len() > MAX_BYTES => None,
         [b'_', b'Z' | b'R', ..] => (str::from_utf8(raw).ok().and_then(rust))
             .or_else(|| cpp(raw))
-            .or_else(|| cpp(&without_old_scopes(raw)?)),
+            .or_else(|| cpp(&rewrite_gcc_sr(raw)?)),
         [b'c', b'a', b'm', b'l', b'A'..=b'Z', ..] => ocaml(&raw[4..]),
         _ => None,
     };
@@ -59,7 +59,7 @@ fn ocaml(raw: &[u8]) -> Option<String> {
 /// Rewrites `sr` as `sc`. GCC mangles `Type::value` in a template signature in an obsolete `sr`
 /// form that cpp_demangle cannot parse. `sc` (a cast) takes the same operands, so later
 /// substitutions stay valid. It is nearly always in the return type, which is not shown.
-fn without_old_scopes(raw: &[u8]) -> Option<Vec<u8>> {
+fn rewrite_gcc_sr(raw: &[u8]) -> Option<Vec<u8>> {
     let mut changed = raw.to_vec();
     let mut at = 0;
     while at < raw.len() {
@@ -125,7 +125,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_language_reads_as_in_its_source() {
+    fn each_language_is_demangled() {
         for (raw, name) in [
             ("_ZN3geo5Shape4areaEi", "geo::Shape::area(int)"),
             (
@@ -147,7 +147,7 @@ mod tests {
     }
 
     #[test]
-    fn a_return_type_in_the_form_that_gcc_writes_does_not_spoil_the_name() {
+    fn gcc_sr_mangling_in_a_return_type_is_demangled() {
         let raw = "_ZSteqIcEN9__gnu_cxx11__enable_ifIXsrSt9__is_charIT_E7__valueEbE6__typeE\
             RKNSt7__cxx1112basic_stringIS3_St11char_traitsIS3_ESaIS3_EEESE_";
         let string =

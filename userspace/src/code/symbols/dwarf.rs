@@ -9,10 +9,10 @@ use addr2line::{Context, Frame, LookupContinuation, LookupResult, SplitDwarfLoad
 use gimli::{Dwarf, DwarfPackage, EndianArcSlice, SectionId, UnitOffset, UnitRef};
 use rustc_hash::FxHashMap;
 
-use super::Found;
+use super::ResolvedFrame;
 use super::debug_files::open_elf;
 use super::demangle::demangle;
-use super::dwarf_reader::{Guarded as Reader, Zero, limited};
+use super::dwarf_reader::{GuardedReader as Reader, ZeroAddress, with_stack_limit};
 use super::scopes::Scopes;
 use crate::code::address::ElfAddress;
 use crate::code::image::Elf;
@@ -26,7 +26,7 @@ pub struct DebugInfo {
     context: Context<Reader>,
     package: Option<DwarfPackage<Reader>>,
     /// Directories to search for `.dwo` files that were moved with the program.
-    folders: Vec<PathBuf>,
+    dirs: Vec<PathBuf>,
     names: Names,
 }
 
@@ -45,8 +45,8 @@ fn read(elf: &Elf, name: Option<&str>) -> Result<Reader, gimli::Error> {
     let bytes = bytes.map_or_else(|| EMPTY.clone(), Arc::from);
     // In other sections, 0 is also a valid base address for a compilation unit's ranges.
     let zero = match name {
-        Some(".debug_line") => Zero::Discarded,
-        _ => Zero::Address,
+        Some(".debug_line") => ZeroAddress::Discarded,
+        _ => ZeroAddress::Address,
     };
     Ok(Reader(EndianArcSlice::new(bytes, elf.gimli_endian()), zero))
 }
@@ -75,42 +75,42 @@ impl DebugInfo {
     /// Loads DWARF. `supplementary` is dwz's shared file, and `program` is the binary's path.
     pub fn read(
         elf: &Elf,
-        shared: Option<&Elf>,
+        supplementary: Option<&Elf>,
         program: &Path,
         debug_dirs: &[PathBuf],
     ) -> Option<Self> {
         let mut dwarf = Dwarf::load(|id| section(elf, id, Some(id.name()))).ok()?;
-        if let Some(shared) = shared {
+        if let Some(supplementary) = supplementary {
             dwarf
-                .load_sup(|id| section(shared, id, Some(id.name())))
+                .load_sup(|id| section(supplementary, id, Some(id.name())))
                 .ok()?;
         }
-        let beside = program.parent().map(Path::to_owned);
-        let folders: Vec<PathBuf> = beside
+        let program_dir = program.parent().map(Path::to_owned);
+        let dirs: Vec<PathBuf> = program_dir
             .into_iter()
             .chain(debug_dirs.iter().cloned())
             .collect();
         let mut package_name = program.file_name().unwrap_or_default().to_owned();
         package_name.push(".dwp");
-        let package = folders.iter().find_map(|folder| {
-            let elf = open_elf(&folder.join(&package_name))?;
+        let package = dirs.iter().find_map(|dir| {
+            let elf = open_elf(&dir.join(&package_name))?;
             let empty = read(&elf, None).ok()?;
             // Load every section: the package index requires all that it lists.
             DwarfPackage::load(|id| read(&elf, id.dwo_name()), empty).ok()
         });
-        Self::new(dwarf.into(), package, folders)
+        Self::new(dwarf.into(), package, dirs)
     }
 
     fn new(
         dwarf: Arc<Dwarf<Reader>>,
         package: Option<DwarfPackage<Reader>>,
-        folders: Vec<PathBuf>,
+        dirs: Vec<PathBuf>,
     ) -> Option<Self> {
         Some(Self {
             context: Context::from_arc_dwarf(dwarf.clone()).ok()?,
             dwarf,
             package,
-            folders,
+            dirs,
             names: Names::default(),
         })
     }
@@ -118,34 +118,37 @@ impl DebugInfo {
     /// Recreates addr2line's context, which is the only way to free its parsed compilation units.
     pub fn without_parsed_units(self) -> Option<Self> {
         drop((self.context, self.names));
-        Self::new(self.dwarf, self.package, self.folders)
+        Self::new(self.dwarf, self.package, self.dirs)
     }
 
     /// Returns the frames at `address`, outermost first. Unnamed functions get a placeholder.
-    pub fn find(&mut self, address: ElfAddress) -> Vec<Found> {
-        let load = |unit: &_| split_unit(unit, self.package.as_ref(), &self.folders).map(Arc::new);
-        let Ok(mut lookup) = limited(|| complete(self.context.find_frames(address.0), load)) else {
+    pub fn find(&mut self, address: ElfAddress) -> Vec<ResolvedFrame> {
+        let load = |unit: &_| split_unit(unit, self.package.as_ref(), &self.dirs).map(Arc::new);
+        let Ok(mut lookup) =
+            with_stack_limit(|| complete(self.context.find_frames(address.0), load))
+        else {
             return Vec::new();
         };
         let innermost_first: Vec<_> = std::iter::from_fn(|| lookup.next().ok()?).collect();
-        let entry = innermost_first.last().and_then(|frame| frame.dw_die_offset);
-        let unit = entry
-            .and_then(|_| limited(|| complete(self.context.find_dwarf_and_unit(address.0), load)));
-        if let Some((unit, entry)) = unit.zip(entry)
-            && is_discarded(unit, entry) == Ok(true)
+        let die = innermost_first.last().and_then(|frame| frame.dw_die_offset);
+        let unit = die.and_then(|_| {
+            with_stack_limit(|| complete(self.context.find_dwarf_and_unit(address.0), load))
+        });
+        if let Some((unit, die)) = unit.zip(die)
+            && is_discarded(unit, die) == Ok(true)
         {
             // The innermost line comes from the line table, and is still valid.
-            return vec![Found {
+            return vec![ResolvedFrame {
                 source: self.names.source(&innermost_first[0]),
-                ..Found::placeholder(UNKNOWN)
+                ..ResolvedFrame::placeholder(UNKNOWN)
             }];
         }
         let frames = innermost_first.iter().rev().take(MAX_INLINED).enumerate();
-        let found = frames.map(|(depth, frame)| Found {
+        let found = frames.map(|(depth, frame)| ResolvedFrame {
             source: self.names.source(frame),
             inlined: depth > 0,
             ..(self.names.function(frame, unit))
-                .map_or_else(|| Found::placeholder(UNKNOWN), Found::named)
+                .map_or_else(|| ResolvedFrame::placeholder(UNKNOWN), ResolvedFrame::named)
         });
         found.collect()
     }
@@ -166,8 +169,8 @@ impl Names {
         {
             return Some(Name::new(name));
         }
-        let known = self.functions.get(raw).cloned();
-        Some(known.unwrap_or_else(|| {
+        let cached = self.functions.get(raw).cloned();
+        Some(cached.unwrap_or_else(|| {
             let entry = self.functions.entry(raw.into());
             entry.or_insert(demangle(raw)).clone()
         }))
@@ -176,8 +179,8 @@ impl Names {
     fn source(&mut self, frame: &Frame<'_, Reader>) -> Option<(Name, u32)> {
         let location = frame.location.as_ref()?;
         let (path, line) = location.file.zip(location.line)?;
-        let known = self.sources.get(path).cloned();
-        let path = known.unwrap_or_else(|| {
+        let cached = self.sources.get(path).cloned();
+        let path = cached.unwrap_or_else(|| {
             let entry = self.sources.entry(path.into());
             entry.or_insert(Name::new(path)).clone()
         });
@@ -215,7 +218,7 @@ fn is_cpp(language: gimli::DwLang) -> bool {
 fn split_unit(
     load: &SplitDwarfLoad<Reader>,
     package: Option<&DwarfPackage<Reader>>,
-    folders: &[PathBuf],
+    dirs: &[PathBuf],
 ) -> Option<Dwarf<Reader>> {
     if let Some(Ok(Some(unit))) = package.map(|it| it.find_cu(load.dwo_id, &load.parent)) {
         return Some(unit);
@@ -228,9 +231,9 @@ fn split_unit(
         .map(path)
         .unwrap_or_default()
         .join(&file);
-    let moved = folders
+    let moved = dirs
         .iter()
-        .filter_map(|folder| Some(folder.join(file.file_name()?)));
+        .filter_map(|dir| Some(dir.join(file.file_name()?)));
     [as_built].into_iter().chain(moved).find_map(|path| {
         let elf = open_elf(&path)?;
         let mut dwarf = Dwarf::load(|id| section(&elf, id, id.dwo_name())).ok()?;

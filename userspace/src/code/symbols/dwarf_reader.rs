@@ -24,7 +24,7 @@ fn stack_address() -> usize {
 }
 
 /// Runs `work`. Any [`GuardedReader`] in it fails once the stack has grown by [`STACK_BYTES`].
-pub fn limited<T>(work: impl FnOnce() -> T) -> T {
+pub fn with_stack_limit<T>(work: impl FnOnce() -> T) -> T {
     let outer = FLOOR.replace(stack_address().saturating_sub(STACK_BYTES));
     let result = work();
     FLOOR.set(outer);
@@ -32,10 +32,10 @@ pub fn limited<T>(work: impl FnOnce() -> T) -> T {
 }
 
 #[derive(Clone, Debug)]
-pub struct Guarded(pub EndianArcSlice<RunTimeEndian>, pub Zero);
+pub struct GuardedReader(pub EndianArcSlice<RunTimeEndian>, pub ZeroAddress);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Zero {
+pub enum ZeroAddress {
     Address,
     /// Code that the linker discarded. It is read as DWARF's tombstone value, which gimli skips.
     Discarded,
@@ -54,7 +54,7 @@ macro_rules! forward {
     };
 }
 
-impl Reader for Guarded {
+impl Reader for GuardedReader {
     type Endian = RunTimeEndian;
     type Offset = usize;
 
@@ -89,7 +89,7 @@ impl Reader for Guarded {
     #[inline]
     fn read_address(&mut self, size: u8) -> Result<u64> {
         Ok(match self.0.read_address(size)? {
-            0 if self.1 == Zero::Discarded => u64::MAX,
+            0 if self.1 == ZeroAddress::Discarded => u64::MAX,
             address => address,
         })
     }

@@ -8,9 +8,9 @@ use std::sync::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
 use super::jit::{self, History};
-use super::kernel::KernelNames;
-use super::program::{self, ProgramNames};
-use super::{CodeSource, Found, Search};
+use super::kernel::KernelResolver;
+use super::program::{self, ElfResolver};
+use super::{CodeSource, ResolvedFrame, SearchOptions};
 use crate::code::address::FileOffset;
 use crate::code::image::JitMap;
 use crate::profile::{File, FileKind, KERNEL, Name, SymbolStatus, UNKNOWN, python};
@@ -21,7 +21,7 @@ pub(super) struct Request {
     pub source: Option<CodeSource>,
     pub offsets: Vec<u64>,
     /// Whether to keep the resolver, and thus the file, open for further requests.
-    pub keeps_tables: bool,
+    pub keep_resolver: bool,
     /// Whether the profile is from this boot, so the running kernel and `/tmp`'s perf maps apply.
     pub is_this_boot: bool,
 }
@@ -29,16 +29,16 @@ pub(super) struct Request {
 #[derive(Default)]
 pub(super) struct Results {
     /// Frames by offset, outermost first.
-    pub frames: FxHashMap<u64, Vec<Found>>,
+    pub frames: FxHashMap<u64, Vec<ResolvedFrame>>,
     /// Replaces `frames` for JIT code.
     pub histories: FxHashMap<u64, History>,
     pub status: SymbolStatus,
     pub notes: Vec<Name>,
 }
 
-enum Tables {
-    Program(Box<ProgramNames>),
-    Kernel(Box<KernelNames>),
+enum Resolver {
+    Program(Box<ElfResolver>),
+    Kernel(Box<KernelResolver>),
 }
 
 #[derive(Default)]
@@ -46,7 +46,7 @@ pub struct FileSymbols {
     pending: Mutex<Option<Request>>,
     results: Mutex<Results>,
     /// Held throughout [`Self::resolve`]. The other two locks are held only briefly.
-    tables: Mutex<Option<Tables>>,
+    resolver: Mutex<Option<Resolver>>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -55,7 +55,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl FileSymbols {
     /// Queues offsets for the next [`Self::resolve`].
-    pub(super) fn ask(&self, mut request: Request) {
+    pub(super) fn request(&self, mut request: Request) {
         let mut pending = lock(&self.pending);
         if let Some(earlier) = pending.take() {
             request.source = request.source.or(earlier.source);
@@ -70,47 +70,47 @@ impl FileSymbols {
         lock(&self.results)
     }
 
-    pub(super) fn is_being_read(&self) -> bool {
-        self.tables.try_lock().is_err()
+    pub(super) fn is_resolving(&self) -> bool {
+        self.resolver.try_lock().is_err()
     }
 
     /// Drops the kernel results outside the core kernel: module and BPF addresses are reused.
-    pub(super) fn forget_loadable_code(&self) {
-        if let Some(Tables::Kernel(names)) = &mut *lock(&self.tables) {
-            names.is_stale = true;
+    pub(super) fn clear_loadable_code(&self) {
+        if let Some(Resolver::Kernel(inner)) = &mut *lock(&self.resolver) {
+            inner.is_stale = true;
         }
         let frames = &mut self.results().frames;
         frames.retain(|_, frames| frames[0].named && frames[0].module.is_none());
     }
 
     /// Frees cached lookup results, but keeps the parsed file.
-    pub(super) fn forget_lookups(&self) {
-        let mut tables = lock(&self.tables);
-        if let Some(Tables::Program(names)) = &mut *tables {
-            names.forget_lookups();
+    pub(super) fn clear_lookups(&self) {
+        let mut resolver = lock(&self.resolver);
+        if let Some(Resolver::Program(inner)) = &mut *resolver {
+            inner.clear_lookups();
         }
         self.results().frames = FxHashMap::default();
     }
 
-    pub fn known_offsets(&self) -> usize {
+    pub fn cached_offsets(&self) -> usize {
         self.results().frames.len()
     }
 
     /// Resolves all pending requests. Blocks while another thread is resolving this file.
-    pub(super) fn read(&self, search: &Search) {
-        let mut tables = lock(&self.tables);
+    pub(super) fn resolve(&self, search: &SearchOptions) {
+        let mut resolver = lock(&self.resolver);
         let Some(mut request) = lock(&self.pending).take() else {
             return;
         };
         if request.file.kind == FileKind::Jit {
-            return self.read_generated(request);
+            return self.resolve_jit(request);
         }
-        let known = self.results();
-        request.offsets.retain(|it| !known.frames.contains_key(it));
-        drop(known);
+        let cached = self.results();
+        request.offsets.retain(|it| !cached.frames.contains_key(it));
+        drop(cached);
         if !request.offsets.is_empty() {
             let mut notes = Vec::new();
-            let (status, frames) = request.look_up(&mut tables, search, &mut notes);
+            let (status, frames) = request.look_up(&mut resolver, search, &mut notes);
             let mut results = self.results();
             let offsets = request.offsets.iter().copied();
             results.frames.extend(offsets.zip(frames));
@@ -118,22 +118,22 @@ impl FileSymbols {
             notes.retain(|note| !results.notes.contains(note));
             results.notes.extend(notes);
         }
-        if !request.keeps_tables {
-            *tables = None;
+        if !request.keep_resolver {
+            *resolver = None;
         }
     }
 
     /// While the perf map and jitdump are open they may grow, so they are reread every time.
-    fn read_generated(&self, mut request: Request) {
+    fn resolve_jit(&self, mut request: Request) {
         let recorded;
         let map = match &request.source {
             Some(CodeSource::Jit(map)) => Some(&**map),
             _ => {
-                let known = self.results();
+                let cached = self.results();
                 request
                     .offsets
-                    .retain(|it| !known.histories.contains_key(it));
-                recorded = JitMap::described_by(&request.file).filter(|_| request.is_this_boot);
+                    .retain(|it| !cached.histories.contains_key(it));
+                recorded = JitMap::from_entry(&request.file).filter(|_| request.is_this_boot);
                 recorded.as_ref()
             }
         };
@@ -155,17 +155,17 @@ impl FileSymbols {
 impl Request {
     fn look_up(
         &self,
-        tables: &mut Option<Tables>,
-        search: &Search,
+        resolver: &mut Option<Resolver>,
+        search: &SearchOptions,
         notes: &mut Vec<Name>,
-    ) -> (SymbolStatus, Vec<Vec<Found>>) {
+    ) -> (SymbolStatus, Vec<Vec<ResolvedFrame>>) {
         let file = &self.file;
-        let tables = match (file.kind, &self.source) {
-            (FileKind::Label | FileKind::Data, _) => {
+        let resolver = match (file.kind, &self.source) {
+            (FileKind::Pseudo | FileKind::Data, _) => {
                 let name = file.name();
-                let found = Found {
+                let found = ResolvedFrame {
                     named: ![UNKNOWN, KERNEL].contains(&&*name),
-                    ..Found::named(name)
+                    ..ResolvedFrame::named(name)
                 };
                 return (file.symbol_status, vec![vec![found]; self.offsets.len()]);
             }
@@ -173,31 +173,31 @@ impl Request {
                 let name = python::function_name(&file.build_id, file);
                 let at_line = |&line: &u64| {
                     let line = u32::try_from(line).ok().filter(|&line| line != 0);
-                    vec![Found {
+                    vec![ResolvedFrame {
                         source: line.map(|line| (file.name(), line)),
-                        ..Found::named(name.clone())
+                        ..ResolvedFrame::named(name.clone())
                     }]
                 };
                 let frames = self.offsets.iter().map(at_line).collect();
                 return (SymbolStatus::Found, frames);
             }
-            (FileKind::Kernel, _) => tables.get_or_insert_with(|| {
-                Tables::Kernel(KernelNames::new(file, search, self.is_this_boot, notes).into())
+            (FileKind::Kernel, _) => resolver.get_or_insert_with(|| {
+                Resolver::Kernel(KernelResolver::new(file, search, self.is_this_boot, notes).into())
             }),
-            (_, source) => tables.get_or_insert_with(|| {
+            (_, source) => resolver.get_or_insert_with(|| {
                 let image = match source {
                     Some(CodeSource::Image(image)) => image.clone(),
                     _ => program::image_of(file).into(),
                 };
-                Tables::Program(ProgramNames::new(file, image, search, notes).into())
+                Resolver::Program(ElfResolver::new(file, image, search, notes).into())
             }),
         };
-        match tables {
-            Tables::Kernel(names) => names.find(&self.offsets),
-            Tables::Program(names) => {
+        match resolver {
+            Resolver::Kernel(inner) => inner.find(&self.offsets),
+            Resolver::Program(inner) => {
                 let offsets = self.offsets.iter();
-                let frames = offsets.map(|&at| names.find(FileOffset(at))).collect();
-                (names.symbol_status, frames)
+                let frames = offsets.map(|&at| inner.find(FileOffset(at))).collect();
+                (inner.symbol_status, frames)
             }
         }
     }

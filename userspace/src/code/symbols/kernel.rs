@@ -7,11 +7,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::demangle::demangle;
-use super::program::ProgramNames;
-use super::{Found, Search};
+use super::program::ElfResolver;
+use super::{ResolvedFrame, SearchOptions};
 use crate::code::address::ElfAddress;
 use crate::code::image::{Elf, Image};
-use crate::profile::{Anchor, File, FileKind, KERNEL, Name, Stamp, SymbolStatus};
+use crate::profile::{File, FileIdentity, FileKind, KERNEL, Name, RelocSymbol, SymbolStatus};
 
 const KALLSYMS: &str = "/proc/kallsyms";
 /// A real kernel has a few hundred thousand short symbols, but an imported list is untrusted.
@@ -40,11 +40,11 @@ pub fn kernel_address(name: &[u8]) -> Option<u64> {
 }
 
 pub fn running_kernel() -> File {
-    let anchor = kernel_address(Anchor::Stext.symbol()).unwrap_or(0);
+    let anchor = kernel_address(RelocSymbol::Stext.name()).unwrap_or(0);
     let notes = fs::read("/sys/kernel/notes").unwrap_or_default();
     File {
         build_id: Elf::build_id_in_notes(&notes).unwrap_or_default(),
-        stamp: Stamp::of_kernel(Anchor::Stext, anchor),
+        identity: FileIdentity::of_kernel(RelocSymbol::Stext, anchor),
         symbol_status: if anchor == 0 {
             SymbolStatus::Hidden
         } else {
@@ -211,25 +211,30 @@ impl<R: BufRead> Kallsyms<R> {
     }
 }
 
-pub struct KernelNames {
+pub struct KernelResolver {
     /// The last element is the KASLR offset.
-    vmlinux: Option<(ProgramNames, Arc<Image>, u64)>,
+    vmlinux: Option<(ElfResolver, Arc<Image>, u64)>,
     kallsyms: Option<Kallsyms<BufReader<fs::File>>>,
     /// Modules and BPF programs may have been loaded or unloaded since `kallsyms` was read.
     pub(super) is_stale: bool,
 }
 
-impl KernelNames {
-    pub fn new(file: &File, search: &Search, is_this_boot: bool, notes: &mut Vec<Name>) -> Self {
+impl KernelResolver {
+    pub fn new(
+        file: &File,
+        search: &SearchOptions,
+        is_this_boot: bool,
+        notes: &mut Vec<Name>,
+    ) -> Self {
         let vmlinux = search.vmlinux.as_ref().and_then(|path| {
             let vmlinux = open_vmlinux(path, file, search, notes);
-            let tell = |why| {
+            let warn = |why| {
                 notes.push(Name::new(format!(
                     "{} {why}, and is not used.",
                     path.display()
                 )))
             };
-            vmlinux.map_err(tell).ok()
+            vmlinux.map_err(warn).ok()
         });
         Self {
             vmlinux,
@@ -241,11 +246,11 @@ impl KernelNames {
         }
     }
 
-    pub(super) fn find(&mut self, addresses: &[u64]) -> (SymbolStatus, Vec<Vec<Found>>) {
+    pub(super) fn find(&mut self, addresses: &[u64]) -> (SymbolStatus, Vec<Vec<ResolvedFrame>>) {
         let in_vmlinux = |&address: &u64| {
-            let (names, image, shift) = self.vmlinux.as_mut()?;
-            let address = ElfAddress(address.wrapping_sub(*shift));
-            let frames = names.find(address.to_offset(&image.elf().ok()?.segments)?);
+            let (resolver, image, kaslr_offset) = self.vmlinux.as_mut()?;
+            let address = ElfAddress(address.wrapping_sub(*kaslr_offset));
+            let frames = resolver.find(address.to_offset(&image.elf().ok()?.segments)?);
             frames[0].named.then_some(frames)
         };
         let found: Vec<_> = addresses.iter().map(in_vmlinux).collect();
@@ -269,15 +274,15 @@ impl KernelNames {
             .into_iter()
             .flatten();
         let mut in_kallsyms = |address: u64| match rest.next().flatten() {
-            Some((name, module)) => vec![Found {
+            Some((name, module)) => vec![ResolvedFrame {
                 module,
                 kernel_start: self
                     .kallsyms
                     .as_ref()
                     .and_then(|it| Some(it.symbol_before(address)?.address)),
-                ..Found::named(name)
+                ..ResolvedFrame::named(name)
             }],
-            None => vec![Found::placeholder(KERNEL)],
+            None => vec![ResolvedFrame::placeholder(KERNEL)],
         };
         let found: Vec<_> = (found.into_iter().zip(addresses))
             .map(|(frames, &address)| frames.unwrap_or_else(|| in_kallsyms(address)))
@@ -296,22 +301,22 @@ impl KernelNames {
 pub(super) fn open_vmlinux(
     path: &Path,
     kernel: &File,
-    search: &Search,
+    search: &SearchOptions,
     notes: &mut Vec<Name>,
-) -> Result<(ProgramNames, Arc<Image>, u64), &'static str> {
+) -> Result<(ElfResolver, Arc<Image>, u64), &'static str> {
     let image = Arc::new(Image::recorded(
         path.into(),
         kernel.build_id.clone(),
-        Stamp::Unknown,
+        FileIdentity::Unknown,
     ));
     let elf = image.elf().map_err(|why| match why {
         SymbolStatus::Missing => "cannot be read",
         SymbolStatus::Changed => "is not the kernel that ran",
         _ => "is not an uncompressed vmlinux",
     })?;
-    let (wanted, running_at) = match kernel.stamp {
-        Stamp::Kernel { anchor, address } => (anchor.symbol(), Some(address)),
-        _ => (Anchor::Stext.symbol(), None),
+    let (wanted, running_at) = match kernel.identity {
+        FileIdentity::Kernel { symbol, address } => (symbol.name(), Some(address)),
+        _ => (RelocSymbol::Stext.name(), None),
     };
     let mut anchor = None;
     elf.symbols(".symtab", |symbol| {
@@ -320,9 +325,9 @@ pub(super) fn open_vmlinux(
         }
     });
     let anchor = anchor.ok_or("has no kernel symbols")?;
-    let shift = running_at.map_or(0, |address| address.wrapping_sub(anchor));
-    let names = ProgramNames::new(&image.describe(), image.clone(), search, notes);
-    Ok((names, image, shift))
+    let kaslr_offset = running_at.map_or(0, |address| address.wrapping_sub(anchor));
+    let resolver = ElfResolver::new(&image.file_entry(), image.clone(), search, notes);
+    Ok((resolver, image, kaslr_offset))
 }
 
 #[cfg(test)]
@@ -343,7 +348,7 @@ mod tests {
     }
 
     #[test]
-    fn it_is_read_no_further_than_needed_and_the_rest_later() {
+    fn kallsyms_is_read_lazily() {
         let mut kallsyms = Kallsyms::new(TEXT.as_bytes());
         assert_eq!(names(&mut kallsyms, &[0xffffffff810000ff]), ["startup"]);
         assert!(kallsyms.input.starts_with(b"ffffffff81000200"));
@@ -352,7 +357,7 @@ mod tests {
     }
 
     #[test]
-    fn a_huge_line_and_symbols_past_the_limit_are_left_out() {
+    fn huge_lines_and_excess_symbols_are_skipped() {
         let text = format!(
             "2 T {}\n{}",
             "x".repeat(MAX_LINE_BYTES),
@@ -364,7 +369,7 @@ mod tests {
     }
 
     #[test]
-    fn what_is_past_the_code_has_no_name() {
+    fn addresses_outside_the_text_have_no_symbol() {
         let addresses = [
             5,
             0xffffffff81000200,

@@ -5,12 +5,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::program::{ProgramNames, image_of};
-use super::{Search, debug_files, demangle, kernel};
+use super::program::{ElfResolver, image_of};
+use super::{SearchOptions, debug_files, demangle, kernel};
 use crate::arch::Decoded;
 use crate::code::address::{ElfAddress, FileOffset};
 use crate::code::image::{Elf, Image, SlotTarget};
-use crate::profile::{File, FileKind, Name, Stamp, SymbolStatus};
+use crate::profile::{File, FileIdentity, FileKind, Name, SymbolStatus};
 
 /// Limit on the code listed for one function. Generated parsers reach a tenth of it.
 const MAX_CODE_BYTES: u64 = 4 << 20;
@@ -21,7 +21,7 @@ pub enum NoCode {
     NoAddresses,
     NoFile,
     File(SymbolStatus),
-    OtherProcessor,
+    UnsupportedArch,
     NeedsVmlinux,
     /// The problem with the file, as a phrase that follows its name.
     BadVmlinux(&'static str),
@@ -44,34 +44,34 @@ pub struct Instruction {
 /// An executable, library or vmlinux, opened for disassembly.
 pub struct Listing {
     image: Arc<Image>,
-    names: ProgramNames,
+    resolver: ElfResolver,
     /// The KASLR offset, for a kernel.
-    kernel_shift: Option<u64>,
+    kaslr_offset: Option<u64>,
     /// Address ranges of the function symbols that have a size.
     extents: Vec<Range<u64>>,
 }
 
 impl Listing {
-    pub fn open(file: &File, search: &Search) -> Result<Self, NoCode> {
+    pub fn open(file: &File, search: &SearchOptions) -> Result<Self, NoCode> {
         // Discard notes: the report has already shown any problems with debug files.
         let notes = &mut Vec::new();
-        let (names, image, kernel_shift) = match file.kind {
+        let (resolver, image, kaslr_offset) = match file.kind {
             FileKind::Kernel => {
                 let path = search.vmlinux.as_ref().ok_or(NoCode::NeedsVmlinux)?;
                 let vmlinux = kernel::open_vmlinux(path, file, search, notes);
-                let (names, image, shift) = vmlinux.map_err(NoCode::BadVmlinux)?;
-                (names, image, Some(shift))
+                let (resolver, image, shift) = vmlinux.map_err(NoCode::BadVmlinux)?;
+                (resolver, image, Some(shift))
             }
             FileKind::Program => {
-                let image = Arc::new(image_that_ran(file)?);
-                let names = ProgramNames::new(file, image.clone(), search, notes);
-                (names, image, None)
+                let image = Arc::new(verified_image(file)?);
+                let resolver = ElfResolver::new(file, image.clone(), search, notes);
+                (resolver, image, None)
             }
             _ => return Err(NoCode::NoFile),
         };
         let elf = image.elf().map_err(NoCode::File)?;
         if elf.machine.is_none() {
-            return Err(NoCode::OtherProcessor);
+            return Err(NoCode::UnsupportedArch);
         }
         let mut extents = sized_symbols(elf, ".symtab");
         if extents.is_empty() {
@@ -81,14 +81,14 @@ impl Listing {
         }
         Ok(Self {
             image,
-            names,
-            kernel_shift,
+            resolver,
+            kaslr_offset,
             extents,
         })
     }
 
     pub fn address(&self, offset: u64) -> Option<ElfAddress> {
-        match self.kernel_shift {
+        match self.kaslr_offset {
             Some(shift) => Some(ElfAddress(offset.wrapping_sub(shift))),
             None => FileOffset(offset).to_elf(&self.image.elf().ok()?.segments),
         }
@@ -98,7 +98,7 @@ impl Listing {
     pub fn source_paths(&mut self, offset: u64) -> Vec<Name> {
         let segments = self.image.elf().map_or(&[][..], |elf| &elf.segments);
         let offset = self.address(offset).and_then(|it| it.to_offset(segments));
-        let frames = offset.into_iter().flat_map(|it| self.names.find(it));
+        let frames = offset.into_iter().flat_map(|it| self.resolver.find(it));
         frames.filter_map(|frame| Some(frame.source?.0)).collect()
     }
 
@@ -114,11 +114,11 @@ impl Listing {
         }
         let image = self.image.clone();
         let elf = image.elf().map_err(NoCode::File)?;
-        let set = elf.machine.ok_or(NoCode::OtherProcessor)?.instructions();
-        let (mut instructions, mut room) = (Vec::new(), MAX_CODE_BYTES);
+        let set = elf.machine.ok_or(NoCode::UnsupportedArch)?.instructions();
+        let (mut instructions, mut budget) = (Vec::new(), MAX_CODE_BYTES);
         for extent in extents {
             let size = extent.end - extent.start;
-            room = room.checked_sub(size).ok_or(NoCode::NoExtent)?;
+            budget = budget.checked_sub(size).ok_or(NoCode::NoExtent)?;
             let code = elf.read_at(extent.start, size);
             let code = code.ok_or(NoCode::File(SymbolStatus::Damaged))?;
             for decoded in set.disassemble(&code, extent.start) {
@@ -133,14 +133,14 @@ impl Listing {
         let around = self.extents.iter().filter(|it| it.contains(&address.0));
         let smallest = around.min_by_key(|it| it.end - it.start).cloned();
         let in_go = || Some(self.image.go_table()?.function(address)?.extent);
-        let in_frames = || self.image.frames()?.function(address);
-        smallest.or_else(in_go).or_else(in_frames)
+        let in_cfi = || self.image.eh_frame()?.function(address);
+        smallest.or_else(in_go).or_else(in_cfi)
     }
 
     fn describe(&mut self, decoded: Decoded, extent: &Range<u64>, elf: &Elf) -> Instruction {
         let mut frames_at = |address: u64| {
             let offset = ElfAddress(address).to_offset(&elf.segments);
-            offset.map_or_else(Vec::new, |offset| self.names.find(offset))
+            offset.map_or_else(Vec::new, |offset| self.resolver.find(offset))
         };
         // A jump to the function's own start is a recursive call or tail call.
         let elsewhere = |target: &u64| !extent.contains(target) || *target == extent.start;
@@ -149,7 +149,7 @@ impl Listing {
         let innermost = frames_at(decoded.address).pop();
         let imported = || match self.image.slots()?.of_slot(decoded.slot?)? {
             SlotTarget::Import(name) => Some(demangle(name)),
-            SlotTarget::Chosen(_) => None,
+            SlotTarget::Ifunc(_) => None,
         };
         Instruction {
             address: ElfAddress(decoded.address),
@@ -162,12 +162,13 @@ impl Listing {
 }
 
 /// Opens the recorded path, verifying the file by its build ID or else its size and mtime.
-fn image_that_ran(file: &File) -> Result<Image, NoCode> {
+fn verified_image(file: &File) -> Result<Image, NoCode> {
     let image = image_of(file);
     image.elf().map_err(NoCode::File)?;
-    let has_its_stamp =
-        || std::fs::metadata(&file.path).is_ok_and(|it| Stamp::of_file(&it) == file.stamp);
-    if file.build_id.is_empty() && !has_its_stamp() {
+    let is_same_file = || {
+        std::fs::metadata(&file.path).is_ok_and(|it| FileIdentity::of_file(&it) == file.identity)
+    };
+    if file.build_id.is_empty() && !is_same_file() {
         return Err(NoCode::File(SymbolStatus::Pending));
     }
     Ok(image)

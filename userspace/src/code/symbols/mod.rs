@@ -9,8 +9,8 @@ mod debuginfod;
 mod demangle;
 mod dwarf;
 mod dwarf_reader;
-mod entry;
 mod file_symbols;
+mod intern;
 pub mod jit;
 pub mod kernel;
 pub mod listing;
@@ -24,19 +24,19 @@ mod tests;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use debug_files::{has_local_names, installed_debug_file};
+pub use debug_files::{has_local_symbols, installed_debug_file};
 pub use debuginfod::Downloads;
 pub use demangle::demangle;
 pub use file_symbols::FileSymbols;
 pub use kernel::{Kallsyms, boot_id, kernel_address, open_kallsyms, running_kernel, scan_kallsyms};
-pub use symbolizer::{NameSource, Patience, Symbolizer, UnnamedProfile};
+pub use symbolizer::{RawProfile, SymbolSource, SymbolizeMode, Symbolizer};
 
 use crate::code::image::{Image, JitMap};
 use crate::profile::{File, Name, UNKNOWN};
 
 /// Options for finding debug files outside the standard directories.
 #[derive(Clone, Debug, Default)]
-pub struct Search {
+pub struct SearchOptions {
     pub debug_dirs: Vec<PathBuf>,
     pub vmlinux: Option<PathBuf>,
     pub downloads: Downloads,
@@ -52,10 +52,10 @@ pub enum CodeSource {
 }
 
 impl CodeSource {
-    pub fn describe(&self) -> File {
+    pub fn file_entry(&self) -> File {
         match self {
-            Self::Image(image) => image.describe(),
-            Self::Jit(map) => map.describe(),
+            Self::Image(image) => image.file_entry(),
+            Self::Jit(map) => map.file_entry(),
         }
     }
 
@@ -70,7 +70,7 @@ impl CodeSource {
 
 /// A symbolized frame that has not yet been added to a profile.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Found {
+pub struct ResolvedFrame {
     name: Name,
     named: bool,
     inlined: bool,
@@ -79,7 +79,7 @@ pub struct Found {
     kernel_start: Option<u64>,
 }
 
-impl Found {
+impl ResolvedFrame {
     fn named(name: Name) -> Self {
         Self {
             name,
@@ -91,7 +91,7 @@ impl Found {
         }
     }
 
-    fn generated(name: Option<Name>) -> Self {
+    fn jit(name: Option<Name>) -> Self {
         name.map_or_else(|| Self::placeholder(UNKNOWN), Self::named)
     }
 

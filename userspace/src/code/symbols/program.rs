@@ -7,13 +7,13 @@ use std::sync::Arc;
 use super::demangle::demangle;
 use super::dwarf::{DebugInfo, has_dwarf};
 use super::table::SymbolTable;
-use super::{Found, Search, debug_files};
+use super::{ResolvedFrame, SearchOptions, debug_files};
 use crate::code::address::{ElfAddress, FileOffset};
 use crate::code::image::{Elf, GoFunction, Image, SlotTarget, VDSO};
 use crate::profile::name::ALTERNATIVE;
-use crate::profile::{File, Name, Segment, Stamp, SymbolStatus};
+use crate::profile::{File, FileIdentity, Name, Segment, SymbolStatus};
 
-pub struct ProgramNames {
+pub struct ElfResolver {
     pub symbol_status: SymbolStatus,
     image: Arc<Image>,
     short_name: Name,
@@ -24,13 +24,13 @@ pub struct ProgramNames {
 
 /// Returns the image for a profile's file entry, to be opened from its recorded path.
 pub fn image_of(file: &File) -> Image {
-    Image::recorded(file.path.clone(), file.build_id.clone(), file.stamp)
+    Image::recorded(file.path.clone(), file.build_id.clone(), file.identity)
 }
 
 /// Returns whether symbolizing the file again could give better results.
-pub fn may_gain(file: &File, search: &Search, notes: &mut Vec<Name>) -> bool {
+pub fn may_improve(file: &File, search: &SearchOptions, notes: &mut Vec<Name>) -> bool {
     let image = image_of(file);
-    let was_absent = matches!(
+    let was_missing = matches!(
         file.symbol_status,
         SymbolStatus::Missing | SymbolStatus::Changed
     );
@@ -38,20 +38,25 @@ pub fn may_gain(file: &File, search: &Search, notes: &mut Vec<Name>) -> bool {
     let elf = image
         .elf()
         .ok()
-        .filter(|_| !file.build_id.is_empty() || file.stamp != Stamp::Unknown);
+        .filter(|_| !file.build_id.is_empty() || file.identity != FileIdentity::Unknown);
     // An unstripped build may have replaced a stripped one.
-    let is_better = |elf: &Elf| was_absent || elf.section(".symtab").is_some();
+    let is_better = |elf: &Elf| was_missing || elf.section(".symtab").is_some();
     file.symbol_status != SymbolStatus::Found && elf.is_some_and(is_better)
         || debug_files::find(&file.path, &file.build_id, elf, search, notes).is_some()
 }
 
-impl ProgramNames {
-    pub fn new(file: &File, image: Arc<Image>, search: &Search, notes: &mut Vec<Name>) -> Self {
-        let is_unknown = file.build_id.is_empty() && file.stamp == Stamp::Unknown;
+impl ElfResolver {
+    pub fn new(
+        file: &File,
+        image: Arc<Image>,
+        search: &SearchOptions,
+        notes: &mut Vec<Name>,
+    ) -> Self {
+        let is_unknown = file.build_id.is_empty() && file.identity == FileIdentity::Unknown;
         let image = match file.symbol_status {
             // The recorder could not open it, so don't trust the file now at its path.
-            why @ (SymbolStatus::Missing | SymbolStatus::Changed) if is_unknown => {
-                Image::held(file.path.clone(), Err(why)).into()
+            status @ (SymbolStatus::Missing | SymbolStatus::Changed) if is_unknown => {
+                Image::opened(file.path.clone(), Err(status)).into()
             }
             _ if image.was_overwritten() => image_of(file).into(),
             _ => image,
@@ -64,18 +69,18 @@ impl ProgramNames {
         };
         let mut symbols = SymbolTable::default();
         let mut sources = debug.iter().chain(program);
-        let mut has_names = sources.clone().any(|elf| symbols.add(elf, ".symtab"));
-        if !has_names && let Some(program) = program {
+        let mut has_symbols = sources.clone().any(|elf| symbols.add(elf, ".symtab"));
+        if !has_symbols && let Some(program) = program {
             symbols.add(program, ".dynsym");
             let mini = debug_files::mini_debug_info(program);
-            has_names = mini.is_some_and(|mini| symbols.add(&mini, ".symtab"));
+            has_symbols = mini.is_some_and(|mini| symbols.add(&mini, ".symtab"));
             if file.path == Path::new(VDSO) {
                 symbols.follow_jumps(|function| jump_target(program, function));
             }
         }
         let debug_info = sources.find(|elf| has_dwarf(elf)).and_then(|elf| {
-            let size = elf.rough_size(".debug_info");
-            if search.max_debug_info.is_some_and(|most| size > most) {
+            let size = elf.estimated_size(".debug_info");
+            if search.max_debug_info.is_some_and(|max| size > max) {
                 notes.push(Name::new(format!(
                     "{} has no lines or inlined functions: they need `--max-debug-info {}M`.",
                     file.short_name(),
@@ -83,18 +88,18 @@ impl ProgramNames {
                 )));
                 return None;
             }
-            let shared = debug_files::shared_part(elf, search, notes);
-            DebugInfo::read(elf, shared.as_ref(), &file.path, &search.debug_dirs)
+            let supplementary = debug_files::supplementary_file(elf, search, notes);
+            DebugInfo::read(elf, supplementary.as_ref(), &file.path, &search.debug_dirs)
         });
         let symbol_status = match elf {
-            _ if has_names || debug_info.is_some() || image.go_table().is_some() => {
+            _ if has_symbols || debug_info.is_some() || image.go_table().is_some() => {
                 SymbolStatus::Found
             }
-            Ok(elf) if elf.section(".symtab").is_some() || elf.has_lost_sections => {
+            Ok(elf) if elf.section(".symtab").is_some() || elf.has_bad_sections => {
                 SymbolStatus::Damaged
             }
             Ok(_) => SymbolStatus::Stripped,
-            Err(why) => why,
+            Err(status) => status,
         };
         Self {
             symbol_status,
@@ -106,8 +111,8 @@ impl ProgramNames {
         }
     }
 
-    pub(super) fn forget_lookups(&mut self) {
-        self.symbols.forget_demangled();
+    pub(super) fn clear_lookups(&mut self) {
+        self.symbols.clear_demangled();
         self.debug_info = self
             .debug_info
             .take()
@@ -115,8 +120,9 @@ impl ProgramNames {
     }
 
     /// Returns the function and its inlined calls at `offset`, outermost first.
-    pub fn find(&mut self, offset: FileOffset) -> Vec<Found> {
-        let placeholder = |at: u64| Found::placeholder(format!("{}+{at:#x}", self.short_name));
+    pub fn find(&mut self, offset: FileOffset) -> Vec<ResolvedFrame> {
+        let placeholder =
+            |at: u64| ResolvedFrame::placeholder(format!("{}+{at:#x}", self.short_name));
         let Some(address) = offset.to_elf(&self.segments) else {
             return vec![placeholder(offset.0)];
         };
@@ -127,18 +133,18 @@ impl ProgramNames {
         {
             return go_frames(elf, &function, address);
         }
-        let function = || self.image.frames()?.function(address);
-        let symbol = stub_name(&self.image, &mut self.symbols, address)
+        let function = || self.image.eh_frame()?.function(address);
+        let symbol = plt_name(&self.image, &mut self.symbols, address)
             .or_else(|| unpadded_trampoline(&self.image, &mut self.symbols, address))
             .or_else(|| self.symbols.find(address, function))
             .or_else(|| signal_trampoline(&self.image, &mut self.symbols, address));
         // After identical code folding, DWARF describes only one of the merged functions.
         if let Some(name) = symbol.as_ref().filter(|it| it.contains(ALTERNATIVE)) {
-            return vec![Found::named(name.clone())];
+            return vec![ResolvedFrame::named(name.clone())];
         }
         let mut frames = (self.debug_info.as_mut()).map_or_else(Vec::new, |it| it.find(address));
         let outermost = match symbol {
-            Some(name) => Found::named(name),
+            Some(name) => ResolvedFrame::named(name),
             None if frames.first().is_some_and(|frame| frame.named) => return frames,
             None => placeholder(function().map_or(address.0, |function| function.start)),
         };
@@ -153,22 +159,22 @@ impl ProgramNames {
     }
 }
 
-fn go_frames(elf: &Elf, function: &GoFunction<'_>, address: ElfAddress) -> Vec<Found> {
+fn go_frames(elf: &Elf, function: &GoFunction<'_>, address: ElfAddress) -> Vec<ResolvedFrame> {
     let frames = function.frames(elf, address).into_iter().enumerate();
-    let frames = frames.map(|(depth, frame)| Found {
+    let frames = frames.map(|(depth, frame)| ResolvedFrame {
         inlined: depth > 0,
         source: frame.source.map(|(path, line)| (Name::new(path), line)),
-        ..Found::named(Name::new(frame.name))
+        ..ResolvedFrame::named(Name::new(frame.name))
     });
     frames.collect()
 }
 
-fn stub_name(image: &Image, symbols: &mut SymbolTable, address: ElfAddress) -> Option<Name> {
+fn plt_name(image: &Image, symbols: &mut SymbolTable, address: ElfAddress) -> Option<Name> {
     let elf = image.elf().ok()?;
     elf.plt_at(address)?;
     let name = match image.slots()?.of_stub(elf, address) {
         Some(SlotTarget::Import(name)) => Some(demangle(name)),
-        Some(&SlotTarget::Chosen(chooser)) => symbols.find(chooser, || None),
+        Some(&SlotTarget::Ifunc(resolver)) => symbols.find(resolver, || None),
         None => None,
     };
     Some(Name::new(

@@ -11,14 +11,14 @@ use gimli::{AttributeValue, Dwarf, Unit, UnitHeader, UnitOffset, UnitRef};
 use rustc_hash::{FxHashMap, FxHasher};
 
 use super::demangle::demangle;
-use super::dwarf_reader::Guarded as Reader;
+use super::dwarf_reader::GuardedReader as Reader;
 
 /// Maximum number of references and enclosing scopes followed for one name.
 const MAX_STEPS: u32 = 64;
 
 /// A function, class or namespace DIE.
 #[derive(Clone, Copy)]
-struct Nested {
+struct ScopeDie {
     offset: UnitOffset,
     /// `None` at the top level of the compilation unit.
     parent: Option<UnitOffset>,
@@ -27,15 +27,15 @@ struct Nested {
 }
 
 /// A function's parent DIE and a hash of its name.
-type Overloads = (Option<UnitOffset>, u64);
+type OverloadKey = (Option<UnitOffset>, u64);
 
 /// The scope tree of one compilation unit. DIEs have no parent links.
 #[derive(Default)]
-struct Nesting {
+struct ScopeTree {
     /// Sorted by offset.
-    entries: Vec<Nested>,
+    entries: Vec<ScopeDie>,
     /// Each function's declaration line, or `None` if the name is overloaded.
-    lines: FxHashMap<Overloads, Option<u64>>,
+    lines: FxHashMap<OverloadKey, Option<u64>>,
 }
 
 /// The address of a compilation unit's `Dwarf`, and the unit's offset in it.
@@ -43,7 +43,7 @@ type UnitKey = (usize, usize);
 
 #[derive(Default)]
 pub struct Scopes {
-    nestings: FxHashMap<UnitKey, Nesting>,
+    trees: FxHashMap<UnitKey, ScopeTree>,
     /// For cross-unit references, which LTO and dwz produce.
     headers: FxHashMap<usize, Vec<UnitHeader<Reader>>>,
     units: FxHashMap<UnitKey, Arc<Unit<Reader>>>,
@@ -93,26 +93,24 @@ impl Scopes {
                 return self.qualify(unit, other, is_lambda, steps);
             }
             Some(AttributeValue::DebugInfoRef(other)) => {
-                return self.qualify_elsewhere(unit.dwarf, other, steps);
+                return self.qualify_cross_unit(unit.dwarf, other, steps);
             }
             Some(AttributeValue::DebugInfoRefSup(other)) => {
-                return self.qualify_elsewhere(unit.dwarf.sup()?, other, steps);
+                return self.qualify_cross_unit(unit.dwarf.sup()?, other, steps);
             }
             _ => {}
         }
         let key = (address_of(unit.dwarf), unit.header.offset().0);
-        let nesting = self
-            .nestings
+        let tree = self
+            .trees
             .entry(key)
-            .or_insert_with(|| Nesting::read(unit));
-        let found = nesting
-            .entries
-            .binary_search_by_key(&offset, |it| it.offset);
-        let Nested { parent, number, .. } = nesting.entries[found.ok()?];
+            .or_insert_with(|| ScopeTree::read(unit));
+        let found = tree.entries.binary_search_by_key(&offset, |it| it.offset);
+        let ScopeDie { parent, number, .. } = tree.entries[found.ok()?];
         let name = text(gimli::DW_AT_name);
         let name = name.as_ref().map(|name| name.0.bytes());
         let own = match name {
-            Some(name) if nesting.lines.get(&(parent, hash(name))) == Some(&None) => {
+            Some(name) if tree.lines.get(&(parent, hash(name))) == Some(&None) => {
                 // Parameter types would also distinguish overloads, but need a type printer.
                 let line = entry.attr_value(gimli::DW_AT_decl_line)?.udata_value()?;
                 format!("{}[line {line}]", String::from_utf8_lossy(name))
@@ -127,7 +125,7 @@ impl Scopes {
         Some(scope.map_or_else(|| own.clone(), |scope| format!("{scope}::{own}")))
     }
 
-    fn qualify_elsewhere(
+    fn qualify_cross_unit(
         &mut self,
         dwarf: &Dwarf<Reader>,
         offset: gimli::DebugInfoOffset,
@@ -147,12 +145,12 @@ impl Scopes {
     }
 }
 
-impl Nesting {
+impl ScopeTree {
     fn read(unit: UnitRef<'_, Reader>) -> Self {
-        let mut nesting = Self::default();
+        let mut tree = Self::default();
         // Keep the DIEs parsed before any error.
-        let _ = nesting.add_all(unit);
-        nesting
+        let _ = tree.add_all(unit);
+        tree
     }
 
     fn add_all(&mut self, unit: UnitRef<'_, Reader>) -> gimli::Result<()> {
@@ -189,7 +187,7 @@ impl Nesting {
             if is_class(tag) && name.is_none() {
                 *unnamed += 1;
             }
-            self.entries.push(Nested {
+            self.entries.push(ScopeDie {
                 offset,
                 parent: *parent,
                 number: *unnamed,

@@ -8,28 +8,28 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::entry::Functions;
 use super::file_symbols::{FileSymbols, Request};
-use super::jit::Reuse;
-use super::{CodeSource, Found, Search, boot_id, program};
+use super::intern::FunctionIndex;
+use super::jit::ReusedAddresses;
+use super::{CodeSource, ResolvedFrame, SearchOptions, boot_id, program};
 use crate::code::cache::max_cached_instructions;
 use crate::profile::{File, FileId, FileKind, LocationId, Profile, SymbolStatus};
 
 const MAX_THREADS: usize = 8;
 /// Placeholder for code whose file was still being read when [`SymbolizeMode::Timeout`] expired.
-const NOT_YET_NAMED: &str = "[reading names]";
+const PENDING_LABEL: &str = "[reading names]";
 
 /// An unsymbolized profile, with the state needed to symbolize it.
-pub struct UnnamedProfile {
+pub struct RawProfile {
     pub profile: Profile,
     /// Files not listed here are opened by path.
-    pub files: FxHashMap<FileId, NameSource>,
+    pub files: FxHashMap<FileId, SymbolSource>,
     /// Timestamp of the profile's start, in nanoseconds.
     pub origin: u64,
 }
 
 #[derive(Clone, Default)]
-pub struct NameSource {
+pub struct SymbolSource {
     pub symbols: Arc<FileSymbols>,
     /// Present while the file is held open.
     pub source: Option<CodeSource>,
@@ -37,18 +37,18 @@ pub struct NameSource {
 
 /// How long symbolization may take, and whether it will be repeated.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Patience {
+pub enum SymbolizeMode {
     /// Resolve everything, and free each file's tables when it is done.
     Final,
     /// Resolve everything, and keep the tables for the next call.
-    Again,
+    Repeated,
     /// Use the results available by this time. Work continues in the background for the next call.
-    Until(Duration),
+    Timeout(Duration),
 }
 
 #[derive(Default)]
 pub struct Symbolizer {
-    search: Search,
+    search: SearchOptions,
     /// Queue of the thread that symbolizes closed files. The thread starts on first use.
     closed_files: OnceLock<mpsc::Sender<Arc<FileSymbols>>>,
     backlog: Arc<AtomicUsize>,
@@ -61,33 +61,37 @@ struct Job {
 }
 
 impl Symbolizer {
-    pub fn new(search: Search) -> Self {
+    pub fn new(search: SearchOptions) -> Self {
         Self {
             search,
             ..Self::default()
         }
     }
 
-    pub fn name(&self, unnamed: UnnamedProfile, patience: Patience) -> Profile {
-        let (mut profile, reuse) = self.name_unsplit(unnamed, patience);
+    pub fn symbolize(&self, raw: RawProfile, mode: SymbolizeMode) -> Profile {
+        let (mut profile, reuse) = self.symbolize_unsplit(raw, mode);
         reuse.split(&mut profile);
         profile
     }
 
     /// Like [`Self::symbolize`], but leaves splitting reused JIT addresses to the caller, which
     /// holds the samples.
-    pub fn name_unsplit(&self, unnamed: UnnamedProfile, patience: Patience) -> (Profile, Reuse) {
-        let UnnamedProfile {
+    pub fn symbolize_unsplit(
+        &self,
+        raw: RawProfile,
+        mode: SymbolizeMode,
+    ) -> (Profile, ReusedAddresses) {
+        let RawProfile {
             mut profile,
             files,
             origin,
-        } = unnamed;
-        let mut reuse = Reuse {
+        } = raw;
+        let mut reuse = ReusedAddresses {
             origin,
-            ..Reuse::default()
+            ..ReusedAddresses::default()
         };
-        self.name_locations(&mut profile, files, patience, &mut reuse, |_, is_named| {
-            !is_named
+        self.symbolize_locations(&mut profile, files, mode, &mut reuse, |_, is_resolved| {
+            !is_resolved
         });
         (profile, reuse)
     }
@@ -95,21 +99,21 @@ impl Symbolizer {
     /// Symbolizes one cut of a continuous recording. Module and BPF addresses are resolved again,
     /// as they may have been reused. Results cached from earlier cuts are dropped once they far
     /// outnumber this cut's locations.
-    pub fn name_cut(&self, cut: UnnamedProfile) -> Profile {
-        let cached = cut.files.values().map(|from| from.symbols.known_offsets());
+    pub fn symbolize_cut(&self, cut: RawProfile) -> Profile {
+        let cached = cut.files.values().map(|from| from.symbols.cached_offsets());
         let is_over_limit =
             cached.sum::<usize>() > max_cached_instructions(cut.profile.locations.len());
         for (&id, from) in &cut.files {
             let is_kernel = cut.profile.files[id].kind == FileKind::Kernel;
             if is_kernel {
-                from.symbols.forget_loadable_code();
+                from.symbols.clear_loadable_code();
             }
             // Keep a closed file's results: they could not be resolved again.
             if is_over_limit && (is_kernel || from.source.is_some()) {
-                from.symbols.forget_lookups();
+                from.symbols.clear_lookups();
             }
         }
-        self.name(cut, Patience::Again)
+        self.symbolize(cut, SymbolizeMode::Repeated)
     }
 
     /// Returns the number of files from [`Self::symbolize_later`] that are still open.
@@ -118,7 +122,7 @@ impl Symbolizer {
     }
 
     /// Queues a file for a background thread to symbolize and then close. Never blocks.
-    pub fn name_later(&self, file: File, from: NameSource, offsets: Vec<u64>) {
+    pub fn symbolize_later(&self, file: File, from: SymbolSource, offsets: Vec<u64>) {
         let queue = self.closed_files.get_or_init(|| {
             let (queue, files) = mpsc::channel::<Arc<FileSymbols>>();
             let search = self.search.clone();
@@ -130,17 +134,17 @@ impl Symbolizer {
                     // Don't inherit the recorder's priority.
                     crate::sys::try_to_set_nice(0);
                     for symbols in files {
-                        symbols.read(&search);
+                        symbols.resolve(&search);
                         backlog.fetch_sub(1, Relaxed);
                     }
                 });
             queue
         });
-        from.symbols.ask(Request {
+        from.symbols.request(Request {
             file,
             source: from.source,
             offsets,
-            keeps_tables: false,
+            keep_resolver: false,
             is_this_boot: true,
         });
         self.backlog.fetch_add(1, Relaxed);
@@ -148,47 +152,47 @@ impl Symbolizer {
     }
 
     /// Symbolizes a capture's remaining locations, and improves the rest from new debug files.
-    pub fn improve(&self, profile: &mut Profile) {
+    pub fn resymbolize(&self, profile: &mut Profile) {
         let search = &self.search;
         let notes = Mutex::new(Vec::new());
-        let may_gain = |file: &File| match (file.kind, file.symbol_status) {
+        let may_improve = |file: &File| match (file.kind, file.symbol_status) {
             // Imported from a format without addresses, so there is nothing to look up.
             (_, SymbolStatus::Pending) => false,
             (FileKind::Program, SymbolStatus::Found) if search.debug_dirs.is_empty() => false,
             (FileKind::Program, _) => {
-                let mut its_notes = Vec::new();
-                let may_gain = program::may_gain(file, search, &mut its_notes);
+                let mut file_notes = Vec::new();
+                let may_improve = program::may_improve(file, search, &mut file_notes);
                 notes
                     .lock()
                     .expect("the lock is not poisoned")
-                    .extend(its_notes);
-                may_gain
+                    .extend(file_notes);
+                may_improve
             }
             (FileKind::Kernel, _) => search.vmlinux.is_some(),
             _ => false,
         };
-        let mut again = vec![false; profile.files.len()];
-        let threads = if search.downloads.are_possible() {
+        let mut retry = vec![false; profile.files.len()];
+        let threads = if search.downloads.is_enabled() {
             MAX_THREADS
         } else {
             1
         };
-        let files = profile.files.iter().zip(&mut again).collect();
-        in_parallel(files, threads, |(file, again)| *again = may_gain(file));
+        let files = profile.files.iter().zip(&mut retry).collect();
+        in_parallel(files, threads, |(file, retry)| *retry = may_improve(file));
         for note in notes.into_inner().unwrap_or_default() {
             profile.info.note(&note);
         }
-        let is_wanted = |file: FileId, is_named: bool| !is_named || again[file.index()];
-        let (sources, reuse) = (FxHashMap::default(), &mut Reuse::default());
-        self.name_locations(profile, sources, Patience::Final, reuse, is_wanted);
+        let is_wanted = |file: FileId, is_resolved: bool| !is_resolved || retry[file.index()];
+        let (sources, reuse) = (FxHashMap::default(), &mut ReusedAddresses::default());
+        self.symbolize_locations(profile, sources, SymbolizeMode::Final, reuse, is_wanted);
     }
 
-    fn name_locations(
+    fn symbolize_locations(
         &self,
         profile: &mut Profile,
-        mut sources: FxHashMap<FileId, NameSource>,
-        patience: Patience,
-        reuse: &mut Reuse,
+        mut sources: FxHashMap<FileId, SymbolSource>,
+        mode: SymbolizeMode,
+        reuse: &mut ReusedAddresses,
         is_wanted: impl Fn(FileId, bool) -> bool,
     ) {
         let mut wanted: FxHashMap<FileId, Vec<LocationId>> = FxHashMap::default();
@@ -202,14 +206,14 @@ impl Symbolizer {
             return;
         }
         let is_this_boot = boot_id() == profile.info.boot_id;
-        let ask = |(id, locations): (FileId, Vec<LocationId>)| {
-            let NameSource { symbols, source } = sources.remove(&id).unwrap_or_default();
+        let request = |(id, locations): (FileId, Vec<LocationId>)| {
+            let SymbolSource { symbols, source } = sources.remove(&id).unwrap_or_default();
             let file = profile.files[id].clone();
             let offsets = locations.iter().map(|&it| profile.locations[it].offset);
             let offsets: Vec<u64> = offsets.collect();
             let is_open = source.is_some() || file.kind == FileKind::Kernel;
-            symbols.ask(Request {
-                keeps_tables: is_open && patience != Patience::Final,
+            symbols.request(Request {
+                keep_resolver: is_open && mode != SymbolizeMode::Final,
                 file,
                 source,
                 offsets,
@@ -221,35 +225,37 @@ impl Symbolizer {
                 symbols,
             }
         };
-        let mut jobs: Vec<Job> = wanted.into_iter().map(ask).collect();
+        let mut jobs: Vec<Job> = wanted.into_iter().map(request).collect();
         // Start the slowest first, so that the threads finish together. kallsyms is slow to read.
         jobs.sort_by_key(|job| {
             let is_kernel = profile.files[job.file].kind == FileKind::Kernel;
             (!is_kernel, Reverse(job.locations.len()), job.file)
         });
         let files = jobs.iter().map(|job| job.symbols.clone());
-        match patience {
-            Patience::Final | Patience::Again => read_all(files.collect(), &self.search),
-            Patience::Until(time) => {
-                let files = files.filter(|file| !file.is_being_read()).collect();
+        match mode {
+            SymbolizeMode::Final | SymbolizeMode::Repeated => {
+                resolve_all(files.collect(), &self.search)
+            }
+            SymbolizeMode::Timeout(time) => {
+                let files = files.filter(|file| !file.is_resolving()).collect();
                 let search = self.search.clone();
                 let (done, is_done) = mpsc::channel::<()>();
                 let _ = thread::Builder::new().spawn(move || {
-                    read_all(files, &search);
+                    resolve_all(files, &search);
                     drop(done);
                 });
                 let _ = is_done.recv_timeout(time);
             }
         }
-        let mut functions = Functions::of(profile);
+        let mut functions = FunctionIndex::of(profile);
         for job in jobs {
-            job.enter(profile, &mut functions, reuse);
+            job.apply(profile, &mut functions, reuse);
         }
     }
 }
 
-fn read_all(files: Vec<Arc<FileSymbols>>, search: &Search) {
-    let threads = if search.downloads.are_possible() {
+fn resolve_all(files: Vec<Arc<FileSymbols>>, search: &SearchOptions) {
+    let threads = if search.downloads.is_enabled() {
         // Most threads will be waiting for a debuginfod server.
         MAX_THREADS
     } else {
@@ -257,7 +263,7 @@ fn read_all(files: Vec<Arc<FileSymbols>>, search: &Search) {
         let cpus = thread::available_parallelism().map_or(1, usize::from);
         cpus.clamp(2, MAX_THREADS)
     };
-    in_parallel(files, threads, |file| file.read(search));
+    in_parallel(files, threads, |file| file.resolve(search));
 }
 
 fn in_parallel<T: Send>(items: Vec<T>, threads: usize, work: impl Fn(T) + Sync) {
@@ -275,24 +281,29 @@ fn in_parallel<T: Send>(items: Vec<T>, threads: usize, work: impl Fn(T) + Sync) 
 }
 
 impl Job {
-    fn enter(self, profile: &mut Profile, functions: &mut Functions, reuse: &mut Reuse) {
+    fn apply(
+        self,
+        profile: &mut Profile,
+        functions: &mut FunctionIndex,
+        reuse: &mut ReusedAddresses,
+    ) {
         let results = self.symbols.results();
-        let not_yet = [Found::placeholder(NOT_YET_NAMED)];
+        let pending = [ResolvedFrame::placeholder(PENDING_LABEL)];
         let mut is_first_or_better = false;
         let length = profile.info.duration.saturating_add(1).saturating_mul(1000);
         let time = reuse.origin..=reuse.origin.saturating_add(length);
         for id in self.locations {
             let location = &profile.locations[id];
-            let generated = results.histories.get(&location.offset).map(|history| {
+            let jit = results.histories.get(&location.offset).map(|history| {
                 let candidates = history.candidates(time.clone());
                 if candidates.len() > 1 {
                     reuse.histories.insert(id, history.clone());
                 }
-                [Found::generated(history.name(candidates))]
+                [ResolvedFrame::jit(history.name(candidates))]
             });
             let found = match results.frames.get(&location.offset) {
                 Some(frames) => &frames[..],
-                None => generated.as_ref().unwrap_or(&not_yet),
+                None => jit.as_ref().unwrap_or(&pending),
             };
             // Keep better existing frames: the original file may have been removed since.
             let old = &location.frames;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::aliases::{Alias, name_of};
+use super::aliases::{Alias, display_name};
 use crate::code::address::ElfAddress;
 use crate::code::image::Elf;
 use crate::profile::Name;
@@ -32,7 +32,7 @@ enum Kind {
     /// No size, in a complete symbol table, so it extends to the next symbol.
     Label,
     /// No size, in a table that omits most symbols, such as `.dynsym`.
-    LoneLabel,
+    SparseLabel,
 }
 
 #[derive(Default)]
@@ -54,7 +54,7 @@ impl SymbolTable {
             let (end, kind) = match (symbol.size, table) {
                 (0, ".dynsym") => (
                     section.address.saturating_add(section.size),
-                    Kind::LoneLabel,
+                    Kind::SparseLabel,
                 ),
                 (0, _) => (section.address.saturating_add(section.size), Kind::Label),
                 (size, _) => (symbol.address.saturating_add(size), Kind::Sized),
@@ -117,13 +117,13 @@ impl SymbolTable {
                     name: &name,
                     is_weak: false,
                 };
-                self.push(alias, target..u64::MAX, Kind::LoneLabel, rank.0);
+                self.push(alias, target..u64::MAX, Kind::SparseLabel, rank.0);
             }
         }
         self.sort();
     }
 
-    pub fn forget_demangled(&mut self) {
+    pub fn clear_demangled(&mut self) {
         for symbol in &mut self.symbols {
             symbol.demangled = None;
         }
@@ -139,26 +139,26 @@ impl SymbolTable {
             .symbols
             .partition_point(|symbol| symbol.start <= address);
         let near = || (after.saturating_sub(NESTING)..after).rev();
-        let holds = |symbol: &Symbol| address < symbol.end;
+        let contains = |symbol: &Symbol| address < symbol.end;
         let sized =
-            near().find(|&at| self.symbols[at].kind == Kind::Sized && holds(&self.symbols[at]));
+            near().find(|&at| self.symbols[at].kind == Kind::Sized && contains(&self.symbols[at]));
         let start = self.symbols[sized.or(near().next())?].start;
         let first = self.symbols.partition_point(|symbol| symbol.start < start);
         let aliases = &self.symbols[first..after];
         // A label at a function's start does not extend past the function's end.
         let has_size = aliases[0].kind == Kind::Sized;
         let index =
-            (aliases.iter()).position(|it| holds(it) && (it.kind == Kind::Sized) == has_size)?;
+            (aliases.iter()).position(|it| contains(it) && (it.kind == Kind::Sized) == has_size)?;
         let symbol = &aliases[index];
-        let is_its_own = has_size
+        let is_match = has_size
             || match function() {
                 Some(function) => function.start <= start,
                 None => symbol.kind == Kind::Label,
             };
-        if is_its_own && symbol.demangled.is_none() {
+        if is_match && symbol.demangled.is_none() {
             let is_same_code = |it: &&Symbol| it.kind == Kind::Sized && it.end == symbol.end;
             let others = aliases[index + 1..].iter().filter(is_same_code);
-            let name = name_of(std::iter::once(symbol).chain(others).map(|it| Alias {
+            let name = display_name(std::iter::once(symbol).chain(others).map(|it| Alias {
                 name: &self.text[it.name.start as usize..it.name.end as usize],
                 is_weak: it.is_weak,
             }));
@@ -167,7 +167,7 @@ impl SymbolTable {
         self.symbols[first + index]
             .demangled
             .clone()
-            .filter(|_| is_its_own)
+            .filter(|_| is_match)
     }
 }
 
@@ -188,7 +188,7 @@ mod tests {
         table.push(strong(b"outer"), 30..50, Kind::Sized, false);
         table.push(strong(b"inner_label"), 35..100, Kind::Label, true);
         table.push(strong(b"assembly"), 60..100, Kind::Label, false);
-        table.push(strong(b"exported"), 80..100, Kind::LoneLabel, false);
+        table.push(strong(b"exported"), 80..100, Kind::SparseLabel, false);
         table.sort();
         table
             .find(ElfAddress(address), || function)
@@ -196,7 +196,7 @@ mod tests {
     }
 
     #[test]
-    fn of_aliases_the_public_one_is_shown() {
+    fn the_public_alias_is_preferred() {
         assert_eq!(find(19, None).unwrap(), "malloc");
     }
 
@@ -206,13 +206,13 @@ mod tests {
     }
 
     #[test]
-    fn a_symbol_with_no_size_reaches_to_the_next_function() {
+    fn an_unsized_symbol_extends_to_the_next_function() {
         assert_eq!(find(75, None).unwrap(), "assembly");
         assert_eq!(find(85, Some(80..90)).unwrap(), "exported");
     }
 
     #[test]
-    fn a_neighbour_is_never_blamed() {
+    fn a_neighbouring_symbol_is_never_used() {
         assert_eq!(find(5, None), None);
         assert_eq!(find(20, None), None);
         assert_eq!(find(75, Some(70..80)), None);

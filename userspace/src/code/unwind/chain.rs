@@ -3,28 +3,30 @@
 
 use sysprof_abi::table as abi;
 
-use super::frame::{Frame, Stuck};
-use super::guess::{call_before, frame_shape, may_reach};
-use super::{Code, Located, MAX_FRAMES, Rule, SiteId, Stack};
+use super::frame::{Frame, UnwindError};
+use super::heuristics::{call_before, frame_layout, may_reach};
+use super::{CodeLookup, Located, MAX_FRAMES, Rule, SiteId, UserStack};
 use crate::code::address::Address;
 use crate::code::image::Call;
 use crate::profile::StackEnd;
 
-impl Stack<'_> {
+impl UserStack<'_> {
     /// Appends the chain's frames beyond `frame`, for as long as each function keeps a frame
     /// pointer.
     #[cold]
-    pub(super) fn go_on_by_chain(
+    pub(super) fn continue_by_chain(
         &self,
-        code: &mut impl Code,
+        code: &mut impl CodeLookup,
         mut rule: Rule,
         mut frame: Frame,
-        stuck: Stuck,
+        error: UnwindError,
         callers: &mut Vec<SiteId>,
     ) -> StackEnd {
-        let links = std::iter::successors(Some(self.registers.bp), |&at| self.window.read(at));
-        let place = (links.take(self.chain.len())).position(|link| link == frame.registers.bp);
-        let rest = place.map_or(&[][..], |place| &self.chain[place + 1..]);
+        let frame_pointers =
+            std::iter::successors(Some(self.registers.bp), |&at| self.copy.read(at));
+        let position =
+            (frame_pointers.take(self.chain.len())).position(|link| link == frame.registers.bp);
+        let rest = position.map_or(&[][..], |position| &self.chain[position + 1..]);
         let before = callers.len();
         let mut rest = rest.iter().copied().peekable();
         while let Some(&return_address) = rest.peek() {
@@ -33,11 +35,11 @@ impl Stack<'_> {
                 frame.is_interrupted = true;
                 called_function(code, return_address)
             } else {
-                let is_linked = links_to(code, rule, &frame, return_address);
+                let is_caller = is_next_in_chain(code, rule, &frame, return_address);
                 rest.next();
                 frame.is_interrupted = false;
                 frame.registers.ip = return_address;
-                is_linked.then(|| frame.address())
+                is_caller.then(|| frame.address())
             };
             let Some(site) = address.and_then(|address| code.site(address)) else {
                 break;
@@ -53,32 +55,38 @@ impl Stack<'_> {
                 site.rule
             };
         }
-        let is_past_copy = matches!(stuck, Stuck::Unreadable(at) if self.window.ends_before(at));
+        let is_past_copy =
+            matches!(error, UnwindError::Unreadable(at) if self.copy.ends_before(at));
         if callers.len() == before {
             if is_past_copy {
-                StackEnd::PastWindow
+                StackEnd::PastCopy
             } else {
                 StackEnd::Broken
             }
         } else if self.is_outermost(code, rule, &frame) {
-            StackEnd::Whole
-        } else if !self.chain_is_cut {
+            StackEnd::Complete
+        } else if !self.chain_truncated {
             StackEnd::Unknown
         } else if callers.len() + 1 == MAX_FRAMES {
             StackEnd::TooDeep
         } else {
-            StackEnd::PastWindow
+            StackEnd::PastCopy
         }
     }
 }
 
 /// Returns whether the chain's next return address belongs to `frame`. If its function has no frame
 /// pointer, the chain may skip any number of frames here.
-fn links_to(code: &impl Code, rule: Rule, frame: &Frame, return_address: u64) -> bool {
+fn is_next_in_chain(
+    code: &impl CodeLookup,
+    rule: Rule,
+    frame: &Frame,
+    return_address: u64,
+) -> bool {
     match rule {
         Rule::FramePointer => may_reach(code, return_address, frame.address()),
-        Rule::Unlisted | Rule::LeftGoroutine(_) => {
-            frame_shape(code, frame).has_frame_pointer
+        Rule::NoCfi | Rule::CgoCall(_) => {
+            frame_layout(code, frame).has_frame_pointer
                 && may_reach(code, return_address, frame.address())
         }
         // GCC's CFI is relative to `sp` even in a function with a frame pointer.
@@ -87,7 +95,7 @@ fn links_to(code: &impl Code, rule: Rule, frame: &Frame, return_address: u64) ->
                 is_from_bp,
                 saves_bp,
                 ..
-            } => saves_bp && (is_from_bp || frame_shape(code, frame).has_frame_pointer),
+            } => saves_bp && (is_from_bp || frame_layout(code, frame).has_frame_pointer),
             _ => rule.keeps_frame_pointer(frame.registers.machine.word()),
         },
         _ => false,
@@ -95,7 +103,7 @@ fn links_to(code: &impl Code, rule: Rule, frame: &Frame, return_address: u64) ->
 }
 
 /// Returns the target of the direct call that precedes a return address.
-pub fn called_function(code: &impl Code, return_address: u64) -> Option<Address> {
+pub fn called_function(code: &impl CodeLookup, return_address: u64) -> Option<Address> {
     let call = Address::of_call(return_address);
     match (call_before(code, return_address)?, code.locate(call)?) {
         (Call::Direct(entry), Located::File(_, in_file)) => Some(Address(

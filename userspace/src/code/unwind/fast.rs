@@ -6,7 +6,7 @@
 use sysprof_abi::table::{self as abi, Step};
 
 use super::rule::Rule;
-use super::{Code, MAX_FRAMES, SiteId, Window};
+use super::{CodeLookup, MAX_FRAMES, SiteId, StackCopy};
 use crate::arch::Registers;
 use crate::code::address::Address;
 
@@ -16,9 +16,9 @@ const BATCH: usize = 48;
 /// Steps while the rule is compact and the caller is in the address cache. Returns the next rule.
 #[inline(never)]
 pub fn unwind_fast(
-    code: &impl Code,
+    code: &impl CodeLookup,
     first: Rule,
-    &Window { base, words, .. }: &Window<'_>,
+    &StackCopy { base, words, .. }: &StackCopy<'_>,
     registers: &mut Registers,
     callers: &mut Vec<SiteId>,
 ) -> Rule {
@@ -27,14 +27,14 @@ pub fn unwind_fast(
         let index = usize::try_from(address.wrapping_sub(base).rotate_right(3)).ok()?;
         words.get(index).copied()
     };
-    let known_site = code.known_sites();
+    let known_site = code.cached_sites();
     let mut rule = &first;
     let Registers { ip, sp, bp, bx, .. } = *registers;
     let mut frame = abi::Frame { ip, sp, bp, bx };
     let mut sites = [SiteId(0); BATCH];
     let mut count = 0;
-    let room = BATCH.min((MAX_FRAMES - 1).saturating_sub(callers.len()));
-    while count < room
+    let capacity = BATCH.min((MAX_FRAMES - 1).saturating_sub(callers.len()));
+    while count < capacity
         && let &Rule::Compact(compact) = rule
         && let Step::Caller(caller) = compact.row.step(&frame, read)
         && let Some(site) = known_site(Address::of_call(caller.ip))

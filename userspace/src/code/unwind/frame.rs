@@ -5,7 +5,7 @@ use gimli::{CfaRule, EvaluationResult, Register, RegisterRule, UnwindExpression}
 
 use sysprof_abi::table::{self as abi, Base, Step};
 
-use super::Window;
+use super::StackCopy;
 use super::rule::{CompactRule, Saved};
 use crate::arch::{GENERAL_REGISTERS, Registers};
 use crate::code::address::Address;
@@ -15,13 +15,13 @@ use crate::code::image::Row;
 const MAX_OPERATIONS: u32 = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stuck {
+pub enum UnwindError {
     /// The stack at this address wasn't copied.
     Unreadable(u64),
     /// The rule needs one of [`Frame::others`], which this walk doesn't track.
-    NeedsOthers,
+    NeedsAllRegisters,
     /// A needed register is unknown, or the step wouldn't move up the stack.
-    Lost,
+    NoCaller,
 }
 
 #[derive(Clone, Copy)]
@@ -33,9 +33,9 @@ pub struct Frame {
     /// `ip` is the next instruction to run, not a return address.
     pub is_interrupted: bool,
     /// A callee without CFI may have clobbered `bp` since it was last restored.
-    pub is_bp_in_doubt: bool,
+    pub is_bp_suspect: bool,
     /// `sp` is only a lower bound: on arm64 it was derived from a frame pointer.
-    pub is_sp_in_doubt: bool,
+    pub is_sp_inexact: bool,
 }
 
 impl Frame {
@@ -60,7 +60,7 @@ impl Frame {
 
     /// Returns the caller's frame by a compact rule.
     #[inline]
-    pub fn caller(&self, rule: CompactRule, window: &Window<'_>) -> Result<Self, Stuck> {
+    pub fn caller(&self, rule: CompactRule, stack: &StackCopy<'_>) -> Result<Self, UnwindError> {
         let Registers {
             ip,
             sp,
@@ -72,26 +72,26 @@ impl Frame {
         // A saved register that wasn't copied only becomes unknown.
         let mut unreadable = None;
         let read = |address| {
-            window.read(address).or_else(|| {
+            stack.read(address).or_else(|| {
                 unreadable.get_or_insert(address);
                 Some(Registers::UNKNOWN)
             })
         };
         let step = rule
             .row
-            .step_with_word(window.word, &abi::Frame { ip, sp, bp, bx }, read);
+            .step_with_word(stack.word, &abi::Frame { ip, sp, bp, bx }, read);
         let (Step::Caller(next) | Step::Interrupted(next)) = step else {
-            return Err(Stuck::Lost);
+            return Err(UnwindError::NoCaller);
         };
         // Only an interrupted frame may be empty, so the walk always makes progress.
         if next.ip == Registers::UNKNOWN || next.sp == sp && !self.is_interrupted {
-            return Err(unreadable.map_or(Stuck::Lost, Stuck::Unreadable));
+            return Err(unreadable.map_or(UnwindError::NoCaller, UnwindError::Unreadable));
         }
         let is_interrupted = matches!(step, Step::Interrupted(_));
         let is_link_clobbered = machine.has_link_register() && !is_interrupted;
         let mut caller = Self {
             registers: Registers {
-                ip: window.unsigned(next.ip),
+                ip: stack.strip_pac(next.ip),
                 sp: next.sp,
                 bp: next.bp,
                 bx: if is_link_clobbered {
@@ -102,8 +102,8 @@ impl Frame {
                 ..self.registers
             },
             is_interrupted,
-            is_bp_in_doubt: false,
-            is_sp_in_doubt: false,
+            is_bp_suspect: false,
+            is_sp_inexact: false,
             ..*self
         };
         if let Some(others) = &mut caller.others {
@@ -113,8 +113,8 @@ impl Frame {
                 others[number] = match rule.callee_saved.saved(index) {
                     Saved::Unchanged => old[number],
                     Saved::WordsBelowCfa(words) => {
-                        let slot = next.sp.wrapping_sub(u64::from(words) * window.word);
-                        window.restore(slot, old[number])
+                        let slot = next.sp.wrapping_sub(u64::from(words) * stack.word);
+                        stack.restore(slot, old[number])
                     }
                     Saved::Unknown => Registers::UNKNOWN,
                 };
@@ -128,34 +128,34 @@ impl Frame {
         &self,
         cfa: u64,
         saved_bp: Option<u64>,
-        window: &Window<'_>,
-    ) -> Result<Self, Stuck> {
+        stack: &StackCopy<'_>,
+    ) -> Result<Self, UnwindError> {
         if cfa <= self.registers.sp {
-            return Err(Stuck::Lost);
+            return Err(UnwindError::NoCaller);
         }
         let bp = self.registers.bp;
         Ok(Self {
             registers: Registers {
-                ip: window.need(cfa.wrapping_sub(window.word))?,
+                ip: stack.try_read(cfa.wrapping_sub(stack.word))?,
                 sp: cfa,
-                bp: saved_bp.map_or(bp, |slot| window.restore(slot, bp)),
+                bp: saved_bp.map_or(bp, |slot| stack.restore(slot, bp)),
                 ..self.registers
             },
             others: self.others.map(|_| [Registers::UNKNOWN; GENERAL_REGISTERS]),
             is_interrupted: false,
-            is_bp_in_doubt: saved_bp.and_then(|slot| window.read(slot)).is_none(),
+            is_bp_suspect: saved_bp.and_then(|slot| stack.read(slot)).is_none(),
             ..*self
         })
     }
 
     /// Returns the caller's frame by interpreting a full CFI row.
-    pub fn caller_by_row(&self, row: &Row, window: &Window<'_>) -> Result<Self, Stuck> {
+    pub fn caller_by_row(&self, row: &Row, stack: &StackCopy<'_>) -> Result<Self, UnwindError> {
         let callee = RowEvaluator {
             row,
-            window,
+            stack,
             frame: self,
         };
-        let numbers = row.machine.dwarf();
+        let dwarf = row.machine.dwarf();
         let cfa = match &row.cfa {
             CfaRule::RegisterAndOffset { register, offset } => {
                 callee.register(*register)?.wrapping_add_signed(*offset)
@@ -164,31 +164,31 @@ impl Frame {
         };
         let mut caller = *self;
         caller.is_interrupted = row.is_signal_frame;
-        caller.registers.ip = window.unsigned(callee.restore(&row.ip, cfa)?);
-        let own_sp = row.register(numbers.sp);
-        caller.registers.sp = own_sp.map_or(Ok(cfa), |rule| callee.restore(rule, cfa))?;
+        caller.registers.ip = stack.strip_pac(callee.restore(&row.ip, cfa)?);
+        let sp_rule = row.register(dwarf.sp);
+        caller.registers.sp = sp_rule.map_or(Ok(cfa), |rule| callee.restore(rule, cfa))?;
         // A signal handler may run on an alternate stack, at any address. `vfork` has popped its
         // return address, so its frame is empty.
         let is_in_register = matches!(row.ip, RegisterRule::Register(_));
-        let climbs = cfa > self.registers.sp || cfa == self.registers.sp && is_in_register;
-        if !climbs && !row.is_signal_frame && own_sp.is_none() {
-            return Err(Stuck::Lost);
+        let moves_up = cfa > self.registers.sp || cfa == self.registers.sp && is_in_register;
+        if !moves_up && !row.is_signal_frame && sp_rule.is_none() {
+            return Err(UnwindError::NoCaller);
         }
         let restore = |number: Register, old: u64| match row.register(number) {
             None | Some(RegisterRule::SameValue) => Ok(old),
             Some(rule) => match callee.restore(rule, cfa) {
-                Err(Stuck::Unreadable(slot)) => Ok(window.restore(slot, old)),
-                Err(Stuck::Lost) => Ok(Registers::UNKNOWN),
+                Err(UnwindError::Unreadable(slot)) => Ok(stack.restore(slot, old)),
+                Err(UnwindError::NoCaller) => Ok(Registers::UNKNOWN),
                 result => result,
             },
         };
-        caller.registers.bp = restore(numbers.bp, self.registers.bp)?;
+        caller.registers.bp = restore(dwarf.bp, self.registers.bp)?;
         let unsaved_bx = if row.machine.has_link_register() {
             Registers::UNKNOWN
         } else {
             self.registers.bx
         };
-        caller.registers.bx = restore(numbers.bx, unsaved_bx)?;
+        caller.registers.bx = restore(dwarf.bx, unsaved_bx)?;
         for (number, value) in (0..).map(Register).zip(caller.others.iter_mut().flatten()) {
             let is_preserved = row.machine.callee_saved().contains(&number);
             *value = restore(
@@ -200,7 +200,7 @@ impl Frame {
                 },
             )?;
         }
-        caller.is_sp_in_doubt = false;
+        caller.is_sp_inexact = false;
         Ok(caller)
     }
 }
@@ -208,41 +208,47 @@ impl Frame {
 /// Evaluates a CFI row's rules against the callee's registers.
 struct RowEvaluator<'a> {
     row: &'a Row,
-    window: &'a Window<'a>,
+    stack: &'a StackCopy<'a>,
     frame: &'a Frame,
 }
 
 impl RowEvaluator<'_> {
-    fn register(&self, number: Register) -> Result<u64, Stuck> {
-        let numbers = self.row.machine.dwarf();
+    fn register(&self, number: Register) -> Result<u64, UnwindError> {
+        let dwarf = self.row.machine.dwarf();
         let registers = &self.frame.registers;
         let value = match number {
-            _ if number == numbers.ip => registers.ip,
-            _ if number == numbers.sp && self.frame.is_sp_in_doubt => Registers::UNKNOWN,
-            _ if number == numbers.sp => registers.sp,
-            _ if number == numbers.bp => registers.bp,
-            _ if number == numbers.bx => registers.bx,
+            _ if number == dwarf.ip => registers.ip,
+            _ if number == dwarf.sp && self.frame.is_sp_inexact => Registers::UNKNOWN,
+            _ if number == dwarf.sp => registers.sp,
+            _ if number == dwarf.bp => registers.bp,
+            _ if number == dwarf.bx => registers.bx,
             Register(number) => {
-                let others = self.frame.others.as_ref().ok_or(Stuck::NeedsOthers)?;
-                *others.get(usize::from(number)).ok_or(Stuck::Lost)?
+                let others = self
+                    .frame
+                    .others
+                    .as_ref()
+                    .ok_or(UnwindError::NeedsAllRegisters)?;
+                *others
+                    .get(usize::from(number))
+                    .ok_or(UnwindError::NoCaller)?
             }
         };
         if value == Registers::UNKNOWN {
-            return Err(Stuck::Lost);
+            return Err(UnwindError::NoCaller);
         }
         Ok(value)
     }
 
-    fn restore(&self, rule: &RegisterRule<usize>, cfa: u64) -> Result<u64, Stuck> {
+    fn restore(&self, rule: &RegisterRule<usize>, cfa: u64) -> Result<u64, UnwindError> {
         match rule {
-            RegisterRule::Offset(offset) => self.window.need(cfa.wrapping_add_signed(*offset)),
+            RegisterRule::Offset(offset) => self.stack.try_read(cfa.wrapping_add_signed(*offset)),
             RegisterRule::ValOffset(offset) => Ok(cfa.wrapping_add_signed(*offset)),
             RegisterRule::Register(number) => self.register(*number),
             RegisterRule::Expression(expression) => {
-                self.window.need(self.evaluate(expression, Some(cfa))?)
+                self.stack.try_read(self.evaluate(expression, Some(cfa))?)
             }
             RegisterRule::ValExpression(expression) => self.evaluate(expression, Some(cfa)),
-            _ => Err(Stuck::Lost),
+            _ => Err(UnwindError::NoCaller),
         }
     }
 
@@ -250,7 +256,7 @@ impl RowEvaluator<'_> {
         &self,
         expression: &UnwindExpression<usize>,
         cfa: Option<u64>,
-    ) -> Result<u64, Stuck> {
+    ) -> Result<u64, UnwindError> {
         let bytes = &self.row.expressions[expression.offset..][..expression.length];
         let encoding = gimli::Encoding {
             address_size: self.row.machine.word(),
@@ -265,19 +271,19 @@ impl RowEvaluator<'_> {
         }
         let mut state = evaluation.evaluate();
         loop {
-            state =
-                match state.map_err(|_| Stuck::Lost)? {
-                    EvaluationResult::Complete => break,
-                    EvaluationResult::RequiresMemory { address, .. } => evaluation
-                        .resume_with_memory(gimli::Value::Generic(self.window.need(address)?)),
-                    EvaluationResult::RequiresRegister { register, .. } => evaluation
-                        .resume_with_register(gimli::Value::Generic(self.register(register)?)),
-                    _ => return Err(Stuck::Lost),
-                };
+            state = match state.map_err(|_| UnwindError::NoCaller)? {
+                EvaluationResult::Complete => break,
+                EvaluationResult::RequiresMemory { address, .. } => evaluation
+                    .resume_with_memory(gimli::Value::Generic(self.stack.try_read(address)?)),
+                EvaluationResult::RequiresRegister { register, .. } => {
+                    evaluation.resume_with_register(gimli::Value::Generic(self.register(register)?))
+                }
+                _ => return Err(UnwindError::NoCaller),
+            };
         }
         match evaluation.as_result().first().map(|piece| &piece.location) {
             Some(&gimli::Location::Address { address }) => Ok(address),
-            _ => Err(Stuck::Lost),
+            _ => Err(UnwindError::NoCaller),
         }
     }
 }

@@ -5,8 +5,8 @@ use std::ops::Range;
 use gimli::{CfaRule, RegisterRule};
 use sysprof_abi::table::Base;
 
-use super::rule::{CompactRule, Extra, Rule};
-use super::runs::RunList;
+use super::lookup::RuleList;
+use super::rule::{CalleeSavedSlots, CompactRule, Rule};
 use crate::arch::Machine;
 use crate::code::image::{Elf, GoFunction, Row};
 
@@ -14,7 +14,7 @@ const CGO_CALLER: &[u8] = b"runtime.asmcgocall";
 /// Upper bound on the size of that function.
 const MAX_CGO_CALLER_BYTES: u64 = 4096;
 
-impl<K: FnMut(Row) -> u32> RunList<K> {
+impl<K: FnMut(Row) -> u32> RuleList<K> {
     /// Appends rules from `range.start` on, and returns their end address. Returns `None` in the
     /// padding after the function.
     pub fn extend_go(
@@ -28,7 +28,7 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
             && let Some(call) = calls.into_iter().find(|it| it.end > range.start)
         {
             if call.start <= range.start {
-                self.push(range.start, Rule::LeftGoroutine(size));
+                self.push(range.start, Rule::CgoCall(size));
                 return Some(call.end.min(range.end));
             }
             range.end = range.end.min(call.start);
@@ -49,7 +49,7 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
                 _ if function.is_outermost() => Rule::Outermost,
                 // These never return to the goroutine: they restart the scheduler's stack.
                 b"runtime.mcall" | b"runtime.morestack" => Rule::Outermost,
-                _ if machine.has_link_register() => self.go_rule_with_link(function, machine, size),
+                _ if machine.has_link_register() => self.go_rule_arm64(function, machine, size),
                 // These switch stacks and return. They have a frame in Go 1.21 and later.
                 b"runtime.systemstack" | b"runtime.asmcgocall"
                     if !has_frame && has_frame_pointers =>
@@ -61,14 +61,16 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
                     }
                 }
                 _ if function.switches_stack() && has_frame => {
-                    Rule::offset(Base::Bp, 16, 2, Extra::FRAME_POINTER)
+                    Rule::offset(Base::Bp, 16, 2, CalleeSavedSlots::FRAME_POINTER)
                 }
-                _ if function.switches_stack() => Rule::Unlisted,
+                _ if function.switches_stack() => Rule::NoCfi,
                 // A signal handler injects these as if the interrupted instruction had called them.
                 b"runtime.asyncPreempt" | b"runtime.sigpanic" => {
-                    Rule::Interpreted((self.keep)(interrupting_row(machine, offset, has_frame)))
+                    Rule::Interpreted((self.store)(injected_call_row(machine, offset, has_frame)))
                 }
-                _ if has_frame => Rule::offset(Base::Sp, offset, 2, Extra::FRAME_POINTER),
+                _ if has_frame => {
+                    Rule::offset(Base::Sp, offset, 2, CalleeSavedSlots::FRAME_POINTER)
+                }
                 _ => Rule::frameless(offset),
             };
             self.push(next, rule);
@@ -81,21 +83,16 @@ impl<K: FnMut(Row) -> u32> RunList<K> {
     }
 
     /// An arm64 Go frame has its return address at `sp`, and the caller's `bp` one word below.
-    fn go_rule_with_link(
-        &mut self,
-        function: &GoFunction<'_>,
-        machine: Machine,
-        size: i32,
-    ) -> Rule {
+    fn go_rule_arm64(&mut self, function: &GoFunction<'_>, machine: Machine, size: i32) -> Rule {
         let Ok(size) = u32::try_from(size) else {
-            return Rule::Unlisted;
+            return Rule::NoCfi;
         };
         match function.name() {
             // A signal handler has pushed the link register, and put the interrupted `ip` in it.
             b"runtime.asyncPreempt" | b"runtime.sigpanic" => {
-                Rule::Interpreted((self.keep)(interrupting_link_row(machine, size)))
+                Rule::Interpreted((self.store)(injected_call_row_arm64(machine, size)))
             }
-            _ if function.switches_stack() => Rule::Unlisted,
+            _ if function.switches_stack() => Rule::NoCfi,
             _ => Rule::Compact(CompactRule::with_record(false, size, size)),
         }
     }
@@ -118,29 +115,29 @@ fn cgo_calls(
 }
 
 /// The arm64 form of [`injected_call_row`], for a frame of `size` bytes.
-fn interrupting_link_row(machine: Machine, size: u32) -> Row {
-    let (numbers, offset) = (machine.dwarf(), i64::from(size) + 16);
+fn injected_call_row_arm64(machine: Machine, size: u32) -> Row {
+    let (dwarf, offset) = (machine.dwarf(), i64::from(size) + 16);
     let mut row = Row {
         machine,
         cfa: CfaRule::RegisterAndOffset {
-            register: numbers.sp,
+            register: dwarf.sp,
             offset,
         },
-        ip: RegisterRule::Register(numbers.bx),
-        registers: vec![(numbers.bx, RegisterRule::Offset(-16))],
+        ip: RegisterRule::Register(dwarf.bx),
+        registers: vec![(dwarf.bx, RegisterRule::Offset(-16))],
         expressions: Vec::new(),
         is_signal_frame: true,
     };
     if size > 0 {
         row.ip = RegisterRule::Offset(-offset);
         row.registers
-            .push((numbers.bp, RegisterRule::Offset(-offset - 8)));
+            .push((dwarf.bp, RegisterRule::Offset(-offset - 8)));
     }
     row
 }
 
 /// Builds the CFI row of a Go function whose "return address" is an interrupted instruction.
-fn interrupting_row(machine: Machine, offset: u32, saves_bp: bool) -> Row {
+fn injected_call_row(machine: Machine, offset: u32, saves_bp: bool) -> Row {
     let word = i64::from(machine.word());
     let bp = (machine.dwarf().bp, RegisterRule::Offset(-2 * word));
     Row {

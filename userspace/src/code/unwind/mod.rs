@@ -4,29 +4,29 @@
 //! end of the copy, the chain that the kernel walked is used while its functions keep frame
 //! pointers.
 
+mod arm64;
+#[cfg(test)]
+mod arm64_tests;
 mod chain;
 mod fast;
 mod frame;
 mod go;
-mod guess;
-mod link;
-#[cfg(test)]
-mod link_tests;
+mod heuristics;
+mod lookup;
 mod rule;
-mod runs;
+mod simple_fde;
+mod stack_copy;
 mod table;
 #[cfg(test)]
 mod tests;
-mod usual_rows;
-mod window;
 
 use fast::unwind_fast;
-use frame::{Frame, Stuck};
-use guess::Lookahead;
-pub use rule::{CompactRule, Extra, Rule};
+use frame::{Frame, UnwindError};
+use heuristics::Lookahead;
+pub use rule::{CalleeSavedSlots, CompactRule, Rule};
+pub use stack_copy::StackCopy;
 use sysprof_abi::table::{self as abi, Base};
 pub use table::table_page;
-pub use window::Window;
 
 use crate::arch::{Machine, Registers};
 use crate::code::address::{Address, ElfAddress};
@@ -67,31 +67,36 @@ pub enum Located<'a> {
 }
 
 /// Looks up addresses in the sampled process. Each method returns `None` where no code is mapped.
-pub trait Code {
+pub trait CodeLookup {
     fn site(&mut self, address: Address) -> Option<Site>;
     /// Looks only in the address cache; never reads a file.
-    fn known_sites<'a>(&'a self) -> impl Fn(Address) -> Option<&'a Site>;
+    fn cached_sites<'a>(&'a self) -> impl Fn(Address) -> Option<&'a Site>;
     /// Returns the CFI row of a [`Rule::Interpreted`].
     fn row(&self, number: u32) -> Option<&Row>;
     /// Creates no site, so it may be called on any stack word.
     fn locate(&self, address: Address) -> Option<Located<'_>>;
 }
 
-pub struct Stack<'a> {
+pub struct UserStack<'a> {
     pub registers: Registers,
     /// The values of [`Registers::others`].
     pub other_registers: &'a [u64],
     /// The instruction pointer is a return address: the module has unwound the inner frames.
     pub starts_at_caller: bool,
-    pub window: Window<'a>,
+    pub copy: StackCopy<'a>,
     /// The frame-pointer chain: the instruction pointer, then return addresses.
     pub chain: &'a [u64],
-    pub chain_is_cut: bool,
+    pub chain_truncated: bool,
 }
 
-impl Stack<'_> {
+impl UserStack<'_> {
     /// Appends the callers, innermost first. `first` is the rule at the instruction pointer.
-    pub fn unwind(&self, code: &mut impl Code, first: Rule, callers: &mut Vec<SiteId>) -> StackEnd {
+    pub fn unwind(
+        &self,
+        code: &mut impl CodeLookup,
+        first: Rule,
+        callers: &mut Vec<SiteId>,
+    ) -> StackEnd {
         let before = callers.len();
         let mut frame = self.first_frame();
         if let Some(end) = self.walk(code, first, &mut frame, callers) {
@@ -109,15 +114,15 @@ impl Stack<'_> {
             registers: self.registers,
             others: None,
             is_interrupted: !self.starts_at_caller,
-            is_bp_in_doubt: false,
-            is_sp_in_doubt: false,
+            is_bp_suspect: false,
+            is_sp_inexact: false,
         }
     }
 
     #[cold]
     fn unwind_with_all_registers(
         &self,
-        code: &mut impl Code,
+        code: &mut impl CodeLookup,
         first: Rule,
         callers: &mut Vec<SiteId>,
     ) -> StackEnd {
@@ -133,34 +138,36 @@ impl Stack<'_> {
     #[inline]
     fn walk(
         &self,
-        code: &mut impl Code,
+        code: &mut impl CodeLookup,
         mut rule: Rule,
         frame: &mut Frame,
         callers: &mut Vec<SiteId>,
     ) -> Option<StackEnd> {
-        let window = &self.window;
+        let copy = &self.copy;
         loop {
             let is_x86_64 = frame.registers.machine == Machine::X86_64;
-            if is_x86_64 && frame.others.is_none() && !frame.is_bp_in_doubt {
+            if is_x86_64 && frame.others.is_none() && !frame.is_bp_suspect {
                 let before = callers.len();
-                rule = unwind_fast(code, rule, window, &mut frame.registers, callers);
+                rule = unwind_fast(code, rule, copy, &mut frame.registers, callers);
                 frame.is_interrupted &= callers.len() == before;
             }
             if self.is_outermost(code, rule, frame) {
-                return Some(StackEnd::Whole);
+                return Some(StackEnd::Complete);
             }
             match self.caller(code, rule, frame, Lookahead::Wanted) {
                 Ok(caller) => *frame = caller,
-                Err(Stuck::NeedsOthers) => return None,
+                Err(UnwindError::NeedsAllRegisters) => return None,
                 // A null frame pointer ends a chain, but doesn't prove that the stack is complete.
                 // And a `bp` that wasn't sampled doesn't mean that the code's CFI is broken.
                 Err(_) if rule == Rule::FramePointer && frame.registers.bp == 0 => {
                     return Some(StackEnd::Unknown);
                 }
-                Err(Stuck::Lost) if frame.registers.bp == Registers::UNKNOWN => {
+                Err(UnwindError::NoCaller) if frame.registers.bp == Registers::UNKNOWN => {
                     return Some(StackEnd::Unknown);
                 }
-                Err(stuck) => return Some(self.go_on_by_chain(code, rule, *frame, stuck, callers)),
+                Err(error) => {
+                    return Some(self.continue_by_chain(code, rule, *frame, error, callers));
+                }
             }
             let Some(site) = code.site(frame.address()) else {
                 // Some runtimes end their stacks with a null return address.
@@ -182,36 +189,36 @@ impl Stack<'_> {
     /// Takes one unwind step.
     fn caller(
         &self,
-        code: &mut impl Code,
+        code: &mut impl CodeLookup,
         rule: Rule,
         frame: &Frame,
         lookahead: Lookahead,
-    ) -> Result<Frame, Stuck> {
+    ) -> Result<Frame, UnwindError> {
         match rule {
             Rule::Compact(rule) => match rule.row.rule() {
                 abi::Rule::Offset { base, .. } if frame.base(base) == Registers::UNKNOWN => {
                     self.guess(code, frame, lookahead)
                 }
                 abi::Rule::Offset { base, bp_slot, .. } => {
-                    let mut caller = frame.caller(rule, &self.window)?;
-                    caller.is_bp_in_doubt = frame.is_bp_in_doubt && bp_slot == 0;
-                    if frame.is_bp_in_doubt && base == Base::Bp {
-                        return guess::checked(code, frame, caller, Reach::Maybe);
+                    let mut caller = frame.caller(rule, &self.copy)?;
+                    caller.is_bp_suspect = frame.is_bp_suspect && bp_slot == 0;
+                    if frame.is_bp_suspect && base == Base::Bp {
+                        return heuristics::checked(code, frame, caller, Reach::Maybe);
                     }
                     Ok(caller)
                 }
-                _ => self.step_by_link(code, rule, frame, lookahead),
+                _ => self.caller_arm64(code, rule, frame, lookahead),
             },
             Rule::Interpreted(number) => {
-                frame.caller_by_row(code.row(number).ok_or(Stuck::Lost)?, &self.window)
+                frame.caller_by_row(code.row(number).ok_or(UnwindError::NoCaller)?, &self.copy)
             }
-            Rule::Unlisted | Rule::LeftGoroutine(_) => self.guess(code, frame, lookahead),
+            Rule::NoCfi | Rule::CgoCall(_) => self.guess(code, frame, lookahead),
             Rule::FramePointer if frame.registers.machine.has_link_register() => {
                 self.guess_by_record(code, frame)
             }
-            Rule::FramePointer => self.guess_generated(code, frame, lookahead),
+            Rule::FramePointer => self.guess_jit(code, frame, lookahead),
             // Only the frame-pointer chain leads back to the previous stack.
-            Rule::OnOtherStack | Rule::Outermost => Err(Stuck::Lost),
+            Rule::OnOtherStack | Rule::Outermost => Err(UnwindError::NoCaller),
         }
     }
 }

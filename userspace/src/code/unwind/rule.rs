@@ -18,14 +18,14 @@ pub enum Rule {
     /// The entry function of a process or thread.
     Outermost,
     /// Code in a readable file that has no CFI.
-    Unlisted,
+    NoCfi,
     /// JIT code or an unreadable file, where only the frame pointer can be followed.
     FramePointer,
     /// Go code that has switched stacks without setting up a frame: `bp` is still its caller's.
     OnOtherStack,
     /// arm64: Go's cgo call, from a frame of this many bytes on the goroutine's stack. Only the
     /// module can read that stack; the reader treats this like [`Self::Unlisted`].
-    LeftGoroutine(u32),
+    CgoCall(u32),
 }
 
 /// Packed, so that a [`Rule`] takes 12 bytes in the address caches.
@@ -33,13 +33,13 @@ pub enum Rule {
 #[repr(C, packed)]
 pub struct CompactRule {
     pub row: abi::Row,
-    pub callee_saved: Extra,
+    pub callee_saved: CalleeSavedSlots,
 }
 
 impl CompactRule {
     /// A rule that doesn't say where the other callee-saved registers are.
     pub fn new(rule: abi::Rule) -> Self {
-        let (row, callee_saved) = (abi::Row::new(0, rule), Extra::UNKNOWN);
+        let (row, callee_saved) = (abi::Row::new(0, rule), CalleeSavedSlots::UNKNOWN);
         Self { row, callee_saved }
     }
 
@@ -65,7 +65,7 @@ impl CompactRule {
 /// Each register has five bits: its distance below the CFA in words. The top bit marks a Go frame,
 /// whose `bp` is a frame pointer that may lead to another stack.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Extra([u8; 3]);
+pub struct CalleeSavedSlots([u8; 3]);
 
 /// Where the caller's value of a callee-saved register is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +75,7 @@ pub enum Saved {
     Unknown,
 }
 
-impl Extra {
+impl CalleeSavedSlots {
     pub const NONE: Self = Self([0; 3]);
     pub const UNKNOWN: Self = Self([0xff, 0xff, 0x0f]);
     pub const FRAME_POINTER: Self = Self([0, 0, 0x80]);
@@ -125,7 +125,7 @@ fn words_below_cfa(row: &Row, register: gimli::Register) -> Option<u8> {
 
 impl Rule {
     /// x86: the CFA is `base + offset`, and `bp` is saved `bp_slot` words below it unless that is 0.
-    pub fn offset(base: Base, offset: u32, bp_slot: u8, callee_saved: Extra) -> Self {
+    pub fn offset(base: Base, offset: u32, bp_slot: u8, callee_saved: CalleeSavedSlots) -> Self {
         let row = abi::Row::new(
             0,
             abi::Rule::Offset {
@@ -140,12 +140,12 @@ impl Rule {
 
     /// x86: a frame of `offset` bytes that saves no register.
     pub fn frameless(offset: u32) -> Self {
-        Self::offset(Base::Sp, offset, 0, Extra::NONE)
+        Self::offset(Base::Sp, offset, 0, CalleeSavedSlots::NONE)
     }
 
     /// x86-64: the frame after `push %rbp; mov %rsp,%rbp`.
     pub fn framed() -> Self {
-        Self::offset(Base::Bp, 16, 2, Extra::NONE)
+        Self::offset(Base::Bp, 16, 2, CalleeSavedSlots::NONE)
     }
 
     /// The rule at a function's first instruction.
@@ -159,24 +159,24 @@ impl Rule {
 
     /// Reduces a CFI row to a compact rule, if it fits one.
     pub(super) fn compact(row: &Row) -> Option<Self> {
-        let numbers = row.machine.dwarf();
+        let dwarf = row.machine.dwarf();
         let CfaRule::RegisterAndOffset { register, offset } = row.cfa else {
             return None;
         };
         let bases = [
-            (numbers.sp, Base::Sp),
-            (numbers.bp, Base::Bp),
-            (numbers.bx, Base::Bx),
+            (dwarf.sp, Base::Sp),
+            (dwarf.bp, Base::Bp),
+            (dwarf.bx, Base::Bx),
         ];
         let base = bases.iter().find(|(number, _)| *number == register)?.1;
         let offset = offset.try_into().ok()?;
         let rule = if row.machine.has_link_register() {
             let saved_at: u32 = match row.ip {
-                RegisterRule::Register(register) if register == numbers.bx => 0,
+                RegisterRule::Register(register) if register == dwarf.bx => 0,
                 RegisterRule::Offset(offset @ ..0) => offset.unsigned_abs().try_into().ok()?,
                 _ => return None,
             };
-            let bp_at = bytes_below_cfa(row, numbers.bp)?;
+            let bp_at = bytes_below_cfa(row, dwarf.bp)?;
             let saves_bp = bp_at != 0;
             if base == Base::Bx || saves_bp && bp_at.checked_sub(8) != Some(saved_at) {
                 return None;
@@ -189,8 +189,8 @@ impl Rule {
                 saves_bp,
             })
         } else if row.ip == RegisterRule::Offset(-i64::from(row.machine.word())) {
-            let bp_slot = words_below_cfa(row, numbers.bp)?;
-            let bx_slot = words_below_cfa(row, numbers.bx)?;
+            let bp_slot = words_below_cfa(row, dwarf.bp)?;
+            let bx_slot = words_below_cfa(row, dwarf.bx)?;
             CompactRule {
                 row: abi::Row::new(
                     0,
@@ -201,13 +201,13 @@ impl Rule {
                         bx_slot,
                     },
                 ),
-                callee_saved: Extra::of_row(row),
+                callee_saved: CalleeSavedSlots::of_row(row),
             }
         } else {
             return None;
         };
         let sp_is_cfa = matches!(
-            row.register(numbers.sp),
+            row.register(dwarf.sp),
             None | Some(RegisterRule::ValOffset(0))
         );
         // `abi::Row::new` turns a rule whose numbers don't fit into `Stop`.
@@ -227,7 +227,7 @@ impl Rule {
                 bp_slot,
                 ..
             } => bp_slot == 2 && offset == 2 * u32::from(word),
-            _ => callee_saved == Extra::FRAME_POINTER,
+            _ => callee_saved == CalleeSavedSlots::FRAME_POINTER,
         }
     }
 }

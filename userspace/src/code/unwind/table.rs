@@ -8,18 +8,18 @@ use std::ops::Range;
 use gimli::{CfaRule, RegisterRule, X86_64, constants as dw};
 use sysprof_abi::table::{self as abi, Base, TABLE_PAGE_BYTES, X86_64_SIGNAL_FRAME};
 
-use super::rule::{CompactRule, Extra, Rule};
-use super::usual_rows::{Arm64, State, UsualRows, X86};
+use super::rule::{CalleeSavedSlots, CompactRule, Rule};
+use super::simple_fde::{Arm64, CfiState, SimpleFdeRows, X86};
 use crate::arch::Machine;
 use crate::code::address::{ElfAddress, FileOffset};
-use crate::code::image::{Image, Row, RowScratch, UsualEntry};
+use crate::code::image::{Image, Row, RowScratch, SimpleFde};
 
 /// A shorter gap between two functions is alignment padding, and isn't looked up.
 const MAX_PADDING_BYTES: u64 = 16;
 
 /// Returns the rows of the table page at a file offset. The first always starts at offset 0.
 pub fn table_page(image: &Image, page_offset: u64) -> Vec<abi::Row> {
-    let mut page = Page {
+    let mut page = TablePage {
         rows: vec![abi::Row::new(0, abi::Rule::Stop)],
         last: abi::Row::new(0, abi::Rule::Stop),
         origin: 0,
@@ -52,7 +52,7 @@ pub fn table_page(image: &Image, page_offset: u64) -> Vec<abi::Row> {
     page.rows
 }
 
-struct Page {
+struct TablePage {
     rows: Vec<abi::Row>,
     /// The last row's rule, as a row that starts at 0.
     last: abi::Row,
@@ -61,7 +61,7 @@ struct Page {
     scratch: RowScratch,
 }
 
-impl Page {
+impl TablePage {
     /// Addresses must ascend. A rule replaces an earlier one for the same address.
     #[inline(always)]
     fn push(&mut self, address: u64, rule: abi::Rule) {
@@ -76,42 +76,42 @@ impl Page {
 
     fn add_code(&mut self, image: &Image, machine: Machine, range: Range<u64>) {
         let mut done = range.start;
-        let entries = image.frames().into_iter();
-        for (function, usual) in entries.flat_map(|it| it.entries(machine, range.clone())) {
+        let entries = image.eh_frame().into_iter();
+        for (function, simple_fde) in entries.flat_map(|it| it.entries(machine, range.clone())) {
             if function.start.saturating_sub(done) >= MAX_PADDING_BYTES {
-                self.add_in_general(image, done..function.start);
+                self.add_by_lookup(image, done..function.start);
             } else if done < function.start {
                 self.push(done, abi::Rule::Stop);
             }
             let wanted = function.start.max(done)..function.end.min(range.end);
-            done = match usual {
+            done = match simple_fde {
                 Some(it) if machine.has_link_register() => {
-                    self.add_usual::<Arm64>(function.start, it, wanted.clone())
+                    self.add_simple_fde::<Arm64>(function.start, it, wanted.clone())
                 }
-                Some(it) => self.add_usual::<X86>(function.start, it, wanted.clone()),
+                Some(it) => self.add_simple_fde::<X86>(function.start, it, wanted.clone()),
                 None => wanted.start,
             };
             if done < wanted.end {
-                self.add_in_general(image, done..wanted.end);
+                self.add_by_lookup(image, done..wanted.end);
                 done = wanted.end;
             }
         }
         if done < range.end {
-            self.add_in_general(image, done..range.end);
+            self.add_by_lookup(image, done..range.end);
         }
     }
 
-    fn add_in_general(&mut self, image: &Image, range: Range<u64>) {
-        let mut odd_rules = Vec::new();
+    fn add_by_lookup(&mut self, image: &Image, range: Range<u64>) {
+        let mut interpreted = Vec::new();
         let range = ElfAddress(range.start)..ElfAddress(range.end);
-        let runs = Rule::runs(image, range, &mut self.scratch, |row| {
-            odd_rules.push(of_odd_row(&row));
-            odd_rules.len() as u32 - 1
+        let runs = Rule::for_range(image, range, &mut self.scratch, |row| {
+            interpreted.push(cfi_row_to_table_rule(&row));
+            interpreted.len() as u32 - 1
         });
         for (ElfAddress(address), rule) in runs {
             let rule = match rule {
-                Rule::Interpreted(number) => odd_rules[number as usize],
-                _ => of_rule(rule),
+                Rule::Interpreted(number) => interpreted[number as usize],
+                _ => to_table_rule(rule),
             };
             self.push(address, rule);
         }
@@ -119,13 +119,13 @@ impl Page {
 
     /// Decodes the FDE of the function at `address` up to its first unsupported instruction.
     /// Appends the rows for `wanted`, and returns the address that they reach.
-    fn add_usual<S: State>(
+    fn add_simple_fde<S: CfiState>(
         &mut self,
         mut address: u64,
-        entry: UsualEntry,
+        fde: SimpleFde,
         wanted: Range<u64>,
     ) -> u64 {
-        let mut rows = UsualRows::<S>::new(entry);
+        let mut rows = SimpleFdeRows::<S>::new(fde);
         let mut done = wanted.start;
         while done < wanted.end {
             let Some((length, rule)) = rows.next() else {
@@ -141,23 +141,25 @@ impl Page {
     }
 }
 
-pub(super) fn of_rule(rule: Rule) -> abi::Rule {
+pub(super) fn to_table_rule(rule: Rule) -> abi::Rule {
     match rule {
         Rule::Compact(CompactRule { row, callee_saved }) => match row.rule() {
-            abi::Rule::Offset { base: Base::Bp, .. } if callee_saved == Extra::FRAME_POINTER => {
+            abi::Rule::Offset { base: Base::Bp, .. }
+                if callee_saved == CalleeSavedSlots::FRAME_POINTER =>
+            {
                 abi::Rule::FramePointer
             }
             rule => rule,
         },
-        Rule::LeftGoroutine(size) => abi::Rule::LinkGoroutine { size },
+        Rule::CgoCall(size) => abi::Rule::LinkGoroutine { size },
         Rule::Outermost => abi::Rule::Outermost,
         // The reader needs the frame-pointer chain from the sample's first frame on.
         Rule::OnOtherStack => abi::Rule::Restart,
-        Rule::Interpreted(_) | Rule::Unlisted | Rule::FramePointer => abi::Rule::Stop,
+        Rule::Interpreted(_) | Rule::NoCfi | Rule::FramePointer => abi::Rule::Stop,
     }
 }
 
-pub(super) fn of_odd_row(row: &Row) -> abi::Rule {
+pub(super) fn cfi_row_to_table_rule(row: &Row) -> abi::Rule {
     if let Some(rule) = x86_64_rule(row).filter(|_| row.machine == Machine::X86_64) {
         rule
     } else if needs_other_registers(row) {
@@ -215,8 +217,8 @@ fn x86_64_rule(row: &Row) -> Option<abi::Rule> {
 
 /// Returns whether a CFI row may need registers other than `sp`, `bp` and `bx`.
 fn needs_other_registers(row: &Row) -> bool {
-    let four = row.machine.dwarf();
-    let is_other = |register| ![four.ip, four.sp, four.bp, four.bx].contains(&register);
+    let dwarf = row.machine.dwarf();
+    let is_other = |register| ![dwarf.ip, dwarf.sp, dwarf.bp, dwarf.bx].contains(&register);
     let mut rules = row.registers.iter().map(|(_, rule)| rule).chain([&row.ip]);
     // An operand may be mistaken for `DW_OP_bregN`, which only costs a larger sample.
     let is_other_in_expression = |&byte: &u8| match byte {

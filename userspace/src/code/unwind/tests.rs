@@ -18,12 +18,12 @@ fn leaf() -> Rule {
 /// Function `n` is at `0x100 * (n + 1)` and has the `n`th rule.
 struct Functions(Vec<Site>);
 
-impl Code for Functions {
+impl CodeLookup for Functions {
     fn site(&mut self, address: Address) -> Option<Site> {
-        self.known_sites()(address).copied()
+        self.cached_sites()(address).copied()
     }
 
-    fn known_sites<'a>(&'a self) -> impl Fn(Address) -> Option<&'a Site> {
+    fn cached_sites<'a>(&'a self) -> impl Fn(Address) -> Option<&'a Site> {
         |address| self.0.get((address.0 / 0x100).checked_sub(1)? as usize)
     }
 
@@ -32,31 +32,31 @@ impl Code for Functions {
     }
 
     fn locate(&self, address: Address) -> Option<Located<'_>> {
-        self.known_sites()(address).map(|_| Located::Unreadable)
+        self.cached_sites()(address).map(|_| Located::Unreadable)
     }
 }
 
 fn unwind(rules: &[Rule], bp: u64, words: &[u64], chain: &[u64]) -> (Vec<u64>, StackEnd) {
-    unwind_window(rules, bp, Window::new(BASE, words, 8, 0), chain)
+    unwind_copy(rules, bp, StackCopy::new(BASE, words, 8, 0), chain)
 }
 
-fn unwind_window(rules: &[Rule], bp: u64, window: Window, chain: &[u64]) -> (Vec<u64>, StackEnd) {
+fn unwind_copy(rules: &[Rule], bp: u64, copy: StackCopy, chain: &[u64]) -> (Vec<u64>, StackEnd) {
     let registers = Registers {
         bp,
         machine: Machine::X86_64,
         ..Registers::default()
     };
-    unwind_from(rules, registers, window, chain)
+    unwind_from(rules, registers, copy, chain)
 }
 
 /// Unwinds from function 0, with `sp` at the start of the stack copy.
 pub fn unwind_from(
     rules: &[Rule],
     registers: Registers,
-    window: Window,
+    copy: StackCopy,
     chain: &[u64],
 ) -> (Vec<u64>, StackEnd) {
-    let stack = Stack {
+    let stack = UserStack {
         registers: Registers {
             ip: 0x110,
             sp: BASE,
@@ -64,9 +64,9 @@ pub fn unwind_from(
         },
         other_registers: &[],
         starts_at_caller: false,
-        window,
+        copy,
         chain,
-        chain_is_cut: false,
+        chain_truncated: false,
     };
     let mut callers = Vec::new();
     let sites = (0..).zip(rules).map(|(id, &rule)| Site {
@@ -81,54 +81,57 @@ pub fn unwind_from(
 fn a_frameless_leaf_keeps_the_caller_that_the_chain_skips() {
     let rules = [leaf(), framed(), Rule::Outermost];
     let found = unwind(&rules, BASE + 8, &[0x210, 0, 0x310], &[0x110, 0x310]);
-    assert_eq!(found, (vec![1, 2], StackEnd::Whole));
+    assert_eq!(found, (vec![1, 2], StackEnd::Complete));
 }
 
 #[test]
-fn a_large_frame_is_crossed_only_if_its_return_address_is_past_the_gap() {
+fn a_large_frame_unwinds_only_if_its_return_address_is_past_the_gap() {
     let across = |frame_bytes| {
-        let large = Rule::offset(Base::Sp, frame_bytes, 2, Extra::NONE);
+        let large = Rule::offset(Base::Sp, frame_bytes, 2, CalleeSavedSlots::NONE);
         let rules = [large, framed(), Rule::Outermost, Rule::Outermost];
         // The outer half begins at 1000. The leaf's own `bp` would lead to the stale 0x410.
         let outer = [0x210, BASE + 1024, 0x210, 0, 0x310, 0x410];
         let copy = [[0; 6], outer].concat();
-        let window = Window::new(BASE, &copy, 8, 1000 - 48);
-        unwind_window(&rules, BASE + 1032, window, &[])
+        let copy = StackCopy::new(BASE, &copy, 8, 1000 - 48);
+        unwind_copy(&rules, BASE + 1032, copy, &[])
     };
-    assert_eq!(across(1024), (vec![1, 2], StackEnd::Whole));
+    assert_eq!(across(1024), (vec![1, 2], StackEnd::Complete));
     assert_eq!(across(1008), (vec![1], StackEnd::Unknown));
-    assert_eq!(across(1000), (vec![], StackEnd::PastWindow));
+    assert_eq!(across(1000), (vec![], StackEnd::PastCopy));
 }
 
 #[test]
 fn a_guess_does_not_skip_the_frames_in_the_gap() {
     // `bp` is an ancestor's, and the leaf's own return address is in the gap.
     let copy = [0, 0, 0, 0, 0, 0x210];
-    let window = Window::new(BASE, &copy, 8, 1000 - 24);
-    let found = unwind_window(&[Rule::Unlisted, Rule::Outermost], BASE + 1008, window, &[]);
-    assert_eq!(found, (vec![], StackEnd::PastWindow));
+    let copy = StackCopy::new(BASE, &copy, 8, 1000 - 24);
+    let found = unwind_copy(&[Rule::NoCfi, Rule::Outermost], BASE + 1008, copy, &[]);
+    assert_eq!(found, (vec![], StackEnd::PastCopy));
 }
 
 #[test]
-fn a_frame_pointer_that_was_saved_in_the_gap_doubles_no_frame() {
+fn a_frame_pointer_saved_in_the_gap_duplicates_no_frame() {
     let rules = [Rule::FramePointer, framed(), Rule::Outermost];
     let copy = [0, 0, 0, 0x210, 0, 0x310];
-    let window = Window::new(BASE, &copy, 8, 1000 - 24);
-    let found = unwind_window(&rules, BASE + 992, window, &[0x110, 0x210, 0x310]);
+    let copy = StackCopy::new(BASE, &copy, 8, 1000 - 24);
+    let found = unwind_copy(&rules, BASE + 992, copy, &[0x110, 0x210, 0x310]);
     assert_eq!(found, (vec![1], StackEnd::Unknown));
 }
 
 #[test]
 fn a_call_at_the_very_end_of_a_function_belongs_to_it() {
     let rules = [leaf(), Rule::Outermost, framed()];
-    assert_eq!(unwind(&rules, 0, &[0x300], &[]), (vec![1], StackEnd::Whole));
+    assert_eq!(
+        unwind(&rules, 0, &[0x300], &[]),
+        (vec![1], StackEnd::Complete)
+    );
 }
 
 #[test]
-fn generated_code_is_crossed_by_its_frame_pointer() {
+fn jit_code_is_unwound_by_its_frame_pointer() {
     let rules = [Rule::FramePointer, leaf(), Rule::Outermost];
     let found = unwind(&rules, BASE + 8, &[9, 0, 0x210, 0x310], &[]);
-    assert_eq!(found, (vec![1, 2], StackEnd::Whole));
+    assert_eq!(found, (vec![1, 2], StackEnd::Complete));
 }
 
 #[test]
@@ -140,7 +143,7 @@ fn the_chain_takes_over_past_the_copy_until_a_function_keeps_no_frame_pointer() 
         &words,
         &chain,
     );
-    assert_eq!(found, (vec![1, 2, 3], StackEnd::Whole));
+    assert_eq!(found, (vec![1, 2, 3], StackEnd::Complete));
     let found = unwind(
         &[framed(), framed(), leaf(), framed()],
         BASE,
@@ -154,7 +157,7 @@ fn the_chain_takes_over_past_the_copy_until_a_function_keeps_no_frame_pointer() 
         &words,
         &chain,
     );
-    assert_eq!(found, (vec![1], StackEnd::PastWindow));
+    assert_eq!(found, (vec![1], StackEnd::PastCopy));
 }
 
 #[test]
@@ -164,7 +167,7 @@ fn a_rule_and_a_site_stay_small() {
 
 #[test]
 fn a_stack_is_too_deep_only_when_a_frame_does_not_fit() {
-    for (depth, end) in [(512, StackEnd::Whole), (513, StackEnd::TooDeep)] {
+    for (depth, end) in [(512, StackEnd::Complete), (513, StackEnd::TooDeep)] {
         let mut words = vec![0x110; depth - 2];
         words.push(0x210);
         let found = unwind(&[leaf(), Rule::Outermost], 0, &words, &[]);
@@ -180,7 +183,7 @@ proptest! {
         bp in prop_oneof![BASE..BASE + 200, any::<u64>()],
         words in prop::collection::vec(prop_oneof![0x100..0x500u64, BASE..BASE + 200, any::<u64>()], 0..30),
     ) {
-        let rules = [Rule::Unlisted, framed(), leaf(), Rule::FramePointer];
+        let rules = [Rule::NoCfi, framed(), leaf(), Rule::FramePointer];
         prop_assert!(unwind(&rules, bp, &words, &words).0.len() < MAX_FRAMES);
     }
 }
@@ -214,13 +217,13 @@ proptest! {
         (bp, bx) in (any_word(), any_word()),
         words in prop::collection::vec(any_word(), 0..300),
     ) {
-        let stack = Stack {
+        let stack = UserStack {
             registers: Registers { ip: 0x110, sp: BASE, bp, bx, ..Registers::default() },
             other_registers: &[],
             starts_at_caller: false,
-            window: Window::new(BASE, &words, 8, 0),
+            copy: StackCopy::new(BASE, &words, 8, 0),
             chain: &[],
-            chain_is_cut: false,
+            chain_truncated: false,
         };
         let sites = (0..).zip(&rules).map(|(id, &rule)| Site { id: SiteId(id), rule });
         let mut code = Functions(sites.collect());
@@ -237,7 +240,7 @@ proptest! {
 /// Checks [`Rule::for_range`] against [`Rule::find`] at each address near the start of a file's
 /// code (PLT stubs, entry point) and near its end. Then checks all its table pages, and returns the
 /// kinds of rule in them other than plain offsets.
-pub fn assert_runs_agree(path: &std::path::Path) -> Vec<abi::Rule> {
+pub fn assert_lookups_agree(path: &std::path::Path) -> Vec<abi::Rule> {
     let image = Image::trusted(path.into());
     // On arm64 the executable segment begins and ends with data.
     let sections = image.elf().unwrap().sections.iter().filter(|it| it.is_code);
@@ -257,7 +260,7 @@ pub fn assert_runs_agree(path: &std::path::Path) -> Vec<abi::Rule> {
     };
     for start in [code.start, code.end.saturating_sub(6000)] {
         let range = ElfAddress(start)..ElfAddress(start + 8000);
-        let runs = Rule::runs(&image, range, &mut scratch, &mut keep);
+        let runs = Rule::for_range(&image, range, &mut scratch, &mut keep);
         assert!(runs.len() > 5 && runs.is_sorted_by(|a, b| a.0 < b.0 && a.1 != b.1));
         for address in (start..start + 8000).map(ElfAddress) {
             let run = runs[runs.partition_point(|run| run.0 <= address) - 1];
@@ -265,7 +268,7 @@ pub fn assert_runs_agree(path: &std::path::Path) -> Vec<abi::Rule> {
             assert_eq!(run.1, found, "{path:?} at {address:x?}");
         }
     }
-    let runs = Rule::runs(
+    let runs = Rule::for_range(
         &image,
         ElfAddress(code.start)..ElfAddress(code.end),
         &mut scratch,
@@ -276,8 +279,8 @@ pub fn assert_runs_agree(path: &std::path::Path) -> Vec<abi::Rule> {
     let ends = runs.iter().skip(1).map(|run| run.0.0).chain([code.end]);
     for (&(start, rule), end) in runs.iter().zip(ends) {
         let expected = match rule {
-            Rule::Interpreted(number) => table::of_odd_row(&rows[number as usize]),
-            _ => table::of_rule(rule),
+            Rule::Interpreted(number) => table::cfi_row_to_table_rule(&rows[number as usize]),
+            _ => table::to_table_rule(rule),
         };
         // Go has frames of 16 MB and more, which don't fit a table row.
         let expected = abi::Row::new(0, expected).rule();
@@ -303,12 +306,12 @@ pub fn assert_runs_agree(path: &std::path::Path) -> Vec<abi::Rule> {
 }
 
 /// Runs a shell script in `dir`, with the directory of the test programs' sources as `$0`.
-pub fn run_script(script: &str, folder: &std::path::Path) {
+pub fn run_script(script: &str, dir: &std::path::Path) {
     let sources = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
     let mut shell = std::process::Command::new("sh");
     let status = shell
         .args(["-ec", script, sources])
-        .current_dir(folder)
+        .current_dir(dir)
         .status();
     assert!(
         status.unwrap().success(),
@@ -317,13 +320,13 @@ pub fn run_script(script: &str, folder: &std::path::Path) {
 }
 
 #[test]
-fn a_range_has_the_rules_of_its_addresses() {
-    let folder = tempfile::tempdir().unwrap();
+fn range_and_single_address_lookups_agree() {
+    let dir = tempfile::tempdir().unwrap();
     let script = r#"gcc -O2 -g -fno-asynchronous-unwind-tables -fuse-ld=lld "$0/shapes.c" -o debug-frame
         ln -s "$(gcc -print-file-name=libc.so.6)" libc
         ln -s "$(go env GOROOT)/bin/gofmt" go"#;
-    run_script(script, folder.path());
-    let kinds = |name| assert_runs_agree(&folder.path().join(name));
+    run_script(script, dir.path());
+    let kinds = |name| assert_lookups_agree(&dir.path().join(name));
     assert!(kinds("debug-frame").contains(&abi::Rule::Outermost));
     assert!(kinds("go").contains(&abi::Rule::FramePointer));
     let in_libc = kinds("libc");

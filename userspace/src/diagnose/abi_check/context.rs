@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, ensure};
 
 use super::outcome::{Outcome, skip};
-use super::subject::Subject;
+use super::workload::Workload;
 use crate::diagnose::raw::{ClassicReader, Record, RingReader, Setup, Trace, clock};
 use crate::sys::device::Device;
 
@@ -26,7 +26,7 @@ pub struct Context {
     pub module: PathBuf,
     /// A writable directory on a disk.
     pub scratch: PathBuf,
-    pub patience: Duration,
+    pub timeout: Duration,
     pub is_disruptive: bool,
 }
 
@@ -63,12 +63,12 @@ impl Context {
         Ok(())
     }
 
-    pub(super) fn apart(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
-        Outcome::in_child(self.patience * 2, body)?.into_result()
+    pub(super) fn in_child(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
+        Outcome::in_child(self.timeout * 2, body)?.into_result()
     }
 
     /// Polls `attempt` until it returns a value.
-    pub(super) fn find<T>(
+    pub(super) fn wait_for<T>(
         &self,
         what: &str,
         mut attempt: impl FnMut() -> Result<Option<T>>,
@@ -79,26 +79,30 @@ impl Context {
                 return Ok(value);
             }
             ensure!(
-                began.elapsed() < self.patience,
+                began.elapsed() < self.timeout,
                 "waited {:?} for {what}",
-                self.patience
+                self.timeout
             );
             sleep(Duration::from_millis(3));
         }
     }
 
-    pub(super) fn until(&self, what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
-        self.find(what, || Ok(holds()?.then_some(())))
+    pub(super) fn wait_until(
+        &self,
+        what: &str,
+        mut condition: impl FnMut() -> Result<bool>,
+    ) -> Result<()> {
+        self.wait_for(what, || Ok(condition()?.then_some(())))
     }
 
     /// Polls `source` until it has returned at least `count` items.
-    pub(super) fn gather<T>(
+    pub(super) fn collect<T>(
         &self,
         count: usize,
         mut source: impl FnMut() -> Result<Vec<T>>,
     ) -> Result<Vec<T>> {
         let mut all = Vec::new();
-        let outcome = self.until(&format!("{count} traces"), || {
+        let outcome = self.wait_until(&format!("{count} traces"), || {
             all.extend(source()?);
             Ok(all.len() >= count)
         });
@@ -106,39 +110,43 @@ impl Context {
         Ok(all)
     }
 
-    pub(super) fn trace_of(&self, reader: &mut ClassicReader, subject: &Subject) -> Result<Trace> {
-        self.find("a trace of a busy process", || {
+    pub(super) fn trace_of(
+        &self,
+        reader: &mut ClassicReader,
+        workload: &Workload,
+    ) -> Result<Trace> {
+        self.wait_for("a trace of a busy process", || {
             Ok(reader
                 .drain()?
                 .into_iter()
-                .find(|trace| subject.is_in(trace)))
+                .find(|trace| workload.matches(trace)))
         })
     }
 
     pub(super) fn records_of(
         &self,
         session: &mut RingReader,
-        subject: &Subject,
+        workload: &Workload,
         count: usize,
     ) -> Result<Vec<Record>> {
-        self.gather(count, || {
+        self.collect(count, || {
             let mut records = session.drain()?;
-            records.retain(|record| subject.is_in_record(record));
+            records.retain(|record| workload.matches_record(record));
             Ok(records)
         })
     }
 
-    pub(super) fn record_of(&self, subject: &Subject, stack_bytes: u32) -> Result<Record> {
+    pub(super) fn record_of(&self, workload: &Workload, stack_bytes: u32) -> Result<Record> {
         let setup = timer().stack_bytes(stack_bytes);
         Ok(self
-            .records_of(&mut self.started(&setup)?, subject, 1)?
+            .records_of(&mut self.started(&setup)?, workload, 1)?
             .remove(0))
     }
 
     /// Waits long enough that any running session would have sampled the workload many times.
-    pub(super) fn let_run(&self, subject: &Subject) -> Result<()> {
-        let mut witness = self.started(&timer())?;
-        self.records_of(&mut witness, subject, 20).map(drop)
+    pub(super) fn wait_for_samples(&self, workload: &Workload) -> Result<()> {
+        let mut control = self.started(&timer())?;
+        self.records_of(&mut control, workload, 20).map(drop)
     }
 
     pub(super) fn module_number(&self, file: &str) -> Result<u64> {

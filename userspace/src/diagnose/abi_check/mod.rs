@@ -4,10 +4,10 @@
 
 mod checks;
 mod context;
+mod fixture;
 mod outcome;
 mod output;
-mod scene;
-mod subject;
+mod workload;
 
 use std::io::Write;
 
@@ -37,7 +37,7 @@ pub fn run(checks: &[Check], context: &Context, format: Format, out: impl Write)
     let mut printer = output::Printer::new(format, checks.len(), out)?;
     for check in checks {
         // A check may wait for several conditions in sequence.
-        let outcome = Outcome::in_child(context.patience * 4, || (check.run)(context))?;
+        let outcome = Outcome::in_child(context.timeout * 4, || (check.run)(context))?;
         printer.add(check, outcome)?;
     }
     printer.finish()

@@ -50,7 +50,7 @@ impl Outcome {
             };
             let _ = output.write_all(&serde_json::to_vec(&outcome).unwrap_or_default());
         })?;
-        if events(&input, limit)?.is_empty() {
+        if revents(&input, limit)?.is_empty() {
             child.abandon();
             return Ok(Self::Fail(format!("still running after {limit:?}")));
         }
@@ -86,7 +86,7 @@ pub fn fatal_signal(body: impl FnOnce()) -> Result<Option<Signal>> {
 }
 
 /// Polls a file for up to `limit`, and returns `revents`.
-pub fn events(file: impl AsFd, limit: Duration) -> Result<PollFlags> {
+pub fn revents(file: impl AsFd, limit: Duration) -> Result<PollFlags> {
     let wanted = PollFlags::POLLIN | PollFlags::POLLRDNORM | PollFlags::POLLOUT;
     let mut files = [PollFd::new(file.as_fd(), wanted)];
     poll(
@@ -96,7 +96,11 @@ pub fn events(file: impl AsFd, limit: Duration) -> Result<PollFlags> {
     Ok(files[0].revents().unwrap_or(PollFlags::all()))
 }
 
-pub fn refused<T>(what: &str, result: Result<T, impl Into<io::Error>>, errno: Errno) -> Result<()> {
+pub fn fails_with<T>(
+    what: &str,
+    result: Result<T, impl Into<io::Error>>,
+    errno: Errno,
+) -> Result<()> {
     let Err(error) = result else {
         bail!("{what} succeeded; expected {errno:?}");
     };

@@ -113,7 +113,7 @@ mod tests {
     }
 
     #[test]
-    fn a_message_cannot_pass_for_a_result() {
+    fn a_message_cannot_forge_a_ktap_line() {
         let text = print(Format::Ktap);
         let results: Vec<_> = text.lines().filter(|line| !line.starts_with('#')).collect();
         let expected = [

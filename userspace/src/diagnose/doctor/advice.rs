@@ -3,7 +3,7 @@
 use nix::errno::Errno::{self, EACCES, ENOENT, EPERM};
 
 use super::Machine;
-use super::machine::Trial;
+use super::machine::Probe;
 
 const OLDEST_LINUX: (u32, u32) = (6, 18);
 const SUDO: &str = "run with sudo";
@@ -37,7 +37,7 @@ pub fn findings(machine: &Machine) -> [(&'static str, Finding); 7] {
             perf(machine, machine.perf_own, 2, "your own programs"),
         ),
         ("whole system", whole_system(machine)),
-        ("kernel symbols", kernel_names(machine)),
+        ("kernel symbols", kernel_symbols(machine)),
         ("hardware counters", hardware(machine)),
         ("tracepoints", tracepoints(machine)),
         ("debug files", debug_files(machine)),
@@ -84,9 +84,9 @@ fn missing_module(machine: &Machine) -> Finding {
         .map(str::parse);
     let is_old = matches!((numbers.next(), numbers.next()),
         (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < OLDEST_LINUX);
-    if !machine.has_known_processor {
+    if !machine.is_supported_arch {
         return no("it supports x86-64 and arm64 only", []);
-    } else if !kernel.loads_modules {
+    } else if !kernel.supports_modules {
         return no("this kernel cannot load modules", OTHER_KERNEL);
     } else if is_old {
         let (major, minor) = OLDEST_LINUX;
@@ -108,8 +108,8 @@ fn missing_module(machine: &Machine) -> Finding {
         "not installed; this kernel supports it"
     };
     let mut finding = no(state, []);
-    finding.remedies.clone_from(&kernel.installations);
-    if kernel.is_closed_to_modules {
+    finding.remedies.clone_from(&kernel.install_commands);
+    if kernel.modules_disabled {
         let reboot = "reboot without kernel.modules_disabled";
         finding.remedies.push(reboot.into());
     }
@@ -122,11 +122,11 @@ fn missing_module(machine: &Machine) -> Finding {
 }
 
 /// `level` is the highest `perf_event_paranoid` at which the probe is allowed.
-fn perf(machine: &Machine, trial: Trial, level: i64, what: &str) -> Finding {
-    let Err(errno) = trial else {
+fn perf(machine: &Machine, probe: Probe, level: i64, what: &str) -> Finding {
+    let Err(errno) = probe else {
         return yes(format!("perf can sample {what}"));
     };
-    match machine.privileges.obstacle(errno, level) {
+    match machine.privileges.denial_reason(errno, level) {
         Some(obstacle) => no(obstacle.cause(), [&obstacle.remedy()]),
         None if errno == Errno::EMFILE => no("out of file descriptors", ["raise `ulimit -n`"]),
         None => no(format!("perf_event_open fails: {}", errno.desc()), []),
@@ -147,8 +147,8 @@ fn tracepoints(machine: &Machine) -> Finding {
     }
 }
 
-fn kernel_names(machine: &Machine) -> Finding {
-    if machine.is_confidential {
+fn kernel_symbols(machine: &Machine) -> Finding {
+    if machine.is_locked_down {
         return no(
             "the kernel is locked down",
             ["boot without lockdown=confidentiality"],
@@ -161,7 +161,7 @@ fn kernel_names(machine: &Machine) -> Finding {
     if finding.works && !machine.has_kallsyms {
         return no("this kernel has no /proc/kallsyms", ["pass --vmlinux FILE"]);
     }
-    if machine.sees_kallsyms {
+    if machine.can_read_kallsyms {
         return if finding.works {
             yes("from /proc/kallsyms")
         } else {
@@ -196,12 +196,12 @@ fn hardware(machine: &Machine) -> Finding {
             "none here; `-e cycles` falls back to cpu-clock",
             ["in a VM, turn on the virtual PMU"],
         ),
-        trial => perf(machine, trial, 2, ""),
+        probe => perf(machine, probe, 2, ""),
     }
 }
 
 fn debug_files(machine: &Machine) -> Finding {
-    if machine.has_libc_names {
+    if machine.has_libc_symbols {
         yes("the C library has full symbols")
     } else if machine.has_debuginfod {
         yes("downloaded from DEBUGINFOD_URLS when needed")
@@ -224,20 +224,20 @@ mod tests {
     use crate::ui::report::Style;
 
     /// An unprivileged user on a fresh Debian installation.
-    fn newcomer() -> Machine {
+    fn fresh_debian() -> Machine {
         Machine {
             release: "7.3.8+deb13-amd64".into(),
             is_root: false,
-            has_known_processor: true,
+            is_supported_arch: true,
             has_apt: true,
             module: Err(ENOENT),
             is_module_installed: false,
             kernel: Kernel {
-                loads_modules: true,
-                is_closed_to_modules: false,
+                supports_modules: true,
+                modules_disabled: false,
                 has_config: true,
                 missing_option: None,
-                installations: vec!["sudo apt install linux-headers-$(uname -r)".into()],
+                install_commands: vec!["sudo apt install linux-headers-$(uname -r)".into()],
             },
             needs_signature: false,
             perf_own: Err(EACCES),
@@ -250,18 +250,18 @@ mod tests {
             },
             tracefs: Err(Unavailable::NotMounted),
             has_kallsyms: true,
-            sees_kallsyms: false,
+            can_read_kallsyms: false,
             kptr_restrict: Some(1),
-            is_confidential: false,
-            has_libc_names: false,
+            is_locked_down: false,
+            has_libc_symbols: false,
             has_debuginfod: false,
         }
     }
 
     #[test]
-    fn all_that_is_wrong_fits_one_screen_with_its_remedies() {
+    fn all_failures_and_fixes_fit_one_screen() {
         let mut out = Vec::new();
-        super::super::write(&newcomer(), Style::default(), &mut out).unwrap();
+        super::super::write(&fresh_debian(), Style::default(), &mut out).unwrap();
         let text = String::from_utf8(out).unwrap();
         assert!(
             text.lines().count() < 24 && text.lines().all(|line| line.len() <= 80),
@@ -287,15 +287,15 @@ mod tests {
     }
 
     #[test]
-    fn a_kernel_that_cannot_have_the_module_is_not_told_to_insert_it() {
+    fn an_unsupported_kernel_gets_no_advice_to_load_the_module() {
         for (machine, cause) in [
             (
                 Machine {
                     kernel: Kernel {
-                        loads_modules: false,
-                        ..newcomer().kernel
+                        supports_modules: false,
+                        ..fresh_debian().kernel
                     },
-                    ..newcomer()
+                    ..fresh_debian()
                 },
                 "cannot load modules",
             ),
@@ -303,23 +303,23 @@ mod tests {
                 Machine {
                     kernel: Kernel {
                         missing_option: Some("Rust"),
-                        ..newcomer().kernel
+                        ..fresh_debian().kernel
                     },
-                    ..newcomer()
+                    ..fresh_debian()
                 },
                 "without Rust",
             ),
             (
                 Machine {
                     release: "6.12.9-amd64".into(),
-                    ..newcomer()
+                    ..fresh_debian()
                 },
                 "6.18 and later",
             ),
             (
                 Machine {
-                    has_known_processor: false,
-                    ..newcomer()
+                    is_supported_arch: false,
+                    ..fresh_debian()
                 },
                 "arm64 only",
             ),
@@ -331,18 +331,18 @@ mod tests {
         assert_eq!(
             module(&Machine {
                 release: "7.10.1".into(),
-                ..newcomer()
+                ..fresh_debian()
             })
             .state,
             "not installed; this kernel supports it"
         );
-        let mut unknown = newcomer();
+        let mut unknown = fresh_debian();
         unknown.kernel.has_config = false;
         assert!(!module(&unknown).state.contains("supports it"));
     }
 
     #[test]
-    fn root_in_a_container_is_told_what_it_really_lacks() {
+    fn root_in_a_container_gets_the_real_cause() {
         for (errno, level, remedy) in [
             (EPERM, 2, "filter"),
             (EACCES, 2, "CAP_PERFMON"),
@@ -357,7 +357,7 @@ mod tests {
                     has_seccomp_filter: true,
                     ..Privileges::default()
                 },
-                ..newcomer()
+                ..fresh_debian()
             };
             let remedies = whole_system(&machine).remedies;
             assert!(remedies.concat().contains(remedy), "{remedies:?}");

@@ -18,14 +18,14 @@ const OPTIONS: [(&str, &str); 2] = [
 
 #[derive(Clone)]
 pub struct Kernel {
-    pub loads_modules: bool,
+    pub supports_modules: bool,
     /// Whether `kernel.modules_disabled` is set, which lasts until reboot.
-    pub is_closed_to_modules: bool,
+    pub modules_disabled: bool,
     /// Whether the kernel's config was found. If not, `missing_option` is `None`.
     pub has_config: bool,
     pub missing_option: Option<&'static str>,
     /// Commands that install any missing kernel headers and Rust metadata.
-    pub installations: Vec<String>,
+    pub install_commands: Vec<String>,
 }
 
 impl Kernel {
@@ -46,9 +46,9 @@ impl Kernel {
             lines.any(|line| line.starts_with(start))
         };
 
-        let mut installations = Vec::new();
+        let mut install_commands = Vec::new();
         if !exists(&in_headers) {
-            installations.push(if let Some(package) = text(&format!("{modules}/pkgbase")) {
+            install_commands.push(if let Some(package) = text(&format!("{modules}/pkgbase")) {
                 format!("sudo pacman -S {}-headers", Name::new(package.trim()))
             } else if release.contains(".fc") {
                 "sudo dnf install kernel-devel-$(uname -r)".into()
@@ -63,17 +63,17 @@ impl Kernel {
                 "usr/src/linux-lib-rust-{release}/rust/libkernel.rmeta"
             ));
         if !has_metadata && has_line("CONFIG_VERSION_SIGNATURE=\"Ubuntu") {
-            installations.push("sudo apt install linux-lib-rust-$(uname -r)".into());
+            install_commands.push("sudo apt install linux-lib-rust-$(uname -r)".into());
         }
 
         let missing = OPTIONS.iter().find(|(line, _)| !has_line(line));
         let disabled = text("proc/sys/kernel/modules_disabled");
         Self {
-            loads_modules: exists("proc/modules"),
-            is_closed_to_modules: disabled.is_some_and(|value| value.trim() == "1"),
+            supports_modules: exists("proc/modules"),
+            modules_disabled: disabled.is_some_and(|value| value.trim() == "1"),
             has_config: config.is_some(),
             missing_option: config.as_ref().and(missing).map(|&(_, name)| name),
-            installations,
+            install_commands,
         }
     }
 }
@@ -84,7 +84,7 @@ mod tests {
 
     use super::*;
 
-    const FIT: &str = "CONFIG_PERF_EVENTS=y\nCONFIG_RUST=y\n";
+    const SUPPORTED: &str = "CONFIG_PERF_EVENTS=y\nCONFIG_RUST=y\n";
 
     /// Examines a fake root with these files. `@` in a path is replaced by `release`.
     fn examine(release: &str, files: &[(&str, &[u8])]) -> Kernel {
@@ -98,15 +98,15 @@ mod tests {
     }
 
     #[test]
-    fn each_distribution_is_told_its_own_packages() {
+    fn install_commands_match_the_distribution() {
         let config =
-            format!("{FIT}CONFIG_VERSION_SIGNATURE=\"Ubuntu 7.0.0-15.15-generic 7.0.0\"\n");
+            format!("{SUPPORTED}CONFIG_VERSION_SIGNATURE=\"Ubuntu 7.0.0-15.15-generic 7.0.0\"\n");
         let mut ubuntu = vec![
             ("etc/debian_version", &b""[..]),
             ("boot/config-@", config.as_bytes()),
         ];
         assert_eq!(
-            examine("7.0.0-15-generic", &ubuntu).installations,
+            examine("7.0.0-15-generic", &ubuntu).install_commands,
             [
                 "sudo apt install linux-headers-$(uname -r)",
                 "sudo apt install linux-lib-rust-$(uname -r)"
@@ -116,24 +116,27 @@ mod tests {
         ubuntu.push(("usr/src/linux-lib-rust-@/rust/libkernel.rmeta", b""));
         assert!(
             examine("7.0.0-15-generic", &ubuntu)
-                .installations
+                .install_commands
                 .is_empty()
         );
 
         let arch = examine("6.18.9-1-lts", &[("lib/modules/@/pkgbase", b"linux-lts\n")]);
-        assert_eq!(arch.installations, ["sudo pacman -S linux-lts-headers"]);
+        assert_eq!(arch.install_commands, ["sudo pacman -S linux-lts-headers"]);
         assert_eq!(
-            examine("7.2.4-200.fc44.x86_64", &[]).installations,
+            examine("7.2.4-200.fc44.x86_64", &[]).install_commands,
             ["sudo dnf install kernel-devel-$(uname -r)"]
         );
     }
 
     #[test]
-    fn an_option_is_missing_only_if_a_configuration_says_so() {
+    fn an_option_is_missing_only_if_a_config_was_found() {
         let unknown = examine("7.3.1", &[]);
         assert_eq!((unknown.has_config, unknown.missing_option), (false, None));
-        let fit = examine("7.3.1", &[("boot/config-@", FIT.as_bytes())]);
-        assert_eq!((fit.has_config, fit.missing_option), (true, None));
+        let supported = examine("7.3.1", &[("boot/config-@", SUPPORTED.as_bytes())]);
+        assert_eq!(
+            (supported.has_config, supported.missing_option),
+            (true, None)
+        );
 
         let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
         packed

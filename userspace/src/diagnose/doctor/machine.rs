@@ -8,21 +8,21 @@ use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent};
 
 use super::kernel::Kernel;
 use crate::code::symbols;
-use crate::profile::Stamp;
+use crate::profile::FileIdentity;
 use crate::record::source::privileges::Privileges;
-use crate::record::source::procfs::setting;
+use crate::record::source::procfs::sysctl;
 use crate::record::source::tracefs;
 use crate::sys::device::{self, Device};
-use crate::sys::perf::{self, Attr, Counter, Subject};
+use crate::sys::perf::{self, Attr, Counter, PerfTarget};
 
 /// The result of a trial system call.
-pub type Trial = Result<(), Errno>;
+pub type Probe = Result<(), Errno>;
 
 #[derive(Clone)]
 pub struct Machine {
     pub release: String,
     pub is_root: bool,
-    pub has_known_processor: bool,
+    pub is_supported_arch: bool,
     pub has_apt: bool,
 
     /// The result of configuring a session. `Ok(true)` if kernel frames were granted.
@@ -31,20 +31,20 @@ pub struct Machine {
     pub kernel: Kernel,
     pub needs_signature: bool,
 
-    pub perf_own: Trial,
-    pub perf_system: Trial,
-    pub perf_kernel: Trial,
-    pub cycles: Trial,
+    pub perf_own: Probe,
+    pub perf_system: Probe,
+    pub perf_kernel: Probe,
+    pub cycles: Probe,
     pub privileges: Privileges,
     pub tracefs: Result<(), tracefs::Unavailable>,
 
     pub has_kallsyms: bool,
-    pub sees_kallsyms: bool,
+    pub can_read_kallsyms: bool,
     pub kptr_restrict: Option<i64>,
-    pub is_confidential: bool,
+    pub is_locked_down: bool,
 
     /// Whether libc has full symbols. It serves as a proxy for all system libraries.
-    pub has_libc_names: bool,
+    pub has_libc_symbols: bool,
     pub has_debuginfod: bool,
 }
 
@@ -53,14 +53,14 @@ impl Machine {
         let text = |path: &str| fs::read_to_string(path).unwrap_or_default();
         let release = text("/proc/sys/kernel/osrelease").trim().to_owned();
         let lockdown = text("/sys/kernel/security/lockdown");
-        let own = Subject::Thread(0);
+        let own = PerfTarget::Thread(0);
         let clock = perf::abi::PERF_TYPE_SOFTWARE;
         Self {
             is_root: nix::unistd::geteuid().is_root(),
-            has_known_processor: cfg!(any(target_arch = "x86_64", target_arch = "aarch64")),
+            is_supported_arch: cfg!(any(target_arch = "x86_64", target_arch = "aarch64")),
             has_apt: Path::new("/etc/debian_version").exists(),
             module: try_module().map_err(|error| {
-                if device::is_missing(&error) {
+                if device::is_module_missing(&error) {
                     return Errno::ENOENT;
                 }
                 errno(error)
@@ -70,17 +70,17 @@ impl Machine {
             needs_signature: text("/sys/module/module/parameters/sig_enforce").starts_with('Y')
                 || !lockdown.is_empty() && !lockdown.contains("[none]"),
             perf_own: try_perf(clock, own, false),
-            perf_system: try_perf(clock, Subject::Everything, false),
+            perf_system: try_perf(clock, PerfTarget::All, false),
             perf_kernel: try_perf(clock, own, true),
             cycles: try_perf(perf::abi::PERF_TYPE_HARDWARE, own, false),
-            privileges: Privileges::own(),
-            tracefs: tracefs::events_folder().map(drop),
+            privileges: Privileges::current(),
+            tracefs: tracefs::events_dir().map(drop),
             has_kallsyms: Path::new("/proc/kallsyms").exists(),
-            sees_kallsyms: symbols::running_kernel().stamp != Stamp::Unknown,
-            kptr_restrict: setting("kptr_restrict"),
-            is_confidential: lockdown.contains("[confidentiality]"),
-            has_libc_names: libc_path(&text("/proc/self/maps"))
-                .is_some_and(symbols::has_local_names),
+            can_read_kallsyms: symbols::running_kernel().identity != FileIdentity::Unknown,
+            kptr_restrict: sysctl("kptr_restrict"),
+            is_locked_down: lockdown.contains("[confidentiality]"),
+            has_libc_symbols: libc_path(&text("/proc/self/maps"))
+                .is_some_and(symbols::has_local_symbols),
             has_debuginfod: env::var("DEBUGINFOD_URLS").is_ok_and(|urls| !urls.trim().is_empty()),
             release,
         }
@@ -124,7 +124,7 @@ fn try_module() -> io::Result<bool> {
 }
 
 /// Opens event 0 of a perf type (`cpu-clock` or `cycles`) without enabling it.
-fn try_perf(kind: u32, subject: Subject<'_>, in_kernel: bool) -> Trial {
+fn try_perf(kind: u32, subject: PerfTarget<'_>, in_kernel: bool) -> Probe {
     let mut attr = Attr {
         type_: kind,
         ..Attr::default()

@@ -26,14 +26,14 @@ pub struct Dump<'a, W> {
 
 impl<W: Write> Dump<'_, W> {
     pub fn classic(mut self, device: &Device) -> Result<()> {
-        let (mut reader, mut passed) = (ClassicReader::new(device)?, 0);
+        let (mut reader, mut accounted) = (ClassicReader::new(device)?, 0);
         while self.wait(device)? {
             // `head` cannot show that the ring was lapped, but the count in fdinfo can.
             let total = produced(device)?;
             let traces = reader.drain()?;
-            passed += traces.len() as u64;
-            let lost = (total.saturating_sub(passed) + 128) / 256 * 256;
-            passed += lost;
+            accounted += traces.len() as u64;
+            let lost = (total.saturating_sub(accounted) + 128) / 256 * 256;
+            accounted += lost;
             self.print(lost, traces)?;
         }
         Ok(())
@@ -60,11 +60,11 @@ impl<W: Write> Dump<'_, W> {
             let mut records = session.drain()?;
             records.sort_by_key(|record| record.sample.time);
             // Upload only for the newest miss, so that the next drain is not delayed for long.
-            let lacks_table = |record: &&Record| record.unwind.end == abi::UNWIND_NO_TABLE;
-            if let Some(record) = records.iter().rfind(lacks_table) {
-                tables.send(&session.device, record.sample.tid, record.unwind.address);
+            let is_table_miss = |record: &&Record| record.unwind.end == abi::UNWIND_NO_TABLE;
+            if let Some(record) = records.iter().rfind(is_table_miss) {
+                tables.upload(&session.device, record.sample.tid, record.unwind.address);
             }
-            self.print(session.lost() - lost, records.iter().map(describe))?;
+            self.print(session.lost() - lost, records.iter().map(format_record))?;
         }
         Ok(())
     }
@@ -96,7 +96,7 @@ impl<W: Write> Dump<'_, W> {
     }
 }
 
-fn describe(record: &Record) -> String {
+fn format_record(record: &Record) -> String {
     let Record {
         cpu,
         number,

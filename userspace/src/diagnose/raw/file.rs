@@ -21,7 +21,7 @@ pub fn open(path: &Path) -> Result<Device> {
         true => Device::load_and_open(),
         false => Device::open(path),
     };
-    outcome.map_err(|error| match device::refusal(path, &error) {
+    outcome.map_err(|error| match device::explain_open_error(path, &error) {
         Some(refusal) => anyhow!(refusal),
         None => anyhow!("cannot open {}: {error}", path.display()),
     })

@@ -33,14 +33,14 @@ mod tests {
         super::read(xml, &Default::default())
     }
 
-    fn refusal(xml: &str) -> String {
+    fn error_of(xml: &str) -> String {
         format!("{:#}", read(xml.as_bytes()).unwrap_err())
     }
 
     const STACKS: &str = "main 1\nmain;a < b && \"c\" 2\nmain;f;f;g 40\nother 3\n";
 
     #[test]
-    fn what_is_written_reads_back() {
+    fn xml_round_trips() {
         assert_eq!(as_folded(&read(xml_of(STACKS).as_bytes()).unwrap()), STACKS);
     }
 
@@ -51,7 +51,7 @@ mod tests {
     }
 
     #[test]
-    fn other_spellings_of_the_same_xml_read_alike() {
+    fn equivalent_xml_parses_the_same() {
         let xml = xml_of(STACKS)
             .replace("\"main\"", "\n <![CDATA[\"ma]]>&#105;<!-- c -->n\" ")
             .replace("<self>", "<self>\r\n ");
@@ -61,12 +61,12 @@ mod tests {
     }
 
     #[test]
-    fn damage_is_refused_rather_than_misread() {
+    fn damaged_xml_is_rejected() {
         let xml = xml_of(STACKS);
-        assert!(refusal(&xml[..xml.len() - 12]).contains("truncated"));
-        assert!(refusal(&xml.replace("<self>40<", "<self>4,0<")).contains("`4,0`"));
-        assert!(refusal(&xml.replace("<self>40<", "<self>41<")).contains("add up"));
+        assert!(error_of(&xml[..xml.len() - 12]).contains("truncated"));
+        assert!(error_of(&xml.replace("<self>40<", "<self>4,0<")).contains("`4,0`"));
+        assert!(error_of(&xml.replace("<self>40<", "<self>41<")).contains("add up"));
         let looped = xml.replace("<children>0<", "<children>1<");
-        assert!(refusal(&looped).contains("twice"));
+        assert!(error_of(&looped).contains("twice"));
     }
 }

@@ -8,12 +8,12 @@ use quick_xml::events::{BytesStart, Event};
 use rustc_hash::FxHashMap;
 
 use crate::formats::limits::{Budget, MAX_DEPTH, MAX_NODES, Resource};
-use crate::formats::names;
+use crate::formats::symbolic;
 use crate::profile::{Builder, EMPTY_STACK, FileKind, Name, Profile, Thread};
 
 const MAX_BYTES: u64 = 16 << 30;
 /// Maximum size of one tag, comment or text node, which must fit in memory.
-const MAX_PIECE_BYTES: u64 = 16 << 20;
+const MAX_TOKEN_BYTES: u64 = 16 << 20;
 /// The format nests four elements deep.
 const MAX_NESTING: usize = 16;
 
@@ -74,12 +74,12 @@ fn read_tables(
     loop {
         budget.spend(Resource::Tokens, 1)?;
         buffer.clear();
-        reader.get_mut().set_limit(MAX_PIECE_BYTES);
+        reader.get_mut().set_limit(MAX_TOKEN_BYTES);
         let event = reader.read_event_into(&mut buffer);
         ensure!(
-            reader.get_ref().limit() > 0 && text.len() as u64 <= MAX_PIECE_BYTES,
+            reader.get_ref().limit() > 0 && text.len() as u64 <= MAX_TOKEN_BYTES,
             "a tag or a text is longer than the limit of {} MiB",
-            MAX_PIECE_BYTES >> 20
+            MAX_TOKEN_BYTES >> 20
         );
         let mut append = |piece: &[u8]| match latin1 {
             true => text.extend(
@@ -189,7 +189,7 @@ impl Tables {
 
 fn build(mut tables: Tables, budget: &Budget) -> Result<Profile> {
     let size = tables.size.context("<size> is missing")?;
-    let mut builder = Builder::new(names::info("classic"));
+    let mut builder = Builder::new(symbolic::info("classic"));
     let mut locations = FxHashMap::default();
     let mut sum = 0u64;
     // Each entry is a node id with its parent's thread (`None` for a root), stack and depth.
@@ -229,10 +229,10 @@ fn build(mut tables: Tables, budget: &Budget) -> Result<Profile> {
                 _ => FileKind::Program,
             };
             let location = *(locations.entry(node.object))
-                .or_insert_with(|| names::locate(&mut builder, name, kind, false));
+                .or_insert_with(|| symbolic::locate(&mut builder, name, kind, false));
             stack = builder.stack(parent, location);
         }
-        names::add_samples(&mut builder, thread, stack, node.own);
+        symbolic::add_samples(&mut builder, thread, stack, node.own);
         budget.check_tables(&builder.profile)?;
         pending.push((
             node.children,

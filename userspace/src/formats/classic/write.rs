@@ -7,14 +7,14 @@ use anyhow::Result;
 use quick_xml::escape::partial_escape;
 
 use crate::analysis::{Calls, NodeId, ROOT, SymbolId};
-use crate::formats::quantum::Quantum;
+use crate::formats::rounder::WeightRounder;
 
 pub fn write(calls: &Calls, out: &mut dyn Write) -> Result<Option<String>> {
     let tree = &calls.tree;
     // sysprof 1.x stores counts as C `int`.
-    let most = i32::MAX as u64 - 1;
-    let mut quantum = Quantum::new(calls.measure.unit, calls.weight(), 1, most);
-    let own: Vec<u64> = tree.ids().map(|id| quantum.take(tree[id].own)).collect();
+    let max_count = i32::MAX as u64 - 1;
+    let mut rounder = WeightRounder::new(calls.measure.unit, calls.weight(), 1, max_count);
+    let own: Vec<u64> = tree.ids().map(|id| rounder.round(tree[id].own)).collect();
     let mut total = own.clone();
     for id in tree.ids().skip(1).rev() {
         total[tree[id].parent as usize] += total[id as usize];
@@ -51,7 +51,7 @@ pub fn write(calls: &Calls, out: &mut dyn Write) -> Result<Option<String>> {
             out,
             "    <object id=\"{}\"><name>\"{}\"</name><total>{total}</total><self>{own}</self></object>",
             object_id(symbol),
-            partial_escape(calls.symbol(symbol).title()),
+            partial_escape(calls.symbol(symbol).full_name()),
         )?;
     }
     writeln!(out, "  </objects>\n  <nodes>")?;
@@ -80,5 +80,5 @@ pub fn write(calls: &Calls, out: &mut dyn Write) -> Result<Option<String>> {
         writeln!(out, "</node>")?;
     }
     writeln!(out, "  </nodes>\n</profile>")?;
-    Ok(quantum.remark())
+    Ok(rounder.note())
 }

@@ -113,7 +113,7 @@ impl<'a> Tables<'a> {
             FileKind::Program => Some("native"),
             FileKind::Kernel => Some("kernel"),
             FileKind::Python => Some("cpython"),
-            FileKind::Jit | FileKind::Label | FileKind::Data => None,
+            FileKind::Jit | FileKind::Pseudo | FileKind::Data => None,
         };
         let frame_type = frame_type.map(|it| self.attribute("profile.frame.type", text(it)));
         let location = Location {

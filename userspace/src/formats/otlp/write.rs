@@ -17,7 +17,7 @@ use crate::profile::{Thread, ThreadLabels, Unit};
 
 /// Encodes a request with all of the profile's events, unless the filter selects one.
 pub fn request(selection: &Selection) -> Result<Vec<u8>> {
-    let events = selection.of_each_event()?;
+    let events = selection.per_event()?;
     let parts = series(&events, ThreadDetail::Ids);
     Ok(encode(selection, &parts, ThreadDetail::Ids))
 }
@@ -57,13 +57,13 @@ fn encode(selection: &Selection, parts: &[Part], detail: ThreadDetail) -> Vec<u8
             profiles.push(profile(&mut tables, part, samples));
         }
     }
-    let resource_profiles = resources.into_iter().map(|((service, of), profiles)| {
+    let resource_profiles = resources.into_iter().map(|((service, labels), profiles)| {
         let scope = Some(Scope {
             name: env!("CARGO_PKG_NAME").into(),
             version: env!("CARGO_PKG_VERSION").into(),
         });
         ResourceProfiles {
-            resource: Some(resource(service, &of)),
+            resource: Some(resource(service, &labels)),
             scope_profiles: vec![ScopeProfiles { scope, profiles }],
         }
     });
@@ -123,16 +123,19 @@ fn thread_attributes(tables: &mut Tables, thread: &Thread, detail: ThreadDetail)
 }
 
 /// Builds the resource attributes. User-defined labels override built-in ones.
-fn resource(service: &str, of: &ThreadLabels) -> Resource {
-    let ours = [
+fn resource(service: &str, labels: &ThreadLabels) -> Resource {
+    let built_in = [
         (SERVICE_KEYS[0], service),
-        ("host.name", of.host),
-        ("process.linux.cgroup", of.cgroup),
-        ("systemd.unit", of.unit()),
-        ("container.id", of.container()),
+        ("host.name", labels.host),
+        ("process.linux.cgroup", labels.cgroup),
+        ("systemd.unit", labels.unit()),
+        ("container.id", labels.container()),
     ];
-    let users = of.labels.iter().map(|(key, value)| (&**key, &**value));
-    let known = ours.into_iter().chain(users).filter(|it| !it.1.is_empty());
+    let custom = labels.labels.iter().map(|(key, value)| (&**key, &**value));
+    let known = built_in
+        .into_iter()
+        .chain(custom)
+        .filter(|it| !it.1.is_empty());
     let attribute = |(key, value): (&str, &str)| KeyValue {
         key: key.into(),
         value: Some(text(value)),

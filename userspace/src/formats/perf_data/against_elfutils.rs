@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use crate::code::address::ElfAddress;
 use crate::code::image::Image;
-use crate::formats::Import;
+use crate::formats::ImportOptions;
 use crate::profile::{Detail, FileKind, StackEnd};
 
 const TESTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests");
@@ -22,14 +22,12 @@ const QUERY: &str = "create table t(a, b); create index i on t(b);
 #[derive(Debug)]
 struct Stack {
     frames: Vec<String>,
-    is_whole: bool,
+    is_complete: bool,
 }
 
-fn shell(folder: &Path, script: &str) -> String {
+fn shell(dir: &Path, script: &str) -> String {
     let mut command = Command::new("sh");
-    command
-        .args(["-ec", script, TESTS, QUERY])
-        .current_dir(folder);
+    command.args(["-ec", script, TESTS, QUERY]).current_dir(dir);
     let output = command.env_remove("DEBUGINFOD_URLS").output().unwrap();
     let errors = String::from_utf8_lossy(&output.stderr);
     assert!(
@@ -39,43 +37,46 @@ fn shell(folder: &Path, script: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn folder_with_unwinder() -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
+fn dir_with_unwinder() -> TempDir {
+    let dir = tempfile::tempdir().unwrap();
     shell(
-        folder.path(),
+        dir.path(),
         r#"gcc "$0/host/readers/unwind.c" -o unwind -ldw"#,
     );
-    folder
+    dir
 }
 
 /// Records a single-process command into `perf.data`, and returns elfutils' stacks.
-fn record(folder: &Path, environment: &str, command: &str) -> Vec<Stack> {
+fn record(dir: &Path, environment: &str, command: &str) -> Vec<Stack> {
     let perf = "perf record -q -N -o perf.data --no-bpf-event --per-thread \
         -e cpu-clock:u -c 500000 --call-graph dwarf,32768";
     let lines = shell(
-        folder,
+        dir,
         &format!("{environment} {perf} -- {command} >&2; ./unwind perf.data"),
     );
     let stack = |line: &str| {
         let mut frames: Vec<String> = line.split(' ').map(String::from).collect();
-        let is_whole = frames.pop().unwrap() == "whole";
-        Stack { frames, is_whole }
+        let is_complete = frames.pop().unwrap() == "whole";
+        Stack {
+            frames,
+            is_complete,
+        }
     };
     lines.lines().map(stack).collect()
 }
 
-fn our_stacks(folder: &Path) -> Vec<Stack> {
-    let file = fs::File::open(folder.join("perf.data")).unwrap();
-    let profile = super::read_file(file, &Import::new(Detail::Timeline)).unwrap();
+fn sysprof_stacks(dir: &Path) -> Vec<Stack> {
+    let file = fs::File::open(dir.join("perf.data")).unwrap();
+    let profile = super::read_file(file, &ImportOptions::new(Detail::Timeline)).unwrap();
     let stacks = profile.samples.iter().map(|sample| {
-        let places = profile.walk(sample.stack).map(|id| &profile.locations[id]);
-        let places = places.filter(|it| profile.files[it.file].kind != FileKind::Label);
+        let locations = profile.walk(sample.stack).map(|id| &profile.locations[id]);
+        let locations = locations.filter(|it| profile.files[it.file].kind != FileKind::Pseudo);
         let text = |it: &crate::profile::Location| {
             format!("{}+{:x}", profile.files[it.file].name(), it.offset)
         };
         Stack {
-            frames: places.map(text).collect(),
-            is_whole: sample.end == StackEnd::Whole,
+            frames: locations.map(text).collect(),
+            is_complete: sample.end == StackEnd::Complete,
         }
     });
     stacks.collect()
@@ -83,44 +84,52 @@ fn our_stacks(folder: &Path) -> Vec<Stack> {
 
 /// Asserts that no frame differs between the two unwinders. Returns the number of stacks that
 /// elfutils unwinds completely, and how many of those sysprof also does.
-fn compare(ours: &[Stack], theirs: &[Stack]) -> (usize, usize) {
-    assert_eq!(ours.len(), theirs.len());
+fn compare(sysprof: &[Stack], elfutils: &[Stack]) -> (usize, usize) {
+    assert_eq!(sysprof.len(), elfutils.len());
     let mut wrong = Vec::new();
-    for (ours, theirs) in ours.iter().zip(theirs) {
-        let is_right = match (ours.is_whole, theirs.is_whole) {
-            (true, true) => ours.frames == theirs.frames,
-            (false, true) => theirs.frames.starts_with(&ours.frames),
-            (true, false) => ours.frames.starts_with(&theirs.frames),
-            (false, false) => ours.frames.iter().zip(&theirs.frames).all(|(a, b)| a == b),
+    for (sysprof, elfutils) in sysprof.iter().zip(elfutils) {
+        let is_right = match (sysprof.is_complete, elfutils.is_complete) {
+            (true, true) => sysprof.frames == elfutils.frames,
+            (false, true) => elfutils.frames.starts_with(&sysprof.frames),
+            (true, false) => sysprof.frames.starts_with(&elfutils.frames),
+            (false, false) => sysprof
+                .frames
+                .iter()
+                .zip(&elfutils.frames)
+                .all(|(a, b)| a == b),
         };
         if !is_right {
-            wrong.push((ours, theirs));
+            wrong.push((sysprof, elfutils));
         }
     }
     assert!(
         wrong.is_empty(),
         "{} of {} differ: {:#?}",
         wrong.len(),
-        ours.len(),
+        sysprof.len(),
         &wrong[..wrong.len().min(3)]
     );
     let pairs = || {
-        ours.iter()
-            .zip(theirs)
-            .filter(|(_, theirs)| theirs.is_whole)
+        sysprof
+            .iter()
+            .zip(elfutils)
+            .filter(|(_, elfutils)| elfutils.is_complete)
     };
-    let whole = pairs().count();
+    let complete = pairs().count();
     // The count depends on the machine's speed and on how many samples perf lost.
-    assert!(whole > 0, "none of {} is complete", theirs.len());
-    (whole, pairs().filter(|(ours, _)| ours.is_whole).count())
+    assert!(complete > 0, "none of {} is complete", elfutils.len());
+    (
+        complete,
+        pairs().filter(|(sysprof, _)| sysprof.is_complete).count(),
+    )
 }
 
 #[test]
-fn every_stack_of_real_programs_is_that_of_elfutils() {
-    let folder = folder_with_unwinder();
-    let folder = folder.path();
+fn stacks_of_real_programs_match_elfutils() {
+    let dir = dir_with_unwinder();
+    let dir = dir.path();
     shell(
-        folder,
+        dir,
         r#"gcc -O2 "$0/programs/callers.c" -o callers; truncate -s 60M zeros"#,
     );
     for command in [
@@ -130,24 +139,20 @@ fn every_stack_of_real_programs_is_that_of_elfutils() {
         "./callers signal",
         "./callers registers",
     ] {
-        let theirs = record(folder, "WORK=0.15", command);
-        let (whole, also_ours) = compare(&our_stacks(folder), &theirs);
-        assert_eq!(also_ours, whole, "{command}");
+        let elfutils = record(dir, "WORK=0.15", command);
+        let (complete, matched) = compare(&sysprof_stacks(dir), &elfutils);
+        assert_eq!(matched, complete, "{command}");
     }
 }
 
 /// elfutils sees the library's CFI but sysprof does not, so it must unwind heuristically.
 #[test]
-fn a_real_library_that_has_lost_its_rows_gets_no_false_caller() {
-    let folder = folder_with_unwinder();
-    let folder = folder.path();
-    shell(folder, r#"cp "$(gcc -print-file-name=libsqlite3.so.0)" ."#);
-    let theirs = record(
-        folder,
-        r#"LD_LIBRARY_PATH="$PWD""#,
-        r#"sqlite3 :memory: "$1""#,
-    );
-    let path = folder.join("libsqlite3.so.0");
+fn a_real_library_without_cfi_gets_no_false_caller() {
+    let dir = dir_with_unwinder();
+    let dir = dir.path();
+    shell(dir, r#"cp "$(gcc -print-file-name=libsqlite3.so.0)" ."#);
+    let elfutils = record(dir, r#"LD_LIBRARY_PATH="$PWD""#, r#"sqlite3 :memory: "$1""#);
+    let path = dir.join("libsqlite3.so.0");
     let image = Image::trusted(path.clone());
     let file = fs::File::options().write(true).open(path).unwrap();
     let elf = image.elf().unwrap();
@@ -159,7 +164,7 @@ fn a_real_library_that_has_lost_its_rows_gets_no_false_caller() {
         file.write_all_at(&vec![0; section.size as usize], offset.0)
             .unwrap();
     }
-    let (whole, also_ours) = compare(&our_stacks(folder), &theirs);
-    println!("{also_ours} of {whole} stacks are complete without CFI");
-    assert!(also_ours * 4 > whole);
+    let (complete, matched) = compare(&sysprof_stacks(dir), &elfutils);
+    println!("{matched} of {complete} stacks are complete without CFI");
+    assert!(matched * 4 > complete);
 }

@@ -1,6 +1,6 @@
 //! Default names of perf events, and merging of an event's per-PMU instances on hybrid CPUs.
 
-use crate::formats::names::without_core_kind;
+use crate::formats::symbolic::strip_hybrid_pmu;
 use crate::profile::{EventKind, Name};
 
 pub const HARDWARE: u32 = 0;
@@ -51,10 +51,10 @@ const ACCESSES: [[&str; 2]; 3] = [
 ];
 
 /// Returns perf's name for a `type` and `config`, for files without event descriptions.
-pub fn usual_name(kind: u32, config: u64) -> String {
+pub fn default_name(kind: u32, config: u64) -> String {
     // On hybrid CPUs, the upper 32 bits of a generic event's config select the PMU.
     let number = config as u32 as usize;
-    let of_cache = || {
+    let cache_name = || {
         let access = ACCESSES.get(number >> 8 & 0xff)?.get(number >> 16)?;
         Some(format!("{}-{access}", CACHES.get(number & 0xff)?))
     };
@@ -63,7 +63,7 @@ pub fn usual_name(kind: u32, config: u64) -> String {
         SOFTWARE => SOFTWARE_NAMES
             .get(config as usize)
             .map(|name| name.to_string()),
-        CACHE => of_cache(),
+        CACHE => cache_name(),
         RAW => Some(format!("r{config:x}")),
         _ => None,
     };
@@ -72,31 +72,34 @@ pub fn usual_name(kind: u32, config: u64) -> String {
 
 /// Merges the per-PMU instances of each event, and returns each input's index in the result. Inputs
 /// with the same entry in `pmus` stay separate, so a repeated event is not counted twice.
-pub fn join_halves(events: &[EventKind], cores: &[u64]) -> (Vec<EventKind>, Vec<u8>) {
-    let mut joined: Vec<(EventKind, Vec<u64>)> = Vec::new();
-    let mut places = Vec::new();
-    for (event, &core) in events.iter().zip(cores) {
-        let whole = EventKind {
-            name: Name::new(&*without_core_kind(&event.name)),
+pub fn merge_hybrid(events: &[EventKind], pmus: &[u64]) -> (Vec<EventKind>, Vec<u8>) {
+    let mut merged: Vec<(EventKind, Vec<u64>)> = Vec::new();
+    let mut indices = Vec::new();
+    for (event, &pmu) in events.iter().zip(pmus) {
+        let generic = EventKind {
+            name: Name::new(&*strip_hybrid_pmu(&event.name)),
             ..event.clone()
         };
-        let is_other_half =
-            |(other, cores): &(EventKind, Vec<u64>)| *other == whole && !cores.contains(&core);
-        let place = joined.iter().position(is_other_half);
-        match place {
-            Some(place) => joined[place].1.push(core),
-            None => joined.push((whole, vec![core])),
+        let is_sibling =
+            |(other, pmus): &(EventKind, Vec<u64>)| *other == generic && !pmus.contains(&pmu);
+        let index = merged.iter().position(is_sibling);
+        match index {
+            Some(index) => merged[index].1.push(pmu),
+            None => merged.push((generic, vec![pmu])),
         }
-        places.push(place.unwrap_or(joined.len() - 1) as u8);
+        indices.push(index.unwrap_or(merged.len() - 1) as u8);
     }
     // An event that was opened on only one PMU keeps the PMU in its name.
-    for (event, &place) in events.iter().zip(&places) {
-        let (whole, cores) = &mut joined[usize::from(place)];
-        if cores.len() == 1 {
-            whole.name = event.name.clone();
+    for (event, &index) in events.iter().zip(&indices) {
+        let (generic, pmus) = &mut merged[usize::from(index)];
+        if pmus.len() == 1 {
+            generic.name = event.name.clone();
         }
     }
-    (joined.into_iter().map(|(event, _)| event).collect(), places)
+    (
+        merged.into_iter().map(|(event, _)| event).collect(),
+        indices,
+    )
 }
 
 #[cfg(test)]
@@ -114,12 +117,12 @@ mod tests {
             (RAW, 0x1c2, "r1c2"),
             (HARDWARE, 99, "0/0x63"),
         ] {
-            assert_eq!(usual_name(kind, config), name);
+            assert_eq!(default_name(kind, config), name);
         }
     }
 
     #[test]
-    fn only_the_halves_of_one_event_are_joined() {
+    fn only_per_pmu_instances_of_one_event_are_merged() {
         let event = |name: &str| EventKind {
             name: Name::new(name),
             unit: Unit::Events,
@@ -134,7 +137,7 @@ mod tests {
             "cycles",
             "cycles",
         ];
-        let (joined, places) = join_halves(&names.map(event), &[8, 4, 4, 8, 4, 0, 0]);
+        let (merged, indices) = merge_hybrid(&names.map(event), &[8, 4, 4, 8, 4, 0, 0]);
         let expected = [
             "cycles:Pu",
             "cpu_core/branches/",
@@ -142,7 +145,7 @@ mod tests {
             "cycles",
             "cycles",
         ];
-        assert_eq!(joined, expected.map(event));
-        assert_eq!(places, [0, 0, 1, 2, 2, 3, 4]);
+        assert_eq!(merged, expected.map(event));
+        assert_eq!(indices, [0, 0, 1, 2, 2, 3, 4]);
     }
 }

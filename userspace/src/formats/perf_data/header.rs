@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use bytes::Buf;
 use rustc_hash::FxHashMap;
 
-use super::events::{SOFTWARE, join_halves, usual_name};
+use super::events::{SOFTWARE, default_name, merge_hybrid};
 use crate::arch::Machine;
 use crate::formats::fields::{c_string, words};
 use crate::pipeline::perf_record::Layout;
@@ -45,14 +45,14 @@ const FLAG_SAMPLE_ID_ALL: u64 = 1 << 18;
 const FLAG_USE_CLOCKID: u64 = 1 << 25;
 const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
 /// The default of `kernel.perf_event_max_stack`.
-const USUAL_MAX_STACK: usize = 127;
+const DEFAULT_MAX_STACK: usize = 127;
 
 /// The `perf_event_attr` fields that identify an event and determine its record layout.
 #[derive(Clone)]
 pub struct Attribute {
     kind: u32,
     config: u64,
-    period_or_rate: u64,
+    period_or_freq: u64,
     flags: u64,
     clock_id: i32,
     pub layout: Layout,
@@ -68,7 +68,7 @@ impl Attribute {
         Self {
             kind: word(0) as u32,
             config: word(8),
-            period_or_rate: word(16),
+            period_or_freq: word(16),
             flags: word(40),
             clock_id: (word(88) >> 32) as i32,
             layout: Layout {
@@ -78,13 +78,13 @@ impl Attribute {
                 branch_sample_type: word(72),
                 user_registers: word(80),
                 max_frames: match (word(104) >> 32) as u16 {
-                    0 => USUAL_MAX_STACK,
-                    most => most.into(),
+                    0 => DEFAULT_MAX_STACK,
+                    max => max.into(),
                 },
                 // The two bits of `precise_ip`.
                 is_precise: word(40) >> 15 & 3 != 0,
                 // `perf inject` adds build ids without changing the attributes.
-                lacks_build_ids: false,
+                no_build_ids: false,
             },
             name: None,
             event: None,
@@ -105,24 +105,24 @@ impl Attribute {
     pub fn weight(&self, period: Option<u64>) -> u64 {
         match self.flags & FLAG_FREQUENCY {
             _ if self.is_clock() => 1,
-            0 => period.unwrap_or(self.period_or_rate.max(1)),
+            0 => period.unwrap_or(self.period_or_freq.max(1)),
             _ => period.unwrap_or(1),
         }
     }
 
     /// Identifies the PMU: by the upper half of `config` for generic events, otherwise by type.
-    fn core_kind(&self) -> u64 {
+    fn pmu(&self) -> u64 {
         self.config & !0xffff_ffff | u64::from(self.kind)
     }
 
     fn describe(&self) -> EventKind {
-        let usual_name = || Name::new(usual_name(self.kind, self.config));
+        let default_name = || Name::new(default_name(self.kind, self.config));
         let period = match self.flags & FLAG_FREQUENCY {
-            0 => self.period_or_rate,
-            _ => 1_000_000_000 / self.period_or_rate.max(1),
+            0 => self.period_or_freq,
+            _ => 1_000_000_000 / self.period_or_freq.max(1),
         };
         EventKind {
-            name: self.name.clone().unwrap_or_else(usual_name),
+            name: self.name.clone().unwrap_or_else(default_name),
             unit: if self.is_clock() {
                 Unit::Samples
             } else {
@@ -208,9 +208,9 @@ impl Header {
             "its events have too many ids"
         );
         let mut attribute = Attribute::parse(bytes);
-        let shown = self.attributes.iter().filter(|other| other.event.is_some());
+        let sampled = self.attributes.iter().filter(|other| other.event.is_some());
         let is_dummy = (attribute.kind, attribute.config) == (SOFTWARE, DUMMY);
-        attribute.event = (!is_dummy).then_some(shown.count() as u8);
+        attribute.event = (!is_dummy).then_some(sampled.count() as u8);
         let index = self.attributes.len();
         self.ids.extend(words(ids).map(|id| (id, index)));
         self.attributes.push(attribute);
@@ -302,7 +302,7 @@ impl Header {
         (self.attributes.iter()).any(|it| it.layout.sample_type & u64::from(field) != 0)
     }
 
-    pub fn has_chains(&self) -> bool {
+    pub fn has_callchains(&self) -> bool {
         self.samples_have(abi::PERF_SAMPLE_CALLCHAIN)
     }
 
@@ -316,16 +316,16 @@ impl Header {
     }
 
     /// Returns whether `PERF_FORMAT_LOST` is set, which lets perf read the kernel's loss totals.
-    pub fn sums_losses(&self) -> bool {
+    pub fn has_format_lost(&self) -> bool {
         (self.attributes.iter())
             .any(|it| it.layout.read_format & u64::from(abi::PERF_FORMAT_LOST) != 0)
     }
 
     /// Returns the profile's events, and the index among them of each [`Attribute::event`].
     pub fn events(&self) -> (Vec<EventKind>, Vec<u8>) {
-        let shown = self.attributes.iter().filter(|it| it.event.is_some());
-        let events: Vec<_> = shown.clone().map(Attribute::describe).collect();
-        let cores: Vec<_> = shown.map(Attribute::core_kind).collect();
-        join_halves(&events, &cores)
+        let sampled = self.attributes.iter().filter(|it| it.event.is_some());
+        let events: Vec<_> = sampled.clone().map(Attribute::describe).collect();
+        let pmus: Vec<_> = sampled.map(Attribute::pmu).collect();
+        merge_hybrid(&events, &pmus)
     }
 }

@@ -9,35 +9,36 @@ use nix::sys::stat::makedev;
 use rustc_hash::FxHashMap;
 
 use super::header::Header;
-use crate::code::image::{Contents, Image, JitMap, VDSO, is_jitdump, open_plain};
+use crate::code::image::{Contents, Image, JitMap, VDSO, is_jitdump, open_regular};
 use crate::code::symbols;
-use crate::formats::import::Import;
+use crate::formats::import::ImportOptions;
 use crate::pipeline::event::{Backing, Mapping};
-use crate::pipeline::perf_record::MapLine;
-use crate::profile::{Anchor, FileKind, Info, Profile, Stamp, SymbolStatus};
+use crate::pipeline::perf_record::MapEntry;
+use crate::profile::{FileIdentity, FileKind, Info, Profile, RelocSymbol, SymbolStatus};
 use crate::record::source::file_path;
 
 /// Path of the kernel's mmap record, where the relocation symbol's name is appended to it.
 const KALLSYMS: &[u8] = b"[kernel.kallsyms]";
 
 pub struct LocalFiles {
-    import: Import,
+    import: ImportOptions,
     /// Opened images by path and build id.
     images: FxHashMap<(PathBuf, Vec<u8>), Weak<Image>>,
     jit_maps: FxHashMap<u32, Arc<JitMap>>,
-    kernel: Option<MapLine>,
+    kernel: Option<MapEntry>,
     pub has_build_ids: bool,
 }
 
 /// Returns whether the recorded hostname and kernel release, where present, match this machine.
 fn is_this_machine(info: &Info) -> bool {
-    let agrees = |theirs: &str, ours: &std::ffi::OsStr| theirs.is_empty() || ours == theirs;
+    let matches =
+        |recorded: &str, local: &std::ffi::OsStr| recorded.is_empty() || local == recorded;
     nix::sys::utsname::uname()
-        .is_ok_and(|it| agrees(&info.host, it.nodename()) && agrees(&info.kernel, it.release()))
+        .is_ok_and(|it| matches(&info.host, it.nodename()) && matches(&info.kernel, it.release()))
 }
 
 impl LocalFiles {
-    pub fn new(import: &Import) -> Self {
+    pub fn new(import: &ImportOptions) -> Self {
         Self {
             import: import.clone(),
             images: FxHashMap::default(),
@@ -48,7 +49,7 @@ impl LocalFiles {
     }
 
     /// Resolves an mmap record to user code. Returns `None` for data and kernel mappings.
-    pub fn mapping(&mut self, pid: u32, line: MapLine, header: &Header) -> Option<Mapping> {
+    pub fn mapping(&mut self, pid: u32, line: MapEntry, header: &Header) -> Option<Mapping> {
         if line.path.starts_with(KALLSYMS) {
             self.kernel = Some(line);
             return None;
@@ -70,7 +71,7 @@ impl LocalFiles {
         let new_map = || Arc::new(JitMap::recorded(pid, started()));
         let backing = match path.or(is_vdso.then_some(Path::new(VDSO))) {
             Some(path) if is_jitdump(path) => {
-                let dump = open_plain(path)
+                let dump = open_regular(path)
                     .ok()
                     .filter(|_| is_this_machine(&header.info))?;
                 self.jit_maps
@@ -80,7 +81,7 @@ impl LocalFiles {
                 return None;
             }
             Some(path) => Backing::Image(self.image(path, &line, header)),
-            None => Backing::Generated(self.jit_maps.entry(pid).or_insert_with(new_map).clone()),
+            None => Backing::Jit(self.jit_maps.entry(pid).or_insert_with(new_map).clone()),
         };
         Some(Mapping {
             range: line.start..line.end,
@@ -89,7 +90,7 @@ impl LocalFiles {
         })
     }
 
-    fn image(&mut self, path: &Path, line: &MapLine, header: &Header) -> Arc<Image> {
+    fn image(&mut self, path: &Path, line: &MapEntry, header: &Header) -> Arc<Image> {
         let listed = header
             .build_ids
             .get(&line.path)
@@ -104,7 +105,7 @@ impl LocalFiles {
             let is_replaced = build_id.is_empty()
                 && (self.import.predates(path, None) || has_other_inode(path, line, &header.info));
             let image = Arc::new(match is_replaced {
-                true => Image::held(path.into(), Err(SymbolStatus::Changed)),
+                true => Image::opened(path.into(), Err(SymbolStatus::Changed)),
                 false => find(path, build_id, line, &header.info),
             });
             *known = Arc::downgrade(&image);
@@ -113,26 +114,26 @@ impl LocalFiles {
     }
 
     /// Lets the running kernel symbolize the kernel frames, if it is the recorded build.
-    pub fn place_kernel(&self, header: &Header, profile: &mut Profile) {
+    pub fn relocate_kernel(&self, header: &Header, profile: &mut Profile) {
         let is_kernel = |file: &crate::profile::File| file.kind == FileKind::Kernel;
         let (Some(id), Some(line)) = (profile.files.iter().position(is_kernel), &self.kernel)
         else {
             return;
         };
         // The offset is the symbol's address, or 0 if the kernel hid it.
-        let (symbol, then) = (&line.path[KALLSYMS.len()..], line.offset);
+        let (symbol, recorded) = (&line.path[KALLSYMS.len()..], line.offset);
         let file = &mut profile.files[id];
         file.build_id = header
             .build_ids
             .get(KALLSYMS)
             .unwrap_or(&line.build_id)
             .clone();
-        let anchor = if symbol == Anchor::Text.symbol() {
-            Anchor::Text
+        let reloc = if symbol == RelocSymbol::Text.name() {
+            RelocSymbol::Text
         } else {
-            Anchor::Stext
+            RelocSymbol::Stext
         };
-        file.stamp = Stamp::of_kernel(anchor, then);
+        file.identity = FileIdentity::of_kernel(reloc, recorded);
         let running = symbols::running_kernel();
         let is_running = if file.build_id.is_empty() || running.build_id.is_empty() {
             // Old pipe-mode recordings have no kernel release, and could come from any kernel.
@@ -140,15 +141,15 @@ impl LocalFiles {
         } else {
             file.build_id.starts_with(&running.build_id)
         };
-        let now = is_running
+        let current = is_running
             .then(|| symbols::kernel_address(symbol))
             .flatten();
-        let Some(now) = now.filter(|_| then != 0) else {
+        let Some(current) = current.filter(|_| recorded != 0) else {
             return;
         };
-        file.stamp = running.stamp;
+        file.identity = running.identity;
         profile.info.boot_id = symbols::boot_id();
-        if now != then {
+        if current != recorded {
             // KASLR moved the kernel. Relocate its addresses; those in modules cannot be recovered.
             let in_kernel = profile
                 .locations
@@ -156,30 +157,30 @@ impl LocalFiles {
                 .filter(|it| it.file.index() == id);
             for location in in_kernel {
                 let is_core = (line.start..line.end).contains(&location.offset);
-                let moved = location.offset.wrapping_sub(then).wrapping_add(now);
+                let moved = location.offset.wrapping_sub(recorded).wrapping_add(current);
                 location.offset = if is_core { moved } else { 0 };
             }
         }
     }
 }
 
-fn find(path: &Path, build_id: Vec<u8>, line: &MapLine, info: &Info) -> Image {
+fn find(path: &Path, build_id: Vec<u8>, line: &MapEntry, info: &Info) -> Image {
     let cached = in_perf_cache(&build_id);
     let is_unchecked = build_id.is_empty() && !is_this_machine(info);
-    let image = Image::recorded(path.into(), build_id.clone(), Stamp::Unknown);
+    let image = Image::recorded(path.into(), build_id.clone(), FileIdentity::Unknown);
     if is_unchecked && image.elf().is_ok() && !has_segment(&image, line) {
-        return Image::held(path.into(), Err(SymbolStatus::Changed));
+        return Image::opened(path.into(), Err(SymbolStatus::Changed));
     }
     let copy = cached
         .filter(|_| image.elf().is_err())
-        .and_then(|copy| open_plain(copy).ok());
-    let copy = copy.map(|file| Image::held(path.into(), Ok(Contents::from(file))));
+        .and_then(|copy| open_regular(copy).ok());
+    let copy = copy.map(|file| Image::opened(path.into(), Ok(Contents::from(file))));
     copy.filter(|copy| copy.elf().is_ok_and(|elf| elf.has_build_id(&build_id)))
         .unwrap_or(image)
 }
 
 /// Detects a replaced file. Devices must match, since overlayfs's `stat` and mmap numbers differ.
-fn has_other_inode(path: &Path, line: &MapLine, info: &Info) -> bool {
+fn has_other_inode(path: &Path, line: &MapEntry, info: &Info) -> bool {
     let device = makedev(line.device.0.into(), line.device.1.into());
     let differs = |it: std::fs::Metadata| it.dev() == device && it.ino() != line.inode;
     !info.host.is_empty() && is_this_machine(info) && path.metadata().is_ok_and(differs)
@@ -194,7 +195,7 @@ fn in_perf_cache(build_id: &[u8]) -> Option<PathBuf> {
 }
 
 /// Returns whether a segment matches the mapping: the only check possible without a build id.
-fn has_segment(image: &Image, line: &MapLine) -> bool {
+fn has_segment(image: &Image, line: &MapEntry) -> bool {
     // The file does not record the page size, so try each common one.
     [4 << 10, 16 << 10, 64 << 10].into_iter().any(|page| {
         let pages = |bytes: Range<u64>| bytes.start / page..bytes.end.div_ceil(page);
@@ -212,14 +213,14 @@ mod tests {
     use crate::profile::Name;
 
     #[test]
-    fn another_inode_tells_of_a_replaced_file_only_on_the_recording_machine() {
+    fn inodes_are_compared_only_on_the_recording_machine() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let metadata = file.path().metadata().unwrap();
         let is_replaced = |host: &[u8], inode| {
-            let line = MapLine {
+            let line = MapEntry {
                 device: (major(metadata.dev()) as u32, minor(metadata.dev()) as u32),
                 inode,
-                ..MapLine::default()
+                ..MapEntry::default()
             };
             let info = Info {
                 host: Name::new(host),

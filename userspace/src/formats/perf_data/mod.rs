@@ -16,7 +16,7 @@ use std::io::{Read, Seek, SeekFrom};
 
 use anyhow::{Result, ensure};
 
-use super::import::Import;
+use super::import::ImportOptions;
 use crate::profile::{Name, Profile};
 use header::Header;
 use records::End;
@@ -25,19 +25,19 @@ use replay::Replay;
 pub const MAGIC: &[u8; 8] = b"PERFILE2";
 /// The magic as a big-endian machine writes it.
 pub const SWAPPED_MAGIC: &[u8; 8] = b"2ELIFREP";
-const STREAM_HEADER_BYTES: u64 = 16;
+const PIPE_HEADER_BYTES: u64 = 16;
 
 /// Returns whether `head` starts with a pipe-mode header. Such input needs no seeking.
-pub fn is_stream(head: &[u8]) -> bool {
-    head.get(8..16) == Some(&STREAM_HEADER_BYTES.to_le_bytes())
+pub fn is_pipe(head: &[u8]) -> bool {
+    head.get(8..16) == Some(&PIPE_HEADER_BYTES.to_le_bytes())
 }
 
-pub fn read_stream(mut input: impl Read, import: &Import) -> Result<Profile> {
-    input.read_exact(&mut [0; STREAM_HEADER_BYTES as usize])?;
+pub fn read_pipe(mut input: impl Read, import: &ImportOptions) -> Result<Profile> {
+    input.read_exact(&mut [0; PIPE_HEADER_BYTES as usize])?;
     read_data(Header::default(), input, true, import)
 }
 
-pub fn read_file(mut file: File, import: &Import) -> Result<Profile> {
+pub fn read_file(mut file: File, import: &ImportOptions) -> Result<Profile> {
     let (header, data) = Header::read(&file)?;
     let length = file.metadata()?.len();
     ensure!(data.start <= length, "it is truncated before its data");
@@ -56,12 +56,12 @@ fn read_data(
     header: Header,
     data: impl Read,
     is_finished: bool,
-    import: &Import,
+    import: &ImportOptions,
 ) -> Result<Profile> {
     let mut replay = Replay::new(header, import);
-    let end = records::for_each(data, &import.budget, |record| replay.take(record))?;
+    let end = records::for_each(data, &import.budget, |record| replay.process(record))?;
     let mut profile = replay.finish()?;
-    if end == End::Early || !is_finished {
+    if end == End::Truncated || !is_finished {
         profile.info.incomplete = Name::new(
             "The recording is truncated or damaged (was perf killed?): only its start was read.",
         );

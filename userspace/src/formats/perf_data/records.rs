@@ -35,11 +35,11 @@ pub struct Record<'a> {
 pub enum End {
     Clean,
     /// Inside a record, or at a record with an invalid size.
-    Early,
+    Truncated,
 }
 
 enum Next<'a> {
-    Whole(Record<'a>),
+    Complete(Record<'a>),
     Partial,
     Invalid,
 }
@@ -61,7 +61,7 @@ fn next<'a>(bytes: &mut &'a [u8]) -> Next<'a> {
         return Next::Partial;
     };
     *bytes = fields;
-    Next::Whole(Record { kind, misc, body })
+    Next::Complete(Record { kind, misc, body })
 }
 
 /// Calls `visit` for every record, in file order.
@@ -70,7 +70,7 @@ pub fn for_each(
     budget: &Budget,
     mut visit: impl FnMut(Record) -> Result<()>,
 ) -> Result<End> {
-    let mut unpacker = Unpacker::new(budget)?;
+    let mut decompressor = Decompressor::new(budget)?;
     let mut buffer = Vec::with_capacity(2 * CHUNK_BYTES);
     while input
         .by_ref()
@@ -81,20 +81,20 @@ pub fn for_each(
         let mut rest = &buffer[..];
         loop {
             let record = match next(&mut rest) {
-                Next::Whole(record) => record,
+                Next::Complete(record) => record,
                 Next::Partial => break,
-                Next::Invalid => return Ok(End::Early),
+                Next::Invalid => return Ok(End::Truncated),
             };
             let mut fields = record.body;
             match record.kind {
-                COMPRESSED => unpacker.unpack(record.body, &mut visit)?,
+                COMPRESSED => decompressor.decompress(record.body, &mut visit)?,
                 COMPRESSED2 => {
-                    let packed = fields
+                    let compressed = fields
                         .try_get_u64_le()
                         .ok()
                         .and_then(|size| fields.get(..size.try_into().ok()?));
-                    unpacker.unpack(
-                        packed.context("a compressed record is damaged")?,
+                    decompressor.decompress(
+                        compressed.context("a compressed record is damaged")?,
                         &mut visit,
                     )?;
                 }
@@ -110,9 +110,9 @@ pub fn for_each(
         }
         buffer.drain(..buffer.len() - rest.len());
     }
-    match buffer.is_empty() && unpacker.buffer.is_empty() {
+    match buffer.is_empty() && decompressor.buffer.is_empty() {
         true => Ok(End::Clean),
-        false => Ok(End::Early),
+        false => Ok(End::Truncated),
     }
 }
 
@@ -124,14 +124,14 @@ fn skip(count: Option<u64>, buffered: &mut &[u8], input: impl Read) -> io::Resul
     .map(drop)
 }
 
-struct Unpacker {
+struct Decompressor {
     decoder: Decoder<'static>,
     /// Decompressed bytes that do not yet form a complete record.
     buffer: Vec<u8>,
     budget: Budget,
 }
 
-impl Unpacker {
+impl Decompressor {
     fn new(budget: &Budget) -> Result<Self> {
         let mut decoder = Decoder::new()?;
         decoder.set_parameter(DParameter::WindowLogMax(MAX_WINDOW_LOG))?;
@@ -142,24 +142,24 @@ impl Unpacker {
         })
     }
 
-    fn unpack(
+    fn decompress(
         &mut self,
-        packed: &[u8],
+        compressed: &[u8],
         visit: &mut impl FnMut(Record) -> Result<()>,
     ) -> Result<()> {
         const DAMAGED: &str = "its compressed data is damaged";
-        let mut input = InBuffer::around(packed);
+        let mut input = InBuffer::around(compressed);
         loop {
             self.buffer.reserve(CHUNK_BYTES);
             let before = self.buffer.len();
             let mut output = OutBuffer::around_pos(&mut self.buffer, before);
             self.decoder.run(&mut input, &mut output).context(DAMAGED)?;
-            let is_drained = input.pos() == packed.len() && output.pos() < output.capacity();
+            let is_drained = input.pos() == compressed.len() && output.pos() < output.capacity();
             (self.budget).spend(Resource::PerfRecords, self.buffer.len() - before)?;
             let mut rest = &self.buffer[..];
             loop {
                 match next(&mut rest) {
-                    Next::Whole(record) => visit(record)?,
+                    Next::Complete(record) => visit(record)?,
                     other => {
                         ensure!(matches!(other, Next::Partial), DAMAGED);
                         break;

@@ -10,31 +10,31 @@ use super::header::{Attribute, Header};
 use super::local_files::LocalFiles;
 use super::records::Record;
 use crate::code::cache::IdleLimit;
-use crate::code::symbols::{Patience, Symbolizer};
+use crate::code::symbols::{SymbolizeMode, Symbolizer};
 use crate::formats::fields::words;
-use crate::formats::import::{Import, note_missing_build_ids};
+use crate::formats::import::{ImportOptions, note_missing_build_ids};
 use crate::formats::limits::{Budget, Resource};
-use crate::formats::names::NO_CALL_STACKS;
+use crate::formats::symbolic::NO_CALL_STACKS;
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::{Batch, Cause, EventData};
-use crate::pipeline::perf_record::{Dated, Layout, Notice};
+use crate::pipeline::perf_record::{Layout, SideBandRecord, TimedRecord};
 use crate::profile::{Detail, File, FileKind, Info, KERNEL, Losses, Name, Profile, Totals};
 use crate::sys::perf::abi;
 
 const CALLCHAIN_DEFERRED: u32 = 22;
-const FIRST_OF_PERF_ITSELF: u32 = 64;
+const USER_TYPE_START: u32 = 64;
 const HEADER_ATTR: u32 = 64;
 const HEADER_BUILD_ID: u32 = 67;
 const FINISHED_ROUND: u32 = 68;
 const HEADER_FEATURE: u32 = 80;
 /// Flag on a `LOST_SAMPLES` record for samples that a BPF filter dropped on purpose.
-const MISC_FILTERED: u16 = 1 << 15;
+const MISC_LOST_SAMPLES_BPF: u16 = 1 << 15;
 
 /// In `branch_sample_type`, for `--call-graph lbr`.
 const BRANCH_CALL_STACK: u64 = 1 << 11;
 
 /// Queue limit, for old files without rounds. When it is exceeded, the older half is flushed.
-const MAX_WAITING_BYTES: usize = 256 << 20;
+const MAX_QUEUED_BYTES: usize = 256 << 20;
 /// Limit on files that stay open after their last mapping is removed.
 const IDLE_LIMIT: IdleLimit = IdleLimit {
     files: 256,
@@ -49,13 +49,13 @@ pub struct Replay {
     pipeline: Option<Pipeline>,
     symbolizer: Symbolizer,
     totals: Option<Totals>,
-    waiting: Batch,
-    spare: Batch,
+    queued: Batch,
+    scratch: Batch,
     /// The current record, including its header.
     words: Vec<u64>,
     /// Latest timestamp so far. `round_end` is its value at the end of the previous round.
     latest: u64,
-    complete: u64,
+    round_end: u64,
     /// Timestamps of the first and last samples.
     span: Option<(u64, u64)>,
     losses: Losses,
@@ -63,10 +63,10 @@ pub struct Replay {
 }
 
 impl Replay {
-    pub fn new(header: Header, import: &Import) -> Self {
+    pub fn new(header: Header, import: &ImportOptions) -> Self {
         crate::sys::inherited::raise_file_limit();
-        let mut waiting = Batch::default();
-        waiting.push(0, 0, 0, EventData::Rename(Name::new("swapper")));
+        let mut queued = Batch::default();
+        queued.push(0, 0, 0, EventData::Comm(Name::new("swapper")));
         Self {
             header,
             budget: import.budget.clone(),
@@ -74,18 +74,18 @@ impl Replay {
             pipeline: None,
             symbolizer: Symbolizer::new(import.search.clone()),
             totals: (import.detail == Detail::Totals).then(Totals::default),
-            waiting,
-            spare: Batch::default(),
+            queued,
+            scratch: Batch::default(),
             words: Vec::new(),
             latest: 0,
-            complete: 0,
+            round_end: 0,
             span: None,
             losses: Losses::default(),
             lost_samples: 0,
         }
     }
 
-    pub fn take(
+    pub fn process(
         &mut self,
         Record {
             kind,
@@ -98,7 +98,7 @@ impl Replay {
                 "Deferred call chains are not read, so stacks lack their user frames: give the \
                  output of `perf script` instead.",
             ),
-            ..FIRST_OF_PERF_ITSELF => {
+            ..USER_TYPE_START => {
                 self.budget.spend(Resource::Records, 1)?;
                 self.words.clear();
                 self.words.push(u64::from(kind) | u64::from(misc) << 32);
@@ -108,15 +108,15 @@ impl Replay {
                         .info
                         .note("Some of its samples are damaged, and were left out.");
                 }
-                if self.waiting.bytes() > MAX_WAITING_BYTES {
-                    let events = &mut self.waiting.events;
+                if self.queued.bytes() > MAX_QUEUED_BYTES {
+                    let events = &mut self.queued.events;
                     events.sort_by_key(|event| event.time);
                     let middle = events[events.len() / 2].time;
                     self.feed(middle)?;
                 }
             }
             FINISHED_ROUND => {
-                let until = std::mem::replace(&mut self.complete, self.latest);
+                let until = std::mem::replace(&mut self.round_end, self.latest);
                 self.feed(until)?;
             }
             HEADER_ATTR => {
@@ -160,47 +160,49 @@ impl Replay {
     }
 
     fn decode(&mut self, kind: u32, misc: u16) -> Option<()> {
-        if kind == abi::PERF_RECORD_LOST_SAMPLES && misc & MISC_FILTERED == 0 {
+        if kind == abi::PERF_RECORD_LOST_SAMPLES && misc & MISC_LOST_SAMPLES_BPF == 0 {
             self.lost_samples = self.lost_samples.saturating_add(*self.words.get(1)?);
         }
         let attribute = self.attribute(kind == abi::PERF_RECORD_SAMPLE)?;
         if kind == abi::PERF_RECORD_SAMPLE {
             let (sample, event) = (attribute.layout.sample(&self.words)?, attribute.event?);
             let cause = Cause::Count(attribute.weight(sample.period));
-            sample.add_to(&mut self.waiting, event, cause);
+            sample.add_to(&mut self.queued, event, cause);
             let (first, last) = self.span.unwrap_or((u64::MAX, 0));
             self.span = Some((first.min(sample.time), last.max(sample.time)));
             self.latest = self.latest.max(sample.time);
             return Some(());
         }
-        let Dated {
+        let TimedRecord {
             time,
             pid,
             tid,
-            notice,
+            side_band,
         } = match attribute.has_sample_id_all() {
-            true => attribute.layout.notice(&self.words)?,
-            false => Dated {
+            true => attribute.layout.side_band(&self.words)?,
+            false => TimedRecord {
                 time: self.latest,
-                ..Layout::default().notice(&self.words)?
+                ..Layout::default().side_band(&self.words)?
             },
         };
         self.latest = self.latest.max(time);
-        match notice {
-            Notice::Map(line) => {
+        match side_band {
+            SideBandRecord::Map(line) => {
                 let mapping = self.files.mapping(pid, line, &self.header)?;
-                self.waiting.push(time, pid, tid, EventData::Map(mapping));
+                self.queued.push(time, pid, tid, EventData::Map(mapping));
             }
-            Notice::Change(data) => self.waiting.push(time, pid, tid, data),
-            Notice::Lost(count) => self.losses.overrun = self.losses.overrun.saturating_add(count),
-            Notice::Throttled => self.losses.throttles += 1,
+            SideBandRecord::Change(data) => self.queued.push(time, pid, tid, data),
+            SideBandRecord::Lost(count) => {
+                self.losses.overrun = self.losses.overrun.saturating_add(count)
+            }
+            SideBandRecord::Throttled => self.losses.throttles += 1,
         }
         Some(())
     }
 
     /// Feeds the pipeline events up to timestamp `until`, and keeps later ones queued.
     fn feed(&mut self, until: u64) -> Result<()> {
-        let (due, later) = (&mut self.waiting, &mut self.spare);
+        let (due, later) = (&mut self.queued, &mut self.scratch);
         for mut event in due.events.extract_if(.., |event| event.time > until) {
             if let EventData::Sample(sample) = &mut event.data {
                 let (kernel, user, stack) = sample.parts(&due.words);
@@ -220,9 +222,9 @@ impl Replay {
         due.clear();
         std::mem::swap(due, later);
 
-        let needs_times = pipeline.names_need_times();
+        let needs_timestamps = pipeline.needs_timestamps();
         let profile = pipeline.profile();
-        if let Some(totals) = self.totals.as_mut().filter(|_| !needs_times) {
+        if let Some(totals) = self.totals.as_mut().filter(|_| !needs_timestamps) {
             profile
                 .samples
                 .drain(..)
@@ -232,13 +234,13 @@ impl Replay {
     }
 
     pub fn finish(mut self) -> Result<Profile> {
-        let (events, places) = self.header.events();
+        let (events, indices) = self.header.events();
         ensure!(
             !events.is_empty(),
             "it lists no event that could be sampled"
         );
         self.feed(u64::MAX)?;
-        if self.span.is_some() && !self.header.has_chains() {
+        if self.span.is_some() && !self.header.has_callchains() {
             self.header.info.unwind = Name::new("none");
             self.header.info.note(NO_CALL_STACKS);
         }
@@ -255,7 +257,7 @@ impl Replay {
             self.header.info.note("Only the leader of a group sampled with :S is read: record without :S to see the others.");
         }
         // Since 6.1, perf appends loss totals that repeat the `LOST` records. Don't count both.
-        self.losses.overrun = match self.header.sums_losses() {
+        self.losses.overrun = match self.header.has_format_lost() {
             true => self.losses.overrun.max(self.lost_samples),
             false => self.losses.overrun.saturating_add(self.lost_samples),
         };
@@ -278,13 +280,14 @@ impl Replay {
             totals.prepend_to(&mut profile.samples);
         }
         for sample in &mut profile.samples {
-            sample.event = places[usize::from(sample.event)];
+            sample.event = indices[usize::from(sample.event)];
         }
-        self.files.place_kernel(&self.header, profile);
+        self.files.relocate_kernel(&self.header, profile);
         let profile = std::mem::take(profile);
         let end = (first + profile.info.duration).saturating_mul(1000);
-        Ok(self
-            .symbolizer
-            .name(pipeline.prepare_naming(profile, end), Patience::Final))
+        Ok(self.symbolizer.symbolize(
+            pipeline.prepare_symbolization(profile, end),
+            SymbolizeMode::Final,
+        ))
     }
 }

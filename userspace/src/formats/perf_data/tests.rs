@@ -13,7 +13,7 @@ const SAMPLE_TYPE: u32 = abi::PERF_SAMPLE_IP
     | abi::PERF_SAMPLE_ID
     | abi::PERF_SAMPLE_PERIOD
     | abi::PERF_SAMPLE_CALLCHAIN;
-const WHO: u64 = 7 | 7 << 32;
+const PID_TID: u64 = 7 | 7 << 32;
 
 pub fn words(words: &[u64]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_le_bytes()).collect()
@@ -29,22 +29,27 @@ fn attribute(config: u64) -> Vec<u8> {
     words(&[64 << 32, config, 100, SAMPLE_TYPE.into(), 0, 1 << 18, 0, 0])
 }
 
-fn notice(kind: u32, time: u64, body: &[u64], text: &str) -> Vec<u8> {
+fn side_band(kind: u32, time: u64, body: &[u64], text: &str) -> Vec<u8> {
     let text = format!("{text:\0<16}");
     record(
         kind,
-        &[&words(body), text.as_bytes(), &words(&[WHO, time, 1])].concat(),
+        &[&words(body), text.as_bytes(), &words(&[PID_TID, time, 1])].concat(),
     )
 }
 
 fn map(time: u64, path: &str) -> Vec<u8> {
-    notice(abi::PERF_RECORD_MMAP, time, &[WHO, 0x1000, 0x1000, 0], path)
+    side_band(
+        abi::PERF_RECORD_MMAP,
+        time,
+        &[PID_TID, 0x1000, 0x1000, 0],
+        path,
+    )
 }
 
 fn sample(time: u64, id: u64, period: u64) -> Vec<u8> {
     let body = [
         0x1100,
-        WHO,
+        PID_TID,
         time,
         id,
         period,
@@ -59,14 +64,14 @@ fn sample(time: u64, id: u64, period: u64) -> Vec<u8> {
 /// Returns records in which the second mmap is written one round after a sample that needs it.
 fn data() -> Vec<u8> {
     [
-        notice(abi::PERF_RECORD_COMM, 0, &[WHO], "app"),
+        side_band(abi::PERF_RECORD_COMM, 0, &[PID_TID], "app"),
         map(0, "/no/old"),
         sample(1000, 1, 10),
         sample(5000, 1, 30),
         record(68, &[]),
         map(3000, "/no/new"),
         sample(4000, 2, 1),
-        notice(abi::PERF_RECORD_LOST, 6000, &[1, 5], ""),
+        side_band(abi::PERF_RECORD_LOST, 6000, &[1, 5], ""),
         record(68, &[]),
     ]
     .concat()
@@ -74,7 +79,7 @@ fn data() -> Vec<u8> {
 
 const STACKS: &str = "app;new+0x200;new+0x100 30\napp;old+0x200;old+0x100 10\n";
 
-fn stream(data: &[u8]) -> Vec<u8> {
+fn pipe(data: &[u8]) -> Vec<u8> {
     let event = |config| record(64, &[attribute(config), words(&[config + 1])].concat());
     [&MAGIC[..], &words(&[16]), &event(0), &event(1), data].concat()
 }
@@ -114,16 +119,16 @@ fn compressed(data: &[u8]) -> Vec<u8> {
 /// The same records as a file and as a stream, plain and compressed.
 pub fn containers() -> [Vec<u8>; 4] {
     let (data, packed) = (data(), compressed(&data()));
-    [file(&data), stream(&data), file(&packed), stream(&packed)]
+    [file(&data), pipe(&data), file(&packed), pipe(&packed)]
 }
 
 fn read(bytes: &[u8]) -> Result<Profile> {
-    if is_stream(bytes) {
-        return read_stream(bytes, &Import::new(Detail::Timeline));
+    if is_pipe(bytes) {
+        return read_pipe(bytes, &ImportOptions::new(Detail::Timeline));
     }
     let mut file = tempfile::tempfile()?;
     file.write_all(bytes)?;
-    read_file(file, &Import::new(Detail::Timeline))
+    read_file(file, &ImportOptions::new(Detail::Timeline))
 }
 
 #[test]
@@ -144,13 +149,13 @@ fn every_container_gives_the_same_profile() {
         );
         assert_eq!(
             &*profile.info.host,
-            if is_stream(&bytes) { "" } else { "box" }
+            if is_pipe(&bytes) { "" } else { "box" }
         );
     }
 }
 
 #[test]
-fn the_halves_of_a_hybrid_processors_event_are_one() {
+fn hybrid_pmu_events_are_merged() {
     let event = |config, id| record(64, &[attribute(config), words(&[id])].concat());
     // Instructions, which has no samples, then cycles on two PMUs.
     let events = [event(1, 3), event(8 << 32, 1), event(4 << 32, 2)].concat();
@@ -161,23 +166,28 @@ fn the_halves_of_a_hybrid_processors_event_are_one() {
 }
 
 #[test]
-fn a_kernel_that_is_not_identified_is_not_named_by_the_running_one() {
+fn an_unidentified_kernel_is_not_symbolized() {
     const TEXT: u64 = 0xffff_ffff_8100_0000;
     let body = [u64::from(u32::MAX), TEXT, 1 << 24, TEXT];
-    let map = notice(abi::PERF_RECORD_MMAP, 0, &body, "[kernel.kallsyms]_stext\0");
+    let map = side_band(abi::PERF_RECORD_MMAP, 0, &body, "[kernel.kallsyms]_stext\0");
     let ip = TEXT + 0x10_0000;
     let mut sample = record(
         abi::PERF_RECORD_SAMPLE,
-        &words(&[ip, WHO, 1000, 1, 1, 2, abi::PERF_CONTEXT_KERNEL, ip]),
+        &words(&[ip, PID_TID, 1000, 1, 1, 2, abi::PERF_CONTEXT_KERNEL, ip]),
     );
     sample[4] = abi::PERF_RECORD_MISC_KERNEL as u8;
-    let profile = read(&stream(&[map, sample].concat())).unwrap();
+    let profile = read(&pipe(&[map, sample].concat())).unwrap();
     assert!(profile.info.boot_id.is_empty());
-    assert!(profile.functions.iter().all(|function| !function.named));
+    assert!(
+        profile
+            .functions
+            .iter()
+            .all(|function| !function.has_symbol)
+    );
 }
 
 #[test]
-fn a_precise_sample_ends_at_its_ip_and_a_guests_in_the_guest() {
+fn precise_and_guest_samples_get_the_right_leaf() {
     let mut precise = attribute(0);
     // The lower of the two bits of `precise_ip`.
     precise[41] |= 0x80;
@@ -186,7 +196,7 @@ fn a_precise_sample_ends_at_its_ip_and_a_guests_in_the_guest() {
     skidded[8..16].copy_from_slice(&words(&[0x1080]));
     let mut in_guest = sample(2000, 1, 30);
     in_guest[4] = abi::PERF_RECORD_MISC_GUEST_KERNEL as u8;
-    let name = notice(abi::PERF_RECORD_COMM, 0, &[WHO], "app");
+    let name = side_band(abi::PERF_RECORD_COMM, 0, &[PID_TID], "app");
     let data = [event, name, map(0, "/no/a"), skidded, in_guest].concat();
     let profile = read(&[&MAGIC[..], &words(&[16]), &data].concat()).unwrap();
     let folded = as_folded(&profile);
@@ -197,7 +207,7 @@ fn a_precise_sample_ends_at_its_ip_and_a_guests_in_the_guest() {
 }
 
 #[test]
-fn the_file_of_a_killed_perf_is_read_and_says_so() {
+fn an_unfinished_file_loads_with_a_warning() {
     let mut bytes = file(&data());
     bytes.truncate(280 + data().len() - 3);
     bytes[48..56].fill(0);
@@ -207,9 +217,9 @@ fn the_file_of_a_killed_perf_is_read_and_says_so() {
 }
 
 #[test]
-fn what_unpacks_past_the_limit_is_refused() {
+fn a_decompression_bomb_is_rejected() {
     // 0x70 bytes form records of an unknown type, and compress to almost nothing.
-    let error = read(&stream(&compressed(&vec![0x70; 64 << 20]))).unwrap_err();
+    let error = read(&pipe(&compressed(&vec![0x70; 64 << 20]))).unwrap_err();
     assert!(
         error.to_string().contains("10000 times its size"),
         "{error}"

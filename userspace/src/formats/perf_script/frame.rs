@@ -1,6 +1,6 @@
 //! Parses a `perf script` frame, `ADDRESS SYMBOL+0xOFFSET (FILE)`. Only the address is required.
 
-use super::heading::first_word;
+use super::header::first_word;
 use crate::code::symbols::demangle;
 use crate::profile::{Builder, File, FileKind, Function, KERNEL, LocationId, Name, UNKNOWN};
 
@@ -74,7 +74,7 @@ impl<'a> Frame<'a> {
     }
 
     /// Extracts the frame from the rest of a header line, dropping the surrounding fields.
-    pub fn in_heading(rest: &str) -> &str {
+    pub fn in_header(rest: &str) -> &str {
         // A branch's target follows the arrow.
         let rest = rest.split(" => ").next().unwrap_or(rest);
         // Skip the data address (which has its own symbol), the data source and the weights.
@@ -116,23 +116,23 @@ impl<'a> Frame<'a> {
             }
             _ => File::new(FileKind::Program, path),
         };
-        let is_named = !matches!(symbol, "" | UNKNOWN);
+        let has_symbol = !matches!(symbol, "" | UNKNOWN);
         let name = match file.kind {
-            FileKind::Jit if is_named => Name::new(symbol),
-            _ if is_named && symbol.starts_with('_') && !symbol.contains('@') => {
+            FileKind::Jit if has_symbol => Name::new(symbol),
+            _ if has_symbol && symbol.starts_with('_') && !symbol.contains('@') => {
                 demangle(symbol.as_bytes())
             }
-            _ if is_named => Name::new(symbol),
+            _ if has_symbol => Name::new(symbol),
             FileKind::Kernel => Name::new(KERNEL),
-            _ if file.short_name().is_empty() => return builder.label(UNKNOWN),
+            _ if file.short_name().is_empty() => return builder.pseudo_frame(UNKNOWN),
             _ => Name::new(format!("{}+{address:#x}", file.short_name())),
         };
         let function = Function {
             name,
             file: builder.file(file),
-            named: is_named,
+            has_symbol: has_symbol,
         };
-        builder.named_location(function, path == "inlined")
+        builder.symbolic_location(function, path == "inlined")
     }
 }
 
@@ -141,7 +141,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_symbol_and_the_file_are_told_apart() {
+    fn symbol_and_file_are_separated() {
         for (text, symbol, file) in [
             ("10 f(int (*)(char))", "f(int (*)(char))", ""),
             ("10 f+0x1 (app)", "f", "app"),
@@ -174,7 +174,7 @@ mod tests {
     }
 
     #[test]
-    fn a_heading_has_its_frame_among_other_fields() {
+    fn a_header_frame_is_found_among_other_fields() {
         let address = format!(" {:>16}", "55d0a1bb");
         for (before, after) in [
             ("", " insn: 48 83 c0 01"),
@@ -195,7 +195,7 @@ mod tests {
         ] {
             for frame in ["face", "face+0x1f", "face (/a)", "face+0x1f (/a)"] {
                 let rest = format!("{before}{address} {frame}{after}");
-                let found = Frame::parse(Frame::in_heading(&rest)).unwrap();
+                let found = Frame::parse(Frame::in_header(&rest)).unwrap();
                 assert_eq!(
                     (found.address, found.symbol),
                     (0x55d0_a1bb, "face"),

@@ -11,24 +11,24 @@
 //! sample, so the input is rejected.
 
 mod frame;
-mod heading;
-mod messages;
+mod header;
 mod samples;
 #[cfg(test)]
 pub mod tests;
+mod warnings;
 
 use std::io::BufRead;
 
 use anyhow::{Context, Result, bail};
 
-use super::import::Import;
+use super::import::ImportOptions;
 use super::limits::{Budget, Resource};
 use super::text::for_each_line;
 use crate::profile::Profile;
 use frame::Frame;
-use heading::{Heading, first_word};
-use messages::{Messages, find_warning};
-use samples::Samples;
+use header::{Header, first_word};
+use samples::SampleBuilder;
+use warnings::{WarningFilter, find_warning};
 
 const REMEDY: &str = "run `perf script` with its usual fields or at least -F tid,time,ip,sym, \
     and keep its standard error out of the file";
@@ -46,8 +46,8 @@ pub fn recognise(head: &[u8]) -> bool {
         }
         // Folded stacks may start with a frame such as `Thread 12 worker: idle`.
         let is_stack = line.contains(';');
-        if Heading::parse(line)
-            .is_some_and(|it| !is_stack || it.time.is_some() && !it.name.contains(';'))
+        if Header::parse(line)
+            .is_some_and(|it| !is_stack || it.time.is_some() && !it.comm.contains(';'))
         {
             return true;
         }
@@ -73,22 +73,22 @@ pub fn recognise(head: &[u8]) -> bool {
     false
 }
 
-pub fn read(input: impl BufRead, import: &Import) -> Result<Profile> {
-    let mut reader = Reader {
-        samples: Samples::new(import),
+pub fn read(input: impl BufRead, import: &ImportOptions) -> Result<Profile> {
+    let mut parser = Parser {
+        samples: SampleBuilder::new(import),
         budget: import.budget.clone(),
-        messages: Messages::default(),
+        warnings: WarningFilter::default(),
         state: State::Outside,
-        heading_style: None,
+        header_style: None,
         frame_style: None,
         blank_lines: 0,
     };
     for_each_line(input, &import.budget, |line, _| {
         let line = str::from_utf8(line).map_or_else(|_| String::from_utf8_lossy(line), Into::into);
-        let mut lines = reader.messages.filter(&line).into_iter().flatten();
-        lines.try_for_each(|line| reader.line(&line))
+        let mut lines = parser.warnings.filter(&line).into_iter().flatten();
+        lines.try_for_each(|line| parser.line(&line))
     })?;
-    reader.finish()
+    parser.finish()
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -103,8 +103,8 @@ enum State {
 
 /// The fields in the first header, used to tell headers from JIT frames such as `1190 JS: run`.
 #[derive(Clone, Copy, PartialEq)]
-struct HeadingStyle {
-    has_name: bool,
+struct HeaderStyle {
+    has_comm: bool,
     has_time: bool,
 }
 
@@ -118,19 +118,19 @@ struct FrameStyle {
     spacing: u32,
 }
 
-struct Reader {
-    samples: Samples,
+struct Parser {
+    samples: SampleBuilder,
     budget: Budget,
-    messages: Messages,
+    warnings: WarningFilter,
     state: State,
-    heading_style: Option<HeadingStyle>,
+    header_style: Option<HeaderStyle>,
     frame_style: Option<FrameStyle>,
     blank_lines: u32,
 }
 
-impl Reader {
-    fn line(&mut self, whole: &str) -> Result<()> {
-        let raw = whole.trim_ascii_end();
+impl Parser {
+    fn line(&mut self, untrimmed: &str) -> Result<()> {
+        let raw = untrimmed.trim_ascii_end();
         let line = raw.trim_ascii_start();
         if line.is_empty() {
             self.blank_lines = self.blank_lines.saturating_add(1);
@@ -147,9 +147,9 @@ impl Reader {
         }
         // perf starts a frame with a tab, which an editor may have expanded or removed.
         if !raw.starts_with('\t')
-            && let Some(heading) = self.parse_heading(whole.trim_ascii_start())
+            && let Some(header) = self.parse_header(untrimmed.trim_ascii_start())
         {
-            return self.heading(&heading);
+            return self.header(&header);
         }
         if self.state != State::InRecord
             && self.may_be_frame(raw)
@@ -167,41 +167,41 @@ impl Reader {
         } else if !line.starts_with("PERF_RECORD_") {
             self.state = State::Outside;
             if !line.starts_with('#') {
-                self.messages.skip(line);
+                self.warnings.skip(line);
             }
         }
         Ok(())
     }
 
-    fn parse_heading<'a>(&self, line: &'a str) -> Option<Heading<'a>> {
-        Heading::parse(line).filter(|heading| {
+    fn parse_header<'a>(&self, line: &'a str) -> Option<Header<'a>> {
+        Header::parse(line).filter(|header| {
             let fits =
-                |first: HeadingStyle| !first.has_time && first.has_name != heading.name.is_empty();
-            heading.time.is_some() || !line.starts_with("# ") && self.heading_style.is_none_or(fits)
+                |first: HeaderStyle| !first.has_time && first.has_comm != header.comm.is_empty();
+            header.time.is_some() || !line.starts_with("# ") && self.header_style.is_none_or(fits)
         })
     }
 
-    fn heading(&mut self, heading: &Heading) -> Result<()> {
+    fn header(&mut self, header: &Header) -> Result<()> {
         self.budget.spend(Resource::Records, 1)?;
         self.samples.end()?;
         // `-F +metric` repeats a sample's header for each metric.
-        if heading.event.starts_with("PERF_RECORD_") || heading.event == "metric" {
-            let lost = heading.rest.trim_ascii_start().strip_prefix("lost ");
+        if header.event.starts_with("PERF_RECORD_") || header.event == "metric" {
+            let lost = header.rest.trim_ascii_start().strip_prefix("lost ");
             self.samples
                 .add_lost(lost.and_then(|count| count.parse().ok()).unwrap_or(0));
             self.state = State::InRecord;
             return Ok(());
         }
         // Require a tid, or the number in a comm such as `pool 2` would be mistaken for it.
-        let tid = heading
+        let tid = header
             .tid
             .context("the sample has no thread id: give `perf script` -F +tid")?;
-        self.heading_style.get_or_insert(HeadingStyle {
-            has_name: !heading.name.is_empty(),
-            has_time: heading.time.is_some(),
+        self.header_style.get_or_insert(HeaderStyle {
+            has_comm: !header.comm.is_empty(),
+            has_time: header.time.is_some(),
         });
         self.state = State::InSample;
-        self.samples.begin(heading, tid)
+        self.samples.begin(header, tid)
     }
 
     /// Returns whether `raw` is formatted like a frame. Other lines may start with hex digits too.
@@ -229,9 +229,7 @@ impl Reader {
                 return Ok(false);
             };
             if self.state == State::Outside {
-                bail!(
-                    "it is a frame, but no sample header or other frame precedes it: {REMEDY}"
-                );
+                bail!("it is a frame, but no sample header or other frame precedes it: {REMEDY}");
             }
             self.frame_style = Some(FrameStyle {
                 has_tab: raw.starts_with('\t'),
@@ -244,13 +242,13 @@ impl Reader {
     }
 
     fn finish(mut self) -> Result<Profile> {
-        if let Some(line) = self.messages.unfinished() {
+        if let Some(line) = self.warnings.unfinished() {
             self.line(&line)?;
         }
         self.samples.end()?;
         let mut profile =
             (self.samples.finish()).with_context(|| format!("it holds no samples: {REMEDY}"))?;
-        let Messages { count, example, .. } = self.messages;
+        let WarningFilter { count, example, .. } = self.warnings;
         if count > 0 {
             profile.info.note(&format!(
                 "Lines that belong to no sample were skipped ({count} in all), such as `{example}`."

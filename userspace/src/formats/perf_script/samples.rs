@@ -4,10 +4,10 @@ use anyhow::{Result, ensure};
 use rustc_hash::FxHashMap;
 
 use super::frame::Frame;
-use super::heading::Heading;
-use crate::formats::import::Import;
+use super::header::Header;
+use crate::formats::import::ImportOptions;
 use crate::formats::limits::{Budget, MAX_DEPTH, Resource};
-use crate::formats::names;
+use crate::formats::symbolic;
 use crate::profile::{
     Builder, Detail, EMPTY_STACK, EventKind, LocationId, Name, Profile, Sample, Thread, ThreadId,
     Totals, UNKNOWN, Unit,
@@ -15,7 +15,7 @@ use crate::profile::{
 
 const MAX_EVENTS: usize = 255;
 
-pub struct Samples {
+pub struct SampleBuilder {
     builder: Builder,
     budget: Budget,
     totals: Option<Totals>,
@@ -29,21 +29,21 @@ pub struct Samples {
     sample: Option<Sample>,
     frames: Vec<LocationId>,
     /// The rest of the sample's header, which holds its only frame if no call chain follows.
-    heading_rest: String,
-    times: Times,
-    has_chains: bool,
+    header_rest: String,
+    times: Timestamps,
+    has_callchains: bool,
     has_frames: bool,
 }
 
 #[derive(Default)]
-struct Times {
+struct Timestamps {
     span: Option<(u64, u64)>,
     previous: u64,
     count: u64,
     backward_steps: u64,
 }
 
-impl Times {
+impl Timestamps {
     fn add(&mut self, time: u64) {
         let (first, last) = self.span.unwrap_or((time, time));
         self.span = Some((first.min(time), last.max(time)));
@@ -57,9 +57,9 @@ impl Times {
     }
 }
 
-impl Samples {
-    pub fn new(import: &Import) -> Self {
-        let mut builder = Builder::new(names::info("perf script"));
+impl SampleBuilder {
+    pub fn new(import: &ImportOptions) -> Self {
+        let mut builder = Builder::new(symbolic::info("perf script"));
         builder.profile.info.events.clear();
         Self {
             builder,
@@ -71,9 +71,9 @@ impl Samples {
             orphans: Vec::new(),
             sample: None,
             frames: Vec::new(),
-            heading_rest: String::new(),
-            times: Times::default(),
-            has_chains: false,
+            header_rest: String::new(),
+            times: Timestamps::default(),
+            has_callchains: false,
             has_frames: false,
         }
     }
@@ -83,23 +83,23 @@ impl Samples {
         losses.overrun = losses.overrun.saturating_add(count);
     }
 
-    pub fn begin(&mut self, heading: &Heading, tid: u32) -> Result<()> {
-        let event = self.event(heading)?;
+    pub fn begin(&mut self, header: &Header, tid: u32) -> Result<()> {
+        let event = self.event(header)?;
         let weight = match self.builder.profile.info.events[usize::from(event)].unit {
-            Unit::Events => heading.period.unwrap_or(1),
+            Unit::Events => header.period.unwrap_or(1),
             _ => 1,
         };
-        if let Some(time) = heading.time {
+        if let Some(time) = header.time {
             self.times.add(time);
         }
         self.sample = Some(Sample {
-            time: heading.time.unwrap_or(0),
+            time: header.time.unwrap_or(0),
             weight,
-            cpu: heading.cpu,
+            cpu: header.cpu,
             event,
-            ..Sample::new(self.thread(heading, tid), EMPTY_STACK)
+            ..Sample::new(self.thread(header, tid), EMPTY_STACK)
         });
-        heading.rest.clone_into(&mut self.heading_rest);
+        header.rest.clone_into(&mut self.header_rest);
         Ok(())
     }
 
@@ -113,7 +113,7 @@ impl Samples {
             "the stack is deeper than the limit of {MAX_DEPTH} frames"
         );
         self.frames.push(location);
-        self.has_chains = true;
+        self.has_callchains = true;
         Ok(true)
     }
 
@@ -121,14 +121,14 @@ impl Samples {
         if let Some(location) = self.frames.last_mut() {
             let profile = &self.builder.profile;
             let function = profile.locations[*location].frames[0].function;
-            *location = (self.builder).named_location(profile.functions[function].clone(), true);
+            *location = (self.builder).symbolic_location(profile.functions[function].clone(), true);
         }
     }
 
-    fn event(&mut self, heading: &Heading) -> Result<u8> {
-        let name = match heading.event {
+    fn event(&mut self, header: &Header) -> Result<u8> {
+        let name = match header.event {
             "" => "samples".into(),
-            name => names::without_core_kind(name),
+            name => symbolic::strip_hybrid_pmu(name),
         };
         let info = &mut self.builder.profile.info;
         if let Some(known) = info.events.iter().position(|event| *event.name == *name) {
@@ -138,14 +138,14 @@ impl Samples {
             info.events.len() < MAX_EVENTS,
             "it has more than the limit of {MAX_EVENTS} events"
         );
-        if heading.event.is_empty() {
+        if header.event.is_empty() {
             info.note(
                 "The text names no event, so all that were recorded count as one: give \
                  `perf script` -F +event.",
             );
         }
         let is_clock = name.starts_with("cpu-clock") || name.starts_with("task-clock");
-        let counts_samples = is_clock || heading.period.is_none();
+        let counts_samples = is_clock || header.period.is_none();
         info.events.push(EventKind {
             name: Name::new(&*name),
             unit: if counts_samples {
@@ -153,21 +153,21 @@ impl Samples {
             } else {
                 Unit::Events
             },
-            period_ns: heading.period.filter(|_| is_clock),
+            period_ns: header.period.filter(|_| is_clock),
         });
         Ok(info.events.len() as u8 - 1)
     }
 
-    fn thread(&mut self, heading: &Heading, tid: u32) -> ThreadId {
-        let key = (heading.pid, tid);
+    fn thread(&mut self, header: &Header, tid: u32) -> ThreadId {
+        let key = (header.pid, tid);
         if let Some((name, id)) = self.threads.get(&key)
-            && **name == *heading.name
+            && **name == *header.comm
         {
             return *id;
         }
-        let name = Name::new(heading.name);
+        let name = Name::new(header.comm);
         // By default perf prints only the tid, so the process is unknown.
-        let pid = heading.pid.unwrap_or(tid);
+        let pid = header.pid.unwrap_or(tid);
         if pid == tid {
             self.processes.insert(pid, name.clone());
         }
@@ -202,12 +202,12 @@ impl Samples {
             return Ok(());
         };
         if self.frames.is_empty() {
-            let rest = std::mem::take(&mut self.heading_rest);
-            let location = self.locate(Frame::in_heading(&rest))?;
+            let rest = std::mem::take(&mut self.header_rest);
+            let location = self.locate(Frame::in_header(&rest))?;
             self.has_frames |= location.is_some();
             self.frames
-                .push(location.unwrap_or_else(|| self.builder.label(UNKNOWN)));
-            self.heading_rest = rest;
+                .push(location.unwrap_or_else(|| self.builder.pseudo_frame(UNKNOWN)));
+            self.header_rest = rest;
         }
         while let Some(location) = self.frames.pop() {
             sample.stack = self.builder.stack(sample.stack, location);
@@ -248,10 +248,10 @@ impl Samples {
                  `perf script` -F +pid,+tid.",
             );
         }
-        if !self.has_chains {
+        if !self.has_callchains {
             info.unwind = Name::new("none");
             info.note(match self.has_frames {
-                true => names::NO_CALL_STACKS,
+                true => symbolic::NO_CALL_STACKS,
                 false => "The text has no addresses: give `perf script` -F +ip,+sym,+dso.",
             });
         }

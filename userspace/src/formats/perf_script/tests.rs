@@ -31,12 +31,12 @@ const STACKS: &str = "app;[unknown];libc.so.6+0x2000;parse(int);inner_[i];ksys_r
 
 fn parsed(text: &str) -> Profile {
     assert!(recognise(text.as_bytes()), "{text}");
-    read(text.as_bytes(), &Import::new(Detail::Timeline)).unwrap()
+    read(text.as_bytes(), &ImportOptions::new(Detail::Timeline)).unwrap()
 }
 
-fn refusal(text: &str) -> String {
+fn error_of(text: &str) -> String {
     assert!(recognise(text.as_bytes()), "{text}");
-    let outcome = read(text.as_bytes(), &Import::new(Detail::Totals));
+    let outcome = read(text.as_bytes(), &ImportOptions::new(Detail::Totals));
     format!("{:#}", outcome.unwrap_err())
 }
 
@@ -113,7 +113,7 @@ fn a_warning_at_any_byte_changes_nothing_but_the_notes() {
 }
 
 #[test]
-fn an_unknown_line_is_skipped_between_samples_and_refused_before_a_frame() {
+fn an_unknown_line_is_skipped_unless_frames_follow() {
     let sample = "a 1 cycles:\n\t1 f (/a)\n\t2 main (/a)\n\n";
     let profile = parsed(&format!(
         "[ perf record: done ]\n{sample}add 3 more\n{sample}"
@@ -126,7 +126,7 @@ fn an_unknown_line_is_skipped_between_samples_and_refused_before_a_frame() {
         b"Failed to open /opt/x, continuing without symbols\n"
     ));
     for rest in ["oops\n\t1 f (/a)\n", "\t1 f (/a)\n"] {
-        assert!(refusal(&format!("{sample}{rest}")).contains("no sample header"));
+        assert!(error_of(&format!("{sample}{rest}")).contains("no sample header"));
     }
 }
 
@@ -150,7 +150,7 @@ fn with_source_lines_the_inlined_mark_follows_its_frame() {
 }
 
 #[test]
-fn what_the_text_cannot_tell_is_noted() {
+fn missing_fields_produce_notes() {
     for (text, note) in [
         ("a 1 cycles: 1 f\nb 2 cycles: 1 f\n", "-F +pid"),
         ("a 1 1.000000: 1 f\n", "-F +event"),
@@ -165,16 +165,16 @@ fn what_the_text_cannot_tell_is_noted() {
 }
 
 #[test]
-fn too_few_fields_and_a_stack_past_the_limit_are_refused() {
-    assert!(refusal("app [001] 1.000000: cycles:\n").contains("-F +tid"));
-    assert!(refusal("app \n\t            118f add\n").contains("-F tid,time,ip,sym"));
-    assert!(refusal("             app 32628 \n").contains("-F tid,time,ip,sym"));
+fn too_few_fields_or_too_many_frames_are_rejected() {
+    assert!(error_of("app [001] 1.000000: cycles:\n").contains("-F +tid"));
+    assert!(error_of("app \n\t            118f add\n").contains("-F tid,time,ip,sym"));
+    assert!(error_of("             app 32628 \n").contains("-F tid,time,ip,sym"));
     let deep = format!("a 1 cycles:\n{}", "\t1 f (/a)\n".repeat(MAX_DEPTH + 1));
-    assert!(refusal(&deep).contains("deeper than the limit"));
+    assert!(error_of(&deep).contains("deeper than the limit"));
 }
 
 #[test]
-fn folded_stacks_are_not_mistaken_for_it() {
+fn folded_stacks_are_not_recognised() {
     for line in [
         "main;work 12",
         "worker 2 12",

@@ -9,11 +9,11 @@ use crate::profile::{Name, Profile, StackId};
 
 /// How much of a location is pruned, provided that one of its callers is kept.
 #[derive(Clone, Copy, PartialEq)]
-enum Cut {
+enum Prune {
     None,
     /// An inlined frame matched: the location keeps its outer frames and becomes the leaf.
     Callees,
-    Whole,
+    All,
 }
 
 pub fn prune(profile: &mut Profile, drop: &[u8], keep: &[u8], budget: &Budget) -> Result<()> {
@@ -24,18 +24,18 @@ pub fn prune(profile: &mut Profile, drop: &[u8], keep: &[u8], budget: &Budget) -
     for function in &profile.functions {
         let name = without_parameters(&function.name);
         budget.spend(Resource::Tokens, name.len() * tokens_per_byte)?;
-        is_dropped.push(function.named && dropped.is_match(name) && !kept.is_match(name));
+        is_dropped.push(function.has_symbol && dropped.is_match(name) && !kept.is_match(name));
     }
-    let mut cuts = Vec::new();
+    let mut actions = Vec::new();
     for location in &mut profile.locations {
         let frames = &mut location.frames;
-        cuts.push(
+        actions.push(
             match frames.iter().position(|it| is_dropped[it.function.index()]) {
-                None => Cut::None,
-                Some(0) => Cut::Whole,
+                None => Prune::None,
+                Some(0) => Prune::All,
                 Some(first) => {
                     frames.truncate(first);
-                    Cut::Callees
+                    Prune::Callees
                 }
             },
         );
@@ -46,13 +46,14 @@ pub fn prune(profile: &mut Profile, drop: &[u8], keep: &[u8], budget: &Budget) -
     let mut pruned: Vec<(StackId, bool)> = Vec::with_capacity(profile.stacks.len());
     for (id, node) in (0..).map(StackId).zip(&profile.stacks) {
         let parent = pruned.get(node.parent.index()).copied();
-        let (left, has_caller) = parent.unwrap_or((node.parent, false));
-        let cut = cuts[node.location.index()];
+        let (remaining, has_caller) = parent.unwrap_or((node.parent, false));
+        let action = actions[node.location.index()];
         let parent_is_leaf = has_caller
-            && (left != node.parent || cuts[profile.stacks[left].location.index()] != Cut::None);
-        pruned.push(match parent_is_leaf || has_caller && cut == Cut::Whole {
-            true => (left, true),
-            false => (id, has_caller || cut == Cut::None),
+            && (remaining != node.parent
+                || actions[profile.stacks[remaining].location.index()] != Prune::None);
+        pruned.push(match parent_is_leaf || has_caller && action == Prune::All {
+            true => (remaining, true),
+            false => (id, has_caller || action == Prune::None),
         });
     }
     for sample in &mut profile.samples {

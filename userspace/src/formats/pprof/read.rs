@@ -9,10 +9,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::messages as theirs;
 use super::prune::prune;
 use crate::code::symbols::{Symbolizer, demangle};
-use crate::formats::import::Import;
+use crate::formats::import::ImportOptions;
 use crate::formats::limits::{Budget, MAX_DEPTH, Resource};
-use crate::formats::names;
-use crate::formats::quantum::Quantum;
+use crate::formats::rounder::WeightRounder;
+use crate::formats::symbolic;
 use crate::profile::{
     Builder, EMPTY_STACK, EventKind, File, FileId, FileKind, Frame, Function, FunctionId, KERNEL,
     Location, LocationId, Name, Profile, Sample, StackEnd, StackId, Thread, ThreadId, UNKNOWN,
@@ -28,17 +28,17 @@ const MISSING_STRING: &str = "it refers to a string that is missing";
 const MAX_SAMPLE_TYPES: usize = 32;
 /// Go stacks shallower than this are complete. Go truncates at 32 frames or more, depending on
 /// version and profile type, and then omits a few runtime frames.
-const GO_UNCUT_DEPTH: usize = 24;
+const GO_MIN_TRUNCATED_DEPTH: usize = 24;
 
 /// Counts top-level fields, of which the last may be truncated. Returns `None` if not a `Profile`.
 fn count_fields(mut bytes: &[u8]) -> Option<usize> {
-    const NUMBER: u8 = 0;
-    const BYTES: u8 = 2;
+    const VARINT: u8 = 0;
+    const LEN: u8 = 2;
     let mut count = 0;
     while let Some(&key) = bytes.split_off_first() {
         let has_length = match (key >> 3, key & 7) {
-            (1..=6 | 11 | 13, BYTES) => true,
-            (7..=10 | 12..=15, NUMBER) => false,
+            (1..=6 | 11 | 13, LEN) => true,
+            (7..=10 | 12..=15, VARINT) => false,
             _ => return None,
         };
         count += 1;
@@ -57,7 +57,7 @@ pub fn recognise(head: &[u8]) -> bool {
     head.iter().any(|&byte| byte <= 8) && count_fields(head).is_some_and(|count| count >= 2)
 }
 
-pub fn read(input: impl Read, import: &Import) -> Result<Profile> {
+pub fn read(input: impl Read, import: &ImportOptions) -> Result<Profile> {
     let budget = &import.budget;
     let mut bytes = Vec::new();
     input.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
@@ -80,10 +80,10 @@ pub fn read(input: impl Read, import: &Import) -> Result<Profile> {
         (1..=MAX_SAMPLE_TYPES).contains(&message.sample_type.len()),
         "it has no sample types, or more than the limit of {MAX_SAMPLE_TYPES}"
     );
-    let mut reader = Reader {
+    let mut converter = Converter {
         message: &message,
         strings: message.string_table.iter().map(Name::new).collect(),
-        builder: Builder::new(names::info("pprof")),
+        builder: Builder::new(symbolic::info("pprof")),
         mappings: message.mapping.iter().map(|it| (it.id, it)).collect(),
         functions: message.function.iter().map(|it| (it.id, it)).collect(),
         files: FxHashMap::default(),
@@ -92,28 +92,28 @@ pub fn read(input: impl Read, import: &Import) -> Result<Profile> {
         budget,
     };
     for location in &message.location {
-        let ours = reader.location(location)?;
-        reader.locations.insert(location.id, ours);
-        budget.check_tables(&reader.builder.profile)?;
+        let id = converter.location(location)?;
+        converter.locations.insert(location.id, id);
+        budget.check_tables(&converter.builder.profile)?;
     }
-    reader.samples()?;
-    let info = &mut reader.builder.profile.info;
+    converter.samples()?;
+    let info = &mut converter.builder.profile.info;
     info.started = u64::try_from(message.time_nanos).unwrap_or(0) / 1_000_000_000;
     for &comment in &message.comment {
         // Recover the loss count from the comment that `pprof::write` adds.
-        let comment = reader.strings.get(comment as usize);
+        let comment = converter.strings.get(comment as usize);
         let lost = comment.and_then(|it| it.strip_suffix(" samples lost")?.parse().ok());
         info.losses.overrun = lost.unwrap_or(info.losses.overrun);
     }
     let seconds = u64::try_from(message.duration_nanos).unwrap_or(0) / 1_000_000_000;
     let ended = (info.started > 0).then_some(info.started + seconds);
-    let mut profile = reader.builder.profile;
+    let mut profile = converter.builder.profile;
     import.reject_rebuilt_programs(&mut profile, ended);
-    mark_whole_go_stacks(&mut profile);
+    mark_complete_go_stacks(&mut profile);
     let pattern = |index: i64| (message.string_table.get(index as usize)).context(MISSING_STRING);
     if message.drop_frames != 0 && !pattern(message.drop_frames)?.is_empty() {
         // Symbolize first, so that the patterns also match locally resolved symbols.
-        Symbolizer::new(import.search.clone()).improve(&mut profile);
+        Symbolizer::new(import.search.clone()).resymbolize(&mut profile);
         let (drop, keep) = (pattern(message.drop_frames)?, pattern(message.keep_frames)?);
         prune(&mut profile, drop, keep, budget)?;
     }
@@ -122,7 +122,7 @@ pub fn read(input: impl Read, import: &Import) -> Result<Profile> {
 
 /// Marks Go stacks as complete if their root is a goroutine entry point. Go omits `runtime.goexit`,
 /// so entry points are inferred from the stacks that are too shallow to have been truncated.
-fn mark_whole_go_stacks(profile: &mut Profile) {
+fn mark_complete_go_stacks(profile: &mut Profile) {
     let is_go = |frame: &Frame| {
         frame
             .source
@@ -143,15 +143,15 @@ fn mark_whole_go_stacks(profile: &mut Profile) {
         roots.push((depth + frames.len(), root));
     }
     let root = |sample: &Sample| roots.get(sample.stack.index()).copied().unwrap_or_default();
-    let uncut = profile
+    let shallow = profile
         .samples
         .iter()
         .map(root)
-        .filter(|it| it.0 < GO_UNCUT_DEPTH);
-    let entries: FxHashSet<FunctionId> = uncut.filter_map(|it| it.1).collect();
+        .filter(|it| it.0 < GO_MIN_TRUNCATED_DEPTH);
+    let entries: FxHashSet<FunctionId> = shallow.filter_map(|it| it.1).collect();
     for sample in &mut profile.samples {
         if root(sample).1.is_some_and(|it| entries.contains(&it)) {
-            sample.end = StackEnd::Whole;
+            sample.end = StackEnd::Complete;
         }
     }
 }
@@ -161,10 +161,10 @@ struct Column {
     index: usize,
     event: EventKind,
     multiplier: u64,
-    divider: Quantum,
+    divider: WeightRounder,
 }
 
-struct Reader<'a> {
+struct Converter<'a> {
     message: &'a theirs::Profile,
     strings: Vec<Name>,
     builder: Builder,
@@ -177,7 +177,7 @@ struct Reader<'a> {
     budget: &'a Budget,
 }
 
-impl Reader<'_> {
+impl Converter<'_> {
     fn string(&self, index: i64) -> Result<Name> {
         let string = self.strings.get(index as usize).cloned();
         string.context(MISSING_STRING)
@@ -187,13 +187,13 @@ impl Reader<'_> {
         if let Some(&known) = self.files.get(&mapping) {
             return Ok(known);
         }
-        let theirs = self.mappings.get(&mapping);
-        let path = self.string(theirs.map_or(0, |it| it.filename))?;
-        let build_id = self.string(theirs.map_or(0, |it| it.build_id))?;
+        let entry = self.mappings.get(&mapping);
+        let path = self.string(entry.map_or(0, |it| it.filename))?;
+        let build_id = self.string(entry.map_or(0, |it| it.build_id))?;
         let file = match &*path {
             _ if path.starts_with("[kernel") => File::new(FileKind::Kernel, KERNEL),
             _ if path.ends_with(".ko") => File::new(FileKind::Kernel, &*path),
-            path if names::is_label(path) => File::new(FileKind::Label, path),
+            path if symbolic::is_pseudo_frame(path) => File::new(FileKind::Pseudo, path),
             path if path.contains("/perf-") && path.ends_with(".map") => {
                 File::new(FileKind::Jit, path)
             }
@@ -211,23 +211,23 @@ impl Reader<'_> {
         Ok(id)
     }
 
-    fn location(&mut self, theirs: &theirs::Location) -> Result<LocationId> {
-        let file = self.file(theirs.mapping_id)?;
-        let mapping = self.mappings.get(&theirs.mapping_id);
+    fn location(&mut self, entry: &theirs::Location) -> Result<LocationId> {
+        let file = self.file(entry.mapping_id)?;
+        let mapping = self.mappings.get(&entry.mapping_id);
         let offset = mapping.map_or(0, |mapping| {
-            let into = theirs.address.wrapping_sub(mapping.memory_start);
+            let into = entry.address.wrapping_sub(mapping.memory_start);
             into.wrapping_add(mapping.file_offset)
         });
-        if theirs.line.is_empty() {
-            return Ok(self.unnamed_location(file, offset));
+        if entry.line.is_empty() {
+            return Ok(self.unresolved_location(file, offset));
         }
         ensure!(
-            theirs.line.len() < MAX_DEPTH,
+            entry.line.len() < MAX_DEPTH,
             "a location has more than the limit of {MAX_DEPTH} frames"
         );
-        self.budget.spend(Resource::Nodes, theirs.line.len())?;
-        let mut frames = Vec::with_capacity(theirs.line.len());
-        for line in theirs.line.iter().rev() {
+        self.budget.spend(Resource::Nodes, entry.line.len())?;
+        let mut frames = Vec::with_capacity(entry.line.len());
+        for line in entry.line.iter().rev() {
             let function = self.functions.get(&line.function_id);
             let &function = function.context("it refers to a function that is missing")?;
             let path = Some(self.string(function.filename)?).filter(|path| !path.is_empty());
@@ -247,37 +247,41 @@ impl Reader<'_> {
         Ok(LocationId::new(locations.len() - 1))
     }
 
-    fn function(&mut self, theirs: &theirs::Function, file: FileId) -> Result<FunctionId> {
-        if let Some(&known) = self.interned.get(&(theirs.id, file)) {
+    fn function(&mut self, entry: &theirs::Function, file: FileId) -> Result<FunctionId> {
+        if let Some(&known) = self.interned.get(&(entry.id, file)) {
             return Ok(known);
         }
-        let mut name = self.string(theirs.name)?;
+        let mut name = self.string(entry.name)?;
         if name.is_empty() {
-            name = self.string(theirs.system_name)?;
+            name = self.string(entry.system_name)?;
         }
         if name.is_empty() {
             name = Name::new(UNKNOWN);
         } else if name.starts_with("_Z") || name.starts_with("_R") {
             name = demangle(name.as_bytes());
         }
-        let named = !names::is_placeholder(&name);
-        let id = self.builder.function(Function { name, file, named });
-        self.interned.insert((theirs.id, file), id);
+        let has_symbol = !symbolic::is_placeholder(&name);
+        let id = self.builder.function(Function {
+            name,
+            file,
+            has_symbol,
+        });
+        self.interned.insert((entry.id, file), id);
         Ok(id)
     }
 
     /// Interns a location without lines. If it is in a binary, it is symbolized locally later.
-    fn unnamed_location(&mut self, id: FileId, offset: u64) -> LocationId {
+    fn unresolved_location(&mut self, id: FileId, offset: u64) -> LocationId {
         let file = &self.builder.profile.files[id];
         match file.kind {
             FileKind::Program if file.path.is_absolute() => self.builder.location(id, offset),
-            FileKind::Kernel => names::locate(
+            FileKind::Kernel => symbolic::locate(
                 &mut self.builder,
                 KERNEL.as_bytes(),
                 FileKind::Kernel,
                 false,
             ),
-            _ => self.builder.label(UNKNOWN),
+            _ => self.builder.pseudo_frame(UNKNOWN),
         }
     }
 
@@ -325,7 +329,7 @@ impl Reader<'_> {
                 period_ns,
             },
             multiplier,
-            divider: Quantum::new(unit, 0, divisor, 1),
+            divider: WeightRounder::new(unit, 0, divisor, 1),
         };
         let nanoseconds: u64 = match unit {
             "nanoseconds" => 1,
@@ -398,7 +402,9 @@ impl Reader<'_> {
             let stack = self.stack(&sample.location_id)?;
             for (event, column) in (0..).zip(&mut columns) {
                 let value = sample.value[column.index] as u64;
-                let weight = column.divider.take(value.saturating_mul(column.multiplier));
+                let weight = column
+                    .divider
+                    .round(value.saturating_mul(column.multiplier));
                 let count = match column.event.unit {
                     Unit::Samples => weight,
                     _ => counts.map_or(1, |index| sample.value[index] as u64),

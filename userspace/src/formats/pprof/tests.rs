@@ -7,7 +7,7 @@ use prost::Message;
 use super::messages::{Function, Line, Location, Mapping, Profile, Sample, ValueType};
 use super::*;
 use crate::analysis::{Filter, Quality, Selection};
-use crate::formats::Import;
+use crate::formats::ImportOptions;
 use crate::formats::testing::as_folded;
 use crate::profile::{
     Builder, Detail, EMPTY_STACK, File, FileKind, Name, SymbolStatus, Thread, Unit,
@@ -71,12 +71,12 @@ pub fn message() -> Profile {
 }
 
 fn read(bytes: &[u8]) -> anyhow::Result<crate::profile::Profile> {
-    super::read(bytes, &Import::new(Detail::Totals))
+    super::read(bytes, &ImportOptions::new(Detail::Totals))
 }
 
-fn named(bytes: &[u8]) -> anyhow::Result<crate::profile::Profile> {
+fn symbolized(bytes: &[u8]) -> anyhow::Result<crate::profile::Profile> {
     let mut profile = read(bytes)?;
-    crate::code::symbols::Symbolizer::default().improve(&mut profile);
+    crate::code::symbols::Symbolizer::default().resymbolize(&mut profile);
     Ok(profile)
 }
 
@@ -84,7 +84,7 @@ fn named(bytes: &[u8]) -> anyhow::Result<crate::profile::Profile> {
 fn sample_types_become_events_with_the_last_as_the_default() {
     let bytes = message().encode_to_vec();
     assert!(recognise(&bytes));
-    let profile = named(&bytes).unwrap();
+    let profile = symbolized(&bytes).unwrap();
     assert_eq!(
         as_folded(&profile),
         "main;inner_[i] 3\nmain;inner_[i];app+0x202 1\n"
@@ -103,15 +103,15 @@ fn sample_types_become_events_with_the_last_as_the_default() {
 }
 
 #[test]
-fn what_cannot_be_shown_truly_is_refused() {
-    let refusal = |change: fn(&mut Profile)| {
+fn invalid_or_oversized_profiles_are_rejected() {
+    let error_of = |change: fn(&mut Profile)| {
         let mut message = message();
         change(&mut message);
         format!("{:#}", read(&message.encode_to_vec()[..]).unwrap_err())
     };
-    assert!(refusal(|it| it.sample[0].value[1] = -1).contains("negative"));
-    assert!(refusal(|it| it.sample[0].location_id = vec![9]).contains("a location that"));
-    assert!(refusal(|it| it.sample[0].location_id = vec![1; 20_000]).contains("deeper"));
+    assert!(error_of(|it| it.sample[0].value[1] = -1).contains("negative"));
+    assert!(error_of(|it| it.sample[0].location_id = vec![9]).contains("a location that"));
+    assert!(error_of(|it| it.sample[0].location_id = vec![1; 20_000]).contains("deeper"));
     let empty_samples = b"\x12\0".repeat(5_000_001);
     assert!(
         read(&empty_samples[..])
@@ -125,7 +125,7 @@ fn what_cannot_be_shown_truly_is_refused() {
 fn a_sample_type_with_negative_values_is_left_out_unless_it_is_the_default() {
     let mut message = message();
     message.sample[0].value[0] = -1;
-    let profile = named(&message.encode_to_vec()).unwrap();
+    let profile = symbolized(&message.encode_to_vec()).unwrap();
     assert_eq!((profile.info.events.len(), profile.sample_count()), (1, 4));
     assert!(profile.info.notes[0].contains("space/bytes has negative values"));
 }
@@ -173,7 +173,7 @@ fn of_stacks(stacks: &[&str], source: &str) -> Profile {
 }
 
 #[test]
-fn mangled_names_are_demangled_and_dropped_frames_take_their_callees_along() {
+fn drop_frames_matches_demangled_names_and_prunes_callees() {
     let stacks = [
         "main;a;malloc;sample",
         "main;b>_Znwm>inner;sample",
@@ -186,12 +186,12 @@ fn mangled_names_are_demangled_and_dropped_frames_take_their_callees_along() {
     (message.drop_frames, message.keep_frames) = (patterns, patterns + 1);
     (message.string_table).extend(["malloc.*|operator new", ".*_kept"].map(Vec::from));
     assert_eq!(
-        as_folded(&named(&message.encode_to_vec()).unwrap()),
+        as_folded(&symbolized(&message.encode_to_vec()).unwrap()),
         "main;a 1\nmain;b 1\nmain;store::flush();malloc_kept 1\nmain;xmalloc 1\nmalloc;c 1\n"
     );
     message.string_table[patterns as usize] = "(".into();
     assert!(
-        named(&message.encode_to_vec())
+        symbolized(&message.encode_to_vec())
             .unwrap_err()
             .to_string()
             .contains("drop_frames")
@@ -199,7 +199,7 @@ fn mangled_names_are_demangled_and_dropped_frames_take_their_callees_along() {
 }
 
 #[test]
-fn a_go_stack_is_whole_unless_it_was_cut_and_other_languages_are_not_judged() {
+fn completeness_is_inferred_only_for_go_stacks() {
     let deep = |root: &str| format!("{root}{}", ";main.f".repeat(63));
     let stacks = [
         "runtime.main;main.main",
@@ -207,16 +207,16 @@ fn a_go_stack_is_whole_unless_it_was_cut_and_other_languages_are_not_judged() {
         &deep("main.worker"),
         &deep("main.f"),
     ];
-    let whole = |stacks: &[&str], source| {
-        let profile = named(&of_stacks(stacks, source).encode_to_vec()).unwrap();
-        Quality::new(&Selection::new(&profile, &Filter::default()).unwrap()).whole_stacks()
+    let complete = |stacks: &[&str], source| {
+        let profile = symbolized(&of_stacks(stacks, source).encode_to_vec()).unwrap();
+        Quality::new(&Selection::new(&profile, &Filter::default()).unwrap()).complete_stacks()
     };
-    assert_eq!(whole(&stacks, "main.go"), Some(0.75));
-    assert_eq!(whole(&["Thread.run;App.work"], "App.java"), None);
+    assert_eq!(complete(&stacks, "main.go"), Some(0.75));
+    assert_eq!(complete(&["Thread.run;App.work"], "App.java"), None);
 }
 
 #[test]
-fn addresses_are_not_named_from_a_program_that_is_newer_than_the_profile() {
+fn a_binary_newer_than_the_profile_is_not_symbolized() {
     let program = std::env::current_exe().unwrap();
     let status = |time_nanos| {
         let mut message = Profile {
@@ -224,7 +224,7 @@ fn addresses_are_not_named_from_a_program_that_is_newer_than_the_profile() {
             ..message()
         };
         message.string_table[7] = program.as_os_str().as_encoded_bytes().into();
-        named(&message.encode_to_vec()).unwrap().files[0].symbol_status
+        symbolized(&message.encode_to_vec()).unwrap().files[0].symbol_status
     };
     let modified = program.metadata().unwrap().mtime() * 1_000_000_000;
     assert_eq!(status(modified - 60_000_000_000), SymbolStatus::Changed);
@@ -233,7 +233,7 @@ fn addresses_are_not_named_from_a_program_that_is_newer_than_the_profile() {
 
 #[test]
 fn the_first_mapping_is_the_main_program() {
-    let mut builder = Builder::new(crate::formats::names::info("test"));
+    let mut builder = Builder::new(crate::formats::symbolic::info("test"));
     let thread = builder.thread(Thread::default());
     let mut stack = EMPTY_STACK;
     for file in [
@@ -241,7 +241,8 @@ fn the_first_mapping_is_the_main_program() {
         File::new(FileKind::Program, "/bin/app"),
         File::new(FileKind::Kernel, "[kernel]"),
     ] {
-        let location = crate::formats::names::locate_in(&mut builder, Name::new("f"), file, false);
+        let location =
+            crate::formats::symbolic::locate_in(&mut builder, Name::new("f"), file, false);
         stack = builder.stack(stack, location);
     }
     let sample = crate::profile::Sample::new(thread, stack);

@@ -24,7 +24,7 @@ struct Writer<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Reader {
+enum Consumer {
     Pprof,
     /// Pyroscope creates a series per label set, so the thread, pid and tid labels are omitted.
     Pyroscope,
@@ -37,7 +37,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         selection,
         &sums(selection),
         timestamp,
-        Reader::Pprof,
+        Consumer::Pprof,
     ))?)
 }
 
@@ -46,11 +46,11 @@ pub fn for_pyroscope(part: &Part) -> Vec<u8> {
         part.selection,
         &part.sums,
         part.timestamp,
-        Reader::Pyroscope,
+        Consumer::Pyroscope,
     )
 }
 
-fn encode(selection: &Selection, sums: &[Sum], timestamp: u64, reader: Reader) -> Vec<u8> {
+fn encode(selection: &Selection, sums: &[Sum], timestamp: u64, consumer: Consumer) -> Vec<u8> {
     let (profile, measure) = (selection.profile, &selection.measure);
     let mut writer = Writer {
         selection,
@@ -62,16 +62,16 @@ fn encode(selection: &Selection, sums: &[Sum], timestamp: u64, reader: Reader) -
     };
     writer.string("");
     // pprof treats the first mapping as the main binary, and shows it in report headers.
-    if reader == Reader::Pprof
+    if consumer == Consumer::Pprof
         && let Some(program) = main_program(selection)
     {
         writer.mapping(program);
     }
 
     // Pyroscope rejects `-` in a sample type, and uses `:` as a separator.
-    let event = match reader {
-        Reader::Pprof => measure.name.to_string(),
-        Reader::Pyroscope => identifier(&measure.name),
+    let event = match consumer {
+        Consumer::Pprof => measure.name.to_string(),
+        Consumer::Pyroscope => identifier(&measure.name),
     };
     // Each column is (type, unit, index into `sum` below, factor). The last is the default.
     let mut columns = Vec::new();
@@ -104,17 +104,17 @@ fn encode(selection: &Selection, sums: &[Sum], timestamp: u64, reader: Reader) -
                 .filter_map(|id| writer.location(id))
                 .collect(),
             value: columns.iter().map(value).map(signed).collect(),
-            label: writer.labels(thread, reader),
+            label: writer.labels(thread, consumer),
         };
         writer.message.sample.push(sample);
     }
     let info = &profile.info;
     let lost = format!("{} samples lost", info.losses.samples());
     let notes = info.notes.iter().map(|note| &**note);
-    let comments = match reader {
-        Reader::Pprof => [&*info.target, &lost].into_iter().chain(notes).collect(),
+    let comments = match consumer {
+        Consumer::Pprof => [&*info.target, &lost].into_iter().chain(notes).collect(),
         // Omit the target and the notes, which may contain command lines.
-        Reader::Pyroscope => vec![&*lost],
+        Consumer::Pyroscope => vec![&*lost],
     };
     for comment in comments.into_iter().filter(|comment| !comment.is_empty()) {
         let comment = writer.string(comment);
@@ -159,7 +159,7 @@ impl<'a> Writer<'a> {
         index
     }
 
-    fn labels(&mut self, thread: ThreadId, reader: Reader) -> Vec<Label> {
+    fn labels(&mut self, thread: ThreadId, consumer: Consumer) -> Vec<Label> {
         let thread = &self.selection.profile.threads[thread];
         let (pid, tid) = (thread.pid.to_string(), thread.tid.to_string());
         let labels = [
@@ -168,9 +168,9 @@ impl<'a> Writer<'a> {
             ("pid", if thread.pid == 0 { "" } else { &pid }),
             ("tid", if thread.tid == 0 { "" } else { &tid }),
         ];
-        let labels = match reader {
-            Reader::Pprof => &labels[..],
-            Reader::Pyroscope => &labels[..1],
+        let labels = match consumer {
+            Consumer::Pprof => &labels[..],
+            Consumer::Pyroscope => &labels[..1],
         };
         (labels.iter().filter(|(_, text)| !text.is_empty()))
             .map(|(key, text)| Label {
@@ -193,11 +193,11 @@ impl<'a> Writer<'a> {
             })
             .collect();
         let new = (!line.is_empty()).then(|| {
-            let ours = &selection.profile.locations[id];
+            let source = &selection.profile.locations[id];
             let location = Location {
                 id: self.message.location.len() as u64 + 1,
-                mapping_id: self.mapping(ours.file),
-                address: ours.offset,
+                mapping_id: self.mapping(source.file),
+                address: source.offset,
                 line,
             };
             self.message.location.push(location);

@@ -23,15 +23,15 @@ const MAX_FILE_BYTES: usize = 256 << 20;
 
 /// Collects JITMAP and FILE_CHUNK frames, which may appear anywhere in the file.
 #[derive(Default)]
-pub struct Pieces {
-    generated: FxHashMap<u64, Name>,
+pub struct EmbeddedBuilder {
+    jitmap: FxHashMap<u64, Name>,
     files: FxHashMap<Vec<u8>, Vec<u8>>,
 }
 
-impl Pieces {
-    pub fn add_jit_names(&mut self, mut body: &[u8]) -> Option<()> {
+impl EmbeddedBuilder {
+    pub fn add_jitmap(&mut self, mut body: &[u8]) -> Option<()> {
         for _ in 0..body.try_get_u32_le().ok()? {
-            self.generated
+            self.jitmap
                 .insert(body.try_get_u64_le().ok()?, Name::new(c_string(&mut body)));
         }
         Some(())
@@ -56,13 +56,13 @@ impl Pieces {
     }
 
     fn file(&mut self, path: &str, budget: &Budget) -> Result<Vec<u8>> {
-        let Some(packed) = self.files.remove(format!("{path}.gz").as_bytes()) else {
+        let Some(compressed) = self.files.remove(format!("{path}.gz").as_bytes()) else {
             return Ok(self.files.remove(path.as_bytes()).unwrap_or_default());
         };
         let mut bytes = Vec::new();
         // Ignore errors: a truncated file still yields the symbols up to that point.
-        let most = budget.limit(Resource::Buffered).min(MAX_FILE_BYTES as u64);
-        let _ = (GzDecoder::new(&packed[..]).take(most + 1)).read_to_end(&mut bytes);
+        let max = budget.limit(Resource::Buffered).min(MAX_FILE_BYTES as u64);
+        let _ = (GzDecoder::new(&compressed[..]).take(max + 1)).read_to_end(&mut bytes);
         check_size(&bytes, budget).with_context(|| format!("in {path}.gz"))?;
         Ok(bytes)
     }
@@ -80,7 +80,7 @@ impl Pieces {
         // Force the whole table to be parsed in one pass.
         kallsyms.look_up(&[0, u64::MAX]);
         Ok(Embedded {
-            generated: self.generated,
+            jitmap: self.jitmap,
             symbols,
             strings,
             kallsyms,
@@ -98,7 +98,7 @@ fn check_size(file: &[u8], budget: &Budget) -> Result<()> {
 }
 
 pub struct Embedded {
-    generated: FxHashMap<u64, Name>,
+    jitmap: FxHashMap<u64, Name>,
     /// Sorted entries of ((pid, start address), end address, offset of the name in `strings`).
     symbols: Vec<((u32, u64), u64, u32)>,
     strings: Vec<u8>,
@@ -108,7 +108,7 @@ pub struct Embedded {
 impl Embedded {
     /// Returns the symbol that Sysprof resolved for `address` at recording time.
     pub fn name(&self, pid: u32, address: u64) -> Option<Name> {
-        if let Some(name) = self.generated.get(&address) {
+        if let Some(name) = self.jitmap.get(&address) {
             return Some(name.clone());
         }
         // Ends are inclusive up to Sysprof 3.46 and exclusive after, so the later range wins.
@@ -119,7 +119,7 @@ impl Embedded {
         (owner == pid && address <= end && name != 0).then(|| Name::new(text))
     }
 
-    pub fn kernel_name(&mut self, address: u64) -> Option<Name> {
+    pub fn kernel_symbol(&mut self, address: u64) -> Option<Name> {
         Some(self.kallsyms.look_up(&[address]).pop()??.0)
     }
 }

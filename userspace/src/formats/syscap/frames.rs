@@ -55,8 +55,8 @@ pub fn for_each(
         let has_length = fill(&mut bytes[..2])?;
         let length = usize::from((&bytes[..]).get_u16_le());
         let is_valid = has_length && length >= FRAME_HEADER_BYTES && length.is_multiple_of(8);
-        let is_whole = is_valid && fill(&mut bytes[2..length])?;
-        if !is_whole {
+        let is_complete = is_valid && fill(&mut bytes[2..length])?;
+        if !is_complete {
             return Ok(Some(offset));
         }
         let mut rest = &bytes[2..length];

@@ -10,15 +10,15 @@ use anyhow::Result;
 use bytes::Buf;
 use rustc_hash::FxHashMap;
 
-use super::embedded::{Embedded, Pieces};
+use super::embedded::{Embedded, EmbeddedBuilder};
 use super::frames::{self, Frame};
 use super::{FILE_CHUNK, FORK, JITMAP, KERNEL_CONTEXT, LOG, MAP, PROCESS, SAMPLE};
 use crate::code::address::Address;
 use crate::code::cache::CodeCache;
 use crate::formats::fields::{c_string, words};
-use crate::formats::import::Import;
+use crate::formats::import::ImportOptions;
 use crate::formats::limits::Resource;
-use crate::formats::names;
+use crate::formats::symbolic;
 use crate::pipeline::event::{Backing, Mapping};
 use crate::pipeline::tracker::{AddressSpace, Content};
 use crate::profile::{
@@ -27,7 +27,7 @@ use crate::profile::{
 };
 
 /// `PERF_CONTEXT_MAX`: addresses from here up are context markers.
-const FIRST_CONTEXT: u64 = -4095i64 as u64;
+const CONTEXT_MAX: u64 = -4095i64 as u64;
 /// Ancestors searched for mappings and a name, since a forked child has no MAP or PROCESS frames.
 const MAX_ANCESTORS: usize = 64;
 
@@ -36,11 +36,11 @@ struct Process {
     name: Option<Name>,
     parent: Option<u32>,
     space: AddressSpace,
-    known: FxHashMap<Spot, LocationId>,
+    cache: FxHashMap<ChainEntry, LocationId>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Spot {
+struct ChainEntry {
     address: u64,
     in_kernel: bool,
     /// Whether `address` is a return address.
@@ -48,41 +48,41 @@ struct Spot {
 }
 
 #[derive(Default)]
-struct Reader {
+struct Parser {
     builder: Builder,
     processes: FxHashMap<u32, Process>,
     build_ids: FxHashMap<Arc<Path>, Vec<u8>>,
-    spots: Vec<Spot>,
+    chain: Vec<ChainEntry>,
 }
 
-pub fn read(mut input: impl BufRead + Seek, import: &Import) -> Result<Profile> {
-    let Import { detail, budget, .. } = import;
+pub fn read(mut input: impl BufRead + Seek, import: &ImportOptions) -> Result<Profile> {
+    let ImportOptions { detail, budget, .. } = import;
     let header = frames::header(&mut input)?;
-    let mut reader = Reader {
-        builder: Builder::new(names::info("syscap")),
-        ..Reader::default()
+    let mut parser = Parser {
+        builder: Builder::new(symbolic::info("syscap")),
+        ..Parser::default()
     };
-    let (mut pieces, mut mappings) = (Pieces::default(), Vec::new());
-    let flaw = frames::for_each(&mut input, |mut frame| {
+    let (mut symbols, mut mappings) = (EmbeddedBuilder::default(), Vec::new());
+    let damage = frames::for_each(&mut input, |mut frame| {
         budget.spend(Resource::Records, 1)?;
         match frame.kind {
             JITMAP => {
                 budget.spend(Resource::Names, frame.body.len())?;
-                pieces.add_jit_names(frame.body);
+                symbols.add_jitmap(frame.body);
             }
-            FILE_CHUNK => pieces.add_chunk(frame.body, budget)?,
-            MAP => mappings.extend(reader.mapping(frame.body).map(|map| (frame.pid, map))),
+            FILE_CHUNK => symbols.add_chunk(frame.body, budget)?,
+            MAP => mappings.extend(parser.mapping(frame.body).map(|map| (frame.pid, map))),
             PROCESS => {
-                let name = &mut reader.process(frame.pid).name;
+                let name = &mut parser.process(frame.pid).name;
                 name.get_or_insert(process_name(frame.body));
             }
             FORK => {
                 if let Some(child) = frame.body.try_get_u32_le().ok() {
-                    reader.process(child).parent = Some(frame.pid);
+                    parser.process(child).parent = Some(frame.pid);
                 }
             }
             LOG => {
-                let overrun = &mut reader.builder.profile.info.losses.overrun;
+                let overrun = &mut parser.builder.profile.info.losses.overrun;
                 *overrun = overrun.saturating_add(lost_samples(frame.body).unwrap_or(0));
             }
             _ => {}
@@ -93,45 +93,45 @@ pub fn read(mut input: impl BufRead + Seek, import: &Import) -> Result<Profile> 
     let mut no_code = CodeCache::default();
     // Preload the earliest mapping of each address, for samples that precede their MAP frame.
     for (pid, mapping) in mappings.into_iter().rev() {
-        reader.process(pid).space.map(&mapping, &mut no_code);
+        parser.process(pid).space.map(&mapping, &mut no_code);
     }
 
-    let mut embedded = pieces.finish(budget)?;
+    let mut embedded = symbols.finish(budget)?;
     let (mut totals, mut last) = (Totals::default(), 0);
     frames::for_each(&mut input, |frame| {
         match frame.kind {
-            PROCESS => reader.process(frame.pid).name = Some(process_name(frame.body)),
+            PROCESS => parser.process(frame.pid).name = Some(process_name(frame.body)),
             MAP => {
-                if let Some(mapping) = reader.mapping(frame.body) {
-                    let process = reader.process(frame.pid);
+                if let Some(mapping) = parser.mapping(frame.body) {
+                    let process = parser.process(frame.pid);
                     process.space.map(&mapping, &mut no_code);
-                    process.known = FxHashMap::default();
+                    process.cache = FxHashMap::default();
                 }
             }
             SAMPLE => {
                 let time = frame.time.saturating_sub(header.start) / 1000;
                 last = last.max(time + 1);
                 budget.spend(Resource::Tokens, frame.body.len() / 8)?;
-                match (reader.sample(frame, &mut embedded), detail) {
+                match (parser.sample(frame, &mut embedded), detail) {
                     (Some(sample), Detail::Totals) => totals.add(&sample),
                     (Some(sample), Detail::Timeline) => {
                         totals.samples.push(Sample { time, ..sample })
                     }
-                    (None, _) => reader
+                    (None, _) => parser
                         .builder
                         .profile
                         .info
                         .note("Some of its samples are damaged, and were left out."),
                 }
-                budget.check_tables(&reader.builder.profile)?;
+                budget.check_tables(&parser.builder.profile)?;
             }
             _ => {}
         }
         Ok(())
     })?;
 
-    let mut profile = reader.builder.profile;
-    if let Some(offset) = flaw {
+    let mut profile = parser.builder.profile;
+    if let Some(offset) = damage {
         profile.info.incomplete = Name::new(format!(
             "The file is truncated or damaged at byte {offset}: only its start was read."
         ));
@@ -146,7 +146,7 @@ pub fn read(mut input: impl BufRead + Seek, import: &Import) -> Result<Profile> 
     Ok(profile)
 }
 
-impl Reader {
+impl Parser {
     fn process(&mut self, pid: u32) -> &mut Process {
         self.processes.entry(pid).or_default()
     }
@@ -184,10 +184,10 @@ impl Reader {
         let addresses = frame.body.get(..8 * usize::from(count))?;
         let (mut in_kernel, mut is_caller) = (false, false);
         for address in words(addresses) {
-            if address >= FIRST_CONTEXT {
+            if address >= CONTEXT_MAX {
                 (in_kernel, is_caller) = (address == KERNEL_CONTEXT, false);
             } else {
-                self.spots.push(Spot {
+                self.chain.push(ChainEntry {
                     address,
                     in_kernel,
                     is_caller,
@@ -196,12 +196,12 @@ impl Reader {
             }
         }
         let mut stack = EMPTY_STACK;
-        while let Some(spot) = self.spots.pop() {
-            let location = match self.process(pid).known.get(&spot) {
+        while let Some(entry) = self.chain.pop() {
+            let location = match self.process(pid).cache.get(&entry) {
                 Some(&location) => location,
                 None => {
-                    let location = self.locate(pid, spot, embedded);
-                    *self.process(pid).known.entry(spot).or_insert(location)
+                    let location = self.locate(pid, entry, embedded);
+                    *self.process(pid).cache.entry(entry).or_insert(location)
                 }
             };
             stack = self.builder.stack(stack, location);
@@ -222,18 +222,18 @@ impl Reader {
         })
     }
 
-    fn locate(&mut self, pid: u32, spot: Spot, embedded: &mut Embedded) -> LocationId {
-        let instruction = match spot.is_caller {
-            true => Address::of_call(spot.address),
-            false => Address(spot.address),
+    fn locate(&mut self, pid: u32, entry: ChainEntry, embedded: &mut Embedded) -> LocationId {
+        let instruction = match entry.is_caller {
+            true => Address::of_call(entry.address),
+            false => Address(entry.address),
         };
-        let name = embedded.name(pid, spot.address);
-        if spot.in_kernel {
+        let name = embedded.name(pid, entry.address);
+        if entry.in_kernel {
             // Later Sysprof versions list kernel symbols once, under pid 0.
-            let name = (name.or_else(|| embedded.name(0, spot.address)))
-                .or_else(|| embedded.kernel_name(instruction.0));
+            let name = (name.or_else(|| embedded.name(0, entry.address)))
+                .or_else(|| embedded.kernel_symbol(instruction.0));
             let kernel = File::new(FileKind::Kernel, KERNEL);
-            return names::locate_in(
+            return symbolic::locate_in(
                 &mut self.builder,
                 name.unwrap_or(Name::new(KERNEL)),
                 kernel,
@@ -245,7 +245,7 @@ impl Reader {
             .find_map(|process| process.space.find(instruction));
         let Some((Content::Data(path), offset)) = mapped else {
             let text = name.as_deref().unwrap_or(UNKNOWN);
-            return names::locate(&mut self.builder, text.as_bytes(), FileKind::Program, false);
+            return symbolic::locate(&mut self.builder, text.as_bytes(), FileKind::Program, false);
         };
         let file = File {
             path: path.to_path_buf(),
@@ -253,7 +253,7 @@ impl Reader {
             ..File::default()
         };
         match name {
-            Some(name) => names::locate_in(&mut self.builder, name, file, false),
+            Some(name) => symbolic::locate_in(&mut self.builder, name, file, false),
             None => {
                 let file = self.builder.file(file);
                 self.builder.location(file, offset.0)

@@ -10,12 +10,12 @@ use crate::analysis::{Filter, Selection};
 use crate::code::symbols::Symbolizer;
 use crate::formats::perf_data::tests::words;
 use crate::formats::testing::as_folded;
-use crate::formats::{Import, folded};
+use crate::formats::{ImportOptions, folded};
 use crate::profile::{Detail, Profile};
 
-fn named(bytes: &[u8]) -> Result<Profile> {
-    let mut profile = read(Cursor::new(bytes), &Import::new(Detail::Timeline))?;
-    Symbolizer::default().improve(&mut profile);
+fn symbolized(bytes: &[u8]) -> Result<Profile> {
+    let mut profile = read(Cursor::new(bytes), &ImportOptions::new(Detail::Timeline))?;
+    Symbolizer::default().resymbolize(&mut profile);
     Ok(profile)
 }
 
@@ -97,8 +97,8 @@ pub fn recording() -> Vec<u8> {
 }
 
 #[test]
-fn names_come_from_the_file_and_else_from_the_mapping_of_the_moment() {
-    let profile = named(&recording()).unwrap();
+fn embedded_symbols_take_priority_over_the_current_mapping() {
+    let profile = symbolized(&recording()).unwrap();
     let stacks = "app;[unknown];second.so+0x500 1\n\
                   app;first.so+0x600;first.so+0x500 1\n\
                   app;main;schedule_[k];idle_[k] 1\n";
@@ -110,7 +110,7 @@ fn names_come_from_the_file_and_else_from_the_mapping_of_the_moment() {
 }
 
 #[test]
-fn what_is_written_reads_back_with_its_losses() {
+fn stacks_and_losses_round_trip() {
     let stacks = "main;a b;read_[k] 2\nmain;nap;[sleeping] 3\n";
     let mut profile = folded::read(stacks.as_bytes()).unwrap();
     profile.info.losses.overrun = 9;
@@ -120,7 +120,7 @@ fn what_is_written_reads_back_with_its_losses() {
         &mut bytes,
     )
     .unwrap();
-    let again = named(&bytes).unwrap();
+    let again = symbolized(&bytes).unwrap();
     assert_eq!(
         (&*as_folded(&again), again.info.losses.samples()),
         (stacks, 9)
@@ -128,27 +128,28 @@ fn what_is_written_reads_back_with_its_losses() {
 }
 
 #[test]
-fn a_cut_file_gives_what_comes_before_and_says_so() {
+fn a_truncated_file_loads_with_a_warning() {
     let bytes = file(&[sample(1, &[1]), sample(1, &[2])]);
-    let profile = named(&bytes[..bytes.len() - 1]).unwrap();
+    let profile = symbolized(&bytes[..bytes.len() - 1]).unwrap();
     assert_eq!(profile.samples.len(), 1);
     assert!(profile.info.incomplete.contains("truncated"));
 }
 
 #[test]
-fn an_embedded_file_that_unpacks_past_the_limit_is_refused() {
+fn an_embedded_decompression_bomb_is_rejected() {
     let packed = gzip(&vec![0; 13 << 20]);
     let chunks: Vec<_> = packed
         .chunks(60_000)
         .map(|part| chunk("/proc/kallsyms.gz", part))
         .collect();
     assert!(
-        format!("{:#}", named(&file(&chunks)).unwrap_err()).contains("bytes to decode in memory")
+        format!("{:#}", symbolized(&file(&chunks)).unwrap_err())
+            .contains("bytes to decode in memory")
     );
 }
 
 #[test]
-fn a_stack_too_deep_for_sysprof_keeps_its_inner_frames_and_is_marked() {
+fn a_stack_too_deep_for_sysprof_is_truncated() {
     use crate::analysis::{Filter, Selection};
     let text = format!("main;{}leaf 1", "f;".repeat(3000));
     let profile = crate::formats::folded::read(text.as_bytes()).unwrap();
@@ -158,7 +159,11 @@ fn a_stack_too_deep_for_sysprof_keeps_its_inner_frames_and_is_marked() {
         &mut bytes,
     )
     .unwrap();
-    let reread = super::read(std::io::Cursor::new(bytes), &Import::new(Detail::Totals)).unwrap();
+    let reread = super::read(
+        std::io::Cursor::new(bytes),
+        &ImportOptions::new(Detail::Totals),
+    )
+    .unwrap();
     let folded = crate::formats::testing::as_folded(&reread);
     assert!(folded.contains("[truncated];f;") && folded.ends_with(";f;leaf 1\n"));
     // Two of the 1,024 addresses are context markers.

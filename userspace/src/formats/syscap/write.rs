@@ -16,7 +16,7 @@ use super::{
 use crate::analysis::{Kind, Selection};
 use crate::formats::iso_date;
 use crate::formats::limits::{Budget, Resource, depths};
-use crate::formats::quantum::Quantum;
+use crate::formats::rounder::WeightRounder;
 use crate::profile::{StackId, TRUNCATED, Unit};
 
 /// Approximate cap on samples written. The format has no weights, so samples are repeated.
@@ -30,16 +30,16 @@ const START_NS: u64 = 1_000_000_000;
 const KERNEL_BASE: u64 = 0xffff_ffff_8100_0000;
 const KERNEL_SYMBOL_BYTES: u64 = 16;
 /// Base of synthetic pids, above any real one.
-const MADE_UP_PIDS: u32 = 1 << 22;
+const SYNTHETIC_PIDS: u32 = 1 << 22;
 
 #[derive(Clone, Copy)]
-struct Origin {
+struct FrameHeader {
     cpu: i16,
     pid: u32,
     time: u64,
 }
 
-const NOWHERE: Origin = Origin {
+const GLOBAL: FrameHeader = FrameHeader {
     cpu: -1,
     pid: u32::MAX,
     time: START_NS,
@@ -49,60 +49,60 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<Option<String
     let (profile, unit) = (selection.profile, selection.measure.unit);
     let total: u64 = selection.samples().map(|(_, weight)| weight).sum();
     let count: u64 = selection.samples().map(|(s, _)| u64::from(s.count)).sum();
-    let least = match unit {
+    let min_step = match unit {
         Unit::Samples => 1,
         Unit::Events => total / count.max(1),
         Unit::Microseconds => 1000.min(total / 1000),
     };
-    let most = max_repeats(selection, total).max(profile.samples.len() as u64);
-    let mut quantum = Quantum::new(unit, total, least, most);
+    let max_count = max_repeats(selection, total).max(profile.samples.len() as u64);
+    let mut rounder = WeightRounder::new(unit, total, min_step, max_count);
 
     // Space samples without timestamps one millisecond apart.
-    let timeless = profile.info.duration == 0;
-    let duration = match timeless {
-        true => total.min(most) * 1000,
+    let is_untimed = profile.info.duration == 0;
+    let duration = match is_untimed {
+        true => total.min(max_count) * 1000,
         false => profile.info.duration,
     };
     write_header(profile.info.started, duration, out)?;
     write_loss(profile.info.losses.samples(), out)?;
-    let addresses = write_names(selection, out)?;
-    let mut named = FxHashMap::default();
+    let addresses = write_symbols(selection, out)?;
+    let mut comms = FxHashMap::default();
     let mut written = 0;
     for (sample, weight) in selection.samples() {
         let thread = &profile.threads[sample.thread];
-        let or_made_up = |id: u32| {
+        let or_synthetic = |id: u32| {
             if id == 0 {
-                MADE_UP_PIDS + sample.thread.0
+                SYNTHETIC_PIDS + sample.thread.0
             } else {
                 id
             }
         };
-        let mut origin = Origin {
+        let mut origin = FrameHeader {
             cpu: sample.cpu as i16,
-            pid: or_made_up(thread.pid),
+            pid: or_synthetic(thread.pid),
             time: nanoseconds(selection.start(sample)),
         };
-        if named.insert(origin.pid, &thread.process) != Some(&thread.process) {
+        if comms.insert(origin.pid, &thread.process) != Some(&thread.process) {
             let name = [thread.process.as_bytes(), &[0]].concat();
             write_frame(PROCESS, origin, &name, out)?;
         }
-        let chain = chain(selection, sample.stack, &addresses);
-        let mut body = (chain.len() as u32).to_le_bytes().to_vec();
-        body.extend(or_made_up(thread.tid).to_le_bytes());
-        body.extend(chain.iter().flat_map(|address| address.to_le_bytes()));
-        let repeats = quantum.take(weight);
+        let callchain = callchain(selection, sample.stack, &addresses);
+        let mut body = (callchain.len() as u32).to_le_bytes().to_vec();
+        body.extend(or_synthetic(thread.tid).to_le_bytes());
+        body.extend(callchain.iter().flat_map(|address| address.to_le_bytes()));
+        let repeats = rounder.round(weight);
         // Spread a wait's samples over its duration, so that any time range gets its share.
         let length = if selection.is_wait(sample) { weight } else { 0 };
         for repeat in 0..repeats {
             let time = selection
                 .start(sample)
                 .saturating_add(length / repeats * repeat);
-            origin.time = nanoseconds(if timeless { written * 1000 } else { time });
+            origin.time = nanoseconds(if is_untimed { written * 1000 } else { time });
             write_frame(SAMPLE, origin, &body, out)?;
             written += 1;
         }
     }
-    Ok(quantum.remark())
+    Ok(rounder.note())
 }
 
 /// Returns how many samples of mean depth fit in a quarter of the export size limit.
@@ -115,8 +115,8 @@ fn max_repeats(selection: &Selection, total: u64) -> u64 {
         weight as f64 * (FRAME_HEADER_BYTES + 16 + 8 * depth.min(MAX_ADDRESSES)) as f64
     });
     let mean = bytes.sum::<f64>() / total.max(1) as f64;
-    let room = Budget::of(&selection.profile.info).limit(Resource::Output) / 4;
-    ((room as f64 / mean) as u64).clamp(1, MAX_REPEATS)
+    let max_bytes = Budget::of(&selection.profile.info).limit(Resource::Output) / 4;
+    ((max_bytes as f64 / mean) as u64).clamp(1, MAX_REPEATS)
 }
 
 fn nanoseconds(microseconds: u64) -> u64 {
@@ -143,11 +143,11 @@ fn write_loss(lost: u64, out: &mut dyn Write) -> io::Result<()> {
     }
     let mut body = vec![CRITICAL, 0, 0, 0, 0, 0, 0, 0];
     write!(body, "{:\0<32}Lost {lost} samples\0", "Sampler")?;
-    write_frame(LOG, NOWHERE, &body, out)
+    write_frame(LOG, GLOBAL, &body, out)
 }
 
 /// Writes every function's symbol, and returns the synthetic address of each.
-fn write_names(selection: &Selection, out: &mut dyn Write) -> io::Result<Vec<u64>> {
+fn write_symbols(selection: &Selection, out: &mut dyn Write) -> io::Result<Vec<u64>> {
     let profile = selection.profile;
     let mut addresses = Vec::new();
     let mut kallsyms = Vec::new();
@@ -161,11 +161,11 @@ fn write_names(selection: &Selection, out: &mut dyn Write) -> io::Result<Vec<u64
             )?;
             addresses.push(start + KERNEL_SYMBOL_BYTES / 2);
         } else {
-            write_jit_name(JITMAP_MARK | number, &function.name, out)?;
+            write_jitmap(JITMAP_MARK | number, &function.name, out)?;
             addresses.push(JITMAP_MARK | number);
         }
     }
-    write_jit_name(truncated_address(&addresses), TRUNCATED, out)?;
+    write_jitmap(truncated_address(&addresses), TRUNCATED, out)?;
     // A kallsyms symbol extends to the next one, so the last needs a terminator.
     let end = KERNEL_BASE + (addresses.len() as u64 + 1) * KERNEL_SYMBOL_BYTES;
     writeln!(kallsyms, "{KERNEL_BASE:x} T _stext\n{end:x} T _etext")?;
@@ -180,15 +180,15 @@ fn write_names(selection: &Selection, out: &mut dyn Write) -> io::Result<Vec<u64
                 .take(PATH_BYTES),
         );
         body.extend(chunk);
-        write_frame(FILE_CHUNK, NOWHERE, &body, out)?;
+        write_frame(FILE_CHUNK, GLOBAL, &body, out)?;
     }
     Ok(addresses)
 }
 
-fn write_jit_name(address: u64, name: &str, out: &mut dyn Write) -> io::Result<()> {
+fn write_jitmap(address: u64, name: &str, out: &mut dyn Write) -> io::Result<()> {
     let count = 1u32.to_le_bytes();
     let body = [&count[..], &address.to_le_bytes(), name.as_bytes(), &[0]].concat();
-    write_frame(JITMAP, NOWHERE, &body, out)
+    write_frame(JITMAP, GLOBAL, &body, out)
 }
 
 /// Returns the synthetic address of `[truncated]`, which follows those of the functions.
@@ -196,9 +196,9 @@ fn truncated_address(addresses: &[u64]) -> u64 {
     JITMAP_MARK | (addresses.len() as u64 + 1)
 }
 
-fn chain(selection: &Selection, stack: StackId, addresses: &[u64]) -> Vec<u64> {
+fn callchain(selection: &Selection, stack: StackId, addresses: &[u64]) -> Vec<u64> {
     let frames = (selection.profile.walk(stack)).flat_map(|id| selection.frames(id).rev());
-    let (mut chain, mut context) = (Vec::new(), 0);
+    let (mut callchain, mut context) = (Vec::new(), 0);
     for address in frames
         .take(MAX_ADDRESSES)
         .map(|frame| addresses[frame.function.index()])
@@ -209,18 +209,18 @@ fn chain(selection: &Selection, stack: StackId, addresses: &[u64]) -> Vec<u64> {
             USER_CONTEXT
         };
         if std::mem::replace(&mut context, needed) != needed {
-            chain.push(needed);
+            callchain.push(needed);
         }
-        chain.push(address);
+        callchain.push(address);
     }
-    if chain.len() > MAX_ADDRESSES {
-        chain.truncate(MAX_ADDRESSES - 2);
-        chain.extend([USER_CONTEXT, truncated_address(addresses)]);
+    if callchain.len() > MAX_ADDRESSES {
+        callchain.truncate(MAX_ADDRESSES - 2);
+        callchain.extend([USER_CONTEXT, truncated_address(addresses)]);
     }
-    chain
+    callchain
 }
 
-fn write_frame(kind: u8, origin: Origin, body: &[u8], out: &mut dyn Write) -> io::Result<()> {
+fn write_frame(kind: u8, origin: FrameHeader, body: &[u8], out: &mut dyn Write) -> io::Result<()> {
     let padded = body.len().next_multiple_of(8);
     let mut header = [0; FRAME_HEADER_BYTES];
     header[..2].copy_from_slice(&((FRAME_HEADER_BYTES + padded) as u16).to_le_bytes());

@@ -16,14 +16,14 @@ use stacks::Stacks;
 use waits::Waits;
 
 use super::event::{Cause, Event, RawSample};
-use super::tracker::{Content, Life, Process};
+use super::tracker::{Content, Process, ProcessLifetime};
 use super::unwinder::UserFrames;
 use crate::code::address::Address;
 use crate::code::cache::{ClosedFile, CodeCache};
 use crate::code::symbols::CodeSource;
 use crate::profile::{
     Builder, Copier, EMPTY_STACK, File, FileId, Info, Name, Profile, SWAP, Sample, StackCursor,
-    StackEnd, Thread, ThreadId, UNKNOWN, Wake,
+    StackEnd, Thread, ThreadId, UNKNOWN, Wakeup,
 };
 
 /// The assembler's per-thread cache. Valid for one profile only.
@@ -37,7 +37,7 @@ pub struct ThreadState {
 }
 
 /// The thread that a run of consecutive samples belongs to.
-pub struct Subject<'a> {
+pub struct SampledThread<'a> {
     pub process: &'a Process,
     pub name: &'a Name,
     pub state: &'a mut ThreadState,
@@ -78,7 +78,7 @@ impl Assembler {
     pub fn add_sample(
         &mut self,
         cache: &CodeCache,
-        thread: &mut Subject<'_>,
+        thread: &mut SampledThread<'_>,
         (event, raw): (&Event, &RawSample),
         words: &[u64],
         user: Option<UserFrames<'_>>,
@@ -125,29 +125,29 @@ impl Assembler {
         match &raw.cause {
             &Cause::Count(weight) => {
                 sample.weight = weight;
-                self.waits.note_running(event.tid, raw.event);
+                self.waits.add_cpu_sample(event.tid, raw.event);
             }
             &Cause::Wake {
                 woken_tid,
                 in_interrupt,
             } => return self.add_wake(time, woken_tid, in_interrupt, &sample),
             Cause::Switch => return self.waits.begin(event.tid, time, sample),
-            cause => sample = self.with_file(sample, cause, event.tid, thread.process, cache),
+            cause => sample = self.with_io(sample, cause, event.tid, thread.process, cache),
         }
         self.profile().samples.push(sample);
     }
 
     /// Records a wake-up. `waker` holds the waking thread and its stack.
     #[cold]
-    fn add_wake(&mut self, time: u64, woken_tid: u32, in_interrupt: bool, waker: &Sample) {
-        if let Some(time) = self.waits.wake(woken_tid, time) {
-            let wake = Wake {
+    fn add_wake(&mut self, time: u64, wakee_tid: u32, in_interrupt: bool, waker: &Sample) {
+        if let Some(time) = self.waits.wake(wakee_tid, time) {
+            let wake = Wakeup {
                 time: time.saturating_sub(self.start),
-                woken_tid,
+                wakee_tid,
                 waker: (!in_interrupt).then_some(waker.thread),
                 stack: waker.stack,
             };
-            self.profile().wakes.push(wake);
+            self.profile().wakeups.push(wake);
         }
     }
 
@@ -156,15 +156,15 @@ impl Assembler {
     }
 
     /// Updates a process's entry in the profile. Only sampled processes have one.
-    pub fn update_process(&mut self, pid: u32, life: &Life) {
-        let entry = life.entry(pid, self.start);
+    pub fn update_process(&mut self, pid: u32, lifetime: &ProcessLifetime) {
+        let entry = lifetime.entry(pid, self.start);
         if self.stacks.builder.has_process(&entry) {
             self.stacks.builder.process(entry);
         }
     }
 
     #[cold]
-    fn add_thread(&mut self, event: &Event, thread: &mut Subject<'_>) -> ThreadId {
+    fn add_thread(&mut self, event: &Event, thread: &mut SampledThread<'_>) -> ThreadId {
         let or_pid = |name: &Name| {
             if name.is_empty() {
                 Name::new(format!("pid {}", event.pid))
@@ -172,7 +172,7 @@ impl Assembler {
                 name.clone()
             }
         };
-        let entry = thread.process.life.entry(event.pid, self.start);
+        let entry = thread.process.lifetime.entry(event.pid, self.start);
         let process_id = Some(self.stacks.builder.process(entry));
         let id = self.stacks.builder.thread(Thread {
             pid: event.pid,
@@ -186,7 +186,7 @@ impl Assembler {
 
     /// Sets the weight and bytes of a disk I/O sample, and adds the file as its leaf frame.
     #[cold]
-    fn with_file(
+    fn with_io(
         &mut self,
         mut sample: Sample,
         cause: &Cause,
@@ -232,8 +232,8 @@ impl Assembler {
     }
 
     /// Adds Python code objects. Call it before adding the samples that refer to them.
-    pub fn learn_python(&mut self, descriptions: &[u64], now: u64) {
-        self.splicer.learn(descriptions, now);
+    pub fn add_python_code(&mut self, words: &[u64], now: u64) {
+        self.splicer.add_code_objects(words, now);
     }
 
     pub fn switch_out(&mut self, tid: u32, time: u64, preempted: bool) {
@@ -246,18 +246,17 @@ impl Assembler {
     }
 
     pub fn exit(&mut self, tid: u32) {
-        self.waits.forget(tid);
+        self.waits.remove(tid);
         self.in_counted_fault.remove(&tid);
     }
 
     /// Accounts the waits (off-CPU intervals) in progress up to `now`, and updates the duration.
-    pub fn catch_up(&mut self, now: u64) {
-        self.waits
-            .record_so_far(now / 1000, self.start, &mut self.stacks);
-        self.note_duration(now);
+    pub fn flush_waits(&mut self, now: u64) {
+        self.waits.flush(now / 1000, self.start, &mut self.stacks);
+        self.update_duration(now);
     }
 
-    pub fn note_duration(&mut self, now: u64) -> u64 {
+    pub fn update_duration(&mut self, now: u64) -> u64 {
         let duration = (now / 1000).saturating_sub(self.start);
         self.profile().info.duration = duration;
         duration
@@ -270,14 +269,14 @@ impl Assembler {
 
     /// Handles the cache closing a file. Returns the file's ID in the profile, if it has one.
     pub fn close(&mut self, closed: &ClosedFile) -> Option<FileId> {
-        self.stacks.forget(closed);
+        self.stacks.invalidate(closed);
         self.stacks.builder.find_file(&closed.entry)
     }
 
     /// Ends the profile at `now` and starts the next, splitting any wait in progress between the
     /// two. The caller must reset every [`ThreadState`].
     pub fn cut(&mut self, now: u64) -> Profile {
-        self.catch_up(now);
+        self.flush_waits(now);
         // Processes carried over with a wait started before the next profile: omit their start.
         let processes = self.profile().processes.iter_mut();
         let starts: Vec<_> = processes.map(|process| process.start.take()).collect();
@@ -289,7 +288,7 @@ impl Assembler {
         let info = &mut self.profile().info;
         info.started += ended.info.duration / 1_000_000;
         info.duration = 0;
-        info.take_tally();
+        info.take_stats();
         ended
     }
 
@@ -309,7 +308,7 @@ impl Assembler {
             *sample = copier.sample(sample);
         }
         self.stacks = Stacks::new(copier.builder);
-        self.splicer.forget_profile();
+        self.splicer.clear_profile_caches();
         old
     }
 }

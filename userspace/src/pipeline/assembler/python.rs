@@ -15,7 +15,7 @@ use sysprof_abi::python::{PYTHON_DESCRIPTION_NS, PYTHON_IS_ENTRY, PYTHON_NO_CODE
 
 use super::stacks::Stacks;
 use crate::code::cache::CodeCache;
-use crate::code::python::{Description, EvalLoop, Interpreter};
+use crate::code::python::{CodeObject, EvalLoop, Interpreter};
 use crate::code::symbols::CodeSource;
 use crate::pipeline::event::PythonFrames;
 use crate::pipeline::unwinder::UserFrames;
@@ -25,9 +25,9 @@ use crate::profile::{
 };
 
 /// Expiry time of a cached code object. The module resends those in use well within it.
-const DESCRIPTION_LIFE_NS: u64 = 8 * PYTHON_DESCRIPTION_NS;
+const CODE_EXPIRY_NS: u64 = 8 * PYTHON_DESCRIPTION_NS;
 /// Limit on cached locations. Keys differ between processes, so the cache would grow forever.
-const MAX_PLACES: usize = 1 << 18;
+const MAX_LOCATIONS: usize = 1 << 18;
 /// Maximum depth of native calls from the eval loop's prologue or epilogue.
 const MAX_PROLOGUE_DEPTH: usize = 2;
 
@@ -42,9 +42,9 @@ pub struct PythonThread {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
-    Unexamined,
+    Unclassified,
     Other,
-    Generated,
+    Jit,
     /// Holds the location of the eval loop's first instruction.
     EvalLoop(LocationId),
 }
@@ -52,10 +52,10 @@ enum Role {
 #[derive(Default)]
 pub struct Splicer {
     /// Code objects by key, with the timestamp at which each was received.
-    descriptions: FxHashMap<u64, (Description, u64)>,
+    code_objects: FxHashMap<u64, (CodeObject, u64)>,
     last_sweep: u64,
     /// Keyed by code object key and bytecode offset. `None` for a hidden frame.
-    places: FxHashMap<(u64, u32), Option<LocationId>>,
+    locations: FxHashMap<(u64, u32), Option<LocationId>>,
     /// Indexed by [`LocationId`].
     roles: Vec<Role>,
     eval_loops: FxHashMap<FileId, Option<EvalLoop>>,
@@ -69,7 +69,7 @@ impl PythonThread {
         let profile = &stacks.builder.profile;
         // Skip the `[truncated]` label, which is not a caller.
         let is_code =
-            |&id: &LocationId| profile.files[profile.locations[id].file].kind != FileKind::Label;
+            |&id: &LocationId| profile.files[profile.locations[id].file].kind != FileKind::Pseudo;
         let mut callers: Vec<_> = profile.walk(native.stack()).filter(is_code).collect();
         callers.reverse();
         let mut cursor = StackCursor::default();
@@ -84,24 +84,23 @@ impl PythonThread {
 
 impl Splicer {
     /// Adds code objects from the module, and expires unused ones.
-    pub fn learn(&mut self, mut words: &[u64], now: u64) {
-        while let Some(description) = Description::take(&mut words) {
-            self.descriptions
-                .insert(description.key, (description, now));
+    pub fn add_code_objects(&mut self, mut words: &[u64], now: u64) {
+        while let Some(code) = CodeObject::take(&mut words) {
+            self.code_objects.insert(code.key, (code, now));
         }
-        if now.saturating_sub(self.last_sweep) > DESCRIPTION_LIFE_NS {
+        if now.saturating_sub(self.last_sweep) > CODE_EXPIRY_NS {
             self.last_sweep = now;
-            let is_recent = |came: u64| now.saturating_sub(came) <= DESCRIPTION_LIFE_NS;
-            self.descriptions
-                .retain(|_, &mut (_, came)| is_recent(came));
+            let is_recent = |received: u64| now.saturating_sub(received) <= CODE_EXPIRY_NS;
+            self.code_objects
+                .retain(|_, &mut (_, received)| is_recent(received));
         }
-        if self.places.len() > MAX_PLACES {
-            self.places.clear();
+        if self.locations.len() > MAX_LOCATIONS {
+            self.locations.clear();
         }
     }
 
-    pub fn forget_profile(&mut self) {
-        self.places.clear();
+    pub fn clear_profile_caches(&mut self) {
+        self.locations.clear();
         self.roles.clear();
         self.eval_loops.clear();
     }
@@ -125,7 +124,7 @@ impl Splicer {
         });
         self.splice(stacks, cache, callers, python);
         callers.pop();
-        if python.is_cut || native.is_truncated() {
+        if python.is_truncated || native.is_truncated() {
             self.frames.push(stacks.label(TRUNCATED));
         }
 
@@ -138,7 +137,7 @@ impl Splicer {
         thread
             .cursor
             .descend(&mut stacks.builder, changed, identity);
-        let end = if python.is_cut {
+        let end = if python.is_truncated {
             StackEnd::TooDeep
         } else {
             native.end
@@ -167,10 +166,10 @@ impl Splicer {
             }
         }
         let is_entry = |frame: &[u64; 2]| frame[1] & PYTHON_IS_ENTRY != 0;
-        let n_stretches = python.frames.iter().filter(|it| is_entry(it)).count();
+        let n_groups = python.frames.iter().filter(|it| is_entry(it)).count();
         // An eval loop call in its prologue or epilogue has no Python frames yet, or none left.
-        let is_between_frames = n_calls == n_stretches + 1
-            && !python.is_cut
+        let is_between_frames = n_calls == n_groups + 1
+            && !python.is_truncated
             && native.len() - 1 - innermost_call <= MAX_PROLOGUE_DEPTH;
         let paired = if is_between_frames {
             innermost_call
@@ -179,15 +178,15 @@ impl Splicer {
         };
         self.frames.extend(native[paired..].iter().rev());
 
-        let mut stretches = python.frames.split_inclusive(is_entry).peekable();
+        let mut groups = python.frames.split_inclusive(is_entry).peekable();
         let mut is_after_call = false;
         for &location in native[..paired].iter().rev() {
             let role = self.roles[location.index()];
             if let Role::EvalLoop(start) = role
-                && let Some(stretch) = stretches.next()
+                && let Some(group) = groups.next()
             {
-                self.add_python(stacks, stretch);
-                if python.is_cut && stretches.peek().is_none() {
+                self.add_python(stacks, group);
+                if python.is_truncated && groups.peek().is_none() {
                     // More native frames would hide that Python frames are missing here.
                     return;
                 }
@@ -197,56 +196,56 @@ impl Splicer {
                 continue;
             }
             // Skip CPython's perf trampoline, which would show the function twice.
-            if !(is_after_call && role == Role::Generated) {
+            if !(is_after_call && role == Role::Jit) {
                 self.frames.push(location);
             }
             is_after_call = false;
         }
         // The native stack ended early. The remaining Python frames are its callers.
-        for stretch in stretches {
-            self.add_python(stacks, stretch);
+        for group in groups {
+            self.add_python(stacks, group);
         }
     }
 
     #[inline(always)]
     fn add_python(&mut self, stacks: &mut Stacks, frames: &[[u64; 2]]) {
-        for &[key, place] in frames {
-            if place & PYTHON_NO_CODE != 0 {
+        for &[key, position] in frames {
+            if position & PYTHON_NO_CODE != 0 {
                 continue;
             }
-            let location = match self.places.get(&(key, place as u32)) {
+            let location = match self.locations.get(&(key, position as u32)) {
                 Some(&location) => location,
-                None => self.new_place(stacks, key, place),
+                None => self.new_location(stacks, key, position),
             };
             self.frames.extend(location);
         }
     }
 
     #[cold]
-    fn new_place(&mut self, stacks: &mut Stacks, key: u64, place: u64) -> Option<LocationId> {
+    fn new_location(&mut self, stacks: &mut Stacks, key: u64, position: u64) -> Option<LocationId> {
         // The code object was unreadable, or was sent with a sample that was lost.
-        let Some((code, _)) = self.descriptions.get(&key) else {
+        let Some((code, _)) = self.code_objects.get(&key) else {
             return Some(stacks.label(UNKNOWN));
         };
         let location = (!code.is_internal()).then(|| {
             let file = (stacks.builder).file(python::function_file(&code.name, &code.path));
-            let line = code.line(place).unwrap_or(0);
+            let line = code.line(position).unwrap_or(0);
             stacks.builder.location(file, line.into())
         });
-        self.places.insert((key, place as u32), location);
+        self.locations.insert((key, position as u32), location);
         location
     }
 
     #[inline(always)]
     fn role(&mut self, stacks: &mut Stacks, cache: &CodeCache, location: LocationId) -> Role {
         match self.roles.get(location.index()) {
-            Some(&role) if role != Role::Unexamined => role,
-            _ => self.examine(stacks, cache, location),
+            Some(&role) if role != Role::Unclassified => role,
+            _ => self.classify(stacks, cache, location),
         }
     }
 
     #[cold]
-    fn examine(&mut self, stacks: &mut Stacks, cache: &CodeCache, id: LocationId) -> Role {
+    fn classify(&mut self, stacks: &mut Stacks, cache: &CodeCache, id: LocationId) -> Role {
         let builder = &mut stacks.builder;
         let location = &builder.profile.locations[id];
         let file = &builder.profile.files[location.file];
@@ -261,11 +260,11 @@ impl Splicer {
             Some(eval_loop) if eval_loop.contains(location.offset) => {
                 Role::EvalLoop(builder.location(location.file, eval_loop.start))
             }
-            _ if file.kind == FileKind::Jit => Role::Generated,
+            _ if file.kind == FileKind::Jit => Role::Jit,
             _ => Role::Other,
         };
         if id.index() >= self.roles.len() {
-            self.roles.resize(2 * id.index() + 1, Role::Unexamined);
+            self.roles.resize(2 * id.index() + 1, Role::Unclassified);
         }
         self.roles[id.index()] = role;
         role

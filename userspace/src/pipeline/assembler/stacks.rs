@@ -15,7 +15,7 @@ use crate::profile::{
 };
 
 #[inline(always)]
-fn known(locations: &[LocationId], site: SiteId) -> LocationId {
+fn cached_location(locations: &[LocationId], site: SiteId) -> LocationId {
     locations.get(site.index()).copied().unwrap_or(NO_LOCATION)
 }
 
@@ -69,7 +69,9 @@ impl Stacks {
     fn descend(&mut self, cache: &CodeCache, cursor: &mut StackCursor, mut sites: &[SiteId]) {
         loop {
             let locations = &self.locations[..];
-            sites = cursor.descend(&mut self.builder, sites, |site| known(locations, site));
+            sites = cursor.descend(&mut self.builder, sites, |site| {
+                cached_location(locations, site)
+            });
             let Some(&site) = sites.last() else {
                 return;
             };
@@ -79,7 +81,7 @@ impl Stacks {
 
     #[inline(always)]
     pub fn location(&mut self, cache: &CodeCache, site: SiteId) -> LocationId {
-        match known(&self.locations, site) {
+        match cached_location(&self.locations, site) {
             NO_LOCATION => self.new_location(cache, site),
             location => location,
         }
@@ -87,10 +89,10 @@ impl Stacks {
 
     #[cold]
     fn new_location(&mut self, cache: &CodeCache, site: SiteId) -> LocationId {
-        let place = cache.place(site);
-        let file = self.files.entry(place.file);
-        let file = *file.or_insert_with(|| self.builder.file(cache.entry(place.file).clone()));
-        let location = self.builder.location(file, place.offset);
+        let pos = cache.position(site);
+        let file = self.files.entry(pos.file);
+        let file = *file.or_insert_with(|| self.builder.file(cache.entry(pos.file).clone()));
+        let location = self.builder.location(file, pos.offset);
         if site.index() >= self.locations.len() {
             self.locations.resize(2 * site.index() + 1, NO_LOCATION);
         }
@@ -99,7 +101,7 @@ impl Stacks {
     }
 
     /// Invalidates a closed file's site IDs, which the cache will reuse.
-    pub fn forget(&mut self, closed: &ClosedFile) {
+    pub fn invalidate(&mut self, closed: &ClosedFile) {
         self.files.remove(&closed.id);
         for site in &closed.sites {
             if let Some(location) = self.locations.get_mut(site.index()) {
@@ -121,7 +123,7 @@ impl Stacks {
         else {
             let hidden = builder.file(File {
                 symbol_status: SymbolStatus::Hidden,
-                ..File::new(FileKind::Label, KERNEL)
+                ..File::new(FileKind::Pseudo, KERNEL)
             });
             let location = builder.location(hidden, 0);
             return builder.stack(user, location);
@@ -144,7 +146,7 @@ impl Stacks {
 
     pub fn label(&mut self, text: &'static str) -> LocationId {
         *self.labels.entry(text).or_insert_with(|| {
-            let file = self.builder.file(File::new(FileKind::Label, text));
+            let file = self.builder.file(File::new(FileKind::Pseudo, text));
             self.builder.location(file, 0)
         })
     }

@@ -7,7 +7,7 @@ const MICROSECOND: u64 = 1000;
 const PERIOD: u64 = 1000;
 
 #[test]
-fn a_guest_is_one_frame_under_the_code_that_runs_it() {
+fn a_guest_is_one_frame_below_its_vcpu_thread() {
     let mut pipeline = pipeline();
     let mut batch = Batch::default();
     map_code(&mut batch, 0, 1);
@@ -65,7 +65,7 @@ impl Thread {
 }
 
 #[test]
-fn the_time_of_a_switch_is_not_counted_twice() {
+fn context_switch_time_is_not_counted_twice() {
     let mut thread = Thread::new();
     // The CPU clock counts 25 µs per turn, of which 5 overlap the waits.
     for turn in 1..=4000 {
@@ -81,7 +81,7 @@ fn the_time_of_a_switch_is_not_counted_twice() {
 }
 
 #[test]
-fn a_surplus_of_samples_hardly_shortens_a_stall() {
+fn excess_cpu_samples_barely_shorten_a_long_wait() {
     let mut thread = Thread::new();
     thread.wait(5000);
     thread.run(100_000, 130);

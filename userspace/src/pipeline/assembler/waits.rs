@@ -28,7 +28,7 @@ struct Clock {
 
 /// A thread's accounted time: its CPU clock samples plus its finished waits.
 #[derive(Default)]
-struct Account {
+struct ThreadTime {
     total: u64,
     last_wait: u64,
 }
@@ -38,7 +38,7 @@ pub struct Waits {
     open: FxHashMap<u32, Wait>,
     /// Present if both CPU time and waits are recorded.
     clock: Option<Clock>,
-    accounts: FxHashMap<u32, Account>,
+    times: FxHashMap<u32, ThreadTime>,
     /// Start of the recording. Cuts do not change it.
     origin: u64,
 }
@@ -54,13 +54,13 @@ impl Waits {
         Self {
             open: FxHashMap::default(),
             clock: clock.filter(|_| has_waits),
-            accounts: FxHashMap::default(),
+            times: FxHashMap::default(),
             origin,
         }
     }
 
     #[inline]
-    pub fn note_running(&mut self, tid: u32, event: u8) {
+    pub fn add_cpu_sample(&mut self, tid: u32, event: u8) {
         if let Some(clock) = self.clock.filter(|clock| clock.event == event) {
             self.add_period(tid, clock.period);
         }
@@ -68,7 +68,7 @@ impl Waits {
 
     #[inline(never)]
     fn add_period(&mut self, tid: u32, period: u64) {
-        self.accounts.entry(tid).or_default().total += period;
+        self.times.entry(tid).or_default().total += period;
     }
 
     pub fn begin(&mut self, tid: u32, since: u64, sample: Sample) {
@@ -100,13 +100,13 @@ impl Waits {
     /// but only a little from each: most of it is sampling noise, and must not shorten a real
     /// stall.
     fn overlap(&self, tid: u32, now: u64) -> u64 {
-        let Some((clock, account)) = self.clock.zip(self.accounts.get(&tid)) else {
+        let Some((clock, time)) = self.clock.zip(self.times.get(&tid)) else {
             return 0;
         };
         // Leave a margin for samples that arrive before later waits have offset them.
-        let reserve = 2 * clock.period;
-        let surplus = (self.origin + account.total + reserve).saturating_sub(now);
-        surplus.min(account.last_wait / 2).min(clock.period / 4)
+        let margin = 2 * clock.period;
+        let surplus = (self.origin + time.total + margin).saturating_sub(now);
+        surplus.min(time.last_wait / 2).min(clock.period / 4)
     }
 
     /// Returns whether the thread is sleeping and no wake-up has been recorded for it.
@@ -129,14 +129,14 @@ impl Waits {
         };
         wait.record(now, start, stacks);
         if self.clock.is_some() {
-            let account = self.accounts.entry(tid).or_default();
-            account.last_wait = now.saturating_sub(wait.began);
-            account.total += account.last_wait;
+            let time = self.times.entry(tid).or_default();
+            time.last_wait = now.saturating_sub(wait.began);
+            time.total += time.last_wait;
         }
     }
 
     /// Adds the elapsed part of every wait, so that a long wait is visible before it ends.
-    pub fn record_so_far(&mut self, now: u64, start: u64, stacks: &mut Stacks) {
+    pub fn flush(&mut self, now: u64, start: u64, stacks: &mut Stacks) {
         for wait in self.open.values_mut() {
             wait.record(now, start, stacks);
             wait.since = wait.since.max(now);
@@ -144,14 +144,14 @@ impl Waits {
     }
 
     /// Drops an exited thread's state, including a wait whose switch-in record was lost.
-    pub fn forget(&mut self, tid: u32) {
+    pub fn remove(&mut self, tid: u32) {
         self.open.remove(&tid);
-        self.accounts.remove(&tid);
+        self.times.remove(&tid);
     }
 
     pub fn clear(&mut self) {
         self.open.clear();
-        self.accounts.clear();
+        self.times.clear();
     }
 
     pub fn samples(&mut self) -> impl Iterator<Item = &mut Sample> {

@@ -3,18 +3,18 @@
 //!
 //! `T` is the caller's per-thread cache, reset when the thread's comm or process version changes.
 
-mod life;
-mod space;
+mod address_space;
+mod lifetime;
 #[cfg(test)]
 mod tests;
 
 use std::ops::Range;
 
-pub use life::Life;
+pub use address_space::{AddressSpace, Content};
+pub use lifetime::ProcessLifetime;
 use rustc_hash::{FxHashMap, FxHashSet};
-pub use space::{AddressSpace, Content};
 
-use super::event::{Description, Mapping};
+use super::event::{Mapping, ProcessInfo};
 use crate::code::address_cache::SpaceVersion;
 use crate::code::cache::CodeCache;
 use crate::profile::Name;
@@ -30,7 +30,7 @@ pub struct Process {
     pub space: AddressSpace,
     /// Changes whenever the process's comm or code mappings do. Unique within a tracker.
     pub version: SpaceVersion,
-    pub life: Life,
+    pub lifetime: ProcessLifetime,
     /// Tracked threads, including exited ones. `n_running` excludes those.
     n_threads: usize,
     n_running: usize,
@@ -43,7 +43,7 @@ pub struct Thread<T> {
     pub exited: Option<u64>,
     /// The process version for which `cached` is valid.
     version: SpaceVersion,
-    pub memo: T,
+    pub cached: T,
 }
 
 #[derive(Default)]
@@ -72,7 +72,7 @@ impl<T: Default> Tracker<T> {
         };
         if thread.version != process.version {
             thread.version = process.version;
-            thread.memo = T::default();
+            thread.cached = T::default();
         }
         (process, thread)
     }
@@ -116,7 +116,7 @@ impl<T: Default> Tracker<T> {
     }
 
     /// Gives the process a new version, which invalidates its cached state and its threads'.
-    fn renew(&mut self, pid: u32, tid: u32) -> &mut Process {
+    fn bump_version(&mut self, pid: u32, tid: u32) -> &mut Process {
         self.last_version = self.last_version.next();
         let version = self.last_version;
         let process = self.find(pid, tid).0;
@@ -126,7 +126,7 @@ impl<T: Default> Tracker<T> {
 
     pub fn map(&mut self, pid: u32, tid: u32, mapping: &Mapping, cache: &mut CodeCache) {
         if self.find(pid, tid).0.space.map(mapping, cache) {
-            self.renew(pid, tid);
+            self.bump_version(pid, tid);
         }
     }
 
@@ -143,10 +143,10 @@ impl<T: Default> Tracker<T> {
         let (process, thread) = self.find(pid, tid);
         if thread.name != name {
             thread.name = name.clone();
-            thread.memo = T::default();
+            thread.cached = T::default();
         }
         if process.name != name && (pid == tid || process.name.is_empty()) {
-            self.renew(pid, tid).name = name;
+            self.bump_version(pid, tid).name = name;
         }
     }
 
@@ -158,21 +158,21 @@ impl<T: Default> Tracker<T> {
             }
         }
         self.add_thread(pid, pid, name.clone());
-        let process = self.renew(pid, pid);
+        let process = self.bump_version(pid, pid);
         process.name = name;
         process.space.clear(cache);
         process.n_running = 1;
-        process.life.start = Some(time);
-        process.life.end = None;
-        process.life.description.command_line = Name::default();
+        process.lifetime.start = Some(time);
+        process.lifetime.end = None;
+        process.lifetime.info.command_line = Name::default();
     }
 
-    pub fn describe(&mut self, pid: u32, description: &Description) {
+    pub fn set_info(&mut self, pid: u32, info: &ProcessInfo) {
         if let Some(process) = self.processes.get_mut(&pid) {
             // Keep the original parent: `/proc` reports the process that adopted an orphan.
-            let known = &mut process.life.description;
+            let known = &mut process.lifetime.info;
             let parent = known.parent;
-            *known = description.clone();
+            *known = info.clone();
             if parent != 0 {
                 known.parent = parent;
             }
@@ -180,11 +180,11 @@ impl<T: Default> Tracker<T> {
     }
 
     pub fn set_start(&mut self, pid: u32, time: u64) {
-        self.find(pid, pid).0.life.start = Some(time);
+        self.find(pid, pid).0.lifetime.start = Some(time);
     }
 
-    pub fn life(&self, pid: u32) -> Option<&Life> {
-        Some(&self.processes.get(&pid)?.life)
+    pub fn lifetime(&self, pid: u32) -> Option<&ProcessLifetime> {
+        Some(&self.processes.get(&pid)?.lifetime)
     }
 
     pub fn fork(&mut self, pid: u32, tid: u32, parent: (u32, u32), cache: &mut CodeCache) {
@@ -195,13 +195,13 @@ impl<T: Default> Tracker<T> {
         if pid != parent_pid {
             let parent = self.processes.get(&parent_pid);
             let space = parent.map(|parent| parent.space.fork(cache));
-            let description = parent.map(|parent| parent.life.description.clone());
-            let process = self.renew(pid, tid);
+            let info = parent.map(|parent| parent.lifetime.info.clone());
+            let process = self.bump_version(pid, tid);
             process.name = name;
             process.n_running = 1;
-            process.life = Life::default();
-            process.life.description = description.unwrap_or_default();
-            process.life.description.parent = parent_pid;
+            process.lifetime = ProcessLifetime::default();
+            process.lifetime.info = info.unwrap_or_default();
+            process.lifetime.info.parent = parent_pid;
             // The PID may be reused from an earlier process.
             process.space.clear(cache);
             process.space = space.unwrap_or_default();
@@ -215,7 +215,7 @@ impl<T: Default> Tracker<T> {
         {
             process.n_running = process.n_running.saturating_sub(1);
             if process.n_running == 0 {
-                process.life.end = Some(time);
+                process.lifetime.end = Some(time);
             }
         }
     }
@@ -225,11 +225,11 @@ impl<T: Default> Tracker<T> {
         if now.saturating_sub(self.last_sweep) >= EXIT_GRACE_NS / 2 {
             self.last_sweep = now;
             self.unmap_exited(cache);
-            let is_past = |_: &u32, thread: &mut Thread<T>| {
+            let is_expired = |_: &u32, thread: &mut Thread<T>| {
                 let exited = thread.exited;
                 exited.is_some_and(|at| now.saturating_sub(at) > EXIT_GRACE_NS)
             };
-            let pids = self.threads.extract_if(is_past).map(|(_, it)| it.pid);
+            let pids = self.threads.extract_if(is_expired).map(|(_, it)| it.pid);
             for pid in pids.collect::<Vec<_>>() {
                 self.release(pid);
             }
@@ -253,16 +253,16 @@ impl<T: Default> Tracker<T> {
         }
     }
 
-    pub fn forget_processes(&mut self, cache: &mut CodeCache) {
+    pub fn clear_processes(&mut self, cache: &mut CodeCache) {
         self.threads.clear();
         for (_, mut process) in self.processes.drain() {
             process.space.clear(cache);
         }
     }
 
-    pub fn forget_memos(&mut self) {
+    pub fn clear_thread_caches(&mut self) {
         for thread in self.threads.values_mut() {
-            thread.memo = T::default();
+            thread.cached = T::default();
         }
     }
 }

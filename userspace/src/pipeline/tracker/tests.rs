@@ -2,11 +2,11 @@ use super::*;
 use crate::code::address::Address;
 use crate::pipeline::event::Backing;
 
-type Plain = Tracker<u32>;
+type TestTracker = Tracker<u32>;
 
-fn with_process(pid: u32) -> (Plain, CodeCache) {
+fn with_process(pid: u32) -> (TestTracker, CodeCache) {
     let mut cache = CodeCache::default();
-    let mut tracker = Plain::default();
+    let mut tracker = TestTracker::default();
     tracker.exec(0, pid, Name::new("app"), &mut cache);
     let mapping = Mapping {
         range: 0x1000..0x2000,
@@ -17,14 +17,14 @@ fn with_process(pid: u32) -> (Plain, CodeCache) {
     (tracker, cache)
 }
 
-fn state(tracker: &mut Plain, pid: u32, tid: u32) -> (String, bool) {
+fn state(tracker: &mut TestTracker, pid: u32, tid: u32) -> (String, bool) {
     let process = tracker.find(pid, tid).0;
     let is_mapped = process.space.find(Address(0x1800)).is_some();
     (process.name.to_string(), is_mapped)
 }
 
 #[test]
-fn fork_inherits_and_exec_resets_the_child_alone() {
+fn fork_inherits_and_exec_resets_only_the_child() {
     let (mut tracker, mut cache) = with_process(1);
     tracker.fork(2, 2, (1, 1), &mut cache);
     assert_eq!(state(&mut tracker, 2, 2), ("app".into(), true));
@@ -34,18 +34,18 @@ fn fork_inherits_and_exec_resets_the_child_alone() {
 }
 
 #[test]
-fn a_reused_id_keeps_nothing_of_its_last_owner() {
+fn a_reused_pid_starts_with_fresh_state() {
     let (mut tracker, mut cache) = with_process(1);
-    tracker.find(1, 1).1.memo = 7;
+    tracker.find(1, 1).1.cached = 7;
     tracker.exit(1, 1);
     tracker.rename(9, 9, Name::new("other"));
     tracker.fork(1, 1, (9, 9), &mut cache);
     assert_eq!(state(&mut tracker, 1, 1), ("other".into(), false));
-    assert_eq!(tracker.find(1, 1).1.memo, 0);
+    assert_eq!(tracker.find(1, 1).1.cached, 0);
 }
 
 #[test]
-fn a_process_outlives_its_main_thread_and_is_forgotten_after_its_last() {
+fn a_process_is_removed_only_after_its_last_thread_exits() {
     let (mut tracker, mut cache) = with_process(1);
     tracker.fork(1, 2, (1, 1), &mut cache);
     tracker.rename(1, 2, Name::new("worker"));

@@ -18,13 +18,13 @@ use super::event::{RawSample, UnwindEnd};
 use super::tracker::Process;
 use crate::arch::Registers;
 use crate::code::address::Address;
-use crate::code::cache::{CodeCache, CodeId, Place};
-use crate::code::unwind::{Code, MAX_FRAMES, Rule, SiteId, Stack, Window};
-use crate::profile::{StackEnd, Unwinding};
+use crate::code::cache::{CodeCache, CodeId, CodeOffset};
+use crate::code::unwind::{CodeLookup, MAX_FRAMES, Rule, SiteId, StackCopy, UserStack};
+use crate::profile::{StackEnd, UnwindStats};
 
 /// Table pages to upload to the module, keyed by file and offset. The value is the timestamp of the
 /// last sample that stopped at that missing table page, or `None` for a prefetch.
-pub type WantedPages = FxHashMap<(CodeId, u64), Option<u64>>;
+pub type TablePageRequests = FxHashMap<(CodeId, u64), Option<u64>>;
 
 pub struct UserFrames<'a> {
     /// `None` if the instruction pointer is not in a known code mapping.
@@ -40,7 +40,7 @@ impl UserFrames<'_> {
     /// Returns whether the frame limit or the end of the stack copy dropped outer frames.
     #[inline]
     pub fn is_truncated(&self) -> bool {
-        matches!(self.end, StackEnd::TooDeep | StackEnd::PastWindow)
+        matches!(self.end, StackEnd::TooDeep | StackEnd::PastCopy)
     }
 }
 
@@ -83,11 +83,11 @@ fn replace_counting_shared<T: Copy + PartialEq>(last: &mut Vec<T>, new: &[T]) ->
 #[derive(Default)]
 pub struct Unwinder {
     /// Whether samples carry both the module's frames and a full stack copy, for comparison.
-    pub compares: bool,
+    pub compare_mode: bool,
     /// Statistics since the pipeline last took them.
-    pub counts: Unwinding,
-    pub wanted_pages: WantedPages,
-    pub skips_tables: bool,
+    pub counts: UnwindStats,
+    pub table_requests: TablePageRequests,
+    pub is_excluded: bool,
     /// The current sample's callers, innermost first.
     callers: Vec<SiteId>,
     /// Scratch space for the frames of a stack that the module unwound only in part.
@@ -110,10 +110,10 @@ impl Unwinder {
             return self.unwind_copy(&mut code, last, (time, sample), registers, words);
         }
         let end = match sample.unwound.end {
-            UnwindEnd::Outermost => StackEnd::Whole,
+            UnwindEnd::Outermost => StackEnd::Complete,
             UnwindEnd::TooDeep => StackEnd::TooDeep,
             UnwindEnd::NoTable | UnwindEnd::Stopped => StackEnd::Broken,
-            UnwindEnd::NotTried if sample.chain_is_cut => StackEnd::TooDeep,
+            UnwindEnd::NotTried if sample.chain_truncated => StackEnd::TooDeep,
             UnwindEnd::NotTried => StackEnd::Unknown,
         };
         let (&ip, return_addresses) = sample.user_chain(words).split_first()?;
@@ -129,7 +129,7 @@ impl Unwinder {
         ) {
             self.counts.in_kernel += 1;
         }
-        let (shared, end) = self.follow_chain(&mut code, last, return_addresses, end);
+        let (shared, end) = self.resolve_chain(&mut code, last, return_addresses, end);
         Some(UserFrames {
             leaf,
             callers: &self.callers,
@@ -141,7 +141,7 @@ impl Unwinder {
     /// Resolves a chain of return addresses. Returns the number of shared frames and `end`,
     /// corrected if the chain is invalid.
     #[inline]
-    fn follow_chain(
+    fn resolve_chain(
         &mut self,
         code: &mut ProcessCode<'_>,
         last: &mut LastCallers,
@@ -178,7 +178,7 @@ impl Unwinder {
     ) -> Option<UserFrames<'_>> {
         let (_, chain, copy) = sample.parts(words);
         let by_module = sample.unwound_frames(words);
-        let inner = if self.compares { &[] } else { by_module };
+        let inner = if self.compare_mode { &[] } else { by_module };
         let first = Address(match inner {
             [] => registers.ip,
             _ => sample.unwound.address,
@@ -193,17 +193,17 @@ impl Unwinder {
             return None;
         }
         let word = registers.machine.word().into();
-        let mut window = Window::new(sample.stack_base, copy, word, sample.unwound.stack_gap);
+        let mut copy = StackCopy::new(sample.stack_base, copy, word, sample.unwound.stack_gap);
         if registers.machine.has_link_register() {
-            window.address_mask = code.address_mask();
+            copy.address_mask = code.address_mask();
         }
-        let stack = Stack {
+        let stack = UserStack {
             registers,
             other_registers: sample.other_registers(words),
             starts_at_caller: !inner.is_empty() && sample.unwound.address != registers.ip,
-            window,
+            copy,
             chain,
-            chain_is_cut: sample.chain_is_cut,
+            chain_truncated: sample.chain_truncated,
         };
         self.callers.clear();
         let rule = first.map_or(Rule::FramePointer, |site| site.rule);
@@ -212,17 +212,17 @@ impl Unwinder {
             end = self.join(code, inner_callers, first.map(|site| site.id), end);
         }
         self.counts.user_stacks += 1;
-        if end == StackEnd::PastWindow {
+        if end == StackEnd::PastCopy {
             self.counts.past_copy += 1;
             self.counts.at_absent_page += u64::from(sample.copy_is_short);
         }
-        if self.compares && !by_module.is_empty() {
+        if self.compare_mode && !by_module.is_empty() {
             self.compare(code, by_module, sample.unwound.end, leaf, end);
         }
-        if sample.unwound.end == UnwindEnd::NoTable && !self.skips_tables {
-            self.want_pages(code, Address(sample.unwound.address), time, leaf);
+        if sample.unwound.end == UnwindEnd::NoTable && !self.is_excluded {
+            self.request_table_pages(code, Address(sample.unwound.address), time, leaf);
         }
-        last.set_truncated(matches!(end, StackEnd::TooDeep | StackEnd::PastWindow));
+        last.set_truncated(matches!(end, StackEnd::TooDeep | StackEnd::PastCopy));
         last.addresses.clear();
         let shared = replace_counting_shared(&mut last.sites, &self.callers);
         Some(UserFrames {
@@ -243,9 +243,9 @@ impl Unwinder {
         stop: Option<SiteId>,
         end: StackEnd,
     ) -> StackEnd {
-        let is_sound = code.site_ids(inner, &mut self.inner);
+        let is_valid = code.site_ids(inner, &mut self.inner);
         std::mem::swap(&mut self.callers, &mut self.inner);
-        let Some(stop) = stop.filter(|_| is_sound) else {
+        let Some(stop) = stop.filter(|_| is_valid) else {
             return StackEnd::Broken;
         };
         self.callers.push(stop);
@@ -268,16 +268,16 @@ impl Unwinder {
         end: StackEnd,
     ) {
         let module_leaf = code.site_id(by_module[0] | FRAME_INTERRUPTED);
-        let is_sound = code.site_ids(&by_module[1..], &mut self.inner);
-        let (theirs, ours) = (&self.inner, &self.callers);
+        let is_valid = code.site_ids(&by_module[1..], &mut self.inner);
+        let (module, reader) = (&self.inner, &self.callers);
         let callers_agree = match (module_end, end) {
             // The stack copy ran out, so only the common prefix can be compared.
-            (_, StackEnd::PastWindow) => theirs.starts_with(ours) || ours.starts_with(theirs),
-            (UnwindEnd::Outermost, _) => theirs == ours && end == StackEnd::Whole,
-            _ => ours.starts_with(theirs),
+            (_, StackEnd::PastCopy) => module.starts_with(reader) || reader.starts_with(module),
+            (UnwindEnd::Outermost, _) => module == reader && end == StackEnd::Complete,
+            _ => reader.starts_with(module),
         };
         self.counts.compared += 1;
-        if !(is_sound && module_leaf == leaf && callers_agree) {
+        if !(is_valid && module_leaf == leaf && callers_agree) {
             self.counts.differing += 1;
         }
     }
@@ -285,21 +285,21 @@ impl Unwinder {
     /// Requests the missing table page, and prefetches those of the sample's other frames, where
     /// the module would stop next.
     #[cold]
-    fn want_pages(
+    fn request_table_pages(
         &mut self,
         code: &ProcessCode<'_>,
-        lacking: Address,
+        missing: Address,
         time: u64,
         leaf: Option<SiteId>,
     ) {
-        let page = |place: Place| (place.file, place.offset & !(TABLE_PAGE_BYTES - 1));
+        let table_page = |pos: CodeOffset| (pos.file, pos.offset & !(TABLE_PAGE_BYTES - 1));
         for &site in self.callers.iter().chain(&leaf) {
-            self.wanted_pages
-                .entry(page(code.place_of(site)))
+            self.table_requests
+                .entry(table_page(code.offset_of(site)))
                 .or_default();
         }
-        if let Some(place) = code.place_at(lacking) {
-            self.wanted_pages.insert(page(place), Some(time));
+        if let Some(pos) = code.offset_at(missing) {
+            self.table_requests.insert(table_page(pos), Some(time));
         }
     }
 }

@@ -5,10 +5,10 @@ use sysprof_abi::FRAME_INTERRUPTED;
 
 use crate::code::address::{Address, FileOffset};
 use crate::code::address_cache::SpaceVersion;
-use crate::code::cache::{CodeCache, Place};
+use crate::code::cache::{CodeCache, CodeOffset};
 use crate::code::image::{Instructions, Row};
 use crate::code::symbols::CodeSource;
-use crate::code::unwind::{Code, Located, Site, SiteId};
+use crate::code::unwind::{CodeLookup, Located, Site, SiteId};
 use crate::pipeline::tracker::{AddressSpace, Content, Process};
 
 pub struct ProcessCode<'a> {
@@ -28,9 +28,9 @@ impl<'a> ProcessCode<'a> {
     }
 
     /// Returns `None` if the address is not in a code mapping.
-    pub fn place_at(&self, address: Address) -> Option<Place> {
+    pub fn offset_at(&self, address: Address) -> Option<CodeOffset> {
         match self.space.find(address)? {
-            (&Content::Code(file), offset) => Some(Place {
+            (&Content::Code(file), offset) => Some(CodeOffset {
                 file,
                 offset: offset.0,
             }),
@@ -45,16 +45,16 @@ impl<'a> ProcessCode<'a> {
         u64::MAX >> (self.space.highest_address() | SMALLEST).leading_zeros()
     }
 
-    pub fn place_of(&self, site: SiteId) -> Place {
-        self.cache.place(site)
+    pub fn offset_of(&self, site: SiteId) -> CodeOffset {
+        self.cache.position(site)
     }
 
     /// Resolves a return address or, if [`FRAME_INTERRUPTED`] is set, an instruction's own address.
     /// The cache is keyed by the raw word, so a hit needs no decoding.
     #[inline(always)]
     pub fn site_id(&mut self, word: u64) -> Option<SiteId> {
-        let known = self.cache.recent.ids.of_process(self.version)(Address(word)).copied();
-        known.or_else(|| self.new_site_id(word))
+        let cached = self.cache.by_address.ids.of_process(self.version)(Address(word)).copied();
+        cached.or_else(|| self.new_site_id(word))
     }
 
     /// Resolves `chain` into `sites`. Stops and returns false at the first non-code address.
@@ -64,13 +64,13 @@ impl<'a> ProcessCode<'a> {
         sites.resize(chain.len(), SiteId::new(0));
         let mut done = 0;
         loop {
-            let known = self.cache.recent.ids.of_process(self.version);
+            let cached = self.cache.by_address.ids.of_process(self.version);
             let slots = &mut sites[..chain.len()];
-            while let Some(&id) = chain.get(done).and_then(|&word| known(Address(word))) {
+            while let Some(&id) = chain.get(done).and_then(|&word| cached(Address(word))) {
                 slots[done] = id;
                 done += 1;
             }
-            drop(known);
+            drop(cached);
             let Some(&missed) = chain.get(done) else {
                 return true;
             };
@@ -89,9 +89,9 @@ impl<'a> ProcessCode<'a> {
         } else {
             Address(word & !FRAME_INTERRUPTED)
         };
-        let id = self.cache.site_id(self.place_at(address)?);
+        let id = self.cache.site_id(self.offset_at(address)?);
         self.cache
-            .recent
+            .by_address
             .ids
             .insert(self.version, Address(word), id);
         Some(id)
@@ -100,22 +100,25 @@ impl<'a> ProcessCode<'a> {
     #[cold]
     #[inline(never)]
     fn new_site(&mut self, address: Address) -> Option<Site> {
-        let site = self.cache.site(self.place_at(address)?);
-        self.cache.recent.sites.insert(self.version, address, site);
+        let site = self.cache.site(self.offset_at(address)?);
+        self.cache
+            .by_address
+            .sites
+            .insert(self.version, address, site);
         Some(site)
     }
 }
 
-impl Code for ProcessCode<'_> {
+impl CodeLookup for ProcessCode<'_> {
     #[inline(always)]
     fn site(&mut self, address: Address) -> Option<Site> {
-        let known = self.known_sites()(address).copied();
-        known.or_else(|| self.new_site(address))
+        let cached = self.cached_sites()(address).copied();
+        cached.or_else(|| self.new_site(address))
     }
 
     #[inline(always)]
-    fn known_sites<'a>(&'a self) -> impl Fn(Address) -> Option<&'a Site> {
-        self.cache.recent.sites.of_process(self.version)
+    fn cached_sites<'a>(&'a self) -> impl Fn(Address) -> Option<&'a Site> {
+        self.cache.by_address.sites.of_process(self.version)
     }
 
     fn row(&self, number: u32) -> Option<&Row> {
@@ -123,12 +126,12 @@ impl Code for ProcessCode<'_> {
     }
 
     fn locate(&self, address: Address) -> Option<Located<'_>> {
-        let place = self.place_at(address)?;
-        let CodeSource::Image(image) = self.cache.source(place.file) else {
+        let pos = self.offset_at(address)?;
+        let CodeSource::Image(image) = self.cache.source(pos.file) else {
             return Some(Located::Unreadable);
         };
         let in_file = || {
-            let address = FileOffset(place.offset).to_elf(&image.elf().ok()?.segments)?;
+            let address = FileOffset(pos.offset).to_elf(&image.elf().ok()?.segments)?;
             Some(Located::File(Instructions::of(image)?, address))
         };
         Some(in_file().unwrap_or(Located::Unreadable))

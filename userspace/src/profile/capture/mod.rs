@@ -6,16 +6,16 @@
 //!
 //! The file is append-only and made of checksummed blocks, so any prefix of it is readable.
 
-mod growth;
 mod processes;
 mod read;
 #[cfg(test)]
 mod tests;
+mod tree_size;
 mod wire;
 mod write;
 
-pub use growth::call_tree_fits;
 pub use read::{read, read_first_info};
+pub use tree_size::call_tree_fits;
 pub use write::Writer;
 
 use std::path::Path;
@@ -33,20 +33,20 @@ const MAX_BLOCK_BYTES: usize = 32 << 20;
 
 const INFO: u8 = 1;
 const DATA: u8 = 2;
-const NAMES: u8 = 3;
+const SYMBOLS: u8 = 3;
 const END: u8 = 4;
 const PROCESSES: u8 = 5;
-const WAKES: u8 = 6;
+const WAKEUPS: u8 = 6;
 
 // Enum values are encoded as their index in these lists.
 const FILE_KINDS: [FileKind; 5] = [
     FileKind::Program,
     FileKind::Kernel,
     FileKind::Jit,
-    FileKind::Label,
+    FileKind::Pseudo,
     FileKind::Data,
 ];
-const NAMINGS: [SymbolStatus; 7] = [
+const SYMBOL_STATUSES: [SymbolStatus; 7] = [
     SymbolStatus::Pending,
     SymbolStatus::Found,
     SymbolStatus::Stripped,
@@ -57,9 +57,9 @@ const NAMINGS: [SymbolStatus; 7] = [
 ];
 const STACK_ENDS: [StackEnd; 6] = [
     StackEnd::Unknown,
-    StackEnd::Whole,
+    StackEnd::Complete,
     StackEnd::TooDeep,
-    StackEnd::PastWindow,
+    StackEnd::PastCopy,
     StackEnd::Broken,
     StackEnd::NoUserStack,
 ];

@@ -7,15 +7,16 @@ use std::os::unix::ffi::OsStrExt;
 use anyhow::{Context, Result, bail, ensure};
 use zstd::bulk::Decompressor;
 
-use super::wire::{In, checked_index, unzigzag};
+use super::wire::{Decoder, checked_index, unzigzag};
 use super::{
-    BLOCK_HEADER_BYTES, DATA, END, FILE_KINDS, INFO, MAGIC, MAX_BLOCK_BYTES, NAMES, NAMINGS,
-    PROCESSES, STACK_ENDS, VERSION, WAKES,
+    BLOCK_HEADER_BYTES, DATA, END, FILE_KINDS, INFO, MAGIC, MAX_BLOCK_BYTES, PROCESSES, STACK_ENDS,
+    SYMBOL_STATUSES, SYMBOLS, VERSION, WAKEUPS,
 };
-use super::{growth, processes};
+use super::{processes, tree_size};
 use crate::profile::{
-    Detail, EMPTY_STACK, File, FileId, Frame, Function, FunctionId, Info, Location, LocationId,
-    Name, Node, Process, Profile, Sample, Segment, StackId, Stamp, Thread, ThreadId, Totals, Wake,
+    Detail, EMPTY_STACK, File, FileId, FileIdentity, Frame, Function, FunctionId, Info, Location,
+    LocationId, Name, Node, Process, Profile, Sample, Segment, StackId, Thread, ThreadId, Totals,
+    Wakeup,
 };
 
 /// Maximum stack depth. Far above the recorder's 512 user frames plus kernel frames.
@@ -29,45 +30,43 @@ const ALLOWANCE_BYTES: usize = 256 << 20;
 /// `Info::incomplete` set. Its locations may then be unsymbolized.
 pub fn read(input: impl Read, detail: Detail) -> Result<Profile> {
     let mut blocks = Blocks::open(input)?;
-    let mut reader = Reader {
+    let mut parser = Parser {
         totals: (detail == Detail::Totals).then(Totals::default),
-        ..Reader::default()
+        ..Parser::default()
     };
-    let flaw = loop {
+    let damage = loop {
         let start = blocks.position;
         let kind = match blocks.next()? {
-            Block::Whole(kind) => kind,
-            Block::Cut => {
-                break Some(
-                    "is truncated (the recorder was killed, or the disk was full)".into(),
-                );
+            Block::Valid(kind) => kind,
+            Block::Truncated => {
+                break Some("is truncated (the recorder was killed, or the disk was full)".into());
             }
             Block::Damaged => break Some(format!("is damaged at byte {start}")),
         };
-        reader.room = ALLOWANCE_BYTES.saturating_add(blocks.position.saturating_mul(MAX_GROWTH));
-        (reader.block(kind, In(&blocks.raw)))
+        parser.limit = ALLOWANCE_BYTES.saturating_add(blocks.position.saturating_mul(MAX_GROWTH));
+        (parser.block(kind, Decoder(&blocks.raw)))
             .with_context(|| format!("the capture's block at byte {start} is malformed"))?;
         if kind == END {
             break None;
         }
     };
-    if let Some(totals) = reader.totals.take() {
-        reader.profile.samples = totals.samples;
+    if let Some(totals) = parser.totals.take() {
+        parser.profile.samples = totals.samples;
     }
-    let room = reader.room.saturating_sub(reader.taken);
+    let limit = parser.limit.saturating_sub(parser.used);
     ensure!(
-        growth::call_tree_fits(&reader.profile, room / growth::NODE_BYTES),
+        tree_size::call_tree_fits(&parser.profile, limit / tree_size::NODE_BYTES),
         "the capture's call tree would take more than {MAX_GROWTH} times its size in memory"
     );
-    let mut profile = reader.profile;
-    match flaw {
-        Some(flaw) if profile.info.events.is_empty() => {
-            bail!("the capture {flaw}, and has no readable data")
+    let mut profile = parser.profile;
+    match damage {
+        Some(damage) if profile.info.events.is_empty() => {
+            bail!("the capture {damage}, and has no readable data")
         }
-        Some(flaw) => {
-            profile.info.duration = profile.info.duration.max(reader.latest);
+        Some(damage) => {
+            profile.info.duration = profile.info.duration.max(parser.latest);
             profile.info.incomplete =
-                Name::new(format!("The capture {flaw}: only its start was read."));
+                Name::new(format!("The capture {damage}: only its start was read."));
         }
         None => {}
     }
@@ -78,15 +77,15 @@ pub fn read(input: impl Read, detail: Detail) -> Result<Profile> {
 pub fn read_first_info(input: impl Read) -> Result<Info> {
     let mut blocks = Blocks::open(input)?;
     ensure!(
-        matches!(blocks.next()?, Block::Whole(INFO)),
+        matches!(blocks.next()?, Block::Valid(INFO)),
         "the capture is truncated or damaged in its first block"
     );
     serde_json::from_slice(&blocks.raw).context("the capture's first block is malformed")
 }
 
 enum Block {
-    Whole(u8),
-    Cut,
+    Valid(u8),
+    Truncated,
     Damaged,
 }
 
@@ -94,7 +93,7 @@ struct Blocks<R> {
     input: R,
     position: usize,
     decompressor: Decompressor<'static>,
-    packed: Vec<u8>,
+    compressed: Vec<u8>,
     raw: Vec<u8>,
 }
 
@@ -105,8 +104,7 @@ impl<R: Read> Blocks<R> {
         let version = header
             .strip_prefix(MAGIC)
             .and_then(|rest| rest.try_into().ok());
-        let version =
-            u32::from_le_bytes(version.context("the capture's header is truncated")?);
+        let version = u32::from_le_bytes(version.context("the capture's header is truncated")?);
         ensure!(
             version == VERSION,
             "it is a capture of format {version}, and this sysprof-rs reads format {VERSION}: {}",
@@ -120,34 +118,35 @@ impl<R: Read> Blocks<R> {
             input,
             position: header.len(),
             decompressor: Decompressor::new()?,
-            packed: Vec::new(),
+            compressed: Vec::new(),
             raw: Vec::new(),
         })
     }
 
     fn fill(&mut self, size: usize) -> Result<bool> {
-        self.packed.clear();
-        self.position += (self.input.by_ref().take(size as u64)).read_to_end(&mut self.packed)?;
-        Ok(self.packed.len() == size)
+        self.compressed.clear();
+        self.position +=
+            (self.input.by_ref().take(size as u64)).read_to_end(&mut self.compressed)?;
+        Ok(self.compressed.len() == size)
     }
 
     /// Decompresses the next block into `raw`.
     fn next(&mut self) -> Result<Block> {
         if !self.fill(BLOCK_HEADER_BYTES)? {
-            return Ok(Block::Cut);
+            return Ok(Block::Truncated);
         }
-        let kind = self.packed[0];
-        let fields = self.packed[1..].as_chunks().0;
-        let [packed, raw, checksum] = [0, 1, 2].map(|field| u32::from_le_bytes(fields[field]));
+        let kind = self.compressed[0];
+        let fields = self.compressed[1..].as_chunks().0;
+        let [compressed, raw, checksum] = [0, 1, 2].map(|field| u32::from_le_bytes(fields[field]));
         let mut crc = crc32fast::Hasher::new();
-        crc.update(&self.packed[..BLOCK_HEADER_BYTES - 4]);
-        if packed.max(raw) as usize > MAX_BLOCK_BYTES {
+        crc.update(&self.compressed[..BLOCK_HEADER_BYTES - 4]);
+        if compressed.max(raw) as usize > MAX_BLOCK_BYTES {
             return Ok(Block::Damaged);
         }
-        if !self.fill(packed as usize)? {
-            return Ok(Block::Cut);
+        if !self.fill(compressed as usize)? {
+            return Ok(Block::Truncated);
         }
-        crc.update(&self.packed);
+        crc.update(&self.compressed);
         if crc.finalize() != checksum {
             return Ok(Block::Damaged);
         }
@@ -156,9 +155,9 @@ impl<R: Read> Blocks<R> {
         Ok(
             match self
                 .decompressor
-                .decompress_to_buffer(&self.packed, &mut self.raw)
+                .decompress_to_buffer(&self.compressed, &mut self.raw)
             {
-                Ok(size) if size == raw as usize => Block::Whole(kind),
+                Ok(size) if size == raw as usize => Block::Valid(kind),
                 _ => Block::Damaged,
             },
         )
@@ -166,21 +165,21 @@ impl<R: Read> Blocks<R> {
 }
 
 #[derive(Default)]
-struct Reader {
+struct Parser {
     profile: Profile,
     totals: Option<Totals>,
     depths: Vec<u16>,
     sources: Vec<Name>,
     /// Number of locations whose frames have been read.
-    named: usize,
+    symbolized: usize,
     latest: u64,
     /// Memory limit for the profile, in bytes.
-    room: usize,
-    taken: usize,
+    limit: usize,
+    used: usize,
 }
 
-impl Reader {
-    fn block(&mut self, kind: u8, mut input: In<'_>) -> Result<()> {
+impl Parser {
+    fn block(&mut self, kind: u8, mut input: Decoder<'_>) -> Result<()> {
         self.charge(input.0.len() as u64, 1)?;
         match kind {
             INFO => {
@@ -201,25 +200,25 @@ impl Reader {
                 self.locations_and_stacks(&mut input)?;
                 self.samples(input)?;
             }
-            NAMES => {
+            SYMBOLS => {
                 while !input.0.is_empty() {
-                    self.names(&mut input)?;
+                    self.symbols(&mut input)?;
                 }
             }
             END => {
                 ensure!(!self.profile.info.events.is_empty(), "it has no events");
                 for file in &mut self.profile.files {
-                    file.symbol_status = input.choice(&NAMINGS)?;
+                    file.symbol_status = input.variant(&SYMBOL_STATUSES)?;
                 }
             }
             PROCESSES => {
-                let count = self.charge(input.number()?, 2 * size_of::<Process>())?;
+                let count = self.charge(input.varint()?, 2 * size_of::<Process>())?;
                 processes::read_processes(input, count, &mut self.profile)?;
             }
             // Wake-ups are useless without the samples' timestamps.
-            WAKES if self.totals.is_none() => {
-                let count = self.charge(input.number()?, size_of::<Wake>())?;
-                processes::read_wakes(input, count, &mut self.profile)?;
+            WAKEUPS if self.totals.is_none() => {
+                let count = self.charge(input.varint()?, size_of::<Wakeup>())?;
+                processes::read_wakeups(input, count, &mut self.profile)?;
             }
             // Skip unknown blocks: a later release may add optional kinds.
             _ => {}
@@ -230,40 +229,40 @@ impl Reader {
     /// Charges `count` entries of `size` bytes against the memory limit, and returns `count`.
     fn charge(&mut self, count: u64, size: usize) -> Result<usize> {
         let count = usize::try_from(count).unwrap_or(usize::MAX);
-        self.taken = self.taken.saturating_add(count.saturating_mul(size));
+        self.used = self.used.saturating_add(count.saturating_mul(size));
         ensure!(
-            self.taken <= self.room,
+            self.used <= self.limit,
             "it expands to over {MAX_GROWTH} times its size, which is the limit"
         );
         Ok(count)
     }
 
-    fn threads_and_files(&mut self, input: &mut In<'_>) -> Result<()> {
-        for _ in 0..self.charge(input.number()?, 2 * size_of::<Thread>())? {
+    fn threads_and_files(&mut self, input: &mut Decoder<'_>) -> Result<()> {
+        for _ in 0..self.charge(input.varint()?, 2 * size_of::<Thread>())? {
             self.profile.threads.push(Thread {
-                pid: input.small()?,
-                tid: input.small()?,
+                pid: input.narrow()?,
+                tid: input.narrow()?,
                 process: input.name()?,
                 name: input.name()?,
                 process_id: None,
             });
         }
-        for _ in 0..self.charge(input.number()?, size_of::<File>())? {
-            let kind = input.choice(&FILE_KINDS)?;
+        for _ in 0..self.charge(input.varint()?, size_of::<File>())? {
+            let kind = input.variant(&FILE_KINDS)?;
             let mut file = File {
                 kind,
-                symbol_status: input.choice(&NAMINGS)?,
+                symbol_status: input.variant(&SYMBOL_STATUSES)?,
                 path: OsStr::from_bytes(input.bytes()?).into(),
                 build_id: input.bytes()?.into(),
-                stamp: Stamp::from_numbers(kind, [input.number()?, input.number()?]),
+                identity: FileIdentity::from_numbers(kind, [input.varint()?, input.varint()?]),
                 segments: Vec::new(),
             };
             for _ in 0..input.index(257)? {
                 self.charge(1, size_of::<Segment>())?;
                 file.segments.push(Segment {
-                    offset: input.number()?,
-                    size: input.number()?,
-                    address: input.number()?,
+                    offset: input.varint()?,
+                    size: input.varint()?,
+                    address: input.varint()?,
                 });
             }
             crate::profile::python::restore(&mut file);
@@ -272,15 +271,15 @@ impl Reader {
         Ok(())
     }
 
-    fn locations_and_stacks(&mut self, input: &mut In<'_>) -> Result<()> {
-        for _ in 0..self.charge(input.number()?, size_of::<Location>())? {
+    fn locations_and_stacks(&mut self, input: &mut Decoder<'_>) -> Result<()> {
+        for _ in 0..self.charge(input.varint()?, size_of::<Location>())? {
             self.profile.locations.push(Location {
                 file: FileId(input.index(self.profile.files.len())?),
-                offset: input.number()?,
+                offset: input.varint()?,
                 frames: Vec::new(),
             });
         }
-        let count = self.charge(input.number()?, 2 * size_of::<Node>())?;
+        let count = self.charge(input.varint()?, 2 * size_of::<Node>())?;
         let (stacks, first) = (&mut self.profile.stacks, self.depths.len());
         ensure!(
             first.saturating_add(count) < u32::MAX as usize - 2,
@@ -308,25 +307,25 @@ impl Reader {
         Ok(())
     }
 
-    fn samples(&mut self, mut stacks: In<'_>) -> Result<()> {
-        let count = self.charge(stacks.number()?, size_of::<Sample>())?;
-        let (mut times, mut contexts) = (In(stacks.bytes()?), In(stacks.bytes()?));
+    fn samples(&mut self, mut stacks: Decoder<'_>) -> Result<()> {
+        let count = self.charge(stacks.varint()?, size_of::<Sample>())?;
+        let (mut times, mut contexts) = (Decoder(stacks.bytes()?), Decoder(stacks.bytes()?));
         let profile = &mut self.profile;
         let mut sample = Sample::new(ThreadId(0), EMPTY_STACK);
         let mut highest = 0;
-        for place in 0..count {
-            let step = times.number()?;
-            sample.time = sample.time.wrapping_add(unzigzag(step >> 1));
-            if step & 1 == 1 || place == 0 {
+        for index in 0..count {
+            let delta = times.varint()?;
+            sample.time = sample.time.wrapping_add(unzigzag(delta >> 1));
+            if delta & 1 == 1 || index == 0 {
                 sample.thread = ThreadId(contexts.index(profile.threads.len())?);
-                sample.cpu = contexts.small()?;
+                sample.cpu = contexts.narrow()?;
                 sample.event = contexts.index(profile.info.events.len())? as u8;
-                sample.end = contexts.choice(&STACK_ENDS)?;
-                sample.count = contexts.small()?;
-                sample.weight = contexts.number()?;
-                sample.bytes = contexts.number()?;
+                sample.end = contexts.variant(&STACK_ENDS)?;
+                sample.count = contexts.narrow()?;
+                sample.weight = contexts.varint()?;
+                sample.bytes = contexts.varint()?;
             }
-            let number = stacks.number()?;
+            let number = stacks.varint()?;
             let mut stack = number >> 1;
             if number & 1 == 1 {
                 highest += stack;
@@ -343,18 +342,18 @@ impl Reader {
     }
 
     /// Reads the frames of the next location.
-    fn names(&mut self, input: &mut In<'_>) -> Result<()> {
-        let location = checked_index(self.named as u64, self.profile.locations.len())?;
+    fn symbols(&mut self, input: &mut Decoder<'_>) -> Result<()> {
+        let location = checked_index(self.symbolized as u64, self.profile.locations.len())?;
         let count = input.index(usize::from(MAX_DEPTH))?;
         let mut frames = Vec::with_capacity(self.charge(count.into(), 3 * size_of::<Frame>())?);
         let functions = &mut self.profile.functions;
         for _ in 0..count {
-            let number = input.number()?;
+            let number = input.varint()?;
             if number >> 1 == 0 {
                 functions.push(Function {
                     name: input.name()?,
                     file: FileId(input.index(self.profile.files.len())?),
-                    named: input.number()? != 0,
+                    has_symbol: input.varint()? != 0,
                 });
             }
             let back = checked_index((number >> 1).saturating_sub(1), functions.len())?;
@@ -370,12 +369,12 @@ impl Reader {
                 function: FunctionId(functions.len() as u32 - 1 - back),
                 inlined: number & 1 == 1,
                 source: source
-                    .map(|path| input.small().map(|line| (path.clone(), line)))
+                    .map(|path| input.narrow().map(|line| (path.clone(), line)))
                     .transpose()?,
             });
         }
         self.profile.locations[location as usize].frames = frames;
-        self.named += 1;
+        self.symbolized += 1;
         Ok(())
     }
 }

@@ -18,7 +18,7 @@ fn profile(n: u32) -> Profile {
     });
     let file = builder.file(File {
         build_id: vec![1, 2, 3],
-        stamp: Stamp::File {
+        identity: FileIdentity::File {
             size: 4,
             modified: u64::MAX,
         },
@@ -42,7 +42,7 @@ fn profile(n: u32) -> Profile {
         let function = builder.function(Function {
             name: Name::new(format!("f{}", i % 7)),
             file,
-            named: i % 7 != 0,
+            has_symbol: i % 7 != 0,
         });
         let location = builder.location(file, u64::from(i));
         builder.profile.locations[location].frames = vec![Frame {
@@ -75,25 +75,25 @@ fn saved(profile: &Profile) -> Vec<u8> {
 }
 
 /// Writes a capture with ten samples per block. Returns it and the end offset of each such block.
-fn streamed(whole: &Profile) -> (Vec<u8>, Vec<usize>) {
+fn streamed(original: &Profile) -> (Vec<u8>, Vec<usize>) {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let mut writer = Writer::new(file.as_file(), &whole.info).unwrap();
+    let mut writer = Writer::new(file.as_file(), &original.info).unwrap();
     let mut ends = Vec::new();
-    for part in whole.samples.chunks(10) {
+    for part in original.samples.chunks(10) {
         writer
             .append(&Profile {
                 samples: part.into(),
-                ..whole.clone()
+                ..original.clone()
             })
             .unwrap();
         ends.push(file.as_file().metadata().unwrap().len() as usize);
     }
-    writer.finish(whole).unwrap();
+    writer.finish(original).unwrap();
     (std::fs::read(file.path()).unwrap(), ends)
 }
 
 #[test]
-fn a_profile_comes_back_as_it_was_even_if_it_needs_many_blocks() {
+fn a_profile_round_trips_across_many_blocks() {
     for n in [0, 50, 70_000] {
         let profile = profile(n);
         assert!(
@@ -104,61 +104,61 @@ fn a_profile_comes_back_as_it_was_even_if_it_needs_many_blocks() {
 }
 
 #[test]
-fn processes_and_wakes_come_back_with_what_was_learnt_after_they_were_written() {
-    let mut whole = profile(9);
-    whole.processes.push(Process {
+fn wakeups_and_updated_processes_round_trip() {
+    let mut original = profile(9);
+    original.processes.push(Process {
         pid: 1,
         parent: 7,
         start: Some(0),
         cgroup: Name::new("/a"),
         ..Process::default()
     });
-    whole.threads[1].process_id = Some(ProcessId(0));
-    let wake = |time, waker, stack| Wake {
+    original.threads[1].process_id = Some(ProcessId(0));
+    let wakeup = |time, waker, stack| Wakeup {
         time,
-        woken_tid: 2,
+        wakee_tid: 2,
         waker,
         stack,
     };
-    whole.wakes = vec![
-        wake(9, Some(ThreadId(1)), StackId(3)),
-        wake(4, None, EMPTY_STACK),
+    original.wakeups = vec![
+        wakeup(9, Some(ThreadId(1)), StackId(3)),
+        wakeup(4, None, EMPTY_STACK),
     ];
     let mut bytes = Vec::new();
-    let mut writer = Writer::new(&mut bytes, &whole.info).unwrap();
-    writer.append(&whole).unwrap();
-    whole.processes[0].end = Some(8);
-    whole.processes[0].command_line = Name::new("app -v");
-    writer.finish(&whole).unwrap();
-    assert_eq!(read(&bytes[..], Detail::Timeline).unwrap(), whole);
+    let mut writer = Writer::new(&mut bytes, &original.info).unwrap();
+    writer.append(&original).unwrap();
+    original.processes[0].end = Some(8);
+    original.processes[0].command_line = Name::new("app -v");
+    writer.finish(&original).unwrap();
+    assert_eq!(read(&bytes[..], Detail::Timeline).unwrap(), original);
 
-    let copy = Copier::new(&whole).with_all_samples().builder.profile;
-    let waker = &copy.threads[copy.wakes[0].waker.unwrap()];
+    let copy = Copier::new(&original).with_all_samples().builder.profile;
+    let waker = &copy.threads[copy.wakeups[0].waker.unwrap()];
     assert_eq!(
         copy.processes[waker.process_id.unwrap()],
-        whole.processes[0]
+        original.processes[0]
     );
     assert_eq!(
-        copy.walk(copy.wakes[0].stack).count(),
-        whole.walk(StackId(3)).count()
+        copy.walk(copy.wakeups[0].stack).count(),
+        original.walk(StackId(3)).count()
     );
 }
 
 #[test]
-fn a_capture_of_the_first_format_opens_whole() {
+fn a_format_1_capture_loads() {
     let bytes = include_bytes!("../../../tests/captures/format-1.sysprof");
     assert_eq!(read(&bytes[..], Detail::Timeline).unwrap(), profile(50));
 }
 
 #[test]
-fn cut_at_any_length_it_gives_its_whole_blocks_and_a_warning() {
-    let whole = profile(50);
-    let (bytes, ends) = streamed(&whole);
+fn a_truncated_capture_yields_its_intact_blocks_and_a_warning() {
+    let original = profile(50);
+    let (bytes, ends) = streamed(&original);
     for length in 0..bytes.len() {
         let expected = 10 * ends.iter().filter(|&&end| end <= length).count();
         match read(&bytes[..length], Detail::Timeline) {
             Ok(profile) => {
-                assert_eq!(profile.samples, whole.samples[..expected], "{length}");
+                assert_eq!(profile.samples, original.samples[..expected], "{length}");
                 assert!(profile.info.incomplete.contains("truncated"));
             }
             Err(error) => assert!(expected == 0 && error.to_string().contains("truncated")),
@@ -167,21 +167,21 @@ fn cut_at_any_length_it_gives_its_whole_blocks_and_a_warning() {
 }
 
 #[test]
-fn a_change_to_any_byte_is_noticed() {
-    let whole = profile(50);
-    let (bytes, _) = streamed(&whole);
-    for place in 0..bytes.len() {
+fn corruption_of_any_byte_is_detected() {
+    let original = profile(50);
+    let (bytes, _) = streamed(&original);
+    for offset in 0..bytes.len() {
         let mut bytes = bytes.clone();
-        bytes[place] ^= 0x10;
+        bytes[offset] ^= 0x10;
         if let Ok(profile) = read(&bytes[..], Detail::Timeline) {
-            assert!(!profile.info.incomplete.is_empty(), "{place}");
-            assert!(whole.samples.starts_with(&profile.samples));
+            assert!(!profile.info.incomplete.is_empty(), "{offset}");
+            assert!(original.samples.starts_with(&profile.samples));
         }
     }
 }
 
 #[test]
-fn a_newer_format_is_named() {
+fn a_newer_format_version_is_reported() {
     let mut bytes = saved(&profile(1));
     bytes[8] = 2;
     let message = read(&bytes[..], Detail::Totals).unwrap_err().to_string();
@@ -189,7 +189,7 @@ fn a_newer_format_is_named() {
 }
 
 #[test]
-fn totals_take_one_entry_for_samples_that_differ_in_time_alone() {
+fn totals_merge_samples_that_differ_only_in_timestamp() {
     let mut profile = profile(1);
     profile.samples = (0..1000)
         .map(|time| Sample {
@@ -206,17 +206,17 @@ proptest! {
     #![proptest_config(crate::testing::seeded())]
 
     #[test]
-    fn a_block_of_noise_with_a_right_checksum_leaves_every_index_valid(
+    fn a_random_block_with_a_valid_crc_leaves_every_index_valid(
         kind in 1..=6u8,
         raw in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..40),
     ) {
         let (mut bytes, ends) = streamed(&profile(10));
         bytes.truncate(ends[0]);
-        let packed = zstd::bulk::compress(&raw, 1).unwrap();
-        let sizes = [packed.len(), raw.len()].map(|size| (size as u32).to_le_bytes());
+        let compressed = zstd::bulk::compress(&raw, 1).unwrap();
+        let sizes = [compressed.len(), raw.len()].map(|size| (size as u32).to_le_bytes());
         let head = [&[kind], sizes.as_flattened()].concat();
-        let crc = crc32fast::hash(&[&head[..], &packed].concat());
-        bytes.extend([&head[..], &crc.to_le_bytes(), &packed].concat());
+        let crc = crc32fast::hash(&[&head[..], &compressed].concat());
+        bytes.extend([&head[..], &crc.to_le_bytes(), &compressed].concat());
         if let Ok(profile) = read(&bytes[..], Detail::Timeline) {
             let mut copier = Copier::new(&profile);
             for sample in &profile.samples {

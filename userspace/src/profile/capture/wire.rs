@@ -5,11 +5,11 @@ use anyhow::{Context, Result};
 use crate::profile::Name;
 
 #[derive(Default)]
-pub struct Out(pub Vec<u8>);
+pub struct Encoder(pub Vec<u8>);
 
-impl Out {
+impl Encoder {
     #[inline]
-    pub fn number(&mut self, value: impl Into<u64>) {
+    pub fn varint(&mut self, value: impl Into<u64>) {
         let mut value = value.into();
         while value >= 0x80 {
             self.0.push(value as u8 | 0x80);
@@ -20,9 +20,9 @@ impl Out {
 
     /// Writes many varints, faster than one call each.
     #[inline(always)]
-    pub fn numbers(&mut self, values: impl IntoIterator<Item = u64>) {
-        const LONGEST: usize = 10;
-        let (mut buffer, mut length) = ([0; 256 + LONGEST], 0);
+    pub fn varints(&mut self, values: impl IntoIterator<Item = u64>) {
+        const MAX_BYTES: usize = 10;
+        let (mut buffer, mut length) = ([0; 256 + MAX_BYTES], 0);
         for mut value in values {
             if length >= 256 {
                 self.0
@@ -47,7 +47,7 @@ impl Out {
     }
 
     pub fn count(&mut self, count: usize) {
-        self.number(count as u64);
+        self.varint(count as u64);
     }
 
     pub fn bytes(&mut self, bytes: impl AsRef<[u8]>) {
@@ -57,7 +57,7 @@ impl Out {
 
     /// Writes the index of `value` in `all`.
     #[inline]
-    pub fn choice<T: PartialEq>(&mut self, all: &[T], value: T) {
+    pub fn variant<T: PartialEq>(&mut self, all: &[T], value: T) {
         self.count(
             all.iter()
                 .position(|it| *it == value)
@@ -77,35 +77,35 @@ pub fn unzigzag(number: u64) -> u64 {
     (number >> 1) ^ (number & 1).wrapping_neg()
 }
 
-pub struct In<'a>(pub &'a [u8]);
+pub struct Decoder<'a>(pub &'a [u8]);
 
-impl<'a> In<'a> {
+impl<'a> Decoder<'a> {
     #[inline]
-    pub fn number(&mut self) -> Result<u64> {
+    pub fn varint(&mut self) -> Result<u64> {
         let mut value = 0;
-        for (place, &byte) in self.0.iter().take(10).enumerate() {
-            value |= u64::from(byte & 0x7f) << (7 * place);
+        for (index, &byte) in self.0.iter().take(10).enumerate() {
+            value |= u64::from(byte & 0x7f) << (7 * index);
             if byte < 0x80 {
-                self.0 = &self.0[place + 1..];
+                self.0 = &self.0[index + 1..];
                 return Ok(value);
             }
         }
-        Err(broken("a varint is unterminated"))
+        Err(malformed("a varint is unterminated"))
     }
 
     #[inline]
-    pub fn small<T: TryFrom<u64>>(&mut self) -> Result<T> {
-        T::try_from(self.number()?).map_err(|_| broken("a number is too large"))
+    pub fn narrow<T: TryFrom<u64>>(&mut self) -> Result<T> {
+        T::try_from(self.varint()?).map_err(|_| malformed("a number is too large"))
     }
 
     /// Reads an index into a table of `length` entries, and checks its bounds.
     #[inline]
     pub fn index(&mut self, length: usize) -> Result<u32> {
-        checked_index(self.number()?, length)
+        checked_index(self.varint()?, length)
     }
 
     pub fn bytes(&mut self) -> Result<&'a [u8]> {
-        let length: usize = self.small()?;
+        let length: usize = self.narrow()?;
         self.0.split_off(..length).context("a string is truncated")
     }
 
@@ -114,7 +114,7 @@ impl<'a> In<'a> {
     }
 
     #[inline]
-    pub fn choice<T: Copy>(&mut self, all: &[T]) -> Result<T> {
+    pub fn variant<T: Copy>(&mut self, all: &[T]) -> Result<T> {
         Ok(all[self.index(all.len())? as usize])
     }
 }
@@ -123,11 +123,11 @@ impl<'a> In<'a> {
 pub fn checked_index(index: u64, length: usize) -> Result<u32> {
     match index < length as u64 {
         true => Ok(index as u32),
-        false => Err(broken("an index is out of range")),
+        false => Err(malformed("an index is out of range")),
     }
 }
 
 #[cold]
-fn broken(what: &'static str) -> anyhow::Error {
+fn malformed(what: &'static str) -> anyhow::Error {
     anyhow::Error::msg(what)
 }

@@ -7,18 +7,19 @@ use std::os::unix::ffi::OsStrExt;
 use rustc_hash::FxHashMap;
 use zstd::bulk::Compressor;
 
-use super::processes::{write_processes, write_wakes};
-use super::wire::{Out, zigzag};
+use super::processes::{write_processes, write_wakeups};
+use super::wire::{Encoder, zigzag};
 use super::{
-    DATA, END, FILE_KINDS, INFO, MAGIC, NAMES, NAMINGS, PROCESSES, STACK_ENDS, VERSION, WAKES,
+    DATA, END, FILE_KINDS, INFO, MAGIC, PROCESSES, STACK_ENDS, SYMBOL_STATUSES, SYMBOLS, VERSION,
+    WAKEUPS,
 };
 use crate::profile::{Info, Name, Process, Profile, Sample, python};
 
 /// Maximum entries per block for numeric tables and tables with strings, to bound the block size.
-const MAX_NUMBERS: usize = 1 << 16;
-const MAX_TEXTS: usize = 1 << 10;
+const MAX_ROWS: usize = 1 << 16;
+const MAX_STRING_ROWS: usize = 1 << 10;
 /// Size at which a symbol block is flushed.
-const NAMES_BYTES: usize = 1 << 20;
+const SYMBOLS_BYTES: usize = 1 << 20;
 
 /// Huffman tables cost more to build than they save on a small block. Negative levels skip them.
 const SMALL_BLOCK_BYTES: usize = 16 << 10;
@@ -28,8 +29,8 @@ const LEVEL: i32 = 1;
 pub struct Writer<W> {
     out: W,
     compressor: Compressor<'static>,
-    block: Out,
-    packed: Vec<u8>,
+    block: Encoder,
+    compressed: Vec<u8>,
     /// Number of entries already written, per table.
     threads: usize,
     files: usize,
@@ -40,21 +41,21 @@ pub struct Writer<W> {
 }
 
 /// Returns the range of entries for the next block, and advances `done` past it.
-fn next_part(done: &mut usize, length: usize, most: usize) -> Range<usize> {
-    let part = *done..length.min(*done + most);
+fn next_chunk(done: &mut usize, length: usize, max: usize) -> Range<usize> {
+    let part = *done..length.min(*done + max);
     *done = part.end;
     part
 }
 
 #[inline(never)]
-fn write_context(out: &mut Out, sample: &Sample) {
-    out.number(sample.thread.0);
-    out.number(sample.cpu);
-    out.number(sample.event);
-    out.choice(&STACK_ENDS, sample.end);
-    out.number(sample.count);
-    out.number(sample.weight);
-    out.number(sample.bytes);
+fn write_context(out: &mut Encoder, sample: &Sample) {
+    out.varint(sample.thread.0);
+    out.varint(sample.cpu);
+    out.varint(sample.event);
+    out.variant(&STACK_ENDS, sample.end);
+    out.varint(sample.count);
+    out.varint(sample.weight);
+    out.varint(sample.bytes);
 }
 
 impl<W: Write> Writer<W> {
@@ -63,8 +64,8 @@ impl<W: Write> Writer<W> {
         let mut writer = Self {
             out,
             compressor: Compressor::new(LEVEL)?,
-            block: Out::default(),
-            packed: Vec::new(),
+            block: Encoder::default(),
+            compressed: Vec::new(),
             threads: 0,
             files: 0,
             locations: 0,
@@ -91,9 +92,9 @@ impl<W: Write> Writer<W> {
         let first_thread = self.threads;
         self.data(profile)?;
         self.processes(profile, self.processes.len(), first_thread)?;
-        for wakes in profile.wakes.chunks(MAX_NUMBERS) {
-            write_wakes(&mut self.block, wakes);
-            self.end_block(WAKES)?;
+        for wakeups in profile.wakeups.chunks(MAX_ROWS) {
+            write_wakeups(&mut self.block, wakeups);
+            self.end_block(WAKEUPS)?;
         }
         Ok(())
     }
@@ -108,7 +109,7 @@ impl<W: Write> Writer<W> {
         let changed: Vec<_> = (profile.processes.iter().enumerate().skip(first))
             .filter(|&(number, process)| self.processes.get(number) != Some(process))
             .collect();
-        for part in changed.chunks(MAX_TEXTS) {
+        for part in changed.chunks(MAX_STRING_ROWS) {
             write_processes(&mut self.block, part, &[]);
             self.end_block(PROCESSES)?;
         }
@@ -118,7 +119,7 @@ impl<W: Write> Writer<W> {
         let threads: Vec<_> = (profile.threads.iter().enumerate().skip(first_thread))
             .filter_map(|(number, thread)| Some((number, thread.process_id?)))
             .collect();
-        for part in threads.chunks(MAX_NUMBERS) {
+        for part in threads.chunks(MAX_ROWS) {
             write_processes(&mut self.block, &[], part);
             self.end_block(PROCESSES)?;
         }
@@ -129,15 +130,14 @@ impl<W: Write> Writer<W> {
         let mut samples = &profile.samples[..];
         loop {
             // Write a table's entries only after all the entries that they can reference.
-            let is_whole = self.threads_and_files(profile);
-            let is_whole = self.locations(profile, is_whole);
-            let is_whole = self.stacks(profile, is_whole);
+            let is_done = self.threads_and_files(profile);
+            let is_done = self.locations(profile, is_done);
+            let is_done = self.stacks(profile, is_done);
             let part;
-            (part, samples) =
-                samples.split_at(samples.len().min(MAX_NUMBERS * usize::from(is_whole)));
+            (part, samples) = samples.split_at(samples.len().min(MAX_ROWS * usize::from(is_done)));
             self.samples(part);
             self.end_block(DATA)?;
-            if is_whole && samples.is_empty() {
+            if is_done && samples.is_empty() {
                 return Ok(());
             }
         }
@@ -145,50 +145,50 @@ impl<W: Write> Writer<W> {
 
     fn threads_and_files(&mut self, profile: &Profile) -> bool {
         let out = &mut self.block;
-        let part = next_part(&mut self.threads, profile.threads.len(), MAX_TEXTS);
+        let part = next_chunk(&mut self.threads, profile.threads.len(), MAX_STRING_ROWS);
         out.count(part.len());
         for thread in &profile.threads[part] {
-            out.number(thread.pid);
-            out.number(thread.tid);
+            out.varint(thread.pid);
+            out.varint(thread.tid);
             out.bytes(&*thread.process);
             out.bytes(&*thread.name);
         }
-        let part = next_part(&mut self.files, profile.files.len(), MAX_TEXTS);
+        let part = next_chunk(&mut self.files, profile.files.len(), MAX_STRING_ROWS);
         out.count(part.len());
         for file in &profile.files[part] {
-            let (kind, stamp) = python::stored(file);
-            out.choice(&FILE_KINDS, kind);
-            out.choice(&NAMINGS, file.symbol_status);
+            let (kind, identity) = python::to_stored(file);
+            out.variant(&FILE_KINDS, kind);
+            out.variant(&SYMBOL_STATUSES, file.symbol_status);
             out.bytes(file.path.as_os_str().as_bytes());
             out.bytes(&file.build_id);
-            for number in stamp.to_numbers() {
-                out.number(number);
+            for number in identity.to_numbers() {
+                out.varint(number);
             }
             out.count(file.segments.len());
             for segment in &file.segments {
-                out.number(segment.offset);
-                out.number(segment.size);
-                out.number(segment.address);
+                out.varint(segment.offset);
+                out.varint(segment.size);
+                out.varint(segment.address);
             }
         }
         (self.threads, self.files) == (profile.threads.len(), profile.files.len())
     }
 
-    fn locations(&mut self, profile: &Profile, is_due: bool) -> bool {
-        let most = MAX_NUMBERS * usize::from(is_due);
-        let part = next_part(&mut self.locations, profile.locations.len(), most);
+    fn locations(&mut self, profile: &Profile, is_ready: bool) -> bool {
+        let max = MAX_ROWS * usize::from(is_ready);
+        let part = next_chunk(&mut self.locations, profile.locations.len(), max);
         self.block.count(part.len());
         for location in &profile.locations[part] {
-            self.block.number(location.file.0);
-            self.block.number(location.offset);
+            self.block.varint(location.file.0);
+            self.block.varint(location.offset);
         }
-        is_due && self.locations == profile.locations.len()
+        is_ready && self.locations == profile.locations.len()
     }
 
     #[inline(never)]
-    fn stacks(&mut self, profile: &Profile, is_due: bool) -> bool {
-        let most = MAX_NUMBERS * usize::from(is_due);
-        let part = next_part(&mut self.stacks, profile.stacks.len(), most);
+    fn stacks(&mut self, profile: &Profile, is_ready: bool) -> bool {
+        let max = MAX_ROWS * usize::from(is_ready);
+        let part = next_chunk(&mut self.stacks, profile.stacks.len(), max);
         let nodes = &profile.stacks[part.clone()];
         self.block.count(nodes.len());
         // A parent is 0 if it is the previous node, otherwise its ordinal + 1.
@@ -198,10 +198,10 @@ impl<W: Write> Writer<W> {
                 parent if parent as usize == id => 0,
                 parent => u64::from(parent) + 1,
             });
-        self.block.numbers(parents);
+        self.block.varints(parents);
         self.block
-            .numbers(nodes.iter().map(|node| node.location.0.into()));
-        is_due && self.stacks == profile.stacks.len()
+            .varints(nodes.iter().map(|node| node.location.0.into()));
+        is_ready && self.stacks == profile.stacks.len()
     }
 
     /// Writes samples in columns, which compress better than rows.
@@ -209,26 +209,26 @@ impl<W: Write> Writer<W> {
     fn samples(&mut self, samples: &[Sample]) {
         let out = &mut self.block;
         out.count(samples.len());
-        let (mut column, mut contexts) = (Out::default(), Out::default());
+        let (mut column, mut contexts) = (Encoder::default(), Encoder::default());
         column.0.reserve(samples.len() * 3);
-        let figures = |it: &Sample| (it.context(), it.count, it.weight, it.bytes);
+        let context = |it: &Sample| (it.context(), it.count, it.weight, it.bytes);
         // An impossible context forces the first sample's to be written.
         let (mut time, mut last) = (0, (u64::MAX, 0, 0, 0));
-        column.numbers(samples.iter().map(|sample| {
-            let step = zigzag(sample.time.wrapping_sub(time)) << 1;
+        column.varints(samples.iter().map(|sample| {
+            let delta = zigzag(sample.time.wrapping_sub(time)) << 1;
             time = sample.time;
-            if figures(sample) == last {
-                return step;
+            if context(sample) == last {
+                return delta;
             }
-            last = figures(sample);
+            last = context(sample);
             write_context(&mut contexts, sample);
-            step | 1
+            delta | 1
         }));
         out.bytes(column.0);
         out.bytes(contexts.0);
         // A new stack's id is just above the highest so far, so encode it as a delta.
         let mut highest = 0;
-        out.numbers(
+        out.varints(
             samples
                 .iter()
                 .map(|sample| match u64::from(sample.stack.ordinal()) {
@@ -258,8 +258,8 @@ impl<W: Write> Writer<W> {
                 if number.is_none() {
                     let function = &profile.functions[frame.function];
                     out.bytes(&*function.name);
-                    out.number(function.file.0);
-                    out.number(function.named);
+                    out.varint(function.file.0);
+                    out.varint(function.has_symbol);
                     *number = Some(functions);
                     functions += 1;
                 }
@@ -272,14 +272,15 @@ impl<W: Write> Writer<W> {
                     out.bytes(&**path);
                     sources.insert(path, sources.len());
                 }
-                out.number(*line);
+                out.varint(*line);
             }
-            if out.0.len() >= NAMES_BYTES {
-                self.end_block(NAMES)?;
+            if out.0.len() >= SYMBOLS_BYTES {
+                self.end_block(SYMBOLS)?;
             }
         }
-        self.end_block(NAMES)?;
-        (profile.files.iter()).for_each(|file| self.block.choice(&NAMINGS, file.symbol_status));
+        self.end_block(SYMBOLS)?;
+        (profile.files.iter())
+            .for_each(|file| self.block.variant(&SYMBOL_STATUSES, file.symbol_status));
         self.end_block(END)?;
         self.out.flush()
     }
@@ -292,19 +293,20 @@ impl<W: Write> Writer<W> {
         } else {
             LEVEL
         })?;
-        self.packed.clear();
-        self.packed
+        self.compressed.clear();
+        self.compressed
             .reserve(zstd::zstd_safe::compress_bound(raw.len()));
-        self.compressor.compress_to_buffer(raw, &mut self.packed)?;
-        let sizes = [self.packed.len(), raw.len()].map(|size| (size as u32).to_le_bytes());
+        self.compressor
+            .compress_to_buffer(raw, &mut self.compressed)?;
+        let sizes = [self.compressed.len(), raw.len()].map(|size| (size as u32).to_le_bytes());
         raw.clear();
         raw.push(kind);
         raw.extend(sizes.as_flattened());
         let mut crc = crc32fast::Hasher::new();
         crc.update(raw);
-        crc.update(&self.packed);
+        crc.update(&self.compressed);
         raw.extend(crc.finalize().to_le_bytes());
-        raw.extend(&self.packed);
+        raw.extend(&self.compressed);
         let outcome = self.out.write_all(raw);
         raw.clear();
         outcome

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
 use super::Sink;
-use crate::code::symbols::UnnamedProfile;
+use crate::code::symbols::RawProfile;
 use crate::pipeline::Pipeline;
 use crate::profile::Profile;
 
@@ -14,16 +14,16 @@ use crate::profile::Profile;
 const MAX_ENTRIES: usize = 1 << 20;
 
 pub struct RawCut {
-    pub unnamed: UnnamedProfile,
+    pub unsymbolized: RawProfile,
     /// Start timestamp on the event clock, in nanoseconds.
     pub start: u64,
-    pub ticket: Ticket,
+    pub in_flight: InFlightGuard,
 }
 
 /// Counts a cut as in flight until dropped.
-pub struct Ticket(Arc<AtomicUsize>);
+pub struct InFlightGuard(Arc<AtomicUsize>);
 
-impl Drop for Ticket {
+impl Drop for InFlightGuard {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }
@@ -32,11 +32,11 @@ impl Drop for Ticket {
 pub struct Cutter {
     every: Duration,
     cuts: Sender<RawCut>,
-    tickets: Arc<AtomicUsize>,
+    n_in_flight: Arc<AtomicUsize>,
     /// Start and due timestamps of the current cut. `None` until the first batch.
     times: Option<(u64, u64)>,
     /// Number of leading notes that apply to the whole recording, and are repeated in every cut.
-    pub(super) lasting_notes: usize,
+    pub(super) n_global_notes: usize,
 }
 
 impl Cutter {
@@ -45,9 +45,9 @@ impl Cutter {
         let cutter = Self {
             every,
             cuts,
-            tickets: Arc::default(),
+            n_in_flight: Arc::default(),
             times: None,
-            lasting_notes: 0,
+            n_global_notes: 0,
         };
         (cutter, receiver)
     }
@@ -65,24 +65,24 @@ impl Cutter {
             due += ((now - due) / every + 1) * every;
         }
         self.times = Some((now.max(start), due));
-        let unnamed = pipeline.cut(now);
-        pipeline.profile().info.notes.truncate(self.lasting_notes);
-        self.tickets.fetch_add(1, Relaxed);
+        let unsymbolized = pipeline.cut(now);
+        pipeline.profile().info.notes.truncate(self.n_global_notes);
+        self.n_in_flight.fetch_add(1, Relaxed);
         RawCut {
-            unnamed,
+            unsymbolized,
             start,
-            ticket: Ticket(self.tickets.clone()),
+            in_flight: InFlightGuard(self.n_in_flight.clone()),
         }
     }
 }
 
 impl Sink for Cutter {
-    fn take(&mut self, pipeline: &mut Pipeline, now: u64) {
+    fn consume(&mut self, pipeline: &mut Pipeline, now: u64) {
         let (_, due) = self.times(pipeline);
         let profile = pipeline.profile();
         let is_full = profile.samples.len() + profile.stacks.len() >= MAX_ENTRIES;
         // While the consumer lags, extend the cut until full. With two in flight, drop it then.
-        match (self.tickets.load(Relaxed), is_full) {
+        match (self.n_in_flight.load(Relaxed), is_full) {
             (0, false) if now < due => {}
             (0, _) | (1, true) => {
                 let cut = self.cut(pipeline, now);
@@ -90,7 +90,7 @@ impl Sink for Cutter {
             }
             (_, false) => {}
             (_, true) => {
-                let dropped = self.cut(pipeline, now).unnamed.profile;
+                let dropped = self.cut(pipeline, now).unsymbolized.profile;
                 let losses = &mut pipeline.profile().info.losses;
                 losses.add(&dropped.info.losses);
                 losses.backlog += dropped.sample_count();
@@ -129,18 +129,18 @@ mod tests {
             sample(&mut batch, now, 1, Cause::Count(1), &[1]);
         }
         pipeline.feed(&mut batch);
-        cutter.take(pipeline, now);
+        cutter.consume(pipeline, now);
     }
 
     #[test]
-    fn cuts_follow_one_another_with_no_gap_and_no_drift() {
+    fn cuts_have_no_gaps_and_no_drift() {
         let (mut cutter, cuts) = Cutter::new(Duration::from_secs(1));
         let mut pipeline = pipeline();
         let mut seen = Vec::new();
         for step in 1..=10 {
             feed(&mut cutter, &mut pipeline, step * 3 * SECOND / 10, 1);
             seen.extend(cuts.try_iter().map(|cut| {
-                let profile = &cut.unnamed.profile;
+                let profile = &cut.unsymbolized.profile;
                 (
                     cut.start / 1000,
                     profile.info.duration,
@@ -157,7 +157,7 @@ mod tests {
     }
 
     #[test]
-    fn a_stalled_writer_makes_a_cut_longer_and_only_then_costs_samples_which_are_counted() {
+    fn a_stalled_consumer_extends_the_cut_then_counts_losses() {
         let (mut cutter, cuts) = Cutter::new(Duration::from_secs(1));
         let mut pipeline = pipeline();
         let half = MAX_ENTRIES / 2;
@@ -166,7 +166,7 @@ mod tests {
         }
         cutter.end(&mut pipeline, 7 * SECOND);
         let counts = |cut: RawCut| {
-            let profile = cut.unnamed.profile;
+            let profile = cut.unsymbolized.profile;
             (profile.sample_count(), profile.info.losses.backlog)
         };
         let full = MAX_ENTRIES as u64;

@@ -17,17 +17,17 @@ impl Memory {
 }
 
 impl Sink for Memory {
-    fn take(&mut self, pipeline: &mut Pipeline, _now: u64) {
+    fn consume(&mut self, pipeline: &mut Pipeline, _now: u64) {
         if let Some(totals) = &mut self.totals {
-            if !pipeline.names_need_times() {
-                totals.take_from_all_cpus(&mut pipeline.profile().samples);
+            if !pipeline.needs_timestamps() {
+                totals.add_ignoring_cpu(&mut pipeline.profile().samples);
             }
-            pipeline.profile().wakes.clear();
+            pipeline.profile().wakeups.clear();
         }
     }
 
     fn snapshot(&mut self, pipeline: &mut Pipeline, now: u64) -> Profile {
-        self.take(pipeline, now);
+        self.consume(pipeline, now);
         let mut profile = pipeline.profile().clone();
         if let Some(totals) = &self.totals {
             profile.samples.splice(..0, totals.samples.iter().copied());
@@ -42,7 +42,7 @@ impl Sink for Memory {
     }
 
     fn end(&mut self, pipeline: &mut Pipeline, now: u64) -> Profile {
-        self.take(pipeline, now);
+        self.consume(pipeline, now);
         let mut profile = std::mem::take(pipeline.profile());
         if let Some(totals) = self.totals.take() {
             totals.prepend_to(&mut profile.samples);

@@ -8,30 +8,30 @@ mod window;
 use std::io::{self, Write};
 use std::time::Duration;
 
-pub(super) use cutter::{Cutter, RawCut, Ticket};
+pub(super) use cutter::{Cutter, InFlightGuard, RawCut};
 
 use crate::pipeline::Pipeline;
 use crate::profile::{Detail, Info, Profile};
 
-pub enum Keep {
+pub enum SinkKind {
     /// In memory. With [`Detail::Totals`], memory grows with distinct stacks instead of with time.
     Memory(Detail),
     /// In memory, keeping only a sliding window of this length.
-    Last(Duration),
+    Window(Duration),
     /// In a capture that is written incrementally.
     Stream(Box<dyn Write + Send + Sync>),
     /// Sent to another thread as one profile (a cut) per interval.
     Cuts(Cutter),
 }
 
-impl Keep {
+impl SinkKind {
     pub(super) fn into_sink(self, info: &Info) -> io::Result<Box<dyn Sink>> {
         Ok(match self {
             Self::Memory(detail) => Box::new(memory::Memory::new(detail)),
-            Self::Last(length) => Box::new(window::Window::new(length)),
+            Self::Window(length) => Box::new(window::Window::new(length)),
             Self::Stream(out) => Box::new(stream::Stream::new(out, info)?),
             Self::Cuts(mut cutter) => {
-                cutter.lasting_notes = info.notes.len();
+                cutter.n_global_notes = info.notes.len();
                 Box::new(cutter)
             }
         })
@@ -41,7 +41,7 @@ impl Keep {
 /// A destination for samples. The profiles that it returns are not symbolized.
 pub(super) trait Sink: Send {
     /// Consumes new data from the pipeline's profile. All events up to `now` have been processed.
-    fn take(&mut self, pipeline: &mut Pipeline, now: u64);
+    fn consume(&mut self, pipeline: &mut Pipeline, now: u64);
 
     fn snapshot(&mut self, pipeline: &mut Pipeline, now: u64) -> Profile;
 
@@ -53,7 +53,7 @@ pub(super) trait Sink: Send {
     }
 
     /// Completes the output, given the profile from [`Self::end`] after symbolization.
-    fn finish(self: Box<Self>, _named: &mut Profile) -> io::Result<()> {
+    fn finish(self: Box<Self>, _symbolized: &mut Profile) -> io::Result<()> {
         Ok(())
     }
 

@@ -33,8 +33,8 @@ impl Stream {
         if let Err(error) = self.write(profile) {
             self.writer = Err(error);
         }
-        self.totals.take_from_all_cpus(&mut profile.samples);
-        profile.wakes.clear();
+        self.totals.add_ignoring_cpu(&mut profile.samples);
+        profile.wakeups.clear();
     }
 
     fn write(&mut self, profile: &Profile) -> io::Result<()> {
@@ -42,12 +42,12 @@ impl Stream {
             return Ok(());
         };
         // Write these as they change, so that a truncated capture also reports its losses.
-        let news = (profile.info.losses, profile.info.notes.len());
-        if self.written != news {
-            self.written = news;
+        let current = (profile.info.losses, profile.info.notes.len());
+        if self.written != current {
+            self.written = current;
             writer.info(&profile.info)?;
         }
-        if !profile.samples.is_empty() || !profile.wakes.is_empty() {
+        if !profile.samples.is_empty() || !profile.wakeups.is_empty() {
             writer.append(profile)?;
         }
         Ok(())
@@ -55,7 +55,7 @@ impl Stream {
 }
 
 impl Sink for Stream {
-    fn take(&mut self, pipeline: &mut Pipeline, now: u64) {
+    fn consume(&mut self, pipeline: &mut Pipeline, now: u64) {
         if now >= self.last_flush + FLUSH_AFTER_NS {
             self.last_flush = now;
             self.flush(pipeline.profile());
@@ -81,13 +81,13 @@ impl Sink for Stream {
         std::mem::take(pipeline.profile())
     }
 
-    fn finish(self: Box<Self>, named: &mut Profile) -> io::Result<()> {
+    fn finish(self: Box<Self>, symbolized: &mut Profile) -> io::Result<()> {
         let written = self.writer.and_then(|mut writer| {
             // Symbolization adds files for kernel modules.
-            writer.append(named)?;
-            writer.finish(named)
+            writer.append(symbolized)?;
+            writer.finish(symbolized)
         });
-        named.samples = self.totals.samples;
+        symbolized.samples = self.totals.samples;
         written
     }
 

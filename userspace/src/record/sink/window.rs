@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Sink;
 use crate::pipeline::Pipeline;
-use crate::profile::{Copier, Profile, Tally};
+use crate::profile::{Copier, Profile, RecordingStats};
 
 /// The profile's tables are compacted when they exceed twice their last size plus this many.
 const COMPACT_AFTER: usize = 10_000;
@@ -13,7 +13,7 @@ const COMPACT_AFTER: usize = 10_000;
 pub struct Window {
     length: u64,
     /// Each batch's end time, and its losses and CPU usage.
-    tallies: VecDeque<(u64, Tally)>,
+    tallies: VecDeque<(u64, RecordingStats)>,
     last_trim: u64,
     compacted_size: usize,
 }
@@ -49,10 +49,10 @@ fn table_size(profile: &Profile) -> usize {
 }
 
 impl Sink for Window {
-    fn take(&mut self, pipeline: &mut Pipeline, now: u64) {
-        let time = pipeline.note_duration(now);
-        let tally = pipeline.profile().info.take_tally();
-        if tally != Tally::default() {
+    fn consume(&mut self, pipeline: &mut Pipeline, now: u64) {
+        let time = pipeline.update_duration(now);
+        let tally = pipeline.profile().info.take_stats();
+        if tally != RecordingStats::default() {
             self.tallies.push_back((time, tally));
         }
         // Trim in steps, to avoid moving the samples for every batch.
@@ -62,7 +62,7 @@ impl Sink for Window {
     }
 
     fn snapshot(&mut self, pipeline: &mut Pipeline, now: u64) -> Profile {
-        self.take(pipeline, now);
+        self.consume(pipeline, now);
         let start = self.trim(pipeline);
         let copier = Copier::new(pipeline.profile()).with_all_samples();
         let mut copy = copier.builder.profile;
@@ -77,7 +77,7 @@ impl Sink for Window {
         }
         copy.rebase_times(start);
         for (_, tally) in &self.tallies {
-            copy.info.add_tally(tally);
+            copy.info.add_stats(tally);
         }
         copy.info.duration -= start;
         copy.info.started += start / 1_000_000;

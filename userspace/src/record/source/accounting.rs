@@ -9,17 +9,17 @@
 use std::fs::File;
 
 use super::clock::{SECOND, now};
-use super::scope::Scope;
-use super::task_account::TaskAccount;
+use super::target_scope::TargetScope;
+use super::task_cpu_time::TaskCpuTime;
 use super::{Settings, SourceInfo, cgroup, procfs};
 use crate::pipeline::event::{Event, EventData};
 use crate::profile::Usage;
 
 /// Inverse of the maximum share of time spent on readings, which are slow with many threads.
-const READING_SHARE: u64 = 200;
+const INTERVAL_FACTOR: u64 = 200;
 
-enum Account {
-    Tasks(TaskAccount),
+enum CpuTimeSource {
+    Tasks(TaskCpuTime),
     Cgroup(File),
     /// The CPUs to read from `/proc/stat`. Empty means all.
     Cpus(Vec<u16>),
@@ -30,14 +30,14 @@ enum Account {
 struct Clock {
     event: u8,
     period_ns: u64,
-    is_alone: bool,
+    is_only_event: bool,
 }
 
 /// Counts since the last reading.
 #[derive(Default)]
-struct Tally {
-    of_clock: u64,
-    of_all_events: u64,
+struct Counts {
+    clock_samples: u64,
+    all_samples: u64,
     lost: u64,
     threads_started: u64,
 }
@@ -45,30 +45,30 @@ struct Tally {
 #[derive(Default)]
 pub struct Accounting {
     /// `None` if no event is a clock, or the target's CPU time cannot be read.
-    subject: Option<(Clock, Account)>,
-    tally: Tally,
+    source: Option<(Clock, CpuTimeSource)>,
+    counts: Counts,
     /// The highest totals so far. `None` if the next reading only sets the baseline.
     totals: Option<Usage>,
     due: u64,
     /// Start timestamp of a delayed recording, until that time is reached.
-    beginning: Option<u64>,
+    delayed_start: Option<u64>,
 }
 
 impl Accounting {
     /// The first [`Self::read`] sets the baseline.
-    pub fn open(settings: &Settings, scope: &Scope, facts: &mut SourceInfo) -> Self {
-        let mut events = (0..).zip(&settings.events).zip(&facts.events);
+    pub fn open(settings: &Settings, scope: &TargetScope, info: &mut SourceInfo) -> Self {
+        let mut events = (0..).zip(&settings.events).zip(&info.events);
         let clock = events.find_map(|((event, spec), kind)| {
             Some(Clock {
                 event,
                 period_ns: kind.period_ns.filter(|_| spec.in_user && spec.in_kernel)?,
-                is_alone: settings.events.len() == 1,
+                is_only_event: settings.events.len() == 1,
             })
         });
-        let subject = clock.and_then(|clock| Some((clock, Account::open(settings, scope)?)));
-        facts.setup.accounted_by_ticks = matches!(subject, Some((_, Account::Cpus(_))));
+        let source = clock.and_then(|clock| Some((clock, CpuTimeSource::open(settings, scope)?)));
+        info.setup.accounted_by_ticks = matches!(source, Some((_, CpuTimeSource::Cpus(_))));
         Self {
-            subject,
+            source,
             ..Self::default()
         }
     }
@@ -77,43 +77,43 @@ impl Accounting {
         if time > now {
             self.totals = None;
             self.due = time;
-            self.beginning = Some(time);
+            self.delayed_start = Some(time);
         }
     }
 
     /// Switches to a recreated cgroup, whose CPU time is counted from zero.
-    pub fn replace_cgroup(&mut self, folder: &File) {
-        if let Some((_, Account::Cgroup(old))) = &mut self.subject
-            && let Ok(new) = folder.try_clone()
+    pub fn replace_cgroup(&mut self, dir: &File) {
+        if let Some((_, CpuTimeSource::Cgroup(old))) = &mut self.source
+            && let Ok(new) = dir.try_clone()
         {
             *old = new;
             // The old cgroup's final CPU time is unreadable, so ignore its samples since then.
-            self.tally = Tally::default();
-            self.totals = self.beginning.is_none().then(Usage::default);
+            self.counts = Counts::default();
+            self.totals = self.delayed_start.is_none().then(Usage::default);
         }
     }
 
     pub fn count_samples(&mut self, samples: &[Event], lost: u64) {
-        let Some((clock, _)) = &self.subject else {
+        let Some((clock, _)) = &self.source else {
             return;
         };
         for event in samples {
             if let EventData::Sample(sample) = &event.data {
-                self.tally.of_clock += u64::from(sample.event == clock.event);
-                self.tally.of_all_events += 1;
+                self.counts.clock_samples += u64::from(sample.event == clock.event);
+                self.counts.all_samples += 1;
             }
         }
-        self.tally.lost += lost;
+        self.counts.lost += lost;
     }
 
     /// Tracks forks in a drain's side-band events, which must be sorted by timestamp.
     pub fn observe(&mut self, events: &[Event]) {
-        let Some((_, Account::Tasks(tasks))) = &mut self.subject else {
+        let Some((_, CpuTimeSource::Tasks(tasks))) = &mut self.source else {
             return;
         };
         for event in events {
             if matches!(event.data, EventData::Fork { .. }) && tasks.inherits {
-                self.tally.threads_started += 1;
+                self.counts.threads_started += 1;
                 if event.pid == event.tid {
                     tasks.add_process(event.pid);
                 }
@@ -126,8 +126,8 @@ impl Accounting {
     }
 
     /// Returns the start of a delayed recording, at which the drain thread must wake for a reading.
-    pub fn beginning(&self) -> Option<u64> {
-        self.beginning
+    pub fn delayed_start(&self) -> Option<u64> {
+        self.delayed_start
     }
 
     /// Returns the usage since the last reading. `began` is when the work for this reading started.
@@ -138,19 +138,19 @@ impl Accounting {
     }
 
     fn schedule(&mut self, began: u64, end: u64) {
-        self.due = end + SECOND.max(end.saturating_sub(began) * READING_SHARE);
-        self.beginning = None;
+        self.due = end + SECOND.max(end.saturating_sub(began) * INTERVAL_FACTOR);
+        self.delayed_start = None;
     }
 
     /// Reads the kernel's current totals. This is the first half of [`Self::read`].
     pub fn totals(&mut self) -> Option<Usage> {
-        self.subject.as_mut()?.1.read()
+        self.source.as_mut()?.1.read()
     }
 
     /// Combines `reading` with the samples counted since the last one. This is the second half.
     pub fn increment(&mut self, reading: Option<Usage>) -> Usage {
-        let tally = std::mem::take(&mut self.tally);
-        let Some((&(clock, _), reading)) = self.subject.as_ref().zip(reading) else {
+        let counts = std::mem::take(&mut self.counts);
+        let Some((&(clock, _), reading)) = self.source.as_ref().zip(reading) else {
             self.totals = None;
             return Usage::default();
         };
@@ -164,34 +164,34 @@ impl Accounting {
             kernel_ns: reading.kernel_ns.saturating_sub(totals.kernel_ns),
             detached_ns: reading.detached_ns.saturating_sub(totals.detached_ns),
             children_ns: reading.children_ns.saturating_sub(totals.children_ns),
-            sampled_ns: tally.ticks(clock).saturating_mul(clock.period_ns),
-            threads_started: tally.threads_started,
+            sampled_ns: counts.ticks(clock).saturating_mul(clock.period_ns),
+            threads_started: counts.threads_started,
         };
         totals.add(&increment);
         increment
     }
 }
 
-impl Tally {
+impl Counts {
     /// Returns the clock's samples, delivered or lost. A shared ring does not report losses per
     /// event, so they are split in proportion to the delivered samples.
     fn ticks(&self, clock: Clock) -> u64 {
-        if clock.is_alone {
-            return self.of_clock + self.lost;
+        if clock.is_only_event {
+            return self.clock_samples + self.lost;
         }
-        self.of_clock + self.lost.saturating_mul(self.of_clock) / self.of_all_events.max(1)
+        self.clock_samples + self.lost.saturating_mul(self.clock_samples) / self.all_samples.max(1)
     }
 }
 
-impl Account {
-    fn open(settings: &Settings, scope: &Scope) -> Option<Self> {
-        if !scope.is_wide() {
-            return TaskAccount::open(settings, scope).map(Self::Tasks);
+impl CpuTimeSource {
+    fn open(settings: &Settings, scope: &TargetScope) -> Option<Self> {
+        if !scope.is_per_cpu() {
+            return TaskCpuTime::open(settings, scope).map(Self::Tasks);
         }
         // `cpu.stat` and `/proc/stat` also count unsampled tasks outside this pid namespace.
         match &scope.cgroup {
-            Some(folder) if settings.cpus.is_empty() => folder.try_clone().ok().map(Self::Cgroup),
-            None if procfs::is_in_first_pid_namespace() => Some(Self::Cpus(settings.cpus.clone())),
+            Some(dir) if settings.cpus.is_empty() => dir.try_clone().ok().map(Self::Cgroup),
+            None if procfs::is_in_init_pid_ns() => Some(Self::Cpus(settings.cpus.clone())),
             _ => None,
         }
     }
@@ -200,7 +200,7 @@ impl Account {
     fn read(&mut self) -> Option<Usage> {
         let (cpu_ns, kernel_ns) = match self {
             Self::Tasks(tasks) => return tasks.read(),
-            Self::Cgroup(folder) => cgroup::cpu_time(folder)?,
+            Self::Cgroup(dir) => cgroup::cpu_time(dir)?,
             Self::Cpus(cpus) => procfs::busy_time(cpus)?,
         };
         Some(Usage {
@@ -221,16 +221,16 @@ mod tests {
     const PERIOD: u64 = 980_000;
 
     /// Returns accounting for a process with 500 ms at the first reading. The clock is event 0.
-    fn accounting(is_alone: bool) -> Accounting {
+    fn accounting(is_only_event: bool) -> Accounting {
         let clock = Clock {
             event: 0,
             period_ns: PERIOD,
-            is_alone,
+            is_only_event,
         };
-        let mut tasks = TaskAccount::default();
+        let mut tasks = TaskCpuTime::default();
         tasks.inherits = true;
         let mut accounting = Accounting {
-            subject: Some((clock, Account::Tasks(tasks))),
+            source: Some((clock, CpuTimeSource::Tasks(tasks))),
             ..Accounting::default()
         };
         assert_eq!(accounting.increment(cpu(500)), Usage::default());
@@ -274,7 +274,7 @@ mod tests {
     }
 
     #[test]
-    fn each_sample_and_each_loss_stands_for_a_period_in_one_reading() {
+    fn each_sample_or_loss_counts_as_one_period() {
         let mut accounting = accounting(true);
         drain(&mut accounting, &[30], 0, 2);
         drain(&mut accounting, &[40], 7, 3);
@@ -284,23 +284,23 @@ mod tests {
     }
 
     #[test]
-    fn a_clock_among_other_events_has_its_share_of_the_losses() {
+    fn losses_are_split_in_proportion_to_samples() {
         let mut accounting = accounting(false);
         drain(&mut accounting, &[30, 90], 20, 0);
         assert_eq!(accounting.increment(cpu(540)), usage(40, 35, 0));
     }
 
     #[test]
-    fn a_new_cgroup_counts_from_its_start_although_the_removed_one_could_not_be_read() {
-        let folder = || File::open("/").unwrap();
+    fn a_recreated_cgroup_counts_from_zero() {
+        let dir = || File::open("/").unwrap();
         let mut accounting = accounting(true);
-        accounting.subject.as_mut().unwrap().1 = Account::Cgroup(folder());
+        accounting.source.as_mut().unwrap().1 = CpuTimeSource::Cgroup(dir());
         assert_eq!(accounting.increment(None), Usage::default());
-        accounting.replace_cgroup(&folder());
+        accounting.replace_cgroup(&dir());
         assert_eq!(accounting.increment(cpu(40)), usage(40, 0, 0));
 
         accounting.begin_at(SECOND, 0);
-        accounting.replace_cgroup(&folder());
+        accounting.replace_cgroup(&dir());
         assert_eq!(accounting.increment(cpu(40)), Usage::default());
     }
 
@@ -312,7 +312,7 @@ mod tests {
     }
 
     #[test]
-    fn the_samples_around_a_failed_reading_are_compared_with_nothing() {
+    fn samples_around_a_failed_reading_are_ignored() {
         let mut accounting = accounting(true);
         let increments = [None, cpu(700), cpu(710)].map(|reading| {
             drain(&mut accounting, &[10], 0, 0);
@@ -325,23 +325,23 @@ mod tests {
     }
 
     #[test]
-    fn what_happened_during_the_delay_does_not_count() {
+    fn usage_during_the_delay_is_ignored() {
         let mut accounting = accounting(true);
         accounting.begin_at(5 * SECOND, 5 * SECOND);
-        assert_eq!(accounting.beginning(), None);
+        assert_eq!(accounting.delayed_start(), None);
         accounting.begin_at(5 * SECOND, SECOND);
-        assert_eq!(accounting.beginning(), Some(5 * SECOND));
+        assert_eq!(accounting.delayed_start(), Some(5 * SECOND));
         assert_eq!(accounting.due(), 5 * SECOND);
         drain(&mut accounting, &[3], 4, 2500);
         accounting.schedule(5 * SECOND, 5 * SECOND);
         assert_eq!(accounting.increment(cpu(900)), Usage::default());
-        assert_eq!(accounting.beginning(), None);
+        assert_eq!(accounting.delayed_start(), None);
         drain(&mut accounting, &[100], 0, 1);
         assert_eq!(accounting.increment(cpu(1000)), usage(100, 100, 1));
     }
 
     #[test]
-    fn readings_come_each_second_unless_they_would_take_too_much_of_it() {
+    fn slow_readings_lengthen_the_interval() {
         let mut accounting = accounting(true);
         let pauses = [0, 5, 30].map(|milliseconds| {
             let end = SECOND + milliseconds * MS;

@@ -12,7 +12,7 @@ use super::procfs;
 
 const ROOT: &str = "/sys/fs/cgroup";
 
-pub enum Fate {
+pub enum CgroupState {
     Alive,
     Removed,
     /// Recreated at the same path, as by a service restart. Counters stay on the old cgroup.
@@ -34,35 +34,35 @@ pub fn find(path: &Path) -> Result<(PathBuf, File)> {
 }
 
 fn open(path: &Path) -> Option<File> {
-    let folder = path.is_dir().then(|| File::open(path).ok())??;
-    (fstatfs(&folder).ok()?.filesystem_type() == CGROUP2_SUPER_MAGIC).then_some(folder)
+    let dir = path.is_dir().then(|| File::open(path).ok())??;
+    (fstatfs(&dir).ok()?.filesystem_type() == CGROUP2_SUPER_MAGIC).then_some(dir)
 }
 
-pub fn fate(path: &Path, folder: &File) -> Fate {
+pub fn state(path: &Path, dir: &File) -> CgroupState {
     // A cgroup's inode number is its id, which is never reused.
     let id = |metadata: fs::Metadata| metadata.ino();
     match fs::metadata(path).map(id) {
-        Ok(now) if folder.metadata().is_ok_and(|then| id(then) == now) => Fate::Alive,
-        Ok(_) => open(path).map_or(Fate::Removed, Fate::Replaced),
-        Err(_) => Fate::Removed,
+        Ok(now) if dir.metadata().is_ok_and(|then| id(then) == now) => CgroupState::Alive,
+        Ok(_) => open(path).map_or(CgroupState::Removed, CgroupState::Replaced),
+        Err(_) => CgroupState::Removed,
     }
 }
 
 /// Returns the cgroup's total and kernel-mode CPU time, in nanoseconds.
-pub fn cpu_time(folder: &File) -> Option<(u64, u64)> {
-    let stat = fs::read_to_string(format!("/proc/self/fd/{}/cpu.stat", folder.as_raw_fd())).ok()?;
+pub fn cpu_time(dir: &File) -> Option<(u64, u64)> {
+    let stat = fs::read_to_string(format!("/proc/self/fd/{}/cpu.stat", dir.as_raw_fd())).ok()?;
     let nanoseconds = |key| procfs::keyed_number(&stat, key)?.checked_mul(1000);
     nanoseconds("usage_usec").zip(nanoseconds("system_usec"))
 }
 
 pub fn threads(path: &Path) -> Vec<u32> {
     let mut threads = Vec::new();
-    let mut folders = vec![path.to_owned()];
-    while let Some(folder) = folders.pop() {
-        let list = fs::read_to_string(folder.join("cgroup.threads")).unwrap_or_default();
+    let mut dirs = vec![path.to_owned()];
+    while let Some(dir) = dirs.pop() {
+        let list = fs::read_to_string(dir.join("cgroup.threads")).unwrap_or_default();
         threads.extend(list.lines().filter_map(|line| line.parse::<u32>().ok()));
-        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        folders.extend(entries.map(|it| it.path()).filter(|it| it.is_dir()));
+        let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+        dirs.extend(entries.map(|it| it.path()).filter(|it| it.is_dir()));
     }
     threads
 }

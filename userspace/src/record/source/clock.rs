@@ -62,8 +62,8 @@ pub fn wall_clock_offset() -> i64 {
 pub fn is_later(time: u64, until: u64) -> bool {
     // A timestamp far in the future means the clocks disagree, and must not block the ring. But
     // after a long stall `until` itself can be that old, so compare with `now()` too.
-    const ABSURD: u64 = 60 * SECOND;
-    time > until && (time - until < ABSURD || time <= now())
+    const MAX_SKEW: u64 = 60 * SECOND;
+    time > until && (time - until < MAX_SKEW || time <= now())
 }
 
 #[cfg(test)]

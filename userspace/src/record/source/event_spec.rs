@@ -140,7 +140,7 @@ impl EventSpec {
     }
 
     /// Returns the `cpu` event with this event's `:u` or `:k` suffix.
-    pub fn by_the_clock(&self) -> Self {
+    pub fn to_cpu_clock(&self) -> Self {
         let name = match (self.in_user, self.in_kernel) {
             (true, false) => "cpu:u",
             (false, true) => "cpu:k",
@@ -154,7 +154,7 @@ impl EventSpec {
     }
 
     /// Returns the counter for this event. The sampling rate is divided by `period_scale`.
-    pub fn counter(&self, settings: &Settings, detuning: f64) -> CounterSpec {
+    pub fn counter(&self, settings: &Settings, period_scale: f64) -> CounterSpec {
         let software = |config: u32| (abi::PERF_TYPE_SOFTWARE, u64::from(config));
         let ((kind, config), period) = match self.event_type {
             // Not cycles: in frequency mode, each sample would represent a different duration.
@@ -166,7 +166,7 @@ impl EventSpec {
             }
             EventType::Perf(kind, config) => ((kind, config), settings.period),
         };
-        let rate = f64::from(settings.rate) / detuning;
+        let rate = f64::from(settings.rate) / period_scale;
         let mut counter = CounterSpec {
             kind,
             config,
@@ -205,7 +205,7 @@ impl EventSpec {
     }
 
     #[inline]
-    pub fn wants(&self, in_kernel: bool) -> bool {
+    pub fn includes_mode(&self, in_kernel: bool) -> bool {
         if in_kernel {
             self.in_kernel
         } else {
@@ -241,7 +241,7 @@ impl FromStr for EventSpec {
 }
 
 fn perf_event(name: &str) -> Result<EventType, String> {
-    let place = |list: &[&str]| {
+    let index_in = |list: &[&str]| {
         list.iter()
             .position(|names| names.split(' ').any(|it| it == name))
     };
@@ -256,8 +256,8 @@ fn perf_event(name: &str) -> Result<EventType, String> {
         Some(cache | (id as u64 / 2) << 8 | (id as u64 % 2) << 16)
     };
     let raw = || u64::from_str_radix(name.strip_prefix('r')?, 16).ok();
-    let found = (place(&HARDWARE).map(|config| (abi::PERF_TYPE_HARDWARE, config as u64)))
-        .or(place(&SOFTWARE).map(|config| (abi::PERF_TYPE_SOFTWARE, config as u64)))
+    let found = (index_in(&HARDWARE).map(|config| (abi::PERF_TYPE_HARDWARE, config as u64)))
+        .or(index_in(&SOFTWARE).map(|config| (abi::PERF_TYPE_SOFTWARE, config as u64)))
         .or(cache().map(|config| (abi::PERF_TYPE_HW_CACHE, config)))
         .or(raw().map(|config| (abi::PERF_TYPE_RAW, config)));
     if let Some((kind, config)) = found {
@@ -286,7 +286,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn names_mean_what_they_do_to_perf() {
+    fn event_names_match_perf() {
         for (name, kind, config) in [
             ("branch-misses", 0, 5),
             ("cs", 1, 3),

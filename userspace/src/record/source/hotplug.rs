@@ -44,5 +44,5 @@ impl HotplugWatcher {
 }
 
 fn probe(cpu: u16) -> Option<HotplugProbe> {
-    HotplugProbe::open(side_band::dummy(), cpu).ok()
+    HotplugProbe::open(side_band::dummy_attr(), cpu).ok()
 }

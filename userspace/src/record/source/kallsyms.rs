@@ -8,9 +8,9 @@ use rustc_hash::FxHashMap;
 use crate::code::symbols::{open_kallsyms, scan_kallsyms};
 
 /// Address ranges of the kernel's IRQ and softirq entry code.
-pub struct InterruptCode(Vec<Range<u64>>);
+pub struct IrqEntryCode(Vec<Range<u64>>);
 
-impl InterruptCode {
+impl IrqEntryCode {
     /// Returns `None` if the kernel hides its addresses.
     pub fn find() -> Option<Self> {
         Self::find_in(open_kallsyms()?)
@@ -45,7 +45,7 @@ impl InterruptCode {
     }
 
     /// Returns whether a kernel callchain passes through the entry code.
-    pub fn is_on(&self, chain: &[u64]) -> bool {
+    pub fn is_in_callchain(&self, chain: &[u64]) -> bool {
         let holds = |address| self.0.iter().any(|range| range.contains(address));
         chain.iter().any(holds)
     }
@@ -53,9 +53,9 @@ impl InterruptCode {
 
 /// Address ranges of all kernel functions, by name. Static functions can share a name.
 #[derive(Default)]
-pub struct Functions(FxHashMap<Box<[u8]>, Vec<Range<u64>>>);
+pub struct KernelFunctions(FxHashMap<Box<[u8]>, Vec<Range<u64>>>);
 
-impl Functions {
+impl KernelFunctions {
     pub fn read() -> Self {
         open_kallsyms().map(Self::read_from).unwrap_or_default()
     }
@@ -81,7 +81,7 @@ impl Functions {
         let function = match &self.0.get(name.as_bytes())?[..] {
             [only] => only,
             // Match by size. That fails for kernel modules, whose symbols are not sorted.
-            namesakes => (namesakes.iter()).find(|it| it.end.wrapping_sub(it.start) == size)?,
+            candidates => (candidates.iter()).find(|it| it.end.wrapping_sub(it.start) == size)?,
         };
         function.start.checked_add(offset)
     }
@@ -102,17 +102,17 @@ mod tests {
         9000 t in_module\t[module]";
 
     #[test]
-    fn only_chains_through_an_interrupt_or_a_softirq_are_work() {
-        let code = InterruptCode::find_in(KALLSYMS.as_bytes()).unwrap();
-        assert!(code.is_on(&[0x9010, 0x1010, 0x2290]));
-        assert!(code.is_on(&[0x21ff, 0x2290]));
-        assert!(!code.is_on(&[0x2200, 0x2290]));
-        assert!(InterruptCode::find_in(&b"0 t handle_softirqs\n0 t next\n"[..]).is_none());
+    fn only_irq_and_softirq_callchains_match() {
+        let code = IrqEntryCode::find_in(KALLSYMS.as_bytes()).unwrap();
+        assert!(code.is_in_callchain(&[0x9010, 0x1010, 0x2290]));
+        assert!(code.is_in_callchain(&[0x21ff, 0x2290]));
+        assert!(!code.is_in_callchain(&[0x2200, 0x2290]));
+        assert!(IrqEntryCode::find_in(&b"0 t handle_softirqs\n0 t next\n"[..]).is_none());
     }
 
     #[test]
-    fn functions_of_one_name_are_told_apart_by_size() {
-        let functions = Functions::read_from(KALLSYMS.as_bytes());
+    fn functions_with_the_same_name_are_matched_by_size() {
+        let functions = KernelFunctions::read_from(KALLSYMS.as_bytes());
         assert_eq!(functions.address("wait+0x8/0x40"), Some(0x2008));
         assert_eq!(functions.address("wait+0x8/0x80"), Some(0x2208));
         assert_eq!(functions.address("wait+0x8/0x10"), None);

@@ -1,70 +1,70 @@
 //! Collects samples from a backend (the module or perf) and side-band records into batches of
 //! pipeline events. Symbols and CFI are parsed elsewhere, so that draining a ring never stalls.
 
-pub mod abilities;
 mod accounting;
-mod bell;
-mod blocked;
-mod census;
+mod blocked_threads;
 mod cgroup;
 mod clock;
-mod describer;
-mod descriptors;
+mod drain_limit;
 mod event_spec;
-mod horizon;
+mod fd_limit;
 mod hotplug;
 mod kallsyms;
-pub mod memory;
+mod mapped_files;
+pub mod memory_budget;
+mod mmap_notifier;
 mod module;
 mod module_session;
 pub mod mounts;
-mod moved_text;
 mod multiplexing;
-mod opener;
 mod perf;
+pub mod perf_capabilities;
+mod perf_errors;
 mod perf_rings;
 pub mod privileges;
+mod process_info;
 pub mod procfs;
 mod python;
-mod refusal;
+mod remapped_text;
 mod ring_size;
 mod sampler;
-mod scope;
 mod settings;
 mod side_band;
-mod task_account;
+mod target_scope;
+mod task_cpu_time;
+mod thread_set;
 pub mod tracefs;
 mod wakers;
 
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use abilities::Abilities;
 use accounting::Accounting;
 use anyhow::{Result, anyhow, ensure};
-use blocked::Blocked;
-use cgroup::Fate;
+use blocked_threads::BlockedThreads;
+use cgroup::CgroupState;
 use clock::{clock, is_later};
 pub use clock::{now, wall_clock_offset};
-pub use describer::cgroup_of;
 pub use event_spec::EventSpec;
 use event_spec::EventType;
 use hotplug::HotplugWatcher;
+pub use mapped_files::file_path;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-pub use opener::file_path;
+use perf_capabilities::PerfCapabilities;
 use perf_rings::PerfRings;
+pub use process_info::cgroup_of;
 use python::PythonWatcher;
 use sampler::Sampler;
-use scope::Scope;
 pub use settings::{Backend, DEFAULT_RATE, Runtimes, Settings, Target, Unwind};
 use side_band::SideBand;
+use target_scope::TargetScope;
 use wakers::Wakers;
 
 use crate::pipeline::event::Batch;
 use crate::profile::{EventKind, Name, Setup};
 
 /// Minimum number of free fds. With fewer, reads of `/proc` fail in misleading ways.
-const MIN_DESCRIPTORS: usize = 8;
+const MIN_FREE_FDS: usize = 8;
 /// Polling interval for the target cgroup's path in nanoseconds, while it exists and while missing.
 const CGROUP_POLL: u64 = 100_000_000;
 const MISSING_CGROUP_POLL: u64 = 10_000_000;
@@ -90,8 +90,8 @@ pub struct SourceInfo {
 pub struct Source {
     /// The settings after adaptation to this machine, with the backend in use.
     settings: Settings,
-    abilities: Abilities,
-    scope: Scope,
+    perf_caps: PerfCapabilities,
+    scope: TargetScope,
     /// `None` only after a failure to reopen the counters on a recreated cgroup.
     sampler: Option<Sampler>,
     side_band: SideBand,
@@ -99,9 +99,9 @@ pub struct Source {
     python: Option<PythonWatcher>,
     wakers: Option<Wakers>,
     accounting: Accounting,
-    cgroup_due: u64,
-    drain_bytes: usize,
-    drained: u64,
+    next_cgroup_check: u64,
+    max_drain_bytes: usize,
+    drained_until: u64,
     /// Whether the last drain stopped early at `max_drain_bytes`.
     is_behind: bool,
 }
@@ -110,14 +110,14 @@ impl Source {
     /// Starts sampling. Adds the existing processes and their blocked threads to `batch`.
     pub fn start(settings: &Settings, batch: &mut Batch) -> Result<(Self, SourceInfo)> {
         ensure!(settings.rate > 0, "the rate must be above 0");
-        if !descriptors::can_open(MIN_DESCRIPTORS) {
-            return Err(descriptors::shortage());
+        if !fd_limit::can_open(MIN_FREE_FDS) {
+            return Err(fd_limit::error());
         }
-        let mut common = SourceInfo::default();
-        let settings = abilities::adapt(settings, &mut common);
+        let mut base_info = SourceInfo::default();
+        let settings = perf_capabilities::adapt(settings, &mut base_info);
         let mut source = Self {
-            abilities: Abilities::probe(),
-            scope: Scope::resolve(&settings)?,
+            perf_caps: PerfCapabilities::probe(),
+            scope: TargetScope::resolve(&settings)?,
             settings,
             sampler: None,
             side_band: SideBand::default(),
@@ -125,96 +125,99 @@ impl Source {
             wakers: None,
             python: None,
             accounting: Accounting::default(),
-            cgroup_due: 0,
-            drain_bytes: (memory::heap_budget() / 8).clamp(MIN_DRAIN_BYTES, MAX_DRAIN_BYTES),
-            drained: 0,
+            next_cgroup_check: 0,
+            max_drain_bytes: (memory_budget::heap_budget() / 8)
+                .clamp(MIN_DRAIN_BYTES, MAX_DRAIN_BYTES),
+            drained_until: 0,
             is_behind: false,
         };
         // CPU hotplug does not affect per-thread counters.
         let hotplug =
-            (source.scope.is_wide()).then(|| HotplugWatcher::open(&source.scope.all_cpus));
-        let refusal = source.side_band.open(&source.settings, &source.scope).err();
-        source.hotplug = hotplug.filter(|_| refusal.is_none()).unwrap_or_default();
-        let blocked = Blocked::prepare(&source.settings);
+            (source.scope.is_per_cpu()).then(|| HotplugWatcher::open(&source.scope.all_cpus));
+        let side_band_error = source.side_band.open(&source.settings, &source.scope).err();
+        source.hotplug = hotplug
+            .filter(|_| side_band_error.is_none())
+            .unwrap_or_default();
+        let blocked = BlockedThreads::prepare(&source.settings);
         let needs_switches = source.settings.has_event(EventType::OffCpu);
-        let wanted = source.settings.backend;
+        let requested = source.settings.backend;
 
-        let mut attempt = |backend| match &refusal {
+        let mut attempt = |backend| match &side_band_error {
             // Only the module works without the side-band, and not for `off-cpu`.
-            Some(refusal) if backend == Backend::Perf || needs_switches => {
-                Err(anyhow!("{refusal}"))
+            Some(side_band_error) if backend == Backend::Perf || needs_switches => {
+                Err(anyhow!("{side_band_error}"))
             }
-            _ => source.start_backend(backend, common.clone(), batch),
+            _ => source.start_backend(backend, base_info.clone(), batch),
         };
-        let mut facts = match wanted {
+        let mut info = match requested {
             Backend::Auto => attempt(Backend::Module).or_else(|why| {
                 let fallback = Some(why.to_string());
-                attempt(Backend::Perf).map(|facts| SourceInfo { fallback, ..facts })
+                attempt(Backend::Perf).map(|info| SourceInfo { fallback, ..info })
             })?,
             backend => attempt(backend)?,
         };
 
         if let Some(blocked) = blocked {
-            blocked.add_threads(&source.settings, &source.scope, batch, &mut facts);
+            blocked.add_threads(&source.settings, &source.scope, batch, &mut info);
         }
-        if let Some(refusal) = refusal {
-            facts.notes.push(Name::new(format!(
-                "Mappings were read from /proc, so short-lived processes lack symbols; {refusal}."
+        if let Some(side_band_error) = side_band_error {
+            info.notes.push(Name::new(format!(
+                "Mappings were read from /proc, so short-lived processes lack symbols; {side_band_error}."
             )));
         }
-        if source.settings.target == Target::System && !procfs::is_in_first_pid_namespace() {
-            facts.notes.push(Name::new(
+        if source.settings.target == Target::System && !procfs::is_in_init_pid_ns() {
+            info.notes.push(Name::new(
                 "Only processes in this pid namespace are sampled: record outside the container \
                  to sample all.",
             ));
         }
-        source.settings.backend = facts.backend;
-        Ok((source, facts))
+        source.settings.backend = info.backend;
+        Ok((source, info))
     }
 
     /// Opens and starts a backend. After a failure, another backend can be tried.
     fn start_backend(
         &mut self,
         backend: Backend,
-        mut facts: SourceInfo,
+        mut info: SourceInfo,
         batch: &mut Batch,
     ) -> Result<SourceInfo> {
-        facts.backend = backend;
-        let (sampler, wakers) = self.open_counters(&mut facts)?;
-        self.accounting = Accounting::open(&self.settings, &self.scope, &mut facts);
+        info.backend = backend;
+        let (sampler, wakers) = self.open_counters(&mut info)?;
+        self.accounting = Accounting::open(&self.settings, &self.scope, &mut info);
         // The side-band starts first, so that even the first sample has its mappings.
         self.side_band.start(&self.settings, &self.scope, batch)?;
         self.python = sampler.python_session().and_then(PythonWatcher::start);
         if let Some(python) = &mut self.python {
             python.observe(&batch.events);
         }
-        facts.started = now();
+        info.started = now();
         self.start_counters(sampler, wakers)?;
         self.accounting.read(now());
-        Ok(facts)
+        Ok(info)
     }
 
     /// Opens the counters of `info.backend`. A failure to record wakers only adds a note.
-    fn open_counters(&self, facts: &mut SourceInfo) -> Result<(Sampler, Option<Wakers>)> {
+    fn open_counters(&self, info: &mut SourceInfo) -> Result<(Sampler, Option<Wakers>)> {
         let Self {
             settings, scope, ..
         } = self;
         let locked_bytes = self.side_band.locked_bytes();
-        let sampler = Sampler::open(settings, scope, &self.abilities, locked_bytes, facts)?;
+        let sampler = Sampler::open(settings, scope, &self.perf_caps, locked_bytes, info)?;
         let wakers = Wakers::open(settings, scope).unwrap_or_else(|why| {
             let note = format!("Wakers were not recorded; {why}.");
-            facts.notes.push(Name::new(note));
+            info.notes.push(Name::new(note));
             None
         });
-        if !descriptors::can_open(MIN_DESCRIPTORS) {
-            return Err(descriptors::shortage());
+        if !fd_limit::can_open(MIN_FREE_FDS) {
+            return Err(fd_limit::error());
         }
         Ok((sampler, wakers))
     }
 
     fn start_counters(&mut self, sampler: Sampler, wakers: Option<Wakers>) -> Result<()> {
         if let Some((python, session)) = self.python.as_ref().zip(sampler.python_session()) {
-            python.move_to(session);
+            python.set_session(session);
         }
         sampler.start(&self.scope)?;
         if let Some(wakers) = wakers.as_ref().filter(|_| !self.scope.awaits_exec) {
@@ -232,8 +235,8 @@ impl Source {
 
     /// Waits until a ring needs draining or `time` elapses. Returns false if `stop` is readable.
     pub fn wait(&mut self, time: Duration, stop: BorrowedFd<'_>) -> bool {
-        let cgroup_due = self.scope.cgroup.as_ref().map(|_| self.cgroup_due);
-        let deadlines = [self.accounting.beginning(), cgroup_due]
+        let next_cgroup_check = self.scope.cgroup.as_ref().map(|_| self.next_cgroup_check);
+        let deadlines = [self.accounting.delayed_start(), next_cgroup_check]
             .into_iter()
             .flatten();
         // Round up: `poll` truncates its timeout to milliseconds, and must not return early.
@@ -254,26 +257,28 @@ impl Source {
         // `EINTR` only causes an early drain.
         let _ = poll(&mut fds, timeout);
 
-        let answer = |fd: &PollFd<'_>| fd.revents().unwrap_or(PollFlags::empty());
-        let mut answers = fds.iter().map(answer).collect::<Vec<_>>().into_iter();
-        let goes_on = answers.next().is_some_and(|answer| answer.is_empty());
+        let revents_of = |fd: &PollFd<'_>| fd.revents().unwrap_or(PollFlags::empty());
+        let mut revents = fds.iter().map(revents_of).collect::<Vec<_>>().into_iter();
+        let keep_running = revents
+            .next()
+            .is_some_and(|revents_of| revents_of.is_empty());
         if let Some(sampler) = &mut self.sampler {
-            sampler.polled(&mut answers);
+            sampler.handle_poll(&mut revents);
         }
         if let Some(wakers) = &mut self.wakers {
-            wakers.rings.polled(&mut answers);
+            wakers.rings.handle_poll(&mut revents);
         }
-        self.side_band.polled(&mut answers);
-        goes_on
+        self.side_band.handle_poll(&mut revents);
+        keep_running
     }
 
     /// Adds all events up to `time`, which must be in the past, or up to an earlier timestamp if
     /// they do not fit in one batch. Returns the timestamp reached.
     pub fn drain(&mut self, time: u64, batch: &mut Batch) -> u64 {
-        let full = batch.bytes() + self.drain_bytes;
+        let full = batch.bytes() + self.max_drain_bytes;
         // `drain_limit` assumes full-size stack dumps, but most are much smaller, so repeat.
         let until = loop {
-            let until = self.horizon(time).unwrap_or(time);
+            let until = self.drain_limit(time).unwrap_or(time);
             self.take_events(until, batch);
             if until == time || batch.bytes() >= full {
                 break until;
@@ -285,19 +290,20 @@ impl Source {
             self.take_samples(batch, Sampler::count_drops);
             batch.usage.add(&self.accounting.read(began));
         }
-        if until >= self.cgroup_due && !self.is_behind {
+        if until >= self.next_cgroup_check && !self.is_behind {
             self.follow_cgroup(until, batch);
         }
         until
     }
 
     /// Returns the timestamp at which a drain must stop, if the events up to `time` do not fit.
-    fn horizon(&self, time: u64) -> Option<u64> {
+    fn drain_limit(&self, time: u64) -> Option<u64> {
         let samples = self.sampler.iter().flat_map(Sampler::unread);
         let wakes = self.wakers.iter().flat_map(|wakers| wakers.rings.unread());
         let rings = samples.chain(wakes).chain(self.side_band.unread());
-        let horizon = horizon::horizon(rings, self.drain_bytes)?.max(self.drained);
-        (horizon < time).then_some(horizon)
+        let drain_limit =
+            drain_limit::drain_limit(rings, self.max_drain_bytes)?.max(self.drained_until);
+        (drain_limit < time).then_some(drain_limit)
     }
 
     fn take_events(&mut self, until: u64, batch: &mut Batch) {
@@ -307,7 +313,7 @@ impl Source {
             wakers.drain(until, batch);
         }
         self.take_side_band(until, batch, first_sample);
-        self.drained = until;
+        self.drained_until = until;
     }
 
     /// Runs `take` on the sampler, and passes the samples and losses it adds to the accounting.
@@ -323,28 +329,28 @@ impl Source {
     }
 
     fn take_side_band(&mut self, until: u64, batch: &mut Batch, first_sample: usize) {
-        let first_notice = batch.events.len();
+        let first_record = batch.events.len();
         self.side_band.drain(until, batch, first_sample);
-        self.accounting.observe(&batch.events[first_notice..]);
+        self.accounting.observe(&batch.events[first_record..]);
         if let Some(python) = &mut self.python {
-            python.observe(&batch.events[first_notice..]);
+            python.observe(&batch.events[first_record..]);
         }
     }
 
     /// If the target cgroup was recreated at the same path, moves the counters to the new one.
     fn follow_cgroup(&mut self, time: u64, batch: &mut Batch) {
         let Some(cgroup) = &mut self.scope.cgroup else {
-            self.cgroup_due = u64::MAX;
+            self.next_cgroup_check = u64::MAX;
             return;
         };
-        self.cgroup_due = time + CGROUP_POLL;
-        match cgroup::fate(&self.scope.cgroup_path, cgroup) {
-            Fate::Alive => return,
-            Fate::Removed => {
-                self.cgroup_due = time + MISSING_CGROUP_POLL;
+        self.next_cgroup_check = time + CGROUP_POLL;
+        match cgroup::state(&self.scope.cgroup_path, cgroup) {
+            CgroupState::Alive => return,
+            CgroupState::Removed => {
+                self.next_cgroup_check = time + MISSING_CGROUP_POLL;
                 return;
             }
-            Fate::Replaced(successor) => {
+            CgroupState::Replaced(successor) => {
                 self.accounting.replace_cgroup(&successor);
                 *cgroup = successor;
             }
@@ -357,31 +363,29 @@ impl Source {
         if let Some(mut old) = self.wakers.take() {
             old.finish(batch);
         }
-        let mut facts = SourceInfo {
+        let mut info = SourceInfo {
             backend: self.settings.backend,
             ..SourceInfo::default()
         };
-        let opened = self.open_counters(&mut facts);
+        let opened = self.open_counters(&mut info);
         let outcome = opened.and_then(|(sampler, wakers)| self.start_counters(sampler, wakers));
         let note = match outcome {
-            Ok(()) => {
-                "The cgroup was removed and recreated. Recording continued in the new one, \
+            Ok(()) => "The cgroup was removed and recreated. Recording continued in the new one, \
                  missing up to its first 0.1 s."
-                    .into()
-            }
+                .into(),
             Err(error) => format!("The cgroup was recreated, and cannot be sampled: {error}."),
         };
         batch.notes.push(Name::new(note));
     }
 
-    pub fn follow_hotplug(&mut self, batch: &mut Batch) {
+    pub fn handle_hotplug(&mut self, batch: &mut Batch) {
         let cpus = self.hotplug.changed_cpus();
-        self.take_samples(batch, |sampler, batch| sampler.follow_hotplug(&cpus, batch));
+        self.take_samples(batch, |sampler, batch| sampler.handle_hotplug(&cpus, batch));
         if let Some(wakers) = &mut self.wakers {
             batch.losses.wakes += wakers.rings.close_retired();
-            wakers.rings.follow_hotplug(&cpus);
+            wakers.rings.handle_hotplug(&cpus);
         }
-        self.side_band.follow_hotplug(&cpus, batch);
+        self.side_band.handle_hotplug(&cpus, batch);
     }
 
     /// Continues a `/proc` rescan after CPU hotplug, if one is pending. Call it after each drain.
@@ -399,7 +403,7 @@ impl Source {
         self.side_band.stop();
         // The target's CPU time keeps growing, so read it before the possibly long drain.
         let mut totals = None;
-        while let Some(until) = self.horizon(end) {
+        while let Some(until) = self.drain_limit(end) {
             totals.get_or_insert_with(|| self.accounting.totals());
             self.take_events(until, batch);
             send(batch, until);
@@ -415,7 +419,10 @@ impl Source {
         self.side_band.finish(batch, first_sample);
         batch.usage.add(&self.accounting.increment(totals));
         if let Some(cgroup) = &self.scope.cgroup
-            && !matches!(cgroup::fate(&self.scope.cgroup_path, cgroup), Fate::Alive)
+            && !matches!(
+                cgroup::state(&self.scope.cgroup_path, cgroup),
+                CgroupState::Alive
+            )
         {
             let note = "The cgroup was removed before the recording ended.";
             batch.notes.push(Name::new(note));

@@ -9,16 +9,16 @@ use anyhow::{Context, Result, ensure};
 use sysprof_abi::protocol::{Cursor, Shared};
 use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofSample, SysprofUnwind};
 
+use super::drain_limit::UnreadRecords;
 use super::event_spec::{CounterSpec, EventSpec, EventType};
-use super::horizon::Unread;
 use super::module_session::{Session, explain, open_device, session_event};
 use super::mounts::Mounts;
-use super::scope::Scope;
+use super::target_scope::TargetScope;
 use super::{Settings, SourceInfo, Unwind, multiplexing, python};
 use crate::arch::{self, Machine, RegisterSet, Registers};
 use crate::pipeline::event::{
-    Batch, Cause, Event, EventData, FileRead, GUEST_FRAME, PythonSpan, RawSample, UnwindEnd,
-    Unwound,
+    Batch, Cause, Event, EventData, FileRead, GUEST_FRAME, ModuleUnwind, PythonSpan, RawSample,
+    UnwindEnd,
 };
 use crate::profile::Name;
 use crate::sys::device::{self, Device, Mapping};
@@ -28,7 +28,7 @@ struct CpuRing {
     mapping: Mapping,
     cursor: Cursor,
     /// The lost, nested and throttled counts reported so far.
-    told: [u64; 3],
+    reported_losses: [u64; 3],
 }
 
 /// Maximum heap used by one trace, excluding its payload.
@@ -45,7 +45,7 @@ impl CpuRing {
     }
 }
 
-impl Unread for CpuRing {
+impl UnreadRecords for CpuRing {
     fn max_heap_bytes(&self) -> usize {
         let unread = self.unread().filter(|(_, numbers)| !numbers.is_empty());
         unread.map_or(0, |(ring, numbers)| {
@@ -78,13 +78,13 @@ impl Unread for CpuRing {
 pub struct ModuleSampler {
     pub device: Device,
     /// Whether only one PMU of a hybrid CPU counts. Time on the others looks like multiplexing.
-    pub misses_core_kinds: bool,
+    pub misses_hybrid_pmus: bool,
     config: SysprofConfig,
     /// A second fd of the session for uploading unwind tables. The first drain moves it to a batch.
     table_session: Option<Device>,
     rings: Vec<CpuRing>,
     /// CPUs that have been offline since the session began, and so have no ring yet.
-    awaited_cpus: Vec<u16>,
+    unmapped_cpus: Vec<u16>,
     /// Per session event: its index in the profile, spec, and counter (`None` for file reads).
     sources: Vec<(u8, EventSpec, Option<CounterSpec>)>,
     /// Per session event: its index in the profile, if it is a clock without `:u` or `:k`.
@@ -92,13 +92,13 @@ pub struct ModuleSampler {
     unwinds: bool,
     mounts: Mounts,
     /// The file name from the last payload.
-    name: Vec<u8>,
+    file_name: Vec<u8>,
     /// The descriptions of Python code objects from the last payload.
     python_code: Vec<u64>,
 }
 
 impl ModuleSampler {
-    pub fn open(settings: &Settings, scope: &Scope, facts: &mut SourceInfo) -> Result<Self> {
+    pub fn open(settings: &Settings, scope: &TargetScope, info: &mut SourceInfo) -> Result<Self> {
         let device = open_device()?;
         ensure!(
             !settings.grouped,
@@ -116,7 +116,7 @@ impl ModuleSampler {
                 "the module takes at most {} samples a second: lower -F, or use `-b perf`",
                 abi::MAX_RATE
             );
-            facts.events.push(event.describe(&counter));
+            info.events.push(event.describe(&counter));
             sources.push((index, event.clone(), Some(counter)));
             if event.event_type == EventType::Disk {
                 sources.push((index, event.clone(), None));
@@ -130,31 +130,31 @@ impl ModuleSampler {
         let counters = sources.iter().map(|(_, _, counter)| counter.as_ref());
         let events: Vec<_> = counters.map(session_event).collect();
         let Session { device, config } =
-            Session::configure(device, settings, scope, &events, facts)?;
+            Session::configure(device, settings, scope, &events, info)?;
         let clocks = std::array::from_fn(|index| {
             let (event, spec, counter) = sources.get(index)?;
             let is_clock = counter.is_some_and(|counter| counter.is_clock());
-            (is_clock && spec.wants(true) && spec.wants(false)).then_some(*event)
+            (is_clock && spec.includes_mode(true) && spec.includes_mode(false)).then_some(*event)
         });
-        let takes_tables = config.flags & abi::CONFIG_UNWIND != 0;
+        let uses_tables = config.flags & abi::CONFIG_UNWIND != 0;
         let mut sampler = Self {
-            table_session: takes_tables.then(|| device.try_clone()).transpose()?,
+            table_session: uses_tables.then(|| device.try_clone()).transpose()?,
             device,
-            misses_core_kinds: false,
+            misses_hybrid_pmus: false,
             config,
             rings: Vec::new(),
-            awaited_cpus: scope.cpus.clone(),
+            unmapped_cpus: scope.cpus.clone(),
             sources,
             clocks,
             unwinds: settings.unwind != Unwind::Fp,
             mounts: Mounts::default(),
-            name: Vec::new(),
+            file_name: Vec::new(),
             python_code: Vec::new(),
         };
         sampler
             .map_rings()
             .context("cannot map the module's rings")?;
-        if scope.is_wide() {
+        if scope.is_per_cpu() {
             for ring in &sampler.rings {
                 ring.mapping.populate();
             }
@@ -164,18 +164,18 @@ impl ModuleSampler {
 
     fn map_rings(&mut self) -> Result<()> {
         let bytes = self.config.ring_bytes;
-        for cpu in self.awaited_cpus.clone() {
+        for cpu in self.unmapped_cpus.clone() {
             let mapping = match self.device.map(u64::from(cpu) * bytes, bytes as usize) {
                 Err(error) if error.raw_os_error() == Some(libc::ENODEV) => continue,
                 outcome => outcome?,
             };
             Ring::new(mapping.words()).context("a ring is too small")?;
-            self.awaited_cpus.retain(|&other| other != cpu);
+            self.unmapped_cpus.retain(|&other| other != cpu);
             self.rings.push(CpuRing {
                 cpu,
                 mapping,
                 cursor: Cursor::default(),
-                told: [0; 3],
+                reported_losses: [0; 3],
             });
         }
         Ok(())
@@ -191,8 +191,8 @@ impl ModuleSampler {
 
     /// Returns a second fd of the session, if the session reads Python frames.
     pub fn python_session(&self) -> Option<Device> {
-        let takes_python = self.config.flags & abi::CONFIG_PYTHON != 0;
-        takes_python.then(|| self.device.try_clone().ok())?
+        let reads_python = self.config.flags & abi::CONFIG_PYTHON != 0;
+        reads_python.then(|| self.device.try_clone().ok())?
     }
 
     pub fn start(&self) -> Result<()> {
@@ -203,12 +203,12 @@ impl ModuleSampler {
     pub fn multiplexing_notes(&self) -> Vec<Name> {
         let note = |(index, (_, spec, _)): (usize, &(u8, EventSpec, _))| {
             let share = self.device.running_share(index)?;
-            multiplexing::note(spec, share).filter(|_| !self.misses_core_kinds)
+            multiplexing::note(spec, share).filter(|_| !self.misses_hybrid_pmus)
         };
         self.sources.iter().enumerate().filter_map(note).collect()
     }
 
-    pub fn unread(&self) -> impl Iterator<Item = &dyn Unread> {
+    pub fn unread(&self) -> impl Iterator<Item = &dyn UnreadRecords> {
         self.rings.iter().map(|ring| ring as _)
     }
 
@@ -224,19 +224,19 @@ impl ModuleSampler {
             cpu,
             mapping,
             cursor,
-            told,
+            reported_losses,
         } in &mut self.rings
         {
             let Some(ring) = Ring::new(mapping.words()) else {
                 continue;
             };
-            let plain = PlainTraces {
+            let fast_path = FastPath {
                 ring,
                 cpu: *cpu,
                 clocks: self.clocks,
                 unwinds: self.unwinds,
             };
-            while let Some(number) = plain.take(cursor, until, batch) {
+            while let Some(number) = fast_path.take(cursor, until, batch) {
                 let sample = ring.sample(number);
                 if super::is_later(sample.time, until) && sample.sequence == number + 1 {
                     break;
@@ -244,35 +244,35 @@ impl ModuleSampler {
                 let trace = ring.area.trace(number);
                 let (pid, addresses) = (trace.pid() as u32, trace.addresses());
                 let python = (sample.flags & abi::SAMPLE_PYTHON != 0).then(|| {
-                    python::copy_part(&ring, number, &mut batch.words, &mut self.python_code)
+                    python::copy_frames(&ring, number, &mut batch.words, &mut self.python_code)
                 });
                 let first_word = batch.words.len();
                 device::append_words(&mut batch.words, addresses);
                 let summary = ring.unwind(number);
                 let has_payload = sample.has_payload();
                 let n_stack = if has_payload {
-                    copy_payload(&ring, number, &mut batch.words, &mut self.name)
+                    copy_payload(&ring, number, &mut batch.words, &mut self.file_name)
                 } else {
                     0
                 };
                 let in_kernel = sample.flags & abi::SAMPLE_IN_KERNEL != 0;
-                let (python, is_whole) = match python {
+                let (python, is_intact) = match python {
                     None => {
                         let payload = has_payload.then_some(sample.payload);
                         (PythonSpan::default(), cursor.confirm(&ring, payload))
                     }
                     // The Python data comes first in the payload ring, so it is overwritten first.
                     Some((span, payload)) => {
-                        let is_whole = cursor.confirm(&ring, Some(payload));
-                        if is_whole {
+                        let is_intact = cursor.confirm(&ring, Some(payload));
+                        if is_intact {
                             batch.python_code.append(&mut self.python_code);
                         }
-                        (span, is_whole)
+                        (span, is_intact)
                     }
                 };
                 let source = self.sources.get(usize::from(sample.event));
                 let Some((event, spec, counter)) =
-                    source.filter(|(_, spec, _)| is_whole && spec.wants(in_kernel))
+                    source.filter(|(_, spec, _)| is_intact && spec.includes_mode(in_kernel))
                 else {
                     batch.words.truncate(first_word);
                     continue;
@@ -280,8 +280,11 @@ impl ModuleSampler {
                 let cause = match counter {
                     Some(counter) => spec.cause(counter, sample.weight, sample.data_address),
                     None => {
-                        let name = &self.name[..if has_payload { self.name.len() } else { 0 }];
-                        let path = self.mounts.path(sample.device, sample.inode, name.into());
+                        let file_name =
+                            &self.file_name[..if has_payload { self.file_name.len() } else { 0 }];
+                        let path = self
+                            .mounts
+                            .path(sample.device, sample.inode, file_name.into());
                         Cause::Read(Box::new(FileRead {
                             path,
                             offset: sample.data_address,
@@ -301,7 +304,7 @@ impl ModuleSampler {
                     None
                 };
                 if unwound.end == UnwindEnd::NoTable {
-                    batch.lacks_tables = true;
+                    batch.needs_tables = true;
                 }
                 let mut raw = RawSample {
                     event: *event,
@@ -313,7 +316,7 @@ impl ModuleSampler {
                     unwound,
                     n_user,
                     n_stack,
-                    chain_is_cut: sample.end == abi::END_FULL,
+                    chain_truncated: sample.end == abi::END_FULL,
                     copy_is_short: 8 * n_stack < self.config.stack_bytes & !15,
                     registers,
                     stack_base: sample.sp & !7,
@@ -331,24 +334,24 @@ impl ModuleSampler {
                 ring.nested().load(Relaxed),
                 ring.throttled().load(Relaxed),
             ];
-            batch.losses.overrun += counts[0] - told[0];
-            batch.losses.nested += counts[1] - told[1];
-            batch.losses.throttles += counts[2] - told[2];
-            *told = counts;
+            batch.losses.overrun += counts[0] - reported_losses[0];
+            batch.losses.nested += counts[1] - reported_losses[1];
+            batch.losses.throttles += counts[2] - reported_losses[2];
+            *reported_losses = counts;
         }
     }
 }
 
 /// The fast path for the common trace: a clock sample with all its frames and no payload. A
 /// separate loop costs a third less than the general one.
-struct PlainTraces<'a> {
+struct FastPath<'a> {
     ring: Ring<'a>,
     cpu: u16,
     clocks: [Option<u8>; abi::MAX_EVENTS],
     unwinds: bool,
 }
 
-impl PlainTraces<'_> {
+impl FastPath<'_> {
     /// Drains up to a trace that is uncommon or later than `until`, and returns its number.
     #[inline(never)]
     fn take(&self, cursor: &mut Cursor, until: u64, batch: &mut Batch) -> Option<u64> {
@@ -388,26 +391,26 @@ impl PlainTraces<'_> {
                 in_kernel: sample.flags & abi::SAMPLE_IN_KERNEL != 0,
                 first_word,
                 n_kernel,
-                unwound: Unwound {
+                unwound: ModuleUnwind {
                     n_frames,
                     end,
-                    ..Unwound::default()
+                    ..ModuleUnwind::default()
                 },
                 n_user,
                 n_stack: 0,
-                chain_is_cut: sample.end == abi::END_FULL,
+                chain_truncated: sample.end == abi::END_FULL,
                 copy_is_short: false,
                 registers: None,
                 stack_base: 0,
             };
-            batch.push_plain(sample.time, pid, sample.tid, raw);
+            batch.push_counter_sample(sample.time, pid, sample.tid, raw);
         }
     }
 }
 
 #[inline(always)]
-fn unwound(summary: &SysprofUnwind, n_user: u16, python: PythonSpan) -> Unwound {
-    Unwound {
+fn unwound(summary: &SysprofUnwind, n_user: u16, python: PythonSpan) -> ModuleUnwind {
+    ModuleUnwind {
         python,
         n_frames: summary.n_unwound.min(n_user),
         end: match summary.end {
@@ -448,9 +451,9 @@ fn copy_payload(ring: &Ring<'_>, number: u64, words: &mut Vec<u64>, name: &mut V
     let sample = ring.sample(number);
     let payload = ring.payload(sample.payload, sample.payload_bytes());
     let name_words = usize::from(sample.name_bytes).div_ceil(8);
-    let (named, rest) = payload.split_at_checked(name_words).unwrap_or_default();
+    let (name_part, rest) = payload.split_at_checked(name_words).unwrap_or_default();
     name.clear();
-    for word in named {
+    for word in name_part {
         name.extend(word.load(Relaxed).to_ne_bytes());
     }
     name.truncate(sample.name_bytes.into());

@@ -10,18 +10,18 @@ use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent, SysprofExtendedConfi
 
 use super::clock::SECOND;
 use super::event_spec::CounterSpec;
-use super::scope::Scope;
 use super::settings::Runtimes;
-use super::{Settings, SourceInfo, Unwind, descriptors, memory, procfs};
+use super::target_scope::TargetScope;
+use super::{Settings, SourceInfo, Unwind, fd_limit, memory_budget, procfs};
 use crate::profile::Name;
 use crate::sys::device::{self, Device};
 
 /// Only the used part of the stack is copied, so a large limit costs little.
 const DEFAULT_STACK_BYTES: u32 = 128 << 10;
 /// Capacity of a payload ring in maximum-size stack dumps, when every sample has a dump.
-const COPIES_PER_RING: u32 = 64;
+const DUMPS_PER_RING: u32 = 64;
 /// The same, when only samples that the module cannot unwind have a dump.
-const FALLBACK_COPIES_PER_RING: u32 = 16;
+const FALLBACK_DUMPS_PER_RING: u32 = 16;
 const NAME_BYTES: u32 = 4096;
 /// The module's per-CPU memory in addition to the ring.
 const SCRATCH_BYTES: usize = 100 << 10;
@@ -40,18 +40,18 @@ pub enum KernelUnwinding {
 }
 
 impl KernelUnwinding {
-    fn flags(self, scope: &Scope) -> u32 {
+    fn flags(self, scope: &TargetScope) -> u32 {
         let has_cgroup = scope.cgroup.is_some();
         // Only a new thread can be too short-lived for its own clock. And a per-thread clock would
         // follow its thread to CPUs that must not be disturbed.
-        let cpu_clocks = scope.inherits || !scope.is_wide() && scope.cpus != scope.all_cpus;
+        let cpu_clocks = scope.inherits || !scope.is_per_cpu() && scope.cpus != scope.all_cpus;
         let flags = [
             (abi::CONFIG_KERNEL, true),
             (abi::CONFIG_INHERIT, scope.inherits),
             (abi::CONFIG_ON_EXEC, scope.awaits_exec),
             (abi::CONFIG_CGROUP, has_cgroup),
             (abi::CONFIG_CPU_CLOCKS, cpu_clocks),
-            (abi::CONFIG_INTERRUPTS, scope.is_wide() && !has_cgroup),
+            (abi::CONFIG_INTERRUPTS, scope.is_per_cpu() && !has_cgroup),
             (abi::CONFIG_SWITCH_STACKS, true),
             (abi::CONFIG_REGISTERS, true),
             (abi::CONFIG_LATE_RINGS, true),
@@ -65,9 +65,9 @@ impl KernelUnwinding {
     fn payload_bytes(self, stack_bytes: u32, name_bytes: u32) -> u32 {
         let bytes = match self {
             // Few samples have a file name, so names need no extra space.
-            Self::On => (stack_bytes * FALLBACK_COPIES_PER_RING)
-                .max((4 * name_bytes).max(NAME_BYTES) * FALLBACK_COPIES_PER_RING),
-            _ => (stack_bytes + name_bytes) * COPIES_PER_RING,
+            Self::On => (stack_bytes * FALLBACK_DUMPS_PER_RING)
+                .max((4 * name_bytes).max(NAME_BYTES) * FALLBACK_DUMPS_PER_RING),
+            _ => (stack_bytes + name_bytes) * DUMPS_PER_RING,
         };
         if bytes == 0 {
             0
@@ -79,14 +79,14 @@ impl KernelUnwinding {
     fn config(
         self,
         settings: &Settings,
-        scope: &Scope,
+        scope: &TargetScope,
         events: &[SysprofEvent],
-        facts: &mut SourceInfo,
+        info: &mut SourceInfo,
     ) -> Result<SysprofExtendedConfig> {
         let has_names = events.iter().any(|event| event.kind == abi::KIND_FILE_READ);
         let name_bytes = if has_names { NAME_BYTES } else { 0 };
         let walks_python = settings.runtimes == Runtimes::Auto;
-        let (python_flag, least_payload, workspace_bytes) = if walks_python {
+        let (python_flag, min_payload, workspace_bytes) = if walks_python {
             (
                 abi::CONFIG_PYTHON,
                 MIN_PYTHON_PAYLOAD_BYTES,
@@ -95,21 +95,19 @@ impl KernelUnwinding {
         } else {
             (0, 0, 0)
         };
-        let payload_bytes = |stack_bytes| {
-            self.payload_bytes(stack_bytes, name_bytes)
-                .max(least_payload)
-        };
+        let payload_bytes =
+            |stack_bytes| self.payload_bytes(stack_bytes, name_bytes).max(min_payload);
         let ring_bytes = |stack_bytes| {
             abi::PAYLOAD_OFFSET
                 + SCRATCH_BYTES
                 + workspace_bytes
                 + payload_bytes(stack_bytes) as usize
         };
-        let wanted = settings.window_bytes(DEFAULT_STACK_BYTES);
+        let wanted = settings.stack_dump_bytes(DEFAULT_STACK_BYTES);
         // An offline CPU gets its ring only when it comes online.
         let online = procfs::online_cpus();
         let n_rings = scope.cpus.iter().filter(|cpu| online.contains(cpu)).count();
-        let stack_bytes = memory::fit_stack(wanted, n_rings, ring_bytes, facts)?;
+        let stack_bytes = memory_budget::fit_stack(wanted, n_rings, ring_bytes, info)?;
         let mut config = SysprofExtendedConfig::default();
         config.base = SysprofConfig {
             stack_bytes,
@@ -138,9 +136,9 @@ impl Session {
     pub fn configure(
         mut device: Device,
         settings: &Settings,
-        scope: &Scope,
+        scope: &TargetScope,
         events: &[SysprofEvent],
-        facts: &mut SourceInfo,
+        info: &mut SourceInfo,
     ) -> Result<Self> {
         let mut mask = vec![0; scope.cpus.last().map_or(0, |&cpu| usize::from(cpu) / 8 + 1)];
         for &cpu in &scope.cpus {
@@ -153,11 +151,11 @@ impl Session {
         };
         loop {
             // Keep an attempt's notes only if it succeeds.
-            let mut noted = facts.clone();
-            let mut config = request.config(settings, scope, events, &mut noted)?;
-            let asked = config.base.flags;
+            let mut attempt_info = info.clone();
+            let mut config = request.config(settings, scope, events, &mut attempt_info)?;
+            let requested = config.base.flags;
             let outcome = device.configure_extended(&mut config, &scope.threads, &mask);
-            let withheld = asked & !config.base.flags;
+            let denied = requested & !config.base.flags;
             // An older module rejects our flags with EINVAL. If an event was the cause instead, the
             // same request succeeds with a plain clock.
             let is_too_old = |mut probe: SysprofExtendedConfig| {
@@ -176,15 +174,15 @@ impl Session {
                 }
                 Err(error) => return Err(explain(error, Some(&config.base))),
                 // Reopen: these rings are too small for a stack dump in every sample.
-                Ok(()) if withheld & abi::CONFIG_UNWIND != 0 => {
+                Ok(()) if denied & abi::CONFIG_UNWIND != 0 => {
                     drop(device);
                     device = open_device()?;
                     request = KernelUnwinding::Off;
                 }
                 Ok(()) => {
-                    *facts = noted;
-                    if withheld & abi::CONFIG_KERNEL != 0 {
-                        facts.notes.push(Name::new(
+                    *info = attempt_info;
+                    if denied & abi::CONFIG_KERNEL != 0 {
+                        info.notes.push(Name::new(
                             "The kernel is locked down, or access is denied: its time is shown as [kernel].",
                         ));
                     }
@@ -204,7 +202,7 @@ fn is_einval(error: &io::Error) -> bool {
 
 pub fn open_device() -> Result<Device> {
     Device::load_and(|| Device::open_idle(device::PATH)).map_err(|error| {
-        match device::refusal(device::PATH.as_ref(), &error) {
+        match device::explain_open_error(device::PATH.as_ref(), &error) {
             Some(refusal) => anyhow!("{refusal}, or use `-b perf`"),
             None => explain(error, None),
         }
@@ -230,7 +228,7 @@ pub fn explain(error: io::Error, config: Option<&SysprofConfig>) -> anyhow::Erro
         libc::ENOMEM => anyhow!(
             "the module has no memory for the rings: lower --stack-size, or pick CPUs with -C"
         ),
-        libc::EMFILE | libc::ENFILE => descriptors::shortage(),
+        libc::EMFILE | libc::ENFILE => fd_limit::error(),
         libc::ESRCH => anyhow!("the target has ended"),
         libc::ENOENT | libc::EOPNOTSUPP => anyhow!(
             "this machine cannot sample one of the events; a VM often has no hardware counters: try -e cpu"

@@ -2,17 +2,19 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::abilities::{Abilities, MAX_RATE, must_exclude_guests};
 use super::clock::is_later;
 use super::event_spec::{CounterSpec, EventSpec, EventType};
-use super::kallsyms::InterruptCode;
-use super::perf_rings::{Failure, PerfRings, Plan};
+use super::kallsyms::IrqEntryCode;
+use super::perf_capabilities::{MAX_RATE, PerfCapabilities, must_exclude_guests};
+use super::perf_rings::{OpenError, PerfRings, RingConfig};
 use super::ring_size::RingSize;
-use super::scope::Scope;
-use super::{Settings, SourceInfo, Target, memory, multiplexing, procfs, refusal, side_band};
+use super::target_scope::TargetScope;
+use super::{
+    Settings, SourceInfo, Target, memory_budget, multiplexing, perf_errors, procfs, side_band,
+};
 use crate::arch;
 use crate::pipeline::event::Batch;
-use crate::pipeline::perf_record::{Dated, Layout, Notice};
+use crate::pipeline::perf_record::{Layout, SideBandRecord, TimedRecord};
 use crate::profile::Name;
 use crate::sys::perf::{Attr, Header, abi};
 
@@ -31,39 +33,39 @@ pub struct PerfSampler {
     pub rings: PerfRings,
     events: Vec<SampledEvent>,
     /// Set if idle CPUs are sampled, to separate IRQ and softirq work from idle time.
-    interrupt_code: Option<InterruptCode>,
+    irq_code: Option<IrqEntryCode>,
 }
 
 impl PerfSampler {
     pub fn open(
         settings: &Settings,
-        scope: &Scope,
-        abilities: &Abilities,
+        scope: &TargetScope,
+        perf_caps: &PerfCapabilities,
         locked_bytes: usize,
-        facts: &mut SourceInfo,
+        info: &mut SourceInfo,
     ) -> Result<Self> {
-        let counters = counters(settings, abilities)?;
-        let wanted_stack = settings.window_bytes(DEFAULT_STACK_BYTES);
+        let counters = counters(settings, perf_caps)?;
+        let wanted_stack = settings.stack_dump_bytes(DEFAULT_STACK_BYTES);
         ensure!(
             wanted_stack <= 1 << 16,
             "perf copies at most 64 kB of stack: lower --stack-size, or use the module"
         );
         let wanted_stack = wanted_stack.min(MAX_STACK_BYTES);
-        let sees_kernel = abilities.kernel.is_ok();
+        let samples_kernel = perf_caps.kernel.is_ok();
         // In a pid namespace, tasks outside it also have pid 0, like the idle task.
-        let sees_idle = settings.target == Target::System && procfs::is_in_first_pid_namespace();
-        let interrupt_code = (sees_idle && sees_kernel)
-            .then(InterruptCode::find)
+        let samples_idle = settings.target == Target::System && procfs::is_in_init_pid_ns();
+        let irq_code = (samples_idle && samples_kernel)
+            .then(IrqEntryCode::find)
             .flatten();
         let excludes_guests =
             settings.events.iter().any(EventSpec::is_hardware) && must_exclude_guests();
         let attr = |(event, counter): (&EventSpec, &CounterSpec), stack_bytes| {
             let mut attr = sample_attr(event, counter, stack_bytes);
-            attr.set_exclude_kernel((!sees_kernel || !event.in_kernel).into());
+            attr.set_exclude_kernel((!samples_kernel || !event.in_kernel).into());
             // Linux 7.3 requires permission for kernel callchains even with `exclude_kernel`.
             attr.set_exclude_callchain_kernel(attr.exclude_kernel());
             // Some PMU drivers reject `exclude_idle`, so set it only for software clocks.
-            attr.set_exclude_idle((counter.is_clock() && interrupt_code.is_none()).into());
+            attr.set_exclude_idle((counter.is_clock() && irq_code.is_none()).into());
             attr.set_exclude_guest((excludes_guests && event.is_hardware()).into());
             scope.apply(&mut attr);
             attr
@@ -76,28 +78,28 @@ impl PerfSampler {
         let rings = loop {
             let pairs = settings.events.iter().zip(&counters);
             let attrs = pairs.map(|pair| attr(pair, size.stack_bytes())).collect();
-            let plan = Plan {
+            let config = RingConfig {
                 grouped: settings.grouped,
                 ring_bytes: size.bytes(),
-                core_kinds: abilities.core_kinds.clone(),
-                ..Plan::new(attrs, scope.sampled()?, scope.cpus.clone())
+                hybrid_pmus: perf_caps.hybrid_pmus.clone(),
+                ..RingConfig::new(attrs, scope.sampled_targets()?, scope.cpus.clone())
             };
-            match PerfRings::open(plan) {
+            match PerfRings::open(config) {
                 Ok(rings) => break rings,
                 // The user's other profilers may hold part of the locked-memory allowance.
-                Err(Failure::Map(error)) if size.halve(&error) => {}
-                Err(failure) => return Err(refusal::explain(failure, settings)),
+                Err(OpenError::Mmap(error)) if size.halve(&error) => {}
+                Err(failure) => return Err(perf_errors::explain(failure, settings)),
             }
         };
 
-        size.describe(&mut facts.setup);
-        memory::note_stack_size(wanted_stack, size.stack_bytes(), facts);
-        facts.setup.clock_per_thread = !scope.is_wide();
-        facts.setup.user_only = !sees_kernel;
-        let max_frames = procfs::max_chain_frames();
+        size.describe(&mut info.setup);
+        memory_budget::note_stack_size(wanted_stack, size.stack_bytes(), info);
+        info.setup.clock_per_thread = !scope.is_per_cpu();
+        info.setup.user_only = !samples_kernel;
+        let max_frames = procfs::max_callchain_frames();
         let mut events = Vec::new();
         for ((spec, counter), attr) in settings.events.iter().zip(counters).zip(rings.attrs()) {
-            facts.events.push(spec.describe(&counter));
+            info.events.push(spec.describe(&counter));
             events.push(SampledEvent {
                 spec: spec.clone(),
                 counter,
@@ -112,20 +114,25 @@ impl PerfSampler {
         let sampler = Self {
             rings,
             events,
-            interrupt_code,
+            irq_code,
         };
-        sampler.note_blind_spots(settings, abilities, facts);
+        sampler.note_limitations(settings, perf_caps, info);
         Ok(sampler)
     }
 
-    fn note_blind_spots(&self, settings: &Settings, abilities: &Abilities, facts: &mut SourceInfo) {
-        let mut note = |text: String| facts.notes.push(Name::new(text));
-        if let Err(errno) = abilities.kernel {
-            let advice = refusal::kernel_advice(errno);
+    fn note_limitations(
+        &self,
+        settings: &Settings,
+        perf_caps: &PerfCapabilities,
+        info: &mut SourceInfo,
+    ) {
+        let mut note = |text: String| info.notes.push(Name::new(text));
+        if let Err(errno) = perf_caps.kernel {
+            let advice = perf_errors::kernel_advice(errno);
             note(format!("Time in the kernel is left out: {advice}."));
         } else if settings.target == Target::System
-            && self.interrupt_code.is_none()
-            && procfs::is_in_first_pid_namespace()
+            && self.irq_code.is_none()
+            && procfs::is_in_init_pid_ns()
         {
             note(
                 "Interrupts on idle CPUs are left out, as /proc/kallsyms shows no addresses."
@@ -146,9 +153,9 @@ impl PerfSampler {
                     .into(),
             );
         }
-        for kind in &abilities.core_kinds {
+        for kind in &perf_caps.hybrid_pmus {
             for (index, event) in self.events.iter().enumerate() {
-                if self.rings.lacks(index, &kind.cpus) {
+                if self.rings.is_missing_on(index, &kind.cpus) {
                     note(format!(
                         "The {} cores of this processor cannot count {}, so what ran on them is \
                          missing from it.",
@@ -164,7 +171,7 @@ impl PerfSampler {
             ring.check_fill();
             ring.ring.drain(|record| {
                 if Header::of(record[0]).kind != abi::PERF_RECORD_SAMPLE {
-                    ring.lost += take_notice(record, batch);
+                    ring.reported_losses += count_loss_record(record, batch);
                     return true;
                 }
                 let Some(&index) = record.get(1).and_then(|id| ring.ids.get(id)) else {
@@ -181,9 +188,9 @@ impl PerfSampler {
                 }
                 // The idle task, or a task outside this pid namespace.
                 if sample.pid == 0 {
-                    let is_work = |code: &InterruptCode| code.is_on(sample.chain());
+                    let is_irq_work = |code: &IrqEntryCode| code.is_in_callchain(sample.chain());
                     if event.spec.event_type == EventType::OffCpu
-                        || !self.interrupt_code.as_ref().is_some_and(is_work)
+                        || !self.irq_code.as_ref().is_some_and(is_irq_work)
                     {
                         return true;
                     }
@@ -195,7 +202,7 @@ impl PerfSampler {
                 ring.unchecked_samples += 1;
                 true
             });
-            ring.has_backlog = ring.may_have_overrun && ring.ring.waiting_bytes() > 0;
+            ring.has_backlog = ring.may_have_overrun && ring.ring.unread_bytes() > 0;
         }
     }
 
@@ -208,22 +215,22 @@ impl PerfSampler {
 
 /// Counts a lost or throttle record, and returns the number of lost samples that it reports.
 #[cold]
-fn take_notice(record: &[u64], batch: &mut Batch) -> u64 {
+fn count_loss_record(record: &[u64], batch: &mut Batch) -> u64 {
     let trailer = Layout {
-        sample_type: TRAILER.into(),
+        sample_type: SAMPLE_ID_FIELDS.into(),
         ..Layout::default()
     };
-    match trailer.notice(record) {
-        Some(Dated {
-            notice: Notice::Lost(count),
+    match trailer.side_band(record) {
+        Some(TimedRecord {
+            side_band: SideBandRecord::Lost(count),
             ..
         }) => {
             batch.losses.overrun += count;
             return count;
         }
         // An idle CPU has no tick to reset the kernel's interrupt count, so it is always throttled.
-        Some(Dated {
-            notice: Notice::Throttled,
+        Some(TimedRecord {
+            side_band: SideBandRecord::Throttled,
             pid: 1..,
             ..
         }) => batch.losses.throttles += 1,
@@ -233,9 +240,9 @@ fn take_notice(record: &[u64], batch: &mut Batch) -> u64 {
 }
 
 /// Returns the counter for each event. Fails if a rate is too high or a privilege is missing.
-fn counters(settings: &Settings, abilities: &Abilities) -> Result<Vec<CounterSpec>> {
+fn counters(settings: &Settings, perf_caps: &PerfCapabilities) -> Result<Vec<CounterSpec>> {
     let counter = |event: &EventSpec| {
-        let counter = event.counter(settings, settings.detuning);
+        let counter = event.counter(settings, settings.period_scale);
         ensure!(
             event.counter(settings, 1.0).rate() <= MAX_RATE.into(),
             "perf takes at most {MAX_RATE} samples a second: {}",
@@ -245,13 +252,13 @@ fn counters(settings: &Settings, abilities: &Abilities) -> Result<Vec<CounterSpe
                 "lower -F"
             }
         );
-        if let Err(errno) = abilities.kernel
+        if let Err(errno) = perf_caps.kernel
             && event.needs_kernel()
         {
             bail!(
                 "{} happens in the kernel, which this user may not profile: {}",
                 event.name,
-                refusal::kernel_advice(errno)
+                perf_errors::kernel_advice(errno)
             );
         }
         Ok(counter)
@@ -260,14 +267,15 @@ fn counters(settings: &Settings, abilities: &Abilities) -> Result<Vec<CounterSpe
 }
 
 /// The sample fields that `sample_id_all` appends to all other records.
-const TRAILER: u32 = abi::PERF_SAMPLE_IDENTIFIER | abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME;
+const SAMPLE_ID_FIELDS: u32 =
+    abi::PERF_SAMPLE_IDENTIFIER | abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME;
 
 fn sample_attr(event: &EventSpec, counter: &CounterSpec, stack_bytes: u32) -> Attr {
-    let mut attr = side_band::dummy();
+    let mut attr = side_band::dummy_attr();
     attr.type_ = counter.kind;
     attr.config = counter.config;
     attr.sample_period = counter.period;
-    let mut fields = TRAILER | abi::PERF_SAMPLE_IP | abi::PERF_SAMPLE_CALLCHAIN;
+    let mut fields = SAMPLE_ID_FIELDS | abi::PERF_SAMPLE_IP | abi::PERF_SAMPLE_CALLCHAIN;
     // With `PERF_SAMPLE_PERIOD`, a fixed-period software counter would sample every occurrence.
     if counter.is_frequency {
         attr.set_freq(1);

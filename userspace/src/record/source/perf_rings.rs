@@ -7,56 +7,56 @@ use std::os::fd::{AsFd, BorrowedFd};
 use nix::poll::PollFlags;
 use rustc_hash::FxHashMap;
 
-use super::abilities::CoreKind;
+use super::drain_limit::UnreadRecords;
 use super::event_spec::is_hardware;
-use super::horizon::Unread;
+use super::perf_capabilities::CorePmu;
 use super::side_band;
 use crate::pipeline::event::Event;
-use crate::pipeline::perf_record::{Dated, Layout};
+use crate::pipeline::perf_record::{Layout, TimedRecord};
 use crate::sys::page_size;
-use crate::sys::perf::{Attr, Counter, Header, Ring, Subject, abi};
+use crate::sys::perf::{Attr, Counter, Header, PerfTarget, Ring, abi};
 
 /// Heap used by a parsed record, in addition to a copy of its bytes.
-const RECORD_OVERHEAD: usize = size_of::<Dated>() + size_of::<Event>();
+const RECORD_OVERHEAD: usize = size_of::<TimedRecord>() + size_of::<Event>();
 /// Size of the smallest record, a context switch: header, pid and tid, and timestamp.
 const MIN_RECORD_BYTES: usize = 24;
 
-pub enum Subjects {
-    Everything,
+pub enum PerfTargets {
+    All,
     Cgroup(File),
     Threads(Vec<u32>),
 }
 
-impl Subjects {
+impl PerfTargets {
     pub fn count(&self) -> usize {
         self.each().len()
     }
 
-    fn each(&self) -> Vec<Subject<'_>> {
+    fn each(&self) -> Vec<PerfTarget<'_>> {
         match self {
-            Self::Everything => vec![Subject::Everything],
-            Self::Cgroup(folder) => vec![Subject::Cgroup(folder.as_fd())],
-            Self::Threads(tids) => tids.iter().copied().map(Subject::Thread).collect(),
+            Self::All => vec![PerfTarget::All],
+            Self::Cgroup(dir) => vec![PerfTarget::Cgroup(dir.as_fd())],
+            Self::Threads(tids) => tids.iter().copied().map(PerfTarget::Thread).collect(),
         }
     }
 }
 
-pub struct Plan {
+pub struct RingConfig {
     pub attrs: Vec<Attr>,
     pub grouped: bool,
-    pub subjects: Subjects,
+    pub targets: PerfTargets,
     pub cpus: Vec<u16>,
     /// A power of two, and at least one page.
     pub ring_bytes: usize,
     /// Whether `poll` wakes on every record, instead of when the ring is a quarter full.
-    pub is_urgent: bool,
-    pub core_kinds: Vec<CoreKind>,
+    pub wakes_per_record: bool,
+    pub hybrid_pmus: Vec<CorePmu>,
 }
 
-pub enum Failure {
+pub enum OpenError {
     /// `perf_event_open` or the set-up failed for the attr at this index.
     Open(usize, io::Error),
-    Map(io::Error),
+    Mmap(io::Error),
 }
 
 pub struct CpuRing {
@@ -64,7 +64,7 @@ pub struct CpuRing {
     pub ring: Ring,
     /// Maps a counter's perf id to the index of its attr.
     pub ids: FxHashMap<u64, u8>,
-    pub lost: u64,
+    pub reported_losses: u64,
     /// Whether the ring was at least half full when last drained. The kernel writes
     /// `PERF_RECORD_LOST` only once there is space for another record.
     pub may_have_overrun: bool,
@@ -78,13 +78,13 @@ pub struct CpuRing {
     layout: Layout,
     counters: Vec<Counter>,
     /// Index of the counter to poll. Earlier ones have hung up because their threads exited.
-    polled: usize,
+    poll_index: usize,
     /// Dummy software counters, never multiplexed, to compare hardware counters' running time with.
     references: Vec<Counter>,
 }
 
 pub struct PerfRings {
-    plan: Plan,
+    config: RingConfig,
     pub rings: Vec<CpuRing>,
     /// CPUs whose counters have yet to be reopened after a hotplug.
     pending_cpus: Vec<u16>,
@@ -92,40 +92,42 @@ pub struct PerfRings {
 
 impl PerfRings {
     /// Opens the counters disabled. [`Self::set_enabled`] or `enable_on_exec` starts them.
-    pub fn open(plan: Plan) -> Result<Self, Failure> {
+    pub fn open(config: RingConfig) -> Result<Self, OpenError> {
         let mut rings = Vec::new();
-        for &cpu in &plan.cpus {
-            rings.extend(plan.open_on(cpu)?);
+        for &cpu in &config.cpus {
+            rings.extend(config.open_on(cpu)?);
         }
         let rings = Self {
-            plan,
+            config,
             rings,
             pending_cpus: Vec::new(),
         };
-        let is_nowhere = |&index: &usize| !rings.rings.iter().any(|ring| ring.counts(index));
-        let Some(index) = (0..rings.plan.attrs.len()).find(is_nowhere) else {
+        let has_no_counter =
+            |&index: &usize| !rings.rings.iter().any(|ring| ring.has_counter(index));
+        let Some(index) = (0..rings.config.attrs.len()).find(has_no_counter) else {
             return Ok(rings);
         };
-        let code = if rings.plan.follows_cpus() || rings.plan.is_hybrid(index) {
+        let code = if rings.config.is_system_wide() || rings.config.is_hybrid(index) {
             libc::ENODEV
         } else {
             libc::ESRCH
         };
-        Err(Failure::Open(index, io::Error::from_raw_os_error(code)))
+        Err(OpenError::Open(index, io::Error::from_raw_os_error(code)))
     }
 
     pub fn attrs(&self) -> &[Attr] {
-        &self.plan.attrs
+        &self.config.attrs
     }
 
     pub fn locked_bytes(&self) -> usize {
-        self.rings.len() * (self.plan.ring_bytes + page_size())
+        self.rings.len() * (self.config.ring_bytes + page_size())
     }
 
     /// Returns whether one of `cpus` is sampled but has no counter for the attr at `index`.
-    pub fn lacks(&self, index: usize, cpus: &[u16]) -> bool {
-        let counts = |cpu| (self.rings.iter()).any(|ring| ring.cpu == cpu && ring.counts(index));
-        (cpus.iter()).any(|&cpu| self.plan.cpus.contains(&cpu) && !counts(cpu))
+    pub fn is_missing_on(&self, index: usize, cpus: &[u16]) -> bool {
+        let counts =
+            |cpu| (self.rings.iter()).any(|ring| ring.cpu == cpu && ring.has_counter(index));
+        (cpus.iter()).any(|&cpu| self.config.cpus.contains(&cpu) && !counts(cpu))
     }
 
     pub fn set_enabled(&self, enabled: bool) -> io::Result<()> {
@@ -134,44 +136,44 @@ impl PerfRings {
             .try_for_each(|ring| ring.set_enabled(enabled))
     }
 
-    pub fn unread(&self) -> impl Iterator<Item = &dyn Unread> {
+    pub fn unread(&self) -> impl Iterator<Item = &dyn UnreadRecords> {
         self.rings.iter().map(|ring| ring as _)
     }
 
     /// Returns one fd to poll for each ring that can still receive records.
     pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        (self.rings.iter()).filter_map(|ring| Some(ring.counters.get(ring.polled)?.as_fd()))
+        (self.rings.iter()).filter_map(|ring| Some(ring.counters.get(ring.poll_index)?.as_fd()))
     }
 
     /// Consumes one `revents` per fd of [`Self::fds`]. After `POLLHUP`, polls the next counter.
-    pub fn polled(&mut self, answers: &mut impl Iterator<Item = PollFlags>) {
+    pub fn handle_poll(&mut self, revents: &mut impl Iterator<Item = PollFlags>) {
         let rings = self.rings.iter_mut();
-        for ring in rings.filter(|ring| ring.polled < ring.counters.len()) {
-            if answers
+        for ring in rings.filter(|ring| ring.poll_index < ring.counters.len()) {
+            if revents
                 .next()
                 .is_some_and(|it| it.contains(PollFlags::POLLHUP))
             {
-                ring.polled += 1;
+                ring.poll_index += 1;
             }
         }
     }
 
     /// Replaces the counters on hotplugged CPUs, and returns whether it opened any. The next call
     /// retries failures. Call it only while the counters are enabled.
-    pub fn follow_hotplug(&mut self, changed_cpus: &[u16]) -> bool {
+    pub fn handle_hotplug(&mut self, changed_cpus: &[u16]) -> bool {
         for &cpu in changed_cpus {
             for ring in self.rings.iter_mut().filter(|ring| ring.cpu == cpu) {
                 // The counters are still attached if the CPU came online while they were opened.
                 let _ = ring.set_enabled(false);
                 ring.is_retired = true;
             }
-            if self.plan.cpus.contains(&cpu) && !self.pending_cpus.contains(&cpu) {
+            if self.config.cpus.contains(&cpu) && !self.pending_cpus.contains(&cpu) {
                 self.pending_cpus.push(cpu);
             }
         }
         let before = self.rings.len();
         for cpu in std::mem::take(&mut self.pending_cpus) {
-            match self.plan.open_on(cpu) {
+            match self.config.open_on(cpu) {
                 Ok(None) => {}
                 Ok(Some(ring)) if ring.set_enabled(true).is_ok() => self.rings.push(ring),
                 _ => self.pending_cpus.push(cpu),
@@ -182,9 +184,9 @@ impl PerfRings {
 
     /// Closes the retired rings that are empty, and returns their [`Self::unreported_losses`].
     pub fn close_retired(&mut self) -> u64 {
-        let is_done = |ring: &mut CpuRing| ring.is_retired && ring.ring.waiting_bytes() == 0;
+        let is_done = |ring: &mut CpuRing| ring.is_retired && ring.ring.unread_bytes() == 0;
         let closed = self.rings.extract_if(.., is_done);
-        closed.map(|ring| ring.untold_losses()).sum()
+        closed.map(|ring| ring.unreported_losses()).sum()
     }
 
     /// Returns the number of records that the kernel dropped although the ring had space. Reading a
@@ -196,24 +198,24 @@ impl PerfRings {
                 continue;
             }
             ring.unchecked_samples = 0;
-            let untold = ring.untold_losses();
+            let unreported = ring.unreported_losses();
             // The ring may have filled since the drain, which would make these overruns.
             if !ring.may_have_overrun && !ring.ring.is_half_full() {
-                ring.lost += untold;
-                drops += untold;
+                ring.reported_losses += unreported;
+                drops += unreported;
             }
         }
         drops
     }
 
     /// Returns the losses with no `PERF_RECORD_LOST`, because no record was written after them.
-    pub fn untold_losses(&self) -> u64 {
-        self.rings.iter().map(CpuRing::untold_losses).sum()
+    pub fn unreported_losses(&self) -> u64 {
+        self.rings.iter().map(CpuRing::unreported_losses).sum()
     }
 
     /// Returns, for each attr, the share of the targets' run time that it was on the PMU.
     pub fn running_shares(&self) -> Vec<f64> {
-        let mut running = vec![0; self.plan.attrs.len()];
+        let mut running = vec![0; self.config.attrs.len()];
         let mut possible = running.clone();
         for ring in self.rings.iter().filter(|ring| !ring.references.is_empty()) {
             for reading in ring.counters.iter().filter_map(|it| it.read().ok()) {
@@ -224,7 +226,7 @@ impl PerfRings {
             // A counter's own `time_enabled` would include its thread's time on other CPUs.
             let references = ring.references.iter().filter_map(|it| it.read().ok());
             let time: u64 = references.map(|reading| reading.time_running).sum();
-            for index in (0..possible.len()).filter(|&index| ring.counts(index)) {
+            for index in (0..possible.len()).filter(|&index| ring.has_counter(index)) {
                 possible[index] += time;
             }
         }
@@ -240,12 +242,12 @@ impl CpuRing {
     /// Updates `may_have_overrun`. Call it before each drain.
     #[inline]
     pub fn check_fill(&mut self) {
-        if self.ring.waiting_bytes() > 0 {
+        if self.ring.unread_bytes() > 0 {
             self.may_have_overrun = self.has_backlog || self.ring.is_half_full();
         }
     }
 
-    fn counts(&self, index: usize) -> bool {
+    fn has_counter(&self, index: usize) -> bool {
         self.ids.values().any(|&it| usize::from(it) == index)
     }
 
@@ -259,82 +261,82 @@ impl CpuRing {
         (first.iter().chain(second)).try_for_each(|counter| counter.set_enabled(enabled))
     }
 
-    fn untold_losses(&self) -> u64 {
+    fn unreported_losses(&self) -> u64 {
         let readings = self.counters.iter().filter_map(|it| it.read().ok());
-        let lost: u64 = readings.map(|reading| reading.lost).sum();
-        lost.saturating_sub(self.lost)
+        let reported_losses: u64 = readings.map(|reading| reading.lost).sum();
+        reported_losses.saturating_sub(self.reported_losses)
     }
 }
 
-impl Unread for CpuRing {
+impl UnreadRecords for CpuRing {
     fn max_heap_bytes(&self) -> usize {
-        let bytes = self.ring.waiting_bytes() as usize;
+        let bytes = self.ring.unread_bytes() as usize;
         bytes + bytes / MIN_RECORD_BYTES * RECORD_OVERHEAD
     }
 
     fn records(&self) -> Box<dyn Iterator<Item = (u64, usize)> + '_> {
         let mut start = 0;
         Box::new(std::iter::from_fn(move || {
-            let header = Header::of(self.ring.waiting_word(start)?);
-            let time = (self.ring).waiting_word(start + self.layout.time_index(header)?)?;
+            let header = Header::of(self.ring.peek_word(start)?);
+            let time = (self.ring).peek_word(start + self.layout.time_index(header)?)?;
             start += usize::from(header.size / 8).max(1);
             Some((time, usize::from(header.size) + RECORD_OVERHEAD))
         }))
     }
 }
 
-impl Plan {
-    pub fn new(attrs: Vec<Attr>, subjects: Subjects, cpus: Vec<u16>) -> Self {
+impl RingConfig {
+    pub fn new(attrs: Vec<Attr>, targets: PerfTargets, cpus: Vec<u16>) -> Self {
         Self {
             attrs,
             grouped: false,
-            subjects,
+            targets,
             cpus,
             ring_bytes: page_size(),
-            is_urgent: false,
-            core_kinds: Vec::new(),
+            wakes_per_record: false,
+            hybrid_pmus: Vec::new(),
         }
     }
 
     /// Returns whether the counters are system-wide, and so are detached by CPU hotplug.
-    fn follows_cpus(&self) -> bool {
-        !matches!(self.subjects, Subjects::Threads(_))
+    fn is_system_wide(&self) -> bool {
+        !matches!(self.targets, PerfTargets::Threads(_))
     }
 
     /// Returns whether the attr is a hardware event on a hybrid CPU, where some PMUs may reject it.
     fn is_hybrid(&self, index: usize) -> bool {
-        !self.core_kinds.is_empty() && is_hardware(self.attrs[index].type_)
+        !self.hybrid_pmus.is_empty() && is_hardware(self.attrs[index].type_)
     }
 
     /// Returns `None` for an offline CPU, an event that the CPU cannot count, or an exited thread.
     fn open_counter(
         &self,
         index: usize,
-        subject: Subject<'_>,
+        target: PerfTarget<'_>,
         cpu: u16,
         group: Option<&Counter>,
     ) -> io::Result<Option<Counter>> {
         let mut attr = self.attrs[index];
         attr.set_disabled(1);
         attr.set_watermark(1);
-        attr.wakeup_watermark = if self.is_urgent {
+        attr.wakeup_watermark = if self.wakes_per_record {
             1
         } else {
             (self.ring_bytes / 4) as u32
         };
-        let mut outcome = Counter::open(attr, subject, cpu, group);
+        let mut outcome = Counter::open(attr, target, cpu, group);
         let errno = |outcome: &io::Result<Counter>| outcome.as_ref().err()?.raw_os_error();
         // Without an explicit PMU type, the kernel may try only the first core PMU.
         if self.is_hybrid(index)
             && errno(&outcome) == Some(libc::ENOENT)
-            && let Some(kind) = self.core_kinds.iter().find(|it| it.cpus.contains(&cpu))
+            && let Some(kind) = self.hybrid_pmus.iter().find(|it| it.cpus.contains(&cpu))
         {
             if attr.type_ == abi::PERF_TYPE_RAW {
-                attr.type_ = kind.pmu;
+                attr.type_ = kind.pmu_type;
             } else {
-                attr.config |= u64::from(kind.pmu) << abi::PERF_PMU_TYPE_SHIFT;
+                attr.config |= u64::from(kind.pmu_type) << abi::PERF_PMU_TYPE_SHIFT;
             }
-            outcome = Counter::open(attr, subject, cpu, group);
+            outcome = Counter::open(attr, target, cpu, group);
         }
         match errno(&outcome) {
             Some(libc::ESRCH | libc::ENODEV) => Ok(None),
@@ -344,35 +346,35 @@ impl Plan {
     }
 
     /// Opens one CPU's counters and ring. Returns `None` if no counter applies to that CPU.
-    fn open_on(&self, cpu: u16) -> Result<Option<CpuRing>, Failure> {
+    fn open_on(&self, cpu: u16) -> Result<Option<CpuRing>, OpenError> {
         let mut counters: Vec<Counter> = Vec::new();
         let mut references = Vec::new();
         let mut ids = FxHashMap::default();
         let mut ring = None;
-        for subject in self.subjects.each() {
+        for target in self.targets.each() {
             let leader = counters.len();
             for index in 0..self.attrs.len() {
-                let failed = |error| Failure::Open(index, error);
+                let failed = |error| OpenError::Open(index, error);
                 let group = counters.get(leader).filter(|_| self.grouped);
-                let opened = self.open_counter(index, subject, cpu, group);
+                let opened = self.open_counter(index, target, cpu, group);
                 let Some(counter) = opened.map_err(failed)? else {
                     continue;
                 };
                 match counters.first() {
                     Some(owner) => counter.share_ring(owner).map_err(failed)?,
-                    None => ring = Some(counter.map(self.ring_bytes).map_err(Failure::Map)?),
+                    None => ring = Some(counter.map(self.ring_bytes).map_err(OpenError::Mmap)?),
                 }
                 ids.insert(counter.read().map_err(failed)?.id, index as u8);
                 counters.push(counter);
             }
             if let Some(hardware) = self.attrs.iter().find(|attr| is_hardware(attr.type_)) {
-                let mut attr = side_band::dummy();
+                let mut attr = side_band::dummy_attr();
                 attr.set_disabled(1);
                 attr.set_inherit(hardware.inherit());
                 attr.set_enable_on_exec(hardware.enable_on_exec());
                 // Both counters then exclude time in a guest with a mediated PMU.
                 attr.set_exclude_guest(hardware.exclude_guest());
-                references.extend(Counter::open(attr, subject, cpu, None).ok());
+                references.extend(Counter::open(attr, target, cpu, None).ok());
             }
         }
         let Some(ring) = ring else {
@@ -382,10 +384,10 @@ impl Plan {
             cpu,
             ring,
             ids,
-            lost: 0,
+            reported_losses: 0,
             may_have_overrun: false,
             counters,
-            polled: 0,
+            poll_index: 0,
             references,
             has_backlog: false,
             unchecked_samples: 0,

@@ -24,7 +24,7 @@ pub struct Privileges {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Obstacle {
+pub enum DenialReason {
     NoPerfEvents,
     Seccomp,
     /// `perf_event_paranoid` is `found`, but must be at most `needed`.
@@ -33,10 +33,10 @@ pub enum Obstacle {
         needed: i64,
     },
     /// Root without capabilities, as in a container.
-    LacksPerfmon {
+    MissingPerfmon {
         found: i64,
     },
-    LacksAdmin {
+    MissingAdmin {
         found: i64,
     },
     /// All visible settings allow the call, so an LSM must have denied it.
@@ -44,12 +44,12 @@ pub enum Obstacle {
 }
 
 impl Privileges {
-    pub fn own() -> Self {
-        let counts = procfs::is_in_first_user_namespace();
-        let has = |capability| counts && procfs::has_capability(capability);
+    pub fn current() -> Self {
+        let is_init_ns = procfs::is_in_init_user_ns();
+        let has = |capability| is_init_ns && procfs::has_capability(capability);
         Self {
-            paranoid: procfs::setting("perf_event_paranoid"),
-            is_root: counts && nix::unistd::geteuid().is_root(),
+            paranoid: procfs::sysctl("perf_event_paranoid"),
+            is_root: is_init_ns && nix::unistd::geteuid().is_root(),
             has_admin: has(CAP_SYS_ADMIN),
             has_perfmon: has(CAP_PERFMON) || has(CAP_SYS_ADMIN),
             has_ipc_lock: has(CAP_IPC_LOCK),
@@ -63,40 +63,40 @@ impl Privileges {
 
     /// Returns why opening a counter failed, or `None` if `errno` is not a permission error.
     /// `needed` is the highest `perf_event_paranoid` level that allows the counter.
-    pub fn obstacle(&self, errno: Errno, needed: i64) -> Option<Obstacle> {
+    pub fn denial_reason(&self, errno: Errno, needed: i64) -> Option<DenialReason> {
         // The kernel's own checks return `EACCES`; seccomp usually returns `EPERM` or `ENOSYS`.
         let found = match (errno, self.paranoid) {
-            (ENOSYS, None) => return Some(Obstacle::NoPerfEvents),
-            (ENOSYS, _) => return Some(Obstacle::Seccomp),
-            (EPERM, _) if self.has_seccomp_filter => return Some(Obstacle::Seccomp),
+            (ENOSYS, None) => return Some(DenialReason::NoPerfEvents),
+            (ENOSYS, _) => return Some(DenialReason::Seccomp),
+            (EPERM, _) if self.has_seccomp_filter => return Some(DenialReason::Seccomp),
             (EACCES, Some(level)) => level,
-            (EACCES | EPERM, _) => return Some(Obstacle::SecurityModule),
+            (EACCES | EPERM, _) => return Some(DenialReason::SecurityModule),
             _ => return None,
         };
         let is_confined = self.is_root || self.has_perfmon;
         Some(
             if found > HIGHEST_MAINLINE_LEVEL && is_confined && !self.has_admin {
-                Obstacle::LacksAdmin { found }
+                DenialReason::MissingAdmin { found }
             } else if found <= needed || self.has_perfmon {
-                Obstacle::SecurityModule
+                DenialReason::SecurityModule
             } else if self.is_root {
-                Obstacle::LacksPerfmon { found }
+                DenialReason::MissingPerfmon { found }
             } else {
-                Obstacle::Paranoid { found, needed }
+                DenialReason::Paranoid { found, needed }
             },
         )
     }
 }
 
-impl Obstacle {
+impl DenialReason {
     pub fn cause(self) -> String {
         match self {
             Self::NoPerfEvents => "this kernel has no perf events".into(),
             Self::Seccomp => "a seccomp filter forbids perf_event_open".into(),
             Self::SecurityModule => "a security module forbids perf_event_open".into(),
             Self::Paranoid { found, .. }
-            | Self::LacksPerfmon { found }
-            | Self::LacksAdmin { found } => format!("kernel.perf_event_paranoid is {found}"),
+            | Self::MissingPerfmon { found }
+            | Self::MissingAdmin { found } => format!("kernel.perf_event_paranoid is {found}"),
         }
     }
 
@@ -106,8 +106,8 @@ impl Obstacle {
             Self::NoPerfEvents => "boot one with CONFIG_PERF_EVENTS".into(),
             Self::Seccomp => "allow it in the container's or service's filter".into(),
             Self::SecurityModule => "allow perf events in the SELinux or other LSM policy".into(),
-            Self::LacksPerfmon { .. } => "give the container CAP_PERFMON".into(),
-            Self::LacksAdmin { .. } => "give it CAP_SYS_ADMIN, which this level requires".into(),
+            Self::MissingPerfmon { .. } => "give the container CAP_PERFMON".into(),
+            Self::MissingAdmin { .. } => "give it CAP_SYS_ADMIN, which this level requires".into(),
             Self::Paranoid { needed, .. } => {
                 format!("sudo sysctl kernel.perf_event_paranoid={needed}")
             }
@@ -135,14 +135,14 @@ mod tests {
     }
 
     #[test]
-    fn debians_level_3_is_not_met_by_cap_perfmon() {
+    fn debian_level_3_requires_cap_sys_admin() {
         for is_root in [false, true] {
             let privileges = Privileges {
                 is_root,
                 has_perfmon: !is_root,
                 ..at_level(3)
             };
-            let remedy = privileges.obstacle(EACCES, 2).unwrap().remedy();
+            let remedy = privileges.denial_reason(EACCES, 2).unwrap().remedy();
             assert!(remedy.contains("CAP_SYS_ADMIN"), "{remedy}");
         }
     }
@@ -153,19 +153,25 @@ mod tests {
             has_seccomp_filter: true,
             ..at_level(2)
         };
-        assert_eq!(filtered.obstacle(EPERM, 0), Some(Obstacle::Seccomp));
-        assert_eq!(filtered.obstacle(ENOSYS, 0), Some(Obstacle::Seccomp));
-        let paranoid = Obstacle::Paranoid {
+        assert_eq!(
+            filtered.denial_reason(EPERM, 0),
+            Some(DenialReason::Seccomp)
+        );
+        assert_eq!(
+            filtered.denial_reason(ENOSYS, 0),
+            Some(DenialReason::Seccomp)
+        );
+        let paranoid = DenialReason::Paranoid {
             found: 2,
             needed: 0,
         };
-        assert_eq!(filtered.obstacle(EACCES, 0), Some(paranoid));
-        assert_eq!(filtered.obstacle(Errno::EMFILE, 0), None);
+        assert_eq!(filtered.denial_reason(EACCES, 0), Some(paranoid));
+        assert_eq!(filtered.denial_reason(Errno::EMFILE, 0), None);
     }
 
     #[test]
     fn the_sysctl_is_not_blamed_for_what_it_allows() {
-        let obstacle = at_level(1).obstacle(EACCES, 2);
-        assert_eq!(obstacle, Some(Obstacle::SecurityModule));
+        let obstacle = at_level(1).denial_reason(EACCES, 2);
+        assert_eq!(obstacle, Some(DenialReason::SecurityModule));
     }
 }

@@ -10,25 +10,25 @@ use procfs_core::process::{Stat, Status};
 use rustc_hash::FxHashMap;
 
 use super::clock::SECOND;
-use crate::pipeline::perf_record::MapLine;
+use crate::pipeline::perf_record::MapEntry;
 use crate::profile::Name;
 
-pub const NAME_BYTES: usize = 15;
+pub const MAX_COMM_BYTES: usize = 15;
 
 fn text(path: impl AsRef<Path>) -> Option<String> {
     Some(String::from_utf8_lossy(&fs::read(path).ok()?).into())
 }
 
 /// Reads a numeric sysctl under `/proc/sys/kernel`.
-pub fn setting(name: &str) -> Option<i64> {
+pub fn sysctl(name: &str) -> Option<i64> {
     text(format!("/proc/sys/kernel/{name}"))?
         .trim()
         .parse()
         .ok()
 }
 
-pub fn max_chain_frames() -> usize {
-    setting("perf_event_max_stack").unwrap_or(127) as usize
+pub fn max_callchain_frames() -> usize {
+    sysctl("perf_event_max_stack").unwrap_or(127) as usize
 }
 
 /// Returns the number after `key` in lines of the form `KEY NUMBER ..`.
@@ -102,17 +102,17 @@ pub fn busy_time(cpus: &[u16]) -> Option<(u64, u64)> {
 }
 
 /// Initial namespaces have fixed inode numbers. If `kind` is compiled out, there is only one.
-fn is_in_first_namespace(kind: &str, inode: u64) -> bool {
+fn is_in_init_ns(kind: &str, inode: u64) -> bool {
     let namespace = fs::metadata(format!("/proc/self/ns/{kind}")).ok();
     namespace.is_none_or(|it| it.ino() == inode)
 }
 
-pub fn is_in_first_user_namespace() -> bool {
-    is_in_first_namespace("user", 0xefff_fffd)
+pub fn is_in_init_user_ns() -> bool {
+    is_in_init_ns("user", 0xefff_fffd)
 }
 
-pub fn is_in_first_pid_namespace() -> bool {
-    is_in_first_namespace("pid", 0xefff_fffc)
+pub fn is_in_init_pid_ns() -> bool {
+    is_in_init_ns("pid", 0xefff_fffc)
 }
 
 /// Parses `/proc/ID/status`. It is converted to text first, since a comm need not be UTF-8.
@@ -143,7 +143,7 @@ pub fn process_of(tid: u32) -> Option<u32> {
 }
 
 /// Returns a process's PID in its own namespace, and its effective UID.
-pub fn identity(tid: u32) -> Option<(u32, u32)> {
+pub fn ns_pid_and_euid(tid: u32) -> Option<(u32, u32)> {
     let status = status(tid)?;
     let pid = status.nstgid.and_then(|mut pids| pids.pop());
     Some((pid.unwrap_or(status.tgid) as u32, status.euid))
@@ -164,11 +164,11 @@ pub fn start_time(pid: u32) -> Option<u64> {
 }
 
 pub fn is_running(tid: u32) -> bool {
-    !has_ended(tid, tid)
+    !has_exited(tid, tid)
 }
 
 /// Returns false if unsure, for example when out of fds.
-pub fn has_ended(pid: u32, tid: u32) -> bool {
+pub fn has_exited(pid: u32, tid: u32) -> bool {
     match thread_stat(pid, tid) {
         Some(stat) => matches!(stat.state, 'Z' | 'X'),
         None => !Path::new(&format!("/proc/{pid}/task/{tid}")).exists(),
@@ -195,8 +195,8 @@ pub fn descendants(roots: &[u32]) -> Vec<u32> {
     family.split_off(roots.len())
 }
 
-fn numbered_entries(folder: &str) -> Vec<u32> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+fn numbered_entries(dir: &str) -> Vec<u32> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     entries
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
         .collect()
@@ -210,16 +210,16 @@ pub fn threads(pid: u32) -> Vec<u32> {
     numbered_entries(&format!("/proc/{pid}/task"))
 }
 
-pub fn thread_name(tid: u32) -> Option<Name> {
+pub fn thread_comm(tid: u32) -> Option<Name> {
     let comm = fs::read(format!("/proc/{tid}/comm")).ok()?;
     Some(Name::new(comm.strip_suffix(b"\n").unwrap_or(&comm)))
 }
 
 /// Returns the running processes with this name, excluding this process.
 pub fn processes_named(name: &str) -> Vec<u32> {
-    let short = Name::new(&name.as_bytes()[..name.len().min(NAME_BYTES)]);
+    let short = Name::new(&name.as_bytes()[..name.len().min(MAX_COMM_BYTES)]);
     // A comm is truncated, so check a longer name against `exe` and the first two arguments.
-    let has_whole_name = |pid: u32| {
+    let has_full_name = |pid: u32| {
         let file = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
         let arguments = text(format!("/proc/{pid}/cmdline")).unwrap_or_default();
         let mut paths = arguments.split('\0').take(2).map(Path::new).chain([&*file]);
@@ -228,14 +228,14 @@ pub fn processes_named(name: &str) -> Vec<u32> {
     let mut found = processes();
     found.retain(|&pid| {
         pid != std::process::id()
-            && thread_name(pid).is_some_and(|it| it == short)
-            && (name.len() <= NAME_BYTES || has_whole_name(pid))
-            && threads(pid).into_iter().any(|tid| !has_ended(pid, tid))
+            && thread_comm(pid).is_some_and(|it| it == short)
+            && (name.len() <= MAX_COMM_BYTES || has_full_name(pid))
+            && threads(pid).into_iter().any(|tid| !has_exited(pid, tid))
     });
     found
 }
 
-pub fn maps(tid: u32) -> Vec<MapLine> {
+pub fn maps(tid: u32) -> Vec<MapEntry> {
     let text = fs::read(format!("/proc/{tid}/maps")).unwrap_or_default();
     text.split(|&byte| byte == b'\n')
         .filter_map(parse_map)
@@ -244,7 +244,7 @@ pub fn maps(tid: u32) -> Vec<MapLine> {
 
 /// Parsed by hand, because `procfs_core` rejects paths that are not UTF-8:
 /// Parses a line of `/proc/ID/maps`: `START-END rwxp OFFSET MAJOR:MINOR INODE   PATH`.
-pub fn parse_map(line: &[u8]) -> Option<MapLine> {
+pub fn parse_map(line: &[u8]) -> Option<MapEntry> {
     let mut words = line.splitn(6, |&byte| byte == b' ');
     let mut word = || str::from_utf8(words.next()?).ok();
     let hex = |text| u64::from_str_radix(text, 16).ok();
@@ -252,7 +252,7 @@ pub fn parse_map(line: &[u8]) -> Option<MapLine> {
     let is_code = word()?.contains('x');
     let offset = hex(word()?)?;
     let (major, minor) = word()?.split_once(':')?;
-    Some(MapLine {
+    Some(MapEntry {
         start: hex(start)?,
         end: hex(end)?,
         offset,
@@ -289,7 +289,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_path_keeps_its_blanks_and_odd_bytes() {
+    fn a_path_keeps_spaces_and_non_utf8_bytes() {
         let line = parse_map(b"1000-3000 r-xp 00002000 fe:10 42      /a \xff\\012b\\040 (deleted)")
             .unwrap();
         assert_eq!(

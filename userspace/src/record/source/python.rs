@@ -22,7 +22,7 @@ use crate::sys::device::{self, Device};
 const MIN_CODE_BYTES: u64 = 1 << 20;
 
 /// The interpreter found in a file, if any. Set once by the worker.
-type Verdict = Arc<OnceLock<Option<Interpreter>>>;
+type Detection = Arc<OnceLock<Option<Interpreter>>>;
 
 enum Message {
     Map {
@@ -30,14 +30,14 @@ enum Message {
         range: Range<u64>,
         offset: u64,
         image: Arc<Image>,
-        verdict: Verdict,
+        detection: Detection,
     },
     Fork {
         pid: u32,
         parent: u32,
     },
     /// The process has exited or called `exec`.
-    Forget(u32),
+    Remove(u32),
     Session(Device),
 }
 
@@ -45,9 +45,9 @@ pub struct PythonWatcher {
     /// `None` only during `drop`.
     worker: Option<(Sender<Message>, JoinHandle<()>)>,
     /// Keyed by the image's address, which the weak reference protects from reuse.
-    verdicts: FxHashMap<usize, (Weak<Image>, Verdict)>,
+    detections: FxHashMap<usize, (Weak<Image>, Detection)>,
     /// The pids that have been sent to the worker.
-    followed: FxHashSet<u32>,
+    tracked_pids: FxHashSet<u32>,
 }
 
 impl PythonWatcher {
@@ -56,29 +56,29 @@ impl PythonWatcher {
         let work = move || {
             // A script's samples have no Python frames until this thread has run.
             crate::sys::try_to_set_nice(-10);
-            let mut processes = Processes {
+            let mut worker = Worker {
                 session,
                 layouts: FxHashMap::default(),
             };
             for message in messages {
-                processes.take(message);
+                worker.handle(message);
             }
         };
         let thread = thread::Builder::new().name("sysprof-python".into());
         Some(Self {
             worker: Some((sender, thread.spawn(work).ok()?)),
-            verdicts: FxHashMap::default(),
-            followed: FxHashSet::default(),
+            detections: FxHashMap::default(),
+            tracked_pids: FxHashSet::default(),
         })
     }
 
-    pub fn move_to(&self, session: Device) {
+    pub fn set_session(&self, session: Device) {
         self.send(Message::Session(session));
     }
 
     /// Forwards the relevant side-band events to the worker. They need not be sorted.
     pub fn observe(&mut self, events: &[Event]) {
-        let matters = |event: &&Event| match &event.data {
+        let is_relevant = |event: &&Event| match &event.data {
             EventData::Map(Mapping { range, .. }) => {
                 range.end.saturating_sub(range.start) >= MIN_CODE_BYTES
             }
@@ -86,19 +86,19 @@ impl PythonWatcher {
             EventData::Fork { .. } | EventData::Exit => event.pid == event.tid,
             _ => false,
         };
-        let mut events: Vec<&Event> = events.iter().filter(matters).collect();
+        let mut events: Vec<&Event> = events.iter().filter(is_relevant).collect();
         events.sort_by_key(|event| event.time);
         for &Event { pid, ref data, .. } in events {
             match data {
                 EventData::Map(mapping) => self.map(pid, mapping),
-                &EventData::Fork { parent_pid, .. } if self.followed.contains(&parent_pid) => {
-                    self.followed.insert(pid);
+                &EventData::Fork { parent_pid, .. } if self.tracked_pids.contains(&parent_pid) => {
+                    self.tracked_pids.insert(pid);
                     let parent = parent_pid;
                     self.send(Message::Fork { pid, parent });
                 }
                 _ => {
-                    if self.followed.remove(&pid) {
-                        self.send(Message::Forget(pid));
+                    if self.tracked_pids.remove(&pid) {
+                        self.send(Message::Remove(pid));
                     }
                 }
             }
@@ -109,13 +109,13 @@ impl PythonWatcher {
         let Backing::Image(image) = &mapping.backing else {
             return;
         };
-        if self.verdicts.len() == self.verdicts.capacity() {
-            (self.verdicts).retain(|_, (image, _)| image.strong_count() > 0);
-            self.verdicts.reserve(self.verdicts.len());
+        if self.detections.len() == self.detections.capacity() {
+            (self.detections).retain(|_, (image, _)| image.strong_count() > 0);
+            self.detections.reserve(self.detections.len());
         }
-        let entry = self.verdicts.entry(Arc::as_ptr(image) as usize);
-        let (_, verdict) = entry.or_insert_with(|| (Arc::downgrade(image), Verdict::default()));
-        if matches!(verdict.get(), Some(None)) {
+        let entry = self.detections.entry(Arc::as_ptr(image) as usize);
+        let (_, detection) = entry.or_insert_with(|| (Arc::downgrade(image), Detection::default()));
+        if matches!(detection.get(), Some(None)) {
             return;
         }
         let message = Message::Map {
@@ -123,9 +123,9 @@ impl PythonWatcher {
             range: mapping.range.clone(),
             offset: mapping.offset,
             image: image.clone(),
-            verdict: verdict.clone(),
+            detection: detection.clone(),
         };
-        self.followed.insert(pid);
+        self.tracked_pids.insert(pid);
         self.send(message);
     }
 
@@ -148,22 +148,22 @@ impl Drop for PythonWatcher {
 }
 
 /// The worker's state: the interpreter layout of each Python process.
-struct Processes {
+struct Worker {
     session: Device,
     layouts: FxHashMap<u32, SysprofPython>,
 }
 
-impl Processes {
-    fn take(&mut self, message: Message) {
+impl Worker {
+    fn handle(&mut self, message: Message) {
         match message {
             Message::Map {
                 pid,
                 range,
                 offset,
                 image,
-                verdict,
+                detection,
             } => {
-                let interpreter = verdict.get_or_init(|| Interpreter::of(&image).ok());
+                let interpreter = detection.get_or_init(|| Interpreter::of(&image).ok());
                 let layout =
                     (interpreter.as_ref()).and_then(|it| it.in_process(pid, &range, offset));
                 // Keep the first: an extension may load a libpython that the executable overrides.
@@ -181,25 +181,27 @@ impl Processes {
                     });
                 }
             }
-            Message::Forget(pid) => {
+            Message::Remove(pid) => {
                 if let Some(layout) = self.layouts.remove(&pid) {
                     let style = PYTHON_NONE;
-                    self.tell(SysprofPython { style, ..layout });
+                    self.register(SysprofPython { style, ..layout });
                 }
             }
             Message::Session(session) => {
                 self.session = session;
-                self.layouts.values().for_each(|&layout| self.tell(layout));
+                self.layouts
+                    .values()
+                    .for_each(|&layout| self.register(layout));
             }
         }
     }
 
     fn add(&mut self, layout: SysprofPython) {
         self.layouts.insert(layout.pid, layout);
-        self.tell(layout);
+        self.register(layout);
     }
 
-    fn tell(&self, layout: SysprofPython) {
+    fn register(&self, layout: SysprofPython) {
         // If the module's table is full, the process just keeps its native stacks.
         let _ = self.session.set_python(layout);
     }
@@ -208,7 +210,7 @@ impl Processes {
 /// Appends a trace's Python frames to `words`, and stores its code descriptions in `descriptions`.
 /// Also returns their position in the payload ring, which the caller must check for an overwrite.
 #[inline(never)]
-pub fn copy_part(
+pub fn copy_frames(
     ring: &Ring<'_>,
     number: u64,
     words: &mut Vec<u64>,
@@ -223,7 +225,7 @@ pub fn copy_part(
     device::append_words(descriptions, described);
     let span = PythonSpan {
         n_frames: (frames.len() / 2) as u16,
-        is_cut: part.end == PYTHON_END_FULL,
+        is_truncated: part.end == PYTHON_END_FULL,
     };
     (span, part.payload)
 }

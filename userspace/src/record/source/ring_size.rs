@@ -7,7 +7,7 @@ use std::io;
 
 use anyhow::Result;
 
-use super::memory::{self, MIN_STACK_BYTES};
+use super::memory_budget::{self, MIN_STACK_BYTES};
 use crate::profile::Setup;
 use crate::sys::page_size;
 
@@ -21,9 +21,9 @@ const MAX_RECORD_BYTES: usize = 1 << 16;
 /// Allowance for a sample without its stack dump. A callchain has at most 127 frames, usually few.
 const HEADER_BYTES: usize = 1 << 10;
 /// Scheduling latency of the drain thread that a ring must be able to absorb.
-const REACTION_MILLISECONDS: u64 = 32;
+const LATENCY_MILLISECONDS: u64 = 32;
 /// Cap on the samples reserved for that latency. At high rates, losses beat truncating every stack.
-const ENOUGH_SAMPLES: u64 = 32;
+const MAX_RESERVED_SAMPLES: u64 = 32;
 /// A dump size that fits most stacks. To keep it, a ring may hold half as many samples.
 const COMMON_STACK_BYTES: usize = 16 << 10;
 
@@ -60,11 +60,11 @@ impl RingSize {
 
     /// Shrinks `n_rings` rings to fit available memory and the memlock limit less `locked_bytes`.
     pub fn fit(&mut self, n_rings: usize, locked_bytes: usize) -> Result<()> {
-        let lockable = memory::lockable().saturating_sub(locked_bytes);
-        if self.fit_into(n_rings, memory::ring_budget(), lockable) {
+        let lockable = memory_budget::lockable().saturating_sub(locked_bytes);
+        if self.fit_into(n_rings, memory_budget::ring_budget(), lockable) {
             Ok(())
         } else {
-            Err(memory::too_little(n_rings))
+            Err(memory_budget::low_memory_error(n_rings))
         }
     }
 
@@ -73,7 +73,7 @@ impl RingSize {
         let share = |total: usize| (total / n_rings.max(1)).saturating_sub(page_size());
         let of_total = MAX_TOTAL_BYTES / n_rings.max(1);
         self.limit(
-            of_total.max(ENOUGH_SAMPLES as usize * MAX_RECORD_BYTES),
+            of_total.max(MAX_RESERVED_SAMPLES as usize * MAX_RECORD_BYTES),
             None,
         );
         self.limit(share(budget), Some(Shortage::Memory));
@@ -82,17 +82,17 @@ impl RingSize {
         self.bytes <= share(budget)
     }
 
-    fn limit(&mut self, most: usize, shortage: Option<Shortage>) {
-        let most = 1 << most.max(MIN_RING_BYTES).max(page_size()).ilog2();
-        if most < self.bytes {
-            self.bytes = most;
+    fn limit(&mut self, max_bytes: usize, shortage: Option<Shortage>) {
+        let max_bytes = 1 << max_bytes.max(MIN_RING_BYTES).max(page_size()).ilog2();
+        if max_bytes < self.bytes {
+            self.bytes = max_bytes;
             self.shortage = shortage;
         }
     }
 
     /// Halves the size after `mmap` failed with `error`. Returns false at the minimum size.
-    pub fn halve(&mut self, refusal: &io::Error) -> bool {
-        let shortage = match refusal.raw_os_error() {
+    pub fn halve(&mut self, error: &io::Error) -> bool {
+        let shortage = match error.raw_os_error() {
             Some(libc::ENOMEM) => Shortage::Memory,
             _ => Shortage::LockedMemory,
         };
@@ -106,17 +106,18 @@ impl RingSize {
     }
 
     pub fn stack_bytes(&self) -> u32 {
-        let samples = (self.rate * REACTION_MILLISECONDS / 1000).clamp(4, ENOUGH_SAMPLES) as usize;
-        let room = if self.is_stack_fixed {
+        let samples =
+            (self.rate * LATENCY_MILLISECONDS / 1000).clamp(4, MAX_RESERVED_SAMPLES) as usize;
+        let max_record = if self.is_stack_fixed {
             self.bytes / 2
         } else {
-            let roomy = self.bytes / samples;
-            roomy.max(COMMON_STACK_BYTES.min(2 * roomy))
+            let per_sample = self.bytes / samples;
+            per_sample.max(COMMON_STACK_BYTES.min(2 * per_sample))
         };
-        if self.shortage.is_none() || record_bytes(self.wanted_stack) <= room {
+        if self.shortage.is_none() || record_bytes(self.wanted_stack) <= max_record {
             return self.wanted_stack;
         }
-        let whole_kilobytes = (room / 1024 * 1024) as u32;
+        let whole_kilobytes = (max_record / 1024 * 1024) as u32;
         whole_kilobytes.max(MIN_STACK_BYTES).min(self.wanted_stack)
     }
 
@@ -134,32 +135,32 @@ fn record_bytes(stack_bytes: u32) -> usize {
 mod tests {
     use super::*;
 
-    const PLENTY: usize = usize::MAX;
-    const WHOLE: u32 = 65_528;
+    const UNLIMITED: usize = usize::MAX;
+    const MAX_DUMP: u32 = 65_528;
 
     /// Returns the sizes of a ring and a stack dump in kB, at 1 kHz.
     fn sizes(n_rings: usize, budget: usize, lockable: usize) -> Option<(usize, u32)> {
-        let mut size = RingSize::new(1000, WHOLE, false);
+        let mut size = RingSize::new(1000, MAX_DUMP, false);
         let fits = size.fit_into(n_rings, budget, lockable);
         fits.then(|| (size.bytes() >> 10, size.stack_bytes().div_ceil(1024)))
     }
 
     #[test]
-    fn many_cpus_cost_no_stack_where_there_is_memory() {
-        assert_eq!(sizes(2, PLENTY, PLENTY), Some((16 << 10, 64)));
-        assert_eq!(sizes(1024, PLENTY, PLENTY), Some((2 << 10, 64)));
+    fn many_cpus_do_not_shrink_the_stack_dump() {
+        assert_eq!(sizes(2, UNLIMITED, UNLIMITED), Some((16 << 10, 64)));
+        assert_eq!(sizes(1024, UNLIMITED, UNLIMITED), Some((2 << 10, 64)));
     }
 
     #[test]
     fn eight_megabytes_of_memlock_on_32_cpus_hold_32_samples_a_ring() {
         let lockable = (8 << 20) + 32 * ((516 - 140) << 10);
-        assert_eq!(sizes(32, PLENTY, lockable), Some((512, 16)));
+        assert_eq!(sizes(32, UNLIMITED, lockable), Some((512, 16)));
     }
 
     #[test]
     fn rings_never_exceed_the_budget() {
         for budget in (0..40).map(|step| step * step * 30_000) {
-            match sizes(12, budget, PLENTY) {
+            match sizes(12, budget, UNLIMITED) {
                 Some((ring, stack)) => {
                     assert!(12 * ring * 1024 <= budget && ring / stack as usize >= 8);
                 }
@@ -170,8 +171,8 @@ mod tests {
 
     #[test]
     fn a_chosen_stack_size_is_kept_while_two_samples_fit() {
-        let mut size = RingSize::new(1000, WHOLE, true);
-        assert!(size.fit_into(1, PLENTY, 300 << 10));
-        assert_eq!(size.stack_bytes(), WHOLE);
+        let mut size = RingSize::new(1000, MAX_DUMP, true);
+        assert!(size.fit_into(1, UNLIMITED, 300 << 10));
+        assert_eq!(size.stack_bytes(), MAX_DUMP);
     }
 }

@@ -5,11 +5,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::{Result, ensure};
 use nix::poll::PollFlags;
 
-use super::abilities::Abilities;
-use super::horizon::Unread;
+use super::drain_limit::UnreadRecords;
 use super::module::ModuleSampler;
 use super::perf::PerfSampler;
-use super::scope::Scope;
+use super::perf_capabilities::PerfCapabilities;
+use super::target_scope::TargetScope;
 use super::{Backend, EventSpec, Settings, SourceInfo};
 use crate::pipeline::event::Batch;
 use crate::profile::Name;
@@ -27,25 +27,25 @@ impl Sampler {
     /// Opens `info.backend` without starting it. `locked_bytes` is the side-band's locked memory.
     pub fn open(
         settings: &Settings,
-        scope: &Scope,
-        abilities: &Abilities,
+        scope: &TargetScope,
+        perf_caps: &PerfCapabilities,
         locked_bytes: usize,
-        facts: &mut SourceInfo,
+        info: &mut SourceInfo,
     ) -> Result<Self> {
-        if facts.backend == Backend::Perf {
-            let sampler = PerfSampler::open(settings, scope, abilities, locked_bytes, facts)?;
+        if info.backend == Backend::Perf {
+            let sampler = PerfSampler::open(settings, scope, perf_caps, locked_bytes, info)?;
             return Ok(Self::Perf(sampler.into()));
         }
-        let mut sampler = ModuleSampler::open(settings, scope, facts)?;
+        let mut sampler = ModuleSampler::open(settings, scope, info)?;
         // The module's per-thread counter has no CPU, so the kernel binds it to the first PMU.
         let has_hardware = settings.events.iter().any(EventSpec::is_hardware);
-        if has_hardware && !scope.is_wide() && !abilities.core_kinds.is_empty() {
+        if has_hardware && !scope.is_per_cpu() && !perf_caps.hybrid_pmus.is_empty() {
             ensure!(
                 settings.backend != Backend::Auto,
                 "the module counts on only one core type of a hybrid CPU"
             );
-            sampler.misses_core_kinds = true;
-            facts.notes.push(Name::new(
+            sampler.misses_hybrid_pmus = true;
+            info.notes.push(Name::new(
                 "This is a hybrid CPU, and the module counts hardware events on only one core \
                  type: `-b perf` counts on all.",
             ));
@@ -60,7 +60,7 @@ impl Sampler {
         }
     }
 
-    pub fn start(&self, scope: &Scope) -> Result<()> {
+    pub fn start(&self, scope: &TargetScope) -> Result<()> {
         match self {
             Self::Module(module) => module.start(),
             Self::Perf(_) if scope.awaits_exec => Ok(()),
@@ -76,19 +76,19 @@ impl Sampler {
     }
 
     /// Consumes one `revents` per fd of [`Self::fds`].
-    pub fn polled(&mut self, answers: &mut impl Iterator<Item = PollFlags>) {
+    pub fn handle_poll(&mut self, revents: &mut impl Iterator<Item = PollFlags>) {
         match self {
             Self::Module(module) => {
-                if answers.next().is_some_and(|answer| !answer.is_empty()) {
+                if revents.next().is_some_and(|flags| !flags.is_empty()) {
                     // Cannot fail on an open session.
                     let _ = module.device.mark_seen();
                 }
             }
-            Self::Perf(perf) => perf.rings.polled(answers),
+            Self::Perf(perf) => perf.rings.handle_poll(revents),
         }
     }
 
-    pub fn unread(&self) -> Vec<&dyn Unread> {
+    pub fn unread(&self) -> Vec<&dyn UnreadRecords> {
         match self {
             Self::Module(module) => module.unread().collect(),
             Self::Perf(perf) => perf.rings.unread().collect(),
@@ -110,10 +110,10 @@ impl Sampler {
     }
 
     /// Reopens perf counters after a CPU hotplug. The module handles hotplug itself.
-    pub fn follow_hotplug(&mut self, changed_cpus: &[u16], batch: &mut Batch) {
+    pub fn handle_hotplug(&mut self, changed_cpus: &[u16], batch: &mut Batch) {
         if let Self::Perf(perf) = self {
             batch.losses.overrun += perf.rings.close_retired();
-            perf.rings.follow_hotplug(changed_cpus);
+            perf.rings.handle_hotplug(changed_cpus);
         }
     }
 
@@ -131,7 +131,7 @@ impl Sampler {
             Self::Module(module) => batch.notes.extend(module.multiplexing_notes()),
             Self::Perf(perf) => {
                 batch.losses.dropped += perf.rings.take_drops(0);
-                batch.losses.overrun += perf.rings.untold_losses();
+                batch.losses.overrun += perf.rings.unreported_losses();
                 batch.notes.extend(perf.multiplexing_notes());
             }
         }

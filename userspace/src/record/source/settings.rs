@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use super::{EventSpec, EventType, procfs};
-use crate::code::symbols::Search;
+use crate::code::symbols::SearchOptions;
 use crate::profile::Name;
 
 pub const DEFAULT_RATE: u32 = 1000;
@@ -53,8 +53,12 @@ pub enum Unwind {
 
 impl Unwind {
     /// Returns `self`, or [`Self::Fp`] on an architecture without CFI unwinding.
-    pub fn where_possible(self) -> Self {
-        if crate::arch::UNWINDS { self } else { Self::Fp }
+    pub fn or_fallback(self) -> Self {
+        if crate::arch::CAN_UNWIND {
+            self
+        } else {
+            Self::Fp
+        }
     }
 
     /// Returns the name stored in a profile.
@@ -96,15 +100,15 @@ pub struct Settings {
     /// Size of the user stack dump. `None` selects the backend's default.
     pub(crate) stack_bytes: Option<u32>,
     /// The name of the target command, if it is a child that is paused before its `exec`.
-    pub(crate) awaited: Option<Name>,
+    pub(crate) paused_command: Option<Name>,
     /// The target's name in the profile. Defaults to the `Display` form of [`Target`].
     pub(crate) title: Option<Name>,
     pub(crate) with_command_lines: bool,
     pub(crate) runtimes: Runtimes,
-    pub(crate) search: Search,
+    pub(crate) search: SearchOptions,
     /// Random factor near 1 on the perf backend's period. It prevents lockstep sampling of work
     /// that repeats at the requested period.
-    pub(crate) detuning: f64,
+    pub(crate) period_scale: f64,
 }
 
 impl Settings {
@@ -120,14 +124,14 @@ impl Settings {
             period: None,
             grouped: false,
             cpus: Vec::new(),
-            unwind: Unwind::Auto.where_possible(),
+            unwind: Unwind::Auto.or_fallback(),
             stack_bytes: None,
-            awaited: None,
+            paused_command: None,
             title: None,
             with_command_lines: true,
             runtimes: Runtimes::Auto,
-            search: Search::default(),
-            detuning: if fastrand::bool() {
+            search: SearchOptions::default(),
+            period_scale: if fastrand::bool() {
                 1.0 + amount
             } else {
                 1.0 - amount
@@ -147,7 +151,7 @@ impl Settings {
         Self { rate, ..self }
     }
 
-    pub(super) fn window_bytes(&self, default: u32) -> u32 {
+    pub(super) fn stack_dump_bytes(&self, default: u32) -> u32 {
         if self.unwind == Unwind::Fp {
             return 0;
         }
@@ -155,8 +159,8 @@ impl Settings {
     }
 
     pub(super) fn event_index(&self, wanted: EventType) -> Option<u8> {
-        let place = self.events.iter().position(|it| it.event_type == wanted)?;
-        place.try_into().ok()
+        let index = self.events.iter().position(|it| it.event_type == wanted)?;
+        index.try_into().ok()
     }
 
     pub(super) fn has_event(&self, wanted: EventType) -> bool {
@@ -165,7 +169,7 @@ impl Settings {
 }
 
 impl Target {
-    pub(crate) fn has_ended(&self) -> bool {
+    pub(crate) fn has_exited(&self) -> bool {
         let is_running = |&tid: &u32| procfs::is_running(tid);
         let has_threads = |&pid: &u32| procfs::threads(pid).iter().any(is_running);
         match self {

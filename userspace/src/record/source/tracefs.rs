@@ -37,13 +37,13 @@ impl Unavailable {
     }
 }
 
-pub fn events_folder() -> Result<PathBuf, Unavailable> {
-    let folders = MOUNT_POINTS.map(|point| Path::new(point).join("events"));
-    if let Some(folder) = folders.iter().find(|folder| fs::read_dir(folder).is_ok()) {
-        return Ok(folder.clone());
+pub fn events_dir() -> Result<PathBuf, Unavailable> {
+    let dirs = MOUNT_POINTS.map(|point| Path::new(point).join("events"));
+    if let Some(dir) = dirs.iter().find(|dir| fs::read_dir(dir).is_ok()) {
+        return Ok(dir.clone());
     }
     let filesystems = fs::read_to_string("/proc/filesystems").unwrap_or_default();
-    Err(match fs::read_dir(&folders[0]) {
+    Err(match fs::read_dir(&dirs[0]) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Unavailable::Forbidden,
         _ if filesystems.contains("tracefs") => Unavailable::NotMounted,
         _ => Unavailable::NotInKernel,
@@ -56,7 +56,7 @@ pub fn id(group: &str, name: &str) -> Result<u64, String> {
         let cause = why.cause();
         format!("a tracepoint cannot be found, as {cause}: {}", why.remedy())
     };
-    let path = events_folder().map_err(unavailable)?;
+    let path = events_dir().map_err(unavailable)?;
     let path = path.join(group).join(name).join("id");
     let text = fs::read_to_string(&path).map_err(|error| match error.kind() {
         ErrorKind::PermissionDenied => unavailable(Unavailable::Forbidden),
@@ -69,8 +69,8 @@ pub fn id(group: &str, name: &str) -> Result<u64, String> {
 /// Returns a tracepoint's `format` file. If tracefs is not mounted, root uses a detached mount.
 pub fn format(group: &str, name: &str) -> Result<String> {
     let private;
-    let folder = match events_folder() {
-        Ok(folder) => folder,
+    let dir = match events_dir() {
+        Ok(dir) => dir,
         Err(why) => {
             let Ok(root) = mount::detached(c"tracefs") else {
                 bail!("{}: {}", why.cause(), why.remedy());
@@ -79,7 +79,7 @@ pub fn format(group: &str, name: &str) -> Result<String> {
             format!("/proc/self/fd/{}/events", private.as_raw_fd()).into()
         }
     };
-    let text = fs::read_to_string(folder.join(group).join(name).join("format"));
+    let text = fs::read_to_string(dir.join(group).join(name).join("format"));
     text.with_context(|| format!("the tracepoint {group}:{name} cannot be read"))
 }
 

@@ -9,14 +9,14 @@ use nix::errno::Errno;
 
 use super::clock::is_later;
 use super::event_spec::EventType;
-use super::perf_rings::{Failure, PerfRings, Plan};
+use super::perf_rings::{OpenError, PerfRings, RingConfig};
 use super::privileges::Privileges;
 use super::ring_size::RingSize;
-use super::scope::Scope;
-use super::{Settings, procfs, refusal, side_band, tracefs};
+use super::target_scope::TargetScope;
+use super::{Settings, perf_errors, procfs, side_band, tracefs};
 use crate::arch;
 use crate::pipeline::event::{Batch, Cause};
-use crate::pipeline::perf_record::{Layout, Notice};
+use crate::pipeline::perf_record::{Layout, SideBandRecord};
 use crate::sys::perf::{Attr, Header, abi};
 
 /// Half of perf's maximum, because each wake-up occupies this much of a ring and there are many.
@@ -25,7 +25,7 @@ const MAX_STACK_BYTES: u32 = 65_528;
 /// Wake-ups per second per CPU that the rings are sized for.
 const ASSUMED_RATE: u64 = 1000;
 /// The `perf_event_paranoid` level that allows `PERF_SAMPLE_RAW` on a tracepoint.
-const NEEDED_LEVEL: i64 = -1;
+const RAW_PARANOID_LEVEL: i64 = -1;
 /// Offset of `common_flags` in a tracepoint record, and its bits for IRQ, softirq and NMI context.
 const FLAGS_OFFSET: usize = 2;
 const IN_INTERRUPT: u8 = 0x08 | 0x10 | 0x40;
@@ -35,42 +35,42 @@ pub struct Wakers {
     layout: Layout,
     /// Index of the `off-cpu` event.
     event: u8,
-    woken_offset: usize,
+    wakee_offset: usize,
 }
 
 impl Wakers {
     /// Opens the counters disabled, if `off-cpu` is recorded. An error includes the remedy.
-    pub fn open(settings: &Settings, scope: &Scope) -> Result<Option<Self>> {
+    pub fn open(settings: &Settings, scope: &TargetScope) -> Result<Option<Self>> {
         let Some(event) = settings.event_index(EventType::OffCpu) else {
             return Ok(None);
         };
         ensure!(
-            procfs::is_in_first_pid_namespace(),
+            procfs::is_in_init_pid_ns(),
             "the tracepoint's thread ids are not those of this pid namespace"
         );
         let format = tracefs::format("sched", "sched_waking")?;
         let id = procfs::keyed_number(&format, "ID:");
-        let (id, woken_offset) = (id.zip(tracefs::field_offset(&format, "pid")))
+        let (id, wakee_offset) = (id.zip(tracefs::field_offset(&format, "pid")))
             .context("this kernel's sched_waking has an unknown format")?;
-        let wanted_stack = settings.window_bytes(DEFAULT_STACK_BYTES);
+        let wanted_stack = settings.stack_dump_bytes(DEFAULT_STACK_BYTES);
         let mut size = RingSize::new(ASSUMED_RATE, wanted_stack.min(MAX_STACK_BYTES), false);
         size.fit(scope.all_cpus.len(), 0)?;
         let rings = loop {
             let mut attr = attr(id, size.stack_bytes());
             scope.apply(&mut attr);
             // Include unsampled threads: a thread is usually woken by another in its process.
-            let subjects = if scope.is_wide() {
-                scope.sampled()?
+            let targets = if scope.is_per_cpu() {
+                scope.sampled_targets()?
             } else {
-                scope.watched()
+                scope.side_band_targets()
             };
-            let plan = Plan {
+            let config = RingConfig {
                 ring_bytes: size.bytes(),
-                ..Plan::new(vec![attr], subjects, scope.all_cpus.clone())
+                ..RingConfig::new(vec![attr], targets, scope.all_cpus.clone())
             };
-            match PerfRings::open(plan) {
+            match PerfRings::open(config) {
                 Ok(rings) => break rings,
-                Err(Failure::Map(error)) if size.halve(&error) => {}
+                Err(OpenError::Mmap(error)) if size.halve(&error) => {}
                 Err(failure) => return Err(explain(failure, settings)),
             }
         };
@@ -78,14 +78,14 @@ impl Wakers {
         let layout = Layout {
             sample_type: attr.sample_type,
             user_registers: attr.sample_regs_user,
-            max_frames: procfs::max_chain_frames(),
+            max_frames: procfs::max_callchain_frames(),
             ..Layout::default()
         };
         Ok(Some(Self {
             rings,
             layout,
             event,
-            woken_offset,
+            wakee_offset,
         }))
     }
 
@@ -93,9 +93,11 @@ impl Wakers {
         for ring in &mut self.rings.rings {
             ring.ring.drain(|record| {
                 if Header::of(record[0]).kind != abi::PERF_RECORD_SAMPLE {
-                    let notice = Layout::default().notice(record).map(|dated| dated.notice);
-                    if let Some(Notice::Lost(count)) = notice {
-                        ring.lost += count;
+                    let notice = Layout::default()
+                        .side_band(record)
+                        .map(|dated| dated.side_band);
+                    if let Some(SideBandRecord::Lost(count)) = notice {
+                        ring.reported_losses += count;
                         batch.losses.wakes += count;
                     }
                     return true;
@@ -106,7 +108,7 @@ impl Wakers {
                 if is_later(sample.time, until) {
                     return false;
                 }
-                let woken_tid = sample.raw_bytes(self.woken_offset).map(u32::from_ne_bytes);
+                let woken_tid = sample.raw_bytes(self.wakee_offset).map(u32::from_ne_bytes);
                 if let Some((woken_tid, [flags])) = woken_tid.zip(sample.raw_bytes(FLAGS_OFFSET)) {
                     let cause = Cause::Wake {
                         woken_tid,
@@ -124,12 +126,12 @@ impl Wakers {
         // Cannot fail on open counters.
         let _ = self.rings.set_enabled(false);
         self.drain(u64::MAX, batch);
-        batch.losses.wakes += self.rings.untold_losses();
+        batch.losses.wakes += self.rings.unreported_losses();
     }
 }
 
 fn attr(tracepoint: u64, stack_bytes: u32) -> Attr {
-    let mut attr = side_band::dummy();
+    let mut attr = side_band::dummy_attr();
     attr.type_ = abi::PERF_TYPE_TRACEPOINT;
     attr.config = tracepoint;
     attr.sample_period = 1;
@@ -149,13 +151,13 @@ fn attr(tracepoint: u64, stack_bytes: u32) -> Attr {
     attr
 }
 
-fn explain(failure: Failure, settings: &Settings) -> anyhow::Error {
+fn explain(failure: OpenError, settings: &Settings) -> anyhow::Error {
     // The kernel denies raw tracepoint data with `EPERM` instead of `EACCES`.
-    if let Failure::Open(_, error) = &failure
+    if let OpenError::Open(_, error) = &failure
         && error.raw_os_error() == Some(libc::EPERM)
-        && let Some(obstacle) = Privileges::own().obstacle(Errno::EACCES, NEEDED_LEVEL)
+        && let Some(reason) = Privileges::current().denial_reason(Errno::EACCES, RAW_PARANOID_LEVEL)
     {
-        return anyhow!("{}: {}", obstacle.cause(), obstacle.advice());
+        return anyhow!("{}: {}", reason.cause(), reason.advice());
     }
-    refusal::explain(failure, settings)
+    perf_errors::explain(failure, settings)
 }

@@ -7,45 +7,53 @@ use unicode_width::UnicodeWidthStr;
 use super::Report;
 use super::numbers::{counted, percent, percent_or_blank, quantity};
 use super::sources::Sources;
-use crate::analysis::{Annotation, Annotator, InstructionCost, bare_name, cut_scope, hosts};
+use crate::analysis::{
+    Annotation, Annotator, InstructionCost, bare_name, elide_scope, physical_functions,
+};
 use crate::code::symbols::listing::{Instruction, NoCode};
 use crate::profile::{File, FunctionId, Name, SymbolStatus};
 
 /// The number of functions shown without `--limit`.
-const MOST: usize = 3;
+const MAX_FUNCTIONS: usize = 3;
 /// Longer functions are shown only around instructions with at least [`NOTABLE_PERCENT`].
-const WHOLE_UP_TO: usize = 60;
+const MAX_UNABRIDGED: usize = 60;
 const NOTABLE_PERCENT: f64 = 1.0;
 const CONTEXT: usize = 5;
-const FIGURE_COLUMNS: usize = 16;
+const SHARE_COLUMNS: usize = 16;
 
 /// Annotates the requested functions, or else the hottest.
 pub fn chosen(report: &Report) -> Vec<Annotation> {
     let Report {
         selection, options, ..
     } = *report;
-    let most = options.limit.unwrap_or(MOST);
+    let limit = options.limit.unwrap_or(MAX_FUNCTIONS);
     let mut functions = Vec::new();
-    let asked = report
-        .first(MOST)
+    let requested = report
+        .first(MAX_FUNCTIONS)
         .iter()
         .map(|it| Some(FunctionId(it.symbol)));
     let wanted: Vec<_> = if report.is_narrowed {
-        asked.collect()
+        requested.collect()
     } else {
         vec![None]
     };
-    for host in wanted.into_iter().flat_map(|it| hosts(selection, it)) {
-        if functions.len() < most && !functions.contains(&host) {
-            functions.push(host);
+    for physical in wanted
+        .into_iter()
+        .flat_map(|it| physical_functions(selection, it))
+    {
+        if functions.len() < limit && !functions.contains(&physical) {
+            functions.push(physical);
         }
     }
     let mut annotator = Annotator::new(&options.search);
     let annotate = |function| annotator.annotate(selection, function);
     let mut annotations: Vec<_> = functions.into_iter().map(annotate).collect();
     if !report.is_narrowed && options.limit.is_none() {
-        let least = report.calls.weight() / 100;
-        let notable = annotations.iter().take_while(|it| it.own >= least).count();
+        let threshold = report.calls.weight() / 100;
+        let notable = annotations
+            .iter()
+            .take_while(|it| it.own >= threshold)
+            .count();
         annotations.truncate(notable.max(1));
     }
     annotations
@@ -66,7 +74,7 @@ fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write)
     // Inlined code makes self larger here than in the function table, so point that out.
     let mut costs = annotation.instructions.iter().flatten();
     let has_inlined_weight = costs.any(|it| it.own > 0 && it.instruction.inlined.is_some());
-    let figures = format!(
+    let stats = format!(
         "{}: self {}{} ({}), total {}",
         if symbol.file.is_empty() {
             String::new()
@@ -82,8 +90,8 @@ fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write)
         quantity(annotation.own, calls.measure.unit),
         percent(annotation.total, calls.weight()),
     );
-    let name = symbol.label(style.room(figures.width()));
-    writeln!(out, "{}{figures}", style.bold(name))?;
+    let name = symbol.label(style.remaining(stats.width()));
+    writeln!(out, "{}{stats}", style.bold(name))?;
     let costs = match &annotation.instructions {
         Ok(costs) => costs,
         Err(why) => {
@@ -134,21 +142,21 @@ fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write)
 }
 
 fn shown(report: &Report, annotation: &Annotation, costs: &[InstructionCost]) -> Vec<bool> {
-    let least = report.options.min_percent;
-    if least == Some(0.0) || least.is_none() && costs.len() <= WHOLE_UP_TO {
+    let threshold = report.options.min_percent;
+    if threshold == Some(0.0) || threshold.is_none() && costs.len() <= MAX_UNABRIDGED {
         return vec![true; costs.len()];
     }
-    let least = least.unwrap_or(NOTABLE_PERCENT) / 100.0;
-    let is_notable = |part: u64, whole: u64| part > 0 && part as f64 >= least * whole as f64;
+    let threshold = threshold.unwrap_or(NOTABLE_PERCENT) / 100.0;
+    let is_notable = |part: u64, whole: u64| part > 0 && part as f64 >= threshold * whole as f64;
     let hottest = annotation.hottest().map(|cost| cost.instruction.address);
     let mut shown = vec![false; costs.len()];
-    for (place, cost) in costs.iter().enumerate() {
+    for (index, cost) in costs.iter().enumerate() {
         if is_notable(cost.own, annotation.own)
             || is_notable(cost.total, annotation.total)
             || Some(cost.instruction.address) == hottest
         {
-            let end = (place + CONTEXT + 1).min(costs.len());
-            shown[place.saturating_sub(CONTEXT)..end].fill(true);
+            let end = (index + CONTEXT + 1).min(costs.len());
+            shown[index.saturating_sub(CONTEXT)..end].fill(true);
         }
     }
     shown
@@ -185,22 +193,17 @@ fn write_source(
         return Ok(());
     };
     let style = report.options.style;
-    let mut place = format!("{}:{line}", path.rsplit('/').next().unwrap_or(path));
+    let mut position = format!("{}:{line}", path.rsplit('/').next().unwrap_or(path));
     if let Some(inlined) = &instruction.inlined {
-        let room = style.room(FIGURE_COLUMNS) / 3;
-        place += &format!(" in {}", cut_scope(&label(report, inlined), room));
+        let width = style.remaining(SHARE_COLUMNS) / 3;
+        position += &format!(" in {}", elide_scope(&label(report, inlined), width));
     }
     let text = sources.line(path, *line).unwrap_or_default();
     let line = style.fit(
-        format!("{place}  {}", text.trim_start()),
-        FIGURE_COLUMNS + 1,
+        format!("{position}  {}", text.trim_start()),
+        SHARE_COLUMNS + 1,
     );
-    writeln!(
-        out,
-        "{:SHARE_COLUMNS$} {}",
-        "",
-        style.cold(line.trim_end())
-    )
+    writeln!(out, "{:SHARE_COLUMNS$} {}", "", style.cold(line.trim_end()))
 }
 
 pub const HOTTEST_MARK: char = '▶';
@@ -225,8 +228,8 @@ fn instruction_line(
         address.0,
     );
     if let Some(target) = target {
-        let room = report.options.style.room(line.width() + 3);
-        line += &format!(" <{}>", cut_scope(&label(report, target), room));
+        let width = report.options.style.remaining(line.width() + 3);
+        line += &format!(" <{}>", elide_scope(&label(report, target), width));
     }
     line
 }
@@ -247,15 +250,14 @@ pub fn why_no_code(report: &Report, function: FunctionId, why: NoCode) -> String
             "Cannot verify that {path} is the file that ran: link with --build-id and record again."
         ),
         NoCode::File(_) => format!("{path} is damaged."),
-        NoCode::OtherProcessor => "Only x86 and arm64 code is disassembled.".into(),
+        NoCode::UnsupportedArch => "Only x86 and arm64 code is disassembled.".into(),
         NoCode::NeedsVmlinux => {
             "To disassemble kernel code, pass the recorded kernel with --vmlinux.".into()
         }
         NoCode::BadVmlinux(why) => format!("The file given with --vmlinux {why}."),
         NoCode::KernelModule => "Kernel modules are not disassembled.".into(),
         NoCode::NoExtent => {
-            "No symbol or FDE gives its start address; -f lines shows its hot addresses."
-                .into()
+            "No symbol or FDE gives its start address; -f lines shows its hot addresses.".into()
         }
     }
 }

@@ -14,14 +14,14 @@ enum Rank {
     /// The runtime function that the application called, or the resulting system call.
     Entry,
     /// The innermost kernel function. It distinguishes a file fault from a swap fault, say.
-    Cause,
+    KernelLeaf,
     Inner,
     /// Thread start-up and scheduler frames. Every stack has them, so they are elided without `…`.
-    Everywhere,
+    Boilerplate,
 }
 
 /// Name prefixes of the kernel's entry, scheduler and tracing functions.
-const KERNEL_PLUMBING: [&str; 12] = [
+const KERNEL_INTERNAL: [&str; 12] = [
     "entry_",
     "do_syscall",
     "x64_sys_call",
@@ -37,13 +37,13 @@ const KERNEL_PLUMBING: [&str; 12] = [
 ];
 
 /// Returns the name with a `[k]` or `(inlined)` suffix, in at most `width` characters.
-pub fn marked(symbol: &Symbol, inlined: bool, room: usize) -> String {
-    let mark = match symbol.kind {
+pub fn with_suffix(symbol: &Symbol, inlined: bool, width: usize) -> String {
+    let suffix = match symbol.kind {
         Kind::Kernel if &*symbol.name != KERNEL => " [k]",
         _ if inlined => " (inlined)",
         _ => "",
     };
-    symbol.label(room.saturating_sub(mark.len())) + mark
+    symbol.label(width.saturating_sub(suffix.len())) + suffix
 }
 
 fn starts_thread(symbol: &Symbol) -> bool {
@@ -56,18 +56,18 @@ fn starts_thread(symbol: &Symbol) -> bool {
 }
 
 fn ranks(path: &[&Symbol]) -> Vec<Rank> {
-    let is_plumbing =
-        |symbol: &Symbol| KERNEL_PLUMBING.iter().any(|it| symbol.name.starts_with(it));
-    let is_kernel_work = |symbol: &&Symbol| symbol.kind == Kind::Kernel && !is_plumbing(symbol);
+    let is_internal =
+        |symbol: &Symbol| KERNEL_INTERNAL.iter().any(|it| symbol.name.starts_with(it));
+    let is_kernel_work = |symbol: &&Symbol| symbol.kind == Kind::Kernel && !is_internal(symbol);
     let kernel_entry = path.iter().position(is_kernel_work);
     let kernel_end = path.iter().rposition(is_kernel_work);
-    let rank = |(place, symbol): (usize, &&Symbol)| match symbol.kind {
-        _ if starts_thread(symbol) => Rank::Everywhere,
+    let rank = |(index, symbol): (usize, &&Symbol)| match symbol.kind {
+        _ if starts_thread(symbol) => Rank::Boilerplate,
         _ if symbol.is_program_code() => Rank::Program,
-        Kind::Kernel if is_plumbing(symbol) => Rank::Everywhere,
-        Kind::Kernel if Some(place) == kernel_entry => Rank::Entry,
-        Kind::Kernel if Some(place) == kernel_end => Rank::Cause,
-        _ if place > 0 && path[place - 1].is_program_code() => Rank::Entry,
+        Kind::Kernel if is_internal(symbol) => Rank::Boilerplate,
+        Kind::Kernel if Some(index) == kernel_entry => Rank::Entry,
+        Kind::Kernel if Some(index) == kernel_end => Rank::KernelLeaf,
+        _ if index > 0 && path[index - 1].is_program_code() => Rank::Entry,
         _ => Rank::Inner,
     };
     path.iter().enumerate().map(rank).collect()
@@ -75,9 +75,9 @@ fn ranks(path: &[&Symbol]) -> Vec<Rank> {
 
 /// Formats `path` in up to `max_lines` lines of `width` characters, with `…` for elided frames.
 /// `path` starts at the outermost function, or at the innermost if `is_inverted`.
-pub fn lines(path: &[&Symbol], is_inverted: bool, room: usize, most: usize) -> Vec<String> {
+pub fn lines(path: &[&Symbol], is_inverted: bool, width: usize, max_lines: usize) -> Vec<String> {
     /// An upper bound that limits the work on very deep stacks.
-    const NAMES_A_LINE: usize = 40;
+    const MAX_NAMES_PER_LINE: usize = 40;
     let mut path = path.to_vec();
     if is_inverted {
         path.reverse();
@@ -85,36 +85,36 @@ pub fn lines(path: &[&Symbol], is_inverted: bool, room: usize, most: usize) -> V
     let ranks = ranks(&path);
     // Within a rank, elide outer frames first: inner frames are more specific.
     let mut kept: Vec<usize> = (0..path.len()).collect();
-    kept.sort_by_key(|&place| (ranks[place], std::cmp::Reverse(place)));
-    let has_own = ranks.contains(&Rank::Program);
-    let too_little = if has_own {
+    kept.sort_by_key(|&index| (ranks[index], std::cmp::Reverse(index)));
+    let has_program_code = ranks.contains(&Rank::Program);
+    let first_elided = if has_program_code {
         Rank::Inner
     } else {
-        Rank::Everywhere
+        Rank::Boilerplate
     };
-    let telling = kept.partition_point(|&place| ranks[place] < too_little);
-    kept.truncate(telling.max(1).min(most * NAMES_A_LINE));
+    let shown_count = kept.partition_point(|&index| ranks[index] < first_elided);
+    kept.truncate(shown_count.max(1).min(max_lines * MAX_NAMES_PER_LINE));
     loop {
-        let mut places = kept.clone();
-        places.sort_unstable();
-        let says_something = |left_out: &[Rank]| left_out.iter().any(|&it| it != Rank::Everywhere);
+        let mut indices = kept.clone();
+        indices.sort_unstable();
+        let needs_ellipsis = |elided: &[Rank]| elided.iter().any(|&it| it != Rank::Boilerplate);
         let mut items = Vec::new();
         let mut next = 0;
-        for place in places {
-            if says_something(&ranks[next..place]) {
+        for index in indices {
+            if needs_ellipsis(&ranks[next..index]) {
                 items.push("…".into());
             }
-            items.push(marked(path[place], false, room.saturating_sub(2)));
-            next = place + 1;
+            items.push(with_suffix(path[index], false, width.saturating_sub(2)));
+            next = index + 1;
         }
-        if says_something(&ranks[next..]) {
+        if needs_ellipsis(&ranks[next..]) {
             items.push("…".into());
         }
         if is_inverted {
             items.reverse();
         }
-        let lines = fill(items, if is_inverted { " ← " } else { " → " }, room);
-        if lines.len() <= most || kept.len() <= 1 {
+        let lines = fill(items, if is_inverted { " ← " } else { " → " }, width);
+        if lines.len() <= max_lines || kept.len() <= 1 {
             return lines;
         }
         kept.pop();

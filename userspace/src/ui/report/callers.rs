@@ -9,7 +9,7 @@ use super::{Report, tree};
 use crate::analysis::{Cost, FunctionCost};
 
 /// The number of callers listed without `--min-percent`.
-const MOST: usize = 10;
+const MAX_CALLERS: usize = 10;
 
 pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> io::Result<()> {
     let Report {
@@ -27,7 +27,7 @@ pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> i
     let callers = calls.callers(function.symbol);
     let shown = match floor {
         Some(floor) => callers.partition_point(|cost| cost.total >= floor),
-        None => callers.len().min(MOST),
+        None => callers.len().min(MAX_CALLERS),
     };
     write!(out, "{}", function_heading(calls, function, style))?;
     if shown < callers.len() {

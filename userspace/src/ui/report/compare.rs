@@ -22,18 +22,18 @@ pub struct Run {
     pub reader_cpu_seconds: f64,
 }
 
-pub struct Entrant {
+pub struct BackendRuns {
     pub runs: Vec<Run>,
     /// The merged samples of all runs.
     pub profile: Profile,
 }
 
-pub struct Contest {
-    pub plain: Vec<Run>,
+pub struct BackendComparison {
+    pub baseline: Vec<Run>,
     /// One or two backends.
-    pub entrants: Vec<Entrant>,
+    pub backends: Vec<BackendRuns>,
     /// Pairs of backend name and reason.
-    pub absent: Vec<(String, String)>,
+    pub unavailable: Vec<(String, String)>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -47,13 +47,13 @@ struct Summary<'a> {
     command: &'a str,
     runs: usize,
     unprofiled_seconds: Spread,
-    backends: Vec<Figures<'a>>,
-    unavailable: Vec<Absent<'a>>,
+    backends: Vec<BackendStats<'a>>,
+    unavailable: Vec<Unavailable<'a>>,
     functions: Vec<Function>,
 }
 
 #[derive(Serialize)]
-struct Figures<'a> {
+struct BackendStats<'a> {
     backend: &'a str,
     samples: u64,
     /// Samples per second of the command's CPU time.
@@ -68,7 +68,7 @@ struct Figures<'a> {
 }
 
 #[derive(Serialize)]
-struct Absent<'a> {
+struct Unavailable<'a> {
     backend: &'a str,
     reason: &'a str,
 }
@@ -94,23 +94,24 @@ fn spread(values: impl ExactSizeIterator<Item = f64> + Clone) -> Spread {
     }
 }
 
-fn summarize(contest: &Contest) -> Result<Summary<'_>> {
+fn summarize(results: &BackendComparison) -> Result<Summary<'_>> {
     let (mut backends, mut calls) = (Vec::new(), Vec::new());
-    for Entrant { runs, profile } in &contest.entrants {
+    for BackendRuns { runs, profile } in &results.backends {
         let selection = Selection::new(profile, &Filter::default())?;
         let quality = Quality::new(&selection);
         let cpu_seconds: f64 = runs.iter().map(|run| run.cpu_seconds).sum();
         // Pair each run with the unprofiled run of the same round, so that drift cancels.
-        let slowdown = |(run, plain): (&Run, &Run)| 100.0 * (run.seconds / plain.seconds - 1.0);
-        backends.push(Figures {
+        let slowdown =
+            |(run, baseline): (&Run, &Run)| 100.0 * (run.seconds / baseline.seconds - 1.0);
+        backends.push(BackendStats {
             backend: &profile.info.backend,
             samples: quality.samples,
             rate: quality.samples as f64 / cpu_seconds.max(1e-6),
             lost: profile.info.losses.samples(),
-            whole_stacks: quality.whole_stacks(),
+            whole_stacks: quality.complete_stacks(),
             unwound_in_kernel: profile.info.unwound_in_kernel(),
             seconds: spread(runs.iter().map(|run| run.seconds)),
-            slowdown_percent: spread(runs.iter().zip(&contest.plain).map(slowdown)),
+            slowdown_percent: spread(runs.iter().zip(&results.baseline).map(slowdown)),
             reader_cpu_seconds: spread(runs.iter().map(|run| run.reader_cpu_seconds)).mean,
             notes: &profile.info.notes,
         });
@@ -124,38 +125,38 @@ fn summarize(contest: &Contest) -> Result<Summary<'_>> {
         .filter(|change| change.own.before + change.own.after > 0.0);
     let mut functions: Vec<_> = changes
         .map(|change| Function {
-            name: change.symbol.title(),
+            name: change.symbol.full_name(),
             symbol: change.symbol.clone(),
             self_percent: [change.own.before, change.own.after][..calls.len()].into(),
             noise_points: (calls.len() > 1).then_some(change.own.noise),
-            differs: change.own.is_real(MIN_POINTS),
+            differs: change.own.is_significant(MIN_POINTS),
         })
         .collect();
-    let heat = |function: &Function| function.self_percent.iter().sum::<f64>();
-    functions.sort_by(|a, b| heat(b).total_cmp(&heat(a)));
-    let absent = contest.absent.iter();
+    let self_sum = |function: &Function| function.self_percent.iter().sum::<f64>();
+    functions.sort_by(|a, b| self_sum(b).total_cmp(&self_sum(a)));
+    let unavailable = results.unavailable.iter();
     Ok(Summary {
-        command: &contest.entrants[0].profile.info.target,
-        runs: contest.plain.len(),
-        unprofiled_seconds: spread(contest.plain.iter().map(|run| run.seconds)),
+        command: &results.backends[0].profile.info.target,
+        runs: results.baseline.len(),
+        unprofiled_seconds: spread(results.baseline.iter().map(|run| run.seconds)),
         backends,
-        unavailable: absent
-            .map(|(backend, reason)| Absent { backend, reason })
+        unavailable: unavailable
+            .map(|(backend, reason)| Unavailable { backend, reason })
             .collect(),
         functions,
     })
 }
 
-pub fn write_json(contest: &Contest, out: &mut dyn Write) -> Result<()> {
+pub fn write_json(results: &BackendComparison, out: &mut dyn Write) -> Result<()> {
     Ok(writeln!(
         out,
         "{}",
-        serde_json::to_string_pretty(&summarize(contest)?)?
+        serde_json::to_string_pretty(&summarize(results)?)?
     )?)
 }
 
-pub fn write(contest: &Contest, style: Style, out: &mut dyn Write) -> Result<()> {
-    let summary = summarize(contest)?;
+pub fn write(results: &BackendComparison, style: Style, out: &mut dyn Write) -> Result<()> {
+    let summary = summarize(results)?;
     let (backends, runs) = (&summary.backends, counted(summary.runs as u64, "run"));
     let Spread { mean, deviation } = summary.unprofiled_seconds;
     let title = format!(
@@ -163,7 +164,7 @@ pub fn write(contest: &Contest, style: Style, out: &mut dyn Write) -> Result<()>
         summary.command
     );
     writeln!(out, "{}\n", style.bold(title))?;
-    let row = |title: &str, cell: &dyn Fn(&Figures) -> String| {
+    let row = |title: &str, cell: &dyn Fn(&BackendStats) -> String| {
         let cells: String = backends
             .iter()
             .map(|it| format!("{:>18}", cell(it)))
@@ -179,10 +180,9 @@ pub fn write(contest: &Contest, style: Style, out: &mut dyn Write) -> Result<()>
     for line in [
         style.bold(row("", &|it| it.backend.into())),
         row("Samples", &|it| grouped(it.samples)),
-        row(
-            "Samples per CPU second",
-            &|it| grouped(it.rate.round() as u64),
-        ),
+        row("Samples per CPU second", &|it| {
+            grouped(it.rate.round() as u64)
+        }),
         row("Lost", &|it| grouped(it.lost)),
         row("Whole stacks", &|it| percent(it.whole_stacks)),
         row("Unwound in the kernel", &|it| percent(it.unwound_in_kernel)),
@@ -198,8 +198,8 @@ pub fn write(contest: &Contest, style: Style, out: &mut dyn Write) -> Result<()>
         .map(|it| format!("{:>8}", it.backend))
         .collect();
     writeln!(out, "\n{}", style.bold(format!("{heading}    Function")))?;
-    for (place, function) in summary.functions.iter().enumerate() {
-        if place < HOTTEST || function.differs {
+    for (rank, function) in summary.functions.iter().enumerate() {
+        if rank < HOTTEST || function.differs {
             let shares: String = function
                 .self_percent
                 .iter()
@@ -213,7 +213,7 @@ pub fn write(contest: &Contest, style: Style, out: &mut dyn Write) -> Result<()>
             writeln!(
                 out,
                 "{shares}  {mark} {}",
-                function.symbol.label(style.room(20))
+                function.symbol.label(style.remaining(20))
             )?;
         }
     }
@@ -235,18 +235,18 @@ pub fn write(contest: &Contest, style: Style, out: &mut dyn Write) -> Result<()>
             counted(count as u64, "function")
         )?,
     }
-    for Absent { backend, reason } in &summary.unavailable {
+    for Unavailable { backend, reason } in &summary.unavailable {
         writeln!(
             out,
             "The {backend} backend is left out: {}.",
             Name::new(reason)
         )?;
     }
-    for figures in backends {
-        figures
+    for stats in backends {
+        stats
             .notes
             .iter()
-            .try_for_each(|note| writeln!(out, "{}: {note}", figures.backend))?;
+            .try_for_each(|note| writeln!(out, "{}: {note}", stats.backend))?;
     }
     Ok(())
 }

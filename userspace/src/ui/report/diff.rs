@@ -8,7 +8,7 @@ use super::Style;
 use super::numbers::{counted, grouped, quantity};
 use super::table::Table;
 use crate::analysis::{
-    Account, Basis, Calls, Change, Comparison, Coverage, Scale, Shift, UNSAMPLED, WALL,
+    Accounting, Basis, Calls, Change, Comparison, Coverage, Delta, Scale, UNSAMPLED, WALL,
 };
 
 /// The number of insignificant changes shown, to indicate the size of the noise.
@@ -19,7 +19,7 @@ const MAX_CALLERS: usize = 5;
 pub struct Recording {
     pub name: String,
     pub calls: Calls,
-    pub account: Account,
+    pub accounting: Accounting,
     pub lost: u64,
     pub coverage: Option<Coverage>,
 }
@@ -31,8 +31,8 @@ pub struct Diff<'a> {
     pub comparison: &'a Comparison,
     pub basis: Basis,
     /// Changes below this percentage of the overall amount are listed with the noise.
-    pub least: f64,
-    pub most: usize,
+    pub min_change: f64,
+    pub max_rows: usize,
 }
 
 impl Diff<'_> {
@@ -78,45 +78,49 @@ impl Diff<'_> {
 
     /// Formats the overall change: `CPU time -47%: 1.22 s → 650 ms (noise ±7%)`.
     pub fn headline(&self) -> String {
-        let whole = self.comparison.whole;
+        let overall = self.comparison.overall;
         if self.comparison.scale.is_none() {
             return "The two sides count different things, so only their shares are compared."
                 .into();
         }
-        let percent = whole.percent(whole.change());
+        let percent = overall.percent(overall.change());
         let decimals = if percent.abs() < 9.95 { 1 } else { 0 };
         format!(
             "{} {percent:+.decimals$}%: {} → {} ({}noise ±{:.1}%)",
             self.subject(),
-            self.amount(whole.before),
-            self.amount(whole.after),
-            if whole.is_real(0.0) { "" } else { "within " },
-            whole.percent(whole.noise),
+            self.amount(overall.before),
+            self.amount(overall.after),
+            if overall.is_significant(0.0) {
+                ""
+            } else {
+                "within "
+            },
+            overall.percent(overall.noise),
         )
     }
 
     /// Returns notes on how to interpret the numbers.
-    pub fn remarks(&self) -> Vec<&'static str> {
-        let mut remarks = Vec::new();
+    pub fn notes(&self) -> Vec<&'static str> {
+        let mut notes = Vec::new();
         if self.comparison.scale == Some(Scale::Samples) {
-            remarks.push("Sample counts reflect time only if both sides were sampled at one rate.");
+            notes.push("Sample counts reflect time only if both sides were sampled at one rate.");
         }
         let is_unsampled =
-            |it: &Change| &*it.symbol.name == UNSAMPLED && it.own_amount.is_real(0.0);
+            |it: &Change| &*it.symbol.name == UNSAMPLED && it.own_amount.is_significant(0.0);
         if self.basis == Basis::Amount && self.comparison.changes.iter().any(is_unsampled) {
-            remarks.push("Unsampled CPU time has changed. It has no stacks: see [unsampled].");
+            notes.push("Unsampled CPU time has changed. It has no stacks: see [unsampled].");
         }
         if self.comparison.cpu_wait.is_some() {
-            remarks.push("Waiting for a CPU depends on the machine's load, and is left out.");
+            notes.push("Waiting for a CPU depends on the machine's load, and is left out.");
         }
         if self.basis == Basis::Share {
-            remarks.push("Changes are in percentage points of each profile's total.");
+            notes.push("Changes are in percentage points of each profile's total.");
         }
-        remarks.push(match self.sides.map(<[_]>::len) {
+        notes.push(match self.sides.map(<[_]>::len) {
             [1, 1] => "Noise is sampling error only; repeat runs (--vs) to see run-to-run noise.",
             _ => "Values are means over the runs, and noise includes run-to-run variance.",
         });
-        remarks
+        notes
     }
 
     fn write_heading(&self, style: Style, out: &mut dyn Write) -> io::Result<()> {
@@ -137,8 +141,8 @@ impl Diff<'_> {
                 style.wrap(&format!("{label} {name}, {weight}, {lost} lost"))
             )?;
         }
-        for remark in self.remarks() {
-            writeln!(out, "{}", style.dim(style.wrap(remark)))?;
+        for note in self.notes() {
+            writeln!(out, "{}", style.dim(style.wrap(note)))?;
         }
         writeln!(out)
     }
@@ -148,40 +152,47 @@ impl Diff<'_> {
         let Self {
             comparison, basis, ..
         } = *self;
-        let least = comparison.threshold(basis, self.least);
+        let min_change = comparison.threshold(basis, self.min_change);
         let with_sign = |sign: Option<bool>| -> Vec<&Change> {
-            let fits = |it: &&Change| it.real_change(basis, least).map(|by| by > 0.0) == sign;
+            let fits =
+                |it: &&Change| it.significant_change(basis, min_change).map(|by| by > 0.0) == sign;
             comparison.changes.iter().filter(fits).collect()
         };
         let (more, less, small) = match basis {
-            Basis::Amount if comparison.scale == Some(Scale::Events) => {
-                ("More", "Fewer", format!("{}% of the whole", self.least))
-            }
-            Basis::Amount => ("Slower", "Faster", format!("{}% of the whole", self.least)),
-            Basis::Share => ("Hotter", "Colder", format!("{} point(s)", self.least)),
+            Basis::Amount if comparison.scale == Some(Scale::Events) => (
+                "More",
+                "Fewer",
+                format!("{}% of the whole", self.min_change),
+            ),
+            Basis::Amount => (
+                "Slower",
+                "Faster",
+                format!("{}% of the whole", self.min_change),
+            ),
+            Basis::Share => ("Hotter", "Colder", format!("{} point(s)", self.min_change)),
         };
         let mut tables = [
             (style.hot(more), with_sign(Some(true))),
             (style.cold(less), with_sign(Some(false))),
         ];
         // Print first the table that explains the overall change.
-        if basis == Basis::Amount && comparison.whole.change() < 0.0 {
+        if basis == Basis::Amount && comparison.overall.change() < 0.0 {
             tables.reverse();
         }
         if tables.iter().all(|(_, changes)| changes.is_empty()) {
-            let is_real = |change: &Change| change.real_change(basis, 0.0).is_some();
-            if comparison.changes.iter().any(is_real) {
+            let is_significant = |change: &Change| change.significant_change(basis, 0.0).is_some();
+            if comparison.changes.iter().any(is_significant) {
                 writeln!(out, "Every change beyond noise is under {small}.\n")?;
             } else {
                 writeln!(out, "No function changed by more than noise explains.\n")?;
             }
         }
         for (title, changes) in tables {
-            let in_itself = |change: &&Change| change.shifts(basis)[0].is_real(least);
-            let (own, callers): (Vec<_>, Vec<_>) = changes.into_iter().partition(in_itself);
-            self.write_table(&title, &own, self.most, style, out)?;
+            let in_self = |change: &&Change| change.deltas(basis)[0].is_significant(min_change);
+            let (own, callers): (Vec<_>, Vec<_>) = changes.into_iter().partition(in_self);
+            self.write_table(&title, &own, self.max_rows, style, out)?;
             let title = format!("{title} in their callees");
-            self.write_table(&title, &callers, self.most.min(MAX_CALLERS), style, out)?;
+            self.write_table(&title, &callers, self.max_rows.min(MAX_CALLERS), style, out)?;
         }
         let cpu_wait = comparison
             .cpu_wait
@@ -193,20 +204,20 @@ impl Diff<'_> {
         }
         let visible = comparison.threshold(basis, 0.05);
         let mut noise = with_sign(None);
-        noise.retain(|change| change.shifts(basis)[0].change().abs() >= visible);
+        noise.retain(|change| change.deltas(basis)[0].change().abs() >= visible);
         let title = style.dim(format!("Within noise, or under {small}"));
-        self.write_table(&title, &noise, self.most.min(MAX_NOISE), style, out)
+        self.write_table(&title, &noise, self.max_rows.min(MAX_NOISE), style, out)
     }
 
     fn write_table(
         &self,
         title: &str,
         changes: &[&Change],
-        most: usize,
+        max_rows: usize,
         style: Style,
         out: &mut dyn Write,
     ) -> io::Result<()> {
-        let shown = &changes[..changes.len().min(most)];
+        let shown = &changes[..changes.len().min(max_rows)];
         let all = counted(changes.len() as u64, "function");
         match shown.len() {
             0 => return Ok(()),
@@ -228,7 +239,7 @@ impl Diff<'_> {
 
     /// Formats self before and after, its change and margin of error, and the change in total.
     fn cells(&self, change: &Change) -> Vec<String> {
-        let [own, total] = change.shifts(self.basis);
+        let [own, total] = change.deltas(self.basis);
         match self.basis {
             Basis::Amount => vec![
                 self.amount(own.before),
@@ -258,33 +269,33 @@ impl Diff<'_> {
                 "lost": sum(side, |it| it.lost),
             })
         };
-        let least_amount = comparison.threshold(Basis::Amount, self.least);
+        let min_amount = comparison.threshold(Basis::Amount, self.min_change);
         let function = |change: &Change| {
             let time = comparison.scale.map(|_| {
                 json!({
-                    "self": shift(&change.own_amount),
-                    "total": shift(&change.total_amount),
-                    "significant": change.real_change(Basis::Amount, least_amount).is_some(),
+                    "self": delta(&change.own_amount),
+                    "total": delta(&change.total_amount),
+                    "significant": change.significant_change(Basis::Amount, min_amount).is_some(),
                 })
             });
             json!({
-                "name": change.symbol.title(),
-                "self": shift(&change.own),
-                "total": shift(&change.total),
-                "significant": change.real_change(Basis::Share, self.least).is_some(),
+                "name": change.symbol.full_name(),
+                "self": delta(&change.own),
+                "total": delta(&change.total),
+                "significant": change.significant_change(Basis::Share, self.min_change).is_some(),
                 "time": time,
             })
         };
         let time = comparison.scale.map(|scale| {
-            let whole = comparison.whole;
-            let mut time = shift(&whole);
+            let overall = comparison.overall;
+            let mut time = delta(&overall);
             time["unit"] = json!(match scale {
                 Scale::Microseconds => "microseconds",
                 Scale::Samples => "samples",
                 Scale::Events => "events",
             });
-            time["percent"] = json!(whole.percent(whole.change()));
-            time["significant"] = json!(whole.is_real(0.0));
+            time["percent"] = json!(overall.percent(overall.change()));
+            time["significant"] = json!(overall.is_significant(0.0));
             time["accounted"] = json!(comparison.is_accounted);
             time
         });
@@ -292,22 +303,22 @@ impl Diff<'_> {
             "before": side(self.sides[0]),
             "after": side(self.sides[1]),
             "time": time,
-            "waiting_for_cpu": comparison.cpu_wait.as_ref().map(|it| shift(&it.own_amount)),
+            "waiting_for_cpu": comparison.cpu_wait.as_ref().map(|it| delta(&it.own_amount)),
             "functions": comparison.changes.iter().map(function).collect::<Vec<_>>(),
         });
         writeln!(out, "{report:#}")
     }
 }
 
-fn sum(side: &[Recording], figure: impl Fn(&Recording) -> u64) -> u64 {
-    side.iter().map(figure).fold(0, u64::saturating_add)
+fn sum(side: &[Recording], value: impl Fn(&Recording) -> u64) -> u64 {
+    side.iter().map(value).fold(0, u64::saturating_add)
 }
 
-fn shift(shift: &Shift) -> Value {
+fn delta(delta: &Delta) -> Value {
     json!({
-        "before": shift.before,
-        "after": shift.after,
-        "change": shift.change(),
-        "noise": shift.noise,
+        "before": delta.before,
+        "after": delta.after,
+        "change": delta.change(),
+        "noise": delta.noise,
     })
 }

@@ -3,17 +3,17 @@
 use insta::assert_snapshot;
 use serde_json::Value;
 
-use super::lives_tests::{CPU, OFF_CPU, Recording, cpu_only};
+use super::timeline_tests::{CPU, OFF_CPU, Recording, cpu_only};
 use super::{Style, diff};
-use crate::analysis::{Account, Basis, Comparison, Filter, Run, Selection};
+use crate::analysis::{Accounting, Basis, Comparison, Filter, Run, Selection};
 
 fn compared(sides: [Recording; 2], filter: &Filter) -> (String, Value) {
     let sides = sides.map(|it| {
-        let (calls, account) = Account::of(&Selection::new(&it.0.profile, filter).unwrap());
+        let (calls, accounting) = Accounting::of(&Selection::new(&it.0.profile, filter).unwrap());
         [diff::Recording {
             name: "run".into(),
             calls,
-            account,
+            accounting,
             lost: 0,
             coverage: None,
         }]
@@ -21,7 +21,7 @@ fn compared(sides: [Recording; 2], filter: &Filter) -> (String, Value) {
     let [before, after] = sides.each_ref().map(|[it]| {
         [Run {
             calls: &it.calls,
-            account: it.account,
+            accounting: it.accounting,
         }]
     });
     let mut comparison = Comparison::of_runs(&before, &after);
@@ -30,8 +30,8 @@ fn compared(sides: [Recording; 2], filter: &Filter) -> (String, Value) {
         sides: [&sides[0], &sides[1]],
         comparison: &comparison,
         basis: Basis::Amount,
-        least: 1.0,
-        most: 9,
+        min_change: 1.0,
+        max_rows: 9,
     };
     let (mut text, mut json) = (Vec::new(), Vec::new());
     diff.write_text(Style::default(), &mut text).unwrap();
@@ -43,7 +43,7 @@ fn compared(sides: [Recording; 2], filter: &Filter) -> (String, Value) {
 }
 
 #[test]
-fn a_comparison_judges_the_whole_by_the_kernels_count() {
+fn the_overall_change_uses_kernel_accounting() {
     let run = |(samples, cpu_ms): (u64, u64)| {
         let mut it = Recording::new();
         let thread = it.thread(10, "server");
@@ -73,7 +73,7 @@ fn a_comparison_judges_the_whole_by_the_kernels_count() {
 }
 
 #[test]
-fn a_comparison_leaves_out_waiting_for_a_cpu_and_the_sleep_that_it_may_cause() {
+fn preemption_and_induced_sleep_are_excluded() {
     let run = |[cpu, preempted, joined]: [u64; 3]| {
         let mut it = Recording::new();
         let (main, worker) = (it.thread(10, "server"), it.thread(11, "worker"));

@@ -7,33 +7,33 @@ use unicode_width::UnicodeWidthStr;
 
 use super::numbers::{amount, duration, grouped, percent, unit_name};
 use super::padded;
-use super::table::Figures;
-use super::{Report, shortened};
-use crate::analysis::{By, Group, cut_scope, groups};
+use super::table::NumberColumns;
+use super::{Report, truncated};
+use crate::analysis::{By, Group, elide_scope, groups};
 use crate::profile::{Info, UNKNOWN};
 
 /// The number of groups listed without `--limit` or `--min-percent`.
-const MOST: usize = 30;
+const MAX_GROUPS: usize = 30;
 /// The minimum width of the "Hottest function" column, which is otherwise omitted.
 const FUNCTION_COLUMNS: usize = 18;
 /// The length of a container id as container runtimes abbreviate it.
 const SHORT_ID: usize = 12;
 
 /// Returns the groups to show, and their number before limits are applied.
-pub fn chosen<'a>(report: &Report<'a>, by: By, usual: usize) -> (Vec<Group<'a>>, usize) {
+pub fn chosen<'a>(report: &Report<'a>, by: By, default: usize) -> (Vec<Group<'a>>, usize) {
     let mut groups = groups(report.selection, by, report.options.by_label.as_deref());
     let count = groups.len();
     groups.retain(|group| group.weight >= report.floor.unwrap_or(0));
-    let usual = report.floor.map_or(usual, |_| usize::MAX);
-    groups.truncate(report.options.limit.unwrap_or(usual));
+    let default = report.floor.map_or(default, |_| usize::MAX);
+    groups.truncate(report.options.limit.unwrap_or(default));
     (groups, count)
 }
 
 pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
     let Report { calls, options, .. } = *report;
     let style = options.style;
-    let (groups, count) = chosen(report, by, MOST);
-    let has_lives = by == By::Process && groups.iter().any(|group| group.process.is_some());
+    let (groups, count) = chosen(report, by, MAX_GROUPS);
+    let has_lifetimes = by == By::Process && groups.iter().any(|group| group.process.is_some());
     let (id_heading, subject) = match by {
         By::Process => (Some("PID"), "Process"),
         By::Thread => (Some("TID"), "Thread"),
@@ -48,7 +48,7 @@ pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
     };
     let mut headings = vec!["Share", unit_name(calls.measure.unit)];
     headings.extend(id_heading);
-    if has_lives {
+    if has_lifetimes {
         headings.extend(["From", "To"]);
     }
     let cells = |group: &Group| {
@@ -56,20 +56,20 @@ pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
         let mut cells = vec![share, amount(group.weight, calls.measure.unit)];
         let id = group.tid.or(group.pid).map(|id| id.to_string());
         cells.extend(id_heading.map(|_| id.unwrap_or_default()));
-        if has_lives {
-            let life = group.process.map_or([None; 2], |it| [it.start, it.end]);
-            cells.extend(life.map(|time| time.map_or("-".into(), duration)));
+        if has_lifetimes {
+            let lifetime = group.process.map_or([None; 2], |it| [it.start, it.end]);
+            cells.extend(lifetime.map(|time| time.map_or("-".into(), duration)));
         }
         cells
     };
     let rows: Vec<Vec<String>> = groups.iter().map(cells).collect();
-    let figures = Figures::new(&headings, rows.iter());
-    let room = style.room_to_fill(figures.width());
-    let names = names(&groups, by, room);
+    let columns = NumberColumns::new(&headings, rows.iter());
+    let max_width = style.wrap_width(columns.width());
+    let names = names(&groups, by, max_width);
     let width = names.iter().map(|name| name.width());
     let width = width.fold(subject.width(), usize::max);
     // Without a width limit, the last column always fits.
-    let left = style.room(figures.width()).saturating_sub(width + 2);
+    let left = style.remaining(columns.width()).saturating_sub(width + 2);
     let last_heading = if left >= FUNCTION_COLUMNS {
         "Hottest function"
     } else {
@@ -78,7 +78,7 @@ pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
 
     let heading = format!(
         "{}{subject:width$}  {last_heading}",
-        figures.line(&headings)
+        columns.line(&headings)
     );
     writeln!(out, "{}", style.bold(heading.trim_end()))?;
     for ((group, cells), name) in groups.iter().zip(&rows).zip(&names) {
@@ -88,11 +88,11 @@ pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
                 writeln!(
                     out,
                     "{}{}  {function}",
-                    figures.line(cells),
+                    columns.line(cells),
                     padded(name, width)
                 )?;
             }
-            None => writeln!(out, "{}{name}", figures.line(cells))?,
+            None => writeln!(out, "{}{name}", columns.line(cells))?,
         }
     }
     if groups.len() < count {
@@ -104,18 +104,18 @@ pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
             " {share:>6}  in {more} more; --min-percent 0 shows all"
         )?;
     }
-    if let Some(remark) = remark(&report.selection.profile.info, by, &groups) {
-        writeln!(out, "{}", style.wrap(&format!("  {remark}")))?;
+    if let Some(note) = note(&report.selection.profile.info, by, &groups) {
+        writeln!(out, "{}", style.wrap(&format!("  {note}")))?;
     }
     writeln!(out)
 }
 
 /// Returns a note if the profile is missing data that this breakdown needs.
-pub fn remark(info: &Info, by: By, groups: &[Group]) -> Option<&'static str> {
+pub fn note(info: &Info, by: By, groups: &[Group]) -> Option<&'static str> {
     let is_only = |name: &str| matches!(groups, [only] if *only.name == *name);
     let is_imported = !matches!(&*info.backend, "module" | "perf");
     let has_line = |group: &Group| group.process.is_some_and(|it| !it.command_line.is_empty());
-    let lacks_source = |group: &Group| group.name.starts_with("[no source");
+    let has_no_source = |group: &Group| group.name.starts_with("[no source");
     Some(match by {
         By::Process | By::Thread if is_only(UNKNOWN) => {
             "The profile identifies no processes or threads."
@@ -128,7 +128,7 @@ pub fn remark(info: &Info, by: By, groups: &[Group]) -> Option<&'static str> {
         By::Cpu if is_imported && is_only("0") => {
             "Without CPU numbers, all samples appear on CPU 0. perf records them with --sample-cpu."
         }
-        By::Source if groups.iter().all(lacks_source) => {
+        By::Source if groups.iter().all(has_no_source) => {
             "No source lines: build with -g, or install the debug package."
         }
         _ => return None,
@@ -136,70 +136,71 @@ pub fn remark(info: &Info, by: By, groups: &[Group]) -> Option<&'static str> {
 }
 
 /// Maps (program, word) to the number of that program's command lines that contain the word.
-type Uses<'a> = FxHashMap<(&'a str, &'a str), usize>;
+type WordCounts<'a> = FxHashMap<(&'a str, &'a str), usize>;
 
 fn first_word(line: &str) -> &str {
     line.split(' ').next().unwrap_or(line)
 }
 
-fn names(groups: &[Group], by: By, room: usize) -> Vec<String> {
-    let mut uses = Uses::default();
+fn names(groups: &[Group], by: By, max_width: usize) -> Vec<String> {
+    let mut counts = WordCounts::default();
     for group in groups.iter().filter(|_| by == By::Process) {
         let words: FxHashSet<&str> = group.name.split(' ').collect();
         for word in words {
-            *uses.entry((first_word(&group.name), word)).or_default() += 1;
+            *counts.entry((first_word(&group.name), word)).or_default() += 1;
         }
     }
     let name = |group: &Group| match by {
-        By::Process if group.process.is_some() => fit_command_line(&group.name, &uses, room),
+        By::Process if group.process.is_some() => fit_command_line(&group.name, &counts, max_width),
         By::Thread => match &group.process_name {
             Some(process) if *process != group.name => {
-                shortened(format!("{} ({process})", group.name), room)
+                truncated(format!("{} ({process})", group.name), max_width)
             }
-            _ => shortened(group.name.to_string(), room),
+            _ => truncated(group.name.to_string(), max_width),
         },
         // `--container` accepts an id prefix.
         By::Container => group.name.chars().take(SHORT_ID).collect(),
         // Leave about half of the width for the hottest function.
-        _ => cut_scope(&group.name, (room * 3 / 5).max(32).min(room)),
+        _ => elide_scope(&group.name, (max_width * 3 / 5).max(32).min(max_width)),
     };
     groups.iter().map(name).collect()
 }
 
 /// Abbreviates a command line to the program name and its most distinctive arguments, in order.
-fn fit_command_line(line: &str, uses: &Uses, room: usize) -> String {
-    if line.width() <= room {
+fn fit_command_line(line: &str, counts: &WordCounts, max_width: usize) -> String {
+    if line.width() <= max_width {
         return line.into();
     }
     let words: Vec<&str> = line.split(' ').filter(|word| !word.is_empty()).collect();
     let Some((program, arguments)) = words.split_first() else {
         return String::new();
     };
-    let program = shortened(
+    let program = truncated(
         program.rsplit('/').next().unwrap_or(program).into(),
-        room - 2,
+        max_width - 2,
     );
     // Prefer inputs to options, outputs and compiler temporaries.
-    let says_little = |place: usize| {
-        let word = arguments[place];
-        let is_output = place > 0
+    let is_generic = |index: usize| {
+        let word = arguments[index];
+        let is_output = index > 0
             && matches!(
-                arguments[place - 1],
+                arguments[index - 1],
                 "-o" | "-MF" | "-MT" | "-MD" | "-dumpbase-ext"
             );
         is_output || word.starts_with('-') || word.starts_with("/tmp/cc")
     };
-    let uses_of = |place: usize| {
-        uses.get(&(first_word(line), arguments[place]))
+    let count_of = |index: usize| {
+        counts
+            .get(&(first_word(line), arguments[index]))
             .copied()
             .unwrap_or(0)
     };
     let mut order: Vec<usize> = (0..arguments.len()).collect();
-    order.sort_by_key(|&it| (says_little(it), uses_of(it), !arguments[it].contains('.')));
+    order.sort_by_key(|&it| (is_generic(it), count_of(it), !arguments[it].contains('.')));
     // If some arguments are unique to this command line, show only those.
-    let is_telling = |&place: &usize| !says_little(place) && uses_of(place) == 1;
-    if order.iter().any(is_telling) {
-        order.retain(is_telling);
+    let is_unique = |&index: &usize| !is_generic(index) && count_of(index) == 1;
+    if order.iter().any(is_unique) {
+        order.retain(is_unique);
     }
     let mut shown: Vec<Option<String>> = vec![None; arguments.len()];
     let join = |shown: &[Option<String>]| {
@@ -212,13 +213,13 @@ fn fit_command_line(line: &str, uses: &Uses, room: usize) -> String {
             .trim_end()
             .to_string()
     };
-    let longest = room.saturating_sub(program.width() + " … ".len());
+    let longest = max_width.saturating_sub(program.width() + " … ".len());
     let mut seen = FxHashSet::default();
-    let is_new = |&place: &usize| seen.insert(arguments[place].rsplit('/').next());
-    for place in order.into_iter().filter(is_new) {
-        shown[place] = Some(cut_scope(arguments[place], longest));
-        if join(&shown).width() > room {
-            shown[place] = None;
+    let is_new = |&index: &usize| seen.insert(arguments[index].rsplit('/').next());
+    for index in order.into_iter().filter(is_new) {
+        shown[index] = Some(elide_scope(arguments[index], longest));
+        if join(&shown).width() > max_width {
+            shown[index] = None;
             break;
         }
     }

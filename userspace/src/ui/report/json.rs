@@ -76,7 +76,7 @@ pub fn write(report: &Report, quality: &Quality, out: &mut dyn Write) -> Result<
     let function = |cost: &FunctionCost| {
         let symbol = calls.symbol(cost.symbol);
         Function {
-            name: symbol.title(),
+            name: symbol.full_name(),
             file: &symbol.file,
             kernel: symbol.kind == Kind::Kernel,
             python: symbol.kind == Kind::Python,
@@ -109,7 +109,7 @@ pub fn write(report: &Report, quality: &Quality, out: &mut dyn Write) -> Result<
         losses: info.losses,
         coverage: Coverage::of(info).map(|coverage| coverage.share()),
         unwound_in_kernel: info.unwound_in_kernel(),
-        whole_stacks: quality.whole_stacks(),
+        whole_stacks: quality.complete_stacks(),
         named_leaves: quality.named_leaves(),
         notes: quality::advice(selection.profile, quality),
         functions: report.first(usize::MAX).iter().map(function).collect(),

@@ -5,7 +5,8 @@ use serde_json::{Map, Value, json};
 use super::sources::Sources;
 use super::{DETAILED, Format, Report, annotate, groups, lines, waits};
 use crate::analysis::{
-    Annotation, FunctionCost, Group, InstructionCost, NodeId, Place, PlaceCost, ROOT, WaitPlace,
+    Annotation, FunctionCost, Group, InstructionCost, NodeId, Position, PositionCost, ROOT,
+    WaitSite,
 };
 use crate::profile::{FunctionId, ThreadId};
 
@@ -37,7 +38,7 @@ pub fn parts(report: &Report) -> Map<String, Value> {
             let (all, _) = waits::chosen(report, usize::MAX);
             (
                 "waits",
-                all.iter().map(|it| wait_place(report, it)).collect(),
+                all.iter().map(|it| wait_site(report, it)).collect(),
             )
         }
         Format::Tree | Format::Flat | Format::Folded | Format::Json => return parts,
@@ -54,7 +55,7 @@ fn without_nulls(mut object: Value) -> Value {
 }
 
 fn name(report: &Report, function: FunctionId) -> String {
-    report.calls.symbol(function.0).title()
+    report.calls.symbol(function.0).full_name()
 }
 
 fn group(report: &Report, group: &Group) -> Value {
@@ -79,7 +80,7 @@ fn group(report: &Report, group: &Group) -> Value {
 /// Encodes the tree as a flat list, callees first, because JSON parsers limit nesting depth.
 fn callers(report: &Report, function: &FunctionCost) -> Value {
     let calls = report.calls;
-    let title = |symbol| calls.symbol(symbol).title();
+    let title = |symbol| calls.symbol(symbol).full_name();
     let list: Vec<Value> = if report.options.depth > 1 {
         let tree = calls.ancestors(function.symbol, report.options.depth);
         let caller = |id: NodeId| {
@@ -98,19 +99,19 @@ fn callers(report: &Report, function: &FunctionCost) -> Value {
 }
 
 fn hot_lines(report: &Report, function: &FunctionCost) -> Value {
-    let line = |cost: PlaceCost| match cost.place {
-        Place::Line(file, line) => {
+    let line = |cost: PositionCost| match cost.position {
+        Position::Line(file, line) => {
             json!({"file": file, "line": line, "self": cost.own, "total": cost.total})
         }
-        Place::Offset(address) => {
+        Position::Offset(address) => {
             json!({"address": format!("{address:#x}"), "self": cost.own, "total": cost.total})
         }
     };
-    let lines: Vec<_> = lines::places(report, function)
+    let lines: Vec<_> = lines::positions(report, function)
         .into_iter()
         .map(line)
         .collect();
-    json!({"function": report.calls.symbol(function.symbol).title(), "lines": lines})
+    json!({"function": report.calls.symbol(function.symbol).full_name(), "lines": lines})
 }
 
 fn annotation(report: &Report, annotation: &Annotation) -> Value {
@@ -149,7 +150,7 @@ fn annotation(report: &Report, annotation: &Annotation) -> Value {
     })
 }
 
-fn wait_place(report: &Report, place: &WaitPlace) -> Value {
+fn wait_site(report: &Report, site: &WaitSite) -> Value {
     let names = |functions: &[FunctionId]| -> Vec<String> {
         functions.iter().map(|&id| name(report, id)).collect()
     };
@@ -157,7 +158,7 @@ fn wait_place(report: &Report, place: &WaitPlace) -> Value {
         let thread = &report.selection.profile.threads[id];
         json!({"name": thread.name, "pid": thread.pid, "tid": thread.tid})
     };
-    let wakers = place.wakers.iter().map(|waker| {
+    let wakers = site.wakers.iter().map(|waker| {
         json!({
             "thread": waker.thread.map(thread),
             "other_threads": waker.other_threads,
@@ -167,18 +168,18 @@ fn wait_place(report: &Report, place: &WaitPlace) -> Value {
             "longest_us": waker.longest,
         })
     });
-    let longest = &place.longest;
+    let longest = &site.longest;
     let waker = longest.wake.map(|wake| {
         let stack = names(&report.selection.functions(wake.stack));
         json!({"thread": wake.waker.map(thread), "stack": stack})
     });
     json!({
-        "stack": names(&place.functions),
-        "preempted": place.preempted,
-        "count": place.count,
-        "total_us": place.total,
-        "median_us": place.median,
-        "stall": place.has_outlier(),
+        "stack": names(&site.functions),
+        "preempted": site.preempted,
+        "count": site.count,
+        "total_us": site.total,
+        "median_us": site.median,
+        "stall": site.has_outlier(),
         "longest": {
             "start_us": longest.start,
             "duration_us": longest.length,

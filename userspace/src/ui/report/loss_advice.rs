@@ -174,7 +174,7 @@ pub fn shortfall(info: &Info, coverage: &Coverage) -> Vec<String> {
 }
 
 /// Returns a hint if the target was idle, or its work was done by unrecorded children.
-pub fn elsewhere(profile: &Profile) -> Option<String> {
+pub fn idle_target(profile: &Profile) -> Option<String> {
     let info = &profile.info;
     let usage = &info.usage;
     if usage.children_ns >= NOTABLE_CHILDREN_NS.max(usage.cpu_ns / 10) {
@@ -219,32 +219,32 @@ mod tests {
     }
 
     #[track_caller]
-    fn assert_names(advice: &str, cause: &str) {
+    fn assert_mentions(advice: &str, cause: &str) {
         assert!(advice.contains(cause) && !advice.contains("-F"), "{advice}");
     }
 
     #[test]
-    fn the_rate_is_blamed_only_where_it_sets_the_number_of_samples() {
+    fn a_lower_rate_is_advised_only_if_it_reduces_samples() {
         let overrun = |info: &mut Info| info.losses.overrun = 5;
         assert!(advice("cpu", Unit::Samples, overrun).contains("-F"));
         let waits = advice("off-cpu", Unit::Microseconds, overrun);
-        assert_names(&waits, "every context switch");
+        assert_mentions(&waits, "every context switch");
         let faults = advice("faults", Unit::Events, |info| {
             info.losses.overrun = 5;
             info.setup.has_period = true;
         });
-        assert_names(&faults, "larger -c");
+        assert_mentions(&faults, "larger -c");
         let locked = advice("cpu", Unit::Samples, |info| {
             info.losses.overrun = 5;
             info.setup.short_of_locked_memory = true;
         });
-        assert_names(&locked, "ulimit -l");
+        assert_mentions(&locked, "ulimit -l");
     }
 
     #[test]
-    fn throttling_far_below_the_limit_is_put_down_to_a_tickless_cpu() {
+    fn throttling_far_below_the_limit_implies_a_tickless_cpu() {
         let tickless = advice("cpu", Unit::Samples, |info| info.losses.throttles = 3);
-        assert_names(&tickless, "tickless");
+        assert_mentions(&tickless, "tickless");
         let at_limit = advice("cpu", Unit::Samples, |info| {
             info.losses.throttles = 3;
             info.setup.max_rate = 1000;

@@ -11,8 +11,6 @@ mod groups;
 mod json;
 mod json_parts;
 mod lines;
-#[cfg(test)]
-mod lives_tests;
 mod loss_advice;
 pub mod numbers;
 mod quality;
@@ -23,6 +21,8 @@ mod summary;
 mod table;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod timeline_tests;
 mod tree;
 mod waits;
 
@@ -34,13 +34,13 @@ use regex_lite::Regex;
 use crate::analysis::{
     By, Calls, Filter, FunctionCost, Grouping, Kind, Quality, Selection, SymbolId,
 };
-use crate::code::symbols::Search;
+use crate::code::symbols::SearchOptions;
 use crate::formats::folded;
 use crate::profile::{Detail, Profile};
 pub use annotate::{HOTTEST_MARK, why_no_code};
 pub use quality::quality_lines;
 pub use sources::{SourceReader, Sources, read_source};
-pub use style::{Style, padded, shortened};
+pub use style::{Style, padded, truncated};
 pub use summary::{headline, other_events, recorded};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -91,7 +91,7 @@ pub struct Options {
     pub style: Style,
     pub read_source: SourceReader,
     /// The search paths for binaries and debug files, used by `annotate`.
-    pub search: Search,
+    pub search: SearchOptions,
 }
 
 impl Default for Options {
@@ -107,7 +107,7 @@ impl Default for Options {
             depth: 1,
             style: Style::default(),
             read_source: |_| None,
-            search: Search::default(),
+            search: SearchOptions::default(),
         }
     }
 }
@@ -140,7 +140,7 @@ pub fn write(selection: &Selection, options: &Options, out: &mut dyn Write) -> R
     let calls = if is_json && options.function.is_none() {
         Calls::new(selection, Grouping::Function)
     } else {
-        Calls::readable(selection, Grouping::Function)
+        Calls::for_display(selection, Grouping::Function)
     };
     let report = Report::new(selection, &calls, options)?;
     let quality = Quality::new(selection);
@@ -186,15 +186,15 @@ impl<'a> Report<'a> {
     }
 
     /// Returns the first `--limit` functions, or the first `default` if there is no limit.
-    fn first(&self, usual: usize) -> &[FunctionCost] {
-        let count = self.options.limit.unwrap_or(usual);
+    fn first(&self, default: usize) -> &[FunctionCost] {
+        let count = self.options.limit.unwrap_or(default);
         &self.functions[..self.functions.len().min(count)]
     }
 
     /// Like [`Self::first`], but omits functions without self weight unless they were requested.
-    fn hot(&self, usual: usize) -> Vec<FunctionCost> {
+    fn hot(&self, default: usize) -> Vec<FunctionCost> {
         let is_hot = |cost: &&FunctionCost| cost.own > 0 || self.is_narrowed;
-        self.first(usual).iter().filter(is_hot).copied().collect()
+        self.first(default).iter().filter(is_hot).copied().collect()
     }
 
     fn write_heading(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -270,7 +270,7 @@ pub fn write_hottest(
     out: &mut dyn Write,
 ) -> Result<()> {
     let selection = Selection::new(profile, &Filter::default())?;
-    let calls = Calls::readable(&selection, Grouping::Function);
+    let calls = Calls::for_display(&selection, Grouping::Function);
     let mut functions = calls.functions();
     functions.retain(|cost| cost.own > 0);
     functions.truncate(count);
@@ -310,14 +310,14 @@ fn find(calls: &Calls, wanted: &str) -> Result<Vec<FunctionCost>> {
     let mut found = calls.costs();
     found.retain(|cost| calls.symbol(cost.symbol).kind != Kind::Everything);
     found.sort_by_key(|cost| std::cmp::Reverse(cost.total));
-    let name = |cost: &FunctionCost| calls.symbol(cost.symbol).title();
+    let name = |cost: &FunctionCost| calls.symbol(cost.symbol).full_name();
     if found.iter().any(|cost| name(cost) == wanted) {
         found.retain(|cost| name(cost) == wanted);
         return Ok(found);
     }
-    let is_called = |cost: &FunctionCost| calls.symbol(cost.symbol).is_called(wanted);
-    if found.iter().any(is_called) {
-        found.retain(is_called);
+    let has_name = |cost: &FunctionCost| calls.symbol(cost.symbol).has_name(wanted);
+    if found.iter().any(has_name) {
+        found.retain(has_name);
         return Ok(found);
     }
     let missing = || {

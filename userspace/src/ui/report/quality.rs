@@ -2,36 +2,36 @@
 
 use super::numbers::{counted, grouped, percent};
 use super::{loss_advice, runtime_advice};
-use crate::analysis::{Coverage, Gap, Quality};
+use crate::analysis::{Coverage, Defect, Quality};
 use crate::profile::python::NOT_SHOWN;
 use crate::profile::{File, FileKind, Info, Losses, Profile, StackEnd, SymbolStatus};
 
 /// Defects that affect a smaller share of the samples are not reported.
-const NOTABLE: f64 = 0.02;
-const MAX_GAPS: usize = 3;
+const MIN_SHARE: f64 = 0.02;
+const MAX_DEFECTS: usize = 3;
 
 pub fn quality_lines(profile: &Profile, quality: &Quality) -> Vec<String> {
-    let mut figures = Vec::new();
+    let mut stats = Vec::new();
     if quality.with_user_stack > 0 {
-        let share = percent(quality.whole, quality.with_user_stack);
-        figures.push(format!("{share} complete stacks"));
+        let share = percent(quality.complete, quality.with_user_stack);
+        stats.push(format!("{share} complete stacks"));
     }
     let unwinding = &profile.info.unwinding;
     if profile.info.unwound_in_kernel().is_some() && &*profile.info.unwind == "auto" {
         let share = percent(unwinding.in_kernel, unwinding.user_stacks);
-        figures.push(format!("{share} unwound in the kernel"));
+        stats.push(format!("{share} unwound in the kernel"));
     }
     if quality.samples > 0 {
-        let share = percent(quality.named, quality.samples);
-        figures.push(format!("{share} named leaves"));
+        let share = percent(quality.symbolized, quality.samples);
+        stats.push(format!("{share} named leaves"));
     }
-    figures.push(losses(&profile.info.losses));
+    stats.push(losses(&profile.info.losses));
     if let Some(coverage) = Coverage::of(&profile.info).filter(|it| !it.causes.is_empty()) {
         let share = percent(coverage.sampled_ns, coverage.cpu_ns);
-        figures.push(format!("{share} coverage"));
+        stats.push(format!("{share} coverage"));
     }
     let advice = advice(profile, quality).into_iter();
-    std::iter::once(format!("Quality: {}.", figures.join(", ")))
+    std::iter::once(format!("Quality: {}.", stats.join(", ")))
         .chain(advice.map(|line| format!("  {line}")))
         .collect()
 }
@@ -56,38 +56,38 @@ fn losses(losses: &Losses) -> String {
 
 /// Returns the largest defects with their causes and remedies, then the recording's notes.
 pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
-    let least = (NOTABLE * quality.samples as f64).max(1.0);
-    let missing_names = runtime_advice::missing_names(quality, least);
-    let notable = |&&(_, count): &&(Gap, u64)| count as f64 >= least;
-    let explain = |&(gap, count): &(Gap, u64)| {
+    let min_samples = (MIN_SHARE * quality.samples as f64).max(1.0);
+    let missing_symbols = runtime_advice::missing_symbols(quality, min_samples);
+    let notable = |&&(_, count): &&(Defect, u64)| count as f64 >= min_samples;
+    let explain = |&(defect, count): &(Defect, u64)| {
         let file = |id| &profile.files[id];
-        let cause = match gap {
+        let cause = match defect {
             // The advice on runtime flags already covers both defects.
-            Gap::Unnamed(id) | Gap::Cut(_, Some(id))
-                if file(id).kind == FileKind::Jit && !missing_names.is_empty() =>
+            Defect::Unsymbolized(id) | Defect::Truncated(_, Some(id))
+                if file(id).kind == FileKind::Jit && !missing_symbols.is_empty() =>
             {
                 return None;
             }
-            Gap::Unnamed(id) => why_unnamed(file(id)),
-            Gap::Cut(end, id) => why_cut(&profile.info, end, id.map(file))?,
-            Gap::SignalStack => "were taken in a signal handler on a sigaltstack: only that \
+            Defect::Unsymbolized(id) => why_unsymbolized(file(id)),
+            Defect::Truncated(end, id) => why_truncated(&profile.info, end, id.map(file))?,
+            Defect::SignalStack => "were taken in a signal handler on a sigaltstack: only that \
                 stack is copied, so the interrupted code's callers are missing"
                 .into(),
         };
         let share = percent(count, quality.samples);
         Some(format!("{share} of samples {cause}."))
     };
-    let gaps = quality.gaps.iter().filter(notable).filter_map(explain);
+    let defects = quality.defects.iter().filter(notable).filter_map(explain);
     let notes = profile.info.notes.iter().map(|note| note.to_string());
     let (of_python, notes): (Vec<_>, Vec<_>) = notes.partition(|it| it.starts_with(NOT_SHOWN));
     // Report entirely missing symbols and Python frames first.
-    let mut lines = [missing_names.clone(), of_python].concat();
-    lines.extend(runtime_advice::stale_names(profile, quality, least));
-    lines.extend(loss_advice::elsewhere(profile));
+    let mut lines = [missing_symbols.clone(), of_python].concat();
+    lines.extend(runtime_advice::stale_symbols(profile, quality, min_samples));
+    lines.extend(loss_advice::idle_target(profile));
     if let Some(coverage) = Coverage::of(&profile.info) {
         lines.extend(loss_advice::shortfall(&profile.info, &coverage));
     }
-    lines.extend(gaps.take(MAX_GAPS));
+    lines.extend(defects.take(MAX_DEFECTS));
     lines.extend(loss_advice::losses(&profile.info));
     let unwinding = &profile.info.unwinding;
     if unwinding.compared > 0 {
@@ -101,7 +101,7 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
     lines
 }
 
-fn why_unnamed(file: &File) -> String {
+fn why_unsymbolized(file: &File) -> String {
     const DEBUG_FILES: &str = "install its debug package, set DEBUGINFOD_URLS or pass --debug-dir";
     let name = file.short_name();
     match (file.kind, file.symbol_status) {
@@ -111,7 +111,7 @@ fn why_unnamed(file: &File) -> String {
             lower kernel.kptr_restrict"
                 .into()
         }
-        (FileKind::Label, _) => "end at an address outside all known mappings".into(),
+        (FileKind::Pseudo, _) => "end at an address outside all known mappings".into(),
         (FileKind::Kernel, SymbolStatus::Pending) => {
             "end in kernel code that the profile has no symbol for".into()
         }
@@ -136,7 +136,7 @@ fn why_unnamed(file: &File) -> String {
     }
 }
 
-fn why_past_window(info: &Info) -> String {
+fn why_past_dump(info: &Info) -> String {
     let remedy = match (&*info.backend, loss_advice::larger_rings(info)) {
         (_, Some(larger)) if info.setup.stack_is_shrunk => larger,
         ("perf", _) => {
@@ -151,17 +151,17 @@ fn why_past_window(info: &Info) -> String {
         _ => "record with a larger --stack-size",
     };
     let too_large = format!("a stack larger than the stack dump: {remedy}");
-    let absent = "a stack whose copy stopped at a page that was not resident, such as the untouched \
+    let not_resident = "a stack whose copy stopped at a page that was not resident, such as the untouched \
         part of a large local array: frame pointers (-fno-omit-frame-pointer) can unwind past it";
     match info.unwinding.at_absent_page {
         0 => format!("have {too_large}"),
-        count if count == info.unwinding.past_copy => format!("have {absent}"),
-        _ => format!("have {absent}; or {too_large}"),
+        count if count == info.unwinding.past_copy => format!("have {not_resident}"),
+        _ => format!("have {not_resident}; or {too_large}"),
     }
 }
 
 fn why_broken(file: Option<&File>) -> String {
-    let Some(file) = file.filter(|file| file.kind != FileKind::Label) else {
+    let Some(file) = file.filter(|file| file.kind != FileKind::Pseudo) else {
         return "have a stack that stops at an address outside all known mappings".into();
     };
     let name = file.short_name();
@@ -182,9 +182,9 @@ fn why_broken(file: Option<&File>) -> String {
     format!("have a stack that stops in {name}, {cause}")
 }
 
-fn why_cut(info: &Info, end: StackEnd, file: Option<&File>) -> Option<String> {
+fn why_truncated(info: &Info, end: StackEnd, file: Option<&File>) -> Option<String> {
     Some(match end {
-        StackEnd::PastWindow => why_past_window(info),
+        StackEnd::PastCopy => why_past_dump(info),
         StackEnd::TooDeep => "have more frames than the limit, and are under [truncated]".into(),
         StackEnd::Broken => why_broken(file),
         // Only JIT code has a file here. In an imported profile it may be a legitimate stack root.
@@ -209,15 +209,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_file_that_was_read_and_can_be_built_is_to_be_built_otherwise() {
+    fn rebuilding_is_advised_only_for_readable_binaries() {
         let library = File::new(FileKind::Program, "libz.so");
         assert!(why_broken(Some(&library)).contains("-fasynchronous-unwind-tables"));
-        let gone = File {
+        let missing = File {
             symbol_status: SymbolStatus::Missing,
             ..library
         };
-        let generated = File::new(FileKind::Jit, "/tmp/perf-1.map");
-        for (file, cause) in [(gone, "not be opened"), (generated, "the runtime")] {
+        let jit = File::new(FileKind::Jit, "/tmp/perf-1.map");
+        for (file, cause) in [(missing, "not be opened"), (jit, "the runtime")] {
             let advice = why_broken(Some(&file));
             assert!(
                 advice.contains(cause) && !advice.contains("build"),

@@ -2,19 +2,19 @@
 //! because they crash some programs that otherwise run correctly.
 
 use super::numbers::percent;
-use crate::analysis::{GeneratedCode, Quality, Runtime};
+use crate::analysis::{JitSamples, Quality, Runtime};
 use crate::profile::Profile;
 
 /// Without this flag, HotSpot frees compiled methods and reuses their addresses.
 const KEEP_METHODS: &str = "-XX:-MethodFlushing";
 
 /// Returns advice for each runtime that has at least `min_samples` unsymbolized samples.
-pub fn missing_names(quality: &Quality, least: f64) -> Vec<String> {
-    let lacking = quality
-        .generated
+pub fn missing_symbols(quality: &Quality, min_samples: f64) -> Vec<String> {
+    let affected = quality
+        .jit
         .iter()
-        .filter(|(_, code)| code.unnamed as f64 >= least);
-    let line = |(runtime, code): (&Runtime, &GeneratedCode)| {
+        .filter(|(_, code)| code.unsymbolized as f64 >= min_samples);
+    let line = |(runtime, code): (&Runtime, &JitSamples)| {
         let (what, remedy) = match runtime {
             Runtime::Jvm => (
                 "Java code",
@@ -36,19 +36,19 @@ pub fn missing_names(quality: &Quality, least: f64) -> Vec<String> {
                 "have its runtime write a perf map or a jitdump".into(),
             ),
         };
-        let share = percent(code.unnamed, quality.samples);
+        let share = percent(code.unsymbolized, quality.samples);
         format!("{share} of samples are in or under {what} with no symbols: {remedy}.")
     };
-    lacking.map(line).collect()
+    affected.map(line).collect()
 }
 
 /// Warns that a JVM's perf map is a snapshot, in which address reuse cannot be detected.
-pub fn stale_names(profile: &Profile, quality: &Quality, least: f64) -> Option<String> {
-    let is_named = quality.generated.get(&Runtime::Jvm)?.named as f64 >= least;
+pub fn stale_symbols(profile: &Profile, quality: &Quality, min_samples: f64) -> Option<String> {
+    let is_named = quality.jit.get(&Runtime::Jvm)?.symbolized as f64 >= min_samples;
     let has_flag = (profile.processes.iter()).any(|it| it.command_line.contains(KEEP_METHODS));
     // An imported profile's symbols may not have come from a perf map.
-    let is_ours = !profile.info.unwind.is_empty();
-    (is_named && is_ours && !has_flag).then(|| {
+    let is_recorded = !profile.info.unwind.is_empty();
+    (is_named && is_recorded && !has_flag).then(|| {
         format!(
             "A JVM's perf map is a snapshot of its compiled methods. Unless the JVM ran with \
              {KEEP_METHODS}, a method that was freed earlier may be misattributed."

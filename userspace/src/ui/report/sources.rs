@@ -8,8 +8,8 @@ use std::io::{self, Read, Write};
 use rustc_hash::FxHashMap;
 
 use super::{Report, Style};
-use crate::code::image::open_plain;
-use crate::profile::{FileKind, FunctionId, Name, Stamp};
+use crate::code::image::open_regular;
+use crate::profile::{FileIdentity, FileKind, FunctionId, Name};
 
 const MAX_SOURCE_BYTES: u64 = 64 << 20;
 const SECOND_NS: u64 = 1_000_000_000;
@@ -24,10 +24,10 @@ pub type SourceReader = fn(&str) -> Option<SourceFile>;
 
 /// Reads a source file. The path is untrusted and may name a pipe, a device or a huge file.
 pub fn read_source(path: &str) -> Option<SourceFile> {
-    let file = open_plain(path).ok()?;
+    let file = open_regular(path).ok()?;
     let metadata = file.metadata().ok()?;
     let size = metadata.len();
-    let modified = Stamp::modified(&metadata);
+    let modified = FileIdentity::modified(&metadata);
     if !(1..=MAX_SOURCE_BYTES).contains(&size) {
         return None;
     }
@@ -42,7 +42,7 @@ type SourceText = (Vec<u8>, Vec<usize>);
 pub struct Sources {
     read: SourceReader,
     /// The latest acceptable mtime, and a description of that moment for the warning.
-    deadline: Option<(u64, String)>,
+    max_mtime: Option<(u64, String)>,
     /// `None` if the file is missing or has changed.
     files: FxHashMap<Name, Option<SourceText>>,
     pub warnings: Vec<String>,
@@ -52,11 +52,11 @@ impl Sources {
     pub fn new(report: &Report, function: FunctionId) -> Self {
         let profile = report.selection.profile;
         let file = &profile.files[profile.functions[function].file];
-        let modified = |path| Some(Stamp::modified(&std::fs::metadata(path).ok()?));
-        let built = match (file.kind, file.stamp) {
+        let modified = |path| Some(FileIdentity::modified(&std::fs::metadata(path).ok()?));
+        let built = match (file.kind, file.identity) {
             // perf.data has no mtimes. The binary on disk is at least as new as the one that ran.
-            (FileKind::Program, Stamp::Unknown) => modified(&file.path),
-            (_, Stamp::File { modified, .. }) => Some(modified),
+            (FileKind::Program, FileIdentity::Unknown) => modified(&file.path),
+            (_, FileIdentity::File { modified, .. }) => Some(modified),
             (FileKind::Kernel, _) => report.options.search.vmlinux.as_ref().and_then(modified),
             _ => None,
         };
@@ -69,7 +69,7 @@ impl Sources {
         let recorded = started.map(|time| (time, "the recording".to_string()));
         Self {
             read: report.options.read_source,
-            deadline: built.into_iter().chain(recorded).min(),
+            max_mtime: built.into_iter().chain(recorded).min(),
             files: FxHashMap::default(),
             warnings: Vec::new(),
         }
@@ -90,7 +90,7 @@ impl Sources {
 
     fn open(&mut self, path: &Name) -> Option<(Vec<u8>, Vec<usize>)> {
         let SourceFile { text, modified } = (self.read)(path)?;
-        if let Some((_, event)) = self.deadline.as_ref().filter(|(time, _)| modified > *time) {
+        if let Some((_, event)) = self.max_mtime.as_ref().filter(|(time, _)| modified > *time) {
             self.warnings.push(format!(
                 "{path} has changed since {event}, according to its mtime, so its text is \
                  not shown: build and record again."

@@ -18,7 +18,7 @@ pub struct Style {
 }
 
 /// The wrapping width used when the output has no width limit.
-const USUAL_COLUMNS: usize = 100;
+const DEFAULT_COLUMNS: usize = 100;
 
 impl Style {
     /// Detects a stream's style. Honours `NO_COLOR` and `TERM`, and `COLUMNS` for non-terminals.
@@ -27,10 +27,10 @@ impl Style {
             let columns = std::env::var("COLUMNS").ok();
             return Self::plain(columns.and_then(|it| it.parse().ok()).unwrap_or(0));
         }
-        let refused = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+        let no_color = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
         let dumb = std::env::var_os("TERM").is_some_and(|value| value == "dumb");
         Self {
-            colour: !refused && !dumb,
+            colour: !no_color && !dumb,
             ..Self::plain(terminal::size().map_or(0, |(columns, _)| columns))
         }
     }
@@ -44,15 +44,17 @@ impl Style {
     }
 
     /// Returns the width left after `taken` columns, but always enough for a short name.
-    pub fn room(self, taken: usize) -> usize {
-        const LEAST: usize = 16;
-        (self.width).map_or(usize::MAX, |width| width.saturating_sub(taken).max(LEAST))
+    pub fn remaining(self, taken: usize) -> usize {
+        const MIN_WIDTH: usize = 16;
+        (self.width).map_or(usize::MAX, |width| {
+            width.saturating_sub(taken).max(MIN_WIDTH)
+        })
     }
 
     /// Like [`Self::remaining`], but finite even without a width limit, for text that should wrap.
-    pub fn room_to_fill(self, taken: usize) -> usize {
-        let width = Some(self.width.unwrap_or(USUAL_COLUMNS));
-        Self { width, ..self }.room(taken)
+    pub fn wrap_width(self, taken: usize) -> usize {
+        let width = Some(self.width.unwrap_or(DEFAULT_COLUMNS));
+        Self { width, ..self }.remaining(taken)
     }
 
     /// Word-wraps a sentence, indenting its continuation lines.
@@ -60,7 +62,7 @@ impl Style {
         let text = sentence.trim_start();
         let indent = " ".repeat(sentence.len() - text.len());
         let words = text.split(' ').map(String::from);
-        let lines = fill(words, " ", self.room(indent.len() + 2));
+        let lines = fill(words, " ", self.remaining(indent.len() + 2));
         format!("{indent}{}", lines.join(&format!("\n{indent}  ")))
     }
 
@@ -98,26 +100,26 @@ impl Style {
             Kind::Kernel => self.paint(33, text),
             Kind::Jit => self.paint(32, text),
             Kind::Python => self.paint(35, text),
-            Kind::Remark => self.dim(text),
+            Kind::Placeholder => self.dim(text),
             Kind::Sleeping | Kind::Preempted | Kind::Disk => self.paint(36, text),
         }
     }
 
     pub fn fit(self, text: String, taken: usize) -> String {
-        shortened(text, self.room(taken))
+        truncated(text, self.remaining(taken))
     }
 }
 
 /// Joins `items` with `separator` into lines of up to `width` characters. A separator that is not
 /// just whitespace also starts each continuation line.
-pub fn fill(items: impl IntoIterator<Item = String>, joint: &str, room: usize) -> Vec<String> {
+pub fn fill(items: impl IntoIterator<Item = String>, separator: &str, width: usize) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
     for item in items {
         match lines.last_mut() {
-            Some(line) if line.width() + joint.width() + item.width() <= room => {
-                line.extend([joint, &item]);
+            Some(line) if line.width() + separator.width() + item.width() <= width => {
+                line.extend([separator, &item]);
             }
-            Some(_) => lines.push(format!("{}{item}", joint.trim_start())),
+            Some(_) => lines.push(format!("{}{item}", separator.trim_start())),
             None => lines.push(item),
         }
     }
@@ -130,9 +132,9 @@ pub fn padded(text: &str, columns: usize) -> Cow<'_, str> {
 }
 
 /// Truncates `text` to `width` characters, ending in `…`.
-pub fn shortened(text: String, room: usize) -> String {
-    match text.width() > room {
-        true => format!("{}…", text.unicode_truncate(room - 1).0),
+pub fn truncated(text: String, width: usize) -> String {
+    match text.width() > width {
+        true => format!("{}…", text.unicode_truncate(width - 1).0),
         false => text,
     }
 }

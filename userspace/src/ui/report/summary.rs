@@ -4,7 +4,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::numbers::grouped;
 use super::numbers::{counted, duration, percent, quantity, size};
-use super::{Style, shortened};
+use super::{Style, truncated};
 use crate::analysis::{By, Calls, FunctionCost, Group, Measure, Selection, busiest};
 use crate::formats::iso_date;
 use crate::profile::{Info, Unit, labels_as_text};
@@ -15,7 +15,7 @@ pub fn headline(selection: &Selection, calls: &Calls) -> String {
     let Measure { name, unit, .. } = &calls.measure;
     let mut line = match &*info.target {
         "" => String::new(),
-        target => format!("{}: ", shortened(target.into(), 60)),
+        target => format!("{}: ", truncated(target.into(), 60)),
     };
     line += &quantity(calls.weight(), *unit);
     if &**name != "samples" {
@@ -60,14 +60,16 @@ pub fn recorded(info: &Info) -> Option<String> {
 
 /// Lists the busiest processes or threads, unless a single one dominates.
 pub fn busiest_line(selection: &Selection, whole: u64) -> Option<String> {
-    const DOMINANT: u64 = 90;
-    const MOST: usize = 3;
+    const DOMINANT_PERCENT: u64 = 90;
+    const MAX_LISTED: usize = 3;
     if selection.profile.threads.len() < 2 {
         return None;
     }
     let line = |(by, noun, plural): (By, &str, &str)| {
         let groups = busiest(selection, by);
-        if u128::from(groups.first()?.weight) * 100 >= u128::from(whole) * u128::from(DOMINANT) {
+        if u128::from(groups.first()?.weight) * 100
+            >= u128::from(whole) * u128::from(DOMINANT_PERCENT)
+        {
             return None;
         }
         let share = |group: &Group| {
@@ -77,8 +79,12 @@ pub fn busiest_line(selection: &Selection, whole: u64) -> Option<String> {
             };
             format!("{name} {}", percent(group.weight, whole))
         };
-        let shares: Vec<_> = groups.iter().take(MOST).map(share).collect();
-        let more = if groups.len() > MOST { ", …" } else { "" };
+        let shares: Vec<_> = groups.iter().take(MAX_LISTED).map(share).collect();
+        let more = if groups.len() > MAX_LISTED {
+            ", …"
+        } else {
+            ""
+        };
         let count = grouped(groups.len() as u64);
         Some(format!(
             "{count} {plural}, for --by {noun}: {}{more}",
@@ -118,10 +124,10 @@ pub fn function_heading(calls: &Calls, function: &FunctionCost, style: Style) ->
         "" => String::new(),
         file => format!(" in {file}"),
     };
-    let figures = format!(
+    let stats = format!(
         "{file}: self {}, total {}",
         percent(function.own, calls.weight()),
         percent(function.total, calls.weight()),
     );
-    style.bold(symbol.label(style.room(figures.width()))) + &figures
+    style.bold(symbol.label(style.remaining(stats.width()))) + &stats
 }

@@ -5,20 +5,20 @@ use std::io::{self, Write};
 use unicode_width::UnicodeWidthStr;
 
 use super::numbers::{amount, percent, size, unit_name};
-use super::{Style, shortened};
+use super::{Style, truncated};
 use crate::analysis::{Calls, FunctionCost, Kind, Symbol};
 use crate::profile::KERNEL;
 
 /// Without a width limit, a longer name shifts the File column on its own row only.
-const WIDEST_NAME: usize = 60;
+const MAX_NAME_WIDTH: usize = 60;
 /// The File column shrinks to give names this width, and is dropped below [`MIN_FILE_WIDTH`].
-const ROOM_FOR_NAMES: usize = 32;
-const ROOM_FOR_FILES: usize = 9;
+const MIN_NAME_WIDTH: usize = 32;
+const MIN_FILE_WIDTH: usize = 9;
 
 /// The widths of a table's right-aligned numeric columns.
-pub struct Figures(Vec<usize>);
+pub struct NumberColumns(Vec<usize>);
 
-impl Figures {
+impl NumberColumns {
     pub fn new<'a>(headings: &[&str], rows: impl Iterator<Item = &'a Vec<String>>) -> Self {
         let mut widths: Vec<usize> = headings.iter().map(|it| it.width().max(6)).collect();
         for cells in rows {
@@ -53,28 +53,28 @@ impl Table<'_> {
         if self.rows.is_empty() {
             return Ok(());
         }
-        let figures = Figures::new(&self.headings, self.rows.iter().map(|(cells, _)| cells));
-        let (names, files) = self.widths(style.room(figures.width()));
-        let room = style.room(figures.width() + if files > 0 { files + 2 } else { 0 });
+        let columns = NumberColumns::new(&self.headings, self.rows.iter().map(|(cells, _)| cells));
+        let (names, files) = self.widths(style.remaining(columns.width()));
+        let available = style.remaining(columns.width() + if files > 0 { files + 2 } else { 0 });
         let heading = format!(
             "{}{:names$}  {}",
-            figures.line(&self.headings),
+            columns.line(&self.headings),
             self.subject,
             if files > 0 { "File" } else { "" }
         );
         writeln!(out, "{}", style.bold(heading.trim_end()))?;
         for (cells, symbol) in &self.rows {
-            let name = symbol.label(room);
+            let name = symbol.label(available);
             write!(
                 out,
                 "{}{}",
-                figures.line(cells),
+                columns.line(cells),
                 style.symbol(symbol, &name)
             )?;
             let file = file_of(symbol);
             if files > 0 && !file.is_empty() {
                 let gap = names.saturating_sub(name.width());
-                write!(out, "{:gap$}  {}", "", style.dim(shortened(file, files)))?;
+                write!(out, "{:gap$}  {}", "", style.dim(truncated(file, files)))?;
             }
             writeln!(out)?;
         }
@@ -82,9 +82,9 @@ impl Table<'_> {
     }
 
     /// Splits `available` columns into the widths of the name and the file.
-    fn widths(&self, room: usize) -> (usize, usize) {
+    fn widths(&self, available: usize) -> (usize, usize) {
         let symbols = || self.rows.iter().map(|&(_, symbol)| symbol);
-        let names = symbols().map(|symbol| symbol.label(room).width());
+        let names = symbols().map(|symbol| symbol.label(available).width());
         let names = names.fold(self.subject.width(), usize::max);
         let wanted = symbols().map(|it| file_of(it).width()).max().unwrap_or(0);
         let wanted = if wanted > 0 {
@@ -92,13 +92,13 @@ impl Table<'_> {
         } else {
             0
         };
-        let files = wanted.min(room.saturating_sub(names.min(ROOM_FOR_NAMES) + 2));
-        if files < wanted.min(ROOM_FOR_FILES) {
+        let files = wanted.min(available.saturating_sub(names.min(MIN_NAME_WIDTH) + 2));
+        if files < wanted.min(MIN_FILE_WIDTH) {
             return (0, 0);
         }
-        let widest = match room {
-            usize::MAX => WIDEST_NAME,
-            _ => room - files - 2,
+        let widest = match available {
+            usize::MAX => MAX_NAME_WIDTH,
+            _ => available - files - 2,
         };
         (names.min(widest), files)
     }
@@ -160,7 +160,7 @@ pub fn files(calls: &Calls) -> Vec<FunctionCost> {
 
 pub fn write_files(
     calls: &Calls,
-    most: usize,
+    limit: usize,
     style: Style,
     out: &mut dyn Write,
 ) -> io::Result<()> {
@@ -178,7 +178,7 @@ pub fn write_files(
     let table = Table {
         headings,
         subject: "File read",
-        rows: files(calls).iter().take(most).map(row).collect(),
+        rows: files(calls).iter().take(limit).map(row).collect(),
     };
     table.write(style, out)
 }

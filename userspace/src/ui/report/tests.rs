@@ -30,22 +30,22 @@ fn profile(events: &[(&str, Unit)], samples: &[(u8, &str, u64, u64)]) -> Profile
                         ..File::new(FileKind::Program, "libz.so")
                     },
                 ),
-                None if frame.starts_with('[') => (frame, File::new(FileKind::Label, frame)),
+                None if frame.starts_with('[') => (frame, File::new(FileKind::Pseudo, frame)),
                 None if frame.starts_with('/') => (frame, File::new(FileKind::Data, frame)),
                 None => (frame, File::new(FileKind::Program, "app")),
             };
             let function = Function {
                 name: Name::new(name),
-                named: file.symbol_status != SymbolStatus::Stripped,
+                has_symbol: file.symbol_status != SymbolStatus::Stripped,
                 file: builder.file(file),
             };
-            let location = builder.named_location(function, false);
+            let location = builder.symbolic_location(function, false);
             builder.stack(parent, location)
         });
         let end = if frames.starts_with("main") {
-            StackEnd::Whole
+            StackEnd::Complete
         } else {
-            StackEnd::PastWindow
+            StackEnd::PastCopy
         };
         builder.profile.samples.push(Sample {
             event,
@@ -106,7 +106,7 @@ fn cpu_with_off_cpu_is_wall_clock_time() {
 }
 
 #[test]
-fn the_biggest_gaps_are_explained() {
+fn the_largest_defects_are_explained() {
     let samples = [
         (0, "main;?:libz.so+0x10", 61, 0),
         (0, "[truncated];deep", 9, 0),
@@ -134,7 +134,7 @@ fn coverage(change: impl FnOnce(&mut Info)) -> (Option<f64>, Vec<String>) {
 }
 
 #[test]
-fn missing_cpu_time_is_told_with_its_amount_and_its_one_cause() {
+fn unsampled_cpu_time_is_reported_with_its_cause() {
     type Change = fn(&mut Info);
     let cases: [(Change, &str); 5] = [
         (
@@ -167,8 +167,9 @@ fn missing_cpu_time_is_told_with_its_amount_and_its_one_cause() {
 }
 
 #[test]
-fn good_coverage_is_only_in_the_json_and_there_is_none_without_an_account() {
-    let quality = ["Quality: 100.0% complete stacks, 100.0% named leaves, 0 samples lost.".to_owned()];
+fn good_coverage_is_json_only_and_needs_accounting() {
+    let quality =
+        ["Quality: 100.0% complete stacks, 100.0% named leaves, 0 samples lost.".to_owned()];
     let good = coverage(|info| info.usage.sampled_ns = 950 * MS);
     assert_eq!(good, (Some(0.95), quality.to_vec()));
     let unknown = coverage(|info| info.usage = Default::default());
@@ -176,7 +177,7 @@ fn good_coverage_is_only_in_the_json_and_there_is_none_without_an_account() {
 }
 
 #[test]
-fn earlier_children_are_pointed_out_from_a_tenth_of_the_targets_time() {
+fn existing_children_are_reported_from_a_tenth_of_cpu_time() {
     let lines = |children_ms| {
         let change = |info: &mut Info| {
             info.usage.sampled_ns = 1000 * MS;

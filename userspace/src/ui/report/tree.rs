@@ -7,7 +7,7 @@ use super::{Style, call_path};
 use crate::analysis::{Calls, NodeId, ROOT, SymbolId, Tree};
 
 /// The maximum number of lines without `--min-percent`.
-const SCREENFUL: usize = 56;
+const MAX_LINES: usize = 56;
 
 /// Pruning levels, mildest first: the minimum percentage, and whether to collapse call chains.
 const PRUNINGS: [(f64, bool); 11] = [
@@ -25,7 +25,7 @@ const PRUNINGS: [(f64, bool); 11] = [
 ];
 
 /// Indentation stops at this depth, or earlier to leave [`NAME_COLUMNS`] for the name.
-const DEEPEST_INDENT: usize = 100;
+const MAX_INDENT: usize = 100;
 const NAME_COLUMNS: usize = 26;
 const CHAIN_LINES: usize = 3;
 
@@ -80,7 +80,7 @@ pub fn write_ancestors(
 }
 
 impl Printer<'_> {
-    fn figures(&self, total: &str, own: &str) -> String {
+    fn numbers(&self, total: &str, own: &str) -> String {
         if self.is_inverted {
             format!(" {total:>6}  ")
         } else {
@@ -88,13 +88,13 @@ impl Printer<'_> {
         }
     }
 
-    fn deepest_indent(&self) -> usize {
-        let room = self.style.room(self.figures("", "").len());
-        (room.saturating_sub(NAME_COLUMNS) / 2).clamp(1, DEEPEST_INDENT)
+    fn max_indent(&self) -> usize {
+        let width = self.style.remaining(self.numbers("", "").len());
+        (width.saturating_sub(NAME_COLUMNS) / 2).clamp(1, MAX_INDENT)
     }
 
-    fn taken(&self, depth: usize) -> usize {
-        self.figures("", "").len() + 2 * depth.min(self.deepest_indent())
+    fn name_offset(&self, depth: usize) -> usize {
+        self.numbers("", "").len() + 2 * depth.min(self.max_indent())
     }
 
     /// Returns the rows and the minimum weight of the mildest pruning that fits.
@@ -102,11 +102,11 @@ impl Printer<'_> {
         let mut pruned = (Vec::new(), 0);
         for (share, collapses) in PRUNINGS {
             let floor = (self.tree[ROOT].total as f64 * share / 100.0).ceil() as u64;
-            let rows = self.prune(floor, collapses, SCREENFUL + 1);
+            let rows = self.prune(floor, collapses, MAX_LINES + 1);
             let lines: usize = rows.iter().map(|row| row.chain.len().max(1)).sum();
-            let is_too_deep = rows.iter().any(|row| row.depth > self.deepest_indent());
+            let is_too_deep = rows.iter().any(|row| row.depth > self.max_indent());
             pruned = (rows, floor);
-            if lines <= SCREENFUL && (collapses || !is_too_deep) {
+            if lines <= MAX_LINES && (collapses || !is_too_deep) {
                 break;
             }
         }
@@ -117,7 +117,7 @@ impl Printer<'_> {
         let Self {
             calls, tree, style, ..
         } = *self;
-        let (rows, least) = match floor {
+        let (rows, min_weight) = match floor {
             Some(floor) => (self.prune(floor, false, usize::MAX), floor),
             None => self.fitting_rows(),
         };
@@ -127,19 +127,21 @@ impl Printer<'_> {
         } else {
             "Call tree"
         };
-        let mut heading = style.bold(self.figures("Total", "Self") + subject);
-        let is_left_out = |id: NodeId| (1..least).contains(&tree[id].total);
+        let mut heading = style.bold(self.numbers("Total", "Self") + subject);
+        let is_pruned = |id: NodeId| (1..min_weight).contains(&tree[id].total);
         let is_collapsed = rows.iter().any(|row| !row.chain.is_empty());
-        if floor.is_none() && (is_collapsed || tree.ids().any(is_left_out)) {
-            let least = percent(least, whole);
-            heading += &style.dim(format!(" (down to {least}; --min-percent 0 shows all)"));
+        if floor.is_none() && (is_collapsed || tree.ids().any(is_pruned)) {
+            let min_weight = percent(min_weight, whole);
+            heading += &style.dim(format!(
+                " (down to {min_weight}; --min-percent 0 shows all)"
+            ));
         }
         writeln!(out, "{heading}")?;
         // For each depth down to the current row, whether more siblings follow.
         let mut open: Vec<bool> = Vec::new();
         for row in rows {
             open.truncate(row.depth);
-            let levels = open.iter().skip(1).take(self.deepest_indent() - 1);
+            let levels = open.iter().skip(1).take(self.max_indent() - 1);
             let guide: String = levels.map(|&more| if more { "│ " } else { "  " }).collect();
             let branch = match row.depth {
                 0 => "",
@@ -152,30 +154,30 @@ impl Printer<'_> {
             let (own, name) = match row.chain.first() {
                 Some(first) => (0, first.clone()),
                 None => {
-                    let room = style.room(self.taken(row.depth));
-                    let name = call_path::marked(symbol, node.call.inlined(), room);
+                    let width = style.remaining(self.name_offset(row.depth));
+                    let name = call_path::with_suffix(symbol, node.call.inlined(), width);
                     (node.own, style.symbol(symbol, name))
                 }
             };
-            let figures = self.figures(&percent(node.total, whole), &percent_or_blank(own, whole));
+            let numbers = self.numbers(&percent(node.total, whole), &percent_or_blank(own, whole));
             writeln!(
                 out,
-                "{figures}{}{name}",
+                "{numbers}{}{name}",
                 style.dim(format!("{guide}{branch}"))
             )?;
             for line in row.chain.iter().skip(1) {
-                writeln!(out, "{}{}  {line}", self.figures("", ""), style.dim(&guide))?;
+                writeln!(out, "{}{}  {line}", self.numbers("", ""), style.dim(&guide))?;
             }
         }
         writeln!(out)
     }
 
     /// Returns up to `max_rows` rows of the tree pruned at `floor`.
-    fn prune(&self, floor: u64, collapses: bool, most: usize) -> Vec<Row> {
+    fn prune(&self, floor: u64, collapses: bool, max_rows: usize) -> Vec<Row> {
         let Self { calls, tree, .. } = *self;
         let children = |node| tree.heaviest_children(node, floor, &calls.symbols);
         // Returns the node's only callee, if the node has negligible self weight.
-        let passes_to = |node: NodeId| match children(node)[..] {
+        let only_callee = |node: NodeId| match children(node)[..] {
             [only] if tree[node].own < floor => Some(only),
             _ => None,
         };
@@ -195,14 +197,14 @@ impl Printer<'_> {
         };
         let mut pending: Vec<Row> = rows_for(tops, 0).collect();
         let mut rows = Vec::new();
-        while let Some(row) = pending.pop().filter(|_| rows.len() < most) {
+        while let Some(row) = pending.pop().filter(|_| rows.len() < max_rows) {
             let mut node = row.node;
             let mut depth = row.depth + 1;
             rows.push(row);
             if collapses {
                 // The chain's last node keeps its own row, since it has self weight or branches.
                 let chain: Vec<_> =
-                    std::iter::successors(passes_to(node), |&n| passes_to(n)).collect();
+                    std::iter::successors(only_callee(node), |&n| only_callee(n)).collect();
                 if let [first, .., last_collapsed, _] = chain[..] {
                     rows.push(Row {
                         node: first,
@@ -222,7 +224,7 @@ impl Printer<'_> {
     fn chain_lines(&self, chain: &[NodeId], depth: usize) -> Vec<String> {
         let symbol = |&node: &NodeId| self.calls.symbol(self.tree[node].call.symbol());
         let path: Vec<_> = chain.iter().map(symbol).collect();
-        let room = self.style.room_to_fill(self.taken(depth));
-        call_path::lines(&path, self.is_inverted, room, CHAIN_LINES)
+        let width = self.style.wrap_width(self.name_offset(depth));
+        call_path::lines(&path, self.is_inverted, width, CHAIN_LINES)
     }
 }

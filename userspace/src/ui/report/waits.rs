@@ -6,15 +6,15 @@ use anyhow::{Result, ensure};
 use unicode_width::UnicodeWidthStr;
 
 use super::numbers::{counted, duration, grouped, percent};
-use super::table::Figures;
+use super::table::NumberColumns;
 use super::{Report, call_path};
-use crate::analysis::{Kind, Selection, Symbol, WaitPlace, wait_places};
+use crate::analysis::{Kind, Selection, Symbol, WaitSite, wait_sites};
 use crate::profile::{FunctionId, ThreadId, Unit};
 
 /// The number of sites listed by total time. Sites with a stall are listed in addition.
-const MOST: usize = 8;
-const MOST_STALLS: usize = 4;
-const MOST_WAKERS: usize = 3;
+const MAX_SITES: usize = 8;
+const MAX_STALLS: usize = 4;
+const MAX_WAKERS: usize = 3;
 /// The width of the label column (`Stack`, `Longest`) in a site's details.
 const LABEL_COLUMNS: usize = 12;
 
@@ -33,86 +33,86 @@ pub fn check(selection: &Selection) -> Result<()> {
 }
 
 /// Returns the wait sites to show, and their number before limits are applied.
-pub fn chosen(report: &Report, usual: usize) -> (Vec<WaitPlace>, usize) {
-    let mut places = wait_places(report.selection);
+pub fn chosen(report: &Report, default: usize) -> (Vec<WaitSite>, usize) {
+    let mut sites = wait_sites(report.selection);
     if report.is_narrowed {
         let is_wanted = |id: &FunctionId| report.functions.iter().any(|it| it.symbol == id.0);
-        places.retain(|place| place.functions.iter().any(is_wanted));
+        sites.retain(|site| site.functions.iter().any(is_wanted));
     }
-    let count = places.len();
+    let count = sites.len();
     if report.floor.is_some() || report.options.limit.is_some() {
-        places.retain(|place| place.total >= report.floor.unwrap_or(0));
-        places.truncate(report.options.limit.unwrap_or(usize::MAX));
-        return (places, count);
+        sites.retain(|site| site.total >= report.floor.unwrap_or(0));
+        sites.truncate(report.options.limit.unwrap_or(usize::MAX));
+        return (sites, count);
     }
     // Idle threads have the largest totals and must not push a stall off the list.
-    let mut rest = places.split_off(usual.min(count));
-    rest.retain(WaitPlace::has_outlier);
-    rest.sort_by_key(|place| std::cmp::Reverse(place.longest.length));
-    places.extend(rest.into_iter().take(MOST_STALLS));
-    (places, count)
+    let mut rest = sites.split_off(default.min(count));
+    rest.retain(WaitSite::has_outlier);
+    rest.sort_by_key(|site| std::cmp::Reverse(site.longest.length));
+    sites.extend(rest.into_iter().take(MAX_STALLS));
+    (sites, count)
 }
 
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     let style = report.options.style;
-    let (places, count) = chosen(report, MOST);
-    if places.is_empty() {
+    let (sites, count) = chosen(report, MAX_SITES);
+    if sites.is_empty() {
         return writeln!(out, "No waits pass the filters.\n");
     }
     let headings = ["Total", "Waits", "Median", "Longest  "];
-    let cells = |place: &WaitPlace| {
-        let mark = if place.has_outlier() { " !" } else { "  " };
-        let longest = duration(place.longest.length) + mark;
+    let cells = |site: &WaitSite| {
+        let mark = if site.has_outlier() { " !" } else { "  " };
+        let longest = duration(site.longest.length) + mark;
         vec![
-            duration(place.total),
-            grouped(place.count),
-            duration(place.median),
+            duration(site.total),
+            grouped(site.count),
+            duration(site.median),
             longest,
         ]
     };
-    let rows: Vec<_> = places.iter().map(cells).collect();
-    let figures = Figures::new(&headings, rows.iter());
+    let rows: Vec<_> = sites.iter().map(cells).collect();
+    let columns = NumberColumns::new(&headings, rows.iter());
     writeln!(
         out,
         "{}",
-        style.bold(format!("  #{}Place", figures.line(&headings)))
+        style.bold(format!("  #{}Place", columns.line(&headings)))
     )?;
-    for (number, (place, cells)) in (1..).zip(places.iter().zip(&rows)) {
-        let title = title(report, place, style.room(figures.width() + 3));
-        let line = format!("{number:>3}{}{title}", figures.line(cells));
+    for (number, (site, cells)) in (1..).zip(sites.iter().zip(&rows)) {
+        let title = title(report, site, style.remaining(columns.width() + 3));
+        let line = format!("{number:>3}{}{title}", columns.line(cells));
         writeln!(
             out,
             "{}",
-            if place.has_outlier() {
+            if site.has_outlier() {
                 style.hot(line)
             } else {
                 line
             }
         )?;
     }
-    if places.len() < count {
-        let more = counted((count - places.len()) as u64, "more wait site");
+    if sites.len() < count {
+        let more = counted((count - sites.len()) as u64, "more wait site");
         writeln!(out, "     and {more}; --min-percent 0 shows all")?;
     }
-    if places.iter().any(WaitPlace::has_outlier) {
+    if sites.iter().any(WaitSite::has_outlier) {
         writeln!(
             out,
             "     ! marks a stall: a wait far longer than the median of its wait site."
         )?;
     }
     // If wakers could not be recorded at all, the recording's notes explain why.
-    if places
+    if sites
         .iter()
         .any(|it| !it.preempted && it.longest.wake.is_none())
     {
-        let remark = "Where no waker is shown, none was recorded: it may have been a timer or a \
+        let note = "Where no waker is shown, none was recorded: it may have been a timer or a \
             thread outside the target.";
-        writeln!(out, "{}", style.wrap(&format!("     {remark}")))?;
+        writeln!(out, "{}", style.wrap(&format!("     {note}")))?;
     }
     writeln!(out)?;
     (1..)
-        .zip(&places)
-        .try_for_each(|(number, place)| write_place(report, number, place, out))
+        .zip(&sites)
+        .try_for_each(|(number, site)| write_site(report, number, site, out))
 }
 
 /// Returns the symbols of a stack, without the `[sleeping]` leaf.
@@ -122,21 +122,21 @@ fn path<'a>(report: &Report<'a>, functions: &[FunctionId]) -> Vec<&'a Symbol> {
 }
 
 /// Names a site after its innermost application function, with the caller if it fits.
-fn title(report: &Report, place: &WaitPlace, room: usize) -> String {
-    if place.preempted {
+fn title(report: &Report, site: &WaitSite, width: usize) -> String {
+    if site.preempted {
         return "[preempted]".into();
     }
-    let path = path(report, &place.functions);
-    let own = path.iter().rposition(|symbol| symbol.is_program_code());
+    let path = path(report, &site.functions);
+    let program = path.iter().rposition(|symbol| symbol.is_program_code());
     let user = path.iter().rposition(|symbol| symbol.kind.is_user_code());
-    let Some(innermost) = own.or(user) else {
-        return call_path::lines(&path, false, room.min(60), 1).concat();
+    let Some(innermost) = program.or(user) else {
+        return call_path::lines(&path, false, width.min(60), 1).concat();
     };
-    let name = path[innermost].label(room);
+    let name = path[innermost].label(width);
     let caller = innermost.checked_sub(1).map(|it| path[it]);
     let caller = caller.filter(|it| it.is_program_code());
-    let both = caller.map(|caller| format!("{} → {name}", caller.label(room)));
-    both.filter(|it| it.width() <= room).unwrap_or(name)
+    let both = caller.map(|caller| format!("{} → {name}", caller.label(width)));
+    both.filter(|it| it.width() <= width).unwrap_or(name)
 }
 
 fn thread_name(report: &Report, thread: Option<ThreadId>) -> String {
@@ -146,41 +146,42 @@ fn thread_name(report: &Report, thread: Option<ThreadId>) -> String {
     })
 }
 
-fn write_place(
+fn write_site(
     report: &Report,
     number: usize,
-    place: &WaitPlace,
+    site: &WaitSite,
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let style = report.options.style;
-    let write_path = |out: &mut dyn Write, label: &str, functions: &[FunctionId], most: usize| {
-        let room = style.room_to_fill(LABEL_COLUMNS);
-        let lines = call_path::lines(&path(report, functions), false, room, most);
-        let labels = std::iter::once(label).chain(std::iter::repeat(""));
-        (labels.zip(lines)).try_for_each(|(label, line)| writeln!(out, "  {label:10}{line}"))
-    };
+    let write_path =
+        |out: &mut dyn Write, label: &str, functions: &[FunctionId], max_lines: usize| {
+            let width = style.wrap_width(LABEL_COLUMNS);
+            let lines = call_path::lines(&path(report, functions), false, width, max_lines);
+            let labels = std::iter::once(label).chain(std::iter::repeat(""));
+            (labels.zip(lines)).try_for_each(|(label, line)| writeln!(out, "  {label:10}{line}"))
+        };
     let heading = format!(
         ": {} {} in {}",
-        duration(place.total),
-        if place.preempted {
+        duration(site.total),
+        if site.preempted {
             "waiting for a CPU"
         } else {
             "asleep"
         },
-        counted(place.count, "wait")
+        counted(site.count, "wait")
     );
-    let title = title(report, place, style.room(heading.len() + 4));
+    let title = title(report, site, style.remaining(heading.len() + 4));
     writeln!(out, "{}{heading}", style.bold(format!("{number}. {title}")))?;
-    write_path(out, "Stack", &place.functions, 3)?;
-    let longest = &place.longest;
+    write_path(out, "Stack", &site.functions, 3)?;
+    let longest = &site.longest;
     let mut line = format!(
         "{} at {:.3} s in {}",
         duration(longest.length),
         longest.start as f64 / 1e6,
         thread_name(report, Some(longest.thread))
     );
-    if place.has_outlier() {
-        let ratio = grouped(longest.length / place.median.max(1));
+    if site.has_outlier() {
+        let ratio = grouped(longest.length / site.median.max(1));
         line = style.hot(format!("{line}, {ratio} × the median"));
     }
     writeln!(out, "  {:10}{line}", "Longest")?;
@@ -194,10 +195,10 @@ fn write_place(
         write_path(out, "", &report.selection.functions(wake.stack), 3)?;
     }
     // If a single waker woke every wait, it has already been printed.
-    if matches!(&place.wakers[..], [only] if only.count == place.count) {
+    if matches!(&site.wakers[..], [only] if only.count == site.count) {
         return writeln!(out);
     }
-    for (rank, waker) in place.wakers.iter().take(MOST_WAKERS).enumerate() {
+    for (rank, waker) in site.wakers.iter().take(MAX_WAKERS).enumerate() {
         let others = match waker.other_threads {
             0 => String::new(),
             count => format!(" and {count} more"),
@@ -206,7 +207,7 @@ fn write_place(
             out,
             "  {:10}{} of the time, {}: {}{others}",
             if rank == 0 { "Wakers" } else { "" },
-            percent(waker.total, place.total),
+            percent(waker.total, site.total),
             counted(waker.count, "wait"),
             thread_name(report, waker.thread)
         )?;
@@ -214,8 +215,8 @@ fn write_place(
         if path.iter().any(|symbol| symbol.kind != Kind::Kernel) {
             path.retain(|symbol| symbol.kind != Kind::Kernel);
         }
-        let room = style.room_to_fill(LABEL_COLUMNS + 2);
-        for line in call_path::lines(&path, false, room, 1) {
+        let width = style.wrap_width(LABEL_COLUMNS + 2);
+        for line in call_path::lines(&path, false, width, 1) {
             writeln!(out, "{:LABEL_COLUMNS$}  {}", "", style.dim(line))?;
         }
     }

@@ -1,6 +1,6 @@
 //! Implements `top`: the hottest functions of a running recording, interactively or as plain text.
 
-mod board;
+mod ranking;
 mod screen;
 mod text;
 
@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use board::{Board, Detail};
+use ranking::{Detail, Ranking};
 use screen::{Request, State};
 use text::Status;
 
@@ -24,17 +24,17 @@ use crate::ui::report::padded;
 use crate::ui::view::Screen;
 
 /// The retention time of samples. At this age their weight has decayed to 3%.
-pub const WINDOW: Duration = board::HALF_LIFE.saturating_mul(5);
+pub const WINDOW: Duration = ranking::HALF_LIFE.saturating_mul(5);
 /// The lag above which a warning is shown.
-const LATE: Duration = Duration::from_secs(2);
+const MAX_LAG: Duration = Duration::from_secs(2);
 /// The time that a refresh waits for symbolization. Slower files are symbolized in a later refresh.
-const NAMING_TIME: Duration = Duration::from_millis(700);
+const SYMBOLIZE_TIMEOUT: Duration = Duration::from_millis(700);
 
 pub struct Options {
     pub refresh: Duration,
     pub space: Option<Space>,
     /// The minimum decayed sample count for listing a function.
-    pub least: u32,
+    pub min_samples: u32,
 }
 
 pub struct Top {
@@ -51,7 +51,7 @@ impl Top {
     pub fn new(collector: Collector, target: Target, options: Options) -> Self {
         let status = Status {
             target: Name::new(target.to_string()).into(),
-            backend: collector.facts().backend.to_string(),
+            backend: collector.source_info().backend.to_string(),
             ..Status::default()
         };
         Self {
@@ -66,7 +66,7 @@ impl Top {
     fn refresh(&mut self) -> Result<Profile> {
         let profile = self
             .collector
-            .quick_snapshot(NAMING_TIME)
+            .quick_snapshot(SYMBOLIZE_TIMEOUT)
             .context("nothing is being recorded")?;
         let progress = self.collector.progress();
         let (samples, length) = self.counted;
@@ -82,14 +82,14 @@ impl Top {
                 "Not keeping up: {} just lost. Lower -F.",
                 counted(newly_lost, "sample")
             ))
-        } else if progress.lag > LATE {
+        } else if progress.lag > MAX_LAG {
             Some(format!(
                 "Not keeping up: {} s behind. Lower -F.",
                 progress.lag.as_secs()
             ))
         } else {
             self.target
-                .has_ended()
+                .has_exited()
                 .then(|| "The target has ended.".into())
         };
         Ok(profile)
@@ -97,24 +97,28 @@ impl Top {
 
     /// Prints `rows` functions at each refresh, `count` times or until the target exits.
     pub fn print(mut self, count: Option<u64>, rows: usize, out: &mut impl Write) -> Result<()> {
-        for note in &self.collector.facts().notes {
-            stderr::say(note);
+        for note in &self.collector.source_info().notes {
+            stderr::print(note);
         }
         let mut due = Instant::now();
         for _ in 0..count.unwrap_or(u64::MAX) {
             due = Instant::now().max(due + self.options.refresh);
             std::thread::sleep(due.saturating_duration_since(Instant::now()));
-            let has_ended = self.target.has_ended();
-            let board = Board::new(self.refresh()?, only(self.options.space))?;
-            writeln!(out, "{}", text::header(&self.status, &board))?;
+            let has_ended = self.target.has_exited();
+            let ranking = Ranking::new(self.refresh()?, space_filter(self.options.space))?;
+            writeln!(out, "{}", text::header(&self.status, &ranking))?;
             if let Some(warning) = &self.status.warning {
                 writeln!(out, "{warning}")?;
             }
-            writeln!(out, "{}", text::heading(&board, 0, text::NAME_COLUMNS))?;
-            for row in board.sorted(0, self.options.least.into()).iter().take(rows) {
+            writeln!(out, "{}", text::heading(&ranking, 0, text::NAME_COLUMNS))?;
+            for row in ranking
+                .sorted(0, self.options.min_samples.into())
+                .iter()
+                .take(rows)
+            {
                 let name = row.symbol.label(text::NAME_COLUMNS);
                 let (name, file) = (padded(&name, text::NAME_COLUMNS), &row.symbol.file);
-                let line = format!("{}{name}  {file}", text::figures(&board, row, 0));
+                let line = format!("{}{name}  {file}", text::numbers(&ranking, row, 0));
                 writeln!(out, "{}", line.trim_end())?;
             }
             writeln!(out)?;
@@ -128,22 +132,27 @@ impl Top {
 
     pub fn show(mut self) -> Result<()> {
         let mut state = State::default();
-        (state.space, state.least) = (self.options.space, self.options.least.into());
+        (state.space, state.min_samples) = (self.options.space, self.options.min_samples.into());
         state.has_colour = Style::of(&io::stdout()).has_colour();
-        state.message = self.collector.facts().notes.first().map(Name::to_string);
+        state.message = self
+            .collector
+            .source_info()
+            .notes
+            .first()
+            .map(Name::to_string);
         let mut screen = Screen::open()?;
         let mut profile = self.refresh()?;
-        let mut board = Board::new(profile.clone(), only(state.space))?;
+        let mut ranking = Ranking::new(profile.clone(), space_filter(state.space))?;
         let mut due = Instant::now() + self.options.refresh.min(Duration::from_millis(500));
         loop {
             let detail = state
                 .opened
                 .as_ref()
-                .map(|symbol| board.detail(symbol, state.sorted));
+                .map(|symbol| ranking.detail(symbol, state.sort_column));
             let detail = detail.unwrap_or(Ok(Detail::default()))?;
-            screen.draw(|frame| state.draw(frame, &self.status, &board, &detail))?;
+            screen.draw(|frame| state.draw(frame, &self.status, &ranking, &detail))?;
             let key = screen.key(due.saturating_duration_since(Instant::now()))?;
-            let request = key.and_then(|key| state.press(key, &board));
+            let request = key.and_then(|key| state.press(key, &ranking));
             let mut is_stale = false;
             match request {
                 Some(Request::Quit) => return Ok(()),
@@ -152,7 +161,7 @@ impl Top {
                     self.collector.reset();
                     (self.counted, is_stale) = (Default::default(), true);
                 }
-                Some(Request::Recount) | None => {}
+                Some(Request::Recompute) | None => {}
             }
             if Instant::now() >= due {
                 due = Instant::now() + self.options.refresh;
@@ -161,14 +170,14 @@ impl Top {
             if is_stale {
                 profile = self.refresh()?;
             }
-            if is_stale || request == Some(Request::Recount) {
-                board = Board::new(profile.clone(), only(state.space))?;
+            if is_stale || request == Some(Request::Recompute) {
+                ranking = Ranking::new(profile.clone(), space_filter(state.space))?;
             }
         }
     }
 }
 
-fn only(space: Option<Space>) -> Filter {
+fn space_filter(space: Option<Space>) -> Filter {
     Filter {
         space,
         ..Filter::default()

@@ -8,7 +8,7 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, List, ListState, Paragraph};
 use unicode_width::UnicodeWidthStr;
 
-use super::board::{Board, Detail, Row};
+use super::ranking::{Detail, Ranking, Row};
 use super::text::{self, Status};
 use crate::analysis::{Kind, Space, Symbol};
 use crate::ui::report::padded;
@@ -26,13 +26,13 @@ pub enum Request {
     Reset,
     Save,
     /// The filter changed, so the ranking must be recomputed.
-    Recount,
+    Recompute,
 }
 
 #[derive(Default)]
 pub struct State {
-    pub sorted: usize,
-    pub least: f64,
+    pub sort_column: usize,
+    pub min_samples: f64,
     pub space: Option<Space>,
     pub is_paused: bool,
     pub has_colour: bool,
@@ -45,29 +45,29 @@ pub struct State {
 }
 
 impl State {
-    fn rows<'a>(&self, board: &'a Board) -> (Vec<&'a Row>, usize) {
+    fn rows<'a>(&self, ranking: &'a Ranking) -> (Vec<&'a Row>, usize) {
         let wanted = self.filter.to_lowercase();
-        let mut rows = board.sorted(self.sorted, self.least);
+        let mut rows = ranking.sorted(self.sort_column, self.min_samples);
         rows.retain(|row| {
             [&row.symbol.name, &row.symbol.file]
                 .iter()
                 .any(|it| it.to_lowercase().contains(&wanted))
         });
-        let place = rows
+        let index = rows
             .iter()
             .position(|row| Some(&row.symbol) == self.selected.as_ref());
-        (rows, place.unwrap_or(0))
+        (rows, index.unwrap_or(0))
     }
 
-    pub fn press(&mut self, key: KeyEvent, board: &Board) -> Option<Request> {
+    pub fn press(&mut self, key: KeyEvent, ranking: &Ranking) -> Option<Request> {
         self.message = None;
-        let (rows, place) = self.rows(board);
-        let at = |place: usize| {
-            rows.get(place)
+        let (rows, index) = self.rows(ranking);
+        let at = |index: usize| {
+            rows.get(index)
                 .or(rows.last())
                 .map(|row| row.symbol.clone())
         };
-        let columns = board.columns.len();
+        let columns = ranking.columns.len();
         match key.code {
             KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => {
                 return Some(Request::Quit);
@@ -79,15 +79,17 @@ impl State {
                 self.opened = None
             }
             KeyCode::Esc => (self.filter, self.is_typing, self.selected) = Default::default(),
-            KeyCode::Enter => self.opened = at(place),
+            KeyCode::Enter => self.opened = at(index),
             KeyCode::Char('/') => (self.is_typing, self.opened) = (true, None),
-            KeyCode::Up => self.selected = at(place.saturating_sub(1)),
-            KeyCode::Down => self.selected = at(place + 1),
-            KeyCode::PageUp => self.selected = at(place.saturating_sub(20)),
-            KeyCode::PageDown => self.selected = at(place + 20),
+            KeyCode::Up => self.selected = at(index.saturating_sub(1)),
+            KeyCode::Down => self.selected = at(index + 1),
+            KeyCode::PageUp => self.selected = at(index.saturating_sub(20)),
+            KeyCode::PageDown => self.selected = at(index + 20),
             KeyCode::Home => self.selected = None,
-            KeyCode::Char('s') | KeyCode::Right => self.sorted = (self.sorted + 1) % columns,
-            KeyCode::Left => self.sorted = (self.sorted + columns - 1) % columns,
+            KeyCode::Char('s') | KeyCode::Right => {
+                self.sort_column = (self.sort_column + 1) % columns
+            }
+            KeyCode::Left => self.sort_column = (self.sort_column + columns - 1) % columns,
             KeyCode::Char('p' | ' ') => self.is_paused = !self.is_paused,
             KeyCode::Char(key @ ('k' | 'u')) => {
                 let space = Some(if key == 'k' {
@@ -96,7 +98,7 @@ impl State {
                     Space::User
                 });
                 self.space = space.filter(|_| self.space != space);
-                return Some(Request::Recount);
+                return Some(Request::Recompute);
             }
             KeyCode::Char('r') => return Some(Request::Reset),
             KeyCode::Char('w') => return Some(Request::Save),
@@ -114,15 +116,15 @@ impl State {
         }
     }
 
-    pub fn draw(&self, frame: &mut Frame, status: &Status, board: &Board, detail: &Detail) {
+    pub fn draw(&self, frame: &mut Frame, status: &Status, ranking: &Ranking, detail: &Detail) {
         let one = Constraint::Length(1);
-        let [header, remark, body, footer] =
+        let [header, flags_area, body, footer] =
             Layout::vertical([one, one, Constraint::Fill(1), one]).areas(frame.area());
         frame.render_widget(
-            Line::from(text::header(status, board)).style(Style::new().bold()),
+            Line::from(text::header(status, ranking)).style(Style::new().bold()),
             header,
         );
-        let remarks = [
+        let flags = [
             self.is_paused.then(|| "[paused] ".into()),
             self.space.map(|space| {
                 format!(
@@ -136,17 +138,17 @@ impl State {
             }),
             (!self.filter.is_empty()).then(|| format!("[filter: {}] ", self.filter)),
         ];
-        let mut line = Line::from_iter(remarks.into_iter().flatten());
+        let mut line = Line::from_iter(flags.into_iter().flatten());
         line.extend(
             status
                 .warning
                 .as_ref()
                 .map(|text| Span::styled(text, self.coloured(Color::Red).bold())),
         );
-        frame.render_widget(line, remark);
+        frame.render_widget(line, flags_area);
         match &self.opened {
             Some(symbol) => draw_detail(frame, body, symbol, detail),
-            None => self.draw_table(frame, body, board),
+            None => self.draw_table(frame, body, ranking),
         }
         let keys = if usize::from(footer.width) < KEYS.len() {
             SHORT_KEYS
@@ -162,22 +164,23 @@ impl State {
         frame.render_widget(Line::from(hint), footer);
     }
 
-    fn draw_table(&self, frame: &mut Frame, area: Rect, board: &Board) {
+    fn draw_table(&self, frame: &mut Frame, area: Rect, ranking: &Ranking) {
         const FILE_COLUMNS: usize = 18;
         let [heading, body] =
             Layout::vertical([Constraint::Length(1), Constraint::Fill(1)]).areas(area);
-        let taken = text::heading(board, self.sorted, 0).width() - "Function".len() - "File".len();
-        let room = usize::from(area.width)
+        let taken =
+            text::heading(ranking, self.sort_column, 0).width() - "Function".len() - "File".len();
+        let name_width = usize::from(area.width)
             .saturating_sub(taken + FILE_COLUMNS)
             .max(16);
-        let title = Line::from(text::heading(board, self.sorted, room));
+        let title = Line::from(text::heading(ranking, self.sort_column, name_width));
         frame.render_widget(title.style(Style::new().bold()), heading);
-        let (rows, place) = self.rows(board);
+        let (rows, index) = self.rows(ranking);
         if rows.is_empty() {
             return frame.render_widget(Line::from("  No samples to show yet."), body);
         }
         let line = |row: &&Row| {
-            let name = row.symbol.label_within(room);
+            let name = row.symbol.clipped_label(name_width);
             let style = match row.symbol.kind {
                 Kind::Kernel => self.coloured(Color::Yellow),
                 Kind::Jit => self.coloured(Color::Green),
@@ -185,33 +188,33 @@ impl State {
                 _ => Style::new(),
             };
             Line::from_iter([
-                Span::raw(text::figures(board, row, self.sorted)),
-                Span::styled(format!("{}  ", padded(&name, room)), style),
+                Span::raw(text::numbers(ranking, row, self.sort_column)),
+                Span::styled(format!("{}  ", padded(&name, name_width)), style),
                 Span::styled(row.symbol.file.to_string(), Style::new().dim()),
             ])
         };
-        let shown = rows.iter().take(place + usize::from(body.height));
+        let shown = rows.iter().take(index + usize::from(body.height));
         let list = List::new(shown.map(line)).highlight_style(Style::new().reversed());
         frame.render_stateful_widget(
             list,
             body,
-            &mut ListState::default().with_selected(Some(place)),
+            &mut ListState::default().with_selected(Some(index)),
         );
     }
 }
 
 fn draw_detail(frame: &mut Frame, area: Rect, symbol: &Symbol, detail: &Detail) {
-    let [title, callers, places] = Layout::vertical([
+    let [title, callers, positions] = Layout::vertical([
         Constraint::Length(1),
         Constraint::Fill(1),
         Constraint::Fill(1),
     ])
     .areas(area);
-    let name = format!("{}  {}", symbol.title(), symbol.file);
+    let name = format!("{}  {}", symbol.full_name(), symbol.file);
     frame.render_widget(Line::from(name).style(Style::new().bold()), title);
     for (area, title, list) in [
         (callers, " Called from ", &detail.callers),
-        (places, " Hot lines or addresses ", &detail.places),
+        (positions, " Hot lines or addresses ", &detail.positions),
     ] {
         let line =
             |(text, share): &(String, f64)| Line::from(format!("{:6.1}%  {text}", 100.0 * share));

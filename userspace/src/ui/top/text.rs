@@ -2,7 +2,7 @@
 
 use unicode_width::UnicodeWidthStr;
 
-use super::board::{Board, Row};
+use super::ranking::{Ranking, Row};
 use crate::ui::report::numbers::grouped;
 
 /// A longer name shifts the File column on its own row only.
@@ -17,27 +17,27 @@ pub struct Status {
     pub warning: Option<String>,
 }
 
-pub fn header(status: &Status, board: &Board) -> String {
+pub fn header(status: &Status, ranking: &Ranking) -> String {
     let Status {
         target, backend, ..
     } = status;
     format!(
         "{} samples/s, {:.1}% kernel, {} lost, {backend} backend, {target}",
         grouped(status.rate),
-        100.0 * board.kernel_share,
+        100.0 * ranking.kernel_share,
         grouped(status.lost),
     )
 }
 
-fn width(board: &Board, column: usize) -> usize {
-    board.columns[column].event.width().max(6) + 2
+fn width(ranking: &Ranking, column: usize) -> usize {
+    ranking.columns[column].event.width().max(6) + 2
 }
 
 /// Formats the headings. With several events, `*` marks the sort column.
-pub fn heading(board: &Board, sorted: usize, name_columns: usize) -> String {
+pub fn heading(ranking: &Ranking, sort_column: usize, name_columns: usize) -> String {
     let mut line = String::new();
-    for (index, column) in board.columns.iter().enumerate() {
-        let mark = if index == sorted && board.columns.len() > 1 {
+    for (index, column) in ranking.columns.iter().enumerate() {
+        let mark = if index == sort_column && ranking.columns.len() > 1 {
             "*"
         } else {
             ""
@@ -45,7 +45,7 @@ pub fn heading(board: &Board, sorted: usize, name_columns: usize) -> String {
         line += &format!(
             "{:>1$}",
             format!("{mark}{}", column.event),
-            width(board, index)
+            width(ranking, index)
         );
     }
     format!(
@@ -54,7 +54,7 @@ pub fn heading(board: &Board, sorted: usize, name_columns: usize) -> String {
     )
 }
 
-pub fn figures(board: &Board, row: &Row, sorted: usize) -> String {
+pub fn numbers(ranking: &Ranking, row: &Row, sort_column: usize) -> String {
     let mut line = String::new();
     for (index, &share) in row.shares.iter().enumerate() {
         let cell = if share > 0.0 {
@@ -62,10 +62,10 @@ pub fn figures(board: &Board, row: &Row, sorted: usize) -> String {
         } else {
             "-".into()
         };
-        line += &format!("{cell:>0$}", width(board, index));
+        line += &format!("{cell:>0$}", width(ranking, index));
     }
     format!(
         "{line} {:>8}  ",
-        grouped(board.count(row, sorted).round() as u64)
+        grouped(ranking.count(row, sort_column).round() as u64)
     )
 }

@@ -10,7 +10,7 @@ use ratatui::layout::Rect;
 
 use super::flame::Flame;
 use super::keys::{self, Command};
-use super::page::{Page, Subject};
+use super::pager::{Pager, Subject};
 use super::panes::{Pane, Panes};
 use super::search::Search;
 use super::strip::{Picker, Strip};
@@ -37,12 +37,12 @@ pub enum Mode {
     /// A question, and the request that `y` confirms.
     Confirming(String, Request),
     /// A pop-up's title and paragraphs. Any key closes it.
-    Reading(&'static str, Vec<String>),
-    Paging(Page),
+    Popup(&'static str, Vec<String>),
+    Pager(Pager),
 }
 
 /// The view state that the Back key restores.
-struct Place {
+struct HistoryEntry {
     event: Option<String>,
     time: Option<Range<u64>>,
     selected: Option<SymbolId>,
@@ -66,10 +66,10 @@ pub struct App {
     /// A status message, shown until the next key press.
     pub message: Option<String>,
     /// The search paths for binaries and debug files.
-    pub debug_files: symbols::Search,
+    pub debug_files: symbols::SearchOptions,
     /// The area in which the panes were last drawn, used to lay out a [`Pager`].
     pub body: Rect,
-    history: Vec<Place>,
+    history: Vec<HistoryEntry>,
 }
 
 impl App {
@@ -87,7 +87,7 @@ impl App {
             in_flame: false,
             mode: Mode::Browsing,
             message: None,
-            debug_files: symbols::Search::default(),
+            debug_files: symbols::SearchOptions::default(),
             body: Rect::default(),
             history: Vec::new(),
         };
@@ -100,9 +100,9 @@ impl App {
     }
 
     /// Returns the symbol under the cursor, with the self and total of that row or box.
-    pub fn pointed(&mut self) -> Option<(SymbolId, u64, u64)> {
+    pub fn under_cursor(&mut self) -> Option<(SymbolId, u64, u64)> {
         if !self.in_flame {
-            return self.panes.pointed(&self.calls);
+            return self.panes.under_cursor(&self.calls);
         }
         let node = &self.calls.tree[self.flame.cursor];
         Some((node.call.symbol(), node.own, node.total))
@@ -115,15 +115,17 @@ impl App {
             return Ok(Some(Request::Quit));
         }
         match (std::mem::replace(&mut self.mode, Mode::Browsing), key.code) {
-            (Mode::Browsing, _) => return command.map_or(Ok(None), |command| self.obey(command)),
+            (Mode::Browsing, _) => {
+                return command.map_or(Ok(None), |command| self.execute(command));
+            }
             (Mode::Confirming(_, request), KeyCode::Char('y' | 'Y')) => return Ok(Some(request)),
-            (Mode::Confirming(..) | Mode::Reading(..), _) => {}
+            (Mode::Confirming(..) | Mode::Popup(..), _) => {}
             (Mode::Searching, KeyCode::Esc) => self.back()?,
             (Mode::Searching, KeyCode::Enter | KeyCode::Down | KeyCode::Tab) => {}
             (Mode::Searching, _) => {
                 let mut text = self.search.text.clone();
                 keys::edit(&mut text, key);
-                self.look_for(&text);
+                self.set_search(&text);
                 self.panes.select(None);
                 self.mode = Mode::Searching;
             }
@@ -141,31 +143,31 @@ impl App {
                 self.mode = Mode::Saving(name);
             }
             (Mode::Picking(picker), _) => self.pick(picker, command)?,
-            (Mode::Paging(page), _) => self.turn(page, command),
+            (Mode::Pager(pager), _) => self.press_in_pager(pager, command),
         }
         Ok(None)
     }
 
-    fn obey(&mut self, command: Command) -> Result<Option<Request>> {
+    fn execute(&mut self, command: Command) -> Result<Option<Request>> {
         match command {
             Command::Move(motion) if self.in_flame => self.flame.step(motion, &self.calls),
             Command::Move(motion) => self.panes.step(motion, &self.calls),
             Command::Enter | Command::Toggle if self.in_flame => {
                 if self.flame.zoom != self.flame.cursor {
-                    self.remember();
+                    self.push_history();
                     self.flame.zoom = self.flame.cursor;
                 }
             }
             Command::Enter if self.panes.focus == Pane::Functions => self.panes.next_pane(),
-            Command::Enter if self.pointed().is_some() => self.go_to_pointed(),
+            Command::Enter if self.under_cursor().is_some() => self.follow_cursor(),
             Command::Enter | Command::Toggle => self.panes.toggle(&self.calls),
             Command::NextPane => self.panes.next_pane(),
             Command::PreviousPane => (0..2).for_each(|_| self.panes.next_pane()),
-            Command::Cancel if self.search.is_active() => self.look_for(""),
+            Command::Cancel if self.search.is_active() => self.set_search(""),
             Command::Back | Command::Cancel => self.back()?,
             Command::Search => {
-                self.remember();
-                self.look_for("");
+                self.push_history();
+                self.set_search("");
                 (self.mode, self.panes.focus) = (Mode::Searching, Pane::Functions);
             }
             Command::Sort => self.panes.next_order(&self.calls, &self.search),
@@ -177,16 +179,16 @@ impl App {
             Command::Instructions | Command::Lines => self.open_function(command),
             Command::Groups => self.open(Subject::Groups(By::Process)),
             Command::Waits => self.open(Subject::Waits),
-            Command::Time if self.strip.has_times() => {
+            Command::Time if self.strip.has_timestamps() => {
                 self.mode = Mode::Picking(self.strip.picker(self.filter.time.as_ref()));
             }
             Command::Time => self.message = Some("This profile has no timestamps.".into()),
-            Command::AllTime => self.change(self.filter.event.clone(), None)?,
+            Command::AllTime => self.change_filter(self.filter.event.clone(), None)?,
             Command::Event => self.next_event()?,
-            Command::Info => self.mode = Mode::Reading("This profile", self.facts()?),
+            Command::Info => self.mode = Mode::Popup("This profile", self.info_lines()?),
             Command::Help => {
                 let lines = keys::HELP.map(|(keys, meaning)| format!("{keys:12} {meaning}"));
-                self.mode = Mode::Reading("Keys", lines.into());
+                self.mode = Mode::Popup("Keys", lines.into());
             }
             Command::Save => self.mode = Mode::Saving(String::new()),
             Command::Record => return Ok(Some(Request::StartOrStop)),
@@ -201,8 +203,10 @@ impl App {
         match command {
             Some(Command::Move(motion)) => self.strip.step(&mut picker, motion),
             Some(Command::Toggle) => picker.toggle_anchor(),
-            Some(Command::Enter) => return self.change(event, Some(self.strip.time(picker))),
-            Some(Command::AllTime) => return self.change(event, None),
+            Some(Command::Enter) => {
+                return self.change_filter(event, Some(self.strip.time(picker)));
+            }
+            Some(Command::AllTime) => return self.change_filter(event, None),
             Some(Command::Time | Command::Back | Command::Quit) => return Ok(()),
             _ => {}
         }
@@ -211,8 +215,8 @@ impl App {
     }
 
     fn open(&mut self, subject: Subject) {
-        let page = self.selection().and_then(|selection| {
-            Page::new(
+        let pager = self.selection().and_then(|selection| {
+            Pager::new(
                 subject,
                 &selection,
                 &self.calls,
@@ -220,14 +224,14 @@ impl App {
                 self.body,
             )
         });
-        match page {
-            Ok(page) => self.mode = Mode::Paging(page),
+        match pager {
+            Ok(pager) => self.mode = Mode::Pager(pager),
             Err(error) => self.message = Some(format!("Nothing to show: {error}.")),
         }
     }
 
     fn open_function(&mut self, command: Command) {
-        let symbol = self.pointed().map(|(symbol, ..)| symbol);
+        let symbol = self.under_cursor().map(|(symbol, ..)| symbol);
         match symbol.filter(|&it| (it as usize) < self.profile.functions.len()) {
             Some(symbol) if command == Command::Lines => self.open(Subject::Lines(symbol)),
             Some(symbol) => self.open(Subject::Instructions(symbol)),
@@ -235,9 +239,9 @@ impl App {
         }
     }
 
-    fn turn(&mut self, mut page: Page, command: Option<Command>) {
-        match (command, page.subject) {
-            (Some(Command::Move(motion)), _) => page.step(motion),
+    fn press_in_pager(&mut self, mut pager: Pager, command: Option<Command>) {
+        match (command, pager.subject) {
+            (Some(Command::Move(motion)), _) => pager.step(motion),
             (Some(Command::Groups | Command::NextPane), Subject::Groups(by)) => {
                 let all = By::value_variants().iter();
                 let next = all.skip_while(|&&other| other != by).nth(1);
@@ -252,21 +256,21 @@ impl App {
             (Some(Command::Back | Command::Quit), _) => return,
             _ => {}
         }
-        self.mode = Mode::Paging(page);
+        self.mode = Mode::Pager(pager);
     }
 
-    fn look_for(&mut self, text: &str) {
+    fn set_search(&mut self, text: &str) {
         self.search = Search::new(text, &self.calls);
-        self.panes.narrow(&self.search);
+        self.panes.apply_search(&self.search);
     }
 
-    fn go_to_pointed(&mut self) {
-        if let Some((symbol, ..)) = self.pointed()
+    fn follow_cursor(&mut self) {
+        if let Some((symbol, ..)) = self.under_cursor()
             && Some(symbol) != self.panes.selected()
         {
-            self.remember();
-            if !self.search.admits(symbol) {
-                self.look_for("");
+            self.push_history();
+            if !self.search.is_listed(symbol) {
+                self.set_search("");
             }
             self.panes.select(Some(symbol));
         }
@@ -275,7 +279,7 @@ impl App {
     /// Switches between the panes and the flame graph, keeping the cursor on the same function.
     fn switch_view(&mut self) {
         if self.in_flame {
-            self.go_to_pointed();
+            self.follow_cursor();
         } else if let Some(symbol) = self.panes.selected() {
             self.flame.point_at(symbol, &self.calls);
         }
@@ -290,12 +294,12 @@ impl App {
         }
         let current = all.iter().position(|other| *other == self.calls.measure);
         let next = &all[current.map_or(0, |index| (index + 1) % all.len())];
-        self.change(Some(next.name.to_string()), self.filter.time.clone())
+        self.change_filter(Some(next.name.to_string()), self.filter.time.clone())
     }
 
-    fn change(&mut self, event: Option<String>, time: Option<Range<u64>>) -> Result<()> {
+    fn change_filter(&mut self, event: Option<String>, time: Option<Range<u64>>) -> Result<()> {
         if (&event, &time) != (&self.filter.event, &self.filter.time) {
-            self.remember();
+            self.push_history();
         }
         self.refilter(event, time)
     }
@@ -316,8 +320,8 @@ impl App {
         Ok(())
     }
 
-    fn remember(&mut self) {
-        self.history.push(Place {
+    fn push_history(&mut self) {
+        self.history.push(HistoryEntry {
             event: self.filter.event.clone(),
             time: self.filter.time.clone(),
             selected: self.panes.selected(),
@@ -329,19 +333,19 @@ impl App {
     }
 
     fn back(&mut self) -> Result<()> {
-        let Some(place) = self.history.pop() else {
+        let Some(entry) = self.history.pop() else {
             self.message = Some("Nothing to go back to; q quits.".into());
             return Ok(());
         };
         // The same filter yields the same tree, so the saved flame graph node ids are valid again.
-        self.refilter(place.event, place.time)?;
-        self.look_for(&place.search);
-        self.panes.select(place.selected);
-        (self.panes.focus, self.flame, self.in_flame) = (place.focus, place.flame, place.in_flame);
+        self.refilter(entry.event, entry.time)?;
+        self.set_search(&entry.search);
+        self.panes.select(entry.selected);
+        (self.panes.focus, self.flame, self.in_flame) = (entry.focus, entry.flame, entry.in_flame);
         Ok(())
     }
 
-    fn facts(&self) -> Result<Vec<String>> {
+    fn info_lines(&self) -> Result<Vec<String>> {
         let (selection, info) = (self.selection()?, &self.profile.info);
         let mut lines = vec![self.headline.clone()];
         let machine = [&*info.host, &info.kernel, &info.machine].join(" ");
@@ -357,7 +361,7 @@ impl App {
 
 fn analyse(profile: &Profile, filter: &Filter) -> Result<(Calls, String)> {
     let selection = Selection::new(profile, filter)?;
-    let calls = Calls::readable(&selection, Grouping::Function);
+    let calls = Calls::for_display(&selection, Grouping::Function);
     let headline = report::headline(&selection, &calls);
     Ok((calls, headline))
 }

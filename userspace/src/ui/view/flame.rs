@@ -122,13 +122,13 @@ impl Flame {
         let mut tiles = self.tiles(paint.calls);
         if !tiles.iter().any(|tile| tile.node == self.cursor) {
             // Zoom to the outermost caller under which the cursor's box is wide enough to draw.
-            let most = tree[self.cursor]
+            let max_total = tree[self.cursor]
                 .total
                 .saturating_mul(u64::from(area.width / 2));
-            let roomy = tree
+            let candidates = tree
                 .ancestry(self.cursor)
-                .take_while(|&id| tree[id].total <= most);
-            self.zoom = roomy.last().unwrap_or(self.cursor);
+                .take_while(|&id| tree[id].total <= max_total);
+            self.zoom = candidates.last().unwrap_or(self.cursor);
             tiles = self.tiles(paint.calls);
         }
         let levels = tiles.iter().map(|tile| tile.depth + 1).max().unwrap_or(0);
@@ -141,16 +141,16 @@ impl Flame {
         let window = self.scroll.window(levels, area.height);
         for tile in tiles.iter().filter(|tile| window.contains(&tile.depth)) {
             let y = area.y + (tile.depth - window.start) as u16;
-            let place = Rect::new(area.x + tile.left, y, tile.width, 1);
+            let rect = Rect::new(area.x + tile.left, y, tile.width, 1);
             let symbol = tree[tile.node].call.symbol();
             let mut style = paint.flame(symbol);
             if tile.node == self.cursor {
                 style = style.add_modifier(Modifier::REVERSED | Modifier::BOLD);
             }
-            buffer.set_style(place, style);
-            let rest = put(buffer, place, "▏", style);
+            buffer.set_style(rect, style);
+            let rest = put(buffer, rect, "▏", style);
             if rest.width > 1 {
-                let name = paint.calls.symbol(symbol).label_within(rest.width.into());
+                let name = paint.calls.symbol(symbol).clipped_label(rest.width.into());
                 put(buffer, rest, &name, style);
             }
         }

@@ -13,7 +13,7 @@ use super::paint::{Paint, put};
 use crate::analysis::SymbolId;
 use crate::ui::report::numbers::{percent, percent_or_blank};
 
-const FIGURES: u16 = 14;
+const SHARE_COLUMNS: u16 = 14;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cursor {
@@ -40,9 +40,9 @@ impl Cursor {
     /// Scrolls just enough to show the cursor, and returns the visible rows.
     pub fn window(&mut self, rows: usize, height: u16) -> Range<usize> {
         self.height = usize::from(height).max(1);
-        let least = (self.index + 1).saturating_sub(self.height);
-        let full = rows.saturating_sub(self.height);
-        self.top = self.top.min(full).clamp(least, self.index);
+        let min_top = (self.index + 1).saturating_sub(self.height);
+        let max_top = rows.saturating_sub(self.height);
+        self.top = self.top.min(max_top).clamp(min_top, self.index);
         self.top..rows.min(self.top + usize::from(height))
     }
 }
@@ -79,8 +79,8 @@ impl List<'_> {
         self.area.height.saturating_sub(2)
     }
 
-    pub fn room(&self) -> u16 {
-        self.area.width.saturating_sub(FIGURES + 3)
+    pub fn name_width(&self) -> u16 {
+        self.area.width.saturating_sub(SHARE_COLUMNS + 3)
     }
 
     /// Draws the border and the rows in `window`, out of `count` rows.
@@ -112,13 +112,13 @@ impl List<'_> {
         for (index, line) in window.zip(inner.rows()) {
             let row = row(index);
             let (own, total) = (percent_or_blank(row.own, whole), percent(row.total, whole));
-            let figures = format!("{own:>6} {total:>6}  {}", row.prefix);
-            let rest = put(buffer, line, &figures, Style::new());
+            let shares = format!("{own:>6} {total:>6}  {}", row.prefix);
+            let rest = put(buffer, line, &shares, Style::new());
             if let Some(symbol) = row.symbol {
-                let room = usize::from(rest.width);
-                let name = paint.calls.symbol(symbol).label_within(room);
+                let name_width = usize::from(rest.width);
+                let name = paint.calls.symbol(symbol).clipped_label(name_width);
                 // Drop the suffix rather than truncate the name.
-                let fits = name.width() + row.suffix.len() <= room;
+                let fits = name.width() + row.suffix.len() <= name_width;
                 let name = if fits { name + row.suffix } else { name };
                 put(buffer, rest, &name, paint.name(symbol));
             }

@@ -5,10 +5,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::app::{App, Request};
-use super::window::{self, Setting};
+use super::window::{self, UiState};
 use super::{Screen, next_request, save};
 use crate::analysis::Filter;
-use crate::code::symbols::Search;
+use crate::code::symbols::SearchOptions;
 use crate::profile::Name;
 use crate::record::Collector;
 use crate::record::source::Settings;
@@ -21,7 +21,7 @@ struct Session {
     collector: Collector,
     target: String,
     filter: Filter,
-    debug_files: Search,
+    debug_files: SearchOptions,
     is_recording: bool,
 }
 
@@ -36,25 +36,25 @@ pub fn record(settings: Settings, filter: Filter) -> Result<()> {
     };
     // Start before switching screens, so that an error's advice stays visible.
     session.collector.start()?;
-    let mut app = session.look()?;
-    let mut setting = Setting {
+    let mut app = session.snapshot()?;
+    let mut ui_state = UiState {
         live: true,
-        ..Setting::of_terminal()
+        ..UiState::of_terminal()
     };
     let mut screen = Screen::open()?;
     loop {
-        setting.notice = session.notice(&app);
-        screen.draw(|frame| window::draw(&mut app, &setting, frame))?;
+        ui_state.notice = session.notice(&app);
+        screen.draw(|frame| window::draw(&mut app, &ui_state, frame))?;
         let request = next_request(&mut screen, &mut app, TICK)?;
         match request {
             None => {}
             Some(Request::Quit) => return Ok(()),
             Some(Request::StartOrStop) if session.is_recording => {
-                setting.notice = vec!["Symbolizing…".into()];
-                screen.draw(|frame| window::draw(&mut app, &setting, frame))?;
+                ui_state.notice = vec!["Symbolizing…".into()];
+                screen.draw(|frame| window::draw(&mut app, &ui_state, frame))?;
                 session.collector.stop();
                 session.is_recording = false;
-                app = session.look()?;
+                app = session.snapshot()?;
             }
             Some(Request::StartOrStop) => match session.collector.start() {
                 Ok(()) => session.is_recording = true,
@@ -62,11 +62,11 @@ pub fn record(settings: Settings, filter: Filter) -> Result<()> {
             },
             Some(Request::Reset) => {
                 session.collector.reset();
-                app = session.look()?;
+                app = session.snapshot()?;
             }
             Some(Request::Save(path)) => {
                 if session.is_recording {
-                    app = session.look()?;
+                    app = session.snapshot()?;
                 }
                 app.message = Some(save(&app, &path));
             }
@@ -75,7 +75,7 @@ pub fn record(settings: Settings, filter: Filter) -> Result<()> {
 }
 
 impl Session {
-    fn look(&self) -> Result<App> {
+    fn snapshot(&self) -> Result<App> {
         let profile = self.collector.snapshot().context("nothing was recorded")?;
         let mut app = App::new(profile, self.filter.clone())?;
         app.debug_files = self.debug_files.clone();
@@ -92,7 +92,7 @@ impl Session {
         vec![
             format!(
                 "Recording {target} with the {} backend.",
-                collector.facts().backend
+                collector.source_info().backend
             ),
             format!(
                 "{}, {} lost.",

@@ -6,7 +6,7 @@ mod keys;
 mod list;
 mod live;
 mod outline;
-mod page;
+mod pager;
 mod paint;
 mod panes;
 mod search;
@@ -23,21 +23,21 @@ use anyhow::Result;
 pub use keys::edit;
 
 use crate::analysis::{Filter, Selection};
-use crate::code::symbols::Search;
+use crate::code::symbols::SearchOptions;
 use crate::profile::{Name, Profile, capture};
 use crate::ui::export::Format;
 use app::{App, Request};
 pub use live::record;
 pub use terminal::Screen;
-use window::Setting;
+use window::UiState;
 
-pub fn show(profile: Profile, filter: Filter, debug_files: Search) -> Result<()> {
+pub fn show(profile: Profile, filter: Filter, debug_files: SearchOptions) -> Result<()> {
     let mut app = App::new(profile, filter)?;
     app.debug_files = debug_files;
-    let setting = Setting::of_terminal();
+    let ui_state = UiState::of_terminal();
     let mut screen = Screen::open()?;
     loop {
-        screen.draw(|frame| window::draw(&mut app, &setting, frame))?;
+        screen.draw(|frame| window::draw(&mut app, &ui_state, frame))?;
         match next_request(&mut screen, &mut app, Duration::from_secs(3600))? {
             Some(Request::Quit) => return Ok(()),
             Some(Request::Save(path)) => app.message = Some(save(&app, &path)),
@@ -53,9 +53,9 @@ pub fn show(profile: Profile, filter: Filter, debug_files: Search) -> Result<()>
 fn next_request(
     screen: &mut Screen,
     app: &mut App,
-    mut patience: Duration,
+    mut timeout: Duration,
 ) -> Result<Option<Request>> {
-    while let Some(key) = screen.key(std::mem::take(&mut patience))? {
+    while let Some(key) = screen.key(std::mem::take(&mut timeout))? {
         if let Some(request) = app.press(key)? {
             return Ok(Some(request));
         }
@@ -68,7 +68,7 @@ fn next_request(
 fn save(app: &App, path: &Path) -> String {
     let outcome = match Format::of_path(path) {
         Some(format) => {
-            let options = crate::ui::page::Options {
+            let options = crate::ui::html::Options {
                 no_source: false,
                 search: app.debug_files.clone(),
             };
@@ -81,7 +81,7 @@ fn save(app: &App, path: &Path) -> String {
     };
     let line = match outcome {
         Ok(None) => format!("Saved {}.", path.display()),
-        Ok(Some(remark)) => format!("Saved {}; {remark}.", path.display()),
+        Ok(Some(notice)) => format!("Saved {}; {notice}.", path.display()),
         Err(error) => format!("Not saved: {error:#}"),
     };
     Name::new(line).to_string()

@@ -11,10 +11,10 @@ use super::paint::Paint;
 use crate::analysis::{Calls, NodeId, ROOT, SymbolId, Tree};
 
 /// The heaviest branches start expanded, up to about this many rows.
-const FIRST_ROWS: usize = 40;
+const INITIAL_ROWS: usize = 40;
 /// A branch under 1/N of the tree starts collapsed. Callees under 1/N of their heaviest sibling are
 /// *minor* and share one summary row.
-const SLIGHT: u64 = 20;
+const MINOR_RATIO: u64 = 20;
 /// The minimum width that indentation leaves for a name.
 const NAME_COLUMNS: usize = 20;
 
@@ -22,7 +22,7 @@ pub struct Outline {
     tree: Tree,
     open: FxHashSet<NodeId>,
     /// The expanded nodes whose minor callees are listed individually.
-    spread: FxHashSet<NodeId>,
+    minor_expanded: FxHashSet<NodeId>,
     rows: Vec<Line>,
     cursor: Cursor,
 }
@@ -32,7 +32,7 @@ struct Line {
     node: NodeId,
     depth: usize,
     /// For a summary row, the number and total weight of the minor callees of `node`.
-    slight: Option<(usize, u64)>,
+    minor: Option<(usize, u64)>,
 }
 
 impl Outline {
@@ -40,20 +40,20 @@ impl Outline {
         let mut outline = Self {
             tree,
             open: FxHashSet::default(),
-            spread: FxHashSet::default(),
+            minor_expanded: FxHashSet::default(),
             rows: Vec::new(),
             cursor: Cursor::default(),
         };
         let whole = outline.tree[ROOT].total;
         let (mut closed, mut rows) = (BinaryHeap::from([(whole, ROOT)]), 1);
         while let Some((total, node)) = closed.pop()
-            && rows < FIRST_ROWS
-            && total >= whole / SLIGHT
+            && rows < INITIAL_ROWS
+            && total >= whole / MINOR_RATIO
         {
             outline.open.insert(node);
             let lines = outline.lines_under(node, 0, calls);
             rows += lines.len();
-            let callees = lines.iter().filter(|line| line.slight.is_none());
+            let callees = lines.iter().filter(|line| line.minor.is_none());
             closed.extend(callees.map(|line| (outline.tree[line.node].total, line.node)));
         }
         outline.list_rows(calls);
@@ -65,26 +65,22 @@ impl Outline {
     }
 
     /// Returns the symbol under the cursor, with the self and total of that node.
-    pub fn pointed(&self) -> Option<(SymbolId, u64, u64)> {
+    pub fn under_cursor(&self) -> Option<(SymbolId, u64, u64)> {
         let line = self.rows[self.cursor.index];
         let node = &self.tree[line.node];
-        (line.slight.is_none()).then_some((node.call.symbol(), node.own, node.total))
+        (line.minor.is_none()).then_some((node.call.symbol(), node.own, node.total))
     }
 
     fn lines_under(&self, parent: NodeId, depth: usize, calls: &Calls) -> Vec<Line> {
         let total = |&node: &NodeId| self.tree[node].total;
         let children = self.tree.heaviest_children(parent, 0, &calls.symbols);
-        let floor = children.first().map_or(0, total) / SLIGHT;
-        let (heavy, slight) = children.split_at(children.partition_point(|id| total(id) >= floor));
-        let line = |node, slight| Line {
-            node,
-            depth,
-            slight,
-        };
-        if slight.len() < 2 || self.spread.contains(&parent) {
+        let floor = children.first().map_or(0, total) / MINOR_RATIO;
+        let (heavy, minor) = children.split_at(children.partition_point(|id| total(id) >= floor));
+        let line = |node, minor| Line { node, depth, minor };
+        if minor.len() < 2 || self.minor_expanded.contains(&parent) {
             return children.iter().map(|&child| line(child, None)).collect();
         }
-        let rest = line(parent, Some((slight.len(), slight.iter().map(total).sum())));
+        let rest = line(parent, Some((minor.len(), minor.iter().map(total).sum())));
         heavy
             .iter()
             .map(|&child| line(child, None))
@@ -97,7 +93,7 @@ impl Outline {
         let mut pending = vec![Line {
             node: ROOT,
             depth: 0,
-            slight: None,
+            minor: None,
         }];
         while let Some(line) = pending.pop() {
             self.rows.push(line);
@@ -114,15 +110,15 @@ impl Outline {
     /// Returns `None` for a leaf.
     fn is_open(&self, line: Line) -> Option<bool> {
         let is_branch = (self.tree.children(line.node)).any(|child| self.tree[child].total > 0);
-        is_branch.then(|| line.slight.is_none() && self.open.contains(&line.node))
+        is_branch.then(|| line.minor.is_none() && self.open.contains(&line.node))
     }
 
     pub fn toggle(&mut self, calls: &Calls) {
-        let Line { node, slight, .. } = self.rows[self.cursor.index];
-        if slight.is_some() {
-            self.spread.insert(node);
+        let Line { node, minor, .. } = self.rows[self.cursor.index];
+        if minor.is_some() {
+            self.minor_expanded.insert(node);
         } else if self.open.remove(&node) {
-            self.spread.remove(&node);
+            self.minor_expanded.remove(&node);
         } else {
             // Expand a chain of single children in one step.
             let only_child = |&node: &NodeId| {
@@ -150,7 +146,7 @@ impl Outline {
     pub fn draw(&mut self, list: &List, paint: &Paint, buffer: &mut Buffer) {
         let window = self.cursor.window(self.rows.len(), list.height());
         // Scroll horizontally, so that the levels around the cursor remain distinguishable.
-        let widest = usize::from(list.room()).saturating_sub(NAME_COLUMNS);
+        let widest = usize::from(list.name_width()).saturating_sub(NAME_COLUMNS);
         let depths = || self.rows[window.clone()].iter().map(|line| line.depth);
         let needed = depths().max().unwrap_or(0).saturating_sub(widest);
         let around_cursor = self.rows[self.cursor.index]
@@ -167,7 +163,7 @@ impl Outline {
             };
             let indent = line.depth.saturating_sub(shift).min(widest);
             let prefix = format!("{:indent$}{mark} ", "");
-            match line.slight {
+            match line.minor {
                 Some((count, total)) => Row {
                     total,
                     prefix: format!("{prefix}… {count} more"),

@@ -41,7 +41,7 @@ impl Paint<'_> {
     /// Returns the style of a name in a list, matching the colours of `report`.
     pub fn name(&self, symbol: SymbolId) -> Style {
         match self.calls.symbol(symbol).kind {
-            _ if self.search.marks(symbol) => {
+            _ if self.search.is_match(symbol) => {
                 self.coloured(Color::Magenta).add_modifier(Modifier::BOLD)
             }
             Kind::User => Style::new(),
@@ -49,7 +49,7 @@ impl Paint<'_> {
             Kind::Kernel => self.coloured(Color::Yellow),
             Kind::Jit => self.coloured(Color::Green),
             Kind::Python => self.coloured(Color::Magenta),
-            Kind::Remark => Style::new().add_modifier(Modifier::DIM),
+            Kind::Placeholder => Style::new().add_modifier(Modifier::DIM),
             Kind::Sleeping | Kind::Preempted | Kind::Disk => self.coloured(Color::Cyan),
         }
     }
@@ -57,7 +57,7 @@ impl Paint<'_> {
     /// Returns the style of a flame graph box: the SVG's hues, in the portable 256-colour palette.
     pub fn flame(&self, id: SymbolId) -> Style {
         let symbol = self.calls.symbol(id);
-        let marked = self.search.marks(id);
+        let marked = self.search.is_match(id);
         if !self.colour {
             let bold = if marked {
                 Modifier::BOLD
@@ -73,7 +73,7 @@ impl Paint<'_> {
             Kind::Jit => &[114, 120, 150],
             Kind::Python => &[79, 80, 86, 122],
             Kind::Sleeping | Kind::Preempted | Kind::Disk => &[147, 183],
-            Kind::Everything | Kind::Process | Kind::Remark => &[250],
+            Kind::Everything | Kind::Process | Kind::Placeholder => &[250],
         };
         let shade = shades[crc32fast::hash(symbol.name.as_bytes()) as usize % shades.len()];
         Style::new()
@@ -84,12 +84,12 @@ impl Paint<'_> {
 
 /// Draws `text` at the start of `line`, truncated with `…` if needed. Returns the unused area.
 pub fn put(buffer: &mut Buffer, line: Rect, text: &str, style: Style) -> Rect {
-    let room = usize::from(line.width);
+    let width = usize::from(line.width);
     if line.is_empty() {
         return line;
     }
-    let fits = Span::raw(text).width() <= room;
-    let (mut end, _) = buffer.set_stringn(line.x, line.y, text, room - usize::from(!fits), style);
+    let fits = Span::raw(text).width() <= width;
+    let (mut end, _) = buffer.set_stringn(line.x, line.y, text, width - usize::from(!fits), style);
     if !fits {
         (end, _) = buffer.set_stringn(end, line.y, "…", 1, style);
     }

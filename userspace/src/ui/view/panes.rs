@@ -75,13 +75,13 @@ impl Panes {
             let name = &calls.symbol(cost.symbol).name;
             (cost.symbol != calls.everything(), Reverse(weights), name)
         });
-        self.narrow(search);
+        self.apply_search(search);
     }
 
-    pub fn narrow(&mut self, search: &Search) {
+    pub fn apply_search(&mut self, search: &Search) {
         let selected = self.selected();
         self.listed.clone_from(&self.all);
-        self.listed.retain(|cost| search.admits(cost.symbol));
+        self.listed.retain(|cost| search.is_listed(cost.symbol));
         self.select(selected);
     }
 
@@ -113,7 +113,7 @@ impl Panes {
     }
 
     /// Returns the symbol under the focused pane's cursor, with the self and total of that row.
-    pub fn pointed(&mut self, calls: &Calls) -> Option<(SymbolId, u64, u64)> {
+    pub fn under_cursor(&mut self, calls: &Calls) -> Option<(SymbolId, u64, u64)> {
         match self.focus {
             Pane::Functions => {
                 let cost = self.listed.get(self.cursor.index)?;
@@ -124,11 +124,11 @@ impl Panes {
                 let cost = related.callers.get(related.cursor.index)?;
                 Some((cost.symbol, cost.own, cost.total))
             }
-            Pane::Descendants => self.related(calls)?.descendants.pointed(),
+            Pane::Descendants => self.related(calls)?.descendants.under_cursor(),
         }
     }
 
-    pub fn pointed_function(&self) -> Option<&FunctionCost> {
+    pub fn cursor_cost(&self) -> Option<&FunctionCost> {
         (self.listed.get(self.cursor.index)).filter(|_| self.focus == Pane::Functions)
     }
 

@@ -19,17 +19,17 @@ impl Search {
         let wanted = text.to_lowercase();
         let found: Vec<bool> = (calls.symbols.iter())
             .map(|symbol| {
-                let names = [symbol.title(), symbol.label(usize::MAX)];
-                let holds_it = |name: &String| name.to_lowercase().contains(&wanted);
-                symbol.kind != Kind::Everything && names.iter().any(holds_it)
+                let names = [symbol.full_name(), symbol.label(usize::MAX)];
+                let contains_it = |name: &String| name.to_lowercase().contains(&wanted);
+                symbol.kind != Kind::Everything && names.iter().any(contains_it)
             })
             .collect();
         let (mut inside, mut weight) = (Vec::new(), 0);
         for node in calls.tree.ids().map(|id| &calls.tree[id]) {
             let under_match = inside.get(node.parent as usize) == Some(&true);
-            let holds = under_match || found[node.call.symbol() as usize];
-            weight += if holds { node.own } else { 0 };
-            inside.push(holds);
+            let has_match = under_match || found[node.call.symbol() as usize];
+            weight += if has_match { node.own } else { 0 };
+            inside.push(has_match);
         }
         Self {
             text: text.into(),
@@ -42,11 +42,11 @@ impl Search {
         !self.text.is_empty()
     }
 
-    pub fn marks(&self, symbol: SymbolId) -> bool {
+    pub fn is_match(&self, symbol: SymbolId) -> bool {
         self.found.get(symbol as usize) == Some(&true)
     }
 
-    pub fn admits(&self, symbol: SymbolId) -> bool {
-        !self.is_active() || self.marks(symbol)
+    pub fn is_listed(&self, symbol: SymbolId) -> bool {
+        !self.is_active() || self.is_match(symbol)
     }
 }

@@ -15,7 +15,7 @@ use crate::ui::report::numbers::duration;
 const SLICES: usize = 1 << 14;
 const BARS: [&str; 9] = [" ", "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"];
 const LABEL_COLUMNS: u16 = 10;
-const PAGE: u64 = 10;
+const JUMP_COLUMNS: u64 = 10;
 
 #[derive(Default)]
 pub struct Strip {
@@ -78,7 +78,7 @@ impl Strip {
         }
     }
 
-    pub fn has_times(&self) -> bool {
+    pub fn has_timestamps(&self) -> bool {
         self.duration > 0
     }
 
@@ -99,8 +99,8 @@ impl Strip {
         let cursor = match motion {
             Motion::Left => picker.cursor.saturating_sub(1),
             Motion::Right => picker.cursor + 1,
-            Motion::Up | Motion::PageUp => picker.cursor.saturating_sub(PAGE),
-            Motion::Down | Motion::PageDown => picker.cursor + PAGE,
+            Motion::Up | Motion::PageUp => picker.cursor.saturating_sub(JUMP_COLUMNS),
+            Motion::Down | Motion::PageDown => picker.cursor + JUMP_COLUMNS,
             Motion::First => 0,
             Motion::Last => self.columns,
         };

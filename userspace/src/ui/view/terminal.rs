@@ -14,7 +14,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
 
-static TAKEN: AtomicBool = AtomicBool::new(false);
+static IN_RAW_MODE: AtomicBool = AtomicBool::new(false);
 
 pub struct Screen(Terminal<CrosstermBackend<Stdout>>);
 
@@ -34,7 +34,7 @@ impl Screen {
         Self::check()?;
         let report_panic = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
-            give_back();
+            restore();
             report_panic(panic);
         }));
         // Handle signals on a separate thread, because reading a hung-up terminal never returns.
@@ -42,12 +42,12 @@ impl Screen {
         std::thread::spawn(move || {
             for signal in &mut signals {
                 let _no_more_drawing = io::stdout().lock();
-                give_back();
+                restore();
                 let _ = emulate_default_handler(signal);
             }
         });
         let screen = Self(Terminal::new(CrosstermBackend::new(io::stdout()))?);
-        take().context("cannot take over the terminal")?;
+        enter_raw_mode().context("cannot take over the terminal")?;
         Ok(screen)
     }
 
@@ -58,8 +58,8 @@ impl Screen {
     }
 
     /// Returns the next key, or `None` on timeout or if the screen must be redrawn.
-    pub fn key(&mut self, patience: Duration) -> Result<Option<KeyEvent>> {
-        if !event::poll(patience)? {
+    pub fn key(&mut self, timeout: Duration) -> Result<Option<KeyEvent>> {
+        if !event::poll(timeout)? {
             return Ok(None);
         }
         let Event::Key(key) = event::read()? else {
@@ -67,9 +67,9 @@ impl Screen {
         };
         match (key.modifiers, key.code) {
             (KeyModifiers::CONTROL, KeyCode::Char('z')) => {
-                give_back();
+                restore();
                 emulate_default_handler(SIGTSTP)?;
-                take()?;
+                enter_raw_mode()?;
             }
             (KeyModifiers::CONTROL, KeyCode::Char('l')) => {}
             _ => return Ok((key.kind != KeyEventKind::Release).then_some(key)),
@@ -82,18 +82,18 @@ impl Screen {
 
 impl Drop for Screen {
     fn drop(&mut self) {
-        give_back();
+        restore();
     }
 }
 
-fn take() -> io::Result<()> {
-    TAKEN.store(true, Ordering::SeqCst);
+fn enter_raw_mode() -> io::Result<()> {
+    IN_RAW_MODE.store(true, Ordering::SeqCst);
     terminal::enable_raw_mode()?;
     execute!(io::stdout(), EnterAlternateScreen)
 }
 
-fn give_back() {
-    if TAKEN.swap(false, Ordering::SeqCst) {
+fn restore() {
+    if IN_RAW_MODE.swap(false, Ordering::SeqCst) {
         // Errors are ignored, since there is nowhere left to report them.
         let _ = terminal::disable_raw_mode();
         let _ = execute!(io::stdout(), LeaveAlternateScreen, cursor::Show);

@@ -7,7 +7,7 @@ use ratatui::crossterm::event::KeyCode;
 use ratatui::style::Color;
 
 use super::app::{App, Request};
-use super::window::{self, Setting};
+use super::window::{self, UiState};
 use crate::analysis::Filter;
 use crate::formats::folded;
 use crate::profile::{Profile, Sample};
@@ -40,7 +40,7 @@ fn profile() -> Profile {
 struct Session {
     app: App,
     terminal: Terminal<TestBackend>,
-    setting: Setting,
+    ui_state: UiState,
     request: Option<Request>,
 }
 
@@ -53,13 +53,13 @@ impl Session {
         Self {
             app: App::new(profile, Filter::default()).unwrap(),
             terminal: Terminal::new(TestBackend::new(columns, rows)).unwrap(),
-            setting: Setting::default(),
+            ui_state: UiState::default(),
             request: None,
         }
     }
 
     fn screen(&mut self) -> String {
-        let draw = |frame: &mut ratatui::Frame| window::draw(&mut self.app, &self.setting, frame);
+        let draw = |frame: &mut ratatui::Frame| window::draw(&mut self.app, &self.ui_state, frame);
         self.terminal.draw(draw).unwrap();
         self.terminal.backend().to_string()
     }
@@ -111,7 +111,7 @@ fn the_help() {
 }
 
 #[test]
-fn sorting_goes_round_and_keeps_the_selection() {
+fn sorting_cycles_and_keeps_the_selection() {
     let mut session = Session::new();
     let by_self = session.press("j");
     for heading in ["↓Total", "↓Functions"] {
@@ -146,7 +146,7 @@ fn a_box_too_narrow_to_see_is_zoomed_in_on() {
 }
 
 #[test]
-fn slight_callees_share_a_row_until_it_is_opened() {
+fn minor_callees_share_a_row_until_expanded() {
     let profile = folded::read(&b"main;hot 96\nmain;a 2\nmain;b 2\n"[..]).unwrap();
     let mut session = Session::of(profile, 80, 24);
     assert!(session.press("\tG").contains("4.0%    ▸ … 2 more"));
@@ -154,7 +154,7 @@ fn slight_callees_share_a_row_until_it_is_opened() {
 }
 
 #[test]
-fn pages_open_on_their_keys_and_close_again() {
+fn pagers_open_and_close() {
     let mut session = Session::new();
     let panes = session.press("j");
     for (keys, text) in [
@@ -176,7 +176,7 @@ fn the_tree_of_all_callers() {
 }
 
 #[test]
-fn the_detail_line_has_the_whole_of_a_long_name() {
+fn the_detail_line_shows_a_long_name_in_full() {
     let name = format!("app::Map<{}>::find(End)", "Key, ".repeat(30));
     let profile = folded::read(format!("main;{name} 1").as_bytes()).unwrap();
     let screen = Session::of(profile, 80, 24).press("j");
@@ -200,7 +200,7 @@ fn a_wait_fills_the_strip_for_as_long_as_it_lasts() {
 }
 
 #[test]
-fn names_stay_text() {
+fn control_characters_in_names_are_escaped() {
     let screen = Session::new().press("/<b>\n");
     assert!(
         screen.contains(r"<b>\x1b[31m宽") && !screen.contains('\x1b'),
@@ -212,7 +212,7 @@ fn names_stay_text() {
 fn colour_is_used_only_when_allowed() {
     for (colour, keys) in [(false, ""), (false, "f"), (true, ""), (true, "f")] {
         let mut session = Session::new();
-        session.setting.colour = colour;
+        session.ui_state.colour = colour;
         session.press(keys);
         let mut cells = session.terminal.backend().buffer().content.iter();
         assert_eq!(

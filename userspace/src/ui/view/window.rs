@@ -16,17 +16,17 @@ use ratatui::text::Span;
 use ratatui::widgets::{Block, Clear, Padding, Paragraph, Widget, Wrap};
 
 use super::app::{App, Mode};
-use super::page::Subject;
+use super::pager::Subject;
 use super::paint::{Paint, put};
 use crate::ui::report::numbers::{counted, duration, percent, quantity, size};
 
 const MIN_COLUMNS: u16 = 40;
 const MIN_ROWS: u16 = 10;
-const NOTE_COLUMNS: u16 = 76;
+const POPUP_COLUMNS: u16 = 76;
 
 /// Display state that does not come from the profile.
 #[derive(Default)]
-pub struct Setting {
+pub struct UiState {
     pub colour: bool,
     /// Whether `view` is recording, as opposed to showing a file.
     pub live: bool,
@@ -34,7 +34,7 @@ pub struct Setting {
     pub notice: Vec<String>,
 }
 
-impl Setting {
+impl UiState {
     pub fn of_terminal() -> Self {
         Self {
             colour: crate::ui::report::Style::of(&std::io::stdout()).has_colour(),
@@ -43,15 +43,15 @@ impl Setting {
     }
 }
 
-pub fn draw(app: &mut App, setting: &Setting, frame: &mut Frame) {
+pub fn draw(app: &mut App, ui_state: &UiState, frame: &mut Frame) {
     let area = frame.area();
     if area.width < MIN_COLUMNS || area.height < MIN_ROWS {
-        let plea = format!("Make this window at least {MIN_COLUMNS}x{MIN_ROWS}.");
-        frame.render_widget(Paragraph::new(plea).wrap(Wrap { trim: true }), area);
+        let request = format!("Make this window at least {MIN_COLUMNS}x{MIN_ROWS}.");
+        frame.render_widget(Paragraph::new(request).wrap(Wrap { trim: true }), area);
         return;
     }
-    let heights = [1, u16::from(app.strip.has_times())].map(Constraint::Length);
-    let (details, (prompt, is_typed)) = (details(app), prompt(app, setting.live));
+    let heights = [1, u16::from(app.strip.has_timestamps())].map(Constraint::Length);
+    let (details, (prompt, is_typed)) = (details(app), prompt(app, ui_state.live));
     // Only the detail area shows a long C++ name in full, so it may take rows from the panes.
     let rows = rows_for(&details, area.width.into()).min(usize::from(area.height / 4));
     let detail = Constraint::Length(rows as u16);
@@ -63,37 +63,37 @@ pub fn draw(app: &mut App, setting: &Setting, frame: &mut Frame) {
     let paint = Paint {
         calls: &app.calls,
         search: &app.search,
-        colour: setting.colour,
+        colour: ui_state.colour,
     };
 
-    if setting.notice.is_empty() {
+    if ui_state.notice.is_empty() {
         draw_headline(app, top, &paint, buffer);
         let picker = match app.mode {
             Mode::Picking(picker) => Some(picker),
             _ => None,
         };
-        if app.strip.has_times() {
+        if app.strip.has_timestamps() {
             (app.strip).draw(strip, (app.filter.time.as_ref(), picker), &paint, buffer);
         }
         if app.calls.weight() == 0 {
             let lines = ["No samples here: widen the time range (a) or the filters.".into()];
-            draw_note("Nothing to show", &lines, body, buffer);
-        } else if let Mode::Paging(page) = &mut app.mode {
+            draw_popup("Nothing to show", &lines, body, buffer);
+        } else if let Mode::Pager(page) = &mut app.mode {
             page.draw(body.union(detail), &paint, buffer);
         } else if app.in_flame {
             app.flame.draw(body, &paint, buffer);
         } else {
             app.panes.draw(body, &paint, buffer);
         }
-        if !matches!(app.mode, Mode::Paging(_)) {
+        if !matches!(app.mode, Mode::Pager(_)) {
             let lines = Paragraph::new(details).wrap(Wrap { trim: false });
             lines.render(detail, buffer);
         }
     } else {
-        draw_note("sysprof-rs", &setting.notice, body, buffer);
+        draw_popup("sysprof-rs", &ui_state.notice, body, buffer);
     }
-    if let Mode::Reading(title, lines) = &app.mode {
-        draw_note(title, lines, area, buffer);
+    if let Mode::Popup(title, lines) = &app.mode {
+        draw_popup(title, lines, area, buffer);
     }
     let rest = put(buffer, bottom, &prompt, paint.accent());
     if is_typed {
@@ -115,11 +115,11 @@ fn draw_headline(app: &App, mut line: Rect, paint: &Paint, buffer: &mut Buffer) 
     // If space is short, drop the target, which the user already knows.
     let fits = Span::raw(&app.headline).width() <= usize::from(line.width);
     let target = format!("{}: ", app.profile.info.target);
-    let figures = match app.headline.strip_prefix(&target) {
-        Some(figures) => Some(figures),
-        None => app.headline.split_once("…: ").map(|(_, figures)| figures),
+    let stats = match app.headline.strip_prefix(&target) {
+        Some(stats) => Some(stats),
+        None => app.headline.split_once("…: ").map(|(_, stats)| stats),
     };
-    let text = figures.filter(|_| !fits).unwrap_or(&app.headline);
+    let text = stats.filter(|_| !fits).unwrap_or(&app.headline);
     put(
         buffer,
         line,
@@ -130,7 +130,7 @@ fn draw_headline(app: &App, mut line: Rect, paint: &Paint, buffer: &mut Buffer) 
 
 /// Formats the full name and statistics of the symbol under the cursor.
 fn details(app: &mut App) -> String {
-    let Some((symbol, own, total)) = app.pointed() else {
+    let Some((symbol, own, total)) = app.under_cursor() else {
         return String::new();
     };
     let (calls, unit) = (&app.calls, app.calls.measure.unit);
@@ -141,17 +141,17 @@ fn details(app: &mut App) -> String {
         percent(total, calls.weight()),
         percent(own, calls.weight()),
     )];
-    if let Some(cost) = app.panes.pointed_function().filter(|_| !app.in_flame) {
+    if let Some(cost) = app.panes.cursor_cost().filter(|_| !app.in_flame) {
         let waits = [("asleep", cost.sleeping), ("preempted", cost.preempted)];
         let waits = waits.iter().filter(|(_, time)| *time > 0);
         parts.extend(waits.map(|(state, time)| format!("{} {state}", duration(*time))));
         parts.extend((cost.bytes > 0).then(|| format!("{} read", size(cost.bytes))));
     }
-    let place = match &*symbol.file {
+    let in_file = match &*symbol.file {
         "" => String::new(),
         file => format!(" in {file}"),
     };
-    format!("{}: {}{place}", parts.join(", "), symbol.title())
+    format!("{}: {}{in_file}", parts.join(", "), symbol.full_name())
 }
 
 /// Returns the bottom line, and whether it is an input line.
@@ -167,8 +167,8 @@ fn prompt(app: &App, live: bool) -> (String, bool) {
         (Mode::Searching, _) => return (format!("Search: {}", app.search.text), true),
         (Mode::Saving(name), _) => return (format!("Save as: {name}"), true),
         (Mode::Confirming(question, _), _) => return (format!("{question} (y/n) "), true),
-        (Mode::Reading(..), _) => "Any key closes this.".into(),
-        (Mode::Paging(page), _) => match page.subject {
+        (Mode::Popup(..), _) => "Any key closes this.".into(),
+        (Mode::Pager(page), _) => match page.subject {
             Subject::Groups(_) => "↑↓ scroll  p next breakdown  b back".into(),
             Subject::Instructions(_) => "↑↓ scroll  L source lines  b back".into(),
             Subject::Lines(_) => "↑↓ scroll  d instructions  b back".into(),
@@ -192,24 +192,24 @@ fn prompt(app: &App, live: bool) -> (String, bool) {
 }
 
 /// Estimates the number of rows that `text` takes when wrapped.
-fn rows_for(text: &str, room: usize) -> usize {
+fn rows_for(text: &str, max_width: usize) -> usize {
     match Span::raw(text).width() {
-        length if length <= room => 1,
+        length if length <= max_width => 1,
         // Word wrapping leaves the end of each row unused.
-        length => length.div_ceil(room * 3 / 4),
+        length => length.div_ceil(max_width * 3 / 4),
     }
 }
 
-fn draw_note(title: &str, lines: &[String], area: Rect, buffer: &mut Buffer) {
-    let width = NOTE_COLUMNS.min(area.width);
-    let room = usize::from(width) - 4;
-    let rows = |line: &String| rows_for(line, room);
+fn draw_popup(title: &str, lines: &[String], area: Rect, buffer: &mut Buffer) {
+    let width = POPUP_COLUMNS.min(area.width);
+    let max_width = usize::from(width) - 4;
+    let rows = |line: &String| rows_for(line, max_width);
     let height = (lines.iter().map(rows).sum::<usize>() + 2).min(area.height.into()) as u16;
-    let place = area.centered(Constraint::Length(width), Constraint::Length(height));
+    let popup = area.centered(Constraint::Length(width), Constraint::Length(height));
     let block = Block::bordered().title(format!(" {title} "));
-    Clear.render(place, buffer);
+    Clear.render(popup, buffer);
     Paragraph::new(lines.join("\n"))
         .wrap(Wrap { trim: false })
         .block(block.padding(Padding::horizontal(1)))
-        .render(place, buffer);
+        .render(popup, buffer);
 }

@@ -23,7 +23,7 @@ pub struct Config {
     pub servers: Vec<Server>,
     pub cache: PathBuf,
     /// How long a "not found" result stays cached.
-    pub miss_lasts: Duration,
+    pub miss_ttl: Duration,
     /// Seconds within which a server must send 100 kB, or the download is abandoned.
     pub timeout: Option<u64>,
     pub max_seconds: Option<u64>,
@@ -94,13 +94,14 @@ fn headers() -> Result<Vec<Header>, String> {
 impl Config {
     /// Reads the configuration. An error is a note to show in the report.
     pub fn read() -> Result<Self, String> {
-        let cache = cache().ok_or("debuginfod has no cache directory: set DEBUGINFOD_CACHE_PATH.")?;
+        let cache =
+            cache().ok_or("debuginfod has no cache directory: set DEBUGINFOD_CACHE_PATH.")?;
         let miss_seconds = fs::read_to_string(cache.join("cache_miss_s")).ok();
         let miss_seconds = miss_seconds.and_then(|text| text.trim().parse().ok());
         Ok(Self {
             servers: servers(),
             cache,
-            miss_lasts: Duration::from_secs(miss_seconds.unwrap_or(DEFAULT_MISS_SECONDS)),
+            miss_ttl: Duration::from_secs(miss_seconds.unwrap_or(DEFAULT_MISS_SECONDS)),
             timeout: limit("DEBUGINFOD_TIMEOUT", Some(DEFAULT_TIMEOUT_SECONDS))?,
             max_seconds: limit("DEBUGINFOD_MAXTIME", None)?,
             max_bytes: limit("DEBUGINFOD_MAXSIZE", None)?,

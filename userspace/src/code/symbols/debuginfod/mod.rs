@@ -44,7 +44,7 @@ impl Downloads {
         }
     }
 
-    pub fn are_possible(&self) -> bool {
+    pub fn is_enabled(&self) -> bool {
         !self.is_off && !config::servers().is_empty()
     }
 
@@ -58,7 +58,7 @@ impl Downloads {
 
     /// Fetches the debug file for a build ID. Failures other than "not found" are added to `notes`.
     pub(super) fn fetch(&self, build_id: &[u8], notes: &mut Vec<Name>) -> Option<Elf> {
-        if build_id.is_empty() || !self.are_possible() {
+        if build_id.is_empty() || !self.is_enabled() {
             return None;
         }
         let fetched = Config::read().and_then(|config| self.fetch_with(&config, build_id));
@@ -69,15 +69,15 @@ impl Downloads {
     }
 
     fn fetch_with(&self, config: &Config, build_id: &[u8]) -> Result<Option<Elf>, String> {
-        let folder = config.cache.join(hex::encode(build_id));
-        let path = folder.join("debuginfo");
+        let dir = config.cache.join(hex::encode(build_id));
+        let path = dir.join("debuginfo");
         if let Some(elf) = open_elf(&path).filter(|elf| elf.has_build_id(build_id)) {
             return Ok(Some(elf));
         }
         // An empty file is a cached "not found".
         let is_recent = |file: &fs::Metadata| {
             let age = file.modified().ok().and_then(|time| time.elapsed().ok());
-            age.unwrap_or_default() < config.miss_lasts
+            age.unwrap_or_default() < config.miss_ttl
         };
         if fs::metadata(&path).is_ok_and(|file| file.len() == 0 && is_recent(&file)) {
             return Ok(None);
@@ -85,22 +85,22 @@ impl Downloads {
         let unwritable = |error: io::Error| {
             format!("The debuginfod cache cannot be written ({error}): set DEBUGINFOD_CACHE_PATH.")
         };
-        fs::create_dir_all(&folder).map_err(unwritable)?;
+        fs::create_dir_all(&dir).map_err(unwritable)?;
         let mut first_failure = None;
         for server in &config.servers {
             // The file is anonymous until verified, so being killed leaves nothing behind.
-            let draft = Arc::new(tempfile::tempfile_in(&folder).map_err(unwritable)?);
+            let temp = Arc::new(tempfile::tempfile_in(&dir).map_err(unwritable)?);
             let checked = self
-                .download(config, server, build_id, &draft)
+                .download(config, server, build_id, &temp)
                 .and_then(|()| {
-                    let elf = Elf::parse(Contents::File(draft.clone(), 0));
+                    let elf = Elf::parse(Contents::File(temp.clone(), 0));
                     elf.filter(|elf| elf.has_build_id(build_id))
                         .ok_or(Failure::WrongFile)
                 });
             match checked {
                 // Prefer the cached copy: dwz's relative links need a file that has a path.
                 Ok(elf) => {
-                    return Ok(store(&draft, &path)
+                    return Ok(store(&temp, &path)
                         .ok()
                         .and_then(|()| open_elf(&path))
                         .or(Some(elf)));
@@ -113,7 +113,7 @@ impl Downloads {
         if let Some(failure) = first_failure {
             return Err(failure.note());
         }
-        let _ = tempfile::NamedTempFile::new_in(&folder).map(|miss| miss.persist(&path));
+        let _ = tempfile::NamedTempFile::new_in(&dir).map(|miss| miss.persist(&path));
         Ok(None)
     }
 
@@ -134,23 +134,23 @@ impl Downloads {
             return Err(Failure::NeedsSignature);
         }
         if unreachable().contains(&server.url) {
-            return Err(Failure::NoAnswer);
+            return Err(Failure::NoResponse);
         }
         let url = format!("{}/buildid/{}/debuginfo", server.url, hex::encode(build_id));
         self.shared.running.fetch_add(1, Relaxed);
         let result = transfer::download(&url, config, to, &self.shared.bytes, &self.is_interrupted);
         self.shared.running.fetch_sub(1, Relaxed);
-        if result == Err(Failure::NoAnswer) {
+        if result == Err(Failure::NoResponse) {
             unreachable().push(server.url.clone());
         }
         result
     }
 }
 
-fn store(mut draft: &File, path: &Path) -> io::Result<()> {
+fn store(mut temp: &File, path: &Path) -> io::Result<()> {
     let mut named = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    draft.rewind()?;
-    io::copy(&mut draft, named.as_file_mut())?;
+    temp.rewind()?;
+    io::copy(&mut temp, named.as_file_mut())?;
     named.persist(path)?;
     Ok(())
 }

@@ -16,9 +16,9 @@ use super::config::Config;
 use crate::http;
 
 /// Shorter than the transfer timeout, so that a host that drops packets fails quickly.
-const CONNECT_TIME: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Bytes that a server must send within [`Config::timeout`].
-const LEAST_BYTES: u64 = 100 << 10;
+const MIN_BYTES: u64 = 100 << 10;
 const POLL: Duration = Duration::from_millis(50);
 const CHUNK_BYTES: usize = 64 << 10;
 
@@ -29,8 +29,8 @@ type Chunk = Result<Vec<u8>, Failure>;
 pub enum Failure {
     NotFound,
     /// Any other HTTP error status.
-    Refused(u16),
-    NoAnswer,
+    Status(u16),
+    NoResponse,
     TooLarge,
     TooSlow,
     Interrupted,
@@ -52,15 +52,15 @@ impl Failure {
     pub fn note(&self) -> String {
         let cause = match self {
             Self::NotFound => "No server in DEBUGINFOD_URLS has a debug file".into(),
-            Self::Refused(status @ (401 | 403)) => {
+            Self::Status(status @ (401 | 403)) => {
                 format!(
                     "A server in DEBUGINFOD_URLS requires credentials (HTTP {status}; see DEBUGINFOD_HEADERS_FILE)"
                 )
             }
-            Self::Refused(status) => {
+            Self::Status(status) => {
                 format!("A server in DEBUGINFOD_URLS failed with HTTP {status}")
             }
-            Self::NoAnswer => "A server in DEBUGINFOD_URLS did not answer".into(),
+            Self::NoResponse => "A server in DEBUGINFOD_URLS did not answer".into(),
             Self::TooLarge => "A debug file is larger than DEBUGINFOD_MAXSIZE".into(),
             Self::TooSlow => "A download took longer than DEBUGINFOD_MAXTIME".into(),
             Self::Interrupted => "The download of debug files was interrupted".into(),
@@ -95,13 +95,13 @@ pub fn download(
     }
     // A blocking read cannot be cancelled, so it runs on a detached thread.
     let (sender, chunks) = mpsc::sync_channel(4);
-    let (its_url, its_config) = (url.to_owned(), config.clone());
+    let (owned_url, owned_config) = (url.to_owned(), config.clone());
     std::thread::Builder::new().spawn(move || {
-        if let Err(failure) = receive(&its_url, &its_config, &sender) {
+        if let Err(failure) = receive(&owned_url, &owned_config, &sender) {
             let _ = sender.send(Err(failure));
         }
     })?;
-    let is_past = |since: Instant, seconds: Option<u64>| {
+    let has_elapsed = |since: Instant, seconds: Option<u64>| {
         seconds.is_some_and(|seconds| since.elapsed().as_secs() >= seconds)
     };
     let started = Instant::now();
@@ -116,24 +116,24 @@ pub fn download(
                     return Ok(());
                 }
                 bytes += chunk.len() as u64;
-                if config.max_bytes.is_some_and(|most| bytes > most) {
+                if config.max_bytes.is_some_and(|max| bytes > max) {
                     return Err(Failure::TooLarge);
                 }
                 to.write_all(&chunk)?;
                 progress.fetch_add(chunk.len() as u64, Relaxed);
             }
             Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => return Err(Failure::NoAnswer),
+            Err(RecvTimeoutError::Disconnected) => return Err(Failure::NoResponse),
         }
-        if bytes >= milestone.1 + LEAST_BYTES {
+        if bytes >= milestone.1 + MIN_BYTES {
             milestone = (Instant::now(), bytes);
         }
         if is_interrupted.load(Relaxed) {
             return Err(Failure::Interrupted);
-        } else if is_past(started, config.max_seconds) {
+        } else if has_elapsed(started, config.max_seconds) {
             return Err(Failure::TooSlow);
-        } else if is_past(milestone.0, config.timeout) {
-            return Err(Failure::NoAnswer);
+        } else if has_elapsed(milestone.0, config.timeout) {
+            return Err(Failure::NoResponse);
         }
     }
 }
@@ -148,7 +148,7 @@ fn receive(url: &str, config: &Config, chunks: &SyncSender<Chunk>) -> Result<(),
         let mut chunk = vec![0; CHUNK_BYTES];
         let bytes = match body.read(&mut chunk) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-            outcome => outcome.map_err(|_| Failure::NoAnswer)?,
+            outcome => outcome.map_err(|_| Failure::NoResponse)?,
         };
         chunk.truncate(bytes);
         if chunks.send(Ok(chunk)).is_err() || bytes == 0 {
@@ -177,7 +177,7 @@ fn request(url: &str, config: &Config) -> Result<Box<dyn Read>, Failure> {
     let later = |seconds: u64| Duration::from_secs(seconds.min(u32::MAX.into()) + 1);
     let client = http::client(&uri)
         .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-        .timeout_connect(Some(CONNECT_TIME))
+        .timeout_connect(Some(CONNECT_TIMEOUT))
         .timeout_per_read(config.timeout.map(later))
         .timeout_global(config.max_seconds.map(later));
     let is_replaced = |(name, _): &http::Header| config.headers.iter().any(|it| it.0 == *name);
@@ -192,18 +192,18 @@ fn request(url: &str, config: &Config) -> Result<Box<dyn Read>, Failure> {
     }
     let response = request.call();
     let response =
-        response.map_err(|it| http::tls_failure(&it).map_or(Failure::NoAnswer, Failure::Tls))?;
+        response.map_err(|it| http::tls_failure(&it).map_or(Failure::NoResponse, Failure::Tls))?;
     let length = response.body().content_length();
     match response.status().as_u16() {
         200 if length
             .zip(config.max_bytes)
-            .is_some_and(|(length, most)| length > most) =>
+            .is_some_and(|(length, max)| length > max) =>
         {
             Err(Failure::TooLarge)
         }
         200 => Ok(Box::new(response.into_body().into_reader())),
         404 => Err(Failure::NotFound),
         406 => Err(Failure::TooLarge),
-        status => Err(Failure::Refused(status)),
+        status => Err(Failure::Status(status)),
     }
 }

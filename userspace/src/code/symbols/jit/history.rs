@@ -43,19 +43,19 @@ impl History {
     pub fn name(&self, candidates: Range<usize>) -> Option<Name> {
         let loads = &self.0[candidates];
         loads.last()?.name.as_ref()?;
-        let forgotten = Name::new("..");
+        let evicted = Name::new("..");
         any_of(
             loads
                 .iter()
                 .rev()
-                .map(|it| it.name.as_ref().unwrap_or(&forgotten)),
+                .map(|it| it.name.as_ref().unwrap_or(&evicted)),
         )
     }
 }
 
 /// Builds the histories of given addresses from a file's records. Memory use depends on the number
 /// of addresses, not on the file's size. `N` is a name or a reference to one.
-pub struct Histories<'a, N> {
+pub struct HistoryBuilder<'a, N> {
     addresses: &'a [u64],
     sorted: Vec<u64>,
     /// Parallel to `sorted`.
@@ -63,7 +63,7 @@ pub struct Histories<'a, N> {
     matches: usize,
 }
 
-impl<'a, N: Clone> Histories<'a, N> {
+impl<'a, N: Clone> HistoryBuilder<'a, N> {
     pub fn new(addresses: &'a [u64]) -> Self {
         let mut sorted = addresses.to_vec();
         sorted.sort_unstable();
@@ -88,11 +88,11 @@ impl<'a, N: Clone> Histories<'a, N> {
             return true;
         }
         self.matches += covered.len();
-        let most = (MAX_LOADS / self.sorted.len()).max(MIN_LOADS_PER_ADDRESS);
+        let max_loads = (MAX_LOADS / self.sorted.len()).max(MIN_LOADS_PER_ADDRESS);
         let name = Some(name());
         let load = Load { name, loaded };
         for loads in &mut self.loads[covered] {
-            if loads.len() == most {
+            if loads.len() == max_loads {
                 loads.pop_front();
                 loads[0].name = None;
             }
@@ -133,9 +133,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_load_that_was_not_kept_never_gets_a_later_name() {
+    fn an_evicted_load_never_resolves_to_a_later_name() {
         let addresses: Vec<u64> = (0..MAX_LOADS as u64 / 8).collect();
-        let mut histories = Histories::new(&addresses);
+        let mut histories = HistoryBuilder::new(&addresses);
         for time in 1..=20 {
             histories.add((0, 1), time..=time, || Name::new(format!("f{time}")));
         }

@@ -3,7 +3,7 @@
 
 use std::io::{BufReader, Read, Seek};
 
-use super::history::{Histories, History};
+use super::history::{History, HistoryBuilder};
 use crate::profile::Name;
 
 const MAGIC: u32 = 0x4a69_5444;
@@ -19,7 +19,7 @@ const ARCH_TIMESTAMP: u64 = 1;
 const MAX_UPTIME_NS: u64 = 1 << 60;
 
 /// A function's address range, from a load or move record.
-struct Placement {
+struct CodeRecord {
     start: u64,
     size: u64,
     name_at: u64,
@@ -35,7 +35,7 @@ pub fn look_up(
     addresses: &[u64],
 ) -> Vec<History> {
     let mut input = BufReader::with_capacity(1 << 16, dump);
-    let mut histories = Histories::new(addresses);
+    let mut histories = HistoryBuilder::new(addresses);
     read_records(&mut input, |code| {
         let time = code.timestamp.zip(clock_offset);
         let time = time.and_then(|(time, offset)| time.checked_add_signed(offset.checked_neg()?));
@@ -52,8 +52,8 @@ fn read_name(input: &mut BufReader<impl Read + Seek>, at: u64) -> Option<Name> {
     let mut name = Vec::new();
     input.take(MAX_NAME_BYTES).read_until(0, &mut name).ok()?;
     // A missing terminator means that the record is still being written.
-    let is_whole = name.pop() == Some(0) || name.len() as u64 + 1 == MAX_NAME_BYTES;
-    (is_whole && !name.is_empty()).then(|| Name::new(name))
+    let is_complete = name.pop() == Some(0) || name.len() as u64 + 1 == MAX_NAME_BYTES;
+    (is_complete && !name.is_empty()).then(|| Name::new(name))
 }
 
 fn read<const N: usize>(input: &mut impl Read) -> Option<[u8; N]> {
@@ -64,7 +64,7 @@ fn read<const N: usize>(input: &mut impl Read) -> Option<[u8; N]> {
 /// Calls `visit` on each load or move, until it returns false or the file ends or is corrupt.
 fn read_records(
     input: &mut BufReader<impl Read + Seek>,
-    mut visit: impl FnMut(Placement) -> bool,
+    mut visit: impl FnMut(CodeRecord) -> bool,
 ) -> Option<()> {
     let number = |bytes: &[u8], index: usize| u32::from_ne_bytes(bytes.as_chunks().0[index]);
     let word = |bytes: &[u8], index: usize| u64::from_ne_bytes(bytes.as_chunks().0[index]);
@@ -101,7 +101,7 @@ fn read_records(
             _ => None,
         };
         if let Some((start, size, name_at)) = placed
-            && !visit(Placement {
+            && !visit(CodeRecord {
                 start,
                 size,
                 name_at,
@@ -157,7 +157,7 @@ mod tests {
     }
 
     #[test]
-    fn an_address_has_the_one_name_that_held_at_the_time() {
+    fn the_timestamp_selects_one_function() {
         for (time, name) in [(10, "old"), (29, "old"), (30, "new"), (40, "mover")] {
             assert_eq!(names(&dump(0), Some(0), time), [name, "", "mover"]);
         }
@@ -165,13 +165,13 @@ mod tests {
     }
 
     #[test]
-    fn with_another_clock_it_has_all_its_names() {
+    fn without_a_usable_clock_all_functions_are_listed() {
         assert_eq!(names(&dump(1), Some(0), 29)[0], "mover or new or old");
         assert_eq!(names(&dump(0), None, 29)[0], "mover or new or old");
     }
 
     #[test]
-    fn a_dump_that_is_cut_or_damaged_gives_only_whole_names() {
+    fn a_truncated_or_corrupt_dump_gives_no_partial_names() {
         let dump = dump(0);
         for end in 0..dump.len() {
             let first = &names(&dump[..end], Some(0), 35)[0];

@@ -10,7 +10,7 @@ mod reuse;
 use std::io::Seek;
 
 pub use history::History;
-pub use reuse::Reuse;
+pub use reuse::ReusedAddresses;
 
 use crate::code::image::JitMap;
 use crate::profile::SymbolStatus;

@@ -5,7 +5,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 
-use super::history::{Histories, History};
+use super::history::{History, HistoryBuilder};
 use crate::code::image::Checkpoint;
 use crate::profile::Name;
 
@@ -15,7 +15,7 @@ const MAX_LINE_BYTES: u64 = 8 << 10;
 
 /// Returns each address's history. `growth` holds the map's size over time, oldest first.
 pub fn look_up(map: impl Read, growth: &[Checkpoint], addresses: &[u64]) -> Vec<History> {
-    let mut histories = Histories::new(addresses);
+    let mut histories = HistoryBuilder::new(addresses);
     let mut input = BufReader::with_capacity(1 << 16, map.take(MAX_FILE_BYTES));
     let mut line = Vec::new();
     loop {
@@ -62,7 +62,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn lines_as_runtimes_really_write_them_are_read() {
+    fn real_world_line_formats_are_parsed() {
         let map = "10 8 JS:*a b.js:1\r\n\nnoise\n0x20  0x8\tint f(int)\n30 8 unfinished";
         let histories = look_up(map.as_bytes(), &[], &[0x17, 0x18, 0x20, 0x30]);
         let names: Vec<_> = histories.iter().map(|it| it.name_at(0..=0)).collect();
@@ -70,7 +70,7 @@ mod tests {
     }
 
     #[test]
-    fn a_line_is_ruled_out_only_by_one_that_was_in_the_file_before_the_sample() {
+    fn a_line_is_superseded_only_by_one_seen_before_the_sample() {
         let growth = [(7, 100), (14, 200)].map(|(size, time)| Checkpoint { size, time });
         let history = &look_up(&b"10 8 a\n10 8 b\n10 8 c\n"[..], &growth, &[0x10])[0];
         let names = [50, 199, 200].map(|time| history.name_at(time..=time));

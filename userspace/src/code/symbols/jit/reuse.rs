@@ -8,28 +8,28 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::History;
-use crate::code::symbols::Found;
-use crate::code::symbols::entry::Functions;
+use crate::code::symbols::ResolvedFrame;
+use crate::code::symbols::intern::FunctionIndex;
 use crate::profile::{Location, LocationId, Node, Profile, StackId};
 
 /// The locations of a profile that had more than one function.
 #[derive(Default)]
-pub struct Reuse {
+pub struct ReusedAddresses {
     /// Timestamp of the profile's start, in nanoseconds.
     pub(in crate::code::symbols) origin: u64,
     pub(in crate::code::symbols) histories: FxHashMap<LocationId, History>,
 }
 
 struct Splitter<'a> {
-    reuse: &'a Reuse,
-    functions: Functions,
+    reuse: &'a ReusedAddresses,
+    functions: FunctionIndex,
     /// For each stack, whether it contains a reused location.
     is_affected: Vec<bool>,
     locations: FxHashMap<(LocationId, Range<usize>), LocationId>,
     stacks: FxHashMap<(StackId, LocationId), StackId>,
 }
 
-impl Reuse {
+impl ReusedAddresses {
     pub fn is_empty(&self) -> bool {
         self.histories.is_empty()
     }
@@ -47,18 +47,18 @@ impl Reuse {
         }
         let mut splitter = Splitter {
             reuse: self,
-            functions: Functions::of(profile),
+            functions: FunctionIndex::of(profile),
             is_affected,
             locations: FxHashMap::default(),
             stacks: FxHashMap::default(),
         };
         let mut samples = std::mem::take(&mut profile.samples);
-        let mut wakes = std::mem::take(&mut profile.wakes);
+        let mut wakes = std::mem::take(&mut profile.wakeups);
         let of_samples = samples.iter_mut().map(|it| (&mut it.stack, it.time));
         for (stack, time) in of_samples.chain(wakes.iter_mut().map(|it| (&mut it.stack, it.time))) {
             *stack = splitter.stack(profile, *stack, time);
         }
-        (profile.samples, profile.wakes) = (samples, wakes);
+        (profile.samples, profile.wakeups) = (samples, wakes);
     }
 }
 
@@ -89,7 +89,7 @@ impl Splitter<'_> {
         let entry = self.locations.entry((id, candidates.clone()));
         *entry.or_insert_with(|| {
             let Location { file, offset, .. } = profile.locations[id];
-            let found = Found::generated(history.name(candidates));
+            let found = ResolvedFrame::jit(history.name(candidates));
             let frames = vec![self.functions.frame(profile, file, &found)];
             profile.locations.push(Location {
                 file,

@@ -8,7 +8,7 @@ use nix::sys::stat::{major, minor};
 
 use super::prelude::*;
 use crate::record::source::procfs;
-use crate::sys::fork::keep_capabilities;
+use crate::sys::fork::set_effective_caps;
 
 pub const CHECKS: &[Check] = &[
     check!(mode, "the misc device and the file in /proc have mode 0600"),
@@ -64,11 +64,11 @@ fn mode(cx: &Context) -> Result<()> {
 fn capability(cx: &Context) -> Result<()> {
     for path in [&cx.device, &cx.proc_file] {
         for (name, capability) in [("CAP_PERFMON", PERFMON), ("CAP_SYS_ADMIN", SYS_ADMIN)] {
-            keep_capabilities(DAC_OVERRIDE | capability).map_err(|_| skip("needs root"))?;
+            set_effective_caps(DAC_OVERRIDE | capability).map_err(|_| skip("needs root"))?;
             File::open(path).with_context(|| format!("{} with {name}", path.display()))?;
         }
-        keep_capabilities(DAC_OVERRIDE)?;
-        refused(
+        set_effective_caps(DAC_OVERRIDE)?;
+        fails_with(
             &format!("opening {}", path.display()),
             File::open(path),
             Errno::EPERM,
@@ -80,8 +80,8 @@ fn capability(cx: &Context) -> Result<()> {
 fn user_namespace(cx: &Context) -> Result<()> {
     ensure!(nix::unistd::geteuid().is_root(), skip("needs root"));
     unshare(CloneFlags::CLONE_NEWUSER).map_err(|_| skip("cannot make a user namespace"))?;
-    refused("opening the device", File::open(&cx.device), Errno::EPERM)?;
-    refused(
+    fails_with("opening the device", File::open(&cx.device), Errno::EPERM)?;
+    fails_with(
         "opening the /proc file",
         File::open(&cx.proc_file),
         Errno::EPERM,
@@ -89,14 +89,14 @@ fn user_namespace(cx: &Context) -> Result<()> {
 }
 
 fn pid_namespace(cx: &Context) -> Result<()> {
-    let outsider = Subject::new(PLAIN)?;
+    let outsider = Workload::new(DEFAULT)?;
     unshare(CloneFlags::CLONE_NEWPID).map_err(|_| skip("cannot make a pid namespace"))?;
-    cx.apart(|| {
-        let insider = Subject::new(PLAIN)?;
+    cx.in_child(|| {
+        let insider = Workload::new(DEFAULT)?;
         let mut reader = cx.classic()?;
         let mut session = cx.started(&timer())?;
-        let mut traces = cx.gather(40, || reader.drain())?;
-        for record in cx.gather(40, || session.drain())? {
+        let mut traces = cx.collect(40, || reader.drain())?;
+        for record in cx.collect(40, || session.drain())? {
             equal(
                 "a main thread's id",
                 record.sample.tid as i32,
@@ -106,7 +106,7 @@ fn pid_namespace(cx: &Context) -> Result<()> {
         }
         for trace in traces {
             ensure!(
-                !outsider.is_in(&trace),
+                !outsider.matches(&trace),
                 "a task outside the namespace was sampled"
             );
             ensure!(
@@ -131,18 +131,18 @@ fn idle(cx: &Context) -> Result<()> {
 
 /// Requests kernel frames with these capabilities, and returns whether they were granted.
 fn sees_kernel(cx: &Context, capabilities: u64) -> Result<bool> {
-    let subject = Subject::new(Plan {
+    let workload = Workload::new(Spec {
         kind: Loop::Kernel,
-        ..PLAIN
+        ..DEFAULT
     })?;
     let device = cx.open()?;
-    keep_capabilities(capabilities)?;
+    set_effective_caps(capabilities)?;
     let setup = timer().flags(abi::CONFIG_KERNEL);
     let mut session = crate::diagnose::raw::RingReader::new(device, &setup)?;
-    keep_capabilities(PERFMON)?;
+    set_effective_caps(PERFMON)?;
     session.start()?;
     let is_granted = session.config.flags & abi::CONFIG_KERNEL != 0;
-    for record in cx.records_of(&mut session, &subject, 10)? {
+    for record in cx.records_of(&mut session, &workload, 10)? {
         let has_kernel = record
             .trace
             .addresses
@@ -158,7 +158,7 @@ fn sees_kernel(cx: &Context, capabilities: u64) -> Result<bool> {
 
 fn kernel_forbidden(cx: &Context) -> Result<()> {
     ensure!(
-        procfs::setting("perf_event_paranoid") > Some(1),
+        procfs::sysctl("perf_event_paranoid") > Some(1),
         skip("perf_event_paranoid lets everybody profile the kernel")
     );
     equal("KERNEL, without capabilities,", sees_kernel(cx, 0)?, false)
@@ -175,8 +175,8 @@ fn lockdown(cx: &Context) -> Result<()> {
 
 fn handed_over(cx: &Context) -> Result<()> {
     let device = cx.open()?;
-    cx.apart(|| {
-        keep_capabilities(0)?;
+    cx.in_child(|| {
+        set_effective_caps(0)?;
         timer().apply(&device).map(drop).context("CONFIGURE failed")
     })?;
     equal(

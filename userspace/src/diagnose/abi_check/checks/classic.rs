@@ -49,10 +49,10 @@ pub const CHECKS: &[Check] = &[
 ];
 
 /// Checks that the workload's classic trace is `prefix` followed by its expected addresses.
-fn expect_trace(cx: &Context, plan: Plan, front: &[u64]) -> Result<()> {
-    let subject = Subject::new(plan)?;
-    let trace = cx.trace_of(&mut cx.classic()?, &subject)?;
-    let all = [front, &subject.addresses].concat();
+fn expect_trace(cx: &Context, spec: Spec, prefix: &[u64]) -> Result<()> {
+    let workload = Workload::new(spec)?;
+    let trace = cx.trace_of(&mut cx.classic()?, &workload)?;
+    let all = [prefix, &workload.addresses].concat();
     same_words("addresses", &trace.addresses, &all[..all.len().min(512)])?;
     equal(
         &format!("`truncated` for {} addresses", all.len()),
@@ -62,7 +62,7 @@ fn expect_trace(cx: &Context, plan: Plan, front: &[u64]) -> Result<()> {
 }
 
 fn layout(cx: &Context) -> Result<()> {
-    let subject = Subject::new(PLAIN)?;
+    let workload = Workload::new(DEFAULT)?;
     let area = Memory::of_file(
         cx.open()?,
         0,
@@ -71,24 +71,24 @@ fn layout(cx: &Context) -> Result<()> {
         MapFlags::MAP_SHARED,
     )?;
     // Skip slot 0, whose offset does not depend on the slot size.
-    let start = cx.find("a trace with the instruction pointer at offset 16", || {
+    let start = cx.wait_for("a trace with the instruction pointer at offset 16", || {
         let mut starts = (1..area.load(0) as u32 as usize % 256).map(|slot| 8 + slot * TRACE_BYTES);
-        Ok(starts.rfind(|start| area.load(start + 16) == subject.addresses[0]))
+        Ok(starts.rfind(|start| area.load(start + 16) == workload.addresses[0]))
     })?;
-    equal("`pid`", area.load(start) as i32, subject.pid())?;
+    equal("`pid`", area.load(start) as i32, workload.pid())?;
     equal("`truncated`", area.load(start) >> 32, 0)?;
     equal(
         "`n_addresses`",
         area.load(start + 8) as i32,
-        subject.addresses.len() as i32,
+        workload.addresses.len() as i32,
     )
 }
 
 fn starts_at_open(cx: &Context) -> Result<()> {
-    let subject = Subject::new(PLAIN)?;
+    let workload = Workload::new(DEFAULT)?;
     let device = cx.open()?;
-    cx.let_run(&subject)?;
-    cx.until("a trace before any mapping", || Ok(produced(&device)? > 0))?;
+    cx.wait_for_samples(&workload)?;
+    cx.wait_until("a trace before any mapping", || Ok(produced(&device)? > 0))?;
     ensure!(
         ClassicReader::new(&device)?.slot(0)?.pid > 0,
         "slot 0 is empty"
@@ -99,8 +99,8 @@ fn starts_at_open(cx: &Context) -> Result<()> {
 fn every_cpu(cx: &Context) -> Result<()> {
     let mut reader = cx.classic()?;
     for cpu in cpus()? {
-        let subject = Subject::on_cpu(cpu)?;
-        cx.trace_of(&mut reader, &subject)
+        let workload = Workload::on_cpu(cpu)?;
+        cx.trace_of(&mut reader, &workload)
             .with_context(|| format!("on CPU {cpu}"))?;
     }
     Ok(())
@@ -113,7 +113,7 @@ fn rate(cx: &Context) -> Result<()> {
         skip(format!("a rate of {rate} is not measured"))
     );
     let cpu = cpus()?[0];
-    let subject = Subject::on_cpu(cpu)?;
+    let workload = Workload::on_cpu(cpu)?;
     // A busy machine or an emulator misses timers, so use perf's sample count as the baseline.
     let mut attr = Attr {
         type_: perf::abi::PERF_TYPE_SOFTWARE,
@@ -124,18 +124,22 @@ fn rate(cx: &Context) -> Result<()> {
     attr.set_exclude_kernel(1);
     let began = Instant::now();
     let mut reader = cx.classic()?;
-    let counter = Counter::open(attr, perf::Subject::Everything, cpu as u16, None)
-        .map_err(|error| skip(format!("cannot open a perf counter to compare with: {error}")))?;
-    let (mut witness, mut found, mut by_perf) = (counter.map(16 * page_size())?, 0, 0);
-    cx.until("200 samples by perf", || {
-        witness.drain(|record| {
-            by_perf += usize::from(record.get(1) == subject.addresses.first());
+    let counter =
+        Counter::open(attr, perf::PerfTarget::All, cpu as u16, None).map_err(|error| {
+            skip(format!(
+                "cannot open a perf counter to compare with: {error}"
+            ))
+        })?;
+    let (mut perf_ring, mut found, mut by_perf) = (counter.map(16 * page_size())?, 0, 0);
+    cx.wait_until("200 samples by perf", || {
+        perf_ring.drain(|record| {
+            by_perf += usize::from(record.get(1) == workload.addresses.first());
             true
         });
         found += reader
             .drain()?
             .iter()
-            .filter(|trace| subject.is_in(trace))
+            .filter(|trace| workload.matches(trace))
             .count();
         Ok(by_perf >= 200)
     })?;
@@ -152,23 +156,23 @@ fn rate(cx: &Context) -> Result<()> {
 }
 
 fn pid(cx: &Context) -> Result<()> {
-    let subject = Subject::new(Plan {
+    let workload = Workload::new(Spec {
         in_thread: true,
-        ..PLAIN
+        ..DEFAULT
     })?;
     equal(
         "`pid`",
-        cx.trace_of(&mut cx.classic()?, &subject)?.pid,
-        subject.pid(),
+        cx.trace_of(&mut cx.classic()?, &workload)?.pid,
+        workload.pid(),
     )
 }
 
 fn addresses(cx: &Context) -> Result<()> {
     expect_trace(
         cx,
-        Plan {
+        Spec {
             frames: 300,
-            ..PLAIN
+            ..DEFAULT
         },
         &[],
     )
@@ -178,10 +182,10 @@ fn addresses_32(cx: &Context) -> Result<()> {
     super::ioctl::needs_32_bit(cx)?;
     expect_trace(
         cx,
-        Plan {
+        Spec {
             kind: Loop::User32,
             frames: 300,
-            ..PLAIN
+            ..DEFAULT
         },
         &[],
     )
@@ -190,9 +194,9 @@ fn addresses_32(cx: &Context) -> Result<()> {
 fn marker(cx: &Context) -> Result<()> {
     expect_trace(
         cx,
-        Plan {
+        Spec {
             kind: Loop::Kernel,
-            ..PLAIN
+            ..DEFAULT
         },
         &[1],
     )
@@ -200,7 +204,7 @@ fn marker(cx: &Context) -> Result<()> {
 
 fn marker_alone(cx: &Context) -> Result<()> {
     let mut reader = cx.classic()?;
-    cx.until("a trace that is 0x1 alone", || {
+    cx.wait_until("a trace that is 0x1 alone", || {
         super::sample::exit_slowly()?;
         let traces = reader.drain()?;
         ensure!(
@@ -217,18 +221,18 @@ fn truncated(cx: &Context) -> Result<()> {
     for total in [511, 512, 513] {
         expect_trace(
             cx,
-            Plan {
+            Spec {
                 frames: total - 1,
-                ..PLAIN
+                ..DEFAULT
             },
             &[],
         )?;
         expect_trace(
             cx,
-            Plan {
+            Spec {
                 kind: Loop::Kernel,
                 frames: total - 2,
-                ..PLAIN
+                ..DEFAULT
             },
             &[1],
         )?;
@@ -237,10 +241,10 @@ fn truncated(cx: &Context) -> Result<()> {
 }
 
 fn head_wraps(cx: &Context) -> Result<()> {
-    let _busy = (Subject::new(PLAIN)?, Subject::new(PLAIN)?);
+    let _busy = (Workload::new(DEFAULT)?, Workload::new(DEFAULT)?);
     let device = cx.open()?;
     let reader = ClassicReader::new(&device)?;
-    cx.until("300 traces", || {
+    cx.wait_until("300 traces", || {
         let (before, head, after) = (produced(&device)?, reader.head()?, produced(&device)?);
         // A trace may be counted just before `head` is updated.
         let is_right = (before.saturating_sub(1)..=after + 1).any(|n| n % 256 == head as u64);
@@ -255,23 +259,23 @@ fn head_wraps(cx: &Context) -> Result<()> {
 }
 
 fn head_follows_slot(cx: &Context) -> Result<()> {
-    let subject = Subject::new(Plan {
+    let workload = Workload::new(Spec {
         frames: 500,
-        ..PLAIN
+        ..DEFAULT
     })?;
     let reader = cx.classic()?;
     let (began, mut current, mut seen) = (Instant::now(), 0, 0);
     // Busy-wait, to read each slot as soon as `head` has passed it.
     while seen < 60 {
-        ensure!(began.elapsed() < cx.patience, "only {seen} traces came");
+        ensure!(began.elapsed() < cx.timeout, "only {seen} traces came");
         if reader.head()? != current {
             let trace = reader.slot(current)?;
             ensure!(
                 trace.pid > 0 && !trace.addresses.is_empty(),
                 "slot {current} is empty"
             );
-            if subject.is_in(&trace) {
-                same_words("addresses", &trace.addresses, &subject.addresses)?;
+            if workload.matches(&trace) {
+                same_words("addresses", &trace.addresses, &workload.addresses)?;
                 seen += 1;
             }
             current = (current + 1) % 256;
@@ -281,29 +285,29 @@ fn head_follows_slot(cx: &Context) -> Result<()> {
 }
 
 fn poll_ready(cx: &Context) -> Result<()> {
-    let _busy = Subject::new(PLAIN)?;
+    let _busy = Workload::new(DEFAULT)?;
     let device = cx.open()?;
     // Each CPU may have one trace that is counted but has not yet made `poll` ready.
-    let under_way = cpus()?.len() as u64;
+    let in_flight = cpus()?.len() as u64;
     for _ in 0..5 {
         device.mark_seen()?;
         let before = produced(&device)?;
-        cx.until("a trace", || Ok(produced(&device)? > before + under_way))?;
+        cx.wait_until("a trace", || Ok(produced(&device)? > before + in_flight))?;
         let ready = PollFlags::POLLIN | PollFlags::POLLRDNORM;
-        equal("poll's result", events(&device, Duration::ZERO)?, ready)?;
+        equal("poll's result", revents(&device, Duration::ZERO)?, ready)?;
     }
     Ok(())
 }
 
 fn poll_wakes(cx: &Context) -> Result<()> {
-    let _busy = Subject::new(PLAIN)?;
+    let _busy = Workload::new(DEFAULT)?;
     let device = cx.open()?;
     for _ in 0..5 {
         device.mark_seen()?;
         let began = Instant::now();
-        events(&device, cx.patience)?;
+        revents(&device, cx.timeout)?;
         ensure!(
-            began.elapsed() < cx.patience,
+            began.elapsed() < cx.timeout,
             "poll slept until its time-out"
         );
     }
@@ -311,9 +315,9 @@ fn poll_wakes(cx: &Context) -> Result<()> {
 }
 
 fn read_copies_nothing(cx: &Context) -> Result<()> {
-    let _busy = Subject::new(PLAIN)?;
+    let _busy = Workload::new(DEFAULT)?;
     let mut device = File::open(&cx.device)?;
-    cx.until("a trace", || Ok(produced(&device)? > 0))?;
+    cx.wait_until("a trace", || Ok(produced(&device)? > 0))?;
     let mut buffer = [0xaa; 2 * TRACE_BYTES];
     equal("read's result", device.read(&mut buffer)?, 0)?;
     ensure!(
@@ -324,13 +328,15 @@ fn read_copies_nothing(cx: &Context) -> Result<()> {
 }
 
 fn read_marks_seen(cx: &Context) -> Result<()> {
-    let _busy = Subject::new(PLAIN)?;
+    let _busy = Workload::new(DEFAULT)?;
     let device = cx.open()?;
-    cx.until("a trace", || Ok(!events(&device, Duration::ZERO)?.is_empty()))?;
+    cx.wait_until("a trace", || {
+        Ok(!revents(&device, Duration::ZERO)?.is_empty())
+    })?;
     // A new trace can arrive between the two calls, but not every time.
     for _ in 0..1000 {
         device.mark_seen()?;
-        if events(&device, Duration::ZERO)?.is_empty() {
+        if revents(&device, Duration::ZERO)?.is_empty() {
             return Ok(());
         }
     }

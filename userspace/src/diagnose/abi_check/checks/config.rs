@@ -41,10 +41,7 @@ pub const CHECKS: &[Check] = &[
         "the CPU mask has up to 1,024 bytes, and at least one CPU"
     ),
     check!(event_count, "there are one to eight events"),
-    check!(
-        unreadable,
-        "an inaccessible structure or array is EFAULT"
-    ),
+    check!(unreadable, "an inaccessible structure or array is EFAULT"),
     check!(
         busy,
         "a session that was mapped or configured before is EBUSY"
@@ -59,7 +56,7 @@ pub const CHECKS: &[Check] = &[
     ),
 ];
 
-pub fn plain() -> SysprofConfig {
+pub fn default_config() -> SysprofConfig {
     SysprofConfig {
         size: 256,
         version: 1,
@@ -69,7 +66,7 @@ pub fn plain() -> SysprofConfig {
 
 /// Calls `CONFIGURE` on a new session, with `change` applied to the default configuration.
 fn attempt(cx: &Context, change: impl FnOnce(&mut SysprofConfig)) -> Result<nix::Result<()>> {
-    let (argument, mut config) = (Memory::low(2 * page_size())?, plain());
+    let (argument, mut config) = (Memory::low(2 * page_size())?, default_config());
     change(&mut config);
     argument.store_config(0, config);
     Ok(argument.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, 0))
@@ -83,13 +80,13 @@ pub fn valid(cx: &Context, what: &str, setup: &Setup) -> Result<()> {
 }
 
 pub fn invalid(cx: &Context, what: &str, setup: &Setup) -> Result<()> {
-    refused(what, setup.apply(&cx.open()?), Errno::EINVAL)
+    fails_with(what, setup.apply(&cx.open()?), Errno::EINVAL)
 }
 
 fn size(cx: &Context) -> Result<()> {
     use Errno::{E2BIG, EINVAL};
     for (size, errno) in [(0, EINVAL), (255, EINVAL), (4097, E2BIG), (u32::MAX, E2BIG)] {
-        refused(
+        fails_with(
             &format!("size {size}"),
             attempt(cx, |config| config.size = size)?,
             errno,
@@ -104,20 +101,36 @@ fn size(cx: &Context) -> Result<()> {
 fn growth(cx: &Context) -> Result<()> {
     let argument = Memory::low(2 * page_size())?;
     let configure = |size| {
-        argument.store_config(0, SysprofConfig { size, ..plain() });
+        argument.store_config(
+            0,
+            SysprofConfig {
+                size,
+                ..default_config()
+            },
+        );
         anyhow::Ok(argument.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, 0))
     };
     argument.store(4088, 1 << 56);
-    refused("a last byte of 1", configure(4096)?, Errno::E2BIG)?;
+    fails_with("a last byte of 1", configure(4096)?, Errno::E2BIG)?;
     configure(4095)?.context("a byte past `size` was read")?;
-    equal("the word that straddles `size`", argument.load(4088), 1 << 56)
+    equal(
+        "the word that straddles `size`",
+        argument.load(4088),
+        1 << 56,
+    )
 }
 
 fn older_size(cx: &Context) -> Result<()> {
     let argument = Memory::low(page_size())?;
     // A size of 260 ends just after `payload_bytes`.
     for (size, next_word) in [(256, u64::MAX), (260, u64::MAX << 32)] {
-        argument.store_config(0, SysprofConfig { size, ..plain() });
+        argument.store_config(
+            0,
+            SysprofConfig {
+                size,
+                ..default_config()
+            },
+        );
         argument.store(256, next_word);
         let outcome = argument.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, 0);
         outcome.with_context(|| format!("size {size}"))?;
@@ -136,17 +149,23 @@ fn payload_bytes(cx: &Context) -> Result<()> {
     for bytes in [8192, 3 * 8192, 128 << 20] {
         invalid(cx, &format!("{bytes} payload bytes"), &with(bytes))?;
     }
-    let least = page_size().max(16_384) as u32;
-    let ring_bytes = with(least).apply(&cx.open()?)?.ring_bytes;
-    equal("`ring_bytes`", ring_bytes, 0x110000 + u64::from(least))
+    let minimum = page_size().max(16_384) as u32;
+    let ring_bytes = with(minimum).apply(&cx.open()?)?.ring_bytes;
+    equal("`ring_bytes`", ring_bytes, 0x110000 + u64::from(minimum))
 }
 
 fn version(cx: &Context) -> Result<()> {
     let argument = Memory::low(page_size())?;
     for version in [0, 1000, u32::MAX] {
-        argument.store_config(0, SysprofConfig { version, ..plain() });
+        argument.store_config(
+            0,
+            SysprofConfig {
+                version,
+                ..default_config()
+            },
+        );
         let result = argument.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, 0);
-        refused(&format!("version {version}"), result, Errno::EPROTO)?;
+        fails_with(&format!("version {version}"), result, Errno::EPROTO)?;
         equal("`version` afterwards", argument.load(0) >> 32, 1)?;
     }
     Ok(())
@@ -182,7 +201,7 @@ fn flags(cx: &Context) -> Result<()> {
 }
 
 fn padding(cx: &Context) -> Result<()> {
-    refused(
+    fails_with(
         "padding of 1",
         attempt(cx, |config| config.padding = 1)?,
         Errno::EINVAL,
@@ -236,14 +255,14 @@ fn event_count(cx: &Context) -> Result<()> {
 fn unreadable(cx: &Context) -> Result<()> {
     let memory = Memory::low(2 * page_size())?;
     let fails_at = |what, offset| {
-        refused(
+        fails_with(
             what,
             memory.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, offset),
             Errno::EFAULT,
         )
     };
-    memory.store_config(0, plain());
-    memory.store_config(page_size() - 256 + 8, plain());
+    memory.store_config(0, default_config());
+    memory.store_config(page_size() - 256 + 8, default_config());
     memory.protect(1, ProtFlags::PROT_NONE)?;
     fails_at("an unreadable structure", page_size())?;
     fails_at("a structure with an unreadable end", page_size() - 256 + 8)?;
@@ -254,23 +273,23 @@ fn unreadable(cx: &Context) -> Result<()> {
     let threads = attempt(cx, |config| {
         (config.threads, config.n_threads) = (address, 1)
     })?;
-    refused("unreadable threads", threads, Errno::EFAULT)?;
+    fails_with("unreadable threads", threads, Errno::EFAULT)?;
     let mask = attempt(cx, |config| {
         (config.cpu_mask, config.cpu_mask_bytes) = (address, 1)
     })?;
-    refused("an unreadable mask", mask, Errno::EFAULT)
+    fails_with("an unreadable mask", mask, Errno::EFAULT)
 }
 
 fn busy(cx: &Context) -> Result<()> {
     let (mapped, configured) = (cx.open()?, cx.open()?);
     drop(mapped.map(0, page_size())?);
-    refused(
+    fails_with(
         "CONFIGURE after a mapping",
         timer().apply(&mapped),
         Errno::EBUSY,
     )?;
     timer().apply(&configured)?;
-    refused(
+    fails_with(
         "a second CONFIGURE",
         timer().apply(&configured),
         Errno::EBUSY,
@@ -279,15 +298,15 @@ fn busy(cx: &Context) -> Result<()> {
 
 fn cgroup_fd(cx: &Context) -> Result<()> {
     super::target::own_cgroup()?;
-    let folder = File::open("/proc")?;
+    let dir = File::open("/proc")?;
     for (what, fd) in [
         ("a closed descriptor", -1),
-        ("another directory", folder.as_raw_fd()),
+        ("another directory", dir.as_raw_fd()),
     ] {
         let change = |config: &mut SysprofConfig| {
             (config.flags, config.cgroup_fd) = (abi::CONFIG_CGROUP, fd);
         };
-        refused(what, attempt(cx, change)?, Errno::EBADF)?;
+        fails_with(what, attempt(cx, change)?, Errno::EBADF)?;
     }
     Ok(())
 }
@@ -295,7 +314,7 @@ fn cgroup_fd(cx: &Context) -> Result<()> {
 fn failure_changes_nothing(cx: &Context) -> Result<()> {
     let (device, argument) = (cx.open()?, Memory::low(page_size())?);
     // A read-only argument fails at the last step, when the module copies the result back.
-    argument.store_config(0, plain());
+    argument.store_config(0, default_config());
     argument.protect(0, ProtFlags::PROT_READ)?;
     ensure!(
         argument.ioctl(&device, abi::IOCTL_CONFIGURE, 0).is_err(),
@@ -305,6 +324,6 @@ fn failure_changes_nothing(cx: &Context) -> Result<()> {
         timer().stack_bytes(1).apply(&device).is_err(),
         "CONFIGURE succeeded"
     );
-    cx.trace_of(&mut ClassicReader::new(&device)?, &Subject::new(PLAIN)?)
+    cx.trace_of(&mut ClassicReader::new(&device)?, &Workload::new(DEFAULT)?)
         .map(drop)
 }

@@ -86,7 +86,7 @@ fn software(cx: &Context) -> Result<()> {
     // Only context switches are sampled with the scheduler's locks held, so exercise them.
     let own = std::process::id() as i32;
     let mut session = cx.started(&software_event(3, 1).thread(own))?;
-    cx.gather(100, || session.drain())
+    cx.collect(100, || session.drain())
         .map(drop)
         .context("context switches")
 }
@@ -99,15 +99,15 @@ fn hardware(cx: &Context) -> Result<()> {
     let mut session = cx.configured(&Setup::new(&[cycles]))?;
     match session.device.start() {
         Ok(()) => {
-            let subject = Subject::new(PLAIN)?;
-            let record = cx.records_of(&mut session, &subject, 1)?.remove(0);
-            same_words("addresses", &record.trace.addresses, &subject.addresses)
+            let workload = Workload::new(DEFAULT)?;
+            let record = cx.records_of(&mut session, &workload, 1)?.remove(0);
+            same_words("addresses", &record.trace.addresses, &workload.addresses)
         }
-        Err(error) if !crate::record::source::abilities::lacks_cycles() => {
+        Err(error) if !crate::record::source::perf_capabilities::is_cycles_unsupported() => {
             Err(error).context("START failed, though perf can sample cycles")
         }
         Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(()),
-        result => refused("START", result, Errno::ENOENT),
+        result => fails_with("START", result, Errno::ENOENT),
     }
 }
 
@@ -127,21 +127,21 @@ fn period_limits(cx: &Context) -> Result<()> {
                 ..clock(rate)
             }])
         };
-        for (fit, unfit) in [(1, 0), (25_000, 25_001)] {
-            valid(cx, &format!("a rate of {fit}"), &at_rate(fit))?;
-            invalid(cx, &format!("a rate of {unfit}"), &at_rate(unfit))?;
+        for (good, bad) in [(1, 0), (25_000, 25_001)] {
+            valid(cx, &format!("a rate of {good}"), &at_rate(good))?;
+            invalid(cx, &format!("a rate of {bad}"), &at_rate(bad))?;
         }
     }
     Ok(())
 }
 
 fn period(cx: &Context) -> Result<()> {
-    let (mut setup, faults) = (Faults::own()?, Faults::new(700)?);
+    let (mut setup, faults) = (Faults::self_setup()?, Faults::new(700)?);
     setup.config.events[0].period = 7;
     let mut session = cx.started(&setup)?;
-    faults.take_all();
+    faults.touch_all();
     session.stop()?;
-    let records = faults.among(session.drain()?);
+    let records = faults.filter(session.drain()?);
     // A few unrelated page faults shift the count.
     ensure!(
         records.len().abs_diff(100) <= 3,
@@ -164,9 +164,9 @@ fn clock_is_random(cx: &Context) -> Result<()> {
     // Not a multiple of a common tick: a busy host delivers a VM's timers on its own ticks.
     const PERIOD: u64 = 6_000_000;
     let cpu = cpus()?[0];
-    let _busy = Subject::on_cpu(cpu)?;
+    let _busy = Workload::on_cpu(cpu)?;
     let mut session = cx.started(&software_event(CLOCKS[0], PERIOD).cpu(cpu))?;
-    let records = cx.gather(200, || session.drain())?;
+    let records = cx.collect(200, || session.drain())?;
     let gap =
         |pair: &[crate::diagnose::raw::Record]| pair[1].sample.time.abs_diff(pair[0].sample.time);
     let gaps: Vec<_> = records.windows(2).map(gap).collect();
@@ -196,7 +196,7 @@ fn first_interval(cx: &Context) -> Result<()> {
         .flags(abi::CONFIG_INHERIT);
     let began = Instant::now();
     let session = cx.started(&setup)?;
-    cx.apart(|| {
+    cx.in_child(|| {
         let spent = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from);
         while session.produced() == 0 && spent()? < PERIOD.mul_f64(0.7) {}
         let periods = began.elapsed().div_duration_f64(PERIOD);

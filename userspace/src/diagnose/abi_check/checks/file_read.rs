@@ -19,10 +19,7 @@ pub const CHECKS: &[Check] = &[
         missing_pages,
         "a trace has the offset and size of the page cache miss"
     ),
-    check!(
-        cached_pages,
-        "a page cache hit gives no trace"
-    ),
+    check!(cached_pages, "a page cache hit gives no trace"),
     check!(
         identity,
         "a trace has the file's device, inode and path, before the stack"
@@ -42,17 +39,17 @@ fn file_bytes() -> usize {
 
 /// Creates a file with no pages in the page cache.
 fn cold_file(cx: &Context) -> Result<NamedTempFile> {
-    let unfit = || {
+    let unusable = || {
         skip(format!(
             "{} is not on a writable disk: see --scratch",
             cx.scratch.display()
         ))
     };
-    let mut file = NamedTempFile::new_in(&cx.scratch).map_err(|_| unfit())?;
+    let mut file = NamedTempFile::new_in(&cx.scratch).map_err(|_| unusable())?;
     file.write_all(&vec![1; file_bytes()])?;
     file.as_file().sync_all()?;
     posix_fadvise(&file, 0, 0, Advice::POSIX_FADV_DONTNEED)?;
-    ensure!(!map(&file, 0, file_bytes())?.is_resident(0)?, unfit());
+    ensure!(!map(&file, 0, file_bytes())?.is_resident(0)?, unusable());
     Ok(file)
 }
 
@@ -149,8 +146,8 @@ fn identity(cx: &Context) -> Result<()> {
         file.as_file().metadata()?.dev(),
     )?;
     // A bind mount hides the filesystem's root, so compare only the start and end of the path.
-    let ending = [b"/", file.path().file_name().unwrap_or_default().as_bytes()].concat();
-    let is_path = record.name.starts_with(b"/") && record.name.ends_with(&ending);
+    let suffix = [b"/", file.path().file_name().unwrap_or_default().as_bytes()].concat();
+    let is_path = record.name.starts_with(b"/") && record.name.ends_with(&suffix);
     ensure!(is_path, "the path is '{}'", record.name.escape_ascii());
     equal("`stack_bytes`", record.sample.stack_bytes, 256)
 }

@@ -9,10 +9,7 @@ pub const CHECKS: &[Check] = &[
         configure,
         "CONFIGURE ends classic sampling, and leaves the session stopped"
     ),
-    check!(
-        start,
-        "START starts sampling, and the counts are not reset"
-    ),
+    check!(start, "START starts sampling, and the counts are not reset"),
     check!(stop, "when STOP returns, the counts are final"),
     check!(stop_descendants, "STOP stops sampling in descendants too"),
     check!(
@@ -32,27 +29,27 @@ const START: u32 = 0xd502;
 const STOP: u32 = 0xd503;
 
 fn configure(cx: &Context) -> Result<()> {
-    let subject = Subject::new(PLAIN)?;
+    let workload = Workload::new(DEFAULT)?;
     let device = cx.open()?;
-    cx.until("a classic trace", || Ok(produced(&device)? > 0))?;
+    cx.wait_until("a classic trace", || Ok(produced(&device)? > 0))?;
     let session = crate::diagnose::raw::RingReader::new(device, &timer())?;
-    cx.let_run(&subject)?;
+    cx.wait_for_samples(&workload)?;
     equal("`produced` before START", session.produced(), 0)?;
     ensure!(
-        events(&session.device, Duration::ZERO)?.is_empty(),
+        revents(&session.device, Duration::ZERO)?.is_empty(),
         "poll is ready before START"
     );
     Ok(())
 }
 
 fn start(cx: &Context) -> Result<()> {
-    let mut session = cx.configured(&Faults::own()?)?;
+    let mut session = cx.configured(&Faults::self_setup()?)?;
     for _ in 0..3 {
         let (faults, before) = (Faults::new(10)?, session.produced());
         session.start()?;
-        faults.take_all();
+        faults.touch_all();
         session.stop()?;
-        let records = faults.among(session.drain()?);
+        let records = faults.filter(session.drain()?);
         equal("the number of traces for 10 faults", records.len(), 10)?;
         ensure!(records[0].number >= before, "the count was reset");
     }
@@ -60,14 +57,14 @@ fn start(cx: &Context) -> Result<()> {
 }
 
 fn stop(cx: &Context) -> Result<()> {
-    let subject = Subject::new(PLAIN)?;
+    let workload = Workload::new(DEFAULT)?;
     let system = timer();
-    for setup in [system.clone(), system.thread(subject.pid())] {
+    for setup in [system.clone(), system.thread(workload.pid())] {
         let mut session = cx.started(&setup)?;
-        cx.records_of(&mut session, &subject, 5)?;
+        cx.records_of(&mut session, &workload, 5)?;
         session.stop()?;
         let count = session.produced();
-        cx.let_run(&subject)?;
+        cx.wait_for_samples(&workload)?;
         equal("`produced`, a while after STOP,", session.produced(), count)?;
     }
     Ok(())
@@ -76,41 +73,41 @@ fn stop(cx: &Context) -> Result<()> {
 fn stop_descendants(cx: &Context) -> Result<()> {
     let own = std::process::id() as i32;
     let mut session = cx.started(&timer().thread(own).flags(abi::CONFIG_INHERIT))?;
-    let child = Subject::new(PLAIN)?;
+    let child = Workload::new(DEFAULT)?;
     cx.records_of(&mut session, &child, 5)?;
     session.stop()?;
     let count = session.produced();
-    cx.let_run(&child)?;
+    cx.wait_for_samples(&child)?;
     equal("`produced`, a while after STOP,", session.produced(), count)
 }
 
 fn repeated(cx: &Context) -> Result<()> {
-    let (mut session, faults) = (cx.configured(&Faults::own()?)?, Faults::new(20)?);
+    let (mut session, faults) = (cx.configured(&Faults::self_setup()?)?, Faults::new(20)?);
     session.stop()?;
     session.start()?;
     session.start()?;
-    (0..10).for_each(|page| faults.take(page));
+    (0..10).for_each(|page| faults.touch(page));
     session.stop()?;
-    (10..20).for_each(|page| faults.take(page));
+    (10..20).for_each(|page| faults.touch(page));
     session.stop()?;
     equal(
         "the number of traces for 10 faults",
-        faults.among(session.drain()?).len(),
+        faults.filter(session.drain()?).len(),
         10,
     )
 }
 
 fn on_classic(cx: &Context) -> Result<()> {
     let (device, argument) = (cx.open()?, Memory::low(page_size())?);
-    refused("START", argument.ioctl(&device, START, 0), Errno::EINVAL)?;
-    refused("STOP", argument.ioctl(&device, STOP, 0), Errno::EINVAL)
+    fails_with("START", argument.ioctl(&device, START, 0), Errno::EINVAL)?;
+    fails_with("STOP", argument.ioctl(&device, STOP, 0), Errno::EINVAL)
 }
 
 fn unknown(cx: &Context) -> Result<()> {
     let (device, argument) = (cx.open()?, Memory::low(page_size())?);
     // The last is CONFIGURE's number with size and direction bits set.
     for number in [0xd500, 0xd5ff, libc::TCGETS as u32, 0xc100_0000 | CONFIGURE] {
-        refused(
+        fails_with(
             &format!("ioctl {number:#x}"),
             argument.ioctl(&device, number, 0),
             Errno::ENOTTY,
@@ -136,11 +133,11 @@ pub fn needs_32_bit(cx: &Context) -> Result<()> {
 fn from_32_bit(cx: &Context) -> Result<()> {
     needs_32_bit(cx)?;
     let (device, argument) = (cx.open()?, Memory::low(page_size())?);
-    let _busy = Subject::new(PLAIN)?;
-    argument.store_config(0, super::config::plain());
+    let _busy = Workload::new(DEFAULT)?;
+    argument.store_config(0, super::config::default_config());
     argument.ioctl_32(&device, CONFIGURE).context("CONFIGURE")?;
     ensure!(argument.load(240) != 0, "`ring_bytes` was not set");
     argument.ioctl_32(&device, START).context("START")?;
-    cx.until("a trace", || Ok(produced(&device)? > 0))?;
+    cx.wait_until("a trace", || Ok(produced(&device)? > 0))?;
     argument.ioctl_32(&device, STOP).context("STOP")
 }

@@ -29,12 +29,12 @@ fn open_files(cx: &Context) -> Result<()> {
                 .with_context(|| format!("session {number}"))?,
         );
     }
-    refused(
+    fails_with(
         "a 33rd open of the device",
         File::open(&cx.device),
         Errno::EBUSY,
     )?;
-    refused(
+    fails_with(
         "a 33rd open, in /proc,",
         File::open(&cx.proc_file),
         Errno::EBUSY,
@@ -45,17 +45,17 @@ fn open_files(cx: &Context) -> Result<()> {
 
 fn total_rate(cx: &Context) -> Result<()> {
     // Target a stopped thread, so that the high rates cost no CPU time.
-    let sleeper = held(|| ())?;
+    let sleeper = fork_stopped(|| ())?;
     let at = |rate| cx.configured(&Setup::new(&[clock(rate)]).thread(sleeper.pid()));
     let (first, second, third) = (at(25_000)?, at(25_000)?, at(1)?);
     first.start()?;
     second.start()?;
-    refused(
+    fails_with(
         "START of one more sample a second",
         third.device.start(),
         Errno::EDQUOT,
     )?;
-    refused("open", File::open(&cx.device), Errno::EDQUOT)?;
+    fails_with("open", File::open(&cx.device), Errno::EDQUOT)?;
     second.stop()?;
     third.start().context("after a STOP")
 }
@@ -78,7 +78,7 @@ fn memory(cx: &Context) -> Result<()> {
                 each == 0 || taken + each > quarter / 2,
                 "refused with {taken} bytes in use"
             );
-            return refused("one more session", attempt, Errno::ENOMEM);
+            return fails_with("one more session", attempt, Errno::ENOMEM);
         };
         each = config.ring_bytes * u64::from(config.n_cpus);
         devices.push(device);
@@ -90,20 +90,20 @@ fn memory(cx: &Context) -> Result<()> {
 
 fn stretching(cx: &Context) -> Result<()> {
     // The module throttles by cost times total rate. Raise the total using a stopped thread.
-    let sleeper = held(|| ())?;
-    let ballast =
+    let sleeper = fork_stopped(|| ())?;
+    let extra_rate =
         cx.configured(&Setup::new(&[clock(25_000), clock(20_000)]).thread(sleeper.pid()))?;
-    let subject = Subject::new(Plan {
+    let workload = Workload::new(Spec {
         frames: 511,
-        ..PLAIN
+        ..DEFAULT
     })?;
     let session = cx.started(
         &Setup::new(&[clock(5000)])
-            .thread(subject.pid())
+            .thread(workload.pid())
             .stack_bytes(32 << 10),
     )?;
-    ballast.start()?;
-    cx.until("a throttled interval", || {
+    extra_rate.start()?;
+    cx.wait_until("a throttled interval", || {
         let is_stretched = session.sum(|ring| ring.throttled().get()) > 0;
         ensure!(
             is_stretched || session.produced() < 10_000,

@@ -3,8 +3,8 @@
 use sysprof_abi::table::Rule;
 
 use super::prelude::*;
-use super::unwind::{expect_rest, expect_whole, record};
-use crate::diagnose::abi_check::scene::{Scene, function, new_file, page};
+use super::unwind::{expect_complete, expect_dump, record};
+use crate::diagnose::abi_check::fixture::{Fixture, function, new_memfd, table_page};
 
 pub const CHECKS: &[Check] = &[
     check!(
@@ -26,7 +26,7 @@ pub const CHECKS: &[Check] = &[
     check!(signed, "a return address has its PAC signature stripped"),
 ];
 
-fn link(words: u32, saved_words: u32) -> Rule {
+fn lr_rule(words: u32, saved_words: u32) -> Rule {
     Rule::Link {
         is_from_bp: false,
         offset: 8 * words,
@@ -45,15 +45,15 @@ const FRAMED: Rule = Rule::Link {
 
 fn register(cx: &Context) -> Result<()> {
     let run = |caller| {
-        let mut scene = Scene::new()?;
-        scene.registers.bx = scene.caller(0);
-        let record = record(cx, &mut scene, &page(link(0, 0), &[caller]))?;
-        anyhow::Ok((scene, record))
+        let mut fixture = Fixture::new()?;
+        fixture.registers.bx = fixture.caller(0);
+        let record = record(cx, &mut fixture, &table_page(lr_rule(0, 0), &[caller]))?;
+        anyhow::Ok((fixture, record))
     };
-    let (scene, record) = run(Rule::Outermost)?;
-    expect_whole(&record, &scene.frames(1))?;
-    drop(scene);
-    let (scene, record) = run(link(2, 0))?;
+    let (fixture, record) = run(Rule::Outermost)?;
+    expect_complete(&record, &fixture.frames(1))?;
+    drop(fixture);
+    let (fixture, record) = run(lr_rule(2, 0))?;
     let summary = (record.unwind.end, record.unwind.n_unwound);
     equal(
         "(`unwind.end`, `n_unwound`)",
@@ -61,47 +61,51 @@ fn register(cx: &Context) -> Result<()> {
         (abi::UNWIND_BROKEN, 1),
     )?;
     equal("the caller's `bx`", record.sample.bx, 0)?;
-    equal("its `sp`", record.sample.sp, scene.word(0))
+    equal("its `sp`", record.sample.sp, fixture.word(0))
 }
 
 fn saved(cx: &Context) -> Result<()> {
     const LARGE: usize = 1 << 17;
-    let mut scene = Scene::with(new_file()?, 8 * (2 * LARGE + 16))?;
+    let mut fixture = Fixture::with(new_memfd()?, 8 * (2 * LARGE + 16))?;
     let large = LARGE as u32;
-    let callers = [link(large, 1), FRAMED, Rule::Stop];
-    scene.put(1, scene.caller(0));
-    scene.put(2 * LARGE - 2, scene.word(2 * LARGE + 4));
-    scene.put(2 * LARGE - 1, scene.caller(1));
-    scene.put(2 * LARGE + 5, scene.caller(2));
-    let record = record(cx, &mut scene, &page(link(large, large - 1), &callers))?;
-    same_words("addresses", &record.trace.addresses, &scene.frames(3))?;
-    expect_rest(&scene, &record, abi::UNWIND_NO_RULE, 3, 2 * LARGE + 6)
+    let callers = [lr_rule(large, 1), FRAMED, Rule::Stop];
+    fixture.put(1, fixture.caller(0));
+    fixture.put(2 * LARGE - 2, fixture.word(2 * LARGE + 4));
+    fixture.put(2 * LARGE - 1, fixture.caller(1));
+    fixture.put(2 * LARGE + 5, fixture.caller(2));
+    let record = record(
+        cx,
+        &mut fixture,
+        &table_page(lr_rule(large, large - 1), &callers),
+    )?;
+    same_words("addresses", &record.trace.addresses, &fixture.frames(3))?;
+    expect_dump(&fixture, &record, abi::UNWIND_NO_RULE, 3, 2 * LARGE + 6)
 }
 
 fn signal(cx: &Context) -> Result<()> {
     const TRAMPOLINE: usize = 100;
     // `x0` follows the `siginfo_t`, the start of the `ucontext_t` and `fault_address`.
     const X0: usize = TRAMPOLINE + 16 + 22 + 1;
-    let mut scene = Scene::new()?;
-    scene.registers.sp = scene.word(TRAMPOLINE);
-    scene.registers.bx = scene.caller(0);
-    let interrupted = scene.code(function(2));
-    scene.put(X0 + 29, scene.word(4));
-    scene.put(X0 + 30, scene.caller(3));
-    scene.put(X0 + 31, scene.word(2));
-    scene.put(X0 + 32, interrupted);
-    scene.put(5, scene.caller(4));
+    let mut fixture = Fixture::new()?;
+    fixture.registers.sp = fixture.word(TRAMPOLINE);
+    fixture.registers.bx = fixture.caller(0);
+    let interrupted = fixture.code(function(2));
+    fixture.put(X0 + 29, fixture.word(4));
+    fixture.put(X0 + 30, fixture.caller(3));
+    fixture.put(X0 + 31, fixture.word(2));
+    fixture.put(X0 + 32, interrupted);
+    fixture.put(5, fixture.caller(4));
     let callers = [
         Rule::LinkSignal,
         Rule::Stop,
-        link(0, 0),
+        lr_rule(0, 0),
         FRAMED,
         Rule::Outermost,
     ];
-    let mut frames = scene.frames(1);
-    frames.extend([interrupted | 1 << 63, scene.caller(3), scene.caller(4)]);
-    expect_whole(
-        &record(cx, &mut scene, &page(link(0, 0), &callers))?,
+    let mut frames = fixture.frames(1);
+    frames.extend([interrupted | 1 << 63, fixture.caller(3), fixture.caller(4)]);
+    expect_complete(
+        &record(cx, &mut fixture, &table_page(lr_rule(0, 0), &callers))?,
         &frames,
     )
 }
@@ -120,21 +124,21 @@ fn goroutine(cx: &Context) -> Result<()> {
         .into_iter()
         .flat_map(|s| [(s, by_sp), (s, FRAMED)])
     {
-        let mut scene = Scene::new()?;
+        let mut fixture = Fixture::new()?;
         if has_switched {
-            scene.registers.sp = scene.word(ON_TOP);
-            scene.put(ON_TOP, scene.word(GOROUTINE));
-            scene.put(ON_TOP + 1, 8 * 30);
-            scene.put(GOROUTINE + 1, scene.word(FRAME + 30));
+            fixture.registers.sp = fixture.word(ON_TOP);
+            fixture.put(ON_TOP, fixture.word(GOROUTINE));
+            fixture.put(ON_TOP + 1, 8 * 30);
+            fixture.put(GOROUTINE + 1, fixture.word(FRAME + 30));
         } else {
-            scene.registers.sp = scene.word(FRAME - 2);
-            scene.put(FRAME - 2, 0);
-            scene.put(FRAME - 1, scene.word(FRAME));
+            fixture.registers.sp = fixture.word(FRAME - 2);
+            fixture.put(FRAME - 2, 0);
+            fixture.put(FRAME - 1, fixture.word(FRAME));
         }
-        scene.put(FRAME, scene.caller(0));
-        scene.put(FRAME + 2, scene.caller(1));
-        let rows = page(Rule::LinkGoroutine { size: 16 }, &[caller, Rule::Outermost]);
-        expect_whole(&record(cx, &mut scene, &rows)?, &scene.frames(2))?;
+        fixture.put(FRAME, fixture.caller(0));
+        fixture.put(FRAME + 2, fixture.caller(1));
+        let rows = table_page(Rule::LinkGoroutine { size: 16 }, &[caller, Rule::Outermost]);
+        expect_complete(&record(cx, &mut fixture, &rows)?, &fixture.frames(2))?;
     }
     Ok(())
 }
@@ -146,12 +150,16 @@ fn signed(cx: &Context) -> Result<()> {
     } else {
         0
     };
-    let mut scene = Scene::new()?;
-    scene.registers.bx = scene.caller(0) | signature;
-    scene.put(0, scene.word(6));
-    scene.put(1, scene.caller(1) | signature);
+    let mut fixture = Fixture::new()?;
+    fixture.registers.bx = fixture.caller(0) | signature;
+    fixture.put(0, fixture.word(6));
+    fixture.put(1, fixture.caller(1) | signature);
     // Table unwinding stops at function 1, and the frame-pointer walk continues.
-    scene.put(7, scene.caller(2) | signature);
-    let record = record(cx, &mut scene, &page(link(0, 0), &[link(2, 1), Rule::Stop]))?;
-    same_words("addresses", &record.trace.addresses, &scene.frames(3))
+    fixture.put(7, fixture.caller(2) | signature);
+    let record = record(
+        cx,
+        &mut fixture,
+        &table_page(lr_rule(0, 0), &[lr_rule(2, 1), Rule::Stop]),
+    )?;
+    same_words("addresses", &record.trace.addresses, &fixture.frames(3))
 }

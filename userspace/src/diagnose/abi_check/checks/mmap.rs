@@ -31,12 +31,12 @@ pub fn map(device: impl AsFd, offset: u64, bytes: usize) -> nix::Result<Memory> 
 
 pub fn refuses_writable(device: impl AsFd) -> Result<()> {
     let writable = |sharing| Memory::of_file(&device, 0, page_size(), WRITE, sharing);
-    refused(
+    fails_with(
         "a private writable mapping",
         writable(MapFlags::MAP_PRIVATE),
         Errno::EPERM,
     )?;
-    refused(
+    fails_with(
         "a shared writable mapping",
         writable(MapFlags::MAP_SHARED),
         Errno::EACCES,
@@ -46,19 +46,19 @@ pub fn refuses_writable(device: impl AsFd) -> Result<()> {
 pub fn refuses_executable(device: impl AsFd) -> Result<()> {
     SHARINGS.into_iter().try_for_each(|sharing| {
         let mapping = Memory::of_file(&device, 0, page_size(), EXECUTE, sharing);
-        refused("an executable mapping", mapping, Errno::EPERM)
+        fails_with("an executable mapping", mapping, Errno::EPERM)
     })
 }
 
 pub fn refuses_mprotect(device: impl AsFd) -> Result<()> {
     SHARINGS.into_iter().try_for_each(|sharing| {
         let mapping = Memory::of_file(&device, 0, page_size(), READ, sharing)?;
-        refused(
+        fails_with(
             "adding PROT_WRITE",
             mapping.protect(0, WRITE),
             Errno::EACCES,
         )?;
-        refused(
+        fails_with(
             "adding PROT_EXEC",
             mapping.protect(0, EXECUTE),
             Errno::EACCES,
@@ -69,7 +69,7 @@ pub fn refuses_mprotect(device: impl AsFd) -> Result<()> {
 fn offset(cx: &Context) -> Result<()> {
     let device = cx.open()?;
     for offset in [page_size() as u64, 0x10_0000, 1 << 44] {
-        refused(
+        fails_with(
             &format!("offset {offset:#x}"),
             map(&device, offset, page_size()),
             Errno::EINVAL,
@@ -83,7 +83,7 @@ fn writable(cx: &Context) -> Result<()> {
     // With an O_RDWR file the kernel allows the mapping, so the module must reject it.
     let device = File::options().read(true).write(true).open(&cx.device)?;
     let mapping = Memory::of_file(&device, 0, page_size(), WRITE, MapFlags::MAP_SHARED);
-    refused(
+    fails_with(
         "a writable mapping of a writable file",
         mapping,
         Errno::EPERM,

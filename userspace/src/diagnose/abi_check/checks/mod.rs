@@ -43,15 +43,15 @@ mod prelude {
     pub use super::Check;
     pub use crate::diagnose::abi_check::context::{Context, RATE, timer};
     pub use crate::diagnose::abi_check::outcome::{
-        equal, events, fatal_signal, refused, same_words, skip,
+        equal, fails_with, fatal_signal, revents, same_words, skip,
     };
-    pub use crate::diagnose::abi_check::subject::{
-        Faults, PLAIN, Plan, Subject, cpus, held, resume,
+    pub use crate::diagnose::abi_check::workload::{
+        DEFAULT, Faults, Spec, Workload, cpus, fork_stopped, resume,
     };
     pub use crate::diagnose::raw::{ClassicReader, Setup, clock, fdinfo, produced};
+    pub use crate::sys::asm::Loop;
     pub use crate::sys::memory::Memory;
     pub use crate::sys::page_size;
-    pub use crate::sys::processor::Loop;
 }
 
 #[derive(Clone, Copy)]

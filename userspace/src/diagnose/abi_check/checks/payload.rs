@@ -1,7 +1,7 @@
 //! ABI checks of a sample's payload: the user stack dump and registers.
 
 use super::prelude::*;
-use crate::diagnose::abi_check::subject::STACK_PAGES;
+use crate::diagnose::abi_check::workload::STACK_PAGES;
 
 pub const CHECKS: &[Check] = &[
     check!(
@@ -35,20 +35,20 @@ pub const CHECKS: &[Check] = &[
 ];
 
 /// Returns a dump size larger than any dump that a check expects.
-fn window() -> u32 {
+fn dump_bytes() -> u32 {
     4 * page_size() as u32
 }
 
 fn stack(cx: &Context) -> Result<()> {
-    let subject = Subject::new(Plan {
+    let workload = Workload::new(Spec {
         frames: 300,
-        ..PLAIN
+        ..DEFAULT
     })?;
     for bytes in [0, 8, 5000] {
-        let record = cx.record_of(&subject, bytes)?;
-        let all = subject.stack_up_to(STACK_PAGES * page_size());
+        let record = cx.record_of(&workload, bytes)?;
+        let all = workload.stack_up_to(STACK_PAGES * page_size());
         same_words("the stack", &record.stack, &all[..bytes as usize / 8])?;
-        same_words("addresses", &record.trace.addresses, &subject.addresses)?;
+        same_words("addresses", &record.trace.addresses, &workload.addresses)?;
     }
     Ok(())
 }
@@ -56,7 +56,7 @@ fn stack(cx: &Context) -> Result<()> {
 fn never_wraps(cx: &Context) -> Result<()> {
     const BYTES: usize = 1000;
     let cpu = cpus()?[0];
-    let subject = Subject::on_cpu(cpu)?;
+    let workload = Workload::on_cpu(cpu)?;
     let mut session = cx.started(
         &Setup::new(&[clock(2000)])
             .cpu(cpu)
@@ -64,10 +64,10 @@ fn never_wraps(cx: &Context) -> Result<()> {
     )?;
     let (size, expected) = (
         session.rings[0].view().capacity(),
-        subject.stack_up_to(page_size()),
+        workload.stack_up_to(page_size()),
     );
-    cx.until("two laps of the payload ring", || {
-        let records = cx.records_of(&mut session, &subject, 1)?;
+    cx.wait_until("two laps of the payload ring", || {
+        let records = cx.records_of(&mut session, &workload, 1)?;
         for record in &records {
             same_words("the stack", &record.stack, &expected[..BYTES / 8])?;
         }
@@ -79,13 +79,13 @@ fn main_stack_end(cx: &Context) -> Result<()> {
     let stat = crate::record::source::procfs::stat(std::process::id());
     let first_sp = stat.context("cannot read /proc/self/stat")?.startstack;
     let (mut session, faults) = (
-        cx.configured(&Faults::own()?.stack_bytes(256 << 10))?,
+        cx.configured(&Faults::self_setup()?.stack_bytes(256 << 10))?,
         Faults::new(1)?,
     );
     session.start()?;
-    faults.take_all();
+    faults.touch_all();
     session.stop()?;
-    let records = faults.among(session.drain()?);
+    let records = faults.filter(session.drain()?);
     let sample = records.first().context("the fault gave no trace")?.sample;
     let end = (sample.sp & !7) + u64::from(sample.stack_bytes);
     ensure!(
@@ -95,15 +95,15 @@ fn main_stack_end(cx: &Context) -> Result<()> {
     Ok(())
 }
 
-fn expect_stack(cx: &Context, plan: Plan, end: usize) -> Result<()> {
-    let subject = Subject::new(Plan {
+fn expect_stack(cx: &Context, spec: Spec, end: usize) -> Result<()> {
+    let workload = Workload::new(Spec {
         in_thread: true,
-        ..plan
+        ..spec
     })?;
     same_words(
         "the stack",
-        &cx.record_of(&subject, window())?.stack,
-        &subject.stack_up_to(end),
+        &cx.record_of(&workload, dump_bytes())?.stack,
+        &workload.stack_up_to(end),
     )
 }
 
@@ -111,9 +111,9 @@ fn thread_stack_end(cx: &Context) -> Result<()> {
     let end = 2 * page_size() + 64;
     expect_stack(
         cx,
-        Plan {
+        Spec {
             thread_pointer: Some(end),
-            ..PLAIN
+            ..DEFAULT
         },
         end,
     )
@@ -123,10 +123,10 @@ fn absent_as_zeros(cx: &Context) -> Result<()> {
     let end = 3 * page_size() + 64;
     expect_stack(
         cx,
-        Plan {
+        Spec {
             thread_pointer: Some(end),
             hole: Some(2),
-            ..PLAIN
+            ..DEFAULT
         },
         end,
     )
@@ -135,9 +135,9 @@ fn absent_as_zeros(cx: &Context) -> Result<()> {
 fn absent_as_end(cx: &Context) -> Result<()> {
     expect_stack(
         cx,
-        Plan {
+        Spec {
             hole: Some(2),
-            ..PLAIN
+            ..DEFAULT
         },
         2 * page_size(),
     )
@@ -145,29 +145,31 @@ fn absent_as_end(cx: &Context) -> Result<()> {
 
 fn registers(cx: &Context) -> Result<()> {
     // The non-present page makes the dump shorter than the space reserved for it.
-    let subject = Subject::new(Plan {
+    let workload = Workload::new(Spec {
         in_thread: true,
         hole: Some(2),
-        ..PLAIN
+        ..DEFAULT
     })?;
-    let setup = timer().stack_bytes(window()).flags(abi::CONFIG_REGISTERS);
+    let setup = timer()
+        .stack_bytes(dump_bytes())
+        .flags(abi::CONFIG_REGISTERS);
     let record = cx
-        .records_of(&mut cx.started(&setup)?, &subject, 1)?
+        .records_of(&mut cx.started(&setup)?, &workload, 1)?
         .remove(0);
     same_words(
         "the stack",
         &record.stack,
-        &subject.stack_up_to(2 * page_size()),
+        &workload.stack_up_to(2 * page_size()),
     )?;
     equal(
         "the number of registers",
         record.registers.len(),
         abi::N_REGISTERS,
     )?;
-    for &(place, value) in &subject.known_registers {
+    for &(index, value) in &workload.known_registers {
         same_words(
-            &format!("register {place}"),
-            &[record.registers[place]],
+            &format!("register {index}"),
+            &[record.registers[index]],
             &[value],
         )?;
     }

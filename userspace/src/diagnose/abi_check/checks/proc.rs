@@ -67,35 +67,35 @@ fn drain(file: &File) -> Result<Vec<(Trace, Vec<u64>)>> {
     Ok(traces)
 }
 
-fn trace_of(cx: &Context, file: &File, subject: &Subject) -> Result<(Trace, Vec<u64>)> {
-    cx.find("a trace of a busy process", || {
+fn trace_of(cx: &Context, file: &File, workload: &Workload) -> Result<(Trace, Vec<u64>)> {
+    cx.wait_for("a trace of a busy process", || {
         Ok(drain(file)?
             .into_iter()
-            .find(|(trace, _)| subject.is_in(trace)))
+            .find(|(trace, _)| workload.matches(trace)))
     })
 }
 
 /// Runs a workload until a second session has `count` traces of it, and returns its PID.
 fn run_for(cx: &Context, count: usize) -> Result<i32> {
-    let (subject, mut witness) = (Subject::new(PLAIN)?, cx.classic()?);
-    cx.gather(count, || {
-        Ok(witness
+    let (workload, mut control) = (Workload::new(DEFAULT)?, cx.classic()?);
+    cx.collect(count, || {
+        Ok(control
             .drain()?
             .into_iter()
-            .filter(|trace| subject.is_in(trace))
+            .filter(|trace| workload.matches(trace))
             .collect())
     })?;
-    Ok(subject.pid())
+    Ok(workload.pid())
 }
 
 fn one_trace(cx: &Context) -> Result<()> {
-    let subject = Subject::new(Plan {
+    let workload = Workload::new(Spec {
         in_thread: true,
-        ..PLAIN
+        ..DEFAULT
     })?;
-    let (trace, _) = trace_of(cx, &cx.open_proc()?, &subject)?;
-    equal("`pid`", trace.pid, subject.pid())?;
-    same_words("addresses", &trace.addresses, &subject.addresses)
+    let (trace, _) = trace_of(cx, &cx.open_proc()?, &workload)?;
+    equal("`pid`", trace.pid, workload.pid())?;
+    same_words("addresses", &trace.addresses, &workload.addresses)
 }
 
 fn unused_are_zero(cx: &Context) -> Result<()> {
@@ -103,15 +103,15 @@ fn unused_are_zero(cx: &Context) -> Result<()> {
     trace_of(
         cx,
         &file,
-        &Subject::new(Plan {
+        &Workload::new(Spec {
             frames: 500,
-            ..PLAIN
+            ..DEFAULT
         })?,
     )?;
-    let subject = Subject::new(PLAIN)?;
-    let mut expected = subject.addresses.clone();
+    let workload = Workload::new(DEFAULT)?;
+    let mut expected = workload.addresses.clone();
     expected.resize(512, 0);
-    same_words("addresses", &trace_of(cx, &file, &subject)?.1, &expected)
+    same_words("addresses", &trace_of(cx, &file, &workload)?.1, &expected)
 }
 
 fn oldest_first(cx: &Context) -> Result<()> {
@@ -133,8 +133,11 @@ fn oldest_first(cx: &Context) -> Result<()> {
 fn last_256(cx: &Context) -> Result<()> {
     let file = cx.open_proc()?;
     let early = run_for(cx, 10)?;
-    let (busy, witness) = ((Subject::new(PLAIN)?, Subject::new(PLAIN)?), cx.open()?);
-    cx.until("400 traces", || Ok(produced(&witness)? >= 400))?;
+    let (busy, control) = (
+        (Workload::new(DEFAULT)?, Workload::new(DEFAULT)?),
+        cx.open()?,
+    );
+    cx.wait_until("400 traces", || Ok(produced(&control)? >= 400))?;
     drop(busy);
     let traces = drain(&file)?;
     ensure!(
@@ -154,11 +157,14 @@ fn would_block(cx: &Context) -> Result<()> {
 }
 
 fn short_buffer(cx: &Context) -> Result<()> {
-    let _busy = Subject::new(PLAIN)?;
+    let _busy = Workload::new(DEFAULT)?;
     let mut file = cx.open_proc()?;
-    cx.until("a trace", || Ok(!events(&file, Duration::ZERO)?.is_empty()))?;
+    cx.wait_until(
+        "a trace",
+        || Ok(!revents(&file, Duration::ZERO)?.is_empty()),
+    )?;
     for bytes in [1, TRACE_BYTES - 1] {
-        refused(
+        fails_with(
             &format!("reading {bytes} bytes"),
             file.read(&mut vec![0; bytes]),
             Errno::EMSGSIZE,
@@ -176,15 +182,15 @@ fn poll(cx: &Context) -> Result<()> {
     run_for(cx, 15)?;
     let ready = PollFlags::POLLIN | PollFlags::POLLRDNORM;
     for _ in 0..2 {
-        equal("poll's result", events(&file, Duration::ZERO)?, ready)?;
+        equal("poll's result", revents(&file, Duration::ZERO)?, ready)?;
         ensure!(
             read(&file)?.is_some(),
             "poll was ready, and read had no trace"
         );
     }
-    cx.until("poll to be not ready", || {
+    cx.wait_until("poll to be not ready", || {
         drain(&file)?;
-        Ok(events(&file, Duration::ZERO)?.is_empty())
+        Ok(revents(&file, Duration::ZERO)?.is_empty())
     })
 }
 

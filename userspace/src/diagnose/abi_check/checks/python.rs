@@ -64,19 +64,19 @@ fn with_python() -> Setup {
 }
 
 /// Starts a workload with two Python frames of one fake function. Also returns its struct layout.
-fn interpreter() -> Result<(Subject, SysprofPython)> {
+fn interpreter() -> Result<(Workload, SysprofPython)> {
     let thread_offset = 2 * page_size();
     let heap = Memory::low(page_size())?;
     let at = |object: u64| heap.address() + 64 * object;
-    let plan = Plan {
+    let spec = Spec {
         thread_pointer: Some(thread_offset),
-        ..PLAIN
+        ..DEFAULT
     };
-    let subject = Subject::new(plan)?;
+    let workload = Workload::new(spec)?;
     let objects: [&[u64]; 7] = [
         &[at(1)],
         &[0, at(2)],
-        &[0, subject.registers.thread_pointer, at(3)],
+        &[0, workload.registers.thread_pointer, at(3)],
         &[at(4), at(5), 1],
         &[0, at(5), 2],
         &[1, CODE_TYPE, 0, at(6), 0, 7],
@@ -85,28 +85,28 @@ fn interpreter() -> Result<(Subject, SysprofPython)> {
     // Write through `/proc`: the thread pointer is known only after the child has been forked.
     let memory = File::options()
         .write(true)
-        .open(format!("/proc/{}/mem", subject.pid()));
+        .open(format!("/proc/{}/mem", workload.pid()));
     let memory = memory.map_err(|_| skip("cannot write to a child's memory"))?;
     for (object, words) in (0..).zip(objects) {
         let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
         memory.write_all_at(&bytes, at(object))?;
     }
-    let layout = layout(subject.pid(), at(0));
-    Ok((subject, layout))
+    let layout = layout(workload.pid(), at(0));
+    Ok((workload, layout))
 }
 
 /// Returns the Python data of the workload's next trace, if any.
 fn next_part(
     cx: &Context,
     session: &mut RingReader,
-    subject: &Subject,
+    workload: &Workload,
 ) -> Result<Option<(SysprofPythonPart, Vec<u64>)>> {
     session.drain()?;
     session.start()?;
     // Take the first trace, even if taken in the kernel: only it describes the code object.
-    let record = cx.find("a trace of a busy process", || {
+    let record = cx.wait_for("a trace of a busy process", || {
         let mut records = session.drain()?.into_iter();
-        Ok(records.find(|it| it.trace.addresses.contains(&subject.addresses[0])))
+        Ok(records.find(|it| it.trace.addresses.contains(&workload.addresses[0])))
     })?;
     session.stop()?;
     let ring = session.rings.iter().find(|ring| ring.cpu == record.cpu);
@@ -122,7 +122,7 @@ fn next_part(
 fn needs_flag(cx: &Context) -> Result<()> {
     let configured = cx.configured(&timer())?.device;
     for (device, errno) in [(cx.open()?, Errno::EINVAL), (configured, Errno::EOPNOTSUPP)] {
-        refused("SET_PYTHON", device.set_python(layout(1, 0)), errno)?;
+        fails_with("SET_PYTHON", device.set_python(layout(1, 0)), errno)?;
     }
     Ok(())
 }
@@ -130,7 +130,7 @@ fn needs_flag(cx: &Context) -> Result<()> {
 fn arguments(cx: &Context) -> Result<()> {
     type Change = fn(&mut SysprofPython);
     let device = cx.configured(&with_python())?.device;
-    let unfit: [(&str, Change); 7] = [
+    let invalid: [(&str, Change); 7] = [
         ("pid 0", |it| it.pid = 0),
         ("an unknown style", |it| it.style = 4),
         ("an unknown flag", |it| it.flags = 2),
@@ -145,10 +145,10 @@ fn arguments(cx: &Context) -> Result<()> {
             it.offsets[N_PYTHON_OFFSETS - 1] = 8
         }),
     ];
-    for (what, change) in unfit {
+    for (what, change) in invalid {
         let mut changed = layout(1, 0);
         change(&mut changed);
-        refused(what, device.set_python(changed), Errno::EINVAL)?;
+        fails_with(what, device.set_python(changed), Errno::EINVAL)?;
     }
     Ok(device.set_python(layout(1, 0))?)
 }
@@ -163,16 +163,16 @@ fn payload_ring(cx: &Context) -> Result<()> {
     )?;
     let mut setup = with_python();
     setup.payload_bytes = MIN_PYTHON_PAYLOAD_BYTES / 2;
-    refused("half of it", setup.apply(&cx.open()?), Errno::EINVAL)
+    fails_with("half of it", setup.apply(&cx.open()?), Errno::EINVAL)
 }
 
 fn frames(cx: &Context) -> Result<()> {
-    let (subject, layout) = interpreter()?;
+    let (workload, layout) = interpreter()?;
     let mut session = cx.configured(&with_python())?;
     // Discard one trace, so that the next sample is certain to be in the loop.
-    next_part(cx, &mut session, &subject)?;
+    next_part(cx, &mut session, &workload)?;
     session.device.set_python(layout)?;
-    let (part, words) = next_part(cx, &mut session, &subject)?.context("no Python part")?;
+    let (part, words) = next_part(cx, &mut session, &workload)?.context("no Python part")?;
     equal("`end`", part.end, PYTHON_END_WHOLE)?;
     equal("`n_frames`", part.n_frames, 2)?;
     let key = words[0];
@@ -192,18 +192,21 @@ fn frames(cx: &Context) -> Result<()> {
 }
 
 fn private(cx: &Context) -> Result<()> {
-    let (subject, mut layout) = interpreter()?;
-    let mut told = cx.configured(&with_python())?;
+    let (workload, mut layout) = interpreter()?;
+    let mut enabled = cx.configured(&with_python())?;
     let mut other = cx.configured(&with_python())?;
-    told.device.set_python(layout)?;
-    let has_part = |session: &mut _| anyhow::Ok(next_part(cx, session, &subject)?.is_some());
+    enabled.device.set_python(layout)?;
+    let has_part = |session: &mut _| anyhow::Ok(next_part(cx, session, &workload)?.is_some());
     ensure!(
-        has_part(&mut told)?,
+        has_part(&mut enabled)?,
         "the session with SET_PYTHON has no frames"
     );
     ensure!(!has_part(&mut other)?, "another session has frames");
     layout.style = PYTHON_NONE;
-    told.device.set_python(layout)?;
-    ensure!(!has_part(&mut told)?, "there are frames after PYTHON_NONE");
+    enabled.device.set_python(layout)?;
+    ensure!(
+        !has_part(&mut enabled)?,
+        "there are frames after PYTHON_NONE"
+    );
     Ok(())
 }

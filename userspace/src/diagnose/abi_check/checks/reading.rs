@@ -31,8 +31,8 @@ pub const CHECKS: &[Check] = &[
 /// Causes `count` page faults without draining, and returns how many traces can then be read.
 fn overrun(cx: &Context, stack_bytes: u32, count: usize) -> Result<(RingReader, usize)> {
     let faults = Faults::new(count)?;
-    let mut session = cx.started(&Faults::own()?.stack_bytes(stack_bytes))?;
-    faults.take_all();
+    let mut session = cx.started(&Faults::self_setup()?.stack_bytes(stack_bytes))?;
+    faults.touch_all();
     session.stop()?;
     let (records, total) = (session.drain()?, session.produced());
     ensure!(
@@ -46,7 +46,7 @@ fn overrun(cx: &Context, stack_bytes: u32, count: usize) -> Result<(RingReader, 
     )?;
     let delivered = records.len();
     let found: Vec<_> = faults
-        .among(records)
+        .filter(records)
         .iter()
         .map(|record| record.sample.data_address)
         .collect();
@@ -85,30 +85,30 @@ fn payloads_lost(cx: &Context) -> Result<()> {
 fn never_torn(cx: &Context) -> Result<()> {
     let cpu = cpus()?[0];
     let on_cpu = |frames| {
-        Subject::new(Plan {
+        Workload::new(Spec {
             cpu: Some(cpu),
             frames,
-            ..PLAIN
+            ..DEFAULT
         })
     };
-    let subjects = [on_cpu(500)?, on_cpu(400)?];
+    let workloads = [on_cpu(500)?, on_cpu(400)?];
     for stack_bytes in [0, 2048] {
         let mut session =
             cx.started(&Setup::new(&[clock(2000)]).cpu(cpu).stack_bytes(stack_bytes))?;
         let (ring, mut delivered) = (&mut session.rings[0], 0);
         // Read slower than the writer, so that each trace read is the next to be overwritten.
-        cx.until("100 traces, with the writer a lap ahead", || {
+        cx.wait_until("100 traces, with the writer a lap ahead", || {
             let Some(record) = ring.next()? else {
                 return Ok(false);
             };
-            for subject in subjects
+            for workload in workloads
                 .iter()
-                .filter(|subject| subject.is_in_record(&record))
+                .filter(|workload| workload.matches_record(&record))
             {
-                equal("`pid`", record.trace.pid, subject.pid())?;
-                equal("`sp`", record.sample.sp, subject.registers.sp)?;
-                same_words("addresses", &record.trace.addresses, &subject.addresses)?;
-                let stack = subject.stack_up_to(page_size());
+                equal("`pid`", record.trace.pid, workload.pid())?;
+                equal("`sp`", record.sample.sp, workload.registers.sp)?;
+                same_words("addresses", &record.trace.addresses, &workload.addresses)?;
+                let stack = workload.stack_up_to(page_size());
                 same_words(
                     "the stack",
                     &record.stack,
@@ -129,10 +129,10 @@ fn expect_wake_up(session: &RingReader, quarter: u64) -> Result<()> {
     session.start()?;
     for page in 0..256 {
         let before = session.produced();
-        let answer = events(&session.device, Duration::ZERO)?;
-        if answer.is_empty() {
+        let ready = revents(&session.device, Duration::ZERO)?;
+        if ready.is_empty() {
             ensure!(before <= quarter, "poll is not ready after {before} traces");
-            faults.take(page);
+            faults.touch(page);
             continue;
         }
         session.stop()?;
@@ -143,18 +143,18 @@ fn expect_wake_up(session: &RingReader, quarter: u64) -> Result<()> {
         );
         equal(
             "poll's result",
-            answer,
+            ready,
             PollFlags::POLLIN | PollFlags::POLLRDNORM,
         )?;
         equal(
             "poll's second result",
-            events(&session.device, Duration::ZERO)?,
-            answer,
+            revents(&session.device, Duration::ZERO)?,
+            ready,
         )?;
         session.device.mark_seen()?;
         return equal(
             "poll's result after read",
-            events(&session.device, Duration::ZERO)?,
+            revents(&session.device, Duration::ZERO)?,
             PollFlags::empty(),
         );
     }
@@ -162,11 +162,11 @@ fn expect_wake_up(session: &RingReader, quarter: u64) -> Result<()> {
 }
 
 fn poll_slots(cx: &Context) -> Result<()> {
-    expect_wake_up(&cx.configured(&Faults::own()?)?, 64)
+    expect_wake_up(&cx.configured(&Faults::self_setup()?)?, 64)
 }
 
 fn poll_payload(cx: &Context) -> Result<()> {
-    let session = cx.configured(&Faults::own()?.stack_bytes(512))?;
+    let session = cx.configured(&Faults::self_setup()?.stack_bytes(512))?;
     expect_wake_up(
         &session,
         (session.rings[0].view().capacity() / 4 / 512).min(64),

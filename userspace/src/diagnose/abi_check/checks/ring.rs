@@ -48,7 +48,7 @@ fn places(cx: &Context) -> Result<()> {
     let (device, bytes) = (&session.device, session.config.ring_bytes);
     let end = bytes * u64::from(session.config.n_cpus);
     map(device, 0x10_0000, page_size()).context("a mapping from inside a ring")?;
-    refused(
+    fails_with(
         "a mapping after the last ring",
         map(device, end, page_size()),
         Errno::EINVAL,
@@ -74,12 +74,12 @@ fn layout(cx: &Context) -> Result<()> {
     // A low rate, so that the ring does not wrap if this process is delayed.
     const SLOW: u64 = 10;
     let cpu = cpus()?[0];
-    let subject = Subject::on_cpu(cpu)?;
+    let workload = Workload::on_cpu(cpu)?;
     let setup = Setup::new(&[Faults::EVENT, clock(SLOW)])
-        .thread(subject.pid())
+        .thread(workload.pid())
         .cpu(cpu);
     let mut session = cx.started(&setup.stack_bytes(64))?;
-    let record = cx.records_of(&mut session, &subject, 3)?.swap_remove(2);
+    let record = cx.records_of(&mut session, &workload, 3)?.swap_remove(2);
     session.stop()?;
     ensure!(
         session.produced() <= 256,
@@ -90,10 +90,10 @@ fn layout(cx: &Context) -> Result<()> {
     equal("`payload_reserved`", word(0x102008), 64 * word(0x102000))?;
     let start = 0x102000 + 128 + 128 * record.number as usize;
     let found: Vec<_> = (0..16).map(|index| word(start + 8 * index)).collect();
-    let registers = subject.registers;
+    let registers = workload.registers;
     let mut expected = vec![record.number + 1, record.sample.time];
     expected.extend([
-        1 << 32 | subject.pid() as u64,
+        1 << 32 | workload.pid() as u64,
         64,
         64 * record.number,
         1_000_000_000 / SLOW,
@@ -107,7 +107,7 @@ fn layout(cx: &Context) -> Result<()> {
     equal(
         "the payload's first word",
         first,
-        subject.stack_up_to(page_size())[0],
+        workload.stack_up_to(page_size())[0],
     )
 }
 
@@ -121,9 +121,9 @@ fn payload_size(cx: &Context) -> Result<()> {
     for stack_bytes in [8, 5000, 256 << 10] {
         let config = plain.clone().stack_bytes(stack_bytes).apply(&cx.open()?)?;
         let bytes = config.ring_bytes.saturating_sub(0x110000);
-        let is_fit = bytes.is_power_of_two() && bytes >= stack_bytes.into();
+        let is_valid = bytes.is_power_of_two() && bytes >= stack_bytes.into();
         ensure!(
-            is_fit,
+            is_valid,
             "there are {bytes} payload bytes for stacks of {stack_bytes}"
         );
     }
@@ -131,11 +131,11 @@ fn payload_size(cx: &Context) -> Result<()> {
 }
 
 fn produced_and_head(cx: &Context) -> Result<()> {
-    let session = cx.configured(&Faults::own()?)?;
+    let session = cx.configured(&Faults::self_setup()?)?;
     for _ in 0..4 {
         let faults = Faults::new(150)?;
         session.start()?;
-        faults.take_all();
+        faults.touch_all();
         session.stop()?;
         let (ring, count) = (session.rings[0].view(), session.produced());
         equal("`head`", ring.head().get() as u32, (count % 256) as u32)?;
@@ -162,8 +162,8 @@ fn kernel_frames(cx: &Context) -> Result<()> {
         skip("KERNEL was not granted")
     );
     for (kind, counts) in [(Loop::User, 0..=0), (Loop::Kernel, 1..=128)] {
-        let subject = Subject::new(Plan { kind, ..PLAIN })?;
-        let records = cx.records_of(&mut session, &subject, 10)?;
+        let workload = Workload::new(Spec { kind, ..DEFAULT })?;
+        let records = cx.records_of(&mut session, &workload, 10)?;
         for record in &records {
             let count = record.sample.n_kernel.into();
             ensure!(
@@ -176,7 +176,7 @@ fn kernel_frames(cx: &Context) -> Result<()> {
                 kernel.iter().all(|address| address >> 63 != 0),
                 "kernel frames: {kernel:#x?}"
             );
-            same_words("the user frames", user, &subject.addresses)?;
+            same_words("the user frames", user, &workload.addresses)?;
         }
         let is_walked = records.iter().any(|record| record.sample.n_kernel > 1);
         equal(
@@ -189,27 +189,27 @@ fn kernel_frames(cx: &Context) -> Result<()> {
 }
 
 fn no_marker(cx: &Context) -> Result<()> {
-    let subject = Subject::new(Plan {
+    let workload = Workload::new(Spec {
         kind: Loop::Kernel,
-        ..PLAIN
+        ..DEFAULT
     })?;
-    let record = cx.record_of(&subject, 0)?;
+    let record = cx.record_of(&workload, 0)?;
     equal("`n_kernel`", record.sample.n_kernel, 0)?;
-    same_words("addresses", &record.trace.addresses, &subject.addresses)
+    same_words("addresses", &record.trace.addresses, &workload.addresses)
 }
 
 fn nested(cx: &Context) -> Result<()> {
-    let mut setup = Faults::own()?.stack_bytes(1024);
+    let mut setup = Faults::self_setup()?.stack_bytes(1024);
     (setup.config.events[1], setup.config.n_events) = (clock(2000), 2);
     let mut session = cx.configured(&setup)?;
     // Clock samples interrupt some page-fault samples, which must stay intact.
     for _ in 0..30 {
         let faults = Faults::new(30)?;
         session.start()?;
-        faults.take_all();
+        faults.touch_all();
         session.stop()?;
         let lost = session.lost();
-        let records = faults.among(session.drain()?);
+        let records = faults.filter(session.drain()?);
         if session.lost() == lost {
             let found: Vec<_> = records
                 .iter()

@@ -3,7 +3,7 @@
 use nix::time::{ClockId, clock_gettime};
 
 use super::prelude::*;
-use crate::diagnose::abi_check::subject::{LOWER_RETURNS, Root};
+use crate::diagnose::abi_check::workload::{ChainEnd, LOWER_RETURNS};
 
 pub const CHECKS: &[Check] = &[
     check!(time, "`time` is CLOCK_MONOTONIC in nanoseconds"),
@@ -33,16 +33,16 @@ pub const CHECKS: &[Check] = &[
 /// Runs a child that spends a while in `exit` after its `mm` has been detached.
 pub fn exit_slowly() -> Result<()> {
     let faults = Faults::new(4000)?;
-    fatal_signal(|| faults.take_all()).map(drop)
+    fatal_signal(|| faults.touch_all()).map(drop)
 }
 
 fn time(cx: &Context) -> Result<()> {
     let now = || anyhow::Ok(Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos());
-    let (mut session, faults) = (cx.started(&Faults::own()?)?, Faults::new(1)?);
+    let (mut session, faults) = (cx.started(&Faults::self_setup()?)?, Faults::new(1)?);
     let before = now()?;
-    faults.take_all();
+    faults.touch_all();
     let after = now()?;
-    let records = faults.among(session.drain()?);
+    let records = faults.filter(session.drain()?);
     let time = records
         .first()
         .context("the fault gave no trace")?
@@ -57,21 +57,21 @@ fn time(cx: &Context) -> Result<()> {
 }
 
 fn tid(cx: &Context) -> Result<()> {
-    let subject = Subject::new(Plan {
+    let workload = Workload::new(Spec {
         in_thread: true,
-        ..PLAIN
+        ..DEFAULT
     })?;
-    let record = cx.record_of(&subject, 0)?;
-    equal("`pid`", record.trace.pid, subject.pid())?;
-    equal("`tid`", Some(record.sample.tid as i32), subject.thread()?)
+    let record = cx.record_of(&workload, 0)?;
+    equal("`pid`", record.trace.pid, workload.pid())?;
+    equal("`tid`", Some(record.sample.tid as i32), workload.thread()?)
 }
 
 fn event(cx: &Context) -> Result<()> {
-    let subject = Subject::new(PLAIN)?;
+    let workload = Workload::new(DEFAULT)?;
     let rates = [100, 200, 250];
     let (mut session, mut seen) = (cx.started(&Setup::new(&rates.map(clock)))?, [false; 3]);
-    cx.until("a trace of each event", || {
-        for record in cx.records_of(&mut session, &subject, 1)? {
+    cx.wait_until("a trace of each event", || {
+        for record in cx.records_of(&mut session, &workload, 1)? {
             let index = usize::from(record.sample.event);
             let rate = rates
                 .get(index)
@@ -88,7 +88,7 @@ fn event(cx: &Context) -> Result<()> {
 }
 
 fn weight(cx: &Context) -> Result<()> {
-    let subject = Subject::new(PLAIN)?;
+    let workload = Workload::new(DEFAULT)?;
     for config in [0, 1] {
         let event = SysprofEvent {
             kind: abi::KIND_SOFTWARE,
@@ -96,8 +96,8 @@ fn weight(cx: &Context) -> Result<()> {
             config,
             period: 1_234_567,
         };
-        let mut session = cx.started(&Setup::new(&[event]).thread(subject.pid()))?;
-        for record in cx.records_of(&mut session, &subject, 10)? {
+        let mut session = cx.started(&Setup::new(&[event]).thread(workload.pid()))?;
+        for record in cx.records_of(&mut session, &workload, 10)? {
             equal("`weight`", record.sample.weight, event.period)?;
         }
     }
@@ -105,18 +105,18 @@ fn weight(cx: &Context) -> Result<()> {
 }
 
 fn end(cx: &Context) -> Result<()> {
-    for (name, end, root, frames) in [
-        ("OF_CHAIN", abi::END_OF_CHAIN, Root::Null, 511),
-        ("UNREADABLE", abi::END_UNREADABLE, Root::Unreadable, 20),
-        ("NO_PROGRESS", abi::END_NO_PROGRESS, Root::Cycle, 20),
-        ("FULL", abi::END_FULL, Root::Null, 512),
+    for (name, end, chain_end, frames) in [
+        ("OF_CHAIN", abi::END_OF_CHAIN, ChainEnd::Null, 511),
+        ("UNREADABLE", abi::END_UNREADABLE, ChainEnd::Unreadable, 20),
+        ("NO_PROGRESS", abi::END_NO_PROGRESS, ChainEnd::Cycle, 20),
+        ("FULL", abi::END_FULL, ChainEnd::Null, 512),
     ] {
-        let subject = Subject::new(Plan {
-            root,
+        let workload = Workload::new(Spec {
+            chain_end,
             frames,
-            ..PLAIN
+            ..DEFAULT
         })?;
-        let record = cx.record_of(&subject, 0)?;
+        let record = cx.record_of(&workload, 0)?;
         equal(&format!("`end` for {name}"), record.sample.end, end)?;
         equal(
             &format!("`truncated` for {name}"),
@@ -126,7 +126,7 @@ fn end(cx: &Context) -> Result<()> {
         same_words(
             "addresses",
             &record.trace.addresses,
-            &subject.addresses[..=frames.min(511)],
+            &workload.addresses[..=frames.min(511)],
         )?;
     }
     Ok(())
@@ -134,7 +134,7 @@ fn end(cx: &Context) -> Result<()> {
 
 fn no_user_stack(cx: &Context) -> Result<()> {
     let mut session = cx.started(&timer().stack_bytes(64))?;
-    let record = cx.find("a trace with NO_USER_STACK", || {
+    let record = cx.wait_for("a trace with NO_USER_STACK", || {
         exit_slowly()?;
         Ok(session
             .drain()?
@@ -146,31 +146,31 @@ fn no_user_stack(cx: &Context) -> Result<()> {
 }
 
 fn flags(cx: &Context) -> Result<()> {
-    let of = |kind| {
+    let flags_for = |kind| {
         anyhow::Ok(
-            cx.record_of(&Subject::new(Plan { kind, ..PLAIN })?, 0)?
+            cx.record_of(&Workload::new(Spec { kind, ..DEFAULT })?, 0)?
                 .sample
                 .flags,
         )
     };
-    equal("`flags` in user code", of(Loop::User)?, 0)?;
+    equal("`flags` in user code", flags_for(Loop::User)?, 0)?;
     equal(
         "`flags` in a system call",
-        of(Loop::Kernel)?,
+        flags_for(Loop::Kernel)?,
         abi::SAMPLE_IN_KERNEL,
     )?;
     super::ioctl::needs_32_bit(cx)?;
     equal(
         "`flags` in 32-bit code",
-        of(Loop::User32)?,
+        flags_for(Loop::User32)?,
         abi::SAMPLE_32_BIT,
     )
 }
 
 fn registers(cx: &Context) -> Result<()> {
     [Loop::User, Loop::Kernel].into_iter().try_for_each(|kind| {
-        let subject = Subject::new(Plan { kind, ..PLAIN })?;
-        let (found, set) = (cx.record_of(&subject, 0)?.sample, subject.registers);
+        let workload = Workload::new(Spec { kind, ..DEFAULT })?;
+        let (found, set) = (cx.record_of(&workload, 0)?.sample, workload.registers);
         same_words(
             "(sp, bp, bx)",
             &[found.sp, found.bp, found.bx],
@@ -180,10 +180,10 @@ fn registers(cx: &Context) -> Result<()> {
 }
 
 fn data_address(cx: &Context) -> Result<()> {
-    let (mut session, faults) = (cx.started(&Faults::own()?)?, Faults::new(50)?);
-    faults.take_all();
+    let (mut session, faults) = (cx.started(&Faults::self_setup()?)?, Faults::new(50)?);
+    faults.touch_all();
     session.stop()?;
-    let records = faults.among(session.drain()?);
+    let records = faults.filter(session.drain()?);
     let found: Vec<_> = records
         .iter()
         .map(|record| record.sample.data_address)
@@ -192,14 +192,14 @@ fn data_address(cx: &Context) -> Result<()> {
 }
 
 fn switch_stacks(cx: &Context) -> Result<()> {
-    let subject = Subject::new(Plan {
-        root: Root::Lower,
-        ..PLAIN
+    let workload = Workload::new(Spec {
+        chain_end: ChainEnd::Lower,
+        ..DEFAULT
     })?;
-    let one_stack = cx.record_of(&subject, 0)?;
-    same_words("addresses", &one_stack.trace.addresses, &subject.addresses)?;
+    let one_stack = cx.record_of(&workload, 0)?;
+    same_words("addresses", &one_stack.trace.addresses, &workload.addresses)?;
     let mut session = cx.started(&timer().flags(abi::CONFIG_SWITCH_STACKS))?;
-    let both = cx.records_of(&mut session, &subject, 1)?.remove(0);
-    let expected = [&subject.addresses[..], &LOWER_RETURNS].concat();
+    let both = cx.records_of(&mut session, &workload, 1)?.remove(0);
+    let expected = [&workload.addresses[..], &LOWER_RETURNS].concat();
     same_words("addresses with the flag", &both.trace.addresses, &expected)
 }

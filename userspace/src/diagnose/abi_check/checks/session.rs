@@ -29,13 +29,15 @@ pub const CHECKS: &[Check] = &[
 ];
 
 fn independent(cx: &Context) -> Result<()> {
-    let subject = Subject::new(PLAIN)?;
+    let workload = Workload::new(DEFAULT)?;
     let (first, second) = (cx.open()?, cx.open()?);
     let mut reader = ClassicReader::new(&first)?;
-    cx.until("a trace", || Ok(!events(&first, Duration::ZERO)?.is_empty()))?;
+    cx.wait_until("a trace", || {
+        Ok(!revents(&first, Duration::ZERO)?.is_empty())
+    })?;
     second.mark_seen()?;
     ensure!(
-        !events(&first, Duration::ZERO)?.is_empty(),
+        !revents(&first, Duration::ZERO)?.is_empty(),
         "a read cleared another file's poll"
     );
     timer().apply(&second)?;
@@ -43,20 +45,20 @@ fn independent(cx: &Context) -> Result<()> {
     second.stop()?;
     drop(second);
     reader.drain()?;
-    cx.trace_of(&mut reader, &subject).map(drop)
+    cx.trace_of(&mut reader, &workload).map(drop)
 }
 
 fn fresh(cx: &Context) -> Result<()> {
-    let subject = Subject::new(PLAIN)?;
+    let workload = Workload::new(DEFAULT)?;
     let mut old = cx.classic()?;
-    cx.trace_of(&mut old, &subject)?;
-    let pid = subject.pid();
-    drop(subject);
+    cx.trace_of(&mut old, &workload)?;
+    let pid = workload.pid();
+    drop(workload);
     // An exiting process still runs briefly after its parent has reaped it.
     std::thread::sleep(Duration::from_millis(50));
-    let beside = cx.classic()?;
+    let concurrent = cx.classic()?;
     drop(old);
-    for reader in [beside, cx.classic()?] {
+    for reader in [concurrent, cx.classic()?] {
         for slot in 0..256 {
             let trace = reader.slot(slot)?;
             let is_old = trace.pid == pid && trace.addresses.len() > 1;
@@ -70,7 +72,7 @@ fn mapping_counts(cx: &Context) -> Result<()> {
     let device = cx.open()?;
     let mut reader = ClassicReader::new(&device)?;
     drop(device);
-    cx.trace_of(&mut reader, &Subject::new(PLAIN)?).map(drop)
+    cx.trace_of(&mut reader, &Workload::new(DEFAULT)?).map(drop)
 }
 
 /// Counts perf's armed hrtimers.
@@ -82,22 +84,22 @@ fn timers() -> Result<usize> {
 
 fn ends(cx: &Context) -> Result<()> {
     // A timer is not listed while it fires, so take the maximum of several reads.
-    let most = || (0..5).try_fold(0, |most, _| timers().map(|count| count.max(most)));
-    let before = most()?;
+    let peak = || (0..5).try_fold(0, |peak, _| timers().map(|count| count.max(peak)));
+    let before = peak()?;
     let sessions = (cx.classic()?, cx.open_proc()?, cx.started(&timer())?);
     ensure!(
-        most()? > before,
+        peak()? > before,
         skip("the module's timers are not in /proc/timer_list")
     );
     drop(sessions);
-    equal("the number of armed timers", most()?, before)
+    equal("the number of armed timers", peak()?, before)
 }
 
 fn idle(cx: &Context) -> Result<()> {
-    let subject = Subject::new(PLAIN)?;
+    let workload = Workload::new(DEFAULT)?;
     let device = Device::open_idle(&cx.device)?;
     // Wait long enough for a classic session to produce a trace.
-    cx.trace_of(&mut cx.classic()?, &subject)?;
+    cx.trace_of(&mut cx.classic()?, &workload)?;
     equal(
         "sysprof-produced",
         fdinfo(&device, "produced")?.as_str(),
@@ -108,10 +110,10 @@ fn idle(cx: &Context) -> Result<()> {
         fdinfo(&device, "session")?.as_str(),
         "idle",
     )?;
-    refused("mmap", device.map(0, 1), Errno::EINVAL)?;
+    fails_with("mmap", device.map(0, 1), Errno::EINVAL)?;
     let mut session = RingReader::new(device, &timer())?;
     session.start()?;
-    cx.records_of(&mut session, &subject, 1).map(drop)
+    cx.records_of(&mut session, &workload, 1).map(drop)
 }
 
 fn fdinfo_state(cx: &Context) -> Result<()> {
@@ -138,9 +140,9 @@ fn fdinfo_state(cx: &Context) -> Result<()> {
 }
 
 fn fdinfo_counts(cx: &Context) -> Result<()> {
-    let subject = Subject::new(PLAIN)?;
+    let workload = Workload::new(DEFAULT)?;
     let mut session = cx.started(&timer().stack_bytes(64))?;
-    cx.records_of(&mut session, &subject, 20)?;
+    cx.records_of(&mut session, &workload, 20)?;
     session.stop()?;
     let bytes: u64 = fdinfo(&session.device, "ring-bytes")?.parse()?;
     let mapped = session.rings.len() as u64 * session.config.ring_bytes;

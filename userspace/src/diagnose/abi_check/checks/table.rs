@@ -8,9 +8,9 @@ use sysprof_abi::table::{MAX_TABLE_FILES, Row, Rule, TABLE_PAGE_BYTES};
 use tempfile::{NamedTempFile, TempPath};
 
 use super::prelude::*;
-use super::unwind::{expect_whole, two_callers};
-use crate::diagnose::abi_check::scene::{
-    FILE_BYTES, STACK_BYTES, Scene, add, new_file, page, unwinding,
+use super::unwind::{expect_complete, two_callers};
+use crate::diagnose::abi_check::fixture::{
+    FILE_BYTES, Fixture, STACK_BYTES, new_memfd, table_page, unwind_session, upload,
 };
 use crate::diagnose::raw::RingReader;
 use crate::sys::device::{TableFile, TableId};
@@ -72,48 +72,48 @@ fn file_on_disk(cx: &Context) -> Result<TempPath> {
     Ok(file.into_temp_path())
 }
 
-fn expect_no_table(cx: &Context, scene: &Scene, session: &mut RingReader) -> Result<()> {
-    let unwind = scene.record(cx, session)?.unwind;
+fn expect_no_table(cx: &Context, fixture: &Fixture, session: &mut RingReader) -> Result<()> {
+    let unwind = fixture.record(cx, session)?.unwind;
     equal("`unwind.end`", unwind.end, abi::UNWIND_NO_TABLE)?;
-    equal("`address`", unwind.address, scene.ip())
+    equal("`address`", unwind.address, fixture.ip())
 }
 
 fn needs_unwind(cx: &Context) -> Result<()> {
-    let file = new_file()?;
+    let file = new_memfd()?;
     let configured = cx.configured(&timer())?.device;
     for (device, errno) in [(cx.open()?, Errno::EINVAL), (configured, Errno::EOPNOTSUPP)] {
-        refused("ADD_TABLE", add(&device, &file, 0, &outermost()), errno)?;
-        refused("DROP_TABLES", device.drop_tables(&[TableId(1)]), errno)?;
+        fails_with("ADD_TABLE", upload(&device, &file, 0, &outermost()), errno)?;
+        fails_with("DROP_TABLES", device.drop_tables(&[TableId(1)]), errno)?;
     }
     Ok(())
 }
 
 fn rows(cx: &Context) -> Result<()> {
-    let (session, file) = (unwinding(cx, timer())?, new_file()?);
+    let (session, file) = (unwind_session(cx, timer())?, new_memfd()?);
     let row = |start| Row::new(start, Rule::Outermost);
-    let unfit: [(&str, &[Row]); 5] = [
+    let invalid: [(&str, &[Row]); 5] = [
         ("no rows", &[]),
         ("a first row past 0", &[row(1)]),
         ("a start twice", &[row(0), row(5), row(5)]),
         ("an unknown kind", &[Row(15)]),
         ("a slot in OUTERMOST", &[Row(row(0).0 | 1 << 8)]),
     ];
-    for (what, rows) in unfit {
-        refused(what, add(&session.device, &file, 0, rows), Errno::EINVAL)?;
+    for (what, rows) in invalid {
+        fails_with(what, upload(&session.device, &file, 0, rows), Errno::EINVAL)?;
     }
     equal("sysprof-tables", count(&session, "tables")?, 0)?;
     let all: Vec<_> = (0..=u16::MAX).map(row).collect();
-    add(&session.device, &file, 0, &all).context("a row for each byte")?;
+    upload(&session.device, &file, 0, &all).context("a row for each byte")?;
     Ok(())
 }
 
 fn offset(cx: &Context) -> Result<()> {
-    let (session, file) = (unwinding(cx, timer())?, new_file()?);
+    let (session, file) = (unwind_session(cx, timer())?, new_memfd()?);
     for offset in [4096, FILE_BYTES, 1 << 32, 1 << 63] {
-        let outcome = add(&session.device, &file, offset, &outermost());
-        refused(&format!("offset {offset:#x}"), outcome, Errno::EINVAL)?;
+        let outcome = upload(&session.device, &file, offset, &outermost());
+        fails_with(&format!("offset {offset:#x}"), outcome, Errno::EINVAL)?;
     }
-    add(
+    upload(
         &session.device,
         &file,
         FILE_BYTES - TABLE_PAGE_BYTES,
@@ -123,7 +123,7 @@ fn offset(cx: &Context) -> Result<()> {
 }
 
 fn file(cx: &Context) -> Result<()> {
-    let (session, file) = (unwinding(cx, timer())?, new_file()?);
+    let (session, file) = (unwind_session(cx, timer())?, new_memfd()?);
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
     for (what, file, errno) in [
         ("a directory", File::open("/")?, Errno::EINVAL),
@@ -134,7 +134,7 @@ fn file(cx: &Context) -> Result<()> {
             Errno::EBADF,
         ),
     ] {
-        refused(what, add(&session.device, &file, 0, &outermost()), errno)?;
+        fails_with(what, upload(&session.device, &file, 0, &outermost()), errno)?;
     }
     Ok(())
 }
@@ -144,7 +144,7 @@ fn arguments(cx: &Context) -> Result<()> {
     const ADD: u32 = 0xd504;
     const DROP: u32 = 0xd505;
     const VDSO: u64 = 0xffff_ffff;
-    let session = unwinding(cx, timer())?;
+    let session = unwind_session(cx, timer())?;
     let memory = Memory::low(page_size())?;
     let zeros = memory.address() + 1024;
     let call = |number, words: &[u64]| {
@@ -156,96 +156,101 @@ fn arguments(cx: &Context) -> Result<()> {
     let add = |fd, n_rows: u64, rows, flags: u64| {
         call(ADD, &[n_rows << 32 | fd, rows, 0, 0, flags << 32, 0])
     };
-    refused("a flag of ADD_TABLE", add(VDSO, 1, zeros, 1), Errno::EINVAL)?;
-    refused("65,537 rows", add(VDSO, 65_537, zeros, 0), Errno::EINVAL)?;
-    refused("unreadable rows", add(VDSO, 1, 8, 0), Errno::EFAULT)?;
-    refused(
+    fails_with("a flag of ADD_TABLE", add(VDSO, 1, zeros, 1), Errno::EINVAL)?;
+    fails_with("65,537 rows", add(VDSO, 65_537, zeros, 0), Errno::EINVAL)?;
+    fails_with("unreadable rows", add(VDSO, 1, 8, 0), Errno::EFAULT)?;
+    fails_with(
         "a closed descriptor",
         add(VDSO - 1, 1, zeros, 0),
         Errno::EBADF,
     )?;
     add(VDSO, 1, zeros, 0).context("ADD_TABLE")?;
     memory.store(2048, memory.load(40));
-    refused(
+    fails_with(
         "a flag of DROP_TABLES",
         call(DROP, &[zeros, 1 << 32 | 1]),
         Errno::EINVAL,
     )?;
-    refused("4,097 numbers", call(DROP, &[zeros, 4097]), Errno::EINVAL)?;
-    refused("unreadable numbers", call(DROP, &[8, 1]), Errno::EFAULT)?;
+    fails_with("4,097 numbers", call(DROP, &[zeros, 4097]), Errno::EINVAL)?;
+    fails_with("unreadable numbers", call(DROP, &[8, 1]), Errno::EFAULT)?;
     equal("sysprof-tables", count(&session, "tables")?, 1)?;
     call(DROP, &[memory.address() + 2048, 1]).context("DROP_TABLES")?;
     equal("sysprof-tables afterwards", count(&session, "tables")?, 0)
 }
 
 fn stale(cx: &Context) -> Result<()> {
-    let (session, file) = (unwinding(cx, timer())?, new_file()?);
+    let (session, file) = (unwind_session(cx, timer())?, new_memfd()?);
     let before = file.metadata()?;
     std::thread::sleep(Duration::from_millis(20));
     file.write_all_at(&[1], 0)?;
     let old = TableFile::Open(file.as_fd(), &before);
     let outcome = session.device.add_table_page(old, 0, &outermost());
-    refused("rows from before a write", outcome, Errno::ESTALE)
+    fails_with("rows from before a write", outcome, Errno::ESTALE)
 }
 
 fn writer(cx: &Context) -> Result<()> {
-    let (session, path) = (unwinding(cx, timer())?, file_on_disk(cx)?);
+    let (session, path) = (unwind_session(cx, timer())?, file_on_disk(cx)?);
     let (file, writer) = (File::open(&path)?, File::options().write(true).open(&path)?);
-    let attempt = || add(&session.device, &file, 0, &outermost());
-    refused("a file with a writer", attempt(), Errno::ETXTBSY)?;
+    let attempt = || upload(&session.device, &file, 0, &outermost());
+    fails_with("a file with a writer", attempt(), Errno::ETXTBSY)?;
     drop(writer);
     attempt().map(drop).context("after the writer closed it")
 }
 
 fn one_for_a_file(cx: &Context) -> Result<()> {
-    let mut scene = Scene::new()?;
-    let rows = two_callers(&scene, Rule::Outermost);
-    let mut session = scene.run(cx, timer(), &[])?;
-    let other = File::open(format!("/proc/self/fd/{}", scene.file.as_raw_fd()))?;
-    let first = add(&session.device, &other, 0, &rows)?;
+    let mut fixture = Fixture::new()?;
+    let rows = two_callers(&fixture, Rule::Outermost);
+    let mut session = fixture.run(cx, timer(), &[])?;
+    let other = File::open(format!("/proc/self/fd/{}", fixture.file.as_raw_fd()))?;
+    let first = upload(&session.device, &other, 0, &rows)?;
     drop(other);
     let bytes = count(&session, "table-bytes")?;
-    let second = add(&session.device, &scene.file, 0, &outermost())?;
+    let second = upload(&session.device, &fixture.file, 0, &outermost())?;
     equal("the second number", second, first)?;
     equal(
         "sysprof-table-bytes",
         count(&session, "table-bytes")?,
         bytes,
     )?;
-    expect_whole(&scene.record(cx, &mut session)?, &scene.frames(2))
+    expect_complete(&fixture.record(cx, &mut session)?, &fixture.frames(2))
 }
 
 fn private(cx: &Context) -> Result<()> {
-    let mut scene = Scene::new()?;
-    let other = unwinding(cx, timer())?;
-    add(&other.device, &scene.file, 0, &outermost())?;
-    let mut session = scene.run(cx, timer(), &[])?;
-    expect_no_table(cx, &scene, &mut session)
+    let mut fixture = Fixture::new()?;
+    let other = unwind_session(cx, timer())?;
+    upload(&other.device, &fixture.file, 0, &outermost())?;
+    let mut session = fixture.run(cx, timer(), &[])?;
+    expect_no_table(cx, &fixture, &mut session)
 }
 
 fn dropped(cx: &Context) -> Result<()> {
-    let mut scene = Scene::new()?;
-    let rows = two_callers(&scene, Rule::Outermost);
-    let mut session = scene.run(cx, timer(), &[])?;
-    let old = add(&session.device, &scene.file, 0, &outermost())?;
-    expect_whole(&scene.record(cx, &mut session)?, &scene.frames(0))?;
+    let mut fixture = Fixture::new()?;
+    let rows = two_callers(&fixture, Rule::Outermost);
+    let mut session = fixture.run(cx, timer(), &[])?;
+    let old = upload(&session.device, &fixture.file, 0, &outermost())?;
+    expect_complete(&fixture.record(cx, &mut session)?, &fixture.frames(0))?;
     session.device.drop_tables(&[old, old])?;
-    expect_no_table(cx, &scene, &mut session)?;
+    expect_no_table(cx, &fixture, &mut session)?;
     equal("sysprof-table-bytes", count(&session, "table-bytes")?, 0)?;
-    let new = add(&session.device, &scene.file, 0, &rows)?;
+    let new = upload(&session.device, &fixture.file, 0, &rows)?;
     ensure!(new != old, "a number was used twice");
     session.device.drop_tables(&[old])?;
-    expect_whole(&scene.record(cx, &mut session)?, &scene.frames(2))
+    expect_complete(&fixture.record(cx, &mut session)?, &fixture.frames(2))
 }
 
 fn rewritten(cx: &Context) -> Result<()> {
     let path = file_on_disk(cx)?;
-    let mut scene = Scene::with(File::open(&path)?, STACK_BYTES)?;
-    let rows = two_callers(&scene, Rule::Outermost);
-    let mut session = scene.run(cx, timer(), &[])?;
+    let mut fixture = Fixture::with(File::open(&path)?, STACK_BYTES)?;
+    let rows = two_callers(&fixture, Rule::Outermost);
+    let mut session = fixture.run(cx, timer(), &[])?;
     // Stop sampling, since a cached row of the old table may legally stay in use for some seconds.
     session.stop()?;
-    let old = add(&session.device, &scene.file, 0, &page(Rule::Outermost, &[]))?;
+    let old = upload(
+        &session.device,
+        &fixture.file,
+        0,
+        &table_page(Rule::Outermost, &[]),
+    )?;
     // Rewrite the file like `cp -p`, preserving its size and mtime.
     let modified = fs::metadata(&path)?.modified()?;
     let writer = File::options().write(true).open(&path)?;
@@ -253,11 +258,11 @@ fn rewritten(cx: &Context) -> Result<()> {
     writer.set_modified(modified)?;
     drop(writer);
     session.start()?;
-    expect_no_table(cx, &scene, &mut session)?;
-    let new = add(&session.device, &scene.file, 0, &rows)?;
+    expect_no_table(cx, &fixture, &mut session)?;
+    let new = upload(&session.device, &fixture.file, 0, &rows)?;
     ensure!(new != old, "the table kept its number");
     equal("sysprof-tables", count(&session, "tables")?, 1)?;
-    expect_whole(&scene.record(cx, &mut session)?, &scene.frames(2))
+    expect_complete(&fixture.record(cx, &mut session)?, &fixture.frames(2))
 }
 
 fn memory(cx: &Context) -> Result<()> {
@@ -266,38 +271,38 @@ fn memory(cx: &Context) -> Result<()> {
         table_bytes: BYTES,
         ..timer()
     };
-    let session = unwinding(cx, setup)?;
+    let session = unwind_session(cx, setup)?;
     let rows: Vec<_> = (0..1000)
         .map(|start| Row::new(start, Rule::Outermost))
         .collect();
-    let (file, other) = (new_file()?, new_file()?);
-    let table = add(&session.device, &file, 0, &rows)?;
-    let taken = count(&session, "table-bytes")?;
+    let (file, other) = (new_memfd()?, new_memfd()?);
+    let table = upload(&session.device, &file, 0, &rows)?;
+    let used = count(&session, "table-bytes")?;
     ensure!(
-        (8000..=BYTES.into()).contains(&taken),
-        "1,000 rows take {taken} bytes"
+        (8000..=BYTES.into()).contains(&used),
+        "1,000 rows take {used} bytes"
     );
-    let second = add(&session.device, &file, TABLE_PAGE_BYTES, &rows);
-    refused("a second table page", second, Errno::ENOSPC)?;
-    refused(
+    let second = upload(&session.device, &file, TABLE_PAGE_BYTES, &rows);
+    fails_with("a second table page", second, Errno::ENOSPC)?;
+    fails_with(
         "a second file",
-        add(&session.device, &other, 0, &rows),
+        upload(&session.device, &other, 0, &rows),
         Errno::ENOSPC,
     )?;
     session.device.drop_tables(&[table])?;
-    add(&session.device, &other, 0, &rows)
+    upload(&session.device, &other, 0, &rows)
         .map(drop)
         .context("after a drop")
 }
 
 fn files(cx: &Context) -> Result<()> {
-    let session = unwinding(cx, timer())?;
-    let add_one = || anyhow::Ok(add(&session.device, &new_file()?, 0, &outermost()));
+    let session = unwind_session(cx, timer())?;
+    let add_one = || anyhow::Ok(upload(&session.device, &new_memfd()?, 0, &outermost()));
     let mut tables = Vec::new();
     for number in 1..=MAX_TABLE_FILES {
         tables.push(add_one()?.with_context(|| format!("file {number}"))?);
     }
-    refused("one more file", add_one()?, Errno::ENOSPC)?;
+    fails_with("one more file", add_one()?, Errno::ENOSPC)?;
     session.device.drop_tables(&tables)?;
     equal("sysprof-tables", count(&session, "tables")?, 0)
 }

@@ -10,8 +10,8 @@ use std::process::{Command, Stdio};
 use nix::time::{ClockId, clock_gettime};
 
 use super::prelude::*;
-use crate::diagnose::abi_check::scene::new_file;
-use crate::diagnose::abi_check::subject::{pause, pin};
+use crate::diagnose::abi_check::fixture::new_memfd;
+use crate::diagnose::abi_check::workload::{pause, pin};
 use crate::diagnose::raw::Record;
 
 pub const CHECKS: &[Check] = &[
@@ -63,8 +63,8 @@ pub const CHECKS: &[Check] = &[
 fn system(cx: &Context) -> Result<()> {
     let mut session = cx.started(&timer())?;
     for cpu in cpus()? {
-        let subject = Subject::on_cpu(cpu)?;
-        let records = cx.records_of(&mut session, &subject, 1);
+        let workload = Workload::on_cpu(cpu)?;
+        let records = cx.records_of(&mut session, &workload, 1);
         equal(
             "the ring",
             records.with_context(|| format!("on CPU {cpu}"))?[0].cpu,
@@ -75,17 +75,17 @@ fn system(cx: &Context) -> Result<()> {
 }
 
 fn threads(cx: &Context) -> Result<()> {
-    let (first, _other) = (Subject::new(PLAIN)?, Subject::new(PLAIN)?);
-    let second = Subject::new(Plan {
+    let (first, _other) = (Workload::new(DEFAULT)?, Workload::new(DEFAULT)?);
+    let second = Workload::new(Spec {
         in_thread: true,
-        ..PLAIN
+        ..DEFAULT
     })?;
     let mut setup = timer()
         .thread(first.pid())
-        .thread(cx.find("a thread", || second.thread())?);
+        .thread(cx.wait_for("a thread", || second.thread())?);
     setup.threads.sort_unstable();
     let (mut session, mut seen) = (cx.started(&setup)?, Vec::new());
-    cx.until("traces of both threads", || {
+    cx.wait_until("traces of both threads", || {
         seen.extend(session.drain()?.iter().map(|record| record.sample.tid));
         ensure!(
             seen.iter().all(|tid| setup.threads.contains(tid)),
@@ -96,42 +96,42 @@ fn threads(cx: &Context) -> Result<()> {
 }
 
 fn ended(cx: &Context) -> Result<()> {
-    let (subject, doomed) = (Subject::new(PLAIN)?, held(|| ())?);
-    let alone = timer().thread(doomed.pid());
-    let mut both = alone.clone().thread(subject.pid());
+    let (workload, exiting) = (Workload::new(DEFAULT)?, fork_stopped(|| ())?);
+    let alone = timer().thread(exiting.pid());
+    let mut both = alone.clone().thread(workload.pid());
     both.threads.sort_unstable();
     let (early_alone, mut early_both) = (cx.configured(&alone)?, cx.configured(&both)?);
-    drop(doomed);
-    refused(
+    drop(exiting);
+    fails_with(
         "CONFIGURE with no live thread",
         alone.apply(&cx.open()?),
         Errno::ESRCH,
     )?;
-    refused(
+    fails_with(
         "START with no live thread",
         early_alone.device.start(),
         Errno::ESRCH,
     )?;
     early_both.start()?;
-    cx.records_of(&mut early_both, &subject, 1)?;
-    cx.records_of(&mut cx.started(&both)?, &subject, 1)
+    cx.records_of(&mut early_both, &workload, 1)?;
+    cx.records_of(&mut cx.started(&both)?, &workload, 1)
         .map(drop)
 }
 
 fn inherit(cx: &Context) -> Result<()> {
     for (flags, expected) in [(abi::CONFIG_INHERIT, 20), (0, 0)] {
         let faults = Faults::new(10)?;
-        let mut target = held(|| {
+        let mut target = fork_stopped(|| {
             // Fault in a grandchild process, then in a thread. Each has its own copy of the pages.
-            let _ = fatal_signal(|| _ = fatal_signal(|| faults.take_all()));
-            std::thread::scope(|scope| _ = scope.spawn(|| faults.take_all()));
+            let _ = fatal_signal(|| _ = fatal_signal(|| faults.touch_all()));
+            std::thread::scope(|scope| _ = scope.spawn(|| faults.touch_all()));
         })?;
         let setup = Setup::new(&[Faults::EVENT])
             .thread(target.pid())
             .flags(flags);
         let mut session = cx.started(&setup)?;
         resume(&mut target)?;
-        let found = faults.among(session.drain()?).len();
+        let found = faults.filter(session.drain()?).len();
         ensure!(
             session.lost() == 0,
             skip("the descendants' other faults filled a ring")
@@ -147,8 +147,8 @@ fn inherit(cx: &Context) -> Result<()> {
 
 fn on_exec(cx: &Context) -> Result<()> {
     let faults = Faults::new(10)?;
-    let mut target = held(|| {
-        faults.take_all();
+    let mut target = fork_stopped(|| {
+        faults.touch_all();
         pause();
         let _ = Command::new("/proc/self/exe")
             .arg("--version")
@@ -169,9 +169,8 @@ fn on_exec(cx: &Context) -> Result<()> {
 pub fn own_cgroup() -> Result<PathBuf> {
     let text = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let name = text.lines().find_map(|line| line.strip_prefix("0::/"));
-    let folder = name.map(|name| Path::new("/sys/fs/cgroup").join(name));
-    folder
-        .filter(|folder| folder.join("cgroup.controllers").exists())
+    let dir = name.map(|name| Path::new("/sys/fs/cgroup").join(name));
+    dir.filter(|dir| dir.join("cgroup.controllers").exists())
         .ok_or_else(|| skip("there is no cgroup v2 at /sys/fs/cgroup"))
 }
 
@@ -189,18 +188,18 @@ fn cgroup(cx: &Context) -> Result<()> {
     let _undo = Undo(|| _ = (fs::remove_dir(&lower), fs::remove_dir(&upper)));
     fs::create_dir_all(&lower).map_err(|_| skip("cannot make a cgroup"))?;
     let (inside, below, _outside) = (
-        Subject::new(PLAIN)?,
-        Subject::new(PLAIN)?,
-        Subject::new(PLAIN)?,
+        Workload::new(DEFAULT)?,
+        Workload::new(DEFAULT)?,
+        Workload::new(DEFAULT)?,
     );
     fs::write(upper.join("cgroup.procs"), inside.pid().to_string())?;
     fs::write(lower.join("cgroup.procs"), below.pid().to_string())?;
 
-    let (folder, mut setup) = (File::open(&upper)?, timer().flags(abi::CONFIG_CGROUP));
-    setup.config.cgroup_fd = folder.as_raw_fd();
+    let (dir, mut setup) = (File::open(&upper)?, timer().flags(abi::CONFIG_CGROUP));
+    setup.config.cgroup_fd = dir.as_raw_fd();
     let (mut session, mut seen) = (cx.started(&setup)?, Vec::new());
     let members = [inside.pid(), below.pid()];
-    cx.until("traces from both cgroups", || {
+    cx.wait_until("traces from both cgroups", || {
         seen.extend(session.drain()?.iter().map(|record| record.trace.pid));
         ensure!(
             seen.iter().all(|pid| members.contains(pid)),
@@ -214,7 +213,7 @@ fn cpu_mask(cx: &Context) -> Result<()> {
     let [other, .., chosen] = cpus()?[..] else {
         return Err(skip("needs two CPUs"));
     };
-    let on = |cpu| Subject::on_cpu(cpu);
+    let on = |cpu| Workload::on_cpu(cpu);
     let (inside, outside) = (on(chosen)?, on(other)?);
     let mut both = timer().thread(inside.pid()).thread(outside.pid());
     both.threads.sort_unstable();
@@ -222,7 +221,7 @@ fn cpu_mask(cx: &Context) -> Result<()> {
         let mut session = cx.started(&setup.cpu(chosen))?;
         let with_rings = session.rings.iter().map(|ring| ring.cpu).collect();
         equal("the list of CPUs with rings", with_rings, vec![chosen])?;
-        for record in cx.gather(30, || session.drain())? {
+        for record in cx.collect(30, || session.drain())? {
             ensure!(record.trace.pid != outside.pid(), "CPU {other} was sampled");
         }
     }
@@ -241,12 +240,12 @@ fn hotplug(cx: &Context) -> Result<()> {
     let (mut newer, mut classic) = (cx.started(&timer())?, cx.classic()?);
     switch("1")?;
     // A cpuset takes a moment to get the CPU back.
-    let subject = cx.find("the CPU", || Ok(Subject::on_cpu(cpu).ok()))?;
-    cx.records_of(&mut older, &subject, 1)
+    let workload = cx.wait_for("the CPU", || Ok(Workload::on_cpu(cpu).ok()))?;
+    cx.records_of(&mut older, &workload, 1)
         .context("in a session started before the CPU went offline")?;
-    cx.records_of(&mut newer, &subject, 1)
+    cx.records_of(&mut newer, &workload, 1)
         .context("in a session started while the CPU was offline")?;
-    cx.trace_of(&mut classic, &subject)
+    cx.trace_of(&mut classic, &workload)
         .map(drop)
         .context("in a classic session")
 }
@@ -263,7 +262,7 @@ fn late_rings(cx: &Context) -> Result<()> {
     let mapping = session
         .device
         .map(cpu as u64 * session.config.ring_bytes, page_size());
-    refused("mapping an offline CPU's ring", mapping, Errno::ENODEV)?;
+    fails_with("mapping an offline CPU's ring", mapping, Errno::ENODEV)?;
     let before = session.rings.len();
     equal(
         "sysprof-rings",
@@ -271,8 +270,8 @@ fn late_rings(cx: &Context) -> Result<()> {
         before.to_string(),
     )?;
     switch("1")?;
-    let subject = cx.find("the CPU", || Ok(Subject::on_cpu(cpu).ok()))?;
-    cx.records_of(&mut session, &subject, 1)?;
+    let workload = cx.wait_for("the CPU", || Ok(Workload::on_cpu(cpu).ok()))?;
+    cx.records_of(&mut session, &workload, 1)?;
     for ring in &session.rings {
         let count = ring.mapping.words()[0x102020 / 8].get();
         equal("the count of rings", count, before as u64 + 1)?;
@@ -282,7 +281,7 @@ fn late_rings(cx: &Context) -> Result<()> {
 
 fn cpu_clocks(cx: &Context) -> Result<()> {
     const BOTH: u32 = abi::CONFIG_CPU_CLOCKS | abi::CONFIG_INHERIT;
-    let outsider = Subject::new(PLAIN)?;
+    let outsider = Workload::new(DEFAULT)?;
     // The shell leaves a busy orphan, which exits when this process closes the pipe.
     let mut shell = Command::new("sh")
         .args(["-c", "read -r go; (while echo; do i=0; while [ $((i += 1)) -lt 2000 ]; do :; done; done) & echo $!"])
@@ -296,9 +295,9 @@ fn cpu_clocks(cx: &Context) -> Result<()> {
     shell.wait()?;
     let orphan = output.find_map(|line| line.ok()?.parse().ok());
     let orphan: i32 = orphan.context("the shell started nothing")?;
-    cx.let_run(&outsider)?;
+    cx.wait_for_samples(&outsider)?;
     let mut seen = 0;
-    cx.until("traces of the orphan", || {
+    cx.wait_until("traces of the orphan", || {
         for record in inheriting.drain()? {
             let pid = record.trace.pid;
             ensure!(pid == target || pid == orphan, "process {pid} was sampled");
@@ -315,7 +314,7 @@ fn cpu_clocks(cx: &Context) -> Result<()> {
 }
 
 fn cpu_clocks_on_exec(cx: &Context) -> Result<()> {
-    let mut target = held(|| {
+    let mut target = fork_stopped(|| {
         work_for(Duration::from_millis(50));
         pause();
         let _ = Command::new("sh")
@@ -327,7 +326,7 @@ fn cpu_clocks_on_exec(cx: &Context) -> Result<()> {
     resume(&mut target)?;
     equal("`produced` before the exec", session.produced(), 0)?;
     target.signal(nix::sys::signal::Signal::SIGCONT)?;
-    cx.until("a trace after the exec", || Ok(session.produced() > 0))
+    cx.wait_until("a trace after the exec", || Ok(session.produced() > 0))
 }
 
 /// Spins for this much thread CPU time.
@@ -344,14 +343,14 @@ fn short_threads(cx: &Context) -> Result<()> {
     let own = std::process::id();
     let flags = abi::CONFIG_CPU_CLOCKS | abi::CONFIG_INHERIT;
     let mut session = cx.started(&Setup::new(&[clock(SLOW)]).thread(own as i32).flags(flags))?;
-    let of_threads = || {
+    let thread_records = || {
         for _ in 0..10 {
             std::thread::scope(|scope| _ = scope.spawn(|| work_for(Duration::from_millis(4))));
         }
         let records = session.drain()?.into_iter();
         Ok(records.filter(|record| record.sample.tid != own).collect())
     };
-    cx.gather(5, of_threads).map(drop)
+    cx.collect(5, thread_records).map(drop)
 }
 
 fn interrupts(cx: &Context) -> Result<()> {
@@ -364,7 +363,7 @@ fn interrupts(cx: &Context) -> Result<()> {
         session.config.flags & flags == flags,
         skip("INTERRUPTS or KERNEL was not granted")
     );
-    let mut of_idle_task = |sleep| {
+    let mut idle_records = |sleep| {
         std::thread::sleep(Duration::from_millis(sleep));
         let records = session.drain()?.into_iter();
         anyhow::Ok(records.filter(|it| it.trace.pid == 0).collect::<Vec<_>>())
@@ -372,16 +371,16 @@ fn interrupts(cx: &Context) -> Result<()> {
     // Sleep past the point where perf throttles a counter that fires without a scheduler tick.
     let mut while_quiet = 0;
     for _ in 0..4 {
-        while_quiet += of_idle_task(100)?.len();
+        while_quiet += idle_records(100)?.len();
     }
     ensure!(
         while_quiet < 200,
         "{while_quiet} of 800 idle ticks gave a trace"
     );
     // A softirq frees these inodes after an RCU grace period, while this process sleeps.
-    let records = cx.gather(1, || {
-        (0..300).try_for_each(|_| new_file().map(drop))?;
-        of_idle_task(50)
+    let records = cx.collect(1, || {
+        (0..300).try_for_each(|_| new_memfd().map(drop))?;
+        idle_records(50)
     })?;
     let Record { sample, trace, .. } = &records[0];
     equal(

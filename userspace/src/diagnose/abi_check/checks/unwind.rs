@@ -5,12 +5,13 @@ use sysprof_abi::table::{Base, Row, Rule, TABLE_PAGE_BYTES};
 
 use super::access::{DAC_OVERRIDE, PERFMON};
 use super::prelude::*;
-use crate::diagnose::abi_check::scene::{
-    FAR, STACK_BYTES, Scene, WINDOW, add, function, new_file, page, saving, unwinding, words,
+use crate::diagnose::abi_check::fixture::{
+    DUMP_BYTES, FAR_OFFSET, Fixture, STACK_BYTES, cfa_rule, function, new_memfd, sp_rule,
+    table_page, unwind_session, upload,
 };
 use crate::diagnose::raw::Record;
 use crate::sys::device::TableFile;
-use crate::sys::fork::keep_capabilities;
+use crate::sys::fork::set_effective_caps;
 
 pub const CHECKS: &[Check] = &[
     check!(whole, "a completely unwound stack has no stack dump"),
@@ -46,7 +47,10 @@ pub const CHECKS: &[Check] = &[
         no_table_large,
         "on a table page miss, a larger stack is dumped in two halves: from the miss, and its end"
     ),
-    check!(generated, "JIT code (in no file) is left for userspace to unwind"),
+    check!(
+        generated,
+        "JIT code (in no file) is left for userspace to unwind"
+    ),
     check!(
         broken,
         "an unwind step into unreadable memory is left for userspace to unwind"
@@ -69,7 +73,7 @@ pub const CHECKS: &[Check] = &[
 ];
 
 /// Checks that table unwinding found exactly these frames and reached the outermost one.
-pub fn expect_whole(record: &Record, frames: &[u64]) -> Result<()> {
+pub fn expect_complete(record: &Record, frames: &[u64]) -> Result<()> {
     same_words("addresses", &record.trace.addresses, frames)?;
     equal("`unwind.end`", record.unwind.end, abi::UNWIND_OUTERMOST)?;
     equal(
@@ -82,8 +86,8 @@ pub fn expect_whole(record: &Record, frames: &[u64]) -> Result<()> {
 }
 
 /// Checks that table unwinding stopped with `end`, and that the stack dump starts at word `first`.
-pub fn expect_rest(
-    scene: &Scene,
+pub fn expect_dump(
+    fixture: &Fixture,
     record: &Record,
     end: u8,
     n_unwound: u16,
@@ -91,11 +95,11 @@ pub fn expect_rest(
 ) -> Result<()> {
     equal("`unwind.end`", record.unwind.end, end)?;
     equal("`n_unwound`", record.unwind.n_unwound, n_unwound)?;
-    equal("`sp`", record.sample.sp, scene.word(first))?;
+    equal("`sp`", record.sample.sp, fixture.word(first))?;
     equal("`stack_gap`", record.unwind.stack_gap, 0)?;
-    let rest = scene.stack.words()[first..]
+    let rest = fixture.stack.words()[first..]
         .iter()
-        .take(WINDOW as usize / 8);
+        .take(DUMP_BYTES as usize / 8);
     let rest: Vec<_> = rest.map(Word::get).collect();
     same_words("the stack", &record.stack, &rest)?;
     equal(
@@ -105,75 +109,75 @@ pub fn expect_rest(
     )
 }
 
-pub fn record(cx: &Context, scene: &mut Scene, rows: &[Row]) -> Result<Record> {
-    let mut session = scene.run(cx, timer(), rows)?;
-    scene.record(cx, &mut session)
+pub fn record(cx: &Context, fixture: &mut Fixture, rows: &[Row]) -> Result<Record> {
+    let mut session = fixture.run(cx, timer(), rows)?;
+    fixture.record(cx, &mut session)
 }
 
 /// Sets up a 2-word leaf frame, called by function 0 (3 words), called by function 1.
-pub fn two_callers(scene: &Scene, outer: Rule) -> Vec<Row> {
-    scene.put(1, scene.caller(0));
-    scene.put(4, scene.caller(1));
-    page(words(2), &[words(3), outer])
+pub fn two_callers(fixture: &Fixture, outer: Rule) -> Vec<Row> {
+    fixture.put(1, fixture.caller(0));
+    fixture.put(4, fixture.caller(1));
+    table_page(sp_rule(2), &[sp_rule(3), outer])
 }
 
 fn whole(cx: &Context) -> Result<()> {
-    let mut scene = Scene::new()?;
-    let rows = two_callers(&scene, Rule::Outermost);
-    expect_whole(&record(cx, &mut scene, &rows)?, &scene.frames(2))
+    let mut fixture = Fixture::new()?;
+    let rows = two_callers(&fixture, Rule::Outermost);
+    expect_complete(&record(cx, &mut fixture, &rows)?, &fixture.frames(2))
 }
 
 fn not_traceable(cx: &Context) -> Result<()> {
-    let (mut open, mut closed) = (Scene::new()?, Scene::new()?);
-    keep_capabilities(DAC_OVERRIDE | PERFMON).map_err(|_| skip("needs root"))?;
-    let rows = two_callers(&open, Rule::Outermost);
-    expect_whole(&record(cx, &mut open, &rows)?, &open.frames(2))?;
-    drop(open);
+    let (mut dumpable, mut undumpable) = (Fixture::new()?, Fixture::new()?);
+    set_effective_caps(DAC_OVERRIDE | PERFMON).map_err(|_| skip("needs root"))?;
+    let rows = two_callers(&dumpable, Rule::Outermost);
+    expect_complete(&record(cx, &mut dumpable, &rows)?, &dumpable.frames(2))?;
+    drop(dumpable);
 
     // The fixture's process inherits this.
     prctl::set_dumpable(false)?;
-    let rows = two_callers(&closed, Rule::Outermost);
-    let record = record(cx, &mut closed, &rows)?;
-    expect_rest(&closed, &record, abi::UNWIND_NONE, 0, 0)
+    let rows = two_callers(&undumpable, Rule::Outermost);
+    let record = record(cx, &mut undumpable, &rows)?;
+    expect_dump(&undumpable, &record, abi::UNWIND_NONE, 0, 0)
 }
 
 fn saved_registers(cx: &Context) -> Result<()> {
-    let mut scene = Scene::new()?;
+    let mut fixture = Fixture::new()?;
     let callers = [
-        saving(Base::Sp, 3, 3, 2),
-        saving(Base::Bp, 2, 0, 0),
-        saving(Base::Bx, 1, 0, 0),
+        cfa_rule(Base::Sp, 3, 3, 2),
+        cfa_rule(Base::Bp, 2, 0, 0),
+        cfa_rule(Base::Bx, 1, 0, 0),
         Rule::Outermost,
     ];
     // The leaf's saved `bx` is below `sp`, as in an epilogue.
-    let rows = page(saving(Base::Sp, 1, 0, 2), &callers);
-    scene.put(0, scene.caller(0));
-    scene.put(1, scene.word(10));
-    scene.put(2, scene.word(20));
-    scene.put(3, scene.caller(1));
-    scene.put(11, scene.caller(2));
-    scene.put(20, scene.caller(3));
-    expect_whole(&record(cx, &mut scene, &rows)?, &scene.frames(4))
+    let rows = table_page(cfa_rule(Base::Sp, 1, 0, 2), &callers);
+    fixture.put(0, fixture.caller(0));
+    fixture.put(1, fixture.word(10));
+    fixture.put(2, fixture.word(20));
+    fixture.put(3, fixture.caller(1));
+    fixture.put(11, fixture.caller(2));
+    fixture.put(20, fixture.caller(3));
+    expect_complete(&record(cx, &mut fixture, &rows)?, &fixture.frames(4))
 }
 
 fn return_address(cx: &Context) -> Result<()> {
-    let mut scene = Scene::new()?;
-    let after_last_call = scene.code(function(1));
-    scene.put(0, after_last_call);
-    let rows = page(words(1), &[Rule::Outermost, Rule::Stop]);
-    expect_whole(
-        &record(cx, &mut scene, &rows)?,
-        &[scene.ip(), after_last_call],
+    let mut fixture = Fixture::new()?;
+    let after_last_call = fixture.code(function(1));
+    fixture.put(0, after_last_call);
+    let rows = table_page(sp_rule(1), &[Rule::Outermost, Rule::Stop]);
+    expect_complete(
+        &record(cx, &mut fixture, &rows)?,
+        &[fixture.ip(), after_last_call],
     )
 }
 
 fn plt(cx: &Context) -> Result<()> {
     // The loop is at the start of a PLT stub.
     for (pushed_from, index) in [(1, 0), (0, 1)] {
-        let mut scene = Scene::new()?;
-        scene.put(index, scene.caller(0));
-        let rows = page(Rule::Plt { pushed_from }, &[Rule::Outermost]);
-        expect_whole(&record(cx, &mut scene, &rows)?, &scene.frames(1))?;
+        let mut fixture = Fixture::new()?;
+        fixture.put(index, fixture.caller(0));
+        let rows = table_page(Rule::Plt { pushed_from }, &[Rule::Outermost]);
+        expect_complete(&record(cx, &mut fixture, &rows)?, &fixture.frames(1))?;
     }
     Ok(())
 }
@@ -182,155 +186,166 @@ fn signal(cx: &Context) -> Result<()> {
     const HANDLER: usize = 100;
     // The offset of `uc_mcontext` in x86-64's `ucontext_t`.
     const MCONTEXT_WORDS: usize = 5;
-    let mut scene = Scene::new()?;
-    scene.registers.sp = scene.word(HANDLER);
-    scene.put(HANDLER, scene.caller(0));
+    let mut fixture = Fixture::new()?;
+    fixture.registers.sp = fixture.word(HANDLER);
+    fixture.put(HANDLER, fixture.caller(0));
     // Function 2's first instruction. Looked up as a return address, it would be in function 1.
-    let interrupted = scene.code(function(2));
+    let interrupted = fixture.code(function(2));
     let registers = HANDLER + 1 + MCONTEXT_WORDS;
-    scene.put(registers + 10, scene.word(4));
-    scene.put(registers + 15, scene.word(2));
-    scene.put(registers + 16, interrupted);
-    scene.put(5, scene.caller(3));
-    let framed = saving(Base::Bp, 2, 2, 0);
-    let rows = page(
-        words(1),
+    fixture.put(registers + 10, fixture.word(4));
+    fixture.put(registers + 15, fixture.word(2));
+    fixture.put(registers + 16, interrupted);
+    fixture.put(5, fixture.caller(3));
+    let framed = cfa_rule(Base::Bp, 2, 2, 0);
+    let rows = table_page(
+        sp_rule(1),
         &[Rule::Signal, Rule::Stop, framed, Rule::Outermost],
     );
-    let mut frames = scene.frames(1);
-    frames.extend([interrupted | 1 << 63, scene.caller(3)]);
-    expect_whole(&record(cx, &mut scene, &rows)?, &frames)
+    let mut frames = fixture.frames(1);
+    frames.extend([interrupted | 1 << 63, fixture.caller(3)]);
+    expect_complete(&record(cx, &mut fixture, &rows)?, &frames)
 }
 
 fn frame_pointer(cx: &Context) -> Result<()> {
-    let mut scene = Scene::new()?;
-    scene.registers.sp = scene.word(100);
-    scene.registers.bp = scene.word(2);
-    scene.put(3, scene.caller(0));
-    scene.put(4, scene.caller(1));
-    let rows = page(Rule::FramePointer, &[words(1), Rule::Outermost]);
-    expect_whole(&record(cx, &mut scene, &rows)?, &scene.frames(2))
+    let mut fixture = Fixture::new()?;
+    fixture.registers.sp = fixture.word(100);
+    fixture.registers.bp = fixture.word(2);
+    fixture.put(3, fixture.caller(0));
+    fixture.put(4, fixture.caller(1));
+    let rows = table_page(Rule::FramePointer, &[sp_rule(1), Rule::Outermost]);
+    expect_complete(&record(cx, &mut fixture, &rows)?, &fixture.frames(2))
 }
 
 /// Sets up `depth` recursive frames of function 0 between the loop and function 1.
-fn recursion(depth: usize, frame_words: usize) -> Result<(Scene, Vec<Row>, Vec<u64>)> {
+fn recursion(depth: usize, frame_words: usize) -> Result<(Fixture, Vec<Row>, Vec<u64>)> {
     let stack_bytes = (8 + depth * frame_words * 8).next_multiple_of(STACK_BYTES);
-    let scene = Scene::with(new_file()?, stack_bytes)?;
-    let mut frames = vec![scene.ip()];
+    let fixture = Fixture::with(new_memfd()?, stack_bytes)?;
+    let mut frames = vec![fixture.ip()];
     for level in 0..=depth {
-        let caller = scene.caller(u16::from(level == depth));
-        scene.put(level * frame_words, caller);
+        let caller = fixture.caller(u16::from(level == depth));
+        fixture.put(level * frame_words, caller);
         frames.push(caller);
     }
-    let rows = page(words(1), &[words(frame_words as u32), Rule::Outermost]);
-    Ok((scene, rows, frames))
+    let rows = table_page(sp_rule(1), &[sp_rule(frame_words as u32), Rule::Outermost]);
+    Ok((fixture, rows, frames))
 }
 
 fn any_size(cx: &Context) -> Result<()> {
-    let (mut scene, rows, frames) = recursion(32, 8193)?;
-    expect_whole(&record(cx, &mut scene, &rows)?, &frames)
+    let (mut fixture, rows, frames) = recursion(32, 8193)?;
+    expect_complete(&record(cx, &mut fixture, &rows)?, &frames)
 }
 
 fn full(cx: &Context) -> Result<()> {
-    let (mut scene, rows, frames) = recursion(510, 3)?;
-    let fits = record(cx, &mut scene, &rows)?;
-    expect_whole(&fits, &frames)?;
+    let (mut fixture, rows, frames) = recursion(510, 3)?;
+    let fits = record(cx, &mut fixture, &rows)?;
+    expect_complete(&fits, &frames)?;
     equal("`truncated` for 512 frames", fits.trace.truncated, false)?;
-    let (mut scene, rows, frames) = recursion(511, 3)?;
-    let cut = record(cx, &mut scene, &rows)?;
-    same_words("addresses", &cut.trace.addresses, &frames[..512])?;
-    equal("`unwind.end`", cut.unwind.end, abi::UNWIND_FULL)?;
-    equal("`truncated` for 513 frames", cut.trace.truncated, true)
+    let (mut fixture, rows, frames) = recursion(511, 3)?;
+    let truncated = record(cx, &mut fixture, &rows)?;
+    same_words("addresses", &truncated.trace.addresses, &frames[..512])?;
+    equal("`unwind.end`", truncated.unwind.end, abi::UNWIND_FULL)?;
+    equal(
+        "`truncated` for 513 frames",
+        truncated.trace.truncated,
+        true,
+    )
 }
 
 fn stop(cx: &Context) -> Result<()> {
-    let mut scene = Scene::new()?;
-    scene.put(0, 0xb0b0);
-    scene.put(1, scene.word(8));
-    scene.put(2, scene.caller(0));
-    scene.put(9, 0xc4a1);
-    let rows = page(saving(Base::Sp, 3, 2, 3), &[Rule::Stop]);
-    let record = record(cx, &mut scene, &rows)?;
-    expect_rest(&scene, &record, abi::UNWIND_NO_RULE, 1, 3)?;
-    equal("`address`", record.unwind.address, scene.caller(0) - 1)?;
+    let mut fixture = Fixture::new()?;
+    fixture.put(0, 0xb0b0);
+    fixture.put(1, fixture.word(8));
+    fixture.put(2, fixture.caller(0));
+    fixture.put(9, 0xc4a1);
+    let rows = table_page(cfa_rule(Base::Sp, 3, 2, 3), &[Rule::Stop]);
+    let record = record(cx, &mut fixture, &rows)?;
+    expect_dump(&fixture, &record, abi::UNWIND_NO_RULE, 1, 3)?;
+    equal("`address`", record.unwind.address, fixture.caller(0) - 1)?;
     let registers = [record.sample.bp, record.sample.bx];
-    same_words("`bp` and `bx`", &registers, &[scene.word(8), 0xb0b0])?;
-    let addresses = [scene.ip(), scene.caller(0), 0xc4a1];
+    same_words("`bp` and `bx`", &registers, &[fixture.word(8), 0xb0b0])?;
+    let addresses = [fixture.ip(), fixture.caller(0), 0xc4a1];
     same_words("addresses", &record.trace.addresses, &addresses)
 }
 
 fn restart(cx: &Context) -> Result<()> {
-    let mut scene = Scene::new()?;
-    let rows = two_callers(&scene, Rule::Restart);
-    let record = record(cx, &mut scene, &rows)?;
-    expect_rest(&scene, &record, abi::UNWIND_NO_RULE, 0, 0)
+    let mut fixture = Fixture::new()?;
+    let rows = two_callers(&fixture, Rule::Restart);
+    let record = record(cx, &mut fixture, &rows)?;
+    expect_dump(&fixture, &record, abi::UNWIND_NO_RULE, 0, 0)
 }
 
 /// Sets up a loop whose caller is in a table page that has not been uploaded.
-fn called_from_far(stack_bytes: usize) -> Result<(Scene, Vec<Row>)> {
-    let scene = Scene::with(new_file()?, stack_bytes)?;
-    scene.put(1, scene.code(FAR));
-    Ok((scene, page(words(2), &[])))
+fn called_from_far(stack_bytes: usize) -> Result<(Fixture, Vec<Row>)> {
+    let fixture = Fixture::with(new_memfd()?, stack_bytes)?;
+    fixture.put(1, fixture.code(FAR_OFFSET));
+    Ok((fixture, table_page(sp_rule(2), &[])))
 }
 
 fn no_table(cx: &Context) -> Result<()> {
-    let (mut scene, rows) = called_from_far(STACK_BYTES)?;
-    let mut session = scene.run(cx, timer(), &rows)?;
-    let record = scene.record(cx, &mut session)?;
-    expect_rest(&scene, &record, abi::UNWIND_NO_TABLE, 0, 0)?;
-    equal("`address`", record.unwind.address, scene.code(FAR) - 1)?;
+    let (mut fixture, rows) = called_from_far(STACK_BYTES)?;
+    let mut session = fixture.run(cx, timer(), &rows)?;
+    let record = fixture.record(cx, &mut session)?;
+    expect_dump(&fixture, &record, abi::UNWIND_NO_TABLE, 0, 0)?;
+    equal(
+        "`address`",
+        record.unwind.address,
+        fixture.code(FAR_OFFSET) - 1,
+    )?;
     let rows = [Row::new(0, Rule::Outermost)];
-    add(&session.device, &scene.file, TABLE_PAGE_BYTES, &rows)?;
-    expect_whole(
-        &scene.record(cx, &mut session)?,
-        &[scene.ip(), scene.code(FAR)],
+    upload(&session.device, &fixture.file, TABLE_PAGE_BYTES, &rows)?;
+    expect_complete(
+        &fixture.record(cx, &mut session)?,
+        &[fixture.ip(), fixture.code(FAR_OFFSET)],
     )
 }
 
 fn no_table_large(cx: &Context) -> Result<()> {
-    let (mut scene, rows) = called_from_far(2 * WINDOW as usize)?;
-    for index in 2..scene.stack.words().len() {
-        scene.put(index, index as u64);
+    let (mut fixture, rows) = called_from_far(2 * DUMP_BYTES as usize)?;
+    for index in 2..fixture.stack.words().len() {
+        fixture.put(index, index as u64);
     }
-    let record = record(cx, &mut scene, &rows)?;
+    let record = record(cx, &mut fixture, &rows)?;
     let unwind = (record.unwind.end, record.unwind.n_unwound);
     equal(
         "(`unwind.end`, `n_unwound`)",
         unwind,
         (abi::UNWIND_NO_TABLE, 1),
     )?;
-    equal("`sp`", record.sample.sp, scene.word(2))?;
-    equal("`stack_gap`", record.unwind.stack_gap, WINDOW - 16)?;
-    let (half, end) = (u64::from(WINDOW) / 16, scene.stack.words().len() as u64);
+    equal("`sp`", record.sample.sp, fixture.word(2))?;
+    equal("`stack_gap`", record.unwind.stack_gap, DUMP_BYTES - 16)?;
+    let (half, end) = (
+        u64::from(DUMP_BYTES) / 16,
+        fixture.stack.words().len() as u64,
+    );
     let halves: Vec<_> = (2..2 + half).chain(end - half..end).collect();
     same_words("the stack", &record.stack, &halves)
 }
 
 fn generated(cx: &Context) -> Result<()> {
-    let subject = Subject::on_cpu(cpus()?[0])?;
-    let mut session = unwinding(cx, timer().stack_bytes(64))?;
+    let workload = Workload::on_cpu(cpus()?[0])?;
+    let mut session = unwind_session(cx, timer().stack_bytes(64))?;
     session.start()?;
-    let record = cx.records_of(&mut session, &subject, 1)?.remove(0);
+    let record = cx.records_of(&mut session, &workload, 1)?.remove(0);
     let unwind = (record.unwind.end, record.unwind.n_unwound);
     equal(
         "(`unwind.end`, `n_unwound`)",
         unwind,
         (abi::UNWIND_NO_RULE, 0),
     )?;
-    same_words("addresses", &record.trace.addresses, &subject.addresses)?;
+    same_words("addresses", &record.trace.addresses, &workload.addresses)?;
     same_words(
         "the stack",
         &record.stack,
-        &subject.stack_up_to(STACK_BYTES)[..8],
+        &workload.stack_up_to(STACK_BYTES)[..8],
     )
 }
 
 fn broken(cx: &Context) -> Result<()> {
-    let mut scene = Scene::new()?;
-    scene.registers.bp = u64::MAX - 23;
-    let rows = two_callers(&scene, saving(Base::Bp, 2, 2, 0));
-    let record = record(cx, &mut scene, &rows)?;
-    expect_rest(&scene, &record, abi::UNWIND_BROKEN, 2, 5)
+    let mut fixture = Fixture::new()?;
+    fixture.registers.bp = u64::MAX - 23;
+    let rows = two_callers(&fixture, cfa_rule(Base::Bp, 2, 2, 0));
+    let record = record(cx, &mut fixture, &rows)?;
+    expect_dump(&fixture, &record, abi::UNWIND_BROKEN, 2, 5)
 }
 
 fn vdso(cx: &Context) -> Result<()> {
@@ -340,32 +355,32 @@ fn vdso(cx: &Context) -> Result<()> {
         .find(|it| it.path == b"[vdso]")
         .map(|it| it.start);
     let caller = start.ok_or_else(|| skip("processes have no vDSO"))? + 0x108;
-    let mut scene = Scene::new()?;
-    scene.put(0, caller);
-    let mut session = scene.run(cx, timer(), &page(words(1), &[]))?;
-    let end = scene.record(cx, &mut session)?.unwind.end;
+    let mut fixture = Fixture::new()?;
+    fixture.put(0, caller);
+    let mut session = fixture.run(cx, timer(), &table_page(sp_rule(1), &[]))?;
+    let end = fixture.record(cx, &mut session)?.unwind.end;
     equal("`unwind.end` before the upload", end, abi::UNWIND_NO_TABLE)?;
     let rows = [Row::new(0, Rule::Stop), Row::new(0x100, Rule::Outermost)];
     session.device.add_table_page(TableFile::Vdso, 0, &rows)?;
-    expect_whole(&scene.record(cx, &mut session)?, &[scene.ip(), caller])
+    expect_complete(&fixture.record(cx, &mut session)?, &[fixture.ip(), caller])
 }
 
 fn not_tried(cx: &Context) -> Result<()> {
     super::ioctl::needs_32_bit(cx)?;
-    let subject = Subject::new(Plan {
+    let workload = Workload::new(Spec {
         kind: Loop::User32,
         cpu: Some(cpus()?[0]),
-        ..PLAIN
+        ..DEFAULT
     })?;
-    let mut session = unwinding(cx, timer().stack_bytes(64))?;
+    let mut session = unwind_session(cx, timer().stack_bytes(64))?;
     session.start()?;
-    let record = cx.records_of(&mut session, &subject, 1)?.remove(0);
+    let record = cx.records_of(&mut session, &workload, 1)?.remove(0);
     equal("the SysprofUnwind", record.unwind, Default::default())?;
-    same_words("addresses", &record.trace.addresses, &subject.addresses)?;
+    same_words("addresses", &record.trace.addresses, &workload.addresses)?;
     same_words(
         "the stack",
         &record.stack,
-        &subject.stack_up_to(STACK_BYTES)[..8],
+        &workload.stack_up_to(STACK_BYTES)[..8],
     )
 }
 
@@ -374,30 +389,30 @@ fn other_events(cx: &Context) -> Result<()> {
         config: 3,
         ..Faults::EVENT
     };
-    let _rival = Subject::on_cpu(cpus()?[0])?;
-    let mut scene = Scene::new()?;
-    let rows = two_callers(&scene, Rule::Outermost);
-    let mut session = scene.run(cx, Setup::new(&[switches]), &rows)?;
-    expect_whole(&scene.record(cx, &mut session)?, &scene.frames(2))
+    let _busy = Workload::on_cpu(cpus()?[0])?;
+    let mut fixture = Fixture::new()?;
+    let rows = two_callers(&fixture, Rule::Outermost);
+    let mut session = fixture.run(cx, Setup::new(&[switches]), &rows)?;
+    expect_complete(&fixture.record(cx, &mut session)?, &fixture.frames(2))
 }
 
 fn compare(cx: &Context) -> Result<()> {
-    let mut scene = Scene::new()?;
-    let rows = two_callers(&scene, Rule::Outermost);
-    let mut session = scene.run(cx, timer().flags(abi::CONFIG_COMPARE), &rows)?;
-    let record = scene.record(cx, &mut session)?;
-    expect_rest(&scene, &record, abi::UNWIND_OUTERMOST, 3, 0)?;
-    let addresses = [scene.frames(2), vec![scene.ip()]].concat();
+    let mut fixture = Fixture::new()?;
+    let rows = two_callers(&fixture, Rule::Outermost);
+    let mut session = fixture.run(cx, timer().flags(abi::CONFIG_COMPARE), &rows)?;
+    let record = fixture.record(cx, &mut session)?;
+    expect_dump(&fixture, &record, abi::UNWIND_OUTERMOST, 3, 0)?;
+    let addresses = [fixture.frames(2), vec![fixture.ip()]].concat();
     same_words("addresses", &record.trace.addresses, &addresses)
 }
 
 fn wakes(cx: &Context) -> Result<()> {
-    let mut session = unwinding(cx, Faults::own()?)?;
+    let mut session = unwind_session(cx, Faults::self_setup()?)?;
     let faults = Faults::new(1)?;
     session.start()?;
-    faults.take_all();
+    faults.touch_all();
     session.stop()?;
-    let records = faults.among(session.drain()?);
+    let records = faults.filter(session.drain()?);
     let end = records
         .first()
         .context("the fault gave no trace")?
@@ -409,7 +424,7 @@ fn wakes(cx: &Context) -> Result<()> {
         skip("other faults filled a quarter of the ring")
     );
     ensure!(
-        !events(&session.device, Duration::ZERO)?.is_empty(),
+        !revents(&session.device, Duration::ZERO)?.is_empty(),
         "poll is not ready"
     );
     Ok(())

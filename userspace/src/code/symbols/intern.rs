@@ -1,0 +1,59 @@
+//! Interns symbolized frames in a profile's function and file tables.
+
+use rustc_hash::FxHashMap;
+
+use super::ResolvedFrame;
+use crate::profile::name::ALTERNATIVE;
+use crate::profile::python::trampoline_function;
+use crate::profile::{File, FileId, FileKind, Frame, Function, FunctionId, Profile};
+
+pub struct FunctionIndex(FxHashMap<Function, FunctionId>);
+
+impl FunctionIndex {
+    pub fn of(profile: &Profile) -> Self {
+        let known = profile.functions.iter().cloned();
+        Self(known.zip((0..).map(FunctionId)).collect())
+    }
+
+    /// Converts a frame resolved in `file` to a profile frame, adding its function if it is new.
+    pub fn frame(&mut self, profile: &mut Profile, file: FileId, found: &ResolvedFrame) -> Frame {
+        let mut function = Function {
+            file,
+            name: found.name.clone(),
+            has_symbol: found.named,
+        };
+        if let Some(module) = &found.module {
+            let is_match =
+                |it: &File| it.kind == FileKind::Kernel && it.path.as_os_str() == &**module;
+            function.file =
+                find_or_add_file(profile, is_match, || File::new(FileKind::Kernel, &**module));
+        } else if profile.files[file].kind == FileKind::Jit
+            && !found.name.contains(ALTERNATIVE)
+            && let Some((name, source)) = trampoline_function(&found.name)
+        {
+            function.name = name;
+            function.file = find_or_add_file(profile, |it| *it == source, || source.clone());
+        }
+        let function = *self.0.entry(function).or_insert_with_key(|function| {
+            profile.functions.push(function.clone());
+            FunctionId::new(profile.functions.len() - 1)
+        });
+        Frame {
+            function,
+            inlined: found.inlined,
+            source: found.source.clone(),
+        }
+    }
+}
+
+fn find_or_add_file(
+    profile: &mut Profile,
+    is_match: impl Fn(&File) -> bool,
+    make: impl FnOnce() -> File,
+) -> FileId {
+    let files = &mut profile.files;
+    FileId::new(files.iter().rposition(is_match).unwrap_or_else(|| {
+        files.push(make());
+        files.len() - 1
+    }))
+}

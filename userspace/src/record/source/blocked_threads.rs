@@ -1,0 +1,204 @@
+//! Synthesises samples for threads that are already blocked when an `off-cpu` recording starts.
+//!
+//! Such a thread produces no sample until it runs and blocks again, which a hung thread never does.
+//! So its sample is built from `/proc/TID`, without disturbing it: `syscall` has its user SP and
+//! IP, `mem` its user stack, and `stack` its kernel frames.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use rustc_hash::FxHashMap;
+
+use super::clock::now;
+use super::event_spec::EventType;
+use super::kallsyms::KernelFunctions;
+use super::procfs;
+use super::target_scope::TargetScope;
+use super::{Settings, SourceInfo, Unwind, cgroup, memory_budget};
+use crate::arch::{Machine, RegisterSet, Registers};
+use crate::pipeline::event::{Batch, Cause, EventData, ModuleUnwind, RawSample};
+use crate::pipeline::perf_record::MapEntry;
+use crate::profile::Name;
+
+/// Large, because these stack dumps do not pass through a ring.
+const DEFAULT_STACK_BYTES: u32 = 128 << 10;
+
+pub struct BlockedThreads {
+    /// Index of the `off-cpu` event.
+    event: u8,
+    /// Empty unless kernel stacks are readable, which requires `CAP_SYS_ADMIN`.
+    kernel: KernelFunctions,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct UserRegs {
+    sp: u64,
+    ip: u64,
+}
+
+impl BlockedThreads {
+    /// Does the slow kallsyms read before the rings start. Returns `None` if no sample is needed.
+    pub fn prepare(settings: &Settings) -> Option<Self> {
+        let event = settings.event_index(EventType::OffCpu)?;
+        if settings.paused_command.is_some() {
+            return None;
+        }
+        let kernel = fs::read("/proc/thread-self/stack").map(|_| KernelFunctions::read());
+        Some(Self {
+            event,
+            kernel: kernel.unwrap_or_default(),
+        })
+    }
+
+    /// Adds a sample per blocked thread. Call it once switches are recorded, to miss no wake-up.
+    pub fn add_threads(
+        &self,
+        settings: &Settings,
+        scope: &TargetScope,
+        batch: &mut Batch,
+        info: &mut SourceInfo,
+    ) {
+        let threads = threads(scope);
+        let max_bytes = memory_budget::heap_budget() / threads.len().max(1);
+        let stack_bytes = max_bytes.min(settings.stack_dump_bytes(DEFAULT_STACK_BYTES) as usize);
+        let mut maps: FxHashMap<u32, Vec<MapEntry>> = FxHashMap::default();
+        let mut was_denied = false;
+        for (pid, tid) in threads {
+            // Read the clock first, so that any later context switch ends or replaces this wait.
+            let time = now();
+            let Some(stat) = procfs::thread_stat(pid, tid) else {
+                continue;
+            };
+            let cpu = stat.processor.unwrap_or(0) as u16;
+            if matches!(stat.state, 'R' | 'Z' | 'X') || !scope.cpus.contains(&cpu) {
+                continue;
+            }
+            let user_regs = match user_regs(tid) {
+                Ok(None) => continue,
+                Ok(user_regs) => user_regs.filter(|it| it.sp != 0),
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                    was_denied = true;
+                    None
+                }
+                Err(_) => continue,
+            };
+            let mut sample = self.kernel_sample(tid, cpu, &mut batch.words);
+            if let Some(user_regs) = user_regs {
+                batch.words.push(user_regs.ip);
+                sample.n_user = 1;
+            }
+            if let Some(user_regs) = user_regs.filter(|_| settings.unwind != Unwind::Fp) {
+                let maps = maps.entry(pid).or_insert_with(|| procfs::maps(tid));
+                let stack = copy_stack(tid, user_regs.sp, stack_bytes, maps);
+                let is_32_bit = maps.last().is_some_and(|last| last.end <= 1 << 32);
+                sample.n_stack = stack.len() as u32;
+                sample.stack_base = user_regs.sp;
+                sample.registers = Machine::NATIVE.of_task(is_32_bit).map(|machine| Registers {
+                    ip: user_regs.ip,
+                    sp: user_regs.sp,
+                    bp: Registers::UNKNOWN,
+                    bx: Registers::UNKNOWN,
+                    machine,
+                    others: RegisterSet::NONE,
+                });
+                batch.words.extend(stack);
+            }
+            batch.push(time, pid, tid, EventData::Sample(sample));
+        }
+        if was_denied {
+            info.notes.push(Name::new(
+                "Threads that were blocked before the recording began have no stacks, as reading \
+                 them requires ptrace permission: run as root, or see kernel.yama.ptrace_scope.",
+            ));
+        }
+    }
+
+    /// Appends the thread's kernel frames to `words`, and returns a sample with only those.
+    fn kernel_sample(&self, tid: u32, cpu: u16, words: &mut Vec<u64>) -> RawSample {
+        let first_word = words.len();
+        // Each line is a return address, printed as `[<0>] NAME+0xOFFSET/0xSIZE`.
+        let text = fs::read_to_string(format!("/proc/{tid}/stack")).unwrap_or_default();
+        let address = |line: &str| self.kernel.address(line.split(' ').nth(1)?);
+        words.extend(text.lines().map_while(address));
+        // A sample's first frame is an IP, not a return address, so move it back into the call.
+        if let Some(first) = words.get_mut(first_word) {
+            *first -= 1;
+        }
+        let n_kernel = (words.len() - first_word) as u16;
+        RawSample {
+            event: self.event,
+            cpu,
+            cause: Cause::Switch,
+            in_kernel: n_kernel != 0,
+            first_word,
+            n_kernel,
+            unwound: ModuleUnwind::default(),
+            n_user: 0,
+            n_stack: 0,
+            chain_truncated: false,
+            copy_is_short: false,
+            registers: None,
+            stack_base: 0,
+        }
+    }
+}
+
+fn threads(scope: &TargetScope) -> Vec<(u32, u32)> {
+    if scope.cgroup.is_some() {
+        let threads = cgroup::threads(&scope.cgroup_path).into_iter();
+        return threads
+            .filter_map(|tid| Some((procfs::process_of(tid)?, tid)))
+            .collect();
+    }
+    let processes = if scope.is_per_cpu() {
+        procfs::processes()
+    } else {
+        scope.processes.clone()
+    };
+    let of_process = |pid| procfs::threads(pid).into_iter().map(move |tid| (pid, tid));
+    let is_sampled = |tid| scope.inherits || scope.is_per_cpu() || scope.threads.contains(&tid);
+    let threads = processes.into_iter().flat_map(of_process);
+    threads.filter(|&(_, tid)| is_sampled(tid)).collect()
+}
+
+/// Returns the thread's user SP and IP, or `None` if it is running. Both are 0 for a kernel thread.
+fn user_regs(tid: u32) -> io::Result<Option<UserRegs>> {
+    let line = fs::read_to_string(format!("/proc/{tid}/syscall"))?;
+    Ok(parse_user_regs(&line))
+}
+
+/// Parses `/proc/TID/syscall`: `NUMBER [ARGUMENT..] SP IP`, or `running`.
+fn parse_user_regs(line: &str) -> Option<UserRegs> {
+    let hex = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
+    let mut words = line.split_whitespace().rev();
+    let ip = hex(words.next()?)?;
+    let sp = hex(words.next()?)?;
+    Some(UserRegs { sp, ip })
+}
+
+fn copy_stack(tid: u32, sp: u64, max_bytes: usize, maps: &[MapEntry]) -> Vec<u64> {
+    let mapping = maps.get(maps.partition_point(|line| line.end <= sp));
+    let used = mapping.map_or(0, |line| line.end - sp);
+    let mut bytes = vec![0; used.min(max_bytes as u64) as usize];
+    let memory = File::open(format!("/proc/{tid}/mem"));
+    let count = memory.and_then(|memory| memory.read_at(&mut bytes, sp));
+    let (words, _) = bytes[..count.unwrap_or(0)].as_chunks();
+    words.iter().copied().map(u64::from_ne_bytes).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sp_and_ip_are_parsed_in_and_outside_a_syscall() {
+        let user_regs = Some(UserRegs { sp: 0x70, ip: 0x41 });
+        assert_eq!(
+            parse_user_regs("7 0x1 0x2 0x3 0x4 0x5 0x6 0x70 0x41\n"),
+            user_regs
+        );
+        assert_eq!(parse_user_regs("-1 0x70 0x41\n"), user_regs);
+        assert_eq!(parse_user_regs("running\n"), None);
+    }
+}

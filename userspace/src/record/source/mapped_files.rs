@@ -1,0 +1,326 @@
+//! Opens the file behind each executable mapping immediately, before it can be deleted or replaced
+//! or its mount namespace disappears. Only the first page of an ordinary file is read here.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use nix::sys::statfs::{HUGETLBFS_MAGIC, OVERLAYFS_SUPER_MAGIC, fstatfs, statfs};
+use nix::time::ClockId;
+use rustc_hash::FxHashMap;
+
+use super::remapped_text::{FileMappings, offset_in_file};
+use super::{clock, procfs};
+use crate::code::image::{
+    Contents, Image, JitMap, VDSO, elf_around, embedded_path, is_jitdump, open_regular,
+};
+use crate::pipeline::event::{Backing, Mapping};
+use crate::pipeline::perf_record::MapEntry;
+use crate::profile::{FileIdentity, SymbolStatus};
+
+/// Key of the image cache: a device and an inode number.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum InodeKey {
+    /// The device and inode of the opened file.
+    File((u32, u32), u64),
+    /// The device and inode of a mapping whose opened file reports another device. That is normal
+    /// on btrfs and overlayfs, but a process could also arrange it to spoof the symbols of
+    /// another's program. So an alias is used only when a process's own file cannot be opened.
+    Alias((u32, u32), u64),
+}
+
+/// A cached image, and the range of the mapped file that it covers.
+#[derive(Clone)]
+struct CachedImage {
+    offsets: Range<u64>,
+    image: Weak<Image>,
+}
+
+#[derive(Default)]
+pub struct FileOpener {
+    /// A live image holds its file open, so the inode number cannot be reused.
+    images: FxHashMap<InodeKey, Vec<CachedImage>>,
+    /// The 64-bit and the 32-bit vDSO.
+    vdso: [Option<Arc<Image>>; 2],
+    jit_maps: FxHashMap<u32, Arc<JitMap>>,
+    /// Cached file mappings of processes with anonymous code. Dropped when the process maps a file.
+    file_mappings: FxHashMap<u32, FileMappings>,
+}
+
+/// Returns the path of a mapping's file, or `None` for anonymous or SysV shared memory.
+pub fn file_path(line: &MapEntry) -> Option<&Path> {
+    let path = line.path.strip_suffix(b" (deleted)").unwrap_or(&line.path);
+    let is_memory = !path.starts_with(b"/")
+        || [&b"//anon"[..], b"/dev/zero", b"/anon_hugepage"].contains(&path)
+        || path.starts_with(b"/SYSV");
+    (!is_memory).then(|| Path::new(OsStr::from_bytes(path)))
+}
+
+/// Returns whether a mapping is of an unlinked hugetlbfs file, created only to get huge pages.
+pub(super) fn is_huge_page_file(line: &MapEntry) -> bool {
+    let is_on_hugetlbfs =
+        |path: &Path| statfs(path).is_ok_and(|it| it.filesystem_type() == HUGETLBFS_MAGIC);
+    line.path.ends_with(b" (deleted)")
+        && file_path(line)
+            .and_then(Path::parent)
+            .is_some_and(is_on_hugetlbfs)
+}
+
+impl FileOpener {
+    /// Resolves a mapping to an image, JIT code or data. `time` is its timestamp, if known.
+    pub fn mapping(&mut self, pid: u32, tid: u32, time: Option<u64>, line: &MapEntry) -> Mapping {
+        let path = file_path(line);
+        let is_memfd = line.path.starts_with(b"/memfd:");
+        let mut offset = line.offset;
+        let backing = match path {
+            Some(path) if !line.is_code && !is_memfd => Backing::Data(path.into()),
+            _ if !line.is_code || line.path == b"[vsyscall]" => Backing::Anonymous,
+            None if line.path == VDSO.as_bytes() => Backing::Image(self.vdso(tid, line)),
+            Some(path) if is_jitdump(path) => {
+                if let Ok(dump) = open(tid, time, line, path) {
+                    let offset = clock::namespace_offset(&tid.to_string());
+                    self.jit_map(pid, tid).add_dump(dump, Some(offset));
+                }
+                Backing::Data(path.into())
+            }
+            _ => {
+                let in_file = self.image(tid, time, line);
+                if in_file.is_some() {
+                    self.file_mappings.remove(&pid);
+                }
+                match in_file.or_else(|| self.remapped_text(pid, tid, line)) {
+                    Some((image, in_image)) => {
+                        offset = in_image;
+                        Backing::Image(image)
+                    }
+                    None => Backing::Jit(self.jit_map(pid, tid)),
+                }
+            }
+        };
+        Mapping {
+            range: line.start..line.end,
+            offset,
+            backing,
+        }
+    }
+
+    /// Drops a process's state after its exit or `exec`.
+    pub fn remove_process(&mut self, pid: u32) {
+        self.file_mappings.remove(&pid);
+        if let Some(map) = self.jit_maps.remove(&pid) {
+            map.hold();
+        }
+    }
+
+    /// Returns the mapped image and the mapping's offset in it, or `None` for plain memory, even if
+    /// that is backed by a memfd or a hugetlbfs file.
+    fn image(&mut self, tid: u32, time: Option<u64>, line: &MapEntry) -> Option<(Arc<Image>, u64)> {
+        let path = file_path(line).filter(|_| !is_huge_page_file(line))?;
+        let mapped = InodeKey::File(line.device, line.inode);
+        let alias = InodeKey::Alias(line.device, line.inode);
+        if let Some(lookup) = self.lookup(mapped, line.offset) {
+            return Some(lookup);
+        }
+        let file = open(tid, time, line, path).map(Arc::new);
+        let metadata = file.as_ref().ok().and_then(|file| file.metadata().ok());
+        let key = metadata.map_or(alias, |it| {
+            InodeKey::File((libc::major(it.dev()), libc::minor(it.dev())), it.ino())
+        });
+        let whole = file.clone().map(|file| Contents::File(file, 0));
+        let is_memfd = line.path.starts_with(b"/memfd:");
+        // A JIT maps its memfd thousands of times, and searching it for embedded ELF files is slow.
+        let searched_from = if is_memfd { 0 } else { line.offset };
+        let elf = whole
+            .as_ref()
+            .ok()
+            .and_then(|it| elf_around(it, searched_from));
+        if file.is_ok() && elf.is_none() && is_memfd {
+            return None;
+        }
+        let offsets = elf.unwrap_or(0..u64::MAX);
+        let (image, offset) = self.lookup(key, line.offset).unwrap_or_else(|| {
+            let image = match offsets.start {
+                0 => Image::opened(path.into(), whole),
+                start => Image::opened(
+                    embedded_path(path, start),
+                    file.map(|file| Contents::File(file, start)),
+                ),
+            };
+            (image.into(), line.offset - offsets.start)
+        });
+        let cached = CachedImage {
+            offsets,
+            image: Arc::downgrade(&image),
+        };
+        if key != mapped {
+            self.cache_image(alias, cached.clone());
+        }
+        self.cache_image(key, cached);
+        Some((image, offset))
+    }
+
+    fn cache_image(&mut self, key: InodeKey, cached: CachedImage) {
+        // Evict closed files only when the hash map would otherwise grow.
+        if self.images.len() + 1 >= self.images.capacity() {
+            let is_open = |cached: &CachedImage| cached.image.strong_count() > 0;
+            self.images.retain(|_, parts| parts.iter().any(is_open));
+            self.images.reserve(self.images.len());
+        }
+        let parts = self.images.entry(key).or_default();
+        parts.retain(|old| {
+            old.offsets.start != cached.offsets.start && old.image.strong_count() > 0
+        });
+        parts.push(cached);
+    }
+
+    fn lookup(&self, key: InodeKey, offset: u64) -> Option<(Arc<Image>, u64)> {
+        let cached =
+            (self.images.get(&key)?.iter()).find(|cached| cached.offsets.contains(&offset))?;
+        let image = cached.image.upgrade().filter(|image| image.is_intact())?;
+        Some((image, offset - cached.offsets.start))
+    }
+
+    /// Like [`Self::image`], for a file's text that was remapped onto anonymous or huge pages.
+    fn remapped_text(&mut self, pid: u32, tid: u32, line: &MapEntry) -> Option<(Arc<Image>, u64)> {
+        // A JIT maps code very often, so `/proc` is reread only if the cached mappings match. The
+        // match must be confirmed, as the library may have been unloaded since.
+        let is_fresh = !self.file_mappings.contains_key(&pid);
+        let mappings = self
+            .file_mappings
+            .entry(pid)
+            .or_insert_with(|| FileMappings::read(tid));
+        let neighbours: Vec<MapEntry> = mappings.around(line).cloned().collect();
+        for neighbour in &neighbours {
+            let image = self.loaded_image(tid, neighbour);
+            let Some(elf) = image.as_ref().and_then(|image| image.elf().ok()) else {
+                self.file_mappings.get_mut(&pid)?.remove(neighbour);
+                continue;
+            };
+            let Some(offset) = offset_in_file(elf, neighbour, line) else {
+                continue;
+            };
+            if !is_fresh {
+                self.file_mappings.remove(&pid);
+                return self.remapped_text(pid, tid, line);
+            }
+            // If the file overlaps the range now, it was mapped after this memory was unmapped.
+            let is_hole = neighbours
+                .iter()
+                .all(|it| it.end <= line.start || line.end <= it.start);
+            return image.filter(|_| is_hole).map(|image| (image, offset));
+        }
+        None
+    }
+
+    /// Returns the image behind any mapping, executable or not, if it is an ordinary ELF file.
+    fn loaded_image(&mut self, tid: u32, line: &MapEntry) -> Option<Arc<Image>> {
+        if let Some((image, offset)) =
+            self.lookup(InodeKey::File(line.device, line.inode), line.offset)
+        {
+            return (offset == line.offset).then_some(image);
+        }
+        let start = MapEntry {
+            offset: 0,
+            ..line.clone()
+        };
+        Some(self.image(tid, None, &start)?.0)
+    }
+
+    fn vdso(&mut self, tid: u32, line: &MapEntry) -> Arc<Image> {
+        let is_32_bit = line.end <= 1 << 32;
+        let slot = &mut self.vdso[usize::from(is_32_bit)];
+        slot.take_if(|image| !image.is_intact());
+        let read = || {
+            if is_32_bit == cfg!(target_pointer_width = "32") {
+                Contents::own_vdso()
+            } else {
+                Contents::of_memory(&tid.to_string(), line.start, line.end)
+            }
+        };
+        slot.get_or_insert_with(|| {
+            Image::opened(VDSO.into(), read().ok_or(SymbolStatus::Missing)).into()
+        })
+        .clone()
+    }
+
+    fn jit_map(&mut self, pid: u32, tid: u32) -> Arc<JitMap> {
+        let map = self.jit_maps.entry(pid).or_insert_with(|| {
+            let seconds = |id| clock(id) / 1_000_000_000;
+            let since_boot = seconds(ClockId::CLOCK_BOOTTIME);
+            let age = procfs::start_time(pid).map_or(1, |start| since_boot.saturating_sub(start));
+            let started = seconds(ClockId::CLOCK_REALTIME).saturating_sub(age);
+            let (ns_pid, owner) = procfs::ns_pid_and_euid(tid).unzip();
+            let dir = PathBuf::from(format!("/proc/{tid}"));
+            let map = JitMap::of_process(&dir, ns_pid.unwrap_or(pid), owner, started, clock::now);
+            map.hold();
+            Arc::new(map)
+        });
+        map.clone()
+    }
+}
+
+/// Tries each path that may lead to the mapped file, and returns the first that is the same file.
+fn open(tid: u32, time: Option<u64>, line: &MapEntry, path: &Path) -> Result<File, SymbolStatus> {
+    let is_memfd = line.path.starts_with(b"/memfd:");
+    let process = PathBuf::from(format!("/proc/{tid}"));
+    let by_path = [
+        process
+            .join("root")
+            .join(path.strip_prefix("/").unwrap_or(path)),
+        path.into(),
+    ];
+    // `map_files` requires root, and `exe` matches only the main executable.
+    let by_link = [
+        format!("map_files/{:x}-{:x}", line.start, line.end),
+        "exe".into(),
+    ];
+    let fds = is_memfd
+        .then(|| process.join("fd").read_dir().ok())
+        .flatten();
+    let fds = fds
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    let is_linked = !line.path.ends_with(b" (deleted)");
+    let candidates = (by_link.into_iter().map(|link| (process.join(link), false)))
+        .chain(
+            by_path
+                .into_iter()
+                .filter(|_| is_linked)
+                .map(|path| (path, true)),
+        )
+        .chain(fds.take(1024).map(|path| (path, false)));
+    let mut status = SymbolStatus::Missing;
+    for (candidate, is_by_path) in candidates {
+        let Ok((metadata, file)) =
+            open_regular(candidate).and_then(|file| Ok((file.metadata()?, file)))
+        else {
+            continue;
+        };
+        // Devices are not compared: btrfs reports two for one file. On overlayfs, older kernels
+        // report the underlying inode, which is not visible through the overlay.
+        let is_overlay =
+            || fstatfs(&file).is_ok_and(|it| it.filesystem_type() == OVERLAYFS_SUPER_MAGIC);
+        let is_same = metadata.ino() == line.inode || is_by_path && is_overlay();
+        // A replacement file often reuses the inode number, so check the mtime as well.
+        let mtime = FileIdentity::modified(&metadata);
+        let is_newer = time.is_some_and(|time| {
+            let age = super::now().saturating_sub(time);
+            let now = clock(ClockId::CLOCK_REALTIME);
+            (now.saturating_sub(age) + 1..now).contains(&mtime)
+        });
+        // A jitdump is appended to constantly, so its mtime means nothing.
+        if is_same && !(is_by_path && is_newer && !is_jitdump(path)) {
+            return Ok(file);
+        }
+        if is_by_path {
+            status = SymbolStatus::Changed;
+        }
+    }
+    Err(status)
+}

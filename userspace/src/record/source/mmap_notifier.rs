@@ -1,0 +1,77 @@
+//! Wakes the drain thread as soon as code is mapped, but not for every `mmap` of a burst.
+//!
+//! A mapped file must be opened before it is deleted, so the first mmap record after a quiet
+//! interval is urgent. But a wake-up costs the mapping thread an IRQ, which doubles the cost of
+//! `mmap`, and a ring's watermark cannot be changed. So the side-band rings have a high watermark,
+//! and a second counter writes the same records to a ring that wakes on every record but has space
+//! for only a few. During a burst the drain thread polls on a timer and leaves that ring full: a
+//! dropped record causes no wake-up.
+
+use std::time::Duration;
+
+use super::perf_rings::{PerfRings, RingConfig};
+use super::target_scope::TargetScope;
+use super::{fd_limit, side_band};
+use crate::sys::page_size;
+
+const BUSY_POLL: Duration = Duration::from_millis(2);
+/// Free space left in the ring: one record with a long path, or ten for anonymous memory.
+const FREE_BYTES: usize = 768;
+/// More counters would use too many fds, and slow down the target's `fork` too much.
+const MAX_COUNTERS: usize = 1024;
+/// Number of fds to leave free for opening mapped files, which matters more.
+const RESERVED_FDS: usize = 64;
+
+pub struct MmapNotifier {
+    pub rings: PerfRings,
+    /// Whether the last drain found side-band records other than context switches.
+    pub is_busy: bool,
+}
+
+impl MmapNotifier {
+    /// Returns the locked memory per CPU: a control page and a one-page ring.
+    pub fn locked_bytes() -> usize {
+        2 * page_size()
+    }
+
+    /// Returns `None` if the counters cannot be opened, or would use too many fds.
+    pub fn open(scope: &TargetScope) -> Option<Self> {
+        let targets = scope.side_band_targets();
+        if targets.count() * scope.all_cpus.len() > MAX_COUNTERS {
+            return None;
+        }
+        let mut attr = side_band::dummy_attr();
+        attr.set_mmap(1);
+        attr.set_mmap2(1);
+        attr.set_inherit((!scope.is_per_cpu()).into());
+        let config = RingConfig {
+            ring_bytes: page_size(),
+            wakes_per_record: true,
+            ..RingConfig::new(vec![attr], targets, scope.all_cpus.clone())
+        };
+        let rings = PerfRings::open(config).ok()?;
+        rings.set_enabled(true).ok()?;
+        fd_limit::can_open(RESERVED_FDS).then_some(Self {
+            rings,
+            is_busy: false,
+        })
+    }
+
+    pub fn handle_hotplug(&mut self, changed_cpus: &[u16]) {
+        self.rings.handle_hotplug(changed_cpus);
+        self.rings.rings.retain(|ring| !ring.is_retired);
+    }
+
+    /// Prepares for a `poll`. Returns a timeout if the notifier may fail to wake it.
+    pub fn arm(&mut self) -> Option<Duration> {
+        if self.is_busy {
+            return Some(BUSY_POLL);
+        }
+        let mut may_have_dropped = false;
+        for cpu_ring in &mut self.rings.rings {
+            // A record written since the last drain may have been dropped without a wake-up.
+            may_have_dropped |= cpu_ring.ring.set_free_bytes(FREE_BYTES);
+        }
+        may_have_dropped.then_some(BUSY_POLL)
+    }
+}

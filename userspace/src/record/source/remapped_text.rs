@@ -1,0 +1,74 @@
+//! Recognises a program's text after it has been remapped, at the same address, onto anonymous
+//! memory or a hugetlbfs file. Databases and runtimes do this to reduce TLB misses.
+//!
+//! Such text fills a gap in the mappings of a file that is still loaded, exactly where one of the
+//! file's executable segments belongs. JIT code never does: the loader reserves those addresses.
+
+use super::mapped_files::{file_path, is_huge_page_file};
+use super::procfs;
+use crate::code::address::{ElfAddress, FileOffset};
+use crate::code::image::Elf;
+use crate::pipeline::perf_record::MapEntry;
+
+/// Maximum gap between one file's mappings: segments are aligned to at most a huge page.
+const MAX_GAP_BYTES: u64 = 2 << 20;
+
+/// A snapshot of a process's file mappings, sorted by address.
+pub struct FileMappings(Vec<MapEntry>);
+
+impl FileMappings {
+    pub fn read(tid: u32) -> Self {
+        let mut lines = procfs::maps(tid);
+        lines.retain(|line| file_path(line).is_some() && !is_huge_page_file(line));
+        Self(lines)
+    }
+
+    /// Removes a mapping that turned out not to be of an ELF file.
+    pub fn remove(&mut self, line: &MapEntry) {
+        self.0.retain(|it| it.start != line.start);
+    }
+
+    /// Returns up to two mappings that overlap `line` or are just before and after it.
+    pub fn around<'a>(&'a self, line: &MapEntry) -> impl Iterator<Item = &'a MapEntry> + use<'a> {
+        let first = self.0.partition_point(|it| it.end <= line.start);
+        let near = line.start.saturating_sub(MAX_GAP_BYTES)..line.end.saturating_add(MAX_GAP_BYTES);
+        let neighbours = self.0.iter().skip(first.saturating_sub(1)).take(2);
+        neighbours.filter(move |it| it.end >= near.start && it.start <= near.end)
+    }
+}
+
+/// Returns the file offset that corresponds to the start of `line`, if `line` replaces text of
+/// `elf`. `neighbour` is a nearby mapping of that file.
+pub fn offset_in_file(elf: &Elf, neighbour: &MapEntry, line: &MapEntry) -> Option<u64> {
+    let page = crate::sys::page_size() as u64;
+    // A page can belong to two segments, and so be mapped at two addresses. Try each.
+    let mut segments = elf.segments.iter().filter(|segment| {
+        let pages = segment.offset / page * page..segment.offset.saturating_add(segment.size);
+        pages.contains(&neighbour.offset)
+    });
+    segments.find_map(|segment| {
+        let address = (segment.address.wrapping_sub(segment.offset)).wrapping_add(neighbour.offset);
+        let start = address.wrapping_add(line.start.wrapping_sub(neighbour.start));
+        let end = start.checked_add(line.end - line.start)?;
+        let own_pages = address..address.checked_add(neighbour.end - neighbour.start)?;
+        let code = elf
+            .code
+            .iter()
+            .find(|code| start < code.end && code.start < end)?;
+        // Memory that extends beyond the file's address range is not remapped text.
+        let loaded_end = elf
+            .segments
+            .iter()
+            .map(|it| it.address.saturating_add(it.size))
+            .max()?;
+        if start < elf.segments[0].address / page * page || end / page > loaded_end.div_ceil(page) {
+            return None;
+        }
+        let is_neighbour_code = own_pages.start < code.end && code.start < own_pages.end;
+        if is_neighbour_code && !neighbour.is_code {
+            return None;
+        }
+        let FileOffset(offset) = ElfAddress(code.start).to_offset(&elf.segments)?;
+        Some(offset.wrapping_add(start.wrapping_sub(code.start)))
+    })
+}

@@ -1,0 +1,114 @@
+//! Resolves a [`Target`] to the threads, CPUs or cgroup on which counters are opened.
+
+use std::fs::File;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::perf_rings::PerfTargets;
+use super::{Settings, Target, cgroup, procfs};
+use crate::sys::perf::Attr;
+
+pub struct TargetScope {
+    /// The sampled tids in ascending order. Empty for a system-wide or cgroup target.
+    pub threads: Vec<u32>,
+    /// The pids of those threads.
+    pub processes: Vec<u32>,
+    /// Existing descendants of those processes that are not sampled, parents first.
+    pub unsampled_children: Vec<u32>,
+    pub inherits: bool,
+    pub awaits_exec: bool,
+    pub cgroup: Option<File>,
+    pub cgroup_path: PathBuf,
+    /// The sampled CPUs, online or not.
+    pub cpus: Vec<u16>,
+    pub all_cpus: Vec<u16>,
+}
+
+impl TargetScope {
+    pub fn resolve(settings: &Settings) -> Result<Self> {
+        let all_cpus = procfs::present_cpus();
+        let missing = settings.cpus.iter().find(|cpu| !all_cpus.contains(cpu));
+        if let Some((cpu, last)) = missing.zip(all_cpus.last()) {
+            bail!("there is no CPU {cpu}: this machine's are numbered up to {last}");
+        }
+        let is_wanted = |cpu: &u16| settings.cpus.is_empty() || settings.cpus.contains(cpu);
+        let mut scope = Self {
+            threads: Vec::new(),
+            processes: Vec::new(),
+            unsampled_children: Vec::new(),
+            inherits: matches!(settings.target, Target::Processes(_)),
+            awaits_exec: settings.paused_command.is_some(),
+            cgroup: None,
+            cgroup_path: PathBuf::new(),
+            cpus: all_cpus.iter().copied().filter(is_wanted).collect(),
+            all_cpus,
+        };
+        match &settings.target {
+            Target::System => {}
+            Target::Cgroup(path) => {
+                let (path, dir) = cgroup::find(path)?;
+                scope.cgroup_path = path;
+                scope.cgroup = Some(dir);
+            }
+            Target::Processes(pids) => scope.add_processes(pids, settings)?,
+            Target::Threads(tids) => {
+                scope.processes = processes_of(tids, "thread")?;
+                scope.threads = tids.clone();
+            }
+        }
+        for ids in [&mut scope.threads, &mut scope.processes] {
+            ids.sort_unstable();
+            ids.dedup();
+        }
+        Ok(scope)
+    }
+
+    fn add_processes(&mut self, pids: &[u32], settings: &Settings) -> Result<()> {
+        self.processes = processes_of(pids, "process")?;
+        if !self.awaits_exec {
+            self.unsampled_children = procfs::descendants(&self.processes);
+        }
+        if settings.with_children {
+            self.processes.append(&mut self.unsampled_children);
+        }
+        let threads = self.processes.iter().flat_map(|&pid| procfs::threads(pid));
+        self.threads = threads.collect();
+        ensure!(!self.threads.is_empty(), "{} has ended", settings.target);
+        Ok(())
+    }
+
+    pub fn is_per_cpu(&self) -> bool {
+        self.threads.is_empty()
+    }
+
+    pub fn sampled_targets(&self) -> Result<PerfTargets> {
+        Ok(match &self.cgroup {
+            Some(dir) => PerfTargets::Cgroup(dir.try_clone()?),
+            None if self.is_per_cpu() => PerfTargets::All,
+            None => PerfTargets::Threads(self.threads.clone()),
+        })
+    }
+
+    /// Returns the tasks that need side-band records. This is more than the sampled tasks: any
+    /// thread can change its process's mappings, and any process can be moved into a cgroup.
+    pub fn side_band_targets(&self) -> PerfTargets {
+        if self.is_per_cpu() {
+            return PerfTargets::All;
+        }
+        let threads = self.processes.iter().flat_map(|&pid| procfs::threads(pid));
+        PerfTargets::Threads(threads.collect())
+    }
+
+    pub fn apply(&self, attr: &mut Attr) {
+        attr.set_inherit(self.inherits.into());
+        attr.set_enable_on_exec(self.awaits_exec.into());
+    }
+}
+
+/// Returns the pid of each id. `kind` is "thread" or "process", for the error message.
+fn processes_of(ids: &[u32], kind: &str) -> Result<Vec<u32>> {
+    ensure!(!ids.is_empty(), "the list of ids to profile is empty");
+    let process = |&id| procfs::process_of(id).with_context(|| format!("there is no {kind} {id}"));
+    ids.iter().map(process).collect()
+}

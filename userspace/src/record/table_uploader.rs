@@ -1,0 +1,173 @@
+//! Uploads unwind tables to the module on demand, one table page (the rules for 64 kB of a file) at
+//! a time, and drops them when their files are closed.
+//!
+//! Uploads are only an optimisation: until a table page arrives, samples carry a stack dump.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use sysprof_abi::table::{MAX_TABLE_OFFSET, TABLE_PAGE_BYTES};
+
+use super::source::now;
+use crate::code::cache::{CodeCache, CodeId};
+use crate::code::image::{Image, VDSO};
+use crate::code::symbols::CodeSource;
+use crate::code::unwind::table_page;
+use crate::pipeline::TablePageRequests;
+use crate::sys::device::{Device, TableFile, TableId};
+
+/// Minimum interval before resending a table page that the module rejected or still misses.
+const RESEND_INTERVAL_NS: u64 = 250_000_000;
+/// Misses in one file after which neighbouring table pages are uploaded too. Such a file is a large
+/// program with poor locality, such as a compiler, and each miss costs a stack dump.
+const MISSES_BEFORE_READAHEAD: u32 = 24;
+const READAHEAD_TABLE_PAGES: usize = 7;
+/// Minimum interval between evictions of half the tables when the module is full. If the working
+/// set does not fit, some stack dumps are cheaper than uploading the same table pages repeatedly.
+const EVICT_INTERVAL_NS: u64 = 10_000_000_000;
+
+#[derive(Default)]
+struct UploadedFile {
+    table: Option<TableId>,
+    /// Timestamp of the last upload attempt for each table page, by file offset.
+    table_pages: FxHashMap<u64, u64>,
+    misses: u32,
+    last_miss: u64,
+    /// The same open file, parsed again because it may have changed since it was mapped.
+    reread: Option<Arc<Image>>,
+}
+
+pub struct TableUploader {
+    device: Device,
+    files: FxHashMap<CodeId, UploadedFile>,
+    last_eviction: Option<u64>,
+}
+
+impl TableUploader {
+    pub fn new(device: Device) -> Self {
+        Self {
+            device,
+            files: FxHashMap::default(),
+            last_eviction: None,
+        }
+    }
+
+    pub fn upload(&mut self, wanted: TablePageRequests, cache: &CodeCache) {
+        let mut readahead = Vec::new();
+        for ((id, offset), missed_at) in wanted {
+            let CodeSource::Image(image) = cache.source(id) else {
+                continue;
+            };
+            let file = self.files.entry(id).or_default();
+            let is_due = match (file.table_pages.get(&offset), missed_at) {
+                (None, _) => true,
+                // The module has dropped the table page, as it does when the inode changes.
+                (Some(&sent), Some(missed)) => missed > sent + RESEND_INTERVAL_NS,
+                (Some(_), None) => false,
+            };
+            if !is_due {
+                continue;
+            }
+            file.last_miss = now();
+            file.misses += u32::from(missed_at.is_some());
+            if missed_at.is_some() && file.misses > MISSES_BEFORE_READAHEAD {
+                readahead.push((id, image, offset));
+            }
+            self.upload_table_page(id, image, offset);
+        }
+        for (id, image, missed) in readahead {
+            for offset in self.unsent_neighbours(id, image, missed) {
+                self.upload_table_page(id, image, offset);
+            }
+        }
+    }
+
+    /// Returns unsent table pages of the segment that contains `missed`, nearest first.
+    fn unsent_neighbours(&self, id: CodeId, image: &Image, missed: u64) -> Vec<u64> {
+        let (Ok(elf), Some(file)) = (image.elf(), self.files.get(&id)) else {
+            return Vec::new();
+        };
+        let pages = elf.segments.iter().map(|segment| {
+            let end = segment.offset.saturating_add(segment.size);
+            segment.offset & !(TABLE_PAGE_BYTES - 1)..end.min(MAX_TABLE_OFFSET)
+        });
+        let around = pages.filter(|pages| pages.contains(&missed));
+        let all = around.flat_map(|pages| pages.step_by(TABLE_PAGE_BYTES as usize));
+        let mut unsent: Vec<u64> = all
+            .filter(|it| !file.table_pages.contains_key(it))
+            .collect();
+        unsent.sort_unstable_by_key(|offset| offset.abs_diff(missed));
+        unsent.truncate(READAHEAD_TABLE_PAGES);
+        unsent
+    }
+
+    fn upload_table_page(&mut self, id: CodeId, image: &Arc<Image>, offset: u64) {
+        let file = self.files.entry(id).or_default();
+        match file.add_table_page(&self.device, image, offset) {
+            Ok(table) => {
+                // A new id means that the module has discarded the file's old table.
+                if file.table.replace(table).is_some_and(|old| old != table) {
+                    file.table_pages.clear();
+                }
+            }
+            Err(error) if error.raw_os_error() == Some(libc::ENOSPC) => self.evict(),
+            // The file may be open for writing, for example. A later miss retries.
+            Err(_) => {}
+        }
+        let file = self.files.entry(id).or_default();
+        file.table_pages.insert(offset, now());
+    }
+
+    /// Drops the tables of the half of the files whose last miss is oldest.
+    fn evict(&mut self) {
+        let time = now();
+        if self
+            .last_eviction
+            .is_some_and(|it| time < it + EVICT_INTERVAL_NS)
+        {
+            return;
+        }
+        self.last_eviction = Some(time);
+        let mut files: Vec<_> = self
+            .files
+            .iter()
+            .map(|(&id, it)| (it.last_miss, id))
+            .collect();
+        files.sort_unstable();
+        let older = files[..files.len().div_ceil(2)].iter().map(|&(_, id)| id);
+        self.drop_tables(&older.collect::<Vec<_>>());
+    }
+
+    pub fn drop_tables(&mut self, files: &[CodeId]) {
+        let sent = files.iter().filter_map(|id| self.files.remove(id)?.table);
+        // This fails only when out of memory, and closing the session then releases them.
+        let _ = self.device.drop_tables(&sent.collect::<Vec<_>>());
+    }
+}
+
+impl UploadedFile {
+    fn add_table_page(
+        &mut self,
+        device: &Device,
+        mapped: &Arc<Image>,
+        offset: u64,
+    ) -> std::io::Result<TableId> {
+        let Some(file) = mapped.open_file() else {
+            let is_vdso = mapped.path.as_os_str() == VDSO;
+            if is_vdso && mapped.elf().is_ok_and(|elf| elf.is_64_bit) {
+                return device.add_table_page(TableFile::Vdso, offset, &table_page(mapped, offset));
+            }
+            return Err(std::io::ErrorKind::NotFound.into());
+        };
+        // The module accepts the rows only if the inode still matches `metadata`. So rows parsed
+        // from an image with the same metadata always match the running code.
+        let metadata = file.metadata()?;
+        let mut image = self.reread.as_ref().unwrap_or(mapped);
+        if !image.is_unchanged(&metadata) {
+            image = self.reread.insert(mapped.reread().into());
+        }
+        let rows = table_page(image, offset);
+        device.add_table_page(TableFile::Open(file.as_fd(), &metadata), offset, &rows)
+    }
+}

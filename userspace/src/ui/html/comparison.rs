@@ -1,0 +1,127 @@
+//! Encodes a `diff` for the HTML report: per-function changes and two differential flame graphs.
+
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
+
+use super::tables::{Interner, encode_symbol};
+use crate::analysis::{
+    Basis, Calls, Delta, Grouping, Kind, Omitted, ROOT, Run, Scale, Selection, Symbol,
+};
+use crate::formats::svg::omission;
+use crate::profile::Name;
+use crate::ui::report::diff::Diff;
+
+/// The long lists are pre-serialised, because a `Value` takes twenty times the memory.
+#[derive(Serialize)]
+pub struct Encoded {
+    changes: Vec<Box<RawValue>>,
+    flames: [Vec<Box<RawValue>>; 2],
+    symbols: Vec<Box<RawValue>>,
+    #[serde(flatten)]
+    rest: Value,
+}
+
+fn as_text(value: Value) -> Box<RawValue> {
+    to_raw_value(&value).expect("a `Value` can always be serialised")
+}
+
+/// The symbols of both sides, deduplicated by name as in the comparison.
+#[derive(Default)]
+struct Symbols {
+    keys: Interner<(Name, bool, bool)>,
+    encoded: Vec<Box<RawValue>>,
+}
+
+impl Symbols {
+    fn number(&mut self, symbol: &Symbol) -> u64 {
+        let is_kernel = symbol.kind == Kind::Kernel;
+        let is_process = symbol.kind == Kind::Process;
+        let number = (self.keys).intern((symbol.name.clone(), is_kernel, is_process));
+        if number == self.encoded.len() as u64 {
+            self.encoded.push(as_text(encode_symbol(symbol)));
+        }
+        number
+    }
+}
+
+pub fn encode(diff: &Diff, runs: &[Run], sides: [&Selection; 2]) -> Encoded {
+    let Diff {
+        comparison, basis, ..
+    } = *diff;
+    let min_change = comparison.threshold(basis, diff.min_change);
+    let mut symbols = Symbols::default();
+    let mut changes = Vec::new();
+    for change in comparison.changes.iter().chain(&comparison.cpu_wait) {
+        let [own, total] = change.deltas(basis);
+        changes.push(as_text(json!({
+            "symbol": symbols.number(&change.symbol),
+            "self": encode_delta(own, min_change),
+            "total": encode_delta(total, min_change),
+        })));
+    }
+    let mut remarks = Vec::from_iter(diff.notes().iter().map(ToString::to_string));
+    let flames = [(sides[0], "before"), (sides[1], "after")].map(|(side, name)| {
+        let (boxes, omitted) = encode_flame(diff, runs, side, &mut symbols);
+        remarks.extend(omitted.map(|it| format!("In the flame graph {name}, {}.", omission(it))));
+        boxes
+    });
+    let unit = match (basis, comparison.scale) {
+        (Basis::Share, _) | (_, None) => "percent",
+        (_, Some(Scale::Microseconds)) => "microseconds",
+        (_, Some(Scale::Samples)) => "samples",
+        (_, Some(Scale::Events)) => "events",
+    };
+    let names =
+        |side: usize| -> Vec<&str> { diff.sides[side].iter().map(|it| &*it.name).collect() };
+    let rest = json!({
+        "headline": diff.headline(),
+        "remarks": remarks,
+        "files": [names(0), names(1)],
+        "unit": unit,
+    });
+    Encoded {
+        changes,
+        flames,
+        symbols: symbols.encoded,
+        rest,
+    }
+}
+
+fn encode_delta(delta: Delta, min_change: f64) -> Value {
+    json!({
+        "before": delta.before,
+        "after": delta.after,
+        "noise": delta.noise,
+        "isReal": delta.is_significant(min_change),
+    })
+}
+
+/// Returns one side's flame graph boxes, parents first, and a summary of the omitted nodes.
+fn encode_flame(
+    diff: &Diff,
+    runs: &[Run],
+    side: &Selection,
+    symbols: &mut Symbols,
+) -> (Vec<Box<RawValue>>, Option<Omitted>) {
+    let shape = Calls::for_display(side, Grouping::Name);
+    let deltas = diff.comparison.node_deltas(runs, &shape, diff.basis);
+    let boxes = shape.tree.flame_boxes();
+    let omitted = shape.tree.omitted_from(&boxes.iter().copied().collect());
+    let mut ids = Interner::default();
+    ids.intern(ROOT);
+    let encode = |id| {
+        ids.intern(id);
+        let node = &shape.tree[id];
+        json!({
+            "parent": ids.intern(node.parent),
+            "call": symbols.number(shape.symbol_at(id)) << 1 | u64::from(node.call.inlined()),
+            "total": node.total,
+            "shift": encode_delta(deltas[&id], 0.0),
+        })
+    };
+    (
+        boxes.into_iter().map(encode).map(as_text).collect(),
+        omitted,
+    )
+}

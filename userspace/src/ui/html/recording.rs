@@ -1,0 +1,110 @@
+//! Encodes one profile as data for the HTML report.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::Options;
+use super::code;
+use super::columns::Columns;
+use super::rows::{self, LIMITS};
+use super::tables::Tables;
+use crate::analysis::{Calls, Filter, Grouping, Measure, Quality, Selection};
+use crate::profile::{EMPTY_STACK, Sample, ThreadId};
+use crate::ui::report::{quality_lines, recorded};
+
+pub struct Encoded {
+    pub data: Value,
+    pub has_code: bool,
+    pub is_downsampled: bool,
+}
+
+/// Encodes all events under the filter of `selection`, whose event is shown initially.
+pub fn encode(selection: &Selection, options: &Options, columns: &mut Columns) -> Result<Encoded> {
+    let profile = selection.profile;
+    let info = &profile.info;
+    let all = per_measure(selection)?;
+    // Skip `wall`, which is derived from other events.
+    let is_event = |it: &&Selection| factors(it).iter().filter(|&&it| it > 0).count() == 1;
+    let events: Vec<&Selection> = all.iter().filter(is_event).collect();
+    let mut rows = rows::collect(&events);
+    let downsampling = rows::downsample_to_fit(profile, &mut rows, LIMITS);
+
+    let calls = Calls::for_display(selection, Grouping::Function);
+    let mut tables = Tables::new(&calls);
+    let stacks = tables.encode_stacks(profile, &rows, columns);
+    let rows = tables.encode_rows(&rows, columns);
+    let frames = tables.encode_frames(selection, columns);
+    let tasks = tables.encode_threads(profile, &calls);
+    let code = if options.no_source {
+        Vec::new()
+    } else {
+        code::encode(selection, &calls, &events, &options.search, &mut tables)?
+    };
+    let time = selection.filter().time.clone().unwrap_or(0..u64::MAX);
+    let has_code = code.iter().any(code::Code::has_content);
+    let data = json!({
+        "target": info.target,
+        "recorded": recorded(info),
+        "backend": info.backend,
+        "kernel": info.kernel,
+        "cpus": info.cpus,
+        "duration": info.duration,
+        "from": time.start,
+        "to": (time.end < u64::MAX).then_some(time.end),
+        "events": info.events,
+        "measures": all.iter().map(encode_measure).collect::<Value>(),
+        "measure": selection.measure.name,
+        "thinning": downsampling,
+        "noSource": options.no_source,
+        "hasCode": has_code,
+        "tasks": tasks,
+        "stacks": stacks,
+        "frames": frames,
+        "rows": rows,
+        "code": code,
+        "paths": tables.paths.items,
+        "symbols": tables.encode_symbols(&calls),
+    });
+    Ok(Encoded {
+        data,
+        has_code,
+        is_downsampled: downsampling > 1,
+    })
+}
+
+fn per_measure<'a>(selection: &Selection<'a>) -> Result<Vec<Selection<'a>>> {
+    let mut all: Vec<Selection> = Vec::new();
+    for Measure { name, .. } in Measure::all(&selection.profile.info) {
+        // As with `-e`, a duplicate name refers to the first such event.
+        if all.iter().all(|it| it.measure.name != name) {
+            let filter = Filter {
+                event: Some(name.to_string()),
+                ..selection.filter().clone()
+            };
+            all.push(Selection::new(selection.profile, &filter)?);
+        }
+    }
+    Ok(all)
+}
+
+fn factors(selection: &Selection) -> Vec<u64> {
+    let factor = |(event, _)| {
+        let sample = Sample {
+            event,
+            ..Sample::new(ThreadId(0), EMPTY_STACK)
+        };
+        selection.measure.weigh(&sample).unwrap_or(0)
+    };
+    let events = (0..=u8::MAX).zip(&selection.profile.info.events);
+    events.map(factor).collect()
+}
+
+fn encode_measure(selection: &Selection) -> Value {
+    json!({
+        "name": selection.measure.name,
+        "unit": selection.measure.unit,
+        "factors": factors(selection),
+        "unfiltered": selection.unfiltered_weight(),
+        "quality": quality_lines(selection.profile, &Quality::new(selection)),
+    })
+}

@@ -1,0 +1,179 @@
+//! Encodes the HTML report's stack, frame, thread and symbol tables. They contain only entries that
+//! the exported samples use, so a filtered report does not leak other processes' names.
+
+use std::hash::Hash;
+
+use rustc_hash::FxHashMap;
+use serde_json::{Value, json};
+
+use super::columns::Columns;
+use super::rows::{Row, used_stacks};
+use crate::analysis::{Calls, Kind, Selection, Symbol, SymbolId};
+use crate::profile::{Frame, LocationId, Name, Profile, StackId, ThreadId};
+
+const MAX_NAME_WIDTH: usize = 100;
+
+/// Assigns consecutive ids from 0, in order of first appearance.
+pub struct Interner<T> {
+    pub items: Vec<T>,
+    ids: FxHashMap<T, u64>,
+}
+
+impl<T> Default for Interner<T> {
+    fn default() -> Self {
+        Self {
+            items: Vec::new(),
+            ids: FxHashMap::default(),
+        }
+    }
+}
+
+impl<T: Clone + Eq + Hash> Interner<T> {
+    pub fn intern(&mut self, item: T) -> u64 {
+        *self.ids.entry(item).or_insert_with_key(|item| {
+            self.items.push(item.clone());
+            self.items.len() as u64 - 1
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Tables {
+    pub symbols: Interner<SymbolId>,
+    pub locations: Interner<LocationId>,
+    pub paths: Interner<Name>,
+    threads: Interner<ThreadId>,
+    /// Maps a profile's `StackId` to the report's stack id, where 0 is the empty stack.
+    stacks: Vec<u32>,
+}
+
+impl Tables {
+    /// The root is symbol 0.
+    pub fn new(calls: &Calls) -> Self {
+        let mut tables = Self::default();
+        tables.symbols.intern(calls.everything());
+        tables
+    }
+
+    fn stack(&self, stack: StackId) -> u64 {
+        self.stacks.get(stack.index()).map_or(0, |&it| it.into())
+    }
+
+    pub fn encode_stacks(&mut self, profile: &Profile, rows: &[Row], out: &mut Columns) -> Value {
+        let mut distances = Vec::new();
+        let mut locations = Vec::new();
+        for (node, is_used) in profile.stacks.iter().zip(used_stacks(profile, rows)) {
+            if is_used {
+                // The parent is usually the previous node, so the distance compresses well.
+                let number = distances.len() as u64 + 1;
+                distances.push(number - self.stack(node.parent));
+                locations.push(self.locations.intern(node.location));
+            }
+            self.stacks.push(distances.len() as u32);
+        }
+        json!({"parentDistance": out.add(distances), "location": out.add(locations)})
+    }
+
+    /// Call [`Self::encode_stacks`] first.
+    pub fn encode_rows(&mut self, rows: &[Row], out: &mut Columns) -> Value {
+        let samples = || rows.iter().map(|row| &row.sample);
+        let mut last_time = 0;
+        let delays = samples().map(|it| it.time - std::mem::replace(&mut last_time, it.time));
+        let woken = || (0..).zip(rows).filter_map(|(n, row)| Some((n, row.wake?)));
+        let mut thread = |id| self.threads.intern(id);
+        let threads = out.add(samples().map(|it| thread(it.thread)));
+        let wakers = out.add(woken().map(|(_, it)| it.waker.map_or(0, |id| thread(id) + 1)));
+        json!({
+            "delay": out.add(delays),
+            "thread": threads,
+            "event": out.add(samples().map(|it| it.event.into())),
+            "stack": out.add(samples().map(|it| self.stack(it.stack))),
+            "weight": out.add(samples().map(|it| it.weight)),
+            "bytes": out.add(samples().map(|it| it.bytes)),
+            "scale": out.add(rows.iter().map(|row| row.scale.into())),
+            "wakeRow": out.add(woken().map(|(row, _)| row as u64)),
+            "wakeAfter": out.add(woken().map(|(row, it)| it.time - rows[row].sample.time)),
+            "wakeThread": wakers,
+            "wakeStack": out.add(woken().map(|(_, it)| self.stack(it.stack))),
+        })
+    }
+
+    /// Encodes the visible frames of the stacks' locations.
+    pub fn encode_frames(&mut self, selection: &Selection, out: &mut Columns) -> Value {
+        let locations = || self.locations.items.iter().map(|&id| selection.frames(id));
+        let frames: Vec<&Frame> = locations().flatten().collect();
+        let call = |it: &&Frame| self.symbols.intern(it.function.0) << 1 | u64::from(it.inlined);
+        let sources = || frames.iter().map(|frame| frame.source.as_ref());
+        let paths = sources().map(|it| it.map_or(0, |it| self.paths.intern(it.0.clone()) + 1));
+        json!({
+            "count": out.add(locations().map(|frames| frames.count() as u64)),
+            "call": out.add(frames.iter().map(call)),
+            "path": out.add(paths),
+            "line": out.add(sources().map(|it| it.map_or(0, |it| it.1.into()))),
+        })
+    }
+
+    /// Call [`Self::encode_rows`] first.
+    pub fn encode_threads(&mut self, profile: &Profile, calls: &Calls) -> Value {
+        let owners: FxHashMap<&Name, SymbolId> = ((0..).zip(&calls.symbols))
+            .filter(|(_, symbol)| symbol.kind == Kind::Process)
+            .map(|(id, symbol)| (&symbol.name, id))
+            .collect();
+        let mut keys = Interner::default();
+        let mut processes = Vec::new();
+        let mut threads = Vec::new();
+        for &id in &self.threads.items {
+            let thread = &profile.threads[id];
+            // Without a process record, only the comm distinguishes before and after `exec`.
+            let number = keys.intern((thread.pid, thread.process_id.ok_or(&thread.process)));
+            if number == processes.len() as u64 {
+                let entry = thread.process_id.map(|id| &profile.processes[id]);
+                processes.push(json!({
+                    "pid": thread.pid,
+                    "name": thread.process,
+                    "commandLine": entry.map_or("", |it| &it.command_line),
+                    "start": entry.and_then(|it| it.start),
+                    "end": entry.and_then(|it| it.end),
+                }));
+            }
+            let owner = owners.get(&thread.process);
+            threads.push(json!({
+                "tid": thread.tid,
+                "name": thread.name,
+                "process": number,
+                "owner": owner.map_or(0, |&id| self.symbols.intern(id)),
+            }));
+        }
+        json!({"processes": processes, "threads": threads})
+    }
+
+    /// Call this last, since encoding the other tables adds symbols.
+    pub fn encode_symbols(&self, calls: &Calls) -> Value {
+        let symbols = self.symbols.items.iter();
+        symbols.map(|&id| encode_symbol(calls.symbol(id))).collect()
+    }
+}
+
+pub fn encode_symbol(symbol: &Symbol) -> Value {
+    let kind = match symbol.kind {
+        Kind::Everything => "everything",
+        Kind::Process => "process",
+        Kind::User => "user",
+        Kind::Kernel => "kernel",
+        Kind::Jit => "jit",
+        Kind::Python => "python",
+        Kind::Placeholder => "remark",
+        Kind::Sleeping => "sleeping",
+        Kind::Preempted => "preempted",
+        Kind::Disk => "disk",
+    };
+    json!({
+        "name": symbol.full_name(),
+        "short": symbol.label(MAX_NAME_WIDTH),
+        "file": symbol.file,
+        "kind": kind,
+        "isWait": symbol.kind.is_wait(),
+        "isUserCode": symbol.kind.is_user_code(),
+        "isProgramCode": symbol.is_program_code(),
+    })
+}

@@ -1,0 +1,212 @@
+//! Computes one refresh of `top`: each function's share of each event, with exponential decay.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use rustc_hash::FxHashMap;
+
+use crate::analysis::{
+    Calls, Filter, Grouping, Kind, Position, Selection, Symbol, SymbolId, hot_lines, leaf,
+};
+use crate::profile::{FunctionId, Name, Profile, StackId};
+
+pub const HALF_LIFE: Duration = Duration::from_secs(2);
+/// Weights are integers, so they are scaled up by this factor before decay is applied.
+const WEIGHT_SCALE: f64 = 1024.0;
+
+pub struct Ranking {
+    /// The profile with decayed weights.
+    profile: Profile,
+    filter: Filter,
+    pub columns: Vec<Column>,
+    pub rows: Vec<Row>,
+    /// The kernel's share of the first event, ignoring the filter.
+    pub kernel_share: f64,
+}
+
+pub struct Column {
+    pub event: Name,
+    calls: Calls,
+    /// The decayed sample count.
+    samples: f64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Row {
+    pub symbol: Symbol,
+    /// One fraction from 0 to 1 per column.
+    pub shares: Vec<f64>,
+}
+
+/// A function's self weight in one column, as fractions by caller and by line or address.
+#[derive(Default)]
+pub struct Detail {
+    pub callers: Vec<(String, f64)>,
+    pub positions: Vec<(String, f64)>,
+}
+
+fn share(part: u64, whole: u64) -> f64 {
+    part as f64 / whole.max(1) as f64
+}
+
+fn decay(age_us: u64) -> f64 {
+    0.5f64.powf(age_us as f64 / HALF_LIFE.as_micros() as f64)
+}
+
+impl Ranking {
+    pub fn new(mut profile: Profile, filter: Filter) -> Result<Self> {
+        let now = profile.info.duration;
+        let (mut in_kernel, mut all) = (0.0, 0.0);
+        for index in 0..profile.samples.len() {
+            let sample = profile.samples[index];
+            let weight =
+                sample.weight as f64 * WEIGHT_SCALE * decay(now.saturating_sub(sample.time));
+            profile.samples[index].weight = weight.ceil() as u64;
+            if sample.event == 0 {
+                all += weight;
+                in_kernel += if ends_in_kernel(&profile, sample.stack) {
+                    weight
+                } else {
+                    0.0
+                };
+            }
+        }
+        let mut ranking = Self {
+            kernel_share: if all > 0.0 { in_kernel / all } else { 0.0 },
+            profile,
+            filter,
+            columns: Vec::new(),
+            rows: Vec::new(),
+        };
+        let mut row_indices: FxHashMap<(Name, Name, Kind), usize> = FxHashMap::default();
+        let events = ranking.profile.info.events.clone();
+        for (column, event) in events.iter().enumerate() {
+            let selection = ranking.select(&event.name)?;
+            let counted = selection.samples().filter(|(_, weight)| *weight > 0);
+            let samples = counted
+                .map(|(sample, _)| decay(now.saturating_sub(sample.time)))
+                .sum();
+            let calls = Calls::for_display(&selection, Grouping::Function);
+            for cost in calls.functions().iter().filter(|cost| cost.own > 0) {
+                let symbol = calls.symbol(cost.symbol);
+                let key = (symbol.name.clone(), symbol.file.clone(), symbol.kind);
+                let row_index = *row_indices.entry(key).or_insert_with(|| {
+                    let shares = vec![0.0; events.len()];
+                    ranking.rows.push(Row {
+                        symbol: symbol.clone(),
+                        shares,
+                    });
+                    ranking.rows.len() - 1
+                });
+                ranking.rows[row_index].shares[column] += share(cost.own, calls.weight());
+            }
+            let event = event.name.clone();
+            ranking.columns.push(Column {
+                event,
+                calls,
+                samples,
+            });
+        }
+        Ok(ranking)
+    }
+
+    fn select(&self, event: &str) -> Result<Selection<'_>> {
+        let event = Some(event.into());
+        Selection::new(
+            &self.profile,
+            &Filter {
+                event,
+                ..self.filter.clone()
+            },
+        )
+    }
+
+    pub fn count(&self, row: &Row, column: usize) -> f64 {
+        row.shares[column] * self.columns[column].samples
+    }
+
+    /// Returns the rows with at least `min_samples` of any event, hottest in `column` first.
+    pub fn sorted(&self, column: usize, min_samples: f64) -> Vec<&Row> {
+        let has_enough = |row: &&Row| {
+            (0..self.columns.len()).any(|it| self.count(row, it).round() >= min_samples)
+        };
+        let mut rows: Vec<_> = self.rows.iter().filter(has_enough).collect();
+        rows.sort_by(|a, b| b.shares[column].total_cmp(&a.shares[column]));
+        rows
+    }
+
+    pub fn detail(&self, symbol: &Symbol, column: usize) -> Result<Detail> {
+        let Column { event, calls, .. } = &self.columns[column];
+        let is_it = |id: SymbolId| calls.symbol(id) == symbol;
+        let Some(cost) = calls
+            .functions()
+            .into_iter()
+            .find(|cost| is_it(cost.symbol))
+        else {
+            return Ok(Detail::default());
+        };
+        let mut detail = Detail::default();
+        for caller in calls
+            .callers(cost.symbol)
+            .iter()
+            .filter(|caller| caller.own > 0)
+        {
+            detail.callers.push((
+                calls.symbol(caller.symbol).label(usize::MAX),
+                share(caller.own, cost.own),
+            ));
+        }
+        if (cost.symbol as usize) < self.profile.functions.len() {
+            let selection = self.select(event)?;
+            let profile = selection.profile;
+            let name = &profile.functions[FunctionId(cost.symbol)].name;
+            for hot in hot_lines(&selection, FunctionId(cost.symbol))
+                .iter()
+                .filter(|it| it.own > 0)
+            {
+                let text = match &hot.position {
+                    Position::Line(file, line) => {
+                        format!("{}:{line}", file.rsplit('/').next().unwrap_or(file))
+                    }
+                    Position::Offset(offset) => (profile.info.kernel_symbol(name, *offset))
+                        .unwrap_or_else(|| format!("{offset:#x}")),
+                };
+                detail.positions.push((text, share(hot.own, cost.own)));
+            }
+        }
+        for list in [&mut detail.callers, &mut detail.positions] {
+            list.sort_by(|a, b| b.1.total_cmp(&a.1));
+        }
+        Ok(detail)
+    }
+}
+
+fn ends_in_kernel(profile: &Profile, stack: StackId) -> bool {
+    leaf(profile, stack).is_some_and(|function| Kind::of(profile, function) == Kind::Kernel)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn weights_halve_every_half_life() {
+        let mut profile =
+            crate::formats::folded::read(&b"app;main;old 1\napp;main;new_[k] 1\n"[..]).unwrap();
+        profile.info.duration = 2 * HALF_LIFE.as_micros() as u64;
+        profile.samples[1].time = profile.info.duration;
+        let ranking = Ranking::new(profile, Filter::default()).unwrap();
+        let rows = ranking.sorted(0, 0.0);
+        let shares: Vec<_> = rows
+            .iter()
+            .map(|row| (&*row.symbol.name, row.shares[0]))
+            .collect();
+        assert_eq!(shares, [("new", 0.8), ("old", 0.2)]);
+        assert_eq!(ranking.kernel_share, 0.8);
+        assert_eq!(ranking.sorted(0, 1.0).len(), 1);
+        assert_eq!(
+            ranking.detail(&rows[0].symbol, 0).unwrap().callers,
+            [("main".into(), 1.0)]
+        );
+    }
+}

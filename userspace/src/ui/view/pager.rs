@@ -1,0 +1,111 @@
+//! A full-screen, scrollable text report in `view`: groups, disassembly, source lines or waits.
+
+use anyhow::Result;
+use ratatui::buffer::Buffer;
+use ratatui::layout::Rect;
+use ratatui::style::{Modifier, Style};
+
+use super::keys::Motion;
+use super::paint::{Paint, put};
+use crate::analysis::{By, Calls, Selection, SymbolId};
+use crate::code::symbols::SearchOptions;
+use crate::ui::report::{self, Format, HOTTEST_MARK, Options, Report};
+
+const MAX_GROUPS: usize = 1000;
+const MAX_WAIT_SITES: usize = 100;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Subject {
+    Groups(By),
+    Instructions(SymbolId),
+    Lines(SymbolId),
+    Waits,
+}
+
+pub struct Pager {
+    pub subject: Subject,
+    lines: Vec<String>,
+    top: usize,
+    /// The height at the last draw.
+    height: usize,
+}
+
+impl Pager {
+    pub fn new(
+        subject: Subject,
+        selection: &Selection,
+        calls: &Calls,
+        search: &SearchOptions,
+        area: Rect,
+    ) -> Result<Self> {
+        let mut options = Options {
+            style: report::Style::plain(area.width),
+            read_source: report::read_source,
+            search: search.clone(),
+            min_percent: Some(0.0),
+            ..Options::default()
+        };
+        match subject {
+            Subject::Groups(by) => {
+                options.by = Some(by);
+                options.limit = Some(MAX_GROUPS);
+            }
+            Subject::Instructions(_) => options.format = Format::Annotate,
+            Subject::Lines(_) => options.format = Format::Lines,
+            Subject::Waits => {
+                options.format = Format::Waits;
+                options.limit = Some(MAX_WAIT_SITES);
+            }
+        }
+        let mut report = Report::new(selection, calls, &options);
+        if let Subject::Instructions(symbol) | Subject::Lines(symbol) = subject {
+            report = report.map(|report| report.only(symbol));
+        }
+        let mut text = Vec::new();
+        report?.write_body(&mut text)?;
+        let text = String::from_utf8(text)?;
+        let lines: Vec<String> = text.trim_end().lines().map(String::from).collect();
+        let height = usize::from(area.height);
+        let hottest = lines.iter().position(|line| line.contains(HOTTEST_MARK));
+        let off_screen = hottest.filter(|&line| line >= height);
+        Ok(Self {
+            subject,
+            top: off_screen.map_or(0, |line| (line - height / 2).min(lines.len() - height)),
+            lines,
+            height,
+        })
+    }
+
+    pub fn step(&mut self, motion: Motion) {
+        self.top = match motion {
+            Motion::Up => self.top.saturating_sub(1),
+            Motion::Down => self.top + 1,
+            Motion::PageUp => self.top.saturating_sub(self.height),
+            Motion::PageDown => self.top + self.height,
+            Motion::First => 0,
+            Motion::Last => self.lines.len(),
+            Motion::Left | Motion::Right => self.top,
+        };
+        self.top = self.top.min(self.lines.len().saturating_sub(self.height));
+    }
+
+    pub fn draw(&mut self, area: Rect, paint: &Paint, buffer: &mut Buffer) {
+        self.height = area.height.into();
+        // The column headings do not scroll.
+        let headings = match self.subject {
+            Subject::Waits => 0,
+            Subject::Groups(_) => 1,
+            Subject::Instructions(_) | Subject::Lines(_) => 2,
+        };
+        let numbers = (0..headings).chain(self.top + headings..);
+        let lines = numbers.map_while(|number| Some((number, self.lines.get(number)?)));
+        for ((number, line), row) in lines.zip(area.rows()) {
+            let style = match number {
+                0 => Style::new().add_modifier(Modifier::BOLD),
+                _ if line.contains(HOTTEST_MARK) => paint.warning(),
+                _ => Style::new(),
+            };
+            put(buffer, row, line, style);
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Tests the HTML report. `page/checks.mjs` drives it in Chromium and compares it with `report`.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use crate::export::tools;
+use crate::stacks::{self, STACKS};
+use crate::support::{self, BINARY, Scratch};
+
+const DIR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/page");
+
+/// Runs `sysprof-rs` with space-separated arguments, asserts success and returns its stderr.
+fn messages(scratch: &Scratch, words: &str) -> String {
+    let words: Vec<&str> = words.split(' ').collect();
+    String::from_utf8(support::succeed(&mut scratch.sysprof(&words)).stderr).unwrap()
+}
+
+/// Generates random, highly recursive folded stacks, some ending in an off-CPU wait.
+fn recursive_stacks() -> String {
+    const ENDS: [&str; 4] = ["", "", ";schedule_[k];[sleeping]", ";[unknown];[unknown]"];
+    let mut random = fastrand::Rng::with_seed(1);
+    let line = |_| {
+        let frames = (0..random.usize(1..9)).map(|_| format!("f{}", random.u8(..4)));
+        let stack = frames.collect::<Vec<_>>().join(";");
+        // With a total of 400, many percentages are rounding ties at one decimal.
+        format!("{stack}{} 1\n", ENDS[random.usize(..ENDS.len())])
+    };
+    (0..400).map(line).collect()
+}
+
+#[test]
+#[ignore = "it needs root"]
+fn every_view_matches_report() {
+    let scratch = stacks::scratch();
+    let source = format!("{DIR}/indexer.cc");
+    let flags = ["-O1", "-g", "-pthread", "-o", "indexer", &source];
+    support::succeed(scratch.command("c++").args(flags));
+    let after = STACKS.replace("paint 300", "paint 900");
+    fs::write(scratch.path("after.folded"), after).unwrap();
+    fs::write(scratch.path("one.folded"), "main 1\n").unwrap();
+    fs::write(scratch.path("tangle.folded"), recursive_stacks()).unwrap();
+
+    let run = |words| messages(&scratch, words);
+    run("record -b perf -e wall -o wall.sysprof -- ./indexer 300");
+    assert!(run("record -b perf -o recorded.html -- ./indexer 50").contains("in a browser"));
+    assert!(run("export wall.sysprof --command-lines -o wall.html").contains("--no-source"));
+    let part = "export wall.sysprof --time 0.1..0.4 --hide ^std:: --user --no-source -o part.html";
+    assert_eq!(run(part), "");
+    run("export in.folded -o names.html");
+    run("export in.folded --focus nothing -o empty.html");
+    run("export one.folded -f html -o one.html");
+    run("export tangle.folded -o tangle.html");
+    run("diff in.folded after.folded -o change.html");
+
+    let mut node = scratch.command("node");
+    node.arg(format!("{DIR}/checks.mjs"));
+    node.env("SYSPROF_READER", BINARY);
+    node.env("SYSPROF_TOOLS", tools());
+    let output = node.output().expect("`make setup` installs Node");
+    let text = [output.stdout, output.stderr].concat();
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&text)
+    );
+}
+
+#[test]
+fn view_opens_a_private_html_file_in_the_browser() {
+    let scratch = stacks::scratch();
+    let mut view = scratch.sysprof(&["view", "--browser", "in.folded"]);
+    view.env("PATH", scratch.path(""))
+        .env("TMPDIR", scratch.path(""));
+    let failure = view.output().unwrap();
+    assert!(String::from_utf8_lossy(&failure.stderr).contains("open that file in a browser"));
+    assert!(!failure.status.success());
+
+    // Use a symlink: executing a freshly written script can fail with ETXTBSY.
+    std::os::unix::fs::symlink("/bin/echo", scratch.path("xdg-open")).unwrap();
+    let opened = support::stdout(&mut view);
+    let opened = opened.trim_end();
+    assert!(
+        fs::read_to_string(opened)
+            .unwrap()
+            .starts_with("<!doctype html>")
+    );
+    assert_eq!(
+        fs::metadata(opened).unwrap().permissions().mode() & 0o077,
+        0
+    );
+}
