@@ -28,5 +28,6 @@ mod ui;
 #[doc(hidden)]
 pub use cli::run as run_command_line;
 pub use record::Collector;
-pub use record::source::{Backend, Settings, Target};
 pub use sys::device::{Device, Mapping};
+
+pub use crate::record::settings::{Backend, Settings, Target};

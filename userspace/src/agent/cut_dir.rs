@@ -4,10 +4,9 @@
 //! ordered by number, since the clock may be set back. Other files are never touched.
 
 use std::collections::VecDeque;
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
+use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use chrono::{DateTime, NaiveDateTime};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use nix::time::ClockId;
 
 use super::cut_dir::{CutDir, Limit};
-use crate::record::source::procfs;
+use crate::record::host::procfs;
 
 /// Counters since the agent started.
 #[derive(Clone, Copy, Default)]

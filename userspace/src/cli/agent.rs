@@ -19,7 +19,7 @@ use crate::agent::{
 };
 use crate::formats;
 use crate::profile::{Detail, Labels, Name};
-use crate::record::source::Settings;
+use crate::record::settings::Settings;
 use crate::record::{Collector, Replay};
 
 /// The default frequency in Hz. A prime avoids lockstep with periodic work.

@@ -13,7 +13,7 @@ use nix::sys::time::TimeValLike;
 
 use super::sampling::{SamplingArgs, target_command};
 use crate::profile::{Builder, Copier, Profile};
-use crate::record::source::{Backend, Target};
+use crate::record::settings::{Backend, Target};
 use crate::record::{Collector, Finished, SinkKind};
 use crate::sys::child::Child;
 use crate::sys::stderr;

@@ -18,7 +18,7 @@ use super::units::parse_seconds;
 use super::watch::{WakeReason, Watch};
 use crate::formats::Format::Svg;
 use crate::profile::{Name, Profile};
-use crate::record::source::Settings;
+use crate::record::settings::Settings;
 use crate::record::{Collector, SinkKind};
 use crate::sys::child::Child;
 use crate::sys::stderr;

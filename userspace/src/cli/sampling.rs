@@ -9,8 +9,9 @@ use clap::Args;
 use super::input::{SymbolArgs, parse_cpus};
 use crate::analysis::WALL;
 use crate::profile::Name;
-use crate::record::source::{
-    Backend, DEFAULT_RATE, EventSpec, Runtimes, Settings, Target, Unwind, procfs,
+use crate::record::host::procfs;
+use crate::record::settings::{
+    Backend, DEFAULT_RATE, EventSpec, Runtimes, Settings, Target, Unwind,
 };
 
 #[derive(Args)]

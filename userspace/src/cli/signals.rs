@@ -4,11 +4,10 @@
 //! terminal, `timeout` or systemd) has already reached the command. `siginfo_t` is the same for
 //! both, so an idle *sentinel* process blocks all signals: any pending there was a broadcast.
 
-use std::io;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ};
 use nix::sys::signal::{SigSet, SigmaskHow};
@@ -17,7 +16,7 @@ use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::emulate_default_handler;
 use signal_hook::low_level::siginfo::{Cause, Origin};
 
-use crate::record::source::procfs;
+use crate::record::host::procfs;
 use crate::sys::output;
 
 /// The signals that end a recording.

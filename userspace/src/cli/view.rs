@@ -10,7 +10,7 @@ use super::input::InputArgs;
 use super::sampling::{distinct, parse_events};
 use crate::analysis::{Filter, Selection};
 use crate::profile::Detail;
-use crate::record::source::{Backend, DEFAULT_RATE, Settings, Target};
+use crate::record::settings::{Backend, DEFAULT_RATE, Settings, Target};
 use crate::ui::view::{self, Screen};
 
 #[derive(clap::Args)]

@@ -3,7 +3,8 @@
 use std::io::{self, IsTerminal};
 use std::process::ExitStatus;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -11,7 +12,8 @@ use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 
 use super::signals::{Signals, TERMINATING};
 use crate::record::Collector;
-use crate::record::source::{Target, procfs};
+use crate::record::host::procfs;
+use crate::record::settings::Target;
 use crate::sys::child::Child;
 use crate::sys::stderr;
 use crate::ui::report::numbers::{counted, grouped};

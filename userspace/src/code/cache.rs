@@ -14,13 +14,6 @@ use super::symbols::CodeSource;
 use super::unwind::{Rule, Site, SiteId};
 use crate::profile::File;
 
-/// Returns how many instructions may keep a cached unwind rule or symbol after a cut with this many
-/// locations. Without a limit, the caches would grow with a recording's duration rather than with
-/// its working set.
-pub fn max_cached_instructions(locations: usize) -> usize {
-    (4 * locations).clamp(1 << 12, 1 << 17)
-}
-
 /// Identifies a cached file. IDs are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CodeId(u64);

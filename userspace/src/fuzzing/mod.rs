@@ -13,13 +13,15 @@ use crate::analysis::{By, Calls, Filter, Grouping, Quality, Selection};
 use crate::arch::Machine;
 use crate::code::address::FileOffset;
 use crate::code::image::{Contents, Image};
-use crate::code::symbols::{SearchOptions, jit, kernel::Kallsyms, program::ElfResolver};
+use crate::code::symbols::kernel::Kallsyms;
+use crate::code::symbols::program::ElfResolver;
+use crate::code::symbols::{SearchOptions, jit};
 use crate::code::unwind::Rule;
 use crate::formats::{self, ImportOptions, classic, folded, perf_data, perf_script, pprof, syscap};
 use crate::pipeline::event::{Batch, Cause, EventData};
 use crate::pipeline::perf_record::Layout;
 use crate::profile::{Detail, Name, Profile, capture};
-use crate::record::source::{mounts, procfs};
+use crate::record::host::{mounts, procfs};
 use crate::ui::report;
 
 /// Runs a parser on any bytes, and returns whether it accepted them.

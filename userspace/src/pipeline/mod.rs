@@ -28,7 +28,8 @@ use tracker::{ProcessLifetime, Tracker};
 pub use unwinder::TablePageRequests;
 use unwinder::{LastCallers, Unwinder};
 
-use crate::code::cache::{CodeCache, CodeId, IdleLimit, max_cached_instructions};
+use crate::code::address_cache::max_cached_instructions;
+use crate::code::cache::{CodeCache, CodeId, IdleLimit};
 use crate::code::symbols::{CodeSource, FileSymbols, RawProfile, SymbolSource, Symbolizer};
 use crate::profile::{File, FileId, FileKind, Info, Name, Profile};
 

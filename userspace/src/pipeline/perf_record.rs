@@ -1,6 +1,10 @@
 //! Decodes `PERF_RECORD_*` records from a perf ring or a `perf.data` file. A record is passed as
 //! 64-bit words, including its header.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
 use crate::arch::{Machine, Registers};
 use crate::pipeline::event::{Batch, Cause, EventData, GUEST_FRAME, RawSample};
 use crate::profile::Name;
@@ -65,6 +69,17 @@ pub struct MapEntry {
     /// Replaces `device` and `inode` if the event has `build_id` set.
     pub build_id: Vec<u8>,
     pub path: Vec<u8>,
+}
+
+impl MapEntry {
+    /// Returns the path of the mapping's file, or `None` for anonymous or SysV shared memory.
+    pub fn file_path(&self) -> Option<&Path> {
+        let path = self.path.strip_suffix(b" (deleted)").unwrap_or(&self.path);
+        let is_memory = !path.starts_with(b"/")
+            || [&b"//anon"[..], b"/dev/zero", b"/anon_hugepage"].contains(&path)
+            || path.starts_with(b"/SYSV");
+        (!is_memory).then(|| Path::new(OsStr::from_bytes(path)))
+    }
 }
 
 pub enum SideBandRecord {

@@ -111,8 +111,9 @@ pub fn any_of(names: impl IntoIterator<Item = impl std::borrow::Borrow<Name>>) -
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use proptest::prelude::*;
+
+    use super::*;
 
     #[test]
     fn only_controls_and_invalid_bytes_are_escaped() {

@@ -9,11 +9,13 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 
 use super::drain::{self, BatchSender};
-use super::python_advice;
+use super::host::clock::now;
+use super::host::procfs;
+use super::settings::{Settings, Target, Unwind};
 use super::sink::Cutter;
-use super::source::{self, Settings, Source, SourceInfo, Target, Unwind};
+use super::source::{Source, SourceInfo};
 use super::store::{Counts, Store};
-use super::{Cuts, Replay, SinkKind};
+use super::{Cuts, Replay, SinkKind, python_advice};
 use crate::code::cache::IdleLimit;
 use crate::code::symbols::jit::ReusedAddresses;
 use crate::code::symbols::{self, SymbolizeMode, Symbolizer};
@@ -247,8 +249,7 @@ impl Collector {
 
     /// Discards all samples taken before this call, including those still in flight.
     pub fn reset(&mut self) {
-        self.shared
-            .with(|store| store.reset(source::now(), unix_seconds()));
+        self.shared.with(|store| store.reset(now(), unix_seconds()));
     }
 
     /// Returns the sample count since the last reset. It can lag by a few tenths of a second.
@@ -290,7 +291,7 @@ impl Collector {
             samples: counts.samples,
             lost: counts.lost,
             length: Duration::from_nanos(end - counts.first_time),
-            lag: Duration::from_nanos(source::now().saturating_sub(end)),
+            lag: Duration::from_nanos(now().saturating_sub(end)),
         }
     }
 
@@ -353,7 +354,7 @@ impl Collector {
             host: uname_field(|system| system.nodename()),
             kernel: uname_field(|system| system.release()),
             machine: uname_field(|system| system.machine()),
-            cpus: source::procfs::present_cpus().len() as u32,
+            cpus: procfs::present_cpus().len() as u32,
             boot_id: symbols::boot_id(),
             setup: self.source_info.setup,
             notes: self.source_info.notes.clone(),

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::source::{EventSpec, Settings, SourceInfo, Target};
+use super::settings::{EventSpec, Settings, Target};
+use super::source::SourceInfo;
 use super::testing::{MS, ScriptedSource};
 use super::{Collector, SinkKind, drain};
 use crate::analysis::{Filter, Selection};
@@ -29,7 +30,7 @@ fn settings() -> Settings {
 }
 
 fn start(mut collector: Collector, settings: &Settings, script: ScriptedSource) -> Collector {
-    let describe = |event: &EventSpec| event.describe(&event.counter(settings, 1.0));
+    let describe = |event: &EventSpec| event.describe(&settings.counter(event, 1.0));
     let info = SourceInfo {
         events: settings.events.iter().map(describe).collect(),
         ..SourceInfo::default()
@@ -194,7 +195,7 @@ fn weight_is_the_period_for_counters_and_one_for_clocks() {
             ];
             for (event, leaf, period) in samples {
                 let spec = &settings.events[event];
-                let cause = spec.cause(&spec.counter(&settings, 1.0), period, 0);
+                let cause = spec.cause(&settings.counter(spec, 1.0), period, 0);
                 sample(batch, start, PID, cause, &[leaf]).event = event as u8;
             }
         })

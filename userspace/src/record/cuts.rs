@@ -7,9 +7,10 @@ use std::sync::mpsc::Receiver;
 use rustc_hash::FxHashMap;
 
 use super::collector::Shared;
-use super::python_advice;
+use super::host::{clock, procfs};
+use super::settings::Runtimes;
 use super::sink::{InFlightGuard, RawCut};
-use super::source::{self, Runtimes, procfs};
+use super::{python_advice, source};
 use crate::code::symbols::Symbolizer;
 use crate::profile::Profile;
 
@@ -44,13 +45,13 @@ impl Cuts {
             symbolizer,
             shared,
             runtimes,
-            clock_offset: source::wall_clock_offset(),
+            clock_offset: clock::wall_clock_offset(),
             online_cpus: procfs::online_cpus(),
         }
     }
 
     fn set_start_time(&mut self, profile: &mut Profile, start: u64) {
-        let offset = source::wall_clock_offset();
+        let offset = clock::wall_clock_offset();
         let step = offset - self.clock_offset;
         // Ignore small changes, so that each cut starts exactly where the previous one ended.
         if step.abs() >= CLOCK_STEP_NS {

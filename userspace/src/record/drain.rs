@@ -3,11 +3,13 @@
 use std::io::PipeReader;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::time::Duration;
 
-use super::source::{Source, memory_budget, now};
+use super::host::clock::now;
+use super::source::{Source, memory_budget};
 use super::unmap_watcher::UnmapWatcher;
 use crate::pipeline::event::Batch;
 

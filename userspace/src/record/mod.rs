@@ -12,12 +12,12 @@ mod collector;
 mod collector_tests;
 mod cuts;
 mod drain;
+pub mod host;
 mod python_advice;
 mod replay;
+pub mod settings;
 mod sink;
 pub mod source;
-#[cfg(test)]
-mod source_tests;
 mod store;
 mod table_uploader;
 #[cfg(test)]

@@ -1,10 +1,10 @@
 //! Adds notes to a profile on why Python frames are missing, or on the overhead of getting them.
 
+use super::settings::Runtimes;
 use crate::code::python::{Interpreter, Unsupported};
 use crate::code::symbols::program;
 use crate::profile::python::{self, NOT_SHOWN, SeenInterpreter};
 use crate::profile::{File, Profile};
-use crate::record::source::Runtimes;
 
 /// An interpreter with fewer stacks may have exited before it was registered with the module.
 const MIN_STACKS_FOR_NOTE: usize = 40;

@@ -13,7 +13,9 @@ use nix::poll::{PollFd, PollFlags, poll};
 use rustc_hash::FxHashMap;
 
 use super::drain::BatchSender;
-use super::source::{Backend, SourceInfo, now};
+use super::host::clock::now;
+use super::settings::Backend;
+use super::source::SourceInfo;
 use crate::code::symbols::program;
 use crate::pipeline::event::{
     Backing, Batch, Cause, EventData, Mapping, ModuleUnwind, RawSample, UnwindEnd,

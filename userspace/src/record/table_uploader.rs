@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use sysprof_abi::table::{MAX_TABLE_OFFSET, TABLE_PAGE_BYTES};
 
-use super::source::now;
+use super::host::clock::now;
 use crate::code::cache::{CodeCache, CodeId};
 use crate::code::image::{Image, VDSO};
 use crate::code::symbols::CodeSource;

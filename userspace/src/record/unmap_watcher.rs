@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::source::procfs;
+use super::host::procfs;
 use crate::pipeline::event::{Batch, EventData};
 
 /// Mappings this soon after `exec` are assumed to be the program's libraries, and permanent.

@@ -4,7 +4,8 @@
 //! fd. So both are saved even earlier, by an ELF constructor.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 

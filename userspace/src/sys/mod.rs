@@ -3,19 +3,13 @@
 #![allow(unsafe_code)]
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-pub mod asm;
+pub mod abi_check;
 pub mod child;
 pub mod device;
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-pub mod fork;
 pub mod inherited;
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-pub mod memory;
 pub mod mount;
 pub mod output;
 pub mod perf;
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-pub mod spinner;
 pub mod stderr;
 
 use nix::unistd::{SysconfVar, sysconf};

@@ -39,6 +39,19 @@ fn open_event(
     Ok(unsafe { File::from_raw_fd(fd) })
 }
 
+/// Returns the attr of an unprivileged dummy counter on `CLOCK_MONOTONIC`, the base of all attrs.
+pub fn dummy_attr() -> Attr {
+    let mut attr = Attr {
+        type_: abi::PERF_TYPE_SOFTWARE,
+        config: abi::PERF_COUNT_SW_DUMMY.into(),
+        clockid: libc::CLOCK_MONOTONIC,
+        ..Attr::default()
+    };
+    attr.set_use_clockid(1);
+    attr.set_exclude_kernel(1);
+    attr
+}
+
 /// A group of two disabled events on one CPU. The kernel breaks up the group when hotplug detaches
 /// that CPU's events, and reading a disabled group sends no IPI.
 pub struct HotplugProbe {

@@ -3,7 +3,6 @@
 mod calls;
 mod cfi;
 mod contents;
-mod dynamic;
 mod elf;
 mod embedded;
 mod go;

@@ -4,7 +4,8 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::FileExt;
 use std::process::{Command, Stdio};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use sysprof_abi::python::{PYTHON_END_WHOLE, PYTHON_IS_ENTRY, PYTHON_NO_CODE, SysprofPython};
 use sysprof_abi::python_walk::{WORKSPACE_WORDS, Walk};

@@ -67,7 +67,7 @@ fn find_local(
     program: Option<&Elf>,
     search: &SearchOptions,
 ) -> Option<Elf> {
-    let has_symbols = |elf: &Elf| elf.section(".symtab").is_some() || super::dwarf::has_dwarf(elf);
+    let has_symbols = |elf: &Elf| elf.section(".symtab").is_some() || elf.has_dwarf();
     let by_debuglink = || {
         let (name, crc) = program?.debuglink()?;
         let name = Path::new(OsStr::from_bytes(&name)).file_name()?;

@@ -65,12 +65,6 @@ fn section(elf: &Elf, id: SectionId, name: Option<&str>) -> Result<Reader, gimli
     read(elf, name.filter(|_| is_needed))
 }
 
-pub fn has_dwarf(elf: &Elf) -> bool {
-    elf.section(".debug_info")
-        .or(elf.section(".zdebug_info"))
-        .is_some()
-}
-
 impl DebugInfo {
     /// Loads DWARF. `supplementary` is dwz's shared file, and `program` is the binary's path.
     pub fn read(

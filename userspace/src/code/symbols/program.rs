@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::demangle::demangle;
-use super::dwarf::{DebugInfo, has_dwarf};
+use super::dwarf::DebugInfo;
 use super::table::SymbolTable;
 use super::{ResolvedFrame, SearchOptions, debug_files};
 use crate::code::address::{ElfAddress, FileOffset};
@@ -64,7 +64,7 @@ impl ElfResolver {
         let elf = image.elf();
         let program = elf.ok();
         let debug = match program {
-            Some(elf) if has_dwarf(elf) => None,
+            Some(elf) if elf.has_dwarf() => None,
             _ => debug_files::find(&file.path, &file.build_id, program, search, notes),
         };
         let mut symbols = SymbolTable::default();
@@ -78,7 +78,7 @@ impl ElfResolver {
                 symbols.follow_jumps(|function| jump_target(program, function));
             }
         }
-        let debug_info = sources.find(|elf| has_dwarf(elf)).and_then(|elf| {
+        let debug_info = sources.find(|elf| elf.has_dwarf()).and_then(|elf| {
             let size = elf.estimated_size(".debug_info");
             if search.max_debug_info.is_some_and(|max| size > max) {
                 notes.push(Name::new(format!(

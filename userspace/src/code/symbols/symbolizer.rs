@@ -1,7 +1,8 @@
 //! Symbolizes a profile: resolves its files in parallel, and adds the resulting frames to it.
 
 use std::cmp::Reverse;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::thread;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use super::file_symbols::{FileSymbols, Request};
 use super::intern::FunctionIndex;
 use super::jit::ReusedAddresses;
 use super::{CodeSource, ResolvedFrame, SearchOptions, boot_id, program};
-use crate::code::cache::max_cached_instructions;
+use crate::code::address_cache::max_cached_instructions;
 use crate::profile::{File, FileId, FileKind, LocationId, Profile, SymbolStatus};
 
 const MAX_THREADS: usize = 8;

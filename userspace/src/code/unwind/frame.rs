@@ -2,7 +2,6 @@
 //! guessed CFA, or by a full CFI row with DWARF expressions.
 
 use gimli::{CfaRule, EvaluationResult, Register, RegisterRule, UnwindExpression};
-
 use sysprof_abi::table::{self as abi, Base, Step};
 
 use super::StackCopy;

@@ -17,12 +17,12 @@ use super::context::Context;
 use super::outcome::{equal, skip};
 use super::workload::{cpus, fork_stopped, pin};
 use crate::diagnose::raw::{Record, RingReader, Setup};
-use crate::sys::asm::{Loop, Registers};
+use crate::sys::abi_check::asm::{Loop, Registers};
+use crate::sys::abi_check::fork::Fork;
+use crate::sys::abi_check::memory::Memory;
+use crate::sys::abi_check::spinner::Spinner;
 use crate::sys::device::{Device, TableFile, TableId};
-use crate::sys::fork::Fork;
-use crate::sys::memory::Memory;
 use crate::sys::page_size;
-use crate::sys::spinner::Spinner;
 
 pub const FILE_BYTES: u64 = 2 * TABLE_PAGE_BYTES;
 /// The loop's file offset. The mapping starts at its page, so the VMA's offset is usually not 0.

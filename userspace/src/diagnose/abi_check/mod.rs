@@ -12,7 +12,6 @@ mod workload;
 use std::io::Write;
 
 use anyhow::{Result, ensure};
-
 pub use checks::Check;
 pub use context::Context;
 pub use outcome::Outcome;

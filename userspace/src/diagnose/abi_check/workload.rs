@@ -14,11 +14,11 @@ use nix::unistd::{Pid, gettid};
 use sysprof_abi::{self as abi, SysprofEvent};
 
 use crate::diagnose::raw::{Record, Setup, Trace};
-use crate::sys::asm::{Loop, Registers};
-use crate::sys::fork::Fork;
-use crate::sys::memory::Memory;
+use crate::sys::abi_check::asm::{Loop, Registers};
+use crate::sys::abi_check::fork::Fork;
+use crate::sys::abi_check::memory::Memory;
+use crate::sys::abi_check::spinner::Spinner;
 use crate::sys::page_size;
-use crate::sys::spinner::Spinner;
 
 /// The stack's size in pages. An unreadable guard page follows it.
 pub const STACK_PAGES: usize = 6;

@@ -219,8 +219,8 @@ fn debug_files(machine: &Machine) -> Finding {
 mod tests {
     use super::super::kernel::Kernel;
     use super::*;
-    use crate::record::source::privileges::Privileges;
-    use crate::record::source::tracefs::Unavailable;
+    use crate::record::host::privileges::Privileges;
+    use crate::record::host::tracefs::Unavailable;
     use crate::ui::report::Style;
 
     /// An unprivileged user on a fresh Debian installation.

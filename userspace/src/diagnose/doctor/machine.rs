@@ -9,9 +9,9 @@ use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent};
 use super::kernel::Kernel;
 use crate::code::symbols;
 use crate::profile::FileIdentity;
-use crate::record::source::privileges::Privileges;
-use crate::record::source::procfs::sysctl;
-use crate::record::source::tracefs;
+use crate::record::host::privileges::Privileges;
+use crate::record::host::procfs::sysctl;
+use crate::record::host::tracefs;
 use crate::sys::device::{self, Device};
 use crate::sys::perf::{self, Attr, Counter, PerfTarget};
 

@@ -7,10 +7,10 @@ mod rings;
 mod tables;
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, ensure};
-
 pub use classic::ClassicReader;
 pub use dump::Dump;
 pub use file::{fdinfo, open, produced};

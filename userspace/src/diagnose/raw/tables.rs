@@ -8,7 +8,7 @@ use sysprof_abi::table::TABLE_PAGE_BYTES;
 
 use crate::code::image::{Image, open_regular};
 use crate::code::unwind::table_page;
-use crate::record::source::procfs;
+use crate::record::host::procfs;
 use crate::sys::device::{Device, TableFile, TableId};
 
 /// All tables are dropped at this many files, since `dump` does not track which are in use.

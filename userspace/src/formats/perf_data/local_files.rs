@@ -15,7 +15,6 @@ use crate::formats::import::ImportOptions;
 use crate::pipeline::event::{Backing, Mapping};
 use crate::pipeline::perf_record::MapEntry;
 use crate::profile::{FileIdentity, FileKind, Info, Profile, RelocSymbol, SymbolStatus};
-use crate::record::source::file_path;
 
 /// Path of the kernel's mmap record, where the relocation symbol's name is appended to it.
 const KALLSYMS: &[u8] = b"[kernel.kallsyms]";
@@ -58,7 +57,9 @@ impl LocalFiles {
             return None;
         }
         let is_vdso = line.path == VDSO.as_bytes();
-        let path = file_path(&line).filter(|_| !line.path.starts_with(b"/memfd:"));
+        let path = line
+            .file_path()
+            .filter(|_| !line.path.starts_with(b"/memfd:"));
         // Process start times are not recorded. For another machine's recording, use a start time
         // that makes every local perf map look stale.
         let started = || {

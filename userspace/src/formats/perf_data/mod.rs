@@ -15,12 +15,12 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 
 use anyhow::{Result, ensure};
-
-use super::import::ImportOptions;
-use crate::profile::{Name, Profile};
 use header::Header;
 use records::End;
 use replay::Replay;
+
+use super::import::ImportOptions;
+use crate::profile::{Name, Profile};
 
 pub const MAGIC: &[u8; 8] = b"PERFILE2";
 /// The magic as a big-endian machine writes it.

@@ -20,15 +20,15 @@ mod warnings;
 use std::io::BufRead;
 
 use anyhow::{Context, Result, bail};
+use frame::Frame;
+use header::{Header, first_word};
+use samples::SampleBuilder;
+use warnings::{WarningFilter, find_warning};
 
 use super::import::ImportOptions;
 use super::limits::{Budget, Resource};
 use super::text::for_each_line;
 use crate::profile::Profile;
-use frame::Frame;
-use header::{Header, first_word};
-use samples::SampleBuilder;
-use warnings::{WarningFilter, find_warning};
 
 const REMEDY: &str = "run `perf script` with its usual fields or at least -F tid,time,ip,sym, \
     and keep its standard error out of the file";

@@ -10,8 +10,7 @@ use super::messages::{Function, Label, Line, Location, Mapping, Profile, Sample,
 use crate::analysis::Selection;
 use crate::formats::server::{Part, identifier};
 use crate::formats::sums::{Sum, signed, sums};
-use crate::profile::FileKind;
-use crate::profile::{FileId, FunctionId, LocationId, Name, ThreadId, Unit};
+use crate::profile::{FileId, FileKind, FunctionId, LocationId, Name, ThreadId, Unit};
 
 struct Writer<'a> {
     selection: &'a Selection<'a>,

@@ -14,11 +14,11 @@ mod tree_size;
 mod wire;
 mod write;
 
+use std::path::Path;
+
 pub use read::{read, read_first_info};
 pub use tree_size::call_tree_fits;
 pub use write::Writer;
-
-use std::path::Path;
 
 use crate::profile::{FileKind, Profile, StackEnd, SymbolStatus};
 use crate::sys::output::{Access, write_file};

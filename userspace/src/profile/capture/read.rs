@@ -10,9 +10,8 @@ use zstd::bulk::Decompressor;
 use super::wire::{Decoder, checked_index, unzigzag};
 use super::{
     BLOCK_HEADER_BYTES, DATA, END, FILE_KINDS, INFO, MAGIC, MAX_BLOCK_BYTES, PROCESSES, STACK_ENDS,
-    SYMBOL_STATUSES, SYMBOLS, VERSION, WAKEUPS,
+    SYMBOL_STATUSES, SYMBOLS, VERSION, WAKEUPS, processes, tree_size,
 };
-use super::{processes, tree_size};
 use crate::profile::{
     Detail, EMPTY_STACK, File, FileId, FileIdentity, Frame, Function, FunctionId, Info, Location,
     LocationId, Name, Node, Process, Profile, Sample, Segment, StackId, Thread, ThreadId, Totals,

@@ -1,8 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::profile::*;
-use crate::profile::{Name, Segment, StackId};
+use crate::profile::{Name, Segment, StackId, *};
 
 /// Returns a profile with `n` samples that uses every kind of field.
 fn profile(n: u32) -> Profile {

@@ -10,16 +10,16 @@ use std::os::unix::fs::FileExt;
 
 use rustc_hash::FxHashMap;
 
-use super::clock::now;
-use super::event_spec::EventType;
-use super::kallsyms::KernelFunctions;
-use super::procfs;
 use super::target_scope::TargetScope;
-use super::{Settings, SourceInfo, Unwind, cgroup, memory_budget};
+use super::{SourceInfo, memory_budget};
 use crate::arch::{Machine, RegisterSet, Registers};
 use crate::pipeline::event::{Batch, Cause, EventData, ModuleUnwind, RawSample};
 use crate::pipeline::perf_record::MapEntry;
 use crate::profile::Name;
+use crate::record::host::clock::now;
+use crate::record::host::kallsyms::KernelFunctions;
+use crate::record::host::{cgroup, procfs};
+use crate::record::settings::{EventType, Settings, Unwind};
 
 /// Large, because these stack dumps do not pass through a ring.
 const DEFAULT_STACK_BYTES: u32 = 128 << 10;

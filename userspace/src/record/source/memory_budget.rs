@@ -11,9 +11,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow};
 use nix::sys::resource::{Resource, getrlimit};
 
-use super::privileges::Privileges;
-use super::{SourceInfo, mounts, procfs};
 use crate::profile::Name;
+use crate::record::host::privileges::Privileges;
+use crate::record::host::{mounts, procfs};
+use crate::record::source::SourceInfo;
 
 /// The rings and the queue of samples each get the available memory divided by this. The rest is
 /// left for the target, unwind tables and symbols.

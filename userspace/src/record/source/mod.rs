@@ -3,38 +3,16 @@
 
 mod accounting;
 mod blocked_threads;
-mod cgroup;
-mod clock;
 mod drain_limit;
-mod event_spec;
-mod fd_limit;
-mod hotplug;
-mod kallsyms;
-mod mapped_files;
 pub mod memory_budget;
-mod mmap_notifier;
 mod module;
-mod module_session;
-pub mod mounts;
 mod multiplexing;
-mod perf;
-pub mod perf_capabilities;
-mod perf_errors;
-mod perf_rings;
-pub mod privileges;
-mod process_info;
-pub mod procfs;
-mod python;
-mod remapped_text;
-mod ring_size;
+pub mod perf;
 mod sampler;
-mod settings;
 mod side_band;
 mod target_scope;
-mod task_cpu_time;
-mod thread_set;
-pub mod tracefs;
-mod wakers;
+#[cfg(test)]
+mod tests;
 
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -42,24 +20,21 @@ use std::time::Duration;
 use accounting::Accounting;
 use anyhow::{Result, anyhow, ensure};
 use blocked_threads::BlockedThreads;
-use cgroup::CgroupState;
-use clock::{clock, is_later};
-pub use clock::{now, wall_clock_offset};
-pub use event_spec::EventSpec;
-use event_spec::EventType;
-use hotplug::HotplugWatcher;
-pub use mapped_files::file_path;
+use module::python::PythonWatcher;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use perf_capabilities::PerfCapabilities;
-use perf_rings::PerfRings;
-pub use process_info::cgroup_of;
-use python::PythonWatcher;
+use perf::capabilities::PerfCapabilities;
+use perf::hotplug::HotplugWatcher;
+use perf::rings::PerfRings;
+use perf::wakers::Wakers;
 use sampler::Sampler;
-pub use settings::{Backend, DEFAULT_RATE, Runtimes, Settings, Target, Unwind};
 use side_band::SideBand;
+pub use side_band::process_info::cgroup_of;
 use target_scope::TargetScope;
-use wakers::Wakers;
 
+use super::host::cgroup::CgroupState;
+use super::host::clock::now;
+use super::host::{cgroup, fd_limit, procfs};
+use super::settings::{Backend, EventType, Settings, Target};
 use crate::pipeline::event::Batch;
 use crate::profile::{EventKind, Name, Setup};
 
@@ -114,7 +89,7 @@ impl Source {
             return Err(fd_limit::error());
         }
         let mut base_info = SourceInfo::default();
-        let settings = perf_capabilities::adapt(settings, &mut base_info);
+        let settings = perf::capabilities::adapt(settings, &mut base_info);
         let mut source = Self {
             perf_caps: PerfCapabilities::probe(),
             scope: TargetScope::resolve(&settings)?,

@@ -1,7 +1,7 @@
 //! Builds the note that warns of a hardware event multiplexed on the PMU, for both backends.
 
-use super::event_spec::EventSpec;
 use crate::profile::Name;
+use crate::record::settings::EventSpec;
 
 const FULL_SHARE: f64 = 0.99;
 

@@ -5,14 +5,15 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::{Result, ensure};
 use nix::poll::PollFlags;
 
+use super::SourceInfo;
 use super::drain_limit::UnreadRecords;
 use super::module::ModuleSampler;
 use super::perf::PerfSampler;
-use super::perf_capabilities::PerfCapabilities;
+use super::perf::capabilities::PerfCapabilities;
 use super::target_scope::TargetScope;
-use super::{Backend, EventSpec, Settings, SourceInfo};
 use crate::pipeline::event::Batch;
 use crate::profile::Name;
+use crate::record::settings::{Backend, EventSpec, Settings};
 
 /// Samples between reads of a CPU's lost counts. Each read is an IPI, so this adds 0.1% to the
 /// interrupts of sampling, and none on an idle CPU.

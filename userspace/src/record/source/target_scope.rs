@@ -1,13 +1,35 @@
 //! Resolves a [`Target`] to the threads, CPUs or cgroup on which counters are opened.
 
 use std::fs::File;
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::perf_rings::PerfTargets;
-use super::{Settings, Target, cgroup, procfs};
-use crate::sys::perf::Attr;
+use crate::record::host::{cgroup, procfs};
+use crate::record::settings::{Settings, Target};
+use crate::sys::perf::{Attr, PerfTarget};
+
+/// The tasks that a set of perf counters is opened on.
+pub enum PerfTargets {
+    All,
+    Cgroup(File),
+    Threads(Vec<u32>),
+}
+
+impl PerfTargets {
+    pub fn count(&self) -> usize {
+        self.each().len()
+    }
+
+    pub fn each(&self) -> Vec<PerfTarget<'_>> {
+        match self {
+            Self::All => vec![PerfTarget::All],
+            Self::Cgroup(dir) => vec![PerfTarget::Cgroup(dir.as_fd())],
+            Self::Threads(tids) => tids.iter().copied().map(PerfTarget::Thread).collect(),
+        }
+    }
+}
 
 pub struct TargetScope {
     /// The sampled tids in ascending order. Empty for a system-wide or cgroup target.

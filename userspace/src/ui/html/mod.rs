@@ -15,14 +15,14 @@ mod tables;
 use std::io::Write;
 
 use anyhow::Result;
+use columns::Columns;
+use recording::Encoded;
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::analysis::{Run, Selection};
 use crate::code::symbols::SearchOptions;
 use crate::ui::report::diff::Diff;
-use columns::Columns;
-use recording::Encoded;
 
 #[derive(Clone, Default)]
 pub struct Options {

@@ -3,11 +3,10 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::Options;
-use super::code;
 use super::columns::Columns;
 use super::rows::{self, LIMITS};
 use super::tables::Tables;
+use super::{Options, code};
 use crate::analysis::{Calls, Filter, Grouping, Measure, Quality, Selection};
 use crate::profile::{EMPTY_STACK, Sample, ThreadId};
 use crate::ui::report::{quality_lines, recorded};

@@ -6,9 +6,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use unicode_width::UnicodeWidthStr;
 
 use super::numbers::{amount, duration, grouped, percent, unit_name};
-use super::padded;
 use super::table::NumberColumns;
-use super::{Report, truncated};
+use super::{Report, padded, truncated};
 use crate::analysis::{By, Group, elide_scope, groups};
 use crate::profile::{Info, UNKNOWN};
 

@@ -28,8 +28,13 @@ mod waits;
 
 use std::io::{self, Write};
 
+pub use annotate::{HOTTEST_MARK, why_no_code};
 use anyhow::{Context, Result, ensure};
+pub use quality::quality_lines;
 use regex_lite::Regex;
+pub use sources::{SourceReader, Sources, read_source};
+pub use style::{Style, padded, truncated};
+pub use summary::{headline, other_events, recorded};
 
 use crate::analysis::{
     By, Calls, Filter, FunctionCost, Grouping, Kind, Quality, Selection, SymbolId,
@@ -37,11 +42,6 @@ use crate::analysis::{
 use crate::code::symbols::SearchOptions;
 use crate::formats::folded;
 use crate::profile::{Detail, Profile};
-pub use annotate::{HOTTEST_MARK, why_no_code};
-pub use quality::quality_lines;
-pub use sources::{SourceReader, Sources, read_source};
-pub use style::{Style, padded, truncated};
-pub use summary::{headline, other_events, recorded};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {

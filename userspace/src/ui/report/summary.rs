@@ -2,8 +2,7 @@
 
 use unicode_width::UnicodeWidthStr;
 
-use super::numbers::grouped;
-use super::numbers::{counted, duration, percent, quantity, size};
+use super::numbers::{counted, duration, grouped, percent, quantity, size};
 use super::{Style, truncated};
 use crate::analysis::{By, Calls, FunctionCost, Group, Measure, Selection, busiest};
 use crate::formats::iso_date;

@@ -16,11 +16,10 @@ use text::Status;
 use crate::analysis::{Filter, Space};
 use crate::profile::{Name, Profile, capture};
 use crate::record::Collector;
-use crate::record::source::Target;
+use crate::record::settings::Target;
 use crate::sys::stderr;
-use crate::ui::report::Style;
 use crate::ui::report::numbers::counted;
-use crate::ui::report::padded;
+use crate::ui::report::{Style, padded};
 use crate::ui::view::Screen;
 
 /// The retention time of samples. At this age their weight has decayed to 3%.

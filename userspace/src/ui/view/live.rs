@@ -11,7 +11,7 @@ use crate::analysis::Filter;
 use crate::code::symbols::SearchOptions;
 use crate::profile::Name;
 use crate::record::Collector;
-use crate::record::source::Settings;
+use crate::record::settings::Settings;
 use crate::ui::report::numbers::counted;
 
 /// The redraw interval of the sample count.

@@ -20,16 +20,16 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
+use app::{App, Request};
 pub use keys::edit;
+pub use live::record;
+pub use terminal::Screen;
+use window::UiState;
 
 use crate::analysis::{Filter, Selection};
 use crate::code::symbols::SearchOptions;
 use crate::profile::{Name, Profile, capture};
 use crate::ui::export::Format;
-use app::{App, Request};
-pub use live::record;
-pub use terminal::Screen;
-use window::UiState;
 
 pub fn show(profile: Profile, filter: Filter, debug_files: SearchOptions) -> Result<()> {
     let mut app = App::new(profile, filter)?;

@@ -1,9 +1,8 @@
 //! Parses the `DEBUGINFOD_*` environment variables, compatibly with elfutils.
 
-use std::env;
-use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{env, fs};
 
 use crate::http::{self, Header};
 

@@ -8,7 +8,8 @@ mod transfer;
 use std::fs::{self, File};
 use std::io::{self, Seek};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use config::Config;

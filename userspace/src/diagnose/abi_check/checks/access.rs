@@ -7,8 +7,8 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::stat::{major, minor};
 
 use super::prelude::*;
-use crate::record::source::procfs;
-use crate::sys::fork::set_effective_caps;
+use crate::record::host::procfs;
+use crate::sys::abi_check::fork::set_effective_caps;
 
 pub const CHECKS: &[Check] = &[
     check!(mode, "the misc device and the file in /proc have mode 0600"),

@@ -103,7 +103,7 @@ fn hardware(cx: &Context) -> Result<()> {
             let record = cx.records_of(&mut session, &workload, 1)?.remove(0);
             same_words("addresses", &record.trace.addresses, &workload.addresses)
         }
-        Err(error) if !crate::record::source::perf_capabilities::is_cycles_unsupported() => {
+        Err(error) if !crate::record::source::perf::capabilities::is_cycles_unsupported() => {
             Err(error).context("START failed, though perf can sample cycles")
         }
         Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(()),

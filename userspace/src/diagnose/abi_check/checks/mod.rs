@@ -49,8 +49,8 @@ mod prelude {
         DEFAULT, Faults, Spec, Workload, cpus, fork_stopped, resume,
     };
     pub use crate::diagnose::raw::{ClassicReader, Setup, clock, fdinfo, produced};
-    pub use crate::sys::asm::Loop;
-    pub use crate::sys::memory::Memory;
+    pub use crate::sys::abi_check::asm::Loop;
+    pub use crate::sys::abi_check::memory::Memory;
     pub use crate::sys::page_size;
 }
 

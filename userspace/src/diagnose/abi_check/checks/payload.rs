@@ -76,7 +76,7 @@ fn never_wraps(cx: &Context) -> Result<()> {
 }
 
 fn main_stack_end(cx: &Context) -> Result<()> {
-    let stat = crate::record::source::procfs::stat(std::process::id());
+    let stat = crate::record::host::procfs::stat(std::process::id());
     let first_sp = stat.context("cannot read /proc/self/stat")?.startstack;
     let (mut session, faults) = (
         cx.configured(&Faults::self_setup()?.stack_bytes(256 << 10))?,

@@ -10,8 +10,8 @@ use crate::diagnose::abi_check::fixture::{
     table_page, unwind_session, upload,
 };
 use crate::diagnose::raw::Record;
+use crate::sys::abi_check::fork::set_effective_caps;
 use crate::sys::device::TableFile;
-use crate::sys::fork::set_effective_caps;
 
 pub const CHECKS: &[Check] = &[
     check!(whole, "a completely unwound stack has no stack dump"),
@@ -349,7 +349,7 @@ fn broken(cx: &Context) -> Result<()> {
 }
 
 fn vdso(cx: &Context) -> Result<()> {
-    let maps = crate::record::source::procfs::maps(std::process::id());
+    let maps = crate::record::host::procfs::maps(std::process::id());
     let start = maps
         .iter()
         .find(|it| it.path == b"[vdso]")

@@ -7,17 +7,18 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::errno::Errno;
 
-use super::clock::is_later;
-use super::event_spec::EventType;
-use super::perf_rings::{OpenError, PerfRings, RingConfig};
-use super::privileges::Privileges;
+use super::errors;
 use super::ring_size::RingSize;
-use super::target_scope::TargetScope;
-use super::{Settings, perf_errors, procfs, side_band, tracefs};
+use super::rings::{OpenError, PerfRings, RingConfig};
 use crate::arch;
 use crate::pipeline::event::{Batch, Cause};
 use crate::pipeline::perf_record::{Layout, SideBandRecord};
-use crate::sys::perf::{Attr, Header, abi};
+use crate::record::host::clock::is_later;
+use crate::record::host::privileges::Privileges;
+use crate::record::host::{procfs, tracefs};
+use crate::record::settings::{EventType, Settings};
+use crate::record::source::target_scope::TargetScope;
+use crate::sys::perf::{Attr, Header, abi, dummy_attr};
 
 /// Half of perf's maximum, because each wake-up occupies this much of a ring and there are many.
 const DEFAULT_STACK_BYTES: u32 = 32 << 10;
@@ -131,7 +132,7 @@ impl Wakers {
 }
 
 fn attr(tracepoint: u64, stack_bytes: u32) -> Attr {
-    let mut attr = side_band::dummy_attr();
+    let mut attr = dummy_attr();
     attr.type_ = abi::PERF_TYPE_TRACEPOINT;
     attr.config = tracepoint;
     attr.sample_period = 1;
@@ -159,5 +160,5 @@ fn explain(failure: OpenError, settings: &Settings) -> anyhow::Error {
     {
         return anyhow!("{}: {}", reason.cause(), reason.advice());
     }
-    perf_errors::explain(failure, settings)
+    errors::explain(failure, settings)
 }

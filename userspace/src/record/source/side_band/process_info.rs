@@ -5,10 +5,10 @@ use std::io::Read;
 
 use rustc_hash::FxHashMap;
 
-use super::clock::now;
-use super::procfs;
 use crate::pipeline::event::{Batch, EventData, ProcessInfo};
 use crate::profile::{Name, Process};
+use crate::record::host::clock::now;
+use crate::record::host::procfs;
 
 /// Delay after a fork. Most children `exec` by then; the others may have set a process title.
 const FORK_DELAY_NS: u64 = 100_000_000;

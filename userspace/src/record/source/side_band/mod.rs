@@ -1,29 +1,37 @@
 //! Collects side-band events (mappings, comms, forks, exits and context switches) for both
 //! backends: first a snapshot of `/proc`, then the records of a `PERF_COUNT_SW_DUMMY` counter.
 
+pub mod mapped_files;
+mod mmap_notifier;
+pub mod process_info;
+mod remapped_text;
+mod thread_set;
+
 use std::collections::BTreeSet;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use mapped_files::FileOpener;
+use mmap_notifier::MmapNotifier;
 use nix::poll::PollFlags;
+use process_info::ProcessInfoReader;
 use rustc_hash::FxHashMap;
+use thread_set::ThreadSet;
 
-use super::clock::{SECOND, is_later, now};
 use super::drain_limit::UnreadRecords;
-use super::event_spec::EventType;
-use super::mapped_files::FileOpener;
-use super::mmap_notifier::MmapNotifier;
-use super::perf_rings::{OpenError, PerfRings, RingConfig};
-use super::process_info::ProcessInfoReader;
+use super::memory_budget;
+use super::perf::errors;
+use super::perf::rings::{OpenError, PerfRings, RingConfig};
 use super::target_scope::TargetScope;
-use super::thread_set::ThreadSet;
-use super::{Settings, Target, fd_limit, memory_budget, perf_errors, procfs};
 use crate::pipeline::event::{Batch, EventData};
 use crate::pipeline::perf_record::{Layout, SideBandRecord, TimedRecord};
 use crate::profile::Name;
+use crate::record::host::clock::{SECOND, is_later, now};
+use crate::record::host::{fd_limit, procfs};
+use crate::record::settings::{EventType, Settings, Target};
 use crate::sys::page_size;
-use crate::sys::perf::{Attr, abi};
+use crate::sys::perf::{abi, dummy_attr};
 
 const FIELDS: u64 = (abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME) as u64;
 const RING_BYTES: usize = 512 << 10;
@@ -39,19 +47,6 @@ const SNAPSHOT_TTL: u64 = SECOND;
 /// Maximum duration of one step of a `/proc` rescan, after which the rings are drained.
 const RESCAN_STEP_NS: u64 = 2_000_000;
 const FDS_PER_MAPPING: usize = 3;
-
-/// Returns the attr of an unprivileged dummy counter on `CLOCK_MONOTONIC`, the base of all attrs.
-pub fn dummy_attr() -> Attr {
-    let mut attr = Attr {
-        type_: abi::PERF_TYPE_SOFTWARE,
-        config: abi::PERF_COUNT_SW_DUMMY.into(),
-        clockid: libc::CLOCK_MONOTONIC,
-        ..Attr::default()
-    };
-    attr.set_use_clockid(1);
-    attr.set_exclude_kernel(1);
-    attr
-}
 
 #[derive(Default)]
 pub struct SideBand {
@@ -131,7 +126,7 @@ impl SideBand {
                     // The user's events did not cause this, so keep them out of the message.
                     let mut settings = settings.clone();
                     settings.events = Settings::new(Target::System).events;
-                    return Err(perf_errors::explain(failure, &settings));
+                    return Err(errors::explain(failure, &settings));
                 }
             }
         }
@@ -280,7 +275,7 @@ impl SideBand {
             let TimedRecord { time, pid, tid, .. } = timed;
             let data = match timed.side_band {
                 SideBandRecord::Map(line) => {
-                    has_mapped |= super::file_path(&line).is_some() && line.is_code;
+                    has_mapped |= line.file_path().is_some() && line.is_code;
                     EventData::Map(self.opener.mapping(pid, tid, Some(time), &line))
                 }
                 SideBandRecord::Change(data) => data,

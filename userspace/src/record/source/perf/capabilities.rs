@@ -4,10 +4,11 @@ use std::fs;
 
 use nix::errno::Errno;
 
-use super::event_spec::{EventSpec, EventType};
-use super::{Settings, SourceInfo, procfs, side_band};
 use crate::profile::Name;
-use crate::sys::perf::{Attr, Counter, PerfTarget, abi};
+use crate::record::host::procfs;
+use crate::record::settings::{EventSpec, EventType, Settings};
+use crate::record::source::SourceInfo;
+use crate::sys::perf::{Attr, Counter, PerfTarget, abi, dummy_attr};
 
 /// Maximum sampling rate of the kernel's timers, in Hz.
 pub const MAX_RATE: u32 = 100_000;
@@ -31,7 +32,7 @@ pub struct CorePmu {
 
 impl PerfCapabilities {
     pub fn probe() -> Self {
-        let mut attr = side_band::dummy_attr();
+        let mut attr = dummy_attr();
         attr.set_exclude_kernel(0);
         Self {
             kernel: try_counter(attr),
@@ -64,7 +65,7 @@ fn hybrid_pmus() -> Vec<CorePmu> {
 }
 
 fn try_cycles(excludes_guests: bool) -> Result<(), Errno> {
-    let mut attr = side_band::dummy_attr();
+    let mut attr = dummy_attr();
     attr.type_ = abi::PERF_TYPE_HARDWARE;
     attr.config = abi::PERF_COUNT_HW_CPU_CYCLES.into();
     attr.sample_period = 1 << 30;
@@ -95,7 +96,7 @@ pub fn is_cycles_unsupported() -> bool {
 /// when sampling is slow, rejects a higher frequency, and throttles a faster clock event.
 fn max_rate() -> Option<u32> {
     let try_rate = |rate: u32| {
-        let mut attr = side_band::dummy_attr();
+        let mut attr = dummy_attr();
         attr.set_freq(1);
         attr.sample_period = rate.into();
         try_counter(attr)

@@ -1,26 +1,24 @@
 //! Opens the file behind each executable mapping immediately, before it can be deleted or replaced
 //! or its mount namespace disappears. Only the first page of an ordinary file is read here.
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
-use nix::sys::statfs::{HUGETLBFS_MAGIC, OVERLAYFS_SUPER_MAGIC, fstatfs, statfs};
+use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 use nix::time::ClockId;
 use rustc_hash::FxHashMap;
 
-use super::remapped_text::{FileMappings, offset_in_file};
-use super::{clock, procfs};
+use super::remapped_text::{FileMappings, is_huge_page_file, offset_in_file};
 use crate::code::image::{
     Contents, Image, JitMap, VDSO, elf_around, embedded_path, is_jitdump, open_regular,
 };
 use crate::pipeline::event::{Backing, Mapping};
 use crate::pipeline::perf_record::MapEntry;
 use crate::profile::{FileIdentity, SymbolStatus};
+use crate::record::host::{clock, procfs};
 
 /// Key of the image cache: a device and an inode number.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -51,29 +49,10 @@ pub struct FileOpener {
     file_mappings: FxHashMap<u32, FileMappings>,
 }
 
-/// Returns the path of a mapping's file, or `None` for anonymous or SysV shared memory.
-pub fn file_path(line: &MapEntry) -> Option<&Path> {
-    let path = line.path.strip_suffix(b" (deleted)").unwrap_or(&line.path);
-    let is_memory = !path.starts_with(b"/")
-        || [&b"//anon"[..], b"/dev/zero", b"/anon_hugepage"].contains(&path)
-        || path.starts_with(b"/SYSV");
-    (!is_memory).then(|| Path::new(OsStr::from_bytes(path)))
-}
-
-/// Returns whether a mapping is of an unlinked hugetlbfs file, created only to get huge pages.
-pub(super) fn is_huge_page_file(line: &MapEntry) -> bool {
-    let is_on_hugetlbfs =
-        |path: &Path| statfs(path).is_ok_and(|it| it.filesystem_type() == HUGETLBFS_MAGIC);
-    line.path.ends_with(b" (deleted)")
-        && file_path(line)
-            .and_then(Path::parent)
-            .is_some_and(is_on_hugetlbfs)
-}
-
 impl FileOpener {
     /// Resolves a mapping to an image, JIT code or data. `time` is its timestamp, if known.
     pub fn mapping(&mut self, pid: u32, tid: u32, time: Option<u64>, line: &MapEntry) -> Mapping {
-        let path = file_path(line);
+        let path = line.file_path();
         let is_memfd = line.path.starts_with(b"/memfd:");
         let mut offset = line.offset;
         let backing = match path {
@@ -119,7 +98,7 @@ impl FileOpener {
     /// Returns the mapped image and the mapping's offset in it, or `None` for plain memory, even if
     /// that is backed by a memfd or a hugetlbfs file.
     fn image(&mut self, tid: u32, time: Option<u64>, line: &MapEntry) -> Option<(Arc<Image>, u64)> {
-        let path = file_path(line).filter(|_| !is_huge_page_file(line))?;
+        let path = line.file_path().filter(|_| !is_huge_page_file(line))?;
         let mapped = InodeKey::File(line.device, line.inode);
         let alias = InodeKey::Alias(line.device, line.inode);
         if let Some(lookup) = self.lookup(mapped, line.offset) {
@@ -249,7 +228,7 @@ impl FileOpener {
 
     fn jit_map(&mut self, pid: u32, tid: u32) -> Arc<JitMap> {
         let map = self.jit_maps.entry(pid).or_insert_with(|| {
-            let seconds = |id| clock(id) / 1_000_000_000;
+            let seconds = |id| clock::read(id) / 1_000_000_000;
             let since_boot = seconds(ClockId::CLOCK_BOOTTIME);
             let age = procfs::start_time(pid).map_or(1, |start| since_boot.saturating_sub(start));
             let started = seconds(ClockId::CLOCK_REALTIME).saturating_sub(age);
@@ -310,8 +289,8 @@ fn open(tid: u32, time: Option<u64>, line: &MapEntry, path: &Path) -> Result<Fil
         // A replacement file often reuses the inode number, so check the mtime as well.
         let mtime = FileIdentity::modified(&metadata);
         let is_newer = time.is_some_and(|time| {
-            let age = super::now().saturating_sub(time);
-            let now = clock(ClockId::CLOCK_REALTIME);
+            let age = clock::now().saturating_sub(time);
+            let now = clock::read(ClockId::CLOCK_REALTIME);
             (now.saturating_sub(age) + 1..now).contains(&mtime)
         });
         // A jitdump is appended to constantly, so its mtime means nothing.

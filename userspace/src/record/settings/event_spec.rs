@@ -2,10 +2,10 @@
 
 use std::str::FromStr;
 
-use super::clock::SECOND;
-use super::{Settings, tracefs};
 use crate::pipeline::event::Cause;
 use crate::profile::{EventKind, Name, Unit};
+use crate::record::host::clock::SECOND;
+use crate::record::host::tracefs;
 use crate::sys::perf::abi;
 
 /// Space-separated aliases of each event, indexed by `perf_event_attr.config`.
@@ -153,8 +153,8 @@ impl EventSpec {
         }
     }
 
-    /// Returns the counter for this event. The sampling rate is divided by `period_scale`.
-    pub fn counter(&self, settings: &Settings, period_scale: f64) -> CounterSpec {
+    /// Returns the counter for this event. Without a `period` it samples at `rate` Hz.
+    pub(super) fn counter(&self, period: Option<u64>, rate: f64) -> CounterSpec {
         let software = |config: u32| (abi::PERF_TYPE_SOFTWARE, u64::from(config));
         let ((kind, config), period) = match self.event_type {
             // Not cycles: in frequency mode, each sample would represent a different duration.
@@ -162,11 +162,10 @@ impl EventSpec {
             EventType::Disk => (software(abi::PERF_COUNT_SW_PAGE_FAULTS_MAJ), Some(1)),
             EventType::OffCpu => (software(abi::PERF_COUNT_SW_CONTEXT_SWITCHES), Some(1)),
             EventType::Perf(kind @ abi::PERF_TYPE_TRACEPOINT, config) => {
-                ((kind, config), settings.period.or(Some(1)))
+                ((kind, config), period.or(Some(1)))
             }
-            EventType::Perf(kind, config) => ((kind, config), settings.period),
+            EventType::Perf(kind, config) => ((kind, config), period),
         };
-        let rate = f64::from(settings.rate) / period_scale;
         let mut counter = CounterSpec {
             kind,
             config,

@@ -1,8 +1,7 @@
 //! Runs a closure in a forked child, where `abi-check` can drop capabilities or crash safely.
 
-use std::fs;
-use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{fs, io};
 
 use nix::errno::Errno;
 use nix::sys::prctl::set_pdeathsig;

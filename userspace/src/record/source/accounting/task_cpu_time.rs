@@ -12,12 +12,12 @@
 use nix::time::ClockId;
 use nix::unistd::Pid;
 
-use super::clock::clock;
-use super::target_scope::TargetScope;
-use super::{Settings, fd_limit, procfs, side_band};
 use crate::profile::Usage;
+use crate::record::host::{clock, fd_limit, procfs};
+use crate::record::settings::Settings;
+use crate::record::source::target_scope::TargetScope;
 use crate::sys::child::zombie_cpu_time;
-use crate::sys::perf::{Counter, PerfTarget};
+use crate::sys::perf::{Counter, PerfTarget, dummy_attr};
 
 /// More counters would use fds that are needed for mapped files.
 const MAX_COUNTERS: usize = 4096;
@@ -48,7 +48,7 @@ impl TaskCpuTime {
             return None;
         }
         // The counter counts nothing, but its `time_running` is the CPU time of its threads.
-        let mut attr = side_band::dummy_attr();
+        let mut attr = dummy_attr();
         scope.apply(&mut attr);
         attr.set_disabled(scope.awaits_exec.into());
         let mut counters = Vec::new();
@@ -136,7 +136,7 @@ impl ProcessTimes {
         // A reaped process stays in `/proc` briefly after its time was added to its parent's.
         let stat = procfs::stat(pid).filter(|stat| stat.state != 'X')?;
         // The process's CPU clock is exact, whereas `stat` has a resolution of 10 ms.
-        let own_ns = ClockId::pid_cpu_clock_id(Pid::from_raw(pid as i32)).map_or(0, clock);
+        let own_ns = ClockId::pid_cpu_clock_id(Pid::from_raw(pid as i32)).map_or(0, clock::read);
         let children_ns = match zombie_cpu_time(pid) {
             Some(both) => (both.as_nanos() as u64).saturating_sub(own_ns),
             None => procfs::ticks_to_ns((stat.cutime + stat.cstime) as u64),

@@ -4,11 +4,25 @@
 //! Such text fills a gap in the mappings of a file that is still loaded, exactly where one of the
 //! file's executable segments belongs. JIT code never does: the loader reserves those addresses.
 
-use super::mapped_files::{file_path, is_huge_page_file};
-use super::procfs;
+use std::path::Path;
+
+use nix::sys::statfs::{HUGETLBFS_MAGIC, statfs};
+
 use crate::code::address::{ElfAddress, FileOffset};
 use crate::code::image::Elf;
 use crate::pipeline::perf_record::MapEntry;
+use crate::record::host::procfs;
+
+/// Returns whether a mapping is of an unlinked hugetlbfs file, created only to get huge pages.
+pub(super) fn is_huge_page_file(line: &MapEntry) -> bool {
+    let is_on_hugetlbfs =
+        |path: &Path| statfs(path).is_ok_and(|it| it.filesystem_type() == HUGETLBFS_MAGIC);
+    line.path.ends_with(b" (deleted)")
+        && line
+            .file_path()
+            .and_then(Path::parent)
+            .is_some_and(is_on_hugetlbfs)
+}
 
 /// Maximum gap between one file's mappings: segments are aligned to at most a huge page.
 const MAX_GAP_BYTES: u64 = 2 << 20;
@@ -19,7 +33,7 @@ pub struct FileMappings(Vec<MapEntry>);
 impl FileMappings {
     pub fn read(tid: u32) -> Self {
         let mut lines = procfs::maps(tid);
-        lines.retain(|line| file_path(line).is_some() && !is_huge_page_file(line));
+        lines.retain(|line| line.file_path().is_some() && !is_huge_page_file(line));
         Self(lines)
     }
 

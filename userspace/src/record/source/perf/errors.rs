@@ -5,9 +5,10 @@ use std::io;
 use anyhow::anyhow;
 use nix::errno::Errno;
 
-use super::perf_rings::OpenError;
-use super::privileges::{DenialReason, Privileges};
-use super::{Settings, Target, fd_limit};
+use super::rings::OpenError;
+use crate::record::host::fd_limit;
+use crate::record::host::privileges::{DenialReason, Privileges};
+use crate::record::settings::{Settings, Target};
 
 pub fn explain(failure: OpenError, settings: &Settings) -> anyhow::Error {
     match failure {

@@ -6,8 +6,8 @@
 
 use std::cell::LazyCell;
 
-use super::{procfs, side_band};
-use crate::sys::perf::HotplugProbe;
+use crate::record::host::procfs;
+use crate::sys::perf::{HotplugProbe, dummy_attr};
 
 #[derive(Default)]
 pub struct HotplugWatcher {
@@ -44,5 +44,5 @@ impl HotplugWatcher {
 }
 
 fn probe(cpu: u16) -> Option<HotplugProbe> {
-    HotplugProbe::open(side_band::dummy_attr(), cpu).ok()
+    HotplugProbe::open(dummy_attr(), cpu).ok()
 }

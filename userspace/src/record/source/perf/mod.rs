@@ -1,22 +1,28 @@
 //! The perf backend: opens sampling counters with `perf_event_open` and drains their samples.
 
-use anyhow::{Result, bail, ensure};
+pub mod capabilities;
+pub mod errors;
+pub mod hotplug;
+mod ring_size;
+pub mod rings;
+pub mod wakers;
 
-use super::clock::is_later;
-use super::event_spec::{CounterSpec, EventSpec, EventType};
-use super::kallsyms::IrqEntryCode;
-use super::perf_capabilities::{MAX_RATE, PerfCapabilities, must_exclude_guests};
-use super::perf_rings::{OpenError, PerfRings, RingConfig};
-use super::ring_size::RingSize;
+use anyhow::{Result, bail, ensure};
+use capabilities::{MAX_RATE, PerfCapabilities, must_exclude_guests};
+use ring_size::RingSize;
+use rings::{OpenError, PerfRings, RingConfig};
+
 use super::target_scope::TargetScope;
-use super::{
-    Settings, SourceInfo, Target, memory_budget, multiplexing, perf_errors, procfs, side_band,
-};
+use super::{SourceInfo, memory_budget, multiplexing};
 use crate::arch;
 use crate::pipeline::event::Batch;
 use crate::pipeline::perf_record::{Layout, SideBandRecord, TimedRecord};
 use crate::profile::Name;
-use crate::sys::perf::{Attr, Header, abi};
+use crate::record::host::clock::is_later;
+use crate::record::host::kallsyms::IrqEntryCode;
+use crate::record::host::procfs;
+use crate::record::settings::{CounterSpec, EventSpec, EventType, Settings, Target};
+use crate::sys::perf::{Attr, Header, abi, dummy_attr};
 
 /// A record's size field has 16 bits, and the kernel truncates the stack dump to fit.
 const MAX_STACK_BYTES: u32 = 65_528;
@@ -88,7 +94,7 @@ impl PerfSampler {
                 Ok(rings) => break rings,
                 // The user's other profilers may hold part of the locked-memory allowance.
                 Err(OpenError::Mmap(error)) if size.halve(&error) => {}
-                Err(failure) => return Err(perf_errors::explain(failure, settings)),
+                Err(failure) => return Err(errors::explain(failure, settings)),
             }
         };
 
@@ -128,7 +134,7 @@ impl PerfSampler {
     ) {
         let mut note = |text: String| info.notes.push(Name::new(text));
         if let Err(errno) = perf_caps.kernel {
-            let advice = perf_errors::kernel_advice(errno);
+            let advice = errors::kernel_advice(errno);
             note(format!("Time in the kernel is left out: {advice}."));
         } else if settings.target == Target::System
             && self.irq_code.is_none()
@@ -242,9 +248,9 @@ fn count_loss_record(record: &[u64], batch: &mut Batch) -> u64 {
 /// Returns the counter for each event. Fails if a rate is too high or a privilege is missing.
 fn counters(settings: &Settings, perf_caps: &PerfCapabilities) -> Result<Vec<CounterSpec>> {
     let counter = |event: &EventSpec| {
-        let counter = event.counter(settings, settings.period_scale);
+        let counter = settings.counter(event, settings.period_scale);
         ensure!(
-            event.counter(settings, 1.0).rate() <= MAX_RATE.into(),
+            settings.counter(event, 1.0).rate() <= MAX_RATE.into(),
             "perf takes at most {MAX_RATE} samples a second: {}",
             if event.takes_period() && settings.period.is_some() {
                 "raise -c"
@@ -258,7 +264,7 @@ fn counters(settings: &Settings, perf_caps: &PerfCapabilities) -> Result<Vec<Cou
             bail!(
                 "{} happens in the kernel, which this user may not profile: {}",
                 event.name,
-                perf_errors::kernel_advice(errno)
+                errors::kernel_advice(errno)
             );
         }
         Ok(counter)
@@ -271,7 +277,7 @@ const SAMPLE_ID_FIELDS: u32 =
     abi::PERF_SAMPLE_IDENTIFIER | abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME;
 
 fn sample_attr(event: &EventSpec, counter: &CounterSpec, stack_bytes: u32) -> Attr {
-    let mut attr = side_band::dummy_attr();
+    let mut attr = dummy_attr();
     attr.type_ = counter.kind;
     attr.config = counter.config;
     attr.sample_period = counter.period;

@@ -2,7 +2,7 @@
 
 use object::{Endian, elf};
 
-use super::elf::{Elf, Section};
+use super::{Elf, Section};
 use crate::code::address::ElfAddress;
 use crate::profile::Segment;
 

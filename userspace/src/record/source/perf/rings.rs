@@ -1,45 +1,24 @@
 //! Opens and manages a set of perf counters on each CPU. The counters of one CPU share a ring.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::poll::PollFlags;
 use rustc_hash::FxHashMap;
 
-use super::drain_limit::UnreadRecords;
-use super::event_spec::is_hardware;
-use super::perf_capabilities::CorePmu;
-use super::side_band;
+use super::capabilities::CorePmu;
 use crate::pipeline::event::Event;
 use crate::pipeline::perf_record::{Layout, TimedRecord};
+use crate::record::settings::is_hardware;
+use crate::record::source::drain_limit::UnreadRecords;
+use crate::record::source::target_scope::PerfTargets;
 use crate::sys::page_size;
-use crate::sys::perf::{Attr, Counter, Header, PerfTarget, Ring, abi};
+use crate::sys::perf::{Attr, Counter, Header, PerfTarget, Ring, abi, dummy_attr};
 
 /// Heap used by a parsed record, in addition to a copy of its bytes.
 const RECORD_OVERHEAD: usize = size_of::<TimedRecord>() + size_of::<Event>();
 /// Size of the smallest record, a context switch: header, pid and tid, and timestamp.
 const MIN_RECORD_BYTES: usize = 24;
-
-pub enum PerfTargets {
-    All,
-    Cgroup(File),
-    Threads(Vec<u32>),
-}
-
-impl PerfTargets {
-    pub fn count(&self) -> usize {
-        self.each().len()
-    }
-
-    fn each(&self) -> Vec<PerfTarget<'_>> {
-        match self {
-            Self::All => vec![PerfTarget::All],
-            Self::Cgroup(dir) => vec![PerfTarget::Cgroup(dir.as_fd())],
-            Self::Threads(tids) => tids.iter().copied().map(PerfTarget::Thread).collect(),
-        }
-    }
-}
 
 pub struct RingConfig {
     pub attrs: Vec<Attr>,
@@ -368,7 +347,7 @@ impl RingConfig {
                 counters.push(counter);
             }
             if let Some(hardware) = self.attrs.iter().find(|attr| is_hardware(attr.type_)) {
-                let mut attr = side_band::dummy_attr();
+                let mut attr = dummy_attr();
                 attr.set_disabled(1);
                 attr.set_inherit(hardware.inherit());
                 attr.set_enable_on_exec(hardware.enable_on_exec());

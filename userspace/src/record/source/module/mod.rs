@@ -1,26 +1,30 @@
 //! The module backend: drains the per-CPU rings of a `/dev/sysprof-trace` session. A ring slot
 //! (trace) holds a sample's frames, and its payload any stack dump, registers or file name.
 
+pub mod python;
+mod session;
+
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::fence;
 
 use anyhow::{Context, Result, ensure};
+use session::{Session, explain, open_device, session_event};
 use sysprof_abi::protocol::{Cursor, Shared};
 use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofSample, SysprofUnwind};
 
 use super::drain_limit::UnreadRecords;
-use super::event_spec::{CounterSpec, EventSpec, EventType};
-use super::module_session::{Session, explain, open_device, session_event};
-use super::mounts::Mounts;
 use super::target_scope::TargetScope;
-use super::{Settings, SourceInfo, Unwind, multiplexing, python};
+use super::{SourceInfo, multiplexing};
 use crate::arch::{self, Machine, RegisterSet, Registers};
 use crate::pipeline::event::{
     Batch, Cause, Event, EventData, FileRead, GUEST_FRAME, ModuleUnwind, PythonSpan, RawSample,
     UnwindEnd,
 };
 use crate::profile::Name;
+use crate::record::host::clock::is_later;
+use crate::record::host::mounts::Mounts;
+use crate::record::settings::{CounterSpec, EventSpec, EventType, Settings, Unwind};
 use crate::sys::device::{self, Device, Mapping};
 
 struct CpuRing {
@@ -106,7 +110,7 @@ impl ModuleSampler {
         );
         let mut sources = Vec::new();
         for (index, event) in (0..).zip(&settings.events) {
-            let counter = event.counter(settings, 1.0);
+            let counter = settings.counter(event, 1.0);
             ensure!(
                 counter.kind != crate::sys::perf::abi::PERF_TYPE_TRACEPOINT,
                 "the module does not sample tracepoints: use `-b perf`"
@@ -238,7 +242,7 @@ impl ModuleSampler {
             };
             while let Some(number) = fast_path.take(cursor, until, batch) {
                 let sample = ring.sample(number);
-                if super::is_later(sample.time, until) && sample.sequence == number + 1 {
+                if is_later(sample.time, until) && sample.sequence == number + 1 {
                     break;
                 }
                 let trace = ring.area.trace(number);

@@ -8,12 +8,12 @@ use sysprof_abi::python::MIN_PYTHON_PAYLOAD_BYTES;
 use sysprof_abi::python_walk::WORKSPACE_WORDS;
 use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent, SysprofExtendedConfig};
 
-use super::clock::SECOND;
-use super::event_spec::CounterSpec;
-use super::settings::Runtimes;
-use super::target_scope::TargetScope;
-use super::{Settings, SourceInfo, Unwind, fd_limit, memory_budget, procfs};
 use crate::profile::Name;
+use crate::record::host::clock::SECOND;
+use crate::record::host::{fd_limit, procfs};
+use crate::record::settings::{CounterSpec, Runtimes, Settings, Unwind};
+use crate::record::source::target_scope::TargetScope;
+use crate::record::source::{SourceInfo, memory_budget};
 use crate::sys::device::{self, Device};
 
 /// Only the used part of the stack is copied, so a large limit costs little.

@@ -3,8 +3,8 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::clock::SECOND;
-use super::procfs;
+use crate::record::host::clock::SECOND;
+use crate::record::host::procfs;
 
 /// Delay from a loss to the rescan, long enough for a thread that was exiting to finish.
 const RESCAN_DELAY: u64 = SECOND;

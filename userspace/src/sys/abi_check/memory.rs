@@ -5,13 +5,15 @@ use std::ffi::c_void;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use nix::errno::Errno;
 use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
 use sysprof_abi::SysprofConfig;
 
-use super::{asm, page_size};
+use super::asm;
+use crate::sys::page_size;
 
 /// A mapping that is accessed only as atomic words. An access that violates its protection, or is
 /// beyond the end of its file, kills the process with a signal.

@@ -34,13 +34,13 @@ fn monotonic_offset(offsets: &str) -> Option<i64> {
 }
 
 /// Reads a clock in this process's time namespace, in nanoseconds. Returns 0 if it does not exist.
-pub fn clock(id: ClockId) -> u64 {
+pub fn read(id: ClockId) -> u64 {
     clock_gettime(id).map_or(0, |time| Duration::from(time).as_nanos() as u64)
 }
 
 /// Returns the current timestamp on the event clock, in nanoseconds.
 pub fn now() -> u64 {
-    clock(ClockId::CLOCK_MONOTONIC).saturating_add_signed(-*NAMESPACE_OFFSET)
+    read(ClockId::CLOCK_MONOTONIC).saturating_add_signed(-*NAMESPACE_OFFSET)
 }
 
 /// Returns how far the wall clock is ahead of the event clock, in nanoseconds.
@@ -48,7 +48,7 @@ pub fn wall_clock_offset() -> i64 {
     // Use the fastest of a few readings, which is unlikely to have been interrupted.
     let reading = |_| {
         let before = now();
-        let wall = clock(ClockId::CLOCK_REALTIME);
+        let wall = read(ClockId::CLOCK_REALTIME);
         (now() - before, wall as i64 - before as i64)
     };
     (0..3).map(reading).min().map_or(0, |(_, offset)| offset)

@@ -1,9 +1,13 @@
 //! The settings of a recording: target, backend, events, rate and unwinding method.
 
+mod event_spec;
+
 use std::fmt;
 use std::path::PathBuf;
 
-use super::{EventSpec, EventType, procfs};
+pub use event_spec::{CounterSpec, EventSpec, EventType, is_hardware};
+
+use super::host::procfs;
 use crate::code::symbols::SearchOptions;
 use crate::profile::Name;
 
@@ -161,6 +165,11 @@ impl Settings {
     pub(super) fn event_index(&self, wanted: EventType) -> Option<u8> {
         let index = self.events.iter().position(|it| it.event_type == wanted)?;
         index.try_into().ok()
+    }
+
+    /// Returns the counter for an event. The sampling rate is divided by `period_scale`.
+    pub(super) fn counter(&self, event: &EventSpec, period_scale: f64) -> CounterSpec {
+        event.counter(self.period, f64::from(self.rate) / period_scale)
     }
 
     pub(super) fn has_event(&self, wanted: EventType) -> bool {

@@ -9,10 +9,11 @@
 
 use std::time::Duration;
 
-use super::perf_rings::{PerfRings, RingConfig};
-use super::target_scope::TargetScope;
-use super::{fd_limit, side_band};
+use crate::record::host::fd_limit;
+use crate::record::source::perf::rings::{PerfRings, RingConfig};
+use crate::record::source::target_scope::TargetScope;
 use crate::sys::page_size;
+use crate::sys::perf::dummy_attr;
 
 const BUSY_POLL: Duration = Duration::from_millis(2);
 /// Free space left in the ring: one record with a long path, or ten for anonymous memory.
@@ -40,7 +41,7 @@ impl MmapNotifier {
         if targets.count() * scope.all_cpus.len() > MAX_COUNTERS {
             return None;
         }
-        let mut attr = side_band::dummy_attr();
+        let mut attr = dummy_attr();
         attr.set_mmap(1);
         attr.set_mmap2(1);
         attr.set_inherit((!scope.is_per_cpu()).into());

@@ -2,6 +2,8 @@
 //!
 //! Each part is read separately, so corruption in one leaves the others usable.
 
+mod dynamic;
+
 use std::ops::Range;
 
 use object::read::elf::{
@@ -165,7 +167,7 @@ impl Elf {
         if !file.has_section_headers
             && let Some(dynamic) = of_kind(elf::PT_DYNAMIC).next()
         {
-            file.sections = super::dynamic::sections(&file, dynamic).unwrap_or_default();
+            file.sections = dynamic::sections(&file, dynamic).unwrap_or_default();
         }
         Some(file)
     }
@@ -194,6 +196,10 @@ impl Elf {
     /// Extracts the build ID from the contents of `/sys/kernel/notes`.
     pub fn build_id_in_notes(notes: &[u8]) -> Option<Vec<u8>> {
         find_build_id::<Header32>(Endianness::default(), 4, notes)
+    }
+
+    pub fn has_dwarf(&self) -> bool {
+        self.section(".debug_info").is_some() || self.section(".zdebug_info").is_some()
     }
 
     /// Compares build IDs, allowing for perf's zero padding of short ones to 20 bytes.

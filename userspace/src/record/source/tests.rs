@@ -8,11 +8,13 @@ use memmap2::MmapMut;
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::unistd::{Pid, gettid};
 
-use super::source::{Backend, EventSpec, Settings, Source, Target, now};
+use super::Source;
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::Batch;
 use crate::pipeline::testing::weights;
 use crate::profile::{File, Info, StackEnd};
+use crate::record::host::clock::now;
+use crate::record::settings::{Backend, EventSpec, Settings, Target};
 use crate::sys::page_size;
 
 /// A thread pinned to one CPU that takes page faults on request.
@@ -171,8 +173,8 @@ fn a_delayed_recording_counts_only_later_forks() {
 fn scaled_period(stream: u64) -> (Settings, u64) {
     fastrand::seed(crate::testing::random(stream).u64(..));
     let settings = Settings::new(Target::Threads(vec![gettid().as_raw() as u32])).rate(500);
-    let period = EventSpec::cpu()
-        .counter(&settings, settings.period_scale)
+    let period = settings
+        .counter(&EventSpec::cpu(), settings.period_scale)
         .period;
     (settings, period)
 }

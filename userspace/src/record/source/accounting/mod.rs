@@ -6,14 +6,19 @@
 //! | A cgroup | Its `cpu.stat` |
 //! | The whole system, or some of its CPUs | `/proc/stat` |
 
+mod task_cpu_time;
+
 use std::fs::File;
 
-use super::clock::{SECOND, now};
+use task_cpu_time::TaskCpuTime;
+
+use super::SourceInfo;
 use super::target_scope::TargetScope;
-use super::task_cpu_time::TaskCpuTime;
-use super::{Settings, SourceInfo, cgroup, procfs};
 use crate::pipeline::event::{Event, EventData};
 use crate::profile::Usage;
+use crate::record::host::clock::{SECOND, now};
+use crate::record::host::{cgroup, procfs};
+use crate::record::settings::Settings;
 
 /// Inverse of the maximum share of time spent on readings, which are slow with many threads.
 const INTERVAL_FACTOR: u64 = 200;

@@ -7,8 +7,9 @@ use std::io;
 
 use anyhow::Result;
 
-use super::memory_budget::{self, MIN_STACK_BYTES};
 use crate::profile::Setup;
+use crate::record::source::memory_budget;
+use crate::record::source::memory_budget::MIN_STACK_BYTES;
 use crate::sys::page_size;
 
 /// Duration of sampling that a ring should hold.
