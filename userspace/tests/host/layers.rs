@@ -1,5 +1,5 @@
-//! The reader's folders import only from those above them, and no modules import one another in a
-//! circle.
+//! Checks the import graph: the reader's layers import only lower ones, and no sibling modules of
+//! the reader or the kernel module import one another in a cycle.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -7,75 +7,75 @@ use std::path::Path;
 
 use regex_lite::Regex;
 
-const LAYERS: [&str; 13] = [
-    "sys", "http", "arch", "profile", "code", "pipeline", "record", "analysis", "formats", "agent",
-    "ui", "diagnose", "cli",
-];
+/// Each top-level module may import only earlier ones.
+const READER_LAYERS: &str =
+    "sys http arch profile code pipeline record analysis formats agent ui diagnose cli lib";
+const KMOD_LAYERS: &str = "abi arch uretprobe sys fp_walk uncached readiness limits timer user_stack \
+    config unwind python rings trace handler file_read per_cpu sampler classic proc_file session sysprof_main";
 
-/// The source of a file, or of all in a folder, without tests and comments.
-fn source(path: &Path) -> String {
+type Module = Vec<String>;
+
+/// Returns each pair of a module under `path` and a path that it imports, leaving out tests.
+fn imports(path: &Path, module: Module) -> Vec<(Module, Module)> {
     if path.is_dir() {
-        let entries = path.read_dir().unwrap();
-        return entries.map(|it| source(&it.unwrap().path())).collect();
+        let of_entry = |entry: std::io::Result<fs::DirEntry>| {
+            let path = entry.unwrap().path();
+            let name = path.file_stem().unwrap().to_str().unwrap().to_string();
+            let child = module
+                .iter()
+                .cloned()
+                .chain(Some(name).filter(|it| it != "mod"));
+            imports(&path, child.collect())
+        };
+        return path.read_dir().unwrap().flat_map(of_entry).collect();
     }
-    let name = path.file_name().unwrap().to_str().unwrap();
-    if !name.ends_with(".rs") || name.ends_with("tests.rs") || name == "testing.rs" {
-        return String::new();
+    let is_test = |name: &String| name.ends_with("tests") || name == "testing" || name == "fuzzing";
+    if path.extension().is_none_or(|it| it != "rs") || module.iter().any(is_test) {
+        return Vec::new();
     }
     let text = fs::read_to_string(path).unwrap();
     let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
-    let lines = code.lines().filter(|it| !it.trim_start().starts_with("//"));
-    lines.flat_map(|line| [line, "\n"]).collect()
-}
-
-/// For each module in a folder, those beside it that it imports by the path `prefix`.
-fn imports(folder: &Path, prefix: &str) -> BTreeMap<String, BTreeSet<String>> {
-    let mut modules = BTreeMap::new();
-    let import = Regex::new(&format!(r"\b{prefix}::(\w+)")).unwrap();
-    for entry in folder.read_dir().unwrap() {
-        let path = entry.unwrap().path();
-        let name = path.file_stem().unwrap().to_str().unwrap().to_string();
-        let text = source(&path);
-        let used = import.captures_iter(&text).map(|it| it[1].to_string());
-        modules.insert(name.clone(), used.filter(|it| *it != name).collect());
-    }
-    modules
-}
-
-/// Takes away the modules that import none of the rest, until only circles are left.
-fn in_circles(mut modules: BTreeMap<String, BTreeSet<String>>) -> Vec<String> {
-    loop {
-        let left: BTreeSet<String> = modules.keys().cloned().collect();
-        modules.retain(|_, used| !used.is_disjoint(&left));
-        if modules.len() == left.len() {
-            return left.into_iter().collect();
+    let code = Regex::new("//.*").unwrap().replace_all(code, "");
+    let import = Regex::new(r"\b(crate|super)::((?:\w+::)*)(\w+|\{[^}]*)").unwrap();
+    let mut pairs = Vec::new();
+    for (_, [root, prefix, names]) in import.captures_iter(&code).map(|it| it.extract()) {
+        let base = &module[..if root == "super" { module.len() - 1 } else { 0 }];
+        for name in names
+            .split(['{', ','])
+            .map(str::trim)
+            .filter(|it| !it.is_empty())
+        {
+            let rest = prefix.split_terminator("::").chain(name.split("::"));
+            pairs.push((
+                module.clone(),
+                base.iter().cloned().chain(rest.map(String::from)).collect(),
+            ));
         }
     }
+    pairs
 }
 
 #[test]
-fn imports_point_up_the_list_of_layers() {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    let modules = imports(&source, "crate");
-    assert!(modules["cli"].contains("record"));
-    for (depth, layer) in LAYERS.iter().enumerate() {
-        for used in &modules[*layer] {
-            assert!(LAYERS[..depth].contains(&&**used), "{layer} imports {used}");
+fn imports_point_to_lower_layers_and_form_no_cycle() {
+    for (dir, layers) in [("src", READER_LAYERS), ("../kmod/src", KMOD_LAYERS)] {
+        let rank = |name: &str| layers.split(' ').position(|it| it == name).expect(name);
+        let mut siblings: BTreeMap<Module, BTreeSet<Module>> = BTreeMap::new();
+        for (from, to) in imports(&Path::new(env!("CARGO_MANIFEST_DIR")).join(dir), Vec::new()) {
+            assert!(rank(&to[0]) <= rank(&from[0]), "{from:?} imports {to:?}");
+            if let Some(depth) = from.iter().zip(&to).position(|(a, b)| a != b) {
+                let imported = siblings.entry(from[..=depth].into()).or_default();
+                imported.insert(to[..=depth].into());
+            }
         }
+        assert!(siblings.len() > 10);
+        // Remove the modules that import none of the rest, until only cycles are left.
+        loop {
+            let left: BTreeSet<Module> = siblings.keys().cloned().collect();
+            siblings.retain(|_, imported| !imported.is_disjoint(&left));
+            if siblings.len() == left.len() {
+                break;
+            }
+        }
+        assert!(siblings.is_empty(), "{:?}", siblings.keys());
     }
-}
-
-#[test]
-fn the_parts_of_a_layer_and_of_the_module_import_no_circle() {
-    let crate_folder = Path::new(env!("CARGO_MANIFEST_DIR"));
-    for layer in ["code", "ui", "diagnose"] {
-        let folder = crate_folder.join("src").join(layer);
-        assert_eq!(
-            in_circles(imports(&folder, &format!("crate::{layer}"))),
-            [""; 0]
-        );
-    }
-    let module = imports(&crate_folder.join("../kmod/src"), "crate");
-    assert!(module["session"].contains("sys"));
-    assert_eq!(in_circles(module), [""; 0]);
 }
