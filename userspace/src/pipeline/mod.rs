@@ -11,6 +11,7 @@
 
 mod assembler;
 pub mod event;
+mod files;
 pub mod perf_record;
 #[cfg(test)]
 pub mod testing;
@@ -19,35 +20,16 @@ mod tests;
 pub mod tracker;
 mod unwinder;
 
-use std::sync::Arc;
-
 use assembler::{Assembler, SampledThread, ThreadState};
 use event::{Batch, Cause, Event, EventData, ProcessInfo};
-use rustc_hash::{FxHashMap, FxHashSet};
+use files::Files;
 use tracker::{ProcessLifetime, Tracker};
 pub use unwinder::TablePageRequests;
 use unwinder::{LastCallers, Unwinder};
 
-use crate::code::address_cache::max_cached_instructions;
 use crate::code::cache::{CodeCache, CodeId, IdleLimit};
-use crate::code::symbols::{CodeSource, FileSymbols, RawProfile, SymbolSource, Symbolizer};
-use crate::profile::{File, FileId, FileKind, Info, Name, Profile};
-
-/// Limit on closed files queued for symbolization, as a multiple of the idle-file limit, since
-/// files are closed in bursts.
-const BACKLOG_FACTOR: usize = 4;
-const BACKLOG_NOTE: &str = "Programs exited faster than they could be symbolized, and the open \
-    file limit was reached. Some symbols are missing: raise `ulimit -Hn`.";
-
-/// A cut frees the symbols of files that have not been sampled for this long.
-const UNUSED_SYMBOLS_NS: u64 = 600_000_000_000;
-
-#[derive(Default)]
-struct CachedSymbols {
-    symbols: Arc<FileSymbols>,
-    /// Timestamp of the last cut that contained the file.
-    last_used: u64,
-}
+use crate::code::symbols::{CodeSource, RawProfile, Symbolizer};
+use crate::profile::{File, Info, Name, Profile};
 
 /// Per-thread state of the unwinder and the assembler. Both describe the thread's previous stack,
 /// so they must be reset together.
@@ -59,11 +41,9 @@ struct ThreadCache {
 
 pub struct Pipeline {
     tracker: Tracker<ThreadCache>,
-    cache: CodeCache,
+    files: Files,
     unwinder: Unwinder,
     assembler: Assembler,
-    /// Symbolization results for the files that are open or in the profile.
-    symbols: FxHashMap<File, CachedSymbols>,
     /// Timestamp before which samples are discarded.
     first_time: u64,
     /// PID excluded from unwind table uploads.
@@ -76,10 +56,9 @@ impl Pipeline {
     pub fn new(info: Info, start: u64, kernel: File) -> Self {
         Self {
             tracker: Tracker::default(),
-            cache: CodeCache::default(),
+            files: Files::default(),
             unwinder: Unwinder::default(),
             assembler: Assembler::new(info, start, kernel),
-            symbols: FxHashMap::default(),
             first_time: start,
             excluded_pid: None,
             needs_timestamps: false,
@@ -107,7 +86,7 @@ impl Pipeline {
     pub fn take_table_requests(&mut self) -> (TablePageRequests, &CodeCache) {
         (
             std::mem::take(&mut self.unwinder.table_requests),
-            &self.cache,
+            &self.files.cache,
         )
     }
 
@@ -163,7 +142,7 @@ impl Pipeline {
 
     fn apply_side_band(&mut self, event: &Event) {
         let &Event { time, pid, tid, .. } = event;
-        let cache = &mut self.cache;
+        let cache = &mut self.files.cache;
         match &event.data {
             EventData::Sample(_) => {}
             EventData::Map(mapping) => self.tracker.map(pid, tid, mapping, cache),
@@ -249,12 +228,12 @@ impl Pipeline {
             let frames = if is_exiting || is_irq_wake {
                 None
             } else {
-                let cache = &mut self.cache;
+                let cache = &mut self.files.cache;
                 self.unwinder
                     .unwind(cache, process, last_callers, (event.time, raw), words)
             };
             self.assembler
-                .add_sample(&self.cache, &mut sampled, (event, raw), words, frames);
+                .add_sample(&self.files.cache, &mut sampled, (event, raw), words, frames);
         }
         events.len()
     }
@@ -270,87 +249,29 @@ impl Pipeline {
 
     /// Drops all process state, which would go stale while no events arrive.
     pub fn pause(&mut self) {
-        self.tracker.clear_processes(&mut self.cache);
+        self.tracker.clear_processes(&mut self.files.cache);
         self.assembler.pause();
     }
 
-    /// Drops exited processes and closes files that have been unmapped for a while. Files that the
-    /// profile refers to are first symbolized on a background thread. Returns the closed files that
-    /// had samples.
+    /// Drops exited processes and closes files that have been unmapped for a while. Returns the closed
+    /// files that had samples.
     pub fn advance(&mut self, limit: IdleLimit, now: u64, symbolizer: &Symbolizer) -> Vec<CodeId> {
-        for (_, source) in self.cache.sampled_files() {
+        for (_, source) in self.files.cache.sampled_files() {
             if let CodeSource::Jit(map) = source {
                 self.needs_timestamps |= map.poll();
             }
         }
-        self.tracker.sweep(now, &mut self.cache);
+        self.tracker.sweep(now, &mut self.files.cache);
         // Don't wait for the next sweep if file descriptors may run out.
-        if self.cache.open_files() > limit.files {
-            self.tracker.unmap_exited(&mut self.cache);
+        if self.files.cache.open_files() > limit.files {
+            self.tracker.unmap_exited(&mut self.files.cache);
         }
-        let mut needed = FxHashMap::default();
-        let closed = self.cache.close_idle(limit, now);
-        let ids = closed.iter().map(|file| file.id).collect();
-        for closed in closed {
-            match self.assembler.close(&closed) {
-                Some(id) => drop(needed.insert(id, (closed, Vec::new()))),
-                None => drop(self.symbols.remove(&closed.entry)),
-            }
-        }
-        if needed.is_empty() {
-            return ids;
-        }
-        for location in &self.assembler.profile().locations {
-            if let Some((_, offsets)) = needed.get_mut(&location.file) {
-                offsets.push(location.offset);
-            }
-        }
-        for (closed, offsets) in needed.into_values() {
-            if symbolizer.backlog() >= BACKLOG_FACTOR * limit.files {
-                // The final symbolization will reopen it by path.
-                if !closed.entry.path.exists() {
-                    self.profile().info.note(BACKLOG_NOTE);
-                }
-                continue;
-            }
-            let from = SymbolSource {
-                symbols: self.symbols_of(&closed.entry),
-                source: Some(closed.source),
-            };
-            symbolizer.symbolize_later(closed.entry, from, offsets);
-        }
-        ids
+        self.files
+            .close_idle(limit, now, &mut self.assembler, symbolizer)
     }
 
-    fn symbols_of(&mut self, file: &File) -> Arc<FileSymbols> {
-        let cached = self.symbols.entry(file.clone()).or_default();
-        cached.symbols.clone()
-    }
-
-    /// Bundles the current profile, or a copy of it, with the state needed to symbolize it on any
-    /// thread. `end` is the timestamp at which the profile ends.
     pub fn prepare_symbolization(&mut self, profile: Profile, end: u64) -> RawProfile {
-        let open = self.cache.sampled_files();
-        let mut open: FxHashMap<File, _> = open.map(|(a, b)| (a.clone(), b.clone())).collect();
-        let mut files = FxHashMap::default();
-        for (index, file) in profile.files.iter().enumerate() {
-            if !matches!(
-                file.kind,
-                FileKind::Pseudo | FileKind::Data | FileKind::Python
-            ) {
-                let source = SymbolSource {
-                    symbols: self.symbols_of(file),
-                    source: open.remove(file),
-                };
-                files.insert(FileId::new(index), source);
-            }
-        }
-        let origin = (end / 1000).saturating_sub(profile.info.duration) * 1000;
-        RawProfile {
-            profile,
-            files,
-            origin,
-        }
+        self.files.prepare_symbolization(profile, end)
     }
 
     /// Ends the profile and starts the next without losing a sample. All events up to `now` must
@@ -359,24 +280,8 @@ impl Pipeline {
         let profile = self.assembler.cut(now);
         let raw = self.prepare_symbolization(profile, now);
         self.reset_profile_caches();
-        self.expire_symbols(&raw.profile, now);
+        self.files.expire(&raw.profile, now);
         raw
-    }
-
-    /// Bounds the caches that persist across cuts.
-    fn expire_symbols(&mut self, ended: &Profile, now: u64) {
-        if self.cache.site_count() > max_cached_instructions(ended.locations.len()) {
-            self.cache.clear_all_sites();
-        }
-        for file in &ended.files {
-            if let Some(cached) = self.symbols.get_mut(file) {
-                cached.last_used = now;
-            }
-        }
-        // JIT code is symbolized again, since its addresses may be reused by the next cut.
-        self.symbols.retain(|file, cached| {
-            file.kind != FileKind::Jit && now.saturating_sub(cached.last_used) < UNUSED_SYMBOLS_NS
-        });
     }
 
     pub fn move_to_cgroup(&mut self, pid: u32, cgroup: &Name) {
@@ -407,21 +312,17 @@ impl Pipeline {
 
     fn reset_profile_caches(&mut self) {
         self.tracker.clear_thread_caches();
-        self.cache.clear_jit_sites();
-        let open = self.cache.sampled_files().map(|(file, _)| file);
-        let needed: FxHashSet<&File> = open.chain(&self.assembler.profile().files).collect();
-        self.symbols
-            .retain(|file, _| file.kind == FileKind::Kernel || needed.contains(file));
+        self.files.retain_for(self.assembler.profile());
     }
 }
 
 #[cfg(test)]
 impl Pipeline {
     pub fn rules_found(&self) -> usize {
-        self.cache.rules_found
+        self.files.cache.rules_found
     }
 
     pub fn open_files(&self) -> usize {
-        self.cache.open_files()
+        self.files.cache.open_files()
     }
 }

@@ -1,4 +1,5 @@
 use std::path::Path;
+use std::sync::Arc;
 
 use proptest::prelude::*;
 
@@ -7,7 +8,7 @@ use super::testing::{CODE_END, map_code, pipeline, sample, weights};
 use super::*;
 use crate::code::image::{Contents, Image, open_regular};
 use crate::code::symbols::SymbolizeMode;
-use crate::profile::Name;
+use crate::profile::{FileKind, Name};
 
 const SECOND: u64 = 1_000_000_000;
 
@@ -115,7 +116,7 @@ fn a_file_is_closed_after_its_last_process_and_still_symbolized() {
         assert!(first.strong_count() > 0);
         pipeline.advance(limit, now * SECOND, &symbolizer);
     }
-    assert_eq!(pipeline.cache.open_files(), 0);
+    assert_eq!(pipeline.files.cache.open_files(), 0);
     // Another file reuses its site IDs.
     run_briefly(&mut batch, 6 * SECOND, 2);
     pipeline.feed(&mut batch);
@@ -157,12 +158,13 @@ fn cache_peaks(offsets: impl Iterator<Item = u64>) -> (usize, usize, usize) {
         let leaf = &cut.locations[cut.walk(cut.samples[0].stack).next().unwrap()];
         assert_eq!(&*cut.functions[leaf.frames[0].function].name, "_start");
         let cached = pipeline
+            .files
             .symbols
             .values()
             .map(|it| it.symbols.cached_offsets());
         let cached: usize = cached.sum();
         drops += usize::from(cached < std::mem::replace(&mut last_symbols, cached));
-        sites = sites.max(pipeline.cache.site_count());
+        sites = sites.max(pipeline.files.cache.site_count());
         symbols = symbols.max(cached);
     }
     (sites, symbols, drops)
