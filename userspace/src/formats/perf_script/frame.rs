@@ -130,7 +130,7 @@ impl<'a> Frame<'a> {
         let function = Function {
             name,
             file: builder.file(file),
-            has_symbol: has_symbol,
+            has_symbol,
         };
         builder.symbolic_location(function, path == "inlined")
     }

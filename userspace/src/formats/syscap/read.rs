@@ -77,7 +77,7 @@ pub fn read(mut input: impl BufRead + Seek, import: &ImportOptions) -> Result<Pr
                 name.get_or_insert(process_name(frame.body));
             }
             FORK => {
-                if let Some(child) = frame.body.try_get_u32_le().ok() {
+                if let Ok(child) = frame.body.try_get_u32_le() {
                     parser.process(child).parent = Some(frame.pid);
                 }
             }
