@@ -1,5 +1,6 @@
 //! [`Collector`], the handle of a recording. It starts and stops the threads, and returns profiles.
 
+use std::ffi::OsStr;
 use std::io::{self, PipeReader, PipeWriter};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -7,6 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
+use nix::sys::utsname::{UtsName, uname};
 
 use super::drain::{self, BatchSender};
 use super::host::clock::now;
@@ -151,10 +153,7 @@ impl Collector {
         let kernel = symbols::running_kernel();
         let (mut source, source_info) = Source::start(&self.settings, &mut batch)?;
         if let Some(keep) = self.keep.take() {
-            let start = source_info
-                .started
-                .saturating_add(self.delay.as_nanos() as u64);
-            source.begin_at(start);
+            source.begin_at(self.first_time(&source_info));
             self.open_store(keep, source_info, kernel, idle_limit)?;
         }
         let batch_time = self.batch_time;
@@ -184,6 +183,11 @@ impl Collector {
         self.spawn_threads(drain)
     }
 
+    /// Returns the timestamp from which samples are kept.
+    fn first_time(&self, source: &SourceInfo) -> u64 {
+        source.started.saturating_add(self.delay.as_nanos() as u64)
+    }
+
     fn open_store(
         &mut self,
         keep: SinkKind,
@@ -191,9 +195,7 @@ impl Collector {
         kernel: File,
         idle_limit: IdleLimit,
     ) -> Result<()> {
-        let start = source_info
-            .started
-            .saturating_add(self.delay.as_nanos() as u64);
+        let start = self.first_time(&source_info);
         self.settings.backend = source_info.backend;
         self.source_info = source_info;
         let info = self.info();
@@ -331,29 +333,22 @@ impl Collector {
     }
 
     fn info(&self) -> Info {
-        let system = nix::sys::utsname::uname().ok();
-        let uname_field = |field: fn(&nix::sys::utsname::UtsName) -> &std::ffi::OsStr| {
-            Name::new(
-                system
-                    .as_ref()
-                    .map(field)
-                    .unwrap_or_default()
-                    .as_encoded_bytes(),
-            )
+        let system = uname().ok();
+        let uname_field = |field: fn(&UtsName) -> &OsStr| {
+            let value = system.as_ref().map(field).unwrap_or_default();
+            Name::new(value.as_encoded_bytes())
         };
         let settings = &self.settings;
+        let default_title = || Name::new(settings.target.to_string());
         Info {
             backend: Name::new(self.source_info.backend.to_string()),
             unwind: Name::new(settings.unwind.name()),
-            target: settings
-                .title
-                .clone()
-                .unwrap_or_else(|| Name::new(settings.target.to_string())),
+            target: settings.title.clone().unwrap_or_else(default_title),
             events: self.source_info.events.clone(),
             started: unix_seconds() + self.delay.as_secs(),
-            host: uname_field(|system| system.nodename()),
-            kernel: uname_field(|system| system.release()),
-            machine: uname_field(|system| system.machine()),
+            host: uname_field(UtsName::nodename),
+            kernel: uname_field(UtsName::release),
+            machine: uname_field(UtsName::machine),
             cpus: procfs::present_cpus().len() as u32,
             boot_id: symbols::boot_id(),
             setup: self.source_info.setup,

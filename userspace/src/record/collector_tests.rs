@@ -42,13 +42,13 @@ fn start(mut collector: Collector, settings: &Settings, script: ScriptedSource) 
     collector
 }
 
+fn finish(collector: Collector, settings: &Settings, script: ScriptedSource) -> Profile {
+    start(collector, settings, script).finish().unwrap().profile
+}
+
 fn record(keep: SinkKind, delay: Duration, script: ScriptedSource) -> Profile {
-    let collector = start(
-        Collector::with_sink(settings(), keep, delay),
-        &settings(),
-        script,
-    );
-    collector.finish().unwrap().profile
+    let collector = Collector::with_sink(settings(), keep, delay);
+    finish(collector, &settings(), script)
 }
 
 /// Records the script with each sink. Returns the profiles from the timeline, the totals, a window
@@ -84,12 +84,9 @@ fn three_leaves() -> ScriptedSource {
     drains(|batch, number, start| {
         for tick in 0..100 {
             let time = start + tick * STEP / 100;
-            let chain = [
-                [10, 20, 10, 10, 30, 10, 20, 10, 20, 10][tick as usize % 10],
-                90,
-            ];
+            let leaf = [10, 20, 10, 10, 30, 10, 20, 10, 20, 10][tick as usize % 10];
             let add = [sample, counter_sample][number as usize / 20 % 2];
-            add(batch, time, PID, Cause::Count(1), &chain).cpu = tick as u16 % 4;
+            add(batch, time, PID, Cause::Count(1), &[leaf, 90]).cpu = tick as u16 % 4;
         }
         batch.losses.add(&losses(1));
         batch.usage.add(&usage(1));
@@ -221,8 +218,7 @@ fn wall_time_is_cpu_time_plus_waits() {
         sample(batch, start + 30 * MS, PID, Cause::Switch, &[20]);
         batch.push(start + STEP, PID, PID, EventData::SwitchIn);
     });
-    let collector = start(Collector::new(settings.clone()), &settings, script);
-    let profile = collector.finish().unwrap().profile;
+    let profile = finish(Collector::new(settings.clone()), &settings, script);
     let weights = ["cpu", "off-cpu", "wall"].map(|event| json(&profile, event)["weight"].take());
     assert_eq!(json!(weights), json!([6000, 4_000_000, END / 1000]));
 }
@@ -246,19 +242,15 @@ fn a_window_has_the_samples_of_its_length() {
 fn cuts_add_up_to_the_recording() {
     let (collector, cuts) = Collector::continuous(settings(), Duration::from_secs(1));
     let consumer = std::thread::spawn(|| cuts.map(|cut| cut.profile).collect::<Vec<_>>());
-    start(collector, &settings(), three_leaves())
-        .finish()
-        .unwrap();
+    finish(collector, &settings(), three_leaves());
     let cuts = consumer.join().unwrap();
     assert_eq!(cuts[0].info.duration, 1_000_000);
     let mut drains_in_all = 0;
     for cut in cuts.iter().filter(|cut| cut.info.duration > 0) {
         let drains = cut.info.duration * 1000 / STEP;
         assert_three_leaves(cut, drains);
-        assert_eq!(
-            (cut.info.losses, cut.info.usage),
-            (losses(drains), usage(drains))
-        );
+        assert_eq!(cut.info.losses, losses(drains));
+        assert_eq!(cut.info.usage, usage(drains));
         drains_in_all += drains;
     }
     assert_eq!(drains_in_all, N_DRAINS);

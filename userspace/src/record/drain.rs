@@ -1,15 +1,14 @@
 //! The drain thread, which empties the rings, and its queue of batches to the pipeline thread.
 
 use std::io::PipeReader;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::time::Duration;
 
-use super::host::clock::now;
-use super::source::{Source, memory_budget};
+use super::source::{EventSource, memory_budget};
 use super::unmap_watcher::UnmapWatcher;
 use crate::pipeline::event::Batch;
 
@@ -75,42 +74,6 @@ impl BatchReceiver {
             batch.clear();
             let _ = self.recycled.try_send(batch);
         }
-    }
-}
-
-/// The drain thread's interface to a [`Source`] and the clock, so that tests can mock them.
-pub trait EventSource {
-    fn now(&self) -> u64;
-    fn wait(&mut self, time: Duration, stop: BorrowedFd<'_>) -> bool;
-    fn drain(&mut self, time: u64, batch: &mut Batch) -> u64;
-    fn rescan(&mut self, until: u64, batch: &mut Batch);
-    fn handle_hotplug(&mut self, batch: &mut Batch);
-    fn stop(self, batch: &mut Batch, send: impl FnMut(&mut Batch, u64)) -> u64;
-}
-
-impl EventSource for Source {
-    fn now(&self) -> u64 {
-        now()
-    }
-
-    fn wait(&mut self, time: Duration, stop: BorrowedFd<'_>) -> bool {
-        Source::wait(self, time, stop)
-    }
-
-    fn drain(&mut self, time: u64, batch: &mut Batch) -> u64 {
-        Source::drain(self, time, batch)
-    }
-
-    fn rescan(&mut self, until: u64, batch: &mut Batch) {
-        Source::rescan(self, until, batch);
-    }
-
-    fn handle_hotplug(&mut self, batch: &mut Batch) {
-        Source::handle_hotplug(self, batch);
-    }
-
-    fn stop(self, batch: &mut Batch, send: impl FnMut(&mut Batch, u64)) -> u64 {
-        Source::stop(self, batch, send)
     }
 }
 

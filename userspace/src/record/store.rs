@@ -115,33 +115,22 @@ impl Store {
 
     pub fn snapshot(&mut self) -> RawProfile {
         self.catch_up();
-        let profile = self
-            .sink
-            .snapshot(&mut self.pipeline, self.counts.processed_until);
-        self.pipeline
-            .prepare_symbolization(profile, self.counts.processed_until)
+        let now = self.counts.processed_until;
+        let profile = self.sink.snapshot(&mut self.pipeline, now);
+        self.pipeline.prepare_symbolization(profile, now)
     }
 
     /// Returns the final profile, and the sink to finish once that has been symbolized.
     pub fn end(mut self) -> (RawProfile, Box<dyn Sink>) {
-        let profile = self
-            .sink
-            .end(&mut self.pipeline, self.counts.processed_until);
-        (
-            self.pipeline
-                .prepare_symbolization(profile, self.counts.processed_until),
-            self.sink,
-        )
+        let now = self.counts.processed_until;
+        let profile = self.sink.end(&mut self.pipeline, now);
+        (self.pipeline.prepare_symbolization(profile, now), self.sink)
     }
-}
 
-#[cfg(test)]
-impl Store {
     /// Returns the number of files in the profile, and the number that the pipeline holds open.
+    #[cfg(test)]
     pub fn sizes(&mut self) -> (usize, usize) {
-        (
-            self.pipeline.profile().files.len(),
-            self.pipeline.open_files(),
-        )
+        let in_profile = self.pipeline.profile().files.len();
+        (in_profile, self.pipeline.open_files())
     }
 }

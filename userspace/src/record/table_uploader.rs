@@ -41,7 +41,8 @@ struct UploadedFile {
 pub struct TableUploader {
     device: Device,
     files: FxHashMap<CodeId, UploadedFile>,
-    last_eviction: Option<u64>,
+    /// Timestamp before which no tables are evicted.
+    next_eviction: u64,
 }
 
 impl TableUploader {
@@ -49,7 +50,7 @@ impl TableUploader {
         Self {
             device,
             files: FxHashMap::default(),
-            last_eviction: None,
+            next_eviction: 0,
         }
     }
 
@@ -122,18 +123,12 @@ impl TableUploader {
     /// Drops the tables of the half of the files whose last miss is oldest.
     fn evict(&mut self) {
         let time = now();
-        if self
-            .last_eviction
-            .is_some_and(|it| time < it + EVICT_INTERVAL_NS)
-        {
+        if time < self.next_eviction {
             return;
         }
-        self.last_eviction = Some(time);
-        let mut files: Vec<_> = self
-            .files
-            .iter()
-            .map(|(&id, it)| (it.last_miss, id))
-            .collect();
+        self.next_eviction = time + EVICT_INTERVAL_NS;
+        let by_last_miss = self.files.iter().map(|(&id, it)| (it.last_miss, id));
+        let mut files: Vec<_> = by_last_miss.collect();
         files.sort_unstable();
         let older = files[..files.len().div_ceil(2)].iter().map(|&(_, id)| id);
         self.drop_tables(&older.collect::<Vec<_>>());

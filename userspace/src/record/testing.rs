@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use super::drain::EventSource;
+use super::source::EventSource;
 use crate::pipeline::event::Batch;
 
 pub const MS: u64 = 1_000_000;

@@ -4,13 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::SinkKind;
+use super::host::clock::SECOND;
 use super::store::Store;
 use crate::code::cache::IdleLimit;
-use crate::pipeline::event::{Batch, Cause};
+use crate::pipeline::event::{Batch, Cause, EventData};
 use crate::pipeline::testing::{map_code, pipeline, sample};
 use crate::profile::Detail;
-
-const SECOND: u64 = 1_000_000_000;
 
 fn store(keep: SinkKind) -> Store {
     let mut pipeline = pipeline();
@@ -57,12 +56,8 @@ fn a_window_clips_losses_and_waits() {
     let profile = store.snapshot().profile;
     assert_eq!(profile.info.losses.overrun, 7);
     assert_eq!(store.counts.lost, 107);
-    let waits: Vec<_> = profile
-        .samples
-        .iter()
-        .map(|it| (it.time, it.weight))
-        .collect();
-    assert_eq!(waits, [(0, 2_000_000)]);
+    let waits = profile.samples.iter().map(|it| (it.time, it.weight));
+    assert_eq!(waits.collect::<Vec<_>>(), [(0, 2_000_000)]);
 }
 
 #[test]
@@ -73,8 +68,7 @@ fn a_window_releases_old_files_and_processes() {
         for pid in (0..200).map(|number| 200 * second as u32 + number) {
             map_code(&mut batch, second * SECOND, pid);
             sample(&mut batch, second * SECOND, pid, Cause::Count(1), &[1]);
-            let exit = crate::pipeline::event::EventData::Exit;
-            batch.push(second * SECOND, pid, pid, exit);
+            batch.push(second * SECOND, pid, pid, EventData::Exit);
         }
         store.process(&mut batch, second * SECOND);
         batch.clear();

@@ -134,8 +134,7 @@ mod tests {
     use super::*;
     use crate::pipeline::event::{Backing, Mapping};
     use crate::profile::Name;
-
-    const SECOND: u64 = 1_000_000_000;
+    use crate::record::host::clock::SECOND;
 
     fn map(batch: &mut Batch, time: u64, range: Range<u64>) {
         let mapping = Mapping {

@@ -29,10 +29,8 @@ extern "C" fn save() {
     IGNORED_SIGPIPE.store(handler == libc::SIG_IGN, Relaxed);
     for (descriptor, was_closed) in (0..).zip(&WAS_CLOSED) {
         // SAFETY: The call takes no pointer, and changes nothing.
-        was_closed.store(
-            unsafe { libc::fcntl(descriptor, libc::F_GETFD) } < 0,
-            Relaxed,
-        );
+        let flags = unsafe { libc::fcntl(descriptor, libc::F_GETFD) };
+        was_closed.store(flags < 0, Relaxed);
     }
 }
 

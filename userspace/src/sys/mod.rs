@@ -15,10 +15,8 @@ pub mod stderr;
 use nix::unistd::{SysconfVar, sysconf};
 
 pub fn page_size() -> usize {
-    sysconf(SysconfVar::PAGE_SIZE)
-        .ok()
-        .flatten()
-        .expect("Linux has a page size") as usize
+    let bytes = sysconf(SysconfVar::PAGE_SIZE).ok().flatten();
+    bytes.expect("Linux has a page size") as usize
 }
 
 /// Returns free heap pages to the kernel. glibc would otherwise keep them after a peak.

@@ -60,13 +60,14 @@ pub struct HotplugProbe {
 }
 
 impl HotplugProbe {
-    pub fn open(mut attr: Attr, cpu: u16) -> io::Result<Self> {
+    pub fn open(cpu: u16) -> Option<Self> {
+        let mut attr = dummy_attr();
         attr.set_disabled(1);
         attr.read_format = abi::PERF_FORMAT_GROUP.into();
-        let open = |leader| open_event(attr, PerfTarget::All, Some(cpu), leader);
+        let open = |leader| open_event(attr, PerfTarget::All, Some(cpu), leader).ok();
         let leader = open(None)?;
         let _sibling = open(Some(&leader))?;
-        Ok(Self { leader, _sibling })
+        Some(Self { leader, _sibling })
     }
 
     pub fn is_attached(&self) -> bool {

@@ -6,16 +6,12 @@
 use std::fs::File;
 
 use anyhow::anyhow;
-use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
 
 pub fn can_open(count: usize) -> bool {
     let opened: std::io::Result<Vec<File>> = (0..count).map(|_| File::open("/")).collect();
     let errno = opened.err().and_then(|error| error.raw_os_error());
-    !matches!(
-        errno.map(Errno::from_raw),
-        Some(Errno::EMFILE | Errno::ENFILE)
-    )
+    !matches!(errno, Some(libc::EMFILE | libc::ENFILE))
 }
 
 fn limit() -> u64 {

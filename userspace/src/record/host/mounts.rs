@@ -26,10 +26,8 @@ impl Mounts {
             return Path::new(&format!("[inode {inode} of device {numbers}]")).into();
         }
         let mounts = self.0.entry(device).or_insert_with(|| {
-            of_device(
-                &std::fs::read("/proc/self/mountinfo").unwrap_or_default(),
-                &numbers,
-            )
+            let mountinfo = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
+            of_device(&mountinfo, &numbers)
         });
         resolve(mounts, OsString::from_vec(name).into()).into()
     }

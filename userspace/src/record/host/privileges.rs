@@ -153,20 +153,15 @@ mod tests {
             has_seccomp_filter: true,
             ..at_level(2)
         };
-        assert_eq!(
-            filtered.denial_reason(EPERM, 0),
-            Some(DenialReason::Seccomp)
-        );
-        assert_eq!(
-            filtered.denial_reason(ENOSYS, 0),
-            Some(DenialReason::Seccomp)
-        );
+        let reason = |errno| filtered.denial_reason(errno, 0);
+        assert_eq!(reason(EPERM), Some(DenialReason::Seccomp));
+        assert_eq!(reason(ENOSYS), Some(DenialReason::Seccomp));
         let paranoid = DenialReason::Paranoid {
             found: 2,
             needed: 0,
         };
-        assert_eq!(filtered.denial_reason(EACCES, 0), Some(paranoid));
-        assert_eq!(filtered.denial_reason(Errno::EMFILE, 0), None);
+        assert_eq!(reason(EACCES), Some(paranoid));
+        assert_eq!(reason(Errno::EMFILE), None);
     }
 
     #[test]

@@ -21,10 +21,8 @@ fn text(path: impl AsRef<Path>) -> Option<String> {
 
 /// Reads a numeric sysctl under `/proc/sys/kernel`.
 pub fn sysctl(name: &str) -> Option<i64> {
-    text(format!("/proc/sys/kernel/{name}"))?
-        .trim()
-        .parse()
-        .ok()
+    let value = text(format!("/proc/sys/kernel/{name}"))?;
+    value.trim().parse().ok()
 }
 
 pub fn max_callchain_frames() -> usize {
@@ -269,16 +267,13 @@ pub fn unescape(mut text: &[u8], escaped: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(text.len());
     while let Some(&byte) = text.split_off_first() {
         let code = || u8::from_str_radix(str::from_utf8(text.get(..3)?).ok()?, 8).ok();
-        match (byte == b'\\')
-            .then(code)
-            .flatten()
-            .filter(|code| escaped.contains(code))
+        if byte == b'\\'
+            && let Some(code) = code().filter(|code| escaped.contains(code))
         {
-            Some(code) => {
-                bytes.push(code);
-                text = &text[3..];
-            }
-            None => bytes.push(byte),
+            bytes.push(code);
+            text = &text[3..];
+        } else {
+            bytes.push(byte);
         }
     }
     bytes
@@ -290,21 +285,14 @@ mod tests {
 
     #[test]
     fn a_path_keeps_spaces_and_non_utf8_bytes() {
-        let line = parse_map(b"1000-3000 r-xp 00002000 fe:10 42      /a \xff\\012b\\040 (deleted)")
-            .unwrap();
-        assert_eq!(
-            (line.start, line.end, line.offset),
-            (0x1000, 0x3000, 0x2000)
-        );
-        assert_eq!(
-            (line.is_code, line.device, line.inode),
-            (true, (254, 16), 42)
-        );
+        let line = b"1000-3000 r-xp 00002000 fe:10 42      /a \xff\\012b\\040 (deleted)";
+        let line = parse_map(line).unwrap();
+        assert_eq!((line.start, line.end), (0x1000, 0x3000));
+        assert_eq!((line.offset, line.is_code), (0x2000, true));
+        assert_eq!((line.device, line.inode), ((254, 16), 42));
         assert_eq!(line.path, b"/a \xff\nb\\040 (deleted)");
-        assert_eq!(
-            parse_map(b"1000-2000 rw-p 00000000 00:00 0 ").unwrap().path,
-            b""
-        );
+        let anonymous = parse_map(b"1000-2000 rw-p 00000000 00:00 0 ").unwrap();
+        assert_eq!(anonymous.path, b"");
         assert_eq!(parse_map(b"1000-2000 rw-p"), None);
     }
 }

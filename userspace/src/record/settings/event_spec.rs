@@ -240,27 +240,23 @@ impl FromStr for EventSpec {
 }
 
 fn perf_event(name: &str) -> Result<EventType, String> {
-    let index_in = |list: &[&str]| {
-        list.iter()
-            .position(|names| names.split(' ').any(|it| it == name))
-    };
+    let is_alias = |aliases: &&str| aliases.split(' ').any(|it| it == name);
+    let index_in = |list: &[&str]| Some(list.iter().position(is_alias)? as u64);
     let cache = || {
-        let (cache, rest) = (0..)
-            .zip(CACHES)
-            .find_map(|(id, cache)| Some((id, name.strip_prefix(cache)?)))?;
-        let id = CACHE_EVENTS
-            .as_flattened()
-            .iter()
-            .position(|&it| Some(it) == rest.strip_prefix('-'))?;
-        Some(cache | (id as u64 / 2) << 8 | (id as u64 % 2) << 16)
+        let mut caches = (0..).zip(CACHES);
+        let (cache, rest) = caches.find_map(|(id, cache)| Some((id, name.strip_prefix(cache)?)))?;
+        let mut suffixes = CACHE_EVENTS.as_flattened().iter();
+        let id = suffixes.position(|&it| Some(it) == rest.strip_prefix('-'))? as u64;
+        Some(cache | (id / 2) << 8 | (id % 2) << 16)
     };
     let raw = || u64::from_str_radix(name.strip_prefix('r')?, 16).ok();
-    let found = (index_in(&HARDWARE).map(|config| (abi::PERF_TYPE_HARDWARE, config as u64)))
-        .or(index_in(&SOFTWARE).map(|config| (abi::PERF_TYPE_SOFTWARE, config as u64)))
-        .or(cache().map(|config| (abi::PERF_TYPE_HW_CACHE, config)))
-        .or(raw().map(|config| (abi::PERF_TYPE_RAW, config)));
-    if let Some((kind, config)) = found {
-        return Ok(EventType::Perf(kind, config));
+    let found = (index_in(&HARDWARE)
+        .map(|config| EventType::Perf(abi::PERF_TYPE_HARDWARE, config)))
+    .or(index_in(&SOFTWARE).map(|config| EventType::Perf(abi::PERF_TYPE_SOFTWARE, config)))
+    .or(cache().map(|config| EventType::Perf(abi::PERF_TYPE_HW_CACHE, config)))
+    .or(raw().map(|config| EventType::Perf(abi::PERF_TYPE_RAW, config)));
+    if let Some(event_type) = found {
+        return Ok(event_type);
     }
     if let Some((group, event)) = name.split_once(':').filter(|_| !name.contains(['/', '.'])) {
         if perf_event(group).is_ok() || ["cpu", "disk", "off-cpu"].contains(&group) {
@@ -269,10 +265,8 @@ fn perf_event(name: &str) -> Result<EventType, String> {
         let id = tracefs::id(group, event)?;
         return Ok(EventType::Perf(abi::PERF_TYPE_TRACEPOINT, id));
     }
-    let first_names = HARDWARE
-        .iter()
-        .chain(&SOFTWARE)
-        .filter_map(|names| names.split(' ').next());
+    let aliases = HARDWARE.iter().chain(&SOFTWARE);
+    let first_names = aliases.filter_map(|names| names.split(' ').next());
     Err(format!(
         "no such event; there are cpu, disk, off-cpu, wall, {}, cache events such as LLC-load-misses, \
          raw ones such as r01c2, and tracepoints such as sched:sched_wakeup",
@@ -294,10 +288,8 @@ mod tests {
             ("branch-loads", 3, 5),
             ("r1c2", 4, 0x1c2),
         ] {
-            assert_eq!(
-                name.parse::<EventSpec>().unwrap().event_type,
-                EventType::Perf(kind, config)
-            );
+            let event: EventSpec = name.parse().unwrap();
+            assert_eq!(event.event_type, EventType::Perf(kind, config));
         }
         assert!("cycle".parse::<EventSpec>().unwrap_err().contains("cycles"));
     }

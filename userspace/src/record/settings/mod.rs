@@ -119,6 +119,7 @@ impl Settings {
     /// Returns the defaults: CPU time at 1 kHz with complete stacks, on any usable backend.
     pub fn new(target: Target) -> Self {
         let amount = 0.015 + 0.01 * fastrand::f64();
+        let sign = if fastrand::bool() { 1.0 } else { -1.0 };
         Self {
             target,
             with_children: false,
@@ -135,11 +136,7 @@ impl Settings {
             with_command_lines: true,
             runtimes: Runtimes::Auto,
             search: SearchOptions::default(),
-            period_scale: if fastrand::bool() {
-                1.0 + amount
-            } else {
-                1.0 - amount
-            },
+            period_scale: 1.0 + sign * amount,
         }
     }
 

@@ -120,8 +120,7 @@ mod tests {
     use super::*;
     use crate::pipeline::event::{Batch, Cause};
     use crate::pipeline::testing::{map_code, pipeline, sample};
-
-    const SECOND: u64 = 1_000_000_000;
+    use crate::record::host::clock::SECOND;
 
     fn feed(cutter: &mut Cutter, pipeline: &mut Pipeline, now: u64, samples: usize) {
         let mut batch = Batch::default();
@@ -142,11 +141,8 @@ mod tests {
             feed(&mut cutter, &mut pipeline, step * 3 * SECOND / 10, 1);
             seen.extend(cuts.try_iter().map(|cut| {
                 let profile = &cut.unsymbolized.profile;
-                (
-                    cut.start / 1000,
-                    profile.info.duration,
-                    profile.sample_count(),
-                )
+                let start = cut.start / 1000;
+                (start, profile.info.duration, profile.sample_count())
             }));
         }
         let expected = [

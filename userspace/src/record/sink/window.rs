@@ -10,6 +10,7 @@ use crate::profile::{Copier, Profile, RecordingStats};
 /// The profile's tables are compacted when they exceed twice their last size plus this many.
 const COMPACT_AFTER: usize = 10_000;
 
+#[derive(Default)]
 pub struct Window {
     length: u64,
     /// Each batch's end time, and its losses and CPU usage.
@@ -22,9 +23,7 @@ impl Window {
     pub fn new(length: Duration) -> Self {
         Self {
             length: length.as_micros() as u64,
-            tallies: VecDeque::new(),
-            last_trim: 0,
-            compacted_size: 0,
+            ..Self::default()
         }
     }
 

@@ -15,7 +15,6 @@ use super::{SourceInfo, memory_budget};
 use crate::arch::{Machine, RegisterSet, Registers};
 use crate::pipeline::event::{Batch, Cause, EventData, ModuleUnwind, RawSample};
 use crate::pipeline::perf_record::MapEntry;
-use crate::profile::Name;
 use crate::record::host::clock::now;
 use crate::record::host::kallsyms::KernelFunctions;
 use crate::record::host::{cgroup, procfs};
@@ -74,7 +73,8 @@ impl BlockedThreads {
             if matches!(stat.state, 'R' | 'Z' | 'X') || !scope.cpus.contains(&cpu) {
                 continue;
             }
-            let user_regs = match user_regs(tid) {
+            let syscall = fs::read_to_string(format!("/proc/{tid}/syscall"));
+            let user_regs = match syscall.map(|line| parse_user_regs(&line)) {
                 Ok(None) => continue,
                 Ok(user_regs) => user_regs.filter(|it| it.sp != 0),
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
@@ -107,10 +107,10 @@ impl BlockedThreads {
             batch.push(time, pid, tid, EventData::Sample(sample));
         }
         if was_denied {
-            info.notes.push(Name::new(
+            info.note(
                 "Threads that were blocked before the recording began have no stacks, as reading \
                  them requires ptrace permission: run as root, or see kernel.yama.ptrace_scope.",
-            ));
+            );
         }
     }
 
@@ -151,24 +151,14 @@ fn threads(scope: &TargetScope) -> Vec<(u32, u32)> {
             .filter_map(|tid| Some((procfs::process_of(tid)?, tid)))
             .collect();
     }
-    let processes = if scope.is_per_cpu() {
-        procfs::processes()
-    } else {
-        scope.processes.clone()
-    };
     let of_process = |pid| procfs::threads(pid).into_iter().map(move |tid| (pid, tid));
     let is_sampled = |tid| scope.inherits || scope.is_per_cpu() || scope.threads.contains(&tid);
-    let threads = processes.into_iter().flat_map(of_process);
+    let threads = scope.current_processes().into_iter().flat_map(of_process);
     threads.filter(|&(_, tid)| is_sampled(tid)).collect()
 }
 
-/// Returns the thread's user SP and IP, or `None` if it is running. Both are 0 for a kernel thread.
-fn user_regs(tid: u32) -> io::Result<Option<UserRegs>> {
-    let line = fs::read_to_string(format!("/proc/{tid}/syscall"))?;
-    Ok(parse_user_regs(&line))
-}
-
-/// Parses `/proc/TID/syscall`: `NUMBER [ARGUMENT..] SP IP`, or `running`.
+/// Parses `/proc/TID/syscall`: `NUMBER [ARGUMENT..] SP IP`, or `running`, which gives `None`. SP and
+/// IP are 0 for a kernel thread.
 fn parse_user_regs(line: &str) -> Option<UserRegs> {
     let hex = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
     let mut words = line.split_whitespace().rev();
@@ -194,11 +184,9 @@ mod tests {
     #[test]
     fn sp_and_ip_are_parsed_in_and_outside_a_syscall() {
         let user_regs = Some(UserRegs { sp: 0x70, ip: 0x41 });
-        assert_eq!(
-            parse_user_regs("7 0x1 0x2 0x3 0x4 0x5 0x6 0x70 0x41\n"),
-            user_regs
-        );
-        assert_eq!(parse_user_regs("-1 0x70 0x41\n"), user_regs);
+        for line in ["7 0x1 0x2 0x3 0x4 0x5 0x6 0x70 0x41\n", "-1 0x70 0x41\n"] {
+            assert_eq!(parse_user_regs(line), user_regs);
+        }
         assert_eq!(parse_user_regs("running\n"), None);
     }
 }

@@ -11,7 +11,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow};
 use nix::sys::resource::{Resource, getrlimit};
 
-use crate::profile::Name;
 use crate::record::host::privileges::Privileges;
 use crate::record::host::{mounts, procfs};
 use crate::record::source::SourceInfo;
@@ -94,11 +93,11 @@ pub fn note_stack_size(wanted: u32, granted: u32, info: &mut SourceInfo) {
     } else {
         format!("Only {} MB of memory is available", available() >> 20)
     };
-    info.notes.push(Name::new(format!(
+    info.note(format!(
         "{cause}, so the rings are small, and a sample carries {} kB of stack instead of {} kB.",
         granted.div_ceil(1024),
         wanted.div_ceil(1024)
-    )));
+    ));
 }
 
 struct Controller {

@@ -61,6 +61,28 @@ pub struct SourceInfo {
     pub started: u64,
 }
 
+impl SourceInfo {
+    fn note(&mut self, text: impl AsRef<[u8]>) {
+        self.notes.push(Name::new(text));
+    }
+}
+
+/// The drain thread's interface to a [`Source`] and the clock, so that tests can mock them.
+pub trait EventSource {
+    fn now(&self) -> u64;
+    /// Waits until a ring needs draining or `time` elapses. Returns false if `stop` is readable.
+    fn wait(&mut self, time: Duration, stop: BorrowedFd<'_>) -> bool;
+    /// Adds all events up to `time`, which must be in the past, or up to an earlier timestamp if
+    /// they do not fit in one batch. Returns the timestamp reached.
+    fn drain(&mut self, time: u64, batch: &mut Batch) -> u64;
+    /// Continues a `/proc` rescan after CPU hotplug, if one is pending. Call it after each drain.
+    fn rescan(&mut self, until: u64, batch: &mut Batch);
+    fn handle_hotplug(&mut self, batch: &mut Batch);
+    /// Stops sampling, drains the rest into `batch`, and returns the end timestamp. If that takes
+    /// several batches, `send` gets all but the last, each with its own end timestamp.
+    fn stop(self, batch: &mut Batch, send: impl FnMut(&mut Batch, u64)) -> u64;
+}
+
 /// The running counters of a recording, and their rings.
 pub struct Source {
     /// The settings after adaptation to this machine, with the backend in use.
@@ -136,15 +158,15 @@ impl Source {
             blocked.add_threads(&source.settings, &source.scope, batch, &mut info);
         }
         if let Some(side_band_error) = side_band_error {
-            info.notes.push(Name::new(format!(
+            info.note(format!(
                 "Mappings were read from /proc, so short-lived processes lack symbols; {side_band_error}."
-            )));
+            ));
         }
         if source.settings.target == Target::System && !procfs::is_in_init_pid_ns() {
-            info.notes.push(Name::new(
+            info.note(
                 "Only processes in this pid namespace are sampled: record outside the container \
                  to sample all.",
-            ));
+            );
         }
         source.settings.backend = info.backend;
         Ok((source, info))
@@ -174,14 +196,11 @@ impl Source {
 
     /// Opens the counters of `info.backend`. A failure to record wakers only adds a note.
     fn open_counters(&self, info: &mut SourceInfo) -> Result<(Sampler, Option<Wakers>)> {
-        let Self {
-            settings, scope, ..
-        } = self;
+        let (settings, scope) = (&self.settings, &self.scope);
         let locked_bytes = self.side_band.locked_bytes();
         let sampler = Sampler::open(settings, scope, &self.perf_caps, locked_bytes, info)?;
         let wakers = Wakers::open(settings, scope).unwrap_or_else(|why| {
-            let note = format!("Wakers were not recorded; {why}.");
-            info.notes.push(Name::new(note));
+            info.note(format!("Wakers were not recorded; {why}."));
             None
         });
         if !fd_limit::can_open(MIN_FREE_FDS) {
@@ -206,69 +225,6 @@ impl Source {
     /// Excludes CPU time before `origin` from the accounting, as those samples are discarded.
     pub fn begin_at(&mut self, origin: u64) {
         self.accounting.begin_at(origin, now());
-    }
-
-    /// Waits until a ring needs draining or `time` elapses. Returns false if `stop` is readable.
-    pub fn wait(&mut self, time: Duration, stop: BorrowedFd<'_>) -> bool {
-        let next_cgroup_check = self.scope.cgroup.as_ref().map(|_| self.next_cgroup_check);
-        let deadlines = [self.accounting.delayed_start(), next_cgroup_check]
-            .into_iter()
-            .flatten();
-        // Round up: `poll` truncates its timeout to milliseconds, and must not return early.
-        let left = |due: u64| Duration::from_millis(due.saturating_sub(now()).div_ceil(1_000_000));
-        let limits = deadlines.map(left).chain(self.side_band.arm());
-        let time = limits.fold(
-            if self.is_behind { Duration::ZERO } else { time },
-            Duration::min,
-        );
-
-        let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
-        let mut fds = vec![readable(stop)];
-        fds.extend(self.sampler.iter().flat_map(Sampler::fds).map(readable));
-        let waker_rings = self.wakers.iter().map(|wakers| &wakers.rings);
-        fds.extend(waker_rings.flat_map(PerfRings::fds).map(readable));
-        fds.extend(self.side_band.fds().map(readable));
-        let timeout = PollTimeout::try_from(time).unwrap_or(PollTimeout::MAX);
-        // `EINTR` only causes an early drain.
-        let _ = poll(&mut fds, timeout);
-
-        let revents_of = |fd: &PollFd<'_>| fd.revents().unwrap_or(PollFlags::empty());
-        let mut revents = fds.iter().map(revents_of).collect::<Vec<_>>().into_iter();
-        let keep_running = revents
-            .next()
-            .is_some_and(|revents_of| revents_of.is_empty());
-        if let Some(sampler) = &mut self.sampler {
-            sampler.handle_poll(&mut revents);
-        }
-        if let Some(wakers) = &mut self.wakers {
-            wakers.rings.handle_poll(&mut revents);
-        }
-        self.side_band.handle_poll(&mut revents);
-        keep_running
-    }
-
-    /// Adds all events up to `time`, which must be in the past, or up to an earlier timestamp if
-    /// they do not fit in one batch. Returns the timestamp reached.
-    pub fn drain(&mut self, time: u64, batch: &mut Batch) -> u64 {
-        let full = batch.bytes() + self.max_drain_bytes;
-        // `drain_limit` assumes full-size stack dumps, but most are much smaller, so repeat.
-        let until = loop {
-            let until = self.drain_limit(time).unwrap_or(time);
-            self.take_events(until, batch);
-            if until == time || batch.bytes() >= full {
-                break until;
-            }
-        };
-        self.is_behind = until < time;
-        if until >= self.accounting.due() {
-            let began = now();
-            self.take_samples(batch, Sampler::count_drops);
-            batch.usage.add(&self.accounting.read(began));
-        }
-        if until >= self.next_cgroup_check && !self.is_behind {
-            self.follow_cgroup(until, batch);
-        }
-        until
     }
 
     /// Returns the timestamp at which a drain must stop, if the events up to `time` do not fit.
@@ -352,8 +308,68 @@ impl Source {
         };
         batch.notes.push(Name::new(note));
     }
+}
 
-    pub fn handle_hotplug(&mut self, batch: &mut Batch) {
+impl EventSource for Source {
+    fn now(&self) -> u64 {
+        now()
+    }
+
+    fn wait(&mut self, time: Duration, stop: BorrowedFd<'_>) -> bool {
+        let next_cgroup_check = self.scope.cgroup.as_ref().map(|_| self.next_cgroup_check);
+        let deadlines = [self.accounting.delayed_start, next_cgroup_check];
+        // Round up: `poll` truncates its timeout to milliseconds, and must not return early.
+        let left = |due: u64| Duration::from_millis(due.saturating_sub(now()).div_ceil(1_000_000));
+        let limits = deadlines.into_iter().flatten().map(left);
+        let time = if self.is_behind { Duration::ZERO } else { time };
+        let time = limits.chain(self.side_band.arm()).fold(time, Duration::min);
+
+        let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
+        let mut fds = vec![readable(stop)];
+        fds.extend(self.sampler.iter().flat_map(Sampler::fds).map(readable));
+        let waker_rings = self.wakers.iter().map(|wakers| &wakers.rings);
+        fds.extend(waker_rings.flat_map(PerfRings::fds).map(readable));
+        fds.extend(self.side_band.fds().map(readable));
+        let timeout = PollTimeout::try_from(time).unwrap_or(PollTimeout::MAX);
+        // `EINTR` only causes an early drain.
+        let _ = poll(&mut fds, timeout);
+
+        let revents_of = |fd: &PollFd<'_>| fd.revents().unwrap_or(PollFlags::empty());
+        let mut revents = fds.iter().map(revents_of).collect::<Vec<_>>().into_iter();
+        let keep_running = revents.next().is_some_and(|flags| flags.is_empty());
+        if let Some(sampler) = &mut self.sampler {
+            sampler.handle_poll(&mut revents);
+        }
+        if let Some(wakers) = &mut self.wakers {
+            wakers.rings.handle_poll(&mut revents);
+        }
+        self.side_band.handle_poll(&mut revents);
+        keep_running
+    }
+
+    fn drain(&mut self, time: u64, batch: &mut Batch) -> u64 {
+        let full = batch.bytes() + self.max_drain_bytes;
+        // `drain_limit` assumes full-size stack dumps, but most are much smaller, so repeat.
+        let until = loop {
+            let until = self.drain_limit(time).unwrap_or(time);
+            self.take_events(until, batch);
+            if until == time || batch.bytes() >= full {
+                break until;
+            }
+        };
+        self.is_behind = until < time;
+        if until >= self.accounting.due {
+            let began = now();
+            self.take_samples(batch, Sampler::count_drops);
+            batch.usage.add(&self.accounting.read(began));
+        }
+        if until >= self.next_cgroup_check && !self.is_behind {
+            self.follow_cgroup(until, batch);
+        }
+        until
+    }
+
+    fn handle_hotplug(&mut self, batch: &mut Batch) {
         let cpus = self.hotplug.changed_cpus();
         self.take_samples(batch, |sampler, batch| sampler.handle_hotplug(&cpus, batch));
         if let Some(wakers) = &mut self.wakers {
@@ -363,14 +379,11 @@ impl Source {
         self.side_band.handle_hotplug(&cpus, batch);
     }
 
-    /// Continues a `/proc` rescan after CPU hotplug, if one is pending. Call it after each drain.
-    pub fn rescan(&mut self, until: u64, batch: &mut Batch) {
+    fn rescan(&mut self, until: u64, batch: &mut Batch) {
         self.side_band.rescan(until, batch);
     }
 
-    /// Stops sampling, drains the rest into `batch`, and returns the end timestamp. If that takes
-    /// several batches, `send` gets all but the last, each with its own end timestamp.
-    pub fn stop(mut self, batch: &mut Batch, mut send: impl FnMut(&mut Batch, u64)) -> u64 {
+    fn stop(mut self, batch: &mut Batch, mut send: impl FnMut(&mut Batch, u64)) -> u64 {
         if let Some(sampler) = &self.sampler {
             sampler.stop();
         }
@@ -393,12 +406,9 @@ impl Source {
         }
         self.side_band.finish(batch, first_sample);
         batch.usage.add(&self.accounting.increment(totals));
-        if let Some(cgroup) = &self.scope.cgroup
-            && !matches!(
-                cgroup::state(&self.scope.cgroup_path, cgroup),
-                CgroupState::Alive
-            )
-        {
+        let state_of = |dir| cgroup::state(&self.scope.cgroup_path, dir);
+        let state = self.scope.cgroup.as_ref().map(state_of);
+        if let Some(CgroupState::Removed | CgroupState::Replaced(_)) = state {
             let note = "The cgroup was removed before the recording ended.";
             batch.notes.push(Name::new(note));
         }

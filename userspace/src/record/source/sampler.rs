@@ -12,7 +12,6 @@ use super::perf::PerfSampler;
 use super::perf::capabilities::PerfCapabilities;
 use super::target_scope::TargetScope;
 use crate::pipeline::event::Batch;
-use crate::profile::Name;
 use crate::record::settings::{Backend, EventSpec, Settings};
 
 /// Samples between reads of a CPU's lost counts. Each read is an IPI, so this adds 0.1% to the
@@ -46,10 +45,10 @@ impl Sampler {
                 "the module counts on only one core type of a hybrid CPU"
             );
             sampler.misses_hybrid_pmus = true;
-            info.notes.push(Name::new(
+            info.note(
                 "This is a hybrid CPU, and the module counts hardware events on only one core \
                  type: `-b perf` counts on all.",
-            ));
+            );
         }
         Ok(Self::Module(sampler.into()))
     }

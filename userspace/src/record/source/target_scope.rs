@@ -18,10 +18,6 @@ pub enum PerfTargets {
 }
 
 impl PerfTargets {
-    pub fn count(&self) -> usize {
-        self.each().len()
-    }
-
     pub fn each(&self) -> Vec<PerfTarget<'_>> {
         match self {
             Self::All => vec![PerfTarget::All],
@@ -31,6 +27,7 @@ impl PerfTargets {
     }
 }
 
+#[derive(Default)]
 pub struct TargetScope {
     /// The sampled tids in ascending order. Empty for a system-wide or cgroup target.
     pub threads: Vec<u32>,
@@ -56,15 +53,11 @@ impl TargetScope {
         }
         let is_wanted = |cpu: &u16| settings.cpus.is_empty() || settings.cpus.contains(cpu);
         let mut scope = Self {
-            threads: Vec::new(),
-            processes: Vec::new(),
-            unsampled_children: Vec::new(),
             inherits: matches!(settings.target, Target::Processes(_)),
             awaits_exec: settings.paused_command.is_some(),
-            cgroup: None,
-            cgroup_path: PathBuf::new(),
             cpus: all_cpus.iter().copied().filter(is_wanted).collect(),
             all_cpus,
+            ..Self::default()
         };
         match &settings.target {
             Target::System => {}
@@ -102,6 +95,15 @@ impl TargetScope {
 
     pub fn is_per_cpu(&self) -> bool {
         self.threads.is_empty()
+    }
+
+    /// Returns the target's pids, or those of all processes for a system-wide or cgroup target.
+    pub fn current_processes(&self) -> Vec<u32> {
+        if self.is_per_cpu() {
+            procfs::processes()
+        } else {
+            self.processes.clone()
+        }
     }
 
     pub fn sampled_targets(&self) -> Result<PerfTargets> {

@@ -8,7 +8,7 @@ use memmap2::MmapMut;
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::unistd::{Pid, gettid};
 
-use super::Source;
+use super::{EventSource, Source};
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::Batch;
 use crate::pipeline::testing::weights;

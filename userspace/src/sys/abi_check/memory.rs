@@ -40,12 +40,9 @@ impl Memory {
 
     /// Maps part of a file privately as writable and executable, at an address like [`Self::low`].
     pub fn low_code(file: impl AsFd, offset: i64, bytes: usize) -> nix::Result<Self> {
-        let length = NonZeroUsize::new(bytes).ok_or(Errno::EINVAL)?;
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE | ProtFlags::PROT_EXEC;
         let flags = MapFlags::MAP_PRIVATE | asm::LOW_MAPPING;
-        // SAFETY: The kernel picks a free address.
-        let start = unsafe { mman::mmap(None, length, protection, flags, file, offset) }?;
-        Ok(Self { start, bytes })
+        Self::of_file(file, offset as u64, bytes, protection, flags)
     }
 
     pub fn of_file(
@@ -53,11 +50,11 @@ impl Memory {
         offset: u64,
         bytes: usize,
         protection: ProtFlags,
-        sharing: MapFlags,
+        flags: MapFlags,
     ) -> nix::Result<Self> {
         let length = NonZeroUsize::new(bytes).ok_or(Errno::EINVAL)?;
         let offset = offset.try_into().map_err(|_| Errno::EINVAL)?;
-        let flags = sharing & (MapFlags::MAP_SHARED | MapFlags::MAP_PRIVATE);
+        let flags = flags & (MapFlags::MAP_SHARED | MapFlags::MAP_PRIVATE | asm::LOW_MAPPING);
         // SAFETY: Without `MAP_FIXED`, the kernel picks a free address.
         let start = unsafe { mman::mmap(None, length, protection, flags, file, offset) }?;
         Ok(Self { start, bytes })

@@ -54,9 +54,10 @@ pub struct Accounting {
     counts: Counts,
     /// The highest totals so far. `None` if the next reading only sets the baseline.
     totals: Option<Usage>,
-    due: u64,
-    /// Start timestamp of a delayed recording, until that time is reached.
-    delayed_start: Option<u64>,
+    /// Timestamp at which the next reading is due.
+    pub due: u64,
+    /// Start of a delayed recording until it is reached. The drain thread must wake then to read.
+    pub delayed_start: Option<u64>,
 }
 
 impl Accounting {
@@ -124,15 +125,6 @@ impl Accounting {
                 }
             }
         }
-    }
-
-    pub fn due(&self) -> u64 {
-        self.due
-    }
-
-    /// Returns the start of a delayed recording, at which the drain thread must wake for a reading.
-    pub fn delayed_start(&self) -> Option<u64> {
-        self.delayed_start
     }
 
     /// Returns the usage since the last reading. `began` is when the work for this reading started.
@@ -323,24 +315,21 @@ mod tests {
             drain(&mut accounting, &[10], 0, 0);
             accounting.increment(reading)
         });
-        assert_eq!(
-            increments,
-            [usage(0, 0, 0), usage(0, 0, 0), usage(10, 10, 0)]
-        );
+        assert_eq!(increments, [0, 0, 10].map(|it| usage(it, it, 0)));
     }
 
     #[test]
     fn usage_during_the_delay_is_ignored() {
         let mut accounting = accounting(true);
         accounting.begin_at(5 * SECOND, 5 * SECOND);
-        assert_eq!(accounting.delayed_start(), None);
+        assert_eq!(accounting.delayed_start, None);
         accounting.begin_at(5 * SECOND, SECOND);
-        assert_eq!(accounting.delayed_start(), Some(5 * SECOND));
-        assert_eq!(accounting.due(), 5 * SECOND);
+        assert_eq!(accounting.delayed_start, Some(5 * SECOND));
+        assert_eq!(accounting.due, 5 * SECOND);
         drain(&mut accounting, &[3], 4, 2500);
         accounting.schedule(5 * SECOND, 5 * SECOND);
         assert_eq!(accounting.increment(cpu(900)), Usage::default());
-        assert_eq!(accounting.delayed_start(), None);
+        assert_eq!(accounting.delayed_start, None);
         drain(&mut accounting, &[100], 0, 1);
         assert_eq!(accounting.increment(cpu(1000)), usage(100, 100, 1));
     }
@@ -351,7 +340,7 @@ mod tests {
         let pauses = [0, 5, 30].map(|milliseconds| {
             let end = SECOND + milliseconds * MS;
             accounting.schedule(SECOND, end);
-            accounting.due() - end
+            accounting.due - end
         });
         assert_eq!(pauses, [SECOND, SECOND, 6 * SECOND]);
     }

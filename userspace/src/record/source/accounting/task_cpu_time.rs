@@ -94,10 +94,8 @@ impl TaskCpuTime {
 
     pub fn read(&mut self) -> Option<Usage> {
         // Read the scheduler first, so that the time between the two reads is not taken for a lead.
-        let scheduled = self
-            .process_set
-            .as_mut()
-            .map(|it| it.cpu_time(ProcessTimes::of));
+        let process_set = self.process_set.as_mut();
+        let scheduled = process_set.map(|it| it.cpu_time(ProcessTimes::of));
         let mut counted = 0;
         for counter in &self.counters {
             counted += counter.read().ok()?.time_running;

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::fence;
 
 use anyhow::{Context, Result, ensure};
-use session::{Session, explain, open_device, session_event};
+use session::{explain, open_device, session_event};
 use sysprof_abi::protocol::{Cursor, Shared};
 use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofSample, SysprofUnwind};
 
@@ -133,8 +133,7 @@ impl ModuleSampler {
         );
         let counters = sources.iter().map(|(_, _, counter)| counter.as_ref());
         let events: Vec<_> = counters.map(session_event).collect();
-        let Session { device, config } =
-            Session::configure(device, settings, scope, &events, info)?;
+        let (device, config) = session::configure(device, settings, scope, &events, info)?;
         let clocks = std::array::from_fn(|index| {
             let (event, spec, counter) = sources.get(index)?;
             let is_clock = counter.is_some_and(|counter| counter.is_clock());
@@ -186,10 +185,8 @@ impl ModuleSampler {
     }
 
     fn may_have_new_rings(&self) -> bool {
-        let first = self
-            .rings
-            .first()
-            .and_then(|it| Ring::new(it.mapping.words()));
+        let first = self.rings.first().map(|it| it.mapping.words());
+        let first = first.and_then(Ring::new);
         first.is_none_or(|ring| ring.n_rings().load(Relaxed) > self.rings.len() as u64)
     }
 

@@ -3,12 +3,11 @@
 use std::io;
 use std::os::fd::AsRawFd;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use sysprof_abi::python::MIN_PYTHON_PAYLOAD_BYTES;
 use sysprof_abi::python_walk::WORKSPACE_WORDS;
 use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent, SysprofExtendedConfig};
 
-use crate::profile::Name;
 use crate::record::host::clock::SECOND;
 use crate::record::host::{fd_limit, procfs};
 use crate::record::settings::{CounterSpec, Runtimes, Settings, Unwind};
@@ -40,7 +39,7 @@ pub enum KernelUnwinding {
 }
 
 impl KernelUnwinding {
-    fn flags(self, scope: &TargetScope) -> u32 {
+    fn flags(self, scope: &TargetScope, walks_python: bool) -> u32 {
         let has_cgroup = scope.cgroup.is_some();
         // Only a new thread can be too short-lived for its own clock. And a per-thread clock would
         // follow its thread to CPUs that must not be disturbed.
@@ -57,6 +56,7 @@ impl KernelUnwinding {
             (abi::CONFIG_LATE_RINGS, true),
             (abi::CONFIG_UNWIND, self != Self::Off),
             (abi::CONFIG_COMPARE, self == Self::Compare),
+            (abi::CONFIG_PYTHON, walks_python),
         ];
         let wanted = flags.into_iter().filter(|&(_, is_wanted)| is_wanted);
         wanted.fold(0, |all, (flag, _)| all | flag)
@@ -86,23 +86,15 @@ impl KernelUnwinding {
         let has_names = events.iter().any(|event| event.kind == abi::KIND_FILE_READ);
         let name_bytes = if has_names { NAME_BYTES } else { 0 };
         let walks_python = settings.runtimes == Runtimes::Auto;
-        let (python_flag, min_payload, workspace_bytes) = if walks_python {
-            (
-                abi::CONFIG_PYTHON,
-                MIN_PYTHON_PAYLOAD_BYTES,
-                WORKSPACE_WORDS * 8,
-            )
+        let (min_payload, workspace_bytes) = if walks_python {
+            (MIN_PYTHON_PAYLOAD_BYTES, WORKSPACE_WORDS * 8)
         } else {
-            (0, 0, 0)
+            (0, 0)
         };
         let payload_bytes =
             |stack_bytes| self.payload_bytes(stack_bytes, name_bytes).max(min_payload);
-        let ring_bytes = |stack_bytes| {
-            abi::PAYLOAD_OFFSET
-                + SCRATCH_BYTES
-                + workspace_bytes
-                + payload_bytes(stack_bytes) as usize
-        };
+        let fixed_bytes = abi::PAYLOAD_OFFSET + SCRATCH_BYTES + workspace_bytes;
+        let ring_bytes = |stack_bytes| fixed_bytes + payload_bytes(stack_bytes) as usize;
         let wanted = settings.stack_dump_bytes(DEFAULT_STACK_BYTES);
         // An offline CPU gets its ring only when it comes online.
         let online = procfs::online_cpus();
@@ -111,7 +103,7 @@ impl KernelUnwinding {
         let mut config = SysprofExtendedConfig::default();
         config.base = SysprofConfig {
             stack_bytes,
-            flags: self.flags(scope) | python_flag,
+            flags: self.flags(scope, walks_python),
             cgroup_fd: scope.cgroup.as_ref().map_or(0, AsRawFd::as_raw_fd),
             n_events: events.len() as u32,
             ..SysprofConfig::default()
@@ -125,72 +117,59 @@ impl KernelUnwinding {
     }
 }
 
-/// A configured session that has not been started.
-pub struct Session {
-    pub device: Device,
-    /// The configuration as returned by the module.
-    pub config: SysprofConfig,
-}
-
-impl Session {
-    pub fn configure(
-        mut device: Device,
-        settings: &Settings,
-        scope: &TargetScope,
-        events: &[SysprofEvent],
-        info: &mut SourceInfo,
-    ) -> Result<Self> {
-        let mut mask = vec![0; scope.cpus.last().map_or(0, |&cpu| usize::from(cpu) / 8 + 1)];
-        for &cpu in &scope.cpus {
-            mask[usize::from(cpu) / 8] |= 1 << (cpu % 8);
-        }
-        let mut request = match settings.unwind {
-            Unwind::Auto => KernelUnwinding::On,
-            Unwind::Copy | Unwind::Fp => KernelUnwinding::Off,
-            Unwind::Both => KernelUnwinding::Compare,
-        };
-        loop {
-            // Keep an attempt's notes only if it succeeds.
-            let mut attempt_info = info.clone();
-            let mut config = request.config(settings, scope, events, &mut attempt_info)?;
-            let requested = config.base.flags;
-            let outcome = device.configure_extended(&mut config, &scope.threads, &mask);
-            let denied = requested & !config.base.flags;
-            // An older module rejects our flags with EINVAL. If an event was the cause instead, the
-            // same request succeeds with a plain clock.
-            let is_too_old = |mut probe: SysprofExtendedConfig| {
-                probe.base.n_events = 1;
-                probe.base.events[0] = SysprofEvent {
-                    kind: abi::KIND_SOFTWARE,
-                    period: SECOND,
-                    ..SysprofEvent::default()
-                };
-                let outcome = device.configure_extended(&mut probe, &scope.threads, &mask);
-                outcome.as_ref().is_err_and(is_einval)
+/// Configures a session without starting it. Also returns the configuration that the module granted.
+pub fn configure(
+    mut device: Device,
+    settings: &Settings,
+    scope: &TargetScope,
+    events: &[SysprofEvent],
+    info: &mut SourceInfo,
+) -> Result<(Device, SysprofConfig)> {
+    let mut mask = vec![0; scope.cpus.last().map_or(0, |&cpu| usize::from(cpu) / 8 + 1)];
+    for &cpu in &scope.cpus {
+        mask[usize::from(cpu) / 8] |= 1 << (cpu % 8);
+    }
+    let mut request = match settings.unwind {
+        Unwind::Auto => KernelUnwinding::On,
+        Unwind::Copy | Unwind::Fp => KernelUnwinding::Off,
+        Unwind::Both => KernelUnwinding::Compare,
+    };
+    loop {
+        // Keep an attempt's notes only if it succeeds.
+        let mut attempt_info = info.clone();
+        let mut config = request.config(settings, scope, events, &mut attempt_info)?;
+        let requested = config.base.flags;
+        let outcome = device.configure_extended(&mut config, &scope.threads, &mask);
+        let denied = requested & !config.base.flags;
+        // An older module rejects our flags with EINVAL. If an event was the cause instead, the
+        // same request succeeds with a plain clock.
+        let is_too_old = |mut probe: SysprofExtendedConfig| {
+            probe.base.n_events = 1;
+            probe.base.events[0] = SysprofEvent {
+                kind: abi::KIND_SOFTWARE,
+                period: SECOND,
+                ..SysprofEvent::default()
             };
-            match outcome {
-                Err(error) if is_einval(&error) && is_too_old(config) => {
-                    return Err(anyhow!(TOO_OLD));
-                }
-                Err(error) => return Err(explain(error, Some(&config.base))),
-                // Reopen: these rings are too small for a stack dump in every sample.
-                Ok(()) if denied & abi::CONFIG_UNWIND != 0 => {
-                    drop(device);
-                    device = open_device()?;
-                    request = KernelUnwinding::Off;
-                }
-                Ok(()) => {
-                    *info = attempt_info;
-                    if denied & abi::CONFIG_KERNEL != 0 {
-                        info.notes.push(Name::new(
+            let outcome = device.configure_extended(&mut probe, &scope.threads, &mask);
+            outcome.as_ref().is_err_and(is_einval)
+        };
+        match outcome {
+            Err(error) if is_einval(&error) && is_too_old(config) => bail!(TOO_OLD),
+            Err(error) => return Err(explain(error, Some(&config.base))),
+            // Reopen: these rings are too small for a stack dump in every sample.
+            Ok(()) if denied & abi::CONFIG_UNWIND != 0 => {
+                drop(device);
+                device = open_device()?;
+                request = KernelUnwinding::Off;
+            }
+            Ok(()) => {
+                *info = attempt_info;
+                if denied & abi::CONFIG_KERNEL != 0 {
+                    info.note(
                             "The kernel is locked down, or access is denied: its time is shown as [kernel].",
-                        ));
-                    }
-                    return Ok(Self {
-                        device,
-                        config: config.base,
-                    });
+                        );
                 }
+                return Ok((device, config.base));
             }
         }
     }

@@ -4,7 +4,6 @@ use std::fs;
 
 use nix::errno::Errno;
 
-use crate::profile::Name;
 use crate::record::host::procfs;
 use crate::record::settings::{EventSpec, EventType, Settings};
 use crate::record::source::SourceInfo;
@@ -127,10 +126,10 @@ pub fn adapt(settings: &Settings, info: &mut SourceInfo) -> Settings {
     if let Some(limit) = limit
         && (limit + 1..=MAX_RATE).contains(&settings.rate)
     {
-        info.notes.push(Name::new(format!(
+        info.note(format!(
             "The rate is {limit} Hz and not {}, as kernel.perf_event_max_sample_rate allows no more.",
             settings.rate
-        )));
+        ));
         settings.rate = limit;
     }
     // If the scaled period would exceed the rate limit, scale it up instead of down.
@@ -162,7 +161,7 @@ fn replace_cycles(settings: &mut Settings, info: &mut SourceInfo) {
     if !settings.events.iter().any(EventSpec::takes_period) {
         settings.period = None;
     }
-    info.notes.push(Name::new(
+    info.note(
         "This machine has no cycle counter, so the CPU clock (event cpu) was sampled instead.",
-    ));
+    );
 }

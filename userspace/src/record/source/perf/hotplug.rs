@@ -7,7 +7,7 @@
 use std::cell::LazyCell;
 
 use crate::record::host::procfs;
-use crate::sys::perf::{HotplugProbe, dummy_attr};
+use crate::sys::perf::HotplugProbe;
 
 #[derive(Default)]
 pub struct HotplugWatcher {
@@ -18,7 +18,8 @@ pub struct HotplugWatcher {
 impl HotplugWatcher {
     /// Must be called before opening the counters that hotplug could detach.
     pub fn open(cpus: &[u16]) -> Self {
-        let probes = cpus.iter().map(|&cpu| (cpu, probe(cpu))).collect();
+        let probe = |&cpu| (cpu, HotplugProbe::open(cpu));
+        let probes = cpus.iter().map(probe).collect();
         Self { probes }
     }
 
@@ -33,7 +34,7 @@ impl HotplugWatcher {
             }
             let was_online = slot.take().is_some();
             if !offline.contains(cpu) {
-                *slot = probe(*cpu);
+                *slot = HotplugProbe::open(*cpu);
             }
             if was_online || slot.is_some() {
                 changed.push(*cpu);
@@ -41,8 +42,4 @@ impl HotplugWatcher {
         }
         changed
     }
-}
-
-fn probe(cpu: u16) -> Option<HotplugProbe> {
-    HotplugProbe::open(dummy_attr(), cpu).ok()
 }

@@ -9,12 +9,11 @@ pub mod wakers;
 
 use anyhow::{Result, bail, ensure};
 use capabilities::{MAX_RATE, PerfCapabilities, must_exclude_guests};
-use ring_size::RingSize;
-use rings::{OpenError, PerfRings, RingConfig};
+use ring_size::{MAX_STACK_BYTES, RingSize};
+use rings::{OpenError, PerfRings, RingConfig, set_sample_fields};
 
 use super::target_scope::TargetScope;
 use super::{SourceInfo, memory_budget, multiplexing};
-use crate::arch;
 use crate::pipeline::event::Batch;
 use crate::pipeline::perf_record::{Layout, SideBandRecord, TimedRecord};
 use crate::profile::Name;
@@ -24,8 +23,6 @@ use crate::record::host::procfs;
 use crate::record::settings::{CounterSpec, EventSpec, EventType, Settings, Target};
 use crate::sys::perf::{Attr, Header, abi, dummy_attr};
 
-/// A record's size field has 16 bits, and the kernel truncates the stack dump to fit.
-const MAX_STACK_BYTES: u32 = 65_528;
 /// Every sample occupies the full dump size in the ring, so a larger one means more lost samples.
 const DEFAULT_STACK_BYTES: u32 = MAX_STACK_BYTES;
 
@@ -86,9 +83,8 @@ impl PerfSampler {
             let attrs = pairs.map(|pair| attr(pair, size.stack_bytes())).collect();
             let config = RingConfig {
                 grouped: settings.grouped,
-                ring_bytes: size.bytes(),
                 hybrid_pmus: perf_caps.hybrid_pmus.clone(),
-                ..RingConfig::new(attrs, scope.sampled_targets()?, scope.cpus.clone())
+                ..RingConfig::new(attrs, scope.sampled_targets()?, &scope.cpus, size.bytes)
             };
             match PerfRings::open(config) {
                 Ok(rings) => break rings,
@@ -102,19 +98,13 @@ impl PerfSampler {
         memory_budget::note_stack_size(wanted_stack, size.stack_bytes(), info);
         info.setup.clock_per_thread = !scope.is_per_cpu();
         info.setup.user_only = !samples_kernel;
-        let max_frames = procfs::max_callchain_frames();
         let mut events = Vec::new();
-        for ((spec, counter), attr) in settings.events.iter().zip(counters).zip(rings.attrs()) {
+        for (index, (spec, counter)) in settings.events.iter().zip(counters).enumerate() {
             info.events.push(spec.describe(&counter));
             events.push(SampledEvent {
                 spec: spec.clone(),
                 counter,
-                layout: Layout {
-                    sample_type: attr.sample_type,
-                    user_registers: attr.sample_regs_user,
-                    max_frames,
-                    ..Layout::default()
-                },
+                layout: rings.sample_layout(index),
             });
         }
         let sampler = Self {
@@ -132,37 +122,33 @@ impl PerfSampler {
         perf_caps: &PerfCapabilities,
         info: &mut SourceInfo,
     ) {
-        let mut note = |text: String| info.notes.push(Name::new(text));
         if let Err(errno) = perf_caps.kernel {
             let advice = errors::kernel_advice(errno);
-            note(format!("Time in the kernel is left out: {advice}."));
+            info.note(format!("Time in the kernel is left out: {advice}."));
         } else if settings.target == Target::System
             && self.irq_code.is_none()
             && procfs::is_in_init_pid_ns()
         {
-            note(
-                "Interrupts on idle CPUs are left out, as /proc/kallsyms shows no addresses."
-                    .into(),
+            info.note(
+                "Interrupts on idle CPUs are left out, as /proc/kallsyms shows no addresses.",
             );
         }
         if (self.rings.attrs().iter()).any(|attr| attr.exclude_guest() != 0) {
-            note(
+            info.note(
                 "Hardware events leave out KVM guests, as this machine cannot count them there \
-                 for the host. `-e cpu` shows the guests' time."
-                    .into(),
+                 for the host. `-e cpu` shows the guests' time.",
             );
         }
         if settings.has_event(EventType::Disk) {
-            note(
+            info.note(
                 "perf records only major faults, one page each: page-cache misses in reads, and \
-                 readahead, need the module."
-                    .into(),
+                 readahead, need the module.",
             );
         }
         for kind in &perf_caps.hybrid_pmus {
             for (index, event) in self.events.iter().enumerate() {
                 if self.rings.is_missing_on(index, &kind.cpus) {
-                    note(format!(
+                    info.note(format!(
                         "The {} cores of this processor cannot count {}, so what ran on them is \
                          missing from it.",
                         kind.name, event.spec.name
@@ -290,13 +276,7 @@ fn sample_attr(event: &EventSpec, counter: &CounterSpec, stack_bytes: u32) -> At
     if event.event_type == EventType::Disk {
         fields |= abi::PERF_SAMPLE_ADDR;
     }
-    if stack_bytes != 0 {
-        fields |= abi::PERF_SAMPLE_REGS_USER | abi::PERF_SAMPLE_STACK_USER;
-        attr.sample_regs_user = arch::PERF_REGISTERS;
-        attr.sample_stack_user = stack_bytes;
-    }
-    attr.sample_type = fields.into();
-    attr.set_sample_id_all(1);
+    set_sample_fields(&mut attr, fields, stack_bytes);
     attr.set_exclude_user((!event.in_user).into());
     attr
 }

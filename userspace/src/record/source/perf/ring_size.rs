@@ -5,13 +5,14 @@
 
 use std::io;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::profile::Setup;
-use crate::record::source::memory_budget;
-use crate::record::source::memory_budget::MIN_STACK_BYTES;
+use crate::record::source::memory_budget::{self, MIN_STACK_BYTES};
 use crate::sys::page_size;
 
+/// A record's size field has 16 bits, and the kernel truncates the stack dump to fit.
+pub const MAX_STACK_BYTES: u32 = 65_528;
 /// Duration of sampling that a ring should hold.
 const RING_MILLISECONDS: u64 = 250;
 const MAX_RING_BYTES: usize = 16 << 20;
@@ -35,7 +36,7 @@ enum Shortage {
 }
 
 pub struct RingSize {
-    bytes: usize,
+    pub bytes: usize,
     shortage: Option<Shortage>,
     /// Samples per second per CPU.
     rate: u64,
@@ -62,21 +63,17 @@ impl RingSize {
     /// Shrinks `n_rings` rings to fit available memory and the memlock limit less `locked_bytes`.
     pub fn fit(&mut self, n_rings: usize, locked_bytes: usize) -> Result<()> {
         let lockable = memory_budget::lockable().saturating_sub(locked_bytes);
-        if self.fit_into(n_rings, memory_budget::ring_budget(), lockable) {
-            Ok(())
-        } else {
-            Err(memory_budget::low_memory_error(n_rings))
-        }
+        let fits = self.fit_into(n_rings, memory_budget::ring_budget(), lockable);
+        ensure!(fits, memory_budget::low_memory_error(n_rings));
+        Ok(())
     }
 
     fn fit_into(&mut self, n_rings: usize, budget: usize, lockable: usize) -> bool {
         // Each ring has a control page.
         let share = |total: usize| (total / n_rings.max(1)).saturating_sub(page_size());
         let of_total = MAX_TOTAL_BYTES / n_rings.max(1);
-        self.limit(
-            of_total.max(MAX_RESERVED_SAMPLES as usize * MAX_RECORD_BYTES),
-            None,
-        );
+        let for_full_stacks = MAX_RESERVED_SAMPLES as usize * MAX_RECORD_BYTES;
+        self.limit(of_total.max(for_full_stacks), None);
         self.limit(share(budget), Some(Shortage::Memory));
         // If even the smallest ring exceeds the memlock limit, `mmap` fails harmlessly.
         self.limit(share(lockable), Some(Shortage::LockedMemory));
@@ -100,10 +97,6 @@ impl RingSize {
         let before = self.bytes;
         self.limit(before / 2, Some(shortage));
         self.bytes < before
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.bytes
     }
 
     pub fn stack_bytes(&self) -> u32 {
@@ -137,13 +130,12 @@ mod tests {
     use super::*;
 
     const UNLIMITED: usize = usize::MAX;
-    const MAX_DUMP: u32 = 65_528;
 
     /// Returns the sizes of a ring and a stack dump in kB, at 1 kHz.
     fn sizes(n_rings: usize, budget: usize, lockable: usize) -> Option<(usize, u32)> {
-        let mut size = RingSize::new(1000, MAX_DUMP, false);
+        let mut size = RingSize::new(1000, MAX_STACK_BYTES, false);
         let fits = size.fit_into(n_rings, budget, lockable);
-        fits.then(|| (size.bytes() >> 10, size.stack_bytes().div_ceil(1024)))
+        fits.then(|| (size.bytes >> 10, size.stack_bytes().div_ceil(1024)))
     }
 
     #[test]
@@ -172,8 +164,8 @@ mod tests {
 
     #[test]
     fn a_chosen_stack_size_is_kept_while_two_samples_fit() {
-        let mut size = RingSize::new(1000, MAX_DUMP, true);
+        let mut size = RingSize::new(1000, MAX_STACK_BYTES, true);
         assert!(size.fit_into(1, UNLIMITED, 300 << 10));
-        assert_eq!(size.stack_bytes(), MAX_DUMP);
+        assert_eq!(size.stack_bytes(), MAX_STACK_BYTES);
     }
 }

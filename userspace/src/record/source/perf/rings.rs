@@ -3,12 +3,15 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use libc::{ENODEV, ENOENT, ESRCH};
 use nix::poll::PollFlags;
 use rustc_hash::FxHashMap;
 
 use super::capabilities::CorePmu;
+use crate::arch;
 use crate::pipeline::event::Event;
 use crate::pipeline::perf_record::{Layout, TimedRecord};
+use crate::record::host::procfs;
 use crate::record::settings::is_hardware;
 use crate::record::source::drain_limit::UnreadRecords;
 use crate::record::source::target_scope::PerfTargets;
@@ -27,8 +30,8 @@ pub struct RingConfig {
     pub cpus: Vec<u16>,
     /// A power of two, and at least one page.
     pub ring_bytes: usize,
-    /// Whether `poll` wakes on every record, instead of when the ring is a quarter full.
-    pub wakes_per_record: bool,
+    /// Unread bytes at which `poll` wakes. The default is a quarter of the ring.
+    pub wakeup_bytes: u32,
     pub hybrid_pmus: Vec<CorePmu>,
 }
 
@@ -72,30 +75,35 @@ pub struct PerfRings {
 impl PerfRings {
     /// Opens the counters disabled. [`Self::set_enabled`] or `enable_on_exec` starts them.
     pub fn open(config: RingConfig) -> Result<Self, OpenError> {
-        let mut rings = Vec::new();
+        let mut rings: Vec<CpuRing> = Vec::new();
         for &cpu in &config.cpus {
             rings.extend(config.open_on(cpu)?);
         }
-        let rings = Self {
+        let has_no_counter = |&index: &usize| !rings.iter().any(|ring| ring.has_counter(index));
+        if let Some(index) = (0..config.attrs.len()).find(has_no_counter) {
+            let is_cpu_missing = config.is_system_wide() || config.is_hybrid(index);
+            let errno = if is_cpu_missing { ENODEV } else { ESRCH };
+            return Err(OpenError::Open(index, io::Error::from_raw_os_error(errno)));
+        }
+        Ok(Self {
             config,
             rings,
             pending_cpus: Vec::new(),
-        };
-        let has_no_counter =
-            |&index: &usize| !rings.rings.iter().any(|ring| ring.has_counter(index));
-        let Some(index) = (0..rings.config.attrs.len()).find(has_no_counter) else {
-            return Ok(rings);
-        };
-        let code = if rings.config.is_system_wide() || rings.config.is_hybrid(index) {
-            libc::ENODEV
-        } else {
-            libc::ESRCH
-        };
-        Err(OpenError::Open(index, io::Error::from_raw_os_error(code)))
+        })
     }
 
     pub fn attrs(&self) -> &[Attr] {
         &self.config.attrs
+    }
+
+    /// Returns the layout of the samples of the attr at `index`.
+    pub fn sample_layout(&self, index: usize) -> Layout {
+        Layout {
+            sample_type: self.config.attrs[index].sample_type,
+            user_registers: self.config.attrs[index].sample_regs_user,
+            max_frames: procfs::max_callchain_frames(),
+            ..Layout::default()
+        }
     }
 
     pub fn locked_bytes(&self) -> usize {
@@ -128,10 +136,8 @@ impl PerfRings {
     pub fn handle_poll(&mut self, revents: &mut impl Iterator<Item = PollFlags>) {
         let rings = self.rings.iter_mut();
         for ring in rings.filter(|ring| ring.poll_index < ring.counters.len()) {
-            if revents
-                .next()
-                .is_some_and(|it| it.contains(PollFlags::POLLHUP))
-            {
+            let flags = revents.next().unwrap_or(PollFlags::empty());
+            if flags.contains(PollFlags::POLLHUP) {
                 ring.poll_index += 1;
             }
         }
@@ -265,14 +271,14 @@ impl UnreadRecords for CpuRing {
 }
 
 impl RingConfig {
-    pub fn new(attrs: Vec<Attr>, targets: PerfTargets, cpus: Vec<u16>) -> Self {
+    pub fn new(attrs: Vec<Attr>, targets: PerfTargets, cpus: &[u16], ring_bytes: usize) -> Self {
         Self {
             attrs,
             grouped: false,
             targets,
-            cpus,
-            ring_bytes: page_size(),
-            wakes_per_record: false,
+            cpus: cpus.to_vec(),
+            ring_bytes,
+            wakeup_bytes: (ring_bytes / 4) as u32,
             hybrid_pmus: Vec::new(),
         }
     }
@@ -298,16 +304,12 @@ impl RingConfig {
         let mut attr = self.attrs[index];
         attr.set_disabled(1);
         attr.set_watermark(1);
-        attr.wakeup_watermark = if self.wakes_per_record {
-            1
-        } else {
-            (self.ring_bytes / 4) as u32
-        };
+        attr.wakeup_watermark = self.wakeup_bytes;
         let mut outcome = Counter::open(attr, target, cpu, group);
         let errno = |outcome: &io::Result<Counter>| outcome.as_ref().err()?.raw_os_error();
         // Without an explicit PMU type, the kernel may try only the first core PMU.
         if self.is_hybrid(index)
-            && errno(&outcome) == Some(libc::ENOENT)
+            && errno(&outcome) == Some(ENOENT)
             && let Some(kind) = self.hybrid_pmus.iter().find(|it| it.cpus.contains(&cpu))
         {
             if attr.type_ == abi::PERF_TYPE_RAW {
@@ -318,8 +320,8 @@ impl RingConfig {
             outcome = Counter::open(attr, target, cpu, group);
         }
         match errno(&outcome) {
-            Some(libc::ESRCH | libc::ENODEV) => Ok(None),
-            Some(libc::ENOENT) if self.is_hybrid(index) => Ok(None),
+            Some(ESRCH | ENODEV) => Ok(None),
+            Some(ENOENT) if self.is_hybrid(index) => Ok(None),
             _ => outcome.map(Some),
         }
     }
@@ -356,10 +358,7 @@ impl RingConfig {
                 references.extend(Counter::open(attr, target, cpu, None).ok());
             }
         }
-        let Some(ring) = ring else {
-            return Ok(None);
-        };
-        Ok(Some(CpuRing {
+        Ok(ring.map(|ring| CpuRing {
             cpu,
             ring,
             ids,
@@ -377,4 +376,15 @@ impl RingConfig {
             },
         }))
     }
+}
+
+/// Sets the `PERF_SAMPLE_*` fields, adding registers and a stack dump unless `stack_bytes` is 0.
+pub fn set_sample_fields(attr: &mut Attr, mut fields: u32, stack_bytes: u32) {
+    if stack_bytes != 0 {
+        fields |= abi::PERF_SAMPLE_REGS_USER | abi::PERF_SAMPLE_STACK_USER;
+        attr.sample_regs_user = arch::PERF_REGISTERS;
+        attr.sample_stack_user = stack_bytes;
+    }
+    attr.sample_type = fields.into();
+    attr.set_sample_id_all(1);
 }

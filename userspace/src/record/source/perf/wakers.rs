@@ -8,9 +8,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use nix::errno::Errno;
 
 use super::errors;
-use super::ring_size::RingSize;
-use super::rings::{OpenError, PerfRings, RingConfig};
-use crate::arch;
+use super::ring_size::{MAX_STACK_BYTES, RingSize};
+use super::rings::{OpenError, PerfRings, RingConfig, set_sample_fields};
 use crate::pipeline::event::{Batch, Cause};
 use crate::pipeline::perf_record::{Layout, SideBandRecord};
 use crate::record::host::clock::is_later;
@@ -22,7 +21,6 @@ use crate::sys::perf::{Attr, Header, abi, dummy_attr};
 
 /// Half of perf's maximum, because each wake-up occupies this much of a ring and there are many.
 const DEFAULT_STACK_BYTES: u32 = 32 << 10;
-const MAX_STACK_BYTES: u32 = 65_528;
 /// Wake-ups per second per CPU that the rings are sized for.
 const ASSUMED_RATE: u64 = 1000;
 /// The `perf_event_paranoid` level that allows `PERF_SAMPLE_RAW` on a tracepoint.
@@ -65,26 +63,16 @@ impl Wakers {
             } else {
                 scope.side_band_targets()
             };
-            let config = RingConfig {
-                ring_bytes: size.bytes(),
-                ..RingConfig::new(vec![attr], targets, scope.all_cpus.clone())
-            };
+            let config = RingConfig::new(vec![attr], targets, &scope.all_cpus, size.bytes);
             match PerfRings::open(config) {
                 Ok(rings) => break rings,
                 Err(OpenError::Mmap(error)) if size.halve(&error) => {}
                 Err(failure) => return Err(explain(failure, settings)),
             }
         };
-        let attr = &rings.attrs()[0];
-        let layout = Layout {
-            sample_type: attr.sample_type,
-            user_registers: attr.sample_regs_user,
-            max_frames: procfs::max_callchain_frames(),
-            ..Layout::default()
-        };
         Ok(Some(Self {
+            layout: rings.sample_layout(0),
             rings,
-            layout,
             event,
             wakee_offset,
         }))
@@ -137,18 +125,12 @@ fn attr(tracepoint: u64, stack_bytes: u32) -> Attr {
     attr.config = tracepoint;
     attr.sample_period = 1;
     attr.set_exclude_kernel(0);
-    attr.set_sample_id_all(1);
-    let mut fields = abi::PERF_SAMPLE_IP
+    let fields = abi::PERF_SAMPLE_IP
         | abi::PERF_SAMPLE_TID
         | abi::PERF_SAMPLE_TIME
         | abi::PERF_SAMPLE_CALLCHAIN
         | abi::PERF_SAMPLE_RAW;
-    if stack_bytes != 0 {
-        fields |= abi::PERF_SAMPLE_REGS_USER | abi::PERF_SAMPLE_STACK_USER;
-        attr.sample_regs_user = arch::PERF_REGISTERS;
-        attr.sample_stack_user = stack_bytes;
-    }
-    attr.sample_type = fields.into();
+    set_sample_fields(&mut attr, fields, stack_bytes);
     attr
 }
 

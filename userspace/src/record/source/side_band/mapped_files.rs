@@ -53,10 +53,9 @@ impl FileOpener {
     /// Resolves a mapping to an image, JIT code or data. `time` is its timestamp, if known.
     pub fn mapping(&mut self, pid: u32, tid: u32, time: Option<u64>, line: &MapEntry) -> Mapping {
         let path = line.file_path();
-        let is_memfd = line.path.starts_with(b"/memfd:");
         let mut offset = line.offset;
         let backing = match path {
-            Some(path) if !line.is_code && !is_memfd => Backing::Data(path.into()),
+            Some(path) if !line.is_code && !is_memfd(line) => Backing::Data(path.into()),
             _ if !line.is_code || line.path == b"[vsyscall]" => Backing::Anonymous,
             None if line.path == VDSO.as_bytes() => Backing::Image(self.vdso(tid, line)),
             Some(path) if is_jitdump(path) => {
@@ -110,14 +109,11 @@ impl FileOpener {
             InodeKey::File((libc::major(it.dev()), libc::minor(it.dev())), it.ino())
         });
         let whole = file.clone().map(|file| Contents::File(file, 0));
-        let is_memfd = line.path.starts_with(b"/memfd:");
         // A JIT maps its memfd thousands of times, and searching it for embedded ELF files is slow.
-        let searched_from = if is_memfd { 0 } else { line.offset };
-        let elf = whole
-            .as_ref()
-            .ok()
-            .and_then(|it| elf_around(it, searched_from));
-        if file.is_ok() && elf.is_none() && is_memfd {
+        let searched_from = if is_memfd(line) { 0 } else { line.offset };
+        let contents = whole.as_ref().ok();
+        let elf = contents.and_then(|it| elf_around(it, searched_from));
+        if file.is_ok() && elf.is_none() && is_memfd(line) {
             return None;
         }
         let offsets = elf.unwrap_or(0..u64::MAX);
@@ -168,10 +164,8 @@ impl FileOpener {
         // A JIT maps code very often, so `/proc` is reread only if the cached mappings match. The
         // match must be confirmed, as the library may have been unloaded since.
         let is_fresh = !self.file_mappings.contains_key(&pid);
-        let mappings = self
-            .file_mappings
-            .entry(pid)
-            .or_insert_with(|| FileMappings::read(tid));
+        let entry = self.file_mappings.entry(pid);
+        let mappings = entry.or_insert_with(|| FileMappings::read(tid));
         let neighbours: Vec<MapEntry> = mappings.around(line).cloned().collect();
         for neighbour in &neighbours {
             let image = self.loaded_image(tid, neighbour);
@@ -187,9 +181,8 @@ impl FileOpener {
                 return self.remapped_text(pid, tid, line);
             }
             // If the file overlaps the range now, it was mapped after this memory was unmapped.
-            let is_hole = neighbours
-                .iter()
-                .all(|it| it.end <= line.start || line.end <= it.start);
+            let overlaps = |it: &MapEntry| line.start < it.end && it.start < line.end;
+            let is_hole = !neighbours.iter().any(overlaps);
             return image.filter(|_| is_hole).map(|image| (image, offset));
         }
         None
@@ -197,9 +190,8 @@ impl FileOpener {
 
     /// Returns the image behind any mapping, executable or not, if it is an ordinary ELF file.
     fn loaded_image(&mut self, tid: u32, line: &MapEntry) -> Option<Arc<Image>> {
-        if let Some((image, offset)) =
-            self.lookup(InodeKey::File(line.device, line.inode), line.offset)
-        {
+        let key = InodeKey::File(line.device, line.inode);
+        if let Some((image, offset)) = self.lookup(key, line.offset) {
             return (offset == line.offset).then_some(image);
         }
         let start = MapEntry {
@@ -220,10 +212,8 @@ impl FileOpener {
                 Contents::of_memory(&tid.to_string(), line.start, line.end)
             }
         };
-        slot.get_or_insert_with(|| {
-            Image::opened(VDSO.into(), read().ok_or(SymbolStatus::Missing)).into()
-        })
-        .clone()
+        let open = || Image::opened(VDSO.into(), read().ok_or(SymbolStatus::Missing)).into();
+        slot.get_or_insert_with(open).clone()
     }
 
     fn jit_map(&mut self, pid: u32, tid: u32) -> Arc<JitMap> {
@@ -242,40 +232,26 @@ impl FileOpener {
     }
 }
 
+fn is_memfd(line: &MapEntry) -> bool {
+    line.path.starts_with(b"/memfd:")
+}
+
 /// Tries each path that may lead to the mapped file, and returns the first that is the same file.
 fn open(tid: u32, time: Option<u64>, line: &MapEntry, path: &Path) -> Result<File, SymbolStatus> {
-    let is_memfd = line.path.starts_with(b"/memfd:");
     let process = PathBuf::from(format!("/proc/{tid}"));
-    let by_path = [
-        process
-            .join("root")
-            .join(path.strip_prefix("/").unwrap_or(path)),
-        path.into(),
-    ];
     // `map_files` requires root, and `exe` matches only the main executable.
-    let by_link = [
-        format!("map_files/{:x}-{:x}", line.start, line.end),
-        "exe".into(),
-    ];
-    let fds = is_memfd
-        .then(|| process.join("fd").read_dir().ok())
-        .flatten();
-    let fds = fds
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path());
-    let is_linked = !line.path.ends_with(b" (deleted)");
-    let candidates = (by_link.into_iter().map(|link| (process.join(link), false)))
-        .chain(
-            by_path
-                .into_iter()
-                .filter(|_| is_linked)
-                .map(|path| (path, true)),
-        )
-        .chain(fds.take(1024).map(|path| (path, false)));
+    let map_file = process.join(format!("map_files/{:x}-{:x}", line.start, line.end));
+    let mut candidates = vec![(map_file, false), (process.join("exe"), false)];
+    if !line.path.ends_with(b" (deleted)") {
+        let relative = path.strip_prefix("/").unwrap_or(path);
+        candidates.push((process.join("root").join(relative), true));
+        candidates.push((path.into(), true));
+    }
+    let fd_dir = is_memfd(line).then(|| process.join("fd").read_dir());
+    let fds = fd_dir.and_then(Result::ok).into_iter().flatten().flatten();
+    let fds = fds.take(1024).map(|entry| (entry.path(), false));
     let mut status = SymbolStatus::Missing;
-    for (candidate, is_by_path) in candidates {
+    for (candidate, is_by_path) in candidates.into_iter().chain(fds) {
         let Ok((metadata, file)) =
             open_regular(candidate).and_then(|file| Ok((file.metadata()?, file)))
         else {

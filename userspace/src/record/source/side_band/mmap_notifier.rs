@@ -38,7 +38,7 @@ impl MmapNotifier {
     /// Returns `None` if the counters cannot be opened, or would use too many fds.
     pub fn open(scope: &TargetScope) -> Option<Self> {
         let targets = scope.side_band_targets();
-        if targets.count() * scope.all_cpus.len() > MAX_COUNTERS {
+        if targets.each().len() * scope.all_cpus.len() > MAX_COUNTERS {
             return None;
         }
         let mut attr = dummy_attr();
@@ -46,9 +46,8 @@ impl MmapNotifier {
         attr.set_mmap2(1);
         attr.set_inherit((!scope.is_per_cpu()).into());
         let config = RingConfig {
-            ring_bytes: page_size(),
-            wakes_per_record: true,
-            ..RingConfig::new(vec![attr], targets, scope.all_cpus.clone())
+            wakeup_bytes: 1,
+            ..RingConfig::new(vec![attr], targets, &scope.all_cpus, page_size())
         };
         let rings = PerfRings::open(config).ok()?;
         rings.set_enabled(true).ok()?;

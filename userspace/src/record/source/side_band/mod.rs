@@ -106,14 +106,8 @@ impl SideBand {
         attr.set_inherit((!scope.is_per_cpu()).into());
         let mut ring_bytes = ring_bytes(with_switches, scope.all_cpus.len());
         loop {
-            let config = RingConfig {
-                ring_bytes,
-                ..RingConfig::new(
-                    vec![attr],
-                    scope.side_band_targets(),
-                    scope.all_cpus.clone(),
-                )
-            };
+            let targets = scope.side_band_targets();
+            let config = RingConfig::new(vec![attr], targets, &scope.all_cpus, ring_bytes);
             match PerfRings::open(config) {
                 Ok(rings) => {
                     self.rings = Some(rings);
@@ -163,12 +157,7 @@ impl SideBand {
             rings
                 .set_enabled(true)
                 .context("cannot enable side-band records")?;
-            let processes = if scope.is_per_cpu() {
-                procfs::processes()
-            } else {
-                scope.processes.clone()
-            };
-            self.snapshot(&processes, 0, batch);
+            self.snapshot(&scope.current_processes(), 0, batch);
         }
         Ok(())
     }
@@ -189,10 +178,8 @@ impl SideBand {
 
     pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let notifier = self.notifier.as_ref().filter(|notifier| !notifier.is_busy);
-        let sets = self
-            .rings
-            .iter()
-            .chain(notifier.map(|notifier| &notifier.rings));
+        let notifier_rings = notifier.map(|notifier| &notifier.rings);
+        let sets = self.rings.iter().chain(notifier_rings);
         sets.flat_map(PerfRings::fds)
     }
 
@@ -396,13 +383,11 @@ impl SideBand {
         }
         // A main thread that has exited shows no mappings, so try a few threads.
         let mut maps = threads.iter().take(4).map(|&tid| (tid, procfs::maps(tid)));
-        let (tid, lines) = maps
-            .find(|(_, lines)| !lines.is_empty())
-            .unwrap_or_default();
-        for line in lines
-            .iter()
-            .filter(|line| line.is_code || self.with_data_maps)
-        {
+        let Some((tid, mut lines)) = maps.find(|(_, lines)| !lines.is_empty()) else {
+            return;
+        };
+        lines.retain(|line| line.is_code || self.with_data_maps);
+        for line in &lines {
             let mapping = self.opener.mapping(pid, tid, None, line);
             batch.push(time, pid, tid, EventData::Map(mapping));
         }

@@ -4,6 +4,7 @@
 //! Such text fills a gap in the mappings of a file that is still loaded, exactly where one of the
 //! file's executable segments belongs. JIT code never does: the loader reserves those addresses.
 
+use std::ops::Range;
 use std::path::Path;
 
 use nix::sys::statfs::{HUGETLBFS_MAGIC, statfs};
@@ -11,17 +12,15 @@ use nix::sys::statfs::{HUGETLBFS_MAGIC, statfs};
 use crate::code::address::{ElfAddress, FileOffset};
 use crate::code::image::Elf;
 use crate::pipeline::perf_record::MapEntry;
+use crate::profile::Segment;
 use crate::record::host::procfs;
 
 /// Returns whether a mapping is of an unlinked hugetlbfs file, created only to get huge pages.
 pub(super) fn is_huge_page_file(line: &MapEntry) -> bool {
     let is_on_hugetlbfs =
         |path: &Path| statfs(path).is_ok_and(|it| it.filesystem_type() == HUGETLBFS_MAGIC);
-    line.path.ends_with(b" (deleted)")
-        && line
-            .file_path()
-            .and_then(Path::parent)
-            .is_some_and(is_on_hugetlbfs)
+    let dir = || line.file_path()?.parent();
+    line.path.ends_with(b" (deleted)") && dir().is_some_and(is_on_hugetlbfs)
 }
 
 /// Maximum gap between one file's mappings: segments are aligned to at most a huge page.
@@ -65,21 +64,15 @@ pub fn offset_in_file(elf: &Elf, neighbour: &MapEntry, line: &MapEntry) -> Optio
         let start = address.wrapping_add(line.start.wrapping_sub(neighbour.start));
         let end = start.checked_add(line.end - line.start)?;
         let own_pages = address..address.checked_add(neighbour.end - neighbour.start)?;
-        let code = elf
-            .code
-            .iter()
-            .find(|code| start < code.end && code.start < end)?;
+        let overlaps = |a: &Range<u64>, b: &Range<u64>| a.start < b.end && b.start < a.end;
+        let code = elf.code.iter().find(|code| overlaps(code, &(start..end)))?;
         // Memory that extends beyond the file's address range is not remapped text.
-        let loaded_end = elf
-            .segments
-            .iter()
-            .map(|it| it.address.saturating_add(it.size))
-            .max()?;
+        let end_of = |segment: &Segment| segment.address.saturating_add(segment.size);
+        let loaded_end = elf.segments.iter().map(end_of).max()?;
         if start < elf.segments[0].address / page * page || end / page > loaded_end.div_ceil(page) {
             return None;
         }
-        let is_neighbour_code = own_pages.start < code.end && code.start < own_pages.end;
-        if is_neighbour_code && !neighbour.is_code {
+        if overlaps(&own_pages, code) && !neighbour.is_code {
             return None;
         }
         let FileOffset(offset) = ElfAddress(code.start).to_offset(&elf.segments)?;
