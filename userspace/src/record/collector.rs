@@ -73,14 +73,15 @@ pub(crate) struct Progress {
     pub lost: u64,
     /// The duration that the samples cover.
     pub length: Duration,
-    /// Time since the end of that duration.
+    /// How far the processed samples are behind the current time.
     pub lag: Duration,
 }
 
 pub(crate) struct Finished {
     /// For a streamed capture, this holds only per-stack totals.
     pub profile: Profile,
-    /// Reused JIT addresses, by which a streamed capture's samples have yet to be split.
+    /// JIT addresses that held several functions over time. A streamed capture's samples have not
+    /// yet been divided among those functions.
     pub reuse: ReusedAddresses,
     pub written: io::Result<()>,
 }
@@ -128,8 +129,8 @@ impl Collector {
         }
     }
 
-    /// Creates a collector for continuous recording, and the iterator of its cuts, one per interval
-    /// `every`. [`Self::finish`] produces the last cut.
+    /// Creates a collector for continuous recording, and the iterator of its cuts (the profile of
+    /// each `interval`). [`Self::finish`] produces the last cut.
     pub(crate) fn continuous(settings: Settings, every: Duration) -> (Self, Cuts) {
         let runtimes = settings.runtimes;
         let (cutter, cuts) = Cutter::new(every);
@@ -369,8 +370,8 @@ impl Drop for Collector {
 
 /// Raises the process's limit on open files, and derives the limit on idle files from it.
 fn idle_limit() -> IdleLimit {
-    // The symbolizer's queue holds a multiple of this, up to half of the fds. The rest are for
-    // mapped files and counters.
+    // An eighth, as the symbolizer's queue holds several times as many files open: up to half of
+    // all fds. The rest are for mapped files and counters.
     IdleLimit {
         files: MAX_IDLE_FILES.min(sys::inherited::raise_file_limit() / 8),
         nanoseconds: IDLE_FILE_NS,

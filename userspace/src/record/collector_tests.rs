@@ -51,8 +51,8 @@ fn record(keep: SinkKind, delay: Duration, script: ScriptedSource) -> Profile {
     finish(collector, &settings(), script)
 }
 
-/// Records the script with each sink. Returns the profiles from the timeline, the totals, a window
-/// that covers everything, a stream's summary, and that stream's capture.
+/// Records the script with each sink. Returns the profiles from the timeline, the totals, a sliding
+/// window that covers everything, a stream's summary, and that stream's capture.
 fn in_every_sink(script: fn() -> ScriptedSource) -> Vec<Profile> {
     let mut file = tempfile::tempfile().unwrap();
     let keeps = [
@@ -78,8 +78,9 @@ fn drains(fill: fn(&mut Batch, u64, u64)) -> ScriptedSource {
     script
 }
 
-/// Builds a script in which leaves 10, 20 and 30 get 60, 30 and 10 samples per drain, on 4 CPUs.
-/// Odd seconds use the module's fast path. Each drain loses 10 samples and uses 62.5 ms of CPU.
+/// Builds a script in which the leaf addresses 10, 20 and 30 get 60, 30 and 10 samples per drain,
+/// on 4 CPUs. In odd seconds, samples are added as by the kernel module backend's fast path. Each
+/// drain loses 10 samples and uses 62.5 ms of CPU.
 fn three_leaves() -> ScriptedSource {
     drains(|batch, number, start| {
         for tick in 0..100 {
@@ -237,7 +238,7 @@ fn a_window_has_the_samples_of_its_length() {
     assert_three_leaves(&record(keep, Duration::ZERO, three_leaves()), 30);
 }
 
-/// The number of cuts depends on how quickly the consumer takes them.
+/// The number of cuts (per-interval profiles) depends on how quickly the consumer takes them.
 #[test]
 fn cuts_add_up_to_the_recording() {
     let (collector, cuts) = Collector::continuous(settings(), Duration::from_secs(1));

@@ -14,7 +14,8 @@ use super::{python_advice, source};
 use crate::code::symbols::Symbolizer;
 use crate::profile::Profile;
 
-/// Both clocks are slewed equally, so their offset changes this much only by a step or a suspend.
+/// The wall clock and the event clock are slewed equally, so their offset changes this much only
+/// when the wall clock is set or the machine is suspended.
 const CLOCK_STEP_NS: i64 = 100_000_000;
 
 /// An iterator of cuts, which ends once the collector has finished.
@@ -29,7 +30,7 @@ pub struct Cuts {
 
 pub struct Cut {
     pub profile: Profile,
-    /// Until this is dropped, the next cut is ended only if it is full.
+    /// Until this is dropped, the recorder extends the next cut, unless that cut is full.
     _in_flight: InFlightGuard,
 }
 
@@ -63,7 +64,7 @@ impl Cuts {
                 ""
             };
             profile.info.note(&format!(
-                "The clock was stepped by {seconds:+.1} s{or_sleep}. The cut is dated by the new time."
+                "The clock was stepped by {seconds:+.1} s{or_sleep}. This profile is dated by the new time."
             ));
         }
         let time = (start / 1000).saturating_add_signed(self.clock_offset / 1000);

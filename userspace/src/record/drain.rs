@@ -1,4 +1,4 @@
-//! The drain thread, which empties the rings, and its queue of batches to the pipeline thread.
+//! The drain thread, which empties the kernel's rings, and its queue to the pipeline thread.
 
 use std::io::PipeReader;
 use std::os::fd::AsFd;
@@ -65,7 +65,7 @@ impl BatchSender {
 }
 
 impl BatchReceiver {
-    /// Calls `take` with each batch and the timestamp up to which all events have arrived.
+    /// Calls `process` with each batch and the timestamp up to which all events have arrived.
     pub fn for_each(self, mut take: impl FnMut(&mut Batch, u64)) {
         for (mut batch, until) in self.batches {
             let bytes = batch.bytes();
@@ -91,7 +91,7 @@ pub fn run(
     let mut due = time + batch_time;
     let mut unmaps = UnmapWatcher::default();
     let mut mappings = unmaps.observe(&mut batch, 0, time);
-    // The slack lets a ring's wake-up come first, which saves a timer wake-up.
+    // The timeout has some slack, so that a ring usually wakes the thread first and no timer fires.
     while source.wait(Duration::from_nanos(due - time) + slack, stop.as_fd()) {
         time = source.now();
         let first_new = batch.events.len();

@@ -1,4 +1,4 @@
-//! The recorder: one thread drains the rings, another turns their events into a profile.
+//! The recorder: one thread drains the kernel's ring buffers, another builds a profile from them.
 //!
 //! ```text
 //! source -> drain thread -> queue -> pipeline thread -> sink

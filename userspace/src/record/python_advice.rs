@@ -6,7 +6,7 @@ use crate::code::symbols::program;
 use crate::profile::python::{self, NOT_SHOWN, SeenInterpreter};
 use crate::profile::{File, Profile};
 
-/// An interpreter with fewer stacks may have exited before it was registered with the module.
+/// With fewer stacks, the interpreter may have exited before the kernel module could read it.
 const MIN_STACKS_FOR_NOTE: usize = 40;
 
 /// Adds the notes. The profile must already be symbolized.

@@ -1,5 +1,5 @@
-//! Replays a capture's stacks in real time as module samples from many busy CPUs, to measure the
-//! recorder's overhead on a larger machine.
+//! Replays a capture's stacks in real time as if the kernel module sampled many busy CPUs, to
+//! measure the recorder's overhead on a larger machine.
 //!
 //! Each CPU runs a separate process, which is the worst case for the address caches.
 
@@ -22,10 +22,11 @@ use crate::pipeline::event::{
 };
 use crate::profile::{EventKind, FileKind, Name, Profile, Unit};
 
+/// Bytes of address space given to each file.
 const FILE_SPAN: u64 = 1 << 32;
 /// Above the kernel's maximum pid, so that no real process collides with these.
 const FIRST_PID: u32 = 1 << 23;
-/// The module wakes the reader after a quarter of a 256-slot ring, which is 64 ms at 1 kHz.
+/// The module wakes the recorder when a quarter of its 256 ring slots is full: 64 ms at 1 kHz.
 const DRAIN_MILLISECONDS: u16 = 64;
 
 pub struct Replay {

@@ -24,7 +24,7 @@ pub struct Counts {
 pub struct Store {
     pipeline: Pipeline,
     sink: Box<dyn Sink>,
-    /// Set while a module session with in-kernel unwinding is running.
+    /// Set while the kernel module is sampling, if it unwinds stacks itself.
     tables: Option<TableUploader>,
     symbolizer: Arc<Symbolizer>,
     idle_limit: IdleLimit,
@@ -89,7 +89,7 @@ impl Store {
         self.with_counting(|pipeline| pipeline.flush_waits(now));
     }
 
-    /// Ends the waits in progress and drops all process state, after sampling has stopped.
+    /// After sampling has stopped, ends the open off-CPU intervals and drops all process state.
     pub fn pause(&mut self) {
         self.catch_up();
         self.pipeline.pause();

@@ -1,7 +1,8 @@
-//! Uploads unwind tables to the module on demand, one table page (the rules for 64 kB of a file) at
-//! a time, and drops them when their files are closed.
+//! Uploads unwind tables to the kernel module on demand, one table page (the rules for 64 kB of a
+//! file) at a time, and drops them when their files are closed.
 //!
-//! Uploads are only an optimisation: until a table page arrives, samples carry a stack dump.
+//! Uploads are only an optimisation. A sample that needs a table page which the module does not
+//! have (a miss) carries a stack copy, which is unwound in user space.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -17,14 +18,14 @@ use crate::code::unwind::table_page;
 use crate::pipeline::TablePageRequests;
 use crate::sys::device::{Device, TableFile, TableId};
 
-/// Minimum interval before resending a table page that the module rejected or still misses.
+/// Minimum interval before resending a table page that was rejected or is still missing.
 const RESEND_INTERVAL_NS: u64 = 250_000_000;
 /// Misses in one file after which neighbouring table pages are uploaded too. Such a file is a large
-/// program with poor locality, such as a compiler, and each miss costs a stack dump.
+/// program with poor locality, such as a compiler, and each miss costs a stack copy.
 const MISSES_BEFORE_READAHEAD: u32 = 24;
 const READAHEAD_TABLE_PAGES: usize = 7;
 /// Minimum interval between evictions of half the tables when the module is full. If the working
-/// set does not fit, some stack dumps are cheaper than uploading the same table pages repeatedly.
+/// set does not fit, some stack copies are cheaper than uploading the same table pages repeatedly.
 const EVICT_INTERVAL_NS: u64 = 10_000_000_000;
 
 #[derive(Default)]

@@ -1,6 +1,6 @@
 //! Detects unmapped code, since perf has no record for `munmap`.
 //!
-//! Otherwise a process that keeps loading and unloading code would accumulate mappings and open
+//! Without this, a process that keeps loading and unloading code would accumulate mappings and open
 //! files. So `/proc/PID/maps` is reread for processes that map anything after start-up, with
 //! exponential backoff while they map nothing new.
 

@@ -1,4 +1,4 @@
-//! Safe wrappers for `/dev/sysprof-trace`: the module's ioctls and its shared-memory mappings.
+//! Safe wrappers for `/dev/sysprof-trace`: the kernel module's ioctls and its shared memory.
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
@@ -131,7 +131,7 @@ impl Device {
         unsafe { self.ioctl(abi::IOCTL_CONFIGURE, config) }
     }
 
-    /// Like [`Self::configure`], with extended fields. A module rejects unknown non-zero fields.
+    /// Like [`Self::configure`], with extended fields. The module rejects unknown ones unless 0.
     pub(crate) fn configure_extended(
         &self,
         config: &mut SysprofExtendedConfig,
@@ -234,7 +234,7 @@ impl Device {
         Some(time("running")? / time("enabled")?)
     }
 
-    /// Clears the readiness, so that `poll` waits for new samples.
+    /// Marks the samples so far as seen, so that `poll` waits for new ones.
     pub fn mark_seen(&self) -> io::Result<()> {
         (&self.0).read(&mut [0]).map(drop)
     }

@@ -24,7 +24,7 @@ use tempfile::{NamedTempFile, TempPath};
 const TEMP_PREFIX: &str = ".sysprof-rs-draft-";
 /// The kernel's limit on a chain of symlinks.
 const MAX_LINKS: usize = 40;
-/// Timeout for a stalled pipe write, once the flag of [`Output::give_up_when`] is set.
+/// Timeout for a stalled pipe write, once the flag of [`Output::time_out_stalls_when`] is set.
 const STALL_MILLISECONDS: u16 = 3000;
 
 pub fn is_temp_file(name: &std::ffi::OsStr) -> bool {

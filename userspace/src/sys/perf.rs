@@ -91,7 +91,7 @@ pub struct CounterValues {
 }
 
 impl Counter {
-    /// With no `cpu`, the counter follows its thread everywhere, but has no ring if inherited.
+    /// Without a `cpu`, the counter counts on all CPUs, but cannot have a ring if it is inherited.
     pub fn open(
         mut attr: Attr,
         target: PerfTarget<'_>,

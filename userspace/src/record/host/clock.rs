@@ -60,8 +60,8 @@ pub fn wall_clock_offset() -> i64 {
 /// takes only records older than its own start has all that its samples need.
 #[inline]
 pub fn is_later(time: u64, until: u64) -> bool {
-    // A timestamp far in the future means the clocks disagree, and must not block the ring. But
-    // after a long stall `until` itself can be that old, so compare with `now()` too.
+    // A timestamp far beyond `until` means that the clocks disagree, and the record must not block
+    // the ring. But `until` can also be that old after a long stall, so check `now()` too.
     const MAX_SKEW: u64 = 60 * SECOND;
     time > until && (time - until < MAX_SKEW || time <= now())
 }

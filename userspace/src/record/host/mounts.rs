@@ -1,4 +1,4 @@
-//! Parses `mountinfo` to turn filesystem-relative names, as the module reports them, into paths.
+//! Parses `mountinfo` to turn the kernel module's filesystem-relative file names into paths.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;

@@ -11,7 +11,8 @@ const CAP_PERFMON: i32 = 38;
 /// Above this `perf_event_paranoid` level, Debian and Ubuntu kernels require `CAP_SYS_ADMIN`.
 const HIGHEST_MAINLINE_LEVEL: i64 = 2;
 
-/// Root and capabilities count only in the initial user namespace, as in the kernel's perf checks.
+/// This process's privileges. As in the kernel's perf checks, being root and having capabilities
+/// count only in the initial user namespace.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Privileges {
     /// `kernel.perf_event_paranoid`, or `None` on a kernel without perf events.

@@ -165,7 +165,7 @@ pub fn is_running(tid: u32) -> bool {
     !has_exited(tid, tid)
 }
 
-/// Returns false if unsure, for example when out of fds.
+/// Returns false if the state cannot be read, for example when this process is out of fds.
 pub fn has_exited(pid: u32, tid: u32) -> bool {
     match thread_stat(pid, tid) {
         Some(stat) => matches!(stat.state, 'Z' | 'X'),
@@ -240,8 +240,8 @@ pub fn maps(tid: u32) -> Vec<MapEntry> {
         .collect()
 }
 
-/// Parsed by hand, because `procfs_core` rejects paths that are not UTF-8:
 /// Parses a line of `/proc/ID/maps`: `START-END rwxp OFFSET MAJOR:MINOR INODE   PATH`.
+/// `procfs_core` is not used, because it rejects paths that are not UTF-8.
 pub fn parse_map(line: &[u8]) -> Option<MapEntry> {
     let mut words = line.splitn(6, |&byte| byte == b' ');
     let mut word = || str::from_utf8(words.next()?).ok();

@@ -118,7 +118,7 @@ impl EventSpec {
         }
     }
 
-    /// Returns whether `-c` applies to this event.
+    /// Returns whether a fixed sampling period (`-c`) applies to this event.
     pub fn takes_period(&self) -> bool {
         matches!(self.event_type, EventType::Perf(..))
     }
@@ -157,7 +157,7 @@ impl EventSpec {
     pub(super) fn counter(&self, period: Option<u64>, rate: f64) -> CounterSpec {
         let software = |config: u32| (abi::PERF_TYPE_SOFTWARE, u64::from(config));
         let ((kind, config), period) = match self.event_type {
-            // Not cycles: in frequency mode, each sample would represent a different duration.
+            // Use the CPU clock, as samples of cycles would represent varying durations.
             EventType::Cpu => (software(abi::PERF_COUNT_SW_CPU_CLOCK), None),
             EventType::Disk => (software(abi::PERF_COUNT_SW_PAGE_FAULTS_MAJ), Some(1)),
             EventType::OffCpu => (software(abi::PERF_COUNT_SW_CONTEXT_SWITCHES), Some(1)),

@@ -31,7 +31,7 @@ pub enum Target {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
 pub enum Backend {
-    /// The module if it is usable, otherwise perf
+    /// The kernel module if it is usable, otherwise perf
     #[default]
     Auto,
     /// The sysprof kernel module
@@ -46,7 +46,7 @@ pub enum Unwind {
     /// CFI, or frame pointers where there is none; the module unwinds in the kernel
     #[default]
     Auto,
-    /// Like auto, but always in userspace, from a copy of the stack
+    /// Like auto, but always in user space, from a copy of the stack
     Copy,
     /// Frame pointers only: cheapest, but stacks are truncated in code built without them
     Fp,
@@ -101,7 +101,7 @@ pub struct Settings {
     /// The CPUs to sample. Empty means all.
     pub(crate) cpus: Vec<u16>,
     pub(crate) unwind: Unwind,
-    /// Size of the user stack dump. `None` selects the backend's default.
+    /// Size of the stack copy. `None` selects the backend's default.
     pub(crate) stack_bytes: Option<u32>,
     /// The name of the target command, if it is a child that is paused before its `exec`.
     pub(crate) paused_command: Option<Name>,
@@ -110,8 +110,8 @@ pub struct Settings {
     pub(crate) with_command_lines: bool,
     pub(crate) runtimes: Runtimes,
     pub(crate) search: SearchOptions,
-    /// Random factor near 1 on the perf backend's period. It prevents lockstep sampling of work
-    /// that repeats at the requested period.
+    /// Random factor near 1 on the perf backend's period. Without it, work that repeats at the
+    /// requested period would always be sampled in the same phase.
     pub(crate) period_scale: f64,
 }
 

@@ -21,7 +21,7 @@ pub struct RawCut {
     pub in_flight: InFlightGuard,
 }
 
-/// Counts a cut as in flight until dropped.
+/// Counts a cut as in flight (sent, but not yet released by the consumer) until dropped.
 pub struct InFlightGuard(Arc<AtomicUsize>);
 
 impl Drop for InFlightGuard {
@@ -82,7 +82,8 @@ impl Sink for Cutter {
         let (_, due) = self.times(pipeline);
         let profile = pipeline.profile();
         let is_full = profile.samples.len() + profile.stacks.len() >= MAX_ENTRIES;
-        // While the consumer lags, extend the cut until full. With two in flight, drop it then.
+        // While one cut is still in flight, extend the next until it is full, and then send it.
+        // With two in flight, drop a full cut and count its samples as lost.
         match (self.n_in_flight.load(Relaxed), is_full) {
             (0, false) if now < due => {}
             (0, _) | (1, true) => {

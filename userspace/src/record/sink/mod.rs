@@ -1,4 +1,5 @@
-//! Destinations for the pipeline's samples: a file, memory, a sliding window, or a series of cuts.
+//! Destinations for the pipeline's samples: a capture file, memory, a sliding time window, or a
+//! series of cuts (one profile per interval).
 
 mod cutter;
 mod memory;

@@ -16,6 +16,7 @@ pub struct Stream {
     writer: io::Result<Writer<Box<dyn Write + Send + Sync>>>,
     totals: Totals,
     last_flush: u64,
+    /// The losses and the number of notes that were last written.
     written: (Losses, usize),
 }
 

@@ -67,7 +67,8 @@ impl Sink for Window {
         let mut copy = copier.builder.profile;
         let mut has_waited = vec![false; copy.threads.len()];
         for sample in &mut copy.samples {
-            // Only a wait's first piece has a count, and that piece may have left the window.
+            // A wait (an off-CPU interval) is stored in pieces. Only the first has a sample count,
+            // and it may have left the window, so count each thread's earliest remaining piece.
             if copy.info.is_wait(sample)
                 && !std::mem::replace(&mut has_waited[sample.thread.index()], true)
             {

@@ -20,7 +20,7 @@ use crate::record::host::kallsyms::KernelFunctions;
 use crate::record::host::{cgroup, procfs};
 use crate::record::settings::{EventType, Settings, Unwind};
 
-/// Large, because these stack dumps do not pass through a ring.
+/// Large, because these stack copies do not pass through a ring.
 const DEFAULT_STACK_BYTES: u32 = 128 << 10;
 
 pub struct BlockedThreads {
@@ -50,7 +50,8 @@ impl BlockedThreads {
         })
     }
 
-    /// Adds a sample per blocked thread. Call it once switches are recorded, to miss no wake-up.
+    /// Adds a sample per blocked thread. Context switches must already be recorded, or a wake-up
+    /// could be missed.
     pub fn add_threads(
         &self,
         settings: &Settings,
@@ -64,7 +65,7 @@ impl BlockedThreads {
         let mut maps: FxHashMap<u32, Vec<MapEntry>> = FxHashMap::default();
         let mut was_denied = false;
         for (pid, tid) in threads {
-            // Read the clock first, so that any later context switch ends or replaces this wait.
+            // Read the clock first, so that a later context switch ends this off-CPU interval.
             let time = now();
             let Some(stat) = procfs::thread_stat(pid, tid) else {
                 continue;
@@ -157,8 +158,8 @@ fn threads(scope: &TargetScope) -> Vec<(u32, u32)> {
     threads.filter(|&(_, tid)| is_sampled(tid)).collect()
 }
 
-/// Parses `/proc/TID/syscall`: `NUMBER [ARGUMENT..] SP IP`, or `running`, which gives `None`. SP and
-/// IP are 0 for a kernel thread.
+/// Parses `/proc/TID/syscall`: `NUMBER [ARGUMENT..] SP IP`, or `running`, which gives `None`. SP
+/// and IP are 0 for a kernel thread.
 fn parse_user_regs(line: &str) -> Option<UserRegs> {
     let hex = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
     let mut words = line.split_whitespace().rev();

@@ -1,4 +1,4 @@
-//! Limits the heap used by one drain.
+//! Limits the heap used by one drain (one pass that copies the records out of the kernel's rings).
 //!
 //! The rings of hundreds of CPUs can hold more than the recorder's memory cgroup allows. All rings
 //! must be drained up to the same timestamp, so an earlier one is chosen when they hold too much.

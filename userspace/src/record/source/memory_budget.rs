@@ -2,8 +2,8 @@
 //!
 //! The kernel invokes the OOM killer rather than fail a ring's allocation, and the victim is the
 //! largest process: usually the target. So rings are sized before they are allocated. They are not
-//! charged to a memory cgroup, as neither perf nor the module uses `__GFP_ACCOUNT`. The recorder's
-//! cgroup limits only its heap.
+//! charged to a memory cgroup, as neither perf nor the kernel module uses `__GFP_ACCOUNT`. The
+//! recorder's cgroup limits only its heap.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,7 @@ use crate::record::source::SourceInfo;
 /// The rings and the queue of samples each get the available memory divided by this. The rest is
 /// left for the target, unwind tables and symbols.
 const BUDGET_DIVISOR: u64 = 4;
-/// Minimum size of a stack dump. Below it, almost every stack would be truncated.
+/// Minimum size of a stack copy. Below it, almost every stack would be truncated.
 pub const MIN_STACK_BYTES: u32 = 4 << 10;
 
 /// Returns the bytes that the kernel can allocate without swapping or an OOM kill.
@@ -52,8 +52,8 @@ pub fn lockable() -> usize {
     allowance.saturating_add(usize::try_from(limit).unwrap_or(usize::MAX))
 }
 
-/// Halves the stack dump until `n_rings` rings fit the budget, and returns its size. `ring_bytes`
-/// maps a dump size to the size of one ring.
+/// Halves the stack copy until `n_rings` rings fit the budget, and returns its size. `ring_bytes`
+/// maps a stack copy size to the size of one ring.
 pub fn fit_stack(
     wanted: u32,
     n_rings: usize,
@@ -81,7 +81,7 @@ pub fn low_memory_error(n_rings: usize) -> anyhow::Error {
     )
 }
 
-/// Stores the stack dump size for the report, and adds a note if it is smaller than requested.
+/// Stores the stack copy size for the report, and adds a note if it is smaller than requested.
 pub fn note_stack_size(wanted: u32, granted: u32, info: &mut SourceInfo) {
     info.setup.stack_bytes = granted;
     if granted >= wanted {
@@ -100,6 +100,7 @@ pub fn note_stack_size(wanted: u32, granted: u32, info: &mut SourceInfo) {
     ));
 }
 
+/// The names of the memory controller's files in one cgroup version.
 struct Controller {
     limits: &'static [&'static str],
     usage: &'static str,

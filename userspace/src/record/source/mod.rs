@@ -1,5 +1,6 @@
-//! Collects samples from a backend (the module or perf) and side-band records into batches of
-//! pipeline events. Symbols and CFI are parsed elsewhere, so that draining a ring never stalls.
+//! Collects samples from a backend (the kernel module or perf), and side-band records (mmap, fork,
+//! exit and the like), into batches of pipeline events. Symbols and CFI are parsed on another
+//! thread, so that draining a ring never stalls.
 
 mod accounting;
 mod blocked_threads;
@@ -140,7 +141,7 @@ impl Source {
         let requested = source.settings.backend;
 
         let mut attempt = |backend| match &side_band_error {
-            // Only the module works without the side-band, and not for `off-cpu`.
+            // Without side-band records only the module works, and it cannot record `off-cpu`.
             Some(side_band_error) if backend == Backend::Perf || needs_switches => {
                 Err(anyhow!("{side_band_error}"))
             }
@@ -182,7 +183,7 @@ impl Source {
         info.backend = backend;
         let (sampler, wakers) = self.open_counters(&mut info)?;
         self.accounting = Accounting::open(&self.settings, &self.scope, &mut info);
-        // The side-band starts first, so that even the first sample has its mappings.
+        // Start the side-band counters first, so that even the first sample has its mappings.
         self.side_band.start(&self.settings, &self.scope, batch)?;
         self.python = sampler.python_session().and_then(PythonWatcher::start);
         if let Some(python) = &mut self.python {
@@ -349,7 +350,7 @@ impl EventSource for Source {
 
     fn drain(&mut self, time: u64, batch: &mut Batch) -> u64 {
         let full = batch.bytes() + self.max_drain_bytes;
-        // `drain_limit` assumes full-size stack dumps, but most are much smaller, so repeat.
+        // `drain_limit` assumes full-size stack copies, but most are much smaller, so repeat.
         let until = loop {
             let until = self.drain_limit(time).unwrap_or(time);
             self.take_events(until, batch);

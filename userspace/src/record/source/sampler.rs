@@ -1,4 +1,4 @@
-//! A common interface to the module backend and the perf backend.
+//! A common interface to the kernel module backend and the perf backend.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -24,7 +24,7 @@ pub enum Sampler {
 }
 
 impl Sampler {
-    /// Opens `info.backend` without starting it. `locked_bytes` is the side-band's locked memory.
+    /// Opens `info.backend` without starting it. The side-band rings already lock `locked_bytes`.
     pub fn open(
         settings: &Settings,
         scope: &TargetScope,
@@ -37,7 +37,7 @@ impl Sampler {
             return Ok(Self::Perf(sampler.into()));
         }
         let mut sampler = ModuleSampler::open(settings, scope, info)?;
-        // The module's per-thread counter has no CPU, so the kernel binds it to the first PMU.
+        // The module's per-thread counters name no CPU, so the kernel binds them to the first PMU.
         let has_hardware = settings.events.iter().any(EventSpec::is_hardware);
         if has_hardware && !scope.is_per_cpu() && !perf_caps.hybrid_pmus.is_empty() {
             ensure!(

@@ -35,7 +35,9 @@ pub struct TargetScope {
     pub processes: Vec<u32>,
     /// Existing descendants of those processes that are not sampled, parents first.
     pub unsampled_children: Vec<u32>,
+    /// Whether new threads and child processes are sampled too.
     pub inherits: bool,
+    /// Whether the target is a paused command, whose `exec` enables the counters.
     pub awaits_exec: bool,
     pub cgroup: Option<File>,
     pub cgroup_path: PathBuf,

@@ -67,7 +67,7 @@ impl Worker {
     }
 }
 
-/// Pre-faults the stack, because the kernel cannot dump it during a fault on the stack itself.
+/// Pre-faults the stack, because the kernel cannot copy it during a fault on the stack itself.
 #[inline(never)]
 fn touch_stack() {
     std::hint::black_box(&mut [1u8; 128 << 10]);
@@ -115,7 +115,7 @@ fn cuts_add_up_and_share_cached_unwind_rules() {
 
 #[test]
 fn each_period_yields_a_sample_or_a_counted_loss() {
-    // 3,000 stack dumps overrun any ring. `PERF_RECORD_LOST` reports the loss if another record
+    // 3,000 stack copies overrun any ring. `PERF_RECORD_LOST` reports the loss if another record
     // follows; otherwise only the counter's lost count does.
     for (period, rounds) in [(7, &[28][..]), (1, &[3000, 1]), (1, &[3000, 1, 3000])] {
         let worker = Worker::start();

@@ -1,5 +1,5 @@
 //! Mappings with arbitrary protection, and ioctls with raw pointers. `abi-check` uses them to test
-//! that the module rejects bad input.
+//! that the kernel module rejects bad input.
 
 use std::ffi::c_void;
 use std::num::NonZeroUsize;
@@ -104,7 +104,7 @@ impl Memory {
     }
 
     /// Reads each resident page. `fork` clears the accessed bit in the child's PTEs, and unless the
-    /// CPU sets it in hardware, the module cannot read a page until the child has.
+    /// CPU sets it in hardware, the module cannot read a page until the child has read it.
     pub fn touch_resident(&self) {
         let pages = 0..self.bytes.div_ceil(page_size());
         for page in pages.filter(|&page| self.is_resident(page) == Ok(true)) {

@@ -22,7 +22,8 @@ impl Spinner {
         Self::in_memory(kind, Memory::low(16)?, 0)
     }
 
-    /// Writes the loop at `offset`, a multiple of 16 in the first page of `code`, a low mapping.
+    /// Writes the loop at `offset`, a multiple of 16 in the first page of `code`. That mapping must
+    /// be addressable by 32-bit code.
     pub fn in_memory(kind: Loop, code: Memory, offset: usize) -> nix::Result<Self> {
         let [first, second] = asm::loop_code(kind, code.address() + offset as u64);
         code.store(offset, first);
@@ -48,7 +49,7 @@ impl Spinner {
         }
     }
 
-    /// Returns the known registers of a user-mode loop, as pairs of payload index and value.
+    /// Returns the known registers of a user-mode loop, as (index in a sample, value).
     pub fn known_registers(&self, given: Registers) -> Vec<(usize, u64)> {
         let buffer = self.buffer.address();
         asm::loop_registers(self.start(), given, buffer, BUFFER_BYTES as u64)

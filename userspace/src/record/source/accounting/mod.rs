@@ -20,7 +20,7 @@ use crate::record::host::clock::{SECOND, now};
 use crate::record::host::{cgroup, procfs};
 use crate::record::settings::Settings;
 
-/// Inverse of the maximum share of time spent on readings, which are slow with many threads.
+/// Minimum ratio of the interval between readings to their duration, which grows with the threads.
 const INTERVAL_FACTOR: u64 = 200;
 
 enum CpuTimeSource {
@@ -93,7 +93,7 @@ impl Accounting {
             && let Ok(new) = dir.try_clone()
         {
             *old = new;
-            // The old cgroup's final CPU time is unreadable, so ignore its samples since then.
+            // The old cgroup's final CPU time is unreadable, so ignore its most recent samples.
             self.counts = Counts::default();
             self.totals = self.delayed_start.is_none().then(Usage::default);
         }
@@ -139,12 +139,12 @@ impl Accounting {
         self.delayed_start = None;
     }
 
-    /// Reads the kernel's current totals. This is the first half of [`Self::read`].
+    /// Reads the kernel's current totals. [`Self::read`] passes them to [`Self::increment`].
     pub fn totals(&mut self) -> Option<Usage> {
         self.source.as_mut()?.1.read()
     }
 
-    /// Combines `reading` with the samples counted since the last one. This is the second half.
+    /// Returns the CPU time between the previous reading and `reading`, and how much was sampled.
     pub fn increment(&mut self, reading: Option<Usage>) -> Usage {
         let counts = std::mem::take(&mut self.counts);
         let Some((&(clock, _), reading)) = self.source.as_ref().zip(reading) else {

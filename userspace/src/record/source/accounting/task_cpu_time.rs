@@ -7,7 +7,7 @@
 //! - The scheduler's times cover a whole process, and are added to the parent that reaps it. But an
 //!   orphan's time is lost, and `/proc` truncates a parent's sum to clock ticks.
 //!
-//! So the result is the counter's time plus the scheduler's greatest lead over it so far.
+//! So the result is the counter's time, plus the largest excess of the scheduler's time so far.
 
 use nix::time::ClockId;
 use nix::unistd::Pid;
@@ -33,7 +33,8 @@ pub struct TaskCpuTime {
     process_set: Option<ProcessSet>,
     /// Descendants that existed before the attach, and are not sampled.
     unsampled: ProcessSet,
-    /// The scheduler's greatest lead over the counters, kept even if it later loses an orphan.
+    /// The most by which the scheduler's time has exceeded the counters': the time for which they
+    /// were detached. It is kept even if an orphan's time later drops out of the scheduler's.
     detached_ns: u64,
 }
 
@@ -93,7 +94,7 @@ impl TaskCpuTime {
     }
 
     pub fn read(&mut self) -> Option<Usage> {
-        // Read the scheduler first, so that the time between the two reads is not taken for a lead.
+        // Read the scheduler first, or the time between the two reads would count as detached.
         let process_set = self.process_set.as_mut();
         let scheduled = process_set.map(|it| it.cpu_time(ProcessTimes::of));
         let mut counted = 0;
@@ -262,7 +263,7 @@ mod tests {
             let mut process_set = ProcessSet::of(&[1], children, proc(&[(1, 500, 100)]));
             process_set.cpu_time(proc(&[later])).cpu_ns / MS
         };
-        // 59.9 + 59.9 ms is truncated to 100, and 0.2 ms later reads as 120.
+        // `cutime` and `cstime` of 59.9 ms each read as 100 ms in all, and 0.2 ms later as 120.
         assert_eq!(spent(ChildTime::FromNow, (1, 507, 120)), 7);
         assert_eq!(spent(ChildTime::FromNow, (1, 507, 100)), 7);
         assert_eq!(spent(ChildTime::FromNow, (1, 507, 200)), 87);

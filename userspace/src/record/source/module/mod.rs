@@ -1,5 +1,6 @@
-//! The module backend: drains the per-CPU rings of a `/dev/sysprof-trace` session. A ring slot
-//! (trace) holds a sample's frames, and its payload any stack dump, registers or file name.
+//! The kernel module backend: drains the per-CPU rings of a `/dev/sysprof-trace` session. Each ring
+//! slot, called a trace, holds one sample's frames. Its variable-size data, called the payload, is
+//! in a second ring: a stack copy, registers, a file name or Python frames.
 
 pub mod python;
 mod session;
@@ -81,7 +82,7 @@ impl UnreadRecords for CpuRing {
 
 pub struct ModuleSampler {
     pub device: Device,
-    /// Whether only one PMU of a hybrid CPU counts. Time on the others looks like multiplexing.
+    /// Whether only one PMU of a hybrid CPU is used, which must not be reported as multiplexing.
     pub misses_hybrid_pmus: bool,
     config: SysprofConfig,
     /// A second fd of the session for uploading unwind tables. The first drain moves it to a batch.
@@ -343,8 +344,8 @@ impl ModuleSampler {
     }
 }
 
-/// The fast path for the common trace: a clock sample with all its frames and no payload. A
-/// separate loop costs a third less than the general one.
+/// The fast path for the common trace: a clock sample with all its frames and no payload. This
+/// separate loop costs a third less than the general one in `drain`.
 struct FastPath<'a> {
     ring: Ring<'a>,
     cpu: u16,
@@ -426,7 +427,7 @@ fn unwound(summary: &SysprofUnwind, n_user: u16, python: PythonSpan) -> ModuleUn
     }
 }
 
-/// Returns the registers of the frame at which userspace unwinding starts, if any. `words` holds
+/// Returns the registers of the frame at which user space unwinding starts, if any. `words` holds
 /// the sample from that frame on: `n_user` frames, then the payload.
 #[inline(always)]
 fn registers(sample: &SysprofSample, n_user: u16, words: &[u64]) -> Option<Registers> {
@@ -445,8 +446,8 @@ fn registers(sample: &SysprofSample, n_user: u16, words: &[u64]) -> Option<Regis
     })
 }
 
-/// Appends a trace's stack dump and registers to `words`, and stores its file name in `name`.
-/// Returns the length of the dump in words.
+/// Appends a trace's stack copy and registers to `words`, and stores its file name in `name`.
+/// Returns the length of the stack copy in words.
 #[inline(never)]
 fn copy_payload(ring: &Ring<'_>, number: u64, words: &mut Vec<u64>, name: &mut Vec<u8>) -> u32 {
     let sample = ring.sample(number);

@@ -1,8 +1,9 @@
-//! Registers CPython processes with the module, and copies Python frames out of its rings.
+//! Registers CPython processes with the kernel module, and copies Python frames out of its rings.
 //!
 //! Detecting an interpreter means parsing its ELF file, which must not stall the drain. The
-//! pipeline thread is too late: a short script may have exited before its batch arrives. So a
-//! worker thread does it, and receives only events about unexamined files and Python processes.
+//! pipeline thread would do it too late: a short script may have exited before its batch arrives.
+//! So a worker thread does it, and receives only events about unexamined files and Python
+//! processes.
 
 use std::ops::Range;
 use std::sync::mpsc::{self, Sender};
@@ -166,7 +167,8 @@ impl Worker {
                 let interpreter = detection.get_or_init(|| Interpreter::of(&image).ok());
                 let layout =
                     (interpreter.as_ref()).and_then(|it| it.in_process(pid, &range, offset));
-                // Keep the first: an extension may load a libpython that the executable overrides.
+                // Keep a process's first interpreter. An extension may also load a libpython, but
+                // the executable's symbols override that library's.
                 if let Some(layout) = layout.filter(|_| !self.layouts.contains_key(&pid)) {
                     self.add(layout);
                 }

@@ -1,4 +1,4 @@
-//! Configures a session of `/dev/sysprof-trace`.
+//! Configures a sampling session of the kernel module: one open of `/dev/sysprof-trace`.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -17,9 +17,9 @@ use crate::sys::device::{self, Device};
 
 /// Only the used part of the stack is copied, so a large limit costs little.
 const DEFAULT_STACK_BYTES: u32 = 128 << 10;
-/// Capacity of a payload ring in maximum-size stack dumps, when every sample has a dump.
+/// Capacity of a payload ring in maximum-size stack copies, when every sample has one.
 const DUMPS_PER_RING: u32 = 64;
-/// The same, when only samples that the module cannot unwind have a dump.
+/// That capacity when only the samples that the module cannot unwind have a stack copy.
 const FALLBACK_DUMPS_PER_RING: u32 = 16;
 const NAME_BYTES: u32 = 4096;
 /// The module's per-CPU memory in addition to the ring.
@@ -31,7 +31,7 @@ const TOO_OLD: &str = "the module's ABI is too old, so it should be reloaded: \
 /// Whether the module unwinds user stacks in the kernel, using uploaded tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KernelUnwinding {
-    /// Every stack is copied to userspace.
+    /// Every stack is copied to user space.
     Off,
     On,
     /// Every stack is both unwound and copied, to compare the two unwinders.
@@ -41,8 +41,9 @@ pub enum KernelUnwinding {
 impl KernelUnwinding {
     fn flags(self, scope: &TargetScope, walks_python: bool) -> u32 {
         let has_cgroup = scope.cgroup.is_some();
-        // Only a new thread can be too short-lived for its own clock. And a per-thread clock would
-        // follow its thread to CPUs that must not be disturbed.
+        // Use per-CPU clocks if new threads are sampled, as one may exit before its own clock first
+        // fires. Also use them if only some CPUs are sampled, as a per-thread clock would follow
+        // its thread to the others and interrupt them.
         let cpu_clocks = scope.inherits || !scope.is_per_cpu() && scope.cpus != scope.all_cpus;
         let flags = [
             (abi::CONFIG_KERNEL, true),
@@ -109,7 +110,7 @@ impl KernelUnwinding {
             ..SysprofConfig::default()
         };
         config.base.events[..events.len()].copy_from_slice(events);
-        // For other requests, the module's default is already this size.
+        // In the other modes, the module's default is already this size.
         if self == Self::On {
             config.payload_bytes = payload_bytes(stack_bytes);
         }
@@ -117,7 +118,7 @@ impl KernelUnwinding {
     }
 }
 
-/// Configures a session without starting it. Also returns the configuration that the module granted.
+/// Configures a session without starting it. Also returns the configuration that was granted.
 pub fn configure(
     mut device: Device,
     settings: &Settings,
@@ -156,7 +157,7 @@ pub fn configure(
         match outcome {
             Err(error) if is_einval(&error) && is_too_old(config) => bail!(TOO_OLD),
             Err(error) => return Err(explain(error, Some(&config.base))),
-            // Reopen: these rings are too small for a stack dump in every sample.
+            // The module will not unwind, so reopen with rings that fit a copy in every sample.
             Ok(()) if denied & abi::CONFIG_UNWIND != 0 => {
                 drop(device);
                 device = open_device()?;
@@ -193,15 +194,15 @@ pub fn explain(error: io::Error, config: Option<&SysprofConfig>) -> anyhow::Erro
     let ours = abi::ABI_VERSION;
     match error.raw_os_error().unwrap_or(0) {
         libc::EPROTO if version > ours => anyhow!(
-            "the module's ABI is too new: it has version {version}, and this reader {ours}. Update sysprof-rs"
+            "the module's ABI is too new: it has version {version}, and sysprof-rs has {ours}. Update sysprof-rs"
         ),
         libc::EPROTO | libc::ENOTTY | libc::E2BIG => anyhow!(TOO_OLD),
         libc::EBUSY => anyhow!(
-            "the module is at its limit of {} sessions: end another reader",
+            "the module is at its limit of {} sessions: end another recording",
             abi::MAX_SESSIONS
         ),
         libc::EDQUOT => anyhow!(
-            "the module is at its limit of {} samples a second for all readers: lower -F, or end another reader",
+            "the module is at its limit of {} samples a second for all sessions: lower -F, or end another recording",
             abi::MAX_TOTAL_RATE
         ),
         libc::ENOMEM => anyhow!(
@@ -212,7 +213,7 @@ pub fn explain(error: io::Error, config: Option<&SysprofConfig>) -> anyhow::Erro
         libc::ENOENT | libc::EOPNOTSUPP => anyhow!(
             "this machine cannot sample one of the events; a VM often has no hardware counters: try -e cpu"
         ),
-        _ => anyhow!("the module refused the session: {error}"),
+        _ => anyhow!("the module rejected the session: {error}"),
     }
 }
 

@@ -73,7 +73,8 @@ fn try_cycles(excludes_guests: bool) -> Result<(), Errno> {
 }
 
 /// Returns whether hardware events need `exclude_guest`. With KVM's mediated PMU, an event without
-/// it is rejected while a VM runs and otherwise blocks VMs from starting, so it is not even probed.
+/// that flag is rejected while a VM runs, and otherwise stops VMs from starting. So such an event
+/// is not opened there, even as a probe.
 pub fn must_exclude_guests() -> bool {
     let is_mediated = |module| {
         let path = format!("/sys/module/{module}/parameters/enable_mediated_pmu");
@@ -132,7 +133,7 @@ pub fn adapt(settings: &Settings, info: &mut SourceInfo) -> Settings {
         ));
         settings.rate = limit;
     }
-    // If the scaled period would exceed the rate limit, scale it up instead of down.
+    // If the randomly shortened period would exceed the rate limit, lengthen it instead.
     if f64::from(settings.rate) / settings.period_scale > f64::from(limit.unwrap_or(MAX_RATE)) {
         settings.period_scale = 2.0 - settings.period_scale;
     }

@@ -74,7 +74,7 @@ fn explain_counter(index: usize, error: &io::Error, settings: &Settings) -> anyh
             "`{name}` does not fit on the PMU together with the events before it: leave \
              out --group, or an event"
         ),
-        _ => anyhow!("the kernel refused to sample `{name}`: {error}"),
+        _ => anyhow!("the kernel rejected the event `{name}`: {error}"),
     }
 }
 

@@ -1,7 +1,7 @@
-//! Chooses the size of the perf backend's rings and of the user stack dump.
+//! Chooses the size of the perf backend's rings and of the stack copy.
 //!
-//! Every sample occupies the full dump size in the ring, used or not. A small ring with large
-//! samples overruns before the drain thread wakes up, so the two sizes shrink together.
+//! Every sample occupies the stack copy's full size in the ring, used or not. A small ring with
+//! large samples overruns before the drain thread wakes up, so the two sizes shrink together.
 
 use std::io;
 
@@ -11,22 +11,24 @@ use crate::profile::Setup;
 use crate::record::source::memory_budget::{self, MIN_STACK_BYTES};
 use crate::sys::page_size;
 
-/// A record's size field has 16 bits, and the kernel truncates the stack dump to fit.
+/// A record's size field has 16 bits, and the kernel truncates the stack copy to fit.
 pub const MAX_STACK_BYTES: u32 = 65_528;
 /// Duration of sampling that a ring should hold.
 const RING_MILLISECONDS: u64 = 250;
 const MAX_RING_BYTES: usize = 16 << 20;
-/// Limit on all rings together, for machines with many CPUs. It never shrinks the stack dump.
+/// Limit on all rings together, for machines with many CPUs. It never shrinks the stack copy.
 const MAX_TOTAL_BYTES: usize = 512 << 20;
 const MIN_RING_BYTES: usize = 32 << 10;
 const MAX_RECORD_BYTES: usize = 1 << 16;
-/// Allowance for a sample without its stack dump. A callchain has at most 127 frames, usually few.
+/// Allowance for a sample without its stack copy. A callchain has at most 127 frames, usually few.
 const HEADER_BYTES: usize = 1 << 10;
 /// Scheduling latency of the drain thread that a ring must be able to absorb.
 const LATENCY_MILLISECONDS: u64 = 32;
-/// Cap on the samples reserved for that latency. At high rates, losses beat truncating every stack.
+/// Cap on the samples reserved for that latency. At high rates, it is better to lose some samples
+/// than to truncate every stack.
 const MAX_RESERVED_SAMPLES: u64 = 32;
-/// A dump size that fits most stacks. To keep it, a ring may hold half as many samples.
+/// A stack copy size that fits most stacks. Rather than go below it, reserve space for as few as
+/// half the samples.
 const COMMON_STACK_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +43,7 @@ pub struct RingSize {
     /// Samples per second per CPU.
     rate: u64,
     wanted_stack: u32,
-    /// Whether the user chose the dump size. If so, it is kept as long as two samples fit.
+    /// Whether the user chose the stack copy's size. If so, it is kept as long as two samples fit.
     is_stack_fixed: bool,
 }
 
@@ -131,7 +133,7 @@ mod tests {
 
     const UNLIMITED: usize = usize::MAX;
 
-    /// Returns the sizes of a ring and a stack dump in kB, at 1 kHz.
+    /// Returns the sizes of a ring and a stack copy in kB, at 1 kHz.
     fn sizes(n_rings: usize, budget: usize, lockable: usize) -> Option<(usize, u32)> {
         let mut size = RingSize::new(1000, MAX_STACK_BYTES, false);
         let fits = size.fit_into(n_rings, budget, lockable);

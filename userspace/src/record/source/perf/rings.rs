@@ -148,7 +148,7 @@ impl PerfRings {
     pub fn handle_hotplug(&mut self, changed_cpus: &[u16]) -> bool {
         for &cpu in changed_cpus {
             for ring in self.rings.iter_mut().filter(|ring| ring.cpu == cpu) {
-                // The counters are still attached if the CPU came online while they were opened.
+                // The counters may still be live, if the CPU came online as they were being opened.
                 let _ = ring.set_enabled(false);
                 ring.is_retired = true;
             }
@@ -193,7 +193,7 @@ impl PerfRings {
         drops
     }
 
-    /// Returns the losses with no `PERF_RECORD_LOST`, because no record was written after them.
+    /// Returns the losses that no `PERF_RECORD_LOST` has reported, as no record has followed them.
     pub fn unreported_losses(&self) -> u64 {
         self.rings.iter().map(CpuRing::unreported_losses).sum()
     }
@@ -237,7 +237,8 @@ impl CpuRing {
     }
 
     fn set_enabled(&self, enabled: bool) -> io::Result<()> {
-        // The references run strictly within the counters' time, so a full share is never below 1.
+        // The reference counters start last and stop first, so that a counter that was never
+        // multiplexed does not get a running share below 1.
         let (first, second) = if enabled {
             (&self.counters, &self.references)
         } else {
@@ -378,7 +379,7 @@ impl RingConfig {
     }
 }
 
-/// Sets the `PERF_SAMPLE_*` fields, adding registers and a stack dump unless `stack_bytes` is 0.
+/// Sets the `PERF_SAMPLE_*` fields, adding registers and a stack copy unless `stack_bytes` is 0.
 pub fn set_sample_fields(attr: &mut Attr, mut fields: u32, stack_bytes: u32) {
     if stack_bytes != 0 {
         fields |= abi::PERF_SAMPLE_REGS_USER | abi::PERF_SAMPLE_STACK_USER;

@@ -2,7 +2,8 @@
 //!
 //! The tracepoint fires in the waker and is counted on the target's threads, so a wake-up from
 //! outside the target has no waker. Older kernels, including 6.18, also deliver it to the wakee's
-//! counters. That yields outside wakers without symbols, and duplicates of the others.
+//! counters. There, a waker outside the target is recorded without symbols, and a waker inside it
+//! is recorded twice.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::errno::Errno;
@@ -19,7 +20,7 @@ use crate::record::settings::{EventType, Settings};
 use crate::record::source::target_scope::TargetScope;
 use crate::sys::perf::{Attr, Header, abi, dummy_attr};
 
-/// Half of perf's maximum, because each wake-up occupies this much of a ring and there are many.
+/// Half of perf's maximum, because wake-ups are frequent and each occupies this much of a ring.
 const DEFAULT_STACK_BYTES: u32 = 32 << 10;
 /// Wake-ups per second per CPU that the rings are sized for.
 const ASSUMED_RATE: u64 = 1000;

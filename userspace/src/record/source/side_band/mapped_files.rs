@@ -161,11 +161,11 @@ impl FileOpener {
 
     /// Like [`Self::image`], for a file's text that was remapped onto anonymous or huge pages.
     fn remapped_text(&mut self, pid: u32, tid: u32, line: &MapEntry) -> Option<(Arc<Image>, u64)> {
-        // A JIT maps code very often, so `/proc` is reread only if the cached mappings match. The
-        // match must be confirmed, as the library may have been unloaded since.
+        // A JIT maps code very often, so `/proc` is reread only if the cached mappings suggest
+        // remapped text. That needs confirming, as the library may have been unloaded since.
         let is_fresh = !self.file_mappings.contains_key(&pid);
-        let entry = self.file_mappings.entry(pid);
-        let mappings = entry.or_insert_with(|| FileMappings::read(tid));
+        let cached = self.file_mappings.entry(pid);
+        let mappings = cached.or_insert_with(|| FileMappings::read(tid));
         let neighbours: Vec<MapEntry> = mappings.around(line).cloned().collect();
         for neighbour in &neighbours {
             let image = self.loaded_image(tid, neighbour);
@@ -249,7 +249,7 @@ fn open(tid: u32, time: Option<u64>, line: &MapEntry, path: &Path) -> Result<Fil
     }
     let fd_dir = is_memfd(line).then(|| process.join("fd").read_dir());
     let fds = fd_dir.and_then(Result::ok).into_iter().flatten().flatten();
-    let fds = fds.take(1024).map(|entry| (entry.path(), false));
+    let fds = fds.take(1024).map(|fd| (fd.path(), false));
     let mut status = SymbolStatus::Missing;
     for (candidate, is_by_path) in candidates.into_iter().chain(fds) {
         let Ok((metadata, file)) =

@@ -4,8 +4,8 @@
 //! interval is urgent. But a wake-up costs the mapping thread an IRQ, which doubles the cost of
 //! `mmap`, and a ring's watermark cannot be changed. So the side-band rings have a high watermark,
 //! and a second counter writes the same records to a ring that wakes on every record but has space
-//! for only a few. During a burst the drain thread polls on a timer and leaves that ring full: a
-//! dropped record causes no wake-up.
+//! for only a few. During a burst, the drain thread wakes on a timer and leaves that second ring
+//! full. The kernel then drops its records, without a wake-up.
 
 use std::time::Duration;
 

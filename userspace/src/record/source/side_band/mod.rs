@@ -46,6 +46,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const SNAPSHOT_TTL: u64 = SECOND;
 /// Maximum duration of one step of a `/proc` rescan, after which the rings are drained.
 const RESCAN_STEP_NS: u64 = 2_000_000;
+/// Free fds needed to open a mapped file.
 const FDS_PER_MAPPING: usize = 3;
 
 #[derive(Default)]
@@ -191,7 +192,7 @@ impl SideBand {
         }
     }
 
-    /// Reopens the counters and starts a rescan, since a new CPU may have run without records.
+    /// Reopens the counters and starts a rescan, as a new CPU may have run tasks unrecorded.
     pub fn handle_hotplug(&mut self, changed_cpus: &[u16], batch: &mut Batch) {
         let Some(rings) = &mut self.rings else {
             return;
@@ -205,7 +206,7 @@ impl SideBand {
         }
     }
 
-    /// Runs one step of a rescan after the drain up to `until`. All at once could overrun a ring.
+    /// Continues a rescan after the drain up to `until`. Short steps keep rings from overrunning.
     pub fn rescan(&mut self, until: u64, batch: &mut Batch) {
         if self.rescan.is_done() {
             return;
@@ -234,7 +235,8 @@ impl SideBand {
         let _ = self.rings.as_ref().map(|rings| rings.set_enabled(false));
     }
 
-    /// Adds the final losses or, without rings, snapshots for the samples from `first_sample` on.
+    /// Adds the final losses. If there are no rings, instead snapshots the processes of the samples
+    /// from index `first_sample` on.
     pub fn finish(&mut self, batch: &mut Batch, first_sample: usize) {
         match &self.rings {
             Some(rings) => batch.losses.side_band += rings.unreported_losses(),

@@ -41,7 +41,7 @@ impl FileMappings {
         self.0.retain(|it| it.start != line.start);
     }
 
-    /// Returns up to two mappings that overlap `line` or are just before and after it.
+    /// Returns up to two mappings that overlap `entry` or are just before and after it.
     pub fn around<'a>(&'a self, line: &MapEntry) -> impl Iterator<Item = &'a MapEntry> + use<'a> {
         let first = self.0.partition_point(|it| it.end <= line.start);
         let near = line.start.saturating_sub(MAX_GAP_BYTES)..line.end.saturating_add(MAX_GAP_BYTES);
@@ -50,7 +50,7 @@ impl FileMappings {
     }
 }
 
-/// Returns the file offset that corresponds to the start of `line`, if `line` replaces text of
+/// Returns the file offset that corresponds to the start of `entry`, if `entry` replaces text of
 /// `elf`. `neighbour` is a nearby mapping of that file.
 pub fn offset_in_file(elf: &Elf, neighbour: &MapEntry, line: &MapEntry) -> Option<u64> {
     let page = crate::sys::page_size() as u64;

@@ -1,5 +1,6 @@
-//! Tracks the target's live threads. After side-band records are lost, it checks `/proc` for
-//! threads that exited unnoticed, so that their processes' mappings and files are released.
+//! Tracks the target's live threads. After perf's fork and exit records may have been lost, it
+//! checks `/proc` for threads that exited unnoticed, so that their processes' mappings and files
+//! are released.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 

@@ -45,7 +45,7 @@ pub unsafe fn enter_loop(code: u64, registers: Registers, buffer: u64, bytes: u6
     }
 }
 
-/// Returns the registers that [`enter_loop`] sets for a user loop, as (payload index, value).
+/// Returns the registers that [`enter_loop`] sets for a user loop, as (index in a sample, value).
 pub fn loop_registers(code: u64, given: Registers, buffer: u64, bytes: u64) -> Vec<(usize, u64)> {
     let Registers { sp, bp, bx, .. } = given;
     let getrandom = libc::SYS_getrandom as u64;
