@@ -108,9 +108,7 @@ impl Source {
     /// Starts sampling. Adds the existing processes and their blocked threads to `batch`.
     pub fn start(settings: &Settings, batch: &mut Batch) -> Result<(Self, SourceInfo)> {
         ensure!(settings.rate > 0, "the rate must be above 0");
-        if !fd_limit::can_open(MIN_FREE_FDS) {
-            return Err(fd_limit::error());
-        }
+        ensure!(fd_limit::can_open(MIN_FREE_FDS), fd_limit::error());
         let mut base_info = SourceInfo::default();
         let settings = perf::capabilities::adapt(settings, &mut base_info);
         let mut source = Self {
@@ -204,9 +202,7 @@ impl Source {
             info.note(format!("Wakers were not recorded; {why}."));
             None
         });
-        if !fd_limit::can_open(MIN_FREE_FDS) {
-            return Err(fd_limit::error());
-        }
+        ensure!(fd_limit::can_open(MIN_FREE_FDS), fd_limit::error());
         Ok((sampler, wakers))
     }
 

@@ -133,7 +133,7 @@ impl PerfSampler {
                 "Interrupts on idle CPUs are left out, as /proc/kallsyms shows no addresses.",
             );
         }
-        if (self.rings.attrs().iter()).any(|attr| attr.exclude_guest() != 0) {
+        if (self.rings.config.attrs.iter()).any(|attr| attr.exclude_guest() != 0) {
             info.note(
                 "Hardware events leave out KVM guests, as this machine cannot count them there \
                  for the host. `-e cpu` shows the guests' time.",

@@ -66,7 +66,7 @@ pub struct CpuRing {
 }
 
 pub struct PerfRings {
-    config: RingConfig,
+    pub config: RingConfig,
     pub rings: Vec<CpuRing>,
     /// CPUs whose counters have yet to be reopened after a hotplug.
     pending_cpus: Vec<u16>,
@@ -90,10 +90,6 @@ impl PerfRings {
             rings,
             pending_cpus: Vec::new(),
         })
-    }
-
-    pub fn attrs(&self) -> &[Attr] {
-        &self.config.attrs
     }
 
     /// Returns the layout of the samples of the attr at `index`.
