@@ -18,9 +18,11 @@ pub fn max_cached_instructions(locations: usize) -> usize {
 pub struct SpaceVersion(u64);
 
 impl SpaceVersion {
-    /// Never returns the default, which marks an empty slot.
-    pub fn next(self) -> Self {
-        Self(self.0 + 1)
+    /// Increments this counter and returns it. The result is never the default, which marks an
+    /// empty cache slot.
+    pub fn advance(&mut self) -> Self {
+        self.0 += 1;
+        *self
     }
 }
 

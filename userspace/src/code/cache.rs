@@ -97,6 +97,10 @@ pub struct CodeCache {
     pub rules_found: usize,
 }
 
+fn file_mut(files: &mut FxHashMap<CodeId, OpenFile>, id: CodeId) -> &mut OpenFile {
+    files.get_mut(&id).expect("a mapped file is open")
+}
+
 impl CodeCache {
     /// Returns a file's ID, adding the file if it is new. It is idle until [`Self::add_mapping`].
     pub fn add(&mut self, source: CodeSource) -> CodeId {
@@ -117,7 +121,7 @@ impl CodeCache {
     }
 
     pub fn add_mapping(&mut self, id: CodeId) {
-        let file = self.file_mut(id);
+        let file = file_mut(&mut self.files, id);
         file.mappings += 1;
         if file.mappings == 1 {
             self.idle.remove(&id);
@@ -125,15 +129,11 @@ impl CodeCache {
     }
 
     pub fn remove_mapping(&mut self, id: CodeId) {
-        let file = self.file_mut(id);
+        let file = file_mut(&mut self.files, id);
         file.mappings -= 1;
         if file.mappings == 0 {
             self.idle.insert(id, None);
         }
-    }
-
-    fn file_mut(&mut self, id: CodeId) -> &mut OpenFile {
-        self.files.get_mut(&id).expect("a mapped file is open")
     }
 
     pub fn open_files(&self) -> usize {
@@ -165,10 +165,7 @@ impl CodeCache {
 
     /// Returns the site ID of an instruction. Reads only the file's headers.
     pub fn site_id(&mut self, position: CodeOffset) -> SiteId {
-        let file = self
-            .files
-            .get_mut(&position.file)
-            .expect("a mapped file is open");
+        let file = file_mut(&mut self.files, position.file);
         file.entry.get_or_insert_with(|| file.source.file_entry());
         let site = file.sites.entry(position.offset).or_insert_with(|| {
             let id = match self.free_sites.pop() {
@@ -189,10 +186,7 @@ impl CodeCache {
     /// Returns an instruction's site ID and unwind rule. May read the file's CFI.
     pub fn site(&mut self, position: CodeOffset) -> Site {
         let id = self.site_id(position);
-        let file = self
-            .files
-            .get_mut(&position.file)
-            .expect("a mapped file is open");
+        let file = file_mut(&mut self.files, position.file);
         let site = file.sites.get_mut(&position.offset).expect("it has an id");
         let rule = *site.rule.get_or_insert_with(|| {
             #[cfg(test)]

@@ -110,10 +110,8 @@ impl Pipeline {
         if !batch.only_counter_samples() && !batch.events.iter().all(is_counter) {
             batch.events.sort_by_key(|event| event.time);
         }
-        if let Some(event) = batch
-            .events
-            .last()
-            .filter(|_| !batch.python_code.is_empty())
+        if !batch.python_code.is_empty()
+            && let Some(event) = batch.events.last()
         {
             self.assembler
                 .add_python_code(&batch.python_code, event.time);

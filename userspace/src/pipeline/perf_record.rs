@@ -384,13 +384,8 @@ mod tests {
     use super::*;
 
     fn header(kind: u32, misc: u32) -> u64 {
-        let bytes = [
-            &kind.to_ne_bytes()[..],
-            &(misc as u16).to_ne_bytes(),
-            &[0, 0],
-        ]
-        .concat();
-        u64::from_ne_bytes(bytes.try_into().unwrap())
+        let ([a, b, c, d], [e, f]) = (kind.to_ne_bytes(), (misc as u16).to_ne_bytes());
+        u64::from_ne_bytes([a, b, c, d, e, f, 0, 0])
     }
 
     /// Decodes a sample with IP 7 into its kernel frames, user frames and truncation flag.
@@ -400,16 +395,11 @@ mod tests {
             max_frames: 4,
             ..Layout::default()
         };
-        let record = [
-            &[header(abi::PERF_RECORD_SAMPLE, mode), 7, chain.len() as u64],
-            chain,
-        ]
-        .concat();
+        let mut record = vec![header(abi::PERF_RECORD_SAMPLE, mode), 7, chain.len() as u64];
+        record.extend(chain);
         let mut batch = Batch::default();
-        layout
-            .sample(&record)
-            .unwrap()
-            .add_to(&mut batch, 0, Cause::Count(1));
+        let sample = layout.sample(&record).unwrap();
+        sample.add_to(&mut batch, 0, Cause::Count(1));
         let EventData::Sample(sample) = &batch.events[0].data else {
             unreachable!();
         };
@@ -427,14 +417,9 @@ mod tests {
 
     #[test]
     fn an_empty_callchain_falls_back_to_the_ip() {
-        assert_eq!(
-            frames(abi::PERF_RECORD_MISC_USER, &[]),
-            (vec![], vec![7], false)
-        );
-        assert_eq!(
-            frames(abi::PERF_RECORD_MISC_KERNEL, &[]),
-            (vec![7], vec![], false)
-        );
+        let (user, kernel) = (abi::PERF_RECORD_MISC_USER, abi::PERF_RECORD_MISC_KERNEL);
+        assert_eq!(frames(user, &[]), (vec![], vec![7], false));
+        assert_eq!(frames(kernel, &[]), (vec![7], vec![], false));
     }
 
     #[test]

@@ -6,6 +6,7 @@ use proptest::prelude::*;
 use super::event::{Backing, FileRead, Mapping};
 use super::testing::{CODE_END, map_code, pipeline, sample, weights};
 use super::*;
+use crate::code::address::ElfAddress;
 use crate::code::image::{Contents, Image, open_regular};
 use crate::code::symbols::SymbolizeMode;
 use crate::profile::{FileKind, Name};
@@ -83,6 +84,11 @@ fn a_late_sample_survives_a_cut_but_not_a_reset() {
     assert_eq!(pipeline.profile().samples.len(), 0);
 }
 
+fn entry_offset(image: &Image) -> u64 {
+    let elf = image.elf().unwrap();
+    ElfAddress(elf.entry).to_offset(&elf.segments).unwrap().0
+}
+
 /// Adds a process that maps a deleted file, is sampled at its entry point, and exits.
 fn run_briefly(batch: &mut Batch, time: u64, pid: u32) -> std::sync::Weak<Image> {
     let contents = Contents::from(open_regular("/proc/self/exe").unwrap());
@@ -93,9 +99,7 @@ fn run_briefly(batch: &mut Batch, time: u64, pid: u32) -> std::sync::Weak<Image>
         backing: Backing::Image(image.clone()),
     };
     batch.push(time, pid, pid, EventData::Map(mapping));
-    let elf = image.elf().unwrap();
-    let entry = crate::code::address::ElfAddress(elf.entry).to_offset(&elf.segments);
-    sample(batch, time, pid, Cause::Count(1), &[entry.unwrap().0]);
+    sample(batch, time, pid, Cause::Count(1), &[entry_offset(&image)]);
     batch.push(time, pid, pid, EventData::Exit);
     Arc::downgrade(&image)
 }
@@ -136,33 +140,21 @@ fn a_file_is_closed_after_its_last_process_and_still_symbolized() {
 fn cache_peaks(offsets: impl Iterator<Item = u64>) -> (usize, usize, usize) {
     let (mut pipeline, symbolizer) = (pipeline(), Symbolizer::default());
     let mut batch = Batch::default();
-    let image = run_briefly(&mut batch, 0, 1).upgrade().unwrap();
+    let entry = entry_offset(&run_briefly(&mut batch, 0, 1).upgrade().unwrap());
     batch.events.truncate(1);
-    let elf = image.elf().unwrap();
-    let entry = crate::code::address::ElfAddress(elf.entry).to_offset(&elf.segments);
-    let entry = entry.unwrap().0;
     let (mut sites, mut symbols, mut drops, mut last_symbols) = (0, 0, 0, 0);
     for (second, first) in (1..).zip(offsets) {
+        let now = second * SECOND;
         for offset in [0].into_iter().chain(first + 1..first + 100) {
-            sample(
-                &mut batch,
-                second * SECOND,
-                1,
-                Cause::Count(1),
-                &[entry + offset],
-            );
+            sample(&mut batch, now, 1, Cause::Count(1), &[entry + offset]);
         }
         pipeline.feed(&mut batch);
         batch.clear();
-        let cut = symbolizer.symbolize_cut(pipeline.cut(second * SECOND));
+        let cut = symbolizer.symbolize_cut(pipeline.cut(now));
         let leaf = &cut.locations[cut.walk(cut.samples[0].stack).next().unwrap()];
         assert_eq!(&*cut.functions[leaf.frames[0].function].name, "_start");
-        let cached = pipeline
-            .files
-            .symbols
-            .values()
-            .map(|it| it.symbols.cached_offsets());
-        let cached: usize = cached.sum();
+        let files = pipeline.files.symbols.values();
+        let cached: usize = files.map(|it| it.symbols.cached_offsets()).sum();
         drops += usize::from(cached < std::mem::replace(&mut last_symbols, cached));
         sites = sites.max(pipeline.files.cache.site_count());
         symbols = symbols.max(cached);

@@ -64,14 +64,9 @@ impl InstructionSet for Code {
 
     fn cgo_calls(&self, code: &[u8], address: u64) -> Vec<Range<u64>> {
         let pairs = code.as_chunks().0.windows(2).zip((4..).step_by(4));
-        let calls = pairs.filter(|(pair, _)| {
-            [
-                u32::from_le_bytes(pair[0]) & !31,
-                u32::from_le_bytes(pair[1]),
-            ] == CGO_CALL
-        });
-        let extent =
-            |(_, offset)| address.saturating_add(offset)..address.saturating_add(offset + 4);
+        let word = u32::from_le_bytes;
+        let calls = pairs.filter(|(pair, _)| [word(pair[0]) & !31, word(pair[1])] == CGO_CALL);
+        let extent = |(_, at)| address.saturating_add(at)..address.saturating_add(at + 4);
         calls.map(extent).collect()
     }
 
@@ -229,17 +224,9 @@ mod tests {
     #[test]
     fn bti_plt_stubs_resolve_to_their_got_slots() {
         // bti c; adrp x16, 0x2000; ldr x17, [x16, OFFSET]; add x16, ..; br x17; nop
-        let stub = |words: u32| {
-            let load = 0xf940_0211 | words << 10;
-            [
-                0xd503_245f,
-                0xb000_0010,
-                load,
-                0x9100_0210,
-                0xd61f_0220,
-                0xd503_201f,
-            ]
-        };
+        let (bti, adrp, nop) = (0xd503_245f, 0xb000_0010, 0xd503_201f);
+        let (ldr, add, br) = (0xf940_0211, 0x9100_0210, 0xd61f_0220);
+        let stub = |words: u32| [bti, adrp, ldr | words << 10, add, br, nop];
         let plt = bytes(&[stub(1), stub(2), stub(3)].concat());
         for offset in (0..68).step_by(4).filter(|offset| offset % 24 != 20) {
             let extent = Code.stub_extent(0x1000..0x1048, 0, 0x1000 + offset);
@@ -260,10 +247,8 @@ mod tests {
     #[test]
     fn a_return_ends_a_function_unless_a_jump_crosses_it() {
         let (ret, nop, over_next) = (0xd65f_03c0, 0xd503_201f, 0xb400_0040);
-        assert_eq!(Code.function_starts(&bytes(&[ret, nop, ret]), 0), [8]);
-        assert!(
-            Code.function_starts(&bytes(&[over_next, ret, ret]), 0)
-                .is_empty()
-        );
+        let starts = |words: &[u32]| Code.function_starts(&bytes(words), 0);
+        assert_eq!(starts(&[ret, nop, ret]), [8]);
+        assert!(starts(&[over_next, ret, ret]).is_empty());
     }
 }

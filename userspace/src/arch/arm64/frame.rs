@@ -15,58 +15,6 @@ fn track_save<T: Copy + PartialEq>(saved: &mut Option<T>, is_store: bool, slot: 
         .is_some()
 }
 
-/// Returns the layout after `instruction`, or `None` if it pops more than was pushed.
-fn after(mut layout: FrameLayout, instruction: Instruction) -> Option<FrameLayout> {
-    // Convert an offset above `sp` to an offset below the CFA.
-    let (depth, is_exact) = (layout.depth, layout.is_exact);
-    let below_cfa = |offset: i64| is_exact.then_some(depth as i64 - offset);
-    let in_frame = |offset: i64| u64::try_from(below_cfa(offset)?).ok();
-    match instruction {
-        Instruction::Stack {
-            is_store,
-            registers,
-            offset,
-            writeback,
-        } => {
-            for (register, offset) in registers.into_iter().zip([offset, offset + 8]) {
-                let is_restored = match register {
-                    Some(FRAME_POINTER) => {
-                        track_save(&mut layout.saved_bp, is_store, in_frame(offset))
-                    }
-                    Some(LR) => track_save(&mut layout.saved_lr, is_store, below_cfa(offset)),
-                    _ => false,
-                };
-                layout.has_frame_pointer &= !is_restored;
-            }
-            layout.depth = depth.checked_add_signed(-writeback)?;
-        }
-        Instruction::Add { to, from, amount } => match (to, from) {
-            (SP, SP) => layout.depth = depth.checked_add_signed(-amount)?,
-            (SP, FRAME_POINTER) if layout.has_frame_pointer => {
-                layout.depth = layout.saved_bp?.checked_add_signed(-amount)?;
-                layout.is_exact = true;
-            }
-            (SP, _) => layout.is_exact = false,
-            (FRAME_POINTER, _) => {
-                let record = in_frame(amount).filter(|_| from == SP);
-                layout.has_frame_pointer = record.is_some()
-                    && layout.saved_bp == record
-                    && layout.saved_lr == below_cfa(amount + 8);
-            }
-            _ => {}
-        },
-        // Go loads the frame pointer when it switches stacks.
-        Instruction::Load {
-            to: FRAME_POINTER, ..
-        } => layout.has_frame_pointer = false,
-        Instruction::SetsSp => layout.is_exact = false,
-        // The call clobbers LR: the function never returns, or keeps LR in another register.
-        Instruction::Call(_) if layout.saved_lr.is_none() => layout.is_exact = false,
-        _ => {}
-    }
-    Some(layout)
-}
-
 impl FrameInstruction for (u64, Instruction) {
     fn address(&self) -> u64 {
         self.0
@@ -83,8 +31,55 @@ impl FrameInstruction for (u64, Instruction) {
         }
     }
 
-    fn after(&self, before: FrameLayout) -> Option<FrameLayout> {
-        after(before, self.1)
+    fn after(&self, mut layout: FrameLayout) -> Option<FrameLayout> {
+        // Convert an offset above `sp` to an offset below the CFA.
+        let (depth, is_exact) = (layout.depth, layout.is_exact);
+        let below_cfa = |offset: i64| is_exact.then_some(depth as i64 - offset);
+        let in_frame = |offset: i64| u64::try_from(below_cfa(offset)?).ok();
+        match self.1 {
+            Instruction::Stack {
+                is_store,
+                registers,
+                offset,
+                writeback,
+            } => {
+                for (register, offset) in registers.into_iter().zip([offset, offset + 8]) {
+                    let is_restored = match register {
+                        Some(FRAME_POINTER) => {
+                            track_save(&mut layout.saved_bp, is_store, in_frame(offset))
+                        }
+                        Some(LR) => track_save(&mut layout.saved_lr, is_store, below_cfa(offset)),
+                        _ => false,
+                    };
+                    layout.has_frame_pointer &= !is_restored;
+                }
+                layout.depth = depth.checked_add_signed(-writeback)?;
+            }
+            Instruction::Add { to, from, amount } => match (to, from) {
+                (SP, SP) => layout.depth = depth.checked_add_signed(-amount)?,
+                (SP, FRAME_POINTER) if layout.has_frame_pointer => {
+                    layout.depth = layout.saved_bp?.checked_add_signed(-amount)?;
+                    layout.is_exact = true;
+                }
+                (SP, _) => layout.is_exact = false,
+                (FRAME_POINTER, _) => {
+                    let record = in_frame(amount).filter(|_| from == SP);
+                    layout.has_frame_pointer = record.is_some()
+                        && layout.saved_bp == record
+                        && layout.saved_lr == below_cfa(amount + 8);
+                }
+                _ => {}
+            },
+            // Go loads the frame pointer when it switches stacks.
+            Instruction::Load {
+                to: FRAME_POINTER, ..
+            } => layout.has_frame_pointer = false,
+            Instruction::SetsSp => layout.is_exact = false,
+            // The call clobbers LR: the function never returns, or keeps LR in another register.
+            Instruction::Call(_) if layout.saved_lr.is_none() => layout.is_exact = false,
+            _ => {}
+        }
+        Some(layout)
     }
 
     fn allows_depth(&self, depth: u64) -> bool {

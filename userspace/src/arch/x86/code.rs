@@ -171,14 +171,9 @@ mod tests {
     #[test]
     fn each_call_form_is_recognised_from_its_return_address() {
         let call = |code: &[u8]| Code { bits: 64 }.call_ending(code, 0x1000, &|to| to < 0x2000);
-        assert_eq!(
-            call(&[0x90, 0xe8, 0x10, 0, 0, 0]),
-            Some(Branch::Direct(0x1010))
-        );
-        assert_eq!(
-            call(&[0xff, 0x15, 0, 0x20, 0, 0]),
-            Some(Branch::ThroughSlot(0x3000))
-        );
+        let (direct, through_got) = ([0x90, 0xe8, 0x10, 0, 0, 0], [0xff, 0x15, 0, 0x20, 0, 0]);
+        assert_eq!(call(&direct), Some(Branch::Direct(0x1010)));
+        assert_eq!(call(&through_got), Some(Branch::ThroughSlot(0x3000)));
         let indirect: [&[u8]; 4] = [
             &[0x41, 0xff, 0xd1],
             &[0xff, 0x50, 0x18],

@@ -153,22 +153,13 @@ mod tests {
 
     #[test]
     fn a_realigned_stack_needs_the_frame_pointer() {
-        let code: [&[u8]; 6] = [
-            &[0x55],
-            &[0x48, 0x89, 0xe5],
-            &[0x48, 0x83, 0xe4, 0xc0],
-            CALL,
-            &[0xc9],
-            RET,
-        ];
-        assert_eq!(
-            depths(&code),
-            [Some(0), Some(8), Some(8), None, None, Some(0)]
-        );
+        let (push_bp, mov_sp_bp, leave) = (&[0x55], &[0x48, 0x89, 0xe5], &[0xc9]);
+        let align_sp = &[0x48, 0x83, 0xe4, 0xc0];
+        let code: [&[u8]; 6] = [push_bp, mov_sp_bp, align_sp, CALL, leave, RET];
+        let expected = [Some(0), Some(8), Some(8), None, None, Some(0)];
+        assert_eq!(depths(&code), expected);
         let at_call = layouts(64, &code.concat(), 0).at(8);
-        assert_eq!(
-            (at_call.has_frame_pointer, at_call.saved_bp),
-            (true, Some(8))
-        );
+        assert!(at_call.has_frame_pointer);
+        assert_eq!(at_call.saved_bp, Some(8));
     }
 }

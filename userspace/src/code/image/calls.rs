@@ -39,19 +39,11 @@ pub enum Reach {
     Yes,
 }
 
-struct Cache<K, V>(Mutex<FxHashMap<K, V>>);
+type Cache<K, V> = Mutex<FxHashMap<K, V>>;
 
-impl<K, V> Default for Cache<K, V> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
-}
-
-impl<K: Eq + Hash, V: Clone> Cache<K, V> {
-    fn get(&self, key: K, work: impl FnOnce() -> V) -> V {
-        let mut results = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        results.entry(key).or_insert_with(work).clone()
-    }
+fn cached<K: Eq + Hash, V: Clone>(cache: &Cache<K, V>, key: K, compute: impl FnOnce() -> V) -> V {
+    let mut results = cache.lock().unwrap_or_else(PoisonError::into_inner);
+    results.entry(key).or_insert_with(compute).clone()
 }
 
 /// Function start and end addresses, to supplement the FDEs.
@@ -110,9 +102,9 @@ impl<'a> Instructions<'a> {
 
     /// Returns the call that precedes `return_address`, if there is one.
     pub fn call_before(self, ElfAddress(return_address): ElfAddress) -> Option<Call> {
-        self.image.call_cache.calls.get(return_address, || {
+        cached(&self.image.call_cache.calls, return_address, || {
             let code = self.elf.code_at(return_address.checked_sub(1)?)?;
-            if self.set.is_sigreturn(&self.read(return_address, 16)) {
+            if self.elf.is_sigreturn_at(return_address) {
                 return Some(Call::Sigreturn);
             }
             let start = return_address
@@ -154,7 +146,7 @@ impl<'a> Instructions<'a> {
     /// Returns the frame layout just before the instruction that contains `address`.
     pub fn frame_layout(self, address: ElfAddress) -> FrameLayout {
         let function = self.function(address);
-        let layouts = self.image.call_cache.layouts.get(function.start, || {
+        let layouts = cached(&self.image.call_cache.layouts, function.start, || {
             let code = self.code_of(&function);
             Arc::new(self.set.frame_layouts(&code, function.start))
         });
@@ -186,7 +178,7 @@ impl<'a> Instructions<'a> {
     /// tail calls. A `callee` of `None` means any function outside this file.
     pub fn reaches(self, entry: ElfAddress, callee: Option<ElfAddress>) -> Reach {
         let key = (entry.0, callee.map(|it| it.0));
-        self.image.call_cache.reaches.get(key, || {
+        cached(&self.image.call_cache.reaches, key, || {
             let wanted = callee.map_or(0..0, |callee| self.function(callee));
             let mut reach = Reach::No;
             let mut entries = vec![entry.0];
@@ -235,15 +227,12 @@ impl<'a> Instructions<'a> {
             }
             extent.end = extent.end.min(table.next_function(address));
         }
-        let bounds = self
-            .image
-            .call_cache
-            .bounds
-            .get_or_init(|| self.find_bounds());
+        let cache = &self.image.call_cache;
+        let bounds = cache.bounds.get_or_init(|| self.find_bounds());
         narrow(&mut extent, &bounds.sorted, address.0);
         if !bounds.is_complete {
             // Call targets miss the functions that are only called through a pointer.
-            let starts = self.image.call_cache.guessed_starts.get(extent.start, || {
+            let starts = cached(&cache.guessed_starts, extent.start, || {
                 let code = self.code_of(&extent);
                 self.set.function_starts(&code, extent.start).into()
             });

@@ -142,21 +142,14 @@ impl object::ReadCacheOps for Cursor<'_> {
     }
 
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize, ()> {
-        let size = self
-            .contents
-            .size()
-            .saturating_sub(self.position)
-            .min(buffer.len() as u64) as usize;
+        let left = self.contents.size().saturating_sub(self.position);
+        let size = left.min(buffer.len() as u64) as usize;
         self.read_exact(&mut buffer[..size]).map(|()| size)
     }
 
     fn read_exact(&mut self, buffer: &mut [u8]) -> Result<(), ()> {
-        buffer.copy_from_slice(
-            &self
-                .contents
-                .read(self.position, buffer.len() as u64)
-                .ok_or(())?,
-        );
+        let bytes = self.contents.read(self.position, buffer.len() as u64);
+        buffer.copy_from_slice(&bytes.ok_or(())?);
         self.position += buffer.len() as u64;
         Ok(())
     }

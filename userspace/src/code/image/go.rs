@@ -6,8 +6,10 @@
 
 use std::ops::Range;
 
+use gimli::{EndianSlice, LittleEndian, Reader};
+
 use super::Elf;
-use super::elf::string_at;
+use super::elf::{Relocation, string_at};
 use crate::code::address::ElfAddress;
 
 const MAGIC_1_18: [u8; 4] = 0xffff_fff0u32.to_le_bytes();
@@ -75,18 +77,6 @@ fn word_at(bytes: &[u8], index: usize, size: usize) -> Option<u64> {
     Some((word.iter().rev()).fold(0, |value, &byte| value << 8 | u64::from(byte)))
 }
 
-fn varint(bytes: &mut &[u8]) -> Option<u32> {
-    let mut value = 0;
-    for shift in (0..32).step_by(7) {
-        let byte = *bytes.split_off_first()?;
-        value |= u32::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            return Some(value);
-        }
-    }
-    None
-}
-
 impl GoTable {
     pub fn read(elf: &Elf) -> Option<Self> {
         let own_section = (elf.section(".gopclntab")).or(elf.section(".data.rel.ro.gopclntab"));
@@ -105,11 +95,8 @@ impl GoTable {
         };
         let mut starts = (0..bytes.len()).step_by(4).filter(is_header).take(4);
         starts.find_map(|at| {
-            Self::parse(
-                elf,
-                section.address.checked_add(at as u64)?,
-                bytes[at..].to_vec(),
-            )
+            let address = section.address.checked_add(at as u64)?;
+            Self::parse(elf, address, bytes[at..].to_vec())
         })
     }
 
@@ -144,12 +131,9 @@ impl GoTable {
         };
         // The index has 8 bytes per function, followed by the last function's end.
         u32_at(&table.bytes, table.functions + 8 * table.count)?;
-        let mut candidates = module
-            .get(MODULE_FUNCTION_DATA)
-            .into_iter()
-            .flatten()
-            .copied();
-        table.function_data = candidates.find(|&base| table.has_inline_trees_at(elf, base));
+        let candidates = module.get(MODULE_FUNCTION_DATA).unwrap_or_default();
+        let is_valid = |&base: &u64| table.has_inline_trees_at(elf, base);
+        table.function_data = candidates.iter().copied().find(is_valid);
         Some(table)
     }
 
@@ -157,14 +141,10 @@ impl GoTable {
     fn has_inline_trees_at(&self, elf: &Elf, base: u64) -> bool {
         let functions = (0..self.count).filter_map(|index| self.function_at_index(index));
         let mut inlining = functions.filter(|it| it.inline_tree().is_some()).take(16);
+        let starts_a_name = |at| at > 0 && self.bytes.get(self.names + at as usize - 1) == Some(&0);
         inlining.all(|function| {
-            function
-                .inlined_call(elf, base, 0)
-                .is_some_and(|(name, call)| {
-                    let starts_a_name =
-                        name > 0 && self.bytes.get(self.names + name as usize - 1) == Some(&0);
-                    starts_a_name && function.extent.contains(&call)
-                })
+            let first = function.inlined_call(elf, base, 0);
+            first.is_some_and(|(name, call)| starts_a_name(name) && function.extent.contains(&call))
         })
     }
 
@@ -225,11 +205,8 @@ fn find_module(elf: &Elf, table: u64, names: u64) -> Vec<u64> {
             .map_while(|index| word_at(&bytes, index, size))
             .collect();
         if relocates {
-            for relocation in elf
-                .relocations()
-                .iter()
-                .filter(|it| it.symbol == 0 && it.addend != 0)
-            {
+            let is_relative = |it: &Relocation| it.symbol == 0 && it.addend != 0;
+            for relocation in elf.relocations().into_iter().filter(is_relative) {
                 let index = relocation.slot.wrapping_sub(section.address) / size as u64;
                 if let Some(word) = words.get_mut(index as usize) {
                     *word = relocation.addend;
@@ -237,13 +214,8 @@ fn find_module(elf: &Elf, table: u64, names: u64) -> Vec<u64> {
             }
         }
         let start = words.windows(2).position(|pair| pair == [table, names])?;
-        Some(
-            words[start..]
-                .iter()
-                .take(MODULE_FUNCTION_DATA.end)
-                .copied()
-                .collect(),
-        )
+        words.truncate(start + MODULE_FUNCTION_DATA.end);
+        Some(words.split_off(start))
     };
     // lld leaves pointers that need relocation as 0 in the file.
     let in_section = |name: &str| search(name, false).or_else(|| search(name, true));
@@ -292,16 +264,16 @@ impl<'a> GoFunction<'a> {
     fn pc_values(&self, offset: u32) -> impl Iterator<Item = (u64, i32)> + use<'a> {
         let table = self.table;
         let start = Some(table.pc_tables + offset as usize).filter(|_| offset != 0);
-        let mut bytes = start
-            .and_then(|at| table.bytes.get(at..))
-            .unwrap_or_default();
+        let bytes = start.and_then(|at| table.bytes.get(at..));
+        let mut bytes = EndianSlice::new(bytes.unwrap_or_default(), LittleEndian);
+        let mut varint = move || bytes.read_uleb128_u32().ok();
         let Range { start, end: limit } = self.extent;
         let mut end = start;
         let mut value = -1i32;
         std::iter::from_fn(move || {
-            let delta = varint(&mut bytes).filter(|&delta| delta != 0 || end == start)?;
+            let delta = varint().filter(|&delta| delta != 0 || end == start)?;
             value = value.wrapping_add((delta >> 1) as i32 ^ -((delta & 1) as i32));
-            let length = u64::from(varint(&mut bytes)?) * table.quantum;
+            let length = u64::from(varint()?) * table.quantum;
             if end >= limit {
                 return None;
             }
@@ -320,10 +292,8 @@ impl<'a> GoFunction<'a> {
         let table = self.table;
         let number =
             self.value(self.field(FILES), address)? as usize + self.field(CU_OFFSET) as usize;
-        let path = string_at(
-            &table.bytes[table.files..],
-            u32_at(&table.bytes, table.units + 4 * number)?,
-        );
+        let offset = u32_at(&table.bytes, table.units + 4 * number)?;
+        let path = string_at(&table.bytes[table.files..], offset);
         let line = self.value(self.field(LINES), address)?;
         (!path.is_empty()).then_some((path, line))
     }
@@ -348,11 +318,8 @@ impl<'a> GoFunction<'a> {
         };
         let offset = u64::from(self.inline_tree()?.1) + u64::from(index) * size;
         let entry = elf.read_at(base.checked_add(offset)?, size)?;
-        let call = self
-            .extent
-            .start
-            .checked_add(u32_at(&entry, name_at + 4)?.into())?;
-        Some((u32_at(&entry, name_at)?, call))
+        let (name, call) = (u32_at(&entry, name_at)?, u32_at(&entry, name_at + 4)?);
+        Some((name, self.extent.start.checked_add(call.into())?))
     }
 
     /// Returns the function and its inlined calls at an address, outermost first.

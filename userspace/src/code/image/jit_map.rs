@@ -27,6 +27,7 @@ pub struct Checkpoint {
     pub time: u64,
 }
 
+#[derive(Default)]
 pub struct JitMap {
     /// The PID in the process's own namespace.
     pid: u32,
@@ -47,13 +48,8 @@ pub struct JitMap {
 
 /// Returns whether `path` names a jitdump. Its executable mapping is a marker, not code.
 pub fn is_jitdump(path: &Path) -> bool {
-    let name = path
-        .file_name()
-        .and_then(|name| name.to_str())
-        .unwrap_or_default();
-    let number = name
-        .strip_prefix("jit-")
-        .and_then(|it| it.strip_suffix(".dump"));
+    let name = path.file_name().and_then(|name| name.to_str());
+    let number = name.and_then(|it| it.strip_prefix("jit-")?.strip_suffix(".dump"));
     number.is_some_and(|it| it.starts_with(|first: char| first.is_ascii_digit()))
 }
 
@@ -81,14 +77,8 @@ impl JitMap {
     pub fn recorded(pid: u32, started: u64) -> Self {
         Self {
             pid,
-            dir: None,
-            owner: None,
             started,
-            serial: 0,
-            file: Mutex::new(None),
-            dump: OnceLock::new(),
-            clock: None,
-            growth: Mutex::default(),
+            ..Self::default()
         }
     }
 
@@ -180,8 +170,7 @@ impl JitMap {
     fn open(&self) -> Option<File> {
         // A symlink could make a privileged reader copy lines from any file into a profile.
         let file = open_checked(&self.path(), libc::O_NOFOLLOW).ok()?;
-        file.metadata()
-            .is_ok_and(|it| self.belongs_to_process(&it))
+        self.belongs_to_process(&file.metadata().ok()?)
             .then_some(file)
     }
 

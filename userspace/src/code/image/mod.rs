@@ -28,13 +28,14 @@ use crate::profile::{File, FileIdentity, FileKind, SymbolStatus};
 pub const VDSO: &str = "[vdso]";
 
 /// An executable or library, as it was when a process mapped it.
+#[derive(Default)]
 pub struct Image {
     pub path: PathBuf,
     /// The expected build ID, if the image comes from a recording rather than an open file.
     build_id: Vec<u8>,
     stamp: FileIdentity,
     /// The inode's ctime when it was opened. Unlike mtime, it cannot be set back.
-    change_time: Option<ChangeTime>,
+    change_time: Option<(i64, i64)>,
     contents: OnceLock<Result<Contents, SymbolStatus>>,
     elf: OnceLock<Result<Elf, SymbolStatus>>,
     eh_frame: OnceLock<Option<CfiTable>>,
@@ -44,19 +45,8 @@ pub struct Image {
     call_cache: calls::CallCache,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-struct ChangeTime {
-    seconds: i64,
-    nanoseconds: i64,
-}
-
-impl ChangeTime {
-    fn of(metadata: &Metadata) -> Self {
-        Self {
-            seconds: metadata.ctime(),
-            nanoseconds: metadata.ctime_nsec(),
-        }
-    }
+fn change_time(metadata: &Metadata) -> (i64, i64) {
+    (metadata.ctime(), metadata.ctime_nsec())
 }
 
 impl Image {
@@ -65,7 +55,7 @@ impl Image {
         let metadata = contents.as_ref().ok().and_then(Contents::metadata);
         let stamp = metadata.as_ref().map(FileIdentity::of_file);
         Self {
-            change_time: metadata.as_ref().map(ChangeTime::of),
+            change_time: metadata.as_ref().map(change_time),
             contents: contents.into(),
             ..Self::recorded(path, Vec::new(), stamp.unwrap_or_default())
         }
@@ -78,14 +68,7 @@ impl Image {
             path,
             build_id,
             stamp,
-            change_time: None,
-            contents: OnceLock::new(),
-            elf: OnceLock::new(),
-            eh_frame: OnceLock::new(),
-            debug_frame: OnceLock::new(),
-            go_table: OnceLock::new(),
-            slots: OnceLock::new(),
-            call_cache: calls::CallCache::default(),
+            ..Self::default()
         }
     }
 
@@ -105,17 +88,14 @@ impl Image {
 
     /// Returns whether `metadata` shows no change to the inode since it was opened.
     pub fn is_unchanged(&self, metadata: &Metadata) -> bool {
-        self.change_time == Some(ChangeTime::of(metadata))
+        self.change_time == Some(change_time(metadata))
             && self.stamp == FileIdentity::of_file(metadata)
     }
 
     /// Returns a new image of the same open file, with its current contents.
     pub fn reread(&self) -> Self {
-        let contents = self.contents.get().cloned();
-        Self::opened(
-            self.path.clone(),
-            contents.unwrap_or(Err(SymbolStatus::Missing)),
-        )
+        let contents = self.contents.get().unwrap_or(&Err(SymbolStatus::Missing));
+        Self::opened(self.path.clone(), contents.clone())
     }
 
     /// Returns whether the image is open and unchanged, so a new mapping of the inode can reuse it.

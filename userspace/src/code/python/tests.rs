@@ -1,6 +1,6 @@
 //! Tests the module's frame walker and the struct layouts against running Python interpreters.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::FileExt;
 use std::process::{Command, Stdio};
@@ -11,7 +11,8 @@ use sysprof_abi::python::{PYTHON_END_WHOLE, PYTHON_IS_ENTRY, PYTHON_NO_CODE, Sys
 use sysprof_abi::python_walk::{WORKSPACE_WORDS, Walk};
 
 use super::{CodeObject, Interpreter, Unsupported};
-use crate::code::image::{Image, open_regular};
+use crate::code::image::Image;
+use crate::record::host::procfs;
 
 /// Prints its thread ID and its stack, as Python reports it, on one line, then waits.
 const SCRIPT: &str = "
@@ -39,26 +40,13 @@ threading.Thread(target=threading.Event().wait, daemon=True).start()
 next(produce())
 ";
 
-fn image(path: &str) -> Option<Image> {
-    Some(Image::opened(
-        path.into(),
-        Ok(open_regular(path).ok()?.into()),
-    ))
-}
-
 fn layout(pid: u32) -> SysprofPython {
-    let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
-    let in_line = |line: &str| {
-        let [range, "r-xp", offset, _, _, path] = line.split_whitespace().collect::<Vec<_>>()[..]
-        else {
-            return None;
-        };
-        let number = |text| u64::from_str_radix(text, 16).unwrap();
-        let (start, end) = range.split_once('-')?;
-        let interpreter = Interpreter::of(&image(path)?).ok()?;
-        interpreter.in_process(pid, &(number(start)..number(end)), number(offset))
-    };
-    maps.lines().find_map(in_line).unwrap()
+    let mut code = procfs::maps(pid).into_iter().filter(|map| map.is_code);
+    let layout = code.find_map(|map| {
+        let interpreter = Interpreter::of(&Image::trusted(map.file_path()?.into())).ok()?;
+        interpreter.in_process(pid, &(map.start..map.end), map.offset)
+    });
+    layout.unwrap()
 }
 
 /// Returns the thread's frames in the script's format, and the number of eval loop calls.
@@ -85,12 +73,8 @@ fn walk(pid: u32, thread: u64) -> Option<(Vec<String>, usize)> {
         calls += usize::from(position & PYTHON_IS_ENTRY != 0);
         if position & PYTHON_NO_CODE == 0 {
             let code = code_objects.iter().find(|code| code.key == key)?;
-            texts.push(format!(
-                "{}:{}:{}",
-                code.name,
-                code.path,
-                code.line(position)?
-            ));
+            let line = code.line(position)?;
+            texts.push(format!("{}:{}:{line}", code.name, code.path));
         }
     }
     Some((texts, calls))
@@ -122,6 +106,6 @@ fn the_walk_finds_the_frames_that_python_itself_reports() {
 
 #[test]
 fn another_program_is_not_an_interpreter() {
-    let outcome = Interpreter::of(&image("/proc/self/exe").unwrap());
+    let outcome = Interpreter::of(&Image::trusted("/proc/self/exe".into()));
     assert_eq!(outcome.unwrap_err(), Unsupported::NoRuntime);
 }

@@ -19,6 +19,11 @@ pub fn open_elf(path: &Path) -> Option<Elf> {
     Elf::parse(open_regular(path).ok()?.into())
 }
 
+/// Opens `path` if it is an ELF file with this build ID.
+pub fn open_matching(path: &Path, build_id: &[u8]) -> Option<Elf> {
+    open_elf(path).filter(|elf| elf.has_build_id(build_id))
+}
+
 fn roots(search: &SearchOptions) -> impl Iterator<Item = &Path> {
     (search.debug_dirs.iter().map(PathBuf::as_path)).chain([Path::new(SYSTEM_DIR)])
 }
@@ -26,16 +31,14 @@ fn roots(search: &SearchOptions) -> impl Iterator<Item = &Path> {
 fn by_build_id(build_id: &[u8], search: &SearchOptions) -> Option<Elf> {
     let (first, rest) = build_id.split_first()?;
     let name = format!(".build-id/{first:02x}/{}.debug", hex::encode(rest));
-    roots(search)
-        .find_map(|root| open_elf(&root.join(&name)).filter(|elf| elf.has_build_id(build_id)))
+    roots(search).find_map(|root| open_matching(&root.join(&name), build_id))
 }
 
 /// Returns whether symbols for a binary's non-exported functions are available locally.
 pub fn has_local_symbols(path: &Path) -> bool {
     open_elf(path).is_some_and(|elf| {
-        elf.section(".symtab")
-            .or(elf.section(".gnu_debugdata"))
-            .is_some()
+        elf.section(".symtab").is_some()
+            || elf.section(".gnu_debugdata").is_some()
             || by_build_id(&elf.build_id, &SearchOptions::default()).is_some()
     })
 }
@@ -53,12 +56,8 @@ pub fn find(
 
 /// Searches only the standard directories and never downloads, so the recorder can call it.
 pub fn installed_debug_file(path: &Path, program: &Elf) -> Option<Elf> {
-    find_local(
-        path,
-        &program.build_id,
-        Some(program),
-        &SearchOptions::default(),
-    )
+    let search = SearchOptions::default();
+    find_local(path, &program.build_id, Some(program), &search)
 }
 
 fn find_local(
@@ -91,8 +90,7 @@ fn find_local(
         with_suffix.push(".debug");
         let paths =
             (search.debug_dirs.iter()).flat_map(|dir| [dir.join(&with_suffix), dir.join(name)]);
-        (paths.filter_map(|path| open_elf(&path)))
-            .find(|elf| elf.has_build_id(build_id) && has_symbols(elf))
+        (paths.filter_map(|path| open_matching(&path, build_id))).find(has_symbols)
     };
     by_build_id(build_id, search)
         .or_else(by_debuglink)
@@ -109,19 +107,12 @@ pub fn supplementary_file(
     let (path, build_id) = link.split_at(link.iter().position(|&byte| byte == 0)?);
     let path = Path::new(OsStr::from_bytes(path));
     let build_id = &build_id[1..];
-    let beside = debug
-        .contents
-        .path()
-        .and_then(|own| Some(own.parent()?.join(path)));
+    let beside = || open_matching(&debug.contents.path()?.parent()?.join(path), build_id);
     let inside = path.strip_prefix(SYSTEM_DIR).unwrap_or(path);
-    let paths = beside
-        .into_iter()
-        .chain(roots(search).map(|root| root.join(inside)));
-    (paths
-        .filter_map(|path| open_elf(&path))
-        .find(|elf| elf.has_build_id(build_id)))
-    .or_else(|| by_build_id(build_id, search))
-    .or_else(|| search.downloads.fetch(build_id, notes))
+    beside()
+        .or_else(|| roots(search).find_map(|root| open_matching(&root.join(inside), build_id)))
+        .or_else(|| by_build_id(build_id, search))
+        .or_else(|| search.downloads.fetch(build_id, notes))
 }
 
 /// Decompresses `.gnu_debugdata`, the symbol table that some distributions keep in stripped files.

@@ -11,10 +11,7 @@ const MAX_NESTING: u32 = 160;
 
 pub fn demangle(raw: &[u8]) -> Name {
     // Strip the symbol version, as in `memcpy@@GLIBC_2.14`.
-    let version = raw
-        .iter()
-        .position(|&byte| byte == b'@')
-        .filter(|&at| at > 0);
+    let version = memchr::memchr(b'@', raw).filter(|&at| at > 0);
     let raw = &raw[..version.unwrap_or(raw.len())];
     // Strip the suffix that LTO adds to make local names unique.
     let number = raw.windows(6).position(|part| part == b".llvm.");
@@ -98,13 +95,9 @@ fn cpp(raw: &[u8]) -> Option<String> {
     let options = DemangleOptions::new()
         .no_return_type()
         .recursion_limit(MAX_NESTING);
-    cpp_demangle::Symbol::new_with_options(
-        raw,
-        &ParseOptions::default().recursion_limit(MAX_NESTING),
-    )
-    .ok()?
-    .structured_demangle(&mut text, &options)
-    .ok()?;
+    let parsing = ParseOptions::default().recursion_limit(MAX_NESTING);
+    let symbol = cpp_demangle::Symbol::new_with_options(raw, &parsing).ok()?;
+    symbol.structured_demangle(&mut text, &options).ok()?;
     Some(text.0)
 }
 

@@ -79,11 +79,8 @@ impl DebugInfo {
                 .load_sup(|id| section(supplementary, id, Some(id.name())))
                 .ok()?;
         }
-        let program_dir = program.parent().map(Path::to_owned);
-        let dirs: Vec<PathBuf> = program_dir
-            .into_iter()
-            .chain(debug_dirs.iter().cloned())
-            .collect();
+        let mut dirs = Vec::from_iter(program.parent().map(Path::to_owned));
+        dirs.extend_from_slice(debug_dirs);
         let mut package_name = program.file_name().unwrap_or_default().to_owned();
         package_name.push(".dwp");
         let package = dirs.iter().find_map(|dir| {
@@ -219,12 +216,8 @@ fn split_unit(
     }
     let path = |text: &Reader| PathBuf::from(OsStr::from_bytes(text.0.bytes()));
     let file = path(load.path.as_ref()?);
-    let as_built = load
-        .comp_dir
-        .as_ref()
-        .map(path)
-        .unwrap_or_default()
-        .join(&file);
+    let build_dir = load.comp_dir.as_ref().map(path).unwrap_or_default();
+    let as_built = build_dir.join(&file);
     let moved = dirs
         .iter()
         .filter_map(|dir| Some(dir.join(file.file_name()?)));

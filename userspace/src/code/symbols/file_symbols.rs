@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::jit::{self, History};
 use super::kernel::KernelResolver;
 use super::program::{self, ElfResolver};
-use super::{CodeSource, ResolvedFrame, SearchOptions};
+use super::{CodeSource, ResolvedFrame, SearchOptions, lock};
 use crate::code::address::FileOffset;
 use crate::code::image::JitMap;
 use crate::profile::{File, FileKind, KERNEL, Name, SymbolStatus, UNKNOWN, python};
@@ -47,10 +47,6 @@ pub struct FileSymbols {
     results: Mutex<Results>,
     /// Held throughout [`Self::resolve`]. The other two locks are held only briefly.
     resolver: Mutex<Option<Resolver>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("no symbolizer thread has panicked")
 }
 
 impl FileSymbols {

@@ -4,7 +4,6 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::ops::{ControlFlow, Range};
 use std::path::Path;
-use std::sync::Arc;
 
 use super::demangle::demangle;
 use super::program::ElfResolver;
@@ -194,11 +193,8 @@ impl<R: BufRead> Kallsyms<R> {
         }
         let find = |&address: &u64| {
             let symbol = self.symbol_before(address)?;
-            let line = parse(
-                self.text[symbol.line..]
-                    .split(|&byte| byte == b'\n')
-                    .next()?,
-            )?;
+            let mut lines = self.text[symbol.line..].split(|&byte| byte == b'\n');
+            let line = parse(lines.next()?)?;
             (line.is_code && address - line.address < MAX_FUNCTION_BYTES)
                 .then(|| (demangle(line.name), line.module.map(Name::new)))
         };
@@ -212,8 +208,8 @@ impl<R: BufRead> Kallsyms<R> {
 }
 
 pub struct KernelResolver {
-    /// The last element is the KASLR offset.
-    vmlinux: Option<(ElfResolver, Arc<Image>, u64)>,
+    /// The vmlinux file's resolver, and the KASLR offset.
+    vmlinux: Option<(ElfResolver, u64)>,
     kallsyms: Option<Kallsyms<BufReader<fs::File>>>,
     /// Modules and BPF programs may have been loaded or unloaded since `kallsyms` was read.
     pub(super) is_stale: bool,
@@ -228,65 +224,49 @@ impl KernelResolver {
     ) -> Self {
         let vmlinux = search.vmlinux.as_ref().and_then(|path| {
             let vmlinux = open_vmlinux(path, file, search, notes);
-            let warn = |why| {
-                notes.push(Name::new(format!(
-                    "{} {why}, and is not used.",
-                    path.display()
-                )))
-            };
+            let path = path.display();
+            let warn = |why| notes.push(Name::new(format!("{path} {why}, and is not used.")));
             vmlinux.map_err(warn).ok()
         });
+        let input = is_this_boot.then(open_kallsyms).flatten();
         Self {
             vmlinux,
-            kallsyms: is_this_boot
-                .then(open_kallsyms)
-                .flatten()
-                .map(Kallsyms::new),
+            kallsyms: input.map(Kallsyms::new),
             is_stale: false,
         }
     }
 
     pub(super) fn find(&mut self, addresses: &[u64]) -> (SymbolStatus, Vec<Vec<ResolvedFrame>>) {
-        let in_vmlinux = |&address: &u64| {
-            let (resolver, image, kaslr_offset) = self.vmlinux.as_mut()?;
-            let address = ElfAddress(address.wrapping_sub(*kaslr_offset));
-            let frames = resolver.find(address.to_offset(&image.elf().ok()?.segments)?);
-            frames[0].named.then_some(frames)
-        };
-        let found: Vec<_> = addresses.iter().map(in_vmlinux).collect();
-        let rest = addresses
-            .iter()
-            .zip(&found)
-            .filter(|(_, found)| found.is_none());
-        let rest: Vec<u64> = rest.map(|(&address, _)| address).collect();
-        if let Some(kallsyms) = &mut self.kallsyms
-            && self.is_stale
-            && !rest.iter().all(|&address| kallsyms.covers(address))
-            && let Some(input) = open_kallsyms()
-        {
-            *kallsyms = Kallsyms::new(input);
-            self.is_stale = false;
+        let mut found = vec![vec![ResolvedFrame::placeholder(KERNEL)]; addresses.len()];
+        if let Some((resolver, kaslr_offset)) = &mut self.vmlinux {
+            for (address, found) in addresses.iter().zip(&mut found) {
+                let frames = resolver.find_address(ElfAddress(address.wrapping_sub(*kaslr_offset)));
+                if frames.first().is_some_and(|frame| frame.named) {
+                    *found = frames;
+                }
+            }
         }
-        let mut rest = self
-            .kallsyms
-            .as_mut()
-            .map(|it| it.look_up(&rest))
-            .into_iter()
-            .flatten();
-        let mut in_kallsyms = |address: u64| match rest.next().flatten() {
-            Some((name, module)) => vec![ResolvedFrame {
-                module,
-                kernel_start: self
-                    .kallsyms
-                    .as_ref()
-                    .and_then(|it| Some(it.symbol_before(address)?.address)),
-                ..ResolvedFrame::named(name)
-            }],
-            None => vec![ResolvedFrame::placeholder(KERNEL)],
-        };
-        let found: Vec<_> = (found.into_iter().zip(addresses))
-            .map(|(frames, &address)| frames.unwrap_or_else(|| in_kallsyms(address)))
-            .collect();
+        if let Some(kallsyms) = &mut self.kallsyms {
+            let unnamed = addresses.iter().zip(&mut found).filter(|it| !it.1[0].named);
+            let (rest, unnamed): (Vec<u64>, Vec<_>) = unnamed.unzip();
+            if self.is_stale
+                && !rest.iter().all(|&address| kallsyms.covers(address))
+                && let Some(input) = open_kallsyms()
+            {
+                *kallsyms = Kallsyms::new(input);
+                self.is_stale = false;
+            }
+            let symbols = kallsyms.look_up(&rest).into_iter().zip(rest);
+            for (frames, (symbol, address)) in unnamed.into_iter().zip(symbols) {
+                if let Some((name, module)) = symbol {
+                    frames[0] = ResolvedFrame {
+                        module,
+                        kernel_start: kallsyms.symbol_before(address).map(|it| it.address),
+                        ..ResolvedFrame::named(name)
+                    };
+                }
+            }
+        }
         let symbol_status = match &self.kallsyms {
             _ if self.vmlinux.is_some() || found.iter().any(|frames| frames[0].named) => {
                 SymbolStatus::Found
@@ -303,12 +283,8 @@ pub(super) fn open_vmlinux(
     kernel: &File,
     search: &SearchOptions,
     notes: &mut Vec<Name>,
-) -> Result<(ElfResolver, Arc<Image>, u64), &'static str> {
-    let image = Arc::new(Image::recorded(
-        path.into(),
-        kernel.build_id.clone(),
-        FileIdentity::Unknown,
-    ));
+) -> Result<(ElfResolver, u64), &'static str> {
+    let image = Image::recorded(path.into(), kernel.build_id.clone(), FileIdentity::Unknown);
     let elf = image.elf().map_err(|why| match why {
         SymbolStatus::Missing => "cannot be read",
         SymbolStatus::Changed => "is not the kernel that ran",
@@ -326,8 +302,8 @@ pub(super) fn open_vmlinux(
     });
     let anchor = anchor.ok_or("has no kernel symbols")?;
     let kaslr_offset = running_at.map_or(0, |address| address.wrapping_sub(anchor));
-    let resolver = ElfResolver::new(&image.file_entry(), image.clone(), search, notes);
-    Ok((resolver, image, kaslr_offset))
+    let resolver = ElfResolver::new(&image.file_entry(), image.into(), search, notes);
+    Ok((resolver, kaslr_offset))
 }
 
 #[cfg(test)]
@@ -358,11 +334,8 @@ mod tests {
 
     #[test]
     fn huge_lines_and_excess_symbols_are_skipped() {
-        let text = format!(
-            "2 T {}\n{}",
-            "x".repeat(MAX_LINE_BYTES),
-            "1 T a\n".repeat(2 * MAX_SYMBOLS)
-        );
+        let huge_line = format!("2 T {}\n", "x".repeat(MAX_LINE_BYTES));
+        let text = huge_line + &"1 T a\n".repeat(2 * MAX_SYMBOLS);
         let mut kallsyms = Kallsyms::new(text.as_bytes());
         kallsyms.look_up(&[2]);
         assert_eq!(kallsyms.text.len(), 6 * MAX_SYMBOLS);

@@ -55,17 +55,17 @@ impl Listing {
     pub fn open(file: &File, search: &SearchOptions) -> Result<Self, NoCode> {
         // Discard notes: the report has already shown any problems with debug files.
         let notes = &mut Vec::new();
-        let (resolver, image, kaslr_offset) = match file.kind {
+        let (image, resolver, kaslr_offset) = match file.kind {
             FileKind::Kernel => {
                 let path = search.vmlinux.as_ref().ok_or(NoCode::NeedsVmlinux)?;
                 let vmlinux = kernel::open_vmlinux(path, file, search, notes);
-                let (resolver, image, shift) = vmlinux.map_err(NoCode::BadVmlinux)?;
-                (resolver, image, Some(shift))
+                let (resolver, shift) = vmlinux.map_err(NoCode::BadVmlinux)?;
+                (resolver.image.clone(), resolver, Some(shift))
             }
             FileKind::Program => {
                 let image = Arc::new(verified_image(file)?);
                 let resolver = ElfResolver::new(file, image.clone(), search, notes);
-                (resolver, image, None)
+                (image, resolver, None)
             }
             _ => return Err(NoCode::NoFile),
         };
@@ -96,9 +96,8 @@ impl Listing {
 
     /// Returns the source paths for a location's offset, from the file's own debug information.
     pub fn source_paths(&mut self, offset: u64) -> Vec<Name> {
-        let segments = self.image.elf().map_or(&[][..], |elf| &elf.segments);
-        let offset = self.address(offset).and_then(|it| it.to_offset(segments));
-        let frames = offset.into_iter().flat_map(|it| self.resolver.find(it));
+        let address = self.address(offset).into_iter();
+        let frames = address.flat_map(|it| self.resolver.find_address(it));
         frames.filter_map(|frame| Some(frame.source?.0)).collect()
     }
 
@@ -122,7 +121,7 @@ impl Listing {
             let code = elf.read_at(extent.start, size);
             let code = code.ok_or(NoCode::File(SymbolStatus::Damaged))?;
             for decoded in set.disassemble(&code, extent.start) {
-                instructions.push(self.describe(decoded, &extent, elf));
+                instructions.push(self.describe(decoded, &extent));
             }
         }
         instructions.sort_by_key(|instruction| instruction.address);
@@ -137,11 +136,8 @@ impl Listing {
         smallest.or_else(in_go).or_else(in_cfi)
     }
 
-    fn describe(&mut self, decoded: Decoded, extent: &Range<u64>, elf: &Elf) -> Instruction {
-        let mut frames_at = |address: u64| {
-            let offset = ElfAddress(address).to_offset(&elf.segments);
-            offset.map_or_else(Vec::new, |offset| self.resolver.find(offset))
-        };
+    fn describe(&mut self, decoded: Decoded, extent: &Range<u64>) -> Instruction {
+        let mut frames_at = |address| self.resolver.find_address(ElfAddress(address));
         // A jump to the function's own start is a recursive call or tail call.
         let elsewhere = |target: &u64| !extent.contains(target) || *target == extent.start;
         let direct = decoded.target.filter(elsewhere).map(&mut frames_at);

@@ -22,7 +22,7 @@ mod table;
 mod tests;
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 pub use debug_files::{has_local_symbols, installed_debug_file};
 pub use debuginfod::Downloads;
@@ -33,6 +33,10 @@ pub use symbolizer::{RawProfile, SymbolSource, SymbolizeMode, Symbolizer};
 
 use crate::code::image::{Image, JitMap};
 use crate::profile::{File, Name, UNKNOWN};
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("no symbolizer thread has panicked")
+}
 
 /// Options for finding debug files outside the standard directories.
 #[derive(Clone, Debug, Default)]
@@ -69,7 +73,7 @@ impl CodeSource {
 }
 
 /// A symbolized frame that has not yet been added to a profile.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ResolvedFrame {
     name: Name,
     named: bool,
@@ -84,10 +88,7 @@ impl ResolvedFrame {
         Self {
             name,
             named: true,
-            inlined: false,
-            source: None,
-            module: None,
-            kernel_start: None,
+            ..Self::default()
         }
     }
 

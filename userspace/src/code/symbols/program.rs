@@ -15,7 +15,7 @@ use crate::profile::{File, FileIdentity, Name, Segment, SymbolStatus};
 
 pub struct ElfResolver {
     pub symbol_status: SymbolStatus,
-    image: Arc<Image>,
+    pub(super) image: Arc<Image>,
     short_name: Name,
     segments: Vec<Segment>,
     symbols: SymbolTable,
@@ -119,6 +119,12 @@ impl ElfResolver {
             .and_then(DebugInfo::without_parsed_units);
     }
 
+    /// Like [`Self::find`], but returns no frames for an address outside the file's segments.
+    pub(super) fn find_address(&mut self, address: ElfAddress) -> Vec<ResolvedFrame> {
+        let offset = address.to_offset(&self.segments);
+        offset.map_or_else(Vec::new, |offset| self.find(offset))
+    }
+
     /// Returns the function and its inlined calls at `offset`, outermost first.
     pub fn find(&mut self, offset: FileOffset) -> Vec<ResolvedFrame> {
         let placeholder =
@@ -192,17 +198,9 @@ fn signal_trampoline(
     const NAME: &str = "__restore_rt";
     let start = ElfAddress(address.0.checked_add(1)?);
     let is_trampoline = |name: &Name| name.starts_with("__restore") || name.ends_with("sigreturn");
-    symbols
-        .find(start, || None)
-        .filter(is_trampoline)
-        .or_else(|| {
-            let elf = image.elf().ok()?;
-            let code = elf.read_at(start.0, 16)?;
-            elf.machine?
-                .instructions()
-                .is_sigreturn(&code)
-                .then(|| Name::new(NAME))
-        })
+    let is_sigreturn = || image.elf().is_ok_and(|elf| elf.is_sigreturn_at(start.0));
+    let symbol = symbols.find(start, || None).filter(is_trampoline);
+    symbol.or_else(|| is_sigreturn().then(|| Name::new(NAME)))
 }
 
 /// Handles arm64, where the byte before a signal trampoline may be another function's last. No
@@ -213,11 +211,10 @@ fn unpadded_trampoline(
     address: ElfAddress,
 ) -> Option<Name> {
     let elf = image.elf().ok().filter(|_| address.0 % 4 == 3)?;
-    let machine = elf.machine.filter(|it| it.has_link_register())?;
+    elf.machine.filter(|it| it.has_link_register())?;
     let next = ElfAddress(address.0.checked_add(1)?);
     let begins_symbol = symbols.find(next, || None) != symbols.find(address, || None);
-    let code = begins_symbol.then(|| elf.read_at(next.0, 8))??;
-    let is_trampoline = machine.instructions().is_sigreturn(&code);
+    let is_trampoline = begins_symbol && elf.is_sigreturn_at(next.0);
     is_trampoline.then(|| signal_trampoline(image, symbols, address))?
 }
 

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::file_symbols::{FileSymbols, Request};
 use super::intern::FunctionIndex;
 use super::jit::ReusedAddresses;
-use super::{CodeSource, ResolvedFrame, SearchOptions, boot_id, program};
+use super::{CodeSource, ResolvedFrame, SearchOptions, boot_id, lock, program};
 use crate::code::address_cache::max_cached_instructions;
 use crate::profile::{File, FileId, FileKind, LocationId, Profile, SymbolStatus};
 
@@ -82,18 +82,10 @@ impl Symbolizer {
         raw: RawProfile,
         mode: SymbolizeMode,
     ) -> (Profile, ReusedAddresses) {
-        let RawProfile {
-            mut profile,
-            files,
-            origin,
-        } = raw;
-        let mut reuse = ReusedAddresses {
-            origin,
-            ..ReusedAddresses::default()
-        };
-        self.symbolize_locations(&mut profile, files, mode, &mut reuse, |_, is_resolved| {
-            !is_resolved
-        });
+        let (mut profile, mut reuse) = (raw.profile, ReusedAddresses::default());
+        reuse.origin = raw.origin;
+        let is_wanted = |_, is_resolved: bool| !is_resolved;
+        self.symbolize_locations(&mut profile, raw.files, mode, &mut reuse, is_wanted);
         (profile, reuse)
     }
 
@@ -163,10 +155,7 @@ impl Symbolizer {
             (FileKind::Program, _) => {
                 let mut file_notes = Vec::new();
                 let may_improve = program::may_improve(file, search, &mut file_notes);
-                notes
-                    .lock()
-                    .expect("the lock is not poisoned")
-                    .extend(file_notes);
+                lock(&notes).extend(file_notes);
                 may_improve
             }
             (FileKind::Kernel, _) => search.vmlinux.is_some(),

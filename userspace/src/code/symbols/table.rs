@@ -51,12 +51,10 @@ impl SymbolTable {
             let Some(section) = symbol.code.filter(|section| !is_noise && !section.is_plt()) else {
                 return;
             };
+            let section_end = section.address.saturating_add(section.size);
             let (end, kind) = match (symbol.size, table) {
-                (0, ".dynsym") => (
-                    section.address.saturating_add(section.size),
-                    Kind::SparseLabel,
-                ),
-                (0, _) => (section.address.saturating_add(section.size), Kind::Label),
+                (0, ".dynsym") => (section_end, Kind::SparseLabel),
+                (0, _) => (section_end, Kind::Label),
                 (size, _) => (symbol.address.saturating_add(size), Kind::Sized),
             };
             let alias = Alias {
@@ -77,15 +75,8 @@ impl SymbolTable {
             return;
         }
         self.text.extend_from_slice(name);
-        let underscores = name
-            .iter()
-            .take(8)
-            .take_while(|&&byte| byte == b'_')
-            .count();
-        let length = name
-            .iter()
-            .position(|&byte| byte == b'@')
-            .unwrap_or(name.len());
+        let underscores = name.iter().take(8).take_while(|&&it| it == b'_').count();
+        let length = memchr::memchr(b'@', name).unwrap_or(name.len());
         self.symbols.push(Symbol {
             start: range.start,
             end: range.end,
@@ -97,6 +88,10 @@ impl SymbolTable {
         });
     }
 
+    fn name(&self, symbol: &Symbol) -> &[u8] {
+        &self.text[symbol.name.start as usize..symbol.name.end as usize]
+    }
+
     fn sort(&mut self) {
         (self.symbols).sort_unstable_by_key(|it| (it.start, it.kind, it.rank, it.name.start));
     }
@@ -104,20 +99,14 @@ impl SymbolTable {
     /// For each function that is a single jump, also assigns its name to the jump's target.
     pub fn follow_jumps(&mut self, target: impl Fn(Range<u64>) -> Option<u64>) {
         for index in 0..self.symbols.len() {
-            let Symbol {
-                start,
-                end,
-                ref name,
-                rank,
-                ..
-            } = self.symbols[index];
-            if let Some(target) = target(start..end) {
-                let name = self.text[name.start as usize..name.end as usize].to_vec();
+            let symbol = &self.symbols[index];
+            if let Some(target) = target(symbol.start..symbol.end) {
+                let (name, is_local) = (self.name(symbol).to_vec(), symbol.rank.0);
                 let alias = Alias {
                     name: &name,
                     is_weak: false,
                 };
-                self.push(alias, target..u64::MAX, Kind::SparseLabel, rank.0);
+                self.push(alias, target..u64::MAX, Kind::SparseLabel, is_local);
             }
         }
         self.sort();
@@ -159,7 +148,7 @@ impl SymbolTable {
             let is_same_code = |it: &&Symbol| it.kind == Kind::Sized && it.end == symbol.end;
             let others = aliases[index + 1..].iter().filter(is_same_code);
             let name = display_name(std::iter::once(symbol).chain(others).map(|it| Alias {
-                name: &self.text[it.name.start as usize..it.name.end as usize],
+                name: self.name(it),
                 is_weak: it.is_weak,
             }));
             self.symbols[first + index].demangled = name;

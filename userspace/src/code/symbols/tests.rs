@@ -30,37 +30,37 @@ fn source_frame(name: Name, path: &str, line: u64) -> SourceFrame {
     (name, file.unwrap_or_default().into(), line)
 }
 
+fn libc() -> PathBuf {
+    let path = output(Command::new("gcc").arg("-print-file-name=libc.so.6"));
+    str::from_utf8(&path).unwrap().trim().into()
+}
+
+fn open(path: &Path) -> (Arc<Image>, ElfResolver) {
+    let (image, search) = (Arc::new(Image::trusted(path.into())), Default::default());
+    let resolver = ElfResolver::new(&image.file_entry(), image.clone(), &search, &mut Vec::new());
+    (image, resolver)
+}
+
 fn compare(path: &Path) {
-    let image = Arc::new(Image::trusted(path.into()));
-    let (file, elf, search) = (
-        image.file_entry(),
-        image.elf().unwrap(),
-        SearchOptions::default(),
-    );
-    let mut resolver = ElfResolver::new(&file, image.clone(), &search, &mut Vec::new());
+    let (image, mut resolver) = open(path);
+    let elf = image.elf().unwrap();
     let text = elf.section(".text").unwrap();
     let addresses = (0..ADDRESSES).map(|step| text.address + step * text.size / ADDRESSES);
-    let debug = debug_files::find(path, &file.build_id, Some(elf), &search, &mut Vec::new());
+    let debug = installed_debug_file(path, elf);
     // Given the stripped file, llvm-symbolizer would not read the debug file's symbols.
     let with_symbols = debug.as_ref().unwrap_or(elf);
     let mut command = Command::new("llvm-symbolizer-19");
+    command.args(["--output-style=JSON", "--no-demangle", "--no-debuginfod"]);
     command
-        .args([
-            "--output-style=JSON",
-            "--no-demangle",
-            "--no-debuginfod",
-            "--obj",
-        ])
+        .arg("--obj")
         .arg(with_symbols.contents.path().unwrap());
     let answers = output(command.args(addresses.clone().map(|address| format!("{address:#x}"))));
     let answers: Vec<serde_json::Value> = serde_json::from_slice(&answers).unwrap();
 
     let mut starts: FxHashMap<Name, Vec<u64>> = FxHashMap::default();
     with_symbols.symbols(".symtab", |symbol| {
-        starts
-            .entry(demangle(strip_suffixes(symbol.name)))
-            .or_default()
-            .push(symbol.address);
+        let name = demangle(strip_suffixes(symbol.name));
+        starts.entry(name).or_default().push(symbol.address);
     });
     let are_aliases = |a: &Name, b: &Name| {
         (starts.get(a).zip(starts.get(b)))
@@ -68,30 +68,16 @@ fn compare(path: &Path) {
     };
     let (mut compared, mut inlined, mut folded, mut wrong) = (0, 0, 0, Vec::new());
     for (address, answer) in addresses.zip(answers) {
-        let llvm = answer["Symbol"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .rev()
-            .map(|frame| {
-                let text = |key: &str| frame[key].as_str().unwrap();
-                source_frame(
-                    demangle(strip_suffixes(text("FunctionName").as_bytes())),
-                    text("FileName"),
-                    frame["Line"].as_u64().unwrap(),
-                )
-            });
-        let mut llvm: Vec<SourceFrame> = llvm.collect();
-        let found = resolver.find(ElfAddress(address).to_offset(&file.segments).unwrap());
+        let llvm = answer["Symbol"].as_array().unwrap().iter().map(|frame| {
+            let text = |key: &str| frame[key].as_str().unwrap();
+            let name = demangle(strip_suffixes(text("FunctionName").as_bytes()));
+            source_frame(name, text("FileName"), frame["Line"].as_u64().unwrap())
+        });
+        let mut llvm: Vec<SourceFrame> = llvm.rev().collect();
+        let found = resolver.find_address(ElfAddress(address));
+        let function = image.eh_frame().unwrap().function(ElfAddress(address));
         // Neither symbolizer resolves the padding between functions.
-        if !found[0].named
-            && (llvm[0].0.is_empty()
-                || image
-                    .eh_frame()
-                    .unwrap()
-                    .function(ElfAddress(address))
-                    .is_none())
-        {
+        if !found[0].named && (llvm[0].0.is_empty() || function.is_none()) {
             continue;
         }
         let sysprof = found.into_iter().map(|frame| {
@@ -131,21 +117,16 @@ fn compare(path: &Path) {
 
 #[test]
 fn libc_with_a_compressed_debug_file_matches_llvm() {
-    let path = output(Command::new("gcc").arg("-print-file-name=libc.so.6"));
-    compare(Path::new(str::from_utf8(&path).unwrap().trim()));
+    compare(&libc());
 }
 
 #[test]
 fn results_are_unchanged_after_clearing_the_lookup_cache() {
-    let path = output(Command::new("gcc").arg("-print-file-name=libc.so.6"));
-    let image = Arc::new(Image::trusted(str::from_utf8(&path).unwrap().trim().into()));
-    let (file, search) = (image.file_entry(), SearchOptions::default());
-    let mut resolver = ElfResolver::new(&file, image.clone(), &search, &mut Vec::new());
+    let (image, mut resolver) = open(&libc());
     let text = image.elf().unwrap().section(".text").unwrap();
     let find_all = |resolver: &mut ElfResolver| -> Vec<ResolvedFrame> {
         let addresses = (0..100).map(|step| ElfAddress(text.address + step * text.size / 100));
-        let offsets = addresses.map(|it| it.to_offset(&file.segments).unwrap());
-        offsets.flat_map(|offset| resolver.find(offset)).collect()
+        addresses.flat_map(|it| resolver.find_address(it)).collect()
     };
     let before = find_all(&mut resolver);
     assert!(before.iter().any(|it| it.inlined && it.source.is_some()));

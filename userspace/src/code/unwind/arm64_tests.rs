@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::path::Path;
 
 use super::simple_fde::{Arm64, SimpleFdeRows};
-use super::tests::{BASE, assert_lookups_agree, run_script, unwind_from};
+use super::tests::{BASE, assert_lookups_agree, run_script, unwind_stack, user_stack};
 use super::*;
 use crate::code::image::{Image, RowScratch, SlotTarget};
 
@@ -27,20 +27,16 @@ fn unwind(rules: &[Rule], bp: u64, link: u64, words: &[u64]) -> (Vec<u64>, Stack
         machine: Machine::Arm64,
         ..Registers::default()
     };
-    let mut window = StackCopy::new(BASE, words, 8, 0);
-    window.address_mask = (1 << 39) - 1;
-    unwind_from(rules, registers, window, &[])
+    let mut copy = StackCopy::new(BASE, words, 8, 0);
+    copy.address_mask = (1 << 39) - 1;
+    unwind_stack(rules, user_stack(registers, copy, &[]))
 }
 
 #[test]
 fn a_leaf_returns_by_the_link_register_and_signatures_are_stripped() {
     let words = [0, 0x310 | 0x2a << 48, 0, 0];
-    let found = unwind(
-        &[leaf(), framed(), Rule::Outermost],
-        BASE,
-        0x210 | 1 << 39,
-        &words,
-    );
+    let rules = [leaf(), framed(), Rule::Outermost];
+    let found = unwind(&rules, BASE, 0x210 | 1 << 39, &words);
     assert_eq!(found, (vec![1, 2], StackEnd::Complete));
 }
 
@@ -79,19 +75,11 @@ impl CodeLookup for ScanCounter {
 fn lookahead_does_not_scan_for_a_leafs_caller() {
     let scanned = |lookahead| {
         let registers = Registers {
-            sp: BASE,
             bx: Registers::UNKNOWN,
             machine: Machine::Arm64,
             ..Registers::default()
         };
-        let stack = UserStack {
-            registers,
-            other_registers: &[],
-            starts_at_caller: false,
-            copy: StackCopy::new(BASE, &[0x210, 0x310], 8, 0),
-            chain: &[],
-            chain_truncated: false,
-        };
+        let stack = user_stack(registers, StackCopy::new(BASE, &[0x210, 0x310], 8, 0), &[]);
         let leaf = stack.first_frame();
         let mut code = ScanCounter(Cell::new(0));
         let caller = stack.caller_arm64(&mut code, CompactRule::leaf(0), &leaf, lookahead);
@@ -138,12 +126,8 @@ fn assert_mostly_simple(path: &Path) {
         rows.any(|(length, _)| length == u64::MAX)
     };
     let (simple, other): (Vec<_>, Vec<_>) = entries.map(is_decoded).partition(|&it| it);
-    assert!(
-        simple.len() > 20 * other.len(),
-        "{} and {}",
-        simple.len(),
-        other.len()
-    );
+    let (simple, other) = (simple.len(), other.len());
+    assert!(simple > 20 * other, "{simple} and {other}");
 }
 
 #[test]

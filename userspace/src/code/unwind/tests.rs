@@ -7,16 +7,19 @@ use crate::code::image::{Image, RowScratch};
 
 pub const BASE: u64 = 0x7000;
 
-fn framed() -> Rule {
-    Rule::framed()
-}
-
 fn leaf() -> Rule {
     Rule::frameless(8)
 }
 
 /// Function `n` is at `0x100 * (n + 1)` and has the `n`th rule.
 struct Functions(Vec<Site>);
+
+impl Functions {
+    fn new(rules: &[Rule]) -> Self {
+        let numbered = (0..).map(SiteId).zip(rules);
+        Self(numbered.map(|(id, &rule)| Site { id, rule }).collect())
+    }
+}
 
 impl CodeLookup for Functions {
     fn site(&mut self, address: Address) -> Option<Site> {
@@ -46,40 +49,34 @@ fn unwind_copy(rules: &[Rule], bp: u64, copy: StackCopy, chain: &[u64]) -> (Vec<
         machine: Machine::X86_64,
         ..Registers::default()
     };
-    unwind_from(rules, registers, copy, chain)
+    unwind_stack(rules, user_stack(registers, copy, chain))
 }
 
-/// Unwinds from function 0, with `sp` at the start of the stack copy.
-pub fn unwind_from(
-    rules: &[Rule],
-    registers: Registers,
-    copy: StackCopy,
-    chain: &[u64],
-) -> (Vec<u64>, StackEnd) {
-    let stack = UserStack {
+/// Returns a stack that starts in function 0, with `sp` at the start of the stack copy.
+pub fn user_stack<'a>(regs: Registers, copy: StackCopy<'a>, chain: &'a [u64]) -> UserStack<'a> {
+    UserStack {
         registers: Registers {
             ip: 0x110,
             sp: BASE,
-            ..registers
+            ..regs
         },
         other_registers: &[],
         starts_at_caller: false,
         copy,
         chain,
         chain_truncated: false,
-    };
+    }
+}
+
+pub fn unwind_stack(rules: &[Rule], stack: UserStack) -> (Vec<u64>, StackEnd) {
     let mut callers = Vec::new();
-    let sites = (0..).zip(rules).map(|(id, &rule)| Site {
-        id: SiteId(id),
-        rule,
-    });
-    let end = stack.unwind(&mut Functions(sites.collect()), rules[0], &mut callers);
+    let end = stack.unwind(&mut Functions::new(rules), rules[0], &mut callers);
     (callers.iter().map(|id| id.0.into()).collect(), end)
 }
 
 #[test]
 fn a_frameless_leaf_keeps_the_caller_that_the_chain_skips() {
-    let rules = [leaf(), framed(), Rule::Outermost];
+    let rules = [leaf(), Rule::framed(), Rule::Outermost];
     let found = unwind(&rules, BASE + 8, &[0x210, 0, 0x310], &[0x110, 0x310]);
     assert_eq!(found, (vec![1, 2], StackEnd::Complete));
 }
@@ -88,7 +85,7 @@ fn a_frameless_leaf_keeps_the_caller_that_the_chain_skips() {
 fn a_large_frame_unwinds_only_if_its_return_address_is_past_the_gap() {
     let across = |frame_bytes| {
         let large = Rule::offset(Base::Sp, frame_bytes, 2, CalleeSavedSlots::NONE);
-        let rules = [large, framed(), Rule::Outermost, Rule::Outermost];
+        let rules = [large, Rule::framed(), Rule::Outermost, Rule::Outermost];
         // The outer half begins at 1000. The leaf's own `bp` would lead to the stale 0x410.
         let outer = [0x210, BASE + 1024, 0x210, 0, 0x310, 0x410];
         let copy = [[0; 6], outer].concat();
@@ -111,7 +108,7 @@ fn a_guess_does_not_skip_the_frames_in_the_gap() {
 
 #[test]
 fn a_frame_pointer_saved_in_the_gap_duplicates_no_frame() {
-    let rules = [Rule::FramePointer, framed(), Rule::Outermost];
+    let rules = [Rule::FramePointer, Rule::framed(), Rule::Outermost];
     let copy = [0, 0, 0, 0x210, 0, 0x310];
     let copy = StackCopy::new(BASE, &copy, 8, 1000 - 24);
     let found = unwind_copy(&rules, BASE + 992, copy, &[0x110, 0x210, 0x310]);
@@ -120,7 +117,7 @@ fn a_frame_pointer_saved_in_the_gap_duplicates_no_frame() {
 
 #[test]
 fn a_call_at_the_very_end_of_a_function_belongs_to_it() {
-    let rules = [leaf(), Rule::Outermost, framed()];
+    let rules = [leaf(), Rule::Outermost, Rule::framed()];
     assert_eq!(
         unwind(&rules, 0, &[0x300], &[]),
         (vec![1], StackEnd::Complete)
@@ -137,26 +134,13 @@ fn jit_code_is_unwound_by_its_frame_pointer() {
 #[test]
 fn the_chain_takes_over_past_the_copy_until_a_function_keeps_no_frame_pointer() {
     let (words, chain) = ([BASE + 0x900, 0x210], [0x110, 0x210, 0x310, 0x410]);
-    let found = unwind(
-        &[framed(), framed(), framed(), Rule::Outermost],
-        BASE,
-        &words,
-        &chain,
-    );
+    let unwind = |rules: [Rule; 4]| unwind(&rules, BASE, &words, &chain);
+    let framed = Rule::framed();
+    let found = unwind([framed, framed, framed, Rule::Outermost]);
     assert_eq!(found, (vec![1, 2, 3], StackEnd::Complete));
-    let found = unwind(
-        &[framed(), framed(), leaf(), framed()],
-        BASE,
-        &words,
-        &chain,
-    );
+    let found = unwind([framed, framed, leaf(), framed]);
     assert_eq!(found, (vec![1, 2], StackEnd::Unknown));
-    let found = unwind(
-        &[framed(), leaf(), framed(), framed()],
-        BASE,
-        &words,
-        &chain,
-    );
+    let found = unwind([framed, leaf(), framed, framed]);
     assert_eq!(found, (vec![1], StackEnd::PastCopy));
 }
 
@@ -183,7 +167,7 @@ proptest! {
         bp in prop_oneof![BASE..BASE + 200, any::<u64>()],
         words in prop::collection::vec(prop_oneof![0x100..0x500u64, BASE..BASE + 200, any::<u64>()], 0..30),
     ) {
-        let rules = [Rule::NoCfi, framed(), leaf(), Rule::FramePointer];
+        let rules = [Rule::NoCfi, Rule::framed(), leaf(), Rule::FramePointer];
         prop_assert!(unwind(&rules, bp, &words, &words).0.len() < MAX_FRAMES);
     }
 }
@@ -217,16 +201,9 @@ proptest! {
         (bp, bx) in (any_word(), any_word()),
         words in prop::collection::vec(any_word(), 0..300),
     ) {
-        let stack = UserStack {
-            registers: Registers { ip: 0x110, sp: BASE, bp, bx, ..Registers::default() },
-            other_registers: &[],
-            starts_at_caller: false,
-            copy: StackCopy::new(BASE, &words, 8, 0),
-            chain: &[],
-            chain_truncated: false,
-        };
-        let sites = (0..).zip(&rules).map(|(id, &rule)| Site { id: SiteId(id), rule });
-        let mut code = Functions(sites.collect());
+        let registers = Registers { bp, bx, ..Registers::default() };
+        let stack = user_stack(registers, StackCopy::new(BASE, &words, 8, 0), &[]);
+        let mut code = Functions::new(&rules);
         let mut fast = Vec::new();
         let mut slow = Vec::new();
         prop_assert_eq!(
@@ -244,11 +221,8 @@ pub fn assert_lookups_agree(path: &std::path::Path) -> Vec<abi::Rule> {
     let image = Image::trusted(path.into());
     // On arm64 the executable segment begins and ends with data.
     let sections = image.elf().unwrap().sections.iter().filter(|it| it.is_code);
-    let (first, last) = (
-        sections.clone().next().unwrap(),
-        sections.clone().next_back().unwrap(),
-    );
-    let code = first.address..last.address + last.size;
+    let last = sections.clone().next_back().unwrap();
+    let code = sections.clone().next().unwrap().address..last.address + last.size;
     let mut scratch = RowScratch::default();
     let mut rows = Vec::new();
     let mut keep = |row| {
@@ -268,12 +242,8 @@ pub fn assert_lookups_agree(path: &std::path::Path) -> Vec<abi::Rule> {
             assert_eq!(run.1, found, "{path:?} at {address:x?}");
         }
     }
-    let runs = Rule::for_range(
-        &image,
-        ElfAddress(code.start)..ElfAddress(code.end),
-        &mut scratch,
-        &mut keep,
-    );
+    let all_code = ElfAddress(code.start)..ElfAddress(code.end);
+    let runs = Rule::for_range(&image, all_code, &mut scratch, &mut keep);
     let mut pages = std::collections::HashMap::new();
     let mut kinds = Vec::new();
     let ends = runs.iter().skip(1).map(|run| run.0.0).chain([code.end]);
@@ -290,10 +260,8 @@ pub fn assert_lookups_agree(path: &std::path::Path) -> Vec<abi::Rule> {
             kinds.push(expected);
         }
         for address in [start.0, start.0.midpoint(end), end - 1] {
-            let offset = ElfAddress(address)
-                .to_offset(&image.elf().unwrap().segments)
-                .unwrap()
-                .0;
+            let segments = &image.elf().unwrap().segments;
+            let offset = ElfAddress(address).to_offset(segments).unwrap().0;
             let (index, page) = pages.entry(offset >> 16).or_insert_with(|| {
                 let page = table_page(&image, offset & !0xffff);
                 (abi::PageIndex::new(&page).unwrap(), page)

@@ -79,12 +79,9 @@ impl<T: Default> Tracker<T> {
 
     #[cold]
     fn add_thread(&mut self, pid: u32, tid: u32, name: Name) {
-        let process = self.processes.entry(pid).or_insert_with(|| {
-            self.last_version = self.last_version.next();
-            Process {
-                version: self.last_version,
-                ..Process::default()
-            }
+        let process = self.processes.entry(pid).or_insert_with(|| Process {
+            version: self.last_version.advance(),
+            ..Process::default()
         });
         process.n_threads += 1;
         process.n_running += 1;
@@ -117,8 +114,7 @@ impl<T: Default> Tracker<T> {
 
     /// Gives the process a new version, which invalidates its cached state and its threads'.
     fn bump_version(&mut self, pid: u32, tid: u32) -> &mut Process {
-        self.last_version = self.last_version.next();
-        let version = self.last_version;
+        let version = self.last_version.advance();
         let process = self.find(pid, tid).0;
         process.version = version;
         process
@@ -134,8 +130,7 @@ impl<T: Default> Tracker<T> {
         if let Some(process) = self.processes.get_mut(&pid)
             && process.space.unmap(range, cache)
         {
-            self.last_version = self.last_version.next();
-            process.version = self.last_version;
+            process.version = self.last_version.advance();
         }
     }
 
@@ -247,8 +242,7 @@ impl<T: Default> Tracker<T> {
         for (pid, process) in &mut self.processes {
             if !running.contains(pid) && !process.space.is_empty() {
                 process.space.clear(cache);
-                self.last_version = self.last_version.next();
-                process.version = self.last_version;
+                process.version = self.last_version.advance();
             }
         }
     }

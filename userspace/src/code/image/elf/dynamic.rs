@@ -1,18 +1,11 @@
 //! Synthesises sections from the dynamic segment, for ELF files without section headers.
 
-use object::{Endian, elf};
+use object::Endian;
+use object::elf::{self, DT_GNU_HASH, DT_HASH, DT_NULL, DT_STRSZ, DT_STRTAB, DT_SYMENT, DT_SYMTAB};
 
 use super::{Elf, Section};
 use crate::code::address::ElfAddress;
 use crate::profile::Segment;
-
-const DT_NULL: u64 = 0;
-const DT_HASH: u64 = 4;
-const DT_STRTAB: u64 = 5;
-const DT_SYMTAB: u64 = 6;
-const DT_STRSZ: u64 = 10;
-const DT_SYMENT: u64 = 11;
-const DT_GNU_HASH: u64 = 0x6fff_fef5;
 
 /// A real dynamic segment has a few dozen entries.
 const MAX_DYNAMIC_BYTES: u64 = 64 << 10;
@@ -26,18 +19,12 @@ pub fn sections(file: &Elf, dynamic: Segment) -> Option<Vec<Section>> {
         let words = bytes.as_chunks().0.iter();
         words.map(|&word| file.endian.read_u64(word)).collect()
     } else {
-        read_u32s(file, &bytes).map(u64::from).collect()
+        read_u32s(file, &bytes).collect()
     };
-    let value = |wanted| {
-        let mut entries = words
-            .as_chunks()
-            .0
-            .iter()
-            .take_while(|[tag, _]| *tag != DT_NULL);
-        entries
-            .find(|[tag, _]| *tag == wanted)
-            .map(|&[_, value]| value)
-    };
+    let entries = words.as_chunks().0.iter();
+    let entries = entries.map(|&[tag, value]| (elf::DynamicTag(tag as i64), value));
+    let entries = entries.take_while(|&(tag, _)| tag != DT_NULL);
+    let value = |wanted| Some(entries.clone().find(|&(tag, _)| tag == wanted)?.1);
     let section = |name: &str, address: u64, size: u64| {
         Some(Section {
             name: name.into(),
@@ -54,38 +41,34 @@ pub fn sections(file: &Elf, dynamic: Segment) -> Option<Vec<Section>> {
     };
     // Only a hash table records the number of symbols.
     let count = match value(DT_HASH) {
-        Some(table) => read_u32s(file, &file.read_at(table, 8)?).nth(1)?.into(),
+        Some(table) => read_u32s(file, &file.read_at(table, 8)?).nth(1)?,
         None => count_by_gnu_hash(file, value(DT_GNU_HASH)?)?,
     };
+    let symbol_bytes = count.checked_mul(value(DT_SYMENT)?)?;
     let mut sections = vec![
         section(".dynstr", value(DT_STRTAB)?, value(DT_STRSZ)?)?,
-        section(
-            ".dynsym",
-            value(DT_SYMTAB)?,
-            count.checked_mul(value(DT_SYMENT)?)?,
-        )?,
+        section(".dynsym", value(DT_SYMTAB)?, symbol_bytes)?,
     ];
     let code = file.code.iter();
     sections.extend(code.filter_map(|it| section(".text", it.start, it.end - it.start)));
     Some(sections)
 }
 
-fn read_u32s(file: &Elf, bytes: &[u8]) -> impl Iterator<Item = u32> {
+/// Decodes 32-bit words, and widens them for address arithmetic.
+fn read_u32s(file: &Elf, bytes: &[u8]) -> impl Iterator<Item = u64> {
     let words = bytes.as_chunks().0.iter();
-    words.map(|&word| file.endian.read_u32(word))
+    words.map(|&word| file.endian.read_u32(word).into())
 }
 
 /// Counts the symbols in `DT_GNU_HASH`. It holds a header, a Bloom filter, each bucket's first
 /// symbol, and one word per symbol from `first` on, whose low bit marks the end of a bucket.
 fn count_by_gnu_hash(file: &Elf, table: u64) -> Option<u64> {
-    let header: Vec<u64> = read_u32s(file, &file.read_at(table, 12)?)
-        .map(u64::from)
-        .collect();
+    let header: Vec<u64> = read_u32s(file, &file.read_at(table, 12)?).collect();
     let &[bucket_count, first, filter_words] = &header[..] else {
         return None;
     };
     let buckets = table.checked_add(16 + filter_words * u64::from(file.word()))?;
-    let last_bucket = u64::from(read_u32s(file, &file.read_at(buckets, 4 * bucket_count)?).max()?);
+    let last_bucket = read_u32s(file, &file.read_at(buckets, 4 * bucket_count)?).max()?;
     let chain = buckets.checked_add(4 * (bucket_count + last_bucket.checked_sub(first)?))?;
     let chain = file.read_at(chain, MAX_CHAIN_BYTES)?;
     let length = read_u32s(file, &chain).position(|word| word & 1 == 1)?;

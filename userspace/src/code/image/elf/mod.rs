@@ -185,6 +185,12 @@ impl Elf {
         })
     }
 
+    /// Returns whether the code at `address` is the `rt_sigreturn` system call.
+    pub fn is_sigreturn_at(&self, address: u64) -> bool {
+        let code = self.read_at(address, 16).unwrap_or_default();
+        (self.machine).is_some_and(|it| it.instructions().is_sigreturn(&code))
+    }
+
     pub fn code_at(&self, address: u64) -> Option<&Range<u64>> {
         self.code.iter().find(|code| code.contains(&address))
     }

@@ -15,7 +15,8 @@ use std::sync::{Arc, Mutex};
 use config::Config;
 use transfer::Failure;
 
-use super::debug_files::open_elf;
+use super::debug_files::{open_elf, open_matching};
+use super::lock;
 use crate::code::image::{Contents, Elf};
 use crate::profile::Name;
 
@@ -72,7 +73,7 @@ impl Downloads {
     fn fetch_with(&self, config: &Config, build_id: &[u8]) -> Result<Option<Elf>, String> {
         let dir = config.cache.join(hex::encode(build_id));
         let path = dir.join("debuginfo");
-        if let Some(elf) = open_elf(&path).filter(|elf| elf.has_build_id(build_id)) {
+        if let Some(elf) = open_matching(&path, build_id) {
             return Ok(Some(elf));
         }
         // An empty file is a cached "not found".
@@ -91,20 +92,11 @@ impl Downloads {
         for server in &config.servers {
             // The file is anonymous until verified, so being killed leaves nothing behind.
             let temp = Arc::new(tempfile::tempfile_in(&dir).map_err(unwritable)?);
-            let checked = self
-                .download(config, server, build_id, &temp)
-                .and_then(|()| {
-                    let elf = Elf::parse(Contents::File(temp.clone(), 0));
-                    elf.filter(|elf| elf.has_build_id(build_id))
-                        .ok_or(Failure::WrongFile)
-                });
-            match checked {
+            match self.download(config, server, build_id, &temp) {
                 // Prefer the cached copy: dwz's relative links need a file that has a path.
                 Ok(elf) => {
-                    return Ok(store(&temp, &path)
-                        .ok()
-                        .and_then(|()| open_elf(&path))
-                        .or(Some(elf)));
+                    let cached = store(&temp, &path).ok().and_then(|()| open_elf(&path));
+                    return Ok(cached.or(Some(elf)));
                 }
                 Err(Failure::NotFound) => {}
                 Err(failure) => first_failure = first_failure.or(Some(failure)),
@@ -123,14 +115,9 @@ impl Downloads {
         config: &Config,
         server: &config::Server,
         build_id: &[u8],
-        to: &File,
-    ) -> Result<(), Failure> {
-        let unreachable = || {
-            self.shared
-                .unreachable
-                .lock()
-                .expect("the lock is not poisoned")
-        };
+        to: &Arc<File>,
+    ) -> Result<Elf, Failure> {
+        let unreachable = || lock(&self.shared.unreachable);
         if server.needs_signature {
             return Err(Failure::NeedsSignature);
         }
@@ -144,7 +131,10 @@ impl Downloads {
         if result == Err(Failure::NoResponse) {
             unreachable().push(server.url.clone());
         }
-        result
+        result?;
+        let elf = Elf::parse(Contents::File(to.clone(), 0));
+        elf.filter(|elf| elf.has_build_id(build_id))
+            .ok_or(Failure::WrongFile)
     }
 }
 

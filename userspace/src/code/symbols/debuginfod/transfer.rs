@@ -195,13 +195,9 @@ fn request(url: &str, config: &Config) -> Result<Box<dyn Read>, Failure> {
     let response =
         response.map_err(|it| http::tls_failure(&it).map_or(Failure::NoResponse, Failure::Tls))?;
     let length = response.body().content_length();
+    let is_too_large = length.is_some_and(|it| config.max_bytes.is_some_and(|max| it > max));
     match response.status().as_u16() {
-        200 if length
-            .zip(config.max_bytes)
-            .is_some_and(|(length, max)| length > max) =>
-        {
-            Err(Failure::TooLarge)
-        }
+        200 if is_too_large => Err(Failure::TooLarge),
         200 => Ok(Box::new(response.into_body().into_reader())),
         404 => Err(Failure::NotFound),
         406 => Err(Failure::TooLarge),

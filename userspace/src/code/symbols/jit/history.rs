@@ -44,12 +44,8 @@ impl History {
         let loads = &self.0[candidates];
         loads.last()?.name.as_ref()?;
         let evicted = Name::new("..");
-        any_of(
-            loads
-                .iter()
-                .rev()
-                .map(|it| it.name.as_ref().unwrap_or(&evicted)),
-        )
+        let names = loads.iter().map(|it| it.name.as_ref().unwrap_or(&evicted));
+        any_of(names.rev())
     }
 }
 

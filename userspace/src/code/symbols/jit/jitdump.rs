@@ -1,7 +1,7 @@
 //! Parses `jit-PID.dump` files, as written by V8, wasmtime, Julia and CPython. The format is in
 //! Linux's `tools/perf/Documentation/jitdump-specification.txt`.
 
-use std::io::{BufReader, Read, Seek};
+use std::io::{BufRead, BufReader, Read, Seek};
 
 use super::history::{History, HistoryBuilder};
 use crate::profile::Name;
@@ -47,7 +47,6 @@ pub fn look_up(
 }
 
 fn read_name(input: &mut BufReader<impl Read + Seek>, at: u64) -> Option<Name> {
-    use std::io::BufRead;
     input.seek(std::io::SeekFrom::Start(at)).ok()?;
     let mut name = Vec::new();
     input.take(MAX_NAME_BYTES).read_until(0, &mut name).ok()?;
