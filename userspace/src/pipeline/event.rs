@@ -62,7 +62,8 @@ impl Batch {
         self.n_counter_samples == self.events.len()
     }
 
-    /// Frees the samples and keeps the side-band events. Returns the number of samples dropped.
+    /// Frees the samples, and returns their number. Keeps the side-band events and the Python code
+    /// objects, which later samples need.
     pub fn discard_samples(&mut self) -> usize {
         let before = self.events.len();
         self.events
@@ -73,8 +74,10 @@ impl Batch {
         before - self.events.len()
     }
 
+    /// Returns the size of the batch's buffers, which the limits on batches and their queue use.
     pub fn bytes(&self) -> usize {
-        size_of_val(&self.events[..]) + size_of_val(&self.words[..])
+        let words = self.words.len() + self.python_code.len();
+        size_of_val(&self.events[..]) + words * size_of::<u64>()
     }
 
     pub fn clear(&mut self) {

@@ -84,6 +84,13 @@ fn a_late_sample_survives_a_cut_but_not_a_reset() {
     assert_eq!(pipeline.profile().samples.len(), 0);
 }
 
+#[test]
+fn python_code_counts_towards_a_batchs_size() {
+    let mut batch = Batch::default();
+    batch.python_code.extend([0; 4]);
+    assert_eq!(batch.bytes(), 32);
+}
+
 fn entry_offset(image: &Image) -> u64 {
     let elf = image.elf().unwrap();
     ElfAddress(elf.entry).to_offset(&elf.segments).unwrap().0
