@@ -33,7 +33,8 @@ pub trait FrameInstruction {
 struct Flow<'a, I> {
     instructions: &'a [I],
     layouts: Vec<Option<FrameLayout>>,
-    /// The layout at the deepest indirect jump. Used for `switch` cases, which have no direct jump.
+    /// The layout at the deepest indirect jump. It is applied to `switch` cases, which no direct
+    /// jump leads to.
     at_switch: Option<FrameLayout>,
     /// Whether all paths agree with each other and with the ABI. If not, the code pushes in a loop
     /// or is entered with a frame already set up, like a function's cold part.
@@ -41,9 +42,10 @@ struct Flow<'a, I> {
 }
 
 impl<I: FrameInstruction> Flow<'_, I> {
-    /// Propagates a layout to every instruction reachable from index `first`.
+    /// Propagates a layout to every instruction reachable from index `start`.
     fn propagate(&mut self, first: usize, layout: FrameLayout) {
-        // The flag marks instructions after a call. They go last, since a call may never return.
+        // The flag marks instructions after a call. They are visited last, since a call may never
+        // return.
         let mut pending = VecDeque::from([(first, layout, false)]);
         while let Some((index, layout, follows_call)) = pending.pop_front() {
             let Some(instruction) = self.instructions.get(index) else {

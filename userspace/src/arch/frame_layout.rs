@@ -9,7 +9,8 @@ pub struct FrameLayout {
     pub is_exact: bool,
     /// Offset below the top at which the caller's `bp` is saved.
     pub saved_bp: Option<u64>,
-    /// Likewise for the link register. Negative if assembly code saves it in the caller's frame.
+    /// Offset below the top at which the link register is saved. Negative if assembly code saves it
+    /// in the caller's frame.
     pub saved_lr: Option<i64>,
     /// `bp` points at the caller's saved `bp`, and the return address is the next word.
     pub has_frame_pointer: bool,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-/// An instruction that is not padding.
+/// An instruction that is not padding, and so may start a function.
 pub struct Candidate {
     pub address: u64,
     /// The previous instruction never falls through to this one.

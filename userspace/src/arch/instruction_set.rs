@@ -10,7 +10,7 @@ pub const MAX_CALL_BYTES: u64 = 8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Branch {
     Direct(u64),
-    /// Indirect through the pointer at this address, such as a GOT slot.
+    /// Indirect through the pointer at this address, such as a GOT entry.
     ThroughSlot(u64),
     Indirect,
 }
@@ -19,7 +19,7 @@ pub struct Decoded {
     pub address: u64,
     pub text: String,
     pub target: Option<u64>,
-    /// Fixed address from which an indirect call or jump loads its target.
+    /// Fixed address, usually a GOT entry, from which an indirect call or jump loads its target.
     pub slot: Option<u64>,
 }
 
@@ -28,8 +28,8 @@ pub trait InstructionSet: Sync {
     /// Returns the PLT range to decode for the stub at `address`. `entry_size` is `sh_entsize`.
     fn stub_extent(&self, plt: Range<u64>, entry_size: u64, address: u64) -> Range<u64>;
 
-    /// Returns the address of the GOT slot that a stub jumps through. `code` covers its
-    /// [`Self::stub_extent`], and `within` is any address in the stub.
+    /// Returns the address of the GOT entry that a stub jumps through. `code` covers its
+    /// [`Self::stub_extent`], `in_stub` is any address in the stub, and `got` is the GOT's address.
     fn plt_slot(&self, code: &[u8], address: u64, within: u64, got: u64) -> Option<u64>;
 
     /// Returns the part of the lazy-binding stub (PLT0) that has 16 bytes pushed but no CFI.
@@ -37,8 +37,9 @@ pub trait InstructionSet: Sync {
         address..address
     }
 
-    /// Returns the calls in Go's `asmcgocall` where the link back to the goroutine's stack is on
-    /// top of the stack, on architectures where the frame pointer does not lead there.
+    /// Returns the calls into C in Go's `asmcgocall`. During these, the top of the stack holds the
+    /// values that lead back to the goroutine's stack. Empty on architectures where the frame
+    /// pointer leads there.
     fn cgo_calls(&self, _code: &[u8], _address: u64) -> Vec<Range<u64>> {
         Vec::new()
     }
@@ -53,7 +54,8 @@ pub trait InstructionSet: Sync {
     /// Returns the targets of direct calls in `code` that look like function starts.
     fn called_functions(&self, code: &[u8], address: u64) -> Vec<u64>;
 
-    /// Returns every possible jump in `code`, and whether it is short enough to be a chance match.
+    /// Returns every possible jump in `code`, each with a flag that is set if its encoding is so
+    /// short that it may be part of another instruction.
     fn jumps(&self, code: &[u8], address: u64) -> Vec<(Branch, bool)>;
 
     /// Returns the possible targets of conditional jumps that can reach another part of the file.

@@ -46,7 +46,8 @@ impl Machine {
         }
     }
 
-    /// Returns a task's architecture under a `self` kernel. 32-bit Arm code is not unwound.
+    /// Returns a task's architecture, given that `self` is the kernel's. 32-bit Arm code is not
+    /// unwound.
     #[inline]
     pub fn of_task(self, is_32_bit: bool) -> Option<Self> {
         match self {
@@ -71,7 +72,8 @@ impl Machine {
         self.layout().word
     }
 
-    /// Returns whether calls put the return address in a link register, which is stored as `bx`.
+    /// Returns whether calls put the return address in a link register, which the unwinder keeps in
+    /// its `bx` field.
     #[inline]
     pub fn has_link_register(self) -> bool {
         self == Self::Arm64

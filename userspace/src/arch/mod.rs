@@ -26,7 +26,7 @@ pub const CAN_UNWIND: bool = cfg!(any(
     target_arch = "aarch64"
 ));
 
-/// The `sample_regs_user` mask: all general registers. The module provides the same set.
+/// The `sample_regs_user` mask: all general registers. The kernel module provides the same set.
 pub const PERF_REGISTERS: u64 = if cfg!(target_arch = "aarch64") {
     arm64::PERF_REGISTERS
 } else {

@@ -7,7 +7,8 @@ use super::instruction_set::InstructionSet;
 /// Upper bound on the DWARF numbers of general registers.
 pub const GENERAL_REGISTERS: usize = 32;
 
-/// One value for each register that nearly every unwind step needs. On arm64, `bx` is LR.
+/// One value for each register that nearly every unwind step needs. The names are x86's: on arm64,
+/// `bp` is x29 and `bx` is the link register.
 pub struct UnwindRegs<T> {
     pub ip: T,
     pub sp: T,

@@ -1,5 +1,6 @@
 //! Caches the mapped code files and their *sites*: the distinct instructions seen in stacks, each
-//! with an ID and an unwind rule. It is independent of any profile, so it survives cuts and resets.
+//! with an ID and an unwind rule. It is independent of any profile, so it is kept when a continuous
+//! recording starts its next profile.
 //!
 //! Only this cache holds the files open. It counts each file's mappings. A file with none is
 //! *idle*, and stays open for a while because the same program is often run again.
@@ -26,6 +27,7 @@ pub struct CodeOffset {
     pub offset: u64,
 }
 
+/// How many idle files may stay open, and for how long.
 #[derive(Clone, Copy)]
 pub struct IdleLimit {
     pub files: usize,
@@ -36,7 +38,7 @@ pub struct ClosedFile {
     pub id: CodeId,
     pub entry: File,
     pub source: CodeSource,
-    /// Site IDs that will be reused for other instructions.
+    /// The file's site IDs, which will be reused for other instructions.
     pub sites: Vec<SiteId>,
 }
 
@@ -53,16 +55,17 @@ struct OpenFile {
 
 struct CachedSite {
     id: SiteId,
-    /// Looked up only when the reader has to unwind this frame. Most sites never need it, because
-    /// the module unwinds them or their callers come from a frame-pointer chain.
+    /// Looked up only when user space has to unwind this frame. Most sites never need it, because
+    /// the kernel module unwinds them or their callers come from a frame-pointer chain.
     rule: Option<Rule>,
 }
 
-/// Caches by virtual address. They are filled by the caller, which has the address space.
+/// Caches of sites by virtual address. The pipeline fills them, since it has the address spaces.
 pub struct AddressCaches {
     /// For unwinding stack copies.
     pub sites: AddressCache<Site>,
-    /// For frames that are already unwound. Keyed by the raw word in the sample.
+    /// For frames that are already unwound. Keyed by the frame as the sample holds it, flags
+    /// included.
     pub ids: AddressCache<SiteId>,
 }
 

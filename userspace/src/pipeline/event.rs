@@ -10,7 +10,8 @@ use crate::code::image::{Image, JitMap};
 use crate::profile::{Losses, Name, Usage};
 use crate::sys::device::Device;
 
-/// The events of one time range, in any order. They never depend on an event of a later batch.
+/// The events of one time range, in any order. Interpreting them never needs an event from a later
+/// batch.
 #[derive(Default)]
 pub struct Batch {
     pub events: Vec<Event>,
@@ -22,10 +23,12 @@ pub struct Batch {
     pub usage: Usage,
     /// Warnings for [`crate::profile::Info::notes`].
     pub notes: Vec<Name>,
-    /// The device to upload unwind tables to. Set only in a module session's first batch.
+    /// The kernel module's device, to upload unwind tables to. Set only in a recording's first
+    /// batch from that device.
     pub table_session: Option<Device>,
-    /// Whether the module copied a stack because a table page was missing. It keeps doing so until
-    /// this batch is processed.
+    /// Whether the module copied a stack because a table page (the unwind rules for 64 kB of a
+    /// file) was missing. It keeps doing so until this batch is processed and the rules are
+    /// uploaded.
     pub needs_tables: bool,
     /// Python code objects, in the module's encoding.
     pub python_code: Vec<u64>,
@@ -43,8 +46,8 @@ impl Batch {
         });
     }
 
-    /// Adds a sample whose cause is [`Cause::Count`]. Most batches hold nothing else, and tracking
-    /// that saves several passes over them.
+    /// Adds a sample whose cause is [`Cause::Count`]. Most batches hold only such samples, and
+    /// [`Self::only_counter_samples`] lets several passes over those batches be skipped.
     #[inline(always)]
     pub fn push_counter_sample(&mut self, time: u64, pid: u32, tid: u32, sample: RawSample) {
         debug_assert!(matches!(sample.cause, Cause::Count(_)));
@@ -159,9 +162,10 @@ pub struct RawSample {
     pub n_stack: u32,
     /// The frame-pointer chain reached the backend's frame limit.
     pub chain_truncated: bool,
-    /// The stack copy is smaller than requested: it ends at the stack's top or a non-present page.
+    /// The stack copy is smaller than requested, because it ended at the stack's top or a
+    /// non-present page.
     pub copy_is_short: bool,
-    /// Present if the reader has to unwind the stack copy.
+    /// Present if user space has to unwind the stack copy.
     pub registers: Option<Registers>,
     /// Address of the stack copy's first byte.
     pub stack_base: u64,
@@ -238,11 +242,12 @@ pub enum UnwindEnd {
     TooDeep,
     /// The table page for this address has not been uploaded.
     NoTable,
-    /// Any other frame that the module leaves to the reader.
+    /// Any other frame that the module leaves to user space.
     Stopped,
 }
 
-/// The Python frames that the module walked, stored just before the sample's first word.
+/// The Python frames that the module walked, stored in [`Batch::words`] just before
+/// [`RawSample::first_word`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PythonSpan {
     pub n_frames: u16,

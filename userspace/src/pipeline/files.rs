@@ -17,13 +17,14 @@ const BACKLOG_FACTOR: usize = 4;
 const BACKLOG_NOTE: &str = "Programs exited faster than they could be symbolized, and the open \
     file limit was reached. Some symbols are missing: raise `ulimit -Hn`.";
 
-/// A cut frees the symbols of files that have not been sampled for this long.
+/// A file's symbols are freed at a cut (the end of one interval of a continuous recording) if the
+/// file has not been sampled for this long.
 const UNUSED_SYMBOLS_NS: u64 = 600_000_000_000;
 
 #[derive(Default)]
 pub(super) struct CachedSymbols {
     pub symbols: Arc<FileSymbols>,
-    /// Timestamp of the last cut that contained the file.
+    /// Timestamp of the last profile that contained the file.
     last_used: u64,
 }
 
@@ -83,7 +84,8 @@ impl Files {
         cached.symbols.clone()
     }
 
-    /// Bundles a profile that ends at timestamp `end` with what any thread needs to symbolize it.
+    /// Bundles a profile that ends at timestamp `end` with the state needed to symbolize it on
+    /// another thread.
     pub fn prepare_symbolization(&mut self, profile: Profile, end: u64) -> RawProfile {
         let open = self.cache.sampled_files();
         let mut open: FxHashMap<File, _> = open.map(|(a, b)| (a.clone(), b.clone())).collect();
@@ -108,7 +110,7 @@ impl Files {
         }
     }
 
-    /// Bounds the caches that persist across cuts.
+    /// Limits the size of the caches that persist from one profile to the next.
     pub fn expire(&mut self, ended: &Profile, now: u64) {
         if self.cache.site_count() > max_cached_instructions(ended.locations.len()) {
             self.cache.clear_all_sites();
@@ -118,7 +120,8 @@ impl Files {
                 cached.last_used = now;
             }
         }
-        // JIT code is symbolized again, since its addresses may be reused by the next cut.
+        // JIT code is symbolized again, since its addresses may have been reused by the next
+        // profile.
         self.symbols.retain(|file, cached| {
             file.kind != FileKind::Jit && now.saturating_sub(cached.last_used) < UNUSED_SYMBOLS_NS
         });

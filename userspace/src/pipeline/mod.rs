@@ -7,7 +7,8 @@
 //!               `---- CodeCache          one Builder per cut
 //! ```
 //!
-//! The pipeline never blocks on symbolization.
+//! A continuous recording is divided into cuts, each the profile of one interval. The pipeline
+//! never blocks on symbolization.
 
 mod assembler;
 pub mod event;
@@ -70,19 +71,22 @@ impl Pipeline {
         self.assembler.profile()
     }
 
-    /// Enables checking the module's unwinder against the reader's, on samples that allow both.
+    /// Enables checking the kernel module's unwinder against the one in user space, on samples that
+    /// allow both.
     pub fn compare_unwinders(&mut self) {
         self.unwinder.compare_mode = true;
     }
 
-    /// Stops a process's samples from requesting unwind tables. A table page costs about as much as
-    /// 30 stack copies, which the recorder's own few, scattered samples would never make up for.
+    /// Stops a process's samples from requesting unwind tables. This is for the recorder itself:
+    /// building a table page (the unwind rules for 64 kB of a file) costs about as much as
+    /// unwinding 30 stack copies, and the recorder's samples are too few and scattered to repay
+    /// that.
     pub fn exclude_from_tables(&mut self, pid: u32) {
         self.excluded_pid = Some(pid);
     }
 
     /// Returns the table pages to upload to the module, and the cache that holds their files. Call
-    /// it before [`Self::advance`], which may close those files.
+    /// it before [`Self::housekeep`], which may close those files.
     pub fn take_table_requests(&mut self) -> (TablePageRequests, &CodeCache) {
         (
             std::mem::take(&mut self.unwinder.table_requests),
@@ -125,7 +129,8 @@ impl Pipeline {
                 rest = &rest[1..];
             }
         }
-        // Synthetic start-up events have timestamp 0, which must not be used to date the batch.
+        // Synthetic start-up events have timestamp 0, which says nothing about when the batch was
+        // recorded.
         let last = batch.events.last().map(|event| event.time);
         let last = last.filter(|&time| time != 0);
         let info = &mut self.assembler.profile().info;
@@ -202,7 +207,8 @@ impl Pipeline {
                 EventData::Sample(raw) if event.tid == tid && event.pid == pid => raw,
                 _ => return count,
             };
-            // Its address space is being torn down, and no switch-in follows its last switch-out.
+            // An exiting thread has no user stack, as its address space is being torn down. Its
+            // last switch-out starts no wait (off-CPU interval), as no switch-in follows.
             let is_exiting = has_exited && raw.in_kernel;
             let is_wanted = match raw.cause {
                 // A wait that began before the profile still counts from the profile's start.

@@ -43,7 +43,8 @@ pub struct PerfSample<'a> {
     pub data_address: u64,
     pub in_kernel: bool,
     in_guest: bool,
-    /// `ip` is exact, whereas the callchain starts at the interrupted instruction (skid).
+    /// `ip` is the instruction that caused the event, whereas the callchain starts at the later one
+    /// that was interrupted (skid).
     is_precise: bool,
     ip: u64,
     chain: &'a [u64],
@@ -227,7 +228,8 @@ impl Layout {
         Some(())
     }
 
-    /// Decodes a side-band record, or returns `None` for other types. Needs `sample_id_all`.
+    /// Decodes a side-band record (such as mmap, comm, fork or exit), or returns `None` for other
+    /// types. Needs `sample_id_all`.
     pub fn side_band(&self, record: &[u64]) -> Option<TimedRecord> {
         let (&header, body) = record.split_first()?;
         let Header { kind, misc, .. } = Header::of(header);

@@ -28,6 +28,7 @@ pub fn pipeline() -> Pipeline {
     Pipeline::new(info, 0, File::default())
 }
 
+/// Maps the addresses below [`CODE_END`] as JIT code, which needs no file.
 pub fn map_code(batch: &mut Batch, time: u64, pid: u32) {
     let mapping = Mapping {
         range: 0..CODE_END,
@@ -50,6 +51,8 @@ pub fn sample<'a>(
     last_sample(batch)
 }
 
+/// Like [`sample`], but uses [`Batch::push_counter_sample`], the kernel module's fast path for
+/// timer and counter overflows. `cause` must be a [`Cause::Count`].
 pub fn counter_sample<'a>(
     batch: &'a mut Batch,
     time: u64,

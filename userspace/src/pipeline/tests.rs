@@ -1,3 +1,6 @@
+//! Tests the pipeline on synthetic batches. A cut ends one profile and starts the next; cached
+//! sites are the instructions that the code cache has IDs for.
+
 use std::path::Path;
 use std::sync::Arc;
 
@@ -142,8 +145,9 @@ fn a_file_is_closed_after_its_last_process_and_still_symbolized() {
     assert_eq!(leaves.collect::<Vec<_>>(), expected);
 }
 
-/// Symbolizes one cut of 100 samples for each offset from this program's entry point. Returns the
-/// peak numbers of cached sites and symbols, and how often the symbol cache was cleared.
+/// For each of `offsets` from this program's entry point, symbolizes a cut with 100 samples from
+/// there on. Returns the peak numbers of cached sites and symbols, and how often the symbol cache
+/// was cleared.
 fn cache_peaks(offsets: impl Iterator<Item = u64>) -> (usize, usize, usize) {
     let (mut pipeline, symbolizer) = (pipeline(), Symbolizer::default());
     let mut batch = Batch::default();
@@ -256,18 +260,18 @@ proptest! {
         let mut pipeline = pipeline();
         let mut batch = Batch::default();
         map_code(&mut batch, 0, 1);
-        for (chain, is_cut) in &chains {
+        for (chain, is_truncated) in &chains {
             let chain = [&[50], &chain[..]].concat();
-            sample(&mut batch, 1, 1, Cause::Count(1), &chain).chain_truncated = *is_cut;
+            sample(&mut batch, 1, 1, Cause::Count(1), &chain).chain_truncated = *is_truncated;
         }
         pipeline.feed(&mut batch);
         let profile = &*pipeline.profile();
         prop_assert_eq!(profile.samples.len(), chains.len());
         let mut ids = std::collections::HashMap::new();
-        for (sample, (chain, is_cut)) in profile.samples.iter().zip(&chains) {
+        for (sample, (chain, is_truncated)) in profile.samples.iter().zip(&chains) {
             let calls = chain.iter().take_while(|&&to| to < CODE_END).map(|to| Some(to - 1));
             let mut expected: Vec<_> = [Some(50)].into_iter().chain(calls).collect();
-            expected.extend((*is_cut && expected.len() > chain.len()).then_some(None));
+            expected.extend((*is_truncated && expected.len() > chain.len()).then_some(None));
             let found = profile.walk(sample.stack).map(|id| {
                 let location = &profile.locations[id];
                 let is_code = profile.files[location.file].kind == FileKind::Jit;

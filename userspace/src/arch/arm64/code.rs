@@ -22,7 +22,8 @@ const LAZY_PUSH: u32 = 0xa9bf_7bf0;
 const SIGRETURN: [u32; 2] = [0xd280_1168, 0xd400_0001];
 /// `ldp x1, x0, [sp], #16; blr x1`, in musl's `clone`. glibc's `clone` has CFI.
 const THREAD_START: [u32; 2] = [0xa8c1_03e1, 0xd63f_0020];
-/// `str xN, [sp, #8]; blr x1` with N masked out: `asmcgocall` saves Go's stack depth, then calls.
+/// `str xN, [sp, #8]; blr x1` with N masked out: Go's `asmcgocall` saves the goroutine's stack
+/// depth, then calls the C function.
 const CGO_CALL: [u32; 2] = [0xf900_07e0, 0xd63f_0020];
 
 pub struct Code;
@@ -107,7 +108,8 @@ impl InstructionSet for Code {
         decode_all(code, address).filter_map(jump).collect()
     }
 
-    /// Includes unconditional jumps: compilers go through one to exceed the 1 MB conditional range.
+    /// Includes unconditional jumps: a conditional jump reaches only 1 MB, so for a farther target
+    /// compilers pair it with an unconditional one.
     fn far_conditional_jumps(&self, code: &[u8], address: u64) -> Vec<u64> {
         let target = |(jump, _)| match jump {
             Branch::Direct(target) => Some(target),

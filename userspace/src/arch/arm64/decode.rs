@@ -57,6 +57,7 @@ pub fn decode(word: u32, address: u64) -> Instruction {
     let field = |low: u32, bits: u32| word >> low & ((1 << bits) - 1);
     let signed = |low: u32, bits: u32| i64::from((word << (32 - low - bits)) as i32 >> (32 - bits));
     let target = |low, bits| address.wrapping_add_signed(4 * signed(low, bits));
+    // Rd or Rt, and Rn, in the manual's terms.
     let (first, base) = (field(0, 5) as u8, field(5, 5) as u8);
     match () {
         _ if is(0xfc00_0000, 0x9400_0000) => Instruction::Call(Some(target(0, 26))),
@@ -120,7 +121,7 @@ pub fn decode(word: u32, address: u64) -> Instruction {
             let register = is(0xc480_0000, 0xc000_0000).then_some(first);
             stack_access(word, [register, None], signed(12, 9), field(10, 2))
         }
-        // The same with an unsigned offset, of a 64-bit general register.
+        // ldr and str with an unsigned offset, of a 64-bit general register.
         _ if is(0xff80_0000, 0xf900_0000) => {
             stack_access(word, [Some(first), None], i64::from(field(10, 12)) * 8, 0)
         }

@@ -4,7 +4,8 @@ use super::decode::{FRAME_POINTER, Instruction, LR, SP, decode_all};
 use crate::arch::flow::{self, FrameInstruction, Successor};
 use crate::arch::frame_layout::{FrameLayout, FrameLayouts};
 
-/// Tracks a register's save or restore at `slot`, if known. Returns whether it was restored.
+/// Updates `saved`, a register's stack slot, for a store or load of that register at `slot` (`None`
+/// if unknown). Returns whether the instruction restores the register.
 fn track_save<T: Copy + PartialEq>(saved: &mut Option<T>, is_store: bool, slot: Option<T>) -> bool {
     if is_store {
         *saved = saved.or(slot);

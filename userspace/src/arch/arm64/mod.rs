@@ -11,6 +11,7 @@ use super::register_layout::{RegisterLayout, UnwindRegs};
 /// x0 to x30, sp and pc.
 pub const PERF_REGISTERS: u64 = (1 << 33) - 1;
 
+/// The unwinder uses x86's register names: `bp` is x29, and `bx` is x30, the link register.
 pub static LAYOUT: RegisterLayout = RegisterLayout {
     word: 8,
     dwarf: UnwindRegs {

@@ -91,7 +91,8 @@ impl InstructionSet for Code {
         (0..code.len())
             .filter_map(move |at| {
                 let end = |length: usize| address.wrapping_add((at + length) as u64);
-                // An `ff` after such a byte is usually the high byte of a negative displacement.
+                // After a byte of `f0` or more, an `ff` is usually the high byte of a negative
+                // displacement.
                 let in_displacement = at > 0 && code[at - 1] >= 0xf0;
                 Some(match code[at..] {
                     [0xe9, a, b, c, d, ..] => {
@@ -129,8 +130,8 @@ impl InstructionSet for Code {
         self.bits == 64 && code.starts_with(&[0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05])
     }
 
-    /// The ABI requires the outermost frame to clear `bp`, and only that frame pops an argument it
-    /// never pushed.
+    /// Matches `xor %ebp,%ebp`, one or two `pop`s and an indirect call. The ABI requires the
+    /// outermost frame to clear `bp`, and only that frame pops an argument it never pushed.
     fn starts_thread(&self, code: &[u8]) -> bool {
         let musl = [0x31, 0xed, 0x5f, 0x41, 0xff, 0xd1];
         let glibc = [0x31, 0xed, 0x58, 0x5f, 0xff, 0xd0];

@@ -27,14 +27,15 @@ pub enum Call {
     Indirect,
     /// The indirect call of a thread's start function.
     StartsThread,
-    /// Not a call: the signal trampoline that handlers return to.
+    /// Not a call: the address is the signal trampoline, to which signal handlers return.
     Sigreturn,
 }
 
+/// Whether a call can lead to a given function, directly or through tail calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reach {
     No,
-    /// It depends on a run-time value.
+    /// It depends on a run-time value, such as the target of an indirect jump.
     Maybe,
     Yes,
 }
@@ -49,7 +50,7 @@ fn cached<K: Eq + Hash, V: Clone>(cache: &Cache<K, V>, key: K, compute: impl FnO
 /// Function start and end addresses, to supplement the FDEs.
 struct Bounds {
     sorted: Vec<u64>,
-    /// They come from `.symtab`, which lists every function.
+    /// The addresses come from `.symtab`, which lists every function.
     is_complete: bool,
 }
 
@@ -72,7 +73,7 @@ pub(super) struct CallCache {
     reaches: Cache<(u64, Option<u64>), Reach>,
 }
 
-/// Machine code analysis of an image of a supported architecture.
+/// Analyses the machine code of one executable or library.
 #[derive(Clone, Copy)]
 pub struct Instructions<'a> {
     image: &'a Image,
@@ -153,7 +154,8 @@ impl<'a> Instructions<'a> {
         layouts.at(address.0)
     }
 
-    /// Returns whether a call of the imported symbol `name` reaches the function around `callee`.
+    /// Returns whether a call of the imported symbol `name` reaches the function that contains
+    /// `callee`.
     pub fn import_reaches(self, name: &[u8], callee: ElfAddress) -> Reach {
         let exports = self.image.call_cache.exports.get_or_init(|| {
             let mut exports = FxHashMap::default();
@@ -174,8 +176,8 @@ impl<'a> Instructions<'a> {
         }
     }
 
-    /// Returns whether a call of `entry` reaches the function around `callee`, directly or through
-    /// tail calls. A `callee` of `None` means any function outside this file.
+    /// Returns whether a call of `entry` reaches the function that contains `callee`, directly or
+    /// through tail calls. A `callee` of `None` means any function outside this file.
     pub fn reaches(self, entry: ElfAddress, callee: Option<ElfAddress>) -> Reach {
         let key = (entry.0, callee.map(|it| it.0));
         cached(&self.image.call_cache.reaches, key, || {
@@ -208,7 +210,8 @@ impl<'a> Instructions<'a> {
         let target = |(jump, is_short): (Branch, bool)| match jump {
             Branch::Direct(to) if function.contains(&to) || self.elf.code_at(to).is_none() => None,
             Branch::Direct(to) if self.elf.plt_at(ElfAddress(to)).is_some() => Some(None),
-            // A cold part can be entered anywhere. Other mid-function targets are false matches.
+            // A function's cold part (`.cold`) can be entered anywhere. Other mid-function targets
+            // are false matches.
             Branch::Direct(to) if wanted.contains(&to) && !is_short => Some(Some(to)),
             Branch::Direct(to) => (self.function(ElfAddress(to)).start == to).then_some(Some(to)),
             Branch::ThroughSlot(_) | Branch::Indirect => Some(None),
@@ -217,6 +220,7 @@ impl<'a> Instructions<'a> {
         jumps.into_iter().filter_map(target).collect()
     }
 
+    /// Returns the address range of the function that contains `address`.
     fn function(self, address: ElfAddress) -> Range<u64> {
         let mut extent = self.elf.code_at(address.0).cloned().unwrap_or(0..0);
         if let Some(table) = self.image.eh_frame() {
@@ -231,7 +235,7 @@ impl<'a> Instructions<'a> {
         let bounds = cache.bounds.get_or_init(|| self.find_bounds());
         narrow(&mut extent, &bounds.sorted, address.0);
         if !bounds.is_complete {
-            // Call targets miss the functions that are only called through a pointer.
+            // Bounds derived from direct call targets omit functions called only through a pointer.
             let starts = cached(&cache.guessed_starts, extent.start, || {
                 let code = self.code_of(&extent);
                 self.set.function_starts(&code, extent.start).into()

@@ -60,7 +60,8 @@ pub struct SimpleCie {
     pub data_align: u8,
 }
 
-/// Scratch space for evaluating CFI. Rows are copied often, and gimli's default holds 192 rules.
+/// Scratch space for evaluating CFI. gimli copies rows often, so these hold 32 register rules
+/// rather than its default of 192.
 #[derive(Default)]
 pub struct RowScratch(UnwindContext<usize, SmallRows>);
 
@@ -226,8 +227,8 @@ impl CfiTable {
         (next > range.start).then_some(next)
     }
 
-    /// Yields the range of each function that overlaps `range`, with its FDE if that is a simple
-    /// one. Any other function is assumed to extend to the next.
+    /// Yields the range of each function that overlaps `range`, with its FDE if that is a
+    /// [`SimpleFde`]. A function with any other FDE is assumed to extend to the next.
     pub fn entries(
         &self,
         machine: Machine,

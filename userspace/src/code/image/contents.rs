@@ -15,7 +15,7 @@ use crate::profile::FileIdentity;
 pub const MAX_READ_BYTES: u64 = 4 << 30;
 
 /// Returns the largest plausible size of data that occupies `stored_bytes`. This guards against
-/// huge sparse files and decompression bombs. Real files expand by a tenth of this.
+/// huge sparse files and decompression bombs. Real files expand at most about tenfold.
 pub(super) fn max_expanded_size(stored_bytes: u64) -> u64 {
     stored_bytes.saturating_mul(100).max(64 << 20)
 }
@@ -50,6 +50,7 @@ impl From<File> for Contents {
 }
 
 impl Contents {
+    /// Copies up to 1 MB of a process's memory. `process` is a PID or `self`.
     pub fn of_memory(process: &str, start: u64, end: u64) -> Option<Self> {
         let mut bytes = vec![0; end.checked_sub(start).filter(|&size| size <= 1 << 20)? as usize];
         let memory = File::open(format!("/proc/{process}/mem")).ok()?;

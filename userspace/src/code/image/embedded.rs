@@ -15,8 +15,8 @@ const PAGE_BYTES: u64 = 4096;
 /// How far before the mapped code to search for the ELF header.
 const MAX_SEARCHED_BYTES: u64 = 256 << 20;
 
-/// Returns the byte range of the ELF file that contains `offset`, up to its last segment. Reads
-/// only headers, and for an ordinary file only the first page.
+/// Returns the byte range of the ELF file that contains `offset`, up to the end of its last
+/// segment. Reads only headers, and for an ordinary file only the first page.
 pub fn elf_around(contents: &Contents, offset: u64) -> Option<Range<u64>> {
     let size = contents.size();
     let elf_at = |start: u64| {

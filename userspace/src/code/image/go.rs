@@ -15,7 +15,7 @@ use crate::code::address::ElfAddress;
 const MAGIC_1_18: [u8; 4] = 0xffff_fff0u32.to_le_bytes();
 const MAGIC_1_20: [u8; 4] = 0xffff_fff1u32.to_le_bytes();
 
-/// Field offsets in `runtime._func`.
+/// Byte offsets of fields in `runtime._func`, Go's per-function struct.
 const NAME: usize = 4;
 const FRAME_SIZES: usize = 16;
 const FILES: usize = 20;
@@ -31,7 +31,8 @@ const INLINE_TREE_DATA: usize = 3;
 
 /// Word index of `text` in `runtime.moduledata`.
 const MODULE_TEXT: usize = 22;
-/// Candidate word indices of `gofunc`, the funcdata base. It moves between Go versions.
+/// Candidate word indices of `gofunc`, the base address of funcdata. Its index differs between Go
+/// versions.
 const MODULE_FUNCTION_DATA: Range<usize> = 38..48;
 
 /// Limit on inlining depth, far above real code's. A corrupt tree may contain a cycle.

@@ -15,7 +15,8 @@ use crate::profile::{self, FileIdentity, FileKind};
 
 /// Tolerance when comparing an mtime with a process's start time. Both are coarse.
 const CLOCK_SLACK_SECONDS: u64 = 2;
-/// Maximum timer tick length. An mtime is that of the last tick.
+/// Maximum timer tick length. The kernel takes an mtime from the last tick, so it can be this much
+/// too early.
 const TICK: Duration = Duration::from_millis(10);
 /// Above this limit, every second checkpoint in the older half is dropped.
 const MAX_CHECKPOINTS: usize = 4096;
@@ -46,7 +47,8 @@ pub struct JitMap {
     growth: Mutex<Vec<Checkpoint>>,
 }
 
-/// Returns whether `path` names a jitdump. Its executable mapping is a marker, not code.
+/// Returns whether `path` names a jitdump. A runtime maps that file as executable only to announce
+/// it to profilers.
 pub fn is_jitdump(path: &Path) -> bool {
     let name = path.file_name().and_then(|name| name.to_str());
     let number = name.and_then(|it| it.strip_prefix("jit-")?.strip_suffix(".dump"));
@@ -100,7 +102,7 @@ impl JitMap {
     }
 
     pub fn add_dump(&self, dump: File, clock_offset: Option<i64>) {
-        // Ignore a second mapping of the dump.
+        // Ignore a second mapping of the jitdump.
         let _ = self.dump.set((dump, clock_offset));
     }
 
@@ -109,8 +111,9 @@ impl JitMap {
         Some((dump, *clock_offset))
     }
 
-    /// Records the map's current size, which is the only way to date its lines. Returns whether
-    /// symbolization may depend on sample timestamps.
+    /// Records the perf map's current size. Its lines have no timestamps, so this is the only way
+    /// to tell when they were written. Returns whether symbolization may depend on sample
+    /// timestamps.
     pub fn poll(&self) -> bool {
         let has_checkpoint = self.add_checkpoint().is_some();
         has_checkpoint || self.dump.get().is_some_and(|(_, offset)| offset.is_some())
@@ -168,7 +171,7 @@ impl JitMap {
     }
 
     fn open(&self) -> Option<File> {
-        // A symlink could make a privileged reader copy lines from any file into a profile.
+        // A symlink could make a privileged sysprof-rs copy lines from any file into a profile.
         let file = open_checked(&self.path(), libc::O_NOFOLLOW).ok()?;
         self.belongs_to_process(&file.metadata().ok()?)
             .then_some(file)
@@ -178,7 +181,7 @@ impl JitMap {
         let owner = self
             .owner
             .unwrap_or_else(|| nix::unistd::geteuid().as_raw());
-        // A process may write its map before it drops root.
+        // Accept root's files too: a process may write its map before it drops privileges.
         (metadata.uid() == owner || metadata.uid() == 0)
             && metadata.nlink() <= 1
             && (metadata.mtime() as u64).saturating_add(CLOCK_SLACK_SECONDS) >= self.started

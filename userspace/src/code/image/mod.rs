@@ -33,8 +33,10 @@ pub struct Image {
     pub path: PathBuf,
     /// The expected build ID, if the image comes from a recording rather than an open file.
     build_id: Vec<u8>,
+    /// The file's size and mtime.
     stamp: FileIdentity,
-    /// The inode's ctime when it was opened. Unlike mtime, it cannot be set back.
+    /// The inode's ctime when it was opened, in seconds and nanoseconds. Unlike mtime, it cannot be
+    /// set back.
     change_time: Option<(i64, i64)>,
     contents: OnceLock<Result<Contents, SymbolStatus>>,
     elf: OnceLock<Result<Elf, SymbolStatus>>,
@@ -138,7 +140,8 @@ impl Image {
                     Some(Contents::File(open_regular(outer).ok()?.into(), start))
                 });
             }
-            // Another kernel's vDSO has different code, so a build ID is needed to verify the local one.
+            // Another kernel's vDSO has different code, so a build ID is needed to verify the local
+            // one.
             Contents::own_vdso().filter(|_| !self.build_id.is_empty())
         };
         let contents = self

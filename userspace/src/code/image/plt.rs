@@ -1,4 +1,4 @@
-//! Resolves PLT stubs and GOT slots to the functions that they call.
+//! Resolves PLT stubs and GOT entries to the functions that they call.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::Elf;
 use crate::code::address::ElfAddress;
 
-/// The value that the dynamic linker stores in a GOT slot.
+/// The value that the dynamic linker stores in a GOT entry.
 pub enum SlotTarget {
     /// The symbol with this mangled name.
     Import(Arc<[u8]>),
@@ -16,6 +16,7 @@ pub enum SlotTarget {
     Ifunc(ElfAddress),
 }
 
+/// The targets of a file's GOT entries, by the entry's address.
 pub struct GotSlots(FxHashMap<u64, SlotTarget>);
 
 impl GotSlots {

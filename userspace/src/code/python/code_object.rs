@@ -1,4 +1,4 @@
-//! Decodes the snapshots of Python code objects that the module sends with samples.
+//! Decodes the snapshots of Python code objects that the kernel module sends with samples.
 
 use sysprof_abi::python::{PYTHON_FRAME_OBJECTS, SysprofPythonCode};
 
@@ -6,12 +6,14 @@ use super::lines::{in_line_table, in_location_table};
 
 #[derive(Clone, Debug)]
 pub struct CodeObject {
+    /// The ID by which sampled frames refer to this code object.
     pub key: u64,
     /// The qualified name since Python 3.11.
     pub name: String,
     pub path: String,
     first_line: u32,
     line_table: Vec<u8>,
+    /// The table is in Python 3.10's format.
     has_old_line_table: bool,
 }
 
@@ -47,7 +49,7 @@ impl CodeObject {
         })
     }
 
-    /// Returns the source line for a frame's `position`, whose low 32 bits are the bytecode offset.
+    /// Returns the source line for a frame. The low 32 bits of `position` are its bytecode offset.
     /// Returns `None` if that part of the line table was not copied.
     pub fn line(&self, position: u64) -> Option<u32> {
         let Ok(offset) = u32::try_from(position as i32) else {

@@ -1,5 +1,5 @@
 //! Detects CPython in an executable or library, even if renamed or stripped, and determines the
-//! struct layout that the module needs to walk its frames.
+//! struct layout that the kernel module needs to walk its frames.
 
 use std::fmt;
 use std::ops::Range;
@@ -20,7 +20,7 @@ const TABLE_FREE_THREADED: usize = 16;
 /// A real eval loop is about 60 kB.
 const MAX_EVAL_BYTES: u64 = 4 << 20;
 
-/// An interpreter whose frames the module can walk.
+/// An interpreter whose frames the kernel module can walk.
 #[derive(Clone, Debug)]
 pub struct Interpreter {
     /// Holds ELF addresses, not yet relocated for a process.
@@ -43,7 +43,7 @@ pub enum Unsupported {
     BadOffsets,
 }
 
-/// The file offset ranges of an interpreter's eval loop.
+/// The file offset ranges of the eval loop, the C function that executes Python bytecode.
 pub struct EvalLoop {
     pub start: u64,
     parts: Vec<Range<u64>>,
@@ -152,8 +152,8 @@ impl Interpreter {
         self.minor_version >= 12
     }
 
-    /// Returns the layout to send to the module for a process that maps the file's `offset` at
-    /// `mapped`. Returns `None` unless the mapping contains the eval loop.
+    /// Returns the layout to send to the kernel module for a process that maps the file's `offset`
+    /// at `mapped`. Returns `None` unless the mapping contains the eval loop.
     pub fn in_process(&self, pid: u32, mapped: &Range<u64>, offset: u64) -> Option<SysprofPython> {
         let eval_loop = (mapped.start).checked_add(self.eval_offset.checked_sub(offset)?)?;
         let bias = eval_loop.wrapping_sub(self.eval_loop.start);
@@ -182,7 +182,7 @@ impl Interpreter {
     }
 
     /// Finds the eval loop's cold parts. A stripped file has no symbols for them, but they have
-    /// their own FDEs, and they are the only functions that the loop jumps into the middle of.
+    /// their own FDEs, and the eval loop jumps into the middle of no other function.
     fn cold_parts(&self, image: &Image) -> Option<Vec<Range<u64>>> {
         let Range { start, end } = self.eval_loop;
         let code = (image.elf().ok()?.contents).read(self.eval_offset, end - start)?;
@@ -198,8 +198,9 @@ impl Interpreter {
                 *entries.entry(function).or_default() += 1;
             }
         }
-        // Require three distinct targets. False matches rarely land in a function at all, and tail
-        // calls all have the same target.
+        // Require three distinct jump targets in a function. Bytes that only look like a jump
+        // rarely point into a function at all, and tail calls to a function all have the same
+        // target.
         entries.retain(|_, count| *count >= 3);
         Some(entries.into_keys().collect())
     }

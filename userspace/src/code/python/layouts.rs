@@ -1,5 +1,5 @@
-//! Field offsets in CPython's structs for each version, as used by the module's frame walker.
-//! `scripts/python-offsets` generates the entries.
+//! Field offsets in CPython's structs for each version, as used by the kernel module's frame
+//! walker. `scripts/python-offsets` generates the entries.
 
 use Offset::{Fixed, InTable};
 use sysprof_abi::python::Field;

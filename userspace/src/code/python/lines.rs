@@ -42,7 +42,8 @@ pub fn in_location_table(table: &[u8], first_line: u32, offset: u32) -> Option<u
     None
 }
 
-/// Decodes a signed varint: 6 bits per byte, lowest first. Bit 6 continues; bit 0 is the sign.
+/// Decodes a signed varint: 6 bits per byte, lowest first. A byte with bit 6 set is followed by
+/// another. The result's lowest bit is the sign.
 fn signed_varint(bytes: &[u8]) -> Option<i64> {
     let last = bytes.iter().take(6).position(|byte| byte & 0x40 == 0)?;
     let digits = bytes[..=last].iter().rev();

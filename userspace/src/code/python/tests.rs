@@ -1,4 +1,5 @@
-//! Tests the module's frame walker and the struct layouts against running Python interpreters.
+//! Tests the kernel module's frame walker and the struct layouts against running Python
+//! interpreters.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};

@@ -22,7 +22,7 @@ pub struct Trampolines {
     /// Keyed by start address.
     sizes: BTreeMap<u64, u64>,
     read_bytes: u64,
-    /// There is no perf map, or another runtime wrote it.
+    /// There is no perf map, or it lists no trampolines because another runtime wrote it.
     is_foreign: bool,
 }
 
@@ -47,6 +47,7 @@ impl Trampolines {
         }
     }
 
+    /// Returns the offset of `address` in its trampoline, and the trampoline's size.
     fn find(&self, address: u64) -> Option<(u64, u64)> {
         let (&start, &size) = self.sizes.range(..=address).next_back()?;
         (address - start < size).then_some((address - start, size))
@@ -78,6 +79,7 @@ impl Trampolines {
 /// push %rbp; mov %rsp,%rbp; call *%rcx; pop %rbp; ret  1 + 3 + 2 + 1 + 1 bytes
 /// ```
 fn x86_64_rule(offset: u64, size: u64) -> Option<Rule> {
+    // With CET, either form starts with an `endbr64`.
     let (first, pushes_bp) = match size {
         11 => (0, false),
         15 => (ENDBR_BYTES, false),
@@ -96,7 +98,8 @@ fn x86_64_rule(offset: u64, size: u64) -> Option<Rule> {
     ))
 }
 
-/// Likewise for arm64. It has five instructions, or seven with pointer authentication:
+/// Returns the rule at `offset` in an arm64 trampoline, which has five instructions, or seven with
+/// pointer authentication:
 ///
 /// ```text
 /// stp x29, x30, [sp, #-16]!; mov x29, sp; blr x3; ldp x29, x30, [sp], #16; ret

@@ -30,8 +30,9 @@ pub struct Alias<'a> {
     pub is_weak: bool,
 }
 
-/// Returns whether the symbols look like C library aliases: one is weak, all names are reserved, or
-/// a reserved name contains a public one. Weak C++ symbols don't count, as all templates are weak.
+/// Returns whether the symbols look like C library aliases: one is weak, all names are reserved
+/// (such as `__libc_free`), or a reserved name contains a public one. Weak C++ symbols don't count,
+/// as all templates are weak.
 fn are_declared(aliases: &[Alias]) -> bool {
     let in_c = aliases
         .iter()

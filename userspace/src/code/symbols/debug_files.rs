@@ -43,7 +43,8 @@ pub fn has_local_symbols(path: &Path) -> bool {
     })
 }
 
-/// Finds the debug file, or an unstripped copy, of the binary that was at `path`.
+/// Finds the debug file, or an unstripped copy, of the binary that was at `path`. Warnings for the
+/// user are appended to `notes`.
 pub fn find(
     path: &Path,
     build_id: &[u8],

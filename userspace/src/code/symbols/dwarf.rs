@@ -43,7 +43,8 @@ fn read(elf: &Elf, name: Option<&str>) -> Result<Reader, gimli::Error> {
     static EMPTY: LazyLock<Arc<[u8]>> = LazyLock::new(Arc::default);
     let bytes = name.and_then(|name| elf.read_named(name));
     let bytes = bytes.map_or_else(|| EMPTY.clone(), Arc::from);
-    // In other sections, 0 is also a valid base address for a compilation unit's ranges.
+    // Only in `.debug_line` does address 0 always mean discarded code. In other sections it is also
+    // a valid base address for a compilation unit's ranges.
     let zero = match name {
         Some(".debug_line") => ZeroAddress::Discarded,
         _ => ZeroAddress::Address,

@@ -1,7 +1,7 @@
 //! A `gimli::Reader` that works around two problems in addr2line.
 //!
 //! - It recurses without limit on nested inlined calls, and a level takes only one byte of input.
-//!   Each DIE starts with a ULEB128, so reading one checks the stack depth.
+//!   Each DIE starts with a ULEB128, so the stack depth is checked whenever one is read.
 //! - It attributes the lines of discarded code to the start of the program: see [`ZeroAddress`].
 
 use std::borrow::Cow;
@@ -34,10 +34,12 @@ pub fn with_stack_limit<T>(work: impl FnOnce() -> T) -> T {
 #[derive(Clone, Debug)]
 pub struct GuardedReader(pub EndianArcSlice<RunTimeEndian>, pub ZeroAddress);
 
+/// What an address of 0 means in a section. The linker gives discarded code that address.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ZeroAddress {
     Address,
-    /// Code that the linker discarded. It is read as DWARF's tombstone value, which gimli skips.
+    /// Code that the linker discarded. The address is replaced by DWARF's tombstone value, which
+    /// gimli skips.
     Discarded,
 }
 

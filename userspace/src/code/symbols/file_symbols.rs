@@ -30,7 +30,7 @@ pub(super) struct Request {
 pub(super) struct Results {
     /// Frames by offset, outermost first.
     pub frames: FxHashMap<u64, Vec<ResolvedFrame>>,
-    /// Replaces `frames` for JIT code.
+    /// Used instead of `frames` for JIT code, where an address holds different functions over time.
     pub histories: FxHashMap<u64, History>,
     pub status: SymbolStatus,
     pub notes: Vec<Name>,
@@ -70,7 +70,8 @@ impl FileSymbols {
         self.resolver.try_lock().is_err()
     }
 
-    /// Drops the kernel results outside the core kernel: module and BPF addresses are reused.
+    /// Drops the kernel results outside the core kernel, since the addresses of loadable modules
+    /// and BPF programs are reused.
     pub(super) fn clear_loadable_code(&self) {
         if let Some(Resolver::Kernel(inner)) = &mut *lock(&self.resolver) {
             inner.is_stale = true;

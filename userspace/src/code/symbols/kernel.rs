@@ -1,4 +1,5 @@
-//! Symbolizes kernel and module addresses, from `/proc/kallsyms` or a vmlinux file.
+//! Symbolizes addresses in the kernel and its loadable modules, from `/proc/kallsyms` or a vmlinux
+//! file.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -27,7 +28,8 @@ pub fn boot_id() -> Name {
     )
 }
 
-/// Returns a symbol's address in the running kernel, unless hidden. Fast only for early symbols.
+/// Returns a symbol's address in the running kernel, unless the kernel hides addresses. It scans
+/// kallsyms, so it is fast only for symbols near the start.
 pub fn kernel_address(name: &[u8]) -> Option<u64> {
     let lines = BufReader::with_capacity(1 << 10, fs::File::open(KALLSYMS).ok()?).split(b'\n');
     let address = |line: Vec<u8>| {
@@ -53,8 +55,9 @@ pub fn running_kernel() -> File {
     }
 }
 
-/// Visits each text symbol of a kallsyms file with its addresses, which end at the next symbol. Visits
-/// none if the kernel hides addresses. The kernel is slow to print them, so `visit` may stop early.
+/// Visits each text symbol of a kallsyms file with its address range, which ends at the next
+/// symbol. Visits none if the kernel hides addresses. The kernel is slow to generate the file, so
+/// `visit` may stop early.
 pub fn scan_kallsyms(
     input: impl BufRead,
     mut visit: impl FnMut(&[u8], Range<u64>) -> ControlFlow<()>,
@@ -122,6 +125,7 @@ pub struct Kallsyms<R> {
     symbols: Vec<Symbol>,
     /// Address range of the core kernel symbols read so far. They come first and are sorted.
     covered: Option<(u64, u64)>,
+    /// No loadable module's symbol has been read yet.
     is_in_order: bool,
 }
 

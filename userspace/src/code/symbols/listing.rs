@@ -15,6 +15,7 @@ use crate::profile::{File, FileIdentity, FileKind, Name, SymbolStatus};
 /// Limit on the code listed for one function. Generated parsers reach a tenth of it.
 const MAX_CODE_BYTES: u64 = 4 << 20;
 
+/// Why a function cannot be disassembled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NoCode {
     /// The profile was imported from a format without addresses.
@@ -53,7 +54,7 @@ pub struct Listing {
 
 impl Listing {
     pub fn open(file: &File, search: &SearchOptions) -> Result<Self, NoCode> {
-        // Discard notes: the report has already shown any problems with debug files.
+        // Discard the warnings: the report has already shown any problems with debug files.
         let notes = &mut Vec::new();
         let (image, resolver, kaslr_offset) = match file.kind {
             FileKind::Kernel => {

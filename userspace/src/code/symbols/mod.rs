@@ -48,7 +48,7 @@ pub struct SearchOptions {
     pub max_debug_info: Option<u64>,
 }
 
-/// A source of code symbols, held open since the code was mapped.
+/// The file or JIT symbol files that describe mapped code, held open since the code was mapped.
 #[derive(Clone)]
 pub enum CodeSource {
     Image(Arc<Image>),
@@ -76,10 +76,13 @@ impl CodeSource {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ResolvedFrame {
     name: Name,
+    /// `name` comes from a symbol, and is not a placeholder.
     named: bool,
     inlined: bool,
     source: Option<(Name, u32)>,
+    /// For a kernel frame, the loadable module that contains it.
     module: Option<Name>,
+    /// For a frame found in kallsyms, its symbol's address.
     kernel_start: Option<u64>,
 }
 

@@ -203,8 +203,9 @@ fn signal_trampoline(
     symbol.or_else(|| is_sigreturn().then(|| Name::new(NAME)))
 }
 
-/// Handles arm64, where the byte before a signal trampoline may be another function's last. No
-/// instruction starts at that byte, so the address can only mean the trampoline.
+/// Symbolizes a signal trampoline on arm64, where it may have no padding, so that the byte before
+/// it is another function's last. No instruction starts at that byte, so the address can only mean
+/// the trampoline.
 fn unpadded_trampoline(
     image: &Image,
     symbols: &mut SymbolTable,
@@ -218,7 +219,8 @@ fn unpadded_trampoline(
     is_trampoline.then(|| signal_trampoline(image, symbols, address))?
 }
 
-/// Returns the target if `function` is a single jump, as vDSO exports to unnamed code are.
+/// Returns the target if `function` is a single jump. Some of the vDSO's exported functions only
+/// jump to code that has no symbol.
 fn jump_target(elf: &Elf, function: Range<u64>) -> Option<u64> {
     let size = function.end.checked_sub(function.start)?;
     let code = elf.read_at(function.start, size.min(16))?;

@@ -38,7 +38,7 @@ struct ScopeTree {
     lines: FxHashMap<OverloadKey, Option<u64>>,
 }
 
-/// The address of a compilation unit's `Dwarf`, and the unit's offset in it.
+/// Identifies a compilation unit: the memory address of its `Dwarf` struct, and the unit's offset.
 type UnitKey = (usize, usize);
 
 #[derive(Default)]

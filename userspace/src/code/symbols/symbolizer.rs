@@ -89,9 +89,9 @@ impl Symbolizer {
         (profile, reuse)
     }
 
-    /// Symbolizes one cut of a continuous recording. Module and BPF addresses are resolved again,
-    /// as they may have been reused. Results cached from earlier cuts are dropped once they far
-    /// outnumber this cut's locations.
+    /// Symbolizes a cut (the profile of one interval of a continuous recording). Addresses in
+    /// loadable kernel modules and BPF programs are resolved again, as they may have been reused.
+    /// Results cached from earlier cuts are dropped once they far outnumber this cut's locations.
     pub fn symbolize_cut(&self, cut: RawProfile) -> Profile {
         let cached = cut.files.values().map(|from| from.symbols.cached_offsets());
         let is_over_limit =
@@ -120,7 +120,7 @@ impl Symbolizer {
             let (queue, files) = mpsc::channel::<Arc<FileSymbols>>();
             let search = self.search.clone();
             let backlog = self.backlog.clone();
-            // If spawning fails, the backlog fills and the final symbolization does the work.
+            // If spawning fails, the files stay queued, and the final symbolization resolves them.
             let _ = thread::Builder::new()
                 .name("sysprof-names".into())
                 .spawn(move || {
@@ -144,7 +144,8 @@ impl Symbolizer {
         let _ = queue.send(from.symbols);
     }
 
-    /// Symbolizes a capture's remaining locations, and improves the rest from new debug files.
+    /// Symbolizes a loaded profile's unresolved locations, and resolves the others again if better
+    /// debug files are available.
     pub fn resymbolize(&self, profile: &mut Profile) {
         let search = &self.search;
         let notes = Mutex::new(Vec::new());

@@ -16,10 +16,11 @@ const MAX_TEXT_BYTES: usize = 1 << 30;
 
 struct Symbol {
     start: u64,
-    /// For a label, the end of its section.
+    /// For a label (a symbol without a size), the end of its section.
     end: u64,
     kind: Kind,
-    /// Among aliases, the lowest rank is shown: the name that a programmer would call.
+    /// Whether it is local, its leading underscores and its length. Among aliases the lowest rank
+    /// is shown, which is the name that a programmer would call.
     rank: (bool, u8, u16),
     is_weak: bool,
     name: Range<u32>,

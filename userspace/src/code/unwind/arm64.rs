@@ -1,4 +1,6 @@
-//! Unwinding on arm64, where a call leaves its return address in the link register (LR).
+//! Unwinding on arm64, where a call leaves its return address in the link register (LR). Registers
+//! have their x86 names: `bp` is x29, and `bx` holds LR. `abi::Rule::Link` is the arm64 unwind
+//! rule.
 //!
 //! ```text
 //!  CFA ->  | the caller's frame |
@@ -84,7 +86,8 @@ impl UserStack<'_> {
                 let caller = self.caller_by_record(frame, layout.saved_bp)?;
                 return checked(code, frame, caller, Reach::Maybe);
             }
-            // If `sp` is too low, the word is one of the callee's locals, and may be a stale address.
+            // If `sp` is too low, the value read as the return address is one of the callee's
+            // locals, and may be a stale return address.
             let caller = frame.caller(rule, &self.copy)?;
             let is_accepted = match reach(code, caller.registers.ip, frame.address()) {
                 Some(Reach::Yes) => true,
@@ -96,7 +99,8 @@ impl UserStack<'_> {
             return is_accepted.then_some(caller).ok_or(UnwindError::NoCaller);
         }
         let is_lr_unknown = frame.is_interrupted && frame.registers.bx == Registers::UNKNOWN;
-        // The scan uses lookahead itself, and a forged signal frame could make it recurse.
+        // `caller_of_leaf` confirms its result by lookahead, so it must not run during lookahead:
+        // forged signal frames could make the two recurse.
         if saved_at == 0 && is_lr_unknown && lookahead == Lookahead::Wanted {
             return self
                 .caller_of_leaf(code, rule, frame, cfa)
@@ -194,7 +198,7 @@ impl UserStack<'_> {
         checked(code, frame, self.caller_by_record(frame, None)?, min_reach)
     }
 
-    /// Guesses the caller of JIT code. JIT compilers keep frame records.
+    /// Guesses the caller of JIT code, relying on JIT compilers to write frame records.
     #[cold]
     pub(super) fn guess_by_record(
         &self,
@@ -203,7 +207,8 @@ impl UserStack<'_> {
     ) -> Result<Frame, UnwindError> {
         let by_record = self.caller_by_record(frame, None);
         // Any call from this code would have left LR pointing into it. So if LR points into a file
-        // and differs from the record at `bp`, that record is a caller's.
+        // and differs from the record at `bp`, this function is a leaf, and the frame record
+        // belongs to a caller.
         if let Ok(caller) = self.caller_by_lr(frame)
             && is_in_file(code, caller.registers.ip)
             && may_reach(code, caller.registers.ip, frame.address())

@@ -70,7 +70,8 @@ impl CodeLookup for ScanCounter {
     }
 }
 
-/// The scan uses lookahead, so otherwise the two would recurse for as long as forged frames last.
+/// The scan itself uses lookahead. If lookahead scanned too, the two would recurse for as long as
+/// forged frames last.
 #[test]
 fn lookahead_does_not_scan_for_a_leafs_caller() {
     let scanned = |lookahead| {

@@ -1,5 +1,6 @@
-//! Continues a stack along the kernel's frame-pointer chain when the caller isn't in the stack
-//! copy, because it is above the copy or on another stack.
+//! Continues unwinding along the frame-pointer chain (the return addresses that the kernel
+//! collected by following `bp`) when the caller's frame isn't in the sample's stack copy, because
+//! it is above the copy or on another stack.
 
 use sysprof_abi::table as abi;
 
@@ -31,7 +32,8 @@ impl UserStack<'_> {
         let mut rest = rest.iter().copied().peekable();
         while let Some(&return_address) = rest.peek() {
             let address = if rule == Rule::OnOtherStack {
-                // The chain skips this function's caller, but contains the call to that caller.
+                // The chain skips this function's caller, but its next return address follows the
+                // call to that caller, which identifies it.
                 frame.is_interrupted = true;
                 called_function(code, return_address)
             } else {
@@ -89,7 +91,8 @@ fn is_next_in_chain(
             frame_layout(code, frame).has_frame_pointer
                 && may_reach(code, return_address, frame.address())
         }
-        // GCC's CFI is relative to `sp` even in a function with a frame pointer.
+        // On arm64 (`Rule::Link`), GCC's CFI is relative to `sp` even in a function with a frame
+        // pointer.
         Rule::Compact(compact) => match compact.row.rule() {
             abi::Rule::Link {
                 is_from_bp,

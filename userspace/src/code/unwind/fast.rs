@@ -13,7 +13,9 @@ use crate::code::address::Address;
 /// Frames are buffered on the stack, this many at a time, so the loop never checks a capacity.
 const BATCH: usize = 48;
 
-/// Steps while the rule is compact and the caller is in the address cache. Returns the next rule.
+/// Unwinds for as long as each rule is a [`Rule::Compact`] and each caller is in the address cache.
+/// Appends the callers' site IDs (instruction IDs), and returns the rule of the frame where it
+/// stops.
 #[inline(never)]
 pub fn unwind_fast(
     code: &impl CodeLookup,

@@ -17,7 +17,7 @@ const MAX_OPERATIONS: u32 = 100;
 pub enum UnwindError {
     /// The stack at this address wasn't copied.
     Unreadable(u64),
-    /// The rule needs one of [`Frame::others`], which this walk doesn't track.
+    /// The rule needs one of [`Frame::all_registers`], which this walk doesn't track.
     NeedsAllRegisters,
     /// A needed register is unknown, or the step wouldn't move up the stack.
     NoCaller,
@@ -82,7 +82,7 @@ impl Frame {
         let (Step::Caller(next) | Step::Interrupted(next)) = step else {
             return Err(UnwindError::NoCaller);
         };
-        // Only an interrupted frame may be empty, so the walk always makes progress.
+        // Only an interrupted frame may have size 0, so the walk always makes progress.
         if next.ip == Registers::UNKNOWN || next.sp == sp && !self.is_interrupted {
             return Err(unreadable.map_or(UnwindError::NoCaller, UnwindError::Unreadable));
         }

@@ -42,7 +42,7 @@ impl<K: FnMut(Row) -> u32> RuleList<K> {
             .frame_sizes()
             .skip_while(|&(end, _)| end <= range.start)
         {
-            // The stepper rejects an offset of 0, which only a damaged table gives.
+            // Unwinding stops at an offset of 0, which only a damaged table gives.
             let offset = size.saturating_add(word.into()).max(0) as u32;
             let has_frame = size > 0 && has_frame_pointers;
             let rule = match name {

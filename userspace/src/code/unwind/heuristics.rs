@@ -1,9 +1,9 @@
 //! Unwinds x86 code that has no CFI, by stack scanning. `arm64.rs` has the heuristics for arm64.
 //!
 //! The return address is somewhere above the stack pointer, among stale ones from earlier calls. A
-//! word is accepted only if the call before it can reach this function. An indirect call can reach
-//! anything, so then the next few frames must be consistent too. Otherwise the stack is truncated:
-//! a false caller is worse than none.
+//! candidate is accepted only if the instruction before that address is a call that can reach this
+//! function. An indirect call can reach anything, so then the next few frames must be consistent
+//! too. Otherwise the stack is truncated: a false caller is worse than none.
 
 use sysprof_abi::table as abi;
 
@@ -16,7 +16,8 @@ use crate::code::image::{Call, Reach};
 
 /// How many words are scanned above the function's known frame size.
 pub const MAX_SCANNED_WORDS: u64 = 256;
-/// The same limit for an indirect call. Code seldom pushes more than its known frame size.
+/// The lower scan limit for a candidate that follows an indirect call, and so is weaker evidence.
+/// Code seldom pushes much more than its known frame size.
 const MAX_PUSHED_WORDS: u64 = 12;
 /// Minimum and maximum number of further unwind steps that confirm a guess.
 const MIN_CONFIRMING_STEPS: usize = 3;
@@ -63,7 +64,8 @@ pub fn may_reach(code: &impl CodeLookup, return_address: u64, callee: Address) -
     reach(code, return_address, callee) >= Some(Reach::Maybe)
 }
 
-/// Accepts `caller` if its call reaches `frame`'s function with at least this certainty.
+/// Accepts `caller` if its call reaches `frame`'s function with a certainty of at least
+/// `min_reach`.
 pub fn checked(
     code: &impl CodeLookup,
     frame: &Frame,
@@ -116,7 +118,7 @@ impl UserStack<'_> {
         let callee = frame.address();
         let layout = frame_layout(code, frame);
         let lowest_slot = sp.wrapping_add(layout.depth);
-        // `slot` is where the return address is.
+        // `slot` is the stack address that holds the return address.
         let caller_at = |slot: u64| {
             let saved_bp = layout.saved_bp.map(|below| slot.wrapping_sub(below));
             frame.guessed_caller(slot.wrapping_add(stack.word), saved_bp, stack)
@@ -219,10 +221,12 @@ impl UserStack<'_> {
             .ok_or(UnwindError::NoCaller)
     }
 
-    /// Returns whether each of the next few frames, from `frame` outwards, is called by its caller.
+    /// Confirms a guessed `frame`: returns whether the next few unwind steps from it each find a
+    /// call that can reach the callee.
     ///
-    /// `rival_bp` is a frame pointer that may belong to the function being unwound. That function's
-    /// locals may hold entire stale frames, so the check continues until it is past them.
+    /// `candidate_bp` is the frame pointer of the competing guess, in which the function being
+    /// unwound has a frame that extends to `candidate_bp`. That frame's locals may hold entire
+    /// stale frames, so the check continues until it is past them.
     pub(super) fn is_confirmed(
         &self,
         code: &mut impl CodeLookup,
@@ -252,8 +256,8 @@ impl UserStack<'_> {
             if !frame.is_interrupted && !may_reach(code, ip, callee.address()) {
                 return false;
             }
-            // This step takes `rival_bp` as its own frame pointer. That always succeeds for a
-            // function with a frame pointer, so the frame size must match too.
+            // Unwinding through `candidate_bp` succeeds whichever function it belongs to, so it
+            // proves nothing. If this step did so, also require the frame size to match.
             let claims_rival = rival_bp.is_some_and(|bp| bp.wrapping_add(2 * word) == sp);
             if claims_rival
                 && site.rule.keeps_frame_pointer(word as u8)

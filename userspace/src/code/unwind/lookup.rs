@@ -16,7 +16,8 @@ use crate::code::symbols::installed_debug_file;
 const ENTRY_CODE_BYTES: u64 = 128;
 
 impl Rule {
-    /// Returns the rule for one instruction. `store` gets a CFI row that fits no compact rule.
+    /// Returns the rule for one instruction. If its CFI row fits no compact rule, `store_row` must
+    /// save the row and return a number for [`Rule::Interpreted`].
     pub fn find(
         image: &Image,
         address: ElfAddress,
@@ -75,7 +76,8 @@ impl<K: FnMut(Row) -> u32> RuleList<K> {
     }
 
     /// Appends rules from `range.start` on, and returns their end address. The sections are tried
-    /// in turn; one without a rule here shortens the range to its next function.
+    /// in turn. If one has no rule at `range.start`, the range is clipped to its next function,
+    /// where it takes precedence again.
     fn extend(
         &mut self,
         image: &Image,

@@ -1,8 +1,8 @@
 //! Unwinds a sample's user stack from its registers, its stack copy and its frame-pointer chain.
 //!
-//! Each step uses CFI where the code has it, and checked heuristics where it doesn't. Beyond the
-//! end of the copy, the chain that the kernel walked is used while its functions keep frame
-//! pointers.
+//! The stack copy is the top of the user stack, copied when the sample was taken. Each step uses
+//! CFI where the code has it, and validated heuristics where it doesn't. Beyond the end of the
+//! copy, the chain that the kernel walked is used while its functions keep frame pointers.
 
 mod arm64;
 #[cfg(test)]
@@ -68,12 +68,14 @@ pub enum Located<'a> {
 
 /// Looks up addresses in the sampled process. Each method returns `None` where no code is mapped.
 pub trait CodeLookup {
+    /// Returns the ID and unwind rule of the instruction at `address`.
     fn site(&mut self, address: Address) -> Option<Site>;
     /// Looks only in the address cache; never reads a file.
     fn cached_sites<'a>(&'a self) -> impl Fn(Address) -> Option<&'a Site>;
     /// Returns the CFI row of a [`Rule::Interpreted`].
     fn row(&self, number: u32) -> Option<&Row>;
-    /// Creates no site, so it may be called on any stack word.
+    /// Finds the file that holds an address. It creates no site, so it may be called on any value
+    /// found on the stack.
     fn locate(&self, address: Address) -> Option<Located<'_>>;
 }
 
@@ -81,7 +83,7 @@ pub struct UserStack<'a> {
     pub registers: Registers,
     /// The values of [`Registers::others`].
     pub other_registers: &'a [u64],
-    /// The instruction pointer is a return address: the module has unwound the inner frames.
+    /// The instruction pointer is a return address: the kernel module has unwound the inner frames.
     pub starts_at_caller: bool,
     pub copy: StackCopy<'a>,
     /// The frame-pointer chain: the instruction pointer, then return addresses.
@@ -90,7 +92,7 @@ pub struct UserStack<'a> {
 }
 
 impl UserStack<'_> {
-    /// Appends the callers, innermost first. `first` is the rule at the instruction pointer.
+    /// Appends the callers, innermost first. `first_rule` is the rule at the instruction pointer.
     pub fn unwind(
         &self,
         code: &mut impl CodeLookup,
@@ -158,7 +160,8 @@ impl UserStack<'_> {
                 Ok(caller) => *frame = caller,
                 Err(UnwindError::NeedsAllRegisters) => return None,
                 // A null frame pointer ends a chain, but doesn't prove that the stack is complete.
-                // And a `bp` that wasn't sampled doesn't mean that the code's CFI is broken.
+                // Likewise, a failure with a `bp` that wasn't sampled doesn't prove that it is
+                // broken.
                 Err(_) if rule == Rule::FramePointer && frame.registers.bp == 0 => {
                     return Some(StackEnd::Unknown);
                 }

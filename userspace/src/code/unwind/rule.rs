@@ -1,8 +1,8 @@
 //! Unwind rules: how to recover the caller's registers at one instruction.
 //!
-//! Nearly every CFI row reduces to a [`CompactRule`], which is the ABI's 8-byte rule: the module and
-//! the reader execute it with the same stepper. The other rows, such as those of signal frames and
-//! PLT stubs, are kept in full and interpreted.
+//! Nearly every CFI row reduces to a [`CompactRule`], which is the ABI's 8-byte rule: the kernel
+//! module and user space execute it with the same code. The other rows, such as those of signal
+//! frames and PLT stubs, are kept in full and interpreted.
 
 use gimli::{CfaRule, RegisterRule};
 use sysprof_abi::table::{self as abi, Base};
@@ -24,7 +24,7 @@ pub enum Rule {
     /// Go code that has switched stacks without setting up a frame: `bp` is still its caller's.
     OnOtherStack,
     /// arm64: Go's cgo call, from a frame of this many bytes on the goroutine's stack. Only the
-    /// module can read that stack; the reader treats this like [`Self::Unlisted`].
+    /// module can read that stack; user space treats this like [`Self::NoCfi`].
     CgoCall(u32),
 }
 
@@ -37,7 +37,7 @@ pub struct CompactRule {
 }
 
 impl CompactRule {
-    /// A rule that doesn't say where the other callee-saved registers are.
+    /// Creates a rule in which the other callee-saved registers' stack slots are unknown.
     pub fn new(rule: abi::Rule) -> Self {
         let (row, callee_saved) = (abi::Row::new(0, rule), CalleeSavedSlots::UNKNOWN);
         Self { row, callee_saved }
@@ -49,7 +49,7 @@ impl CompactRule {
     }
 
     /// arm64: the CFA is `offset` above `bp` or `sp`, and the return address is `saved_at` below
-    /// the CFA, in a frame record.
+    /// the CFA, in a frame record (the saved pair of frame pointer and link register).
     pub fn with_record(is_from_bp: bool, offset: u32, saved_at: u32) -> Self {
         Self::new(abi::Rule::Link {
             is_from_bp,

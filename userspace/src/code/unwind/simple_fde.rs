@@ -1,5 +1,5 @@
-//! Decodes the few CFI instructions that compilers typically emit, directly into the module's
-//! rules.
+//! Decodes the few CFI instructions that compilers typically emit, directly into the kernel
+//! module's unwind rules.
 //!
 //! This duplicates gimli for speed: a recording converts tens of thousands of rows for each large
 //! program. BENCH
@@ -9,7 +9,8 @@ use sysprof_abi::table as abi;
 
 use crate::code::image::SimpleFde;
 
-/// The part of a CFI row that the module tracks. A method returns `None` for what doesn't fit.
+/// The part of a CFI row that the kernel module tracks. A method returns `None` if its rules cannot
+/// express the change.
 pub trait CfiState: Copy {
     const AT_ENTRY: Self;
     /// Whether `DW_CFA_AARCH64_negate_ra_state` (pointer authentication) is valid.
@@ -142,7 +143,7 @@ impl<'a, S: CfiState> SimpleFdeRows<'a, S> {
     fn run_to_next_row(&mut self) -> Option<u64> {
         let code = &mut self.fde.instructions;
         let unit = u32::from(self.fde.cie.data_align);
-        // A register at the CFA itself would look as if it were not saved.
+        // Reject a register saved at the CFA itself, since an offset of 0 means "not saved".
         let below = |code: &mut &[u8]| Some(uleb128(code).filter(|&it| it != 0)? * unit);
         let register = |code: &mut &[u8]| Some(Register(uleb128(code)?.try_into().ok()?));
         while let Some(&opcode) = code.split_off_first() {

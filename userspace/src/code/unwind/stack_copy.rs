@@ -1,4 +1,5 @@
-//! Reads the copy of the user stack that came with a sample (perf's user stack dump).
+//! Reads a sample's stack copy: the bytes of the user stack (perf's `PERF_SAMPLE_STACK_USER`). Of a
+//! stack too large to copy, it may hold the two ends, with a gap between them.
 
 use super::frame::UnwindError;
 use crate::arch::Registers;
@@ -10,7 +11,7 @@ pub struct StackCopy<'a> {
     pub words: &'a [u64],
     /// The size of an address in bytes: 4 or 8.
     pub word: u64,
-    /// Number of stack bytes omitted between `words` and `outer`.
+    /// Number of stack bytes omitted between `words` and `outer_words`.
     gap: u64,
     /// The outermost part of a 64-bit stack that was too large to copy completely.
     outer: &'a [u64],
@@ -19,7 +20,7 @@ pub struct StackCopy<'a> {
 }
 
 impl<'a> StackCopy<'a> {
-    /// A nonzero `gap` is the number of bytes omitted between the two halves of `copy`.
+    /// A nonzero `gap_bytes` is the number of bytes omitted between the two halves of `copy`.
     pub fn new(base: u64, copy: &'a [u64], word: u64, gap: u32) -> Self {
         let (words, outer) = copy.split_at(copy.len() / if gap == 0 { 1 } else { 2 });
         let gap = gap.into();
@@ -58,8 +59,8 @@ impl<'a> StackCopy<'a> {
     }
 
     /// Returns the caller's value of a register that was saved at `slot` and is now `current`. In
-    /// an epilogue, CFI still refers to a slot that was popped: it is below the copy, and the
-    /// register is already restored.
+    /// an epilogue, CFI still refers to a slot that was popped: that slot is below the copy, and
+    /// the register is already restored.
     #[inline]
     pub(super) fn restore(&self, slot: u64, current: u64) -> u64 {
         self.read(slot).unwrap_or_else(|| {
@@ -85,8 +86,7 @@ impl<'a> StackCopy<'a> {
 
     fn read_unaligned(&self, offset: u64) -> Option<u64> {
         let words = self.words.get(usize::try_from(offset / 8).ok()?..)?;
-        let mut bytes =
-            (words.iter().flat_map(|word| word.to_ne_bytes())).skip(offset as usize % 8);
+        let mut bytes = (words.iter().flat_map(|it| it.to_ne_bytes())).skip(offset as usize % 8);
         (0..self.word).try_fold(0, |value, index| {
             Some(value | u64::from(bytes.next()?) << (8 * index))
         })

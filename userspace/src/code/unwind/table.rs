@@ -1,4 +1,5 @@
-//! Builds table pages: the unwind rules for 64 kB of a file, in the format that the module takes.
+//! Builds table pages, the units in which unwind tables are uploaded to the kernel module. A table
+//! page is not a memory page: it holds the unwind rules for 64 kB of a file.
 //!
 //! The FDEs that compilers typically write are decoded by [`SimpleFdeRows`]. Everything else goes
 //! through [`Rule::for_range`].
@@ -153,7 +154,8 @@ pub(super) fn to_table_rule(rule: Rule) -> abi::Rule {
         },
         Rule::CgoCall(size) => abi::Rule::LinkGoroutine { size },
         Rule::Outermost => abi::Rule::Outermost,
-        // The reader needs the frame-pointer chain from the sample's first frame on.
+        // User space must unwind this sample from its first frame, as it needs the whole
+        // frame-pointer chain.
         Rule::OnOtherStack => abi::Rule::Restart,
         Rule::Interpreted(_) | Rule::NoCfi | Rule::FramePointer => abi::Rule::Stop,
     }

@@ -1,4 +1,4 @@
-//! Unwinds synthetic stacks. `tests/host/stacks.rs` and `tests/either` unwind real ones.
+//! Unwinds synthetic stacks. The integration tests unwind real ones.
 
 use proptest::prelude::*;
 
@@ -215,8 +215,8 @@ proptest! {
 }
 
 /// Checks [`Rule::for_range`] against [`Rule::find`] at each address near the start of a file's
-/// code (PLT stubs, entry point) and near its end. Then checks all its table pages, and returns the
-/// kinds of rule in them other than plain offsets.
+/// code (PLT stubs, entry point) and near its end. Then checks all its table pages (the kernel
+/// module's rules for 64 kB each), and returns the kinds of rule in them other than plain offsets.
 pub fn assert_lookups_agree(path: &std::path::Path) -> Vec<abi::Rule> {
     let image = Image::trusted(path.into());
     // On arm64 the executable segment begins and ends with data.

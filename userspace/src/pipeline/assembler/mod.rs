@@ -36,7 +36,7 @@ pub struct ThreadState {
     python: Option<Box<PythonThread>>,
 }
 
-/// The thread that a run of consecutive samples belongs to.
+/// The thread that several consecutive samples belong to.
 pub struct SampledThread<'a> {
     pub process: &'a Process,
     pub name: &'a Name,
@@ -85,7 +85,8 @@ impl Assembler {
     ) {
         let time = event.time / 1000;
         let mut sample = Sample {
-            // A sample written during a cut can be slightly older than its profile.
+            // A sample written while the previous profile was being ended can be slightly older
+            // than this one.
             time: time.saturating_sub(self.start),
             weight: 0,
             bytes: 0,
@@ -112,7 +113,7 @@ impl Assembler {
                     self.splicer.user_stack(stacks, cache, python, user, frames);
             }
         }
-        // Reads come from a tracepoint, which provides no kernel frames.
+        // File reads come from a tracepoint, which provides no kernel frames.
         if (raw.in_kernel || user.is_none()) && !matches!(raw.cause, Cause::Read(_)) {
             sample.stack = if raw.in_kernel {
                 let frames = raw.parts(words).0;
@@ -217,7 +218,8 @@ impl Assembler {
                 };
             }
             Cause::Read(read) => {
-                // The page fault's own sample follows and carries the weight.
+                // For a read in a page fault, the fault's own sample follows and carries the
+                // weight.
                 if read.in_fault {
                     self.in_counted_fault.insert(tid);
                 } else {
@@ -273,11 +275,12 @@ impl Assembler {
         self.stacks.builder.find_file(&closed.entry)
     }
 
-    /// Ends the profile at `now` and starts the next, splitting any wait in progress between the
-    /// two. The caller must reset every [`ThreadState`].
+    /// Makes a cut: ends the profile at `now` and starts the next, splitting any wait in progress
+    /// between the two. The caller must reset every [`ThreadState`].
     pub fn cut(&mut self, now: u64) -> Profile {
         self.flush_waits(now);
-        // Processes carried over with a wait started before the next profile: omit their start.
+        // A process with a wait in progress is copied to the next profile. It started before that
+        // profile, so the copy must have no start time.
         let processes = self.profile().processes.iter_mut();
         let starts: Vec<_> = processes.map(|process| process.start.take()).collect();
         let mut ended = self.rebuild(false);

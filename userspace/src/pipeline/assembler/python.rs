@@ -1,12 +1,13 @@
-//! Splices the Python frames that the module walked into a sample's native frames.
+//! Splices the Python frames that the kernel module walked into a sample's native frames.
 //!
 //! ```text
 //! native   main  ..  eval            sorted  ..  eval       PyLong_Add
 //! Python                  <module> f                  key
 //! ```
 //!
-//! Each eval loop call runs a group of Python frames, whose outermost is flagged as the entry
-//! frame. Calls and groups are paired innermost first, since either stack may be truncated.
+//! The eval loop is the C function that executes bytecode. Each call of it runs a group of Python
+//! frames, whose outermost is flagged as the entry frame. Calls and groups are paired innermost
+//! first, since either stack may be truncated.
 
 use std::convert::identity;
 
@@ -24,7 +25,7 @@ use crate::profile::{
     python,
 };
 
-/// Expiry time of a cached code object. The module resends those in use well within it.
+/// Expiry time of a cached code object. The kernel module resends those in use well within it.
 const CODE_EXPIRY_NS: u64 = 8 * PYTHON_DESCRIPTION_NS;
 /// Limit on cached locations. Keys differ between processes, so the cache would grow forever.
 const MAX_LOCATIONS: usize = 1 << 18;
@@ -83,7 +84,7 @@ impl PythonThread {
 }
 
 impl Splicer {
-    /// Adds code objects from the module, and expires unused ones.
+    /// Adds code objects from the kernel module, and expires unused ones.
     pub fn add_code_objects(&mut self, mut words: &[u64], now: u64) {
         while let Some(code) = CodeObject::take(&mut words) {
             self.code_objects.insert(code.key, (code, now));

@@ -1,4 +1,5 @@
-//! Interns frames as the locations and stacks of one profile. A cut discards all of this state.
+//! Interns frames as the locations and stacks of one profile. User frames arrive as sites, the
+//! [`CodeCache`]'s IDs for instructions. All of this state is discarded when the profile ends.
 
 use std::path::Path;
 

@@ -1,3 +1,5 @@
+//! Tests how samples of VM guests and waits (off-CPU intervals) are added to a profile.
+
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::{Batch, Cause, EventData, GUEST_FRAME};
 use crate::pipeline::testing::{map_code, pipeline, sample, weights};
@@ -67,7 +69,7 @@ impl Thread {
 #[test]
 fn context_switch_time_is_not_counted_twice() {
     let mut thread = Thread::new();
-    // The CPU clock counts 25 µs per turn, of which 5 overlap the waits.
+    // The CPU clock counts 25 µs per iteration, of which 5 overlap the waits.
     for turn in 1..=4000 {
         thread.run(20, u64::from(turn % 40 == 0));
         thread.wait(30);

@@ -39,7 +39,7 @@ pub struct Waits {
     /// Present if both CPU time and waits are recorded.
     clock: Option<Clock>,
     times: FxHashMap<u32, ThreadTime>,
-    /// Start of the recording. Cuts do not change it.
+    /// Start of the recording. It stays the same for all profiles of a continuous recording.
     origin: u64,
 }
 
@@ -103,7 +103,8 @@ impl Waits {
         let Some((clock, time)) = self.clock.zip(self.times.get(&tid)) else {
             return 0;
         };
-        // Leave a margin for samples that arrive before later waits have offset them.
+        // A sample adds a whole period at once, so the total can briefly be ahead of the elapsed
+        // time. Leave a margin for that.
         let margin = 2 * clock.period;
         let surplus = (self.origin + time.total + margin).saturating_sub(now);
         surplus.min(time.last_wait / 2).min(clock.period / 4)

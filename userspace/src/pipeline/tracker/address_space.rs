@@ -1,7 +1,7 @@
 //! A process's memory mappings, for translating addresses to file offsets.
 //!
-//! The [`CodeCache`] counts references from code regions. Every mutation therefore takes the cache,
-//! and an address space must be cleared before it is dropped.
+//! The [`CodeCache`] counts the mappings of each code file. Every mutation therefore takes the
+//! cache, and an address space must be cleared before it is dropped.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

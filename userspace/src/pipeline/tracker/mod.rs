@@ -1,5 +1,6 @@
-//! Tracks processes and threads from side-band events. Events are applied in timestamp order, so
-//! the comms and address spaces are those in effect at the next sample.
+//! Tracks processes and threads from side-band events (mmap, comm, fork and exit). Events are
+//! applied in timestamp order, so the comms and address spaces are those in effect at the next
+//! sample.
 //!
 //! `T` is the caller's per-thread cache, reset when the thread's comm or process version changes.
 
@@ -31,8 +32,9 @@ pub struct Process {
     /// Changes whenever the process's comm or code mappings do. Unique within a tracker.
     pub version: SpaceVersion,
     pub lifetime: ProcessLifetime,
-    /// Tracked threads, including exited ones. `n_running` excludes those.
+    /// Number of tracked threads, including exited ones.
     n_threads: usize,
+    /// Number of tracked threads that have not exited.
     n_running: usize,
 }
 
@@ -40,6 +42,7 @@ pub struct Process {
 pub struct Thread<T> {
     pid: u32,
     pub name: Name,
+    /// Timestamp of the thread's exit.
     pub exited: Option<u64>,
     /// The process version for which `cached` is valid.
     version: SpaceVersion,

@@ -1,3 +1,5 @@
+//! Tests the tracking of processes and threads across fork, exec and exit.
+
 use super::*;
 use crate::code::address::Address;
 use crate::pipeline::event::Backing;

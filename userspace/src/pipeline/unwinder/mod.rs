@@ -1,7 +1,7 @@
 //! Resolves a raw sample's user stack to sites: the [`CodeCache`]'s IDs for instructions. This
 //! stage is independent of any profile.
 //!
-//! A sample carries a chain of return addresses (from frame pointers or the module's unwind
+//! A sample carries a chain of return addresses (from frame pointers or the kernel module's unwind
 //! tables), a stack copy that is unwound here, or a chain followed by a copy.
 //!
 //! Consecutive stacks of a thread usually share their outer frames. Shared frames are only counted,
@@ -22,8 +22,9 @@ use crate::code::cache::{CodeCache, CodeId, CodeOffset};
 use crate::code::unwind::{CodeLookup, MAX_FRAMES, Rule, SiteId, StackCopy, UserStack};
 use crate::profile::{StackEnd, UnwindStats};
 
-/// Table pages to upload to the module, keyed by file and offset. The value is the timestamp of the
-/// last sample that stopped at that missing table page, or `None` for a prefetch.
+/// Table pages (the unwind rules for 64 kB of a file) to upload to the module, keyed by file and
+/// offset. The value is the timestamp of the last sample that stopped at that missing table page,
+/// or `None` for a prefetch.
 pub type TablePageRequests = FxHashMap<(CodeId, u64), Option<u64>>;
 
 pub struct UserFrames<'a> {
@@ -87,6 +88,7 @@ pub struct Unwinder {
     /// Statistics since the pipeline last took them.
     pub counts: UnwindStats,
     pub table_requests: TablePageRequests,
+    /// Whether the current process's samples must not request table pages.
     pub is_excluded: bool,
     /// The current sample's callers, innermost first.
     callers: Vec<SiteId>,
@@ -178,6 +180,7 @@ impl Unwinder {
     ) -> Option<UserFrames<'_>> {
         let (_, chain, copy) = sample.parts(words);
         let by_module = sample.unwound_frames(words);
+        // In compare mode, the stack copy starts at the innermost frame.
         let inner = if self.compare_mode { &[] } else { by_module };
         let first = Address(match inner {
             [] => registers.ip,
@@ -257,7 +260,8 @@ impl Unwinder {
         StackEnd::TooDeep
     }
 
-    /// Compares the module's frames with the reader's for the same sample, and counts the result.
+    /// Compares the module's frames with those unwound here for the same sample, and counts the
+    /// result.
     #[cold]
     fn compare(
         &mut self,

@@ -50,7 +50,7 @@ impl<'a> ProcessCode<'a> {
     }
 
     /// Resolves a return address or, if [`FRAME_INTERRUPTED`] is set, an instruction's own address.
-    /// The cache is keyed by the raw word, so a hit needs no decoding.
+    /// The cache is keyed by `frame` with that flag, so a hit needs no decoding.
     #[inline(always)]
     pub fn site_id(&mut self, word: u64) -> Option<SiteId> {
         let cached = self.cache.by_address.ids.of_process(self.version)(Address(word)).copied();

@@ -61,7 +61,7 @@ fn read_u32s(file: &Elf, bytes: &[u8]) -> impl Iterator<Item = u64> {
 }
 
 /// Counts the symbols in `DT_GNU_HASH`. It holds a header, a Bloom filter, each bucket's first
-/// symbol, and one word per symbol from `first` on, whose low bit marks the end of a bucket.
+/// symbol, and one word per symbol from `first_symbol` on, whose low bit marks the end of a bucket.
 fn count_by_gnu_hash(file: &Elf, table: u64) -> Option<u64> {
     let header: Vec<u64> = read_u32s(file, &file.read_at(table, 12)?).collect();
     let &[bucket_count, first, filter_words] = &header[..] else {

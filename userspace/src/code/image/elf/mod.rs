@@ -23,7 +23,8 @@ type Header64 = elf::FileHeader64<Endianness>;
 const MAX_SMALL_BYTES: u64 = 16 << 20;
 /// Limit on section headers and on program headers. A linked file has dozens.
 const MAX_HEADERS: u64 = 1 << 18;
-/// Limit on total symbol name length, as a multiple of the tables' size. Names can share suffixes.
+/// Limit on total symbol name length, as a multiple of the tables' size. Names can overlap in the
+/// string table, so their total can exceed its size.
 const MAX_NAME_SHARING: usize = 8;
 
 pub struct Elf {
@@ -68,7 +69,8 @@ pub struct ElfSymbol<'a> {
     pub code: Option<&'a Section>,
 }
 
-/// A dynamic relocation. The slot gets a `.dynsym` symbol, or the result of the IFUNC at `addend`.
+/// A dynamic relocation. The word at `address` receives the address of the `.dynsym` symbol with
+/// index `symbol` or, if that is 0, a value derived from `addend`, such as an IFUNC's result.
 pub struct Relocation {
     pub slot: u64,
     pub symbol: u32,
@@ -335,7 +337,7 @@ impl Elf {
         }
     }
 
-    /// Returns the dynamic relocations, including those of the GOT slots used by the PLT.
+    /// Returns the dynamic relocations, including those of the GOT entries used by the PLT.
     pub fn relocations(&self) -> Vec<Relocation> {
         if self.is_64_bit {
             self.relocations_as::<Header64>()

@@ -91,7 +91,7 @@ fn headers() -> Result<Vec<Header>, String> {
 }
 
 impl Config {
-    /// Reads the configuration. An error is a note to show in the report.
+    /// Reads the configuration. The error is a warning to show in the report.
     pub fn read() -> Result<Self, String> {
         let cache =
             cache().ok_or("debuginfod has no cache directory: set DEBUGINFOD_CACHE_PATH.")?;

@@ -58,7 +58,8 @@ impl Downloads {
         )
     }
 
-    /// Fetches the debug file for a build ID. Failures other than "not found" are added to `notes`.
+    /// Fetches the debug file for a build ID. Failures other than "not found" add a warning for the
+    /// user to `notes`.
     pub(super) fn fetch(&self, build_id: &[u8], notes: &mut Vec<Name>) -> Option<Elf> {
         if build_id.is_empty() || !self.is_enabled() {
             return None;

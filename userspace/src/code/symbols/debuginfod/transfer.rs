@@ -49,7 +49,8 @@ impl From<io::Error> for Failure {
 }
 
 impl Failure {
-    /// Formats the error without the URL, which may hold a password: notes are saved in captures.
+    /// Formats the error without the URL, which may hold a password: the text is saved in the
+    /// profile's file.
     pub fn note(&self) -> String {
         let cause = match self {
             Self::NotFound => "No server in DEBUGINFOD_URLS has a debug file".into(),

@@ -21,8 +21,8 @@ struct Load<N> {
     loaded: RangeInclusive<u64>,
 }
 
-/// The loads at one address, oldest first. The first applies from the beginning, since a runtime
-/// that starts logging late lists its existing code.
+/// The loads at one address, oldest first. The first is assumed to be there from the beginning,
+/// since a runtime that starts logging late lists its existing code.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct History(Arc<[Load<Name>]>);
 
@@ -33,6 +33,7 @@ impl History {
 
     /// Returns the indices of the loads that may have occupied the address during `time`.
     pub fn candidates(&self, time: RangeInclusive<u64>) -> Range<usize> {
+        // How many loads had certainly happened by the start of `time`, and possibly by its end.
         let certain = self.0.partition_point(|it| it.loaded.end() <= time.start());
         let possible = self.0.partition_point(|it| it.loaded.start() <= time.end());
         let first = certain.saturating_sub(1);

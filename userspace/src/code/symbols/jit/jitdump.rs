@@ -22,13 +22,14 @@ const MAX_UPTIME_NS: u64 = 1 << 60;
 struct CodeRecord {
     start: u64,
     size: u64,
+    /// File offset of the name.
     name_at: u64,
-    /// The process's `CLOCK_MONOTONIC`, or `None` if the dump uses another clock.
+    /// The process's `CLOCK_MONOTONIC`, or `None` if the jitdump uses another clock.
     timestamp: Option<u64>,
 }
 
 /// Returns each address's history. `clock_offset` is the process's `CLOCK_MONOTONIC` minus the
-/// sample clock. Without it, the dump's timestamps are ignored.
+/// sample clock. Without it, the jitdump's timestamps are ignored.
 pub fn look_up(
     dump: impl Read + Seek,
     clock_offset: Option<i64>,
