@@ -92,7 +92,6 @@ pub fn write_for_path(
 }
 
 pub fn write(selection: &Selection, format: Format, out: &mut dyn Write) -> Result<Option<String>> {
-    let by_name = || Calls::new(selection, Grouping::Name);
     let profile = selection.profile;
     if matches!(format, Format::Pprof | Format::Otlp) {
         let samples = || selection.samples().map(|(sample, _)| sample);
@@ -112,7 +111,7 @@ pub fn write(selection: &Selection, format: Format, out: &mut dyn Write) -> Resu
             folded::write(&calls, 0, out)?;
         }
         Format::Syscap => return syscap::write(selection, out),
-        Format::Classic => return classic::write(&by_name(), out),
+        Format::Classic => return classic::write(&Calls::new(selection, Grouping::Name), out),
     }
     Ok(None)
 }

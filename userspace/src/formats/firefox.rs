@@ -38,11 +38,7 @@ struct Writer<'a> {
 pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     let (info, measure) = (&selection.profile.info, &selection.measure);
     let mut firefox = Profile::new(
-        if info.target.is_empty() {
-            "sysprof-rs"
-        } else {
-            &info.target
-        },
+        non_empty(&info.target).unwrap_or("sysprof-rs"),
         ReferenceTimestamp::from_millis_since_unix_epoch(info.started as f64 * 1e3),
         SamplingInterval::from_nanos(measure.period_ns.unwrap_or(MILLISECOND_NS).max(1)),
     );
@@ -123,6 +119,10 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     Ok(serde_json::to_writer(out, &json).map_err(io::Error::from)?)
 }
 
+fn non_empty(text: &str) -> Option<&str> {
+    (!text.is_empty()).then_some(text)
+}
+
 fn take<T: serde::de::DeserializeOwned>(object: &mut Object, key: &str) -> Result<T> {
     let member = object
         .remove(key)
@@ -140,15 +140,9 @@ impl Writer<'_> {
         let start = timestamp(lifetime.and_then(|it| it.start).unwrap_or(0));
         let end = lifetime.and_then(|it| it.end).map(timestamp);
         *self.threads.entry(id).or_insert_with(|| {
-            let name = if source.process.is_empty() {
-                "all"
-            } else {
-                &*source.process
-            };
+            let name = non_empty(&source.process).unwrap_or("all");
             // The viewer can show a command line only as the process name.
-            let line = lifetime
-                .map(|it| &*it.command_line)
-                .filter(|it| !it.is_empty());
+            let line = lifetime.and_then(|it| non_empty(&it.command_line));
             let title = line.unwrap_or(name);
             let process = *(self.processes.entry((source.pid, source.process_id, title)))
                 .or_insert_with(|| self.firefox.add_process(title, source.pid, start));
@@ -158,11 +152,7 @@ impl Writer<'_> {
                 self.firefox.set_process_end_time(process, end);
                 self.firefox.set_thread_end_time(thread, end);
             }
-            let name = if source.name.is_empty() {
-                name
-            } else {
-                &source.name
-            };
+            let name = non_empty(&source.name).unwrap_or(name);
             self.firefox.set_thread_name(thread, name);
             if self.selection.measure.unit == Unit::Microseconds {
                 (self.firefox).set_thread_samples_weight_type(thread, WeightType::TracingMs);

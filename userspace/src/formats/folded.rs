@@ -16,8 +16,8 @@ use super::symbolic;
 use super::text::for_each_line;
 use crate::analysis::{Calls, Kind, NodeId, ROOT};
 use crate::profile::{
-    Builder, EMPTY_STACK, FileKind, Info, LocationId, Name, Profile, Sample, StackId, Thread,
-    ThreadId, Totals, UNKNOWN,
+    Builder, EMPTY_STACK, FileKind, Info, LocationId, Name, Profile, StackId, Thread, ThreadId,
+    Totals, UNKNOWN,
 };
 
 /// Fails if the output would exceed the size limit derived from the profile's input file.
@@ -27,11 +27,9 @@ pub fn check_size(calls: &Calls, min_weight: u64, info: &Info) -> Result<()> {
     for id in tree.ids().skip(1) {
         let length = lengths[tree[id].parent as usize] + calls.symbol_at(id).name.len() as u64 + 1;
         lengths.push(length);
-        size = size.saturating_add(if tree[id].own < min_weight.max(1) {
-            0
-        } else {
-            length
-        });
+        if tree[id].own >= min_weight.max(1) {
+            size = size.saturating_add(length);
+        }
     }
     let outcome = Budget::of(info).check(Resource::Output, size);
     outcome.context("folded stacks repeat every caller's name, unlike pprof")
@@ -123,6 +121,7 @@ pub fn read_with_budget(input: impl BufRead, budget: &Budget) -> Result<Profile>
     parser.finish()
 }
 
+#[derive(Default)]
 struct Parser {
     builder: Builder,
     budget: Budget,
@@ -146,13 +145,7 @@ impl Parser {
         Self {
             builder,
             budget: budget.clone(),
-            totals: Totals::default(),
-            locations: FxHashMap::default(),
-            previous: Vec::new(),
-            path: Vec::new(),
-            total: 0,
-            lines: 0,
-            numbered_leaves: (0, 0),
+            ..Self::default()
         }
     }
 
@@ -183,12 +176,8 @@ impl Parser {
             self.numbered_leaves = (count + 1, if count == 0 { number } else { first });
         }
         let stack = self.stack(stack.strip_suffix(b";").unwrap_or(stack))?;
-        if weight > 0 {
-            self.totals.add(&Sample {
-                weight,
-                count: weight.try_into().unwrap_or(u32::MAX),
-                ..Sample::new(ThreadId(0), stack)
-            });
+        if let Some(sample) = symbolic::samples(ThreadId(0), stack, weight) {
+            self.totals.add(&sample);
         }
         Ok(())
     }

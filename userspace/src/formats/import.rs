@@ -11,6 +11,7 @@ use crate::profile::{Detail, FileIdentity, Info, Profile};
 /// Coarsest mtime granularity among filesystems, in seconds.
 const MTIME_RESOLUTION: u64 = 2;
 
+pub const DAMAGED_SAMPLES: &str = "Some of its samples are damaged, and were left out.";
 const NO_BUILD_IDS: &str = "The recording has no build ids, so symbols come from the files at its \
     paths, unless those are newer than the recording.";
 

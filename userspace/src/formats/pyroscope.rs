@@ -12,6 +12,7 @@ use prost::Message;
 use super::pprof;
 use super::server::{Part, identifier};
 use crate::profile::ThreadLabels;
+use crate::profile::name::truncate;
 
 pub const PATH: &str = "/push.v1.PusherService/Push";
 /// The server's default limit on a label value. It rejects a series that exceeds this.
@@ -68,27 +69,21 @@ pub fn request(part: &Part) -> Result<Vec<u8>> {
 
 /// Returns the labels, sorted by name and unique. User-defined labels override built-in ones.
 fn labels(name: &str, service: &str, source: &ThreadLabels) -> Vec<LabelPair> {
-    let built_in = [
+    let labels = source.appended_to(&[
         ("__name__", name),
         ("service_name", service),
         ("host", source.host),
         ("cgroup", source.cgroup),
         ("unit", source.unit()),
         ("container_id", source.container()),
-    ];
-    let custom = source.labels.iter().map(|(key, value)| (&**key, &**value));
-    let known = built_in
-        .into_iter()
-        .chain(custom)
-        .filter(|it| !it.1.is_empty());
-    let all: BTreeMap<_, _> = known.map(|(key, value)| (identifier(key), value)).collect();
+    ]);
+    let unique = BTreeMap::from_iter(labels.iter().map(|&(key, value)| (identifier(key), value)));
     let pair = |(name, value): (String, &str)| {
-        let ends = (0..=value.len().min(MAX_VALUE_BYTES)).rev();
-        let end = ends.into_iter().find(|&end| value.is_char_boundary(end));
-        let value = value[..end.unwrap_or(0)].into();
+        let mut value = value.into();
+        truncate(&mut value, MAX_VALUE_BYTES);
         LabelPair { name, value }
     };
-    all.into_iter().map(pair).collect()
+    unique.into_iter().map(pair).collect()
 }
 
 /// Formats `id` as a version 8 (vendor-defined) UUID.

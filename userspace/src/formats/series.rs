@@ -303,11 +303,7 @@ mod tests {
     #[test]
     fn a_wait_is_clipped_to_the_range() {
         let mut profile = cut("wait", 100);
-        profile.info.events[0] = EventKind {
-            name: Name::new("off-cpu"),
-            unit: Unit::Microseconds,
-            period_ns: None,
-        };
+        profile.info.events[0] = EventKind::new("off-cpu", Unit::Microseconds, None);
         profile.samples.truncate(1);
         profile.samples[0].weight = 9 * SECOND;
         let range = TimeRange {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 use sha2::{Digest, Sha256};
 
-use super::sums::{Sum, sums};
+use super::sums::{Sum, aggregate, sums};
 use crate::analysis::Selection;
 use crate::profile::{FileId, LocationId, Profile, Thread, ThreadLabels};
 
@@ -60,31 +60,19 @@ pub fn series<'a>(events: &'a [Selection<'a>], detail: ThreadDetail) -> Vec<Part
             group.extend(sums.iter().map(|&sum| Sum { thread, ..sum }));
         }
         for ((service, labels), (_, sums)) in groups {
+            let mut sums = aggregate(sums);
+            // Sort by stack, so that the stacks in a part share frames.
+            sums.sort_unstable_by_key(|sum| (sum.stack, sum.thread));
             parts.push(Part {
                 selection,
                 service,
                 labels,
-                sums: merge(sums),
+                sums,
                 timestamp: profile.info.start_time().saturating_mul(1000),
             });
         }
     }
     parts
-}
-
-/// Sorts by stack, so that the stacks in a part share frames, and sums duplicates.
-fn merge(mut sums: Vec<Sum>) -> Vec<Sum> {
-    sums.sort_unstable_by_key(|sum| (sum.stack, sum.thread));
-    sums.dedup_by(|sum, kept| {
-        let is_same = (sum.stack, sum.thread) == (kept.stack, kept.thread);
-        if is_same {
-            kept.count = kept.count.saturating_add(sum.count);
-            kept.weight = kept.weight.saturating_add(sum.weight);
-            kept.bytes = kept.bytes.saturating_add(sum.bytes);
-        }
-        is_same
-    });
-    sums
 }
 
 /// Splits series into parts that fit Pyroscope's default limits, each with a unique timestamp and

@@ -16,23 +16,30 @@ pub struct Sum {
 
 /// Returns the sums, sorted by thread and then by stack.
 pub fn sums(selection: &Selection) -> Vec<Sum> {
-    let mut sums = FxHashMap::default();
-    for (sample, weight) in selection.samples() {
-        let (thread, stack) = (sample.thread, sample.stack);
-        let sum = sums.entry((thread, stack)).or_insert(Sum {
-            thread,
-            stack,
-            count: 0,
-            weight: 0,
-            bytes: 0,
-        });
-        sum.count = sum.count.saturating_add(selection.count(sample));
-        sum.weight = sum.weight.saturating_add(weight);
-        sum.bytes = sum.bytes.saturating_add(sample.bytes);
-    }
-    let mut sums: Vec<Sum> = sums.into_values().collect();
+    let mut sums = aggregate(selection.samples().map(|(sample, weight)| Sum {
+        thread: sample.thread,
+        stack: sample.stack,
+        count: selection.count(sample),
+        weight,
+        bytes: sample.bytes,
+    }));
     sums.sort_unstable_by_key(|sum| (sum.thread, sum.stack));
     sums
+}
+
+/// Adds up the sums that have the same thread and stack. The result is unsorted.
+pub fn aggregate(sums: impl IntoIterator<Item = Sum>) -> Vec<Sum> {
+    let mut totals = FxHashMap::default();
+    for sum in sums {
+        let add = |total: &mut Sum| {
+            total.count = total.count.saturating_add(sum.count);
+            total.weight = total.weight.saturating_add(sum.weight);
+            total.bytes = total.bytes.saturating_add(sum.bytes);
+        };
+        let key = (sum.thread, sum.stack);
+        totals.entry(key).and_modify(add).or_insert(sum);
+    }
+    totals.into_values().collect()
 }
 
 pub fn signed(number: u64) -> i64 {

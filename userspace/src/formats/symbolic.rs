@@ -13,11 +13,7 @@ pub const NO_CALL_STACKS: &str =
 pub fn info(format: &str) -> Info {
     Info {
         backend: Name::new(format),
-        events: vec![EventKind {
-            name: Name::new("samples"),
-            unit: Unit::Samples,
-            period_ns: None,
-        }],
+        events: vec![EventKind::new("samples", Unit::Samples, None)],
         ..Info::default()
     }
 }
@@ -85,12 +81,11 @@ fn file_of_placeholder(name: &str) -> Option<&str> {
     .or(with_offset.map(|(file, _)| file))
 }
 
-pub fn add_samples(builder: &mut Builder, thread: ThreadId, stack: StackId, count: u64) {
-    if count > 0 {
-        builder.profile.samples.push(Sample {
-            weight: count,
-            count: count.try_into().unwrap_or(u32::MAX),
-            ..Sample::new(thread, stack)
-        });
-    }
+/// Returns `count` samples of one stack as one aggregate, or `None` if `count` is 0.
+pub fn samples(thread: ThreadId, stack: StackId, count: u64) -> Option<Sample> {
+    (count > 0).then(|| Sample {
+        weight: count,
+        count: count.try_into().unwrap_or(u32::MAX),
+        ..Sample::new(thread, stack)
+    })
 }

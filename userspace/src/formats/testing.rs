@@ -1,8 +1,15 @@
 //! Test helpers shared by all formats.
 
-use super::folded;
+use super::{Format, export, folded};
 use crate::analysis::{Calls, Filter, Grouping, Selection};
 use crate::profile::Profile;
+
+pub fn exported(profile: &Profile, format: Format) -> Vec<u8> {
+    let selection = Selection::new(profile, &Filter::default()).unwrap();
+    let mut bytes = Vec::new();
+    export::write(&selection, format, &mut bytes).unwrap();
+    bytes
+}
 
 pub fn as_folded(profile: &Profile) -> String {
     let selection = Selection::new(profile, &Filter::default()).unwrap();

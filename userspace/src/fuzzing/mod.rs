@@ -114,15 +114,20 @@ fn capture(bytes: &[u8]) -> bool {
     while let Some((&[kind, low, high], after)) = rest.split_first_chunk()
         && let Some((raw, after)) = after.split_at_checked(u16::from_le_bytes([low, high]).into())
     {
-        let packed = zstd::bulk::compress(raw, -5).unwrap();
-        let sizes = [packed.len(), raw.len()].map(|size| (size as u32).to_le_bytes());
-        let header = [&[kind], sizes.as_flattened()].concat();
-        let checksum = crc32fast::hash(&[&header[..], &packed].concat());
-        file.extend([&header[..], &checksum.to_le_bytes(), &packed].concat());
+        file.extend(capture_block(kind, raw));
         rest = after;
     }
     file.extend(rest);
     check(capture::read(&file[..], detail(bytes)), bytes)
+}
+
+/// Compresses `raw`, and prepends a capture block's header with a valid checksum.
+pub(crate) fn capture_block(kind: u8, raw: &[u8]) -> Vec<u8> {
+    let packed = zstd::bulk::compress(raw, -5).unwrap();
+    let sizes = [packed.len(), raw.len()].map(|size| (size as u32).to_le_bytes());
+    let header = [&[kind], sizes.as_flattened()].concat();
+    let checksum = crc32fast::hash(&[&header[..], &packed].concat());
+    [&header[..], &checksum.to_le_bytes(), &packed].concat()
 }
 
 /// Fuzzes the perf record decoder. The input is four words of `Layout`, then one record.
@@ -213,12 +218,8 @@ fn jit_map(bytes: &[u8]) -> bool {
     let names = look_up(&ADDRESSES);
     let index = bytes.len() % ADDRESSES.len();
     assert_eq!(look_up(&ADDRESSES[index..=index])[0], names[index]);
-    names
-        .iter()
-        .flatten()
-        .inspect(|name| assert_printable(name))
-        .count()
-        > 0
+    names.iter().flatten().for_each(assert_printable);
+    names.iter().any(Option::is_some)
 }
 
 /// Looks up symbols, PLT stubs, debug info and unwind rules at offsets across the file.

@@ -8,6 +8,7 @@ use prost::Message;
 use super::*;
 use crate::formats::Format;
 use crate::formats::perf_data::tests::words;
+use crate::formats::testing::exported;
 use crate::sys::perf::abi;
 
 const FOLDED: &[u8] =
@@ -17,11 +18,7 @@ const FOLDED: &[u8] =
 
 fn seeds(target: &str) -> Vec<Vec<u8>> {
     let profile = folded::read(FOLDED).unwrap();
-    let export = |format| {
-        let (selection, mut bytes) = (Selection::new(&profile, &Filter::default()), Vec::new());
-        formats::export::write(&selection.unwrap(), format, &mut bytes).unwrap();
-        bytes
-    };
+    let export = |format| exported(&profile, format);
     let text = |text: &str| vec![text.into()];
     match target {
         "capture" => vec![capture_blocks(&profile)],

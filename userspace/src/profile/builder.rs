@@ -14,27 +14,27 @@ use super::{
 pub struct Builder {
     /// Append samples here directly; add to the other tables through the methods.
     pub profile: Profile,
-    threads: FxHashMap<Thread, ThreadId>,
-    processes: FxHashMap<(u32, Option<u64>), ProcessId>,
-    files: FxHashMap<File, FileId>,
-    functions: FxHashMap<Function, FunctionId>,
-    addresses: FxHashMap<(FileId, u64), LocationId>,
+    // Each map gives an entry's index in the profile's table.
+    threads: FxHashMap<Thread, u32>,
+    processes: FxHashMap<(u32, Option<u64>), u32>,
+    files: FxHashMap<File, u32>,
+    functions: FxHashMap<Function, u32>,
+    addresses: FxHashMap<(FileId, u64), u32>,
     /// Locations that only their frames identify: imported ones, and reused JIT addresses.
-    symbolic: FxHashMap<Location, LocationId>,
+    symbolic: FxHashMap<Location, u32>,
     stacks: NodeIndex,
 }
 
-/// Returns the id of `key`, first appending `make(key)` to `table` if the key is new.
-fn intern<K: Eq + Hash, T, Id: Copy>(
-    index: &mut FxHashMap<K, Id>,
+/// Returns the index of `key`, first appending `make(key)` to `table` if the key is new.
+fn intern<K: Eq + Hash, T>(
+    indices: &mut FxHashMap<K, u32>,
     table: &mut Vec<T>,
-    id: impl FnOnce(usize) -> Id,
     key: K,
     make: impl FnOnce(&K) -> T,
-) -> Id {
-    *index.entry(key).or_insert_with_key(|key| {
+) -> u32 {
+    *indices.entry(key).or_insert_with_key(|key| {
         table.push(make(key));
-        id(table.len() - 1)
+        (table.len() - 1) as u32
     })
 }
 
@@ -50,26 +50,16 @@ impl Builder {
     }
 
     pub fn thread(&mut self, thread: Thread) -> ThreadId {
-        intern(
-            &mut self.threads,
-            &mut self.profile.threads,
-            ThreadId::new,
-            thread,
-            Thread::clone,
-        )
+        let table = &mut self.profile.threads;
+        ThreadId(intern(&mut self.threads, table, thread, Clone::clone))
     }
 
     /// Adds a process, or replaces the entry with the same pid and start time.
     pub fn process(&mut self, process: Process) -> ProcessId {
-        let id = intern(
-            &mut self.processes,
-            &mut self.profile.processes,
-            ProcessId::new,
-            (process.pid, process.start),
-            |_| Process::default(),
-        );
-        self.profile.processes[id] = process;
-        id
+        let (table, key) = (&mut self.profile.processes, (process.pid, process.start));
+        let index = intern(&mut self.processes, table, key, |_| Process::default());
+        table[index as usize] = process;
+        ProcessId(index)
     }
 
     /// Returns whether [`Self::process`] would replace an existing entry.
@@ -78,27 +68,17 @@ impl Builder {
     }
 
     pub fn file(&mut self, file: File) -> FileId {
-        intern(
-            &mut self.files,
-            &mut self.profile.files,
-            FileId::new,
-            file,
-            File::clone,
-        )
+        let table = &mut self.profile.files;
+        FileId(intern(&mut self.files, table, file, Clone::clone))
     }
 
     pub fn find_file(&self, file: &File) -> Option<FileId> {
-        self.files.get(file).copied()
+        self.files.get(file).copied().map(FileId)
     }
 
     pub fn function(&mut self, function: Function) -> FunctionId {
-        intern(
-            &mut self.functions,
-            &mut self.profile.functions,
-            FunctionId::new,
-            function,
-            Function::clone,
-        )
+        let table = &mut self.profile.functions;
+        FunctionId(intern(&mut self.functions, table, function, Clone::clone))
     }
 
     /// Interns the location at `offset` in `file`, to be symbolized later.
@@ -108,13 +88,8 @@ impl Builder {
             offset,
             frames: Vec::new(),
         };
-        intern(
-            &mut self.addresses,
-            &mut self.profile.locations,
-            LocationId::new,
-            (file, offset),
-            unresolved,
-        )
+        let (table, key) = (&mut self.profile.locations, (file, offset));
+        LocationId(intern(&mut self.addresses, table, key, unresolved))
     }
 
     /// Interns a location by its function, for formats that have symbols but no addresses.
@@ -146,13 +121,7 @@ impl Builder {
 
     fn intern_named(&mut self, location: Location) -> LocationId {
         let table = &mut self.profile.locations;
-        intern(
-            &mut self.symbolic,
-            table,
-            LocationId::new,
-            location,
-            Location::clone,
-        )
+        LocationId(intern(&mut self.symbolic, table, location, Clone::clone))
     }
 
     pub fn pseudo_frame(&mut self, text: &str) -> LocationId {

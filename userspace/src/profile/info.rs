@@ -20,7 +20,7 @@ pub struct Info {
     /// Start of the recording in seconds since the epoch; 0 if unknown.
     pub started: u64,
     /// Sub-second part of `started`, in microseconds; 0 if unknown.
-    #[serde(skip_serializing_if = "is_zero")]
+    #[serde(skip_serializing_if = "is_default")]
     pub started_fraction: u32,
     /// Duration in microseconds; 0 if the samples have no timestamps.
     pub duration: u64,
@@ -36,11 +36,11 @@ pub struct Info {
     /// Used to check that the profile's kernel addresses belong to the running kernel.
     pub boot_id: Name,
     pub losses: Losses,
-    #[serde(skip_serializing_if = "Setup::is_unknown")]
+    #[serde(skip_serializing_if = "is_default")]
     pub setup: Setup,
-    #[serde(skip_serializing_if = "Usage::is_unknown")]
+    #[serde(skip_serializing_if = "is_default")]
     pub usage: Usage,
-    #[serde(skip_serializing_if = "UnwindStats::is_unknown")]
+    #[serde(skip_serializing_if = "is_default")]
     pub unwinding: UnwindStats,
     /// Name and start address of each kernel function in the profile.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
@@ -58,8 +58,8 @@ pub struct Info {
     pub is_trusted: bool,
 }
 
-fn is_zero(number: &u32) -> bool {
-    *number == 0
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// The cumulative counters of an [`Info`], over some time range.
@@ -142,10 +142,6 @@ pub struct UnwindStats {
 }
 
 impl UnwindStats {
-    fn is_unknown(&self) -> bool {
-        *self == Self::default()
-    }
-
     pub fn add(&mut self, other: &Self) {
         self.user_stacks = self.user_stacks.saturating_add(other.user_stacks);
         self.in_kernel = self.in_kernel.saturating_add(other.in_kernel);
@@ -164,6 +160,16 @@ pub struct EventKind {
     pub unit: Unit,
     /// CPU time that one sample represents, if the event is a clock.
     pub period_ns: Option<u64>,
+}
+
+impl EventKind {
+    pub fn new(name: &str, unit: Unit, period_ns: Option<u64>) -> Self {
+        Self {
+            name: Name::new(name),
+            unit,
+            period_ns,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

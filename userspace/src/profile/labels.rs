@@ -66,6 +66,13 @@ impl<'a> ThreadLabels<'a> {
         let found = self.labels.iter().find(|(name, _)| ***name == *key);
         found.map_or("", |(_, value)| value)
     }
+
+    /// Returns the `built_in` labels and then the user-defined ones, omitting empty values.
+    pub fn appended_to(&self, built_in: &[(&'a str, &'a str)]) -> Vec<(&'a str, &'a str)> {
+        let custom = self.labels.iter().map(|(key, value)| (&**key, &**value));
+        let all = built_in.iter().copied().chain(custom);
+        all.filter(|(_, value)| !value.is_empty()).collect()
+    }
 }
 
 /// Formats labels as `env=prod, zone=b`.
@@ -81,34 +88,21 @@ mod tests {
     #[test]
     fn units_and_container_ids_are_parsed_from_cgroups() {
         let id = "0123456789abcdef".repeat(4);
-        for (cgroup, unit, is_container) in [
-            ("/", "", false),
-            ("/system.slice/cron.service/sub", "cron.service", false),
-            (
-                "/user.slice/user@7.service/app.slice/a.scope",
-                "a.scope",
-                false,
-            ),
-            ("/docker/ID", "", true),
-            ("/docker/ID0", "", false),
-            ("/system.slice/docker-ID.scope", "docker-ID.scope", true),
-            (
-                "/kubepods/pod1/cri-containerd-ID.scope",
-                "cri-containerd-ID.scope",
-                true,
-            ),
-            ("/a.service/pod1.slice:cri-containerd:ID", "a.service", true),
-            (
-                "/machine.slice/libpod-ID.scope/container",
-                "libpod-ID.scope",
-                true,
-            ),
-            (
-                "/machine.slice/libpod-conmon-ID.scope",
-                "libpod-conmon-ID.scope",
-                false,
-            ),
+        // Angle brackets mark the expected unit.
+        for (marked, is_container) in [
+            ("/", false),
+            ("/system.slice/<cron.service>/sub", false),
+            ("/user.slice/user@7.service/app.slice/<a.scope>", false),
+            ("/docker/ID", true),
+            ("/docker/ID0", false),
+            ("/system.slice/<docker-ID.scope>", true),
+            ("/kubepods/pod1/<cri-containerd-ID.scope>", true),
+            ("/<a.service>/pod1.slice:cri-containerd:ID", true),
+            ("/machine.slice/<libpod-ID.scope>/container", true),
+            ("/machine.slice/<libpod-conmon-ID.scope>", false),
         ] {
+            let unit = marked.split(['<', '>']).nth(1).unwrap_or_default();
+            let cgroup = marked.replace(['<', '>'], "");
             let labels = ThreadLabels {
                 host: "",
                 labels: &Labels::new(),

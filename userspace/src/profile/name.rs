@@ -40,15 +40,17 @@ impl Name {
             }
         }
         if text.len() > MAX_BYTES {
-            let max_len = MAX_BYTES - '…'.len_utf8();
-            text.truncate(
-                (0..=max_len)
-                    .rfind(|&end| text.is_char_boundary(end))
-                    .unwrap_or(0),
-            );
+            truncate(&mut text, MAX_BYTES - '…'.len_utf8());
             text.push('…');
         }
         Self(text.into())
+    }
+}
+
+/// Shortens `text` to at most `max_bytes`, without splitting a character.
+pub fn truncate(text: &mut String, max_bytes: usize) {
+    while text.len() > max_bytes {
+        text.pop();
     }
 }
 

@@ -55,10 +55,6 @@ impl Setup {
 }
 
 impl Usage {
-    pub fn is_unknown(&self) -> bool {
-        *self == Self::default()
-    }
-
     pub fn scale(&mut self, share: f64) {
         for value in [
             &mut self.cpu_ns,

@@ -17,16 +17,12 @@ pub use write::write;
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::{Calls, Filter, Grouping, Selection};
-    use crate::formats::folded;
-    use crate::formats::testing::as_folded;
+    use crate::formats::testing::{as_folded, exported};
+    use crate::formats::{Format, folded};
 
     fn xml_of(stacks: &str) -> String {
         let profile = folded::read(stacks.as_bytes()).unwrap();
-        let selection = Selection::new(&profile, &Filter::default()).unwrap();
-        let mut xml = Vec::new();
-        write(&Calls::new(&selection, Grouping::Name), &mut xml).unwrap();
-        String::from_utf8(xml).unwrap()
+        String::from_utf8(exported(&profile, Format::Classic)).unwrap()
     }
 
     fn read(xml: &[u8]) -> anyhow::Result<crate::profile::Profile> {

@@ -82,13 +82,7 @@ fn read_tables(
             MAX_TOKEN_BYTES >> 20
         );
         let mut append = |piece: &[u8]| match latin1 {
-            true => text.extend(
-                piece
-                    .iter()
-                    .map(|&b| char::from(b))
-                    .collect::<String>()
-                    .bytes(),
-            ),
+            true => text.extend(String::from_iter(piece.iter().map(|&b| char::from(b))).bytes()),
             false => text.extend_from_slice(piece),
         };
         match event? {
@@ -232,7 +226,7 @@ fn build(mut tables: Tables, budget: &Budget) -> Result<Profile> {
                 .or_insert_with(|| symbolic::locate(&mut builder, name, kind, false));
             stack = builder.stack(parent, location);
         }
-        symbolic::add_samples(&mut builder, thread, stack, node.own);
+        (builder.profile.samples).extend(symbolic::samples(thread, stack, node.own));
         budget.check_tables(&builder.profile)?;
         pending.push((
             node.children,

@@ -31,11 +31,9 @@ pub fn write(calls: &Calls, out: &mut dyn Write) -> Result<Option<String>> {
     let mut first_child = vec![0; total.len()];
     for id in nodes().rev() {
         let sums = objects.entry(tree[id].call.symbol()).or_default();
-        sums.0 += if calls.is_recursive(id) {
-            0
-        } else {
-            total[id as usize]
-        };
+        if !calls.is_recursive(id) {
+            sums.0 += total[id as usize];
+        }
         sums.1 += own[id as usize];
         if id != ROOT {
             let first = &mut first_child[tree[id].parent as usize];
@@ -57,18 +55,12 @@ pub fn write(calls: &Calls, out: &mut dyn Write) -> Result<Option<String>> {
     writeln!(out, "  </objects>\n  <nodes>")?;
     for id in nodes() {
         let index = id as usize;
+        let parent = (id != ROOT).then(|| tree[id].parent);
         let fields = [
             ("object", object_id(tree[id].call.symbol())),
             ("siblings", next_sibling[index]),
             ("children", first_child[index]),
-            (
-                "parent",
-                if id == ROOT {
-                    0
-                } else {
-                    node_id(tree[id].parent)
-                },
-            ),
+            ("parent", parent.map_or(0, node_id)),
             ("total", total[index]),
             ("self", own[index]),
             ("toplevel", u64::from(!calls.is_recursive(id))),

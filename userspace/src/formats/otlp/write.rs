@@ -124,24 +124,18 @@ fn thread_attributes(tables: &mut Tables, thread: &Thread, detail: ThreadDetail)
 
 /// Builds the resource attributes. User-defined labels override built-in ones.
 fn resource(service: &str, labels: &ThreadLabels) -> Resource {
-    let built_in = [
+    let unique = BTreeMap::from_iter(labels.appended_to(&[
         (SERVICE_KEYS[0], service),
         ("host.name", labels.host),
         ("process.linux.cgroup", labels.cgroup),
         ("systemd.unit", labels.unit()),
         ("container.id", labels.container()),
-    ];
-    let custom = labels.labels.iter().map(|(key, value)| (&**key, &**value));
-    let known = built_in
-        .into_iter()
-        .chain(custom)
-        .filter(|it| !it.1.is_empty());
+    ]));
     let attribute = |(key, value): (&str, &str)| KeyValue {
         key: key.into(),
         value: Some(text(value)),
     };
-    let all: BTreeMap<_, _> = known.collect();
     Resource {
-        attributes: all.into_iter().map(attribute).collect(),
+        attributes: unique.into_iter().map(attribute).collect(),
     }
 }

@@ -2,67 +2,29 @@
 
 use crate::formats::symbolic::strip_hybrid_pmu;
 use crate::profile::{EventKind, Name};
+use crate::record::settings::{self, CACHE_EVENTS, CACHES};
 
 pub const HARDWARE: u32 = 0;
 pub const SOFTWARE: u32 = 1;
 const CACHE: u32 = 3;
 const RAW: u32 = 4;
 
-// Each list is indexed by the kernel's event id.
-const HARDWARE_NAMES: [&str; 10] = [
-    "cycles",
-    "instructions",
-    "cache-references",
-    "cache-misses",
-    "branches",
-    "branch-misses",
-    "bus-cycles",
-    "stalled-cycles-frontend",
-    "stalled-cycles-backend",
-    "ref-cycles",
-];
-const SOFTWARE_NAMES: [&str; 12] = [
-    "cpu-clock",
-    "task-clock",
-    "page-faults",
-    "context-switches",
-    "cpu-migrations",
-    "minor-faults",
-    "major-faults",
-    "alignment-faults",
-    "emulation-faults",
-    "dummy",
-    "bpf-output",
-    "cgroup-switches",
-];
-const CACHES: [&str; 7] = [
-    "L1-dcache",
-    "L1-icache",
-    "LLC",
-    "dTLB",
-    "iTLB",
-    "branch",
-    "node",
-];
-const ACCESSES: [[&str; 2]; 3] = [
-    ["loads", "load-misses"],
-    ["stores", "store-misses"],
-    ["prefetches", "prefetch-misses"],
-];
+/// The software events that follow those of `settings::SOFTWARE`, and that `record` does not offer.
+const OTHER_SOFTWARE: [&str; 3] = ["dummy", "bpf-output", "cgroup-switches"];
 
 /// Returns perf's name for a `type` and `config`, for files without event descriptions.
 pub fn default_name(kind: u32, config: u64) -> String {
     // On hybrid CPUs, the upper 32 bits of a generic event's config select the PMU.
     let number = config as u32 as usize;
     let cache_name = || {
-        let access = ACCESSES.get(number >> 8 & 0xff)?.get(number >> 16)?;
+        let access = CACHE_EVENTS.get(number >> 8 & 0xff)?.get(number >> 16)?;
         Some(format!("{}-{access}", CACHES.get(number & 0xff)?))
     };
+    let first_alias = |aliases: &&str| aliases.split(' ').next().map(String::from);
+    let mut software = settings::SOFTWARE.iter().chain(&OTHER_SOFTWARE);
     let name = match kind {
-        HARDWARE => HARDWARE_NAMES.get(number).map(|name| name.to_string()),
-        SOFTWARE => SOFTWARE_NAMES
-            .get(config as usize)
-            .map(|name| name.to_string()),
+        HARDWARE => settings::HARDWARE.get(number).and_then(first_alias),
+        SOFTWARE => software.nth(config as usize).and_then(first_alias),
         CACHE => cache_name(),
         RAW => Some(format!("r{config:x}")),
         _ => None,
@@ -123,11 +85,7 @@ mod tests {
 
     #[test]
     fn only_per_pmu_instances_of_one_event_are_merged() {
-        let event = |name: &str| EventKind {
-            name: Name::new(name),
-            unit: Unit::Events,
-            period_ns: None,
-        };
+        let event = |name| EventKind::new(name, Unit::Events, None);
         let names = [
             "cpu_atom/cycles:Pu/",
             "cpu_core/cycles:Pu/",

@@ -62,14 +62,10 @@ impl LocalFiles {
             .filter(|_| !line.path.starts_with(b"/memfd:"));
         // Process start times are not recorded. For another machine's recording, use a start time
         // that makes every local perf map look stale.
-        let started = || {
-            if is_this_machine(&header.info) {
-                0
-            } else {
-                u64::MAX
-            }
+        let new_map = || {
+            let is_local = is_this_machine(&header.info);
+            Arc::new(JitMap::recorded(pid, if is_local { 0 } else { u64::MAX }))
         };
-        let new_map = || Arc::new(JitMap::recorded(pid, started()));
         let backing = match path.or(is_vdso.then_some(Path::new(VDSO))) {
             Some(path) if is_jitdump(path) => {
                 let dump = open_regular(path)

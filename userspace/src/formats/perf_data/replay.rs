@@ -12,7 +12,7 @@ use super::records::Record;
 use crate::code::cache::IdleLimit;
 use crate::code::symbols::{SymbolizeMode, Symbolizer};
 use crate::formats::fields::words;
-use crate::formats::import::{ImportOptions, note_missing_build_ids};
+use crate::formats::import::{DAMAGED_SAMPLES, ImportOptions, note_missing_build_ids};
 use crate::formats::limits::{Budget, Resource};
 use crate::formats::symbolic::NO_CALL_STACKS;
 use crate::pipeline::Pipeline;
@@ -85,14 +85,8 @@ impl Replay {
         }
     }
 
-    pub fn process(
-        &mut self,
-        Record {
-            kind,
-            misc,
-            mut body,
-        }: Record,
-    ) -> Result<()> {
+    pub fn process(&mut self, record: Record) -> Result<()> {
+        let (kind, misc, mut body) = (record.kind, record.misc, record.body);
         match kind {
             CALLCHAIN_DEFERRED => self.header.info.note(
                 "Deferred call chains are not read, so stacks lack their user frames: give the \
@@ -104,9 +98,7 @@ impl Replay {
                 self.words.push(u64::from(kind) | u64::from(misc) << 32);
                 self.words.extend(words(body));
                 if self.decode(kind, misc).is_none() && kind == abi::PERF_RECORD_SAMPLE {
-                    self.header
-                        .info
-                        .note("Some of its samples are damaged, and were left out.");
+                    self.header.info.note(DAMAGED_SAMPLES);
                 }
                 if self.queued.bytes() > MAX_QUEUED_BYTES {
                     let events = &mut self.queued.events;

@@ -47,18 +47,9 @@ fn map(time: u64, path: &str) -> Vec<u8> {
 }
 
 fn sample(time: u64, id: u64, period: u64) -> Vec<u8> {
-    let body = [
-        0x1100,
-        PID_TID,
-        time,
-        id,
-        period,
-        3,
-        abi::PERF_CONTEXT_USER,
-        0x1100,
-        0x1201,
-    ];
-    record(abi::PERF_RECORD_SAMPLE, &words(&body))
+    let fixed = words(&[0x1100, PID_TID, time, id, period]);
+    let callchain = words(&[3, abi::PERF_CONTEXT_USER, 0x1100, 0x1201]);
+    record(abi::PERF_RECORD_SAMPLE, &[fixed, callchain].concat())
 }
 
 /// Returns records in which the second mmap is written one round after a sample that needs it.
@@ -79,30 +70,27 @@ fn data() -> Vec<u8> {
 
 const STACKS: &str = "app;new+0x200;new+0x100 30\napp;old+0x200;old+0x100 10\n";
 
+/// Returns the `PERF_RECORD_HEADER_ATTR` of an event whose samples have this `id`.
+fn event_record(attribute: Vec<u8>, id: u64) -> Vec<u8> {
+    record(64, &[attribute, words(&[id])].concat())
+}
+
+fn pipe_of(records: &[Vec<u8>]) -> Vec<u8> {
+    [&MAGIC[..], &words(&[16]), &records.concat()].concat()
+}
+
 fn pipe(data: &[u8]) -> Vec<u8> {
-    let event = |config| record(64, &[attribute(config), words(&[config + 1])].concat());
-    [&MAGIC[..], &words(&[16]), &event(0), &event(1), data].concat()
+    let event = |config| event_record(attribute(config), config + 1);
+    pipe_of(&[event(0), event(1), data.into()])
 }
 
 /// Returns a file-mode recording whose only feature is `HEADER_HOSTNAME`.
 fn file(data: &[u8]) -> Vec<u8> {
     let end = 280 + data.len() as u64;
-    let header = words(&[
-        104,
-        80,
-        120,
-        160,
-        280,
-        data.len() as u64,
-        0,
-        0,
-        1 << 3,
-        0,
-        0,
-        0,
-        1,
-        2,
-    ]);
+    // The sizes of the header and of an attribute, then the attribute, data and unused sections.
+    let layout = [104, 80, 120, 160, 280, data.len() as u64, 0, 0];
+    let (feature_bits, event_ids) = ([1 << 3, 0, 0, 0], [1, 2]);
+    let header = words(&[&layout[..], &feature_bits, &event_ids].concat());
     let event = |config| [attribute(config), words(&[104 + 8 * config, 8])].concat();
     let feature = [&words(&[end + 16, 8])[..], b"\x04\0\0\0box\0"].concat();
     [&MAGIC[..], &header, &event(0), &event(1), data, &feature].concat()
@@ -156,10 +144,10 @@ fn every_container_gives_the_same_profile() {
 
 #[test]
 fn hybrid_pmu_events_are_merged() {
-    let event = |config, id| record(64, &[attribute(config), words(&[id])].concat());
+    let event = |config, id| event_record(attribute(config), id);
     // Instructions, which has no samples, then cycles on two PMUs.
-    let events = [event(1, 3), event(8 << 32, 1), event(4 << 32, 2)].concat();
-    let profile = read(&[&MAGIC[..], &words(&[16]), &events, &data()].concat()).unwrap();
+    let records = [event(1, 3), event(8 << 32, 1), event(4 << 32, 2), data()];
+    let profile = read(&pipe_of(&records)).unwrap();
     let names: Vec<_> = profile.info.events.iter().map(|it| &*it.name).collect();
     assert_eq!(names, ["instructions", "cycles"]);
     assert_eq!(as_folded(&profile), STACKS.replace("30", "31"));
@@ -191,14 +179,13 @@ fn precise_and_guest_samples_get_the_right_leaf() {
     let mut precise = attribute(0);
     // The lower of the two bits of `precise_ip`.
     precise[41] |= 0x80;
-    let event = record(64, &[precise, words(&[1])].concat());
+    let event = event_record(precise, 1);
     let mut skidded = sample(1000, 1, 10);
     skidded[8..16].copy_from_slice(&words(&[0x1080]));
     let mut in_guest = sample(2000, 1, 30);
     in_guest[4] = abi::PERF_RECORD_MISC_GUEST_KERNEL as u8;
     let name = side_band(abi::PERF_RECORD_COMM, 0, &[PID_TID], "app");
-    let data = [event, name, map(0, "/no/a"), skidded, in_guest].concat();
-    let profile = read(&[&MAGIC[..], &words(&[16]), &data].concat()).unwrap();
+    let profile = read(&pipe_of(&[event, name, map(0, "/no/a"), skidded, in_guest])).unwrap();
     let folded = as_folded(&profile);
     assert!(
         folded.contains("app;a+0x200;a+0x80 10\n") && folded.contains(";[guest] 30\n"),

@@ -192,65 +192,31 @@ mod tests {
 
     #[test]
     fn each_field_may_be_absent_or_present() {
-        for (line, name, cpu, period, event) in [
-            ("cc1 12 cycles:", "cc1", 0, None, "cycles"),
-            ("cc1 12 77 cycles:", "cc1", 0, Some(77), "cycles"),
-            ("cc1 12 250000 cycles:", "cc1", 0, Some(250_000), "cycles"),
-            ("pool 2    12 cycles: ", "pool 2", 0, None, "cycles"),
-            (
-                "pool 2    12         77 cycles:",
-                "pool 2",
-                0,
-                Some(77),
-                "cycles",
-            ),
-            (
-                "a    12 [003] U             77 cycles:",
-                "a",
-                3,
-                Some(77),
-                "cycles",
-            ),
-            ("a 3 12 1.000000: 77 cycles:", "a 3", 0, Some(77), "cycles"),
-            (
-                "tmux: server 12 1.000000: cycles:",
-                "tmux: server",
-                0,
-                None,
-                "cycles",
-            ),
-            ("a 12 1.000000: 1060 main (/a)", "a", 0, None, ""),
-            (
-                "a 12 1.000000:         77     1060 main (/a)",
-                "a",
-                0,
-                Some(77),
-                "",
-            ),
-            ("a 12 [0] 1.000000: sched:x: id=1", "a", 0, None, "sched:x"),
-            (
-                "a 12 1.000000:          7 raw 0x1c0:",
-                "a",
-                0,
-                Some(7),
-                "raw 0x1c0",
-            ),
-            ("   12 [003] 1.000000: 9p:req:", "", 3, None, "9p:req"),
-            (
-                "K 12 K 2024-05-04 03:10:59.286361 1.000000: x:",
-                "K",
-                0,
-                None,
-                "x",
-            ),
-            ("     app    12   3 1.000000: x:", "app", 3, None, "x"),
-        ] {
+        let check = |line, comm, cpu, period, event| {
             let it = Header::parse(line).unwrap();
-            assert_eq!(
-                (it.comm, it.tid, it.cpu, it.period, it.event),
-                (name, Some(12), cpu, period, event),
-                "{line}"
-            );
-        }
+            let fields = (it.comm, it.tid, it.cpu, it.period, it.event);
+            assert_eq!(fields, (comm, Some(12), cpu, period, event), "{line}");
+        };
+        check("cc1 12 cycles:", "cc1", 0, None, "cycles");
+        check("cc1 12 77 cycles:", "cc1", 0, Some(77), "cycles");
+        check("cc1 12 250000 cycles:", "cc1", 0, Some(250_000), "cycles");
+        check("pool 2    12 cycles: ", "pool 2", 0, None, "cycles");
+        check("a 3 12 1.000000: 77 cycles:", "a 3", 0, Some(77), "cycles");
+        check("a 12 1.000000: 1060 main (/a)", "a", 0, None, "");
+        check("a 12 [0] 1.000000: sched:x: id=1", "a", 0, None, "sched:x");
+        check("   12 [003] 1.000000: 9p:req:", "", 3, None, "9p:req");
+        check("     app    12   3 1.000000: x:", "app", 3, None, "x");
+        let number_in_comm = "pool 2    12         77 cycles:";
+        check(number_in_comm, "pool 2", 0, Some(77), "cycles");
+        let colon_in_comm = "tmux: server 12 1.000000: cycles:";
+        check(colon_in_comm, "tmux: server", 0, None, "cycles");
+        let cpu_and_misc = "a    12 [003] U             77 cycles:";
+        check(cpu_and_misc, "a", 3, Some(77), "cycles");
+        let period_without_event = "a 12 1.000000:         77     1060 main (/a)";
+        check(period_without_event, "a", 0, Some(77), "");
+        let raw_event = "a 12 1.000000:          7 raw 0x1c0:";
+        check(raw_event, "a", 0, Some(7), "raw 0x1c0");
+        let time_of_day = "K 12 K 2024-05-04 03:10:59.286361 1.000000: x:";
+        check(time_of_day, "K", 0, None, "x");
     }
 }

@@ -15,6 +15,7 @@ use crate::profile::{
 
 const MAX_EVENTS: usize = 255;
 
+#[derive(Default)]
 pub struct SampleBuilder {
     builder: Builder,
     budget: Budget,
@@ -65,16 +66,7 @@ impl SampleBuilder {
             builder,
             budget: import.budget.clone(),
             totals: (import.detail == Detail::Totals).then(Totals::default),
-            locations: FxHashMap::default(),
-            threads: FxHashMap::default(),
-            processes: FxHashMap::default(),
-            orphans: Vec::new(),
-            sample: None,
-            frames: Vec::new(),
-            header_rest: String::new(),
-            times: Timestamps::default(),
-            has_callchains: false,
-            has_frames: false,
+            ..Self::default()
         }
     }
 
@@ -145,16 +137,11 @@ impl SampleBuilder {
             );
         }
         let is_clock = name.starts_with("cpu-clock") || name.starts_with("task-clock");
-        let counts_samples = is_clock || header.period.is_none();
-        info.events.push(EventKind {
-            name: Name::new(&*name),
-            unit: if counts_samples {
-                Unit::Samples
-            } else {
-                Unit::Events
-            },
-            period_ns: header.period.filter(|_| is_clock),
-        });
+        let (unit, period_ns) = match header.period {
+            Some(_) if !is_clock => (Unit::Events, None),
+            period => (Unit::Samples, period),
+        };
+        info.events.push(EventKind::new(&name, unit, period_ns));
         Ok(info.events.len() as u8 - 1)
     }
 

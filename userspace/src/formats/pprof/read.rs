@@ -123,23 +123,18 @@ pub fn read(input: impl Read, import: &ImportOptions) -> Result<Profile> {
 /// Marks Go stacks as complete if their root is a goroutine entry point. Go omits `runtime.goexit`,
 /// so entry points are inferred from the stacks that are too shallow to have been truncated.
 fn mark_complete_go_stacks(profile: &mut Profile) {
-    let is_go = |frame: &Frame| {
-        frame
-            .source
-            .as_ref()
-            .is_some_and(|it| it.0.ends_with(".go"))
+    let go_function = |frame: &Frame| {
+        let (path, _) = frame.source.as_ref()?;
+        path.ends_with(".go").then_some(frame.function)
     };
     // Per stack: its depth, and its outermost function if that is Go code.
     let mut roots: Vec<(usize, Option<FunctionId>)> = Vec::with_capacity(profile.stacks.len());
     for node in &profile.stacks {
         let frames = &profile.locations[node.location].frames;
-        let own = || {
-            (
-                0,
-                frames.first().filter(|it| is_go(it)).map(|it| it.function),
-            )
+        let (depth, root) = match roots.get(node.parent.index()) {
+            Some(&of_parent) => of_parent,
+            None => (0, frames.first().and_then(go_function)),
         };
-        let (depth, root) = roots.get(node.parent.index()).copied().unwrap_or_else(own);
         roots.push((depth + frames.len(), root));
     }
     let root = |sample: &Sample| roots.get(sample.stack.index()).copied().unwrap_or_default();
@@ -296,7 +291,7 @@ impl Converter<'_> {
             if &*name == "samples" && types.len() > 1 {
                 counts = Some(index).filter(|_| !has_negatives(index));
             } else {
-                columns.push(self.column(index, name, &self.string(kind.unit)?));
+                columns.push(self.column(index, &name, &self.string(kind.unit)?));
             }
         }
         ensure!(!columns.is_empty(), "its sample types are all `samples`");
@@ -320,14 +315,10 @@ impl Converter<'_> {
         Ok((columns, counts))
     }
 
-    fn column(&self, index: usize, name: Name, unit: &str) -> Column {
-        let column = |name, unit, period_ns, multiplier, divisor| Column {
+    fn column(&self, index: usize, name: &str, unit: &str) -> Column {
+        let column = |name: &str, unit, period_ns, multiplier, divisor| Column {
             index,
-            event: EventKind {
-                name,
-                unit,
-                period_ns,
-            },
+            event: EventKind::new(name, unit, period_ns),
             multiplier,
             divider: WeightRounder::new(unit, 0, divisor, 1),
         };
@@ -336,18 +327,10 @@ impl Converter<'_> {
             "microseconds" => 1_000,
             "milliseconds" => 1_000_000,
             "seconds" => 1_000_000_000,
-            _ if &*name == "samples" => return column(name, Unit::Samples, None, 1, 1),
+            _ if name == "samples" => return column(name, Unit::Samples, None, 1, 1),
             "count" | "" => return column(name, Unit::Events, None, 1, 1),
             // `Unit` cannot represent other units, so append the unit to the event's name.
-            _ => {
-                return column(
-                    Name::new(format!("{name}/{unit}")),
-                    Unit::Events,
-                    None,
-                    1,
-                    1,
-                );
-            }
+            _ => return column(&format!("{name}/{unit}"), Unit::Events, None, 1, 1),
         };
         let period = self.message.period;
         let is_multiple =

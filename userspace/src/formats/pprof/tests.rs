@@ -7,10 +7,10 @@ use prost::Message;
 use super::messages::{Function, Line, Location, Mapping, Profile, Sample, ValueType};
 use super::*;
 use crate::analysis::{Filter, Quality, Selection};
-use crate::formats::ImportOptions;
-use crate::formats::testing::as_folded;
+use crate::formats::testing::{as_folded, exported};
+use crate::formats::{Format, ImportOptions, symbolic};
 use crate::profile::{
-    Builder, Detail, EMPTY_STACK, File, FileKind, Name, SymbolStatus, Thread, Unit,
+    Builder, Detail, EMPTY_STACK, EventKind, File, FileKind, Name, SymbolStatus, Thread, Unit,
 };
 
 const STRINGS: [&str; 9] = [
@@ -89,17 +89,9 @@ fn sample_types_become_events_with_the_last_as_the_default() {
         as_folded(&profile),
         "main;inner_[i] 3\nmain;inner_[i];app+0x202 1\n"
     );
-    let events = profile.info.events.iter();
-    let events: Vec<_> = events
-        .map(|it| (&*it.name, it.unit, it.period_ns))
-        .collect();
-    assert_eq!(
-        events,
-        [
-            ("cpu", Unit::Samples, Some(10)),
-            ("space/bytes", Unit::Events, None)
-        ]
-    );
+    let cpu = EventKind::new("cpu", Unit::Samples, Some(10));
+    let space = EventKind::new("space/bytes", Unit::Events, None);
+    assert_eq!(profile.info.events, [cpu, space]);
 }
 
 #[test]
@@ -113,12 +105,8 @@ fn invalid_or_oversized_profiles_are_rejected() {
     assert!(error_of(|it| it.sample[0].location_id = vec![9]).contains("a location that"));
     assert!(error_of(|it| it.sample[0].location_id = vec![1; 20_000]).contains("deeper"));
     let empty_samples = b"\x12\0".repeat(5_000_001);
-    assert!(
-        read(&empty_samples[..])
-            .unwrap_err()
-            .to_string()
-            .contains("limit")
-    );
+    let error = read(&empty_samples).unwrap_err();
+    assert!(error.to_string().contains("limit"));
 }
 
 #[test]
@@ -190,12 +178,8 @@ fn drop_frames_matches_demangled_names_and_prunes_callees() {
         "main;a 1\nmain;b 1\nmain;store::flush();malloc_kept 1\nmain;xmalloc 1\nmalloc;c 1\n"
     );
     message.string_table[patterns as usize] = "(".into();
-    assert!(
-        symbolized(&message.encode_to_vec())
-            .unwrap_err()
-            .to_string()
-            .contains("drop_frames")
-    );
+    let error = symbolized(&message.encode_to_vec()).unwrap_err();
+    assert!(error.to_string().contains("drop_frames"));
 }
 
 #[test]
@@ -233,7 +217,7 @@ fn a_binary_newer_than_the_profile_is_not_symbolized() {
 
 #[test]
 fn the_first_mapping_is_the_main_program() {
-    let mut builder = Builder::new(crate::formats::symbolic::info("test"));
+    let mut builder = Builder::new(symbolic::info("test"));
     let thread = builder.thread(Thread::default());
     let mut stack = EMPTY_STACK;
     for file in [
@@ -241,15 +225,12 @@ fn the_first_mapping_is_the_main_program() {
         File::new(FileKind::Program, "/bin/app"),
         File::new(FileKind::Kernel, "[kernel]"),
     ] {
-        let location =
-            crate::formats::symbolic::locate_in(&mut builder, Name::new("f"), file, false);
+        let location = symbolic::locate_in(&mut builder, Name::new("f"), file, false);
         stack = builder.stack(stack, location);
     }
     let sample = crate::profile::Sample::new(thread, stack);
     builder.profile.samples.push(sample);
-    let mut bytes = Vec::new();
-    let selection = Selection::new(&builder.profile, &Filter::default()).unwrap();
-    write(&selection, &mut bytes).unwrap();
+    let bytes = exported(&builder.profile, Format::Pprof);
     let message = Profile::decode(&bytes[..]).unwrap();
     assert_eq!(
         message.string_table[message.mapping[0].filename as usize],

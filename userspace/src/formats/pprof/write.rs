@@ -32,12 +32,8 @@ enum Consumer {
 pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     let info = &selection.profile.info;
     let timestamp = info.start_time().saturating_mul(1000);
-    Ok(out.write_all(&encode(
-        selection,
-        &sums(selection),
-        timestamp,
-        Consumer::Pprof,
-    ))?)
+    let bytes = encode(selection, &sums(selection), timestamp, Consumer::Pprof);
+    Ok(out.write_all(&bytes)?)
 }
 
 pub fn for_pyroscope(part: &Part) -> Vec<u8> {
@@ -219,15 +215,14 @@ impl<'a> Writer<'a> {
         let new = self.mappings.len() as u64 + 1;
         let mapping = Mapping {
             id: new,
-            memory_start: 0,
             memory_limit: u64::MAX,
-            file_offset: 0,
             filename: self.string(&file.name()),
             build_id: self.string(&build_id),
             has_functions: true,
             has_filenames: true,
             has_line_numbers: true,
             has_inline_frames: true,
+            ..Mapping::default()
         };
         self.message.mapping.push(mapping);
         self.mappings.insert(id, new);

@@ -16,7 +16,7 @@ use super::{FILE_CHUNK, FORK, JITMAP, KERNEL_CONTEXT, LOG, MAP, PROCESS, SAMPLE}
 use crate::code::address::Address;
 use crate::code::cache::CodeCache;
 use crate::formats::fields::{c_string, words};
-use crate::formats::import::ImportOptions;
+use crate::formats::import::{DAMAGED_SAMPLES, ImportOptions};
 use crate::formats::limits::Resource;
 use crate::formats::symbolic;
 use crate::pipeline::event::{Backing, Mapping};
@@ -117,11 +117,7 @@ pub fn read(mut input: impl BufRead + Seek, import: &ImportOptions) -> Result<Pr
                     (Some(sample), Detail::Timeline) => {
                         totals.samples.push(Sample { time, ..sample })
                     }
-                    (None, _) => parser
-                        .builder
-                        .profile
-                        .info
-                        .note("Some of its samples are damaged, and were left out."),
+                    (None, _) => parser.builder.profile.info.note(DAMAGED_SAMPLES),
                 }
                 budget.check_tables(&parser.builder.profile)?;
             }

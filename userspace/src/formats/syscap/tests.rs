@@ -6,11 +6,10 @@ use anyhow::Result;
 use flate2::write::GzEncoder;
 
 use super::*;
-use crate::analysis::{Filter, Selection};
 use crate::code::symbols::Symbolizer;
 use crate::formats::perf_data::tests::words;
-use crate::formats::testing::as_folded;
-use crate::formats::{ImportOptions, folded};
+use crate::formats::testing::{as_folded, exported};
+use crate::formats::{Format, ImportOptions, folded};
 use crate::profile::{Detail, Profile};
 
 fn symbolized(bytes: &[u8]) -> Result<Profile> {
@@ -19,40 +18,32 @@ fn symbolized(bytes: &[u8]) -> Result<Profile> {
     Ok(profile)
 }
 
-fn frame(kind: u8, pid: u64, body: &[u8]) -> Vec<u8> {
+/// Returns a frame whose body is the concatenation of `parts`.
+fn frame(kind: u8, pid: u64, parts: &[&[u8]]) -> Vec<u8> {
+    let body = parts.concat();
     let length = FRAME_HEADER_BYTES + (body.len() + 1).next_multiple_of(8);
-    let mut frame = [
-        &words(&[length as u64 | pid << 32, 5000, kind.into()]),
-        body,
-    ]
-    .concat();
+    let mut frame = [words(&[length as u64 | pid << 32, 5000, kind.into()]), body].concat();
     frame.resize(length, 0);
     frame
 }
 
 fn sample(pid: u64, addresses: &[u64]) -> Vec<u8> {
-    frame(
-        SAMPLE,
-        pid,
-        &words(&[&[addresses.len() as u64 | pid << 32], addresses].concat()),
-    )
+    let count_and_tid = words(&[addresses.len() as u64 | pid << 32]);
+    frame(SAMPLE, pid, &[&count_and_tid, &words(addresses)])
 }
 
 fn map(pid: u64, path: &str) -> Vec<u8> {
     frame(
         MAP,
         pid,
-        &[&words(&[0x1000, 0x2000, 0, 0]), path.as_bytes()].concat(),
+        &[&words(&[0x1000, 0x2000, 0, 0]), path.as_bytes()],
     )
 }
 
 fn chunk(path: &str, data: &[u8]) -> Vec<u8> {
     let sizes = (1 | (data.len() as u32) << 16).to_le_bytes();
-    frame(
-        FILE_CHUNK,
-        0,
-        &[&sizes, format!("{path:\0<256}").as_bytes(), data].concat(),
-    )
+    let path = format!("{path:\0<256}");
+    frame(FILE_CHUNK, 0, &[&sizes, path.as_bytes(), data])
 }
 
 fn gzip(data: &[u8]) -> Vec<u8> {
@@ -68,26 +59,15 @@ fn file(frames: &[Vec<u8>]) -> Vec<u8> {
 }
 
 pub fn recording() -> Vec<u8> {
-    let symbols = [
-        &words(&[0x1100, 0x1180, 7 | 64 << 32, 0, 0, 0, 0, 0])[..],
-        b"main\0",
-    ]
-    .concat();
+    let symbol_records = words(&[0x1100, 0x1180, 7 | 64 << 32, 0, 0, 0, 0, 0]);
+    let symbols = [&symbol_records[..], b"main\0"].concat();
     let kallsyms = b"ffffffff81000000 T schedule\nffffffff81000100 T idle\n";
+    let idle = 0xffffffff81000100;
     file(&[
-        sample(
-            7,
-            &[
-                KERNEL_CONTEXT,
-                0xffffffff81000100,
-                0xffffffff81000100,
-                USER_CONTEXT,
-                0x1180,
-            ],
-        ),
-        frame(PROCESS, 7, b"/usr/bin/app --flag"),
+        sample(7, &[KERNEL_CONTEXT, idle, idle, USER_CONTEXT, 0x1180]),
+        frame(PROCESS, 7, &[b"/usr/bin/app --flag"]),
         map(7, "/nowhere/first.so"),
-        frame(FORK, 7, &words(&[8])),
+        frame(FORK, 7, &[&words(&[8])]),
         sample(8, &[USER_CONTEXT, 0x1500, 0x1601]),
         map(7, "/nowhere/second.so"),
         sample(7, &[USER_CONTEXT, 0x1500, 0x9000]),
@@ -114,13 +94,7 @@ fn stacks_and_losses_round_trip() {
     let stacks = "main;a b;read_[k] 2\nmain;nap;[sleeping] 3\n";
     let mut profile = folded::read(stacks.as_bytes()).unwrap();
     profile.info.losses.overrun = 9;
-    let mut bytes = Vec::new();
-    write(
-        &Selection::new(&profile, &Filter::default()).unwrap(),
-        &mut bytes,
-    )
-    .unwrap();
-    let again = symbolized(&bytes).unwrap();
+    let again = symbolized(&exported(&profile, Format::Syscap)).unwrap();
     assert_eq!(
         (&*as_folded(&again), again.info.losses.samples()),
         (stacks, 9)
@@ -150,21 +124,10 @@ fn an_embedded_decompression_bomb_is_rejected() {
 
 #[test]
 fn a_stack_too_deep_for_sysprof_is_truncated() {
-    use crate::analysis::{Filter, Selection};
     let text = format!("main;{}leaf 1", "f;".repeat(3000));
-    let profile = crate::formats::folded::read(text.as_bytes()).unwrap();
-    let mut bytes = Vec::new();
-    write(
-        &Selection::new(&profile, &Filter::default()).unwrap(),
-        &mut bytes,
-    )
-    .unwrap();
-    let reread = super::read(
-        std::io::Cursor::new(bytes),
-        &ImportOptions::new(Detail::Totals),
-    )
-    .unwrap();
-    let folded = crate::formats::testing::as_folded(&reread);
+    let bytes = exported(&folded::read(text.as_bytes()).unwrap(), Format::Syscap);
+    let reread = read(Cursor::new(bytes), &ImportOptions::new(Detail::Totals)).unwrap();
+    let folded = as_folded(&reread);
     assert!(folded.contains("[truncated];f;") && folded.ends_with(";f;leaf 1\n"));
     // Two of the 1,024 addresses are context markers.
     assert_eq!(reread.walk(reread.samples[0].stack).count(), 1022);

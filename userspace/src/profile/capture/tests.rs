@@ -7,11 +7,7 @@ use crate::profile::{Name, Segment, StackId, *};
 fn profile(n: u32) -> Profile {
     let mut builder = Builder::new(Info {
         backend: Name::new("module"),
-        events: vec![EventKind {
-            name: Name::new("cpu"),
-            unit: Unit::Samples,
-            period_ns: Some(1_000_000),
-        }],
+        events: vec![EventKind::new("cpu", Unit::Samples, Some(1_000_000))],
         duration: 5,
         ..Info::default()
     });
@@ -211,11 +207,7 @@ proptest! {
     ) {
         let (mut bytes, ends) = streamed(&profile(10));
         bytes.truncate(ends[0]);
-        let compressed = zstd::bulk::compress(&raw, 1).unwrap();
-        let sizes = [compressed.len(), raw.len()].map(|size| (size as u32).to_le_bytes());
-        let head = [&[kind], sizes.as_flattened()].concat();
-        let crc = crc32fast::hash(&[&head[..], &compressed].concat());
-        bytes.extend([&head[..], &crc.to_le_bytes(), &compressed].concat());
+        bytes.extend(crate::fuzzing::capture_block(kind, &raw));
         if let Ok(profile) = read(&bytes[..], Detail::Timeline) {
             let mut copier = Copier::new(&profile);
             for sample in &profile.samples {

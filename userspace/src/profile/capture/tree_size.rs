@@ -45,11 +45,7 @@ mod tests {
     /// Tests loading a deep stack that `programs` processes share, with `frames` per location.
     fn loads(programs: u32, frames: usize) -> bool {
         let mut builder = Builder::default();
-        builder.profile.info.events = vec![EventKind {
-            name: Name::new("cpu"),
-            unit: Unit::Samples,
-            period_ns: None,
-        }];
+        builder.profile.info.events = vec![EventKind::new("cpu", Unit::Samples, None)];
         let location = builder.pseudo_frame("f");
         let all = &mut builder.profile.locations[0].frames;
         *all = vec![all[0].clone(); frames];

@@ -9,7 +9,7 @@ use crate::record::host::tracefs;
 use crate::sys::perf::abi;
 
 /// Space-separated aliases of each event, indexed by `perf_event_attr.config`.
-const HARDWARE: [&str; 10] = [
+pub const HARDWARE: [&str; 10] = [
     "cycles cpu-cycles",
     "instructions",
     "cache-references",
@@ -21,7 +21,7 @@ const HARDWARE: [&str; 10] = [
     "stalled-cycles-backend idle-cycles-backend",
     "ref-cycles",
 ];
-const SOFTWARE: [&str; 9] = [
+pub const SOFTWARE: [&str; 9] = [
     "cpu-clock",
     "task-clock",
     "page-faults faults",
@@ -32,7 +32,7 @@ const SOFTWARE: [&str; 9] = [
     "alignment-faults",
     "emulation-faults",
 ];
-const CACHES: [&str; 7] = [
+pub const CACHES: [&str; 7] = [
     "L1-dcache",
     "L1-icache",
     "LLC",
@@ -42,7 +42,7 @@ const CACHES: [&str; 7] = [
     "node",
 ];
 /// The access and miss suffixes of each cache operation.
-const CACHE_EVENTS: [[&str; 2]; 3] = [
+pub const CACHE_EVENTS: [[&str; 2]; 3] = [
     ["loads", "load-misses"],
     ["stores", "store-misses"],
     ["prefetches", "prefetch-misses"],

@@ -5,6 +5,7 @@ mod event_spec;
 use std::fmt;
 use std::path::PathBuf;
 
+pub use event_spec::{CACHE_EVENTS, CACHES, HARDWARE, SOFTWARE};
 pub use event_spec::{CounterSpec, EventSpec, EventType, is_hardware};
 
 use super::host::procfs;
