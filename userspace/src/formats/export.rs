@@ -26,7 +26,7 @@ pub enum Format {
     Classic,
     /// Folded stacks (.folded)
     Folded,
-    /// An OpenTelemetry request, as the agent pushes it (.otlp)
+    /// An OpenTelemetry request, as `sysprof-rs agent` pushes it (.otlp)
     Otlp,
 }
 

@@ -60,7 +60,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         stacks: FxHashMap::default(),
     };
 
-    // The library's weights are `i32`, but waits are fractional milliseconds and cycle counts
+    // fxprof's weights are `i32`, but waits last fractions of a millisecond and cycle counts
     // overflow. So pass it an index into `weights`, and patch the JSON afterwards.
     let mut weights: Vec<Value> = Vec::new();
     let mut synthetic_time = 0u64;

@@ -224,8 +224,8 @@ impl Parser {
         );
         if count > 0 {
             self.builder.profile.info.notes.push(Name::new(format!(
-                "Line {first} ends in two numbers ({count} in all do): the last was read as the \
-                 weight, the other as part of a name."
+                "Line {first} ends in two numbers (such lines in total: {count}): the last was \
+                 read as the weight, the other as part of a name."
             )));
         }
         (self.budget).check(Resource::Records, self.totals.samples.len() as u64)?;

@@ -131,7 +131,8 @@ impl Budget {
         let (base, per_byte, unit) = resource.limit();
         bail!(
             "the profile expands to more than the limit of {} {unit} ({base} plus {per_byte} \
-             times its size): if you trust the file and have the resources, set {TRUST_VARIABLE}=1",
+             per byte of the input file): if you trust the file and have the resources, set \
+             {TRUST_VARIABLE}=1",
             self.limit(resource)
         )
     }

@@ -69,7 +69,7 @@ fn read<'a>(input: impl Read + 'a, file: Option<&File>, import: &ImportOptions) 
         if let Some(compression) = Compression::of(&head) {
             ensure!(
                 layers.len() < MAX_LAYERS,
-                "it is compressed more than {MAX_LAYERS} times over: decompress it first"
+                "it has more than {MAX_LAYERS} layers of compression: decompress it first"
             );
             layers.push(compression.name());
             input = compression.decoder(stream, &import.budget)?;

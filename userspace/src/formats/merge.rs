@@ -16,7 +16,7 @@ const MAX_EVENTS: usize = 255;
 #[derive(Default)]
 pub(super) struct Merger {
     pub builder: Builder,
-    /// Processes with no recorded exit, by (boot id, origin) and then by pid.
+    /// Processes with no recorded exit, by boot id and origin (host and labels), and then by pid.
     running: FxHashMap<(Name, Origin), FxHashMap<u32, ProcessId>>,
     /// Whether the profiles differ in their hosts or labels.
     has_origins: bool,
@@ -36,7 +36,7 @@ pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
     } else {
         ""
     };
-    let note = format!("This is {} files merged{times}.", profiles.len());
+    let note = format!("Merged from {} files{times}.", profiles.len());
     let mut start = 0u64;
     for profile in profiles {
         merger.add(&profile, start)?;
@@ -59,8 +59,8 @@ fn is_same_event(a: &EventKind, b: &EventKind) -> bool {
     a.unit == b.unit && (a.name == b.name || may_be_clock(a) && may_be_clock(b))
 }
 
-/// Returns the index in `all` of each of one profile's events, appending missing ones. No two get
-/// the same index, or their samples would count twice.
+/// Returns the index in `all` of each of `events`, appending those that are missing. No two of
+/// `events` get the same index, or their samples would count twice.
 fn merge_events(all: &mut Vec<EventKind>, events: &[EventKind]) -> Vec<usize> {
     let mut indices = Vec::new();
     for event in events {
@@ -158,14 +158,14 @@ impl Merger {
         for (source, index) in from.info.events.iter().zip(indices) {
             let merged_period = profile.info.events[index].period_ns;
             if source.period_ns.is_none() && merged_period.is_some() {
-                let note =
-                    "A file does not state its rate, and is taken to have that of the others.";
+                let note = "A file does not state its rate, so the rate of the others is assumed.";
                 profile.info.note(note);
             }
             let periods = source.period_ns.zip(merged_period);
             let (source, target) = periods.unwrap_or((1, 1));
             if source != target {
-                let note = "The files' rates differ: a sample of a lower rate counts as several.";
+                let note =
+                    "The files' rates differ: a sample taken at a lower rate counts as several.";
                 profile.info.note(note);
             }
             events.push((
@@ -214,7 +214,7 @@ impl Merger {
         let mut add = |process: &Process| {
             let shift = |time: Option<u64>| time.map(|time| time.saturating_add(start));
             let origin = process.origin.clone().or(origin.clone());
-            // Consecutive cuts (intervals of one recording) share their long-lived processes.
+            // A long-lived process appears in consecutive captures of one continuous recording.
             let is_same = |&id: &ProcessId| {
                 let known: &Process = &all[id];
                 process.start.is_none()

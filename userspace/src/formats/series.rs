@@ -1,4 +1,5 @@
-//! Loads directories of captures, and other recordings, as one profile aligned by wall-clock time.
+//! Loads a time series of recordings, such as a directory of captures (our profile files), as one
+//! profile aligned by wall-clock time.
 //!
 //! Only each capture's first block is read to select those in the time range. They are then merged
 //! one at a time, so memory grows with the number of distinct stacks, even for a week of data.
@@ -72,7 +73,9 @@ pub fn load_series(
             since: Some(since),
             until: Some(until),
         };
-        bail!("nothing was recorded {range}: the recordings in {sources} go {available}");
+        bail!(
+            "nothing was recorded {range}: the recordings in {sources} cover the time {available}"
+        );
     }
     loader.merge(detail)
 }
@@ -94,7 +97,7 @@ impl Loader<'_> {
             } else {
                 continue;
             };
-            // The agent may delete its oldest captures at any time.
+            // Ignore a file that has vanished: `sysprof-rs agent` deletes its oldest captures.
             (self.failures).extend(outcome.err().filter(|error| !is_not_found(error)));
         }
         Ok(())
@@ -124,7 +127,8 @@ impl Loader<'_> {
         let (first, last) = self.extent.unwrap_or((start, end));
         self.extent = Some((first.min(start), last.max(end)));
         if !self.range.relative_to(&info).is_empty() {
-            // These are large, and are read again with the profile.
+            // Free the kernel symbol addresses and the notes: they are large, and are read again
+            // with the profile.
             info.kernel_starts.clear();
             info.notes.clear();
             let path = path.into();
@@ -202,7 +206,7 @@ impl Loader<'_> {
             until: Some(first.saturating_add(end)),
         };
         let files = if count == 1 { "file" } else { "files" };
-        let mut note = format!("This is {count} {files}, {covered}");
+        let mut note = format!("Merged from {count} {files}, covering the time {covered}");
         if end - recorded >= NOTABLE_GAP {
             let seconds = (end - recorded) / 1_000_000;
             note += &format!("; {seconds} s of that time were not recorded");
@@ -287,7 +291,7 @@ mod tests {
     #[test]
     fn an_empty_range_reports_the_available_range() {
         let error = read(dir().path(), Some(120), Some(130), Detail::Totals).unwrap_err();
-        let available = "go from 1970-01-01T00:01:40Z to 1970-01-01T00:02:20Z";
+        let available = "cover the time from 1970-01-01T00:01:40Z to 1970-01-01T00:02:20Z";
         assert!(error.to_string().ends_with(available), "{error}");
     }
 

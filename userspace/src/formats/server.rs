@@ -13,8 +13,9 @@ use crate::profile::{FileId, LocationId, Profile, Thread, ThreadLabels};
 /// Label keys that set the service name, in OpenTelemetry's and Pyroscope's spelling.
 pub const SERVICE_KEYS: [&str; 2] = ["service.name", "service_name"];
 
-/// Half of Pyroscope's default burst size. It measures profiles as uncompressed pprof, even those
-/// sent as OTLP, and always responds 429 to one that exceeds the burst size.
+/// Half of the default burst size of Pyroscope's rate limiter. Pyroscope measures a profile as
+/// uncompressed pprof, even if it is sent as OTLP, and always rejects one that exceeds the burst
+/// size with status 429.
 const MAX_PART_BYTES: usize = 1 << 20;
 /// Pyroscope's default limit on samples per profile.
 const MAX_PART_SAMPLES: usize = 16_000;
@@ -75,9 +76,9 @@ pub fn series<'a>(events: &'a [Selection<'a>], detail: ThreadDetail) -> Vec<Part
     parts
 }
 
-/// Splits series into parts that fit Pyroscope's default limits, each with a unique timestamp and
-/// an upper bound on the bytes that it counts for in the server's rate limit. The split is
-/// deterministic, so a push can resume after a restart.
+/// Splits series into parts that fit Pyroscope's default limits, each with a unique timestamp.
+/// Returns each part with an upper bound on the bytes that it uses of the server's rate limit. The
+/// split is deterministic, so a push can resume after a restart.
 pub fn split(series: Vec<Part>) -> Vec<(Part, usize)> {
     let mut parts = Vec::new();
     for unsplit in &series {
@@ -156,7 +157,8 @@ impl<'a> SizeBound<'a> {
 }
 
 impl Part<'_> {
-    /// Returns a stable id, so that a server can detect retries. It hashes no command-line data.
+    /// Returns a stable id, so that a server can detect retries. Command lines may hold secrets, so
+    /// they are not part of the hash.
     pub fn id(&self) -> [u8; 16] {
         let info = &self.selection.profile.info;
         let total: u64 = self.sums.iter().map(|sum| sum.weight).sum();

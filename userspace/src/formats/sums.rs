@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use crate::analysis::Selection;
 use crate::profile::{StackId, ThreadId};
 
+/// The totals of all samples with one thread and stack. `bytes` counts bytes read from disk.
 #[derive(Clone, Copy)]
 pub struct Sum {
     pub thread: ThreadId,

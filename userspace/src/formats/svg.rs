@@ -12,7 +12,8 @@ use super::{folded, iso_date};
 use crate::analysis::{Calls, Delta, Kind, NodeId, Omitted, ROOT};
 use crate::profile::{Info, Unit};
 
-/// Memory limit for rendering. Long names and deep stacks reach it before the box limit.
+/// Memory limit for rendering. With long names and deep stacks, it is reached before the limit on
+/// the number of boxes (the graph's rectangles).
 const MAX_BYTES: usize = 128 << 20;
 /// Bytes of memory per byte of a box's name, allowing for escaping and copies.
 const NAME_COPIES: usize = 8;
@@ -134,7 +135,7 @@ struct Boxes {
 }
 
 impl Boxes {
-    /// Builds the input. `paint` maps a node and its name to the box's text and colour.
+    /// Builds the input. `style` maps a node and its name to the box's text and colour.
     fn new(calls: &Calls, mut paint: impl FnMut(NodeId, String) -> (String, Color)) -> Self {
         let tree = &calls.tree;
         let nodes = fitting_nodes(calls);

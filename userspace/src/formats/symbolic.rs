@@ -10,6 +10,7 @@ use crate::profile::{
 pub const NO_CALL_STACKS: &str =
     "The recording has no call stacks: give `perf record` -g, or use `sysprof-rs record`.";
 
+/// Returns the metadata of a profile imported from `format`, with one generic event.
 pub fn info(format: &str) -> Info {
     Info {
         backend: Name::new(format),

@@ -32,7 +32,8 @@ impl TimeRange {
         self.relative_to(info) == (0..info.duration)
     }
 
-    /// Clips a profile, and any waits that cross a bound. The samples must have timestamps.
+    /// Clips a profile to the range, shortening any off-CPU interval that crosses a bound. The
+    /// samples must have timestamps.
     pub(super) fn clip(self, mut profile: Profile) -> Profile {
         let Range { start, end } = self.relative_to(&profile.info);
         // A sample may be a moment later than the end of its recording.

@@ -1,5 +1,5 @@
 //! Fuzz targets: each runs one parser on arbitrary bytes, and panics on a bug in it or its result.
-//! `scripts/fuzz` drives them with libFuzzer, and the test below with seeded mutations.
+//! `scripts/fuzz` drives them with libFuzzer, and `tests.rs` with seeded mutations.
 
 #[cfg(test)]
 mod tests;
@@ -38,6 +38,7 @@ const TARGETS: [(&str, Target); 13] = [
     ("perf_script", |it| {
         check(perf_script::read(it, &import(it)), it)
     }),
+    // Decompression and format detection.
     ("packed", |it| {
         check(formats::read_bytes(it, detail(it)), it)
     }),

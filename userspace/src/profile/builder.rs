@@ -20,7 +20,8 @@ pub struct Builder {
     files: FxHashMap<File, u32>,
     functions: FxHashMap<Function, u32>,
     addresses: FxHashMap<(FileId, u64), u32>,
-    /// Locations that only their frames identify: imported ones, and reused JIT addresses.
+    /// Locations that are identified by their frames, not their address: imported ones, and JIT
+    /// addresses that were reused for other code.
     symbolic: FxHashMap<Location, u32>,
     stacks: NodeIndex,
 }
@@ -134,9 +135,10 @@ impl Builder {
         self.symbolic_location(function, false)
     }
 
-    /// Extends `stack` by `frames`, last first, without hashing, and returns the number consumed.
-    /// Stops at a frame that has no location, or whose node neither follows its parent in the table
-    /// nor can be appended there.
+    /// Extends `stack` by `frames`, last first, and returns the number of frames consumed. This
+    /// fast path needs no hashing, because it only handles nodes that directly follow their parent
+    /// in the table, or can be appended there. It stops at any other frame, or one without a
+    /// location.
     #[inline(always)]
     pub fn extend_run<T: Copy>(
         &mut self,

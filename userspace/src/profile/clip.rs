@@ -1,4 +1,5 @@
-//! Restricts a profile to a time range. A wait keeps the part of it that is inside the range.
+//! Restricts a profile to a time range. A wait (a sample of an off-CPU interval) that crosses a
+//! bound is shortened to the part inside the range.
 
 use std::ops::Range;
 
@@ -21,7 +22,8 @@ impl Info {
         (time < end).then(|| Sample {
             time,
             weight: end - time,
-            // The wait's first piece, which has its count, may be outside the range.
+            // A long wait is stored as several samples, and only the first has a count. That one
+            // may be outside the range, so count a wait that crosses the start of the range.
             count: sample.count.max((sample.time < time).into()),
             ..*sample
         })

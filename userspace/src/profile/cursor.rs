@@ -20,6 +20,7 @@ pub struct StackCursor {
 }
 
 impl StackCursor {
+    /// Moves the cursor to `root`, from which depths are then counted.
     #[inline]
     pub fn restart(&mut self, root: StackId) {
         self.runs.clear();

@@ -1,4 +1,5 @@
-//! File identity, which distinguishes files with the same path. Captures store it as two numbers.
+//! File identity, which distinguishes files with the same path. A capture (our profile file) stores
+//! it as two numbers.
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;

@@ -24,7 +24,8 @@ pub struct Info {
     pub started_fraction: u32,
     /// Duration in microseconds; 0 if the samples have no timestamps.
     pub duration: u64,
-    /// Total duration of recordings merged by wall-clock time: excludes gaps, counts every host.
+    /// For recordings merged by wall-clock time, the sum of their durations. Unlike `duration`, it
+    /// excludes gaps, and counts overlapping time once per recording.
     #[serde(skip)]
     pub summed_duration: Option<u64>,
     pub host: Name,
@@ -96,8 +97,9 @@ impl Info {
         self.unwinding.add(&other.unwinding);
     }
 
-    /// Returns the fraction of user stacks that the module unwound without a stack copy. Returns
-    /// `None` for the perf backend, for `fp` mode, and for captures without these statistics.
+    /// Returns the fraction of user stacks that the kernel module unwound without a stack copy.
+    /// Returns `None` for the perf backend, for `fp` mode, and for captures without these
+    /// statistics.
     pub fn unwound_in_kernel(&self) -> Option<f64> {
         let UnwindStats {
             user_stacks,
@@ -129,13 +131,13 @@ impl Info {
 #[serde(default)]
 pub struct UnwindStats {
     pub user_stacks: u64,
-    /// Completely unwound by the module, using its unwind tables.
+    /// Completely unwound by the kernel module, using its unwind tables.
     pub in_kernel: u64,
     /// Truncated at the end of the stack copy.
     pub past_copy: u64,
     /// Subset of `past_copy` whose copy ended early at a non-resident page.
     pub at_absent_page: u64,
-    /// Unwound by both the module and the reader, as a cross-check.
+    /// Unwound by both the kernel module and the recorder, as a cross-check.
     pub compared: u64,
     /// Subset of `compared` where the results differ.
     pub differing: u64,
@@ -183,17 +185,19 @@ pub enum Unit {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Losses {
-    /// Samples lost to a full ring, or overwritten before the reader consumed them.
+    /// Samples lost to a full ring, or overwritten before the recorder consumed them.
     pub overrun: u64,
     /// Samples that the kernel counted as lost although the ring had free space.
     pub dropped: u64,
     /// Samples that interrupted another sample on the same CPU.
     pub nested: u64,
-    /// Samples that the reader discarded because unwinding fell too far behind.
+    /// Samples that the recorder discarded because unwinding fell too far behind.
     pub backlog: u64,
     /// Side-band records (mmap, comm, fork, exit). Losing them may leave frames unsymbolized.
     pub side_band: u64,
+    /// Lost wake-up records.
     pub wakes: u64,
+    /// Number of times that the kernel throttled sampling.
     pub throttles: u64,
 }
 

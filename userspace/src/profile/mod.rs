@@ -229,7 +229,8 @@ pub struct Node {
 pub struct Sample {
     /// Microseconds since the recording began.
     pub time: u64,
-    /// Total of all `count` samples, in the event's [`Unit`]. Zero if only `bytes` matters.
+    /// Total weight of all `count` samples, in the event's [`Unit`]. Zero in a sample that only
+    /// reports `bytes`.
     pub weight: u64,
     /// Bytes read from disk, if known.
     pub bytes: u64,
@@ -273,13 +274,14 @@ impl Sample {
 /// Why unwinding of a sample's user stack stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum StackEnd {
-    /// A frame-pointer chain or an imported stack: only its symbols show whether it is complete.
+    /// The stack was imported, or follows a frame-pointer chain, so only its symbols show whether
+    /// it is complete.
     Unknown,
     /// The CFI marks the outermost frame as having no caller.
     Complete,
     /// The frame limit was reached.
     TooDeep,
-    /// The stack extends beyond the user stack dump.
+    /// The stack extends beyond the stack copy.
     PastCopy,
     /// Neither CFI nor a frame pointer led to a caller.
     Broken,

@@ -1,8 +1,9 @@
 //! Representation of Python functions in a profile.
 //!
-//! Their names are known at sampling time, but a capture stores symbols only at its end. So each
-//! function that the module finds gets its own [`File`], with the source path and qualified name,
-//! and location offsets are line numbers. Even a truncated capture can then be symbolized.
+//! Their names are known at sampling time, but a capture (our profile file) stores symbols only at
+//! its end. So each function that the kernel module finds gets its own [`File`], with the source
+//! path and qualified name, and location offsets are line numbers. Even a truncated capture can
+//! then be symbolized.
 
 use std::os::unix::ffi::OsStrExt;
 
@@ -96,7 +97,8 @@ pub fn interpreters(profile: &Profile) -> Vec<SeenInterpreter> {
         let Some(caller) = profile.stacks.get(node.parent.index()) else {
             continue;
         };
-        // Python frames from the module are callees of the eval loop; trampolines are its callers.
+        // Check both directions: Python frames from the kernel module are callees of the eval loop,
+        // whereas perf trampolines are its callers.
         for (one, other) in [
             (node.location, caller.location),
             (caller.location, node.location),

@@ -23,9 +23,10 @@ pub struct Setup {
     pub short_of_memory: bool,
     /// Whether the rings were shrunk to fit the user's locked-memory limit.
     pub short_of_locked_memory: bool,
-    /// Whether there is a clock counter per thread and CPU, each starting with a full period.
+    /// Whether each thread has its own clock counter on each CPU. Such a counter takes its first
+    /// sample only after a full period, so short-lived threads are undersampled.
     pub clock_per_thread: bool,
-    /// Whether the user has no permission to sample the kernel.
+    /// Whether only user mode was sampled, for lack of permission to sample the kernel.
     pub user_only: bool,
     /// Whether [`Usage::cpu_ns`] comes from tick-based accounting, and so is itself sampled.
     pub accounted_by_ticks: bool,
@@ -55,6 +56,7 @@ impl Setup {
 }
 
 impl Usage {
+    /// Multiplies every field by `share`, a fraction of the recording.
     pub fn scale(&mut self, share: f64) {
         for value in [
             &mut self.cpu_ns,

@@ -8,8 +8,10 @@ use super::{Sample, StackId};
 #[derive(Default)]
 pub struct Totals {
     pub samples: Vec<Sample>,
-    /// By stack ordinal, the 1-based index of the stack's first (and usually only) total.
+    /// For each stack, by [`StackId::ordinal`], the 1-based index in `samples` of its first total.
+    /// Most stacks have only one.
     first: Vec<u32>,
+    /// The 1-based indices of all further totals, by stack and [`key`].
     others: FxHashMap<(StackId, (u64, bool)), u32>,
 }
 

@@ -19,7 +19,8 @@ pub fn write(calls: &Calls, out: &mut dyn Write) -> Result<Option<String>> {
     for id in tree.ids().skip(1).rev() {
         total[tree[id].parent as usize] += total[id as usize];
     }
-    // Nodes keep their ids, so the root is 0 (null) and is omitted, unless it has self weight.
+    // Nodes keep their ids, so the root gets 0, the format's null, and is omitted. If the root has
+    // self weight it must be written, so all ids then move up by one.
     let shift = u64::from(own[ROOT as usize] > 0);
     let node_id = |id: NodeId| u64::from(id) + shift;
     let object_id = |symbol: SymbolId| tree.ids().len() as u64 + 1 + u64::from(symbol);

@@ -4,8 +4,8 @@
 //! 0 magic   8 header size   16 size of an attribute   24 attributes   40 data   72 feature bits
 //! ```
 //!
-//! A section is an (offset, size) pair. A table after the data has one per set feature bit. Pipe
-//! mode has no sections: attributes and features arrive as records.
+//! A section is an (offset, size) pair. After the data comes a table with one section for each
+//! feature bit that is set. Pipe mode has no sections: attributes and features arrive as records.
 
 use std::fs::File;
 use std::ops::Range;

@@ -16,7 +16,7 @@ use crate::pipeline::event::{Backing, Mapping};
 use crate::pipeline::perf_record::MapEntry;
 use crate::profile::{FileIdentity, FileKind, Info, Profile, RelocSymbol, SymbolStatus};
 
-/// Path of the kernel's mmap record, where the relocation symbol's name is appended to it.
+/// Start of the path in the kernel's mmap record. The relocation symbol's name follows it.
 const KALLSYMS: &[u8] = b"[kernel.kallsyms]";
 
 pub struct LocalFiles {
@@ -161,6 +161,7 @@ impl LocalFiles {
     }
 }
 
+/// Opens the recorded binary at `path`, or else its copy in perf's build-id cache.
 fn find(path: &Path, build_id: Vec<u8>, line: &MapEntry, info: &Info) -> Image {
     let cached = in_perf_cache(&build_id);
     let is_unchecked = build_id.is_empty() && !is_this_machine(info);
@@ -176,7 +177,8 @@ fn find(path: &Path, build_id: Vec<u8>, line: &MapEntry, info: &Info) -> Image {
         .unwrap_or(image)
 }
 
-/// Detects a replaced file. Devices must match, since overlayfs's `stat` and mmap numbers differ.
+/// Detects a replaced file by its inode. Inodes are compared only if the devices match, because on
+/// overlayfs `stat` and mmap records report different numbers.
 fn has_other_inode(path: &Path, line: &MapEntry, info: &Info) -> bool {
     let device = makedev(line.device.0.into(), line.device.1.into());
     let differs = |it: std::fs::Metadata| it.dev() == device && it.ino() != line.inode;

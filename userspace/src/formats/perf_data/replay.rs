@@ -1,7 +1,7 @@
 //! Feeds the records of a `perf.data` to the pipeline in timestamp order.
 //!
-//! perf drains each CPU's ring in turn, then writes `PERF_RECORD_FINISHED_ROUND`. All records up to
-//! the latest timestamp of one round have been written by the end of the next.
+//! In each round, perf drains every CPU's ring in turn, then writes `PERF_RECORD_FINISHED_ROUND`.
+//! All records up to the latest timestamp of one round have been written by the end of the next.
 
 use anyhow::{Context, Result, ensure};
 use bytes::Buf;
@@ -59,6 +59,7 @@ pub struct Replay {
     /// Timestamps of the first and last samples.
     span: Option<(u64, u64)>,
     losses: Losses,
+    /// Total of the `LOST_SAMPLES` records. The `LOST` records are counted in `losses`.
     lost_samples: u64,
 }
 

@@ -19,6 +19,8 @@ pub fn words(words: &[u64]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_le_bytes()).collect()
 }
 
+/// Returns a user-mode record. The types from 64 up are perf's own: 64 is `HEADER_ATTR`, 68 is
+/// `FINISHED_ROUND`, and 81 and 83 are `COMPRESSED` and `COMPRESSED2`.
 fn record(kind: u32, body: &[u8]) -> Vec<u8> {
     let header = u64::from(kind) | 2 << 32 | (body.len() as u64 + 8) << 48;
     [&words(&[header]), body].concat()
@@ -104,7 +106,7 @@ fn compressed(data: &[u8]) -> Vec<u8> {
     [record(81, first), record(83, &second)].concat()
 }
 
-/// The same records as a file and as a stream, plain and compressed.
+/// Returns the same records in file mode and pipe mode, plain and compressed.
 pub fn containers() -> [Vec<u8>; 4] {
     let (data, packed) = (data(), compressed(&data()));
     [file(&data), pipe(&data), file(&packed), pipe(&packed)]
@@ -208,7 +210,9 @@ fn a_decompression_bomb_is_rejected() {
     // 0x70 bytes form records of an unknown type, and compress to almost nothing.
     let error = read(&pipe(&compressed(&vec![0x70; 64 << 20]))).unwrap_err();
     assert!(
-        error.to_string().contains("10000 times its size"),
+        error
+            .to_string()
+            .contains("10000 per byte of the input file"),
         "{error}"
     );
 }

@@ -34,7 +34,7 @@ pub fn first_word(text: &str) -> (&str, &str) {
     text.split_at(end.unwrap_or(text.len()))
 }
 
-/// Splits off the last word, and returns its width including leading whitespace.
+/// Returns the text before the last word, that word, and its width including leading whitespace.
 fn last_word(text: &str) -> (&str, &str, usize) {
     let text = text.trim_ascii_end();
     let space = text.bytes().rposition(|byte| byte.is_ascii_whitespace());
@@ -147,7 +147,8 @@ impl<'a> Header<'a> {
         header
     }
 
-    /// Consumes the period. An address may be all decimal too, but is wider and precedes no event.
+    /// Consumes the period. An address may consist of decimal digits too, but it is wider, and no
+    /// event follows it.
     fn take_period(&mut self) {
         let (word, after) = first_word(self.rest);
         let width = self.rest.len() - after.len();

@@ -114,7 +114,8 @@ struct FrameStyle {
     has_tab: bool,
     has_symbol: bool,
     has_file: bool,
-    /// Blank lines before it: 1 if the text is double-spaced. A longer gap ends a sample.
+    /// Number of blank lines before the first frame: 1 if the text is double-spaced. A longer gap
+    /// ends a sample.
     spacing: u32,
 }
 

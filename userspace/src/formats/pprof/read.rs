@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::messages as theirs;
+use super::messages as proto;
 use super::prune::prune;
 use crate::code::symbols::{Symbolizer, demangle};
 use crate::formats::import::ImportOptions;
@@ -74,7 +74,7 @@ pub fn read(input: impl Read, import: &ImportOptions) -> Result<Profile> {
         entries <= MAX_ENTRIES,
         "it has more than the limit of {MAX_ENTRIES} samples, locations, functions and strings"
     );
-    let message = theirs::Profile::decode(&bytes[..]).context("it is truncated or damaged")?;
+    let message = proto::Profile::decode(&bytes[..]).context("it is truncated or damaged")?;
     drop(bytes);
     ensure!(
         (1..=MAX_SAMPLE_TYPES).contains(&message.sample_type.len()),
@@ -160,14 +160,15 @@ struct Column {
 }
 
 struct Converter<'a> {
-    message: &'a theirs::Profile,
+    message: &'a proto::Profile,
     strings: Vec<Name>,
     builder: Builder,
     // These maps are keyed by pprof ids.
-    mappings: FxHashMap<u64, &'a theirs::Mapping>,
-    functions: FxHashMap<u64, &'a theirs::Function>,
+    mappings: FxHashMap<u64, &'a proto::Mapping>,
+    functions: FxHashMap<u64, &'a proto::Function>,
     files: FxHashMap<u64, FileId>,
     locations: FxHashMap<u64, LocationId>,
+    /// Functions by pprof id and by the file of the location that refers to them.
     interned: FxHashMap<(u64, FileId), FunctionId>,
     budget: &'a Budget,
 }
@@ -206,7 +207,7 @@ impl Converter<'_> {
         Ok(id)
     }
 
-    fn location(&mut self, entry: &theirs::Location) -> Result<LocationId> {
+    fn location(&mut self, entry: &proto::Location) -> Result<LocationId> {
         let file = self.file(entry.mapping_id)?;
         let mapping = self.mappings.get(&entry.mapping_id);
         let offset = mapping.map_or(0, |mapping| {
@@ -242,7 +243,7 @@ impl Converter<'_> {
         Ok(LocationId::new(locations.len() - 1))
     }
 
-    fn function(&mut self, entry: &theirs::Function, file: FileId) -> Result<FunctionId> {
+    fn function(&mut self, entry: &proto::Function, file: FileId) -> Result<FunctionId> {
         if let Some(&known) = self.interned.get(&(entry.id, file)) {
             return Ok(known);
         }
@@ -280,7 +281,7 @@ impl Converter<'_> {
         }
     }
 
-    /// Returns the columns that become events, default first, and the index of the sample count.
+    /// Returns the columns that become events, default first, and the `samples` column's index.
     fn columns(&mut self) -> Result<(Vec<Column>, Option<usize>)> {
         let (types, samples) = (&self.message.sample_type, &self.message.sample);
         let has_negatives = |index: usize| samples.iter().any(|it| it.value[index] < 0);
@@ -333,8 +334,7 @@ impl Converter<'_> {
             _ => return column(&format!("{name}/{unit}"), Unit::Events, None, 1, 1),
         };
         let period = self.message.period;
-        let is_multiple =
-            |it: &theirs::Sample| it.value.get(index).is_some_and(|v| v % period == 0);
+        let is_multiple = |it: &proto::Sample| it.value.get(index).is_some_and(|v| v % period == 0);
         if period > 1 && self.message.sample.iter().all(is_multiple) {
             let period_ns = (period as u64).saturating_mul(nanoseconds);
             return column(name, Unit::Samples, Some(period_ns), 1, period as u64);
@@ -342,7 +342,7 @@ impl Converter<'_> {
         column(name, Unit::Microseconds, None, nanoseconds, 1000)
     }
 
-    fn thread(&mut self, labels: &[theirs::Label]) -> Result<ThreadId> {
+    fn thread(&mut self, labels: &[proto::Label]) -> Result<ThreadId> {
         let mut thread = Thread::default();
         for label in labels {
             let text = self.string(label.str)?;

@@ -68,7 +68,8 @@ fn encode(selection: &Selection, sums: &[Sum], timestamp: u64, consumer: Consume
         Consumer::Pprof => measure.name.to_string(),
         Consumer::Pyroscope => identifier(&measure.name),
     };
-    // Each column is (type, unit, index into `sum` below, factor). The last is the default.
+    // Each column is (type, unit, index into [count, weight, bytes], factor). The last column is
+    // the default.
     let mut columns = Vec::new();
     if sums.iter().any(|sum| sum.bytes > 0) {
         columns.push(("read", "bytes", 2, 1));

@@ -1,4 +1,5 @@
-//! Symbols embedded in a `.syscap`: JITMAP frames, `__symbols__` and a copy of `/proc/kallsyms`.
+//! Symbols embedded in a `.syscap`: JITMAP frames (Sysprof's term for records), and the embedded
+//! files `__symbols__` and `/proc/kallsyms`.
 //!
 //! ```text
 //! __symbols__   (begin, end, pid, name, tag, 0) records, an all-zero record, then the strings

@@ -1,4 +1,5 @@
 //! Reads a `.syscap` in two passes, because symbols and mappings may follow their samples.
+//! Sysprof calls the file's records "frames": they are not stack frames.
 //!
 //! An address without an embedded symbol becomes a file offset, to be symbolized later.
 
@@ -89,7 +90,7 @@ pub fn read(mut input: impl BufRead + Seek, import: &ImportOptions) -> Result<Pr
         }
         Ok(())
     })?;
-    // Stays empty: all files are mapped as data, because none is opened here.
+    // This cache stays empty: every file is mapped as data, so that none is opened here.
     let mut no_code = CodeCache::default();
     // Preload the earliest mapping of each address, for samples that precede their MAP frame.
     for (pid, mapping) in mappings.into_iter().rev() {

@@ -18,7 +18,7 @@ fn symbolized(bytes: &[u8]) -> Result<Profile> {
     Ok(profile)
 }
 
-/// Returns a frame whose body is the concatenation of `parts`.
+/// Returns a frame (Sysprof's term for a record) whose body is the concatenation of `parts`.
 fn frame(kind: u8, pid: u64, parts: &[&[u8]]) -> Vec<u8> {
     let body = parts.concat();
     let length = FRAME_HEADER_BYTES + (body.len() + 1).next_multiple_of(8);

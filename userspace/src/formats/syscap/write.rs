@@ -1,8 +1,10 @@
-//! Writes a self-contained `.syscap`, which needs no files from the recorded machine.
+//! Writes a self-contained `.syscap`, which needs no files from the recorded machine. Sysprof
+//! calls the file's records "frames", as in `write_frame`.
 //!
 //! Sysprof keeps one address map per process for the whole recording, which `exec` and `dlclose`
-//! invalidate. So all addresses are synthetic: user frames are JITMAP entries, and kernel frames
-//! are entries of a synthetic `/proc/kallsyms`, because Sysprof ignores JITMAP in kernel context.
+//! invalidate. So all addresses are synthetic: user functions are entries of JITMAP records, and
+//! kernel functions are entries of a synthetic `/proc/kallsyms`, because Sysprof ignores JITMAP in
+//! kernel context.
 
 use std::io::{self, Write};
 
@@ -39,6 +41,7 @@ struct FrameHeader {
     time: u64,
 }
 
+/// The header of a frame that belongs to no CPU or process.
 const GLOBAL: FrameHeader = FrameHeader {
     cpu: -1,
     pid: u32::MAX,
@@ -91,7 +94,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<Option<String
         body.extend(or_synthetic(thread.tid).to_le_bytes());
         body.extend(callchain.iter().flat_map(|address| address.to_le_bytes()));
         let repeats = rounder.round(weight);
-        // Spread a wait's samples over its duration, so that any time range gets its share.
+        // Spread the samples of an off-CPU interval over it, so that any time range gets its share.
         let length = if selection.is_wait(sample) { weight } else { 0 };
         for repeat in 0..repeats {
             let time = selection

@@ -1,4 +1,4 @@
-//! Encodes and decodes a capture's process and wake-up blocks, which a parser may skip.
+//! Encodes and decodes a capture's process and wake-up blocks, which are optional.
 
 use anyhow::{Result, ensure};
 

@@ -1,4 +1,4 @@
-//! Reads a capture, up to its last intact block.
+//! Reads a capture (our profile file, see `docs/capture.md`), up to its last intact block.
 
 use std::ffi::OsStr;
 use std::io::Read;
@@ -122,6 +122,7 @@ impl<R: Read> Blocks<R> {
         })
     }
 
+    /// Reads `size` bytes into `compressed`. Returns false if the input ends first.
     fn fill(&mut self, size: usize) -> Result<bool> {
         self.compressed.clear();
         self.position +=
@@ -190,7 +191,7 @@ impl Parser {
                 );
                 ensure!(
                     events.is_empty() || events.len() == info.events.len(),
-                    "its events change"
+                    "its number of events differs from that in an earlier block"
                 );
                 self.profile.info = info;
             }

@@ -22,6 +22,7 @@ pub fn call_tree_fits(profile: &Profile, max_nodes: usize) -> bool {
     if per_process.saturating_mul(process_ids.len()) <= max_nodes {
         return true;
     }
+    // That bound assumes that every process has every stack. Count the nodes that each one has.
     let mut leaves: Vec<_> = (profile.samples.iter())
         .map(|sample| (owners[sample.thread.index()], sample.stack.index()))
         .collect();

@@ -93,6 +93,7 @@ impl<'a> Decoder<'a> {
         Err(malformed("a varint is unterminated"))
     }
 
+    /// Reads a varint, and checks that it fits in `T`.
     #[inline]
     pub fn narrow<T: TryFrom<u64>>(&mut self) -> Result<T> {
         T::try_from(self.varint()?).map_err(|_| malformed("a number is too large"))
@@ -113,6 +114,7 @@ impl<'a> Decoder<'a> {
         self.bytes().map(Name::new)
     }
 
+    /// Reads an index into `all`, and returns that value.
     #[inline]
     pub fn variant<T: Copy>(&mut self, all: &[T]) -> Result<T> {
         Ok(all[self.index(all.len())? as usize])

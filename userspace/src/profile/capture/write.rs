@@ -1,4 +1,4 @@
-//! Writes a capture incrementally as the profile grows.
+//! Writes a capture (our profile file, see `docs/capture.md`) incrementally as the profile grows.
 
 use std::io::{self, Write};
 use std::ops::Range;
@@ -99,7 +99,8 @@ impl<W: Write> Writer<W> {
         Ok(())
     }
 
-    /// Writes new or changed processes from `first`, then thread links from `first_thread`.
+    /// Writes the new or changed processes from index `first` on, then the process of each thread
+    /// from index `first_thread` on.
     fn processes(
         &mut self,
         profile: &Profile,
@@ -129,7 +130,8 @@ impl<W: Write> Writer<W> {
     fn data(&mut self, profile: &Profile) -> io::Result<()> {
         let mut samples = &profile.samples[..];
         loop {
-            // Write a table's entries only after all the entries that they can reference.
+            // Write a table's entries only after all the entries that they can reference. Each call
+            // returns whether its table, and every table before it, is completely written.
             let is_done = self.threads_and_files(profile);
             let is_done = self.locations(profile, is_done);
             let is_done = self.stacks(profile, is_done);
@@ -212,7 +214,8 @@ impl<W: Write> Writer<W> {
         let (mut column, mut contexts) = (Encoder::default(), Encoder::default());
         column.0.reserve(samples.len() * 3);
         let context = |it: &Sample| (it.context(), it.count, it.weight, it.bytes);
-        // An impossible context forces the first sample's to be written.
+        // A sample's context is its fields other than the timestamp and stack. It is written only
+        // when it changes, so start from an impossible one.
         let (mut time, mut last) = (0, (u64::MAX, 0, 0, 0));
         column.varints(samples.iter().map(|sample| {
             let delta = zigzag(sample.time.wrapping_sub(time)) << 1;
