@@ -5,12 +5,14 @@
 
 use std::cmp::Reverse;
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::Selection;
+use super::lines::Sums;
 use crate::code::symbols::SearchOptions;
 use crate::code::symbols::listing::{Instruction, Listing, NoCode};
-use crate::profile::{FileId, FunctionId, LocationId, Name, Profile, StackId};
+use crate::profile::{FileId, FunctionId, LocationId, Name, Profile};
 
 pub struct Annotation {
     pub function: FunctionId,
@@ -36,7 +38,8 @@ impl Annotation {
     }
 }
 
-fn physical_at(profile: &Profile, location: LocationId) -> Option<FunctionId> {
+/// Returns the non-inlined function that contains a location.
+pub(super) fn physical_at(profile: &Profile, location: LocationId) -> Option<FunctionId> {
     let outermost = profile.locations[location].frames.first();
     outermost.map(|frame| frame.function)
 }
@@ -59,31 +62,12 @@ pub fn physical_functions(selection: &Selection, function: Option<FunctionId>) -
             *weights.entry(physical).or_default() += weight;
         }
     }
-    let mut physical_functions: Vec<_> = weights.into_iter().collect();
-    physical_functions.sort_by_key(|&(physical, weight)| (Reverse(weight), physical));
-    physical_functions
-        .into_iter()
-        .map(|(physical, _)| physical)
+    let heaviest_first = |physical: &FunctionId| (Reverse(weights[physical]), *physical);
+    weights
+        .keys()
+        .copied()
+        .sorted_by_key(heaviest_first)
         .collect()
-}
-
-/// Accumulates self and total. `counted` is the last stack added, so that recursion counts once.
-#[derive(Default)]
-struct Sums {
-    own: u64,
-    total: u64,
-    counted: Option<StackId>,
-}
-
-impl Sums {
-    fn add(&mut self, stack: StackId, weight: u64, is_own: bool) {
-        if self.counted.replace(stack) != Some(stack) {
-            self.total += weight;
-        }
-        if is_own {
-            self.own += weight;
-        }
-    }
 }
 
 /// Annotates functions, opening each binary only once.
@@ -143,11 +127,8 @@ impl<'a> Annotator<'a> {
 
     fn listing(&mut self, profile: &Profile, file: FileId) -> Result<&mut Listing, NoCode> {
         let open = || Listing::open(&profile.files[file], self.search);
-        self.listings
-            .entry(file)
-            .or_insert_with(open)
-            .as_mut()
-            .map_err(|why| *why)
+        let listing = self.listings.entry(file).or_insert_with(open);
+        listing.as_mut().map_err(|why| *why)
     }
 
     fn instructions(

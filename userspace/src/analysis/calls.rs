@@ -188,6 +188,13 @@ impl Calls {
     }
 }
 
+#[cfg(test)]
+pub(super) fn of_folded(text: &str, grouping: Grouping) -> Calls {
+    let profile = crate::formats::folded::read(text.as_bytes()).unwrap();
+    let selection = Selection::new(&profile, &Default::default()).unwrap();
+    Calls::new(&selection, grouping)
+}
+
 /// Maps each symbol to the first symbol that is equal to it under `grouping`.
 fn canonical_ids(symbols: &[Symbol], grouping: Grouping) -> Vec<SymbolId> {
     let mut first = FxHashMap::default();

@@ -22,7 +22,8 @@ const Z_OVERALL: f64 = 1.96;
 pub const UNSAMPLED: &str = "[unsampled]";
 const CPU_WAIT: &str = "[waiting for a CPU]";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Scale {
     Microseconds,
     /// Used if a profile does not record its sampling period.
@@ -69,10 +70,8 @@ impl Change {
 
     /// Returns the change in self if it is significant, else the change in total if that is.
     pub fn significant_change(&self, basis: Basis, min_change: f64) -> Option<f64> {
-        let significant = self
-            .deltas(basis)
-            .into_iter()
-            .find(|it| it.is_significant(min_change));
+        let mut deltas = self.deltas(basis).into_iter();
+        let significant = deltas.find(|it| it.is_significant(min_change));
         significant.map(|delta| delta.change())
     }
 }
@@ -232,10 +231,8 @@ impl Comparison {
         /// Two-sided p = 0.001, so that among hundreds of boxes hardly one is coloured by chance.
         const Z: f64 = 3.3;
         let boxes = shape.tree.flame_boxes();
-        let matched: Vec<_> = runs
-            .iter()
-            .map(|it| match_nodes(it.calls, shape, &boxes))
-            .collect();
+        let match_run = |run: &Run| match_nodes(run.calls, shape, &boxes);
+        let matched: Vec<_> = runs.iter().map(match_run).collect();
         let delta = |node: NodeId| {
             let fraction = |(Run { calls, .. }, matched): (&Run, &FxHashMap<_, _>)| {
                 let total = matched.get(&node).map_or(0, |&it| calls.tree[it].total);
@@ -315,13 +312,11 @@ impl Runs {
 fn common_scale(runs: &[Run]) -> Option<Scale> {
     let measures = || runs.iter().map(|run| &run.calls.measure);
     let first = measures().next()?;
+    if measures().all(|it| it.unit == Unit::Samples && it.period_ns.is_some()) {
+        return Some(Scale::Microseconds);
+    }
     if measures().all(|it| it.unit == Unit::Samples) {
-        let are_clocks = measures().all(|it| it.period_ns.is_some());
-        return Some(if are_clocks {
-            Scale::Microseconds
-        } else {
-            Scale::Samples
-        });
+        return Some(Scale::Samples);
     }
     let are_alike = measures().all(|it| (&it.name, it.unit) == (&first.name, first.unit));
     are_alike.then_some(match first.unit {
@@ -406,11 +401,8 @@ fn program_names(sides: [&Calls; 2]) -> FxHashSet<(&str, bool)> {
 /// `nodes` must start with the root and list parents before children.
 fn match_nodes(before: &Calls, after: &Calls, nodes: &[NodeId]) -> FxHashMap<NodeId, NodeId> {
     fn edge(calls: &Calls, parent: NodeId, node: NodeId) -> (NodeId, (&str, bool), bool) {
-        (
-            parent,
-            key(calls.symbol_at(node)),
-            calls.tree[node].call.inlined(),
-        )
+        let inlined = calls.tree[node].call.inlined();
+        (parent, key(calls.symbol_at(node)), inlined)
     }
     let renamed = renamed_roots(before, after);
     let (mut matched, mut children) = (FxHashMap::default(), FxHashMap::default());
@@ -433,8 +425,8 @@ fn match_nodes(before: &Calls, after: &Calls, nodes: &[NodeId]) -> FxHashMap<Nod
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::{Filter, Grouping, Selection};
-    use crate::formats::folded;
+    use crate::analysis::Grouping;
+    use crate::analysis::calls::of_folded;
 
     /// Simulates 5,000 samples over 200 functions, where `f0` has the share `hot`.
     fn run(seed: u64, hot: f64) -> Calls {
@@ -446,11 +438,7 @@ mod tests {
         }
         let line = |(index, count)| format!("app{seed};main;part{};f{index} {count}\n", index % 7);
         let text: String = counts.iter().enumerate().map(line).collect();
-        let profile = folded::read(text.as_bytes()).unwrap();
-        Calls::new(
-            &Selection::new(&profile, &Filter::default()).unwrap(),
-            Grouping::Name,
-        )
+        of_folded(&text, Grouping::Name)
     }
 
     fn flagged(before: &Calls, after: &Calls) -> Vec<String> {
@@ -474,9 +462,7 @@ mod tests {
         let normal: f64 = (0..12).map(|_| random.f64() - 0.5).sum();
         let load = (load * (1.0 + 0.1 * normal)) as u64;
         let text = format!("main;load {load}\nmain;sum 2500\n");
-        let profile = folded::read(text.as_bytes()).unwrap();
-        let selection = Selection::new(&profile, &Filter::default()).unwrap();
-        Calls::new(&selection, Grouping::Name)
+        of_folded(&text, Grouping::Name)
     }
 
     #[test]
@@ -488,10 +474,8 @@ mod tests {
                     seeds.map(|seed| memory_bound(seed, load)).collect()
                 };
                 let calls = [side(0, 2500.0), side(50, load_after)].concat();
-                let run = |calls| Run {
-                    calls,
-                    accounting: Accounting::default(),
-                };
+                let accounting = Accounting::default();
+                let run = |calls| Run { calls, accounting };
                 let all: Vec<Run> = calls.iter().map(run).collect();
                 let changes = Comparison::of_runs(&all[..runs], &all[runs..]).changes;
                 (changes.iter()).any(|it| it.significant_change(Basis::Amount, 0.0).is_some())

@@ -129,13 +129,17 @@ impl Calls {
 
 #[cfg(test)]
 mod tests {
-    use crate::analysis::{Calls, Filter, Grouping, ROOT, Selection, SymbolId};
-    use crate::formats::folded;
+    use itertools::Itertools;
+
+    use crate::analysis::calls::of_folded;
+    use crate::analysis::{Calls, Grouping, ROOT, SymbolId};
 
     fn calls(text: &str) -> Calls {
-        let profile = folded::read(text.as_bytes()).unwrap();
-        let selection = Selection::new(&profile, &Filter::default()).unwrap();
-        Calls::new(&selection, Grouping::Function)
+        of_folded(text, Grouping::Function)
+    }
+
+    fn name(calls: &Calls, symbol: SymbolId) -> &str {
+        &calls.symbol(symbol).name
     }
 
     fn id(calls: &Calls, name: &str) -> SymbolId {
@@ -161,7 +165,7 @@ mod tests {
     fn a_caller_counts_once_for_each_stack() {
         let calls = calls("main;f;g;f;g;f 5\nmain;f 2\nother;f;h 1\n");
         let callers: Vec<_> = (calls.callers(id(&calls, "f")).iter())
-            .map(|cost| (&*calls.symbol(cost.symbol).name, cost.own, cost.total))
+            .map(|cost| (name(&calls, cost.symbol), cost.own, cost.total))
             .collect();
         assert_eq!(callers, [("main", 2, 7), ("g", 5, 5), ("other", 0, 1)]);
     }
@@ -171,12 +175,7 @@ mod tests {
         let calls = calls("a;f;g;f;h 5\nb;f;h 2\nb;f;g 1\nb 9\n");
         let tree = calls.descendants(id(&calls, "f"));
         let children: Vec<_> = (tree.heaviest_children(ROOT, 0, &calls.symbols).iter())
-            .map(|&node| {
-                (
-                    &*calls.symbol(tree[node].call.symbol()).name,
-                    tree[node].total,
-                )
-            })
+            .map(|&node| (name(&calls, tree[node].call.symbol()), tree[node].total))
             .collect();
         assert_eq!((tree[ROOT].total, tree.ids().len()), (8, 3));
         assert_eq!(children, [("h", 7), ("g", 1)]);
@@ -187,19 +186,10 @@ mod tests {
         let calls = calls("main;a;f;g;f 5\nmain;b;a;f 2\nmain;b;f 1\n");
         let paths = |depth| {
             let tree = calls.ancestors(id(&calls, "f"), depth);
-            let path = |node| {
-                let names = tree
-                    .ancestry(node)
-                    .map(|it| &*calls.symbol(tree[it].call.symbol()).name);
-                format!(
-                    "{} {}",
-                    names.collect::<Vec<_>>().join(";"),
-                    tree[node].total
-                )
-            };
-            let mut paths: Vec<_> = tree.ids().map(path).collect();
-            paths.sort();
-            paths
+            let name_at = |node| name(&calls, tree[node].call.symbol());
+            let path = |node| tree.ancestry(node).map(name_at).join(";");
+            let line = |node| format!("{} {}", path(node), tree[node].total);
+            tree.ids().map(line).sorted().collect_vec()
         };
         assert_eq!(paths(1), ["a;f 7", "b;f 1", "f 8"]);
         assert!(paths(usize::MAX).contains(&"main;b;a;f 2".to_string()));

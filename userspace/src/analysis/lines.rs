@@ -20,6 +20,25 @@ pub struct PositionCost {
     pub total: u64,
 }
 
+/// Accumulates self and total. `counted` is the last stack added, so that recursion counts once.
+#[derive(Default)]
+pub(super) struct Sums {
+    pub own: u64,
+    pub total: u64,
+    counted: Option<StackId>,
+}
+
+impl Sums {
+    pub fn add(&mut self, stack: StackId, weight: u64, is_own: bool) {
+        if self.counted.replace(stack) != Some(stack) {
+            self.total += weight;
+        }
+        if is_own {
+            self.own += weight;
+        }
+    }
+}
+
 /// Returns the cost of each sampled position in `function`, in source order.
 pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PositionCost> {
     let profile = selection.profile;
@@ -36,25 +55,22 @@ pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PositionCos
         }
     };
 
-    // Values are (self, total, last stack counted), so that recursion counts once.
-    let mut costs: FxHashMap<Position, (u64, u64, Option<StackId>)> = FxHashMap::default();
+    let mut costs: FxHashMap<Position, Sums> = FxHashMap::default();
     for (stack, weight) in selection.stack_weights() {
         for location in profile.walk(stack).filter(|&id| has_function[id.index()]) {
             for frame in selection.frames(location).filter(|frame| is_wanted(frame)) {
-                let (_, total, counted) = costs.entry(position(location, frame)).or_default();
-                if counted.replace(stack) != Some(stack) {
-                    *total += weight;
-                }
+                let sums = costs.entry(position(location, frame)).or_default();
+                sums.add(stack, weight, false);
             }
         }
         if let Some((location, frame)) = selection.self_frame(stack)
             && is_wanted(frame)
         {
-            costs.entry(position(location, frame)).or_default().0 += weight;
+            costs.entry(position(location, frame)).or_default().own += weight;
         }
     }
     let mut costs: Vec<_> = (costs.into_iter())
-        .map(|(position, (own, total, _))| PositionCost {
+        .map(|(position, Sums { own, total, .. })| PositionCost {
             position,
             own,
             total,

@@ -20,10 +20,7 @@ pub struct Measure {
 impl Measure {
     /// Returns all measures of a profile, in order of preference for the default.
     pub fn all(info: &Info) -> Vec<Self> {
-        Self::wall(info)
-            .into_iter()
-            .chain(Self::of_events(info))
-            .collect()
+        itertools::chain(Self::wall(info), Self::of_events(info)).collect()
     }
 
     pub fn of_events(info: &Info) -> impl Iterator<Item = Self> {

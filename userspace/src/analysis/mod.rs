@@ -38,7 +38,7 @@ pub use groups::{By, Group, busiest, groups};
 pub use label_filter::LabelFilter;
 pub use lines::{Position, PositionCost, hot_lines};
 pub use measure::{Measure, WALL};
-pub use noise::Delta;
+pub use noise::{Delta, deviation, mean};
 pub use quality::{Defect, Quality, leaf};
 pub use run::{Accounting, Run};
 pub use runtimes::{JitSamples, Runtime};

@@ -50,8 +50,13 @@ impl Delta {
     }
 }
 
-pub(super) fn mean(values: &[f64]) -> f64 {
+pub fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
+}
+
+/// Returns the sample standard deviation, or 0 for a single value.
+pub fn deviation(values: &[f64]) -> f64 {
+    (squared_deviations(values) / (values.len() as f64 - 1.0).max(1.0)).sqrt()
 }
 
 fn squared_deviations(values: &[f64]) -> f64 {

@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
+use super::annotation::physical_at;
 use super::runtimes::{JitSamples, Runtime, jit_samples};
 use super::{Kind, Selection};
-use crate::profile::{
-    FileId, FileKind, Function, LocationId, Profile, StackEnd, StackId, ThreadId,
-};
+use crate::profile::{FileId, FileKind, Function, Profile, StackEnd, StackId, ThreadId};
 
 /// Functions found only at the root of a process's or thread's stack.
 const ENTRY_POINTS: [&str; 9] = [
@@ -73,18 +72,15 @@ impl Quality {
             match leaf(profile, sample.stack) {
                 Some(function) if function.has_symbol => quality.symbolized += count,
                 Some(function) => {
-                    *defects
-                        .entry(Defect::Unsymbolized(function.file))
-                        .or_default() += count
+                    let defect = Defect::Unsymbolized(function.file);
+                    *defects.entry(defect).or_default() += count;
                 }
                 None => {}
             }
             let Some(&end) = outer.get(sample.stack.index()) else {
                 continue;
             };
-            let mut ends = profile
-                .walk(end)
-                .filter_map(|id| physical_function(profile, id));
+            let mut ends = physical_frames(profile, end);
             let (second, first) = match (ends.next(), ends.next()) {
                 (Some(second), Some(first)) => (Some(second), first),
                 (Some(first), None) => (None, first),
@@ -175,18 +171,17 @@ fn root_prefixes(profile: &Profile) -> Vec<StackId> {
     ends
 }
 
-/// Returns the non-inlined function that contains a location.
-fn physical_function(profile: &Profile, location: LocationId) -> Option<&Function> {
-    let frame = profile.locations[location].frames.first()?;
-    Some(&profile.functions[frame.function])
+/// Returns the non-inlined functions of a stack, innermost first.
+fn physical_frames(profile: &Profile, stack: StackId) -> impl Iterator<Item = &Function> {
+    let ids = profile
+        .walk(stack)
+        .filter_map(|it| physical_at(profile, it));
+    ids.map(|id| &profile.functions[id])
 }
 
 /// Returns the non-inlined function at the leaf of a stack, skipping wait pseudo-frames.
 pub fn leaf(profile: &Profile, stack: StackId) -> Option<&Function> {
-    (profile
-        .walk(stack)
-        .filter_map(|id| physical_function(profile, id)))
-    .find(|function| !Kind::of(profile, function).is_wait())
+    physical_frames(profile, stack).find(|function| !Kind::of(profile, function).is_wait())
 }
 
 fn is_nameless_process(profile: &Profile, thread: ThreadId, second: Option<&Function>) -> bool {

@@ -58,23 +58,18 @@ fn induced_sleep(selection: &Selection) -> f64 {
     let profile = selection.profile;
     let mut threads: FxHashMap<ThreadId, (f64, f64)> = FxHashMap::default();
     for (sample, weight) in selection.samples().filter(|(it, _)| selection.is_wait(it)) {
-        let frames = profile
-            .walk(sample.stack)
-            .flat_map(|id| &profile.locations[id].frames);
+        let locations = profile.walk(sample.stack);
+        let frames = locations.flat_map(|id| &profile.locations[id].frames);
         let mut functions = frames.map(|frame| &profile.functions[frame.function]);
         let (sleeping, preempted) = threads.entry(sample.thread).or_default();
-        if functions
-            .next()
-            .is_some_and(|it| Kind::of(profile, it) == Kind::Preempted)
-        {
+        let leaf_kind = functions.next().map(|it| Kind::of(profile, it));
+        if leaf_kind == Some(Kind::Preempted) {
             *preempted += weight as f64;
         } else if !functions.any(|it| it.name.contains("nanosleep")) {
             *sleeping += weight as f64;
         }
     }
     let all: f64 = threads.values().map(|(_, preempted)| preempted).sum();
-    threads
-        .values()
-        .map(|(sleeping, preempted)| sleeping.min(all - preempted))
-        .sum()
+    let bound = |(sleeping, preempted): &(f64, f64)| sleeping.min(all - preempted);
+    threads.values().map(bound).sum()
 }

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::Selection;
-use crate::profile::{FileKind, Function, Profile, StackId};
+use crate::profile::{File, FileKind, Function, Profile, StackId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Runtime {
@@ -38,18 +39,15 @@ fn runtime_flags(name: &str) -> u8 {
     let is_match = |signature: &&str| {
         name == *signature || signature.ends_with('.') && name.starts_with(signature)
     };
-    let bits = SIGNATURES
+    let matching = SIGNATURES
         .iter()
-        .map(|(_, signatures)| u8::from(signatures.iter().any(is_match)));
-    bits.enumerate().map(|(index, bit)| bit << index).sum()
+        .positions(|(_, names)| names.iter().any(is_match));
+    matching.map(|index| 1u8 << index).sum()
 }
 
 fn stack_flags(profile: &Profile) -> Vec<u8> {
-    let files: Vec<u8> = profile
-        .files
-        .iter()
-        .map(|it| runtime_flags(&it.short_name()))
-        .collect();
+    let of_file = |file: &File| runtime_flags(&file.short_name());
+    let files: Vec<u8> = profile.files.iter().map(of_file).collect();
     let of_function = |function: &Function| match profile.files[function.file].kind {
         FileKind::Jit if function.has_symbol => SYMBOLIZED,
         FileKind::Jit => UNSYMBOLIZED,
@@ -78,9 +76,8 @@ pub fn jit_samples(selection: &Selection) -> BTreeMap<Runtime, JitSamples> {
         *processes.entry(thread.pid).or_default() |= runtime_flags(&thread.process);
     }
     for sample in &profile.samples {
-        *processes
-            .entry(profile.threads[sample.thread].pid)
-            .or_default() |= flags_of(sample.stack);
+        let pid = profile.threads[sample.thread].pid;
+        *processes.entry(pid).or_default() |= flags_of(sample.stack);
     }
     for (sample, _) in selection.samples() {
         let flags = flags_of(sample.stack);

@@ -67,15 +67,12 @@ impl<'a> Selection<'a> {
             filter.time.is_none() || profile.info.duration > 0,
             "this profile has no timestamps, so a time range cannot be selected"
         );
-        let hidden = profile
-            .functions
-            .iter()
-            .zip(matching(profile, &filter.hide));
-        let hidden = hidden.map(|(function, is_matched)| {
-            is_matched
-                || filter.space == Some(Space::User) && Kind::of(profile, function) == Kind::Kernel
-        });
-        let mut hidden: Vec<bool> = hidden.collect();
+        let mut hidden = matching(profile, &filter.hide);
+        if filter.space == Some(Space::User) {
+            for (hidden, function) in hidden.iter_mut().zip(&profile.functions) {
+                *hidden |= Kind::of(profile, function) == Kind::Kernel;
+            }
+        }
         if !filter.interpreter {
             for (hidden, is_internal) in hidden.iter_mut().zip(internal_functions(profile)) {
                 *hidden |= is_internal;

@@ -3,7 +3,7 @@
 //! Template arguments and parameters are stripped, leaving the *bare* name. If bare names collide,
 //! each gets back the least detail that disambiguates it, or else a `#N` suffix.
 
-use rustc_hash::FxHashMap;
+use itertools::Itertools;
 use unicode_truncate::UnicodeTruncateStr;
 use unicode_width::UnicodeWidthStr;
 
@@ -97,9 +97,8 @@ pub fn shorten<'a>(symbols: impl IntoIterator<Item = &'a mut Symbol>) {
             numbered = 0;
         }
         // The same function may occur in several files. The File column distinguishes those.
-        let mut names: Vec<Name> = group.iter().map(|(_, it)| it.name.clone()).collect();
-        names.sort_unstable();
-        names.dedup();
+        let names = group.iter().map(|(_, it)| it.name.clone());
+        let names: Vec<Name> = names.sorted_unstable().dedup().collect();
         let has_collision = names.len() > 1;
         let distinct = if has_collision {
             distinct_names(&names)
@@ -146,12 +145,9 @@ fn distinct_names(names: &[Name]) -> Vec<Option<Name>> {
             (keep.and_then(|keep| strip(name, keep))).unwrap_or_else(|| name.to_string())
         };
         let forms: Vec<String> = names.iter().map(form).collect();
-        let mut uses: FxHashMap<&str, usize> = FxHashMap::default();
-        for form in &forms {
-            *uses.entry(form).or_default() += 1;
-        }
+        let uses = forms.iter().counts();
         for (form, chosen) in forms.iter().zip(&mut distinct) {
-            if chosen.is_none() && uses[form.as_str()] == 1 && form.len() <= MAX_DISTINCT_LEN {
+            if chosen.is_none() && uses[form] == 1 && form.len() <= MAX_DISTINCT_LEN {
                 *chosen = Some(Name::new(form));
             }
         }

@@ -133,6 +133,14 @@ impl Symbol {
         elide_scope(&self.label(width), width)
     }
 
+    /// Returns ` in FILE`, to follow the name, or an empty string if there is no file.
+    pub fn file_suffix(&self) -> String {
+        match &*self.file {
+            "" => String::new(),
+            file => format!(" in {file}"),
+        }
+    }
+
     /// Returns whether `text` is the symbol's full name or one of its short forms.
     pub fn has_name(&self, text: &str) -> bool {
         let is_short = |short: &ShortName| short.is_shown_as(text);

@@ -5,7 +5,8 @@
 
 use std::cmp::Reverse;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use indexmap::IndexSet;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::{Kind, Selection};
 use crate::profile::{FunctionId, Profile, StackId, ThreadId, Wakeup};
@@ -61,7 +62,11 @@ impl WaitSite {
 
 /// Returns the selected wait sites, by descending total. Requires sample timestamps.
 pub fn wait_sites(selection: &Selection) -> Vec<WaitSite> {
-    let mut paths = PathInterner::new(selection);
+    let mut paths = PathInterner {
+        selection,
+        by_stack: FxHashMap::default(),
+        by_functions: IndexSet::default(),
+    };
     let mut sites: FxHashMap<Option<usize>, Vec<Wait>> = FxHashMap::default();
     for wait in merged_waits(selection) {
         let is_asleep = !is_preempted(selection.profile, wait.stack);
@@ -167,23 +172,14 @@ fn is_preempted(profile: &Profile, stack: StackId) -> bool {
 struct PathInterner<'a> {
     selection: &'a Selection<'a>,
     by_stack: FxHashMap<StackId, usize>,
-    by_functions: FxHashMap<Vec<FunctionId>, usize>,
+    by_functions: IndexSet<Vec<FunctionId>, FxBuildHasher>,
 }
 
-impl<'a> PathInterner<'a> {
-    fn new(selection: &'a Selection<'a>) -> Self {
-        Self {
-            selection,
-            by_stack: FxHashMap::default(),
-            by_functions: FxHashMap::default(),
-        }
-    }
-
+impl PathInterner<'_> {
     fn intern(&mut self, stack: StackId) -> usize {
         *self.by_stack.entry(stack).or_insert_with(|| {
-            let next = self.by_functions.len();
             let functions = self.selection.functions(stack);
-            *self.by_functions.entry(functions).or_insert(next)
+            self.by_functions.insert_full(functions).0
         })
     }
 }

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::tables::Tables;
+use super::tables::{Interner, Tables, intern};
 use crate::analysis::{
     Annotator, Calls, InstructionCost, Selection, bare_name, physical_functions,
 };
@@ -72,14 +72,11 @@ pub fn encode(
         ..report::Options::default()
     };
     let report = Report::new(selection, calls, &options)?;
-    let hottest_physical = |event: &&Selection| {
-        physical_functions(event, None)
-            .into_iter()
-            .take(MAX_LISTINGS)
-    };
-    let listed: BTreeSet<FunctionId> = events.iter().flat_map(hottest_physical).collect();
+    let listed: BTreeSet<FunctionId> = (events.iter())
+        .flat_map(|it| physical_functions(it, None).into_iter().take(MAX_LISTINGS))
+        .collect();
     let chosen = &listed | &hottest(calls);
-    let mut found = find_occurrences(selection, &chosen, &tables.locations.items);
+    let mut found = find_occurrences(selection, &chosen, &tables.locations);
 
     let mut annotator = Annotator::new(search);
     let mut all = Vec::new();
@@ -88,7 +85,7 @@ pub fn encode(
             continue;
         };
         let mut code = Code {
-            symbol: tables.symbols.intern(function.0),
+            symbol: intern(&mut tables.symbols, function.0),
             ..Code::default()
         };
         // An untrusted profile could name any local file and so leak it through the report.
@@ -113,7 +110,8 @@ pub fn encode(
         let mut sources = Sources::new(&report, function);
         for (path, line) in found.lines {
             if let Some(text) = sources.line(&path, line) {
-                code.text.push((tables.paths.intern(path), line, text));
+                code.text
+                    .push((intern(&mut tables.paths, path), line, text));
             }
         }
         code.notes.extend(sources.warnings);
@@ -134,7 +132,7 @@ fn hottest(calls: &Calls) -> BTreeSet<FunctionId> {
 fn find_occurrences(
     selection: &Selection,
     functions: &BTreeSet<FunctionId>,
-    locations: &[LocationId],
+    locations: &Interner<LocationId>,
 ) -> FxHashMap<FunctionId, Occurrences> {
     let mut all: FxHashMap<FunctionId, Occurrences> = FxHashMap::default();
     for &location in locations {
@@ -174,7 +172,10 @@ fn near_samples(listing: &[InstructionCost]) -> Vec<(&InstructionCost, usize)> {
 
 fn encode_instruction(cost: &InstructionCost, skipped: usize, tables: &mut Tables) -> Value {
     let instruction = &cost.instruction;
-    let locations = cost.locations.iter().map(|&id| tables.locations.intern(id));
+    let locations = cost
+        .locations
+        .iter()
+        .map(|&id| intern(&mut tables.locations, id));
     let source = instruction.source.as_ref();
     json!({
         // Kernel addresses do not fit in a JavaScript number.
@@ -182,7 +183,7 @@ fn encode_instruction(cost: &InstructionCost, skipped: usize, tables: &mut Table
         "text": instruction.text,
         "target": instruction.target.as_ref().map(bare_name),
         "inlined": instruction.inlined.as_ref().map(bare_name),
-        "path": source.map(|(path, _)| tables.paths.intern(path.clone())),
+        "path": source.map(|(path, _)| intern(&mut tables.paths, path.clone())),
         "line": source.map_or(0, |&(_, line)| line),
         "locations": locations.collect::<Value>(),
         "skipped": skipped,

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::tables::{Interner, encode_symbol};
 use crate::analysis::{
-    Basis, Calls, Delta, Grouping, Kind, Omitted, ROOT, Run, Scale, Selection, Symbol,
+    Basis, Calls, Delta, Grouping, Kind, NodeId, Omitted, Run, Selection, Symbol,
 };
 use crate::formats::svg::omission;
 use crate::profile::Name;
@@ -37,18 +37,17 @@ impl Symbols {
     fn number(&mut self, symbol: &Symbol) -> u64 {
         let is_kernel = symbol.kind == Kind::Kernel;
         let is_process = symbol.kind == Kind::Process;
-        let number = (self.keys).intern((symbol.name.clone(), is_kernel, is_process));
-        if number == self.encoded.len() as u64 {
+        let key = (symbol.name.clone(), is_kernel, is_process);
+        let (number, is_new) = self.keys.insert_full(key);
+        if is_new {
             self.encoded.push(as_text(encode_symbol(symbol)));
         }
-        number
+        number as u64
     }
 }
 
 pub fn encode(diff: &Diff, runs: &[Run], sides: [&Selection; 2]) -> Encoded {
-    let Diff {
-        comparison, basis, ..
-    } = *diff;
+    let (comparison, basis) = (diff.comparison, diff.basis);
     let min_change = comparison.threshold(basis, diff.min_change);
     let mut symbols = Symbols::default();
     let mut changes = Vec::new();
@@ -67,10 +66,8 @@ pub fn encode(diff: &Diff, runs: &[Run], sides: [&Selection; 2]) -> Encoded {
         boxes
     });
     let unit = match (basis, comparison.scale) {
-        (Basis::Share, _) | (_, None) => "percent",
-        (_, Some(Scale::Microseconds)) => "microseconds",
-        (_, Some(Scale::Samples)) => "samples",
-        (_, Some(Scale::Events)) => "events",
+        (Basis::Amount, Some(scale)) => json!(scale),
+        _ => json!("percent"),
     };
     let names =
         |side: usize| -> Vec<&str> { diff.sides[side].iter().map(|it| &*it.name).collect() };
@@ -108,20 +105,15 @@ fn encode_flame(
     let deltas = diff.comparison.node_deltas(runs, &shape, diff.basis);
     let boxes = shape.tree.flame_boxes();
     let omitted = shape.tree.omitted_from(&boxes.iter().copied().collect());
-    let mut ids = Interner::default();
-    ids.intern(ROOT);
-    let encode = |id| {
-        ids.intern(id);
+    let boxes = Interner::from_iter(boxes);
+    let encode = |&id: &NodeId| {
         let node = &shape.tree[id];
         json!({
-            "parent": ids.intern(node.parent),
+            "parent": boxes.get_index_of(&node.parent),
             "call": symbols.number(shape.symbol_at(id)) << 1 | u64::from(node.call.inlined()),
             "total": node.total,
             "shift": encode_delta(deltas[&id], 0.0),
         })
     };
-    (
-        boxes.into_iter().map(encode).map(as_text).collect(),
-        omitted,
-    )
+    (boxes.iter().map(encode).map(as_text).collect(), omitted)
 }

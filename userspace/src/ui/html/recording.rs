@@ -1,6 +1,7 @@
 //! Encodes one profile as data for the HTML report.
 
 use anyhow::Result;
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::columns::Columns;
@@ -61,7 +62,7 @@ pub fn encode(selection: &Selection, options: &Options, columns: &mut Columns) -
         "frames": frames,
         "rows": rows,
         "code": code,
-        "paths": tables.paths.items,
+        "paths": Vec::from_iter(&tables.paths),
         "symbols": tables.encode_symbols(&calls),
     });
     Ok(Encoded {
@@ -72,18 +73,17 @@ pub fn encode(selection: &Selection, options: &Options, columns: &mut Columns) -
 }
 
 fn per_measure<'a>(selection: &Selection<'a>) -> Result<Vec<Selection<'a>>> {
-    let mut all: Vec<Selection> = Vec::new();
-    for Measure { name, .. } in Measure::all(&selection.profile.info) {
-        // As with `-e`, a duplicate name refers to the first such event.
-        if all.iter().all(|it| it.measure.name != name) {
-            let filter = Filter {
-                event: Some(name.to_string()),
-                ..selection.filter().clone()
-            };
-            all.push(Selection::new(selection.profile, &filter)?);
-        }
-    }
-    Ok(all)
+    let measures = Measure::all(&selection.profile.info);
+    // As with `-e`, a duplicate name refers to the first such event.
+    let names = measures.iter().map(|it| it.name.to_string()).unique();
+    let select = |name| {
+        let filter = Filter {
+            event: Some(name),
+            ..selection.filter().clone()
+        };
+        Selection::new(selection.profile, &filter)
+    };
+    names.map(select).collect()
 }
 
 fn factors(selection: &Selection) -> Vec<u64> {

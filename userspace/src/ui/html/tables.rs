@@ -3,7 +3,8 @@
 
 use std::hash::Hash;
 
-use rustc_hash::FxHashMap;
+use indexmap::IndexSet;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use serde_json::{Value, json};
 
 use super::columns::Columns;
@@ -14,27 +15,11 @@ use crate::profile::{Frame, LocationId, Name, Profile, StackId, ThreadId};
 const MAX_NAME_WIDTH: usize = 100;
 
 /// Assigns consecutive ids from 0, in order of first appearance.
-pub struct Interner<T> {
-    pub items: Vec<T>,
-    ids: FxHashMap<T, u64>,
-}
+pub type Interner<T> = IndexSet<T, FxBuildHasher>;
 
-impl<T> Default for Interner<T> {
-    fn default() -> Self {
-        Self {
-            items: Vec::new(),
-            ids: FxHashMap::default(),
-        }
-    }
-}
-
-impl<T: Clone + Eq + Hash> Interner<T> {
-    pub fn intern(&mut self, item: T) -> u64 {
-        *self.ids.entry(item).or_insert_with_key(|item| {
-            self.items.push(item.clone());
-            self.items.len() as u64 - 1
-        })
-    }
+/// Returns the id of `item`, adding it if it is new.
+pub fn intern<T: Eq + Hash>(interner: &mut Interner<T>, item: T) -> u64 {
+    interner.insert_full(item).0 as u64
 }
 
 #[derive(Default)]
@@ -51,7 +36,7 @@ impl Tables {
     /// The root is symbol 0.
     pub fn new(calls: &Calls) -> Self {
         let mut tables = Self::default();
-        tables.symbols.intern(calls.everything());
+        intern(&mut tables.symbols, calls.everything());
         tables
     }
 
@@ -67,7 +52,7 @@ impl Tables {
                 // The parent is usually the previous node, so the distance compresses well.
                 let number = distances.len() as u64 + 1;
                 distances.push(number - self.stack(node.parent));
-                locations.push(self.locations.intern(node.location));
+                locations.push(intern(&mut self.locations, node.location));
             }
             self.stacks.push(distances.len() as u32);
         }
@@ -80,7 +65,7 @@ impl Tables {
         let mut last_time = 0;
         let delays = samples().map(|it| it.time - std::mem::replace(&mut last_time, it.time));
         let woken = || (0..).zip(rows).filter_map(|(n, row)| Some((n, row.wake?)));
-        let mut thread = |id| self.threads.intern(id);
+        let mut thread = |id| intern(&mut self.threads, id);
         let threads = out.add(samples().map(|it| thread(it.thread)));
         let wakers = out.add(woken().map(|(_, it)| it.waker.map_or(0, |id| thread(id) + 1)));
         json!({
@@ -100,11 +85,13 @@ impl Tables {
 
     /// Encodes the visible frames of the stacks' locations.
     pub fn encode_frames(&mut self, selection: &Selection, out: &mut Columns) -> Value {
-        let locations = || self.locations.items.iter().map(|&id| selection.frames(id));
+        let locations = || self.locations.iter().map(|&id| selection.frames(id));
         let frames: Vec<&Frame> = locations().flatten().collect();
-        let call = |it: &&Frame| self.symbols.intern(it.function.0) << 1 | u64::from(it.inlined);
+        let symbols = &mut self.symbols;
+        let call = |it: &&Frame| intern(symbols, it.function.0) << 1 | u64::from(it.inlined);
         let sources = || frames.iter().map(|frame| frame.source.as_ref());
-        let paths = sources().map(|it| it.map_or(0, |it| self.paths.intern(it.0.clone()) + 1));
+        let mut path_id = |path: &Name| intern(&mut self.paths, path.clone()) + 1;
+        let paths = sources().map(|source| source.map_or(0, |(path, _)| path_id(path)));
         json!({
             "count": out.add(locations().map(|frames| frames.count() as u64)),
             "call": out.add(frames.iter().map(call)),
@@ -122,11 +109,12 @@ impl Tables {
         let mut keys = Interner::default();
         let mut processes = Vec::new();
         let mut threads = Vec::new();
-        for &id in &self.threads.items {
+        for &id in &self.threads {
             let thread = &profile.threads[id];
             // Without a process record, only the comm distinguishes before and after `exec`.
-            let number = keys.intern((thread.pid, thread.process_id.ok_or(&thread.process)));
-            if number == processes.len() as u64 {
+            let key = (thread.pid, thread.process_id.ok_or(&thread.process));
+            let (number, is_new) = keys.insert_full(key);
+            if is_new {
                 let entry = thread.process_id.map(|id| &profile.processes[id]);
                 processes.push(json!({
                     "pid": thread.pid,
@@ -141,7 +129,7 @@ impl Tables {
                 "tid": thread.tid,
                 "name": thread.name,
                 "process": number,
-                "owner": owner.map_or(0, |&id| self.symbols.intern(id)),
+                "owner": owner.map_or(0, |&id| intern(&mut self.symbols, id)),
             }));
         }
         json!({"processes": processes, "threads": threads})
@@ -149,7 +137,7 @@ impl Tables {
 
     /// Call this last, since encoding the other tables adds symbols.
     pub fn encode_symbols(&self, calls: &Calls) -> Value {
-        let symbols = self.symbols.items.iter();
+        let symbols = self.symbols.iter();
         symbols.map(|&id| encode_symbol(calls.symbol(id))).collect()
     }
 }

@@ -2,13 +2,15 @@
 
 use std::io::{self, Write};
 
+use itertools::Itertools;
 use unicode_width::UnicodeWidthStr;
 
-use super::Report;
 use super::numbers::{counted, percent, percent_or_blank, quantity};
 use super::sources::Sources;
+use super::{NO_SOURCE_LINES, Report};
 use crate::analysis::{
-    Annotation, Annotator, InstructionCost, bare_name, elide_scope, physical_functions,
+    Annotation, Annotator, FunctionCost, InstructionCost, bare_name, elide_scope,
+    physical_functions,
 };
 use crate::code::symbols::listing::{Instruction, NoCode};
 use crate::profile::{File, FunctionId, Name, SymbolStatus};
@@ -23,38 +25,23 @@ const SHARE_COLUMNS: usize = 16;
 
 /// Annotates the requested functions, or else the hottest.
 pub fn chosen(report: &Report) -> Vec<Annotation> {
-    let Report {
-        selection, options, ..
-    } = *report;
-    let limit = options.limit.unwrap_or(MAX_FUNCTIONS);
-    let mut functions = Vec::new();
-    let requested = report
-        .first(MAX_FUNCTIONS)
-        .iter()
-        .map(|it| Some(FunctionId(it.symbol)));
-    let wanted: Vec<_> = if report.is_narrowed {
-        requested.collect()
+    let (selection, options) = (report.selection, report.options);
+    let functions = if report.is_narrowed {
+        let requested = report.first(MAX_FUNCTIONS).iter();
+        let containing =
+            |it: &FunctionCost| physical_functions(selection, Some(FunctionId(it.symbol)));
+        requested.flat_map(containing).unique().collect()
     } else {
-        vec![None]
+        physical_functions(selection, None)
     };
-    for physical in wanted
-        .into_iter()
-        .flat_map(|it| physical_functions(selection, it))
-    {
-        if functions.len() < limit && !functions.contains(&physical) {
-            functions.push(physical);
-        }
-    }
+    let limit = options.limit.unwrap_or(MAX_FUNCTIONS);
     let mut annotator = Annotator::new(&options.search);
     let annotate = |function| annotator.annotate(selection, function);
-    let mut annotations: Vec<_> = functions.into_iter().map(annotate).collect();
+    let mut annotations: Vec<_> = functions.into_iter().take(limit).map(annotate).collect();
     if !report.is_narrowed && options.limit.is_none() {
         let threshold = report.calls.weight() / 100;
-        let notable = annotations
-            .iter()
-            .take_while(|it| it.own >= threshold)
-            .count();
-        annotations.truncate(notable.max(1));
+        let notable = annotations.iter().take_while(|it| it.own >= threshold);
+        annotations.truncate(notable.count().max(1));
     }
     annotations
 }
@@ -68,19 +55,14 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
 }
 
 fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write) -> io::Result<()> {
-    let Report { calls, options, .. } = *report;
-    let style = options.style;
+    let (calls, style) = (report.calls, report.options.style);
     let symbol = calls.symbol(annotation.function.0);
     // Inlined code makes self larger here than in the function table, so point that out.
     let mut costs = annotation.instructions.iter().flatten();
     let has_inlined_weight = costs.any(|it| it.own > 0 && it.instruction.inlined.is_some());
     let stats = format!(
         "{}: self {}{} ({}), total {}",
-        if symbol.file.is_empty() {
-            String::new()
-        } else {
-            format!(" in {}", symbol.file)
-        },
+        symbol.file_suffix(),
         percent(annotation.own, calls.weight()),
         if has_inlined_weight {
             " with inlined code"
@@ -100,11 +82,8 @@ fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write)
         }
     };
     let heading = style.bold("   Self   Calls  Instruction");
-    writeln!(
-        out,
-        "{heading}{}",
-        style.dim(" (shares of this function's self, and total)")
-    )?;
+    let legend = style.dim(" (shares of this function's self, and total)");
+    writeln!(out, "{heading}{legend}")?;
     let hottest = annotation.hottest().map(|cost| cost.instruction.address);
     let mut sources = Sources::new(report, annotation.function);
     let mut last_source = None;
@@ -132,10 +111,7 @@ fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write)
         write_gap(report, skipped, out)?;
     }
     if costs.iter().all(|cost| cost.instruction.source.is_none()) {
-        writeln!(
-            out,
-            "  No source lines: build with -g, or install the debug package."
-        )?;
+        writeln!(out, "  {NO_SOURCE_LINES}")?;
     }
     sources.write_warnings(style, out)?;
     writeln!(out)
@@ -163,16 +139,9 @@ fn shown(report: &Report, annotation: &Annotation, costs: &[InstructionCost]) ->
 }
 
 fn write_gap(report: &Report, count: u64, out: &mut dyn Write) -> io::Result<()> {
-    let text = format!(
-        "… {}; --min-percent 0 shows all",
-        counted(count, "instruction")
-    );
-    writeln!(
-        out,
-        "{:SHARE_COLUMNS$} {}",
-        "",
-        report.options.style.dim(text)
-    )
+    let (style, count) = (report.options.style, counted(count, "instruction"));
+    let text = style.dim(format!("… {count}; --min-percent 0 shows all"));
+    writeln!(out, "{:SHARE_COLUMNS$} {text}", "")
 }
 
 fn label(report: &Report, name: &Name) -> Name {
@@ -214,20 +183,16 @@ fn instruction_line(
     cost: &InstructionCost,
     is_hottest: bool,
 ) -> String {
-    let Instruction {
-        address,
-        text,
-        target,
-        ..
-    } = &cost.instruction;
+    let instruction = &cost.instruction;
     let mut line = format!(
-        " {:>6}  {:>6}  {} {:x}  {text}",
+        " {:>6}  {:>6}  {} {:x}  {}",
         percent_or_blank(cost.own, annotation.own),
         percent_or_blank(cost.total.saturating_sub(cost.own), annotation.total),
         if is_hottest { HOTTEST_MARK } else { ' ' },
-        address.0,
+        instruction.address.0,
+        instruction.text,
     );
-    if let Some(target) = target {
+    if let Some(target) = &instruction.target {
         let width = report.options.style.remaining(line.width() + 3);
         line += &format!(" <{}>", elide_scope(&label(report, target), width));
     }

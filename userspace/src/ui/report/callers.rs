@@ -12,32 +12,21 @@ use crate::analysis::{Cost, FunctionCost};
 const MAX_CALLERS: usize = 10;
 
 pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> io::Result<()> {
-    let Report {
-        calls,
-        options,
-        floor,
-        ..
-    } = *report;
-    let style = options.style;
-    if options.depth > 1 {
-        writeln!(out, "{}", function_heading(calls, function, style))?;
-        let ancestors = calls.ancestors(function.symbol, options.depth);
-        return tree::write_ancestors(calls, &ancestors, floor, style, out);
+    let (calls, style) = (report.calls, report.options.style);
+    let mut heading = function_heading(calls, function, style);
+    if report.options.depth > 1 {
+        writeln!(out, "{heading}")?;
+        return tree::write_ancestors(report, function.symbol, out);
     }
     let callers = calls.callers(function.symbol);
-    let shown = match floor {
+    let shown = match report.floor {
         Some(floor) => callers.partition_point(|cost| cost.total >= floor),
         None => callers.len().min(MAX_CALLERS),
     };
-    write!(out, "{}", function_heading(calls, function, style))?;
     if shown < callers.len() {
-        write!(
-            out,
-            "; {shown} of {}",
-            counted(callers.len() as u64, "caller")
-        )?;
+        heading += &format!("; {shown} of {}", counted(callers.len() as u64, "caller"));
     }
-    writeln!(out)?;
+    writeln!(out, "{heading}")?;
     let row = |cost: &Cost| {
         let cells = [cost.own, cost.total].map(|part| percent(part, calls.weight()));
         (cells.to_vec(), calls.symbol(cost.symbol))

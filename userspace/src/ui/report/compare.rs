@@ -3,11 +3,12 @@
 use std::io::Write;
 
 use anyhow::Result;
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::Style;
 use super::numbers::{counted, grouped};
-use crate::analysis::{Calls, Comparison, Filter, Grouping, Quality, Selection, Symbol};
+use crate::analysis::{self, Calls, Comparison, Filter, Grouping, Quality, Selection, Symbol};
 use crate::profile::{Name, Profile};
 
 /// The number of functions listed, besides any on which the backends disagree.
@@ -84,13 +85,11 @@ struct Function {
     differs: bool,
 }
 
-fn spread(values: impl ExactSizeIterator<Item = f64> + Clone) -> Spread {
-    let count = values.len() as f64;
-    let mean = values.clone().sum::<f64>() / count;
-    let squares: f64 = values.map(|value| (value - mean).powi(2)).sum();
+fn spread(values: impl Iterator<Item = f64>) -> Spread {
+    let values = values.collect_vec();
     Spread {
-        mean,
-        deviation: (squares / (count - 1.0).max(1.0)).sqrt(),
+        mean: analysis::mean(&values),
+        deviation: analysis::deviation(&values),
     }
 }
 
@@ -119,11 +118,8 @@ fn summarize(results: &BackendComparison) -> Result<Summary<'_>> {
     }
     let mut comparison = Comparison::new(&calls[0], &calls[calls.len() - 1]);
     comparison.shorten_names();
-    let changes = comparison
-        .changes
-        .iter()
-        .filter(|change| change.own.before + change.own.after > 0.0);
-    let mut functions: Vec<_> = changes
+    let mut functions: Vec<_> = (comparison.changes.iter())
+        .filter(|change| change.own.before + change.own.after > 0.0)
         .map(|change| Function {
             name: change.symbol.full_name(),
             symbol: change.symbol.clone(),
@@ -148,11 +144,8 @@ fn summarize(results: &BackendComparison) -> Result<Summary<'_>> {
 }
 
 pub fn write_json(results: &BackendComparison, out: &mut dyn Write) -> Result<()> {
-    Ok(writeln!(
-        out,
-        "{}",
-        serde_json::to_string_pretty(&summarize(results)?)?
-    )?)
+    let json = serde_json::to_string_pretty(&summarize(results)?)?;
+    Ok(writeln!(out, "{json}")?)
 }
 
 pub fn write(results: &BackendComparison, style: Style, out: &mut dyn Write) -> Result<()> {
@@ -165,11 +158,8 @@ pub fn write(results: &BackendComparison, style: Style, out: &mut dyn Write) -> 
     );
     writeln!(out, "{}\n", style.bold(title))?;
     let row = |title: &str, cell: &dyn Fn(&BackendStats) -> String| {
-        let cells: String = backends
-            .iter()
-            .map(|it| format!("{:>18}", cell(it)))
-            .collect();
-        format!("{title:22}{cells}")
+        let cells = backends.iter().map(|it| format!("{:>18}", cell(it)));
+        format!("{title:22}{}", cells.format(""))
     };
     let signed = |it: Spread| format!("{:+.1}% ± {:.1}", it.mean, it.deviation);
     let percent = |share: Option<f64>| {
@@ -193,37 +183,23 @@ pub fn write(results: &BackendComparison, style: Style, out: &mut dyn Write) -> 
     ] {
         writeln!(out, "{line}")?;
     }
-    let heading: String = backends
-        .iter()
-        .map(|it| format!("{:>8}", it.backend))
-        .collect();
+    let column_heading = |it: &BackendStats| format!("{:>8}", it.backend);
+    let heading: String = backends.iter().map(column_heading).collect();
     writeln!(out, "\n{}", style.bold(format!("{heading}    Function")))?;
     for (rank, function) in summary.functions.iter().enumerate() {
         if rank < HOTTEST || function.differs {
-            let shares: String = function
-                .self_percent
-                .iter()
-                .map(|it| format!("{it:7.1}%"))
-                .collect();
+            let shares = function.self_percent.iter().map(|it| format!("{it:7.1}%"));
             let mark = if function.differs {
                 style.hot("*")
             } else {
                 " ".into()
             };
-            writeln!(
-                out,
-                "{shares}  {mark} {}",
-                function.symbol.label(style.remaining(20))
-            )?;
+            let name = function.symbol.label(style.remaining(20));
+            writeln!(out, "{}  {mark} {name}", shares.format(""))?;
         }
     }
     writeln!(out)?;
-    match summary
-        .functions
-        .iter()
-        .filter(|function| function.differs)
-        .count()
-    {
+    match summary.functions.iter().filter(|it| it.differs).count() {
         _ if backends.len() < 2 => {}
         0 => writeln!(
             out,
@@ -236,17 +212,13 @@ pub fn write(results: &BackendComparison, style: Style, out: &mut dyn Write) -> 
         )?,
     }
     for Unavailable { backend, reason } in &summary.unavailable {
-        writeln!(
-            out,
-            "The {backend} backend is left out: {}.",
-            Name::new(reason)
-        )?;
+        let reason = Name::new(reason);
+        writeln!(out, "The {backend} backend is left out: {reason}.")?;
     }
     for stats in backends {
-        stats
-            .notes
-            .iter()
-            .try_for_each(|note| writeln!(out, "{}: {note}", stats.backend))?;
+        for note in stats.notes {
+            writeln!(out, "{}: {note}", stats.backend)?;
+        }
     }
     Ok(())
 }

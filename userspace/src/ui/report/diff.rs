@@ -130,16 +130,11 @@ impl Diff<'_> {
                 1 => side[0].name.clone(),
                 runs => format!("{runs} runs from {}", side[0].name),
             };
-            let weight = quantity(
-                sum(side, |it| it.calls.weight()),
-                side[0].calls.measure.unit,
-            );
+            let unit = side[0].calls.measure.unit;
+            let weight = quantity(sum(side, |it| it.calls.weight()), unit);
             let lost = grouped(sum(side, |it| it.lost));
-            writeln!(
-                out,
-                "{}",
-                style.wrap(&format!("{label} {name}, {weight}, {lost} lost"))
-            )?;
+            let line = format!("{label} {name}, {weight}, {lost} lost");
+            writeln!(out, "{}", style.wrap(&line))?;
         }
         for note in self.notes() {
             writeln!(out, "{}", style.dim(style.wrap(note)))?;
@@ -149,27 +144,21 @@ impl Diff<'_> {
 
     pub fn write_text(&self, style: Style, out: &mut dyn Write) -> io::Result<()> {
         self.write_heading(style, out)?;
-        let Self {
-            comparison, basis, ..
-        } = *self;
+        let (comparison, basis) = (self.comparison, self.basis);
         let min_change = comparison.threshold(basis, self.min_change);
         let with_sign = |sign: Option<bool>| -> Vec<&Change> {
             let fits =
                 |it: &&Change| it.significant_change(basis, min_change).map(|by| by > 0.0) == sign;
             comparison.changes.iter().filter(fits).collect()
         };
-        let (more, less, small) = match basis {
-            Basis::Amount if comparison.scale == Some(Scale::Events) => (
-                "More",
-                "Fewer",
-                format!("{}% of the whole", self.min_change),
-            ),
-            Basis::Amount => (
-                "Slower",
-                "Faster",
-                format!("{}% of the whole", self.min_change),
-            ),
-            Basis::Share => ("Hotter", "Colder", format!("{} point(s)", self.min_change)),
+        let (more, less) = match basis {
+            Basis::Amount if comparison.scale == Some(Scale::Events) => ("More", "Fewer"),
+            Basis::Amount => ("Slower", "Faster"),
+            Basis::Share => ("Hotter", "Colder"),
+        };
+        let small = match basis {
+            Basis::Amount => format!("{}% of the whole", self.min_change),
+            Basis::Share => format!("{} point(s)", self.min_change),
         };
         let mut tables = [
             (style.hot(more), with_sign(Some(true))),
@@ -194,11 +183,7 @@ impl Diff<'_> {
             let title = format!("{title} in their callees");
             self.write_table(&title, &callers, self.max_rows.min(MAX_CALLERS), style, out)?;
         }
-        let cpu_wait = comparison
-            .cpu_wait
-            .as_ref()
-            .filter(|_| basis == Basis::Amount);
-        if let Some(change) = cpu_wait {
+        if let (Basis::Amount, Some(change)) = (basis, &comparison.cpu_wait) {
             writeln!(out, "{}", style.dim("Left out"))?;
             self.write_rows(&[change], style, out)?;
         }
@@ -289,11 +274,7 @@ impl Diff<'_> {
         let time = comparison.scale.map(|scale| {
             let overall = comparison.overall;
             let mut time = delta(&overall);
-            time["unit"] = json!(match scale {
-                Scale::Microseconds => "microseconds",
-                Scale::Samples => "samples",
-                Scale::Events => "events",
-            });
+            time["unit"] = json!(scale);
             time["percent"] = json!(overall.percent(overall.change()));
             time["significant"] = json!(overall.is_significant(0.0));
             time["accounted"] = json!(comparison.is_accounted);

@@ -36,10 +36,8 @@ fn compared(sides: [Recording; 2], filter: &Filter) -> (String, Value) {
     let (mut text, mut json) = (Vec::new(), Vec::new());
     diff.write_text(Style::default(), &mut text).unwrap();
     diff.write_json(&mut json).unwrap();
-    (
-        String::from_utf8(text).unwrap(),
-        serde_json::from_slice(&json).unwrap(),
-    )
+    let json = serde_json::from_slice(&json).unwrap();
+    (String::from_utf8(text).unwrap(), json)
 }
 
 #[test]
@@ -58,18 +56,11 @@ fn the_overall_change_uses_kernel_accounting() {
     assert_snapshot!(text);
     assert_eq!(json["time"]["after"].as_f64().unwrap().round(), 2e6);
     // Accounting covers the entire target, so it does not apply to a filtered subset.
-    let focus = Some(regex_lite::Regex::new("paint").unwrap());
-    let (_, json) = compared(
-        runs(),
-        &Filter {
-            focus,
-            ..cpu_only()
-        },
-    );
-    assert_eq!(
-        (&json["time"]["percent"], &json["time"]["accounted"]),
-        (&0.0.into(), &false.into())
-    );
+    let mut focused = cpu_only();
+    focused.focus = Some(regex_lite::Regex::new("paint").unwrap());
+    let (_, json) = compared(runs(), &focused);
+    assert_eq!(json["time"]["percent"], 0.0);
+    assert_eq!(json["time"]["accounted"], false);
 }
 
 #[test]
@@ -95,13 +86,8 @@ fn preemption_and_induced_sleep_are_excluded() {
     // A timer sleep cannot be caused by another thread's preemption.
     let mut sleeper = run([1000, 900, 0]);
     let main = sleeper.thread(10, "server");
-    sleeper.add(
-        main,
-        OFF_CPU,
-        0,
-        1_900_000,
-        "main;c:clock_nanosleep;[sleeping]",
-    );
+    let nap = "main;c:clock_nanosleep;[sleeping]";
+    sleeper.add(main, OFF_CPU, 0, 1_900_000, nap);
     let (_, json) = compared([run([1000, 10, 1010]), sleeper], &Filter::default());
     assert_eq!(json["time"]["significant"], true);
 }

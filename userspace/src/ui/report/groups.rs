@@ -2,12 +2,13 @@
 
 use std::io::{self, Write};
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
 use unicode_width::UnicodeWidthStr;
 
 use super::numbers::{amount, duration, grouped, percent, unit_name};
 use super::table::NumberColumns;
-use super::{Report, padded, truncated};
+use super::{NO_SOURCE_LINES, Report, padded, truncated};
 use crate::analysis::{By, Group, elide_scope, groups};
 use crate::profile::{Info, UNKNOWN};
 
@@ -17,6 +18,8 @@ const MAX_GROUPS: usize = 30;
 const FUNCTION_COLUMNS: usize = 18;
 /// The length of a container id as container runtimes abbreviate it.
 const SHORT_ID: usize = 12;
+/// Compiler options whose next argument names an output.
+const OUTPUT_OPTIONS: [&str; 5] = ["-o", "-MF", "-MT", "-MD", "-dumpbase-ext"];
 
 /// Returns the groups to show, and their number before limits are applied.
 pub fn chosen<'a>(report: &Report<'a>, by: By, default: usize) -> (Vec<Group<'a>>, usize) {
@@ -84,12 +87,8 @@ pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
         match group.hottest.filter(|_| left >= FUNCTION_COLUMNS) {
             Some((function, _)) => {
                 let function = style.dim(calls.symbol(function.0).label(left));
-                writeln!(
-                    out,
-                    "{}{}  {function}",
-                    columns.line(cells),
-                    padded(name, width)
-                )?;
+                let name = padded(name, width);
+                writeln!(out, "{}{name}  {function}", columns.line(cells))?;
             }
             None => writeln!(out, "{}{name}", columns.line(cells))?,
         }
@@ -127,9 +126,7 @@ pub fn note(info: &Info, by: By, groups: &[Group]) -> Option<&'static str> {
         By::Cpu if is_imported && is_only("0") => {
             "Without CPU numbers, all samples appear on CPU 0. perf records them with --sample-cpu."
         }
-        By::Source if groups.iter().all(has_no_source) => {
-            "No source lines: build with -g, or install the debug package."
-        }
+        By::Source if groups.iter().all(has_no_source) => NO_SOURCE_LINES,
         _ => return None,
     })
 }
@@ -144,8 +141,7 @@ fn first_word(line: &str) -> &str {
 fn names(groups: &[Group], by: By, max_width: usize) -> Vec<String> {
     let mut counts = WordCounts::default();
     for group in groups.iter().filter(|_| by == By::Process) {
-        let words: FxHashSet<&str> = group.name.split(' ').collect();
-        for word in words {
+        for word in group.name.split(' ').unique() {
             *counts.entry((first_word(&group.name), word)).or_default() += 1;
         }
     }
@@ -174,25 +170,17 @@ fn fit_command_line(line: &str, counts: &WordCounts, max_width: usize) -> String
     let Some((program, arguments)) = words.split_first() else {
         return String::new();
     };
-    let program = truncated(
-        program.rsplit('/').next().unwrap_or(program).into(),
-        max_width - 2,
-    );
+    let program = program.rsplit('/').next().unwrap_or(program);
+    let program = truncated(program.into(), max_width - 2);
     // Prefer inputs to options, outputs and compiler temporaries.
     let is_generic = |index: usize| {
         let word = arguments[index];
-        let is_output = index > 0
-            && matches!(
-                arguments[index - 1],
-                "-o" | "-MF" | "-MT" | "-MD" | "-dumpbase-ext"
-            );
+        let is_output = index > 0 && OUTPUT_OPTIONS.contains(&arguments[index - 1]);
         is_output || word.starts_with('-') || word.starts_with("/tmp/cc")
     };
     let count_of = |index: usize| {
-        counts
-            .get(&(first_word(line), arguments[index]))
-            .copied()
-            .unwrap_or(0)
+        let key = (first_word(line), arguments[index]);
+        counts.get(&key).copied().unwrap_or(0)
     };
     let mut order: Vec<usize> = (0..arguments.len()).collect();
     order.sort_by_key(|&it| (is_generic(it), count_of(it), !arguments[it].contains('.')));
@@ -203,19 +191,13 @@ fn fit_command_line(line: &str, counts: &WordCounts, max_width: usize) -> String
     }
     let mut shown: Vec<Option<String>> = vec![None; arguments.len()];
     let join = |shown: &[Option<String>]| {
-        let mut parts: Vec<&str> = shown
-            .iter()
-            .map(|it| it.as_deref().unwrap_or("…"))
-            .collect();
-        parts.dedup_by(|a, b| *a == "…" && *b == "…");
-        format!("{program} {}", parts.join(" "))
-            .trim_end()
-            .to_string()
+        let parts = shown.iter().map(|it| it.as_deref().unwrap_or("…"));
+        let parts = parts.dedup_by(|a, b| *a == "…" && *b == "…").join(" ");
+        format!("{program} {parts}").trim_end().to_string()
     };
     let longest = max_width.saturating_sub(program.width() + " … ".len());
-    let mut seen = FxHashSet::default();
-    let is_new = |&index: &usize| seen.insert(arguments[index].rsplit('/').next());
-    for index in order.into_iter().filter(is_new) {
+    let base_name = |&index: &usize| arguments[index].rsplit('/').next();
+    for index in order.into_iter().unique_by(base_name) {
         shown[index] = Some(elide_scope(arguments[index], longest));
         if join(&shown).width() > max_width {
             shown[index] = None;

@@ -69,9 +69,7 @@ fn is_zero(number: &u64) -> bool {
 }
 
 pub fn write(report: &Report, quality: &Quality, out: &mut dyn Write) -> Result<()> {
-    let Report {
-        selection, calls, ..
-    } = *report;
+    let (selection, calls) = (report.selection, report.calls);
     let info = &selection.profile.info;
     let function = |cost: &FunctionCost| {
         let symbol = calls.symbol(cost.symbol);

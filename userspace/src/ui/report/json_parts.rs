@@ -3,10 +3,10 @@
 use serde_json::{Map, Value, json};
 
 use super::sources::Sources;
-use super::{DETAILED, Format, Report, annotate, groups, lines, waits};
+use super::{DETAILED, Format, Report, annotate, groups, waits};
 use crate::analysis::{
     Annotation, FunctionCost, Group, InstructionCost, NodeId, Position, PositionCost, ROOT,
-    WaitSite,
+    WaitSite, hot_lines,
 };
 use crate::profile::{FunctionId, ThreadId};
 
@@ -17,29 +17,23 @@ pub fn parts(report: &Report) -> Map<String, Value> {
         let all = all.iter().map(|it| group(report, it));
         parts.insert("groups".into(), all.collect());
     }
-    let functions = report.hot(DETAILED);
-    let (key, part) = match report.options.format {
-        Format::Callers => (
-            "callers",
-            functions.iter().map(|it| callers(report, it)).collect(),
-        ),
-        Format::Lines => (
-            "lines",
-            functions.iter().map(|it| hot_lines(report, it)).collect(),
-        ),
+    let per_function = |encode: fn(&Report, &FunctionCost) -> Value| {
+        let functions = report.hot(DETAILED);
+        functions.iter().map(|it| encode(report, it)).collect()
+    };
+    let (key, part): (&str, Value) = match report.options.format {
+        Format::Callers => ("callers", per_function(callers)),
+        Format::Lines => ("lines", per_function(lines)),
         Format::Annotate => {
-            let all = annotate::chosen(report);
+            let all = annotate::chosen(report).into_iter();
             (
                 "annotations",
-                all.iter().map(|it| annotation(report, it)).collect(),
+                all.map(|it| annotation(report, &it)).collect(),
             )
         }
         Format::Waits => {
-            let (all, _) = waits::chosen(report, usize::MAX);
-            (
-                "waits",
-                all.iter().map(|it| wait_site(report, it)).collect(),
-            )
+            let sites = waits::chosen(report, usize::MAX).0.into_iter();
+            ("waits", sites.map(|it| wait_site(report, &it)).collect())
         }
         Format::Tree | Format::Flat | Format::Folded | Format::Json => return parts,
     };
@@ -98,7 +92,7 @@ fn callers(report: &Report, function: &FunctionCost) -> Value {
     json!({"function": title(function.symbol), "callers": list})
 }
 
-fn hot_lines(report: &Report, function: &FunctionCost) -> Value {
+fn lines(report: &Report, function: &FunctionCost) -> Value {
     let line = |cost: PositionCost| match cost.position {
         Position::Line(file, line) => {
             json!({"file": file, "line": line, "self": cost.own, "total": cost.total})
@@ -107,11 +101,9 @@ fn hot_lines(report: &Report, function: &FunctionCost) -> Value {
             json!({"address": format!("{address:#x}"), "self": cost.own, "total": cost.total})
         }
     };
-    let lines: Vec<_> = lines::positions(report, function)
-        .into_iter()
-        .map(line)
-        .collect();
-    json!({"function": report.calls.symbol(function.symbol).full_name(), "lines": lines})
+    let id = FunctionId(function.symbol);
+    let lines = hot_lines(report.selection, id).into_iter().map(line);
+    json!({"function": name(report, id), "lines": lines.collect::<Value>()})
 }
 
 fn annotation(report: &Report, annotation: &Annotation) -> Value {
@@ -132,12 +124,8 @@ fn annotation(report: &Report, annotation: &Annotation) -> Value {
             "source": source.and_then(|(file, line)| sources.line(file, *line)),
         }))
     };
-    let instructions: Vec<_> = annotation
-        .instructions
-        .iter()
-        .flatten()
-        .map(instruction)
-        .collect();
+    let costs = annotation.instructions.iter().flatten();
+    let instructions: Vec<_> = costs.map(instruction).collect();
     let mut notes = sources.warnings;
     let missing = annotation.instructions.as_ref().err();
     notes.extend(missing.map(|&why| annotate::why_no_code(report, annotation.function, why)));

@@ -116,6 +116,7 @@ impl Default for Options {
 const HOTTEST: usize = 15;
 /// The number of functions whose callers or lines are shown.
 const DETAILED: usize = 5;
+const NO_SOURCE_LINES: &str = "No source lines: build with -g, or install the debug package.";
 
 pub struct Report<'a> {
     selection: &'a Selection<'a>,
@@ -149,12 +150,7 @@ pub fn write(selection: &Selection, options: &Options, out: &mut dyn Write) -> R
     }
     report.write_heading(out)?;
     report.write_body(out)?;
-    Ok(write_quality(
-        selection.profile,
-        &quality,
-        options.style,
-        out,
-    )?)
+    write_quality(selection.profile, &quality, options.style, out)
 }
 
 impl<'a> Report<'a> {
@@ -198,15 +194,9 @@ impl<'a> Report<'a> {
     }
 
     fn write_heading(&self, out: &mut dyn Write) -> io::Result<()> {
-        let Self {
-            selection, options, ..
-        } = *self;
-        let style = options.style;
-        writeln!(
-            out,
-            "{}",
-            style.bold(style.wrap(&headline(selection, self.calls)))
-        )?;
+        let (selection, options, style) = (self.selection, self.options, self.options.style);
+        let headline = headline(selection, self.calls);
+        writeln!(out, "{}", style.bold(style.wrap(&headline)))?;
         let is_overview = options.format == Format::Tree && options.by.is_none();
         let busiest = is_overview.then(|| summary::busiest_line(selection, self.calls.weight()));
         let lines = [
@@ -222,13 +212,7 @@ impl<'a> Report<'a> {
 
     /// Writes everything between the heading and the Quality section.
     pub fn write_body(&self, out: &mut dyn Write) -> io::Result<()> {
-        let Self {
-            calls,
-            options,
-            floor,
-            ..
-        } = *self;
-        let style = options.style;
+        let (calls, options, style) = (self.calls, self.options, self.options.style);
         if calls.weight() == 0 && calls.bytes.is_empty() {
             return writeln!(out, "{}\n", summary::why_empty(self.selection));
         }
@@ -243,7 +227,7 @@ impl<'a> Report<'a> {
                     Some(_) => self.hot(DETAILED).iter().map(|cost| cost.symbol).collect(),
                     None => vec![calls.everything()],
                 };
-                let write = |root| tree::write_descendants(calls, root, floor, style, out);
+                let write = |root| tree::write_descendants(self, root, out);
                 roots.into_iter().try_for_each(write)
             }
             Format::Callers => {
@@ -276,12 +260,7 @@ pub fn write_hottest(
     functions.truncate(count);
     table::write_functions(&calls, &functions, style, out)?;
     table::write_files(&calls, count, style, out)?;
-    Ok(write_quality(
-        profile,
-        &Quality::new(&selection),
-        style,
-        out,
-    )?)
+    write_quality(profile, &Quality::new(&selection), style, out)
 }
 
 /// Writes the known reasons why a profile has no samples.
@@ -295,9 +274,9 @@ fn write_quality(
     quality: &Quality,
     style: Style,
     out: &mut dyn Write,
-) -> io::Result<()> {
-    (quality_lines(profile, quality).iter())
-        .try_for_each(|line| writeln!(out, "{}", style.wrap(line)))
+) -> Result<()> {
+    let write = |line: &String| writeln!(out, "{}", style.wrap(line));
+    Ok(quality_lines(profile, quality).iter().try_for_each(write)?)
 }
 
 /// Converts `percent` of the selection to a weight, rounding up.

@@ -10,10 +10,7 @@ const KEEP_METHODS: &str = "-XX:-MethodFlushing";
 
 /// Returns advice for each runtime that has at least `min_samples` unsymbolized samples.
 pub fn missing_symbols(quality: &Quality, min_samples: f64) -> Vec<String> {
-    let affected = quality
-        .jit
-        .iter()
-        .filter(|(_, code)| code.unsymbolized as f64 >= min_samples);
+    let is_affected = |(_, code): &(_, &JitSamples)| code.unsymbolized as f64 >= min_samples;
     let line = |(runtime, code): (&Runtime, &JitSamples)| {
         let (what, remedy) = match runtime {
             Runtime::Jvm => (
@@ -39,7 +36,7 @@ pub fn missing_symbols(quality: &Quality, min_samples: f64) -> Vec<String> {
         let share = percent(code.unsymbolized, quality.samples);
         format!("{share} of samples are in or under {what} with no symbols: {remedy}.")
     };
-    affected.map(line).collect()
+    quality.jit.iter().filter(is_affected).map(line).collect()
 }
 
 /// Warns that a JVM's perf map is a snapshot, in which address reuse cannot be detected.

@@ -1,5 +1,6 @@
 //! Formats the header lines of a report.
 
+use itertools::Itertools;
 use unicode_width::UnicodeWidthStr;
 
 use super::numbers::{counted, duration, grouped, percent, quantity, size};
@@ -78,17 +79,11 @@ pub fn busiest_line(selection: &Selection, whole: u64) -> Option<String> {
             };
             format!("{name} {}", percent(group.weight, whole))
         };
-        let shares: Vec<_> = groups.iter().take(MAX_LISTED).map(share).collect();
-        let more = if groups.len() > MAX_LISTED {
-            ", …"
-        } else {
-            ""
-        };
+        let listed = groups.iter().take(MAX_LISTED).map(share);
+        let ellipsis = (groups.len() > MAX_LISTED).then(|| "…".into());
+        let shares = listed.chain(ellipsis).join(", ");
         let count = grouped(groups.len() as u64);
-        Some(format!(
-            "{count} {plural}, for --by {noun}: {}{more}",
-            shares.join(", ")
-        ))
+        Some(format!("{count} {plural}, for --by {noun}: {shares}"))
     };
     let kinds = [
         (By::Process, "process", "processes"),
@@ -119,12 +114,9 @@ pub fn why_empty(selection: &Selection) -> &'static str {
 
 pub fn function_heading(calls: &Calls, function: &FunctionCost, style: Style) -> String {
     let symbol = calls.symbol(function.symbol);
-    let file = match &*symbol.file {
-        "" => String::new(),
-        file => format!(" in {file}"),
-    };
     let stats = format!(
-        "{file}: self {}, total {}",
+        "{}: self {}, total {}",
+        symbol.file_suffix(),
         percent(function.own, calls.weight()),
         percent(function.total, calls.weight()),
     );

@@ -65,12 +65,8 @@ impl Table<'_> {
         writeln!(out, "{}", style.bold(heading.trim_end()))?;
         for (cells, symbol) in &self.rows {
             let name = symbol.label(available);
-            write!(
-                out,
-                "{}{}",
-                columns.line(cells),
-                style.symbol(symbol, &name)
-            )?;
+            let coloured = style.symbol(symbol, &name);
+            write!(out, "{}{coloured}", columns.line(cells))?;
             let file = file_of(symbol);
             if files > 0 && !file.is_empty() {
                 let gap = names.saturating_sub(name.width());
@@ -86,12 +82,9 @@ impl Table<'_> {
         let symbols = || self.rows.iter().map(|&(_, symbol)| symbol);
         let names = symbols().map(|symbol| symbol.label(available).width());
         let names = names.fold(self.subject.width(), usize::max);
-        let wanted = symbols().map(|it| file_of(it).width()).max().unwrap_or(0);
-        let wanted = if wanted > 0 {
-            wanted.max("File".len())
-        } else {
-            0
-        };
+        let file_widths = symbols().map(|it| file_of(it).width());
+        let widest_file = file_widths.max().filter(|&width| width > 0);
+        let wanted = widest_file.map_or(0, |width| width.max("File".len()));
         let files = wanted.min(available.saturating_sub(names.min(MIN_NAME_WIDTH) + 2));
         if files < wanted.min(MIN_FILE_WIDTH) {
             return (0, 0);

@@ -5,13 +5,38 @@ use insta::assert_snapshot;
 use super::*;
 use crate::profile::{
     Builder, EMPTY_STACK, EventKind, File, FileKind, Function, Info, Name, Sample, StackEnd,
-    SymbolStatus, Thread, Unit,
+    StackId, SymbolStatus, Thread, Unit,
 };
 
 const MS: u64 = 1_000_000;
 
-/// Builds a profile. Frame syntax: `name` is a function of `app`, `[label]` a pseudo-frame, `/path`
-/// a file read, `k:name` a kernel function, and `?:name` is in a stripped library.
+/// Adds a stack. Frame syntax: `name` is a function of `program`, `[label]` a pseudo-frame, `/path`
+/// a file read, `k:name` is in the kernel, `c:name` in libc, and `?:name` in a stripped library.
+pub fn add_stack(builder: &mut Builder, program: &str, frames: &str) -> StackId {
+    frames.split(';').fold(EMPTY_STACK, |parent, frame| {
+        let (name, mut file) = match frame.split_once(':') {
+            Some(("k", name)) => (name, File::new(FileKind::Kernel, "[kernel]")),
+            Some(("c", name)) => (name, File::new(FileKind::Program, "/lib/libc.so.6")),
+            Some(("?", name)) => (name, File::new(FileKind::Program, "libz.so")),
+            _ if frame.starts_with('[') => (frame, File::new(FileKind::Pseudo, frame)),
+            _ if frame.starts_with('/') => (frame, File::new(FileKind::Data, frame)),
+            _ => (frame, File::new(FileKind::Program, program)),
+        };
+        let has_symbol = !frame.starts_with("?:");
+        if !has_symbol {
+            file.symbol_status = SymbolStatus::Stripped;
+        }
+        let function = Function {
+            name: Name::new(name),
+            file: builder.file(file),
+            has_symbol,
+        };
+        let location = builder.symbolic_location(function, false);
+        builder.stack(parent, location)
+    })
+}
+
+/// Builds a profile of `app`. Each sample is (event index, frames, weight, bytes read).
 fn profile(events: &[(&str, Unit)], samples: &[(u8, &str, u64, u64)]) -> Profile {
     let mut builder = Builder::default();
     let process = Name::new("app");
@@ -20,28 +45,7 @@ fn profile(events: &[(&str, Unit)], samples: &[(u8, &str, u64, u64)]) -> Profile
         ..Thread::default()
     });
     for &(event, frames, weight, bytes) in samples {
-        let stack = frames.split(';').fold(EMPTY_STACK, |parent, frame| {
-            let (name, file) = match frame.split_once(':') {
-                Some(("k", name)) => (name, File::new(FileKind::Kernel, "[kernel]")),
-                Some((_, name)) => (
-                    name,
-                    File {
-                        symbol_status: SymbolStatus::Stripped,
-                        ..File::new(FileKind::Program, "libz.so")
-                    },
-                ),
-                None if frame.starts_with('[') => (frame, File::new(FileKind::Pseudo, frame)),
-                None if frame.starts_with('/') => (frame, File::new(FileKind::Data, frame)),
-                None => (frame, File::new(FileKind::Program, "app")),
-            };
-            let function = Function {
-                name: Name::new(name),
-                has_symbol: file.symbol_status != SymbolStatus::Stripped,
-                file: builder.file(file),
-            };
-            let location = builder.symbolic_location(function, false);
-            builder.stack(parent, location)
-        });
+        let stack = add_stack(&mut builder, "app", frames);
         let end = if frames.starts_with("main") {
             StackEnd::Complete
         } else {
@@ -65,19 +69,21 @@ fn profile(events: &[(&str, Unit)], samples: &[(u8, &str, u64, u64)]) -> Profile
     builder.profile
 }
 
-fn report(profile: &Profile, format: Format) -> String {
-    let options = Options {
+pub fn format(format: Format) -> Options {
+    Options {
         format,
         ..Options::default()
-    };
-    let mut text = Vec::new();
-    write(
-        &Selection::new(profile, &Filter::default()).unwrap(),
-        &options,
-        &mut text,
-    )
-    .unwrap();
+    }
+}
+
+pub fn render(profile: &Profile, filter: &Filter, options: &Options) -> String {
+    let (selection, mut text) = (Selection::new(profile, filter).unwrap(), Vec::new());
+    write(&selection, options, &mut text).unwrap();
     String::from_utf8(text).unwrap()
+}
+
+fn report(profile: &Profile, kind: Format) -> String {
+    render(profile, &Filter::default(), &format(kind))
 }
 
 #[test]

@@ -3,11 +3,12 @@
 use insta::assert_snapshot;
 use serde_json::Value;
 
+use super::tests::{add_stack, format, render};
 use super::*;
 use crate::formats::export::{self, Format as Export};
+use crate::formats::{ImportOptions, syscap};
 use crate::profile::{
-    Builder, EMPTY_STACK, EventKind, File, FileKind, Function, Name, Process, Sample, StackEnd,
-    StackId, Thread, ThreadId, Unit, Wakeup,
+    Builder, EventKind, Name, Process, Sample, StackEnd, Thread, ThreadId, Unit, Wakeup,
 };
 
 pub const CPU: u8 = 0;
@@ -45,25 +46,6 @@ impl Recording {
         })
     }
 
-    /// Frame syntax: `name` is in `server`, `k:name` in the kernel, `c:name` in libc, or `[label]`.
-    fn stack(&mut self, frames: &str) -> StackId {
-        frames.split(';').fold(EMPTY_STACK, |parent, frame| {
-            let (name, file) = match frame.split_once(':') {
-                Some(("k", name)) => (name, File::new(FileKind::Kernel, "[kernel]")),
-                Some(("c", name)) => (name, File::new(FileKind::Program, "/lib/libc.so.6")),
-                _ if frame.starts_with('[') => (frame, File::new(FileKind::Pseudo, frame)),
-                _ => (frame, File::new(FileKind::Program, "/bin/server")),
-            };
-            let function = Function {
-                name: Name::new(name),
-                file: self.0.file(file),
-                has_symbol: true,
-            };
-            let location = self.0.symbolic_location(function, false);
-            self.0.stack(parent, location)
-        })
-    }
-
     pub fn add(
         &mut self,
         thread: ThreadId,
@@ -77,14 +59,14 @@ impl Recording {
             weight,
             event,
             end: StackEnd::Complete,
-            ..Sample::new(thread, self.stack(frames))
+            ..Sample::new(thread, add_stack(&mut self.0, "/bin/server", frames))
         };
         self.0.profile.samples.push(sample);
         self.0.profile.samples.last_mut().unwrap()
     }
 
     fn wake(&mut self, time: u64, wakee_tid: u32, waker: Option<ThreadId>, frames: &str) {
-        let stack = self.stack(frames);
+        let stack = add_stack(&mut self.0, "/bin/server", frames);
         self.0.profile.wakeups.push(Wakeup {
             time,
             wakee_tid,
@@ -98,19 +80,16 @@ impl Recording {
             style: Style::plain(80),
             ..options
         };
-        let mut text = Vec::new();
-        write(
-            &Selection::new(&self.0.profile, &filter).unwrap(),
-            &options,
-            &mut text,
-        )
-        .unwrap();
-        let text = String::from_utf8(text).unwrap();
-        assert!(
-            options.json || text.lines().all(|it| it.chars().count() <= 80),
-            "{text}"
-        );
+        let text = render(&self.0.profile, &filter, &options);
+        let fits = text.lines().all(|it| it.chars().count() <= 80);
+        assert!(options.json || fits, "{text}");
         text
+    }
+
+    fn export(&self, filter: &Filter, format: Export) -> Vec<u8> {
+        let (selection, mut bytes) = (Selection::new(&self.0.profile, filter), Vec::new());
+        export::write(&selection.unwrap(), format, &mut bytes).unwrap();
+        bytes
     }
 
     fn json(&self, filter: Filter, options: Options) -> Value {
@@ -135,53 +114,24 @@ fn server() -> Recording {
     let nap = "main;c:sleep;k:__x64_sys_nanosleep;k:schedule;[sleeping]";
     it.add(main, OFF_CPU, 0, SECOND / 2, nap);
     it.add(main, OFF_CPU, SECOND / 2, 5 * SECOND / 2, nap).count = 0;
-    it.wake(
-        3 * SECOND - 5,
-        10,
-        None,
-        "k:hrtimer_interrupt;k:hrtimer_wakeup",
-    );
+    let timer = "k:hrtimer_interrupt;k:hrtimer_wakeup";
+    it.wake(3 * SECOND - 5, 10, None, timer);
     let lock = format!("c:start_thread;serve;lookup;c:pthread_mutex_lock;{SLEEP}");
+    let unlock = format!("c:start_thread;serve;lookup;{WAKE}");
     for time in (0..8000).map(|number| 100 * number) {
         it.add(worker, OFF_CPU, time, 40, &lock);
-        it.wake(
-            time + 35,
-            11,
-            Some(other),
-            &format!("c:start_thread;serve;lookup;{WAKE}"),
-        );
+        it.wake(time + 35, 11, Some(other), &unlock);
     }
     it.add(worker, OFF_CPU, 1_234_000, 80_000, &lock);
-    it.wake(
-        1_313_990,
-        11,
-        Some(compactor),
-        &format!("c:start_thread;compact;rebuild;{WAKE}"),
-    );
-    it.add(
-        worker,
-        OFF_CPU,
-        1_400_000,
-        300,
-        "c:start_thread;serve;k:schedule;[preempted]",
-    );
-    it.add(worker, CPU, 2 * SECOND, 700, "c:start_thread;serve;parse")
-        .cpu = 1;
-    it.add(
-        compactor,
-        CPU,
-        1_250_000,
-        80,
-        "c:start_thread;compact;rebuild;c:memcpy",
-    );
+    let slow_unlock = format!("c:start_thread;compact;rebuild;{WAKE}");
+    it.wake(1_313_990, 11, Some(compactor), &slow_unlock);
+    let preempted = "c:start_thread;serve;k:schedule;[preempted]";
+    it.add(worker, OFF_CPU, 1_400_000, 300, preempted);
+    let parse = "c:start_thread;serve;parse";
+    it.add(worker, CPU, 2 * SECOND, 700, parse).cpu = 1;
+    let copy = "c:start_thread;compact;rebuild;c:memcpy";
+    it.add(compactor, CPU, 1_250_000, 80, copy);
     it
-}
-
-fn format(format: Format) -> Options {
-    Options {
-        format,
-        ..Options::default()
-    }
 }
 
 fn by(by: By) -> Options {
@@ -214,10 +164,8 @@ fn one_stall_stands_out_with_its_waker() {
 fn fragments_merge_and_wake_ups_match_their_waits() {
     let mut server = server();
     let waits = &server.json(Filter::default(), format(Format::Waits))["waits"];
-    assert_eq!(
-        (&waits[0]["count"], &waits[0]["total_us"]),
-        (&1.into(), &(3 * SECOND).into())
-    );
+    assert_eq!(waits[0]["count"], 1);
+    assert_eq!(waits[0]["total_us"], 3 * SECOND);
     assert_eq!(waits[0]["longest"]["waker"]["thread"], Value::Null);
     assert_eq!(waits[1]["longest"]["waker"]["thread"]["name"], "compactor");
     // If the stall's wake-up is lost, the stall must not be attributed to the previous waker.
@@ -236,14 +184,11 @@ fn waits_are_clipped_to_the_time_range() {
     assert_eq!(report["weight"], 50_000 + 14_000);
     assert_eq!(report["samples"], 2);
     let stall = &report["waits"][1]["longest"];
-    assert_eq!(
-        (&stall["start_us"], &stall["duration_us"]),
-        (&1_300_000.into(), &14_000.into())
-    );
+    assert_eq!(stall["start_us"], 1_300_000);
+    assert_eq!(stall["duration_us"], 14_000);
     let weight = |filter| {
-        server.json(filter, Options::default())["weight"]
-            .as_u64()
-            .unwrap()
+        let report = server.json(filter, Options::default());
+        report["weight"].as_u64().unwrap()
     };
     let parts = weight(during(0, 1_250_000)) + weight(during(1_250_000, u64::MAX));
     assert_eq!(parts, weight(Filter::default()));
@@ -256,11 +201,7 @@ fn exports_spread_a_wait_over_its_part_of_the_range() {
         threads: vec!["server".into()],
         ..during(SECOND, 2 * SECOND)
     };
-    let exported = |format| {
-        let (selection, mut bytes) = (Selection::new(&server.0.profile, &filter), Vec::new());
-        export::write(&selection.unwrap(), format, &mut bytes).unwrap();
-        bytes
-    };
+    let exported = |format| server.export(&filter, format);
     let firefox: Value = serde_json::from_slice(&exported(Export::Firefox)).unwrap();
     let column = |key: &str| -> Vec<f64> {
         serde_json::from_value(firefox["threads"][0]["samples"][key].clone()).unwrap()
@@ -268,17 +209,11 @@ fn exports_spread_a_wait_over_its_part_of_the_range() {
     assert_eq!(column("weight").iter().sum::<f64>(), 1000.0);
     assert_eq!(column("timeDeltas")[..2], [1000.0, 6.0]);
 
-    let syscap = std::io::Cursor::new(exported(Export::Syscap));
-    let samples = crate::formats::syscap::read(
-        syscap,
-        &crate::formats::ImportOptions::new(Detail::Timeline),
-    )
-    .unwrap()
-    .samples;
-    assert_eq!(
-        (samples.len(), samples[999].time - samples[0].time),
-        (1000, 999_000)
-    );
+    let file = std::io::Cursor::new(exported(Export::Syscap));
+    let imported = syscap::read(file, &ImportOptions::new(Detail::Timeline));
+    let samples = imported.unwrap().samples;
+    assert_eq!(samples.len(), 1000);
+    assert_eq!(samples[999].time - samples[0].time, 999_000);
 }
 
 #[test]
@@ -295,16 +230,11 @@ fn every_breakdown_adds_up() {
         let report = server.json(cpu_only(), by(what));
         let groups = report["groups"].as_array().unwrap();
         let weights = groups.iter().map(|group| group["weight"].as_u64().unwrap());
-        assert_eq!(
-            (weights.sum::<u64>(), &groups[0]["name"]),
-            (780, &first.into())
-        );
+        assert_eq!(weights.sum::<u64>(), 780, "{what:?}");
+        assert_eq!(groups[0]["name"], first);
     }
-    assert!(
-        server
-            .text(cpu_only(), by(By::Cgroup))
-            .contains("holds no cgroups")
-    );
+    let cgroups = server.text(cpu_only(), by(By::Cgroup));
+    assert!(cgroups.contains("holds no cgroups"));
     let overview = server.text(cpu_only(), Options::default());
     assert!(overview.contains("2 threads, for --by thread: worker-1 89.7%, compactor 10.3%"));
 }
@@ -346,13 +276,10 @@ fn build() -> Recording {
 fn a_build_shows_which_compilation_took_the_time_and_when() {
     let build = build();
     assert_snapshot!(build.text(cpu_only(), by(By::Process)));
-    assert_eq!(
-        build.json(cpu_only(), by(By::Cgroup))["groups"][0]["name"],
-        "/build"
-    );
+    let cgroups = build.json(cpu_only(), by(By::Cgroup));
+    assert_eq!(cgroups["groups"][0]["name"], "/build");
 
-    let (selection, mut bytes) = (Selection::new(&build.0.profile, &cpu_only()), Vec::new());
-    export::write(&selection.unwrap(), Export::Firefox, &mut bytes).unwrap();
+    let bytes = build.export(&cpu_only(), Export::Firefox);
     let firefox: Value = serde_json::from_slice(&bytes).unwrap();
     let mut threads = firefox["threads"].as_array().unwrap().iter();
     let parser = threads.find(|it| it["processName"].as_str().unwrap().contains("parser.cpp"));

@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 
 use super::numbers::{percent, percent_or_blank};
-use super::{Style, call_path};
-use crate::analysis::{Calls, NodeId, ROOT, SymbolId, Tree};
+use super::{Report, call_path};
+use crate::analysis::{NodeId, ROOT, SymbolId, Tree};
 
 /// The maximum number of lines without `--min-percent`.
 const MAX_LINES: usize = 56;
@@ -38,48 +38,32 @@ struct Row {
 }
 
 struct Printer<'a> {
-    calls: &'a Calls,
-    tree: &'a Tree,
-    style: Style,
+    report: &'a Report<'a>,
+    tree: Tree,
     /// Whether a node's children are its callers.
     is_inverted: bool,
 }
 
-/// Writes the tree under `root`, pruned at the weight `floor` if given, or else to fit a screen.
-pub fn write_descendants(
-    calls: &Calls,
-    root: SymbolId,
-    floor: Option<u64>,
-    style: Style,
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    let printer = Printer {
-        calls,
-        tree: &calls.descendants(root),
-        style,
-        is_inverted: false,
-    };
-    printer.write(floor, out)
+/// Writes the tree under `root`, pruned at `--min-percent` if given, or else to fit a screen.
+pub fn write_descendants(report: &Report, root: SymbolId, out: &mut dyn Write) -> io::Result<()> {
+    Printer::new(report, report.calls.descendants(root), false).write(out)
 }
 
-/// Like [`write_descendants`], for a tree from [`Calls::ancestors`].
-pub fn write_ancestors(
-    calls: &Calls,
-    tree: &Tree,
-    floor: Option<u64>,
-    style: Style,
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    let printer = Printer {
-        calls,
-        tree,
-        style,
-        is_inverted: true,
-    };
-    printer.write(floor, out)
+/// Like [`write_descendants`], for the callers of `root` up to `--depth` levels.
+pub fn write_ancestors(report: &Report, root: SymbolId, out: &mut dyn Write) -> io::Result<()> {
+    let tree = report.calls.ancestors(root, report.options.depth);
+    Printer::new(report, tree, true).write(out)
 }
 
-impl Printer<'_> {
+impl<'a> Printer<'a> {
+    fn new(report: &'a Report<'a>, tree: Tree, is_inverted: bool) -> Self {
+        Self {
+            report,
+            tree,
+            is_inverted,
+        }
+    }
+
     fn numbers(&self, total: &str, own: &str) -> String {
         if self.is_inverted {
             format!(" {total:>6}  ")
@@ -89,7 +73,8 @@ impl Printer<'_> {
     }
 
     fn max_indent(&self) -> usize {
-        let width = self.style.remaining(self.numbers("", "").len());
+        let style = self.report.options.style;
+        let width = style.remaining(self.numbers("", "").len());
         (width.saturating_sub(NAME_COLUMNS) / 2).clamp(1, MAX_INDENT)
     }
 
@@ -113,10 +98,9 @@ impl Printer<'_> {
         pruned
     }
 
-    fn write(&self, floor: Option<u64>, out: &mut dyn Write) -> io::Result<()> {
-        let Self {
-            calls, tree, style, ..
-        } = *self;
+    fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        let (calls, tree) = (self.report.calls, &self.tree);
+        let (floor, style) = (self.report.floor, self.report.options.style);
         let (rows, min_weight) = match floor {
             Some(floor) => (self.prune(floor, false, usize::MAX), floor),
             None => self.fitting_rows(),
@@ -131,10 +115,8 @@ impl Printer<'_> {
         let is_pruned = |id: NodeId| (1..min_weight).contains(&tree[id].total);
         let is_collapsed = rows.iter().any(|row| !row.chain.is_empty());
         if floor.is_none() && (is_collapsed || tree.ids().any(is_pruned)) {
-            let min_weight = percent(min_weight, whole);
-            heading += &style.dim(format!(
-                " (down to {min_weight}; --min-percent 0 shows all)"
-            ));
+            let share = percent(min_weight, whole);
+            heading += &style.dim(format!(" (down to {share}; --min-percent 0 shows all)"));
         }
         writeln!(out, "{heading}")?;
         // For each depth down to the current row, whether more siblings follow.
@@ -160,11 +142,8 @@ impl Printer<'_> {
                 }
             };
             let numbers = self.numbers(&percent(node.total, whole), &percent_or_blank(own, whole));
-            writeln!(
-                out,
-                "{numbers}{}{name}",
-                style.dim(format!("{guide}{branch}"))
-            )?;
+            let indent = style.dim(format!("{guide}{branch}"));
+            writeln!(out, "{numbers}{indent}{name}")?;
             for line in row.chain.iter().skip(1) {
                 writeln!(out, "{}{}  {line}", self.numbers("", ""), style.dim(&guide))?;
             }
@@ -174,7 +153,7 @@ impl Printer<'_> {
 
     /// Returns up to `max_rows` rows of the tree pruned at `floor`.
     fn prune(&self, floor: u64, collapses: bool, max_rows: usize) -> Vec<Row> {
-        let Self { calls, tree, .. } = *self;
+        let (calls, tree) = (self.report.calls, &self.tree);
         let children = |node| tree.heaviest_children(node, floor, &calls.symbols);
         // Returns the node's only callee, if the node has negligible self weight.
         let only_callee = |node: NodeId| match children(node)[..] {
@@ -222,9 +201,13 @@ impl Printer<'_> {
     }
 
     fn chain_lines(&self, chain: &[NodeId], depth: usize) -> Vec<String> {
-        let symbol = |&node: &NodeId| self.calls.symbol(self.tree[node].call.symbol());
+        let symbol = |&node: &NodeId| self.report.calls.symbol(self.tree[node].call.symbol());
         let path: Vec<_> = chain.iter().map(symbol).collect();
-        let width = self.style.wrap_width(self.name_offset(depth));
+        let width = self
+            .report
+            .options
+            .style
+            .wrap_width(self.name_offset(depth));
         call_path::lines(&path, self.is_inverted, width, CHAIN_LINES)
     }
 }

@@ -72,39 +72,27 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     };
     let rows: Vec<_> = sites.iter().map(cells).collect();
     let columns = NumberColumns::new(&headings, rows.iter());
-    writeln!(
-        out,
-        "{}",
-        style.bold(format!("  #{}Place", columns.line(&headings)))
-    )?;
+    let heading = format!("  #{}Place", columns.line(&headings));
+    writeln!(out, "{}", style.bold(heading))?;
     for (number, (site, cells)) in (1..).zip(sites.iter().zip(&rows)) {
         let title = title(report, site, style.remaining(columns.width() + 3));
-        let line = format!("{number:>3}{}{title}", columns.line(cells));
-        writeln!(
-            out,
-            "{}",
-            if site.has_outlier() {
-                style.hot(line)
-            } else {
-                line
-            }
-        )?;
+        let mut line = format!("{number:>3}{}{title}", columns.line(cells));
+        if site.has_outlier() {
+            line = style.hot(line);
+        }
+        writeln!(out, "{line}")?;
     }
     if sites.len() < count {
         let more = counted((count - sites.len()) as u64, "more wait site");
         writeln!(out, "     and {more}; --min-percent 0 shows all")?;
     }
     if sites.iter().any(WaitSite::has_outlier) {
-        writeln!(
-            out,
-            "     ! marks a stall: a wait far longer than the median of its wait site."
-        )?;
+        let note = "! marks a stall: a wait far longer than the median of its wait site.";
+        writeln!(out, "     {note}")?;
     }
     // If wakers could not be recorded at all, the recording's notes explain why.
-    if sites
-        .iter()
-        .any(|it| !it.preempted && it.longest.wake.is_none())
-    {
+    let has_no_waker = |site: &WaitSite| !site.preempted && site.longest.wake.is_none();
+    if sites.iter().any(has_no_waker) {
         let note = "Where no waker is shown, none was recorded: it may have been a timer or a \
             thread outside the target.";
         writeln!(out, "{}", style.wrap(&format!("     {note}")))?;
@@ -153,13 +141,12 @@ fn write_site(
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let style = report.options.style;
-    let write_path =
-        |out: &mut dyn Write, label: &str, functions: &[FunctionId], max_lines: usize| {
-            let width = style.wrap_width(LABEL_COLUMNS);
-            let lines = call_path::lines(&path(report, functions), false, width, max_lines);
-            let labels = std::iter::once(label).chain(std::iter::repeat(""));
-            (labels.zip(lines)).try_for_each(|(label, line)| writeln!(out, "  {label:10}{line}"))
-        };
+    let write_path = |out: &mut dyn Write, label: &str, functions: &[FunctionId]| {
+        let width = style.wrap_width(LABEL_COLUMNS);
+        let lines = call_path::lines(&path(report, functions), false, width, 3);
+        let labels = std::iter::once(label).chain(std::iter::repeat(""));
+        (labels.zip(lines)).try_for_each(|(label, line)| writeln!(out, "  {label:10}{line}"))
+    };
     let heading = format!(
         ": {} {} in {}",
         duration(site.total),
@@ -172,7 +159,7 @@ fn write_site(
     );
     let title = title(report, site, style.remaining(heading.len() + 4));
     writeln!(out, "{}{heading}", style.bold(format!("{number}. {title}")))?;
-    write_path(out, "Stack", &site.functions, 3)?;
+    write_path(out, "Stack", &site.functions)?;
     let longest = &site.longest;
     let mut line = format!(
         "{} at {:.3} s in {}",
@@ -186,13 +173,9 @@ fn write_site(
     }
     writeln!(out, "  {:10}{line}", "Longest")?;
     if let Some(wake) = longest.wake {
-        writeln!(
-            out,
-            "  {:10}{}",
-            "Woken by",
-            thread_name(report, wake.waker)
-        )?;
-        write_path(out, "", &report.selection.functions(wake.stack), 3)?;
+        let waker = thread_name(report, wake.waker);
+        writeln!(out, "  {:10}{waker}", "Woken by")?;
+        write_path(out, "", &report.selection.functions(wake.stack))?;
     }
     // If a single waker woke every wait, it has already been printed.
     if matches!(&site.wakers[..], [only] if only.count == site.count) {

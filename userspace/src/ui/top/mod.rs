@@ -13,7 +13,7 @@ use ranking::{Detail, Ranking};
 use screen::{Request, State};
 use text::Status;
 
-use crate::analysis::{Filter, Space};
+use crate::analysis::Space;
 use crate::profile::{Name, Profile, capture};
 use crate::record::Collector;
 use crate::record::settings::Target;
@@ -77,19 +77,14 @@ impl Top {
         let lost = progress.lost;
         let newly_lost = lost.saturating_sub(std::mem::replace(&mut self.status.lost, lost));
         self.status.warning = if newly_lost > 0 {
-            Some(format!(
-                "Not keeping up: {} just lost. Lower -F.",
-                counted(newly_lost, "sample")
-            ))
+            let samples = counted(newly_lost, "sample");
+            Some(format!("Not keeping up: {samples} just lost. Lower -F."))
         } else if progress.lag > MAX_LAG {
-            Some(format!(
-                "Not keeping up: {} s behind. Lower -F.",
-                progress.lag.as_secs()
-            ))
+            let seconds = progress.lag.as_secs();
+            Some(format!("Not keeping up: {seconds} s behind. Lower -F."))
         } else {
-            self.target
-                .has_exited()
-                .then(|| "The target has ended.".into())
+            let has_exited = self.target.has_exited();
+            has_exited.then(|| "The target has ended.".into())
         };
         Ok(profile)
     }
@@ -104,17 +99,14 @@ impl Top {
             due = Instant::now().max(due + self.options.refresh);
             std::thread::sleep(due.saturating_duration_since(Instant::now()));
             let has_ended = self.target.has_exited();
-            let ranking = Ranking::new(self.refresh()?, space_filter(self.options.space))?;
+            let ranking = Ranking::new(self.refresh()?, self.options.space)?;
             writeln!(out, "{}", text::header(&self.status, &ranking))?;
             if let Some(warning) = &self.status.warning {
                 writeln!(out, "{warning}")?;
             }
             writeln!(out, "{}", text::heading(&ranking, 0, text::NAME_COLUMNS))?;
-            for row in ranking
-                .sorted(0, self.options.min_samples.into())
-                .iter()
-                .take(rows)
-            {
+            let sorted = ranking.sorted(0, self.options.min_samples.into());
+            for row in sorted.iter().take(rows) {
                 let name = row.symbol.label(text::NAME_COLUMNS);
                 let (name, file) = (padded(&name, text::NAME_COLUMNS), &row.symbol.file);
                 let line = format!("{}{name}  {file}", text::numbers(&ranking, row, 0));
@@ -133,22 +125,17 @@ impl Top {
         let mut state = State::default();
         (state.space, state.min_samples) = (self.options.space, self.options.min_samples.into());
         state.has_colour = Style::of(&io::stdout()).has_colour();
-        state.message = self
-            .collector
-            .source_info()
-            .notes
-            .first()
-            .map(Name::to_string);
+        let notes = &self.collector.source_info().notes;
+        state.message = notes.first().map(Name::to_string);
         let mut screen = Screen::open()?;
         let mut profile = self.refresh()?;
-        let mut ranking = Ranking::new(profile.clone(), space_filter(state.space))?;
+        let mut ranking = Ranking::new(profile.clone(), state.space)?;
         let mut due = Instant::now() + self.options.refresh.min(Duration::from_millis(500));
         loop {
-            let detail = state
-                .opened
-                .as_ref()
-                .map(|symbol| ranking.detail(symbol, state.sort_column));
-            let detail = detail.unwrap_or(Ok(Detail::default()))?;
+            let detail = match &state.opened {
+                Some(symbol) => ranking.detail(symbol, state.sort_column)?,
+                None => Detail::default(),
+            };
             screen.draw(|frame| state.draw(frame, &self.status, &ranking, &detail))?;
             let key = screen.key(due.saturating_duration_since(Instant::now()))?;
             let request = key.and_then(|key| state.press(key, &ranking));
@@ -170,16 +157,9 @@ impl Top {
                 profile = self.refresh()?;
             }
             if is_stale || request == Some(Request::Recompute) {
-                ranking = Ranking::new(profile.clone(), space_filter(state.space))?;
+                ranking = Ranking::new(profile.clone(), state.space)?;
             }
         }
-    }
-}
-
-fn space_filter(space: Option<Space>) -> Filter {
-    Filter {
-        space,
-        ..Filter::default()
     }
 }
 

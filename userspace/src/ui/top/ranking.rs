@@ -6,9 +6,9 @@ use anyhow::Result;
 use rustc_hash::FxHashMap;
 
 use crate::analysis::{
-    Calls, Filter, Grouping, Kind, Position, Selection, Symbol, SymbolId, hot_lines, leaf,
+    Calls, Filter, Grouping, Kind, Position, Selection, Space, Symbol, hot_lines, leaf,
 };
-use crate::profile::{FunctionId, Name, Profile, StackId};
+use crate::profile::{Function, FunctionId, Name, Profile, StackId};
 
 pub const HALF_LIFE: Duration = Duration::from_secs(2);
 /// Weights are integers, so they are scaled up by this factor before decay is applied.
@@ -17,7 +17,7 @@ const WEIGHT_SCALE: f64 = 1024.0;
 pub struct Ranking {
     /// The profile with decayed weights.
     profile: Profile,
-    filter: Filter,
+    space: Option<Space>,
     pub columns: Vec<Column>,
     pub rows: Vec<Row>,
     /// The kernel's share of the first event, ignoring the filter.
@@ -54,7 +54,7 @@ fn decay(age_us: u64) -> f64 {
 }
 
 impl Ranking {
-    pub fn new(mut profile: Profile, filter: Filter) -> Result<Self> {
+    pub fn new(mut profile: Profile, space: Option<Space>) -> Result<Self> {
         let now = profile.info.duration;
         let (mut in_kernel, mut all) = (0.0, 0.0);
         for index in 0..profile.samples.len() {
@@ -64,17 +64,15 @@ impl Ranking {
             profile.samples[index].weight = weight.ceil() as u64;
             if sample.event == 0 {
                 all += weight;
-                in_kernel += if ends_in_kernel(&profile, sample.stack) {
-                    weight
-                } else {
-                    0.0
-                };
+                if ends_in_kernel(&profile, sample.stack) {
+                    in_kernel += weight;
+                }
             }
         }
         let mut ranking = Self {
             kernel_share: if all > 0.0 { in_kernel / all } else { 0.0 },
             profile,
-            filter,
+            space,
             columns: Vec::new(),
             rows: Vec::new(),
         };
@@ -111,14 +109,12 @@ impl Ranking {
     }
 
     fn select(&self, event: &str) -> Result<Selection<'_>> {
-        let event = Some(event.into());
-        Selection::new(
-            &self.profile,
-            &Filter {
-                event,
-                ..self.filter.clone()
-            },
-        )
+        let filter = Filter {
+            event: Some(event.into()),
+            space: self.space,
+            ..Filter::default()
+        };
+        Selection::new(&self.profile, &filter)
     }
 
     pub fn count(&self, row: &Row, column: usize) -> f64 {
@@ -137,33 +133,19 @@ impl Ranking {
 
     pub fn detail(&self, symbol: &Symbol, column: usize) -> Result<Detail> {
         let Column { event, calls, .. } = &self.columns[column];
-        let is_it = |id: SymbolId| calls.symbol(id) == symbol;
-        let Some(cost) = calls
-            .functions()
-            .into_iter()
-            .find(|cost| is_it(cost.symbol))
-        else {
+        let functions = calls.functions();
+        let Some(cost) = (functions.iter()).find(|it| calls.symbol(it.symbol) == symbol) else {
             return Ok(Detail::default());
         };
         let mut detail = Detail::default();
-        for caller in calls
-            .callers(cost.symbol)
-            .iter()
-            .filter(|caller| caller.own > 0)
-        {
-            detail.callers.push((
-                calls.symbol(caller.symbol).label(usize::MAX),
-                share(caller.own, cost.own),
-            ));
+        for caller in calls.callers(cost.symbol).iter().filter(|it| it.own > 0) {
+            let name = calls.symbol(caller.symbol).label(usize::MAX);
+            detail.callers.push((name, share(caller.own, cost.own)));
         }
-        if (cost.symbol as usize) < self.profile.functions.len() {
-            let selection = self.select(event)?;
-            let profile = selection.profile;
-            let name = &profile.functions[FunctionId(cost.symbol)].name;
-            for hot in hot_lines(&selection, FunctionId(cost.symbol))
-                .iter()
-                .filter(|it| it.own > 0)
-            {
+        let profile = &self.profile;
+        if let Some(Function { name, .. }) = profile.functions.get(cost.symbol as usize) {
+            let lines = hot_lines(&self.select(event)?, FunctionId(cost.symbol));
+            for hot in lines.iter().filter(|it| it.own > 0) {
                 let text = match &hot.position {
                     Position::Line(file, line) => {
                         format!("{}:{line}", file.rsplit('/').next().unwrap_or(file))
@@ -195,7 +177,7 @@ mod tests {
             crate::formats::folded::read(&b"app;main;old 1\napp;main;new_[k] 1\n"[..]).unwrap();
         profile.info.duration = 2 * HALF_LIFE.as_micros() as u64;
         profile.samples[1].time = profile.info.duration;
-        let ranking = Ranking::new(profile, Filter::default()).unwrap();
+        let ranking = Ranking::new(profile, None).unwrap();
         let rows = ranking.sorted(0, 0.0);
         let shares: Vec<_> = rows
             .iter()
@@ -204,9 +186,7 @@ mod tests {
         assert_eq!(shares, [("new", 0.8), ("old", 0.2)]);
         assert_eq!(ranking.kernel_share, 0.8);
         assert_eq!(ranking.sorted(0, 1.0).len(), 1);
-        assert_eq!(
-            ranking.detail(&rows[0].symbol, 0).unwrap().callers,
-            [("main".into(), 1.0)]
-        );
+        let detail = ranking.detail(&rows[0].symbol, 0).unwrap();
+        assert_eq!(detail.callers, [("main".into(), 1.0)]);
     }
 }

@@ -12,7 +12,7 @@ use super::ranking::{Detail, Ranking, Row};
 use super::text::{self, Status};
 use crate::analysis::{Kind, Space, Symbol};
 use crate::ui::report::padded;
-use crate::ui::view::edit;
+use crate::ui::view::{coloured, edit, name_style};
 
 const KEYS: &str =
     "Enter details  s sort  / filter  k kernel  u user  p pause  r reset  w save  q quit";
@@ -62,11 +62,7 @@ impl State {
     pub fn press(&mut self, key: KeyEvent, ranking: &Ranking) -> Option<Request> {
         self.message = None;
         let (rows, index) = self.rows(ranking);
-        let at = |index: usize| {
-            rows.get(index)
-                .or(rows.last())
-                .map(|row| row.symbol.clone())
-        };
+        let at = |index: usize| Some(rows.get(index).or(rows.last())?.symbol.clone());
         let columns = ranking.columns.len();
         match key.code {
             KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => {
@@ -108,43 +104,25 @@ impl State {
         None
     }
 
-    fn coloured(&self, colour: Color) -> Style {
-        if self.has_colour {
-            Style::new().fg(colour)
-        } else {
-            Style::new()
-        }
-    }
-
     pub fn draw(&self, frame: &mut Frame, status: &Status, ranking: &Ranking, detail: &Detail) {
         let one = Constraint::Length(1);
         let [header, flags_area, body, footer] =
             Layout::vertical([one, one, Constraint::Fill(1), one]).areas(frame.area());
-        frame.render_widget(
-            Line::from(text::header(status, ranking)).style(Style::new().bold()),
-            header,
-        );
+        let title = Line::from(text::header(status, ranking));
+        frame.render_widget(title.style(Style::new().bold()), header);
         let flags = [
             self.is_paused.then(|| "[paused] ".into()),
-            self.space.map(|space| {
-                format!(
-                    "[{} only] ",
-                    if space == Space::Kernel {
-                        "kernel"
-                    } else {
-                        "user"
-                    }
-                )
+            self.space.map(|space| match space {
+                Space::Kernel => "[kernel only] ".into(),
+                Space::User => "[user only] ".into(),
             }),
             (!self.filter.is_empty()).then(|| format!("[filter: {}] ", self.filter)),
         ];
         let mut line = Line::from_iter(flags.into_iter().flatten());
-        line.extend(
-            status
-                .warning
-                .as_ref()
-                .map(|text| Span::styled(text, self.coloured(Color::Red).bold())),
-        );
+        if let Some(warning) = &status.warning {
+            let red = coloured(Color::Red, self.has_colour);
+            line.push_span(Span::styled(warning, red.bold()));
+        }
         frame.render_widget(line, flags_area);
         match &self.opened {
             Some(symbol) => draw_detail(frame, body, symbol, detail),
@@ -182,9 +160,9 @@ impl State {
         let line = |row: &&Row| {
             let name = row.symbol.clipped_label(name_width);
             let style = match row.symbol.kind {
-                Kind::Kernel => self.coloured(Color::Yellow),
-                Kind::Jit => self.coloured(Color::Green),
-                Kind::Python => self.coloured(Color::Magenta),
+                kind @ (Kind::Kernel | Kind::Jit | Kind::Python) => {
+                    name_style(kind, self.has_colour)
+                }
                 _ => Style::new(),
             };
             Line::from_iter([
@@ -195,21 +173,14 @@ impl State {
         };
         let shown = rows.iter().take(index + usize::from(body.height));
         let list = List::new(shown.map(line)).highlight_style(Style::new().reversed());
-        frame.render_stateful_widget(
-            list,
-            body,
-            &mut ListState::default().with_selected(Some(index)),
-        );
+        let mut state = ListState::default().with_selected(Some(index));
+        frame.render_stateful_widget(list, body, &mut state);
     }
 }
 
 fn draw_detail(frame: &mut Frame, area: Rect, symbol: &Symbol, detail: &Detail) {
-    let [title, callers, positions] = Layout::vertical([
-        Constraint::Length(1),
-        Constraint::Fill(1),
-        Constraint::Fill(1),
-    ])
-    .areas(area);
+    let (one, half) = (Constraint::Length(1), Constraint::Fill(1));
+    let [title, callers, positions] = Layout::vertical([one, half, half]).areas(area);
     let name = format!("{}  {}", symbol.full_name(), symbol.file);
     frame.render_widget(Line::from(name).style(Style::new().bold()), title);
     for (area, title, list) in [
@@ -219,9 +190,7 @@ fn draw_detail(frame: &mut Frame, area: Rect, symbol: &Symbol, detail: &Detail) 
         let line =
             |(text, share): &(String, f64)| Line::from(format!("{:6.1}%  {text}", 100.0 * share));
         let lines: Vec<_> = list.iter().take(area.height.into()).map(line).collect();
-        frame.render_widget(
-            Paragraph::new(lines).block(Block::bordered().title(title)),
-            area,
-        );
+        let block = Block::bordered().title(title);
+        frame.render_widget(Paragraph::new(lines).block(block), area);
     }
 }

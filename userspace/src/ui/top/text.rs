@@ -18,9 +18,7 @@ pub struct Status {
 }
 
 pub fn header(status: &Status, ranking: &Ranking) -> String {
-    let Status {
-        target, backend, ..
-    } = status;
+    let (target, backend) = (&status.target, &status.backend);
     format!(
         "{} samples/s, {:.1}% kernel, {} lost, {backend} backend, {target}",
         grouped(status.rate),
@@ -64,8 +62,6 @@ pub fn numbers(ranking: &Ranking, row: &Row, sort_column: usize) -> String {
         };
         line += &format!("{cell:>0$}", width(ranking, index));
     }
-    format!(
-        "{line} {:>8}  ",
-        grouped(ranking.count(row, sort_column).round() as u64)
-    )
+    let samples = grouped(ranking.count(row, sort_column).round() as u64);
+    format!("{line} {samples:>8}  ")
 }

@@ -215,15 +215,9 @@ impl App {
     }
 
     fn open(&mut self, subject: Subject) {
-        let pager = self.selection().and_then(|selection| {
-            Pager::new(
-                subject,
-                &selection,
-                &self.calls,
-                &self.debug_files,
-                self.body,
-            )
-        });
+        let (calls, search) = (&self.calls, &self.debug_files);
+        let selection = self.selection();
+        let pager = selection.and_then(|it| Pager::new(subject, &it, calls, search, self.body));
         match pager {
             Ok(pager) => self.mode = Mode::Pager(pager),
             Err(error) => self.message = Some(format!("Nothing to show: {error}.")),

@@ -81,17 +81,11 @@ impl Flame {
         let callee = |&node: &NodeId| {
             let towards_zoom =
                 (tree.ancestry(self.zoom)).find(|&id| id != ROOT && tree[id].parent == node);
-            towards_zoom.or_else(|| {
-                tree.heaviest_children(node, 0, &calls.symbols)
-                    .first()
-                    .copied()
-            })
+            let children = || tree.heaviest_children(node, 0, &calls.symbols);
+            towards_zoom.or_else(|| children().first().copied())
         };
-        let down = |steps: usize| {
-            std::iter::successors(Some(self.cursor), callee)
-                .take(steps)
-                .last()
-        };
+        let callees = || std::iter::successors(Some(self.cursor), callee);
+        let down = |steps: usize| callees().take(steps).last();
         let page = usize::from(self.area.height) + 1;
         let moved = match motion {
             Motion::Up => Some(tree[self.cursor].parent),
@@ -102,10 +96,8 @@ impl Flame {
             Motion::Last => down(usize::MAX),
             Motion::Left | Motion::Right => {
                 let depth = tree.ancestry(self.cursor).count() - 1;
-                let level = self
-                    .tiles(calls)
-                    .into_iter()
-                    .filter(|tile| tile.depth == depth);
+                let tiles = self.tiles(calls).into_iter();
+                let level = tiles.filter(|tile| tile.depth == depth);
                 let mut level: Vec<NodeId> = level.map(|tile| tile.node).collect();
                 if motion == Motion::Left {
                     level.reverse();
@@ -122,12 +114,9 @@ impl Flame {
         let mut tiles = self.tiles(paint.calls);
         if !tiles.iter().any(|tile| tile.node == self.cursor) {
             // Zoom to the outermost caller under which the cursor's box is wide enough to draw.
-            let max_total = tree[self.cursor]
-                .total
-                .saturating_mul(u64::from(area.width / 2));
-            let candidates = tree
-                .ancestry(self.cursor)
-                .take_while(|&id| tree[id].total <= max_total);
+            let max_total = (tree[self.cursor].total).saturating_mul(u64::from(area.width / 2));
+            let callers = tree.ancestry(self.cursor);
+            let candidates = callers.take_while(|&id| tree[id].total <= max_total);
             self.zoom = candidates.last().unwrap_or(self.cursor);
             tiles = self.tiles(paint.calls);
         }

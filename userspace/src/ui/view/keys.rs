@@ -14,6 +14,22 @@ pub enum Motion {
     Last,
 }
 
+impl Motion {
+    /// Returns `row` moved vertically, within `0..=last`. PageUp and PageDown move by `height`.
+    pub fn apply(self, row: usize, last: usize, height: usize) -> usize {
+        let row = match self {
+            Self::Up => row.saturating_sub(1),
+            Self::Down => row + 1,
+            Self::PageUp => row.saturating_sub(height),
+            Self::PageDown => row + height,
+            Self::First => 0,
+            Self::Last => last,
+            Self::Left | Self::Right => row,
+        };
+        row.min(last)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
     Move(Motion),

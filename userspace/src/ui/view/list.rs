@@ -25,16 +25,7 @@ pub struct Cursor {
 
 impl Cursor {
     pub fn step(&mut self, motion: Motion, rows: usize) {
-        let index = match motion {
-            Motion::Up => self.index.saturating_sub(1),
-            Motion::Down => self.index + 1,
-            Motion::PageUp => self.index.saturating_sub(self.height),
-            Motion::PageDown => self.index + self.height,
-            Motion::First => 0,
-            Motion::Last => rows,
-            Motion::Left | Motion::Right => self.index,
-        };
-        self.index = index.min(rows.saturating_sub(1));
+        self.index = motion.apply(self.index, rows.saturating_sub(1), self.height);
     }
 
     /// Scrolls just enough to show the cursor, and returns the visible rows.

@@ -23,6 +23,7 @@ use anyhow::Result;
 use app::{App, Request};
 pub use keys::edit;
 pub use live::record;
+pub use paint::{coloured, name_style};
 pub use terminal::Screen;
 use window::UiState;
 

@@ -2,6 +2,7 @@
 
 use std::collections::BinaryHeap;
 
+use itertools::Itertools;
 use ratatui::buffer::Buffer;
 use rustc_hash::FxHashSet;
 
@@ -81,11 +82,8 @@ impl Outline {
             return children.iter().map(|&child| line(child, None)).collect();
         }
         let rest = line(parent, Some((minor.len(), minor.iter().map(total).sum())));
-        heavy
-            .iter()
-            .map(|&child| line(child, None))
-            .chain([rest])
-            .collect()
+        let heavy = heavy.iter().map(|&child| line(child, None));
+        heavy.chain([rest]).collect()
     }
 
     fn list_rows(&mut self, calls: &Calls) {
@@ -98,11 +96,8 @@ impl Outline {
         while let Some(line) = pending.pop() {
             self.rows.push(line);
             if self.is_open(line) == Some(true) {
-                pending.extend(
-                    self.lines_under(line.node, line.depth + 1, calls)
-                        .iter()
-                        .rev(),
-                );
+                let children = self.lines_under(line.node, line.depth + 1, calls);
+                pending.extend(children.iter().rev());
             }
         }
     }
@@ -121,10 +116,7 @@ impl Outline {
             self.minor_expanded.remove(&node);
         } else {
             // Expand a chain of single children in one step.
-            let only_child = |&node: &NodeId| {
-                let mut children = self.tree.children(node);
-                children.next().filter(|_| children.next().is_none())
-            };
+            let only_child = |&node: &NodeId| self.tree.children(node).exactly_one().ok();
             (self.open).extend(std::iter::successors(Some(node), only_child));
         }
         self.list_rows(calls);

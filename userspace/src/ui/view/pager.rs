@@ -57,12 +57,12 @@ impl Pager {
                 options.limit = Some(MAX_WAIT_SITES);
             }
         }
-        let mut report = Report::new(selection, calls, &options);
+        let mut report = Report::new(selection, calls, &options)?;
         if let Subject::Instructions(symbol) | Subject::Lines(symbol) = subject {
-            report = report.map(|report| report.only(symbol));
+            report = report.only(symbol);
         }
         let mut text = Vec::new();
-        report?.write_body(&mut text)?;
+        report.write_body(&mut text)?;
         let text = String::from_utf8(text)?;
         let lines: Vec<String> = text.trim_end().lines().map(String::from).collect();
         let height = usize::from(area.height);
@@ -77,16 +77,8 @@ impl Pager {
     }
 
     pub fn step(&mut self, motion: Motion) {
-        self.top = match motion {
-            Motion::Up => self.top.saturating_sub(1),
-            Motion::Down => self.top + 1,
-            Motion::PageUp => self.top.saturating_sub(self.height),
-            Motion::PageDown => self.top + self.height,
-            Motion::First => 0,
-            Motion::Last => self.lines.len(),
-            Motion::Left | Motion::Right => self.top,
-        };
-        self.top = self.top.min(self.lines.len().saturating_sub(self.height));
+        let last_top = self.lines.len().saturating_sub(self.height);
+        self.top = motion.apply(self.top, last_top, self.height);
     }
 
     pub fn draw(&mut self, area: Rect, paint: &Paint, buffer: &mut Buffer) {

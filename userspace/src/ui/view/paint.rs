@@ -2,7 +2,7 @@
 
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
-use ratatui::style::{Color, Modifier, Style};
+use ratatui::style::{Color, Style};
 use ratatui::text::Span;
 
 use super::search::Search;
@@ -14,44 +14,48 @@ pub struct Paint<'a> {
     pub colour: bool,
 }
 
-impl Paint<'_> {
-    fn coloured(&self, colour: Color) -> Style {
-        match self.colour {
-            true => Style::new().fg(colour),
-            false => Style::new(),
-        }
+pub fn coloured(colour: Color, has_colour: bool) -> Style {
+    match has_colour {
+        true => Style::new().fg(colour),
+        false => Style::new(),
     }
+}
 
+/// Returns the style of a name in a list, matching the colours of `report`.
+pub fn name_style(kind: Kind, has_colour: bool) -> Style {
+    match kind {
+        Kind::User => Style::new(),
+        Kind::Everything | Kind::Process => Style::new().bold(),
+        Kind::Kernel => coloured(Color::Yellow, has_colour),
+        Kind::Jit => coloured(Color::Green, has_colour),
+        Kind::Python => coloured(Color::Magenta, has_colour),
+        Kind::Placeholder => Style::new().dim(),
+        Kind::Sleeping | Kind::Preempted | Kind::Disk => coloured(Color::Cyan, has_colour),
+    }
+}
+
+impl Paint<'_> {
     pub fn accent(&self) -> Style {
-        self.coloured(Color::Cyan)
+        coloured(Color::Cyan, self.colour)
     }
 
     pub fn warning(&self) -> Style {
-        self.coloured(Color::Red).add_modifier(Modifier::BOLD)
+        coloured(Color::Red, self.colour).bold()
     }
 
     pub fn cursor(&self, focused: bool) -> Style {
         match (focused, self.colour) {
             (true, true) => Style::reset().fg(Color::Black).bg(Color::Cyan),
-            (true, false) => Style::new().add_modifier(Modifier::REVERSED),
-            (false, _) => Style::new().add_modifier(Modifier::UNDERLINED),
+            (true, false) => Style::new().reversed(),
+            (false, _) => Style::new().underlined(),
         }
     }
 
-    /// Returns the style of a name in a list, matching the colours of `report`.
     pub fn name(&self, symbol: SymbolId) -> Style {
-        match self.calls.symbol(symbol).kind {
-            _ if self.search.is_match(symbol) => {
-                self.coloured(Color::Magenta).add_modifier(Modifier::BOLD)
-            }
-            Kind::User => Style::new(),
-            Kind::Everything | Kind::Process => Style::new().add_modifier(Modifier::BOLD),
-            Kind::Kernel => self.coloured(Color::Yellow),
-            Kind::Jit => self.coloured(Color::Green),
-            Kind::Python => self.coloured(Color::Magenta),
-            Kind::Placeholder => Style::new().add_modifier(Modifier::DIM),
-            Kind::Sleeping | Kind::Preempted | Kind::Disk => self.coloured(Color::Cyan),
+        if self.search.is_match(symbol) {
+            return coloured(Color::Magenta, self.colour).bold();
         }
+        name_style(self.calls.symbol(symbol).kind, self.colour)
     }
 
     /// Returns the style of a flame graph box: the SVG's hues, in the portable 256-colour palette.
@@ -59,12 +63,8 @@ impl Paint<'_> {
         let symbol = self.calls.symbol(id);
         let marked = self.search.is_match(id);
         if !self.colour {
-            let bold = if marked {
-                Modifier::BOLD
-            } else {
-                Modifier::empty()
-            };
-            return Style::new().add_modifier(Modifier::UNDERLINED | bold);
+            let plain = Style::new().underlined();
+            return if marked { plain.bold() } else { plain };
         }
         let shades: &[u8] = match symbol.kind {
             _ if marked => &[207],

@@ -84,11 +84,8 @@ impl Strip {
 
     /// Returns a picker positioned at the start of the current time range.
     pub fn picker(&self, time: Option<&Range<u64>>) -> Picker {
-        let column = rescale(
-            time.map_or(0, |time| time.start),
-            self.duration,
-            self.columns,
-        );
+        let start = time.map_or(0, |time| time.start);
+        let column = rescale(start, self.duration, self.columns);
         Picker {
             cursor: column.min(self.columns - 1),
             anchor: None,

@@ -80,6 +80,11 @@ impl Session {
     }
 }
 
+#[track_caller]
+fn assert_shows(screen: &str, text: &str) {
+    assert!(screen.contains(text), "{text:?} is not in:\n{screen}");
+}
+
 #[test]
 fn the_first_screen() {
     assert_snapshot!(Session::new().screen());
@@ -116,10 +121,8 @@ fn sorting_cycles_and_keeps_the_selection() {
     let by_self = session.press("j");
     for heading in ["↓Total", "↓Functions"] {
         let screen = session.press("s");
-        assert!(
-            screen.contains(heading) && screen.contains("self 39.8%: paint"),
-            "{screen}"
-        );
+        assert_shows(&screen, heading);
+        assert_shows(&screen, "self 39.8%: paint");
     }
     session.press("sg");
     assert_eq!(session.press("j"), by_self);
@@ -141,8 +144,7 @@ fn back_retraces_every_step() {
 
 #[test]
 fn a_box_too_narrow_to_see_is_zoomed_in_on() {
-    let screen = Session::new().press("/exit\nf");
-    assert!(screen.contains("▏exit  "), "{screen}");
+    assert_shows(&Session::new().press("/exit\nf"), "▏exit  ");
 }
 
 #[test]
@@ -164,8 +166,7 @@ fn pagers_open_and_close() {
         ("L", "holds no lines"),
         ("bW", "holds no waits"),
     ] {
-        let screen = session.press(keys);
-        assert!(screen.contains(text), "{screen}");
+        assert_shows(&session.press(keys), text);
     }
     assert_eq!(session.press("jk"), panes);
 }
@@ -180,10 +181,8 @@ fn the_detail_line_shows_a_long_name_in_full() {
     let name = format!("app::Map<{}>::find(End)", "Key, ".repeat(30));
     let profile = folded::read(format!("main;{name} 1").as_bytes()).unwrap();
     let screen = Session::of(profile, 80, 24).press("j");
-    assert!(
-        screen.contains(" app::Map::find ") && screen.contains(">::find(End)"),
-        "{screen}"
-    );
+    assert_shows(&screen, " app::Map::find ");
+    assert_shows(&screen, ">::find(End)");
 }
 
 #[test]
@@ -193,19 +192,14 @@ fn a_wait_fills_the_strip_for_as_long_as_it_lasts() {
     profile.samples.truncate(1);
     profile.samples[0].weight = 500_000;
     let screen = Session::of(profile, 80, 24).screen();
-    assert!(
-        screen.contains(&format!("0 {}  ", "█".repeat(34))),
-        "{screen}"
-    );
+    assert_shows(&screen, &format!("0 {}  ", "█".repeat(34)));
 }
 
 #[test]
 fn control_characters_in_names_are_escaped() {
     let screen = Session::new().press("/<b>\n");
-    assert!(
-        screen.contains(r"<b>\x1b[31m宽") && !screen.contains('\x1b'),
-        "{screen}"
-    );
+    assert_shows(&screen, r"<b>\x1b[31m宽");
+    assert!(!screen.contains('\x1b'), "{screen}");
 }
 
 #[test]

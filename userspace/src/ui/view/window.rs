@@ -11,7 +11,7 @@
 use ratatui::Frame;
 use ratatui::buffer::Buffer;
 use ratatui::layout::{Constraint, Layout, Rect};
-use ratatui::style::{Modifier, Style};
+use ratatui::style::Style;
 use ratatui::text::Span;
 use ratatui::widgets::{Block, Clear, Padding, Paragraph, Widget, Wrap};
 
@@ -120,12 +120,7 @@ fn draw_headline(app: &App, mut line: Rect, paint: &Paint, buffer: &mut Buffer) 
         None => app.headline.split_once("…: ").map(|(_, stats)| stats),
     };
     let text = stats.filter(|_| !fits).unwrap_or(&app.headline);
-    put(
-        buffer,
-        line,
-        text,
-        Style::new().add_modifier(Modifier::BOLD),
-    );
+    put(buffer, line, text, Style::new().bold());
 }
 
 /// Formats the full name and statistics of the symbol under the cursor.
@@ -147,11 +142,8 @@ fn details(app: &mut App) -> String {
         parts.extend(waits.map(|(state, time)| format!("{} {state}", duration(*time))));
         parts.extend((cost.bytes > 0).then(|| format!("{} read", size(cost.bytes))));
     }
-    let in_file = match &*symbol.file {
-        "" => String::new(),
-        file => format!(" in {file}"),
-    };
-    format!("{}: {}{in_file}", parts.join(", "), symbol.full_name())
+    let name = symbol.full_name() + &symbol.file_suffix();
+    format!("{}: {name}", parts.join(", "))
 }
 
 /// Returns the bottom line, and whether it is an input line.
