@@ -12,8 +12,8 @@ use super::{Kind, Symbol};
 use crate::profile::Name;
 use crate::profile::name::ALTERNATIVE;
 
-/// The maximum length of a disambiguated name. Longer names get a `#N` suffix at any width.
-const MAX_DISTINCT_LEN: usize = 80;
+/// The maximum width of a disambiguated name. Wider names get a `#N` suffix in any column.
+const MAX_DISTINCT_WIDTH: usize = 80;
 
 /// Above this many colliding names (typical of container methods), all get a `#N` suffix.
 const MAX_COLLISIONS: usize = 32;
@@ -58,7 +58,7 @@ impl ShortName {
             || self.distinct.as_deref() == Some(text)
     }
 
-    /// Returns the most informative form that fits in `width` characters.
+    /// Returns the most informative form that fits in `width` terminal cells.
     pub fn fit(&self, width: usize) -> String {
         if !self.has_collision {
             let elided = elide_scope(&self.bare, width);
@@ -147,7 +147,7 @@ fn distinct_names(names: &[Name]) -> Vec<Option<Name>> {
         let forms: Vec<String> = names.iter().map(form).collect();
         let uses = forms.iter().counts();
         for (form, chosen) in forms.iter().zip(&mut distinct) {
-            if chosen.is_none() && uses[form] == 1 && form.len() <= MAX_DISTINCT_LEN {
+            if chosen.is_none() && uses[form] == 1 && form.width() <= MAX_DISTINCT_WIDTH {
                 *chosen = Some(Name::new(form));
             }
         }
@@ -158,7 +158,7 @@ fn distinct_names(names: &[Name]) -> Vec<Option<Name>> {
     distinct
 }
 
-/// Truncates `name` to `width` characters, dropping outer scopes first as the least informative.
+/// Truncates `name` to `width` terminal cells, dropping the outermost scopes first.
 pub fn elide_scope(name: &str, width: usize) -> String {
     if name.width() <= width {
         return name.into();

@@ -120,7 +120,7 @@ impl Symbol {
                 && !RUNTIME_PREFIXES.iter().any(|it| self.name.starts_with(it))
     }
 
-    /// Returns the display name for a column of `width` characters. Full names are not truncated.
+    /// Returns the display name for a column of `width` cells. Full names are not truncated.
     pub fn label(&self, width: usize) -> String {
         match &self.short {
             Some(short) => short.fit(width),

@@ -36,7 +36,7 @@ const KERNEL_INTERNAL: [&str; 12] = [
     "try_to_wake_up",
 ];
 
-/// Returns the name with a `[k]` or `(inlined)` suffix, in at most `width` characters.
+/// Returns the name with a `[k]` or `(inlined)` suffix, in at most `width` terminal cells.
 pub fn with_suffix(symbol: &Symbol, inlined: bool, width: usize) -> String {
     let suffix = match symbol.kind {
         Kind::Kernel if &*symbol.name != KERNEL => " [k]",
@@ -73,8 +73,8 @@ fn ranks(path: &[&Symbol]) -> Vec<Rank> {
     path.iter().enumerate().map(rank).collect()
 }
 
-/// Formats `path` in up to `max_lines` lines of `width` characters, with `…` for elided frames.
-/// `path` starts at the outermost function, or at the innermost if `is_inverted`.
+/// Formats `path` in up to `max_lines` lines of `width` cells, with `…` for elided frames. `path`
+/// starts at the outermost function, or at the innermost if `is_inverted`.
 pub fn lines(path: &[&Symbol], is_inverted: bool, width: usize, max_lines: usize) -> Vec<String> {
     /// An upper bound that limits the work on very deep stacks.
     const MAX_NAMES_PER_LINE: usize = 40;

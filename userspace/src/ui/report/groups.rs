@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
+use unicode_truncate::UnicodeTruncateStr;
 use unicode_width::UnicodeWidthStr;
 
 use super::numbers::{amount, duration, grouped, percent, unit_name};
@@ -78,10 +79,8 @@ pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
         ""
     };
 
-    let heading = format!(
-        "{}{subject:width$}  {last_heading}",
-        columns.line(&headings)
-    );
+    let subject = padded(subject, width);
+    let heading = format!("{}{subject}  {last_heading}", columns.line(&headings));
     writeln!(out, "{}", style.bold(heading.trim_end()))?;
     for ((group, cells), name) in groups.iter().zip(&rows).zip(&names) {
         match group.hottest.filter(|_| left >= FUNCTION_COLUMNS) {
@@ -154,7 +153,7 @@ fn names(groups: &[Group], by: By, max_width: usize) -> Vec<String> {
             _ => truncated(group.name.to_string(), max_width),
         },
         // `--container` accepts an id prefix.
-        By::Container => group.name.chars().take(SHORT_ID).collect(),
+        By::Container => group.name.unicode_truncate(SHORT_ID).0.into(),
         // Leave about half of the width for the hottest function.
         _ => elide_scope(&group.name, (max_width * 3 / 5).max(32).min(max_width)),
     };
@@ -195,7 +194,8 @@ fn fit_command_line(line: &str, counts: &WordCounts, max_width: usize) -> String
         let parts = parts.dedup_by(|a, b| *a == "…" && *b == "…").join(" ");
         format!("{program} {parts}").trim_end().to_string()
     };
-    let longest = max_width.saturating_sub(program.width() + " … ".len());
+    // Leave space for a `…` on each side of a single long argument.
+    let longest = max_width.saturating_sub(program.width() + " … ".width() + " …".width());
     let base_name = |&index: &usize| arguments[index].rsplit('/').next();
     for index in order.into_iter().unique_by(base_name) {
         shown[index] = Some(elide_scope(arguments[index], longest));

@@ -110,8 +110,8 @@ impl Style {
     }
 }
 
-/// Joins `items` with `separator` into lines of up to `width` characters. A separator that is not
-/// just whitespace also starts each continuation line.
+/// Joins `items` with `separator` into lines of up to `width` terminal cells. A separator that is
+/// not just whitespace also starts each continuation line.
 pub fn fill(items: impl IntoIterator<Item = String>, separator: &str, width: usize) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
     for item in items {
@@ -126,12 +126,12 @@ pub fn fill(items: impl IntoIterator<Item = String>, separator: &str, width: usi
     lines
 }
 
-/// Pads `text` with spaces to `columns` terminal columns. `format!` would count characters instead.
+/// Pads `text` with spaces to `columns` terminal cells. `format!` would count characters instead.
 pub fn padded(text: &str, columns: usize) -> Cow<'_, str> {
     text.unicode_pad(columns, Alignment::Left, false)
 }
 
-/// Truncates `text` to `width` characters, ending in `…`.
+/// Truncates `text` to `width` terminal cells, ending in `…`.
 pub fn truncated(text: String, width: usize) -> String {
     match text.width() > width {
         true => format!("{}…", text.unicode_truncate(width - 1).0),

@@ -1,6 +1,7 @@
 //! Report tests for data that folded stacks cannot express: disk reads, waits, losses and defects.
 
 use insta::assert_snapshot;
+use unicode_width::UnicodeWidthStr;
 
 use super::*;
 use crate::profile::{
@@ -121,6 +122,19 @@ fn the_largest_defects_are_explained() {
     let mut profile = profile(&[("cpu", Unit::Samples)], &samples);
     profile.info.losses.overrun = 7;
     assert_snapshot!(report(&profile, Format::Flat));
+}
+
+#[test]
+fn a_cjk_name_keeps_the_file_column_aligned() {
+    let samples = [(0, "main;计算订单的总价", 2, 0), (0, "main;parse", 1, 0)];
+    let text = report(&profile(&[("cpu", Unit::Samples)], &samples), Format::Flat);
+    let file_column = |line: &str| {
+        let before = line.strip_suffix("File").or(line.strip_suffix("app"));
+        before.map(str::width)
+    };
+    let columns: Vec<usize> = text.lines().filter_map(file_column).collect();
+    assert!(text.contains("计算订单的总价  app"), "{text}");
+    assert_eq!(columns, [columns[0]; 4], "{text}");
 }
 
 /// Returns the JSON coverage and the Quality section for 1 s of CPU time with 0.4 s sampled by

@@ -2,6 +2,7 @@
 
 use insta::assert_snapshot;
 use serde_json::Value;
+use unicode_width::UnicodeWidthStr;
 
 use super::tests::{add_stack, format, render};
 use super::*;
@@ -81,7 +82,7 @@ impl Recording {
             ..options
         };
         let text = render(&self.0.profile, &filter, &options);
-        let fits = text.lines().all(|it| it.chars().count() <= 80);
+        let fits = text.lines().all(|it| it.width() <= 80);
         assert!(options.json || fits, "{text}");
         text
     }

@@ -157,7 +157,7 @@ fn write_site(
         },
         counted(site.count, "wait")
     );
-    let title = title(report, site, style.remaining(heading.len() + 4));
+    let title = title(report, site, style.remaining(heading.width() + 4));
     writeln!(out, "{}{heading}", style.bold(format!("{number}. {title}")))?;
     write_path(out, "Stack", &site.functions)?;
     let longest = &site.longest;

@@ -1,5 +1,6 @@
 //! Formats the lines of `top`'s table, for both the interactive screen and plain output.
 
+use unicode_truncate::{Alignment, UnicodeTruncateStr};
 use unicode_width::UnicodeWidthStr;
 
 use super::ranking::{Ranking, Row};
@@ -40,11 +41,8 @@ pub fn heading(ranking: &Ranking, sort_column: usize, name_columns: usize) -> St
         } else {
             ""
         };
-        line += &format!(
-            "{:>1$}",
-            format!("{mark}{}", column.event),
-            width(ranking, index)
-        );
+        let title = format!("{mark}{}", column.event);
+        line += &title.unicode_pad(width(ranking, index), Alignment::Right, false);
     }
     format!(
         "{line} {:>8}  {:name_columns$}  File",
