@@ -14,6 +14,7 @@ use crate::code::symbols::SearchOptions;
 use crate::code::symbols::listing::{Instruction, Listing, NoCode};
 use crate::profile::{FileId, FunctionId, LocationId, Name, Profile};
 
+/// A function's disassembly, with the weight of each instruction.
 pub struct Annotation {
     pub function: FunctionId,
     /// Self weight, including inlined code.
@@ -25,13 +26,13 @@ pub struct Annotation {
 pub struct InstructionCost {
     pub instruction: Instruction,
     pub own: u64,
-    /// Includes callees, and handlers that interrupted this instruction.
+    /// Includes callees, and signal or IRQ handlers that interrupted this instruction.
     pub total: u64,
     pub locations: Vec<LocationId>,
 }
 
 impl Annotation {
-    /// Returns the instruction with the highest self weight, breaking ties by total.
+    /// Returns the instruction with the highest self weight, breaking ties by total weight.
     pub fn hottest(&self) -> Option<&InstructionCost> {
         let instructions = self.instructions.as_ref().ok()?.iter();
         instructions.min_by_key(|cost| Reverse((cost.own, cost.total)))
@@ -140,7 +141,8 @@ impl<'a> Annotator<'a> {
         let offsets = sampled.keys().map(|&id| profile.locations[id].offset);
         let offsets: Vec<u64> = offsets.collect();
         let file = profile.functions[function].file;
-        // For a kernel module, the function's file is the module but its locations' is the kernel.
+        // A function in a kernel module has that module as its file, whereas its locations have the
+        // kernel as theirs.
         if sampled.keys().any(|&id| profile.locations[id].file != file) {
             return Err(NoCode::KernelModule);
         }
@@ -157,7 +159,8 @@ impl<'a> Annotator<'a> {
         let instructions = listing.functions_at(&offsets)?.into_iter();
         let mut costs: Vec<_> = instructions.map(unweighted).collect();
         for (&location, sums) in sampled {
-            // A caller's address is the last byte of its call, so find the enclosing instruction.
+            // A caller's address is the last byte of its call instruction, so find the enclosing
+            // instruction.
             let address = listing.address(profile.locations[location].offset);
             let after = costs.partition_point(|cost| Some(cost.instruction.address) <= address);
             let cost = &mut costs[after.checked_sub(1).ok_or(NoCode::NoExtent)?];

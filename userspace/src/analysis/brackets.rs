@@ -39,6 +39,7 @@ const SPELLINGS: [(&str, &str); 9] = [
 /// Strips a C++ or Rust name. Returns `None` if it has no brackets or is from another language.
 pub fn strip(name: &str, keep: Keep) -> Option<String> {
     let first = name.bytes().position(|byte| b"<([".contains(&byte))?;
+    // Code that may belong to several functions is named `a or b`. Strip each name separately.
     if name.contains(ALTERNATIVE) {
         let short = |part: &str| strip(part, keep).unwrap_or_else(|| part.into());
         let mut parts: Vec<_> = name.split(ALTERNATIVE).map(short).collect();
@@ -76,7 +77,8 @@ fn is_plain_function(name: &str, rest: &str) -> bool {
         && closing_bracket(rest).is_some_and(ends_name)
 }
 
-/// Recursion limit against crafted names. Rust nests `<A as B>` only a few levels deep.
+/// The recursion limit, which guards against crafted names. Rust nests `<A as B>` only a few levels
+/// deep.
 const MAX_NESTING: usize = 16;
 
 fn strip_into(name: &str, keep: Keep, nesting: usize, short: &mut String) -> Option<()> {
@@ -108,7 +110,7 @@ fn strip_into(name: &str, keep: Keep, nesting: usize, short: &mut String) -> Opt
                 short.push_str(group);
                 continue;
             }
-            // Drop the parameters of a function that merely encloses a lambda.
+            // Keep only the last parameter list: in `f(int)::{lambda#1}`, `f` is merely a scope.
             let qualifiers = qualifiers_length(after);
             let is_last = !after[qualifiers..].starts_with([':', '#']);
             if keep.parameters && is_last {
@@ -135,7 +137,7 @@ fn strip_into(name: &str, keep: Keep, nesting: usize, short: &mut String) -> Opt
                 strip_into(implementor, keep, nesting + 1, short)?;
             }
         } else if short.ends_with("::") && name.matches("::").count() > 1 {
-            // Rust's `f::<T>`. Java's `Class::<init>` has only the one `::`.
+            // This is Rust's `path::f::<T>`. Java's `Class::<init>` has only one `::`.
             short.truncate(short.len() - 2);
             if keep.arguments {
                 push_group(group, nesting, short)?;

@@ -6,6 +6,7 @@ use super::short_name::shorten;
 use super::{Call, Kind, Measure, NodeId, ROOT, Selection, Step, Symbol, SymbolId, Tree};
 use crate::profile::{EMPTY_STACK, Name, StackId};
 
+/// The rule for when two frames count as the same function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Grouping {
     /// Same name and same file.
@@ -53,7 +54,8 @@ impl Calls {
             })
             .collect();
 
-        // Sorting by process lets one flat array cache the tree node of each stack.
+        // A stack has a different tree node in each process. Handling one process at a time lets
+        // one flat array cache those nodes.
         let mut selected: Vec<_> = selection.samples().collect();
         selected.sort_unstable_by_key(|(sample, _)| owners[sample.thread.index()]);
         let mut node_map = vec![(SymbolId::MAX, ROOT); profile.stacks.len()];
@@ -107,8 +109,8 @@ impl Calls {
             shorten(&mut symbols);
             symbols
         };
-        // Shortening thousands of C++ names takes as long as building the tree, so run both at
-        // once.
+        // Shortening thousands of C++ names takes as long as building the tree, so do both in
+        // parallel.
         std::thread::scope(|scope| {
             let helper = std::thread::Builder::new().spawn_scoped(scope, short_names);
             let mut calls = Self::new(selection, grouping);

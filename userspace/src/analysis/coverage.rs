@@ -3,7 +3,8 @@
 
 use crate::profile::Info;
 
-/// The minimum CPU time for reporting coverage, in units of the measurement resolution.
+/// The minimum CPU time for reporting coverage, in multiples of the measurement's resolution: a
+/// sampling period, plus a tick if the kernel accounts CPU time by ticks.
 const MIN_STEPS: u64 = 20;
 /// The longest scheduler tick (`HZ=100`).
 const TICK_NS: u64 = 10_000_000;
@@ -16,7 +17,8 @@ const CAUSE_SHARE: u64 = 4;
 pub enum Shortfall {
     /// The time was spent in the kernel, which the user is not permitted to sample.
     Kernel,
-    /// Per-thread counters were detached: see [`crate::profile::Usage::detached_ns`].
+    /// The kernel detached perf's per-thread counters, for example at process teardown: see
+    /// [`crate::profile::Usage::detached_ns`].
     Detached,
     /// Threads exited before a full sampling period had elapsed.
     ShortThreads,
@@ -53,7 +55,7 @@ impl Coverage {
             period_ns,
             causes: Vec::new(),
         };
-        // The standard error of a count of n steps is sqrt(n).
+        // A count of n samples has a standard error of sqrt(n). Convert that to nanoseconds.
         let noise = (cpu_ns as f64 * step as f64).sqrt();
         let missing = cpu_ns - coverage.sampled_ns;
         if missing as f64 > (3.0 * noise).max(MIN_SHORTFALL * cpu_ns as f64) {

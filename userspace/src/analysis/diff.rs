@@ -13,7 +13,7 @@ use crate::profile::{Name, Unit};
 
 /// The family-wise error rate: the probability that noise alone flags any function.
 const FAMILY_ALPHA: f64 = 0.01;
-/// The part of that rate spent on tests of self. The rest goes to total.
+/// The part of that rate spent on testing self weights. The rest is spent on totals.
 const SELF_ALPHA_SHARE: f64 = 0.8;
 /// The overall change is a single test and uses a 95% confidence interval.
 const Z_OVERALL: f64 = 1.96;
@@ -22,6 +22,7 @@ const Z_OVERALL: f64 = 1.96;
 pub const UNSAMPLED: &str = "[unsampled]";
 const CPU_WAIT: &str = "[waiting for a CPU]";
 
+/// The unit in which absolute amounts are compared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Scale {
@@ -31,12 +32,14 @@ pub enum Scale {
     Events,
 }
 
+/// Whether functions are compared by absolute amount or by their share of the profile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Basis {
     Amount,
     Share,
 }
 
+/// One function's self and total weight, before and after.
 #[derive(Clone, Debug)]
 pub struct Change {
     pub symbol: Symbol,
@@ -84,7 +87,8 @@ pub struct Comparison {
     pub overall: Delta,
     /// Whether `overall` includes the unsampled time, and so matches the kernel's accounting.
     pub is_accounted: bool,
-    /// Time spent preempted, if waits are compared. It reflects load and is not in `overall`.
+    /// Time spent preempted, if off-CPU time is compared. It reflects the machine's load, so it is
+    /// not included in `overall`.
     pub cpu_wait: Option<Change>,
     /// All functions of both sides, by descending absolute change in share.
     pub changes: Vec<Change>,
@@ -170,7 +174,8 @@ impl Comparison {
                 .map(|(unsampled, sampled)| part(unsampled / sampled))
                 .collect()
         };
-        // Kernel accounting has no sampling error, but assume that runs vary at least that much.
+        // The kernel's CPU accounting has no sampling error. Use that error anyway, as a lower
+        // bound on the variation between runs.
         self.overall = runs.amount(&of_sampled(|it| 1.0 + it), Z_OVERALL);
         let mut row = runs.amount(&of_sampled(|it| it.max(0.0)), Z_OVERALL);
         row.noise = row.noise.max(self.overall.noise);
@@ -198,7 +203,8 @@ impl Comparison {
         if induced * self.overall.change() > 0.0 {
             self.overall.noise += induced.abs();
         }
-        // Induced sleep can shift any share by up to its own share of the overall time.
+        // Time blocked on preempted threads also reflects load. A change in it can shift any
+        // function's share by up to that change's share of the overall time.
         let points = 100.0 * induced.abs() / self.overall.before.max(self.overall.after);
         for change in &mut self.changes {
             change.own.noise += points;
@@ -220,8 +226,8 @@ impl Comparison {
         });
     }
 
-    /// Returns the change in total for each flame graph box of `shape`. `runs` are the compared
-    /// runs, with the "before" side first.
+    /// Returns the change in total for each box of the flame graph that is drawn from `shape`.
+    /// `runs` are the compared runs, with the "before" side first.
     pub fn node_deltas(
         &self,
         runs: &[Run],
@@ -339,7 +345,8 @@ fn amount(run: &Run, scale: Option<Scale>, all: &[Run]) -> f64 {
     amount * (1.0 + run.accounting.lost)
 }
 
-/// Matches by name and kernel flag only: some formats do not mark JIT code or placeholders.
+/// Returns the key that identifies a function across runs: its name, and whether it is in the
+/// kernel. The full kind is unusable, because some formats do not mark JIT code or placeholders.
 fn key(symbol: &Symbol) -> (&str, bool) {
     (&symbol.name, symbol.kind == Kind::Kernel)
 }
@@ -349,13 +356,14 @@ fn observations(calls: &Calls) -> f64 {
     let count = match calls.measure.unit {
         Unit::Samples => calls.weight() / common_period(calls),
         Unit::Events => calls.samples,
-        // Waits are measured exactly, but vary between runs as if they were sampled.
+        // Off-CPU time is measured exactly, but varies between runs as if it were sampled.
         Unit::Microseconds => calls.weight() / calls.measure.max_factor().max(1000),
     };
     count.max(1) as f64
 }
 
-/// Detects period weighting (such as 250,000 ns in perf's folded stacks) from the weights' GCD.
+/// Returns the weight of one sample. perf's folded stacks weight each sample by its period, such as
+/// 250,000 ns, which shows up as the GCD of all weights.
 fn common_period(calls: &Calls) -> u64 {
     let weights = calls.tree.ids().map(|id| calls.tree[id].own);
     let (mut divisor, mut stacks) = (0, 0);
@@ -373,7 +381,8 @@ fn common_period(calls: &Calls) -> u64 {
     }
 }
 
-/// Returns each tree's only root if their names differ, as for two builds of one program.
+/// If each tree has a single top-level node and their names differ, returns those nodes. That
+/// happens when two builds of one program have different file names.
 fn renamed_roots(before: &Calls, after: &Calls) -> Option<[NodeId; 2]> {
     let only_root = |calls: &Calls| {
         let mut roots = calls.tree.children(ROOT);

@@ -10,7 +10,6 @@ use super::{Calls, Kind, NodeId, ROOT, Step, SymbolId};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cost {
     pub symbol: SymbolId,
-    /// Self weight (`self` is a keyword).
     pub own: u64,
     pub total: u64,
 }
@@ -18,10 +17,11 @@ pub struct Cost {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FunctionCost {
     pub symbol: SymbolId,
-    /// Self weight. Waits count for the innermost user function, not for scheduler frames.
+    /// Includes waits (off-CPU intervals), which are charged to the innermost user-space function
+    /// instead of to scheduler frames.
     pub own: u64,
     pub total: u64,
-    /// The off-CPU parts of `own`.
+    /// The off-CPU parts of `self_weight`.
     pub sleeping: u64,
     pub preempted: u64,
     /// Bytes read from disk by this function, or from this file.
@@ -68,7 +68,8 @@ impl Calls {
         costs
     }
 
-    /// Returns the cost of each function, hottest first. Self weights sum to [`Self::weight`].
+    /// Returns the cost of each function, hottest first. Self weights sum to
+    /// [`Self::total_weight`].
     pub fn functions(&self) -> Vec<FunctionCost> {
         let mut costs = self.costs();
         // A process has self weight only from samples with an empty stack.
@@ -81,7 +82,8 @@ impl Calls {
 
     /// Returns the direct callers of `symbol`, each with its part of the symbol's self and total.
     pub fn callers(&self, symbol: SymbolId) -> Vec<Cost> {
-        // The `u32` counts the caller's calls on the current path. Only the outermost counts.
+        // The `u32` is the number of times that this caller calls `symbol` on the current path.
+        // Only the outermost of those calls adds to the total.
         let mut callers: FxHashMap<SymbolId, (Cost, u32)> = FxHashMap::default();
         let caller_of = |id: NodeId| {
             let node = &self.tree[id];

@@ -134,7 +134,8 @@ fn key(
         NONE
     };
     match by {
-        // Without a process record, only the comm distinguishes before and after `exec`.
+        // If the profile has no record of the process, only its comm distinguishes the program
+        // before an `exec` from the one after it.
         By::Process => Key::Process(
             thread.pid,
             thread.process_id.ok_or_else(|| thread.process.clone()),

@@ -20,7 +20,8 @@ pub struct PositionCost {
     pub total: u64,
 }
 
-/// Accumulates self and total. `counted` is the last stack added, so that recursion counts once.
+/// Accumulates self and total. A stack that is added several times in a row, because of recursion,
+/// counts once towards the total.
 #[derive(Default)]
 pub(super) struct Sums {
     pub own: u64,
@@ -39,7 +40,8 @@ impl Sums {
     }
 }
 
-/// Returns the cost of each sampled position in `function`, in source order.
+/// Returns the cost of each sampled position in `function`, in source order. The list is empty for
+/// a pseudo-frame such as a process.
 pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PositionCost> {
     let profile = selection.profile;
     let is_wanted = |frame: &Frame| frame.function == function;

@@ -1,4 +1,5 @@
-//! Selects which of a profile's events (such as `cpu` or `cycles`) a view shows, and in what unit.
+//! Defines the *measure* that a view shows: which of the profile's events (such as `cpu` or
+//! `cycles`) are summed, and in what unit.
 
 use anyhow::{Result, bail};
 

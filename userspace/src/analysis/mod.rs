@@ -1,10 +1,10 @@
 //! Computes the statistics that the reports and views show. This module prints nothing.
 //!
-//! Applying a [`Filter`] to a profile yields a [`Selection`] of its samples. [`Calls`] merges them
-//! into one call tree, from which self and total weights, callers and descendants are derived.
+//! Applying a [`Filter`] to a profile yields a [`Selection`] of its samples. [`CallTree`] merges
+//! them into one call tree, from which self and total weights, callers and descendants are derived.
 //!
-//! *Self* (`own` in code) is the weight of the samples taken in a function, *total* that of the
-//! samples with the function anywhere on their stack. Recursion counts once towards total.
+//! A function's *self* weight is the weight of the samples taken in it. Its *total* is the weight
+//! of the samples with the function anywhere on their stack. Recursion counts once towards total.
 
 mod annotation;
 mod brackets;

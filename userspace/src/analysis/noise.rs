@@ -1,7 +1,8 @@
 //! Computes the margin of error ("noise") of the difference between two sets of runs.
 //!
-//! Sampling variance is known analytically. Several runs per side also reveal run-to-run variance,
-//! from memory speed for example. That excess is only estimated, so it uses Student's t, not z.
+//! Sampling variance is known analytically. With several runs per side, there may be additional
+//! run-to-run variance, from memory speed for example. That part is only estimated, so its margin
+//! uses Student's t instead of z.
 
 use std::f64::consts::FRAC_2_PI;
 

@@ -63,7 +63,8 @@ fn is_internal(name: &str) -> bool {
     has_prefix(INTERNAL) && !has_prefix(NOT_INTERNAL)
 }
 
-/// Returns, per function, whether it is internal to an interpreter that has Python frames.
+/// Returns, per function, whether it is internal to an interpreter for which Python frames were
+/// recorded.
 pub fn internal_functions(profile: &Profile) -> Vec<bool> {
     let mut interpreters = python::interpreters(profile);
     interpreters.retain(|interpreter| interpreter.has_python_frames);
@@ -75,8 +76,8 @@ pub fn internal_functions(profile: &Profile) -> Vec<bool> {
         if function.has_symbol {
             return is_internal(&function.name);
         }
-        // Hide unsymbolized addresses too, since the calling Python function is more useful, unless
-        // the binary may be a program that embeds Python.
+        // Hide unsymbolized addresses too, since the calling Python function is more useful. Keep
+        // them if the binary may be a program that embeds Python.
         let file = profile.files[function.file].short_name();
         file.starts_with("python") || file.starts_with("libpython")
     };

@@ -23,7 +23,8 @@ const ENTRY_POINTS: [&str; 9] = [
     "runtime.main",
 ];
 
-/// Formats that may hold stacks of any language, which need not start in [`ENTRY_POINTS`].
+/// Formats that may hold stacks of any language, so that a complete stack need not start at one of
+/// [`ENTRY_POINTS`].
 const LANGUAGE_NEUTRAL: [&str; 2] = ["pprof", "folded"];
 
 const SIGNAL_TRAMPOLINES: [&str; 4] = [
@@ -110,6 +111,7 @@ impl Quality {
                 *defects.entry(defect).or_default() += count;
             }
         }
+        // If most stacks start at an unfamiliar function, completeness cannot be judged.
         if LANGUAGE_NEUTRAL.contains(&&*profile.info.backend)
             && with_unknown_root > quality.with_user_stack / 2
         {
@@ -146,7 +148,7 @@ fn truncation(
 ) -> Defect {
     let outermost = || [Some(first), second].into_iter().flatten();
     let is_trampoline = |function: &Function| SIGNAL_TRAMPOLINES.contains(&&*function.name);
-    // The stack dump held the signal frame and the interrupted PC, but not the interrupted stack.
+    // The stack copy held the signal frame and the interrupted PC, but not the interrupted stack.
     if matches!(end, StackEnd::Broken | StackEnd::PastCopy) && outermost().any(is_trampoline) {
         return Defect::SignalStack;
     }
@@ -179,7 +181,8 @@ fn physical_frames(profile: &Profile, stack: StackId) -> impl Iterator<Item = &F
     ids.map(|id| &profile.functions[id])
 }
 
-/// Returns the non-inlined function at the leaf of a stack, skipping wait pseudo-frames.
+/// Returns the non-inlined function at the leaf of a stack, skipping pseudo-frames such as
+/// `[sleeping]`.
 pub fn leaf(profile: &Profile, stack: StackId) -> Option<&Function> {
     physical_frames(profile, stack).find(|function| !Kind::of(profile, function).is_wait())
 }
@@ -189,7 +192,8 @@ fn is_nameless_process(profile: &Profile, thread: ThreadId, second: Option<&Func
         && second.is_some_and(|function| Kind::of(profile, function) == Kind::Kernel)
 }
 
-/// Guesses from its two outermost functions whether a stack is complete, if that is unknown.
+/// Guesses from its two outermost functions whether a stack is complete, for profiles that do not
+/// record how unwinding ended.
 fn looks_complete(profile: &Profile, first: &Function, second: Option<&Function>) -> bool {
     let in_libc = |function: &Function| {
         let path = &profile.files[function.file].path;

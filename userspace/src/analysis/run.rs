@@ -12,22 +12,22 @@ pub struct Run<'a> {
     pub accounting: Accounting,
 }
 
-/// Times are in microseconds.
+/// The time of a run that is missing from its call tree. Times are in microseconds.
 #[derive(Clone, Copy, Default)]
 pub struct Accounting {
     /// The ratio of lost samples to recorded samples.
     pub lost: f64,
     /// CPU time as the kernel accounts it, minus sampled and lost time. Sampling error can make it
-    /// negative. `None` if there is no accounting, or if a filter excluded samples.
+    /// negative. `None` if the kernel's CPU time was not recorded, or if a filter excluded samples.
     pub unsampled: Option<f64>,
-    /// Time spent preempted, if waits were recorded. It is excluded from the call tree.
+    /// Time spent preempted, if off-CPU time was recorded. It is excluded from the call tree.
     pub preempted: Option<f64>,
     /// An upper bound on the time that threads slept waiting for a preempted thread.
     pub induced_sleep: f64,
 }
 
 impl Accounting {
-    /// Returns the call tree without preemptions, and the matching accounting.
+    /// Returns the call tree without preemptions, and the time that is missing from it.
     pub fn of(selection: &Selection) -> (Calls, Self) {
         let profile = selection.profile;
         let (measure, usage) = (&selection.measure, &profile.info.usage);
@@ -53,7 +53,8 @@ impl Accounting {
     }
 }
 
-/// Bounds each thread's induced sleep by the other threads' preempted time. Ignores timer sleeps.
+/// Sums, over all threads, the lesser of a thread's sleep time and the time that the other threads
+/// spent preempted. Timer sleeps are ignored, since they wait for no thread.
 fn induced_sleep(selection: &Selection) -> f64 {
     let profile = selection.profile;
     let mut threads: FxHashMap<ThreadId, (f64, f64)> = FxHashMap::default();

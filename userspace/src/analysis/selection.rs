@@ -19,7 +19,7 @@ pub struct Filter {
     pub threads: Vec<String>,
     pub cpus: Vec<u16>,
     pub labels: LabelFilter,
-    /// Microseconds since the recording began. Waits are clipped to the range.
+    /// Microseconds since the recording began. Waits (off-CPU intervals) are clipped to the range.
     pub time: Option<Range<u64>>,
     /// Keeps only the stacks that contain a matching function.
     pub focus: Option<Regex>,
@@ -38,7 +38,8 @@ pub struct Filter {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Space {
     Kernel,
-    /// Every wait's stack ends in the kernel, so waits are kept, without their kernel frames.
+    /// Selecting this also keeps waits, although their stacks always end in the kernel. Their
+    /// kernel frames are hidden.
     User,
 }
 
@@ -49,6 +50,7 @@ const KERNEL: u8 = 4;
 const WAIT: u8 = 8;
 const IN_NAMED_PROCESS: u8 = 16;
 
+/// The samples and frames of a profile that pass a [`Filter`].
 #[derive(Clone)]
 pub struct Selection<'a> {
     pub profile: &'a Profile,
@@ -182,7 +184,8 @@ impl<'a> Selection<'a> {
             // An imported count may overflow `Sample::count`.
             Unit::Samples => sample.weight,
             _ if sample.weight == 0 => 0,
-            // The wait's first fragment, which carries the count, is outside the time range.
+            // A long wait is stored as several samples, and only the first has a count. Here that
+            // first sample is outside the time range.
             _ if sample.count == 0 && self.starts_before_range(sample) => 1,
             _ => sample.count.into(),
         }
@@ -246,8 +249,8 @@ impl<'a> Selection<'a> {
     }
 }
 
-/// Returns, per function, whether it matches. If no full name matches, tries the bare names, since
-/// the pattern may have been copied from a report.
+/// Returns, per function, whether it matches. If no full name matches, tries the names without
+/// templates and parameters, since the pattern may have been copied from a report.
 fn matching(profile: &Profile, pattern: &Option<Regex>) -> Vec<bool> {
     let Some(regex) = pattern else {
         return vec![false; profile.functions.len()];

@@ -3,7 +3,7 @@
 use super::short_name::{ShortName, elide_scope};
 use crate::profile::{FileKind, Function, KERNEL, Name, PREEMPTED, Profile, SLEEPING, SWAP};
 
-/// An index into [`super::Calls::symbols`]. For a function it equals the `FunctionId`.
+/// An index into [`super::CallTree::symbols`]. For a function it equals the `FunctionId`.
 pub type SymbolId = u32;
 
 #[derive(Clone, Debug)]
@@ -74,7 +74,7 @@ impl Kind {
         }
     }
 
-    /// Returns whether this is a pseudo-frame for what its caller was waiting on.
+    /// Returns whether this is a pseudo-frame that shows why a thread was off the CPU.
     pub fn is_wait(self) -> bool {
         matches!(self, Self::Sleeping | Self::Preempted | Self::Disk)
     }
@@ -147,7 +147,7 @@ impl Symbol {
         self.full_name() == text || self.short.as_ref().is_some_and(is_short)
     }
 
-    /// Returns the full name. Process names are bracketed, as in classic sysprof.
+    /// Returns the full name. Process names are bracketed, as in sysprof 1.x.
     pub fn full_name(&self) -> String {
         match self.kind {
             Kind::Process => format!("[{}]", self.name),

@@ -147,7 +147,7 @@ impl Tree {
         std::iter::successors(first, move |&id| present(self[id].next_sibling))
     }
 
-    /// Returns the children whose total is at least `floor`, heaviest first.
+    /// Returns the children whose total is at least `min_weight`, heaviest first.
     pub fn heaviest_children(&self, parent: NodeId, floor: u64, symbols: &[Symbol]) -> Vec<NodeId> {
         let heavy = |&child: &NodeId| self[child].total >= floor.max(1);
         let mut children: Vec<_> = self.children(parent).filter(heavy).collect();

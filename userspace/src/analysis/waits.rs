@@ -11,10 +11,11 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use super::{Kind, Selection};
 use crate::profile::{FunctionId, Profile, StackId, ThreadId, Wakeup};
 
-/// A site's longest wait is an outlier if it is at least `RATIO` times the median and at least `US`
-/// microseconds long, and the site has `COUNT` waits or more, for a meaningful median.
+/// A site's longest wait is a *stall* if it is at least this many times the median.
 const OUTLIER_RATIO: u64 = 20;
+/// The minimum duration of a stall, in microseconds.
 const OUTLIER_US: u64 = 1000;
+/// With fewer waits than this, a site's median is not meaningful and no stall is reported.
 const OUTLIER_COUNT: u64 = 5;
 
 #[derive(Clone, Debug)]
@@ -114,7 +115,8 @@ fn summarize(preempted: bool, mut waits: Vec<Wait>, paths: &mut PathInterner) ->
     }
 }
 
-/// Returns the selected waits, merging each wait's fragments and attaching its wake-up.
+/// Returns the selected waits, each with its wake-up. A long wait is stored as several samples
+/// (fragments), which are merged here.
 pub fn merged_waits(selection: &Selection) -> Vec<Wait> {
     let profile = selection.profile;
     let mut fragments: Vec<_> = selection.samples().collect();

@@ -66,7 +66,7 @@ impl Format {
         }
     }
 
-    /// Writes the contents for the file `path` to `out`. Returns a notice for the user, if any.
+    /// Writes the contents for the file `path` to `out`. Returns a warning for the user, if any.
     pub fn write(
         self,
         selection: &Selection,

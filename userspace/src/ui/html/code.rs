@@ -49,7 +49,7 @@ impl Code {
 /// The locations and source lines at which a function occurs on the report's stacks.
 #[derive(Default)]
 struct Occurrences {
-    /// Locations in its own machine code. Empty if it was always inlined.
+    /// Locations in the function's non-inlined code. Empty if it was always inlined.
     locations: Vec<LocationId>,
     /// Sampled lines and their context.
     lines: BTreeSet<(Name, u32)>,

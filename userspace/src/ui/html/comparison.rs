@@ -12,7 +12,8 @@ use crate::formats::svg::omission;
 use crate::profile::Name;
 use crate::ui::report::diff::Diff;
 
-/// The long lists are pre-serialised, because a `Value` takes twenty times the memory.
+/// The long lists are pre-serialised, because a `Value` takes twenty times the memory of its JSON
+/// text.
 #[derive(Serialize)]
 pub struct Encoded {
     changes: Vec<Box<RawValue>>,
@@ -73,7 +74,7 @@ pub fn encode(diff: &Diff, runs: &[Run], sides: [&Selection; 2]) -> Encoded {
         |side: usize| -> Vec<&str> { diff.sides[side].iter().map(|it| &*it.name).collect() };
     let rest = json!({
         "headline": diff.headline(),
-        "remarks": remarks,
+        "notes": remarks,
         "files": [names(0), names(1)],
         "unit": unit,
     });
@@ -90,7 +91,7 @@ fn encode_delta(delta: Delta, min_change: f64) -> Value {
         "before": delta.before,
         "after": delta.after,
         "noise": delta.noise,
-        "isReal": delta.is_significant(min_change),
+        "isSignificant": delta.is_significant(min_change),
     })
 }
 
@@ -108,11 +109,12 @@ fn encode_flame(
     let boxes = Interner::from_iter(boxes);
     let encode = |&id: &NodeId| {
         let node = &shape.tree[id];
+        let symbol = symbols.number(shape.symbol_at(id));
         json!({
             "parent": boxes.get_index_of(&node.parent),
-            "call": symbols.number(shape.symbol_at(id)) << 1 | u64::from(node.call.inlined()),
+            "packedSymbol": symbol << 1 | u64::from(node.call.inlined()),
             "total": node.total,
-            "shift": encode_delta(deltas[&id], 0.0),
+            "delta": encode_delta(deltas[&id], 0.0),
         })
     };
     (boxes.iter().map(encode).map(as_text).collect(), omitted)

@@ -38,7 +38,8 @@ struct Data<'a> {
     comparison: Option<comparison::Encoded>,
 }
 
-/// Writes the report of one profile. Returns a notice to read before sharing it, if any.
+/// Writes the report of one profile. Returns any warning that the user should read before sharing
+/// the file.
 pub fn write(
     selection: &Selection,
     options: &Options,

@@ -18,7 +18,8 @@ pub struct Encoded {
     pub is_downsampled: bool,
 }
 
-/// Encodes all events under the filter of `selection`, whose event is shown initially.
+/// Encodes the samples of all events that pass the filter of `selection`. The report initially
+/// shows that selection's event.
 pub fn encode(selection: &Selection, options: &Options, columns: &mut Columns) -> Result<Encoded> {
     let profile = selection.profile;
     let info = &profile.info;
@@ -54,7 +55,7 @@ pub fn encode(selection: &Selection, options: &Options, columns: &mut Columns) -
         "events": info.events,
         "measures": all.iter().map(encode_measure).collect::<Value>(),
         "measure": selection.measure.name,
-        "thinning": downsampling,
+        "downsampling": downsampling,
         "noSource": options.no_source,
         "hasCode": has_code,
         "tasks": tasks,
@@ -72,6 +73,7 @@ pub fn encode(selection: &Selection, options: &Options, columns: &mut Columns) -
     })
 }
 
+/// Returns one selection for each event, and one for `wall` time if the profile has it.
 fn per_measure<'a>(selection: &Selection<'a>) -> Result<Vec<Selection<'a>>> {
     let measures = Measure::all(&selection.profile.info);
     // As with `-e`, a duplicate name refers to the first such event.
@@ -86,6 +88,7 @@ fn per_measure<'a>(selection: &Selection<'a>) -> Result<Vec<Selection<'a>>> {
     names.map(select).collect()
 }
 
+/// Returns the multiplier that the selection applies to each event's weights, or 0 to exclude it.
 fn factors(selection: &Selection) -> Vec<u64> {
     let factor = |(event, _)| {
         let sample = Sample {

@@ -18,12 +18,13 @@ pub struct Limits {
     stacks: usize,
 }
 
-/// A sample, or a wait with its fragments merged.
+/// A sample, or a complete wait (off-CPU interval). A profile stores a long wait as several samples
+/// (fragments), which are merged into one row.
 #[derive(Clone, Copy)]
 pub struct Row {
     pub sample: Sample,
     pub wake: Option<Wakeup>,
-    /// The number of rows that this row represents: 1 unless downsampled.
+    /// The number of original rows that this row represents: 1 unless downsampled.
     pub scale: u32,
 }
 
@@ -105,7 +106,7 @@ pub fn downsample_to_fit(profile: &Profile, rows: &mut Vec<Row>, limits: Limits)
 }
 
 /// Keeps one of every `step` consecutive rows per thread and event. The heaviest rows of each event
-/// are exempt, so that a stall is neither dropped nor scaled up.
+/// are exempt, so that an unusually long wait is neither dropped nor scaled up.
 fn downsample(rows: &[Row], step: usize) -> Vec<Row> {
     /// At most 1/N of the remaining rows are exempt for being heavy.
     const HEAVY_ONE_IN: usize = 8;

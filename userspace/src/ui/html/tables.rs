@@ -33,7 +33,7 @@ pub struct Tables {
 }
 
 impl Tables {
-    /// The root is symbol 0.
+    /// Creates tables in which symbol 0 is the root of the call tree.
     pub fn new(calls: &Calls) -> Self {
         let mut tables = Self::default();
         intern(&mut tables.symbols, calls.everything());
@@ -59,7 +59,7 @@ impl Tables {
         json!({"parentDistance": out.add(distances), "location": out.add(locations)})
     }
 
-    /// Call [`Self::encode_stacks`] first.
+    /// Encodes the samples and their wake-ups. Call [`Self::encode_stacks`] first.
     pub fn encode_rows(&mut self, rows: &[Row], out: &mut Columns) -> Value {
         let samples = || rows.iter().map(|row| &row.sample);
         let mut last_time = 0;
@@ -69,15 +69,15 @@ impl Tables {
         let threads = out.add(samples().map(|it| thread(it.thread)));
         let wakers = out.add(woken().map(|(_, it)| it.waker.map_or(0, |id| thread(id) + 1)));
         json!({
-            "delay": out.add(delays),
+            "timeDelta": out.add(delays),
             "thread": threads,
             "event": out.add(samples().map(|it| it.event.into())),
             "stack": out.add(samples().map(|it| self.stack(it.stack))),
             "weight": out.add(samples().map(|it| it.weight)),
             "bytes": out.add(samples().map(|it| it.bytes)),
-            "scale": out.add(rows.iter().map(|row| row.scale.into())),
+            "multiplicity": out.add(rows.iter().map(|row| row.scale.into())),
             "wakeRow": out.add(woken().map(|(row, _)| row as u64)),
-            "wakeAfter": out.add(woken().map(|(row, it)| it.time - rows[row].sample.time)),
+            "wakeTimeOffset": out.add(woken().map(|(row, it)| it.time - rows[row].sample.time)),
             "wakeThread": wakers,
             "wakeStack": out.add(woken().map(|(_, it)| self.stack(it.stack))),
         })
@@ -94,13 +94,13 @@ impl Tables {
         let paths = sources().map(|source| source.map_or(0, |(path, _)| path_id(path)));
         json!({
             "count": out.add(locations().map(|frames| frames.count() as u64)),
-            "call": out.add(frames.iter().map(call)),
+            "packedSymbol": out.add(frames.iter().map(call)),
             "path": out.add(paths),
             "line": out.add(sources().map(|it| it.map_or(0, |it| it.1.into()))),
         })
     }
 
-    /// Call [`Self::encode_rows`] first.
+    /// Encodes the threads and their processes. Call [`Self::encode_rows`] first.
     pub fn encode_threads(&mut self, profile: &Profile, calls: &Calls) -> Value {
         let owners: FxHashMap<&Name, SymbolId> = ((0..).zip(&calls.symbols))
             .filter(|(_, symbol)| symbol.kind == Kind::Process)
@@ -111,7 +111,8 @@ impl Tables {
         let mut threads = Vec::new();
         for &id in &self.threads {
             let thread = &profile.threads[id];
-            // Without a process record, only the comm distinguishes before and after `exec`.
+            // If the profile has no record of the process, only its comm distinguishes the program
+            // before an `exec` from the one after it.
             let key = (thread.pid, thread.process_id.ok_or(&thread.process));
             let (number, is_new) = keys.insert_full(key);
             if is_new {
@@ -129,7 +130,7 @@ impl Tables {
                 "tid": thread.tid,
                 "name": thread.name,
                 "process": number,
-                "owner": owner.map_or(0, |&id| intern(&mut self.symbols, id)),
+                "processSymbol": owner.map_or(0, |&id| intern(&mut self.symbols, id)),
             }));
         }
         json!({"processes": processes, "threads": threads})
@@ -150,7 +151,7 @@ pub fn encode_symbol(symbol: &Symbol) -> Value {
         Kind::Kernel => "kernel",
         Kind::Jit => "jit",
         Kind::Python => "python",
-        Kind::Placeholder => "remark",
+        Kind::Placeholder => "placeholder",
         Kind::Sleeping => "sleeping",
         Kind::Preempted => "preempted",
         Kind::Disk => "disk",
@@ -161,7 +162,7 @@ pub fn encode_symbol(symbol: &Symbol) -> Value {
         "file": symbol.file,
         "kind": kind,
         "isWait": symbol.kind.is_wait(),
-        "isUserCode": symbol.kind.is_user_code(),
-        "isProgramCode": symbol.is_program_code(),
+        "isUserSpace": symbol.kind.is_user_code(),
+        "isApplicationCode": symbol.is_program_code(),
     })
 }

@@ -57,7 +57,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
 fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write) -> io::Result<()> {
     let (calls, style) = (report.calls, report.options.style);
     let symbol = calls.symbol(annotation.function.0);
-    // Inlined code makes self larger here than in the function table, so point that out.
+    // Here self weight includes inlined code, unlike in the function table, so point that out.
     let mut costs = annotation.instructions.iter().flatten();
     let has_inlined_weight = costs.any(|it| it.own > 0 && it.instruction.inlined.is_some());
     let stats = format!(
@@ -117,6 +117,7 @@ fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write)
     writeln!(out)
 }
 
+/// Returns, per instruction, whether it is printed.
 fn shown(report: &Report, annotation: &Annotation, costs: &[InstructionCost]) -> Vec<bool> {
     let threshold = report.options.min_percent;
     if threshold == Some(0.0) || threshold.is_none() && costs.len() <= MAX_UNABRIDGED {

@@ -16,7 +16,8 @@ enum Rank {
     /// The innermost kernel function. It distinguishes a file fault from a swap fault, say.
     KernelLeaf,
     Inner,
-    /// Thread start-up and scheduler frames. Every stack has them, so they are elided without `…`.
+    /// Thread start-up and scheduler frames. Every stack has them, so they are dropped without
+    /// leaving a `…`.
     Boilerplate,
 }
 

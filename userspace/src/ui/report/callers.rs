@@ -1,4 +1,4 @@
-//! Prints a function's direct callers, like classic sysprof's lower left pane, or a caller tree.
+//! Prints a function's direct callers, like the lower left pane of sysprof 1.x, or a caller tree.
 
 use std::io::{self, Write};
 

@@ -20,6 +20,7 @@ const MIN_POINTS: f64 = 1.0;
 pub struct Run {
     pub seconds: f64,
     pub cpu_seconds: f64,
+    /// The CPU time of sysprof-rs itself.
     pub reader_cpu_seconds: f64,
 }
 
@@ -60,10 +61,12 @@ struct BackendStats<'a> {
     /// Samples per second of the command's CPU time.
     rate: f64,
     lost: u64,
+    /// The share of complete stacks.
     whole_stacks: Option<f64>,
     unwound_in_kernel: Option<f64>,
     seconds: Spread,
     slowdown_percent: Spread,
+    /// The mean CPU time of sysprof-rs itself per run.
     reader_cpu_seconds: f64,
     notes: &'a [Name],
 }
@@ -81,6 +84,7 @@ struct Function {
     symbol: Symbol,
     /// In the order of `backends`.
     self_percent: Vec<f64>,
+    /// The margin of error of the backends' difference, in percentage points.
     noise_points: Option<f64>,
     differs: bool,
 }
@@ -174,7 +178,7 @@ pub fn write(results: &BackendComparison, style: Style, out: &mut dyn Write) -> 
             grouped(it.rate.round() as u64)
         }),
         row("Lost", &|it| grouped(it.lost)),
-        row("Whole stacks", &|it| percent(it.whole_stacks)),
+        row("Complete stacks", &|it| percent(it.whole_stacks)),
         row("Unwound in the kernel", &|it| percent(it.unwound_in_kernel)),
         row("Slowdown", &|it| signed(it.slowdown_percent)),
         row("Reader CPU per run", &|it| {

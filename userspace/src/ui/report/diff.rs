@@ -16,11 +16,13 @@ const MAX_NOISE: usize = 5;
 /// Every caller of a changed function changes in total. A few are enough to locate the call.
 const MAX_CALLERS: usize = 5;
 
+/// One of the compared profiles.
 pub struct Recording {
     pub name: String,
     pub calls: Calls,
     pub accounting: Accounting,
     pub lost: u64,
+    /// The share of the target's CPU time that samples account for.
     pub coverage: Option<Coverage>,
 }
 
@@ -30,7 +32,7 @@ pub struct Diff<'a> {
     pub sides: [&'a [Recording]; 2],
     pub comparison: &'a Comparison,
     pub basis: Basis,
-    /// Changes below this percentage of the overall amount are listed with the noise.
+    /// Changes below this percentage of the overall amount are listed as insignificant.
     pub min_change: f64,
     pub max_rows: usize,
 }

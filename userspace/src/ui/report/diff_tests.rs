@@ -55,7 +55,8 @@ fn the_overall_change_uses_kernel_accounting() {
     let (text, json) = compared(runs(), &cpu_only());
     assert_snapshot!(text);
     assert_eq!(json["time"]["after"].as_f64().unwrap().round(), 2e6);
-    // Accounting covers the entire target, so it does not apply to a filtered subset.
+    // The kernel's CPU accounting covers the entire target, so it does not apply to a filtered
+    // subset.
     let mut focused = cpu_only();
     focused.focus = Some(regex_lite::Regex::new("paint").unwrap());
     let (_, json) = compared(runs(), &focused);
@@ -64,7 +65,7 @@ fn the_overall_change_uses_kernel_accounting() {
 }
 
 #[test]
-fn preemption_and_induced_sleep_are_excluded() {
+fn preemption_and_the_blocking_it_causes_are_excluded() {
     let run = |[cpu, preempted, joined]: [u64; 3]| {
         let mut it = Recording::new();
         let (main, worker) = (it.thread(10, "server"), it.thread(11, "worker"));

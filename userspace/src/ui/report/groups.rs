@@ -22,7 +22,7 @@ const SHORT_ID: usize = 12;
 /// Compiler options whose next argument names an output.
 const OUTPUT_OPTIONS: [&str; 5] = ["-o", "-MF", "-MT", "-MD", "-dumpbase-ext"];
 
-/// Returns the groups to show, and their number before limits are applied.
+/// Returns the groups to show, and how many there were before `--limit` and `--min-percent`.
 pub fn chosen<'a>(report: &Report<'a>, by: By, default: usize) -> (Vec<Group<'a>>, usize) {
     let mut groups = groups(report.selection, by, report.options.by_label.as_deref());
     let count = groups.len();

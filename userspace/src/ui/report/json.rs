@@ -27,14 +27,18 @@ struct Json<'a> {
     weight: u64,
     lost: u64,
     losses: Losses,
+    /// The share of the target's CPU time that samples account for.
     coverage: Option<f64>,
     unwound_in_kernel: Option<f64>,
+    /// The share of complete stacks.
     whole_stacks: Option<f64>,
+    /// The share of samples whose leaf frame is symbolized.
     named_leaves: Option<f64>,
     notes: Vec<String>,
     functions: Vec<Function<'a>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     files: Vec<FileRead<'a>>,
+    /// The optional keys, such as `callers`.
     #[serde(flatten)]
     parts: serde_json::Map<String, serde_json::Value>,
 }

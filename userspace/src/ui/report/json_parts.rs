@@ -1,4 +1,5 @@
-//! Builds the optional keys of the JSON report: groups, callers, lines, annotations and waits.
+//! Builds the optional keys of the JSON report: groups, callers, lines, annotations, and waits
+//! (off-CPU intervals) grouped by the stack that blocked.
 
 use serde_json::{Map, Value, json};
 

@@ -4,7 +4,8 @@ use super::numbers::{counted, duration, percent};
 use crate::analysis::{Coverage, Shortfall};
 use crate::profile::{Info, Profile, Unit};
 
-/// Above this rate in Hz, the module lengthens its period when sampling costs too much.
+/// Above this rate in Hz, the kernel module lengthens its sampling period if sampling costs too
+/// much.
 const MODULE_PACED_RATE: u32 = 2000;
 /// Children's CPU time is reported if it reaches both this and a tenth of the target's CPU time.
 const NOTABLE_CHILDREN_NS: u64 = 20_000_000;
@@ -72,7 +73,7 @@ pub fn losses(info: &Info) -> Vec<String> {
     lines
 }
 
-/// Returns how to get larger rings, if they had to be shrunk.
+/// Returns advice on getting larger ring buffers, if they had to be shrunk to fit in memory.
 pub fn larger_rings(info: &Info) -> Option<&'static str> {
     if info.setup.short_of_locked_memory {
         return Some(MORE_LOCKED_MEMORY);
@@ -115,7 +116,8 @@ fn fewer_samples(info: &Info) -> String {
     }
 }
 
-/// The kernel throttles a counter that overflows too often within one tick.
+/// Returns the end of the sentence about throttling: its cause or remedy. The kernel throttles a
+/// counter that overflows too often within one tick.
 fn why_throttled(info: &Info) -> String {
     let setup = &info.setup;
     let is_paced = &*info.backend == "module" && setup.rate > MODULE_PACED_RATE;
@@ -151,8 +153,10 @@ pub fn shortfall(info: &Info, coverage: &Coverage) -> Vec<String> {
         percent(missing, coverage.cpu_ns),
     );
     let explain = |cause: &Shortfall| match cause {
-        // A recording note explains how to get permission.
-        Shortfall::Kernel => "It spends time in the kernel, which this user may not sample.".into(),
+        // A note stored with the recording already explains how to get permission.
+        Shortfall::Kernel => {
+            "The target spends time in the kernel, which this user may not sample.".into()
+        }
         Shortfall::Detached => format!(
             "{} went to the teardown of processes or to set-user-id programs, where perf's \
              counters do not follow: record with -a.",

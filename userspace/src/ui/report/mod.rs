@@ -124,6 +124,7 @@ pub struct Report<'a> {
     options: &'a Options,
     /// The requested functions, or else all functions, hottest first.
     functions: Vec<FunctionCost>,
+    /// Whether `functions` holds only the functions that the user requested.
     is_narrowed: bool,
     /// The minimum weight to show, from `--min-percent`.
     floor: Option<u64>,
@@ -174,6 +175,7 @@ impl<'a> Report<'a> {
         })
     }
 
+    /// Restricts the report to one function.
     pub fn only(mut self, symbol: SymbolId) -> Self {
         self.functions = self.calls.costs();
         self.functions.retain(|cost| cost.symbol == symbol);
@@ -187,7 +189,8 @@ impl<'a> Report<'a> {
         &self.functions[..self.functions.len().min(count)]
     }
 
-    /// Like [`Self::first`], but omits functions without self weight unless they were requested.
+    /// Like [`Self::first_functions`], but omits functions without self weight unless they were
+    /// requested.
     fn hot(&self, default: usize) -> Vec<FunctionCost> {
         let is_hot = |cost: &&FunctionCost| cost.own > 0 || self.is_narrowed;
         self.first(default).iter().filter(is_hot).copied().collect()

@@ -1,4 +1,7 @@
-//! Formats the Quality section that ends a report: statistics, then each defect's cause and remedy.
+//! Formats the Quality section that ends a report: statistics, then the cause of each defect
+//! (unsymbolized or truncated stacks) and its remedy.
+//!
+//! *Coverage* is the share of the target's CPU time that samples account for.
 
 use super::numbers::{counted, grouped, percent};
 use super::{loss_advice, runtime_advice};
@@ -92,7 +95,7 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
     let unwinding = &profile.info.unwinding;
     if unwinding.compared > 0 {
         lines.push(format!(
-            "The module and the reader both unwound {} samples, and disagree on {}.",
+            "The kernel module and sysprof-rs both unwound {} samples, and disagree on {}.",
             unwinding.compared, unwinding.differing
         ));
     }
@@ -140,7 +143,7 @@ fn why_past_dump(info: &Info) -> String {
     let remedy = match (&*info.backend, loss_advice::larger_rings(info)) {
         (_, Some(larger)) if info.setup.stack_is_shrunk => larger,
         ("perf", _) => {
-            "--stack-size goes up to 64k (the default) with perf, and to 256k with the module"
+            "--stack-size goes up to 64k (the default) with perf, and to 256k with -b module"
         }
         ("perf.data", _) => {
             "use `perf record --call-graph dwarf,65528`, or use `sysprof-rs record`"
@@ -150,7 +153,7 @@ fn why_past_dump(info: &Info) -> String {
         }
         _ => "record with a larger --stack-size",
     };
-    let too_large = format!("a stack larger than the stack dump: {remedy}");
+    let too_large = format!("a stack larger than the stack copy: {remedy}");
     let not_resident = "a stack whose copy stopped at a page that was not resident, such as the untouched \
         part of a large local array: frame pointers (-fno-omit-frame-pointer) can unwind past it";
     match info.unwinding.at_absent_page {
@@ -187,10 +190,11 @@ fn why_truncated(info: &Info, end: StackEnd, file: Option<&File>) -> Option<Stri
         StackEnd::PastCopy => why_past_dump(info),
         StackEnd::TooDeep => "have more frames than the limit, and are under [truncated]".into(),
         StackEnd::Broken => why_broken(file),
-        // Only JIT code has a file here. In an imported profile it may be a legitimate stack root.
+        // `file` is set only if the stack stops in JIT code. In an imported profile (empty
+        // `unwind`), JIT code may be a legitimate stack root.
         StackEnd::Unknown if file.is_some() && !info.unwind.is_empty() => why_broken(file),
         _ => match (&*info.unwind, &*info.backend) {
-            // A recording note already says that no stacks were recorded.
+            // A note stored with the recording already says that no stacks were recorded.
             ("none", _) => return None,
             ("fp", _) => "have a truncated stack, as is typical without frame pointers: \
                 record with --unwind auto"

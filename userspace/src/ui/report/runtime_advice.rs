@@ -39,7 +39,8 @@ pub fn missing_symbols(quality: &Quality, min_samples: f64) -> Vec<String> {
     quality.jit.iter().filter(is_affected).map(line).collect()
 }
 
-/// Warns that a JVM's perf map is a snapshot, in which address reuse cannot be detected.
+/// Warns that a JVM's symbols may be stale: its perf map is a snapshot, which does not show that an
+/// address once held another method.
 pub fn stale_symbols(profile: &Profile, quality: &Quality, min_samples: f64) -> Option<String> {
     let is_named = quality.jit.get(&Runtime::Jvm)?.symbolized as f64 >= min_samples;
     let has_flag = (profile.processes.iter()).any(|it| it.command_line.contains(KEEP_METHODS));

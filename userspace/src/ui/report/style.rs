@@ -43,7 +43,7 @@ impl Style {
         }
     }
 
-    /// Returns the width left after `taken` columns, but always enough for a short name.
+    /// Returns the width left after `taken` terminal cells, but always enough for a short name.
     pub fn remaining(self, taken: usize) -> usize {
         const MIN_WIDTH: usize = 16;
         (self.width).map_or(usize::MAX, |width| {

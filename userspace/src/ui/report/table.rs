@@ -9,7 +9,8 @@ use super::{Style, truncated};
 use crate::analysis::{Calls, FunctionCost, Kind, Symbol};
 use crate::profile::KERNEL;
 
-/// Without a width limit, a longer name shifts the File column on its own row only.
+/// The name column's width if the output has no width limit. A longer name is printed in full, and
+/// shifts the File column on its own row only.
 const MAX_NAME_WIDTH: usize = 60;
 /// The File column shrinks to give names this width, and is dropped below [`MIN_FILE_WIDTH`].
 const MIN_NAME_WIDTH: usize = 32;

@@ -1,4 +1,5 @@
-//! Report tests for data that folded stacks cannot express: disk reads, waits, losses and defects.
+//! Report tests for data that folded stacks cannot express: disk reads, off-CPU time, lost samples
+//! and truncated stacks.
 
 use insta::assert_snapshot;
 use unicode_width::UnicodeWidthStr;
@@ -137,8 +138,8 @@ fn a_cjk_name_keeps_the_file_column_aligned() {
     assert_eq!(columns, [columns[0]; 4], "{text}");
 }
 
-/// Returns the JSON coverage and the Quality section for 1 s of CPU time with 0.4 s sampled by
-/// perf, modified by `change`.
+/// Builds a profile in which perf sampled 0.4 s of 1 s of CPU time, and applies `change`. Returns
+/// its coverage (the sampled share of CPU time) from the JSON report, and its Quality section.
 fn coverage(change: impl FnOnce(&mut Info)) -> (Option<f64>, Vec<String>) {
     let mut profile = profile(&[("cpu", Unit::Samples)], &[(0, "main", 400, 0)]);
     profile.info.setup.clock_per_thread = true;
@@ -168,11 +169,11 @@ fn unsampled_cpu_time_is_reported_with_its_cause() {
         ),
         (
             |info| (info.setup.user_only, info.usage.kernel_ns) = (true, 590 * MS),
-            "It spends time in the kernel",
+            "The target spends time in the kernel",
         ),
         (
             |info| info.setup.user_only = true,
-            "It spends time in the kernel",
+            "The target spends time in the kernel",
         ),
         (|_| {}, "The sampling timer came late"),
     ];

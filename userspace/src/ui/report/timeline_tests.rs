@@ -1,4 +1,5 @@
-//! Tests of the process, thread and wait reports, which need profiles with timestamps.
+//! Tests of the process, thread and wait (off-CPU interval) reports, which need profiles with
+//! timestamps.
 
 use insta::assert_snapshot;
 use serde_json::Value;
@@ -105,7 +106,8 @@ impl Recording {
 const SLEEP: &str = "k:do_syscall_64;k:__x64_sys_futex;k:futex_wait;k:schedule;[sleeping]";
 const WAKE: &str = "c:pthread_mutex_unlock;k:__x64_sys_futex;k:futex_wake;k:try_to_wake_up";
 
-/// A worker has 8,001 lock waits, one a stall. The main thread's sleep has two fragments.
+/// A worker waits 8,001 times for a lock, once for far longer than usual (a stall). The main
+/// thread's single sleep is stored as two samples (fragments).
 fn server() -> Recording {
     let mut it = Recording::new();
     let main = it.thread(10, "server");

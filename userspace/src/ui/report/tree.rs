@@ -82,7 +82,7 @@ impl<'a> Printer<'a> {
         self.numbers("", "").len() + 2 * depth.min(self.max_indent())
     }
 
-    /// Returns the rows and the minimum weight of the mildest pruning that fits.
+    /// Applies the mildest pruning that fits a screen. Returns its rows and minimum weight.
     fn fitting_rows(&self) -> (Vec<Row>, u64) {
         let mut pruned = (Vec::new(), 0);
         for (share, collapses) in PRUNINGS {
@@ -151,7 +151,7 @@ impl<'a> Printer<'a> {
         writeln!(out)
     }
 
-    /// Returns up to `max_rows` rows of the tree pruned at `floor`.
+    /// Returns up to `max_rows` rows of the tree without the nodes below `min_weight`.
     fn prune(&self, floor: u64, collapses: bool, max_rows: usize) -> Vec<Row> {
         let (calls, tree) = (self.report.calls, &self.tree);
         let children = |node| tree.heaviest_children(node, floor, &calls.symbols);

@@ -1,4 +1,7 @@
 //! Prints the waits report: a table of wait sites, then each site's longest wait and its wakers.
+//!
+//! A *wait* is an off-CPU interval, and a *wait site* is the call stack at which threads blocked. A
+//! *stall* is a wait far longer than the median of its site.
 
 use std::io::{self, Write};
 
@@ -32,7 +35,7 @@ pub fn check(selection: &Selection) -> Result<()> {
     Ok(())
 }
 
-/// Returns the wait sites to show, and their number before limits are applied.
+/// Returns the wait sites to show, and how many there were before limiting the list.
 pub fn chosen(report: &Report, default: usize) -> (Vec<WaitSite>, usize) {
     let mut sites = wait_sites(report.selection);
     if report.is_narrowed {
@@ -72,7 +75,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     };
     let rows: Vec<_> = sites.iter().map(cells).collect();
     let columns = NumberColumns::new(&headings, rows.iter());
-    let heading = format!("  #{}Place", columns.line(&headings));
+    let heading = format!("  #{}Wait site", columns.line(&headings));
     writeln!(out, "{}", style.bold(heading))?;
     for (number, (site, cells)) in (1..).zip(sites.iter().zip(&rows)) {
         let title = title(report, site, style.remaining(columns.width() + 3));

@@ -24,7 +24,7 @@ use crate::ui::view::Screen;
 
 /// The retention time of samples. At this age their weight has decayed to 3%.
 pub const WINDOW: Duration = ranking::HALF_LIFE.saturating_mul(5);
-/// The lag above which a warning is shown.
+/// A warning is shown if sample processing falls this far behind.
 const MAX_LAG: Duration = Duration::from_secs(2);
 /// The time that a refresh waits for symbolization. Slower files are symbolized in a later refresh.
 const SYMBOLIZE_TIMEOUT: Duration = Duration::from_millis(700);
@@ -32,7 +32,7 @@ const SYMBOLIZE_TIMEOUT: Duration = Duration::from_millis(700);
 pub struct Options {
     pub refresh: Duration,
     pub space: Option<Space>,
-    /// The minimum decayed sample count for listing a function.
+    /// The minimum sample count for listing a function. Older samples count for less than one.
     pub min_samples: u32,
 }
 
@@ -46,7 +46,7 @@ pub struct Top {
 }
 
 impl Top {
-    /// `collector` must be running and retain the last [`WINDOW`] of samples.
+    /// `collector` must be running and retain the last [`RETENTION`] of samples.
     pub fn new(collector: Collector, target: Target, options: Options) -> Self {
         let status = Status {
             target: Name::new(target.to_string()).into(),

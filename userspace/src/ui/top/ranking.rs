@@ -1,4 +1,5 @@
-//! Computes one refresh of `top`: each function's share of each event, with exponential decay.
+//! Computes one refresh of `top`: each function's share of each event, with each sample's weight
+//! decaying exponentially as it ages.
 
 use std::time::Duration;
 
@@ -20,7 +21,7 @@ pub struct Ranking {
     space: Option<Space>,
     pub columns: Vec<Column>,
     pub rows: Vec<Row>,
-    /// The kernel's share of the first event, ignoring the filter.
+    /// The kernel's share of the first event, ignoring `cpu_mode`.
     pub kernel_share: f64,
 }
 

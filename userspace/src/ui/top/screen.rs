@@ -17,7 +17,7 @@ use crate::ui::view::{coloured, edit, name_style};
 const KEYS: &str =
     "Enter details  s sort  / filter  k kernel  u user  p pause  r reset  w save  q quit";
 const SHORT_KEYS: &str =
-    "Enter details  s sort  / filter  k/u space  p pause  r reset  w save  q quit";
+    "Enter details  s sort  / filter  k/u CPU mode  p pause  r reset  w save  q quit";
 
 /// An action that a key press requests from the main loop.
 #[derive(PartialEq)]
@@ -37,6 +37,7 @@ pub struct State {
     pub is_paused: bool,
     pub has_colour: bool,
     pub message: Option<String>,
+    /// The function whose details are shown instead of the table.
     pub opened: Option<Symbol>,
     /// The selection follows this function as rows move. `None` selects the first row.
     selected: Option<Symbol>,

@@ -6,7 +6,8 @@ use unicode_width::UnicodeWidthStr;
 use super::ranking::{Ranking, Row};
 use crate::ui::report::numbers::grouped;
 
-/// A longer name shifts the File column on its own row only.
+/// The name column's width in plain output. A longer name shifts the File column on its own row
+/// only.
 pub const NAME_COLUMNS: usize = 44;
 
 #[derive(Clone, Default)]

@@ -122,7 +122,8 @@ impl Flame {
         }
         let levels = tiles.iter().map(|tile| tile.depth + 1).max().unwrap_or(0);
         let depth = tree.ancestry(self.cursor).count() - 1;
-        // Scroll below the cursor first, so that some of its callees are visible.
+        // First scroll to half a screen below the cursor, so that some of its callees are visible.
+        // Then make sure that the cursor itself is.
         for index in [depth + usize::from(area.height / 2), depth] {
             self.scroll.index = index.min(levels.saturating_sub(1));
             self.scroll.window(levels, area.height);

@@ -74,7 +74,7 @@ impl List<'_> {
         self.area.width.saturating_sub(SHARE_COLUMNS + 3)
     }
 
-    /// Draws the border and the rows in `window`, out of `count` rows.
+    /// Draws the border and the `visible` rows, out of `count` rows.
     pub fn draw(
         &self,
         (window, count, cursor): (Range<usize>, usize, usize),

@@ -1,4 +1,4 @@
-//! Runs `view` without a file: it records live, with classic sysprof's start, stop, reset and save.
+//! Runs `view` without a file: it records live, with start, stop, reset and save as in sysprof 1.x.
 
 use std::time::Duration;
 
@@ -34,7 +34,7 @@ pub fn record(settings: Settings, filter: Filter) -> Result<()> {
         filter,
         is_recording: true,
     };
-    // Start before switching screens, so that an error's advice stays visible.
+    // Start recording before entering the alternate screen, so that an error message stays visible.
     session.collector.start()?;
     let mut app = session.snapshot()?;
     let mut ui_state = UiState {

@@ -1,4 +1,4 @@
-//! Implements `view`, a terminal UI with classic sysprof's panes, a flame graph and a timeline.
+//! Implements `view`, a terminal UI with the panes of sysprof 1.x, a flame graph and a timeline.
 
 mod app;
 mod flame;

@@ -1,4 +1,5 @@
-//! A full-screen, scrollable text report in `view`: groups, disassembly, source lines or waits.
+//! A full-screen, scrollable text report in `view`: groups, disassembly, source lines or waits
+//! (off-CPU intervals).
 
 use anyhow::Result;
 use ratatui::buffer::Buffer;

@@ -8,6 +8,7 @@ use ratatui::text::Span;
 use super::search::Search;
 use crate::analysis::{Calls, Kind, SymbolId};
 
+/// The data that every pane needs in order to draw symbols.
 pub struct Paint<'a> {
     pub calls: &'a Calls,
     pub search: &'a Search,

@@ -1,4 +1,5 @@
-//! Classic sysprof's three panes: all functions, and the selected one's callers and descendants.
+//! The three panes of `view`, as in sysprof 1.x: all functions, and the selected function's callers
+//! and descendants.
 
 use std::cmp::Reverse;
 
@@ -37,7 +38,7 @@ pub struct Panes {
     all: Vec<FunctionCost>,
     listed: Vec<FunctionCost>,
     cursor: Cursor,
-    /// Computed lazily, so that queued key presses are cheap.
+    /// Computed on first use, so that a burst of cursor keys does not build a tree per key.
     related: Option<Related>,
 }
 
@@ -49,7 +50,7 @@ struct Related {
 }
 
 impl Panes {
-    /// Reloads the list from `calls`, keeping the selected function if it is still present.
+    /// Reloads the list from `call_tree`, keeping the selected function if it is still present.
     pub fn load(&mut self, calls: &Calls, search: &Search) {
         self.all = calls.costs();
         self.related = None;

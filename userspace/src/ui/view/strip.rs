@@ -11,7 +11,8 @@ use super::paint::{Paint, put};
 use crate::analysis::Selection;
 use crate::ui::report::numbers::duration;
 
-/// Far more than a terminal has columns, so that all columns cover a similar number of slices.
+/// The number of equal time slices in the histogram. It is far above any terminal's width, so that
+/// all columns cover a similar number of slices.
 const SLICES: usize = 1 << 14;
 const BARS: [&str; 9] = [" ", "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"];
 const LABEL_COLUMNS: u16 = 10;
@@ -59,7 +60,7 @@ impl Strip {
             let length = if selection.is_wait(sample) { weight } else { 0 };
             let first = slice(sample.time);
             let last = slice(sample.time.saturating_add(length.saturating_sub(1)));
-            // Spread a wait evenly over its slices, using a difference array.
+            // Spread an off-CPU interval evenly over its slices, using a difference array.
             let level = weight as f64 / (last + 1 - first) as f64;
             steps[first] += level;
             steps[last + 1] -= level;
@@ -67,7 +68,7 @@ impl Strip {
         let mut level = 0.0;
         let slices = steps[..SLICES].iter().map(|step| {
             level += step;
-            // Discard the rounding residue where the steps should cancel.
+            // Discard the rounding residue where the differences should cancel.
             if level > 1e-3 { level } else { 0.0 }
         });
         let slices = slices.collect();
@@ -145,7 +146,8 @@ impl Strip {
                 _ if time.is_none_or(|time| time.contains(&middle)) => paint.accent(),
                 _ => dim,
             };
-            // Mark the ends with a thin bar: a full block would hide the background and underline.
+            // Mark the ends of the range with a thin bar: a full block would hide the background
+            // and underline.
             let is_end = picker.is_some_and(|p| column == p.cursor || Some(column) == p.anchor);
             rest = put(buffer, rest, if is_end { "┃" } else { BARS[height] }, style);
         }

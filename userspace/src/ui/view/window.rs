@@ -112,7 +112,7 @@ fn draw_headline(app: &App, mut line: Rect, paint: &Paint, buffer: &mut Buffer) 
         let text = format!("{}: ", app.strip.describe(time));
         line = put(buffer, line, &text, paint.accent());
     }
-    // If space is short, drop the target, which the user already knows.
+    // If the headline does not fit, drop the recorded command, which the user already knows.
     let fits = Span::raw(&app.headline).width() <= usize::from(line.width);
     let target = format!("{}: ", app.profile.info.target);
     let stats = match app.headline.strip_prefix(&target) {

@@ -80,8 +80,8 @@ export function nameColumn(title, symbols) {
  * @param {boolean | undefined} isOpen `undefined` for a leaf.
  * @param {number} depth
  */
-export function twisty(isOpen, depth) {
-  const element = el("span", isOpen === undefined ? "indent" : `indent twisty ${isOpen}`);
+export function expander(isOpen, depth) {
+  const element = el("span", isOpen === undefined ? "indent" : `indent expander ${isOpen}`);
   element.style.marginLeft = `${depth * 12}px`;
   return element;
 }

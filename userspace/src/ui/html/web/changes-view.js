@@ -1,17 +1,18 @@
 // Views for comparing two profiles: a differential flame graph and a table of per-function changes.
 
-import { diffTree } from "./branches.js";
 import { nameCell, nameColumn, numberCell } from "./cells.js";
-import { colorOfShift } from "./colors.js";
+import { colorOfDelta } from "./colors.js";
+import { isInlinedCall, symbolOf } from "./data.js";
 import { el } from "./dom.js";
 import { Flame } from "./flame.js";
+import { diffTree } from "./flame-tree.js";
 import { memo } from "./memo.js";
 import { amount } from "./numbers.js";
-import { matchesOf, selectedSymbol } from "./scene.js";
 import { applyInput, state } from "./state.js";
 import { Table } from "./table.js";
+import { matchesOf, selectedSymbol } from "./view-state.js";
 
-/** @import { Change, Comparison, Shift } from "./data.js" */
+/** @import { Change, Comparison, Delta } from "./data.js" */
 /** @import { TableColumn } from "./table.js" */
 
 /**
@@ -36,30 +37,31 @@ function formatDelta(comparison, sign, value) {
 
 /**
  * @param {Comparison} comparison
- * @param {Shift} shift
+ * @param {Delta} delta
  */
-function changeCell(comparison, { before, after, isReal }) {
+function changeCell(comparison, { before, after, isSignificant }) {
   const isMore = after > before;
   const text = formatDelta(comparison, isMore ? "+" : "−", after - before);
-  return numberCell(after - before, text, isReal ? (isMore ? "more" : "less") : "dim");
+  return numberCell(after - before, text, isSignificant ? (isMore ? "more" : "less") : "dim");
 }
 
-/** @param {Shift | undefined} shift */
-function relativeChange(shift) {
-  if (!shift?.isReal) return "";
-  const { before, after } = shift;
+/** @param {Delta | undefined} delta */
+function relativeChange(delta) {
+  if (!delta?.isSignificant) return "";
+  const { before, after } = delta;
   if (before === 0 || after === 0) return before === 0 ? "new" : "gone";
   return `${after > before ? "+" : "−"}${((100 * Math.abs(after - before)) / before).toFixed(0)}%`;
 }
 
 /**
  * @param {Comparison} comparison
- * @param {Shift} shift
+ * @param {Delta} delta
  */
-export function describeShift(comparison, shift) {
-  const sides = [shift.before, shift.after].map((value) => formatValue(comparison, value));
-  const noise = `${shift.isReal ? "" : "within "}noise ${formatDelta(comparison, "±", shift.noise)}`;
-  return [`${sides.join(" → ")} `, changeCell(comparison, shift), el("span", "dim", ` (${noise})`)];
+export function describeDelta(comparison, delta) {
+  const sides = [delta.before, delta.after].map((value) => formatValue(comparison, value));
+  const margin = formatDelta(comparison, "±", delta.noise);
+  const noise = `${delta.isSignificant ? "" : "within "}noise ${margin}`;
+  return [`${sides.join(" → ")} `, changeCell(comparison, delta), el("span", "dim", ` (${noise})`)];
 }
 
 export class DiffFlameView {
@@ -75,11 +77,11 @@ export class DiffFlameView {
       symbols,
       symbol: selectedSymbol(symbols),
       matches: matchesOf(symbols, state.search),
-      color: ({ shift }) => (shift ? colorOfShift(shift) : "same"),
-      suffix: ({ shift }) => relativeChange(shift),
-      describe: ({ call, shift }) => [
-        nameCell(symbols[call >> 1], (call & 1) === 1),
-        el("p", "shift", ...(shift ? describeShift(comparison, shift) : [])),
+      color: ({ delta }) => (delta ? colorOfDelta(delta) : "same"),
+      suffix: ({ delta }) => relativeChange(delta),
+      describe: ({ packedSymbol, delta }) => [
+        nameCell(symbols[symbolOf(packedSymbol)], isInlinedCall(packedSymbol)),
+        el("p", "delta", ...(delta ? describeDelta(comparison, delta) : [])),
       ],
     });
   }
@@ -133,8 +135,11 @@ export class ChangesView {
       nameColumn("Function", symbols),
     ]);
     const matches = matchesOf(symbols, state.search);
-    /** @param {Change} change Ranks significant self changes first, then total ones. */
-    const rank = ({ self, total }) => (self.isReal ? 0 : total.isReal ? 1 : 2);
+    /**
+     * Ranks significant changes in self weight first, then significant changes in total.
+     * @param {Change} change
+     */
+    const rank = ({ self, total }) => (self.isSignificant ? 0 : total.isSignificant ? 1 : 2);
     const found = changes.filter(({ symbol }) => matches?.[symbol] ?? true);
     const rows = this.#table.sorted(found.sort((a, b) => rank(a) - rank(b)));
     const cursor = rows.findIndex(({ symbol }) => symbol === state.symbol);

@@ -3,7 +3,7 @@
 import { el } from "./dom.js";
 import { getOrInsert } from "./memo.js";
 
-/** @import { Shift, Sym } from "./data.js" */
+/** @import { Delta, Sym } from "./data.js" */
 
 /** @type {Record<string, string>} Legend label for each colour name. */
 const COLOR_LABELS = {
@@ -31,9 +31,9 @@ export function colorOf({ kind }, isInlined = false) {
   return kind in COLOR_LABELS ? kind : "other";
 }
 
-/** @param {Shift} shift */
-export function colorOfShift({ before, after, isReal }) {
-  if (!isReal) return "same";
+/** @param {Delta} delta */
+export function colorOfDelta({ before, after, isSignificant }) {
+  if (!isSignificant) return "same";
   const size = Math.abs(after - before) >= before / 4 ? "much-" : "";
   return size + (after > before ? "more" : "less");
 }

@@ -1,7 +1,8 @@
 // Types and decoding for the profile data that the Rust exporter embeds in the HTML report.
 //
 // The data is one line of JSON followed by the column bytes, gzipped and base64-encoded. Timestamps
-// are µs since the start of the recording. A *call* is `symbol index << 1 | isInlined`.
+// are µs since the start of the recording. A *row* is a sample or a complete wait (off-CPU
+// interval). A *packed symbol* is `symbol index << 1 | isInlined`.
 
 /** @typedef {[start: number, count: number]} Column LEB128 numbers in the column bytes. */
 /** @typedef {"samples" | "events" | "microseconds"} Unit */
@@ -10,12 +11,12 @@
  * A function or pseudo-frame. Symbol 0 of a recording is the root of its trees.
  * @typedef {object} Sym
  * @property {string} name
- * @property {string} short
+ * @property {string} short The name without template arguments or parameters.
  * @property {string} file
  * @property {string} kind Such as `user` or `kernel`; `colorOf` in colors.js maps it to a colour.
  * @property {boolean} isWait A pseudo-frame for the reason of a wait, such as `[sleeping]`.
- * @property {boolean} isUserCode
- * @property {boolean} isProgramCode Neither runtime-internal nor kernel code.
+ * @property {boolean} isUserSpace Any user-space code, including libraries and JIT code.
+ * @property {boolean} isApplicationCode User-space code other than libc and language runtimes.
  */
 
 /**
@@ -42,15 +43,15 @@
  * @property {number} tid
  * @property {string} name
  * @property {number} process
- * @property {number} owner Parent symbol of its stacks: the process's name, or the root.
+ * @property {number} processSymbol The pseudo-frame above its stacks: its process, or the root.
  */
 
 /**
  * @typedef {object} Instruction
  * @property {string} address
  * @property {string} text
- * @property {string | null} target
- * @property {string | null} inlined
+ * @property {string | null} target The function that it callTree or jumps to.
+ * @property {string | null} inlined The inlined function that it was compiled from.
  * @property {number | null} path
  * @property {number} line
  * @property {number[]} locations
@@ -69,7 +70,7 @@
 /**
  * @typedef {object} Recording
  * @property {string} target
- * @property {string | null} recorded
+ * @property {string | null} recorded A sentence that gives the date, host and labels.
  * @property {string} backend
  * @property {string} kernel
  * @property {number} cpus
@@ -79,32 +80,36 @@
  * @property {{name: string, unit: Unit, period_ns: number | null}[]} events
  * @property {Measure[]} measures
  * @property {string} measure The initially selected measure.
- * @property {number} thinning Downsampling factor: the maximum number of samples per row.
+ * @property {number} downsampling Downsampling factor: the maximum number of samples per row.
  * @property {boolean} noSource
  * @property {boolean} hasCode
  * @property {{processes: Process[], threads: Thread[]}} tasks
  * @property {Record<"parentDistance" | "location", Column>} stacks Numbered from 1; 0 is empty.
- * @property {Record<"count" | "call" | "path" | "line", Column>} frames `count` is per location.
+ * @property {Record<FrameColumn, Column>} frames
  * @property {Record<RowColumn | WakeColumn, Column>} rows
  * @property {Code[]} code
  * @property {string[]} paths
  * @property {Sym[]} symbols
  */
 
-/** @typedef {"delay" | "thread" | "event" | "stack" | "weight" | "bytes" | "scale"} RowColumn */
-/** @typedef {"wakeRow" | "wakeAfter" | "wakeThread" | "wakeStack"} WakeColumn */
+/** @typedef {"count" | "packedSymbol" | "path" | "line"} FrameColumn `count` is per location. */
+/**
+ * @typedef {"timeDelta" | "thread" | "event" | "stack" | "weight" | "bytes" | "multiplicity"
+ * } RowColumn
+ */
+/** @typedef {"wakeRow" | "wakeTimeOffset" | "wakeThread" | "wakeStack"} WakeColumn */
 
 /**
- * A weight before and after. `isReal` is set if the change exceeds the noise.
- * @typedef {{before: number, after: number, noise: number, isReal: boolean}} Shift
+ * A weight before and after. `isSignificant` is set if the change exceeds the noise.
+ * @typedef {{before: number, after: number, noise: number, isSignificant: boolean}} Delta
  */
-/** @typedef {{symbol: number, self: Shift, total: Shift}} Change */
-/** @typedef {{parent: number, call: number, total: number, shift: Shift}} DiffBox */
+/** @typedef {{symbol: number, self: Delta, total: Delta}} Change */
+/** @typedef {{parent: number, packedSymbol: number, total: number, delta: Delta}} DiffBox */
 
 /**
  * @typedef {object} Comparison
  * @property {string} headline
- * @property {string[]} remarks
+ * @property {string[]} notes
  * @property {string[][]} files File names: [before, after].
  * @property {Unit | "percent"} unit
  * @property {Change[]} changes
@@ -113,6 +118,27 @@
  */
 
 /** @typedef {{recordings: Recording[], comparison: Comparison | null, bytes: Uint8Array}} Data */
+
+/**
+ * Returns the packed symbol of a function that was not inlined.
+ * @param {number} symbol
+ */
+export function packSymbol(symbol) {
+  return symbol << 1;
+}
+
+/** @param {number} packedSymbol */
+export function symbolOf(packedSymbol) {
+  return packedSymbol >> 1;
+}
+
+/**
+ * Returns whether the function was inlined into its caller.
+ * @param {number} packedSymbol
+ */
+export function isInlinedCall(packedSymbol) {
+  return (packedSymbol & 1) === 1;
+}
 
 /**
  * @param {string} base64

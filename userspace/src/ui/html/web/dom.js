@@ -12,7 +12,7 @@ export function el(tag, attributes = {}, ...children) {
   const element = document.createElement(tag);
   const all = typeof attributes === "string" ? { class: attributes } : attributes;
   for (const [name, value] of Object.entries(all)) element.setAttribute(name, String(value));
-  fill(element, ...children);
+  setChildren(element, ...children);
   return element;
 }
 
@@ -20,7 +20,7 @@ export function el(tag, attributes = {}, ...children) {
  * @param {Element} element
  * @param {Child[]} children
  */
-export function fill(element, ...children) {
+export function setChildren(element, ...children) {
   element.replaceChildren(...children.filter((child) => child !== null && child !== false));
 }
 
@@ -47,7 +47,7 @@ export function button(text, action, attributes = {}) {
  * @param {string} current
  * @param {(value: string) => void} pick
  */
-export function choice(label, options, current, pick) {
+export function segmentedControl(label, options, current, pick) {
   const buttons = options.map(([value, text]) =>
     button(text, () => pick(value), { "aria-pressed": value === current }),
   );

@@ -1,17 +1,18 @@
 // The flame graph view of the selected samples, top-down or inverted.
 
-import { bottomUp, topDown } from "./branches.js";
 import { nameCell, numberCell } from "./cells.js";
 import { colorOf } from "./colors.js";
+import { isInlinedCall, symbolOf } from "./data.js";
 import { el } from "./dom.js";
 import { Flame } from "./flame.js";
+import { bottomUp, topDown } from "./flame-tree.js";
 import { costsOf } from "./functions.js";
 import { memo } from "./memo.js";
 import { percent, quantity } from "./numbers.js";
 import { state } from "./state.js";
 
-/** @import { Branch } from "./branches.js" */
-/** @import { Scene } from "./scene.js" */
+/** @import { FlameNode } from "./flame-tree.js" */
+/** @import { ViewState } from "./view-state.js" */
 /** @import { Selection } from "./selection.js" */
 
 const rootOf = memo((/** @type {Selection} */ selection, /** @type {boolean} */ isInverted) =>
@@ -22,7 +23,7 @@ export class FlameView {
   #flame = new Flame();
   element = this.#flame.element;
 
-  /** @param {Scene} scene */
+  /** @param {ViewState} viewState */
   show({ selection, symbol, matches }) {
     const { symbols } = selection.profile;
     this.#flame.show({
@@ -30,20 +31,21 @@ export class FlameView {
       symbols,
       symbol,
       matches,
-      color: ({ call }) => colorOf(symbols[call >> 1], (call & 1) === 1),
+      color: ({ packedSymbol }) =>
+        colorOf(symbols[symbolOf(packedSymbol)], isInlinedCall(packedSymbol)),
       suffix: ({ total }) => percent(total, selection.weight),
-      describe: (branch) => describeBox(selection, branch),
+      describe: (node) => describeBox(selection, node),
     });
   }
 }
 
 /**
  * @param {Selection} selection
- * @param {Branch} branch
+ * @param {FlameNode} node
  */
-function describeBox(selection, { call, total }) {
-  const symbol = selection.profile.symbols[call >> 1];
-  const cost = costsOf(selection)[call >> 1];
+function describeBox(selection, { packedSymbol, total }) {
+  const symbol = selection.profile.symbols[symbolOf(packedSymbol)];
+  const cost = costsOf(selection)[symbolOf(packedSymbol)];
   /**
    * @param {string} label
    * @param {number} weight
@@ -54,7 +56,7 @@ function describeBox(selection, { call, total }) {
     el("span", "right dim", quantity(weight, selection.measure.unit)),
   ];
   return [
-    nameCell(symbol, (call & 1) === 1),
+    nameCell(symbol, isInlinedCall(packedSymbol)),
     el(
       "div",
       "facts",

@@ -2,25 +2,26 @@
 // `FlameSource` supplies the tree, colours and labels.
 
 import { resolveColor } from "./colors.js";
-import { el, fill, prepareCanvas } from "./dom.js";
+import { symbolOf } from "./data.js";
+import { el, prepareCanvas, setChildren } from "./dom.js";
 import { applyInput, navigate, state } from "./state.js";
 
-/** @import { Branch } from "./branches.js" */
+/** @import { FlameNode } from "./flame-tree.js" */
 /** @import { Sym } from "./data.js" */
 /** @import { Child } from "./dom.js" */
 
 /**
  * @typedef {object} FlameSource
- * @property {Branch} root
+ * @property {FlameNode} root
  * @property {Sym[]} symbols
  * @property {number} symbol The selected symbol, or -1.
  * @property {boolean[] | null} matches
- * @property {(branch: Branch) => string} color
- * @property {(branch: Branch) => string} suffix Text after the name, if it fits.
- * @property {(branch: Branch) => Child[]} describe
+ * @property {(node: FlameNode) => string} color
+ * @property {(node: FlameNode) => string} suffix Text after the name, if it fits.
+ * @property {(node: FlameNode) => Child[]} describe
  */
 
-/** @typedef {{branch: Branch, parent: Box | null, depth: number, x: number, width: number}} Box */
+/** @typedef {{node: FlameNode, parent: Box | null, depth: number, x: number, width: number}} Box */
 
 const BOX_PIXELS = 20;
 const MIN_BOX_PIXELS = 1;
@@ -31,7 +32,7 @@ export class Flame {
   #source;
   /** @type {Box[][]} Indexed by depth, then left to right. */
   #levels = [];
-  /** @type {number[]} Calls from the root to the keyboard cursor's box. */
+  /** @type {number[]} Packed symbols from the root to the keyboard cursor's box. */
   #cursorPath = [];
   #zoomDepth = 0;
   #canvas = el("canvas");
@@ -70,31 +71,31 @@ export class Flame {
   }
 
   /**
-   * @param {Branch} root
+   * @param {FlameNode} root
    * @param {number} width
    */
   #layOut(root, width) {
     /** @type {Box} */
-    let zoomed = { branch: root, parent: null, depth: 0, x: 0, width };
+    let zoomed = { node: root, parent: null, depth: 0, x: 0, width };
     this.#levels = [[zoomed]];
     // After the time range changes, only a prefix of the zoom path may exist.
-    for (const call of state.zoom) {
-      const branch = zoomed.branch.children.find((child) => child.call === call);
-      if (!branch) break;
-      zoomed = { branch, parent: zoomed, depth: zoomed.depth + 1, x: 0, width };
+    for (const packedSymbol of state.zoom) {
+      const node = zoomed.node.children.find((child) => child.packedSymbol === packedSymbol);
+      if (!node) break;
+      zoomed = { node, parent: zoomed, depth: zoomed.depth + 1, x: 0, width };
       this.#levels.push([zoomed]);
     }
     this.#zoomDepth = zoomed.depth;
-    const pixelsPerWeight = width / zoomed.branch.total;
+    const pixelsPerWeight = width / zoomed.node.total;
     for (let level = [zoomed]; level.length > 0; ) {
       /** @type {Box[]} */
       const next = [];
       for (const parent of level) {
         let { x } = parent;
-        for (const branch of parent.branch.children) {
-          const width = branch.total * pixelsPerWeight;
+        for (const node of parent.node.children) {
+          const width = node.total * pixelsPerWeight;
           if (width < MIN_BOX_PIXELS) break;
-          next.push({ branch, parent, depth: parent.depth + 1, x, width });
+          next.push({ node, parent, depth: parent.depth + 1, x, width });
           x += width;
         }
       }
@@ -125,8 +126,8 @@ export class Flame {
    * @param {Box} box
    * @param {boolean} isCursor
    */
-  #drawBox(context, source, { branch, depth, x, width }, isCursor) {
-    const symbol = branch.call >> 1;
+  #drawBox(context, source, { node, depth, x, width }, isCursor) {
+    const symbol = symbolOf(node.packedSymbol);
     const isSelected = symbol === source.symbol;
     const isFaded = source.matches ? !source.matches[symbol] : depth < this.#zoomDepth;
     const y = depth * BOX_PIXELS;
@@ -135,9 +136,9 @@ export class Flame {
     context.beginPath();
     context.roundRect(left, y, inner, BOX_PIXELS - 1, inner > 6 ? 3 : 0);
     // Vary the shade per function to distinguish adjacent boxes.
-    const shade = branch.shift ? 1 : 0.8 + 0.05 * ((symbol * 7) % 5);
+    const shade = node.delta ? 1 : 0.8 + 0.05 * ((symbol * 7) % 5);
     context.globalAlpha = isSelected ? 1 : isFaded ? 0.22 : shade;
-    context.fillStyle = resolveColor(isSelected ? "accent" : source.color(branch));
+    context.fillStyle = resolveColor(isSelected ? "accent" : source.color(node));
     context.fill();
     if (isSelected && isCursor) {
       context.lineWidth = 2;
@@ -152,7 +153,7 @@ export class Flame {
     context.globalAlpha = isFaded && !isSelected ? 0.55 : 1;
     context.fillStyle = resolveColor(isSelected ? "on-accent" : "on-box");
     context.fillText(name, left + PADDING_PIXELS, middle);
-    const suffix = source.suffix(branch);
+    const suffix = source.suffix(node);
     const suffixX = context.measureText(name).width + 8;
     if (suffixX + context.measureText(suffix).width > maxWidth) return;
     context.globalAlpha *= 0.7;
@@ -170,7 +171,7 @@ export class Flame {
   #cursor() {
     const symbol = this.#source?.symbol;
     /** @param {Box} box */
-    const isSelected = (box) => box.branch.call >> 1 === symbol;
+    const isSelected = (box) => symbolOf(box.node.packedSymbol) === symbol;
     const path = this.#cursorPath.join();
     const level = this.#levels[this.#cursorPath.length] ?? [];
     const picked = level.find((box) => isSelected(box) && pathTo(box).join() === path);
@@ -184,7 +185,7 @@ export class Flame {
    */
   #select(box, event) {
     this.#cursorPath = box ? pathTo(box) : [];
-    applyInput(event, { symbol: box ? box.branch.call >> 1 : -1 });
+    applyInput(event, { symbol: box ? symbolOf(box.node.packedSymbol) : -1 });
   }
 
   /** @param {Box | undefined} box */
@@ -201,7 +202,7 @@ export class Flame {
     const tooltip = this.#tooltip;
     tooltip.hidden = !box;
     if (!box || !this.#source) return;
-    fill(tooltip, ...this.#source.describe(box.branch));
+    setChildren(tooltip, ...this.#source.describe(box.node));
     const { offsetWidth, offsetHeight } = tooltip;
     const fitsBelow = y + 18 + offsetHeight < innerHeight;
     tooltip.style.left = `${Math.min(x + 12, innerWidth - offsetWidth - 8)}px`;
@@ -247,9 +248,9 @@ export class Flame {
 
 /** @param {Box} innermost */
 function pathTo(innermost) {
-  const calls = [];
-  for (let box = innermost; box.parent; box = box.parent) calls.push(box.branch.call);
-  return calls.reverse();
+  const path = [];
+  for (let box = innermost; box.parent; box = box.parent) path.push(box.node.packedSymbol);
+  return path.reverse();
 }
 
 /**

@@ -1,6 +1,6 @@
 // The three panes of sysprof 1.x: all functions, and the selected one's callers and descendants.
 
-import { nameCell, nameColumn, numberCell, shareCell, shareColumn, twisty } from "./cells.js";
+import { expander, nameCell, nameColumn, numberCell, shareCell, shareColumn } from "./cells.js";
 import { el } from "./dom.js";
 import { callersOf, descendantsOf, functionsOf } from "./functions.js";
 import { memo } from "./memo.js";
@@ -10,7 +10,7 @@ import { Table } from "./table.js";
 import { ROOT } from "./tree.js";
 
 /** @import { Cost, FunctionCost, WeightedTree } from "./functions.js" */
-/** @import { Scene } from "./scene.js" */
+/** @import { ViewState } from "./view-state.js" */
 /** @import { TableColumn, TableSettings } from "./table.js" */
 
 /** A table of the functions that match the search. */
@@ -27,7 +27,7 @@ export class FunctionList {
   }
 
   /**
-   * @param {Scene} scene
+   * @param {ViewState} viewState
    * @param {TableColumn<FunctionCost>[]} columns
    * @param {number} symbol
    */
@@ -59,7 +59,7 @@ class Descendants {
     label: "Descendants",
     sortedBy: "Total",
     onSelect: (row, { target }) => {
-      if (target instanceof Element && target.matches(".twisty")) this.#toggle(row);
+      if (target instanceof Element && target.matches(".expander")) this.#toggle(row);
     },
     onOpen: ({ symbol }) => navigate({ symbol }),
     onKey: (row, { key }) => this.#onKey(row, key),
@@ -67,7 +67,7 @@ class Descendants {
   });
 
   /**
-   * @param {Scene} scene
+   * @param {ViewState} viewState
    * @param {number} symbol
    */
   show({ selection, profile }, symbol) {
@@ -77,9 +77,9 @@ class Descendants {
     this.#weighted = weighted;
     /** @param {TreeRow} row */
     const cell = (row) => {
-      const name = nameCell(profile.symbols[row.symbol], (weighted.tree.call[row.node] & 1) === 1);
+      const name = nameCell(profile.symbols[row.symbol], weighted.tree.isInlined(row.node));
       const isLeaf = weighted.tree.firstChild[row.node] === ROOT;
-      name.prepend(twisty(isLeaf ? undefined : this.#isOpen(row), row.depth));
+      name.prepend(expander(isLeaf ? undefined : this.#isOpen(row), row.depth));
       return name;
     };
     this.table.setColumns([
@@ -94,13 +94,13 @@ class Descendants {
   /** @param {number} current The node under the cursor. */
   #list(current) {
     if (!this.#weighted) return;
-    const { tree, own, total } = this.#weighted;
+    const { tree, selfWeight, total } = this.#weighted;
     /**
      * @param {number} node
      * @param {number} depth
      */
     const rowOf = (node, depth) => {
-      return { node, depth, symbol: tree.symbol(node), self: own[node], total: total[node] };
+      return { node, depth, symbol: tree.symbol(node), self: selfWeight[node], total: total[node] };
     };
     const rows = [];
     const pending = total[ROOT] > 0 ? [rowOf(ROOT, 0)] : [];
@@ -112,7 +112,7 @@ class Descendants {
       for (const child of children.reverse()) pending.push(child);
     }
     const deepest = rows.reduce((max, row) => Math.max(max, row.depth), 0);
-    this.table.element.style.setProperty("--least-width", `${300 + 12 * deepest}px`);
+    this.table.element.style.setProperty("--min-width", `${300 + 12 * deepest}px`);
     const cursor = rows.findIndex((row) => row.node === current);
     this.table.setRows(rows, cursor, "The function is on none of these stacks.");
   }
@@ -164,9 +164,9 @@ export class FunctionsView {
     this.#descendants.table.element,
   );
 
-  /** @param {Scene} scene */
-  show(scene) {
-    const { selection, profile } = scene;
+  /** @param {ViewState} viewState */
+  show(viewState) {
+    const { selection, profile } = viewState;
     const functions = functionsOf(selection);
     /** @type {TableColumn<FunctionCost>[]} */
     const columns = [shareColumn("Self", selection, true), shareColumn("Total", selection, true)];
@@ -181,9 +181,9 @@ export class FunctionsView {
         numberCell(bytes, bytes ? size(bytes) : "");
       columns.push({ title: "Read", width: "84px", isNumeric: true, key, cell });
     }
-    this.#functions.show(scene, columns, scene.symbol);
+    this.#functions.show(viewState, columns, viewState.symbol);
 
-    const symbol = Math.max(scene.symbol, 0);
+    const symbol = Math.max(viewState.symbol, 0);
     this.#callers.setColumns([
       shareColumn("Self", selection, true),
       shareColumn("Total", selection, true),
@@ -191,6 +191,6 @@ export class FunctionsView {
     ]);
     const whyEmpty = symbol === 0 ? "Select a function to see who calls it." : "No callers.";
     this.#callers.setRows(this.#callers.sorted(callersOf(selection, symbol)), -1, whyEmpty);
-    this.#descendants.show(scene, symbol);
+    this.#descendants.show(viewState, symbol);
   }
 }

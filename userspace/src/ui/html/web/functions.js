@@ -1,19 +1,22 @@
 // Computes per-function self and total weight, callers and descendants. Mirrors
-// analysis/functions.rs and analysis/calls.rs; the tests check that the results match.
+// analysis/functions.rs and analysis/call_tree.rs; the tests check that the results match.
 
 import { getOrInsert, memo } from "./memo.js";
-import { inclusiveWeights, ROOT, Tree } from "./tree.js";
+import { ROOT, Tree, totalWeights } from "./tree.js";
 
-/** @import { Calls } from "./profile.js" */
+/** @import { CallTree } from "./profile.js" */
 /** @import { Selection } from "./selection.js" */
 
 /** @typedef {{symbol: number, self: number, total: number}} Cost */
-/** @typedef {Cost & {waiting: number, bytes: number}} FunctionCost Self includes `waiting`. */
+/**
+ * `waiting` is the off-CPU part of `self`.
+ * @typedef {Cost & {waiting: number, bytes: number}} FunctionCost
+ */
 
 /** Returns the costs, indexed by symbol. */
 export const costsOf = memo((/** @type {Selection} */ selection) => {
-  const { calls, own, total } = selection;
-  const { tree, charged, isRecursive } = calls;
+  const { callTree, selfWeight, total } = selection;
+  const { tree, selfNode, isRecursive } = callTree;
   /** @type {FunctionCost[]} */
   const costs = selection.profile.symbols.map((_, symbol) => {
     return { symbol, self: 0, total: 0, waiting: 0, bytes: 0 };
@@ -21,14 +24,14 @@ export const costsOf = memo((/** @type {Selection} */ selection) => {
   for (let node = 0; node < tree.size; node++) {
     if (total[node] === 0) continue;
     if (!isRecursive[node]) costs[tree.symbol(node)].total += total[node];
-    if (own[node] === 0) continue;
-    const cost = costs[tree.symbol(charged[node])];
-    cost.self += own[node];
-    const { kind } = calls.symbolAt(node);
-    if (kind === "sleeping" || kind === "preempted") cost.waiting += own[node];
+    if (selfWeight[node] === 0) continue;
+    const cost = costs[tree.symbol(selfNode[node])];
+    cost.self += selfWeight[node];
+    const { kind } = callTree.symbolAt(node);
+    if (kind === "sleeping" || kind === "preempted") cost.waiting += selfWeight[node];
   }
   for (const [leaf, bytes] of selection.bytes) {
-    for (const node of new Set([leaf, charged[leaf]])) costs[tree.symbol(node)].bytes += bytes;
+    for (const node of new Set([leaf, selfNode[leaf]])) costs[tree.symbol(node)].bytes += bytes;
   }
   return costs;
 });
@@ -53,7 +56,7 @@ export const functionsOf = memo((/** @type {Selection} */ selection) => {
  * @param {number} symbol
  */
 export function callersOf(selection, symbol) {
-  const { tree, charged, isRecursive } = selection.calls;
+  const { tree, selfNode, isRecursive } = selection.callTree;
   /** @type {Map<number, Cost>} */
   const callers = new Map();
   /** @param {number} node */
@@ -63,7 +66,10 @@ export function callersOf(selection, symbol) {
     const caller = callerOf(node);
     return getOrInsert(callers, caller, () => ({ symbol: caller, self: 0, total: 0 }));
   };
-  /** @param {number} node Returns whether an ancestor has the same caller and callee. */
+  /**
+   * Returns whether an ancestor has the same caller and callee.
+   * @param {number} node
+   */
   const repeats = (node) => {
     for (let outer = tree.parent[node]; outer !== ROOT; outer = tree.parent[outer]) {
       if (tree.symbol(outer) === symbol && callerOf(outer) === callerOf(node)) return true;
@@ -76,17 +82,17 @@ export function callersOf(selection, symbol) {
       costOf(node).total += selection.total[node];
     }
     if (
-      selection.own[node] > 0 &&
-      charged[node] !== ROOT &&
-      tree.symbol(charged[node]) === symbol
+      selection.selfWeight[node] > 0 &&
+      selfNode[node] !== ROOT &&
+      tree.symbol(selfNode[node]) === symbol
     ) {
-      costOf(charged[node]).self += selection.own[node];
+      costOf(selfNode[node]).self += selection.selfWeight[node];
     }
   }
   return [...callers.values()];
 }
 
-/** @typedef {{tree: Tree, own: Float64Array, total: Float64Array}} WeightedTree */
+/** @typedef {{tree: Tree, selfWeight: Float64Array, total: Float64Array}} WeightedTree */
 
 /**
  * Merges all subtrees of `symbol` into one tree rooted at it. Recursion is folded: a call to a
@@ -96,10 +102,10 @@ export function callersOf(selection, symbol) {
  * @returns {WeightedTree}
  */
 export function descendantsOf(selection, symbol) {
-  const { calls } = selection;
-  const { tree } = calls;
+  const { callTree } = selection;
+  const { tree } = callTree;
   const folded = new Tree(symbol);
-  const own = new Float64Array(tree.size);
+  const selfWeight = new Float64Array(tree.size);
   const foldedNode = new Int32Array(tree.size).fill(-1);
   for (let node = 0; node < tree.size; node++) {
     if (selection.total[node] === 0) continue;
@@ -107,19 +113,19 @@ export function descendantsOf(selection, symbol) {
     let target = -1;
     if (parent >= 0) {
       // Two `[unknown]` frames may be different functions, so do not fold them.
-      const folds = calls.isRecursive[node] && calls.symbolAt(node).kind !== "remark";
+      const folds = callTree.isRecursive[node] && callTree.symbolAt(node).kind !== "placeholder";
       if (folds) target = findOnPath(folded, parent, tree.symbol(node));
-      if (target < 0) target = folded.child(parent, tree.call[node]);
+      if (target < 0) target = folded.child(parent, tree.packedSymbol[node]);
     } else if (tree.symbol(node) === symbol) {
       target = ROOT;
     }
-    if (target >= 0) own[target] += selection.own[node];
+    if (target >= 0) selfWeight[target] += selection.selfWeight[node];
     foldedNode[node] = target;
   }
   return {
     tree: folded,
-    own,
-    total: inclusiveWeights(folded.parent, own.subarray(0, folded.size)),
+    selfWeight,
+    total: totalWeights(folded.parent, selfWeight.subarray(0, folded.size)),
   };
 }
 
@@ -137,7 +143,7 @@ function findOnPath(tree, innermost, symbol) {
 
 /**
  * Returns, per node, whether its stack contains a symbol that satisfies `isWanted`.
- * @param {Calls} calls
+ * @param {CallTree} callTree
  * @param {(symbol: number) => boolean} isWanted
  */
 export function markStacks({ tree }, isWanted) {

@@ -1,11 +1,11 @@
 // Renders the header: the recording's target, date, duration and quality warnings.
 
-import { byId, choice, el, fill } from "./dom.js";
+import { byId, el, segmentedControl, setChildren } from "./dom.js";
 import { duration, percent, pluralize } from "./numbers.js";
 import { navigate } from "./state.js";
 
 /** @import { Comparison } from "./data.js" */
-/** @import { Scene } from "./scene.js" */
+/** @import { ViewState } from "./view-state.js" */
 
 /**
  * @param {string} title
@@ -16,27 +16,27 @@ function showHead(title, details, advice) {
   document.title = `${title} – sysprof-rs`;
   byId("title").textContent = title;
   byId("title").title = title;
-  fill(
+  setChildren(
     byId("facts"),
     ...details.map((detail) => (detail ? el("span", {}, detail.replace(/\.$/, "")) : null)),
   );
-  fill(byId("advice"), ...advice.map((line) => el("li", {}, line.trim())));
+  setChildren(byId("advice"), ...advice.map((line) => el("li", {}, line.trim())));
 }
 
-/** @param {Scene} scene */
+/** @param {ViewState} viewState */
 export function showHeader({ profile, full }) {
   const { recording } = profile;
-  const { backend, thinning, measures } = recording;
+  const { backend, downsampling, measures } = recording;
   const [quality, ...advice] = full.measure.quality;
-  if (thinning > 1) {
+  if (downsampling > 1) {
     advice.unshift(
-      `Downsampled to about 1 sample in ${thinning} to limit the size: numbers are estimates. ` +
-        "For exact ones, use report, or export a subset (--time, -p).",
+      `Downsampled to about 1 sample in ${downsampling} to limit the size: ` +
+        "numbers are estimates. For exact ones, use report, or export a subset (--time, -p).",
     );
   }
   const isSysprof = backend === "module" || backend === "perf";
   const { unfiltered } = full.measure;
-  const isFiltered = thinning === 1 && full.weight < unfiltered;
+  const isFiltered = downsampling === 1 && full.weight < unfiltered;
   const details = [
     recording.recorded,
     profile.hasTimes && duration(recording.duration),
@@ -51,17 +51,20 @@ export function showHeader({ profile, full }) {
   byId("quality").className = advice.length > 0 ? "warned" : "sound";
   const options = measures.map(({ name }) => /** @type {[string, string]} */ ([name, name]));
   const pick = (/** @type {string} */ event) => navigate({ event });
-  fill(byId("events"), options.length > 1 && choice("Event", options, full.measure.name, pick));
+  setChildren(
+    byId("events"),
+    options.length > 1 && segmentedControl("Event", options, full.measure.name, pick),
+  );
 }
 
 /** @param {Comparison} comparison */
-export function showComparisonHeader({ headline, files, remarks }) {
+export function showComparisonHeader({ headline, files, notes }) {
   const sides = files.map((names, side) => {
     const runs = names.length > 1 ? `${names.length} runs from ` : "";
     return `${side === 0 ? "Before" : "After"}: ${runs}${names[0]}`;
   });
   showHead(headline, sides, []);
-  byId("quality").textContent = remarks.join(" ");
+  byId("quality").textContent = notes.join(" ");
   byId("quality").className = "";
-  fill(byId("events"));
+  setChildren(byId("events"));
 }

@@ -1,10 +1,11 @@
 // Attributes weight to source lines and instructions. Mirrors analysis/{lines,annotation}.rs.
 
+import { symbolOf } from "./data.js";
 import { getOrInsert, memo } from "./memo.js";
-import { inclusiveWeights } from "./tree.js";
+import { totalWeights } from "./tree.js";
 
 /** @import { Instruction } from "./data.js" */
-/** @import { Calls } from "./profile.js" */
+/** @import { CallTree } from "./profile.js" */
 /** @import { Selection } from "./selection.js" */
 
 /** @typedef {{self: number, total: number}} Weights */
@@ -26,31 +27,33 @@ export function splitLineKey(key) {
 /** Returns the selection's total weight per stack and self weight per frame. */
 const stackWeights = memo((/** @type {Selection} */ selection) => {
   const { rows, stacks, frames } = selection.profile;
-  const own = new Float64Array(stacks.parent.length);
-  for (let row = 0; row < rows.count; row++) own[rows.stack[row]] += selection.rowWeight[row];
-  const frameSelf = new Float64Array(frames.call.length);
-  for (let stack = 1; stack < own.length; stack++) {
-    const frame = own[stack] > 0 ? chargedFrame(selection.calls, stack) : -1;
-    if (frame >= 0) frameSelf[frame] += own[stack];
+  const selfWeight = new Float64Array(stacks.parent.length);
+  for (let row = 0; row < rows.count; row++)
+    selfWeight[rows.stack[row]] += selection.rowWeight[row];
+  const frameSelf = new Float64Array(frames.packedSymbol.length);
+  for (let stack = 1; stack < selfWeight.length; stack++) {
+    const frame = selfWeight[stack] > 0 ? selfFrame(selection.callTree, stack) : -1;
+    if (frame >= 0) frameSelf[frame] += selfWeight[stack];
   }
-  return { total: inclusiveWeights(stacks.parent, own), frameSelf };
+  return { total: totalWeights(stacks.parent, selfWeight), frameSelf };
 });
 
 /**
- * Returns the frame charged with self weight: the innermost, or a wait's innermost user frame.
- * @param {Calls} calls
+ * Returns the frame that gets self weight: the innermost one or, for an off-CPU interval, the
+ * innermost user-space frame.
+ * @param {CallTree} callTree
  * @param {number} innermost
  */
-function chargedFrame(calls, innermost) {
-  const { stacks, frames, symbols } = calls.profile;
+function selfFrame(callTree, innermost) {
+  const { stacks, frames, symbols } = callTree.profile;
   let isWait = false;
   let callerOfWait = -1;
   for (let stack = innermost; stack !== 0; stack = stacks.parent[stack]) {
     const location = stacks.location[stack];
     for (let frame = frames.first[location + 1] - 1; frame >= frames.first[location]; frame--) {
-      if (!calls.shows(frame)) continue;
-      const symbol = symbols[frames.call[frame] >> 1];
-      if (isWait ? symbol.isUserCode : !symbol.isWait) return frame;
+      if (!callTree.shows(frame)) continue;
+      const symbol = symbols[symbolOf(frames.packedSymbol[frame])];
+      if (isWait ? symbol.isUserSpace : !symbol.isWait) return frame;
       if (isWait && callerOfWait < 0) callerOfWait = frame;
       isWait = true;
     }
@@ -63,7 +66,7 @@ function chargedFrame(calls, innermost) {
  * @param {Selection} selection
  * @param {(location: number, frame: number) => number} keyOf Returns -1 to skip a frame.
  */
-function tally(selection, keyOf) {
+function sumByKey(selection, keyOf) {
   const { stacks, frames } = selection.profile;
   const { total, frameSelf } = stackWeights(selection);
   /** @type {Map<number, Weights>} */
@@ -74,7 +77,7 @@ function tally(selection, keyOf) {
   const keys = new Array(frames.first.length).fill(undefined);
   for (let location = 0; location + 1 < frames.first.length; location++) {
     for (let frame = frames.first[location]; frame < frames.first[location + 1]; frame++) {
-      const key = selection.calls.shows(frame) ? keyOf(location, frame) : -1;
+      const key = selection.callTree.shows(frame) ? keyOf(location, frame) : -1;
       if (key < 0) continue;
       keys[location] = (keys[location] ?? new Set()).add(key);
       weightsOf(key).self += frameSelf[frame];
@@ -98,9 +101,11 @@ function tally(selection, keyOf) {
  * @param {number} symbol
  */
 export function linesOf(selection, symbol) {
-  const { call, path, line } = selection.profile.frames;
-  return tally(selection, (_, frame) =>
-    call[frame] >> 1 === symbol && path[frame] >= 0 ? lineKey(path[frame], line[frame]) : -1,
+  const { packedSymbol, path, line } = selection.profile.frames;
+  return sumByKey(selection, (_, frame) =>
+    symbolOf(packedSymbol[frame]) === symbol && path[frame] >= 0
+      ? lineKey(path[frame], line[frame])
+      : -1,
   );
 }
 
@@ -113,7 +118,7 @@ export function instructionsOf(selection, instructions) {
   const indices = new Map(
     instructions.flatMap(({ locations }, index) => locations.map((location) => [location, index])),
   );
-  return tally(selection, (location) => indices.get(location) ?? -1);
+  return sumByKey(selection, (location) => indices.get(location) ?? -1);
 }
 
 /**
@@ -121,10 +126,12 @@ export function instructionsOf(selection, instructions) {
  * @param {Selection} selection
  * @param {number} symbol
  */
-export function hostsOf(selection, symbol) {
-  const { first, call } = selection.profile.frames;
-  const hosts = tally(selection, (location, frame) =>
-    call[frame] >> 1 === symbol ? call[first[location]] >> 1 : -1,
+export function physicalFunctionsOf(selection, symbol) {
+  const { first, packedSymbol } = selection.profile.frames;
+  const physicalFunctions = sumByKey(selection, (location, frame) =>
+    symbolOf(packedSymbol[frame]) === symbol ? symbolOf(packedSymbol[first[location]]) : -1,
   );
-  return [...hosts].sort(([, a], [, b]) => b.total - a.total).map(([host]) => host);
+  return [...physicalFunctions]
+    .sort(([, a], [, b]) => b.total - a.total)
+    .map(([physical]) => physical);
 }

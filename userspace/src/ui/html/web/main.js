@@ -3,22 +3,22 @@
 import { ChangesView, DiffFlameView } from "./changes-view.js";
 import { switchTheme, watchTheme } from "./colors.js";
 import { unpack } from "./data.js";
-import { button, byId, choice, el, fill, preserveFocus } from "./dom.js";
+import { button, byId, el, preserveFocus, segmentedControl, setChildren } from "./dom.js";
 import { FlameView } from "./flame-view.js";
 import { FunctionsView } from "./functions-view.js";
 import { showComparisonHeader, showHeader } from "./header.js";
 import { getOrInsert } from "./memo.js";
 import { Profile } from "./profile.js";
-import { sceneOf } from "./scene.js";
 import { SourceView } from "./source-view.js";
 import { navigate, state, updateState, watchState } from "./state.js";
 import { toggleTimeZoom } from "./time-range.js";
 import { TimelineView } from "./timeline-view.js";
 import { showComparisonToolbar, showToolbar } from "./toolbar.js";
+import { viewStateOf } from "./view-state.js";
 import { WaitsView } from "./waits-view.js";
 
 /** @import { Comparison, Data } from "./data.js" */
-/** @import { Scene } from "./scene.js" */
+/** @import { ViewState } from "./view-state.js" */
 
 const VIEW_TITLES = {
   flame: "Flame graph",
@@ -56,28 +56,28 @@ class App {
       this.#showComparison(comparison);
     } else {
       const decode = () => new Profile(recordings[side], bytes);
-      this.#showScene(sceneOf(getOrInsert(this.#profiles, side, decode)));
+      this.#showProfile(viewStateOf(getOrInsert(this.#profiles, side, decode)));
     }
   }
 
-  /** @param {Scene} scene */
-  #showScene(scene) {
-    const { profile, selection } = scene;
-    showHeader(scene);
+  /** @param {ViewState} viewState */
+  #showProfile(viewState) {
+    const { profile, selection } = viewState;
+    showHeader(viewState);
     const hasTracks = profile.rows.count > 0 && (profile.hasTimes || profile.threads.length > 1);
     byId("timeline").hidden = !hasTracks;
     this.#timeline.range.controls.hidden = !profile.hasTimes;
-    if (hasTracks) this.#timeline.show(scene);
+    if (hasTracks) this.#timeline.show(viewState);
     const hasWaits = profile.hasTimes && profile.isWaitEvent.includes(true);
     const name = showTabs(
       hasWaits ? ["flame", "functions", "source", "waits"] : ["flame", "functions", "source"],
     );
-    showToolbar(scene, name);
+    showToolbar(viewState, name);
     if (selection.weight === 0 && selection.bytes.size === 0) {
-      mount(el("p", "note", whyEmpty(scene)));
+      mount(el("p", "note", whyEmpty(viewState)));
     } else {
       mount(this.#views[name].element);
-      this.#views[name].show(scene);
+      this.#views[name].show(viewState);
     }
   }
 
@@ -95,11 +95,14 @@ class App {
   #showSides(comparison) {
     /** @param {string} side */
     const symbolsOf = (side) => (this.data.recordings[SIDES.indexOf(side)] ?? comparison).symbols;
-    /** @param {string} side Symbol indices differ per side, so match the selection by name. */
+    /**
+     * Symbol indices differ per side, so the selected function is looked up again by name.
+     * @param {string} side
+     */
     const pick = (side) => {
       const name = symbolsOf(state.side)[state.symbol]?.name;
       const symbol = symbolsOf(side).findIndex((it) => it.name === name);
-      navigate({ side, symbol, range: [], window: [], tracks: [], zoom: [], place: -1 });
+      navigate({ side, symbol, range: [], window: [], tracks: [], zoom: [], waitSite: -1 });
     };
     /** @type {[string, string][]} */
     const options = [
@@ -107,11 +110,11 @@ class App {
       ["before", "Before"],
       ["after", "After"],
     ];
-    fill(byId("sides"), choice("Side", options, state.side, pick));
+    setChildren(byId("sides"), segmentedControl("Side", options, state.side, pick));
   }
 }
 
-/** @param {Scene} scene */
+/** @param {ViewState} viewState */
 function whyEmpty({ full }) {
   if (full.measure.unfiltered === 0) return "No samples were recorded for this event.";
   if (full.weight === 0) return "No samples pass the filters that were applied on export.";
@@ -127,20 +130,23 @@ function showTabs(names) {
   const current = names.find((name) => name === state.view) ?? names[0];
   const tab = (/** @type {Name} */ view) =>
     button(VIEW_TITLES[view], () => navigate({ view }), { "aria-pressed": view === current });
-  fill(byId("tabs"), ...names.map(tab));
+  setChildren(byId("tabs"), ...names.map(tab));
   return current;
 }
 
 /** @param {HTMLElement} view */
 function mount(view) {
-  if (!view.isConnected) fill(byId("view"), view);
+  if (!view.isConnected) setChildren(byId("view"), view);
 }
 
 function focusView() {
   /** @type {HTMLElement | null} */ (document.querySelector("#view [tabindex]"))?.focus();
 }
 
-/** @param {string} id Presses the next button of the segmented control in this element. */
+/**
+ * Presses the next button of the segmented control in the element `id`.
+ * @param {string} id
+ */
 function pressNext(id) {
   const buttons = [...byId(id).querySelectorAll("button")];
   const pressed = buttons.findIndex((it) => it.ariaPressed === "true");
@@ -211,6 +217,6 @@ async function start() {
 
 start().catch((error) => {
   const cause = "The file may be truncated, or the browser older than 2024.";
-  fill(byId("view"), el("p", "note", `The profile cannot be shown (${error}). ${cause}`));
+  setChildren(byId("view"), el("p", "note", `The profile cannot be shown (${error}). ${cause}`));
   throw error;
 });

@@ -3,12 +3,12 @@
 // A *row* is a sample or a complete wait (off-CPU interval). Its stack is a list of *locations*
 // (code addresses). A location has one *frame* for its function and one per inlined call.
 
-import { readColumn, readIndices } from "./data.js";
+import { isInlinedCall, packSymbol, readColumn, readIndices, symbolOf } from "./data.js";
 import { getOrInsert, memo } from "./memo.js";
 import { ROOT, Tree } from "./tree.js";
 
 /** @import { Recording } from "./data.js" */
-/** @typedef {{time: number, thread: number, stack: number}} Wakeup Thread -1 is an IRQ. */
+/** @typedef {{time: number, thread: number, stack: number}} Wakeup `thread` is -1 for an IRQ. */
 
 export class Profile {
   /**
@@ -24,14 +24,15 @@ export class Profile {
     /** Per event, whether its rows are waits, whose weight is their duration. */
     this.isWaitEvent = recording.events.map((event) => event.unit === "microseconds");
     this.rows = {
-      count: rows.delay[1],
-      time: runningSums(readColumn(bytes, rows.delay)),
+      count: rows.timeDelta[1],
+      time: runningSums(readColumn(bytes, rows.timeDelta)),
       thread: readIndices(bytes, rows.thread),
       event: readIndices(bytes, rows.event),
       stack: readIndices(bytes, rows.stack),
       weight: readColumn(bytes, rows.weight),
       bytes: readColumn(bytes, rows.bytes),
-      scale: readIndices(bytes, rows.scale),
+      /** The number of original rows that each row represents: 1 unless downsampled. */
+      multiplicity: readIndices(bytes, rows.multiplicity),
     };
     this.stacks = {
       parent: withZeroFirst(readIndices(bytes, stacks.parentDistance)).map((by, id) => id - by),
@@ -40,15 +41,15 @@ export class Profile {
     this.frames = {
       /** Index of each location's first (outermost) frame; the next entry marks its end. */
       first: runningSums(withZeroFirst(readIndices(bytes, frames.count))),
-      call: readIndices(bytes, frames.call),
+      packedSymbol: readIndices(bytes, frames.packedSymbol),
       /** -1 where the source is unknown. */
       path: readIndices(bytes, frames.path).map((path) => path - 1),
       line: readColumn(bytes, frames.line),
     };
-    this.hasInlined = this.frames.call.some((call) => call & 1);
+    this.hasInlined = this.frames.packedSymbol.some(isInlinedCall);
     /** @type {Map<number, Wakeup>} Wake-ups, keyed by the row of the wait. */
     this.wakes = new Map();
-    const after = readColumn(bytes, rows.wakeAfter);
+    const after = readColumn(bytes, rows.wakeTimeOffset);
     const thread = readIndices(bytes, rows.wakeThread);
     const stack = readIndices(bytes, rows.wakeStack);
     readIndices(bytes, rows.wakeRow).forEach((row, index) => {
@@ -59,12 +60,12 @@ export class Profile {
     const end = Math.max(recording.duration, (this.rows.time.at(-1) ?? 0) + 1);
     /** The [start, end] timestamps of the profile. */
     this.span = [recording.from, Math.max(Math.min(recording.to ?? end, end), recording.from + 1)];
-    this.calls = memo((/** @type {boolean} */ withInlined) => new Calls(this, withInlined));
+    this.callTree = memo((/** @type {boolean} */ withInlined) => new CallTree(this, withInlined));
   }
 }
 
 /** The call tree of all rows: the root, then processes, then functions. */
-export class Calls {
+export class CallTree {
   /**
    * @param {Profile} profile
    * @param {boolean} withInlined
@@ -77,36 +78,37 @@ export class Calls {
     this.leaf = new Int32Array(profile.rows.count);
     this.#insertRows();
     this.isRecursive = this.tree.findRecursion(profile.symbols.length);
-    /** Per leaf node, the node charged with its self weight. */
-    this.charged = new Int32Array(this.tree.size).map((_, node) => this.#findCharged(node));
+    /** Per leaf node, the node that gets its self weight. */
+    this.selfNode = new Int32Array(this.tree.size).map((_, node) => this.#findSelfNode(node));
   }
 
   #insertRows() {
     const { rows, stacks, frames, threads, threadRows } = this.profile;
     /** @type {Map<number, Int32Array[]>} */
-    const byOwner = new Map();
-    threads.forEach(({ owner }, thread) => {
-      getOrInsert(byOwner, owner, () => []).push(threadRows[thread]);
+    const byProcess = new Map();
+    threads.forEach(({ processSymbol }, thread) => {
+      getOrInsert(byProcess, processSymbol, () => []).push(threadRows[thread]);
     });
-    // Process one owner at a time, so that flat arrays can cache each stack's node.
-    const cachedOwner = new Int32Array(stacks.parent.length).fill(-1);
+    // Handle one process at a time, so that flat arrays can cache each stack's node.
+    const cachedProcess = new Int32Array(stacks.parent.length).fill(-1);
     const cachedNode = new Int32Array(stacks.parent.length);
     /** @type {number[]} */
     const pending = [];
-    for (const [owner, lists] of byOwner) {
-      cachedOwner[0] = owner;
-      cachedNode[0] = owner === 0 ? ROOT : this.tree.child(ROOT, owner << 1);
+    for (const [processSymbol, lists] of byProcess) {
+      cachedProcess[0] = processSymbol;
+      cachedNode[0] = processSymbol === 0 ? ROOT : this.tree.child(ROOT, packSymbol(processSymbol));
       for (const list of lists) {
         for (const row of list) {
           let stack = rows.stack[row];
-          for (; cachedOwner[stack] !== owner; stack = stacks.parent[stack]) pending.push(stack);
+          for (; cachedProcess[stack] !== processSymbol; stack = stacks.parent[stack])
+            pending.push(stack);
           let node = cachedNode[stack];
           for (let next = pending.pop(); next !== undefined; next = pending.pop()) {
             const location = stacks.location[next];
             for (let frame = frames.first[location]; frame < frames.first[location + 1]; frame++) {
-              if (this.shows(frame)) node = this.tree.child(node, frames.call[frame]);
+              if (this.shows(frame)) node = this.tree.child(node, frames.packedSymbol[frame]);
             }
-            cachedOwner[next] = owner;
+            cachedProcess[next] = processSymbol;
             cachedNode[next] = node;
           }
           this.leaf[row] = node;
@@ -116,13 +118,14 @@ export class Calls {
   }
 
   /**
-   * Charges a wait to the innermost user function, since scheduler frames are uninformative.
+   * Returns the node that gets the self weight of `leaf`. For a wait this is the innermost
+   * user-space function, since scheduler frames are uninformative.
    * @param {number} leaf
    */
-  #findCharged(leaf) {
+  #findSelfNode(leaf) {
     if (!this.symbolAt(leaf).isWait) return leaf;
     for (let node = leaf; node !== ROOT; node = this.tree.parent[node]) {
-      if (this.symbolAt(node).isUserCode) return node;
+      if (this.symbolAt(node).isUserSpace) return node;
     }
     return this.tree.parent[leaf];
   }
@@ -134,7 +137,7 @@ export class Calls {
 
   /** @param {number} frame */
   shows(frame) {
-    return this.withInlined || (this.profile.frames.call[frame] & 1) === 0;
+    return this.withInlined || !isInlinedCall(this.profile.frames.packedSymbol[frame]);
   }
 
   /**
@@ -147,7 +150,7 @@ export class Calls {
     for (let stack = innermost; stack !== 0; stack = stacks.parent[stack]) {
       const location = stacks.location[stack];
       for (let frame = frames.first[location + 1] - 1; frame >= frames.first[location]; frame--) {
-        if (this.shows(frame)) symbols.push(frames.call[frame] >> 1);
+        if (this.shows(frame)) symbols.push(symbolOf(frames.packedSymbol[frame]));
       }
     }
     return symbols.reverse();
@@ -156,7 +159,7 @@ export class Calls {
 
 /**
  * @template {Float64Array | Int32Array} Numbers
- * @param {Numbers} numbers Modified in place.
+ * @param {Numbers} numbers Modified in waitSite.
  */
 function runningSums(numbers) {
   for (let index = 1; index < numbers.length; index++) numbers[index] += numbers[index - 1];

@@ -1,23 +1,24 @@
-// Sums the weights of the rows in the selected time range and threads, like analysis/selection.rs.
+// Sums the weights of the rows (samples and off-CPU intervals) in the selected time range and
+// threads, like analysis/selection.rs.
 
-import { inclusiveWeights, ROOT } from "./tree.js";
+import { ROOT, totalWeights } from "./tree.js";
 
 /** @import { Measure } from "./data.js" */
-/** @import { Calls } from "./profile.js" */
+/** @import { CallTree } from "./profile.js" */
 
 export class Selection {
   /**
-   * @param {Calls} calls
+   * @param {CallTree} callTree
    * @param {Measure} measure
    * @param {number} from
    * @param {number} to Infinity if no range is selected.
    * @param {Uint8Array} isPicked Indexed by thread.
    */
-  constructor(calls, measure, from, to, isPicked) {
-    const { profile, tree } = calls;
+  constructor(callTree, measure, from, to, isPicked) {
+    const { profile, tree } = callTree;
     const { rows } = profile;
     this.profile = profile;
-    this.calls = calls;
+    this.callTree = callTree;
     this.measure = measure;
     this.from = from;
     /** Weight per row; 0 if the row is not selected. */
@@ -25,7 +26,7 @@ export class Selection {
     /** Weight in the time range per thread, including unselected threads. */
     this.threadWeight = new Float64Array(profile.threads.length);
     /** Per node, the weight of the stacks that end there. */
-    this.own = new Float64Array(tree.size);
+    this.selfWeight = new Float64Array(tree.size);
     /** @type {Map<number, number>} Per node, the bytes that those stacks read from disk. */
     this.bytes = new Map();
 
@@ -41,18 +42,21 @@ export class Selection {
       } else if (time < from) {
         continue;
       }
-      weight *= rows.scale[row];
+      weight *= rows.multiplicity[row];
       this.threadWeight[rows.thread[row]] += weight;
       if (!isPicked[rows.thread[row]]) continue;
-      const leaf = calls.leaf[row];
+      const leaf = callTree.leaf[row];
       this.rowWeight[row] = weight;
-      this.own[leaf] += weight;
+      this.selfWeight[leaf] += weight;
       if (rows.bytes[row] > 0) {
-        this.bytes.set(leaf, (this.bytes.get(leaf) ?? 0) + rows.bytes[row] * rows.scale[row]);
+        this.bytes.set(
+          leaf,
+          (this.bytes.get(leaf) ?? 0) + rows.bytes[row] * rows.multiplicity[row],
+        );
       }
     }
     /** Inclusive weight per node. */
-    this.total = inclusiveWeights(tree.parent, this.own);
+    this.total = totalWeights(tree.parent, this.selfWeight);
     this.weight = this.total[ROOT];
   }
 }

@@ -1,16 +1,16 @@
 // The source view: a function's source and disassembly, annotated with each line's share.
 
 import { shareColumn } from "./cells.js";
-import { el, fill } from "./dom.js";
+import { el, setChildren } from "./dom.js";
 import { functionsOf } from "./functions.js";
 import { FunctionList } from "./functions-view.js";
-import { hostsOf, instructionsOf, lineKey, linesOf, splitLineKey } from "./lines.js";
+import { instructionsOf, lineKey, linesOf, physicalFunctionsOf, splitLineKey } from "./lines.js";
 import { pluralize } from "./numbers.js";
 import { Table } from "./table.js";
 
 /** @import { Code } from "./data.js" */
 /** @import { Weights } from "./lines.js" */
-/** @import { Scene } from "./scene.js" */
+/** @import { ViewState } from "./view-state.js" */
 /** @import { Selection } from "./selection.js" */
 
 /**
@@ -40,7 +40,8 @@ function headingRow(text, number = "") {
 function sourceRows(selection, symbol, code) {
   const weights = linesOf(selection, symbol);
   const texts = new Map(code?.text.map(([path, line, text]) => [lineKey(path, line), text]));
-  // Show only runs of text around sampled lines. The rest is inlined code, for the disassembly.
+  // Show only the runs of lines around this function's sampled lines. The other embedded lines
+  // belong to inlined code, and are there for the disassembly pane.
   const keys = new Set();
   for (const key of weights.keys()) {
     keys.add(key);
@@ -154,7 +155,7 @@ class CodePane {
     this.#linked = [];
     const digits = max((row) => row.number.length);
     const minWidth = 160 + 7.5 * (digits + max((row) => row.text.length));
-    this.table.element.style.setProperty("--least-width", `${minWidth}px`);
+    this.table.element.style.setProperty("--min-width", `${minWidth}px`);
     /** @param {CodeRow} row */
     const cell = ({ number, text, total }) => {
       const line = el("span", "line", el("span", "dim", number.padStart(digits)), "  ", text);
@@ -166,7 +167,7 @@ class CodePane {
       { ...shareColumn("Total", selection, false), key: undefined },
       { title, cell },
     ]);
-    fill(this.#notes, ...notes.map((note) => el("p", {}, note)));
+    setChildren(this.#notes, ...notes.map((note) => el("p", {}, note)));
     this.table.setRows(rows, -1, whyEmpty);
     this.#revealHottest(() => true);
   }
@@ -186,12 +187,13 @@ export class SourceView {
     this.#instructions.element,
   );
 
-  /** @param {Scene} scene */
-  show(scene) {
-    const { selection, profile } = scene;
+  /** @param {ViewState} viewState */
+  show(viewState) {
+    const { selection, profile } = viewState;
     const { code: all, noSource } = profile.recording;
-    const symbol = scene.symbol >= 0 ? scene.symbol : (functionsOf(selection)[0]?.symbol ?? 0);
-    this.#functions.show(scene, [shareColumn("Self", selection, false)], symbol);
+    const symbol =
+      viewState.symbol >= 0 ? viewState.symbol : (functionsOf(selection)[0]?.symbol ?? 0);
+    this.#functions.show(viewState, [shareColumn("Self", selection, false)], symbol);
     /** @param {number} wanted */
     const codeOf = (wanted) => all.find((code) => code.symbol === wanted);
     /** @param {string} format */
@@ -202,8 +204,10 @@ export class SourceView {
 
     const code = codeOf(symbol);
     const lines = sourceRows(selection, symbol, code);
-    const hosts = hostsOf(selection, symbol).flatMap((host) => codeOf(host) ?? []);
-    const host = hosts.find((it) => it.instructions.length > 0);
+    const physicalFunctions = physicalFunctionsOf(selection, symbol).flatMap(
+      (physical) => codeOf(physical) ?? [],
+    );
+    const physical = physicalFunctions.find((it) => it.instructions.length > 0);
     const isTextMissing = lines.length > 0 && !code?.text.length;
     const whyNoText = code ? "The source file was not found, or has changed." : whyMissing("lines");
     const notes = isTextMissing && !code?.notes.length ? [whyNoText] : [];
@@ -216,9 +220,9 @@ export class SourceView {
     );
     this.#instructions.show(
       selection,
-      `Instructions of ${profile.symbols[host?.symbol ?? symbol].short}`,
-      host ? instructionRows(selection, host) : [],
-      hosts[0]?.whyNoInstructions ?? whyMissing("annotate"),
+      `Instructions of ${profile.symbols[physical?.symbol ?? symbol].short}`,
+      physical ? instructionRows(selection, physical) : [],
+      physicalFunctions[0]?.whyNoInstructions ?? whyMissing("annotate"),
       [],
     );
   }

@@ -12,12 +12,13 @@ const DEFAULTS = {
   range: /** @type {number[]} */ ([]),
   /** The time range visible in the timeline. */
   window: /** @type {number[]} */ ([]),
+  /** The IDs of the selected processes and threads. */
   tracks: /** @type {number[]} */ ([]),
-  /** The selected function. */
+  /** The symbol index of the selected function, or -1. */
   symbol: -1,
-  /** The ID of the selected wait site. */
-  place: -1,
-  /** Calls from the root to the zoomed flame graph box. */
+  /** The ID of the selected wait site: a call stack at which threads blocked. */
+  waitSite: -1,
+  /** Packed symbols from the root to the zoomed flame graph box. */
   zoom: /** @type {number[]} */ ([]),
   inverted: false,
   inlined: true,

@@ -1,6 +1,6 @@
 // A sortable, virtualized table with a cursor: only the visible rows have DOM elements.
 
-import { button, el, fill } from "./dom.js";
+import { button, el, setChildren } from "./dom.js";
 import { state, updateState } from "./state.js";
 
 /**
@@ -113,7 +113,7 @@ export class Table {
       if (column === order.column) cell.ariaSort = order.sign > 0 ? "ascending" : "descending";
       return cell;
     });
-    fill(this.#head, ...headings);
+    setChildren(this.#head, ...headings);
   }
 
   /**
@@ -170,7 +170,7 @@ export class Table {
       element.style.top = `${index * this.rowHeight}px`;
       return element;
     });
-    fill(this.#body, ...shown);
+    setChildren(this.#body, ...shown);
     this.element.setAttribute("aria-activedescendant", `${this.settings.id}-${this.cursor}`);
   }
 
@@ -193,8 +193,8 @@ export class Table {
     const isCopying = event.detail < 2 && getSelection()?.isCollapsed === false;
     if (!(index in this.rows) || isCopying) return;
     // The first click replaces the row's element, so `dblclick` never fires.
-    const isOnTwisty = event.target instanceof Element && event.target.matches(".twisty");
-    if (event.detail === 2 && this.settings.onOpen && !isOnTwisty) {
+    const isOnExpander = event.target instanceof Element && event.target.matches(".expander");
+    if (event.detail === 2 && this.settings.onOpen && !isOnExpander) {
       this.settings.onOpen(this.rows[index]);
     } else {
       this.#select(index, event);

@@ -1,10 +1,10 @@
 // Time range selection: the axis, dragging over the tracks, and the From and To fields.
 
-import { button, el, fill } from "./dom.js";
+import { button, el, setChildren } from "./dom.js";
 import { duration } from "./numbers.js";
 import { navigate, state } from "./state.js";
 
-/** @import { Scene } from "./scene.js" */
+/** @import { ViewState } from "./view-state.js" */
 
 const MIN_TICK_PIXELS = 80;
 /** A drag starting this close to a range edge moves the edge. A shorter drag is a click. */
@@ -37,8 +37,8 @@ export function toggleTimeZoom() {
 }
 
 export class TimeRange {
-  /** @type {Scene | undefined} */
-  #scene;
+  /** @type {ViewState | undefined} */
+  #viewState;
   #fields = ["From", "To"].map((end) =>
     el("input", {
       id: end.toLowerCase(),
@@ -58,17 +58,18 @@ export class TimeRange {
     for (const field of this.#fields) field.addEventListener("change", () => this.#applyFields());
   }
 
-  /** @param {Scene} scene */
-  show(scene) {
-    this.#scene = scene;
-    this.#preview(scene.range);
+  /** @param {ViewState} viewState */
+  show(viewState) {
+    this.#viewState = viewState;
+    this.#preview(viewState.range);
     this.#fields.forEach((field, end) => {
-      field.placeholder = String(Number((scene.profile.span[end] / 1e6).toFixed(3)));
+      field.placeholder = String(Number((viewState.profile.span[end] / 1e6).toFixed(3)));
     });
-    const isZoomed = scene.window !== scene.profile.span;
-    const canZoomIn = scene.range !== null && scene.range.join() !== scene.window.join();
+    const isZoomed = viewState.window !== viewState.profile.span;
+    const canZoomIn =
+      viewState.range !== null && viewState.range.join() !== viewState.window.join();
     const zoom = { "data-focus": "time zoom", title: "z" };
-    fill(
+    setChildren(
       this.#actions,
       (canZoomIn || isZoomed) && button(canZoomIn ? "Zoom in" : "Zoom out", toggleTimeZoom, zoom),
     );
@@ -76,8 +77,8 @@ export class TimeRange {
 
   /** @param {number[] | null} range */
   #preview(range) {
-    if (!this.#scene) return;
-    const [from, to] = this.#scene.window;
+    if (!this.#viewState) return;
+    const [from, to] = this.#viewState.window;
     this.area.classList.toggle("has-range", range !== null);
     this.#length.textContent = range ? duration(range[1] - range[0]) : "Drag over the tracks";
     this.#fields.forEach((field, end) => {
@@ -88,8 +89,8 @@ export class TimeRange {
   }
 
   #applyFields() {
-    if (!this.#scene) return;
-    const { span } = this.#scene.profile;
+    if (!this.#viewState) return;
+    const { span } = this.#viewState.profile;
     const texts = this.#fields.map((field) => field.value.trim().replace(",", "."));
     const [from, to] = texts.map((text, end) =>
       text ? Math.round(Number(text) * 1e6) : span[end],
@@ -102,9 +103,9 @@ export class TimeRange {
   /** @param {PointerEvent} down */
   #drag(down) {
     const graph = down.target instanceof Element ? down.target.closest(".graph") : null;
-    if (!graph || !this.#scene || down.button !== 0) return;
+    if (!graph || !this.#viewState || down.button !== 0) return;
     const { left, width } = graph.getBoundingClientRect();
-    const { range, window } = this.#scene;
+    const { range, window } = this.#viewState;
     const perPixel = (window[1] - window[0]) / width;
     // Round to pixel precision, to keep the fields and the URL short.
     const step = 10 ** Math.max(Math.floor(Math.log10(perPixel)), 0);

@@ -1,6 +1,6 @@
 // The timeline: a table of tracks for selecting processes, threads and a time range.
 
-import { shareCell, twisty } from "./cells.js";
+import { expander, shareCell } from "./cells.js";
 import { el } from "./dom.js";
 import { memo } from "./memo.js";
 import { navigate } from "./state.js";
@@ -9,7 +9,7 @@ import { TimeRange, ticks } from "./time-range.js";
 import { TrackGraphs } from "./track-graph.js";
 import { tracksOf } from "./tracks.js";
 
-/** @import { Scene } from "./scene.js" */
+/** @import { ViewState } from "./view-state.js" */
 /** @import { TableColumn } from "./table.js" */
 /** @import { Track } from "./tracks.js" */
 
@@ -22,8 +22,8 @@ const graphsOf = memo(
 );
 
 export class TimelineView {
-  /** @type {Scene | undefined} */
-  #scene;
+  /** @type {ViewState | undefined} */
+  #viewState;
   /** @type {Set<Track>} Processes toggled from their default expansion state. */
   #toggled = new Set();
   #axis = el("div", "graph axis");
@@ -40,41 +40,41 @@ export class TimelineView {
   element = this.#table.element;
   range = new TimeRange(this.element);
 
-  /** @param {Scene} scene */
-  show(scene) {
-    this.#scene = scene;
-    const { processes, everything } = tracksOf(scene.profile);
+  /** @param {ViewState} viewState */
+  show(viewState) {
+    this.#viewState = viewState;
+    const { processes, everything } = tracksOf(viewState.profile);
     const table = this.#table;
     const current = table.rows[table.cursor];
-    table.setColumns(this.#columns(scene));
+    table.setColumns(this.#columns(viewState));
     const rows = table
       .sorted(processes)
       .flatMap((track) => [track, ...(this.#isOpen(track) ? table.sorted(track.children) : [])]);
     if (processes.length > 1) rows.unshift(everything);
     table.setRows(rows, rows.indexOf(current));
     // The width is known only after the rows are set, since they may add a scroll bar.
-    this.#axis.replaceChildren(...ticks(scene.window, this.#axis.clientWidth));
-    this.range.show(scene);
+    this.#axis.replaceChildren(...ticks(viewState.window, this.#axis.clientWidth));
+    this.range.show(viewState);
   }
 
   /**
-   * @param {Scene} scene
+   * @param {ViewState} viewState
    * @returns {TableColumn<Track>[]}
    */
-  #columns(scene) {
-    const { selection, full } = scene;
+  #columns(viewState) {
+    const { selection, full } = viewState;
     /**
      * @param {Track} track
      * @param {Float64Array} weights
      */
     const sum = (track, weights) => track.threads.reduce((all, it) => all + weights[it], 0);
-    const inRange = sum(tracksOf(scene.profile).everything, selection.threadWeight);
+    const inRange = sum(tracksOf(viewState.profile).everything, selection.threadWeight);
     const ofAll = { ...selection, weight: inRange };
     /** @type {TableColumn<Track>[]} */
     const columns = [
       {
         title: "Process or thread",
-        width: scene.profile.hasTimes ? "var(--track-label)" : undefined,
+        width: viewState.profile.hasTimes ? "var(--track-label)" : undefined,
         key: (track) => track.name.toLowerCase(),
         cell: (track) => this.#label(track),
       },
@@ -87,8 +87,8 @@ export class TimelineView {
         cell: (track) => shareCell(sum(track, selection.threadWeight), ofAll, false),
       },
     ];
-    if (!scene.profile.hasTimes) return columns;
-    const cell = (/** @type {Track} */ track) => this.#graph(scene, track);
+    if (!viewState.profile.hasTimes) return columns;
+    const cell = (/** @type {Track} */ track) => this.#graph(viewState, track);
     return [
       ...columns,
       { title: "Start", width: "54px", key: (track) => track.start, cell: startCell },
@@ -99,7 +99,7 @@ export class TimelineView {
   /** @param {Track} track */
   #label(track) {
     const { name, number, commandLine } = track;
-    const isPicked = this.#scene?.tracks.includes(track) ?? false;
+    const isPicked = this.#viewState?.tracks.includes(track) ?? false;
     return el(
       "span",
       { class: "name", title: `${name} ${number}\n${commandLine}`.trim() },
@@ -109,7 +109,7 @@ export class TimelineView {
         "aria-checked": isPicked,
         "aria-label": name,
       }),
-      twisty(track.children.length > 0 ? this.#isOpen(track) : undefined, track.isThread ? 1 : 0),
+      expander(track.children.length > 0 ? this.#isOpen(track) : undefined, track.isThread ? 1 : 0),
       el("span", "text", name),
       el("span", "number", number),
       commandLine.includes(" ") && argumentsOf(commandLine),
@@ -117,15 +117,15 @@ export class TimelineView {
   }
 
   /**
-   * @param {Scene} scene
+   * @param {ViewState} viewState
    * @param {Track} track
    */
   #graph({ selection, window, symbol }, track) {
     const canvas = el("canvas");
     const width = this.#axis.clientWidth;
     if (width > 0) {
-      const { calls, measure } = selection;
-      const graphs = graphsOf(calls, measure, window[0], window[1], width, symbol);
+      const { callTree, measure } = selection;
+      const graphs = graphsOf(callTree, measure, window[0], window[1], width, symbol);
       graphs.draw(canvas, track, TRACK_PIXELS - 4);
     }
     return el("div", "graph", canvas);
@@ -133,7 +133,7 @@ export class TimelineView {
 
   /** @param {Track} track */
   #classOf(track) {
-    const picked = this.#scene?.tracks ?? [];
+    const picked = this.#viewState?.tracks ?? [];
     const isRelated = (/** @type {Track} */ it) =>
       it === track || it.children.includes(track) || track.children.includes(it);
     const isLeftOut = picked.length > 0 && !picked.some(isRelated);
@@ -142,14 +142,14 @@ export class TimelineView {
 
   /** @param {Track} track */
   #isOpen(track) {
-    const count = this.#scene ? tracksOf(this.#scene.profile).processes.length : 0;
+    const count = this.#viewState ? tracksOf(this.#viewState.profile).processes.length : 0;
     return count <= MAX_OPEN_PROCESSES !== this.#toggled.has(track);
   }
 
   /** @param {Track} track */
   #toggleOpen(track) {
     if (!this.#toggled.delete(track)) this.#toggled.add(track);
-    if (this.#scene) this.show(this.#scene);
+    if (this.#viewState) this.show(this.#viewState);
   }
 
   /**
@@ -157,7 +157,7 @@ export class TimelineView {
    * @param {boolean} keepsOthers
    */
   #pick(track, keepsOthers) {
-    const picked = this.#scene?.tracks ?? [];
+    const picked = this.#viewState?.tracks ?? [];
     const others = picked.filter((it) => it !== track);
     const wasPicked = picked.includes(track) && (keepsOthers || others.length === 0);
     const tracks = [...(keepsOthers ? others : []), ...(wasPicked ? [] : [track])];
@@ -170,7 +170,7 @@ export class TimelineView {
    */
   #onClick(track, event) {
     const target = /** @type {Element} */ (event.target);
-    if (target.matches(".twisty")) this.#toggleOpen(track);
+    if (target.matches(".expander")) this.#toggleOpen(track);
     else this.#pick(track, target.matches(".check") || event.ctrlKey || event.metaKey);
   }
 

@@ -1,9 +1,10 @@
 // Renders the toolbar (active filters and options) and the footer (selected function and legend).
 
 import { numberCell } from "./cells.js";
-import { describeShift } from "./changes-view.js";
+import { describeDelta } from "./changes-view.js";
 import { colorOf, legend, swatch } from "./colors.js";
-import { button, byId, choice, el, fill } from "./dom.js";
+import { isInlinedCall, symbolOf } from "./data.js";
+import { button, byId, el, segmentedControl, setChildren } from "./dom.js";
 import { costsOf, markStacks } from "./functions.js";
 import { memo } from "./memo.js";
 import { percent, pluralize, quantity } from "./numbers.js";
@@ -12,7 +13,7 @@ import { navigate, state } from "./state.js";
 /** @import { Comparison, Sym } from "./data.js" */
 /** @import { Child } from "./dom.js" */
 /** @import { Profile } from "./profile.js" */
-/** @import { Scene } from "./scene.js" */
+/** @import { ViewState } from "./view-state.js" */
 /** @import { Selection } from "./selection.js" */
 /** @import { State } from "./state.js" */
 
@@ -34,31 +35,35 @@ function zoomChip() {
  */
 function toggle(text, flag) {
   // The zoom path and the wait site ID are not valid in the other tree.
-  const flip = () => navigate({ [flag]: !state[flag], zoom: [], place: -1 });
+  const flip = () => navigate({ [flag]: !state[flag], zoom: [], waitSite: -1 });
   return button(text, flip, { id: flag, class: "toggle", "aria-pressed": state[flag] });
 }
 
 /** Returns the weight of the stacks that contain a search match. */
 const matchedWeight = memo(
   (/** @type {Selection} */ selection, /** @type {boolean[]} */ matches) => {
-    const marks = markStacks(selection.calls, (symbol) => matches[symbol]);
-    return selection.own.reduce((sum, weight, node) => sum + weight * marks[node], 0);
+    const marks = markStacks(selection.callTree, (symbol) => matches[symbol]);
+    return selection.selfWeight.reduce((sum, weight, node) => sum + weight * marks[node], 0);
   },
 );
 
 const colorsOf = memo((/** @type {Profile} */ { frames, symbols }) => {
-  const calls = [...new Set(frames.call)];
-  return new Set(calls.map((call) => colorOf(symbols[call >> 1], (call & 1) === 1)));
+  const distinct = [...new Set(frames.packedSymbol)];
+  return new Set(
+    distinct.map((packedSymbol) =>
+      colorOf(symbols[symbolOf(packedSymbol)], isInlinedCall(packedSymbol)),
+    ),
+  );
 });
 
 /**
- * @param {Scene} scene
+ * @param {ViewState} viewState
  * @param {string} view
  */
 export function showToolbar({ profile, selection, full, range, tracks, matches, symbol }, view) {
   const { weight, measure } = selection;
   const names = tracks.length > 1 ? pluralize(tracks.length, "track") : tracks[0]?.name;
-  fill(
+  setChildren(
     byId("picked"),
     numberCell(weight, quantity(weight, measure.unit)),
     selection !== full && el("span", "dim", `${percent(weight, full.weight)} of all`),
@@ -66,14 +71,14 @@ export function showToolbar({ profile, selection, full, range, tracks, matches, 
     tracks.length > 0 && chip(names, { tracks: [] }),
     view === "flame" && zoomChip(),
   );
-  fill(
+  setChildren(
     byId("options"),
     view === "flame" && toggle("Inverted", "inverted"),
     profile.hasInlined && toggle("Inlined", "inlined"),
   );
   const matched = matches ? matchedWeight(selection, matches) : 0;
-  fill(byId("matched"), matches && numberCell(matched, percent(matched, weight)));
-  fill(byId("legend"), ...legend(colorsOf(profile)));
+  setChildren(byId("matched"), matches && numberCell(matched, percent(matched, weight)));
+  setChildren(byId("legend"), ...legend(colorsOf(profile)));
 
   const cost = costsOf(selection)[symbol];
   /** @param {number} part */
@@ -94,13 +99,13 @@ export function showComparisonToolbar(comparison, view) {
     ["after", "Widths after"],
   ];
   const pick = (/** @type {string} */ shape) => navigate({ shape });
-  fill(byId("picked"), isFlame && zoomChip());
-  fill(byId("options"), isFlame && choice("Widths", shapes, state.shape, pick));
-  fill(byId("matched"));
+  setChildren(byId("picked"), isFlame && zoomChip());
+  setChildren(byId("options"), isFlame && segmentedControl("Widths", shapes, state.shape, pick));
+  setChildren(byId("matched"));
   const colors = isFlame ? ["much-less", "less", "same", "more", "much-more"] : [];
-  fill(byId("legend"), ...legend(new Set(colors)));
+  setChildren(byId("legend"), ...legend(new Set(colors)));
   const change = comparison.changes.find(({ symbol }) => symbol === state.symbol);
-  const summary = change ? ["Total ", ...describeShift(comparison, change.total)] : [];
+  const summary = change ? ["Total ", ...describeDelta(comparison, change.total)] : [];
   showSelected(comparison.symbols[state.symbol], summary, view);
 }
 
@@ -119,10 +124,10 @@ const HINTS = {
  */
 function showSelected(symbol, summary, view) {
   if (!symbol) {
-    fill(byId("selected"), el("span", "dim", HINTS[view]));
+    setChildren(byId("selected"), el("span", "dim", HINTS[view]));
     return;
   }
-  fill(
+  setChildren(
     byId("selected"),
     el(
       "div",

@@ -1,4 +1,5 @@
-// Draws a timeline track: stacked CPU time by frame kind, runqueue wait on top, sleep as a line.
+// Draws the graph of one process or thread in the timeline. CPU time is stacked by frame kind, with
+// runqueue wait on top, and sleep is a line underneath. A *row* is a sample or an off-CPU interval.
 
 import { resolveColor } from "./colors.js";
 import { prepareCanvas } from "./dom.js";
@@ -7,13 +8,13 @@ import { getOrInsert, memo } from "./memo.js";
 import { tracksOf } from "./tracks.js";
 
 /** @import { Measure } from "./data.js" */
-/** @import { Calls } from "./profile.js" */
+/** @import { CallTree } from "./profile.js" */
 /** @import { Track } from "./tracks.js" */
 
 /** The stacked layers' colours, bottom first. */
 const STACKED = ["user", "python", "jit", "kernel", "disk", "preempted"];
 const ASLEEP = STACKED.length;
-/** Layers for the part of the stacked time, and of sleep, that is under the selected function. */
+/** Two more layers highlight the selected function: its stacked time, and its time asleep. */
 const SELECTED = ASLEEP + 1;
 const SELECTED_ASLEEP = ASLEEP + 2;
 
@@ -21,11 +22,11 @@ const BIN_PIXELS = 2;
 const SLEEP_PIXELS = 4;
 
 /** Returns the layer of each leaf node. */
-const layersOf = memo((/** @type {Calls} */ calls) => {
-  const bySymbol = calls.profile.symbols.map(({ kind }) =>
+const layersOf = memo((/** @type {CallTree} */ callTree) => {
+  const bySymbol = callTree.profile.symbols.map(({ kind }) =>
     kind === "sleeping" ? ASLEEP : Math.max(STACKED.indexOf(kind), 0),
   );
-  return new Uint8Array(calls.tree.size).map((_, node) => bySymbol[calls.tree.symbol(node)]);
+  return new Uint8Array(callTree.tree.size).map((_, node) => bySymbol[callTree.tree.symbol(node)]);
 });
 
 /** The track graphs for one time range, each computed on first draw. */
@@ -34,22 +35,22 @@ export class TrackGraphs {
   #bins = new Map();
 
   /**
-   * @param {Calls} calls
+   * @param {CallTree} callTree
    * @param {Measure} measure
    * @param {number} from
    * @param {number} to
    * @param {number} width
    * @param {number} symbol The selected symbol, or -1.
    */
-  constructor(calls, measure, from, to, width, symbol) {
-    this.calls = calls;
+  constructor(callTree, measure, from, to, width, symbol) {
+    this.callTree = callTree;
     this.measure = measure;
     this.from = from;
     this.width = width;
     this.binCount = Math.ceil(width / BIN_PIXELS);
     this.binTime = ((to - from) / width) * BIN_PIXELS;
-    this.marks = symbol > 0 ? markStacks(calls, (other) => other === symbol) : null;
-    const { events } = calls.profile.recording;
+    this.marks = symbol > 0 ? markStacks(callTree, (other) => other === symbol) : null;
+    const { events } = callTree.profile.recording;
     this.periods = events.map((event) => (event.period_ns ?? 0) / 1000);
     this.isTime = events.every(
       (event, index) => !measure.factors[index] || event.period_ns || event.unit === "microseconds",
@@ -64,7 +65,7 @@ export class TrackGraphs {
         () => new Float32Array(this.binCount),
       );
       for (const thread of track.threads)
-        this.#addRows(this.calls.profile.threadRows[thread], bins);
+        this.#addRows(this.callTree.profile.threadRows[thread], bins);
       return bins;
     });
   }
@@ -74,9 +75,9 @@ export class TrackGraphs {
    * @param {Float32Array[]} bins
    */
   #addRows(list, bins) {
-    const { rows, isWaitEvent } = this.calls.profile;
+    const { rows, isWaitEvent } = this.callTree.profile;
     const { binTime, marks, periods } = this;
-    const layers = layersOf(this.calls);
+    const layers = layersOf(this.callTree);
     for (const row of list) {
       const event = rows.event[row];
       if (!this.measure.factors[event]) continue;
@@ -85,16 +86,16 @@ export class TrackGraphs {
       let height = 1;
       if (isWaitEvent[event]) {
         end += rows.weight[row] / binTime;
-        height = rows.scale[row];
+        height = rows.multiplicity[row];
       } else if (periods[event] > 0) {
         // Spread a sample over the preceding period, so that a busy thread's graph is flat.
-        start -= (rows.weight[row] * rows.scale[row] * periods[event]) / binTime;
+        start -= (rows.weight[row] * rows.multiplicity[row] * periods[event]) / binTime;
       } else {
         start = Math.floor(start);
         end = start + 1;
-        height = rows.weight[row] * rows.scale[row];
+        height = rows.weight[row] * rows.multiplicity[row];
       }
-      const leaf = this.calls.leaf[row];
+      const leaf = this.callTree.leaf[row];
       addToBins(bins[layers[leaf]], start, end, height);
       if (marks?.[leaf]) {
         addToBins(bins[layers[leaf] === ASLEEP ? SELECTED_ASLEEP : SELECTED], start, end, height);
@@ -103,11 +104,12 @@ export class TrackGraphs {
   }
 
   /**
-   * Returns the full-scale value: a whole number of CPUs or, for counts, the peak of all tracks.
+   * Returns the full-scale value: a whole number of CPUs or, for events that are counted instead
+   * of timed, the peak of all tracks.
    * @param {Track} track
    */
   #capacity(track) {
-    const bins = this.#binsOf(this.isTime ? track : tracksOf(this.calls.profile).everything);
+    const bins = this.#binsOf(this.isTime ? track : tracksOf(this.callTree.profile).everything);
     const heights = bins[0].map((_, bin) => STACKED.reduce((sum, _, at) => sum + bins[at][bin], 0));
     const peak = Math.max(...heights);
     return Math.max(this.isTime ? Math.min(Math.round(peak), track.threads.length) : peak, 1);
@@ -122,24 +124,24 @@ export class TrackGraphs {
     const context = prepareCanvas(canvas, this.width, height);
     const bins = this.#binsOf(track);
     const hasWaits = this.measure.unit === "microseconds";
-    const floor = hasWaits ? height - SLEEP_PIXELS - 1 : height;
+    const baseline = hasWaits ? height - SLEEP_PIXELS - 1 : height;
     const capacity = this.#capacity(track);
     const x = (/** @type {number} */ time) => ((time - this.from) / this.binTime) * BIN_PIXELS;
-    context.fillStyle = resolveColor("life");
-    context.fillRect(x(track.start), 0, Math.max(x(track.end) - x(track.start), 1), floor);
+    context.fillStyle = resolveColor("lifetime");
+    context.fillRect(x(track.start), 0, Math.max(x(track.end) - x(track.start), 1), baseline);
 
     /**
      * @param {Float32Array} layer
      * @param {string} color
-     * @param {Float32Array} below Pixels already filled in each bin; updated in place.
+     * @param {Float32Array} below Pixels already filled in each bin; updated in waitSite.
      */
     const stack = (layer, color, below) => {
       context.fillStyle = resolveColor(color);
       layer.forEach((value, bin) => {
         if (value === 0) return;
-        const pixels = Math.max((value / capacity) * floor, 0.5);
+        const pixels = Math.max((value / capacity) * baseline, 0.5);
         below[bin] += pixels;
-        context.fillRect(bin * BIN_PIXELS, floor - below[bin], BIN_PIXELS, pixels);
+        context.fillRect(bin * BIN_PIXELS, baseline - below[bin], BIN_PIXELS, pixels);
       });
     };
     /**

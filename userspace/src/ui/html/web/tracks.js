@@ -1,4 +1,4 @@
-// Builds the timeline's tracks: one per process, with a child track per thread.
+// Builds the timeline's tracks (horizontal lanes): one per process, with a child track per thread.
 
 import { getOrInsert, memo } from "./memo.js";
 
@@ -50,7 +50,7 @@ export const tracksOf = memo((/** @type {Profile} */ profile) => {
   /** @type {Map<number, Map<string, number[]>>} Threads by process, then by TID and comm. */
   const members = new Map();
   threads.forEach(({ process, tid, name }, thread) => {
-    // A thread that appears only as a waker has no rows.
+    // A thread that appears only as a waker has no rows (samples or off-CPU intervals).
     if (threadRows[thread].length === 0) return;
     const ofProcess = getOrInsert(members, process, () => new Map());
     getOrInsert(ofProcess, `${tid} ${name}`, () => /** @type {number[]} */ ([])).push(thread);

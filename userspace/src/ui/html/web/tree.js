@@ -1,5 +1,7 @@
 // A call tree in flat arrays, with parents before their children. Mirrors analysis/tree.rs.
 
+import { isInlinedCall, packSymbol, symbolOf } from "./data.js";
+
 export const ROOT = 0;
 
 /** Lookup scans this many of a node's newest children, then falls back to a map. */
@@ -8,7 +10,7 @@ const SCANNED_CHILDREN = 8;
 export class Tree {
   size = 1;
   parent = new Int32Array(1024);
-  call = new Int32Array(1024);
+  packedSymbol = new Int32Array(1024);
   // ROOT is never a child or sibling, so it terminates these lists.
   firstChild = new Int32Array(1024);
   nextSibling = new Int32Array(1024);
@@ -17,40 +19,50 @@ export class Tree {
 
   /** @param {number} symbol The root's symbol. */
   constructor(symbol) {
-    this.call[ROOT] = symbol << 1;
+    this.packedSymbol[ROOT] = packSymbol(symbol);
   }
 
   /** @param {number} node */
   symbol(node) {
-    return this.call[node] >> 1;
+    return symbolOf(this.packedSymbol[node]);
+  }
+
+  /** @param {number} node */
+  isInlined(node) {
+    return isInlinedCall(this.packedSymbol[node]);
   }
 
   /**
-   * Returns the child of `parent` for `call`, adding it if needed.
+   * Returns the child of `parent` for `packedSymbol`, adding it if needed.
    * @param {number} parent
-   * @param {number} call
+   * @param {number} packedSymbol
    */
-  child(parent, call) {
+  child(parent, packedSymbol) {
     let scanned = 0;
     for (let node = this.firstChild[parent]; node !== ROOT; node = this.nextSibling[node]) {
-      if (this.call[node] === call) return node;
+      if (this.packedSymbol[node] === packedSymbol) return node;
       if (++scanned < SCANNED_CHILDREN) continue;
-      const older = this.#olderChildren.get(parent * 2 ** 26 + call);
+      const older = this.#olderChildren.get(parent * 2 ** 26 + packedSymbol);
       if (older !== undefined) return older;
-      this.#olderChildren.set(parent * 2 ** 26 + this.call[node], node);
+      this.#olderChildren.set(parent * 2 ** 26 + this.packedSymbol[node], node);
       break;
     }
-    if (this.size === this.call.length) this.#grow();
+    if (this.size === this.packedSymbol.length) this.#grow();
     const node = this.size++;
     this.parent[node] = parent;
-    this.call[node] = call;
+    this.packedSymbol[node] = packedSymbol;
     this.nextSibling[node] = this.firstChild[parent];
     this.firstChild[parent] = node;
     return node;
   }
 
   #grow() {
-    for (const name of /** @type {const} */ (["parent", "call", "firstChild", "nextSibling"])) {
+    for (const name of /** @type {const} */ ([
+      "parent",
+      "packedSymbol",
+      "firstChild",
+      "nextSibling",
+    ])) {
       const larger = new Int32Array(2 * this.size);
       larger.set(this[name]);
       this[name] = larger;
@@ -89,11 +101,12 @@ export class Tree {
 }
 
 /**
+ * Returns each node's total weight: its self weight plus that of all its descendants.
  * @param {Int32Array} parent
- * @param {Float64Array} own
+ * @param {Float64Array} selfWeight
  */
-export function inclusiveWeights(parent, own) {
-  const total = own.slice();
-  for (let node = own.length - 1; node > ROOT; node--) total[parent[node]] += total[node];
+export function totalWeights(parent, selfWeight) {
+  const total = selfWeight.slice();
+  for (let node = selfWeight.length - 1; node > ROOT; node--) total[parent[node]] += total[node];
   return total;
 }

@@ -1,29 +1,31 @@
-// The waits view: a table of wait sites, and the selected site's longest wait and wakers.
+// The waits view: a table of wait sites, and the selected site's longest wait and wakers. A *wait*
+// is an off-CPU interval, and a *wait site* is the call stack at which threads blocked.
 
 import { nameCell, numberCell } from "./cells.js";
 import { swatch } from "./colors.js";
-import { button, el, fill } from "./dom.js";
+import { button, el, setChildren } from "./dom.js";
 import { duration, percent, pluralize, withCommas } from "./numbers.js";
 import { applyInput, navigate, state } from "./state.js";
 import { Table } from "./table.js";
 import { waitSitesOf, wakersOf } from "./waits.js";
 
 /** @import { Profile } from "./profile.js" */
-/** @import { Scene } from "./scene.js" */
+/** @import { ViewState } from "./view-state.js" */
 /** @import { TableColumn } from "./table.js" */
 /** @import { WaitSite } from "./waits.js" */
 
 const MAX_WAKERS = 5;
 
 /**
- * Returns the index of the innermost program frame, else of the innermost user frame, else 0.
+ * Returns the index of the frame that a wait site is named after: the innermost application frame,
+ * else the innermost user-space frame, else 0.
  * @param {Profile} profile
  * @param {number[]} stack
  */
-function keyFrame({ symbols }, stack) {
+function titleFrame({ symbols }, stack) {
   const found = [
-    stack.findLastIndex((symbol) => symbols[symbol].isProgramCode),
-    stack.findLastIndex((symbol) => symbols[symbol].isUserCode),
+    stack.findLastIndex((symbol) => symbols[symbol].isApplicationCode),
+    stack.findLastIndex((symbol) => symbols[symbol].isUserSpace),
   ];
   return found.find((frame) => frame >= 0) ?? 0;
 }
@@ -34,8 +36,10 @@ function keyFrame({ symbols }, stack) {
  */
 function siteTitle(profile, { isPreemption, symbols: stack }) {
   if (isPreemption) return "Waiting for a CPU";
-  const frame = keyFrame(profile, stack);
-  const caller = stack.slice(0, frame).findLast((symbol) => profile.symbols[symbol].isProgramCode);
+  const frame = titleFrame(profile, stack);
+  const caller = stack
+    .slice(0, frame)
+    .findLast((symbol) => profile.symbols[symbol].isApplicationCode);
   const names = [caller, stack[frame]].flatMap((it) => profile.symbols[it ?? -1]?.short ?? []);
   return names.join(" → ") || "[unknown]";
 }
@@ -49,8 +53,9 @@ function threadName({ threads }, thread) {
 }
 
 /**
- * Renders a stack innermost first, collapsing the frames below the program's innermost callee.
- * @param {Scene} scene
+ * Renders a stack, innermost frame first. The library function that the application called stays
+ * visible, and the frames inside it are collapsed.
+ * @param {ViewState} viewState
  * @param {number[]} stack
  */
 function stackList({ profile, symbol: selected }, stack) {
@@ -61,34 +66,34 @@ function stackList({ profile, symbol: selected }, stack) {
     item.append(nameCell(profile.symbols[symbol]));
     return item;
   });
-  const hasUserCode = frames.some((symbol) => profile.symbols[symbol].isUserCode);
-  const inner = hasUserCode ? items.splice(keyFrame(profile, frames) + 2).reverse() : [];
+  const hasUserSpace = frames.some((symbol) => profile.symbols[symbol].isUserSpace);
+  const inner = hasUserSpace ? items.splice(titleFrame(profile, frames) + 2).reverse() : [];
   const summary = el("summary", "dim", pluralize(inner.length, "inner frame"));
   const folded = inner.length > 0 && el("details", {}, summary, ...inner);
   return el("div", "stack", folded, ...items.reverse());
 }
 
 /**
- * @param {Scene} scene
+ * @param {ViewState} viewState
  * @param {WaitSite} site
  */
-function describeWaits(scene, site) {
-  const { profile, selection } = scene;
+function describeWaits(viewState, site) {
+  const { profile, selection } = viewState;
   const { row, start, length, wake } = site.waits[0];
   const thread = threadName(profile, profile.rows.thread[row]);
   const window = [Math.max(start - 2 * length, 0), start + 3 * length];
   const show = () => navigate({ range: [start, start + length], window });
-  const wakers = wakersOf(selection.calls, site);
+  const wakers = wakersOf(selection.callTree, site);
   const ratio = `, ${withCommas(Math.floor(length / Math.max(site.median, 1)))} × the median`;
   const isOneWaker = wakers.length === 1 && wakers[0].count === site.count;
   const others = wakers.slice(0, isOneWaker ? 0 : MAX_WAKERS).map((waker) => {
     const share = `${percent(waker.total, site.total)} of the time, ${pluralize(waker.count, "wait")}`;
     const summary = el("summary", {}, `${share}: ${threadName(profile, waker.thread)}`);
-    return el("details", "waker", summary, stackList(scene, waker.symbols));
+    return el("details", "waker", summary, stackList(viewState, waker.symbols));
   });
   const noWakers =
-    "The recording does not say who woke the threads. The module records that, and perf does " +
-    "where it may use the scheduler's tracepoints.";
+    "No wakers were recorded. The module backend records them, and so does the perf backend " +
+    "if it is permitted to use the scheduler's tracepoints.";
   return [
     el(
       "p",
@@ -100,15 +105,19 @@ function describeWaits(scene, site) {
     el(
       "div",
       "stacks",
-      el("section", {}, el("h2", {}, "Waited in"), stackList(scene, site.symbols)),
+      el("section", {}, el("h2", {}, "Waited in"), stackList(viewState, site.symbols)),
       !site.isPreemption &&
         el(
           "section",
           { id: "wakers" },
           el("h2", {}, wake ? `Woken by ${threadName(profile, wake.thread)}` : "Woken by"),
           wake
-            ? stackList(scene, selection.calls.symbolsOf(wake.stack))
-            : el("p", "dim", profile.wakes.size > 0 ? "Nothing that was recorded." : noWakers),
+            ? stackList(viewState, selection.callTree.symbolsOf(wake.stack))
+            : el(
+                "p",
+                "dim",
+                profile.wakes.size > 0 ? "No waker was recorded for this wait." : noWakers,
+              ),
           others.length > 0 && el("h2", {}, "Wakers of all its waits"),
           ...others,
         ),
@@ -125,25 +134,25 @@ export class WaitsView {
     label: "Wait sites",
     sortedBy: "Total",
     onSelect: ({ id, symbols, isPreemption }, event) => {
-      const frame = isPreemption || !this.#profile ? -1 : keyFrame(this.#profile, symbols);
-      applyInput(event, { place: id, symbol: symbols.at(frame) ?? -1 });
+      const frame = isPreemption || !this.#profile ? -1 : titleFrame(this.#profile, symbols);
+      applyInput(event, { waitSite: id, symbol: symbols.at(frame) ?? -1 });
     },
   });
   #details = el("div", { id: "wait-details", tabindex: 0 });
   element = el("div", "panes two", this.#table.element, this.#details);
 
-  /** @param {Scene} scene */
-  show(scene) {
-    const { profile, selection, matches, symbol } = scene;
+  /** @param {ViewState} viewState */
+  show(viewState) {
+    const { profile, selection, matches, symbol } = viewState;
     this.#profile = profile;
     this.#table.setColumns(waitColumns(profile));
     const isFound = (/** @type {WaitSite} */ site) =>
       site.symbols.some((it) => matches?.[it] ?? true);
     const rows = this.#table.sorted(waitSitesOf(selection).filter((it) => !matches || isFound(it)));
     const hasSymbol = (/** @type {WaitSite} */ site) => site.symbols.includes(symbol);
-    const picked = rows.find((site) => site.id === state.place);
+    const picked = rows.find((site) => site.id === state.waitSite);
     const wakes =
-      picked && wakersOf(selection.calls, picked).some((it) => it.symbols.includes(symbol));
+      picked && wakersOf(selection.callTree, picked).some((it) => it.symbols.includes(symbol));
     // If another view selected a function, switch to a wait site that contains it.
     const isStillPicked = picked && (wakes || hasSymbol(picked));
     const site = isStillPicked ? picked : (rows.find(hasSymbol) ?? picked ?? rows[0]);
@@ -152,7 +161,7 @@ export class WaitsView {
         ? "No waits pass the filters."
         : `${selection.measure.name} has no waits: pick wall or off-cpu above.`;
     this.#table.setRows(rows, rows.indexOf(site), whyEmpty);
-    fill(this.#details, ...(site ? describeWaits(scene, site) : []));
+    setChildren(this.#details, ...(site ? describeWaits(viewState, site) : []));
   }
 }
 

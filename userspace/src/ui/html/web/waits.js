@@ -3,19 +3,20 @@
 
 import { getOrInsert, memo } from "./memo.js";
 
-/** @import { Calls, Wakeup } from "./profile.js" */
+/** @import { CallTree, Wakeup } from "./profile.js" */
 /** @import { Selection } from "./selection.js" */
 
 /** A site's longest wait is a stall if it is this many times the median and at least this long. */
 const STALL_RATIO = 20;
 const STALL_MICROSECONDS = 1000;
+/** The ID of the site that holds all preemptions. */
 const PREEMPTION = 0;
 
 /**
  * @typedef {object} Wait
- * @property {number} row
- * @property {number} start Start, clipped to the time range, as is `length`.
- * @property {number} length
+ * @property {number} row Index into the profile's table of samples and waits.
+ * @property {number} start Timestamp, clipped to the time range.
+ * @property {number} length Duration in µs, clipped to the time range.
  * @property {Wakeup | undefined} wake
  */
 
@@ -34,20 +35,20 @@ const PREEMPTION = 0;
 /** @typedef {{thread: number, symbols: number[], count: number, total: number}} Waker */
 
 /** Assigns IDs to stacks. Stacks with the same functions share an ID, whatever their addresses. */
-const stackIds = memo((/** @type {Calls} */ calls) => {
+const stackIds = memo((/** @type {CallTree} */ callTree) => {
   /** @type {Map<number, number>} */
   const byStack = new Map();
   /** @type {Map<string, number>} */
   const bySymbols = new Map();
   /** @param {number} stack */
   const add = (stack) => {
-    const key = calls.symbolsOf(stack).join();
+    const key = callTree.symbolsOf(stack).join();
     byStack.set(
       stack,
       getOrInsert(bySymbols, key, () => bySymbols.size + 1),
     );
   };
-  const { rows, wakes, isWaitEvent } = calls.profile;
+  const { rows, wakes, isWaitEvent } = callTree.profile;
   for (let row = 0; row < rows.count; row++) {
     if (isWaitEvent[rows.event[row]] && !byStack.has(rows.stack[row])) add(rows.stack[row]);
   }
@@ -56,46 +57,50 @@ const stackIds = memo((/** @type {Calls} */ calls) => {
 });
 
 export const waitSitesOf = memo((/** @type {Selection} */ selection) => {
-  const { calls, profile } = selection;
+  const { callTree, profile } = selection;
   const { rows } = profile;
-  const ids = stackIds(calls);
+  const ids = stackIds(callTree);
   /** @type {Map<number, Wait[]>} */
   const sites = new Map();
   for (let row = 0; row < rows.count; row++) {
     if (selection.rowWeight[row] === 0 || !profile.isWaitEvent[rows.event[row]]) continue;
-    const isPreempted = calls.symbolAt(calls.leaf[row]).kind === "preempted";
+    const isPreempted = callTree.symbolAt(callTree.leaf[row]).kind === "preempted";
     const id = isPreempted ? PREEMPTION : (ids.get(rows.stack[row]) ?? PREEMPTION);
     const start = Math.max(rows.time[row], selection.from);
-    const length = selection.rowWeight[row] / rows.scale[row];
+    const length = selection.rowWeight[row] / rows.multiplicity[row];
     const wake = profile.wakes.get(row);
     const wait = { row, start, length, wake: wake && wake.time >= start ? wake : undefined };
     getOrInsert(sites, id, () => []).push(wait);
   }
-  return [...sites].map(([id, waits]) => describeSite(calls, id, waits));
+  return [...sites].map(([id, waits]) => describeSite(callTree, id, waits));
 });
 
 /**
- * @param {Calls} calls
+ * @param {CallTree} callTree
  * @param {number} id
  * @param {Wait[]} waits
  * @returns {WaitSite}
  */
-function describeSite(calls, id, waits) {
-  const { scale, stack } = calls.profile.rows;
+function describeSite(callTree, id, waits) {
+  const { multiplicity, stack } = callTree.profile.rows;
   waits.sort((a, b) => b.length - a.length || a.start - b.start);
-  const count = waits.reduce((sum, wait) => sum + scale[wait.row], 0);
+  const count = waits.reduce((sum, wait) => sum + multiplicity[wait.row], 0);
   let middle = 0;
-  for (let longer = scale[waits[0].row]; longer <= count / 2; longer += scale[waits[middle].row]) {
+  for (
+    let longer = multiplicity[waits[0].row];
+    longer <= count / 2;
+    longer += multiplicity[waits[middle].row]
+  ) {
     middle++;
   }
   const median = waits[middle].length;
   return {
     id,
     isPreemption: id === PREEMPTION,
-    symbols: calls.symbolsOf(stack[waits[0].row]),
+    symbols: callTree.symbolsOf(stack[waits[0].row]),
     waits,
     count,
-    total: waits.reduce((sum, wait) => sum + wait.length * scale[wait.row], 0),
+    total: waits.reduce((sum, wait) => sum + wait.length * multiplicity[wait.row], 0),
     median,
     hasStall: waits[0].length >= Math.max(median * STALL_RATIO, STALL_MICROSECONDS),
   };
@@ -104,20 +109,20 @@ function describeSite(calls, id, waits) {
 /**
  * Groups a site's waits by waker stack, largest total first. Each group has the thread that ended
  * its longest wait.
- * @param {Calls} calls
+ * @param {CallTree} callTree
  * @param {WaitSite} site
  */
-export function wakersOf(calls, site) {
+export function wakersOf(callTree, site) {
   /** @type {Map<string, Waker>} */
   const wakers = new Map();
   for (const { row, length, wake } of site.waits) {
     if (!wake) continue;
     const { thread, stack } = wake;
-    const waker = getOrInsert(wakers, `${thread < 0} ${stackIds(calls).get(stack)}`, () => {
-      return { thread, symbols: calls.symbolsOf(stack), count: 0, total: 0 };
+    const waker = getOrInsert(wakers, `${thread < 0} ${stackIds(callTree).get(stack)}`, () => {
+      return { thread, symbols: callTree.symbolsOf(stack), count: 0, total: 0 };
     });
-    waker.count += calls.profile.rows.scale[row];
-    waker.total += calls.profile.rows.scale[row] * length;
+    waker.count += callTree.profile.rows.multiplicity[row];
+    waker.total += callTree.profile.rows.multiplicity[row] * length;
   }
   return [...wakers.values()].sort((a, b) => b.total - a.total);
 }

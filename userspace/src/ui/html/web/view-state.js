@@ -1,4 +1,5 @@
-// Validates the URL state against the profile and resolves it into a `Scene`, the views' input.
+// Validates the URL state against the profile and resolves it into the `ViewState` that the views
+// render.
 
 import { memo } from "./memo.js";
 import { Selection } from "./selection.js";
@@ -6,23 +7,23 @@ import { state } from "./state.js";
 import { pickThreads, tracksOf } from "./tracks.js";
 
 /** @import { Measure, Sym } from "./data.js" */
-/** @import { Calls, Profile } from "./profile.js" */
+/** @import { CallTree, Profile } from "./profile.js" */
 /** @import { Track } from "./tracks.js" */
 
 /**
- * @typedef {object} Scene
+ * @typedef {object} ViewState
  * @property {Profile} profile
  * @property {Selection} selection
- * @property {Selection} full The same measure without the time and thread filters.
- * @property {number[] | null} range
- * @property {number[]} window
- * @property {Track[]} tracks
+ * @property {Selection} full The same event without the time and thread filters.
+ * @property {number[] | null} range The selected time range, as [start, end].
+ * @property {number[]} window The time range visible in the timeline.
+ * @property {Track[]} tracks The selected processes and threads.
  * @property {number} symbol -1 if none is selected.
  * @property {boolean[] | null} matches Search result per symbol; null without a search.
  */
 
-const selectAll = memo((/** @type {Calls} */ calls, /** @type {Measure} */ measure) => {
-  return new Selection(calls, measure, 0, Infinity, pickThreads(calls.profile, []));
+const selectAll = memo((/** @type {CallTree} */ callTree, /** @type {Measure} */ measure) => {
+  return new Selection(callTree, measure, 0, Infinity, pickThreads(callTree.profile, []));
 });
 
 const selectPart = memo(
@@ -32,23 +33,23 @@ const selectPart = memo(
    * @param {number} to
    * @param {string} trackIds Comma-separated, so that `memo` can compare by value.
    */
-  ({ calls, measure, profile }, from, to, trackIds) => {
+  ({ callTree, measure, profile }, from, to, trackIds) => {
     const ids = new Set(trackIds.split(","));
     const tracks = tracksOf(profile).all.filter((track) => ids.has(String(track.id)));
-    return new Selection(calls, measure, from, to, pickThreads(profile, tracks));
+    return new Selection(callTree, measure, from, to, pickThreads(profile, tracks));
   },
 );
 
 /**
  * @param {Profile} profile
- * @returns {Scene}
+ * @returns {ViewState}
  */
-export function sceneOf(profile) {
+export function viewStateOf(profile) {
   const { measures, measure: fallback } = profile.recording;
   /** @param {string} name */
   const named = (name) => measures.find((measure) => measure.name === name);
   const full = selectAll(
-    profile.calls(state.inlined),
+    profile.callTree(state.inlined),
     named(state.event) ?? named(fallback) ?? measures[0],
   );
   /** @param {number[]} times */
